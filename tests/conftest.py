@@ -1,0 +1,35 @@
+"""The fixtures and markers that every test shares."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+pytest.register_assert_rewrite("support")
+
+
+@functools.cache
+def gpu_is_present():
+    """Asks the driver's device node rather than recurro, so that a broken engine fails and does not skip."""
+    return Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu_is_present():
+        pytest.skip("no NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of third-party models and reference cases, which the repository does not hold."""
+    folder = os.environ.get("RECURRO_SHARED")
+    if not folder:
+        pytest.skip("RECURRO_SHARED is not set")
+    return Path(folder)
+
+
+@pytest.fixture(params=["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

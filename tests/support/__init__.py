@@ -1,0 +1,1 @@
+"""Model builders, oracles and comparisons that the tests share."""
