@@ -33,3 +33,9 @@ def shared():
 @pytest.fixture(params=["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def native_device(request):
+    """The devices whose engines generate kernels."""
+    return request.param

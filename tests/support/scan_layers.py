@@ -67,7 +67,8 @@ class ScanLayer:
                     scan_input_directions = {[int(cell.reverse)] * len(cell.sequences)},
                     scan_output_directions = {[int(cell.reverse)]},
                     body = step ({declare(cell.carries | cell.sequences, "{}", "N")})
-                        => ({declare(cell.carries, "{}_next", "N")}, {declare(y, "{}", "N")}) {{ {cell.body} }}
+                        => ({declare(cell.carries, "{}_next", "N")}, {declare(y, "{}", "N")})
+                        {{ {cell.body} }}
                 > ({", ".join(operands)})
             }}
         """
