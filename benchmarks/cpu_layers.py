@@ -1,0 +1,75 @@
+"""Races LSTM and GRU layers on the CPU against ONNX Runtime, OpenVINO and torch."""
+
+from functools import partial
+
+import torch
+
+import ceilings
+import recurro
+from layer_problem import CELLS, LayerProblem
+from recurro.bench.agreement import Arrays, Tolerance, compare
+from recurro.bench.contest import OWN, Contestant, contest
+from recurro.bench.contestants import enter_recurro, onnx_peers
+from scoreboard import Score, argument_parser, positive, run_suite, select
+
+# (steps, batch, hidden)
+SHAPES = [
+    *[(1, 1, 64), (1, 1, 128), (1, 1, 256), (1, 33, 16)],
+    *[(100, 1, hidden) for hidden in (32, 64, 128, 256, 512)],
+    *[(100, 8, 128), (100, 8, 256), (100, 32, 256), (50, 64, 512)],
+]
+
+
+def enter_torch(problem: LayerProblem, feeds: Arrays) -> Contestant:
+    module = problem.module()
+
+    def call() -> list[object]:
+        return [output.numpy() for output in problem.call(module, *map(torch.from_numpy, feeds.values()))]
+
+    return Contestant(call, lambda: problem.named(call()))
+
+
+def floor_seconds(problem: LayerProblem, threads: int) -> float:
+    """The longer of the time that the products take at the FMA peak, and the time to read the weights."""
+    matrix = problem.gates * problem.hidden**2
+    flops = 2 * 2 * matrix * problem.steps * problem.batch
+    # Over several steps the input's weights can be read once, so only the state's count for each step.
+    step_bytes = 4 * matrix * (2 if problem.steps == 1 else 1) // threads
+    reading = problem.steps * step_bytes / ceilings.read_rate(step_bytes)
+    return max(flops / threads / ceilings.fma_rate(), reading)
+
+
+def score(problem: LayerProblem, threads: int, rounds: int) -> Score:
+    tensors, source = problem.feeds(), problem.onnx_model()
+    feeds = {name: tensor.numpy() for name, tensor in tensors.items()}
+    want = {name: tensor.float().numpy() for name, tensor in problem.expected(tensors).items()}
+    result = contest(
+        enter_recurro(recurro.compile(source, threads=threads, fallback=False), feeds),
+        onnx_peers(source, feeds, threads) | {"torch": partial(enter_torch, problem, feeds)},
+        lambda got: compare(got, want, Tolerance()),
+        rounds=rounds,
+        threads=threads,
+    )
+    floor = floor_seconds(problem, threads)
+    return Score(result, {"floor": f"{floor * 1e6:.1f}", "of peak": f"{floor / result.race.median(OWN):.0%}"})
+
+
+def main() -> None:
+    parser = argument_parser(__doc__, "'lstm-*' or '*-100x1x*'")
+    parser.add_argument("--threads", type=positive, default=1)
+    arguments = parser.parse_args()
+    torch.set_num_threads(arguments.threads)
+    problems = {p.name: p for p in (LayerProblem(cell, *shape) for cell in CELLS for shape in SHAPES)}
+    with torch.inference_mode():
+        passed = run_suite(
+            f"float32, steps x batch x hidden, {arguments.threads} thread(s): microseconds a call",
+            select(problems, arguments.rows),
+            lambda row: score(problems[row], arguments.threads, arguments.rounds),
+            peers=("onnxruntime", "openvino", "torch"),
+            extras=("floor", "of peak"),
+        )
+    raise SystemExit(0 if passed else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Checks a model's answers, and races it against other runtimes."""

@@ -1,0 +1,65 @@
+"""Times contestants in turn, in short bursts, so that a machine's drift falls on all of them alike."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+Call = Callable[[], object]
+Timer = Callable[[Call, int], float]
+"""The seconds that a number of calls take, back to back."""
+
+ROUNDS = 21
+BURST_SECONDS = 5e-3
+
+
+@dataclass(frozen=True)
+class Race:
+    """Each contestant's seconds per call, one sample a round."""
+
+    samples: Mapping[str, list[float]]
+
+    def median(self, name: str) -> float:
+        return statistics.median(self.samples[name])
+
+    def fastest(self, names: Iterable[str]) -> str | None:
+        return min(names, key=self.median, default=None)
+
+    def speedup(self, name: str, over: str) -> float:
+        """The median of the rounds' ratios, in which drift cancels as it does not in a ratio of medians."""
+        rounds = zip(self.samples[name], self.samples[over], strict=True)
+        return statistics.median(other / own for own, other in rounds)
+
+
+def wall_time(call: Call, count: int) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return time.perf_counter() - start
+
+
+def race(
+    calls: Mapping[str, Call], *, rounds: int = ROUNDS, timer: Timer = wall_time, pause: float = 0.0
+) -> Race:
+    """Gives each contestant one turn a round, in a shuffled order.
+
+    A turn is `pause` seconds of sleep, an untimed burst that refills the caches, and a timed one.
+    """
+    counts = {name: _calls_per_burst(call, timer) for name, call in calls.items()}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(calls), len(calls)):
+            time.sleep(pause)
+            timer(calls[name], counts[name])
+            samples[name].append(timer(calls[name], counts[name]) / counts[name])
+    return Race(samples)
+
+
+def _calls_per_burst(call: Call, timer: Timer) -> int:
+    timer(call, 1)  # a first call may compile or allocate
+    count = 1
+    while (seconds := timer(call, count)) < BURST_SECONDS / 2:
+        count *= 2
+    return max(1, round(count * BURST_SECONDS / seconds))
