@@ -1,0 +1,335 @@
+"""Symbolic integers, for sizes and for index maps.
+
+An expression is a polynomial over atoms in one normal form, so `==` proves two dims equal. An expression
+without symbols is always a plain `int`. Expressions have no `<`: ask `provably_nonnegative`, or the guards.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+#: No dim, and no tensor's element count, exceeds this.
+MAX_SIZE = 1 << 40
+
+Dim: TypeAlias = "int | Expr"
+Shape: TypeAlias = "tuple[Dim, ...]"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+
+
+@dataclass(frozen=True, eq=False)
+class Atom:
+    """A factor that arithmetic cannot open."""
+
+    @cached_property
+    def text(self) -> str:
+        raise NotImplementedError
+
+    @cached_property
+    def dim(self) -> Expr:
+        return Expr((((self,), 1),))
+
+    @cached_property
+    def _fields(self) -> tuple[object, ...]:
+        return tuple(getattr(self, field.name) for field in fields(self))
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Atom) and self._fields == other._fields)
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Symbol(Atom):
+    """An unknown integer from `low` to `high`. recurro makes its name; it never comes from a model.
+
+    Sizes 0 and 1 change what ops do, so they get their own variants and a size symbol starts at 2.
+    """
+
+    name: str
+    low: int = 2
+    high: Dim = MAX_SIZE
+
+    @cached_property
+    def text(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Call(Atom):
+    """Floor division by a positive dim, or the lesser or greater of two dims."""
+
+    function: Literal["div", "min", "max"]
+    left: Dim
+    right: Dim
+
+    @cached_property
+    def text(self) -> str:
+        return f"{self.function}({self.left}, {self.right})"
+
+
+@dataclass(frozen=True, repr=False)
+class Expr:
+    """A sum of monomials with non-zero coefficients, of which at least one holds an atom."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+
+    def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Expr):
+            return NotImplemented
+        return self if other == 0 else _collect((*self.terms, *terms_of(other)))
+
+    def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, int):
+            return Expr(tuple((m, c * other) for m, c in self.terms)) if other else 0
+        if not isinstance(other, Expr):
+            return NotImplemented
+        return _collect(
+            (tuple(sorted(m + n, key=repr)), c * d) for m, c in self.terms for n, d in other.terms
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other if isinstance(other, int | Expr) else NotImplemented
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _floor_divide(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - other * (self // other)
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - self * (other // self)
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"the truth of {self} is not known at compile time")
+
+    def __repr__(self) -> str:
+        parts = []
+        for monomial, coefficient in self.terms:
+            factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not monomial)
+            parts += ["-" if coefficient < 0 else "+", "*".join([*factors, *map(repr, monomial)])]
+        return ("-" if parts[0] == "-" else "") + " ".join(parts[1:])
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        found: set[Symbol] = set()
+        for monomial, _ in self.terms:
+            for atom in monomial:
+                if isinstance(atom, Call):
+                    found |= symbols_of(atom.left) | symbols_of(atom.right)
+                elif isinstance(atom, Symbol):
+                    found.add(atom)
+        return frozenset(found)
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        return _bounds(self)
+
+
+def terms_of(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    return dim.terms if isinstance(dim, Expr) else (((), dim),) if dim else ()
+
+
+def symbols_of(dim: Dim) -> frozenset[Symbol]:
+    return dim.symbols if isinstance(dim, Expr) else frozenset()
+
+
+def as_symbol(dim: Dim) -> Symbol | None:
+    """The symbol that `dim` is, if it is nothing more."""
+    match terms_of(dim):
+        case (((Symbol() as symbol,), 1),):
+            return symbol
+    return None
+
+
+def bounds(dim: Dim) -> tuple[int, int]:
+    """Integers that `dim` never goes below and above."""
+    return dim.bounds if isinstance(dim, Expr) else (dim, dim)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def total(dims: Iterable[Dim]) -> Dim:
+    return _collect(term for dim in dims for term in terms_of(dim))
+
+
+def ceil_divide(a: Dim, b: Dim) -> Dim:
+    return (a + b - 1) // b
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    if provably_nonnegative(b - a):
+        return a
+    return b if provably_nonnegative(a - b) else Call("min", *sorted((a, b), key=repr)).dim
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    if provably_nonnegative(a - b):
+        return a
+    return b if provably_nonnegative(b - a) else Call("max", *sorted((a, b), key=repr)).dim
+
+
+def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+    if isinstance(dim, int) or not any(symbol in values for symbol in dim.symbols):
+        return dim
+
+    def replaced(atom: Atom) -> Dim:
+        if isinstance(atom, Symbol):
+            return values.get(atom, atom.dim)
+        assert isinstance(atom, Call)
+        return FUNCTIONS[atom.function](substitute(atom.left, values), substitute(atom.right, values))
+
+    return total(product(map(replaced, monomial)) * coefficient for monomial, coefficient in dim.terms)
+
+
+def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:
+    """The value of `dim`, all of whose symbols are in `values`."""
+    if isinstance(dim, int):
+        return dim
+    result = 0
+    for monomial, term in dim.terms:
+        for atom in monomial:
+            if isinstance(atom, Symbol):
+                term *= values[atom]
+            elif isinstance(atom, Call):
+                a, b = evaluate(atom.left, values), evaluate(atom.right, values)
+                term *= (
+                    a // b if atom.function == "div" else min(a, b) if atom.function == "min" else max(a, b)
+                )
+        result += term
+    return result
+
+
+def stride_of(dim: Dim, symbol: Symbol) -> Dim | None:
+    """How much `dim` grows with `symbol`, or None if it is not linear in it."""
+    stride = []
+    for monomial, coefficient in terms_of(dim):
+        others = tuple(atom for atom in monomial if atom != symbol)
+        if len(others) < len(monomial) - 1 or any(symbol in atom.dim.symbols for atom in others):
+            return None
+        if len(others) < len(monomial):
+            stride.append((others, coefficient))
+    return _collect(stride)
+
+
+def provably_nonnegative(dim: Dim) -> bool:
+    low, high = bounds(dim)
+    if low >= 0 or high < 0:
+        return low >= 0
+    # Intervals forget that an index stays below a symbolic size, so move each symbol to its worst end,
+    # indices before the sizes that bound them.
+    for symbol in sorted(symbols_of(dim), key=lambda s: (isinstance(s.high, int), s.name)):
+        stride = stride_of(dim, symbol)
+        if stride is not None and (bounds(stride)[0] >= 0 or bounds(stride)[1] <= 0):
+            worst = symbol.low if bounds(stride)[0] >= 0 else symbol.high
+            return provably_nonnegative(substitute(dim, {symbol: worst}))
+    return False
+
+
+FUNCTIONS: Mapping[str, Callable[[Dim, Dim], Dim]] = {
+    "div": lambda a, b: a // b,
+    "min": minimum,
+    "max": maximum,
+}
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    sums: dict[Monomial, int] = {}
+    for monomial, coefficient in terms:
+        sums[monomial] = sums.get(monomial, 0) + coefficient
+    kept = [term for term in sums.items() if term[1]]
+    if not any(monomial for monomial, _ in kept):
+        return sums.get((), 0)
+    return Expr(tuple(sorted(kept, key=lambda term: (-len(term[0]), [atom.text for atom in term[0]]))))
+
+
+def _floor_divide(numerator: Dim, divisor: Dim) -> Dim:
+    if bounds(divisor)[1] < 0:
+        return -numerator // -divisor
+    quotient = _whole_part(numerator, divisor)
+    rest = numerator - quotient * divisor
+    if isinstance(rest, int) and isinstance(divisor, int):
+        return quotient + rest // divisor
+    if provably_nonnegative(rest) and provably_nonnegative(divisor - 1 - rest):
+        return quotient
+    if isinstance(divisor, int):
+        low, high = bounds(rest)
+        if low // divisor == high // divisor:
+            return quotient + low // divisor
+        for factor in sorted({math.gcd(c, divisor) for m, c in terms_of(rest) if m} - {1}, reverse=True):
+            coarse = _whole_part(rest, factor)
+            low, high = bounds(rest - coarse * factor)
+            if low >= 0 and high < factor:
+                return quotient + coarse // (divisor // factor)
+        match terms_of(rest):
+            case (((Call("div", inner, int(by)),), 1), *constant) if not any(m for m, _ in constant):
+                return quotient + (inner + by * _collect(constant)) // (by * divisor)
+    return quotient + Call("div", rest, divisor).dim
+
+
+def _whole_part(numerator: Dim, divisor: Dim) -> Dim:
+    """The terms of `numerator` that the divisor's leading term divides, divided by it."""
+    lead, scale = terms_of(divisor)[0]
+    whole = []
+    for monomial, coefficient in terms_of(numerator):
+        left = list(monomial)
+        for atom in lead:
+            if atom in left:
+                left.remove(atom)
+        if len(left) == len(monomial) - len(lead) and (coefficient % scale == 0 or not monomial):
+            whole.append((tuple(left), coefficient // scale))
+    return _collect(whole)
+
+
+def _bounds(expr: Expr) -> tuple[int, int]:
+    low = high = 0
+    for monomial, coefficient in expr.terms:
+        ends = [coefficient]
+        for atom in monomial:
+            ends = [end * other for end in (min(ends), max(ends)) for other in _atom_bounds(atom)]
+        low, high = low + min(ends), high + max(ends)
+    # Intervals forget that x and div(x, c) move together. c * div(x, c) is x less a remainder, which
+    # brings that back, and with it the bounds of x % c.
+    for monomial, coefficient in sorted(expr.terms, key=lambda term: -len(repr(term[0]))):
+        match monomial:
+            case (Call("div", inner, int(by)) as atom,) if len(expr.terms) > 1:
+                near, far = bounds((expr - atom.dim * coefficient) * by + inner * coefficient)
+                slack = -coefficient * (by - 1)
+                return max(low, -(-(near + min(slack, 0)) // by)), min(high, (far + max(slack, 0)) // by)
+    return low, high
+
+
+def _atom_bounds(atom: Atom) -> tuple[int, int]:
+    if isinstance(atom, Symbol):
+        return atom.low, max(atom.low, bounds(atom.high)[1])
+    assert isinstance(atom, Call)
+    (a, b), (c, d) = bounds(atom.left), bounds(atom.right)
+    if atom.function == "div":
+        ends = [n // max(by, 1) for n in (a, b) for by in (c, d)]
+        return min(ends), max(ends)
+    pick = min if atom.function == "min" else max
+    return pick(a, c), pick(b, d)

@@ -1,0 +1,109 @@
+"""Values, nodes and graphs.
+
+A source graph holds composites, and its values have no types yet. Specialising it gives a typed graph of
+primitives. Both are made of the classes here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from recurro.ir.dims import Dim, Shape, product
+from recurro.ir.dtype import DType
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor, defined once. `name` is the model's own, for messages only."""
+
+    type: TensorType | None = None
+    name: str = ""
+    producer: Node | None = field(default=None, repr=False)
+
+    @property
+    def dtype(self) -> DType:
+        assert self.type is not None
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        assert self.type is not None
+        return self.type.shape
+
+
+@dataclass(eq=False)
+class Node:
+    """One use of an op. Only a source node may lack an operand, which is then None.
+
+    `sources` numbers the source nodes that it does the work of, in the order of `Graph.walk`.
+    """
+
+    op: str
+    inputs: tuple[Value | None, ...]
+    outputs: tuple[Value, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    regions: tuple[Graph, ...] = ()
+    name: str = ""
+    sources: frozenset[int] = frozenset()
+
+    def __post_init__(self) -> None:
+        for output in self.outputs:
+            output.producer = self
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        """The inputs that are present."""
+        return tuple(value for value in self.inputs if value is not None)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} node {self.name!r}>"
+
+
+@dataclass(eq=False)
+class Graph:
+    """Nodes in an order that defines each value before its uses. A graph is closed: what a region needs
+    from outside comes in through its inputs."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, each followed by those of its regions."""
+        for node in self.nodes:
+            yield node
+            for region in node.regions:
+                yield from region.walk()
+
+    def users(self) -> dict[Value, list[Node]]:
+        """The nodes of this graph that read each value, each node once."""
+        users: dict[Value, list[Node]] = {value: [] for value in self.inputs}
+        for node in self.nodes:
+            for value in dict.fromkeys(node.operands):
+                users[value].append(node)
+            users.update((value, []) for value in node.outputs)
+        return users
+
+    def pruned(self) -> Graph:
+        """The graph without the nodes that no output needs."""
+        needed, kept = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.operands)
+                kept.append(node)
+        return Graph(self.inputs, tuple(reversed(kept)), self.outputs)

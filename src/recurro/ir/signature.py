@@ -1,0 +1,66 @@
+"""The calls that one compiled variant accepts, and what it returns for them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from recurro.ir.dims import Dim, Shape, Symbol, as_symbol, evaluate
+from recurro.ir.dtype import DType
+from recurro.ir.guards import Guard
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of a variant.
+
+    `values` is set on a small integer or bool input that the code was specialised on: its elements in
+    row-major order, each fixed or symbolic.
+    """
+
+    name: str
+    dtype: DType
+    shape: Shape
+    values: tuple[Dim, ...] | None = None
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        return (*self.shape, *(self.values or ()))
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Every symbol stands alone somewhere among the inputs' dims, and takes its value from the first such
+    place. Every other dim, the symbols' own bounds and the guards are then checks."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...] = ()
+    guards: tuple[Guard, ...] = ()
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """In the order in which generated code receives their values."""
+        found = (as_symbol(dim) for port in self.inputs for dim in port.dims)
+        return tuple(dict.fromkeys(symbol for symbol in found if symbol is not None))
+
+    def match(
+        self, shapes: Sequence[tuple[int, ...]], read: Callable[[int], Sequence[int]]
+    ) -> dict[Symbol, int] | None:
+        """The symbols' values for inputs of these shapes, or None if the variant does not accept them.
+
+        `read(n)` gives the elements of input n, and is called only where they were specialised on.
+        """
+        pairs: list[tuple[Dim, int]] = []
+        for position, (port, shape) in enumerate(zip(self.inputs, shapes, strict=True)):
+            if len(shape) != len(port.shape) or (port.values is not None and shape != port.shape):
+                return None
+            pairs += zip(port.dims, shape if port.values is None else (*shape, *read(position)), strict=True)
+        sizes: dict[Symbol, int] = {}
+        for dim, value in pairs:
+            if (symbol := as_symbol(dim)) is not None:
+                sizes.setdefault(symbol, value)
+        accepted = (
+            all(symbol.low <= value <= evaluate(symbol.high, sizes) for symbol, value in sizes.items())
+            and all(guard.holds(sizes) for guard in self.guards)
+            and all(evaluate(dim, sizes) == value for dim, value in pairs)
+        )
+        return sizes if accepted else None

@@ -1,0 +1,37 @@
+"""A model as a front end delivers it, before any shapes are known."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from recurro.ir.dtype import Array
+from recurro.ir.graph import Graph
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output as the model declares it.
+
+    A dim is a size, a name, or None when it has neither. `shape` is None when the rank is not declared.
+    """
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """`inputs` and `outputs` describe the graph's, in order.
+
+    `defaults` holds stored tensors that the file also lists as inputs, and that a feed may replace. They are
+    constant nodes of the graph, found by their value's name, and are not among `inputs`.
+    """
+
+    graph: Graph
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    defaults: Mapping[str, Array] = field(default_factory=dict)
