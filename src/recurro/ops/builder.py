@@ -1,0 +1,261 @@
+"""Builds typed graphs of primitives, working out at once whatever is known at compile time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from recurro.errors import ModelError, ShapeError, UnsupportedError
+from recurro.ir.dims import MAX_SIZE, Dim, Expr, Shape
+from recurro.ir.dtype import Array, DType
+from recurro.ir.graph import Graph, Node, TensorType, Value
+from recurro.ir.guards import Guards
+from recurro.ops.folding import fold, known_value
+from recurro.ops.primitives import Broadcast, Cast, Constant, Dims, Matmul, Pointwise, Primitive, Reshape
+
+Operand: TypeAlias = "Tensor | float | Dim"
+
+
+@dataclass(eq=False)
+class Scope:
+    """A graph under construction: the outermost one, or a region."""
+
+    parent: Scope | None
+    hoists: bool = False
+    inputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    #: The tensors of outer scopes that it uses, each with the input that stands for it here.
+    captures: dict[Tensor, Value] = field(default_factory=dict)
+    literals: dict[Tensor, Value] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A value, as op builders handle it. Its operators broadcast as NumPy's do, and never promote dtypes.
+
+    A tensor known at compile time has no scope: each graph that uses it gets a node of its own.
+    """
+
+    builder: Builder
+    value: Value
+    scope: Scope | None
+
+    __array_ufunc__ = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    @property
+    def guards(self) -> Guards:
+        return self.builder.guards
+
+    @property
+    def known(self) -> Array | None:
+        """Its elements if they are known at compile time: numbers, or dims in an array of objects."""
+        return known_value(self.value)
+
+    def dims(self, what: str) -> list[Dim]:
+        """The elements of an integer tensor that sets sizes. `what` names it in a refusal."""
+        if self.dtype.is_float:
+            raise ModelError(f"{what}: expected integers, got dtype {self.dtype}")
+        return [n if isinstance(n, Expr) else int(n) for n in self.builder.demand(self, what).flat]
+
+    def array(self, what: str) -> Array:
+        """The elements of a tensor that shapes the code. The variant is tied to them."""
+        known = self.builder.demand(self, what)
+        if known.dtype != object:
+            return known
+        return np.array([self.guards.fix(dim) for dim in known.flat], self.dtype.numpy).reshape(known.shape)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return pointwise("add", self, other)
+
+    def __radd__(self, other: Operand) -> Tensor:
+        return pointwise("add", other, self)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return pointwise("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return pointwise("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return pointwise("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Tensor:
+        return pointwise("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return pointwise("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return pointwise("div", other, self)
+
+    def __neg__(self) -> Tensor:
+        return pointwise("neg", self)
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return pointwise("lt", self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return pointwise("le", self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return pointwise("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return pointwise("le", other, self)
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        """Both have rank 2 or more. The result has the dtype in which the sums are kept."""
+        batch = common_shape(self.guards, self.shape[:-2], other.shape[:-2])
+        a, b = (broadcast_to(x, (*batch, *x.shape[-2:])) for x in (self, other))
+        return self.builder.emit(Matmul(), a, b)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a tensor has no truth value at compile time")
+
+
+def refuse_unknown(tensor: Tensor, what: str) -> Array:
+    raise UnsupportedError(f"{what} must be known at compile time, but depends on the data")
+
+
+class Builder:
+    """`discover` is asked for a tensor's elements when an op must know them and folding has not."""
+
+    def __init__(self, guards: Guards, discover: Callable[[Tensor, str], Array] = refuse_unknown) -> None:
+        self.guards = guards
+        #: The source nodes that new nodes do the work of.
+        self.sources: frozenset[int] = frozenset()
+        self._discover = discover
+        self._scope = Scope(None)
+
+    def input(self, type: TensorType, name: str = "") -> Tensor:
+        """A new input of the innermost open graph."""
+        self._scope.inputs.append(Value(type, name))
+        return Tensor(self, self._scope.inputs[-1], self._scope)
+
+    def constant(self, value: Any, dtype: DType | None = None) -> Tensor:
+        """From a number, a dim, or an array or nested list of them."""
+        array = np.asarray(value)
+        if array.dtype == object and any(isinstance(element, Expr) for element in array.flat):
+            values = tuple(n if isinstance(n, Expr) else int(n) for n in array.flat)
+            if dtype is not None and not dtype.is_integer:
+                return self.emit(Cast(dtype), self.constant(array))
+            op: Primitive = Dims(values, array.shape, dtype or DType.I64)
+        else:
+            with np.errstate(over="ignore"):
+                op = Constant(array if dtype is None else array.astype(dtype.numpy, copy=False))
+        type = op.infer(self.guards)
+        assert isinstance(type, TensorType)
+        return Tensor(self, Node(op.name, (), (Value(type),), op.attributes).outputs[0], None)
+
+    def demand(self, tensor: Tensor, what: str) -> Array:
+        known = tensor.known
+        return self._discover(tensor, what) if known is None else known
+
+    def emit(self, op: Primitive, *operands: Tensor) -> Tensor:
+        (result,) = self.emit_many(op, operands)
+        return result
+
+    def emit_many(
+        self, op: Primitive, operands: Sequence[Tensor], regions: Sequence[Graph] = ()
+    ) -> list[Tensor]:
+        inferred = op.infer(self.guards, *regions, *(x.type for x in operands))
+        types = inferred if isinstance(inferred, list) else [inferred]
+        for type in types:
+            if self.guards.has_hint(type.size) and self.guards.hint(type.size) > MAX_SIZE:
+                shape = self.guards.show(type.shape)
+                raise ShapeError(f"a tensor of shape {shape} is over the limit of {MAX_SIZE:,} elements")
+        if not regions:
+            folded = fold(op, [x.value for x in operands], types[0], self.guards)
+            if folded is not None:
+                return [self.constant(folded, types[0].dtype)]
+        scope = self._scope
+        while scope.hoists and scope.parent is not None and all(x.scope is not scope for x in operands):
+            scope = scope.parent
+        inputs = tuple(self._bring(x, scope) for x in operands)
+        outputs = tuple(map(Value, types))
+        scope.nodes.append(
+            Node(op.name, inputs, outputs, op.attributes, tuple(regions), sources=self.sources)
+        )
+        return [Tensor(self, output, scope) for output in outputs]
+
+    @contextmanager
+    def region(self, *, hoists: bool) -> Iterator[Scope]:
+        """Opens a region. If it `hoists`, work that needs none of its inputs is done outside it."""
+        outer = self._scope
+        self._scope = Scope(outer, hoists)
+        try:
+            yield self._scope
+        finally:
+            self._scope = outer
+
+    def finish(self, outputs: Sequence[Tensor]) -> Graph:
+        """The innermost open graph. Its inputs are those it was given, then its captures."""
+        scope = self._scope
+        values = tuple(self._bring(x, scope) for x in outputs)
+        return Graph((*scope.inputs, *scope.captures.values()), tuple(scope.nodes), values).pruned()
+
+    def _bring(self, tensor: Tensor, scope: Scope) -> Value:
+        if tensor.scope is scope:
+            return tensor.value
+        if tensor.scope is not None:
+            return scope.captures.setdefault(tensor, Value(tensor.type))
+        if tensor not in scope.literals:
+            template = tensor.value.producer
+            assert template is not None
+            scope.literals[tensor] = Value(tensor.type)
+            scope.nodes.append(Node(template.op, (), (scope.literals[tensor],), template.attributes))
+        return scope.literals[tensor]
+
+
+def common_shape(guards: Guards, *shapes: Shape) -> Shape:
+    """The shape that all of `shapes` broadcast to."""
+    rank = max(map(len, shapes))
+    result = []
+    for dims in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        sizes = list(dict.fromkeys(dim for dim in dims if dim != 1))
+        if len(sizes) > 1:
+            sizes = [dim for dim in sizes if not guards.equal(dim, 1)]
+        if not all(guards.equal(dim, sizes[0]) for dim in sizes):
+            raise ShapeError(f"shapes {' and '.join(map(guards.show, shapes))} do not broadcast together")
+        result.append(min(sizes, key=lambda dim: isinstance(dim, Expr), default=1))
+    return tuple(result)
+
+
+def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    return x if x.shape == tuple(shape) else x.builder.emit(Reshape(tuple(shape)), x)
+
+
+def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    own = (1,) * (len(shape) - x.rank) + x.shape
+    if len(own) == len(shape):
+        own = tuple(a if a == b or not x.guards.equal(a, 1) else 1 for a, b in zip(own, shape, strict=True))
+    x = reshape(x, own)
+    return x if own == tuple(shape) else x.builder.emit(Broadcast(tuple(shape)), x)
+
+
+def pointwise(function: str, *operands: Operand) -> Tensor:
+    """One of the scalar functions. A number or a dim takes the dtype of the last tensor operand."""
+    like = next(x for x in reversed(operands) if isinstance(x, Tensor))
+    tensors = [x if isinstance(x, Tensor) else like.builder.constant(x, like.dtype) for x in operands]
+    shape = common_shape(like.guards, *(x.shape for x in tensors))
+    return like.builder.emit(Pointwise(function), *(broadcast_to(x, shape) for x in tensors))

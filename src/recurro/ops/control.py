@@ -1,0 +1,64 @@
+"""Builds scans, loops and branches from Python functions on tensors.
+
+A function may use any tensor of the graphs around it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from recurro.ir.dims import Dim
+from recurro.ir.graph import Graph, TensorType, Value
+from recurro.ops import primitives as p
+from recurro.ops.builder import Builder, Tensor
+
+Step: TypeAlias = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
+
+
+def scan(
+    builder: Builder,
+    step: Step,
+    carries: Sequence[Tensor],
+    sequences: Sequence[Tensor],
+    steps: Dim,
+    *,
+    reverse: Sequence[bool] = (False,),
+    lengths: Tensor | None = None,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The last carries and stacked yields of step(carries, a step of each sequence) -> (carries, yields).
+
+    `lengths` has been through `bounded`. The `Scan` primitive says what it and `reverse` mean.
+    """
+    with builder.region(hoists=True) as scope:
+        state = [builder.input(x.type) for x in carries]
+        current = [builder.input(TensorType(x.dtype, x.shape[1:])) for x in sequences]
+        following, yields = step(state, current)
+        body = builder.finish([*following, *yields])
+    shapes, dtypes = tuple(y.shape for y in yields), tuple(y.dtype for y in yields)
+    op = p.Scan(steps, len(carries), len(sequences), tuple(reverse), lengths is not None, shapes, dtypes)
+    operands = [*carries, *sequences, *scope.captures, *([] if lengths is None else [lengths])]
+    results = builder.emit_many(op, operands, [body])
+    return results[: len(carries)], results[len(carries) :]
+
+
+def while_loop(body: Callable[[list[Tensor]], Sequence[Tensor]], carries: Sequence[Tensor]) -> list[Tensor]:
+    """Repeats carries = body(carries) for as long as the first of them, a bool scalar, is true."""
+    builder = carries[0].builder
+    with builder.region(hoists=True) as scope:
+        graph = builder.finish(body([builder.input(x.type) for x in carries]))
+    return builder.emit_many(p.While(len(carries)), [*carries, *scope.captures], [graph])
+
+
+def branch(
+    condition: Tensor, then: Callable[[], Sequence[Tensor]], otherwise: Callable[[], Sequence[Tensor]]
+) -> list[Tensor]:
+    """The results of one of two functions, chosen at run time by a bool scalar."""
+    builder, arms = condition.builder, []
+    for arm in (then, otherwise):
+        with builder.region(hoists=False) as scope:
+            arms.append((builder.finish(arm()), scope.captures))
+    operands = list(dict.fromkeys(x for _, captures in arms for x in captures))
+    regions = [
+        Graph(tuple(captures.get(x) or Value(x.type) for x in operands), graph.nodes, graph.outputs)
+        for graph, captures in arms
+    ]
+    return builder.emit_many(p.If(), [condition, *operands], regions)

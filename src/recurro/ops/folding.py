@@ -1,0 +1,131 @@
+"""Evaluates primitives at compile time: on constants, and on the small tensors that hold dims."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from recurro.ir.dims import Dim, maximum, minimum, provably_nonnegative
+from recurro.ir.dtype import Array, DType
+from recurro.ir.graph import TensorType, Value
+from recurro.ir.guards import Guards, UndecidedError
+from recurro.ops import primitives as p
+from recurro.ops.primitives.sources import without_repeats
+
+#: Folding makes no tensor that has more elements than this and than all its operands together.
+MAX_FOLDED = 1 << 20
+#: Tensors of dims are followed up to this many elements.
+MAX_DIMS = 64
+
+_VIEWS = (p.Broadcast, p.Transpose, p.Slice, p.Window)
+
+
+def known_value(value: Value) -> Array | None:
+    """The elements of a `constant`, or those of `dims` as objects."""
+    node = value.producer
+    if node is not None and node.op == p.Constant.name:
+        return p.Constant(**node.attributes).value
+    if node is not None and node.op == p.Dims.name:
+        return np.array(node.attributes["values"], object).reshape(node.attributes["shape"])
+    return None
+
+
+def fold(op: p.Primitive, operands: Sequence[Value], result: TensorType, guards: Guards) -> Array | None:
+    """The elements of the op's result, or None if they are left to run time."""
+    shape = tuple(dim for dim in result.shape if isinstance(dim, int))
+    if len(shape) < len(result.shape):
+        return None
+    if 0 in shape:
+        return np.zeros(shape, result.dtype.numpy)
+    arrays = [array for value in operands if (array := known_value(value)) is not None]
+    if len(arrays) < len(operands):
+        return None
+    if isinstance(op, p.Bounded):
+        return arrays[0] if _is_within(arrays[0], op.low, op.high) else None
+    if op.is_symbolic:
+        return None
+    if any(array.dtype == object for array in arrays):
+        try:
+            return _fold_dims(op, arrays, result, guards) if np.prod(shape) <= MAX_DIMS else None
+        except UndecidedError:
+            return None
+    return _fold_numbers(op, arrays, shape)
+
+
+def _is_within(array: Array, low: Dim, high: Dim) -> bool:
+    stored = without_repeats(array)
+    values = stored.flat if array.dtype == object else (int(stored.min()), int(stored.max()))
+    return all(provably_nonnegative(n - low) and provably_nonnegative(high - n) for n in values)
+
+
+def _fold_numbers(op: p.Primitive, arrays: Sequence[Array], shape: tuple[int, ...]) -> Array | None:
+    if isinstance(op, _VIEWS):
+        return op.evaluate(*arrays)
+    stored = [without_repeats(array) for array in arrays]
+    if isinstance(op, p.Reshape) and stored[0].size == 1:
+        return np.broadcast_to(stored[0].reshape(()), shape)
+    limit = max(MAX_FOLDED, sum(array.size for array in stored))
+    if isinstance(op, p.Pointwise | p.Cast):
+        return np.broadcast_to(op.evaluate(*stored), shape) if np.broadcast(*stored).size <= limit else None
+    if max(np.prod(shape, dtype=object), *(array.size for array in arrays), 0) > limit:
+        return None
+    return np.asarray(op.evaluate(*arrays))
+
+
+def _fold_dims(op: p.Primitive, arrays: Sequence[Array], result: TensorType, guards: Guards) -> Array | None:
+    if isinstance(op, (*_VIEWS, p.Reshape, p.Concat)):
+        return op.evaluate(*(array.astype(object) for array in arrays))
+    if isinstance(op, p.Gather | p.Scatter):
+        data = 1 + isinstance(op, p.Scatter)
+        if any(index.dtype == object for index in arrays[data:]) or getattr(op, "combine", "set") != "set":
+            return None
+        return op.evaluate(*(array.astype(object) for array in arrays[:data]), *arrays[data:])
+    function: Callable[..., Any] | None = None
+    if isinstance(op, p.Cast) and op.dtype in (DType.I32, DType.I64, DType.BOOL):
+        function = functools.partial(_cast, guards, op.dtype)
+    if isinstance(op, p.Pointwise | p.Reduce):
+        function = _dim_functions(guards).get(op.function)
+    if function is None:
+        return None
+    elementwise = np.frompyfunc(function, 2 if isinstance(op, p.Reduce) else len(arrays), 1)
+    values = [array.astype(object) for array in arrays]
+    if not isinstance(op, p.Reduce):
+        return np.asarray(elementwise(*values), object)
+    for axis in op.axes:
+        values = [elementwise.reduce(values[0], axis, keepdims=True)]
+    return values[0]
+
+
+def _cast(guards: Guards, dtype: DType, dim: Dim) -> Dim:
+    if dtype is DType.BOOL:
+        return not guards.equal(dim, 0)
+    limits = np.iinfo(dtype.numpy)
+    if not (guards.at_least(int(limits.max), dim) and guards.at_least(dim, int(limits.min))):
+        raise UndecidedError(f"{dim} does not fit {dtype}")
+    return dim
+
+
+def _dim_functions(guards: Guards) -> Mapping[str, Callable[..., Any]]:
+    def divide(a: Dim, b: Dim) -> Dim:
+        if guards.equal(b, 0):
+            return 0
+        up, down = (1 if guards.at_least(dim, 0) else -1 for dim in (a, b))
+        return (a * up) // (b * down) * (up * down)
+
+    return {
+        "add": operator.add,
+        "sub": operator.sub,
+        "mul": operator.mul,
+        "neg": operator.neg,
+        "div": divide,
+        "rem": lambda a, b: 0 if guards.equal(b, 0) else a - b * divide(a, b),
+        "abs": lambda a: a if guards.at_least(a, 0) else -a,
+        "min": minimum,
+        "max": maximum,
+        "eq": guards.equal,
+        "lt": lambda a, b: not guards.at_least(a, b),
+        "le": lambda a, b: guards.at_least(b, a),
+        "select": lambda condition, a, b: a if condition else b,
+    }

@@ -1,0 +1,39 @@
+"""The ops that engines implement. Importing this package registers them all."""
+
+from recurro.ops.primitives.contractions import Conv, Matmul
+from recurro.ops.primitives.control import If, Scan, While
+from recurro.ops.primitives.indexing import Gather, Scatter, Sort
+from recurro.ops.primitives.pointwise import Bounded, Cast, Pointwise
+from recurro.ops.primitives.reductions import ArgReduce, Reduce
+from recurro.ops.primitives.sources import Constant, Dims, Iota
+from recurro.ops.primitives.spec import PRIMITIVES, Primitive, primitive_of
+from recurro.ops.primitives.views import Broadcast, Concat, Pad, Reshape, Slice, Transpose, Window
+
+__all__ = [
+    "PRIMITIVES",
+    "ArgReduce",
+    "Bounded",
+    "Broadcast",
+    "Cast",
+    "Concat",
+    "Constant",
+    "Conv",
+    "Dims",
+    "Gather",
+    "If",
+    "Iota",
+    "Matmul",
+    "Pad",
+    "Pointwise",
+    "Primitive",
+    "Reduce",
+    "Reshape",
+    "Scan",
+    "Scatter",
+    "Slice",
+    "Sort",
+    "Transpose",
+    "While",
+    "Window",
+    "primitive_of",
+]

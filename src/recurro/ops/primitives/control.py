@@ -1,0 +1,125 @@
+"""Primitives that run regions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar, cast
+
+import numpy as np
+
+from recurro.errors import ModelError, ShapeError
+from recurro.ir.dims import Dim, Shape
+from recurro.ir.dtype import Array, DType
+from recurro.ir.graph import Graph, TensorType, Value
+from recurro.ir.guards import Guards
+from recurro.ops.primitives.spec import Primitive
+
+Region: TypeAlias = Callable[[Sequence[Array]], list[Array]]
+T = TypeVar("T")
+
+
+def _check_alike(guards: Guards, what: str, a: Sequence[TensorType], b: Sequence[Value]) -> None:
+    for n, (first, second) in enumerate(zip(a, b, strict=True)):
+        if first.dtype is not second.dtype:
+            raise ModelError(f"{what} {n} has dtype {first.dtype}, and then {second.dtype}")
+        if not guards.same_shape(first.shape, second.shape):
+            shapes = f"{guards.show(first.shape)}, and then {guards.show(second.shape)}"
+            raise ShapeError(f"{what} {n} has shape {shapes}")
+
+
+@dataclass(frozen=True)
+class Scan(Primitive, name="scan"):
+    """Runs its body once for each of `steps` steps, and stacks what it yields.
+
+    Operands are the first carries, the sequences [steps, ...], the invariants, and if `masked`, the lengths.
+    The body maps (carries, one step of each sequence, invariants) to (carries, yields). Results are the last
+    carries, then the yields [steps, ...], each at the step that it came from.
+
+    `reverse` has an entry for each group. With more than one, the first axis of every carry, step and yield
+    is the group, and the body keeps groups apart. The int64 lengths, from 0 to `steps`, have the shape
+    of the leading axes of every carry and yield. Past its length a row keeps its carries and yields zeros.
+    """
+
+    steps: Dim
+    carries: int
+    sequences: int
+    reverse: tuple[bool, ...]
+    masked: bool
+    yields: tuple[Shape, ...]
+    yield_dtypes: tuple[DType, ...]
+
+    def split(self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T], T | None]:
+        """The carries, sequences, invariants and lengths among `operands`."""
+        moving, end = self.carries + self.sequences, len(operands) - self.masked
+        lengths = operands[-1] if self.masked else None
+        return operands[: self.carries], operands[self.carries : moving], operands[moving:end], lengths
+
+    def infer(self, guards: Guards, body: Graph, *operands: TensorType) -> list[TensorType]:
+        carries, sequences, _, _ = self.split(operands)
+        _check_alike(guards, "carry", carries, body.outputs[: self.carries])
+        for sequence in sequences:
+            if not guards.equal(sequence.shape[0], self.steps):
+                shapes = f"{guards.show([self.steps])}, got shape {guards.show(sequence.shape)}"
+                raise ShapeError(f"expected sequences of length {shapes}")
+        return [
+            *carries,
+            *(TensorType(y.dtype, (self.steps, *y.shape)) for y in body.outputs[self.carries :]),
+        ]
+
+    def evaluate(self, body: Region, *operands: Array) -> list[Array]:
+        carries, sequences, invariants, lengths = self.split(operands)
+        steps, shapes = cast(int, self.steps), cast(tuple[tuple[int, ...], ...], self.yields)
+        stacks = [np.zeros((steps, *s), d.numpy) for s, d in zip(shapes, self.yield_dtypes, strict=True)]
+        for step in range(steps):
+            times = np.where(self.reverse, steps - 1 - step, step)
+            place = (times[0], ...) if len(times) == 1 else (times, np.arange(len(times)))
+            results = body([*carries, *(x[place] for x in sequences), *invariants])
+            if lengths is not None:
+                live = np.asarray(_leading(times.squeeze(), lengths.ndim) < lengths)
+                kept = [*carries, *(np.zeros_like(y) for y in results[self.carries :])]
+                results = [np.where(_leading(live, a.ndim), a, b) for a, b in zip(results, kept, strict=True)]
+            carries = results[: self.carries]
+            for stack, y in zip(stacks, results[self.carries :], strict=True):
+                stack[place] = y
+        return [*carries, *stacks]
+
+
+@dataclass(frozen=True)
+class While(Primitive, name="while"):
+    """Runs its body for as long as the first carry, a bool scalar, is true.
+
+    Operands are the first carries, then the invariants. The body maps them to the next carries.
+    """
+
+    carries: int
+
+    def infer(self, guards: Guards, body: Graph, *operands: TensorType) -> list[TensorType]:
+        assert operands[0] == TensorType(DType.BOOL, ())
+        _check_alike(guards, "carry", operands[: self.carries], body.outputs)
+        return list(operands[: self.carries])
+
+    def evaluate(self, body: Region, *operands: Array) -> list[Array]:
+        carries = list(operands[: self.carries])
+        while carries[0]:
+            carries = body([*carries, *operands[self.carries :]])
+        return carries
+
+
+@dataclass(frozen=True)
+class If(Primitive, name="if"):
+    """Runs one of two regions, chosen by a bool scalar, on the other operands."""
+
+    def infer(
+        self, guards: Guards, then: Graph, otherwise: Graph, condition: TensorType, *operands: TensorType
+    ) -> list[TensorType]:
+        assert condition == TensorType(DType.BOOL, ())
+        results = [TensorType(value.dtype, value.shape) for value in then.outputs]
+        _check_alike(guards, "branch result", results, otherwise.outputs)
+        return results
+
+    def evaluate(self, then: Region, otherwise: Region, condition: Array, *operands: Array) -> list[Array]:
+        return (then if condition else otherwise)(operands)
+
+
+def _leading(array: Array, rank: int) -> Array:
+    """`array` as the leading axes of a tensor of `rank`."""
+    return array.reshape(array.shape + (1,) * (rank - array.ndim))

@@ -1,0 +1,55 @@
+"""What every primitive declares."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from recurro.ir.dims import Expr, Symbol, evaluate
+from recurro.ir.dtype import Array
+from recurro.ir.graph import Node, TensorType
+
+PRIMITIVES: dict[str, type["Primitive"]] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Primitive:
+    """An op that engines implement. A subclass's fields are the op's attributes."""
+
+    name: ClassVar[str]
+
+    def __init_subclass__(cls, name: str) -> None:
+        cls.name = name
+        PRIMITIVES[name] = cls
+
+    def infer(self, *args: Any, **kwargs: Any) -> TensorType | list[TensorType]:
+        """Takes the guards, any regions, then the operands' types. Checks them; gives the result types."""
+        raise NotImplementedError
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Array | list[Array]:
+        """The op's meaning in NumPy. Takes any regions as functions, then the operands, and changes none."""
+        raise NotImplementedError
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @property
+    def is_symbolic(self) -> bool:
+        def holds_symbol(value: Any) -> bool:
+            return any(map(holds_symbol, value)) if isinstance(value, tuple) else isinstance(value, Expr)
+
+        return holds_symbol(tuple(self.attributes.values()))
+
+    def with_sizes(self, sizes: Mapping[Symbol, int]) -> Self:
+        """The op with the symbols in its attributes replaced by their values, as `evaluate` needs it."""
+
+        def resolved(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(resolved, value))
+            return evaluate(value, sizes) if isinstance(value, Expr) else value
+
+        return type(self)(**{key: resolved(value) for key, value in self.attributes.items()})
+
+
+def primitive_of(node: Node) -> Primitive:
+    return PRIMITIVES[node.op](**node.attributes)
