@@ -1,0 +1,1 @@
+"""The engines, which turn a graph of primitives into something that runs."""

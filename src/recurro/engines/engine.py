@@ -1,0 +1,36 @@
+"""What the compiler asks of an engine."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from recurro.ir.graph import Graph
+from recurro.ir.signature import Signature
+from recurro.runtime.executable import Executable
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """`sources` numbers the source nodes whose work it does. `note` says in words how it was scheduled."""
+
+    name: str
+    kind: str
+    sources: frozenset[int]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    executable: Executable
+    kernels: tuple[KernelReport, ...]
+    #: The generated source text.
+    code: str = ""
+
+
+class Engine(Protocol):
+    """One instance serves all the variants of a model, which share packed weights through it."""
+
+    @property
+    def name(self) -> str: ...
+
+    def compile(self, graph: Graph, signature: Signature) -> Compiled:
+        """`graph` is of primitives, and has an input and an output for each of the signature's ports."""

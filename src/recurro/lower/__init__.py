@@ -1,0 +1,1 @@
+"""From primitives to kernels, for every engine that generates code."""

@@ -1,0 +1,247 @@
+"""What `lower` hands to an engine: steps over flat buffers, in an order in which they can run.
+
+Within a kernel, elements may be computed in any order and at the same time, unless it says otherwise. No
+kernel loads what it stores, but for an ordered map. An axis has extent 1 only where one is required.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, TypeAlias
+
+from recurro.ir.dims import Dim, Symbol
+from recurro.lower.scalar import Buffer, Load, Rewriter, Scalar, Slot, Sum, walk
+
+
+@dataclass(frozen=True)
+class Store:
+    """`indices` binds symbols of `offset` and `value` to int64s from the data, as `Let` does."""
+
+    buffer: Buffer
+    offset: Dim
+    value: Scalar
+    indices: tuple[tuple[Symbol, Scalar], ...] = ()
+
+    @property
+    def scalars(self) -> tuple[Scalar, ...]:
+        return (*(index for _, index in self.indices), self.value)
+
+    def rewritten(self, rewrite: Rewriter) -> Store:
+        indices = tuple((symbol, rewrite(index)) for symbol, index in self.indices)
+        return Store(self.buffer, rewrite.index(self.offset), rewrite(self.value), indices)
+
+
+@dataclass(frozen=True, eq=False)
+class Map:
+    """Does its stores at every point of its axes, which run from the coarsest stride of the first store to
+    the finest. If `ordered`, stores may collide or feed later points, so the points are taken in order."""
+
+    kind: ClassVar[str] = "map"
+    axes: tuple[Symbol, ...]
+    stores: tuple[Store, ...]
+    sources: frozenset[int] = frozenset()
+    ordered: bool = False
+
+    @property
+    def scalars(self) -> tuple[Scalar, ...]:
+        return tuple(scalar for store in self.stores for scalar in store.scalars)
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """Adds operand * weights[n], over all points of `axes`, to the kernel's sum number n.
+
+    The operand is a `Load`, or in a recurrence a `Read`. It does not depend on the unit, and is linear in the
+    last of `axes`. It counts as zero, and must not be loaded, where one of `valid` is negative; those do not
+    depend on the last axis. A weight is any expression that depends on no row and no time. Operand and weights
+    are converted to the sum's dtype.
+    """
+
+    axes: tuple[Symbol, ...]
+    operand: Scalar
+    weights: Mapping[int, Scalar]
+    valid: tuple[Dim, ...] = ()
+
+    @property
+    def scalars(self) -> tuple[Scalar, ...]:
+        return (self.operand, *self.weights.values())
+
+    def rewritten(self, rewrite: Rewriter) -> Product:
+        weights = {number: rewrite(weight) for number, weight in self.weights.items()}
+        return Product(self.axes, rewrite(self.operand), weights, tuple(map(rewrite.index, self.valid)))
+
+
+@dataclass(frozen=True, eq=False)
+class Contraction:
+    """Matrix products and convolutions, with the pointwise work that follows them.
+
+    The stores' values hold its `Sum`s: several when the work needs several results for one unit, as gates do.
+    Weights depend on the `batch` axes and the unit, operands on the `batch` and `rows` axes.
+    """
+
+    kind: ClassVar[str] = "contraction"
+    batch: tuple[Symbol, ...]
+    rows: tuple[Symbol, ...]
+    unit: Symbol
+    products: tuple[Product, ...]
+    stores: tuple[Store, ...]
+    sources: frozenset[int] = frozenset()
+
+    @property
+    def scalars(self) -> tuple[Scalar, ...]:
+        return tuple(scalar for part in (*self.products, *self.stores) for scalar in part.scalars)
+
+
+@dataclass(frozen=True)
+class Write:
+    """Sets an element of a slot, in the group and row being computed."""
+
+    slot: Slot
+    unit: Dim
+    value: Scalar
+
+    @property
+    def scalars(self) -> tuple[Scalar, ...]:
+        return (self.value,)
+
+    def rewritten(self, rewrite: Rewriter) -> Write:
+        return Write(self.slot, rewrite.index(self.unit), rewrite(self.value))
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A part of a step, done for every group, row and `unit`. The unit's extent is an int.
+
+    Each product has one axis, whose extent is an int, and no `valid`. If its operand is a `Load`, it does not
+    depend on the state, and can be done ahead for many steps at once. A stage reads any unit of the slots that
+    earlier stages wrote and of the carries. A reduction along the row is a `Fold` over `Read`s, as a rule in a
+    stage of one unit.
+    """
+
+    unit: Symbol
+    products: tuple[Product, ...]
+    writes: tuple[Write, ...]
+    stores: tuple[Store, ...]
+
+    @property
+    def scalars(self) -> tuple[Scalar, ...]:
+        parts: tuple[Product | Write | Store, ...] = (*self.products, *self.writes, *self.stores)
+        return tuple(scalar for part in parts for scalar in part.scalars)
+
+
+@dataclass(frozen=True, eq=False)
+class Carry:
+    """Stages read `current`, and write all of `following`, which is the next step's `current`.
+
+    `initial` and the `finals` are in terms of the group, the row and `unit`. The finals are stored after the
+    last step, and their values `Read` that unit of `current`.
+    """
+
+    current: Slot
+    following: Slot
+    unit: Symbol
+    initial: Scalar
+    finals: tuple[Store, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    """A scan in step form. Groups and rows never meet. There is at least one step, group and row.
+
+    `time` counts up from 0, or down to 0 in a group whose entry in `reverse` is true. Rows that are past their
+    length are already masked in the values written and stored.
+    """
+
+    kind: ClassVar[str] = "recurrence"
+    time: Symbol
+    group: Symbol
+    row: Symbol
+    reverse: tuple[bool, ...]
+    carries: tuple[Carry, ...]
+    stages: tuple[Stage, ...]
+    sources: frozenset[int] = frozenset()
+
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        finals = (store for carry in self.carries for store in carry.finals)
+        return (*(store for stage in self.stages for store in stage.stores), *finals)
+
+    @property
+    def scalars(self) -> tuple[Scalar, ...]:
+        ends = (x for c in self.carries for x in (c.initial, *(store.value for store in c.finals)))
+        return (*ends, *(scalar for stage in self.stages for scalar in stage.scalars))
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Runs its steps for each value of `counter`, which they use as they use a size.
+
+    With a `condition`, a buffer of one bool, it stops before the first pass at which that is false.
+    `reason` says why it is not a recurrence.
+    """
+
+    kind: ClassVar[str] = "loop"
+    counter: Symbol
+    condition: Buffer | None
+    steps: tuple[Step, ...]
+    reason: str
+    sources: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """Runs one of two lists of steps, by a buffer of one bool."""
+
+    kind: ClassVar[str] = "branch"
+    condition: Buffer
+    then: tuple[Step, ...]
+    otherwise: tuple[Step, ...]
+    sources: frozenset[int] = frozenset()
+
+
+Kernel: TypeAlias = Map | Contraction | Recurrence
+Step: TypeAlias = Kernel | Loop | Branch
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Inputs and outputs are row-major. Every output is a buffer of its own, and is wholly written."""
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    steps: tuple[Step, ...]
+
+
+def inner_steps(step: Step) -> tuple[Step, ...]:
+    if isinstance(step, Branch):
+        return (*step.then, *step.otherwise)
+    return step.steps if isinstance(step, Loop) else ()
+
+
+def all_steps(steps: Iterable[Step]) -> Iterator[Step]:
+    """Each step, followed by those inside it."""
+    for step in steps:
+        yield step
+        yield from all_steps(inner_steps(step))
+
+
+def sums_of(scalars: Iterable[Scalar]) -> list[Sum]:
+    return sorted((x for x in walk(scalars) if isinstance(x, Sum)), key=lambda x: x.number)
+
+
+def loaded(step: Step) -> list[Buffer]:
+    """The buffers that it or a step inside it loads, each once."""
+    found: list[Buffer] = []
+    for inner in all_steps([step]):
+        if not isinstance(inner, Loop | Branch):
+            found += (x.buffer for x in walk(inner.scalars) if isinstance(x, Load))
+        elif inner.condition is not None:
+            found.append(inner.condition)
+    return list(dict.fromkeys(found))
+
+
+def stored(step: Step) -> list[Buffer]:
+    """The buffers that it or a step inside it stores to, each once."""
+    kernels = (inner for inner in all_steps([step]) if not isinstance(inner, Loop | Branch))
+    return list(dict.fromkeys(store.buffer for kernel in kernels for store in kernel.stores))

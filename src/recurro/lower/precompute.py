@@ -1,0 +1,88 @@
+"""Runs a map in NumPy at compile time. This is how constant weights are packed."""
+
+import functools
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from recurro.ir.dims import Call, Dim, Symbol, symbols_of, terms_of
+from recurro.ir.dtype import Array
+from recurro.lower.kernels import Map
+from recurro.lower.scalar import Apply, Choose, Convert, Load, Number, Position, Scalar, extent, walk
+from recurro.ops.primitives import Cast, Pointwise
+from recurro.ops.primitives.pointwise import widened
+
+#: The map is evaluated this many points at a time, which keeps its index arrays in the cache.
+_POINTS = 1 << 17
+_FUNCTIONS = {"div": np.floor_divide, "min": np.minimum, "max": np.maximum}
+
+
+def is_constant(scalars: Iterable[Scalar], axes: Iterable[Symbol]) -> bool:
+    """Whether the expressions can be worked out now, at every point of `axes`."""
+    known = frozenset(axes)
+    return all(isinstance(extent(axis), int) for axis in known) and all(
+        x.symbols <= known
+        and (x.buffer.data is not None if isinstance(x, Load) else True)
+        and isinstance(x, Load | Number | Position | Apply | Convert | Choose)
+        for x in walk(scalars)
+    )
+
+
+def precompute(kernel: Map) -> Array | None:
+    """The contents of the one buffer that `kernel` stores to, zero where it stores nothing, or None if they
+    depend on the inputs."""
+    (buffer,) = {store.buffer for store in kernel.stores}
+    if not isinstance(buffer.size, int) or not is_constant(kernel.scalars, kernel.axes):
+        return None
+    assert all(symbols_of(store.offset) <= set(kernel.axes) for store in kernel.stores)
+    contents = np.zeros(buffer.size, buffer.dtype.numpy)
+    for grid in _grids(kernel.axes):
+        values: dict[Scalar, Any] = {}
+        for scalar in walk(kernel.scalars):
+            values[scalar] = _value(scalar, grid, values)
+        for store in kernel.stores:
+            offsets, value = np.broadcast_arrays(_index(store.offset, grid), values[store.value])
+            contents[offsets] = value
+    return contents
+
+
+def _grids(axes: tuple[Symbol, ...]) -> Iterable[dict[Symbol, Array]]:
+    ranges = [np.arange(_index(extent(axis), {})) for axis in axes]
+    if not axes:
+        return [{}]
+    longest = max(range(len(axes)), key=lambda n: len(ranges[n]))
+    pieces = min(len(ranges[longest]), 1 + int(np.prod(list(map(len, ranges)))) // _POINTS)
+    return (
+        dict(zip(axes, np.ix_(*ranges[:longest], piece, *ranges[longest + 1 :]), strict=True))
+        for piece in np.array_split(ranges[longest], max(pieces, 1))
+    )
+
+
+def _index(dim: Dim, grid: Mapping[Symbol, Array]) -> Any:
+    def factor(atom: Any) -> Any:
+        if isinstance(atom, Call):
+            return _FUNCTIONS[atom.function](_index(atom.left, grid), _index(atom.right, grid))
+        return grid[atom]
+
+    return sum(functools.reduce(operator.mul, map(factor, monomial), c) for monomial, c in terms_of(dim))
+
+
+def _value(scalar: Scalar, grid: Mapping[Symbol, Array], values: Mapping[Scalar, Any]) -> Any:
+    match scalar:
+        case Number(value):
+            return np.asarray(value, scalar.dtype.numpy)
+        case Position(index):
+            return np.asarray(_index(index, grid), np.int64)
+        case Load(buffer, offset):
+            assert buffer.data is not None
+            # Both sides of a Choose are evaluated here, and the one not chosen may be out of bounds.
+            return widened(np.asarray(buffer.data.take(_index(offset, grid), mode="clip")))
+        case Apply(function, operands):
+            return Pointwise(function).evaluate(*(values[x] for x in operands))
+        case Convert(operand, dtype):
+            return widened(Cast(dtype).evaluate(values[operand]))
+    assert isinstance(scalar, Choose)
+    inside = functools.reduce(operator.and_, (_index(c, grid) >= 0 for c in scalar.conditions))
+    return np.where(inside, values[scalar.inside], values[scalar.outside])

@@ -1,0 +1,1 @@
+"""What compiled code needs in order to run: loaders, buffers, threads and devices."""
