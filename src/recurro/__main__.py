@@ -1,0 +1,5 @@
+"""Runs the command line as `python -m recurro`."""
+
+from recurro.cli import main
+
+main()

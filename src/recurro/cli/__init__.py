@@ -1,0 +1,22 @@
+"""The `recurro` command."""
+
+import sys
+import warnings
+
+from recurro.cli.commands import BAD_INPUT, app
+from recurro.cli.terminal import complain
+from recurro.errors import RecurroError
+
+__all__ = ["main"]
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Runs one command and exits. Bad input is one message, with no traceback."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+        try:
+            app(arguments, prog_name="recurro")
+        except (RecurroError, OSError, MemoryError) as error:
+            notes = getattr(error, "__notes__", [])
+            complain("\n".join([f"error: {str(error) or 'out of memory'}", *notes]))
+            sys.exit(BAD_INPUT)

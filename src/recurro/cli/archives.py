@@ -1,0 +1,49 @@
+"""Reads and writes named arrays as .npz files, with no pickle either way."""
+
+import tempfile
+import tokenize
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recurro.bench.agreement import Arrays
+from recurro.errors import InputError
+
+# What zipfile and NumPy's header parser raise on a damaged, encrypted or oddly compressed file.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, RuntimeError, ValueError)
+
+
+def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {
+                member.removesuffix(".npy"): np.lib.format.read_array(archive.open(member))
+                for member in archive.namelist()
+            }
+    except _DAMAGE as error:
+        raise InputError(f"{path} is not an .npz file of plain arrays: {error}") from error
+
+
+def check_destination(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    if path.exists() and not path.is_file():
+        raise InputError(f"cannot write {path}: it exists, and is not a regular file")
+
+
+def write_arrays(path: Path, arrays: Arrays) -> None:
+    """The file appears whole or not at all."""
+    path = path.resolve()
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".recurro-") as scratch:
+        draft = Path(scratch, "draft")
+        # numpy.savez takes names as keywords, so it cannot write an array that is named `file`.
+        with zipfile.ZipFile(draft, "w") as archive:
+            for name, array in arrays.items():
+                plain = array.astype(str) if array.dtype.hasobject else array
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, plain, allow_pickle=False)
+        draft.replace(path)

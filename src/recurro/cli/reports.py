@@ -1,0 +1,123 @@
+"""What each command reports, as a table for people or as JSON for programs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recurro.bench.agreement import Arrays, Difference
+from recurro.bench.contest import OWN, Result
+from recurro.cli.feeds import Feeds
+from recurro.cli.terminal import array_type, json_number, printable, say, say_json, say_table
+
+REASON_WIDTH = 300
+STATISTICS: dict[str, Callable[[NDArray[Any]], Any]] = {"min": np.min, "max": np.max, "mean": np.mean}
+
+
+def generated_lines(feeds: Feeds) -> list[str]:
+    return [
+        f"generated {name!r}: {array_type(feeds.arrays[name])}, {values}"
+        for name, values in feeds.generated.items()
+    ]
+
+
+def report_outputs(feeds: Feeds, outputs: Arrays, as_json: bool) -> None:
+    statistics = {name: _statistics(array) for name, array in outputs.items()}
+    if as_json:
+        entries = [
+            _array_entry(name, array) | {key: json_number(value) for key, value in statistics[name].items()}
+            for name, array in outputs.items()
+        ]
+        _say_document(feeds, {"outputs": entries})
+        return
+    rows = [
+        [name, array_type(array), *("-" if v is None else f"{v:.6g}" for v in statistics[name].values())]
+        for name, array in outputs.items()
+    ]
+    _say_generated(feeds)
+    say_table(["output", "type", *STATISTICS], rows)
+
+
+def report_verdict(
+    feeds: Feeds, differences: Sequence[Difference], device: str, against: str, as_json: bool
+) -> None:
+    ok = all(difference.ok for difference in differences)
+    if as_json:
+        entries = [
+            {"name": d.name, "ok": d.ok, "error": json_number(d.error), "limit": json_number(d.limit)}
+            | {"mismatch": d.mismatch}
+            for d in differences
+        ]
+        _say_document(feeds, {"ok": ok, "device": device, "against": against, "outputs": entries})
+        return
+    rows = [
+        [d.name, "-", "-", d.mismatch]
+        if d.mismatch
+        else [d.name, f"{d.error:.2g}", f"{d.limit:.2g}", "ok" if d.ok else "too far"]
+        for d in differences
+    ]
+    _say_generated(feeds)
+    say_table(["output", "difference", "limit", "verdict"], rows)
+    say(f"{device} agrees with {against}" if ok else f"FAILED: {device} differs from {against}")
+
+
+def report_race(feeds: Feeds, result: Result, device: str, threads: int, as_json: bool) -> None:
+    race = result.race
+    if as_json:
+        entries = [
+            {"name": name, "median_seconds": race.median(name), "best_seconds": min(samples)}
+            | {"error": result.errors[name], "speedup": race.speedup(OWN, over=name)}
+            for name, samples in race.samples.items()
+        ]
+        document = {"device": device, "threads": threads, "rounds": len(race.samples[OWN])}
+        verdict = {"fastest_peer": result.fastest_peer, "speedup": result.speedup}
+        _say_document(feeds, document | {"contestants": entries, "left_out": result.left_out} | verdict)
+        return
+    rows = [
+        [
+            f"{name} ({device if name == OWN else 'cpu'})",
+            f"{race.median(name) * 1e6:,.2f}",
+            f"{min(samples) * 1e6:,.2f}",
+            f"{result.errors[name]:.2g}",
+        ]
+        for name, samples in race.samples.items()
+    ]
+    _say_generated(feeds)
+    say_table(["runtime", "median, us", "best, us", "difference"], rows)
+    for name, reason in result.left_out.items():
+        say(f"{name} is left out: {printable(reason[:REASON_WIDTH])}")
+    if result.fastest_peer:
+        say(f"{OWN} is {result.speedup:.2f}x as fast as {result.fastest_peer}, on {threads} thread(s)")
+
+
+def report_explanation(feeds: Feeds, explanation: Any, as_json: bool) -> None:
+    if as_json:
+        _say_document(feeds, explanation.to_dict())
+        return
+    _say_generated(feeds)
+    say(str(explanation))
+
+
+def _say_generated(feeds: Feeds) -> None:
+    if feeds.generated:
+        say("\n".join([*generated_lines(feeds), ""]))
+
+
+def _say_document(feeds: Feeds, document: Mapping[str, Any]) -> None:
+    inputs = [
+        _array_entry(n, array) | {"generated": n in feeds.generated} for n, array in feeds.arrays.items()
+    ]
+    say_json({"inputs": inputs, **document})
+
+
+def _array_entry(name: str, array: NDArray[Any]) -> dict[str, Any]:
+    return {"name": name, "dtype": str(array.dtype), "shape": list(array.shape)}
+
+
+def _statistics(array: NDArray[Any]) -> dict[str, float | None]:
+    if array.size == 0 or array.dtype.kind in "OSUc":
+        return dict.fromkeys(STATISTICS)
+    wide = array.astype(np.float64)
+    with np.errstate(all="ignore"):
+        return {name: float(statistic(wide)) for name, statistic in STATISTICS.items()}

@@ -1,0 +1,156 @@
+"""The commands print what they promise, and exit with 0, 1 for a failed verification or 2 for bad input."""
+
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+
+from recurro.cli import main
+from support.compare import assert_outputs_match
+from support.graphs import parse_model
+from support.layers import Layer
+
+LAYER = Layer("LSTM", optional=("B", "initial_h"))
+COMMANDS = ("run", "verify", "bench", "explain")
+EXACT = ("--atol", 0, "--rtol", 0)
+
+
+@pytest.fixture
+def command(capfd, tmp_path, monkeypatch):
+    """Runs the command line in a folder that holds layer.onnx and its feeds.npz."""
+    monkeypatch.chdir(tmp_path)
+    onnx.save(LAYER.model(), "layer.onnx")
+    np.savez("feeds.npz", **LAYER.feeds(steps=6, batch=3))
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, arguments)))
+        out, err = capfd.readouterr()
+        return SimpleNamespace(status=stop.value.code, out=out, err=err)
+
+    return run
+
+
+def document(done, status=0):
+    assert (done.status, done.err) == (status, "")
+    return json.loads(done.out, parse_constant=pytest.fail)
+
+
+def test_run_writes_the_right_outputs(command, device):
+    done = command("run", "layer.onnx", "--inputs", "feeds.npz", "--device", device, "-o", "out.npz")
+    assert (done.status, done.err) == (0, "")
+    assert "float32[6, 1, 3, 7]" in done.out
+    with np.load("out.npz") as saved:
+        assert_outputs_match(dict(saved), LAYER.expected(LAYER.feeds(steps=6, batch=3)))
+
+
+def test_run_generates_the_inputs_that_are_not_given_and_says_so(command):
+    report = document(command("run", "layer.onnx", "--shape", "X=9,2,5", "--json"))
+    assert report["inputs"][1] == {
+        "name": "initial_h",
+        "dtype": "float32",
+        "shape": [1, 2, 7],
+        "generated": True,
+    }
+    assert [output["shape"] for output in report["outputs"]] == [[9, 1, 2, 7], [1, 2, 7], [1, 2, 7]]
+
+
+@pytest.mark.parametrize("flags", [("--value", "X=nan"), ("--shape", "X=0,2,5")], ids=["nan", "empty"])
+def test_json_has_null_where_there_is_no_number(command, flags):
+    report = document(command("run", "layer.onnx", "--device", "reference", "--json", *flags))
+    assert report["outputs"][0]["mean"] is None
+
+
+@pytest.mark.parametrize("against", ["reference", "onnxruntime"])
+def test_verify_passes_a_right_engine(command, against):
+    report = document(command("verify", "layer.onnx", "--against", against, "--json"))
+    assert (report["ok"], report["against"]) == (True, against)
+    assert [output["name"] for output in report["outputs"]] == ["Y", "Y_h", "Y_c"]
+
+
+def test_verify_fails_with_1_past_the_tolerance(command):
+    done = command("verify", "layer.onnx", *EXACT)
+    assert done.status == 1
+    assert "FAILED: cpu differs from reference" in done.out
+    assert not document(command("verify", "layer.onnx", "--json", *EXACT), status=1)["ok"]
+
+
+def test_verify_says_so_when_onnx_runtime_refuses_the_model(command):
+    onnx.save(Layer("GRU", attributes={"layout": 1}, dtype="float64").model(), "refused.onnx")
+    done = command("verify", "refused.onnx", "--against", "onnxruntime", "--device", "reference")
+    assert (done.status, done.err.count("\n")) == (2, 1)
+    assert "ONNX Runtime cannot run" in done.err
+
+
+def test_bench_races_the_installed_peers(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    report = document(command("bench", "layer.onnx", "--rounds", 2, "--json"))
+    assert [contestant["name"] for contestant in report["contestants"]] == ["recurro", "onnxruntime"]
+    assert report["left_out"] == {"openvino": "openvino is not installed"}
+    assert (report["rounds"], report["fastest_peer"]) == (2, "onnxruntime")
+    assert "as fast as onnxruntime" in command("bench", "layer.onnx", "--rounds", 1).out
+
+
+def test_bench_does_not_time_a_wrong_answer(command):
+    done = command("bench", "layer.onnx", *EXACT)
+    assert (done.status, done.out) == (1, "")
+    assert "differs from reference" in done.err
+
+
+def test_explain_shows_the_recurrence(command):
+    report = document(command("explain", "layer.onnx", "--json"))
+    assert [(node["name"], node["engine"]) for node in report["nodes"]] == [("layer", "cpu")]
+    assert "recurrence" in [kernel["kind"] for kernel in report["kernels"]]
+    assert "recurrence" in command("explain", "layer.onnx").out
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["absent.onnx"], "absent.onnx"),
+        (["feeds.npz"], "onnx"),
+        (["layer.onnx", "--inputs", "absent.npz"], "absent.npz"),
+        (["layer.onnx", "--inputs", "layer.onnx"], "not an .npz"),
+        (["layer.onnx", "--shape", "X=4,2,6"], "generated 'x': float32[4, 2, 6]"),
+        (["layer.onnx", "--device", "abacus"], "abacus"),
+        (["layer.onnx", "--precision", "fp3"], "fp3"),
+        (["layer.onnx", "--threads", "0"], "--threads"),
+    ],
+)
+def test_bad_input_is_one_message_and_status_2(command, name, arguments, words):
+    done = command(name, *arguments)
+    assert (done.status, done.out) == (2, "")
+    assert words in done.err.lower()
+    assert done.err.lower().count("error:") == 1
+
+
+def test_a_failed_run_writes_nothing(command, tmp_path):
+    assert command("run", "layer.onnx", "--shape", "X=4,2,6", "-o", "out.npz").status == 2
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["feeds.npz", "layer.onnx"]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("op", ["Tanh", "Un\x1b[2Jknown"])
+def test_a_models_names_stay_text(command, name, op):
+    odd = "[/bold]\x1b[2J\x9b\u202e\r"
+    model = parse_model("g (float[4] x) => (float[4] y) { y = Tanh(x) }")
+    (node,) = model.graph.node
+    node.op_type, node.name = op, f"n{odd}"
+    node.input[0] = model.graph.input[0].name = f"x{odd}"
+    node.output[0] = model.graph.output[0].name = f"y{odd}"
+    onnx.save(model, "odd.onnx")
+    done = command(name, "odd.onnx", *(["--rounds", 1] if name == "bench" else []))
+    assert done.status == (0 if op == "Tanh" else 2)
+    assert "[/bold]" in done.out + done.err
+    assert (done.out + done.err).replace("\n", "").isprintable()
+
+
+def test_the_module_runs_as_a_program_and_shows_no_traceback(tmp_path):
+    arguments = [sys.executable, "-m", "recurro", "run", tmp_path / "absent.onnx"]
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
