@@ -1,0 +1,58 @@
+"""The benchmark suites run, check their answers and print their tables. No time is judged."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from support.layers import Layer
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+def run_suite(script, *arguments):
+    """The exit status, the output, and the cells of each row by its name."""
+    command = [sys.executable, BENCHMARKS / script, "--rounds", "1", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    rows = [line.strip("| ").split(" | ") for line in done.stdout.splitlines() if line.startswith("|")]
+    return (
+        done.returncode,
+        done.stdout + done.stderr,
+        {r[0]: dict(zip(rows[0], r, strict=False)) for r in rows},
+    )
+
+
+def test_the_cpu_layer_suite_races_the_rows_asked_for():
+    pytest.importorskip("torch")
+    status, output, rows = run_suite("cpu_layers.py", "*-1x33x16")
+    assert status == 0, output
+    assert "Geometric mean of 2 rows" in output
+    for row in ("lstm-1x33x16", "gru-1x33x16"):
+        assert all(float(rows[row][column]) > 0 for column in ("recurro", "onnxruntime", "torch", "floor"))
+
+
+@pytest.mark.gpu
+def test_the_gpu_layer_suite_races_cudnn_and_torch():
+    pytest.importorskip("torch")
+    status, output, rows = run_suite("gpu_layers.py", "fp16-*-256x1x128")
+    assert status == 0, output
+    for row in ("fp16-lstm-256x1x128", "fp16-gru-256x1x128"):
+        assert all(float(rows[row][column]) > 0 for column in ("recurro", "cudnn standard", "torch"))
+
+
+def test_the_model_suite_goes_on_past_a_failure_and_then_fails(tmp_path):
+    layer = Layer("GRU")
+    for name, model in [("broken", onnx.ModelProto()), ("sound", layer.model())]:
+        (tmp_path / name).mkdir()
+        onnx.save(model, tmp_path / name / "model.onnx")
+        np.savez(tmp_path / name / "inputs.npz", **layer.feeds(steps=3, batch=2))
+    manifest = [{"name": "broken", "kind": "stream"}, {"name": "sound", "kind": "sequence"}]
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    status, output, rows = run_suite("models.py", "--folder", tmp_path)
+    assert status == 1, output
+    assert rows["broken"]["recurro"] == "failed"
+    assert float(rows["sound"]["speed-up"]) > 0
