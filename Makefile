@@ -1,0 +1,77 @@
+# Each target sets up what it needs in $(VENV), once.
+
+PYTHON ?= python3
+VENV ?= .venv
+AUDIO ?= build/sample.wav
+TORCH ?= torch==2.13.0
+export AUDIO
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+# NVIDIA publishes its wheels for Linux, and with them the CUDA kernels compile without a GPU.
+ifeq ($(shell uname -s),Linux)
+TEST_EXTRAS := dev,demo,cuda
+else
+TEST_EXTRAS := dev,demo
+endif
+SPEECH := <speak><break time="1s"/>Hello. This voice was made by a speech synthesiser.<break time="1500ms"/>\
+	The detector that hears it runs on code that was generated a moment ago.<break time="1s"/>\
+	Goodbye for now.<break time="1s"/></speak>
+
+.PHONY: help demo test lint peers bench
+.DELETE_ON_ERROR:
+.NOTPARALLEL:
+
+help:
+	@echo "make demo    find the speech in a sample, or in AUDIO=file.wav, beside ONNX Runtime"
+	@echo "make test    run the linters and the tests; PYTEST_ARGS= goes to pytest"
+	@echo "make lint    run the linters alone"
+	@echo "make peers   install torch and OpenVINO, which the benchmarks race and a few tests need"
+	@echo "make bench   race the CPU layer suite; BENCH_ARGS= goes to the suite"
+
+demo: $(VENV)/.demo $(filter build/sample.wav,$(AUDIO))
+	@$(BIN)/python examples/find_speech.py -- "$$AUDIO"
+
+test: lint
+	$(BIN)/python -m pytest -n auto $(PYTEST_ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: peers
+	$(BIN)/python benchmarks/cpu_layers.py $(BENCH_ARGS)
+
+peers: $(VENV)/.peers
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Only silero-vad's model file is used, so the package comes without its torch.
+$(VENV)/.demo: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable ".[demo]"
+	$(INSTALL) --no-deps silero-vad==6.3
+	@touch $@
+
+$(VENV)/.test: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable ".[$(TEST_EXTRAS)]"
+	@touch $@
+
+# Besides NumPy, OpenVINO depends only on its telemetry.
+$(VENV)/.peers: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable ".[bench]" "$(TORCH)"
+	$(INSTALL) --no-deps openvino
+	@touch $@
+
+build/sample.wav:
+	@command -v espeak-ng >/dev/null || { \
+		echo "Installing espeak-ng, which speaks the sample. AUDIO=file.wav needs none."; \
+		if command -v apt-get; then $(SUDO) apt-get update -qq; $(SUDO) apt-get install -qq espeak-ng; \
+		elif command -v dnf; then $(SUDO) dnf install -qy espeak-ng; \
+		elif command -v brew; then brew install --quiet espeak-ng; \
+		else echo "Found none of apt-get, dnf and brew: install espeak-ng yourself." >&2; false; fi >/dev/null; }
+	@mkdir -p $(@D)
+	espeak-ng -m -v en-us -s 150 -w $@ '$(SPEECH)'
