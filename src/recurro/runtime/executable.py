@@ -30,5 +30,8 @@ class Executable(Protocol):
         has for each output None, or such an array to fill and return, which overlaps no other array.
         """
 
+    def profile(self, inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[float]:
+        """Runs once as `run` does, and gives the seconds that each of its reported kernels took."""
+
     def synchronize(self) -> None:
         """Waits for work that `run` left in flight, and raises any fault that it found."""
