@@ -6,9 +6,9 @@ primitives. Both are made of the classes here.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from recurro.ir.dims import Dim, Shape, product
 from recurro.ir.dtype import DType
@@ -46,11 +46,26 @@ class Value:
         return self.type.shape
 
 
+class Origin(Protocol):
+    """What a front end made a source node from."""
+
+    @property
+    def op(self) -> str:
+        """The op's name there."""
+
+    def body(self, dtypes: Sequence[DType | None]) -> Graph:
+        """The source graph that defines an op without a spec, for inputs of these dtypes.
+
+        Raises an UnsupportedError, with the reason, if there is none.
+        """
+
+
 @dataclass(eq=False)
 class Node:
     """One use of an op. Only a source node may lack an operand, which is then None.
 
-    `sources` numbers the source nodes that it does the work of, in the order of `Graph.walk`.
+    `sources` numbers the source nodes that it does the work of, in the order of `Graph.walk`. The last
+    `captures` inputs of a source node are values that its regions use, and are the last inputs of each.
     """
 
     op: str
@@ -60,6 +75,8 @@ class Node:
     regions: tuple[Graph, ...] = ()
     name: str = ""
     sources: frozenset[int] = frozenset()
+    captures: int = 0
+    origin: Origin | None = None
 
     def __post_init__(self) -> None:
         for output in self.outputs:

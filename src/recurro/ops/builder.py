@@ -77,6 +77,23 @@ class Tensor:
             raise ModelError(f"{what}: expected integers, got dtype {self.dtype}")
         return [n if isinstance(n, Expr) else int(n) for n in self.builder.demand(self, what).flat]
 
+    def dim(self, what: str) -> Dim:
+        """The one element of such a tensor."""
+        if not self.guards.equal(self.type.size, 1):
+            raise ShapeError(f"{what}: expected one element, got shape {self.guards.show(self.shape)}")
+        return self.dims(what)[0]
+
+    def sizes(self, what: str) -> list[Dim]:
+        """Its `dims`, of which none may be negative."""
+        sizes = self.dims(what)
+        if not all(self.guards.at_least(size, 0) for size in sizes):
+            raise ShapeError(f"{what}: expected no negative size, got {self.guards.show(sizes)}")
+        return sizes
+
+    def ints(self, what: str) -> list[int]:
+        """Its `dims` as numbers, such as axes. The variant is tied to them."""
+        return [self.guards.fix(dim) for dim in self.dims(what)]
+
     def array(self, what: str) -> Array:
         """The elements of a tensor that shapes the code. The variant is tied to them."""
         known = self.builder.demand(self, what)

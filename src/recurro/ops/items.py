@@ -1,0 +1,48 @@
+"""What flows along a source graph's edges while it is expanded, and the subgraphs that ops receive.
+
+Sequences and optionals exist only at compile time. An optional that holds a value is that value.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from recurro.ir.dims import Dim, total
+from recurro.ir.graph import Graph
+from recurro.ops.builder import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class TensorList:
+    """A sequence of tensors. Each run stacks neighbours of one shape, so the length may be symbolic."""
+
+    runs: tuple[Tensor, ...] = ()
+
+    @property
+    def length(self) -> Dim:
+        return total(run.shape[0] for run in self.runs)
+
+
+@dataclass(frozen=True)
+class Nothing:
+    """An optional that holds no value."""
+
+
+Item: TypeAlias = Tensor | TensorList | Nothing
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A source subgraph. Its last inputs stand for the values that it captures from the graphs around it."""
+
+    graph: Graph
+    captured: tuple[Item, ...]
+    expand: Callable[[Graph, Sequence[Item]], list[Item]]
+
+    @property
+    def arity(self) -> int:
+        return len(self.graph.inputs) - len(self.captured)
+
+    def __call__(self, *items: Item) -> list[Item]:
+        """Expands the subgraph into the builder's open graph."""
+        return self.expand(self.graph, (*items, *self.captured))
