@@ -1,0 +1,114 @@
+"""Activation functions. Each keeps NaN."""
+
+import math
+from typing import Literal
+
+from recurro.errors import UnsupportedError
+from recurro.ir.dtype import DType
+from recurro.ops.array import cast, full, where
+from recurro.ops.builder import Tensor, broadcast_to, pointwise
+from recurro.ops.composite import composite
+from recurro.ops.composites.arithmetic import clamp
+from recurro.ops.composites.elementary import absolute, erf, exp, expm1, log1p, sigmoid, tanh
+from recurro.ops.composites.precision import rounded_once
+
+
+@composite("relu", onnx="Relu")
+def relu(x: Tensor) -> Tensor:
+    return pointwise("max", x, 0)
+
+
+@composite("leaky_relu", onnx="LeakyRelu")
+@rounded_once
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return where(x < 0, x * alpha, x)
+
+
+@composite("prelu", onnx="PRelu")
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return where(x < 0, x * broadcast_to(slope, x.shape), x)
+
+
+@composite("thresholded_relu", onnx="ThresholdedRelu")
+@rounded_once
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return where(x <= alpha, 0, x)
+
+
+@composite("elu", onnx="Elu")
+@rounded_once
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return where(x < 0, expm1(x) * alpha, x)
+
+
+@composite("selu", onnx="Selu")
+@rounded_once
+def selu(x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Tensor:
+    return elu(x, alpha=alpha) * gamma
+
+
+@composite("celu", onnx="Celu")
+@rounded_once
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return where(x < 0, expm1(x / alpha) * alpha, x)
+
+
+@composite("hard_sigmoid", onnx="HardSigmoid")
+@rounded_once
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return clamp(x * alpha + beta, 0, 1)
+
+
+@composite("hard_swish", onnx="HardSwish")
+@rounded_once
+def hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x, alpha=1 / 6)
+
+
+@composite("swish", onnx="Swish")
+@rounded_once
+def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return x * sigmoid(x if alpha == 1 else x * alpha)
+
+
+@composite("softsign", onnx="Softsign")
+@rounded_once
+def softsign(x: Tensor) -> Tensor:
+    return x / (1 + absolute(x))
+
+
+@composite("softplus", onnx="Softplus")
+@rounded_once
+def softplus(x: Tensor) -> Tensor:
+    return relu(x) + log1p(exp(-absolute(x)))
+
+
+@composite("mish", onnx="Mish")
+@rounded_once
+def mish(x: Tensor) -> Tensor:
+    return x * tanh(softplus(x))
+
+
+@composite("gelu", onnx="Gelu")
+@rounded_once
+def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    if approximate == "tanh":
+        return x * 0.5 * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+
+
+@composite("shrink", onnx="Shrink")
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    v = cast(x, x.dtype.computed_as if x.dtype.is_float else DType.F64)
+    return cast(where(absolute(v) <= lambd, 0, where(v < 0, v + bias, v - bias)), x.dtype)
+
+
+@composite("dropout", onnx="Dropout")
+def dropout(
+    x: Tensor, ratio: Tensor | None = None, training_mode: Tensor | None = None, *, seed: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Keeps every element, so `seed` has nothing to choose."""
+    training = training_mode is not None and training_mode.array("training_mode").any()
+    if training and (ratio is None or ratio.array("ratio").any()):
+        raise UnsupportedError("dropout in training mode is random, and recurro has no random ops")
+    return x, full(x.builder, x.shape, True, DType.BOOL)

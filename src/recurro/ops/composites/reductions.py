@@ -1,0 +1,69 @@
+"""Ops that combine the elements along some axes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias
+
+from recurro.ir.dims import product
+from recurro.ir.dtype import DType
+from recurro.ops import primitives as p
+from recurro.ops.array import axis_of, cast, flip, reduce, squeeze, where
+from recurro.ops.builder import Tensor, reshape
+from recurro.ops.composite import composite
+from recurro.ops.composites.elementary import absolute, exp, log, sqrt
+from recurro.ops.composites.precision import widen
+
+#: Reduces a tensor along some axes, which stay with size 1.
+Reduction: TypeAlias = Callable[[Tensor, Sequence[int]], Tensor]
+
+
+def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    count = product(x.shape[axis] for axis in {axis_of(axis, x.rank) for axis in axes})
+    return reduce("add", x, axes) / count
+
+
+def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
+    peak = reduce("max", x, axes)
+    shift = where(absolute(peak) < math.inf, peak, 0)
+    return log(reduce("add", exp(x - shift), axes)) + shift
+
+
+def _register(name: str, onnx: str, reduction: Reduction, *, needs_floats: bool = False) -> None:
+    @composite(name, onnx=onnx)
+    def build(
+        x: Tensor, axes: Tensor | None = None, *, keepdims: bool = True, noop_with_empty_axes: bool = False
+    ) -> Tensor:
+        chosen = [] if axes is None else [axis_of(int(axis), x.rank) for axis in axes.array("axes").flat]
+        if not chosen and not noop_with_empty_axes:
+            chosen = list(range(x.rank))
+        wide = cast(x, DType.F64) if needs_floats and x.dtype.is_integer else widen(x)
+        y = cast(reduction(wide, chosen), x.dtype)
+        return y if keepdims else reshape(y, [dim for axis, dim in enumerate(y.shape) if axis not in chosen])
+
+
+_register("reduce_sum", "ReduceSum", lambda x, axes: reduce("add", x, axes))
+_register("reduce_prod", "ReduceProd", lambda x, axes: reduce("mul", x, axes))
+_register("reduce_min", "ReduceMin", lambda x, axes: reduce("min", x, axes))
+_register("reduce_max", "ReduceMax", lambda x, axes: reduce("max", x, axes))
+_register("reduce_mean", "ReduceMean", mean)
+_register("reduce_sum_square", "ReduceSumSquare", lambda x, axes: reduce("add", x * x, axes))
+_register("reduce_l1", "ReduceL1", lambda x, axes: reduce("add", absolute(x), axes))
+_register("reduce_l2", "ReduceL2", lambda x, axes: sqrt(reduce("add", x * x, axes)), needs_floats=True)
+_register("reduce_log_sum", "ReduceLogSum", lambda x, axes: log(reduce("add", x, axes)), needs_floats=True)
+_register("reduce_log_sum_exp", "ReduceLogSumExp", log_sum_exp, needs_floats=True)
+
+
+@composite("arg_min", onnx="ArgMin")
+def arg_min(x: Tensor, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False) -> Tensor:
+    return _arg_reduce("min", x, axis, keepdims, select_last_index)
+
+
+@composite("arg_max", onnx="ArgMax")
+def arg_max(x: Tensor, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False) -> Tensor:
+    return _arg_reduce("max", x, axis, keepdims, select_last_index)
+
+
+def _arg_reduce(function: Literal["min", "max"], x: Tensor, axis: int, keep: bool, last: bool) -> Tensor:
+    op = p.ArgReduce(function, axis_of(axis, x.rank))
+    index = x.shape[axis] - 1 - x.builder.emit(op, flip(x, axis)) if last else x.builder.emit(op, x)
+    return index if keep else squeeze(index, axis)
