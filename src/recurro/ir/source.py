@@ -20,6 +20,9 @@ class TensorInfo:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | str | None, ...] | None
+    #: Whether it is a list of such tensors, and whether it may be None.
+    sequence: bool = False
+    optional: bool = False
 
 
 @dataclass(frozen=True, eq=False)
