@@ -1,1 +1,17 @@
 """recurro compiles recurrent neural networks into native code for CPUs and NVIDIA GPUs."""
+
+from recurro.api.model import Model, compile
+from recurro.api.stream import Stream
+from recurro.errors import DeviceError, InputError, ModelError, PlanError, RecurroError, UnsupportedError
+
+__all__ = [
+    "DeviceError",
+    "InputError",
+    "Model",
+    "ModelError",
+    "PlanError",
+    "RecurroError",
+    "Stream",
+    "UnsupportedError",
+    "compile",
+]

@@ -1,0 +1,83 @@
+"""Checks what a user passes to a call, and brings it into the form that executables take."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from recurro.errors import InputError
+from recurro.ir.source import TensorInfo
+
+_DLPACK_CUDA = 2
+
+
+def require_dict(what: str, given: Any) -> None:
+    if not isinstance(given, Mapping):
+        raise InputError(f"{what}: expected a dict of name to array, got {type(given).__name__}")
+
+
+def check_names(what: str, names: Any, kind: str, known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise InputError(f"{what}: {name!r} is not among the model's {kind}, which are {list(known)}")
+
+
+def checked_input(info: TensorInfo, given: Any, stream: int | None, has_gpu: bool) -> Any:
+    what = f"input {info.name!r}"
+    if given is None and info.optional:
+        return None
+    if not info.sequence:
+        return _conforming(what, info, as_array(what, given, stream, has_gpu))
+    if not isinstance(given, list | tuple):
+        raise InputError(f"{what}: expected a list of arrays, got {type(given).__name__}")
+    return [_conforming(what, info, as_array(what, element, stream, False)) for element in given]
+
+
+def as_array(what: str, given: Any, stream: int | None, has_gpu: bool, *, writable: bool = False) -> Any:
+    """A NumPy array or a `DeviceArray`. An array on the host shares the given one's memory."""
+    if isinstance(given, np.ndarray) or (isinstance(given, np.generic | int | float) and not writable):
+        return np.asarray(given)
+    if not (hasattr(given, "__dlpack__") or hasattr(given, "__cuda_array_interface__")):
+        raise InputError(f"{what}: expected a NumPy or DLPack array, got {type(given).__name__}")
+    try:
+        if hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] != _DLPACK_CUDA:
+            return np.from_dlpack(given)
+        if not has_gpu:
+            raise InputError("expected an array on the host, got one on a GPU")
+        from recurro.runtime.cuda.arrays import device_array
+
+        return device_array(given, stream, writable=writable)
+    except (InputError, BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{what}: {error}") from error
+
+
+def stream_handle(stream: Any) -> int | None:
+    if stream is None:
+        return None
+    if hasattr(stream, "__cuda_stream__"):
+        handle = stream.__cuda_stream__()[1]
+    else:
+        handle = getattr(stream, "cuda_stream", stream)
+    if type(handle) is not int or not 0 <= handle < 1 << 64:
+        expected = "a handle, or an object with __cuda_stream__ or .cuda_stream"
+        raise InputError(f"stream: expected {expected}, got {stream!r:.80}")
+    return handle
+
+
+def show_shape(shape: Sequence[int | str | None]) -> str:
+    return f"[{', '.join('?' if dim is None else str(dim) for dim in shape)}]"
+
+
+def _conforming(what: str, info: TensorInfo, array: Any) -> Any:
+    if array.dtype != info.dtype:
+        is_text = array.dtype.kind in "UT" and info.dtype.kind == "O"
+        if not (is_text or (not array.dtype.isnative and array.dtype.newbyteorder() == info.dtype)):
+            raise InputError(f"{what}: expected dtype {info.dtype}, got {array.dtype}")
+    if info.shape is not None and (
+        len(info.shape) != len(array.shape)
+        or any(isinstance(d, int) and d != size for d, size in zip(info.shape, array.shape, strict=True))
+    ):
+        raise InputError(f"{what}: expected shape {show_shape(info.shape)}, got {show_shape(array.shape)}")
+    if isinstance(array, np.ndarray) and not (array.dtype == info.dtype and array.flags.carray):
+        return np.require(array, info.dtype, "CA")
+    return array

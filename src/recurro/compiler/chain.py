@@ -1,0 +1,185 @@
+"""A source graph as a sequence of segments, which is cut further whenever an engine turns a node away."""
+
+import threading
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from recurro.compiler.devices import Engines
+from recurro.compiler.history import Shapes
+from recurro.compiler.host_control import HOST_DRIVEN, HostDriven
+from recurro.compiler.partition import (
+    FALLBACK,
+    HOST,
+    Piece,
+    cut_before,
+    is_stored,
+    partition,
+    reads_only_inputs,
+)
+from recurro.compiler.report import PlacedKernel
+from recurro.compiler.safety_net import SafetyNet
+from recurro.compiler.segment import Call, Segment, TurnedAwayError
+from recurro.compiler.transfers import DTYPE_NAMES, copied, is_on_gpu
+from recurro.compiler.variants import EngineSegment, distinct_names
+from recurro.errors import UnsupportedError
+from recurro.ir.graph import Graph, Node, Value
+from recurro.ir.source import TensorInfo
+from recurro.ops.composite import describe
+from recurro.printable import printable
+
+
+@dataclass
+class Context:
+    """What all the segments of one model share. `chosen` is the user's placement."""
+
+    engines: Engines
+    chosen: Mapping[Node, str]
+    fallback: bool
+    declared: Mapping[Value, TensorInfo]
+    named: Shapes
+    reasons: dict[Node, list[str]] = field(default_factory=dict)
+    segments: list[EngineSegment] = field(default_factory=list)
+    warned: bool = False
+
+    def note(self, node: Node, reasons: Sequence[str]) -> None:
+        self.reasons[node] = list(dict.fromkeys([*self.reasons.get(node, ()), *reasons]))
+
+
+class Chain:
+    """`whole` is its only segment, for as long as one engine takes the whole graph."""
+
+    def __init__(
+        self, graph: Graph, default: str, context: Context, names: Sequence[str] | None = None
+    ) -> None:
+        self.graph, self._context = graph, context
+        self._stored = {n.outputs[0]: n.attributes["value"] for n in graph.nodes if is_stored(n)}
+        self._parts: dict[Segment, list[Segment]] = {}
+        self._lock = threading.Lock()
+        self._default = default
+        places = {node: place for node in graph.nodes if (place := self._chosen_place(node)) != default}
+        self.whole = None if places else self._engine_segment(Piece(default, graph), names)
+        self._segments = [self.whole] if self.whole else self._open(partition(graph, default, places))
+
+    def run(self, inputs: Sequence[Any], call: Call) -> list[Any]:
+        """The outputs may alias the inputs, the stored tensors and each other."""
+        values = {x: [given] for x, given in zip(self.graph.inputs, inputs, strict=True)}
+        pending = deque(self._segments)
+        uses = Counter([*self.graph.outputs, *(x for segment in pending for x in segment.graph.inputs)])
+        while pending:
+            segment = pending.popleft()
+            if segment not in self._parts:
+                try:
+                    operands = [
+                        self._operand(segment, self._copies(values, x), call) for x in segment.graph.inputs
+                    ]
+                    results = segment.run(operands, call)
+                    values.update((x, [y]) for x, y in zip(segment.graph.outputs, results, strict=True))
+                except TurnedAwayError as refusal:
+                    self.split(segment, refusal)
+                    pending.appendleft(segment)
+                    continue
+            else:
+                pending.extendleft(reversed(self._parts[segment]))
+                uses.update(x for part in self._parts[segment] for x in part.graph.inputs)
+            uses.subtract(segment.graph.inputs)
+            for value in segment.graph.inputs:
+                if not uses[value]:
+                    values.pop(value, None)
+        return [self._copies(values, x)[0] for x in self.graph.outputs]
+
+    def split(self, segment: Segment, refusal: TurnedAwayError) -> None:
+        assert isinstance(segment, EngineSegment)
+        graph, place = segment.graph, segment.engine.name
+        with self._lock:
+            if segment in self._parts:
+                return
+            first = next(iter(refusal.reasons), None)
+            if first is not None and refusal.needs_data and not reads_only_inputs(graph, first):
+                self._context.note(
+                    first, ["starts a new segment, since a size that it needs depends on the data"]
+                )
+                pieces = cut_before(graph, place, first)
+            else:
+                for node, reasons in refusal.reasons.items():
+                    self._context.note(node, reasons)
+                places = {node: HOST if node.op in HOST_DRIVEN else FALLBACK for node in refusal.reasons}
+                pieces = partition(graph, place, places)
+            self._parts[segment] = self._open(pieces)
+            self.whole = None
+
+    def kernels(self) -> Iterator[PlacedKernel]:
+        pending = deque(self._segments)
+        while pending:
+            segment = pending.popleft()
+            if segment in self._parts:
+                pending.extendleft(reversed(self._parts[segment]))
+            else:
+                yield from segment.kernels()
+
+    def _copies(self, values: dict[Value, list[Any]], value: Value) -> list[Any]:
+        """A value where it was made, and after a transfer on the other side too."""
+        if value not in values:
+            values[value] = [np.require(self._stored[value], requirements="CA")]
+        return values[value]
+
+    def _operand(self, segment: Segment, copies: list[Any], call: Call) -> Any:
+        """The copy that suits a segment. Integers often set sizes, so they are not sent ahead to the GPU."""
+        first = copies[0]
+        if isinstance(segment, HostDriven) or first is None or isinstance(first, list):
+            return first
+        to_gpu = isinstance(segment, EngineSegment) and segment.engine.name == "cuda"
+        if is_on_gpu(first) == to_gpu or (
+            to_gpu and (first.dtype.kind == "i" or first.dtype.name not in DTYPE_NAMES)
+        ):
+            return first
+        if len(copies) == 1:
+            copies.append(copied(first, self._context.engines.gpu if to_gpu else None, call.stream))
+        return copies[1]
+
+    def _chosen_place(self, node: Node) -> str:
+        chosen = self._context.chosen
+        place = chosen.get(node, self._default)
+        if place != self._default:
+            self._context.note(node, [f"the placement sends it to {place}"])
+        if any(chosen.get(inner, place) != place for region in node.regions for inner in region.walk()):
+            self._context.note(node, ["the placement sends nodes inside it elsewhere"])
+            return HOST
+        return place
+
+    def _open(self, pieces: Sequence[Piece]) -> list[Segment]:
+        return [self._segment(piece) for piece in pieces]
+
+    def _segment(self, piece: Piece) -> Segment:
+        context, node = self._context, piece.graph.nodes[0]
+        if piece.place == HOST:
+            engine = context.chosen.get(node, self._default)
+            engine = self._default if engine == FALLBACK else engine
+            regions = [Chain(region, engine, context) for region in node.regions]
+            return HOST_DRIVEN[node.op](piece.graph, engine, regions)
+        if piece.place != FALLBACK:
+            return self._engine_segment(piece, None)
+        cause = f"no engine takes the {describe(node)}: {'; '.join(context.reasons[node])}"
+        if not context.fallback:
+            raise UnsupportedError(f"{cause}. fallback=False forbids running it through onnx.reference")
+        try:
+            net = SafetyNet(piece.graph)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{error} ({'; '.join(context.reasons[node])})") from error.__cause__
+        if not context.warned:
+            context.warned = True
+            advice = "It falls back to onnx.reference, which is slow. explain() lists every node that does"
+            warnings.warn(printable(f"{cause}. {advice}"), stacklevel=1)
+        return net
+
+    def _engine_segment(self, piece: Piece, names: Sequence[str] | None) -> EngineSegment:
+        context, outputs = self._context, names or distinct_names(piece.graph.outputs)
+        segment = EngineSegment(
+            piece.graph, context.engines[piece.place], context.declared, context.named, outputs
+        )
+        context.segments.append(segment)
+        return segment

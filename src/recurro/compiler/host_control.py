@@ -1,0 +1,134 @@
+"""Segments that drive an If, a Loop or a Scan from the host, and run its regions as compiled chains.
+
+They serve where shapes change from pass to pass or with the branch, or where a region has to be cut.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from recurro.compiler.report import PlacedKernel
+from recurro.compiler.segment import Call, Segment
+from recurro.compiler.transfers import on_host
+from recurro.engines.engine import KernelReport
+from recurro.errors import InputError, ModelError
+from recurro.ir.dtype import Array
+from recurro.ir.graph import Graph
+from recurro.ops.composite import describe
+
+
+class HostDriven:
+    def __init__(self, graph: Graph, engine: str, regions: Sequence[Segment]) -> None:
+        self.graph, self._regions = graph, regions
+        (self._node,) = graph.nodes
+        report = KernelReport(f"host_{self._node.op}", "host", self._node.sources, "driven from the host")
+        self._kernel = PlacedKernel(engine, report)
+
+    def run(self, inputs: Sequence[Any], call: Call) -> list[Any]:
+        given = iter(inputs)
+        operands = [None if value is None else next(given) for value in self._node.inputs]
+        own = len(operands) - self._node.captures
+        results = self._drive(operands[:own], operands[own:], call)
+        if len(results) < len(self.graph.outputs):
+            raise self._malformed(f"expected at most {len(results)} outputs, got {len(self.graph.outputs)}")
+        return results[: len(self.graph.outputs)]
+
+    def kernels(self) -> Iterator[PlacedKernel]:
+        yield self._kernel
+        for region in self._regions:
+            yield from region.kernels()
+
+    def _drive(self, operands: list[Any], captured: list[Any], call: Call) -> list[Any]:
+        raise NotImplementedError
+
+    def _call(self, number: int, inputs: Sequence[Any], call: Call) -> list[Any]:
+        region = self._regions[number]
+        if len(inputs) != len(region.graph.inputs):
+            raise self._malformed(
+                f"its subgraph has {len(region.graph.inputs)} inputs, and gets {len(inputs)}"
+            )
+        return region.run(inputs, call)
+
+    def _scalar(self, value: Any, what: str, call: Call) -> Any:
+        array = on_host(value, call.stream)
+        if not isinstance(array, np.ndarray) or array.size != 1 or array.dtype.kind not in "bi":
+            raise self._malformed(f"expected one bool or integer as its {what}")
+        return array.item()
+
+    def _stack(self, steps: Sequence[Any], call: Call) -> Array:
+        arrays = [on_host(step, call.stream) for step in steps]
+        if len(shapes := {array.shape for array in arrays}) > 1:
+            found = " and ".join(str(list(shape)) for shape in sorted(shapes)[:2])
+            raise InputError(f"{describe(self._node)}: expected one shape for a scan output, got {found}")
+        return np.stack(arrays)
+
+    def _malformed(self, fault: str) -> ModelError:
+        return ModelError(f"{describe(self._node)}: {fault}")
+
+
+class HostIf(HostDriven):
+    def _drive(self, operands: list[Any], captured: list[Any], call: Call) -> list[Any]:
+        return self._call(0 if self._scalar(operands[0], "condition", call) else 1, captured, call)
+
+
+class HostLoop(HostDriven):
+    def _drive(self, operands: list[Any], captured: list[Any], call: Call) -> list[Any]:
+        limit, condition, *carries = operands + [None] * (2 - len(operands))
+        trips = count() if limit is None else range(self._scalar(limit, "trip count", call))
+        going = condition is None or bool(self._scalar(condition, "condition", call))
+        yielded = []
+        for trip in trips:
+            if not going:
+                break
+            following, *results = self._call(0, [np.array(trip), np.array(True), *carries, *captured], call)
+            going = condition is None or bool(self._scalar(following, "condition", call))
+            carries, yields = results[: len(carries)], results[len(carries) :]
+            yielded.append(yields)
+        if yielded or len(self.graph.outputs) <= len(carries):
+            return [*carries, *(self._stack(steps, call) for steps in zip(*yielded, strict=True))]
+        # Only the body can say what types its scan outputs have.
+        sample = self._call(0, [np.array(0), np.array(True), *carries, *captured], call)[1 + len(carries) :]
+        return [*carries, *(np.empty((0, *y.shape), y.dtype) for y in sample)]
+
+
+class HostScan(HostDriven):
+    def _drive(self, operands: list[Any], captured: list[Any], call: Call) -> list[Any]:
+        split = len(operands) - self._node.attributes["num_scan_inputs"]
+        carries, sequences = operands[:split], []
+        for n, operand in enumerate(operands[split:]):
+            x = on_host(operand, call.stream)
+            axis, direction = self._layout("input", n, x.ndim)
+            sequences.append(np.moveaxis(x, axis, 0)[::direction])
+        if len(lengths := sorted(set(map(len, sequences)))) != 1:
+            raise InputError(f"{describe(self._node)}: expected sequences of one length, got {lengths}")
+        yielded = []
+        for time in range(lengths[0]):
+            results = self._call(
+                0, [*carries, *(np.array(x[time], order="C") for x in sequences), *captured], call
+            )
+            carries = results[:split]
+            yielded.append(results[split:])
+        if not yielded:
+            blank = (np.zeros(x.shape[1:], x.dtype) for x in sequences)
+            yielded.append(self._call(0, [*carries, *blank, *captured], call)[split:])
+        stacks = []
+        for n, steps in enumerate(zip(*yielded, strict=True)):
+            stack = self._stack(steps, call)[: lengths[0]]
+            axis, direction = self._layout("output", n, stack.ndim)
+            stacks.append(np.ascontiguousarray(np.moveaxis(stack[::direction], 0, axis)))
+        return [*carries, *stacks]
+
+    def _layout(self, side: str, number: int, rank: int) -> tuple[int, int]:
+        """The time axis of a scan input or output, and the step along it."""
+        axes, directions = (self._node.attributes.get(f"scan_{side}_{key}") for key in ("axes", "directions"))
+        if any(given and number >= len(given) for given in (axes, directions)):
+            raise self._malformed(f"expected an axis and a direction for each scan {side}")
+        axis = axes[number] if axes else 0
+        if not -rank <= axis < rank:
+            raise self._malformed(f"axis {axis} of scan {side} {number} is out of range for rank {rank}")
+        return axis, -1 if directions and directions[number] else 1
+
+
+HOST_DRIVEN: Mapping[str, type[HostDriven]] = {"if": HostIf, "loop": HostLoop, "scan": HostScan}

@@ -1,0 +1,50 @@
+"""The user's choices for one model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+from recurro.compiler.history import Shapes
+from recurro.compiler.placement import Rule
+from recurro.errors import InputError
+from recurro.ir.dims import MAX_SIZE
+from recurro.ir.source import TensorInfo
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str
+    threads: int | None
+    precision: str | None
+    shapes: Shapes
+    placement: tuple[Rule, ...]
+    fallback: bool
+
+
+def checked_shapes(shapes: Any) -> dict[str, tuple[int | str, ...]]:
+    def is_dim(dim: Any) -> bool:
+        return bool(dim) if isinstance(dim, str) else isinstance(dim, Integral) and 0 <= int(dim) <= MAX_SIZE
+
+    if not isinstance(shapes, Mapping):
+        raise InputError(f"shapes: expected a dict of input name to shape, got {type(shapes).__name__}")
+    for name, shape in shapes.items():
+        if not isinstance(shape, tuple | list) or not all(map(is_dim, shape)):
+            raise InputError(f"shapes: expected sizes and names for input {name!r}, got {shape!r:.200}")
+    return {name: tuple(d if isinstance(d, str) else int(d) for d in shape) for name, shape in shapes.items()}
+
+
+def narrowed(inputs: Sequence[TensorInfo], shapes: Shapes) -> tuple[TensorInfo, ...]:
+    """The inputs, with the user's shapes in place of the declared ones."""
+    known = {info.name: info for info in inputs}
+    for name, shape in shapes.items():
+        if name not in known:
+            raise InputError(f"shapes names {name!r}, but the model's inputs are {list(known)}")
+        declared = known[name].shape
+        if declared is not None and (
+            len(declared) != len(shape)
+            or any(isinstance(d, int) and d != own for d, own in zip(declared, shape, strict=True))
+        ):
+            raise InputError(f"shapes: input {name!r} is declared as {list(declared)}, got {list(shape)}")
+        known[name] = replace(known[name], shape=tuple(shape))
+    return tuple(known.values())

@@ -1,0 +1,88 @@
+"""The report of what a model became: its kernels, and where each source node went."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from recurro.compiler.placement import label
+from recurro.engines.engine import KernelReport
+from recurro.ir.graph import Graph, Node
+from recurro.ops.composite import display_op, is_listed
+from recurro.printable import table
+
+FOLDED = "folded"
+NAMES_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class PlacedKernel:
+    engine: str
+    report: KernelReport
+
+
+@dataclass(frozen=True)
+class KernelEntry:
+    name: str
+    engine: str
+    kind: str
+    nodes: list[str]
+    note: str
+
+
+@dataclass(frozen=True)
+class NodeEntry:
+    """`reasons` says why it is not simply compiled for the model's device, with the nodes around it."""
+
+    name: str
+    op: str
+    engine: str
+    kernels: list[str]
+    reasons: list[str]
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    nodes: list[NodeEntry]
+    kernels: list[KernelEntry]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        kernels = [[k.name, k.engine, k.kind, shortened(k.nodes), k.note] for k in self.kernels]
+        nodes = [[n.name, n.op, n.engine, shortened(n.kernels), "; ".join(n.reasons)] for n in self.nodes]
+        tables = [table(["kernel", "engine", "kind", "nodes", "note"], kernels)] if kernels else []
+        return "\n\n".join([*tables, table(["node", "op", "engine", "kernels", "reasons"], nodes)])
+
+
+def explain(
+    graph: Graph, kernels: Sequence[PlacedKernel], reasons: Mapping[Node, Sequence[str]]
+) -> Explanation:
+    listed = {number: node for node in filter(is_listed, graph.walk()) for number in node.sources}
+    work: dict[int, list[KernelEntry]] = {number: [] for number in listed}
+    entries, uses = [], dict[str, int]()
+    for kernel in kernels:
+        report, numbers = kernel.report, sorted(kernel.report.sources & listed.keys())
+        uses[report.name] = count = uses.get(report.name, 0) + 1
+        name = report.name if count == 1 else f"{report.name}.{count}"  # each segment names its own
+        entries.append(
+            KernelEntry(name, kernel.engine, report.kind, [label(listed[n]) for n in numbers], report.note)
+        )
+        for number in numbers:
+            work[number].append(entries[-1])
+    nodes = [
+        NodeEntry(
+            label(node),
+            display_op(node),
+            work[number][0].engine if work[number] else FOLDED,
+            [kernel.name for kernel in work[number]],
+            list(reasons.get(node, ())),
+        )
+        for number, node in listed.items()
+    ]
+    return Explanation(nodes, entries)
+
+
+def shortened(names: Sequence[str]) -> str:
+    hidden = len(names) - NAMES_SHOWN
+    return ", ".join(names) if hidden <= 1 else f"{', '.join(names[:NAMES_SHOWN])} and {hidden} more"

@@ -1,0 +1,140 @@
+"""Runs one source on checked inputs, compiling whatever a call needs."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from recurro.compiler.chain import Chain, Context
+from recurro.compiler.devices import Engines
+from recurro.compiler.legality import turned_away
+from recurro.compiler.options import Options
+from recurro.compiler.partition import is_stored
+from recurro.compiler.placement import chosen_engines
+from recurro.compiler.report import Explanation, PlacedKernel, explain
+from recurro.compiler.segment import Call, TurnedAwayError
+from recurro.compiler.transfers import copied, fill, is_on_gpu
+from recurro.errors import InputError
+from recurro.ir.graph import Graph
+from recurro.ir.source import Source, TensorInfo
+from recurro.passes.specialise import NeedsDataError, NodeError, check_declared
+
+#: The sizes that are tried for open dims, when a model is explained before any call.
+TRIAL_SIZES = (16, 256, 4096)
+
+
+class Runner:
+    def __init__(self, source: Source, options: Options, engines: Engines) -> None:
+        self.source = source
+        self._has_compiled = False
+        self._context = Context(
+            engines,
+            chosen_engines(source.graph, options.placement),
+            options.fallback,
+            dict(zip(source.graph.inputs, source.inputs, strict=True)),
+            options.shapes,
+        )
+        names = [info.name for info in source.outputs]
+        self._chain = Chain(source.graph, engines.default, self._context, names)
+        try:
+            check_declared(source)
+        except NodeError as error:
+            if self._chain.whole and not isinstance(error, NeedsDataError):
+                self._chain.split(self._chain.whole, turned_away(source.graph, error))
+
+    @property
+    def short_way(self) -> Callable[[Any], dict[str, Any] | None] | None:
+        """The `try_run` of the latest variant, if one segment is the whole model."""
+        whole = self._chain.whole
+        return whole.latest.executable.try_run if whole and whole.latest else None
+
+    def try_run(self, feeds: Any) -> dict[str, Any] | None:
+        whole = self._chain.whole
+        return whole.try_run(feeds) if whole else None
+
+    def run(self, inputs: Sequence[Any], out: Sequence[Any], stream: int | None) -> list[Any]:
+        """Takes and gives what an executable's `run` does."""
+        whole, call = self._chain.whole, Call(stream)
+        if whole:
+            try:
+                outputs = whole.run(inputs, call, out)
+                self._has_compiled = True
+                return outputs
+            except TurnedAwayError as refusal:
+                self._chain.split(whole, refusal)
+        results = self._chain.run(inputs, call)
+        self._has_compiled = True
+        gpu = self._context.engines.gpu if any(map(is_on_gpu, inputs)) else None
+        outputs = [
+            copied(x, gpu, stream) if buffer is None else buffer
+            for x, buffer in zip(results, out, strict=True)
+        ]
+        for info, result, buffer in zip(self.source.outputs, results, out, strict=True):
+            if buffer is not None:
+                fill(info.name, buffer, result, stream)
+        return outputs
+
+    def synchronize(self) -> None:
+        for segment in self._context.segments:
+            for variant in segment.variants:
+                variant.compiled.executable.synchronize()
+
+    def prepare(self, inputs: Sequence[Any]) -> None:
+        """A later segment's shapes are known only once the earlier ones have run."""
+        if whole := self._chain.whole:
+            try:
+                whole.select(inputs, None)
+            except TurnedAwayError as refusal:
+                self._chain.split(whole, refusal)
+        if not self._chain.whole:
+            self._chain.run(inputs, Call())
+        self._has_compiled = True
+
+    def profile(self, inputs: Sequence[Any]) -> tuple[Explanation, list[float]]:
+        """The kernels of one call, and the seconds that each took."""
+        seconds: dict[PlacedKernel, float] = {}
+        self._chain.run(inputs, Call(None, seconds))
+        return explain(self.source.graph, list(seconds), self._context.reasons), list(seconds.values())
+
+    def explain(self) -> Explanation:
+        if not self._has_compiled:
+            self._prepare_without_feeds()
+        return explain(self.source.graph, list(self._chain.kernels()), self._context.reasons)
+
+    def _prepare_without_feeds(self) -> None:
+        advice = "explain() needs run() or prepare() first, or shapes="
+        for info in self.source.inputs:
+            if info.shape is None or not all(
+                isinstance(dim, int) or info.name in self._context.named for dim in info.shape
+            ):
+                raise InputError(f"{advice} for input {info.name!r}, whose shape is open")
+        for size in TRIAL_SIZES:
+            blanks = [_blank(info, size) for info in self.source.inputs]
+            try:
+                with suppress(TurnedAwayError):
+                    if self._chain.whole:
+                        return self._chain.whole.compile(blanks, None)
+                return self.prepare([blank.copy() for blank in blanks])
+            except InputError as error:
+                failure = error
+        raise InputError(f"{advice}: inputs of ones do not suit the model: {failure}")
+
+
+def with_defaults_fed(source: Source, names: Collection[str]) -> Source:
+    """The source in which these stored tensors are its last inputs."""
+    graph = source.graph
+    fed = {node: node.outputs[0] for node in graph.nodes if is_stored(node) and node.outputs[0].name in names}
+    infos = (TensorInfo(x.name, source.defaults[x.name].dtype, None) for x in fed.values())
+    nodes = tuple(node for node in graph.nodes if node not in fed)
+    return replace(
+        source,
+        graph=Graph((*graph.inputs, *fed.values()), nodes, graph.outputs),
+        inputs=(*source.inputs, *infos),
+    )
+
+
+def _blank(info: TensorInfo, size: int) -> Any:
+    shape = tuple(dim if isinstance(dim, int) else size for dim in info.shape or ())
+    return np.broadcast_to(np.ones((), info.dtype), shape)

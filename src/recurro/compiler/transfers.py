@@ -1,0 +1,53 @@
+"""Moves values between the host, a GPU and the user's buffers."""
+
+from typing import Any
+
+import numpy as np
+
+from recurro.errors import InputError
+from recurro.ir.dtype import DType
+
+DTYPE_NAMES = frozenset(dtype.value for dtype in DType)
+
+
+def is_on_gpu(value: Any) -> bool:
+    return not (value is None or isinstance(value, np.ndarray | list))
+
+
+def on_host(value: Any, stream: int | None) -> Any:
+    return value.to_host(stream) if is_on_gpu(value) else value
+
+
+def copied(value: Any, gpu: int | None, stream: int | None) -> Any:
+    """A copy that aliases nothing: on that GPU, if one is given and can hold the value."""
+    if value is None or isinstance(value, list):
+        return value and [copied(element, None, stream) for element in value]
+    if gpu is None or value.dtype.name not in DTYPE_NAMES:
+        return value.to_host(stream) if is_on_gpu(value) else value.copy()
+    from recurro.runtime.cuda.arrays import copy_to_gpu
+
+    return copy_to_gpu(value, gpu, stream)
+
+
+def overlap(a: Any, b: Any) -> bool:
+    if is_on_gpu(a) and is_on_gpu(b):
+        return bool(a.address < b.address + b.nbytes and b.address < a.address + a.nbytes)
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b)
+
+
+def check_buffer(name: str, buffer: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+    if (buffer.dtype, buffer.shape) != (dtype, shape):
+        raise InputError(
+            f"out {name!r}: expected {dtype}{list(shape)}, got {buffer.dtype}{list(buffer.shape)}"
+        )
+
+
+def fill(name: str, buffer: Any, result: Any, stream: int | None) -> None:
+    """Copies an output into the user's buffer for it."""
+    if result is None or isinstance(result, list):
+        raise InputError(f"out {name!r}: expected no buffer, since the output is not a tensor")
+    check_buffer(name, buffer, result.dtype, result.shape)
+    if is_on_gpu(buffer):
+        buffer.assign(result, stream)
+    else:
+        np.copyto(buffer, on_host(result, stream))
