@@ -19,7 +19,7 @@ class Arena:
 
 
 def plan_arena(uses: Sequence[Iterable[Buffer]]) -> Arena:
-    """`uses` lists the buffers that each step touches. A loop or a branch is one step, with all of its own."""
+    """`uses` lists the buffers that each step touches. A loop or a branch counts as one step."""
     touched = [[buffer for buffer in dict.fromkeys(step) if buffer.role == "scratch"] for step in uses]
     last = {buffer: n for n, step in enumerate(touched) for buffer in step}
     bins: list[Dim] = []

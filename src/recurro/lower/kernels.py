@@ -6,9 +6,9 @@ kernel loads what it stores, but for an ordered map. An axis has extent 1 only w
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from recurro.ir.dims import Dim, Symbol
 from recurro.lower.scalar import Buffer, Load, Rewriter, Scalar, Slot, Sum, walk
@@ -54,8 +54,8 @@ class Product:
 
     The operand is a `Load`, or in a recurrence a `Read`. It does not depend on the unit, and is linear in the
     last of `axes`. It counts as zero, and must not be loaded, where one of `valid` is negative; those do not
-    depend on the last axis. A weight is any expression that depends on no row and no time. Operand and weights
-    are converted to the sum's dtype.
+    depend on the last axis. A weight is any expression that depends on no row and no time. Operand and
+    weights are converted to the sum's dtype.
     """
 
     axes: tuple[Symbol, ...]
@@ -90,7 +90,8 @@ class Contraction:
 
     @property
     def scalars(self) -> tuple[Scalar, ...]:
-        return tuple(scalar for part in (*self.products, *self.stores) for scalar in part.scalars)
+        parts: tuple[Product | Store, ...] = (*self.products, *self.stores)
+        return tuple(scalar for part in parts for scalar in part.scalars)
 
 
 @dataclass(frozen=True)
@@ -114,9 +115,9 @@ class Stage:
     """A part of a step, done for every group, row and `unit`. The unit's extent is an int.
 
     Each product has one axis, whose extent is an int, and no `valid`. If its operand is a `Load`, it does not
-    depend on the state, and can be done ahead for many steps at once. A stage reads any unit of the slots that
-    earlier stages wrote and of the carries. A reduction along the row is a `Fold` over `Read`s, as a rule in a
-    stage of one unit.
+    depend on the state, and can be done ahead for many steps at once. A stage reads any unit of the carries,
+    and of the slots that earlier stages wrote. A reduction along the row is a `Fold` over `Read`s, as a rule
+    in a stage of one unit.
     """
 
     unit: Symbol
@@ -149,8 +150,8 @@ class Carry:
 class Recurrence:
     """A scan in step form. Groups and rows never meet. There is at least one step, group and row.
 
-    `time` counts up from 0, or down to 0 in a group whose entry in `reverse` is true. Rows that are past their
-    length are already masked in the values written and stored.
+    `time` counts up from 0, or down to 0 in a group whose entry in `reverse` is true. Rows that are past
+    their length are already masked in the values written and stored.
     """
 
     kind: ClassVar[str] = "recurrence"
@@ -202,6 +203,7 @@ class Branch:
 
 Kernel: TypeAlias = Map | Contraction | Recurrence
 Step: TypeAlias = Kernel | Loop | Branch
+S = TypeVar("S", bound=Step)
 
 
 @dataclass(frozen=True, eq=False)
@@ -245,3 +247,47 @@ def stored(step: Step) -> list[Buffer]:
     """The buffers that it or a step inside it stores to, each once."""
     kernels = (inner for inner in all_steps([step]) if not isinstance(inner, Loop | Branch))
     return list(dict.fromkeys(store.buffer for kernel in kernels for store in kernel.stores))
+
+
+def with_stores(step: S, keep: Callable[[Store], bool]) -> S:
+    """A kernel with only some of its stores. A loop or a branch stays whole."""
+    if isinstance(step, Loop | Branch) or all(map(keep, step.stores)):
+        return step
+    return _rebuilt(step, lambda stores: tuple(filter(keep, stores)), Rewriter())
+
+
+def relocated(step: S, place: Callable[[Buffer, Dim], tuple[Buffer, Dim]]) -> S:
+    """The step with each of its loads and stores moved to another buffer and offset."""
+    rewrite = Rewriter(replace=lambda x: Load(*place(x.buffer, x.offset)) if isinstance(x, Load) else x)
+
+    def moved(stores: tuple[Store, ...]) -> tuple[Store, ...]:
+        rewritten = (store.rewritten(rewrite) for store in stores)
+        return tuple(Store(*place(s.buffer, s.offset), s.value, s.indices) for s in rewritten)
+
+    return _rebuilt(step, moved, rewrite)
+
+
+def _rebuilt(step: S, change: Callable[[tuple[Store, ...]], tuple[Store, ...]], rewrite: Rewriter) -> S:
+    changes: dict[str, Any] = {}
+    for name in ("steps", "then", "otherwise"):
+        if hasattr(step, name):
+            changes[name] = tuple(_rebuilt(inner, change, rewrite) for inner in getattr(step, name))
+    if isinstance(step, Map | Contraction):
+        changes["stores"] = change(step.stores)
+    if isinstance(step, Contraction):
+        changes["products"] = tuple(product.rewritten(rewrite) for product in step.products)
+    if isinstance(step, Recurrence):
+        changes["carries"] = tuple(
+            replace(carry, initial=rewrite(carry.initial), finals=change(carry.finals))
+            for carry in step.carries
+        )
+        changes["stages"] = tuple(
+            Stage(
+                stage.unit,
+                tuple(product.rewritten(rewrite) for product in stage.products),
+                tuple(write.rewritten(rewrite) for write in stage.writes),
+                change(stage.stores),
+            )
+            for stage in step.stages
+        )
+    return replace(step, **changes)

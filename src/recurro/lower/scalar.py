@@ -201,6 +201,10 @@ class Dot(Scalar):
     operand: Scalar
     weight: Scalar
 
+    @cached_property
+    def dtype(self) -> DType:
+        return self.operand.dtype.accumulated_as
+
 
 @dataclass(frozen=True, eq=False)
 class Sum(Scalar):
@@ -238,14 +242,17 @@ def walk(roots: Iterable[Scalar]) -> list[Scalar]:
 
 class Rewriter:
     """Rebuilds expressions from the leaves up, with `axes` substituted in every index, and each rebuilt
-    expression passed through `replace`."""
+    expression passed through `replace`. The results for some expressions may be `given`; it adds to them."""
 
     def __init__(
-        self, axes: Mapping[Symbol, Dim] | None = None, replace: Callable[[Scalar], Scalar] | None = None
+        self,
+        axes: Mapping[Symbol, Dim] | None = None,
+        replace: Callable[[Scalar], Scalar] | None = None,
+        given: dict[Scalar, Scalar] | None = None,
     ) -> None:
         self._axes = axes or {}
         self._replace = replace
-        self._done: dict[Scalar, Scalar] = {}
+        self._done = {} if given is None else given
 
     def __call__(self, scalar: Scalar) -> Scalar:
         if scalar not in self._done:

@@ -1,0 +1,72 @@
+"""Removes copies, by having one of their two buffers lie inside the other."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from recurro.ir.dims import Dim, Symbol, stride_of, substitute, symbols_of
+from recurro.lower.kernels import Branch, Loop, Map, Step, Store, all_steps, loaded, relocated, stored
+from recurro.lower.offsets import calls_on, dense_order, locate, points
+from recurro.lower.scalar import Buffer, Load
+
+
+def forwarded(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
+    """This reaches the copies that fusion cannot: those next to a concatenation or a recurrence."""
+    result = dict(enumerate(steps))
+    touching: defaultdict[Buffer, set[int]] = defaultdict(set)
+    for n, step in result.items():
+        for buffer in (*loaded(step), *stored(step)):
+            touching[buffer].add(n)
+    local = {buffer for step in steps for buffer in stored(step)}.difference(kept)
+    for n in reversed(range(len(steps))):
+        match result[n]:
+            case Map(axes, (Store(buffer, offset, Load() as source),), ordered=False):
+                target = Load(buffer, offset)
+            case _:
+                continue
+        users = {x: {m: result[m] for m in touching[x.buffer] - {n} if m in result} for x in (source, target)}
+        writers = [step for step in users[target].values() if buffer in stored(step)]
+        if source.buffer.dtype is not buffer.dtype or any(map(_updates, writers)):
+            continue
+        for guest, host in [(source, target)] + [(target, source)] * (not writers):
+            if guest.buffer in local and (moved := _moved_into(axes, guest, host, users[guest])):
+                del result[n]
+                result.update(moved)
+                touching[host.buffer].update(moved)
+                break
+    return list(result.values())
+
+
+def _updates(step: Step) -> bool:
+    return isinstance(step, Loop | Branch) or (isinstance(step, Map) and step.ordered)
+
+
+def _moved_into(
+    axes: Sequence[Symbol], guest: Load, host: Load, users: Mapping[int, Step]
+) -> dict[int, Step]:
+    """The users of the guest's buffer, using the host's instead, which has each element at the same point of
+    `axes`. None of them, if that is unsafe or an access would get slower."""
+    order = dense_order(guest.offset, axes)
+    if order is None or points(order) != guest.buffer.size:
+        return {}
+    if any(isinstance(s, Loop | Branch) and s.condition is guest.buffer for s in all_steps(users.values())):
+        return {}
+    for step in users.values():
+        loads, stores = loaded(step), stored(step)
+        if (guest.buffer in loads and host.buffer in stores) or (
+            guest.buffer in stores and host.buffer in loads
+        ):
+            return {}
+    shift, slower = host.offset - guest.offset, False
+
+    def place(buffer: Buffer, offset: Dim) -> tuple[Buffer, Dim]:
+        nonlocal slower
+        if buffer is not guest.buffer:
+            return buffer, offset
+        new = offset if shift == 0 else offset + substitute(shift, locate(offset, order))
+        moving = symbols_of(offset) - symbols_of(buffer.size)
+        slower |= len(calls_on([new], moving)) > len(calls_on([offset], moving))
+        slower |= any(stride_of(offset, axis) == 1 != stride_of(new, axis) for axis in moving)
+        return host.buffer, new
+
+    moved = {n: relocated(step, place) for n, step in users.items()}
+    return {} if slower else moved

@@ -1,0 +1,26 @@
+"""The way in: from a typed graph of primitives to a program of kernels."""
+
+from recurro.ir.graph import Graph, TensorType
+from recurro.ir.signature import Signature
+from recurro.lower.block import Block
+from recurro.lower.finish import finished
+from recurro.lower.kernels import Program
+from recurro.lower.scalar import Buffer
+from recurro.lower.translate import translate
+from recurro.lower.views import Region
+
+
+def lower(graph: Graph, signature: Signature) -> Program:
+    """`graph` has an input and an output for each of the signature's ports."""
+    count = len(signature.inputs)
+    regions = []
+    for position, value in enumerate((*graph.inputs, *graph.outputs)):
+        size = TensorType(value.dtype, value.shape).size
+        buffer = Buffer(value.dtype, size, "input" if position < count else "output", position)
+        regions.append(Region.dense(buffer, value.shape))
+    block = Block()
+    results = translate(graph, block, [region.view for region in regions[:count]])
+    for region, result in zip(regions[count:], results, strict=True):
+        block.fill(region, result)
+    buffers = tuple(region.buffer for region in regions)
+    return Program(buffers[:count], buffers[count:], tuple(finished(block.steps, buffers[count:])))

@@ -1,0 +1,144 @@
+"""A tensor as a rule for its elements. Nothing is computed until a kernel asks for one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from recurro.ir.dims import Dim, Shape, product, total
+from recurro.ir.dtype import Array, DType
+from recurro.lower.offsets import Index, ravel, reindex
+from recurro.lower.scalar import Buffer, Load, Number, Scalar, choose
+from recurro.ops import primitives as p
+from recurro.ops.primitives.pointwise import widened
+from recurro.ops.primitives.sources import without_repeats
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """`at` gives an element. If it `computes`, asking twice does arithmetic twice.
+
+    `depth` counts the views that it is built on, and `sources` are the nodes whose work is still in it.
+    """
+
+    dtype: DType
+    shape: Shape
+    at: Callable[[Index], Scalar]
+    computes: bool = False
+    depth: int = 0
+    sources: frozenset[int] = frozenset()
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    def moved(self, shape: Sequence[Dim], origin: Callable[[Index], Sequence[Dim]]) -> View:
+        """The view whose element i is this one's element origin(i)."""
+        return derived(self.dtype, shape, lambda i: self.at(tuple(origin(i))), [self], computes=False)
+
+
+@dataclass(frozen=True)
+class Region:
+    """Where the elements of a tensor lie."""
+
+    buffer: Buffer
+    shape: Shape
+    offset: Callable[[Index], Dim]
+
+    @staticmethod
+    def dense(buffer: Buffer, shape: Shape, order: Sequence[int] | None = None) -> Region:
+        """`order` lists the axes from the coarsest stride to the finest. Those left out have stride 0."""
+        axes = range(len(shape)) if order is None else order
+        return Region(buffer, shape, lambda i: ravel([i[n] for n in axes], [shape[n] for n in axes]))
+
+    @staticmethod
+    def scratch(dtype: DType, shape: Shape, order: Sequence[int] | None = None) -> Region:
+        size = product(shape if order is None else (shape[n] for n in order))
+        return Region.dense(Buffer(dtype, size), shape, order)
+
+    @property
+    def view(self) -> View:
+        return View(self.buffer.dtype, self.shape, lambda i: Load(self.buffer, self.offset(i)))
+
+    def part(self, starts: Sequence[Dim], shape: Shape) -> Region:
+        return Region(
+            self.buffer, shape, lambda i: self.offset(tuple(map(total, zip(i, starts, strict=True))))
+        )
+
+
+def derived(
+    dtype: DType,
+    shape: Sequence[Dim],
+    at: Callable[[Index], Scalar],
+    operands: Sequence[View],
+    *,
+    computes: bool = True,
+) -> View:
+    computes = computes or any(x.computes for x in operands)
+    depth = 1 + max(x.depth for x in operands)
+    return View(dtype, tuple(shape), at, computes, depth, frozenset().union(*(x.sources for x in operands)))
+
+
+def number(value: float, dtype: DType) -> Number:
+    """`value` as `dtype` holds it."""
+    with np.errstate(over="ignore"):
+        return Number(widened(np.asarray(value).astype(dtype.numpy)).item(), dtype.computed_as)
+
+
+def filled(shape: Shape, value: float, dtype: DType) -> View:
+    element = number(value, dtype)
+    return View(dtype, shape, lambda _: element)
+
+
+def constant(array: Array) -> View:
+    dtype, stored = DType.of(array.dtype), without_repeats(array)
+    if stored.size == 1:
+        return filled(array.shape, widened(stored).item(), dtype)
+    order = sorted((n for n in range(array.ndim) if stored.shape[n] > 1), key=lambda n: -array.strides[n])
+    data = np.moveaxis(stored, order, range(len(order))).ravel()
+    return Region.dense(Buffer(dtype, data.size, "constant", data=data), array.shape, order).view
+
+
+def broadcast(x: View, shape: Shape) -> View:
+    return x.moved(shape, lambda i: [0 if size == 1 else n for n, size in zip(i, x.shape, strict=True)])
+
+
+def reshaped(x: View, shape: Shape) -> View:
+    return x.moved(shape, lambda i: reindex(i, shape, x.shape))
+
+
+def transposed(x: View, order: Sequence[int]) -> View:
+    return x.moved([x.shape[n] for n in order], lambda i: [i[order.index(n)] for n in range(len(order))])
+
+
+def sliced(x: View, op: p.Slice) -> View:
+    return x.moved(op.shape, lambda i: [a + n * by for n, a, by in zip(i, op.starts, op.steps, strict=True)])
+
+
+def windows(x: View, op: p.Window, shape: Shape) -> View:
+    rank = len(op.sizes)
+
+    def origin(i: Index) -> Index:
+        moving = zip(i[-2 * rank : -rank], op.strides, i[-rank:], op.dilations, strict=True)
+        return (*i[: -2 * rank], *(n * stride + tap * dilation for n, stride, tap, dilation in moving))
+
+    return x.moved(shape, origin)
+
+
+def padded(x: View, op: p.Pad, shape: Shape) -> View:
+    outside = number(op.value, x.dtype)
+
+    def at(i: Index) -> Scalar:
+        inner = tuple(n - start for n, start in zip(i, op.before, strict=True))
+        return choose(within(inner, x.shape, op.before, op.after), x.at(inner), outside)
+
+    return derived(x.dtype, shape, at, [x], computes=False)
+
+
+def within(index: Sequence[Dim], shape: Shape, before: Shape, after: Shape) -> list[Dim]:
+    """Dims that are negative where `index` lies in the padding around a tensor of `shape`."""
+    low = (n for n, amount in zip(index, before, strict=True) if amount != 0)
+    high = (size - 1 - n for n, size, amount in zip(index, shape, after, strict=True) if amount != 0)
+    return [*low, *high]
