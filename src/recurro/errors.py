@@ -1,8 +1,17 @@
 """The errors that recurro raises on purpose."""
 
+from typing import Any, Self
+
 
 class RecurroError(Exception):
     """The base of every error that recurro raises on purpose."""
+
+    #: The source nodes at fault, outermost first, where they are known.
+    nodes: tuple[Any, ...] = ()
+
+    def at(self, *nodes: Any) -> Self:
+        self.nodes = nodes
+        return self
 
 
 class ModelError(RecurroError):
@@ -27,6 +36,10 @@ class DeviceError(RecurroError):
 
 class ShapeError(ModelError):
     """An op's operands do not fit together. When the feeds chose their sizes, the feeds are at fault."""
+
+
+class NeedsDataError(UnsupportedError):
+    """A size or a path through the graph depends on data, so it cannot be part of the same compiled code."""
 
 
 def out_of_range(what: str, value: int, low: int, high: int) -> InputError:

@@ -9,13 +9,24 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from recurro.errors import ModelError, ShapeError, UnsupportedError
+from recurro.errors import ModelError, NeedsDataError, ShapeError
 from recurro.ir.dims import MAX_SIZE, Dim, Expr, Shape
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import Graph, Node, TensorType, Value
 from recurro.ir.guards import Guards
 from recurro.ops.folding import fold, known_value
-from recurro.ops.primitives import Broadcast, Cast, Constant, Dims, Matmul, Pointwise, Primitive, Reshape
+from recurro.ops.primitives import (
+    Broadcast,
+    Cast,
+    Constant,
+    Conv,
+    Dims,
+    Matmul,
+    Pointwise,
+    Primitive,
+    Reshape,
+)
+from recurro.ops.primitives.sources import without_repeats
 
 Operand: TypeAlias = "Tensor | float | Dim"
 
@@ -70,6 +81,18 @@ class Tensor:
     def known(self) -> Array | None:
         """Its elements if they are known at compile time: numbers, or dims in an array of objects."""
         return known_value(self.value)
+
+    @property
+    def filled_with(self) -> Any:
+        """The number or dim that every element is known to be, or None."""
+        value = self.value
+        while value.producer is not None and value.producer.op in (Broadcast.name, Reshape.name):
+            value = value.producer.operands[0]
+        known = known_value(value)
+        stored = None if known is None else without_repeats(known)
+        if stored is None or stored.size == 0 or np.any(stored != stored.flat[0]):
+            return None
+        return stored.item(0)
 
     def dims(self, what: str) -> list[Dim]:
         """The elements of an integer tensor that sets sizes. `what` names it in a refusal."""
@@ -150,19 +173,19 @@ class Tensor:
         raise TypeError("a tensor has no truth value at compile time")
 
 
-def refuse_unknown(tensor: Tensor, what: str) -> Array:
-    raise UnsupportedError(f"{what} must be known at compile time, but depends on the data")
-
-
 class Builder:
-    """`discover` is asked for a tensor's elements when an op must know them and folding has not."""
+    """`discover` hears of each tensor whose elements an op wants to know, and folding has not found.
 
-    def __init__(self, guards: Guards, discover: Callable[[Tensor, str], Array] = refuse_unknown) -> None:
+    It may raise, so as to build again with more known.
+    """
+
+    def __init__(self, guards: Guards, discover: Callable[[Tensor], None] = lambda _: None) -> None:
         self.guards = guards
         #: The source nodes that new nodes do the work of.
         self.sources: frozenset[int] = frozenset()
         self._discover = discover
         self._scope = Scope(None)
+        self._outside: dict[Value, Value] = {}
 
     def input(self, type: TensorType, name: str = "") -> Tensor:
         """A new input of the innermost open graph."""
@@ -184,9 +207,31 @@ class Builder:
         assert isinstance(type, TensorType)
         return Tensor(self, Node(op.name, (), (Value(type),), op.attributes).outputs[0], None)
 
-    def demand(self, tensor: Tensor, what: str) -> Array:
+    def resolve(self, tensor: Tensor) -> Array | None:
+        """The elements of `tensor`, if they can be known at compile time."""
         known = tensor.known
-        return self._discover(tensor, what) if known is None else known
+        if known is None:
+            self._discover(tensor)
+        return known
+
+    def demand(self, tensor: Tensor, what: str) -> Array:
+        known = self.resolve(tensor)
+        if known is None:
+            raise NeedsDataError(f"{what} must be known at compile time, but depends on the data")
+        return known
+
+    def roots(self, tensor: Tensor) -> set[Value] | None:
+        """The graph inputs that `tensor` is computed from, or None if a region or a product is on the way."""
+        seen, pending = {tensor.value}, [tensor.value]
+        while pending:
+            value = pending.pop()
+            node = value.producer
+            if node is not None and (node.regions or node.op in (Matmul.name, Conv.name)):
+                return None
+            fresh = set(node.operands if node else [self._outside.get(value, value)]) - seen
+            seen |= fresh
+            pending += fresh
+        return {value for value in seen if value.producer is None and value not in self._outside}
 
     def emit(self, op: Primitive, *operands: Tensor) -> Tensor:
         (result,) = self.emit_many(op, operands)
@@ -235,7 +280,9 @@ class Builder:
         if tensor.scope is scope:
             return tensor.value
         if tensor.scope is not None:
-            return scope.captures.setdefault(tensor, Value(tensor.type))
+            inside = scope.captures.setdefault(tensor, Value(tensor.type))
+            self._outside[inside] = tensor.value
+            return inside
         if tensor not in scope.literals:
             template = tensor.value.producer
             assert template is not None

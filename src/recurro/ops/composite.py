@@ -31,8 +31,9 @@ from recurro.ops.items import Item, Region
 Outputs = NewType("Outputs", int)
 F = TypeVar("F", bound=Callable[..., Any])
 
-#: The op of a source node that has no spec. Only its origin can say what it does.
-FOREIGN = "foreign"
+#: The ops of source nodes without a spec. The origin of a defined one has a body to expand. A foreign one
+#: cannot be compiled, and has the attribute `reason`.
+DEFINED, FOREIGN = "defined", "foreign"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Translators from the ways a model can arrive to a source graph."""

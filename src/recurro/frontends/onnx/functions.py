@@ -1,0 +1,80 @@
+"""Finds the function bodies that define ops, and binds a call's attributes in them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import onnx
+from onnx import helper
+from onnx.defs import OpSchema
+
+from recurro.errors import UnsupportedError
+from recurro.frontends.onnx.structure import subgraphs
+from recurro.ir.dtype import DType
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in imports}
+
+
+def has_body(schema: OpSchema) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+
+
+def standard_body(
+    schema: OpSchema, call: onnx.NodeProto, opset: int, dtypes: Sequence[DType | None]
+) -> onnx.FunctionProto:
+    """ONNX's own definition of an op. `dtypes` has None for an input that is absent or not a tensor."""
+    fixed = schema.function_opset_versions  # type: ignore[attr-defined]
+    versions = fixed or schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+    version = max((v for v in versions if v <= opset), default=min(versions))
+    if fixed:
+        data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    else:
+        types = [_type_proto(dtype).SerializeToString() for dtype in dtypes]
+        try:
+            data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+                version, call.SerializeToString(), types
+            )
+        except (RuntimeError, ValueError, IndexError, onnx.checker.ValidationError) as error:
+            raise UnsupportedError(f"ONNX cannot build the function body of this node: {error}") from None
+    body = onnx.FunctionProto.FromString(data)
+    if not body.node:
+        raise UnsupportedError("ONNX has no function body for a node with these inputs and attributes")
+    body.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.type)
+    return body
+
+
+def bound_nodes(function: onnx.FunctionProto, call: onnx.NodeProto) -> list[onnx.NodeProto]:
+    """The function's nodes as this call runs them: with its attributes, and without the inputs it omits."""
+    given = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
+    omitted = set(function.input) - {
+        own for own, name in zip(function.input, call.input, strict=False) if name
+    }
+    nodes = list(onnx.GraphProto(node=function.node).node)
+    _bind(nodes, given, omitted)
+    return nodes
+
+
+def _bind(
+    nodes: Iterable[onnx.NodeProto], given: Mapping[str, onnx.AttributeProto], omitted: set[str]
+) -> None:
+    for node in nodes:
+        node.input[:] = ["" if name in omitted else name for name in node.input]
+        for graph in subgraphs(node):
+            _bind(graph.node, given, omitted)
+        for position, attribute in reversed(list(enumerate(node.attribute))):
+            if attribute.ref_attr_name in given:
+                name = attribute.name
+                attribute.CopyFrom(given[attribute.ref_attr_name])
+                attribute.name = name
+            elif attribute.ref_attr_name:
+                del node.attribute[position]
+
+
+def _type_proto(dtype: DType | None) -> onnx.TypeProto:
+    if dtype is None:
+        return onnx.TypeProto()
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype.numpy), None)

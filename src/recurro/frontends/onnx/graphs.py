@@ -1,0 +1,232 @@
+"""Translates ONNX's graphs, node by node, into source graphs."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+from onnx.defs import OpSchema
+
+from recurro.errors import ModelError, UnsupportedError
+from recurro.frontends.onnx.functions import bound_nodes, domain_of, has_body, opsets_of, standard_body
+from recurro.frontends.onnx.structure import captured_names, check_nesting, in_order, label
+from recurro.frontends.onnx.tensors import attribute_value, numpy_dtype, text, to_array, to_dense
+from recurro.frontends.onnx.versions import NEWEST_OPSET, OLDEST_OPSET, Draft, Input, LikeFirst, upgrade
+from recurro.ir.dtype import Array, DType
+from recurro.ir.graph import Graph, Node, Value
+from recurro.ops import composites as _registers_the_builders  # noqa: F401
+from recurro.ops.composite import COMPOSITES, DEFINED, FOREIGN, Composite
+
+#: Inlining a model's own functions may add this many nodes.
+MAX_INLINED = 200_000
+
+
+@dataclass(frozen=True, eq=False)
+class OnnxOrigin:
+    """A node as the file has it. `names` gives the name in it of each input of the source node, if it has one.
+
+    `functions` are the model's own, which its subgraphs may call.
+    """
+
+    op: str
+    serialized: bytes
+    opsets: Mapping[str, int]
+    names: tuple[str | None, ...]
+    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+
+    def body(self, dtypes: Sequence[DType | None]) -> Graph:
+        call = onnx.NodeProto.FromString(self.serialized)
+        schema = _schema(call, self.opsets)
+        assert schema is not None
+        function = standard_body(schema, call, self.opsets[schema.domain], dtypes[: len(call.input)])
+        inputs = [Value(name=name) for name in self.names if name]
+        scope = Translator(Library(self.functions), {**self.opsets, **opsets_of(function.opset_import)})
+        scope.values.update((value.name, value) for value in inputs)
+        scope.inline(function, call)
+        outputs = tuple(scope.values[name] for name in call.output if name)
+        return Graph(tuple(inputs), tuple(scope.nodes), outputs)
+
+
+@dataclass
+class Library:
+    """A model's own functions, by domain, name and overload."""
+
+    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    inlined: int = 0
+
+
+@dataclass
+class Translator:
+    """One scope of names, and the nodes made in it."""
+
+    library: Library
+    opsets: Mapping[str, int]
+    depth: int = 0
+    prefix: str = ""
+    values: dict[str, Value] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+
+    def graph(self, proto: onnx.GraphProto, inputs: Sequence[str]) -> Graph:
+        """`inputs` names the graph's own inputs, then the values that it captures."""
+        values = tuple(Value(name=text(name)) for name in inputs)
+        self.values.update(reversed(list(zip(inputs, values, strict=True))))
+        for tensor in proto.initializer:
+            self.values[tensor.name] = self._constant(to_array(tensor), text(tensor.name))
+        for sparse in proto.sparse_initializer:
+            self.values[sparse.values.name] = self._constant(to_dense(sparse), text(sparse.values.name))
+        outputs = self._run(proto.node, [output.name for output in proto.output])
+        return Graph(values, tuple(self.nodes), outputs)
+
+    def inline(self, function: onnx.FunctionProto, call: onnx.NodeProto) -> None:
+        check_nesting(self.depth + 1)
+        self.library.inlined += len(function.node) + 1
+        if self.library.inlined > MAX_INLINED:
+            raise ModelError(f"the model's functions expand to more than the limit of {MAX_INLINED:,} nodes")
+        if len(call.input) > len(function.input) or len(call.output) > len(function.output):
+            raise ModelError(f"{label(call)} has more inputs or outputs than its function")
+        opsets = {**self.opsets, **opsets_of(function.opset_import)}
+        prefix = f"{self.prefix}{text(call.name or call.op_type)}/"
+        inner = Translator(self.library, opsets, self.depth + 1, prefix, nodes=self.nodes)
+        given = zip(function.input, call.input, strict=False)
+        inner.values.update((own, self.values[name]) for own, name in given if name)
+        wanted = {name: own for own, name in zip(function.output, call.output, strict=False) if name}
+        self.values.update(zip(wanted, inner._run(bound_nodes(function, call), wanted.values()), strict=True))
+
+    def _run(self, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> tuple[Value, ...]:
+        for proto in in_order(nodes, self.values.__contains__):
+            key = (domain_of(proto.domain), proto.op_type, proto.overload)
+            if key in self.library.functions:
+                self.inline(self.library.functions[key], proto)
+                continue
+            try:
+                self._node(proto)
+            except (ModelError, UnsupportedError) as error:
+                raise type(error)(f"{label(proto)}: {error}") from None
+        for name in outputs:
+            if name not in self.values:
+                raise ModelError(f"nothing defines the output {name!r}")
+        return tuple(self.values[name] for name in outputs)
+
+    def _node(self, proto: onnx.NodeProto) -> None:
+        schema, domain = _schema(proto, self.opsets), domain_of(proto.domain)
+        opset = self.opsets[domain]
+        attributes = {text(attribute.name): attribute_value(attribute) for attribute in proto.attribute}
+        for name in attributes.keys() - schema.attributes.keys() if schema else ():
+            raise ModelError(f"unknown attribute {name!r}")
+        op = f"{text(domain)}.{text(proto.op_type)}" if domain else text(proto.op_type)
+        draft = Draft(op, list(_named(proto.input)), attributes)
+        upgrade(draft, opset)
+        try:
+            spec = _composite(draft.op, opset, schema)
+            graphs = [draft.attributes.pop(name, None) for name in spec.regions]
+            attributes = _attributes(spec, draft.attributes)
+        except UnsupportedError as refusal:
+            if schema is None:
+                raise
+            op, attributes = (DEFINED, {}) if has_body(schema) else (FOREIGN, {"reason": str(refusal)})
+            self._add(proto, op, _named(proto.input), attributes)
+            return
+        for name, graph in zip(spec.regions, graphs, strict=True):
+            if not isinstance(graph, onnx.GraphProto):
+                raise ModelError(f"the subgraph {name} is missing")
+        self._add(proto, spec.name, draft.inputs, attributes, graphs)
+
+    def _add(
+        self,
+        proto: onnx.NodeProto,
+        op: str,
+        inputs: Sequence[Input],
+        attributes: dict[str, Any],
+        graphs: Sequence[onnx.GraphProto] = (),
+    ) -> None:
+        operands: list[Value | None] = []
+        for source in inputs:
+            if isinstance(source, LikeFirst):
+                operands.append(self._helper("cast_like", [self._constant(source.value), operands[0]], {}))
+            else:
+                operands.append(
+                    self.values.get(source) if isinstance(source, str | bytes) else self._constant(source)
+                )
+        names = [source or None if isinstance(source, str) else None for source in inputs]
+        if op in COMPOSITES:
+            if sized_by := COMPOSITES[op].sized_by:
+                operands, names = [self._helper(sized_by, operands, attributes), *operands], [None, *names]
+            COMPOSITES[op].operand_specs([operand is not None for operand in operands])
+        captured = captured_names(proto)
+        regions = tuple(self._region(graph, captured) for graph in graphs)
+        results = list(proto.output)
+        outputs = tuple(Value(name=text(name)) for name in results)
+        # A Constant's tensor is in its attributes already.
+        serialized = b"" if op == "constant" else proto.SerializeToString()
+        origin = OnnxOrigin(
+            text(proto.op_type), serialized, self.opsets, (*names, *captured), self.library.functions
+        )
+        name = self.prefix + text(proto.name) if proto.name else ""
+        operands += [self.values[name] for name in captured]
+        node = Node(
+            op, tuple(operands), outputs, attributes, regions, name, captures=len(captured), origin=origin
+        )
+        self.nodes.append(node)
+        self.values.update((name, value) for name, value in zip(results, outputs, strict=True) if name)
+
+    def _region(self, proto: onnx.GraphProto, captured: Sequence[str]) -> Graph:
+        check_nesting(self.depth + 1)
+        stored = {tensor.name for tensor in proto.initializer}
+        inputs = [*(value.name for value in proto.input if value.name not in stored), *captured]
+        return Translator(self.library, self.opsets, self.depth + 1, self.prefix).graph(proto, inputs)
+
+    def _constant(self, array: Array, name: str = "") -> Value:
+        value = self._helper("constant", [], {"value": array})
+        value.name = name
+        return value
+
+    def _helper(self, op: str, operands: Sequence[Value | None], attributes: dict[str, Any]) -> Value:
+        """Adds a node that the file does not have."""
+        self.nodes.append(Node(op, tuple(operands), (Value(),), attributes))
+        return self.nodes[-1].outputs[0]
+
+
+def _named(names: Sequence[str]) -> list[str]:
+    """Without the absent ones at the end."""
+    return list(names[: max((n + 1 for n, name in enumerate(names) if name), default=0)])
+
+
+def _schema(proto: onnx.NodeProto, opsets: Mapping[str, int]) -> OpSchema | None:
+    domain = domain_of(proto.domain)
+    if domain not in opsets:
+        raise ModelError(f"the model imports no opset of the domain {domain or 'ai.onnx'!r}")
+    return _find_schema(text(proto.op_type), min(opsets[domain], 1 << 30), text(domain))
+
+
+@functools.lru_cache(maxsize=4096)
+def _find_schema(op: str, opset: int, domain: str) -> OpSchema | None:
+    return onnx.defs.get_schema(op, opset, domain) if opset > 0 and onnx.defs.has(op, opset, domain) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _composite(op: str, opset: int, schema: OpSchema | None) -> Composite:
+    forms = [spec for spec in COMPOSITES.values() if spec.onnx == op and opset < (spec.before or opset + 1)]
+    if not forms:
+        raise UnsupportedError(f"recurro has no builder for {op}" if schema else f"the op {op} is unknown")
+    if schema is not None and not schema.domain:
+        oldest = _find_schema(schema.name, OLDEST_OPSET, "")
+        if schema.since_version > NEWEST_OPSET or (oldest and schema.since_version < oldest.since_version):
+            raise UnsupportedError(f"recurro has no builder for the form that {op} has in opset {opset}")
+    return min(forms, key=lambda spec: spec.before or opset + NEWEST_OPSET)
+
+
+def _attributes(spec: Composite, given: Mapping[str, Any]) -> dict[str, Any]:
+    converted = {}
+    for original, value in given.items():
+        name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", original).lower()
+        if name not in spec.attributes:
+            raise UnsupportedError(f"the attribute {original!r} is not supported")
+        if spec.attributes[name].type is not DType or not isinstance(value, int):
+            converted[name] = value
+        elif value != onnx.TensorProto.UNDEFINED:
+            converted[name] = DType.of(numpy_dtype(value))
+    return spec.checked_attributes(converted)

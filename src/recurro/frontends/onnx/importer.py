@@ -1,0 +1,35 @@
+"""Makes a source from an ONNX model."""
+
+from recurro.errors import ModelError
+from recurro.frontends.onnx.files import ModelLike, load
+from recurro.frontends.onnx.functions import domain_of, opsets_of
+from recurro.frontends.onnx.graphs import Library, Translator
+from recurro.frontends.onnx.tensors import tensor_info, text
+from recurro.ir.source import Source
+
+
+def import_model(model: ModelLike) -> Source:
+    """From a path, the bytes of a file, or a ModelProto, which is left as it is."""
+    proto = load(model)
+    if not proto.graph.output:
+        raise ModelError("the model is empty: it has no graph, or one without outputs")
+    stored = {tensor.name for tensor in proto.graph.initializer}
+    stored.update(sparse.values.name for sparse in proto.graph.sparse_initializer)
+    fed = [value for value in proto.graph.input if value.name not in stored]
+    if len({value.name for value in fed}) < len(fed):
+        raise ModelError("two inputs of the graph have the same name")
+    library = Library({(domain_of(f.domain), f.name, f.overload): f for f in proto.functions})
+    translator = Translator(library, opsets_of(proto.opset_import))
+    graph = translator.graph(proto.graph, [value.name for value in fed])
+    for number, node in enumerate(graph.walk()):
+        node.sources = frozenset([number])
+    replaceable = {text(value.name) for value in proto.graph.input if value.name in stored}
+    defaults = {
+        node.outputs[0].name: node.attributes["value"]
+        for node in graph.nodes
+        if node.origin is None and node.outputs[0].name in replaceable
+    }
+    metadata = {text(entry.key): text(entry.value) for entry in proto.metadata_props}
+    return Source(
+        graph, tuple(map(tensor_info, fed)), tuple(map(tensor_info, proto.graph.output)), metadata, defaults
+    )

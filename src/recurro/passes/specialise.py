@@ -1,0 +1,212 @@
+"""Turns a source graph into a typed graph of primitives for inputs of given shapes, in one forward walk."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from recurro.errors import InputError, ModelError, RecurroError, ShapeError, UnsupportedError
+from recurro.ir.dims import Dim, Symbol, stride_of, substitute, symbols_of
+from recurro.ir.dtype import DType
+from recurro.ir.graph import Graph, Node, TensorType, Value
+from recurro.ir.guards import Guard, Guards
+from recurro.ir.signature import Port, Signature
+from recurro.ir.source import Source, TensorInfo
+from recurro.ops import composites as _registers_the_builders  # noqa: F401
+from recurro.ops.builder import Builder, Tensor
+from recurro.ops.composite import COMPOSITES, DEFINED, FOREIGN, describe
+from recurro.ops.folding import MAX_DIMS
+from recurro.ops.items import Item, Region
+
+Reader: TypeAlias = Callable[[int], Sequence[int]]
+
+
+def specialise(
+    source: Source, inputs: Sequence[Port], hints: Mapping[Symbol, int], read: Reader | None
+) -> tuple[Graph, Signature]:
+    """The graph has one input for each port. `hints` are the symbols' values in the call being compiled for.
+
+    The signature's ports may be narrower than those given. Dims that an op needs to be equal are made one.
+    A small integer input that shapes the code is pinned to `read(its position)`, unless it has `values`.
+    An error's `nodes` are the source nodes at fault, outermost first.
+    """
+    ports = tuple(inputs)
+    while True:
+        walk = _Walk(ports, Guards(hints), can_pin=read is not None)
+        try:
+            graph = walk.run(source.graph)
+        except _PinInputs as request:
+            assert read is not None
+            ports = tuple(
+                _pinned(port, read(n), walk.guards) if n in request.positions else port
+                for n, port in enumerate(ports)
+            )
+            continue
+        except ShapeError as error:
+            if not _feeds_chose_sizes(source, ports, error.nodes[0]):
+                raise
+            raise InputError(str(error)).at(*error.nodes) from None
+        solved = _solve(walk.guards.recorded, Signature(ports).symbols)
+        if not solved:
+            break
+        ports = tuple(_substituted(port, solved) for port in ports)
+    results = zip(source.outputs, graph.outputs, strict=True)
+    outputs = tuple(Port(info.name, value.dtype, value.shape) for info, value in results)
+    return graph, Signature(ports, outputs, walk.guards.recorded)
+
+
+def check_declared(source: Source) -> None:
+    """Raises the ModelError that the model would give for any inputs of its declared shapes, if it finds one.
+
+    It passes over each node that turns on a size not yet known, and over all that follows from that node.
+    """
+    walk = _Walk((), Guards(), can_pin=False)
+    items: dict[Value, Item] = {}
+    for position, (info, value) in enumerate(zip(source.inputs, source.graph.inputs, strict=True)):
+        if info.shape is not None and not (info.sequence or info.optional):
+            with suppress(UnsupportedError):
+                items[value] = walk.builder.input(_declared_type(info, position))
+    for node in source.graph.pruned().nodes:
+        if all(value in items for value in node.operands):
+            with suppress(UnsupportedError):
+                walk.expand_node(node, items)
+
+
+class _PinInputs(Exception):
+    """Abandons a walk, for one in which the elements of these inputs are known."""
+
+    def __init__(self, positions: set[int]) -> None:
+        self.positions = positions
+
+
+class _Walk:
+    def __init__(self, ports: Sequence[Port], guards: Guards, *, can_pin: bool) -> None:
+        self.guards = guards
+        self.builder = Builder(guards, self._discover)
+        self._ports = ports
+        self._can_pin = can_pin
+        self._inputs = [self.builder.input(TensorType(port.dtype, port.shape), port.name) for port in ports]
+        #: The inputs that the outermost node being expanded reads itself.
+        self._direct: set[Value] = set()
+
+    def run(self, source: Graph) -> Graph:
+        items: dict[Value, Item] = {}
+        for value, port, tensor in zip(source.inputs, self._ports, self._inputs, strict=True):
+            if port.values is not None:
+                elements = np.array(port.values, object).reshape(tuple(map(self.guards.fix, port.shape)))
+                tensor = self.builder.constant(elements, port.dtype)
+            items[value] = tensor
+        for node in source.pruned().nodes:
+            self._direct = {x.value for value in node.operands if isinstance(x := items[value], Tensor)}
+            self.expand_node(node, items)
+        outputs = []
+        for value in source.outputs:
+            item = items[value]
+            if not isinstance(item, Tensor):
+                assert value.producer is not None
+                raise UnsupportedError(f"the output {value.name!r} is not a tensor").at(value.producer)
+            outputs.append(item)
+        return self.builder.finish(outputs)
+
+    def expand_graph(self, graph: Graph, inputs: Sequence[Item]) -> list[Item]:
+        if len(inputs) != len(graph.inputs):
+            extra = len(graph.inputs) - len(inputs)
+            raise ModelError(f"its subgraph has {abs(extra)} inputs too {'many' if extra > 0 else 'few'}")
+        items = dict(zip(graph.inputs, inputs, strict=True))
+        for node in graph.pruned().nodes:
+            self.expand_node(node, items)
+        return [items[value] for value in graph.outputs]
+
+    def expand_node(self, node: Node, items: dict[Value, Item]) -> None:
+        operands = [None if value is None else items[value] for value in node.inputs]
+        with self._working_on(node):
+            if node.op == FOREIGN:
+                raise UnsupportedError(node.attributes["reason"])
+            if node.op == DEFINED:
+                assert node.origin is not None
+                body = node.origin.body([x.dtype if isinstance(x, Tensor) else None for x in operands])
+                results = self.expand_graph(body, [x for x in operands if x is not None])
+                items.update(zip((value for value in node.outputs if value.name), results, strict=True))
+                return
+            own = len(operands) - node.captures
+            captured = tuple(x for x in operands[own:] if x is not None)
+            regions = [Region(graph, captured, self.expand_graph) for graph in node.regions]
+            spec = COMPOSITES[node.op]
+            results = spec.expand(self.builder, operands[:own], node.attributes, len(node.outputs), regions)
+            items.update(zip(node.outputs, results, strict=True))
+
+    @contextmanager
+    def _working_on(self, node: Node) -> Iterator[None]:
+        outer = self.builder.sources
+        self.builder.sources = node.sources or outer
+        try:
+            yield
+        except RecurroError as error:
+            error.args = (f"{describe(node)}: {error}",)
+            error.at(node, *error.nodes)
+            raise
+        finally:
+            self.builder.sources = outer
+
+    def _discover(self, tensor: Tensor) -> None:
+        """Asks for another walk if `tensor` follows from small integer inputs alone."""
+        roots = self.builder.roots(tensor) if self._can_pin else None
+        positions = {n for n, x in enumerate(self._inputs) if roots and x.value in roots}
+        if roots and len(positions) == len(roots) and all(map(self._is_pinnable, positions)):
+            raise _PinInputs(positions)
+
+    def _is_pinnable(self, position: int) -> bool:
+        """Pinning fixes the input's shape too. If that varies, a cut keeps the variants fewer."""
+        tensor = self._inputs[position]
+        size = tensor.type.size
+        return (
+            not tensor.dtype.is_float
+            and self.guards.hint(size) <= MAX_DIMS
+            and (isinstance(size, int) or tensor.value in self._direct)
+        )
+
+
+def _pinned(port: Port, values: Sequence[int], guards: Guards) -> Port:
+    return replace(port, shape=tuple(map(guards.hint, port.shape)), values=tuple(map(int, values)))
+
+
+def _solve(guards: Sequence[Guard], symbols: Sequence[Symbol]) -> dict[Symbol, Dim]:
+    """Expresses symbols by earlier ones, where the guards equate them."""
+    solved: dict[Symbol, Dim] = {}
+    for guard in guards:
+        gap = substitute(guard.dim, solved) if guard.relation == "==" else 0
+        for symbol in reversed(symbols):
+            if symbol in symbols_of(gap) and (stride := stride_of(gap, symbol)) in (1, -1):
+                assert isinstance(stride, int)
+                solution = {symbol: symbol.dim - gap * stride}
+                solved = {known: substitute(dim, solution) for known, dim in solved.items()} | solution
+                break
+    return solved
+
+
+def _substituted(port: Port, solved: Mapping[Symbol, Dim]) -> Port:
+    values = port.values and tuple(substitute(dim, solved) for dim in port.values)
+    return replace(port, shape=tuple(substitute(dim, solved) for dim in port.shape), values=values)
+
+
+def _feeds_chose_sizes(source: Source, ports: Sequence[Port], node: Node) -> bool:
+    """Whether `node` depends on an input whose shape the model leaves open, or whose elements were read."""
+    needed = set(node.operands)
+    for earlier in reversed(source.graph.nodes):
+        if not needed.isdisjoint(earlier.outputs):
+            needed.update(earlier.operands)
+    return any(
+        port.values is not None or info.shape is None or not all(isinstance(dim, int) for dim in info.shape)
+        for value, info, port in zip(source.graph.inputs, source.inputs, ports, strict=True)
+        if value in needed
+    )
+
+
+def _declared_type(info: TensorInfo, position: int) -> TensorType:
+    shape = [
+        dim if isinstance(dim, int) else Symbol(f"d{position}_{axis}", low=0).dim
+        for axis, dim in enumerate(info.shape or ())
+    ]
+    return TensorType(DType.of(info.dtype), tuple(shape))
