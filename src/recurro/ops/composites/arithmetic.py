@@ -77,7 +77,7 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
     """The result has the dtype of `x`, whatever that of the exponent."""
     x = broadcast_to(x, common_shape(x.guards, x.shape, exponent.shape))
     fixed = _uniform(exponent)
-    if fixed in range(1, MAX_MULTIPLIED + 1) or (x.dtype.is_float and fixed is not None):
+    if fixed is not None and (x.dtype.is_float or fixed in range(1, MAX_MULTIPLIED + 1)):
         return raised(x, fixed)
     if x.dtype.is_integer and exponent.dtype.is_integer:
         return _integer_power(x, exponent)

@@ -31,9 +31,14 @@ def eye_like(x: Tensor, *, dtype: DType | None = None, k: int = 0) -> Tensor:
     return cast(equal(positions(x, 1) - positions(x, 0), k), dtype or x.dtype)
 
 
-@composite("one_hot", onnx="OneHot")
-def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
-    (count,) = reshape(cast(depth, DType.I64), (1,)).sizes("depth")
+@composite("one_hot_depth")
+def one_hot_depth(indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
+    return reshape(cast(depth, DType.I64), ())
+
+
+@composite("one_hot", onnx="OneHot", sized_by="one_hot_depth")
+def one_hot(size: Tensor, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    (count,) = size.sizes("depth")
     off, on = split(reshape(values, (2,)), 2)
     index = unsqueeze(cast(indices, DType.I64), axis)
     classes = along(iota(indices.builder, count), axis, index.rank)

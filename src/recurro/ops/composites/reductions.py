@@ -33,7 +33,7 @@ def _register(name: str, onnx: str, reduction: Reduction, *, needs_floats: bool 
     def build(
         x: Tensor, axes: Tensor | None = None, *, keepdims: bool = True, noop_with_empty_axes: bool = False
     ) -> Tensor:
-        chosen = [] if axes is None else [axis_of(int(axis), x.rank) for axis in axes.array("axes").flat]
+        chosen = [] if axes is None else [axis_of(axis, x.rank) for axis in axes.ints("axes")]
         if not chosen and not noop_with_empty_axes:
             chosen = list(range(x.rank))
         wide = cast(x, DType.F64) if needs_floats and x.dtype.is_integer else widen(x)

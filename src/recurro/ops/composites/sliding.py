@@ -26,6 +26,12 @@ class Sliding:
     def spans(self) -> Ints:
         return tuple((size - 1) * step + 1 for size, step in zip(self.sizes, self.dilations, strict=True))
 
+    def along(self, axis: int) -> "Sliding":
+        one = slice(axis, axis + 1)
+        return Sliding(
+            self.sizes[one], self.strides[one], self.dilations[one], self.before[one], self.after[one]
+        )
+
     def padded_by(self, totals: Sequence[Dim], auto_pad: AutoPad) -> "Sliding":
         """Each total is shared by the two ends. An odd element goes to the end only for SAME_UPPER."""
         totals = [maximum(total, 0) for total in totals]

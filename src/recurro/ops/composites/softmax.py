@@ -1,7 +1,10 @@
 """Softmax and its relatives."""
 
+from collections.abc import Callable
+
+from recurro.ir.dims import product
 from recurro.ops.array import axis_of, cast, reduce
-from recurro.ops.builder import Tensor
+from recurro.ops.builder import Tensor, reshape
 from recurro.ops.composite import composite
 from recurro.ops.composites.elementary import equal, exp, log
 from recurro.ops.composites.patterns import positions
@@ -26,3 +29,17 @@ def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 @composite("hardmax", onnx="Hardmax")
 def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     return cast(equal(positions(x, axis_of(axis, x.rank)), arg_max(x, axis=axis)), x.dtype)
+
+
+def _register_flattened(name: str, onnx: str, along_rows: Callable[[Tensor], Tensor]) -> None:
+    """Before opset 13, these ops took all the axes from `axis` on as one."""
+
+    @composite(name, onnx=onnx, before=13)
+    def build(x: Tensor, *, axis: int = 1) -> Tensor:
+        axis = axis_of(axis, x.rank)
+        return reshape(along_rows(reshape(x, (*x.shape[:axis], product(x.shape[axis:])))), x.shape)
+
+
+_register_flattened("flat_softmax", "Softmax", softmax)
+_register_flattened("flat_log_softmax", "LogSoftmax", log_softmax)
+_register_flattened("flat_hardmax", "Hardmax", hardmax)
