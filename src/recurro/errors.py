@@ -41,6 +41,9 @@ class ShapeError(ModelError):
 class NeedsDataError(UnsupportedError):
     """A size or a path through the graph depends on data, so it cannot be part of the same compiled code."""
 
+    #: The names of the inputs that would settle it, where those are known.
+    inputs: frozenset[str] = frozenset()
+
 
 def out_of_range(what: str, value: int, low: int, high: int) -> InputError:
     """The fault of a length or an index, in the same words on every engine."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -69,7 +69,7 @@ class Model:
         self._has_gpu = self._engines.gpu is not None
         self._runner = Runner(source, options, self._engines)
         self._runners = {frozenset[str](): self._runner}
-        self._short_way: Callable[[Any], dict[str, Any] | None] = _no_short_way
+        self._short_way = self._runner.short_way
 
     @property
     def inputs(self) -> list[TensorInfo]:
@@ -190,8 +190,4 @@ class Model:
         return runner
 
     def _follow(self, runner: Runner) -> None:
-        self._runner, self._short_way = runner, runner.short_way or _no_short_way
-
-
-def _no_short_way(feeds: Any) -> None:
-    return None
+        self._runner, self._short_way = runner, runner.short_way

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from recurro.compiler.devices import Engines
 from recurro.compiler.history import Shapes
 from recurro.compiler.host_control import HOST_DRIVEN, HostDriven
+from recurro.compiler.legality import fault_of_declared, fault_of_value, reasons_against
 from recurro.compiler.partition import (
     FALLBACK,
     HOST,
@@ -56,13 +57,18 @@ class Chain:
     def __init__(
         self, graph: Graph, default: str, context: Context, names: Sequence[str] | None = None
     ) -> None:
+        graph = graph.pruned()
         self.graph, self._context = graph, context
         self._stored = {n.outputs[0]: n.attributes["value"] for n in graph.nodes if is_stored(n)}
         self._parts: dict[Segment, list[Segment]] = {}
         self._lock = threading.Lock()
         self._default = default
+        faults = {x: fault_of_value(array) for x, array in self._stored.items()}
+        faults |= {x: fault_of_declared(context.declared[x]) for x in graph.inputs if x in context.declared}
         places = {node: place for node in graph.nodes if (place := self._chosen_place(node)) != default}
-        self.whole = None if places else self._engine_segment(Piece(default, graph), names)
+        places |= self._turn_away(reasons_against(graph, faults))
+        is_whole = not places and not any(faults.values())
+        self.whole = self._engine_segment(Piece(default, graph), names) if is_whole else None
         self._segments = [self.whole] if self.whole else self._open(partition(graph, default, places))
 
     def run(self, inputs: Sequence[Any], call: Call) -> list[Any]:
@@ -105,10 +111,7 @@ class Chain:
                 )
                 pieces = cut_before(graph, place, first)
             else:
-                for node, reasons in refusal.reasons.items():
-                    self._context.note(node, reasons)
-                places = {node: HOST if node.op in HOST_DRIVEN else FALLBACK for node in refusal.reasons}
-                pieces = partition(graph, place, places)
+                pieces = partition(graph, place, self._turn_away(refusal.reasons))
             self._parts[segment] = self._open(pieces)
             self.whole = None
 
@@ -140,6 +143,11 @@ class Chain:
         if len(copies) == 1:
             copies.append(copied(first, self._context.engines.gpu if to_gpu else None, call.stream))
         return copies[1]
+
+    def _turn_away(self, reasons: Mapping[Node, Sequence[str]]) -> dict[Node, str]:
+        for node, found in reasons.items():
+            self._context.note(node, found)
+        return {node: HOST if node.op in HOST_DRIVEN else FALLBACK for node in reasons}
 
     def _chosen_place(self, node: Node) -> str:
         chosen = self._context.chosen

@@ -1,30 +1,37 @@
-"""Says why engines cannot take a source node."""
+"""Says why no engine can take a source node, giving every reason that it can see."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from recurro.compiler.segment import TurnedAwayError
 from recurro.compiler.transfers import DTYPE_NAMES
-from recurro.ir.graph import Graph, Node
-from recurro.passes.specialise import NeedsDataError, NodeError
+from recurro.errors import UnsupportedError
+from recurro.ir.graph import Graph, Node, Value
+from recurro.ir.source import TensorInfo
+from recurro.ops.composite import FOREIGN, describe
 
 
-def reasons_against_value(name: str, value: Any) -> list[str]:
+def reasons_against(graph: Graph, faults: Mapping[Value, str | None]) -> dict[Node, list[str]]:
+    """The nodes that have no spec, or that read a value with a fault."""
+    reasons = {}
+    for node in graph.nodes:
+        found = [node.attributes["reason"]] if node.op == FOREIGN else []
+        found += (f"its input {x.name!r} {faults[x]}" for x in dict.fromkeys(node.operands) if faults.get(x))
+        if found:
+            reasons[node] = found
+    return reasons
+
+
+def fault_of_value(value: Any) -> str | None:
+    """Why no engine can hold it."""
     if value is None or isinstance(value, list):
-        return [f"{name!r} is {'an empty optional' if value is None else 'a sequence'} at run time"]
-    return [] if value.dtype.name in DTYPE_NAMES else [f"{name!r} has dtype {value.dtype.name}"]
+        return "is an empty optional" if value is None else "is a sequence"
+    return None if value.dtype.name in DTYPE_NAMES else f"has dtype {value.dtype.name}"
 
 
-def reasons_against_inputs(graph: Graph, inputs: Sequence[Any]) -> dict[Node, list[str]] | None:
-    """The nodes that read an input which no engine can hold. None if there is no such input."""
-    faults = {x: reasons_against_value(x.name, value) for x, value in zip(graph.inputs, inputs, strict=True)}
-    if not any(faults.values()):
-        return None
-    reasons = {
-        node: [r for x in dict.fromkeys(node.operands) for r in faults.get(x, ())] for node in graph.nodes
-    }
-    return {node: found for node, found in reasons.items() if found}
+def fault_of_declared(info: TensorInfo) -> str | None:
+    return "is a sequence" if info.sequence else fault_of_value(info)
 
 
-def turned_away(graph: Graph, error: NodeError) -> TurnedAwayError:
-    return TurnedAwayError({error.node: [str(error)]}, needs_data=isinstance(error, NeedsDataError))
+def reason_in(error: UnsupportedError) -> str:
+    """The message, without the name of the outermost node at fault."""
+    return str(error).removeprefix(f"{describe(error.nodes[0])}: ")

@@ -1,20 +1,23 @@
 """Takes one source graph through specialising, the passes and an engine."""
 
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from recurro.compiler.debug import CODE, PASSES, trace
 from recurro.compiler.history import Read
 from recurro.engines.engine import Compiled, Engine
 from recurro.ir.dims import Symbol
-from recurro.ir.graph import Graph
+from recurro.ir.dtype import Array
 from recurro.ir.signature import Port
 from recurro.ir.source import Source
 from recurro.passes.specialise import specialise
 
 
 def compile_variant(
-    source: Source, ports: Sequence[Port], hints: Mapping[Symbol, int], read: Read | None, engine: Engine
+    source: Source,
+    ports: Sequence[Port],
+    hints: Mapping[Symbol, int],
+    read: Read | None,
+    baked: Mapping[int, Array],
+    engine: Engine,
 ) -> Compiled:
-    graph, signature = specialise(source, ports, hints, read)
+    graph, signature = specialise(source, ports, hints, read, baked)
     return engine.compile(graph, signature)

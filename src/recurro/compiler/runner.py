@@ -9,17 +9,17 @@ import numpy as np
 
 from recurro.compiler.chain import Chain, Context
 from recurro.compiler.devices import Engines
-from recurro.compiler.legality import turned_away
 from recurro.compiler.options import Options
 from recurro.compiler.partition import is_stored
 from recurro.compiler.placement import chosen_engines
 from recurro.compiler.report import Explanation, PlacedKernel, explain
 from recurro.compiler.segment import Call, TurnedAwayError
 from recurro.compiler.transfers import copied, fill, is_on_gpu
+from recurro.compiler.variants import no_short_way
 from recurro.errors import InputError
 from recurro.ir.graph import Graph
 from recurro.ir.source import Source, TensorInfo
-from recurro.passes.specialise import NeedsDataError, NodeError, check_declared
+from recurro.passes.specialise import check_declared
 
 #: The sizes that are tried for open dims, when a model is explained before any call.
 TRIAL_SIZES = (16, 256, 4096)
@@ -27,6 +27,7 @@ TRIAL_SIZES = (16, 256, 4096)
 
 class Runner:
     def __init__(self, source: Source, options: Options, engines: Engines) -> None:
+        check_declared(source)
         self.source = source
         self._has_compiled = False
         self._context = Context(
@@ -38,17 +39,12 @@ class Runner:
         )
         names = [info.name for info in source.outputs]
         self._chain = Chain(source.graph, engines.default, self._context, names)
-        try:
-            check_declared(source)
-        except NodeError as error:
-            if self._chain.whole and not isinstance(error, NeedsDataError):
-                self._chain.split(self._chain.whole, turned_away(source.graph, error))
 
     @property
-    def short_way(self) -> Callable[[Any], dict[str, Any] | None] | None:
+    def short_way(self) -> Callable[[Any], dict[str, Any] | None]:
         """The `try_run` of the latest variant, if one segment is the whole model."""
         whole = self._chain.whole
-        return whole.latest.executable.try_run if whole and whole.latest else None
+        return whole.latest.try_run if whole and whole.latest else no_short_way
 
     def try_run(self, feeds: Any) -> dict[str, Any] | None:
         whole = self._chain.whole

@@ -1,7 +1,8 @@
 """A segment that an engine compiles: finds the variant that accepts a call, or compiles one."""
 
+import math
 import threading
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -9,18 +10,20 @@ from typing import Any
 import numpy as np
 
 from recurro.compiler.history import History, Read, Shapes
-from recurro.compiler.legality import reasons_against_inputs, turned_away
+from recurro.compiler.legality import fault_of_value, reason_in, reasons_against
+from recurro.compiler.partition import reads_only_inputs
 from recurro.compiler.pipeline import compile_variant
 from recurro.compiler.report import PlacedKernel
 from recurro.compiler.segment import Call, TurnedAwayError
 from recurro.compiler.transfers import check_buffer, on_host
 from recurro.engines.engine import Compiled, Engine
+from recurro.errors import NeedsDataError, UnsupportedError
 from recurro.ir.dims import Symbol, evaluate
-from recurro.ir.dtype import DType
+from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import Graph, Value
 from recurro.ir.signature import Port
 from recurro.ir.source import Source, TensorInfo
-from recurro.passes.specialise import NodeError
+from recurro.ops.folding import MAX_DIMS
 
 #: Past this many, a segment drops its oldest variant.
 MAX_VARIANTS = 64
@@ -28,10 +31,25 @@ MAX_VARIANTS = 64
 
 @dataclass(frozen=True)
 class Variant:
-    """`key` holds what a signature does not check."""
+    """`baked` holds the inputs whose very elements are constants of its code, by position."""
 
-    key: Hashable
     compiled: Compiled
+    dtypes: Sequence[Any]
+    baked: Mapping[int, Array]
+
+    @property
+    def try_run(self) -> Callable[[Any], dict[str, Any] | None]:
+        return no_short_way if self.baked else self.compiled.executable.try_run
+
+    def match(self, inputs: Sequence[Any], read: Read) -> dict[Symbol, int] | None:
+        if _dtypes(inputs) != self.dtypes:
+            return None
+        sizes = self.compiled.executable.signature.match([x.shape for x in inputs], read)
+        if sizes is None or any(
+            on_host(inputs[n], None).tobytes() != x.tobytes() for n, x in self.baked.items()
+        ):
+            return None
+        return sizes
 
 
 class EngineSegment:
@@ -47,7 +65,7 @@ class EngineSegment:
     ) -> None:
         self.graph, self.engine = graph, engine
         self.variants: tuple[Variant, ...] = ()
-        self.latest: Compiled | None = None
+        self.latest: Variant | None = None
         self._declared, self._output_names = declared, output_names
         self._names = distinct_names(graph.inputs)
         self._history = History(named)
@@ -73,8 +91,8 @@ class EngineSegment:
     def try_run(self, feeds: Any) -> dict[str, Any] | None:
         """The short way in, of whichever variant takes these feeds."""
         for variant in self.variants:
-            if (outputs := variant.compiled.executable.try_run(feeds)) is not None:
-                self.latest = variant.compiled
+            if (outputs := variant.try_run(feeds)) is not None:
+                self.latest = variant
                 return outputs
         return None
 
@@ -90,37 +108,55 @@ class EngineSegment:
         with self._lock:
             if found := self._find(inputs, read):
                 return found
-            if (reasons := reasons_against_inputs(self.graph, inputs)) is not None:
-                raise TurnedAwayError(reasons)
             self.compile(inputs, read)
             found = self._find(inputs, read)
             assert found is not None
             return found
 
     def compile(self, inputs: Sequence[Any], read: Read | None) -> None:
-        """Adds a variant for arrays of these dtypes and shapes."""
+        """Adds a variant for these inputs. Without `read`, only their dtypes and shapes are looked at."""
+        faults = dict(zip(self.graph.inputs, map(fault_of_value, inputs), strict=True))
+        if any(faults.values()):
+            raise TurnedAwayError(reasons_against(self.graph, faults))
         call = [Port(name, DType.of(x.dtype), x.shape) for name, x in zip(self._names, inputs, strict=True)]
         ports, hints = self._history.generalise(call, read)
-        try:
-            compiled = compile_variant(self._source(call), ports, hints, read, self.engine)
-        except NodeError as error:
-            raise turned_away(self.graph, error) from error
+        baked: dict[int, Array] = {}
+        while True:
+            try:
+                compiled = compile_variant(self._source(call), ports, hints, read, baked, self.engine)
+                break
+            except UnsupportedError as error:
+                if not error.nodes:
+                    raise
+                wanted = self._inputs_to_bake(error, inputs) - baked.keys() if read else set()
+                if not wanted:
+                    needs_data = isinstance(error, NeedsDataError)
+                    raise TurnedAwayError(
+                        {error.nodes[0]: [reason_in(error)]}, needs_data=needs_data
+                    ) from error
+                baked |= {position: on_host(inputs[position], None).copy() for position in wanted}
         self._history.record(call, read, compiled.executable.signature)
-        self.variants = (*self.variants, Variant(_key(inputs), compiled))[-MAX_VARIANTS:]
-        self.latest = compiled
+        self.latest = variant = Variant(compiled, _dtypes(inputs), baked)
+        self.variants = (*self.variants, variant)[-MAX_VARIANTS:]
 
     def kernels(self) -> Iterator[PlacedKernel]:
-        return (PlacedKernel(self.engine.name, k) for k in (self.latest.kernels if self.latest else ()))
+        reports = self.latest.compiled.kernels if self.latest else ()
+        return (PlacedKernel(self.engine.name, report) for report in reports)
 
     def _find(self, inputs: Sequence[Any], read: Read) -> tuple[Compiled, dict[Symbol, int]] | None:
-        key = _key(inputs)
         for variant in self.variants:
-            if variant.key == key:
-                sizes = variant.compiled.executable.signature.match([x.shape for x in inputs], read)
-                if sizes is not None:
-                    self.latest = variant.compiled
-                    return variant.compiled, sizes
+            if (sizes := variant.match(inputs, read)) is not None:
+                self.latest = variant
+                return variant.compiled, sizes
         return None
+
+    def _inputs_to_bake(self, error: UnsupportedError, inputs: Sequence[Any]) -> set[int]:
+        """The few floats, such as a scale, that a node has to know at compile time."""
+        if not (isinstance(error, NeedsDataError) and reads_only_inputs(self.graph, error.nodes[0])):
+            return set()
+        positions = {n for n, name in enumerate(self._names) if name in error.inputs}
+        small = all(math.prod(inputs[n].shape) <= MAX_DIMS for n in positions)
+        return positions if small and len(positions) == len(error.inputs) else set()
 
     def _source(self, call: Sequence[Port]) -> Source:
         inputs = (
@@ -134,8 +170,12 @@ class EngineSegment:
 def distinct_names(values: Sequence[Value]) -> list[str]:
     """Their own names, unless two are the same."""
     names = [value.name for value in values]
-    return names if len(set(names)) == len(names) else [f"{name}#{n}" for n, name in enumerate(names)]
+    return names if len(set(names) - {""}) == len(names) else [f"{name}#{n}" for n, name in enumerate(names)]
 
 
-def _key(inputs: Sequence[Any]) -> Hashable:
-    return tuple(getattr(x, "dtype", type(x)) for x in inputs)
+def no_short_way(feeds: Any) -> None:
+    return None
+
+
+def _dtypes(inputs: Sequence[Any]) -> list[Any]:
+    return [(x.dtype,) if hasattr(x, "dtype") else () for x in inputs]

@@ -217,7 +217,9 @@ class Builder:
     def demand(self, tensor: Tensor, what: str) -> Array:
         known = self.resolve(tensor)
         if known is None:
-            raise NeedsDataError(f"{what} must be known at compile time, but depends on the data")
+            error = NeedsDataError(f"{what} must be known at compile time, but depends on the data")
+            error.inputs = frozenset(value.name for value in self.roots(tensor) or ())
+            raise error
         return known
 
     def roots(self, tensor: Tensor) -> set[Value] | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from recurro.errors import InputError, ModelError, RecurroError, ShapeError, UnsupportedError
 from recurro.ir.dims import Dim, Symbol, stride_of, substitute, symbols_of
-from recurro.ir.dtype import DType
+from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import Graph, Node, TensorType, Value
 from recurro.ir.guards import Guard, Guards
 from recurro.ir.signature import Port, Signature
@@ -24,19 +24,24 @@ Reader: TypeAlias = Callable[[int], Sequence[int]]
 
 
 def specialise(
-    source: Source, inputs: Sequence[Port], hints: Mapping[Symbol, int], read: Reader | None
+    source: Source,
+    inputs: Sequence[Port],
+    hints: Mapping[Symbol, int],
+    read: Reader | None,
+    baked: Mapping[int, Array] | None = None,
 ) -> tuple[Graph, Signature]:
     """The graph has one input for each port. `hints` are the symbols' values in the call being compiled for.
 
     The signature's ports may be narrower than those given. Dims that an op needs to be equal are made one.
     A small integer input that shapes the code is pinned to `read(its position)`, unless it has `values`.
+    The inputs at the positions in `baked` are taken as those constants, which the signature does not check.
     An error's `nodes` are the source nodes at fault, outermost first.
     """
     ports = tuple(inputs)
     while True:
         walk = _Walk(ports, Guards(hints), can_pin=read is not None)
         try:
-            graph = walk.run(source.graph)
+            graph = walk.run(source.graph, baked or {})
         except _PinInputs as request:
             assert read is not None
             ports = tuple(
@@ -91,13 +96,14 @@ class _Walk:
         #: The inputs that the outermost node being expanded reads itself.
         self._direct: set[Value] = set()
 
-    def run(self, source: Graph) -> Graph:
+    def run(self, source: Graph, baked: Mapping[int, Array]) -> Graph:
         items: dict[Value, Item] = {}
         for value, port, tensor in zip(source.inputs, self._ports, self._inputs, strict=True):
             if port.values is not None:
                 elements = np.array(port.values, object).reshape(tuple(map(self.guards.fix, port.shape)))
                 tensor = self.builder.constant(elements, port.dtype)
             items[value] = tensor
+        items.update((source.inputs[n], self.builder.constant(array)) for n, array in baked.items())
         for node in source.pruned().nodes:
             self._direct = {x.value for value in node.operands if isinstance(x := items[value], Tensor)}
             self.expand_node(node, items)
