@@ -1,0 +1,1 @@
+"""Runs generated kernels on an NVIDIA GPU, through the driver and nothing else."""

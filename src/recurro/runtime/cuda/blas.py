@@ -1,0 +1,109 @@
+"""Plain matrix products, by cuBLASLt."""
+
+import ctypes
+import functools
+import weakref
+from ctypes import byref, c_double, c_float, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any, NamedTuple
+
+from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+
+from recurro.errors import DeviceError
+from recurro.ir.dtype import DType
+from recurro.runtime.cuda.plan import WORKSPACE_BYTES
+
+# The values of enumerations in library_types.h, cublas_api.h and cublasLt.h.
+_DATA_TYPES = {DType.F32: 0, DType.F64: 1, DType.F16: 2, DType.BF16: 14}
+_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
+_BATCH_COUNT, _BATCH_STRIDE = 5, 6
+_TRANSPOSE_A = 3
+_MAX_WORKSPACE, _REDUCTION_SCHEMES, _MIN_ALIGNMENT_A = 1, 3, 5
+_REDUCE_IN_COMPUTE_TYPE = 2
+
+
+class Operand(NamedTuple):
+    """A stack of row-major matrices, whose address is a multiple of `alignment`."""
+
+    dtype: DType
+    rows: int
+    columns: int
+    row_stride: int
+    batch_stride: int
+    alignment: int
+
+
+class Problem(NamedTuple):
+    """result = operand @ weights.T, for each of `batch`."""
+
+    batch: int
+    operand: Operand
+    weights: Operand
+    result: Operand
+    tf32: bool
+
+
+class Blas:
+    """Threads may share it."""
+
+    def __init__(self) -> None:
+        try:
+            self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
+        except DynamicLibNotFoundError as error:
+            raise DeviceError("device 'cuda' needs cuBLAS: pip install 'recurro[cuda]'") from error
+        self.handle = c_void_p()
+        self.call("Create", byref(self.handle))
+        self._prepared = functools.lru_cache(maxsize=1024)(functools.partial(_Prepared, self))
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if status := getattr(self._library, f"cublasLt{name}")(*arguments):
+            raise DeviceError(f"cublasLt{name} failed with status {status}")
+
+    def multiply(self, problem: Problem, addresses: tuple[int, int, int], workspace: int, stream: int) -> None:
+        """`addresses` are those of the operand, the weights and the result."""
+        prepared = self._prepared(problem)
+        operand, weights, result = map(c_void_p, addresses)
+        scalar = c_double if problem.result.dtype is DType.F64 else c_float
+        self.call(
+            "Matmul",
+            *(self.handle, prepared.description),
+            *(byref(scalar(1)), weights, prepared.layouts[0], operand, prepared.layouts[1]),
+            *(byref(scalar(0)), result, prepared.layouts[2], result, prepared.layouts[3]),
+            *(prepared.algorithm, c_void_p(workspace), c_size_t(WORKSPACE_BYTES), c_void_p(stream)),
+        )
+
+
+class _Prepared:
+    """The library's description of a problem. It is column-major, so it sees weights @ operand.T."""
+
+    def __init__(self, blas: Blas, problem: Problem) -> None:
+        self._blas = blas
+        wide = problem.result.dtype.computed_as
+        compute = _COMPUTE_64F if wide is DType.F64 else _COMPUTE_TF32 if problem.tf32 else _COMPUTE_32F
+        self.description = self._create("MatmulDesc", {_TRANSPOSE_A: c_int32(1)}, compute, _DATA_TYPES[wide])
+        matrices = (problem.weights, problem.operand, problem.result, problem.result)
+        self.layouts = [
+            self._create(
+                "MatrixLayout",
+                {_BATCH_COUNT: c_int32(problem.batch), _BATCH_STRIDE: c_int64(m.batch_stride)},
+                *(_DATA_TYPES[m.dtype], c_uint64(m.columns), c_uint64(m.rows), c_int64(m.row_stride)),
+            )
+            for m in matrices
+        ]
+        wishes: dict[int, Any] = {_MIN_ALIGNMENT_A + n: c_uint32(m.alignment) for n, m in enumerate(matrices)}
+        wishes[_MAX_WORKSPACE] = c_uint64(WORKSPACE_BYTES)
+        wishes[_REDUCTION_SCHEMES] = c_uint32(_REDUCE_IN_COMPUTE_TYPE)
+        preference = self._create("MatmulPreference", wishes)
+        # A cublasLtMatmulHeuristicResult_t, whose first field is the algorithm.
+        self.algorithm, found = (c_uint64 * 12)(), c_int32()
+        asked = (blas.handle, self.description, *self.layouts, preference)
+        blas.call("MatmulAlgoGetHeuristic", *asked, 1, self.algorithm, byref(found))
+        if not found.value:
+            raise DeviceError(f"cuBLASLt has no algorithm for {problem}")
+
+    def _create(self, kind: str, attributes: dict[int, Any], *arguments: Any) -> c_void_p:
+        handle = c_void_p()
+        self._blas.call(f"{kind}Create", byref(handle), *arguments)
+        weakref.finalize(self, self._blas.call, f"{kind}Destroy", handle).atexit = False
+        for number, value in attributes.items():
+            self._blas.call(f"{kind}SetAttribute", handle, number, byref(value), c_size_t(ctypes.sizeof(value)))
+        return handle

@@ -1,0 +1,87 @@
+"""Puts the commands of one call on a stream."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from recurro.errors import InputError
+from recurro.ir.dims import Symbol, evaluate
+from recurro.runtime.cuda.blas import Operand, Problem
+from recurro.runtime.cuda.device import Device, Function, Owned
+from recurro.runtime.cuda.faults import FaultRecord
+from recurro.runtime.cuda.plan import BySize, Command, Either, Launch, Matrix, Multiply, Repeat
+
+#: cuBLASLt asks for no more alignment than this.
+_FULL_ALIGNMENT = 256
+
+
+@dataclass
+class Call:
+    """`addresses` has one for each place. If `marks` is a list, it gets each kernel's number and two events
+    around its work."""
+
+    device: Device
+    functions: Mapping[str, Function]
+    addresses: Sequence[int]
+    sizes: dict[Symbol, int]
+    faults: FaultRecord
+    stream: int
+    marks: list[tuple[int, Owned, Owned]] | None = None
+
+    def enqueue(self, commands: Sequence[Command]) -> None:
+        for command in commands:
+            match command:
+                case Launch() | Multiply() if self.marks is None:
+                    self._start(command)
+                case Launch() | Multiply() if self.marks is not None:
+                    before = self.device.mark(self.stream, timed=True)
+                    self._start(command)
+                    self.marks.append((command.kernel, before, self.device.mark(self.stream, timed=True)))
+                case Repeat(counter, condition, body):
+                    for count in range(evaluate(counter.high, self.sizes) + 1):
+                        if condition is not None and not self._read(condition):
+                            break
+                        self.sizes[counter] = count
+                        self.enqueue(body)
+                case Either(condition, then, otherwise):
+                    self.enqueue(then if self._read(condition) else otherwise)
+                case BySize(size, choices):
+                    value = evaluate(size, self.sizes)
+                    self.enqueue(next(choice for limit, choice in choices if value <= limit))
+
+    def _start(self, command: Launch | Multiply) -> None:
+        if isinstance(command, Multiply):
+            self._multiply(command)
+        elif (blocks := evaluate(command.blocks, self.sizes)) > 0:
+            places = (self.addresses[place] for place in command.places)
+            arguments = [self.faults.address, *places, *(self.sizes[size] for size in command.sizes)]
+            self.device.launch(self.functions[command.function], blocks, arguments, self.stream)
+
+    def _multiply(self, command: Multiply) -> None:
+        dims = (command.batch, command.rows, command.columns, command.depth)
+        batch, rows, columns, depth = (evaluate(dim, self.sizes) for dim in dims)
+        if min(batch, rows, columns) <= 0:
+            return
+        a, operand = self._locate(command.operand, rows, depth)
+        b, weights = self._locate(command.weights, columns, depth)
+        c, result = self._locate(command.result, rows, columns)
+        problem = Problem(batch, operand, weights, result, command.tf32)
+        self.device.blas.multiply(problem, (a, b, c), self.addresses[command.workspace], self.stream)
+
+    def _locate(self, matrix: Matrix, rows: int, columns: int) -> tuple[int, Operand]:
+        dims = (matrix.offset, matrix.row_stride, matrix.batch_stride)
+        offset, row_stride, batch_stride = (evaluate(dim, self.sizes) for dim in dims)
+        itemsize = matrix.dtype.itemsize
+        address = self.addresses[matrix.place] + offset * itemsize
+        bits = address | row_stride * itemsize | batch_stride * itemsize | _FULL_ALIGNMENT
+        return address, Operand(matrix.dtype, rows, columns, row_stride, batch_stride, bits & -bits)
+
+    def _read(self, place: int) -> bool:
+        if self.device.is_capturing(self.stream):
+            raise InputError("a model whose loops or branches depend on data cannot be captured in a graph")
+        flag = np.empty((), np.bool_)
+        self.device.download(flag, self.addresses[place], self.stream)
+        self.device.wait(self.stream)
+        self.faults.raise_any()
+        return bool(flag)

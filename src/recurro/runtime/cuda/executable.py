@@ -1,0 +1,229 @@
+"""A plan loaded on a GPU."""
+
+import functools
+import itertools
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from recurro.errors import InputError
+from recurro.ir.dims import Symbol, evaluate
+from recurro.ir.dtype import Array
+from recurro.ir.signature import Port, Signature
+from recurro.runtime.cuda.arrays import DeviceArray
+from recurro.runtime.cuda.call import Call
+from recurro.runtime.cuda.device import LEGACY_STREAM, THREAD_STREAM, Device, Function, Owned
+from recurro.runtime.cuda.faults import FaultRecord
+from recurro.runtime.cuda.plan import Either, Launch, Plan, Repeat, all_commands
+from recurro.runtime.cuda.replay import Layout, Replay, offsets_of
+
+#: A recorded call keeps its memory. Past this size the launches that it would save hardly matter.
+_REPLAY_BYTES = 64 << 20
+_REPLAYS = 4
+_PROFILE_ROUNDS = 7
+
+
+class CudaExecutable:
+    """Calls on GPU arrays return at once. Calls on NumPy arrays wait, and are replayed when their sizes recur.
+
+    Each call takes its arena from a pool in the order of its stream, so threads and streams share nothing.
+    """
+
+    def __init__(self, device: Device, signature: Signature, plan: Plan, constants: Sequence[Owned]) -> None:
+        self.signature = signature
+        self._device, self._plan, self._constants = device, plan, constants
+        commands = list(all_commands(plan.commands))
+        self._functions = self._load([command for command in commands if isinstance(command, Launch)])
+        self._reads_data = any(isinstance(c, Either | Repeat) and c.condition is not None for c in commands)
+        with device.current():
+            self._late_faults = FaultRecord(device, plan.checks)
+        self._idle_faults: deque[FaultRecord] = deque()
+        self._lock = threading.Lock()
+        #: The arrays of calls that may still be running, so that their owners do not reuse the memory.
+        self._in_flight: deque[tuple[Owned, list[DeviceArray]]] = deque()
+        self._idle_replays: deque[tuple[Mapping[Symbol, int], Replay]] = deque(maxlen=_REPLAYS)
+        self._recent_sizes: deque[Mapping[Symbol, int]] = deque(maxlen=_REPLAYS)
+        weakref.finalize(self, _trim, device).atexit = False
+
+    @property
+    def try_run(self) -> Callable[[Any], dict[str, Any] | None]:
+        """Checking the feeds costs less than one launch, so there is no short way in."""
+        return lambda feeds: None
+
+    def run(
+        self, inputs: Sequence[Any], sizes: Mapping[Symbol, int], out: Sequence[Any], stream: int | None
+    ) -> list[Any]:
+        self._late_faults.raise_any()
+        on_gpu = any(isinstance(array, DeviceArray) for array in (*inputs, *out))
+        with self._device.current():
+            if not on_gpu and stream is None:
+                replayed = self._replay(inputs, sizes, out)
+                return self._run(inputs, sizes, out, THREAD_STREAM, False) if replayed is None else replayed
+            return self._run(inputs, sizes, out, stream or LEGACY_STREAM, on_gpu)
+
+    def synchronize(self) -> None:
+        """Waits for the whole GPU, since the caller may have replayed a captured call on any stream."""
+        with self._device.current():
+            self._device.wait_for_all()
+            self._keep_until_done([], None)
+        self._late_faults.raise_any()
+
+    def profile(self, inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[float]:
+        """The median seconds of each kernel. They include the launch, which is a few microseconds."""
+        seconds = np.zeros((_PROFILE_ROUNDS, self._plan.kernels))
+        with self._device.current():
+            for row in seconds:
+                marks: list[tuple[int, Owned, Owned]] = []
+                self._run(inputs, sizes, [None] * len(self.signature.outputs), LEGACY_STREAM, False, marks)
+                for kernel, before, after in marks:
+                    row[kernel] += self._device.seconds_between(before, after)
+        return [float(median) for median in np.median(seconds, axis=0)]
+
+    def _load(self, launches: Sequence[Launch]) -> dict[str, Function]:
+        geometries = {launch.function: launch.geometry for launch in launches}
+
+        def load(name: str) -> Function:
+            with self._device.current():
+                return self._device.load(self._plan.sources[name], name, geometries[name])
+
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            return dict(zip(geometries, threads.map(load, geometries), strict=True))
+
+    def _run(
+        self,
+        inputs: Sequence[Any],
+        sizes: Mapping[Symbol, int],
+        out: Sequence[Any],
+        stream: int,
+        stays_on_gpu: bool,
+        marks: list[tuple[int, Owned, Owned]] | None = None,
+    ) -> list[Any]:
+        device, layouts = self._device, _layouts((*self.signature.inputs, *self.signature.outputs), sizes)
+        capturing = device.is_capturing(stream)
+        if capturing:
+            self._check_capturable(inputs, out)
+        outputs = [
+            self._new_output(layout, stream, stays_on_gpu) if array is None else array
+            for array, layout in zip(out, layouts[len(inputs) :], strict=True)
+        ]
+        arrays = [*inputs, *outputs]
+        resident = [array for array in arrays if isinstance(array, DeviceArray)]
+        for array in resident:
+            if array.device is not device:
+                raise InputError(f"expected arrays on cuda:{device.index}, got one on cuda:{array.device.index}")
+            array.use_on(stream)
+        waits = not stays_on_gpu or not all(isinstance(array, DeviceArray) for array in outputs)
+        faults = self._take_faults() if waits else self._late_faults
+
+        staged = {n: layouts[n] for n, array in enumerate(arrays) if not isinstance(array, DeviceArray)}
+        *starts, end = offsets_of(list(staged.values()))
+        size = end + self._bin_offsets(sizes)[-1]
+        base = device.allocate(size, stream) if size else 0
+        try:
+            places = {n: base + start for n, start in zip(staged, starts, strict=True)}
+            addresses = [places[n] if n in places else array.address for n, array in enumerate(arrays)]
+            for n in staged.keys() & range(len(inputs)):
+                device.upload(addresses[n], arrays[n], stream)
+            self._enqueue(sizes, faults, addresses, base + end, stream, marks)
+            for n in staged.keys() - range(len(inputs)):
+                device.download(arrays[n], addresses[n], stream)
+        finally:
+            if size:
+                device.free(base, stream)
+
+        for array in outputs:
+            if isinstance(array, DeviceArray):
+                array.written_on(stream)
+        if waits:
+            device.wait(stream)
+            faults.raise_any()
+            self._idle_faults.append(faults)
+        elif not capturing:
+            self._keep_until_done(resident, stream)
+        return outputs
+
+    def _replay(self, inputs: Sequence[Array], sizes: Mapping[Symbol, int], out: Sequence[Any]) -> list[Any] | None:
+        """Runs the call as a graph, unless its sizes are new or it does not suit one."""
+        with self._lock:
+            idle = next((entry for entry in self._idle_replays if entry[0] == sizes), None)
+            if idle is not None:
+                self._idle_replays.remove(idle)
+            elif sizes not in self._recent_sizes:
+                self._recent_sizes.append(sizes)
+                return None
+        replay = self._record(sizes) if idle is None else idle[1]
+        if replay is None:
+            return None
+        results = []
+        for view, array in zip(replay.run(inputs), out, strict=True):
+            results.append(np.empty_like(view) if array is None else array)
+            results[-1][...] = view
+        with self._lock:
+            self._idle_replays.append((sizes, replay))
+        return results
+
+    def _record(self, sizes: Mapping[Symbol, int]) -> Replay | None:
+        inputs, outputs = _layouts(self.signature.inputs, sizes), _layouts(self.signature.outputs, sizes)
+        arena_bytes = self._bin_offsets(sizes)[-1]
+        if self._reads_data or arena_bytes + offsets_of([*inputs, *outputs])[-1] > _REPLAY_BYTES:
+            return None
+        faults = self._take_faults()
+        enqueue = functools.partial(self._enqueue, sizes, faults)
+        return Replay(self._device, inputs, outputs, arena_bytes, faults, enqueue)
+
+    def _enqueue(
+        self,
+        sizes: Mapping[Symbol, int],
+        faults: FaultRecord,
+        ports: list[int],
+        arena: int,
+        stream: int,
+        marks: list[tuple[int, Owned, Owned]] | None = None,
+    ) -> None:
+        constants = (constant.handle for constant in self._constants)
+        homes = [*ports, *constants, *(arena + offset for offset in self._bin_offsets(sizes))]
+        addresses = [homes[home] for home in self._plan.homes]
+        call = Call(self._device, self._functions, addresses, dict(sizes), faults, stream, marks)
+        call.enqueue(self._plan.commands)
+
+    def _bin_offsets(self, sizes: Mapping[Symbol, int]) -> list[int]:
+        return list(itertools.accumulate((max(evaluate(b, sizes), 0) for b in self._plan.bins), initial=0))
+
+    def _new_output(self, layout: Layout, stream: int, on_gpu: bool) -> DeviceArray | Array:
+        dtype, shape = layout
+        return DeviceArray.empty(self._device, dtype, shape, stream) if on_gpu else np.empty(shape, dtype.numpy)
+
+    def _take_faults(self) -> FaultRecord:
+        """A record for one call that waits, so that its fault is not raised in another thread."""
+        with self._lock:
+            if self._idle_faults:
+                return self._idle_faults.pop()
+        return FaultRecord(self._device, self._plan.checks)
+
+    def _keep_until_done(self, arrays: list[DeviceArray], stream: int | None) -> None:
+        with self._lock:
+            while self._in_flight and self._device.has_passed(self._in_flight[0][0]):
+                self._in_flight.popleft()
+            if stream is not None:
+                self._in_flight.append((self._device.mark(stream), arrays))
+
+    def _check_capturable(self, inputs: Sequence[Any], out: Sequence[Any]) -> None:
+        ports = (*self.signature.inputs, *self.signature.outputs)
+        for port, array in zip(ports, (*inputs, *out), strict=True):
+            if not isinstance(array, DeviceArray):
+                raise InputError(f"{port.name!r}: a captured call needs a GPU array for every input and in out=")
+
+
+def _layouts(ports: Sequence[Port], sizes: Mapping[Symbol, int]) -> list[Layout]:
+    return [(port.dtype, tuple(evaluate(dim, sizes) for dim in port.shape)) for port in ports]
+
+
+def _trim(device: Device) -> None:
+    with device.current():
+        device.trim()

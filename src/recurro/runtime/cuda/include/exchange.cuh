@@ -1,0 +1,105 @@
+// How the blocks of a recurrence fetch their inputs and pass each other the state.
+#pragma once
+#include <scalar.cuh>
+
+template <int BYTES> struct Raw { using Type = Vector<u32, BYTES / 4>; };
+template <> struct Raw<1> { using Type = u8; };
+template <> struct Raw<2> { using Type = u16; };
+
+// COUNT neighbouring elements of a sequence, loaded RUN at a time. They stay as they came until they are used,
+// since to unpack them sooner would be to wait for them.
+template <class T, int COUNT, int RUN>
+struct Fetched {
+  typename Raw<sizeof(T) * RUN>::Type runs[COUNT / RUN];
+
+  INLINE void load(const T* from) {
+#pragma unroll
+    for (int i = 0; i < COUNT / RUN; i++) fetch(runs[i], from + i * RUN);
+  }
+  INLINE auto operator[](int i) const { return widen(bit_cast<Vector<T, RUN>>(runs[i / RUN]).at[i % RUN]); }
+};
+
+template <int THREADS>
+INLINE void clear(char* memory, int bytes) {
+  for (int i = threadIdx.x; i < bytes / 16; i += THREADS) ((Word*)memory)[i] = Word{};
+}
+
+// Gives each lane the warp's 8 units of the row lane % ROWS. Lane 4u + q brings unit u of the rows q and q + 4.
+template <Half T, int ROWS, int CELLS>
+INLINE Word gather_units(const f32 (&cells)[CELLS]) {
+  const u32 both = convert<T>(cells[0]).bits | (CELLS > 1 ? u32(convert<T>(cells[CELLS - 1]).bits) << 16 : 0);
+  const int row = threadIdx.x % ROWS;
+  Word word;
+#pragma unroll
+  for (int pair = 0; pair < 4; pair++) {
+    const u32 even = __shfl_sync(ALL_LANES, both, 8 * pair + row % 4);
+    const u32 odd = __shfl_sync(ALL_LANES, both, 8 * pair + 4 + row % 4);
+    word.at[pair] = __byte_perm(even, odd, row < 4 ? 0x5410 : 0x7632);
+  }
+  return word;
+}
+
+// Bounds a thread's waits. Once one has run out the others fail at once, so the kernel soon ends.
+struct Patience {
+  Fault* fault;
+  int tries = 1 << 22;
+
+  template <class Condition>
+  INLINE void wait_until(Condition holds) {
+    if (holds()) return;
+#pragma unroll 1
+    for (int left = tries; left > 0; left--)
+      if (holds()) return;
+    tries = 0;
+  }
+  INLINE ~Patience() {
+    if (tries == 0) report(fault, TIMED_OUT, 0, 0, 0);
+  }
+};
+
+// Each exchange in a cluster has two barriers, for even and for odd steps.
+INLINE u32 barrier_of(const char* pair, u32 step) { return shared_address(pair) + step % 2 * 8; }
+
+INLINE void wait_for_cluster(Patience& patience, const char* pair, u32 step) {
+  patience.wait_until([&] { return barrier_try_wait(barrier_of(pair, step), step / 2 % 2); });
+}
+
+// SHARERS lanes hold the same message, and each sends it to some of the blocks.
+template <int BLOCKS, int SHARERS, class T>
+INLINE void send_to_cluster(char* to, T message, u32 barrier, int sharer) {
+#pragma unroll
+  for (int first = 0; first < BLOCKS; first += SHARERS) {
+    const int rank = first + sharer;
+    if (first + SHARERS <= BLOCKS || rank < BLOCKS)
+      store_async(in_block(shared_address(to), rank), bit_cast<Vector<u32, sizeof(T) / 4>>(message), in_block(barrier, rank));
+  }
+}
+
+// Blocks that are not a cluster meet in L2. Each step has a mailbox of its own, which starts as all ones, so the
+// data is its own flag and needs no fence. All ones is a NaN that conversion to 16 bits never makes.
+constexpr u32 EMPTY = ~0u;
+
+INLINE void post(char* to, Word message) { store_relaxed(to, message); }
+INLINE void post(char* to, f32 message) { store_relaxed(to, least(bit_cast<u32>(message), EMPTY - 1)); }
+
+INLINE bool is_full(Word w) { return greatest(greatest(w.at[0], w.at[1]), greatest(w.at[2], w.at[3])) != EMPTY; }
+
+template <int THREADS, int BYTES>
+INLINE void collect(Patience& patience, char* to, const char* mailbox) {
+  constexpr int WORDS = BYTES / 16, BATCH = WORDS > 4 * THREADS ? 4 : (WORDS + THREADS - 1) / THREADS;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < WORDS; first += BATCH * THREADS) {
+    const auto index = [&](int i) { return least(first + i * THREADS, WORDS - 1); };
+    Word words[BATCH];
+    patience.wait_until([&] {
+      bool full = true;
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) words[i] = load_relaxed((const Word*)mailbox + index(i));
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) full &= is_full(words[i]);
+      return full;
+    });
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) ((Word*)to)[index(i)] = words[i];
+  }
+}

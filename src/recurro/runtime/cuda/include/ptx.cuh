@@ -1,0 +1,138 @@
+// Every instruction that is spelled in PTX. Addresses in shared memory are 32-bit offsets.
+#pragma once
+#include <types.cuh>
+
+INLINE f32 widen(f16 x) {
+  f32 y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+  return y;
+}
+INLINE f16 to_f16(f32 x) {
+  f16 y;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+  return y;
+}
+INLINE f16 to_f16(f64 x) {
+  f16 y;
+  asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y.bits) : "d"(x));
+  return y;
+}
+INLINE bf16 to_bf16(f32 x) {
+  bf16 y;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+  return y;
+}
+
+INLINE f32 approximate_exp2(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+INLINE f32 approximate_reciprocal(f32 x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+// Good to 11 bits.
+INLINE f32 approximate_tanh(f32 x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE char* shared_memory() {
+  extern __shared__ Word words[];
+  return (char*)words;
+}
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Loads that the compiler leaves where they are written, far ahead of their use.
+INLINE void fetch(u8& x, const void* from) { x = *(const volatile u8*)from; }
+INLINE void fetch(u16& x, const void* from) { asm volatile("ld.global.nc.b16 %0, [%1];" : "=h"(x) : "l"(from)); }
+INLINE void fetch(Vector<u32, 1>& x, const void* from) {
+  asm volatile("ld.global.nc.b32 %0, [%1];" : "=r"(x.at[0]) : "l"(from));
+}
+INLINE void fetch(Vector<u32, 2>& x, const void* from) {
+  asm volatile("ld.global.nc.v2.b32 {%0, %1}, [%2];" : "=r"(x.at[0]), "=r"(x.at[1]) : "l"(from));
+}
+INLINE void fetch(Word& x, const void* from) {
+  asm volatile("ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3]) : "l"(from));
+}
+INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
+// Stores and loads that meet in L2 while both kernels' blocks run.
+INLINE void store_relaxed(void* to, u32 x) {
+  asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(x) : "memory");
+}
+INLINE void store_relaxed(void* to, Word x) {
+  asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};"
+               ::"l"(to), "r"(x.at[0]), "r"(x.at[1]), "r"(x.at[2]), "r"(x.at[3]) : "memory");
+}
+INLINE Word load_relaxed(const Word* from) {
+  Word x;
+  asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3]) : "l"(from) : "memory");
+  return x;
+}
+
+// Waits for `threads` of the block's threads. Barrier 0 is __syncthreads.
+INLINE void meet(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+
+// Lanes 8m to 8m + 7 give the rows of matrix m, of eight 16-bit elements each.
+INLINE void load_matrices(Vector<u32, 2>& x, const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(x.at[0]), "=r"(x.at[1]) : "r"(shared_address(row)) : "memory");
+}
+INLINE void load_matrices(Word& x, const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3]) : "r"(shared_address(row)) : "memory");
+}
+
+// sums[16][8] += a[16][16] @ b[16][8], each spread over the warp.
+template <Half T>
+INLINE void mma(f32 (&sums)[4], Word a, u32 b0, u32 b1) {
+#define MMA(type)                                                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                               \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                            \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                 \
+      : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1))
+  if constexpr (same<T, f16>) MMA("f16");
+  else MMA("bf16");
+#undef MMA
+}
+
+// The rest needs clusters.
+
+INLINE void meet_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// A phase of this barrier ends when one thread has said how many bytes to expect, and they have come.
+INLINE void barrier_init(u32 barrier) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(barrier) : "memory");
+}
+INLINE void barrier_expect(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+INLINE bool barrier_try_wait(u32 barrier, u32 parity) {
+  u32 done;
+  asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+               : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
+  return done;
+}
+
+INLINE u32 in_block(u32 address, u32 rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// Stores to the shared memory of a block of the cluster, and counts the bytes on that block's barrier.
+#define STORE_ASYNC "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
+INLINE void store_async(u32 to, Vector<u32, 1> x, u32 barrier) {
+  asm volatile(STORE_ASYNC ".b32 [%0], %2, [%1];" ::"r"(to), "r"(barrier), "r"(x.at[0]) : "memory");
+}
+INLINE void store_async(u32 to, Vector<u32, 2> x, u32 barrier) {
+  asm volatile(STORE_ASYNC ".v2.b32 [%0], {%2, %3}, [%1];"
+               ::"r"(to), "r"(barrier), "r"(x.at[0]), "r"(x.at[1]) : "memory");
+}
+INLINE void store_async(u32 to, Word x, u32 barrier) {
+  asm volatile(STORE_ASYNC ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+               ::"r"(to), "r"(barrier), "r"(x.at[0]), "r"(x.at[1]), "r"(x.at[2]), "r"(x.at[3]) : "memory");
+}
+#undef STORE_ASYNC

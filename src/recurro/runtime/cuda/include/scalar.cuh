@@ -1,0 +1,120 @@
+// The scalar functions, conversions, index arithmetic and reductions.
+#pragma once
+#include <faults.cuh>
+#include <ptx.cuh>
+
+INLINE f32 widen(bf16 x) { return bit_cast<f32>(u32(x.bits) << 16); }
+template <class T> INLINE T widen(T x) { return x; }
+
+template <class To, class From>
+INLINE To convert(From x) {
+  if constexpr (same<To, f16> && same<From, f64>) return to_f16(x);
+  else if constexpr (same<To, f16>) return to_f16(f32(x));
+  else if constexpr (same<To, bf16>) return to_bf16(f32(x));
+  else return To(x);
+}
+
+template <class T> INLINE T least(T a, T b) { return a < b ? a : b; }
+template <class T> INLINE T greatest(T a, T b) { return a > b ? a : b; }
+
+// Signed overflow is undefined in C++, so integers are added and multiplied as unsigned ones.
+template <class T> INLINE auto wrapping(T x) {
+  if constexpr (Real<T>) return x;
+  else if constexpr (sizeof(T) == 8) return u64(x);
+  else return u32(x);
+}
+
+// For indices. The divisor is positive, and for `quotient` the dividend is not negative.
+template <class T> INLINE T quotient(T a, T b) { return wrapping(a) / wrapping(b); }
+template <class T> INLINE T floor_quotient(T a, T b) { return a / b - (a % b < 0); }
+
+namespace op {
+
+template <class T> INLINE T add_(T a, T b) { return wrapping(a) + wrapping(b); }
+template <class T> INLINE T sub_(T a, T b) { return wrapping(a) - wrapping(b); }
+template <class T> INLINE T mul_(T a, T b) { return wrapping(a) * wrapping(b); }
+// These round, as NumPy does, where a plain product might be fused into the sum that follows it.
+INLINE f32 mul_(f32 a, f32 b) { return __fmul_rn(a, b); }
+INLINE f64 mul_(f64 a, f64 b) { return __dmul_rn(a, b); }
+template <class T> INLINE T neg_(T x) { return -wrapping(x); }
+
+template <class T> INLINE T div_(T a, T b) {
+  if constexpr (Real<T>) return a / b;
+  else return b == 0 ? 0 : b < 0 && b == T(-1) ? neg_(a) : a / b;
+}
+template <class T> INLINE T rem_(T a, T b) {
+  if constexpr (Real<T>) return fmod(a, b);
+  else return b == 0 || (b < 0 && b == T(-1)) ? 0 : a % b;
+}
+template <class T> INLINE T abs_(T x) {
+  if constexpr (Real<T>) return fabs(x);
+  else return x < 0 ? neg_(x) : x;
+}
+template <class T> INLINE T min_(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> INLINE T max_(T a, T b) { return a > b || a != a ? a : b; }
+
+template <Real T> INLINE T pow_(T a, T b) { return pow(a, b); }
+template <Real T> INLINE T floor_(T x) { return floor(x); }
+template <Real T> INLINE T ceil_(T x) { return ceil(x); }
+template <Real T> INLINE T round_(T x) { return rint(x); }
+template <Real T> INLINE T sqrt_(T x) { return sqrt(x); }
+template <Real T> INLINE T exp_(T x) { return exp(x); }
+template <Real T> INLINE T expm1_(T x) { return expm1(x); }
+template <Real T> INLINE T log_(T x) { return log(x); }
+template <Real T> INLINE T log1p_(T x) { return log1p(x); }
+template <Real T> INLINE T tanh_(T x) { return tanh(x); }
+template <Real T> INLINE T sigmoid_(T x) { return 1 / (1 + exp(-x)); }
+template <Real T> INLINE T erf_(T x) { return erf(x); }
+template <Real T> INLINE T sin_(T x) { return sin(x); }
+template <Real T> INLINE T cos_(T x) { return cos(x); }
+template <Real T> INLINE T atan_(T x) { return atan(x); }
+
+template <class T> INLINE bool eq_(T a, T b) { return a == b; }
+template <class T> INLINE bool lt_(T a, T b) { return a < b; }
+template <class T> INLINE bool le_(T a, T b) { return a <= b; }
+template <class T> INLINE T and_(T a, T b) { return a & b; }
+template <class T> INLINE T or_(T a, T b) { return a | b; }
+template <class T> INLINE T xor_(T a, T b) { return a ^ b; }
+template <class T> INLINE T not_(T x) { return ~x; }
+INLINE bool not_(bool x) { return !x; }
+template <class T> INLINE T shl_(T a, T b) { return u64(b) < 8 * sizeof(T) ? T(wrapping(a) << b) : T(0); }
+template <class T> INLINE T shr_(T a, T b) { return u64(b) < 8 * sizeof(T) ? T(a >> b) : T(a < 0 ? -1 : 0); }
+template <class T> INLINE T select_(bool condition, T a, T b) { return condition ? a : b; }
+
+}  // namespace op
+
+// In a recurrence each step waits for its gates, so these trade the last bit or two for a shorter path.
+namespace quick {
+template <class T> INLINE T mul_(T a, T b) { return wrapping(a) * wrapping(b); }
+INLINE f32 sigmoid_(f32 x) { return approximate_reciprocal(1 + approximate_exp2(x * -1.44269504f)); }
+INLINE f64 sigmoid_(f64 x) { return op::sigmoid_(x); }
+}  // namespace quick
+
+// As exact as the 16-bit state that they feed.
+namespace rough {
+INLINE f32 tanh_(f32 x) { return approximate_tanh(x); }
+INLINE f32 sigmoid_(f32 x) { return fmaf(approximate_tanh(0.5f * x), 0.5f, 0.5f); }
+INLINE f64 tanh_(f64 x) { return op::tanh_(x); }
+INLINE f64 sigmoid_(f64 x) { return op::sigmoid_(x); }
+}  // namespace rough
+
+template <class T> INLINE T from_partner(T x, int mask) { return T(__shfl_xor_sync(ALL_LANES, +x, mask)); }
+
+// Combines the values of a warp, or of a whole block of THREADS. Every thread gets the same bits.
+template <int THREADS, class T, class Combine>
+INLINE T combine_across(T x, Combine combine) {
+#pragma unroll
+  for (int mask = 1; mask < 32; mask *= 2) {
+    const T other = from_partner(x, mask);
+    x = threadIdx.x & mask ? combine(other, x) : combine(x, other);
+  }
+  if constexpr (THREADS > 32) {
+    T* const of_warp = (T*)shared_memory();
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;
+    __syncthreads();
+    x = of_warp[0];
+    for (int warp = 1; warp < THREADS / 32; warp++) x = combine(x, of_warp[warp]);
+  }
+  return x;
+}

@@ -1,0 +1,138 @@
+"""What the CUDA engine hands to the runtime: source text, memory, and the commands of one call.
+
+Commands name a buffer by a number, its place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from recurro.ir.dims import Dim, Symbol
+from recurro.ir.dtype import Array, DType
+
+
+@dataclass(frozen=True)
+class Target:
+    """What schedules need to know of a GPU."""
+
+    capability: int
+    processors: int
+    #: The most shared memory that one block can have.
+    shared_bytes: int
+    #: For each size of cluster, how many are resident at once when a block fills its processor.
+    clusters: tuple[tuple[int, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The blocks of a `cooperative` grid wait for each other, so the driver starts them all or none."""
+
+    threads: int
+    shared_bytes: int = 0
+    cluster: int = 1
+    cooperative: bool = False
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The function's arguments are the fault record, the addresses of `places`, then the values of `sizes`.
+
+    `kernel` numbers the reported kernel whose work this is.
+    """
+
+    kernel: int
+    function: str
+    geometry: Geometry
+    blocks: Dim
+    places: tuple[int, ...]
+    sizes: tuple[Symbol, ...]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A stack of row-major matrices. The offset and the strides count elements."""
+
+    place: int
+    dtype: DType
+    offset: Dim
+    row_stride: Dim
+    batch_stride: Dim
+
+
+@dataclass(frozen=True)
+class Multiply:
+    """result[rows, columns] = operand[rows, depth] @ weights[columns, depth].T, for each of `batch`."""
+
+    kernel: int
+    batch: Dim
+    rows: Dim
+    columns: Dim
+    depth: Dim
+    operand: Matrix
+    weights: Matrix
+    result: Matrix
+    workspace: int
+    tf32: bool
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Runs its commands for each value of `counter`, while the bool at the place `condition` is true."""
+
+    counter: Symbol
+    condition: int | None
+    commands: tuple[Command, ...]
+
+
+@dataclass(frozen=True)
+class Either:
+    """Chooses by the bool at the place `condition`."""
+
+    condition: int
+    then: tuple[Command, ...]
+    otherwise: tuple[Command, ...]
+
+
+@dataclass(frozen=True)
+class BySize:
+    """Runs the commands of the first choice whose limit `size` does not exceed."""
+
+    size: Dim
+    choices: tuple[tuple[int, tuple[Command, ...]], ...]
+
+
+Command: TypeAlias = Launch | Multiply | Repeat | Either | BySize
+
+#: The size of the place that a `Multiply` may use as it likes.
+WORKSPACE_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`sources` are compiled apart, one for each function. `checks` names what each numbered check is of.
+
+    `homes` says where each place is, counting the inputs, the outputs, the constants and then the arena's bins.
+    """
+
+    sources: dict[str, str]
+    homes: tuple[int, ...]
+    constants: tuple[Array, ...]
+    bins: tuple[Dim, ...]
+    commands: tuple[Command, ...]
+    checks: tuple[str, ...]
+    kernels: int
+
+
+def all_commands(commands: Iterable[Command]) -> Iterator[Command]:
+    """Each command, followed by those inside it."""
+    for command in commands:
+        yield command
+        match command:
+            case Repeat():
+                yield from all_commands(command.commands)
+            case Either():
+                yield from all_commands((*command.then, *command.otherwise))
+            case BySize():
+                yield from all_commands(inner for _, choice in command.choices for inner in choice)
