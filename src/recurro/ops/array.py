@@ -110,6 +110,13 @@ def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
     return concat([unsqueeze(part, axis) for part in parts], axis)
 
 
+def join(stacked: Tensor, axis: int) -> Tensor:
+    """The concatenation of the entries of `stacked`, along that `axis` of theirs."""
+    axis, (count, *shape) = axis_of(axis, stacked.rank - 1), stacked.shape
+    shape[axis] *= count
+    return reshape(move_axis(stacked, 0, axis), shape)
+
+
 def pad(x: Tensor, before: Sequence[Dim], after: Sequence[Dim], value: float = 0) -> Tensor:
     """No amount is negative."""
     if all(amount == 0 for amount in (*before, *after)):

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from recurro.errors import ModelError, NeedsDataError, ShapeError
-from recurro.ir.dims import MAX_SIZE, Dim, Expr, Shape
+from recurro.ir.dims import MAX_SIZE, Dim, Expr, Shape, Symbol, stride_of
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import Graph, Node, TensorType, Value
 from recurro.ir.guards import Guards
-from recurro.ops.folding import fold, known_value
+from recurro.ops.folding import MAX_DIMS, fold, known_value
 from recurro.ops.primitives import (
     Broadcast,
     Cast,
@@ -25,10 +25,21 @@ from recurro.ops.primitives import (
     Pointwise,
     Primitive,
     Reshape,
+    primitive_of,
 )
 from recurro.ops.primitives.sources import without_repeats
+from recurro.ops.ratios import fold_ratios
 
 Operand: TypeAlias = "Tensor | float | Dim"
+
+
+class StepCounter(Protocol):
+    """Stands behind a symbol that numbers the steps of a scan. No node may hold that symbol."""
+
+    symbol: Symbol
+
+    def emit(self, op: Primitive, operands: Sequence[Tensor]) -> Tensor:
+        """Builds an op that holds the symbol from ops that do not."""
 
 
 @dataclass(eq=False)
@@ -37,11 +48,19 @@ class Scope:
 
     parent: Scope | None
     hoists: bool = False
+    counters: tuple[StepCounter, ...] = ()
     inputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     #: The tensors of outer scopes that it uses, each with the input that stands for it here.
     captures: dict[Tensor, Value] = field(default_factory=dict)
     literals: dict[Tensor, Value] = field(default_factory=dict)
+
+    def contains(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is computed in this graph, or in a region of it."""
+        scope = tensor.scope
+        while scope is not None and scope is not self:
+            scope = scope.parent
+        return scope is self
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,6 +205,7 @@ class Builder:
         self._discover = discover
         self._scope = Scope(None)
         self._outside: dict[Value, Value] = {}
+        self._ratios: dict[Value, Array] = {}
 
     def input(self, type: TensorType, name: str = "") -> Tensor:
         """A new input of the innermost open graph."""
@@ -248,10 +268,17 @@ class Builder:
             if self.guards.has_hint(type.size) and self.guards.hint(type.size) > MAX_SIZE:
                 shape = self.guards.show(type.shape)
                 raise ShapeError(f"a tensor of shape {shape} is over the limit of {MAX_SIZE:,} elements")
+        ratios = None
         if not regions:
             folded = fold(op, [x.value for x in operands], types[0], self.guards)
-            if folded is not None:
+            if folded is None:
+                exact = self._fold_ratios(op, operands, types[0])
+                folded, ratios = (None, exact) if types[0].dtype.is_float else (exact, None)
+            if folded is not None and self._is_linear(folded):
                 return [self.constant(folded, types[0].dtype)]
+        if counter := self._counter_in(op):
+            return [counter.emit(op, operands)]
+        operands = list(map(self._at_run_time, operands))
         scope = self._scope
         while scope.hoists and scope.parent is not None and all(x.scope is not scope for x in operands):
             scope = scope.parent
@@ -260,23 +287,57 @@ class Builder:
         scope.nodes.append(
             Node(op.name, inputs, outputs, op.attributes, tuple(regions), sources=self.sources)
         )
+        if ratios is not None:
+            self._ratios[outputs[0]] = ratios
         return [Tensor(self, output, scope) for output in outputs]
 
-    @contextmanager
-    def region(self, *, hoists: bool) -> Iterator[Scope]:
+    def region(self, *, hoists: bool) -> AbstractContextManager[Scope]:
         """Opens a region. If it `hoists`, work that needs none of its inputs is done outside it."""
-        outer = self._scope
-        self._scope = Scope(outer, hoists)
+        return self.within(Scope(self._scope, hoists, self._scope.counters))
+
+    @contextmanager
+    def within(self, scope: Scope) -> Iterator[Scope]:
+        """Builds in `scope` for a while."""
+        outer, self._scope = self._scope, scope
         try:
-            yield self._scope
+            yield scope
         finally:
             self._scope = outer
 
     def finish(self, outputs: Sequence[Tensor]) -> Graph:
         """The innermost open graph. Its inputs are those it was given, then its captures."""
         scope = self._scope
-        values = tuple(self._bring(x, scope) for x in outputs)
+        values = tuple(self._bring(self._at_run_time(x), scope) for x in outputs)
         return Graph((*scope.inputs, *scope.captures.values()), tuple(scope.nodes), values).pruned()
+
+    def _fold_ratios(self, op: Primitive, operands: Sequence[Tensor], result: TensorType) -> Array | None:
+        """For an op that takes dims into floats, or works on such floats."""
+        enters = isinstance(op, Cast) and operands[0].scope is None
+        if not (enters or any(x.value in self._ratios for x in operands)):
+            return None
+        arrays = [array for x in operands if (array := self._ratios.get(x.value, x.known)) is not None]
+        is_small = isinstance(result.size, int) and max([result.size, *(x.size for x in arrays)]) <= MAX_DIMS
+        return (
+            fold_ratios(op, arrays, result.dtype, self.guards)
+            if is_small and len(arrays) == len(operands)
+            else None
+        )
+
+    def _is_linear(self, folded: Array) -> bool:
+        """Only what grows evenly with the steps is followed through a scan."""
+        steps = [counter.symbol for counter in self._scope.counters] if folded.dtype == object else []
+        return all(stride_of(dim, step) is not None for step in steps for dim in folded.flat)
+
+    def _counter_in(self, op: Primitive) -> StepCounter | None:
+        return next((c for c in reversed(self._scope.counters) if c.symbol in op.symbols), None)
+
+    def _at_run_time(self, tensor: Tensor) -> Tensor:
+        if tensor.scope is not None or not self._scope.counters:
+            return tensor
+        assert tensor.value.producer is not None
+        op = primitive_of(tensor.value.producer)
+        counter = self._counter_in(op)
+        return tensor if counter is None else counter.emit(op, ())
 
     def _bring(self, tensor: Tensor, scope: Scope) -> Value:
         if tensor.scope is scope:

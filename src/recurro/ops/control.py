@@ -3,7 +3,7 @@
 A function may use any tensor of the graphs around it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from recurro.ir.dims import Dim
@@ -33,9 +33,24 @@ def scan(
         current = [builder.input(TensorType(x.dtype, x.shape[1:])) for x in sequences]
         following, yields = step(state, current)
         body = builder.finish([*following, *yields])
+    return close_scan(builder, body, carries, sequences, scope.captures, steps, reverse, lengths)
+
+
+def close_scan(
+    builder: Builder,
+    body: Graph,
+    carries: Sequence[Tensor],
+    sequences: Sequence[Tensor],
+    captures: Iterable[Tensor],
+    steps: Dim,
+    reverse: Sequence[bool] = (False,),
+    lengths: Tensor | None = None,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Emits the scan of a finished body."""
+    yields = body.outputs[len(carries) :]
     shapes, dtypes = tuple(y.shape for y in yields), tuple(y.dtype for y in yields)
     op = p.Scan(steps, len(carries), len(sequences), tuple(reverse), lengths is not None, shapes, dtypes)
-    operands = [*carries, *sequences, *scope.captures, *([] if lengths is None else [lengths])]
+    operands = [*carries, *sequences, *captures, *([] if lengths is None else [lengths])]
     results = builder.emit_many(op, operands, [body])
     return results[: len(carries)], results[len(carries) :]
 

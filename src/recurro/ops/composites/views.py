@@ -8,7 +8,7 @@ import numpy as np
 from recurro.errors import ModelError, ShapeError
 from recurro.ir.dims import Dim, ceil_divide, product
 from recurro.ir.dtype import DType
-from recurro.ir.guards import Guards
+from recurro.ir.guards import Guards, UndecidedError
 from recurro.ops import array as a
 from recurro.ops.builder import Tensor, broadcast_to, common_shape, reshape
 from recurro.ops.composite import Outputs, composite
@@ -164,7 +164,10 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     if not indices.dtype.is_integer:
         raise ModelError(f"indices: expected integers, got dtype {indices.dtype}")
     axis = a.axis_of(axis, x.rank)
-    run = _progression(indices, x.shape[axis])
+    try:
+        run = _progression(indices, x.shape[axis])
+    except UndecidedError:
+        run = None
     if run is None:
         return a.gather(x, [indices], axis, "indices")
     start, step = run

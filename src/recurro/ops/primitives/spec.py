@@ -31,14 +31,23 @@ class Primitive:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return dict(vars(self))
+
+    @property
+    def symbols(self) -> set[Symbol]:
+        """Those in its attributes."""
+        found: set[Symbol] = set()
+        pending = list(vars(self).values())
+        for value in pending:
+            if isinstance(value, tuple):
+                pending += value
+            elif isinstance(value, Expr):
+                found |= value.symbols
+        return found
 
     @property
     def is_symbolic(self) -> bool:
-        def holds_symbol(value: Any) -> bool:
-            return any(map(holds_symbol, value)) if isinstance(value, tuple) else isinstance(value, Expr)
-
-        return holds_symbol(tuple(self.attributes.values()))
+        return bool(self.symbols)
 
     def with_sizes(self, sizes: Mapping[Symbol, int]) -> Self:
         """The op with the symbols in its attributes replaced by their values, as `evaluate` needs it."""

@@ -1,0 +1,99 @@
+"""Sorts a Loop's carries by how its body changes them. Exporters carry much that is not state."""
+
+from collections import Counter as Tally
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from recurro.errors import ModelError
+from recurro.ir.graph import Value
+from recurro.ops.array import cast, concat, join
+from recurro.ops.builder import Tensor
+from recurro.ops.items import Item, Region, TensorList
+
+
+@dataclass(frozen=True)
+class State:
+    first: Item
+
+
+@dataclass(frozen=True)
+class Invariant:
+    first: Item
+
+    def at(self, trip: Tensor) -> Item:
+        return self.first
+
+
+@dataclass(frozen=True)
+class Counter:
+    """An integer that grows by `stride` with each trip."""
+
+    first: Tensor
+    stride: int
+
+    def at(self, trip: Tensor) -> Item:
+        return self.first + cast(trip * self.stride, self.first.dtype)
+
+
+@dataclass(frozen=True)
+class Appended:
+    """The body only adds `part` to its end: to a sequence, or along `axis` of a tensor."""
+
+    first: Item
+    part: Value
+    axis: int
+
+    def at(self, trip: Tensor) -> Item:
+        """The body does not read it."""
+        return self.first
+
+    def extended(self, parts: Tensor) -> Item:
+        if isinstance(self.first, TensorList):
+            return TensorList((*self.first.runs, parts))
+        if not isinstance(self.first, Tensor):
+            raise ModelError("it appends to an optional that holds nothing")
+        return concat([self.first, join(parts, self.axis)], self.axis)
+
+
+Carry: TypeAlias = State | Invariant | Counter | Appended
+
+
+def classify(body: Region, initial: Sequence[Item]) -> list[Carry]:
+    graph = body.graph.pruned()
+    captured = dict(zip(graph.inputs[body.arity :], body.captured, strict=True))
+    readers = [node.operands for node in graph.nodes if node.op != "identity"]
+    uses = Tally(_origin(value) for values in (*readers, graph.outputs) for value in values)
+
+    def integer(value: Value) -> int | None:
+        if value.producer is not None and value.producer.op == "constant":
+            array = value.producer.attributes["value"]
+        else:
+            array = item.known if isinstance(item := captured.get(value), Tensor) else None
+        return int(array) if array is not None and array.ndim == 0 and array.dtype.kind == "i" else None
+
+    def kind(first: Item, before: Value, after: Value) -> Carry:
+        if after is before:
+            return Invariant(first)
+        node = after.producer
+        operands = [] if node is None else [_origin(value) for value in node.operands]
+        if node is None or len(operands) != 2 or before not in operands:
+            return State(first)
+        other = operands[operands[0] is before]
+        is_count = isinstance(first, Tensor) and first.dtype.is_integer and first.type.size == 1
+        if is_count and (stride := integer(other)) is not None:
+            assert isinstance(first, Tensor)
+            if node.op == "add" or (node.op == "sub" and operands[0] is before):
+                return Counter(first, stride if node.op == "add" else -stride)
+        only_grows = operands[0] is before and uses[before] == uses[after] == 1
+        if only_grows and node.op == ("sequence_insert" if isinstance(first, TensorList) else "concat"):
+            return Appended(first, other, node.attributes.get("axis", 0))
+        return State(first)
+
+    return list(map(kind, initial, graph.inputs[2:], map(_origin, graph.outputs[1:])))
+
+
+def _origin(value: Value) -> Value:
+    while value.producer is not None and value.producer.op == "identity":
+        value = value.producer.operands[0]
+    return value

@@ -1,0 +1,150 @@
+"""Loop: a scan when its trip count is known before it starts, and otherwise a while.
+
+A loop whose shapes change from trip to trip, or with the data, raises a NeedsDataError.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from recurro.errors import ModelError, NeedsDataError, ShapeError
+from recurro.ir.dims import MAX_SIZE, Dim
+from recurro.ir.dtype import DType
+from recurro.ir.graph import Graph
+from recurro.ir.guards import UndecidedError
+from recurro.ops.builder import Builder, Tensor, pointwise
+from recurro.ops.composite import composite
+from recurro.ops.composites.carries import Appended, Carry, Counter, Invariant, State, classify
+from recurro.ops.composites.control import as_scalar, tensors
+from recurro.ops.control import while_loop
+from recurro.ops.counting import counted_scan, first_false
+from recurro.ops.items import Item, Region
+
+
+@composite("loop", onnx="Loop")
+def loop(
+    limit: Tensor | None = None,
+    condition: Tensor | None = None,
+    *initial: Item,
+    body: Region,
+    builder: Builder,
+) -> list[Item]:
+    """body(trip, condition, *carries) -> (condition, *carries, *yields).
+
+    Without a first `condition`, the body's is ignored.
+    """
+    if body.arity != 2 + len(initial) or len(body.graph.outputs) < 1 + len(initial):
+        raise ModelError(
+            f"its body does not take the trip, the condition and {len(initial)} carries, and give them"
+        )
+    limit = None if limit is None else as_scalar(limit, DType.I64, "the trip count")
+    condition = None if condition is None else as_scalar(condition, DType.BOOL, "the condition")
+    carries = classify(body, initial)
+    try:
+        trips = _trip_count(builder, limit, condition, carries, body)
+        if trips is None:
+            return _repeat(builder, limit, condition, carries, body)
+        return _walk(builder, trips, carries, body)
+    except (ShapeError, UndecidedError) as error:
+        raise NeedsDataError(f"its shapes are not the same in every trip: {error}") from None
+
+
+def _trip_count(
+    builder: Builder, limit: Tensor | None, condition: Tensor | None, carries: Sequence[Carry], body: Region
+) -> Dim | None:
+    if any(x is not None and builder.resolve(x) is None for x in (limit, condition)):
+        return None
+    most = MAX_SIZE if limit is None else limit.dim("the trip count")
+    if not builder.guards.at_least(most, 1) or (condition is not None and not condition.known):
+        return 0
+    most = min(most, MAX_SIZE) if isinstance(most, int) else most
+    last = most - 1 if condition is None else _last_trip(builder, most - 1, carries, body)
+    if last == MAX_SIZE - 1:
+        raise ModelError(f"it does not end within the limit of {MAX_SIZE:,} trips")
+    return None if last is None else last + 1
+
+
+def _last_trip(builder: Builder, latest: Dim, carries: Sequence[Carry], body: Region) -> Dim | None:
+    """The trip whose condition stops the loop, if the data has no say in it."""
+    test = Graph(body.graph.inputs, body.graph.nodes, body.graph.outputs[:1]).pruned()
+    used = {*test.outputs, *(value for node in test.nodes for value in node.operands)}
+    for value, carry in zip(test.inputs[2:], [*carries, *map(Invariant, body.captured)], strict=True):
+        if value in used and isinstance(carry, State | Appended):
+            return None
+        if value in used and isinstance(carry.first, Tensor) and carry.first.type.size == 1:
+            builder.resolve(carry.first)
+    if latest == 0:
+        return 0
+
+    def goes_on(trip: Dim) -> Tensor:
+        number = builder.constant(trip, DType.I64)
+        values = [carry.at(number) if isinstance(carry, Counter) else carry.first for carry in carries]
+        (going,) = replace(body, graph=test)(number, builder.constant(True), *values)
+        return as_scalar(going, DType.BOOL, "the body's condition")
+
+    return first_false(builder, goes_on, latest)
+
+
+def _walk(builder: Builder, trips: Dim, carries: Sequence[Carry], body: Region) -> list[Item]:
+    def step(trip: Dim, states: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        _, following, yields = _trip(builder.constant(trip, DType.I64), states, carries, body)
+        return following, yields
+
+    finals, stacks = counted_scan(builder, step, _first_states(carries), trips)
+    return _results(builder.constant(trips, DType.I64), finals, stacks, carries)
+
+
+def _repeat(
+    builder: Builder, limit: Tensor | None, condition: Tensor | None, carries: Sequence[Carry], body: Region
+) -> list[Item]:
+    def allowed(number: Tensor, going: Tensor) -> Tensor:
+        going = builder.constant(True) if condition is None else going
+        return going if limit is None else pointwise("and", going, number < limit)
+
+    def step(state: list[Tensor]) -> list[Tensor]:
+        _, number, *states = state
+        going, following, yields = _trip(number, states, carries, body)
+        if yields:
+            raise NeedsDataError("the length of its outputs depends on the data")
+        return [allowed(number + 1, going), number + 1, *following]
+
+    zero = builder.constant(0, DType.I64)
+    start = allowed(zero, builder.constant(True) if condition is None else condition)
+    _, trips, *finals = while_loop(step, [start, zero, *_first_states(carries)])
+    return _results(trips, finals, [], carries)
+
+
+def _first_states(carries: Sequence[Carry]) -> list[Tensor]:
+    return tensors([carry.first for carry in carries if isinstance(carry, State)])
+
+
+def _trip(
+    number: Tensor, states: Sequence[Tensor], carries: Sequence[Carry], body: Region
+) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    """The next condition and states, and the yields: what is appended to carries, then the body's own."""
+    remaining = iter(states)
+    values = [next(remaining) if isinstance(carry, State) else carry.at(number) for carry in carries]
+    graph, own = body.graph, body.graph.outputs[1 + len(carries) :]
+    following = [y for y, carry in zip(graph.outputs[1:], carries, strict=False) if isinstance(carry, State)]
+    appended = [carry.part for carry in carries if isinstance(carry, Appended)]
+    wanted = Graph(graph.inputs, graph.nodes, (graph.outputs[0], *following, *appended, *own))
+    going, *results = tensors(replace(body, graph=wanted)(number, number.builder.constant(True), *values))
+    return (
+        as_scalar(going, DType.BOOL, "the body's condition"),
+        results[: len(states)],
+        results[len(states) :],
+    )
+
+
+def _results(
+    trips: Tensor, finals: Sequence[Tensor], stacks: Sequence[Tensor], carries: Sequence[Carry]
+) -> list[Item]:
+    states, stacked = iter(finals), iter(stacks)
+
+    def last(carry: Carry) -> Item:
+        if isinstance(carry, State):
+            return next(states)
+        return carry.extended(next(stacked)) if isinstance(carry, Appended) else carry.at(trips)
+
+    return [*map(last, carries), *stacked]

@@ -1,0 +1,130 @@
+"""Sequences and optionals, which are resolved at compile time."""
+
+from recurro.errors import ModelError, ShapeError
+from recurro.ir.dims import Dim
+from recurro.ir.dtype import DType
+from recurro.ops import array as a
+from recurro.ops.builder import Builder, Tensor, reshape
+from recurro.ops.composite import composite
+from recurro.ops.composites.views import gather
+from recurro.ops.items import Item, Nothing, TensorList
+
+#: A tensor split into up to this many parts is sliced for each, as Split does.
+_FEW = 16
+
+
+@composite("sequence_empty", onnx="SequenceEmpty")
+def sequence_empty(*, dtype: DType = DType.F32) -> TensorList:
+    """Nothing can observe the `dtype` of a sequence without tensors."""
+    return TensorList()
+
+
+@composite("sequence_construct", onnx="SequenceConstruct")
+def sequence_construct(*tensors: Tensor) -> TensorList:
+    return TensorList(tuple(a.unsqueeze(x, 0) for x in tensors))
+
+
+@composite("sequence_length", onnx="SequenceLength")
+def sequence_length(sequence: TensorList, *, builder: Builder) -> Tensor:
+    return builder.constant(sequence.length, DType.I64)
+
+
+@composite("sequence_at", onnx="SequenceAt")
+def sequence_at(sequence: TensorList, position: Tensor) -> Tensor:
+    position, runs = reshape(position, ()), sequence.runs
+    is_fixed = position.known is not None and position.known.dtype != object
+    if len({run.shape[1:] for run in runs}) == 1 and not is_fixed:
+        return gather(a.concat(runs, 0), position)
+    _, after = _cut(sequence, _place(sequence, position, sequence.length - 1), position.builder)
+    return a.squeeze(a.narrow(after[0], 0, 0, 1), 0)
+
+
+@composite("sequence_insert", onnx="SequenceInsert")
+def sequence_insert(sequence: TensorList, x: Tensor, position: Tensor | None = None) -> TensorList:
+    if sequence.runs and sequence.runs[0].dtype is not x.dtype:
+        raise ModelError(f"expected a tensor of dtype {sequence.runs[0].dtype}, got {x.dtype}")
+    if position is None:
+        return TensorList((*sequence.runs, a.unsqueeze(x, 0)))
+    before, after = _cut(sequence, _place(sequence, position, sequence.length), x.builder)
+    return TensorList((*before, a.unsqueeze(x, 0), *after))
+
+
+@composite("sequence_erase", onnx="SequenceErase")
+def sequence_erase(sequence: TensorList, position: Tensor | None = None, *, builder: Builder) -> TensorList:
+    place = _place(sequence, builder.constant(-1) if position is None else position, sequence.length - 1)
+    return TensorList((*_cut(sequence, place, builder)[0], *_cut(sequence, place + 1, builder)[1]))
+
+
+@composite("split_to_sequence", onnx="SplitToSequence")
+def split_to_sequence(
+    x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: bool = True
+) -> TensorList:
+    """`split` is the parts' sizes, or one size for all but the last. `keepdims` matters only without it."""
+    axis = a.axis_of(axis, x.rank)
+    if split is None and not keepdims:
+        return TensorList((a.move_axis(x, axis, 0),))
+    if split is not None and split.rank:
+        return sequence_construct(*a.split(x, split.sizes("split"), axis))
+    size = 1 if split is None else split.dim("split")
+    if not x.guards.at_least(size, 1):
+        raise ShapeError(f"split: expected a size of at least 1, got {x.guards.show([size])}")
+    count = x.shape[axis] // size
+    whole, rest = a.split(x, [count * size, x.shape[axis] - count * size], axis)
+    last = sequence_construct(*([] if x.guards.equal(rest.shape[axis], 0) else [rest]))
+    if isinstance(count, int) and count <= _FEW:
+        return TensorList(sequence_construct(*a.split(whole, [size] * count, axis)).runs + last.runs)
+    parts = reshape(whole, (*x.shape[:axis], count, size, *x.shape[axis + 1 :]))
+    return TensorList((a.move_axis(parts, axis, 0), *last.runs))
+
+
+@composite("concat_from_sequence", onnx="ConcatFromSequence")
+def concat_from_sequence(sequence: TensorList, *, axis: int, new_axis: bool = False) -> Tensor:
+    if not sequence.runs:
+        raise ShapeError("the sequence is empty")
+    if new_axis:
+        return a.move_axis(a.concat(sequence.runs, 0), 0, axis)
+    return a.concat([a.join(run, axis) for run in sequence.runs], axis)
+
+
+@composite("optional", onnx="Optional")
+def optional(value: Item | None = None, *, type: str | None = None) -> Item:
+    """Nothing can observe the `type` of an optional without a value."""
+    return Nothing() if value is None else value
+
+
+@composite("optional_has_element", onnx="OptionalHasElement")
+def optional_has_element(value: Item | None = None, *, builder: Builder) -> Tensor:
+    return builder.constant(not (value is None or isinstance(value, Nothing)))
+
+
+@composite("optional_get_element", onnx="OptionalGetElement")
+def optional_get_element(value: Item) -> Item:
+    if isinstance(value, Nothing):
+        raise ShapeError("the optional holds nothing")
+    return value
+
+
+def _place(sequence: TensorList, position: Tensor, last: Dim) -> Dim:
+    guards, given = position.guards, position.dim("position")
+    place = given if guards.at_least(given, 0) else given + sequence.length
+    if not (guards.at_least(place, 0) and guards.at_least(last, place)):
+        raise ShapeError(
+            f"position {guards.show([given])} is outside a sequence of {guards.show([sequence.length])}"
+        )
+    return place
+
+
+def _cut(sequence: TensorList, place: Dim, builder: Builder) -> tuple[list[Tensor], list[Tensor]]:
+    """The runs before `place` and from it on. None of the latter is empty."""
+    before, after = [], []
+    for run in sequence.runs:
+        length = run.shape[0]
+        if builder.guards.at_least(place, length):
+            before.append(run)
+        elif builder.guards.at_least(0, place):
+            after += [] if length == 0 else [run]
+        else:
+            before.append(a.narrow(run, 0, 0, place))
+            after.append(a.narrow(run, 0, place, length - place))
+        place = place - length
+    return before, after
