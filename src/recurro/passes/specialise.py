@@ -1,5 +1,6 @@
 """Turns a source graph into a typed graph of primitives for inputs of given shapes, in one forward walk."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from recurro.errors import InputError, ModelError, RecurroError, ShapeError, UnsupportedError
-from recurro.ir.dims import Dim, Symbol, stride_of, substitute, symbols_of
+from recurro.ir.dims import Dim, Symbol, stride_of, substitute, symbols_of, terms_of
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import Graph, Node, TensorType, Value
 from recurro.ir.guards import Guard, Guards
@@ -183,6 +184,7 @@ def _solve(guards: Sequence[Guard], symbols: Sequence[Symbol]) -> dict[Symbol, D
     solved: dict[Symbol, Dim] = {}
     for guard in guards:
         gap = substitute(guard.dim, solved) if guard.relation == "==" else 0
+        gap //= math.gcd(*(coefficient for _, coefficient in terms_of(gap))) or 1
         for symbol in reversed(symbols):
             if symbol in symbols_of(gap) and (stride := stride_of(gap, symbol)) in (1, -1):
                 assert isinstance(stride, int)

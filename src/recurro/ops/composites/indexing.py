@@ -14,6 +14,7 @@ from recurro.ops.array import (
     bounded,
     cast,
     concat,
+    flip,
     full,
     gather,
     iota,
@@ -126,6 +127,8 @@ def reverse_sequence(
     if x.rank < 2 or not x.guards.same_shape(lengths.shape, (x.shape[batch_axis],)):
         shapes = f"of shape {x.guards.show(x.shape)}, got shape {x.guards.show(lengths.shape)}"
         raise ShapeError(f"sequence_lens: expected a length for each row {shapes}")
+    if lengths.filled_with == x.shape[time_axis]:
+        return flip(x, time_axis)
     steps, rows = (along(iota(x.builder, x.shape[axis]), axis, 2) for axis in (time_axis, batch_axis))
     ends = along(bounded(lengths, 0, x.shape[time_axis], "sequence_lens"), batch_axis, 2)
     times = where(steps < ends, ends - 1 - steps, steps)

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from recurro.errors import ModelError, ShapeError
-from recurro.ir.dims import Dim, ceil_divide, product
+from recurro.ir.dims import Dim, ceil_divide, product, substitute, symbols_of
 from recurro.ir.dtype import DType
 from recurro.ir.guards import Guards, UndecidedError
 from recurro.ops import array as a
@@ -33,7 +33,7 @@ def reshape_to(x: Tensor, shape: Tensor, *, allowzero: bool = False) -> Tensor:
     for axis in free:
         rest = product(sizes)
         if not guards.equal(rest, 0):
-            sizes[axis] = x.type.size // rest
+            sizes[axis] = _quotient(guards, x.type.size, rest)
         elif guards.equal(x.type.size, 0) and not allowzero:
             # An empty tensor keeps what its other axes had.
             sizes[axis] = product(n for n in x.shape if n != 0) // product(n for n in sizes if n != 0)
@@ -173,6 +173,17 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     start, step = run
     picked = a.narrow(x, axis, start, indices.type.size, step)
     return reshape(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+def _quotient(guards: Guards, whole: Dim, part: Dim) -> Dim:
+    """A size of `part` that `whole` lacks can only cancel one that it equals, so the two are tied."""
+    own, others = sorted(symbols_of(whole) - symbols_of(part), key=str), symbols_of(part) - symbols_of(whole)
+    for symbol in sorted(others, key=str):
+        twin = next((s for s in own if guards.hint(s.dim) == guards.hint(symbol.dim)), None)
+        if twin is not None and guards.equal(twin.dim, symbol.dim):
+            part = substitute(part, {symbol: twin.dim})
+            own.remove(twin)
+    return whole // part
 
 
 def _distinct(axes: Sequence[int], rank: int) -> list[int]:
