@@ -158,8 +158,8 @@ def composite(
     different in older opsets has a second builder, with the opset that changed it as `before`.
 
     An op whose results' sizes depend on the data names the composite that computes them as `sized_by`. That
-    one takes the same operands and attributes, and its result is this builder's first operand. A front end
-    makes a node for each, so that the graph can be cut between them.
+    one takes the same operands and some of the attributes, and gives this builder's first operand. A front
+    end makes a node for each, so that the graph can be cut between them.
     """
 
     def register(build: F) -> F:

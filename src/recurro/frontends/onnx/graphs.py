@@ -154,7 +154,10 @@ class Translator:
         names = [source or None if isinstance(source, str) else None for source in inputs]
         if op in COMPOSITES:
             if sized_by := COMPOSITES[op].sized_by:
-                operands, names = [self._helper(sized_by, operands, attributes), *operands], [None, *names]
+                wanted = {
+                    key: attributes[key] for key in COMPOSITES[sized_by].attributes if key in attributes
+                }
+                operands, names = [self._helper(sized_by, operands, wanted), *operands], [None, *names]
             COMPOSITES[op].operand_specs([operand is not None for operand in operands])
         captured = captured_names(proto)
         regions = tuple(self._region(graph, captured) for graph in graphs)

@@ -10,7 +10,7 @@ from recurro.ops import primitives as p
 from recurro.ops.array import axis_of, cast, flip, reduce, squeeze, where
 from recurro.ops.builder import Tensor, reshape
 from recurro.ops.composite import composite
-from recurro.ops.composites.elementary import absolute, exp, log, sqrt
+from recurro.ops.composites.elementary import absolute, equal, exp, log, log1p, sqrt
 from recurro.ops.composites.precision import widen
 
 #: Reduces a tensor along some axes, which stay with size 1.
@@ -25,7 +25,14 @@ def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
 def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     peak = reduce("max", x, axes)
     shift = where(absolute(peak) < math.inf, peak, 0)
-    return log(reduce("add", exp(x - shift), axes)) + shift
+    return log_sum_exp_below_zero(x - shift, axes) + shift
+
+
+def log_sum_exp_below_zero(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """For elements whose greatest is 0. Its 1 is kept out of the sum, where it would swamp small terms."""
+    is_peak = equal(x, 0)
+    other_peaks = reduce("add", cast(is_peak, x.dtype), axes) - 1
+    return log1p(reduce("add", where(is_peak, 0, exp(x)), axes) + other_peaks)
 
 
 def _register(name: str, onnx: str, reduction: Reduction, *, needs_floats: bool = False) -> None:

@@ -6,10 +6,10 @@ from recurro.ir.dims import product
 from recurro.ops.array import axis_of, cast, reduce
 from recurro.ops.builder import Tensor, reshape
 from recurro.ops.composite import composite
-from recurro.ops.composites.elementary import equal, exp, log
+from recurro.ops.composites.elementary import equal, exp
 from recurro.ops.composites.patterns import positions
 from recurro.ops.composites.precision import rounded_once
-from recurro.ops.composites.reductions import arg_max
+from recurro.ops.composites.reductions import arg_max, log_sum_exp_below_zero
 
 
 @composite("softmax", onnx="Softmax")
@@ -23,7 +23,7 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 @rounded_once
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     shifted = x - reduce("max", x, [axis])
-    return shifted - log(reduce("add", exp(shifted), [axis]))
+    return shifted - log_sum_exp_below_zero(shifted, [axis])
 
 
 @composite("hardmax", onnx="Hardmax")
