@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["RECURRO_VERIFY"] = "1"
 pytest.register_assert_rewrite("support")
 
 

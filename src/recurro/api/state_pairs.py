@@ -43,7 +43,7 @@ def state_pairs(
 
 def _matched(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> dict[str, str]:
     fits = [(y.name, x.name) for x in inputs for y in outputs if _fit(x, y)]
-    # A denoiser's result has the shape of its frame. Some input has to be the frame, and exporters put it first.
+    # A denoiser's result is shaped like its frame. Some input is the frame, and exporters put that first.
     data = [x.name for x in inputs if x.shape != ()]
     if data and set(data) <= {x for _, x in fits}:
         taken = [(y, x) for y, x in fits if x == data[0]][:1]

@@ -37,7 +37,7 @@ class Stream:
         self.reset()
 
     def push(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """Runs one frame, and gives the outputs that are not states. If it fails, the state stays as it was."""
+        """Runs one frame, and gives the outputs that are not states. A failure leaves the state as it was."""
         if not self._settled or type(feeds) is not dict:
             return self._push_checked(feeds)
         state = self._state
@@ -138,8 +138,9 @@ class Stream:
         for output, name in self._pairs:
             if name not in self._state and following[name].shape != state[name].shape:
                 raise InputError(
-                    f"state: output {output!r} has shape {show_shape(following[name].shape)}, but input {name!r} "
-                    f"has {show_shape(state[name].shape)}; a state that changes its shape needs initial="
+                    f"state: output {output!r} has shape {show_shape(following[name].shape)}, "
+                    f"but input {name!r} has {show_shape(state[name].shape)}; "
+                    "a state that changes its shape needs initial="
                 )
 
     def _with_context(self, name: str, count: int, feeds: Mapping[str, Any]) -> Array:

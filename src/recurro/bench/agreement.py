@@ -58,7 +58,19 @@ class Difference:
 
 def compare(got: Arrays, want: Arrays, tolerance: Tolerance) -> list[Difference]:
     """One difference for each of the right outputs."""
-    return [_compare_output(name, got.get(name), right, tolerance) for name, right in want.items()]
+    got = flattened(got)
+    return [_compare_output(name, got.get(name), right, tolerance) for name, right in flattened(want).items()]
+
+
+def flattened(outputs: Mapping[str, Any]) -> Arrays:
+    """With each element of a sequence as `name[n]`, and without empty optionals."""
+    arrays = {}
+    for name, value in outputs.items():
+        if isinstance(value, list):
+            arrays.update((f"{name}[{n}]", element) for n, element in enumerate(value))
+        elif value is not None:
+            arrays[name] = value
+    return arrays
 
 
 def _compare_output(

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,19 @@ def enter_onnxruntime(source: Path | bytes, feeds: Arrays, threads: int) -> Cont
     names = [output.name for output in session.get_outputs()]
     call = partial(session.run, names, dict(feeds))
     return Contestant(call, lambda: dict(zip(names, call(), strict=True)))
+
+
+def onnxruntime_inner_values(path: Path, feeds: Arrays, names: Sequence[str]) -> Arrays:
+    """Those of the named values that nodes of the file's main graph give."""
+    import onnx
+
+    model = onnx.load(path, format="protobuf")
+    made = {name for node in model.graph.node for name in node.output}
+    del model.graph.output[:]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name in made)
+    return (
+        enter_onnxruntime(model.SerializeToString(), feeds, threads=1).answer() if model.graph.output else {}
+    )
 
 
 def enter_openvino(source: Path | bytes, feeds: Arrays, threads: int) -> Contestant:

@@ -1,9 +1,12 @@
-"""Reads and writes named arrays as .npz files, with no pickle either way."""
+"""Reads and writes the files of commands: named arrays as .npz, with no pickle either way, and JSON."""
 
+import json
 import tempfile
 import tokenize
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -36,14 +39,23 @@ def check_destination(path: Path) -> None:
 
 
 def write_arrays(path: Path, arrays: Arrays) -> None:
+    # numpy.savez takes names as keywords, so it cannot write an array that is named `file`.
+    with _draft_of(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, array in arrays.items():
+            plain = array.astype(str) if array.dtype.hasobject else array
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, plain, allow_pickle=False)
+
+
+def write_json(path: Path, document: Any) -> None:
+    with _draft_of(path) as draft:
+        draft.write_text(json.dumps(document, indent=2) + "\n")
+
+
+@contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
     """The file appears whole or not at all."""
     path = path.resolve()
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".recurro-") as scratch:
-        draft = Path(scratch, "draft")
-        # numpy.savez takes names as keywords, so it cannot write an array that is named `file`.
-        with zipfile.ZipFile(draft, "w") as archive:
-            for name, array in arrays.items():
-                plain = array.astype(str) if array.dtype.hasobject else array
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, plain, allow_pickle=False)
-        draft.replace(path)
+        yield Path(scratch, "draft")
+        Path(scratch, "draft").replace(path)

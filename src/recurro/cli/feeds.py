@@ -3,30 +3,20 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from recurro.bench.agreement import Arrays
 from recurro.errors import InputError
+from recurro.ir.source import TensorInfo
 
 DEFAULT_SIZE = 16
 MAX_GENERATED_ELEMENTS = 2**28
 MAX_RANK = 32
 
 Shape = tuple[int, ...]
-
-
-class Declared(Protocol):
-    """An entry of `model.inputs`."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
-    @property
-    def shape(self) -> Sequence[int | str | None] | None: ...
 
 
 @dataclass(frozen=True)
@@ -36,7 +26,7 @@ class Feeds:
 
 
 def make_feeds(
-    inputs: Sequence[Declared],
+    inputs: Sequence[TensorInfo],
     given: Arrays,
     shape_flags: Iterable[str],
     value_flags: Iterable[str],
@@ -66,6 +56,8 @@ def make_feeds(
         if name in given:
             arrays[name] = _restore_dtype(given[name], spec.dtype)
             continue
+        if spec.sequence:
+            raise InputError(f"input {name!r} is a sequence, which only Python can feed")
         _check_size(name, shapes[name])
         if name in values:
             arrays[name] = _fill(name, values[name], shapes[name])
@@ -93,7 +85,7 @@ def _parse_shape(name: str, text: str) -> Shape:
     return tuple(map(int, sizes))
 
 
-def _parse_values(spec: Declared, text: str) -> NDArray[Any]:
+def _parse_values(spec: TensorInfo, text: str) -> NDArray[Any]:
     truths = {"true": True, "false": False, "1": True, "0": False}
     parsers: dict[str, Any] = {"b": lambda word: truths[word.lower()], "i": int, "u": int, "O": str}
     try:
@@ -105,7 +97,7 @@ def _parse_values(spec: Declared, text: str) -> NDArray[Any]:
         raise InputError(f"--value of {spec.name!r} must be {spec.dtype} values; got {text!r}") from None
 
 
-def _complete_shapes(inputs: Sequence[Declared], known: Mapping[str, Shape]) -> dict[str, Shape]:
+def _complete_shapes(inputs: Sequence[TensorInfo], known: Mapping[str, Shape]) -> dict[str, Shape]:
     """A free dim takes its symbol's known size, or else the smallest known size of any free dim.
 
     Files often leave the batch unnamed in every input, and the batch is most often the smallest.
@@ -154,7 +146,7 @@ def _fill(name: str, values: NDArray[Any], shape: Shape) -> NDArray[Any]:
     return values.reshape(shape)
 
 
-def _generate(spec: Declared, shape: Shape, rng: np.random.Generator) -> tuple[NDArray[Any], str]:
+def _generate(spec: TensorInfo, shape: Shape, rng: np.random.Generator) -> tuple[NDArray[Any], str]:
     """States are random too, since a zero state hides mistakes in the recurrent weights."""
     if spec.dtype.kind == "O":
         raise InputError(f"input {spec.name!r} holds text, so it needs --value or --inputs")

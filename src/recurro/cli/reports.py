@@ -1,15 +1,19 @@
 """What each command reports, as a table for people or as JSON for programs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from recurro.api.inspection import Culprit
 from recurro.bench.agreement import Arrays, Difference
 from recurro.bench.contest import OWN, Result
 from recurro.cli.feeds import Feeds
-from recurro.cli.terminal import array_type, json_number, printable, say, say_json, say_table
+from recurro.cli.terminal import array_type, json_number, say, say_json, say_table
+from recurro.compiler.report import Explanation, shortened
+from recurro.printable import printable
 
 REASON_WIDTH = 300
 STATISTICS: dict[str, Callable[[NDArray[Any]], Any]] = {"min": np.min, "max": np.max, "mean": np.mean}
@@ -40,7 +44,12 @@ def report_outputs(feeds: Feeds, outputs: Arrays, as_json: bool) -> None:
 
 
 def report_verdict(
-    feeds: Feeds, differences: Sequence[Difference], device: str, against: str, as_json: bool
+    feeds: Feeds,
+    differences: Sequence[Difference],
+    culprit: Culprit | None,
+    device: str,
+    against: str,
+    as_json: bool,
 ) -> None:
     ok = all(difference.ok for difference in differences)
     if as_json:
@@ -49,7 +58,8 @@ def report_verdict(
             | {"mismatch": d.mismatch}
             for d in differences
         ]
-        _say_document(feeds, {"ok": ok, "device": device, "against": against, "outputs": entries})
+        verdict = {"ok": ok, "device": device, "against": against, "outputs": entries}
+        _say_document(feeds, verdict | {"first_node": culprit and asdict(culprit)})
         return
     rows = [
         [d.name, "-", "-", d.mismatch]
@@ -60,6 +70,10 @@ def report_verdict(
     _say_generated(feeds)
     say_table(["output", "difference", "limit", "verdict"], rows)
     say(f"{device} agrees with {against}" if ok else f"FAILED: {device} differs from {against}")
+    if culprit:
+        say(
+            f"the first node that differs is {culprit.name!r} ({printable(culprit.op)}): {culprit.difference}"
+        )
 
 
 def report_race(feeds: Feeds, result: Result, device: str, threads: int, as_json: bool) -> None:
@@ -91,12 +105,34 @@ def report_race(feeds: Feeds, result: Result, device: str, threads: int, as_json
         say(f"{OWN} is {result.speedup:.2f}x as fast as {result.fastest_peer}, on {threads} thread(s)")
 
 
-def report_explanation(feeds: Feeds, explanation: Any, as_json: bool) -> None:
+def report_explanation(feeds: Feeds, explanation: Explanation, as_json: bool) -> None:
     if as_json:
         _say_document(feeds, explanation.to_dict())
         return
     _say_generated(feeds)
-    say(str(explanation))
+    say(str(explanation) if explanation.nodes else "no node was turned away")
+
+
+def report_graphs(feeds: Feeds, graphs: Sequence[str], as_json: bool) -> None:
+    if as_json:
+        _say_document(feeds, {"graphs": graphs})
+    else:
+        say("\n".join(graphs).rstrip())
+
+
+def report_profile(feeds: Feeds, explanation: Explanation, seconds: Sequence[float], as_json: bool) -> None:
+    timed = sorted(zip(explanation.kernels, seconds, strict=True), key=lambda pair: -pair[1])
+    if as_json:
+        _say_document(feeds, {"kernels": [asdict(kernel) | {"seconds": time} for kernel, time in timed]})
+        return
+    whole = sum(seconds)
+    rows = [
+        [k.name, k.engine, k.kind, f"{time * 1e6:,.2f}", f"{time / (whole or 1):.1%}", shortened(k.nodes)]
+        for k, time in timed
+    ]
+    _say_generated(feeds)
+    say_table(["kernel", "engine", "kind", "median, us", "share", "nodes"], rows)
+    say(f"{len(rows)} kernels take {whole * 1e6:,.2f} us")
 
 
 def _say_generated(feeds: Feeds) -> None:

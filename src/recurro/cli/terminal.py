@@ -1,4 +1,4 @@
-"""Writes to the terminal. Names come from untrusted files, so nothing written can be an escape sequence."""
+"""Writes text and JSON to the terminal, with no control character from a model in either."""
 
 import json
 import math
@@ -8,25 +8,19 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-
-def printable(text: str) -> str:
-    """The text, with every control character spelled out as Python spells it."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+from recurro.printable import printable_lines, table
 
 
 def say(text: str) -> None:
-    print(*map(printable, text.split("\n")), sep="\n")
+    print(printable_lines(text))
 
 
 def complain(text: str) -> None:
-    print(*map(printable, text.split("\n")), sep="\n", file=sys.stderr)
+    print(printable_lines(text), file=sys.stderr)
 
 
 def say_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    lines = [[printable(cell) for cell in row] for row in [header, *rows]]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    print(table(header, rows))
 
 
 def say_json(document: Mapping[str, Any]) -> None:

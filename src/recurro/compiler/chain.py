@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from recurro.compiler.devices import Engines
-from recurro.compiler.history import Shapes
 from recurro.compiler.host_control import HOST_DRIVEN, HostDriven
 from recurro.compiler.legality import fault_of_declared, fault_of_value, reasons_against
+from recurro.compiler.options import Options
 from recurro.compiler.partition import (
     FALLBACK,
     HOST,
@@ -40,9 +40,8 @@ class Context:
 
     engines: Engines
     chosen: Mapping[Node, str]
-    fallback: bool
+    options: Options
     declared: Mapping[Value, TensorInfo]
-    named: Shapes
     reasons: dict[Node, list[str]] = field(default_factory=dict)
     segments: list[EngineSegment] = field(default_factory=list)
     warned: bool = False
@@ -116,13 +115,16 @@ class Chain:
             self.whole = None
 
     def kernels(self) -> Iterator[PlacedKernel]:
+        return (kernel for segment in self.segments() for kernel in segment.kernels())
+
+    def segments(self) -> Iterator[Segment]:
         pending = deque(self._segments)
         while pending:
             segment = pending.popleft()
             if segment in self._parts:
                 pending.extendleft(reversed(self._parts[segment]))
             else:
-                yield from segment.kernels()
+                yield segment
 
     def _copies(self, values: dict[Value, list[Any]], value: Value) -> list[Any]:
         """A value where it was made, and after a transfer on the other side too."""
@@ -172,7 +174,7 @@ class Chain:
         if piece.place != FALLBACK:
             return self._engine_segment(piece, None)
         cause = f"no engine takes the {describe(node)}: {'; '.join(context.reasons[node])}"
-        if not context.fallback:
+        if not context.options.fallback:
             raise UnsupportedError(f"{cause}. fallback=False forbids running it through onnx.reference")
         try:
             net = SafetyNet(piece.graph)
@@ -187,7 +189,7 @@ class Chain:
     def _engine_segment(self, piece: Piece, names: Sequence[str] | None) -> EngineSegment:
         context, outputs = self._context, names or distinct_names(piece.graph.outputs)
         segment = EngineSegment(
-            piece.graph, context.engines[piece.place], context.declared, context.named, outputs
+            piece.graph, context.engines[piece.place], context.declared, context.options, outputs
         )
         context.segments.append(segment)
         return segment

@@ -55,3 +55,11 @@ def _open_cuda(index: int, precision: str | None) -> Engine:
         if (error.name or "").partition(".")[0] != "cuda":
             raise
         raise DeviceError("device 'cuda' needs the cuda extra: pip install 'recurro[cuda]'") from None
+
+
+def has_gpu(index: int) -> bool:
+    try:
+        _open_cuda(index, None)
+    except DeviceError:
+        return False
+    return True

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from recurro.compiler.history import Shapes
+from recurro.compiler.pipeline import DEFAULT_PASSES
 from recurro.compiler.placement import Rule
 from recurro.errors import InputError
 from recurro.ir.dims import MAX_SIZE
@@ -20,6 +21,7 @@ class Options:
     shapes: Shapes
     placement: tuple[Rule, ...]
     fallback: bool
+    passes: tuple[str, ...] = DEFAULT_PASSES
 
 
 def checked_shapes(shapes: Any) -> dict[str, tuple[int | str, ...]]:

@@ -1,14 +1,34 @@
 """Takes one source graph through specialising, the passes and an engine."""
 
-from collections.abc import Mapping, Sequence
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
+from recurro.compiler.debug import CODE, GRAPHS, PASSES, trace
 from recurro.compiler.history import Read
 from recurro.engines.engine import Compiled, Engine
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import Array
-from recurro.ir.signature import Port
+from recurro.ir.graph import Graph
+from recurro.ir.guards import Guards
+from recurro.ir.signature import Port, Signature
 from recurro.ir.source import Source
+from recurro.ir.text import to_text
+from recurro.ops.verify import verify
+from recurro.passes.combine import COMBINE
+from recurro.passes.dead_code import remove_dead_code
+from recurro.passes.simplify import SIMPLIFY
 from recurro.passes.specialise import specialise
+
+GRAPH_PASSES: Mapping[str, Callable[[Graph, Guards], Graph]] = {
+    "simplify": SIMPLIFY.apply,
+    "combine": COMBINE.apply,
+    "dead-code": remove_dead_code,
+}
+#: Combining comes after the passes that settle how often each value is used.
+DEFAULT_PASSES = ("simplify", "dead-code", "combine")
+ELEMENTS_SHOWN = 8
 
 
 def compile_variant(
@@ -18,6 +38,34 @@ def compile_variant(
     read: Read | None,
     baked: Mapping[int, Array],
     engine: Engine,
+    passes: Sequence[str],
 ) -> Compiled:
+    start = time.perf_counter()
     graph, signature = specialise(source, ports, hints, read, baked)
-    return engine.compile(graph, signature)
+    guards = Guards(hints, signature.guards)
+    start = _after("specialise", start, graph, guards)
+    for name in passes:
+        graph = GRAPH_PASSES[name](graph, guards)
+        start = _after(name, start, graph, guards)
+    outputs = (replace(port, shape=x.shape) for port, x in zip(signature.outputs, graph.outputs, strict=True))
+    compiled = engine.compile(graph, Signature(signature.inputs, tuple(outputs), guards.recorded))
+    trace(PASSES, lambda: f"recurro: {engine.name}: {len(compiled.kernels)} kernels, {_since(start)}")
+    trace(GRAPHS, lambda: f"guards: {', '.join(map(str, guards.recorded)) or 'none'}")
+    trace(CODE, lambda: compiled.code)
+    return compiled
+
+
+def graph_text(graph: Graph) -> str:
+    return to_text(graph, max_elements=ELEMENTS_SHOWN)
+
+
+def _after(name: str, start: float, graph: Graph, guards: Guards) -> float:
+    trace(PASSES, lambda: f"recurro: {name}: {sum(1 for _ in graph.walk())} nodes, {_since(start)}")
+    trace(GRAPHS, lambda: graph_text(graph))
+    if os.environ.get("RECURRO_VERIFY") == "1":
+        verify(graph, Guards(guards.hints, guards.recorded))
+    return time.perf_counter()
+
+
+def _since(start: float) -> str:
+    return f"{(time.perf_counter() - start) * 1e3:.1f} ms"

@@ -50,7 +50,7 @@ def write_rules(nodes: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def chosen_engines(graph: Graph, rules: Iterable[Rule]) -> dict[Node, str]:
-    """The engine of each node that a rule matches. The first rule wins; one that matches nothing is refused."""
+    """The engine of each node that a rule matches. The first rule wins; an idle one is refused."""
     named: dict[str, list[Node]] = {}
     for node in filter(is_listed, graph.walk()):
         named.setdefault(label(node), []).append(node)

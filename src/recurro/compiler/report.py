@@ -48,6 +48,10 @@ class Explanation:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
+    def turned_away(self) -> "Explanation":
+        """Only the nodes that have reasons, and no kernels."""
+        return Explanation([node for node in self.nodes if node.reasons], [])
+
     def __repr__(self) -> str:
         kernels = [[k.name, k.engine, k.kind, shortened(k.nodes), k.note] for k in self.kernels]
         nodes = [[n.name, n.op, n.engine, shortened(n.kernels), "; ".join(n.reasons)] for n in self.nodes]

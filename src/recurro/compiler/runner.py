@@ -20,6 +20,7 @@ from recurro.errors import InputError
 from recurro.ir.graph import Graph
 from recurro.ir.source import Source, TensorInfo
 from recurro.passes.specialise import check_declared
+from recurro.runtime.executable import Executable
 
 #: The sizes that are tried for open dims, when a model is explained before any call.
 TRIAL_SIZES = (16, 256, 4096)
@@ -33,9 +34,8 @@ class Runner:
         self._context = Context(
             engines,
             chosen_engines(source.graph, options.placement),
-            options.fallback,
+            options,
             dict(zip(source.graph.inputs, source.inputs, strict=True)),
-            options.shapes,
         )
         names = [info.name for info in source.outputs]
         self._chain = Chain(source.graph, engines.default, self._context, names)
@@ -73,9 +73,14 @@ class Runner:
         return outputs
 
     def synchronize(self) -> None:
-        for segment in self._context.segments:
-            for variant in segment.variants:
-                variant.compiled.executable.synchronize()
+        for executable in self.executables():
+            executable.synchronize()
+
+    def executables(self) -> list[Executable]:
+        """Of every variant of every segment."""
+        return [
+            variant.compiled.executable for segment in self._context.segments for variant in segment.variants
+        ]
 
     def prepare(self, inputs: Sequence[Any]) -> None:
         """A later segment's shapes are known only once the earlier ones have run."""
@@ -103,7 +108,7 @@ class Runner:
         advice = "explain() needs run() or prepare() first, or shapes="
         for info in self.source.inputs:
             if info.shape is None or not all(
-                isinstance(dim, int) or info.name in self._context.named for dim in info.shape
+                isinstance(dim, int) or info.name in self._context.options.shapes for dim in info.shape
             ):
                 raise InputError(f"{advice} for input {info.name!r}, whose shape is open")
         for size in TRIAL_SIZES:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from recurro.compiler.history import History, Read, Shapes
+from recurro.compiler.history import History, Read
 from recurro.compiler.legality import fault_of_value, reason_in, reasons_against
+from recurro.compiler.options import Options
 from recurro.compiler.partition import reads_only_inputs
 from recurro.compiler.pipeline import compile_variant
 from recurro.compiler.report import PlacedKernel
@@ -60,7 +61,7 @@ class EngineSegment:
         graph: Graph,
         engine: Engine,
         declared: Mapping[Value, TensorInfo],
-        named: Shapes,
+        options: Options,
         output_names: Sequence[str],
     ) -> None:
         self.graph, self.engine = graph, engine
@@ -68,7 +69,8 @@ class EngineSegment:
         self.latest: Variant | None = None
         self._declared, self._output_names = declared, output_names
         self._names = distinct_names(graph.inputs)
-        self._history = History(named)
+        self._history = History(options.shapes)
+        self._passes = options.passes
         self._lock = threading.Lock()
 
     def run(self, inputs: Sequence[Any], call: Call, out: Sequence[Any] | None = None) -> list[Any]:
@@ -123,7 +125,9 @@ class EngineSegment:
         baked: dict[int, Array] = {}
         while True:
             try:
-                compiled = compile_variant(self._source(call), ports, hints, read, baked, self.engine)
+                compiled = compile_variant(
+                    self._source(call), ports, hints, read, baked, self.engine, self._passes
+                )
                 break
             except UnsupportedError as error:
                 if not error.nodes:

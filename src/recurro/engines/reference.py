@@ -28,8 +28,7 @@ class ReferenceEngine:
 
 class ReferenceExecutable:
     def __init__(self, graph: Graph, signature: Signature) -> None:
-        self.signature = signature
-        self._graph = graph
+        self.graph, self.signature = graph, signature
 
     def try_run(self, feeds: Any) -> None:
         """There is no short way in."""
@@ -38,15 +37,15 @@ class ReferenceExecutable:
         self, inputs: Sequence[Array], sizes: Mapping[Symbol, int], out: Sequence[Any], stream: int | None
     ) -> list[Array]:
         outputs = []
-        for result, buffer in zip(Interpreter(self._graph, sizes)(inputs), out, strict=True):
+        for result, buffer in zip(Interpreter(self.graph, sizes)(inputs), out, strict=True):
             outputs.append(np.empty(result.shape, result.dtype) if buffer is None else buffer)
             np.copyto(outputs[-1], result, casting="no")
         return outputs
 
     def profile(self, inputs: Sequence[Array], sizes: Mapping[Symbol, int]) -> list[float]:
         seconds: dict[Node, float] = {}
-        Interpreter(self._graph, sizes)(inputs, seconds)
-        return [seconds[node] for node in _working_nodes(self._graph)]
+        Interpreter(self.graph, sizes)(inputs, seconds)
+        return [seconds[node] for node in _working_nodes(self.graph)]
 
     def synchronize(self) -> None:
         """No work is ever left in flight."""

@@ -1,0 +1,93 @@
+"""Looks inside a model for the command line: its IR, its time per kernel, and where it goes wrong."""
+
+import statistics
+import warnings
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from recurro.api.model import Model
+from recurro.compiler.partition import is_stored
+from recurro.compiler.pipeline import GRAPH_PASSES, graph_text
+from recurro.compiler.placement import label
+from recurro.compiler.report import Explanation
+from recurro.engines.reference import ReferenceExecutable
+from recurro.errors import InputError
+from recurro.ir.source import TensorInfo
+from recurro.lower.program import lower
+from recurro.lower.text import describe
+from recurro.ops.composite import display_op
+
+
+@dataclass(frozen=True)
+class Culprit:
+    name: str
+    op: str
+    difference: str
+
+
+def graphs_after(model: Model, feeds: Mapping[str, Any], passes: Sequence[str]) -> list[str]:
+    """The text of each segment. "specialise" always comes first, and "lower" may come last."""
+    between = list(passes[list(passes[:1]) == ["specialise"] :])
+    if lowers := between[-1:] == ["lower"]:
+        between.pop()
+    for name in between:
+        if name not in GRAPH_PASSES:
+            raise InputError(
+                f"--passes: expected specialise, any of {list(GRAPH_PASSES)}, then lower; got {name!r}"
+            )
+    options = replace(model._options, device="reference", precision=None, placement=(), passes=tuple(between))
+    with warnings.catch_warnings(action="ignore"):  # `model` has given them.
+        twin = Model(model._source, options)
+        twin.prepare(feeds)
+    executables = (x for x in twin._runner.executables() if isinstance(x, ReferenceExecutable))
+    return [describe(lower(x.graph, x.signature)) if lowers else graph_text(x.graph) for x in executables]
+
+
+def profile(model: Model, feeds: Mapping[str, Any], rounds: int) -> tuple[Explanation, list[float]]:
+    """The kernels of a call, and the median of each one's seconds."""
+    runner, inputs = model._checked_feeds(feeds, None)
+    runner.profile(inputs)  # The first call compiles, and fills the caches.
+    explanations, samples = zip(*(runner.profile(inputs) for _ in range(rounds)), strict=True)
+    return explanations[0], [statistics.median(times) for times in zip(*samples, strict=False)]
+
+
+def inner_values(
+    model: Model, feeds: Mapping[str, Any], names: Sequence[str], *, on_reference: bool = False
+) -> Mapping[str, Any]:
+    """What the model gives with these values of its main graph as its only outputs."""
+    source, options = model._source, model._options
+    if on_reference:
+        options = replace(options, device="reference", precision=None, placement=())
+    values = {value.name: value for node in source.graph.nodes for value in node.outputs}
+    graph = replace(source.graph, outputs=tuple(values[name] for name in names))
+    outputs = tuple(TensorInfo(name, np.dtype(object), None) for name in names)
+    with warnings.catch_warnings(action="ignore"):  # A sequence among them goes through the safety net.
+        return Model(replace(source, graph=graph, outputs=outputs), replace(options, fallback=True)).run(
+            feeds
+        )
+
+
+def first_differing_node(model: Model, difference: Callable[[Sequence[str]], str | None]) -> Culprit | None:
+    """Bisects the main graph. `difference` says how the named values are wrong, if they are.
+
+    Each trial asks only for the values that cross one cut, so the nodes before it are fused as they were.
+    """
+    graph = model._source.graph.pruned()
+    nodes = [node for node in graph.nodes if not is_stored(node)]
+
+    @cache
+    def wrong_after(position: int) -> str | None:
+        needed = {*graph.outputs, *(value for node in nodes[position + 1 :] for value in node.operands)}
+        made = (value for node in reversed(nodes[: position + 1]) for value in node.outputs)
+        names = [value.name for value in made if value in needed and value.name]
+        return difference(names) if names else None
+
+    first = bisect_left(range(len(nodes)), True, key=lambda position: wrong_after(position) is not None)
+    if first == len(nodes):
+        return None
+    return Culprit(label(nodes[first]), display_op(nodes[first]), wrong_after(first) or "")

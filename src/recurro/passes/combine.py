@@ -1,0 +1,128 @@
+"""Rules that merge neighbouring ops by algebra. They may change the last bits of a result.
+
+The lowering already makes a bias or an activation the epilogue of a product, so those need no rule.
+"""
+
+import numpy as np
+
+from recurro.ir.dims import total
+from recurro.ir.dtype import Array, DType
+from recurro.ops import primitives as p
+from recurro.ops.builder import Tensor, broadcast_to, pointwise
+from recurro.passes.rewrite import Rules, emit, made_by
+from recurro.passes.simplify import unrepeated
+
+COMBINE = Rules()
+rule = COMBINE.on
+
+
+@rule(p.Pointwise)
+def scale_into_weights(op: p.Pointwise, *operands: Tensor) -> Tensor | None:
+    """(x W + b) s = x (W s) + b s, for one factor per output channel, as in a batch norm."""
+    for y, factor in _with_constant(op, operands, "mul", "div"):
+        with np.errstate(all="ignore"):
+            scaled = _scaled(y, factor if op.function == "mul" else 1 / factor)
+        if scaled is not None:
+            return scaled
+    return None
+
+
+@rule(p.Pointwise)
+def shift_into_bias(op: p.Pointwise, *operands: Tensor) -> Tensor | None:
+    """(x W + b) + c = x W + (b + c)."""
+    for y, shift in _with_constant(op, operands, "add", "sub"):
+        product, bias = _biased(y)
+        if bias is not None and bias.shape == shift.shape and _weighted(product):
+            return product + _like(y, bias + shift if op.function == "add" else bias - shift)
+    return None
+
+
+@rule(p.Conv)
+def pad_into_conv(op: p.Conv, x: Tensor, weights: Tensor) -> Tensor | None:
+    if not (found := made_by(x, p.Pad)):
+        return None
+    pad, (inner,) = found
+    if pad.value != 0 or (*pad.before[:2], *pad.after[:2]) != (0,) * 4:
+        return None
+    before = tuple(map(total, zip(op.before, pad.before[2:], strict=True)))
+    after = tuple(map(total, zip(op.after, pad.after[2:], strict=True)))
+    return emit(p.Conv(op.strides, op.dilations, before, after, op.groups), inner, weights)
+
+
+@rule(p.Pointwise)
+def log_of_softmax(op: p.Pointwise, x: Tensor, *others: Tensor) -> Tensor | None:
+    """log(exp(z) / sum) = z - log(sum), which stays finite where exp(z) underflows."""
+    if op.function != "log":
+        return None
+    rounded = made_by(x, p.Cast)
+    quotient = _operands(
+        rounded[1][0] if rounded and rounded[1][0].dtype is x.dtype.computed_as else x, "div"
+    )
+    if not (quotient and (exponent := _operands(quotient[0], "exp"))):
+        return None
+    divisor = unrepeated(quotient[1])
+    summed = made_by(divisor, p.Reduce)
+    if not (summed and summed[0].function == "add" and summed[1][0] is quotient[0]):
+        return None
+    result = exponent[0] - pointwise("log", divisor)
+    return result if result.dtype is x.dtype else emit(p.Cast(x.dtype), result)
+
+
+@rule(p.Pointwise)
+def one_division_for_each_row(op: p.Pointwise, *operands: Tensor) -> Tensor | None:
+    """x / sqrt(v) = x (1 / sqrt(v)), where a norm repeats v along the row. The inverse cannot overflow."""
+    if op.function != "div" or operands[0].dtype not in (DType.F32, DType.F64):
+        return None
+    x, deviation = operands[0], unrepeated(operands[1])
+    return x * (1 / deviation) if deviation.shape != x.shape and _operands(deviation, "sqrt") else None
+
+
+def _operands(x: Tensor, function: str, *, sole: bool = False) -> list[Tensor]:
+    found = made_by(x, p.Pointwise, sole=sole)
+    return list(found[1]) if found and found[0].function == function else []
+
+
+def _with_constant(
+    op: p.Pointwise, operands: tuple[Tensor, ...], commuting: str, other: str
+) -> list[tuple[Tensor, Array]]:
+    """Each way to read the op as a tensor with a constant on its right, the constant without its repeats."""
+    if op.function not in (commuting, other) or not operands[0].dtype.is_float:
+        return []
+    orders = [operands, operands[::-1]] if op.function == commuting else [operands]
+    return [(y, known) for y, c in orders if (known := unrepeated(c).known) is not None]
+
+
+def _biased(y: Tensor) -> tuple[Tensor, Array | None]:
+    """`y` as a tensor plus a constant, if nothing else uses that sum."""
+    found = made_by(y, p.Pointwise, sole=True)
+    for product, constant in _with_constant(found[0], tuple(found[1]), "add", "sub") if found else ():
+        assert found is not None
+        return product, constant if found[0].function == "add" else -constant
+    return y, None
+
+
+def _weighted(y: Tensor) -> tuple[p.Primitive, Tensor, Tensor] | None:
+    """The product or convolution that only `y` is the result of, with its operand and its weights."""
+    found = made_by(y, p.Conv, sole=True) or made_by(y, p.Matmul, sole=True)
+    return (found[0], found[1][0], found[1][1]) if found else None
+
+
+def _scaled(y: Tensor, factor: Array) -> Tensor | None:
+    product, bias = _biased(y)
+    if not (found := _weighted(product)):
+        return None
+    op, x, weights = found
+    stored, channel = unrepeated(weights).known, 1 if isinstance(op, p.Conv) else y.rank - 1
+    # Weights of 16 bits would be rounded again.
+    if stored is None or weights.dtype is not y.dtype or factor.size != factor.shape[channel]:
+        return None
+    merged = stored * (factor.swapaxes(0, 1) if isinstance(op, p.Conv) else factor)
+    tiny = np.finfo(merged.dtype).tiny
+    if not np.isfinite(merged).all() or np.any((np.abs(merged) < tiny) & (np.abs(stored) > np.sqrt(tiny))):
+        return None
+    result = emit(op, x, _like(weights, merged))
+    return result if bias is None else result + _like(y, bias * factor)
+
+
+def _like(x: Tensor, array: Array) -> Tensor:
+    return broadcast_to(x.builder.constant(array), x.shape)
