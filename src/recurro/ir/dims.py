@@ -274,6 +274,8 @@ def _floor_divide(numerator: Dim, divisor: Dim) -> Dim:
     rest = numerator - quotient * divisor
     if isinstance(rest, int) and isinstance(divisor, int):
         return quotient + rest // divisor
+    if rest == 0:
+        return quotient
     if provably_nonnegative(rest) and provably_nonnegative(divisor - 1 - rest):
         return quotient
     if isinstance(divisor, int):

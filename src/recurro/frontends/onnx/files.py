@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx.checker import MAXIMUM_PROTOBUF, ValidationError
 from onnx.external_data_helper import load_external_data_for_model
 
@@ -48,6 +48,6 @@ def _parse(data: bytes) -> onnx.ModelProto:
     if data.startswith(b"version https://git-lfs"):
         raise ModelError("not an ONNX model but a Git LFS pointer to one: run `git lfs pull`")
     try:
-        return onnx.ModelProto.FromString(data)
+        return onnx.load_model_from_string(data)
     except DecodeError:
         raise ModelError("not an ONNX model, or a truncated one: it does not parse as protobuf") from None

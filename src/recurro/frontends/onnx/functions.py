@@ -40,7 +40,7 @@ def standard_body(
             )
         except (RuntimeError, ValueError, IndexError, onnx.checker.ValidationError) as error:
             raise UnsupportedError(f"ONNX cannot build the function body of this node: {error}") from None
-    body = onnx.FunctionProto.FromString(data)
+    body: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
     if not body.node:
         raise UnsupportedError("ONNX has no function body for a node with these inputs and attributes")
     body.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.type)

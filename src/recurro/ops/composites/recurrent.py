@@ -190,8 +190,11 @@ class Layer:
         (steps, batch, width), dtype = self.x.shape, self.x.dtype
         states = [self._state(state, name) for name, state in initial.items()]
         lengths = None if sequence_lens is None else self._lengths(sequence_lens)
+        # A row of length 0 has zero final states.
         if lengths is not None:
             states = [where(unsqueeze(lengths, 2) > 0, state, 0) for state in states]
+        elif steps == 0:
+            states = [self._state(None, name) for name in initial]
 
         def step(states: list[Tensor], inputs: list[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
             following = cell(*inputs, *states)
@@ -218,7 +221,7 @@ class Layer:
         if not given.dtype.is_integer:
             raise ModelError(f"sequence_lens: expected integers, got dtype {given.dtype}")
         given = _expect(given, given, "sequence_lens", (batch,), "for this batch")
-        if steps != 0 and given.filled_with == steps:
+        if given.filled_with == steps:
             return None
         return broadcast_to(bounded(given, 0, steps, "sequence_lens"), (self.groups, batch))
 
