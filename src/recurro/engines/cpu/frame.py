@@ -1,0 +1,139 @@
+"""A kernel's function while it is being written: its arguments, its memory and its threads."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from recurro.engines.cpu.indexes import index_of, quotient
+from recurro.engines.cpu.weights import Weights
+from recurro.engines.cpu.writer import INDEX, POINTER, Index, Module, Value, Writer
+from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, minimum
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import Map
+from recurro.lower.precompute import precompute
+from recurro.lower.scalar import Buffer
+from recurro.runtime.abi import CANCELLED, LINE, Context
+
+#: Another thread pays for itself once it has this much to do.
+CYCLES_PER_THREAD = 30_000
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Stands for the status with which a check of `what` fails."""
+
+    what: str
+
+
+Argument: TypeAlias = Buffer | Symbol | Fault | Literal["context"]
+
+
+class Frame:
+    """An emitter writes its kernel into `code`, and asks here for all that comes from outside the kernel.
+
+    The function's text names no buffer and no size, so kernels that differ only in those share their code.
+    """
+
+    def __init__(self, module: Module, weights: Weights, max_threads: int) -> None:
+        self.code, self.target = Writer(module), module.target
+        #: The engine's limit.
+        self.max_threads = max_threads
+        #: This thread's number, and how many run the kernel. They are 0 and 1 unless `spread` finds it worth more.
+        self.thread: Index = 0
+        self.threads: Index = 1
+
+        # What the kernel's caller must see to.
+        self.arguments: dict[Argument, int] = {}
+        self.preparations: list[Map] = []
+        self.wanted_threads: Dim = 1
+        self.cycles: Dim = 0
+        self.has_barrier = False
+        self.may_fail = False
+
+        self._weights = weights
+        self._table, *self._place = (self.code.parameter(type) for type in (POINTER, INDEX, INDEX))
+
+    def pointer(self, buffer: Buffer) -> Value:
+        """To the first element. Constants and scratch start at a multiple of 64 bytes."""
+        return self._argument(buffer, None)
+
+    def size(self, symbol: Symbol) -> Value:
+        """The value of one of the signature's symbols, or of the counter of a loop around the kernel."""
+        return self._argument(symbol, DType.I64)
+
+    def packed(self, packing: Map) -> Buffer:
+        """A buffer that holds what `packing` stores to its one scratch buffer.
+
+        That is worked out now if it is constant. If not, `packing` runs before this kernel in every call, and
+        elements that it does not store hold anything.
+        """
+        buffer = packing.stores[0].buffer
+        if (contents := precompute(packing)) is None:
+            self.preparations.append(packing)
+            return buffer
+        return Buffer(buffer.dtype, buffer.size, "constant", data=self._weights.keep(contents))
+
+    def scratch(self, dtype: DType, size: Dim) -> Value:
+        """Memory that the kernel's threads share. It starts with anything in it."""
+        return self.pointer(Buffer(dtype, size))
+
+    def private(self, dtype: DType, size: Dim) -> Value:
+        """Memory of this thread's own, which starts at a multiple of 64 bytes. Call `spread` first."""
+        if isinstance(self.thread, int):
+            return self.scratch(dtype, size)
+        stride = ceil_divide(size * dtype.itemsize, LINE) * LINE
+        shares = self.scratch(DType.U8, stride * min(self.max_threads, bounds(self.wanted_threads)[1]))
+        return self.code.at(shares, self.thread * index_of(self.code, stride, self.size))
+
+    def spread(self, parts: Dim, cycles: Dim) -> None:
+        """Says that the kernel is worth at most `parts` threads, and takes one thread about `cycles`.
+
+        It gets fewer if it is short, or if workers are asleep or busy, so it must be right for any `threads`.
+        """
+        self.cycles = cycles
+        wanted = minimum(minimum(parts, self.max_threads), cycles // CYCLES_PER_THREAD)
+        if bounds(wanted)[1] > 1:
+            self.wanted_threads = wanted
+            self.thread, self.threads = self._place
+
+    def share(self, count: Index) -> tuple[Index, Index]:
+        """This thread's part of range(count), as its start and stop. It may be empty."""
+        if isinstance(self.threads, int):
+            return 0, count
+        start, stop = (quotient(self.code, count * n, self.threads) for n in (self.thread, self.thread + 1))
+        return start, stop
+
+    def barrier(self) -> None:
+        """Waits for all the kernel's threads, whose stores can then be seen."""
+        if isinstance(self.threads, Value):
+            self.has_barrier = True
+            with self.code.when(self.threads > 1):
+                self.code.call_void(self._service(Context.barrier.offset), self._context(), self.threads)
+
+    def poll(self) -> None:
+        """Leaves the kernel if the user has interrupted the call. It takes a few nanoseconds, and a long
+        kernel should have every thread do it at least every few milliseconds."""
+        code, self.may_fail = self.code, True
+        first = self.thread.equals(0) if isinstance(self.thread, Value) else code.constant(1, DType.BOOL)
+        with code.when(first):
+            code.call_void(self._service(Context.poll.offset), self._context())
+        with code.when(code.load_atomic(code.at(self._context(), Context.status.offset)).equals(CANCELLED)):
+            code.leave()
+
+    def fail(self, what: str, value: Index, low: Index, high: Index) -> None:
+        """Records the call's first fault. The kernel goes on, and the call ends after it."""
+        code, context, self.may_fail = self.code, self._context(), True
+        status = self._argument(Fault(what), DType.I64)
+        with code.when(code.swap_if(code.at(context, Context.status.offset), 0, status)):
+            for field, number in ((Context.value, value), (Context.low, low), (Context.high, high)):
+                code.store(code.value(number), code.at(context, field.offset))
+
+    def _context(self) -> Value:
+        return self._argument("context", None)
+
+    def _service(self, offset: int) -> Value:
+        return self.code.load(self.code.at(self._context(), offset), None)
+
+    def _argument(self, argument: Argument, dtype: DType | None) -> Value:
+        return self.code.field(
+            self._table, 8 * self.arguments.setdefault(argument, len(self.arguments)), dtype
+        )

@@ -1,0 +1,257 @@
+"""Writes a whole program: a function for each kernel, and the `run` that calls them in order."""
+
+import copy
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from recurro.engines.cpu.frame import Argument, Fault, Frame
+from recurro.engines.cpu.indexes import index_of
+from recurro.engines.cpu.maps import emit_map
+from recurro.engines.cpu.matching import write_match
+from recurro.engines.cpu.target import Target
+from recurro.engines.cpu.weights import Weights
+from recurro.engines.cpu.writer import INDEX, POINTER, WORD, Index, Module, Value, Writer
+from recurro.engines.engine import KernelReport
+from recurro.ir.dims import Dim, Symbol
+from recurro.ir.dtype import Array, DType
+from recurro.ir.signature import Signature
+from recurro.lower.arena import plan_arena
+from recurro.lower.kernels import Branch, Kernel, Loop, Map, Program, Step, all_steps
+from recurro.lower.scalar import Buffer, extent
+from recurro.runtime.abi import Context, Sharing
+
+#: For each kind of kernel, the function that writes it into a frame and says in words how it was scheduled.
+EMITTERS: Mapping[type[Kernel], Callable[[Frame, Any], str]] = {Map: emit_map}
+
+#: Threads that meet at barriers wait for a sleeping worker only if the kernel takes this long.
+_PATIENT_CYCLES = 600_000
+
+
+@dataclass(frozen=True)
+class _Call:
+    """What is left of a `Frame` once its function is written."""
+
+    function: str
+    arguments: tuple[Argument, ...]
+    threads: Dim
+    cycles: Dim
+    has_barrier: bool
+    may_fail: bool
+
+
+class ProgramEmitter:
+    """Making one writes the kernels. `text` then gives the module, and the tables that go with it are here."""
+
+    def __init__(
+        self, program: Program, signature: Signature, target: Target, weights: Weights, max_threads: int
+    ) -> None:
+        self.program, self.signature = program, signature
+        self.steps = list(all_steps(program.steps))
+        self.calls: dict[Step, list[_Call]] = {}
+        self._module, self._weights, self._max_threads = Module(target), weights, max_threads
+        self._numbers = itertools.count()
+        self.reports = tuple(self._report(n, step) for n, step in enumerate(self.steps))
+
+        used = dict.fromkeys(argument for step in program.steps for argument in self._arguments(step))
+        constants = [x for x in used if isinstance(x, Buffer) and x.data is not None]
+        self.constants: dict[Buffer, Array] = {
+            x: weights.keep(x.data) for x in constants if x.data is not None
+        }
+        self.faults = [x for x in used if isinstance(x, Fault)]
+        self.threaded = any(call.threads != 1 for calls in self.calls.values() for call in calls)
+        self.arena = plan_arena(
+            [[x for x in self._arguments(s) if isinstance(x, Buffer)] for s in program.steps]
+        )
+
+    def text(self, timed: bool = False) -> str:
+        """If `timed`, `run` adds each step's nanoseconds to an int64 array that follows the outputs."""
+        module = copy.deepcopy(self._module)
+        module.define("steps", _StepsEmitter(self, module, timed).code)
+        module.define("run", _write_run(module), exported=True)
+        module.define("arena_bytes", self._write_arena_bytes(module), exported=True)
+        module.define("match", write_match(module, self.signature), exported=True)
+        return module.text()
+
+    def sizes(self, dims: Value) -> Callable[[Symbol], Index]:
+        return lambda symbol: dims.code.field(dims, 8 * self.signature.symbols.index(symbol))
+
+    def _report(self, number: int, step: Step) -> KernelReport:
+        if isinstance(step, Loop | Branch):
+            note = step.reason if isinstance(step, Loop) else ""
+        else:
+            self.calls[step], note = self._write_kernel(step)
+        return KernelReport(f"{step.kind}{number}", step.kind, step.sources, note)
+
+    def _write_kernel(self, kernel: Kernel) -> tuple[list[_Call], str]:
+        frame = Frame(self._module, self._weights, self._max_threads)
+        note = EMITTERS[type(kernel)](frame, kernel)
+        name = self._module.define(f"{kernel.kind}{next(self._numbers)}", frame.code)
+        own = _Call(
+            name,
+            tuple(frame.arguments),
+            frame.wanted_threads,
+            frame.cycles,
+            frame.has_barrier,
+            frame.may_fail,
+        )
+        return [
+            *(call for packing in frame.preparations for call in self._write_kernel(packing)[0]),
+            own,
+        ], note
+
+    def _arguments(self, step: Step) -> Iterator[Argument]:
+        """Of the step and those inside it."""
+        for inner in all_steps([step]):
+            if not isinstance(inner, Loop | Branch):
+                yield from (argument for call in self.calls[inner] for argument in call.arguments)
+            elif inner.condition is not None:
+                yield inner.condition
+
+    def _write_arena_bytes(self, module: Module) -> Writer:
+        code = Writer(module, INDEX)
+        code.leave(code.value(_offsets(code, self.arena.bins, self.sizes(code.parameter(POINTER)))[-1]))
+        return code
+
+
+class _StepsEmitter:
+    """Writes the function that calls the kernels. It takes `run`'s parameters, and leaves at the first fault."""
+
+    def __init__(self, source: ProgramEmitter, module: Module, timed: bool) -> None:
+        self._source, self.code = source, Writer(module)
+        code = self.code
+        self._context, self._weights, self._arena, self._io, dims = (
+            code.parameter(POINTER) for _ in range(5)
+        )
+        self._sizes = source.sizes(dims)
+        self._counters: dict[Symbol, Index] = {}
+        self._bins = _offsets(code, source.arena.bins, self._sizes)
+        self._places = {x: n for table in (source.constants, source.faults) for n, x in enumerate(table)}
+        longest = max((len(call.arguments) for calls in source.calls.values() for call in calls), default=0)
+        self._arguments = code.stack(DType.I64, longest, 8)
+        self._numbers = {step: n for n, step in enumerate(source.steps)} if timed else None
+        self._steps(source.program.steps)
+
+    def _steps(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Loop):
+                self._loop(step)
+            elif isinstance(step, Branch):
+                self._branch(step)
+            elif self._numbers is None:
+                self._calls(step)
+            else:
+                self._timed(step, self._numbers[step])
+
+    def _branch(self, branch: Branch) -> None:
+        then, otherwise = (lambda: self._steps(branch.then)), (lambda: self._steps(branch.otherwise))
+        self.code.either(self._is_true(branch.condition), then, otherwise)
+
+    def _loop(self, loop: Loop) -> None:
+        code, passes = self.code, self._index(extent(loop.counter))
+
+        def goes_on(counter: Value) -> Value:
+            return (
+                counter < passes
+                if loop.condition is None
+                else (counter < passes) & self._is_true(loop.condition)
+            )
+
+        with code.when(goes_on(code.constant(0))), code.repeat([code.constant(0)]) as each:
+            counter = self._counters[loop.counter] = each.values[0]
+            self._steps(loop.steps)
+            code.call_void(self._service(Context.poll.offset), self._context)
+            self._leave_if_failed()
+            each.values, each.again = [counter + 1], goes_on(counter + 1)
+
+    def _calls(self, kernel: Kernel) -> None:
+        code = self.code
+        for call in self._source.calls[kernel]:
+            for n, argument in enumerate(call.arguments):
+                code.store(self._argument(argument), code.at(self._arguments, n, DType.I64))
+            if call.threads == 1:
+                code.call_void(code.address_of(call.function), self._arguments, 0, 1)
+            else:
+                self._spread(call)
+            if call.may_fail:
+                self._leave_if_failed()
+
+    def _spread(self, call: _Call) -> None:
+        code, task, threads = self.code, self.code.address_of(call.function), self._index(call.threads)
+        sharing: Index = int(Sharing.APART)
+        if call.has_barrier:
+            patient = code.value(self._index(call.cycles)) >= _PATIENT_CYCLES
+            sharing = code.select(patient, int(Sharing.TOGETHER), int(Sharing.AWAKE))
+        code.either(
+            code.value(threads) > 1,
+            lambda: code.call_void(
+                self._service(Context.spread.offset), self._context, task, self._arguments, threads, sharing
+            ),
+            lambda: code.call_void(task, self._arguments, 0, 1),
+        )
+
+    def _timed(self, kernel: Kernel, number: int) -> None:
+        code, signature = self.code, self._source.signature
+        start = self._now()
+        self._calls(kernel)
+        totals = code.field(self._io, 8 * (len(signature.inputs) + len(signature.outputs)), None)
+        total = code.at(totals, number, DType.I64)
+        code.store(self._now() - start + code.load(total, DType.I64), total)
+
+    def _now(self) -> Value:
+        code, clock = self.code, self.code.stack(DType.I64, 2, 8)
+        code.call("clock_gettime", WORD, code.constant(time.CLOCK_MONOTONIC, DType.I32), clock)
+        return code.load(clock, DType.I64) * 10**9 + code.load(code.at(clock, 8), DType.I64)
+
+    def _argument(self, argument: Argument) -> Value:
+        code = self.code
+        match argument:
+            case Buffer(role="scratch"):
+                return code.at(self._arena, self._bins[self._source.arena.bin_of[argument]])
+            case Buffer(role="constant"):
+                return code.load(code.at(self._weights, 8 * self._places[argument]), None)
+            case Buffer(position=position):
+                return code.load(code.at(self._io, 8 * position), None)
+            case Symbol():
+                return code.value(self._index(argument.dim))
+            case Fault():
+                return code.constant(self._places[argument] + 1)
+        return self._context
+
+    def _index(self, dim: Dim) -> Index:
+        return index_of(
+            self.code, dim, lambda s: self._counters[s] if s in self._counters else self._sizes(s)
+        )
+
+    def _is_true(self, condition: Buffer) -> Value:
+        return self.code.load(self._argument(condition), DType.U8).differs(0)
+
+    def _service(self, offset: int) -> Value:
+        return self.code.load(self.code.at(self._context, offset), None)
+
+    def _leave_if_failed(self) -> None:
+        code = self.code
+        with code.when(code.load(code.at(self._context, Context.status.offset), DType.I64).differs(0)):
+            code.leave()
+
+
+def _write_run(module: Module) -> Writer:
+    code = Writer(module, WORD)
+    context, *others = (code.parameter(POINTER) for _ in range(5))
+    mode = code.float_mode()
+    code.store(mode, code.at(context, Context.mode.offset))
+    code.flush_denormals()
+    code.call_void(code.address_of("steps"), context, *others)
+    code.set_float_mode(mode)
+    code.leave(code.cast(code.load(code.at(context, Context.status.offset), DType.I64), DType.I32))
+    return code
+
+
+def _offsets(code: Writer, bins: Sequence[Dim], sizes: Callable[[Symbol], Index]) -> list[Index]:
+    """Where each bin starts, and then where the last one ends."""
+    offsets: list[Index] = [0]
+    for size in bins:
+        offsets.append(offsets[-1] + index_of(code, size, sizes))
+    return offsets

@@ -1,0 +1,116 @@
+"""The calling convention of generated CPU code, and the records that it shares with Python.
+
+A program exports three functions. It has no mutable globals and no undefined symbols.
+
+    int32 run(Context *, void **weights, char *arena, void **io, int64 *dims)
+    int64 arena_bytes(int64 *dims)
+    int32 match(int64 **shapes, void **io, int64 *dims, int64 *extents)
+
+`io` has the inputs and then the outputs, and `dims` the values of the signature's symbols. `run` returns 0,
+`CANCELLED`, or a number from 1 up that picks an entry of the program's faults. `match` says whether the
+signature accepts inputs of the right ranks, and if so sets `dims` and the outputs' extents, one after another.
+
+Inside a program each kernel is `void task(void **arguments, int64 thread, int64 threads)`.
+"""
+
+import ctypes
+import enum
+from ctypes import c_int64, c_void_p, py_object
+
+CANCELLED = -1
+#: An arena starts at a multiple of this.
+ARENA_ALIGNMENT = 256
+MAX_THREADS = 256
+#: Words that different threads write lie this far apart. Processors fetch cache lines in pairs.
+LINE = 128
+
+
+class Sharing(enum.IntEnum):
+    """How the threads of a task depend on one another."""
+
+    #: They never meet, so the caller may do the part of a worker that is late.
+    APART = 0
+    #: They meet at barriers, and the task is too short to wait for a worker that sleeps.
+    AWAKE = 1
+    TOGETHER = 2
+
+
+class Context(ctypes.Structure):
+    """The state of one call. `status` starts at 0. `spread` and `barrier` are used only by threaded programs."""
+
+    _fields_ = (
+        ("status", c_int64),
+        # What a failed check found and expected.
+        ("value", c_int64),
+        ("low", c_int64),
+        ("high", c_int64),
+        # The caller's floating-point mode, which `run` saves.
+        ("mode", c_int64),
+        # void poll(Context *) may set the status to CANCELLED. Only the calling thread uses it.
+        ("poll", c_void_p),
+        # void spread(Context *, task, void **arguments, int64 threads, Sharing) runs on at most that many.
+        ("spread", c_void_p),
+        # void barrier(Context *, int64 threads) returns when all have come, or the call is cancelled.
+        ("barrier", c_void_p),
+        # The rest is for those three.
+        ("team", c_void_p),
+        ("python_thread", c_void_p),
+        ("polled_at", c_int64),
+    )
+
+
+class Worker(ctypes.Structure):
+    """A worker's mailbox. It sleeps by taking `lock`, which is always held."""
+
+    _fields_ = (
+        ("state", c_int64),
+        ("asleep", c_int64),
+        ("lock", c_void_p),
+        ("task", c_void_p),
+        ("arguments", c_void_p),
+        ("thread", c_int64),
+        ("threads", c_int64),
+        ("_padding", ctypes.c_char * (LINE - 56)),
+    )
+
+
+class Team(ctypes.Structure):
+    """All zeros is a team with no workers yet. `arrivals` counts the threads that have come to barriers."""
+
+    _fields_ = (
+        ("busy", c_int64),
+        ("size", c_int64),
+        ("_before", ctypes.c_char * (LINE - 16)),
+        ("arrivals", c_int64),
+        ("_after", ctypes.c_char * (LINE - 8)),
+        ("workers", Worker * (MAX_THREADS - 1)),
+    )
+
+
+class PortRecord(ctypes.Structure):
+    _fields_ = (("name", py_object), ("dtype", py_object), ("rank", c_int64))
+
+
+class Variant(ctypes.Structure):
+    """What the entry from Python needs to know of a program."""
+
+    _fields_ = (
+        ("run", c_void_p),
+        ("arena_bytes", c_void_p),
+        ("match", c_void_p),
+        ("weights", c_void_p),
+        ("ports", c_void_p),
+        ("inputs", c_int64),
+        ("outputs", c_int64),
+        ("symbols", c_int64),
+        ("extents", c_int64),
+        ("spread", c_void_p),
+        ("barrier", c_void_p),
+        ("team", c_void_p),
+        # A list of the bytearrays that no call is using.
+        ("arenas", py_object),
+        # Called with the bytes of a context that failed, to raise the error.
+        ("fail", py_object),
+        ("dict_type", py_object),
+        ("array_type", py_object),
+    )

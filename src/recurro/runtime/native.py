@@ -1,0 +1,163 @@
+"""Runs a program of generated CPU code from Python."""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from recurro.errors import out_of_range
+from recurro.ir.dims import Symbol, evaluate
+from recurro.ir.dtype import Array
+from recurro.ir.signature import Signature
+from recurro.runtime import abi
+from recurro.runtime.loader import Library
+from recurro.runtime.threads import Team
+
+_METH_FASTCALL = 0x80
+#: Places in NumPy's table of C functions, which is part of its ABI.
+_NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182}
+
+
+@dataclass(frozen=True)
+class NativeProgram:
+    """Object code that follows `abi`. `faults` names what each of its checks looks at."""
+
+    code: bytes
+    weights: tuple[Array, ...]
+    faults: tuple[str, ...]
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("code", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+class Entry:
+    """The way from Python into any program: two builtin functions that read a `Variant` record."""
+
+    def __init__(self, code: bytes) -> None:
+        capsule = sys.modules["numpy._core._multiarray_umath"]._ARRAY_API
+        table = _python("PyCapsule_GetPointer", ctypes.POINTER(ctypes.c_void_p))(
+            ctypes.py_object(capsule), None
+        )
+        imports = {name: table[place] for name, place in _NUMPY_FUNCTIONS.items()}
+        library = Library(code, ("try_run", "run"), imports)
+        self._methods = {
+            n: _MethodDef(n.encode(), library[n], _METH_FASTCALL, None) for n in ("try_run", "run")
+        }
+        # A builtin function reads its definition even as it is freed, which may be as the interpreter ends.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, self._methods)))
+
+    def bind(self, name: str, variant: abi.Variant, *needed: object) -> Callable[..., Any]:
+        """The function keeps `variant` and `needed` alive."""
+        owner = ctypes.py_object((ctypes.addressof(variant), variant, needed))
+        new = _python("PyCFunction_NewEx", ctypes.py_object)
+        function: Callable[..., Any] = new(ctypes.byref(self._methods[name]), owner, None)
+        return function
+
+
+class NativeExecutable:
+    """`arenas` is a list that variants may share. `timed` makes the same program with a last output, in which
+    it counts the nanoseconds of each of its `steps`."""
+
+    def __init__(
+        self,
+        signature: Signature,
+        program: NativeProgram,
+        entry: Entry,
+        team: Team | None,
+        arenas: list[bytearray],
+        timed: Callable[[], NativeProgram],
+        steps: int,
+    ) -> None:
+        self.signature = signature
+        self._load = functools.partial(_load, signature, entry, team, arenas)
+        self.try_run, self._run = self._load(program)
+        self._timed, self._steps = timed, steps
+
+    def run(
+        self, inputs: Sequence[Any], sizes: Mapping[Symbol, int], out: Sequence[Any], stream: int | None
+    ) -> list[Any]:
+        outputs = self._outputs(sizes, out)
+        self._run(self._dims(sizes), *inputs, *outputs)
+        return outputs
+
+    def profile(self, inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[float]:
+        """A loop or a branch gets none of the time of the steps inside it."""
+        outputs = self._outputs(sizes, [None] * len(self.signature.outputs))
+        nanoseconds = np.zeros(self._steps, np.int64)
+        self._run_timed(self._dims(sizes), *inputs, *outputs, nanoseconds)
+        return [int(count) * 1e-9 for count in nanoseconds]
+
+    def synchronize(self) -> None:
+        """Nothing is left in flight."""
+
+    @functools.cached_property
+    def _run_timed(self) -> Callable[..., Any]:
+        return self._load(self._timed(), imports={})[1]
+
+    def _dims(self, sizes: Mapping[Symbol, int]) -> Array:
+        return np.array([sizes[symbol] for symbol in self.signature.symbols], np.int64)
+
+    def _outputs(self, sizes: Mapping[Symbol, int], out: Sequence[Any]) -> list[Any]:
+        return [
+            np.empty([evaluate(dim, sizes) for dim in port.shape], port.dtype.numpy)
+            if given is None
+            else given
+            for port, given in zip(self.signature.outputs, out, strict=True)
+        ]
+
+
+def _load(
+    signature: Signature,
+    entry: Entry,
+    team: Team | None,
+    arenas: list[bytearray],
+    program: NativeProgram,
+    imports: Mapping[str, int] | None = None,
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    library = Library(program.code, ("run", "arena_bytes", "match"), imports)
+    weights = np.array([array.ctypes.data for array in program.weights], np.uintp)
+    records = [
+        (sys.intern(p.name), p.dtype.numpy, len(p.shape)) for p in (*signature.inputs, *signature.outputs)
+    ]
+    ports = (abi.PortRecord * len(records))(*records)
+    variant = abi.Variant(
+        run=library["run"],
+        arena_bytes=library["arena_bytes"],
+        match=library["match"],
+        weights=weights.ctypes.data,
+        ports=ctypes.addressof(ports),
+        inputs=len(signature.inputs),
+        outputs=len(signature.outputs),
+        symbols=len(signature.symbols),
+        extents=sum(len(port.shape) for port in signature.outputs),
+        arenas=arenas,
+        fail=functools.partial(_fail, program.faults),
+        dict_type=dict,
+        array_type=np.ndarray,
+    )
+    if team is not None:
+        variant.spread, variant.barrier, variant.team = team.spread, team.barrier, team.address
+    needed = (library, program.weights, weights, ports)
+    return entry.bind("try_run", variant, needed), entry.bind("run", variant, needed)
+
+
+def _fail(faults: Sequence[str], context: bytes) -> None:
+    fault = abi.Context.from_buffer_copy(context)
+    raise out_of_range(faults[fault.status - 1], fault.value, fault.low, fault.high)
+
+
+def _python(name: str, result: Any) -> Any:
+    """A function of Python's C API. It is looked up anew, since others set the shared one's types."""
+    function = ctypes.pythonapi[name]
+    function.restype = result
+    return function
