@@ -8,7 +8,7 @@ A program exports three functions. It has no mutable globals and no undefined sy
 
 `io` has the inputs and then the outputs, and `dims` the values of the signature's symbols. `run` returns 0,
 `CANCELLED`, or a number from 1 up that picks an entry of the program's faults. `match` says whether the
-signature accepts inputs of the right ranks, and if so sets `dims` and the outputs' extents, one after another.
+signature accepts inputs of the right ranks, and if so sets `dims` and all the outputs' extents.
 
 Inside a program each kernel is `void task(void **arguments, int64 thread, int64 threads)`.
 """
@@ -36,7 +36,7 @@ class Sharing(enum.IntEnum):
 
 
 class Context(ctypes.Structure):
-    """The state of one call. `status` starts at 0. `spread` and `barrier` are used only by threaded programs."""
+    """The state of one call. `status` starts at 0. Only threaded programs use `spread` and `barrier`."""
 
     _fields_ = (
         ("status", c_int64),

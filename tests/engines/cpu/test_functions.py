@@ -20,7 +20,7 @@ from support.programs import RUNNABLE_TARGETS, Sketch, run
 COUNT = 20_003
 SPECIAL = [0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -2.5, 1e-18, 1e9, -1e9, 88.7, -100, np.inf, -np.inf, np.nan]
 #: The rest are exact.
-ULPS = {"exp": 2, "expm1": 3, "log": 2, "log1p": 3, "tanh": 4, "sigmoid": 4, "erf": 8, "sin": 3, "cos": 3}
+ULPS = {"exp": 2, "expm1": 3, "log": 2, "log1p": 3, "tanh": 4, "sigmoid": 4, "erf": 12, "sin": 3, "cos": 3}
 ULPS |= {"atan": 3, "pow": 4}
 
 

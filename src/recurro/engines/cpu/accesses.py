@@ -1,4 +1,4 @@
-"""Writes the indexes, loads and stores of a vector of points, in the cheapest form that their strides allow."""
+"""Writes the indexes, loads and stores of a vector of points, as cheaply as their strides allow."""
 
 from __future__ import annotations
 

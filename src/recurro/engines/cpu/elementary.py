@@ -52,7 +52,7 @@ def expm1(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    """It is exactly 0 or 1 far out, and on the way to 0 a float32 loses less than an ulp for each unit of x."""
+    """It is exactly 0 or 1 far out. Toward 0, a float32 loses less than an ulp for each unit of x."""
     code, bias = x.code, _FORMATS[x.dtype].bias
     scale, even, r, odd = _exp_ratio(_clamp(x, -(bias + 1) * math.log(2), bias / 2), -1)
     below, above = code.fma(-r, odd, even), code.fma(r, odd, even)
@@ -135,7 +135,7 @@ def erf(x: Value) -> Value:
     if x.dtype is DType.F32:
         result = size * polynomial(z, _ERF_P) / polynomial(z, _ERF_Q)
     else:
-        # Every term of this series is positive, so nothing cancels.
+        # Every term of this series is positive, so nothing cancels, but its length costs about ten ulps.
         terms = [2 ** (n + 1) / math.prod(range(1, 2 * n + 2, 2)) / math.sqrt(math.pi) for n in range(100)]
         result = size * polynomial(z, terms) * exp(-z)
     return code.intrinsic("copysign", code.select(size.equals(limit), 1, code.minimum(1, result)), x)

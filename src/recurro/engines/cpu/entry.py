@@ -96,7 +96,8 @@ def _answer(code: Writer) -> Writer:
     result = code.call("PyDict_New", POINTER)
     _raise_if(_is_null(result))
     with _ports(variant, inputs, inputs + outputs) as (n, name, _, _):
-        with code.when(code.call("PyDict_SetItem", WORD, result, name, code.load(_slot(held, n), None)) < 0):
+        status = code.call("PyDict_SetItem", WORD, result, name, code.load(_slot(held, n), None))
+        with code.when(status < 0):
             code.call_void("Py_DecRef", result)
             code.leave(_null(code))
     code.leave(result)

@@ -37,7 +37,7 @@ class Frame:
         self.code, self.target = Writer(module), module.target
         #: The engine's limit.
         self.max_threads = max_threads
-        #: This thread's number, and how many run the kernel. They are 0 and 1 unless `spread` finds it worth more.
+        #: This thread's number, and how many run the kernel: 0 and 1 unless `spread` finds it worth more.
         self.thread: Index = 0
         self.threads: Index = 1
 

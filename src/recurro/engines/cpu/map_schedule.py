@@ -1,4 +1,4 @@
-"""Chooses how a map is run: which axes merge, which is the vector, how far it unrolls, and which is shared out."""
+"""Chooses how a map is run: which axes merge, which is the vector, and which the threads share out."""
 
 import math
 from collections.abc import Iterator

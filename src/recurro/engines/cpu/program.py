@@ -43,7 +43,7 @@ class _Call:
 
 
 class ProgramEmitter:
-    """Making one writes the kernels. `text` then gives the module, and the tables that go with it are here."""
+    """Making one writes the kernels. `text` then gives the module, whose tables are here."""
 
     def __init__(
         self, program: Program, signature: Signature, target: Target, weights: Weights, max_threads: int
@@ -117,7 +117,7 @@ class ProgramEmitter:
 
 
 class _StepsEmitter:
-    """Writes the function that calls the kernels. It takes `run`'s parameters, and leaves at the first fault."""
+    """Writes the function that calls the kernels. It has `run`'s parameters, and leaves at a fault."""
 
     def __init__(self, source: ProgramEmitter, module: Module, timed: bool) -> None:
         self._source, self.code = source, Writer(module)

@@ -82,7 +82,7 @@ class ScalarEmitter:
                     self.accesses.store(rounded, point.slots[store.slot], rounded.dtype, store.unit, point)
 
     def hoist(self, scalars: Iterable[Scalar], points: Sequence[Point], unbound: Collection[Symbol]) -> None:
-        """Works out now the folds that depend on none of the `unbound` axes, so that loops over those need not.
+        """Works out now the folds that depend on none of the `unbound` axes, ahead of the loops over those.
 
         The writer does this by itself for everything else.
         """

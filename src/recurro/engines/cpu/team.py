@@ -112,7 +112,8 @@ def _hire(team: Value, wanted: Value) -> Value:
     """Starts workers until there are `wanted`, or the system refuses one. Returns how many there are."""
     code, size = team.code, _at(team, Team.size)
     with code.loop(code.load(size, DType.I64), wanted) as each:
-        with code.when(code.load(size, DType.I64).equals(each.index)):
+        none_refused = code.load(size, DType.I64).equals(each.index)
+        with code.when(none_refused):
             worker, lock = _worker(team, each.index), code.call("PyThread_allocate_lock", POINTER)
             with code.when(lock.differs(code.constant(0, None))):
                 _take(lock)

@@ -574,7 +574,7 @@ class Writer:
 
     @contextmanager
     def when(self, condition: Value, carried: Sequence[Value] = ()) -> Iterator[list[Value]]:
-        """Runs the body if `condition` holds. It may change the items of the list, which starts as `carried`."""
+        """Runs the body if `condition` holds. It may change the list, which starts as `carried`."""
         values = list(carried)
         if condition.number == 1:
             yield values
