@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from recurro.ir.dims import Dim, Shape, product, total
+from recurro.ir.dims import MAX_SIZE, Dim, Shape, product, total
 from recurro.ir.dtype import Array, DType
 from recurro.lower.offsets import Index, ravel, reindex
-from recurro.lower.scalar import Buffer, Load, Number, Scalar, choose
+from recurro.lower.scalar import Buffer, Load, Number, Position, Scalar, choose
 from recurro.ops import primitives as p
 from recurro.ops.primitives.pointwise import widened
 from recurro.ops.primitives.sources import without_repeats
@@ -96,9 +96,22 @@ def constant(array: Array) -> View:
     dtype, stored = DType.of(array.dtype), without_repeats(array)
     if stored.size == 1:
         return filled(array.shape, widened(stored).item(), dtype)
+    if dtype is DType.I64 and (progression := _progression(stored)) is not None:
+        return View(dtype, array.shape, lambda i: Position(progression(i)))
     order = sorted((n for n in range(array.ndim) if stored.shape[n] > 1), key=lambda n: -array.strides[n])
     data = np.moveaxis(stored, order, range(len(order))).ravel()
     return Region.dense(Buffer(dtype, data.size, "constant", data=data), array.shape, order).view
+
+
+def _progression(array: Array) -> Callable[[Index], Dim] | None:
+    """The rule of integers that rise evenly along every axis. A gather by them is then a plain view."""
+    if not 0 <= array.min() <= array.max() <= MAX_SIZE:
+        return None
+    differences = [np.diff(array, axis=n).ravel() for n in range(array.ndim)]
+    if any(np.any(gaps != gaps[:1]) for gaps in differences):
+        return None
+    first, steps = int(array.flat[0]), [int(gaps[0]) if gaps.size else 0 for gaps in differences]
+    return lambda i: first + total(n * step for n, step in zip(i, steps, strict=True))
 
 
 def broadcast(x: View, shape: Shape) -> View:

@@ -1,0 +1,79 @@
+"""Packs a product's weights in the order in which its tiles read them."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from recurro.engines.cpu.schedule_tiles import Tiling
+from recurro.ir.dims import Dim, Symbol, minimum, symbols_of
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import Contraction, Map, Product, Store, sums_of
+from recurro.lower.offsets import points, ravel
+from recurro.lower.scalar import Buffer, Choose, Convert, Rewriter, choose, extent, new_axis, walk
+from recurro.lower.views import number
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Weights as [batch][panel][the product's axes][vector][sum][lane], which `packing` stores.
+
+    `start` is the offset of a panel, in terms of the kernel's batch axes and `panel`.
+    """
+
+    packing: Map
+    panel: Symbol
+    start: Dim
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.packing.stores[0].buffer
+
+
+def _first_unit(vector: Dim, units: Dim, lanes: int) -> Dim:
+    """Where a vector begins. One that would pass a known end moves back; else the last one is masked."""
+    return minimum(
+        vector * lanes, max(units - lanes, 0) if isinstance(units, int) else (units - 1) // lanes * lanes
+    )
+
+
+def _sum_dtype(kernel: Contraction, term: Product) -> DType:
+    return next(x.dtype for x in sums_of(kernel.scalars) if x.number in term.weights)
+
+
+def panels_of(kernel: Contraction, term: Product, tiling: Tiling) -> Panels:
+    units, dtype = extent(kernel.unit), _sum_dtype(kernel, term)
+    batch = [axis for axis in kernel.batch if any(axis in x.symbols for x in term.weights.values())]
+    panel, vector = new_axis("panel", tiling.panels(units)), new_axis("vector", tiling.width)
+    lane = new_axis("lane", min(units, tiling.lanes) if isinstance(units, int) else tiling.lanes)
+    outer = (*batch, panel, *term.axes, vector)
+    columns = len(term.weights) * tiling.lanes
+    offset = ravel([axis.dim for axis in outer], [extent(axis) for axis in outer]) * columns + lane.dim
+    buffer = Buffer(dtype, points(outer) * columns)
+
+    unit = _first_unit(panel.dim * tiling.width + vector.dim, units, tiling.lanes) + lane.dim
+    inside = [] if isinstance(units, int) else [units - 1 - unit]
+    stores = []
+    cases = _cases(batch, term, [axis for axis in (*outer, lane) if extent(axis) == 1])
+    for case in cases:
+        rewrite = Rewriter({**case, kernel.unit: Rewriter(case).index(unit)})
+        for column, weight in enumerate(map(rewrite, term.weights.values())):
+            value = weight if weight.dtype is dtype else Convert(weight, dtype)
+            value = choose(map(rewrite.index, inside), value, number(0, dtype))
+            stores.append(Store(buffer, rewrite.index(offset) + column * tiling.lanes, value))
+    packing = Map(
+        tuple(axis for axis in (*outer, lane) if axis not in cases[0]), tuple(stores), kernel.sources
+    )
+    return Panels(packing, panel, Rewriter(dict.fromkeys((*term.axes, vector, lane), 0)).index(offset))
+
+
+def _cases(batch: Sequence[Symbol], term: Product, trivial: Sequence[Symbol]) -> list[Mapping[Symbol, Dim]]:
+    """Values for the axes that are not looped over: those of extent 1, and any that only selects a weight."""
+    conditions = (c for x in walk(term.weights.values()) if isinstance(x, Choose) for c in x.conditions)
+    selecting = {symbols_of(condition) for condition in conditions}
+    sizes = {
+        a: n for a in batch if frozenset([a]) in selecting and isinstance(n := extent(a), int) and n <= 16
+    }
+    sizes |= dict.fromkeys(trivial, 1)
+    return [
+        dict(zip(sizes, values, strict=True)) for values in itertools.product(*map(range, sizes.values()))
+    ]

@@ -1,0 +1,179 @@
+"""Chooses the register tile and the loop order of a contraction, from its sizes and the machine."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from recurro.engines.cpu.target import Target
+from recurro.ir.dims import Dim, bounds, ceil_divide
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import Contraction, Product, sums_of
+from recurro.lower.offsets import nominal, points
+from recurro.lower.scalar import Apply, extent, walk
+
+#: The FMAs that must be in flight to keep a core busy: two units, with a latency of four cycles.
+_IN_FLIGHT = 8
+#: Each row of a tile may need a pointer of its own, and x86-64 has 16 registers for those.
+_MAX_HEIGHT = 8
+#: An epilogue with more instructions than this over the whole tile is written once, as a loop over its rows.
+_MAX_EPILOGUE = 260
+_CHEAP = frozenset(
+    {"add", "sub", "mul", "min", "max", "neg", "abs", "select", "lt", "le", "eq", "div", "sqrt"}
+)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A tile holds every sum for `height` rows and `width` vectors of units. Those units make a panel.
+
+    Where the units or the rows do not divide evenly, the last vector or tile overlaps the one before it. That
+    is harmless, since a kernel loads nothing that it stores, and it needs neither masks nor a second body.
+    """
+
+    lanes: int
+    height: int
+    width: int
+    #: Lesser heights for the last rows, the tallest first.
+    shorter: tuple[int, ...]
+    #: How many tiles of rows use a panel before the next panel is read.
+    block: int
+    #: Whether the epilogue takes the sums from the registers, and not row by row from the stack.
+    direct: bool
+    #: What threads share out.
+    split: Literal["batch", "rows", "panels"]
+    #: How many vectors go through the epilogue side by side.
+    interleaved: int
+    registers: int
+    #: Estimates of one core's time: for all the products, and for all the work at one row and unit.
+    product_cycles: float
+    cycles_per_point: float
+
+    def chains(self, active: int, held: int, depth: int) -> int:
+        """How many partial sums to keep for each of `active` vectors, so that few still hide the latency."""
+        chains = 1
+        while (
+            active * chains < _IN_FLIGHT
+            and depth >= 8 * chains
+            and held + active * (2 * chains - 1) + 3 <= self.registers
+        ):
+            chains *= 2
+        return chains
+
+    def panels(self, units: Dim) -> Dim:
+        return ceil_divide(units, self.width * self.lanes)
+
+    def __str__(self) -> str:
+        return f"tiles of {self.height} rows by {self.width} vectors of {self.lanes}"
+
+
+def choose_tiling(kernel: Contraction, target: Target, likely_rows: int | None = None) -> Tiling:
+    """`likely_rows` stands in for a number of rows that is known only at run time, and may be small."""
+    sums, rows, units = len(sums_of(kernel.scalars)), points(kernel.rows), extent(kernel.unit)
+    lanes = min(target.lanes(x.dtype) for x in sums_of(kernel.scalars))
+    if isinstance(units, int):
+        lanes = min(lanes, 1 << (units - 1).bit_length())
+    vectors = max(1, -(-nominal(units) // lanes))
+    count = rows if isinstance(rows, int) else min(likely_rows or 240, bounds(rows)[1])
+    epilogue = _epilogue_size(kernel)
+
+    def cycles(height: int, width: int) -> float:
+        tiles = -(-count // height)
+        tall = count - tiles * (height - 1) if _evens_out(rows, height) else tiles
+        runs = ((tall, height), (tiles - tall, height - 1))
+        return -(-vectors // width) * sum(
+            n * _tile_cycles(kernel, target, lanes, h, width, tiles) for n, h in runs if n
+        )
+
+    shapes = [
+        (height, width)
+        for height in range(1, min(_MAX_HEIGHT, count) + 1)
+        for width in range(1, min(vectors, target.registers) + 1)
+        if _registers(kernel, sums, height, width) <= target.registers
+        and (not isinstance(rows, int) or height == -(-rows // -(-rows // height)))
+    ]
+    height, width = min(shapes or [(1, 1)], key=lambda shape: cycles(*shape))
+
+    shorter: tuple[int, ...] = (height - 1,) * _evens_out(rows, height)
+    if likely_rows and not isinstance(rows, int):
+        shorter = tuple(sorted({math.ceil(height * n / 3) for n in (1, 2)} - {height}, reverse=True))
+    tiles, batch = -(-count // height), nominal(points(kernel.batch))
+    choices: dict[Literal["batch", "rows", "panels"], int] = {
+        "batch": batch,
+        "rows": tiles,
+        "panels": -(-vectors // width),
+    }
+    return Tiling(
+        lanes=lanes,
+        height=height,
+        width=width,
+        shorter=shorter,
+        block=_block(kernel, target, height),
+        direct=height == 1 or height * width * epilogue <= _MAX_EPILOGUE,
+        split=max(choices, key=lambda name: min(choices[name], 32)),
+        interleaved=max(1, target.registers // 4 // sums),
+        registers=target.registers,
+        product_cycles=batch * cycles(height, width),
+        cycles_per_point=(cycles(height, width) / (count * vectors) + epilogue / 2) / lanes,
+    )
+
+
+def weight_bytes(kernel: Contraction) -> int:
+    """Of one member of the batch."""
+    size = max(x.dtype.itemsize for x in sums_of(kernel.scalars))
+    return (
+        size
+        * nominal(extent(kernel.unit))
+        * sum(_depth(term) * len(term.weights) for term in kernel.products)
+    )
+
+
+def _depth(term: Product) -> int:
+    return nominal(points(term.axes))
+
+
+def _evens_out(rows: Dim, height: int) -> bool:
+    """Whether overlapping tiles would waste enough to pay for a second height."""
+    return isinstance(rows, int) and -rows % height > 0.03 * rows
+
+
+def _registers(kernel: Contraction, sums: int, height: int, width: int) -> int:
+    """The sums, and either all the weights of a step with one operand, or all operands with one weight."""
+    columns = width * max(len(term.weights) for term in kernel.products)
+    return height * width * sums + min(height, columns) + 1
+
+
+def _tile_cycles(
+    kernel: Contraction, target: Target, lanes: int, height: int, width: int, tiles: int
+) -> float:
+    """Two FMAs and two loads a cycle, and weights at the speed of the cache that they come from."""
+    vector_bytes, total = lanes * DType.F32.itemsize, 12.0
+    panel = width * vector_bytes * sum(_depth(term) * len(term.weights) for term in kernel.products)
+    in_l1 = weight_bytes(kernel) < target.l1_bytes if tiles == 1 else panel <= target.l1_bytes // 2
+    for term in kernel.products:
+        columns = width * len(term.weights)
+        fmas, loads = height * columns, height + columns
+        fetch = 0 if in_l1 else columns * vector_bytes / (16 + target.vector_bytes / 4)
+        limits = (fmas / 2, loads / 2, fetch)
+        # No limit is ever met exactly, so among tiles that tie, the one with the most slack wins.
+        step = (
+            max(limits)
+            + 0.15 * (sum(limits) - max(limits))
+            + 0.1 * max(0, _IN_FLIGHT + 2 - fmas) * (tiles > 1)
+        )
+        total += 4 + step * _depth(term)
+    return total
+
+
+def _block(kernel: Contraction, target: Target, height: int) -> int:
+    """If all weights stay in L1, rows are finished one tile at a time. Else a block's operands stay in L2."""
+    if weight_bytes(kernel) <= target.l1_bytes // 2:
+        return 1
+    row_bytes = sum(term.operand.dtype.itemsize * nominal(extent(term.axes[-1])) for term in kernel.products)
+    return min(max(target.l2_bytes // 4 // (height * row_bytes), 8), 64)
+
+
+def _epilogue_size(kernel: Contraction) -> int:
+    """Roughly, the instructions for one vector."""
+    scalars = walk(store.value for store in kernel.stores)
+    costly = sum(isinstance(x, Apply) and x.function not in _CHEAP for x in scalars)
+    return len(scalars) + len(kernel.stores) + 16 * costly
