@@ -49,6 +49,11 @@ def test_a_short_time_transform_agrees_with_onnx_runtime(case, device):
     case.check(device)
 
 
+def test_a_last_bin_whose_real_part_cancels_still_has_a_phase(device):
+    real, imaginary = Case("DFT", exactly(np.ones((1, 20, 1))), onesided=1).run(device)["y0"][0, -1]
+    assert real == 0 and 0 < abs(imaginary) < 1e-12
+
+
 @refusals(
     (Case("DFT", fed(1, 4, 3)), "last axis"),
     (Case("DFT", fed(1, 4, 2), onesided=1), "last axis"),

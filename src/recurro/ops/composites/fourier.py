@@ -122,9 +122,9 @@ def _times(x: Tensor, factors: Array) -> Tensor:
 
 
 def _roots(powers: Array, n: int) -> Array:
-    """exp(2 pi i * powers / n), with exact zeros on the axes."""
-    roots = np.exp(2j * np.pi * (powers % n) / n)
-    return np.asarray(np.where(4 * powers % n == 0, roots.round(), roots))
+    """exp(2 pi i * powers / n). The sine of pi is left at its 1e-16: vocoders take a phase as the arctangent
+    of imaginary / real, and would get 0 / 0 in the last bin whenever its real part cancels."""
+    return np.asarray(np.exp(2j * np.pi * (powers % n) / n))
 
 
 def _pairs(numbers: Array) -> Array:
