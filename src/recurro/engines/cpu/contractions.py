@@ -1,4 +1,4 @@
-"""Writes the loops that take a contraction's tile over its batch, rows and panels, and the tile's epilogue."""
+"""Writes the loops that take a contraction's tile over its batch, rows and panels, and its epilogue."""
 
 from __future__ import annotations
 
@@ -52,8 +52,8 @@ class ContractionWriter:
     def write(
         self, batch: Sequence[Symbol], *, shared: bool, polls: bool = False, backwards: Value | None = None
     ) -> None:
-        """Loops over `batch`; the frame binds the kernel's other batch axes. If `shared`, this thread does only
-        its part. Where `backwards` holds it takes the panels in reverse, to meet those still in the cache."""
+        """Loops over `batch`; the frame binds the kernel's other batch axes. If `shared`, this thread does
+        only its part. Where `backwards` holds it takes the panels in reverse, to meet those still cached."""
         code, tiling, rows = self._code, self._tiling, points(self._kernel.rows)
 
         def part(name: str, count: Dim) -> tuple[Index, Index, bool]:

@@ -53,7 +53,7 @@ def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> Rec
     step, cycles = (likely + 1) * per_row, (rows + 1) * steps * groups * per_row
     threads = max(1, min(threads, bounds(cycles)[1] // CYCLES_PER_THREAD))
 
-    # Blocks need no barrier, but each reads all the weights, which pays if they stay cached or serve many rows.
+    # Blocks need no barrier, but each reads all the weights: these must stay cached, or serve many rows.
     least = 1 if 4 * weights <= target.l2_bytes * 3 // 4 else 12
     by_blocks = min(threads, groups * max(1, likely // least))
     by_units = min(threads, int(step / len(kernel.stages) / _CYCLES_PER_BARRIER))

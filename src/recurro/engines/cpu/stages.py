@@ -117,7 +117,10 @@ class _Rewrite:
             merged = forwarded([*opening, *step, *closing], [store.buffer for store in kernel.stores])
             opening, step, closing, carries = [], [x for x in merged if isinstance(x, Part)], [], ()
         return Phases(
-            *map(tuple, (opening, ahead, step, closing)),
+            tuple(opening),
+            tuple(ahead),
+            tuple(step),
+            tuple(closing),
             (*self._slots.values(), *self._sums),
             carries,
             self._first_row,
@@ -149,7 +152,7 @@ class _Rewrite:
         return Contraction(_longer(self._kernel.group), _longer(self._row), stage.unit, products, stores)
 
     def _gains_apart(self, whole: Contraction) -> bool:
-        """Whether tiles of one sum each, with the gates in a pass of their own, beat tiles of all the sums."""
+        """Whether tiles of one sum, with the gates in a pass of their own, beat tiles of all the sums."""
         if len(sums_of(whole.scalars)) == 1 or bounds(extent(self._row))[1] < 4:
             return False
         parts = [part for part, _ in self._bundles(whole, whole.products, timed=False)]
@@ -198,11 +201,7 @@ class _Rewrite:
             gate = new_axis("gate", len(numbers))
             most = self._schedule.most_chunk_rows if timed else self._schedule.most_rows
             buffer = Buffer(dtype, most * len(numbers) * extent(unit))
-
-            def offset(step: Dim, which: Dim, gates: Dim = extent(gate)) -> Dim:
-                index = (step, _position(self._row), which, _position(unit))
-                return ravel(index, (1, extent(self._row), gates, extent(unit)))
-
+            offset = functools.partial(self._sum_offset, gate, unit)
             terms = [Product(t.axes, at_step(t.operand), {0: _selected(gate, t, numbers)}) for t in feeding]
             store = Store(
                 buffer, offset(_position(self._step) * timed, _position(gate)), Sum(0, number(0, dtype))
@@ -212,6 +211,10 @@ class _Rewrite:
             )
             now = (time.dim - self._first_time.dim) * timed
             yield part, {n: Load(buffer, offset(now, which)) for which, n in enumerate(numbers)}
+
+    def _sum_offset(self, gate: Symbol, unit: Symbol, step: Dim, which: Dim) -> Dim:
+        index = (step, _position(self._row), which, _position(unit))
+        return ravel(index, (1, extent(self._row), extent(gate), extent(unit)))
 
 
 def _selected(gate: Symbol, term: Product, numbers: Sequence[int]) -> Scalar:
