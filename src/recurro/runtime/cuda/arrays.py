@@ -56,13 +56,27 @@ class DeviceArray:
         if stream in self._streams:
             self._streams.sort(key=lambda other: other != stream)
 
+    def assign(self, source: "Array | DeviceArray", stream: int | None) -> None:
+        """Copies a row-major array of the same dtype and shape into this one."""
+        stream = stream or LEGACY_STREAM
+        self.use_on(stream)
+        with self.device.current():
+            if isinstance(source, DeviceArray):
+                source.use_on(stream)
+                self.device.copy(self.address, source.address, self.nbytes, stream)
+            else:
+                self.device.upload(self.address, np.ascontiguousarray(source), stream)
+        self.written_on(stream)
+
     def to_host(self, stream: int | None = None) -> Array:
         """Waits for the elements, and returns a copy."""
         stream = stream or self._streams[0]
         array = np.empty(self.shape, self.dtype)
         with self.device.current():
             if self.device.is_capturing(stream):
-                raise InputError("a GPU array that sets a size cannot be read while a graph is being captured")
+                raise InputError(
+                    "a GPU array that sets a size cannot be read while a graph is being captured"
+                )
             self.use_on(stream)
             self.device.download(array, self.address, stream)
             self.device.wait(stream)
@@ -121,6 +135,16 @@ def device_array(given: Any, stream: int | None, writable: bool = False) -> Devi
         gather = _gather_kernel(device, len(view.shape), view.dtype.itemsize)
         device.launch(gather, -(-count // _GATHER_THREADS), arguments, stream)
     copy._owner = capsule
+    return copy
+
+
+def copy_to_gpu(source: Array | DeviceArray, index: int, stream: int | None) -> DeviceArray:
+    device, stream = open_device(index), stream or LEGACY_STREAM
+    with device.current():
+        if device.is_capturing(stream):
+            raise InputError("a call that has to copy one of its arrays cannot be captured in a graph")
+        copy = DeviceArray.empty(device, DType.of(source.dtype), source.shape, stream)
+    copy.assign(source, stream)
     return copy
 
 

@@ -58,7 +58,9 @@ class Blas:
         if status := getattr(self._library, f"cublasLt{name}")(*arguments):
             raise DeviceError(f"cublasLt{name} failed with status {status}")
 
-    def multiply(self, problem: Problem, addresses: tuple[int, int, int], workspace: int, stream: int) -> None:
+    def multiply(
+        self, problem: Problem, addresses: tuple[int, int, int], workspace: int, stream: int
+    ) -> None:
         """`addresses` are those of the operand, the weights and the result."""
         prepared = self._prepared(problem)
         operand, weights, result = map(c_void_p, addresses)
@@ -105,5 +107,7 @@ class _Prepared:
         self._blas.call(f"{kind}Create", byref(handle), *arguments)
         weakref.finalize(self, self._blas.call, f"{kind}Destroy", handle).atexit = False
         for number, value in attributes.items():
-            self._blas.call(f"{kind}SetAttribute", handle, number, byref(value), c_size_t(ctypes.sizeof(value)))
+            self._blas.call(
+                f"{kind}SetAttribute", handle, number, byref(value), c_size_t(ctypes.sizeof(value))
+            )
         return handle

@@ -160,6 +160,10 @@ class Device:
         if array.nbytes:
             _call(driver.cuMemcpyDtoHAsync, array.ctypes.data, address, array.nbytes, stream)
 
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        if size:
+            _call(driver.cuMemcpyDtoDAsync, target, source, size, stream)
+
     def create_stream(self) -> Owned:
         stream = _call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
         return Owned(self, int(stream), driver.cuStreamDestroy)
@@ -172,7 +176,9 @@ class Device:
 
     def mark(self, stream: int, timed: bool = False) -> Owned:
         """An event that passes when the work now queued on `stream` is done."""
-        flags = driver.CUevent_flags.CU_EVENT_DEFAULT if timed else driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        flags = (
+            driver.CUevent_flags.CU_EVENT_DEFAULT if timed else driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        )
         event = Owned(self, _call(driver.cuEventCreate, flags), driver.cuEventDestroy)
         _call(driver.cuEventRecord, event.handle, stream)
         return event
@@ -206,12 +212,16 @@ class Device:
         return lambda onto: _call(driver.cuGraphLaunch, ready.handle, onto)
 
     def _attribute(self, name: str) -> int:
-        return int(_call(driver.cuDeviceGetAttribute, _Attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], self._handle))
+        return int(
+            _call(driver.cuDeviceGetAttribute, _Attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], self._handle)
+        )
 
     def _describe(self) -> Target:
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         if major < 8:
-            raise DeviceError(f"recurro needs compute capability 8.0 or later, and the GPU has {major}.{minor}")
+            raise DeviceError(
+                f"recurro needs compute capability 8.0 or later, and the GPU has {major}.{minor}"
+            )
         capability, shared = 10 * major + minor, self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         clusters = self._count_clusters(capability, shared) if self._attribute("CLUSTER_LAUNCH") else ()
         return Target(capability, self._attribute("MULTIPROCESSOR_COUNT"), shared, clusters)
@@ -223,7 +233,9 @@ class Device:
         counts = []
         for size in _CLUSTER_SIZES:
             function = Function(module, "empty", Geometry(256, shared, size))
-            status, count = driver.cuOccupancyMaxActiveClusters(function.handle, function.configuration(size, 0))
+            status, count = driver.cuOccupancyMaxActiveClusters(
+                function.handle, function.configuration(size, 0)
+            )
             if status == driver.CUresult.CUDA_SUCCESS and count:
                 counts.append((size, count))
         return tuple(counts)

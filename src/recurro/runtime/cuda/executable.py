@@ -116,7 +116,9 @@ class CudaExecutable:
         resident = [array for array in arrays if isinstance(array, DeviceArray)]
         for array in resident:
             if array.device is not device:
-                raise InputError(f"expected arrays on cuda:{device.index}, got one on cuda:{array.device.index}")
+                raise InputError(
+                    f"expected arrays on cuda:{device.index}, got one on cuda:{array.device.index}"
+                )
             array.use_on(stream)
         waits = not stays_on_gpu or not all(isinstance(array, DeviceArray) for array in outputs)
         faults = self._take_faults() if waits else self._late_faults
@@ -148,7 +150,9 @@ class CudaExecutable:
             self._keep_until_done(resident, stream)
         return outputs
 
-    def _replay(self, inputs: Sequence[Array], sizes: Mapping[Symbol, int], out: Sequence[Any]) -> list[Any] | None:
+    def _replay(
+        self, inputs: Sequence[Array], sizes: Mapping[Symbol, int], out: Sequence[Any]
+    ) -> list[Any] | None:
         """Runs the call as a graph, unless its sizes are new or it does not suit one."""
         with self._lock:
             idle = next((entry for entry in self._idle_replays if entry[0] == sizes), None)
@@ -197,7 +201,9 @@ class CudaExecutable:
 
     def _new_output(self, layout: Layout, stream: int, on_gpu: bool) -> DeviceArray | Array:
         dtype, shape = layout
-        return DeviceArray.empty(self._device, dtype, shape, stream) if on_gpu else np.empty(shape, dtype.numpy)
+        return (
+            DeviceArray.empty(self._device, dtype, shape, stream) if on_gpu else np.empty(shape, dtype.numpy)
+        )
 
     def _take_faults(self) -> FaultRecord:
         """A record for one call that waits, so that its fault is not raised in another thread."""
@@ -217,7 +223,9 @@ class CudaExecutable:
         ports = (*self.signature.inputs, *self.signature.outputs)
         for port, array in zip(ports, (*inputs, *out), strict=True):
             if not isinstance(array, DeviceArray):
-                raise InputError(f"{port.name!r}: a captured call needs a GPU array for every input and in out=")
+                raise InputError(
+                    f"{port.name!r}: a captured call needs a GPU array for every input and in out="
+                )
 
 
 def _layouts(ports: Sequence[Port], sizes: Mapping[Symbol, int]) -> list[Layout]:

@@ -19,7 +19,12 @@ def compile_cubin(source: str, capability: int) -> bytes:
     except RuntimeError as error:
         raise DeviceError("device 'cuda' needs NVRTC: pip install 'recurro[cuda]'") from error
     try:
-        options = [f"-arch=sm_{capability}".encode(), b"-I" + bytes(INCLUDE), b"-std=c++20", b"-default-device"]
+        options = [
+            f"-arch=sm_{capability}".encode(),
+            b"-I" + bytes(INCLUDE),
+            b"-std=c++20",
+            b"-default-device",
+        ]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])

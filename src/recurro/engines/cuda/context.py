@@ -1,0 +1,51 @@
+"""What all the kernels of one program are generated with."""
+
+from dataclasses import dataclass, field
+
+from recurro.ir.dims import Dim, bounds, evaluate, symbols_of
+from recurro.ir.dtype import DType
+from recurro.lower.scalar import Choose, Convert, Load, Number, Scalar
+from recurro.runtime.cuda.plan import Target
+
+HALVES = (DType.F16, DType.BF16)
+#: A size that is not known is scheduled for as if it were this.
+_TYPICAL_SIZE = 64
+
+
+@dataclass(frozen=True)
+class Context:
+    """`precision` is that of the operands of float32 products, or None for the model's own."""
+
+    target: Target
+    precision: str | None = None
+    #: The number of each thing whose range is checked.
+    checks: dict[str, int] = field(default_factory=dict)
+
+    def multiplied_as(self, factors: list[Scalar], dtype: DType) -> DType:
+        """The type in which to hold the factors of a product that sums in `dtype`."""
+        if dtype is not DType.F32:
+            return dtype
+        asked = {"fp32": DType.F32, "fp16": DType.F16, "bf16": DType.BF16}.get(self.precision or "")
+        return asked or _common(factors, dtype)
+
+
+def typical(dim: Dim) -> int:
+    sizes = {s: min(max(_TYPICAL_SIZE, s.low), bounds(s.dim)[1]) for s in symbols_of(dim)}
+    return max(evaluate(dim, sizes), 1)
+
+
+def _common(scalars: list[Scalar], otherwise: DType) -> DType:
+    """The 16-bit type that holds all their values exactly, if there is one."""
+    found = {_storage(x) for x in scalars if not (isinstance(x, Number) and x.value == 0)}
+    return found.pop() if len(found) == 1 and found <= set(HALVES) else otherwise
+
+
+def _storage(scalar: Scalar) -> DType:
+    match scalar:
+        case Load(buffer):
+            return buffer.dtype
+        case Convert(operand, dtype):
+            return _storage(operand) if dtype is DType.F32 else dtype
+        case Choose(_, inside, outside):
+            return _common([inside, outside], scalar.dtype)
+    return scalar.dtype

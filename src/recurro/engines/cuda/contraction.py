@@ -1,0 +1,73 @@
+"""Sends each contraction one of three ways: to cuBLASLt, to a tiled kernel, or if it is small, to a map."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from recurro.engines.cuda.context import Context, typical
+from recurro.engines.cuda.jobs import Job
+from recurro.engines.cuda.library import library_jobs, suits_library
+from recurro.engines.cuda.maps import generate_map
+from recurro.engines.cuda.packing import converted, count, flat, pack, zero
+from recurro.engines.cuda.tiles import choose_tiling, generate_tiles
+from recurro.ir.dims import Symbol
+from recurro.lower.kernels import Contraction, Map, Product, sums_of
+from recurro.lower.precompute import is_constant
+from recurro.lower.scalar import Apply, Fold, Load, Rewriter, Scalar, Sum, choose
+
+#: Up to this many results, a warp for each keeps more of the GPU busy than tiles would.
+_FEW_RESULTS = 16384
+#: A tile wastes most of its work on fewer rows, or on a shallower product, than this.
+_THIN = 4
+
+
+def needed(products: Iterable[Product], scalars: Iterable[Scalar]) -> tuple[Product, ...]:
+    """The products, less what adds nothing to a sum among `scalars`."""
+    numbers = {total.number for total in sums_of(scalars)}
+    pruned = (replace(p, weights={n: w for n, w in p.weights.items() if n in numbers}) for p in products)
+    return tuple(product for product in pruned if product.weights and count(product.axes) != 0)
+
+
+def contraction_jobs(kernel: Contraction, context: Context) -> list[Job]:
+    kernel = replace(kernel, products=needed(kernel.products, kernel.scalars))
+    if suits_library(kernel, context):
+        return library_jobs(kernel, context)
+    results = typical(count((*kernel.batch, *kernel.rows, kernel.unit)))
+    depth = sum(typical(count(product.axes)) for product in kernel.products)
+    is_small = results <= _FEW_RESULTS or min(typical(count(kernel.rows)), depth) <= _THIN
+    products = tuple(_packed(kernel, product, is_small, context) for product in kernel.products)
+    kernel = replace(kernel, products=products)
+    if is_small:
+        return [generate_map(_as_folds(kernel), context)]
+    return [generate_tiles(kernel, choose_tiling(kernel, context.target), context)]
+
+
+def _packed(kernel: Contraction, product: Product, depth_last: bool, context: Context) -> Product:
+    """Constant weights are laid out along the axis that neighbouring threads take. Others stay where they are."""
+    order = (kernel.unit, *product.axes) if depth_last else (*product.axes, kernel.unit)
+
+    def packed(weight: Scalar) -> Scalar:
+        axes: Sequence[Symbol] = [axis for axis in (*kernel.batch, *order) if axis in weight.symbols]
+        if not axes or not is_constant([weight], axes):
+            return weight
+        dtype = replace(context, precision=None).multiplied_as([weight], weight.dtype)
+        return Load(pack(axes, {flat(axes): weight}, dtype, count(axes), context)[0], flat(axes))
+
+    return replace(product, weights={number: packed(weight) for number, weight in product.weights.items()})
+
+
+def _as_folds(kernel: Contraction) -> Map:
+    dtypes = {total.number: total.dtype for total in sums_of(kernel.scalars)}
+
+    def unfolded(scalar: Scalar) -> Scalar:
+        if not isinstance(scalar, Sum):
+            return scalar
+        result, dtype = scalar.start, dtypes[scalar.number]
+        for product in kernel.products:
+            if (weight := product.weights.get(scalar.number)) is not None:
+                operand = choose(product.valid, converted(product.operand, dtype), zero(dtype))
+                term = Apply("mul", (operand, converted(weight, dtype)))
+                result = Apply("add", (result, Fold("add", product.axes, term)))
+        return result
+
+    rewrite = Rewriter(replace=unfolded)
+    return Map((*kernel.batch, *kernel.rows, kernel.unit), tuple(s.rewritten(rewrite) for s in kernel.stores))

@@ -1,0 +1,48 @@
+"""Joins the lowering, the planner and the runtime."""
+
+import hashlib
+import weakref
+
+import numpy as np
+
+from recurro.engines.cuda.context import Context
+from recurro.engines.cuda.planner import make_plan
+from recurro.engines.engine import Compiled
+from recurro.errors import UnsupportedError
+from recurro.ir.dtype import Array
+from recurro.ir.graph import Graph
+from recurro.ir.signature import Signature
+from recurro.lower.program import lower
+from recurro.runtime.cuda.device import Owned, open_device
+from recurro.runtime.cuda.executable import CudaExecutable
+
+_PRECISIONS = (None, "fp32", "tf32", "fp16", "bf16")
+
+
+class CudaEngine:
+    """`precision` is that of the factors in large float32 products and in recurrences. Sums stay float32."""
+
+    name = "cuda"
+
+    def __init__(self, index: int = 0, precision: str | None = None) -> None:
+        if precision not in _PRECISIONS:
+            raise UnsupportedError(f"the cuda engine has no precision {precision!r}")
+        self._device, self._precision = open_device(index), precision
+        self._uploaded: weakref.WeakValueDictionary[bytes, Owned] = weakref.WeakValueDictionary()
+
+    def compile(self, graph: Graph, signature: Signature) -> Compiled:
+        plan, kernels = make_plan(lower(graph, signature), Context(self._device.target, self._precision))
+        with self._device.current():
+            constants = [self._upload(np.ascontiguousarray(constant)) for constant in plan.constants]
+        executable = CudaExecutable(self._device, signature, plan, constants)
+        return Compiled(executable, kernels, "\n".join(plan.sources.values()))
+
+    def _upload(self, constant: Array) -> Owned:
+        """Variants that pack a weight in the same way share it."""
+        digest = hashlib.sha256(constant.reshape(-1).view(np.uint8).data).digest()
+        if (memory := self._uploaded.get(digest)) is None:
+            memory, stream = self._device.reserve(constant.nbytes), self._device.own_stream.handle
+            self._device.upload(memory.handle, constant, stream)
+            self._device.wait(stream)
+            self._uploaded[digest] = memory
+        return memory

@@ -1,0 +1,171 @@
+"""Turns a contraction into products of plain matrices for cuBLASLt, with maps before and after as needed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from recurro.engines.cuda.context import HALVES, Context, typical
+from recurro.engines.cuda.jobs import Job, LibraryProduct, Strided
+from recurro.engines.cuda.maps import generate_map
+from recurro.engines.cuda.packing import count, flat, pack, position, zero
+from recurro.ir.dims import Dim, Symbol, ceil_divide, provably_nonnegative, stride_of, symbols_of
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import Contraction, Map, Product, sums_of
+from recurro.lower.scalar import Apply, Buffer, Load, Number, Rewriter, Scalar, Sum, choose, extent
+
+#: Below this many multiply-adds, a generated kernel with its epilogue fused is as quick.
+_LARGE = 1 << 24
+#: The library's fastest kernels need rows that start at multiples of 16 bytes.
+_ROW_ALIGNMENT = 8
+#: The library counts rows and matrices in 32 bits, and some of its kernels take a matrix for each block along z.
+_MAX_BATCH = 65535
+
+
+def pitch_for(columns: Dim) -> Dim:
+    return ceil_divide(columns, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+
+
+def stride_along(offset: Dim, axes: Sequence[Symbol]) -> Dim | None:
+    """How `offset` grows with the flat number of a point of `axes`, or None if it is not in proportion."""
+    moving = [axis for axis in axes if extent(axis) != 1]
+    stride = stride_of(offset, moving[-1]) if moving else 0
+    if (
+        stride is None
+        or symbols_of(stride) & set(axes)
+        or symbols_of(offset - stride * flat(moving)) & set(moving)
+    ):
+        return None
+    return stride
+
+
+def suits_library(kernel: Contraction, context: Context) -> bool:
+    """Large products of floats do. Copying an operand into a plain matrix pays only on tensor cores."""
+    sums = sums_of(kernel.scalars)
+    if len({total.dtype for total in sums}) != 1 or not sums[0].dtype.is_float:
+        return False
+    if not provably_nonnegative(_MAX_BATCH - count(kernel.batch)):
+        return False
+    points = typical(count((*kernel.batch, *kernel.rows, kernel.unit)))
+    for product in kernel.products:
+        dtype = _factor_type(product, sums[0].dtype, context)
+        if not provably_nonnegative(count(product.axes) - 1):
+            return False
+        on_tensor_cores = dtype in HALVES or context.precision == "tf32"
+        if not on_tensor_cores and _plain_operand(kernel, product, dtype) is None:
+            return False
+    return points * sum(typical(count(p.axes)) * len(p.weights) for p in kernel.products) >= _LARGE
+
+
+def library_jobs(kernel: Contraction, context: Context) -> list[Job]:
+    """The columns of a product are its units, with the sums of each side by side."""
+    jobs: list[Job] = []
+    results: dict[int, list[Scalar]] = {}
+    sum_type = sums_of(kernel.scalars)[0].dtype
+    for product in kernel.products:
+        dtype, columns = _factor_type(product, sum_type, context), extent(kernel.unit) * len(product.weights)
+        operand = _plain_operand(kernel, product, dtype)
+        if operand is None:
+            value = choose(product.valid, product.operand, zero(product.operand.dtype))
+            operand = _copied(kernel, kernel.rows, product, [value], dtype, jobs, context)
+        weights = _copied(
+            kernel, [kernel.unit], product, list(product.weights.values()), dtype, jobs, context
+        )
+        result = _stored_directly(kernel, dtype)
+        if result is None:
+            pitch = pitch_for(columns)
+            buffer = Buffer(sum_type, count((*kernel.batch, *kernel.rows)) * pitch)
+            result = Strided(buffer, 0, pitch, count(kernel.rows) * pitch)
+            first = flat((*kernel.batch, *kernel.rows)) * pitch + position(kernel.unit) * len(product.weights)
+            for n, number in enumerate(product.weights):
+                results.setdefault(number, []).append(Load(buffer, first + n))
+        sizes = (count(kernel.batch), count(kernel.rows), columns, count(product.axes))
+        jobs.append(
+            LibraryProduct(
+                *sizes, operand, weights, result, context.precision == "tf32" and dtype is DType.F32
+            )
+        )
+    return [*jobs, generate_map(_epilogue(kernel, results), context)] if results else jobs
+
+
+def _factor_type(product: Product, sum_type: DType, context: Context) -> DType:
+    return context.multiplied_as(list(product.scalars), sum_type)
+
+
+def _matrices(kernel: Contraction, buffer: Buffer, start: Dim, columns: Dim) -> Strided | None:
+    """The matrices whose rows, of `columns` elements, begin at `start`."""
+    row_stride = stride_along(start, kernel.rows) if count(kernel.rows) != 1 else pitch_for(columns)
+    batch_stride = stride_along(start, kernel.batch)
+    if row_stride is None or batch_stride is None:
+        return None
+    axes = {*kernel.batch, *kernel.rows, kernel.unit}
+    if axes & (symbols_of(row_stride) | symbols_of(batch_stride)):
+        return None
+    if not provably_nonnegative(row_stride - columns) or not provably_nonnegative(batch_stride):
+        return None
+    return Strided(buffer, Rewriter(dict.fromkeys(axes, 0)).index(start), row_stride, batch_stride)
+
+
+def _plain_operand(kernel: Contraction, product: Product, dtype: DType) -> Strided | None:
+    load = product.operand
+    if product.valid or not isinstance(load, Load) or load.buffer.dtype is not dtype:
+        return None
+    if stride_along(load.offset, product.axes) != 1:
+        return None
+    start = Rewriter(dict.fromkeys(product.axes, 0)).index(load.offset)
+    matrices = _matrices(kernel, load.buffer, start, count(product.axes))
+    if matrices is None or (dtype in HALVES and matrices.row_stride % _ROW_ALIGNMENT != 0):
+        return None
+    return matrices
+
+
+def _copied(
+    kernel: Contraction,
+    rows: Sequence[Symbol],
+    product: Product,
+    values: Sequence[Scalar],
+    dtype: DType,
+    jobs: list[Job],
+    context: Context,
+) -> Strided:
+    """Matrices that have, for each point of `rows`, a row of each of `values`."""
+    batch = kernel.batch if any(x.symbols & set(kernel.batch) for x in values) else ()
+    pitch = pitch_for(count(product.axes))
+    first = flat((*batch, *rows)) * len(values)
+    placed = {(first + n) * pitch + flat(product.axes): value for n, value in enumerate(values)}
+    size = count(rows) * len(values) * pitch
+    buffer, filling = pack((*batch, *rows, *product.axes), placed, dtype, count(batch) * size, context)
+    jobs += filling
+    return Strided(buffer, 0, pitch, size if batch else 0)
+
+
+def _stored_directly(kernel: Contraction, factor_type: DType) -> Strided | None:
+    """Where the library can put its result, if the kernel only stores its sums as they are."""
+    (product, *others), first = kernel.products, kernel.stores[0]
+    if others or len(kernel.stores) != len(product.weights):
+        return None
+    for n, (store, number) in enumerate(zip(kernel.stores, product.weights, strict=True)):
+        total = store.value
+        is_bare = isinstance(total, Sum) and isinstance(total.start, Number) and total.start.value == 0
+        if not (is_bare and isinstance(total, Sum) and total.number == number) or store.indices:
+            return None
+        if store.buffer is not first.buffer or store.offset - first.offset != n:
+            return None
+    if first.buffer.dtype not in (factor_type, factor_type.computed_as):
+        return None
+    if stride_of(first.offset, kernel.unit) != len(kernel.stores):
+        return None
+    start = Rewriter({kernel.unit: 0}).index(first.offset)
+    return _matrices(kernel, first.buffer, start, extent(kernel.unit) * len(kernel.stores))
+
+
+def _epilogue(kernel: Contraction, results: dict[int, list[Scalar]]) -> Map:
+    def added_up(scalar: Scalar) -> Scalar:
+        if not isinstance(scalar, Sum):
+            return scalar
+        total = scalar.start
+        for result in results.get(scalar.number, ()):
+            total = Apply("add", (total, result))
+        return total
+
+    rewrite = Rewriter(replace=added_up)
+    return Map((*kernel.batch, *kernel.rows, kernel.unit), tuple(s.rewritten(rewrite) for s in kernel.stores))

@@ -1,0 +1,49 @@
+"""Lays weights out as a kernel wants them: now if they are constant, and otherwise at every call."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from recurro.engines.cuda.context import Context
+from recurro.engines.cuda.jobs import Job
+from recurro.engines.cuda.maps import generate_map
+from recurro.ir.dims import Dim, Symbol, product
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import Map, Store
+from recurro.lower.precompute import precompute
+from recurro.lower.scalar import Buffer, Convert, Number, Scalar, extent
+
+
+def zero(dtype: DType) -> Scalar:
+    return Number(0.0 if dtype.is_float else 0, dtype)
+
+
+def converted(scalar: Scalar, dtype: DType) -> Scalar:
+    return scalar if scalar.dtype is dtype else Convert(scalar, dtype)
+
+
+def count(axes: Iterable[Symbol]) -> Dim:
+    return product(map(extent, axes))
+
+
+def position(axis: Symbol) -> Dim:
+    """An axis of extent 1 never occurs in an index."""
+    return 0 if extent(axis) == 1 else axis.dim
+
+
+def flat(axes: Iterable[Symbol]) -> Dim:
+    """The number of a point of `axes`, counted in row-major order."""
+    offset: Dim = 0
+    for axis in axes:
+        offset = offset * extent(axis) + position(axis)
+    return offset
+
+
+def pack(
+    axes: Sequence[Symbol], values: Mapping[Dim, Scalar], dtype: DType, size: Dim, context: Context
+) -> tuple[Buffer, list[Job]]:
+    """A buffer that has each of `values` at its offset, at every point of `axes`, and the jobs that fill it."""
+    buffer = Buffer(dtype, size)
+    stores = tuple(Store(buffer, offset, converted(x, dtype.computed_as)) for offset, x in values.items())
+    kernel = Map(tuple(axes), stores)
+    if (data := precompute(kernel)) is not None:
+        return Buffer(dtype, size, "constant", data=data), []
+    return buffer, [generate_map(kernel, context)]

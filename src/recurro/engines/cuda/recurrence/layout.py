@@ -1,0 +1,59 @@
+"""Lays out the memory of one block of a recurrence."""
+
+from recurro.engines.cuda.recurrence.schedule import WARP, WORD_BYTES, Schedule
+from recurro.engines.cuda.recurrence.slots import Image, Slots, width_of
+from recurro.lower.kernels import Product, Stage
+
+#: Two barriers of 8 bytes, for even and odd steps.
+BARRIER_PAIR_BYTES = 16
+
+
+class Layout:
+    """Offsets in bytes. Images count from the start of their own memory, which is the start of shared memory
+    unless they spill. An image lies as [copy][tile]."""
+
+    def __init__(self, slots: Slots, schedule: Schedule) -> None:
+        self._end = 0
+        self.images: dict[Image, int] = {
+            image: self._take(copies * schedule.tiles * schedule.image_bytes(image))
+            for image, copies in slots.images.items()
+        }
+        self.image_bytes = self._end
+        if schedule.spills:
+            self._end = 0
+        stages = slots.kernel.stages
+        #: As [stage][tile].
+        self.barriers = self.waste = 0
+        if schedule.exchange == "cluster":
+            self.barriers = self._take(len(stages) * schedule.tiles * BARRIER_PAIR_BYTES)
+            #: Where threads with no unit send, so that a finished exchange means that every warp has got that far.
+            self.waste = self._take(WARP * WORD_BYTES)
+        #: For each tile and pass.
+        self.partial_bytes = {stage: _partial_bytes(stage, schedule) for stage in stages}
+        self.partials = {
+            stage: self._take(schedule.tiles * schedule.passes(width_of(stage.unit)) * size)
+            for stage, size in self.partial_bytes.items()
+        }
+        self.weights: dict[Product, int] = {}
+        products = [(stage, product) for stage in stages for product in stage.products]
+        for (stage, product), residence in zip(products, schedule.residence, strict=False):
+            words = (
+                schedule.passes(width_of(stage.unit))
+                * residence.shared
+                * schedule.words(len(product.weights))
+            )
+            self.weights[product] = self._take(words * schedule.threads * WORD_BYTES)
+        self.shared_bytes = self._end
+
+    def _take(self, size: int) -> int:
+        self._end += size
+        return self._end - size
+
+
+def summed(stage: Stage) -> list[int]:
+    """The numbers of the sums that the stage's products add to."""
+    return list(dict.fromkeys(number for product in stage.products for number in product.weights))
+
+
+def _partial_bytes(stage: Stage, schedule: Schedule) -> int:
+    return (schedule.parts - 1) * schedule.workers * len(summed(stage)) * schedule.cells * 4

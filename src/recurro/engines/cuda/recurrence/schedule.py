@@ -1,0 +1,95 @@
+"""How a recurrence is spread over the GPU.
+
+A team of blocks takes one group and a few tiles of rows through every step, and splits the units among its
+threads. A stage with more units than the team serves at once takes several passes.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from recurro.engines.cuda.recurrence.slots import Image
+from recurro.ir.dtype import DType
+
+WARP = 32
+WORD_BYTES = 16
+#: The depth of one round of a product on tensor cores.
+MMA_DEPTH = 32
+#: A stage of more passes is a loop, and what would have been in its registers is in local memory.
+UNROLLED_PASSES = 8
+
+Exchange = Literal["block", "cluster", "grid"]
+
+
+class Residence(NamedTuple):
+    """How many rounds of each pass have their weights in registers and in shared memory. The rest are in L2."""
+
+    registers: int
+    shared: int
+
+
+@dataclass(frozen=True)
+class Schedule:
+    #: Through what the team's blocks pass the state: nothing, each other's shared memory, or L2.
+    exchange: Exchange
+    blocks: int
+    #: The threads of a block that hold units.
+    workers: int
+    #: The neighbouring threads that serve one unit. They split the depth of products, and then the rows.
+    lanes: int
+    #: The rows of a tile. While one tile's state is on its way, the team works on the next.
+    rows: int
+    tiles: int = 1
+    #: With a 16-bit type, products are done on tensor cores, and `parts` warps split their depth.
+    half: DType | None = None
+    parts: int = 1
+    #: Whether the images are too large for shared memory, and are in global memory.
+    spills: bool = False
+    #: For each product, in the order of the stages.
+    residence: tuple[Residence, ...] = ()
+
+    @cached_property
+    def threads(self) -> int:
+        return self.workers * self.parts
+
+    @cached_property
+    def units(self) -> int:
+        """Those of one block in one pass."""
+        return self.workers // self.lanes
+
+    @cached_property
+    def cells(self) -> int:
+        """The rows of a tile that one thread holds."""
+        return max(self.rows // self.lanes, 1)
+
+    @cached_property
+    def sharers(self) -> int:
+        """The threads that hold the same unit and row."""
+        return max(self.lanes // self.rows, 1)
+
+    def passes(self, width: int) -> int:
+        return -(-width // (self.blocks * self.units))
+
+    def depth(self, dtype: DType) -> int:
+        """How much of a row one round of a product covers."""
+        return MMA_DEPTH if dtype is self.half else self.lanes * WORD_BYTES // dtype.itemsize
+
+    def rounds(self, operand: Image) -> int:
+        return -(-operand.slot.width // (self.depth(operand.dtype) * self.parts))
+
+    def words(self, gates: int) -> int:
+        """The weights that a thread needs for one round."""
+        return gates + gates % 2 if self.half and self.cells > 1 else gates
+
+    def pitch(self, image: Image) -> int:
+        """The elements of one row of an image. Those past the slot's width are zero."""
+        return self.rounds(image) * self.parts * self.depth(image.dtype)
+
+    def image_bytes(self, image: Image) -> int:
+        return self.rows * self.pitch(image) * image.dtype.itemsize
+
+    def __str__(self) -> str:
+        team = {"block": "", "cluster": " in a cluster", "grid": " that meet in L2"}[self.exchange]
+        blocks = f"{self.blocks} blocks{team}" if self.blocks > 1 else "a block"
+        cores = f", {self.half} on tensor cores" if self.half else ""
+        return f"{blocks} of {self.threads} threads for every {self.rows * self.tiles} rows{cores}"

@@ -1,0 +1,123 @@
+"""Chooses the schedule of a recurrence: the one that a model of the GPU expects to finish first."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from recurro.engines.cuda.context import typical
+from recurro.engines.cuda.packing import position
+from recurro.engines.cuda.recurrence.costs import Costs
+from recurro.engines.cuda.recurrence.layout import Layout
+from recurro.engines.cuda.recurrence.schedule import (
+    UNROLLED_PASSES,
+    WARP,
+    WORD_BYTES,
+    Exchange,
+    Residence,
+    Schedule,
+)
+from recurro.engines.cuda.recurrence.slots import Slots, width_of, writes_to
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import Recurrence
+from recurro.lower.scalar import extent
+from recurro.runtime.cuda.plan import Target
+
+_ROWS = (1, 2, 4, 8)
+_TILES = (1, 2, 3, 4)
+_THREAD_LIMITS = (256, 512)
+_MMA_LANES = 4
+_REGISTERS_PER_QUARTER, _REGISTERS_PER_THREAD = 16384, 255
+
+
+def choose_schedule(kernel: Recurrence, half: DType | None, rows: int, target: Target) -> Schedule:
+    return ranked_schedules(kernel, half, rows, target)[0][1]
+
+
+def ranked_schedules(
+    kernel: Recurrence, half: DType | None, rows: int, target: Target
+) -> list[tuple[float, Schedule]]:
+    """Every schedule that fits, after its expected cycles for that many rows. There is always one."""
+    has_products = any(stage.products for stage in kernel.stages)
+    for slots in (Slots(kernel, dtype) for dtype in dict.fromkeys((half if has_products else None, None))):
+        costs = Costs(slots, target)
+        fitted = [s for shape in _shapes(slots, rows, target) if (s := _fitted(shape, slots, costs, target))]
+        if fitted:
+            steps = typical(extent(kernel.time))
+            return sorted(((costs.cycles(s, steps, rows), s) for s in fitted), key=lambda pair: pair[0])
+    spilling = _fitted(
+        Schedule("block", 1, max(_THREAD_LIMITS), lanes=1, rows=1, spills=True), slots, costs, target
+    )
+    assert spilling is not None
+    return [(math.inf, spilling)]
+
+
+def _shapes(slots: Slots, batch: int, target: Target) -> Iterator[Schedule]:
+    """Schedules, before their weights are given a place."""
+    stages = [stage for stage in slots.kernel.stages if stage not in slots.replicated]
+    widths = {width_of(stage.unit) for stage in stages} or {1}
+    if slots.half:
+        splits = [(_MMA_LANES, parts) for parts in (1, 2, 4, 8)]
+    else:
+        splits = [(lanes, 1) for lanes in (1, 2, 4, 8, 16, 32)]
+    seen = set()
+    for width, (lanes, parts), limit in itertools.product(widths, splits, _THREAD_LIMITS):
+        warps = -(-width * lanes // WARP)
+        for exchange, blocks in _teams(slots, warps, target):
+            each = -(-warps // blocks)
+            passes = -(-each * WARP * parts // limit)
+            workers = min(-(-each // passes), limit // parts // WARP) * WARP
+            if (exchange, blocks, workers, lanes, parts) in seen or (blocks - 1) * each >= warps:
+                continue
+            seen.add((exchange, blocks, workers, lanes, parts))
+            for rows, tiles in itertools.product(_ROWS, _TILES if exchange != "block" else (1,)):
+                if rows < 2 * batch and rows <= 2 * lanes and (tiles == 1 or 4 <= rows < batch / (tiles - 1)):
+                    yield Schedule(exchange, blocks, workers, lanes, rows, tiles, slots.half, parts)
+
+
+def _teams(slots: Slots, warps: int, target: Target) -> Iterator[tuple[Exchange, int]]:
+    yield "block", 1
+    if not any(sent for stage, sent in slots.sent.items() if stage not in slots.replicated):
+        yield "block", -(-warps // 4)
+        return
+    for size, _ in target.clusters:
+        yield "cluster", size
+    if _can_meet_in_l2(slots):
+        for teams in (1, 2, 3, 4, 6, 8, 16):
+            each = -(-warps // max(target.processors // teams, 1))
+            yield "grid", -(-warps // each)
+
+
+def _can_meet_in_l2(slots: Slots) -> bool:
+    """A mailbox needs a value that the data never has, and is collected all at once."""
+    for image in slots.images:
+        writes = writes_to(slots.kernel, image.slot)
+        writers = {stage for stage, _ in writes}
+        if writers <= slots.replicated:
+            continue
+        is_whole = sum(width_of(stage.unit) for stage, _ in writes) == image.slot.width
+        is_shifted = all(isinstance(write.unit - position(stage.unit), int) for stage, write in writes)
+        if len(writers) > 1 or not (is_whole and is_shifted) or image.dtype.computed_as is not DType.F32:
+            return False
+    return True
+
+
+def _fitted(shape: Schedule, slots: Slots, costs: Costs, target: Target) -> Schedule | None:
+    """Weights fill the registers that the rest of the kernel leaves, and then the shared memory."""
+    room = target.shared_bytes - Layout(slots, shape).shared_bytes
+    if room < 0:
+        return None
+    warps_per_quarter = -(-shape.threads // (4 * WARP))
+    limit = min(_REGISTERS_PER_QUARTER // (warps_per_quarter * WARP) // 8 * 8, _REGISTERS_PER_THREAD)
+    free_registers = max(limit - costs.registers(shape), 0) // 4
+    free_shared = room // (shape.threads * WORD_BYTES)
+    residence = []
+    for stage in slots.kernel.stages:
+        passes = shape.passes(width_of(stage.unit))
+        for product in stage.products:
+            words, rounds = passes * shape.words(len(product.weights)), shape.rounds(slots.operands[product])
+            held = min(free_registers // words, rounds) if passes <= UNROLLED_PASSES else 0
+            shared = min(free_shared // words, rounds - held)
+            free_registers, free_shared = free_registers - held * words, free_shared - shared * words
+            residence.append(Residence(held, shared))
+    return replace(shape, residence=tuple(residence))

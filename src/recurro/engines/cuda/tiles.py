@@ -1,0 +1,137 @@
+"""The tiled kernel of a contraction, which reads its operands by their index maps and fuses its epilogue."""
+
+from dataclasses import dataclass, replace
+
+from recurro.engines.cuda.context import Context, typical
+from recurro.engines.cuda.jobs import Generated
+from recurro.engines.cuda.packing import converted, count
+from recurro.engines.cuda.scalars import Scalars
+from recurro.engines.cuda.writer import Code, index_type, type_name
+from recurro.ir.dims import ceil_divide
+from recurro.lower.kernels import Contraction, Product, sums_of
+from recurro.lower.scalar import extent
+from recurro.runtime.cuda.plan import Geometry, Target
+
+#: `SIDE` of tiles.cuh: a block is this many threads across and down, and takes this much depth at a time.
+_SIDE = 16
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The rows and units that one thread sums."""
+
+    rows: int
+    units: int
+
+
+def choose_tiling(kernel: Contraction, target: Target) -> Tiling:
+    """The largest tile that is not mostly padding, and that leaves enough blocks to fill the GPU."""
+    batch, rows, units = (typical(count(axes)) for axes in (kernel.batch, kernel.rows, [kernel.unit]))
+    gates = len(sums_of(kernel.scalars))
+    for tiling in (
+        Tiling(8, 4),
+        Tiling(4, 4),
+        Tiling(8, 2),
+        Tiling(4, 2),
+        Tiling(4, 1),
+        Tiling(2, 2),
+        Tiling(2, 1),
+    ):
+        down, across = -(-rows // (_SIDE * tiling.rows)), -(-units // (_SIDE * tiling.units))
+        is_padding = tiling.units > 1 and across * _SIDE * tiling.units > 1.4 * units
+        fits = tiling.units * gates <= 4 or tiling.units == 1
+        if (
+            fits
+            and not is_padding
+            and rows >= _SIDE * tiling.rows
+            and batch * down * across >= target.processors
+        ):
+            return tiling
+    return Tiling(1, 1)
+
+
+def generate_tiles(kernel: Contraction, tiling: Tiling, context: Context) -> Generated:
+    return _Emitter(kernel, tiling, context).generate()
+
+
+class _Emitter:
+    def __init__(self, kernel: Contraction, tiling: Tiling, context: Context) -> None:
+        self.kernel, self.tiling, self.code = kernel, tiling, Code()
+        self.scalars = Scalars(self.code, context.checks)
+        self.dtypes = {total.number: total.dtype for total in sums_of(kernel.scalars)}
+        self.shared_bytes = 0
+
+    def generate(self) -> Generated:
+        kernel, tiling, code = self.kernel, self.tiling, self.code
+        rows, units = count(kernel.rows), extent(kernel.unit)
+        down, across = ceil_divide(rows, _SIDE * tiling.rows), ceil_divide(units, _SIDE * tiling.units)
+        code.line("const int across = threadIdx.x % SIDE, down = threadIdx.x / SIDE;")
+        code.line(f"const u32 blocks_across = {code.index(across)}, blocks_down = {code.index(down)};")
+        code.line(
+            f"const auto first_unit = {index_type(units)}(blockIdx.x % blocks_across) * SIDE * {tiling.units};"
+        )
+        row_block = f"{index_type(rows)}(blockIdx.x / blocks_across % blocks_down)"
+        code.line(f"const auto first_row = {row_block} * SIDE * {tiling.rows};")
+        code.bind_flat(kernel.batch, "(blockIdx.x / blocks_across / blocks_down)")
+        sums = [self._multiply(product) for product in kernel.products]
+
+        with code.loop("r", tiling.rows, unroll="all") as r, code.loop("u", tiling.units, unroll="all") as u:
+            row, unit = f"(first_row + down * {tiling.rows} + {r})", f"first_unit + {u} * SIDE + across"
+            with code.when(f"{row} < {code.index(rows)}", f"{unit} < {code.index(units)}"):
+                code.bind_flat(kernel.rows, row)
+                code.bind(kernel.unit, unit)
+                terms: dict[int, list[str]] = {number: [] for number in self.dtypes}
+                for name, product in zip(sums, kernel.products, strict=True):
+                    for gate, number in enumerate(product.weights):
+                        terms[number].append(f"{name}[{r}][{u} * {len(product.weights)} + {gate}]")
+                totals = {number: " + ".join(parts) or "0" for number, parts in terms.items()}
+                replace(self.scalars, sums=totals).store(kernel.stores)
+
+        note = f"tiles of {_SIDE * tiling.rows} rows by {_SIDE * tiling.units} units"
+        geometry = Geometry(_SIDE * _SIDE, self.shared_bytes)
+        return code.finish("contraction", ["tiles"], geometry, count(kernel.batch) * down * across, note)
+
+    def _multiply(self, product: Product) -> str:
+        """Each slice is loaded into registers while the one before it is multiplied."""
+        code, rows, depth = self.code, self.tiling.rows, count(product.axes)
+        dtype, columns = self.dtypes[next(iter(product.weights))], self.tiling.units * len(product.weights)
+        ctype, tile = type_name(dtype), code.name("tile")
+        self.shared_bytes = max(self.shared_bytes, _SIDE * (_SIDE * (rows + columns) + 4) * dtype.itemsize)
+        sums = code.array(ctype, "sums", rows, columns, zeroed=True)
+        code.line(f"auto& {tile} = *(Tile<{ctype}, {rows}, {columns}>*)shared_memory();")
+        with code.loop("k", depth + _SIDE, step=_SIDE) as first:
+            operands = code.array(ctype, "operands", rows, zeroed=True)
+            weights = code.array(ctype, "weights", columns, zeroed=True)
+            self._load_operands(product, f"({first} + across)", operands)
+            self._load_weights(product, f"({first} + down)", weights)
+            code.line(f"if ({first} > 0) {tile}.add_to({sums}, across, down);")
+            code.line("__syncthreads();")
+            with code.loop("r", rows, unroll="all") as r:
+                code.line(f"{tile}.operand[across][{r} * SIDE + down] = {operands}[{r}];")
+            with code.loop("c", columns, unroll="all") as c:
+                code.line(f"{tile}.weights[down][across][{c}] = {weights}[{c}];")
+            code.line("__syncthreads();")
+        return sums
+
+    def _load_operands(self, product: Product, k: str, into: str) -> None:
+        code, dtype = self.code, self.dtypes[next(iter(product.weights))]
+        with code.when(f"{k} < {code.index(count(product.axes))}"):
+            code.bind_flat(product.axes, k)
+            with code.loop("r", self.tiling.rows, unroll="all") as r:
+                rows = count(self.kernel.rows)
+                last = f"{code.index(rows)} - 1"
+                row = code.let("auto", f"least<{index_type(rows)}>(first_row + {r} * SIDE + down, {last})")
+                code.bind_flat(self.kernel.rows, row)
+                with self.scalars.where(product.valid):
+                    code.line(f"{into}[{r}] = {self.scalars(converted(product.operand, dtype))};")
+
+    def _load_weights(self, product: Product, k: str, into: str) -> None:
+        code, unit = self.code, self.kernel.unit
+        with code.when(f"{k} < {code.index(count(product.axes))}"):
+            code.bind_flat(product.axes, k)
+            with code.loop("u", self.tiling.units, unroll="all") as u:
+                wanted = f"first_unit + {u} * SIDE + across"
+                code.bind(unit, f"least<{index_type(unit.dim)}>({wanted}, {code.index(unit.high)})")
+                for gate, (number, weight) in enumerate(product.weights.items()):
+                    value = self.scalars(converted(weight, self.dtypes[number]))
+                    code.line(f"{into}[{u} * {len(product.weights)} + {gate}] = {value};")

@@ -1,0 +1,155 @@
+"""A stand-in for the GPU, which compiles the engine's kernels with g++ and runs their threads as coroutines.
+
+It checks indices, layouts and the protocols between blocks. It says nothing of speed, nor of the PTX itself.
+"""
+
+import contextlib
+import ctypes
+import functools
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+
+from recurro.runtime.cuda.nvrtc import INCLUDE
+from recurro.runtime.cuda.plan import Target
+
+HERE = Path(__file__).parent
+H100 = Target(
+    90, 132, 232448, ((2, 66), (3, 39), (4, 30), (5, 22), (6, 17), (7, 15), (8, 15), (12, 7), (16, 7))
+)
+_NOT_A_NUMBER = 0xFFFE
+
+
+class _Memory:
+    def __init__(self, size):
+        self._array = np.full(size // 2 + 129, _NOT_A_NUMBER, np.uint16)
+        self.handle = -(-self._array.ctypes.data // 256) * 256
+
+
+class _Handle:
+    def __init__(self, handle):
+        self.handle = handle
+
+
+def _bytes_at(address, size):
+    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+
+
+class EmulatedDevice:
+    """Has the methods of `Device`. Work is done as soon as it is queued. `folder` keeps what it compiles."""
+
+    index = 0
+    own_stream = _Handle(3)
+
+    def __init__(self, folder, target=H100):
+        self.target, self.blas, self._folder = target, self, Path(folder)
+        self._allocated, self._lock, self._recording = {}, threading.Lock(), threading.local()
+        self._threads = self._build("threads", (HERE / "threads.cpp").read_text(), ctypes.RTLD_GLOBAL)
+
+    def _build(self, name, source, mode=ctypes.RTLD_LOCAL):
+        library = self._folder / f"{name}.so"
+        if not library.exists():
+            flags = [
+                "-std=c++20",
+                "-O1",
+                "-w",
+                "-shared",
+                "-fPIC",
+                "-fno-strict-aliasing",
+                "-U_FORTIFY_SOURCE",
+            ]
+            command = ["g++", *flags, f"-I{HERE}", f"-I{INCLUDE}", "-xc++", "-", "-o", library]
+            done = subprocess.run(command, input=source, text=True, capture_output=True)
+            assert done.returncode == 0, done.stderr
+        return ctypes.CDLL(str(library), mode)
+
+    def load(self, source, name, geometry):
+        assert geometry.threads <= 1024 and geometry.shared_bytes <= self.target.shared_bytes
+        entry = f'extern "C" void entry(const i64* values) {{ call({name}, values); }}'
+        return self._build(name, f"#include <ptx.cuh>\n{source}\n{entry}").entry, geometry
+
+    def _queued(method):
+        @functools.wraps(method)
+        def queue(self, *arguments):
+            if (recorded := getattr(self._recording, "work", None)) is not None:
+                recorded.append(functools.partial(method, self, *arguments))
+            else:
+                method(self, *arguments)
+
+        return queue
+
+    def record(self, enqueue):
+        work = self._recording.work = []
+        enqueue(0)
+        self._recording.work = None
+        return lambda stream: [step() for step in work]
+
+    @_queued
+    def launch(self, function, blocks, arguments, stream):
+        entry, geometry = function
+        assert not geometry.cooperative or blocks <= self.target.processors
+        gang = blocks if geometry.cooperative else geometry.cluster
+        values = (ctypes.c_longlong * len(arguments))(*arguments)
+        with self._lock:
+            self._threads.launch(entry, values, blocks, gang, geometry.threads, geometry.shared_bytes)
+
+    @_queued
+    def multiply(self, problem, addresses, workspace, stream):
+        def stack(matrix, address):
+            assert matrix.row_stride >= matrix.columns and address % matrix.alignment == 0
+            shape, strides = (
+                (problem.batch, matrix.rows, matrix.columns),
+                (matrix.batch_stride, matrix.row_stride, 1),
+            )
+            size = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+            itemsize = matrix.dtype.itemsize
+            memory = _bytes_at(address, size * itemsize)
+            return np.ndarray(shape, matrix.dtype.numpy, memory, 0, [stride * itemsize for stride in strides])
+
+        operand, weights, result = map(stack, (problem.operand, problem.weights, problem.result), addresses)
+        result[...] = operand.astype(np.float64) @ weights.astype(np.float64).mT
+
+    @_queued
+    def upload(self, address, array, stream):
+        ctypes.memmove(address, array.ctypes.data, array.nbytes)
+
+    @_queued
+    def download(self, array, address, stream):
+        ctypes.memmove(array.ctypes.data, address, array.nbytes)
+
+    def allocate(self, size, stream):
+        memory = _Memory(size)
+        self._allocated[memory.handle] = memory
+        return memory.handle
+
+    def free(self, address, stream):
+        del self._allocated[address]
+
+    def reserve(self, size):
+        return _Memory(size)
+
+    def pinned(self, size):
+        return np.empty(size, np.uint8)
+
+    def current(self):
+        return contextlib.nullcontext()
+
+    def create_stream(self):
+        return self.own_stream
+
+    def mark(self, stream, timed=False):
+        return _Handle(time.perf_counter())
+
+    def seconds_between(self, first, second):
+        return second.handle - first.handle
+
+    def is_capturing(self, stream):
+        return False
+
+    def wait(self, stream=None):
+        pass
+
+    wait_for_all = trim = wait

@@ -1,0 +1,125 @@
+// Stands in for the engine's ptx.cuh, and for what NVRTC has built in, when kernels are compiled for the host.
+#pragma once
+#define __forceinline__ inline
+#define __global__
+#define __launch_bounds__(...)
+#define memcpy __builtin_memcpy
+#include <threads.h>
+#include <types.cuh>
+
+#define threadIdx (this_thread()->index)
+#define blockIdx (this_thread()->block_index)
+#define blockDim (this_thread()->block_size)
+#define gridDim (this_thread()->grid_size)
+
+#define UNARY(name)                                     \
+  inline f32 name(f32 x) { return __builtin_##name##f(x); } \
+  extern "C" f64 name(f64) noexcept;
+UNARY(fabs) UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p)
+UNARY(tanh) UNARY(erf) UNARY(sin) UNARY(cos) UNARY(atan)
+#define pow(a, b) __builtin_pow(a, b)
+#define fmod(a, b) __builtin_fmod(a, b)
+#define fmaf __builtin_fmaf
+inline f32 __fmul_rn(f32 a, f32 b) { return a * b; }
+inline f64 __dmul_rn(f64 a, f64 b) { return a * b; }
+inline u32 __byte_perm(u32 a, u32 b, u32 picks) {
+  u32 result = 0;
+  for (int n = 0; n < 4; n++) result |= u32((u64(b) << 32 | a) >> (picks >> 4 * n & 7) * 8 & 255) << 8 * n;
+  return result;
+}
+inline u64 atomicCAS(u64* at, u64 expected, u64 value) { return __sync_val_compare_and_swap(at, expected, value); }
+inline void __threadfence_system() {}
+
+inline f32 widen(f16 x) { return bit_cast<_Float16>(x); }
+inline f16 to_f16(f64 x) { return x != x ? f16{0x7FFF} : bit_cast<f16>(_Float16(x)); }
+inline bf16 to_bf16(f32 x) {
+  const u32 bits = bit_cast<u32>(x);
+  return {u16(x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
+}
+inline f32 approximate_exp2(f32 x) { return __builtin_exp2f(x); }
+inline f32 approximate_reciprocal(f32 x) { return 1 / x; }
+inline f32 approximate_tanh(f32 x) { return tanh(x); }
+
+// An address in shared memory has the block's rank in its top byte, as on the GPU.
+inline char* shared_memory() { return this_thread()->block->shared; }
+inline u32 shared_address(const void* pointer) {
+  return u32(this_thread()->block - this_thread()->cluster) << 24 | u32((const char*)pointer - shared_memory());
+}
+inline u32 in_block(u32 address, u32 rank) { return rank << 24 | (address & 0xFFFFFF); }
+template <class T> T& at_address(u32 address) {
+  if (address >> 24 >= this_thread()->cluster_size || address % alignof(T)) __builtin_trap();
+  return *(T*)(this_thread()->cluster[address >> 24].shared + (address & 0xFFFFFF));
+}
+
+template <class T> void fetch(T& x, const void* from) {
+  if (u64(from) % sizeof(T)) __builtin_trap();
+  memcpy(&x, from, sizeof(T));
+}
+inline void prefetch(const void*) {}
+template <class T> void store_relaxed(void* to, T x) { memcpy(to, &x, sizeof(T)); }
+inline Word load_relaxed(const Word* from) { return yield(), *from; }
+
+inline void meet(int barrier, int threads) { arrive_and_wait(&this_thread()->block->barriers[barrier], threads); }
+inline void __syncthreads() { meet(0, blockDim.x); }
+inline void meet_cluster() { meet_all(); }
+
+// Every lane brings a value, and can then look at any lane's.
+template <class T> auto share(T value) {
+  Thread& thread = *this_thread();
+  auto* const values = thread.warp->values[thread.turn++ % 2];
+  memcpy(values[thread.index.x % 32], &value, sizeof(T));
+  arrive_and_wait(&thread.warp->barrier, 32);
+  return [values](int lane) {
+    T other;
+    memcpy(&other, values[lane], sizeof(T));
+    return other;
+  };
+}
+template <class T> T __shfl_sync(u32, T x, int lane) { return share(x)(lane); }
+template <class T> T __shfl_xor_sync(u32, T x, int mask) { return share(x)(threadIdx.x % 32 ^ mask); }
+
+template <int COUNT> void load_matrices(Vector<u32, COUNT>& x, const void* row) {
+  const auto rows = share(*(const Word*)row);
+  const int lane = threadIdx.x % 32;
+  for (int m = 0; m < COUNT; m++) x.at[m] = rows(8 * m + lane / 4).at[lane % 4];
+}
+
+inline f32 widen(bf16 x);
+template <Half T> void mma(f32 (&sums)[4], Word a, u32 b0, u32 b1) {
+  struct Fragments { T a[4][2], b[2][2]; };
+  struct Registers { u32 at[6]; };
+  const auto of = share(bit_cast<Fragments>(Registers{a.at[0], a.at[1], a.at[2], a.at[3], b0, b1}));
+  const int lane = threadIdx.x % 32;
+  for (int n = 0; n < 4; n++)
+    for (int q = 0; q < 4; q++) {
+      const Fragments row = of(lane / 4 * 4 + q), column = of((lane % 4 * 2 + n % 2) * 4 + q);
+      for (int k = 0; k < 4; k++) sums[n] += widen(row.a[k / 2 * 2 + n / 2][k % 2]) * widen(column.b[k / 2][k % 2]);
+    }
+}
+
+struct ByteCount {
+  i32 missing;
+  u16 is_expected, phase;
+  void add(i32 bytes) {
+    if ((missing += bytes) == 0 && is_expected) is_expected = false, phase++;
+  }
+};
+inline void barrier_init(u32 barrier) { at_address<ByteCount>(barrier) = {}; }
+inline void barrier_expect(u32 barrier, u32 bytes) {
+  ByteCount& count = at_address<ByteCount>(barrier);
+  if (count.is_expected) __builtin_trap();
+  count.is_expected = true;
+  count.add(bytes);
+}
+inline bool barrier_try_wait(u32 barrier, u32 parity) { return yield(), at_address<ByteCount>(barrier).phase % 2 != parity; }
+template <class T> void store_async(u32 to, T x, u32 barrier) {
+  at_address<T>(to) = x;
+  at_address<ByteCount>(barrier).add(-i32(sizeof(T)));
+}
+
+template <class... Parameters> void call(void (*kernel)(Parameters...), const i64* values) {
+  struct Call {
+    Call(void (*kernel)(Parameters...), Parameters... arguments) { kernel(arguments...); }
+  };
+  Call{kernel, bit_cast<Parameters>(*values++)...};  // Braces evaluate in order.
+}
