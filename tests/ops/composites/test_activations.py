@@ -1,5 +1,7 @@
 """Activations honour their attributes, keep NaN, and make none."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -38,6 +40,12 @@ def test_an_activation_agrees_with_its_oracle(case, device):
 def test_only_nan_gives_nan(op, device):
     y = Case(op, exactly([np.nan, 1e30, -1e30, 200, -200]), **ATTRIBUTES[op]).run(device)["y0"]
     assert np.isnan(y[0]) and np.isfinite(y[1:]).all()
+
+
+def test_gelu_keeps_its_relative_accuracy_in_the_negative_tail(device):
+    x = np.arange(-12, 6, 1 / 16)
+    want = [value * math.erfc(-value / math.sqrt(2)) / 2 for value in x]
+    np.testing.assert_allclose(Case("Gelu", exactly(x)).run(device)["y0"], want, 1e-6)
 
 
 def test_random_dropout_is_refused():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import recurro
-from support.nodes import Case, cases, fed, refusals, stored
+from support.nodes import Case, cases, exactly, fed, refusals, stored
 
 
 def as_complex(x):

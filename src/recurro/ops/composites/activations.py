@@ -1,5 +1,6 @@
 """Activation functions. Each keeps NaN."""
 
+import functools
 import math
 from typing import Literal
 
@@ -11,6 +12,13 @@ from recurro.ops.composite import composite
 from recurro.ops.composites.arithmetic import clamp
 from recurro.ops.composites.elementary import absolute, erf, exp, expm1, log1p, sigmoid, tanh
 from recurro.ops.composites.precision import rounded_once
+
+#: The normal distribution's mass above x is t * P(t) * exp(-x^2 / 2), where t = 3 / (3 + x). This P, highest
+#: power first, is a least-squares fit whose relative error is under 6e-8 for x from 0 to 14.
+_NORMAL_TAIL = (
+    *(-0.0234525417, 0.132697866, -0.277166429, 0.225076038, -0.057169759),
+    *(0.121351325, 0.112096514, 0.13361407, 0.132952927),
+)
 
 
 @composite("relu", onnx="Relu")
@@ -92,9 +100,16 @@ def mish(x: Tensor) -> Tensor:
 @composite("gelu", onnx="Gelu")
 @rounded_once
 def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    """1 + erf and 1 + tanh would lose the negative tail of a float32."""
     if approximate == "tanh":
-        return x * 0.5 * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+        return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+    if x.dtype is DType.F64:
+        return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+    t = 3 / (3 + absolute(x))
+    tail = functools.reduce(lambda y, c: (y + c) * t, _NORMAL_TAIL[1:], _NORMAL_TAIL[0] * t) * exp(
+        x * x * -0.5
+    )
+    return x * where(x < 0, tail, 1 - tail)
 
 
 @composite("shrink", onnx="Shrink")
