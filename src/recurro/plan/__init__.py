@@ -1,0 +1,1 @@
+"""Saved graphs and plans: their schema, their container, and the disk cache."""

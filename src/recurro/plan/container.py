@@ -1,0 +1,169 @@
+"""The frame around every file that recurro saves: a header, a checksum, and numbered, aligned sections.
+
+    bytes 0-7     MAGIC
+          8-39    the SHA-256 of everything after it
+          40-43   the kind
+          44-47   the format version
+          48-55   the file's size
+          56-63   the number of sections
+          64-     each section's offset and size, 8 bytes each; then the sections
+
+Numbers are little-endian. The last section is a FlatBuffer, which names the others by number. Tensors lie
+outside it because FlatBuffers neither aligns them nor grows past 2 GiB.
+"""
+
+import enum
+import hashlib
+import mmap
+import os
+import stat
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from recurro.errors import PlanError
+from recurro.ir.dtype import Array
+from recurro.plan.atomic import replacing
+
+MAGIC = b"\x89RCR\r\n\x1a\n"
+#: Raise it whenever an older reader would misread a file. Every earlier version must stay readable.
+FORMAT_VERSION = 1
+ALIGNMENT = 64
+
+_HEADER = struct.Struct("<8s32s4sIQQ")
+_CHECKED_FROM = 40
+_PLACE = struct.Struct("<QQ")
+
+
+class Kind(enum.Enum):
+    GRAPH = b"GRPH"
+    SCHEDULES = b"SCHD"
+    PLAN = b"PLAN"
+    CACHE_ENTRY = b"CODE"
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("_", " ")
+
+
+class Writer:
+    """Collects the sections of one file. Nothing is copied until the file is made."""
+
+    def __init__(self, kind: Kind) -> None:
+        self._kind = kind
+        self._sections: list[memoryview] = []
+        self._numbers: dict[tuple[int, int], int] = {}
+
+    def add(self, data: bytes | Array) -> int:
+        """The number of the section that holds these bytes, or this array's elements in row-major order."""
+        flat = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else _flat_bytes(data)
+        place = (flat.ctypes.data, flat.size)
+        if place not in self._numbers:
+            self._numbers[place] = len(self._sections)
+            self._sections.append(flat.data)
+        return self._numbers[place]
+
+    def to_bytes(self, root: bytes | bytearray) -> bytes:
+        return b"".join(self._pieces(root))
+
+    def save(self, path: str | os.PathLike[str], root: bytes | bytearray) -> None:
+        """Writes the whole file or nothing."""
+        with replacing(Path(path)) as file:
+            file.writelines(self._pieces(root))
+
+    def _pieces(self, root: bytes | bytearray) -> list[bytes | memoryview]:
+        sections = [*self._sections, memoryview(root)]
+        table: list[bytes] = []
+        body: list[bytes | memoryview] = []
+        end = _HEADER.size + _PLACE.size * len(sections)
+        for section in sections:
+            padding = -end % ALIGNMENT
+            table.append(_PLACE.pack(end + padding, len(section)))
+            body += [bytes(padding), section]
+            end += padding + len(section)
+        header = _HEADER.pack(MAGIC, b"", self._kind.value, FORMAT_VERSION, end, len(sections))
+        checked = [header[_CHECKED_FROM:], *table, *body]
+        digest = hashlib.sha256()
+        for piece in checked:
+            digest.update(piece)
+        return [MAGIC, digest.digest(), *checked]
+
+
+class Container:
+    """A file that has passed its checks. Its sections are read-only views, which keep its bytes alive."""
+
+    def __init__(self, version: int, sections: Sequence[memoryview]) -> None:
+        self.version = version
+        *self._sections, self.root = sections
+
+    def section(self, number: int) -> memoryview:
+        if not 0 <= number < len(self._sections):
+            raise PlanError(f"it refers to section {number}, and has only {len(self._sections)}")
+        return self._sections[number]
+
+    def array(self, number: int, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
+        """A read-only view, not a copy."""
+        section = self.section(number)
+        try:
+            return np.frombuffer(section, dtype).reshape(shape)
+        except ValueError:
+            expected = f"{dtype}{list(shape)}"
+            raise PlanError(f"section {number} has {len(section)} bytes, which is not a {expected}") from None
+
+
+def from_bytes(data: bytes | bytearray | memoryview, kind: Kind) -> Container:
+    """Takes one copy, so that the sections are aligned and cannot change."""
+    given = np.frombuffer(data, np.uint8)
+    room = np.empty(given.size + ALIGNMENT, np.uint8)
+    copy = room[-room.ctypes.data % ALIGNMENT :][: given.size]
+    copy[:] = given
+    view = copy.data.toreadonly()
+    return _checked(view, kind, lambda: hashlib.sha256(view[_CHECKED_FROM:]).digest())
+
+
+def from_file(path: str | os.PathLike[str], kind: Kind) -> Container:
+    """Maps the file. The checksum reads it apart from the map, so that unused sections take no memory."""
+    if not stat.S_ISREG(Path(path).stat().st_mode):
+        raise PlanError("it is not a regular file")
+    with Path(path).open("rb") as file:
+        is_empty = os.fstat(file.fileno()).st_size == 0
+        view = memoryview(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        file.seek(_CHECKED_FROM)
+        return _checked(view, kind, lambda: hashlib.file_digest(file, "sha256").digest())
+
+
+def _checked(data: memoryview, kind: Kind, digest: Callable[[], bytes]) -> Container:
+    if data[: len(MAGIC)] != MAGIC[: len(data)]:
+        raise PlanError(f"it is not a recurro {kind}: it does not start as one does")
+    if len(data) < _HEADER.size:
+        raise PlanError(f"it is truncated: it has {len(data)} bytes, and a header takes {_HEADER.size}")
+    _, checksum, found, version, size, count = _HEADER.unpack_from(data)
+    if version > FORMAT_VERSION:
+        known = f"this release reads up to {FORMAT_VERSION}"
+        raise PlanError(f"it has format version {version}, and {known}: a newer recurro is needed")
+    if size != len(data):
+        fault = "truncated" if len(data) < size else "altered"
+        raise PlanError(f"it is {fault}: expected {size} bytes, got {len(data)}")
+    if digest() != checksum:
+        raise PlanError("it is damaged or altered: its checksum does not match")
+    if found != kind.value:
+        other = next((f"a {other}" for other in Kind if other.value == found), "something unknown")
+        raise PlanError(f"expected a {kind}, got {other}")
+    return Container(version, list(_sections(data, count)))
+
+
+def _sections(data: memoryview, count: int) -> Iterator[memoryview]:
+    end = _HEADER.size + _PLACE.size * count
+    if count == 0 or end > len(data):
+        raise PlanError(f"it is malformed: it claims {count} sections")
+    for offset, size in _PLACE.iter_unpack(data[_HEADER.size : end]):
+        if offset % ALIGNMENT or offset < end or offset + size > len(data):
+            raise PlanError(f"it is malformed: a section of {size} bytes cannot lie at {offset}")
+        end = offset + size
+        yield data[offset:end]
+
+
+def _flat_bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
