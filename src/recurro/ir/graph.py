@@ -53,8 +53,8 @@ class Origin(Protocol):
     def op(self) -> str:
         """The op's name there."""
 
-    def body(self, dtypes: Sequence[DType | None]) -> Graph:
-        """The source graph that defines an op without a spec, for inputs of these dtypes.
+    def body(self, types: Sequence[TensorType | None]) -> Graph:
+        """The source graph that defines an op without a spec, for inputs of these types.
 
         Raises an UnsupportedError, with the reason, if there is none.
         """

@@ -20,7 +20,7 @@ from recurro.ir.guards import Guards, UndecidedError
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, iota, move_axis, narrow, unsqueeze
 from recurro.ops.builder import Builder, Scope, Tensor, reshape
-from recurro.ops.control import close_scan
+from recurro.ops.stores import close_scan_with_stores
 
 Body: TypeAlias = Callable[[Dim, list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 
@@ -33,7 +33,9 @@ def counted_scan(
         state = [builder.input(x.type) for x in carries]
         following, yields = body(counter.symbol.dim, state)
         graph = builder.finish([*following, *yields])
-    return close_scan(builder, graph, carries, counter.sequences, counter.scope.captures, steps)
+    return close_scan_with_stores(
+        builder, graph, carries, counter.sequences, [*counter.scope.captures], steps
+    )
 
 
 def first_false(builder: Builder, condition: Callable[[Dim], Tensor], limit: Dim) -> Dim | None:

@@ -77,9 +77,10 @@ def _function(op: p.Primitive, dtype: DType, guards: Guards) -> Callable[..., An
         return made(combine(left, right), common)
 
     def divide(a: Ratio, b: Ratio) -> Ratio:
-        if not isinstance(b.numerator, int) or b.numerator <= 0:
-            raise UndecidedError("the divisor is not a positive constant")
-        return made(a.numerator * b.denominator, a.denominator * b.numerator, a, b)
+        if not isinstance(b.numerator, int) or b.numerator == 0:
+            raise UndecidedError("the divisor is symbolic, or 0")
+        sign = 1 if b.numerator > 0 else -1
+        return made(a.numerator * b.denominator * sign, a.denominator * b.numerator * sign, a, b)
 
     def truncate(a: Ratio) -> Dim:
         rounding = operator.floordiv if guards.at_least(a.numerator, 0) else ceil_divide

@@ -133,7 +133,7 @@ class _Walk:
                 raise UnsupportedError(node.attributes["reason"])
             if node.op == DEFINED:
                 assert node.origin is not None
-                body = node.origin.body([x.dtype if isinstance(x, Tensor) else None for x in operands])
+                body = node.origin.body([x.type if isinstance(x, Tensor) else None for x in operands])
                 results = self.expand_graph(body, [x for x in operands if x is not None])
                 items.update(zip((value for value in node.outputs if value.name), results, strict=True))
                 return

@@ -8,7 +8,7 @@ from onnx.defs import OpSchema
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.onnx.structure import subgraphs
-from recurro.ir.dtype import DType
+from recurro.ir.graph import TensorType
 
 
 def domain_of(name: str) -> str:
@@ -24,19 +24,19 @@ def has_body(schema: OpSchema) -> bool:
 
 
 def standard_body(
-    schema: OpSchema, call: onnx.NodeProto, opset: int, dtypes: Sequence[DType | None]
+    schema: OpSchema, call: onnx.NodeProto, opset: int, types: Sequence[TensorType | None]
 ) -> onnx.FunctionProto:
-    """ONNX's own definition of an op. `dtypes` has None for an input that is absent or not a tensor."""
+    """ONNX's own definition of an op. `types` has None for an input that is absent or not a tensor."""
     fixed = schema.function_opset_versions  # type: ignore[attr-defined]
     versions = fixed or schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
     version = max((v for v in versions if v <= opset), default=min(versions))
     if fixed:
         data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
     else:
-        types = [_type_proto(dtype).SerializeToString() for dtype in dtypes]
+        protos = [_type_proto(type).SerializeToString() for type in types]
         try:
             data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-                version, call.SerializeToString(), types
+                version, call.SerializeToString(), protos
             )
         except (RuntimeError, ValueError, IndexError, onnx.checker.ValidationError) as error:
             raise UnsupportedError(f"ONNX cannot build the function body of this node: {error}") from None
@@ -74,7 +74,8 @@ def _bind(
                 del node.attribute[position]
 
 
-def _type_proto(dtype: DType | None) -> onnx.TypeProto:
-    if dtype is None:
+def _type_proto(type: TensorType | None) -> onnx.TypeProto:
+    if type is None:
         return onnx.TypeProto()
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype.numpy), None)
+    shape = [dim if isinstance(dim, int) else None for dim in type.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type.dtype.numpy), shape)

@@ -17,7 +17,7 @@ from recurro.frontends.onnx.structure import captured_names, check_nesting, in_o
 from recurro.frontends.onnx.tensors import attribute_value, numpy_dtype, text, to_array, to_dense
 from recurro.frontends.onnx.versions import NEWEST_OPSET, OLDEST_OPSET, Draft, Input, LikeFirst, upgrade
 from recurro.ir.dtype import Array, DType
-from recurro.ir.graph import Graph, Node, Value
+from recurro.ir.graph import Graph, Node, TensorType, Value
 from recurro.ops import composites as _registers_the_builders  # noqa: F401
 from recurro.ops.composite import COMPOSITES, DEFINED, FOREIGN, Composite
 
@@ -27,7 +27,7 @@ MAX_INLINED = 200_000
 
 @dataclass(frozen=True, eq=False)
 class OnnxOrigin:
-    """A node as the file has it. `names` gives the name in it of each input of the source node, if it has one.
+    """A node as the file has it. `names` says which of its values each input of the source node is, if any.
 
     `functions` are the model's own, which its subgraphs may call.
     """
@@ -38,11 +38,11 @@ class OnnxOrigin:
     names: tuple[str | None, ...]
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
 
-    def body(self, dtypes: Sequence[DType | None]) -> Graph:
+    def body(self, types: Sequence[TensorType | None]) -> Graph:
         call = onnx.NodeProto.FromString(self.serialized)
         schema = _schema(call, self.opsets)
         assert schema is not None
-        function = standard_body(schema, call, self.opsets[schema.domain], dtypes[: len(call.input)])
+        function = standard_body(schema, call, self.opsets[schema.domain], types[: len(call.input)])
         inputs = [Value(name=name) for name in self.names if name]
         scope = Translator(Library(self.functions), {**self.opsets, **opsets_of(function.opset_import)})
         scope.values.update((value.name, value) for value in inputs)

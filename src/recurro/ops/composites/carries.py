@@ -1,11 +1,12 @@
 """Sorts a Loop's carries by how its body changes them. Exporters carry much that is not state."""
 
 from collections import Counter as Tally
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import TypeAlias
 
-from recurro.errors import ModelError
+from recurro.errors import ModelError, NeedsDataError
 from recurro.ir.graph import Value
 from recurro.ops.array import cast, concat, join
 from recurro.ops.builder import Tensor
@@ -14,7 +15,22 @@ from recurro.ops.items import Item, Region, TensorList
 
 @dataclass(frozen=True)
 class State:
+    """A sequence is carried as its runs, so it has to keep their number and shapes."""
+
     first: Item
+
+    def tensors(self, item: Item) -> Sequence[Tensor]:
+        match self.first, item:
+            case Tensor(), Tensor() as tensor:
+                return [tensor]
+            case TensorList(first), TensorList(runs) if len(runs) == len(first):
+                return runs
+        raise NeedsDataError("a sequence or an optional changes from trip to trip")
+
+    def take(self, tensors: Iterator[Tensor]) -> Item:
+        if isinstance(self.first, TensorList):
+            return TensorList(tuple(islice(tensors, len(self.first.runs))))
+        return next(tensors)
 
 
 @dataclass(frozen=True)

@@ -116,25 +116,22 @@ def _repeat(
 
 
 def _first_states(carries: Sequence[Carry]) -> list[Tensor]:
-    return tensors([carry.first for carry in carries if isinstance(carry, State)])
+    return [x for carry in carries if isinstance(carry, State) for x in carry.tensors(carry.first)]
 
 
 def _trip(
     number: Tensor, states: Sequence[Tensor], carries: Sequence[Carry], body: Region
 ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
     """The next condition and states, and the yields: what is appended to carries, then the body's own."""
-    remaining = iter(states)
-    values = [next(remaining) if isinstance(carry, State) else carry.at(number) for carry in carries]
-    graph, own = body.graph, body.graph.outputs[1 + len(carries) :]
-    following = [y for y, carry in zip(graph.outputs[1:], carries, strict=False) if isinstance(carry, State)]
+    remaining, graph = iter(states), body.graph
+    values = [carry.take(remaining) if isinstance(carry, State) else carry.at(number) for carry in carries]
+    changed = [(c, y) for c, y in zip(carries, graph.outputs[1:], strict=False) if isinstance(c, State)]
     appended = [carry.part for carry in carries if isinstance(carry, Appended)]
-    wanted = Graph(graph.inputs, graph.nodes, (graph.outputs[0], *following, *appended, *own))
-    going, *results = tensors(replace(body, graph=wanted)(number, number.builder.constant(True), *values))
-    return (
-        as_scalar(going, DType.BOOL, "the body's condition"),
-        results[: len(states)],
-        results[len(states) :],
-    )
+    outputs = (graph.outputs[0], *(y for _, y in changed), *appended, *graph.outputs[1 + len(carries) :])
+    wanted = replace(body, graph=replace(graph, outputs=outputs))
+    going, *results = wanted(number, number.builder.constant(True), *values)
+    following = [x for (carry, _), item in zip(changed, results, strict=False) for x in carry.tensors(item)]
+    return as_scalar(going, DType.BOOL, "the body's condition"), following, tensors(results[len(changed) :])
 
 
 def _results(
@@ -144,7 +141,7 @@ def _results(
 
     def last(carry: Carry) -> Item:
         if isinstance(carry, State):
-            return next(states)
+            return carry.take(states)
         return carry.extended(next(stacked)) if isinstance(carry, Appended) else carry.at(trips)
 
     return [*map(last, carries), *stacked]

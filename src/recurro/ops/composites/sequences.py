@@ -59,13 +59,17 @@ def sequence_erase(sequence: TensorList, position: Tensor | None = None, *, buil
 def split_to_sequence(
     x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: bool = True
 ) -> TensorList:
-    """`split` is the parts' sizes, or one size for all but the last. `keepdims` matters only without it."""
+    """`split` is the parts' sizes, or one size for all but the last.
+
+    ONNX ignores `keepdims` when `split` is given. PyTorch writes `unbind` with both and a size of 1, so we
+    honour it there, as ONNX Runtime does.
+    """
     axis = a.axis_of(axis, x.rank)
-    if split is None and not keepdims:
-        return TensorList((a.move_axis(x, axis, 0),))
     if split is not None and split.rank:
         return sequence_construct(*a.split(x, split.sizes("split"), axis))
     size = 1 if split is None else split.dim("split")
+    if not keepdims and x.guards.equal(size, 1):
+        return TensorList((a.move_axis(x, axis, 0),))
     if not x.guards.at_least(size, 1):
         raise ShapeError(f"split: expected a size of at least 1, got {x.guards.show([size])}")
     count = x.shape[axis] // size

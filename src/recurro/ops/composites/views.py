@@ -144,8 +144,11 @@ def pad(
     after: list[Dim] = [0] * x.rank
     for axis, *ends in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
         front, back = (0 if x.guards.at_least(amount, 0) else -amount for amount in ends)
-        x = a.narrow(x, axis, front, x.shape[axis] - front - back)
-        before[axis], after[axis] = ends[0] + front, ends[1] + back
+        left, padded = x.shape[axis] - front - back, x.shape[axis] + ends[0] + ends[1]
+        if x.guards.at_least(left, 0) or not x.guards.at_least(padded, 0):
+            x, before[axis], after[axis] = a.narrow(x, axis, front, left), ends[0] + front, ends[1] + back
+        else:
+            x, before[axis] = a.narrow(x, axis, 0, 0), padded
     if mode != "constant":
         for axis in chosen:
             x = _extend(x, axis, before[axis], after[axis], mode)

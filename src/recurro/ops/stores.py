@@ -1,0 +1,70 @@
+"""Takes stores such as `y[t] = h` out of a scan, where each step would copy all of y.
+
+The scan yields what it stored instead, and one scatter after it puts all of that in place.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from recurro.ir.dims import Dim
+from recurro.ir.graph import Graph, Node, Value
+from recurro.ops import primitives as p
+from recurro.ops.array import move_axis
+from recurro.ops.builder import Builder, Tensor
+from recurro.ops.control import close_scan
+
+
+def close_scan_with_stores(
+    builder: Builder,
+    body: Graph,
+    carries: Sequence[Tensor],
+    sequences: Sequence[Tensor],
+    captures: Sequence[Tensor],
+    steps: Dim,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """As `close_scan`."""
+    count = len(carries)
+    stores = {n: store for n in range(count) if (store := _store(body, n, count)) is not None}
+    kept = [n for n in range(count) if n not in stores]
+
+    def emit(states: Sequence[int], yields: Sequence[Value]) -> tuple[list[Tensor], list[Tensor]]:
+        graph = Graph((), body.nodes, (*(body.outputs[n] for n in states), *yields)).pruned()
+        used = {*graph.outputs, *(value for node in graph.nodes for value in node.operands)}
+        fed = dict(zip(body.inputs[count:], [*sequences, *captures], strict=True))
+        moving = [value for value in body.inputs[count : count + len(sequences)] if value in used]
+        fixed = [value for value in body.inputs[count + len(sequences) :] if value in used]
+        graph = _copied(replace(graph, inputs=(*(body.inputs[n] for n in states), *moving, *fixed)))
+        first = [carries[n] for n in states]
+        return close_scan(builder, graph, first, [fed[x] for x in moving], [fed[x] for x in fixed], steps)
+
+    states, stacks = emit(kept, [*(store.operands[1] for store in stores.values()), *body.outputs[count:]])
+    finals = dict(zip(kept, states, strict=True))
+    for (n, store), updates in zip(stores.items(), stacks, strict=False):
+        op = p.Scatter(**store.attributes)
+        _, indices = emit([], store.operands[2:])
+        finals[n] = builder.emit(op, carries[n], move_axis(updates, 0, op.axis), *indices)
+    return [finals[n] for n in range(count)], stacks[len(stores) :]
+
+
+def _store(body: Graph, carry: int, carries: int) -> Node | None:
+    """The scatter that is all the body does with a carry, if no carry decides where it writes."""
+    before, after, users = body.inputs[carry], body.outputs[carry], body.users()
+    node = after.producer
+    if node is None or node.op != p.Scatter.name or node.operands[0] is not before:
+        return None
+    uses = [*node.operands, *body.outputs]
+    if users[before] != [node] or users[after] or uses.count(before) > 1 or uses.count(after) > 1:
+        return None
+    places = Graph((), body.nodes, node.operands[2:]).pruned()
+    read = {*places.outputs, *(value for earlier in places.nodes for value in earlier.operands)}
+    return node if read.isdisjoint(body.inputs[:carries]) else None
+
+
+def _copied(graph: Graph) -> Graph:
+    fresh = {value: Value(value.type) for value in graph.inputs}
+    nodes = []
+    for node in graph.nodes:
+        fresh.update((value, Value(value.type)) for value in node.outputs)
+        inputs, outputs = (tuple(fresh[x] for x in values) for values in (node.operands, node.outputs))
+        nodes.append(replace(node, inputs=inputs, outputs=outputs, regions=tuple(map(_copied, node.regions))))
+    return Graph(tuple(fresh[x] for x in graph.inputs), tuple(nodes), tuple(fresh[x] for x in graph.outputs))
