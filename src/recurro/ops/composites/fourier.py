@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from recurro.errors import ShapeError
+from recurro.ir.dims import maximum
 from recurro.ir.dtype import Array
 from recurro.ops.array import axis_of, flip, move_axis, narrow, pad, unsqueeze
 from recurro.ops.builder import Tensor, reshape
@@ -21,7 +22,7 @@ MAX_DIRECT = 128
 #: A prime length up to this still gets its whole matrix.
 MAX_DIRECT_PRIME = 512
 #: The stored tables grow with the length.
-MAX_LENGTH = 1 << 24
+MAX_LENGTH = 1 << 22
 
 
 @composite("dft", onnx="DFT")
@@ -39,7 +40,7 @@ def dft(
     if along == x.rank - 1:
         raise ShapeError("axis: the last axis holds the real and imaginary parts")
     signal = move_axis(_checked(x, {1, 2} if not onesided else {2} if inverse else {1}), along, -2)
-    given = guards.fix(signal.shape[-2])
+    given = signal.shape[-2]
     n = (2 * (given - 1) if inverse and onesided else given) if length is None else length.dim("dft_length")
     n = _checked_length(guards.fix(n))
     bins = n // 2 + 1 if onesided else n
@@ -133,8 +134,8 @@ def _pairs(numbers: Array) -> Array:
 
 def _fitted(x: Tensor, n: int) -> Tensor:
     """Cut, or padded with zeros, to length `n`."""
-    missing = n - x.guards.fix(x.shape[-2])
-    return narrow(x, -2, 0, n) if missing <= 0 else pad(x, (0,) * x.rank, (*[0] * (x.rank - 2), missing, 0))
+    missing = maximum(n - x.shape[-2], 0)
+    return narrow(pad(x, (0,) * x.rank, (*[0] * (x.rank - 2), missing, 0)), -2, 0, n)
 
 
 def _checked(x: Tensor, parts: set[int]) -> Tensor:

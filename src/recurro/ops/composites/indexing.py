@@ -179,7 +179,7 @@ def _box(x: Tensor, indices: Tensor) -> tuple[list[int], list[int]] | None:
     """The corner and the sizes of the block of `x` that stored indices list in row-major order, if they do.
     Exporters write an assignment to a slice so."""
     known = indices.known
-    if known is None or known.dtype == object or known.size == 0:
+    if known is None or known.dtype.kind != "i" or known.size == 0:
         return None
     tuples = known.reshape(-1, known.shape[-1])
     starts, ends = tuples[0].tolist(), [last + 1 for last in tuples[-1].tolist()]
