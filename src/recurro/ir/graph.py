@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from recurro.ir.dims import Dim, Shape, product
 from recurro.ir.dtype import DType
@@ -46,6 +46,10 @@ class Value:
         return self.type.shape
 
 
+#: The type of a tensor, the types found in a sequence, or None for what is absent.
+ItemType: TypeAlias = TensorType | list[TensorType] | None
+
+
 class Origin(Protocol):
     """What a front end made a source node from."""
 
@@ -53,7 +57,7 @@ class Origin(Protocol):
     def op(self) -> str:
         """The op's name there."""
 
-    def body(self, types: Sequence[TensorType | None]) -> Graph:
+    def body(self, types: Sequence[ItemType]) -> Graph:
         """The source graph that defines an op without a spec, for inputs of these types.
 
         Raises an UnsupportedError, with the reason, if there is none.

@@ -242,18 +242,25 @@ class Builder:
             raise error
         return known
 
-    def roots(self, tensor: Tensor) -> set[Value] | None:
-        """The graph inputs that `tensor` is computed from, or None if a region or a product is on the way."""
+    def lineage(self, tensor: Tensor) -> set[Value]:
+        """Its value, and all that it is computed from."""
         seen, pending = {tensor.value}, [tensor.value]
         while pending:
             value = pending.pop()
-            node = value.producer
-            if node is not None and (node.regions or node.op in (Matmul.name, Conv.name)):
-                return None
-            fresh = set(node.operands if node else [self._outside.get(value, value)]) - seen
+            fresh = (
+                set(value.producer.operands if value.producer else [self._outside.get(value, value)]) - seen
+            )
             seen |= fresh
             pending += fresh
-        return {value for value in seen if value.producer is None and value not in self._outside}
+        return seen
+
+    def roots(self, tensor: Tensor) -> set[Value] | None:
+        """The graph inputs that `tensor` is computed from, or None if a region or a product is on the way."""
+        lineage = self.lineage(tensor)
+        nodes = [value.producer for value in lineage if value.producer is not None]
+        if any(node.regions or node.op in (Matmul.name, Conv.name) for node in nodes):
+            return None
+        return {value for value in lineage if value.producer is None and value not in self._outside}
 
     def emit(self, op: Primitive, *operands: Tensor) -> Tensor:
         (result,) = self.emit_many(op, operands)

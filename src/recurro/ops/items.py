@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from recurro.ir.dims import Dim, total
-from recurro.ir.graph import Graph
+from recurro.ir.graph import Graph, ItemType, TensorType
 from recurro.ops.builder import Tensor
 
 
@@ -29,6 +29,12 @@ class Nothing:
 
 
 Item: TypeAlias = Tensor | TensorList | Nothing
+
+
+def type_of(item: Item | None) -> ItemType:
+    if isinstance(item, TensorList):
+        return [TensorType(run.dtype, run.shape[1:]) for run in item.runs]
+    return item.type if isinstance(item, Tensor) else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from recurro.errors import InputError, ModelError, RecurroError, ShapeError, UnsupportedError
-from recurro.ir.dims import Dim, Symbol, stride_of, substitute, symbols_of, terms_of
+from recurro.ir.dims import Dim, Symbol, product, stride_of, substitute, symbols_of, terms_of
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import Graph, Node, TensorType, Value
 from recurro.ir.guards import Guard, Guards
@@ -19,7 +19,8 @@ from recurro.ops import composites as _registers_the_builders  # noqa: F401
 from recurro.ops.builder import Builder, Tensor
 from recurro.ops.composite import COMPOSITES, DEFINED, FOREIGN, describe
 from recurro.ops.folding import MAX_DIMS
-from recurro.ops.items import Item, Region
+from recurro.ops.items import Item, Region, type_of
+from recurro.ops.primitives import Sort
 
 Reader: TypeAlias = Callable[[int], Sequence[int]]
 
@@ -94,8 +95,9 @@ class _Walk:
         self._ports = ports
         self._can_pin = can_pin
         self._inputs = [self.builder.input(TensorType(port.dtype, port.shape), port.name) for port in ports]
-        #: The inputs that the outermost node being expanded reads itself.
+        #: Of the outermost node being expanded: the values that it reads itself, and its number.
         self._direct: set[Value] = set()
+        self._position = 0
 
     def run(self, source: Graph, baked: Mapping[int, Array]) -> Graph:
         items: dict[Value, Item] = {}
@@ -107,6 +109,7 @@ class _Walk:
         items.update((source.inputs[n], self.builder.constant(array)) for n, array in baked.items())
         for node in source.pruned().nodes:
             self._direct = {x.value for value in node.operands if isinstance(x := items[value], Tensor)}
+            self._position = min(node.sources, default=0)
             self.expand_node(node, items)
         outputs = []
         for value in source.outputs:
@@ -133,7 +136,7 @@ class _Walk:
                 raise UnsupportedError(node.attributes["reason"])
             if node.op == DEFINED:
                 assert node.origin is not None
-                body = node.origin.body([x.type if isinstance(x, Tensor) else None for x in operands])
+                body = node.origin.body(list(map(type_of, operands)))
                 results = self.expand_graph(body, [x for x in operands if x is not None])
                 items.update(zip((value for value in node.outputs if value.name), results, strict=True))
                 return
@@ -161,8 +164,19 @@ class _Walk:
         """Asks for another walk if `tensor` follows from small integer inputs alone."""
         roots = self.builder.roots(tensor) if self._can_pin else None
         positions = {n for n, x in enumerate(self._inputs) if roots and x.value in roots}
-        if roots and len(positions) == len(roots) and all(map(self._is_pinnable, positions)):
+        if not roots or len(positions) < len(roots) or not all(map(self._is_pinnable, positions)):
+            return
+        if not any(map(self._weighs_elements, self.builder.lineage(tensor))):
             raise _PinInputs(positions)
+
+    def _weighs_elements(self, value: Value) -> bool:
+        """Whether an earlier source node made it by masking or sorting. Pinning the inputs would then take a
+        variant for each mask or order, where a cut takes a few in all."""
+        node = value.producer
+        if node is None or not node.sources or min(node.sources) >= self._position:
+            return False
+        masks = [x for x in (*node.operands, value) if x.dtype is DType.BOOL and product(x.shape) != 1]
+        return bool(masks) or node.op == Sort.name
 
     def _is_pinnable(self, position: int) -> bool:
         """Pinning fixes the input's shape too. If that varies, a cut keeps the variants fewer."""

@@ -1,14 +1,21 @@
 """Finds the function bodies that define ops, and binds a call's attributes in them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import onnx
 from onnx import helper
 from onnx.defs import OpSchema
 
-from recurro.errors import UnsupportedError
-from recurro.frontends.onnx.structure import subgraphs
-from recurro.ir.graph import TensorType
+from recurro.errors import ModelError, UnsupportedError
+from recurro.frontends.onnx.structure import check_nesting, subgraphs
+from recurro.ir.graph import ItemType
+
+#: A model's own functions, by domain, name and overload.
+Functions: TypeAlias = Mapping[tuple[str, str, str], onnx.FunctionProto]
+
+#: Inlining them may bring a model to this many nodes.
+MAX_INLINED = 1_000_000
 
 
 def domain_of(name: str) -> str:
@@ -19,14 +26,37 @@ def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {domain_of(entry.domain): entry.version for entry in imports}
 
 
+def callee(node: onnx.NodeProto) -> tuple[str, str, str]:
+    return domain_of(node.domain), node.op_type, node.overload
+
+
+def local_functions(model: onnx.ModelProto) -> Functions:
+    """They are refused if they call themselves, or would multiply the nodes past the limit."""
+    functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
+    sizes: dict[tuple[str, str, str], int] = {}
+
+    def inlined(nodes: Sequence[onnx.NodeProto], depth: int) -> int:
+        check_nesting(depth)
+        count = len(nodes)
+        for node in nodes:
+            if (key := callee(node)) in functions and key not in sizes:
+                sizes[key] = inlined(functions[key].node, depth + 1)
+            count += sizes.get(key, 0) + sum(inlined(graph.node, depth + 1) for graph in subgraphs(node))
+        return count
+
+    if functions and inlined(model.graph.node, 0) > MAX_INLINED:
+        raise ModelError(f"the model's functions expand to more than the limit of {MAX_INLINED:,} nodes")
+    return functions
+
+
 def has_body(schema: OpSchema) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
 def standard_body(
-    schema: OpSchema, call: onnx.NodeProto, opset: int, types: Sequence[TensorType | None]
+    schema: OpSchema, call: onnx.NodeProto, opset: int, types: Sequence[ItemType]
 ) -> onnx.FunctionProto:
-    """ONNX's own definition of an op. `types` has None for an input that is absent or not a tensor."""
+    """ONNX's own definition of an op."""
     fixed = schema.function_opset_versions  # type: ignore[attr-defined]
     versions = fixed or schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
     version = max((v for v in versions if v <= opset), default=min(versions))
@@ -74,7 +104,11 @@ def _bind(
                 del node.attribute[position]
 
 
-def _type_proto(type: TensorType | None) -> onnx.TypeProto:
+def _type_proto(type: ItemType) -> onnx.TypeProto:
+    if isinstance(type, list):
+        element = _type_proto(type[0] if type else None)
+        element.tensor_type.ClearField("shape")
+        return helper.make_sequence_type_proto(element)
     if type is None:
         return onnx.TypeProto()
     shape = [dim if isinstance(dim, int) else None for dim in type.shape]

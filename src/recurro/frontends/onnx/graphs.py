@@ -12,17 +12,22 @@ import onnx
 from onnx.defs import OpSchema
 
 from recurro.errors import ModelError, UnsupportedError
-from recurro.frontends.onnx.functions import bound_nodes, domain_of, has_body, opsets_of, standard_body
+from recurro.frontends.onnx.functions import (
+    Functions,
+    bound_nodes,
+    callee,
+    domain_of,
+    has_body,
+    opsets_of,
+    standard_body,
+)
 from recurro.frontends.onnx.structure import captured_names, check_nesting, in_order, label
 from recurro.frontends.onnx.tensors import attribute_value, numpy_dtype, text, to_array, to_dense
 from recurro.frontends.onnx.versions import NEWEST_OPSET, OLDEST_OPSET, Draft, Input, LikeFirst, upgrade
 from recurro.ir.dtype import Array, DType
-from recurro.ir.graph import Graph, Node, TensorType, Value
+from recurro.ir.graph import Graph, ItemType, Node, Value
 from recurro.ops import composites as _registers_the_builders  # noqa: F401
 from recurro.ops.composite import COMPOSITES, DEFINED, FOREIGN, Composite
-
-#: Inlining a model's own functions may add this many nodes.
-MAX_INLINED = 200_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,15 +41,15 @@ class OnnxOrigin:
     serialized: bytes
     opsets: Mapping[str, int]
     names: tuple[str | None, ...]
-    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    functions: Functions
 
-    def body(self, types: Sequence[TensorType | None]) -> Graph:
+    def body(self, types: Sequence[ItemType]) -> Graph:
         call = onnx.NodeProto.FromString(self.serialized)
         schema = _schema(call, self.opsets)
         assert schema is not None
         function = standard_body(schema, call, self.opsets[schema.domain], types[: len(call.input)])
         inputs = [Value(name=name) for name in self.names if name]
-        scope = Translator(Library(self.functions), {**self.opsets, **opsets_of(function.opset_import)})
+        scope = Translator(self.functions, {**self.opsets, **opsets_of(function.opset_import)})
         scope.values.update((value.name, value) for value in inputs)
         scope.inline(function, call)
         outputs = tuple(scope.values[name] for name in call.output if name)
@@ -52,18 +57,10 @@ class OnnxOrigin:
 
 
 @dataclass
-class Library:
-    """A model's own functions, by domain, name and overload."""
-
-    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
-    inlined: int = 0
-
-
-@dataclass
 class Translator:
     """One scope of names, and the nodes made in it."""
 
-    library: Library
+    functions: Functions
     opsets: Mapping[str, int]
     depth: int = 0
     prefix: str = ""
@@ -83,14 +80,11 @@ class Translator:
 
     def inline(self, function: onnx.FunctionProto, call: onnx.NodeProto) -> None:
         check_nesting(self.depth + 1)
-        self.library.inlined += len(function.node) + 1
-        if self.library.inlined > MAX_INLINED:
-            raise ModelError(f"the model's functions expand to more than the limit of {MAX_INLINED:,} nodes")
         if len(call.input) > len(function.input) or len(call.output) > len(function.output):
             raise ModelError(f"{label(call)} has more inputs or outputs than its function")
         opsets = {**self.opsets, **opsets_of(function.opset_import)}
         prefix = f"{self.prefix}{text(call.name or call.op_type)}/"
-        inner = Translator(self.library, opsets, self.depth + 1, prefix, nodes=self.nodes)
+        inner = Translator(self.functions, opsets, self.depth + 1, prefix, nodes=self.nodes)
         given = zip(function.input, call.input, strict=False)
         inner.values.update((own, self.values[name]) for own, name in given if name)
         wanted = {name: own for own, name in zip(function.output, call.output, strict=False) if name}
@@ -98,9 +92,9 @@ class Translator:
 
     def _run(self, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> tuple[Value, ...]:
         for proto in in_order(nodes, self.values.__contains__):
-            key = (domain_of(proto.domain), proto.op_type, proto.overload)
-            if key in self.library.functions:
-                self.inline(self.library.functions[key], proto)
+            key = callee(proto)
+            if key in self.functions:
+                self.inline(self.functions[key], proto)
                 continue
             try:
                 self._node(proto)
@@ -165,9 +159,7 @@ class Translator:
         outputs = tuple(Value(name=text(name)) for name in results)
         # A Constant's tensor is in its attributes already.
         serialized = b"" if op == "constant" else proto.SerializeToString()
-        origin = OnnxOrigin(
-            text(proto.op_type), serialized, self.opsets, (*names, *captured), self.library.functions
-        )
+        origin = OnnxOrigin(text(proto.op_type), serialized, self.opsets, (*names, *captured), self.functions)
         name = self.prefix + text(proto.name) if proto.name else ""
         operands += [self.values[name] for name in captured]
         node = Node(
@@ -180,7 +172,7 @@ class Translator:
         check_nesting(self.depth + 1)
         stored = {tensor.name for tensor in proto.initializer}
         inputs = [*(value.name for value in proto.input if value.name not in stored), *captured]
-        return Translator(self.library, self.opsets, self.depth + 1, self.prefix).graph(proto, inputs)
+        return Translator(self.functions, self.opsets, self.depth + 1, self.prefix).graph(proto, inputs)
 
     def _constant(self, array: Array, name: str = "") -> Value:
         value = self._helper("constant", [], {"value": array})

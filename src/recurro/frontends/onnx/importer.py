@@ -2,8 +2,8 @@
 
 from recurro.errors import ModelError
 from recurro.frontends.onnx.files import ModelLike, load
-from recurro.frontends.onnx.functions import domain_of, opsets_of
-from recurro.frontends.onnx.graphs import Library, Translator
+from recurro.frontends.onnx.functions import local_functions, opsets_of
+from recurro.frontends.onnx.graphs import Translator
 from recurro.frontends.onnx.tensors import tensor_info, text
 from recurro.ir.source import Source
 
@@ -18,8 +18,7 @@ def import_model(model: ModelLike) -> Source:
     fed = [value for value in proto.graph.input if value.name not in stored]
     if len({value.name for value in fed}) < len(fed):
         raise ModelError("two inputs of the graph have the same name")
-    library = Library({(domain_of(f.domain), f.name, f.overload): f for f in proto.functions})
-    translator = Translator(library, opsets_of(proto.opset_import))
+    translator = Translator(local_functions(proto), opsets_of(proto.opset_import))
     graph = translator.graph(proto.graph, [value.name for value in fed])
     for number, node in enumerate(graph.walk()):
         node.sources = frozenset([number])

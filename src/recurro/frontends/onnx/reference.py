@@ -6,6 +6,7 @@ import onnx
 from onnx import helper
 
 from recurro.errors import UnsupportedError
+from recurro.frontends.onnx.functions import callee
 from recurro.frontends.onnx.graphs import OnnxOrigin
 from recurro.frontends.onnx.structure import subgraphs
 from recurro.ir.graph import Node
@@ -27,7 +28,7 @@ def node_model(node: Node) -> tuple[onnx.ModelProto, tuple[str | None, ...]]:
 
     def visit(nodes: Iterable[onnx.NodeProto]) -> None:
         for inner in nodes:
-            key = (inner.domain, inner.op_type, inner.overload)
+            key = callee(inner)
             if key in origin.functions and key not in functions:
                 visit(origin.functions[key].node)
                 functions[key] = origin.functions[key]

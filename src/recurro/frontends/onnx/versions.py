@@ -65,7 +65,7 @@ def _to_input(name: str, position: int, dtype: type = np.int64, *, like_first: b
 
 
 def _default(name: str, value: object) -> Rule:
-    return lambda draft: draft.attributes.setdefault(name, value) and None
+    return lambda draft: draft.attributes.update({name: value} | draft.attributes)
 
 
 def _renamed(op: str) -> Rule:
@@ -88,7 +88,7 @@ def _top_k(draft: Draft) -> None:
 def _resize(draft: Draft) -> None:
     draft.op = "Resize"
     draft.inputs.insert(1, "")
-    draft.attributes.update(coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    draft.attributes.update(coordinate_transformation_mode="asymmetric", nearest_mode="simple")
     if draft.attributes.get("mode") == "bilinear":
         draft.attributes["mode"] = "linear"
 

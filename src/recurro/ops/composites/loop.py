@@ -68,6 +68,8 @@ def _trip_count(
 def _last_trip(builder: Builder, latest: Dim, carries: Sequence[Carry], body: Region) -> Dim | None:
     """The trip whose condition stops the loop, if the data has no say in it."""
     test = Graph(body.graph.inputs, body.graph.nodes, body.graph.outputs[:1]).pruned()
+    if any(node.regions for node in test.nodes):
+        return None  # The test is expanded twice more, which for nested loops would multiply.
     used = {*test.outputs, *(value for node in test.nodes for value in node.operands)}
     for value, carry in zip(test.inputs[2:], [*carries, *map(Invariant, body.captured)], strict=True):
         if value in used and isinstance(carry, State | Appended):

@@ -23,7 +23,8 @@ from recurro.ops.composites.sliding import Ints
 from recurro.ops.primitives.views import replaced
 
 Policy: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
-Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+#: "simple" is what opsets before 11 do: floor where the axis grows, and ceil where it shrinks.
+Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple"]
 Coordinates: TypeAlias = Literal[
     "half_pixel",
     "half_pixel_symmetric",
@@ -105,7 +106,7 @@ def resize(
         stretch = Stretch(axis, x.shape[axis], new, up, down)
         points = _source_points(stretch, coordinates, crop)
         if mode == "nearest":
-            y = take(y, [_nearest(points, nearest_mode)], axis)
+            y = take(y, [_nearest(points, nearest_mode, stretch)], axis)
         else:
             y = _filtered(y, stretch, points, mode, cubic_coeff_a, antialias, exclude_outside)
         if crop is not None:
@@ -120,6 +121,7 @@ def resize(
 #: In these modes a whole scale repeats each element.
 _REPEATING = {
     ("asymmetric", "floor"),
+    ("asymmetric", "simple"),
     ("tf_half_pixel_for_nn", "floor"),
     *itertools.product(
         ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"),
@@ -161,7 +163,9 @@ def _source_points(s: Stretch, coordinates: Coordinates, crop: tuple[Tensor, Ten
     return (index + 0.5) * s.down / s.up - 0.5
 
 
-def _nearest(points: Tensor, rounding: Rounding) -> Tensor:
+def _nearest(points: Tensor, rounding: Rounding, s: Stretch) -> Tensor:
+    if rounding == "simple":
+        return cast(where(s.up < s.down, ceil(points), floor(points)), DType.I64)
     shifted = points + {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
     return cast(floor(shifted) if rounding in ("floor", "round_prefer_ceil") else ceil(shifted), DType.I64)
 
