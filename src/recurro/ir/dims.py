@@ -15,10 +15,6 @@ from typing import Literal, TypeAlias
 #: No dim, and no tensor's element count, exceeds this.
 MAX_SIZE = 1 << 40
 
-Dim: TypeAlias = "int | Expr"
-Shape: TypeAlias = "tuple[Dim, ...]"
-Monomial: TypeAlias = "tuple[Atom, ...]"
-
 
 @dataclass(frozen=True, eq=False)
 class Atom:
@@ -143,6 +139,11 @@ class Expr:
     @cached_property
     def bounds(self) -> tuple[int, int]:
         return _bounds(self)
+
+
+Dim: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Dim, ...]
+Monomial: TypeAlias = tuple[Atom, ...]
 
 
 def terms_of(dim: Dim) -> tuple[tuple[Monomial, int], ...]:

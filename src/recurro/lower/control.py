@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from recurro.ir.dims import MAX_SIZE, Dim, Symbol, maximum, minimum, provably_nonnegative, total
+from recurro.ir.dims import MAX_SIZE, Dim, Symbol, provably_nonnegative
 from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
 from recurro.lower.block import Block
 from recurro.lower.finish import finished
 from recurro.lower.fuse import fused
-from recurro.lower.kernels import Branch, Loop, Step
+from recurro.lower.kernels import Branch, Loop, Step, is_reversed
 from recurro.lower.offsets import Index
 from recurro.lower.scalar import Apply, Position, Scalar
 from recurro.lower.step_form import Misfit, State, step_form
@@ -51,7 +51,7 @@ def scan(block: Block, op: p.Scan, body: Body, operands: Sequence[View], *, nest
         inner = block.inner(row_major=True)
         step(inner, states, lambda _: 0 if op.steps == 1 else counter.dim)
         kernels = fused(inner.steps, kept, eagerly=True)
-        block.steps += step_form(block, kernels, states, stacks, counter, op.reverse)
+        block.steps += step_form(block, kernels, states, stacks, counter, op.reverse, lengths)
     except Misfit as misfit:
         inner = block.inner()
         step(inner, states, lambda i: _time(counter, op.reverse, i))
@@ -113,11 +113,8 @@ def _advance(block: Block, states: Sequence[State]) -> list[Step]:
 
 def _time(counter: Symbol, reverse: Sequence[bool], index: Index) -> Dim:
     """The step that the group of `index` is at, in pass `counter`."""
-    turns = (
-        (reverse[g] - reverse[g - 1]) * minimum(1, maximum(0, index[0] - g + 1))
-        for g in range(1, len(reverse))
-    )
-    return counter.dim + total((int(reverse[0]), *turns)) * (counter.high - 2 * counter.dim)
+    group = index[0] if len(reverse) > 1 else 0
+    return counter.dim + is_reversed(reverse, group) * (counter.high - 2 * counter.dim)
 
 
 def _at_time(stack: Region, time: Callable[[Index], Dim]) -> Region:

@@ -6,11 +6,11 @@ kernel loads what it stores, but for an ordered map. An axis has extent 1 only w
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
-from recurro.ir.dims import Dim, Symbol
+from recurro.ir.dims import Dim, Symbol, maximum, minimum, total
 from recurro.lower.scalar import Buffer, Load, Rewriter, Scalar, Slot, Sum, walk
 
 
@@ -162,6 +162,9 @@ class Recurrence:
     carries: tuple[Carry, ...]
     stages: tuple[Stage, ...]
     sources: frozenset[int] = frozenset()
+    #: The length of each group's row. From there on its carries stay and its stores are zero, so an engine
+    #: may skip its stages.
+    lengths: Scalar | None = None
 
     @property
     def stores(self) -> tuple[Store, ...]:
@@ -171,7 +174,8 @@ class Recurrence:
     @property
     def scalars(self) -> tuple[Scalar, ...]:
         ends = (x for c in self.carries for x in (c.initial, *(store.value for store in c.finals)))
-        return (*ends, *(scalar for stage in self.stages for scalar in stage.scalars))
+        lengths = [] if self.lengths is None else [self.lengths]
+        return (*ends, *lengths, *(scalar for stage in self.stages for scalar in stage.scalars))
 
 
 @dataclass(frozen=True, eq=False)
@@ -213,6 +217,14 @@ class Program:
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     steps: tuple[Step, ...]
+
+
+def is_reversed(reverse: Sequence[bool], group: Dim) -> Dim:
+    """1 in a group that runs backwards, and else 0."""
+    turns = (
+        (reverse[g] - reverse[g - 1]) * minimum(1, maximum(0, group - g + 1)) for g in range(1, len(reverse))
+    )
+    return total((int(reverse[0]), *turns))
 
 
 def inner_steps(step: Step) -> tuple[Step, ...]:
@@ -277,6 +289,7 @@ def _rebuilt(step: S, change: Callable[[tuple[Store, ...]], tuple[Store, ...]], 
     if isinstance(step, Contraction):
         changes["products"] = tuple(product.rewritten(rewrite) for product in step.products)
     if isinstance(step, Recurrence):
+        changes["lengths"] = step.lengths and rewrite(step.lengths)
         changes["carries"] = tuple(
             replace(carry, initial=rewrite(carry.initial), finals=change(carry.finals))
             for carry in step.carries

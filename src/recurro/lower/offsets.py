@@ -17,7 +17,7 @@ from recurro.ir.dims import (
 )
 from recurro.lower.scalar import extent
 
-Index: TypeAlias = "tuple[Dim, ...]"
+Index: TypeAlias = tuple[Dim, ...]
 
 _NOMINAL_SIZE = 64
 

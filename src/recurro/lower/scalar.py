@@ -27,6 +27,16 @@ def extent(axis: Symbol) -> Dim:
     return axis.high + 1
 
 
+def position(axis: Symbol) -> Dim:
+    """What stands for an axis in expressions: itself, or 0 if it has no other value."""
+    return 0 if axis.high == 0 else axis.dim
+
+
+def moving(*axes: Symbol) -> tuple[Symbol, ...]:
+    """Those that need a loop."""
+    return tuple(axis for axis in axes if axis.high != 0)
+
+
 @dataclass(eq=False)
 class Buffer:
     """A flat run of `size` elements. A bool takes one byte.

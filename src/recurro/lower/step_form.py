@@ -11,7 +11,19 @@ from recurro.ir.dims import Dim, Symbol, product, provably_nonnegative, symbols_
 from recurro.lower.block import Block
 from recurro.lower.kernels import Carry, Map, Recurrence, Stage, Step, Store, Write, loaded, relocated, stored
 from recurro.lower.offsets import locate, points, ravel, unravel
-from recurro.lower.scalar import Buffer, Let, Load, Read, Rewriter, Scalar, Slot, extent, walk
+from recurro.lower.scalar import (
+    Buffer,
+    Let,
+    Load,
+    Read,
+    Rewriter,
+    Scalar,
+    Slot,
+    extent,
+    moving,
+    position,
+    walk,
+)
 from recurro.lower.sums import summed
 from recurro.lower.views import Region, View
 
@@ -36,6 +48,7 @@ def step_form(
     stacks: Sequence[Region],
     time: Symbol,
     reverse: tuple[bool, ...],
+    lengths: View | None,
 ) -> list[Step]:
     """The steps that run `body` at every `time`: the work that needs no state, then the recurrence."""
     states = [state for state in states if state.initial.size != 0]
@@ -54,7 +67,8 @@ def step_form(
             continue
         sources = block.sources.union(*(k.sources for k in kernels), *(s.initial.sources for s in states))
         directions = reverse * (groups // len(reverse))
-        return [*ahead, Recurrence(time, frame.group, frame.row, directions, carries, stages, sources)]
+        ends = None if lengths is None else frame.per_row(lengths)
+        return [*ahead, Recurrence(time, frame.group, frame.row, directions, carries, stages, sources, ends)]
     raise misfits[0] if misfits else Misfit("it may have no rows")
 
 
@@ -74,14 +88,15 @@ def _hoisted(
         recurrent.update(buffer for kernel in joining for buffer in stored(kernel))
     early = {buffer for k in kernels if k not in staying for buffer in stored(k)} - {s.buffer for s in stacks}
     timed = {buffer: Buffer(buffer.dtype, buffer.size * extent(time)) for buffer in early}
-    now = _position(time)
+    now = position(time)
 
     def place(buffer: Buffer, offset: Dim) -> tuple[Buffer, Dim]:
         return (timed[buffer], now * buffer.size + offset) if buffer in timed else (buffer, offset)
 
-    outer = (time,) if extent(time) != 1 else ()
     ahead: list[Step] = [
-        Map((*outer, *k.axes), relocated(k, place).stores, k.sources) for k in kernels if k not in staying
+        Map((*moving(time), *k.axes), relocated(k, place).stores, k.sources)
+        for k in kernels
+        if k not in staying
     ]
     return ahead, [relocated(kernel, place) for kernel in kernels if kernel in staying]
 
@@ -97,17 +112,13 @@ def _splits(states: Sequence[State], directions: int) -> Iterator[tuple[int, Dim
                 yield groups, rows
 
 
-def _position(axis: Symbol) -> Dim:
-    return 0 if extent(axis) == 1 else axis.dim
-
-
 class _Frame:
     """Rewrites a body in terms of one choice of groups and rows."""
 
     def __init__(self, block: Block, time: Symbol, group: Symbol, row: Symbol, inner: set[Buffer]) -> None:
         self.group, self.row = group, row
         self._block, self._time = block, time
-        self._line = ravel((_position(group), _position(row)), (extent(group), extent(row)))
+        self._line = ravel((position(group), position(row)), (extent(group), extent(row)))
         self._slots: Mapping[Buffer, Slot] = {b: Slot(b.dtype, self._width(b.size)) for b in inner}
 
     def stage(self, kernel: Map) -> Stage:
@@ -139,12 +150,19 @@ class _Frame:
     def carry(self, state: State) -> Carry:
         current, following = self._slots[state.current.buffer], self._slots[state.following.buffer]
         unit, flat = self._unit(state.initial.size)
-        final = Store(state.current.buffer, flat, Read(current, _position(unit)))
+        final = Store(state.current.buffer, flat, Read(current, position(unit)))
         return Carry(current, following, unit, state.initial.at(unravel(flat, state.initial.shape)), (final,))
+
+    def per_row(self, view: View) -> Scalar | None:
+        """The element of `view` that covers the whole row, if one does."""
+        share = points((self.group, self.row)) // view.size
+        if share * view.size != points((self.group, self.row)):
+            return None
+        return view.at(unravel(self._line // share, view.shape))
 
     def _unit(self, size: Dim) -> tuple[Symbol, Dim]:
         unit = self._block.axis(self._width(size), "u")
-        return unit, self._line * extent(unit) + _position(unit)
+        return unit, self._line * extent(unit) + position(unit)
 
     def _width(self, size: Dim) -> int:
         lines = points((self.group, self.row))

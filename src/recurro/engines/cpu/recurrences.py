@@ -8,12 +8,14 @@ from recurro.engines.cpu.frame import Frame
 from recurro.engines.cpu.indexes import index_of, lesser, quotient
 from recurro.engines.cpu.map_schedule import schedule_map
 from recurro.engines.cpu.maps import write_map
+from recurro.engines.cpu.points import Point
+from recurro.engines.cpu.scalars import ScalarEmitter
 from recurro.engines.cpu.schedule_recurrence import LIKELY_ROWS, schedule_recurrence
 from recurro.engines.cpu.schedule_tiles import choose_tiling, weight_bytes
 from recurro.engines.cpu.stages import Part, phases_of
 from recurro.engines.cpu.writer import Index, Value
-from recurro.ir.dims import Dim, maximum, minimum, total
-from recurro.lower.kernels import Contraction, Map, Recurrence
+from recurro.ir.dims import Dim, Symbol
+from recurro.lower.kernels import Contraction, Map, Recurrence, is_reversed
 from recurro.lower.scalar import extent
 
 
@@ -26,55 +28,52 @@ class _RecurrenceWriter:
         self._frame, self._code, self._kernel = frame, frame.code, kernel
         self._schedule = schedule_recurrence(kernel, frame.target, frame.max_threads)
         self._phases = phases_of(kernel, self._schedule, frame.target)
+        self._block = self._phases.block
         self._tiles: list[str] = []
 
     def write(self) -> str:
-        frame, code, kernel, schedule, phases = (
-            self._frame,
-            self._code,
-            self._kernel,
-            self._schedule,
-            self._phases,
-        )
+        frame, code, kernel, schedule = self._frame, self._code, self._kernel, self._schedule
         frame.spread(schedule.threads, schedule.cycles)
-        frame.changing.update(phases.scratch, (store.buffer for store in kernel.stores))
-        for buffer in phases.scratch:
-            frame.bind(
-                buffer, (frame.scratch if schedule.by_units else frame.private)(buffer.dtype, buffer.size)
-            )
+        frame.changing.update(self._block.buffers, (store.buffer for store in kernel.stores))
+        allocate = frame.scratch if schedule.by_units else frame.private
+        for buffer in self._block.buffers:
+            frame.bind(buffer, allocate(buffer.dtype, buffer.size))
         blocks, rows = self._index(schedule.blocks), self._index(schedule.rows)
-        count = blocks * len(kernel.reverse)
+        count, last_start = blocks * len(kernel.reverse), self._index(extent(kernel.row)) - rows
         with code.loop(*((0, count) if schedule.by_units else frame.share(count))) as each:
             group = 0 if len(kernel.reverse) == 1 else quotient(code, each.index, blocks)
             frame.bind(kernel.group, group)
-            frame.bind(phases.rows, rows)
-            frame.bind(
-                phases.first_row,
-                lesser(code, (each.index - group * blocks) * rows, self._index(extent(kernel.row)) - rows),
-            )
-            self._parts(phases.opening)
+            frame.bind(self._block.first, lesser(code, (each.index - group * blocks) * rows, last_start))
+            frame.bind(self._block.size, rows)
+            frame.bind(self._block.live, rows)
+            self._parts(self._phases.opening)
             self._chunks()
-            self._parts(phases.closing)
-        stages = f"{len(kernel.stages)} stage{'s' * (len(kernel.stages) > 1)}"
-        ahead = [f"products with the input are done {schedule.chunk} steps ahead"] * bool(phases.ahead)
-        return "; ".join([stages, *ahead, *dict.fromkeys(self._tiles)])
+            frame.bind(self._block.live, rows)
+            self._parts(self._phases.closing)
+        notes = [f"{len(kernel.stages)} stage{'s' * (len(kernel.stages) > 1)}"]
+        notes += ["products with the input are done ahead, a chunk of steps at a time"] * bool(
+            self._phases.ahead
+        )
+        notes += ["rows stop at their lengths"] * self._block.ordered
+        return "; ".join([*notes, *dict.fromkeys(self._tiles)])
 
     def _chunks(self) -> None:
         frame, code, kernel, phases = self._frame, self._code, self._kernel, self._phases
         steps, chunk = self._index(extent(kernel.time)), self._index(self._schedule.chunk)
-        backwards = code.value(self._index(_is_reversed(kernel))).differs(0)
+        whole = self._schedule.chunk in (1, extent(kernel.time))
         state = [frame.pointer(buffer) for pair in phases.carries for buffer in pair]
         with code.loop(0, quotient(code, steps + chunk - 1, chunk), 1, state, nonempty=True) as outer:
             done = outer.index * chunk
-            count = (
-                chunk if self._schedule.chunk == extent(kernel.time) else lesser(code, chunk, steps - done)
-            )
-            frame.bind(phases.first_time, self._pick(backwards, steps - done - count, done))
+            count = chunk if whole else lesser(code, chunk, steps - done)
+            frame.bind(phases.first_time, self._directed(done, steps - done - count))
             frame.bind(phases.times, count)
+            self._count_running(self._block.live, phases.first_time.dim)
             self._parts(phases.ahead)
             with code.loop(0, count, 1, outer.values, nonempty=True) as inner:
                 step = done + inner.index
-                frame.bind(kernel.time, self._pick(backwards, steps - 1 - step, step))
+                frame.bind(kernel.time, self._directed(step, steps - 1 - step))
+                self._count_running(self._block.live, kernel.time.dim)
+                self._count_running(self._block.recent, kernel.time.dim - 1)
                 self._bind_state(inner.values)
                 self._parts(phases.step, odd=(step & 1).differs(0) if isinstance(step, Value) else None)
                 inner.values = [inner.values[n ^ 1] for n in range(len(state))]
@@ -100,23 +99,21 @@ class _RecurrenceWriter:
             if by_units:
                 frame.barrier()
 
+    def _count_running(self, symbol: Symbol, time: Dim) -> None:
+        if self._block.ordered:
+            self._frame.bind(
+                symbol, ScalarEmitter(self._frame).values(self._block.running(time), [Point()])[0]
+            )
+
     def _bind_state(self, pointers: Sequence[Value]) -> None:
         for buffer, pointer in zip((b for pair in self._phases.carries for b in pair), pointers, strict=True):
             self._frame.bind(buffer, pointer)
 
-    def _pick(self, backwards: Value, reversed_index: Index, index: Index) -> Index:
-        if len(set(self._kernel.reverse)) == 1:
-            return reversed_index if self._kernel.reverse[0] else index
-        return self._code.select(backwards, reversed_index, index)
+    def _directed(self, forward: Index, backward: Index) -> Index:
+        backwards = self._index(is_reversed(self._kernel.reverse, self._kernel.group.dim))
+        if isinstance(backwards, int):
+            return backward if backwards else forward
+        return self._code.select(backwards.differs(0), backward, forward)
 
     def _index(self, dim: Dim) -> Index:
         return index_of(self._code, dim, self._frame.size)
-
-
-def _is_reversed(kernel: Recurrence) -> Dim:
-    """1 in a group that runs backwards, and else 0."""
-    reverse, group = kernel.reverse, kernel.group.dim
-    turns = (
-        (reverse[g] - reverse[g - 1]) * minimum(1, maximum(0, group - g + 1)) for g in range(1, len(reverse))
-    )
-    return total((int(reverse[0]), *turns))

@@ -6,11 +6,12 @@ from recurro.engines.cpu.accesses import Accesses
 from recurro.engines.cpu.conversions import convert, stored_as, widen
 from recurro.engines.cpu.frame import Frame
 from recurro.engines.cpu.points import Point
+from recurro.engines.cpu.scalars import ScalarEmitter
 from recurro.engines.cpu.writer import Index, Value
 from recurro.ir.dims import Symbol, provably_nonnegative, stride_of
 from recurro.lower.kernels import Map, Product, Store
 from recurro.lower.offsets import points
-from recurro.lower.scalar import Buffer, Load, extent, new_axis
+from recurro.lower.scalar import Buffer, Let, Load, extent, new_axis
 from recurro.lower.views import number
 
 #: A pass of the innermost loop has about this many multiply-adds.
@@ -33,11 +34,21 @@ class ProductWriter:
     """Adds one product to the sums of a tile, which are listed row by row in the order of the panel."""
 
     def __init__(self, frame: Frame, term: Product, zeros: Buffer | None, chains: int) -> None:
-        assert isinstance(term.operand, Load)
         self._frame, self._code, self._accesses = frame, frame.code, Accesses(frame)
-        self._term, self._operand, self._zeros, self._chains = term, term.operand, zeros, chains
+        self._term, self._zeros, self._chains = term, zeros, chains
+        #: An operand's row may be looked up, as it is when a recurrence has put its rows in order.
+        self._lookups: list[Let] = []
+        operand = term.operand
+        while isinstance(operand, Let):
+            self._lookups.append(operand)
+            operand = operand.body
+        assert isinstance(operand, Load)
+        self._operand = operand
 
     def add(self, rows: Sequence[Point], panel: Value, sums: list[Value]) -> list[Value]:
+        for let in self._lookups:
+            found = ScalarEmitter(self._frame).values(let.index, rows)
+            rows = [row.bind({let.symbol: index}) for row, index in zip(rows, found, strict=True)]
         extra = [self._code.constant(0, x.dtype, x.lanes) for x in sums] * (self._chains - 1)
         totals = self._taps(self._term.axes, rows, panel, [*sums, *extra])
         while len(totals) > len(sums):
