@@ -154,3 +154,65 @@ def test_the_module_runs_as_a_program_and_shows_no_traceback(tmp_path):
     arguments = [sys.executable, "-m", "recurro", "run", tmp_path / "absent.onnx"]
     done = subprocess.run(arguments, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+
+
+def save_chain(last="Tanh"):
+    graph = f"""g (float[8, 8] x) => (float[?] y) {{
+        [flip] a = Neg(x)
+        [rectify] b = Relu(a)
+        [bend] c = Sigmoid(b)
+        [turn] d = Transpose(c)
+        [last] y = {last}(d)
+    }}"""
+    onnx.save(parse_model(graph), "chain.onnx")
+
+
+@pytest.mark.parametrize("against", ["reference", "onnxruntime"])
+def test_bisect_names_the_first_node_that_differs(command, against):
+    save_chain()
+    arguments = ("verify", "chain.onnx", "--against", against, "--bisect")
+    culprit = document(command(*arguments, "--json", *EXACT), status=1)["first_node"]
+    assert (culprit["name"], culprit["op"]) == ("bend", "Sigmoid")
+    assert "the first node that differs is 'bend'" in command(*arguments, *EXACT).out
+    assert document(command(*arguments, "--json"))["first_node"] is None
+
+
+def test_profile_times_each_kernel_with_its_nodes(command, device):
+    kernels = document(command("bench", "layer.onnx", "--profile", "--device", device, "--json"))["kernels"]
+    explained = document(command("explain", "layer.onnx", "--device", device, "--json"))["kernels"]
+    assert sorted(kernel["name"] for kernel in kernels) == sorted(kernel["name"] for kernel in explained)
+    assert all(kernel["seconds"] >= 0 for kernel in kernels)
+    assert "layer" in command("bench", "layer.onnx", "--profile", "--rounds", 1, "--device", device).out
+
+
+def test_passes_prints_the_ir_after_just_those(command):
+    onnx.save(parse_model("g (float[4] x) => (float[4] y) { a = Neg(x) y = Neg(a) }"), "twice.onnx")
+    texts = [
+        command("explain", "twice.onnx", "--passes", names).out
+        for names in ("specialise", "simplify,combine")
+    ]
+    assert [text.count("'neg'") for text in texts] == [2, 0]
+    assert "recurrence" in command("explain", "layer.onnx", "--passes", "simplify,lower").out
+    refused = command("explain", "twice.onnx", "--passes", "polish")
+    assert (refused.status, "'polish'" in refused.err, "simplify" in refused.err) == (2, True, True)
+
+
+def test_unsupported_lists_only_what_was_turned_away(command):
+    save_chain("Det")
+    done = command("explain", "chain.onnx", "--unsupported", "--json")
+    assert [(node["name"], node["engine"]) for node in json.loads(done.out)["nodes"]] == [
+        ("last", "fallback")
+    ]
+    assert done.err.count("warning:") == 1
+    assert command("run", "chain.onnx", "--no-fallback").status == 2
+    assert "no node" in command("explain", "layer.onnx", "--unsupported").out
+
+
+def test_a_saved_placement_can_be_edited_and_used(command, tmp_path):
+    save_chain()
+    assert command("explain", "chain.onnx", "--save-placement", "places.json").status == 0
+    placement = json.loads((tmp_path / "places.json").read_text())
+    placement["nodes"][1]["engine"] = "reference"
+    (tmp_path / "places.json").write_text(json.dumps(placement))
+    nodes = document(command("explain", "chain.onnx", "--placement", "places.json", "--json"))["nodes"]
+    assert [node["engine"] for node in nodes] == ["cpu", "reference", "cpu", "cpu", "cpu"]

@@ -1,19 +1,16 @@
 """Feeds follow the flags, and what the flags leave open is generated so that it fits together."""
 
-from types import SimpleNamespace
-
 import ml_dtypes
 import numpy as np
 import pytest
 
 from recurro.cli.feeds import make_feeds
 from recurro.errors import InputError
+from recurro.ir.source import TensorInfo
 
 
 def declared(**inputs):
-    return [
-        SimpleNamespace(name=n, dtype=np.dtype(dtype), shape=shape) for n, (dtype, shape) in inputs.items()
-    ]
+    return [TensorInfo(n, np.dtype(dtype), shape) for n, (dtype, shape) in inputs.items()]
 
 
 LAYER = declared(x=("float32", ("T", "N", 5)), h=("float16", (1, "N", 7)), lengths=("int32", ("N",)))

@@ -43,18 +43,17 @@ def compile(
     start. `placement` sends nodes to other engines. `fallback=False` refuses a node that no engine takes,
     where the default runs it through `onnx.reference`.
     """
-    from recurro.compiler.options import Options, checked_shapes, narrowed
+    from recurro.compiler.options import Options, checked_shapes, narrowed, spread
     from recurro.compiler.placement import read_rules
     from recurro.frontends.onnx import import_model
 
     if not isinstance(fallback, bool):
         raise InputError(f"fallback: expected True or False, got {fallback!r:.80}")
     rules = () if placement is None else read_rules(placement)
-    options = Options(
-        device, threads, precision, checked_shapes({} if shapes is None else shapes), rules, fallback
-    )
+    given = checked_shapes({} if shapes is None else shapes)
     source = import_model(model)
-    return Model(replace(source, inputs=narrowed(source.inputs, options.shapes)), options)
+    options = Options(device, threads, precision, spread(source.inputs, given), rules, fallback)
+    return Model(replace(source, inputs=narrowed(source.inputs, given)), options)
 
 
 class Model:

@@ -64,7 +64,7 @@ def compare(got: Arrays, want: Arrays, tolerance: Tolerance) -> list[Difference]
 
 def flattened(outputs: Mapping[str, Any]) -> Arrays:
     """With each element of a sequence as `name[n]`, and without empty optionals."""
-    arrays = {}
+    arrays: dict[str, NDArray[Any]] = {}
     for name, value in outputs.items():
         if isinstance(value, list):
             arrays.update((f"{name}[{n}]", element) for n, element in enumerate(value))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from recurro.compiler.detours import detours
 from recurro.compiler.devices import Engines
 from recurro.compiler.host_control import HOST_DRIVEN, HostDriven
 from recurro.compiler.legality import fault_of_declared, fault_of_value, reasons_against
@@ -43,10 +44,11 @@ class Context:
     options: Options
     declared: Mapping[Value, TensorInfo]
     reasons: dict[Node, list[str]] = field(default_factory=dict)
+    notes: dict[Node, str] = field(default_factory=dict)
     segments: list[EngineSegment] = field(default_factory=list)
     warned: bool = False
 
-    def note(self, node: Node, reasons: Sequence[str]) -> None:
+    def object_to(self, node: Node, reasons: Sequence[str]) -> None:
         self.reasons[node] = list(dict.fromkeys([*self.reasons.get(node, ()), *reasons]))
 
 
@@ -68,7 +70,7 @@ class Chain:
         places |= self._turn_away(reasons_against(graph, faults))
         is_whole = not places and not any(faults.values())
         self.whole = self._engine_segment(Piece(default, graph), names) if is_whole else None
-        self._segments = [self.whole] if self.whole else self._open(partition(graph, default, places))
+        self._segments = [self.whole] if self.whole else self._open(self._partition(graph, default, places))
 
     def run(self, inputs: Sequence[Any], call: Call) -> list[Any]:
         """The outputs may alias the inputs, the stored tensors and each other."""
@@ -105,12 +107,12 @@ class Chain:
                 return
             first = next(iter(refusal.reasons), None)
             if first is not None and refusal.needs_data and not reads_only_inputs(graph, first):
-                self._context.note(
-                    first, ["starts a new segment, since a size that it needs depends on the data"]
+                self._context.notes[first] = (
+                    "starts a segment, since it needs a size that depends on the data"
                 )
                 pieces = cut_before(graph, place, first)
             else:
-                pieces = partition(graph, place, self._turn_away(refusal.reasons))
+                pieces = self._partition(graph, place, self._turn_away(refusal.reasons))
             self._parts[segment] = self._open(pieces)
             self.whole = None
 
@@ -146,18 +148,24 @@ class Chain:
             copies.append(copied(first, self._context.engines.gpu if to_gpu else None, call.stream))
         return copies[1]
 
+    def _partition(self, graph: Graph, default: str, places: Mapping[Node, str]) -> list[Piece]:
+        moved = detours(graph, default, places, self._context.chosen)
+        for node, place in moved.items():
+            self._context.notes[node] = f"stays on {place} with its neighbours, which saves transfers"
+        return partition(graph, default, {**places, **moved})
+
     def _turn_away(self, reasons: Mapping[Node, Sequence[str]]) -> dict[Node, str]:
         for node, found in reasons.items():
-            self._context.note(node, found)
+            self._context.object_to(node, found)
         return {node: HOST if node.op in HOST_DRIVEN else FALLBACK for node in reasons}
 
     def _chosen_place(self, node: Node) -> str:
         chosen = self._context.chosen
         place = chosen.get(node, self._default)
         if place != self._default:
-            self._context.note(node, [f"the placement sends it to {place}"])
+            self._context.object_to(node, [f"the placement sends it to {place}"])
         if any(chosen.get(inner, place) != place for region in node.regions for inner in region.walk()):
-            self._context.note(node, ["the placement sends nodes inside it elsewhere"])
+            self._context.object_to(node, ["the placement sends nodes inside it elsewhere"])
             return HOST
         return place
 

@@ -11,7 +11,7 @@ from recurro.ir.signature import Port, Signature
 Place: TypeAlias = tuple[str, bool, int, int]
 #: Gives the elements of input n.
 Read: TypeAlias = Callable[[int], Sequence[int]]
-Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
+Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
 
 
 @dataclass

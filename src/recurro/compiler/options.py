@@ -50,3 +50,15 @@ def narrowed(inputs: Sequence[TensorInfo], shapes: Shapes) -> tuple[TensorInfo, 
             raise InputError(f"shapes: input {name!r} is declared as {list(declared)}, got {list(shape)}")
         known[name] = replace(known[name], shape=tuple(shape))
     return tuple(known.values())
+
+
+def spread(inputs: Sequence[TensorInfo], shapes: Shapes) -> Shapes:
+    """The user's shapes, and what they suggest for other inputs' dims that have the same declared name."""
+    given = (zip(info.shape or (), shapes.get(info.name, ()), strict=False) for info in inputs)
+    renamed = {declared: dim for pairs in given for declared, dim in pairs if isinstance(declared, str)}
+    suggested = {
+        info.name: [renamed.get(dim) if isinstance(dim, str) else dim for dim in info.shape]
+        for info in inputs
+        if info.shape is not None
+    }
+    return {**suggested, **shapes} if shapes else {}

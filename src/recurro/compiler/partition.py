@@ -36,7 +36,7 @@ def partition(graph: Graph, default: str, places: Mapping[Node, str]) -> list[Pi
                 stages.append((place, []))
             stages[index][1].append(node)
             ready.update(dict.fromkeys(node.outputs, index))
-    return _pieces(graph, stages, _fixed_nodes(n for n in graph.nodes if places.get(n, default) == default))
+    return _pieces(graph, stages, fixed_values(n for n in graph.nodes if places.get(n, default) == default))
 
 
 def cut_before(graph: Graph, place: str, node: Node) -> list[Piece]:
@@ -44,16 +44,16 @@ def cut_before(graph: Graph, place: str, node: Node) -> list[Piece]:
     position = graph.nodes.index(node)
     halves = (graph.nodes[:position], graph.nodes[position:])
     stages = [(place, [n for n in half if not is_stored(n)]) for half in halves]
-    return _pieces(graph, stages, _fixed_nodes(graph.nodes))
+    return _pieces(graph, stages, fixed_values(graph.nodes))
 
 
 def reads_only_inputs(graph: Graph, node: Node) -> bool:
     """Whether each operand is an input of the graph, or the same in every call."""
-    fixed, inputs = _fixed_nodes(graph.nodes), set(graph.inputs)
+    fixed, inputs = fixed_values(graph.nodes), set(graph.inputs)
     return all(value in inputs or value in fixed for value in node.operands)
 
 
-def _fixed_nodes(nodes: Iterable[Node]) -> dict[Value, Node]:
+def fixed_values(nodes: Iterable[Node]) -> dict[Value, Node]:
     """The values that depend on no input, each with its node."""
     fixed: dict[Value, Node] = {}
     for node in nodes:

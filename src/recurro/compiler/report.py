@@ -31,13 +31,14 @@ class KernelEntry:
 
 @dataclass(frozen=True)
 class NodeEntry:
-    """`reasons` says why it is not simply compiled for the model's device, with the nodes around it."""
+    """`reasons` says why the model's engine did not take it. `note` says what else is unusual."""
 
     name: str
     op: str
     engine: str
     kernels: list[str]
     reasons: list[str]
+    note: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,13 +55,18 @@ class Explanation:
 
     def __repr__(self) -> str:
         kernels = [[k.name, k.engine, k.kind, shortened(k.nodes), k.note] for k in self.kernels]
-        nodes = [[n.name, n.op, n.engine, shortened(n.kernels), "; ".join(n.reasons)] for n in self.nodes]
+        nodes = [
+            [n.name, n.op, n.engine, shortened(n.kernels), "; ".join(n.reasons) or n.note] for n in self.nodes
+        ]
         tables = [table(["kernel", "engine", "kind", "nodes", "note"], kernels)] if kernels else []
         return "\n\n".join([*tables, table(["node", "op", "engine", "kernels", "reasons"], nodes)])
 
 
 def explain(
-    graph: Graph, kernels: Sequence[PlacedKernel], reasons: Mapping[Node, Sequence[str]]
+    graph: Graph,
+    kernels: Sequence[PlacedKernel],
+    reasons: Mapping[Node, Sequence[str]],
+    notes: Mapping[Node, str],
 ) -> Explanation:
     listed = {number: node for node in filter(is_listed, graph.walk()) for number in node.sources}
     work: dict[int, list[KernelEntry]] = {number: [] for number in listed}
@@ -81,6 +87,7 @@ def explain(
             work[number][0].engine if work[number] else FOLDED,
             [kernel.name for kernel in work[number]],
             list(reasons.get(node, ())),
+            notes.get(node, ""),
         )
         for number, node in listed.items()
     ]

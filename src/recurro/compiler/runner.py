@@ -17,6 +17,7 @@ from recurro.compiler.segment import Call, TurnedAwayError
 from recurro.compiler.transfers import copied, fill, is_on_gpu
 from recurro.compiler.variants import no_short_way
 from recurro.errors import InputError
+from recurro.ir.dtype import Array
 from recurro.ir.graph import Graph
 from recurro.ir.source import Source, TensorInfo
 from recurro.passes.specialise import check_declared
@@ -97,30 +98,46 @@ class Runner:
         """The kernels of one call, and the seconds that each took."""
         seconds: dict[PlacedKernel, float] = {}
         self._chain.run(inputs, Call(None, seconds))
-        return explain(self.source.graph, list(seconds), self._context.reasons), list(seconds.values())
+        return explain(self.source.graph, list(seconds), self._context.reasons, self._context.notes), list(
+            seconds.values()
+        )
 
     def explain(self) -> Explanation:
         if not self._has_compiled:
             self._prepare_without_feeds()
-        return explain(self.source.graph, list(self._chain.kernels()), self._context.reasons)
+        return explain(
+            self.source.graph, list(self._chain.kernels()), self._context.reasons, self._context.notes
+        )
 
     def _prepare_without_feeds(self) -> None:
         advice = "explain() needs run() or prepare() first, or shapes="
-        for info in self.source.inputs:
-            if info.shape is None or not all(
-                isinstance(dim, int) or info.name in self._context.options.shapes for dim in info.shape
-            ):
-                raise InputError(f"{advice} for input {info.name!r}, whose shape is open")
-        for size in TRIAL_SIZES:
-            blanks = [_blank(info, size) for info in self.source.inputs]
+        shapes = {x.name: x.shape for x in self.source.inputs} | dict(self._context.options.shapes)
+        for name, shape in shapes.items():
+            if shape is None or not (self._context.options.shapes or all(isinstance(d, int) for d in shape)):
+                raise InputError(f"{advice} for input {name!r}, whose shape is open")
+        fixed = {dim for shape in shapes.values() for dim in shape or () if isinstance(dim, int) and dim}
+        failures = []
+        for named, unnamed in ((n, other) for n in TRIAL_SIZES for other in sorted({n, *fixed})):
+            sizes = {
+                name: [unnamed if d is None else named if isinstance(d, str) else d for d in shape or ()]
+                for name, shape in shapes.items()
+            }
             try:
-                with suppress(TurnedAwayError):
-                    if self._chain.whole:
-                        return self._chain.whole.compile(blanks, None)
-                return self.prepare([blank.copy() for blank in blanks])
+                return self._prepare_blank(
+                    [np.broadcast_to(np.ones((), x.dtype), sizes[x.name]) for x in self.source.inputs]
+                )
             except InputError as error:
-                failure = error
-        raise InputError(f"{advice}: inputs of ones do not suit the model: {failure}")
+                failures.append(error)
+        raise InputError(f"{advice}: made-up inputs do not suit the model: {failures[0]}")
+
+    def _prepare_blank(self, blanks: Sequence[Array]) -> None:
+        """Their elements are looked at only if the shapes are not enough."""
+        with suppress(TurnedAwayError):
+            if self._chain.whole:
+                self._chain.whole.compile(blanks, None)
+                self._has_compiled = True
+                return
+        self.prepare([blank.copy() for blank in blanks])
 
 
 def with_defaults_fed(source: Source, names: Collection[str]) -> Source:
@@ -134,8 +151,3 @@ def with_defaults_fed(source: Source, names: Collection[str]) -> Source:
         graph=Graph((*graph.inputs, *fed.values()), nodes, graph.outputs),
         inputs=(*source.inputs, *infos),
     )
-
-
-def _blank(info: TensorInfo, size: int) -> Any:
-    shape = tuple(dim if isinstance(dim, int) else size for dim in info.shape or ())
-    return np.broadcast_to(np.ones((), info.dtype), shape)

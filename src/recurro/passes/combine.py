@@ -103,8 +103,11 @@ def _biased(y: Tensor) -> tuple[Tensor, Array | None]:
 
 def _weighted(y: Tensor) -> tuple[p.Primitive, Tensor, Tensor] | None:
     """The product or convolution that only `y` is the result of, with its operand and its weights."""
-    found = made_by(y, p.Conv, sole=True) or made_by(y, p.Matmul, sole=True)
-    return (found[0], found[1][0], found[1][1]) if found else None
+    for kind in (p.Conv, p.Matmul):
+        if found := made_by(y, kind, sole=True):
+            op, (x, weights) = found
+            return op, x, weights
+    return None
 
 
 def _scaled(y: Tensor, factor: Array) -> Tensor | None:

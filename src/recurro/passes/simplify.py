@@ -113,7 +113,7 @@ def slice_through_unit_axes(op: p.Slice, x: Tensor) -> Tensor | None:
     long = [axis for axis, size in enumerate(x.shape) if size != 1]
     if [x.shape[axis] for axis in long] != [size for size in inner.shape if size != 1]:
         return None
-    if not (made_by(inner, p.Concat) or made_by(inner, p.Slice)):
+    if not any(made_by(inner, kind) for kind in (p.Concat, p.Slice)):
         return None
     own = ((op.starts[axis], op.shape[axis], op.steps[axis]) for axis in long)
     starts, shape, steps = zip(*((0, 1, 1) if size == 1 else next(own) for size in inner.shape), strict=True)

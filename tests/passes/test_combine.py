@@ -1,0 +1,78 @@
+"""Combined patterns leave less work, and agree with ONNX Runtime."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import recurro
+from recurro.api.inspection import graphs_after
+from recurro.compiler.pipeline import DEFAULT_PASSES
+from support.compare import assert_outputs_match
+from support.graphs import parse_model
+
+RNG = np.random.default_rng(0)
+WEIGHTS = {
+    "kernel": RNG.normal(size=(4, 2, 3)).astype("f"),
+    "matrix": RNG.normal(size=(4, 4)).astype("f"),
+    **{name: RNG.uniform(0.5, 2, 4).astype("f") for name in ("bias", "gain", "shift", "centre", "spread")},
+    "amounts": [0, 0, 2, 0, 0, 1],
+    "two": np.float32(2),
+    "endless": np.float32([1, np.inf, 1, 1]),
+}
+CONV = "c = Conv <group = 2, pads = [1, 1]> (x, kernel, bias)"
+NORM = "BatchNormalization(c, gain, shift, centre, spread)"
+
+
+def model_of(body):
+    used = {name: array for name, array in WEIGHTS.items() if name in body}
+    return parse_model(f"g (float[N, 4, 4] x) => (float[?, ?, ?] y) {{ {body} }}", used)
+
+
+def counts(body, *words):
+    """How often the final IR has each word, once the model is seen to be right for two batch sizes."""
+    proto = model_of(body)
+    model, peer = (
+        recurro.compile(proto, device="reference"),
+        onnxruntime.InferenceSession(proto.SerializeToString()),
+    )
+    for batch in (2, 3):
+        feeds = {"x": np.random.default_rng(batch).normal(size=(batch, 4, 4)).astype("f")}
+        assert_outputs_match(model.run(feeds), {"y": peer.run(None, feeds)[0]})
+    (text,) = graphs_after(model, feeds, DEFAULT_PASSES)
+    return [text.count(word) for word in words]
+
+
+def test_a_batch_norm_becomes_part_of_a_convolution():
+    assert counts(f"{CONV} y = {NORM}", "conv(", "'mul'", "'add'") == [1, 0, 1]
+
+
+def test_a_convolution_that_is_used_twice_is_not_done_twice():
+    assert counts(f"{CONV} n = {NORM} y = Sub(n, c)", "conv(", "'mul'") == [1, 1]
+
+
+def test_scales_and_shifts_become_part_of_a_product():
+    body = "a = MatMul(x, matrix) b = Sub(a, centre) c = Div(b, spread) d = Mul(gain, c) y = Add(shift, d)"
+    assert counts(body, "matmul(", "pointwise(") == [1, 1]
+
+
+def test_an_infinite_scale_stays_out_of_the_weights():
+    assert counts("a = MatMul(x, matrix) y = Mul(a, endless)", "'mul'") == [1]
+
+
+@pytest.mark.parametrize(("value", "pads"), [("", 0), (", two", 1)])
+def test_only_a_pad_of_zeros_becomes_part_of_a_convolution(value, pads):
+    assert counts(f"p = Pad(x, amounts{value}) y = Conv <group = 2> (p, kernel)", "pad(") == [pads]
+
+
+def test_a_decomposed_norm_divides_once_for_each_row():
+    body = """m = ReduceMean <axes = [-1]> (x) d = Sub(x, m) s = Pow(d, two) v = ReduceMean <axes = [-1]> (s)
+        r = Sqrt(v) y = Div(d, r)"""
+    assert counts(body, "'pow'", "'mul'") == [0, 2]
+
+
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+def test_the_log_of_a_softmax_does_not_underflow(dtype, device):
+    graph = f"g ({dtype}[2, 2] x) => ({dtype}[2, 2] y) {{ p = Softmax(x) y = Log(p) }}"
+    x = np.array([[0, -200], [1, 1]], "f" if dtype == "float" else "e")
+    want = np.array([[0, -200], [-np.log(2)] * 2], x.dtype)
+    assert_outputs_match(recurro.compile(parse_model(graph), device=device).run({"x": x}), {"y": want})

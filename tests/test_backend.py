@@ -1,0 +1,61 @@
+"""ONNX's backend test suite passes through `recurro.backend`, but for the cases listed with their reasons."""
+
+import re
+import unittest
+import warnings
+
+import numpy as np
+import onnx.backend.test
+import pytest
+
+import recurro.backend
+
+pytestmark = pytest.mark.filterwarnings("ignore:no engine takes")
+
+SKIPPED = {
+    r"test_bernoulli.*": "its expected values are one draw of random numbers",
+    r"test_logsoftmax_small_.*_expanded.*": "the expanded graph itself cannot meet the tolerance",
+    r"test_dft_inverse(_opset19)?": "it expects an FFT's rounding noise where the exact answer is 0",
+    r"test_attention_4d_causal_fp16.*": "it expects NumPy's float16 rounding, and allows less than two ulps",
+    r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "it counts what ceil_mode adds as padding, which ONNX Runtime and PyTorch do not"
+    ),
+    r"test_loop16_seq_none": "ONNX's runner cannot compare a sequence that holds a scalar",
+}
+
+with warnings.catch_warnings(action="ignore"):  # ONNX's cases overflow on purpose while they are made.
+    SUITES = onnx.backend.test.BackendTest(recurro.backend).test_cases
+# The suite of whole vision models writes to the home folder, and its weights are all one constant.
+CASES = {
+    name.removesuffix("_cpu"): suite
+    for title, suite in SUITES.items()
+    for name in unittest.defaultTestLoader.getTestCaseNames(suite)
+    if name.endswith("_cpu") and "Real" not in title
+}
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda name: name.removeprefix("test_"))
+def test_onnx_case_passes(case):
+    for pattern, reason in SKIPPED.items():
+        if re.fullmatch(pattern, case):
+            pytest.skip(reason)
+    CASES[case](f"{case}_cpu").debug()
+
+
+def test_one_node_runs_without_a_model():
+    x = np.float32([[1, -2]])
+    outputs = recurro.backend.run_node(onnx.helper.make_node("Add", ["x", "x"], ["y"]), [x, x])
+    np.testing.assert_array_equal(outputs["y"], x + x)
+
+
+def test_the_wrong_number_of_inputs_is_refused():
+    with pytest.raises(recurro.InputError, match="2 inputs"):
+        recurro.backend.run_node(onnx.helper.make_node("Add", ["a", "b"], ["y"]), [np.float32(1)])
+
+
+def test_an_unknown_device_is_not_supported():
+    assert [recurro.backend.supports_device(name) for name in ("CPU", "TPU", "CUDA:999")] == [
+        True,
+        False,
+        False,
+    ]
