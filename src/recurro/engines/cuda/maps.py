@@ -6,7 +6,7 @@ from recurro.engines.cuda.context import Context, typical
 from recurro.engines.cuda.jobs import Generated
 from recurro.engines.cuda.scalars import Scalars
 from recurro.engines.cuda.writer import Code, index_type
-from recurro.ir.dims import ceil_divide, product, stride_of
+from recurro.ir.dims import Dim, Symbol, ceil_divide, product, provably_nonnegative, stride_of, symbols_of
 from recurro.lower.kernels import Map
 from recurro.lower.scalar import Fold, Load, extent, walk
 from recurro.runtime.cuda.plan import Geometry, Target
@@ -32,26 +32,44 @@ def threads_per_point(kernel: Map, target: Target) -> int:
     return 1
 
 
+def independent_axes(kernel: Map) -> tuple[Symbol, ...]:
+    """Those along which no two points touch the same element.
+
+    In an ordered map they are the axes that are digits of the one offset at which it stores and loads.
+    """
+    if not kernel.ordered:
+        return kernel.axes
+    store, *others = kernel.stores
+    reloads = {x.offset for x in walk(kernel.scalars) if isinstance(x, Load) and x.buffer is store.buffer}
+    digits = symbols_of(store.offset) & {*kernel.axes, *(symbol for symbol, _ in store.indices)}
+    strides = {
+        d: s for d in digits if (s := stride_of(store.offset, d)) is not None and not symbols_of(s) & digits
+    }
+    if others or not reloads <= {store.offset} or len(strides) < len(digits):
+        return ()
+    reach: Dim = 0
+    for digit in sorted(digits, key=lambda d: (typical(strides[d]), d.name)):
+        if not provably_nonnegative(strides[digit] - reach - 1):
+            return ()
+        reach += strides[digit] * (digit.high - digit.low)
+    return tuple(axis for axis in kernel.axes if axis in digits)
+
+
 def generate_map(kernel: Map, context: Context) -> Generated:
-    if kernel.ordered:
-        return _generate_ordered(kernel, context)
-    team = threads_per_point(kernel, context.target)
-    threads = max(team, _BLOCK)
-    points = product(map(extent, kernel.axes))
+    team = 1 if kernel.ordered else threads_per_point(kernel, context.target)
+    parallel = independent_axes(kernel)
+    serial = [axis for axis in kernel.axes if axis not in parallel]
+    threads, points = max(team, _BLOCK), product(map(extent, parallel))
     code, ctype = Code(), index_type(points)
     point = code.let(ctype, f"{ctype}(blockIdx.x) * {threads // team} + threadIdx.x / {team}", "point")
     code.line(f"if ({point} >= {code.index(points)}) return;")
-    code.bind_flat(kernel.axes, point)
-    Scalars(code, context.checks, team).store(kernel.stores, *[f"threadIdx.x % {team} == 0"] * (team > 1))
+    code.bind_flat(parallel, point)
+    with contextlib.ExitStack() as loops:
+        for axis in serial:
+            code.bind(axis, loops.enter_context(code.loop("n", extent(axis))))
+        Scalars(code, context.checks, team).store(kernel.stores, *[f"threadIdx.x % {team} == 0"] * (team > 1))
     geometry = Geometry(threads, shared_bytes=8 * team // _WARP if team > _WARP else 0)
     note = f"{team} threads for each element" if team > 1 else ""
+    if serial:
+        note = f"{product(map(extent, serial))} points in order on each thread"
     return code.finish("map", ["scalar"], geometry, ceil_divide(points, threads // team), note)
-
-
-def _generate_ordered(kernel: Map, context: Context) -> Generated:
-    code = Code()
-    with contextlib.ExitStack() as loops:
-        for axis in kernel.axes:
-            code.bind(axis, loops.enter_context(code.loop("n", extent(axis))))
-        Scalars(code, context.checks).store(kernel.stores)
-    return code.finish("map", ["scalar"], Geometry(1), 1, "in order, on one thread")

@@ -63,7 +63,7 @@ class Code:
         self._lines.append("  " * len(self._scopes) + text)
 
     def name(self, stem: str) -> str:
-        return f"{stem}{next(self._numbers)}"
+        return f"{stem}_{next(self._numbers)}"
 
     def let(self, ctype: str, text: str, stem: str = "v") -> str:
         name = self.name(stem)

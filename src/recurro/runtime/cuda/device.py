@@ -62,7 +62,7 @@ class Function:
 
     def _add_attribute(self, name: str) -> Any:
         attribute = driver.CUlaunchAttribute()
-        attribute.id = driver.CUlaunchAttributeID[f"CU_LAUNCH_ATTRIBUTE_{name}"]
+        attribute.id = getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
         self._attributes.append(attribute)
         return attribute.value
 
@@ -213,7 +213,9 @@ class Device:
 
     def _attribute(self, name: str) -> int:
         return int(
-            _call(driver.cuDeviceGetAttribute, _Attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], self._handle)
+            _call(
+                driver.cuDeviceGetAttribute, getattr(_Attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self._handle
+            )
         )
 
     def _describe(self) -> Target:

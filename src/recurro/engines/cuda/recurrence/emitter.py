@@ -347,7 +347,7 @@ class _Emitter:
         stored = [store.scalars[0] for store in stage.stores]
         results = {
             x: code.array(type_name(x.dtype), "result", self.schedule.cells)
-            for x in (*written.values(), *stored)
+            for x in dict.fromkeys((*written.values(), *stored))
         }
         with self._each_cell(stage.unit, at) as cell:
             scalars = self._in_cell(stage, at, step, cell, sums)

@@ -28,12 +28,6 @@ template <class A> constexpr bool same<A, A> = true;
 template <class T> concept Half = same<T, f16> || same<T, bf16>;
 template <class T> concept Real = same<T, f32> || same<T, f64>;
 
-template <class To, class From>
-INLINE To bit_cast(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof(To));
-  return to;
-}
+template <class To, class From> INLINE To bit_cast(From from) { return __builtin_bit_cast(To, from); }
 
 constexpr u32 ALL_LANES = ~0u;

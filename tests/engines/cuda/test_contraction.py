@@ -1,0 +1,60 @@
+"""Each of the three ways of doing a contraction gives NumPy's result."""
+
+import numpy as np
+import pytest
+
+from recurro.engines.cuda import CudaEngine
+from recurro.ir.dims import Symbol
+from recurro.ir.dtype import DType
+from recurro.ops import primitives as p
+from recurro.ops.array import cast, split, transpose
+from recurro.ops.builder import pointwise
+from support.random_graphs import Draft
+
+
+def notes(compiled):
+    return " ".join(kernel.note for kernel in compiled.kernels if kernel.kind == "contraction")
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "units", "way"),
+    [(2, 300, 18, "threads for each element"), (1001, 21, 38, "tiles"), (515, 131, 262, "cuBLASLt")],
+)
+def test_gates_of_two_products_are_right(rows, depth, units, way, gpu):
+    draft = Draft()
+    x, h = draft.input(rows, depth), draft.input(rows, 9)
+    a, b = split(
+        x @ draft.weights(depth, units, scale=0.1) + h @ draft.input(9, units) + draft.weights(units), 2
+    )
+    assert way in notes(draft.check([pointwise("tanh", a) * b], CudaEngine()))
+
+
+def test_a_batch_of_products_with_free_sizes_goes_straight_to_its_output(gpu):
+    n = Symbol("n")
+    draft = Draft(sizes={n: 37})
+    y = draft.input(3, n.dim, 400) @ transpose(draft.input(3, 260, 400), (0, 2, 1))
+    assert notes(draft.check([y], CudaEngine())) == "cuBLASLt"
+
+
+def test_a_padded_strided_convolution_is_right_in_tiles(gpu):
+    draft = Draft()
+    y = draft.builder.emit(
+        p.Conv((2, 1), (1, 2), (1, 2), (1, 0), 2), draft.input(2, 6, 40, 33), draft.weights(34, 3, 3, 2)
+    )
+    assert "tiles" in notes(draft.check([pointwise("max", y, 0)], CudaEngine()))
+
+
+def test_a_large_16_bit_convolution_is_right_on_tensor_cores(gpu):
+    draft = Draft()
+    x, w = (draft.rng.integers(-2, 3, shape).astype(np.float16) for shape in ((2, 33, 700), (130, 33, 3)))
+    y = draft.builder.emit(
+        p.Conv((1,), (1,), (1,), (1,), 1), draft.input(*x.shape, values=x), draft.builder.constant(w)
+    )
+    assert "cuBLASLt" in notes(draft.check([y], CudaEngine()))
+
+
+@pytest.mark.parametrize("dtype", [DType.I32, DType.I64, DType.F64], ids=str)
+def test_tiles_multiply_other_types(dtype, gpu):
+    draft = Draft()
+    x, w = (cast(draft.input(*shape) * 20, dtype) for shape in ((700, 19), (19, 33)))
+    assert "tiles" in notes(draft.check([x @ w], CudaEngine()))

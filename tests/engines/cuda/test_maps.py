@@ -1,0 +1,91 @@
+"""Maps compute the scalar functions, conversions and folds as NumPy does."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import recurro
+from recurro.engines.cuda import CudaEngine
+from recurro.engines.reference import ReferenceEngine
+from recurro.ir.dtype import DType
+from recurro.ops.array import cast, gather, reduce, scatter
+from recurro.ops.builder import pointwise
+from recurro.ops.primitives.pointwise import SCALAR_FUNCTIONS
+from support.random_graphs import Draft
+
+SPECIAL = [0.0, -0.0, 1, -1, 2, -3, 0.5, -2.5, 3.5, 1e-3, 7.3, 60, -100, np.inf, -np.inf, np.nan]
+
+
+def special_values(dtype):
+    if dtype is DType.BOOL:
+        return [False, True]
+    if dtype.is_float:
+        return SPECIAL
+    limits = np.iinfo(dtype.numpy)
+    return [0, 1, 7, limits.bits - 1, limits.bits, limits.max, limits.min, -1 if limits.min else 2]
+
+
+def run_both(draft, outputs):
+    graph, signature = draft.finish(outputs)
+    executables = (
+        engine.compile(graph, signature).executable for engine in (CudaEngine(), ReferenceEngine())
+    )
+    return zip(*(x.run(draft.feeds, {}, [None] * len(outputs), None) for x in executables), strict=True)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [DType.BOOL, DType.I8, DType.U16, DType.I64, DType.U64, DType.BF16, DType.F32, DType.F64],
+    ids=str,
+)
+def test_every_function_agrees_on_every_pair_of_special_values(dtype, gpu):
+    draft = Draft()
+    pairs = np.array(list(itertools.product(special_values(dtype), repeat=2)), dtype.numpy)
+    arrays = (np.arange(len(pairs)) % 3 == 0, pairs[:, 0].copy(), pairs[:, 1].copy())
+    operands = [draft.input(len(pairs), values=array) for array in arrays]
+    names = [name for name, spec in SCALAR_FUNCTIONS.items() if dtype in spec.dtypes]
+    outputs = [pointwise(name, *operands[-SCALAR_FUNCTIONS[name].arity :]) for name in names]
+    for name, (got, want) in zip(names, run_both(draft, outputs), strict=True):
+        if DType.of(want.dtype).is_float:
+            rtol = {DType.BF16: 2**-7, DType.F32: 5e-7, DType.F64: 1e-15}[dtype]
+            np.testing.assert_allclose(got.astype(float), want.astype(float), rtol, 1e-37, err_msg=name)
+        else:
+            np.testing.assert_array_equal(got, want, name)
+
+
+@pytest.mark.parametrize("dtype", [DType.I32, DType.F64], ids=str)
+def test_conversions_to_and_from_every_type_agree(dtype, gpu):
+    draft = Draft()
+    x = draft.input(500, values=draft.rng.uniform(0, 127, 500).astype(dtype.numpy))
+    for got, want in run_both(draft, [cast(cast(x, to), DType.F64) for to in DType]):
+        np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize(
+    ("shape", "team"), [((70, 9), ""), ((70, 100), "32 "), ((2, 5000), "256 "), ((1, 20_000), "1024 ")]
+)
+def test_a_fold_is_right_however_many_threads_share_it(shape, team, gpu):
+    draft = Draft()
+    x = draft.input(*shape)
+    compiled = draft.check([reduce("add", x, [1]) + reduce("max", x, [1])], CudaEngine())
+    assert all(kernel.note.startswith(team) for kernel in compiled.kernels)
+
+
+@pytest.mark.parametrize("combine", ["set", "add"])
+def test_a_scatter_takes_colliding_updates_in_order(combine, gpu):
+    draft = Draft()
+    x, indices = draft.input(3, 5, 40), draft.input(30, values=draft.rng.integers(5, size=30))
+    y = scatter(x, draft.input(3, 30, 40), [indices], 1, "indices", combine)
+    assert draft.check([y], CudaEngine()).kernels[-1].note == "30 points in order on each thread"
+
+
+def test_an_index_out_of_range_is_an_input_error_and_the_next_call_works(gpu):
+    draft = Draft()
+    y = gather(draft.input(5, 3), [draft.input(4, values=np.array([0, 4, -5, 1]))], 0, "indices")
+    executable = draft.check([y], CudaEngine()).executable
+    for _ in range(2):
+        with pytest.raises(recurro.InputError, match=r"indices: .* -5 to 4, got 7"):
+            executable.run([draft.feeds[0], np.array([0, 7, 2, 1])], {}, [None], None)
+        (got,) = executable.run(draft.feeds, {}, [None], None)
+        np.testing.assert_array_equal(got, draft.feeds[0][draft.feeds[1]])

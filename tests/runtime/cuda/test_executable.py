@@ -1,0 +1,111 @@
+"""A model can be shared by streams and threads, and survives what goes wrong on the GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import recurro
+from support.compare import assert_outputs_match
+from support.graphs import parse_model
+from support.layers import Layer
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.gpu
+
+#: About 50 ms, which is long enough for the host to queue everything that follows.
+DELAY_CYCLES = 100_000_000
+
+
+def negation():
+    return recurro.compile(parse_model("g (float[N] x) => (float[N] y) { y = Neg(x) }"), device="cuda")
+
+
+def test_inputs_and_outputs_are_ordered_across_streams():
+    model, x = negation(), torch.zeros(1000, device="cuda")
+    model.prepare({"x": x})
+    producer, worker, consumer = (torch.cuda.Stream() for _ in range(3))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(producer):
+        torch.cuda._sleep(DELAY_CYCLES)
+        x.fill_(2)
+        y = model.run({"x": x}, stream=worker)["y"]
+    with torch.cuda.stream(consumer):
+        assert torch.from_dlpack(y).cpu().tolist() == [-2] * 1000
+
+
+def test_an_input_outlives_the_caller_s_reference_to_it():
+    model, worker = negation(), torch.cuda.Stream()
+    model.prepare({"x": torch.zeros(1000, device="cuda")})
+    with torch.cuda.stream(worker):
+        torch.cuda._sleep(DELAY_CYCLES)
+    y = model.run({"x": torch.full((1000,), 2.0, device="cuda")}, stream=worker)["y"]
+    torch.full((1000,), 7.0, device="cuda")
+    assert y.to_host().tolist() == [-2] * 1000
+
+
+def test_whole_gpu_recurrences_on_two_streams_neither_hang_nor_mix():
+    layers = [Layer("LSTM", 16, 1024, dtype="float16", seed=seed) for seed in (0, 1)]
+    calls = []
+    for layer in layers:
+        model, feeds = recurro.compile(layer.model(), device="cuda"), layer.feeds(steps=40, batch=2)
+        calls.append((model, {"X": torch.from_numpy(feeds["X"]).cuda()}, torch.cuda.Stream()))
+        model.prepare(feeds)
+        assert "meet in L2" in str(model.explain())
+    results = [[model.run(feeds, stream=stream) for model, feeds, stream in calls] for _ in range(20)]
+    for n, layer in enumerate(layers):
+        calls[n][0].synchronize()
+        want = layer.expected(layer.feeds(steps=40, batch=2))
+        for outputs in results:
+            assert_outputs_match({name: y.to_host() for name, y in outputs[n].items()}, want)
+
+
+def test_threads_share_a_model_and_each_gets_its_own_faults():
+    layer = Layer("GRU", 8, 40, optional=("B", "sequence_lens"))
+    model = recurro.compile(layer.model(), device="cuda")
+
+    def work(seed):
+        feeds = layer.feeds(steps=6, batch=3, seed=seed)
+        if seed % 3 == 0:
+            with pytest.raises(recurro.InputError, match=f"got {seed + 7}"):
+                model.run(feeds | {"sequence_lens": np.array([1, seed + 7, 1], np.int32)})
+        assert_outputs_match(model.run(feeds), layer.expected(feeds))
+
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(work, range(90)))
+
+
+def test_a_tensor_over_4_gib_is_right_to_its_end():
+    model = recurro.compile(parse_model("g (int8[N] x) => (int8[N] y) { y = Neg(x) }"), device="cuda")
+    x = torch.ones(2**32 + 5, dtype=torch.int8, device="cuda")
+    x[-1] = 3
+    y = torch.from_dlpack(model.run({"x": x})["y"])
+    assert y[-1].item() == -3 and y[:-1].max().item() == y[:-1].min().item() == -1
+
+
+def test_running_out_of_memory_is_a_device_error_and_the_model_works_afterwards():
+    graph = "g (float[N, 1] a, float[1, M] b) => (float[N, M] y) { y = Add(a, b) }"
+    model = recurro.compile(parse_model(graph), device="cuda")
+
+    def run(size):
+        return model.run({"a": torch.ones(size, 1, device="cuda"), "b": torch.ones(1, size, device="cuda")})
+
+    with pytest.raises(recurro.DeviceError, match="out of memory"):
+        run(500_000)
+    assert run(2)["y"].to_host().tolist() == [[2, 2], [2, 2]]
+
+
+def test_an_operand_at_an_odd_address_goes_to_the_library():
+    weights = np.random.default_rng(0).integers(-2, 3, (256, 256)).astype(np.float16)
+    graph = "g (float16[512, 256] x) => (float16[512, 256] y) { y = MatMul(x, w) }"
+    model = recurro.compile(parse_model(graph, {"w": weights}), device="cuda")
+    x = torch.randint(-2, 3, (512 * 256 + 1,), device="cuda").half()[1:].view(512, 256)
+    np.testing.assert_array_equal(model.run({"x": x})["y"].to_host(), x.cpu().numpy() @ weights)
+
+
+def test_a_captured_call_without_out_is_an_input_error():
+    model, x = negation(), torch.ones(4, device="cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        x += 1
+        with pytest.raises(recurro.InputError, match="out="):
+            model.run({"x": x}, stream=torch.cuda.current_stream())
