@@ -127,7 +127,8 @@ def _load(
     library = Library(program.code, ("run", "arena_bytes", "match"), imports)
     weights = np.array([array.ctypes.data for array in program.weights], np.uintp)
     records = [
-        (sys.intern(p.name), p.dtype.numpy, len(p.shape)) for p in (*signature.inputs, *signature.outputs)
+        abi.PortRecord(sys.intern(p.name), p.dtype.numpy, len(p.shape))
+        for p in (*signature.inputs, *signature.outputs)
     ]
     ports = (abi.PortRecord * len(records))(*records)
     variant = abi.Variant(

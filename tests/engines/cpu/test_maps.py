@@ -54,12 +54,39 @@ def test_a_broadcast_is_right_at_every_size(target):
         np.testing.assert_array_equal(run(compiled, x, row, column)[0], x * row - column[:, None])
 
 
-def test_contiguous_axes_become_one():
-    sketch, axes = Sketch(), axes_for(5, 3, 2)
-    x, y, at = sketch.input(5, 3, 2), sketch.output(5, 3, 2), offset(axes, (5, 3, 2))
-    compiled = sketch.compile(Map(axes, (Store(y, at, call("neg", Load(x, at))),)))
-    assert compiled.kernels[0].note.startswith("30,")
-    np.testing.assert_array_equal(run(compiled, noise(5, 3, 2))[0], -noise(5, 3, 2))
+@pytest.mark.parametrize("parts", [2, 3, 4])
+def test_short_rows_are_stored_interleaved(parts):
+    def build(n, target):
+        sketch, (i, j) = Sketch(), axes_for(n, parts)
+        x, y = sketch.input(parts, n), sketch.output(n, parts)
+        return sketch.compile(Map((i, j), (Store(y, i.dim * parts + j.dim, Load(x, j.dim * n + i.dim)),)))
+
+    for (n,), compiled in fixed_and_symbolic(build, [(3,), (8,), (77,)]):
+        np.testing.assert_array_equal(run(compiled, noise(parts, n))[0], noise(parts, n).T)
+
+
+def test_a_remainder_that_is_constant_over_a_vector_needs_no_gather():
+    sketch, (i, j) = Sketch(), axes_for(4, 96)
+    x, y, flat = sketch.input(64), sketch.output(4, 96), i.dim * 96 + j.dim
+    compiled = sketch.compile(Map((i, j), (Store(y, flat, Load(x, flat % 64)),)))
+    assert "gather" not in compiled.code
+    np.testing.assert_array_equal(run(compiled, noise(64))[0].ravel(), np.tile(noise(64), 6))
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_tiles_are_transposed_for_loads_and_for_stores(target):
+    def build(n, m, target):
+        sketch, (i, j) = Sketch(), axes_for(n, m)
+        a, b, y, z = sketch.input(n, m), sketch.input(m, n), sketch.output(n, m), sketch.output(m, n)
+        along, across = i.dim * m + j.dim, j.dim * n + i.dim
+        value = call("sub", Load(a, along), Load(b, across))
+        return sketch.compile(Map((i, j), (Store(y, along, value), Store(z, across, value))), target=target)
+
+    for (n, m), compiled in fixed_and_symbolic(build, [(3, 40), (40, 5), (19, 21), (16, 32)], target):
+        a, b = noise(n, m), noise(m, n)
+        for got, expected in zip(run(compiled, a, b), (a - b.T, a.T - b), strict=True):
+            np.testing.assert_array_equal(got, expected)
+    assert "transposed" in compiled.kernels[0].note
 
 
 @pytest.mark.parametrize("dtype", [DType.F32, DType.F64, DType.F16, DType.U8], ids=str)

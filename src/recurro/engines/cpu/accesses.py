@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+
 from recurro.engines.cpu.conversions import narrow, stored_as, widen
 from recurro.engines.cpu.frame import Frame
 from recurro.engines.cpu.indexes import Bindings, address_of, index_of
 from recurro.engines.cpu.points import Point
+from recurro.engines.cpu.shuffles import interleave
 from recurro.engines.cpu.writer import Index, Value
 from recurro.ir.dims import Dim, Symbol, stride_of, symbols_of
 from recurro.ir.dtype import DType
+from recurro.lower.kernels import Store
+from recurro.lower.scalar import Buffer
 
 #: Up to this stride, whole vectors are loaded and shuffled. Beyond it, elements are loaded one by one.
 SHUFFLED_STRIDE = 4
 
 
 class Accesses:
-    """`pointer` is always to element 0 of memory that holds `dtype`, and `offset` counts elements."""
-
     def __init__(self, frame: Frame) -> None:
         self._frame, self._code = frame, frame.code
 
@@ -29,10 +32,63 @@ class Accesses:
         return index_of(self._code, dim, self._bindings(point, every_lane=True))
 
     def address(self, pointer: Value, dtype: DType, offset: Dim, point: Point) -> Value:
-        """Of the first lane's element."""
+        """Of the first lane's element. `offset` counts elements."""
         return address_of(self._code, pointer, dtype, offset, self._bindings(point, every_lane=False))
 
-    def nonnegative(self, dim: Dim, point: Point) -> Value | bool:
+    def all_nonnegative(self, dims: Iterable[Dim], point: Point) -> Value | bool:
+        result: Value | bool = True
+        for dim in dims:
+            if (holds := self._nonnegative(dim, point)) is False:
+                return False
+            if holds is not True:
+                result = result & holds if isinstance(result, Value) else holds
+        return result
+
+    def load(self, buffer: Buffer, offset: Dim, point: Point, mask: Value | None) -> Value:
+        """It is zero, and touches no memory, outside `mask`, which is a scalar or has the point's lanes."""
+        code, dtype, lanes = self._code, buffer.dtype, point.lanes
+        pointer, raw, fixed = (
+            self._frame.pointer(buffer),
+            stored_as(dtype),
+            buffer not in self._frame.changing,
+        )
+        stride = self._stride(offset, point)
+        if stride == 0:
+            live = None if mask is None else _any_within(mask, point.tail)
+            single = code.load(self.address(pointer, dtype, offset, point), raw, 1, live, fixed)
+            return widen(single if mask is None or mask.lanes == 1 else code.select(mask, single, 0), dtype)
+        mask = both(mask, point.tail)
+        if stride is None or (mask is not None and stride != 1):
+            return widen(
+                code.load(self._addresses(pointer, dtype, offset, point), raw, 1, mask, fixed), dtype
+            )
+        first = self.address(pointer, dtype, offset, point)
+        if stride == 1:
+            return widen(code.load(first, raw, lanes, mask, fixed), dtype)
+        if isinstance(stride, int) and abs(stride) <= min(SHUFFLED_STRIDE, lanes // 2):
+            return widen(self._shuffled(first, raw, stride, lanes, fixed), dtype)
+        singles = [code.load(each, raw, fixed=fixed) for each in self._steps(first, dtype, stride, point)]
+        return widen(code.vector(singles), dtype)
+
+    def store(self, values: Sequence[Value], buffer: Buffer, offset: Dim, point: Point) -> None:
+        """Stores one value, or the values of one of `interleavings`."""
+        code, dtype, pointer = self._code, buffer.dtype, self._frame.pointer(buffer)
+        stride = self._stride(offset, point)
+        if stride == 0:
+            code.store(narrow(code.lane(values[0], 0), dtype), self.address(pointer, dtype, offset, point))
+            return
+        raw, *others = (code.splat(narrow(value, dtype), point.lanes) for value in values)
+        if stride is None or (point.tail is not None and stride != 1):
+            code.store(raw, self._addresses(pointer, dtype, offset, point), point.tail)
+            return
+        first = self.address(pointer, dtype, offset, point)
+        if others or stride == 1:
+            code.store(interleave([raw, *others]) if others else raw, first, point.tail)
+        else:
+            for n, each in enumerate(self._steps(first, dtype, stride, point)):
+                code.store(code.lane(raw, n), each)
+
+    def _nonnegative(self, dim: Dim, point: Point) -> Value | bool:
         code, stride = self._code, self._stride(dim, point)
         if not isinstance(stride, int) or abs(stride) >= 1 << 24:
             return code.value(self.indexes(dim, point)) >= 0
@@ -45,43 +101,9 @@ class Accesses:
         near = code.cast(code.maximum(code.minimum(first, 1 << 30), -1 << 30), DType.I32)
         return near >= code.sequence([-stride * n for n in range(point.lanes)], DType.I32)
 
-    def load(self, pointer: Value, dtype: DType, offset: Dim, point: Point, fixed: bool, safe: bool) -> Value:
-        """`fixed` is as for `Writer.load`. `safe` says that the offset is in bounds even where not chosen."""
-        code, raw, lanes = self._code, stored_as(dtype), point.lanes
-        stride, chosen = self._stride(offset, point), None if safe else point.chosen
-        if stride == 0:
-            mask = None if safe else any_chosen(point)
-            return widen(code.load(self.address(pointer, dtype, offset, point), raw, 1, mask, fixed), dtype)
-        mask = both(chosen, point.tail)
-        if stride is None or (mask is not None and stride != 1):
-            return widen(
-                code.load(self._addresses(pointer, dtype, offset, point), raw, 1, mask, fixed), dtype
-            )
-        first = self.address(pointer, dtype, offset, point)
-        if stride == 1:
-            return widen(code.load(first, raw, lanes, mask, fixed), dtype)
-        if isinstance(stride, int) and abs(stride) <= min(SHUFFLED_STRIDE, lanes // 2):
-            return widen(self._shuffled(first, raw, stride, lanes, fixed), dtype)
+    def _steps(self, first: Value, dtype: DType, stride: Dim, point: Point) -> list[Value]:
         step = self.index(stride, point)
-        singles = [
-            code.load(code.at(first, step * n if n else 0, raw), raw, fixed=fixed) for n in range(lanes)
-        ]
-        return widen(code.vector(singles), dtype)
-
-    def store(self, value: Value, pointer: Value, dtype: DType, offset: Dim, point: Point) -> None:
-        code, stride = self._code, self._stride(offset, point)
-        if stride == 0:
-            code.store(narrow(code.lane(value, 0), dtype), self.address(pointer, dtype, offset, point))
-            return
-        raw = code.splat(narrow(value, dtype), point.lanes)
-        if stride is None or (point.tail is not None and stride != 1):
-            code.store(raw, self._addresses(pointer, dtype, offset, point), point.tail)
-        elif stride == 1:
-            code.store(raw, self.address(pointer, dtype, offset, point), point.tail)
-        else:
-            first, step = self.address(pointer, dtype, offset, point), self.index(stride, point)
-            for n in range(point.lanes):
-                code.store(code.lane(raw, n), code.at(first, step * n if n else 0, dtype))
+        return [first, *(self._code.at(first, step * n, dtype) for n in range(1, point.lanes))]
 
     def _shuffled(self, first: Value, raw: DType, stride: int, lanes: int, fixed: bool) -> Value:
         """Loads the span from the lowest element to the highest, and nothing beyond it."""
@@ -121,6 +143,24 @@ def both(a: Value | None, b: Value | None) -> Value | None:
 
 def any_chosen(point: Point) -> Value | None:
     """Whether some lane of `point` is chosen, or None if that is certain."""
-    if point.chosen is None or point.chosen.lanes == 1:
-        return point.chosen
-    return point.chosen.code.any(point.chosen if point.tail is None else point.chosen & point.tail)
+    return None if point.chosen is None else _any_within(point.chosen, point.tail)
+
+
+def interleavings(stores: Sequence[Store], axis: Symbol | None) -> list[list[Store]]:
+    """The stores in groups. Those in a group take turns along `axis`, and so together leave no gaps."""
+    if axis is None or len(stores) == 1:
+        return [[store] for store in stores]
+    places = {(store.buffer, store.offset): store for store in stores if not store.indices}
+    groups, taken = [], set[int]()
+    for store in places.values():
+        stride = stride_of(store.offset, axis)
+        if isinstance(stride, int) and 1 < stride <= SHUFFLED_STRIDE:
+            keys = [(store.buffer, store.offset + n) for n in range(stride)]
+            if all(key in places and id(places[key]) not in taken for key in keys):
+                groups.append([places[key] for key in keys])
+                taken.update(map(id, groups[-1]))
+    return [*groups, *([store] for store in stores if id(store) not in taken)]
+
+
+def _any_within(mask: Value, tail: Value | None) -> Value:
+    return mask if mask.lanes == 1 else mask.code.any(mask if tail is None else mask & tail)

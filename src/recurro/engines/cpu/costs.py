@@ -1,24 +1,29 @@
 """Estimates what expressions cost, in instructions, to choose the axis that vectors run along."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from recurro.engines.cpu.accesses import SHUFFLED_STRIDE
+from recurro.engines.cpu.target import Target
 from recurro.ir.dims import Dim, Symbol, stride_of, symbols_of
-from recurro.lower.scalar import Apply, Choose, Fold, Let, Load, Number, Read, Scalar, extent
+from recurro.ir.dtype import DType
+from recurro.lower.offsets import nominal, points
+from recurro.lower.scalar import Apply, Choose, Fold, Let, Load, Number, Scalar, extent, walk
 
-#: Stands in for a size that is known only when the code runs.
-_TYPICAL_SIZE = 60
 _FUNCTION_COSTS = {
     **dict.fromkeys(("div", "sqrt"), 6),
     **dict.fromkeys(("exp", "expm1", "tanh", "sigmoid", "erf"), 16),
     **dict.fromkeys(("log", "log1p", "atan", "rem"), 28),
     **dict.fromkeys(("sin", "cos", "pow"), 60),
 }
+#: Of combining the lanes of a vector, for each time that their number halves.
+_HALVING = 3
 
 
-def typical(size: Dim) -> int:
-    return size if isinstance(size, int) else _TYPICAL_SIZE
+def most_lanes(roots: Iterable[Scalar], target: Target) -> int:
+    """Narrower types would fit more, but their indexes and masks would not."""
+    floats = {x.dtype for x in walk(roots) if x.dtype.is_float}
+    return target.lanes(DType.F64 if floats == {DType.F64} else DType.F32)
 
 
 def outside_folds(roots: Iterable[Scalar]) -> Iterator[Scalar]:
@@ -32,55 +37,47 @@ def outside_folds(roots: Iterable[Scalar]) -> Iterator[Scalar]:
             seen.update(fresh)
 
 
+def weight(roots: Iterable[Scalar]) -> int:
+    """About how many instructions it takes to write them once."""
+    nodes = [x for x in walk(roots) if not isinstance(x, Number)]
+    return sum(_FUNCTION_COSTS.get(x.function, 1) if isinstance(x, Apply) else 1 for x in nodes)
+
+
 def access_cost(
-    offset: Dim, varying: frozenset[Symbol], axis: Symbol | None, lanes: int, store: bool
-) -> float:
-    moving = symbols_of(offset) & varying
-    stride = 0 if not moving else stride_of(offset, axis) if axis is not None and moving == {axis} else None
-    if stride is None:
+    offset: Dim, axis: Symbol | None, lanes: int, indirect: frozenset[Symbol], store: bool
+) -> int:
+    """`indirect` has the symbols whose values come from the data, and differ from lane to lane."""
+    stride = 0 if axis is None else stride_of(offset, axis)
+    if stride is None or not indirect.isdisjoint(symbols_of(offset)):
         return 4 * lanes
     if stride in (0, 1):
         return 1
-    shuffled = not store and isinstance(stride, int) and abs(stride) <= SHUFFLED_STRIDE
-    return 3 * abs(stride) if shuffled and isinstance(stride, int) else 2 * lanes
+    if not store and isinstance(stride, int) and abs(stride) <= SHUFFLED_STRIDE:
+        return 3 * abs(stride)
+    return 2 * lanes
 
 
-def vector_cost(roots: Iterable[Scalar], axis: Symbol | None, lanes: int, most: int) -> float:
-    """Of one vector of `lanes` points along `axis`, on a target with `most` lanes.
+def vector_cost(
+    roots: Sequence[Scalar],
+    axis: Symbol | None,
+    lanes: int,
+    most: int,
+    indirect: frozenset[Symbol] = frozenset(),
+) -> float:
+    """Of one vector of `lanes` points along `axis`, where `most` would fill a register.
 
     A fold that does not depend on `axis` is left out, since it is done once for all of it.
     """
-    return _cost(list(roots), frozenset([axis] if axis else []), axis, lanes, most)
-
-
-def fold_axis(fold: Fold, most: int) -> tuple[Symbol | None, float]:
-    """The best of its own axes to run vectors along, if any is, and the cost of the whole fold."""
-    count = math.prod(typical(extent(axis)) for axis in fold.axes)
-    options: list[tuple[Symbol | None, float]] = [
-        (None, count * (3 + vector_cost([fold.body], None, 1, most)))
-    ]
-    for axis in reversed(fold.axes):
-        size = typical(extent(axis))
-        if size > 1 and not any(axis in symbols_of(other.high) for other in fold.axes):
-            each = 1 + vector_cost([fold.body], axis, min(size, most), most)
-            options.append(
-                (axis, count / size * math.ceil(size / most) * each + 3 * math.log2(min(size, most)))
-            )
-    return min(options, key=lambda option: option[1])
-
-
-def _cost(
-    roots: list[Scalar], varying: frozenset[Symbol], axis: Symbol | None, lanes: int, most: int
-) -> float:
     nodes = list(outside_folds(roots))
     lets = [x for x in nodes if isinstance(x, Let)]
     for _ in lets:
-        varying |= {x.symbol for x in lets if x.index.symbols & varying}
+        indirect |= {x.symbol for x in lets if axis in x.index.symbols or x.index.symbols & indirect}
+    varying = indirect | {axis}
     total = 0.0
     for x in nodes:
         match x:
-            case Load(_, offset) | Read(_, offset):
-                total += access_cost(offset, varying, axis, lanes, store=False)
+            case Load(_, offset):
+                total += access_cost(offset, axis, lanes, indirect, store=False)
             case Apply(function):
                 total += _FUNCTION_COSTS.get(function, 1)
             case Choose(conditions):
@@ -88,10 +85,24 @@ def _cost(
             case Fold(_, axes, body) if x.symbols & varying:
                 if any(symbols_of(own.high) & varying for own in axes):
                     return math.inf
-                count = math.prod(typical(extent(own)) for own in axes)
-                total += count * (1 + _cost([body], varying, axis, lanes, most))
+                total += nominal(points(axes)) * (1 + vector_cost([body], axis, lanes, most, indirect))
             case Fold():
                 total += 0 if axis else fold_axis(x, most)[1]
             case _:
                 total += not isinstance(x, Number)
     return total
+
+
+def fold_axis(fold: Fold, most: int) -> tuple[Symbol | None, float]:
+    """The best of its own axes to run vectors along, if any is, and the cost of the whole fold."""
+    count = nominal(points(fold.axes))
+    # A lone accumulator waits for each addition.
+    costs: dict[Symbol | None, float] = {None: count * (3 + vector_cost([fold.body], None, 1, most))}
+    for axis in reversed(fold.axes):
+        size = nominal(extent(axis))
+        if size > 1 and not any(axis in symbols_of(other.high) for other in fold.axes):
+            lanes, vectors = min(size, most), count / size * math.ceil(size / most)
+            costs[axis] = vectors * (1 + vector_cost([fold.body], axis, lanes, most)) + _HALVING * math.log2(
+                lanes
+            )
+    return min(costs.items(), key=lambda option: option[1])

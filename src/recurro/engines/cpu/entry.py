@@ -123,7 +123,7 @@ def _invoke(code: Writer) -> Writer:
     )
     owner = _take_arena(arenas, code.call(measure, INDEX, dims) + 2 * ARENA_ALIGNMENT)
     with code.when(_is_null(owner)):
-        code.leave(code.constant(0, DType.BOOL))
+        code.leave(code.flag(False))
     start = code.call("PyByteArray_AsString", POINTER, owner)
     arena = code.at(start, -code.reinterpret(start, DType.I64) & ARENA_ALIGNMENT - 1)
 

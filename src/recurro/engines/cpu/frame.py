@@ -49,16 +49,28 @@ class Frame:
         self.has_barrier = False
         self.may_fail = False
 
+        #: The buffers that the function may load after it has stored to them.
+        self.changing: set[Buffer] = set()
+
         self._weights = weights
+        self._pointers: dict[Buffer, Value] = {}
+        self._sizes: dict[Symbol, Index] = {}
         self._table, *self._place = (self.code.parameter(type) for type in (POINTER, INDEX, INDEX))
 
     def pointer(self, buffer: Buffer) -> Value:
         """To the first element. Constants and scratch start at a multiple of 64 bytes."""
-        return self._argument(buffer, None)
+        return self._pointers[buffer] if buffer in self._pointers else self._argument(buffer, None)
 
-    def size(self, symbol: Symbol) -> Value:
+    def size(self, symbol: Symbol) -> Index:
         """The value of one of the signature's symbols, or of the counter of a loop around the kernel."""
-        return self._argument(symbol, DType.I64)
+        return self._sizes[symbol] if symbol in self._sizes else self._argument(symbol, DType.I64)
+
+    def bind(self, name: Buffer | Symbol, value: Index) -> None:
+        """Sets a buffer's pointer or a symbol's value, for the kernels written inside this one."""
+        if isinstance(name, Symbol):
+            self._sizes[name] = value
+        else:
+            self._pointers[name] = self.code.value(value)
 
     def packed(self, packing: Map) -> Buffer:
         """A buffer that holds what `packing` stores to its one scratch buffer.
@@ -113,7 +125,7 @@ class Frame:
         """Leaves the kernel if the user has interrupted the call. It takes a few nanoseconds, and a long
         kernel should have every thread do it at least every few milliseconds."""
         code, self.may_fail = self.code, True
-        first = self.thread.equals(0) if isinstance(self.thread, Value) else code.constant(1, DType.BOOL)
+        first = self.thread.equals(0) if isinstance(self.thread, Value) else code.flag(True)
         with code.when(first):
             code.call_void(self._service(Context.poll.offset), self._context())
         with code.when(code.load_atomic(code.at(self._context(), Context.status.offset)).equals(CANCELLED)):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from recurro.engines.cpu.writer import Index, Value
 from recurro.ir.dims import Symbol
-from recurro.lower.scalar import Scalar, Slot
+from recurro.lower.scalar import Scalar, Sum, walk
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Point:
     """Start from `Point()`, and use `bind` and `along`. Sizes and loop counters need no binding."""
 
@@ -23,26 +23,28 @@ class Point:
     tail: Value | None = None
     #: Whether the `Choose`s around the expression chose it, as a scalar or for each lane.
     chosen: Value | None = None
-    #: For each slot, the address of unit 0 in this group and row. Slots hold `dtype.computed_as`.
-    slots: Mapping[Slot, Value] = field(default_factory=dict)
     #: The values worked out here so far. A caller puts those of `Sum`s in it.
     known: dict[Scalar, Value] = field(default_factory=dict)
 
     def bind(self, indices: Mapping[Symbol, Index]) -> Point:
         """A point with these axes set as well, which keeps the known values that still hold."""
         stale = self.indices.keys() & indices.keys()
-        known = {x: v for x, v in self.known.items() if stale.isdisjoint(x.symbols)} if stale else self.known
-        return replace(self, indices={**self.indices, **indices}, known=dict(known))
+        known = {x: value for x, value in self.known.items() if stale.isdisjoint(x.symbols)}
+        return Point({**self.indices, **indices}, self.axis, self.lanes, self.tail, self.chosen, known)
 
     def along(self, axis: Symbol, start: Index, lanes: int, tail: Value | None = None) -> Point:
         """A vector of points, with `axis` from `start` on. It may have any number of lanes up to 32."""
-        return replace(self.bind({axis: start}), axis=axis if lanes > 1 else None, lanes=lanes, tail=tail)
-
-    def with_slots(self, slots: Mapping[Slot, Value]) -> Point:
-        return replace(self, slots={**self.slots, **slots}, known=dict(self.known))
+        point = self.bind({axis: start})
+        point.axis, point.lanes, point.tail = axis if lanes > 1 else None, lanes, tail
+        return point
 
     def varying(self, symbols: frozenset[Symbol]) -> list[Symbol]:
         """Those of `symbols` that differ from lane to lane."""
         if self.lanes == 1:
             return []
         return [s for s in symbols if s == self.axis or getattr(self.indices.get(s), "lanes", 1) > 1]
+
+    def varies(self, scalar: Scalar) -> bool:
+        return self.lanes > 1 and (
+            bool(self.varying(scalar.symbols)) or any(isinstance(x, Sum) for x in walk([scalar]))
+        )

@@ -21,10 +21,10 @@ def economised(term: Callable[[int], Fraction], low: float, high: float, error: 
         series.append(term(len(series)))
     # Chebyshev's polynomials in u = scale * x + shift, which runs from -1 to 1.
     scale, shift = 2 / (stop - start), (start + stop) / (start - stop)
-    chebyshev = [[Fraction(1)], [shift, scale]]
+    chebyshev, zero = [[Fraction(1)], [shift, scale]], Fraction(0)
     while len(chebyshev) < len(series):
         older, old = chebyshev[-2:]
-        columns = zip([0, *old], [*old, 0], [*older, 0, 0], strict=True)
+        columns = zip([zero, *old], [*old, zero], [*older, zero, zero], strict=True)
         chebyshev.append([2 * (scale * a + shift * b) - c for a, b, c in columns])
     while abs(weight := series[-1] / chebyshev[len(series) - 1][-1]) < error:
         error -= abs(weight)

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from recurro.engines.cpu.contractions import emit_contraction
 from recurro.engines.cpu.frame import Argument, Fault, Frame
 from recurro.engines.cpu.indexes import index_of
 from recurro.engines.cpu.maps import emit_map
 from recurro.engines.cpu.matching import write_match
+from recurro.engines.cpu.recurrences import emit_recurrence
 from recurro.engines.cpu.target import Target
 from recurro.engines.cpu.weights import Weights
 from recurro.engines.cpu.writer import INDEX, POINTER, WORD, Index, Module, Value, Writer
@@ -19,12 +21,16 @@ from recurro.ir.dims import Dim, Symbol
 from recurro.ir.dtype import Array, DType
 from recurro.ir.signature import Signature
 from recurro.lower.arena import plan_arena
-from recurro.lower.kernels import Branch, Kernel, Loop, Map, Program, Step, all_steps
+from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Program, Recurrence, Step, all_steps
 from recurro.lower.scalar import Buffer, extent
 from recurro.runtime.abi import Context, Sharing
 
 #: For each kind of kernel, the function that writes it into a frame and says in words how it was scheduled.
-EMITTERS: Mapping[type[Kernel], Callable[[Frame, Any], str]] = {Map: emit_map}
+EMITTERS: Mapping[type[Kernel], Callable[[Frame, Any], str]] = {
+    Map: emit_map,
+    Contraction: emit_contraction,
+    Recurrence: emit_recurrence,
+}
 
 #: Threads that meet at barriers wait for a sleeping worker only if the kernel takes this long.
 _PATIENT_CYCLES = 600_000

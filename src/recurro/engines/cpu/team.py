@@ -104,7 +104,7 @@ def _serve(code: Writer) -> Writer:
             sleep()
         with code.when(code.swap_if(state, _POSTED, _RUNNING)):
             work()
-        forever.again = code.constant(1, DType.BOOL)
+        forever.again = code.flag(True)
     return code
 
 

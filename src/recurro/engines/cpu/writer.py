@@ -240,6 +240,7 @@ class Writer:
         self._parameters: list[Value] = []
         self._known: dict[str, Value] = {}
         self._constants: dict[tuple[Type, str], Value] = {}
+        self._first_lanes: dict[str, int] = {}
         self._count = 0
 
     def parameter(self, type: Type) -> Value:
@@ -262,6 +263,9 @@ class Writer:
             name = text if lanes == 1 else f"splat ({type.element} {text})"
             self._constants[key] = Value(type, name, self._root, number)
         return self._constants[key]
+
+    def flag(self, truth: bool) -> Value:
+        return self.constant(truth, DType.BOOL)
 
     def sequence(self, numbers: Sequence[float], dtype: DType = DType.I64) -> Value:
         """A constant vector."""
@@ -289,8 +293,8 @@ class Writer:
         a, b = self._matched(yes, no)
         if condition.number is not None:
             return self.splat(a if condition.number else b, max(a.lanes, condition.lanes))
-        if condition.lanes > 1:
-            a, b = self.splat(a, condition.lanes), self.splat(b, condition.lanes)
+        # LLVM would make a branch of a scalar condition on vectors.
+        condition, a, b = (self.splat(x, max(a.lanes, condition.lanes)) for x in (condition, a, b))
         return self.pure(a.type, f"select {condition.typed}, {a.typed}, {b.typed}", condition, a, b)
 
     def minimum(self, left: Operand, right: Operand) -> Value:
@@ -380,7 +384,9 @@ class Writer:
     def first_lanes(self, count: Index, lanes: int) -> Value:
         """A mask of the first `count` lanes. The count is from 0 to `lanes`, or else fits 32 bits."""
         if isinstance(count, int):
-            return self.sequence([n < count for n in range(lanes)], DType.BOOL)
+            mask = self.sequence([n < count for n in range(lanes)], DType.BOOL)
+            self._first_lanes[mask.name] = count
+            return mask
         return self.sequence(range(lanes), DType.I32) < self.cast(count, DType.I32)
 
     @contextmanager
@@ -443,9 +449,9 @@ class Writer:
 
     def store(self, x: Value, pointer: Value, mask: Value | None = None) -> None:
         """Consecutive elements, or with a vector of pointers one to each."""
-        if mask is not None and mask.lanes == 1:
-            with self.when(mask):
-                self.store(x, pointer)
+        if mask is not None and mask.number is None and mask.name in self._first_lanes and pointer.lanes == 1:
+            # A masked store is slow on AMD's processors, and no load can be forwarded from it.
+            self.store(self.shuffle(x, x, range(self._first_lanes[mask.name])), pointer)
         elif mask is None and pointer.lanes == 1:
             self._scope.lines.append(f"store {x.typed}, {pointer.typed}, align {x.type.bits // 8}")
         else:
@@ -543,7 +549,7 @@ class Writer:
             nonempty = start < stop
         first = self.value(start)
         passes = Passes(list(carried))
-        guard = self.constant(1, DType.BOOL) if nonempty else first < stop
+        guard = self.flag(True) if nonempty else first < stop
         with self.when(guard, carried) as guarded:
             with self.repeat([first, *carried]) as inner:
                 index, *passes.values = inner.values
