@@ -7,6 +7,8 @@ TORCH ?= torch==2.13.0
 export AUDIO
 
 BIN := $(VENV)/bin
+FLATC_VERSION := 25.12.19
+FLATC := $(VENV)/flatc-$(FLATC_VERSION)/bin/flatc
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # NVIDIA publishes its wheels for Linux, and with them the CUDA kernels compile without a GPU.
@@ -19,7 +21,7 @@ SPEECH := <speak><break time="1s"/>Hello. This voice was made by a speech synthe
 	The detector that hears it runs on code that was generated a moment ago.<break time="1s"/>\
 	Goodbye for now.<break time="1s"/></speak>
 
-.PHONY: help demo test lint peers bench
+.PHONY: help demo test lint generate current peers bench
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -27,6 +29,7 @@ help:
 	@echo "make demo    find the speech in a sample, or in AUDIO=file.wav, beside ONNX Runtime"
 	@echo "make test    run the linters and the tests; PYTEST_ARGS= goes to pytest"
 	@echo "make lint    run the linters alone"
+	@echo "make generate  write what follows from the op specs and the schemas; needs micromamba"
 	@echo "make peers   install torch and OpenVINO, which the benchmarks race and a few tests need"
 	@echo "make bench   race the CPU layer suite; BENCH_ARGS= goes to the suite"
 
@@ -41,6 +44,16 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+generate: $(FLATC) | $(VENV)/.test
+	$(BIN)/python -m tools.generate --flatc $(abspath $(FLATC))
+
+current: $(FLATC) | $(VENV)/.test
+	$(BIN)/python -m tools.generate --flatc $(abspath $(FLATC)) --check
+
+$(FLATC): | $(BIN)/python
+	micromamba create --yes --quiet --prefix $(abspath $(@D)/..) --override-channels --channel conda-forge \
+		flatbuffers=$(FLATC_VERSION)
 
 bench: peers
 	$(BIN)/python benchmarks/cpu_layers.py $(BENCH_ARGS)

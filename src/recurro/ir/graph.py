@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
+from recurro.errors import UnsupportedError
 from recurro.ir.dims import Dim, Shape, product
 from recurro.ir.dtype import DType
 
@@ -50,18 +51,26 @@ class Value:
 ItemType: TypeAlias = TensorType | list[TensorType] | None
 
 
-class Origin(Protocol):
-    """What a front end made a source node from."""
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """What a front end made a source node from. `op` is the op's name there.
 
-    @property
-    def op(self) -> str:
-        """The op's name there."""
+    An ONNX node has its `serialized` form. `names` says which of that form's values each input of the source
+    node is, if any, and `functions` are the model's own, serialized too, which its subgraphs may call.
+    """
+
+    op: str
+    serialized: bytes = b""
+    opsets: Mapping[str, int] = field(default_factory=dict)
+    names: tuple[str | None, ...] = ()
+    functions: tuple[bytes, ...] = ()
 
     def body(self, types: Sequence[ItemType]) -> Graph:
         """The source graph that defines an op without a spec, for inputs of these types.
 
         Raises an UnsupportedError, with the reason, if there is none.
         """
+        raise UnsupportedError(f"nothing defines the op {self.op}")
 
 
 @dataclass(eq=False)

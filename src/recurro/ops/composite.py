@@ -46,12 +46,17 @@ class OperandSpec:
 
 @dataclass(frozen=True)
 class AttributeSpec:
-    """`type` leaves out None, which only ever stands for an attribute that is not given."""
+    """`type` leaves out None, which an `optional` attribute has when it is not given."""
 
     name: str
     type: Any
     required: bool
     default: Any
+    optional: bool
+
+    def is_default(self, value: Any) -> bool:
+        """By their text, which tells -0.0 from 0.0."""
+        return not isinstance(value, np.ndarray) and repr(value) == repr(self.default)
 
     def convert(self, value: Any) -> Any:
         try:
@@ -81,7 +86,9 @@ class Composite:
     @cached_property
     def attributes(self) -> Mapping[str, AttributeSpec]:
         return {
-            p.name: AttributeSpec(p.name, _options(hint)[0], p.default is p.empty, p.default)
+            p.name: AttributeSpec(
+                p.name, _options(hint)[0], p.default is p.empty, p.default, NoneType in get_args(hint)
+            )
             for p, hint in self._parameters
             if p.kind is p.KEYWORD_ONLY and hint not in (Region, Builder, Outputs)
         }

@@ -1,7 +1,7 @@
 """Finds the function bodies that define ops, and binds a call's attributes in them."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
 
 import onnx
 from onnx import helper
@@ -11,11 +11,24 @@ from recurro.errors import ModelError, UnsupportedError
 from recurro.frontends.onnx.structure import check_nesting, subgraphs
 from recurro.ir.graph import ItemType
 
-#: A model's own functions, by domain, name and overload.
-Functions: TypeAlias = Mapping[tuple[str, str, str], onnx.FunctionProto]
-
-#: Inlining them may bring a model to this many nodes.
+#: Inlining a model's own functions may bring it to this many nodes.
 MAX_INLINED = 1_000_000
+
+
+class Functions(dict[tuple[str, str, str], onnx.FunctionProto]):
+    """A model's own functions, by domain, name and overload."""
+
+    def __init__(self, functions: Iterable[onnx.FunctionProto]) -> None:
+        super().__init__(((domain_of(f.domain), f.name, f.overload), f) for f in functions)
+
+    @functools.cached_property
+    def serialized(self) -> tuple[bytes, ...]:
+        return tuple(function.SerializeToString() for function in self.values())
+
+
+@functools.lru_cache(maxsize=1)
+def parsed_functions(serialized: tuple[bytes, ...]) -> Functions:
+    return Functions(map(onnx.FunctionProto.FromString, serialized))
 
 
 def domain_of(name: str) -> str:
@@ -32,7 +45,7 @@ def callee(node: onnx.NodeProto) -> tuple[str, str, str]:
 
 def local_functions(model: onnx.ModelProto) -> Functions:
     """They are refused if they call themselves, or would multiply the nodes past the limit."""
-    functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
+    functions = Functions(model.functions)
     sizes: dict[tuple[str, str, str], int] = {}
 
     def inlined(nodes: Sequence[onnx.NodeProto], depth: int) -> int:

@@ -19,41 +19,33 @@ from recurro.frontends.onnx.functions import (
     domain_of,
     has_body,
     opsets_of,
+    parsed_functions,
     standard_body,
 )
 from recurro.frontends.onnx.structure import captured_names, check_nesting, in_order, label
 from recurro.frontends.onnx.tensors import attribute_value, numpy_dtype, text, to_array, to_dense
 from recurro.frontends.onnx.versions import NEWEST_OPSET, OLDEST_OPSET, Draft, Input, LikeFirst, upgrade
+from recurro.frontends.origin import OnnxOrigin
 from recurro.ir.dtype import Array, DType
-from recurro.ir.graph import Graph, ItemType, Node, Value
+from recurro.ir.graph import Graph, ItemType, Node, Origin, Value
 from recurro.ops import composites as _registers_the_builders  # noqa: F401
 from recurro.ops.composite import COMPOSITES, DEFINED, FOREIGN, Composite
 
 
-@dataclass(frozen=True, eq=False)
-class OnnxOrigin:
-    """A node as the file has it. `names` says which of its values each input of the source node is, if any.
-
-    `functions` are the model's own, which its subgraphs may call.
-    """
-
-    op: str
-    serialized: bytes
-    opsets: Mapping[str, int]
-    names: tuple[str | None, ...]
-    functions: Functions
-
-    def body(self, types: Sequence[ItemType]) -> Graph:
-        call = onnx.NodeProto.FromString(self.serialized)
-        schema = _schema(call, self.opsets)
-        assert schema is not None
-        function = standard_body(schema, call, self.opsets[schema.domain], types[: len(call.input)])
-        inputs = [Value(name=name) for name in self.names if name]
-        scope = Translator(self.functions, {**self.opsets, **opsets_of(function.opset_import)})
-        scope.values.update((value.name, value) for value in inputs)
-        scope.inline(function, call)
-        outputs = tuple(scope.values[name] for name in call.output if name)
-        return Graph(tuple(inputs), tuple(scope.nodes), outputs)
+def defined_body(origin: Origin, types: Sequence[ItemType]) -> Graph:
+    """The function body that ONNX gives a node, for inputs of these types."""
+    call = onnx.NodeProto.FromString(origin.serialized)
+    schema = _schema(call, origin.opsets)
+    assert schema is not None
+    function = standard_body(schema, call, origin.opsets[schema.domain], types[: len(call.input)])
+    inputs = [Value(name=name) for name in origin.names if name]
+    scope = Translator(
+        parsed_functions(origin.functions), {**origin.opsets, **opsets_of(function.opset_import)}
+    )
+    scope.values.update((value.name, value) for value in inputs)
+    scope.inline(function, call)
+    outputs = tuple(scope.values[name] for name in call.output if name)
+    return Graph(tuple(inputs), tuple(scope.nodes), outputs)
 
 
 @dataclass
@@ -159,7 +151,9 @@ class Translator:
         outputs = tuple(Value(name=text(name)) for name in results)
         # A Constant's tensor is in its attributes already.
         serialized = b"" if op == "constant" else proto.SerializeToString()
-        origin = OnnxOrigin(text(proto.op_type), serialized, self.opsets, (*names, *captured), self.functions)
+        origin = OnnxOrigin(
+            text(proto.op_type), serialized, self.opsets, (*names, *captured), self.functions.serialized
+        )
         name = self.prefix + text(proto.name) if proto.name else ""
         operands += [self.values[name] for name in captured]
         node = Node(

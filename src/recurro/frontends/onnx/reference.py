@@ -6,8 +6,7 @@ import onnx
 from onnx import helper
 
 from recurro.errors import UnsupportedError
-from recurro.frontends.onnx.functions import callee
-from recurro.frontends.onnx.graphs import OnnxOrigin
+from recurro.frontends.onnx.functions import callee, parsed_functions
 from recurro.frontends.onnx.structure import subgraphs
 from recurro.ir.graph import Node
 
@@ -21,17 +20,18 @@ def node_model(node: Node) -> tuple[onnx.ModelProto, tuple[str | None, ...]]:
     The model's outputs are those of the node that have a name. A `constant` has no model.
     """
     origin = node.origin
-    if not isinstance(origin, OnnxOrigin) or not origin.serialized:
+    if origin is None or not origin.serialized:
         raise UnsupportedError("it is not a node that onnx.reference can run")
     proto = onnx.NodeProto.FromString(origin.serialized)
+    library = parsed_functions(origin.functions)
     functions: dict[tuple[str, str, str], onnx.FunctionProto] = {}
 
     def visit(nodes: Iterable[onnx.NodeProto]) -> None:
         for inner in nodes:
             key = callee(inner)
-            if key in origin.functions and key not in functions:
-                visit(origin.functions[key].node)
-                functions[key] = origin.functions[key]
+            if key in library and key not in functions:
+                visit(library[key].node)
+                functions[key] = library[key]
             elif inner.op_type in RECURRENT:
                 raise UnsupportedError(f"onnx.reference cannot be trusted with {inner.op_type}")
             for graph in subgraphs(inner):

@@ -1,0 +1,1 @@
+"""Programs for working on recurro, which are not installed with it."""
