@@ -72,6 +72,11 @@ def test_integer_division_of_dims_rounds_toward_zero(builder):
     assert evaluate((builder.constant(2 - N.dim) / 2).dim("size"), {N: 7}) == -2
 
 
+def test_arithmetic_that_wraps_is_left_to_run_time(builder):
+    assert (builder.constant([N.dim, np.iinfo(np.int64).max]) + 1).known is None
+    assert (builder.constant(N.dim, DType.U8) - 9).known is None
+
+
 def test_invariant_work_leaves_a_scan_but_not_a_branch(builder):
     x, w, flag = tensor(builder, N.dim, 3), tensor(builder, 3), tensor(builder, dtype=DType.BOOL)
     (h,), _ = scan(builder, lambda s, x: ([s[0] + x[0] * -w], []), [w], [x], N.dim)

@@ -319,7 +319,7 @@ class Builder:
 
     def _fold_ratios(self, op: Primitive, operands: Sequence[Tensor], result: TensorType) -> Array | None:
         """For an op that takes dims into floats, or works on such floats."""
-        enters = isinstance(op, Cast) and operands[0].scope is None
+        enters = isinstance(op, Cast) and op.dtype.is_float and operands[0].scope is None
         if not (enters or any(x.value in self._ratios for x in operands)):
             return None
         arrays = [array for x in operands if (array := self._ratios.get(x.value, x.known)) is not None]

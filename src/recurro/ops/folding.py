@@ -48,10 +48,19 @@ def fold(op: p.Primitive, operands: Sequence[Value], result: TensorType, guards:
         return None
     if any(array.dtype == object for array in arrays):
         try:
-            return _fold_dims(op, arrays, result, guards) if np.prod(shape) <= MAX_DIMS else None
+            dims = _fold_dims(op, arrays, result, guards) if np.prod(shape) <= MAX_DIMS else None
         except UndecidedError:
             return None
+        return None if dims is None or _wraps(dims, result.dtype) else dims
     return _fold_numbers(op, arrays, shape)
+
+
+def _wraps(dims: Array, dtype: DType) -> bool:
+    """Whether a number overflows. A dim is taken not to, in the signed dtypes that sizes are kept in."""
+    if dtype not in (DType.I32, DType.I64):
+        return dtype is not DType.BOOL
+    limits = np.iinfo(dtype.numpy)
+    return any(isinstance(n, int) and not limits.min <= n <= limits.max for n in dims.flat)
 
 
 def _is_within(array: Array, low: Dim, high: Dim) -> bool:

@@ -33,7 +33,8 @@ def looping(text, inputs="", outputs="float[] h, float[] ys"):
 def walking(read, *, trips="T", before=""):
     """A loop that adds x_t, as `read` defines it, to its state."""
     return looping(f"""{before}
-        h, ys = Loop({trips}, yes, h0) <body = b (int64 t, bool go, float[3] h) => (bool on, float[3] n, float[3] y) {{
+        h, ys = Loop({trips}, yes, h0) <body = b (int64 t, bool go, float[3] h)
+                => (bool on, float[3] n, float[3] y) {{
             {read}
             sum = Add(h, x_t)
             n = Tanh(sum)
@@ -77,7 +78,8 @@ def test_a_walk_in_chunks_is_a_scan():
     ("read", "trips"),
     [
         (
-            "a = Unsqueeze(t, first)  b = Add(a, two)  w = Slice(x, a, b)  x_t = ReduceSum<keepdims=0>(w, first)",
+            """a = Unsqueeze(t, first)  b = Add(a, two)  w = Slice(x, a, b)
+            x_t = ReduceSum<keepdims=0>(w, first)""",
             "less",
         ),
         ("i = Mod(t, two)  x_t = Gather(x, i)", "T"),
@@ -110,8 +112,8 @@ def test_a_counter_and_a_limit_that_are_carried_and_compared_as_floats_give_a_sc
     assert_is_one_scan_over_sequences(
         looping("""
         end = Cast<to=6>(T)
-        i, e, h, ys = Loop("", yes, zero32, end, h0) <body = b (int64 t, bool go, int32 i, int32 e, float[3] h)
-                => (bool on, int32 j, int32 e2, float[3] n, float[3] y) {
+        i, e, h, ys = Loop("", yes, zero32, end, h0) <body = b (int64 t, bool go, int32 i, int32 e,
+                float[3] h) => (bool on, int32 j, int32 e2, float[3] n, float[3] y) {
             x_t = Gather(x, i)  sum = Add(h, x_t)  n = Tanh(sum)  y = Identity(n)  e2 = Identity(e)
             j = Add(i, one32)  a = Cast<to=1>(j)  b = Cast<to=1>(e)  on = Less(a, b)
         }>""")
@@ -124,7 +126,9 @@ def test_a_counter_and_a_limit_that_are_carried_and_compared_as_floats_give_a_sc
 )
 def test_the_earlier_of_the_limit_and_the_condition_ends_a_loop(test, trips):
     model = looping(
-        f"ys = Loop(T, yes) <body = b (int64 t, bool go) => (bool on, float[3] y) {{ y = Gather(x, t)  {test} }}>",
+        f"""ys = Loop(T, yes) <body = b (int64 t, bool go) => (bool on, float[3] y) {{
+            y = Gather(x, t)  {test}
+        }}>""",
         outputs="float[] ys",
     )
     for x in map(floats, range(6), [3] * 6):
@@ -183,7 +187,8 @@ def test_a_sequence_of_states_is_carried():
 HALVING = """
     h, count {extra} = Loop("", yes, x, zero) <body = b (int64 t, bool go, float[T, 3] h, int64 k)
             => (bool on, float[T, 3] n, int64 k2 {declared}) {{
-        n = Mul(h, half)  y = Identity(n)  k2 = Add(k, two)  most = ReduceMax<keepdims=0>(n)  on = Greater(most, half)
+        n = Mul(h, half)  y = Identity(n)  k2 = Add(k, two)
+        most = ReduceMax<keepdims=0>(n)  on = Greater(most, half)
     }}>"""
 
 
@@ -207,7 +212,8 @@ def test_outputs_whose_length_the_data_decides_are_still_right():
 
 
 def test_a_size_that_grows_with_the_counter_is_still_right():
-    read = "a = Unsqueeze(t, first)  b = Add(a, one)  w = Slice(x, first, b)  x_t = ReduceMax<keepdims=0, axes=[0]>(w)"
+    read = """a = Unsqueeze(t, first)  b = Add(a, one)  w = Slice(x, first, b)
+        x_t = ReduceMax<keepdims=0, axes=[0]>(w)"""
     model, x = walking(read), floats(4, 3)
     with pytest.raises(NeedsDataError, match="from step to step"):
         Variant(model, x)

@@ -19,24 +19,23 @@ def reshape_to(x: Tensor, shape: Tensor, *, allowzero: bool = False) -> Tensor:
     """A size of -1 is inferred. One of 0 is the input's, unless `allowzero`."""
     guards, asked = x.guards, shape.dims("shape")
     refusal = f"shape {guards.show(x.shape)} cannot be reshaped to {guards.show(asked)}"
-    sizes, free = list(asked), []
+    sizes, free = list(asked), None
     for axis, size in enumerate(asked):
         if guards.at_least(size, 1) or (allowzero and guards.equal(size, 0)):
             continue
         if guards.equal(size, 0) and axis < x.rank:
             sizes[axis] = x.shape[axis]
-        elif guards.equal(size, -1) and not free:
-            sizes[axis] = 1
-            free.append(axis)
+        elif guards.equal(size, -1) and free is None:
+            sizes[axis], free = 1, axis
         else:
             raise ShapeError(refusal)
-    for axis in free:
+    if free is not None:
         rest = product(sizes)
         if not guards.equal(rest, 0):
-            sizes[axis] = _quotient(guards, x.type.size, rest)
+            sizes[free] = _quotient(guards, x.type.size, rest)
         elif guards.equal(x.type.size, 0) and not allowzero:
             # An empty tensor keeps what its other axes had.
-            sizes[axis] = product(n for n in x.shape if n != 0) // product(n for n in sizes if n != 0)
+            sizes[free] = product(n for n in x.shape if n != 0) // product(n for n in sizes if n != 0)
         if not guards.equal(product(sizes), x.type.size):
             raise ShapeError(refusal)
     return reshape(x, sizes)
