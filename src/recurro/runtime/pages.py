@@ -1,0 +1,40 @@
+"""Maps memory through the C library, since Python's `mmap` cannot protect pages and holds its file open."""
+
+import ctypes
+import mmap
+import os
+import weakref
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def map_file(descriptor: int, size: int) -> memoryview:
+    """A read-only view, which outlives the descriptor."""
+    pages = _map(size, mmap.PROT_READ, mmap.MAP_PRIVATE, descriptor) if size else b""
+    return memoryview(pages).cast("B").toreadonly()
+
+
+def new_pages(size: int) -> ctypes.Array[ctypes.c_char]:
+    return _map(size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+
+
+def make_executable(pages: ctypes.Array[ctypes.c_char]) -> None:
+    """They can no longer be written."""
+    _checked(_libc.mprotect(pages, len(pages), mmap.PROT_READ | mmap.PROT_EXEC))
+
+
+def _map(size: int, protection: int, flags: int, descriptor: int) -> ctypes.Array[ctypes.c_char]:
+    address = _checked(_libc.mmap(None, size, protection, flags, descriptor, 0))
+    pages = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(pages, _libc.munmap, address, size).atexit = False
+    return pages
+
+
+def _checked(result: int) -> int:
+    if result == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
