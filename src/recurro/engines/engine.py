@@ -1,11 +1,12 @@
 """What the compiler asks of an engine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from recurro.ir.graph import Graph
 from recurro.ir.signature import Signature
-from recurro.runtime.executable import Executable
+from recurro.runtime.executable import Executable, Image
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Compiled:
     kernels: tuple[KernelReport, ...]
     #: The generated source text.
     code: str = ""
+    #: Gives what a plan keeps of it, if the engine generates code.
+    image: Callable[[], Image] | None = None
 
 
 class Engine(Protocol):

@@ -9,17 +9,22 @@ from typing import BinaryIO
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` if the block ends well. Maps of the old one stay valid."""
-    target = path.resolve()
-    if target.exists() and not target.is_file():
+def replacing(path: Path, *, cached: bool = False) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `path` if the block ends well. Maps of the old one stay valid.
+
+    A `cached` file is its user's alone, follows no link, and need not survive a loss of power.
+    """
+    target = path if cached else Path(os.path.realpath(path))
+    if not cached and target.exists() and not target.is_file():
         raise FileExistsError(errno.EEXIST, "it is not a regular file", str(path))
     draft = target.with_name(f".{os.urandom(8).hex()}.part")
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if cached else 0o666)
     try:
-        with draft.open("xb") as file:
+        with os.fdopen(descriptor, "wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if not cached:
+                os.fsync(descriptor)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)

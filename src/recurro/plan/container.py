@@ -14,7 +14,7 @@ outside it because FlatBuffers neither aligns them nor grows past 2 GiB.
 
 import enum
 import hashlib
-import mmap
+import io
 import os
 import stat
 import struct
@@ -27,6 +27,7 @@ import numpy as np
 from recurro.errors import PlanError
 from recurro.ir.dtype import Array
 from recurro.plan.atomic import replacing
+from recurro.runtime.pages import map_file
 
 MAGIC = b"\x89RCR\r\n\x1a\n"
 #: Raise it whenever an older reader would misread a file. Every earlier version must stay readable.
@@ -65,12 +66,16 @@ class Writer:
             self._sections.append(flat.data)
         return self._numbers[place]
 
+    def size(self, root: bytes) -> int:
+        """The file will be no larger than this."""
+        return sum(len(section) + _PLACE.size + ALIGNMENT for section in (*self._sections, root, MAGIC))
+
     def to_bytes(self, root: bytes | bytearray) -> bytes:
         return b"".join(self._pieces(root))
 
-    def save(self, path: str | os.PathLike[str], root: bytes | bytearray) -> None:
+    def save(self, path: str | os.PathLike[str], root: bytes, *, cached: bool = False) -> None:
         """Writes the whole file or nothing."""
-        with replacing(Path(path)) as file:
+        with replacing(Path(path), cached=cached) as file:
             file.writelines(self._pieces(root))
 
     def _pieces(self, root: bytes | bytearray) -> list[bytes | memoryview]:
@@ -94,8 +99,8 @@ class Writer:
 class Container:
     """A file that has passed its checks. Its sections are read-only views, which keep its bytes alive."""
 
-    def __init__(self, version: int, sections: Sequence[memoryview]) -> None:
-        self.version = version
+    def __init__(self, version: int, checksum: bytes, sections: Sequence[memoryview]) -> None:
+        self.version, self.checksum = version, checksum
         *self._sections, self.root = sections
 
     def section(self, number: int) -> memoryview:
@@ -123,15 +128,18 @@ def from_bytes(data: bytes | bytearray | memoryview, kind: Kind) -> Container:
     return _checked(view, kind, lambda: hashlib.sha256(view[_CHECKED_FROM:]).digest())
 
 
-def from_file(path: str | os.PathLike[str], kind: Kind) -> Container:
-    """Maps the file. The checksum reads it apart from the map, so that unused sections take no memory."""
+def open_regular(path: str | os.PathLike[str]) -> io.BufferedReader:
+    """Opening a pipe would wait for ever."""
     if not stat.S_ISREG(Path(path).stat().st_mode):
         raise PlanError("it is not a regular file")
-    with Path(path).open("rb") as file:
-        is_empty = os.fstat(file.fileno()).st_size == 0
-        view = memoryview(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        file.seek(_CHECKED_FROM)
-        return _checked(view, kind, lambda: hashlib.file_digest(file, "sha256").digest())
+    return Path(path).open("rb")
+
+
+def from_open_file(file: io.BufferedReader, kind: Kind) -> Container:
+    """Maps the file. The checksum reads it apart from the map, so that unused sections take no memory."""
+    view = map_file(file.fileno(), os.fstat(file.fileno()).st_size)
+    file.seek(_CHECKED_FROM)
+    return _checked(view, kind, lambda: hashlib.file_digest(file, "sha256").digest())
 
 
 def _checked(data: memoryview, kind: Kind, digest: Callable[[], bytes]) -> Container:
@@ -151,7 +159,7 @@ def _checked(data: memoryview, kind: Kind, digest: Callable[[], bytes]) -> Conta
     if found != kind.value:
         other = next((f"a {other}" for other in Kind if other.value == found), "something unknown")
         raise PlanError(f"expected a {kind}, got {other}")
-    return Container(version, list(_sections(data, count)))
+    return Container(version, checksum, list(_sections(data, count)))
 
 
 def _sections(data: memoryview, count: int) -> Iterator[memoryview]:

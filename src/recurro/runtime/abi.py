@@ -54,6 +54,7 @@ class Context(ctypes.Structure):
         ("barrier", c_void_p),
         # The rest is for those three.
         ("team", c_void_p),
+        ("thread_limit", c_int64),
         ("python_thread", c_void_p),
         ("polled_at", c_int64),
     )
@@ -107,6 +108,8 @@ class Variant(ctypes.Structure):
         ("spread", c_void_p),
         ("barrier", c_void_p),
         ("team", c_void_p),
+        # Saved code may have been written for more threads than this.
+        ("thread_limit", c_int64),
         # A list of the bytearrays that no call is using.
         ("arenas", py_object),
         # Called with the bytes of a context that failed, to raise the error.

@@ -7,6 +7,22 @@ from recurro.ir.dims import Symbol
 from recurro.ir.signature import Signature
 
 
+class Image(Protocol):
+    """A variant's code and packed weights, in the form that is saved."""
+
+    @property
+    def target(self) -> str:
+        """For messages."""
+
+    @property
+    def needs(self) -> frozenset[str]:
+        """It runs on any machine that offers them all."""
+
+    @property
+    def threads(self) -> int:
+        """The most CPU threads that it can use."""
+
+
 class Executable(Protocol):
     """One variant, ready to run. Threads may share it."""
 

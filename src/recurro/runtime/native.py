@@ -3,9 +3,10 @@
 import ctypes
 import functools
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from recurro.ir.dtype import Array
 from recurro.ir.signature import Signature
 from recurro.runtime import abi
 from recurro.runtime.loader import Library
-from recurro.runtime.threads import Team
+from recurro.runtime.threads import Team, available_threads
 
 _METH_FASTCALL = 0x80
 #: Places in NumPy's table of C functions, which is part of its ABI.
@@ -29,6 +30,18 @@ class NativeProgram:
     code: bytes
     weights: tuple[Array, ...]
     faults: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class NativeImage:
+    """A program, with the code of the entry from Python and, if it is threaded, of the team."""
+
+    program: NativeProgram
+    entry: bytes
+    team: bytes | None
+    target: str
+    needs: frozenset[str]
+    threads: int
 
 
 class _MethodDef(ctypes.Structure):
@@ -64,23 +77,42 @@ class Entry:
         return function
 
 
+class NativeLoader:
+    """Makes executables that share their arenas, and use up to `threads`: by default, as many as they may."""
+
+    _lock = threading.Lock()
+    #: The first image to need either one gives the process its only copy.
+    _entry: ClassVar[Entry | None] = None
+    _team: ClassVar[Team | None] = None
+
+    def __init__(self, threads: int | None) -> None:
+        self.threads = min(threads or available_threads(), abi.MAX_THREADS)
+        self._arenas: list[bytearray] = []
+
+    def load(
+        self, signature: Signature, image: NativeImage, steps: int, timed: Callable[[], NativeProgram] | None
+    ) -> "NativeExecutable":
+        with self._lock:
+            NativeLoader._entry = entry = self._entry or Entry(image.entry)
+            NativeLoader._team = team = self._team or (Team(image.team) if image.team else None)
+        link = functools.partial(_load, signature, entry, team, self.threads, self._arenas)
+        return NativeExecutable(signature, image.program, link, timed, steps)
+
+
 class NativeExecutable:
-    """`arenas` is a list that variants may share. `timed` makes the same program with a last output, in which
-    it counts the nanoseconds of each of its `steps`."""
+    """`timed` makes the same program with a last output, in which it counts the nanoseconds of each of its
+    `steps`. Saved code has none."""
 
     def __init__(
         self,
         signature: Signature,
         program: NativeProgram,
-        entry: Entry,
-        team: Team | None,
-        arenas: list[bytearray],
-        timed: Callable[[], NativeProgram],
+        load: Callable[..., tuple[Callable[..., Any], Callable[..., Any]]],
+        timed: Callable[[], NativeProgram] | None,
         steps: int,
     ) -> None:
-        self.signature = signature
-        self._load = functools.partial(_load, signature, entry, team, arenas)
-        self.try_run, self._run = self._load(program)
+        self.signature, self._load = signature, load
+        self.try_run, self._run = load(program)
         self._timed, self._steps = timed, steps
 
     def run(
@@ -102,6 +134,7 @@ class NativeExecutable:
 
     @functools.cached_property
     def _run_timed(self) -> Callable[..., Any]:
+        assert self._timed is not None
         return self._load(self._timed(), imports={})[1]
 
     def _dims(self, sizes: Mapping[Symbol, int]) -> Array:
@@ -120,6 +153,7 @@ def _load(
     signature: Signature,
     entry: Entry,
     team: Team | None,
+    threads: int,
     arenas: list[bytearray],
     program: NativeProgram,
     imports: Mapping[str, int] | None = None,
@@ -141,6 +175,7 @@ def _load(
         outputs=len(signature.outputs),
         symbols=len(signature.symbols),
         extents=sum(len(port.shape) for port in signature.outputs),
+        thread_limit=threads,
         arenas=arenas,
         fail=functools.partial(_fail, program.faults),
         dict_type=dict,

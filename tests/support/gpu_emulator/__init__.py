@@ -66,7 +66,7 @@ class EmulatedDevice:
             assert done.returncode == 0, done.stderr
         return ctypes.CDLL(str(library), mode)
 
-    def load(self, source, name, geometry):
+    def load(self, source, name, geometry, cubin=None):
         assert geometry.threads <= 1024 and geometry.shared_bytes <= self.target.shared_bytes
         entry = f'extern "C" void entry(const i64* values) {{ call({name}, values); }}'
         return self._build(name, f"#include <ptx.cuh>\n{source}\n{entry}").entry, geometry

@@ -32,6 +32,7 @@ def write_team(target: Target) -> str:
 def _spread(code: Writer) -> Writer:
     context, task, arguments = (code.parameter(POINTER) for _ in range(3))
     wanted, sharing = code.parameter(INDEX), code.parameter(INDEX)
+    wanted = code.minimum(wanted, code.field(context, Context.thread_limit.offset))
     team = code.field(context, Context.team.offset, None)
     with code.when(~code.swap_if(_at(team, Team.busy), 0, 1)):
         code.call_void(task, arguments, 0, 1)

@@ -2,6 +2,7 @@
 
 import hashlib
 import weakref
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from recurro.ir.signature import Signature
 from recurro.lower.program import lower
 from recurro.runtime.cuda.device import Owned, open_device
 from recurro.runtime.cuda.executable import CudaExecutable
+from recurro.runtime.cuda.nvrtc import compile_cubin
+from recurro.runtime.cuda.plan import CudaImage, Plan
 
 _PRECISIONS = (None, "fp32", "tf32", "fp16", "bf16")
 
@@ -32,10 +35,24 @@ class CudaEngine:
 
     def compile(self, graph: Graph, signature: Signature) -> Compiled:
         plan, kernels = make_plan(lower(graph, signature), Context(self._device.target, self._precision))
+        executable = self.load(signature, plan, {})
+        return Compiled(executable, kernels, "\n".join(plan.sources.values()), lambda: self._image(plan))
+
+    @property
+    def offers(self) -> frozenset[str]:
+        """Schedules count on all that is known of the GPU, so code runs only on one just like it."""
+        return frozenset({repr(self._device.target)})
+
+    def load(self, signature: Signature, plan: Plan, cubins: Mapping[str, bytes]) -> CudaExecutable:
+        """Compiles the functions that have no cubin."""
         with self._device.current():
             constants = [self._upload(np.ascontiguousarray(constant)) for constant in plan.constants]
-        executable = CudaExecutable(self._device, signature, plan, constants)
-        return Compiled(executable, kernels, "\n".join(plan.sources.values()))
+        return CudaExecutable(self._device, signature, plan, constants, cubins)
+
+    def _image(self, plan: Plan) -> CudaImage:
+        target = self._device.target
+        cubins = {name: compile_cubin(source, target.capability) for name, source in plan.sources.items()}
+        return CudaImage(plan, cubins, f"sm_{target.capability} with {target.processors} SMs", self.offers)
 
     def _upload(self, constant: Array) -> Owned:
         """Variants that pack a weight in the same way share it."""

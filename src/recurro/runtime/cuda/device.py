@@ -120,8 +120,9 @@ class Device:
     def blas(self) -> Blas:
         return Blas()
 
-    def load(self, source: str, name: str, geometry: Geometry) -> Function:
-        module = _call(driver.cuModuleLoadData, compile_cubin(source, self.target.capability))
+    def load(self, source: str, name: str, geometry: Geometry, cubin: bytes | None = None) -> Function:
+        """`cubin` is the source's machine code, if it has been compiled before."""
+        module = _call(driver.cuModuleLoadData, cubin or compile_cubin(source, self.target.capability))
         return Function(Owned(self, module, driver.cuModuleUnload), name, geometry)
 
     def launch(self, function: Function, blocks: int, arguments: Sequence[int], stream: int) -> None:

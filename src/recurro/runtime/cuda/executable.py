@@ -35,11 +35,18 @@ class CudaExecutable:
     Each call takes its arena from a pool in the order of its stream, so threads and streams share nothing.
     """
 
-    def __init__(self, device: Device, signature: Signature, plan: Plan, constants: Sequence[Owned]) -> None:
+    def __init__(
+        self,
+        device: Device,
+        signature: Signature,
+        plan: Plan,
+        constants: Sequence[Owned],
+        cubins: Mapping[str, bytes],
+    ) -> None:
         self.signature = signature
         self._device, self._plan, self._constants = device, plan, constants
         commands = list(all_commands(plan.commands))
-        self._functions = self._load([command for command in commands if isinstance(command, Launch)])
+        self._functions = self._load([command for command in commands if isinstance(command, Launch)], cubins)
         self._reads_data = any(isinstance(c, Either | Repeat) and c.condition is not None for c in commands)
         with device.current():
             self._late_faults = FaultRecord(device, plan.checks)
@@ -85,12 +92,12 @@ class CudaExecutable:
                     row[kernel] += self._device.seconds_between(before, after)
         return [float(median) for median in np.median(seconds, axis=0)]
 
-    def _load(self, launches: Sequence[Launch]) -> dict[str, Function]:
+    def _load(self, launches: Sequence[Launch], cubins: Mapping[str, bytes]) -> dict[str, Function]:
         geometries = {launch.function: launch.geometry for launch in launches}
 
         def load(name: str) -> Function:
             with self._device.current():
-                return self._device.load(self._plan.sources[name], name, geometries[name])
+                return self._device.load(self._plan.sources[name], name, geometries[name], cubins.get(name))
 
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             return dict(zip(geometries, threads.map(load, geometries), strict=True))

@@ -125,6 +125,17 @@ class Plan:
     kernels: int
 
 
+@dataclass(frozen=True)
+class CudaImage:
+    """A plan, with the machine code of each of its functions."""
+
+    plan: Plan
+    cubins: dict[str, bytes]
+    target: str
+    needs: frozenset[str]
+    threads: int = 0
+
+
 def all_commands(commands: Iterable[Command]) -> Iterator[Command]:
     """Each command, followed by those inside it."""
     for command in commands:

@@ -1,0 +1,82 @@
+"""The disk cache. Whatever goes wrong with it is a miss, so it may be deleted, damaged, read-only or full."""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from recurro.errors import PlanError
+from recurro.plan.container import Container, Kind, Writer, from_open_file, open_regular
+from recurro.plan.release import release, tools
+
+#: Past either limit, the entries that were used longest ago are removed.
+MAX_BYTES = 4 << 30
+MAX_ENTRIES = 4096
+#: Entries, and the drafts that a killed process left.
+_OWN_NAME = re.compile(r"[0-9a-f]{64}|\.[0-9a-f]{16}\.part")
+
+
+def digest_of(*parts: object) -> str:
+    """Each part's `repr` has to say all that matters of it."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+class DiskCache:
+    """Files by key. Only this user, with this release and these versions of its tools, finds them."""
+
+    def __init__(self) -> None:
+        self.folder = _root() / f"user-{os.getuid()}"
+        self._release = release()
+
+    def get(self, key: str) -> Container | None:
+        name = self._name(key)
+        with contextlib.suppress(OSError, PlanError), open_regular(self.folder / name) as file:
+            if _is_private(os.fstat(file.fileno())):
+                entry = from_open_file(file, Kind.CACHE_ENTRY)
+                if entry.section(0) == name.encode():
+                    with contextlib.suppress(OSError):
+                        os.utime(file.fileno())
+                    return entry
+        return None
+
+    def put(self, key: str, pack: Callable[[Writer], bytes]) -> None:
+        """`pack` adds the entry's sections, and gives its root."""
+        name, writer = self._name(key), Writer(Kind.CACHE_ENTRY)
+        writer.add(name.encode())
+        with contextlib.suppress(OSError):
+            self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self.folder.mkdir(0o700, exist_ok=True)
+            if _is_private(self.folder.lstat()):
+                root = pack(writer)
+                if (size := writer.size(root)) <= MAX_BYTES // 2 and release() == self._release:
+                    self._make_room(size)
+                    writer.save(self.folder / name, root, cached=True)
+
+    def _name(self, key: str) -> str:
+        return digest_of(self._release, tools(), key)
+
+    def _make_room(self, size: int) -> None:
+        for count, (_, own, name) in enumerate(sorted(self._entries(), reverse=True), 2):
+            size += own
+            if size > MAX_BYTES or count > MAX_ENTRIES:
+                (self.folder / name).unlink(missing_ok=True)
+
+    def _entries(self) -> Iterator[tuple[int, int, str]]:
+        for entry in os.scandir(self.folder):
+            with contextlib.suppress(FileNotFoundError):
+                if _OWN_NAME.fullmatch(entry.name) and entry.is_file():
+                    yield entry.stat().st_mtime_ns, entry.stat().st_size, entry.name
+
+
+def _root() -> Path:
+    if chosen := os.environ.get("RECURRO_CACHE"):
+        return Path(chosen).absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("recurro")
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.getuid() and not status.st_mode & 0o022
