@@ -129,14 +129,7 @@ class Translator:
         attributes: dict[str, Any],
         graphs: Sequence[onnx.GraphProto] = (),
     ) -> None:
-        operands: list[Value | None] = []
-        for source in inputs:
-            if isinstance(source, LikeFirst):
-                operands.append(self._helper("cast_like", [self._constant(source.value), operands[0]], {}))
-            else:
-                operands.append(
-                    self.values.get(source) if isinstance(source, str | bytes) else self._constant(source)
-                )
+        operands = [self._operand(source, inputs[0]) for source in inputs]
         names = [source or None if isinstance(source, str) else None for source in inputs]
         if op in COMPOSITES:
             if sized_by := COMPOSITES[op].sized_by:
@@ -147,8 +140,7 @@ class Translator:
             COMPOSITES[op].operand_specs([operand is not None for operand in operands])
         captured = captured_names(proto)
         regions = tuple(self._region(graph, captured) for graph in graphs)
-        results = list(proto.output)
-        outputs = tuple(Value(name=text(name)) for name in results)
+        outputs = tuple(Value(name=text(name)) for name in proto.output)
         # A Constant's tensor is in its attributes already.
         serialized = b"" if op == "constant" else proto.SerializeToString()
         origin = OnnxOrigin(
@@ -160,7 +152,13 @@ class Translator:
             op, tuple(operands), outputs, attributes, regions, name, captures=len(captured), origin=origin
         )
         self.nodes.append(node)
-        self.values.update((name, value) for name, value in zip(results, outputs, strict=True) if name)
+        self.values.update((name, value) for name, value in zip(proto.output, outputs, strict=True) if name)
+
+    def _operand(self, source: Input, first: Input) -> Value | None:
+        if isinstance(source, LikeFirst):
+            like = self.values.get(first) if isinstance(first, str) else None
+            return self._helper("cast_like", [self._constant(source.value), like], {})
+        return self.values.get(source) if isinstance(source, str | bytes) else self._constant(source)
 
     def _region(self, proto: onnx.GraphProto, captured: Sequence[str]) -> Graph:
         check_nesting(self.depth + 1)
