@@ -16,7 +16,9 @@ SKIPPED = {
     r"test_bernoulli.*": "its expected values are one draw of random numbers",
     r"test_logsoftmax_small_.*_expanded.*": "the expanded graph itself cannot meet the tolerance",
     r"test_dft_inverse(_opset19)?": "it expects an FFT's rounding noise where the exact answer is 0",
-    r"test_attention_4d_(causal|gqa_with_past_and_present)_fp16.*": "it expects NumPy's float16 rounding, and allows less than two ulps",
+    r"test_attention_4d_(causal|gqa_with_past_and_present)_fp16.*": (
+        "it expects NumPy's float16 rounding, and allows less than two ulps"
+    ),
     r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "it counts what ceil_mode adds as padding, which ONNX Runtime and PyTorch do not"
     ),

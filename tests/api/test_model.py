@@ -110,11 +110,14 @@ def test_feeds_are_a_dict_of_all_the_inputs(feeds, words):
 
 
 @pytest.mark.parametrize("buffer", ["plain", "strided", "the input"])
-def test_out_is_filled_and_returned(buffer, device):
-    feeds = feeds_of(4)
+@pytest.mark.parametrize("calls_before", [0, 1])
+def test_out_is_filled_and_returned(buffer, calls_before, device):
+    model, feeds = compiled(device), feeds_of(4)
+    for _ in range(calls_before):
+        model.run(feeds)
     want = expected(feeds)
     y = {"plain": np.zeros((4, 3), "f"), "strided": np.zeros((3, 4), "f").T, "the input": feeds["x"]}[buffer]
-    got = compiled(device).run(feeds, out={"y": y})
+    got = model.run(feeds, out={"y": y})
     assert got["y"] is y
     assert_outputs_match(got, want)
 
@@ -130,8 +133,11 @@ def test_out_is_filled_and_returned(buffer, device):
     ],
 )
 def test_a_wrong_buffer_is_refused_by_name(out, words, device):
-    with pytest.raises(recurro.InputError, match=words):
-        compiled(device).run(feeds_of(4), out=out)
+    model = compiled(device)
+    for _ in range(2):
+        with pytest.raises(recurro.InputError, match=words):
+            model.run(feeds_of(4), out=out)
+        model.run(feeds_of(4))
 
 
 @pytest.mark.parametrize("stream", [0, "fast"])

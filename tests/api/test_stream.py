@@ -120,3 +120,24 @@ def test_ambiguous_pairs_are_refused_with_a_candidate():
 def test_a_wrong_argument_is_refused_by_name(arguments, words):
     with pytest.raises(recurro.InputError, match=words):
         compiled().stream(**{"state": PAIRS} | arguments)
+
+
+def test_true_shapes_settle_the_pairs_where_the_declared_ones_do_not():
+    graph = """g (float[3] x, float[2] h, float[4] c) => (float[a] y, float[b] cn, float[d] hn) {
+        y = Concat <axis = 0> (x, h)
+        cn = Neg(c)
+        hn = Cos(h)
+    }"""
+    stream = recurro.compile(parse_model(graph), device="reference").stream()
+    results = [stream.push({"x": np.zeros(3, "f")})["y"].tolist() for _ in range(2)]
+    assert results == [[0, 0, 0, 0, 0], [0, 0, 0, 1, 1]]
+
+
+def test_frames_may_change_their_length_and_layout(device):
+    graph = "g (float[2, ?] x) => (float[2, ?] y) { y = Identity(x) }"
+    stream = recurro.compile(parse_model(graph), device=device).stream({}, context={"x": 3})
+    signal, start = np.pad(frames_of(1, 2, width=20)[0], ((0, 0), (3, 0))), 3
+    for length in (2, 2, 2, 5, 5, 0, 1, 1):
+        y = stream.push({"x": signal[:, start : start + length]})["y"]
+        np.testing.assert_array_equal(y, signal[:, start - 3 : start + length])
+        start += length

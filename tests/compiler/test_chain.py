@@ -131,9 +131,10 @@ def test_the_safety_net_warns_once_and_is_explained(device):
     assert kernel_kinds(model).count("fallback") == 2
 
 
-def test_without_fallback_compile_refuses_the_node_by_name():
-    with pytest.raises(recurro.UnsupportedError, match=r"Det node 'first'.*fallback=False"):
-        recurro.compile(model_of(DETERMINANTS), fallback=False)
+@pytest.mark.parametrize("graph", [DETERMINANTS, SCAN_WITH_DET], ids=["outermost", "in-a-scan"])
+def test_without_fallback_compile_refuses_the_node_by_name(graph):
+    with pytest.raises(recurro.UnsupportedError, match=r"Det node .*'(first|d)'.*fallback=False"):
+        recurro.compile(model_of(graph), fallback=False)
 
 
 def test_a_split_model_fills_buffers_and_aliases_no_input():

@@ -1,6 +1,6 @@
 """Checks what a user passes to a call, and brings it into the form that executables take."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ def require_dict(what: str, given: Any) -> None:
         raise InputError(f"{what}: expected a dict of name to array, got {type(given).__name__}")
 
 
-def check_names(what: str, names: Any, kind: str, known: Sequence[str]) -> None:
+def check_names(what: str, names: Iterable[Any], kind: str, known: Collection[str]) -> None:
     for name in names:
         if name not in known:
             raise InputError(f"{what}: {name!r} is not among the model's {kind}, which are {list(known)}")

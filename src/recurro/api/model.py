@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
 from recurro.api.arrays import as_array, check_names, checked_input, require_dict, stream_handle
+from recurro.api.state_pairs import state_pairs
 from recurro.api.stream import Stream
 from recurro.compiler.transfers import fill, overlap
 from recurro.errors import InputError
+from recurro.ir.dtype import Array
 from recurro.ir.source import Source, TensorInfo
 
 if TYPE_CHECKING:
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 
 #: A model keeps code for this many different sets of stored tensors that feeds replace.
 MAX_OVERRIDE_SETS = 16
+#: Copying this much into the user's buffers takes less time than the checks for writing straight into them.
+MAX_COPIED_BYTES = 1 << 17
 
 
 def compile(
@@ -99,6 +103,11 @@ class Model:
                     return self._run_checked(feeds, {}, None)
                 self._follow(self._runner)
             return outputs
+        if stream is None and not self._has_gpu and _is_small(out) and (outputs := self._short_way(feeds)):
+            check_names("out", out, "outputs", outputs)
+            for name, buffer in out.items():
+                fill(name, buffer, outputs[name], None)
+            return outputs | out
         return self._run_checked(feeds, {} if out is None else out, stream_handle(stream))
 
     def prepare(self, feeds: Mapping[str, Any]) -> None:
@@ -128,7 +137,9 @@ class Model:
         States start at zero, or at `initial`. For each input named in `context`, that many trailing values of
         its last axis are put before the next frame.
         """
-        return Stream(self, state, {} if initial is None else initial, {} if context is None else context)
+        outputs = self._runner.inferred_outputs() if state is None else self.outputs
+        pairs = state_pairs(state, self.inputs, outputs, self.metadata)
+        return Stream(self, pairs, {} if initial is None else initial, {} if context is None else context)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._source, self._options)
@@ -190,3 +201,11 @@ class Model:
 
     def _follow(self, runner: Runner) -> None:
         self._runner, self._short_way = runner, runner.short_way
+
+
+def _is_small(out: Any) -> TypeGuard[dict[str, Array]]:
+    return (
+        type(out) is dict
+        and all(type(buffer) is np.ndarray and buffer.flags.writeable for buffer in out.values())
+        and sum(buffer.nbytes for buffer in out.values()) <= MAX_COPIED_BYTES
+    )

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from recurro.api.arrays import as_array, check_names, checked_input, require_dict, show_shape
-from recurro.api.state_pairs import state_pairs
 from recurro.errors import InputError
 from recurro.ir.dtype import Array
 
@@ -19,19 +18,36 @@ if TYPE_CHECKING:
 MAX_CONTEXT = 1 << 24
 
 
+class _Window(NamedTuple):
+    """What the model gets for an input: its context in `head`, then a frame in `body`. `tail` is its end."""
+
+    name: str
+    array: Array
+    head: Array
+    body: Array
+    tail: Array
+
+
+def _slid(name: str, array: Array, count: int) -> _Window:
+    """The window that follows `array`, in its memory."""
+    window = _Window(name, array, array[..., :count], array[..., count:], array[..., -count:])
+    window.head[...] = window.tail
+    return window
+
+
 class Stream:
     """Made by `Model.stream`. It belongs to one thread at a time."""
 
     def __init__(
         self,
         model: Model,
-        state: Mapping[str, str] | None,
+        pairs: Mapping[str, str],
         initial: Mapping[str, Any],
         context: Mapping[str, int],
     ) -> None:
         self._run = model.run
         self._inputs = {info.name: info for info in model.inputs}
-        self._pairs = tuple(state_pairs(state, model.inputs, model.outputs, model.metadata).items())
+        self._pairs = tuple(pairs.items())
         self._context = self._checked_context(context)
         self._initial = self._checked_state("initial", initial)
         self.reset()
@@ -44,16 +60,17 @@ class Stream:
         whole = feeds | state
         if len(whole) != len(feeds) + len(state):
             return self._push_checked(feeds)
-        for name, tail in self._tails.items():
-            try:
-                whole[name] = np.concatenate((tail, feeds[name]), -1, casting="no")
-            except (KeyError, TypeError, ValueError):
+        for name, window, _, body, _ in self._windows:
+            frame = feeds.get(name)
+            if type(frame) is not np.ndarray or frame.shape != body.shape or frame.dtype != body.dtype:
                 return self._push_checked(feeds)
+            body[...] = frame
+            whole[name] = window
         outputs = self._run(whole)
         for output, name in self._pairs:
             state[name] = outputs.pop(output)
-        for name, count in self._context:
-            self._tails[name] = whole[name][..., -count:]
+        for _, _, head, _, tail in self._windows:
+            head[...] = tail
         return outputs
 
     @property
@@ -78,7 +95,8 @@ class Stream:
     def _hold(self, arrays: Mapping[str, Any]) -> None:
         self._state = {name: arrays[name] for _, name in self._pairs if name in arrays}
         self._tails = {name: arrays[name] for name, _ in self._context if name in arrays}
-        self._settled = len(arrays) == len(self._pairs) + len(self._context)
+        self._windows: list[_Window] = []
+        self._settled = False
 
     def _push_checked(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         require_dict("feeds", feeds)
@@ -97,7 +115,9 @@ class Stream:
             except InputError as error:
                 failure = failure or error
                 continue
-            self._hold(following | {name: whole[name][..., -count:] for name, count in self._context})
+            self._state, self._settled = following, True
+            self._windows = [_slid(name, whole[name], count) for name, count in self._context]
+            self._tails = {window.name: window.head for window in self._windows}
             return outputs
         assert failure is not None
         raise failure
@@ -156,7 +176,7 @@ class Stream:
             raise InputError(
                 f"{what}: expected shape {expected} after its context, got {show_shape(frame.shape)}"
             )
-        return np.concatenate((tail, frame), -1)
+        return np.ascontiguousarray(np.concatenate((tail, frame), -1))
 
     def _checked_context(self, context: Mapping[str, int]) -> tuple[tuple[str, int], ...]:
         if not isinstance(context, Mapping):

@@ -11,11 +11,14 @@ from recurro.ops.composite import FOREIGN, describe
 
 
 def reasons_against(graph: Graph, faults: Mapping[Value, str | None]) -> dict[Node, list[str]]:
-    """The nodes that have no spec, or that read a value with a fault."""
+    """The nodes that have no spec, that loop over one without, or that read a value with a fault."""
     reasons = {}
     for node in graph.nodes:
         found = [node.attributes["reason"]] if node.op == FOREIGN else []
         found += (f"its input {x.name!r} {faults[x]}" for x in dict.fromkeys(node.operands) if faults.get(x))
+        if node.op in ("loop", "scan"):  # The arms of an `if` may never be taken.
+            inside = reasons_against(node.regions[0].pruned(), {})
+            found += (f"its body holds the {describe(inner)}, which no engine takes" for inner in inside)
         if found:
             reasons[node] = found
     return reasons

@@ -16,11 +16,13 @@ from recurro.compiler.report import Explanation, PlacedKernel, explain
 from recurro.compiler.segment import Call, TurnedAwayError
 from recurro.compiler.transfers import copied, fill, is_on_gpu
 from recurro.compiler.variants import no_short_way
-from recurro.errors import InputError
-from recurro.ir.dtype import Array
+from recurro.errors import InputError, UnsupportedError
+from recurro.ir.dims import evaluate
+from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import Graph
+from recurro.ir.signature import Port
 from recurro.ir.source import Source, TensorInfo
-from recurro.passes.specialise import check_declared
+from recurro.passes.specialise import check_declared, specialise
 from recurro.runtime.executable import Executable
 
 #: The sizes that are tried for open dims, when a model is explained before any call.
@@ -56,7 +58,7 @@ class Runner:
         whole, call = self._chain.whole, Call(stream)
         if whole:
             try:
-                outputs = whole.run(inputs, call, out)
+                outputs = whole.run(inputs, call, out if any(x is not None for x in out) else None)
                 self._has_compiled = True
                 return outputs
             except TurnedAwayError as refusal:
@@ -93,6 +95,22 @@ class Runner:
         if not self._chain.whole:
             self._chain.run(inputs, Call())
         self._has_compiled = True
+
+    def inferred_outputs(self) -> Sequence[TensorInfo]:
+        """With their true shapes if the declared inputs settle those, and else as declared."""
+        inputs, outputs = self.source.inputs, self.source.outputs
+        shapes = [tuple(dim for dim in x.shape or () if isinstance(dim, int)) for x in inputs]
+        if shapes == [x.shape for x in inputs]:
+            with suppress(UnsupportedError):
+                ports = [
+                    Port(x.name, DType.of(x.dtype), shape) for x, shape in zip(inputs, shapes, strict=True)
+                ]
+                results = specialise(self.source, ports, {}, None)[1].outputs
+                return [
+                    TensorInfo(y.name, y.dtype.numpy, tuple(evaluate(d, {}) for d in y.shape))
+                    for y in results
+                ]
+        return outputs
 
     def profile(self, inputs: Sequence[Any]) -> tuple[Explanation, list[float]]:
         """The kernels of one call, and the seconds that each took."""
@@ -134,7 +152,7 @@ class Runner:
         """Their elements are looked at only if the shapes are not enough."""
         with suppress(TurnedAwayError):
             if self._chain.whole:
-                self._chain.whole.compile(blanks, None)
+                self._chain.whole.preview(blanks)
                 self._has_compiled = True
                 return
         self.prepare([blank.copy() for blank in blanks])

@@ -2,9 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,7 @@ import numpy as np
 from recurro.compiler.history import History, Read
 from recurro.compiler.legality import fault_of_value, reason_in, reasons_against
 from recurro.compiler.options import Options
-from recurro.compiler.partition import reads_only_inputs
+from recurro.compiler.partition import is_stored, reads_only_inputs
 from recurro.compiler.pipeline import compile_variant
 from recurro.compiler.report import PlacedKernel
 from recurro.compiler.segment import Call, TurnedAwayError
@@ -30,25 +28,31 @@ from recurro.ops.folding import MAX_DIMS
 MAX_VARIANTS = 64
 
 
-@dataclass(frozen=True)
 class Variant:
     """`baked` holds the inputs whose very elements are constants of its code, by position."""
 
-    compiled: Compiled
-    dtypes: Sequence[Any]
-    baked: Mapping[int, Array]
+    def __init__(self, compiled: Compiled, inputs: Sequence[Any], baked: Mapping[int, Array]) -> None:
+        self.compiled = compiled
+        self.try_run = no_short_way if baked else compiled.executable.try_run
+        self._dtypes = [x.dtype for x in inputs]
+        self._baked = {position: array.tobytes() for position, array in baked.items()}
+        ports = compiled.executable.signature.inputs
+        self._pinned = {
+            position: port.shape for position, port in enumerate(ports) if port.values is not None
+        }
+        self._remembered: tuple[Any, dict[Symbol, int] | None] = (None, None)
 
-    @property
-    def try_run(self) -> Callable[[Any], dict[str, Any] | None]:
-        return no_short_way if self.baked else self.compiled.executable.try_run
-
-    def match(self, inputs: Sequence[Any], read: Read) -> dict[Symbol, int] | None:
-        if _dtypes(inputs) != self.dtypes:
+    def match(self, inputs: Sequence[Any], stream: int | None) -> dict[Symbol, int] | None:
+        """Its symbols' values for these inputs, or None if it does not accept them."""
+        shapes = [x.shape for x in inputs]
+        if [x.dtype for x in inputs] != self._dtypes or any(shapes[n] != s for n, s in self._pinned.items()):
             return None
-        sizes = self.compiled.executable.signature.match([x.shape for x in inputs], read)
-        if sizes is None or any(
-            on_host(inputs[n], None).tobytes() != x.tobytes() for n, x in self.baked.items()
-        ):
+        call = (shapes, {n: _elements(inputs[n], stream) for n in self._pinned})
+        previous, sizes = self._remembered
+        if call != previous:
+            sizes = self.compiled.executable.signature.match(shapes, call[1].__getitem__)
+            self._remembered = (call, sizes)
+        if sizes is None or any(on_host(inputs[n], stream).tobytes() != b for n, b in self._baked.items()):
             return None
         return sizes
 
@@ -74,7 +78,7 @@ class EngineSegment:
         self._lock = threading.Lock()
 
     def run(self, inputs: Sequence[Any], call: Call, out: Sequence[Any] | None = None) -> list[Any]:
-        if out is None and call == Call():
+        if out is None and call.stream is None and call.seconds is None:
             outputs = self.try_run(dict(zip(self._names, inputs, strict=True)))
             if outputs is not None:
                 return [outputs[name] for name in self._output_names]
@@ -100,26 +104,31 @@ class EngineSegment:
 
     def select(self, inputs: Sequence[Any], stream: int | None) -> tuple[Compiled, dict[Symbol, int]]:
         """The variant for these inputs, and its symbols' values. The older variants are the more special."""
-
-        @cache
-        def read(position: int) -> list[int]:
-            return [int(element) for element in on_host(inputs[position], stream).flat]
-
-        if found := self._find(inputs, read):
+        if all(hasattr(x, "shape") for x in inputs) and (found := self._find(inputs, stream)):
             return found
-        with self._lock:
-            if found := self._find(inputs, read):
-                return found
-            self.compile(inputs, read)
-            found = self._find(inputs, read)
-            assert found is not None
-            return found
-
-    def compile(self, inputs: Sequence[Any], read: Read | None) -> None:
-        """Adds a variant for these inputs. Without `read`, only their dtypes and shapes are looked at."""
         faults = dict(zip(self.graph.inputs, map(fault_of_value, inputs), strict=True))
         if any(faults.values()):
             raise TurnedAwayError(reasons_against(self.graph, faults))
+        with self._lock:
+            if not (found := self._find(inputs, stream)):
+                variant = self._compile(inputs, lambda position: _elements(inputs[position], stream))
+                self.variants = (*self.variants, variant)[-MAX_VARIANTS:]
+                found = self._find(inputs, stream)
+            assert found is not None
+            return found
+
+    def preview(self, blanks: Sequence[Array]) -> None:
+        """Compiles for the dtypes and shapes alone. Calls get other code if an integer may shape it."""
+        with self._lock:
+            self.latest = self._compile(blanks, None)
+            if all(DType.of(x.dtype).is_float for x in blanks):
+                self.variants = (*self.variants, self.latest)
+
+    def kernels(self) -> Iterator[PlacedKernel]:
+        reports = self.latest.compiled.kernels if self.latest else ()
+        return (PlacedKernel(self.engine.name, report) for report in reports)
+
+    def _compile(self, inputs: Sequence[Any], read: Read | None) -> Variant:
         call = [Port(name, DType.of(x.dtype), x.shape) for name, x in zip(self._names, inputs, strict=True)]
         ports, hints = self._history.generalise(call, read)
         baked: dict[int, Array] = {}
@@ -130,7 +139,7 @@ class EngineSegment:
                 )
                 break
             except UnsupportedError as error:
-                if not error.nodes:
+                if not error.nodes or is_stored(error.nodes[0]):
                     raise
                 wanted = self._inputs_to_bake(error, inputs) - baked.keys() if read else set()
                 if not wanted:
@@ -140,16 +149,11 @@ class EngineSegment:
                     ) from error
                 baked |= {position: on_host(inputs[position], None).copy() for position in wanted}
         self._history.record(call, read, compiled.executable.signature)
-        self.latest = variant = Variant(compiled, _dtypes(inputs), baked)
-        self.variants = (*self.variants, variant)[-MAX_VARIANTS:]
+        return Variant(compiled, inputs, baked)
 
-    def kernels(self) -> Iterator[PlacedKernel]:
-        reports = self.latest.compiled.kernels if self.latest else ()
-        return (PlacedKernel(self.engine.name, report) for report in reports)
-
-    def _find(self, inputs: Sequence[Any], read: Read) -> tuple[Compiled, dict[Symbol, int]] | None:
+    def _find(self, inputs: Sequence[Any], stream: int | None) -> tuple[Compiled, dict[Symbol, int]] | None:
         for variant in self.variants:
-            if (sizes := variant.match(inputs, read)) is not None:
+            if (sizes := variant.match(inputs, stream)) is not None:
                 self.latest = variant
                 return variant.compiled, sizes
         return None
@@ -181,5 +185,5 @@ def no_short_way(feeds: Any) -> None:
     return None
 
 
-def _dtypes(inputs: Sequence[Any]) -> list[Any]:
-    return [(x.dtype,) if hasattr(x, "dtype") else () for x in inputs]
+def _elements(array: Any, stream: int | None) -> list[int]:
+    return list(map(int, on_host(array, stream).ravel().tolist()))
