@@ -65,6 +65,9 @@ class Frame:
         """The value of one of the signature's symbols, or of the counter of a loop around the kernel."""
         return self._sizes[symbol] if symbol in self._sizes else self._argument(symbol, DType.I64)
 
+    def binds(self, symbol: Symbol) -> bool:
+        return symbol in self._sizes
+
     def bind(self, name: Buffer | Symbol, value: Index) -> None:
         """Sets a buffer's pointer or a symbol's value, for the kernels written inside this one."""
         if isinstance(name, Symbol):

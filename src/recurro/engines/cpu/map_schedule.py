@@ -1,4 +1,4 @@
-"""Chooses how a map is run: the axis of its vectors, the shape of its tile, and what the threads share out."""
+"""Chooses how a map is run: the axis of its vectors, the shape of its tile, and what threads share."""
 
 from __future__ import annotations
 

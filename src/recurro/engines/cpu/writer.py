@@ -506,6 +506,10 @@ class Writer:
     def call_void(self, callee: Value | str, *arguments: Index) -> None:
         self._scope.lines.append(self._call_text(None, callee, [self.value(x) for x in arguments]))
 
+    def prefetch(self, pointer: Value) -> None:
+        """Asks for a line of data to be brought into the second-level cache. Any address will do."""
+        self.call_void("llvm.prefetch.p0", pointer, *(self.constant(n, DType.I32) for n in (0, 2, 1)))
+
     def pause(self) -> None:
         """Tells the processor that this is a spin loop."""
         if self.target.is_x86:
