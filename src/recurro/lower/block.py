@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from recurro.ir.dims import Dim, Shape, Symbol, as_symbol, symbols_of
+from recurro.ir.dtype import Array
 from recurro.ir.graph import TensorType
 from recurro.lower.axes import without_divisions
 from recurro.lower.kernels import Map, Step, Store
@@ -23,13 +24,15 @@ class Block:
     """
 
     row_major: bool = False
+    #: Whether large convolutions may trade a little accuracy for fewer products.
+    winograd: bool = False
     steps: list[Step] = field(default_factory=list)
     #: The source nodes being translated.
     sources: frozenset[int] = frozenset()
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def inner(self, *, row_major: bool = False) -> "Block":
-        return Block(row_major, [], self.sources, self._numbers)
+        return Block(row_major, self.winograd and not row_major, [], self.sources, self._numbers)
 
     def axis(self, extent: Dim, letter: str = "i") -> Symbol:
         return new_axis(f"{letter}{next(self._numbers)}", extent)
@@ -79,6 +82,12 @@ class Block:
             self.sources |= view.sources
             return replace(view, sources=frozenset())
         return self.stored(view, order)
+
+    def contents(self, view: View) -> Array | None:
+        """The elements of `view`, if they are known now."""
+        index, region = self.index(view.shape), Region.scratch(view.dtype, view.shape)
+        data = precompute(Map(axes_of(index), (Store(region.buffer, region.offset(index), view.at(index)),)))
+        return None if data is None else data.reshape([nominal(size) for size in view.shape])
 
     def layout(self, view: View) -> list[int]:
         index = self.index(view.shape)

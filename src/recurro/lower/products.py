@@ -75,7 +75,7 @@ def conv(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View
 
     wide = nominal(x.shape[1] if depthwise else channels) >= _CHANNELS_PER_TEST
     if valid and not wide:
-        x, valid = _with_padding(block, x, op, channels_last), ()
+        x, valid = with_padding(block, x, op.before, op.after, channels_last), ()
         at = [i + before for i, before in zip(at, op.before, strict=True)]
     elif wide and not _has_unit_stride(block, x, 1):
         x = block.stored(x, channels_last)
@@ -110,9 +110,11 @@ def _live_taps(op: p.Conv, sizes: Shape, taps: Shape, space: Sequence[Dim]) -> t
     return firsts, counts
 
 
-def _with_padding(block: Block, x: View, op: p.Conv, order: Sequence[int]) -> View:
+def with_padding(
+    block: Block, x: View, before: Sequence[Dim], after: Sequence[Dim], order: Sequence[int]
+) -> View:
     """The borders are filled apart, so that the kernel that computes `x` can store it in place."""
-    before, after = (0, 0, *op.before), (0, 0, *op.after)
+    before, after = (0, 0, *before), (0, 0, *after)
     shape = tuple(map(total, zip(before, x.shape, after, strict=True)))
     whole = rest = Region.scratch(x.dtype, shape, order)
     for axis, size in enumerate(x.shape):

@@ -10,15 +10,17 @@ from recurro.lower.translate import translate
 from recurro.lower.views import Region
 
 
-def lower(graph: Graph, signature: Signature) -> Program:
-    """`graph` has an input and an output for each of the signature's ports."""
+def lower(graph: Graph, signature: Signature, *, winograd: bool = False) -> Program:
+    """`graph` has an input and an output for each of the signature's ports.
+
+    With `winograd`, large 3 x 3 convolutions are done in fewer products where that pays."""
     count = len(signature.inputs)
     regions = []
     for position, value in enumerate((*graph.inputs, *graph.outputs)):
         size = TensorType(value.dtype, value.shape).size
         buffer = Buffer(value.dtype, size, "input" if position < count else "output", position)
         regions.append(Region.dense(buffer, value.shape))
-    block = Block()
+    block = Block(winograd=winograd)
     results = translate(graph, block, [region.view for region in regions[:count]])
     for region, result in zip(regions[count:], results, strict=True):
         block.fill(region, result)

@@ -15,6 +15,7 @@ from recurro.lower.offsets import Index, nominal, step_along
 from recurro.lower.scalar import Apply, Check, Convert, Fold, Let, Load, Number, Position, Scalar, walk
 from recurro.lower.sorting import sorting_network
 from recurro.lower.views import Region, View, derived, filled
+from recurro.lower.winograd import winograd
 from recurro.ops import primitives as p
 from recurro.ops.primitives.reductions import identity
 from recurro.ops.primitives.views import replaced
@@ -84,7 +85,8 @@ def _result(block: Block, op: p.Primitive, operands: Sequence[View], result: Ten
         case p.Concat(axis):
             return _concat(block, operands, axis, result)
         case p.Conv():
-            return products.conv(block, op, operands[0], operands[1], result)
+            fewer = winograd(block, op, operands[0], operands[1], result) if block.winograd else None
+            return fewer or products.conv(block, op, operands[0], operands[1], result)
         case p.Gather(axis):
             return _gather(block, operands[0], operands[1:], axis, result)
         case p.Scatter():

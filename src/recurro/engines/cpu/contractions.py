@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeAlias
 
 from recurro.engines.cpu.frame import Frame
-from recurro.engines.cpu.indexes import greater, lesser, quotient
+from recurro.engines.cpu.indexes import lesser
 from recurro.engines.cpu.panels import panels_of
 from recurro.engines.cpu.points import Point
 from recurro.engines.cpu.scalars import ScalarEmitter
 from recurro.engines.cpu.schedule_tiles import Tiling, choose_tiling
-from recurro.engines.cpu.tiles import ProductWriter, zeros_for
-from recurro.engines.cpu.writer import Index, Passes, Value
-from recurro.ir.dims import Dim, Symbol, ceil_divide, provably_nonnegative
+from recurro.engines.cpu.tile_places import TilePlaces
+from recurro.engines.cpu.tiles import Stream, TileProduct, zeros_for
+from recurro.engines.cpu.writer import Index, Value
+from recurro.ir.dims import Dim, ceil_divide, provably_nonnegative
 from recurro.lower.kernels import Contraction, sums_of
-from recurro.lower.offsets import nominal, points, unravel
-from recurro.lower.scalar import Sum, extent, new_axis
+from recurro.lower.offsets import nominal, points
+from recurro.lower.scalar import Sum, extent
 
 #: A kernel that takes longer than this looks for an interrupt after each panel.
 _POLLED_CYCLES = 50_000_000
+
+#: Given a panel's number, opens a tile of another kernel to be computed alongside it.
+Companion: TypeAlias = Callable[[Index], AbstractContextManager[TileProduct | None]]
 
 
 def emit_contraction(frame: Frame, kernel: Contraction) -> str:
@@ -31,114 +36,125 @@ def emit_contraction(frame: Frame, kernel: Contraction) -> str:
         "panels": tiling.panels(extent(kernel.unit)),
     }
     frame.spread(parts[tiling.split], size * max(1, int(16 * tiling.cycles_per_point)) // 16)
-    polls = not isinstance(size, int) or size * tiling.cycles_per_point > _POLLED_CYCLES
-    ContractionWriter(frame, kernel, tiling).write(
-        kernel.batch, shared=True, polls=polls and tiling.block > 1
-    )
+    long = not isinstance(size, int) or size * tiling.cycles_per_point > _POLLED_CYCLES
+    ContractionWriter(frame, kernel, tiling).write(shared=True, polls=long and tiling.block > 1)
     return str(tiling)
 
 
 class ContractionWriter:
-    """Making one packs the weights."""
+    """Making one packs the weights. It loops over those batch axes that the frame does not bind."""
 
     def __init__(self, frame: Frame, kernel: Contraction, tiling: Tiling) -> None:
         self._frame, self._code, self._kernel, self._tiling = frame, frame.code, kernel, tiling
-        self._scalars = ScalarEmitter(frame, fused=True)
+        self._scalars, self._places = ScalarEmitter(frame, fused=True), TilePlaces(frame, kernel, tiling)
+        self._batch = [axis for axis in kernel.batch if not frame.binds(axis)]
         self._sums = sums_of(kernel.scalars)
         self._panels = [panels_of(kernel, term, tiling) for term in kernel.products]
         self._weights = [frame.packed(panels.packing) for panels in self._panels]
         self._zeros = [zeros_for(frame, term) for term in kernel.products]
 
+    @property
+    def members(self) -> Index:
+        return self._places.index(points(self._batch))
+
+    @property
+    def panels(self) -> Index:
+        return self._places.index(self._tiling.panels(extent(self._kernel.unit)))
+
     def write(
-        self, batch: Sequence[Symbol], *, shared: bool, polls: bool = False, backwards: Value | None = None
+        self,
+        *,
+        shared: bool,
+        polls: bool = False,
+        backwards: Value | None = None,
+        companion: Companion = lambda _: nullcontext(),
     ) -> None:
-        """Loops over `batch`; the frame binds the kernel's other batch axes. If `shared`, this thread does
-        only its part. Where `backwards` holds it takes the panels in reverse, to meet those still cached."""
-        code, tiling, rows = self._code, self._tiling, points(self._kernel.rows)
+        """If `shared`, this thread does only its part. Where `backwards` holds it takes the panels in
+        reverse, to meet those that are still cached."""
+        code, tiling, places = self._code, self._tiling, self._places
 
         def part(name: str, count: Dim) -> tuple[Index, Index, bool]:
             if shared and tiling.split == name and isinstance(self._frame.threads, Value):
-                return (*self._frame.share(self._index(count)), False)
-            return 0, self._index(count), provably_nonnegative(count - 1)
+                return (*self._frame.share(places.index(count)), False)
+            return 0, places.index(count), provably_nonnegative(count - 1)
 
-        first_member, end_member, some_members = part("batch", points(batch))
-        first_tile, end_tile, some_tiles = part("rows", ceil_divide(rows, tiling.height))
+        first_member, end_member, some_members = part("batch", points(self._batch))
+        first_tile, end_tile, some_tiles = part("rows", ceil_divide(points(self._kernel.rows), tiling.height))
         first_panel, end_panel, some_panels = part("panels", tiling.panels(extent(self._kernel.unit)))
-        block = tiling.block if isinstance(end_panel, Value) or end_panel > 1 else 1 << 40
         with (
             code.loop(first_member, end_member, nonempty=some_members) as member,
-            code.loop(first_tile, end_tile, block, nonempty=some_tiles) as tiles,
+            code.loop(first_tile, end_tile, tiling.block, nonempty=some_tiles) as block,
             code.loop(first_panel, end_panel, nonempty=some_panels) as each,
         ):
             panel = each.index
-            if backwards is not None and isinstance(panel, Value):
+            if backwards is not None and isinstance(panel, Value) and not tiling.prefetched:
                 panel = code.select(backwards, first_panel + end_panel - 1 - panel, panel)
-            place = self._unravelled(Point(), batch, member.index)
-            stop = None if block == 1 else lesser(code, tiles.index + block, end_tile)
-            for first_row, height in self._row_tiles(tiles.index, stop):
-                self._tile(place, panel, first_row, height)
+            place = places.at(Point(), self._batch, member.index)
+            stop = None if tiling.block == 1 else lesser(code, block.index + tiling.block, end_tile)
+            for tile, first_row, height in places.tiles(block.index, stop):
+                with companion(each.index) as other:
+                    self._tile(place, panel, tile, first_row, height, other)
             if polls:
                 self._frame.poll()
 
-    def _row_tiles(self, start: Index, stop: Index | None) -> Iterator[tuple[Index, int]]:
-        """Yields a first row and a height inside loops that together take the tiles from `start` to `stop`,
-        or just the one at `start`."""
-        code, height, shorter = self._code, self._tiling.height, self._tiling.shorter
-        rows = self._index(points(self._kernel.rows))
-        if not shorter:
-            with (
-                nullcontext(Passes([], start))
-                if stop is None
-                else code.loop(start, stop, nonempty=True) as each
-            ):
-                fits = isinstance(rows, Value) or rows % height == 0
-                yield (
-                    each.index * height if fits else lesser(code, each.index * height, rows - height),
-                    height,
-                )
-            return
-        stop = start + 1 if stop is None else stop
-        if isinstance(rows, int):
-            tall = rows - -(-rows // height) * (height - 1)
-            with code.loop(start, lesser(code, stop, tall)) as each:
-                yield each.index * height, height
-            with code.loop(greater(code, start, tall), stop) as each:
-                yield each.index * (height - 1) + tall, height - 1
-        else:
-            tall_tiles = quotient(code, rows + (height - 1 - shorter[0]), height)
-            with code.loop(start, lesser(code, stop, tall_tiles)) as each:
-                yield each.index * height, height
-            left = rows - tall_tiles * height
-            for most, fewer in zip(shorter, (*shorter[1:], 0), strict=True):
-                with code.when((code.value(stop) > tall_tiles) & (left <= most) & (left > fewer)):
-                    yield tall_tiles * height, most
+    @contextmanager
+    def as_companion(
+        self, member: Index, panel: Index, first_row: Index, height: int, chains: int
+    ) -> Iterator[TileProduct]:
+        """Opens one tile of a kernel that has one product and one sum, and finishes it on leaving."""
+        place, (total,) = self._places.at(Point(), self._batch, member), self._sums
+        rows = self._places.rows(place, first_row, height)
+        vectors = [vector for row in rows for vector in self._places.vectors(row, panel)]
+        stream = Stream(self._panel_start(0, place, panel))
+        product = TileProduct(
+            self._frame, self._kernel.products[0], rows, stream, self._starts(total, vectors), chains, None
+        )
+        yield product
+        self._finish(vectors, {total: product.finish()})
 
-    def _tile(self, place: Point, panel: Index, first_row: Index, height: int) -> None:
-        code, tiling = self._code, self._tiling
-        rows = self._rows(place, first_row, height)
-        vectors = [vector for row in rows for vector in self._vectors(row, panel)]
-        totals = {
-            x: [code.splat(v, tiling.lanes) for v in self._scalars.values(x.start, vectors)]
-            for x in self._sums
-        }
+    def _tile(
+        self,
+        place: Point,
+        panel: Index,
+        tile: Index,
+        first_row: Index,
+        height: int,
+        companion: TileProduct | None,
+    ) -> None:
+        rows = self._places.rows(place, first_row, height)
+        vectors = [vector for row in rows for vector in self._places.vectors(row, panel)]
+        totals = {x: self._starts(x, vectors) for x in self._sums}
         numbered = {x.number: totals[x] for x in self._sums}
-        for term, panels, weights, zeros in zip(
-            self._kernel.products, self._panels, self._weights, self._zeros, strict=True
-        ):
-            cells = [(number, n) for n in range(len(vectors)) for number in term.weights]
-            chains = tiling.chains(len(cells), len(vectors) * len(self._sums), nominal(points(term.axes)))
-            start = self._scalars.accesses.address(
-                self._frame.pointer(weights), weights.dtype, panels.start, place.bind({panels.panel: panel})
-            )
-            results = ProductWriter(self._frame, term, zeros, chains).add(
-                rows, start, [numbered[s][n] for s, n in cells]
-            )
-            for (number, n), result in zip(cells, results, strict=True):
-                numbered[number][n] = result
-        if tiling.direct:
+        for n, term in enumerate(self._kernel.products):
+            cells = [(number, vector) for vector in range(len(vectors)) for number in term.weights]
+            held = len(vectors) * len(self._sums)
+            chains = 1 if companion else self._tiling.chains(len(cells), held, nominal(points(term.axes)))
+            stream, sums = self._stream(n, place, panel, tile), [numbered[s][v] for s, v in cells]
+            product = TileProduct(self._frame, term, rows, stream, sums, chains, self._zeros[n])
+            for (number, vector), result in zip(cells, product.finish(companion), strict=True):
+                numbered[number][vector] = result
+        if self._tiling.direct:
             self._finish(vectors, totals)
         else:
             self._finish_by_rows(place, panel, first_row, height, totals)
+
+    def _starts(self, total: Sum, vectors: Sequence[Point]) -> list[Value]:
+        return [self._code.splat(x, self._tiling.lanes) for x in self._scalars.values(total.start, vectors)]
+
+    def _stream(self, product: int, place: Point, panel: Index, tile: Index) -> Stream:
+        """The tiles that use a panel each prefetch a share of the next one."""
+        start, share = self._panel_start(product, place, panel), self._tiling.prefetched
+        if not share:
+            return Stream(start)
+        size = self._places.index(self._panels[product].size * self._weights[product].dtype.itemsize // share)
+        return Stream(start, self._code.at(start, ((tile & (share - 1)) + share) * size), share)
+
+    def _panel_start(self, product: int, place: Point, panel: Index) -> Value:
+        panels, weights = self._panels[product], self._weights[product]
+        point = place.bind({panels.panel: panel})
+        return self._scalars.accesses.address(
+            self._frame.pointer(weights), weights.dtype, panels.start, point
+        )
 
     def _finish(self, vectors: Sequence[Point], totals: dict[Sum, list[Value]]) -> None:
         for x, values in totals.items():
@@ -150,85 +166,18 @@ class ContractionWriter:
     def _finish_by_rows(
         self, place: Point, panel: Index, first_row: Index, height: int, totals: dict[Sum, list[Value]]
     ) -> None:
-        code, lanes, width = self._code, self._tiling.lanes, self._tiling.width
-        spilled = {x: code.stack(x.dtype, height * width * lanes) for x in totals}
+        code, lanes, rows = self._code, self._tiling.lanes, self._places.row_count
+        line = self._tiling.width * lanes
+        spilled = {x: code.stack(x.dtype, height * line) for x in totals}
         for x, values in totals.items():
             for n, value in enumerate(values):
                 code.store(value, code.at(spilled[x], n * lanes, x.dtype))
-        rows = self._index(points(self._kernel.rows))
         count = height if isinstance(rows, int) else lesser(code, rows - first_row, height)
         with code.loop(0, count, nonempty=True) as each:
-            row = self._unravelled(place, self._kernel.rows, first_row + each.index)
-            lines = {x: code.at(spilled[x], each.index * (width * lanes), x.dtype) for x in totals}
+            row = self._places.at(place, self._kernel.rows, first_row + each.index)
+            offsets = [each.index * line + n for n in range(0, line, lanes)]
             reloaded = {
-                x: [code.load(code.at(lines[x], n * lanes, x.dtype), x.dtype, lanes) for n in range(width)]
+                x: [code.load(code.at(spilled[x], n, x.dtype), x.dtype, lanes) for n in offsets]
                 for x in totals
             }
-            self._finish(self._vectors(row, panel), reloaded)
-
-    def _rows(self, place: Point, first: Index, height: int) -> list[Point]:
-        """Rows that would lie past the last one repeat it."""
-        code, axes = self._code, self._kernel.rows
-        count = points(axes)
-        if len(axes) <= 1:
-            last = None if isinstance(count, int) else self._index(count - 1)
-            indices = (
-                first + n if last is None or n == 0 else lesser(code, first + n, last) for n in range(height)
-            )
-            return [self._unravelled(place, axes, index) for index in indices]
-        rows = [self._unravelled(place, axes, first)]
-        finest = extent(axes[-1])
-        for n in range(1, height):
-            if isinstance(first, int) and isinstance(count, int):
-                rows.append(self._unravelled(place, axes, first + n))
-            elif (
-                isinstance(count, int)
-                and isinstance(finest, int)
-                and finest % height == 0
-                and not self._tiling.shorter
-            ):
-                rows.append(rows[0].bind({axes[-1]: rows[0].indices[axes[-1]] + n}))
-            else:
-                more = (
-                    code.constant(1)
-                    if isinstance(count, int)
-                    else code.select(code.value(first + n) < self._index(count), 1, 0)
-                )
-                rows.append(self._advanced(rows[-1], more))
-        return rows
-
-    def _advanced(self, row: Point, carry: Value) -> Point:
-        """The row that lies `carry` rows on, which is 0 or 1. Counting saves a division for each axis."""
-        code, indices = self._code, {}
-        for axis in reversed(self._kernel.rows[1:]):
-            index = carry + row.indices[axis]
-            wraps = index.equals(self._index(extent(axis)))
-            indices[axis], carry = code.select(wraps, 0, index), code.select(wraps, 1, 0)
-        return row.bind({**indices, self._kernel.rows[0]: carry + row.indices[self._kernel.rows[0]]})
-
-    def _vectors(self, row: Point, panel: Index) -> list[Point]:
-        """As `panels_of` lays them out."""
-        code, unit, lanes, width = self._code, self._kernel.unit, self._tiling.lanes, self._tiling.width
-        units, vectors = self._index(extent(unit)), []
-        for n in range(width):
-            first, tail = panel * (width * lanes) + n * lanes, None
-            if isinstance(units, Value):
-                first = lesser(code, first, (units - 1) & -lanes)
-                tail = code.first_lanes(lesser(code, units - first, lanes), lanes)
-            elif units < lanes:
-                tail = code.first_lanes(units, lanes)
-            elif ((units - 1) // (width * lanes) * width + n + 1) * lanes > units:
-                first = lesser(code, first, units - lanes)
-            vectors.append(row.along(unit, first, lanes, tail))
-        return vectors
-
-    def _unravelled(self, point: Point, axes: Sequence[Symbol], flat: Index) -> Point:
-        position = new_axis("position", points(axes))
-        at = point.bind({position: flat})
-        index = unravel(position.dim, [extent(axis) for axis in axes])
-        return point.bind(
-            {axis: self._scalars.accesses.index(n, at) for axis, n in zip(axes, index, strict=True)}
-        )
-
-    def _index(self, dim: Dim) -> Index:
-        return self._scalars.accesses.index(dim, Point())
+            self._finish(self._places.vectors(row, panel), reloaded)

@@ -17,16 +17,13 @@ from recurro.lower.views import number
 class Panels:
     """Weights as [batch][panel][the product's axes][vector][sum][lane], which `packing` stores.
 
-    `start` is the offset of a panel, in terms of the kernel's batch axes and `panel`.
+    `start` is the offset of a panel, in terms of the kernel's batch axes and `panel`, and `size` its length.
     """
 
     packing: Map
     panel: Symbol
     start: Dim
-
-    @property
-    def buffer(self) -> Buffer:
-        return self.packing.stores[0].buffer
+    size: Dim
 
 
 def _first_unit(vector: Dim, units: Dim, lanes: int) -> Dim:
@@ -63,7 +60,8 @@ def panels_of(kernel: Contraction, term: Product, tiling: Tiling) -> Panels:
     packing = Map(
         tuple(axis for axis in (*outer, lane) if axis not in cases[0]), tuple(stores), kernel.sources
     )
-    return Panels(packing, panel, Rewriter(dict.fromkeys((*term.axes, vector, lane), 0)).index(offset))
+    start = Rewriter(dict.fromkeys((*term.axes, vector, lane), 0)).index(offset)
+    return Panels(packing, panel, start, points((*term.axes, vector)) * columns)
 
 
 def _cases(batch: Sequence[Symbol], term: Product, trivial: Sequence[Symbol]) -> list[Mapping[Symbol, Dim]]:

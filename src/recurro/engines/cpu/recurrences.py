@@ -1,22 +1,28 @@
 """Writes a recurrence: the loops over blocks, chunks and steps around its phases."""
 
+import functools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from recurro.engines.cpu.contractions import ContractionWriter
 from recurro.engines.cpu.frame import Frame
-from recurro.engines.cpu.indexes import index_of, lesser, quotient
+from recurro.engines.cpu.indexes import greater, index_of, lesser, quotient
 from recurro.engines.cpu.map_schedule import schedule_map
 from recurro.engines.cpu.maps import write_map
 from recurro.engines.cpu.points import Point
 from recurro.engines.cpu.scalars import ScalarEmitter
+from recurro.engines.cpu.schedule_overlap import Overlap
 from recurro.engines.cpu.schedule_recurrence import LIKELY_ROWS, schedule_recurrence
 from recurro.engines.cpu.schedule_tiles import choose_tiling, weight_bytes
 from recurro.engines.cpu.stages import Part, phases_of
+from recurro.engines.cpu.tiles import TileProduct
 from recurro.engines.cpu.writer import Index, Value
 from recurro.ir.dims import Dim, Symbol
 from recurro.lower.kernels import Contraction, Map, Recurrence, is_reversed
 from recurro.lower.scalar import extent
+
+_POLLED_STEPS = 128
 
 
 def emit_recurrence(frame: Frame, kernel: Recurrence) -> str:
@@ -47,13 +53,17 @@ class _RecurrenceWriter:
             frame.bind(self._block.size, rows)
             frame.bind(self._block.live, rows)
             self._parts(self._phases.opening)
-            self._chunks()
+            if schedule.overlap is None:
+                self._chunks()
+            else:
+                self._overlapped(schedule.overlap)
             frame.bind(self._block.live, rows)
             self._parts(self._phases.closing)
         notes = [f"{len(kernel.stages)} stage{'s' * (len(kernel.stages) > 1)}"]
         notes += ["products with the input are done ahead, a chunk of steps at a time"] * bool(
             self._phases.ahead
         )
+        notes += ["they are hidden inside the steps"] * (schedule.overlap is not None)
         notes += ["rows stop at their lengths"] * self._block.ordered
         return "; ".join([*notes, *dict.fromkeys(self._tiles)])
 
@@ -82,6 +92,55 @@ class _RecurrenceWriter:
                 frame.poll()
         self._bind_state(outer.values)
 
+    def _overlapped(self, overlap: Overlap) -> None:
+        """The input's product gets a lead that leaves whole chunks. Each chunk of steps does the next."""
+        frame, code, phases, chunk = self._frame, self._code, self._phases, overlap.chunk
+        (early,), (late,) = phases.ahead, phases.step
+        assert isinstance(early, Contraction) and isinstance(late, Contraction)
+        ahead, now = self._writer(early, [overlap.width]), self._writer(late, [overlap.state_width])
+        steps, shared = self._index(extent(self._kernel.time)), self._schedule.by_units
+        hidden = greater(code, quotient(code, steps, chunk) - 1, 0) * chunk
+        frame.bind(phases.first_time, self._directed(0, hidden))
+        frame.bind(phases.times, steps - hidden)
+        ahead.write(shared=shared)
+        self._meet()
+
+        def companion(step: Index, panel: Index) -> AbstractContextManager[TileProduct]:
+            done = steps - hidden + quotient(code, step, chunk) * chunk
+            frame.bind(phases.first_time, self._directed(done, steps - done - chunk))
+            frame.bind(phases.times, chunk)
+            tiles, panels = chunk // overlap.height, ahead.panels
+            turn = lesser(
+                code,
+                (step - quotient(code, step, chunk) * chunk) * now.panels + panel,
+                ahead.members * panels * tiles - 1,
+            )
+            column = quotient(code, turn, tiles)
+            member = quotient(code, column, panels)
+            first_row = (turn - column * tiles) * overlap.height
+            return ahead.as_companion(
+                member, column - member * panels, first_row, overlap.height, overlap.chains
+            )
+
+        state = [frame.pointer(buffer) for pair in phases.carries for buffer in pair]
+        for start, stop in ((0, hidden), (hidden, steps)):
+            with code.loop(start, stop, 1, state) as each:
+                frame.bind(self._kernel.time, self._directed(each.index, steps - 1 - each.index))
+                self._bind_state(each.values)
+                odd = code.value(each.index & 1).differs(0)
+                if stop is hidden:
+                    now.write(
+                        shared=shared, backwards=odd, companion=functools.partial(companion, each.index)
+                    )
+                    with code.when(code.value(each.index & _POLLED_STEPS - 1).equals(_POLLED_STEPS - 1)):
+                        frame.poll()
+                else:
+                    now.write(shared=shared, backwards=odd)
+                self._meet()
+                each.values = [each.values[n ^ 1] for n in range(len(state))]
+            state = each.values
+        self._bind_state(state)
+
     def _parts(self, parts: Sequence[Part], odd: Value | None = None) -> None:
         frame, by_units = self._frame, self._schedule.by_units
         weights = sum(weight_bytes(part) for part in parts if isinstance(part, Contraction))
@@ -90,14 +149,19 @@ class _RecurrenceWriter:
                 schedule = schedule_map(part, frame.target)
                 write_map(frame, schedule if by_units else replace(schedule, shared=None), fused=True)
             else:
-                # A thread that keeps to its own panels keeps them in its own cache.
-                tiling = replace(choose_tiling(part, frame.target, LIKELY_ROWS), split="panels")
-                batch = [axis for axis in part.batch if axis != self._kernel.group]
                 backwards = odd if weights > frame.target.l1_bytes else None
-                ContractionWriter(frame, part, tiling).write(batch, shared=by_units, backwards=backwards)
-                self._tiles.append(str(tiling))
-            if by_units:
-                frame.barrier()
+                self._writer(part).write(shared=by_units, backwards=backwards)
+            self._meet()
+
+    def _writer(self, part: Contraction, widths: Sequence[int] = ()) -> ContractionWriter:
+        # A thread that keeps to its own panels keeps them in its own cache.
+        tiling = replace(choose_tiling(part, self._frame.target, LIKELY_ROWS, widths), split="panels")
+        self._tiles.append(str(tiling))
+        return ContractionWriter(self._frame, part, tiling)
+
+    def _meet(self) -> None:
+        if self._schedule.by_units:
+            self._frame.barrier()
 
     def _count_running(self, symbol: Symbol, time: Dim) -> None:
         if self._block.ordered:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from recurro.engines.cpu.frame import CYCLES_PER_THREAD
+from recurro.engines.cpu.schedule_overlap import Overlap, choose_overlap
 from recurro.engines.cpu.target import Target
 from recurro.ir.dims import Dim, bounds, ceil_divide, maximum, minimum
 from recurro.lower.kernels import Recurrence
@@ -33,6 +34,7 @@ class RecurrenceSchedule:
     by_units: bool
     #: An estimate of one core's time.
     cycles: Dim
+    overlap: Overlap | None
 
 
 def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> RecurrenceSchedule:
@@ -66,6 +68,8 @@ def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> Rec
     if isinstance(steps, int) and isinstance(height, int) and steps * height <= _ROWS + _ROWS // 3:
         chunk = steps
     most_chunk_rows = min(bounds(chunk * height)[1], _ROWS + _ROWS // 3)
+    if (overlap := choose_overlap(kernel, height, target)) is not None:
+        chunk, most_chunk_rows = overlap.chunk, 3 * overlap.chunk
     return RecurrenceSchedule(
         blocks,
         height,
@@ -75,4 +79,5 @@ def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> Rec
         max(by_units, by_blocks),
         by_units > by_blocks,
         cycles,
+        overlap,
     )

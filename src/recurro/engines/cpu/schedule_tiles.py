@@ -1,6 +1,7 @@
 """Chooses the register tile and the loop order of a contraction, from its sizes and the machine."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,6 +16,7 @@ from recurro.lower.scalar import Apply, extent, walk
 _IN_FLIGHT = 8
 #: Each row of a tile may need a pointer of its own, and x86-64 has 16 registers for those.
 _MAX_HEIGHT = 8
+_MAX_BLOCK = 64
 #: An epilogue with more instructions than this over the whole tile is written once, as a loop over its rows.
 _MAX_EPILOGUE = 260
 _CHEAP = frozenset(
@@ -37,6 +39,8 @@ class Tiling:
     shorter: tuple[int, ...]
     #: How many tiles of rows use a panel before the next panel is read.
     block: int
+    #: How many of those tiles share the prefetching of the next panel: a power of two, or 0 for none.
+    prefetched: int
     #: Whether the epilogue takes the sums from the registers, and not row by row from the stack.
     direct: bool
     #: What threads share out.
@@ -66,8 +70,11 @@ class Tiling:
         return f"tiles of {self.height} rows by {self.width} vectors of {self.lanes}"
 
 
-def choose_tiling(kernel: Contraction, target: Target, likely_rows: int | None = None) -> Tiling:
-    """`likely_rows` stands in for a number of rows that is known only at run time, and may be small."""
+def choose_tiling(
+    kernel: Contraction, target: Target, likely_rows: int | None = None, widths: Iterable[int] = ()
+) -> Tiling:
+    """`likely_rows` stands in for a number of rows that is known only at run time, and may be small.
+    The width is one of `widths`, if any are given."""
     sums, rows, units = len(sums_of(kernel.scalars)), points(kernel.rows), extent(kernel.unit)
     lanes = min(target.lanes(x.dtype) for x in sums_of(kernel.scalars))
     if isinstance(units, int):
@@ -87,7 +94,7 @@ def choose_tiling(kernel: Contraction, target: Target, likely_rows: int | None =
     shapes = [
         (height, width)
         for height in range(1, min(_MAX_HEIGHT, count) + 1)
-        for width in range(1, min(vectors, target.registers) + 1)
+        for width in widths or range(1, min(vectors, target.registers) + 1)
         if _registers(kernel, sums, height, width) <= target.registers
         and (not isinstance(rows, int) or height == -(-rows // -(-rows // height)))
     ]
@@ -102,12 +109,14 @@ def choose_tiling(kernel: Contraction, target: Target, likely_rows: int | None =
         "rows": tiles,
         "panels": -(-vectors // width),
     }
+    block = _block(kernel, target, height) if vectors > width else _MAX_BLOCK
     return Tiling(
         lanes=lanes,
         height=height,
         width=width,
         shorter=shorter,
-        block=_block(kernel, target, height),
+        block=block,
+        prefetched=_prefetched(kernel, target, min(tiles, block)),
         direct=height == 1 or height * width * epilogue <= _MAX_EPILOGUE,
         split=max(choices, key=lambda name: min(choices[name], 32)),
         interleaved=max(1, target.registers // 4 // sums),
@@ -169,7 +178,13 @@ def _block(kernel: Contraction, target: Target, height: int) -> int:
     if weight_bytes(kernel) <= target.l1_bytes // 2:
         return 1
     row_bytes = sum(term.operand.dtype.itemsize * nominal(extent(term.axes[-1])) for term in kernel.products)
-    return min(max(target.l2_bytes // 4 // (height * row_bytes), 8), 64)
+    return min(max(target.l2_bytes // 4 // (height * row_bytes), 8), _MAX_BLOCK)
+
+
+def _prefetched(kernel: Contraction, target: Target, tiles: int) -> int:
+    """The first tile of a panel would wait for weights from afar while the others leave the memory idle."""
+    far = weight_bytes(kernel) * nominal(points(kernel.batch)) > target.l2_bytes
+    return min(1 << tiles.bit_length() - 1, 4) if far and tiles > 1 else 0
 
 
 def _epilogue_size(kernel: Contraction) -> int:

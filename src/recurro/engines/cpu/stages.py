@@ -67,7 +67,7 @@ class _Rewrite:
         self._times = Symbol("chunk_steps", 1, schedule.most_chunk_rows)
         steps, chunk = extent(kernel.time), schedule.chunk
         even = isinstance(chunk, int) and (chunk == 1 or (isinstance(steps, int) and steps % chunk == 0))
-        self._step = new_axis("step", chunk if even else self._times.dim)
+        self._step = new_axis("step", chunk if even and not schedule.overlap else self._times.dim)
 
     def phases(self) -> Phases:
         kernel, block = self._kernel, self._block
@@ -176,14 +176,22 @@ class _Rewrite:
                 Product(t.axes, at_step(t.operand), {0: _selected(gate, t, numbers)}) for t in feeding
             )
             store = Store(
-                buffer, offset(position(self._step) * timed, position(gate)), Sum(0, number(0, dtype))
+                buffer,
+                offset(self._kept_at(at_step.index(time.dim)) * timed, position(gate)),
+                Sum(0, number(0, dtype)),
             )
             part = Contraction((*whole.batch, *moving(gate)), rows, unit, terms, (store,))
-            now = (time.dim - self._first_time.dim) * timed
+            now = self._kept_at(time.dim) * timed
             yield (
                 _with_rows_joined(part),
                 {n: Load(buffer, offset(now, which)) for which, n in enumerate(numbers)},
             )
+
+    def _kept_at(self, time: Dim) -> Dim:
+        """Where the sums done ahead for a time are. With an overlap they go round a ring."""
+        return (
+            time % self._schedule.most_chunk_rows if self._schedule.overlap else time - self._first_time.dim
+        )
 
     def _sum_offset(self, gate: Symbol, unit: Symbol, step: Dim, which: Dim) -> Dim:
         index = (step, position(self._block.row), which, position(unit))

@@ -1,6 +1,7 @@
 """Writes the innermost loops of a contraction: the products of one register tile."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from recurro.engines.cpu.accesses import Accesses
 from recurro.engines.cpu.conversions import convert, stored_as, widen
@@ -13,9 +14,19 @@ from recurro.lower.kernels import Map, Product, Store
 from recurro.lower.offsets import points
 from recurro.lower.scalar import Buffer, Let, Load, extent, new_axis
 from recurro.lower.views import number
+from recurro.runtime.abi import LINE
 
 #: A pass of the innermost loop has about this many multiply-adds.
 _UNROLLED = 32
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Where a tile reads its weights. As it does, it asks the cache for one `share` as many from `ahead`."""
+
+    weights: Value
+    ahead: Value | None = None
+    share: int = 1
 
 
 def zeros_for(frame: Frame, term: Product) -> Buffer | None:
@@ -25,115 +36,147 @@ def zeros_for(frame: Frame, term: Product) -> Buffer | None:
     assert isinstance(term.operand, Load)
     depth, dtype = term.axes[-1], term.operand.buffer.dtype
     element = new_axis("element", (stride_of(term.operand.offset, depth) or 0) * depth.high + 1)
-    return frame.packed(
-        Map((element,), (Store(Buffer(dtype, extent(element)), element.dim, number(0, dtype)),))
-    )
+    store = Store(Buffer(dtype, extent(element)), element.dim, number(0, dtype))
+    return frame.packed(Map((element,), (store,)))
 
 
-class ProductWriter:
-    """Adds one product to the sums of a tile, which are listed row by row in the order of the panel."""
+class TileProduct:
+    """Adds one product to the sums of a tile, which are listed row by row in the order of the panel.
 
-    def __init__(self, frame: Frame, term: Product, zeros: Buffer | None, chains: int) -> None:
+    Successive steps go to `chains` copies of the sums in turn.
+    """
+
+    def __init__(
+        self,
+        frame: Frame,
+        term: Product,
+        rows: Sequence[Point],
+        stream: Stream,
+        sums: Sequence[Value],
+        chains: int,
+        zeros: Buffer | None,
+    ) -> None:
         self._frame, self._code, self._accesses = frame, frame.code, Accesses(frame)
-        self._term, self._zeros, self._chains = term, zeros, chains
-        #: An operand's row may be looked up, as it is when a recurrence has put its rows in order.
-        self._lookups: list[Let] = []
+        self._term, self._stream, self._chains, self._zeros = term, stream, chains, zeros
         operand = term.operand
+        # A row is looked up when a recurrence has put its rows in order.
         while isinstance(operand, Let):
-            self._lookups.append(operand)
+            found = ScalarEmitter(frame).values(operand.index, rows)
+            rows = [row.bind({operand.symbol: index}) for row, index in zip(rows, found, strict=True)]
             operand = operand.body
         assert isinstance(operand, Load)
-        self._operand = operand
+        self._operand, self._rows = operand, rows
+        self._dtype, self._lanes, self._count = sums[0].dtype, sums[0].lanes, len(sums)
+        #: The elements of the panel that one step reads.
+        self._line = self._count // len(rows) * self._lanes
+        self._sums = [*sums, *[self._code.constant(0, self._dtype, self._lanes)] * (len(sums) * (chains - 1))]
+        self._done = 0
 
-    def add(self, rows: Sequence[Point], panel: Value, sums: list[Value]) -> list[Value]:
-        for let in self._lookups:
-            found = ScalarEmitter(self._frame).values(let.index, rows)
-            rows = [row.bind({let.symbol: index}) for row, index in zip(rows, found, strict=True)]
-        extra = [self._code.constant(0, x.dtype, x.lanes) for x in sums] * (self._chains - 1)
-        totals = self._taps(self._term.axes, rows, panel, [*sums, *extra])
-        while len(totals) > len(sums):
+    def finish(self, companion: "TileProduct | None" = None) -> list[Value]:
+        """The sums. Most of a `companion`, whose weights are in a nearer cache, is done in the same loop.
+
+        With one, both products have a single axis of fixed extent.
+        """
+        if companion is not None:
+            self._alongside(companion)
+        totals = self._taps(self._term.axes, self._rows, self._stream, self._sums)
+        while len(totals) > self._count:
             half = len(totals) // 2
             totals = [a + b for a, b in zip(totals[:half], totals[half:], strict=True)]
         return totals
 
+    def _alongside(self, other: "TileProduct") -> None:
+        ours, theirs = (extent(x._term.axes[0]) for x in (self, other))
+        assert isinstance(ours, int) and isinstance(theirs, int)
+        passes = max(1, min(ours // (2 * self._chains), theirs // other._chains))
+        counts = {self: ours // passes, other: theirs // passes}
+        order = sorted(
+            ((n / count, n, x) for x, count in counts.items() for n in range(count)), key=lambda step: step[0]
+        )
+        with self._code.loop(0, passes, 1, [*self._sums, *other._sums]) as each:
+            sums = {self: each.values[: len(self._sums)], other: each.values[len(self._sums) :]}
+            for _, n, x in order:
+                x._step(each.index * counts[x] + n, n, x._operands(x._rows), x._stream.weights, sums[x])
+            each.values = [*sums[self], *sums[other]]
+        self._sums, other._sums = each.values[: len(self._sums)], each.values[len(self._sums) :]
+        for x, count in counts.items():
+            x._done = passes * count
+
     def _taps(
-        self, axes: Sequence[Symbol], rows: Sequence[Point], panel: Value, sums: list[Value]
+        self, axes: Sequence[Symbol], rows: Sequence[Point], stream: Stream, sums: list[Value]
     ) -> list[Value]:
-        axis, *inner = axes
+        code, (axis, *inner) = self._code, axes
+        count = self._accesses.index(extent(axis), rows[0])
         if not inner:
-            return self._depth(axis, rows, panel, sums)
-        code, count = self._code, self._accesses.index(extent(axis), rows[0])
-        stride = self._accesses.index(points(inner), rows[0]) * self._columns(rows, sums) * sums[0].lanes
+            return self._depth(count, self._operands(rows), stream, sums)
+        steps = self._accesses.index(points(inner), rows[0])
         with code.loop(0, count, 1, sums, provably_nonnegative(axis.high)) as tap:
-            weights = code.at(panel, tap.index * stride, sums[0].dtype)
-            tap.values = self._taps(inner, [row.bind({axis: tap.index}) for row in rows], weights, tap.values)
+            at_tap = [row.bind({axis: tap.index}) for row in rows]
+            tap.values = self._taps(inner, at_tap, self._advanced(stream, tap.index * steps), tap.values)
         return tap.values
 
-    def _depth(self, axis: Symbol, rows: Sequence[Point], panel: Value, sums: list[Value]) -> list[Value]:
-        code, size = self._code, self._accesses.index(extent(axis), rows[0])
-        starts = [self._start(row.bind({axis: 0})) for row in rows] if self._zeros else None
-        unroll = max(self._chains, 1 << max(_UNROLLED * self._chains // len(sums) - 1, 0).bit_length())
-        unroll = min(unroll, 8)
-        whole = size - size % unroll if isinstance(size, int) else size & -unroll
-        each_chain = len(sums) // self._chains
-
-        def steps(first: Index, count: int, totals: list[Value]) -> list[Value]:
-            totals = list(totals)
-            for n in range(count):
-                chain = slice(n % self._chains * each_chain, (n % self._chains + 1) * each_chain)
-                totals[chain] = self._step(axis, first + n, rows, starts, panel, totals[chain])
-            return totals
-
-        if whole != 0:
-            with code.loop(0, whole, unroll, sums) as each:
-                each.values = steps(each.index, unroll, each.values)
+    def _depth(
+        self, size: Index, operands: Sequence[tuple[Value, Point]], stream: Stream, sums: list[Value]
+    ) -> list[Value]:
+        code, first = self._code, self._done
+        unroll = min(8, max(self._chains, 1 << (_UNROLLED // self._count - 1).bit_length()))
+        end = size - (size - first) % unroll if isinstance(size, int) else size & -unroll
+        if isinstance(end, Value) or end > first:
+            with code.loop(first, end, unroll, sums) as each:
+                if (ahead := self._advanced(stream, each.index).ahead) is not None:
+                    for offset in range(0, unroll * self._line * self._dtype.itemsize // stream.share, LINE):
+                        code.prefetch(code.at(ahead, offset))
+                for n in range(unroll):
+                    self._step(each.index + n, n, operands, stream.weights, each.values)
             sums = each.values
-        if isinstance(size, int):
-            return steps(whole, size % unroll, sums)
-        with code.loop(whole, size, 1, sums) as each:
-            each.values = steps(each.index, 1, each.values)
+        if isinstance(size, int) and isinstance(end, int):
+            for k in range(end, size):
+                self._step(k, k, operands, stream.weights, sums)
+            return sums
+        with code.loop(end, size, 1, sums) as each:
+            self._step(each.index, 0, operands, stream.weights, each.values)
         return each.values
 
     def _step(
-        self,
-        axis: Symbol,
-        k: Index,
-        rows: Sequence[Point],
-        starts: Sequence[Value] | None,
-        panel: Value,
-        sums: list[Value],
-    ) -> list[Value]:
-        """One column of operands times one row of the panel. The shorter of the two stays in registers."""
-        code, dtype, lanes, columns = self._code, sums[0].dtype, sums[0].lanes, len(sums) // len(rows)
-        stored, operands, weights = self._operand.buffer.dtype, dict[int, Value](), dict[int, Value]()
-        line = self._accesses.address(panel, dtype, axis.dim * columns * lanes, Point().bind({axis: k}))
-        pairs = [(row, column) for row in range(len(rows)) for column in range(columns)]
-        for row, column in sorted(pairs, key=lambda pair: pair[::-1]) if len(rows) < columns else pairs:
-            if row not in operands:
-                pointer, offset = self._frame.pointer(self._operand.buffer), self._operand.offset
-                if starts is not None:
-                    pointer, offset = starts[row], axis.dim * (stride_of(offset, axis) or 0)
-                raw = code.load(
-                    self._accesses.address(pointer, stored, offset, rows[row].bind({axis: k})),
-                    stored_as(stored),
-                )
-                operands[row] = code.splat(convert(widen(raw, stored), dtype), lanes)
-            if column not in weights:
-                weights[column] = code.load(code.at(line, column * lanes, dtype), dtype, lanes)
-            sums[row * columns + column] = code.fma(
-                operands[row], weights[column], sums[row * columns + column]
-            )
-        return sums
+        self, k: Index, turn: int, operands: Sequence[tuple[Value, Point]], panel: Value, sums: list[Value]
+    ) -> None:
+        """Adds a column of operands times row `k` of the panel. The shorter of the two stays in registers."""
+        code, dtype, lanes, axis = self._code, self._dtype, self._lanes, self._term.axes[-1]
+        stored, columns = self._operand.buffer.dtype, self._line // lanes
+        offset = (
+            axis.dim * (stride_of(self._operand.offset, axis) or 0) if self._zeros else self._operand.offset
+        )
+        line = self._accesses.address(panel, dtype, axis.dim * self._line, Point().bind({axis: k}))
+        left: dict[int, Value] = {}
+        right: dict[int, Value] = {}
+        pairs = [(row, column) for row in range(len(operands)) for column in range(columns)]
+        for row, column in sorted(pairs, key=lambda pair: pair[::-1]) if len(operands) < columns else pairs:
+            if row not in left:
+                pointer, point = operands[row]
+                address = self._accesses.address(pointer, stored, offset, point.bind({axis: k}))
+                left[row] = convert(widen(code.load(address, stored_as(stored)), stored), dtype)
+            if column not in right:
+                right[column] = code.load(code.at(line, column * lanes, dtype), dtype, lanes)
+            n = turn % self._chains * self._count + row * columns + column
+            sums[n] = code.fma(left[row], right[column], sums[n])
 
-    def _start(self, row: Point) -> Value:
-        """The address of a row's first operand, or of zeros."""
-        assert self._zeros is not None
+    def _operands(self, rows: Sequence[Point]) -> list[tuple[Value, Point]]:
+        """For each row, the pointer that its operands are found from. In the padding that is to zeros."""
         code, buffer = self._code, self._operand.buffer
-        signs = code.constant(0)
-        for condition in self._term.valid:
-            signs = signs | self._accesses.index(condition, row)
-        inside = self._accesses.address(self._frame.pointer(buffer), buffer.dtype, self._operand.offset, row)
-        return code.select(signs >= 0, inside, self._frame.pointer(self._zeros))
+        if self._zeros is None:
+            return [(self._frame.pointer(buffer), row) for row in rows]
+        found = []
+        for row in (row.bind({self._term.axes[-1]: 0}) for row in rows):
+            signs = code.constant(0)
+            for condition in self._term.valid:
+                signs = signs | self._accesses.index(condition, row)
+            inside = self._accesses.address(
+                self._frame.pointer(buffer), buffer.dtype, self._operand.offset, row
+            )
+            found.append((code.select(signs >= 0, inside, self._frame.pointer(self._zeros)), row))
+        return found
 
-    def _columns(self, rows: Sequence[Point], sums: Sequence[Value]) -> int:
-        return len(sums) // len(rows) // self._chains
+    def _advanced(self, stream: Stream, steps: Index) -> Stream:
+        code, size = self._code, self._line * self._dtype.itemsize
+        ahead = None if stream.ahead is None else code.at(stream.ahead, steps * (size // stream.share))
+        return Stream(code.at(stream.weights, steps * size), ahead, stream.share)
