@@ -27,7 +27,7 @@ TARGETS = [
 def test_kernels_compile_without_a_gpu(target, emulator, monkeypatch):
     cubins = []
 
-    def load(source, name, geometry):
+    def load(source, name, geometry, cubin):
         assert geometry.shared_bytes <= target.shared_bytes
         assert geometry.cluster == 1 or geometry.cluster in dict(target.clusters)
         cubins.append(compile_cubin(source, target.capability))

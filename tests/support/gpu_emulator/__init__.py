@@ -18,7 +18,10 @@ from recurro.runtime.cuda.plan import Target
 
 HERE = Path(__file__).parent
 H100 = Target(
-    90, 132, 232448, ((2, 66), (3, 39), (4, 30), (5, 22), (6, 17), (7, 15), (8, 15), (12, 7), (16, 7))
+    90,
+    132,
+    232448,
+    ((2, 66), (3, 39), (4, 30), (5, 22), (6, 17), (7, 15), (8, 15), (10, 7), (12, 7), (14, 7), (16, 7)),
 )
 _NOT_A_NUMBER = 0xFFFE
 
@@ -140,11 +143,10 @@ class EmulatedDevice:
     def create_stream(self):
         return self.own_stream
 
-    def mark(self, stream, timed=False):
-        return _Handle(time.perf_counter())
-
-    def seconds_between(self, first, second):
-        return second.handle - first.handle
+    def time(self, enqueue, stream):
+        start = time.perf_counter()
+        enqueue(stream)
+        return time.perf_counter() - start
 
     def is_capturing(self, stream):
         return False

@@ -22,11 +22,6 @@ UNARY(tanh) UNARY(erf) UNARY(sin) UNARY(cos) UNARY(atan)
 #define fmaf __builtin_fmaf
 inline f32 __fmul_rn(f32 a, f32 b) { return a * b; }
 inline f64 __dmul_rn(f64 a, f64 b) { return a * b; }
-inline u32 __byte_perm(u32 a, u32 b, u32 picks) {
-  u32 result = 0;
-  for (int n = 0; n < 4; n++) result |= u32((u64(b) << 32 | a) >> (picks >> 4 * n & 7) * 8 & 255) << 8 * n;
-  return result;
-}
 inline u64 atomicCAS(u64* at, u64 expected, u64 value) { return __sync_val_compare_and_swap(at, expected, value); }
 inline void __threadfence_system() {}
 
@@ -36,6 +31,7 @@ inline bf16 to_bf16(f32 x) {
   const u32 bits = bit_cast<u32>(x);
   return {u16(x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
 }
+inline u32 pinned(u32 x) { return x; }
 inline f32 approximate_exp2(f32 x) { return __builtin_exp2f(x); }
 inline f32 approximate_reciprocal(f32 x) { return 1 / x; }
 inline f32 approximate_tanh(f32 x) { return tanh(x); }
@@ -75,11 +71,12 @@ template <class T> auto share(T value) {
     return other;
   };
 }
+inline void __syncwarp() { share(0); }
 template <class T> T __shfl_sync(u32, T x, int lane) { return share(x)(lane); }
 template <class T> T __shfl_xor_sync(u32, T x, int mask) { return share(x)(threadIdx.x % 32 ^ mask); }
 
-template <int COUNT> void load_matrices(Vector<u32, COUNT>& x, const void* row) {
-  const auto rows = share(*(const Word*)row);
+template <int COUNT> void load_matrices(Vector<u32, COUNT>& x, u32 row) {
+  const auto rows = share(at_address<Word>(row));
   const int lane = threadIdx.x % 32;
   for (int m = 0; m < COUNT; m++) x.at[m] = rows(8 * m + lane / 4).at[lane % 4];
 }

@@ -42,7 +42,7 @@ def contraction_jobs(kernel: Contraction, context: Context) -> list[Job]:
 
 
 def _packed(kernel: Contraction, product: Product, depth_last: bool, context: Context) -> Product:
-    """Constant weights are laid out along the axis that neighbouring threads take. Others stay where they are."""
+    """Constant weights are laid out along the axis that neighbouring threads take."""
     order = (kernel.unit, *product.axes) if depth_last else (*product.axes, kernel.unit)
 
     def packed(weight: Scalar) -> Scalar:

@@ -49,7 +49,7 @@ class LibraryProduct:
 
 @dataclass(frozen=True)
 class Alternatives:
-    """The same work, scheduled for several ranges of `size`. Each choice comes with the largest that it is for."""
+    """The same work, scheduled for several ranges of `size`. Each choice comes with its largest."""
 
     size: Dim
     choices: tuple[tuple[int, list[Job]], ...]

@@ -11,13 +11,14 @@ from recurro.engines.cuda.packing import count, flat, pack, position, zero
 from recurro.ir.dims import Dim, Symbol, ceil_divide, provably_nonnegative, stride_of, symbols_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Product, sums_of
-from recurro.lower.scalar import Apply, Buffer, Load, Number, Rewriter, Scalar, Sum, choose, extent
+from recurro.lower.offsets import locate
+from recurro.lower.scalar import Apply, Buffer, Load, Number, Rewriter, Scalar, Sum, choose, extent, new_axis
 
 #: Below this many multiply-adds, a generated kernel with its epilogue fused is as quick.
 _LARGE = 1 << 24
-#: The library's fastest kernels need rows that start at multiples of 16 bytes.
+#: The library's fastest kernels need rows whose starts and lengths are multiples of 16 bytes.
 _ROW_ALIGNMENT = 8
-#: The library counts rows and matrices in 32 bits, and some of its kernels take a matrix for each block along z.
+#: Some of the library's kernels number their matrices by the grid's z, which goes no higher.
 _MAX_BATCH = 65535
 
 
@@ -63,8 +64,9 @@ def library_jobs(kernel: Contraction, context: Context) -> list[Job]:
     sum_type = sums_of(kernel.scalars)[0].dtype
     for product in kernel.products:
         dtype, columns = _factor_type(product, sum_type, context), extent(kernel.unit) * len(product.weights)
-        operand = _plain_operand(kernel, product, dtype)
+        operand, depth = _plain_operand(kernel, product, dtype), count(product.axes)
         if operand is None:
+            depth = pitch_for(depth)
             value = choose(product.valid, product.operand, zero(product.operand.dtype))
             operand = _copied(kernel, kernel.rows, product, [value], dtype, jobs, context)
         weights = _copied(
@@ -78,7 +80,7 @@ def library_jobs(kernel: Contraction, context: Context) -> list[Job]:
             first = flat((*kernel.batch, *kernel.rows)) * pitch + position(kernel.unit) * len(product.weights)
             for n, number in enumerate(product.weights):
                 results.setdefault(number, []).append(Load(buffer, first + n))
-        sizes = (count(kernel.batch), count(kernel.rows), columns, count(product.axes))
+        sizes = (count(kernel.batch), count(kernel.rows), columns, depth)
         jobs.append(
             LibraryProduct(
                 *sizes, operand, weights, result, context.precision == "tf32" and dtype is DType.F32
@@ -113,7 +115,11 @@ def _plain_operand(kernel: Contraction, product: Product, dtype: DType) -> Strid
         return None
     start = Rewriter(dict.fromkeys(product.axes, 0)).index(load.offset)
     matrices = _matrices(kernel, load.buffer, start, count(product.axes))
-    if matrices is None or (dtype in HALVES and matrices.row_stride % _ROW_ALIGNMENT != 0):
+    if (
+        matrices
+        and dtype in HALVES
+        and any(n != pitch_for(n) for n in (matrices.row_stride, count(product.axes)))
+    ):
         return None
     return matrices
 
@@ -127,13 +133,19 @@ def _copied(
     jobs: list[Job],
     context: Context,
 ) -> Strided:
-    """Matrices that have, for each point of `rows`, a row of each of `values`."""
+    """Matrices that have, for each point of `rows`, a row of each of `values`, padded with zeros."""
     batch = kernel.batch if any(x.symbols & set(kernel.batch) for x in values) else ()
-    pitch = pitch_for(count(product.axes))
-    first = flat((*batch, *rows)) * len(values)
-    placed = {(first + n) * pitch + flat(product.axes): value for n, value in enumerate(values)}
+    depth = new_axis("depth", pitch_for(count(product.axes)))
+    unraveled = Rewriter(locate(depth.dim, product.axes))
+    first, pitch = flat((*batch, *rows)) * len(values), extent(depth)
+    placed = {
+        (first + n) * pitch + depth.dim: choose(
+            [count(product.axes) - 1 - depth.dim], unraveled(x), zero(x.dtype)
+        )
+        for n, x in enumerate(values)
+    }
     size = count(rows) * len(values) * pitch
-    buffer, filling = pack((*batch, *rows, *product.axes), placed, dtype, count(batch) * size, context)
+    buffer, filling = pack((*batch, *rows, depth), placed, dtype, count(batch) * size, context)
     jobs += filling
     return Strided(buffer, 0, pitch, size if batch else 0)
 

@@ -40,7 +40,7 @@ def flat(axes: Iterable[Symbol]) -> Dim:
 def pack(
     axes: Sequence[Symbol], values: Mapping[Dim, Scalar], dtype: DType, size: Dim, context: Context
 ) -> tuple[Buffer, list[Job]]:
-    """A buffer that has each of `values` at its offset, at every point of `axes`, and the jobs that fill it."""
+    """A buffer that has each of `values` at its offset, at all points of `axes`, and the jobs to fill it."""
     buffer = Buffer(dtype, size)
     stores = tuple(Store(buffer, offset, converted(x, dtype.computed_as)) for offset, x in values.items())
     kernel = Map(tuple(axes), stores)

@@ -67,9 +67,8 @@ class _Emitter:
         down, across = ceil_divide(rows, _SIDE * tiling.rows), ceil_divide(units, _SIDE * tiling.units)
         code.line("const int across = threadIdx.x % SIDE, down = threadIdx.x / SIDE;")
         code.line(f"const u32 blocks_across = {code.index(across)}, blocks_down = {code.index(down)};")
-        code.line(
-            f"const auto first_unit = {index_type(units)}(blockIdx.x % blocks_across) * SIDE * {tiling.units};"
-        )
+        unit_block = f"{index_type(units)}(blockIdx.x % blocks_across)"
+        code.line(f"const auto first_unit = {unit_block} * SIDE * {tiling.units};")
         row_block = f"{index_type(rows)}(blockIdx.x / blocks_across % blocks_down)"
         code.line(f"const auto first_row = {row_block} * SIDE * {tiling.rows};")
         code.bind_flat(kernel.batch, "(blockIdx.x / blocks_across / blocks_down)")

@@ -169,4 +169,5 @@ class Code:
         assert isinstance(atom, Call)
         divide = "quotient" if bounds(atom.left)[0] >= 0 else "floor_quotient"
         function = {"div": divide, "min": "least", "max": "greatest"}[atom.function]
-        return f"{function}<{index_type(atom.left, atom.right)}>({self.index(atom.left)}, {self.index(atom.right)})"
+        ctype = index_type(atom.left, atom.right)
+        return f"{function}<{ctype}>({self.index(atom.left)}, {self.index(atom.right)})"

@@ -15,7 +15,7 @@ from recurro.runtime.cuda.dlpack import CUDA, View, read_capsule, write_capsule
 from recurro.runtime.cuda.plan import Geometry
 
 _GATHER_THREADS = 256
-#: Memory of dead arrays, with the streams that used it. It cannot be freed while one of them is being captured.
+#: Memory of dead arrays, with the streams that used it. It is not freed while one is being captured.
 _unfreed: deque[tuple[Device, int, list[int]]] = deque()
 
 
@@ -45,7 +45,7 @@ class DeviceArray:
         if stream == self._streams[0]:
             return
         with self.device.current():
-            # A graph cannot wait for work outside it. Whoever replays it sees to that, and to the array's life.
+            # A graph cannot wait for work outside it. Whoever replays it sees to that.
             if not self.device.is_capturing(stream):
                 self.device.order(self._streams[0], stream)
                 if stream not in self._streams:

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from recurro.errors import InputError
 from recurro.ir.dims import Symbol, evaluate
 from recurro.runtime.cuda.blas import Operand, Problem
-from recurro.runtime.cuda.device import Device, Function, Owned
+from recurro.runtime.cuda.device import Device, Function
 from recurro.runtime.cuda.faults import FaultRecord
 from recurro.runtime.cuda.plan import BySize, Command, Either, Launch, Matrix, Multiply, Repeat
 
@@ -18,8 +19,7 @@ _FULL_ALIGNMENT = 256
 
 @dataclass
 class Call:
-    """`addresses` has one for each place. If `marks` is a list, it gets each kernel's number and two events
-    around its work."""
+    """`addresses` has one for each place. With `seconds`, each kernel is timed, and its time added there."""
 
     device: Device
     functions: Mapping[str, Function]
@@ -27,17 +27,17 @@ class Call:
     sizes: dict[Symbol, int]
     faults: FaultRecord
     stream: int
-    marks: list[tuple[int, Owned, Owned]] | None = None
+    seconds: list[float] | None = None
 
     def enqueue(self, commands: Sequence[Command]) -> None:
         for command in commands:
             match command:
-                case Launch() | Multiply() if self.marks is None:
-                    self._start(command)
-                case Launch() | Multiply() if self.marks is not None:
-                    before = self.device.mark(self.stream, timed=True)
-                    self._start(command)
-                    self.marks.append((command.kernel, before, self.device.mark(self.stream, timed=True)))
+                case Launch() | Multiply() if self.seconds is not None:
+                    self.seconds[command.kernel] += self.device.time(
+                        partial(self._start, command), self.stream
+                    )
+                case Launch() | Multiply():
+                    self._start(command, self.stream)
                 case Repeat(counter, condition, body):
                     for count in range(evaluate(counter.high, self.sizes) + 1):
                         if condition is not None and not self._read(condition):
@@ -50,15 +50,15 @@ class Call:
                     value = evaluate(size, self.sizes)
                     self.enqueue(next(choice for limit, choice in choices if value <= limit))
 
-    def _start(self, command: Launch | Multiply) -> None:
+    def _start(self, command: Launch | Multiply, stream: int) -> None:
         if isinstance(command, Multiply):
-            self._multiply(command)
+            self._multiply(command, stream)
         elif (blocks := evaluate(command.blocks, self.sizes)) > 0:
             places = (self.addresses[place] for place in command.places)
             arguments = [self.faults.address, *places, *(self.sizes[size] for size in command.sizes)]
-            self.device.launch(self.functions[command.function], blocks, arguments, self.stream)
+            self.device.launch(self.functions[command.function], blocks, arguments, stream)
 
-    def _multiply(self, command: Multiply) -> None:
+    def _multiply(self, command: Multiply, stream: int) -> None:
         dims = (command.batch, command.rows, command.columns, command.depth)
         batch, rows, columns, depth = (evaluate(dim, self.sizes) for dim in dims)
         if min(batch, rows, columns) <= 0:
@@ -67,7 +67,7 @@ class Call:
         b, weights = self._locate(command.weights, columns, depth)
         c, result = self._locate(command.result, rows, columns)
         problem = Problem(batch, operand, weights, result, command.tf32)
-        self.device.blas.multiply(problem, (a, b, c), self.addresses[command.workspace], self.stream)
+        self.device.blas.multiply(problem, (a, b, c), self.addresses[command.workspace], stream)
 
     def _locate(self, matrix: Matrix, rows: int, columns: int) -> tuple[int, Operand]:
         dims = (matrix.offset, matrix.row_stride, matrix.batch_stride)

@@ -48,7 +48,7 @@ class Function:
         self._module = module
         self._geometry = geometry
         self.handle = _call(driver.cuModuleGetFunction, module.handle, name.encode())
-        self._attributes = []
+        self._attributes: list[Any] = []
         if geometry.shared_bytes:
             limit = _FunctionAttribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _call(driver.cuFuncSetAttribute, self.handle, limit, geometry.shared_bytes)
@@ -151,7 +151,7 @@ class Device:
         address = int(_call(driver.cuMemHostAlloc, max(size, 1), driver.CU_MEMHOSTALLOC_DEVICEMAP))
         memory = (ctypes.c_uint8 * size).from_address(address)
         weakref.finalize(memory, self.destroy, driver.cuMemFreeHost, address).atexit = False
-        return np.frombuffer(memory, np.uint8)
+        return np.ctypeslib.as_array(memory)
 
     def upload(self, address: int, array: Array, stream: int) -> None:
         if array.nbytes:
@@ -175,20 +175,29 @@ class Device:
     def wait_for_all(self) -> None:
         _call(driver.cuCtxSynchronize)
 
-    def mark(self, stream: int, timed: bool = False) -> Owned:
+    def mark(self, stream: int) -> Owned:
         """An event that passes when the work now queued on `stream` is done."""
-        flags = (
-            driver.CUevent_flags.CU_EVENT_DEFAULT if timed else driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
-        )
-        event = Owned(self, _call(driver.cuEventCreate, flags), driver.cuEventDestroy)
+        event = self._create_event(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         _call(driver.cuEventRecord, event.handle, stream)
         return event
 
     def has_passed(self, event: Owned) -> bool:
         return bool(driver.cuEventQuery(event.handle)[0] != driver.CUresult.CUDA_ERROR_NOT_READY)
 
-    def seconds_between(self, first: Owned, second: Owned) -> float:
-        return float(_call(driver.cuEventElapsedTime, first.handle, second.handle)) / 1e3
+    def time(self, enqueue: Callable[[int], None], stream: int) -> float:
+        """Does what `enqueue` puts on a stream, as a graph that waits for no Python. Returns the seconds."""
+        start, end = (self._create_event(driver.CUevent_flags.CU_EVENT_DEFAULT) for _ in range(2))
+
+        def between_events(recorded: int) -> None:
+            in_graph = int(driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
+            _call(driver.cuEventRecordWithFlags, start.handle, recorded, in_graph)
+            enqueue(recorded)
+            _call(driver.cuEventRecordWithFlags, end.handle, recorded, in_graph)
+
+        launch = self.record(between_events)
+        launch(stream)
+        self.wait(stream)
+        return float(_call(driver.cuEventElapsedTime, start.handle, end.handle)) / 1e3
 
     def order(self, first: int, then: int) -> None:
         """Makes later work on the stream `then` wait for what is now queued on `first`."""
@@ -201,7 +210,7 @@ class Device:
         return bool(_call(driver.cuStreamIsCapturing, stream) != none)
 
     def record(self, enqueue: Callable[[int], None]) -> Callable[[int], None]:
-        """Captures what `enqueue` puts on a stream, and returns a function that puts it on one in one call."""
+        """Captures what `enqueue` puts on a stream, and returns a function that launches it on one."""
         stream = self.create_stream()
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         _call(driver.cuStreamBeginCapture, stream.handle, relaxed)
@@ -211,6 +220,9 @@ class Device:
             graph = Owned(self, _call(driver.cuStreamEndCapture, stream.handle), driver.cuGraphDestroy)
         ready = Owned(self, _call(driver.cuGraphInstantiate, graph.handle, 0), driver.cuGraphExecDestroy)
         return lambda onto: _call(driver.cuGraphLaunch, ready.handle, onto)
+
+    def _create_event(self, flags: Any) -> Owned:
+        return Owned(self, _call(driver.cuEventCreate, flags), driver.cuEventDestroy)
 
     def _attribute(self, name: str) -> int:
         return int(

@@ -26,11 +26,11 @@ from recurro.runtime.cuda.replay import Layout, Replay, offsets_of
 #: A recorded call keeps its memory. Past this size the launches that it would save hardly matter.
 _REPLAY_BYTES = 64 << 20
 _REPLAYS = 4
-_PROFILE_ROUNDS = 7
+_PROFILE_ROUNDS = 5
 
 
 class CudaExecutable:
-    """Calls on GPU arrays return at once. Calls on NumPy arrays wait, and are replayed when their sizes recur.
+    """Calls on GPU arrays return at once. Calls on NumPy arrays wait, and are replayed if sizes recur.
 
     Each call takes its arena from a pool in the order of its stream, so threads and streams share nothing.
     """
@@ -82,15 +82,12 @@ class CudaExecutable:
         self._late_faults.raise_any()
 
     def profile(self, inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[float]:
-        """The median seconds of each kernel. They include the launch, which is a few microseconds."""
-        seconds = np.zeros((_PROFILE_ROUNDS, self._plan.kernels))
+        """The median seconds of each kernel, with the few microseconds that it takes to start one."""
+        rounds = [[0.0] * self._plan.kernels for _ in range(_PROFILE_ROUNDS)]
         with self._device.current():
-            for row in seconds:
-                marks: list[tuple[int, Owned, Owned]] = []
-                self._run(inputs, sizes, [None] * len(self.signature.outputs), LEGACY_STREAM, False, marks)
-                for kernel, before, after in marks:
-                    row[kernel] += self._device.seconds_between(before, after)
-        return [float(median) for median in np.median(seconds, axis=0)]
+            for seconds in rounds:
+                self._run(inputs, sizes, [None] * len(self.signature.outputs), LEGACY_STREAM, False, seconds)
+        return [float(median) for median in np.median(rounds, axis=0)]
 
     def _load(self, launches: Sequence[Launch], cubins: Mapping[str, bytes]) -> dict[str, Function]:
         geometries = {launch.function: launch.geometry for launch in launches}
@@ -109,7 +106,7 @@ class CudaExecutable:
         out: Sequence[Any],
         stream: int,
         stays_on_gpu: bool,
-        marks: list[tuple[int, Owned, Owned]] | None = None,
+        seconds: list[float] | None = None,
     ) -> list[Any]:
         device, layouts = self._device, _layouts((*self.signature.inputs, *self.signature.outputs), sizes)
         capturing = device.is_capturing(stream)
@@ -119,7 +116,7 @@ class CudaExecutable:
             self._new_output(layout, stream, stays_on_gpu) if array is None else array
             for array, layout in zip(out, layouts[len(inputs) :], strict=True)
         ]
-        arrays = [*inputs, *outputs]
+        arrays: list[Any] = [*inputs, *outputs]
         resident = [array for array in arrays if isinstance(array, DeviceArray)]
         for array in resident:
             if array.device is not device:
@@ -135,20 +132,20 @@ class CudaExecutable:
         size = end + self._bin_offsets(sizes)[-1]
         base = device.allocate(size, stream) if size else 0
         try:
-            places = {n: base + start for n, start in zip(staged, starts, strict=True)}
-            addresses = [places[n] if n in places else array.address for n, array in enumerate(arrays)]
+            spare = (base + start for start in starts)
+            addresses = [next(spare) if n in staged else array.address for n, array in enumerate(arrays)]
             for n in staged.keys() & range(len(inputs)):
                 device.upload(addresses[n], arrays[n], stream)
-            self._enqueue(sizes, faults, addresses, base + end, stream, marks)
+            self._enqueue(sizes, faults, addresses, base + end, stream, seconds)
             for n in staged.keys() - range(len(inputs)):
                 device.download(arrays[n], addresses[n], stream)
         finally:
             if size:
                 device.free(base, stream)
 
-        for array in outputs:
-            if isinstance(array, DeviceArray):
-                array.written_on(stream)
+        for output in outputs:
+            if isinstance(output, DeviceArray):
+                output.written_on(stream)
         if waits:
             device.wait(stream)
             faults.raise_any()
@@ -195,12 +192,12 @@ class CudaExecutable:
         ports: list[int],
         arena: int,
         stream: int,
-        marks: list[tuple[int, Owned, Owned]] | None = None,
+        seconds: list[float] | None = None,
     ) -> None:
         constants = (constant.handle for constant in self._constants)
         homes = [*ports, *constants, *(arena + offset for offset in self._bin_offsets(sizes))]
         addresses = [homes[home] for home in self._plan.homes]
-        call = Call(self._device, self._functions, addresses, dict(sizes), faults, stream, marks)
+        call = Call(self._device, self._functions, addresses, dict(sizes), faults, stream, seconds)
         call.enqueue(self._plan.commands)
 
     def _bin_offsets(self, sizes: Mapping[Symbol, int]) -> list[int]:

@@ -113,7 +113,7 @@ WORKSPACE_BYTES = 4 << 20
 class Plan:
     """`sources` are compiled apart, one for each function. `checks` names what each numbered check is of.
 
-    `homes` says where each place is, counting the inputs, the outputs, the constants and then the arena's bins.
+    `homes` says where each place is, counting the inputs, the outputs, the constants, then the arena's bins.
     """
 
     sources: dict[str, str]

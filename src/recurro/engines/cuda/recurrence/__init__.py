@@ -10,7 +10,7 @@ from recurro.ir.dtype import DType
 from recurro.lower.kernels import Recurrence, sums_of
 from recurro.lower.scalar import extent
 
-#: When the number of rows is not known, there is a schedule for each of these, so that no batch compiles again.
+#: When the number of rows is not known, each of these has a schedule, so that no batch compiles again.
 #: The last also takes all that are larger.
 _TYPICAL_ROWS = (8, 64, 512)
 
@@ -31,7 +31,7 @@ def recurrence_jobs(kernel: Recurrence, context: Context) -> list[Job]:
 
 
 def _half_type(kernel: Recurrence, context: Context) -> DType | None:
-    """The 16-bit type to which projections and exchanged states are rounded, if all the weights are of one."""
+    """The 16-bit type of all the weights, if any. Projections and exchanged states are rounded to it."""
     weights = [w for stage in kernel.stages for product in stage.products for w in product.weights.values()]
     if not weights or any(total.dtype is not DType.F32 for total in sums_of(kernel.scalars)):
         return None

@@ -2,23 +2,23 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 from recurro.engines.cuda.context import Context
 from recurro.engines.cuda.jobs import Job
-from recurro.engines.cuda.recurrence.costs import resident_teams
-from recurro.engines.cuda.recurrence.layout import Layout, summed
+from recurro.engines.cuda.recurrence.cells import Cell, Cells, Pass
+from recurro.engines.cuda.recurrence.images import Images
+from recurro.engines.cuda.recurrence.layout import Layout
+from recurro.engines.cuda.recurrence.multiplier import Multiplier
 from recurro.engines.cuda.recurrence.schedule import UNROLLED_PASSES, WARP, Schedule
-from recurro.engines.cuda.recurrence.slots import CHUNK, Image, Register, Slots, own_axis, width_of
+from recurro.engines.cuda.recurrence.slots import Image, Register, Slots, own_axis, width_of
 from recurro.engines.cuda.recurrence.streams import Stream, invariants, streams
-from recurro.engines.cuda.recurrence.teams import TEAMS, Message
-from recurro.engines.cuda.recurrence.weights import pack_weights
+from recurro.engines.cuda.recurrence.teams import TEAMS
 from recurro.engines.cuda.scalars import Scalars
 from recurro.engines.cuda.writer import Code, index_type, literal, type_name
-from recurro.ir.dims import Symbol, minimum
+from recurro.ir.dims import minimum
 from recurro.ir.dtype import DType
-from recurro.lower.kernels import Product, Recurrence, Stage, Write, sums_of
+from recurro.lower.kernels import Recurrence, Stage, sums_of
 from recurro.lower.scalar import Buffer, Convert, Read, Rewriter, Scalar, Slot, extent
 from recurro.runtime.cuda.plan import Geometry
 
@@ -26,29 +26,12 @@ from recurro.runtime.cuda.plan import Geometry
 _PREFETCH_STEPS = 8
 
 
-class _Pass(NamedTuple):
-    """A thread's place in the loops over a stage. `unit` may be past the stage's last."""
-
-    tile: str
-    number: str
-    unit: str
-
-
-class _Cell(NamedTuple):
-    """`index` picks from an array that has an element for every cell that the thread holds."""
-
-    number: str
-    index: str
-    row: str
-    should_store: str
-
-
 @dataclass(frozen=True)
 class _Ready:
     """The arrays that hold what a stage has before its step begins."""
 
-    invariants: dict[Scalar, str]
-    streams: dict[Stream, str]
+    invariants: dict[Scalar, str] = field(default_factory=dict)
+    streams: dict[Stream, str] = field(default_factory=dict)
 
 
 def generate_recurrence(kernel: Recurrence, schedule: Schedule, context: Context) -> list[Job]:
@@ -60,29 +43,36 @@ class _Emitter:
         self.kernel, self.schedule, self.context, self.code = kernel, schedule, context, Code()
         self.slots = Slots(kernel, schedule.half)
         self.layout = Layout(self.slots, schedule)
-        self.team = TEAMS[schedule.exchange](self.code, self.slots, schedule, self.layout)
+        self.cells = Cells(self.code, kernel, schedule)
+        self.images = Images(self.slots, schedule, self.layout)
+        self.multiplier = Multiplier(self.code, self.images)
+        self.team = TEAMS[schedule.exchange](self.cells, self.images)
         gates = dict.fromkeys(("sigmoid", "tanh"), "rough") if schedule.half else {"sigmoid": "quick"}
         self.scalars = Scalars(self.code, context.checks, namespaces={"mul": "quick", **gates})
-        self.steps = self.code.index(extent(kernel.time))
-        self.jobs = self.team.jobs_before(context)
-        self.weights: dict[Product, str] = {}
-        #: A carry has one array for its current value and one for the following.
-        self.registers: dict[tuple[Register, bool], str] = {}
+        #: The arrays of the registers: those that a step writes, and those that it finds.
+        self.written: dict[Register, str] = {}
+        self.carried: dict[Register, str] = {}
         self.ready: dict[Stage, _Ready] = {}
 
     def generate(self) -> list[Job]:
         code, schedule, stages = self.code, self.schedule, self.kernel.stages
+        jobs = self.team.jobs_before(self.context)
         self._declare_thread()
         with self._each_item():
-            self._load_weights()
+            jobs += self.multiplier.load_weights(self.context)
             self._start_registers()
-            self.ready = {stage: self._get_ready(stage) for stage in stages}
+            self.ready = {
+                stage: self._get_ready(stage) for stage in stages if stage not in self.slots.replicated
+            }
             self._start_images()
             self.team.start()
             with code.loop("step", extent(self.kernel.time)) as step:
-                self._bind_time(step)
+                self.cells.bind_time(step)
                 for n, stage in enumerate(stages):
-                    with code.loop("tile", schedule.tiles, unroll="all") as tile:
+                    with self.cells.tiles() as tile:
+                        self.multiplier.locate_states(stage, tile, step)
+                        if self.slots.sent[stage] and stage not in self.slots.replicated:
+                            self.team.expect(stage, tile, step)
                         with code.when(*[f"{step} > 0"] * (n == 0)):
                             self._receive(stages[n - 1], tile, step if n else f"({step} - 1)")
                         self._run_stage(stage, tile, step)
@@ -90,15 +80,16 @@ class _Emitter:
             self._store_finals()
             self.team.finish()
 
-        is_grid, teams = schedule.exchange == "grid", self.team.items
-        if is_grid:
-            teams = minimum(teams, resident_teams(schedule, self.context.target))
+        is_grid = schedule.exchange == "grid"
+        teams = (
+            minimum(self.team.items, self.context.target.processors // schedule.blocks)
+            if is_grid
+            else self.team.items
+        )
         cluster = schedule.blocks if schedule.exchange == "cluster" else 1
         geometry = Geometry(schedule.threads, self.layout.shared_bytes, cluster, cooperative=is_grid)
-        kernel = code.finish(
-            "recurrence", ["products", "exchange"], geometry, teams * schedule.blocks, str(schedule)
-        )
-        return [*self.jobs, kernel]
+        headers = ["products", "exchange"]
+        return [*jobs, code.finish("recurrence", headers, geometry, teams * schedule.blocks, str(schedule))]
 
     def _declare_thread(self) -> None:
         code, schedule = self.code, self.schedule
@@ -120,97 +111,28 @@ class _Emitter:
     def _each_item(self) -> Iterator[None]:
         """A grid holds only as many teams as can be resident, so they take the items in turn."""
         code, schedule, groups = self.code, self.schedule, width_of(self.kernel.group)
-        first, teams = f"blockIdx.x / {schedule.blocks}", f"gridDim.x / {schedule.blocks}"
-        header = f"for (u32 item = {first}; item < {code.index(self.team.items)}; item += {teams})"
-        with code.block(header if schedule.exchange == "grid" else ""):
-            if schedule.exchange != "grid":
-                code.line(f"const u32 item = {first};")
+        code.line(f"u32 item = blockIdx.x / {schedule.blocks};")
+        turns = f"for (; item < {code.index(self.team.items)}; item += gridDim.x / {schedule.blocks})"
+        with code.block(turns if schedule.exchange == "grid" else ""):
             code.bind(self.kernel.group, f"item % {groups}")
-            ctype = index_type(extent(self.kernel.row))
-            code.line(
-                f"const {ctype} first_row = {ctype}(item / {groups}) * {schedule.rows * schedule.tiles};"
-            )
+            ctype, rows = index_type(extent(self.kernel.row)), schedule.rows * schedule.tiles
+            code.line(f"const {ctype} first_row = {ctype}(item / {groups}) * {rows};")
             yield
-
-    def _bind_time(self, step: str) -> None:
-        reverse, group = self.kernel.reverse, self.code.index(self.kernel.group.dim)
-        backward = " || ".join(f"{group} == {n}" for n, flag in enumerate(reverse) if flag) or "false"
-        last = f"({self.steps} - 1)"
-        self.code.bind(self.kernel.time, f"{'true' if all(reverse) else backward} ? {last} - {step} : {step}")
-
-    @contextlib.contextmanager
-    def _each_pass(self, width: int, tile: str) -> Iterator[_Pass]:
-        schedule, passes = self.schedule, self.schedule.passes(width)
-        with self.code.loop("pass", passes, unroll="all" if passes <= UNROLLED_PASSES else 1) as number:
-            unit = f"({number} * {schedule.blocks} + rank) * {schedule.units} + worker / {schedule.lanes}"
-            yield _Pass(tile, number, self.code.let("u32", unit, "unit"))
-
-    @contextlib.contextmanager
-    def _each_cell(self, axis: Symbol, at: _Pass) -> Iterator[_Cell]:
-        """A thread that is past the last row or unit repeats that one's work, and stores nothing."""
-        code, schedule = self.code, self.schedule
-        with code.loop("cell", schedule.cells, unroll="all") as number:
-            row = code.let(
-                "u32", f"worker % {min(schedule.lanes, schedule.rows)} + {schedule.lanes} * {number}", "row"
-            )
-            code.bind(axis, f"least<u32>({at.unit}, {axis.high})")
-            should_store = f"{self._bind_row(at.tile, row)} && {at.unit} <= {axis.high} && sharer == 0"
-            yield _Cell(number, f"[{at.tile}][{at.number}][{number}]", row, should_store)
-
-    @contextlib.contextmanager
-    def _all_cells(self, axis: Symbol) -> Iterator[tuple[_Pass, _Cell]]:
-        with (
-            self.code.loop("tile", self.schedule.tiles, unroll="all") as tile,
-            self._each_pass(width_of(axis), tile) as at,
-            self._each_cell(axis, at) as cell,
-        ):
-            yield at, cell
-
-    def _bind_row(self, tile: str, row: str) -> str:
-        """Returns the condition that there is such a row."""
-        ctype, last = index_type(extent(self.kernel.row)), self.code.index(self.kernel.row.high)
-        wanted = self.code.let(ctype, f"first_row + {tile} * {self.schedule.rows} + {row}")
-        self.code.bind(self.kernel.row, f"least<{ctype}>({wanted}, {last})")
-        return f"{wanted} <= {last}"
-
-    def _cell_array(self, ctype: str, stem: str, width: int) -> str:
-        return self.code.array(
-            ctype, stem, self.schedule.tiles, self.schedule.passes(width), self.schedule.cells
-        )
-
-    def _load_weights(self) -> None:
-        code, schedule, group = self.code, self.schedule, self.kernel.group
-        products = [(stage, product) for stage in self.kernel.stages for product in stage.products]
-        for (stage, product), residence in zip(products, schedule.residence, strict=True):
-            operand = self.slots.operands[product]
-            packed, jobs = pack_weights(group, stage, product, operand, schedule, self.context)
-            self.jobs += jobs
-            shape = (
-                schedule.words(len(product.weights)),
-                schedule.passes(width_of(stage.unit)),
-                schedule.rounds(operand),
-            )
-            sizes = ", ".join(map(str, (*shape, *residence, schedule.threads)))
-            block = f"(i64({code.index(group.dim)}) * {schedule.blocks} + rank)"
-            start = f"{code.pointer(packed)} + {block} * {packed.size // (width_of(group) * schedule.blocks)}"
-            self.weights[product] = name = code.name("weights")
-            code.line(f"const Weights<{sizes}> {name}({start}, shared + {self.layout.weights[product]});")
 
     def _start_registers(self) -> None:
         for register in self.slots.registers:
             ctype = type_name(register.slot.dtype.computed_as)
-            self.registers[register, False] = self._cell_array(ctype, "written", register.width)
+            self.written[register] = self.cells.array(ctype, "written", register.width)
             if (carry := self.slots.carries.get(register.slot)) is not None:
-                self.registers[register, True] = current = self._cell_array(ctype, "carried", register.width)
+                self.carried[register] = carried = self.cells.array(ctype, "carried", register.width)
                 initial = _rounded(Rewriter({carry.unit: register.unit})(carry.initial), register.slot)
-                with self._all_cells(own_axis(register.width)) as (_, cell):
-                    self.code.line(f"{current}{cell.index} = {self.scalars(initial)};")
+                with self.cells.all(own_axis(register.width)) as (_, cell):
+                    self.code.line(f"{carried}{cell.index} = {self.scalars(initial)};")
 
     def _advance_carries(self) -> None:
-        for (register, is_current), current in self.registers.items():
-            if is_current:
-                with self._all_cells(own_axis(register.width)) as (_, cell):
-                    self.code.line(f"{current}{cell.index} = {self.registers[register, False]}{cell.index};")
+        for register, carried in self.carried.items():
+            with self.cells.all(own_axis(register.width)) as (_, cell):
+                self.code.line(f"{carried}{cell.index} = {self.written[register]}{cell.index};")
 
     def _start_images(self) -> None:
         code, schedule = self.code, self.schedule
@@ -224,47 +146,43 @@ class _Emitter:
                 "n", schedule.tiles * schedule.rows * width, "threadIdx.x", schedule.threads, 4
             ) as n:
                 tile, row = f"({n} / {width * schedule.rows})", f"({n} / {width} % {schedule.rows})"
-                self._bind_row(tile, row)
+                self.cells.bind_row(tile, row)
                 code.bind(carry.unit, f"{n} % {width}")
-                self._set(
-                    image,
-                    tile,
-                    "0",
-                    row,
-                    f"({n} % {width})",
-                    self.scalars(_rounded(carry.initial, image.slot)),
-                )
+                initial = self.scalars(_rounded(carry.initial, image.slot))
+                self._set(image, tile, "0", self.images.offset(image, row, f"({n} % {width})"), initial)
 
-    def _set(self, image: Image, tile: str, step: str, row: str, unit: str, value: str) -> None:
-        place = self.team.element(image, tile, step, self.team.offset(image, row, unit))
+    def _set(self, image: Image, tile: str, version: str, offset: str, value: str) -> None:
+        place = self.images.element(image, tile, version, offset)
         self.code.line(f"{place} = convert<{type_name(image.dtype)}>({value});")
 
     def _get_ready(self, stage: Stage) -> _Ready:
-        width, time = width_of(stage.unit), self.kernel.time
-        if stage in self.slots.replicated or self.schedule.passes(width) > UNROLLED_PASSES:
-            return _Ready({}, {})
-        fixed = {x: self._cell_array(type_name(x.dtype), "fixed", width) for x in invariants(stage, time)}
-        fetched = {
-            s: self._cell_array(
-                f"Fetched<{type_name(s.loads[0].buffer.dtype)}, {len(s.loads)}, {s.run}>", "next", width
-            )
-            for s in streams(stage, time)
-        }
-        ready = _Ready(fixed, fetched)
-        with self._all_cells(stage.unit) as (_, cell):
-            for scalar, array in fixed.items():
+        ready, width = _Ready(), width_of(stage.unit)
+        self.team.find_routes(stage)
+        if self.schedule.passes(width) > UNROLLED_PASSES:
+            return ready
+        for scalar in invariants(stage, self.kernel.time):
+            ready.invariants[scalar] = self.cells.array(type_name(scalar.dtype), "fixed", width)
+        for stream in streams(stage, self.kernel.time):
+            ctype = f"Fetched<{type_name(stream.loads[0].buffer.dtype)}, {len(stream.loads)}, {stream.run}>"
+            ready.streams[stream] = self.cells.array(ctype, "next", width)
+        with self.cells.all(stage.unit) as (_, cell):
+            for scalar, array in ready.invariants.items():
                 self.code.line(f"{array}{cell.index} = {self.scalars(scalar)};")
             self._fetch(ready, cell, "0")
         return ready
 
-    def _fetch(self, ready: _Ready, cell: _Cell, step: str) -> None:
-        code, ctype = self.code, index_type(extent(self.kernel.time))
-        for ahead in (0, _PREFETCH_STEPS) if ready.streams else ():
-            with code.block():
-                self._bind_time(code.let(ctype, f"least<{ctype}>({step} + {ahead}, {self.steps} - 1)"))
-                for stream, array in ready.streams.items():
-                    address = f"{code.pointer(stream.loads[0].buffer)} + {code.index(stream.loads[0].offset)}"
-                    code.line(f"prefetch({address});" if ahead else f"{array}{cell.index}.load({address});")
+    def _fetch(self, ready: _Ready, cell: Cell, step: str) -> None:
+        for array, address in self._streams_at(ready, step):
+            self.code.line(f"{array}{cell.index}.load({address});")
+
+    def _streams_at(self, ready: _Ready, step: str) -> Iterator[tuple[str, str]]:
+        """Each stream's array, and its address at that step or else at the last."""
+        code, time = self.code, self.kernel.time
+        ctype = index_type(extent(time))
+        with code.block():
+            self.cells.bind_time(code.let(ctype, f"least<{ctype}>({step}, {code.index(time.high)})"))
+            for (first, *_), array in ((stream.loads, array) for stream, array in ready.streams.items()):
+                yield array, f"{code.pointer(first.buffer)} + {code.index(first.offset)}"
 
     def _receive(self, stage: Stage, tile: str, step: str) -> None:
         if self.slots.sent[stage] and stage in self.slots.replicated:
@@ -276,152 +194,80 @@ class _Emitter:
         if stage in self.slots.replicated:
             self._run_replicated(stage, tile, step)
             return
-        with self._each_pass(width_of(stage.unit), tile) as at:
-            sums = self._multiply(stage, at, step)
+        with self.cells.passes(stage.unit, tile) as at:
+            sums = self.multiplier.multiply(stage, at)
             with self.code.when("part == 0"):
                 self._update(stage, at, step, sums)
-        if self.slots.sent[stage]:
-            self.team.have_sent(stage, tile, step)
 
     def _run_replicated(self, stage: Stage, tile: str, step: str) -> None:
         code, schedule = self.code, self.schedule
         with code.loop("row", schedule.rows, f"threadIdx.x / {WARP}", schedule.threads // WARP) as row:
-            has_row = self._bind_row(tile, row)
+            has_row = self.cells.bind_row(tile, row)
             code.bind(stage.unit, "0")
-            scalars = replace(self._reading(stage, tile, step, _Cell("", "", row, "")), team=WARP)
+            scalars = replace(self._reading(stage, tile, step, row), team=WARP)
             for write, image in self.slots.sent[stage]:
-                self._set(
-                    image,
-                    tile,
-                    f"{step} + 1",
-                    row,
-                    code.index(write.unit),
-                    scalars(_rounded(write.value, write.slot)),
-                )
+                offset = self.images.offset(image, row, code.index(write.unit))
+                self._set(image, tile, f"{step} + 1", offset, scalars(_rounded(write.value, write.slot)))
             scalars.store(stage.stores, has_row, "rank == 0", f"threadIdx.x % {WARP} == 0")
 
-    def _multiply(self, stage: Stage, at: _Pass, step: str) -> dict[int, str]:
-        """For each sum, a pointer to what the products add to it in each cell."""
-        code, schedule, numbers = self.code, self.schedule, summed(stage)
-        terms: dict[int, list[tuple[str, int]]] = {number: [] for number in numbers}
-        for product in stage.products:
-            assert isinstance(product.operand, Read)
-            operand, name = self.slots.operands[product], code.name("product")
-            state = self.team.image(operand, at.tile, self._copy(product.operand.slot, step))
-            code.line(f"{self._product_type(operand, len(product.weights))} {name}({state});")
-            code.line(
-                f"{self.weights[product]}.multiply({name}, {at.number}, part * {schedule.rounds(operand)});"
-            )
-            for gate, number in enumerate(product.weights):
-                terms[number].append((name, gate))
-
-        def total(number: int, cell: int) -> str:
-            return " + ".join(f"{name}.sum({gate}, {cell})" for name, gate in terms[number])
-
-        cells = range(schedule.cells)
-        if schedule.parts == 1 or not numbers:
-            dtypes = {x.number: type_name(x.dtype) for x in sums_of(stage.scalars)}
-            return {n: code.values(dtypes[n], "sum", [total(n, cell) for cell in cells]) for n in numbers}
-        sums = code.values("f32", "sums", [total(number, cell) for number in numbers for cell in cells])
-        place = f"({at.tile} * {schedule.passes(width_of(stage.unit))} + {at.number})"
-        room = f"shared + {self.layout.partials[stage]} + {place} * {self.layout.partial_bytes[stage]}"
-        code.line(f"add_parts<{schedule.parts}, {schedule.workers}>({sums}, {room}, part);")
-        return {number: f"({sums} + {n * schedule.cells})" for n, number in enumerate(numbers)}
-
-    def _product_type(self, operand: Image, gates: int) -> str:
-        schedule, ctype = self.schedule, type_name(operand.dtype)
-        if not schedule.half:
-            return (
-                f"LaneProduct<{ctype}, {gates}, {schedule.rows}, {schedule.lanes}, {schedule.pitch(operand)}>"
-            )
-        return (
-            f"PairedProduct<{ctype}, {gates}>"
-            if schedule.cells > 1
-            else f"FoldedProduct<{ctype}, {gates}, {schedule.rows}>"
-        )
-
-    def _update(self, stage: Stage, at: _Pass, step: str, sums: dict[int, str]) -> None:
-        """The pointwise work. The other blocks are waiting for the state, so it goes before the stores."""
+    def _update(self, stage: Stage, at: Pass, step: str, sums: dict[int, str]) -> None:
+        """The pointwise work. The team waits for the state, so that is sent before anything is stored."""
         code, ready = self.code, self.ready[stage]
         written = {write: _rounded(write.value, write.slot) for write in stage.writes}
-        stored = [store.scalars[0] for store in stage.stores]
-        results = {
-            x: code.array(type_name(x.dtype), "result", self.schedule.cells)
-            for x in dict.fromkeys((*written.values(), *stored))
-        }
-        with self._each_cell(stage.unit, at) as cell:
+        kept = dict.fromkeys(
+            [*written.values(), *(store.value for store in stage.stores if not store.indices)]
+        )
+        results = {x: code.array(type_name(x.dtype), "result", self.schedule.cells) for x in kept}
+        with self.cells.of_pass(stage.unit, at) as cell:
             scalars = self._in_cell(stage, at, step, cell, sums)
             for scalar, array in results.items():
                 code.line(f"{array}[{cell.number}] = {scalars(scalar)};")
-            # What a store computes from its indices may read the images too, so it cannot come after the sending.
             scalars.store([store for store in stage.stores if store.indices], cell.should_store)
+            self._fetch(ready, cell, f"{step} + 1")
         for write, image in self.slots.sent[stage]:
-            self._send(stage, at, step, write, image, results[written[write]])
-        with self._each_cell(stage.unit, at) as cell:
+            self.team.send(stage, at, step, write, image, results[written[write]])
+        code.line("__syncwarp();")  # It keeps the compiler from putting what follows first.
+        with self.cells.of_pass(stage.unit, at) as cell:
             for scalar, array in results.items():
                 code.remember(scalar, f"{array}[{cell.number}]")
             for write, value in written.items():
                 if (register := self.slots.register(stage, write)) is not None:
-                    code.line(f"{self.registers[register, False]}{cell.index} = {self.scalars(value)};")
-            self._fetch(ready, cell, f"{step} + 1")
+                    code.line(f"{self.written[register]}{cell.index} = {self.scalars(value)};")
             self.scalars.store([store for store in stage.stores if not store.indices], cell.should_store)
+            for _, address in self._streams_at(ready, f"{step} + {_PREFETCH_STEPS}"):
+                code.line(f"prefetch({address});")
 
-    def _in_cell(self, stage: Stage, at: _Pass, step: str, cell: _Cell, sums: dict[int, str]) -> Scalars:
+    def _in_cell(self, stage: Stage, at: Pass, step: str, cell: Cell, sums: dict[int, str]) -> Scalars:
         for scalar, array in self.ready[stage].invariants.items():
             self.code.remember(scalar, f"{array}{cell.index}")
         for stream, array in self.ready[stage].streams.items():
             for n, load in enumerate(stream.loads):
                 self.code.remember(load, f"{array}{cell.index}[{n}]")
-        totals = {x.number: literal(0, x.dtype) for x in sums_of(stage.scalars)}
+        totals = {total.number: literal(0, total.dtype) for total in sums_of(stage.scalars)}
         totals |= {number: f"{pointer}[{cell.number}]" for number, pointer in sums.items()}
-        return replace(self._reading(stage, at.tile, step, cell), sums=totals)
+        return replace(self._reading(stage, at.tile, step, cell.row, cell.index), sums=totals)
 
-    def _reading(self, stage: Stage, tile: str, step: str, cell: _Cell) -> Scalars:
+    def _reading(self, stage: Stage, tile: str, step: str, row: str, index: str = "") -> Scalars:
         def read(scalar: Read) -> str:
             if (register := self.slots.register(stage, scalar)) is not None:
-                return f"{self.registers[register, self.slots.is_current(scalar.slot)]}{cell.index}"
+                return (self.carried if self.slots.is_current(scalar.slot) else self.written)[
+                    register
+                ] + index
             image = self.slots.image(scalar)
-            offset = self.team.offset(image, cell.row, self.code.index(scalar.unit))
-            return self.team.element(image, tile, self._copy(scalar.slot, step), offset)
+            offset = self.images.offset(image, row, self.code.index(scalar.unit))
+            return self.images.element(image, tile, self.images.version_read(scalar.slot, step), offset)
 
         return replace(self.scalars, read=read)
 
-    def _copy(self, slot: Slot, step: str) -> str:
-        return step if self.slots.is_current(slot) else f"{step} + 1"
-
-    def _send(self, stage: Stage, at: _Pass, step: str, write: Write, image: Image, cells: str) -> None:
-        code, schedule, ctype = self.code, self.schedule, type_name(image.dtype)
-        is_unit = f"{at.unit} <= {stage.unit.high}"
-        if image.dtype is schedule.half and self.team.sends_chunks:
-            with code.block():
-                first = code.let("u32", f"{at.unit} / {CHUNK} * {CHUNK}")
-                code.bind(stage.unit, f"least<u32>({first}, {stage.unit.high})")
-                padded = code.values(
-                    "f32", "padded", [f"{is_unit} ? f32({cells}[{n}]) : 0" for n in range(schedule.cells)]
-                )
-                chunk = code.let("Word", f"gather_units<{ctype}, {schedule.rows}>({padded})")
-                offset = self.team.offset(image, f"worker % {schedule.rows}", code.index(write.unit))
-                sharers = (WARP // schedule.rows, f"worker % {WARP} / {schedule.rows}")
-                self.team.send(
-                    stage,
-                    at.tile,
-                    step,
-                    Message(image, offset, chunk, f"{first} <= {stage.unit.high}", *sharers),
-                )
-            return
-        with self._each_cell(stage.unit, at) as cell:
-            offset = self.team.offset(image, cell.row, code.index(write.unit))
-            value = f"convert<{ctype}>({cells}[{cell.number}])"
-            self.team.send(
-                stage, at.tile, step, Message(image, offset, value, is_unit, schedule.sharers, "sharer")
-            )
-
     def _store_finals(self) -> None:
-        with self.code.loop("tile", self.schedule.tiles, unroll="all") as tile:
-            self._receive(self.kernel.stages[-1], tile, f"({self.steps} - 1)")
+        steps = self.code.index(extent(self.kernel.time))
+        with self.cells.tiles() as tile:
+            self._receive(self.kernel.stages[-1], tile, f"({steps} - 1)")
         for stage in self.slots.finals:
-            with self.code.when("part == 0"), self._all_cells(stage.unit) as (at, cell):
-                self._reading(stage, at.tile, self.steps, cell).store(stage.stores, cell.should_store)
+            with self.code.when("part == 0"), self.cells.all(stage.unit) as (at, cell):
+                self._reading(stage, at.tile, steps, cell.row, cell.index).store(
+                    stage.stores, cell.should_store
+                )
 
 
 def _rounded(value: Scalar, slot: Slot) -> Scalar:

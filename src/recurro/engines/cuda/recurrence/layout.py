@@ -1,7 +1,7 @@
 """Lays out the memory of one block of a recurrence."""
 
 from recurro.engines.cuda.recurrence.schedule import WARP, WORD_BYTES, Schedule
-from recurro.engines.cuda.recurrence.slots import Image, Slots, width_of
+from recurro.engines.cuda.recurrence.slots import Slots, width_of
 from recurro.lower.kernels import Product, Stage
 
 #: Two barriers of 8 bytes, for even and odd steps.
@@ -9,13 +9,15 @@ BARRIER_PAIR_BYTES = 16
 
 
 class Layout:
-    """Offsets in bytes. Images count from the start of their own memory, which is the start of shared memory
-    unless they spill. An image lies as [copy][tile]."""
+    """Offsets in bytes, from the start of shared memory, or for images that spill, of their own memory."""
 
     def __init__(self, slots: Slots, schedule: Schedule) -> None:
         self._end = 0
-        self.images: dict[Image, int] = {
-            image: self._take(copies * schedule.tiles * schedule.image_bytes(image))
+        #: After each tile there is a word to which threads that have no unit write.
+        self.image_strides = {image: schedule.image_bytes(image) + WORD_BYTES for image in slots.images}
+        #: As [copy][tile].
+        self.images = {
+            image: self._take(copies * schedule.tiles * self.image_strides[image])
             for image, copies in slots.images.items()
         }
         self.image_bytes = self._end
@@ -23,13 +25,11 @@ class Layout:
             self._end = 0
         stages = slots.kernel.stages
         #: As [stage][tile].
-        self.barriers = self.waste = 0
-        if schedule.exchange == "cluster":
-            self.barriers = self._take(len(stages) * schedule.tiles * BARRIER_PAIR_BYTES)
-            #: Where threads with no unit send, so that a finished exchange means that every warp has got that far.
-            self.waste = self._take(WARP * WORD_BYTES)
-        #: For each tile and pass.
+        self.barriers = self._take(len(stages) * schedule.tiles * BARRIER_PAIR_BYTES)
+        #: Where each warp puts its chunks together.
+        self.chunks = self._take(schedule.workers // WARP * schedule.rows * WORD_BYTES)
         self.partial_bytes = {stage: _partial_bytes(stage, schedule) for stage in stages}
+        #: As [tile][pass].
         self.partials = {
             stage: self._take(schedule.tiles * schedule.passes(width_of(stage.unit)) * size)
             for stage, size in self.partial_bytes.items()
@@ -37,12 +37,9 @@ class Layout:
         self.weights: dict[Product, int] = {}
         products = [(stage, product) for stage in stages for product in stage.products]
         for (stage, product), residence in zip(products, schedule.residence, strict=False):
-            words = (
-                schedule.passes(width_of(stage.unit))
-                * residence.shared
-                * schedule.words(len(product.weights))
-            )
-            self.weights[product] = self._take(words * schedule.threads * WORD_BYTES)
+            rounds = schedule.passes(width_of(stage.unit)) * residence.shared
+            words = rounds * schedule.words(len(product.weights)) * schedule.threads
+            self.weights[product] = self._take(words * WORD_BYTES)
         self.shared_bytes = self._end
 
     def _take(self, size: int) -> int:

@@ -10,7 +10,19 @@ from recurro.engines.cuda.packing import count, flat, position, zero
 from recurro.engines.cuda.recurrence.slots import CHUNK, is_replicated, width_of, writes_to
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Product, Recurrence, Stage, Store, Write, sums_of
-from recurro.lower.scalar import Apply, Buffer, Load, Read, Rewriter, Scalar, Slot, Sum, extent
+from recurro.lower.scalar import (
+    Apply,
+    Buffer,
+    Load,
+    Read,
+    Rewriter,
+    Scalar,
+    Slot,
+    Sum,
+    choose,
+    extent,
+    new_axis,
+)
 
 
 def with_projections(
@@ -35,24 +47,34 @@ def with_projections(
 def _projection(
     kernel: Recurrence, stage: Stage, products: tuple[Product, ...], half: DType | None
 ) -> Contraction:
-    """It keeps the sums of a unit side by side, and its rows in the order that the operand has them."""
+    """It keeps the sums of a unit side by side, and its rows in the order that the operand has them.
+
+    Its units are rounded up to a number that suits cuBLASLt.
+    """
     operand, rows = products[0].operand, (kernel.time, kernel.row)
     if isinstance(operand, Load) and stride_along(operand.offset, rows) is None:
         rows = rows[::-1] if stride_along(operand.offset, rows[::-1]) is not None else rows
+    unit = new_axis("padded", pitch_for(extent(stage.unit)))
+    widen, is_unit = Rewriter({stage.unit: unit.dim}), [stage.unit.high - unit.dim]
+    products = tuple(
+        replace(p, weights={n: choose(is_unit, widen(w), zero(w.dtype)) for n, w in p.weights.items()})
+        for p in products
+    )
     dtypes = {total.number: total.dtype for total in sums_of(stage.scalars)}
     numbers = dict.fromkeys(number for product in products for number in product.weights)
-    stores = []
+    axes, stores = (kernel.group, *rows, unit), []
     for dtype in dict.fromkeys(dtypes[number] for number in numbers):
         alike = [number for number in numbers if dtypes[number] is dtype]
-        pitch = pitch_for(extent(stage.unit) * len(alike))
-        buffer = Buffer(half or dtype, count((kernel.group, *rows)) * pitch)
-        first = flat((kernel.group, *rows)) * pitch + position(stage.unit) * len(alike)
+        buffer, first = Buffer(half or dtype, count(axes) * len(alike)), flat(axes) * len(alike)
         stores += [Store(buffer, first + n, Sum(number, zero(dtype))) for n, number in enumerate(alike)]
-    return Contraction((kernel.group,), rows, stage.unit, products, tuple(stores))
+    return Contraction((kernel.group,), rows, unit, products, tuple(stores))
 
 
 def _starting_from(stage: Stage, projection: Contraction) -> Stage:
-    loads = {s.value.number: Load(s.buffer, s.offset) for s in projection.stores if isinstance(s.value, Sum)}
+    stores = (
+        store.rewritten(Rewriter({projection.unit: position(stage.unit)})) for store in projection.stores
+    )
+    loads = {s.value.number: Load(s.buffer, s.offset) for s in stores if isinstance(s.value, Sum)}
     remaining = {number for product in stage.products for number in product.weights}
 
     def started(scalar: Scalar) -> Scalar:

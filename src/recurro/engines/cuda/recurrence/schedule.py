@@ -22,7 +22,7 @@ Exchange = Literal["block", "cluster", "grid"]
 
 
 class Residence(NamedTuple):
-    """How many rounds of each pass have their weights in registers and in shared memory. The rest are in L2."""
+    """The rounds of a pass that have their weights in registers, and in shared memory. L2 has the rest."""
 
     registers: int
     shared: int

@@ -1,7 +1,7 @@
 """Decides where each value of a step lives.
 
-Every stage spreads its units over the threads in the same way. So a value that is read by the unit that wrote it
-stays in a register. Any other is put in an image: a copy of the whole slot, for a tile of rows, in each block.
+Every stage spreads its units over the threads in the same way. So a value that is read by the unit that wrote
+it stays in a register. Any other is put in an image: each block's copy of the whole slot, for a tile of rows.
 """
 
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from recurro.ir.dims import Dim, Symbol, substitute, symbols_of
 from recurro.ir.dtype import DType
-from recurro.lower.kernels import Carry, Product, Recurrence, Stage, Write, sums_of
+from recurro.lower.kernels import Carry, Product, Recurrence, Stage, Store, Write, sums_of
 from recurro.lower.scalar import Fold, Read, Rewriter, Slot, extent, new_axis, walk
 
 #: The units of a 16-bit image that lie together, which are those of one warp.
@@ -17,7 +17,7 @@ CHUNK = 8
 
 
 class Register(NamedTuple):
-    """The element `unit` of a slot, held by each of `width` units. `unit` is in terms of `own_axis(width)`."""
+    """The element `unit` of a slot, in terms of `own_axis(width)`, held by each of `width` units."""
 
     slot: Slot
     width: int
@@ -74,7 +74,7 @@ class Slots:
         #: How many steps' worth of each image there is room for.
         self.images: dict[Image, int] = {}
         for stage in (*kernel.stages, *self.finals):
-            parts = (*stage.writes, *stage.stores)
+            parts: tuple[Write | Store, ...] = (*stage.writes, *stage.stores)
             for read in (x for x in walk(s for part in parts for s in part.scalars) if isinstance(x, Read)):
                 if self.register(stage, read) is None:
                     self._add(self.image(read), stage, read)

@@ -1,4 +1,4 @@
-"""Finds what a stage can have ready before its step begins: values that never change, and the next step's inputs."""
+"""Finds what a stage can have ready before its step: values that never change, and the next inputs."""
 
 from dataclasses import dataclass
 

@@ -38,7 +38,7 @@ def pack_weights(
         for gate in range(words):
             values[offset(gate, element.dim)] = weight(gate, first + lane.dim * run + element.dim)
     else:
-        # A word is the A fragment of mma.m16n8k16: its four registers hold two neighbours along the depth each,
+        # A word is the A fragment of mma.m16n8k16: each register holds two neighbours along the depth,
         # the odd registers for the lower 8 rows, and the last two for the second half of the depth.
         element = new_axis("element", 2)
         near = first + 2 * lane.dim + element.dim

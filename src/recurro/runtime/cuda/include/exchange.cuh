@@ -26,17 +26,14 @@ INLINE void clear(char* memory, int bytes) {
 
 // Gives each lane the warp's 8 units of the row lane % ROWS. Lane 4u + q brings unit u of the rows q and q + 4.
 template <Half T, int ROWS, int CELLS>
-INLINE Word gather_units(const f32 (&cells)[CELLS]) {
-  const u32 both = convert<T>(cells[0]).bits | (CELLS > 1 ? u32(convert<T>(cells[CELLS - 1]).bits) << 16 : 0);
-  const int row = threadIdx.x % ROWS;
-  Word word;
+INLINE Word gather_units(const f32 (&cells)[CELLS], char* room) {
+  Vector<T, 8>* const rows = (Vector<T, 8>*)room + threadIdx.x / 32 * ROWS;
+  __syncwarp();
 #pragma unroll
-  for (int pair = 0; pair < 4; pair++) {
-    const u32 even = __shfl_sync(ALL_LANES, both, 8 * pair + row % 4);
-    const u32 odd = __shfl_sync(ALL_LANES, both, 8 * pair + 4 + row % 4);
-    word.at[pair] = __byte_perm(even, odd, row < 4 ? 0x5410 : 0x7632);
-  }
-  return word;
+  for (int cell = 0; cell < CELLS; cell++)
+    rows[(threadIdx.x % 4 + 4 * cell) % ROWS].at[threadIdx.x % 32 / 4] = convert<T>(cells[cell]);
+  __syncwarp();
+  return ((const Word*)rows)[threadIdx.x % ROWS];
 }
 
 // Bounds a thread's waits. Once one has run out the others fail at once, so the kernel soon ends.

@@ -1,18 +1,21 @@
 // The products of a step: a few rows of state, in shared memory, times weights that stay on the chip.
 //
 // LANES neighbouring lanes serve one unit, and each ends with every gate's sum for the rows
-// lane % LANES % ROWS + LANES * cell. A product takes its weights WORDS at a time, which cover DEPTH of the state.
+// lane % LANES % ROWS + LANES * cell. A product takes its weights WORDS at a time, which make one round
+// along the state. `locate` says where a thread starts to read the image at `memory + start`.
 #pragma once
 #include <scalar.cuh>
 
 // Plain multiply-adds. The lanes of a unit take turns along the state, whose rows are PITCH elements apart.
 template <class T, int GATES, int ROWS, int LANES, int PITCH>
 struct LaneProduct {
-  static constexpr int RUN = 16 / sizeof(T), WORDS = GATES, DEPTH = LANES * RUN;
+  static constexpr int RUN = 16 / sizeof(T), WORDS = GATES;
   const Vector<T, RUN>* state;
   T sums[GATES][ROWS] = {};
 
-  INLINE LaneProduct(const char* image) : state((const Vector<T, RUN>*)image + threadIdx.x % LANES) {}
+  static INLINE auto locate(const char* memory, u32 start, int round) {
+    return (const Vector<T, RUN>*)(memory + pinned(start + (round * LANES + threadIdx.x % LANES) * 16));
+  }
 
   INLINE void add(int round, const Word (&weights)[WORDS]) {
 #pragma unroll
@@ -45,24 +48,25 @@ struct LaneProduct {
 };
 
 // On tensor cores the weights are the 16 by 16 operand and a warp serves 8 units, so LANES is 4.
-// The state lies as [unit / 8][row][unit % 8].
+// A round is 32 deep. The state lies as [unit / 8][row][unit % 8].
 
 // For up to 4 rows. Even columns take one half of the depth and odd columns the other, and so do the upper and
 // lower 8 rows of the weights. Two of the four quarters are then wanted, and a gate is their sum.
 template <Half T, int GATES, int ROWS>
 struct FoldedProduct {
-  static constexpr int WORDS = GATES, DEPTH = 32;
-  const Word* state;
+  static constexpr int WORDS = GATES;
+  u32 state;
   f32 sums[GATES][4] = {};
 
-  INLINE FoldedProduct(const char* image) {
-    const int matrix = threadIdx.x / 8 % 2, column = threadIdx.x % 8;
-    state = (const Word*)image + (2 * matrix + column % 2) * ROWS + column / 2 % ROWS;
+  static INLINE u32 locate(const char* memory, u32 start, int round) {
+    const u32 matrix = threadIdx.x / 8 % 2, column = threadIdx.x % 8;
+    const u32 chunk = 4 * round + 2 * matrix + column % 2;
+    return pinned(shared_address(memory) + start + (chunk * ROWS + column / 2 % ROWS) * 16);
   }
 
   INLINE void add(int round, const Word (&weights)[WORDS]) {
     Vector<u32, 2> x;
-    load_matrices(x, state + round * 4 * ROWS);
+    load_matrices(x, state + round * 4 * ROWS * 16);
 #pragma unroll
     for (int gate = 0; gate < GATES; gate++) mma<T>(sums[gate], weights[gate], x.at[0], x.at[1]);
   }
@@ -74,18 +78,18 @@ struct FoldedProduct {
 // For 8 rows. The upper and lower 8 rows of the weights are two gates.
 template <Half T, int GATES>
 struct PairedProduct {
-  static constexpr int PAIRS = (GATES + 1) / 2, WORDS = 2 * PAIRS, DEPTH = 32;
-  const Word* state;
+  static constexpr int PAIRS = (GATES + 1) / 2, WORDS = 2 * PAIRS;
+  u32 state;
   f32 sums[2][PAIRS][4] = {};
 
-  INLINE PairedProduct(const char* image) {
-    const int matrix = threadIdx.x / 8 % 4, column = threadIdx.x % 8;
-    state = (const Word*)image + matrix * 8 + column / 2 + column % 2 * 4;
+  static INLINE u32 locate(const char* memory, u32 start, int round) {
+    const u32 chunk = 4 * round + threadIdx.x / 8 % 4, column = threadIdx.x % 8;
+    return pinned(shared_address(memory) + start + (chunk * 8 + column / 2 + column % 2 * 4) * 16);
   }
 
   INLINE void add(int round, const Word (&weights)[WORDS]) {
     Word x;
-    load_matrices(x, state + round * 32);
+    load_matrices(x, state + round * 4 * 8 * 16);
 #pragma unroll
     for (int half = 0; half < 2; half++)
 #pragma unroll
@@ -123,18 +127,17 @@ struct Weights {
           shared[(pass * IN_SHARED * WORDS + i) * THREADS] = packed[((pass * ROUNDS + IN_REGISTERS) * WORDS + i) * THREADS];
   }
 
-  // `first` is the round of the state at which this thread's weights start.
   template <class Product>
-  INLINE void multiply(Product& product, int pass, int first) const {
+  INLINE void multiply(Product& product, int pass) const {
     if constexpr (IN_REGISTERS > 0) {
 #pragma unroll
-      for (int round = 0; round < IN_REGISTERS; round++) product.add(first + round, held[pass][round]);
+      for (int round = 0; round < IN_REGISTERS; round++) product.add(round, held[pass][round]);
     }
     const auto add_from = [&](const Word* from, int round) {
       Word weights[WORDS];
 #pragma unroll
       for (int word = 0; word < WORDS; word++) weights[word] = from[word * THREADS];
-      product.add(first + round, weights);
+      product.add(round, weights);
     };
 #pragma unroll 4
     for (int i = 0; i < IN_SHARED; i++) add_from(shared + (pass * IN_SHARED + i) * WORDS * THREADS, IN_REGISTERS + i);

@@ -7,10 +7,11 @@ INLINE f32 widen(f16 x) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
   return y;
 }
+// The conversion of a pair is several times quicker than that of one value.
 INLINE f16 to_f16(f32 x) {
-  f16 y;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
-  return y;
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(x));
+  return {u16(pair)};
 }
 INLINE f16 to_f16(f64 x) {
   f16 y;
@@ -18,9 +19,15 @@ INLINE f16 to_f16(f64 x) {
   return y;
 }
 INLINE bf16 to_bf16(f32 x) {
-  bf16 y;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
-  return y;
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(x));
+  return {u16(pair)};
+}
+
+// Makes the compiler compute a value here and keep it. Left alone, it computes addresses just before their use.
+INLINE u32 pinned(u32 x) {
+  asm volatile("" : "+r"(x));
+  return x;
 }
 
 INLINE f32 approximate_exp2(f32 x) {
@@ -58,7 +65,7 @@ INLINE void fetch(Word& x, const void* from) {
 }
 INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
-// Stores and loads that meet in L2 while both kernels' blocks run.
+// Stores and loads that meet in L2 while the blocks run.
 INLINE void store_relaxed(void* to, u32 x) {
   asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(x) : "memory");
 }
@@ -77,13 +84,13 @@ INLINE Word load_relaxed(const Word* from) {
 INLINE void meet(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 
 // Lanes 8m to 8m + 7 give the rows of matrix m, of eight 16-bit elements each.
-INLINE void load_matrices(Vector<u32, 2>& x, const void* row) {
+INLINE void load_matrices(Vector<u32, 2>& x, u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-               : "=r"(x.at[0]), "=r"(x.at[1]) : "r"(shared_address(row)) : "memory");
+               : "=r"(x.at[0]), "=r"(x.at[1]) : "r"(row) : "memory");
 }
-INLINE void load_matrices(Word& x, const void* row) {
+INLINE void load_matrices(Word& x, u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3]) : "r"(shared_address(row)) : "memory");
+               : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3]) : "r"(row) : "memory");
 }
 
 // sums[16][8] += a[16][16] @ b[16][8], each spread over the warp.
