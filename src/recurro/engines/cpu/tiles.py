@@ -1,23 +1,31 @@
 """Writes the innermost loops of a contraction: the products of one register tile."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from recurro.engines.cpu.accesses import Accesses
 from recurro.engines.cpu.conversions import convert, stored_as, widen
 from recurro.engines.cpu.frame import Frame
+from recurro.engines.cpu.indexes import lesser
 from recurro.engines.cpu.points import Point
 from recurro.engines.cpu.scalars import ScalarEmitter
 from recurro.engines.cpu.writer import Index, Value
-from recurro.ir.dims import Symbol, provably_nonnegative, stride_of
+from recurro.ir.dims import Symbol, bounds, provably_nonnegative, stride_of
 from recurro.lower.kernels import Map, Product, Store
-from recurro.lower.offsets import points
+from recurro.lower.offsets import nominal, points
 from recurro.lower.scalar import Buffer, Let, Load, extent, new_axis
 from recurro.lower.views import number
 from recurro.runtime.abi import LINE
 
 #: A pass of the innermost loop has about this many multiply-adds.
 _UNROLLED = 32
+#: Rounding error grows with the length of a running sum, so a sum of more steps than `_LONGEST` is made of
+#: parts, each started from zero, of about `_PART` steps.
+_LONGEST, _PART = 640, 256
+
+#: Adds the steps from a start to a stop to the sums.
+_Span: TypeAlias = Callable[[Index, Index, list[Value]], list[Value]]
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,14 @@ def zeros_for(frame: Frame, term: Product) -> Buffer | None:
     element = new_axis("element", (stride_of(term.operand.offset, depth) or 0) * depth.high + 1)
     store = Store(Buffer(dtype, extent(element)), element.dim, number(0, dtype))
     return frame.packed(Map((element,), (store,)))
+
+
+def _parted_axis(axes: Sequence[Symbol], chains: int) -> Symbol | None:
+    """The axis along which a long sum is cut: the innermost that, with those inside it, is long enough."""
+    if bounds(points(axes))[1] <= _LONGEST * chains:
+        return None
+    long = (axis for n, axis in reversed(list(enumerate(axes))) if bounds(points(axes[n:]))[1] > 2 * _PART)
+    return next(long)
 
 
 class TileProduct:
@@ -71,6 +87,7 @@ class TileProduct:
         self._line = self._count // len(rows) * self._lanes
         self._sums = [*sums, *[self._code.constant(0, self._dtype, self._lanes)] * (len(sums) * (chains - 1))]
         self._done = 0
+        self._parted = _parted_axis(term.axes, chains)
 
     def finish(self, companion: "TileProduct | None" = None) -> list[Value]:
         """The sums. Most of a `companion`, whose weights are in a nearer cache, is done in the same loop.
@@ -110,10 +127,32 @@ class TileProduct:
         if not inner:
             return self._depth(count, self._operands(rows), stream, sums)
         steps = self._accesses.index(points(inner), rows[0])
-        with code.loop(0, count, 1, sums, provably_nonnegative(axis.high)) as tap:
-            at_tap = [row.bind({axis: tap.index}) for row in rows]
-            tap.values = self._taps(inner, at_tap, self._advanced(stream, tap.index * steps), tap.values)
-        return tap.values
+
+        def span(start: Index, stop: Index, sums: list[Value]) -> list[Value]:
+            with code.loop(start, stop, 1, sums, provably_nonnegative(axis.high)) as tap:
+                at_tap = [row.bind({axis: tap.index}) for row in rows]
+                tap.values = self._taps(inner, at_tap, self._advanced(stream, tap.index * steps), tap.values)
+            return tap.values
+
+        return self._in_parts(axis, 0, count, max(1, _PART // nominal(points(inner))), span, sums)
+
+    def _in_parts(
+        self, axis: Symbol, start: Index, stop: Index, length: int, span: _Span, sums: list[Value]
+    ) -> list[Value]:
+        """The totals wait on the stack, where they take no register from the parts."""
+        code, dtype, lanes = self._code, self._dtype, self._lanes
+        if axis is not self._parted:
+            return span(start, stop, sums)
+        stack = code.stack(dtype, len(sums) * lanes)
+        cells = [code.at(stack, n * lanes, dtype) for n in range(len(sums))]
+        for total, cell in zip(sums, cells, strict=True):
+            code.store(total, cell)
+        with code.loop(start, stop, length) as part:
+            zeros = [code.constant(0, dtype, lanes)] * len(sums)
+            found = span(part.index, lesser(code, part.index + length, stop), zeros)
+            for addend, cell in zip(found, cells, strict=True):
+                code.store(code.load(cell, dtype, lanes) + addend, cell)
+        return [code.load(cell, dtype, lanes) for cell in cells]
 
     def _depth(
         self, size: Index, operands: Sequence[tuple[Value, Point]], stream: Stream, sums: list[Value]
@@ -121,14 +160,18 @@ class TileProduct:
         code, first = self._code, self._done
         unroll = min(8, max(self._chains, 1 << (_UNROLLED // self._count - 1).bit_length()))
         end = size - (size - first) % unroll if isinstance(size, int) else size & -unroll
-        if isinstance(end, Value) or end > first:
-            with code.loop(first, end, unroll, sums) as each:
+
+        def span(start: Index, stop: Index, sums: list[Value]) -> list[Value]:
+            with code.loop(start, stop, unroll, sums) as each:
                 if (ahead := self._advanced(stream, each.index).ahead) is not None:
                     for offset in range(0, unroll * self._line * self._dtype.itemsize // stream.share, LINE):
                         code.prefetch(code.at(ahead, offset))
                 for n in range(unroll):
                     self._step(each.index + n, n, operands, stream.weights, each.values)
-            sums = each.values
+            return each.values
+
+        if isinstance(end, Value) or end > first:
+            sums = self._in_parts(self._term.axes[-1], first, end, _PART * self._chains, span, sums)
         if isinstance(size, int) and isinstance(end, int):
             for k in range(end, size):
                 self._step(k, k, operands, stream.weights, sums)

@@ -1,0 +1,70 @@
+"""Products and convolutions on the CPU agree with NumPy in float64, whatever tiles they are cut into."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import recurro
+from support.compare import kernel_kinds
+from support.graphs import parse_model
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def relative_error(got, want):
+    assert got.shape == want.shape
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def convolved(x, w, pad, dilation):
+    x = np.pad(x.astype(np.float64), [(0, 0), (0, 0), (pad, pad), (pad, pad)])
+    height, width = (x.shape[2 + n] - dilation * (w.shape[2 + n] - 1) for n in (0, 1))
+    return sum(
+        np.einsum("nchw,oc->nohw", x[..., i * dilation :, j * dilation :][..., :height, :width], w[..., i, j])
+        for i, j in itertools.product(*map(range, w.shape[2:]))
+    )
+
+
+def convolution(w, pad, dilation=1):
+    attributes = f"pads = [{pad}, {pad}, {pad}, {pad}], dilations = [{dilation}, {dilation}]"
+    text = f"g (float[N, C, H, W] x) => (float[N, O, P, Q] y) {{ y = Conv <{attributes}> (x, w) }}"
+    return recurro.compile(parse_model(text, {"w": w}), fallback=False)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(("depth", "units"), [(2, 17), (3, 5), (37, 41), (130, 8), (700, 333)])
+def test_a_product_is_right_for_any_number_of_rows(depth, units, threads):
+    w = normal(0, depth, units)
+    text = "g (float[M, K] x) => (float[M, N] y) { p = MatMul(x, w) y = Tanh(p) }"
+    model = recurro.compile(parse_model(text, {"w": w / depth}), threads=threads, fallback=False)
+    for rows in (61, 1, 2, 7, 13, 200):
+        x = normal(rows, rows, depth)
+        assert relative_error(model.run({"x": x})["y"], np.tanh(x.astype(np.float64) @ w / depth)) < 1e-6
+    assert kernel_kinds(model) == ["contraction"]
+
+
+def test_the_error_of_a_product_does_not_grow_with_its_depth():
+    model = recurro.compile(
+        parse_model("g (float[M, K] x, float[K, N] w) => (float[M, N] y) { y = MatMul(x, w) }")
+    )
+    for depth in (16_387, 256, 3, 5_000):
+        x, w = normal(1, 12, depth), normal(2, depth, 32)
+        assert relative_error(model.run({"x": x, "w": w})["y"], x.astype(np.float64) @ w) < 4e-7
+
+
+def test_the_error_of_a_convolution_does_not_grow_with_its_taps():
+    x, w = normal(3, 1, 48, 14, 14), normal(4, 16, 48, 11, 11)
+    assert relative_error(convolution(w, 1).run({"x": x})["y"], convolved(x, w, 1, 1)) < 5e-7
+
+
+@pytest.mark.parametrize(("pad", "dilation"), [(1, 1), (0, 1), (2, 2)])
+def test_a_large_3x3_convolution_is_right_through_winograd(pad, dilation):
+    w = normal(5, 72, 64, 3, 3)
+    model = convolution(w, pad, dilation)
+    for shape in [(1, 64, 31, 29), (2, 64, 18, 33), (2, 64, 5, 6)]:
+        x = normal(6, *shape)
+        assert relative_error(model.run({"x": x})["y"], convolved(x, w, pad, dilation)) < 3e-6
+        assert kernel_kinds(model).count("map") >= 2, "the two transforms"

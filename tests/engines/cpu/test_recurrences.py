@@ -1,0 +1,49 @@
+"""Each way in which the CPU engine schedules a recurrence gives the oracle's answer."""
+
+import pytest
+
+import recurro
+from support.compare import assert_outputs_match
+from support.layers import Layer
+
+STATES = ("B", "initial_h")
+
+
+def notes_after_checking(layer, sizes, threads=1, **options):
+    model = recurro.compile(layer.model(), threads=threads, fallback=False, **options)
+    for steps, batch in sizes:
+        feeds = layer.feeds(steps, batch)
+        assert_outputs_match(model.run(feeds), layer.expected(feeds))
+    return str(model.explain())
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(("inputs", "hidden"), [(128, 128), (70, 203), (310, 120)])
+def test_one_row_hides_the_inputs_product_in_its_steps(inputs, hidden, direction, threads):
+    layer = Layer("GRU", inputs, hidden, {"direction": direction, "linear_before_reset": 1}, STATES)
+    sizes = [(50, 1), (2, 1), (23, 1), (24, 1), (49, 1), (72, 1), (131, 1)]
+    assert "hidden inside the steps" in notes_after_checking(layer, sizes, threads)
+
+
+def test_one_row_with_a_length_is_right():
+    layer = Layer(
+        "GRU", 128, 128, {"direction": "bidirectional", "linear_before_reset": 1}, ("sequence_lens",)
+    )
+    notes_after_checking(layer, [(60, 1), (75, 1), (99, 1), (30, 1)])
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_many_rows_are_cut_into_blocks_and_chunks(threads):
+    layer = Layer("LSTM", 9, 40, {"direction": "bidirectional"}, STATES)
+    assert "a chunk of steps at a time" in notes_after_checking(layer, [(5, 301), (40, 7), (3, 130)], threads)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_rows_stop_at_their_lengths(threads):
+    layer = Layer("LSTM", 24, 48, {"direction": "bidirectional"}, (*STATES, "sequence_lens"))
+    assert "stop at their lengths" in notes_after_checking(layer, [(20, 150), (33, 9), (4, 2)], threads)
+
+
+def test_threads_share_the_units_of_large_weights():
+    notes_after_checking(Layer("LSTM", 16, 700, optional=STATES), [(9, 1), (6, 3)], threads=2)
