@@ -19,9 +19,6 @@ SKIPPED = {
     r"test_attention_4d_(causal|gqa_with_past_and_present)_fp16.*": (
         "it expects NumPy's float16 rounding, and allows less than two ulps"
     ),
-    r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "it counts what ceil_mode adds as padding, which ONNX Runtime and PyTorch do not"
-    ),
     r"test_gradient_of_.*": "neither recurro nor onnx.reference has the training op Gradient",
     r"test_loop16_seq_none": "ONNX's runner cannot compare a sequence that holds a scalar",
 }

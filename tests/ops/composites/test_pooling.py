@@ -18,6 +18,8 @@ def random_case(op, seed, **attributes):
     else:
         attributes["pads"] = rng.integers(0, np.tile(taps, 2)).tolist()
         attributes |= {"dilations": rng.integers(1, 3, rank).tolist(), "ceil_mode": int(seed % 4 > 0)}
+    if attributes.get("count_include_pad") and attributes.get("ceil_mode"):
+        del attributes["dilations"]  # With them, ONNX Runtime fails ONNX's own test.
     return Case(op, fed("n", 2, *space), **attributes)
 
 
@@ -36,6 +38,13 @@ def random_case(op, seed, **attributes):
 )
 def test_a_pool_agrees_with_onnx_runtime(case, device):
     case.check(device)
+
+
+def test_only_a_dilated_pool_counts_what_ceil_mode_adds(device):
+    x, attributes = exactly([[[6.0] * 4]]), {"kernel_shape": [2], "ceil_mode": 1, "count_include_pad": 1}
+    plain = Case("AveragePool", x, strides=[3], **attributes).run(device)
+    dilated = Case("AveragePool", x, strides=[3], dilations=[2], **attributes).run(device)
+    assert (plain["y0"].tolist(), dilated["y0"].tolist()) == ([[[6, 6]]], [[[6, 3]]])
 
 
 def test_the_index_of_a_maximum_never_points_into_the_padding(device):

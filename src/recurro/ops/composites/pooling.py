@@ -62,9 +62,12 @@ def average_pool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Tensor:
-    """What `ceil_mode` adds beyond the pads is never counted."""
+    """ONNX's text does not say whether what `ceil_mode` adds is padding for `count_include_pad`. Exported
+    models follow PyTorch, where it is not. PyTorch has no dilated pool, and in ONNX's test of one it is."""
     given = sliding(x, kernel_shape, strides, dilations, pads, auto_pad).over(x.shape[2:], auto_pad)
     window = _rounded(given, ceil_mode, auto_pad)
+    if any(dilation > 1 for dilation in window.dilations):
+        given = window
     count = x.builder.constant(1, x.dtype)
     for axis, size in enumerate(x.shape[2:]):
         line = window.along(axis)
