@@ -14,13 +14,14 @@ class Port:
     """An input or output of a variant.
 
     `values` is set on a small integer or bool input that the code was specialised on: its elements in
-    row-major order, each fixed or symbolic.
+    row-major order, each fixed or symbolic. `strides` count elements, and are None for row-major.
     """
 
     name: str
     dtype: DType
     shape: Shape
     values: tuple[Dim, ...] | None = None
+    strides: Shape | None = None
 
     @property
     def dims(self) -> tuple[Dim, ...]:

@@ -212,7 +212,7 @@ S = TypeVar("S", bound=Step)
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Inputs and outputs are row-major. Every output is a buffer of its own, and is wholly written."""
+    """Inputs and outputs lie as their ports say. Each output has its own buffer, and is wholly written."""
 
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]

@@ -1,7 +1,8 @@
 """The way in: from a typed graph of primitives to a program of kernels."""
 
-from recurro.ir.graph import Graph, TensorType
+from recurro.ir.graph import Graph
 from recurro.ir.signature import Signature
+from recurro.ir.strides import span
 from recurro.lower.block import Block
 from recurro.lower.finish import finished
 from recurro.lower.kernels import Program
@@ -16,10 +17,11 @@ def lower(graph: Graph, signature: Signature, *, winograd: bool = False) -> Prog
     With `winograd`, large 3 x 3 convolutions are done in fewer products where that pays."""
     count = len(signature.inputs)
     regions = []
-    for position, value in enumerate((*graph.inputs, *graph.outputs)):
-        size = TensorType(value.dtype, value.shape).size
+    values, ports = (*graph.inputs, *graph.outputs), (*signature.inputs, *signature.outputs)
+    for position, (value, port) in enumerate(zip(values, ports, strict=True)):
+        size = span(value.shape, port.strides)
         buffer = Buffer(value.dtype, size, "input" if position < count else "output", position)
-        regions.append(Region.dense(buffer, value.shape))
+        regions.append(Region.strided(buffer, value.shape, port.strides))
     block = Block(winograd=winograd)
     results = translate(graph, block, [region.view for region in regions[:count]])
     for region, result in zip(regions[count:], results, strict=True):

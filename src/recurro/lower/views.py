@@ -54,6 +54,12 @@ class Region:
         return Region(buffer, shape, lambda i: ravel([i[n] for n in axes], [shape[n] for n in axes]))
 
     @staticmethod
+    def strided(buffer: Buffer, shape: Shape, strides: Shape | None) -> Region:
+        if strides is None:
+            return Region.dense(buffer, shape)
+        return Region(buffer, shape, lambda i: total(n * by for n, by in zip(i, strides, strict=True)))
+
+    @staticmethod
     def scratch(dtype: DType, shape: Shape, order: Sequence[int] | None = None) -> Region:
         size = product(shape if order is None else (shape[n] for n in order))
         return Region.dense(Buffer(dtype, size), shape, order)

@@ -17,7 +17,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from types import NoneType, UnionType
+from types import EllipsisType, NoneType, UnionType
 from typing import Any, Literal, NewType, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
@@ -65,6 +65,25 @@ class AttributeSpec:
             raise ModelError(f"attribute {self.name}: expected {error}, got {value!r:.80}") from None
 
 
+@dataclass(frozen=True)
+class Method:
+    """How an op appears in the Graph API, where that does not follow from its builder's signature."""
+
+    #: By default the op's own.
+    name: str | None = None
+    #: The names of the results that it returns, if more than the first. `...` is as many as the caller asks.
+    results: tuple[str, ...] | EllipsisType = ()
+    #: Whether its operands are of one dtype, which a Python number among them then takes.
+    elementwise: bool = False
+    #: Whether the op chooses its result's dtype, so that the graph's defaults do not apply.
+    own_dtype: bool = False
+    #: The operand whose stride order its results follow. By default the first.
+    strides_like: str | None = None
+
+
+PLAIN, ELEMENTWISE, OWN_DTYPE = Method(), Method(elementwise=True), Method(own_dtype=True)
+
+
 @dataclass(frozen=True, eq=False)
 class Composite:
     """`onnx` is the op that it implements, as "Op" or "domain.Op", in the opsets below `before` if given."""
@@ -74,6 +93,17 @@ class Composite:
     onnx: str | None
     before: int | None
     sized_by: str | None
+    method: Method | None
+
+    @property
+    def title(self) -> str:
+        """Its name in the Graph API."""
+        return (self.method and self.method.name) or self.name
+
+    @cached_property
+    def given_operands(self) -> tuple[OperandSpec, ...]:
+        """Those that a node's author gives."""
+        return self.operands[bool(self.sized_by) :]
 
     @cached_property
     def operands(self) -> tuple[OperandSpec, ...]:
@@ -157,7 +187,12 @@ COMPOSITES: dict[str, Composite] = {}
 
 
 def composite(
-    name: str, *, onnx: str | None = None, before: int | None = None, sized_by: str | None = None
+    name: str,
+    *,
+    onnx: str | None = None,
+    before: int | None = None,
+    sized_by: str | None = None,
+    method: Method | None = PLAIN,
 ) -> Callable[[F], F]:
     """Registers a builder, which stays a plain function that other builders may call.
 
@@ -167,11 +202,13 @@ def composite(
     An op whose results' sizes depend on the data names the composite that computes them as `sized_by`. That
     one takes the same operands and some of the attributes, and gives this builder's first operand. A front
     end makes a node for each, so that the graph can be cut between them.
+
+    `make generate` gives it a method of `Graph`, unless `method` is None or it has a `before`.
     """
 
     def register(build: F) -> F:
         assert name not in COMPOSITES, name
-        COMPOSITES[name] = Composite(name, build, onnx, before, sized_by)
+        COMPOSITES[name] = Composite(name, build, onnx, before, sized_by, None if before else method)
         return build
 
     return register

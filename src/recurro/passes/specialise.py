@@ -1,25 +1,24 @@
 """Turns a source graph into a typed graph of primitives for inputs of given shapes, in one forward walk."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
 
-from recurro.errors import InputError, ModelError, RecurroError, ShapeError, UnsupportedError
+from recurro.errors import InputError, ShapeError, UnsupportedError
 from recurro.ir.dims import Dim, Symbol, product, stride_of, substitute, symbols_of, terms_of
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import Graph, Node, TensorType, Value
 from recurro.ir.guards import Guard, Guards
 from recurro.ir.signature import Port, Signature
 from recurro.ir.source import Source, TensorInfo
-from recurro.ops import composites as _registers_the_builders  # noqa: F401
 from recurro.ops.builder import Builder, Tensor
-from recurro.ops.composite import COMPOSITES, DEFINED, FOREIGN, describe
+from recurro.ops.expansion import expand_node
 from recurro.ops.folding import MAX_DIMS
-from recurro.ops.items import Item, Region, type_of
+from recurro.ops.items import Item
 from recurro.ops.primitives import Sort
 
 Reader: TypeAlias = Callable[[int], Sequence[int]]
@@ -78,7 +77,7 @@ def check_declared(source: Source) -> None:
     for node in source.graph.pruned().nodes:
         if all(value in items for value in node.operands):
             with suppress(UnsupportedError):
-                walk.expand_node(node, items)
+                expand_node(walk.builder, node, items)
 
 
 class _PinInputs(Exception):
@@ -110,7 +109,7 @@ class _Walk:
         for node in source.pruned().nodes:
             self._direct = {x.value for value in node.operands if isinstance(x := items[value], Tensor)}
             self._position = min(node.sources, default=0)
-            self.expand_node(node, items)
+            expand_node(self.builder, node, items)
         outputs = []
         for value in source.outputs:
             item = items[value]
@@ -119,46 +118,6 @@ class _Walk:
                 raise UnsupportedError(f"the output {value.name!r} is not a tensor").at(value.producer)
             outputs.append(item)
         return self.builder.finish(outputs)
-
-    def expand_graph(self, graph: Graph, inputs: Sequence[Item]) -> list[Item]:
-        if len(inputs) != len(graph.inputs):
-            extra = len(graph.inputs) - len(inputs)
-            raise ModelError(f"its subgraph has {abs(extra)} inputs too {'many' if extra > 0 else 'few'}")
-        items = dict(zip(graph.inputs, inputs, strict=True))
-        for node in graph.pruned().nodes:
-            self.expand_node(node, items)
-        return [items[value] for value in graph.outputs]
-
-    def expand_node(self, node: Node, items: dict[Value, Item]) -> None:
-        operands = [None if value is None else items[value] for value in node.inputs]
-        with self._working_on(node):
-            if node.op == FOREIGN:
-                raise UnsupportedError(node.attributes["reason"])
-            if node.op == DEFINED:
-                assert node.origin is not None
-                body = node.origin.body(list(map(type_of, operands)))
-                results = self.expand_graph(body, [x for x in operands if x is not None])
-                items.update(zip((value for value in node.outputs if value.name), results, strict=True))
-                return
-            own = len(operands) - node.captures
-            captured = tuple(x for x in operands[own:] if x is not None)
-            regions = [Region(graph, captured, self.expand_graph) for graph in node.regions]
-            spec = COMPOSITES[node.op]
-            results = spec.expand(self.builder, operands[:own], node.attributes, len(node.outputs), regions)
-            items.update(zip(node.outputs, results, strict=True))
-
-    @contextmanager
-    def _working_on(self, node: Node) -> Iterator[None]:
-        outer = self.builder.sources
-        self.builder.sources = node.sources or outer
-        try:
-            yield
-        except RecurroError as error:
-            error.args = (f"{describe(node)}: {error}",)
-            error.at(node, *error.nodes)
-            raise
-        finally:
-            self.builder.sources = outer
 
     def _discover(self, tensor: Tensor) -> None:
         """Asks for another walk if `tensor` follows from small integer inputs alone."""

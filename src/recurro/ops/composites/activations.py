@@ -8,7 +8,7 @@ from recurro.errors import UnsupportedError
 from recurro.ir.dtype import DType
 from recurro.ops.array import cast, full, where
 from recurro.ops.builder import Tensor, broadcast_to, pointwise
-from recurro.ops.composite import composite
+from recurro.ops.composite import ELEMENTWISE, composite
 from recurro.ops.composites.arithmetic import clamp
 from recurro.ops.composites.elementary import absolute, erf, exp, expm1, log1p, sigmoid, tanh
 from recurro.ops.composites.precision import rounded_once
@@ -32,7 +32,7 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return where(x < 0, x * alpha, x)
 
 
-@composite("prelu", onnx="PRelu")
+@composite("prelu", onnx="PRelu", method=ELEMENTWISE)
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
     return where(x < 0, x * broadcast_to(slope, x.shape), x)
 

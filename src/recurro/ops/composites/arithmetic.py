@@ -8,7 +8,7 @@ import numpy as np
 from recurro.ir.dtype import DType
 from recurro.ops.array import cast, full, where
 from recurro.ops.builder import Operand, Tensor, broadcast_to, common_shape, pointwise
-from recurro.ops.composite import composite
+from recurro.ops.composite import ELEMENTWISE, composite
 from recurro.ops.composites.elementary import absolute, bitwise_and, equal, logical_xor, sqrt
 from recurro.ops.composites.precision import rounded_once
 from recurro.ops.primitives.sources import without_repeats
@@ -17,24 +17,24 @@ from recurro.ops.primitives.sources import without_repeats
 MAX_MULTIPLIED = 4
 
 
-@composite("sum", onnx="Sum")
+@composite("sum", onnx="Sum", method=ELEMENTWISE)
 @rounded_once
 def add_all(first: Tensor, *others: Tensor) -> Tensor:
     return functools.reduce(operator.add, others, first)
 
 
-@composite("mean", onnx="Mean")
+@composite("mean", onnx="Mean", method=ELEMENTWISE)
 @rounded_once
 def mean_of_all(first: Tensor, *others: Tensor) -> Tensor:
     return add_all(first, *others) / (1 + len(others))
 
 
-@composite("min", onnx="Min")
+@composite("min", onnx="Min", method=ELEMENTWISE)
 def least(first: Tensor, *others: Tensor) -> Tensor:
     return functools.reduce(functools.partial(pointwise, "min"), others, first)
 
 
-@composite("max", onnx="Max")
+@composite("max", onnx="Max", method=ELEMENTWISE)
 def greatest(first: Tensor, *others: Tensor) -> Tensor:
     return functools.reduce(functools.partial(pointwise, "max"), others, first)
 
@@ -43,7 +43,7 @@ def clamp(x: Tensor, low: Operand, high: Operand) -> Tensor:
     return pointwise("min", pointwise("max", x, low), high)
 
 
-@composite("clip", onnx="Clip")
+@composite("clip", onnx="Clip", method=ELEMENTWISE)
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     x = x if low is None else greatest(x, low)
     return x if high is None else least(x, high)
@@ -59,7 +59,7 @@ def sign(x: Tensor) -> Tensor:
     return where(x > 0, 1, x if x.dtype.is_unsigned else where(x < 0, -1, x))
 
 
-@composite("mod", onnx="Mod")
+@composite("mod", onnx="Mod", method=ELEMENTWISE)
 def mod(a: Tensor, b: Tensor, *, fmod: bool = False) -> Tensor:
     """The remainder with the sign of the divisor, or with `fmod`, of the dividend."""
     rest = pointwise("rem", a, b)
@@ -72,7 +72,7 @@ def mod(a: Tensor, b: Tensor, *, fmod: bool = False) -> Tensor:
     return where(equal(rest, 0), zero, moved)
 
 
-@composite("pow", onnx="Pow")
+@composite("pow", onnx="Pow", method=ELEMENTWISE)
 def power(x: Tensor, exponent: Tensor) -> Tensor:
     """The result has the dtype of `x`, whatever that of the exponent."""
     x = broadcast_to(x, common_shape(x.guards, x.shape, exponent.shape))

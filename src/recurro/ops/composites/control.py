@@ -11,7 +11,7 @@ from recurro.ops.control import branch, scan
 from recurro.ops.items import Item, Region
 
 
-@composite("if", onnx="If")
+@composite("if", onnx="If", method=None)
 def if_then_else(condition: Tensor, *, then_branch: Region, else_branch: Region) -> list[Item]:
     if len(then_branch.graph.outputs) != len(else_branch.graph.outputs):
         raise ModelError("its branches have different numbers of outputs")
@@ -26,7 +26,7 @@ def if_then_else(condition: Tensor, *, then_branch: Region, else_branch: Region)
         raise NeedsDataError(f"its shapes depend on a condition that the data decides: {error}") from None
 
 
-@composite("scan", onnx="Scan")
+@composite("scan", onnx="Scan", method=None)
 def scan_axes(
     *operands: Tensor,
     body: Region,
@@ -80,6 +80,29 @@ def batched_scan(
         return [], [*finals, *stacks]
 
     return scan(builder, one_row, [], [*operands, *lengths], batch)[1]
+
+
+@composite("masked_scan", method=None)
+def masked_scan(
+    lengths: Tensor | None = None, *operands: Tensor, body: Region, sequences: int, reverse: bool = False
+) -> list[Tensor]:
+    """The Graph API's scan. The operands are the first carries, then that many sequences."""
+    carries, xs = _carries_and_sequences(operands, sequences, body)
+    if not all(x.rank for x in xs):
+        raise ShapeError("xs: expected a first axis to scan along, got a scalar")
+    if lengths is None:
+        finals, stacks = _scan_region(body, carries, xs, reverse)
+        return [*finals, *stacks]
+    if not lengths.dtype.is_integer:
+        raise ModelError(f"lengths: expected integers, got dtype {lengths.dtype}")
+    guards = lengths.guards
+    checked = a.bounded(lengths, 0, xs[0].shape[0], "lengths")
+    finals, stacks = _scan_region(body, carries, xs, reverse, checked)
+    for shape in (*(x.shape for x in finals), *(y.shape[1:] for y in stacks)):
+        if not guards.same_shape(shape[: lengths.rank], lengths.shape):
+            shapes = f"{guards.show(lengths.shape)}, which does not lead shape {guards.show(shape)}"
+            raise ShapeError(f"lengths: expected the first dims of every carry and y_t, got {shapes}")
+    return [*finals, *stacks]
 
 
 def as_scalar(x: Item, dtype: DType, what: str) -> Tensor:

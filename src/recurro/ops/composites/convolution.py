@@ -1,13 +1,14 @@
 """Convolutions, plain and transposed."""
 
 import math
+from typing import Literal
 
 from recurro.errors import ModelError, ShapeError
 from recurro.ir.dims import Shape, maximum
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, flip, narrow, pad, transpose, unsqueeze
 from recurro.ops.builder import Tensor, reshape
-from recurro.ops.composite import composite
+from recurro.ops.composite import Method, composite
 from recurro.ops.composites.sliding import AutoPad, Ints, Sliding, per_axis, sliding
 from recurro.ops.primitives.views import replaced
 
@@ -37,7 +38,7 @@ def correlate(
     return x.builder.emit(p.Conv(window.strides, window.dilations, window.before, window.after, group), x, w)
 
 
-@composite("conv", onnx="Conv")
+@composite("conv", onnx="Conv", method=None)
 def conv(
     x: Tensor,
     w: Tensor,
@@ -52,6 +53,39 @@ def conv(
 ) -> Tensor:
     y = correlate(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
     return cast(y if bias is None else y + per_channel(bias, y, "bias"), x.dtype)
+
+
+@composite("convolution", method=Method("conv"))
+def convolution(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    pre_padding: Ints | None = None,
+    post_padding: Ints | None = None,
+    stride: Ints | None = None,
+    dilation: Ints | None = None,
+    groups: int = 1,
+    mode: Literal["cross_correlation", "convolution"] = "cross_correlation",
+) -> Tensor:
+    """Of x [N, C, *space] with w [K, C / groups, *taps]. The mode "convolution" mirrors the taps."""
+    if x.rank < 3 or w.rank != x.rank:
+        shapes = f"{x.guards.show(x.shape)} and {x.guards.show(w.shape)}"
+        raise ShapeError(f"expected x and w of one rank, at least 3, got shapes {shapes}")
+    if groups < 1:
+        raise ModelError(f"groups: expected at least 1, got {groups}")
+    rank = x.rank - 2
+    for axis in range(2, w.rank) if mode == "convolution" else ():
+        w = flip(w, axis)
+    return conv(
+        x,
+        w,
+        bias,
+        dilations=per_axis("dilation", dilation, rank, 1),
+        group=groups,
+        pads=per_axis("pre_padding", pre_padding, rank, 0) + per_axis("post_padding", post_padding, rank, 0),
+        strides=per_axis("stride", stride, rank, 1),
+    )
 
 
 @composite("conv_transpose", onnx="ConvTranspose")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from recurro.ops.builder import Operand, Tensor, pointwise
-from recurro.ops.composite import composite
+from recurro.ops.composite import ELEMENTWISE, composite
 
 
 def _unary(name: str, onnx: str, function: str | None = None) -> Callable[[Tensor], Tensor]:
@@ -15,7 +15,7 @@ def _unary(name: str, onnx: str, function: str | None = None) -> Callable[[Tenso
 
 
 def _binary(name: str, onnx: str, function: str | None = None) -> Callable[[Tensor, Operand], Tensor]:
-    @composite(name, onnx=onnx)
+    @composite(name, onnx=onnx, method=ELEMENTWISE)
     def build(a: Tensor, b: Tensor) -> Tensor:
         return pointwise(function or name, a, b)
 

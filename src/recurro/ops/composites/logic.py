@@ -6,21 +6,21 @@ from typing import Literal
 from recurro.ir.dtype import DType
 from recurro.ops.array import full, where
 from recurro.ops.builder import Tensor, pointwise
-from recurro.ops.composite import composite
+from recurro.ops.composite import ELEMENTWISE, Method, composite
 from recurro.ops.composites.elementary import absolute, equal, logical_not
 
 
-@composite("greater", onnx="Greater")
+@composite("greater", onnx="Greater", method=ELEMENTWISE)
 def greater(a: Tensor, b: Tensor) -> Tensor:
     return a > b
 
 
-@composite("greater_or_equal", onnx="GreaterOrEqual")
+@composite("greater_or_equal", onnx="GreaterOrEqual", method=ELEMENTWISE)
 def greater_or_equal(a: Tensor, b: Tensor) -> Tensor:
     return a >= b
 
 
-@composite("where", onnx="Where")
+@composite("where", onnx="Where", method=Method(elementwise=True, strides_like="a"))
 def choose(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return where(condition, a, b)
 
@@ -39,6 +39,6 @@ def is_inf(x: Tensor, *, detect_negative: bool = True, detect_positive: bool = T
     return full(x.builder, x.shape, False, DType.BOOL)
 
 
-@composite("bit_shift", onnx="BitShift")
+@composite("bit_shift", onnx="BitShift", method=ELEMENTWISE)
 def bit_shift(x: Tensor, count: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
     return pointwise("shl" if direction == "LEFT" else "shr", x, count)

@@ -22,7 +22,7 @@ from recurro.ops.counting import counted_scan, first_false
 from recurro.ops.items import Item, Region
 
 
-@composite("loop", onnx="Loop")
+@composite("loop", onnx="Loop", method=None)
 def loop(
     limit: Tensor | None = None,
     condition: Tensor | None = None,

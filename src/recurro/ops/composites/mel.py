@@ -4,11 +4,11 @@ from recurro.errors import ShapeError
 from recurro.ir.dtype import DType
 from recurro.ops.array import cast, iota, narrow, unsqueeze, where
 from recurro.ops.builder import Tensor, pointwise, reshape
-from recurro.ops.composite import composite
+from recurro.ops.composite import OWN_DTYPE, composite
 from recurro.ops.composites.elementary import equal, expm1, floor, log1p
 
 
-@composite("mel_weight_matrix", onnx="MelWeightMatrix")
+@composite("mel_weight_matrix", onnx="MelWeightMatrix", method=OWN_DTYPE)
 def mel_weight_matrix(
     num_mel_bins: Tensor,
     dft_length: Tensor,

@@ -6,7 +6,7 @@ from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, full, iota, move_axis, narrow, reduce, scatter
 from recurro.ops.builder import Tensor, reshape
-from recurro.ops.composite import composite
+from recurro.ops.composite import Method, composite
 from recurro.ops.composites.cumulative import running
 from recurro.ops.composites.elementary import equal, logical_and, logical_not, logical_or
 from recurro.ops.composites.indexing import take, take_along
@@ -19,7 +19,7 @@ def arg_sort(x: Tensor, *, descending: bool = False) -> Tensor:
     return x.builder.emit(p.Sort(descending), x)
 
 
-@composite("top_k", onnx="TopK")
+@composite("top_k", onnx="TopK", method=Method(results=("values", "indices")))
 def top_k(
     x: Tensor, k: Tensor, *, axis: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Tensor, Tensor]:
@@ -31,13 +31,18 @@ def top_k(
     return move_axis(take_along(rows, index, -1), -1, axis), move_axis(index, -1, axis)
 
 
-@composite("unique_count")
+@composite("unique_count", method=None)
 def unique_count(x: Tensor, *, axis: int | None = None) -> Tensor:
     _, starts = _runs(rows_of(x, axis))
     return count_true(starts)
 
 
-@composite("unique", onnx="Unique", sized_by="unique_count")
+@composite(
+    "unique",
+    onnx="Unique",
+    sized_by="unique_count",
+    method=Method(results=("values", "indices", "inverse", "counts")),
+)
 def unique(size: Tensor, x: Tensor, *, axis: int | None = None, sorted: bool = True) -> list[Tensor]:
     """The distinct slices, where each first occurs, which of them each slice of `x` is, and their counts."""
     rows, count = rows_of(x, axis), size.dim("the number of distinct elements")

@@ -4,7 +4,7 @@ from recurro.errors import ShapeError
 from recurro.ir.dtype import DType
 from recurro.ops.array import axis_of, cast, iota, split, unsqueeze, where
 from recurro.ops.builder import Tensor, reshape
-from recurro.ops.composite import composite
+from recurro.ops.composite import OWN_DTYPE, composite
 from recurro.ops.composites.elementary import equal
 
 
@@ -24,14 +24,14 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: bool = True) -> Tensor:
     return where(diagonals >= limit if upper else diagonals <= limit, x, 0)
 
 
-@composite("eye_like", onnx="EyeLike")
+@composite("eye_like", onnx="EyeLike", method=OWN_DTYPE)
 def eye_like(x: Tensor, *, dtype: DType | None = None, k: int = 0) -> Tensor:
     if x.rank != 2:
         raise ShapeError(f"expected a matrix, got shape {x.guards.show(x.shape)}")
     return cast(equal(positions(x, 1) - positions(x, 0), k), dtype or x.dtype)
 
 
-@composite("one_hot_depth")
+@composite("one_hot_depth", method=None)
 def one_hot_depth(indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
     return reshape(cast(depth, DType.I64), ())
 

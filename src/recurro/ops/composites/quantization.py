@@ -7,7 +7,7 @@ from recurro.ir.dims import ceil_divide
 from recurro.ir.dtype import DType
 from recurro.ops.array import axis_of, cast, narrow, reduce, unsqueeze, where
 from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
-from recurro.ops.composite import composite
+from recurro.ops.composite import OWN_DTYPE, Method, composite
 from recurro.ops.composites.arithmetic import clamp
 from recurro.ops.composites.convolution import correlate, per_channel
 from recurro.ops.composites.elementary import equal, round_to_even
@@ -53,7 +53,7 @@ def quantize(
     return saturated(y, dtype)
 
 
-@composite("dequantize", onnx="DequantizeLinear")
+@composite("dequantize", onnx="DequantizeLinear", method=OWN_DTYPE)
 def dequantize(
     x: Tensor,
     scale: Tensor,
@@ -69,7 +69,9 @@ def dequantize(
     return cast(cast(y, scales.dtype) * scales, output_dtype or scale.dtype)
 
 
-@composite("dynamic_quantize", onnx="DynamicQuantizeLinear")
+@composite(
+    "dynamic_quantize", onnx="DynamicQuantizeLinear", method=Method(results=("y", "scale", "zero_point"))
+)
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low = pointwise("min", reduce("min", x, range(x.rank), keep=False), 0)
     high = pointwise("max", reduce("max", x, range(x.rank), keep=False), 0)

@@ -8,7 +8,7 @@ from recurro.errors import ModelError, ShapeError
 from recurro.ir.dims import Dim
 from recurro.ops.array import bounded, cast, full, split, transpose, unsqueeze, where
 from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
-from recurro.ops.composite import composite
+from recurro.ops.composite import Method, composite
 from recurro.ops.composites.gates import gate_functions
 from recurro.ops.control import scan
 
@@ -17,7 +17,7 @@ _REVERSE = {"forward": (False,), "reverse": (True,), "bidirectional": (False, Tr
 Cell: TypeAlias = Callable[..., Sequence[Tensor]]
 
 
-@composite("rnn", onnx="RNN")
+@composite("rnn", onnx="RNN", method=Method(results=("y", "y_h")))
 def rnn(
     x: Tensor,
     w: Tensor,
@@ -46,7 +46,7 @@ def rnn(
     return p.run(cell, sequence_lens, initial_h=initial_h)
 
 
-@composite("lstm", onnx="LSTM")
+@composite("lstm", onnx="LSTM", method=Method(results=("y", "y_h", "y_c")))
 def lstm(
     x: Tensor,
     w: Tensor,
@@ -87,7 +87,7 @@ def lstm(
     return p.run(cell, sequence_lens, initial_h=initial_h, initial_c=initial_c)
 
 
-@composite("gru", onnx="GRU")
+@composite("gru", onnx="GRU", method=Method(results=("y", "y_h")))
 def gru(
     x: Tensor,
     w: Tensor,

@@ -47,7 +47,7 @@ class Stretch:
     down: Dim
 
 
-@composite("resized_shape")
+@composite("resized_shape", method=None)
 def resized_shape(
     x: Tensor,
     roi: Tensor | None = None,

@@ -23,7 +23,7 @@ def true_positions(mask: Tensor, count: Dim) -> Tensor:
     )
 
 
-@composite("count_true")
+@composite("count_true", method=None)
 def count_true(x: Tensor) -> Tensor:
     return reduce("add", cast(cast(x, DType.BOOL), DType.I64), range(x.rank), keep=False)
 
@@ -37,7 +37,7 @@ def nonzero(size: Tensor, x: Tensor) -> Tensor:
     return stack([pointwise("rem", flat / product(x.shape[n + 1 :]), x.shape[n]) for n in range(x.rank)], 0)
 
 
-@composite("compressed_size")
+@composite("compressed_size", method=None)
 def compressed_size(x: Tensor, condition: Tensor) -> Tensor:
     return count_true(condition)
 

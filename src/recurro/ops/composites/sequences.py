@@ -13,23 +13,23 @@ from recurro.ops.items import Item, Nothing, TensorList
 _FEW = 16
 
 
-@composite("sequence_empty", onnx="SequenceEmpty")
+@composite("sequence_empty", onnx="SequenceEmpty", method=None)
 def sequence_empty(*, dtype: DType = DType.F32) -> TensorList:
     """Nothing can observe the `dtype` of a sequence without tensors."""
     return TensorList()
 
 
-@composite("sequence_construct", onnx="SequenceConstruct")
+@composite("sequence_construct", onnx="SequenceConstruct", method=None)
 def sequence_construct(*tensors: Tensor) -> TensorList:
     return TensorList(tuple(a.unsqueeze(x, 0) for x in tensors))
 
 
-@composite("sequence_length", onnx="SequenceLength")
+@composite("sequence_length", onnx="SequenceLength", method=None)
 def sequence_length(sequence: TensorList, *, builder: Builder) -> Tensor:
     return builder.constant(sequence.length, DType.I64)
 
 
-@composite("sequence_at", onnx="SequenceAt")
+@composite("sequence_at", onnx="SequenceAt", method=None)
 def sequence_at(sequence: TensorList, position: Tensor) -> Tensor:
     position, runs = reshape(position, ()), sequence.runs
     is_fixed = position.known is not None and position.known.dtype != object
@@ -39,7 +39,7 @@ def sequence_at(sequence: TensorList, position: Tensor) -> Tensor:
     return a.squeeze(a.narrow(after[0], 0, 0, 1), 0)
 
 
-@composite("sequence_insert", onnx="SequenceInsert")
+@composite("sequence_insert", onnx="SequenceInsert", method=None)
 def sequence_insert(sequence: TensorList, x: Tensor, position: Tensor | None = None) -> TensorList:
     if sequence.runs and sequence.runs[0].dtype is not x.dtype:
         raise ModelError(f"expected a tensor of dtype {sequence.runs[0].dtype}, got {x.dtype}")
@@ -49,13 +49,13 @@ def sequence_insert(sequence: TensorList, x: Tensor, position: Tensor | None = N
     return TensorList((*before, a.unsqueeze(x, 0), *after))
 
 
-@composite("sequence_erase", onnx="SequenceErase")
+@composite("sequence_erase", onnx="SequenceErase", method=None)
 def sequence_erase(sequence: TensorList, position: Tensor | None = None, *, builder: Builder) -> TensorList:
     place = _place(sequence, builder.constant(-1) if position is None else position, sequence.length - 1)
     return TensorList((*_cut(sequence, place, builder)[0], *_cut(sequence, place + 1, builder)[1]))
 
 
-@composite("split_to_sequence", onnx="SplitToSequence")
+@composite("split_to_sequence", onnx="SplitToSequence", method=None)
 def split_to_sequence(
     x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: bool = True
 ) -> TensorList:
@@ -81,7 +81,7 @@ def split_to_sequence(
     return TensorList((a.move_axis(parts, axis, 0), *last.runs))
 
 
-@composite("concat_from_sequence", onnx="ConcatFromSequence")
+@composite("concat_from_sequence", onnx="ConcatFromSequence", method=None)
 def concat_from_sequence(sequence: TensorList, *, axis: int, new_axis: bool = False) -> Tensor:
     if not sequence.runs:
         raise ShapeError("the sequence is empty")
@@ -90,18 +90,18 @@ def concat_from_sequence(sequence: TensorList, *, axis: int, new_axis: bool = Fa
     return a.concat([a.join(run, axis) for run in sequence.runs], axis)
 
 
-@composite("optional", onnx="Optional")
+@composite("optional", onnx="Optional", method=None)
 def optional(value: Item | None = None, *, type: str | None = None) -> Item:
     """Nothing can observe the `type` of an optional without a value."""
     return Nothing() if value is None else value
 
 
-@composite("optional_has_element", onnx="OptionalHasElement")
+@composite("optional_has_element", onnx="OptionalHasElement", method=None)
 def optional_has_element(value: Item | None = None, *, builder: Builder) -> Tensor:
     return builder.constant(not (value is None or isinstance(value, Nothing)))
 
 
-@composite("optional_get_element", onnx="OptionalGetElement")
+@composite("optional_get_element", onnx="OptionalGetElement", method=None)
 def optional_get_element(value: Item) -> Item:
     if isinstance(value, Nothing):
         raise ShapeError("the optional holds nothing")

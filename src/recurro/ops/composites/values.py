@@ -9,18 +9,18 @@ from recurro.ir.dims import product
 from recurro.ir.dtype import Array, DType
 from recurro.ops.array import cast, iota, where
 from recurro.ops.builder import Builder, Tensor, broadcast_to, pointwise, reshape
-from recurro.ops.composite import composite
+from recurro.ops.composite import OWN_DTYPE, composite
 from recurro.ops.items import Item
 
 Rounding = Literal["up", "down", "nearest"]
 
 
-@composite("constant", onnx="Constant")
+@composite("constant", onnx="Constant", method=None)
 def constant(*, builder: Builder, value: Array) -> Tensor:
     return builder.constant(value)
 
 
-@composite("constant_of_shape", onnx="ConstantOfShape")
+@composite("constant_of_shape", onnx="ConstantOfShape", method=OWN_DTYPE)
 def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
     fill = np.zeros(1, np.float32) if value is None else value
     if fill.size != 1:
@@ -33,13 +33,13 @@ def identity(x: Item) -> Item:
     return x
 
 
-@composite("cast", onnx="Cast")
+@composite("cast", onnx="Cast", method=OWN_DTYPE)
 def cast_to(x: Tensor, *, to: DType, saturate: bool = True, round_mode: Rounding = "up") -> Tensor:
     """`saturate` and `round_mode` apply only to 8-bit floats, which are not among our dtypes."""
     return cast(x, to)
 
 
-@composite("cast_like", onnx="CastLike")
+@composite("cast_like", onnx="CastLike", method=OWN_DTYPE)
 def cast_like(x: Tensor, like: Tensor, *, saturate: bool = True, round_mode: Rounding = "up") -> Tensor:
     return cast(x, like.dtype)
 
@@ -54,7 +54,7 @@ def size_of(x: Tensor) -> Tensor:
     return x.builder.constant(product(x.shape), DType.I64)
 
 
-@composite("range_size")
+@composite("range_size", method=None)
 def range_size(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: DType = DType.F32) -> Tensor:
     first, last, step = (reshape(x, ()) for x in (start, limit, delta))
     if start.dtype.is_float:

@@ -11,7 +11,7 @@ from recurro.ir.dtype import DType
 from recurro.ir.guards import Guards, UndecidedError
 from recurro.ops import array as a
 from recurro.ops.builder import Tensor, broadcast_to, common_shape, reshape
-from recurro.ops.composite import Outputs, composite
+from recurro.ops.composite import Method, Outputs, composite
 
 
 @composite("reshape", onnx="Reshape")
@@ -90,7 +90,7 @@ def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
     return a.concat([first, *others], axis)
 
 
-@composite("split", onnx="Split")
+@composite("split", onnx="Split", method=Method(results=...))
 def split(
     x: Tensor, sizes: Tensor | None = None, *, outputs: Outputs, axis: int = 0, num_outputs: int | None = None
 ) -> list[Tensor]:
