@@ -40,6 +40,17 @@ def compile_variant(
     engine: Engine,
     passes: Sequence[str],
 ) -> Compiled:
+    return generated(*optimised(source, ports, hints, read, baked, passes), engine)
+
+
+def optimised(
+    source: Source,
+    ports: Sequence[Port],
+    hints: Mapping[Symbol, int],
+    read: Read | None,
+    baked: Mapping[int, Array],
+    passes: Sequence[str],
+) -> tuple[Graph, Signature]:
     start = time.perf_counter()
     graph, signature = specialise(source, ports, hints, read, baked)
     guards = Guards(hints, signature.guards)
@@ -48,9 +59,14 @@ def compile_variant(
         graph = GRAPH_PASSES[name](graph, guards)
         start = _after(name, start, graph, guards)
     outputs = (replace(port, shape=x.shape) for port, x in zip(signature.outputs, graph.outputs, strict=True))
-    compiled = engine.compile(graph, Signature(signature.inputs, tuple(outputs), guards.recorded))
+    return graph, Signature(signature.inputs, tuple(outputs), guards.recorded)
+
+
+def generated(graph: Graph, signature: Signature, engine: Engine) -> Compiled:
+    start = time.perf_counter()
+    compiled = engine.compile(graph, signature)
     trace(PASSES, lambda: f"recurro: {engine.name}: {len(compiled.kernels)} kernels, {_since(start)}")
-    trace(GRAPHS, lambda: f"guards: {', '.join(map(str, guards.recorded)) or 'none'}")
+    trace(GRAPHS, lambda: f"guards: {', '.join(map(str, signature.guards)) or 'none'}")
     trace(CODE, lambda: compiled.code)
     return compiled
 
