@@ -8,6 +8,7 @@ import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["RECURRO_VERIFY"] = "1"
+os.environ["RECURRO_CACHE"] = os.devnull
 pytest.register_assert_rewrite("support")
 
 
@@ -29,6 +30,20 @@ def shared():
     if not folder:
         pytest.skip("RECURRO_SHARED is not set")
     return Path(folder)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty disk cache. Other tests have none, so that each compiles what it checks."""
+    monkeypatch.setenv("RECURRO_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compilations(monkeypatch, capsys):
+    """Counts the variants compiled since it was last called."""
+    monkeypatch.setenv("RECURRO_DEBUG", "1")
+    return lambda: capsys.readouterr().err.count(" kernels, ")
 
 
 @pytest.fixture(params=["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,6 +1,7 @@
 """recurro compiles recurrent neural networks into native code for CPUs and NVIDIA GPUs."""
 
-from recurro.api.model import Model, compile
+from recurro.api.model import Model
+from recurro.api.opening import compile, load
 from recurro.api.stream import Stream
 from recurro.errors import DeviceError, InputError, ModelError, PlanError, RecurroError, UnsupportedError
 
@@ -14,4 +15,5 @@ __all__ = [
     "Stream",
     "UnsupportedError",
     "compile",
+    "load",
 ]

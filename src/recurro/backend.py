@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from recurro.api.model import Model, compile
+from recurro.api.model import Model
+from recurro.api.opening import compile
 from recurro.compiler.devices import has_gpu
 from recurro.errors import InputError
 

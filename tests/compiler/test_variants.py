@@ -4,18 +4,11 @@ import numpy as np
 import pytest
 
 import recurro
-from recurro.compiler import variants
+from recurro.compiler import engine_segment
 from support.graphs import parse_model
 
 ADD = "g (float[T, B, 2] x, float[B, 2] h) => (float[T, B, 2] y) { y = Add(x, h) }"
 HEAD = "g (float[50] x, int64[1] n) => (float[?] y) { y = Slice(x, zero, n) }"
-
-
-@pytest.fixture
-def compilations(monkeypatch, capsys):
-    """Counts the variants compiled since it was last called."""
-    monkeypatch.setenv("RECURRO_DEBUG", "1")
-    return lambda: capsys.readouterr().err.count(" kernels, ")
 
 
 def assert_adds(model, steps, batch):
@@ -58,7 +51,7 @@ def test_an_integer_that_sets_a_size_becomes_a_symbol(compilations, device):
 
 
 def test_the_oldest_variant_makes_room(compilations, monkeypatch):
-    monkeypatch.setattr(variants, "MAX_VARIANTS", 2)
+    monkeypatch.setattr(engine_segment, "MAX_VARIANTS", 2)
     model = recurro.compile(parse_model(ADD), device="reference")
     for sizes in [(0, 0), (0, 1), (1, 1), (0, 1), (0, 0)]:
         assert_adds(model, *sizes)

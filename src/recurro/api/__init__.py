@@ -1,1 +1,1 @@
-"""The objects that users hold. They import the compiler late, since ONNX and LLVM are slow to import."""
+"""The objects that users hold. The ops, ONNX and LLVM are slow to import, and wait until they are needed."""

@@ -79,5 +79,5 @@ def _conforming(what: str, info: TensorInfo, array: Any) -> Any:
     ):
         raise InputError(f"{what}: expected shape {show_shape(info.shape)}, got {show_shape(array.shape)}")
     if isinstance(array, np.ndarray) and not (array.dtype == info.dtype and array.flags.carray):
-        return np.require(array, info.dtype, "CA")
+        return np.require(array, info.dtype, ["C", "A"])
     return array

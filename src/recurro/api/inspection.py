@@ -50,7 +50,9 @@ def graphs_after(model: Model, feeds: Mapping[str, Any], passes: Sequence[str]) 
 
 def profile(model: Model, feeds: Mapping[str, Any], rounds: int) -> tuple[Explanation, list[float]]:
     """The kernels of a call, and the median of each one's seconds."""
-    runner, inputs = model._checked_feeds(feeds, None)
+    with warnings.catch_warnings(action="ignore"):  # `model` has given them.
+        fresh = Model(model._source, model._options)  # Code that was saved or cached has no clocks.
+    runner, inputs = fresh._checked_feeds(feeds, None)
     runner.profile(inputs)  # The first call compiles, and fills the caches.
     explanations, samples = zip(*(runner.profile(inputs) for _ in range(rounds)), strict=True)
     return explanations[0], [statistics.median(times) for times in zip(*samples, strict=False)]

@@ -1,28 +1,29 @@
-"""`compile`, and the model that it gives."""
+"""A compiled model."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
 from recurro.api.arrays import as_array, check_names, checked_input, require_dict, stream_handle
-from recurro.api.state_pairs import state_pairs
 from recurro.api.stream import Stream
+from recurro.compiler.blueprint import Blueprint, blueprint_of
+from recurro.compiler.options import Options
+from recurro.compiler.plans import Plan, loading
+from recurro.compiler.runner import Runner, with_defaults_fed
+from recurro.compiler.supply import Supply
 from recurro.compiler.transfers import fill, overlap
-from recurro.errors import InputError
+from recurro.errors import InputError, PlanError
 from recurro.ir.dtype import Array
 from recurro.ir.source import Source, TensorInfo
+from recurro.plan.container import Kind, Writer, from_bytes
 
 if TYPE_CHECKING:
-    import onnx
-
-    from recurro.compiler.options import Options
     from recurro.compiler.report import Explanation
-    from recurro.compiler.runner import Runner
+    from recurro.engines.cpu.target import Target
 
 #: A model keeps code for this many different sets of stored tensors that feeds replace.
 MAX_OVERRIDE_SETS = 16
@@ -30,63 +31,34 @@ MAX_OVERRIDE_SETS = 16
 MAX_COPIED_BYTES = 1 << 17
 
 
-def compile(
-    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
-    *,
-    device: str = "cpu",
-    threads: int | None = None,
-    precision: str | None = None,
-    shapes: Mapping[str, Sequence[int | str]] | None = None,
-    placement: str | os.PathLike[str] | Mapping[str, Any] | None = None,
-    fallback: bool = True,
-) -> Model:
-    """Reads and checks an ONNX model. Code is generated at the first call, or by `Model.prepare`.
-
-    `device` is "cpu", "cuda", "cuda:N" or "reference". `threads=None` uses as many as help. `precision` is
-    None for the model's own, "fp32", "tf32", "fp16" or "bf16". A string in `shapes` is symbolic from the
-    start. `placement` sends nodes to other engines. `fallback=False` refuses a node that no engine takes,
-    where the default runs it through `onnx.reference`.
-    """
-    from recurro.compiler.options import Options, checked_shapes, narrowed, spread
-    from recurro.compiler.placement import read_rules
-    from recurro.frontends.onnx import import_model
-
-    if not isinstance(fallback, bool):
-        raise InputError(f"fallback: expected True or False, got {fallback!r:.80}")
-    rules = () if placement is None else read_rules(placement)
-    given = checked_shapes({} if shapes is None else shapes)
-    source = import_model(model)
-    options = Options(device, threads, precision, spread(source.inputs, given), rules, fallback)
-    return Model(replace(source, inputs=narrowed(source.inputs, given)), options)
-
-
 class Model:
-    """A compiled model, made by `recurro.compile`. Threads may share it, and it pickles."""
+    """Made by `recurro.compile` or `recurro.load`. Threads may share it, and it pickles."""
 
-    def __init__(self, source: Source, options: Options) -> None:
-        from recurro.compiler.devices import Engines
-        from recurro.compiler.runner import Runner
-
-        self._source, self._options = source, options
-        self._engines = Engines(options)
-        self._has_gpu = self._engines.gpu is not None
-        self._runner = Runner(source, options, self._engines)
+    def __init__(self, source: Source | Blueprint, options: Options, supply: Supply | None = None) -> None:
+        """Without a `supply`, all its code is compiled afresh."""
+        self._blueprint = blueprint_of(source) if isinstance(source, Source) else source
+        self._options, self._supply = options, supply or Supply(options)
+        self._has_gpu = self._supply.engines.gpu is not None
+        self._runner = Runner(self._blueprint, self._supply)
         self._runners = {frozenset[str](): self._runner}
         self._short_way = self._runner.short_way
+        for replaced in dict.fromkeys(place.replaced for place in self._supply.saved_places):
+            if replaced:
+                self._add_runner(frozenset(replaced))
 
     @property
     def inputs(self) -> list[TensorInfo]:
         """Each has a `name`, a NumPy `dtype` and a `shape`, in which an open dim is a string or None."""
-        return list(self._source.inputs)
+        return list(self._blueprint.inputs)
 
     @property
     def outputs(self) -> list[TensorInfo]:
         """As the file declares them. A declared shape binds nothing."""
-        return list(self._source.outputs)
+        return list(self._blueprint.outputs)
 
     @property
     def metadata(self) -> dict[str, str]:
-        return dict(self._source.metadata)
+        return dict(self._blueprint.metadata)
 
     def run(
         self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None, stream: Any = None
@@ -137,21 +109,47 @@ class Model:
         States start at zero, or at `initial`. For each input named in `context`, that many trailing values of
         its last axis are put before the next frame.
         """
+        from recurro.api.state_pairs import state_pairs
+
         outputs = self._runner.inferred_outputs() if state is None else self.outputs
         pairs = state_pairs(state, self.inputs, outputs, self.metadata)
         return Stream(self, pairs, {} if initial is None else initial, {} if context is None else context)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a plan for `recurro.load`, with every variant so far. It appears whole or not at all."""
+        self._save(path, ())
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._source, self._options)
+        writer = Writer(Kind.PLAN)
+        return _unpickled, (writer.to_bytes(self._pack(writer, ())), self._supply.identity, self._supply.jit)
 
     def __repr__(self) -> str:
         inputs, outputs = ([info.name for info in side] for side in (self.inputs, self.outputs))
         return f"<recurro.Model on {self._options.device}: {inputs} -> {outputs}>"
 
+    @property
+    def _source(self) -> Source:
+        return self._blueprint.source()
+
+    def _save(self, path: str | os.PathLike[str], cpus: Sequence[Target]) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"path: expected a str or a Path, got {type(path).__name__}")
+        writer = Writer(Kind.PLAN)
+        root = self._pack(writer, cpus)
+        try:
+            writer.save(path, root)
+        except OSError as error:
+            raise PlanError(f"cannot save {os.fspath(path)}: {error.strerror}") from error
+
+    def _pack(self, writer: Writer, cpus: Sequence[Target]) -> bytes:
+        from recurro.compiler.saving import pack_plan
+
+        return pack_plan(writer, self._source, self._options, self._runners.values(), cpus)
+
     def _run_checked(
         self, feeds: Mapping[str, Any], out: Mapping[str, Any], stream: int | None
     ) -> dict[str, Any]:
-        names = [info.name for info in self._source.outputs]
+        names = [info.name for info in self._blueprint.outputs]
         if stream is not None and not self._has_gpu:
             raise InputError(f"stream: expected None, since the model is on {self._options.device}")
         runner, inputs = self._checked_feeds(feeds, stream)
@@ -179,7 +177,7 @@ class Model:
 
     def _checked_feeds(self, feeds: Mapping[str, Any], stream: int | None) -> tuple[Runner, list[Any]]:
         require_dict("feeds", feeds)
-        source = self._source
+        source = self._blueprint
         replaced = frozenset(name for name in feeds if name in source.defaults)
         check_names(
             "feeds", (n for n in feeds if n not in replaced), "inputs", [x.name for x in source.inputs]
@@ -188,19 +186,26 @@ class Model:
             if info.name not in feeds and not info.optional:
                 raise InputError(f"input {info.name!r} is missing: the feeds hold {list(feeds)}")
         runner = self._runners.get(replaced) or self._add_runner(replaced)
-        return runner, [
-            checked_input(x, feeds.get(x.name), stream, self._has_gpu) for x in runner.source.inputs
-        ]
+        return runner, [checked_input(x, feeds.get(x.name), stream, self._has_gpu) for x in runner.inputs]
 
     def _add_runner(self, replaced: frozenset[str]) -> Runner:
-        from recurro.compiler.runner import Runner, with_defaults_fed
-
-        runner = Runner(with_defaults_fed(self._source, replaced), self._options, self._engines)
+        blueprint = blueprint_of(with_defaults_fed(self._source, replaced))
+        runner = Runner(blueprint, self._supply, tuple(sorted(replaced)))
         self._runners = dict([*self._runners.items(), (replaced, runner)][-MAX_OVERRIDE_SETS:])
         return runner
 
     def _follow(self, runner: Runner) -> None:
         self._runner, self._short_way = runner, runner.short_way
+
+
+def _unpickled(data: bytes, identity: str | None, jit: bool) -> Model:
+    """Whoever unpickles has trusted the data already."""
+    name = "the pickled model"
+    with loading(name):
+        plan = Plan(from_bytes(data, Kind.PLAN), name)
+        return Model(
+            plan.blueprint, plan.options, Supply(plan.options, identity, plan, trusted=True, jit=jit)
+        )
 
 
 def _is_small(out: Any) -> TypeGuard[dict[str, Array]]:

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from recurro.compiler.detours import detours
-from recurro.compiler.devices import Engines
+from recurro.compiler.engine_segment import EngineSegment, Outline, distinct_names
 from recurro.compiler.host_control import HOST_DRIVEN, HostDriven
 from recurro.compiler.legality import fault_of_declared, fault_of_value, reasons_against
-from recurro.compiler.options import Options
 from recurro.compiler.partition import (
     FALLBACK,
     HOST,
@@ -23,29 +22,30 @@ from recurro.compiler.partition import (
     partition,
     reads_only_inputs,
 )
-from recurro.compiler.report import PlacedKernel
 from recurro.compiler.safety_net import SafetyNet
-from recurro.compiler.segment import Call, Segment, TurnedAwayError
+from recurro.compiler.segment import Call, PlacedKernel, Segment, TurnedAwayError
+from recurro.compiler.supply import Place, Supply
 from recurro.compiler.transfers import DTYPE_NAMES, copied, is_on_gpu
-from recurro.compiler.variants import EngineSegment, distinct_names
-from recurro.errors import UnsupportedError
+from recurro.errors import PlanError, UnsupportedError
 from recurro.ir.graph import Graph, Node, Value
 from recurro.ir.source import TensorInfo
 from recurro.ops.composite import describe
+from recurro.plan.cache import digest_of
 from recurro.printable import printable
 
 
 @dataclass
 class Context:
-    """What all the segments of one model share. `chosen` is the user's placement."""
+    """What all the segments of one source share. `chosen` is the user's placement."""
 
-    engines: Engines
+    supply: Supply
+    replaced: tuple[str, ...]
     chosen: Mapping[Node, str]
-    options: Options
     declared: Mapping[Value, TensorInfo]
     reasons: dict[Node, list[str]] = field(default_factory=dict)
     notes: dict[Node, str] = field(default_factory=dict)
     segments: list[EngineSegment] = field(default_factory=list)
+    refusals: dict[Segment, TurnedAwayError] = field(default_factory=dict)
     warned: bool = False
 
     def object_to(self, node: Node, reasons: Sequence[str]) -> None:
@@ -53,24 +53,33 @@ class Context:
 
 
 class Chain:
-    """`whole` is its only segment, for as long as one engine takes the whole graph."""
+    """`whole` is its only segment, for as long as one engine takes the whole graph.
+
+    The chain of a model's main graph is given that segment, which may have run already.
+    """
 
     def __init__(
-        self, graph: Graph, default: str, context: Context, names: Sequence[str] | None = None
+        self, graph: Graph, default: str, context: Context, whole: EngineSegment | None = None
     ) -> None:
         graph = graph.pruned()
-        self.graph, self._context = graph, context
+        self.graph, self.context = graph, context
         self._stored = {n.outputs[0]: n.attributes["value"] for n in graph.nodes if is_stored(n)}
         self._parts: dict[Segment, list[Segment]] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._default = default
         faults = {x: fault_of_value(array) for x, array in self._stored.items()}
         faults |= {x: fault_of_declared(context.declared[x]) for x in graph.inputs if x in context.declared}
         places = {node: place for node in graph.nodes if (place := self._chosen_place(node)) != default}
         places |= self._turn_away(reasons_against(graph, faults))
         is_whole = not places and not any(faults.values())
-        self.whole = self._engine_segment(Piece(default, graph), names) if is_whole else None
-        self._segments = [self.whole] if self.whole else self._open(self._partition(graph, default, places))
+        self.whole = (whole or self._engine_segment(Piece(default, graph))) if is_whole else None
+        self._segments: list[Segment]
+        if self.whole:
+            self._segments = [self.whole]
+            context.segments.append(self.whole)
+            self._resume(self.whole)
+        else:
+            self._segments = self._open(self._partition(graph, default, places))
 
     def run(self, inputs: Sequence[Any], call: Call) -> list[Any]:
         """The outputs may alias the inputs, the stored tensors and each other."""
@@ -101,19 +110,18 @@ class Chain:
 
     def split(self, segment: Segment, refusal: TurnedAwayError) -> None:
         assert isinstance(segment, EngineSegment)
-        graph, place = segment.graph, segment.engine.name
+        graph, place = segment.graph, segment.engine
         with self._lock:
             if segment in self._parts:
                 return
             first = next(iter(refusal.reasons), None)
             if first is not None and refusal.needs_data and not reads_only_inputs(graph, first):
-                self._context.notes[first] = (
-                    "starts a segment, since it needs a size that depends on the data"
-                )
+                self.context.notes[first] = "starts a segment, since it needs a size that depends on the data"
                 pieces = cut_before(graph, place, first)
             else:
                 pieces = self._partition(graph, place, self._turn_away(refusal.reasons))
             self._parts[segment] = self._open(pieces)
+            self.context.refusals[segment] = TurnedAwayError(refusal.reasons, needs_data=refusal.needs_data)
             self.whole = None
 
     def kernels(self) -> Iterator[PlacedKernel]:
@@ -131,7 +139,7 @@ class Chain:
     def _copies(self, values: dict[Value, list[Any]], value: Value) -> list[Any]:
         """A value where it was made, and after a transfer on the other side too."""
         if value not in values:
-            values[value] = [np.require(self._stored[value], requirements="CA")]
+            values[value] = [np.require(self._stored[value], requirements=["C", "A"])]
         return values[value]
 
     def _operand(self, segment: Segment, copies: list[Any], call: Call) -> Any:
@@ -139,33 +147,33 @@ class Chain:
         first = copies[0]
         if isinstance(segment, HostDriven) or first is None or isinstance(first, list):
             return first
-        to_gpu = isinstance(segment, EngineSegment) and segment.engine.name == "cuda"
+        to_gpu = isinstance(segment, EngineSegment) and segment.engine == "cuda"
         if is_on_gpu(first) == to_gpu or (
             to_gpu and (first.dtype.kind == "i" or first.dtype.name not in DTYPE_NAMES)
         ):
             return first
         if len(copies) == 1:
-            copies.append(copied(first, self._context.engines.gpu if to_gpu else None, call.stream))
+            copies.append(copied(first, self.context.supply.engines.gpu if to_gpu else None, call.stream))
         return copies[1]
 
     def _partition(self, graph: Graph, default: str, places: Mapping[Node, str]) -> list[Piece]:
-        moved = detours(graph, default, places, self._context.chosen)
+        moved = detours(graph, default, places, self.context.chosen)
         for node, place in moved.items():
-            self._context.notes[node] = f"stays on {place} with its neighbours, which saves transfers"
+            self.context.notes[node] = f"stays on {place} with its neighbours, which saves transfers"
         return partition(graph, default, {**places, **moved})
 
     def _turn_away(self, reasons: Mapping[Node, Sequence[str]]) -> dict[Node, str]:
         for node, found in reasons.items():
-            self._context.object_to(node, found)
+            self.context.object_to(node, found)
         return {node: HOST if node.op in HOST_DRIVEN else FALLBACK for node in reasons}
 
     def _chosen_place(self, node: Node) -> str:
-        chosen = self._context.chosen
+        chosen = self.context.chosen
         place = chosen.get(node, self._default)
         if place != self._default:
-            self._context.object_to(node, [f"the placement sends it to {place}"])
+            self.context.object_to(node, [f"the placement sends it to {place}"])
         if any(chosen.get(inner, place) != place for region in node.regions for inner in region.walk()):
-            self._context.object_to(node, ["the placement sends nodes inside it elsewhere"])
+            self.context.object_to(node, ["the placement sends nodes inside it elsewhere"])
             return HOST
         return place
 
@@ -173,16 +181,19 @@ class Chain:
         return [self._segment(piece) for piece in pieces]
 
     def _segment(self, piece: Piece) -> Segment:
-        context, node = self._context, piece.graph.nodes[0]
+        context, node = self.context, piece.graph.nodes[0]
         if piece.place == HOST:
             engine = context.chosen.get(node, self._default)
             engine = self._default if engine == FALLBACK else engine
             regions = [Chain(region, engine, context) for region in node.regions]
             return HOST_DRIVEN[node.op](piece.graph, engine, regions)
         if piece.place != FALLBACK:
-            return self._engine_segment(piece, None)
+            segment = self._engine_segment(piece)
+            context.segments.append(segment)
+            self._resume(segment)
+            return segment
         cause = f"no engine takes the {describe(node)}: {'; '.join(context.reasons[node])}"
-        if not context.options.fallback:
+        if not context.supply.options.fallback:
             raise UnsupportedError(f"{cause}. fallback=False forbids running it through onnx.reference")
         try:
             net = SafetyNet(piece.graph)
@@ -194,10 +205,31 @@ class Chain:
             warnings.warn(printable(f"{cause}. {advice}"), stacklevel=1)
         return net
 
-    def _engine_segment(self, piece: Piece, names: Sequence[str] | None) -> EngineSegment:
-        context, outputs = self._context, names or distinct_names(piece.graph.outputs)
-        segment = EngineSegment(
-            piece.graph, context.engines[piece.place], context.declared, context.options, outputs
+    def _engine_segment(self, piece: Piece) -> EngineSegment:
+        context, graph = self.context, piece.graph
+        outline = Outline(
+            distinct_names([x.name for x in graph.inputs]),
+            distinct_names([x.name for x in graph.outputs]),
+            {n: context.declared[x] for n, x in enumerate(graph.inputs) if x in context.declared},
         )
-        context.segments.append(segment)
-        return segment
+        place = Place(context.replaced, _key_of(graph, outline))
+        return EngineSegment(place, piece.place, outline, lambda: graph, context.supply)
+
+    def _resume(self, segment: EngineSegment) -> None:
+        """Brings a new segment to where it was when the plan was saved."""
+        if (split := self.context.supply.split(segment.place)) is None:
+            segment.restore()
+            return
+        nodes = segment.graph.nodes
+        if any(objection["node"] >= len(nodes) for objection in split["objections"]):
+            raise PlanError("it is malformed: it is cut at a node that it does not have")
+        reasons = {nodes[objection["node"]]: objection["reasons"] for objection in split["objections"]}
+        self.split(segment, TurnedAwayError(reasons, needs_data=split["needs_data"]))
+
+
+def _key_of(graph: Graph, outline: Outline) -> str:
+    """Tells apart the pieces of one source, in any process."""
+    values = (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))
+    numbers = {value: n for n, value in enumerate(values)}
+    nodes = [(sorted(node.sources), [numbers[x] for x in node.operands]) for node in graph.nodes]
+    return digest_of(nodes, [numbers[x] for x in graph.outputs], outline.input_names, outline.output_names)

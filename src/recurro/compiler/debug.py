@@ -10,9 +10,13 @@ from recurro.printable import printable_lines
 PASSES, GRAPHS, CODE = 1, 2, 3
 
 
-def trace(level: int, text: Callable[[], str]) -> None:
+def debug_level() -> int:
     setting = os.environ.get("RECURRO_DEBUG") or "0"
     if setting not in ("0", "1", "2", "3"):
         raise InputError(f"RECURRO_DEBUG: expected 0, 1, 2 or 3, got {setting!r}")
-    if int(setting) >= level:
+    return int(setting)
+
+
+def trace(level: int, text: Callable[[], str]) -> None:
+    if debug_level() >= level:
         print(printable_lines(text()), file=sys.stderr)

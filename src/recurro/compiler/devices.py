@@ -1,18 +1,25 @@
 """Opens the engines that a model's options ask for."""
 
 import re
+from typing import TYPE_CHECKING, Any
 
 from recurro.compiler.options import Options
 from recurro.engines.engine import Engine
-from recurro.engines.reference import ReferenceEngine
 from recurro.errors import DeviceError, InputError, UnsupportedError
+from recurro.ir.signature import Signature
+from recurro.runtime import abi, machine
+from recurro.runtime.executable import Executable
+from recurro.runtime.native import NativeLoader
+
+if TYPE_CHECKING:
+    from recurro.engines.cuda import CudaEngine
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 MAX_THREADS = 1024
 
 
 class Engines:
-    """One engine of each name in the device and the placement. Only those are imported."""
+    """One engine of each name in the device and the placement. One is imported only to compile."""
 
     def __init__(self, options: Options) -> None:
         device, threads, precision = options.device, options.threads, options.precision
@@ -31,22 +38,47 @@ class Engines:
             raise UnsupportedError(
                 f"precision {precision!r} is not supported on {device}, which computes in float32 or wider"
             )
-        self._threads = threads
-        self._open: dict[str, Engine] = {} if self.gpu is None else {"cuda": _open_cuda(self.gpu, precision)}
+        #: The CPU threads that the user has asked for, or 0.
+        self.chosen_threads = min(threads or 0, abi.MAX_THREADS)
+        self._cuda = None if self.gpu is None else _open_cuda(self.gpu, precision)
+        self._loader = NativeLoader(threads)
+        self._open: dict[str, Engine] = {} if self._cuda is None else {"cuda": self._cuda}
 
     def __getitem__(self, name: str) -> Engine:
         if name not in self._open:
-            self._open.setdefault(name, _open_cpu(self._threads) if name == "cpu" else ReferenceEngine())
+            self._open.setdefault(
+                name, _open_cpu(self._loader.threads) if name == "cpu" else _open_reference()
+            )
         return self._open[name]
 
+    def offers(self, name: str) -> frozenset[str]:
+        """Saved code runs if its needs are among these."""
+        return self._cuda.offers if self._cuda and name == "cuda" else machine.offers()
 
-def _open_cpu(threads: int | None) -> Engine:
+    def description(self, name: str) -> tuple[object, ...]:
+        """All that shapes an engine's code, besides the model, the options and the release."""
+        processor = (machine.processor(), self._loader.threads) if name == "cpu" else ()
+        return name, sorted(self.offers(name)), processor
+
+    def load(self, name: str, signature: Signature, image: Any, kernels: int) -> Executable:
+        if self._cuda and name == "cuda":
+            return self._cuda.load(signature, image.plan, image.cubins)
+        return self._loader.load(signature, image, kernels, None)
+
+
+def _open_cpu(threads: int) -> Engine:
     from recurro.engines.cpu import CpuEngine
 
     return CpuEngine(threads)
 
 
-def _open_cuda(index: int, precision: str | None) -> Engine:
+def _open_reference() -> Engine:
+    from recurro.engines.reference import ReferenceEngine
+
+    return ReferenceEngine()
+
+
+def _open_cuda(index: int, precision: str | None) -> "CudaEngine":
     try:
         from recurro.engines.cuda import CudaEngine
 

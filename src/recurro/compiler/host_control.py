@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from recurro.compiler.report import PlacedKernel
-from recurro.compiler.segment import Call, Segment
+from recurro.compiler.segment import Call, PlacedKernel, Segment
 from recurro.compiler.transfers import on_host
 from recurro.engines.engine import KernelReport
 from recurro.errors import InputError, ModelError

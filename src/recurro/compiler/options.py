@@ -3,14 +3,22 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from recurro.compiler.history import Shapes
-from recurro.compiler.pipeline import DEFAULT_PASSES
-from recurro.compiler.placement import Rule
 from recurro.errors import InputError
 from recurro.ir.dims import MAX_SIZE
 from recurro.ir.source import TensorInfo
+
+ENGINES = ("cpu", "cuda", "reference", "fallback")
+
+
+class Rule(NamedTuple):
+    """Of a placement. A node has to match `op` and the shell pattern `name`, where they are given."""
+
+    engine: str
+    op: str | None = None
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -21,7 +29,8 @@ class Options:
     shapes: Shapes
     placement: tuple[Rule, ...]
     fallback: bool
-    passes: tuple[str, ...] = DEFAULT_PASSES
+    #: None is the usual ones.
+    passes: tuple[str, ...] | None = None
 
 
 def checked_shapes(shapes: Any) -> dict[str, tuple[int | str, ...]]:
@@ -57,7 +66,7 @@ def spread(inputs: Sequence[TensorInfo], shapes: Shapes) -> Shapes:
     given = (zip(info.shape or (), shapes.get(info.name, ()), strict=False) for info in inputs)
     renamed = {declared: dim for pairs in given for declared, dim in pairs if isinstance(declared, str)}
     suggested = {
-        info.name: [renamed.get(dim) if isinstance(dim, str) else dim for dim in info.shape]
+        info.name: tuple(renamed.get(dim) if isinstance(dim, str) else dim for dim in info.shape)
         for info in inputs
         if info.shape is not None
     }

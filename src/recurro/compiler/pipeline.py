@@ -38,7 +38,7 @@ def compile_variant(
     read: Read | None,
     baked: Mapping[int, Array],
     engine: Engine,
-    passes: Sequence[str],
+    passes: Sequence[str] | None = None,
 ) -> Compiled:
     return generated(*optimised(source, ports, hints, read, baked, passes), engine)
 
@@ -49,13 +49,13 @@ def optimised(
     hints: Mapping[Symbol, int],
     read: Read | None,
     baked: Mapping[int, Array],
-    passes: Sequence[str],
+    passes: Sequence[str] | None = None,
 ) -> tuple[Graph, Signature]:
     start = time.perf_counter()
     graph, signature = specialise(source, ports, hints, read, baked)
     guards = Guards(hints, signature.guards)
     start = _after("specialise", start, graph, guards)
-    for name in passes:
+    for name in DEFAULT_PASSES if passes is None else passes:
         graph = GRAPH_PASSES[name](graph, guards)
         start = _after(name, start, graph, guards)
     outputs = (replace(port, shape=x.shape) for port, x in zip(signature.outputs, graph.outputs, strict=True))

@@ -4,26 +4,16 @@ import glob
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from recurro.compiler.options import ENGINES, Rule
 from recurro.errors import InputError
 from recurro.ir.graph import Graph, Node
 from recurro.ops.composite import display_op, is_listed
 
-ENGINES = ("cpu", "cuda", "reference", "fallback")
 MAX_FILE_BYTES = 1 << 26
-
-
-@dataclass(frozen=True)
-class Rule:
-    """`name` is a shell pattern. A node has to match both it and `op`, where they are given."""
-
-    engine: str
-    op: str | None = None
-    name: str | None = None
 
 
 def label(node: Node) -> str:

@@ -5,19 +5,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from recurro.compiler.placement import label
-from recurro.engines.engine import KernelReport
+from recurro.compiler.segment import PlacedKernel
 from recurro.ir.graph import Graph, Node
 from recurro.ops.composite import display_op, is_listed
 from recurro.printable import table
 
 FOLDED = "folded"
 NAMES_SHOWN = 4
-
-
-@dataclass(frozen=True)
-class PlacedKernel:
-    engine: str
-    report: KernelReport
 
 
 @dataclass(frozen=True)

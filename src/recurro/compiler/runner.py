@@ -1,19 +1,20 @@
 """Runs one source on checked inputs, compiling whatever a call needs."""
 
+from __future__ import annotations
+
+import functools
+import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from recurro.compiler.chain import Chain, Context
-from recurro.compiler.devices import Engines
-from recurro.compiler.options import Options
-from recurro.compiler.partition import is_stored
-from recurro.compiler.placement import chosen_engines
-from recurro.compiler.report import Explanation, PlacedKernel, explain
-from recurro.compiler.segment import Call, TurnedAwayError
+from recurro.compiler.blueprint import Blueprint
+from recurro.compiler.engine_segment import EngineSegment, Outline, distinct_names
+from recurro.compiler.segment import Call, PlacedKernel, TurnedAwayError
+from recurro.compiler.supply import Place, Supply
 from recurro.compiler.transfers import copied, fill, is_on_gpu
 from recurro.compiler.variants import no_short_way
 from recurro.errors import InputError, UnsupportedError
@@ -22,55 +23,80 @@ from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import Graph
 from recurro.ir.signature import Port
 from recurro.ir.source import Source, TensorInfo
-from recurro.passes.specialise import check_declared, specialise
 from recurro.runtime.executable import Executable
+
+if TYPE_CHECKING:
+    from recurro.compiler.chain import Chain
+    from recurro.compiler.report import Explanation
 
 #: The sizes that are tried for open dims, when a model is explained before any call.
 TRIAL_SIZES = (16, 256, 4096)
 
 
 class Runner:
-    def __init__(self, source: Source, options: Options, engines: Engines) -> None:
-        check_declared(source)
-        self.source = source
-        self._has_compiled = False
-        self._context = Context(
-            engines,
-            chosen_engines(source.graph, options.placement),
-            options,
-            dict(zip(source.graph.inputs, source.inputs, strict=True)),
+    """`replaced` names the stored tensors that have become the last inputs.
+
+    If a plan or the cache shows that one engine takes the whole graph, the graph is not read until a call
+    has to be compiled. That keeps the ops and the compiler out of a start that finds its code.
+    """
+
+    def __init__(self, blueprint: Blueprint, supply: Supply, replaced: tuple[str, ...] = ()) -> None:
+        self.inputs = blueprint.inputs
+        self._blueprint, self._supply, self._replaced = blueprint, supply, replaced
+        self._lock = threading.Lock()
+        self._made_chain: Chain | None = None
+        outline = Outline(
+            distinct_names([info.name for info in blueprint.inputs]),
+            [info.name for info in blueprint.outputs],
+            dict(enumerate(blueprint.inputs)),
         )
-        names = [info.name for info in source.outputs]
-        self._chain = Chain(source.graph, engines.default, self._context, names)
+        graph = functools.cache(lambda: blueprint.source().graph.pruned())
+        self._first = EngineSegment(Place(replaced, ""), supply.engines.default, outline, graph, supply)
+        if supply.is_known_whole(self._first.place):
+            self._first.restore()
+        else:
+            self._chain()
+        self._has_compiled = any(segment.variants for segment, _ in self.engine_segments())
+
+    @property
+    def source(self) -> Source:
+        return self._blueprint.source()
+
+    def engine_segments(self) -> list[tuple[EngineSegment, TurnedAwayError | None]]:
+        """Each with the reason why it was cut into smaller ones, if it was."""
+        if self._made_chain is None:
+            return [(self._first, None)]
+        context = self._made_chain.context
+        return [(segment, context.refusals.get(segment)) for segment in context.segments]
 
     @property
     def short_way(self) -> Callable[[Any], dict[str, Any] | None]:
         """The `try_run` of the latest variant, if one segment is the whole model."""
-        whole = self._chain.whole
+        whole = self._whole
         return whole.latest.try_run if whole and whole.latest else no_short_way
 
     def try_run(self, feeds: Any) -> dict[str, Any] | None:
-        whole = self._chain.whole
+        whole = self._whole
         return whole.try_run(feeds) if whole else None
 
     def run(self, inputs: Sequence[Any], out: Sequence[Any], stream: int | None) -> list[Any]:
         """Takes and gives what an executable's `run` does."""
-        whole, call = self._chain.whole, Call(stream)
+        whole, call = self._whole, Call(stream)
         if whole:
             try:
                 outputs = whole.run(inputs, call, out if any(x is not None for x in out) else None)
                 self._has_compiled = True
                 return outputs
             except TurnedAwayError as refusal:
-                self._chain.split(whole, refusal)
-        results = self._chain.run(inputs, call)
+                self._chain().split(whole, refusal)
+        results = self._chain().run(inputs, call)
         self._has_compiled = True
-        gpu = self._context.engines.gpu if any(map(is_on_gpu, inputs)) else None
+        gpu = self._supply.engines.gpu if any(map(is_on_gpu, inputs)) else None
         outputs = [
             copied(x, gpu, stream) if buffer is None else buffer
             for x, buffer in zip(results, out, strict=True)
         ]
-        for info, result, buffer in zip(self.source.outputs, results, out, strict=True):
+        for info, result, buffer in zip(self._blueprint.outputs, results, out, strict=True):
             if buffer is not None:
                 fill(info.name, buffer, result, stream)
         return outputs
@@ -82,25 +108,29 @@ class Runner:
     def executables(self) -> list[Executable]:
         """Of every variant of every segment."""
         return [
-            variant.compiled.executable for segment in self._context.segments for variant in segment.variants
+            variant.compiled.executable
+            for segment, _ in self.engine_segments()
+            for variant in segment.variants
         ]
 
     def prepare(self, inputs: Sequence[Any]) -> None:
         """A later segment's shapes are known only once the earlier ones have run."""
-        if whole := self._chain.whole:
+        if whole := self._whole:
             try:
                 whole.select(inputs, None)
             except TurnedAwayError as refusal:
-                self._chain.split(whole, refusal)
-        if not self._chain.whole:
-            self._chain.run(inputs, Call())
+                self._chain().split(whole, refusal)
+        if not self._whole:
+            self._chain().run(inputs, Call())
         self._has_compiled = True
 
     def inferred_outputs(self) -> Sequence[TensorInfo]:
         """With their true shapes if the declared inputs settle those, and else as declared."""
-        inputs, outputs = self.source.inputs, self.source.outputs
+        inputs, outputs = self.inputs, self._blueprint.outputs
         shapes = [tuple(dim for dim in x.shape or () if isinstance(dim, int)) for x in inputs]
         if shapes == [x.shape for x in inputs]:
+            from recurro.passes.specialise import specialise
+
             with suppress(UnsupportedError):
                 ports = [
                     Port(x.name, DType.of(x.dtype), shape) for x, shape in zip(inputs, shapes, strict=True)
@@ -115,23 +145,45 @@ class Runner:
     def profile(self, inputs: Sequence[Any]) -> tuple[Explanation, list[float]]:
         """The kernels of one call, and the seconds that each took."""
         seconds: dict[PlacedKernel, float] = {}
-        self._chain.run(inputs, Call(None, seconds))
-        return explain(self.source.graph, list(seconds), self._context.reasons, self._context.notes), list(
-            seconds.values()
-        )
+        self._chain().run(inputs, Call(None, seconds))
+        return self._explained(list(seconds)), list(seconds.values())
 
     def explain(self) -> Explanation:
         if not self._has_compiled:
             self._prepare_without_feeds()
-        return explain(
-            self.source.graph, list(self._chain.kernels()), self._context.reasons, self._context.notes
-        )
+        return self._explained(list(self._chain().kernels()))
+
+    @property
+    def _whole(self) -> EngineSegment | None:
+        return self._made_chain.whole if self._made_chain else self._first
+
+    def _chain(self) -> Chain:
+        if self._made_chain is None:
+            from recurro.compiler.chain import Chain, Context
+            from recurro.compiler.placement import chosen_engines
+
+            graph, supply = self.source.graph, self._supply
+            chosen = chosen_engines(graph, supply.options.placement)
+            context = Context(
+                supply, self._replaced, chosen, dict(zip(graph.inputs, self.inputs, strict=True))
+            )
+            with self._lock:
+                self._made_chain = self._made_chain or Chain(
+                    graph, supply.engines.default, context, self._first
+                )
+        return self._made_chain
+
+    def _explained(self, kernels: Sequence[PlacedKernel]) -> Explanation:
+        from recurro.compiler.report import explain
+
+        context = self._chain().context
+        return explain(self.source.graph, kernels, context.reasons, context.notes)
 
     def _prepare_without_feeds(self) -> None:
         advice = "explain() needs run() or prepare() first, or shapes="
-        shapes = {x.name: x.shape for x in self.source.inputs} | dict(self._context.options.shapes)
+        shapes = {x.name: x.shape for x in self.inputs} | dict(self._supply.options.shapes)
         for name, shape in shapes.items():
-            if shape is None or not (self._context.options.shapes or all(isinstance(d, int) for d in shape)):
+            if shape is None or not (self._supply.options.shapes or all(isinstance(d, int) for d in shape)):
                 raise InputError(f"{advice} for input {name!r}, whose shape is open")
         fixed = {dim for shape in shapes.values() for dim in shape or () if isinstance(dim, int) and dim}
         failures = []
@@ -142,7 +194,7 @@ class Runner:
             }
             try:
                 return self._prepare_blank(
-                    [np.broadcast_to(np.ones((), x.dtype), sizes[x.name]) for x in self.source.inputs]
+                    [np.broadcast_to(np.ones((), x.dtype), sizes[x.name]) for x in self.inputs]
                 )
             except InputError as error:
                 failures.append(error)
@@ -151,8 +203,8 @@ class Runner:
     def _prepare_blank(self, blanks: Sequence[Array]) -> None:
         """Their elements are looked at only if the shapes are not enough."""
         with suppress(TurnedAwayError):
-            if self._chain.whole:
-                self._chain.whole.preview(blanks)
+            if whole := self._whole:
+                whole.preview(blanks)
                 self._has_compiled = True
                 return
         self.prepare([blank.copy() for blank in blanks])
@@ -160,6 +212,8 @@ class Runner:
 
 def with_defaults_fed(source: Source, names: Collection[str]) -> Source:
     """The source in which these stored tensors are its last inputs."""
+    from recurro.compiler.partition import is_stored
+
     graph = source.graph
     fed = {node: node.outputs[0] for node in graph.nodes if is_stored(node) and node.outputs[0].name in names}
     infos = (TensorInfo(x.name, source.defaults[x.name].dtype, None) for x in fed.values())

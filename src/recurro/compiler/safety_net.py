@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from recurro.compiler.report import PlacedKernel
-from recurro.compiler.segment import Call
+from recurro.compiler.segment import Call, PlacedKernel
 from recurro.compiler.transfers import on_host
 from recurro.engines.engine import KernelReport
 from recurro.errors import UnsupportedError
-from recurro.frontends.onnx import node_model
 from recurro.ir.graph import Graph
 from recurro.ops.composite import describe, display_op
 
@@ -19,6 +17,8 @@ from recurro.ops.composite import describe, display_op
 class SafetyNet:
     def __init__(self, graph: Graph) -> None:
         from onnx.reference import ReferenceEvaluator
+
+        from recurro.frontends.onnx import node_model
 
         self.graph = graph
         (self._node,) = graph.nodes
@@ -62,5 +62,5 @@ def _plain(value: Any) -> Any:
         return None
     if isinstance(value, list):
         return [_plain(element) for element in value]
-    array = np.require(value, requirements="CAE")
+    array = np.require(np.asarray(value), requirements=["C", "A"])
     return array.astype(object) if array.dtype.kind == "U" else array

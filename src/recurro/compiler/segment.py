@@ -1,15 +1,18 @@
 """What the parts of a model have in common, whichever way they run."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from recurro.compiler.report import PlacedKernel
+from recurro.engines.engine import KernelReport
 from recurro.ir.graph import Graph, Node
 
 
-@dataclass(frozen=True)
-class Call:
+class PlacedKernel(NamedTuple):
+    engine: str
+    report: KernelReport
+
+
+class Call(NamedTuple):
     """One call of a model. If it is profiled, `seconds` gathers each kernel's time."""
 
     stream: int | None = None

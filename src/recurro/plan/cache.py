@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from recurro.errors import PlanError
-from recurro.plan.container import Container, Kind, Writer, from_open_file, open_regular
+from recurro.plan.container import Container, Kind, Writer, open_regular, read_open_file
 from recurro.plan.release import release, tools
 
 #: Past either limit, the entries that were used longest ago are removed.
@@ -30,11 +30,21 @@ class DiskCache:
         self.folder = _root() / f"user-{os.getuid()}"
         self._release = release()
 
+    @property
+    def is_writable(self) -> bool:
+        """Makes the folder, if there is none."""
+        with contextlib.suppress(OSError):
+            self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self.folder.mkdir(0o700, exist_ok=True)
+            return _is_private(self.folder.lstat()) and os.access(self.folder, os.W_OK)
+        return False
+
     def get(self, key: str) -> Container | None:
+        """The entry is read and not mapped, so a model outlives any harm to the file."""
         name = self._name(key)
         with contextlib.suppress(OSError, PlanError), open_regular(self.folder / name) as file:
             if _is_private(os.fstat(file.fileno())):
-                entry = from_open_file(file, Kind.CACHE_ENTRY)
+                entry = read_open_file(file, Kind.CACHE_ENTRY)
                 if entry.section(0) == name.encode():
                     with contextlib.suppress(OSError):
                         os.utime(file.fileno())
@@ -46,9 +56,7 @@ class DiskCache:
         name, writer = self._name(key), Writer(Kind.CACHE_ENTRY)
         writer.add(name.encode())
         with contextlib.suppress(OSError):
-            self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-            self.folder.mkdir(0o700, exist_ok=True)
-            if _is_private(self.folder.lstat()):
+            if self.is_writable:
                 root = pack(writer)
                 if (size := writer.size(root)) <= MAX_BYTES // 2 and release() == self._release:
                     self._make_room(size)

@@ -121,11 +121,15 @@ class Container:
 def from_bytes(data: bytes | bytearray | memoryview, kind: Kind) -> Container:
     """Takes one copy, so that the sections are aligned and cannot change."""
     given = np.frombuffer(data, np.uint8)
-    room = np.empty(given.size + ALIGNMENT, np.uint8)
-    copy = room[-room.ctypes.data % ALIGNMENT :][: given.size]
+    copy = _aligned(given.size)
     copy[:] = given
-    view = copy.data.toreadonly()
-    return _checked(view, kind, lambda: hashlib.sha256(view[_CHECKED_FROM:]).digest())
+    return _held(copy, kind)
+
+
+def read_open_file(file: io.BufferedReader, kind: Kind) -> Container:
+    """Reads the whole file, so that nothing done to it later matters."""
+    copy = _aligned(os.fstat(file.fileno()).st_size)
+    return _held(copy[: file.readinto(copy.data)], kind)
 
 
 def open_regular(path: str | os.PathLike[str]) -> io.BufferedReader:
@@ -140,6 +144,16 @@ def from_open_file(file: io.BufferedReader, kind: Kind) -> Container:
     view = map_file(file.fileno(), os.fstat(file.fileno()).st_size)
     file.seek(_CHECKED_FROM)
     return _checked(view, kind, lambda: hashlib.file_digest(file, "sha256").digest())
+
+
+def _aligned(size: int) -> Array:
+    room = np.empty(size + ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % ALIGNMENT :][:size]
+
+
+def _held(data: Array, kind: Kind) -> Container:
+    view = data.data.toreadonly()
+    return _checked(view, kind, lambda: hashlib.sha256(view[_CHECKED_FROM:]).digest())
 
 
 def _checked(data: memoryview, kind: Kind, digest: Callable[[], bytes]) -> Container:

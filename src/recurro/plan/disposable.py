@@ -54,7 +54,7 @@ class Packer:
 
 
 class Unpacker:
-    """Equal arrays are one view, even if they come from different files, so only one copy is ever resident."""
+    """Equal arrays are one view, even from different files, so only one copy is ever resident."""
 
     def __init__(self) -> None:
         self._arrays: weakref.WeakValueDictionary[tuple[Any, ...], Array] = weakref.WeakValueDictionary()

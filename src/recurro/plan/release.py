@@ -29,7 +29,7 @@ def tools() -> tuple[str, ...]:
     """Their names and versions, read from their folders, since importing them is slow."""
     folders = (Path(entry) for entry in sys.path)
     names = (name for folder in folders for name in _listed(folder))
-    return tuple(sorted({name for name in names if name.startswith(_TOOLS)}))
+    return tuple(sorted({name for name in names if name.startswith(_TOOLS) and name.endswith("-info")}))
 
 
 def changed_since(files: Iterable[str | Path], start: int) -> bool:

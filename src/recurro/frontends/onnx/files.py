@@ -1,15 +1,17 @@
 """Reads a model from a file or from bytes, with its external data."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx.checker import MAXIMUM_PROTOBUF, ValidationError
+from google.protobuf.message import DecodeError, EncodeError  # type: ignore[import-untyped]
+from onnx.checker import ValidationError
 from onnx.external_data_helper import load_external_data_for_model
 
 from recurro.errors import InputError, ModelError
+from recurro.frontends.model_file import read_model_file
 
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -21,25 +23,41 @@ def load(model: ModelLike) -> onnx.ModelProto:
         return _parse(model)
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"model: expected a path, bytes or an onnx.ModelProto, got {type(model).__name__}")
-    path = Path(model)
-    proto = _parse(_read(path))
-    try:
-        # onnx refuses a location outside this folder, a link, and a range outside the file.
-        load_external_data_for_model(proto, str(path.parent))
-    except (ValidationError, OSError, ValueError, RuntimeError) as error:
-        raise ModelError(f"cannot read the model's external data: {error}") from None
+    proto = _parse(read_model_file(Path(model)))
+    load_external_data(proto, Path(model).parent)
     return proto
 
 
-def _read(path: Path) -> bytes:
+def load_external_data(proto: onnx.ModelProto, folder: Path) -> None:
     try:
-        if path.exists() and not path.is_file():
-            raise ModelError(f"cannot read {path}: it is not a regular file")
-        if path.stat().st_size > MAXIMUM_PROTOBUF:
-            raise ModelError(f"{path} is not an ONNX model: it is over protobuf's limit of 2 GiB")
-        return path.read_bytes()
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+        # onnx refuses a location outside this folder, a link, and a range outside the file.
+        load_external_data_for_model(proto, str(folder))
+    except (ValidationError, OSError, ValueError, RuntimeError) as error:
+        raise ModelError(f"cannot read the model's external data: {error}") from None
+
+
+def external_files(proto: onnx.ModelProto) -> list[str]:
+    """The locations that its tensors name."""
+    entries = (entry for tensor in _tensors(proto) for entry in tensor.external_data)
+    return sorted({str(entry.value) for entry in entries if entry.key == "location"})
+
+
+def serialized(model: object) -> bytes | None:
+    """None unless it is a ModelProto within protobuf's limit."""
+    try:
+        return model.SerializeToString() if isinstance(model, onnx.ModelProto) else None
+    except (EncodeError, ValueError):
+        return None
+
+
+def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
+    if isinstance(message, onnx.TensorProto):
+        yield message
+    elif not isinstance(message, onnx.ValueInfoProto):
+        for field, value in message.ListFields():
+            if field.message_type is not None:
+                for inner in [value] if hasattr(value, "ListFields") else value:
+                    yield from _tensors(inner)
 
 
 def _parse(data: bytes) -> onnx.ModelProto:

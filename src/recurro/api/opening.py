@@ -1,0 +1,97 @@
+"""The two ways to a model: `compile` from ONNX, and `load` from a plan."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from recurro.api.model import Model
+from recurro.compiler.importing import CachedImport
+from recurro.compiler.options import Options, Rule, checked_shapes, narrowed, spread
+from recurro.compiler.plans import loading, open_plan
+from recurro.compiler.supply import Supply
+from recurro.errors import InputError
+
+if TYPE_CHECKING:
+    import onnx
+
+
+def compile(
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    *,
+    device: str = "cpu",
+    threads: int | None = None,
+    precision: str | None = None,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    placement: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    fallback: bool = True,
+) -> Model:
+    """Reads and checks an ONNX model. Code is generated at the first call, or by `Model.prepare`.
+
+    `device` is "cpu", "cuda", "cuda:N" or "reference". `threads=None` uses as many as help. `precision` is
+    None for the model's own, "fp32", "tf32", "fp16" or "bf16". A string in `shapes` is symbolic from the
+    start. `placement` sends nodes to other engines. `fallback=False` refuses a node that no engine takes,
+    where the default runs it through `onnx.reference`.
+    """
+    _check_flag("fallback", fallback)
+    given = checked_shapes({} if shapes is None else shapes)
+    asked = Options(device, threads, precision, given, _rules(placement), fallback)
+    importing = CachedImport(model)
+    if plan := importing.find(asked):
+        options = replace(asked, shapes=plan.options.shapes)
+        return Model(plan.blueprint, options, Supply(options, importing.identity, plan, trusted=True))
+
+    from recurro.passes.specialise import check_declared
+
+    source = importing.source()
+    options = replace(asked, shapes=spread(source.inputs, given))
+    source = replace(source, inputs=narrowed(source.inputs, given))
+    supply = Supply(options, importing.identity)
+    check_declared(source)
+    compiled = Model(source, options, supply)
+    importing.keep(asked, options, compiled._runner)
+    return compiled
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str | None = None,
+    threads: int | None = None,
+    trusted: bool = False,
+    jit: bool = True,
+) -> Model:
+    """Opens a plan that `Model.save` or `recurro compile` wrote. Its weights are mapped, not copied.
+
+    `device` and `threads` are by default the plan's. Its machine code runs only if it is `trusted`, as a
+    program would be. Code that cannot be used is generated again from the plan's graph, with one warning
+    that says why. With `jit=False` that is a `PlanError`, and so is a call that the plan has no code for.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"path: expected a str or a Path, got {type(path).__name__}")
+    _check_flag("trusted", trusted)
+    _check_flag("jit", jit)
+    with loading(os.fspath(path)):
+        plan = open_plan(path)
+        options = plan.options if threads is None else replace(plan.options, threads=threads)
+        if device is not None:
+            # A precision says how a GPU may round. The CPU has only its own.
+            on_gpu = str(device).startswith("cuda") or any(x.engine == "cuda" for x in options.placement)
+            options = replace(options, device=device, precision=options.precision if on_gpu else None)
+        supply = Supply(options, plan.container.checksum.hex(), plan, trusted=trusted, jit=jit)
+        return Model(plan.blueprint, options, supply)
+
+
+def _check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise InputError(f"{name}: expected True or False, got {value!r:.80}")
+
+
+def _rules(placement: str | os.PathLike[str] | Mapping[str, Any] | None) -> tuple[Rule, ...]:
+    if placement is None:
+        return ()
+    from recurro.compiler.placement import read_rules
+
+    return read_rules(placement)

@@ -1,0 +1,68 @@
+"""Reads a plan as far as is needed to run its code. Its graph is left until it is asked for."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from recurro.compiler.blueprint import Blueprint, once
+from recurro.compiler.options import ENGINES, Options, Rule
+from recurro.compiler.supply import Place
+from recurro.errors import PlanError
+from recurro.ir.source import Source
+from recurro.plan.container import Container, Kind, from_open_file, open_regular
+from recurro.plan.tables import Record, decode
+from recurro.plan.tensors import unpack_extents, unpack_info
+
+
+class Plan:
+    """`name` is for messages. `segments` holds each `PlanSegment`."""
+
+    def __init__(self, container: Container, name: str) -> None:
+        record = decode("Plan", container.root)
+        self.container, self.name, self.release = container, name, record["release"]
+        self.options = _options(record["options"])
+        self.segments = {Place(tuple(x["replaced"]), x["key"]): x for x in record["segments"]}
+        self._source_section = record["source"]
+        self.blueprint = Blueprint(
+            tuple(map(unpack_info, record["inputs"])),
+            tuple(map(unpack_info, record["outputs"])),
+            {entry["key"]: entry["value"] for entry in record["metadata"]},
+            dict.fromkeys(record["defaults"]),
+            once(self._read_source),
+        )
+        if not all(name in self.blueprint.defaults for place in self.segments for name in place.replaced):
+            raise PlanError("it is malformed: a segment is fed a tensor that the model does not store")
+
+    def _read_source(self) -> Source:
+        from recurro.frontends.origin import OnnxOrigin
+        from recurro.plan.source import unpack_source
+
+        source = unpack_source(self.container.section(self._source_section), self.container, OnnxOrigin)
+        own = self.blueprint
+        if (source.inputs, source.outputs, set(source.defaults)) != (*own[:2], set(own.defaults)):
+            raise PlanError("it is malformed: it declares other inputs or outputs than its graph does")
+        return source
+
+
+def open_plan(path: str | os.PathLike[str]) -> Plan:
+    with open_regular(path) as file:
+        return Plan(from_open_file(file, Kind.PLAN), os.fspath(path))
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Puts the plan's name in front of its faults."""
+    try:
+        yield
+    except (OSError, PlanError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise PlanError(f"cannot load {name}: {reason}") from None
+
+
+def _options(record: Record) -> Options:
+    rules = tuple(Rule(**rule) for rule in record["placement"])
+    if not all(rule.engine in ENGINES for rule in rules):
+        raise PlanError("it is malformed: its placement names an unknown engine")
+    shapes = {shape["name"]: unpack_extents(shape["dims"]) for shape in record["shapes"]}
+    device, threads, precision = map(record.get, ("device", "threads", "precision"))
+    return Options(str(device), threads, precision, shapes, rules, record["fallback"])
