@@ -4,9 +4,9 @@ from functools import partial
 
 import torch
 
-import ceilings
 import recurro
 from layer_problem import CELLS, LayerProblem
+from recurro.bench import ceilings
 from recurro.bench.agreement import Arrays, Tolerance, compare
 from recurro.bench.contest import OWN, Contestant, contest
 from recurro.bench.contestants import enter_recurro, onnx_peers
@@ -18,6 +18,7 @@ SHAPES = [
     *[(100, 1, hidden) for hidden in (32, 64, 128, 256, 512)],
     *[(100, 8, 128), (100, 8, 256), (100, 32, 256), (50, 64, 512)],
 ]
+ODD_SHAPES = [(100, batch, hidden) for batch in (1, 3, 7) for hidden in (100, 250, 333)]
 
 
 def enter_torch(problem: LayerProblem, feeds: Arrays) -> Contestant:
@@ -57,9 +58,11 @@ def score(problem: LayerProblem, threads: int, rounds: int) -> Score:
 def main() -> None:
     parser = argument_parser(__doc__, "'lstm-*' or '*-100x1x*'")
     parser.add_argument("--threads", type=positive, default=1)
+    parser.add_argument("--odd", action="store_true", help="run sizes that fill no vector or tile evenly")
     arguments = parser.parse_args()
+    shapes = ODD_SHAPES if arguments.odd else SHAPES
     torch.set_num_threads(arguments.threads)
-    problems = {p.name: p for p in (LayerProblem(cell, *shape) for cell in CELLS for shape in SHAPES)}
+    problems = {p.name: p for p in (LayerProblem(cell, *shape) for cell in CELLS for shape in shapes)}
     with torch.inference_mode():
         passed = run_suite(
             f"float32, steps x batch x hidden, {arguments.threads} thread(s): microseconds a call",

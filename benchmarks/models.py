@@ -39,6 +39,15 @@ def model_path(folder: Path, entry: Entry) -> Path:
     return folder / str(entry["name"]) / "model.onnx"
 
 
+def model_feeds(folder: Path, entry: Entry) -> dict[str, Any]:
+    with np.load(folder / entry["name"] / "inputs.npz") as archive:
+        return dict(archive)
+
+
+def is_quantized(entry: Entry) -> bool:
+    return any("Quantize" in op for op in entry.get("ops", ()))
+
+
 def fetch(entry: Entry, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
@@ -55,14 +64,13 @@ def fetch(entry: Entry, path: Path) -> None:
 
 def score(folder: Path, entry: Entry, threads: int, rounds: int) -> Score:
     path = model_path(folder, entry)
-    with np.load(folder / entry["name"] / "inputs.npz") as archive:
-        feeds = dict(archive)
+    feeds = model_feeds(folder, entry)
     start = time.perf_counter()
     model = recurro.compile(path, threads=threads, fallback=False)
     model.prepare(feeds)
     compile_seconds = time.perf_counter() - start
 
-    quantized = any("Quantize" in op for op in entry.get("ops", ()))
+    quantized = is_quantized(entry)
     tolerance = QUANTIZED_TOLERANCE if quantized else Tolerance()
     want = enter_onnxruntime(path, feeds, threads).answer()
     result = contest(

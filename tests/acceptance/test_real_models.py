@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 import recurro
-from models import model_path
+from models import is_quantized, model_feeds, model_path
 
 FRAMES = 100
 
@@ -19,7 +19,7 @@ def entries():
     if not folder:
         return [pytest.param(None, id="all")]  # the `shared` fixture then skips the test by name
     manifest = json.loads((Path(folder) / "models/manifest.json").read_text())
-    return [pytest.param(x, id=x["name"]) for x in manifest if not any("Quantize" in op for op in x["ops"])]
+    return [pytest.param(x, id=x["name"]) for x in manifest if not is_quantized(x)]
 
 
 def outputs_over_frames(run, entry, feeds):
@@ -40,8 +40,7 @@ def test_a_real_model_follows_onnx_runtime(shared, entry, native_device):
     path = model_path(shared / "models", entry)
     if not path.exists():
         pytest.skip("not downloaded; benchmarks/models.py --fetch does that")
-    with np.load(shared / "models" / entry["name"] / "inputs.npz") as archive:
-        feeds = dict(archive)
+    feeds = model_feeds(shared / "models", entry)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
