@@ -42,6 +42,20 @@ class ReferenceExecutable:
             np.copyto(outputs[-1], result, casting="no")
         return outputs
 
+    def workspace_size(self, sizes: Mapping[Symbol, int]) -> int:
+        """NumPy takes its own memory."""
+        return 0
+
+    def run_in(
+        self,
+        workspace: Any,
+        inputs: Sequence[Any],
+        sizes: Mapping[Symbol, int],
+        out: Sequence[Any],
+        stream: int | None,
+    ) -> None:
+        self.run(inputs, sizes, out, stream)
+
     def profile(self, inputs: Sequence[Array], sizes: Mapping[Symbol, int]) -> list[float]:
         seconds: dict[Node, float] = {}
         Interpreter(self.graph, sizes)(inputs, seconds)

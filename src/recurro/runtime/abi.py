@@ -20,6 +20,8 @@ from ctypes import c_int64, c_void_p, py_object
 CANCELLED = -1
 #: An arena starts at a multiple of this.
 ARENA_ALIGNMENT = 256
+#: Memory for an arena has this much more than `arena_bytes`, and may start anywhere.
+ARENA_SLACK = 2 * ARENA_ALIGNMENT
 MAX_THREADS = 256
 #: Words that different threads write lie this far apart. Processors fetch cache lines in pairs.
 LINE = 128
@@ -50,7 +52,8 @@ class Context(ctypes.Structure):
         ("poll", c_void_p),
         # void spread(Context *, task, void **arguments, int64 threads, Sharing) runs on at most that many.
         ("spread", c_void_p),
-        # void barrier(Context *, int64 threads) returns when all have come, or the call is cancelled.
+        # void barrier(Context *, int64 first, int64 member, int64 members) is for the threads from `first`
+        # on. It returns when all of them have come, or the call is cancelled.
         ("barrier", c_void_p),
         # The rest is for those three.
         ("team", c_void_p),
@@ -75,15 +78,23 @@ class Worker(ctypes.Structure):
     )
 
 
+class Arrivals(ctypes.Structure):
+    """How many barriers of this task a thread has come to, and the nanoseconds of its long waits there."""
+
+    _fields_ = (("count", c_int64), ("stalled", c_int64), ("_padding", ctypes.c_char * (LINE - 16)))
+
+
 class Team(ctypes.Structure):
-    """All zeros is a team with no workers yet. `arrivals` counts the threads that have come to barriers."""
+    """All zeros is a team with no workers yet."""
 
     _fields_ = (
         ("busy", c_int64),
         ("size", c_int64),
-        ("_before", ctypes.c_char * (LINE - 16)),
-        ("arrivals", c_int64),
-        ("_after", ctypes.c_char * (LINE - 8)),
+        # Until this time, tasks with barriers run alone. `strikes` sets how long the next such pause is.
+        ("paused_until", c_int64),
+        ("strikes", c_int64),
+        ("_padding", ctypes.c_char * (LINE - 32)),
+        ("arrivals", Arrivals * MAX_THREADS),
         ("workers", Worker * (MAX_THREADS - 1)),
     )
 

@@ -19,6 +19,7 @@ from recurro.runtime.loader import Library
 from recurro.runtime.threads import Team, available_threads
 
 _METH_FASTCALL = 0x80
+_METHODS = ("try_run", "run", "run_in")
 #: Places in NumPy's table of C functions, which is part of its ABI.
 _NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182}
 
@@ -54,7 +55,7 @@ class _MethodDef(ctypes.Structure):
 
 
 class Entry:
-    """The way from Python into any program: two builtin functions that read a `Variant` record."""
+    """The way from Python into any program: builtin functions that read a `Variant` record."""
 
     def __init__(self, code: bytes) -> None:
         capsule = sys.modules["numpy._core._multiarray_umath"]._ARRAY_API
@@ -62,10 +63,8 @@ class Entry:
             ctypes.py_object(capsule), None
         )
         imports = {name: table[place] for name, place in _NUMPY_FUNCTIONS.items()}
-        library = Library(code, ("try_run", "run"), imports)
-        self._methods = {
-            n: _MethodDef(n.encode(), library[n], _METH_FASTCALL, None) for n in ("try_run", "run")
-        }
+        library = Library(code, _METHODS, imports)
+        self._methods = {n: _MethodDef(n.encode(), library[n], _METH_FASTCALL, None) for n in _METHODS}
         # A builtin function reads its definition even as it is freed, which may be as the interpreter ends.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, self._methods)))
 
@@ -107,12 +106,12 @@ class NativeExecutable:
         self,
         signature: Signature,
         program: NativeProgram,
-        load: Callable[..., tuple[Callable[..., Any], Callable[..., Any]]],
+        load: Callable[..., tuple[Callable[..., Any], ...]],
         timed: Callable[[], NativeProgram] | None,
         steps: int,
     ) -> None:
         self.signature, self._load = signature, load
-        self.try_run, self._run = load(program)
+        self.try_run, self._run, self._run_in, self._arena_bytes = load(program)
         self._timed, self._steps = timed, steps
 
     def run(
@@ -121,6 +120,20 @@ class NativeExecutable:
         outputs = self._outputs(sizes, out)
         self._run(self._dims(sizes), *inputs, *outputs)
         return outputs
+
+    def workspace_size(self, sizes: Mapping[Symbol, int]) -> int:
+        dims = self._dims(sizes)
+        return int(self._arena_bytes(dims.ctypes.data)) + abi.ARENA_SLACK
+
+    def run_in(
+        self,
+        workspace: Any,
+        inputs: Sequence[Any],
+        sizes: Mapping[Symbol, int],
+        out: Sequence[Any],
+        stream: int | None,
+    ) -> None:
+        self._run_in(workspace, self._dims(sizes), *inputs, *out)
 
     def profile(self, inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[float]:
         """A loop or a branch gets none of the time of the steps inside it."""
@@ -157,7 +170,7 @@ def _load(
     arenas: list[bytearray],
     program: NativeProgram,
     imports: Mapping[str, int] | None = None,
-) -> tuple[Callable[..., Any], Callable[..., Any]]:
+) -> tuple[Callable[..., Any], ...]:
     library = Library(program.code, ("run", "arena_bytes", "match"), imports)
     weights = np.array([array.ctypes.data for array in program.weights], np.uintp)
     records = [
@@ -184,7 +197,8 @@ def _load(
     if team is not None:
         variant.spread, variant.barrier, variant.team = team.spread, team.barrier, team.address
     needed = (library, program.weights, weights, ports)
-    return entry.bind("try_run", variant, needed), entry.bind("run", variant, needed)
+    arena_bytes = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(library["arena_bytes"])
+    return *(entry.bind(name, variant, needed) for name in _METHODS), arena_bytes
 
 
 def _fail(faults: Sequence[str], context: bytes) -> None:

@@ -29,7 +29,9 @@ class CpuEngine:
         self._weights = Weights()
 
     def compile(self, graph: Graph, signature: Signature) -> Compiled:
-        return self.compile_program(lower(graph, signature, winograd=True), signature)
+        return self.compile_program(
+            lower(graph, signature, winograd=self._target.choices.winograd), signature
+        )
 
     def compile_program(self, program: Program, signature: Signature) -> Compiled:
         emitter = self._emitter(program, signature)
@@ -44,7 +46,7 @@ class CpuEngine:
 
     def cross_compile(self, graph: Graph, signature: Signature) -> tuple[NativeImage, Sequence[KernelReport]]:
         """Loads nothing, so the target may be any machine."""
-        emitter = self._emitter(lower(graph, signature, winograd=True), signature)
+        emitter = self._emitter(lower(graph, signature, winograd=self._target.choices.winograd), signature)
         return self._image(emitter, emitter.text()), emitter.reports
 
     def _emitter(self, program: Program, signature: Signature) -> ProgramEmitter:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from recurro.engines.cpu.target import Target
 from recurro.engines.cpu.writer import FLAG, INDEX, POINTER, WORD, Index, Module, Value, Writer, type_of
 from recurro.ir.dtype import DType
-from recurro.runtime.abi import ARENA_ALIGNMENT, CANCELLED, Context, PortRecord, Variant
+from recurro.runtime.abi import ARENA_ALIGNMENT, ARENA_SLACK, CANCELLED, Context, PortRecord, Variant
 
 # The layout of an object, and of NumPy 2's PyArrayObject_fields.
 _TYPE = object.__basicsize__ - 8
@@ -19,13 +19,15 @@ _CONTIGUOUS_AND_ALIGNED = 0x101
 
 
 def write_entry(target: Target) -> str:
-    """`try_run(feeds)` is the executable's. `run(dims, *arrays)` trusts its arguments, and returns None."""
+    """`try_run(feeds)` is the executable's. `run(dims, *arrays)` trusts its arguments, and returns None.
+    So does `run_in(workspace, dims, *arrays)`, whose first array holds the arena."""
     module = Module(target)
     module.define("poll", _poll(Writer(module)))
     module.define("invoke", _invoke(Writer(module, FLAG)))
     module.define("answer", _answer(Writer(module, POINTER)))
     module.define("try_run", _try_run(Writer(module, POINTER)), exported=True)
     module.define("run", _run(Writer(module, POINTER)), exported=True)
+    module.define("run_in", _run(Writer(module, POINTER), has_workspace=True), exported=True)
     return module.text()
 
 
@@ -92,7 +94,7 @@ def _answer(code: Writer) -> Writer:
         code.store(array, _slot(held, n))
         code.store(_member(array, _DATA), _slot(io, n))
         code.store(_slot(shape, code.cast(rank, DType.I64)), next_extents)
-    _raise_if(~code.call(code.address_of("invoke"), FLAG, variant, io, dims))
+    _raise_if(~code.call(code.address_of("invoke"), FLAG, variant, io, dims, _null(code)))
     result = code.call("PyDict_New", POINTER)
     _raise_if(_is_null(result))
     with _ports(variant, inputs, inputs + outputs) as (n, name, _, _):
@@ -104,27 +106,33 @@ def _answer(code: Writer) -> Writer:
     return code
 
 
-def _run(code: Writer) -> Writer:
+def _run(code: Writer, *, has_workspace: bool = False) -> Writer:
     variant, arguments, count = _method(code)
     data = code.stack(DType.I64, count, 8)
     with code.loop(0, count) as each:
         code.store(_member(code.load(_slot(arguments, each.index), None), _DATA), _slot(data, each.index))
-    _raise_if(~code.call(code.address_of("invoke"), FLAG, variant, _slot(data, 1), code.load(data, None)))
+    workspace = code.load(data, None) if has_workspace else _null(code)
+    dims = _slot(data, int(has_workspace))
+    _raise_if(
+        ~code.call(code.address_of("invoke"), FLAG, variant, _slot(dims, 1), code.load(dims, None), workspace)
+    )
     code.leave(_none(code))
     return code
 
 
 def _invoke(code: Writer) -> Writer:
-    """Calls `run` without the GIL, in an arena of its own. It returns false with an exception set."""
-    variant, io, dims = (code.parameter(POINTER) for _ in range(3))
+    """Calls `run` without the GIL, in a workspace or else an arena of its own. False means an exception."""
+    variant, io, dims, workspace = (code.parameter(POINTER) for _ in range(4))
     run, measure, weights, arenas, fail = (
         code.field(variant, field.offset, None)
         for field in (Variant.run, Variant.arena_bytes, Variant.weights, Variant.arenas, Variant.fail)
     )
-    owner = _take_arena(arenas, code.call(measure, INDEX, dims) + 2 * ARENA_ALIGNMENT)
-    with code.when(_is_null(owner)):
-        code.leave(code.flag(False))
-    start = code.call("PyByteArray_AsString", POINTER, owner)
+    with code.when(_is_null(workspace), [_null(code), workspace]) as memory:
+        taken = _take_arena(arenas, code.call(measure, INDEX, dims) + ARENA_SLACK)
+        with code.when(_is_null(taken)):
+            code.leave(code.flag(False))
+        memory[:] = [taken, code.call("PyByteArray_AsString", POINTER, taken)]
+    owner, start = memory
     arena = code.at(start, -code.reinterpret(start, DType.I64) & ARENA_ALIGNMENT - 1)
 
     context = code.stack(DType.U8, ctypes.sizeof(Context), 16)
@@ -139,8 +147,10 @@ def _invoke(code: Writer) -> Writer:
     status = code.call(run, WORD, context, weights, arena, io, dims)
     code.call_void("PyEval_RestoreThread", thread)
 
-    kept = code.call("PyList_Append", WORD, arenas, owner).equals(0)
-    code.call_void("Py_DecRef", owner)
+    with code.when(~_is_null(owner), [code.flag(True)]) as returned:
+        returned[0] = code.call("PyList_Append", WORD, arenas, owner).equals(0)
+        code.call_void("Py_DecRef", owner)
+    (kept,) = returned
     with code.when(kept & (status > 0)):
         fault = code.call("PyBytes_FromStringAndSize", POINTER, context, ctypes.sizeof(Context))
         with code.when(~_is_null(fault)):

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
+from recurro.engines.cpu.frame import CYCLES_PER_THREAD
 from recurro.engines.cpu.target import Target
 from recurro.ir.dims import Dim, bounds, ceil_divide
 from recurro.ir.dtype import DType
@@ -22,6 +23,9 @@ _MAX_EPILOGUE = 260
 _CHEAP = frozenset(
     {"add", "sub", "mul", "min", "max", "neg", "abs", "select", "lt", "le", "eq", "div", "sqrt"}
 )
+
+#: What threads share out: tiles of rows, or the panels of all the members of the batch.
+Split: TypeAlias = Literal["rows", "panels"]
 
 
 @dataclass(frozen=True)
@@ -43,12 +47,10 @@ class Tiling:
     prefetched: int
     #: Whether the epilogue takes the sums from the registers, and not row by row from the stack.
     direct: bool
-    #: What threads share out.
-    split: Literal["batch", "rows", "panels"]
     #: How many vectors go through the epilogue side by side.
     interleaved: int
     registers: int
-    #: Estimates of one core's time: for all the products, and for all the work at one row and unit.
+    #: Estimates: of a thread's time for its products, and of the time for all the work at one row and unit.
     product_cycles: float
     cycles_per_point: float
 
@@ -71,24 +73,30 @@ class Tiling:
 
 
 def choose_tiling(
-    kernel: Contraction, target: Target, likely_rows: int | None = None, widths: Iterable[int] = ()
+    kernel: Contraction,
+    target: Target,
+    likely_rows: int | None = None,
+    widths: Iterable[int] = (),
+    threads: int = 1,
 ) -> Tiling:
     """`likely_rows` stands in for a number of rows that is known only at run time, and may be small.
-    The width is one of `widths`, if any are given."""
+    The width is one of `widths`, if any are given. `threads` share the panels."""
     sums, rows, units = len(sums_of(kernel.scalars)), points(kernel.rows), extent(kernel.unit)
     lanes = min(target.lanes(x.dtype) for x in sums_of(kernel.scalars))
     if isinstance(units, int):
         lanes = min(lanes, 1 << (units - 1).bit_length())
     vectors = max(1, -(-nominal(units) // lanes))
     count = rows if isinstance(rows, int) else min(likely_rows or 240, bounds(rows)[1])
-    epilogue = _epilogue_size(kernel)
+    epilogue, batch = _epilogue_size(kernel), nominal(points(kernel.batch))
+    held = weight_bytes(kernel) // -(-threads // batch)
 
     def cycles(height: int, width: int) -> float:
         tiles = -(-count // height)
         tall = count - tiles * (height - 1) if _evens_out(rows, height) else tiles
         runs = ((tall, height), (tiles - tall, height - 1))
-        return -(-vectors // width) * sum(
-            n * _tile_cycles(kernel, target, lanes, h, width, tiles) for n, h in runs if n
+        panels = math.ceil(batch * math.ceil(vectors / width) / threads)
+        return panels * sum(
+            n * _tile_cycles(kernel, target, lanes, h, width, tiles, held) for n, h in runs if n
         )
 
     shapes = [
@@ -96,6 +104,7 @@ def choose_tiling(
         for height in range(1, min(_MAX_HEIGHT, count) + 1)
         for width in widths or range(1, min(vectors, target.registers) + 1)
         if _registers(kernel, sums, height, width) <= target.registers
+        and (widths or target.choices.allows_tile(height, width))
         and (not isinstance(rows, int) or height == -(-rows // -(-rows // height)))
     ]
     height, width = min(shapes or [(1, 1)], key=lambda shape: cycles(*shape))
@@ -103,12 +112,7 @@ def choose_tiling(
     shorter: tuple[int, ...] = (height - 1,) * _evens_out(rows, height)
     if likely_rows and not isinstance(rows, int):
         shorter = tuple(sorted({math.ceil(height * n / 3) for n in (1, 2)} - {height}, reverse=True))
-    tiles, batch = -(-count // height), nominal(points(kernel.batch))
-    choices: dict[Literal["batch", "rows", "panels"], int] = {
-        "batch": batch,
-        "rows": tiles,
-        "panels": -(-vectors // width),
-    }
+    tiles = -(-count // height)
     block = _block(kernel, target, height) if vectors > width else _MAX_BLOCK
     return Tiling(
         lanes=lanes,
@@ -116,13 +120,29 @@ def choose_tiling(
         width=width,
         shorter=shorter,
         block=block,
-        prefetched=_prefetched(kernel, target, min(tiles, block)),
+        prefetched=_prefetched(weight_bytes(kernel) * batch // threads, target, min(tiles, block)),
         direct=height == 1 or height * width * epilogue <= _MAX_EPILOGUE,
-        split=max(choices, key=lambda name: min(choices[name], 32)),
         interleaved=max(1, target.registers // 4 // sums),
         registers=target.registers,
-        product_cycles=batch * cycles(height, width),
-        cycles_per_point=(cycles(height, width) / (count * vectors) + epilogue / 2) / lanes,
+        product_cycles=cycles(height, width),
+        cycles_per_point=(cycles(height, width) * threads / (batch * count * vectors) + epilogue / 2) / lanes,
+    )
+
+
+def choose_split(kernel: Contraction, tiling: Tiling, target: Target, threads: int) -> Split:
+    """A thread with its own rows reads all the weights, and one with its own panels all the operands."""
+    batch, rows = nominal(points(kernel.batch)), nominal(points(kernel.rows))
+    row_bytes = sum(term.operand.dtype.itemsize * nominal(extent(term.axes[-1])) for term in kernel.products)
+    weights, operands = batch * weight_bytes(kernel), batch * rows * row_bytes
+    threads = max(1, min(threads, int(tiling.product_cycles) // CYCLES_PER_THREAD))
+
+    def cycles(parts: int, read: float) -> float:
+        return tiling.product_cycles * -(-parts // threads) / parts + read / target.read_rate(math.inf)
+
+    by_rows = cycles(-(-rows // tiling.height), weights + operands / threads)
+    panels = batch * nominal(tiling.panels(extent(kernel.unit)))
+    return (
+        "rows" if by_rows < cycles(panels, weights / threads + operands / min(batch, threads)) else "panels"
     )
 
 
@@ -152,12 +172,12 @@ def _registers(kernel: Contraction, sums: int, height: int, width: int) -> int:
 
 
 def _tile_cycles(
-    kernel: Contraction, target: Target, lanes: int, height: int, width: int, tiles: int
+    kernel: Contraction, target: Target, lanes: int, height: int, width: int, tiles: int, held: int
 ) -> float:
     """Two FMAs and two loads a cycle, and weights at the speed of the cache that they come from."""
     vector_bytes, total = lanes * DType.F32.itemsize, 12.0
     panel = width * vector_bytes * sum(_depth(term) * len(term.weights) for term in kernel.products)
-    in_l1 = weight_bytes(kernel) < target.l1_bytes if tiles == 1 else panel <= target.l1_bytes // 2
+    in_l1 = held < target.l1_bytes if tiles == 1 else panel <= target.l1_bytes // 2
     for term in kernel.products:
         columns = width * len(term.weights)
         fmas, loads = height * columns, height + columns
@@ -181,10 +201,9 @@ def _block(kernel: Contraction, target: Target, height: int) -> int:
     return min(max(target.l2_bytes // 4 // (height * row_bytes), 8), _MAX_BLOCK)
 
 
-def _prefetched(kernel: Contraction, target: Target, tiles: int) -> int:
+def _prefetched(size: int, target: Target, tiles: int) -> int:
     """The first tile of a panel would wait for weights from afar while the others leave the memory idle."""
-    far = weight_bytes(kernel) * nominal(points(kernel.batch)) > target.l2_bytes
-    return min(1 << tiles.bit_length() - 1, 4) if far and tiles > 1 else 0
+    return min(1 << tiles.bit_length() - 1, 4) if size > target.l2_bytes and tiles > 1 else 0
 
 
 def _epilogue_size(kernel: Contraction) -> int:

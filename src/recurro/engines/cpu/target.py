@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import llvmlite.binding as llvm
 
+from recurro.engines.cpu.choices import Choices
 from recurro.errors import UnsupportedError
 from recurro.ir.dtype import DType
 
@@ -22,6 +24,8 @@ class Target:
     features: frozenset[str]
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    #: They reach every schedule with the machine, but do not make it another one.
+    choices: Choices = field(default=Choices(), compare=False, repr=False)
 
     @functools.cached_property
     def is_x86(self) -> bool:
@@ -43,6 +47,12 @@ class Target:
     @property
     def converts_float16(self) -> bool:
         return not self.is_x86 or "f16c" in self.features
+
+    def read_rate(self, size: float) -> float:
+        """Roughly, the bytes a cycle at which one core can read `size` bytes over and over."""
+        if size <= self.l1_bytes:
+            return 2 * self.vector_bytes
+        return 32 if size <= 0.9 * self.l2_bytes else 14
 
     def lanes(self, dtype: DType) -> int:
         """How many elements fill a register, once they are in the type that arithmetic on them uses."""
@@ -90,7 +100,7 @@ def _machine(target: Target) -> llvm.TargetMachine:
     )
 
 
-def _cache_sizes() -> dict[str, int]:
+def _cache_sizes() -> dict[str, Any]:
     """Linux publishes them. Elsewhere the defaults stand."""
     sizes = {}
     for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):

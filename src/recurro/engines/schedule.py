@@ -1,0 +1,50 @@
+"""The ways in which an engine offers to compile a graph."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from recurro.engines.engine import Engine
+from recurro.ir.graph import Graph
+from recurro.ir.signature import Signature
+
+#: The schedule that leaves every choice to the engine's cost model.
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class Knob:
+    """A setting of a schedule, which takes one of `values`."""
+
+    name: str
+    default: int
+    values: tuple[int, ...]
+    description: str
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One way to compile a graph. Its `id` is the same in every process and release."""
+
+    id: int
+    name: str
+    description: str
+    knobs: tuple[Knob, ...] = ()
+
+    @staticmethod
+    def of(engine: str, name: str, description: str, knobs: tuple[Knob, ...] = ()) -> "Schedule":
+        digest = hashlib.sha256(f"{engine}/{name}".encode()).digest()
+        return Schedule(int.from_bytes(digest[:8], "little") >> 1, name, description, knobs)
+
+
+class Scheduler(Protocol):
+    @property
+    def machine(self) -> str:
+        """All that a timing depends on."""
+
+    def offered(self, graph: Graph, signature: Signature) -> list[Schedule]:
+        """`AUTO`, and then those that give this graph other code, the most promising first."""
+
+    def engine(self, schedule: str, knobs: Mapping[str, int]) -> Engine:
+        """A knob that is left out has its default."""
