@@ -41,7 +41,7 @@ def emit_rotation(frame, kernel):
     """Each thread holds its number. In each of 100 rounds it takes its neighbour's, and adds one."""
     code = frame.code
     frame.spread(3, 10**9)
-    ring, own = frame.scratch(DType.I64, 3), frame.private(DType.I64, 1)
+    ring, own = frame.scratch(DType.I64, 3), code.stack(DType.I64, 1)
     code.store(frame.thread, own)
     with code.loop(0, 100):
         code.store(code.load(own, DType.I64), code.at(ring, frame.thread, DType.I64))
@@ -52,26 +52,38 @@ def emit_rotation(frame, kernel):
         frame.poll()
     output = frame.pointer(kernel.stores[0].buffer)
     code.store(code.load(own, DType.I64), code.at(output, frame.thread, DType.I64))
+    code.store(frame.threads, code.at(output, 3, DType.I64))
     return ""
+
+
+def rotates_on_three_threads(rotation):
+    """On a busy machine the team sometimes leaves a task to its caller."""
+    for _ in range(200):
+        *numbers, threads = run(rotation)[0].tolist()
+        if threads == 3:
+            return numbers == [101, 102, 100]
+        assert numbers[0] == 100
+        time.sleep(0.02)
+    return False
 
 
 @pytest.fixture
 def rotation(monkeypatch):
     monkeypatch.setitem(EMITTERS, Map, emit_rotation)
     sketch = Sketch()
-    return sketch.compile(Map((), (Store(sketch.output(3, dtype=DType.I64), 0, None),)), threads=3)
+    return sketch.compile(Map((), (Store(sketch.output(4, dtype=DType.I64), 0, None),)), threads=3)
 
 
 def test_threads_meet_at_barriers_whether_workers_are_awake_or_asleep(rotation):
     for pause in (0, 0, 0.05, 0):
         time.sleep(pause)
-        assert run(rotation)[0].tolist() == [101, 102, 100]
+        assert rotates_on_three_threads(rotation)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_starts_workers_of_its_own(rotation):
     def check():
-        assert run(rotation)[0].tolist() == [101, 102, 100]
+        assert rotates_on_three_threads(rotation)
 
     check()
     child = multiprocessing.get_context("fork").Process(target=check, daemon=True)

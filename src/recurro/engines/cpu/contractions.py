@@ -7,15 +7,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeAlias
 
 from recurro.engines.cpu.frame import Frame
-from recurro.engines.cpu.indexes import lesser
+from recurro.engines.cpu.indexes import greater, lesser, quotient
 from recurro.engines.cpu.panels import panels_of
 from recurro.engines.cpu.points import Point
 from recurro.engines.cpu.scalars import ScalarEmitter
-from recurro.engines.cpu.schedule_tiles import Tiling, choose_tiling
+from recurro.engines.cpu.schedule_tiles import Split, Tiling, choose_split, choose_tiling
 from recurro.engines.cpu.tile_places import TilePlaces
 from recurro.engines.cpu.tiles import Stream, TileProduct, zeros_for
 from recurro.engines.cpu.writer import Index, Value
-from recurro.ir.dims import Dim, ceil_divide, provably_nonnegative
+from recurro.ir.dims import ceil_divide, provably_nonnegative
 from recurro.lower.kernels import Contraction, sums_of
 from recurro.lower.offsets import nominal, points
 from recurro.lower.scalar import Sum, extent
@@ -30,14 +30,14 @@ Companion: TypeAlias = Callable[[Index], AbstractContextManager[TileProduct | No
 def emit_contraction(frame: Frame, kernel: Contraction) -> str:
     tiling = choose_tiling(kernel, frame.target)
     size = points((*kernel.batch, *kernel.rows, kernel.unit))
+    split = choose_split(kernel, tiling, frame.target, frame.max_threads)
     parts = {
-        "batch": points(kernel.batch),
         "rows": ceil_divide(points(kernel.rows), tiling.height),
-        "panels": tiling.panels(extent(kernel.unit)),
+        "panels": points(kernel.batch) * tiling.panels(extent(kernel.unit)),
     }
-    frame.spread(parts[tiling.split], size * max(1, int(16 * tiling.cycles_per_point)) // 16)
+    frame.spread(parts[split], size * max(1, int(16 * tiling.cycles_per_point)) // 16)
     long = not isinstance(size, int) or size * tiling.cycles_per_point > _POLLED_CYCLES
-    ContractionWriter(frame, kernel, tiling).write(shared=True, polls=long and tiling.block > 1)
+    ContractionWriter(frame, kernel, tiling).write(split, polls=long and tiling.block > 1)
     return str(tiling)
 
 
@@ -63,39 +63,52 @@ class ContractionWriter:
 
     def write(
         self,
+        split: Split = "panels",
         *,
-        shared: bool,
         polls: bool = False,
         backwards: Value | None = None,
         companion: Companion = lambda _: nullcontext(),
     ) -> None:
-        """If `shared`, this thread does only its part. Where `backwards` holds it takes the panels in
+        """This thread does only its part. Where `backwards` holds it takes the panels in
         reverse, to meet those that are still cached."""
         code, tiling, places = self._code, self._tiling, self._places
-
-        def part(name: str, count: Dim) -> tuple[Index, Index, bool]:
-            if shared and tiling.split == name and isinstance(self._frame.threads, Value):
-                return (*self._frame.share(places.index(count)), False)
-            return 0, places.index(count), provably_nonnegative(count - 1)
-
-        first_member, end_member, some_members = part("batch", points(self._batch))
-        first_tile, end_tile, some_tiles = part("rows", ceil_divide(points(self._kernel.rows), tiling.height))
-        first_panel, end_panel, some_panels = part("panels", tiling.panels(extent(self._kernel.unit)))
+        shared = split if isinstance(self._frame.threads, Value) else None
+        tiles = ceil_divide(points(self._kernel.rows), tiling.height)
+        first_tile, end_tile = (
+            self._frame.share(places.index(tiles)) if shared == "rows" else (0, places.index(tiles))
+        )
+        some_tiles = shared != "rows" and provably_nonnegative(tiles - 1)
+        some_panels = shared != "panels" and provably_nonnegative(self._kernel.unit.high)
         with (
-            code.loop(first_member, end_member, nonempty=some_members) as member,
+            self._members(shared == "panels") as (member, first_panel, end_panel),
             code.loop(first_tile, end_tile, tiling.block, nonempty=some_tiles) as block,
             code.loop(first_panel, end_panel, nonempty=some_panels) as each,
         ):
             panel = each.index
             if backwards is not None and isinstance(panel, Value) and not tiling.prefetched:
                 panel = code.select(backwards, first_panel + end_panel - 1 - panel, panel)
-            place = places.at(Point(), self._batch, member.index)
+            place = places.at(Point(), self._batch, member)
             stop = None if tiling.block == 1 else lesser(code, block.index + tiling.block, end_tile)
             for tile, first_row, height in places.tiles(block.index, stop):
                 with companion(each.index) as other:
                     self._tile(place, panel, tile, first_row, height, other)
             if polls:
                 self._frame.poll()
+
+    @contextmanager
+    def _members(self, shared: bool) -> Iterator[tuple[Index, Index, Index]]:
+        """Loops over the batch. With a member come the start and the stop of this thread's panels of it."""
+        code, panels = self._code, self.panels
+        if not shared:
+            with code.loop(0, self.members, nonempty=provably_nonnegative(points(self._batch) - 1)) as each:
+                yield each.index, 0, panels
+        elif not self._batch:
+            yield 0, *self._frame.share(panels)
+        else:
+            (start, stop), length = self._frame.share(self.members * panels), greater(code, panels, 1)
+            with code.loop(quotient(code, start, length), quotient(code, stop + length - 1, length)) as each:
+                before = each.index * panels
+                yield each.index, greater(code, start - before, 0), lesser(code, stop - before, panels)
 
     @contextmanager
     def as_companion(

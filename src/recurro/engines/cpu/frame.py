@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from recurro.engines.cpu.indexes import index_of, quotient
+from recurro.engines.cpu.indexes import index_of, lesser, quotient
 from recurro.engines.cpu.weights import Weights
 from recurro.engines.cpu.writer import INDEX, POINTER, Index, Module, Value, Writer
 from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, minimum
@@ -37,7 +37,8 @@ class Frame:
         self.code, self.target = Writer(module), module.target
         #: The engine's limit.
         self.max_threads = max_threads
-        #: This thread's number, and how many run the kernel: 0 and 1 unless `spread` finds it worth more.
+        #: This thread's number in its crew, and the crew's size: 0 and 1 unless `spread` finds it worth more.
+        #: All the kernel's threads are one crew, unless `form_crews` says otherwise.
         self.thread: Index = 0
         self.threads: Index = 1
 
@@ -53,6 +54,9 @@ class Frame:
         self.changing: set[Buffer] = set()
 
         self._weights = weights
+        self._crew: Index = 0
+        self._crews: Index = 1
+        self._most_crews = 1
         self._pointers: dict[Buffer, Value] = {}
         self._sizes: dict[Symbol, Index] = {}
         self._table, *self._place = (self.code.parameter(type) for type in (POINTER, INDEX, INDEX))
@@ -92,12 +96,12 @@ class Frame:
         return self.pointer(Buffer(dtype, size))
 
     def private(self, dtype: DType, size: Dim) -> Value:
-        """Memory of this thread's own, which starts at a multiple of 64 bytes. Call `spread` first."""
-        if isinstance(self.thread, int):
+        """Memory of this crew's own, which starts at a multiple of 64 bytes."""
+        if self._most_crews == 1:
             return self.scratch(dtype, size)
         stride = ceil_divide(size * dtype.itemsize, LINE) * LINE
-        shares = self.scratch(DType.U8, stride * min(self.max_threads, bounds(self.wanted_threads)[1]))
-        return self.code.at(shares, self.thread * index_of(self.code, stride, self.size))
+        shares = self.scratch(DType.U8, stride * self._most_crews)
+        return self.code.at(shares, self._crew * index_of(self.code, stride, self.size))
 
     def spread(self, parts: Dim, cycles: Dim) -> None:
         """Says that the kernel is worth at most `parts` threads, and takes one thread about `cycles`.
@@ -110,26 +114,39 @@ class Frame:
             self.wanted_threads = wanted
             self.thread, self.threads = self._place
 
+    def form_crews(self, count: Index, most_crews: int, most_members: int) -> tuple[Index, Index]:
+        """Parts the threads into crews, and gives this crew's part of range(count). Call `spread` first."""
+        if isinstance(self.threads, Value) and most_crews > 1:
+            code, (thread, threads), self._most_crews = self.code, self._place, most_crews
+            self._crews = lesser(code, lesser(code, count, most_crews), threads)
+            if most_members == 1:
+                self._crew, self.thread, self.threads = thread, 0, 1
+            else:
+                self.threads = lesser(code, quotient(code, threads, self._crews), most_members)
+                self._crew = quotient(code, thread, self.threads)
+                self.thread = thread - self._crew * self.threads
+            with code.when(code.value(self._crew) >= self._crews):
+                code.leave()
+        return self._part(count, self._crew, self._crews)
+
     def share(self, count: Index) -> tuple[Index, Index]:
-        """This thread's part of range(count), as its start and stop. It may be empty."""
-        if isinstance(self.threads, int):
-            return 0, count
-        start, stop = (quotient(self.code, count * n, self.threads) for n in (self.thread, self.thread + 1))
-        return start, stop
+        """This thread's part of range(count) within its crew, as its start and stop. It may be empty."""
+        return self._part(count, self.thread, self.threads)
 
     def barrier(self) -> None:
-        """Waits for all the kernel's threads, whose stores can then be seen."""
+        """Waits for all the crew's threads, whose stores can then be seen."""
         if isinstance(self.threads, Value):
             self.has_barrier = True
             with self.code.when(self.threads > 1):
-                self.code.call_void(self._service(Context.barrier.offset), self._context(), self.threads)
+                first = self._place[0] - self.thread
+                barrier = self._service(Context.barrier.offset)
+                self.code.call_void(barrier, self._context(), first, self.thread, self.threads)
 
     def poll(self) -> None:
         """Leaves the kernel if the user has interrupted the call. It takes a few nanoseconds, and a long
         kernel should have every thread do it at least every few milliseconds."""
         code, self.may_fail = self.code, True
-        first = self.thread.equals(0) if isinstance(self.thread, Value) else code.flag(True)
-        with code.when(first):
+        with code.when(code.flag(True) if self.wanted_threads == 1 else self._place[0].equals(0)):
             code.call_void(self._service(Context.poll.offset), self._context())
         with code.when(code.load_atomic(code.at(self._context(), Context.status.offset)).equals(CANCELLED)):
             code.leave()
@@ -141,6 +158,12 @@ class Frame:
         with code.when(code.swap_if(code.at(context, Context.status.offset), 0, status)):
             for field, number in ((Context.value, value), (Context.low, low), (Context.high, high)):
                 code.store(code.value(number), code.at(context, field.offset))
+
+    def _part(self, count: Index, which: Index, parts: Index) -> tuple[Index, Index]:
+        if isinstance(parts, int):
+            return 0, count
+        start, stop = (quotient(self.code, count * n, parts) for n in (which, which + 1))
+        return start, stop
 
     def _context(self) -> Value:
         return self._argument("context", None)

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -200,16 +199,11 @@ class _StepsEmitter:
 
     def _timed(self, kernel: Kernel, number: int) -> None:
         code, signature = self.code, self._source.signature
-        start = self._now()
+        start = code.now()
         self._calls(kernel)
         totals = code.field(self._io, 8 * (len(signature.inputs) + len(signature.outputs)), None)
         total = code.at(totals, number, DType.I64)
-        code.store(self._now() - start + code.load(total, DType.I64), total)
-
-    def _now(self) -> Value:
-        code, clock = self.code, self.code.stack(DType.I64, 2, 8)
-        code.call("clock_gettime", WORD, code.constant(time.CLOCK_MONOTONIC, DType.I32), clock)
-        return code.load(clock, DType.I64) * 10**9 + code.load(code.at(clock, 8), DType.I64)
+        code.store(code.now() - start + code.load(total, DType.I64), total)
 
     def _argument(self, argument: Argument) -> Value:
         code = self.code

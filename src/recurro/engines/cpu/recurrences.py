@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 
 from recurro.engines.cpu.contractions import ContractionWriter
 from recurro.engines.cpu.frame import Frame
@@ -39,14 +38,15 @@ class _RecurrenceWriter:
 
     def write(self) -> str:
         frame, code, kernel, schedule = self._frame, self._code, self._kernel, self._schedule
-        frame.spread(schedule.threads, schedule.cycles)
+        crews = schedule.crews
+        frame.spread(crews.count * crews.members, schedule.cycles)
         frame.changing.update(self._block.buffers, (store.buffer for store in kernel.stores))
-        allocate = frame.scratch if schedule.by_units else frame.private
-        for buffer in self._block.buffers:
-            frame.bind(buffer, allocate(buffer.dtype, buffer.size))
         blocks, rows = self._index(schedule.blocks), self._index(schedule.rows)
         count, last_start = blocks * len(kernel.reverse), self._index(extent(kernel.row)) - rows
-        with code.loop(*((0, count) if schedule.by_units else frame.share(count))) as each:
+        first, end = frame.form_crews(count, crews.count, crews.members)
+        for buffer in self._block.buffers:
+            frame.bind(buffer, frame.private(buffer.dtype, buffer.size))
+        with code.loop(first, end) as each:
             group = 0 if len(kernel.reverse) == 1 else quotient(code, each.index, blocks)
             frame.bind(kernel.group, group)
             frame.bind(self._block.first, lesser(code, (each.index - group * blocks) * rows, last_start))
@@ -65,6 +65,7 @@ class _RecurrenceWriter:
         )
         notes += ["they are hidden inside the steps"] * (schedule.overlap is not None)
         notes += ["rows stop at their lengths"] * self._block.ordered
+        notes += [f"{crews.count} x {crews.members} threads"] * (crews.count * crews.members > 1)
         return "; ".join([*notes, *dict.fromkeys(self._tiles)])
 
     def _chunks(self) -> None:
@@ -98,12 +99,12 @@ class _RecurrenceWriter:
         (early,), (late,) = phases.ahead, phases.step
         assert isinstance(early, Contraction) and isinstance(late, Contraction)
         ahead, now = self._writer(early, [overlap.width]), self._writer(late, [overlap.state_width])
-        steps, shared = self._index(extent(self._kernel.time)), self._schedule.by_units
+        steps = self._index(extent(self._kernel.time))
         hidden = greater(code, quotient(code, steps, chunk) - 1, 0) * chunk
         frame.bind(phases.first_time, self._directed(0, hidden))
         frame.bind(phases.times, steps - hidden)
-        ahead.write(shared=shared)
-        self._meet()
+        ahead.write()
+        frame.barrier()
 
         def companion(step: Index, panel: Index) -> AbstractContextManager[TileProduct]:
             done = steps - hidden + quotient(code, step, chunk) * chunk
@@ -129,39 +130,39 @@ class _RecurrenceWriter:
                 self._bind_state(each.values)
                 odd = code.value(each.index & 1).differs(0)
                 if stop is hidden:
-                    now.write(
-                        shared=shared, backwards=odd, companion=functools.partial(companion, each.index)
-                    )
+                    now.write(backwards=odd, companion=functools.partial(companion, each.index))
                     with code.when(code.value(each.index & _POLLED_STEPS - 1).equals(_POLLED_STEPS - 1)):
                         frame.poll()
                 else:
-                    now.write(shared=shared, backwards=odd)
-                self._meet()
+                    now.write(backwards=odd)
+                frame.barrier()
                 each.values = [each.values[n ^ 1] for n in range(len(state))]
             state = each.values
         self._bind_state(state)
 
     def _parts(self, parts: Sequence[Part], odd: Value | None = None) -> None:
-        frame, by_units = self._frame, self._schedule.by_units
+        frame = self._frame
         weights = sum(weight_bytes(part) for part in parts if isinstance(part, Contraction))
         for part in parts:
             if isinstance(part, Map):
-                schedule = schedule_map(part, frame.target)
-                write_map(frame, schedule if by_units else replace(schedule, shared=None), fused=True)
+                self._map(part)
             else:
-                backwards = odd if weights > frame.target.l1_bytes else None
-                self._writer(part).write(shared=by_units, backwards=backwards)
-            self._meet()
+                backwards = odd if weights > frame.target.l1_bytes * self._schedule.crews.members else None
+                self._writer(part).write(backwards=backwards)
+            frame.barrier()
+
+    def _map(self, part: Map) -> None:
+        frame, schedule = self._frame, schedule_map(part, self._frame.target)
+        alone = schedule.shared is None and isinstance(frame.thread, Value)
+        with self._code.when(self._code.value(frame.thread).equals(0) if alone else self._code.flag(True)):
+            write_map(frame, schedule, fused=True)
 
     def _writer(self, part: Contraction, widths: Sequence[int] = ()) -> ContractionWriter:
         # A thread that keeps to its own panels keeps them in its own cache.
-        tiling = replace(choose_tiling(part, self._frame.target, LIKELY_ROWS, widths), split="panels")
+        threads = self._schedule.crews.members * len(self._kernel.reverse)
+        tiling = choose_tiling(part, self._frame.target, LIKELY_ROWS, widths, threads)
         self._tiles.append(str(tiling))
         return ContractionWriter(self._frame, part, tiling)
-
-    def _meet(self) -> None:
-        if self._schedule.by_units:
-            self._frame.barrier()
 
     def _count_running(self, symbol: Symbol, time: Dim) -> None:
         if self._block.ordered:

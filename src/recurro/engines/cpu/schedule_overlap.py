@@ -29,7 +29,11 @@ class Overlap:
     chains: int
 
 
-def choose_overlap(kernel: Recurrence, rows: Dim, target: Target) -> Overlap | None:
+def _shares_evenly(panels: int, members: int) -> bool:
+    return -panels % members <= panels // 6
+
+
+def choose_overlap(kernel: Recurrence, rows: Dim, target: Target, members: int) -> Overlap | None:
     steps, (stage, *others) = extent(kernel.time), kernel.stages
     chunk = _SHORT_CHUNK if isinstance(steps, int) and steps < _LONG_STEPS else _LONG_CHUNK
     products = {isinstance(term.operand, Read): term for term in stage.products}
@@ -42,16 +46,16 @@ def choose_overlap(kernel: Recurrence, rows: Dim, target: Target) -> Overlap | N
     gates, sums = len(products[False].weights), len(products[True].weights)
     units, early, late = extent(stage.unit), *(extent(products[state].axes[0]) for state in (False, True))
     assert isinstance(units, int) and isinstance(early, int) and isinstance(late, int)
-    if 4 * units * sums * late <= target.l1_bytes or not late <= 4 * early <= 12 * late:
+    if 4 * units * sums * late <= members * target.l1_bytes or not late <= 4 * early <= 12 * late:
         return None
     vectors = -(-units // target.lanes(DType.F32))
 
     def cycles(choice: Overlap) -> float:
-        """For one step of the state's product, over all panels."""
+        """For one step of the state's product, over a thread's panels."""
         state, tile, pace = sums * choice.state_width, choice.height * choice.width, early / late
         loads = state + 1 + pace * (choice.height + choice.width)
         limits = (loads / 2, (state + pace * tile) / 2, 4, 4 * pace / choice.chains)
-        return -(-vectors // choice.state_width) * (max(limits) + 0.1 * sum(limits))
+        return -(-vectors // (choice.state_width * members)) * (max(limits) + 0.1 * sum(limits))
 
     choices = [
         Overlap(chunk, state_width, height, width, chains)
@@ -63,4 +67,5 @@ def choose_overlap(kernel: Recurrence, rows: Dim, target: Target) -> Overlap | N
         and height * -(-vectors // state_width) >= gates * -(-vectors // width)
         and sums * state_width + height * width * chains + min(height, width) + 2 <= target.registers
     ]
+    choices = [x for x in choices if _shares_evenly(-(-vectors // x.state_width), members)]
     return min(choices, key=cycles, default=None)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from recurro.engines.cpu.row_blocks import RowBlock
+from recurro.engines.cpu.schedule_crews import meeting_cycles
 from recurro.engines.cpu.schedule_recurrence import LIKELY_ROWS, RecurrenceSchedule
 from recurro.engines.cpu.schedule_tiles import choose_tiling
 from recurro.engines.cpu.target import Target
@@ -16,7 +17,7 @@ from recurro.ir.dtype import DType
 from recurro.lower.axes import coalesced, indices_in, joined
 from recurro.lower.forward import forwarded
 from recurro.lower.kernels import Contraction, Map, Product, Recurrence, Stage, Store, Write, sums_of
-from recurro.lower.offsets import ravel
+from recurro.lower.offsets import nominal, ravel
 from recurro.lower.scalar import (
     Apply,
     Buffer,
@@ -126,10 +127,13 @@ class _Rewrite:
         if len(sums_of(whole.scalars)) == 1 or bounds(extent(self._block.row))[1] < 4:
             return False
         parts = [part for part, _ in self._bundles(whole, whole.products, timed=False)]
+        members, groups = self._schedule.crews.members, len(self._kernel.reverse)
         together, *apart = (
-            choose_tiling(x, self._target, LIKELY_ROWS).product_cycles for x in (whole, *parts)
+            choose_tiling(x, self._target, LIKELY_ROWS, threads=members * groups).product_cycles
+            for x in (whole, *parts)
         )
-        return sum(apart) < 0.97 * together
+        sums = nominal(self._block.rows * extent(whole.unit)) * len(sums_of(whole.scalars))
+        return sum(apart) + meeting_cycles(members, sums) < 0.97 * together
 
     def _without(
         self, whole: Contraction, moved: Sequence[Product], earlier: list[Part], *, timed: bool

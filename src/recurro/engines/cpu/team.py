@@ -7,11 +7,10 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
-from recurro.engines.cpu.indexes import quotient
 from recurro.engines.cpu.target import Target
 from recurro.engines.cpu.writer import INDEX, POINTER, WORD, Index, Module, Value, Writer
 from recurro.ir.dtype import DType
-from recurro.runtime.abi import CANCELLED, Context, Sharing, Team, Worker
+from recurro.runtime.abi import CANCELLED, Arrivals, Context, Sharing, Team, Worker
 
 _IDLE, _POSTED, _RUNNING = range(3)
 #: A pause takes 20 to 40 ns. After this many a waiting thread gives way to others, in case the thread that it
@@ -19,6 +18,8 @@ _IDLE, _POSTED, _RUNNING = range(3)
 _SPINS_TO_YIELD = 128
 #: A worker sleeps after this many, which is some hundreds of microseconds.
 _SPINS_TO_SLEEP = 8192
+#: A pause is up to 2 ** strikes times as long as the task that caused it, and at most this many nanoseconds.
+_MOST_STRIKES, _LONGEST_PAUSE = 7, 2 * 10**9
 
 
 def write_team(target: Target) -> str:
@@ -34,7 +35,13 @@ def _spread(code: Writer) -> Writer:
     wanted, sharing = code.parameter(INDEX), code.parameter(INDEX)
     wanted = code.minimum(wanted, code.field(context, Context.thread_limit.offset))
     team = code.field(context, Context.team.offset, None)
-    with code.when(~code.swap_if(_at(team, Team.busy), 0, 1)):
+    meets = sharing.differs(int(Sharing.APART))
+    with code.when(meets, [code.constant(0)]) as clock:
+        clock[0] = code.now()
+    paused = meets & (clock[0] < code.load_atomic(_at(team, Team.paused_until)))
+    with code.when(~paused, [code.flag(False)]) as taken:
+        taken[0] = code.swap_if(_at(team, Team.busy), 0, 1)
+    with code.when(~taken[0]):
         code.call_void(task, arguments, 0, 1)
         code.leave()
     workers = code.minimum(wanted - 1, _hire(team, wanted - 1))
@@ -44,7 +51,9 @@ def _spread(code: Writer) -> Writer:
             each.values = [code.select(woken, code.minimum(each.values[0], each.index), each.values[0])]
         ready[:] = each.values
     threads = ready[0] + 1
-    code.store_atomic(0, _at(team, Team.arrivals))
+    with code.when(meets), code.loop(0, threads) as each:
+        for field in (Arrivals.count, Arrivals.stalled):
+            code.store(code.constant(0), _at(_arrivals(team, each.index), field))
     with code.loop(1, threads) as each:
         worker = _worker(team, each.index - 1)
         job = {
@@ -64,16 +73,50 @@ def _spread(code: Writer) -> Writer:
         with code.when(late), code.when(code.swap_if(state, _POSTED, _IDLE)):
             code.call_void(task, arguments, each.index, threads)
         _spin(code, lambda _: code.load_atomic(state).equals(_IDLE))
+    with code.when(meets & (threads > 1)):
+        _judge(team, threads, clock[0])
     code.store_atomic(0, _at(team, Team.busy))
     return code
 
 
+def _judge(team: Value, threads: Value, start: Value) -> None:
+    """On a busy machine, threads stall at barriers for one that has no processor. If they stalled for so long
+    that one thread would have been quicker, such tasks run alone for a while: longer, each time in a row."""
+    code, end, strikes = team.code, team.code.now(), _at(team, Team.strikes)
+    with code.loop(0, threads, carried=[code.constant(0)]) as each:
+        stalled = code.load(_at(_arrivals(team, each.index), Arrivals.stalled), DType.I64)
+        each.values = [each.values[0] + stalled]
+    lost, before = (
+        each.values[0] * threads > (end - start) * (threads - 1) * (threads - 1),
+        code.load(strikes, DType.I64),
+    )
+    with code.when(lost):
+        pause = code.minimum(end - start << before, _LONGEST_PAUSE)
+        code.store_atomic(end + pause, _at(team, Team.paused_until))
+    code.store(
+        code.select(lost, code.minimum(before + 2, _MOST_STRIKES), code.maximum(before - 1, 0)), strikes
+    )
+
+
 def _barrier(code: Writer) -> Writer:
-    context, threads = code.parameter(POINTER), code.parameter(INDEX)
-    arrivals = _at(code.field(context, Context.team.offset, None), Team.arrivals)
-    goal = (quotient(code, code.update_atomic("add", arrivals, 1), threads) + 1) * threads
-    status = _at(context, Context.status)
-    _spin(code, lambda _: (code.load_atomic(arrivals) >= goal) | code.load_atomic(status).equals(CANCELLED))
+    """Each thread writes a line of its own and reads the others', so no line waits for several writers."""
+    context = code.parameter(POINTER)
+    first, member, members = (code.parameter(INDEX) for _ in range(3))
+    team = code.field(context, Context.team.offset, None)
+    own = _arrivals(team, first + member)
+    goal = code.load(_at(own, Arrivals.count), DType.I64) + 1
+    code.store_atomic(goal, _at(own, Arrivals.count))
+
+    def is_over() -> Value:
+        with code.loop(first, first + members, carried=[goal], nonempty=True) as each:
+            count = code.load_atomic(_at(_arrivals(team, each.index), Arrivals.count))
+            each.values = [code.minimum(each.values[0], count)]
+        return each.values[0].equals(goal) | code.load_atomic(_at(context, Context.status)).equals(CANCELLED)
+
+    with code.when(~is_over()):
+        start, stalled = code.now(), _at(own, Arrivals.stalled)
+        with code.when(_spin(code, lambda _: is_over()) >= _SPINS_TO_YIELD):
+            code.store(code.load(stalled, DType.I64) + code.now() - start, stalled)
     return code
 
 
@@ -156,6 +199,10 @@ def _take(lock: Value) -> None:
 
 def _worker(team: Value, n: Index) -> Value:
     return team.code.at(_at(team, Team.workers), n * ctypes.sizeof(Worker))
+
+
+def _arrivals(team: Value, thread: Index) -> Value:
+    return team.code.at(_at(team, Team.arrivals), thread * ctypes.sizeof(Arrivals))
 
 
 def _at(record: Value, field: Any) -> Value:

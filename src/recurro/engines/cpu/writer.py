@@ -12,6 +12,7 @@ from __future__ import annotations
 import functools
 import re
 import struct
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -509,6 +510,12 @@ class Writer:
     def prefetch(self, pointer: Value) -> None:
         """Asks for a line of data to be brought into the second-level cache. Any address will do."""
         self.call_void("llvm.prefetch.p0", pointer, *(self.constant(n, DType.I32) for n in (0, 2, 1)))
+
+    def now(self) -> Value:
+        """The C library's monotonic clock, in nanoseconds."""
+        clock = self.stack(DType.I64, 2, 8)
+        self.call("clock_gettime", WORD, self.constant(time.CLOCK_MONOTONIC, DType.I32), clock)
+        return self.load(clock, DType.I64) * 10**9 + self.load(self.at(clock, 8), DType.I64)
 
     def pause(self) -> None:
         """Tells the processor that this is a spin loop."""
