@@ -47,7 +47,7 @@ def test_rows_stop_at_their_lengths(threads):
 
 def test_threads_share_the_units_of_large_weights():
     layer = Layer("LSTM", 16, 700, optional=STATES)
-    assert "1 x 2 threads" in notes_after_checking(layer, [(9, 1), (6, 3)], threads=2)
+    assert "1 x 2 threads" in notes_after_checking(layer, [(9, 1), (6, 1)], threads=2)
 
 
 @pytest.mark.parametrize("threads", [6, 7])
