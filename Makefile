@@ -21,7 +21,7 @@ SPEECH := <speak><break time="1s"/>Hello. This voice was made by a speech synthe
 	The detector that hears it runs on code that was generated a moment ago.<break time="1s"/>\
 	Goodbye for now.<break time="1s"/></speak>
 
-.PHONY: help demo test lint generate current peers bench
+.PHONY: help demo test lint generate current peers cross bench
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -31,6 +31,7 @@ help:
 	@echo "make lint    run the linters alone"
 	@echo "make generate  write what follows from the op specs and the schemas; needs micromamba"
 	@echo "make peers   install torch and OpenVINO, which the benchmarks race and a few tests need"
+	@echo "make cross   install gcc and qemu for aarch64, which test the objects for that machine; needs apt"
 	@echo "make bench   race the CPU layer suite; BENCH_ARGS= goes to the suite"
 
 demo: $(VENV)/.demo $(filter build/sample.wav,$(AUDIO))
@@ -59,6 +60,11 @@ bench: peers
 	$(BIN)/python benchmarks/cpu_layers.py $(BENCH_ARGS)
 
 peers: $(VENV)/.peers
+
+cross:
+	@command -v qemu-aarch64 >/dev/null && command -v aarch64-linux-gnu-gcc >/dev/null || { \
+		$(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --no-install-recommends \
+			qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross >/dev/null; }
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

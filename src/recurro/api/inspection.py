@@ -30,6 +30,25 @@ class Culprit:
     difference: str
 
 
+def linked_inputs(model: Model) -> list[TensorInfo]:
+    """The inputs, in which a dim that `shapes=` renamed or fixed in one of them is so in all."""
+    inputs = []
+    for info in model.inputs:
+        pairs = zip(info.shape or (), model._options.shapes.get(info.name, ()), strict=False)
+        shape = tuple(own if suggested is None else suggested for own, suggested in pairs)
+        inputs.append(replace(info, shape=shape or info.shape))
+    return inputs
+
+
+def device_and_precision(model: Model) -> tuple[str, str | None]:
+    return model._options.device, model._options.precision
+
+
+def on_reference(model: Model) -> Model:
+    options = replace(model._options, device="reference", precision=None, placement=(), fallback=True)
+    return Model(model._source, options)
+
+
 def graphs_after(model: Model, feeds: Mapping[str, Any], passes: Sequence[str]) -> list[str]:
     """The text of each segment. "specialise" always comes first, and "lower" may come last."""
     between = list(passes[list(passes[:1]) == ["specialise"] :])

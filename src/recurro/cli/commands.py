@@ -1,4 +1,4 @@
-"""The commands `run`, `verify`, `bench` and `explain`, and their flags."""
+"""The program, and its commands `run`, `verify`, `bench` and `explain`."""
 
 import enum
 import warnings
@@ -18,8 +18,24 @@ from recurro.bench.contest import WrongAnswerError, contest, failure_reason
 from recurro.bench.contestants import enter_onnxruntime, enter_recurro, onnx_peers, onnxruntime_inner_values
 from recurro.bench.race import ROUNDS
 from recurro.cli import reports
-from recurro.cli.archives import check_destination, read_arrays, write_arrays, write_json
-from recurro.cli.feeds import Feeds, make_feeds
+from recurro.cli.archives import check_destination, write_arrays, write_json
+from recurro.cli.compiling import compile_command
+from recurro.cli.flags import (
+    Device,
+    Fallback,
+    Inputs,
+    Json,
+    ModelPath,
+    Placement,
+    Precision,
+    Shapes,
+    Threads,
+    Trusted,
+    Values,
+    feeding,
+    is_plan,
+    open_model,
+)
 from recurro.cli.terminal import complain
 from recurro.compiler.placement import write_rules
 
@@ -35,21 +51,9 @@ class Authority(enum.StrEnum):
     ONNXRUNTIME = "onnxruntime"
 
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
-Inputs = Annotated[Path | None, Option(metavar="FILE.npz", help="Input arrays, by name.")]
-Shapes = Annotated[list[str] | None, Option(metavar="NAME=100,1,64", help="An input's shape. Repeatable.")]
-Values = Annotated[
-    list[str] | None, Option(metavar="NAME=16000", help="One value to fill an input, or all. Repeatable.")
-]
 Seed = Annotated[int, Option(min=0, help="The seed of the inputs that are generated.")]
-Device = Annotated[str, Option(help="cpu, cuda, cuda:N or reference.")]
-Threads = Annotated[int | None, Option(min=1, help="CPU threads. By default, as many as help.")]
-Precision = Annotated[str | None, Option(help="fp32, tf32, fp16 or bf16. By default, the model's own.")]
 Atol = Annotated[float | None, Option(min=0, help="The absolute difference allowed.")]
 Rtol = Annotated[float | None, Option(min=0, help="Allowed on top, as a share of an output's largest value.")]
-Placement = Annotated[Path | None, Option(metavar="FILE.json", help="Sends nodes to other engines.")]
-Fallback = Annotated[bool, Option(help="Run a node that no engine takes through onnx.reference.")]
-Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -72,11 +76,12 @@ def run(
     shape: Shapes = None,
     value: Values = None,
     seed: Seed = 0,
-    device: Device = "cpu",
+    device: Device = None,
     threads: Threads = None,
     precision: Precision = None,
     placement: Placement = None,
     fallback: Fallback = True,
+    trusted: Trusted = False,
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="FILE.npz", help="Save the outputs.")
     ] = None,
@@ -85,10 +90,8 @@ def run(
     """Run a model once, and summarise its outputs."""
     if output:
         check_destination(output)
-    model = recurro.compile(
-        path, device=device, threads=threads, precision=precision, placement=placement, fallback=fallback
-    )
-    with _feeding(model, inputs, shape, value, seed) as feeds:
+    model = open_model(path, device, threads, precision, placement, fallback, trusted)
+    with feeding(model, inputs, shape, value, seed) as feeds:
         outputs = flattened(model.run(feeds.arrays))
     if output:
         write_arrays(output, outputs)
@@ -102,11 +105,12 @@ def verify(
     shape: Shapes = None,
     value: Values = None,
     seed: Seed = 0,
-    device: Device = "cpu",
+    device: Device = None,
     threads: Threads = None,
     precision: Precision = None,
     placement: Placement = None,
     fallback: Fallback = True,
+    trusted: Trusted = False,
     against: Annotated[Authority, Option(help="Whose answer is taken as right.")] = Authority.REFERENCE,
     bisect: Annotated[bool, Option("--bisect", help="Name the first node that differs.")] = False,
     atol: Atol = None,
@@ -114,12 +118,11 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Compare an engine's outputs with the reference engine's or ONNX Runtime's."""
-    model = recurro.compile(
-        path, device=device, threads=threads, precision=precision, placement=placement, fallback=fallback
-    )
-    with _feeding(model, inputs, shape, value, seed) as feeds:
+    model = open_model(path, device, threads, precision, placement, fallback, trusted)
+    with feeding(model, inputs, shape, value, seed) as feeds:
         got = model.run(feeds.arrays)
-        want = _right_answer(against, path, feeds.arrays)
+        want = _right_answer(against, model, path, feeds.arrays)
+    device, precision = inspection.device_and_precision(model)
     tolerance = Tolerance(atol, rtol, precision)
     differences = compare(got, want, tolerance)
     agrees = all(difference.ok for difference in differences)
@@ -136,11 +139,12 @@ def bench(
     shape: Shapes = None,
     value: Values = None,
     seed: Seed = 0,
-    device: Device = "cpu",
+    device: Device = None,
     threads: Annotated[int, Option(min=1, help="CPU threads, for every runtime.")] = 1,
     precision: Precision = None,
     placement: Placement = None,
     fallback: Fallback = True,
+    trusted: Trusted = False,
     rounds: Annotated[int, Option(min=1, help="How many turns each runtime gets.")] = ROUNDS,
     profile: Annotated[bool, Option("--profile", help="Time each kernel, in place of the race.")] = False,
     atol: Atol = None,
@@ -148,18 +152,17 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Check a model's answer, then race it against the installed peers."""
-    model = recurro.compile(
-        path, device=device, threads=threads, precision=precision, placement=placement, fallback=fallback
-    )
-    with _feeding(model, inputs, shape, value, seed) as feeds:
+    model = open_model(path, device, threads, precision, placement, fallback, trusted)
+    with feeding(model, inputs, shape, value, seed) as feeds:
         model.prepare(feeds.arrays)
         if profile:
             return reports.report_profile(feeds, *inspection.profile(model, feeds.arrays, rounds), as_json)
-        want = _right_answer(Authority.REFERENCE, path, feeds.arrays)
+        want = _right_answer(Authority.REFERENCE, model, path, feeds.arrays)
+    device, precision = inspection.device_and_precision(model)
     try:
         result = contest(
             enter_recurro(model, feeds.arrays),
-            onnx_peers(path, feeds.arrays, threads),
+            {} if is_plan(path) else onnx_peers(path, feeds.arrays, threads),
             lambda got: compare(got, want, Tolerance(atol, rtol, precision)),
             rounds=rounds,
             threads=threads,
@@ -176,11 +179,12 @@ def explain(
     inputs: Inputs = None,
     shape: Shapes = None,
     value: Values = None,
-    device: Device = "cpu",
+    device: Device = None,
     threads: Threads = None,
     precision: Precision = None,
     placement: Placement = None,
     fallback: Fallback = True,
+    trusted: Trusted = False,
     unsupported: Annotated[bool, Option("--unsupported", help="List only the nodes turned away.")] = False,
     save_placement: Annotated[
         Path | None, Option(metavar="FILE.json", help="Write a placement to edit.")
@@ -195,10 +199,8 @@ def explain(
         raise recurro.InputError("--passes prints the IR, so it takes no --unsupported or --save-placement")
     if save_placement:
         check_destination(save_placement)
-    model = recurro.compile(
-        path, device=device, threads=threads, precision=precision, placement=placement, fallback=fallback
-    )
-    with _feeding(model, inputs, shape, value, seed=0) as feeds:
+    model = open_model(path, device, threads, precision, placement, fallback, trusted)
+    with feeding(model, inputs, shape, value, seed=0) as feeds:
         if passes is not None:
             names = [name.strip() for name in passes.split(",") if name.strip()]
             return reports.report_graphs(feeds, inspection.graphs_after(model, feeds.arrays, names), as_json)
@@ -211,25 +213,15 @@ def explain(
     )
 
 
-@contextmanager
-def _feeding(
-    model: recurro.Model, inputs: Path | None, shapes: list[str] | None, values: list[str] | None, seed: int
-) -> Iterator[Feeds]:
-    """Yields the feeds. If the model refuses them, the error says which of them the user did not choose."""
-    feeds = make_feeds(model.inputs, read_arrays(inputs) if inputs else {}, shapes or (), values or (), seed)
-    try:
-        yield feeds
-    except (recurro.InputError, recurro.ModelError) as error:
-        if feeds.generated:
-            lines = [*reports.generated_lines(feeds), "choose others with --shape, --value or --inputs"]
-            error.add_note("\n".join(f"  {line}" for line in lines))
-        raise
+app.command("compile")(compile_command)
 
 
-def _right_answer(authority: Authority, path: Path, feeds: Arrays) -> Arrays:
+def _right_answer(authority: Authority, model: recurro.Model, path: Path, feeds: Arrays) -> Arrays:
     if authority is Authority.REFERENCE:
         with warnings.catch_warnings(action="ignore"):  # The model under test has given them.
-            return recurro.compile(path, device="reference").run(feeds)
+            return inspection.on_reference(model).run(feeds)
+    if is_plan(path):
+        raise recurro.InputError("--against onnxruntime needs the ONNX model, and not a plan")
     with _asking_onnxruntime(path):
         return enter_onnxruntime(path, feeds, threads=1).answer()
 

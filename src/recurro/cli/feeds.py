@@ -33,8 +33,8 @@ def make_feeds(
     seed: int,
 ) -> Feeds:
     declared = {spec.name: spec for spec in inputs}
-    shapes = {name: _parse_shape(name, text) for name, text in _assignments("--shape", shape_flags).items()}
-    texts = _assignments("--value", value_flags)
+    shapes = {name: _parse_shape(name, text) for name, text in assignments("--shape", shape_flags).items()}
+    texts = assignments("--value", value_flags)
     for flag, names in (("--inputs", given), ("--shape", shapes), ("--value", texts)):
         for name in names:
             if name not in declared:
@@ -66,7 +66,7 @@ def make_feeds(
     return Feeds(arrays, generated)
 
 
-def _assignments(flag: str, flags: Iterable[str]) -> dict[str, str]:
+def assignments(flag: str, flags: Iterable[str]) -> dict[str, str]:
     assigned = {}
     for text in flags:
         name, equals, value = text.rpartition("=")

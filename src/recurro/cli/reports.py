@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,9 @@ from recurro.cli.feeds import Feeds
 from recurro.cli.terminal import array_type, json_number, say, say_json, say_table
 from recurro.compiler.report import Explanation, shortened
 from recurro.printable import printable
+
+if TYPE_CHECKING:
+    from recurro.compiler.ahead_of_time import ObjectAndHeader
 
 REASON_WIDTH = 300
 STATISTICS: dict[str, Callable[[NDArray[Any]], Any]] = {"min": np.min, "max": np.max, "mean": np.mean}
@@ -133,6 +137,32 @@ def report_profile(feeds: Feeds, explanation: Explanation, seconds: Sequence[flo
     _say_generated(feeds)
     say_table(["kernel", "engine", "kind", "median, us", "share", "nodes"], rows)
     say(f"{len(rows)} kernels take {whole * 1e6:,.2f} us")
+
+
+def report_plan(feeds: Feeds, path: Path, cpus: Sequence[str], as_json: bool) -> None:
+    size = path.stat().st_size
+    if as_json:
+        _say_document(feeds, {"plan": str(path), "bytes": size, "cpus": list(cpus)})
+        return
+    _say_generated(feeds)
+    say(f"wrote {printable(str(path))}: {size:,} bytes, for {', '.join(cpus) or 'this machine'}")
+
+
+def report_object(feeds: Feeds, built: "ObjectAndHeader", files: Sequence[Path], as_json: bool) -> None:
+    sizes = built.object
+    rom, ram = sizes.rom_bytes, sizes.state_bytes + sizes.scratch_bytes
+    if as_json:
+        document = {"object": str(files[0]), "header": str(files[1]), "machine": built.machine}
+        memory = {name: getattr(sizes, name) for name in ("weight_bytes", "state_bytes", "scratch_bytes")}
+        _say_document(feeds, {**document, "fixed": built.fixed, "rom_bytes": rom, "ram_bytes": ram, **memory})
+        return
+    _say_generated(feeds)
+    say(f"wrote {' and '.join(printable(str(file)) for file in files)}, for {built.machine}")
+    say(built.declaration)
+    if built.fixed:
+        say(f"fixed in the code: {', '.join(map(repr, built.fixed))}")
+    say(f"ROM: {rom:,} bytes, of which {sizes.weight_bytes:,} are weights")
+    say(f"RAM: {ram:,} bytes: {sizes.state_bytes:,} of state and {sizes.scratch_bytes:,} of scratch")
 
 
 def _say_generated(feeds: Feeds) -> None:

@@ -73,12 +73,17 @@ class ProgramEmitter:
 
     def text(self, timed: bool = False) -> str:
         """If `timed`, `run` adds each step's nanoseconds to an int64 array that follows the outputs."""
-        module = copy.deepcopy(self._module)
-        module.define("steps", _StepsEmitter(self, module, timed).code)
-        module.define("run", _write_run(module), exported=True)
+        module = self.module(timed, exported=True)
         module.define("arena_bytes", self._write_arena_bytes(module), exported=True)
         module.define("match", write_match(module, self.signature), exported=True)
         return module.text()
+
+    def module(self, timed: bool = False, exported: bool = False) -> Module:
+        """A new one, with the kernels and `run`."""
+        module = copy.deepcopy(self._module)
+        module.define("steps", _StepsEmitter(self, module, timed).code)
+        module.define("run", _write_run(module), exported)
+        return module
 
     def sizes(self, dims: Value) -> Callable[[Symbol], Index]:
         return lambda symbol: dims.code.field(dims, 8 * self.signature.symbols.index(symbol))

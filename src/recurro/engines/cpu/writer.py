@@ -224,6 +224,12 @@ class Module:
         self._definitions.append(f"define {'' if exported else 'internal '}{result} @{name}{text}")
         return name
 
+    def define_data(self, name: str, data: bytes) -> str:
+        """Adds read-only bytes that start at a multiple of 64, and returns their name."""
+        escaped = "\\" + data.hex("\\") if data else ""
+        self._definitions.append(f'@{name} = private constant [{len(data)} x i8] c"{escaped}", align 64')
+        return name
+
     def text(self) -> str:
         # Without this, LLVM splits 512-bit vectors on the processors that it thinks are slowed by them.
         width = f'"prefer-vector-width"="{8 * self.target.vector_bytes}"'

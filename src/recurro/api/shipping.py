@@ -1,0 +1,40 @@
+"""What `recurro compile` makes of a model: a plan with code for other CPUs, or an object for C."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from recurro.api.model import Model
+from recurro.api.state_pairs import METADATA_KEY, state_pairs
+from recurro.compiler.ahead_of_time import ObjectAndHeader, compile_object
+from recurro.engines.cpu.target import Target
+from recurro.errors import InputError
+
+
+def save_for(model: Model, path: Path, cpus: Sequence[Target]) -> None:
+    """With no `cpus`, the code is this machine's."""
+    if cpus and "cpu" not in (model._options.device, *(rule.engine for rule in model._options.placement)):
+        raise InputError(
+            f"code for other CPUs needs the device cpu, and the model is on {model._options.device}"
+        )
+    model._save(path, cpus)
+
+
+def object_of(
+    model: Model,
+    feeds: Mapping[str, Any],
+    *,
+    fixed: Collection[str],
+    made_up: Collection[str],
+    states: Mapping[str, str],
+    target: Target,
+    name: str,
+) -> ObjectAndHeader:
+    """Without `states` they are the metadata's, or else there are none: a guess would change the C entry."""
+    _, arrays = model._checked_feeds(feeds, None)
+    if states or METADATA_KEY in model.metadata:
+        states = state_pairs(states or None, model.inputs, model.outputs, model.metadata)
+    checked = {info.name: array for info, array in zip(model.inputs, arrays, strict=True)}
+    return compile_object(
+        model._source, checked, fixed=fixed, made_up=made_up, states=states, target=target, name=name
+    )

@@ -1,0 +1,139 @@
+"""Writes an object that steps a model without Python: the kernels, the weights, and an entry for C.
+
+A step computes every output in its scratch, and copies them out once it has succeeded. So an output may be
+the same buffer as an input, and a failure changes nothing.
+"""
+
+import ctypes
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from recurro.engines.cpu.program import ProgramEmitter
+from recurro.engines.cpu.target import Target, assemble
+from recurro.engines.cpu.weights import Weights
+from recurro.engines.cpu.writer import POINTER, WORD, Module, Value, Writer
+from recurro.errors import UnsupportedError
+from recurro.ir.dims import Dim, evaluate, product
+from recurro.ir.dtype import DType
+from recurro.ir.graph import Graph
+from recurro.ir.signature import Port, Signature
+from recurro.lower.program import lower
+from recurro.runtime.abi import Context
+from recurro.runtime.elf import ObjectFile
+
+#: Of the state and the scratch.
+ALIGNMENT = 64
+#: Code reaches its weights by 32-bit offsets.
+MAX_WEIGHT_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Standalone:
+    """`state_offsets` says where each state lies, by its input's position."""
+
+    code: bytes
+    state_offsets: Mapping[int, int]
+    state_bytes: int
+    scratch_bytes: int
+    weight_bytes: int
+
+    @property
+    def rom_bytes(self) -> int:
+        return sum(section.size for section in ObjectFile(self.code).loaded.values())
+
+
+def write_standalone(
+    graph: Graph,
+    signature: Signature,
+    target: Target,
+    name: str,
+    parameters: Sequence[int],
+    states: Mapping[int, int],
+) -> Standalone:
+    """Exports NAME_reset and NAME_step, which takes the inputs at `parameters`, then the outputs that are not
+    states. `states` maps an output's position to its input's. The code has the other inputs as constants."""
+    emitter = ProgramEmitter(lower(graph, signature, winograd=True), signature, target, Weights(), 1)
+    module = emitter.module()
+    distinct = {id(array): array for array in emitter.constants.values()}
+    weight_bytes = sum(array.nbytes for array in distinct.values())
+    if weight_bytes > MAX_WEIGHT_BYTES:
+        raise UnsupportedError(
+            f"an object holds at most {MAX_WEIGHT_BYTES:,} bytes of weights, not {weight_bytes:,}"
+        )
+    weights = {
+        key: module.define_data(f"weights{n}", x.tobytes()) for n, (key, x) in enumerate(distinct.items())
+    }
+    sizes = [_bytes(port) for port in signature.outputs]
+    *state_starts, state_bytes = _laid_out(sizes[output] for output in states)
+    offsets = dict(zip(states.values(), state_starts, strict=True))
+    tables = (8 * len(emitter.constants), 8 * (len(signature.inputs) + len(sizes)))
+    _, weights_start, io_start, *starts, scratch_bytes = _laid_out([sum(emitter.arena.bins), *tables, *sizes])
+
+    code = Writer(module, WORD)
+    state, scratch = code.parameter(POINTER), code.parameter(POINTER)
+    inputs = {position: code.parameter(POINTER) for position in parameters}
+    inputs |= {position: code.at(state, offset) for position, offset in offsets.items()}
+    homes = [inputs[states[n]] if n in states else code.parameter(POINTER) for n in range(len(sizes))]
+    results = [code.at(scratch, start) for start in starts]
+    # Tables made at run time spare the object any data that the dynamic linker would have to write.
+    table, io, null = code.at(scratch, weights_start), code.at(scratch, io_start), code.constant(0, None)
+    _store_all((code.address_of(weights[id(x)]) for x in emitter.constants.values()), table)
+    _store_all([*(inputs.get(n, null) for n in range(len(signature.inputs))), *results], io)
+    status = code.call(code.address_of("run"), WORD, _context(code), table, scratch, io, null)
+    with code.when(status.equals(0)):
+        for result, home, size in zip(results, homes, sizes, strict=True):
+            _copy(result, home, size)
+    code.leave(status)
+    module.define(f"{name}_step", code, exported=True)
+    module.define(f"{name}_reset", _reset(module, state_bytes), exported=True)
+
+    assembled = assemble(module.text(), target)
+    if undefined := ObjectFile(assembled).undefined:
+        raise UnsupportedError(f"on {target.cpu} this model would need a library, for {undefined}")
+    return Standalone(assembled, offsets, state_bytes, scratch_bytes, weight_bytes)
+
+
+def _bytes(port: Port) -> int:
+    return evaluate(product(port.shape), {}) * port.dtype.itemsize
+
+
+def _laid_out(sizes: Iterable[Dim]) -> list[int]:
+    """Where each starts, and then the whole size, which is never 0 since C has no empty arrays."""
+    starts = [0]
+    for size in sizes:
+        starts.append(starts[-1] + -(-evaluate(size, {}) // ALIGNMENT) * ALIGNMENT)
+    return [*starts[:-1], max(starts[-1], ALIGNMENT)]
+
+
+def _context(code: Writer) -> Value:
+    """For one thread, whom nothing interrupts."""
+    context, idle = code.stack(DType.U8, ctypes.sizeof(Context), 16), Writer(code.module)
+    idle.parameter(POINTER)
+    code.store(code.constant(0), code.at(context, Context.status.offset))
+    code.store(code.address_of(code.module.define("poll", idle)), code.at(context, Context.poll.offset))
+    return context
+
+
+def _store_all(pointers: Iterable[Value], table: Value) -> None:
+    for n, pointer in enumerate(pointers):
+        table.code.store(pointer, table.code.at(table, 8 * n))
+
+
+def _copy(source: Value, destination: Value, size: int) -> None:
+    code, whole = source.code, size - size % ALIGNMENT
+    if whole:
+        with code.loop(0, whole, ALIGNMENT) as each:
+            block = code.load(code.at(source, each.index), DType.U8, ALIGNMENT)
+            code.store(block, code.at(destination, each.index))
+    while whole < size:
+        count = 1 << (size - whole).bit_length() - 1
+        code.store(code.load(code.at(source, whole), DType.U8, count), code.at(destination, whole))
+        whole += count
+
+
+def _reset(module: Module, size: int) -> Writer:
+    code = Writer(module)
+    state = code.parameter(POINTER)
+    with code.loop(0, size, ALIGNMENT) as each:
+        code.store(code.constant(0, DType.U8, ALIGNMENT), code.at(state, each.index))
+    return code
