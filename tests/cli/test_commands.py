@@ -167,6 +167,13 @@ def test_profile_times_each_kernel_with_its_nodes(command, device):
     assert "layer" in command("bench", "layer.onnx", "--profile", "--rounds", 1, "--device", device).out
 
 
+def test_profile_gives_a_cpu_kernel_its_floor_and_the_limit_that_sets_it(command):
+    kernels = document(command("bench", "layer.onnx", "--profile", "--json"))["kernels"]
+    (recurrence,) = (kernel for kernel in kernels if kernel["kind"] == "recurrence")
+    assert recurrence["floor_seconds"] > 0
+    assert recurrence["limit"] in ("arithmetic", "reading from L1")
+
+
 def test_passes_prints_the_ir_after_just_those(command):
     onnx.save(parse_model("g (float[4] x) => (float[4] y) { a = Neg(x) y = Neg(a) }"), "twice.onnx")
     texts = [

@@ -15,6 +15,7 @@ from recurro.compiler.partition import is_stored
 from recurro.compiler.pipeline import GRAPH_PASSES, graph_text
 from recurro.compiler.placement import label
 from recurro.compiler.report import Explanation
+from recurro.compiler.segment import Spent
 from recurro.engines.reference import ReferenceExecutable
 from recurro.errors import InputError
 from recurro.ir.source import TensorInfo
@@ -67,14 +68,15 @@ def graphs_after(model: Model, feeds: Mapping[str, Any], passes: Sequence[str]) 
     return [describe(lower(x.graph, x.signature)) if lowers else graph_text(x.graph) for x in executables]
 
 
-def profile(model: Model, feeds: Mapping[str, Any], rounds: int) -> tuple[Explanation, list[float]]:
-    """The kernels of a call, and the median of each one's seconds."""
+def profile(model: Model, feeds: Mapping[str, Any], rounds: int) -> tuple[Explanation, list[Spent]]:
+    """The kernels of a call, and for each its work and its median time."""
     with warnings.catch_warnings(action="ignore"):  # `model` has given them.
         fresh = Model(model._source, model._options)  # Code that was saved or cached has no clocks.
     runner, inputs = fresh._checked_feeds(feeds, None)
     runner.profile(inputs)  # The first call compiles, and fills the caches.
     explanations, samples = zip(*(runner.profile(inputs) for _ in range(rounds)), strict=True)
-    return explanations[0], [statistics.median(times) for times in zip(*samples, strict=False)]
+    kernels = zip(*samples, strict=False)
+    return explanations[0], [Spent(statistics.median(x.seconds for x in xs), xs[0].work) for xs in kernels]
 
 
 def inner_values(

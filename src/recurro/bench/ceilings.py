@@ -120,9 +120,3 @@ def _read_ir(lanes: int) -> str:
             ret void
         }}
     """
-
-
-if __name__ == "__main__":
-    print(f"FMA: {fma_rate() / 1e9:.0f} GFLOP/s")
-    for kibibytes in (16, 256, 4096, 262144):
-        print(f"reading {kibibytes} KiB: {read_rate(kibibytes << 10) / 1e9:.0f} GB/s")

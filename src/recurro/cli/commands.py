@@ -16,6 +16,7 @@ from recurro.api import inspection
 from recurro.bench.agreement import Arrays, Tolerance, compare, flattened
 from recurro.bench.contest import WrongAnswerError, contest, failure_reason
 from recurro.bench.contestants import enter_onnxruntime, enter_recurro, onnx_peers, onnxruntime_inner_values
+from recurro.bench.floors import floors
 from recurro.bench.race import ROUNDS
 from recurro.cli import reports
 from recurro.cli.archives import check_destination, write_arrays, write_json
@@ -156,7 +157,9 @@ def bench(
     with feeding(model, inputs, shape, value, seed) as feeds:
         model.prepare(feeds.arrays)
         if profile:
-            return reports.report_profile(feeds, *inspection.profile(model, feeds.arrays, rounds), as_json)
+            explanation, spent = inspection.profile(model, feeds.arrays, rounds)
+            seconds, least = [x.seconds for x in spent], floors([x.work for x in spent], threads)
+            return reports.report_profile(feeds, explanation, seconds, least, as_json)
         want = _right_answer(Authority.REFERENCE, model, path, feeds.arrays)
     device, precision = inspection.device_and_precision(model)
     try:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from recurro.api.inspection import Culprit
 from recurro.bench.agreement import Arrays, Difference
 from recurro.bench.contest import OWN, Result
+from recurro.bench.floors import Floor
 from recurro.cli.feeds import Feeds
 from recurro.cli.terminal import array_type, json_number, say, say_json, say_table
 from recurro.compiler.report import Explanation, shortened
@@ -124,19 +125,38 @@ def report_graphs(feeds: Feeds, graphs: Sequence[str], as_json: bool) -> None:
         say("\n".join(graphs).rstrip())
 
 
-def report_profile(feeds: Feeds, explanation: Explanation, seconds: Sequence[float], as_json: bool) -> None:
-    timed = sorted(zip(explanation.kernels, seconds, strict=True), key=lambda pair: -pair[1])
+def report_profile(
+    feeds: Feeds,
+    explanation: Explanation,
+    seconds: Sequence[float],
+    floors: Sequence[Floor | None],
+    as_json: bool,
+) -> None:
+    timed = sorted(zip(explanation.kernels, seconds, floors, strict=True), key=lambda entry: -entry[1])
     if as_json:
-        _say_document(feeds, {"kernels": [asdict(kernel) | {"seconds": time} for kernel, time in timed]})
+        kernels = [
+            asdict(kernel)
+            | {"seconds": time, "floor_seconds": floor and floor.seconds, "limit": floor and floor.limit}
+            for kernel, time, floor in timed
+        ]
+        _say_document(feeds, {"kernels": kernels})
         return
     whole = sum(seconds)
     rows = [
-        [k.name, k.engine, k.kind, f"{time * 1e6:,.2f}", f"{time / (whole or 1):.1%}", shortened(k.nodes)]
-        for k, time in timed
+        [
+            *(kernel.name, kernel.engine, f"{time * 1e6:,.2f}", f"{time / (whole or 1):.1%}"),
+            *((f"{floor.seconds * 1e6:,.2f}", floor.limit) if floor and time else ("", "")),
+            shortened(kernel.nodes),
+        ]
+        for kernel, time, floor in timed
     ]
     _say_generated(feeds)
-    say_table(["kernel", "engine", "kind", "median, us", "share", "nodes"], rows)
-    say(f"{len(rows)} kernels take {whole * 1e6:,.2f} us")
+    say_table(["kernel", "engine", "median, us", "share", "floor, us", "limit", "nodes"], rows)
+    least = sum(floor.seconds for _, time, floor in timed if floor and time)
+    say(
+        f"{len(rows)} kernels take {whole * 1e6:,.2f} us"
+        + f"; the floors add up to {least * 1e6:,.2f}" * (least > 0)
+    )
 
 
 def report_plan(feeds: Feeds, path: Path, cpus: Sequence[str], as_json: bool) -> None:

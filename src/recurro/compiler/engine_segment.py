@@ -63,7 +63,7 @@ class EngineSegment:
 
     def run(self, inputs: Sequence[Any], call: Call, out: Sequence[Any] | None = None) -> list[Any]:
         output_names = self.outline.output_names
-        if out is None and call.stream is None and call.seconds is None:
+        if out is None and call.stream is None and call.spent is None:
             outputs = self.try_run(dict(zip(self.outline.input_names, inputs, strict=True)))
             if outputs is not None:
                 return [outputs[name] for name in output_names]
@@ -72,11 +72,10 @@ class EngineSegment:
             if buffer is not None:
                 shape = tuple(evaluate(dim, sizes) for dim in port.shape)
                 check_buffer(port.name, buffer, port.dtype.numpy, shape)
-        if call.seconds is not None:
-            for kernel, seconds in zip(
-                compiled.kernels, compiled.executable.profile(inputs, sizes), strict=True
-            ):
-                call.spend(PlacedKernel(self.engine, kernel), seconds)
+        if call.spent is not None:
+            times, works = compiled.executable.profile(inputs, sizes), iter(compiled.work(sizes))
+            for kernel, seconds in zip(compiled.kernels, times, strict=True):
+                call.spend(PlacedKernel(self.engine, kernel), seconds, next(works, None))
         return compiled.executable.run(inputs, sizes, out or [None] * len(output_names), call.stream)
 
     def try_run(self, feeds: Any) -> dict[str, Any] | None:

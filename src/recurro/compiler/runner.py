@@ -13,7 +13,7 @@ import numpy as np
 
 from recurro.compiler.blueprint import Blueprint
 from recurro.compiler.engine_segment import EngineSegment, Outline, distinct_names
-from recurro.compiler.segment import Call, PlacedKernel, TurnedAwayError
+from recurro.compiler.segment import Call, PlacedKernel, Spent, TurnedAwayError
 from recurro.compiler.supply import Place, Supply
 from recurro.compiler.transfers import copied, fill, is_on_gpu
 from recurro.compiler.variants import no_short_way
@@ -142,11 +142,11 @@ class Runner:
                 ]
         return outputs
 
-    def profile(self, inputs: Sequence[Any]) -> tuple[Explanation, list[float]]:
-        """The kernels of one call, and the seconds that each took."""
-        seconds: dict[PlacedKernel, float] = {}
-        self._chain().run(inputs, Call(None, seconds))
-        return self._explained(list(seconds)), list(seconds.values())
+    def profile(self, inputs: Sequence[Any]) -> tuple[Explanation, list[Spent]]:
+        """The kernels of one call, and what each took."""
+        spent: dict[PlacedKernel, Spent] = {}
+        self._chain().run(inputs, Call(None, spent))
+        return self._explained(list(spent)), list(spent.values())
 
     def explain(self) -> Explanation:
         if not self._has_compiled:

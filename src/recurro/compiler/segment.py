@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from recurro.engines.engine import KernelReport
+from recurro.engines.engine import KernelReport, Work
 from recurro.ir.graph import Graph, Node
 
 
@@ -12,15 +12,22 @@ class PlacedKernel(NamedTuple):
     report: KernelReport
 
 
+class Spent(NamedTuple):
+    seconds: float
+    work: Work | None
+
+
 class Call(NamedTuple):
-    """One call of a model. If it is profiled, `seconds` gathers each kernel's time."""
+    """One call of a model. If it is profiled, `spent` gathers what each kernel took."""
 
     stream: int | None = None
-    seconds: dict[PlacedKernel, float] | None = None
+    spent: dict[PlacedKernel, Spent] | None = None
 
-    def spend(self, kernel: PlacedKernel, seconds: float) -> None:
-        if self.seconds is not None:
-            self.seconds[kernel] = self.seconds.get(kernel, 0.0) + seconds
+    def spend(self, kernel: PlacedKernel, seconds: float, work: Work | None = None) -> None:
+        """The work of a kernel that the host runs again and again is not summed."""
+        if self.spent is not None:
+            before = self.spent.get(kernel)
+            self.spent[kernel] = Spent(before.seconds + seconds, None) if before else Spent(seconds, work)
 
 
 class Segment(Protocol):

@@ -1,9 +1,10 @@
 """What the compiler asks of an engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from recurro.ir.dims import Symbol
 from recurro.ir.graph import Graph
 from recurro.ir.signature import Signature
 from recurro.runtime.executable import Executable, Image
@@ -20,6 +21,16 @@ class KernelReport:
 
 
 @dataclass(frozen=True)
+class Work:
+    """What a kernel must do in one call. A recurrence reads `bytes_per_step` in each of its `steps`."""
+
+    flops: int
+    bytes_read: int
+    bytes_per_step: int
+    steps: int
+
+
+@dataclass(frozen=True)
 class Compiled:
     executable: Executable
     kernels: tuple[KernelReport, ...]
@@ -27,6 +38,8 @@ class Compiled:
     code: str = ""
     #: Gives what a plan keeps of it, if the engine generates code.
     image: Callable[[], Image] | None = None
+    #: Given the symbols' values, each kernel's work where that is known.
+    work: Callable[[Mapping[Symbol, int]], Iterable[Work | None]] = lambda _: ()
 
 
 class Engine(Protocol):

@@ -37,10 +37,14 @@ def outside_folds(roots: Iterable[Scalar]) -> Iterator[Scalar]:
             seen.update(fresh)
 
 
+def function_cost(function: str) -> int:
+    return _FUNCTION_COSTS.get(function, 1)
+
+
 def weight(roots: Iterable[Scalar]) -> int:
     """About how many instructions it takes to write them once."""
     nodes = [x for x in walk(roots) if not isinstance(x, Number)]
-    return sum(_FUNCTION_COSTS.get(x.function, 1) if isinstance(x, Apply) else 1 for x in nodes)
+    return sum(function_cost(x.function) if isinstance(x, Apply) else 1 for x in nodes)
 
 
 def access_cost(
@@ -79,7 +83,7 @@ def vector_cost(
             case Load(_, offset):
                 total += access_cost(offset, axis, lanes, indirect, store=False)
             case Apply(function):
-                total += _FUNCTION_COSTS.get(function, 1)
+                total += function_cost(function)
             case Choose(conditions):
                 total += sum(4 if symbols_of(condition) & varying else 1 for condition in conditions)
             case Fold(_, axes, body) if x.symbols & varying:

@@ -9,6 +9,7 @@ from recurro.engines.cpu.program import ProgramEmitter
 from recurro.engines.cpu.target import Target, assemble, host_target
 from recurro.engines.cpu.team import write_team
 from recurro.engines.cpu.weights import Weights
+from recurro.engines.cpu.work import work_of
 from recurro.engines.engine import Compiled, KernelReport
 from recurro.ir.graph import Graph
 from recurro.ir.signature import Signature
@@ -42,7 +43,9 @@ class CpuEngine:
             return replace(image.program, code=assemble(emitter.text(timed=True), self._target))
 
         executable = self._loader.load(signature, image, len(emitter.steps), timed)
-        return Compiled(executable, emitter.reports, text, lambda: image)
+        return Compiled(
+            executable, emitter.reports, text, lambda: image, functools.partial(work_of, program.steps)
+        )
 
     def cross_compile(self, graph: Graph, signature: Signature) -> tuple[NativeImage, Sequence[KernelReport]]:
         """Loads nothing, so the target may be any machine."""

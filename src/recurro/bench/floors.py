@@ -1,0 +1,50 @@
+"""The least time that a CPU kernel can take on this machine, and the limit that sets it."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from recurro.bench import ceilings
+from recurro.engines.cpu.target import host_target
+from recurro.engines.engine import Work
+
+#: Memory is as slow for any size beyond this.
+_MOST_PROBED = 256 << 20
+_LEAST_PROBED = 4 << 10
+
+
+@dataclass(frozen=True)
+class Floor:
+    seconds: float
+    limit: str
+
+
+def floors(works: Sequence[Work | None], threads: int) -> list[Floor | None]:
+    """Each assumes that the kernel's data is in the nearest cache that it fits."""
+    if not any(works):
+        return [None] * len(works)
+    peak = ceilings.fma_rate() * threads
+    return [floor(work, peak, threads) if work else None for work in works]
+
+
+def floor(work: Work, peak: float, threads: int) -> Floor:
+    limits = [Floor(work.flops / peak, "arithmetic")]
+    for size, times in ((work.bytes_read, 1), (work.bytes_per_step, work.steps)):
+        if size and times:
+            share = size / threads
+            limits.append(Floor(times * share / _read_rate(_probed(share)), _holder(share)))
+    return max(limits, key=lambda limit: limit.seconds)
+
+
+def _probed(size: float) -> int:
+    """The power of two below, so that a model needs few probes and the floor errs low."""
+    return min(1 << max(int(size), _LEAST_PROBED).bit_length() - 1, _MOST_PROBED)
+
+
+_read_rate = functools.cache(ceilings.read_rate)
+
+
+def _holder(size: float) -> str:
+    target = host_target()
+    cache = "L1" if size <= target.l1_bytes else "L2" if size <= target.l2_bytes else "L3 or memory"
+    return f"reading from {cache}"
