@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from recurro.ir.dims import Dim, Symbol, stride_of, substitute, symbols_of
 from recurro.lower.kernels import Branch, Loop, Map, Step, Store, all_steps, loaded, relocated, stored
 from recurro.lower.offsets import calls_on, dense_order, locate, points
-from recurro.lower.scalar import Buffer, Load
+from recurro.lower.scalar import Buffer, Convert, Load
 
 
 def forwarded(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
@@ -19,15 +19,26 @@ def forwarded(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
     local = {buffer for step in steps for buffer in stored(step)}.difference(kept)
     for n in reversed(range(len(steps))):
         match result[n]:
-            case Map(axes, (Store(buffer, offset, Load() as source),), ordered=False):
+            case Map(
+                axes,
+                (Store(buffer, offset, (Load() as source) | Convert(Load() as source) as value),),
+                ordered=False,
+            ):
                 target = Load(buffer, offset)
             case _:
                 continue
         users = {x: {m: result[m] for m in touching[x.buffer] - {n} if m in result} for x in (source, target)}
         writers = [step for step in users[target].values() if buffer in stored(step)]
-        if source.buffer.dtype is not buffer.dtype or any(map(_updates, writers)):
+        is_copy = source.buffer.dtype is buffer.dtype and value is source
+        # Storing rounds, so a value that is wanted only in 16 bits can be stored there at once.
+        is_rounding = (
+            source.buffer.dtype is buffer.dtype.computed_as
+            and (value is source or value is Convert(source, buffer.dtype))
+            and not any(source.buffer in loaded(step) for step in users[source].values())
+        )
+        if not (is_copy or is_rounding) or any(map(_updates, writers)):
             continue
-        for guest, host in [(source, target)] + [(target, source)] * (not writers):
+        for guest, host in [(source, target)] + [(target, source)] * (is_copy and not writers):
             if guest.buffer in local and (moved := _moved_into(axes, guest, host, users[guest])):
                 del result[n]
                 result.update(moved)
