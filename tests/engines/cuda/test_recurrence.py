@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import recurro
-from recurro.engines.cuda import CudaEngine, recurrence
+from recurro.engines.cuda import CudaEngine, engine, recurrence
 from recurro.engines.cuda.recurrence.schedule import Residence
-from recurro.engines.cuda.recurrence.search import ranked_schedules
+from recurro.engines.cuda.recurrence.search import choose_schedule
 from recurro.ops.array import concat, flip, split, where
 from recurro.ops.builder import pointwise
 from recurro.ops.control import scan
@@ -25,9 +25,8 @@ LINEAR_GRU = {"optional": ("B", "initial_h"), "attributes": {"linear_before_rese
 def force(monkeypatch, in_l2=False, **wanted):
     """Makes the engine take the best schedule whose fields are as wanted."""
 
-    def choose(*arguments):
-        schedules = (schedule for _, schedule in ranked_schedules(*arguments))
-        schedule = next(s for s in schedules if wanted.items() <= vars(s).items())
+    def choose(kernel, cores, rows, context):
+        schedule = choose_schedule(kernel, cores, rows, replace(context, choices=wanted))
         if in_l2:
             return replace(schedule, residence=tuple(Residence(0, 0) for _ in schedule.residence))
         return schedule
@@ -60,6 +59,10 @@ CASES = [
     (ScanLayer("lstm_backward", 6, 21), {"exchange": "grid"}),
     (ScanLayer("lstm_backward", 6, 21, dtype="float16"), {"exchange": "cluster"}),
     (ScanLayer("ind_rnn", 6, 300), {}),
+    (HALF_GRU, {"exchange": "cluster", "rows": 8}),
+    (HALF_LSTM, {"exchange": "launch"}),
+    (Layer("GRU", 8, 37, fed=("W", "R"), **MASKED), {"exchange": "launch"}),
+    (ScanLayer("layer_norm_lstm", 6, 21), {"exchange": "launch"}),
 ]
 
 
@@ -78,6 +81,34 @@ def test_a_forced_schedule_is_right(layer, wanted, gpu, monkeypatch):
 def test_a_grid_takes_more_rows_than_it_holds_in_turns(gpu, monkeypatch):
     force(monkeypatch, exchange="grid", rows=1, blocks=16, lanes=32)
     check(Layer("RNN", 4, 16), steps=3, batch=20)
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [{"exchange": "block", "rows": 2}, {"exchange": "cluster", "rows": 8}, {"exchange": "grid", "parts": 2}],
+    ids=case_name,
+)
+def test_tf32_is_on_tensor_cores_and_good_to_its_ten_bits(wanted, gpu, monkeypatch):
+    force(monkeypatch, **wanted)
+    layer = Layer("GRU", 8, 70, **LINEAR_GRU)
+    model, feeds = recurro.compile(layer.model(), device="cuda", precision="tf32"), layer.feeds(5, 11)
+    assert_outputs_match(model.run(feeds), layer.expected(feeds), atol=2**-10)
+    assert "tf32 on tensor cores" in str(model.explain())
+
+
+@pytest.mark.parametrize("exchange", ["block", "cluster", "grid"])
+def test_teams_whose_rows_end_early_leave_zeros_and_their_last_states(exchange, gpu, monkeypatch):
+    force(monkeypatch, exchange=exchange, rows=2)
+    layer = Layer("GRU", 4, 40, optional=MASKED["optional"], attributes={"direction": "bidirectional"})
+    feeds = layer.feeds(7, 6) | {"sequence_lens": np.array([0, 0, 2, 3, 7, 1], np.int32)}
+    feeds["X"] = np.nan_to_num(feeds["X"])
+    assert_outputs_match(recurro.compile(layer.model(), device="cuda").run(feeds), layer.expected(feeds))
+
+
+def test_a_choice_that_no_schedule_has_is_refused(gpu, monkeypatch):
+    force(monkeypatch, rows=64)
+    with pytest.raises(recurro.UnsupportedError, match="no schedule with rows 64"):
+        check(Layer())
 
 
 def test_a_state_too_wide_for_shared_memory_is_kept_in_global_memory(gpu):
@@ -131,3 +162,19 @@ def test_a_lower_precision_puts_a_float32_layer_on_tensor_cores(precision, dtype
 
 def test_precision_fp32_keeps_a_float16_layer_off_tensor_cores(gpu):
     assert "tensor cores" not in str(check(HALF_GRU, precision="fp32").explain())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(("hidden", "batch"), [(96, 40), (333, 3), (512, 20), (1024, 9)])
+def test_the_schedules_of_a_gpu_without_clusters_are_right(hidden, batch, dtype, monkeypatch):
+    device = engine.open_device(0)
+    monkeypatch.setattr(device, "target", replace(device.target, shared_bytes=101376, clusters=()))
+    model = check(Layer("LSTM", 24, hidden, dtype=dtype, **MASKED), steps=30, batch=batch)
+    assert "cluster" not in str(model.explain())
+
+
+@pytest.mark.gpu
+def test_a_large_batch_of_a_layer_that_does_not_fit_the_chip_has_kernels_for_each_step():
+    model = check(Layer("LSTM", 16, 3000, dtype="float16"), steps=6, batch=200)
+    assert "kernels for each step" in str(model.explain())

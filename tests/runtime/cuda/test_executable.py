@@ -1,5 +1,8 @@
 """A model can be shared by streams and threads, and survives what goes wrong on the GPU."""
 
+import functools
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +14,7 @@ from support.graphs import parse_model
 from support.layers import Layer
 
 torch = pytest.importorskip("torch")
+Device = pytest.importorskip("recurro.runtime.cuda.device").Device
 pytestmark = pytest.mark.gpu
 
 #: About 50 ms, which is long enough for the host to queue everything that follows.
@@ -58,6 +62,36 @@ def test_whole_gpu_recurrences_on_two_streams_neither_hang_nor_mix():
         want = layer.expected(layer.feeds(steps=40, batch=2))
         for outputs in results:
             assert_outputs_match({name: y.to_host() for name, y in outputs[n].items()}, want)
+
+
+def test_another_process_on_the_gpu_changes_nothing():
+    layer = Layer("LSTM", 16, 1024, dtype="float16")
+    model, feeds = recurro.compile(layer.model(), device="cuda"), layer.feeds(steps=200, batch=2)
+    want = model.run(feeds)
+    program = "import torch\nx = torch.ones(4096, 4096).cuda()\nprint(flush=True)\nwhile True: x @ x"
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as other:
+        try:
+            assert other.stdout.readline()
+            for _ in range(20):
+                assert_outputs_match(model.run(feeds), want, atol=0, rtol=0)
+        finally:
+            other.kill()
+
+
+@pytest.mark.parametrize("size", [8, 1 << 19], ids=["small frames", "large, in place"])
+def test_calls_on_gpu_arrays_are_replayed_as_one_graph(size, monkeypatch):
+    body = "".join(f"y{n} = Softmax(x{n}) x{n + 1} = Add(x{n}, y{n}) " for n in range(9))
+    graph = f"g (float[{size // 8}, 8] x0) => (float[{size // 8}, 8] x9) {{ {body} }}"
+    model, launches = recurro.compile(parse_model(graph), device="cuda"), []
+    launch = Device.launch
+    monkeypatch.setattr(Device, "launch", lambda *arguments: launches.append(launch(*arguments)))
+    frames = torch.randn(8, size // 8, 8, device="cuda")
+    x, y = torch.empty_like(frames[0]), torch.empty_like(frames[0])
+    for n, want in enumerate(frames):
+        launches.clear()
+        model.run({"x0": want if size == 8 else x.copy_(want)}, out={"x9": y})
+        torch.testing.assert_close(y, functools.reduce(lambda x, _: x + x.softmax(1), range(9), want))
+        assert bool(launches) == (n < 2)
 
 
 def test_threads_share_a_model_and_each_gets_its_own_faults():

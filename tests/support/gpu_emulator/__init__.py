@@ -78,17 +78,31 @@ class EmulatedDevice:
         @functools.wraps(method)
         def queue(self, *arguments):
             if (recorded := getattr(self._recording, "work", None)) is not None:
-                recorded.append(functools.partial(method, self, *arguments))
+                recorded.append((functools.partial(method, self, *arguments), self._recording.frontier))
+                self._recording.frontier = [len(recorded) - 1]
             else:
                 method(self, *arguments)
 
         return queue
 
     def record(self, enqueue):
+        """The graph runs in an order far from that of its recording, so that a missing edge shows."""
         work = self._recording.work = []
+        self._recording.frontier = []
         enqueue(0)
         self._recording.work = None
-        return lambda stream: [step() for step in work]
+        order = {}
+        while len(order) < len(work):
+            ready = (n for n, (_, after) in enumerate(work) if n not in order and order.keys() >= set(after))
+            order[max(ready)] = None
+        assert list(order)[-1:] == self._recording.frontier
+        return lambda stream: [work[n][0]() for n in order]
+
+    def frontier(self, stream):
+        return self._recording.frontier
+
+    def continue_from(self, nodes, stream):
+        self._recording.frontier = nodes
 
     @_queued
     def launch(self, function, blocks, arguments, stream):
@@ -149,7 +163,7 @@ class EmulatedDevice:
         return time.perf_counter() - start
 
     def is_capturing(self, stream):
-        return False
+        return getattr(self._recording, "work", None) is not None
 
     def wait(self, stream=None):
         pass

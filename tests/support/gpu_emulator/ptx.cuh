@@ -31,7 +31,8 @@ inline bf16 to_bf16(f32 x) {
   const u32 bits = bit_cast<u32>(x);
   return {u16(x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
 }
-inline u32 pinned(u32 x) { return x; }
+template <class T> T pinned(T x) { return x; }
+inline u32 to_tf32(u32 bits) { return bits << 1 >= 0xFF000000 ? bits : (bits + 0x1000) & ~0x1FFF; }
 inline f32 approximate_exp2(f32 x) { return __builtin_exp2f(x); }
 inline f32 approximate_reciprocal(f32 x) { return 1 / x; }
 inline f32 approximate_tanh(f32 x) { return tanh(x); }
@@ -82,15 +83,17 @@ template <int COUNT> void load_matrices(Vector<u32, COUNT>& x, u32 row) {
 }
 
 inline f32 widen(bf16 x);
-template <Half T> void mma(f32 (&sums)[4], Word a, u32 b0, u32 b1) {
-  struct Fragments { T a[4][2], b[2][2]; };
+inline f32 widen(f32 x) { return x; }
+template <class T> void mma(f32 (&sums)[4], Word a, u32 b0, u32 b1) {
+  constexpr int N = 4 / sizeof(T);
+  struct Fragments { T a[4][N], b[2][N]; };
   struct Registers { u32 at[6]; };
   const auto of = share(bit_cast<Fragments>(Registers{a.at[0], a.at[1], a.at[2], a.at[3], b0, b1}));
   const int lane = threadIdx.x % 32;
   for (int n = 0; n < 4; n++)
     for (int q = 0; q < 4; q++) {
       const Fragments row = of(lane / 4 * 4 + q), column = of((lane % 4 * 2 + n % 2) * 4 + q);
-      for (int k = 0; k < 4; k++) sums[n] += widen(row.a[k / 2 * 2 + n / 2][k % 2]) * widen(column.b[k / 2][k % 2]);
+      for (int k = 0; k < 2 * N; k++) sums[n] += widen(row.a[k / N * 2 + n / 2][k % N]) * widen(column.b[k / N][k % N]);
     }
 }
 

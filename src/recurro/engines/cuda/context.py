@@ -1,5 +1,6 @@
 """What all the kernels of one program are generated with."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from recurro.ir.dims import Dim, bounds, evaluate, symbols_of
@@ -18,6 +19,8 @@ class Context:
 
     target: Target
     precision: str | None = None
+    #: The values that some fields of each recurrence's schedule must have.
+    choices: Mapping[str, object] = field(default_factory=dict)
     #: The number of each thing whose range is checked.
     checks: dict[str, int] = field(default_factory=dict)
 
@@ -29,8 +32,8 @@ class Context:
         return asked or _common(factors, dtype)
 
 
-def typical(dim: Dim) -> int:
-    sizes = {s: min(max(_TYPICAL_SIZE, s.low), bounds(s.dim)[1]) for s in symbols_of(dim)}
+def typical(dim: Dim, size: int = _TYPICAL_SIZE) -> int:
+    sizes = {s: min(max(size, s.low), bounds(s.dim)[1]) for s in symbols_of(dim)}
     return max(evaluate(dim, sizes), 1)
 
 

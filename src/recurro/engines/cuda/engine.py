@@ -23,18 +23,25 @@ _PRECISIONS = (None, "fp32", "tf32", "fp16", "bf16")
 
 
 class CudaEngine:
-    """`precision` is that of the factors in large float32 products and in recurrences. Sums stay float32."""
+    """`precision` is that of the factors in large float32 products and in recurrences. Sums stay float32.
+
+    `choices` gives the values that some fields of each recurrence's `Schedule` must have.
+    """
 
     name = "cuda"
 
-    def __init__(self, index: int = 0, precision: str | None = None) -> None:
+    def __init__(
+        self, index: int = 0, precision: str | None = None, choices: Mapping[str, object] | None = None
+    ) -> None:
         if precision not in _PRECISIONS:
             raise UnsupportedError(f"the cuda engine has no precision {precision!r}")
         self._device, self._precision = open_device(index), precision
+        self._choices = dict(choices or {})
         self._uploaded: weakref.WeakValueDictionary[bytes, Owned] = weakref.WeakValueDictionary()
 
     def compile(self, graph: Graph, signature: Signature) -> Compiled:
-        plan, kernels = make_plan(lower(graph, signature), Context(self._device.target, self._precision))
+        context = Context(self._device.target, self._precision, self._choices)
+        plan, kernels = make_plan(lower(graph, signature), context)
         executable = self.load(signature, plan, {})
         return Compiled(executable, kernels, "\n".join(plan.sources.values()), lambda: self._image(plan))
 

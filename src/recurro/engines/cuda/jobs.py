@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from recurro.ir.dims import Dim, Symbol
 from recurro.lower.scalar import Buffer
-from recurro.runtime.cuda.plan import Geometry
+from recurro.runtime.cuda.plan import Chunk, Geometry
 
 
 @dataclass(frozen=True)
 class Generated:
-    """A kernel's source text. `buffers` and `sizes` are its arguments. `note` is for `explain`."""
+    """A kernel's source text. `buffers` and `sizes` are its arguments. `note` is for `explain`.
+
+    One that `prepares` packs weights, which need be done only once however often they are used.
+    """
 
     name: str
     source: str
@@ -21,6 +25,7 @@ class Generated:
     buffers: tuple[Buffer, ...]
     sizes: tuple[Symbol, ...]
     note: str
+    prepares: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,4 +60,37 @@ class Alternatives:
     choices: tuple[tuple[int, list[Job]], ...]
 
 
-Job: TypeAlias = Generated | LibraryProduct | Alternatives
+@dataclass(frozen=True)
+class Repeated:
+    """Jobs for each value of `counter`."""
+
+    counter: Symbol
+    jobs: list[Job]
+
+
+@dataclass(frozen=True)
+class Chunked:
+    """The plan's `Pipeline`. Each lane comes with the number of its kernel, among those in it."""
+
+    chunk: Chunk
+    length: Dim
+    lanes: tuple[tuple[int, list[Job]], ...]
+    note: str
+
+
+Job: TypeAlias = Generated | LibraryProduct | Alternatives | Repeated | Chunked
+
+
+def parted(jobs: Iterable[Job]) -> tuple[list[Job], list[Job]]:
+    """Those that can be done ahead of a loop, and the rest."""
+    ahead: list[Job] = []
+    rest: list[Job] = []
+    for job in jobs:
+        if isinstance(job, Alternatives):
+            choices = [(limit, parted(choice)) for limit, choice in job.choices]
+            for side, into in enumerate((ahead, rest)):
+                if any(parts[side] for _, parts in choices):
+                    into.append(Alternatives(job.size, tuple((n, parts[side]) for n, parts in choices)))
+        else:
+            (ahead if isinstance(job, Generated) and job.prepares else rest).append(job)
+    return ahead, rest

@@ -16,6 +16,10 @@ from recurro.lower.scalar import Apply, Buffer, Load, Number, Rewriter, Scalar, 
 
 #: Below this many multiply-adds, a generated kernel with its epilogue fused is as quick.
 _LARGE = 1 << 24
+#: The same, where the library's kernel is all that would be launched.
+_LARGE_AND_PLAIN = 1 << 21
+#: From this many columns on, copying the operand costs little beside a product without tensor cores.
+_WIDE = 256
 #: The library's fastest kernels need rows whose starts and lengths are multiples of 16 bytes.
 _ROW_ALIGNMENT = 8
 #: Some of the library's kernels number their matrices by the grid's z, which goes no higher.
@@ -40,21 +44,25 @@ def stride_along(offset: Dim, axes: Sequence[Symbol]) -> Dim | None:
 
 
 def suits_library(kernel: Contraction, context: Context) -> bool:
-    """Large products of floats do. Copying an operand into a plain matrix pays only on tensor cores."""
+    """Large products of floats do. Copying an operand into a plain matrix pays only if it is much used."""
     sums = sums_of(kernel.scalars)
     if len({total.dtype for total in sums}) != 1 or not sums[0].dtype.is_float:
         return False
     if not provably_nonnegative(_MAX_BATCH - count(kernel.batch)):
         return False
     points = typical(count((*kernel.batch, *kernel.rows, kernel.unit)))
+    least = _LARGE_AND_PLAIN
     for product in kernel.products:
         dtype = _factor_type(product, sums[0].dtype, context)
         if not provably_nonnegative(count(product.axes) - 1):
             return False
         on_tensor_cores = dtype in HALVES or context.precision == "tf32"
-        if not on_tensor_cores and _plain_operand(kernel, product, dtype) is None:
+        is_plain = _plain_operand(kernel, product, dtype) is not None
+        if not (is_plain or on_tensor_cores or typical(extent(kernel.unit)) * len(product.weights) >= _WIDE):
             return False
-    return points * sum(typical(count(p.axes)) * len(p.weights) for p in kernel.products) >= _LARGE
+        if not is_plain or _stored_directly(kernel, dtype) is None:
+            least = _LARGE
+    return points * sum(typical(count(p.axes)) * len(p.weights) for p in kernel.products) >= least
 
 
 def library_jobs(kernel: Contraction, context: Context) -> list[Job]:
@@ -145,7 +153,9 @@ def _copied(
         for n, x in enumerate(values)
     }
     size = count(rows) * len(values) * pitch
-    buffer, filling = pack((*batch, *rows, depth), placed, dtype, count(batch) * size, context)
+    buffer, filling = pack(
+        (*batch, *rows, depth), placed, dtype, count(batch) * size, context, kernel.unit in rows
+    )
     jobs += filling
     return Strided(buffer, 0, pitch, size if batch else 0)
 

@@ -1,6 +1,7 @@
 """Lays weights out as a kernel wants them: now if they are constant, and otherwise at every call."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from recurro.engines.cuda.context import Context
 from recurro.engines.cuda.jobs import Job
@@ -38,7 +39,12 @@ def flat(axes: Iterable[Symbol]) -> Dim:
 
 
 def pack(
-    axes: Sequence[Symbol], values: Mapping[Dim, Scalar], dtype: DType, size: Dim, context: Context
+    axes: Sequence[Symbol],
+    values: Mapping[Dim, Scalar],
+    dtype: DType,
+    size: Dim,
+    context: Context,
+    are_weights: bool = True,
 ) -> tuple[Buffer, list[Job]]:
     """A buffer that has each of `values` at its offset, at all points of `axes`, and the jobs to fill it."""
     buffer = Buffer(dtype, size)
@@ -46,4 +52,4 @@ def pack(
     kernel = Map(tuple(axes), stores)
     if (data := precompute(kernel)) is not None:
         return Buffer(dtype, size, "constant", data=data), []
-    return buffer, [generate_map(kernel, context)]
+    return buffer, [replace(generate_map(kernel, context), prepares=are_weights)]

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 
 from recurro.engines.cuda.context import Context
 from recurro.engines.cuda.contraction import contraction_jobs
-from recurro.engines.cuda.jobs import Alternatives, Generated, Job, LibraryProduct, Strided
+from recurro.engines.cuda.jobs import Alternatives, Chunked, Generated, Job, LibraryProduct, Repeated, Strided
 from recurro.engines.cuda.maps import generate_map
-from recurro.engines.cuda.recurrence import recurrence_jobs
+from recurro.engines.cuda.recurrence import Wave, in_waves, wave_jobs
 from recurro.engines.engine import KernelReport
+from recurro.ir.dims import Dim, Symbol, substitute
 from recurro.ir.dtype import DType
 from recurro.lower.arena import plan_arena
 from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Program, Step
@@ -20,6 +21,7 @@ from recurro.runtime.cuda.plan import (
     Launch,
     Matrix,
     Multiply,
+    Pipeline,
     Plan,
     Repeat,
 )
@@ -30,9 +32,9 @@ def make_plan(program: Program, context: Context) -> tuple[Plan, tuple[KernelRep
     planner = _Planner(context)
     commands: list[Command] = []
     uses: list[list[Buffer]] = []
-    for step in program.steps:
+    for step in in_waves(program.steps, context):
         planner.used = []
-        commands += planner.commands([step])
+        commands += planner.commands_of(step)
         uses.append(planner.used)
 
     arena = plan_arena(uses)
@@ -44,7 +46,7 @@ def make_plan(program: Program, context: Context) -> tuple[Plan, tuple[KernelRep
         sources=planner.sources,
         homes=tuple(homes.get(buffer, buffer.position) for buffer in planner.places),
         constants=tuple(constants.values()),
-        bins=arena.bins,
+        bins=tuple(substitute(size, planner.longest) for size in arena.bins),
         commands=tuple(commands),
         checks=tuple(context.checks),
         kernels=len(planner.reports),
@@ -58,48 +60,64 @@ class _Planner:
         self._workspace = Buffer(DType.U8, WORKSPACE_BYTES)
         self.sources: dict[str, str] = {}
         self.places: dict[Buffer, int] = {}
+        #: The most steps that each kind of chunk can have.
+        self.longest: dict[Symbol, Dim] = {}
         self.used: list[Buffer] = []
         self.reports: list[KernelReport] = []
 
     def commands(self, steps: Sequence[Step]) -> tuple[Command, ...]:
-        commands: list[Command] = []
-        for step in steps:
-            if isinstance(step, Loop):
-                self._report(step, step.reason)
-                condition = None if step.condition is None else self._place(step.condition)
-                commands.append(Repeat(step.counter, condition, self.commands(step.steps)))
-            elif isinstance(step, Branch):
-                self._report(step, "chosen by the host")
-                sides = self.commands(step.then), self.commands(step.otherwise)
-                commands.append(Either(self._place(step.condition), *sides))
-            else:
-                jobs = self._jobs(step)
-                commands += (self._command(job, len(self.reports)) for job in jobs)
-                self._report(step, _note(jobs))
-        return tuple(commands)
+        return tuple(c for together in in_waves(steps, self._context) for c in self.commands_of(together))
+
+    def commands_of(self, step: Step | Wave) -> list[Command]:
+        if isinstance(step, Loop):
+            self._report(step, step.reason)
+            condition = None if step.condition is None else self._place(step.condition)
+            return [Repeat(step.counter, condition, self.commands(step.steps))]
+        if isinstance(step, Branch):
+            self._report(step, "chosen by the host")
+            sides = self.commands(step.then), self.commands(step.otherwise)
+            return [Either(self._place(step.condition), *sides)]
+        jobs = self._jobs(step)
+        commands = list(self._commands(jobs, len(self.reports)))
+        for n, kernel in enumerate(step.kernels if isinstance(step, Wave) else [step]):
+            self._report(kernel, _note(jobs, n))
+        return commands
 
     def _report(self, step: Step, note: str) -> None:
         self.reports.append(KernelReport(f"{step.kind}_{len(self.reports)}", step.kind, step.sources, note))
 
-    def _jobs(self, kernel: Kernel) -> list[Job]:
+    def _jobs(self, kernel: Kernel | Wave) -> list[Job]:
         if isinstance(kernel, Map):
             return [generate_map(kernel, self._context)]
         if isinstance(kernel, Contraction):
             return contraction_jobs(kernel, self._context)
-        return recurrence_jobs(kernel, self._context)
+        assert isinstance(kernel, Wave)
+        return wave_jobs(kernel, self._context)
+
+    def _commands(self, jobs: Iterable[Job], kernel: int) -> tuple[Command, ...]:
+        return tuple(self._command(job, kernel) for job in jobs)
 
     def _command(self, job: Job, kernel: int) -> Command:
-        if isinstance(job, Generated):
-            self.sources[job.name] = job.source
-            return Launch(
-                kernel, job.name, job.geometry, job.blocks, tuple(map(self._place, job.buffers)), job.sizes
-            )
-        if isinstance(job, Alternatives):
-            choices = ((limit, tuple(self._command(j, kernel) for j in jobs)) for limit, jobs in job.choices)
-            return BySize(job.size, tuple(choices))
+        match job:
+            case Generated():
+                self.sources[job.name] = job.source
+                places = tuple(map(self._place, job.buffers))
+                return Launch(kernel, job.name, job.geometry, job.blocks, places, job.sizes)
+            case Alternatives(size, choices):
+                return BySize(size, tuple((limit, self._commands(jobs, kernel)) for limit, jobs in choices))
+            case Repeated(counter, jobs):
+                return Repeat(counter, None, self._commands(jobs, kernel))
+            case Chunked(chunk, length, lanes):
+                self.longest[chunk.steps] = chunk.steps.high
+                return Pipeline(chunk, length, tuple(self._lane(jobs, kernel + n) for n, jobs in lanes))
         operand, weights, result = map(self._matrix, (job.operand, job.weights, job.result))
         sizes = (job.batch, job.rows, job.columns, job.depth)
         return Multiply(kernel, *sizes, operand, weights, result, self._place(self._workspace), job.tf32)
+
+    def _lane(self, jobs: Iterable[Job], kernel: int) -> tuple[Command, ...]:
+        """Lanes run at the same time, so each has a workspace of its own."""
+        self._workspace = Buffer(DType.U8, WORKSPACE_BYTES)
+        return self._commands(jobs, kernel)
 
     def _matrix(self, strided: Strided) -> Matrix:
         place, dtype = self._place(strided.buffer), strided.buffer.dtype
@@ -110,10 +128,16 @@ class _Planner:
         return self.places.setdefault(buffer, len(self.places))
 
 
-def _note(jobs: Iterable[Job]) -> str:
+def _note(jobs: Iterable[Job], kernel: int) -> str:
     def note(job: Job) -> str:
-        if isinstance(job, Alternatives):
-            return ", or ".join(_note(choice) for _, choice in job.choices)
+        match job:
+            case Alternatives(_, choices):
+                return ", or ".join(filter(None, (_note(choice, kernel) for _, choice in choices)))
+            case Repeated(_, inner):
+                return f"kernels for each step ({_note(inner, kernel) or 'maps'})"
+            case Chunked(_, _, lanes, text):
+                own = _note((inner for n, lane in lanes if n == kernel for inner in lane), kernel)
+                return f"{own}; {text}" if text else own
         return "cuBLASLt" if isinstance(job, LibraryProduct) else job.note
 
     return "; ".join(filter(None, dict.fromkeys(map(note, jobs))))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from recurro.ir.dims import Symbol, evaluate
 from recurro.runtime.cuda.blas import Operand, Problem
 from recurro.runtime.cuda.device import Device, Function
 from recurro.runtime.cuda.faults import FaultRecord
-from recurro.runtime.cuda.plan import BySize, Command, Either, Launch, Matrix, Multiply, Repeat
+from recurro.runtime.cuda.plan import BySize, Command, Either, Launch, Matrix, Multiply, Pipeline, Repeat
 
 #: cuBLASLt asks for no more alignment than this.
 _FULL_ALIGNMENT = 256
@@ -49,6 +50,37 @@ class Call:
                 case BySize(size, choices):
                     value = evaluate(size, self.sizes)
                     self.enqueue(next(choice for limit, choice in choices if value <= limit))
+                case Pipeline():
+                    self._pipeline(command)
+
+    def _pipeline(self, pipeline: Pipeline) -> None:
+        dims = (pipeline.chunk.total, pipeline.chunk.steps.high, pipeline.length)
+        total, room, length = (evaluate(dim, self.sizes) for dim in dims)
+        if 2 * length <= room and self.device.is_capturing(self.stream):
+            self._overlap(
+                pipeline, total, length, places=-(-total // length) if room == total else room // length
+            )
+            return
+        for number, first in enumerate(range(0, total, room)):
+            self._enter(pipeline, number, first, min(room, total - first), place=0)
+            for lane in pipeline.lanes:
+                self.enqueue(lane)
+
+    def _overlap(self, pipeline: Pipeline, total: int, length: int, places: int) -> None:
+        """A lane waits for its own last chunk, for the lane before it, and for the place to be free."""
+        device, lanes = self.device, range(len(pipeline.lanes))
+        ends: dict[tuple[int, int], list[Any]] = {(-1, 0): device.frontier(self.stream)}
+        for number, first in enumerate(range(0, total, length)):
+            self._enter(pipeline, number, first, min(length, total - first), number % places * length)
+            for lane in lanes:
+                awaited = ((lane, number - 1), (lane - 1, number), (lane + 1, number - places))
+                device.continue_from([node for key in awaited for node in ends.get(key, ())], self.stream)
+                self.enqueue(pipeline.lanes[lane])
+                ends[lane, number] = device.frontier(self.stream)
+
+    def _enter(self, pipeline: Pipeline, number: int, first: int, steps: int, place: int) -> None:
+        chunk = pipeline.chunk
+        self.sizes |= {chunk.number: number, chunk.first: first, chunk.steps: steps, chunk.place: place}
 
     def _start(self, command: Launch | Multiply, stream: int) -> None:
         if isinstance(command, Multiply):

@@ -20,17 +20,23 @@ from recurro.runtime.cuda.plan import Geometry, Target
 LEGACY_STREAM, THREAD_STREAM = 1, 2
 
 _CLUSTER_SIZES = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
+#: Streams have priority 0 unless they ask for a lower number.
+_HIGH_PRIORITY = -1
 _Attribute = driver.CUdevice_attribute
 _FunctionAttribute = driver.CUfunction_attribute
 
 
 def _call(function: Any, *arguments: Any) -> Any:
+    return next(iter(_results(function, *arguments)), None)
+
+
+def _results(function: Any, *arguments: Any) -> list[Any]:
     status, *results = function(*arguments)
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise DeviceError("the GPU is out of memory")
     if status != driver.CUresult.CUDA_SUCCESS:
         raise DeviceError(f"the CUDA driver failed in {function.__name__}: {status.name}")
-    return results[0] if results else None
+    return list(results)
 
 
 class Owned:
@@ -59,6 +65,8 @@ class Function:
             size.x, size.y, size.z = geometry.cluster, 1, 1
         if geometry.cooperative:
             self._add_attribute("COOPERATIVE").cooperative = 1
+        if geometry.urgent:
+            self._add_attribute("PRIORITY").priority = _HIGH_PRIORITY
 
     def _add_attribute(self, name: str) -> Any:
         attribute = driver.CUlaunchAttribute()
@@ -209,6 +217,16 @@ class Device:
         none = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
         return bool(_call(driver.cuStreamIsCapturing, stream) != none)
 
+    def frontier(self, stream: int) -> list[Any]:
+        """The nodes for which the next work captured on `stream` would wait."""
+        return list(_results(driver.cuStreamGetCaptureInfo, stream)[3])
+
+    def continue_from(self, nodes: Sequence[Any], stream: int) -> None:
+        """Makes the next work captured on `stream` wait for those nodes only."""
+        distinct = list({int(node): node for node in nodes}.values())
+        instead = int(driver.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES)
+        _call(driver.cuStreamUpdateCaptureDependencies, stream, distinct, None, len(distinct), instead)
+
     def record(self, enqueue: Callable[[int], None]) -> Callable[[int], None]:
         """Captures what `enqueue` puts on a stream, and returns a function that launches it on one."""
         stream = self.create_stream()
@@ -218,7 +236,8 @@ class Device:
             enqueue(stream.handle)
         finally:
             graph = Owned(self, _call(driver.cuStreamEndCapture, stream.handle), driver.cuGraphDestroy)
-        ready = Owned(self, _call(driver.cuGraphInstantiate, graph.handle, 0), driver.cuGraphExecDestroy)
+        flags = int(driver.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY)
+        ready = Owned(self, _call(driver.cuGraphInstantiate, graph.handle, flags), driver.cuGraphExecDestroy)
         return lambda onto: _call(driver.cuGraphLaunch, ready.handle, onto)
 
     def _create_event(self, flags: Any) -> Owned:

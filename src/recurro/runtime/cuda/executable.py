@@ -20,17 +20,21 @@ from recurro.runtime.cuda.arrays import DeviceArray
 from recurro.runtime.cuda.call import Call
 from recurro.runtime.cuda.device import LEGACY_STREAM, THREAD_STREAM, Device, Function, Owned
 from recurro.runtime.cuda.faults import FaultRecord
+from recurro.runtime.cuda.graphs import Graphs
 from recurro.runtime.cuda.plan import Either, Launch, Plan, Repeat, all_commands
-from recurro.runtime.cuda.replay import Layout, Replay, offsets_of
+from recurro.runtime.cuda.replay import ALIGNMENT, Layout, Replay, offsets_of
 
 #: A recorded call keeps its memory. Past this size the launches that it would save hardly matter.
 _REPLAY_BYTES = 64 << 20
 _REPLAYS = 4
 _PROFILE_ROUNDS = 5
+#: A graph is tied to addresses, and those of a stream's frames seldom recur. So where a graph saves this many
+#: launches for each array, small ones pass through the arena.
+_LAUNCHES_PER_COPY, _STAGED_BYTES = 4, 1 << 20
 
 
 class CudaExecutable:
-    """Calls on GPU arrays return at once. Calls on NumPy arrays wait, and are replayed if sizes recur.
+    """Calls on GPU arrays return at once. Calls on NumPy arrays wait. A call that recurs is one graph.
 
     Each call takes its arena from a pool in the order of its stream, so threads and streams share nothing.
     """
@@ -48,6 +52,10 @@ class CudaExecutable:
         commands = list(all_commands(plan.commands))
         self._functions = self._load([command for command in commands if isinstance(command, Launch)], cubins)
         self._reads_data = any(isinstance(c, Either | Repeat) and c.condition is not None for c in commands)
+        ports = (*signature.inputs, *signature.outputs)
+        is_long = len(plan.commands) >= _LAUNCHES_PER_COPY * len(ports)
+        self._stages = is_long and not self._reads_data and all(port.strides is None for port in ports)
+        self._graphs = Graphs(device)
         with device.current():
             self._late_faults = FaultRecord(device, plan.checks)
         self._idle_faults: deque[FaultRecord] = deque()
@@ -73,6 +81,31 @@ class CudaExecutable:
                 replayed = self._replay(inputs, sizes, out)
                 return self._run(inputs, sizes, out, THREAD_STREAM, False) if replayed is None else replayed
             return self._run(inputs, sizes, out, stream or LEGACY_STREAM, on_gpu)
+
+    def workspace_size(self, sizes: Mapping[Symbol, int]) -> int:
+        """The bytes that `run_in` needs, wherever they start."""
+        size = self._bin_offsets(sizes)[-1]
+        return size and size + ALIGNMENT
+
+    def run_in(
+        self,
+        workspace: DeviceArray,
+        inputs: Sequence[DeviceArray],
+        sizes: Mapping[Symbol, int],
+        out: Sequence[DeviceArray],
+        stream: int | None,
+    ) -> None:
+        """As `run`, with the caller's memory for an arena. It neither allocates nor waits."""
+        self._late_faults.raise_any()
+        stream, ports = stream or LEGACY_STREAM, [*inputs, *out]
+        with self._device.current():
+            self._acquire([*ports, workspace], stream)
+            arena = workspace.address + -workspace.address % ALIGNMENT
+            self._start(sizes, self._late_faults, [array.address for array in ports], arena, stream)
+            for array in (*out, workspace):
+                array.written_on(stream)
+            if not self._device.is_capturing(stream):
+                self._keep_until_done([*ports, workspace], stream)
 
     def synchronize(self) -> None:
         """Waits for the whole GPU, since the caller may have replayed a captured call on any stream."""
@@ -118,27 +151,28 @@ class CudaExecutable:
         ]
         arrays: list[Any] = [*inputs, *outputs]
         resident = [array for array in arrays if isinstance(array, DeviceArray)]
-        for array in resident:
-            if array.device is not device:
-                raise InputError(
-                    f"expected arrays on cuda:{device.index}, got one on cuda:{array.device.index}"
-                )
-            array.use_on(stream)
+        self._acquire(resident, stream)
         waits = not stays_on_gpu or not all(isinstance(array, DeviceArray) for array in outputs)
         faults = self._take_faults() if waits else self._late_faults
 
-        staged = {n: layouts[n] for n, array in enumerate(arrays) if not isinstance(array, DeviceArray)}
-        *starts, end = offsets_of(list(staged.values()))
+        largest = _STAGED_BYTES if self._stages and not capturing else -1
+        staged = [n for n, x in enumerate(arrays) if not isinstance(x, DeviceArray) or x.nbytes <= largest]
+        *starts, end = offsets_of([layouts[n] for n in staged])
         size = end + self._bin_offsets(sizes)[-1]
-        base = device.allocate(size, stream) if size else 0
+        base = device.allocate(size, stream) if size else ALIGNMENT  # No memory, but not a null pointer.
         try:
-            spare = (base + start for start in starts)
-            addresses = [next(spare) if n in staged else array.address for n, array in enumerate(arrays)]
-            for n in staged.keys() & range(len(inputs)):
-                device.upload(addresses[n], arrays[n], stream)
-            self._enqueue(sizes, faults, addresses, base + end, stream, seconds)
-            for n in staged.keys() - range(len(inputs)):
-                device.download(arrays[n], addresses[n], stream)
+            places = {n: base + start for n, start in zip(staged, starts, strict=True)}
+            addresses = [places.get(n) or array.address for n, array in enumerate(arrays)]
+            for n in staged:
+                if n < len(inputs):
+                    _copy_in(device, places[n], arrays[n], stream)
+            if seconds is None:
+                self._start(sizes, faults, addresses, base + end, stream)
+            else:
+                self._enqueue(sizes, faults, addresses, base + end, stream, seconds)
+            for n in staged:
+                if n >= len(inputs):
+                    _copy_out(device, arrays[n], places[n], stream)
         finally:
             if size:
                 device.free(base, stream)
@@ -153,6 +187,23 @@ class CudaExecutable:
         elif not capturing:
             self._keep_until_done(resident, stream)
         return outputs
+
+    def _acquire(self, arrays: Sequence[DeviceArray], stream: int) -> None:
+        for array in arrays:
+            if array.device is not self._device:
+                raise InputError(
+                    f"expected arrays on cuda:{self._device.index}, got one on cuda:{array.device.index}"
+                )
+            array.use_on(stream)
+
+    def _start(
+        self, sizes: Mapping[Symbol, int], faults: FaultRecord, ports: list[int], arena: int, stream: int
+    ) -> None:
+        work = functools.partial(self._enqueue, sizes, faults, ports, arena)
+        if self._reads_data or self._device.is_capturing(stream):
+            work(stream)
+        else:
+            self._graphs.enqueue((frozenset(sizes.items()), faults.address, arena, *ports), work, stream)
 
     def _replay(
         self, inputs: Sequence[Array], sizes: Mapping[Symbol, int], out: Sequence[Any]
@@ -239,3 +290,17 @@ def _layouts(ports: Sequence[Port], sizes: Mapping[Symbol, int]) -> list[Layout]
 def _trim(device: Device) -> None:
     with device.current():
         device.trim()
+
+
+def _copy_in(device: Device, address: int, array: Array | DeviceArray, stream: int) -> None:
+    if isinstance(array, DeviceArray):
+        device.copy(address, array.address, array.nbytes, stream)
+    else:
+        device.upload(address, array, stream)
+
+
+def _copy_out(device: Device, array: Array | DeviceArray, address: int, stream: int) -> None:
+    if isinstance(array, DeviceArray):
+        device.copy(array.address, address, array.nbytes, stream)
+    else:
+        device.download(array, address, stream)

@@ -27,12 +27,16 @@ class Target:
 
 @dataclass(frozen=True)
 class Geometry:
-    """The blocks of a `cooperative` grid wait for each other, so the driver starts them all or none."""
+    """The blocks of a `cooperative` grid wait for each other, so the driver starts them all or none.
+
+    `urgent` blocks are started before those of other kernels that are ready.
+    """
 
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
     cooperative: bool = False
+    urgent: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,7 +107,37 @@ class BySize:
     choices: tuple[tuple[int, tuple[Command, ...]], ...]
 
 
-Command: TypeAlias = Launch | Multiply | Repeat | Either | BySize
+@dataclass(frozen=True)
+class Chunk:
+    """The chunk of that `number` is `steps` steps, from the one called `first`.
+
+    There is room for the results of `steps.high` steps, in which this chunk's begin at step `place`.
+    """
+
+    number: Symbol
+    first: Symbol
+    steps: Symbol
+    place: Symbol
+
+    @property
+    def total(self) -> Dim:
+        return self.first.high + 1
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Takes each chunk of a sequence through the lanes in turn.
+
+    In a graph, chunks have `length` steps and each lane works on another. Outside one the host could not
+    launch them quickly enough, so they are as long as there is room for.
+    """
+
+    chunk: Chunk
+    length: Dim
+    lanes: tuple[tuple[Command, ...], ...]
+
+
+Command: TypeAlias = Launch | Multiply | Repeat | Either | BySize | Pipeline
 
 #: The size of the place that a `Multiply` may use as it likes.
 WORKSPACE_BYTES = 4 << 20
@@ -145,5 +179,7 @@ def all_commands(commands: Iterable[Command]) -> Iterator[Command]:
                 yield from all_commands(command.commands)
             case Either():
                 yield from all_commands((*command.then, *command.otherwise))
+            case Pipeline():
+                yield from all_commands(inner for lane in command.lanes for inner in lane)
             case BySize():
                 yield from all_commands(inner for _, choice in command.choices for inner in choice)

@@ -10,14 +10,14 @@ from recurro.ir.dtype import Array, DType
 from recurro.runtime.cuda.device import Device
 from recurro.runtime.cuda.faults import FaultRecord
 
-_ALIGNMENT = 256
+ALIGNMENT = 256
 
 Layout = tuple[DType, tuple[int, ...]]
 
 
 def offsets_of(layouts: Sequence[Layout]) -> list[int]:
     """Where each array starts when they lie one after another, and where the last ends."""
-    sizes = (-(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for dtype, shape in layouts)
+    sizes = (-(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT for dtype, shape in layouts)
     return list(itertools.accumulate(sizes, initial=0))
 
 

@@ -1,39 +1,74 @@
-"""Turns a recurrence into one persistent kernel, and the large products that can be done ahead of it."""
+"""Turns each recurrence into one persistent kernel, and the large products that can be done ahead of it."""
 
-from recurro.engines.cuda.context import HALVES, Context
-from recurro.engines.cuda.jobs import Alternatives, Job
+from dataclasses import replace
+
+from recurro.engines.cuda.context import Context
+from recurro.engines.cuda.contraction import contraction_jobs
+from recurro.engines.cuda.jobs import Alternatives, Chunked, Job, parted
 from recurro.engines.cuda.recurrence.emitter import generate_recurrence
-from recurro.engines.cuda.recurrence.prepare import with_plain_operands, with_projections
+from recurro.engines.cuda.recurrence.prepare import Prepared, prepared
 from recurro.engines.cuda.recurrence.search import choose_schedule
-from recurro.ir.dims import MAX_SIZE, bounds
-from recurro.ir.dtype import DType
-from recurro.lower.kernels import Recurrence, sums_of
+from recurro.engines.cuda.recurrence.slots import width_of
+from recurro.engines.cuda.recurrence.stepwise import stepwise_jobs
+from recurro.engines.cuda.recurrence.waves import Wave, in_waves
+from recurro.engines.cuda.recurrence.windows import new_chunk, window
+from recurro.ir.dims import MAX_SIZE, Dim, bounds, maximum, minimum
 from recurro.lower.scalar import extent
+
+__all__ = ["Wave", "in_waves", "wave_jobs"]
 
 #: When the number of rows is not known, each of these has a schedule, so that no batch compiles again.
 #: The last also takes all that are larger.
 _TYPICAL_ROWS = (8, 64, 512)
+#: A longer sequence than has room in about this much scratch memory goes in chunks.
+SCRATCH_BYTES = 1 << 30
 
 
-def recurrence_jobs(kernel: Recurrence, context: Context) -> list[Job]:
-    half = _half_type(kernel, context)
-    kernel, jobs = with_projections(kernel, half, context)
-    kernel = with_plain_operands(kernel, half)
-    rows = extent(kernel.row)
+def wave_jobs(wave: Wave, context: Context) -> list[Job]:
+    whole = [prepared(kernel, context) for kernel in wave.kernels]
+    part, total = replace(context, target=wave.target), extent(wave.kernels[0].time)
+    room = minimum(total, maximum(SCRATCH_BYTES // sum(map(_step_bytes, whole)), 1))
+    if room == total and wave.length is None and len(whole) == 1:
+        return [*_projection_jobs(whole[0], context), *_recurrence_jobs(whole[0], whole[0], part)]
+
+    chunk, jobs, lanes = new_chunk(total, room), [], []
+    for n, kernel in enumerate(wave.kernels):
+        layer = prepared(window(kernel, chunk), context, chunk)
+        for lane in (_projection_jobs(layer, context), _recurrence_jobs(layer, whole[n], part)):
+            ahead, each = parted(lane)
+            jobs += ahead
+            lanes += [(n, each)] * bool(each)
+    beside = "its projection" if len(whole) == 1 else f"the rest of {len(whole)} layers"
+    note = "" if wave.length is None else f"in chunks of {wave.length} steps, beside {beside}"
+    return [*jobs, Chunked(chunk, wave.length or room, tuple(lanes), note)]
+
+
+def _step_bytes(layer: Prepared) -> Dim:
+    """Those of the projections, and about those of the mailboxes."""
+    kernel = layer.kernel
+    size = max((4 * carry.current.width for carry in kernel.carries), default=1)
+    for projection in layer.projections:
+        size += sum(s.buffer.dtype.itemsize for s in projection.stores) * width_of(projection.unit)
+    return size * extent(kernel.group) * extent(kernel.row)
+
+
+def _projection_jobs(layer: Prepared, context: Context) -> list[Job]:
+    return [job for projection in layer.projections for job in contraction_jobs(projection, context)]
+
+
+def _recurrence_jobs(layer: Prepared, whole: Prepared, context: Context) -> list[Job]:
+    """`layer` may be a chunk of `whole`, for which the schedules are chosen."""
+    kernel, rows = layer.kernel, extent(layer.kernel.row)
     least, most = bounds(rows)
     limits = {}
     for typical in dict.fromkeys(min(max(n, least), most) for n in _TYPICAL_ROWS):
-        limits[choose_schedule(kernel, half, typical, context.target)] = typical
+        limits[choose_schedule(whole.kernel, whole.cores, typical, context)] = typical
     schedules = sorted(limits, key=limits.__getitem__)
     limits[schedules[-1]] = MAX_SIZE
-    choices = tuple((limits[s], generate_recurrence(kernel, s, context)) for s in schedules)
-    return [*jobs, *choices[0][1]] if len(choices) == 1 else [*jobs, Alternatives(rows, choices)]
-
-
-def _half_type(kernel: Recurrence, context: Context) -> DType | None:
-    """The 16-bit type of all the weights, if any. Projections and exchanged states are rounded to it."""
-    weights = [w for stage in kernel.stages for product in stage.products for w in product.weights.values()]
-    if not weights or any(total.dtype is not DType.F32 for total in sums_of(kernel.scalars)):
-        return None
-    dtype = context.multiplied_as(weights, DType.F32)
-    return dtype if dtype in HALVES else None
+    choices = []
+    for schedule in schedules:
+        if schedule.exchange == "launch":
+            choices.append((limits[schedule], stepwise_jobs(kernel, schedule.cores, context)))
+        else:
+            choices.append((limits[schedule], generate_recurrence(kernel, schedule, context)))
+    return choices[0][1] if len(choices) == 1 else [Alternatives(rows, tuple(choices))]

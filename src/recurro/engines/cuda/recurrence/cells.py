@@ -33,11 +33,15 @@ class Cell:
 
 @dataclass(frozen=True)
 class Cells:
-    """The text uses the variables that the emitter declares: `rank`, `worker`, `sharer` and `first_row`."""
+    """The text uses the variables that the emitter declares: `rank`, `worker`, `sharer` and `first_row`.
+
+    It also binds `last`, the team's last step.
+    """
 
     code: Code
     kernel: Recurrence
     schedule: Schedule
+    last: Symbol
 
     def array(self, ctype: str, stem: str, width: int) -> str:
         schedule = self.schedule
@@ -80,4 +84,4 @@ class Cells:
         group = code.index(kernel.group.dim)
         backward = " || ".join(f"{group} == {n}" for n, flag in enumerate(kernel.reverse) if flag) or "false"
         condition = "true" if all(kernel.reverse) else backward
-        code.bind(kernel.time, f"{condition} ? {code.index(kernel.time.high)} - {step} : {step}")
+        code.bind(kernel.time, f"{condition} ? {code.index(self.last.dim)} - {step} : {step}")

@@ -1,12 +1,15 @@
 """Estimates what a schedule costs. The constants are cycles of an H100, fitted to measurements."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from recurro.engines.cuda.recurrence.schedule import WARP, WORD_BYTES, Residence, Schedule
 from recurro.engines.cuda.recurrence.slots import Slots, width_of
 from recurro.engines.cuda.recurrence.streams import invariants, streams
-from recurro.lower.kernels import Stage
+from recurro.ir.dims import Symbol
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import Product, Stage
 from recurro.lower.scalar import Apply, walk
 from recurro.runtime.cuda.plan import Target
 
@@ -19,6 +22,41 @@ _L2_LATENCY = 450
 _L2_BYTES_PER_CYCLE = 32
 #: Addresses, counters and the temporaries of the pointwise work.
 _BASE_REGISTERS = 40
+#: From the end of one kernel in a graph to the work of the next.
+LAUNCH = 3500
+_START = 4000
+_L2_BYTES = 32 << 20
+#: For each processor, as the multiply-adds below are.
+_MEMORY_BYTES_PER_CYCLE = 12
+_MULTIPLY_ADDS_PER_CYCLE = {None: 108, DType.F32: 650, DType.F16: 1300, DType.BF16: 1300}
+#: One step's product is too small to keep every processor busy.
+_SMALL_PRODUCT = 1.5
+#: What the pointwise kernel of a step loads and stores for each unit and row.
+_CELL_BYTES = 40
+
+
+class Estimate(NamedTuple):
+    start: float
+    step: float
+    processors: int
+    is_persistent: bool = True
+
+    def cycles(self, steps: int) -> float:
+        return self.start + steps * self.step
+
+    def merit(self, steps: int) -> float:
+        """Of two that are as quick, the one that leaves more of the GPU to others has less."""
+        return self.cycles(steps) * (1 + 1e-4 * self.processors)
+
+
+def product_cycles(
+    rows: int, unit: Symbol, products: Sequence[Product], cores: DType | None, target: Target
+) -> float:
+    """What the rows add to a large product that has the whole GPU."""
+    results = rows * width_of(unit) * sum(len(product.weights) for product in products)
+    work = rows * width_of(unit) * sum(width_of(p.axes[0]) * len(p.weights) for p in products)
+    stored = results * (cores or DType.F32).itemsize / _MEMORY_BYTES_PER_CYCLE
+    return max(work / _MULTIPLY_ADDS_PER_CYCLE[cores], stored) / target.processors
 
 
 def resident_teams(schedule: Schedule, target: Target) -> int:
@@ -52,20 +90,49 @@ class Costs:
             schedule.passes(width_of(stage.unit)) * (schedule.tiles * schedule.cells * per_cell + per_unit)
             for stage, (per_cell, per_unit) in self._held.items()
         )
-        words = max((schedule.words(len(product.weights)) for product in self._slots.operands), default=0)
-        return _BASE_REGISTERS + held + words * (4 if schedule.half else schedule.rows + 2)
+        sums = 0
+        for product, operand in self._slots.operands.items():
+            gates = len(product.weights)
+            in_flight = schedule.instructions(gates) * schedule.chains(gates, operand)
+            sums = max(sums, 4 * in_flight if schedule.cores else in_flight + 2 * gates)
+        return _BASE_REGISTERS + held + sums
 
-    def cycles(self, schedule: Schedule, steps: int, rows: int) -> float:
+    def estimate(self, schedule: Schedule, rows: int) -> Estimate:
+        if schedule.exchange == "launch":
+            return self._stepwise(rows)
         kernel, residence = self._slots.kernel, iter(schedule.residence)
-        step = sum(self._stage(stage, schedule, residence) for stage in kernel.stages)
         teams = width_of(kernel.group) * -(-rows // (schedule.rows * schedule.tiles))
         waves = -(-teams // resident_teams(schedule, self._target))
-        words = sum(
-            sum(r) * len(p.weights) for r, p in zip(schedule.residence, self._slots.operands, strict=True)
+        step = sum(self._stage(stage, schedule, residence) for stage in kernel.stages)
+        near = far = 0
+        for (product, operand), place in zip(self._slots.operands.items(), schedule.residence, strict=True):
+            size = len(product.weights) * schedule.threads * WORD_BYTES * self._passes(product, schedule)
+            near, far = near + size * sum(place), far + size * (schedule.rounds(operand) - sum(place))
+        if far * schedule.blocks * width_of(kernel.group) > _L2_BYTES:
+            step = max(
+                step,
+                far * schedule.blocks * teams / waves / (_MEMORY_BYTES_PER_CYCLE * self._target.processors),
+            )
+        start = _START + near / _L2_BYTES_PER_CYCLE
+        return Estimate(LAUNCH + waves * start, waves * step, -(-teams // waves) * schedule.blocks)
+
+    def _passes(self, product: Product, schedule: Schedule) -> int:
+        return next(
+            schedule.passes(width_of(s.unit)) for s in self._slots.kernel.stages if product in s.products
         )
-        start = 2000 + words * schedule.threads * WORD_BYTES / _L2_BYTES_PER_CYCLE
-        # Of two that are as quick, the one that leaves more of the GPU to others.
-        return waves * (start + steps * step) * (1 + 1e-4 * teams * schedule.blocks / waves)
+
+    def _stepwise(self, rows: int) -> Estimate:
+        kernel, cores, target = self._slots.kernel, self._slots.cores, self._target
+        groups, step = width_of(kernel.group), 0.0
+        for stage in kernel.stages:
+            weights = width_of(stage.unit) * sum(width_of(p.axes[0]) * len(p.weights) for p in stage.products)
+            size = groups * weights * (cores or DType.F32).itemsize
+            rate = _L2_BYTES_PER_CYCLE if size <= _L2_BYTES else _MEMORY_BYTES_PER_CYCLE
+            product = product_cycles(groups * rows, stage.unit, stage.products, cores, target)
+            pointwise = groups * rows * width_of(stage.unit) * _CELL_BYTES / _L2_BYTES_PER_CYCLE
+            step += LAUNCH * (1 + 1.5 * len(stage.products)) + pointwise / target.processors
+            step += max(_SMALL_PRODUCT * product, size / rate / target.processors)
+        return Estimate(2 * LAUNCH * len(kernel.carries), step, target.processors, is_persistent=False)
 
     def _stage(self, stage: Stage, schedule: Schedule, residence: Iterator[Residence]) -> float:
         if stage in self._slots.replicated:
@@ -76,8 +143,8 @@ class Costs:
         latency = _STAGE_LATENCY + _PARTS_LATENCY * (schedule.parts > 1 and bool(stage.products))
         for product in stage.products:
             operand, gates, place = self._slots.operands[product], len(product.weights), next(residence)
-            rounds, words = schedule.rounds(operand), schedule.words(gates)
-            if schedule.half:
+            rounds, words = schedule.rounds(operand), schedule.instructions(gates)
+            if schedule.cores:
                 issue += crowd * rounds * words * _MMA
                 shared += warps * rounds * 2 * schedule.cells
             else:
@@ -85,9 +152,9 @@ class Costs:
                 issue += crowd * (rounds * schedule.rows * (4 * gates + 1) + 4 * shuffles)
                 shared += warps * (rounds * schedule.rows * max(schedule.lanes / 8, 2) + shuffles)
                 latency += _SHUFFLE_LATENCY * int(math.log2(schedule.lanes))
-            shared += warps * place.shared * words * 4
+            shared += warps * place.shared * gates * 4
             far = rounds - sum(place)
-            memory += far * words * schedule.threads * WORD_BYTES / _L2_BYTES_PER_CYCLE + _L2_LATENCY * -(
+            memory += far * gates * schedule.threads * WORD_BYTES / _L2_BYTES_PER_CYCLE + _L2_LATENCY * -(
                 -far // 4
             )
         pointwise = -(-schedule.workers // (4 * WARP)) * (
@@ -102,7 +169,7 @@ class Costs:
         if schedule.exchange == "grid":
             tile += _L2_LATENCY + size / _L2_BYTES_PER_CYCLE
         elif schedule.exchange == "cluster":
-            tile += size / (32 if schedule.half else 12)
+            tile += size / (32 if schedule.is_rough else 12)
         return schedule.tiles * tile + max(
             _EXCHANGE_LATENCY[schedule.exchange] - (schedule.tiles - 1) * tile, 0
         )

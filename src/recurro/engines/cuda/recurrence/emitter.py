@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from recurro.engines.cuda.context import Context
 from recurro.engines.cuda.jobs import Job
+from recurro.engines.cuda.packing import zero
 from recurro.engines.cuda.recurrence.cells import Cell, Cells, Pass
 from recurro.engines.cuda.recurrence.images import Images
 from recurro.engines.cuda.recurrence.layout import Layout
@@ -16,10 +17,9 @@ from recurro.engines.cuda.recurrence.streams import Stream, invariants, streams
 from recurro.engines.cuda.recurrence.teams import TEAMS
 from recurro.engines.cuda.scalars import Scalars
 from recurro.engines.cuda.writer import Code, index_type, literal, type_name
-from recurro.ir.dims import minimum
-from recurro.ir.dtype import DType
+from recurro.ir.dims import Symbol, minimum
 from recurro.lower.kernels import Recurrence, Stage, sums_of
-from recurro.lower.scalar import Buffer, Convert, Read, Rewriter, Scalar, Slot, extent
+from recurro.lower.scalar import Convert, Read, Rewriter, Scalar, Slot, extent
 from recurro.runtime.cuda.plan import Geometry
 
 #: How many steps ahead the inputs are brought into L2. They are brought into registers one step ahead.
@@ -41,13 +41,14 @@ def generate_recurrence(kernel: Recurrence, schedule: Schedule, context: Context
 class _Emitter:
     def __init__(self, kernel: Recurrence, schedule: Schedule, context: Context) -> None:
         self.kernel, self.schedule, self.context, self.code = kernel, schedule, context, Code()
-        self.slots = Slots(kernel, schedule.half)
+        self.slots = Slots(kernel, schedule.cores)
         self.layout = Layout(self.slots, schedule)
-        self.cells = Cells(self.code, kernel, schedule)
+        self.last = Symbol("last", 0, kernel.time.high)
+        self.cells = Cells(self.code, kernel, schedule, self.last)
         self.images = Images(self.slots, schedule, self.layout)
         self.multiplier = Multiplier(self.code, self.images)
         self.team = TEAMS[schedule.exchange](self.cells, self.images)
-        gates = dict.fromkeys(("sigmoid", "tanh"), "rough") if schedule.half else {"sigmoid": "quick"}
+        gates = dict.fromkeys(("sigmoid", "tanh"), "rough") if schedule.is_rough else {"sigmoid": "quick"}
         self.scalars = Scalars(self.code, context.checks, namespaces={"mul": "quick", **gates})
         #: The arrays of the registers: those that a step writes, and those that it finds.
         self.written: dict[Register, str] = {}
@@ -60,17 +61,18 @@ class _Emitter:
         self._declare_thread()
         with self._each_item():
             jobs += self.multiplier.load_weights(self.context)
+            stops_early = self._find_last_step()
             self._start_registers()
             self.ready = {
                 stage: self._get_ready(stage) for stage in stages if stage not in self.slots.replicated
             }
             self._start_images()
             self.team.start()
-            with code.loop("step", extent(self.kernel.time)) as step:
+            with code.loop("step", self.last.dim + 1) as step:
                 self.cells.bind_time(step)
                 for n, stage in enumerate(stages):
                     with self.cells.tiles() as tile:
-                        self.multiplier.locate_states(stage, tile, step)
+                        self.multiplier.before_wait(stage, tile, step)
                         if self.slots.sent[stage] and stage not in self.slots.replicated:
                             self.team.expect(stage, tile, step)
                         with code.when(*[f"{step} > 0"] * (n == 0)):
@@ -79,6 +81,8 @@ class _Emitter:
                 self._advance_carries()
             self._store_finals()
             self.team.finish()
+            if stops_early:
+                self._store_zeros()
 
         is_grid = schedule.exchange == "grid"
         teams = (
@@ -87,7 +91,9 @@ class _Emitter:
             else self.team.items
         )
         cluster = schedule.blocks if schedule.exchange == "cluster" else 1
-        geometry = Geometry(schedule.threads, self.layout.shared_bytes, cluster, cooperative=is_grid)
+        geometry = Geometry(
+            schedule.threads, self.layout.shared_bytes, cluster, cooperative=is_grid, urgent=True
+        )
         headers = ["products", "exchange"]
         return [*jobs, code.finish("recurrence", headers, geometry, teams * schedule.blocks, str(schedule))]
 
@@ -101,11 +107,6 @@ class _Emitter:
         code.line(f"const u32 part = {part}, sharer = worker % {schedule.lanes} / {schedule.rows};")
         code.line("Patience patience{fault};")
         code.line("char* const shared = shared_memory();")
-        memory, size = "shared", self.layout.image_bytes
-        if schedule.spills:
-            spilled = code.pointer(Buffer(DType.U8, self.team.items * size), stored=True)
-            memory = f"(char*){spilled} + i64(blockIdx.x) * {size}"
-        code.line(f"char* const memory = {memory};")
 
     @contextlib.contextmanager
     def _each_item(self) -> Iterator[None]:
@@ -118,6 +119,28 @@ class _Emitter:
             ctype, rows = index_type(extent(self.kernel.row)), schedule.rows * schedule.tiles
             code.line(f"const {ctype} first_row = {ctype}(item / {groups}) * {rows};")
             yield
+
+    def _find_last_step(self) -> bool:
+        """A team stops with its longest row. Returns whether that may be before the sequence ends."""
+        code, kernel = self.code, self.kernel
+        if kernel.lengths is None or any(store.indices for store in kernel.stores):
+            code.bind(self.last, code.index(kernel.time.high))
+            return False
+        code.line("i64 longest = 1;")
+        with code.loop("row", self.schedule.rows * self.schedule.tiles, unroll=8) as row:
+            self.cells.bind_row("0", row)
+            code.line(f"longest = greatest<i64>(longest, {self.scalars(kernel.lengths)});")
+        code.bind(self.last, f"least<i64>(longest - 1, {code.index(kernel.time.high)})")
+        return True
+
+    def _store_zeros(self) -> None:
+        code, time = self.code, self.kernel.time
+        with code.when("part == 0"), code.loop("t", extent(time), code.index(self.last.dim + 1)) as moment:
+            code.bind(time, moment)
+            for stage in (stage for stage in self.kernel.stages if stage.stores):
+                zeros = [replace(store, value=zero(store.value.dtype)) for store in stage.stores]
+                with self.cells.all(stage.unit) as (_, cell):
+                    self.scalars.store(zeros, cell.should_store)
 
     def _start_registers(self) -> None:
         for register in self.slots.registers:
@@ -136,7 +159,7 @@ class _Emitter:
 
     def _start_images(self) -> None:
         code, schedule = self.code, self.schedule
-        code.line(f"clear<{schedule.threads}>(memory, {self.layout.image_bytes});")
+        code.line(f"clear<{schedule.threads}>(shared, {self.layout.image_bytes});")
         code.line("__syncthreads();")
         for image in self.slots.images:
             if (carry := self.slots.carries.get(image.slot)) is None:
@@ -180,7 +203,7 @@ class _Emitter:
         code, time = self.code, self.kernel.time
         ctype = index_type(extent(time))
         with code.block():
-            self.cells.bind_time(code.let(ctype, f"least<{ctype}>({step}, {code.index(time.high)})"))
+            self.cells.bind_time(code.let(ctype, f"least<{ctype}>({step}, {code.index(self.last.dim)})"))
             for (first, *_), array in ((stream.loads, array) for stream, array in ready.streams.items()):
                 yield array, f"{code.pointer(first.buffer)} + {code.index(first.offset)}"
 
@@ -260,7 +283,7 @@ class _Emitter:
         return replace(self.scalars, read=read)
 
     def _store_finals(self) -> None:
-        steps = self.code.index(extent(self.kernel.time))
+        steps = self.code.index(self.last.dim + 1)
         with self.cells.tiles() as tile:
             self._receive(self.kernel.stages[-1], tile, f"({steps} - 1)")
         for stage in self.slots.finals:

@@ -9,7 +9,7 @@ BARRIER_PAIR_BYTES = 16
 
 
 class Layout:
-    """Offsets in bytes, from the start of shared memory, or for images that spill, of their own memory."""
+    """Offsets in bytes, from the start of shared memory."""
 
     def __init__(self, slots: Slots, schedule: Schedule) -> None:
         self._end = 0
@@ -21,8 +21,6 @@ class Layout:
             for image, copies in slots.images.items()
         }
         self.image_bytes = self._end
-        if schedule.spills:
-            self._end = 0
         stages = slots.kernel.stages
         #: As [stage][tile].
         self.barriers = self._take(len(stages) * schedule.tiles * BARRIER_PAIR_BYTES)
@@ -38,7 +36,7 @@ class Layout:
         products = [(stage, product) for stage in stages for product in stage.products]
         for (stage, product), residence in zip(products, schedule.residence, strict=False):
             rounds = schedule.passes(width_of(stage.unit)) * residence.shared
-            words = rounds * schedule.words(len(product.weights)) * schedule.threads
+            words = rounds * len(product.weights) * schedule.threads
             self.weights[product] = self._take(words * WORD_BYTES)
         self.shared_bytes = self._end
 

@@ -13,13 +13,15 @@ from recurro.lower.scalar import Read
 
 
 class Multiplier:
-    """The text uses the emitter's variables `memory`, `shared`, `rank` and `part`."""
+    """The text uses the emitter's variables `shared`, `rank` and `part`."""
 
     def __init__(self, code: Code, images: Images) -> None:
         self._code, self._images = code, images
         self._slots, self._schedule, self._layout = images.slots, images.schedule, images.layout
         self._weights: dict[Product, str] = {}
         self._states: dict[Product, str] = {}
+        #: For products done before the wait: an array for each gate, with its sum in each cell.
+        self._early: dict[Product, list[str]] = {}
 
     def load_weights(self, context: Context) -> list[Job]:
         """Returns the jobs that pack those which are not constant."""
@@ -30,18 +32,16 @@ class Multiplier:
             operand = self._slots.operands[product]
             packed, packing = pack_weights(group, stage, product, operand, schedule, context)
             jobs += packing
-            words, passes = schedule.words(len(product.weights)), schedule.passes(width_of(stage.unit))
-            sizes = ", ".join(
-                map(str, (words, passes, schedule.rounds(operand), *residence, schedule.threads))
-            )
+            counts = (len(product.weights), schedule.passes(width_of(stage.unit)), schedule.rounds(operand))
+            sizes = ", ".join(map(str, (self._template(product), *counts, *residence, schedule.threads)))
             block = f"(i64({code.index(group.dim)}) * {schedule.blocks} + rank)"
             start = f"{code.pointer(packed)} + {block} * {packed.size // (width_of(group) * schedule.blocks)}"
             self._weights[product] = name = code.name("weights")
             code.line(f"const Weights<{sizes}> {name}({start}, shared + {self._layout.weights[product]});")
         return jobs
 
-    def locate_states(self, stage: Stage, tile: str, step: str) -> None:
-        """This comes before the wait for them, when the thread has nothing else to do."""
+    def before_wait(self, stage: Stage, tile: str, step: str) -> None:
+        """The thread has nothing else to do, so it finds the states, and multiplies those that have come."""
         for product in stage.products:
             assert isinstance(product.operand, Read)
             operand, version = (
@@ -50,25 +50,27 @@ class Multiplier:
             )
             start = self._images.start(operand, tile, version)
             first_round = f"part * {self._schedule.rounds(operand)}"
-            located = f"{self._template(product)}::locate(memory, {start}, {first_round})"
+            located = f"{self._template(product)}::locate(shared, {start}, {first_round})"
             self._states[product] = self._code.let("auto", located, "state")
+            if self._slots.is_early(stage, product) and self._schedule.passes(width_of(stage.unit)) == 1:
+                ctype = type_name(operand.dtype.computed_as)
+                pin = "pinned" if operand.dtype.is_float else ""
+                sums = ([f"{pin}({text})" for text in gate] for gate in self._product(product, "0"))
+                self._early[product] = [self._code.values(ctype, "early", texts) for texts in sums]
 
     def multiply(self, stage: Stage, at: Pass) -> dict[int, str]:
         """For each sum, a pointer to what the products add to it in each cell."""
         code, schedule, numbers = self._code, self._schedule, summed(stage)
-        terms: dict[int, list[tuple[str, int]]] = {number: [] for number in numbers}
+        terms: dict[int, list[list[str]]] = {number: [] for number in numbers}
         for product in stage.products:
-            name = code.name("product")
-            code.line(f"{self._template(product)} {name}{{{self._states[product]}}};")
-            code.line(f"{self._weights[product]}.multiply({name}, {at.number});")
-            for gate, number in enumerate(product.weights):
-                terms[number].append((name, gate))
+            early = [[f"{x}[{cell}]" for cell in range(schedule.cells)] for x in self._early.get(product, ())]
+            for number, texts in zip(
+                product.weights, early or self._product(product, at.number), strict=True
+            ):
+                terms[number].append(texts)
 
         def in_cells(number: int) -> list[str]:
-            cells = range(schedule.cells)
-            return [
-                " + ".join(f"{name}.sum({gate}, {cell})" for name, gate in terms[number]) for cell in cells
-            ]
+            return [" + ".join(texts) for texts in zip(*terms[number], strict=True)]
 
         if schedule.parts == 1 or not numbers:
             ctypes = {total.number: type_name(total.dtype) for total in sums_of(stage.scalars)}
@@ -79,9 +81,19 @@ class Multiplier:
         code.line(f"add_parts<{schedule.parts}, {schedule.workers}>({sums}, {room}, part);")
         return {number: f"({sums} + {n * schedule.cells})" for n, number in enumerate(numbers)}
 
+    def _product(self, product: Product, pass_: str) -> list[list[str]]:
+        """Each gate's sum in each cell."""
+        name, cells = self._code.name("product"), range(self._schedule.cells)
+        self._code.line(f"{self._template(product)} {name}{{{self._states[product]}}};")
+        self._code.line(f"{self._weights[product]}.multiply({name}, {pass_});")
+        return [[f"{name}.sum({gate}, {cell})" for cell in cells] for gate in range(len(product.weights))]
+
     def _template(self, product: Product) -> str:
-        schedule, operand = self._schedule, self._slots.operands[product]
-        first = f"{type_name(operand.dtype)}, {len(product.weights)}"
-        if not schedule.half:
-            return f"LaneProduct<{first}, {schedule.rows}, {schedule.lanes}, {schedule.pitch(operand)}>"
-        return f"PairedProduct<{first}>" if schedule.cells > 1 else f"FoldedProduct<{first}, {schedule.rows}>"
+        schedule, operand, gates = self._schedule, self._slots.operands[product], len(product.weights)
+        first, chains = f"{type_name(operand.dtype)}, {gates}", schedule.chains(gates, operand)
+        if not schedule.cores:
+            pitch = schedule.pitch(operand)
+            return f"LaneProduct<{first}, {schedule.rows}, {schedule.lanes}, {pitch}, {chains}>"
+        if schedule.cells > 1:
+            return f"PairedProduct<{first}, {chains}>"
+        return f"FoldedProduct<{first}, {schedule.rows}, {chains}>"

@@ -1,10 +1,12 @@
 """Rewrites a recurrence so that every product left in it multiplies one whole slot."""
 
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from recurro.engines.cuda.context import Context
-from recurro.engines.cuda.contraction import contraction_jobs, needed
-from recurro.engines.cuda.jobs import Job
+from recurro.engines.cuda.context import HALVES, Context
+from recurro.engines.cuda.contraction import needed
 from recurro.engines.cuda.library import pitch_for, stride_along
 from recurro.engines.cuda.packing import count, flat, position, zero
 from recurro.engines.cuda.recurrence.slots import CHUNK, is_replicated, width_of, writes_to
@@ -23,51 +25,113 @@ from recurro.lower.scalar import (
     extent,
     new_axis,
 )
+from recurro.runtime.cuda.plan import Chunk
 
 
-def with_projections(
-    kernel: Recurrence, half: DType | None, context: Context
-) -> tuple[Recurrence, list[Job]]:
-    """Products that need no state are done for all steps at once, and their sums start from the result."""
-    stages: list[Stage] = []
-    jobs: list[Job] = []
-    for stage in kernel.stages:
+class Prepared(NamedTuple):
+    """`cores` is the type of the factors if they go to tensor cores. `projections` come before the kernel."""
+
+    kernel: Recurrence
+    cores: DType | None
+    projections: list[Contraction]
+
+
+def prepared(kernel: Recurrence, context: Context, chunk: Chunk | None = None) -> Prepared:
+    """With 16-bit weights, projections and exchanged states are rounded to their type."""
+    cores = _cores(kernel, context)
+    half = cores if cores in HALVES else None
+    kernel, projections = _with_projections(kernel, half, chunk)
+    return Prepared(_with_plain_operands(kernel, half), cores, projections)
+
+
+def _cores(kernel: Recurrence, context: Context) -> DType | None:
+    weights = [w for stage in kernel.stages for product in stage.products for w in product.weights.values()]
+    if not weights or any(total.dtype is not DType.F32 for total in sums_of(kernel.scalars)):
+        return None
+    dtype = context.multiplied_as(weights, DType.F32)
+    return dtype if dtype in HALVES or context.precision == "tf32" else None
+
+
+def _with_projections(
+    kernel: Recurrence, half: DType | None, chunk: Chunk | None
+) -> tuple[Recurrence, list[Contraction]]:
+    """Products that need no state are done for many steps at once, and their sums start from the result.
+
+    Stages of one width that multiply the same inputs share a projection.
+    """
+    stages = [stage for stage in _numbered_apart(kernel.stages) if width_of(stage.unit)]
+    alike: defaultdict[Hashable, list[int]] = defaultdict(list)
+    ahead: list[list[Product]] = []
+    for n, stage in enumerate(stages):
         products = needed(stage.products, stage.scalars)
-        ahead = tuple(product for product in products if not isinstance(product.operand, Read))
-        stage = replace(stage, products=tuple(product for product in products if product not in ahead))
-        if ahead:
-            projection = _projection(kernel, stage, ahead, half)
-            jobs += contraction_jobs(projection, context)
-            stage = _starting_from(stage, projection)
-        if width_of(stage.unit):
-            stages.append(stage)
-    return replace(kernel, stages=tuple(stages)), jobs
+        ahead.append([product for product in products if not isinstance(product.operand, Read)])
+        stages[n] = replace(stage, products=tuple(p for p in products if p not in ahead[n]))
+        if ahead[n]:
+            alike[width_of(stage.unit), *(_over_common_axis(p).operand for p in ahead[n])].append(n)
+    projections = []
+    for members in alike.values():
+        projections.append(_projection(kernel, {stages[n]: ahead[n] for n in members}, half, chunk))
+        for n in members:
+            stages[n] = _starting_from(stages[n], projections[-1])
+    return replace(kernel, stages=tuple(stages)), projections
+
+
+def _numbered_apart(stages: Sequence[Stage]) -> Iterator[Stage]:
+    """No two of them have a sum of the same number."""
+    for n, stage in enumerate(stages):
+        products = (
+            replace(p, weights={k * len(stages) + n: w for k, w in p.weights.items()}) for p in stage.products
+        )
+        yield rewritten_stage(replace(stage, products=tuple(products)), _renumbering(len(stages), n))
+
+
+def _renumbering(scale: int, shift: int) -> Rewriter:
+    return Rewriter(replace=lambda x: Sum(x.number * scale + shift, x.start) if isinstance(x, Sum) else x)
+
+
+def rewritten_stage(stage: Stage, rewrite: Rewriter) -> Stage:
+    return Stage(
+        stage.unit,
+        tuple(product.rewritten(rewrite) for product in stage.products),
+        tuple(write.rewritten(rewrite) for write in stage.writes),
+        tuple(store.rewritten(rewrite) for store in stage.stores),
+    )
+
+
+def _over_common_axis(product: Product) -> Product:
+    (own,) = product.axes
+    common = new_axis("inner", extent(own))
+    return replace(product.rewritten(Rewriter({own: position(common)})), axes=(common,))
 
 
 def _projection(
-    kernel: Recurrence, stage: Stage, products: tuple[Product, ...], half: DType | None
+    kernel: Recurrence, ahead: Mapping[Stage, Sequence[Product]], half: DType | None, chunk: Chunk | None
 ) -> Contraction:
     """It keeps the sums of a unit side by side, and its rows in the order that the operand has them.
 
     Its units are rounded up to a number that suits cuBLASLt.
     """
+    unit = new_axis("padded", pitch_for(extent(next(iter(ahead)).unit)))
+    products = []
+    for alike in zip(*(map(_over_common_axis, of_stage) for of_stage in ahead.values()), strict=True):
+        weights = {
+            number: choose([stage.unit.high - unit.dim], Rewriter({stage.unit: unit.dim})(w), zero(w.dtype))
+            for stage, product in zip(ahead, alike, strict=True)
+            for number, w in product.weights.items()
+        }
+        products.append(replace(alike[0], weights=weights))
     operand, rows = products[0].operand, (kernel.time, kernel.row)
     if isinstance(operand, Load) and stride_along(operand.offset, rows) is None:
         rows = rows[::-1] if stride_along(operand.offset, rows[::-1]) is not None else rows
-    unit = new_axis("padded", pitch_for(extent(stage.unit)))
-    widen, is_unit = Rewriter({stage.unit: unit.dim}), [stage.unit.high - unit.dim]
-    products = tuple(
-        replace(p, weights={n: choose(is_unit, widen(w), zero(w.dtype)) for n, w in p.weights.items()})
-        for p in products
-    )
-    dtypes = {total.number: total.dtype for total in sums_of(stage.scalars)}
+    dtypes = {total.number: total.dtype for stage in ahead for total in sums_of(stage.scalars)}
     numbers = dict.fromkeys(number for product in products for number in product.weights)
     axes, stores = (kernel.group, *rows, unit), []
+    skipped = 0 if chunk is None else chunk.place.dim * count((kernel.group, kernel.row, unit))
     for dtype in dict.fromkeys(dtypes[number] for number in numbers):
-        alike = [number for number in numbers if dtypes[number] is dtype]
-        buffer, first = Buffer(half or dtype, count(axes) * len(alike)), flat(axes) * len(alike)
-        stores += [Store(buffer, first + n, Sum(number, zero(dtype))) for n, number in enumerate(alike)]
-    return Contraction((kernel.group,), rows, unit, products, tuple(stores))
+        summed = [number for number in numbers if dtypes[number] is dtype]
+        buffer, first = Buffer(half or dtype, count(axes) * len(summed)), (skipped + flat(axes)) * len(summed)
+        stores += [Store(buffer, first + n, Sum(number, zero(dtype))) for n, number in enumerate(summed)]
+    return Contraction((kernel.group,), rows, unit, tuple(products), tuple(stores))
 
 
 def _starting_from(stage: Stage, projection: Contraction) -> Stage:
@@ -84,12 +148,10 @@ def _starting_from(stage: Stage, projection: Contraction) -> Stage:
         start = load if scalar.start is zero(scalar.dtype) else Apply("add", (scalar.start, load))
         return Sum(scalar.number, start) if scalar.number in remaining else start
 
-    rewrite = Rewriter(replace=started)
-    writes = tuple(write.rewritten(rewrite) for write in stage.writes)
-    return replace(stage, writes=writes, stores=tuple(store.rewritten(rewrite) for store in stage.stores))
+    return rewritten_stage(stage, Rewriter(replace=started))
 
 
-def with_plain_operands(kernel: Recurrence, half: DType | None) -> Recurrence:
+def _with_plain_operands(kernel: Recurrence, half: DType | None) -> Recurrence:
     """An operand that is not a whole slot, in order, is first copied to one by a stage of its own."""
     stages = []
     for stage in kernel.stages:

@@ -13,12 +13,12 @@ from recurro.ir.dtype import DType
 
 WARP = 32
 WORD_BYTES = 16
-#: The depth of one round of a product on tensor cores.
-MMA_DEPTH = 32
 #: A stage of more passes is a loop, and what would have been in its registers is in local memory.
 UNROLLED_PASSES = 8
+#: The multiplications that a warp must have under way to hide their latency.
+_IN_FLIGHT = 4
 
-Exchange = Literal["block", "cluster", "grid"]
+Exchange = Literal["block", "cluster", "grid", "launch"]
 
 
 class Residence(NamedTuple):
@@ -31,6 +31,7 @@ class Residence(NamedTuple):
 @dataclass(frozen=True)
 class Schedule:
     #: Through what the team's blocks pass the state: nothing, each other's shared memory, or L2.
+    #: With "launch" there is no team and no persistent kernel: each stage of each step is launched.
     exchange: Exchange
     blocks: int
     #: The threads of a block that hold units.
@@ -40,11 +41,10 @@ class Schedule:
     #: The rows of a tile. While one tile's state is on its way, the team works on the next.
     rows: int
     tiles: int = 1
-    #: With a 16-bit type, products are done on tensor cores, and `parts` warps split their depth.
-    half: DType | None = None
+    #: The type of the factors, if they go to tensor cores: float32 stands for tf32. `parts` warps then split
+    #: the depth.
+    cores: DType | None = None
     parts: int = 1
-    #: Whether the images are too large for shared memory, and are in global memory.
-    spills: bool = False
     #: For each product, in the order of the stages.
     residence: tuple[Residence, ...] = ()
 
@@ -72,14 +72,26 @@ class Schedule:
 
     def depth(self, dtype: DType) -> int:
         """How much of a row one round of a product covers."""
-        return MMA_DEPTH if dtype is self.half else self.lanes * WORD_BYTES // dtype.itemsize
+        return self.lanes * WORD_BYTES // dtype.itemsize
 
     def rounds(self, operand: Image) -> int:
         return -(-operand.slot.width // (self.depth(operand.dtype) * self.parts))
 
-    def words(self, gates: int) -> int:
-        """The weights that a thread needs for one round."""
-        return gates + gates % 2 if self.half and self.cells > 1 else gates
+    def instructions(self, gates: int) -> int:
+        """Those of one round that do not wait for each other."""
+        if not self.cores:
+            return gates * self.rows
+        return gates + gates % 2 if self.cells > 1 else gates
+
+    def chains(self, gates: int, operand: Image) -> int:
+        """How many sets of sums the rounds take turns at."""
+        wanted = -(-_IN_FLIGHT // self.instructions(gates))
+        return max(min(wanted, self.rounds(operand) // 2), 1)
+
+    @cached_property
+    def is_rough(self) -> bool:
+        """Whether the state is multiplied in 16 bits."""
+        return self.cores is not None and self.cores.itemsize == 2
 
     def pitch(self, image: Image) -> int:
         """The elements of one row of an image. Those past the slot's width are zero."""
@@ -91,5 +103,5 @@ class Schedule:
     def __str__(self) -> str:
         team = {"block": "", "cluster": " in a cluster", "grid": " that meet in L2"}[self.exchange]
         blocks = f"{self.blocks} blocks{team}" if self.blocks > 1 else "a block"
-        cores = f", {self.half} on tensor cores" if self.half else ""
+        cores = f", {self.cores if self.is_rough else 'tf32'} on tensor cores" if self.cores else ""
         return f"{blocks} of {self.threads} threads for every {self.rows * self.tiles} rows{cores}"

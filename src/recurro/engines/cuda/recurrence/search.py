@@ -1,11 +1,10 @@
 """Chooses the schedule of a recurrence: the one that a model of the GPU expects to finish first."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from recurro.engines.cuda.context import typical
+from recurro.engines.cuda.context import Context, typical
 from recurro.engines.cuda.packing import position
 from recurro.engines.cuda.recurrence.costs import Costs
 from recurro.engines.cuda.recurrence.layout import Layout
@@ -18,6 +17,7 @@ from recurro.engines.cuda.recurrence.schedule import (
     Schedule,
 )
 from recurro.engines.cuda.recurrence.slots import Slots, width_of, writes_to
+from recurro.errors import UnsupportedError
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Recurrence
 from recurro.lower.scalar import extent
@@ -30,33 +30,30 @@ _MMA_LANES = 4
 _REGISTERS_PER_QUARTER, _REGISTERS_PER_THREAD = 16384, 255
 
 
-def choose_schedule(kernel: Recurrence, half: DType | None, rows: int, target: Target) -> Schedule:
-    return ranked_schedules(kernel, half, rows, target)[0][1]
+def choose_schedule(kernel: Recurrence, cores: DType | None, rows: int, context: Context) -> Schedule:
+    for _, schedule in ranked_schedules(kernel, cores, rows, context.target):
+        if all(getattr(schedule, name) == value for name, value in context.choices.items()):
+            return schedule
+    wanted = ", ".join(f"{name} {value}" for name, value in context.choices.items())
+    raise UnsupportedError(f"no schedule with {wanted} fits this recurrence and this GPU")
 
 
 def ranked_schedules(
-    kernel: Recurrence, half: DType | None, rows: int, target: Target
+    kernel: Recurrence, cores: DType | None, rows: int, target: Target
 ) -> list[tuple[float, Schedule]]:
     """Every schedule that fits, after its expected cycles for that many rows. There is always one."""
-    has_products = any(stage.products for stage in kernel.stages)
-    for slots in (Slots(kernel, dtype) for dtype in dict.fromkeys((half if has_products else None, None))):
-        costs = Costs(slots, target)
-        fitted = [s for shape in _shapes(slots, rows, target) if (s := _fitted(shape, slots, costs, target))]
-        if fitted:
-            steps = typical(extent(kernel.time))
-            return sorted(((costs.cycles(s, steps, rows), s) for s in fitted), key=lambda pair: pair[0])
-    spilling = _fitted(
-        Schedule("block", 1, max(_THREAD_LIMITS), lanes=1, rows=1, spills=True), slots, costs, target
-    )
-    assert spilling is not None
-    return [(math.inf, spilling)]
+    slots = Slots(kernel, cores if any(stage.products for stage in kernel.stages) else None)
+    costs, steps = Costs(slots, target), typical(extent(kernel.time))
+    fitted = [s for shape in _shapes(slots, rows, target) if (s := _fitted(shape, slots, costs, target))]
+    fitted.append(Schedule("launch", blocks=0, workers=0, lanes=0, rows=0, cores=slots.cores))
+    return sorted(((costs.estimate(s, rows).merit(steps), s) for s in fitted), key=lambda pair: pair[0])
 
 
 def _shapes(slots: Slots, batch: int, target: Target) -> Iterator[Schedule]:
     """Schedules, before their weights are given a place."""
     stages = [stage for stage in slots.kernel.stages if stage not in slots.replicated]
     widths = {width_of(stage.unit) for stage in stages} or {1}
-    if slots.half:
+    if slots.cores:
         splits = [(_MMA_LANES, parts) for parts in (1, 2, 4, 8)]
     else:
         splits = [(lanes, 1) for lanes in (1, 2, 4, 8, 16, 32)]
@@ -72,7 +69,7 @@ def _shapes(slots: Slots, batch: int, target: Target) -> Iterator[Schedule]:
             seen.add((exchange, blocks, workers, lanes, parts))
             for rows, tiles in itertools.product(_ROWS, _TILES if exchange != "block" else (1,)):
                 if rows < 2 * batch and rows <= 2 * lanes and (tiles == 1 or 4 <= rows < batch / (tiles - 1)):
-                    yield Schedule(exchange, blocks, workers, lanes, rows, tiles, slots.half, parts)
+                    yield Schedule(exchange, blocks, workers, lanes, rows, tiles, slots.cores, parts)
 
 
 def _teams(slots: Slots, warps: int, target: Target) -> Iterator[tuple[Exchange, int]]:
@@ -115,7 +112,7 @@ def _fitted(shape: Schedule, slots: Slots, costs: Costs, target: Target) -> Sche
     for stage in slots.kernel.stages:
         passes = shape.passes(width_of(stage.unit))
         for product in stage.products:
-            words, rounds = passes * shape.words(len(product.weights)), shape.rounds(slots.operands[product])
+            words, rounds = passes * len(product.weights), shape.rounds(slots.operands[product])
             held = min(free_registers // words, rounds) if passes <= UNROLLED_PASSES else 0
             shared = min(free_shared // words, rounds - held)
             free_registers, free_shared = free_registers - held * words, free_shared - shared * words

@@ -54,11 +54,11 @@ def writes_to(kernel: Recurrence, slot: Slot) -> list[tuple[Stage, Write]]:
 class Slots:
     """A carry's two slots share their registers' names and their images, which are known by `following`.
 
-    With `half`, the operands of products are images of that type.
+    With `cores`, the operands of products are images of that type.
     """
 
-    def __init__(self, kernel: Recurrence, half: DType | None) -> None:
-        self.kernel, self.half = kernel, half
+    def __init__(self, kernel: Recurrence, cores: DType | None) -> None:
+        self.kernel, self.cores = kernel, cores
         self.carries = {carry.following: carry for carry in kernel.carries}
         self._following = {carry.current: carry.following for carry in kernel.carries}
         self.replicated = frozenset(filter(is_replicated, kernel.stages))
@@ -92,6 +92,11 @@ class Slots:
     def is_current(self, slot: Slot) -> bool:
         return slot in self._following
 
+    def is_early(self, stage: Stage, product: Product) -> bool:
+        """Whether its operand is there before the exchange that the stage waits for."""
+        awaited = self.sent[self.kernel.stages[self.kernel.stages.index(stage) - 1]]
+        return bool(awaited) and all(image.slot is not self.operands[product].slot for _, image in awaited)
+
     def register(self, stage: Stage, access: Read | Write) -> Register | None:
         register = self._as_register(stage, access)
         return register if register in self.registers else None
@@ -111,7 +116,7 @@ class Slots:
     def _operand(self, stage: Stage, product: Product) -> Image:
         assert isinstance(product.operand, Read)
         dtype = next(total.dtype for total in sums_of(stage.scalars) if total.number in product.weights)
-        return Image(self.image(product.operand).slot, self.half or dtype)
+        return Image(self.image(product.operand).slot, self.cores or dtype)
 
     def _add(self, image: Image, reader: Stage, read: Read) -> None:
         """A block may be a whole exchange ahead of another. If the other can then still be reading the last

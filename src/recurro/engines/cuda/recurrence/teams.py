@@ -1,6 +1,6 @@
 """Writes how the blocks of a team fill each other's images, and wait for them.
 
-The text uses the emitter's variables `memory`, `shared`, `item`, `rank`, `worker`, `sharer` and `patience`.
+The text uses the emitter's variables `shared`, `item`, `rank`, `worker`, `sharer` and `patience`.
 """
 
 from typing import NamedTuple
@@ -104,7 +104,7 @@ class Team:
         pass
 
     def _is_chunked(self, image: Image) -> bool:
-        return self._sends_chunks and image.dtype is self._schedule.half
+        return self._sends_chunks and image.dtype.itemsize == 2
 
     def _deliver(self, stage: Stage, tile: str, step: str, message: _Message) -> None:
         place = self._images.element(message.image, tile, f"{step} + 1", message.offset)
@@ -139,7 +139,7 @@ class ClusterTeam(Team):
         self._code.line("meet_cluster();")
 
     def _deliver(self, stage: Stage, tile: str, step: str, message: _Message) -> None:
-        place = f"memory + {self._images.start(message.image, tile, f'{step} + 1')} + {message.offset}"
+        place = f"shared + {self._images.start(message.image, tile, f'{step} + 1')} + {message.offset}"
         arguments = (
             f"{place}, {message.value}, barrier_of({self._barriers(stage, tile)}, {step}), {message.sharer}"
         )
@@ -171,9 +171,10 @@ class GridTeam(Team):
         for image, buffer in self._mailboxes.items():
             box, rows, pitch = new_axis("box", self._count), self._schedule.rows, self._schedule.pitch(image)
             unit: Dim
-            if self._is_chunked(image):
-                axes = (box, new_axis("chunk", pitch // CHUNK), new_axis("word", rows * WORD_BYTES // 4))
-                unit = axes[1].dim * CHUNK
+            if image.dtype is self._schedule.cores:
+                run = WORD_BYTES // image.dtype.itemsize
+                axes = (box, new_axis("word", pitch // run), new_axis("part", rows * WORD_BYTES // 4))
+                unit = axes[1].dim * run + (0 if self._is_chunked(image) else axes[2].dim % run)
             else:
                 axes = (box, new_axis("row", rows), new_axis("unit", pitch))
                 unit = axes[2].dim
@@ -188,7 +189,7 @@ class GridTeam(Team):
             line = f"(threadIdx.x * {self._schedule.blocks} + rank) * {_LINE_BYTES}"
             exists = f"{later} <= {code.index(self._kernel.time.high)} && {line} < {size}"
             code.line(f"if ({exists}) prefetch({self._mailbox(image, tile, later)} + {line});")
-            into = f"memory + {self._images.start(image, tile, f'{step} + 1')}"
+            into = f"shared + {self._images.start(image, tile, f'{step} + 1')}"
             code.line(f"collect<{threads}, {size}>(patience, {into}, {self._mailbox(image, tile, step)});")
         code.line("__syncthreads();")
 

@@ -2,7 +2,7 @@
 
 from recurro.engines.cuda.context import Context
 from recurro.engines.cuda.jobs import Job
-from recurro.engines.cuda.packing import count, flat, pack, zero
+from recurro.engines.cuda.packing import count, flat, pack, position, zero
 from recurro.engines.cuda.recurrence.schedule import WORD_BYTES, Schedule
 from recurro.engines.cuda.recurrence.slots import Image, width_of
 from recurro.ir.dims import Dim, Symbol
@@ -13,9 +13,9 @@ from recurro.lower.scalar import Buffer, Rewriter, Scalar, choose, new_axis
 def pack_weights(
     group: Symbol, stage: Stage, product: Product, operand: Image, schedule: Schedule, context: Context
 ) -> tuple[Buffer, list[Job]]:
-    """As [group][block][pass][round][word][thread][element], where a thread is (part, unit, lane)."""
+    """As [group][block][pass][round][gate][thread][element], where a thread is (part, unit, lane)."""
     gates = list(product.weights.values())
-    rounds, words = schedule.rounds(operand), schedule.words(len(gates))
+    rounds, words = schedule.rounds(operand), len(gates)
     block, pass_ = new_axis("block", schedule.blocks), new_axis("pass", schedule.passes(width_of(stage.unit)))
     round_, part = new_axis("round", rounds), new_axis("part", schedule.parts)
     held, lane = new_axis("held", schedule.units), new_axis("lane", schedule.lanes)
@@ -27,27 +27,34 @@ def pack_weights(
         return ((flat(outer) * words + word) * schedule.threads + flat(thread)) * run + element
 
     def weight(gate: int, k: Dim) -> Scalar:
-        if gate >= len(gates):
-            return zero(gates[0].dtype)
         value = Rewriter({stage.unit: unit, product.axes[0]: k})(gates[gate])
         return choose([stage.unit.high - unit, product.axes[0].high - k], value, zero(value.dtype))
 
     values: dict[Dim, Scalar] = {}
-    if not schedule.half:
+    if not schedule.cores:
         element = new_axis("element", run)
         for gate in range(words):
             values[offset(gate, element.dim)] = weight(gate, first + lane.dim * run + element.dim)
     else:
-        # A word is the A fragment of mma.m16n8k16: each register holds two neighbours along the depth,
-        # the odd registers for the lower 8 rows, and the last two for the second half of the depth.
-        element = new_axis("element", 2)
-        near = first + 2 * lane.dim + element.dim
+        element = new_axis("element", run // 4)
+        near = first + lane.dim * (run // 4) + position(element)
         for word in range(words):
             for register in range(4):
-                gate, k = word, 8 * register
-                if schedule.cells > 1:
-                    half, pair = divmod(word, words // 2)
-                    gate, k = 2 * pair + register % 2, 16 * half + 8 * (register // 2)
-                values[offset(word, 2 * register + element.dim)] = weight(gate, near + k)
+                gate, quarter = _fragment(word, register, words, schedule)
+                place = offset(word, register * (run // 4) + position(element))
+                values[place] = weight(gate, near + quarter * run)
     size = count(outer) * words * schedule.threads * run
     return pack((*outer, *thread, element), values, operand.dtype, size, context)
+
+
+def _fragment(word: int, register: int, gates: int, schedule: Schedule) -> tuple[int, int]:
+    """The gate, and the quarter of the round, in a register of the A operand of `mma`.
+
+    The odd registers are its lower 8 rows, and the last two are the second half of its depth.
+    """
+    if schedule.cells == 1:
+        return word, register
+    if gates % 2 and word == gates - 1:
+        return word, 2 * (register % 2) + register // 2
+    half, pair = divmod(word, gates // 2)
+    return 2 * pair + register % 2, 2 * half + register // 2

@@ -1,40 +1,52 @@
 // The products of a step: a few rows of state, in shared memory, times weights that stay on the chip.
 //
 // LANES neighbouring lanes serve one unit, and each ends with every gate's sum for the rows
-// lane % LANES % ROWS + LANES * cell. A product takes its weights WORDS at a time, which make one round
-// along the state. `locate` says where a thread starts to read the image at `memory + start`.
+// lane % LANES % ROWS + LANES * cell. A product takes one word of weights for each gate at a time, which make
+// one round along the state. Rounds take turns among CHAINS sets of sums, so that none waits for the last.
+// `locate` says where a thread starts to read the image at `memory + start`.
 #pragma once
 #include <scalar.cuh>
 
+template <int COUNT, int FIRST = 0, class Term>
+INLINE auto add_up(Term term) {
+  if constexpr (COUNT == 1) return term(FIRST);
+  else return add_up<COUNT / 2, FIRST>(term) + add_up<COUNT - COUNT / 2, FIRST + COUNT / 2>(term);
+}
+
 // Plain multiply-adds. The lanes of a unit take turns along the state, whose rows are PITCH elements apart.
-template <class T, int GATES, int ROWS, int LANES, int PITCH>
+template <class T, int GATES, int ROWS, int LANES, int PITCH, int CHAINS>
 struct LaneProduct {
-  static constexpr int RUN = 16 / sizeof(T), WORDS = GATES;
+  static constexpr int RUN = 16 / sizeof(T);
   const Vector<T, RUN>* state;
-  T sums[GATES][ROWS] = {};
+  T sums[CHAINS][GATES][ROWS] = {};
 
   static INLINE auto locate(const char* memory, u32 start, int round) {
     return (const Vector<T, RUN>*)(memory + pinned(start + (round * LANES + threadIdx.x % LANES) * 16));
   }
+  static INLINE Word prepared(Word weights) { return weights; }
 
-  INLINE void add(int round, const Word (&weights)[WORDS]) {
+  INLINE void add(int round, int chain, const Word (&weights)[GATES]) {
 #pragma unroll
     for (int row = 0; row < ROWS; row++) {
       const Vector<T, RUN> x = state[row * (PITCH / RUN) + round * LANES];
 #pragma unroll
       for (int k = 0; k < RUN; k++)
 #pragma unroll
-        for (int gate = 0; gate < GATES; gate++) sums[gate][row] += bit_cast<Vector<T, RUN>>(weights[gate]).at[k] * x.at[k];
+        for (int gate = 0; gate < GATES; gate++)
+          sums[chain % CHAINS][gate][row] += bit_cast<Vector<T, RUN>>(weights[gate]).at[k] * x.at[k];
     }
   }
 
   // Partners swap half of their rows for as long as they have more than one, which halves the shuffles each time.
   INLINE void finish() {
 #pragma unroll
+    for (int i = 0; i < GATES * ROWS; i++)
+      sums[0][i / ROWS][i % ROWS] = add_up<CHAINS>([&](int chain) { return sums[chain][i / ROWS][i % ROWS]; });
+#pragma unroll
     for (int mask = 1; mask < LANES; mask *= 2)
 #pragma unroll
       for (int gate = 0; gate < GATES; gate++) {
-        T(&sum)[ROWS] = sums[gate];
+        T(&sum)[ROWS] = sums[0][gate];
         if (mask >= ROWS) sum[0] += from_partner(sum[0], mask);
         const bool odd = threadIdx.x & mask;
 #pragma unroll
@@ -44,70 +56,86 @@ struct LaneProduct {
       }
   }
 
-  INLINE T sum(int gate, int cell) const { return sums[gate][cell]; }
+  INLINE T sum(int gate, int cell) const { return sums[0][gate][cell]; }
 };
 
-// On tensor cores the weights are the 16 by 16 operand and a warp serves 8 units, so LANES is 4.
-// A round is 32 deep. The state lies as [unit / 8][row][unit % 8].
+// On tensor cores the weights are the operand of 16 rows and a warp serves 8 units, so LANES is 4.
+// A round is 4 words deep. The state lies as [word][row].
+
+template <class T, int N>
+INLINE Vector<u32, N> as_factors(Vector<u32, N> x) {
+#pragma unroll
+  for (int i = 0; i < N; i++) x.at[i] = same<T, f32> ? to_tf32(x.at[i]) : x.at[i];
+  return x;
+}
 
 // For up to 4 rows. Even columns take one half of the depth and odd columns the other, and so do the upper and
 // lower 8 rows of the weights. Two of the four quarters are then wanted, and a gate is their sum.
-template <Half T, int GATES, int ROWS>
+template <class T, int GATES, int ROWS, int CHAINS>
 struct FoldedProduct {
-  static constexpr int WORDS = GATES;
   u32 state;
-  f32 sums[GATES][4] = {};
+  f32 sums[CHAINS][GATES][4] = {};
 
   static INLINE u32 locate(const char* memory, u32 start, int round) {
     const u32 matrix = threadIdx.x / 8 % 2, column = threadIdx.x % 8;
-    const u32 chunk = 4 * round + 2 * matrix + column % 2;
-    return pinned(shared_address(memory) + start + (chunk * ROWS + column / 2 % ROWS) * 16);
+    const u32 word = 4 * round + 2 * matrix + column % 2;
+    return pinned(shared_address(memory) + start + (word * ROWS + column / 2 % ROWS) * 16);
   }
+  static INLINE Word prepared(Word weights) { return as_factors<T>(weights); }
 
-  INLINE void add(int round, const Word (&weights)[WORDS]) {
+  INLINE void add(int round, int chain, const Word (&weights)[GATES]) {
     Vector<u32, 2> x;
     load_matrices(x, state + round * 4 * ROWS * 16);
+    x = as_factors<T>(x);
 #pragma unroll
-    for (int gate = 0; gate < GATES; gate++) mma<T>(sums[gate], weights[gate], x.at[0], x.at[1]);
+    for (int gate = 0; gate < GATES; gate++) mma<T>(sums[chain % CHAINS][gate], weights[gate], x.at[0], x.at[1]);
   }
 
   INLINE void finish() {}
-  INLINE f32 sum(int gate, int) const { return sums[gate][0] + sums[gate][3]; }
+  INLINE f32 sum(int gate, int) const {
+    return add_up<CHAINS>([&](int chain) { return sums[chain][gate][0] + sums[chain][gate][3]; });
+  }
 };
 
-// For 8 rows. The upper and lower 8 rows of the weights are two gates.
-template <Half T, int GATES>
+// For 8 rows. The upper and lower 8 rows of the weights are two gates, for one half of the round. For a gate
+// without a partner they are the two halves.
+template <class T, int GATES, int CHAINS>
 struct PairedProduct {
-  static constexpr int PAIRS = (GATES + 1) / 2, WORDS = 2 * PAIRS;
+  static constexpr int PAIRS = GATES / 2;
   u32 state;
-  f32 sums[2][PAIRS][4] = {};
+  f32 sums[CHAINS][2][PAIRS + GATES % 2][4] = {};
 
   static INLINE u32 locate(const char* memory, u32 start, int round) {
-    const u32 chunk = 4 * round + threadIdx.x / 8 % 4, column = threadIdx.x % 8;
-    return pinned(shared_address(memory) + start + (chunk * 8 + column / 2 + column % 2 * 4) * 16);
+    const u32 word = 4 * round + threadIdx.x / 8 % 4, column = threadIdx.x % 8;
+    return pinned(shared_address(memory) + start + (word * 8 + column / 2 + column % 2 * 4) * 16);
   }
+  static INLINE Word prepared(Word weights) { return as_factors<T>(weights); }
 
-  INLINE void add(int round, const Word (&weights)[WORDS]) {
+  INLINE void add(int round, int chain, const Word (&weights)[GATES]) {
     Word x;
     load_matrices(x, state + round * 4 * 8 * 16);
+    x = as_factors<T>(x);
 #pragma unroll
     for (int half = 0; half < 2; half++)
 #pragma unroll
-      for (int pair = 0; pair < PAIRS; pair++)
-        mma<T>(sums[half][pair], weights[half * PAIRS + pair], x.at[2 * half], x.at[2 * half + 1]);
+      for (int pair = 0; pair < PAIRS + GATES % 2; pair++) {
+        const Word& word = weights[pair < PAIRS ? half * PAIRS + pair : GATES - 1];
+        mma<T>(sums[chain % CHAINS][half][pair], word, x.at[2 * half], x.at[2 * half + 1]);
+      }
   }
 
   INLINE void finish() {}
   INLINE f32 sum(int gate, int cell) const {
-    return sums[0][gate / 2][gate % 2 * 2 + cell] + sums[1][gate / 2][gate % 2 * 2 + cell];
+    const int pair = gate / 2, first = gate % 2 * 2 + cell, second = pair < PAIRS ? first : 2 + cell;
+    return add_up<CHAINS>([&](int chain) { return sums[chain][0][pair][first] + sums[chain][1][pair][second]; });
   }
 };
 
-// One thread's weights, packed as [pass][round][word][thread]. The first rounds of each pass are kept in
+// One thread's weights, packed as [pass][round][gate][thread]. The first rounds of each pass are kept in
 // registers and the next in shared memory. The rest come from L2 at every step.
-template <int WORDS, int PASSES, int ROUNDS, int IN_REGISTERS, int IN_SHARED, int THREADS>
+template <class Product, int GATES, int PASSES, int ROUNDS, int IN_REGISTERS, int IN_SHARED, int THREADS>
 struct Weights {
-  Word held[IN_REGISTERS ? PASSES : 1][IN_REGISTERS ? IN_REGISTERS : 1][WORDS];
+  Word held[IN_REGISTERS ? PASSES : 1][IN_REGISTERS ? IN_REGISTERS : 1][GATES];
   const Word* packed;
   Word* shared;
 
@@ -115,36 +143,49 @@ struct Weights {
       : packed((const Word*)of_block + threadIdx.x), shared((Word*)room + threadIdx.x) {
     if constexpr (IN_REGISTERS > 0) {
 #pragma unroll
-      for (int i = 0; i < PASSES * IN_REGISTERS * WORDS; i++) {
-        const int pass = i / WORDS / IN_REGISTERS, round = i / WORDS % IN_REGISTERS;
-        fetch(held[pass][round][i % WORDS], packed + ((pass * ROUNDS + round) * WORDS + i % WORDS) * THREADS);
+      for (int i = 0; i < PASSES * IN_REGISTERS * GATES; i++) {
+        const int pass = i / GATES / IN_REGISTERS, round = i / GATES % IN_REGISTERS;
+        Word& word = held[pass][round][i % GATES];
+        fetch(word, packed + ((pass * ROUNDS + round) * GATES + i % GATES) * THREADS);
+        word = Product::prepared(word);
       }
     }
     if constexpr (IN_SHARED > 0)
       for (int pass = 0; pass < PASSES; pass++)
 #pragma unroll 8
-        for (int i = 0; i < IN_SHARED * WORDS; i++)
-          shared[(pass * IN_SHARED * WORDS + i) * THREADS] = packed[((pass * ROUNDS + IN_REGISTERS) * WORDS + i) * THREADS];
+        for (int i = 0; i < IN_SHARED * GATES; i++)
+          shared[(pass * IN_SHARED * GATES + i) * THREADS] =
+              Product::prepared(packed[((pass * ROUNDS + IN_REGISTERS) * GATES + i) * THREADS]);
   }
 
-  template <class Product>
   INLINE void multiply(Product& product, int pass) const {
     if constexpr (IN_REGISTERS > 0) {
 #pragma unroll
-      for (int round = 0; round < IN_REGISTERS; round++) product.add(round, held[pass][round]);
+      for (int round = 0; round < IN_REGISTERS; round++) product.add(round, round, held[pass][round]);
     }
-    const auto add_from = [&](const Word* from, int round) {
-      Word weights[WORDS];
-#pragma unroll
-      for (int word = 0; word < WORDS; word++) weights[word] = from[word * THREADS];
-      product.add(round, weights);
-    };
-#pragma unroll 4
-    for (int i = 0; i < IN_SHARED; i++) add_from(shared + (pass * IN_SHARED + i) * WORDS * THREADS, IN_REGISTERS + i);
-#pragma unroll 4
-    for (int round = IN_REGISTERS + IN_SHARED; round < ROUNDS; round++)
-      add_from(packed + (i64(pass) * ROUNDS + round) * WORDS * THREADS, round);
+    add_rounds<IN_REGISTERS, IN_SHARED>(product, [&](int i) { return shared[(pass * IN_SHARED * GATES + i) * THREADS]; });
+    constexpr int NEAR = IN_REGISTERS + IN_SHARED;
+    const Word* const far = packed + (i64(pass) * ROUNDS + NEAR) * GATES * THREADS;
+    add_rounds<NEAR, ROUNDS - NEAR>(product, [&](int i) { return Product::prepared(far[i * THREADS]); });
     product.finish();
+  }
+
+  // Four rounds at a time, so that each one's chain is known to the compiler.
+  template <int FIRST, int COUNT, class Source>
+  static INLINE void add_rounds(Product& product, Source word) {
+    const auto add = [&](int round, int chain) {
+      Word weights[GATES];
+#pragma unroll
+      for (int gate = 0; gate < GATES; gate++) weights[gate] = word(round * GATES + gate);
+      product.add(FIRST + round, FIRST + chain, weights);
+    };
+    constexpr int WHOLE = COUNT / 4 * 4;
+#pragma unroll(COUNT < 12 ? 2 : 1)
+    for (int round = 0; round < WHOLE; round += 4)
+#pragma unroll
+      for (int i = 0; i < 4; i++) add(round + i, i);
+#pragma unroll
+    for (int i = 0; i < COUNT % 4; i++) add(WHOLE + i, i);
   }
 };
 

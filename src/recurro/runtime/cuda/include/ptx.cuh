@@ -30,6 +30,21 @@ INLINE u32 pinned(u32 x) {
   return x;
 }
 
+INLINE f32 pinned(f32 x) {
+  asm volatile("" : "+f"(x));
+  return x;
+}
+INLINE f64 pinned(f64 x) {
+  asm volatile("" : "+d"(x));
+  return x;
+}
+
+// Tensor cores would cut off the last 13 bits of a float, where this rounds them.
+INLINE u32 to_tf32(u32 bits) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(bit_cast<f32>(bits)));
+  return bits;
+}
+
 INLINE f32 approximate_exp2(f32 x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -83,7 +98,7 @@ INLINE Word load_relaxed(const Word* from) {
 // Waits for `threads` of the block's threads. Barrier 0 is __syncthreads.
 INLINE void meet(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 
-// Lanes 8m to 8m + 7 give the rows of matrix m, of eight 16-bit elements each.
+// Lanes 8m to 8m + 7 give the rows of matrix m, of 16 bytes each.
 INLINE void load_matrices(Vector<u32, 2>& x, u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
                : "=r"(x.at[0]), "=r"(x.at[1]) : "r"(row) : "memory");
@@ -93,16 +108,17 @@ INLINE void load_matrices(Word& x, u32 row) {
                : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3]) : "r"(row) : "memory");
 }
 
-// sums[16][8] += a[16][16] @ b[16][8], each spread over the warp.
-template <Half T>
+// sums[16][8] += a[16][K] @ b[K][8], each spread over the warp, where K elements are 32 bytes. f32 means tf32.
+template <class T>
 INLINE void mma(f32 (&sums)[4], Word a, u32 b0, u32 b1) {
-#define MMA(type)                                                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                               \
+#define MMA(k, type)                                                                               \
+  asm("mma.sync.aligned.m16n8" k ".row.col.f32." type "." type ".f32 "                             \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                            \
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                 \
       : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1))
-  if constexpr (same<T, f16>) MMA("f16");
-  else MMA("bf16");
+  if constexpr (same<T, f16>) MMA("k16", "f16");
+  else if constexpr (same<T, bf16>) MMA("k16", "bf16");
+  else MMA("k8", "tf32");
 #undef MMA
 }
 

@@ -1,0 +1,102 @@
+"""Runs a recurrence as ordinary kernels for each step, with its slots in global memory.
+
+Each weight is then read once a step for all the rows, which wins when there are too many to stay on the chip.
+"""
+
+from dataclasses import replace
+
+from recurro.engines.cuda.context import HALVES, Context
+from recurro.engines.cuda.contraction import contraction_jobs
+from recurro.engines.cuda.jobs import Job, Repeated, parted
+from recurro.engines.cuda.maps import generate_map
+from recurro.engines.cuda.packing import count, flat
+from recurro.engines.cuda.recurrence.prepare import rewritten_stage
+from recurro.ir.dims import Dim, Symbol
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import Contraction, Map, Recurrence, Stage, Store, is_reversed
+from recurro.lower.scalar import (
+    Buffer,
+    Convert,
+    Load,
+    Read,
+    Rewriter,
+    Scalar,
+    Slot,
+    extent,
+    moving,
+    new_axis,
+    position,
+)
+
+
+def stepwise_jobs(kernel: Recurrence, cores: DType | None, context: Context) -> list[Job]:
+    places, step = _Places(kernel, cores), new_axis("step", extent(kernel.time))
+    before, after = [], []
+    for carry in kernel.carries:
+        axes = moving(kernel.group, kernel.row, carry.unit)
+        initial = places.stores(carry.current, position(carry.unit), carry.initial, step=0)
+        before.append(generate_map(Map(axes, initial), context))
+        if carry.finals:
+            finals = tuple(store.rewritten(places.rewriter(extent(step))) for store in carry.finals)
+            after.append(generate_map(Map(axes, finals), context))
+    ahead, each = parted(job for s in kernel.stages for job in _stage_jobs(kernel, s, step, places, context))
+    return [*ahead, *before, Repeated(step, each), *after]
+
+
+class _Places:
+    """A carry has two copies, for even and odd steps. An operand may also be kept in 16 bits."""
+
+    def __init__(self, kernel: Recurrence, cores: DType | None) -> None:
+        self._lines = (kernel.group, kernel.row)
+        self._current = {carry.following: carry.current for carry in kernel.carries}
+        products = (product for stage in kernel.stages for product in stage.products)
+        operands = (p.operand.slot for p in products if isinstance(p.operand, Read))
+        self._narrow = {self._home(slot): cores for slot in operands if cores in HALVES}
+        self._buffers: dict[tuple[Slot, DType], Buffer] = {}
+
+    def stores(self, slot: Slot, unit: Dim, value: Scalar, step: Dim) -> tuple[Store, ...]:
+        rounded = value if value.dtype is slot.dtype else Convert(value, slot.dtype)
+        dtypes = dict.fromkeys((slot.dtype, self._operand_type(slot)))
+        return tuple(Store(*self._locate(slot, dtype, unit, step), rounded) for dtype in dtypes)
+
+    def operand(self, read: Read, step: Dim) -> Scalar:
+        return Load(*self._locate(read.slot, self._operand_type(read.slot), read.unit, step))
+
+    def rewriter(self, step: Dim) -> Rewriter:
+        """Turns reads into loads."""
+        return Rewriter(
+            replace=lambda x: (
+                Load(*self._locate(x.slot, x.slot.dtype, x.unit, step)) if isinstance(x, Read) else x
+            )
+        )
+
+    def _home(self, slot: Slot) -> Slot:
+        return self._current.get(slot, slot)
+
+    def _operand_type(self, slot: Slot) -> DType:
+        return self._narrow.get(self._home(slot)) or slot.dtype
+
+    def _locate(self, slot: Slot, dtype: DType, unit: Dim, step: Dim) -> tuple[Buffer, Dim]:
+        home, size = self._home(slot), count(self._lines) * slot.width
+        copies = 2 if home in self._current.values() else 1
+        buffer = self._buffers.setdefault((home, dtype), Buffer(dtype, copies * size))
+        return buffer, (step + (slot is not home)) % copies * size + flat(self._lines) * slot.width + unit
+
+
+def _stage_jobs(
+    kernel: Recurrence, stage: Stage, step: Symbol, places: _Places, context: Context
+) -> list[Job]:
+    now = position(step)
+    time = now + is_reversed(kernel.reverse, position(kernel.group)) * (step.high - 2 * now)
+    products = tuple(
+        replace(p, operand=places.operand(p.operand, now))
+        for p in stage.products
+        if isinstance(p.operand, Read)
+    )
+    stage = rewritten_stage(rewritten_stage(stage, Rewriter({kernel.time: time})), places.rewriter(now))
+    stores = (*(s for w in stage.writes for s in places.stores(w.slot, w.unit, w.value, now)), *stage.stores)
+    if not stores:
+        return []
+    return contraction_jobs(
+        Contraction((kernel.group,), (kernel.row,), stage.unit, products, stores), context
+    )

@@ -1,0 +1,102 @@
+"""Decides what runs at the same time.
+
+A wave is some layers of a stack. They take the sequence in chunks, so that each layer, and each layer's
+projection, can work on another chunk.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from recurro.engines.cuda.context import Context, typical
+from recurro.engines.cuda.recurrence.costs import LAUNCH, Costs, Estimate, product_cycles
+from recurro.engines.cuda.recurrence.prepare import Prepared, prepared
+from recurro.engines.cuda.recurrence.search import choose_schedule
+from recurro.engines.cuda.recurrence.slots import Slots
+from recurro.engines.cuda.recurrence.stacks import in_stacks
+from recurro.lower.kernels import Recurrence, Step
+from recurro.lower.scalar import extent
+from recurro.runtime.cuda.plan import Target
+
+_TYPICAL_STEPS, _TYPICAL_ROWS = 512, 16
+_CHUNK_LENGTHS = (16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048)
+_MOST_LAYERS = 8
+#: The share of the GPU that the layers of a wave may hold. The rest does their projections.
+_SHARE = 0.9
+#: The estimates are rough, so chunks must promise to take less than this share of the time.
+_GAIN = 0.95
+
+
+@dataclass(frozen=True)
+class Wave:
+    """`target` is the part of the GPU that each kernel may take. Without a `length`, nothing overlaps."""
+
+    kernels: tuple[Recurrence, ...]
+    target: Target
+    length: int | None = None
+
+
+class _Layer(NamedTuple):
+    recurrence: Estimate
+    #: The cycles of one step's projections, on the whole GPU.
+    projection: float
+
+
+def in_waves(steps: Sequence[Step], context: Context) -> Iterator[Step | Wave]:
+    for item in in_stacks(steps):
+        yield from _waves(item, context) if isinstance(item, list) else [item]
+
+
+def _waves(stack: Sequence[Recurrence], context: Context) -> list[Wave]:
+    """The stack is cut into waves of one size, whichever is quickest. A chosen schedule has the whole GPU."""
+    layers = [prepared(kernel, context) for kernel in stack]
+    most = 1 if context.choices else _MOST_LAYERS
+    sizes = dict.fromkeys(min(-(-len(stack) // cuts), most) for cuts in range(len(stack), 0, -1))
+    plans = (
+        [_best_wave(stack[n : n + size], layers[n : n + size], context) for n in range(0, len(stack), size)]
+        for size in sizes
+    )
+    return [wave for _, wave in min(plans, key=lambda plan: sum(cycles for cycles, _ in plan))]
+
+
+def _best_wave(
+    kernels: Sequence[Recurrence], layers: Sequence[Prepared], context: Context
+) -> tuple[float, Wave]:
+    whole, steps = context.target, typical(extent(kernels[0].time), _TYPICAL_STEPS)
+    wave = Wave(tuple(kernels), whole if len(kernels) == 1 else _part_of(whole, _SHARE / len(kernels)))
+    estimates = [_estimate(layer, wave.target, context) for layer in layers]
+    options = [(_in_turn(estimates, steps) if len(kernels) == 1 else math.inf, wave)]
+    for length in (n for n in _CHUNK_LENGTHS if 2 * n <= steps):
+        options.append((_overlapped(estimates, steps, length, whole) / _GAIN, replace(wave, length=length)))
+    return min(options, key=lambda option: option[0])
+
+
+def _part_of(target: Target, share: float) -> Target:
+    clusters = tuple((size, int(count * share)) for size, count in target.clusters if count * share >= 1)
+    return replace(target, processors=max(int(target.processors * share), 1), clusters=clusters)
+
+
+def _estimate(layer: Prepared, part: Target, context: Context) -> _Layer:
+    kernel = layer.kernel
+    rows = typical(extent(kernel.row), _TYPICAL_ROWS)
+    schedule = choose_schedule(kernel, layer.cores, rows, replace(context, target=part))
+    lines = rows * typical(extent(kernel.group))
+    projection = sum(
+        product_cycles(lines, p.unit, p.products, layer.cores, context.target) for p in layer.projections
+    )
+    return _Layer(Costs(Slots(kernel, schedule.cores), part).estimate(schedule, rows), projection)
+
+
+def _in_turn(layers: Sequence[_Layer], steps: int) -> float:
+    return sum(LAUNCH + x.recurrence.cycles(steps) + steps * x.projection for x in layers)
+
+
+def _overlapped(layers: Sequence[_Layer], steps: int, length: int, target: Target) -> float:
+    """One chunk goes all the way through, and the others follow at the pace of the slowest lane."""
+    free = 1 - sum(x.recurrence.processors for x in layers) / target.processors
+    if free <= 0 or any(not x.recurrence.is_persistent for x in layers):
+        return math.inf
+    projections = LAUNCH + length * sum(x.projection for x in layers) / free
+    pace = max(projections, *(x.recurrence.cycles(length) for x in layers))
+    return _in_turn(layers, length) + (math.ceil(steps / length) - 1) * pace
