@@ -130,6 +130,14 @@ class Stage:
         parts: tuple[Product | Write | Store, ...] = (*self.products, *self.writes, *self.stores)
         return tuple(scalar for part in parts for scalar in part.scalars)
 
+    def rewritten(self, rewrite: Rewriter) -> Stage:
+        return Stage(
+            self.unit,
+            tuple(product.rewritten(rewrite) for product in self.products),
+            tuple(write.rewritten(rewrite) for write in self.writes),
+            tuple(store.rewritten(rewrite) for store in self.stores),
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Carry:
@@ -295,12 +303,6 @@ def _rebuilt(step: S, change: Callable[[tuple[Store, ...]], tuple[Store, ...]], 
             for carry in step.carries
         )
         changes["stages"] = tuple(
-            Stage(
-                stage.unit,
-                tuple(product.rewritten(rewrite) for product in stage.products),
-                tuple(write.rewritten(rewrite) for write in stage.writes),
-                change(stage.stores),
-            )
-            for stage in step.stages
+            replace(stage.rewritten(rewrite), stores=change(stage.stores)) for stage in step.stages
         )
     return replace(step, **changes)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from recurro.engines.cpu.entry import write_entry
 from recurro.engines.cpu.program import ProgramEmitter
+from recurro.engines.cpu.strands import interleaved
 from recurro.engines.cpu.target import Target, assemble, host_target
 from recurro.engines.cpu.team import write_team
 from recurro.engines.cpu.weights import Weights
@@ -30,9 +31,7 @@ class CpuEngine:
         self._weights = Weights()
 
     def compile(self, graph: Graph, signature: Signature) -> Compiled:
-        return self.compile_program(
-            lower(graph, signature, winograd=self._target.choices.winograd), signature
-        )
+        return self.compile_program(lowered(graph, signature, self._target), signature)
 
     def compile_program(self, program: Program, signature: Signature) -> Compiled:
         emitter = self._emitter(program, signature)
@@ -49,7 +48,7 @@ class CpuEngine:
 
     def cross_compile(self, graph: Graph, signature: Signature) -> tuple[NativeImage, Sequence[KernelReport]]:
         """Loads nothing, so the target may be any machine."""
-        emitter = self._emitter(lower(graph, signature, winograd=self._target.choices.winograd), signature)
+        emitter = self._emitter(lowered(graph, signature, self._target), signature)
         return self._image(emitter, emitter.text()), emitter.reports
 
     def _emitter(self, program: Program, signature: Signature) -> ProgramEmitter:
@@ -66,6 +65,11 @@ class CpuEngine:
             offers() if target == host_target() else needs_of_level(target.cpu),
             self._loader.threads,
         )
+
+
+def lowered(graph: Graph, signature: Signature, target: Target) -> Program:
+    program = lower(graph, signature, winograd=target.choices.winograd)
+    return replace(program, steps=tuple(interleaved(program.steps, target)))
 
 
 @functools.cache

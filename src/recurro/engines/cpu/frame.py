@@ -136,11 +136,18 @@ class Frame:
     def barrier(self) -> None:
         """Waits for all the crew's threads, whose stores can then be seen."""
         if isinstance(self.threads, Value):
-            self.has_barrier = True
             with self.code.when(self.threads > 1):
-                first = self._place[0] - self.thread
-                barrier = self._service(Context.barrier.offset)
-                self.code.call_void(barrier, self._context(), first, self.thread, self.threads)
+                self.meet(self._place[0] - self.thread, self.thread, self.threads)
+
+    def part_ways(self) -> tuple[Index, Index]:
+        """Gives `thread` and `threads`. From here on each thread does the whole of what it is given."""
+        place, self.thread, self.threads = (self.thread, self.threads), 0, 1
+        return place
+
+    def meet(self, first: Index, member: Index, members: Index) -> None:
+        """A barrier for some of the kernel's threads, from number `first` on."""
+        self.has_barrier = True
+        self.code.call_void(self._service(Context.barrier.offset), self._context(), first, member, members)
 
     def poll(self) -> None:
         """Leaves the kernel if the user has interrupted the call. It takes a few nanoseconds, and a long

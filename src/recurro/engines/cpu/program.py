@@ -4,14 +4,15 @@ import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from recurro.engines.cpu.contractions import emit_contraction
 from recurro.engines.cpu.frame import Argument, Fault, Frame
 from recurro.engines.cpu.indexes import index_of
 from recurro.engines.cpu.maps import emit_map
 from recurro.engines.cpu.matching import write_match
-from recurro.engines.cpu.recurrences import emit_recurrence
+from recurro.engines.cpu.recurrences import emit_recurrence, emit_wavefront
+from recurro.engines.cpu.schedule_wavefronts import Wavefront, wavefronts
 from recurro.engines.cpu.target import Target
 from recurro.engines.cpu.weights import Weights
 from recurro.engines.cpu.writer import INDEX, POINTER, WORD, Index, Module, Value, Writer
@@ -24,8 +25,9 @@ from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Progra
 from recurro.lower.scalar import Buffer, extent
 from recurro.runtime.abi import Context, Sharing
 
-#: For each kind of kernel, the function that writes it into a frame and says in words how it was scheduled.
-EMITTERS: Mapping[type[Kernel], Callable[[Frame, Any], str]] = {
+#: Writes a kernel into a frame, and says in words how it was scheduled.
+Emitter: TypeAlias = Callable[[Frame, Any], str]
+EMITTERS: Mapping[type[Kernel], Emitter] = {
     Map: emit_map,
     Contraction: emit_contraction,
     Recurrence: emit_recurrence,
@@ -58,6 +60,8 @@ class ProgramEmitter:
         self.calls: dict[Step, list[_Call]] = {}
         self._module, self._weights, self._max_threads = Module(target), weights, max_threads
         self._numbers = itertools.count()
+        fronts = wavefronts(program.steps, target, max_threads)
+        self._wavefronts: dict[Step, Wavefront] = {layer: x for x in fronts for layer in x.layers}
         self.reports = tuple(self._report(n, step) for n, step in enumerate(self.steps))
 
         used = dict.fromkeys(argument for step in program.steps for argument in self._arguments(step))
@@ -91,13 +95,19 @@ class ProgramEmitter:
     def _report(self, number: int, step: Step) -> KernelReport:
         if isinstance(step, Loop | Branch):
             note = step.reason if isinstance(step, Loop) else ""
-        else:
+        elif (wavefront := self._wavefronts.get(step)) is None:
             self.calls[step], note = self._write_kernel(step)
+        elif step is wavefront.layers[-1]:
+            self.calls[step], note = self._write_kernel(
+                step, lambda frame, _: emit_wavefront(frame, wavefront)
+            )
+        else:
+            self.calls[step], note = [], "it runs with the layer above it, which is given its time"
         return KernelReport(f"{step.kind}{number}", step.kind, step.sources, note)
 
-    def _write_kernel(self, kernel: Kernel) -> tuple[list[_Call], str]:
+    def _write_kernel(self, kernel: Kernel, emit: Emitter | None = None) -> tuple[list[_Call], str]:
         frame = Frame(self._module, self._weights, self._max_threads)
-        note = EMITTERS[type(kernel)](frame, kernel)
+        note = (emit or EMITTERS[type(kernel)])(frame, kernel)
         name = self._module.define(f"{kernel.kind}{next(self._numbers)}", frame.code)
         own = _Call(
             name,

@@ -1,8 +1,9 @@
 """Writes a recurrence: the loops over blocks, chunks and steps around its phases."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 from recurro.engines.cpu.contractions import ContractionWriter
 from recurro.engines.cpu.frame import Frame
@@ -12,12 +13,13 @@ from recurro.engines.cpu.maps import write_map
 from recurro.engines.cpu.points import Point
 from recurro.engines.cpu.scalars import ScalarEmitter
 from recurro.engines.cpu.schedule_overlap import Overlap
-from recurro.engines.cpu.schedule_recurrence import LIKELY_ROWS, schedule_recurrence
+from recurro.engines.cpu.schedule_recurrence import LIKELY_ROWS, RecurrenceSchedule, schedule_recurrence
 from recurro.engines.cpu.schedule_tiles import choose_tiling, weight_bytes
+from recurro.engines.cpu.schedule_wavefronts import Wavefront
 from recurro.engines.cpu.stages import Part, phases_of
 from recurro.engines.cpu.tiles import TileProduct
 from recurro.engines.cpu.writer import Index, Value
-from recurro.ir.dims import Dim, Symbol
+from recurro.ir.dims import Dim, Symbol, total
 from recurro.lower.kernels import Contraction, Map, Recurrence, is_reversed
 from recurro.lower.scalar import extent
 
@@ -25,13 +27,48 @@ _POLLED_STEPS = 128
 
 
 def emit_recurrence(frame: Frame, kernel: Recurrence) -> str:
-    return _RecurrenceWriter(frame, kernel).write()
+    schedule = schedule_recurrence(kernel, frame.target, frame.max_threads)
+    frame.spread(schedule.crews.count * schedule.crews.members, schedule.cycles)
+    return _RecurrenceWriter(frame, kernel, schedule).write()
+
+
+def emit_wavefront(frame: Frame, wavefront: Wavefront) -> str:
+    """All threads meet after each chunk, and a layer sits out one meeting for each layer below it. With fewer
+    threads than layers, the first does them one after another."""
+    code, layers = frame.code, wavefront.layers
+    alone = [schedule_recurrence(layer, frame.target, 1) for layer in layers]
+    frame.spread(len(layers), total(schedule.cycles for schedule in alone))
+    thread, threads = map(code.value, frame.part_ways())
+    enough = threads >= len(layers)
+
+    def meet(times: int = 1) -> None:
+        with code.when(enough), code.loop(0, times):
+            frame.meet(0, thread, threads)
+
+    for n, (layer, schedule) in enumerate(zip(layers, alone, strict=True)):
+        chunked = replace(
+            schedule,
+            chunk=wavefront.chunk,
+            most_chunk_rows=wavefront.chunk * schedule.most_rows,
+            overlap=None,
+        )
+        with code.when(thread.equals(code.select(enough, n, 0))):
+            meet(n)
+            _RecurrenceWriter(frame, layer, chunked, meet).write()
+            meet(len(layers) - 1 - n)
+    return f"{len(layers)} layers with a thread each, {wavefront.chunk} steps apart"
 
 
 class _RecurrenceWriter:
-    def __init__(self, frame: Frame, kernel: Recurrence) -> None:
+    def __init__(
+        self,
+        frame: Frame,
+        kernel: Recurrence,
+        schedule: RecurrenceSchedule,
+        after_chunk: Callable[[], None] = lambda: None,
+    ) -> None:
         self._frame, self._code, self._kernel = frame, frame.code, kernel
-        self._schedule = schedule_recurrence(kernel, frame.target, frame.max_threads)
+        self._schedule, self._after_chunk = schedule, after_chunk
         self._phases = phases_of(kernel, self._schedule, frame.target)
         self._block = self._phases.block
         self._tiles: list[str] = []
@@ -39,7 +76,6 @@ class _RecurrenceWriter:
     def write(self) -> str:
         frame, code, kernel, schedule = self._frame, self._code, self._kernel, self._schedule
         crews = schedule.crews
-        frame.spread(crews.count * crews.members, schedule.cycles)
         frame.changing.update(self._block.buffers, (store.buffer for store in kernel.stores))
         blocks, rows = self._index(schedule.blocks), self._index(schedule.rows)
         count, last_start = blocks * len(kernel.reverse), self._index(extent(kernel.row)) - rows
@@ -89,6 +125,7 @@ class _RecurrenceWriter:
                 self._parts(phases.step, odd=(step & 1).differs(0) if isinstance(step, Value) else None)
                 inner.values = [inner.values[n ^ 1] for n in range(len(state))]
             outer.values = inner.values
+            self._after_chunk()
             if isinstance(outer.index, Value):
                 frame.poll()
         self._bind_state(outer.values)
