@@ -90,6 +90,7 @@ def main() -> None:
     parser.add_argument("--threads", type=positive, default=1)
     parser.add_argument("--fetch", action="store_true", help="download the models that are not in the folder")
     arguments = parser.parse_args()
+    os.environ["RECURRO_CACHE"] = os.devnull  # Compiling is timed.
     if not arguments.folder and not os.environ.get("RECURRO_SHARED"):
         parser.error("give --folder, or set RECURRO_SHARED")
     folder = arguments.folder or Path(os.environ["RECURRO_SHARED"], "models")
