@@ -3,6 +3,7 @@
 #define __forceinline__ inline
 #define __global__
 #define __launch_bounds__(...)
+#define __builtin_assume(holds) if (!(holds)) __builtin_trap()
 #define memcpy __builtin_memcpy
 #include <threads.h>
 #include <types.cuh>
@@ -112,7 +113,8 @@ inline void barrier_expect(u32 barrier, u32 bytes) {
   count.add(bytes);
 }
 inline bool barrier_try_wait(u32 barrier, u32 parity) { return yield(), at_address<ByteCount>(barrier).phase % 2 != parity; }
-template <class T> void store_async(u32 to, T x, u32 barrier) {
+template <class T> void store_async(bool condition, u32 to, T x, u32 barrier) {
+  if (!condition) return;
   at_address<T>(to) = x;
   at_address<ByteCount>(barrier).add(-i32(sizeof(T)));
 }

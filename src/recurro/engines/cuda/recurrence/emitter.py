@@ -99,14 +99,15 @@ class _Emitter:
 
     def _declare_thread(self) -> None:
         code, schedule = self.code, self.schedule
-        code.line(
-            f"const u32 rank = blockIdx.x % {schedule.blocks}, worker = threadIdx.x % {schedule.workers};"
-        )
+        code.line("const u32 thread = kept(threadIdx.x);")
+        code.line(f"__builtin_assume(thread < {schedule.threads});")
+        code.line(f"const u32 rank = blockIdx.x % {schedule.blocks}, worker = thread % {schedule.workers};")
         # The shuffle shows the compiler that a warp's threads all take the same branches.
         part = f"__shfl_sync(ALL_LANES, threadIdx.x / {schedule.workers}, 0)" if schedule.parts > 1 else "0"
         code.line(f"const u32 part = {part}, sharer = worker % {schedule.lanes} / {schedule.rows};")
         code.line("Patience patience{fault};")
         code.line("char* const shared = shared_memory();")
+        self.team.declare()
 
     @contextlib.contextmanager
     def _each_item(self) -> Iterator[None]:

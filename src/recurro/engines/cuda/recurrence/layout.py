@@ -51,4 +51,5 @@ def summed(stage: Stage) -> list[int]:
 
 
 def _partial_bytes(stage: Stage, schedule: Schedule) -> int:
-    return (schedule.parts - 1) * schedule.workers * len(summed(stage)) * schedule.cells * 4
+    words = -(-len(summed(stage)) * schedule.cells * 4 // WORD_BYTES)
+    return (schedule.parts - 1) * schedule.workers * words * WORD_BYTES

@@ -13,7 +13,7 @@ from recurro.lower.scalar import Read
 
 
 class Multiplier:
-    """The text uses the emitter's variables `shared`, `rank` and `part`."""
+    """The text uses the emitter's variables `shared`, `rank`, `part` and `worker`."""
 
     def __init__(self, code: Code, images: Images) -> None:
         self._code, self._images = code, images
@@ -78,7 +78,7 @@ class Multiplier:
         sums = code.values("f32", "sums", [text for number in numbers for text in in_cells(number)])
         place = f"({at.tile} * {schedule.passes(width_of(stage.unit))} + {at.number})"
         room = f"shared + {self._layout.partials[stage]} + {place} * {self._layout.partial_bytes[stage]}"
-        code.line(f"add_parts<{schedule.parts}, {schedule.workers}>({sums}, {room}, part);")
+        code.line(f"add_parts<{schedule.parts}, {schedule.workers}>({sums}, {room}, part, worker);")
         return {number: f"({sums} + {n * schedule.cells})" for n, number in enumerate(numbers)}
 
     def _product(self, product: Product, pass_: str) -> list[list[str]]:

@@ -1,6 +1,6 @@
 """Writes how the blocks of a team fill each other's images, and wait for them.
 
-The text uses the emitter's variables `shared`, `item`, `rank`, `worker`, `sharer` and `patience`.
+The text uses the emitter's variables `shared`, `item`, `rank`, `thread`, `worker`, `sharer` and `patience`.
 """
 
 from typing import NamedTuple
@@ -54,6 +54,10 @@ class Team:
     def jobs_before(self, context: Context) -> list[Job]:
         return []
 
+    def declare(self) -> None:
+        if any(map(self._is_chunked, self._slots.images)):
+            self._code.line(f"const Gatherer<{self._schedule.rows}> gatherer({self._layout.chunks});")
+
     def find_routes(self, stage: Stage) -> None:
         """Works out once where in a tile a thread's messages go. With no unit, that is past its end."""
         code, schedule = self._code, self._schedule
@@ -68,7 +72,7 @@ class Team:
                     code.bind(stage.unit, f"least<u32>({unit}, {stage.unit.high})")
                     offset = self._images.offset(image, row, code.index(write.unit))
                     chosen = f"{unit} <= {stage.unit.high} ? {offset} : {schedule.image_bytes(image)}"
-                    code.line(f"{route}[{at.number}][{cell.number}] = pinned({chosen});")
+                    code.line(f"{route}[{at.number}][{cell.number}] = kept({chosen});")
 
     def start(self) -> None:
         """Follows the setting of the first images."""
@@ -80,10 +84,9 @@ class Team:
         routes, cells = f"{self._routes[write, image]}[{at.number}]", range(schedule.cells)
         if self._is_chunked(image):
             padded = [f"{at.unit} <= {stage.unit.high} ? f32({values}[{n}]) : 0" for n in cells]
-            room = f"shared + {self._layout.chunks}"
             units = self._code.values("f32", "padded", padded)
-            gathered = f"gather_units<{ctype}, {schedule.rows}>({units}, {room})"
-            sharing = (WARP // schedule.rows, f"worker % {WARP} / {schedule.rows}")
+            gathered = f"gatherer.gather<{ctype}>(shared, {units})"
+            sharing = (WARP // schedule.rows, f"thread % {WARP} / {schedule.rows}")
             messages = [_Message(image, f"{routes}[0]", self._code.let("Word", gathered), *sharing)]
         else:
             sharing = (schedule.sharers, "sharer")
@@ -130,7 +133,7 @@ class ClusterTeam(Team):
         cells = schedule.passes(width_of(stage.unit)) * schedule.blocks * schedule.units * schedule.rows
         size = cells * sum(image.dtype.itemsize for _, image in self._slots.sent[stage])
         barrier = f"barrier_of({self._barriers(stage, tile)}, {step})"
-        self._code.line(f"if (threadIdx.x == 0) barrier_expect({barrier}, {size});")
+        self._code.line(f"if (thread == 0) barrier_expect({barrier}, {size});")
 
     def receive(self, stage: Stage, tile: str, step: str) -> None:
         self._code.line(f"wait_for_cluster(patience, {self._barriers(stage, tile)}, {step});")
@@ -186,11 +189,12 @@ class GridTeam(Team):
         code, threads = self._code, self._schedule.threads
         for image in dict.fromkeys(image for _, image in self._slots.sent[stage]):
             size, later = self._schedule.image_bytes(image), f"{step} + {_PREFETCH_STEPS}"
-            line = f"(threadIdx.x * {self._schedule.blocks} + rank) * {_LINE_BYTES}"
+            line = f"(thread * {self._schedule.blocks} + rank) * {_LINE_BYTES}"
             exists = f"{later} <= {code.index(self._kernel.time.high)} && {line} < {size}"
             code.line(f"if ({exists}) prefetch({self._mailbox(image, tile, later)} + {line});")
+            mailbox = self._mailbox(image, tile, step)
             into = f"shared + {self._images.start(image, tile, f'{step} + 1')}"
-            code.line(f"collect<{threads}, {size}>(patience, {into}, {self._mailbox(image, tile, step)});")
+            code.line(f"collect<{threads}, {size}>(patience, {into}, {mailbox}, thread);")
         code.line("__syncthreads();")
 
     def finish(self) -> None:

@@ -19,22 +19,35 @@ struct Fetched {
   INLINE auto operator[](int i) const { return widen(bit_cast<Vector<T, RUN>>(runs[i / RUN]).at[i % RUN]); }
 };
 
+// The assembler would sooner compute a value again than keep it, even in the middle of a step's critical path.
+// It cannot do so with the result of a shuffle.
+INLINE u32 kept(u32 x) { return __shfl_xor_sync(ALL_LANES, x, 0); }
+
 template <int THREADS>
 INLINE void clear(char* memory, int bytes) {
   for (int i = threadIdx.x; i < bytes / 16; i += THREADS) ((Word*)memory)[i] = Word{};
 }
 
 // Gives each lane the warp's 8 units of the row lane % ROWS. Lane 4u + q brings unit u of the rows q and q + 4.
-template <Half T, int ROWS, int CELLS>
-INLINE Word gather_units(const f32 (&cells)[CELLS], char* room) {
-  Vector<T, 8>* const rows = (Vector<T, 8>*)room + threadIdx.x / 32 * ROWS;
-  __syncwarp();
+template <int ROWS>
+struct Gatherer {
+  u32 brought, taken;
+
+  INLINE Gatherer(u32 room) {
+    const u32 rows = room + threadIdx.x / 32 * ROWS * 16;
+    brought = kept(rows + threadIdx.x % 4 % ROWS * 16 + threadIdx.x % 32 / 4 * 2);
+    taken = kept(rows + threadIdx.x % ROWS * 16);
+  }
+
+  template <Half T, int CELLS>
+  INLINE Word gather(char* shared, const f32 (&cells)[CELLS]) const {
+    __syncwarp();
 #pragma unroll
-  for (int cell = 0; cell < CELLS; cell++)
-    rows[(threadIdx.x % 4 + 4 * cell) % ROWS].at[threadIdx.x % 32 / 4] = convert<T>(cells[cell]);
-  __syncwarp();
-  return ((const Word*)rows)[threadIdx.x % ROWS];
-}
+    for (int cell = 0; cell < CELLS; cell++) *(T*)(shared + brought + cell * 4 * 16) = convert<T>(cells[cell]);
+    __syncwarp();
+    return *(const Word*)(shared + taken);
+  }
+};
 
 // Bounds a thread's waits. Once one has run out the others fail at once, so the kernel soon ends.
 struct Patience {
@@ -67,8 +80,9 @@ INLINE void send_to_cluster(char* to, T message, u32 barrier, int sharer) {
 #pragma unroll
   for (int first = 0; first < BLOCKS; first += SHARERS) {
     const int rank = first + sharer;
-    if (first + SHARERS <= BLOCKS || rank < BLOCKS)
-      store_async(in_block(shared_address(to), rank), bit_cast<Vector<u32, sizeof(T) / 4>>(message), in_block(barrier, rank));
+    const auto words = bit_cast<Vector<u32, sizeof(T) / 4>>(message);
+    const bool exists = first + SHARERS <= BLOCKS || rank < BLOCKS;
+    store_async(exists, in_block(shared_address(to), rank), words, in_block(barrier, rank));
   }
 }
 
@@ -82,10 +96,10 @@ INLINE void post(char* to, f32 message) { store_relaxed(to, least(bit_cast<u32>(
 INLINE bool is_full(Word w) { return greatest(greatest(w.at[0], w.at[1]), greatest(w.at[2], w.at[3])) != EMPTY; }
 
 template <int THREADS, int BYTES>
-INLINE void collect(Patience& patience, char* to, const char* mailbox) {
+INLINE void collect(Patience& patience, char* to, const char* mailbox, int thread) {
   constexpr int WORDS = BYTES / 16, BATCH = WORDS > 4 * THREADS ? 4 : (WORDS + THREADS - 1) / THREADS;
 #pragma unroll 1
-  for (int first = threadIdx.x; first < WORDS; first += BATCH * THREADS) {
+  for (int first = thread; first < WORDS; first += BATCH * THREADS) {
     const auto index = [&](int i) { return least(first + i * THREADS, WORDS - 1); };
     Word words[BATCH];
     patience.wait_until([&] {

@@ -192,16 +192,23 @@ struct Weights {
 // Adds the sums of PARTS warps that split the depth of the same units, and leaves them in the first.
 // A block has WORKERS threads for each part.
 template <int PARTS, int WORKERS, int COUNT>
-INLINE void add_parts(f32 (&sums)[COUNT], char* room, int part) {
-  const int worker = threadIdx.x % WORKERS;
-  f32* const partial = (f32*)room + worker;
+INLINE void add_parts(f32 (&sums)[COUNT], char* room, u32 part, u32 worker) {
+  constexpr int RUN = COUNT < 3 ? COUNT : 4, RUNS = (COUNT + RUN - 1) / RUN;
+  Vector<f32, RUN>* const partial = (Vector<f32, RUN>*)room + worker;
   if (part > 0) {
+    Vector<f32, RUN> runs[RUNS] = {};
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) partial[((part - 1) * COUNT + i) * WORKERS] = sums[i];
+    for (int i = 0; i < COUNT; i++) runs[i / RUN].at[i % RUN] = sums[i];
+#pragma unroll
+    for (int i = 0; i < RUNS; i++) partial[((part - 1) * RUNS + i) * WORKERS] = runs[i];
   }
   meet(1 + worker / 32, PARTS * 32);
   if (part == 0) {
+    Vector<f32, RUN> runs[PARTS - 1][RUNS];
 #pragma unroll
-    for (int i = 0; i < (PARTS - 1) * COUNT; i++) sums[i % COUNT] += partial[i * WORKERS];
+    for (int i = 0; i < (PARTS - 1) * RUNS; i++) runs[i / RUNS][i % RUNS] = partial[i * WORKERS];
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+      sums[i] = add_up<PARTS>([&](int n) { return n ? runs[n - 1][i / RUN].at[i % RUN] : sums[i]; });
   }
 }

@@ -146,16 +146,18 @@ INLINE u32 in_block(u32 address, u32 rank) {
 }
 
 // Stores to the shared memory of a block of the cluster, and counts the bytes on that block's barrier.
-#define STORE_ASYNC "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
-INLINE void store_async(u32 to, Vector<u32, 1> x, u32 barrier) {
-  asm volatile(STORE_ASYNC ".b32 [%0], %2, [%1];" ::"r"(to), "r"(barrier), "r"(x.at[0]) : "memory");
+// The condition is a predicate, since a branch would put the addresses' arithmetic after the data is ready.
+#define STORE_ASYNC(rest) \
+  "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes" rest ", [%2];}"
+INLINE void store_async(bool condition, u32 to, Vector<u32, 1> x, u32 barrier) {
+  asm volatile(STORE_ASYNC(".b32 [%1], %3") ::"r"(u32(condition)), "r"(to), "r"(barrier), "r"(x.at[0]) : "memory");
 }
-INLINE void store_async(u32 to, Vector<u32, 2> x, u32 barrier) {
-  asm volatile(STORE_ASYNC ".v2.b32 [%0], {%2, %3}, [%1];"
-               ::"r"(to), "r"(barrier), "r"(x.at[0]), "r"(x.at[1]) : "memory");
+INLINE void store_async(bool condition, u32 to, Vector<u32, 2> x, u32 barrier) {
+  asm volatile(STORE_ASYNC(".v2.b32 [%1], {%3, %4}")
+               ::"r"(u32(condition)), "r"(to), "r"(barrier), "r"(x.at[0]), "r"(x.at[1]) : "memory");
 }
-INLINE void store_async(u32 to, Word x, u32 barrier) {
-  asm volatile(STORE_ASYNC ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
-               ::"r"(to), "r"(barrier), "r"(x.at[0]), "r"(x.at[1]), "r"(x.at[2]), "r"(x.at[3]) : "memory");
+INLINE void store_async(bool condition, u32 to, Word x, u32 barrier) {
+  asm volatile(STORE_ASYNC(".v4.b32 [%1], {%3, %4, %5, %6}") ::"r"(u32(condition)), "r"(to), "r"(barrier),
+               "r"(x.at[0]), "r"(x.at[1]), "r"(x.at[2]), "r"(x.at[3]) : "memory");
 }
 #undef STORE_ASYNC
