@@ -41,7 +41,7 @@ def test_the_gpu_layer_suite_races_cudnn_and_torch():
     status, output, rows = run_suite("gpu_layers.py", "fp16-*-256x1x128")
     assert status == 0, output
     for row in ("fp16-lstm-256x1x128", "fp16-gru-256x1x128"):
-        assert all(float(rows[row][column]) > 0 for column in ("recurro", "cudnn standard", "torch"))
+        assert all(float(rows[row][column]) > 0 for column in ("recurro", "cudnn", "torch"))
 
 
 def test_the_model_suite_goes_on_past_a_failure_and_then_fails(tmp_path):

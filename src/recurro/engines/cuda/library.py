@@ -18,8 +18,8 @@ from recurro.lower.scalar import Apply, Buffer, Load, Number, Rewriter, Scalar, 
 _LARGE = 1 << 24
 #: The same, where the library's kernel is all that would be launched.
 _LARGE_AND_PLAIN = 1 << 21
-#: From this many columns on, copying the operand costs little beside a product without tensor cores.
-_WIDE = 256
+#: From this many columns on, copying the operand costs less than the library saves.
+_WIDE, _WIDE_ON_TENSOR_CORES = 256, 32
 #: The library's fastest kernels need rows whose starts and lengths are multiples of 16 bytes.
 _ROW_ALIGNMENT = 8
 #: Some of the library's kernels number their matrices by the grid's z, which goes no higher.
@@ -58,7 +58,8 @@ def suits_library(kernel: Contraction, context: Context) -> bool:
             return False
         on_tensor_cores = dtype in HALVES or context.precision == "tf32"
         is_plain = _plain_operand(kernel, product, dtype) is not None
-        if not (is_plain or on_tensor_cores or typical(extent(kernel.unit)) * len(product.weights) >= _WIDE):
+        columns = typical(extent(kernel.unit)) * len(product.weights)
+        if not is_plain and columns < (_WIDE_ON_TENSOR_CORES if on_tensor_cores else _WIDE):
             return False
         if not is_plain or _stored_directly(kernel, dtype) is None:
             least = _LARGE
