@@ -13,6 +13,7 @@ import recurro
 from recurro.plan.container import FORMAT_VERSION
 from support.compare import assert_outputs_match
 from support.graphs import parse_model
+from support.layers import Layer
 from support.plans import HEAVY_MODULES, LAYER, MAKES, bits, output_of, start
 
 FEEDS = LAYER.feeds(steps=4, batch=2)
@@ -224,6 +225,20 @@ assert sys.platform != "linux" or sys.argv[1] in open("/proc/self/maps").read()
     answer, *modules = output_of(start(script, saved[0], tmp_path / "feeds.npz")).split()
     assert bytes.fromhex(answer) == saved[1][0]["Y"][2]
     assert not {*HEAVY_MODULES, "recurro.ops"} & set(modules)
+
+
+def test_threaded_code_brings_its_team_to_a_new_process_and_runs_on_fewer_threads(tmp_path):
+    layer = Layer("GRU", input_size=64, hidden_size=128)
+    model, feeds = recurro.compile(layer.model(), threads=4), layer.feeds(steps=20, batch=16)
+    want = hashlib.sha256(model.run(feeds)["Y"]).hexdigest()
+    model.save(tmp_path / "plan.rcr")
+    np.savez(tmp_path / "feeds.npz", **feeds)
+    script = """import hashlib
+for threads in (1, 2):
+    model = recurro.load(sys.argv[1] + "/plan.rcr", trusted=True, jit=False, threads=threads)
+    print(hashlib.sha256(model.run(dict(np.load(sys.argv[1] + "/feeds.npz")))["Y"]).hexdigest())
+"""
+    assert output_of(start(script, tmp_path)).split() == [want] * 2
 
 
 def test_an_untrusted_plan_is_compiled_without_onnx(saved):

@@ -52,7 +52,9 @@ class CachedImport:
         from recurro.frontends.onnx.files import external_files, load, load_external_data
 
         proto = load(self._model)
-        self._locations = external_files(proto) if self._digest else None
+        may_have_any = not isinstance(self._model, bytes) or b"location" in self._model
+        if self._digest:
+            self._locations = external_files(proto) if may_have_any else []
         self.identity = self._identity()
         if self._folder is not None:
             load_external_data(proto, self._folder)

@@ -66,7 +66,6 @@ class Supply:
         plan = self._plan
         return (
             plan is not None
-            and self._trusted
             and self._is_own_release
             and plan.options.device.partition(":")[0] == self.engines.default
             and "split" not in plan.segments.get(place, {"split": None})

@@ -137,7 +137,9 @@ def choose_split(kernel: Contraction, tiling: Tiling, target: Target, threads: i
     threads = max(1, min(threads, int(tiling.product_cycles) // CYCLES_PER_THREAD))
 
     def cycles(parts: int, read: float) -> float:
-        return tiling.product_cycles * -(-parts // threads) / parts + read / target.read_rate(math.inf)
+        return tiling.product_cycles * -(-parts // threads) / max(parts, 1) + read / target.read_rate(
+            math.inf
+        )
 
     by_rows = cycles(-(-rows // tiling.height), weights + operands / threads)
     panels = batch * nominal(tiling.panels(extent(kernel.unit)))

@@ -8,6 +8,7 @@ import ctypes
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from recurro.engines.cpu.engine import lowered
 from recurro.engines.cpu.program import ProgramEmitter
 from recurro.engines.cpu.target import Target, assemble
 from recurro.engines.cpu.weights import Weights
@@ -17,7 +18,6 @@ from recurro.ir.dims import Dim, evaluate, product
 from recurro.ir.dtype import DType
 from recurro.ir.graph import Graph
 from recurro.ir.signature import Port, Signature
-from recurro.lower.program import lower
 from recurro.runtime.abi import Context
 from recurro.runtime.elf import ObjectFile
 
@@ -52,7 +52,7 @@ def write_standalone(
 ) -> Standalone:
     """Exports NAME_reset and NAME_step, which takes the inputs at `parameters`, then the outputs that are not
     states. `states` maps an output's position to its input's. The code has the other inputs as constants."""
-    emitter = ProgramEmitter(lower(graph, signature, winograd=True), signature, target, Weights(), 1)
+    emitter = ProgramEmitter(lowered(graph, signature, target), signature, target, Weights(), 1)
     module = emitter.module()
     distinct = {id(array): array for array in emitter.constants.values()}
     weight_bytes = sum(array.nbytes for array in distinct.values())

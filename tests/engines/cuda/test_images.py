@@ -1,0 +1,13 @@
+"""The CUDA engine's code survives in a plan and in the disk cache."""
+
+import recurro
+from support.plans import LAYER, bits
+
+
+def test_saved_and_cached_kernels_give_the_same_bits(gpu, cache, tmp_path, compilations):
+    calls, model = [LAYER.feeds(steps=4, batch=2)], recurro.compile(LAYER.model(), device="cuda")
+    want = bits(model, calls)
+    model.save(tmp_path / "plan.rcr")
+    assert compilations() == 1
+    assert bits(recurro.load(tmp_path / "plan.rcr", trusted=True, jit=False), calls) == want
+    assert (bits(recurro.compile(LAYER.model(), device="cuda"), calls), compilations()) == (want, 0)
