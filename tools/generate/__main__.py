@@ -6,7 +6,10 @@ from pathlib import Path
 
 from recurro.ops import composites as _registers_the_builders  # noqa: F401
 from recurro.ops.composite import COMPOSITES
+from tools.generate.cases import op_tests
 from tools.generate.flatc import SchemaError, read_schemas
+from tools.generate.manual import reference_page
+from tools.generate.python import attribute_classes, formatted, methods
 from tools.generate.schema import layouts, ops_schema
 
 ROOT = Path(__file__).parents[2]
@@ -16,7 +19,14 @@ SCHEMAS = ROOT / "src/recurro/plan/schema"
 def generated(flatc: str) -> dict[Path, str]:
     schemas = {path.name: path.read_text() for path in sorted(SCHEMAS.glob("*.fbs"))}
     schemas["ops.fbs"] = ops_schema(COMPOSITES, read_schemas(flatc, schemas))
+    python = {
+        ROOT / "src/recurro/ops/attribute_classes.py": attribute_classes(COMPOSITES),
+        ROOT / "src/recurro/api/graph/methods.py": methods(COMPOSITES),
+        ROOT / "tests/api/graph/test_ops.py": op_tests(COMPOSITES),
+    }
     return {
+        **{path: formatted(path, text) for path, text in python.items()},
+        ROOT / "docs/graph-ops.md": reference_page(COMPOSITES),
         SCHEMAS / "ops.fbs": schemas["ops.fbs"],
         SCHEMAS.parent / "layouts.py": layouts(read_schemas(flatc, schemas)),
     }

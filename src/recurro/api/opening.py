@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from recurro.api.model import Model
 from recurro.compiler.importing import CachedImport
@@ -13,13 +13,23 @@ from recurro.compiler.options import Options, Rule, checked_shapes, narrowed, sp
 from recurro.compiler.plans import loading, open_plan
 from recurro.compiler.supply import Supply
 from recurro.errors import InputError
+from recurro.ir.source import Source
 
 if TYPE_CHECKING:
     import onnx
 
+    from recurro.api.graph.graph import Graph
+
+
+@runtime_checkable
+class Describing(Protocol):
+    """A `Graph`, told from a model without the import of its class."""
+
+    def _as_source(self) -> tuple[Source, str]: ...
+
 
 def compile(
-    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto | Graph,
     *,
     device: str = "cpu",
     threads: int | None = None,
@@ -28,7 +38,7 @@ def compile(
     placement: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     fallback: bool = True,
 ) -> Model:
-    """Reads and checks an ONNX model. Code is generated at the first call, or by `Model.prepare`.
+    """Checks an ONNX model or a `Graph`. Code is generated at the first call, or by `Model.prepare`.
 
     `device` is "cpu", "cuda", "cuda:N" or "reference". `threads=None` uses as many as help. `precision` is
     None for the model's own, "fp32", "tf32", "fp16" or "bf16". A string in `shapes` is symbolic from the
@@ -38,6 +48,8 @@ def compile(
     _check_flag("fallback", fallback)
     given = checked_shapes({} if shapes is None else shapes)
     asked = Options(device, threads, precision, given, _rules(placement), fallback)
+    if isinstance(model, Describing):
+        return _compile_graph(model, asked)
     importing = CachedImport(model)
     if plan := importing.find(asked):
         options = replace(asked, shapes=plan.options.shapes)
@@ -82,6 +94,14 @@ def load(
             options = replace(options, device=device, precision=options.precision if on_gpu else None)
         supply = Supply(options, plan.container.checksum.hex(), plan, trusted=trusted, jit=jit)
         return Model(plan.blueprint, options, supply)
+
+
+def _compile_graph(graph: Describing, asked: Options) -> Model:
+    """Its named dims are symbolic from the start."""
+    source, identity = graph._as_source()
+    source = replace(source, inputs=narrowed(source.inputs, asked.shapes))
+    options = replace(asked, shapes={info.name: info.shape or () for info in source.inputs})
+    return Model(source, options, Supply(options, identity))
 
 
 def _check_flag(name: str, value: Any) -> None:

@@ -1,7 +1,7 @@
 """The ways in which an engine offers to compile a graph."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -43,7 +43,7 @@ class Scheduler(Protocol):
     def machine(self) -> str:
         """All that a timing depends on."""
 
-    def offered(self, graph: Graph, signature: Signature) -> list[Schedule]:
+    def offered(self, graph: Graph, signature: Signature) -> Iterator[Schedule]:
         """`AUTO`, and then those that give this graph other code, the most promising first."""
 
     def engine(self, schedule: str, knobs: Mapping[str, int]) -> Engine:

@@ -54,6 +54,10 @@ class AttributeSpec:
     default: Any
     optional: bool
 
+    @property
+    def takes_array(self) -> bool:
+        return bool(self.type == Array)
+
     def is_default(self, value: Any) -> bool:
         """By their text, which tells -0.0 from 0.0."""
         return not isinstance(value, np.ndarray) and repr(value) == repr(self.default)

@@ -66,4 +66,6 @@ def pack_info(info: TensorInfo) -> Record:
 
 def unpack_info(record: Record) -> TensorInfo:
     shape = unpack_extents(record["shape"]) if "shape" in record else None
-    return TensorInfo(**record | {"dtype": dtype_named(record["dtype"]), "shape": shape})
+    return TensorInfo(
+        record["name"], dtype_named(record["dtype"]), shape, record["sequence"], record["optional"]
+    )

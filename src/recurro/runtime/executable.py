@@ -46,6 +46,19 @@ class Executable(Protocol):
         has for each output None, or such an array to fill and return, which overlaps no other array.
         """
 
+    def workspace_size(self, sizes: Mapping[Symbol, int]) -> int:
+        """The bytes that `run_in` needs, at any address."""
+
+    def run_in(
+        self,
+        workspace: Any,
+        inputs: Sequence[Any],
+        sizes: Mapping[Symbol, int],
+        out: Sequence[Any],
+        stream: int | None,
+    ) -> None:
+        """As `run`, with every array given and on the engine's device. Its scratch memory is `workspace`."""
+
     def profile(self, inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[float]:
         """Runs once as `run` does, and gives the seconds that each of its reported kernels took."""
 

@@ -36,15 +36,15 @@ class CpuScheduler:
         host = host_target()
         self.machine = repr((host.cpu, sorted(host.features), host.l1_bytes, host.l2_bytes, self._threads))
 
-    def offered(self, graph: Graph, signature: Signature) -> list[Schedule]:
+    def offered(self, graph: Graph, signature: Signature) -> Iterator[Schedule]:
         lowered = functools.cache(lambda winograd: lower(graph, signature, winograd=winograd))
-        distinct: dict[tuple[object, ...], Schedule] = {}
+        seen = set()
         for name, (choices, description) in _SCHEDULES.items():
             program = lowered(choices.winograd)
             decisions = tuple(self._decisions(program, replace(host_target(), choices=choices)))
-            knobs = tuple(self._knobs(program, choices))
-            distinct.setdefault(decisions, Schedule.of("cpu", name, description, knobs))
-        return list(distinct.values())
+            if decisions not in seen:
+                seen.add(decisions)
+                yield Schedule.of("cpu", name, description, tuple(self._knobs(program, choices)))
 
     def engine(self, schedule: str, knobs: Mapping[str, int]) -> CpuEngine:
         bounds = {name: knobs[name] for name in ("tile_rows", "tile_vectors", "block_rows") if name in knobs}

@@ -1,0 +1,292 @@
+"""The class `Graph`."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from recurro.api.graph.methods import OpMethods
+from recurro.api.graph.plan import GraphPlan
+from recurro.api.graph.recording import Operand
+from recurro.api.graph.schedules import Schedules
+from recurro.api.graph.tuning import tuned
+from recurro.compiler.laid_out import Variants, primitives_for, shapes_for
+from recurro.compiler.schedulers import checked_knobs, chosen_schedule, open_scheduler
+from recurro.engines.schedule import Schedule, Scheduler
+from recurro.errors import InputError, ModelError, PlanError, UnsupportedError
+from recurro.frontends.graph.checks import MAX_NESTING, check
+from recurro.frontends.graph.translate import Translation, translate
+from recurro.frontends.origin import OnnxOrigin
+from recurro.ir.source import Source
+from recurro.ops.attribute_classes import MaskedScanAttributes
+from recurro.ops.descriptors import CALL, SCAN, Body, Description, Layout, Node, Tensor, dtype_of
+from recurro.plan.graph import graph_from_bytes, graph_to_bytes
+
+if TYPE_CHECKING:
+    import onnx
+
+
+class Graph(OpMethods):
+    """Tensor descriptors, and nodes between them. It has a method for each op.
+
+    The three dtypes are defaults: for inputs and outputs, for virtual tensors, and for what nodes compute in.
+    """
+
+    def __init__(
+        self,
+        name: str = "graph",
+        io_dtype: DTypeLike = "float32",
+        intermediate_dtype: DTypeLike = "float32",
+        compute_dtype: DTypeLike = "float32",
+    ) -> None:
+        if not isinstance(name, str):
+            raise ModelError(f"name: expected a string, got {name!r:.80}")
+        io, virtual = dtype_of(io_dtype, "io_dtype"), dtype_of(intermediate_dtype, "intermediate_dtype")
+        super().__init__(Description(name, io, virtual, dtype_of(compute_dtype, "compute_dtype")))
+
+    @property
+    def name(self) -> str:
+        return self._description.name
+
+    @property
+    def io_dtype(self) -> np.dtype[Any]:
+        return self._description.io_dtype.numpy
+
+    @property
+    def intermediate_dtype(self) -> np.dtype[Any]:
+        return self._description.intermediate_dtype.numpy
+
+    @property
+    def compute_dtype(self) -> np.dtype[Any]:
+        return self._description.compute_dtype.numpy
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The inputs, the constants, and then what the nodes give."""
+        return self._description.tensors
+
+    @property
+    def nodes(self) -> list[Node]:
+        """Each has an `op`, a `name`, `inputs`, `outputs` and `attributes`."""
+        return list(self._description.main.nodes)
+
+    @property
+    def has_ragged_tensors(self) -> bool:
+        return any(x.ragged_offsets is not None for x in self.tensors)
+
+    def tensor(
+        self,
+        uid: int,
+        dims: Sequence[int | str],
+        strides: Sequence[int] | None = None,
+        *,
+        name: str = "",
+        dtype: DTypeLike | None = None,
+        ragged_offsets: Tensor | None = None,
+    ) -> Tensor:
+        """An input, whose buffer `execute` gets by `uid`. A dim may be a name. Strides count elements."""
+        tensor = Tensor()
+        _declare(tensor, uid, name, dims, strides, dtype, ragged_offsets)
+        self._description.main.inputs.append(tensor)
+        return tensor
+
+    def constant(self, array: ArrayLike, *, name: str = "") -> Tensor:
+        """A copy of `array`, in its own dtype. Weights that are given so are packed once."""
+        tensor = self._constant(array, "constant")
+        tensor.name = name
+        return tensor
+
+    def output(
+        self,
+        tensor: Tensor,
+        uid: int,
+        dims: Sequence[int | str] | None = None,
+        strides: Sequence[int] | None = None,
+        *,
+        name: str = "",
+        dtype: DTypeLike | None = None,
+        ragged_offsets: Tensor | None = None,
+    ) -> Tensor:
+        """Makes a tensor an output, and returns it. For one that has a uid already, it returns a copy."""
+        if not isinstance(tensor, Tensor):
+            raise ModelError(f"the output with uid {uid!r:.80}: expected a tensor, got {tensor!r:.80}")
+        if len(self._open) > 1:
+            raise ModelError(f"the output with uid {uid!r:.80} is inside a scan's body: return it as y_t")
+        if tensor.uid is not None or tensor.value is not None:
+            tensor = self.identity(tensor)
+        _declare(tensor, uid, name, dims, strides, dtype, ragged_offsets)
+        self._description.main.outputs.append(tensor)
+        return tensor
+
+    def scan(
+        self,
+        body: Callable[[Any, Any], tuple[Any, Any]],
+        xs: Operand | Sequence[Tensor],
+        init: Operand | Sequence[Tensor] | None,
+        lengths: Operand | None = None,
+        reverse: bool = False,
+        *,
+        name: str | None = None,
+    ) -> tuple[Any, Any]:
+        """Runs body(x_t, carry) -> (y_t, carry) along the first axis of `xs`: gives (ys, the last carry).
+
+        Each of those is a tensor, a tuple of tensors, or (but for `xs`) None. `body` is called once, now.
+        Past its entry in `lengths`, a row keeps its carry and yields zeros.
+        """
+        name = self._named("scan", name)
+        if not callable(body):
+            raise ModelError(f"scan node {name!r}: expected a function as its body, got {body!r:.80}")
+        if len(self._open) > MAX_NESTING:
+            raise ModelError(f"scan node {name!r}: scans nest deeper than the limit of {MAX_NESTING}")
+        carries, sequences = _listed(init), _listed(xs)
+        operands = self._operands([lengths, *carries, *sequences], name)
+        step = Body([Tensor() for _ in operands[1:]])
+        count = len(carries)
+        self._open.append(step)
+        try:
+            returned = body(_shaped(step.inputs[count:], xs), _shaped(step.inputs[:count], init))
+        finally:
+            self._open.pop()
+        if not isinstance(returned, tuple | list) or len(returned) != 2 or len(_listed(returned[1])) != count:
+            expected = f"expected its body to return (y_t, carry), with {count} tensors as the carry"
+            raise ModelError(f"scan node {name!r}: {expected}, got {returned!r:.200}")
+        results = self._operands([*_listed(returned[1]), *_listed(returned[0])], name)
+        step.outputs = [x for x in results if x is not None]
+        outputs = tuple(Tensor() for _ in results)
+        attributes = MaskedScanAttributes(sequences=len(sequences), reverse=reverse)
+        self._open[-1].nodes.append(Node(SCAN, name, operands, outputs, attributes, body=step))
+        return _shaped(outputs[count:], returned[0]), _shaped(outputs[:count], init)
+
+    def call(
+        self,
+        model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+        inputs: Mapping[str, Operand],
+        *,
+        name: str | None = None,
+    ) -> dict[str, Tensor]:
+        """A whole ONNX model as a node, which is compiled with the rest. It gives the outputs by name."""
+        from recurro.frontends.onnx import import_model
+
+        name = self._named(CALL, name)
+        if not isinstance(inputs, Mapping):
+            raise ModelError(f"call node {name!r}: expected a dict of name to tensor, got {inputs!r:.80}")
+        source = import_model(model)
+        outputs = tuple(Tensor() for _ in source.outputs)
+        operands = self._operands(list(inputs.values()), name)
+        self._open[-1].nodes.append(Node(CALL, name, operands, outputs, model=source, feeds=tuple(inputs)))
+        return {info.name: tensor for info, tensor in zip(source.outputs, outputs, strict=True)}
+
+    def validate(self) -> None:
+        """Checks every node, and infers the dtypes, dims and strides that are unset."""
+        translate(self._description, in_place=False)
+
+    def to_bytes(self) -> bytes:
+        """FlatBuffers, with a format version and a checksum."""
+        check(self._description)
+        self._infer_if_valid()
+        return graph_to_bytes(self._description)
+
+    @staticmethod
+    def from_bytes(data: bytes | bytearray | memoryview) -> Graph:
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise PlanError(f"cannot read the graph: expected bytes, got {type(data).__name__}")
+        try:
+            description = graph_from_bytes(data, OnnxOrigin)
+            check(description)
+        except (ModelError, PlanError) as error:
+            raise PlanError(f"cannot read the graph: {error}") from None
+        graph = Graph.__new__(Graph)
+        OpMethods.__init__(graph, description)
+        graph._infer_if_valid()
+        return graph
+
+    def schedules(self, device: str = "cpu") -> Schedules:
+        """Those that apply to this graph, with the most promising first."""
+        return _offered(open_scheduler(device)[0], translate(self._description, in_place=True))
+
+    def build(
+        self,
+        device: str = "cpu",
+        *,
+        schedule: Schedule | int | str | None = None,
+        knobs: Mapping[str, int] | None = None,
+        tune: bool = False,
+    ) -> GraphPlan:
+        """Validates and compiles. `schedule` is one of `schedules()`, its id or its name. None is the first.
+
+        `tune` times the choices that are left open, and remembers the winner in the disk cache.
+        """
+        if not isinstance(tune, bool):
+            raise InputError(f"tune: expected True or False, got {tune!r:.80}")
+        scheduler, gpu = open_scheduler(device)
+        translation = translate(self._description, in_place=True)
+        offered = _offered(scheduler, translation, all_of_them=tune or schedule is not None)
+        chosen = chosen_schedule(offered, schedule)
+        fixed = checked_knobs(chosen, {} if knobs is None else knobs)
+
+        def compile(which: Schedule, settings: Mapping[str, int]) -> Variants:
+            return Variants(translation, scheduler.engine(which.name, settings))
+
+        if not tune:
+            return GraphPlan(compile(chosen, fixed), gpu, chosen, fixed)
+        identity = (self._digest(), scheduler.machine)
+        return tuned(identity, offered if schedule is None else [chosen], fixed, compile, gpu)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Graph.from_bytes, (self.to_bytes(),)
+
+    def __repr__(self) -> str:
+        return f"<recurro.Graph {self.name!r} of {len(self.nodes)} nodes>"
+
+    def _as_source(self) -> tuple[Source, str]:
+        """For `recurro.compile`, which takes arrays by name. With it comes its key in the disk cache."""
+        translation = translate(self._description, in_place=False)
+        if translation.refusal is not None:
+            raise UnsupportedError(translation.refusal)
+        for side in (translation.source.inputs, translation.source.outputs):
+            name, count = Counter(info.name for info in side).most_common(1)[0] if side else ("", 0)
+            if count > 1:
+                raise ModelError(f"{count} tensors have the name {name!r}, by which a model would take them")
+        return translation.source, self._digest()
+
+    def _digest(self) -> str:
+        return hashlib.sha256(graph_to_bytes(self._description)).hexdigest()
+
+    def _infer_if_valid(self) -> None:
+        """A graph that cannot run is still saved and loaded. `validate` says what is wrong with it."""
+        with suppress(ModelError, UnsupportedError, InputError):
+            self.validate()
+
+
+def _offered(scheduler: Scheduler, translation: Translation, *, all_of_them: bool = True) -> Schedules:
+    graph, signature = primitives_for(translation, shapes_for(translation, translation.trial))
+    return Schedules(itertools.islice(scheduler.offered(graph, signature), None if all_of_them else 1))
+
+
+def _declare(tensor: Tensor, uid: Any, name: str, dims: Any, strides: Any, dtype: Any, offsets: Any) -> None:
+    tensor.uid = int(uid) if isinstance(uid, np.integer) else uid
+    tensor.name, tensor.ragged_offsets = name or tensor.name, offsets
+    given = (tuple(x) if isinstance(x, list | np.ndarray) else x for x in (dims, strides))
+    tensor.declared = Layout(tensor.declared.dtype, *given)
+    if dtype is not None:
+        tensor.dtype = dtype
+
+
+def _is_several(given: Any) -> bool:
+    return isinstance(given, tuple | list) and not (given and all(isinstance(x, int | float) for x in given))
+
+
+def _listed(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if _is_several(given) else [given]
+
+
+def _shaped(tensors: Sequence[Tensor], like: Any) -> Any:
+    return None if like is None else tuple(tensors) if _is_several(like) else tensors[0]

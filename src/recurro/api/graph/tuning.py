@@ -1,0 +1,135 @@
+"""Times a graph's schedules and knobs on made-up buffers, and remembers the winner."""
+
+import functools
+import json
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from recurro.api.graph.plan import GraphPlan
+from recurro.compiler.laid_out import Variants, shapes_for
+from recurro.engines.schedule import Schedule
+from recurro.errors import InputError, UnsupportedError
+from recurro.frontends.graph.boundary import Terminal
+from recurro.ir.dims import evaluate
+from recurro.ir.dtype import Array
+from recurro.ir.strides import span
+from recurro.plan.cache import DiskCache, digest_of
+
+#: Two candidates take turns for this many rounds, each of at least this long.
+_ROUNDS, _ROUND_SECONDS = 5, 0.002
+#: A challenger must be this much faster, so that noise does not unseat the cost model's choice.
+_MARGIN = 0.97
+#: A knob with more values than this is tried at its powers of two.
+_MOST_VALUES = 5
+
+Choice: TypeAlias = tuple[Schedule, dict[str, int]]
+#: The winners of this process, for when the disk cache cannot keep them.
+_winners: dict[str, tuple[str, dict[str, int]]] = {}
+
+
+def tuned(
+    identity: tuple[object, ...],
+    schedules: Sequence[Schedule],
+    fixed: Mapping[str, int],
+    compile: Callable[[Schedule, Mapping[str, int]], Variants],
+    gpu: int | None,
+) -> GraphPlan:
+    """Races the schedules, and then in turn each knob that is not `fixed`. `identity` tells the graph and the
+    machine from all others."""
+    key, cache = (
+        digest_of("tuning", identity, [x.name for x in schedules], sorted(fixed.items())),
+        DiskCache(),
+    )
+    if key not in _winners and (entry := cache.get(key)) is not None:
+        name, knobs = json.loads(bytes(entry.root))
+        _winners[key] = name, knobs
+    if key in _winners:
+        name, knobs = _winners[key]
+        schedule = next(x for x in schedules if x.name == name)
+        return GraphPlan(compile(schedule, knobs), gpu, schedule, knobs)
+
+    race = _Race(compile, gpu, (schedules[0], dict(fixed)))
+    for schedule in schedules[1:]:
+        race.challenge((schedule, dict(fixed)))
+    for knob in race.choice[0].knobs:
+        for value in knob.values if knob.name not in fixed else ():
+            if value != knob.default and (len(knob.values) <= _MOST_VALUES or value.bit_count() <= 1):
+                race.challenge((race.choice[0], race.choice[1] | {knob.name: value}))
+    schedule, knobs = race.choice
+    _winners[key] = schedule.name, knobs
+    cache.put(key, lambda _: json.dumps(_winners[key]).encode())
+    return race.plan
+
+
+class _Race:
+    def __init__(
+        self, compile: Callable[[Schedule, Mapping[str, int]], Variants], gpu: int | None, first: Choice
+    ) -> None:
+        self._compile, self._gpu, self.choice = compile, gpu, first
+        variants = compile(*first)
+        self.plan = GraphPlan(variants, gpu, *first)
+        self._buffers = _made_up(variants, gpu)
+        self._tried = {variants.compiled[0].code}
+
+    def challenge(self, choice: Choice) -> None:
+        variants = self._compile(*choice)
+        try:
+            plan = GraphPlan(variants, self._gpu, *choice)
+        except UnsupportedError:  # Its knobs ask for a kernel that does not fit the device.
+            return
+        if variants.compiled[0].code in self._tried:
+            return
+        self._tried.add(variants.compiled[0].code)
+        try:
+            rounds = [(self._seconds(self.plan), self._seconds(plan)) for _ in range(_ROUNDS)]
+        except InputError as error:
+            raise InputError(f"tune: made-up buffers do not suit the graph: {error}") from None
+        held, challenger = np.min(rounds, axis=0)
+        if challenger < _MARGIN * held:
+            self.choice, self.plan = choice, plan
+
+    def _seconds(self, plan: GraphPlan) -> float:
+        run = functools.partial(plan.execute, self._buffers)
+        run()
+        plan.synchronize()
+        calls, start = 0, time.perf_counter()
+        while not calls or time.perf_counter() - start < _ROUND_SECONDS:
+            run()
+            calls += 1
+        plan.synchronize()
+        return (time.perf_counter() - start) / calls
+
+
+def _made_up(variants: Variants, gpu: int | None) -> dict[int, Any]:
+    """Small floats, rows that are whole, and zero for any other integer."""
+    translation, rng = variants.translation, np.random.default_rng(0)
+    shapes = shapes_for(translation, translation.trial)
+    compiled, sizes = variants.select(shapes)
+    results = [tuple(evaluate(dim, sizes) for dim in x.shape) for x in compiled.executable.signature.outputs]
+    ports = zip((*translation.inputs, *translation.outputs), (*shapes, *results), strict=True)
+    terminals = {x: shape for x, shape in ports if isinstance(x, Terminal)}
+    rows = {
+        x.tensor.ragged_offsets: x.given[0] * (translation.trial[steps] if isinstance(steps, str) else steps)
+        for x in terminals
+        if x.given
+        for steps in x.extents[1:]
+    }
+    buffers: dict[int, Any] = {}
+    for x, shape in terminals.items():
+        size = evaluate(span(shape, x.strides(shape)), {})
+        memory: Array = np.full(size, translation.steps.get(x.tensor, 0))
+        if x.dtype.is_float:
+            memory = rng.uniform(0.01, 0.1, size)
+        elif x.tensor in rows:
+            memory = np.arange(size) // max(size // math.prod(shape), 1) * rows[x.tensor]
+        assert x.tensor.uid is not None
+        buffers[x.tensor.uid] = memory.astype(x.dtype.numpy)
+    if gpu is None:
+        return buffers
+    from recurro.runtime.cuda.arrays import copy_to_gpu
+
+    return {uid: copy_to_gpu(memory, gpu, None) for uid, memory in buffers.items()}

@@ -1,0 +1,1 @@
+"""Takes the Graph API's descriptors to a source graph."""

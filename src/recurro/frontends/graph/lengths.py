@@ -1,0 +1,147 @@
+"""Takes ragged tensors into the recurrent nodes and out of the graph, and follows their lengths between."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from recurro.errors import ModelError
+from recurro.frontends.graph.boundary import Longest, Terminal
+from recurro.frontends.graph.checks import label
+from recurro.frontends.graph.ragged import (
+    BATCH_FIRST,
+    TIME_FIRST,
+    Axes,
+    ragged_order,
+    sequence_results,
+    sequence_slots,
+)
+from recurro.frontends.graph.sizes import Sizes
+from recurro.frontends.graph.typed import TypedGraph, authored
+from recurro.ir.dims import Dim, Shape
+from recurro.ir.dtype import DType
+from recurro.ir.graph import TensorType, Value
+from recurro.ops.descriptors import Node, Tensor
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A ragged input, and the value that holds its steps."""
+
+    terminal: Terminal
+    value: Value
+    axes: Axes
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """What is known of a dense tensor that stems from a ragged one. `steps` is that one's packed form."""
+
+    value: Value
+    steps: Value
+    batch: Dim
+    longest: Dim
+    axes: Axes
+
+    def found_in(self, shape: Shape) -> "Lengths | None":
+        """Itself, with the axes that the batch and the time have in a tensor computed from its own."""
+        for axes in (self.axes, TIME_FIRST, BATCH_FIRST):
+            if len(shape) > max(axes) and (shape[axes[0]], shape[axes[1]]) == (self.batch, self.longest):
+                return replace(self, axes=axes)
+        return None
+
+
+class RaggedFlow:
+    """`values` is the translation's own table, which grows as it goes."""
+
+    def __init__(self, graph: TypedGraph, sizes: Sizes, values: Mapping[Tensor, Value]) -> None:
+        self._graph, self._sizes, self._values = graph, sizes, values
+        self.packed: dict[Tensor, Packed] = {}
+        self.lengths: dict[Tensor, Lengths] = {}
+        #: The inputs that it has added.
+        self.longest: dict[Value, Longest] = {}
+        #: For each tensor that a node takes as lengths, its number of steps in the trial.
+        self.steps: dict[Tensor, int] = {}
+        #: Why the graph cannot run.
+        self.refusals: list[str] = []
+
+    def enter(self, node: Node, operands: list[Value | None]) -> Lengths | None:
+        """Gives a recurrent node its ragged operands in their dense form, and the lengths of their rows."""
+        places, slot, axes = sequence_slots(node) or (range(0), 0, BATCH_FIRST)
+        found: Lengths | None = None
+        for n, x in enumerate(node.inputs):
+            if x is None or x not in self.packed:
+                continue
+            if n in places and self.packed[x].axes == axes and not self._graph.in_region:
+                operands[n], found = self._unpack(self.packed[x], operands[slot], node.name)
+                operands[slot] = found.value
+            else:
+                rule = "only the sequences of an outermost rnn, lstm, gru or scan may be, in one layout"
+                self.refusals.append(f"{label(node)} cannot run on {x}, which is ragged: {rule}")
+        for x in (node.inputs[n] for n in places):
+            if found is None and x is not None and x in self.lengths and self.lengths[x].axes == axes:
+                found = replace(self.lengths[x], value=operands[slot] or self.lengths[x].value)
+                operands[slot] = found.value
+        if places and (given := node.inputs[slot]) and (first := operands[places[0]]):
+            for steps in self._graph.type(first).shape[axes[1] :][:1]:
+                self.steps[given] = self._sizes.guards.hint(steps)
+        return found
+
+    def leave(self, node: Node, lengths: Lengths | None) -> None:
+        """A result keeps an operand's lengths for as long as it keeps its batch and time."""
+        if sequence_slots(node):
+            results, axes = sequence_results(node)
+            self.lengths.update((y, replace(lengths, axes=axes)) for y in results if lengths)
+        elif lengths := next((self.lengths[x] for x in node.inputs if x in self.lengths), None):
+            shapes = [self._graph.type(self._values[y]).shape for y in node.outputs]
+            if node.op == "transpose":
+                order = [n % len(shapes[0]) for n in node.attributes.perm or reversed(range(len(shapes[0])))]
+                lengths = replace(lengths, axes=(order.index(lengths.axes[0]), order.index(lengths.axes[1])))
+            for y, shape in zip(node.outputs, shapes, strict=True):
+                if kept := lengths.found_in(shape):
+                    self.lengths[y] = kept
+
+    def pack(self, terminal: Terminal, before: Value | None) -> Value:
+        """Without the buffer's contents `before`, the result has as many steps as the ragged input had."""
+        graph, tensor = self._graph, terminal.tensor
+        dense, lengths = self._values[tensor], self.lengths[tensor]
+        assert terminal.given is not None
+        rows = graph.helper("transpose", dense, perm=ragged_order(len(graph.type(dense).shape), lengths.axes))
+        operands = (rows, self._offsets(tensor, lengths.batch), lengths.value, before or lengths.steps)
+        attributes = {"pitch": terminal.given[0], "what": str(tensor), "keep": before is not None}
+        return graph.add(
+            authored("ragged_pack", "pack", f"pack_{tensor.uid}", operands, 1, attributes=attributes)
+        )[0]
+
+    def _unpack(self, packed: Packed, given: Value | None, user: str) -> tuple[Value, Lengths]:
+        graph, terminal, tensor = self._graph, packed.terminal, packed.terminal.tensor
+        assert terminal.given is not None
+        batch, longest = self._sizes.shape(terminal.extents)
+        operands = (packed.value, self._offsets(tensor, batch), self._longest(terminal, longest), given)
+        attributes, name = {"pitch": terminal.given[0], "what": str(tensor)}, f"{user}/unpack_{tensor.uid}"
+        rows, lengths = graph.add(
+            authored("ragged_unpack", "unpack", name, operands, 2, attributes=attributes)
+        )
+        rows = graph.helper("transpose", rows, perm=ragged_order(len(terminal.dims) + 1, packed.axes))
+        return rows, Lengths(lengths, packed.value, batch, longest, packed.axes)
+
+    def _offsets(self, tensor: Tensor, batch: Dim) -> Value:
+        offsets = tensor.ragged_offsets
+        assert offsets is not None
+        if self._graph.type(self._values[offsets]).shape[0] != batch + 1:
+            expected = f"expected {self._sizes.shown([batch + 1])[0]} offsets, one more than its batch"
+            raise ModelError(f"{tensor}: {expected}, but {offsets} has dims {offsets.dims}")
+        return self._values[offsets]
+
+    def _longest(self, terminal: Terminal, size: Dim) -> Value:
+        """A named dim is read off a dense input that has it, or else becomes an input of its own."""
+        graph, name = self._graph, terminal.extents[1]
+        if isinstance(name, int):
+            return graph.constant(np.array(name, np.int64))
+        for value in graph.inputs:
+            if size in (shape := graph.type(value).shape):
+                return graph.helper("shape", value, start=shape.index(size), end=shape.index(size) + 1)
+        known = (value for value, port in self.longest.items() if port.name == name)
+        value = next(known, None) or graph.known_input(TensorType(DType.I64, ()), name, size)
+        self.longest[value] = Longest(name, (*self.longest.get(value, Longest(name, ())).of, terminal))
+        return value

@@ -1,0 +1,118 @@
+"""Writes a source graph node by node, and expands each at once so that its results' types are known."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from recurro.errors import UnsupportedError
+from recurro.ir.dims import Dim
+from recurro.ir.dtype import Array, DType
+from recurro.ir.graph import Graph, Node, Origin, TensorType, Value
+from recurro.ir.guards import Guards
+from recurro.ops.builder import Builder, Tensor
+from recurro.ops.expansion import expand_node
+from recurro.ops.items import Item
+
+
+class TypedGraph:
+    def __init__(self, guards: Guards) -> None:
+        self.guards = guards
+        self.inputs: list[Value] = []
+        self.nodes: list[Node] = []
+        self.in_region = False
+        self._builder = Builder(guards)
+        self._items: dict[Value, Item] = {}
+
+    def type(self, value: Value) -> TensorType:
+        item = self._items[value]
+        if not isinstance(item, Tensor):
+            raise UnsupportedError(f"the value {value.name!r} is not a tensor")
+        return item.type
+
+    def input(self, type: TensorType, name: str = "") -> Value:
+        value = Value(name=name)
+        self.inputs.append(value)
+        self._items[value] = self._builder.input(type)
+        return value
+
+    def phantom(self, type: TensorType) -> Value:
+        """A value that has a type and no source. A graph that uses one cannot run."""
+        value = Value()
+        self._items[value] = self._builder.input(type)
+        return value
+
+    def known_input(self, type: TensorType, name: str, element: Dim) -> Value:
+        """A scalar input that holds a size."""
+        value = self.input(type, name)
+        self._items[value] = self._builder.constant(element, type.dtype)
+        return value
+
+    def add(self, node: Node) -> tuple[Value, ...]:
+        expand_node(self._builder, node, self._items)
+        self.nodes.append(node)
+        return node.outputs
+
+    def helper(self, op: str, *operands: Value | None, **attributes: Any) -> Value:
+        """A node that the author did not write."""
+        return self.add(Node(op, operands, (Value(),), attributes))[0]
+
+    def constant(self, array: Array) -> Value:
+        return self.helper("constant", value=array)
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        return value if self.type(value).dtype is dtype else self.helper("cast", value, to=dtype)
+
+    @contextmanager
+    def region(self) -> Iterator[None]:
+        """Inside it, `inputs` and `nodes` are a subgraph's."""
+        outer = (self.inputs, self.nodes, self.in_region)
+        self.inputs, self.nodes, self.in_region = [], [], True
+        try:
+            with self._builder.region(hoists=True):
+                yield
+        finally:
+            self.inputs, self.nodes, self.in_region = outer
+
+    def closed(self, outputs: Sequence[Value]) -> tuple[Graph, list[Value]]:
+        """The open subgraph, and the values from around it that its last inputs stand for."""
+        own = {*self.inputs, *(value for node in self.nodes for value in node.outputs)}
+        used = dict.fromkeys([*(value for node in self.nodes for value in node.operands), *outputs])
+        captured = [value for value in used if value not in own]
+        return copy_of(Graph((*self.inputs, *captured), tuple(self.nodes), tuple(outputs))), captured
+
+    def inline(self, graph: Graph, given: Mapping[Value, Value], prefix: str) -> list[Value]:
+        """Adds a copy of `graph`, in which its inputs, and any other values, are `given`."""
+        values = dict(given)
+        for node in graph.pruned().nodes:
+            if given.keys().isdisjoint(node.outputs):
+                self.add(_copied(node, values, prefix))
+        return [values[value] for value in graph.outputs]
+
+
+def authored(
+    op: str, title: str, name: str, operands: Sequence[Value | None], results: int, **rest: Any
+) -> Node:
+    """A node that `explain` lists, and a placement may name."""
+    outputs = tuple(Value() for _ in range(results))
+    return Node(op, tuple(operands), outputs, name=name, origin=Origin(title), **rest)
+
+
+def copy_of(graph: Graph, prefix: str = "") -> Graph:
+    values = {value: Value(name=value.name) for value in graph.inputs}
+    inputs = tuple(values.values())
+    nodes = tuple(_copied(node, values, prefix) for node in graph.nodes)
+    return Graph(inputs, nodes, tuple(values[value] for value in graph.outputs))
+
+
+def _copied(node: Node, values: dict[Value, Value], prefix: str) -> Node:
+    values.update((value, Value(name=value.name)) for value in node.outputs)
+    return Node(
+        node.op,
+        tuple(value and values[value] for value in node.inputs),
+        tuple(values[value] for value in node.outputs),
+        node.attributes,
+        tuple(copy_of(region, prefix) for region in node.regions),
+        node.name and prefix + node.name,
+        captures=node.captures,
+        origin=node.origin,
+    )
