@@ -14,7 +14,6 @@ Inside a program each kernel is `void task(void **arguments, int64 thread, int64
 """
 
 import ctypes
-import enum
 from ctypes import c_int64, c_void_p, py_object
 
 CANCELLED = -1
@@ -25,16 +24,6 @@ ARENA_SLACK = 2 * ARENA_ALIGNMENT
 MAX_THREADS = 256
 #: Words that different threads write lie this far apart. Processors fetch cache lines in pairs.
 LINE = 128
-
-
-class Sharing(enum.IntEnum):
-    """How the threads of a task depend on one another."""
-
-    #: They never meet, so the caller may do the part of a worker that is late.
-    APART = 0
-    #: They meet at barriers, and the task is too short to wait for a worker that sleeps.
-    AWAKE = 1
-    TOGETHER = 2
 
 
 class Context(ctypes.Structure):
@@ -50,7 +39,8 @@ class Context(ctypes.Structure):
         ("mode", c_int64),
         # void poll(Context *) may set the status to CANCELLED. Only the calling thread uses it.
         ("poll", c_void_p),
-        # void spread(Context *, task, void **arguments, int64 threads, Sharing) runs on at most that many.
+        # void spread(Context *, task, void **arguments, int64 threads, int64 cycles, int64 meets) runs on at
+        # most that many threads. If they never meet, the caller may do the part of a worker that is late.
         ("spread", c_void_p),
         # void barrier(Context *, int64 first, int64 member, int64 members) is for the threads from `first`
         # on. It returns when all of them have come, or the call is cancelled.
@@ -68,7 +58,7 @@ class Worker(ctypes.Structure):
 
     _fields_ = (
         ("state", c_int64),
-        ("asleep", c_int64),
+        ("sleep", c_int64),
         ("lock", c_void_p),
         ("task", c_void_p),
         ("arguments", c_void_p),
@@ -93,7 +83,10 @@ class Team(ctypes.Structure):
         # Until this time, tasks with barriers run alone. `strikes` sets how long the next such pause is.
         ("paused_until", c_int64),
         ("strikes", c_int64),
-        ("_padding", ctypes.c_char * (LINE - 32)),
+        # When the last task ended, and the cycles of all those that led up to it in quick succession.
+        ("last_used", c_int64),
+        ("demand", c_int64),
+        ("_padding", ctypes.c_char * (LINE - 48)),
         ("arrivals", Arrivals * MAX_THREADS),
         ("workers", Worker * (MAX_THREADS - 1)),
     )

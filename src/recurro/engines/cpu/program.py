@@ -23,7 +23,7 @@ from recurro.ir.signature import Signature
 from recurro.lower.arena import plan_arena
 from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Program, Recurrence, Step, all_steps
 from recurro.lower.scalar import Buffer, extent
-from recurro.runtime.abi import Context, Sharing
+from recurro.runtime.abi import Context
 
 #: Writes a kernel into a frame, and says in words how it was scheduled.
 Emitter: TypeAlias = Callable[[Frame, Any], str]
@@ -32,9 +32,6 @@ EMITTERS: Mapping[type[Kernel], Emitter] = {
     Contraction: emit_contraction,
     Recurrence: emit_recurrence,
 }
-
-#: Threads that meet at barriers wait for a sleeping worker only if the kernel takes this long.
-_PATIENT_CYCLES = 600_000
 
 
 @dataclass(frozen=True)
@@ -200,15 +197,10 @@ class _StepsEmitter:
 
     def _spread(self, call: _Call) -> None:
         code, task, threads = self.code, self.code.address_of(call.function), self._index(call.threads)
-        sharing: Index = int(Sharing.APART)
-        if call.has_barrier:
-            patient = code.value(self._index(call.cycles)) >= _PATIENT_CYCLES
-            sharing = code.select(patient, int(Sharing.TOGETHER), int(Sharing.AWAKE))
+        job = (task, self._arguments, threads, self._index(call.cycles), int(call.has_barrier))
         code.either(
             code.value(threads) > 1,
-            lambda: code.call_void(
-                self._service(Context.spread.offset), self._context, task, self._arguments, threads, sharing
-            ),
+            lambda: code.call_void(self._service(Context.spread.offset), self._context, *job),
             lambda: code.call_void(task, self._arguments, 0, 1),
         )
 

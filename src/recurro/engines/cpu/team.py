@@ -7,19 +7,26 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
+from recurro.engines.cpu.indexes import quotient
 from recurro.engines.cpu.target import Target
 from recurro.engines.cpu.writer import INDEX, POINTER, WORD, Index, Module, Value, Writer
 from recurro.ir.dtype import DType
-from recurro.runtime.abi import CANCELLED, Arrivals, Context, Sharing, Team, Worker
+from recurro.runtime.abi import CANCELLED, Arrivals, Context, Team, Worker
 
 _IDLE, _POSTED, _RUNNING = range(3)
+_AWAKE, _ASLEEP, _ROUSED = range(3)
+#: Only a task this long waits for workers that are waking up.
+_PATIENT_CYCLES = 1_000_000
+_CYCLES_PER_WAKING = 150_000
+#: In nanoseconds: the gap between tasks that a worker stays awake for, and the time that waking may take.
+_QUICK_SUCCESSION, _WAKING = 150_000, 300_000
 #: A pause takes 20 to 40 ns. After this many a waiting thread gives way to others, in case the thread that it
 #: waits for has no processor.
 _SPINS_TO_YIELD = 128
 #: A worker sleeps after this many, which is some hundreds of microseconds.
 _SPINS_TO_SLEEP = 8192
 #: A pause is up to 2 ** strikes times as long as the task that caused it, and at most this many nanoseconds.
-_MOST_STRIKES, _LONGEST_PAUSE = 7, 2 * 10**9
+_MOST_STRIKES, _LONGEST_PAUSE = 6, 2 * 10**9
 
 
 def write_team(target: Target) -> str:
@@ -32,25 +39,16 @@ def write_team(target: Target) -> str:
 
 def _spread(code: Writer) -> Writer:
     context, task, arguments = (code.parameter(POINTER) for _ in range(3))
-    wanted, sharing = code.parameter(INDEX), code.parameter(INDEX)
-    wanted = code.minimum(wanted, code.field(context, Context.thread_limit.offset))
+    wanted, cycles, meets = code.parameter(INDEX), code.parameter(INDEX), code.parameter(INDEX).differs(0)
     team = code.field(context, Context.team.offset, None)
-    meets = sharing.differs(int(Sharing.APART))
-    with code.when(meets, [code.constant(0)]) as clock:
-        clock[0] = code.now()
-    paused = meets & (clock[0] < code.load_atomic(_at(team, Team.paused_until)))
-    with code.when(~paused, [code.flag(False)]) as taken:
-        taken[0] = code.swap_if(_at(team, Team.busy), 0, 1)
-    with code.when(~taken[0]):
+    with code.when(~code.swap_if(_at(team, Team.busy), 0, 1)):
         code.call_void(task, arguments, 0, 1)
         code.leave()
-    workers = code.minimum(wanted - 1, _hire(team, wanted - 1))
-    with code.when(sharing.equals(int(Sharing.AWAKE)), [workers]) as ready:
-        with code.loop(0, workers, carried=ready) as each:
-            woken = _wake(_worker(team, each.index))
-            each.values = [code.select(woken, code.minimum(each.values[0], each.index), each.values[0])]
-        ready[:] = each.values
-    threads = ready[0] + 1
+    start = code.now()
+    paused = meets & (start < code.load(_at(team, Team.paused_until), DType.I64))
+    wanted = code.select(paused, 1, code.minimum(wanted, code.field(context, Context.thread_limit.offset)))
+    running, roused = _muster(team, wanted - 1, cycles, start)
+    threads = code.select(cycles >= _PATIENT_CYCLES, roused, running) + 1
     with code.when(meets), code.loop(0, threads) as each:
         for field in (Arrivals.count, Arrivals.stalled):
             code.store(code.constant(0), _at(_arrivals(team, each.index), field))
@@ -69,33 +67,55 @@ def _spread(code: Writer) -> Writer:
     code.call_void(task, arguments, 0, threads)
     with code.loop(1, threads) as each:
         state = _at(_worker(team, each.index - 1), Worker.state)
-        late = sharing.equals(int(Sharing.APART)) & code.load_atomic(state).equals(_POSTED)
+        late = ~meets & code.load_atomic(state).equals(_POSTED)
         with code.when(late), code.when(code.swap_if(state, _POSTED, _IDLE)):
             code.call_void(task, arguments, each.index, threads)
         _spin(code, lambda _: code.load_atomic(state).equals(_IDLE))
+    end = code.now()
+    code.store(end, _at(team, Team.last_used))
     with code.when(meets & (threads > 1)):
-        _judge(team, threads, clock[0])
+        _judge(team, threads, start, end, code.select(threads > running + 1, _WAKING, 0))
     code.store_atomic(0, _at(team, Team.busy))
     return code
 
 
-def _judge(team: Value, threads: Value, start: Value) -> None:
+def _muster(team: Value, wanted: Value, cycles: Value, now: Value) -> tuple[Value, Value]:
+    """How many of the first `wanted` workers are running, and how many are or soon will be.
+
+    Waking one costs the caller microseconds, so that is done only as tasks in quick succession pay for it.
+    """
+    code, demand = team.code, _at(team, Team.demand)
+    recent = now - code.load(_at(team, Team.last_used), DType.I64) < _QUICK_SUCCESSION
+    total = code.minimum(code.select(recent, code.load(demand, DType.I64), 0) + cycles, 1 << 60)
+    code.store(total, demand)
+    worth = code.minimum(wanted, quotient(code, total, _CYCLES_PER_WAKING))
+    workers = code.minimum(wanted, _hire(team, worth))
+    with code.loop(0, workers, carried=[workers, workers]) as each:
+        worker, paid = _worker(team, each.index), each.index < worth
+        with code.when(paid):
+            _wake(worker)
+        sleep = code.load_atomic(_at(worker, Worker.sleep))
+        absent = (sleep.differs(_AWAKE), sleep.equals(_ASLEEP))
+        each.values = [
+            code.select(is_absent, code.minimum(count, each.index), count)
+            for is_absent, count in zip(absent, each.values, strict=True)
+        ]
+    return each.values[0], each.values[1]
+
+
+def _judge(team: Value, threads: Value, start: Value, end: Value, excused: Value) -> None:
     """On a busy machine, threads stall at barriers for one that has no processor. If they stalled for so long
     that one thread would have been quicker, such tasks run alone for a while: longer, each time in a row."""
-    code, end, strikes = team.code, team.code.now(), _at(team, Team.strikes)
-    with code.loop(0, threads, carried=[code.constant(0)]) as each:
+    code, strikes, elapsed = team.code, _at(team, Team.strikes), end - start
+    with code.loop(0, threads, carried=[-excused * threads]) as each:
         stalled = code.load(_at(_arrivals(team, each.index), Arrivals.stalled), DType.I64)
         each.values = [each.values[0] + stalled]
-    lost, before = (
-        each.values[0] * threads > (end - start) * (threads - 1) * (threads - 1),
-        code.load(strikes, DType.I64),
-    )
-    with code.when(lost):
-        pause = code.minimum(end - start << before, _LONGEST_PAUSE)
-        code.store_atomic(end + pause, _at(team, Team.paused_until))
-    code.store(
-        code.select(lost, code.minimum(before + 2, _MOST_STRIKES), code.maximum(before - 1, 0)), strikes
-    )
+    lost = each.values[0] * threads > elapsed * (threads - 1) * (threads - 1)
+    before = code.load(strikes, DType.I64)
+    with code.when(lost & (before > 0)):
+        code.store(end + code.minimum(elapsed << before, _LONGEST_PAUSE), _at(team, Team.paused_until))
+    after = code.select(lost, code.minimum(before + 2, _MOST_STRIKES), code.maximum(before - 2, 0))
+    code.store(after, strikes)
 
 
 def _barrier(code: Writer) -> Writer:
@@ -122,8 +142,9 @@ def _barrier(code: Writer) -> Writer:
 
 def _serve(code: Writer) -> Writer:
     worker = code.parameter(POINTER)
-    state, asleep = _at(worker, Worker.state), _at(worker, Worker.asleep)
+    state, asleep = _at(worker, Worker.state), _at(worker, Worker.sleep)
     code.flush_denormals()
+    code.store_atomic(_AWAKE, asleep)
 
     def work() -> None:
         task, arguments = (code.load(_at(worker, field), None) for field in (Worker.task, Worker.arguments))
@@ -132,13 +153,14 @@ def _serve(code: Writer) -> Writer:
         code.store_atomic(_IDLE, state)
 
     def sleep() -> None:
-        # Whoever clears `asleep` decides: a caller that does so releases the lock, which must then be taken.
-        code.update_atomic("xchg", asleep, 1)
+        # Whoever ends _ASLEEP decides: a caller that does so releases the lock, which must then be taken.
+        code.update_atomic("xchg", asleep, _ASLEEP)
         posted = code.load_atomic(state, "seq_cst").equals(_POSTED)
         with code.when(posted, [posted]) as stays_awake:
-            stays_awake[0] = code.swap_if(asleep, 1, 0)
+            stays_awake[0] = code.swap_if(asleep, _ASLEEP, _AWAKE)
         with code.when(~stays_awake[0]):
             _take(code.load(_at(worker, Worker.lock), None))
+            code.store_atomic(_AWAKE, asleep)
 
     with code.repeat() as forever:
         spins = _spin(
@@ -162,6 +184,7 @@ def _hire(team: Value, wanted: Value) -> Value:
             with code.when(lock.differs(code.constant(0, None))):
                 _take(lock)
                 code.store(lock, _at(worker, Worker.lock))
+                code.store(code.constant(_ROUSED), _at(worker, Worker.sleep))
                 started = code.call("PyThread_start_new_thread", INDEX, code.address_of("serve"), worker)
                 code.either(
                     started.equals(-1),
@@ -171,13 +194,11 @@ def _hire(team: Value, wanted: Value) -> Value:
     return code.load(size, DType.I64)
 
 
-def _wake(worker: Value) -> Value:
-    """Says whether it was asleep."""
-    code, asleep = worker.code, _at(worker, Worker.asleep)
-    sleeps = code.load_atomic(asleep, "seq_cst").equals(1)
-    with code.when(sleeps), code.when(code.swap_if(asleep, 1, 0)):
+def _wake(worker: Value) -> None:
+    code, asleep = worker.code, _at(worker, Worker.sleep)
+    sleeps = code.load_atomic(asleep, "seq_cst").equals(_ASLEEP)
+    with code.when(sleeps), code.when(code.swap_if(asleep, _ASLEEP, _ROUSED)):
         code.call_void("PyThread_release_lock", code.load(_at(worker, Worker.lock), None))
-    return sleeps
 
 
 def _spin(code: Writer, done: Callable[[Value], Value]) -> Value:
