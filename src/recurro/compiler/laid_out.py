@@ -71,11 +71,11 @@ def primitives_for(translation: Translation, shapes: Shapes) -> tuple[Graph, Sig
 
 
 class Variants:
-    """Threads may share it."""
+    """`first` is the graph's primitives for its trial sizes. Threads may share it."""
 
-    def __init__(self, translation: Translation, engine: Engine) -> None:
+    def __init__(self, translation: Translation, engine: Engine, first: tuple[Graph, Signature]) -> None:
         self.translation, self._engine = translation, engine
-        self.compiled: tuple[Compiled, ...] = ()
+        self.compiled: tuple[Compiled, ...] = (generated(*first, engine),)
         self._lock = threading.Lock()
 
     def select(self, shapes: Shapes) -> tuple[Compiled, dict[Symbol, int]]:

@@ -188,3 +188,55 @@ def test_compile_makes_a_model_of_a_graph(device, tmp_path, compilations):
     model.save(tmp_path / "graph.rcr")
     again = recurro.load(tmp_path / "graph.rcr", trusted=True)
     assert np.array_equal(again.run({"1": x})["2"], model.run({"1": x})["2"])
+
+
+def scattered(shape, rng, *, may_broadcast):
+    """An array with its axes in any order and gaps between them, its strides, and the memory around it."""
+    strides, reach = [0] * len(shape), 1
+    for axis in rng.permutation(len(shape)):
+        if not (may_broadcast and rng.integers(6) == 0):
+            strides[axis] = int(reach * rng.choice([1, 1, 2]) + rng.choice([0, 0, 3]))
+            reach = max(strides[axis] * shape[axis], 1)
+    memory = floats(reach)
+    return np.ndarray(shape, np.float32, memory, 0, [4 * by for by in strides]), strides, memory
+
+
+PROBLEMS = {
+    "lstm": lambda g, new, t, b, n: g.lstm(
+        new(t, b, n), new(1, 4 * n, n), new(1, 4 * n, n), None, None, new(1, b, n)
+    ),
+    "gru": lambda g, new, t, b, n: g.gru(
+        new(b, t, 3), new(2, 3 * n, 3), new(2, 3 * n, n), direction="bidirectional", layout=1
+    ),
+    "matmul": lambda g, new, t, b, n: [g.tanh(g.matmul(new(b, t, n), new(n, n + 1)))],
+    "softmax": lambda g, new, t, b, n: [g.softmax(new(t, b, n), axis=0), g.reduce_max(new(b, n), [1])],
+    "concat": lambda g, new, t, b, n: [g.concat(new(t, n), g.exp(new(b, n)), axis=0)],
+    "pool": lambda g, new, t, b, n: [
+        g.max_pool(g.conv(new(b, n, t + 3), new(n, 1, 2), groups=n), kernel_shape=[2])
+    ],
+}
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("problem", PROBLEMS)
+def test_any_strides_give_the_same_elements_and_touch_no_others(native_device, problem, seed):
+    rng, g, buffers = np.random.default_rng(seed), Graph(), {}
+
+    def new(*shape):
+        buffers[len(buffers)], strides, _ = scattered(shape, rng, may_broadcast=True)
+        return g.tensor(len(buffers) - 1, shape, strides)
+
+    results = PROBLEMS[problem](g, new, *(int(rng.choice([1, 2, 5, 8, 17])) for _ in range(3)))
+    for n, y in enumerate(results):
+        g.output(y, -1 - n)
+    model = recurro.compile(g, device="reference")
+    want = model.run({str(uid): x for uid, x in buffers.items()})
+    expected = []
+    for y in results:
+        buffers[y.uid], y.declared.strides, memory = scattered(y.dims, rng, may_broadcast=False)
+        right = memory.copy()
+        np.ndarray(y.dims, np.float32, right, 0, buffers[y.uid].strides)[...] = want[str(y.uid)]
+        expected.append((memory, right))
+    g.build(native_device).execute(buffers)
+    for memory, right in expected:
+        np.testing.assert_allclose(memory, right, atol=2e-4)

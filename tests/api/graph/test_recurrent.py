@@ -111,6 +111,22 @@ def test_lengths_follow_a_ragged_batch_through_a_stack_of_layers(device):
         close(out, want), close(c[0], want_c[:, 0])
 
 
+@pytest.mark.parametrize("through_a_matrix", [False, True])
+def test_lengths_are_not_lost_where_the_batch_and_the_time_are_as_long_as_the_state(through_a_matrix):
+    g, first, (y, _) = ragged_layer("rnn", (HIDDEN, HIDDEN, WIDTH), HIDDEN + 1, layout=0)
+    second, lengths, x = (
+        weights("rnn", width=HIDDEN),
+        RNG.integers(1, 5, HIDDEN),
+        floats(HIDDEN, HIDDEN, WIDTH),
+    )
+    y = g.reshape(g.neg(g.reshape(y, [-1, HIDDEN]) if through_a_matrix else y), [HIDDEN] * 3)
+    g.output(g.rnn(y, *second.values())[1], 3)
+    buffers = dict(zip((1, 2), packed(x, lengths), strict=True)) | {3: floats(1, HIDDEN, HIDDEN)}
+    g.build("reference").execute(buffers)
+    inner = evaluate_layer("RNN", {}, {"X": x.swapaxes(0, 1), **first, "sequence_lens": lengths})[0]
+    close(buffers[3], evaluate_layer("RNN", {}, {"X": -inner[:, 0], **second, "sequence_lens": lengths})[1])
+
+
 def test_ragged_rows_may_have_padded_steps_and_end_early(device):
     g, given, x = Graph(), weights("rnn"), floats(5, 6, WIDTH + 2)
     tensor = g.tensor(1, (5, 6, WIDTH), (0, WIDTH + 2, 1), ragged_offsets=g.tensor(2, (6,), dtype="int64"))
@@ -305,3 +321,24 @@ def test_a_faulty_call_is_named(feeds, message):
     g.output(g.call(FRAME, {"x": x, "state": x, "flag": True} | feeds, name="net")["y"], 2)
     with pytest.raises(ModelError, match=f"call node 'net': {message}"):
         g.validate()
+
+
+RATES = onnx.parser.parse_model("""
+<ir_version: 10, opset_import: ["": 21]>
+rates (float[N] x, bool wide) => (float[2, M] y) <int64[2] four = {2, 4}, int64[2] two = {2, 2}> {
+    y = If(wide) <
+        then_branch = yes () => (float[2, 4] a) { a = Reshape(x, four) },
+        else_branch = no () => (float[2, 2] b) { b = Reshape(x, two) }>
+}
+""")
+
+
+@pytest.mark.parametrize(("size", "wide"), [(8, True), (4, False)])
+def test_a_called_model_takes_the_one_arm_that_suits_its_dims(device, size, wide):
+    g, x, y = Graph(), floats(size), floats(2, size // 2)
+    g.output(g.call(RATES, {"x": g.tensor(1, x.shape), "wide": g.tensor(2, (), dtype="bool")})["y"], 3)
+    plan = g.build(device)
+    plan.execute({1: x, 2: np.array(wide), 3: y})
+    assert np.array_equal(y.ravel(), x)
+    with pytest.raises(InputError, match=r"condition of the If node.*other arm does not suit"):
+        plan.execute({1: x, 2: np.array(not wide), 3: y})

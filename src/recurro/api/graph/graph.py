@@ -20,11 +20,13 @@ from recurro.api.graph.schedules import Schedules
 from recurro.api.graph.tuning import tuned
 from recurro.compiler.laid_out import Variants, primitives_for, shapes_for
 from recurro.compiler.schedulers import checked_knobs, chosen_schedule, open_scheduler
-from recurro.engines.schedule import Schedule, Scheduler
+from recurro.engines.schedule import Schedule
 from recurro.errors import InputError, ModelError, PlanError, UnsupportedError
 from recurro.frontends.graph.checks import MAX_NESTING, check
 from recurro.frontends.graph.translate import Translation, translate
 from recurro.frontends.origin import OnnxOrigin
+from recurro.ir import graph as ir
+from recurro.ir.signature import Signature
 from recurro.ir.source import Source
 from recurro.ops.attribute_classes import MaskedScanAttributes
 from recurro.ops.descriptors import CALL, SCAN, Body, Description, Layout, Node, Tensor, dtype_of
@@ -210,7 +212,8 @@ class Graph(OpMethods):
 
     def schedules(self, device: str = "cpu") -> Schedules:
         """Those that apply to this graph, with the most promising first."""
-        return _offered(open_scheduler(device)[0], translate(self._description, in_place=True))
+        scheduler, _ = open_scheduler(device)
+        return Schedules(scheduler.offered(*_primitives(translate(self._description, in_place=True))))
 
     def build(
         self,
@@ -228,12 +231,14 @@ class Graph(OpMethods):
             raise InputError(f"tune: expected True or False, got {tune!r:.80}")
         scheduler, gpu = open_scheduler(device)
         translation = translate(self._description, in_place=True)
-        offered = _offered(scheduler, translation, all_of_them=tune or schedule is not None)
+        primitives = _primitives(translation)
+        wanted = None if tune or schedule is not None else 1
+        offered = list(itertools.islice(scheduler.offered(*primitives), wanted))
         chosen = chosen_schedule(offered, schedule)
         fixed = checked_knobs(chosen, {} if knobs is None else knobs)
 
         def compile(which: Schedule, settings: Mapping[str, int]) -> Variants:
-            return Variants(translation, scheduler.engine(which.name, settings))
+            return Variants(translation, scheduler.engine(which.name, settings), primitives)
 
         if not tune:
             return GraphPlan(compile(chosen, fixed), gpu, chosen, fixed)
@@ -266,9 +271,8 @@ class Graph(OpMethods):
             self.validate()
 
 
-def _offered(scheduler: Scheduler, translation: Translation, *, all_of_them: bool = True) -> Schedules:
-    graph, signature = primitives_for(translation, shapes_for(translation, translation.trial))
-    return Schedules(itertools.islice(scheduler.offered(graph, signature), None if all_of_them else 1))
+def _primitives(translation: Translation) -> tuple[ir.Graph, Signature]:
+    return primitives_for(translation, shapes_for(translation, translation.trial))
 
 
 def _declare(tensor: Tensor, uid: Any, name: str, dims: Any, strides: Any, dtype: Any, offsets: Any) -> None:

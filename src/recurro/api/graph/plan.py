@@ -22,9 +22,8 @@ class GraphPlan:
     ) -> None:
         self.schedule, self.knobs = schedule, {knob.name: knob.default for knob in schedule.knobs} | {**knobs}
         self._variants, self._gpu, self._translation = variants, gpu, variants.translation
-        translation = self._translation
         self._binder = Binder(variants)
-        self._first = variants.select(shapes_for(translation, translation.trial))[0]
+        self._first = variants.compiled[0]
 
     @property
     def workspace_size(self) -> int:

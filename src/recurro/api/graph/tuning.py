@@ -76,14 +76,14 @@ class _Race:
         self._tried = {variants.compiled[0].code}
 
     def challenge(self, choice: Choice) -> None:
-        variants = self._compile(*choice)
         try:
-            plan = GraphPlan(variants, self._gpu, *choice)
+            variants = self._compile(*choice)
         except UnsupportedError:  # Its knobs ask for a kernel that does not fit the device.
             return
         if variants.compiled[0].code in self._tried:
             return
         self._tried.add(variants.compiled[0].code)
+        plan = GraphPlan(variants, self._gpu, *choice)
         try:
             rounds = [(self._seconds(self.plan), self._seconds(plan)) for _ in range(_ROUNDS)]
         except InputError as error:

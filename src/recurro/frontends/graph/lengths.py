@@ -42,13 +42,16 @@ class Lengths:
     batch: Dim
     longest: Dim
     axes: Axes
+    #: Whether the batch and the time are one axis for now, in the order that `axes` gives.
+    merged: bool = False
 
-    def found_in(self, shape: Shape) -> "Lengths | None":
+    def found_in(self, shape: Shape, *, same_rank: bool) -> "Lengths | None":
         """Itself, with the axes that the batch and the time have in a tensor computed from its own."""
-        for axes in (self.axes, TIME_FIRST, BATCH_FIRST):
+        leading = BATCH_FIRST if self.axes[0] < self.axes[1] else TIME_FIRST
+        for axes in (self.axes, leading)[:: 1 if same_rank else -1]:
             if len(shape) > max(axes) and (shape[axes[0]], shape[axes[1]]) == (self.batch, self.longest):
-                return replace(self, axes=axes)
-        return None
+                return replace(self, axes=axes, merged=False)
+        return replace(self, axes=leading, merged=True) if shape[:1] == (self.batch * self.longest,) else None
 
 
 class RaggedFlow:
@@ -78,9 +81,9 @@ class RaggedFlow:
             else:
                 rule = "only the sequences of an outermost rnn, lstm, gru or scan may be, in one layout"
                 self.refusals.append(f"{label(node)} cannot run on {x}, which is ragged: {rule}")
-        for x in (node.inputs[n] for n in places):
-            if found is None and x is not None and x in self.lengths and self.lengths[x].axes == axes:
-                found = replace(self.lengths[x], value=operands[slot] or self.lengths[x].value)
+        for inherited in (self.of(node.inputs[n]) for n in places):
+            if found is None and inherited is not None and inherited.axes == axes:
+                found = replace(inherited, value=operands[slot] or inherited.value)
                 operands[slot] = found.value
         if places and (given := node.inputs[slot]) and (first := operands[places[0]]):
             for steps in self._graph.type(first).shape[axes[1] :][:1]:
@@ -92,14 +95,20 @@ class RaggedFlow:
         if sequence_slots(node):
             results, axes = sequence_results(node)
             self.lengths.update((y, replace(lengths, axes=axes)) for y in results if lengths)
-        elif lengths := next((self.lengths[x] for x in node.inputs if x in self.lengths), None):
-            shapes = [self._graph.type(self._values[y]).shape for y in node.outputs]
-            if node.op == "transpose":
-                order = [n % len(shapes[0]) for n in node.attributes.perm or reversed(range(len(shapes[0])))]
+        elif x := next((x for x in node.inputs if x in self.lengths), None):
+            lengths, rank = self.lengths[x], len(self._graph.type(self._values[x]).shape)
+            if node.op == "transpose" and not lengths.merged:
+                order = [n % rank for n in node.attributes.perm or reversed(range(rank))]
                 lengths = replace(lengths, axes=(order.index(lengths.axes[0]), order.index(lengths.axes[1])))
-            for y, shape in zip(node.outputs, shapes, strict=True):
-                if kept := lengths.found_in(shape):
+            for y in node.outputs:
+                shape = self._graph.type(self._values[y]).shape
+                if kept := lengths.found_in(shape, same_rank=len(shape) == rank):
                     self.lengths[y] = kept
+
+    def of(self, tensor: Tensor | None) -> Lengths | None:
+        """The lengths of a tensor that has an axis for the batch and one for the time."""
+        lengths = None if tensor is None else self.lengths.get(tensor)
+        return None if lengths is None or lengths.merged else lengths
 
     def pack(self, terminal: Terminal, before: Value | None) -> Value:
         """Without the buffer's contents `before`, the result has as many steps as the ragged input had."""

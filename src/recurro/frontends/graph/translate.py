@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from recurro.errors import ModelError, ShapeError, UnsupportedError
+from recurro.errors import ModelError, ShapeError
 from recurro.frontends.graph import ragged
 from recurro.frontends.graph.boundary import Longest, Terminal
+from recurro.frontends.graph.calls import call
 from recurro.frontends.graph.checks import blaming, check, label, title_of
 from recurro.frontends.graph.dtypes import operand_dtypes
 from recurro.frontends.graph.lengths import Packed, RaggedFlow
@@ -129,7 +130,7 @@ class _Translator:
     def _output(self, tensor: Tensor, in_place: bool) -> tuple[Terminal, Value]:
         value = self._values[tensor]
         type, strides = self._graph.type(value), tensor.declared.strides
-        lengths = self._flow.lengths.get(tensor)
+        lengths = self._flow.of(tensor)
         if tensor.ragged_offsets is not None and lengths is None:
             self._flow.refusals.append(
                 f"{tensor} cannot be ragged: it has no batch and time that stem from a ragged input"
@@ -148,7 +149,7 @@ class _Translator:
         operands = [None if x is None else self._values[x] for x in node.inputs]
         lengths = self._flow.enter(node, operands)
         if node.op == CALL:
-            results = self._call(node, operands)
+            results = call(self._graph, self._sizes, node, operands)
         else:
             results = self._scan(node, operands) if node.op == SCAN else self._op(node, operands)
         self._sizes.refuse_fixed(label(node))
@@ -214,35 +215,6 @@ class _Translator:
         inputs, attributes = [operands[0], *given, *captured], dict(node.attribute_values)
         extras = {"attributes": attributes, "regions": (region,), "captures": len(captured)}
         return graph.add(authored(SCAN, title_of(node), node.name, inputs, len(node.outputs), **extras))
-
-    def _call(self, node: Node, operands: Sequence[Value | None]) -> Sequence[Value]:
-        """The model computes in its own dtypes."""
-        graph, model = self._graph, node.model
-        assert model is not None
-        places = {x.name: (x, value) for x, value in zip(model.inputs, model.graph.inputs, strict=True)}
-        for value in (n.outputs[0] for n in model.graph.nodes if n.op == "constant" and n.origin is None):
-            if value.name in model.defaults:
-                places[value.name] = TensorInfo(value.name, model.defaults[value.name].dtype, None), value
-        given = {}
-        for name, operand in zip(node.feeds, operands, strict=True):
-            assert operand is not None
-            (info, place), type = places[name], graph.type(operand)
-            if info.sequence:
-                raise UnsupportedError(f"{label(node)}: its input {name!r} is a sequence, not a tensor")
-            dtype, dims = DType.of(info.dtype), self._sizes.shown(type.shape)
-            declared = dims if info.shape is None else info.shape
-            if (dtype is not type.dtype and not (dtype.is_float and type.dtype.is_float)) or not (
-                len(declared) == len(dims)
-                and all(a == b for a, b in zip(declared, dims, strict=True) if isinstance(a, int))
-            ):
-                expected = f"expected {dtype}{list(declared)}, got {type.dtype}{list(dims)}"
-                raise ModelError(f"{label(node)}: input {name!r}: {expected}")
-            given[place] = graph.cast(operand, dtype)
-        try:
-            return graph.inline(model.graph, given, f"{node.name}/")
-        except (ModelError, UnsupportedError) as error:
-            error.args = (f"{label(node)}: {error}",)
-            raise
 
     def _define(self, tensor: Tensor, value: Value, like: Tensor | None) -> None:
         type, declared = self._graph.type(value), tensor.declared

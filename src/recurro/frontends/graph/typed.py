@@ -1,6 +1,6 @@
 """Writes a source graph node by node, and expands each at once so that its results' types are known."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -80,14 +80,6 @@ class TypedGraph:
         captured = [value for value in used if value not in own]
         return copy_of(Graph((*self.inputs, *captured), tuple(self.nodes), tuple(outputs))), captured
 
-    def inline(self, graph: Graph, given: Mapping[Value, Value], prefix: str) -> list[Value]:
-        """Adds a copy of `graph`, in which its inputs, and any other values, are `given`."""
-        values = dict(given)
-        for node in graph.pruned().nodes:
-            if given.keys().isdisjoint(node.outputs):
-                self.add(_copied(node, values, prefix))
-        return [values[value] for value in graph.outputs]
-
 
 def authored(
     op: str, title: str, name: str, operands: Sequence[Value | None], results: int, **rest: Any
@@ -100,11 +92,11 @@ def authored(
 def copy_of(graph: Graph, prefix: str = "") -> Graph:
     values = {value: Value(name=value.name) for value in graph.inputs}
     inputs = tuple(values.values())
-    nodes = tuple(_copied(node, values, prefix) for node in graph.nodes)
+    nodes = tuple(copied(node, values, prefix) for node in graph.nodes)
     return Graph(inputs, nodes, tuple(values[value] for value in graph.outputs))
 
 
-def _copied(node: Node, values: dict[Value, Value], prefix: str) -> Node:
+def copied(node: Node, values: dict[Value, Value], prefix: str) -> Node:
     values.update((value, Value(name=value.name)) for value in node.outputs)
     return Node(
         node.op,

@@ -105,6 +105,13 @@ def masked_scan(
     return [*finals, *stacks]
 
 
+@composite("assuming", method=None)
+def assuming(x: Tensor, condition: Tensor, *, expected: bool, what: str) -> Tensor:
+    """`x`, in a call in which `condition` is as `expected`. Any other call fails, and names `what`."""
+    flag = a.bounded(as_scalar(condition, DType.BOOL, "the condition"), int(expected), int(expected), what)
+    return a.where(flag >= 0, x, 0)
+
+
 def as_scalar(x: Item, dtype: DType, what: str) -> Tensor:
     if not isinstance(x, Tensor) or x.dtype is not dtype or not x.guards.equal(x.type.size, 1):
         got = f"{x.dtype}{x.guards.show(x.shape)}" if isinstance(x, Tensor) else "no tensor"
