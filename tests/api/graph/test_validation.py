@@ -46,6 +46,13 @@ def test_named_dims_are_inferred_as_expressions():
     assert eval(y.dims[2], {"T": 11}) == 9
 
 
+def test_every_dim_of_a_tensor_of_high_rank_may_be_named():
+    g = Graph()
+    y = g.output(g.transpose(g.tensor(1, tuple("ABCDEFG"))), 2)
+    g.validate()
+    assert y.dims == tuple("GFEDCBA")
+
+
 def test_defaults_apply_to_floats_and_give_way_to_what_is_declared():
     g = Graph(io_dtype="float16", intermediate_dtype="bfloat16")
     x = g.tensor(1, (2, 3))

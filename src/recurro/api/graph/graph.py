@@ -149,6 +149,8 @@ class Graph(OpMethods):
         if len(self._open) > MAX_NESTING:
             raise ModelError(f"scan node {name!r}: scans nest deeper than the limit of {MAX_NESTING}")
         carries, sequences = _listed(init), _listed(xs)
+        if not sequences:
+            raise ModelError(f"scan node {name!r}: the input xs is missing")
         operands = self._operands([lengths, *carries, *sequences], name)
         step = Body([Tensor() for _ in operands[1:]])
         count = len(carries)

@@ -8,8 +8,8 @@ from recurro.ir.dims import Dim, Shape, Symbol, as_symbol, substitute, symbols_o
 from recurro.ir.guards import Guards
 from recurro.ops.descriptors import Description, Extent
 
-#: Multiples of most strides and group counts.
-_TRIAL_SIZES = (48, 240, 5040)
+#: Multiples of most strides and group counts, and then one for a tensor that those would make too large.
+_TRIAL_SIZES = (48, 240, 5040, 2)
 _TRIAL_STEPS = 256
 
 
