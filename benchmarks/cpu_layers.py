@@ -6,10 +6,11 @@ import torch
 
 import recurro
 from layer_problem import CELLS, LayerProblem
-from recurro.bench import ceilings
+from recurro.bench import ceilings, floors
 from recurro.bench.agreement import Arrays, Tolerance, compare
 from recurro.bench.contest import OWN, Contestant, contest
 from recurro.bench.contestants import enter_recurro, onnx_peers
+from recurro.engines.engine import Work
 from scoreboard import Score, argument_parser, positive, run_suite, select
 
 # (steps, batch, hidden)
@@ -30,14 +31,15 @@ def enter_torch(problem: LayerProblem, feeds: Arrays) -> Contestant:
     return Contestant(call, lambda: problem.named(call()))
 
 
+def flops(problem: LayerProblem) -> int:
+    return 2 * 2 * problem.gates * problem.hidden**2 * problem.steps * problem.batch
+
+
 def floor_seconds(problem: LayerProblem, threads: int) -> float:
-    """The longer of the time that the products take at the FMA peak, and the time to read the weights."""
-    matrix = problem.gates * problem.hidden**2
-    flops = 2 * 2 * matrix * problem.steps * problem.batch
-    # Over several steps the input's weights can be read once, so only the state's count for each step.
-    step_bytes = 4 * matrix * (2 if problem.steps == 1 else 1) // threads
-    reading = problem.steps * step_bytes / ceilings.read_rate(step_bytes)
-    return max(flops / threads / ceilings.fma_rate(), reading)
+    """Over several steps the input's weights can be read once, so only the state's count for each step."""
+    matrix = 4 * problem.gates * problem.hidden**2
+    work = Work(flops(problem), 2 * matrix, matrix, problem.steps)
+    return floors.floor(work, ceilings.fma_rate() * threads, threads).seconds
 
 
 def score(problem: LayerProblem, threads: int, rounds: int) -> Score:
@@ -52,7 +54,7 @@ def score(problem: LayerProblem, threads: int, rounds: int) -> Score:
         threads=threads,
     )
     floor = floor_seconds(problem, threads)
-    return Score(result, {"floor": f"{floor * 1e6:.1f}", "of peak": f"{floor / result.race.median(OWN):.0%}"})
+    return Score(result, {"floor": f"{floor * 1e6:.1f}", "reached": f"{floor / result.race.median(OWN):.0%}"})
 
 
 def main() -> None:
@@ -69,7 +71,7 @@ def main() -> None:
             select(problems, arguments.rows),
             lambda row: score(problems[row], arguments.threads, arguments.rounds),
             peers=("onnxruntime", "openvino", "torch"),
-            extras=("floor", "of peak"),
+            extras=("floor", "reached"),
         )
     raise SystemExit(0 if passed else 1)
 

@@ -1,12 +1,12 @@
 """Writes the GPU's part of the performance page, and its chart."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from recurro.bench.contest import OWN
-from scoreboard import Score
+from scoreboard import Score, markdown_table
 
 CUDNN, TORCH, PLAIN = "cudnn", "torch", "plain cell"
 START, END = "<!-- gpu -->", "<!-- /gpu -->"
@@ -68,18 +68,13 @@ def _worst_error_ratio(scores: Scores) -> float:
     return max(row[OWN] / error for row in errors for peer, error in row.items() if peer != OWN)
 
 
-def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [columns, ["---", *["--:"] * (len(columns) - 1)], *rows]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
 def _summary(scores: Scores) -> str:
     rows = []
     for title, pattern, peer in _SUMMARY:
         speedups = [_speedup(score, peer) for score in _matching(scores, pattern).values()]
         figures = (statistics.geometric_mean(speedups), min(speedups), max(speedups))
         rows.append([title, *(f"{figure:.2f}x" for figure in figures)])
-    return _table(["speed", "mean", "lowest", "highest"], rows)
+    return markdown_table(["speed", "mean", "lowest", "highest"], rows)
 
 
 def _rows(scores: Scores, pattern: str, peers: Sequence[str]) -> str:
@@ -88,7 +83,7 @@ def _rows(scores: Scores, pattern: str, peers: Sequence[str]) -> str:
         times = (f"{score.result.race.median(x) / score.steps * 1e6:.2f}" for x in (OWN, *peers))
         rows.append([name, *times, *(f"{_speedup(score, peer):.2f}x" for peer in peers)])
     names = [peer.replace(CUDNN, "cuDNN") for peer in peers]
-    return _table(["row", OWN, *names, *(f"against {name}" for name in names)], rows)
+    return markdown_table(["row", OWN, *names, *(f"against {name}" for name in names)], rows)
 
 
 def _draw(path: Path, scores: Scores) -> None:

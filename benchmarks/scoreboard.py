@@ -69,7 +69,7 @@ def run_suite(
             failures += 1
             continue
         result = scored.result
-        cells = {name: _microseconds(result.race.median(name) / scored.steps) for name in result.race.samples}
+        cells = {name: microseconds(result.race.median(name) / scored.steps) for name in result.race.samples}
         cells |= {"row": row, "error": f"{result.errors[OWN]:.0e}", **scored.extras}
         if result.speedup:
             cells["speed-up"] = f"{result.speedup:.2f}"
@@ -87,6 +87,11 @@ def _print_row(cells: Iterable[str]) -> None:
     print("|", " | ".join(cells), "|", flush=True)
 
 
-def _microseconds(seconds: float) -> str:
+def markdown_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [columns, ["---", *["--:"] * (len(columns) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def microseconds(seconds: float) -> str:
     micro = seconds * 1e6
     return f"{micro:.0f}" if micro >= 100 else f"{micro:.1f}" if micro >= 10 else f"{micro:.2f}"

@@ -8,8 +8,6 @@ from recurro.bench.agreement import Difference
 from recurro.bench.race import ROUNDS, Call, Race, Timer, race, wall_time
 
 OWN = "recurro"
-# Idle workers of ONNX Runtime and of OpenMP spin for a while, on cores that the next contestant needs.
-SPIN_SECONDS = 0.05
 
 Outputs = Mapping[str, Any]
 Judge = Callable[[Outputs], list[Difference]]
@@ -60,8 +58,7 @@ def contest(
         except Exception as failure:  # noqa: BLE001 - the peers' errors share no base class
             left_out[name] = failure_reason(failure)
     calls = {name: finisher.call for name, finisher in finishers.items()}
-    pause = SPIN_SECONDS if threads > 1 else 0.0
-    return Result(race(calls, rounds=rounds, timer=timer, pause=pause), errors, left_out)
+    return Result(race(calls, rounds=rounds, timer=timer, settle=threads > 1), errors, left_out)
 
 
 def failure_reason(failure: Exception) -> str:

@@ -32,8 +32,14 @@ def floor(work: Work, peak: float, threads: int) -> Floor:
     for size, times in ((work.bytes_read, 1), (work.bytes_per_step, work.steps)):
         if size and times:
             share = size / threads
-            limits.append(Floor(times * share / _read_rate(_probed(share)), _holder(share)))
+            limits.append(Floor(times * _reading(share), _holder(share)))
     return max(limits, key=lambda limit: limit.seconds)
+
+
+def _reading(size: float) -> float:
+    """Of what overflows L2, a cache's worth may still be there from the time before."""
+    near = min(size, host_target().l2_bytes)
+    return near / _read_rate(_probed(near * 3 / 4)) + (size - near) / _read_rate(_probed(size))
 
 
 def _probed(size: float) -> int:

@@ -12,6 +12,7 @@ Timer = Callable[[Call, int], float]
 
 ROUNDS = 21
 BURST_SECONDS = 5e-3
+LONGEST_SPIN = 1.0
 
 
 @dataclass(frozen=True)
@@ -40,21 +41,31 @@ def wall_time(call: Call, count: int) -> float:
 
 
 def race(
-    calls: Mapping[str, Call], *, rounds: int = ROUNDS, timer: Timer = wall_time, pause: float = 0.0
+    calls: Mapping[str, Call], *, rounds: int = ROUNDS, timer: Timer = wall_time, settle: bool = False
 ) -> Race:
     """Gives each contestant one turn a round, in a shuffled order.
 
-    A turn is `pause` seconds of sleep, an untimed burst that refills the caches, and a timed one.
+    A turn is an untimed burst that refills the caches, and a timed one. With `settle`, it begins only when
+    the last contestant's workers have stopped spinning on the cores.
     """
     counts = {name: _calls_per_burst(call, timer) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     order = random.Random(0)
     for _ in range(rounds):
         for name in order.sample(list(calls), len(calls)):
-            time.sleep(pause)
+            if settle:
+                _wait_until_idle()
             timer(calls[name], counts[name])
             samples[name].append(timer(calls[name], counts[name]) / counts[name])
     return Race(samples)
+
+
+def _wait_until_idle() -> None:
+    for _ in range(round(LONGEST_SPIN / BURST_SECONDS)):
+        before = time.process_time()
+        time.sleep(BURST_SECONDS)
+        if time.process_time() - before < BURST_SECONDS / 4:
+            return
 
 
 def _calls_per_burst(call: Call, timer: Timer) -> int:

@@ -21,12 +21,16 @@ _CHANNELS_PER_TEST = 8
 _NARROW = 8
 
 
-def matmul(block: Block, parts: Sequence[View], b: View, result: TensorType) -> View:
-    """The product with `b` of `parts` joined along their last axis. They are never joined in memory."""
+def matmul(
+    block: Block, parts: Sequence[View], b: View, result: TensorType, order: Sequence[int] | None = None
+) -> View:
+    """The product with `b` of `parts` joined along their last axis. They are never joined in memory.
+
+    The result's axes lie in `order`, if one is given."""
     terms, start, rank = [], total(()), len(b.shape)
     for part in parts:
         starts, shape = replaced((0,) * rank, rank - 2, start), replaced(b.shape, rank - 2, part.shape[-1])
-        terms.append(_matmul(block, part, sliced(b, p.Slice(starts, shape, (1,) * rank)), result))
+        terms.append(_matmul(block, part, sliced(b, p.Slice(starts, shape, (1,) * rank)), result, order))
         start += part.shape[-1]
     if len(terms) == 1:
         return terms[0]
@@ -35,7 +39,7 @@ def matmul(block: Block, parts: Sequence[View], b: View, result: TensorType) -> 
     )
 
 
-def _matmul(block: Block, a: View, b: View, result: TensorType) -> View:
+def _matmul(block: Block, a: View, b: View, result: TensorType, order: Sequence[int] | None = None) -> View:
     *batch, rows, columns = result.shape
     if a.shape[-1] == 0:
         return filled(result.shape, 0, result.dtype)
@@ -51,7 +55,7 @@ def _matmul(block: Block, a: View, b: View, result: TensorType) -> View:
     index, (k,) = block.index(result.shape), bound_index("k", a.shape[-1:])
     operand, weight = a.at((*index[:-1], k)), b.at((*index[:-2], k, index[-1]))
     value = _summed(axes_of([k]), (), operand, weight, result.dtype, spread=columns != 1)
-    region = Region.scratch(result.dtype, result.shape)
+    region = Region.scratch(result.dtype, result.shape, order)
     block.add(index, Store(region.buffer, region.offset(index), value), b.sources)
     return region.view
 

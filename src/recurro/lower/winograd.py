@@ -33,6 +33,8 @@ _LEAST_PRODUCTS = 10_000_000
 _LEAST_TILES = 24
 #: What moving a value through a transform costs, in multiply-adds.
 _TRANSFORM_COST = 16
+#: Up to this many sums stay cached, and lie tile by tile, as they are read. More lie as they are written.
+_CACHED = 1 << 20
 _CHANNELS_LAST = (0, 2, 3, 1)
 
 
@@ -77,8 +79,9 @@ def winograd(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> 
         np.float32, order="C"
     )
     weights = views.constant(spectra.reshape(len(spots), *spectra.shape[2:]))
+    products = TensorType(DType.F32, (len(spots), product(tiles), outputs))
     sums = matmul(
-        block, [evaluated.view], weights, TensorType(DType.F32, (len(spots), product(tiles), outputs))
+        block, [evaluated.view], weights, products, (1, 0, 2) if nominal(products.size) <= _CACHED else None
     )
 
     whole = Region.scratch(DType.F32, (batch, outputs, *covered), _CHANNELS_LAST)

@@ -80,9 +80,9 @@ class Team(ctypes.Structure):
     _fields_ = (
         ("busy", c_int64),
         ("size", c_int64),
-        # Until this time, tasks with barriers run alone. `strikes` sets how long the next such pause is.
+        # Until this time, tasks run alone. `credit` is the nanoseconds that threads have lately saved.
         ("paused_until", c_int64),
-        ("strikes", c_int64),
+        ("credit", c_int64),
         # When the last task ended, and the cycles of all those that led up to it in quick succession.
         ("last_used", c_int64),
         ("demand", c_int64),

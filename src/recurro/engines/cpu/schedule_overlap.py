@@ -12,9 +12,10 @@ from recurro.lower.kernels import Recurrence, sums_of
 from recurro.lower.scalar import Read, extent
 
 #: Each chunk reads the input's weights once, and up to two chunks at the start are not hidden.
-_SHORT_CHUNK, _LONG_CHUNK, _LONG_STEPS = 12, 24, 240
-#: Smaller tiles make so many loads for their products that the loads become the limit.
-_LEAST_SUMS = 6
+_SHORT_CHUNK, _LONG_CHUNK, _LONG_STEPS = 12, 24, 96
+#: For each size of vector. Smaller tiles make so many loads for their products that the loads become the
+#: limit. Larger ones leave the cache idle for all of a longer epilogue.
+_LEAST_SUMS = {16: 6, 32: 6, 64: 4}
 
 
 @dataclass(frozen=True)
@@ -49,23 +50,23 @@ def choose_overlap(kernel: Recurrence, rows: Dim, target: Target, members: int) 
     if 4 * units * sums * late <= members * target.l1_bytes or not late <= 4 * early <= 12 * late:
         return None
     vectors = -(-units // target.lanes(DType.F32))
+    state_width = -(-_LEAST_SUMS[target.vector_bytes] // sums)
+    if state_width > vectors or not _shares_evenly(-(-vectors // state_width), members):
+        return None
 
     def cycles(choice: Overlap) -> float:
-        """For one step of the state's product, over a thread's panels."""
+        """For one step of the state's product, in one panel."""
         state, tile, pace = sums * choice.state_width, choice.height * choice.width, early / late
         loads = state + 1 + pace * (choice.height + choice.width)
         limits = (loads / 2, (state + pace * tile) / 2, 4, 4 * pace / choice.chains)
-        return -(-vectors // (choice.state_width * members)) * (max(limits) + 0.1 * sum(limits))
+        return max(limits) + 0.1 * sum(limits)
 
     choices = [
         Overlap(chunk, state_width, height, width, chains)
-        for state_width in range(1, min(vectors, 8) + 1)
         for height in (2, 3, 4, 6)
         for width in range(1, min(vectors, 4) + 1)
         for chains in (1, 2)
-        if sums * state_width >= _LEAST_SUMS
-        and height * -(-vectors // state_width) >= gates * -(-vectors // width)
+        if height * -(-vectors // state_width) >= gates * -(-vectors // width)
         and sums * state_width + height * width * chains + min(height, width) + 2 <= target.registers
     ]
-    choices = [x for x in choices if _shares_evenly(-(-vectors // x.state_width), members)]
     return min(choices, key=cycles, default=None)

@@ -99,11 +99,13 @@ def choose_tiling(
             n * _tile_cycles(kernel, target, lanes, h, width, tiles, held) for n, h in runs if n
         )
 
+    # A narrow tile of one row has a short epilogue, during which the next tile's loads are already under way.
     shapes = [
         (height, width)
         for height in range(1, min(_MAX_HEIGHT, count) + 1)
         for width in widths or range(1, min(vectors, target.registers) + 1)
         if _registers(kernel, sums, height, width) <= target.registers
+        and (widths or height > 1 or sums == 1 or width * sums <= max(_IN_FLIGHT, sums))
         and (widths or target.choices.allows_tile(height, width))
         and (not isinstance(rows, int) or height == -(-rows // -(-rows // height)))
     ]

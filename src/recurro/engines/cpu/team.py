@@ -25,8 +25,8 @@ _QUICK_SUCCESSION, _WAKING = 150_000, 300_000
 _SPINS_TO_YIELD = 128
 #: A worker sleeps after this many, which is some hundreds of microseconds.
 _SPINS_TO_SLEEP = 8192
-#: A pause is up to 2 ** strikes times as long as the task that caused it, and at most this many nanoseconds.
-_MOST_STRIKES, _LONGEST_PAUSE = 6, 2 * 10**9
+_MOST_CREDIT, _LONGEST_PAUSE = 10**7, 10**9
+_PAUSE_PER_LOSS = 20
 
 
 def write_team(target: Target) -> str:
@@ -45,7 +45,7 @@ def _spread(code: Writer) -> Writer:
         code.call_void(task, arguments, 0, 1)
         code.leave()
     start = code.now()
-    paused = meets & (start < code.load(_at(team, Team.paused_until), DType.I64))
+    paused = start < code.load(_at(team, Team.paused_until), DType.I64)
     wanted = code.select(paused, 1, code.minimum(wanted, code.field(context, Context.thread_limit.offset)))
     running, roused = _muster(team, wanted - 1, cycles, start)
     threads = code.select(cycles >= _PATIENT_CYCLES, roused, running) + 1
@@ -64,7 +64,9 @@ def _spread(code: Writer) -> Writer:
             code.store(code.value(value), _at(worker, field))
         code.update_atomic("xchg", _at(worker, Worker.state), _POSTED)
         _wake(worker)
+    posted = code.now()
     code.call_void(task, arguments, 0, threads)
+    alone = (code.now() - posted) * threads
     with code.loop(1, threads) as each:
         state = _at(_worker(team, each.index - 1), Worker.state)
         late = ~meets & code.load_atomic(state).equals(_POSTED)
@@ -73,8 +75,13 @@ def _spread(code: Writer) -> Writer:
         _spin(code, lambda _: code.load_atomic(state).equals(_IDLE))
     end = code.now()
     code.store(end, _at(team, Team.last_used))
-    with code.when(meets & (threads > 1)):
-        _judge(team, threads, start, end, code.select(threads > running + 1, _WAKING, 0))
+    with code.when(threads > 1):
+        (gain,) = code.either(
+            meets,
+            lambda: [_gain_despite_stalls(team, threads, end - posted)],
+            lambda: [alone - (end - posted)],
+        )
+        _account(team, gain + code.select(threads > running + 1, _WAKING, 0), end)
     code.store_atomic(0, _at(team, Team.busy))
     return code
 
@@ -103,19 +110,25 @@ def _muster(team: Value, wanted: Value, cycles: Value, now: Value) -> tuple[Valu
     return each.values[0], each.values[1]
 
 
-def _judge(team: Value, threads: Value, start: Value, end: Value, excused: Value) -> None:
-    """On a busy machine, threads stall at barriers for one that has no processor. If they stalled for so long
-    that one thread would have been quicker, such tasks run alone for a while: longer, each time in a row."""
-    code, strikes, elapsed = team.code, _at(team, Team.strikes), end - start
-    with code.loop(0, threads, carried=[-excused * threads]) as each:
+def _gain_despite_stalls(team: Value, threads: Value, elapsed: Value) -> Value:
+    """While one thread has no processor, all the others stall at a barrier."""
+    code = team.code
+    with code.loop(0, threads, carried=[code.constant(0)]) as each:
         stalled = code.load(_at(_arrivals(team, each.index), Arrivals.stalled), DType.I64)
         each.values = [each.values[0] + stalled]
-    lost = each.values[0] * threads > elapsed * (threads - 1) * (threads - 1)
-    before = code.load(strikes, DType.I64)
-    with code.when(lost & (before > 0)):
-        code.store(end + code.minimum(elapsed << before, _LONGEST_PAUSE), _at(team, Team.paused_until))
-    after = code.select(lost, code.minimum(before + 2, _MOST_STRIKES), code.maximum(before - 2, 0))
-    code.store(after, strikes)
+    return elapsed - elapsed / threads - each.values[0] / (threads - 1)
+
+
+def _account(team: Value, gain: Value, now: Value) -> None:
+    """On a busy machine threads can be slower than one. When they have lost more than they recently gained,
+    tasks run alone for long enough that the next try costs little on average."""
+    code = team.code
+    credit = code.minimum(code.load(_at(team, Team.credit), DType.I64) + gain, _MOST_CREDIT)
+    with code.when(credit < 0):
+        code.store(
+            now + code.minimum(credit * -_PAUSE_PER_LOSS, _LONGEST_PAUSE), _at(team, Team.paused_until)
+        )
+    code.store(code.maximum(credit, 0), _at(team, Team.credit))
 
 
 def _barrier(code: Writer) -> Writer:

@@ -1,0 +1,55 @@
+"""The code for each instruction set is right. Objects for aarch64 run under qemu."""
+
+import numpy as np
+import onnx
+import pytest
+
+import recurro
+from models import model_feeds, model_path
+from recurro.cli import main
+from recurro.engines.cpu.target import TARGETS, host_target
+from support.c_programs import stepped
+from support.compare import assert_outputs_match
+from support.random_layers import random_layer
+
+
+def x86(name):
+    runs = TARGETS[name].features <= host_target().features
+    marks = pytest.mark.skipif(not runs, reason=f"needs {name}")
+    return pytest.param((None, "--cpu", TARGETS[name].cpu), id=name, marks=marks)
+
+
+@pytest.fixture(
+    params=[x86("sse"), x86("avx512"), pytest.param(("aarch64", "--target", "aarch64"), id="neon")]
+)
+def run_object(request, tmp_path, capfd):
+    """Compiles a model for the shapes of its feeds, and gives its outputs, which are shaped as `like`."""
+    emulated, *flags = request.param
+
+    def run(path, feeds, like):
+        np.savez(tmp_path / "feeds.npz", **feeds)
+        arguments = [path, "--inputs", tmp_path / "feeds.npz", "--emit", "object", "--name", "net", *flags]
+        with pytest.raises(SystemExit) as stop:
+            main(["compile", *map(str, arguments), "-o", str(tmp_path)])
+        assert stop.value.code == 0, capfd.readouterr().err
+        statuses, outputs = stepped(tmp_path, [feeds], like, emulated)
+        assert statuses == [0]
+        return {name: frames[0] for name, frames in outputs.items()}
+
+    return run
+
+
+@pytest.mark.parametrize("seed", range(100, 108))
+def test_a_random_layer_agrees_with_the_oracle(run_object, seed, tmp_path):
+    layer = random_layer(seed)
+    feeds = layer.feeds(steps=(3, 30)[seed % 2], batch=(1, 2, 5, 13)[seed // 2 % 4])
+    onnx.save(layer.model(), tmp_path / "layer.onnx")
+    want = layer.expected(feeds)
+    assert_outputs_match(run_object(tmp_path / "layer.onnx", feeds, want), want)
+
+
+@pytest.mark.parametrize("name", ["deepfilternet3-erb-dec", "fastenhancer-b"])
+def test_a_real_model_gives_what_it_gives_on_this_machine(run_object, shared, name):
+    path, feeds = (find(shared / "models", {"name": name}) for find in (model_path, model_feeds))
+    want = recurro.compile(path).run(feeds)
+    assert_outputs_match(run_object(path, feeds, want), want, atol=1e-4, rtol=1e-4)
