@@ -114,8 +114,9 @@ def machine(peak: float, scores: Scores) -> str:
     versions = ", ".join(f"{peer} {importlib.metadata.version(peer)}" for peer in PEERS if peer in raced)
     rates = ", ".join(f"{ceilings.read_rate(size << 10) / 1e9:.0f}" for size in (16, 256, 4096))
     return (
-        f"{name[1] if name else 'A processor'} ({host_target().cpu}), {available_threads()} cores. One core peaks "
-        f"at {peak / 1e9:.0f} GFLOP/s,\nand reads 16 KiB, 256 KiB and 4 MiB at {rates} GB/s.\nPeers: {versions}."
+        f"{name[1] if name else 'A processor'} ({host_target().cpu}), {available_threads()} cores.\n"
+        f"One core peaks at {peak / 1e9:.0f} GFLOP/s, and reads 16 KiB, 256 KiB and 4 MiB at {rates} GB/s.\n"
+        f"Peers: {versions}."
     )
 
 
