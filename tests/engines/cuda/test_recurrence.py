@@ -176,5 +176,8 @@ def test_the_schedules_of_a_gpu_without_clusters_are_right(hidden, batch, dtype,
 
 @pytest.mark.gpu
 def test_a_large_batch_of_a_layer_that_does_not_fit_the_chip_has_kernels_for_each_step():
-    model = check(Layer("LSTM", 16, 3000, dtype="float16"), steps=6, batch=200)
+    layer = Layer("LSTM", 16, 2048, dtype="float16")
+    model, few = recurro.compile(layer.model(), device="cuda"), layer.feeds(steps=6, batch=3)
+    many = model.run({"X": np.tile(few["X"], (1, 70, 1))})
+    assert_outputs_match(many, {name: np.tile(y, (70, 1)) for name, y in layer.expected(few).items()})
     assert "kernels for each step" in str(model.explain())

@@ -54,6 +54,7 @@ template <class T> void fetch(T& x, const void* from) {
   memcpy(&x, from, sizeof(T));
 }
 inline void prefetch(const void*) {}
+inline void pause(u32) {}
 template <class T> void store_relaxed(void* to, T x) { memcpy(to, &x, sizeof(T)); }
 inline Word load_relaxed(const Word* from) { return yield(), *from; }
 

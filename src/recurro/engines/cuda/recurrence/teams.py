@@ -25,6 +25,8 @@ _EMPTY = 2**32 - 1
 _LINE_BYTES = 128
 #: How many steps ahead a mailbox is brought into L2.
 _PREFETCH_STEPS = 3
+#: A look into a mailbox that is not full costs a whole trip to L2, and slows the posts. So it is put off.
+_PAUSE_CYCLES = 200
 
 
 class _Message(NamedTuple):
@@ -187,6 +189,9 @@ class GridTeam(Team):
 
     def receive(self, stage: Stage, tile: str, step: str) -> None:
         code, threads = self._code, self._schedule.threads
+        if self._schedule.tiles == 1:
+            code.line("__syncthreads();")
+            code.line(f"pause({_PAUSE_CYCLES});")
         for image in dict.fromkeys(image for _, image in self._slots.sent[stage]):
             size, later = self._schedule.image_bytes(image), f"{step} + {_PREFETCH_STEPS}"
             line = f"(thread * {self._schedule.blocks} + rank) * {_LINE_BYTES}"

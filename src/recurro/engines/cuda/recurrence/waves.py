@@ -25,7 +25,9 @@ _MOST_LAYERS = 8
 #: The share of the GPU that the layers of a wave may hold. The rest does their projections.
 _SHARE = 0.9
 #: The estimates are rough, so chunks must promise to take less than this share of the time.
-_GAIN = 0.95
+_GAIN = 0.98
+#: The cycles for which a chunk waits, when a projection has taken the processors that the last one left.
+_HANDOVER = 20_000
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,7 @@ def _overlapped(layers: Sequence[_Layer], steps: int, length: int, target: Targe
     free = 1 - sum(x.recurrence.processors for x in layers) / target.processors
     if free <= 0 or any(not x.recurrence.is_persistent for x in layers):
         return math.inf
-    projections = LAUNCH + length * sum(x.projection for x in layers) / free
-    pace = max(projections, *(x.recurrence.cycles(length) for x in layers))
+    slowest = max(x.recurrence.cycles(length) for x in layers)
+    projections = length * sum(x.projection for x in layers)
+    pace = max(slowest, slowest * (1 - free) + projections) + _HANDOVER * min(projections / free / slowest, 1)
     return _in_turn(layers, length) + (math.ceil(steps / length) - 1) * pace

@@ -80,6 +80,10 @@ INLINE void fetch(Word& x, const void* from) {
 }
 INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
+INLINE void pause(u32 cycles) {
+  for (const u32 start = clock(); u32(clock()) - start < cycles;) {}
+}
+
 // Stores and loads that meet in L2 while the blocks run.
 INLINE void store_relaxed(void* to, u32 x) {
   asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(x) : "memory");
