@@ -68,7 +68,7 @@ class _Emitter:
             }
             self._start_images()
             self.team.start()
-            with code.loop("step", self.last.dim + 1) as step:
+            with code.loop("step", self.last.dim + 1, unroll=schedule.unrolled_steps) as step:
                 self.cells.bind_time(step)
                 for n, stage in enumerate(stages):
                     with self.cells.tiles() as tile:

@@ -100,6 +100,12 @@ class Schedule:
     def image_bytes(self, image: Image) -> int:
         return self.rows * self.pitch(image) * image.dtype.itemsize
 
+    @cached_property
+    def unrolled_steps(self) -> int:
+        """A lone block has no wait in which to hide its address arithmetic, which unrolling halves."""
+        has_room = not any(place.shared for place in self.residence)
+        return 2 if self.exchange == "block" and has_room and self.residence else 1
+
     def __str__(self) -> str:
         team = {"block": "", "cluster": " in a cluster", "grid": " that meet in L2"}[self.exchange]
         blocks = f"{self.blocks} blocks{team}" if self.blocks > 1 else "a block"
