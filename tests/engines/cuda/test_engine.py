@@ -37,6 +37,8 @@ def test_kernels_compile_without_a_gpu(target, emulator, monkeypatch):
     monkeypatch.setattr("recurro.engines.cuda.engine.open_device", lambda index: emulator)
     for layer in (Layer("LSTM", 8, 256, dtype="float16"), Layer("GRU", 8, 128, optional=("sequence_lens",))):
         recurro.compile(layer.model(), device="cuda").prepare(layer.feeds(steps=20, batch=16))
+    layer = Layer("RNN", 8, 32)
+    recurro.compile(layer.model(), device="cuda", precision="tf32").prepare(layer.feeds(steps=20, batch=2))
     assert len(cubins) >= 4 and all(cubin.startswith(b"\x7fELF") for cubin in cubins)
 
 
