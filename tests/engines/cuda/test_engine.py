@@ -9,7 +9,7 @@ from recurro.ir.dims import Symbol
 from recurro.ops.builder import pointwise
 from recurro.runtime.cuda.nvrtc import compile_cubin
 from recurro.runtime.cuda.plan import Target
-from support.gpu_emulator import H100
+from support.gpu_emulator import H100, EmulatedDevice
 from support.layers import Layer
 from support.random_graphs import Draft, RandomGraph
 
@@ -77,3 +77,10 @@ def test_variants_share_their_packed_weights(emulator, monkeypatch):
         weights = draft.weights(40, 8)
         variants.append(draft.check([draft.input(rows, 40) @ weights], engine))
     assert reserved == [40 * 8 * 4]
+
+
+def test_a_second_emulator_in_the_process_runs_kernels_too(emulator, tmp_path, monkeypatch):
+    second = EmulatedDevice(tmp_path)
+    monkeypatch.setattr("recurro.engines.cuda.engine.open_device", lambda index: second)
+    draft = Draft()
+    draft.check([pointwise("abs", draft.input(5))], CudaEngine())

@@ -46,11 +46,15 @@ class EmulatedDevice:
 
     index = 0
     own_stream = _Handle(3)
+    # Kernels bind to the first copy of threads.cpp that a process loads, so all devices must share it.
+    _threads, _lock = None, threading.Lock()
 
     def __init__(self, folder, target=H100):
         self.target, self.blas, self._folder = target, self, Path(folder)
-        self._allocated, self._lock, self._recording = {}, threading.Lock(), threading.local()
-        self._threads = self._build("threads", (HERE / "threads.cpp").read_text(), ctypes.RTLD_GLOBAL)
+        self._allocated, self._recording = {}, threading.local()
+        if self._threads is None:
+            source = (HERE / "threads.cpp").read_text()
+            EmulatedDevice._threads = self._build("threads", source, ctypes.RTLD_GLOBAL)
 
     def _build(self, name, source, mode=ctypes.RTLD_LOCAL):
         library = self._folder / f"{name}.so"
