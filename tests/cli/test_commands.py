@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -205,3 +206,17 @@ def test_a_saved_placement_can_be_edited_and_used(command, tmp_path):
     (tmp_path / "places.json").write_text(json.dumps(placement))
     nodes = document(command("explain", "chain.onnx", "--placement", "places.json", "--json"))["nodes"]
     assert [node["engine"] for node in nodes] == ["cpu", "reference", "cpu", "cpu", "cpu"]
+
+
+@pytest.mark.parametrize("victim", ["layer.onnx", "feeds.npz"])
+@pytest.mark.parametrize("flags", [("run", "-o"), ("compile", "-o"), ("explain", "--save-placement")])
+def test_no_command_writes_over_a_file_that_it_reads(command, flags, victim):
+    before = Path(victim).read_bytes()
+    done = command(flags[0], "layer.onnx", "--inputs", "feeds.npz", flags[1], victim)
+    assert (done.status, "it is the model or its inputs" in done.err) == (2, True)
+    assert Path(victim).read_bytes() == before
+
+
+def test_an_object_is_never_compiled_for_sizes_that_were_made_up(command):
+    done = command("compile", "layer.onnx", "--emit", "object")
+    assert (done.status, "give --shape for 'X'" in done.err) == (2, True)

@@ -17,7 +17,8 @@ from support.plans import LAYER, MAKES, bits
 
 FEEDS = LAYER.feeds(steps=6, batch=3)
 OBJECT = ("--emit", "object", "--name", "net")
-LAYER_OBJECT = ("layer.onnx", *OBJECT, "--shape", "X=1,3,5", "--state", "Y_h=initial_h")
+SIZED_OBJECT = ("layer.onnx", *OBJECT, "--shape", "X=1,3,5")
+LAYER_OBJECT = (*SIZED_OBJECT, "--state", "Y_h=initial_h")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs code for x86-64")
 
 
@@ -184,11 +185,11 @@ def test_any_names_give_a_header_that_compiles(compiled):
         ((*LAYER_OBJECT, "--precision", "fp16"), "precision"),
         ((*LAYER_OBJECT, "--value", "initial_h=0"), "cannot be a state"),
         (("layer.onnx", *OBJECT, "--shape", "X=T,1,5"), "a name in --shape"),
-        (("layer.onnx", *OBJECT, "--state", "Y=initial_h"), "but input 'initial_h' is"),
-        (("layer.onnx", *OBJECT, "--state", "Y_h=h"), "'h' is not among"),
-        (("layer.onnx", *OBJECT, "--state", "Y_h"), "OUTPUT=INPUT"),
-        (("branch.onnx", *OBJECT), "input 'rate' shapes the code"),
-        (("segments.onnx", *OBJECT), "every size to be fixed"),
+        ((*SIZED_OBJECT, "--state", "Y=initial_h"), "but input 'initial_h' is"),
+        ((*SIZED_OBJECT, "--state", "Y_h=h"), "'h' is not among"),
+        ((*SIZED_OBJECT, "--state", "Y_h"), "OUTPUT=INPUT"),
+        (("branch.onnx", *OBJECT, "--shape", "x=4"), "input 'rate' shapes the code"),
+        (("segments.onnx", *OBJECT, "--shape", "x=4"), "every size to be fixed"),
         (("layer.onnx", "--state", "Y_h=initial_h"), "is for --emit object"),
         (("layer.onnx", "--cpu", "z80"), "x86-64-v3"),
         (("layer.onnx", "--cpu", "generic", "--device", "reference"), "needs the device cpu"),

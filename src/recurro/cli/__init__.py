@@ -1,5 +1,6 @@
 """The `recurro` command."""
 
+import faulthandler
 import sys
 import warnings
 
@@ -9,9 +10,12 @@ from recurro.errors import RecurroError
 
 __all__ = ["main"]
 
+STANDARD_ERROR = 2
+
 
 def main(arguments: list[str] | None = None) -> None:
     """Runs one command and exits. Bad input is one message, with no traceback."""
+    faulthandler.enable(STANDARD_ERROR)  # If a peer crashes on a model, this names it.
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
         try:

@@ -31,7 +31,10 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
         raise InputError(f"{path} is not an .npz file of plain arrays: {error}") from error
 
 
-def check_destination(path: Path) -> None:
+def check_destination(path: Path, *sources: Path | None) -> None:
+    """`sources` are the files that the command reads, and must not replace."""
+    if path.exists() and any(source and source.exists() and path.samefile(source) for source in sources):
+        raise InputError(f"cannot write {path}: it is the model or its inputs")
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}")
     if path.exists() and not path.is_file():

@@ -90,7 +90,7 @@ def run(
 ) -> None:
     """Run a model once, and summarise its outputs."""
     if output:
-        check_destination(output)
+        check_destination(output, path, inputs, placement)
     model = open_model(path, device, threads, precision, placement, fallback, trusted)
     with feeding(model, inputs, shape, value, seed) as feeds:
         outputs = flattened(model.run(feeds.arrays))
@@ -201,7 +201,7 @@ def explain(
     if passes is not None and (unsupported or save_placement):
         raise recurro.InputError("--passes prints the IR, so it takes no --unsupported or --save-placement")
     if save_placement:
-        check_destination(save_placement)
+        check_destination(save_placement, path, inputs)
     model = open_model(path, device, threads, precision, placement, fallback, trusted)
     with feeding(model, inputs, shape, value, seed=0) as feeds:
         if passes is not None:

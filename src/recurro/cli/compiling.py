@@ -59,9 +59,7 @@ def compile_command(
     if emit is Emit.PLAN:
         _refuse("is for --emit object", {"--name": name, "--state": state})
         output = output or Path(f"{path.stem}.rcr")
-        check_destination(output)
-        if output.exists() and path.exists() and output.samefile(path) and not flags.is_plan(path):
-            raise InputError(f"cannot write {output}: it is the model")
+        check_destination(output, None if path.exists() and flags.is_plan(path) else path, inputs, placement)
         model = flags.open_model(path, device, threads, precision, placement, fallback, trusted, named)
         with flags.feeding(model, inputs, sized, value, seed=0) as feeds:
             model.prepare(feeds.arrays)
@@ -81,6 +79,10 @@ def compile_command(
     with warnings.catch_warnings(action="ignore"):  # They are of how the model would run in Python.
         model = flags.open_model(path, "reference", None, precision, None, fallback, trusted)
     with flags.feeding(model, inputs, sized, value, seed=0) as feeds:
+        if feeds.guessed:
+            raise InputError(
+                f"an object has fixed shapes: give --shape for {', '.join(map(repr, feeds.guessed))}"
+            )
         built = shipping.object_of(
             model,
             feeds.arrays,

@@ -23,6 +23,7 @@ Shape = tuple[int, ...]
 class Feeds:
     arrays: dict[str, NDArray[Any]]
     generated: dict[str, str]  # for each input whose values were made up, what they are
+    guessed: tuple[str, ...] = ()  # the inputs with a size that nothing given had a say in
 
 
 def make_feeds(
@@ -49,7 +50,10 @@ def make_feeds(
             shapes.setdefault(name, listed.shape)
         elif dims is None:
             shapes.setdefault(name, ())
-    shapes = _complete_shapes(inputs, shapes | {name: array.shape for name, array in given.items()})
+    shapes |= {name: array.shape for name, array in given.items()}
+    free = tuple(x.name for x in inputs if not all(isinstance(dim, int) for dim in x.shape or ()))
+    guessed = free if shapes.keys().isdisjoint(free) else ()
+    shapes = _complete_shapes(inputs, shapes)
 
     arrays, generated, rng = {}, {}, np.random.default_rng(seed)
     for name, spec in declared.items():
@@ -63,7 +67,7 @@ def make_feeds(
             arrays[name] = _fill(name, values[name], shapes[name])
         else:
             arrays[name], generated[name] = _generate(spec, shapes[name], rng)
-    return Feeds(arrays, generated)
+    return Feeds(arrays, generated, guessed)
 
 
 def assignments(flag: str, flags: Iterable[str]) -> dict[str, str]:

@@ -59,7 +59,7 @@ def chosen_engines(graph: Graph, rules: Iterable[Rule]) -> dict[Node, str]:
 
 def _read_json(path: Path) -> Any:
     try:
-        if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+        if path.stat().st_size > MAX_FILE_BYTES or not path.is_file():
             raise InputError(f"placement: {path} is not a file of at most {MAX_FILE_BYTES:,} bytes")
         return json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:

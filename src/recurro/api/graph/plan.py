@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, NoReturn
 
 from recurro.api.arrays import stream_handle
 from recurro.api.graph.binding import Binder
@@ -24,6 +24,9 @@ class GraphPlan:
         self._variants, self._gpu, self._translation = variants, gpu, variants.translation
         self._binder = Binder(variants)
         self._first = variants.compiled[0]
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a built plan does not pickle: send the Graph, or recurro.compile(graph), which do")
 
     @property
     def workspace_size(self) -> int:
