@@ -15,6 +15,18 @@ from recurro.lower.scalar import Load, Scalar, new_axis, walk
 from recurro.lower.views import Region, View
 
 
+@dataclass(frozen=True)
+class Habits:
+    """Ways to write a product that suit a CPU."""
+
+    #: Large convolutions trade a little accuracy for fewer products.
+    winograd: bool = False
+    #: An operand of a narrow dtype is widened once, and not by each tile that reads it.
+    widened_operands: bool = False
+    #: Fed weights that serve only a row or two are read where they lie, and not packed.
+    weights_in_place: bool = False
+
+
 @dataclass
 class Block:
     """Each kernel computes one tensor, or a part of one; fusion joins them later.
@@ -24,15 +36,14 @@ class Block:
     """
 
     row_major: bool = False
-    #: Whether large convolutions may trade a little accuracy for fewer products.
-    winograd: bool = False
+    habits: Habits = field(default_factory=Habits)
     steps: list[Step] = field(default_factory=list)
     #: The source nodes being translated.
     sources: frozenset[int] = frozenset()
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
-    def inner(self, *, row_major: bool = False) -> "Block":
-        return Block(row_major, self.winograd and not row_major, [], self.sources, self._numbers)
+    def inner(self, *, row_major: bool = False, habits: Habits | None = None) -> "Block":
+        return Block(row_major, habits or self.habits, [], self.sources, self._numbers)
 
     def axis(self, extent: Dim, letter: str = "i") -> Symbol:
         return new_axis(f"{letter}{next(self._numbers)}", extent)

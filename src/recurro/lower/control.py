@@ -6,7 +6,7 @@ from typing import TypeAlias
 from recurro.ir.dims import MAX_SIZE, Dim, Symbol, provably_nonnegative
 from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
-from recurro.lower.block import Block
+from recurro.lower.block import Block, Habits
 from recurro.lower.finish import finished
 from recurro.lower.fuse import fused
 from recurro.lower.kernels import Branch, Loop, Step, is_reversed
@@ -48,7 +48,9 @@ def scan(block: Block, op: p.Scan, body: Body, operands: Sequence[View], *, nest
             raise Misfit("its body has a loop or a branch of its own")
         if not provably_nonnegative(op.steps - 1):
             raise Misfit("it may have no steps")
-        inner = block.inner(row_major=True)
+        # Over many steps, packing pays. The other habits would add stages.
+        habits = Habits(weights_in_place=block.habits.weights_in_place and op.steps == 1)
+        inner = block.inner(row_major=True, habits=habits)
         step(inner, states, lambda _: 0 if op.steps == 1 else counter.dim)
         kernels = fused(inner.steps, kept, eagerly=True)
         block.steps += step_form(block, kernels, states, stacks, counter, op.reverse, lengths)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from recurro.ir.dims import Dim, Shape, Symbol, provably_nonnegative, substitute, total
+from recurro.ir.dims import Dim, Shape, Symbol, bounds, product, provably_nonnegative, substitute, total
 from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
 from recurro.lower.axes import joined
@@ -19,6 +19,7 @@ from recurro.ops.primitives.views import replaced
 _CHANNELS_PER_TEST = 8
 #: Fewer results than this leave most of a vector idle.
 _NARROW = 8
+_FEW_ROWS = 2
 
 
 def matmul(
@@ -51,10 +52,14 @@ def _matmul(block: Block, a: View, b: View, result: TensorType, order: Sequence[
         swap = (*range(len(batch)), len(batch) + 1, len(batch))
         flipped = TensorType(result.dtype, (*batch, columns, rows))
         return transposed(_matmul(block, transposed(b, swap), transposed(a, swap), flipped), swap)
-    a, b = block.strided(a), _weights(block, b)
+    sharing = product(result.shape[:-1]) if nominal(b.size) == nominal(product(b.shape[-2:])) else rows
+    in_place = (
+        block.habits.weights_in_place and bounds(sharing)[1] <= _FEW_ROWS and not _is_constant(block, b)
+    )
+    a, b = block.strided(_widened(block, a, columns)), _weights(block, b)
     index, (k,) = block.index(result.shape), bound_index("k", a.shape[-1:])
     operand, weight = a.at((*index[:-1], k)), b.at((*index[:-2], k, index[-1]))
-    value = _summed(axes_of([k]), (), operand, weight, result.dtype, spread=columns != 1)
+    value = _summed(axes_of([k]), (), operand, weight, result.dtype, spread=columns != 1 and not in_place)
     region = Region.scratch(result.dtype, result.shape, order)
     block.add(index, Store(region.buffer, region.offset(index), value), b.sources)
     return region.view
@@ -77,6 +82,7 @@ def conv(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View
     at = [i * stride + k * dilation - before for i, stride, k, dilation, before in moving]
     valid = tuple(c for c in within(at, x.shape[2:], op.before, op.after) if not provably_nonnegative(c))
 
+    x = _widened(block, x, per_group)
     wide = nominal(x.shape[1] if depthwise else channels) >= _CHANNELS_PER_TEST
     if valid and not wide:
         x, valid = with_padding(block, x, op.before, op.after, channels_last), ()
@@ -148,6 +154,14 @@ def _summed(
     }
     rewrite = Rewriter(places)
     return Dot(tuple(wholes), tuple(substitute(c, places) for c in valid), rewrite(operand), rewrite(weight))
+
+
+def _widened(block: Block, x: View, results: Dim) -> View:
+    """`x` in the dtype of its sums, if each element serves enough `results` to pay for storing that."""
+    dtype = x.dtype.accumulated_as
+    if not block.habits.widened_operands or dtype is x.dtype or nominal(results) < 2 * _NARROW:
+        return x
+    return derived(dtype, x.shape, lambda i: Convert(x.at(i), dtype), [x])
 
 
 def _weights(block: Block, view: View) -> View:

@@ -3,7 +3,7 @@
 from recurro.ir.graph import Graph
 from recurro.ir.signature import Signature
 from recurro.ir.strides import span
-from recurro.lower.block import Block
+from recurro.lower.block import Block, Habits
 from recurro.lower.finish import finished
 from recurro.lower.kernels import Program
 from recurro.lower.scalar import Buffer
@@ -11,10 +11,8 @@ from recurro.lower.translate import translate
 from recurro.lower.views import Region
 
 
-def lower(graph: Graph, signature: Signature, *, winograd: bool = False) -> Program:
-    """`graph` has an input and an output for each of the signature's ports.
-
-    With `winograd`, large 3 x 3 convolutions are done in fewer products where that pays."""
+def lower(graph: Graph, signature: Signature, habits: Habits | None = None) -> Program:
+    """`graph` has an input and an output for each of the signature's ports."""
     count = len(signature.inputs)
     regions = []
     values, ports = (*graph.inputs, *graph.outputs), (*signature.inputs, *signature.outputs)
@@ -22,7 +20,7 @@ def lower(graph: Graph, signature: Signature, *, winograd: bool = False) -> Prog
         size = span(value.shape, port.strides)
         buffer = Buffer(value.dtype, size, "input" if position < count else "output", position)
         regions.append(Region.strided(buffer, value.shape, port.strides))
-    block = Block(winograd=winograd)
+    block = Block(habits=habits or Habits())
     results = translate(graph, block, [region.view for region in regions[:count]])
     for region, result in zip(regions[count:], results, strict=True):
         block.fill(region, result)

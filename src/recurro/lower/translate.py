@@ -13,7 +13,7 @@ from recurro.lower.block import Block, axes_of, bound_index
 from recurro.lower.kernels import Map, Store
 from recurro.lower.offsets import Index, nominal, step_along
 from recurro.lower.scalar import Apply, Check, Convert, Fold, Let, Load, Number, Position, Scalar, walk
-from recurro.lower.sorting import sorting_network
+from recurro.lower.sorting import sort_graph
 from recurro.lower.views import Region, View, derived, filled
 from recurro.lower.winograd import winograd
 from recurro.ops import primitives as p
@@ -85,7 +85,7 @@ def _result(block: Block, op: p.Primitive, operands: Sequence[View], result: Ten
         case p.Concat(axis):
             return _concat(block, operands, axis, result)
         case p.Conv():
-            fewer = winograd(block, op, operands[0], operands[1], result) if block.winograd else None
+            fewer = winograd(block, op, operands[0], operands[1], result) if block.habits.winograd else None
             return fewer or products.conv(block, op, operands[0], operands[1], result)
         case p.Gather(axis):
             return _gather(block, operands[0], operands[1:], axis, result)
@@ -116,7 +116,7 @@ def _result(block: Block, op: p.Primitive, operands: Sequence[View], result: Ten
         case p.ArgReduce(function, axis):
             return _arg_reduce(block, function, block.settled(x), axis)
     assert isinstance(op, p.Sort)
-    return translate(sorting_network(TensorType(x.dtype, x.shape), op.descending), block, [x])[0]
+    return translate(sort_graph(TensorType(x.dtype, x.shape), op.descending), block, [x])[0]
 
 
 def _apply(function: str, operands: Sequence[View], index: Index) -> Scalar:

@@ -68,3 +68,15 @@ def test_a_large_3x3_convolution_is_right_through_winograd(pad, dilation):
         x = normal(6, *shape)
         assert relative_error(model.run({"x": x})["y"], convolved(x, w, pad, dilation)) < 3e-6
         assert kernel_kinds(model).count("map") >= 2, "the two transforms"
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_fed_weights_are_packed_only_for_more_than_two_rows(transposed):
+    text = (
+        f"g (float[M, K] x, float[A, B] w) => (float[M, N] y) {{ y = Gemm <transB = {transposed}> (x, w) }}"
+    )
+    for rows, kinds in [(1, ["map"]), (2, ["map"]), (3, ["contraction"])]:
+        model, x, w = recurro.compile(parse_model(text)), normal(0, rows, 70), normal(1, 70, 45)
+        y = model.run({"x": x, "w": w.T.copy() if transposed else w})["y"]
+        assert relative_error(y, x.astype(np.float64) @ w) < 1e-6
+        assert kernel_kinds(model) == kinds

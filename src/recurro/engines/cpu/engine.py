@@ -14,6 +14,7 @@ from recurro.engines.cpu.work import work_of
 from recurro.engines.engine import Compiled, KernelReport
 from recurro.ir.graph import Graph
 from recurro.ir.signature import Signature
+from recurro.lower.block import Habits
 from recurro.lower.kernels import Program
 from recurro.lower.program import lower
 from recurro.runtime.machine import needs_of_level, offers
@@ -68,7 +69,9 @@ class CpuEngine:
 
 
 def lowered(graph: Graph, signature: Signature, target: Target) -> Program:
-    program = lower(graph, signature, winograd=target.choices.winograd)
+    program = lower(
+        graph, signature, Habits(target.choices.winograd, widened_operands=True, weights_in_place=True)
+    )
     return replace(program, steps=tuple(interleaved(program.steps, target)))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from recurro.engines.cpu.choices import Choices
-from recurro.engines.cpu.engine import CpuEngine
+from recurro.engines.cpu.engine import CpuEngine, lowered
 from recurro.engines.cpu.schedule_recurrence import LIKELY_ROWS, schedule_recurrence
 from recurro.engines.cpu.schedule_tiles import choose_tiling
 from recurro.engines.cpu.stages import phases_of
@@ -14,7 +14,6 @@ from recurro.engines.schedule import AUTO, Knob, Schedule
 from recurro.ir.graph import Graph
 from recurro.ir.signature import Signature
 from recurro.lower.kernels import Contraction, Program, Recurrence, all_steps
-from recurro.lower.program import lower
 from recurro.runtime.abi import MAX_THREADS
 from recurro.runtime.threads import available_threads
 
@@ -37,10 +36,14 @@ class CpuScheduler:
         self.machine = repr((host.cpu, sorted(host.features), host.l1_bytes, host.l2_bytes, self._threads))
 
     def offered(self, graph: Graph, signature: Signature) -> Iterator[Schedule]:
-        lowered = functools.cache(lambda winograd: lower(graph, signature, winograd=winograd))
+        program_for = functools.cache(
+            lambda winograd: lowered(
+                graph, signature, replace(host_target(), choices=Choices(winograd=winograd))
+            )
+        )
         seen = set()
         for name, (choices, description) in _SCHEDULES.items():
-            program = lowered(choices.winograd)
+            program = program_for(choices.winograd)
             decisions = tuple(self._decisions(program, replace(host_target(), choices=choices)))
             if decisions not in seen:
                 seen.add(decisions)

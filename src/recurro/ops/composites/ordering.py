@@ -1,10 +1,12 @@
 """Ops that sort."""
 
+import numpy as np
+
 from recurro.errors import ShapeError
-from recurro.ir.dims import product
+from recurro.ir.dims import Dim, ceil_divide, product
 from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
-from recurro.ops.array import cast, full, iota, move_axis, narrow, reduce, scatter
+from recurro.ops.array import cast, full, iota, move_axis, narrow, pad, reduce, scatter, unsqueeze, where
 from recurro.ops.builder import Tensor, reshape
 from recurro.ops.composite import Method, composite
 from recurro.ops.composites.cumulative import running
@@ -13,6 +15,9 @@ from recurro.ops.composites.indexing import take, take_along
 from recurro.ops.composites.logic import is_nan
 from recurro.ops.composites.selection import count_true, rows_of, true_positions
 from recurro.ops.control import scan
+from recurro.ops.primitives.reductions import identity
+
+_GROUP, _SHORT = 8, 32
 
 
 def arg_sort(x: Tensor, *, descending: bool = False) -> Tensor:
@@ -27,8 +32,33 @@ def top_k(
     rows, count = move_axis(x, axis, -1), k.dim("k")
     if not (x.guards.at_least(count, 0) and x.guards.at_least(rows.shape[-1], count)):
         raise ShapeError(f"k is {x.guards.show([count])}, for axis {axis} of shape {x.guards.show(x.shape)}")
-    index = narrow(arg_sort(rows, descending=largest), -1, 0, count)
+    index = _best(rows, count, largest)
     return move_axis(take_along(rows, index, -1), -1, axis), move_axis(index, -1, axis)
+
+
+def _best(x: Tensor, count: Dim, largest: bool) -> Tensor:
+    """The first `count` places of each row's order. They lie in the `count` groups whose best are best, so a
+    long row is narrowed to those before it is sorted."""
+    *leading, length = x.shape
+    if not (x.guards.at_least(count, 1) and x.guards.at_least(length, 2 * _GROUP * count + _SHORT)):
+        return narrow(arg_sort(x, descending=largest), -1, 0, count)
+    groups = ceil_divide(length, _GROUP)
+    worst = np.nan if x.dtype.is_float and not largest else identity("max" if largest else "min", x.dtype)
+    padded = pad(x, (0,) * x.rank, (*[0] * len(leading), groups * _GROUP - length), worst)
+    chosen = _best(_extreme(reshape(padded, (*leading, groups, _GROUP)), largest), count, largest)
+    # Equal elements keep their order only if the groups do.
+    chosen = take_along(chosen, arg_sort(chosen), -1)
+    places = reshape(unsqueeze(chosen, x.rank) * _GROUP + iota(x.builder, _GROUP), (*leading, count * _GROUP))
+    order = arg_sort(take_along(padded, places, -1), descending=largest)
+    return take_along(places, narrow(order, -1, 0, count), -1)
+
+
+def _extreme(x: Tensor, largest: bool) -> Tensor:
+    """Along the last axis, with NaN as the greatest."""
+    if largest or not x.dtype.is_float:
+        return reduce("max" if largest else "min", x, [-1], keep=False)
+    least = reduce("min", where(is_nan(x), np.inf, x), [-1], keep=False)
+    return where(reduce("min", is_nan(x), [-1], keep=False), np.nan, least)
 
 
 @composite("unique_count", method=None)
