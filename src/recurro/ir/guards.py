@@ -33,6 +33,9 @@ class Guards:
     `hints` are the symbols' values in the call being compiled for.
     """
 
+    #: Whether the ops being built never run, as in a loop of no trips. Only their shapes then matter.
+    is_idle = False
+
     def __init__(self, hints: Mapping[Symbol, int] | None = None, given: Iterable[Guard] = ()) -> None:
         self.hints = dict(hints or {})
         self._recorded = dict.fromkeys(given)

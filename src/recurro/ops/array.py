@@ -139,6 +139,9 @@ def bounded(x: Tensor, low: Dim, high: Dim, what: str) -> Tensor:
 def gather(x: Tensor, indices: Sequence[Tensor], axis: int, what: str) -> Tensor:
     """x[:, ..., i, j, ...]. Indices broadcast together, count from the end if negative, and are checked."""
     axis = axis_of(axis, x.rank)
+    if x.guards.is_idle:
+        picked = common_shape(x.guards, *(index.shape for index in indices))
+        return full(x.builder, (*x.shape[:axis], *picked, *x.shape[axis + len(indices) :]), 0, x.dtype)
     return x.builder.emit(p.Gather(axis), x, *_checked(x, indices, axis, what))
 
 

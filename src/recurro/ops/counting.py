@@ -64,6 +64,7 @@ class _EveryStep(Guards):
     def __init__(self, outer: Guards, step: Symbol, steps: Dim) -> None:
         super().__init__(outer.hints)
         self.outer, self.step, self.steps = outer, step, steps
+        self.is_idle = outer.is_idle or steps == 0
 
     def equal(self, a: Dim, b: Dim) -> bool:
         if self.step not in symbols_of(a - b):

@@ -115,7 +115,10 @@ class _Walk:
             item = items[value]
             if not isinstance(item, Tensor):
                 assert value.producer is not None
-                raise UnsupportedError(f"the output {value.name!r} is not a tensor").at(value.producer)
+                reason = (
+                    "is a sequence or an optional, which cannot leave a segment for the host or the caller"
+                )
+                raise UnsupportedError(f"its output {value.name!r} {reason}").at(value.producer)
             outputs.append(item)
         return self.builder.finish(outputs)
 

@@ -227,3 +227,16 @@ def test_a_size_that_grows_with_the_counter_is_still_right():
 def test_a_loop_that_cannot_end_is_refused():
     with pytest.raises(ModelError, match="does not end"):
         Variant(walking("x_t = Neg(h)", trips='""'), floats(4, 3))
+
+
+def test_a_loop_of_no_trips_may_gather_from_an_empty_tensor(device):
+    text = """g (float[T, 3] x, float[3] h) => (float[3] last, float[T, 3] sums) {
+        shape = Shape(x)  trips = Gather(shape, zero)
+        last, sums = Loop <body = b (int64 i, bool going, before) => (going, after, out) {
+            half = Div(i, two)  row = Gather(x, half)  after = Add(before, row)  out = Identity(after)
+        }> (trips, "", h)
+    }"""
+    model = recurro.compile(parse_model(text, {"zero": 0, "two": 2}), device=device, fallback=False)
+    for steps in (0, 5, 0):
+        got = model.run({"x": np.ones((steps, 3), np.float32), "h": np.zeros(3, np.float32)})
+        assert (got["last"].tolist(), got["sums"].shape) == ([steps] * 3, (steps, 3))
