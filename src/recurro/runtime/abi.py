@@ -69,7 +69,7 @@ class Worker(ctypes.Structure):
 
 
 class Arrivals(ctypes.Structure):
-    """How many barriers of this task a thread has come to, and the nanoseconds of its long waits there."""
+    """How many barriers of this task a thread has come to, and the nanoseconds that it waited there."""
 
     _fields_ = (("count", c_int64), ("stalled", c_int64), ("_padding", ctypes.c_char * (LINE - 16)))
 

@@ -13,8 +13,9 @@ from recurro.lower.kernels import Recurrence
 from recurro.lower.offsets import nominal
 from recurro.lower.scalar import Read, extent, walk
 
-#: In cycles: a barrier, what each member adds to it, and a line of state that another core wrote.
-_BARRIER, _PER_MEMBER, _PER_LINE = 1500, 30, 8
+#: In cycles: a barrier, what each member adds to it, and a line of state that another core wrote. A barrier
+#: is counted as between cores on different dies, since threads cannot choose where they run.
+_BARRIER, _PER_MEMBER, _PER_LINE = 3500, 30, 8
 #: A thread must save this share of the time to be used.
 _WORTHWHILE = 0.01
 

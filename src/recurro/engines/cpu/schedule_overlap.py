@@ -49,6 +49,9 @@ def choose_overlap(kernel: Recurrence, rows: Dim, target: Target, members: int) 
     assert isinstance(units, int) and isinstance(early, int) and isinstance(late, int)
     if 4 * units * sums * late <= members * target.l1_bytes or not late <= 4 * early <= 12 * late:
         return None
+    held, both = (4 * units * size / members for size in (sums * late, sums * late + gates * early))
+    if held <= target.l2_bytes < 1.2 * both and not target.has_quick_l3:
+        return None  # The input's weights would push the state's out of the cache.
     vectors = -(-units // target.lanes(DType.F32))
     state_width = -(-_LEAST_SUMS[target.vector_bytes] // sums)
     if state_width > vectors or not _shares_evenly(-(-vectors // state_width), members):

@@ -48,6 +48,11 @@ class Target:
     def converts_float16(self) -> bool:
         return not self.is_x86 or "f16c" in self.features
 
+    @property
+    def has_quick_l3(self) -> bool:
+        """AMD's is read nearly as fast as L2, and that of Intel's servers at a fifth of the rate."""
+        return self.cpu.startswith("znver")
+
     def read_rate(self, size: float) -> float:
         """Roughly, the bytes a cycle at which one core can read `size` bytes over and over."""
         if size <= self.l1_bytes:

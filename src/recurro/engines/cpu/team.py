@@ -25,7 +25,7 @@ _QUICK_SUCCESSION, _WAKING = 150_000, 300_000
 _SPINS_TO_YIELD = 128
 #: A worker sleeps after this many, which is some hundreds of microseconds.
 _SPINS_TO_SLEEP = 8192
-_MOST_CREDIT, _LONGEST_PAUSE = 10**7, 10**9
+_PREEMPTED, _MOST_CREDIT, _LONGEST_PAUSE = 200_000, 2 * 10**7, 10**9
 _PAUSE_PER_LOSS = 20
 
 
@@ -81,7 +81,7 @@ def _spread(code: Writer) -> Writer:
             lambda: [_gain_despite_stalls(team, threads, end - posted)],
             lambda: [alone - (end - posted)],
         )
-        _account(team, gain + code.select(threads > running + 1, _WAKING, 0), end)
+        _account(team, gain + code.select(threads > running + 1, _WAKING * threads, 0), end)
     code.store_atomic(0, _at(team, Team.busy))
     return code
 
@@ -111,12 +111,12 @@ def _muster(team: Value, wanted: Value, cycles: Value, now: Value) -> tuple[Valu
 
 
 def _gain_despite_stalls(team: Value, threads: Value, elapsed: Value) -> Value:
-    """While one thread has no processor, all the others stall at a barrier."""
+    """One thread would have taken all the time that they did not spend at barriers."""
     code = team.code
     with code.loop(0, threads, carried=[code.constant(0)]) as each:
         stalled = code.load(_at(_arrivals(team, each.index), Arrivals.stalled), DType.I64)
         each.values = [each.values[0] + stalled]
-    return elapsed - elapsed / threads - each.values[0] / (threads - 1)
+    return elapsed * (threads - 1) - each.values[0]
 
 
 def _account(team: Value, gain: Value, now: Value) -> None:
@@ -148,8 +148,11 @@ def _barrier(code: Writer) -> Writer:
 
     with code.when(~is_over()):
         start, stalled = code.now(), _at(own, Arrivals.stalled)
-        with code.when(_spin(code, lambda _: is_over()) >= _SPINS_TO_YIELD):
-            code.store(code.load(stalled, DType.I64) + code.now() - start, stalled)
+        _spin(code, lambda _: is_over())
+        wait = code.now() - start
+        # So long a wait is for a thread that had no processor, and which cannot count that time itself.
+        wait += code.select(wait > _PREEMPTED, wait / code.maximum(members - 1, 1), 0)
+        code.store(code.load(stalled, DType.I64) + wait, stalled)
     return code
 
 
