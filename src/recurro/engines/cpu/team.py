@@ -25,7 +25,7 @@ _QUICK_SUCCESSION, _WAKING = 150_000, 300_000
 _SPINS_TO_YIELD = 128
 #: A worker sleeps after this many, which is some hundreds of microseconds.
 _SPINS_TO_SLEEP = 8192
-_PREEMPTED, _MOST_CREDIT, _LONGEST_PAUSE = 200_000, 2 * 10**7, 10**9
+_MOST_CREDIT, _LONGEST_PAUSE = 2 * 10**7, 10**9
 _PAUSE_PER_LOSS = 20
 
 
@@ -66,7 +66,7 @@ def _spread(code: Writer) -> Writer:
         _wake(worker)
     posted = code.now()
     code.call_void(task, arguments, 0, threads)
-    alone = (code.now() - posted) * threads
+    own = code.now() - posted
     with code.loop(1, threads) as each:
         state = _at(_worker(team, each.index - 1), Worker.state)
         late = ~meets & code.load_atomic(state).equals(_POSTED)
@@ -76,12 +76,10 @@ def _spread(code: Writer) -> Writer:
     end = code.now()
     code.store(end, _at(team, Team.last_used))
     with code.when(threads > 1):
-        (gain,) = code.either(
-            meets,
-            lambda: [_gain_despite_stalls(team, threads, end - posted)],
-            lambda: [alone - (end - posted)],
-        )
-        _account(team, gain + code.select(threads > running + 1, _WAKING * threads, 0), end)
+        (part,) = code.either(meets, lambda: [_least_busy(team, threads, own)], lambda: [own])
+        # Parts are uneven, and this may be the least.
+        gain = (part * threads * 3 >> 1) - (end - posted)
+        _account(team, gain + code.select(threads > running + 1, _WAKING, 0), end)
     code.store_atomic(0, _at(team, Team.busy))
     return code
 
@@ -110,13 +108,13 @@ def _muster(team: Value, wanted: Value, cycles: Value, now: Value) -> tuple[Valu
     return each.values[0], each.values[1]
 
 
-def _gain_despite_stalls(team: Value, threads: Value, elapsed: Value) -> Value:
-    """One thread would have taken all the time that they did not spend at barriers."""
+def _least_busy(team: Value, threads: Value, own: Value) -> Value:
+    """Of threads that meet, the one that waited longest had a processor, so the rest of its time was work."""
     code = team.code
     with code.loop(0, threads, carried=[code.constant(0)]) as each:
         stalled = code.load(_at(_arrivals(team, each.index), Arrivals.stalled), DType.I64)
-        each.values = [each.values[0] + stalled]
-    return elapsed * (threads - 1) - each.values[0]
+        each.values = [code.maximum(each.values[0], stalled)]
+    return own - each.values[0]
 
 
 def _account(team: Value, gain: Value, now: Value) -> None:
@@ -149,10 +147,7 @@ def _barrier(code: Writer) -> Writer:
     with code.when(~is_over()):
         start, stalled = code.now(), _at(own, Arrivals.stalled)
         _spin(code, lambda _: is_over())
-        wait = code.now() - start
-        # So long a wait is for a thread that had no processor, and which cannot count that time itself.
-        wait += code.select(wait > _PREEMPTED, wait / code.maximum(members - 1, 1), 0)
-        code.store(code.load(stalled, DType.I64) + wait, stalled)
+        code.store(code.load(stalled, DType.I64) + code.now() - start, stalled)
     return code
 
 
