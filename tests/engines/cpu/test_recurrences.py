@@ -3,6 +3,7 @@
 import pytest
 
 import recurro
+from recurro.engines.cpu import schedule_crews
 from support.compare import assert_outputs_match
 from support.layers import Layer
 
@@ -17,13 +18,12 @@ def notes_after_checking(layer, sizes, threads=1, **options):
     return str(model.explain())
 
 
-@pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
-@pytest.mark.parametrize(("inputs", "hidden"), [(128, 128), (70, 203), (310, 120)])
-def test_one_row_hides_the_inputs_product_in_its_steps(inputs, hidden, direction, threads):
+@pytest.mark.parametrize(("inputs", "hidden"), [(128, 128), (70, 139), (210, 100)])
+def test_one_row_hides_the_inputs_product_in_its_steps(inputs, hidden, direction):
     layer = Layer("GRU", inputs, hidden, {"direction": direction, "linear_before_reset": 1}, STATES)
     sizes = [(50, 1), (2, 1), (23, 1), (24, 1), (49, 1), (72, 1), (131, 1)]
-    assert "hidden inside the steps" in notes_after_checking(layer, sizes, threads)
+    assert "hidden inside the steps" in notes_after_checking(layer, sizes)
 
 
 def test_one_row_with_a_length_is_right():
@@ -52,7 +52,8 @@ def test_threads_share_the_units_of_large_weights():
 
 @pytest.mark.parametrize("threads", [6, 7])
 @pytest.mark.parametrize("op", ["LSTM", "GRU"])
-def test_each_direction_gets_a_crew_of_its_own(op, threads):
+def test_each_direction_gets_a_crew_of_its_own(op, threads, monkeypatch):
+    monkeypatch.setattr(schedule_crews, "_BARRIER", 300)  # So that it pays on any machine.
     layer = Layer(op, 40, 190, {"direction": "bidirectional"}, (*STATES, "sequence_lens"))
     assert "2 x 3 threads" in notes_after_checking(layer, [(20, 1)], threads)
     notes_after_checking(layer, [(20, 5), (9, 2), (2, 31)], threads)

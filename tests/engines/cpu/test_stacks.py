@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import recurro
+from recurro.engines.cpu import schedule_wavefronts
 from support.compare import assert_outputs_match, kernel_kinds
 from support.graphs import parse_model
 from support.layer_oracle import evaluate_layer
@@ -65,12 +66,14 @@ def test_small_layers_share_a_kernel_only_if_neither_needs_the_other():
 
 @pytest.mark.parametrize("direction", ["forward", "reverse"])
 @pytest.mark.parametrize(("threads", "batch"), [(2, 1), (3, 1)])
-def test_stacked_layers_run_as_a_wavefront(direction, threads, batch):
+def test_stacked_layers_run_as_a_wavefront(direction, threads, batch, monkeypatch):
+    monkeypatch.setattr(schedule_wavefronts, "meeting_cycles", lambda *_: 0)  # So it pays on any machine.
     network = Network(40, ("LSTM", direction, "x"), ("LSTM", direction, "y0"), ("LSTM", direction, "y1"))
     model = network.checked([(600, batch), (5, batch), (13, batch), (701, batch)], threads)
     assert f"{threads} layers with a thread each" in str(model.explain())
 
 
-def test_a_layer_that_runs_the_other_way_waits_for_the_one_below():
+def test_a_layer_that_runs_the_other_way_waits_for_the_one_below(monkeypatch):
+    monkeypatch.setattr(schedule_wavefronts, "meeting_cycles", lambda *_: 0)
     model = Network(40, ("LSTM", "forward", "x"), ("LSTM", "reverse", "y0")).checked([(600, 1)], threads=2)
     assert "a thread each" not in str(model.explain())

@@ -78,9 +78,9 @@ class ContractionWriter:
             self._frame.share(places.index(tiles)) if shared == "rows" else (0, places.index(tiles))
         )
         some_tiles = shared != "rows" and provably_nonnegative(tiles - 1)
-        some_panels = shared != "panels" and provably_nonnegative(self._kernel.unit.high)
+        some_panels = shared in (None, "rows") and provably_nonnegative(self._kernel.unit.high)
         with (
-            self._members(shared == "panels") as (member, first_panel, end_panel),
+            self._members(shared) as (member, first_panel, end_panel),
             code.loop(first_tile, end_tile, tiling.block, nonempty=some_tiles) as block,
             code.loop(first_panel, end_panel, nonempty=some_panels) as each,
         ):
@@ -96,14 +96,13 @@ class ContractionWriter:
                 self._frame.poll()
 
     @contextmanager
-    def _members(self, shared: bool) -> Iterator[tuple[Index, Index, Index]]:
+    def _members(self, shared: Split | None) -> Iterator[tuple[Index, Index, Index]]:
         """Loops over the batch. With a member come the start and the stop of this thread's panels of it."""
         code, panels = self._code, self.panels
-        if not shared:
+        if shared != "panels" or not self._batch:
+            start, stop = (0, panels) if shared in (None, "rows") else self._frame.share(panels)
             with code.loop(0, self.members, nonempty=provably_nonnegative(points(self._batch) - 1)) as each:
-                yield each.index, 0, panels
-        elif not self._batch:
-            yield 0, *self._frame.share(panels)
+                yield each.index, start, stop
         else:
             (start, stop), length = self._frame.share(self.members * panels), greater(code, panels, 1)
             with code.loop(quotient(code, start, length), quotient(code, stop + length - 1, length)) as each:

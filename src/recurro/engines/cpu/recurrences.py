@@ -141,7 +141,6 @@ class _RecurrenceWriter:
         frame.bind(phases.first_time, self._directed(0, hidden))
         frame.bind(phases.times, steps - hidden)
         ahead.write()
-        frame.barrier()
 
         def companion(step: Index, panel: Index) -> AbstractContextManager[TileProduct]:
             done = steps - hidden + quotient(code, step, chunk) * chunk
@@ -172,7 +171,6 @@ class _RecurrenceWriter:
                         frame.poll()
                 else:
                     now.write(backwards=odd)
-                frame.barrier()
                 each.values = [each.values[n ^ 1] for n in range(len(state))]
             state = each.values
         self._bind_state(state)
@@ -185,7 +183,10 @@ class _RecurrenceWriter:
                 self._map(part)
             else:
                 backwards = odd if weights > frame.target.l1_bytes * self._schedule.crews.members else None
-                self._writer(part).write(backwards=backwards)
+                # Where it can, a thread keeps to its own units, so that its sums stay in its own cache.
+                writer = self._writer(part)
+                even = isinstance(writer.panels, int) and writer.panels % self._schedule.crews.members == 0
+                writer.write("units" if even else "panels", backwards=backwards)
             frame.barrier()
 
     def _map(self, part: Map) -> None:
@@ -195,7 +196,6 @@ class _RecurrenceWriter:
             write_map(frame, schedule, fused=True)
 
     def _writer(self, part: Contraction, widths: Sequence[int] = ()) -> ContractionWriter:
-        # A thread that keeps to its own panels keeps them in its own cache.
         threads = self._schedule.crews.members * len(self._kernel.reverse)
         tiling = choose_tiling(part, self._frame.target, LIKELY_ROWS, widths, threads)
         self._tiles.append(str(tiling))

@@ -15,7 +15,7 @@ from recurro.lower.scalar import Read, extent, walk
 
 #: In cycles: a barrier, what each member adds to it, and a line of state that another core wrote. A barrier
 #: is counted as between cores on different dies, since threads cannot choose where they run.
-_BARRIER, _PER_MEMBER, _PER_LINE = 3500, 30, 8
+_BARRIER, _PER_MEMBER, _PER_LINE = 5000, 30, 8
 #: A thread must save this share of the time to be used.
 _WORTHWHILE = 0.01
 

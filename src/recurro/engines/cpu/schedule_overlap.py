@@ -30,11 +30,7 @@ class Overlap:
     chains: int
 
 
-def _shares_evenly(panels: int, members: int) -> bool:
-    return -panels % members <= panels // 6
-
-
-def choose_overlap(kernel: Recurrence, rows: Dim, target: Target, members: int) -> Overlap | None:
+def choose_overlap(kernel: Recurrence, rows: Dim, target: Target) -> Overlap | None:
     steps, (stage, *others) = extent(kernel.time), kernel.stages
     chunk = _SHORT_CHUNK if isinstance(steps, int) and steps < _LONG_STEPS else _LONG_CHUNK
     products = {isinstance(term.operand, Read): term for term in stage.products}
@@ -47,14 +43,14 @@ def choose_overlap(kernel: Recurrence, rows: Dim, target: Target, members: int) 
     gates, sums = len(products[False].weights), len(products[True].weights)
     units, early, late = extent(stage.unit), *(extent(products[state].axes[0]) for state in (False, True))
     assert isinstance(units, int) and isinstance(early, int) and isinstance(late, int)
-    if 4 * units * sums * late <= members * target.l1_bytes or not late <= 4 * early <= 12 * late:
+    if 4 * units * sums * late <= target.l1_bytes or not late <= 4 * early <= 12 * late:
         return None
-    held, both = (4 * units * size / members for size in (sums * late, sums * late + gates * early))
+    held, both = (4 * units * size for size in (sums * late, sums * late + gates * early))
     if held <= target.l2_bytes < 1.2 * both and not target.has_quick_l3:
         return None  # The input's weights would push the state's out of the cache.
     vectors = -(-units // target.lanes(DType.F32))
     state_width = -(-_LEAST_SUMS[target.vector_bytes] // sums)
-    if state_width > vectors or not _shares_evenly(-(-vectors // state_width), members):
+    if state_width > vectors:
         return None
 
     def cycles(choice: Overlap) -> float:

@@ -56,7 +56,10 @@ def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> Rec
     if isinstance(steps, int) and isinstance(height, int) and steps * height <= _MOST_ROWS:
         chunk = steps
     most_chunk_rows = min(bounds(chunk * height)[1], _MOST_ROWS)
-    overlap = choose_overlap(kernel, height, target, crews.members) if target.choices.overlap else None
+    # In a crew, each step would wait for sums that another core had made.
+    overlap = (
+        choose_overlap(kernel, height, target) if target.choices.overlap and crews.members == 1 else None
+    )
     if overlap is not None:
         chunk, most_chunk_rows = overlap.chunk, 3 * overlap.chunk
     return RecurrenceSchedule(blocks, height, chunk, most_rows, most_chunk_rows, crews, cycles, overlap)

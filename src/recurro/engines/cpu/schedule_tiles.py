@@ -24,8 +24,8 @@ _CHEAP = frozenset(
     {"add", "sub", "mul", "min", "max", "neg", "abs", "select", "lt", "le", "eq", "div", "sqrt"}
 )
 
-#: What threads share out: tiles of rows, or the panels of all the members of the batch.
-Split: TypeAlias = Literal["rows", "panels"]
+#: What threads share out: tiles of rows, the panels of all the members of the batch, or those of each member.
+Split: TypeAlias = Literal["rows", "panels", "units"]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from recurro.lower.offsets import nominal
 from recurro.lower.scalar import Load, extent, walk
 
 #: The rows of all the steps in a chunk. Fewer would not pay for reading the weights of the input.
-_CHUNK_ROWS = 12
+_CHUNK_ROWS = (12, 24, 48)
 _MOST_ROWS = 16
 #: Short chunks and layers that wait for each other cost about this much.
 _OVERHEAD = 1.2
@@ -28,10 +28,13 @@ class Wavefront:
 def wavefronts(steps: Sequence[Step], target: Target, threads: int) -> Iterator[Wavefront]:
     for layers in _stacks(steps, threads) if target.choices == Choices() else ():
         rows, length = nominal(extent(layers[0].row)), nominal(extent(layers[0].time))
-        chunk = max(2, _CHUNK_ROWS // rows)
         slowest = max(StepWork.of(layer).cycles(target, rows, 1) for layer in layers)
-        rounds = -(-length // chunk) + len(layers) - 1
-        together = rounds * (_OVERHEAD * chunk * slowest + meeting_cycles(len(layers), 0))
+        times = {
+            chunk: (-(-length // chunk) + len(layers) - 1)
+            * (_OVERHEAD * chunk * slowest + meeting_cycles(len(layers), 0))
+            for chunk in (max(2, count // rows) for count in _CHUNK_ROWS)
+        }
+        chunk, together = min(times.items(), key=lambda option: option[1])
         if together < length * sum(schedule_recurrence(x, target, threads).crews.cycles for x in layers):
             yield Wavefront(layers, chunk)
 
