@@ -181,6 +181,18 @@ def test_a_feed_may_replace_a_stored_tensor_that_is_listed_as_an_input(device):
         )
 
 
+def test_a_feed_leaves_a_functions_constant_of_the_same_name_alone(device):
+    text = """g (float[3] x, float[3] w) => (float[3] y) { t = local.f(x) y = Add(t, w) }
+        <domain: "local", opset_import: ["" : 17]>
+        f (a) => (b) { w = Constant <value = float[3] {10, 10, 10}> () b = Mul(a, w) }"""
+    proto = parse_model(text, {"w": W})
+    proto.opset_import.append(onnx.helper.make_opsetid("local", 1))
+    model = recurro.compile(proto, device=device)
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        np.testing.assert_array_equal(each.run({"x": W})["y"], 11 * W)
+        np.testing.assert_array_equal(each.run({"x": W, "w": 2 * W})["y"], 12 * W)
+
+
 def test_a_model_pickles(device):
     model, feeds = compiled(device, shapes={"x": ("N", 3)}), feeds_of(4)
     model.run(feeds)

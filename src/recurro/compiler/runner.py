@@ -212,10 +212,8 @@ class Runner:
 
 def with_defaults_fed(source: Source, names: Collection[str]) -> Source:
     """The source in which these stored tensors are its last inputs."""
-    from recurro.compiler.partition import is_stored
-
     graph = source.graph
-    fed = {node: node.outputs[0] for node in graph.nodes if is_stored(node) and node.outputs[0].name in names}
+    fed = {node: node.outputs[0] for name, node in graph.initializers().items() if name in names}
     infos = (TensorInfo(x.name, source.defaults[x.name].dtype, None) for x in fed.values())
     nodes = tuple(node for node in graph.nodes if node not in fed)
     return replace(

@@ -120,6 +120,10 @@ class Graph:
             for region in node.regions:
                 yield from region.walk()
 
+    def initializers(self) -> dict[str, Node]:
+        """A source graph's stored tensors. A constant from a function's body may share a name with one."""
+        return {x.outputs[0].name: x for x in self.nodes if x.op == "constant" and x.origin is None}
+
     def users(self) -> dict[Value, list[Node]]:
         """The nodes of this graph that read each value, each node once."""
         users: dict[Value, list[Node]] = {value: [] for value in self.inputs}

@@ -50,11 +50,7 @@ def source_from(record: Record, container: Container, origin: type[Origin]) -> S
     inputs, outputs = (tuple(map(unpack_info, record[side])) for side in ("inputs", "outputs"))
     if (len(inputs), len(outputs)) != (len(graph.inputs), len(graph.outputs)):
         raise PlanError("it is malformed: it declares other inputs or outputs than its graph has")
-    stored = {
-        node.outputs[0].name: node.attributes["value"]
-        for node in graph.nodes
-        if node.op == "constant" and node.origin is None
-    }
+    stored = {name: node.attributes["value"] for name, node in graph.initializers().items()}
     for name in set(record["defaults"]) - stored.keys():
         raise PlanError(f"it is malformed: the input {name!r} has no stored tensor")
     metadata = {entry["key"]: entry["value"] for entry in record["metadata"]}

@@ -20,9 +20,9 @@ def call(graph: TypedGraph, sizes: Sizes, node: Node, operands: Sequence[Value |
     model = node.model
     assert model is not None
     places = {x.name: (x, value) for x, value in zip(model.inputs, model.graph.inputs, strict=True)}
-    for value in (n.outputs[0] for n in model.graph.nodes if n.op == "constant" and n.origin is None):
-        if value.name in model.defaults:
-            places[value.name] = TensorInfo(value.name, model.defaults[value.name].dtype, None), value
+    for name, stored in model.graph.initializers().items():
+        if name in model.defaults:
+            places[name] = TensorInfo(name, model.defaults[name].dtype, None), stored.outputs[0]
     given = {}
     for name, operand in zip(node.feeds, operands, strict=True):
         assert operand is not None

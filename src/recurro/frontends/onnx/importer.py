@@ -24,9 +24,7 @@ def import_model(model: ModelLike) -> Source:
         node.sources = frozenset([number])
     replaceable = {text(value.name) for value in proto.graph.input if value.name in stored}
     defaults = {
-        node.outputs[0].name: node.attributes["value"]
-        for node in graph.nodes
-        if node.origin is None and node.outputs[0].name in replaceable
+        name: x.attributes["value"] for name, x in graph.initializers().items() if name in replaceable
     }
     metadata = {text(entry.key): text(entry.value) for entry in proto.metadata_props}
     return Source(
