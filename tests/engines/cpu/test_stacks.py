@@ -73,6 +73,23 @@ def test_stacked_layers_run_as_a_wavefront(direction, threads, batch, monkeypatc
     assert f"{threads} layers with a thread each" in str(model.explain())
 
 
+def test_a_layer_of_a_stack_may_write_into_rows_of_an_open_width(monkeypatch):
+    monkeypatch.setattr(schedule_wavefronts, "meeting_cycles", lambda *_: 0)
+    text = """g (float[600, 1, 40] x, float[600, 1, N] z) => (float[] joined, float[] y1) {
+        whole = RNN(x, W0, R0) y0 = Squeeze(whole, axis) y1 = RNN(y0, W1, R1)
+        joined = Concat <axis = 2> (y0, z)
+    }"""
+    weights = Network(40, ("RNN", "forward", "x"), ("RNN", "forward", "y0")).weights
+    model = recurro.compile(parse_model(text, weights), threads=2, fallback=False)
+    x = np.random.default_rng(0).normal(size=(600, 1, 40)).astype(np.float32)
+    y0 = evaluate_layer("RNN", {}, {"X": x, "W": weights["W0"], "R": weights["R0"]})["Y"][:, 0]
+    y1 = evaluate_layer("RNN", {}, {"X": y0, "W": weights["W1"], "R": weights["R1"]})["Y"]
+    for width in (5, 7, 9):
+        z = x[..., :width]
+        want = {"joined": np.concatenate([y0, z], 2).astype(np.float32), "y1": y1.astype(np.float32)}
+        assert_outputs_match(model.run({"x": x, "z": z}), want)
+
+
 def test_a_layer_that_runs_the_other_way_waits_for_the_one_below(monkeypatch):
     monkeypatch.setattr(schedule_wavefronts, "meeting_cycles", lambda *_: 0)
     model = Network(40, ("LSTM", "forward", "x"), ("LSTM", "reverse", "y0")).checked([(600, 1)], threads=2)

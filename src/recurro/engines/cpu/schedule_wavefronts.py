@@ -69,7 +69,7 @@ def _can_follow(layer: Recurrence, below: Recurrence) -> bool:
 
 def _slice(offset: Dim, time: Symbol) -> Dim | None:
     """The stride of time, if each time keeps within a slice of that length."""
-    if not (stride := stride_of(offset, time)):
+    if (stride := stride_of(offset, time)) is None or stride == 0:
         return None
     rest = offset - stride * time.dim
     inside = time not in symbols_of(rest) and all(map(provably_nonnegative, (rest, stride - 1 - rest)))
