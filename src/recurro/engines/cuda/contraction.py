@@ -7,10 +7,11 @@ from recurro.engines.cuda.context import Context, typical
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.library import library_jobs, suits_library
 from recurro.engines.cuda.maps import generate_map
-from recurro.engines.cuda.packing import converted, count, flat, pack, zero
+from recurro.engines.cuda.packing import converted, flat, pack, zero
 from recurro.engines.cuda.tiles import choose_tiling, generate_tiles
 from recurro.ir.dims import Symbol
 from recurro.lower.kernels import Contraction, Map, Product, sums_of
+from recurro.lower.offsets import points
 from recurro.lower.precompute import is_constant
 from recurro.lower.scalar import Apply, Fold, Load, Rewriter, Scalar, Sum, choose
 
@@ -24,16 +25,16 @@ def needed(products: Iterable[Product], scalars: Iterable[Scalar]) -> tuple[Prod
     """The products, less what adds nothing to a sum among `scalars`."""
     numbers = {total.number for total in sums_of(scalars)}
     pruned = (replace(p, weights={n: w for n, w in p.weights.items() if n in numbers}) for p in products)
-    return tuple(product for product in pruned if product.weights and count(product.axes) != 0)
+    return tuple(product for product in pruned if product.weights and points(product.axes) != 0)
 
 
 def contraction_jobs(kernel: Contraction, context: Context) -> list[Job]:
     kernel = replace(kernel, products=needed(kernel.products, kernel.scalars))
     if suits_library(kernel, context):
         return library_jobs(kernel, context)
-    results = typical(count((*kernel.batch, *kernel.rows, kernel.unit)))
-    depth = sum(typical(count(product.axes)) for product in kernel.products)
-    is_small = results <= _FEW_RESULTS or min(typical(count(kernel.rows)), depth) <= _THIN
+    results = typical(points((*kernel.batch, *kernel.rows, kernel.unit)))
+    depth = sum(typical(points(product.axes)) for product in kernel.products)
+    is_small = results <= _FEW_RESULTS or min(typical(points(kernel.rows)), depth) <= _THIN
     products = tuple(_packed(kernel, product, is_small, context) for product in kernel.products)
     kernel = replace(kernel, products=products)
     if is_small:
@@ -50,7 +51,7 @@ def _packed(kernel: Contraction, product: Product, depth_last: bool, context: Co
         if not axes or not is_constant([weight], axes):
             return weight
         dtype = replace(context, precision=None).multiplied_as([weight], weight.dtype)
-        return Load(pack(axes, {flat(axes): weight}, dtype, count(axes), context)[0], flat(axes))
+        return Load(pack(axes, {flat(axes): weight}, dtype, points(axes), context)[0], flat(axes))
 
     return replace(product, weights={number: packed(weight) for number, weight in product.weights.items()})
 

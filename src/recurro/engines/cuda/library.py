@@ -7,12 +7,24 @@ from collections.abc import Sequence
 from recurro.engines.cuda.context import HALVES, Context, typical
 from recurro.engines.cuda.jobs import Job, LibraryProduct, Strided
 from recurro.engines.cuda.maps import generate_map
-from recurro.engines.cuda.packing import count, flat, pack, position, zero
+from recurro.engines.cuda.packing import flat, pack, zero
 from recurro.ir.dims import Dim, Symbol, ceil_divide, provably_nonnegative, stride_of, symbols_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Product, sums_of
-from recurro.lower.offsets import locate
-from recurro.lower.scalar import Apply, Buffer, Load, Number, Rewriter, Scalar, Sum, choose, extent, new_axis
+from recurro.lower.offsets import locate, points
+from recurro.lower.scalar import (
+    Apply,
+    Buffer,
+    Load,
+    Number,
+    Rewriter,
+    Scalar,
+    Sum,
+    choose,
+    extent,
+    new_axis,
+    position,
+)
 
 #: Below this many multiply-adds, a generated kernel with its epilogue fused is as quick.
 _LARGE = 1 << 24
@@ -48,13 +60,13 @@ def suits_library(kernel: Contraction, context: Context) -> bool:
     sums = sums_of(kernel.scalars)
     if len({total.dtype for total in sums}) != 1 or not sums[0].dtype.is_float:
         return False
-    if not provably_nonnegative(_MAX_BATCH - count(kernel.batch)):
+    if not provably_nonnegative(_MAX_BATCH - points(kernel.batch)):
         return False
-    points = typical(count((*kernel.batch, *kernel.rows, kernel.unit)))
+    results = typical(points((*kernel.batch, *kernel.rows, kernel.unit)))
     least = _LARGE_AND_PLAIN
     for product in kernel.products:
         dtype = _factor_type(product, sums[0].dtype, context)
-        if not provably_nonnegative(count(product.axes) - 1):
+        if not provably_nonnegative(points(product.axes) - 1):
             return False
         on_tensor_cores = dtype in HALVES or context.precision == "tf32"
         is_plain = _plain_operand(kernel, product, dtype) is not None
@@ -63,7 +75,7 @@ def suits_library(kernel: Contraction, context: Context) -> bool:
             return False
         if not is_plain or _stored_directly(kernel, dtype) is None:
             least = _LARGE
-    return points * sum(typical(count(p.axes)) * len(p.weights) for p in kernel.products) >= least
+    return results * sum(typical(points(p.axes)) * len(p.weights) for p in kernel.products) >= least
 
 
 def library_jobs(kernel: Contraction, context: Context) -> list[Job]:
@@ -73,7 +85,7 @@ def library_jobs(kernel: Contraction, context: Context) -> list[Job]:
     sum_type = sums_of(kernel.scalars)[0].dtype
     for product in kernel.products:
         dtype, columns = _factor_type(product, sum_type, context), extent(kernel.unit) * len(product.weights)
-        operand, depth = _plain_operand(kernel, product, dtype), count(product.axes)
+        operand, depth = _plain_operand(kernel, product, dtype), points(product.axes)
         if operand is None:
             depth = pitch_for(depth)
             value = choose(product.valid, product.operand, zero(product.operand.dtype))
@@ -84,12 +96,12 @@ def library_jobs(kernel: Contraction, context: Context) -> list[Job]:
         result = _stored_directly(kernel, dtype)
         if result is None:
             pitch = pitch_for(columns)
-            buffer = Buffer(sum_type, count((*kernel.batch, *kernel.rows)) * pitch)
-            result = Strided(buffer, 0, pitch, count(kernel.rows) * pitch)
+            buffer = Buffer(sum_type, points((*kernel.batch, *kernel.rows)) * pitch)
+            result = Strided(buffer, 0, pitch, points(kernel.rows) * pitch)
             first = flat((*kernel.batch, *kernel.rows)) * pitch + position(kernel.unit) * len(product.weights)
             for n, number in enumerate(product.weights):
                 results.setdefault(number, []).append(Load(buffer, first + n))
-        sizes = (count(kernel.batch), count(kernel.rows), columns, depth)
+        sizes = (points(kernel.batch), points(kernel.rows), columns, depth)
         jobs.append(
             LibraryProduct(
                 *sizes, operand, weights, result, context.precision == "tf32" and dtype is DType.F32
@@ -104,7 +116,7 @@ def _factor_type(product: Product, sum_type: DType, context: Context) -> DType:
 
 def _matrices(kernel: Contraction, buffer: Buffer, start: Dim, columns: Dim) -> Strided | None:
     """The matrices whose rows, of `columns` elements, begin at `start`."""
-    row_stride = stride_along(start, kernel.rows) if count(kernel.rows) != 1 else pitch_for(columns)
+    row_stride = stride_along(start, kernel.rows) if points(kernel.rows) != 1 else pitch_for(columns)
     batch_stride = stride_along(start, kernel.batch)
     if row_stride is None or batch_stride is None:
         return None
@@ -123,11 +135,11 @@ def _plain_operand(kernel: Contraction, product: Product, dtype: DType) -> Strid
     if stride_along(load.offset, product.axes) != 1:
         return None
     start = Rewriter(dict.fromkeys(product.axes, 0)).index(load.offset)
-    matrices = _matrices(kernel, load.buffer, start, count(product.axes))
+    matrices = _matrices(kernel, load.buffer, start, points(product.axes))
     if (
         matrices
         and dtype in HALVES
-        and any(n != pitch_for(n) for n in (matrices.row_stride, count(product.axes)))
+        and any(n != pitch_for(n) for n in (matrices.row_stride, points(product.axes)))
     ):
         return None
     return matrices
@@ -144,18 +156,18 @@ def _copied(
 ) -> Strided:
     """Matrices that have, for each point of `rows`, a row of each of `values`, padded with zeros."""
     batch = kernel.batch if any(x.symbols & set(kernel.batch) for x in values) else ()
-    depth = new_axis("depth", pitch_for(count(product.axes)))
+    depth = new_axis("depth", pitch_for(points(product.axes)))
     unraveled = Rewriter(locate(depth.dim, product.axes))
     first, pitch = flat((*batch, *rows)) * len(values), extent(depth)
     placed = {
         (first + n) * pitch + depth.dim: choose(
-            [count(product.axes) - 1 - depth.dim], unraveled(x), zero(x.dtype)
+            [points(product.axes) - 1 - depth.dim], unraveled(x), zero(x.dtype)
         )
         for n, x in enumerate(values)
     }
-    size = count(rows) * len(values) * pitch
+    size = points(rows) * len(values) * pitch
     buffer, filling = pack(
-        (*batch, *rows, depth), placed, dtype, count(batch) * size, context, kernel.unit in rows
+        (*batch, *rows, depth), placed, dtype, points(batch) * size, context, kernel.unit in rows
     )
     jobs += filling
     return Strided(buffer, 0, pitch, size if batch else 0)
@@ -168,8 +180,9 @@ def _stored_directly(kernel: Contraction, factor_type: DType) -> Strided | None:
         return None
     for n, (store, number) in enumerate(zip(kernel.stores, product.weights, strict=True)):
         total = store.value
-        is_bare = isinstance(total, Sum) and isinstance(total.start, Number) and total.start.value == 0
-        if not (is_bare and isinstance(total, Sum) and total.number == number) or store.indices:
+        if not isinstance(total, Sum) or total.number != number or store.indices:
+            return None
+        if not isinstance(total.start, Number) or total.start.value != 0:
             return None
         if store.buffer is not first.buffer or store.offset - first.offset != n:
             return None

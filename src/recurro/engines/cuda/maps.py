@@ -6,8 +6,9 @@ from recurro.engines.cuda.context import Context, typical
 from recurro.engines.cuda.jobs import Generated
 from recurro.engines.cuda.scalars import Scalars
 from recurro.engines.cuda.writer import Code, index_type
-from recurro.ir.dims import Dim, Symbol, ceil_divide, product, provably_nonnegative, stride_of, symbols_of
+from recurro.ir.dims import Dim, Symbol, ceil_divide, provably_nonnegative, stride_of, symbols_of
 from recurro.lower.kernels import Map
+from recurro.lower.offsets import points
 from recurro.lower.scalar import Fold, Load, extent, walk
 from recurro.runtime.cuda.plan import Geometry, Target
 
@@ -20,14 +21,14 @@ def threads_per_point(kernel: Map, target: Target) -> int:
     folds = [x for x in walk(kernel.scalars) if isinstance(x, Fold) and x.axes]
     if not folds:
         return 1
-    longest = max(folds, key=lambda fold: typical(product(map(extent, fold.axes))))
-    length = typical(product(map(extent, longest.axes)))
-    points = typical(product(map(extent, kernel.axes)))
+    longest = max(folds, key=lambda fold: typical(points(fold.axes)))
+    length = typical(points(longest.axes))
+    count = typical(points(kernel.axes))
     loads = (x for x in walk([longest.body]) if isinstance(x, Load))
     contiguous = any(stride_of(load.offset, longest.axes[-1]) == 1 for load in loads)
-    if length >= 8 * _BLOCK and points <= 4 * target.processors:
+    if length >= 8 * _BLOCK and count <= 4 * target.processors:
         return _LARGE_BLOCK if length >= 16 * _LARGE_BLOCK else _BLOCK
-    if length >= _WARP and (contiguous or points <= 64 * target.processors):
+    if length >= _WARP and (contiguous or count <= 64 * target.processors):
         return _WARP
     return 1
 
@@ -59,10 +60,10 @@ def generate_map(kernel: Map, context: Context) -> Generated:
     team = 1 if kernel.ordered else threads_per_point(kernel, context.target)
     parallel = independent_axes(kernel)
     serial = [axis for axis in kernel.axes if axis not in parallel]
-    threads, points = max(team, _BLOCK), product(map(extent, parallel))
-    code, ctype = Code(), index_type(points)
+    threads, count = max(team, _BLOCK), points(parallel)
+    code, ctype = Code(), index_type(count)
     point = code.let(ctype, f"{ctype}(blockIdx.x) * {threads // team} + threadIdx.x / {team}", "point")
-    code.line(f"if ({point} >= {code.index(points)}) return;")
+    code.line(f"if ({point} >= {code.index(count)}) return;")
     code.bind_flat(parallel, point)
     with contextlib.ExitStack() as loops:
         for axis in serial:
@@ -71,5 +72,5 @@ def generate_map(kernel: Map, context: Context) -> Generated:
     geometry = Geometry(threads, shared_bytes=8 * team // _WARP if team > _WARP else 0)
     note = f"{team} threads for each element" if team > 1 else ""
     if serial:
-        note = f"{product(map(extent, serial))} points in order on each thread"
-    return code.finish("map", ["scalar"], geometry, ceil_divide(points, threads // team), note)
+        note = f"{points(serial)} points in order on each thread"
+    return code.finish("map", ["scalar"], geometry, ceil_divide(count, threads // team), note)

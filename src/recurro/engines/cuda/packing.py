@@ -1,16 +1,17 @@
 """Lays weights out as a kernel wants them: now if they are constant, and otherwise at every call."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from recurro.engines.cuda.context import Context
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.maps import generate_map
-from recurro.ir.dims import Dim, Symbol, product
+from recurro.ir.dims import Dim, Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map, Store
+from recurro.lower.offsets import ravel
 from recurro.lower.precompute import precompute
-from recurro.lower.scalar import Buffer, Convert, Number, Scalar, extent
+from recurro.lower.scalar import Buffer, Convert, Number, Scalar, extent, position
 
 
 def zero(dtype: DType) -> Scalar:
@@ -21,21 +22,9 @@ def converted(scalar: Scalar, dtype: DType) -> Scalar:
     return scalar if scalar.dtype is dtype else Convert(scalar, dtype)
 
 
-def count(axes: Iterable[Symbol]) -> Dim:
-    return product(map(extent, axes))
-
-
-def position(axis: Symbol) -> Dim:
-    """An axis of extent 1 never occurs in an index."""
-    return 0 if extent(axis) == 1 else axis.dim
-
-
-def flat(axes: Iterable[Symbol]) -> Dim:
+def flat(axes: Sequence[Symbol]) -> Dim:
     """The number of a point of `axes`, counted in row-major order."""
-    offset: Dim = 0
-    for axis in axes:
-        offset = offset * extent(axis) + position(axis)
-    return offset
+    return ravel([position(axis) for axis in axes], [extent(axis) for axis in axes])
 
 
 def pack(

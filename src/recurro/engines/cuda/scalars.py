@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from recurro.engines.cuda.writer import Code, literal, type_name
-from recurro.ir.dims import Dim, product
+from recurro.ir.dims import Dim
 from recurro.lower.kernels import Store
+from recurro.lower.offsets import points
 from recurro.lower.scalar import (
     Apply,
     Check,
@@ -144,7 +145,7 @@ class Scalars:
         code = self.code
         with contextlib.ExitStack() as loops:
             if self.team > 1:
-                count, first = product(map(extent, fold.axes)), f"threadIdx.x % {self.team}"
+                count, first = points(fold.axes), f"threadIdx.x % {self.team}"
                 code.bind_flat(
                     fold.axes, loops.enter_context(code.loop("k", count, first, self.team, unroll=4))
                 )

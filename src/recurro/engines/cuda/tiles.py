@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 from recurro.engines.cuda.context import Context, typical
 from recurro.engines.cuda.jobs import Generated
-from recurro.engines.cuda.packing import converted, count
+from recurro.engines.cuda.packing import converted
 from recurro.engines.cuda.scalars import Scalars
 from recurro.engines.cuda.writer import Code, index_type, type_name
 from recurro.ir.dims import ceil_divide
 from recurro.lower.kernels import Contraction, Product, sums_of
+from recurro.lower.offsets import points
 from recurro.lower.scalar import extent
 from recurro.runtime.cuda.plan import Geometry, Target
 
@@ -26,7 +27,7 @@ class Tiling:
 
 def choose_tiling(kernel: Contraction, target: Target) -> Tiling:
     """The largest tile that is not mostly padding, and that leaves enough blocks to fill the GPU."""
-    batch, rows, units = (typical(count(axes)) for axes in (kernel.batch, kernel.rows, [kernel.unit]))
+    batch, rows, units = (typical(points(axes)) for axes in (kernel.batch, kernel.rows, [kernel.unit]))
     gates = len(sums_of(kernel.scalars))
     for tiling in (
         Tiling(8, 4),
@@ -63,7 +64,7 @@ class _Emitter:
 
     def generate(self) -> Generated:
         kernel, tiling, code = self.kernel, self.tiling, self.code
-        rows, units = count(kernel.rows), extent(kernel.unit)
+        rows, units = points(kernel.rows), extent(kernel.unit)
         down, across = ceil_divide(rows, _SIDE * tiling.rows), ceil_divide(units, _SIDE * tiling.units)
         code.line("const int across = threadIdx.x % SIDE, down = threadIdx.x / SIDE;")
         code.line(f"const u32 blocks_across = {code.index(across)}, blocks_down = {code.index(down)};")
@@ -88,11 +89,11 @@ class _Emitter:
 
         note = f"tiles of {_SIDE * tiling.rows} rows by {_SIDE * tiling.units} units"
         geometry = Geometry(_SIDE * _SIDE, self.shared_bytes)
-        return code.finish("contraction", ["tiles"], geometry, count(kernel.batch) * down * across, note)
+        return code.finish("contraction", ["tiles"], geometry, points(kernel.batch) * down * across, note)
 
     def _multiply(self, product: Product) -> str:
         """Each slice is loaded into registers while the one before it is multiplied."""
-        code, rows, depth = self.code, self.tiling.rows, count(product.axes)
+        code, rows, depth = self.code, self.tiling.rows, points(product.axes)
         dtype, columns = self.dtypes[next(iter(product.weights))], self.tiling.units * len(product.weights)
         ctype, tile = type_name(dtype), code.name("tile")
         self.shared_bytes = max(self.shared_bytes, _SIDE * (_SIDE * (rows + columns) + 4) * dtype.itemsize)
@@ -114,10 +115,10 @@ class _Emitter:
 
     def _load_operands(self, product: Product, k: str, into: str) -> None:
         code, dtype = self.code, self.dtypes[next(iter(product.weights))]
-        with code.when(f"{k} < {code.index(count(product.axes))}"):
+        with code.when(f"{k} < {code.index(points(product.axes))}"):
             code.bind_flat(product.axes, k)
             with code.loop("r", self.tiling.rows, unroll="all") as r:
-                rows = count(self.kernel.rows)
+                rows = points(self.kernel.rows)
                 last = f"{code.index(rows)} - 1"
                 row = code.let("auto", f"least<{index_type(rows)}>(first_row + {r} * SIDE + down, {last})")
                 code.bind_flat(self.kernel.rows, row)
@@ -126,7 +127,7 @@ class _Emitter:
 
     def _load_weights(self, product: Product, k: str, into: str) -> None:
         code, unit = self.code, self.kernel.unit
-        with code.when(f"{k} < {code.index(count(product.axes))}"):
+        with code.when(f"{k} < {code.index(points(product.axes))}"):
             code.bind_flat(product.axes, k)
             with code.loop("u", self.tiling.units, unroll="all") as u:
                 wanted = f"first_unit + {u} * SIDE + across"

@@ -11,8 +11,9 @@ from typing import Literal
 import numpy as np
 
 from recurro.engines.cuda.jobs import Generated
-from recurro.ir.dims import Atom, Call, Dim, Expr, Symbol, bounds, product, terms_of
+from recurro.ir.dims import Atom, Call, Dim, Expr, Symbol, bounds, terms_of
 from recurro.ir.dtype import DType
+from recurro.lower.offsets import points
 from recurro.lower.scalar import Buffer, Scalar, extent
 from recurro.runtime.cuda.plan import Geometry
 
@@ -113,7 +114,7 @@ class Code:
 
     def bind_flat(self, axes: Sequence[Symbol], flat: str) -> None:
         """Binds the axes to their point number `flat`, counted in row-major order."""
-        ctype = index_type(product(map(extent, axes)))
+        ctype = index_type(points(axes))
         for axis in reversed(axes[1:]):
             size = self.index(extent(axis))
             outer = self.let(ctype, f"quotient<{ctype}>({flat}, {size})")

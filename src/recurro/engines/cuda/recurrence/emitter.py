@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from recurro.engines.cuda.context import Context
 from recurro.engines.cuda.jobs import Job
-from recurro.engines.cuda.packing import zero
+from recurro.engines.cuda.packing import converted, zero
 from recurro.engines.cuda.recurrence.cells import Cell, Cells, Pass
 from recurro.engines.cuda.recurrence.images import Images
 from recurro.engines.cuda.recurrence.layout import Layout
@@ -19,7 +19,7 @@ from recurro.engines.cuda.scalars import Scalars
 from recurro.engines.cuda.writer import Code, index_type, literal, type_name
 from recurro.ir.dims import Symbol, minimum
 from recurro.lower.kernels import Recurrence, Stage, sums_of
-from recurro.lower.scalar import Convert, Read, Rewriter, Scalar, Slot, extent
+from recurro.lower.scalar import Read, Rewriter, Scalar, Slot, extent
 from recurro.runtime.cuda.plan import Geometry
 
 #: How many steps ahead the inputs are brought into L2. They are brought into registers one step ahead.
@@ -295,4 +295,4 @@ class _Emitter:
 
 
 def _rounded(value: Scalar, slot: Slot) -> Scalar:
-    return value if value.dtype is slot.dtype else Convert(value, slot.dtype)
+    return converted(value, slot.dtype)

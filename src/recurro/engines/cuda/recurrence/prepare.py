@@ -8,10 +8,11 @@ from typing import NamedTuple
 from recurro.engines.cuda.context import HALVES, Context
 from recurro.engines.cuda.contraction import needed
 from recurro.engines.cuda.library import pitch_for, stride_along
-from recurro.engines.cuda.packing import count, flat, position, zero
+from recurro.engines.cuda.packing import flat, zero
 from recurro.engines.cuda.recurrence.slots import CHUNK, is_replicated, width_of, writes_to
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Product, Recurrence, Stage, Store, Write, sums_of
+from recurro.lower.offsets import points
 from recurro.lower.scalar import (
     Apply,
     Buffer,
@@ -24,6 +25,7 @@ from recurro.lower.scalar import (
     choose,
     extent,
     new_axis,
+    position,
 )
 from recurro.runtime.cuda.plan import Chunk
 
@@ -82,20 +84,11 @@ def _numbered_apart(stages: Sequence[Stage]) -> Iterator[Stage]:
         products = (
             replace(p, weights={k * len(stages) + n: w for k, w in p.weights.items()}) for p in stage.products
         )
-        yield rewritten_stage(replace(stage, products=tuple(products)), _renumbering(len(stages), n))
+        yield replace(stage, products=tuple(products)).rewritten(_renumbering(len(stages), n))
 
 
 def _renumbering(scale: int, shift: int) -> Rewriter:
     return Rewriter(replace=lambda x: Sum(x.number * scale + shift, x.start) if isinstance(x, Sum) else x)
-
-
-def rewritten_stage(stage: Stage, rewrite: Rewriter) -> Stage:
-    return Stage(
-        stage.unit,
-        tuple(product.rewritten(rewrite) for product in stage.products),
-        tuple(write.rewritten(rewrite) for write in stage.writes),
-        tuple(store.rewritten(rewrite) for store in stage.stores),
-    )
 
 
 def _over_common_axis(product: Product) -> Product:
@@ -126,10 +119,13 @@ def _projection(
     dtypes = {total.number: total.dtype for stage in ahead for total in sums_of(stage.scalars)}
     numbers = dict.fromkeys(number for product in products for number in product.weights)
     axes, stores = (kernel.group, *rows, unit), []
-    skipped = 0 if chunk is None else chunk.place.dim * count((kernel.group, kernel.row, unit))
+    skipped = 0 if chunk is None else chunk.place.dim * points((kernel.group, kernel.row, unit))
     for dtype in dict.fromkeys(dtypes[number] for number in numbers):
         summed = [number for number in numbers if dtypes[number] is dtype]
-        buffer, first = Buffer(half or dtype, count(axes) * len(summed)), (skipped + flat(axes)) * len(summed)
+        buffer, first = (
+            Buffer(half or dtype, points(axes) * len(summed)),
+            (skipped + flat(axes)) * len(summed),
+        )
         stores += [Store(buffer, first + n, Sum(number, zero(dtype))) for n, number in enumerate(summed)]
     return Contraction((kernel.group,), rows, unit, tuple(products), tuple(stores))
 
@@ -148,7 +144,7 @@ def _starting_from(stage: Stage, projection: Contraction) -> Stage:
         start = load if scalar.start is zero(scalar.dtype) else Apply("add", (scalar.start, load))
         return Sum(scalar.number, start) if scalar.number in remaining else start
 
-    return rewritten_stage(stage, Rewriter(replace=started))
+    return stage.rewritten(Rewriter(replace=started))
 
 
 def _with_plain_operands(kernel: Recurrence, half: DType | None) -> Recurrence:

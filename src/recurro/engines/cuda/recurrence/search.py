@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from recurro.engines.cuda.context import Context, typical
-from recurro.engines.cuda.packing import position
 from recurro.engines.cuda.recurrence.costs import Costs
 from recurro.engines.cuda.recurrence.layout import Layout
 from recurro.engines.cuda.recurrence.schedule import (
@@ -20,7 +19,7 @@ from recurro.engines.cuda.recurrence.slots import Slots, width_of, writes_to
 from recurro.errors import UnsupportedError
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Recurrence
-from recurro.lower.scalar import extent
+from recurro.lower.scalar import extent, position
 from recurro.runtime.cuda.plan import Target
 
 _ROWS = (1, 2, 4, 8)

@@ -9,14 +9,13 @@ from recurro.engines.cuda.context import HALVES, Context
 from recurro.engines.cuda.contraction import contraction_jobs
 from recurro.engines.cuda.jobs import Job, Repeated, parted
 from recurro.engines.cuda.maps import generate_map
-from recurro.engines.cuda.packing import count, flat
-from recurro.engines.cuda.recurrence.prepare import rewritten_stage
+from recurro.engines.cuda.packing import converted, flat
 from recurro.ir.dims import Dim, Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Recurrence, Stage, Store, is_reversed
+from recurro.lower.offsets import points
 from recurro.lower.scalar import (
     Buffer,
-    Convert,
     Load,
     Read,
     Rewriter,
@@ -55,7 +54,7 @@ class _Places:
         self._buffers: dict[tuple[Slot, DType], Buffer] = {}
 
     def stores(self, slot: Slot, unit: Dim, value: Scalar, step: Dim) -> tuple[Store, ...]:
-        rounded = value if value.dtype is slot.dtype else Convert(value, slot.dtype)
+        rounded = converted(value, slot.dtype)
         dtypes = dict.fromkeys((slot.dtype, self._operand_type(slot)))
         return tuple(Store(*self._locate(slot, dtype, unit, step), rounded) for dtype in dtypes)
 
@@ -77,7 +76,7 @@ class _Places:
         return self._narrow.get(self._home(slot)) or slot.dtype
 
     def _locate(self, slot: Slot, dtype: DType, unit: Dim, step: Dim) -> tuple[Buffer, Dim]:
-        home, size = self._home(slot), count(self._lines) * slot.width
+        home, size = self._home(slot), points(self._lines) * slot.width
         copies = 2 if home in self._current.values() else 1
         buffer = self._buffers.setdefault((home, dtype), Buffer(dtype, copies * size))
         return buffer, (step + (slot is not home)) % copies * size + flat(self._lines) * slot.width + unit
@@ -93,7 +92,7 @@ def _stage_jobs(
         for p in stage.products
         if isinstance(p.operand, Read)
     )
-    stage = rewritten_stage(rewritten_stage(stage, Rewriter({kernel.time: time})), places.rewriter(now))
+    stage = stage.rewritten(Rewriter({kernel.time: time})).rewritten(places.rewriter(now))
     stores = (*(s for w in stage.writes for s in places.stores(w.slot, w.unit, w.value, now)), *stage.stores)
     if not stores:
         return []

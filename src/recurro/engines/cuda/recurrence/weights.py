@@ -2,12 +2,13 @@
 
 from recurro.engines.cuda.context import Context
 from recurro.engines.cuda.jobs import Job
-from recurro.engines.cuda.packing import count, flat, pack, position, zero
+from recurro.engines.cuda.packing import flat, pack, zero
 from recurro.engines.cuda.recurrence.schedule import WORD_BYTES, Schedule
 from recurro.engines.cuda.recurrence.slots import Image, width_of
 from recurro.ir.dims import Dim, Symbol
 from recurro.lower.kernels import Product, Stage
-from recurro.lower.scalar import Buffer, Rewriter, Scalar, choose, new_axis
+from recurro.lower.offsets import points
+from recurro.lower.scalar import Buffer, Rewriter, Scalar, choose, new_axis, position
 
 
 def pack_weights(
@@ -43,7 +44,7 @@ def pack_weights(
                 gate, quarter = _fragment(word, register, words, schedule)
                 place = offset(word, register * (run // 4) + position(element))
                 values[place] = weight(gate, near + quarter * run)
-    size = count(outer) * words * schedule.threads * run
+    size = points(outer) * words * schedule.threads * run
     return pack((*outer, *thread, element), values, operand.dtype, size, context)
 
 

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from recurro.engines.cuda.packing import converted, count, flat
-from recurro.engines.cuda.recurrence.prepare import rewritten_stage
+from recurro.engines.cuda.packing import converted, flat
 from recurro.ir.dims import Dim, Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Carry, Recurrence, Store, is_reversed
+from recurro.lower.offsets import points
 from recurro.lower.scalar import Apply, Buffer, Load, Position, Read, Rewriter, choose, new_axis, position
 from recurro.runtime.cuda.plan import Chunk
 
@@ -27,7 +27,7 @@ def window(kernel: Recurrence, chunk: Chunk) -> Recurrence:
         kernel,
         time=time,
         carries=tuple(_resumed(kernel, carry, chunk) for carry in kernel.carries),
-        stages=tuple(rewritten_stage(stage, rewrite) for stage in kernel.stages),
+        stages=tuple(stage.rewritten(rewrite) for stage in kernel.stages),
         lengths=kernel.lengths and Apply("sub", (converted(kernel.lengths, DType.I64), Position(start))),
     )
 
@@ -35,7 +35,7 @@ def window(kernel: Recurrence, chunk: Chunk) -> Recurrence:
 def _resumed(kernel: Recurrence, carry: Carry, chunk: Chunk) -> Carry:
     """Chunks hand it on through two copies in turn, since no kernel may load what it stores."""
     axes, number = (kernel.group, kernel.row, carry.unit), chunk.number.dim
-    handed = Buffer(carry.current.dtype, 2 * count(axes))
-    earlier = Load(handed, (number + 1) % 2 * count(axes) + flat(axes))
-    later = Store(handed, number % 2 * count(axes) + flat(axes), Read(carry.current, position(carry.unit)))
+    handed = Buffer(carry.current.dtype, 2 * points(axes))
+    earlier = Load(handed, (number + 1) % 2 * points(axes) + flat(axes))
+    later = Store(handed, number % 2 * points(axes) + flat(axes), Read(carry.current, position(carry.unit)))
     return replace(carry, initial=choose([number - 1], earlier, carry.initial), finals=(*carry.finals, later))
