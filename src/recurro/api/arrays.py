@@ -1,5 +1,6 @@
 """Checks what a user passes to a call, and brings it into the form that executables take."""
 
+import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,12 +9,22 @@ import numpy as np
 from recurro.errors import InputError
 from recurro.ir.source import TensorInfo
 
-_DLPACK_CUDA = 2
+DLPACK_CUDA = 2
 
 
 def require_dict(what: str, given: Any) -> None:
     if not isinstance(given, Mapping):
         raise InputError(f"{what}: expected a dict of name to array, got {type(given).__name__}")
+
+
+def require_flag(what: str, given: Any) -> None:
+    if not isinstance(given, bool):
+        raise InputError(f"{what}: expected True or False, got {given!r:.80}")
+
+
+def require_path(given: Any) -> None:
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"path: expected a str or a Path, got {type(given).__name__}")
 
 
 def check_names(what: str, names: Iterable[Any], kind: str, known: Collection[str]) -> None:
@@ -40,7 +51,7 @@ def as_array(what: str, given: Any, stream: int | None, has_gpu: bool, *, writab
     if not (hasattr(given, "__dlpack__") or hasattr(given, "__cuda_array_interface__")):
         raise InputError(f"{what}: expected a NumPy or DLPack array, got {type(given).__name__}")
     try:
-        if hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] != _DLPACK_CUDA:
+        if hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] != DLPACK_CUDA:
             return np.from_dlpack(given)
         if not has_gpu:
             raise InputError("expected an array on the host, got one on a GPU")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
-from recurro.api.arrays import as_array, check_names, checked_input, require_dict, stream_handle
+from recurro.api.arrays import as_array, check_names, checked_input, require_dict, require_path, stream_handle
 from recurro.api.stream import Stream
 from recurro.compiler.blueprint import Blueprint, blueprint_of
 from recurro.compiler.options import Options
@@ -132,8 +132,7 @@ class Model:
         return self._blueprint.source()
 
     def _save(self, path: str | os.PathLike[str], cpus: Sequence[Target]) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise InputError(f"path: expected a str or a Path, got {type(path).__name__}")
+        require_path(path)
         writer = Writer(Kind.PLAN)
         root = self._pack(writer, cpus)
         try:

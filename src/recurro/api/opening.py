@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
+from recurro.api.arrays import require_flag, require_path
 from recurro.api.model import Model
 from recurro.compiler.importing import CachedImport
 from recurro.compiler.options import Options, Rule, checked_shapes, narrowed, spread
 from recurro.compiler.plans import loading, open_plan
 from recurro.compiler.supply import Supply
-from recurro.errors import InputError
 from recurro.ir.source import Source
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def compile(
     start. `placement` sends nodes to other engines. `fallback=False` refuses a node that no engine takes,
     where the default runs it through `onnx.reference`.
     """
-    _check_flag("fallback", fallback)
+    require_flag("fallback", fallback)
     given = checked_shapes({} if shapes is None else shapes)
     asked = Options(device, threads, precision, given, _rules(placement), fallback)
     if isinstance(model, Describing):
@@ -81,10 +81,9 @@ def load(
     program would be. Code that cannot be used is generated again from the plan's graph, with one warning
     that says why. With `jit=False` that is a `PlanError`, and so is a call that the plan has no code for.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"path: expected a str or a Path, got {type(path).__name__}")
-    _check_flag("trusted", trusted)
-    _check_flag("jit", jit)
+    require_path(path)
+    require_flag("trusted", trusted)
+    require_flag("jit", jit)
     with loading(os.fspath(path)):
         plan = open_plan(path)
         options = plan.options if threads is None else replace(plan.options, threads=threads)
@@ -102,11 +101,6 @@ def _compile_graph(graph: Describing, asked: Options) -> Model:
     source = replace(source, inputs=narrowed(source.inputs, asked.shapes))
     options = replace(asked, shapes={info.name: info.shape or () for info in source.inputs})
     return Model(source, options, Supply(options, identity))
-
-
-def _check_flag(name: str, value: Any) -> None:
-    if not isinstance(value, bool):
-        raise InputError(f"{name}: expected True or False, got {value!r:.80}")
 
 
 def _rules(placement: str | os.PathLike[str] | Mapping[str, Any] | None) -> tuple[Rule, ...]:

@@ -1,12 +1,9 @@
 """Reads and writes the files of commands: named arrays as .npz, with no pickle either way, and JSON."""
 
 import json
-import tempfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +12,7 @@ from numpy.typing import NDArray
 
 from recurro.bench.agreement import Arrays
 from recurro.errors import InputError
+from recurro.plan.atomic import replacing
 
 # What zipfile and NumPy's header parser raise on a damaged, encrypted or oddly compressed file.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, RuntimeError, ValueError)
@@ -43,7 +41,7 @@ def check_destination(path: Path, *sources: Path | None) -> None:
 
 def write_arrays(path: Path, arrays: Arrays) -> None:
     # numpy.savez takes names as keywords, so it cannot write an array that is named `file`.
-    with _draft_of(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             plain = array.astype(str) if array.dtype.hasobject else array
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -51,14 +49,5 @@ def write_arrays(path: Path, arrays: Arrays) -> None:
 
 
 def write_json(path: Path, document: Any) -> None:
-    with _draft_of(path) as draft:
-        draft.write_text(json.dumps(document, indent=2) + "\n")
-
-
-@contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
-    """The file appears whole or not at all."""
-    path = path.resolve()
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".recurro-") as scratch:
-        yield Path(scratch, "draft")
-        Path(scratch, "draft").replace(path)
+    with replacing(path) as file:
+        file.write(f"{json.dumps(document, indent=2)}\n".encode())

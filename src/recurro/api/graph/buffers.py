@@ -11,14 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recurro.api.arrays import as_array, show_shape
+from recurro.api.arrays import DLPACK_CUDA, as_array, show_shape
 from recurro.errors import InputError
 from recurro.frontends.graph.boundary import Terminal
 from recurro.ir.dims import evaluate
 from recurro.ir.dtype import Array
 from recurro.ir.strides import keeps_apart, span
-
-_DLPACK_CUDA = 2
 
 
 class Form(NamedTuple):
@@ -66,7 +64,7 @@ def opened(
 ) -> tuple[Any, Form]:
     """A NumPy array, or a `DeviceArray` of which only the address counts. Neither is a copy."""
     if type(given) is not np.ndarray:
-        if has_gpu and hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] == _DLPACK_CUDA:
+        if has_gpu and hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] == DLPACK_CUDA:
             return _on_gpu(what, given, stream)
         given = as_array(str(what), given, stream, False, writable=writable)
     flags = given.flags

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from recurro.api.arrays import require_flag
 from recurro.api.graph.methods import OpMethods
 from recurro.api.graph.plan import GraphPlan
 from recurro.api.graph.recording import Operand
@@ -229,8 +230,7 @@ class Graph(OpMethods):
 
         `tune` times the choices that are left open, and remembers the winner in the disk cache.
         """
-        if not isinstance(tune, bool):
-            raise InputError(f"tune: expected True or False, got {tune!r:.80}")
+        require_flag("tune", tune)
         scheduler, gpu = open_scheduler(device)
         translation = translate(self._description, in_place=True)
         primitives = _primitives(translation)
