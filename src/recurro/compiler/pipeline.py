@@ -31,18 +31,6 @@ DEFAULT_PASSES = ("simplify", "dead-code", "combine")
 ELEMENTS_SHOWN = 8
 
 
-def compile_variant(
-    source: Source,
-    ports: Sequence[Port],
-    hints: Mapping[Symbol, int],
-    read: Read | None,
-    baked: Mapping[int, Array],
-    engine: Engine,
-    passes: Sequence[str] | None = None,
-) -> Compiled:
-    return generated(*optimised(source, ports, hints, read, baked, passes), engine)
-
-
 def optimised(
     source: Source,
     ports: Sequence[Port],

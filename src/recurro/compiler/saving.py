@@ -17,9 +17,9 @@ from recurro.ir.source import Source
 from recurro.plan.container import Writer
 from recurro.plan.disposable import Packer
 from recurro.plan.release import release
-from recurro.plan.source import pack_source
+from recurro.plan.source import pack_interface, pack_source
 from recurro.plan.tables import Record, encode
-from recurro.plan.tensors import pack_extents, pack_info
+from recurro.plan.tensors import pack_extents
 from recurro.runtime.executable import Image
 
 if TYPE_CHECKING:
@@ -33,10 +33,7 @@ def pack_plan(
     packer = _SegmentPacker(writer, options, cpus)
     record = {
         "source": writer.add(pack_source(writer, source)),
-        "inputs": list(map(pack_info, source.inputs)),
-        "outputs": list(map(pack_info, source.outputs)),
-        "metadata": [{"key": key, "value": value} for key, value in source.metadata.items()],
-        "defaults": list(source.defaults),
+        **pack_interface(source),
         "options": _options(options),
         "release": release(),
         "segments": [packer.segment(*pair) for runner in runners for pair in runner.engine_segments()],

@@ -68,7 +68,8 @@ class Supply:
             plan is not None
             and self._is_own_release
             and plan.options.device.partition(":")[0] == self.engines.default
-            and "split" not in plan.segments.get(place, {"split": None})
+            and place in plan.segments
+            and "split" not in plan.segments[place]
         )
 
     def split(self, place: Place) -> Record | None:

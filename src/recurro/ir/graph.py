@@ -120,6 +120,11 @@ class Graph:
             for region in node.regions:
                 yield from region.walk()
 
+    def number_sources(self) -> None:
+        """Makes each node its own source."""
+        for number, node in enumerate(self.walk()):
+            node.sources = frozenset([number])
+
     def initializers(self) -> dict[str, Node]:
         """A source graph's stored tensors. A constant from a function's body may share a name with one."""
         return {x.outputs[0].name: x for x in self.nodes if x.op == "constant" and x.origin is None}
@@ -132,6 +137,10 @@ class Graph:
                 users[value].append(node)
             users.update((value, []) for value in node.outputs)
         return users
+
+    def used(self) -> set[Value]:
+        """The values that a node of this graph reads, or that it returns."""
+        return {*self.outputs, *(value for node in self.nodes for value in node.operands)}
 
     def pruned(self) -> Graph:
         """The graph without the nodes that no output needs."""

@@ -1,6 +1,5 @@
 """Translates matrix products and convolutions into sums over index maps."""
 
-import functools
 from collections.abc import Sequence
 
 from recurro.ir.dims import Dim, Shape, Symbol, bounds, product, provably_nonnegative, substitute, total
@@ -10,7 +9,20 @@ from recurro.lower.axes import joined
 from recurro.lower.block import Block, axes_of, bound_index
 from recurro.lower.kernels import Store
 from recurro.lower.offsets import Index, locate, nominal, step_along
-from recurro.lower.scalar import Apply, Convert, Dot, Fold, Let, Load, Number, Rewriter, Scalar, choose, walk
+from recurro.lower.scalar import (
+    Apply,
+    Convert,
+    Dot,
+    Fold,
+    Let,
+    Load,
+    Number,
+    Rewriter,
+    Scalar,
+    added,
+    choose,
+    walk,
+)
 from recurro.lower.views import Region, View, derived, filled, number, sliced, transposed, within
 from recurro.ops import primitives as p
 from recurro.ops.primitives.views import replaced
@@ -35,9 +47,7 @@ def matmul(
         start += part.shape[-1]
     if len(terms) == 1:
         return terms[0]
-    return derived(
-        result.dtype, result.shape, lambda i: functools.reduce(_add, (x.at(i) for x in terms)), terms
-    )
+    return derived(result.dtype, result.shape, lambda i: added(x.at(i) for x in terms), terms)
 
 
 def _matmul(block: Block, a: View, b: View, result: TensorType, order: Sequence[int] | None = None) -> View:
@@ -179,7 +189,3 @@ def _has_unit_stride(block: Block, view: View, axis: int) -> bool:
     index = block.index(view.shape)
     value = view.at(index)
     return isinstance(value, Load) and all(step_along(value.offset, a) == 1 for a in axes_of([index[axis]]))
-
-
-def _add(a: Scalar, b: Scalar) -> Scalar:
-    return Apply("add", (a, b))

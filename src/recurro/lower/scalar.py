@@ -10,7 +10,7 @@ import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, Literal
 
 from recurro.ir.dims import Dim, Expr, Symbol, provably_nonnegative, substitute, symbols_of
@@ -288,3 +288,8 @@ class Rewriter:
 def _flat(parts: tuple[Any, ...]) -> Iterable[Any]:
     for part in parts:
         yield from part if isinstance(part, tuple) else (part,)
+
+
+def added(terms: Iterable[Scalar]) -> Scalar:
+    """From left to right."""
+    return reduce(lambda a, b: Apply("add", (a, b)), terms)

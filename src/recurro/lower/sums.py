@@ -1,6 +1,5 @@
 """Turns the `Dot`s of a fused map into accumulators and the products that feed them."""
 
-import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from recurro.ir.dims import Dim, Symbol, symbols_of
 from recurro.lower.kernels import Contraction, Map, Product, Store
 from recurro.lower.offsets import nominal, step_along
-from recurro.lower.scalar import Apply, Dot, Read, Rewriter, Scalar, Sum, extent, new_axis, walk
+from recurro.lower.scalar import Apply, Dot, Read, Rewriter, Scalar, Sum, added, extent, new_axis, walk
 from recurro.lower.views import number
 
 
@@ -82,7 +81,7 @@ def summed(stores: Sequence[Store], rows: Sequence[Symbol]) -> tuple[tuple[Produ
             weights[count] = dot.weight
         start = [part for part in parts if part not in varying] or [number(0, x.dtype)]
         rest = [rewrite(part) for part in parts if part in varying and part not in dots]
-        done[x] = functools.reduce(_add, [Sum(count, functools.reduce(_add, start)), *rest])
+        done[x] = added([Sum(count, added(start)), *rest])
         count += 1
     found = tuple(Product(dot.axes, dot.operand, weights, dot.valid) for dot, weights in products)
     return found, tuple(store.rewritten(rewrite) for store in stores)
@@ -91,7 +90,3 @@ def summed(stores: Sequence[Store], rows: Sequence[Symbol]) -> tuple[tuple[Produ
 def _same_operand(a: Dot, b: Dot) -> bool:
     parts: list[tuple[object, Sequence[Dim], Scalar]] = [(x.axes, x.valid, x.operand) for x in (a, b)]
     return parts[0] == parts[1] and a.dtype is b.dtype
-
-
-def _add(a: Scalar, b: Scalar) -> Scalar:
-    return Apply("add", (a, b))

@@ -4,7 +4,6 @@ Each tile of the input is evaluated at a few points, as the filter was beforehan
 multiplies the two and sums over the channels, and the tile of results is interpolated from those sums.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +19,7 @@ from recurro.lower.block import Block, axes_of
 from recurro.lower.kernels import Map, Store
 from recurro.lower.offsets import Index, nominal, ravel
 from recurro.lower.products import matmul, with_padding
-from recurro.lower.scalar import Apply, Scalar
+from recurro.lower.scalar import Apply, Scalar, added
 from recurro.lower.views import Region, View, number
 from recurro.ops import primitives as p
 
@@ -161,7 +160,7 @@ def _combined(weights: Sequence[float] | Array, values: Sequence[Scalar]) -> Sca
         for weight, value in zip(weights, values, strict=False)
         if weight
     )
-    return functools.reduce(lambda a, b: Apply("add", (a, b)), terms)
+    return added(terms)
 
 
 def _both_ways(

@@ -272,7 +272,7 @@ class Builder:
         inferred = op.infer(self.guards, *regions, *(x.type for x in operands))
         types = inferred if isinstance(inferred, list) else [inferred]
         for type in types:
-            if self.guards.has_hint(type.size) and self.guards.hint(type.size) > MAX_SIZE:
+            if self.guards.has_hint(size := type.size) and self.guards.hint(size) > MAX_SIZE:
                 shape = self.guards.show(type.shape)
                 raise ShapeError(f"a tensor of shape {shape} is over the limit of {MAX_SIZE:,} elements")
         ratios = None

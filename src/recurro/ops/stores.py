@@ -29,7 +29,7 @@ def close_scan_with_stores(
 
     def emit(states: Sequence[int], yields: Sequence[Value]) -> tuple[list[Tensor], list[Tensor]]:
         graph = Graph((), body.nodes, (*(body.outputs[n] for n in states), *yields)).pruned()
-        used = {*graph.outputs, *(value for node in graph.nodes for value in node.operands)}
+        used = graph.used()
         fed = dict(zip(body.inputs[count:], [*sequences, *captures], strict=True))
         moving = [value for value in body.inputs[count : count + len(sequences)] if value in used]
         fixed = [value for value in body.inputs[count + len(sequences) :] if value in used]
@@ -48,15 +48,14 @@ def close_scan_with_stores(
 
 def _store(body: Graph, carry: int, carries: int) -> Node | None:
     """The scatter that is all the body does with a carry, if no carry decides where it writes."""
-    before, after, users = body.inputs[carry], body.outputs[carry], body.users()
+    before, after = body.inputs[carry], body.outputs[carry]
     node = after.producer
     if node is None or node.op != p.Scatter.name or node.operands[0] is not before:
         return None
-    uses = [*node.operands, *body.outputs]
+    users, uses = body.users(), [*node.operands, *body.outputs]
     if users[before] != [node] or users[after] or uses.count(before) > 1 or uses.count(after) > 1:
         return None
-    places = Graph((), body.nodes, node.operands[2:]).pruned()
-    read = {*places.outputs, *(value for earlier in places.nodes for value in earlier.operands)}
+    read = Graph((), body.nodes, node.operands[2:]).pruned().used()
     return node if read.isdisjoint(body.inputs[:carries]) else None
 
 

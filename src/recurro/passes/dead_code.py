@@ -79,7 +79,7 @@ def _with_live_carries(body: Graph, carries: int, results: Iterable[int]) -> lis
 
 
 def _used_inputs(graph: Graph) -> list[int]:
-    used = {*graph.outputs, *(value for node in graph.nodes for value in node.operands)}
+    used = graph.used()
     return [n for n, value in enumerate(graph.inputs) if value in used]
 
 

@@ -177,10 +177,7 @@ def _substituted(port: Port, solved: Mapping[Symbol, Dim]) -> Port:
 
 def _feeds_chose_sizes(source: Source, ports: Sequence[Port], node: Node) -> bool:
     """Whether `node` depends on an input whose shape the model leaves open, or whose elements were read."""
-    needed = set(node.operands)
-    for earlier in reversed(source.graph.nodes):
-        if not needed.isdisjoint(earlier.outputs):
-            needed.update(earlier.operands)
+    needed = Graph((), source.graph.nodes, node.operands).pruned().used()
     return any(
         port.values is not None or info.shape is None or not all(isinstance(dim, int) for dim in info.shape)
         for value, info, port in zip(source.graph.inputs, source.inputs, ports, strict=True)

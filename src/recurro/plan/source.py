@@ -25,14 +25,21 @@ def unpack_source(buffer: memoryview, container: Container, origin: type[Origin]
     return source_from(decode("Source", buffer), container, origin)
 
 
-def source_record(writer: Writer, source: Source) -> Record:
-    packer = _Packer(writer)
+def pack_interface(source: Source) -> Record:
+    """The fields of a `Source` that a `Plan` repeats."""
     return {
-        "graph": packer.graph(source.graph),
         "inputs": list(map(pack_info, source.inputs)),
         "outputs": list(map(pack_info, source.outputs)),
         "metadata": [{"key": key, "value": value} for key, value in source.metadata.items()],
         "defaults": list(source.defaults),
+    }
+
+
+def source_record(writer: Writer, source: Source) -> Record:
+    packer = _Packer(writer)
+    return {
+        "graph": packer.graph(source.graph),
+        **pack_interface(source),
         "scopes": [
             {
                 "opsets": [{"domain": domain, "version": version} for domain, version in opsets],
@@ -45,8 +52,7 @@ def source_record(writer: Writer, source: Source) -> Record:
 
 def source_from(record: Record, container: Container, origin: type[Origin]) -> Source:
     graph = _Unpacker(container, record["scopes"], origin).graph(record["graph"])
-    for number, node in enumerate(graph.walk()):
-        node.sources = frozenset([number])
+    graph.number_sources()
     inputs, outputs = (tuple(map(unpack_info, record[side])) for side in ("inputs", "outputs"))
     if (len(inputs), len(outputs)) != (len(graph.inputs), len(graph.outputs)):
         raise PlanError("it is malformed: it declares other inputs or outputs than its graph has")

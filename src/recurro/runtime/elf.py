@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _SYMTAB, _RELA = 2, 4
-_WRITE, _ALLOC = 1, 2
+_ALLOC = 2
 _X86_64 = 62
 
 
@@ -20,10 +20,6 @@ class Section(NamedTuple):
     info: int
     alignment: int
     entry_size: int
-
-    @property
-    def is_writable(self) -> bool:
-        return bool(self.flags & _WRITE)
 
 
 class Symbol(NamedTuple):

@@ -61,16 +61,14 @@ class ProgramEmitter:
         self._wavefronts: dict[Step, Wavefront] = {layer: x for x in fronts for layer in x.layers}
         self.reports = tuple(self._report(n, step) for n, step in enumerate(self.steps))
 
-        used = dict.fromkeys(argument for step in program.steps for argument in self._arguments(step))
-        constants = [x for x in used if isinstance(x, Buffer) and x.data is not None]
+        arguments = [list(self._arguments(step)) for step in program.steps]
+        used = dict.fromkeys(x for step in arguments for x in step)
         self.constants: dict[Buffer, Array] = {
-            x: weights.keep(x.data) for x in constants if x.data is not None
+            x: weights.keep(x.data) for x in used if isinstance(x, Buffer) and x.data is not None
         }
         self.faults = [x for x in used if isinstance(x, Fault)]
         self.threaded = any(call.threads != 1 for calls in self.calls.values() for call in calls)
-        self.arena = plan_arena(
-            [[x for x in self._arguments(s) if isinstance(x, Buffer)] for s in program.steps]
-        )
+        self.arena = plan_arena([[x for x in step if isinstance(x, Buffer)] for step in arguments])
 
     def text(self, timed: bool = False) -> str:
         """If `timed`, `run` adds each step's nanoseconds to an int64 array that follows the outputs."""

@@ -134,7 +134,7 @@ def choose_tiling(
 def choose_split(kernel: Contraction, tiling: Tiling, target: Target, threads: int) -> Split:
     """A thread with its own rows reads all the weights, and one with its own panels all the operands."""
     batch, rows = nominal(points(kernel.batch)), nominal(points(kernel.rows))
-    row_bytes = sum(term.operand.dtype.itemsize * nominal(extent(term.axes[-1])) for term in kernel.products)
+    row_bytes = _row_bytes(kernel)
     weights, operands = batch * weight_bytes(kernel), batch * rows * row_bytes
     threads = max(1, min(threads, int(tiling.product_cycles) // CYCLES_PER_THREAD))
 
@@ -153,11 +153,15 @@ def choose_split(kernel: Contraction, tiling: Tiling, target: Target, threads: i
 def weight_bytes(kernel: Contraction) -> int:
     """Of one member of the batch."""
     size = max(x.dtype.itemsize for x in sums_of(kernel.scalars))
-    return (
-        size
-        * nominal(extent(kernel.unit))
-        * sum(_depth(term) * len(term.weights) for term in kernel.products)
-    )
+    return size * nominal(extent(kernel.unit)) * _weights_per_unit(kernel)
+
+
+def _row_bytes(kernel: Contraction) -> int:
+    return sum(term.operand.dtype.itemsize * nominal(extent(term.axes[-1])) for term in kernel.products)
+
+
+def _weights_per_unit(kernel: Contraction) -> int:
+    return sum(_depth(term) * len(term.weights) for term in kernel.products)
 
 
 def _depth(term: Product) -> int:
@@ -180,7 +184,7 @@ def _tile_cycles(
 ) -> float:
     """Two FMAs and two loads a cycle, and weights at the speed of the cache that they come from."""
     vector_bytes, total = lanes * DType.F32.itemsize, 12.0
-    panel = width * vector_bytes * sum(_depth(term) * len(term.weights) for term in kernel.products)
+    panel = width * vector_bytes * _weights_per_unit(kernel)
     in_l1 = held < target.l1_bytes if tiles == 1 else panel <= target.l1_bytes // 2
     for term in kernel.products:
         columns = width * len(term.weights)
@@ -201,7 +205,7 @@ def _block(kernel: Contraction, target: Target, height: int) -> int:
     """If all weights stay in L1, rows are finished one tile at a time. Else a block's operands stay in L2."""
     if weight_bytes(kernel) <= target.l1_bytes // 2:
         return 1
-    row_bytes = sum(term.operand.dtype.itemsize * nominal(extent(term.axes[-1])) for term in kernel.products)
+    row_bytes = _row_bytes(kernel)
     return min(max(target.l2_bytes // 4 // (height * row_bytes), 8), _MAX_BLOCK)
 
 

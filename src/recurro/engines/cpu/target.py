@@ -41,10 +41,6 @@ class Target:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
 
     @property
-    def has_fma(self) -> bool:
-        return not self.is_x86 or "fma" in self.features
-
-    @property
     def converts_float16(self) -> bool:
         return not self.is_x86 or "f16c" in self.features
 

@@ -76,8 +76,7 @@ class _Translator:
         outputs = tuple(terminal for terminal, _ in results)
         known: dict[Value, Terminal | Longest] = {**self._terminals, **self._flow.longest}
         source = Graph(tuple(graph.inputs), tuple(graph.nodes), tuple(value for _, value in results))
-        for number, each in enumerate(source.walk()):
-            each.sources = frozenset([number])
+        source.number_sources()
         inputs = tuple(known[value] for value in source.inputs)
         infos = (tuple(map(_info, inputs)), tuple(map(_info, outputs)))
         return Translation(

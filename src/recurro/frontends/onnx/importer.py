@@ -20,8 +20,7 @@ def import_model(model: ModelLike) -> Source:
         raise ModelError("two inputs of the graph have the same name")
     translator = Translator(local_functions(proto), opsets_of(proto.opset_import))
     graph = translator.graph(proto.graph, [value.name for value in fed])
-    for number, node in enumerate(graph.walk()):
-        node.sources = frozenset([number])
+    graph.number_sources()
     replaceable = {text(value.name) for value in proto.graph.input if value.name in stored}
     defaults = {
         name: x.attributes["value"] for name, x in graph.initializers().items() if name in replaceable

@@ -70,7 +70,7 @@ def _last_trip(builder: Builder, latest: Dim, carries: Sequence[Carry], body: Re
     test = Graph(body.graph.inputs, body.graph.nodes, body.graph.outputs[:1]).pruned()
     if any(node.regions for node in test.nodes):
         return None  # The test is expanded twice more, which for nested loops would multiply.
-    used = {*test.outputs, *(value for node in test.nodes for value in node.operands)}
+    used = test.used()
     for value, carry in zip(test.inputs[2:], [*carries, *map(Invariant, body.captured)], strict=True):
         if value in used and isinstance(carry, State | Appended):
             return None

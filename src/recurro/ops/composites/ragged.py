@@ -10,6 +10,7 @@ from recurro.ops import primitives as p
 from recurro.ops.array import bounded, cast, full, iota, narrow, reduce, unsqueeze, where
 from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
 from recurro.ops.composite import composite
+from recurro.ops.composites.arithmetic import clamp
 
 #: The search for the row of a step tries this many at a time.
 _RADIX = 16
@@ -94,7 +95,7 @@ def _last_at_most(rising: Tensor, values: Tensor) -> Tensor:
 def _taken(x: Tensor, *indices: Tensor) -> Tensor:
     """A gather whose indices are clamped, since a GPU goes on after a check has failed."""
     clamped = (
-        broadcast_to(pointwise("min", pointwise("max", index, 0), size - 1), indices[0].shape)
+        broadcast_to(clamp(index, 0, size - 1), indices[0].shape)
         for index, size in zip(indices, x.shape, strict=False)
     )
     return x.builder.emit(p.Gather(0), x, *clamped)

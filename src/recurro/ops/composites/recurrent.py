@@ -7,8 +7,9 @@ from typing import Literal, TypeAlias
 from recurro.errors import ModelError, ShapeError
 from recurro.ir.dims import Dim
 from recurro.ops.array import bounded, cast, full, split, transpose, unsqueeze, where
-from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
+from recurro.ops.builder import Tensor, broadcast_to, reshape
 from recurro.ops.composite import Method, composite
+from recurro.ops.composites.arithmetic import clamp
 from recurro.ops.composites.gates import gate_functions
 from recurro.ops.control import scan
 
@@ -246,4 +247,4 @@ def _clipper(clip: float | None) -> Callable[[Tensor], Tensor]:
         return lambda x: x
     if not clip > 0:
         raise ModelError(f"clip: expected a positive number, got {clip}")
-    return lambda x: pointwise("min", pointwise("max", x, -clip), clip)
+    return lambda x: clamp(x, -clip, clip)
