@@ -1,5 +1,6 @@
 """Races LSTM and GRU layers on the CPU against ONNX Runtime, OpenVINO and torch."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -20,6 +21,10 @@ SHAPES = [
     *[(100, 8, 128), (100, 8, 256), (100, 32, 256), (50, 64, 512)],
 ]
 ODD_SHAPES = [(100, batch, hidden) for batch in (1, 3, 7) for hidden in (100, 250, 333)]
+
+
+def layer_problems(shapes: Sequence[tuple[int, int, int]]) -> dict[str, LayerProblem]:
+    return {p.name: p for p in (LayerProblem(cell, *shape) for cell in CELLS for shape in shapes)}
 
 
 def enter_torch(problem: LayerProblem, feeds: Arrays) -> Contestant:
@@ -64,7 +69,7 @@ def main() -> None:
     arguments = parser.parse_args()
     shapes = ODD_SHAPES if arguments.odd else SHAPES
     torch.set_num_threads(arguments.threads)
-    problems = {p.name: p for p in (LayerProblem(cell, *shape) for cell in CELLS for shape in shapes)}
+    problems = layer_problems(shapes)
     with torch.inference_mode():
         passed = run_suite(
             f"float32, steps x batch x hidden, {arguments.threads} thread(s): microseconds a call",

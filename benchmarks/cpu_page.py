@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.metadata
-import json
 import os
 import re
 import statistics
@@ -15,7 +14,7 @@ import cpu_layers
 import cpu_self
 import memory
 import models
-from layer_problem import CELLS, LayerProblem
+from page import save_chart, write_part
 from recurro.bench import ceilings
 from recurro.bench.contest import OWN
 from recurro.bench.race import ROUNDS
@@ -38,19 +37,13 @@ def measured(rows: Iterable[str], score: Callable[[str], Score]) -> Scores:
 
 
 def layer_scores(shapes: Sequence[tuple[int, int, int]], threads: int, rounds: int) -> Scores:
-    problems = {p.name: p for p in (LayerProblem(cell, *shape) for cell in CELLS for shape in shapes)}
+    problems = cpu_layers.layer_problems(shapes)
     torch.set_num_threads(threads)
     return measured(problems, lambda row: cpu_layers.score(problems[row], threads, rounds))
 
 
 def model_scores(folder: Path, kind: str, threads: int, rounds: int) -> Scores:
-    entries = {
-        entry["name"]: entry
-        for entry in json.loads((folder / "manifest.json").read_text())
-        if entry["kind"] == kind
-        and models.model_path(folder, entry).exists()
-        and not models.is_quantized(entry)
-    }
+    entries = {entry["name"]: entry for entry in models.float_entries(folder) if entry["kind"] == kind}
     return measured(entries, lambda row: models.score(folder, entries[row], threads, rounds))
 
 
@@ -90,7 +83,7 @@ def details(scores: Scores, threaded: Scores, cores: int) -> str:
 
 
 def share_of_peak(layers: Scores, peak: float) -> float:
-    problems = (LayerProblem(cell, *shape) for cell in CELLS for shape in cpu_layers.SHAPES)
+    problems = cpu_layers.layer_problems(cpu_layers.SHAPES).values()
     return statistics.geometric_mean(
         cpu_layers.flops(p) / peak / layers[p.name].result.race.median(OWN)
         for p in problems
@@ -121,7 +114,6 @@ def machine(peak: float, scores: Scores) -> str:
 
 
 def draw(path: Path, panels: Mapping[str, Scores]) -> None:
-    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 6), layout="constrained")
@@ -133,8 +125,7 @@ def draw(path: Path, panels: Mapping[str, Scores]) -> None:
         axes.minorticks_off()
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": path.name}):
-        figure.savefig(path, metadata={"Date": None})
+    save_chart(figure, path)
 
 
 def main() -> None:
@@ -181,10 +172,7 @@ def main() -> None:
         details(streams, {}, cores),
         details(sequences, threaded, cores),
     ]
-    start, end = f"<!-- {key} -->", f"<!-- /{key} -->"
-    before, _, rest = arguments.page.read_text().partition(start)
-    section, after = "\n\n".join(parts), rest.partition(end)[2] or "\n"
-    arguments.page.write_text(f"{before.rstrip()}\n\n{start}\n{section}\n{end}{after}")
+    write_part(arguments.page, key, parts)
 
 
 if __name__ == "__main__":

@@ -4,17 +4,16 @@ threads: the default against threads=1, on the layer suite, and on the models in
 loops: an LSTM written as a Scan or a Loop, against the LSTM node.
 """
 
-import json
 import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import recurro
-from cpu_layers import SHAPES
-from layer_problem import CELLS, LayerProblem
+from cpu_layers import SHAPES, layer_problems
+from layer_problem import LayerProblem
 from looped_cells import FORMS, looped_model
-from models import is_quantized, model_feeds, model_path
+from models import float_entries, model_feeds, model_path
 from recurro.bench.agreement import Arrays, Tolerance, compare
 from recurro.bench.contest import contest
 from recurro.bench.contestants import enter_recurro
@@ -30,23 +29,18 @@ RIVALS = {"threads": "one thread", "loops": "LSTM node"}
 Row = Callable[[], tuple[recurro.Model, recurro.Model, Arrays]]
 
 
-def layer_feeds(problem: LayerProblem) -> Arrays:
-    return {name: tensor.numpy() for name, tensor in problem.feeds().items()}
-
-
 def thread_rows() -> dict[str, Row]:
     def both(source: Path | bytes, feeds: Arrays) -> tuple[recurro.Model, recurro.Model, Arrays]:
         return recurro.compile(source), recurro.compile(source, threads=1), feeds
 
     def layer(problem: LayerProblem) -> Row:
-        return lambda: both(problem.onnx_model(), layer_feeds(problem))
+        return lambda: both(problem.onnx_model(), problem.arrays())
 
-    rows = {p.name: layer(p) for p in (LayerProblem(cell, *shape) for cell in CELLS for shape in SHAPES)}
+    rows = {name: layer(problem) for name, problem in layer_problems(SHAPES).items()}
     if shared := os.environ.get("RECURRO_SHARED"):
         folder = Path(shared, "models")
-        for entry in json.loads((folder / "manifest.json").read_text()):
-            if (path := model_path(folder, entry)).exists() and not is_quantized(entry):
-                rows[entry["name"]] = partial(both, path, model_feeds(folder, entry))
+        for entry in float_entries(folder):
+            rows[entry["name"]] = partial(both, model_path(folder, entry), model_feeds(folder, entry))
     return rows
 
 
@@ -55,7 +49,7 @@ def loop_rows() -> dict[str, Row]:
         looped, node = (
             recurro.compile(x, threads=1) for x in (looped_model(problem, form), problem.onnx_model())
         )
-        return looped, node, layer_feeds(problem)
+        return looped, node, problem.arrays()
 
     problems = [LayerProblem("lstm", *shape) for shape in SHAPES]
     return {p.name.replace("lstm", form): partial(both, p, form) for form in FORMS for p in problems}

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from page import save_chart, write_part
 from recurro.bench.contest import OWN
 from scoreboard import Score, markdown_table
 
 CUDNN, TORCH, PLAIN = "cudnn", "torch", "plain cell"
-START, END = "<!-- gpu -->", "<!-- /gpu -->"
 CHART = "gpu-layers.svg"
 
 Scores = dict[str, Score]
@@ -41,18 +41,14 @@ and a linear layer of 1,024 scores."""
 
 
 def write_page(page: Path, machine: str, scores: Scores) -> None:
-    """Replaces what is between the markers, or else appends to the page."""
-    text = page.read_text() if page.exists() else "# Performance\n"
-    before, _, rest = text.partition(START)
     parts = [_INTRODUCTION.format(machine=machine, error=_worst_error_ratio(scores)), _summary(scores)]
     parts.append(f"![recurro's speed-up over cuDNN's best algorithm, for each layer]({CHART})")
     for suite in ("fp16", "fp32"):
         parts += [f"### {suite} layers", _rows(scores, f"{suite}-*", [CUDNN, TORCH])]
     parts += ["### Odd sizes, fp16", _rows(scores, "odd-*", [TORCH])]
     parts += ["### Large layers and whole networks, fp16", _LARGE, _rows(scores, "large-*", [TORCH])]
-    section = "\n\n".join(parts)
     _draw(page.with_name(CHART), scores)
-    page.write_text(f"{before.rstrip()}\n\n{START}\n{section}\n{END}{rest.partition(END)[2] or chr(10)}")
+    write_part(page, "gpu", parts)
 
 
 def _matching(scores: Scores, pattern: str) -> Scores:
@@ -87,7 +83,6 @@ def _rows(scores: Scores, pattern: str, peers: Sequence[str]) -> str:
 
 
 def _draw(path: Path, scores: Scores) -> None:
-    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 5), layout="constrained")
@@ -103,5 +98,4 @@ def _draw(path: Path, scores: Scores) -> None:
         axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     figure.supylabel("steps x batch x hidden", fontsize=10)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": CHART}):
-        figure.savefig(path, metadata={"Date": None})
+    save_chart(figure, path)

@@ -61,6 +61,10 @@ class LayerProblem:
             for name, shape in self.input_shapes.items()
         }
 
+    def arrays(self) -> dict[str, Any]:
+        """The CPU's feeds, for NumPy."""
+        return {name: tensor.numpy() for name, tensor in self.feeds().items()}
+
     def call(self, module: Any, x: Any, *state: Any) -> tuple[Any, ...]:
         """Y and the final states, as torch shapes them."""
         if self.cell == "gru":

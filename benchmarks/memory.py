@@ -1,7 +1,6 @@
 """Measures memory on the CPU: a layer's scratch at two lengths, and the peak of a process with a plan."""
 
 import argparse
-import json
 import os
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import recurro
 from layer_problem import CELLS, LayerProblem
-from models import is_quantized, model_feeds, model_path
+from models import float_entries, model_feeds, model_path
 
 SCRATCH_SHAPES = [(1, 64), (1, 256), (8, 128), (64, 512)]
 _STARTS = {
@@ -35,7 +34,7 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 def scratch_bytes(problem: LayerProblem) -> int:
     """What a first call keeps, besides its outputs."""
     model = recurro.compile(problem.onnx_model(), threads=1)
-    feeds = {name: tensor.numpy() for name, tensor in problem.feeds().items()}
+    feeds = problem.arrays()
     model.prepare(feeds)
     tracemalloc.start()
     model.run(feeds)
@@ -60,17 +59,13 @@ def scratch_rows() -> Iterator[tuple[str, int, int]]:
 
 def peak_rows(folder: Path) -> Iterator[tuple[str, int, int]]:
     """recurro's, and ONNX Runtime's."""
-    for entry in json.loads((folder / "manifest.json").read_text()):
-        if (path := model_path(folder, entry)).exists() and not is_quantized(entry):
-            model, inputs = recurro.compile(path, threads=1), folder / entry["name"] / "inputs.npz"
-            model.prepare(model_feeds(folder, entry))
-            with tempfile.TemporaryDirectory() as scratch:
-                model.save(plan := Path(scratch, "model.rcr"))
-                yield (
-                    entry["name"],
-                    peak_bytes("recurro", plan, inputs),
-                    peak_bytes("onnxruntime", path, inputs),
-                )
+    for entry in float_entries(folder):
+        path, inputs = model_path(folder, entry), folder / entry["name"] / "inputs.npz"
+        model = recurro.compile(path, threads=1)
+        model.prepare(model_feeds(folder, entry))
+        with tempfile.TemporaryDirectory() as scratch:
+            model.save(plan := Path(scratch, "model.rcr"))
+            yield entry["name"], peak_bytes("recurro", plan, inputs), peak_bytes("onnxruntime", path, inputs)
 
 
 def main() -> None:

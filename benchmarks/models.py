@@ -48,6 +48,12 @@ def is_quantized(entry: Entry) -> bool:
     return any("Quantize" in op for op in entry.get("ops", ()))
 
 
+def float_entries(folder: Path) -> list[Entry]:
+    """The models that are at hand and not quantized."""
+    manifest = json.loads((folder / "manifest.json").read_text())
+    return [entry for entry in manifest if model_path(folder, entry).exists() and not is_quantized(entry)]
+
+
 def fetch(entry: Entry, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
