@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,16 @@ def shared():
     if not folder:
         pytest.skip("RECURRO_SHARED is not set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    pytest.importorskip("cuda.bindings")
+    from support.gpu_emulator import EmulatedDevice
+
+    if not shutil.which("g++"):
+        pytest.skip("the GPU emulator needs g++")
+    return EmulatedDevice(tmp_path_factory.mktemp("emulator"))
 
 
 @pytest.fixture

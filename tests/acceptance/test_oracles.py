@@ -1,20 +1,15 @@
 """The oracles that judge recurro agree with sources that are independent of both."""
 
 import onnx
-import onnxruntime
 import pytest
 
 from support.compare import assert_outputs_match
 from support.layer_oracle import ACTIVATIONS, OPERANDS, evaluate_layer
 from support.layers import Layer
+from support.peer import onnxruntime_runner
 from support.scan_cells import CELLS
 from support.scan_layers import ScanLayer
 from support.shared_cases import data_sets, index_of
-
-
-def run_onnxruntime(model, feeds):
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    return dict(zip([output.name for output in model.graph.output], session.run(None, feeds), strict=True))
 
 
 def attribute_value(attribute):
@@ -44,7 +39,7 @@ def test_the_layer_oracles_activations_agree_with_onnx_runtime(activation):
     parameters = {"activation_alpha": [0.25], "activation_beta": [0.75]}
     layer = Layer("GRU", attributes={"activations": ["sigmoid", activation], **parameters})
     feeds = layer.feeds(steps=4, batch=3)
-    assert_outputs_match(run_onnxruntime(layer.model(), feeds), layer.expected(feeds))
+    assert_outputs_match(onnxruntime_runner(layer.model().SerializeToString())(feeds), layer.expected(feeds))
 
 
 @pytest.mark.parametrize("cell", CELLS)
@@ -52,4 +47,4 @@ def test_each_cells_equations_agree_with_onnx_runtime_on_its_ops(cell):
     layer = ScanLayer(cell)
     feeds = layer.feeds(steps=5, batch=3)
     onnx.checker.check_model(layer.model(), full_check=True)
-    assert_outputs_match(run_onnxruntime(layer.model(), feeds), layer.expected(feeds))
+    assert_outputs_match(onnxruntime_runner(layer.model().SerializeToString())(feeds), layer.expected(feeds))

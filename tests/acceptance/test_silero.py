@@ -3,11 +3,11 @@
 import wave
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import recurro
 from support.compare import assert_outputs_match
+from support.peer import onnxruntime_runner
 
 FRAME, CONTEXT = 512, 64
 WITHIN = {"atol": 1e-4, "rtol": 0}
@@ -24,12 +24,6 @@ def windows(samples, frame=FRAME, context=CONTEXT):
     """One row for each frame, led by the end of the frame before it."""
     padded = np.concatenate([np.zeros(context, np.float32), samples])
     return np.lib.stride_tricks.sliding_window_view(padded, context + frame)[::frame].copy()
-
-
-def onnxruntime_runner(path):
-    session = onnxruntime.InferenceSession(path)
-    names = [output.name for output in session.get_outputs()]
-    return lambda feeds: dict(zip(names, session.run(names, feeds), strict=True))
 
 
 def detect(run, frames, rate):

@@ -4,12 +4,12 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import recurro
 from support.compare import assert_outputs_match, kernel_kinds
 from support.graphs import parse_model
+from support.peer import onnxruntime_runner
 
 pytestmark = pytest.mark.filterwarnings("ignore:no engine takes")
 
@@ -76,9 +76,9 @@ def normal(*shape):
 
 def assert_follows_onnx_runtime(graph, calls, **options):
     proto = model_of(graph)
-    model, peer = recurro.compile(proto, **options), onnxruntime.InferenceSession(proto.SerializeToString())
+    model, peer = recurro.compile(proto, **options), onnxruntime_runner(proto.SerializeToString())
     for feeds in calls:
-        want = dict(zip([y.name for y in model.outputs], peer.run(None, feeds), strict=True))
+        want = peer(feeds)
         assert_outputs_match(model.run(feeds), want)
     return model
 

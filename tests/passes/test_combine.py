@@ -1,7 +1,6 @@
 """Combined patterns leave less work, and agree with ONNX Runtime."""
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import recurro
@@ -9,6 +8,7 @@ from recurro.api.inspection import graphs_after
 from recurro.compiler.pipeline import DEFAULT_PASSES
 from support.compare import assert_outputs_match
 from support.graphs import parse_model
+from support.peer import onnxruntime_runner
 
 RNG = np.random.default_rng(0)
 WEIGHTS = {
@@ -33,11 +33,11 @@ def counts(body, *words):
     proto = model_of(body)
     model, peer = (
         recurro.compile(proto, device="reference"),
-        onnxruntime.InferenceSession(proto.SerializeToString()),
+        onnxruntime_runner(proto.SerializeToString()),
     )
     for batch in (2, 3):
         feeds = {"x": np.random.default_rng(batch).normal(size=(batch, 4, 4)).astype("f")}
-        assert_outputs_match(model.run(feeds), {"y": peer.run(None, feeds)[0]})
+        assert_outputs_match(model.run(feeds), peer(feeds))
     (text,) = graphs_after(model, feeds, DEFAULT_PASSES)
     return [text.count(word) for word in words]
 

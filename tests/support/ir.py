@@ -29,7 +29,7 @@ def results_of(graph, size=5):
     return Interpreter(graph, sizes)(inputs)
 
 
-def rewritten(graph, graph_pass, *, rtol=0):
+def rewritten(graph, graph_pass):
     """The graph after a pass, once it is seen to be well formed, to need no guard, and to mean the same."""
     sizes, guards = (2, 5), Guards()
     want = [results_of(graph, size) for size in sizes]
@@ -38,10 +38,7 @@ def rewritten(graph, graph_pass, *, rtol=0):
     for size, arrays in zip(sizes, want, strict=True):
         for got, expected in zip(results_of(after, size), arrays, strict=True):
             assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
-            if rtol:
-                np.testing.assert_allclose(got, expected, rtol=rtol, atol=rtol)
-            else:
-                assert got.tobytes() == expected.tobytes()
+            assert got.tobytes() == expected.tobytes()
     return after
 
 

@@ -1,18 +1,6 @@
 """Runs the Graph API's tests on every engine. The CUDA engine's also run on the emulator, if marked so."""
 
-import shutil
-
 import pytest
-
-
-@pytest.fixture(scope="session")
-def emulator(tmp_path_factory):
-    pytest.importorskip("cuda.bindings")
-    from support.gpu_emulator import EmulatedDevice
-
-    if not shutil.which("g++"):
-        pytest.skip("the GPU emulator needs g++")
-    return EmulatedDevice(tmp_path_factory.mktemp("emulator"))
 
 
 @pytest.fixture(params=["reference", "cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])

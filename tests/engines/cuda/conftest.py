@@ -1,19 +1,8 @@
 """Runs the engine's tests on the emulator, and on the GPU where there is one."""
 
-import shutil
-
 import pytest
 
 pytest.importorskip("cuda.bindings")
-
-
-@pytest.fixture(scope="session")
-def emulator(tmp_path_factory):
-    from support.gpu_emulator import EmulatedDevice
-
-    if not shutil.which("g++"):
-        pytest.skip("the GPU emulator needs g++")
-    return EmulatedDevice(tmp_path_factory.mktemp("emulator"))
 
 
 @pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])

@@ -6,6 +6,7 @@ It checks indices, layouts and the protocols between blocks. It says nothing of 
 import contextlib
 import ctypes
 import functools
+import hashlib
 import subprocess
 import threading
 import time
@@ -57,7 +58,7 @@ class EmulatedDevice:
             EmulatedDevice._threads = self._build("threads", source, ctypes.RTLD_GLOBAL)
 
     def _build(self, name, source, mode=ctypes.RTLD_LOCAL):
-        library = self._folder / f"{name}.so"
+        library = self._folder / f"{name}-{hashlib.sha256(source.encode()).hexdigest()[:16]}.so"
         if not library.exists():
             flags = [
                 "-std=c++20",
