@@ -36,6 +36,29 @@ def test_a_batch_of_products_with_free_sizes_goes_straight_to_its_output(gpu):
     assert notes(draft.check([y], CudaEngine())) == "cuBLASLt"
 
 
+def halves(draft, *shape):
+    return draft.input(*shape, values=draft.rng.integers(-2, 3, shape).astype(np.float16))
+
+
+@pytest.mark.parametrize("flipped", ["operand", "weights", "result", "operand weights result"])
+def test_transposed_matrices_are_multiplied_where_they_lie(flipped, gpu):
+    draft = Draft()
+    x, w = (
+        transpose(halves(draft, *shape[::-1]), (1, 0)) if name in flipped else halves(draft, *shape)
+        for name, shape in (("operand", (136, 200)), ("weights", (200, 96)))
+    )
+    compiled = draft.check([transpose(x @ w, (1, 0)) if "result" in flipped else x @ w], CudaEngine())
+    assert notes(compiled) == "cuBLASLt"
+    assert not compiled.code
+
+
+@pytest.mark.parametrize(("rows", "units"), [(100, 104), (104, 50), (99, 51)])
+def test_a_deep_product_of_odd_sizes_is_right(rows, units, gpu):
+    draft = Draft()
+    y = transpose(halves(draft, 3401, rows), (1, 0)) @ halves(draft, 3401, units)
+    assert "cuBLASLt" in notes(draft.check([y], CudaEngine()))
+
+
 def test_a_padded_strided_convolution_is_right_in_tiles(gpu):
     draft = Draft()
     y = draft.builder.emit(

@@ -89,3 +89,11 @@ def test_an_index_out_of_range_is_an_input_error_and_the_next_call_works(gpu):
             executable.run([draft.feeds[0], np.array([0, 7, 2, 1])], {}, [None], None)
         (got,) = executable.run(draft.feeds, {}, [None], None)
         np.testing.assert_array_equal(got, draft.feeds[0][draft.feeds[1]])
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((7001, 40), 0), ((3, 90_001), 1)])
+def test_a_few_long_folds_are_cut_in_pieces(shape, axis, gpu):
+    draft = Draft()
+    x = draft.input(*shape)
+    compiled = draft.check([reduce("add", x * x, [axis]) + reduce("max", x - 9, [axis])], CudaEngine())
+    assert compiled.code.count("__global__") > len(compiled.kernels)

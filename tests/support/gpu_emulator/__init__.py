@@ -100,7 +100,7 @@ class EmulatedDevice:
         while len(order) < len(work):
             ready = (n for n, (_, after) in enumerate(work) if n not in order and order.keys() >= set(after))
             order[max(ready)] = None
-        assert list(order)[-1:] == self._recording.frontier
+        assert set(order) == {*self._recording.frontier, *(n for _, after in work for n in after)}
         return lambda stream: [work[n][0]() for n in order]
 
     def frontier(self, stream):
@@ -132,6 +132,9 @@ class EmulatedDevice:
             return np.ndarray(shape, matrix.dtype.numpy, memory, 0, [stride * itemsize for stride in strides])
 
         operand, weights, result = map(stack, (problem.operand, problem.weights, problem.result), addresses)
+        operand, weights = (
+            x.mT if m.transposed else x for x, m in zip((operand, weights), problem[1:3], strict=True)
+        )
         result[...] = operand.astype(np.float64) @ weights.astype(np.float64).mT
 
     @_queued

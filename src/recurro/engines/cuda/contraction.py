@@ -6,7 +6,7 @@ from dataclasses import replace
 from recurro.engines.cuda.context import Context, typical
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.library import library_jobs, suits_library
-from recurro.engines.cuda.maps import generate_map
+from recurro.engines.cuda.long_folds import map_jobs
 from recurro.engines.cuda.packing import converted, flat, pack, zero
 from recurro.engines.cuda.tiles import choose_tiling, generate_tiles
 from recurro.ir.dims import Symbol
@@ -38,7 +38,7 @@ def contraction_jobs(kernel: Contraction, context: Context) -> list[Job]:
     products = tuple(_packed(kernel, product, is_small, context) for product in kernel.products)
     kernel = replace(kernel, products=products)
     if is_small:
-        return [generate_map(_as_folds(kernel), context)]
+        return map_jobs(_as_folds(kernel), context)
     return [generate_tiles(kernel, choose_tiling(kernel, context.target), context)]
 
 

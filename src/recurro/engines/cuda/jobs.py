@@ -23,6 +23,7 @@ class Generated:
     geometry: Geometry
     blocks: Dim
     buffers: tuple[Buffer, ...]
+    stored: tuple[Buffer, ...]
     sizes: tuple[Symbol, ...]
     note: str
     prepares: bool = False
@@ -30,12 +31,13 @@ class Generated:
 
 @dataclass(frozen=True)
 class Strided:
-    """A stack of row-major matrices in a buffer."""
+    """A stack of matrices in a buffer. `pitch` parts their rows, or if `transposed` their columns."""
 
     buffer: Buffer
     offset: Dim
-    row_stride: Dim
+    pitch: Dim
     batch_stride: Dim
+    transposed: bool = False
 
 
 @dataclass(frozen=True)

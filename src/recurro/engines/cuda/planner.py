@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from recurro.engines.cuda.context import Context
 from recurro.engines.cuda.contraction import contraction_jobs
 from recurro.engines.cuda.jobs import Alternatives, Chunked, Generated, Job, LibraryProduct, Repeated, Strided
-from recurro.engines.cuda.maps import generate_map
+from recurro.engines.cuda.long_folds import map_jobs
 from recurro.engines.cuda.recurrence import Wave, in_waves, wave_jobs
 from recurro.engines.engine import KernelReport
 from recurro.ir.dims import Dim, Symbol, substitute
@@ -88,7 +88,7 @@ class _Planner:
 
     def _jobs(self, kernel: Kernel | Wave) -> list[Job]:
         if isinstance(kernel, Map):
-            return [generate_map(kernel, self._context)]
+            return map_jobs(kernel, self._context)
         if isinstance(kernel, Contraction):
             return contraction_jobs(kernel, self._context)
         assert isinstance(kernel, Wave)
@@ -101,8 +101,8 @@ class _Planner:
         match job:
             case Generated():
                 self.sources[job.name] = job.source
-                places = tuple(map(self._place, job.buffers))
-                return Launch(kernel, job.name, job.geometry, job.blocks, places, job.sizes)
+                places, stored = (tuple(map(self._place, x)) for x in (job.buffers, job.stored))
+                return Launch(kernel, job.name, job.geometry, job.blocks, places, stored, job.sizes)
             case Alternatives(size, choices):
                 return BySize(size, tuple((limit, self._commands(jobs, kernel)) for limit, jobs in choices))
             case Repeated(counter, jobs):
@@ -121,7 +121,7 @@ class _Planner:
 
     def _matrix(self, strided: Strided) -> Matrix:
         place, dtype = self._place(strided.buffer), strided.buffer.dtype
-        return Matrix(place, dtype, strided.offset, strided.row_stride, strided.batch_stride)
+        return Matrix(place, dtype, strided.offset, strided.pitch, strided.batch_stride, strided.transposed)
 
     def _place(self, buffer: Buffer) -> int:
         self.used.append(buffer)

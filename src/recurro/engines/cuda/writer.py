@@ -161,7 +161,8 @@ class Code:
         source = (
             f'{includes}extern "C" __global__ void __launch_bounds__({geometry.threads}, 1)\n{name}{text}'
         )
-        return Generated(name, source, geometry, blocks, tuple(self._buffers), tuple(self._sizes), note)
+        buffers, stored = tuple(self._buffers), tuple(b for b in self._buffers if b in self._stored)
+        return Generated(name, source, geometry, blocks, buffers, stored, tuple(self._sizes), note)
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Symbol):

@@ -16,13 +16,16 @@ from recurro.runtime.cuda.plan import WORKSPACE_BYTES
 _DATA_TYPES = {DType.F32: 0, DType.F64: 1, DType.F16: 2, DType.BF16: 14}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
-_TRANSPOSE_A = 3
+_TRANSPOSE_A, _TRANSPOSE_B = 3, 4
 _MAX_WORKSPACE, _REDUCTION_SCHEMES, _MIN_ALIGNMENT_A = 1, 3, 5
 _REDUCE_IN_COMPUTE_TYPE = 2
 
 
 class Operand(NamedTuple):
-    """A stack of row-major matrices, whose address is a multiple of `alignment`."""
+    """A stack of row-major matrices, whose address is a multiple of `alignment`.
+
+    If `transposed`, the product takes their transposes.
+    """
 
     dtype: DType
     rows: int
@@ -30,10 +33,11 @@ class Operand(NamedTuple):
     row_stride: int
     batch_stride: int
     alignment: int
+    transposed: bool
 
 
 class Problem(NamedTuple):
-    """result = operand @ weights.T, for each of `batch`."""
+    """result = operand @ weights.T, for each of `batch`. The result is not transposed."""
 
     batch: int
     operand: Operand
@@ -81,7 +85,11 @@ class _Prepared:
         self._blas = blas
         wide = problem.result.dtype.computed_as
         compute = _COMPUTE_64F if wide is DType.F64 else _COMPUTE_TF32 if problem.tf32 else _COMPUTE_32F
-        self.description = self._create("MatmulDesc", {_TRANSPOSE_A: c_int32(1)}, compute, _DATA_TYPES[wide])
+        transposes = {
+            _TRANSPOSE_A: c_int32(not problem.weights.transposed),
+            _TRANSPOSE_B: c_int32(problem.operand.transposed),
+        }
+        self.description = self._create("MatmulDesc", transposes, compute, _DATA_TYPES[wide])
         matrices = (problem.weights, problem.operand, problem.result, problem.result)
         self.layouts = [
             self._create(

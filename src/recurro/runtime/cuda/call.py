@@ -1,6 +1,7 @@
 """Puts the commands of one call on a stream."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +13,17 @@ from recurro.ir.dims import Symbol, evaluate
 from recurro.runtime.cuda.blas import Operand, Problem
 from recurro.runtime.cuda.device import Device, Function
 from recurro.runtime.cuda.faults import FaultRecord
-from recurro.runtime.cuda.plan import BySize, Command, Either, Launch, Matrix, Multiply, Pipeline, Repeat
+from recurro.runtime.cuda.plan import (
+    BySize,
+    Command,
+    Either,
+    Launch,
+    Matrix,
+    Multiply,
+    Pipeline,
+    Repeat,
+    places_of,
+)
 
 #: cuBLASLt asks for no more alignment than this.
 _FULL_ALIGNMENT = 256
@@ -31,6 +42,41 @@ class Call:
     seconds: list[float] | None = None
 
     def enqueue(self, commands: Sequence[Command]) -> None:
+        """In a graph, a command waits only for those whose memory it meets, so others run beside it."""
+        device, stream = self.device, self.stream
+        if not device.is_capturing(stream):
+            self._in_turn(commands)
+            return
+        start = device.frontier(stream)
+        ends: list[list[Any]] = []
+        #: For each command, a bit for each of those that end before it starts.
+        ancestors: list[int] = []
+        # By address, since places share memory.
+        writer: dict[int, int] = {}
+        readers: defaultdict[int, list[int]] = defaultdict(list)
+
+        def continue_after(numbers: Iterable[int]) -> int:
+            nodes, covered = [], 0
+            for number in sorted(numbers, reverse=True):
+                if not covered >> number & 1:
+                    nodes += ends[number]
+                    covered |= ancestors[number] | 1 << number
+            device.continue_from(nodes or start, stream)
+            return covered
+
+        for n, command in enumerate(commands):
+            used, written = ({self.addresses[place] for place in places} for places in places_of(command))
+            awaited = [writer[address] for address in used if address in writer]
+            awaited += (reader for address in written for reader in readers.pop(address, ()))
+            ancestors.append(continue_after(awaited))
+            self._in_turn([command])
+            ends.append(device.frontier(stream))
+            writer |= dict.fromkeys(written, n)
+            for address in used - written:
+                readers[address].append(n)
+        continue_after(range(len(commands)))
+
+    def _in_turn(self, commands: Sequence[Command]) -> None:
         for command in commands:
             match command:
                 case Launch() | Multiply() if self.seconds is not None:
@@ -44,12 +90,13 @@ class Call:
                         if condition is not None and not self._read(condition):
                             break
                         self.sizes[counter] = count
-                        self.enqueue(body)
+                        self.sizes |= {symbol: evaluate(dim, self.sizes) for symbol, dim in command.sizes}
+                        self._in_turn(body)
                 case Either(condition, then, otherwise):
-                    self.enqueue(then if self._read(condition) else otherwise)
+                    self._in_turn(then if self._read(condition) else otherwise)
                 case BySize(size, choices):
                     value = evaluate(size, self.sizes)
-                    self.enqueue(next(choice for limit, choice in choices if value <= limit))
+                    self._in_turn(next(choice for limit, choice in choices if value <= limit))
                 case Pipeline():
                     self._pipeline(command)
 
@@ -64,7 +111,7 @@ class Call:
         for number, first in enumerate(range(0, total, room)):
             self._enter(pipeline, number, first, min(room, total - first), place=0)
             for lane in pipeline.lanes:
-                self.enqueue(lane)
+                self._in_turn(lane)
 
     def _overlap(self, pipeline: Pipeline, total: int, length: int, places: int) -> None:
         """A lane waits for its own last chunk, for the lane before it, and for the place to be free."""
@@ -75,7 +122,7 @@ class Call:
             for lane in lanes:
                 awaited = ((lane, number - 1), (lane - 1, number), (lane + 1, number - places))
                 device.continue_from([node for key in awaited for node in ends.get(key, ())], self.stream)
-                self.enqueue(pipeline.lanes[lane])
+                self._in_turn(pipeline.lanes[lane])
                 ends[lane, number] = device.frontier(self.stream)
 
     def _enter(self, pipeline: Pipeline, number: int, first: int, steps: int, place: int) -> None:
@@ -98,16 +145,21 @@ class Call:
         a, operand = self._locate(command.operand, rows, depth)
         b, weights = self._locate(command.weights, columns, depth)
         c, result = self._locate(command.result, rows, columns)
+        if result.transposed:
+            a, operand, b, weights = b, weights, a, operand
         problem = Problem(batch, operand, weights, result, command.tf32)
         self.device.blas.multiply(problem, (a, b, c), self.addresses[command.workspace], stream)
 
     def _locate(self, matrix: Matrix, rows: int, columns: int) -> tuple[int, Operand]:
-        dims = (matrix.offset, matrix.row_stride, matrix.batch_stride)
+        dims = (matrix.offset, matrix.pitch, matrix.batch_stride)
         offset, row_stride, batch_stride = (evaluate(dim, self.sizes) for dim in dims)
         itemsize = matrix.dtype.itemsize
         address = self.addresses[matrix.place] + offset * itemsize
         bits = address | row_stride * itemsize | batch_stride * itemsize | _FULL_ALIGNMENT
-        return address, Operand(matrix.dtype, rows, columns, row_stride, batch_stride, bits & -bits)
+        shape = (columns, rows) if matrix.transposed else (rows, columns)
+        return address, Operand(
+            matrix.dtype, *shape, row_stride, batch_stride, bits & -bits, matrix.transposed
+        )
 
     def _read(self, place: int) -> bool:
         if self.device.is_capturing(self.stream):

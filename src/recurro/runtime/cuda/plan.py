@@ -43,7 +43,7 @@ class Geometry:
 class Launch:
     """The function's arguments are the fault record, the addresses of `places`, then the values of `sizes`.
 
-    `kernel` numbers the reported kernel whose work this is.
+    `kernel` numbers the reported kernel whose work this is. It writes only to the `stored` places.
     """
 
     kernel: int
@@ -51,18 +51,20 @@ class Launch:
     geometry: Geometry
     blocks: Dim
     places: tuple[int, ...]
+    stored: tuple[int, ...]
     sizes: tuple[Symbol, ...]
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A stack of row-major matrices. The offset and the strides count elements."""
+    """A stack of matrices, in elements. `pitch` parts their rows, or if `transposed` their columns."""
 
     place: int
     dtype: DType
     offset: Dim
-    row_stride: Dim
+    pitch: Dim
     batch_stride: Dim
+    transposed: bool
 
 
 @dataclass(frozen=True)
@@ -83,11 +85,15 @@ class Multiply:
 
 @dataclass(frozen=True)
 class Repeat:
-    """Runs its commands for each value of `counter`, while the bool at the place `condition` is true."""
+    """Runs its commands for each value of `counter`, while the bool at the place `condition` is true.
+
+    Each pass first sets the `sizes`.
+    """
 
     counter: Symbol
     condition: int | None
     commands: tuple[Command, ...]
+    sizes: tuple[tuple[Symbol, Dim], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -168,6 +174,20 @@ class CudaImage:
     target: str
     needs: frozenset[str]
     threads: int = 0
+
+
+def places_of(command: Command) -> tuple[set[int], set[int]]:
+    """Those that it or a command inside it may use, and those among them that it may write."""
+    used: set[int] = set()
+    written: set[int] = set()
+    for inner in all_commands([command]):
+        if isinstance(inner, Launch):
+            used.update(inner.places)
+            written.update(inner.stored)
+        elif isinstance(inner, Multiply):
+            used.update((inner.operand.place, inner.weights.place))
+            written.update((inner.result.place, inner.workspace))
+    return used | written, written
 
 
 def all_commands(commands: Iterable[Command]) -> Iterator[Command]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from recurro.engines.cuda.context import HALVES, Context
 from recurro.engines.cuda.contraction import needed
-from recurro.engines.cuda.library import pitch_for, stride_along
+from recurro.engines.cuda.matrices import pitch_for, stride_along
 from recurro.engines.cuda.packing import flat, zero
 from recurro.engines.cuda.recurrence.slots import CHUNK, is_replicated, width_of, writes_to
 from recurro.ir.dtype import DType

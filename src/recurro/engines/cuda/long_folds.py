@@ -1,0 +1,72 @@
+"""Cuts in pieces the folds that are too long, and too few, to fill the GPU: sums down columns above all.
+
+One map folds each piece, and another folds the pieces. The order is fixed, so every run gives the same bits.
+"""
+
+from dataclasses import replace
+
+from recurro.engines.cuda.context import Context, typical
+from recurro.engines.cuda.jobs import Job
+from recurro.engines.cuda.maps import generate_map
+from recurro.engines.cuda.packing import flat
+from recurro.engines.cuda.scalars import unconditional
+from recurro.ir.dims import ceil_divide, stride_of
+from recurro.lower.kernels import Map, Store
+from recurro.lower.offsets import locate, points
+from recurro.lower.scalar import Buffer, Fold, Load, Number, Rewriter, Scalar, choose, moving, new_axis, walk
+from recurro.ops.primitives.reductions import identity
+from recurro.runtime.cuda.plan import Target
+
+#: The threads that keep one processor's memory busy.
+_THREADS = 2048
+#: No thread takes fewer elements than this.
+_SHORTEST = 16
+#: On fewer elements, a second launch costs more than it saves.
+_FEWEST = 1 << 18
+#: The threads of a block that share one fold along a row.
+_TEAM = 256
+
+
+def map_jobs(kernel: Map, context: Context) -> list[Job]:
+    return [generate_map(part, context) for part in _in_pieces(kernel, context.target)]
+
+
+def _in_pieces(kernel: Map, target: Target) -> list[Map]:
+    if kernel.ordered or any(store.indices for store in kernel.stores):
+        return [kernel]
+    folds = [x for x in unconditional(kernel.scalars, lambda x: isinstance(x, Fold)) if isinstance(x, Fold)]
+    maps: list[Map] = []
+    given: dict[Scalar, Scalar] = {}
+    for axes in dict.fromkeys(fold.axes for fold in folds):
+        alike = [fold for fold in folds if fold.axes == axes]
+        count, down_columns = _pieces(kernel, alike, target)
+        if count < 4:
+            continue
+        piece, within = new_axis("piece", count), new_axis("within", ceil_divide(points(axes), count))
+        order = (piece, *kernel.axes) if down_columns else (*kernel.axes, piece)
+        at = flat((within, piece) if down_columns else (piece, within))
+        stores = []
+        for fold in alike:
+            nothing = Number(identity(fold.function, fold.dtype), fold.dtype)
+            term = choose([points(axes) - 1 - at], Rewriter(locate(at, axes))(fold.body), nothing)
+            partial = Buffer(fold.dtype, points(order))
+            stores.append(Store(partial, flat(order), Fold(fold.function, (within,), term)))
+            given[fold] = Fold(fold.function, (piece,), Load(partial, flat(order)))
+        maps.append(Map(order, tuple(stores)))
+    rewrite = Rewriter(given=given)
+    return [
+        *maps,
+        replace(kernel, stores=tuple(s.rewritten(rewrite) for s in kernel.stores)) if maps else kernel,
+    ]
+
+
+def _pieces(kernel: Map, folds: list[Fold], target: Target) -> tuple[int, bool]:
+    """How many there should be, and whether neighbouring points of the map load neighbouring elements."""
+    inner = walk(fold.body for fold in folds)
+    results, length = typical(points(kernel.axes)), typical(points(folds[0].axes))
+    if results * length < _FEWEST or any(isinstance(x, Fold) for x in inner):
+        return 1, False
+    loads = [x for x in inner if isinstance(x, Load)]
+    down_columns = any(stride_of(x.offset, axis) == 1 for x in loads for axis in moving(*kernel.axes)[-1:])
+    threads = min(target.processors * _THREADS // results, length // _SHORTEST)
+    return threads // (1 if down_columns else _TEAM), down_columns

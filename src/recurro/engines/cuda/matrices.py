@@ -1,0 +1,101 @@
+"""Gives cuBLASLt the factors of a product as plain matrices: where they lie if it can, and else as copies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from recurro.engines.cuda.context import HALVES, Context
+from recurro.engines.cuda.jobs import Job, Strided
+from recurro.engines.cuda.packing import flat, pack, zero
+from recurro.ir.dims import Dim, Symbol, ceil_divide, provably_nonnegative, stride_of, symbols_of
+from recurro.ir.dtype import DType
+from recurro.lower.offsets import locate, points
+from recurro.lower.scalar import Buffer, Convert, Load, Rewriter, Scalar, choose, moving, new_axis, walk
+
+#: The library's fastest kernels need rows whose starts and lengths are multiples of 16 bytes.
+_ROW_ALIGNMENT = 8
+
+
+def pitch_for(columns: Dim) -> Dim:
+    return ceil_divide(columns, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+
+
+def stride_along(offset: Dim, axes: Sequence[Symbol]) -> Dim | None:
+    """How `offset` grows with the flat number of a point of `axes`, or None if it is not in proportion."""
+    axes = moving(*axes)
+    stride = stride_of(offset, axes[-1]) if axes else 0
+    if (
+        stride is None
+        or symbols_of(stride) & set(axes)
+        or symbols_of(offset - stride * flat(axes)) & set(axes)
+    ):
+        return None
+    return stride
+
+
+def as_matrices(
+    buffer: Buffer, offset: Dim, batch: Sequence[Symbol], rows: Sequence[Symbol], columns: Sequence[Symbol]
+) -> Strided | None:
+    """The elements at `offset`, if either their rows or their columns are runs."""
+    axes = {*batch, *rows, *columns}
+    for transposed, (across, along) in enumerate([(rows, columns), (columns, rows)]):
+        length = points(along)
+        pitch = stride_along(offset, across) if points(across) != 1 else pitch_for(length)
+        batch_stride = stride_along(offset, batch)
+        if pitch is None or batch_stride is None or axes & (symbols_of(pitch) | symbols_of(batch_stride)):
+            continue
+        is_run = length == 1 or stride_along(offset, along) == 1
+        if is_run and provably_nonnegative(pitch - length) and provably_nonnegative(batch_stride):
+            start = Rewriter(dict.fromkeys(axes, 0)).index(offset)
+            return Strided(buffer, start, pitch, batch_stride, bool(transposed))
+    return None
+
+
+@dataclass(frozen=True)
+class Factor:
+    """For each point of `rows`, a row of each of `values`, along `depth`. They are multiplied as `dtype`."""
+
+    batch: Sequence[Symbol]
+    rows: Sequence[Symbol]
+    depth: Sequence[Symbol]
+    values: Sequence[Scalar]
+    dtype: DType
+
+    def in_place(self) -> Strided | None:
+        load, *others = self.values
+        while isinstance(load, Convert) and load.type in (self.dtype, self.dtype.computed_as):
+            load = load.operand
+        if others or not isinstance(load, Load) or load.buffer.dtype is not self.dtype:
+            return None
+        found = as_matrices(load.buffer, load.offset, self.batch, self.rows, self.depth)
+        if found and self.dtype in HALVES:
+            run = points(self.rows if found.transposed else self.depth)
+            if any(size != pitch_for(size) for size in (found.pitch, run)):
+                return None
+        return found
+
+    @property
+    def lies_transposed(self) -> bool:
+        """Whether it is loaded from memory that is contiguous along the rows, and not along the depth."""
+        loads = [x for x in walk(self.values) if isinstance(x, Load) and x.buffer.role != "constant"]
+
+        def is_run(axes: Sequence[Symbol]) -> bool:
+            return any(stride_of(x.offset, axis) == 1 for x in loads for axis in moving(*axes)[-1:])
+
+        return is_run(self.rows) and not is_run(self.depth)
+
+    def copied(self, depth: Dim, context: Context, are_weights: bool) -> tuple[Strided, list[Job]]:
+        """A copy whose rows are padded with zeros to `depth`, and the jobs that make it."""
+        batch = self.batch if any(x.symbols & set(self.batch) for x in self.values) else ()
+        along, count = new_axis("depth", depth), points(self.rows) * len(self.values)
+        transposed, unraveled = self.lies_transposed, Rewriter(locate(along.dim, self.depth))
+        pitch = pitch_for(count if transposed else depth)
+        size = pitch * (depth if transposed else count)
+        placed = {}
+        for n, value in enumerate(self.values):
+            row = flat(self.rows) * len(self.values) + n
+            offset = flat([along]) * pitch + row if transposed else row * pitch + flat([along])
+            inside = choose([points(self.depth) - 1 - along.dim], unraveled(value), zero(value.dtype))
+            placed[flat(batch) * size + offset] = inside
+        axes = (*batch, along, *self.rows) if transposed else (*batch, *self.rows, along)
+        buffer, jobs = pack(axes, placed, self.dtype, points(batch) * size, context, are_weights)
+        return Strided(buffer, 0, pitch, size if batch else 0, transposed), jobs
