@@ -21,7 +21,7 @@ SPEECH := <speak><break time="1s"/>Hello. This voice was made by a speech synthe
 	The detector that hears it runs on code that was generated a moment ago.<break time="1s"/>\
 	Goodbye for now.<break time="1s"/></speak>
 
-.PHONY: help demo test lint generate current peers cross bench
+.PHONY: help demo test lint generate current peers packages cross bench
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -31,6 +31,7 @@ help:
 	@echo "make lint    run the linters alone"
 	@echo "make generate  write what follows from the op specs and the schemas; needs micromamba"
 	@echo "make peers   install torch and OpenVINO, which the benchmarks race and a few tests need"
+	@echo "make packages  install four packages that use onnxruntime, which test patch_onnxruntime"
 	@echo "make cross   install gcc and qemu for aarch64, which test the objects for that machine; needs apt"
 	@echo "make bench   race the CPU layer suite; BENCH_ARGS= goes to the suite"
 
@@ -61,6 +62,8 @@ bench: peers
 
 peers: $(VENV)/.peers
 
+packages: $(VENV)/.packages
+
 cross:
 	@command -v qemu-aarch64 >/dev/null && command -v aarch64-linux-gnu-gcc >/dev/null || { \
 		$(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --no-install-recommends \
@@ -83,6 +86,12 @@ $(VENV)/.test: pyproject.toml | $(BIN)/python
 $(VENV)/.peers: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable ".[bench]" "$(TORCH)"
 	$(INSTALL) --no-deps openvino
+	@touch $@
+
+# silero-vad takes the peers' torch. rapidocr takes ddddocr's OpenCV, which needs no display libraries.
+$(VENV)/.packages: pyproject.toml | $(BIN)/python
+	$(INSTALL) faster-whisper==1.2.1 ddddocr==1.6.1 pyclipper shapely six
+	$(INSTALL) --no-deps silero-vad==6.3 rapidocr-onnxruntime==1.4.4
 	@touch $@
 
 build/sample.wav:

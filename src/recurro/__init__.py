@@ -1,5 +1,6 @@
 """recurro compiles recurrent neural networks into native code for CPUs and NVIDIA GPUs."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from recurro.api.model import Model
@@ -9,28 +10,55 @@ from recurro.errors import DeviceError, InputError, ModelError, PlanError, Recur
 
 if TYPE_CHECKING:
     from recurro.api.graph.graph import Graph
+    from recurro.session.options import ExecutionMode, GraphOptimizationLevel, RunOptions, SessionOptions
+    from recurro.session.patch import patch_onnxruntime
+    from recurro.session.providers import get_available_providers, get_device
+    from recurro.session.session import InferenceSession, set_default_logger_severity
 
 __all__ = [
     "DeviceError",
+    "ExecutionMode",
     "Graph",
+    "GraphOptimizationLevel",
+    "InferenceSession",
     "InputError",
     "Model",
     "ModelError",
     "PlanError",
     "RecurroError",
+    "RunOptions",
+    "SessionOptions",
     "Stream",
     "UnsupportedError",
     "compile",
+    "get_available_providers",
+    "get_device",
     "load",
+    "patch_onnxruntime",
+    "set_default_logger_severity",
 ]
+
+#: Where the names lie that are imported when first used, so that a model with saved code starts without them.
+_LATE = {
+    "Graph": "api.graph.graph",
+    "ExecutionMode": "session.options",
+    "GraphOptimizationLevel": "session.options",
+    "RunOptions": "session.options",
+    "SessionOptions": "session.options",
+    "patch_onnxruntime": "session.patch",
+    "get_available_providers": "session.providers",
+    "get_device": "session.providers",
+    "InferenceSession": "session.session",
+    "set_default_logger_severity": "session.session",
+}
 
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        """`Graph` needs the whole compiler, which a model with saved code starts without."""
-        if name != "Graph":
+        if name not in _LATE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from recurro.api.graph.graph import Graph
+        return getattr(importlib.import_module(f"{__name__}.{_LATE[name]}"), name)
 
-        return Graph
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

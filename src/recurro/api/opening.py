@@ -50,7 +50,10 @@ def compile(
     asked = Options(device, threads, precision, given, _rules(placement), fallback)
     if isinstance(model, Describing):
         return _compile_graph(model, asked)
-    importing = CachedImport(model)
+    return compile_import(CachedImport(model), asked)
+
+
+def compile_import(importing: CachedImport, asked: Options) -> Model:
     if plan := importing.find(asked):
         options = replace(asked, shapes=plan.options.shapes)
         return Model(plan.blueprint, options, Supply(options, importing.identity, plan, trusted=True))
@@ -58,8 +61,8 @@ def compile(
     from recurro.passes.specialise import check_declared
 
     source = importing.source()
-    options = replace(asked, shapes=spread(source.inputs, given))
-    source = replace(source, inputs=narrowed(source.inputs, given))
+    options = replace(asked, shapes=spread(source.inputs, asked.shapes))
+    source = replace(source, inputs=narrowed(source.inputs, asked.shapes))
     supply = Supply(options, importing.identity)
     check_declared(source)
     compiled = Model(source, options, supply)

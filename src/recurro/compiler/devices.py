@@ -41,14 +41,12 @@ class Engines:
         #: The CPU threads that the user has asked for, or 0.
         self.chosen_threads = min(threads or 0, abi.MAX_THREADS)
         self._cuda = None if self.gpu is None else _open_cuda(self.gpu, precision)
-        self._loader = NativeLoader(threads)
+        self._loader = NativeLoader(threads, options.spinning)
         self._open: dict[str, Engine] = {} if self._cuda is None else {"cuda": self._cuda}
 
     def __getitem__(self, name: str) -> Engine:
         if name not in self._open:
-            self._open.setdefault(
-                name, _open_cpu(self._loader.threads) if name == "cpu" else _open_reference()
-            )
+            self._open.setdefault(name, _open_cpu(self._loader) if name == "cpu" else _open_reference())
         return self._open[name]
 
     def offers(self, name: str) -> frozenset[str]:
@@ -66,10 +64,10 @@ class Engines:
         return self._loader.load(signature, image, kernels, None)
 
 
-def _open_cpu(threads: int) -> Engine:
+def _open_cpu(loader: NativeLoader) -> Engine:
     from recurro.engines.cpu import CpuEngine
 
-    return CpuEngine(threads)
+    return CpuEngine(loader.threads, spinning=loader.spinning)
 
 
 def _open_reference() -> Engine:

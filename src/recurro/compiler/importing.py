@@ -23,7 +23,8 @@ from recurro.plan.container import MAGIC, Writer, open_regular
 class CachedImport:
     """`model` is a path, bytes or a ModelProto. The cache knows it by its contents, never by name or date.
 
-    `identity` names those contents, external data included. It is None if they are not known.
+    `digest` names the file's own contents, and `identity` names those and its external data's. Each is None
+    if they are not known.
     """
 
     def __init__(self, model: Any) -> None:
@@ -35,11 +36,11 @@ class CachedImport:
             raise ModelError(
                 "expected an ONNX model, got a file that recurro saved: recurro.load reads plans"
             )
-        self._digest = self._own_digest()
+        self.digest = self._own_digest()
         #: The files of its external data, once known.
-        self._locations: Sequence[str] | None = None
-        if self._digest and (entry := self._cache.get(self._digest)):
-            self._locations = json.loads(bytes(entry.root))
+        self.locations: Sequence[str] | None = None
+        if self.digest and (entry := self._cache.get(self.digest)):
+            self.locations = json.loads(bytes(entry.root))
         self.identity = self._identity()
 
     def find(self, options: Options) -> Plan | None:
@@ -53,8 +54,8 @@ class CachedImport:
 
         proto = load(self._model)
         may_have_any = not isinstance(self._model, bytes) or b"location" in self._model
-        if self._digest:
-            self._locations = external_files(proto) if may_have_any else []
+        if self.digest:
+            self.locations = external_files(proto) if may_have_any else []
         self.identity = self._identity()
         if self._folder is not None:
             load_external_data(proto, self._folder)
@@ -70,9 +71,9 @@ class CachedImport:
 
             return pack_plan(writer, runner.source, options, [runner])
 
-        if self._digest and self.identity:
+        if self.digest and self.identity:
             self._cache.put(self._key(asked), pack)
-            self._cache.put(self._digest, lambda _: json.dumps(self._locations).encode())
+            self._cache.put(self.digest, lambda _: json.dumps(self.locations).encode())
 
     def _key(self, options: Options) -> str:
         return digest_of(self.identity, options.device, options.shapes, options.placement, options.fallback)
@@ -86,10 +87,10 @@ class CachedImport:
         return hashlib.sha256(data).hexdigest() if data else None
 
     def _identity(self) -> str | None:
-        if self._locations is None or (self._locations and self._folder is None):
+        if self.locations is None or (self.locations and self._folder is None):
             return None
         with suppress(OSError, ValueError, PlanError):
-            return digest_of(self._digest, *map(self._file_digest, self._locations))
+            return digest_of(self.digest, *map(self._file_digest, self.locations))
         return None
 
     def _file_digest(self, location: str) -> str:

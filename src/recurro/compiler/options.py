@@ -1,7 +1,7 @@
 """The user's choices for one model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -31,6 +31,8 @@ class Options:
     fallback: bool
     #: None is the usual ones.
     passes: tuple[str, ...] | None = None
+    #: Whether idle workers spin for a moment before they sleep. It shapes no code, so it is in no cache key.
+    spinning: bool = field(default=True, repr=False)
 
 
 def checked_shapes(shapes: Any) -> dict[str, tuple[int | str, ...]]:

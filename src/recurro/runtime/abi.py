@@ -48,6 +48,7 @@ class Context(ctypes.Structure):
         # The rest is for those three.
         ("team", c_void_p),
         ("thread_limit", c_int64),
+        ("frugal", c_int64),
         ("python_thread", c_void_p),
         ("polled_at", c_int64),
     )
@@ -64,7 +65,8 @@ class Worker(ctypes.Structure):
         ("arguments", c_void_p),
         ("thread", c_int64),
         ("threads", c_int64),
-        ("_padding", ctypes.c_char * (LINE - 56)),
+        ("frugal", c_int64),
+        ("_padding", ctypes.c_char * (LINE - 64)),
     )
 
 
@@ -114,6 +116,8 @@ class Variant(ctypes.Structure):
         ("team", c_void_p),
         # Saved code may have been written for more threads than this.
         ("thread_limit", c_int64),
+        # If it is not 0, workers sleep as soon as their task is done, and do not spin for the next.
+        ("frugal", c_int64),
         # A list of the bytearrays that no call is using.
         ("arenas", py_object),
         # Called with the bytes of a context that failed, to raise the error.

@@ -77,14 +77,18 @@ class Entry:
 
 
 class NativeLoader:
-    """Makes executables that share their arenas, and use up to `threads`: by default, as many as they may."""
+    """Makes executables that share their arenas, and use up to `threads`: by default, as many as they may.
+
+    Without `spinning`, their workers sleep between tasks.
+    """
 
     _lock = threading.Lock()
     #: The first image to need either one gives the process its only copy.
     _entry: ClassVar[Entry | None] = None
     _team: ClassVar[Team | None] = None
 
-    def __init__(self, threads: int | None) -> None:
+    def __init__(self, threads: int | None, spinning: bool = True) -> None:
+        self.spinning = spinning
         self.threads = min(threads or available_threads(), abi.MAX_THREADS)
         self._arenas: list[bytearray] = []
 
@@ -94,7 +98,7 @@ class NativeLoader:
         with self._lock:
             NativeLoader._entry = entry = self._entry or Entry(image.entry)
             NativeLoader._team = team = self._team or (Team(image.team) if image.team else None)
-        link = functools.partial(_load, signature, entry, team, self.threads, self._arenas)
+        link = functools.partial(_load, signature, entry, team, self.threads, self.spinning, self._arenas)
         return NativeExecutable(signature, image.program, link, timed, steps)
 
 
@@ -167,6 +171,7 @@ def _load(
     entry: Entry,
     team: Team | None,
     threads: int,
+    spinning: bool,
     arenas: list[bytearray],
     program: NativeProgram,
     imports: Mapping[str, int] | None = None,
@@ -189,6 +194,7 @@ def _load(
         symbols=len(signature.symbols),
         extents=sum(len(port.shape) for port in signature.outputs),
         thread_limit=threads,
+        frugal=not spinning,
         arenas=arenas,
         fail=functools.partial(_fail, program.faults),
         dict_type=dict,

@@ -26,8 +26,10 @@ class CpuEngine:
 
     name = "cpu"
 
-    def __init__(self, threads: int | None = None, target: Target | None = None) -> None:
-        self._loader = NativeLoader(threads)
+    def __init__(
+        self, threads: int | None = None, target: Target | None = None, spinning: bool = True
+    ) -> None:
+        self._loader = NativeLoader(threads, spinning)
         self._target = target or host_target()
         self._weights = Weights()
 

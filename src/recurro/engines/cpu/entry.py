@@ -136,7 +136,7 @@ def _invoke(code: Writer) -> Writer:
     arena = code.at(start, -code.reinterpret(start, DType.I64) & ARENA_ALIGNMENT - 1)
 
     context = code.stack(DType.U8, ctypes.sizeof(Context), 16)
-    for name in ("spread", "barrier", "team", "thread_limit"):
+    for name in ("spread", "barrier", "team", "thread_limit", "frugal"):
         given = code.field(variant, getattr(Variant, name).offset, None)
         code.store(given, code.at(context, getattr(Context, name).offset))
     for field in (Context.status, Context.polled_at):

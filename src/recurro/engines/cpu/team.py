@@ -59,6 +59,7 @@ def _spread(code: Writer) -> Writer:
             Worker.arguments: arguments,
             Worker.thread: each.index,
             Worker.threads: threads,
+            Worker.frugal: code.field(context, Context.frugal.offset),
         }
         for field, value in job.items():
             code.store(code.value(value), _at(worker, field))
@@ -174,10 +175,9 @@ def _serve(code: Writer) -> Writer:
             code.store_atomic(_AWAKE, asleep)
 
     with code.repeat() as forever:
-        spins = _spin(
-            code, lambda spins: code.load_atomic(state).equals(_POSTED) | (spins >= _SPINS_TO_SLEEP)
-        )
-        with code.when(spins >= _SPINS_TO_SLEEP):
+        most = code.select(code.load_atomic(_at(worker, Worker.frugal)).equals(0), _SPINS_TO_SLEEP, 0)
+        spins = _spin(code, lambda spins: code.load_atomic(state).equals(_POSTED) | (spins >= most))
+        with code.when(spins >= most):
             sleep()
         with code.when(code.swap_if(state, _POSTED, _RUNNING)):
             work()

@@ -1,0 +1,56 @@
+"""ONNX Runtime's execution providers, as recurro's devices."""
+
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from recurro.compiler.devices import has_gpu
+from recurro.errors import InputError
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
+
+
+def get_available_providers() -> list[str]:
+    return [CUDA, CPU] if _has_gpu() else [CPU]
+
+
+def get_device() -> str:
+    return "GPU" if _has_gpu() else "CPU"
+
+
+def listed(providers: Providers | None, options: Sequence[Mapping[str, Any]] | None) -> dict[str, Any]:
+    """Each provider's options, by its name, in the order of preference."""
+    given = list(providers or ()) if not isinstance(providers, str) else None
+    if given is None or (options and len(options) != len(given)):
+        raise InputError(
+            f"providers: expected a list, as long as any provider_options, got {providers!r:.200}"
+        )
+    found: dict[str, Any] = {}
+    for position, provider in enumerate(given):
+        match provider:
+            case str():
+                found.setdefault(provider, options[position] if options else {})
+            case (str(name), Mapping() as own):
+                found.setdefault(name, own)
+            case _:
+                raise InputError(f"providers: expected a name or (name, options), got {provider!r:.200}")
+    return found
+
+
+def device_for(providers: Mapping[str, Mapping[str, Any]]) -> str:
+    """That of the first provider that there is. As in ONNX Runtime, others are passed over with a warning."""
+    for name, options in providers.items():
+        if name == CPU:
+            break
+        if name == CUDA and _has_gpu():
+            return f"cuda:{options.get('device_id', 0)}"
+        warnings.warn(f"{name!r} is not among recurro's providers, {get_available_providers()}", stacklevel=4)
+    return "cpu"
+
+
+@functools.cache
+def _has_gpu() -> bool:
+    return has_gpu(0)

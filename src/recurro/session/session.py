@@ -1,0 +1,130 @@
+"""A model behind ONNX Runtime's calling convention."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from recurro.api.arrays import check_names, require_dict
+from recurro.api.model import Model
+from recurro.compiler.options import Options
+from recurro.errors import InputError
+from recurro.ir.source import TensorInfo
+from recurro.session.descriptions import ModelMetadata, NodeArg, node_arg
+from recurro.session.options import SessionOptions, not_offered, threading_of, warn_of_unwritten_files
+from recurro.session.providers import CPU, CUDA, Providers, device_for, listed
+from recurro.session.sharing import shared_model
+
+LOG = logging.getLogger("recurro")
+_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
+_BUFFERS = "session.model.run takes GPU arrays, and buffers to fill as out="
+
+
+class InferenceSession:
+    """It takes what `onnxruntime.InferenceSession` does. Sessions of one file share code and weights."""
+
+    #: Whether a node that no engine takes may run through `onnx.reference`.
+    _fallback = True
+
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes,
+        sess_options: Any = None,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        disabled_optimizers: Any = None,
+        enable_fallback: Any = None,
+        read_config_from_model: Any = None,
+    ) -> None:
+        is_path = isinstance(path_or_bytes, str | os.PathLike)
+        self._file: Any = Path(os.fsdecode(path_or_bytes)).absolute() if is_path else path_or_bytes
+        self._options = SessionOptions() if sess_options is None else sess_options
+        self._threading = threading_of(self._options)
+        self.set_providers(providers, provider_options)
+        warn_of_unwritten_files(self._options)
+
+    @property
+    def model(self) -> Model:
+        """The way to the rest of recurro, such as `explain` and `stream`."""
+        return self._shared.model
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        """The outputs that are named, or else all of them."""
+        if run_options is not None and run_options.terminate:
+            raise InputError("run_options: terminate is set")
+        outputs = self._shared.model._short_way(input_feed) or self.model.run(self._as_arrays(input_feed))
+        try:
+            return [outputs[name] for name in output_names or self._output_names]
+        except (KeyError, TypeError):
+            if isinstance(output_names, list | tuple):
+                check_names("output_names", output_names, "outputs", self._output_names)
+            raise InputError(f"output_names: expected a list or None, got {output_names!r:.80}") from None
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(map(node_arg, self.model.inputs))
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(map(node_arg, self.model.outputs))
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        stored = self.model._source.defaults
+        return [node_arg(TensorInfo(name, x.dtype, x.shape)) for name, x in stored.items()]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return ModelMetadata(self._file, self.model.metadata)
+
+    def get_session_options(self) -> Any:
+        return self._options
+
+    def get_providers(self) -> list[str]:
+        return list(self.get_provider_options())
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        kind, _, index = self._device.partition(":")
+        return {CUDA: {"device_id": index}, CPU: {}} if kind == "cuda" else {CPU: {}}
+
+    def set_providers(
+        self, providers: Providers | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
+    ) -> None:
+        device, (threads, spinning) = device_for(listed(providers, provider_options)), self._threading
+        options = Options(device, threads, None, {}, (), self._fallback, spinning=spinning)
+        self._shared, self._device = shared_model(self._file, options), device
+        self._output_names = [info.name for info in self.model.outputs]
+
+    def disable_fallback(self) -> None:
+        """It has nothing to do: a session never changes its provider after a failure."""
+
+    enable_fallback = disable_fallback
+
+    io_binding = not_offered("io_binding", _BUFFERS)
+    run_with_iobinding = not_offered("run_with_iobinding", _BUFFERS)
+    run_with_ort_values = not_offered("run_with_ort_values", _BUFFERS)
+    run_async = not_offered("run_async", "run releases the GIL, so a thread pool does the same")
+    end_profiling = not_offered("end_profiling", "`recurro bench --profile` times each kernel")
+
+    def _as_arrays(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+        """ONNX Runtime also takes nested lists, and its own `OrtValue`."""
+        require_dict("input_feed", feeds)
+        arrays = {name: x.numpy() if type(x).__name__ == "OrtValue" else x for name, x in feeds.items()}
+        for info in self.model.inputs:
+            if isinstance(arrays.get(info.name), list) and not info.sequence:
+                try:
+                    arrays[info.name] = np.array(arrays[info.name], info.dtype)
+                except (ValueError, TypeError, OverflowError) as error:
+                    raise InputError(
+                        f"input {info.name!r} is not an array of {info.dtype}: {error}"
+                    ) from None
+        return arrays
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """Sets the level of the logger `recurro`, from 0 for everything to 4 for fatal errors."""
+    if severity not in range(len(_LEVELS)):
+        raise InputError(f"severity: expected 0 to {len(_LEVELS) - 1}, got {severity!r:.80}")
+    LOG.setLevel(_LEVELS[severity])

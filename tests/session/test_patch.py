@@ -1,0 +1,111 @@
+"""`patch_onnxruntime` takes the sessions that it should, leaves the rest, and can be undone."""
+
+import subprocess
+import sys
+import types
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import recurro
+from support.graphs import parse_model
+
+X = np.arange(3, dtype=np.float32)
+ORIGINAL = onnxruntime.InferenceSession
+DOUBLING = "g (float[3] x) => (float[3] y) { y = Mul(x, w) }"
+
+
+@pytest.fixture
+def path(tmp_path):
+    onnx.save(parse_model(DOUBLING, {"w": np.full(3, 2, np.float32)}), tmp_path / "silero.onnx")
+    return tmp_path / "silero.onnx"
+
+
+def test_a_matching_file_is_recurros_and_another_stays_with_one_log_line(path, caplog):
+    other = path.with_name("other.onnx")
+    other.write_bytes(path.read_bytes())
+    with recurro.patch_onnxruntime(only=["silero*"]):
+        sessions = [
+            onnxruntime.InferenceSession(x, providers=["CPUExecutionProvider"]) for x in (path, other)
+        ]
+        assert all(isinstance(session, onnxruntime.InferenceSession) for session in sessions)
+    assert [isinstance(session, recurro.InferenceSession) for session in sessions] == [True, False]
+    np.testing.assert_array_equal([session.run(None, {"x": X})[0] for session in sessions], [2 * X] * 2)
+    (line,) = caplog.messages
+    assert "other.onnx to ONNX Runtime" in line
+    assert onnxruntime.InferenceSession is ORIGINAL
+
+
+def test_a_name_that_was_imported_earlier_is_patched_and_a_second_patch_replaces_the_first(path, monkeypatch):
+    library = types.ModuleType("library")
+    library.InferenceSession = ORIGINAL
+    monkeypatch.setitem(sys.modules, "library", library)
+    recurro.patch_onnxruntime(only=[])
+    with recurro.patch_onnxruntime():
+        assert isinstance(library.InferenceSession(path_or_bytes=path.read_bytes()), recurro.InferenceSession)
+    assert library.InferenceSession is ORIGINAL
+
+
+def test_a_model_that_needs_the_safety_net_stays(caplog):
+    model = parse_model("g (string[1] x) => (string[2] y) { y = Concat <axis = 0> (x, x) }")
+    with recurro.patch_onnxruntime():
+        assert type(onnxruntime.InferenceSession(model.SerializeToString())) is ORIGINAL
+    assert len(caplog.messages) == 1
+
+
+def test_onnx_runtime_takes_over_at_a_call_that_needs_the_safety_net(caplog):
+    model = parse_model(
+        """g (float[3] x, float ratio, bool training) => (float[3] y) { y = Dropout(x, ratio, training) }"""
+    )
+    feeds = {"x": X, "ratio": np.array(0.5, np.float32), "training": np.array(True)}
+    with recurro.patch_onnxruntime():
+        session = onnxruntime.InferenceSession(model.SerializeToString())
+    assert isinstance(session, recurro.InferenceSession)
+    for _ in range(2):
+        (y,) = session.run(None, feeds)
+        assert ((y == 0) | (y == 2 * X)).all()
+    assert len(caplog.messages) == 1
+
+
+def test_options_that_replace_a_weight_keep_their_effect(path, caplog):
+    weight = onnxruntime.OrtValue.ortvalue_from_numpy(np.full(3, 5, np.float32))
+    with recurro.patch_onnxruntime():
+        options = onnxruntime.SessionOptions()
+        options.add_initializer("w", weight)
+        np.testing.assert_array_equal(
+            onnxruntime.InferenceSession(path, options).run(None, {"x": X}), [5 * X]
+        )
+    assert "add_initializer" in caplog.text
+
+
+def test_a_derived_class_works_as_before(path, caplog):
+    with recurro.patch_onnxruntime():
+
+        class Own(onnxruntime.InferenceSession):
+            def __init__(self):
+                super().__init__(path)
+
+        np.testing.assert_array_equal(Own().run(None, {"x": X}), [2 * X])
+        assert not isinstance(onnxruntime.InferenceSession(path), Own)
+    assert "Own derives" in caplog.text
+
+
+def test_a_bare_pattern_is_refused():
+    with pytest.raises(recurro.InputError, match="only: expected a list"):
+        recurro.patch_onnxruntime(only="silero*")
+
+
+def test_onnx_runtime_need_not_be_installed(path):
+    script = f"""
+import sys; sys.modules["onnxruntime"] = None
+import recurro; recurro.patch_onnxruntime()
+from onnxruntime import ExecutionMode, InferenceSession, SessionOptions, get_available_providers
+options = SessionOptions(); options.execution_mode = ExecutionMode.ORT_SEQUENTIAL
+print(*InferenceSession({str(path)!r}, options, get_available_providers()).run(None, {{"x": [1, 2, 3]}}))
+"""
+    assert (
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+        == "[2. 4. 6.]\n"
+    )
