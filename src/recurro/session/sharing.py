@@ -36,6 +36,7 @@ _lock = threading.Lock()
 
 def shared_model(model: Path | bytes, options: Options) -> Shared:
     """It is shared for as long as the caller holds the result."""
+    digest: str | None
     if isinstance(model, bytes):
         folder, digest = None, hashlib.sha256(model).hexdigest()
     elif isinstance(model, Path):
