@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from recurro.ir.dims import Dim, Shape, Symbol, as_symbol, symbols_of
-from recurro.ir.dtype import Array
+from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import TensorType
 from recurro.lower.axes import without_divisions
 from recurro.lower.kernels import Map, Step, Store
@@ -13,6 +13,18 @@ from recurro.lower.offsets import Index, nominal, points, step_along, strides
 from recurro.lower.precompute import precompute
 from recurro.lower.scalar import Load, Scalar, new_axis, walk
 from recurro.lower.views import Region, View
+
+
+@dataclass(frozen=True)
+class Integers:
+    """The operands that a machine's integer products take, where they lie side by side along the sum."""
+
+    #: The byte that it multiplies with signed bytes, if any.
+    bytes: DType | None = None
+    #: Whether that pays in convolutions too, whose padding must then be stored.
+    byte_convolutions: bool = False
+    #: Whether it multiplies 16-bit integers.
+    words: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,8 @@ class Habits:
     widened_operands: bool = False
     #: Fed weights that serve only a row or two are read where they lie, and not packed.
     weights_in_place: bool = False
+    #: These are the machine's, so they hold in inner blocks too.
+    integers: Integers = field(default_factory=Integers)
 
 
 @dataclass
@@ -43,7 +57,8 @@ class Block:
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def inner(self, *, row_major: bool = False, habits: Habits | None = None) -> "Block":
-        return Block(row_major, habits or self.habits, [], self.sources, self._numbers)
+        habits = replace(habits or self.habits, integers=self.habits.integers)
+        return Block(row_major, habits, [], self.sources, self._numbers)
 
     def axis(self, extent: Dim, letter: str = "i") -> Symbol:
         return new_axis(f"{letter}{next(self._numbers)}", extent)

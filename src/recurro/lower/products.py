@@ -7,6 +7,7 @@ from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
 from recurro.lower.axes import joined
 from recurro.lower.block import Block, axes_of, bound_index
+from recurro.lower.integers import LEAST_DEPTH, as_bytes
 from recurro.lower.kernels import Store
 from recurro.lower.offsets import Index, locate, nominal, step_along
 from recurro.lower.scalar import (
@@ -66,10 +67,17 @@ def _matmul(block: Block, a: View, b: View, result: TensorType, order: Sequence[
     in_place = (
         block.habits.weights_in_place and bounds(sharing)[1] <= _FEW_ROWS and not _is_constant(block, b)
     )
-    a, b = block.strided(_widened(block, a, columns)), _weights(block, b)
+    spread, last = columns != 1 and not in_place, len(batch) + 1
+    split = as_bytes(block, a, (last,), b, (last - 1,)) if spread and _is_deep(a.shape[-1]) else None
+    a = split.codes if split else _widened(block, a, columns)
+    if spread and _is_grouped(block, a) and not _has_unit_stride(block, a, last):
+        a = block.stored(a, range(last + 1))
+    a, b = block.strided(a), _weights(block, b)
     index, (k,) = block.index(result.shape), bound_index("k", a.shape[-1:])
     operand, weight = a.at((*index[:-1], k)), b.at((*index[:-2], k, index[-1]))
-    value = _summed(axes_of([k]), (), operand, weight, result.dtype, spread=columns != 1 and not in_place)
+    value = _summed(axes_of([k]), (), operand, weight, result.dtype, spread=spread)
+    if split:
+        value = split.compensated(value, (*index[:-1], 0), (*index[:-2], 0, index[-1]))
     region = Region.scratch(result.dtype, result.shape, order)
     block.add(index, Store(region.buffer, region.offset(index), value), b.sources)
     return region.view
@@ -92,19 +100,28 @@ def conv(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View
     at = [i * stride + k * dilation - before for i, stride, k, dilation, before in moving]
     valid = tuple(c for c in within(at, x.shape[2:], op.before, op.after) if not provably_nonnegative(c))
 
-    x = _widened(block, x, per_group)
+    split = None
+    if spread and block.habits.integers.byte_convolutions and _is_deep(channels):
+        live = sliced(w, p.Slice((0, 0, *firsts), (outputs, channels, *counts), (1,) * (rank + 2)))
+        split = as_bytes(block, x, tuple(range(rank + 2)), live, tuple(range(1, rank + 2)))
+    x = split.codes if split else _widened(block, x, per_group)
     wide = nominal(x.shape[1] if depthwise else channels) >= _CHANNELS_PER_TEST
-    if valid and not wide:
-        x, valid = with_padding(block, x, op.before, op.after, channels_last), ()
+    if valid and (not wide or (split and split.totals)):
+        blank = split.blank if split else None
+        x, valid = with_padding(block, x, op.before, op.after, channels_last, blank), ()
         at = [i + before for i, before in zip(at, op.before, strict=True)]
-    elif wide and not _has_unit_stride(block, x, 1):
+    elif (wide or split) and not _has_unit_stride(block, x, 1):
         x = block.stored(x, channels_last)
     x = block.strided(x, channels_last)
+    if w.dtype.is_integer and not spread:
+        w = _converted(w, result.dtype)
     w = _weights(block, w) if spread else block.stored(w, (*range(2, rank + 2), 0, 1))
 
     operand = x.at((n, group * channels + taps[-1], *at))
     weight = w.at((group * per_group + output, taps[-1], *tap))
     value = _summed(axes_of(taps), valid, operand, weight, result.dtype, spread=spread)
+    if split:
+        value = split.compensated(value, (0,) * (rank + 2), (group * per_group + output, *[0] * (rank + 1)))
     region = Region.scratch(result.dtype, result.shape, channels_last)
     store = Store(region.buffer, region.offset((n, group * per_group + output, *position)), value)
     block.add((n, *position, group, output), store, w.sources)
@@ -131,9 +148,16 @@ def _live_taps(op: p.Conv, sizes: Shape, taps: Shape, space: Sequence[Dim]) -> t
 
 
 def with_padding(
-    block: Block, x: View, before: Sequence[Dim], after: Sequence[Dim], order: Sequence[int]
+    block: Block,
+    x: View,
+    before: Sequence[Dim],
+    after: Sequence[Dim],
+    order: Sequence[int],
+    blank: Scalar | None = None,
 ) -> View:
-    """The borders are filled apart, so that the kernel that computes `x` can store it in place."""
+    """The borders are `blank`, or else zero. They are filled apart, so that the kernel that computes `x` can
+    store it in place."""
+    element = blank or number(0, x.dtype)
     before, after = (0, 0, *before), (0, 0, *after)
     shape = tuple(map(total, zip(before, x.shape, after, strict=True)))
     whole = rest = Region.scratch(x.dtype, shape, order)
@@ -141,7 +165,7 @@ def with_padding(
         origin = (0,) * len(shape)
         for start, amount in ((0, before[axis]), (before[axis] + size, after[axis])):
             border = rest.part(replaced(origin, axis, start), replaced(rest.shape, axis, amount))
-            block.fill(border, filled(border.shape, 0, x.dtype))
+            block.fill(border, View(x.dtype, border.shape, lambda _: element))
         rest = rest.part(replaced(origin, axis, before[axis]), replaced(rest.shape, axis, size))
     block.fill(rest, x)
     return whole.view
@@ -169,9 +193,25 @@ def _summed(
 def _widened(block: Block, x: View, results: Dim) -> View:
     """`x` in the dtype of its sums, if each element serves enough `results` to pay for storing that."""
     dtype = x.dtype.accumulated_as
-    if not block.habits.widened_operands or dtype is x.dtype or nominal(results) < 2 * _NARROW:
+    if dtype is x.dtype:
         return x
-    return derived(dtype, x.shape, lambda i: Convert(x.at(i), dtype), [x])
+    if dtype is DType.I32 and block.habits.integers.words and x.dtype is not DType.U16:
+        return _converted(x, DType.I16)
+    return _converted(x, dtype) if block.habits.widened_operands and nominal(results) >= 2 * _NARROW else x
+
+
+def _converted(x: View, dtype: DType) -> View:
+    return x if x.dtype is dtype else derived(dtype, x.shape, lambda i: Convert(x.at(i), dtype), [x])
+
+
+def _is_deep(depth: Dim) -> bool:
+    return isinstance(depth, int) and depth >= LEAST_DEPTH
+
+
+def _is_grouped(block: Block, x: View) -> bool:
+    """Whether the machine takes several neighbouring elements of this operand at a time."""
+    integers = block.habits.integers
+    return x.dtype is integers.bytes or (integers.words and x.dtype is DType.I16)
 
 
 def _weights(block: Block, view: View) -> View:

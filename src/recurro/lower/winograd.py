@@ -22,6 +22,7 @@ from recurro.lower.products import matmul, with_padding
 from recurro.lower.scalar import Apply, Scalar, added
 from recurro.lower.views import Region, View, number
 from recurro.ops import primitives as p
+from recurro.ops.primitives.pointwise import widened
 
 #: For each length of a tile, the points besides 0, infinity and their own negatives. These lose about a third
 #: as much to rounding as 1 and 2 would.
@@ -39,9 +40,7 @@ _CHANNELS_LAST = (0, 2, 3, 1)
 
 def winograd(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View | None:
     """The convolution's result, or None if it is better done directly."""
-    plain = (
-        op.groups == 1 and op.strides == (1, 1) and w.shape[2:] == (3, 3) and x.dtype is w.dtype is DType.F32
-    )
+    plain = op.groups == 1 and op.strides == (1, 1) and w.shape[2:] == (3, 3) and x.dtype is DType.F32
     lengths = _tile_lengths(op, x, result) if plain and x.size != 0 else None
     if lengths is None or (filters := block.contents(w)) is None or not np.isfinite(filters).all():
         return None
@@ -74,7 +73,7 @@ def winograd(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> 
     )
 
     first, second = map(_filter_matrix, lengths)
-    spectra = np.einsum("ai,bj,ocij->abco", first, second, filters, optimize=True).astype(
+    spectra = np.einsum("ai,bj,ocij->abco", first, second, widened(filters), optimize=True).astype(
         np.float32, order="C"
     )
     weights = views.constant(spectra.reshape(len(spots), *spectra.shape[2:]))

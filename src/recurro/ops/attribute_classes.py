@@ -235,6 +235,8 @@ class GruAttributes:
     activation_alpha: Sequence[float] = ()
     activation_beta: Sequence[float] = ()
     linear_before_reset: bool = False
+    state_scale: float | None = None
+    state_zero_point: int = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -311,6 +313,8 @@ class LstmAttributes:
     activation_alpha: Sequence[float] = ()
     activation_beta: Sequence[float] = ()
     input_forget: bool = False
+    state_scale: float | None = None
+    state_zero_point: int = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -491,6 +495,8 @@ class RnnAttributes:
     activations: Sequence[str] = ()
     activation_alpha: Sequence[float] = ()
     activation_beta: Sequence[float] = ()
+    state_scale: float | None = None
+    state_zero_point: int = 128
 
 
 @dataclass(frozen=True, kw_only=True)

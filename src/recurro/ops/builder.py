@@ -29,6 +29,7 @@ from recurro.ops.primitives import (
 )
 from recurro.ops.primitives.sources import without_repeats
 from recurro.ops.ratios import fold_ratios
+from recurro.ops.scaled import ScaledTensors, scaled_matmul
 
 Operand: TypeAlias = "Tensor | float | Dim"
 
@@ -184,9 +185,7 @@ class Tensor:
 
     def __matmul__(self, other: Tensor) -> Tensor:
         """Both have rank 2 or more. The result has the dtype in which the sums are kept."""
-        batch = common_shape(self.guards, self.shape[:-2], other.shape[:-2])
-        a, b = (broadcast_to(x, (*batch, *x.shape[-2:])) for x in (self, other))
-        return self.builder.emit(Matmul(), a, b)
+        return scaled_matmul(self, other, _matmul)
 
     def __bool__(self) -> bool:
         raise TypeError("a tensor has no truth value at compile time")
@@ -202,6 +201,7 @@ class Builder:
         self.guards = guards
         #: The source nodes that new nodes do the work of.
         self.sources: frozenset[int] = frozenset()
+        self.scaled = ScaledTensors()
         self._discover = discover
         self._scope = Scope(None)
         self._outside: dict[Value, Value] = {}
@@ -264,6 +264,7 @@ class Builder:
 
     def emit(self, op: Primitive, *operands: Tensor) -> Tensor:
         (result,) = self.emit_many(op, operands)
+        self.scaled.follow(op, operands, result)
         return result
 
     def emit_many(
@@ -373,6 +374,11 @@ def common_shape(guards: Guards, *shapes: Shape) -> Shape:
             raise ShapeError(f"shapes {' and '.join(map(guards.show, shapes))} do not broadcast together")
         result.append(min(sizes, key=lambda dim: isinstance(dim, Expr), default=1))
     return tuple(result)
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    batch = common_shape(a.guards, a.shape[:-2], b.shape[:-2])
+    return a.builder.emit(Matmul(), *(broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b)))
 
 
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:

@@ -13,12 +13,15 @@ from pathlib import Path
 
 _V2 = frozenset({"linux-x86_64", "SSSE3", "SSE42", "POPCNT"})
 _V3 = _V2 | {"AVX2", "FMA3", "F16C"}
-#: For each CPU that code can be shipped for, by LLVM's name, its features by NumPy's.
+#: For each CPU that code can be shipped for, by LLVM's name, its features by NumPy's or Linux's.
 _LEVELS = {
     "x86-64-v2": _V2,
     "x86-64-v3": _V3,
+    "alderlake": _V3 | {"avx_vnni", "gfni"},
     "x86-64-v4": _V3 | {"AVX512_SKX"},
+    "cascadelake": _V3 | {"AVX512_CLX"},
     "generic": frozenset({"linux-aarch64", "ASIMD"}),
+    "neoverse-n1": frozenset({"linux-aarch64", "ASIMD", "ASIMDHP", "ASIMDDP"}),
 }
 #: The entry from Python reads objects' fields, which lie further on in a free-threaded build.
 _PYTHON = f"object-header-{object.__basicsize__}"

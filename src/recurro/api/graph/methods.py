@@ -694,6 +694,8 @@ class OpMethods(Recorder):
         activation_alpha: Sequence[float] = (),
         activation_beta: Sequence[float] = (),
         linear_before_reset: bool = False,
+        state_scale: float | None = None,
+        state_zero_point: int = 128,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
     ) -> tuple[Tensor, Tensor]:
@@ -707,6 +709,8 @@ class OpMethods(Recorder):
             activation_alpha=activation_alpha,
             activation_beta=activation_beta,
             linear_before_reset=linear_before_reset,
+            state_scale=state_scale,
+            state_zero_point=state_zero_point,
         )
         results = self._apply(
             "gru", [x, w, r, bias, sequence_lens, initial_h], attributes, name, compute_dtype, 2
@@ -930,6 +934,8 @@ class OpMethods(Recorder):
         activation_alpha: Sequence[float] = (),
         activation_beta: Sequence[float] = (),
         input_forget: bool = False,
+        state_scale: float | None = None,
+        state_zero_point: int = 128,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -943,6 +949,8 @@ class OpMethods(Recorder):
             activation_alpha=activation_alpha,
             activation_beta=activation_beta,
             input_forget=input_forget,
+            state_scale=state_scale,
+            state_zero_point=state_zero_point,
         )
         results = self._apply(
             "lstm",
@@ -1522,6 +1530,8 @@ class OpMethods(Recorder):
         activations: Sequence[str] = (),
         activation_alpha: Sequence[float] = (),
         activation_beta: Sequence[float] = (),
+        state_scale: float | None = None,
+        state_zero_point: int = 128,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
     ) -> tuple[Tensor, Tensor]:
@@ -1534,6 +1544,8 @@ class OpMethods(Recorder):
             activations=activations,
             activation_alpha=activation_alpha,
             activation_beta=activation_beta,
+            state_scale=state_scale,
+            state_zero_point=state_zero_point,
         )
         results = self._apply(
             "rnn", [x, w, r, bias, sequence_lens, initial_h], attributes, name, compute_dtype, 2

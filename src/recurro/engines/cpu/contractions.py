@@ -49,7 +49,10 @@ class ContractionWriter:
         self._scalars, self._places = ScalarEmitter(frame, fused=True), TilePlaces(frame, kernel, tiling)
         self._batch = [axis for axis in kernel.batch if not frame.binds(axis)]
         self._sums = sums_of(kernel.scalars)
-        self._panels = [panels_of(kernel, term, tiling) for term in kernel.products]
+        self._panels = [
+            panels_of(kernel, term, tiling, multiplier)
+            for term, multiplier in zip(kernel.products, tiling.multipliers, strict=True)
+        ]
         self._weights = [frame.packed(panels.packing) for panels in self._panels]
         self._zeros = [zeros_for(frame, term) for term in kernel.products]
 
@@ -117,7 +120,7 @@ class ContractionWriter:
         place, (total,) = self._places.at(Point(), self._batch, member), self._sums
         rows = self._places.rows(place, first_row, height)
         vectors = [vector for row in rows for vector in self._places.vectors(row, panel)]
-        stream = Stream(self._panel_start(0, place, panel))
+        stream = Stream(self._panel_start(0, place, panel), self._tiling.multipliers[0])
         product = TileProduct(
             self._frame, self._kernel.products[0], rows, stream, self._starts(total, vectors), chains, None
         )
@@ -140,7 +143,7 @@ class ContractionWriter:
         for n, term in enumerate(self._kernel.products):
             cells = [(number, vector) for vector in range(len(vectors)) for number in term.weights]
             held = len(vectors) * len(self._sums)
-            chains = 1 if companion else self._tiling.chains(len(cells), held, nominal(points(term.axes)))
+            chains = 1 if companion else self._tiling.chains(n, len(cells), held, nominal(points(term.axes)))
             stream, sums = self._stream(n, place, panel, tile), [numbered[s][v] for s, v in cells]
             product = TileProduct(self._frame, term, rows, stream, sums, chains, self._zeros[n])
             for (number, vector), result in zip(cells, product.finish(companion), strict=True):
@@ -156,10 +159,11 @@ class ContractionWriter:
     def _stream(self, product: int, place: Point, panel: Index, tile: Index) -> Stream:
         """The tiles that use a panel each prefetch a share of the next one."""
         start, share = self._panel_start(product, place, panel), self._tiling.prefetched
+        multiplier = self._tiling.multipliers[product]
         if not share:
-            return Stream(start)
+            return Stream(start, multiplier)
         size = self._places.index(self._panels[product].size * self._weights[product].dtype.itemsize // share)
-        return Stream(start, self._code.at(start, ((tile & (share - 1)) + share) * size), share)
+        return Stream(start, multiplier, self._code.at(start, ((tile & (share - 1)) + share) * size), share)
 
     def _panel_start(self, product: int, place: Point, panel: Index) -> Value:
         panels, weights = self._panels[product], self._weights[product]

@@ -71,9 +71,10 @@ class CpuEngine:
 
 
 def lowered(graph: Graph, signature: Signature, target: Target) -> Program:
-    program = lower(
-        graph, signature, Habits(target.choices.winograd, widened_operands=True, weights_in_place=True)
+    habits = Habits(
+        target.choices.winograd, widened_operands=True, weights_in_place=True, integers=target.integers
     )
+    program = lower(graph, signature, habits)
     return replace(program, steps=tuple(interleaved(program.steps, target)))
 
 

@@ -4,19 +4,20 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from recurro.engines.cpu.multipliers import Multiplier
 from recurro.engines.cpu.schedule_tiles import Tiling
-from recurro.ir.dims import Dim, Symbol, minimum, symbols_of
-from recurro.ir.dtype import DType
-from recurro.lower.kernels import Contraction, Map, Product, Store, sums_of
+from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, symbols_of
+from recurro.lower.kernels import Contraction, Map, Product, Store
 from recurro.lower.offsets import points, ravel
-from recurro.lower.scalar import Buffer, Choose, Convert, Rewriter, choose, extent, new_axis, walk
+from recurro.lower.scalar import Buffer, Choose, Convert, Rewriter, Scalar, choose, extent, new_axis, walk
 from recurro.lower.views import number
 
 
 @dataclass(frozen=True)
 class Panels:
-    """Weights as [batch][panel][the product's axes][vector][sum][lane], which `packing` stores.
+    """Weights as [batch][panel][the product's axes][vector][sum][lane][depth], which `packing` stores.
 
+    The last of the product's axes counts the multiplier's steps.
     `start` is the offset of a panel, in terms of the kernel's batch axes and `panel`, and `size` its length.
     """
 
@@ -33,19 +34,35 @@ def _first_unit(vector: Dim, units: Dim, lanes: int) -> Dim:
     )
 
 
-def _sum_dtype(kernel: Contraction, term: Product) -> DType:
-    return next(x.dtype for x in sums_of(kernel.scalars) if x.number in term.weights)
+def _in_steps(term: Product, depth: int) -> tuple[tuple[Symbol, ...], list[list[Scalar]]]:
+    """Its axes with the last one in steps, and for each sum the weights of one step.
+
+    A last step that would pass the end moves back, and has zeros for the elements that it meets again."""
+    *taps, axis = term.axes
+    if depth == 1:
+        return term.axes, [[weight] for weight in term.weights.values()]
+    step = new_axis("depth", ceil_divide(extent(axis), depth))
+    first = minimum(step.dim * depth, extent(axis) - depth)
+    return (*taps, step), [
+        [
+            choose([k - step.dim * depth], Rewriter({axis: k})(weight), number(0, weight.dtype))
+            for k in (first + n for n in range(depth))
+        ]
+        for weight in term.weights.values()
+    ]
 
 
-def panels_of(kernel: Contraction, term: Product, tiling: Tiling) -> Panels:
-    units, dtype = extent(kernel.unit), _sum_dtype(kernel, term)
+def panels_of(kernel: Contraction, term: Product, tiling: Tiling, multiplier: Multiplier) -> Panels:
+    units, dtype, depth = extent(kernel.unit), multiplier.weights.computed_as, multiplier.depth
+    axes, weights = _in_steps(term, depth)
     batch = [axis for axis in kernel.batch if any(axis in x.symbols for x in term.weights.values())]
     panel, vector = new_axis("panel", tiling.panels(units)), new_axis("vector", tiling.width)
     lane = new_axis("lane", min(units, tiling.lanes) if isinstance(units, int) else tiling.lanes)
-    outer = (*batch, panel, *term.axes, vector)
-    columns = len(term.weights) * tiling.lanes
-    offset = ravel([axis.dim for axis in outer], [extent(axis) for axis in outer]) * columns + lane.dim
-    buffer = Buffer(dtype, points(outer) * columns)
+    outer = (*batch, panel, *axes, vector)
+    columns = len(weights) * tiling.lanes * depth
+    offset = ravel([axis.dim for axis in outer], [extent(axis) for axis in outer]) * columns
+    offset += lane.dim * depth
+    buffer = Buffer(multiplier.weights, points(outer) * columns)
 
     unit = _first_unit(panel.dim * tiling.width + vector.dim, units, tiling.lanes) + lane.dim
     inside = [] if isinstance(units, int) else [units - 1 - unit]
@@ -53,15 +70,16 @@ def panels_of(kernel: Contraction, term: Product, tiling: Tiling) -> Panels:
     cases = _cases(batch, term, [axis for axis in (*outer, lane) if extent(axis) == 1])
     for case in cases:
         rewrite = Rewriter({**case, kernel.unit: Rewriter(case).index(unit)})
-        for column, weight in enumerate(map(rewrite, term.weights.values())):
+        for column, n in itertools.product(range(len(weights)), range(depth)):
+            weight = rewrite(weights[column][n])
             value = weight if weight.dtype is dtype else Convert(weight, dtype)
             value = choose(map(rewrite.index, inside), value, number(0, dtype))
-            stores.append(Store(buffer, rewrite.index(offset) + column * tiling.lanes, value))
+            stores.append(Store(buffer, rewrite.index(offset) + column * tiling.lanes * depth + n, value))
     packing = Map(
         tuple(axis for axis in (*outer, lane) if axis not in cases[0]), tuple(stores), kernel.sources
     )
-    start = Rewriter(dict.fromkeys((*term.axes, vector, lane), 0)).index(offset)
-    return Panels(packing, panel, start, points((*term.axes, vector)) * columns)
+    start = Rewriter(dict.fromkeys((*axes, vector, lane), 0)).index(offset)
+    return Panels(packing, panel, start, points((*axes, vector)) * columns)
 
 
 def _cases(batch: Sequence[Symbol], term: Product, trivial: Sequence[Symbol]) -> list[Mapping[Symbol, Dim]]:

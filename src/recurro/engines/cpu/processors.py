@@ -8,14 +8,14 @@ from recurro.errors import UnsupportedError
 #: For each target, its own name and then the processors that it is the best choice for.
 _NAMES = {
     "sse": ("x86-64-v2", "nehalem", "westmere", "sandybridge", "ivybridge", "goldmont", "tremont"),
-    "avx2": ("x86-64-v3", "haswell", "broadwell", "skylake", "alderlake", "znver1", "znver2", "znver3"),
-    "avx512": (
-        *("x86-64-v4", "skylake-avx512", "cascadelake", "icelake-server", "sapphirerapids"),
-        *("znver4", "znver5"),
-    ),
-    "neon": (
-        *("generic", "cortex-a53", "cortex-a55", "cortex-a57", "cortex-a72", "cortex-a76", "cortex-a78"),
+    "avx2": ("x86-64-v3", "haswell", "broadwell", "skylake", "znver1", "znver2", "znver3"),
+    "avx2-vnni": ("alderlake",),
+    "avx512": ("x86-64-v4", "skylake-avx512"),
+    "avx512-vnni": ("cascadelake", "icelake-server", "sapphirerapids", "znver4", "znver5"),
+    "neon": ("generic", "cortex-a53", "cortex-a57", "cortex-a72"),
+    "neon-dot": (
         *("neoverse-n1", "neoverse-n2", "neoverse-v1", "neoverse-v2"),
+        *("cortex-a55", "cortex-a76", "cortex-a78"),
     ),
 }
 _TRIPLE = re.compile(r"(?:(x86[-_]64|amd64)|aarch64|arm64)(?:(?:-unknown|-pc)?-linux(?:-gnu|-musl)?)?")

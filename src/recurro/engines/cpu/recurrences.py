@@ -177,7 +177,7 @@ class _RecurrenceWriter:
 
     def _parts(self, parts: Sequence[Part], odd: Value | None = None) -> None:
         frame = self._frame
-        weights = sum(weight_bytes(part) for part in parts if isinstance(part, Contraction))
+        weights = sum(weight_bytes(part, frame.target) for part in parts if isinstance(part, Contraction))
         for part in parts:
             if isinstance(part, Map):
                 self._map(part)

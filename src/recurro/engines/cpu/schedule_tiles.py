@@ -1,14 +1,14 @@
 """Chooses the register tile and the loop order of a contraction, from its sizes and the machine."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from recurro.engines.cpu.frame import CYCLES_PER_THREAD
+from recurro.engines.cpu.multipliers import LEAST_INTEGER_LANES, Multiplier, multiplier_of
 from recurro.engines.cpu.target import Target
 from recurro.ir.dims import Dim, bounds, ceil_divide
-from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Product, sums_of
 from recurro.lower.offsets import nominal, points
 from recurro.lower.scalar import Apply, extent, walk
@@ -50,16 +50,19 @@ class Tiling:
     #: How many vectors go through the epilogue side by side.
     interleaved: int
     registers: int
+    #: One for each product.
+    multipliers: tuple[Multiplier, ...]
     #: Estimates: of a thread's time for its products, and of the time for all the work at one row and unit.
     product_cycles: float
     cycles_per_point: float
 
-    def chains(self, active: int, held: int, depth: int) -> int:
+    def chains(self, product: int, active: int, held: int, depth: int) -> int:
         """How many partial sums to keep for each of `active` vectors, so that few still hide the latency."""
-        chains = 1
+        chains, multiplier = 1, self.multipliers[product]
         while (
-            active * chains < _IN_FLIGHT
-            and depth >= 8 * chains
+            multiplier.has_latency
+            and active * chains < _IN_FLIGHT
+            and depth >= 8 * chains * multiplier.depth
             and held + active * (2 * chains - 1) + 3 <= self.registers
         ):
             chains *= 2
@@ -83,12 +86,15 @@ def choose_tiling(
     The width is one of `widths`, if any are given. `threads` share the panels."""
     sums, rows, units = len(sums_of(kernel.scalars)), points(kernel.rows), extent(kernel.unit)
     lanes = min(target.lanes(x.dtype) for x in sums_of(kernel.scalars))
+    count = _likely_rows(kernel, likely_rows)
+    multipliers = _multipliers(kernel, target, count)
     if isinstance(units, int):
-        lanes = min(lanes, 1 << (units - 1).bit_length())
+        least = LEAST_INTEGER_LANES if any(x.depth > 1 for x in multipliers) else 1
+        lanes = min(lanes, max(least, 1 << (units - 1).bit_length()))
     vectors = max(1, -(-nominal(units) // lanes))
-    count = rows if isinstance(rows, int) else min(likely_rows or 240, bounds(rows)[1])
     epilogue, batch = _epilogue_size(kernel), nominal(points(kernel.batch))
-    held = weight_bytes(kernel) // -(-threads // batch)
+    size, spare = weight_bytes(kernel, target, likely_rows), max(x.spare_registers for x in multipliers)
+    held = size // -(-threads // batch)
 
     def cycles(height: int, width: int) -> float:
         tiles = -(-count // height)
@@ -96,7 +102,7 @@ def choose_tiling(
         runs = ((tall, height), (tiles - tall, height - 1))
         panels = math.ceil(batch * math.ceil(vectors / width) / threads)
         return panels * sum(
-            n * _tile_cycles(kernel, target, lanes, h, width, tiles, held) for n, h in runs if n
+            n * _tile_cycles(kernel, multipliers, target, lanes, h, width, tiles, held) for n, h in runs if n
         )
 
     # A narrow tile of one row has a short epilogue, during which the next tile's loads are already under way.
@@ -104,7 +110,7 @@ def choose_tiling(
         (height, width)
         for height in range(1, min(_MAX_HEIGHT, count) + 1)
         for width in widths or range(1, min(vectors, target.registers) + 1)
-        if _registers(kernel, sums, height, width) <= target.registers
+        if _registers(kernel, sums, height, width) + spare <= target.registers
         and (widths or height > 1 or sums == 1 or width * sums <= max(_IN_FLIGHT, sums))
         and (widths or target.choices.allows_tile(height, width))
         and (not isinstance(rows, int) or height == -(-rows // -(-rows // height)))
@@ -115,17 +121,18 @@ def choose_tiling(
     if likely_rows and not isinstance(rows, int):
         shorter = tuple(sorted({math.ceil(height * n / 3) for n in (1, 2)} - {height}, reverse=True))
     tiles = -(-count // height)
-    block = _block(kernel, target, height) if vectors > width else _MAX_BLOCK
+    block = _block(kernel, size, target, height) if vectors > width else _MAX_BLOCK
     return Tiling(
         lanes=lanes,
         height=height,
         width=width,
         shorter=shorter,
         block=block,
-        prefetched=_prefetched(weight_bytes(kernel) * batch // threads, target, min(tiles, block)),
+        prefetched=_prefetched(size * batch // threads, target, min(tiles, block)),
         direct=height == 1 or height * width * epilogue <= _MAX_EPILOGUE,
         interleaved=max(1, target.registers // 4 // sums),
         registers=target.registers,
+        multipliers=multipliers,
         product_cycles=cycles(height, width),
         cycles_per_point=(cycles(height, width) * threads / (batch * count * vectors) + epilogue / 2) / lanes,
     )
@@ -135,7 +142,7 @@ def choose_split(kernel: Contraction, tiling: Tiling, target: Target, threads: i
     """A thread with its own rows reads all the weights, and one with its own panels all the operands."""
     batch, rows = nominal(points(kernel.batch)), nominal(points(kernel.rows))
     row_bytes = _row_bytes(kernel)
-    weights, operands = batch * weight_bytes(kernel), batch * rows * row_bytes
+    weights, operands = batch * weight_bytes(kernel, target), batch * rows * row_bytes
     threads = max(1, min(threads, int(tiling.product_cycles) // CYCLES_PER_THREAD))
 
     def cycles(parts: int, read: float) -> float:
@@ -150,18 +157,30 @@ def choose_split(kernel: Contraction, tiling: Tiling, target: Target, threads: i
     )
 
 
-def weight_bytes(kernel: Contraction) -> int:
+def weight_bytes(kernel: Contraction, target: Target, likely_rows: int | None = None) -> int:
     """Of one member of the batch."""
-    size = max(x.dtype.itemsize for x in sums_of(kernel.scalars))
-    return size * nominal(extent(kernel.unit)) * _weights_per_unit(kernel)
+    multipliers = _multipliers(kernel, target, _likely_rows(kernel, likely_rows))
+    return nominal(extent(kernel.unit)) * _bytes_per_unit(kernel, multipliers)
+
+
+def _likely_rows(kernel: Contraction, likely_rows: int | None) -> int:
+    rows = points(kernel.rows)
+    return rows if isinstance(rows, int) else min(likely_rows or 240, bounds(rows)[1])
+
+
+def _multipliers(kernel: Contraction, target: Target, rows: int) -> tuple[Multiplier, ...]:
+    dtypes = {x.number: x.dtype for x in sums_of(kernel.scalars)}
+    sums = (next(dtypes[n] for n in term.weights if n in dtypes) for term in kernel.products)
+    return tuple(multiplier_of(term, next(sums), target, rows) for term in kernel.products)
 
 
 def _row_bytes(kernel: Contraction) -> int:
     return sum(term.operand.dtype.itemsize * nominal(extent(term.axes[-1])) for term in kernel.products)
 
 
-def _weights_per_unit(kernel: Contraction) -> int:
-    return sum(_depth(term) * len(term.weights) for term in kernel.products)
+def _bytes_per_unit(kernel: Contraction, multipliers: Sequence[Multiplier]) -> int:
+    terms = zip(kernel.products, multipliers, strict=True)
+    return sum(_depth(term) * len(term.weights) * x.weights.itemsize for term, x in terms)
 
 
 def _depth(term: Product) -> int:
@@ -180,30 +199,39 @@ def _registers(kernel: Contraction, sums: int, height: int, width: int) -> int:
 
 
 def _tile_cycles(
-    kernel: Contraction, target: Target, lanes: int, height: int, width: int, tiles: int, held: int
+    kernel: Contraction,
+    multipliers: Sequence[Multiplier],
+    target: Target,
+    lanes: int,
+    height: int,
+    width: int,
+    tiles: int,
+    held: int,
 ) -> float:
-    """Two FMAs and two loads a cycle, and weights at the speed of the cache that they come from."""
-    vector_bytes, total = lanes * DType.F32.itemsize, 12.0
-    panel = width * vector_bytes * _weights_per_unit(kernel)
+    """The arithmetic, two loads a cycle, and weights at the speed of the cache that they come from."""
+    total, panel = 12.0, width * lanes * _bytes_per_unit(kernel, multipliers)
     in_l1 = held < target.l1_bytes if tiles == 1 else panel <= target.l1_bytes // 2
-    for term in kernel.products:
-        columns = width * len(term.weights)
+    for term, multiplier in zip(kernel.products, multipliers, strict=True):
+        columns, vector_bytes = (
+            width * len(term.weights),
+            lanes * multiplier.depth * multiplier.weights.itemsize,
+        )
         fmas, loads = height * columns, height + columns
         fetch = 0 if in_l1 else columns * vector_bytes / (16 + target.vector_bytes / 4)
-        limits = (fmas / 2, loads / 2, fetch)
+        limits = (multiplier.cycles(height, columns), loads / 2, fetch)
         # No limit is ever met exactly, so among tiles that tie, the one with the most slack wins.
         step = (
             max(limits)
             + 0.15 * (sum(limits) - max(limits))
             + 0.1 * max(0, _IN_FLIGHT + 2 - fmas) * (tiles > 1)
         )
-        total += 4 + step * _depth(term)
+        total += 4 + step * _depth(term) / multiplier.depth
     return total
 
 
-def _block(kernel: Contraction, target: Target, height: int) -> int:
+def _block(kernel: Contraction, size: int, target: Target, height: int) -> int:
     """If all weights stay in L1, rows are finished one tile at a time. Else a block's operands stay in L2."""
-    if weight_bytes(kernel) <= target.l1_bytes // 2:
+    if size <= target.l1_bytes // 2:
         return 1
     row_bytes = _row_bytes(kernel)
     return min(max(target.l2_bytes // 4 // (height * row_bytes), 8), _MAX_BLOCK)

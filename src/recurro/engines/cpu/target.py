@@ -11,8 +11,9 @@ import llvmlite.binding as llvm
 from recurro.engines.cpu.choices import Choices
 from recurro.errors import UnsupportedError
 from recurro.ir.dtype import DType
+from recurro.lower.block import Integers
 
-_X86 = "x86_64-unknown-linux-gnu"
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,18 @@ class Target:
         return not self.is_x86 or "f16c" in self.features
 
     @property
+    def dotted_bytes(self) -> DType | None:
+        """The operand of the instruction that adds four products with signed bytes, if there is one."""
+        if not self.features.isdisjoint({"avx512vnni", "avxvnni"}):
+            return DType.U8
+        return DType.I8 if "dotprod" in self.features else None
+
+    @property
+    def integers(self) -> Integers:
+        dotted = self.dotted_bytes
+        return Integers(dotted or (DType.I8 if self.is_x86 else None), dotted is not None, self.is_x86)
+
+    @property
     def has_quick_l3(self) -> bool:
         """AMD's is read nearly as fast as L2, and that of Intel's servers at a fifth of the rate."""
         return self.cpu.startswith("znver")
@@ -60,11 +73,15 @@ class Target:
         return self.vector_bytes // dtype.computed_as.itemsize
 
 
+_AVX2 = frozenset({"sse4.2", "avx2", "fma", "f16c"})
 TARGETS: Mapping[str, Target] = {
     "sse": Target(_X86, "x86-64-v2", frozenset({"sse4.2"})),
-    "avx2": Target(_X86, "x86-64-v3", frozenset({"sse4.2", "avx2", "fma", "f16c"})),
-    "avx512": Target(_X86, "x86-64-v4", frozenset({"sse4.2", "avx2", "fma", "f16c", "avx512vl"})),
-    "neon": Target("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"})),
+    "avx2": Target(_X86, "x86-64-v3", _AVX2),
+    "avx2-vnni": Target(_X86, "alderlake", _AVX2 | {"avxvnni"}),
+    "avx512": Target(_X86, "x86-64-v4", _AVX2 | {"avx512vl"}),
+    "avx512-vnni": Target(_X86, "cascadelake", _AVX2 | {"avx512vl", "avx512vnni"}),
+    "neon": Target(_ARM, "generic", frozenset({"neon"})),
+    "neon-dot": Target(_ARM, "neoverse-n1", frozenset({"neon", "dotprod"})),
 }
 
 

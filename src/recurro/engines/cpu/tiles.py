@@ -1,17 +1,18 @@
 """Writes the innermost loops of a contraction: the products of one register tile."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from recurro.engines.cpu.accesses import Accesses
-from recurro.engines.cpu.conversions import convert, stored_as, widen
 from recurro.engines.cpu.frame import Frame
 from recurro.engines.cpu.indexes import lesser
+from recurro.engines.cpu.multipliers import Multiplier
 from recurro.engines.cpu.points import Point
 from recurro.engines.cpu.scalars import ScalarEmitter
 from recurro.engines.cpu.writer import Index, Value
-from recurro.ir.dims import Symbol, bounds, provably_nonnegative, stride_of
+from recurro.ir.dims import Symbol, bounds, ceil_divide, provably_nonnegative, stride_of
+from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map, Product, Store
 from recurro.lower.offsets import nominal, points
 from recurro.lower.scalar import Buffer, Let, Load, extent, new_axis
@@ -30,9 +31,10 @@ _Span: TypeAlias = Callable[[Index, Index, list[Value]], list[Value]]
 
 @dataclass(frozen=True)
 class Stream:
-    """Where a tile reads its weights. As it does, it asks the cache for one `share` as many from `ahead`."""
+    """Where and how a tile reads its weights. It asks the cache for one `share` as many from `ahead`."""
 
     weights: Value
+    multiplier: Multiplier
     ahead: Value | None = None
     share: int = 1
 
@@ -83,11 +85,13 @@ class TileProduct:
         assert isinstance(operand, Load)
         self._operand, self._rows = operand, rows
         self._dtype, self._lanes, self._count = sums[0].dtype, sums[0].lanes, len(sums)
-        #: The elements of the panel that one step reads.
-        self._line = self._count // len(rows) * self._lanes
+        self._multiplier = multiplier = stream.multiplier
+        #: The bytes of the panel that one step reads for a vector, and for all.
+        self._column = self._lanes * multiplier.depth * multiplier.weights.itemsize
+        self._line = self._count // len(rows) * self._column
         self._sums = [*sums, *[self._code.constant(0, self._dtype, self._lanes)] * (len(sums) * (chains - 1))]
         self._done = 0
-        self._parted = _parted_axis(term.axes, chains)
+        self._parted = _parted_axis(term.axes, chains) if self._dtype.is_float else None
 
     def finish(self, companion: "TileProduct | None" = None) -> list[Value]:
         """The sums. Most of a `companion`, whose weights are in a nearer cache, is done in the same loop.
@@ -125,8 +129,13 @@ class TileProduct:
         code, (axis, *inner) = self._code, axes
         count = self._accesses.index(extent(axis), rows[0])
         if not inner:
-            return self._depth(count, self._operands(rows), stream, sums)
-        steps = self._accesses.index(points(inner), rows[0])
+            operands = self._operands(rows)
+            if self._multiplier.depth == 1:
+                return self._depth(count, operands, stream, sums)
+            assert isinstance(count, int)
+            return self._grouped_depth(count, operands, stream, sums)
+        lines = points(inner[:-1]) * ceil_divide(extent(inner[-1]), self._multiplier.depth)
+        steps = self._accesses.index(lines, rows[0])
 
         def span(start: Index, stop: Index, sums: list[Value]) -> list[Value]:
             with code.loop(start, stop, 1, sums, provably_nonnegative(axis.high)) as tap:
@@ -154,6 +163,22 @@ class TileProduct:
                 code.store(code.load(cell, dtype, lanes) + addend, cell)
         return [code.load(cell, dtype, lanes) for cell in cells]
 
+    def _grouped_depth(
+        self, count: int, operands: Sequence[tuple[Value, Point]], stream: Stream, sums: list[Value]
+    ) -> list[Value]:
+        """Each step takes several of `count` elements. A last step that would pass the end moves back."""
+        multiplier, columns = self._multiplier, self._count // len(operands)
+        sums = list(sums)
+        for row, operand in enumerate(operands):
+            if (lack := multiplier.shortfall(self._element(operand, 0), count, self._lanes)) is not None:
+                for n in range(row * columns, (row + 1) * columns):
+                    sums[n] = sums[n] + lack
+        steps, rest = divmod(count, multiplier.depth)
+        sums = self._depth(steps, operands, stream, sums)
+        if rest:
+            self._step(steps, steps, operands, stream.weights, sums, back=multiplier.depth - rest)
+        return sums
+
     def _depth(
         self, size: Index, operands: Sequence[tuple[Value, Point]], stream: Stream, sums: list[Value]
     ) -> list[Value]:
@@ -164,7 +189,7 @@ class TileProduct:
         def span(start: Index, stop: Index, sums: list[Value]) -> list[Value]:
             with code.loop(start, stop, unroll, sums) as each:
                 if (ahead := self._advanced(stream, each.index).ahead) is not None:
-                    for offset in range(0, unroll * self._line * self._dtype.itemsize // stream.share, LINE):
+                    for offset in range(0, unroll * self._line // stream.share, LINE):
                         code.prefetch(code.at(ahead, offset))
                 for n in range(unroll):
                     self._step(each.index + n, n, operands, stream.weights, each.values)
@@ -181,27 +206,35 @@ class TileProduct:
         return each.values
 
     def _step(
-        self, k: Index, turn: int, operands: Sequence[tuple[Value, Point]], panel: Value, sums: list[Value]
+        self,
+        k: Index,
+        turn: int,
+        operands: Sequence[tuple[Value, Point]],
+        panel: Value,
+        sums: list[Value],
+        back: int = 0,
     ) -> None:
-        """Adds a column of operands times row `k` of the panel. The shorter of the two stays in registers."""
-        code, dtype, lanes, axis = self._code, self._dtype, self._lanes, self._term.axes[-1]
-        stored, columns = self._operand.buffer.dtype, self._line // lanes
-        offset = (
-            axis.dim * (stride_of(self._operand.offset, axis) or 0) if self._zeros else self._operand.offset
-        )
-        line = self._accesses.address(panel, dtype, axis.dim * self._line, Point().bind({axis: k}))
-        left: dict[int, Value] = {}
+        """Adds a column of operands times line `k` of the panel. The shorter one stays in registers."""
+        code, multiplier, axis = self._code, self._multiplier, self._term.axes[-1]
+        line = self._accesses.address(panel, DType.U8, axis.dim * self._line, Point().bind({axis: k}))
+        columns = self._count // len(operands)
+        left: dict[int, tuple[Value, ...]] = {}
         right: dict[int, Value] = {}
         pairs = [(row, column) for row in range(len(operands)) for column in range(columns)]
         for row, column in sorted(pairs, key=lambda pair: pair[::-1]) if len(operands) < columns else pairs:
             if row not in left:
-                pointer, point = operands[row]
-                address = self._accesses.address(pointer, stored, offset, point.bind({axis: k}))
-                left[row] = convert(widen(code.load(address, stored_as(stored)), stored), dtype)
+                left[row] = multiplier.left(self._element(operands[row], k, back), self._lanes)
             if column not in right:
-                right[column] = code.load(code.at(line, column * lanes, dtype), dtype, lanes)
+                right[column] = multiplier.right(code.at(line, column * self._column), self._lanes)
             n = turn % self._chains * self._count + row * columns + column
-            sums[n] = code.fma(left[row], right[column], sums[n])
+            sums[n] = multiplier.add(left[row], right[column], sums[n])
+
+    def _element(self, operand: tuple[Value, Point], k: Index, back: int = 0) -> Value:
+        """The address of the first element that step `k` takes in a row."""
+        (pointer, point), axis, offset = operand, self._term.axes[-1], self._operand.offset
+        offset = axis.dim * (stride_of(offset, axis) or 0) if self._zeros else offset
+        offset += axis.dim * (self._multiplier.depth - 1) - back
+        return self._accesses.address(pointer, self._operand.buffer.dtype, offset, point.bind({axis: k}))
 
     def _operands(self, rows: Sequence[Point]) -> list[tuple[Value, Point]]:
         """For each row, the pointer that its operands are found from. In the padding that is to zeros."""
@@ -220,6 +253,6 @@ class TileProduct:
         return found
 
     def _advanced(self, stream: Stream, steps: Index) -> Stream:
-        code, size = self._code, self._line * self._dtype.itemsize
+        code, size = self._code, self._line
         ahead = None if stream.ahead is None else code.at(stream.ahead, steps * (size // stream.share))
-        return Stream(code.at(stream.weights, steps * size), ahead, stream.share)
+        return replace(stream, weights=code.at(stream.weights, steps * size), ahead=ahead)

@@ -320,6 +320,15 @@ class Writer:
         type = values[0].type
         return self.pure(type, self._call_text(type, f"llvm.{name}.{type.suffix}", values), *values)
 
+    def instruction(self, name: str, result: Type, *operands: Value) -> Value:
+        """One of LLVM's functions without side effects, by its whole name."""
+        return self.pure(result, self._call_text(result, name, operands), *operands)
+
+    def settled(self, x: Value) -> Value:
+        """`x`, computed here. LLVM would regroup a chain of integer additions, and run out of registers."""
+        register = "v" if self.target.is_x86 else "w"
+        return self._effect(x.type, f'call {x.type.text} asm sideeffect "", "={register},0"({x.typed})')
+
     def cast(self, x: Value, dtype: DType) -> Value:
         """The same number in another type. A float that does not fit an integer gives any integer."""
         old, new = x.type, type_of(dtype, x.lanes)
@@ -342,6 +351,11 @@ class Writer:
         if new.element == x.type.element:
             return x if new is x.type else Value(new, x.name, x.scope)
         return self.pure(new, f"{'bitcast' if x.type.dtype else 'ptrtoint'} {x.typed} to {new.text}", x)
+
+    def regroup(self, x: Value, dtype: DType) -> Value:
+        """The same bits, cut into lanes of another width."""
+        new = type_of(dtype, x.lanes * x.dtype.itemsize // dtype.itemsize)
+        return self.pure(new, f"bitcast {x.typed} to {new.text}", x)
 
     # Lanes.
 
@@ -431,18 +445,19 @@ class Writer:
         lanes: int = 1,
         mask: Value | None = None,
         fixed: bool = False,
+        aligned: bool = True,
     ) -> Value:
         """Consecutive elements, or with a vector of pointers one from each. Lanes outside `mask` are zero.
 
         `fixed` says that nothing changes the memory while the function runs, so the load may be shared and
-        moved out of loops.
+        moved out of loops. Unless `aligned`, the address may be any byte's.
         """
         type = type_of(dtype, max(lanes, pointer.lanes))
         if mask is not None and (mask.lanes == 1 or pointer.lanes > 1):
             pointer, mask = self.select(mask, pointer, self.zeros()), None
         operands = [pointer]
         if mask is None and pointer.lanes == 1:
-            text = f"load {type.text}, {pointer.typed}, align {type.bits // 8}"
+            text = f"load {type.text}, {pointer.typed}, align {type.bits // 8 if aligned else 1}"
         else:
             every = self.constant(1, DType.BOOL, type.lanes)
             operands += [every if mask is None else mask, self.constant(0, dtype, type.lanes)]

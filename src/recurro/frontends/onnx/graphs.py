@@ -31,6 +31,12 @@ from recurro.ir.graph import Graph, ItemType, Node, Origin, Value
 from recurro.ops import composites as _registers_the_builders  # noqa: F401
 from recurro.ops.composite import COMPOSITES, DEFINED, FOREIGN, Composite
 
+STATE_SCALE, STATE_ZERO_POINT = "recurro.state_scale", "recurro.state_zero_point"
+_HINTS: Mapping[str, tuple[str, type]] = {
+    STATE_SCALE: ("state_scale", float),
+    STATE_ZERO_POINT: ("state_zero_point", int),
+}
+
 
 def defined_body(origin: Origin, types: Sequence[ItemType]) -> Graph:
     """The function body that ONNX gives a node, for inputs of these types."""
@@ -109,7 +115,7 @@ class Translator:
         try:
             spec = _composite(draft.op, opset, schema)
             graphs = [draft.attributes.pop(name, None) for name in spec.regions]
-            attributes = _attributes(spec, draft.attributes)
+            attributes = _attributes(spec, draft.attributes | _hints(proto, spec))
         except UnsupportedError as refusal:
             if schema is None:
                 raise
@@ -204,6 +210,21 @@ def _composite(op: str, opset: int, schema: OpSchema | None) -> Composite:
         if schema.since_version > NEWEST_OPSET or (oldest and schema.since_version < oldest.since_version):
             raise UnsupportedError(f"recurro has no builder for the form that {op} has in opset {opset}")
     return min(forms, key=lambda spec: spec.before or opset + NEWEST_OPSET)
+
+
+def _hints(proto: onnx.NodeProto, spec: Composite) -> dict[str, Any]:
+    """The attributes that ONNX has no place for, and that `quantize` writes into a node's metadata."""
+    hints = {}
+    for entry in proto.metadata_props:
+        name, kind = _HINTS.get(entry.key, ("", int))
+        if name in spec.attributes:
+            try:
+                hints[name] = kind(entry.value)
+            except ValueError:
+                raise ModelError(
+                    f"metadata {entry.key}: expected a number, got {entry.value!r:.80}"
+                ) from None
+    return hints
 
 
 def _attributes(spec: Composite, given: Mapping[str, Any]) -> dict[str, Any]:

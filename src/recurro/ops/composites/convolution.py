@@ -11,6 +11,7 @@ from recurro.ops.builder import Tensor, reshape
 from recurro.ops.composite import Method, composite
 from recurro.ops.composites.sliding import AutoPad, Ints, Sliding, per_axis, sliding
 from recurro.ops.primitives.views import replaced
+from recurro.ops.scaled import scaled_conv
 
 
 def per_channel(values: Tensor, x: Tensor, what: str) -> Tensor:
@@ -35,7 +36,7 @@ def correlate(
     """ONNX's convolution, in the dtype in which the sums are kept."""
     window = sliding(x, _taps(w, kernel_shape, group), strides, dilations, pads, auto_pad)
     window = window.over(x.shape[2:], auto_pad)
-    return x.builder.emit(p.Conv(window.strides, window.dilations, window.before, window.after, group), x, w)
+    return scaled_conv(p.Conv(window.strides, window.dilations, window.before, window.after, group), x, w)
 
 
 @composite("conv", onnx="Conv", method=None)

@@ -1,5 +1,7 @@
 """Ops that turn floats into small integers and back, and exact products of such integers."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from recurro.errors import ModelError, ShapeError
@@ -16,6 +18,7 @@ from recurro.ops.composites.patterns import along
 from recurro.ops.composites.precision import widen
 from recurro.ops.composites.sliding import AutoPad, Ints
 from recurro.ops.primitives.views import replaced
+from recurro.ops.scaled import centred
 
 
 def saturated(x: Tensor, dtype: DType) -> Tensor:
@@ -63,21 +66,39 @@ def dequantize(
     block_size: int = 0,
     output_dtype: DType | None = None,
 ) -> Tensor:
-    y, scales = cast(x, DType.I32), widen(_spread(scale, x, axis, block_size))
+    zeros = None if zero_point is None else _spread(zero_point, x, axis, block_size)
+    return dequantized(x, _spread(scale, x, axis, block_size), zeros, output_dtype)
+
+
+def dequantized(
+    codes: Tensor, scale: Tensor, zero_point: Tensor | None, dtype: DType | None = None
+) -> Tensor:
+    """The scale and the zero point broadcast. A product with the result is done on the codes if it can be."""
+    y, scales = cast(codes, DType.I32), widen(scale)
     if zero_point is not None:
-        y = y - cast(_spread(zero_point, x, axis, block_size), DType.I32)
-    return cast(cast(y, scales.dtype) * scales, output_dtype or scale.dtype)
+        y = y - cast(zero_point, DType.I32)
+    y = cast(cast(y, scales.dtype) * scales, dtype or scale.dtype)
+    if y.shape == codes.shape:
+        y.builder.scaled.add(y, codes, scales, zero_point)
+    return y
+
+
+def fitted(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """The uint8 codes, scale and zero point that span zero and all the values along `axes`."""
+    low = pointwise("min", reduce("min", x, axes), 0)
+    high = pointwise("max", reduce("max", x, axes), 0)
+    scale = where(equal(low, high), 1, (high - low) / 255)
+    zero_point = saturated(round_to_even(-low / scale), DType.U8)
+    rounded = round_to_even(widen(x / scale))
+    return saturated(rounded + cast(zero_point, rounded.dtype), DType.U8), scale, zero_point
 
 
 @composite(
     "dynamic_quantize", onnx="DynamicQuantizeLinear", method=Method(results=("y", "scale", "zero_point"))
 )
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low = pointwise("min", reduce("min", x, range(x.rank), keep=False), 0)
-    high = pointwise("max", reduce("max", x, range(x.rank), keep=False), 0)
-    scale = where(equal(low, high), 1, (high - low) / 255)
-    zero_point = saturated(round_to_even(-low / scale), DType.U8)
-    return quantize(x, scale, zero_point), scale, zero_point
+    codes, scale, zero_point = fitted(x, range(x.rank))
+    return codes, reshape(scale, ()), reshape(zero_point, ())
 
 
 @composite("matmul_integer", onnx="MatMulInteger")
@@ -150,10 +171,9 @@ def quantized_conv(
 
 
 def _centred(x: Tensor, zero_point: Tensor | None) -> Tensor:
-    """The difference of two bytes fits 16 bits, whose products are summed in 32."""
-    if zero_point is None:
-        return x
-    return cast(x, DType.I16) - broadcast_to(cast(_shared(zero_point), DType.I16), x.shape)
+    if not x.dtype.is_integer:
+        raise ModelError(f"expected integers to multiply, got dtype {x.dtype}")
+    return centred(x, None if zero_point is None else broadcast_to(_shared(zero_point), x.shape))
 
 
 def _requantized(sums: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 The result has the dtype in which the sum is kept. The operands may differ in dtype if they share that one, so
 a float32 state can meet float16 weights; a GPU may then round the left operand to the weights' dtype.
+Floats may also meet int8 weights, which count as the whole numbers that they are.
 """
 
 import math
@@ -19,6 +20,8 @@ from recurro.ops.primitives.views import Pad, Window
 
 
 def _sum_dtype(a: TensorType, b: TensorType) -> DType:
+    if a.dtype.is_float and b.dtype is DType.I8:
+        return a.dtype.accumulated_as
     if a.dtype.accumulated_as is not b.dtype.accumulated_as or a.dtype is DType.BOOL:
         raise ModelError(f"cannot multiply tensors of dtype {a.dtype} and {b.dtype}")
     return a.dtype.accumulated_as
