@@ -7,9 +7,15 @@ import pytest
 import recurro
 from models import model_feeds, model_path
 from recurro.cli import main
-from recurro.engines.cpu.target import TARGETS, host_target
+from recurro.compiler.pipeline import optimised
+from recurro.engines.cpu import CpuEngine
+from recurro.engines.cpu.target import TARGETS, assemble, host_target
+from recurro.frontends.onnx import import_model
+from recurro.ir.dtype import DType
+from recurro.ir.signature import Port
 from support.c_programs import stepped
 from support.compare import assert_outputs_match
+from support.quantized import LAYERS, integer_products
 from support.random_layers import random_layer
 
 
@@ -19,9 +25,15 @@ def x86(name):
     return pytest.param((None, "--cpu", TARGETS[name].cpu), id=name, marks=marks)
 
 
-@pytest.fixture(
-    params=[x86("sse"), x86("avx512"), pytest.param(("aarch64", "--target", "aarch64"), id="neon")]
+NEON = pytest.param(("aarch64", "--target", "aarch64"), id="neon")
+NEON_DOT = pytest.param(("aarch64", "--target", "aarch64", "--cpu", "neoverse-n1"), id="neon-dot")
+#: These differ in their integer products too.
+every_set = pytest.mark.parametrize(
+    "run_object", [*(x86(name) for name, x in TARGETS.items() if x.is_x86), NEON, NEON_DOT], indirect=True
 )
+
+
+@pytest.fixture(params=[x86("sse"), x86("avx512"), NEON])
 def run_object(request, tmp_path, capfd):
     """Compiles a model for the shapes of its feeds, and gives its outputs, which are shaped as `like`."""
     emulated, *flags = request.param
@@ -53,3 +65,37 @@ def test_a_real_model_gives_what_it_gives_on_this_machine(run_object, shared, na
     path, feeds = (find(shared / "models", {"name": name}) for find in (model_path, model_feeds))
     want = recurro.compile(path).run(feeds)
     assert_outputs_match(run_object(path, feeds, want), want, atol=1e-4, rtol=1e-4)
+
+
+@every_set
+def test_integer_products_equal_numpys(run_object, tmp_path):
+    model, feeds, want = integer_products()
+    onnx.save(model, tmp_path / "products.onnx")
+    assert_outputs_match(run_object(tmp_path / "products.onnx", feeds, want), want)
+
+
+@every_set
+def test_a_quantized_layer_rounds_as_it_says(run_object, tmp_path):
+    layer, feeds = LAYERS["lstm"], LAYERS["lstm"].feeds(6, 2)
+    onnx.save(layer.model(), tmp_path / "layer.onnx")
+    like = recurro.compile(layer.model(), device="reference").run(feeds)
+    y = run_object(tmp_path / "layer.onnx", feeds, like)["Y"]
+    np.testing.assert_allclose(y, layer.expected(feeds, y), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "instructions"),
+    [("avx2-vnni", "vpdpbusd"), ("avx512-vnni", "vpdpbusd"), ("avx2", "pmadd.ub"), ("neon-dot", "sdot")],
+)
+def test_bytes_are_multiplied_four_at_a_time(name, instructions, monkeypatch):
+    texts = []
+
+    def assembled(text, target):
+        texts.append(text)
+        return assemble(text, target)
+
+    monkeypatch.setattr("recurro.engines.cpu.engine.assemble", assembled)
+    model, feeds, _ = integer_products()
+    ports = [Port(name, DType.of(x.dtype), x.shape) for name, x in feeds.items()]
+    CpuEngine(1, TARGETS[name]).cross_compile(*optimised(import_model(model), ports, {}, None, {}))
+    assert instructions in texts[0]

@@ -1,0 +1,92 @@
+"""Rounds the constant weights of float32 products to 16 bits, which engines then keep as they are."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from recurro.errors import ModelError
+from recurro.ir.dtype import Array, DType
+from recurro.ir.graph import Graph, Value
+from recurro.ir.guards import Guards
+from recurro.ops import primitives as p
+from recurro.ops.builder import Tensor, broadcast_to
+from recurro.ops.composite import describe
+from recurro.passes.rewrite import Rules, emit
+from recurro.passes.simplify import unrepeated
+
+#: For each precision that has them, the dtype of the weights.
+WEIGHT_DTYPES: Mapping[str | None, DType] = {"fp16": DType.F16, "bf16": DType.BF16}
+
+#: The operands that may be weights, of the source ops that multiply.
+_FACTORS = {
+    **dict.fromkeys(("matmul", "gemm", "einsum"), slice(0, 2)),
+    **dict.fromkeys(("conv", "convolution", "conv_transpose"), slice(1, 2)),
+    **dict.fromkeys(("rnn", "lstm", "gru"), slice(1, 3)),
+}
+#: Source ops that only move their operands' elements.
+_MOVING = frozenset(
+    {"identity", "reshape", "transpose", "slice", "split", "concat", "squeeze", "unsqueeze", "flatten"}
+)
+#: The constants of these are formulas, and not weights.
+_EXACT = frozenset({"dft", "stft", "resize"})
+
+
+def narrow_weights(graph: Graph, guards: Guards, dtype: DType, source: Graph) -> Graph:
+    """A weight that folding has made too large for `dtype` stays float32."""
+    exact = frozenset().union(*(node.sources for node in source.walk() if node.op in _EXACT))
+    rules = Rules()
+
+    @rules.on(p.Matmul, p.Conv)
+    def narrowed(op: p.Matmul | p.Conv, *operands: Tensor) -> Tensor | None:
+        if not exact.isdisjoint(operands[0].builder.sources):
+            return None
+        for n, x in reversed(list(enumerate(operands))):
+            known = unrepeated(x).known
+            if x.dtype is DType.F32 and known is not None and _fits(known, dtype):
+                small = broadcast_to(x.builder.constant(known, dtype), x.shape)
+                return emit(op, *operands[:n], small, *operands[n + 1 :])
+        return None
+
+    return rules.apply(graph, guards)
+
+
+def check_range(source: Graph, precision: str | None) -> None:
+    """Refuses a stored weight that the precision cannot hold."""
+    if (dtype := WEIGHT_DTYPES.get(precision)) is None:
+        return
+    outside = {
+        inner: outer
+        for node in source.walk()
+        for region in node.regions
+        for inner, outer in zip(reversed(region.inputs), reversed(node.operands), strict=False)
+    }
+    seen: set[Value] = set()
+    for node in source.pruned().walk():
+        factors = node.inputs[_FACTORS.get(node.op, slice(0))]
+        for name, array in (found for x in factors if x for found in _stored(x, outside, seen)):
+            if array.dtype == np.float32 and not _fits(array, dtype):
+                largest = np.abs(array[np.isfinite(array)]).max()
+                raise ModelError(
+                    f"{describe(node)}: the weight {name!r} holds {largest:g}, which is too large for "
+                    f"{precision}; use another precision"
+                ).at(node)
+
+
+def _stored(value: Value, outside: Mapping[Value, Value], seen: set[Value]) -> Iterator[tuple[str, Array]]:
+    """The stored tensors that `value` has elements of, but for those `seen` before."""
+    pending = [value]
+    while pending:
+        if (value := pending.pop()) in seen:
+            continue
+        seen.add(value)
+        if (node := value.producer) is None:
+            pending += [outside[value]] if value in outside else []
+        elif node.op == "constant":
+            yield value.name, node.attributes["value"]
+        elif node.op in _MOVING:
+            pending += node.operands
+
+
+def _fits(weights: Array, dtype: DType) -> bool:
+    with np.errstate(over="ignore"):
+        return bool(np.array_equal(np.isinf(weights.astype(dtype.numpy)), np.isinf(weights)))
