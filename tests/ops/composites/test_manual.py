@@ -13,4 +13,5 @@ RENAMED = {"Upsample", "Scatter"}
 def test_the_manual_lists_exactly_the_ops_that_have_a_builder():
     manual = (Path(__file__).parents[3] / "docs" / "operators.md").read_text(encoding="utf-8")
     table = manual.partition("## Ops with a builder")[2].partition("##")[0]
-    assert set(re.findall(r"\b[A-Z]\w+", table)) - RENAMED == {c.onnx for c in COMPOSITES.values() if c.onnx}
+    listed = set(re.findall(r"\b[A-Z]\w+", re.sub(r"(?m)^\|[^|]*", "", table)))
+    assert listed - RENAMED == {c.onnx.removeprefix("com.microsoft.") for c in COMPOSITES.values() if c.onnx}

@@ -1,4 +1,4 @@
-"""ONNX Runtime's own quantized ops give what it gives. The weights have 7 bits, so that it cannot saturate."""
+"""ONNX Runtime's own quantized ops give what it gives. With weights of 7 bits it cannot saturate."""
 
 import numpy as np
 import pytest
@@ -43,9 +43,13 @@ BIAS = RNG.integers(-999, 999, 9).astype(np.int32)
 CASES = {
     "DynamicQuantizeMatMul": ([floats(2, 5, 19), weights(19, 9), scales(9), None, floats(9)], "float32", {}),
     "MatMulIntegerToFloat": ([codes(5, 19), codes(19, 9), X[0], scales(), X[1], np.uint8(77)], "float32", {}),
-    "QGemm": ([codes(5, 19), *X, weights(9, 19), scales(9), np.zeros(9, np.int8), BIAS, *Y], "uint8", {"transB": 1, "alpha": 0.5}),
+    "QGemm": (
+        [codes(5, 19), *X, weights(9, 19), scales(9), np.zeros(9, np.int8), BIAS, *Y],
+        "uint8",
+        {"transB": 1, "alpha": 0.5},
+    ),
     "QLinearAdd": ([codes(3, 8), *X, codes(8), *Y, *Y], "uint8", {}),
-    "QLinearMul": ([codes(3, 8), X[0], None, codes(3, 8), *Y, *Y], "uint8", {}),
+    "QLinearMul": ([codes(3, 8), *X, codes(3, 8), *Y, *Y], "uint8", {}),
     "QLinearSigmoid": ([codes(3, 8), *X, *UNIT], "uint8", {}),
     "QLinearLeakyRelu": ([codes(3, 8), *X, *Y], "uint8", {"alpha": 0.25}),
     "QLinearSoftmax": ([codes(2, 3, 4), *X, *UNIT], "uint8", {"opset": 11, "axis": 1}),
@@ -53,7 +57,7 @@ CASES = {
     "QLinearAveragePool": ([codes(1, 3, 6, 6), *X, *Y], "uint8", {"kernel_shape": [3, 2], "pads": [1] * 4}),
     "QuantizeLinear": ([floats(3, 8), *X], "uint8", {}),
     "DequantizeLinear": ([codes(3, 8), *X], "float32", {}),
-}  # fmt: skip
+}
 
 
 def assert_agrees(model, feeds, device):
