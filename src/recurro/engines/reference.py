@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from recurro.engines.engine import Compiled, KernelReport
-from recurro.ir.dims import Symbol
+from recurro.ir.dims import Symbol, as_symbol
 from recurro.ir.dtype import Array
 from recurro.ir.graph import Graph, Node, Value
 from recurro.ir.signature import Signature
@@ -73,7 +73,7 @@ class Interpreter:
         self._meanings: list[Callable[..., Array | list[Array]]] = [
             partial(
                 primitive_of(node).with_sizes(sizes).evaluate,
-                *(Interpreter(region, sizes) for region in node.regions),
+                *(_as_function(region, sizes) for region in node.regions),
             )
             for node in graph.nodes
         ]
@@ -93,6 +93,17 @@ class Interpreter:
             for value in spent:
                 del arrays[value]
         return [arrays[value] for value in self._graph.outputs]
+
+
+def _as_function(region: Graph, sizes: Mapping[Symbol, int]) -> Callable[[Sequence[Array]], list[Array]]:
+    """A region may count the rows of its inputs with a symbol of its own."""
+    leading = ((as_symbol(x.shape[0]), n) for n, x in enumerate(region.inputs) if x.shape)
+    own = {symbol: n for symbol, n in leading if symbol is not None and symbol not in sizes}
+    if not own:
+        return Interpreter(region, sizes)
+    return lambda inputs: Interpreter(region, {**sizes, **{s: len(inputs[n]) for s, n in own.items()}})(
+        inputs
+    )
 
 
 def _working_nodes(graph: Graph) -> list[Node]:

@@ -47,11 +47,13 @@ class Symbol(Atom):
     """An unknown integer from `low` to `high`. recurro makes its name; it never comes from a model.
 
     Sizes 0 and 1 change what ops do, so they get their own variants and a size symbol starts at 2.
+    Schedules are tuned for the `likely` value, where one is known.
     """
 
     name: str
     low: int = 2
     high: Dim = MAX_SIZE
+    likely: int | None = None
 
     @cached_property
     def text(self) -> str:

@@ -1,9 +1,11 @@
 """Places scratch buffers in one block of memory, so that those not needed at the same time overlap."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from recurro.ir.dims import Dim, ceil_divide, provably_nonnegative
+from recurro.ir.dims import Dim, Symbol, ceil_divide, provably_nonnegative, substitute
+from recurro.lower.kernels import Loop, Step, all_steps
 from recurro.lower.scalar import Buffer
 
 #: Suits a cache line, the widest vector, and cuBLAS.
@@ -18,8 +20,31 @@ class Arena:
     bin_of: Mapping[Buffer, int]
 
 
-def plan_arena(uses: Sequence[Iterable[Buffer]]) -> Arena:
-    """`uses` lists the buffers that each step touches. A loop or a branch counts as one step."""
+def plan_steps(steps: Sequence[Step], touched: Callable[[Step], Iterable[Buffer]]) -> Arena:
+    """`touched` gives the buffers of a step and of those inside it."""
+    loops = (step for step in all_steps(steps) if isinstance(step, Loop))
+    longest = {symbol: symbol.high for loop in loops for symbol, _ in loop.sizes}
+    return plan_arena(_uses(steps, touched, frozenset()), longest)
+
+
+def _uses(
+    steps: Sequence[Step], touched: Callable[[Step], Iterable[Buffer]], around: frozenset[Buffer]
+) -> list[list[Buffer]]:
+    """A buffer that no step outside a loop touches holds nothing from one pass to the next."""
+    own = [list(dict.fromkeys(touched(step))) for step in steps]
+    users = Counter(buffer for buffers in own for buffer in buffers)
+    uses: list[list[Buffer]] = []
+    for step, buffers in zip(steps, own, strict=True):
+        if isinstance(step, Loop):
+            lasting = [x for x in buffers if users[x] > 1 or x in around or x is step.condition]
+            uses += [lasting, *_uses(step.steps, touched, frozenset(lasting)), lasting]
+        else:
+            uses.append(buffers)
+    return uses
+
+
+def plan_arena(uses: Sequence[Iterable[Buffer]], longest: Mapping[Symbol, Dim] | None = None) -> Arena:
+    """`uses` lists the buffers that each step touches. `longest` bounds the sizes that loops set."""
     touched = [[buffer for buffer in dict.fromkeys(step) if buffer.role == "scratch"] for step in uses]
     last = {buffer: n for n, step in enumerate(touched) for buffer in step}
     bins: list[Dim] = []
@@ -29,7 +54,10 @@ def plan_arena(uses: Sequence[Iterable[Buffer]]) -> Arena:
         for buffer in step:
             if buffer in bin_of:
                 continue
-            size = ceil_divide(buffer.size * buffer.dtype.itemsize, ALIGNMENT) * ALIGNMENT
+            size = (
+                ceil_divide(substitute(buffer.size, longest or {}) * buffer.dtype.itemsize, ALIGNMENT)
+                * ALIGNMENT
+            )
             # The bin freed last is the likeliest to be in the cache.
             fitting = (b for b in reversed(free) if provably_nonnegative(bins[b] - size))
             growing = (b for b in reversed(free) if provably_nonnegative(size - bins[b]))

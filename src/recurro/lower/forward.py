@@ -21,7 +21,7 @@ def forwarded(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
         match result[n]:
             case Map(
                 axes,
-                (Store(buffer, offset, (Load() as source) | Convert(Load() as source) as value),),
+                (Store(buffer, offset, (Load() as source) | Convert(Load() as source) as value, ()),),
                 ordered=False,
             ):
                 target = Load(buffer, offset)

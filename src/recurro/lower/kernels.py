@@ -191,7 +191,8 @@ class Loop:
     """Runs its steps for each value of `counter`, which they use as they use a size.
 
     With a `condition`, a buffer of one bool, it stops before the first pass at which that is false.
-    `reason` says why it is not a recurrence.
+    `reason` says why it is not a recurrence. Each pass also sets the symbols in `sizes`, on which the sizes
+    of its buffers may depend. They are greatest in the first pass.
     """
 
     kind: ClassVar[str] = "loop"
@@ -200,6 +201,7 @@ class Loop:
     steps: tuple[Step, ...]
     reason: str
     sources: frozenset[int] = frozenset()
+    sizes: tuple[tuple[Symbol, Dim], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

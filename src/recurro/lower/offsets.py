@@ -24,7 +24,7 @@ _NOMINAL_SIZE = 64
 
 class _NominalSizes(dict[Symbol, int]):
     def __missing__(self, symbol: Symbol) -> int:
-        return max(symbol.low, min(_NOMINAL_SIZE, evaluate(symbol.high, self)))
+        return max(symbol.low, min(symbol.likely or _NOMINAL_SIZE, evaluate(symbol.high, self)))
 
 
 def nominal(dim: Dim) -> int:

@@ -4,6 +4,7 @@ from recurro.ir.graph import Graph
 from recurro.ir.signature import Signature
 from recurro.ir.strides import span
 from recurro.lower.block import Block, Habits
+from recurro.lower.chunks import is_written_in_chunks
 from recurro.lower.finish import finished
 from recurro.lower.kernels import Program
 from recurro.lower.scalar import Buffer
@@ -21,8 +22,11 @@ def lower(graph: Graph, signature: Signature, habits: Habits | None = None) -> P
         buffer = Buffer(value.dtype, size, "input" if position < count else "output", position)
         regions.append(Region.strided(buffer, value.shape, port.strides))
     block = Block(habits=habits or Habits())
-    results = translate(graph, block, [region.view for region in regions[:count]])
-    for region, result in zip(regions[count:], results, strict=True):
-        block.fill(region, result)
+    outputs = list(zip(graph.outputs, regions[count:], strict=True))
+    homes = {value: region for value, region in outputs if is_written_in_chunks(value)}
+    results = translate(graph, block, [region.view for region in regions[:count]], homes)
+    for (value, region), result in zip(outputs, results, strict=True):
+        if homes.get(value) is not region:
+            block.fill(region, result)
     buffers = tuple(region.buffer for region in regions)
     return Program(buffers[:count], buffers[count:], tuple(finished(block.steps, buffers[count:])))

@@ -10,6 +10,7 @@ from recurro.ir.dtype import DType
 from recurro.ir.graph import Graph, Node, TensorType, Value
 from recurro.lower import control, products, views
 from recurro.lower.block import Block, axes_of, bound_index
+from recurro.lower.chunks import chunks
 from recurro.lower.kernels import Map, Store
 from recurro.lower.offsets import Index, nominal, step_along
 from recurro.lower.scalar import Apply, Check, Convert, Fold, Let, Load, Number, Position, Scalar, walk
@@ -26,15 +27,20 @@ _MAX_DEPTH = 32
 _MAX_PARTS = 4
 
 
-def translate(graph: Graph, block: Block, inputs: Sequence[View]) -> list[View]:
-    """The views of the graph's outputs. The steps that they rest on are added to `block`."""
+def translate(
+    graph: Graph, block: Block, inputs: Sequence[View], homes: Mapping[Value, Region] | None = None
+) -> list[View]:
+    """The views of the graph's outputs. The steps that they rest on are added to `block`.
+
+    `homes` has the places of the values that are written in chunks.
+    """
     known = dict(zip(graph.inputs, inputs, strict=True))
     uses = Counter(graph.outputs)
     uses.update(value for node in graph.nodes for value in dict.fromkeys(node.operands))
     around = block.sources
     for node in graph.nodes:
         block.sources = node.sources or around
-        for value, view in zip(node.outputs, _results(block, node, known, uses), strict=True):
+        for value, view in zip(node.outputs, _results(block, node, known, uses, homes or {}), strict=True):
             view = replace(view, sources=view.sources | node.sources)
             if view.size == 0 or view.depth > _MAX_DEPTH or (view.computes and uses[value] > 1):
                 view = block.stored(view)
@@ -43,7 +49,9 @@ def translate(graph: Graph, block: Block, inputs: Sequence[View]) -> list[View]:
     return [known[value] for value in graph.outputs]
 
 
-def _results(block: Block, node: Node, known: Mapping[Value, View], uses: Counter[Value]) -> list[View]:
+def _results(
+    block: Block, node: Node, known: Mapping[Value, View], uses: Counter[Value], homes: Mapping[Value, Region]
+) -> list[View]:
     op, operands = p.primitive_of(node), [known[value] for value in node.operands]
     bodies = [functools.partial(translate, region) for region in node.regions]
     types = [TensorType(value.dtype, value.shape) for value in node.outputs]
@@ -51,6 +59,11 @@ def _results(block: Block, node: Node, known: Mapping[Value, View], uses: Counte
         case p.Scan():
             nested = any(inner.regions or inner.op == p.Sort.name for inner in node.regions[0].nodes)
             return control.scan(block, op, bodies[0], operands, nested=nested)
+        case p.Chunks():
+            rows = node.regions[0].inputs[op.carries].shape[0]
+            places = [homes.get(x) or Region.scratch(x.dtype, x.shape) for x in node.outputs[op.carries :]]
+            assert all(table in homes for table in op.split_results(node.outputs)[2])
+            return chunks(block, op, bodies[0], rows, operands, places)
         case p.While():
             return control.while_loop(block, op, bodies[0], operands)
         case p.If():

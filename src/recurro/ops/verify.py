@@ -22,13 +22,22 @@ def verify(graph: Graph, guards: Guards) -> None:
             guards, node, "results", node.outputs, inferred if isinstance(inferred, list) else [inferred]
         )
         for region in node.regions:
-            _require(guards, node, "region inputs", region.inputs, _region_inputs(op, operands))
+            _require(guards, node, "region inputs", region.inputs, _region_inputs(op, region, operands))
 
 
-def _region_inputs(op: p.Primitive, operands: Sequence[TensorType]) -> Sequence[TensorType]:
+def _region_inputs(op: p.Primitive, region: Graph, operands: Sequence[TensorType]) -> Sequence[TensorType]:
     if isinstance(op, p.Scan):
         carries, sequences, invariants, _ = op.split(operands)
         return [*carries, *(TensorType(x.dtype, x.shape[1:]) for x in sequences), *invariants]
+    if isinstance(op, p.Chunks):
+        carries, sequences, tables, invariants = op.split(operands)
+        rows = region.inputs[op.carries].shape[0]
+        return [
+            *carries,
+            *(TensorType(x.dtype, (rows, *x.shape[1:])) for x in sequences),
+            *tables,
+            *invariants,
+        ]
     return operands[1:] if isinstance(op, p.If) else operands
 
 

@@ -20,7 +20,7 @@ from recurro.engines.engine import KernelReport
 from recurro.ir.dims import Dim, Symbol
 from recurro.ir.dtype import Array, DType
 from recurro.ir.signature import Signature
-from recurro.lower.arena import plan_arena
+from recurro.lower.arena import plan_steps
 from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Program, Recurrence, Step, all_steps
 from recurro.lower.scalar import Buffer, extent
 from recurro.runtime.abi import Context
@@ -61,14 +61,15 @@ class ProgramEmitter:
         self._wavefronts: dict[Step, Wavefront] = {layer: x for x in fronts for layer in x.layers}
         self.reports = tuple(self._report(n, step) for n, step in enumerate(self.steps))
 
-        arguments = [list(self._arguments(step)) for step in program.steps]
-        used = dict.fromkeys(x for step in arguments for x in step)
+        used = dict.fromkeys(x for step in program.steps for x in self._arguments(step))
         self.constants: dict[Buffer, Array] = {
             x: weights.keep(x.data) for x in used if isinstance(x, Buffer) and x.data is not None
         }
         self.faults = [x for x in used if isinstance(x, Fault)]
         self.threaded = any(call.threads != 1 for calls in self.calls.values() for call in calls)
-        self.arena = plan_arena([[x for x in step if isinstance(x, Buffer)] for step in arguments])
+        self.arena = plan_steps(
+            program.steps, lambda step: (x for x in self._arguments(step) if isinstance(x, Buffer))
+        )
 
     def text(self, timed: bool = False) -> str:
         """If `timed`, `run` adds each step's nanoseconds to an int64 array that follows the outputs."""
@@ -176,6 +177,7 @@ class _StepsEmitter:
 
         with code.when(goes_on(code.constant(0))), code.repeat([code.constant(0)]) as each:
             counter = self._counters[loop.counter] = each.values[0]
+            self._counters |= {symbol: self._index(size) for symbol, size in loop.sizes}
             self._steps(loop.steps)
             code.call_void(self._service(Context.poll.offset), self._context)
             self._leave_if_failed()

@@ -33,7 +33,7 @@ class Context:
 
 
 def typical(dim: Dim, size: int = _TYPICAL_SIZE) -> int:
-    sizes = {s: min(max(size, s.low), bounds(s.dim)[1]) for s in symbols_of(dim)}
+    sizes = {s: min(max(s.likely or size, s.low), bounds(s.dim)[1]) for s in symbols_of(dim)}
     return max(evaluate(dim, sizes), 1)
 
 

@@ -60,7 +60,7 @@ class _Planner:
         self._workspace = Buffer(DType.U8, WORKSPACE_BYTES)
         self.sources: dict[str, str] = {}
         self.places: dict[Buffer, int] = {}
-        #: The most steps that each kind of chunk can have.
+        #: The most steps or rows that each kind of chunk can have.
         self.longest: dict[Symbol, Dim] = {}
         self.used: list[Buffer] = []
         self.reports: list[KernelReport] = []
@@ -72,7 +72,8 @@ class _Planner:
         if isinstance(step, Loop):
             self._report(step, step.reason)
             condition = None if step.condition is None else self._place(step.condition)
-            return [Repeat(step.counter, condition, self.commands(step.steps))]
+            self.longest |= {symbol: substitute(size, {step.counter: 0}) for symbol, size in step.sizes}
+            return [Repeat(step.counter, condition, self.commands(step.steps), step.sizes)]
         if isinstance(step, Branch):
             self._report(step, "chosen by the host")
             sides = self.commands(step.then), self.commands(step.otherwise)

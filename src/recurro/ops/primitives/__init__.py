@@ -1,7 +1,7 @@
 """The ops that engines implement. Importing this package registers them all."""
 
 from recurro.ops.primitives.contractions import Conv, Matmul
-from recurro.ops.primitives.control import If, Scan, While
+from recurro.ops.primitives.control import Chunks, If, Scan, While
 from recurro.ops.primitives.indexing import Gather, Scatter, Sort
 from recurro.ops.primitives.pointwise import Bounded, Cast, Pointwise
 from recurro.ops.primitives.reductions import ArgReduce, Reduce
@@ -15,6 +15,7 @@ __all__ = [
     "Bounded",
     "Broadcast",
     "Cast",
+    "Chunks",
     "Concat",
     "Constant",
     "Conv",

@@ -84,6 +84,58 @@ class Scan(Primitive, name="scan"):
 
 
 @dataclass(frozen=True)
+class Chunks(Primitive, name="chunks"):
+    """Runs its body on one chunk of rows after another, so that memory does not grow with their number.
+
+    Operands are the first carries, the sequences [total, ...], the tables and the invariants. The body takes
+    them with the sequences cut to at most `most` rows, which a symbol of its own counts. It gives the next
+    carries, its rows of each stack, and rows for each table. Results are the last carries, the stacks
+    [total, ...], and the tables with those rows put where the last sequence says.
+
+    A table is changed in place: it is an input and an output of the outermost graph, and the caller gives
+    one array for both. So its builder keeps the rows that are read apart from those that are written.
+    """
+
+    most: int
+    carries: int
+    sequences: int
+    tables: int
+
+    def split(self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T], Sequence[T]]:
+        """The carries, sequences, tables and invariants among `operands`."""
+        moving = self.carries + self.sequences
+        end = moving + self.tables
+        return operands[: self.carries], operands[self.carries : moving], operands[moving:end], operands[end:]
+
+    def split_results(self, results: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
+        """The carries, stacks and tables among its results, or its body's."""
+        end = len(results) - self.tables
+        return results[: self.carries], results[self.carries : end], results[end:]
+
+    def infer(self, guards: Guards, body: Graph, *operands: TensorType) -> list[TensorType]:
+        carries, sequences, tables, _ = self.split(operands)
+        following, yields, rows = self.split_results(body.outputs)
+        _check_alike(guards, "carry", carries, following)
+        count = body.inputs[self.carries].shape[0]
+        _check_alike(guards, "table", [TensorType(x.dtype, (count, *x.shape[1:])) for x in tables], rows)
+        total = sequences[0].shape[0]
+        assert all(x.shape[0] == total for x in sequences) and all(y.shape[0] == count for y in yields)
+        return [*carries, *(TensorType(y.dtype, (total, *y.shape[1:])) for y in yields), *tables]
+
+    def evaluate(self, body: Region, *operands: Array) -> list[Array]:
+        """There is at least one row."""
+        carries, sequences, tables, invariants = self.split(operands)
+        changed, chunks = [table.copy() for table in tables], []
+        for first in range(0, len(sequences[0]), self.most):
+            chunk = [x[first : first + self.most] for x in sequences]
+            carries, yields, rows = self.split_results(body([*carries, *chunk, *tables, *invariants]))
+            chunks.append(yields)
+            for table, new in zip(changed, rows, strict=True):
+                table[chunk[-1]] = new
+        return [*carries, *map(np.concatenate, zip(*chunks, strict=True)), *changed]
+
+
+@dataclass(frozen=True)
 class While(Primitive, name="while"):
     """Runs its body for as long as the first carry, a bool scalar, is true.
 

@@ -40,6 +40,12 @@ class DeviceArray:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def row(self, number: int) -> "DeviceArray":
+        """One entry of the first axis, in this array's memory."""
+        address = self.address + number * (self.nbytes // self.shape[0])
+        view = View(self.device.index, address, self._view.dtype, self.shape[1:])
+        return DeviceArray(self.device, view, self._streams[0], self)
+
     def use_on(self, stream: int) -> None:
         """Makes `stream` wait for the elements, and the memory's next user wait for `stream`."""
         if stream == self._streams[0]:
@@ -136,6 +142,12 @@ def device_array(given: Any, stream: int | None, writable: bool = False) -> Devi
         device.launch(gather, -(-count // _GATHER_THREADS), arguments, stream)
     copy._owner = capsule
     return copy
+
+
+def empty_on_gpu(dtype: DType, shape: tuple[int, ...], index: int) -> DeviceArray:
+    device = open_device(index)
+    with device.current():
+        return DeviceArray.empty(device, dtype, shape, LEGACY_STREAM)
 
 
 def copy_to_gpu(source: Array | DeviceArray, index: int, stream: int | None) -> DeviceArray:

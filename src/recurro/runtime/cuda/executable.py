@@ -156,7 +156,12 @@ class CudaExecutable:
         faults = self._take_faults() if waits else self._late_faults
 
         largest = _STAGED_BYTES if self._stages and not capturing else -1
-        staged = [n for n, x in enumerate(arrays) if not isinstance(x, DeviceArray) or x.nbytes <= largest]
+        in_place = set(map(id, inputs)) & set(map(id, outputs))
+        staged = [
+            n
+            for n, x in enumerate(arrays)
+            if not isinstance(x, DeviceArray) or (x.nbytes <= largest and id(x) not in in_place)
+        ]
         *starts, end = offsets_of([layouts[n] for n in staged])
         size = end + self._bin_offsets(sizes)[-1]
         base = device.allocate(size, stream) if size else ALIGNMENT  # No memory, but not a null pointer.
