@@ -1,7 +1,7 @@
 """Turns a source graph into a typed graph of primitives for inputs of given shapes, in one forward walk."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TypeAlias
@@ -30,17 +30,19 @@ def specialise(
     hints: Mapping[Symbol, int],
     read: Reader | None,
     baked: Mapping[int, Array] | None = None,
+    varying: Collection[int] = (),
 ) -> tuple[Graph, Signature]:
     """The graph has one input for each port. `hints` are the symbols' values in the call being compiled for.
 
     The signature's ports may be narrower than those given. Dims that an op needs to be equal are made one.
     A small integer input that shapes the code is pinned to `read(its position)`, unless it has `values`.
     The inputs at the positions in `baked` are taken as those constants, which the signature does not check.
+    Those at the positions in `varying` are never pinned.
     An error's `nodes` are the source nodes at fault, outermost first.
     """
     ports = tuple(inputs)
     while True:
-        walk = _Walk(ports, Guards(hints), can_pin=read is not None)
+        walk = _Walk(ports, Guards(hints), () if read is None else set(range(len(ports))) - set(varying))
         try:
             graph = walk.run(source.graph, baked or {})
         except _PinInputs as request:
@@ -68,7 +70,7 @@ def check_declared(source: Source) -> None:
 
     It passes over each node that turns on a size not yet known, and over all that follows from that node.
     """
-    walk = _Walk((), Guards(), can_pin=False)
+    walk = _Walk((), Guards(), ())
     items: dict[Value, Item] = {}
     for position, (info, value) in enumerate(zip(source.inputs, source.graph.inputs, strict=True)):
         if info.shape is not None and not (info.sequence or info.optional):
@@ -88,11 +90,11 @@ class _PinInputs(Exception):
 
 
 class _Walk:
-    def __init__(self, ports: Sequence[Port], guards: Guards, *, can_pin: bool) -> None:
+    def __init__(self, ports: Sequence[Port], guards: Guards, readable: Collection[int]) -> None:
         self.guards = guards
         self.builder = Builder(guards, self._discover)
         self._ports = ports
-        self._can_pin = can_pin
+        self._readable = readable
         self._inputs = [self.builder.input(TensorType(port.dtype, port.shape), port.name) for port in ports]
         #: Of the outermost node being expanded: the values that it reads itself, and its number.
         self._direct: set[Value] = set()
@@ -124,7 +126,7 @@ class _Walk:
 
     def _discover(self, tensor: Tensor) -> None:
         """Asks for another walk if `tensor` follows from small integer inputs alone."""
-        roots = self.builder.roots(tensor) if self._can_pin else None
+        roots = self.builder.roots(tensor) if self._readable else None
         positions = {n for n, x in enumerate(self._inputs) if roots and x.value in roots}
         if not roots or len(positions) < len(roots) or not all(map(self._is_pinnable, positions)):
             return
@@ -145,7 +147,8 @@ class _Walk:
         tensor = self._inputs[position]
         size = tensor.type.size
         return (
-            not tensor.dtype.is_float
+            position in self._readable
+            and not tensor.dtype.is_float
             and self.guards.hint(size) <= MAX_DIMS
             and (isinstance(size, int) or tensor.value in self._direct)
         )
