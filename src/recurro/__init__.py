@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from recurro.api.model import Model
 from recurro.api.opening import compile, load
+from recurro.api.pool import Pool
 from recurro.api.stream import Stream
 from recurro.errors import DeviceError, InputError, ModelError, PlanError, RecurroError, UnsupportedError
 
@@ -25,6 +26,7 @@ __all__ = [
     "Model",
     "ModelError",
     "PlanError",
+    "Pool",
     "RecurroError",
     "RunOptions",
     "SessionOptions",

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
 from recurro.api.arrays import as_array, check_names, checked_input, require_dict, require_path, stream_handle
+from recurro.api.pool import Pool
+from recurro.api.states import States
 from recurro.api.stream import Stream
 from recurro.compiler.blueprint import Blueprint, blueprint_of
+from recurro.compiler.lifts import Lift
 from recurro.compiler.options import Options
 from recurro.compiler.plans import Plan, loading
 from recurro.compiler.runner import Runner, with_defaults_fed
 from recurro.compiler.supply import Supply
 from recurro.compiler.transfers import fill, overlap
+from recurro.compiler.variants import no_short_way
 from recurro.errors import InputError, PlanError
+from recurro.ir.dims import Symbol
 from recurro.ir.dtype import Array
 from recurro.ir.source import Source, TensorInfo
 from recurro.plan.container import Kind, Writer, from_bytes
+from recurro.runtime.executable import Executable
 
 if TYPE_CHECKING:
     from recurro.compiler.report import Explanation
@@ -38,7 +44,8 @@ class Model:
         """Without a `supply`, all its code is compiled afresh."""
         self._blueprint = blueprint_of(source) if isinstance(source, Source) else source
         self._options, self._supply = options, supply or Supply(options)
-        self._has_gpu = self._supply.engines.gpu is not None
+        self._gpu = self._supply.engines.gpu
+        self._has_gpu = self._gpu is not None
         self._runner = Runner(self._blueprint, self._supply)
         self._runners = {frozenset[str](): self._runner}
         self._short_way = self._runner.short_way
@@ -109,11 +116,18 @@ class Model:
         States start at zero, or at `initial`. For each input named in `context`, that many trailing values of
         its last axis are put before the next frame.
         """
-        from recurro.api.state_pairs import state_pairs
+        return Stream(self, self._states(state, initial, context))
 
-        outputs = self._runner.inferred_outputs() if state is None else self.outputs
-        pairs = state_pairs(state, self.inputs, outputs, self.metadata)
-        return Stream(self, pairs, {} if initial is None else initial, {} if context is None else context)
+    def pool(
+        self,
+        capacity: int = 1024,
+        state: Mapping[str, str] | None = None,
+        *,
+        initial: Mapping[str, Any] | None = None,
+        context: Mapping[str, int] | None = None,
+    ) -> Pool:
+        """Up to `capacity` streams, of which one call advances any. The other arguments are `stream`'s."""
+        return Pool(self, self._states(state, initial, context), capacity)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a plan for `recurro.load`, with every variant so far. It appears whole or not at all."""
@@ -130,6 +144,22 @@ class Model:
     @property
     def _source(self) -> Source:
         return self._blueprint.source()
+
+    def _states(self, state: Any, initial: Any, context: Any) -> States:
+        from recurro.api.state_pairs import METADATA_KEY, state_pairs
+
+        is_open = state is None and METADATA_KEY not in self._blueprint.metadata
+        outputs = self._runner.inferred_outputs() if is_open else self.outputs
+        return States(self.inputs, state_pairs(state, self.inputs, outputs, self.metadata), initial, context)
+
+    def _lifted(
+        self, runner: Runner, lift: Lift, inputs: Sequence[Any]
+    ) -> tuple[Executable, dict[Symbol, int]]:
+        """The code for a lifted call, which `explain` then shows until the next `run`."""
+        segment = runner.lifted(lift)
+        compiled, sizes = segment.select(inputs, None)
+        self._runner, self._short_way, runner.latest_lifted = runner, no_short_way, segment
+        return compiled.executable, sizes
 
     def _save(self, path: str | os.PathLike[str], cpus: Sequence[Target]) -> None:
         require_path(path)
@@ -176,16 +206,20 @@ class Model:
 
     def _checked_feeds(self, feeds: Mapping[str, Any], stream: int | None) -> tuple[Runner, list[Any]]:
         require_dict("feeds", feeds)
+        runner = self._runner_for(feeds, ())
+        return runner, [checked_input(x, feeds.get(x.name), stream, self._has_gpu) for x in runner.inputs]
+
+    def _runner_for(self, feeds: Collection[str], held: Collection[str]) -> Runner:
+        """Checks the names of the feeds. The inputs in `held` need none."""
         source = self._blueprint
         replaced = frozenset(name for name in feeds if name in source.defaults)
         check_names(
             "feeds", (n for n in feeds if n not in replaced), "inputs", [x.name for x in source.inputs]
         )
         for info in source.inputs:
-            if info.name not in feeds and not info.optional:
+            if info.name not in feeds and info.name not in held and not info.optional:
                 raise InputError(f"input {info.name!r} is missing: the feeds hold {list(feeds)}")
-        runner = self._runners.get(replaced) or self._add_runner(replaced)
-        return runner, [checked_input(x, feeds.get(x.name), stream, self._has_gpu) for x in runner.inputs]
+        return self._runners.get(replaced) or self._add_runner(replaced)
 
     def _add_runner(self, replaced: frozenset[str]) -> Runner:
         blueprint = blueprint_of(with_defaults_fed(self._source, replaced))
@@ -194,7 +228,7 @@ class Model:
         return runner
 
     def _follow(self, runner: Runner) -> None:
-        self._runner, self._short_way = runner, runner.short_way
+        self._runner, self._short_way, runner.latest_lifted = runner, runner.short_way, None
 
 
 def _unpickled(data: bytes, identity: str | None, jit: bool) -> Model:

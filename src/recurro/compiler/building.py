@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from recurro.compiler.history import Read
 from recurro.compiler.legality import fault_of_value, reason_in, reasons_against
 from recurro.compiler.partition import is_stored, reads_only_inputs
 from recurro.compiler.pipeline import generated, optimised
@@ -16,7 +17,7 @@ from recurro.engines.engine import Engine
 from recurro.errors import NeedsDataError, UnsupportedError
 from recurro.ir.dtype import Array
 from recurro.ir.graph import Graph
-from recurro.ir.signature import Signature
+from recurro.ir.signature import Port, Signature
 from recurro.ir.source import Source, TensorInfo
 from recurro.ops.folding import MAX_DIMS
 
@@ -45,11 +46,11 @@ class VariantBuilder:
 
     def build(self, recipe: Recipe, fetch: Fetch | None, engine: Callable[[], Engine]) -> Variant:
         """Without `fetch`, no input's elements may shape the code. A refusal opens no engine."""
-        source, baked = self._source(recipe), dict[int, Array]()
+        baked = dict[int, Array]()
         read = (lambda position: elements_of(fetch(position), None)) if fetch else None
         while True:
             try:
-                graph, signature = optimised(source, recipe.ports, recipe.hints, read, baked, self._passes)
+                graph, signature = self._primitives(recipe, read, baked)
                 compiled = generated(graph, signature, engine())
                 break
             except UnsupportedError as error:
@@ -75,9 +76,12 @@ class VariantBuilder:
             return elements_of(recipe.elements[position], None)
 
         can_read = bool(recipe.elements.keys() - baked.keys())
-        return optimised(
-            self._source(recipe), recipe.ports, recipe.hints, read if can_read else None, baked, self._passes
-        )
+        return self._primitives(recipe, read if can_read else None, baked)
+
+    def _primitives(
+        self, recipe: Recipe, read: Read | None, baked: Mapping[int, Array]
+    ) -> tuple[Graph, Signature]:
+        return optimised(self._source(recipe.call), recipe.ports, recipe.hints, read, baked, self._passes)
 
     def _inputs_to_bake(self, error: UnsupportedError, recipe: Recipe) -> set[int]:
         """The few floats, such as a scale, that a node has to know at compile time."""
@@ -87,9 +91,9 @@ class VariantBuilder:
         sizes = [math.prod(d for d in recipe.call[n].shape if isinstance(d, int)) for n in positions]
         return positions if max(sizes, default=0) <= MAX_DIMS and len(sizes) == len(error.inputs) else set()
 
-    def _source(self, recipe: Recipe) -> Source:
+    def _source(self, call: Sequence[Port]) -> Source:
         inputs = (
             self._declared.get(position) or TensorInfo(port.name, port.dtype.numpy, None)
-            for position, port in enumerate(recipe.call)
+            for position, port in enumerate(call)
         )
         return Source(self._graph, tuple(inputs), self._outputs)

@@ -130,10 +130,13 @@ class EngineSegment:
         return (PlacedKernel(self.engine, report) for report in reports)
 
     def _recipe(self, inputs: Sequence[Any], fetch: Callable[[int], Array] | None) -> Recipe:
-        names = self.outline.input_names
-        call = [Port(name, DType.of(x.dtype), x.shape) for name, x in zip(names, inputs, strict=True)]
+        call = self._ports(inputs)
         read = (lambda position: elements_of(fetch(position), None)) if fetch else None
         return Recipe(call, *self._history.generalise(call, read), {})
+
+    def _ports(self, inputs: Sequence[Any]) -> list[Port]:
+        names = self.outline.input_names
+        return [Port(name, DType.of(x.dtype), x.shape) for name, x in zip(names, inputs, strict=True)]
 
     def _rebuild(self, recipe: Recipe) -> Variant:
         def fetch(position: int) -> Array:

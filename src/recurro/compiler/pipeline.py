@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from recurro.compiler.debug import CODE, GRAPHS, PASSES, trace
@@ -38,14 +38,15 @@ def optimised(
     read: Read | None,
     baked: Mapping[int, Array],
     passes: Sequence[str] | None = None,
+    varying: Collection[int] = (),
 ) -> tuple[Graph, Signature]:
     start = time.perf_counter()
-    graph, signature = specialise(source, ports, hints, read, baked)
+    graph, signature = specialise(source, ports, hints, read, baked, varying)
     guards = Guards(hints, signature.guards)
-    start = _after("specialise", start, graph, guards)
+    start = after_pass("specialise", start, graph, guards)
     for name in DEFAULT_PASSES if passes is None else passes:
         graph = GRAPH_PASSES[name](graph, guards)
-        start = _after(name, start, graph, guards)
+        start = after_pass(name, start, graph, guards)
     outputs = (replace(port, shape=x.shape) for port, x in zip(signature.outputs, graph.outputs, strict=True))
     return graph, Signature(signature.inputs, tuple(outputs), guards.recorded)
 
@@ -63,7 +64,7 @@ def graph_text(graph: Graph) -> str:
     return to_text(graph, max_elements=ELEMENTS_SHOWN)
 
 
-def _after(name: str, start: float, graph: Graph, guards: Guards) -> float:
+def after_pass(name: str, start: float, graph: Graph, guards: Guards) -> float:
     trace(PASSES, lambda: f"recurro: {name}: {sum(1 for _ in graph.walk())} nodes, {_since(start)}")
     trace(GRAPHS, lambda: graph_text(graph))
     if os.environ.get("RECURRO_VERIFY") == "1":

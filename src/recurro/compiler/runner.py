@@ -13,6 +13,7 @@ import numpy as np
 
 from recurro.compiler.blueprint import Blueprint
 from recurro.compiler.engine_segment import EngineSegment, Outline, distinct_names
+from recurro.compiler.lifts import Lift, LiftedSegment, refusal_text
 from recurro.compiler.segment import Call, PlacedKernel, Spent, TurnedAwayError
 from recurro.compiler.supply import Place, Supply
 from recurro.compiler.transfers import copied, fill, is_on_gpu
@@ -50,6 +51,10 @@ class Runner:
             [info.name for info in blueprint.outputs],
             dict(enumerate(blueprint.inputs)),
         )
+        self._lifted: dict[Lift, LiftedSegment] = {}
+        self._looped: set[Lift] = set()
+        #: The lifted segment of the latest call, if that was such a call.
+        self.latest_lifted: LiftedSegment | None = None
         graph = functools.cache(lambda: blueprint.source().graph.pruned())
         self._first = EngineSegment(Place(replaced, ""), supply.engines.default, outline, graph, supply)
         if supply.is_known_whole(self._first.place):
@@ -64,10 +69,32 @@ class Runner:
 
     def engine_segments(self) -> list[tuple[EngineSegment, TurnedAwayError | None]]:
         """Each with the reason why it was cut into smaller ones, if it was."""
+        lifted = [(segment, None) for segment in tuple(self._lifted.values())]
         if self._made_chain is None:
-            return [(self._first, None)]
+            return [(self._first, None), *lifted]
         context = self._made_chain.context
-        return [(segment, context.refusals.get(segment)) for segment in context.segments]
+        return [*((segment, context.refusals.get(segment)) for segment in context.segments), *lifted]
+
+    def lifted(self, lift: Lift) -> LiftedSegment:
+        """Raises an UnsupportedError unless one engine takes the whole model."""
+        if (whole := self._whole) is None:
+            context = self._chain().context
+            raise UnsupportedError(
+                refusal_text(context.reasons or {n: [x] for n, x in context.notes.items()})
+            )
+        if lift not in self._lifted:
+            with self._lock:
+                if lift not in self._lifted:
+                    segment = LiftedSegment(whole, lift, lambda: whole.graph, self._supply)
+                    segment.restore()
+                    self._lifted[lift] = segment
+        return self._lifted[lift]
+
+    def is_first_time(self, looped: Lift) -> bool:
+        """Whether the frames of such a call have not run one at a time before."""
+        is_new = looped not in self._looped
+        self._looped.add(looped)
+        return is_new
 
     @property
     def short_way(self) -> Callable[[Any], dict[str, Any] | None]:
@@ -149,6 +176,8 @@ class Runner:
         return self._explained(list(spent)), list(spent.values())
 
     def explain(self) -> Explanation:
+        if self.latest_lifted:
+            return self._explained(list(self.latest_lifted.kernels()))
         if not self._has_compiled:
             self._prepare_without_feeds()
         return self._explained(list(self._chain().kernels()))

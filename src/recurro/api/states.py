@@ -1,0 +1,115 @@
+"""What a stream or a pool keeps from frame to frame: the model's states, and the contexts of its inputs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from recurro.api.arrays import as_array, check_names, checked_input, require_dict, show_shape
+from recurro.compiler.transfers import on_host
+from recurro.errors import InputError
+from recurro.ir.dtype import Array
+from recurro.ir.source import TensorInfo
+
+MAX_CONTEXT = 1 << 24
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class States:
+    """A state and a context both go by the name of their input."""
+
+    def __init__(
+        self, inputs: Sequence[TensorInfo], pairs: Mapping[str, str], initial: Any, context: Any
+    ) -> None:
+        self.inputs = {info.name: info for info in inputs}
+        #: Each state's output and input.
+        self.pairs = tuple(pairs.items())
+        self.context = self._checked_context({} if context is None else context)
+        self.names = (*pairs.values(), *self.context)
+        self.initial = self.checked("initial", {} if initial is None else initial)
+
+    def checked(self, what: str, given: Mapping[str, Any]) -> dict[str, Array]:
+        """Copies on the host."""
+        require_dict(what, given)
+        check_names(what, given, "states", self.names)
+        checked = {}
+        for name, value in given.items():
+            info = self.inputs[name]
+            array = np.array(on_host(as_array(f"{what} {name!r}", value, None, True), None))
+            if name in self.context:
+                leading = (None,) * (array.ndim - 1) if info.shape is None else info.shape[:-1]
+                info = replace(info, shape=(*leading, self.context[name]))
+            checked[name] = checked_input(info, array, None, False)
+        return checked
+
+    def refuse_as_feeds(self, names: Any, advice: str) -> None:
+        for _, name in self.pairs:
+            if name in names:
+                raise InputError(f"input {name!r} is a state of the stream: {advice} instead of feeding it")
+
+    def blank(self, held: Mapping[str, Any]) -> dict[str, Array]:
+        """Zeros for each state and context that is not held, with open dims of 1."""
+        shapes = self._open_shapes(held, {}, 1)
+        for name, count in self.context.items():
+            if name not in held and (declared := self.inputs[name].shape) is not None:
+                shapes[name] = (*(dim if isinstance(dim, int) else 1 for dim in declared[:-1]), count)
+        return self.zeros(shapes)
+
+    def zeros(self, shapes: Shapes) -> dict[str, Array]:
+        return {name: np.zeros(shape, self.inputs[name].dtype) for name, shape in shapes.items()}
+
+    def tail_shape(self, name: str, frame: tuple[int, ...], held: tuple[int, ...] | None) -> tuple[int, ...]:
+        """Of the context that goes before a frame of this shape."""
+        tail = (*frame[:-1], self.context[name]) if held is None else held
+        if len(frame) != len(tail) or frame[:-1] != tail[:-1]:
+            expected = show_shape([*tail[:-1], None])
+            raise InputError(
+                f"input {name!r}: expected shape {expected} after its context, got {show_shape(frame)}"
+            )
+        return tail
+
+    def guesses(self, feeds: Shapes, held: Shapes) -> Iterator[Shapes]:
+        """The shapes that the states which are not held may have. A dim that a state leaves open is the
+        feeds' dim of the same name, or else one of the feeds' open sizes, as a batch is, or else 1."""
+        open_sizes = [
+            (dim, size)
+            for name, shape in (*feeds.items(), *((x, held[x]) for _, x in self.pairs if x in held))
+            if name in self.inputs
+            for dim, size in zip(self.inputs[name].shape or (), shape, strict=False)
+            if not isinstance(dim, int)
+        ]
+        named = {dim: size for dim, size in reversed(open_sizes) if dim is not None}
+        tried = []
+        for size in sorted({size for _, size in open_sizes} | {1}):
+            if (shapes := self._open_shapes(held, named, size)) not in tried:
+                tried.append(shapes)
+                yield shapes
+
+    def _open_shapes(
+        self, held: Mapping[str, Any], named: Mapping[str, int], size: int
+    ) -> dict[str, tuple[int, ...]]:
+        shapes = {}
+        for name in (name for _, name in self.pairs if name not in held):
+            if (declared := self.inputs[name].shape) is None:
+                raise InputError(f"the state {name!r} declares no shape, so it needs initial=")
+            shapes[name] = tuple(
+                dim if isinstance(dim, int) else named.get(dim or "", size) for dim in declared
+            )
+        return shapes
+
+    def _checked_context(self, context: Mapping[str, int]) -> dict[str, int]:
+        if not isinstance(context, Mapping):
+            raise InputError(f"context: expected a dict of input name to count, got {context!r:.80}")
+        states = {name for _, name in self.pairs}
+        check_names("context", context, "frame inputs", [name for name in self.inputs if name not in states])
+        for name, count in context.items():
+            shape = self.inputs[name].shape
+            if shape == ():
+                raise InputError(f"context: input {name!r} is a scalar, so it has no last axis")
+            most = shape[-1] if shape and isinstance(shape[-1], int) else MAX_CONTEXT
+            if not isinstance(count, int | np.integer) or not 0 <= count <= most:
+                raise InputError(
+                    f"context: expected a count from 0 to {most} for {name!r}, got {count!r:.80}"
+                )
+        return {name: int(count) for name, count in context.items() if count}
