@@ -82,9 +82,9 @@ $(VENV)/.test: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable ".[$(TEST_EXTRAS)]"
 	@touch $@
 
-# Besides NumPy, OpenVINO depends only on its telemetry.
+# torch.onnx.export needs onnxscript. Besides NumPy, OpenVINO depends only on its telemetry.
 $(VENV)/.peers: pyproject.toml | $(BIN)/python
-	$(INSTALL) --editable ".[bench]" "$(TORCH)"
+	$(INSTALL) --editable ".[bench,torch]" "$(TORCH)" onnxscript
 	$(INSTALL) --no-deps openvino
 	@touch $@
 

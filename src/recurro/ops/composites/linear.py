@@ -21,6 +21,12 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return cast(dot(a, b), a.dtype)
 
 
+@composite("wide_matmul", method=None)
+def wide_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """A product of 16-bit floats whose float32 sums are not rounded. `a` may be float32 itself."""
+    return dot(a, b)
+
+
 @composite("gemm", onnx="Gemm")
 def gemm(
     a: Tensor,
