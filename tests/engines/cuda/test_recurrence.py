@@ -42,6 +42,7 @@ def check(layer, steps=5, batch=11, **options):
 
 
 HALF_LSTM, HALF_GRU = Layer("LSTM", 8, 70, dtype="float16", **MASKED), Layer("GRU", 8, 44, dtype="float16")
+HALF_BACKWARD = ScanLayer("lstm_backward", 6, 61, dtype="float16")
 CASES = [
     (HALF_LSTM, {"exchange": "block", "rows": 8}),
     (HALF_LSTM, {"exchange": "cluster", "rows": 4, "tiles": 2, "parts": 2}),
@@ -58,6 +59,12 @@ CASES = [
     (ScanLayer("gate_norm_lstm", 6, 21), {"exchange": "grid", "rows": 2}),
     (ScanLayer("lstm_backward", 6, 21), {"exchange": "grid"}),
     (ScanLayer("lstm_backward", 6, 21, dtype="float16"), {"exchange": "cluster"}),
+    (HALF_BACKWARD, {"sections": 4, "exchange": "cluster", "rows": 8, "tiles": 2}),
+    (HALF_BACKWARD, {"sections": 8, "exchange": "cluster", "rows": 2, "parts": 2}),
+    (HALF_BACKWARD, {"sections": 4, "blocks": 8, "exchange": "grid", "rows": 4, "tiles": 3}),
+    (ScanLayer("lstm_backward", 6, 21), {"sections": 3, "blocks": 6, "exchange": "grid", "lanes": 8}),
+    (ScanLayer("layer_norm_lstm", 6, 44, dtype="float16"), {"exchange": "grid", "rows": 8}),
+    (ScanLayer("gate_norm_lstm", 6, 21), {"exchange": "block"}),
     (ScanLayer("ind_rnn", 6, 300), {}),
     (HALF_GRU, {"exchange": "cluster", "rows": 8}),
     (HALF_LSTM, {"exchange": "launch"}),
@@ -75,7 +82,7 @@ def case_name(value):
 @pytest.mark.parametrize(("layer", "wanted"), CASES, ids=case_name)
 def test_a_forced_schedule_is_right(layer, wanted, gpu, monkeypatch):
     force(monkeypatch, **wanted)
-    check(layer)
+    check(layer, steps=11 if wanted.get("exchange") == "grid" else 5)
 
 
 def test_a_grid_takes_more_rows_than_it_holds_in_turns(gpu, monkeypatch):

@@ -53,9 +53,16 @@ template <class T> void fetch(T& x, const void* from) {
   if (u64(from) % sizeof(T)) __builtin_trap();
   memcpy(&x, from, sizeof(T));
 }
+template <class T> void store_whole(void* to, T x) {
+  if (u64(to) % sizeof(T)) __builtin_trap();
+  memcpy(to, &x, sizeof(T));
+}
+inline void fence() {}
+inline void copy_async(u32 to, const void* from) { fetch(at_address<Word>(to), from); }
+inline void wait_for_copies() {}
 inline void prefetch(const void*) {}
 inline void pause(u32) {}
-template <class T> void store_relaxed(void* to, T x) { memcpy(to, &x, sizeof(T)); }
+template <class T> void store_relaxed(void* to, T x) { store_whole(to, x); }
 inline Word load_relaxed(const Word* from) { return yield(), *from; }
 
 inline void meet(int barrier, int threads) { arrive_and_wait(&this_thread()->block->barriers[barrier], threads); }

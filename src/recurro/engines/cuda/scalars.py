@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from recurro.engines.cuda.writer import Code, literal, type_name
 from recurro.ir.dims import Dim
+from recurro.ir.dtype import DType
 from recurro.lower.kernels import Store
 from recurro.lower.offsets import points
 from recurro.lower.scalar import (
@@ -46,6 +47,10 @@ def unconditional(roots: Iterable[Scalar], stop: Callable[[Scalar], bool]) -> li
     for root in roots:
         visit(root)
     return found
+
+
+def combiner(function: str, dtype: DType) -> str:
+    return f"[]({type_name(dtype)} a, {type_name(dtype)} b) {{ return op::{function}_(a, b); }}"
 
 
 @dataclass(frozen=True)
@@ -138,7 +143,7 @@ class Scalars:
             self.code.line(f"{total} = {combine}({total}, {replace(self, team=1)(fold.body)});")
         if self.team == 1:
             return total
-        return f"combine_across<{self.team}>({total}, []({ctype} a, {ctype} b) {{ return {combine}(a, b); }})"
+        return f"combine_across<{self.team}>({total}, {combiner(fold.function, fold.dtype)})"
 
     @contextlib.contextmanager
     def _over(self, fold: Fold) -> Iterator[None]:

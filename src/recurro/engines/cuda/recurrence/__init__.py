@@ -44,9 +44,8 @@ def wave_jobs(wave: Wave, context: Context) -> list[Job]:
 
 
 def _step_bytes(layer: Prepared) -> Dim:
-    """Those of the projections, and about those of the mailboxes."""
-    kernel = layer.kernel
-    size = max((4 * carry.current.width for carry in kernel.carries), default=1)
+    """Those of the projections."""
+    kernel, size = layer.kernel, 1
     for projection in layer.projections:
         size += sum(s.buffer.dtype.itemsize for s in projection.stores) * width_of(projection.unit)
     return size * extent(kernel.group) * extent(kernel.row)
@@ -68,7 +67,7 @@ def _recurrence_jobs(layer: Prepared, whole: Prepared, context: Context) -> list
     choices = []
     for schedule in schedules:
         if schedule.exchange == "launch":
-            choices.append((limits[schedule], stepwise_jobs(kernel, schedule.cores, context)))
+            choices.append((limits[schedule], stepwise_jobs(layer.stepwise, schedule.cores, context)))
         else:
             choices.append((limits[schedule], generate_recurrence(kernel, schedule, context)))
     return choices[0][1] if len(choices) == 1 else [Alternatives(rows, tuple(choices))]

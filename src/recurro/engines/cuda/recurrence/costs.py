@@ -1,12 +1,14 @@
 """Estimates what a schedule costs. The constants are cycles of an H100, fitted to measurements."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from recurro.engines.cuda.recurrence.layout import batches
+from recurro.engines.cuda.recurrence.phases import phases_of
 from recurro.engines.cuda.recurrence.schedule import WARP, WORD_BYTES, Residence, Schedule
-from recurro.engines.cuda.recurrence.slots import CHUNK, Slots, width_of
-from recurro.engines.cuda.recurrence.streams import invariants, streams
+from recurro.engines.cuda.recurrence.slots import CHUNK, Image, Slots, width_of
+from recurro.engines.cuda.recurrence.streams import invariants, store_runs, streams
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product, Stage
@@ -46,6 +48,19 @@ _COLLECT_LINE = 5.0
 #: For each message that a block of a cluster receives.
 _CHUNK_MESSAGE = 0.84
 _SCALAR_MESSAGE = 0.36
+#: For each byte of shares that a block of a cluster receives, and each share that a warp sends or adds.
+_SHARE_BYTE = 0.06
+_SHARE = 4.0
+#: How much of the time to send them is hidden in the product.
+_SHARES_HIDDEN = 0.5
+#: Each shuffle at either end of a fold's exchange, and each total that a thread reads.
+_TOTAL_LATENCY = 25.0
+_TOTAL = 4.0
+#: What is left of the latency of collecting, if the mail was fetched ahead.
+_LOOKED_LATENCY = 120.0
+#: For each load or store of a warp, and each row that it touches.
+_ACCESS = 3.0
+_ACCESS_ROW = 1.0
 #: The share of a product that need not wait for the exchange which is hidden in it.
 _EARLY = 0.13
 _L2_BYTES_PER_CYCLE = 32
@@ -100,6 +115,11 @@ class Costs:
         self._slots, self._target = slots, target
         kernel = slots.kernel
         self._operations = {s: sum(isinstance(x, Apply) for x in walk(s.scalars)) for s in kernel.stages}
+        #: The loads and stores of each cell.
+        self._accesses = {
+            s: 2 * len(streams(s, kernel.time)) + len(store_runs(s.stores)) for s in kernel.stages
+        }
+        self._stages = {product: stage for stage in kernel.stages for product in stage.products}
         #: The registers that a stage keeps for each cell, and for each unit.
         self._held = {}
         for stage in kernel.stages:
@@ -110,7 +130,7 @@ class Costs:
             )
             carried = sum(write.slot in slots.carries for write in stage.writes)
             self._held[stage] = (
-                fetched + carried + 2 * len(stage.stores) + 2 * sum(fixed),
+                fetched + carried + 2 * len({store.buffer for store in stage.stores}) + 2 * sum(fixed),
                 len(fixed) - sum(fixed),
             )
 
@@ -122,7 +142,7 @@ class Costs:
         )
         sums = 0
         for product, operand in self._slots.operands.items():
-            gates = len(product.weights)
+            _, gates = batches(self._slots, schedule, self._stages[product], product)
             in_flight = schedule.instructions(gates) * schedule.chains(gates, operand)
             sums = max(sums, 4 * in_flight if schedule.cores else in_flight + 2 * gates)
         return _BASE_REGISTERS + held + sums + _MAILBOX_REGISTERS * (schedule.exchange == "grid")
@@ -130,13 +150,15 @@ class Costs:
     def estimate(self, schedule: Schedule, rows: int) -> Estimate:
         if schedule.exchange == "launch":
             return self._stepwise(rows)
-        kernel, residence = self._slots.kernel, iter(schedule.residence)
+        kernel, residence = self._slots.kernel, dict(zip(self._stages, schedule.residence, strict=True))
         teams = width_of(kernel.group) * -(-rows // (schedule.rows * schedule.tiles))
         waves = -(-teams // resident_teams(schedule, self._target))
-        step = sum(self._stage(stage, schedule, residence) for stage in kernel.stages)
+        phases, tail = phases_of(self._slots, schedule)
+        step = sum(self._phase(x, schedule, residence) for x in [[*tail, *phases[0]], *phases[1:]])
         near = far = 0
         for (product, operand), place in zip(self._slots.operands.items(), schedule.residence, strict=True):
-            size = len(product.weights) * schedule.threads * WORD_BYTES * self._passes(product, schedule)
+            words = math.prod(batches(self._slots, schedule, self._stages[product], product))
+            size = words * schedule.threads * WORD_BYTES
             near, far = near + size * sum(place), far + size * (schedule.rounds(operand) - sum(place))
         if far * schedule.blocks * width_of(kernel.group) > _L2_BYTES:
             step = max(
@@ -145,11 +167,6 @@ class Costs:
             )
         start = _START + near / _L2_BYTES_PER_CYCLE
         return Estimate(LAUNCH + waves * start, waves * step, -(-teams // waves) * schedule.blocks)
-
-    def _passes(self, product: Product, schedule: Schedule) -> int:
-        return next(
-            schedule.passes(width_of(s.unit)) for s in self._slots.kernel.stages if product in s.products
-        )
 
     def _stepwise(self, rows: int) -> Estimate:
         kernel, cores, target = self._slots.kernel, self._slots.cores, self._target
@@ -164,37 +181,69 @@ class Costs:
             step += max(product * (1 if cores else _SMALL_PRODUCT), size / rate / target.processors)
         return Estimate(2 * LAUNCH * len(kernel.carries), step, target.processors, is_persistent=False)
 
-    def _stage(self, stage: Stage, schedule: Schedule, residence: Iterator[Residence]) -> float:
-        if stage in self._slots.replicated:
-            return schedule.tiles * 400 * -(-schedule.rows * WARP // schedule.threads)
-        tile = _STAGE_LATENCY
-        for product in stage.products:
-            is_hidden = schedule.tiles == 1 and self._slots.is_early(stage, product)
-            tile += self._product(product, schedule, next(residence)) * (1 - _EARLY * is_hidden)
-        if stage.products and schedule.parts > 1:
-            tile += _PARTS_LATENCY + _PART_LATENCY * schedule.parts * schedule.cells
-        each = _POINTWISE + schedule.cells * (_CELL + _OPERATION * self._operations[stage])
-        passes = schedule.passes(width_of(stage.unit))
-        tile = passes * (tile + -(-schedule.workers // (4 * WARP)) * each)
-        if not (sent := self._slots.sent[stage]):
+    def _phase(
+        self, stages: list[Stage], schedule: Schedule, residence: Mapping[Product, Residence]
+    ) -> float:
+        """While one tile waits for the exchange that ends it, the others do their work."""
+        tile, last = sum(self._stage(stage, schedule, residence) for stage in stages), stages[-1]
+        if last in self._slots.replicated or all(map(schedule.is_local, self._slots.filled[last])):
             return schedule.tiles * tile
-        cells = passes * schedule.blocks * schedule.units * schedule.rows
-        latency = _BLOCK_LATENCY + _WARP_LATENCY * schedule.threads / WARP
+        latency = _CLUSTER_LATENCY + _CLUSTER_MEMBER_LATENCY * schedule.blocks
         if schedule.exchange == "grid":
-            tile += _COLLECT_LATENCY + _COLLECT_LINE * sum(cells * i.dtype.itemsize for _, i in sent) / 128
             latency = _GRID_LATENCY + _GRID_MEMBER_LATENCY * schedule.blocks
-        elif schedule.exchange == "cluster":
-            costs = (_CHUNK_MESSAGE / CHUNK if i.dtype.itemsize == 2 else _SCALAR_MESSAGE for _, i in sent)
-            tile += cells * sum(costs)
-            latency = _CLUSTER_LATENCY + _CLUSTER_MEMBER_LATENCY * schedule.blocks
         if schedule.tiles == 1:
             return tile + latency
         turn = tile + _TURN_LATENCY * (schedule.exchange == "cluster")
         return max(schedule.tiles * turn, tile + latency)
 
-    def _product(self, product: Product, schedule: Schedule, place: Residence) -> float:
+    def _stage(self, stage: Stage, schedule: Schedule, residence: Mapping[Product, Residence]) -> float:
+        """The work for one tile."""
+        slots = self._slots
+        if stage in slots.replicated:
+            return 400 * -(-schedule.rows * WARP // schedule.threads)
+        products = 0.0
+        for product in stage.products:
+            is_hidden = schedule.tiles == 1 and slots.is_early(stage, product)
+            passes, gates = batches(slots, schedule, stage, product)
+            each = self._product(slots.operands[product], gates, schedule, residence[product])
+            products += passes * each * (1 - _EARLY * is_hidden)
+        exchange = self._exchange(stage, schedule)
+        if stage in slots.shares:
+            sends = _SHARE * schedule.sections * -(-schedule.workers // (4 * WARP))
+            hidden = _SHARES_HIDDEN * min(products, exchange) * (schedule.exchange == "cluster")
+            return _STAGE_LATENCY + products + sends + exchange - hidden
+        latency = _STAGE_LATENCY
+        if stage.products and schedule.parts > 1:
+            latency += _PARTS_LATENCY + _PART_LATENCY * schedule.parts * schedule.cells
+        cell = _CELL + _OPERATION * self._operations[stage] + _ACCESS * max(self._accesses[stage] - 3, 0)
+        each = _POINTWISE + schedule.cells * cell + _SHARE * schedule.sections * (stage in slots.scattered_by)
+        lines = schedule.workers // WARP * schedule.rows * max(self._accesses[stage] - 3, 0) * _ACCESS_ROW
+        work = max(-(-schedule.workers // (4 * WARP)) * each, lines)
+        return products + schedule.passes(width_of(stage.unit)) * (latency + work) + exchange
+
+    def _exchange(self, stage: Stage, schedule: Schedule) -> float:
+        """The time for which a block is busy with what the stage sends."""
+        images, cycles = self._slots.filled[stage], 0.0
+        remote = [image for image in images if not schedule.is_local(image)]
+        if remote != images:
+            cycles += _BLOCK_LATENCY + _WARP_LATENCY * schedule.threads / WARP
+        for image in (image for image in images if image.kind == "totals"):
+            reads = schedule.cells * schedule.width(image) * schedule.lanes / WARP
+            cycles += 2 * _TOTAL_LATENCY * math.log2(WARP // schedule.lanes) + _TOTAL * reads
+        for image in remote:
+            count = schedule.width(image) * schedule.rows
+            if schedule.exchange == "grid":
+                cycles += _LOOKED_LATENCY if schedule.looks_ahead else _COLLECT_LATENCY
+                cycles += _COLLECT_LINE * count * image.dtype.itemsize / 128 / (1 + schedule.looks_ahead)
+            elif image.kind == "shares":
+                cycles += _SHARE_BYTE * count * image.dtype.itemsize
+            else:
+                cycles += count * (_CHUNK_MESSAGE / CHUNK if image.dtype.itemsize == 2 else _SCALAR_MESSAGE)
+        return cycles
+
+    def _product(self, operand: Image, gates: int, schedule: Schedule, place: Residence) -> float:
         """One pass over one tile."""
-        rounds, gates = schedule.rounds(self._slots.operands[product]), len(product.weights)
+        rounds = schedule.rounds(operand)
         warps, latency = schedule.threads // WARP, 0.0
         if schedule.cores:
             issue = rounds * schedule.instructions(gates) * _MMA

@@ -10,20 +10,24 @@ from recurro.engines.cuda.packing import converted, zero
 from recurro.engines.cuda.recurrence.cells import Cell, Cells, Pass
 from recurro.engines.cuda.recurrence.images import Images
 from recurro.engines.cuda.recurrence.layout import Layout
+from recurro.engines.cuda.recurrence.mailboxes import GridTeam
 from recurro.engines.cuda.recurrence.multiplier import Multiplier
+from recurro.engines.cuda.recurrence.phases import phases_of
 from recurro.engines.cuda.recurrence.schedule import UNROLLED_PASSES, WARP, Schedule
-from recurro.engines.cuda.recurrence.slots import Image, Register, Slots, own_axis, width_of
-from recurro.engines.cuda.recurrence.streams import Stream, invariants, streams
-from recurro.engines.cuda.recurrence.teams import TEAMS
-from recurro.engines.cuda.scalars import Scalars
+from recurro.engines.cuda.recurrence.slots import Image, Register, Slots, Terms, own_axis, width_of
+from recurro.engines.cuda.recurrence.streams import Stream, invariants, store_runs, streams
+from recurro.engines.cuda.recurrence.teams import ClusterTeam, Team
+from recurro.engines.cuda.scalars import Scalars, combiner
 from recurro.engines.cuda.writer import Code, index_type, literal, type_name
-from recurro.ir.dims import Symbol, minimum
+from recurro.ir.dims import Symbol, minimum, symbols_of
 from recurro.lower.kernels import Recurrence, Stage, sums_of
-from recurro.lower.scalar import Read, Rewriter, Scalar, Slot, extent
+from recurro.lower.scalar import Buffer, Fold, Read, Rewriter, Scalar, Slot, extent, walk
+from recurro.ops.primitives.reductions import identity
 from recurro.runtime.cuda.plan import Geometry
 
 #: How many steps ahead the inputs are brought into L2. They are brought into registers one step ahead.
 _PREFETCH_STEPS = 8
+_TEAMS = {"block": Team, "cluster": ClusterTeam, "grid": GridTeam}
 
 
 @dataclass(frozen=True)
@@ -40,14 +44,14 @@ def generate_recurrence(kernel: Recurrence, schedule: Schedule, context: Context
 
 class _Emitter:
     def __init__(self, kernel: Recurrence, schedule: Schedule, context: Context) -> None:
-        self.kernel, self.schedule, self.context, self.code = kernel, schedule, context, Code()
-        self.slots = Slots(kernel, schedule.cores)
+        self.slots = Slots(kernel, schedule.cores, scattered=schedule.sections > 1)
+        self.kernel, self.schedule, self.context, self.code = self.slots.kernel, schedule, context, Code()
         self.layout = Layout(self.slots, schedule)
         self.last = Symbol("last", 0, kernel.time.high)
-        self.cells = Cells(self.code, kernel, schedule, self.last)
+        self.cells = Cells(self.code, self.kernel, schedule, self.last)
         self.images = Images(self.slots, schedule, self.layout)
         self.multiplier = Multiplier(self.code, self.images)
-        self.team = TEAMS[schedule.exchange](self.cells, self.images)
+        self.team = _TEAMS[schedule.exchange](self.cells, self.images)
         gates = dict.fromkeys(("sigmoid", "tanh"), "rough") if schedule.is_rough else {"sigmoid": "quick"}
         self.scalars = Scalars(self.code, context.checks, namespaces={"mul": "quick", **gates})
         #: The arrays of the registers: those that a step writes, and those that it finds.
@@ -68,17 +72,7 @@ class _Emitter:
             }
             self._start_images()
             self.team.start()
-            with code.loop("step", self.last.dim + 1, unroll=schedule.unrolled_steps) as step:
-                self.cells.bind_time(step)
-                for n, stage in enumerate(stages):
-                    with self.cells.tiles() as tile:
-                        self.multiplier.before_wait(stage, tile, step)
-                        if self.slots.sent[stage] and stage not in self.slots.replicated:
-                            self.team.expect(stage, tile, step)
-                        with code.when(*[f"{step} > 0"] * (n == 0)):
-                            self._receive(stages[n - 1], tile, step if n else f"({step} - 1)")
-                        self._run_stage(stage, tile, step)
-                self._advance_carries()
+            self._run_steps()
             self._store_finals()
             self.team.finish()
             if stops_early:
@@ -96,6 +90,40 @@ class _Emitter:
         )
         headers = ["products", "exchange"]
         return [*jobs, code.finish("recurrence", headers, geometry, teams * schedule.blocks, str(schedule))]
+
+    def _run_steps(self) -> None:
+        code, (phases, tail) = self.code, phases_of(self.slots, self.schedule)
+
+        def finish(tile: str, step: str) -> None:
+            self.cells.bind_time(step)
+            self._run_stages(tail, tile, step)
+            self._advance_carries(tile)
+
+        with code.loop("step", self.last.dim + 1, unroll=self.schedule.unrolled_steps) as step:
+            self.cells.bind_time(step)
+            for phase in phases:
+                with self.cells.tiles() as tile:
+                    if tail and phase is phases[0]:
+                        with code.when(f"{step} > 0"):
+                            finish(tile, f"({step} - 1)")
+                    self._run_stages(phase, tile, step)
+                    if not tail and phase is phases[-1]:
+                        self._advance_carries(tile)
+        if tail:
+            with self.cells.tiles() as tile:
+                finish(tile, code.index(self.last.dim))
+
+    def _run_stages(self, phase: list[Stage], tile: str, step: str) -> None:
+        for stage in phase:
+            n = self.kernel.stages.index(stage)
+            self.multiplier.before_wait(stage, tile, step)
+            if stage not in self.slots.replicated:
+                self.team.expect(stage, tile, step)
+            with self.code.when(*[f"{step} > 0"] * (n == 0)):
+                self._receive(self.kernel.stages[n - 1], tile, step if n else f"({step} - 1)")
+            self.team.before(stage, tile, step)
+            self._run_stage(stage, tile, step)
+            self.team.after(stage, tile, step)
 
     def _declare_thread(self) -> None:
         code, schedule = self.code, self.schedule
@@ -153,9 +181,10 @@ class _Emitter:
                 with self.cells.all(own_axis(register.width)) as (_, cell):
                     self.code.line(f"{carried}{cell.index} = {self.scalars(initial)};")
 
-    def _advance_carries(self) -> None:
+    def _advance_carries(self, tile: str) -> None:
         for register, carried in self.carried.items():
-            with self.cells.all(own_axis(register.width)) as (_, cell):
+            axis = own_axis(register.width)
+            with self.cells.passes(axis, tile) as at, self.cells.of_pass(axis, at) as cell:
                 self.code.line(f"{carried}{cell.index} = {self.written[register]}{cell.index};")
 
     def _start_images(self) -> None:
@@ -196,31 +225,45 @@ class _Emitter:
         return ready
 
     def _fetch(self, ready: _Ready, cell: Cell, step: str) -> None:
-        for array, address in self._streams_at(ready, step):
-            self.code.line(f"{array}{cell.index}.load({address});")
+        for stream, address in self._streams_at(ready, step):
+            is_aligned = self._is_aligned(stream.loads[0].buffer, stream.run)
+            self.code.line(f"{ready.streams[stream]}{cell.index}.load({address}, {is_aligned});")
 
-    def _streams_at(self, ready: _Ready, step: str) -> Iterator[tuple[str, str]]:
-        """Each stream's array, and its address at that step or else at the last."""
+    def _is_aligned(self, buffer: Buffer, run: int) -> str:
+        """The caller's arrays may start anywhere. The engine's own are aligned."""
+        if run == 1 or buffer.role not in ("input", "output"):
+            return "true"
+        return f"u64({self.code.pointer(buffer)}) % {run * buffer.dtype.itemsize} == 0"
+
+    def _streams_at(self, ready: _Ready, step: str) -> Iterator[tuple[Stream, str]]:
+        """Each stream, and its address at that step or else at the last."""
         code, time = self.code, self.kernel.time
         ctype = index_type(extent(time))
         with code.block():
             self.cells.bind_time(code.let(ctype, f"least<{ctype}>({step}, {code.index(self.last.dim)})"))
-            for (first, *_), array in ((stream.loads, array) for stream, array in ready.streams.items()):
-                yield array, f"{code.pointer(first.buffer)} + {code.index(first.offset)}"
+            for stream in ready.streams:
+                first = stream.loads[0]
+                yield stream, f"{code.pointer(first.buffer)} + {code.index(first.offset)}"
 
     def _receive(self, stage: Stage, tile: str, step: str) -> None:
-        if self.slots.sent[stage] and stage in self.slots.replicated:
+        if self.slots.filled[stage] and stage in self.slots.replicated:
             self.code.line("__syncthreads();")
-        elif self.slots.sent[stage]:
+        elif self.slots.filled[stage]:
             self.team.receive(stage, tile, step)
 
     def _run_stage(self, stage: Stage, tile: str, step: str) -> None:
         if stage in self.slots.replicated:
             self._run_replicated(stage, tile, step)
             return
+        if stage in self.slots.shares:
+            for share in self.multiplier.shares(stage):
+                self.team.send_share(stage, tile, step, *share)
+            return
         with self.cells.passes(stage.unit, tile) as at:
             sums = self.multiplier.multiply(stage, at)
             with self.code.when("part == 0"):
+                if stage in self.slots.scattered_by:
+                    sums = self.multiplier.added_shares(stage, tile, step)
                 self._update(stage, at, step, sums)
 
     def _run_replicated(self, stage: Stage, tile: str, step: str) -> None:
@@ -257,9 +300,25 @@ class _Emitter:
             for write, value in written.items():
                 if (register := self.slots.register(stage, write)) is not None:
                     code.line(f"{self.written[register]}{cell.index} = {self.scalars(value)};")
-            self.scalars.store([store for store in stage.stores if not store.indices], cell.should_store)
+            self._store(stage, at, cell)
             for _, address in self._streams_at(ready, f"{step} + {_PREFETCH_STEPS}"):
                 code.line(f"prefetch({address});")
+
+    def _store(self, stage: Stage, at: Pass, cell: Cell) -> None:
+        """What is the same for the whole row is stored by its first unit."""
+        code = self.code
+        with code.when(cell.should_store):
+            for run in store_runs(stage.stores):
+                buffer, offset = run[0].buffer, run[0].offset
+                once = [f"{at.unit} == 0"] * (stage.unit not in symbols_of(offset))
+                if len(run) == 1:
+                    self.scalars.store(run, *once)
+                    continue
+                ctype, place = type_name(buffer.dtype), f"{code.pointer(buffer, True)} + {code.index(offset)}"
+                values = ", ".join(f"convert<{ctype}>({self.scalars(store.value)})" for store in run)
+                with code.when(*once):
+                    is_aligned = self._is_aligned(buffer, len(run))
+                    code.line(f"store_run<{ctype}, {len(run)}>({place}, {{{values}}}, {is_aligned});")
 
     def _in_cell(self, stage: Stage, at: Pass, step: str, cell: Cell, sums: dict[int, str]) -> Scalars:
         for scalar, array in self.ready[stage].invariants.items():
@@ -267,9 +326,20 @@ class _Emitter:
         for stream, array in self.ready[stage].streams.items():
             for n, load in enumerate(stream.loads):
                 self.code.remember(load, f"{array}{cell.index}[{n}]")
+        for fold in (x for x in walk(stage.scalars) if isinstance(x, Fold)):
+            if isinstance(fold.body, Read) and isinstance(fold.body.slot, Terms):
+                image = self.slots.image(fold.body)
+                self.code.remember(fold, self._folded_totals(image, fold, at, step, cell))
         totals = {total.number: literal(0, total.dtype) for total in sums_of(stage.scalars)}
         totals |= {number: f"{pointer}[{cell.number}]" for number, pointer in sums.items()}
         return replace(self._reading(stage, at.tile, step, cell.row, cell.index), sums=totals)
+
+    def _folded_totals(self, image: Image, fold: Fold, at: Pass, step: str, cell: Cell) -> str:
+        first = self.images.element(image, at.tile, f"{step} + 1", self.images.offset(image, cell.row, "0"))
+        sizes = f"{self.schedule.width(image)}, {self.schedule.rows}, {self.schedule.lanes}"
+        nothing = literal(identity(fold.function, fold.dtype), fold.dtype)
+        folded = f"fold_totals<{sizes}>(&{first}, {nothing}, {combiner(fold.function, fold.dtype)})"
+        return self.code.let(type_name(fold.dtype), folded)
 
     def _reading(self, stage: Stage, tile: str, step: str, row: str, index: str = "") -> Scalars:
         def read(scalar: Read) -> str:

@@ -1,4 +1,4 @@
-"""Spells the addresses of images. The text uses the emitter's variable `shared`."""
+"""Spells the addresses of images. The text uses the emitter's variables `shared` and `worker`."""
 
 from dataclasses import dataclass
 
@@ -28,11 +28,21 @@ class Images:
 
     def offset(self, image: Image, row: str, unit: str) -> str:
         """The offset of an element within its tile."""
+        if image.kind == "totals":
+            return f"(({unit}) * {self.schedule.rows} + {row}) * {image.dtype.itemsize}"
         if image.dtype is self.schedule.cores:
             size = image.dtype.itemsize
             word = f"{unit} / {WORD_BYTES // size} * {self.schedule.rows} + {row}"
             return f"(({word}) * {WORD_BYTES} + {unit} % {WORD_BYTES // size} * {size})"
         return f"({row} * {self.schedule.pitch(image)} + {unit}) * {image.dtype.itemsize}"
+
+    def share(self, image: Image, section: str, gate: str) -> str:
+        """The offset within a tile of one sum for a thread's cells, which lie together."""
+        schedule = self.schedule
+        rows = schedule.rows // schedule.cells
+        holder = f"worker / {schedule.lanes} * {rows} + worker % {rows}"
+        place = f"({section} * {image.slot.width} + {gate}) * {schedule.units * rows} + {holder}"
+        return f"(({place}) * {schedule.cells * image.dtype.itemsize})"
 
     def element(self, image: Image, tile: str, version: str, offset: str) -> str:
         return f"*({type_name(image.dtype)}*)(shared + {self.start(image, tile, version)} + {offset})"

@@ -26,7 +26,7 @@ class Layout:
         self.barriers = self._take(len(stages) * schedule.tiles * BARRIER_PAIR_BYTES)
         #: Where each warp puts its chunks together.
         self.chunks = self._take(schedule.workers // WARP * schedule.rows * WORD_BYTES)
-        self.partial_bytes = {stage: _partial_bytes(stage, schedule) for stage in stages}
+        self.partial_bytes = {s: 0 if s in slots.shares else _partial_bytes(s, schedule) for s in stages}
         #: As [tile][pass].
         self.partials = {
             stage: self._take(schedule.tiles * schedule.passes(width_of(stage.unit)) * size)
@@ -35,14 +35,23 @@ class Layout:
         self.weights: dict[Product, int] = {}
         products = [(stage, product) for stage in stages for product in stage.products]
         for (stage, product), residence in zip(products, schedule.residence, strict=False):
-            rounds = schedule.passes(width_of(stage.unit)) * residence.shared
-            words = rounds * len(product.weights) * schedule.threads
+            passes, gates = batches(slots, schedule, stage, product)
+            words = passes * residence.shared * gates * schedule.threads
             self.weights[product] = self._take(words * WORD_BYTES)
         self.shared_bytes = self._end
 
     def _take(self, size: int) -> int:
         self._end += size
         return self._end - size
+
+
+def batches(slots: Slots, schedule: Schedule, stage: Stage, product: Product) -> tuple[int, int]:
+    """How many times a warp runs through the operand, and how many sums for each unit it gets each time."""
+    gates = len(product.weights)
+    if stage not in slots.shares:
+        return schedule.passes(width_of(stage.unit)), gates
+    receivers = schedule.receivers(gates)
+    return schedule.sections // schedule.parts // receivers, receivers * gates
 
 
 def summed(stage: Stage) -> list[int]:

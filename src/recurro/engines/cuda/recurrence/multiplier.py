@@ -1,10 +1,12 @@
 """Writes the products of a step, with the templates of products.cuh."""
 
+from collections.abc import Iterator
+
 from recurro.engines.cuda.context import Context
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.recurrence.cells import Pass
 from recurro.engines.cuda.recurrence.images import Images
-from recurro.engines.cuda.recurrence.layout import summed
+from recurro.engines.cuda.recurrence.layout import batches, summed
 from recurro.engines.cuda.recurrence.slots import width_of
 from recurro.engines.cuda.recurrence.weights import pack_weights
 from recurro.engines.cuda.writer import Code, type_name
@@ -18,6 +20,8 @@ class Multiplier:
     def __init__(self, code: Code, images: Images) -> None:
         self._code, self._images = code, images
         self._slots, self._schedule, self._layout = images.slots, images.schedule, images.layout
+        stages = self._slots.kernel.stages
+        self._stages = {product: stage for stage in stages for product in stage.products}
         self._weights: dict[Product, str] = {}
         self._states: dict[Product, str] = {}
         #: For products done before the wait: an array for each gate, with its sum in each cell.
@@ -26,13 +30,13 @@ class Multiplier:
     def load_weights(self, context: Context) -> list[Job]:
         """Returns the jobs that pack those which are not constant."""
         code, schedule, group = self._code, self._schedule, self._slots.kernel.group
-        products = [(stage, product) for stage in self._slots.kernel.stages for product in stage.products]
         jobs: list[Job] = []
-        for (stage, product), residence in zip(products, schedule.residence, strict=True):
+        for (product, stage), residence in zip(self._stages.items(), schedule.residence, strict=True):
             operand = self._slots.operands[product]
-            packed, packing = pack_weights(group, stage, product, operand, schedule, context)
+            packed, packing = pack_weights(self._slots, stage, product, schedule, context)
             jobs += packing
-            counts = (len(product.weights), schedule.passes(width_of(stage.unit)), schedule.rounds(operand))
+            passes, gates = batches(self._slots, schedule, stage, product)
+            counts = (gates, passes, schedule.rounds(operand))
             sizes = ", ".join(map(str, (self._template(product), *counts, *residence, schedule.threads)))
             block = f"(i64({code.index(group.dim)}) * {schedule.blocks} + rank)"
             start = f"{code.pointer(packed)} + {block} * {packed.size // (width_of(group) * schedule.blocks)}"
@@ -49,7 +53,7 @@ class Multiplier:
                 self._images.version_read(product.operand.slot, step),
             )
             start = self._images.start(operand, tile, version)
-            first_round = f"part * {self._schedule.rounds(operand)}"
+            first_round = "0" if stage in self._slots.shares else f"part * {self._schedule.rounds(operand)}"
             located = f"{self._template(product)}::locate(shared, {start}, {first_round})"
             self._states[product] = self._code.let("auto", located, "state")
             if self._slots.is_early(stage, product) and self._schedule.passes(width_of(stage.unit)) == 1:
@@ -57,6 +61,26 @@ class Multiplier:
                 pin = "pinned" if operand.dtype.is_float else ""
                 sums = ([f"{pin}({text})" for text in gate] for gate in self._product(product, "0"))
                 self._early[product] = [self._code.values(ctype, "early", texts) for texts in sums]
+
+    def shares(self, stage: Stage) -> Iterator[tuple[str, int, str]]:
+        """Multiplies a scattered product. Yields a section, a gate, and the share that is due there."""
+        code, schedule, (product,) = self._code, self._schedule, stage.products
+        (passes, sums), gates = batches(self._slots, schedule, stage, product), len(product.weights)
+        with code.loop("batch", passes, unroll="all") as batch:
+            for n, texts in enumerate(self._product(product, batch)):
+                share = code.let(f"Vector<f32, {schedule.cells}>", f"{{{', '.join(texts)}}}", "share")
+                yield f"((part * {passes} + {batch}) * {sums // gates} + {n // gates})", n % gates, share
+
+    def added_shares(self, stage: Stage, tile: str, step: str) -> dict[int, str]:
+        """As `multiply`, for a stage whose product was scattered."""
+        code, schedule, sender = self._code, self._schedule, self._slots.scattered_by[stage]
+        image, sums = self._slots.shares[sender], {}
+        start, stride = self._images.start(image, tile, f"{step} + 1"), image.slot.width * schedule.units
+        for gate, number in enumerate(summed(sender)):
+            sizes = f"{schedule.sections}, {schedule.cells}, {stride * schedule.rows // schedule.cells}"
+            first = f"shared + {start} + {self._images.share(image, '0', str(gate))}"
+            sums[number] = code.let("auto", f"add_shares<{sizes}>({first})", "sum") + ".at"
+        return sums
 
     def multiply(self, stage: Stage, at: Pass) -> dict[int, str]:
         """For each sum, a pointer to what the products add to it in each cell."""
@@ -86,10 +110,13 @@ class Multiplier:
         name, cells = self._code.name("product"), range(self._schedule.cells)
         self._code.line(f"{self._template(product)} {name}{{{self._states[product]}}};")
         self._code.line(f"{self._weights[product]}.multiply({name}, {pass_});")
-        return [[f"{name}.sum({gate}, {cell})" for cell in cells] for gate in range(len(product.weights))]
+        return [[f"{name}.sum({gate}, {cell})" for cell in cells] for gate in range(self._sums(product))]
+
+    def _sums(self, product: Product) -> int:
+        return batches(self._slots, self._schedule, self._stages[product], product)[1]
 
     def _template(self, product: Product) -> str:
-        schedule, operand, gates = self._schedule, self._slots.operands[product], len(product.weights)
+        schedule, operand, gates = self._schedule, self._slots.operands[product], self._sums(product)
         first, chains = f"{type_name(operand.dtype)}, {gates}", schedule.chains(gates, operand)
         if not schedule.cores:
             pitch = schedule.pitch(operand)

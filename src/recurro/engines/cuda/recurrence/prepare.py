@@ -1,4 +1,4 @@
-"""Rewrites a recurrence so that every product left in it multiplies one whole slot."""
+"""Brings a recurrence into the forms that schedules take, less the products that can be done ahead."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -9,9 +9,13 @@ from recurro.engines.cuda.context import HALVES, Context
 from recurro.engines.cuda.contraction import needed
 from recurro.engines.cuda.matrices import pitch_for, stride_along
 from recurro.engines.cuda.packing import flat, zero
-from recurro.engines.cuda.recurrence.slots import CHUNK, is_replicated, width_of, writes_to
+from recurro.engines.cuda.recurrence.gates import in_gates
+from recurro.engines.cuda.recurrence.levels import over_common_axis
+from recurro.engines.cuda.recurrence.operands import with_plain_operands
+from recurro.engines.cuda.recurrence.row_folds import with_shared_folds
+from recurro.engines.cuda.recurrence.slots import width_of
 from recurro.ir.dtype import DType
-from recurro.lower.kernels import Contraction, Product, Recurrence, Stage, Store, Write, sums_of
+from recurro.lower.kernels import Contraction, Product, Recurrence, Stage, Store, sums_of
 from recurro.lower.offsets import points
 from recurro.lower.scalar import (
     Apply,
@@ -20,7 +24,6 @@ from recurro.lower.scalar import (
     Read,
     Rewriter,
     Scalar,
-    Slot,
     Sum,
     choose,
     extent,
@@ -31,9 +34,13 @@ from recurro.runtime.cuda.plan import Chunk
 
 
 class Prepared(NamedTuple):
-    """`cores` is the type of the factors if they go to tensor cores. `projections` come before the kernel."""
+    """`kernel` suits a persistent kernel, and `stepwise` kernels for each step. `projections` come first.
+
+    `cores` is the type of the factors if they go to tensor cores.
+    """
 
     kernel: Recurrence
+    stepwise: Recurrence
     cores: DType | None
     projections: list[Contraction]
 
@@ -42,8 +49,9 @@ def prepared(kernel: Recurrence, context: Context, chunk: Chunk | None = None) -
     """With 16-bit weights, projections and exchanged states are rounded to their type."""
     cores = _cores(kernel, context)
     half = cores if cores in HALVES else None
-    kernel, projections = _with_projections(kernel, half, chunk)
-    return Prepared(_with_plain_operands(kernel, half), cores, projections)
+    kernel, projections = _with_projections(in_gates(kernel), half, chunk)
+    persistent = with_plain_operands(with_shared_folds(kernel), half, in_chunks=half is not None)
+    return Prepared(persistent, with_plain_operands(kernel, half, in_chunks=False), cores, projections)
 
 
 def _cores(kernel: Recurrence, context: Context) -> DType | None:
@@ -69,7 +77,7 @@ def _with_projections(
         ahead.append([product for product in products if not isinstance(product.operand, Read)])
         stages[n] = replace(stage, products=tuple(p for p in products if p not in ahead[n]))
         if ahead[n]:
-            alike[width_of(stage.unit), *(_over_common_axis(p).operand for p in ahead[n])].append(n)
+            alike[width_of(stage.unit), *(over_common_axis(p).operand for p in ahead[n])].append(n)
     projections = []
     for members in alike.values():
         projections.append(_projection(kernel, {stages[n]: ahead[n] for n in members}, half, chunk))
@@ -91,12 +99,6 @@ def _renumbering(scale: int, shift: int) -> Rewriter:
     return Rewriter(replace=lambda x: Sum(x.number * scale + shift, x.start) if isinstance(x, Sum) else x)
 
 
-def _over_common_axis(product: Product) -> Product:
-    (own,) = product.axes
-    common = new_axis("inner", extent(own))
-    return replace(product.rewritten(Rewriter({own: position(common)})), axes=(common,))
-
-
 def _projection(
     kernel: Recurrence, ahead: Mapping[Stage, Sequence[Product]], half: DType | None, chunk: Chunk | None
 ) -> Contraction:
@@ -106,7 +108,7 @@ def _projection(
     """
     unit = new_axis("padded", pitch_for(extent(next(iter(ahead)).unit)))
     products = []
-    for alike in zip(*(map(_over_common_axis, of_stage) for of_stage in ahead.values()), strict=True):
+    for alike in zip(*(map(over_common_axis, of_stage) for of_stage in ahead.values()), strict=True):
         weights = {
             number: choose([stage.unit.high - unit.dim], Rewriter({stage.unit: unit.dim})(w), zero(w.dtype))
             for stage, product in zip(ahead, alike, strict=True)
@@ -145,36 +147,3 @@ def _starting_from(stage: Stage, projection: Contraction) -> Stage:
         return Sum(scalar.number, start) if scalar.number in remaining else start
 
     return stage.rewritten(Rewriter(replace=started))
-
-
-def _with_plain_operands(kernel: Recurrence, half: DType | None) -> Recurrence:
-    """An operand that is not a whole slot, in order, is first copied to one by a stage of its own."""
-    stages = []
-    for stage in kernel.stages:
-        products = []
-        for product in stage.products:
-            (axis,) = product.axes
-            if not _is_plain(kernel, product, half):
-                slot = Slot(product.operand.dtype, width_of(axis))
-                stages.append(Stage(axis, (), (Write(slot, position(axis), product.operand),), ()))
-                product = replace(product, operand=Read(slot, position(axis)))
-            products.append(product)
-        stages.append(replace(stage, products=tuple(products)))
-    return replace(kernel, stages=tuple(stages))
-
-
-def _is_plain(kernel: Recurrence, product: Product, half: DType | None) -> bool:
-    """A 16-bit operand travels in chunks, so it must also have been written in whole ones."""
-    read, (axis,) = product.operand, product.axes
-    assert isinstance(read, Read)
-    if read.unit != position(axis) or read.slot.width != extent(axis):
-        return False
-    for stage, write in writes_to(kernel, read.slot) if half else ():
-        first, units = write.unit - position(stage.unit), width_of(stage.unit)
-        if not is_replicated(stage) and not (
-            isinstance(first, int)
-            and first % CHUNK == 0
-            and (units % CHUNK == 0 or first + units == read.slot.width)
-        ):
-            return False
-    return True

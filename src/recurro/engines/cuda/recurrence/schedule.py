@@ -17,6 +17,8 @@ WORD_BYTES = 16
 UNROLLED_PASSES = 8
 #: The multiplications that a warp must have under way to hide their latency.
 _IN_FLIGHT = 4
+#: The most sums for each unit that a scattered product works on at once.
+_MOST_SUMS = 6
 
 Exchange = Literal["block", "cluster", "grid", "launch"]
 
@@ -45,6 +47,8 @@ class Schedule:
     #: the depth.
     cores: DType | None = None
     parts: int = 1
+    #: If more than one, products that can be are scattered. `parts` warps then split their receivers.
+    sections: int = 1
     #: For each product, in the order of the stages.
     residence: tuple[Residence, ...] = ()
 
@@ -67,6 +71,37 @@ class Schedule:
         """The threads that hold the same unit and row."""
         return max(self.lanes // self.rows, 1)
 
+    @cached_property
+    def members(self) -> int:
+        """The blocks of a section."""
+        return self.blocks // self.sections
+
+    @cached_property
+    def looks_ahead(self) -> bool:
+        """Whether a tile's mail is fetched during the tile before it. With fewer it has not come yet."""
+        return self.exchange == "grid" and self.tiles >= 3
+
+    def receivers(self, gates: int) -> int:
+        """The blocks whose shares a warp works out at once. It sends them while it works on the next."""
+        total = self.sections // self.parts
+        fitting = [n for n in range(2, total + 1) if total % n == 0 and n * gates <= _MOST_SUMS]
+        return max(fitting, key=lambda n: (n * gates % 2 == 0, n), default=1)
+
+    def is_local(self, image: Image) -> bool:
+        """Whether each block fills its own."""
+        return self.exchange == "block" or (image.kind == "section" and self.members == 1)
+
+    def width(self, image: Image) -> int:
+        """The elements that it has for each row."""
+        match image.kind:
+            case "section":
+                return image.pieces * self.members * self.units
+            case "totals":
+                return self.passes(image.slot.width) * self.blocks * self.workers // WARP
+            case "shares":
+                return self.sections * image.slot.width * self.units
+        return image.slot.width
+
     def passes(self, width: int) -> int:
         return -(-width // (self.blocks * self.units))
 
@@ -75,7 +110,10 @@ class Schedule:
         return self.lanes * WORD_BYTES // dtype.itemsize
 
     def rounds(self, operand: Image) -> int:
-        return -(-operand.slot.width // (self.depth(operand.dtype) * self.parts))
+        return -(-self.width(operand) // (self.depth(operand.dtype) * self._depth_parts(operand)))
+
+    def _depth_parts(self, operand: Image) -> int:
+        return 1 if operand.kind == "section" else self.parts
 
     def instructions(self, gates: int) -> int:
         """Those of one round that do not wait for each other."""
@@ -94,8 +132,10 @@ class Schedule:
         return self.cores is not None and self.cores.itemsize == 2
 
     def pitch(self, image: Image) -> int:
-        """The elements of one row of an image. Those past the slot's width are zero."""
-        return self.rounds(image) * self.parts * self.depth(image.dtype)
+        """The elements of one row of an image. Those past its width are zero."""
+        if image.kind in ("totals", "shares"):
+            return -(-self.width(image) // 4) * 4
+        return self.rounds(image) * self._depth_parts(image) * self.depth(image.dtype)
 
     def image_bytes(self, image: Image) -> int:
         return self.rows * self.pitch(image) * image.dtype.itemsize
@@ -110,4 +150,5 @@ class Schedule:
         team = {"block": "", "cluster": " in a cluster", "grid": " that meet in L2"}[self.exchange]
         blocks = f"{self.blocks} blocks{team}" if self.blocks > 1 else "a block"
         cores = f", {self.cores if self.is_rough else 'tf32'} on tensor cores" if self.cores else ""
-        return f"{blocks} of {self.threads} threads for every {self.rows * self.tiles} rows{cores}"
+        sections = f", in {self.sections} sections" if self.sections > 1 else ""
+        return f"{blocks} of {self.threads} threads for every {self.rows * self.tiles} rows{sections}{cores}"

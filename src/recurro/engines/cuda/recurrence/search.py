@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from recurro.engines.cuda.context import Context, typical
 from recurro.engines.cuda.recurrence.costs import Costs
-from recurro.engines.cuda.recurrence.layout import Layout
+from recurro.engines.cuda.recurrence.layout import Layout, batches
 from recurro.engines.cuda.recurrence.schedule import (
     UNROLLED_PASSES,
     WARP,
@@ -15,7 +15,7 @@ from recurro.engines.cuda.recurrence.schedule import (
     Residence,
     Schedule,
 )
-from recurro.engines.cuda.recurrence.slots import Slots, width_of, writes_to
+from recurro.engines.cuda.recurrence.slots import CHUNK, Slots, can_scatter, width_of, writes_to
 from recurro.errors import UnsupportedError
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Recurrence
@@ -25,6 +25,7 @@ from recurro.runtime.cuda.plan import Target
 _ROWS = (1, 2, 4, 8)
 _TILES = (1, 2, 3, 4)
 _THREAD_LIMITS = (256, 512)
+_GRID_SECTIONS = (2, 3, 4, 6, 8, 16)
 _MMA_LANES = 4
 _REGISTERS_PER_QUARTER, _REGISTERS_PER_THREAD = 16384, 255
 
@@ -41,11 +42,19 @@ def ranked_schedules(
     kernel: Recurrence, cores: DType | None, rows: int, target: Target
 ) -> list[tuple[float, Schedule]]:
     """Every schedule that fits, after its expected cycles for that many rows. There is always one."""
-    slots = Slots(kernel, cores if any(stage.products for stage in kernel.stages) else None)
-    costs, steps = Costs(slots, target), typical(extent(kernel.time))
-    fitted = [s for shape in _shapes(slots, rows, target) if (s := _fitted(shape, slots, costs, target))]
-    fitted.append(Schedule("launch", blocks=0, workers=0, lanes=0, rows=0, cores=slots.cores))
-    return sorted(((costs.estimate(s, rows).merit(steps), s) for s in fitted), key=lambda pair: pair[0])
+    cores = cores if any(stage.products for stage in kernel.stages) else None
+    steps = typical(extent(kernel.time))
+    ranked: list[tuple[float, Schedule]] = []
+    for scattered in dict.fromkeys([False, any(can_scatter(kernel, stage) for stage in kernel.stages)]):
+        slots = Slots(kernel, cores, scattered)
+        costs, shapes = Costs(slots, target), _shapes(slots, rows, target)
+        if scattered:
+            shapes = (cut for shape in shapes for cut in _in_sections(shape, slots))
+        fitted = [s for shape in shapes if (s := _fitted(shape, slots, costs, target))]
+        if not scattered:
+            fitted.append(Schedule("launch", blocks=0, workers=0, lanes=0, rows=0, cores=cores))
+        ranked += ((costs.estimate(s, rows).merit(steps), s) for s in fitted)
+    return sorted(ranked, key=lambda pair: pair[0])
 
 
 def _shapes(slots: Slots, batch: int, target: Target) -> Iterator[Schedule]:
@@ -56,7 +65,7 @@ def _shapes(slots: Slots, batch: int, target: Target) -> Iterator[Schedule]:
         splits = [(_MMA_LANES, parts) for parts in (1, 2, 4, 8)]
     else:
         splits = [(lanes, 1) for lanes in (1, 2, 4, 8, 16, 32)]
-    seen = set()
+    seen, widest_sender = set(), max((width_of(s.unit) for s in stages if slots.sent[s]), default=0)
     for width, (lanes, parts), limit in itertools.product(widths, splits, _THREAD_LIMITS):
         warps = -(-width * lanes // WARP)
         for exchange, blocks in _teams(slots, warps, target):
@@ -66,9 +75,22 @@ def _shapes(slots: Slots, batch: int, target: Target) -> Iterator[Schedule]:
             if (exchange, blocks, workers, lanes, parts) in seen or (blocks - 1) * each >= warps:
                 continue
             seen.add((exchange, blocks, workers, lanes, parts))
+            # A block that posts nothing could fall behind, and find its mailboxes in use for later steps.
+            if exchange == "grid" and (blocks - 1) * (workers // lanes) >= widest_sender:
+                continue
             for rows, tiles in itertools.product(_ROWS, _TILES if exchange != "block" else (1,)):
                 if rows < 2 * batch and rows <= 2 * lanes and (tiles == 1 or 4 <= rows < batch / (tiles - 1)):
                     yield Schedule(exchange, blocks, workers, lanes, rows, tiles, slots.cores, parts)
+
+
+def _in_sections(shape: Schedule, slots: Slots) -> Iterator[Schedule]:
+    """In a cluster each block is a section, which saves an exchange. In L2 that would be too much mail."""
+    operands = [image.slot for image in slots.images if image.kind == "section"]
+    stages = [*slots.shares, *(stage for slot in operands for stage, _ in writes_to(slots.kernel, slot))]
+    if shape.exchange != "block" and all(shape.passes(width_of(stage.unit)) == 1 for stage in stages):
+        for sections in (shape.blocks,) if shape.exchange == "cluster" else _GRID_SECTIONS:
+            if shape.blocks % sections == 0 and sections % shape.parts == 0:
+                yield replace(shape, sections=sections)
 
 
 def _teams(slots: Slots, warps: int, target: Target) -> Iterator[tuple[Exchange, int]]:
@@ -91,7 +113,8 @@ def _can_meet_in_l2(slots: Slots) -> bool:
         writers = {stage for stage, _ in writes}
         if writers <= slots.replicated:
             continue
-        is_whole = sum(width_of(stage.unit) for stage, _ in writes) == image.slot.width
+        run = CHUNK if image.dtype.itemsize == 2 else 1
+        is_whole = sum(-(-width_of(stage.unit) // run) for stage, _ in writes) == -(-image.slot.width // run)
         is_shifted = all(isinstance(write.unit - position(stage.unit), int) for stage, write in writes)
         if len(writers) > 1 or not (is_whole and is_shifted) or image.dtype.computed_as is not DType.F32:
             return False
@@ -109,9 +132,9 @@ def _fitted(shape: Schedule, slots: Slots, costs: Costs, target: Target) -> Sche
     free_shared = room // (shape.threads * WORD_BYTES)
     residence = []
     for stage in slots.kernel.stages:
-        passes = shape.passes(width_of(stage.unit))
         for product in stage.products:
-            words, rounds = passes * len(product.weights), shape.rounds(slots.operands[product])
+            passes, gates = batches(slots, shape, stage, product)
+            words, rounds = passes * gates, shape.rounds(slots.operands[product])
             held = min(free_registers // words, rounds) if passes <= UNROLLED_PASSES else 0
             shared = min(free_shared // words, rounds - held)
             free_registers, free_shared = free_registers - held * words, free_shared - shared * words

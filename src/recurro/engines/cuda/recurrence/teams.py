@@ -7,36 +7,31 @@ from typing import NamedTuple
 
 from recurro.engines.cuda.context import Context
 from recurro.engines.cuda.jobs import Job
-from recurro.engines.cuda.maps import generate_map
-from recurro.engines.cuda.packing import flat
 from recurro.engines.cuda.recurrence.cells import Cells, Pass
 from recurro.engines.cuda.recurrence.images import Images
 from recurro.engines.cuda.recurrence.layout import BARRIER_PAIR_BYTES
-from recurro.engines.cuda.recurrence.schedule import WARP, WORD_BYTES
-from recurro.engines.cuda.recurrence.slots import CHUNK, Image, width_of
-from recurro.engines.cuda.writer import type_name
-from recurro.ir.dims import Dim, ceil_divide
-from recurro.ir.dtype import DType
-from recurro.lower.kernels import Map, Stage, Store, Write
-from recurro.lower.scalar import Buffer, Number, choose, extent, new_axis
-
-#: `EMPTY` of exchange.cuh.
-_EMPTY = 2**32 - 1
-_LINE_BYTES = 128
-#: How many steps ahead a mailbox is brought into L2.
-_PREFETCH_STEPS = 3
-#: A look into a mailbox that is not full costs a whole trip to L2, and slows the posts. So it is put off.
-_PAUSE_CYCLES = 200
+from recurro.engines.cuda.recurrence.schedule import WARP
+from recurro.engines.cuda.recurrence.slots import CHUNK, Image, Terms, pieces_of, width_of
+from recurro.engines.cuda.scalars import combiner
+from recurro.engines.cuda.writer import literal, type_name
+from recurro.ir.dims import ceil_divide
+from recurro.lower.kernels import Stage, Write
+from recurro.lower.scalar import extent, position
+from recurro.ops.primitives.reductions import identity
 
 
-class _Message(NamedTuple):
-    """A value for the place `offset` in a tile. `sharers` threads have it, and this is number `sharer`."""
+class Message(NamedTuple):
+    """A value for the place `offset` in a tile. `sharers` threads have it, and this is number `sharer`.
+
+    It goes to all the blocks that have the same image, unless it is for the one of rank `receiver`.
+    """
 
     image: Image
     offset: str
     value: str
     sharers: int
     sharer: str
+    receiver: str | None = None
 
 
 class Team:
@@ -71,10 +66,22 @@ class Team:
                 if self._is_chunked(image):
                     unit, row = f"{unit} / {CHUNK} * {CHUNK}", f"worker % {schedule.rows}"
                 with code.block():
-                    code.bind(stage.unit, f"least<u32>({unit}, {stage.unit.high})")
-                    offset = self._images.offset(image, row, code.index(write.unit))
-                    chosen = f"{unit} <= {stage.unit.high} ? {offset} : {schedule.image_bytes(image)}"
-                    code.line(f"{route}[{at.number}][{cell.number}] = kept({chosen});")
+                    offset = self._route(stage, write, image, at, row, unit)
+                    code.line(f"{route}[{at.number}][{cell.number}] = kept({offset});")
+
+    def _route(self, stage: Stage, write: Write, image: Image, at: Pass, row: str, unit: str) -> str:
+        code, schedule = self._code, self._schedule
+        if image.kind == "totals":
+            warp = f"({at.number} * {schedule.blocks} + rank) * {schedule.workers // WARP} + worker / {WARP}"
+            return self._images.offset(image, row, warp)
+        if image.kind == "section":
+            pieces, first = pieces_of(self._slots.kernel, image.slot), write.unit - position(stage.unit)
+            assert pieces is not None and isinstance(first, int)
+            units = schedule.members * schedule.units
+            return self._images.offset(image, row, f"({pieces.index(first) * units} + {unit} % {units})")
+        code.bind(stage.unit, f"least<u32>({unit}, {stage.unit.high})")
+        offset = self._images.offset(image, row, code.index(write.unit))
+        return f"{unit} <= {stage.unit.high} ? {offset} : {schedule.image_bytes(image)}"
 
     def start(self) -> None:
         """Follows the setting of the first images."""
@@ -84,22 +91,40 @@ class Team:
         """`values` is an array with an element for each cell."""
         schedule, ctype = self._schedule, type_name(image.dtype)
         routes, cells = f"{self._routes[write, image]}[{at.number}]", range(schedule.cells)
+        sharing, texts = (schedule.sharers, "sharer"), [f"{values}[{n}]" for n in cells]
+        if image.kind != "whole" or self._is_chunked(image):
+            slot, wide = image.slot, image.dtype.computed_as
+            nothing = literal(identity(slot.function, wide) if isinstance(slot, Terms) else 0, wide)
+            texts = [f"{at.unit} <= {stage.unit.high} ? {type_name(wide)}({x}) : {nothing}" for x in texts]
+        if isinstance(image.slot, Terms) or self._is_chunked(image):
+            rows = schedule.rows if self._is_chunked(image) else schedule.rows // schedule.cells
+            sharing = (WARP // rows, f"thread % {WARP} / {rows}")
+        if isinstance(image.slot, Terms):
+            combine = combiner(image.slot.function, image.dtype)
+            texts = [f"combine_across<{WARP}, {schedule.lanes}>({x}, {combine})" for x in texts]
         if self._is_chunked(image):
-            padded = [f"{at.unit} <= {stage.unit.high} ? f32({values}[{n}]) : 0" for n in cells]
-            units = self._code.values("f32", "padded", padded)
-            gathered = f"gatherer.gather<{ctype}>(shared, {units})"
-            sharing = (WARP // schedule.rows, f"thread % {WARP} / {schedule.rows}")
-            messages = [_Message(image, f"{routes}[0]", self._code.let("Word", gathered), *sharing)]
+            units = self._code.values("f32", "padded", texts)
+            sent = [self._code.let("Word", f"gatherer.gather<{ctype}>(shared, {units})")]
         else:
-            sharing = (schedule.sharers, "sharer")
-            messages = [
-                _Message(image, f"{routes}[{n}]", f"convert<{ctype}>({values}[{n}])", *sharing) for n in cells
-            ]
-        for message in messages:
-            self._deliver(stage, at.tile, step, message)
+            sent = [self._code.let(ctype, f"convert<{ctype}>({x})") for x in texts]
+        for n, value in enumerate(sent):
+            self._deliver(stage, at.tile, step, Message(image, f"{routes}[{n}]", value, *sharing))
+
+    def send_share(self, stage: Stage, tile: str, step: str, section: str, gate: int, share: str) -> None:
+        """To the block of that section which has this one's place in it."""
+        image, schedule, members = self._slots.shares[stage], self._schedule, self._schedule.members
+        offset = self._images.share(image, f"rank / {members}", str(gate))
+        receiver = f"({section} * {members} + rank % {members})"
+        self._deliver(stage, tile, step, Message(image, offset, share, schedule.sharers, "sharer", receiver))
 
     def expect(self, stage: Stage, tile: str, step: str) -> None:
         """Comes once for all that a stage sends for a tile."""
+
+    def before(self, stage: Stage, tile: str, step: str) -> None:
+        """Comes between a stage's wait and its work."""
+
+    def after(self, stage: Stage, tile: str, step: str) -> None:
+        """Comes after a stage's work."""
 
     def receive(self, stage: Stage, tile: str, step: str) -> None:
         """Waits for what the whole team sent."""
@@ -109,9 +134,12 @@ class Team:
         pass
 
     def _is_chunked(self, image: Image) -> bool:
-        return self._sends_chunks and image.dtype.itemsize == 2
+        return self._sends_chunks and image.dtype.itemsize == 2 and not self._schedule.is_local(image)
 
-    def _deliver(self, stage: Stage, tile: str, step: str, message: _Message) -> None:
+    def _remote(self, stage: Stage) -> list[Image]:
+        return [image for image in self._slots.filled[stage] if not self._schedule.is_local(image)]
+
+    def _deliver(self, stage: Stage, tile: str, step: str, message: Message) -> None:
         place = self._images.element(message.image, tile, f"{step} + 1", message.offset)
         self._code.line(f"{place} = {message.value};")
 
@@ -131,91 +159,35 @@ class ClusterTeam(Team):
         self._code.line("meet_cluster();")
 
     def expect(self, stage: Stage, tile: str, step: str) -> None:
-        schedule = self._schedule
-        cells = schedule.passes(width_of(stage.unit)) * schedule.blocks * schedule.units * schedule.rows
-        size = cells * sum(image.dtype.itemsize for _, image in self._slots.sent[stage])
-        barrier = f"barrier_of({self._barriers(stage, tile)}, {step})"
-        self._code.line(f"if (thread == 0) barrier_expect({barrier}, {size});")
+        schedule, images = self._schedule, self._remote(stage)
+        size = sum(schedule.width(image) * image.dtype.itemsize for image in images if image.kind != "whole")
+        units = schedule.passes(width_of(stage.unit)) * schedule.blocks * schedule.units
+        size += sum(units * x.dtype.itemsize for _, x in self._slots.sent[stage] if x.kind == "whole")
+        if images:
+            barrier = f"barrier_of({self._barriers(stage, tile)}, {step})"
+            self._code.line(f"if (thread == 0) barrier_expect({barrier}, {size * schedule.rows});")
 
     def receive(self, stage: Stage, tile: str, step: str) -> None:
-        self._code.line(f"wait_for_cluster(patience, {self._barriers(stage, tile)}, {step});")
+        if self._remote(stage) != self._slots.filled[stage]:
+            super().receive(stage, tile, step)
+        if self._remote(stage):
+            self._code.line(f"wait_for_cluster(patience, {self._barriers(stage, tile)}, {step});")
 
     def finish(self) -> None:
         self._code.line("meet_cluster();")
 
-    def _deliver(self, stage: Stage, tile: str, step: str, message: _Message) -> None:
+    def _deliver(self, stage: Stage, tile: str, step: str, message: Message) -> None:
+        if self._schedule.is_local(message.image):
+            super()._deliver(stage, tile, step, message)
+            return
         place = f"shared + {self._images.start(message.image, tile, f'{step} + 1')} + {message.offset}"
-        arguments = (
-            f"{place}, {message.value}, barrier_of({self._barriers(stage, tile)}, {step}), {message.sharer}"
-        )
-        self._code.line(f"send_to_cluster<{self._schedule.blocks}, {message.sharers}>({arguments});")
+        arguments = f"{place}, {message.value}, barrier_of({self._barriers(stage, tile)}, {step})"
+        if message.receiver is None:
+            sizes = f"{self._schedule.blocks}, {message.sharers}"
+            self._code.line(f"send_to_cluster<{sizes}>({arguments}, {message.sharer});")
+        else:
+            self._code.line(f"send_to_block({arguments}, {message.receiver}, {message.sharer} == 0);")
 
     def _barriers(self, stage: Stage, tile: str) -> str:
         first = self._kernel.stages.index(stage) * self._schedule.tiles
         return f"shared + {self._layout.barriers} + ({first} + {tile}) * {BARRIER_PAIR_BYTES}"
-
-
-class GridTeam(Team):
-    """Blocks post to mailboxes in global memory, as [item][step][tile], and copy them to their images."""
-
-    _sends_chunks = True
-
-    def __init__(self, cells: Cells, images: Images) -> None:
-        super().__init__(cells, images)
-        self._count = self.items * extent(self._kernel.time) * self._schedule.tiles
-        self._mailboxes = {
-            image: Buffer(DType.U32, self._count * (self._schedule.image_bytes(image) // 4))
-            for stage, sent in self._slots.sent.items()
-            if stage not in self._slots.replicated
-            for _, image in sent
-        }
-
-    def jobs_before(self, context: Context) -> list[Job]:
-        """Empties the mailboxes, but for their padding, which no block will post."""
-        jobs: list[Job] = []
-        for image, buffer in self._mailboxes.items():
-            box, rows, pitch = new_axis("box", self._count), self._schedule.rows, self._schedule.pitch(image)
-            unit: Dim
-            if image.dtype is self._schedule.cores:
-                run = WORD_BYTES // image.dtype.itemsize
-                axes = (box, new_axis("word", pitch // run), new_axis("part", rows * WORD_BYTES // 4))
-                unit = axes[1].dim * run + (0 if self._is_chunked(image) else axes[2].dim % run)
-            else:
-                axes = (box, new_axis("row", rows), new_axis("unit", pitch))
-                unit = axes[2].dim
-            value = choose([image.slot.width - 1 - unit], Number(_EMPTY, DType.U32), Number(0, DType.U32))
-            jobs.append(generate_map(Map(axes, (Store(buffer, flat(axes), value),)), context))
-        return jobs
-
-    def receive(self, stage: Stage, tile: str, step: str) -> None:
-        code, threads = self._code, self._schedule.threads
-        if self._schedule.tiles == 1:
-            code.line("__syncthreads();")
-            code.line(f"pause({_PAUSE_CYCLES});")
-        for image in dict.fromkeys(image for _, image in self._slots.sent[stage]):
-            size, later = self._schedule.image_bytes(image), f"{step} + {_PREFETCH_STEPS}"
-            line = f"(thread * {self._schedule.blocks} + rank) * {_LINE_BYTES}"
-            exists = f"{later} <= {code.index(self._kernel.time.high)} && {line} < {size}"
-            code.line(f"if ({exists}) prefetch({self._mailbox(image, tile, later)} + {line});")
-            mailbox = self._mailbox(image, tile, step)
-            into = f"shared + {self._images.start(image, tile, f'{step} + 1')}"
-            code.line(f"collect<{threads}, {size}>(patience, {into}, {mailbox}, thread);")
-        code.line("__syncthreads();")
-
-    def finish(self) -> None:
-        """The block's next item starts by clearing the images."""
-        self._code.line("__syncthreads();")
-
-    def _deliver(self, stage: Stage, tile: str, step: str, message: _Message) -> None:
-        is_due = f"{message.offset} < {self._schedule.image_bytes(message.image)} && {message.sharer} == 0"
-        place = f"{self._mailbox(message.image, tile, step)} + {message.offset}"
-        self._code.line(f"if ({is_due}) post({place}, {message.value});")
-
-    def _mailbox(self, image: Image, tile: str, step: str) -> str:
-        steps = self._code.index(extent(self._kernel.time))
-        box = f"((i64(item) * {steps} + {step}) * {self._schedule.tiles} + {tile})"
-        start = f"(char*){self._code.pointer(self._mailboxes[image], stored=True)}"
-        return f"({start} + {box} * {self._schedule.image_bytes(image)})"
-
-
-TEAMS = {"block": Team, "cluster": ClusterTeam, "grid": GridTeam}

@@ -87,7 +87,9 @@ def _estimate(layer: Prepared, part: Target, context: Context) -> _Layer:
     projection = sum(
         product_cycles(lines, p.unit, p.products, layer.cores, context.target) for p in layer.projections
     )
-    return _Layer(Costs(Slots(kernel, schedule.cores), part).estimate(schedule, rows), projection)
+    return _Layer(
+        Costs(Slots(kernel, schedule.cores, schedule.sections > 1), part).estimate(schedule, rows), projection
+    )
 
 
 def _in_turn(layers: Sequence[_Layer], steps: int) -> float:

@@ -3,33 +3,44 @@
 from recurro.engines.cuda.context import Context
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.packing import flat, pack, zero
+from recurro.engines.cuda.recurrence.layout import batches
 from recurro.engines.cuda.recurrence.schedule import WORD_BYTES, Schedule
-from recurro.engines.cuda.recurrence.slots import Image, width_of
-from recurro.ir.dims import Dim, Symbol
+from recurro.engines.cuda.recurrence.slots import Image, Slots, pieces_of, writes_to
+from recurro.ir.dims import Dim
 from recurro.lower.kernels import Product, Stage
 from recurro.lower.offsets import points
 from recurro.lower.scalar import Buffer, Rewriter, Scalar, choose, new_axis, position
 
 
 def pack_weights(
-    group: Symbol, stage: Stage, product: Product, operand: Image, schedule: Schedule, context: Context
+    slots: Slots, stage: Stage, product: Product, schedule: Schedule, context: Context
 ) -> tuple[Buffer, list[Job]]:
     """As [group][block][pass][round][gate][thread][element], where a thread is (part, unit, lane)."""
-    gates = list(product.weights.values())
-    rounds, words = schedule.rounds(operand), len(gates)
-    block, pass_ = new_axis("block", schedule.blocks), new_axis("pass", schedule.passes(width_of(stage.unit)))
-    round_, part = new_axis("round", rounds), new_axis("part", schedule.parts)
+    gates, operand = list(product.weights.values()), slots.operands[product]
+    rounds, (passes, words) = schedule.rounds(operand), batches(slots, schedule, stage, product)
+    section, member = new_axis("section", schedule.sections), new_axis("member", schedule.members)
+    pass_, round_, part = (
+        new_axis("pass", passes),
+        new_axis("round", rounds),
+        new_axis("part", schedule.parts),
+    )
     held, lane = new_axis("held", schedule.units), new_axis("lane", schedule.lanes)
-    outer, thread = (group, block, pass_, round_), (part, held, lane)
-    run = WORD_BYTES // operand.dtype.itemsize
-    unit, first = flat((pass_, block, held)), flat((part, round_)) * schedule.depth(operand.dtype)
+    outer, thread = (slots.kernel.group, section, member, pass_, round_), (part, held, lane)
+    run, is_scattered = WORD_BYTES // operand.dtype.itemsize, stage in slots.shares
+    first = flat((round_,) if is_scattered else (part, round_)) * schedule.depth(operand.dtype)
 
     def offset(word: int, element: Dim) -> Dim:
         return ((flat(outer) * words + word) * schedule.threads + flat(thread)) * run + element
 
     def weight(gate: int, k: Dim) -> Scalar:
-        value = Rewriter({stage.unit: unit, product.axes[0]: k})(gates[gate])
-        return choose([stage.unit.high - unit, product.axes[0].high - k], value, zero(value.dtype))
+        unit = flat((pass_, section, member, held))
+        inside: list[Dim] = []
+        if is_scattered:
+            receiver = flat((part, pass_)) * (words // len(gates)) + gate // len(gates)
+            unit = receiver * schedule.members * schedule.units + flat((member, held))
+            k, inside = _in_slot(slots, operand, schedule, position(section), k)
+        value = Rewriter({stage.unit: unit, product.axes[0]: k})(gates[gate % len(gates)])
+        return choose([stage.unit.high - unit, product.axes[0].high - k, *inside], value, zero(value.dtype))
 
     values: dict[Dim, Scalar] = {}
     if not schedule.cores:
@@ -46,6 +57,15 @@ def pack_weights(
                 values[place] = weight(gate, near + quarter * run)
     size = points(outer) * words * schedule.threads * run
     return pack((*outer, *thread, element), values, operand.dtype, size, context)
+
+
+def _in_slot(slots: Slots, image: Image, schedule: Schedule, section: Dim, k: Dim) -> tuple[Dim, list[Dim]]:
+    """Which element of the slot is number `k` in a section's image, and what is negative if none is."""
+    pieces, (writer, _) = pieces_of(slots.kernel, image.slot), writes_to(slots.kernel, image.slot)[0]
+    assert pieces is not None
+    units = schedule.members * schedule.units
+    piece, unit = k // units, section * units + k % units
+    return pieces.start + piece * pieces.step + unit, [len(pieces) - 1 - piece, writer.unit.high - unit]
 
 
 def _fragment(word: int, register: int, gates: int, schedule: Schedule) -> tuple[int, int]:

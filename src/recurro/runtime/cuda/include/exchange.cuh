@@ -10,14 +10,32 @@ template <> struct Raw<2> { using Type = u16; };
 // since to unpack them sooner would be to wait for them.
 template <class T, int COUNT, int RUN>
 struct Fetched {
-  typename Raw<sizeof(T) * RUN>::Type runs[COUNT / RUN];
+  using Run = typename Raw<sizeof(T) * RUN>::Type;
+  Run runs[COUNT / RUN];
 
-  INLINE void load(const T* from) {
+  INLINE void load(const T* from, bool is_aligned) {
 #pragma unroll
-    for (int i = 0; i < COUNT / RUN; i++) fetch(runs[i], from + i * RUN);
+    for (int i = 0; i < COUNT / RUN; i++) {
+      if (is_aligned) fetch(runs[i], from + i * RUN);
+      else runs[i] = misaligned(from + i * RUN);
+    }
   }
   INLINE auto operator[](int i) const { return widen(bit_cast<Vector<T, RUN>>(runs[i / RUN]).at[i % RUN]); }
+
+  static INLINE Run misaligned(const T* from) {
+    Vector<T, RUN> run;
+#pragma unroll
+    for (int i = 0; i < RUN; i++) run.at[i] = from[i];
+    return bit_cast<Run>(run);
+  }
 };
+
+template <class T, int RUN>
+INLINE void store_run(T* to, Vector<T, RUN> run, bool is_aligned) {
+  if (is_aligned) return store_whole(to, bit_cast<typename Raw<sizeof(run)>::Type>(run));
+#pragma unroll
+  for (int i = 0; i < RUN; i++) to[i] = run.at[i];
+}
 
 // The assembler would sooner compute a value again than keep it, even in the middle of a step's critical path.
 // It cannot do so with the result of a shuffle.
@@ -74,33 +92,77 @@ INLINE void wait_for_cluster(Patience& patience, const char* pair, u32 step) {
   patience.wait_until([&] { return barrier_try_wait(barrier_of(pair, step), step / 2 % 2); });
 }
 
+template <class T>
+INLINE void send_to_block(char* to, T message, u32 barrier, int rank, bool condition) {
+  const auto words = bit_cast<Vector<u32, sizeof(T) / 4>>(message);
+  store_async(condition, in_block(shared_address(to), rank), words, in_block(barrier, rank));
+}
+
 // SHARERS lanes hold the same message, and each sends it to some of the blocks.
 template <int BLOCKS, int SHARERS, class T>
 INLINE void send_to_cluster(char* to, T message, u32 barrier, int sharer) {
 #pragma unroll
   for (int first = 0; first < BLOCKS; first += SHARERS) {
     const int rank = first + sharer;
-    const auto words = bit_cast<Vector<u32, sizeof(T) / 4>>(message);
-    const bool exists = first + SHARERS <= BLOCKS || rank < BLOCKS;
-    store_async(exists, in_block(shared_address(to), rank), words, in_block(barrier, rank));
+    send_to_block(to, message, barrier, rank, first + SHARERS <= BLOCKS || rank < BLOCKS);
   }
 }
 
-// Blocks that are not a cluster meet in L2. Each step has a mailbox of its own, which starts as all ones, so the
-// data is its own flag and needs no fence. All ones is a NaN that conversion to 16 bits never makes.
+// The fold of the COUNT totals of a row, which lie ROWS apart. The lanes that serve the row share the work.
+template <int COUNT, int ROWS, int LANES, class T, class Combine>
+INLINE T fold_totals(const T* totals, T nothing, Combine combine) {
+  T x = nothing;
+#pragma unroll 16
+  for (int first = 0; first < COUNT; first += 32 / LANES) {
+    const int n = first + threadIdx.x % 32 / LANES;
+    x = combine(x, first + 32 / LANES <= COUNT || n < COUNT ? totals[n * ROWS] : nothing);
+  }
+  return combine_across<32, LANES>(x, combine);
+}
+
+// Blocks that are not a cluster meet in L2. An empty mailbox is all ones, so the data is its own flag and needs
+// no fence. All ones is a NaN that conversion to 16 bits never makes.
 constexpr u32 EMPTY = ~0u;
 
 INLINE void post(char* to, Word message) { store_relaxed(to, message); }
-INLINE void post(char* to, f32 message) { store_relaxed(to, least(bit_cast<u32>(message), EMPTY - 1)); }
+template <class Floats>
+INLINE void post(char* to, Floats message) {
+  auto words = bit_cast<Vector<u32, sizeof(Floats) / 4>>(message);
+  for (u32& word : words.at) word = least(word, EMPTY - 1);
+  store_relaxed(to, words);
+}
+
+template <class T>
+INLINE void unpost(char* to, T) {
+  Vector<u32, sizeof(T) / 4> words;
+  for (u32& word : words.at) word = EMPTY;
+  store_relaxed(to, words);
+}
 
 INLINE bool is_full(Word w) { return greatest(greatest(w.at[0], w.at[1]), greatest(w.at[2], w.at[3])) != EMPTY; }
 
+// Starts to copy a mailbox, full or not.
 template <int THREADS, int BYTES>
+INLINE void look_ahead(char* to, const char* mailbox, int thread) {
+#pragma unroll
+  for (int first = 0; first < BYTES; first += THREADS * 16)
+    if (const int at = first + thread * 16; at < BYTES) copy_async(shared_address(to + at), mailbox + at);
+}
+
+template <int THREADS, int BYTES, bool HAS_LOOKED>
 INLINE void collect(Patience& patience, char* to, const char* mailbox, int thread) {
+  if constexpr (HAS_LOOKED) {
+    bool has_come = true;
+    wait_for_copies();
+#pragma unroll
+    for (int first = 0; first < BYTES; first += THREADS * 16)
+      if (const int at = first + thread * 16; at < BYTES) has_come &= is_full(*(const Word*)(to + at));
+    if (has_come) return;
+  }
   constexpr int WORDS = BYTES / 16, BATCH = WORDS > 4 * THREADS ? 4 : (WORDS + THREADS - 1) / THREADS;
 #pragma unroll 1
   for (int first = thread; first < WORDS; first += BATCH * THREADS) {
-    const auto index = [&](int i) { return least(first + i * THREADS, WORDS - 1); };
+    const auto index = [&](int i) { return first + i * THREADS < WORDS ? first + i * THREADS : first; };
     Word words[BATCH];
     patience.wait_until([&] {
       bool full = true;

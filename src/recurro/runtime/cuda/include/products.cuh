@@ -189,6 +189,17 @@ struct Weights {
   }
 };
 
+// Adds the shares that SECTIONS sections sent for a thread's cells, which lie STRIDE apart.
+template <int SECTIONS, int CELLS, int STRIDE>
+INLINE Vector<f32, CELLS> add_shares(const char* first) {
+  Vector<f32, CELLS> shares[SECTIONS], sums;
+#pragma unroll
+  for (int n = 0; n < SECTIONS; n++) shares[n] = ((const Vector<f32, CELLS>*)first)[n * STRIDE];
+#pragma unroll
+  for (int cell = 0; cell < CELLS; cell++) sums.at[cell] = add_up<SECTIONS>([&](int n) { return shares[n].at[cell]; });
+  return sums;
+}
+
 // Adds the sums of PARTS warps that split the depth of the same units, and leaves them in the first.
 // A block has WORKERS threads for each part.
 template <int PARTS, int WORKERS, int COUNT>

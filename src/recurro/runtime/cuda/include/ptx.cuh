@@ -78,6 +78,17 @@ INLINE void fetch(Word& x, const void* from) {
   asm volatile("ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3]) : "l"(from));
 }
+// Stores that the compiler does not take apart.
+INLINE void store_whole(void* to, u16 x) { asm volatile("st.global.b16 [%0], %1;" ::"l"(to), "h"(x)); }
+INLINE void store_whole(void* to, Vector<u32, 1> x) { asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(x.at[0])); }
+INLINE void store_whole(void* to, Vector<u32, 2> x) {
+  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(x.at[0]), "r"(x.at[1]));
+}
+INLINE void store_whole(void* to, Word x) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+               ::"l"(to), "r"(x.at[0]), "r"(x.at[1]), "r"(x.at[2]), "r"(x.at[3]));
+}
+
 INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
 INLINE void pause(u32 cycles) {
@@ -85,8 +96,11 @@ INLINE void pause(u32 cycles) {
 }
 
 // Stores and loads that meet in L2 while the blocks run.
-INLINE void store_relaxed(void* to, u32 x) {
-  asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(x) : "memory");
+INLINE void store_relaxed(void* to, Vector<u32, 1> x) {
+  asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(x.at[0]) : "memory");
+}
+INLINE void store_relaxed(void* to, Vector<u32, 2> x) {
+  asm volatile("st.relaxed.gpu.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(x.at[0]), "r"(x.at[1]) : "memory");
 }
 INLINE void store_relaxed(void* to, Word x) {
   asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};"
@@ -98,6 +112,14 @@ INLINE Word load_relaxed(const Word* from) {
                : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3]) : "l"(from) : "memory");
   return x;
 }
+
+INLINE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+// Copies 16 bytes from L2 to shared memory, while the thread goes on.
+INLINE void copy_async(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Waits for `threads` of the block's threads. Barrier 0 is __syncthreads.
 INLINE void meet(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
