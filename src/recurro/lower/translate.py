@@ -93,6 +93,8 @@ def _result(block: Block, op: p.Primitive, operands: Sequence[View], result: Ten
             return _dims(block, op)
         case p.Iota():
             return View(dtype, shape, lambda i: Position(i[0]))
+        case p.Pointwise("detach"):
+            return operands[0]
         case p.Pointwise(function):
             return derived(dtype, shape, functools.partial(_apply, function, operands), operands)
         case p.Concat(axis):

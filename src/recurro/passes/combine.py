@@ -3,12 +3,15 @@
 The lowering already makes a bias or an activation the epilogue of a product, so those need no rule.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from recurro.ir.dims import total
+from recurro.ir.dims import product, total
 from recurro.ir.dtype import Array, DType
 from recurro.ops import primitives as p
-from recurro.ops.builder import Tensor, broadcast_to, pointwise
+from recurro.ops.array import transpose
+from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
 from recurro.passes.rewrite import Rules, emit, made_by
 from recurro.passes.simplify import unrepeated
 
@@ -31,9 +34,9 @@ def scale_into_weights(op: p.Pointwise, *operands: Tensor) -> Tensor | None:
 def shift_into_bias(op: p.Pointwise, *operands: Tensor) -> Tensor | None:
     """(x W + b) + c = x W + (b + c)."""
     for y, shift in _with_constant(op, operands, "add", "sub"):
-        product, bias = _biased(y)
-        if bias is not None and bias.shape == shift.shape and _weighted(product):
-            return product + _like(y, bias + shift if op.function == "add" else bias - shift)
+        term, bias = _biased(y)
+        if bias is not None and bias.shape == shift.shape and _weighted(term):
+            return term + _like(y, bias + shift if op.function == "add" else bias - shift)
     return None
 
 
@@ -77,6 +80,33 @@ def one_division_for_each_row(op: p.Pointwise, *operands: Tensor) -> Tensor | No
     return x * (1 / deviation) if deviation.shape != x.shape and _operands(deviation, "sqrt") else None
 
 
+@rule(p.Pointwise)
+def no_more_gradients(op: p.Pointwise, x: Tensor, *others: Tensor) -> Tensor | None:
+    """Differentiating comes before combining."""
+    return x if op.function == "detach" else None
+
+
+@rule(p.Reduce)
+def sum_into_depth(op: p.Reduce, x: Tensor) -> Tensor | None:
+    """A sum of products along their batch is one deeper product, as the gradient of shared weights is."""
+    if op.function != "add" or max(op.axes) >= x.rank - 2 or not (found := made_by(x, p.Matmul, sole=True)):
+        return None
+    a, b = found[1]
+    sizes = [y.type.size for y in (x, a, b)]
+    if not all(map(x.guards.has_hint, sizes)) or x.guards.hint(sizes[0] - sizes[1] - sizes[2]) <= 0:
+        return None
+    return reshape(summed_product(a, b, op.axes), [1 if n in op.axes else d for n, d in enumerate(x.shape)])
+
+
+def summed_product(a: Tensor, b: Tensor, axes: Sequence[int]) -> Tensor:
+    """The sum of a @ b along some batch axes, which the result lacks."""
+    rows, columns = a.rank - 2, a.rank - 1
+    kept = [axis for axis in range(rows) if axis not in axes]
+    batch, depth = [a.shape[axis] for axis in kept], product(a.shape[axis] for axis in (*axes, columns))
+    left = reshape(transpose(a, (*kept, rows, *axes, columns)), (*batch, a.shape[rows], depth))
+    return left @ reshape(transpose(b, (*kept, *axes, rows, columns)), (*batch, depth, b.shape[columns]))
+
+
 def _operands(x: Tensor, function: str, *, sole: bool = False) -> list[Tensor]:
     found = made_by(x, p.Pointwise, sole=sole)
     return list(found[1]) if found and found[0].function == function else []
@@ -95,9 +125,9 @@ def _with_constant(
 def _biased(y: Tensor) -> tuple[Tensor, Array | None]:
     """`y` as a tensor plus a constant, if nothing else uses that sum."""
     found = made_by(y, p.Pointwise, sole=True)
-    for product, constant in _with_constant(found[0], tuple(found[1]), "add", "sub") if found else ():
+    for term, constant in _with_constant(found[0], tuple(found[1]), "add", "sub") if found else ():
         assert found is not None
-        return product, constant if found[0].function == "add" else -constant
+        return term, constant if found[0].function == "add" else -constant
     return y, None
 
 
@@ -111,8 +141,8 @@ def _weighted(y: Tensor) -> tuple[p.Primitive, Tensor, Tensor] | None:
 
 
 def _scaled(y: Tensor, factor: Array) -> Tensor | None:
-    product, bias = _biased(y)
-    if not (found := _weighted(product)):
+    term, bias = _biased(y)
+    if not (found := _weighted(term)):
         return None
     op, x, weights = found
     stored, channel = unrepeated(weights).known, 1 if isinstance(op, p.Conv) else y.rank - 1

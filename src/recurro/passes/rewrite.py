@@ -41,6 +41,10 @@ class Rules:
 
         return add
 
+    def builder(self, guards: Guards) -> Builder:
+        """One that offers each new node to the rules, and shares equal nodes."""
+        return _Rewriter(guards, self)
+
     def apply(self, graph: Graph, guards: Guards) -> Graph:
         builder = _Rewriter(guards, self)
         inputs = [builder.input(TensorType(x.dtype, x.shape), x.name) for x in graph.inputs]

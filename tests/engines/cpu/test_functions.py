@@ -25,7 +25,8 @@ ULPS |= {"atan": 3, "pow": 4}
 
 
 def functions_of(dtype):
-    return [name for name, spec in SCALAR_FUNCTIONS.items() if dtype in spec.dtypes]
+    """The lowering drops `detach`."""
+    return [name for name, spec in SCALAR_FUNCTIONS.items() if dtype in spec.dtypes and name != "detach"]
 
 
 def all_functions(dtype, count):

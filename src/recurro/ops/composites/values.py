@@ -33,6 +33,11 @@ def identity(x: Item) -> Item:
     return x
 
 
+@composite("stop_gradient", method=None)
+def stop_gradient(x: Tensor) -> Tensor:
+    return pointwise("detach", x) if x.dtype.is_float else x
+
+
 @composite("cast", onnx="Cast", method=OWN_DTYPE)
 def cast_to(x: Tensor, *, to: DType, saturate: bool = True, round_mode: Rounding = "up") -> Tensor:
     """`saturate` and `round_mode` apply only to 8-bit floats, which are not among our dtypes."""

@@ -1,0 +1,141 @@
+"""One layer of the layer primitive, whose weights have torch.nn's layout and gate order."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, TypeAlias
+
+from recurro.ops.array import (
+    bounded,
+    cast,
+    full,
+    join,
+    move_axis,
+    narrow,
+    split,
+    squeeze,
+    stack,
+    unsqueeze,
+    where,
+)
+from recurro.ops.builder import Tensor, broadcast_to, pointwise
+from recurro.ops.composite import composite
+from recurro.ops.control import scan
+
+Function: TypeAlias = Callable[[Tensor], Tensor]
+#: Matrices are [G, depth, units], and vectors [G, 1, units].
+Weights: TypeAlias = Mapping[str, Tensor]
+
+_FUNCTIONS: Mapping[str, Function] = {
+    "sigmoid": lambda x: pointwise("sigmoid", x),
+    "tanh": lambda x: pointwise("tanh", x),
+    # Its gradient at 0 is 0, where that of a maximum is a half.
+    "relu": lambda x: where(x <= 0, 0, x),
+}
+
+
+@composite("layer", method=None)
+def layer(
+    x: Tensor,
+    lengths: Tensor | None = None,
+    attention: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    initial_c: Tensor | None = None,
+    *weights: Tensor,
+    cell: Literal["rnn", "lstm", "gru", "linear_before_reset_gru"],
+    roles: tuple[str, ...],
+    reverse: tuple[bool, ...],
+    merge: Literal["concat", "sum", "none"],
+    index: int,
+    activations: tuple[str, ...],
+    scales: tuple[float, ...] = (),
+) -> list[Tensor]:
+    """y and the final states, which are in the dtype of sums. Its author has checked every shape.
+
+    x is [T, B, I], or [T, G, B, I] from a layer that did not merge its directions. The initial states are
+    those of all the layers, of which this is number `index`. `weights` has each direction's, by `roles`.
+    `scales` take the place of the activations.
+    """
+    groups, steps, batch, wide = len(reverse), x.shape[0], x.shape[-2], x.dtype.computed_as
+    p = {role: _stacked(weights[n :: len(roles)], x) for n, role in enumerate(roles)}
+    functions = [_scaling(scale) for scale in scales] or [_FUNCTIONS[name] for name in activations]
+    hidden = p["weight_hr"].shape[1] if "weight_hr" in p else p["weight_hh"].shape[1]
+    widths = [p["weight_hh"].shape[1], *[hidden] * (cell == "lstm")]
+    states = [
+        full(x.builder, (groups, batch, width), 0, wide)
+        if given is None
+        else cast(narrow(given, 0, index * groups, groups), wide)
+        for width, given in zip(widths, (initial_h, initial_c), strict=False)
+    ]
+    sequences = [x, *([] if attention is None else [unsqueeze(attention, 2)])]
+    sequences = [s if s.rank == 4 else unsqueeze(s, 1) for s in sequences]
+    sequences = [broadcast_to(s, (steps, groups, *s.shape[2:])) for s in sequences]
+    ends = None if lengths is None else broadcast_to(bounded(lengths, 0, steps, "lengths"), (groups, batch))
+
+    def step(state: list[Tensor], now: list[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        following = _CELLS[cell](p, functions, now[0], *state, *now[1:])
+        return following, [cast(following[0], x.dtype)]
+
+    finals, (y,) = scan(x.builder, step, states, sequences, steps, reverse=reverse, lengths=ends)
+    if merge == "sum":
+        forward, backward = (cast(squeeze(part, 1), wide) for part in split(y, 2, 1))
+        y = cast(forward + backward, x.dtype)
+    return [join(move_axis(y, 1, 0), -1) if merge == "concat" else y, *finals]
+
+
+def _rnn(p: Weights, functions: Sequence[Function], x: Tensor, h: Tensor) -> list[Tensor]:
+    return [functions[0](_biased(x @ p["weight_ih"] + h @ p["weight_hh"], p, "bias_ih", "bias_hh"))]
+
+
+def _lstm(p: Weights, functions: Sequence[Function], x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+    admit, keep, squash, show, emit = functions
+    i, f, g, o = split(_biased(x @ p["weight_ih"] + h @ p["weight_hh"], p, "bias_ih", "bias_hh"), 4)
+    peep = split(p["weight_peephole"], 3) if "weight_peephole" in p else None
+    i, f = (i + peep[0] * c, f + peep[1] * c) if peep else (i, f)
+    c = keep(f) * c + admit(i) * squash(g)
+    h = show(o + peep[2] * c if peep else o) * emit(c)
+    return [h @ p["weight_hr"] if "weight_hr" in p else h, c]
+
+
+def _gru(p: Weights, functions: Sequence[Function], x: Tensor, h: Tensor, *attention: Tensor) -> list[Tensor]:
+    reset, update, squash = functions
+    to_gates, to_candidate = split(p["weight_hh"], [2 * h.shape[-1], h.shape[-1]])
+    xr, xz, xn = split(_biased(x @ p["weight_ih"], p, "bias_ih", "bias_hh"), 3)
+    hr, hz = split(h @ to_gates, 2)
+    return _mixed(update(xz + hz), h, squash(xn + (reset(xr + hr) * h) @ to_candidate), *attention)
+
+
+def _linear_before_reset_gru(
+    p: Weights, functions: Sequence[Function], x: Tensor, h: Tensor, *attention: Tensor
+) -> list[Tensor]:
+    reset, update, squash = functions
+    xr, xz, xn = split(_biased(x @ p["weight_ih"], p, "bias_ih"), 3)
+    hr, hz, hn = split(_biased(h @ p["weight_hh"], p, "bias_hh"), 3)
+    return _mixed(update(xz + hz), h, squash(xn + reset(xr + hr) * hn), *attention)
+
+
+_CELLS: Mapping[str, Callable[..., list[Tensor]]] = {
+    "rnn": _rnn,
+    "lstm": _lstm,
+    "gru": _gru,
+    "linear_before_reset_gru": _linear_before_reset_gru,
+}
+
+
+def _mixed(z: Tensor, h: Tensor, candidate: Tensor, attention: Tensor | None = None) -> list[Tensor]:
+    z = z if attention is None else (1 - cast(attention, z.dtype)) * z
+    return [(1 - z) * candidate + z * h]
+
+
+def _biased(total: Tensor, p: Weights, *names: str) -> Tensor:
+    biases = [p[name] for name in names if name in p]
+    return total + sum(biases[1:], biases[0]) if biases else total
+
+
+def _stacked(directions: Sequence[Tensor], x: Tensor) -> Tensor:
+    """Matrices take the dtype of the data, and vectors that of sums."""
+    if directions[0].rank == 1:
+        return unsqueeze(stack([cast(v, x.dtype.computed_as) for v in directions], 0), 1)
+    return move_axis(stack([cast(w, x.dtype) for w in directions], 0), 1, 2)
+
+
+def _scaling(scale: float) -> Function:
+    return lambda x: x * scale

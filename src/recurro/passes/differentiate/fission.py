@@ -1,0 +1,91 @@
+"""Parts the backward pass of a scan's body into what must be done step by step, and what can wait.
+
+Only the way from one step's state gradient to the next is a cycle. The products off it are done afterwards,
+for all steps at once. An invariant's gradient is a sum over the steps, which is taken as early as linear
+ops allow: in the depth of a product, or in a carry of the reverse scan.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from recurro.ir.graph import Node, Value
+from recurro.ops import primitives as p
+from recurro.passes.differentiate.tape import Joint
+
+VIEWS = frozenset(op.name for op in (p.Reshape, p.Transpose, p.Slice, p.Broadcast))
+_WAITING = frozenset(op.name for op in (p.Matmul, p.Conv, p.Scatter))
+
+
+@dataclass(frozen=True)
+class Fission:
+    """The invariants' gradients are linear in `accumulated` and `summed_later`, taken as sums over the
+    steps."""
+
+    #: The gradients that are computed after the reverse scan, and those of it that they are computed from.
+    late: frozenset[Value]
+    stacked: tuple[Value, ...]
+    accumulated: tuple[Value, ...]
+    summed_later: tuple[Value, ...]
+
+
+def fission(joint: Joint, op: p.Scan) -> Fission:
+    adjoint, varying = joint.following(joint.seeds.values()), varying_values(joint, op)
+    moving = op.carries + op.sequences
+    of_carries = [g for n, g in joint.gradients.items() if n < op.carries]
+    cycle = {value for node in joint.nodes_for(of_carries) for value in node.outputs}
+    late = joint.following(
+        value
+        for node in joint.nodes
+        if node.op in _WAITING
+        for value in node.outputs
+        if value in adjoint and value not in cycle
+    )
+
+    terms: dict[Value, None] = {}
+    pending = dict.fromkeys(g for n, g in joint.gradients.items() if n >= moving)
+    for node in reversed(joint.nodes):
+        if node.outputs[0] in pending and _is_linear(node, varying, on_cycle=node.outputs[0] in cycle):
+            del pending[node.outputs[0]]
+            pending.update(dict.fromkeys(node.operands))
+    terms.update((value, None) for value in pending if value in adjoint)
+
+    of_sequences = [g for n, g in joint.gradients.items() if op.carries <= n < moving]
+    waiting = joint.nodes_for([x for x in (*terms, *of_sequences) if x in late], adjoint - late)
+    read = _behind_views(x for node in waiting for x in node.operands if x in adjoint and x not in late)
+    return Fission(
+        frozenset(late),
+        tuple(
+            x for x in dict.fromkeys(read) if x not in joint.seeds.values() or _is_carry_seed(joint, op, x)
+        ),
+        tuple(x for x in terms if x not in late),
+        tuple(x for x in terms if x in late),
+    )
+
+
+def varying_values(joint: Joint, op: p.Scan) -> set[Value]:
+    """Those that may differ from step to step."""
+    return joint.following([*joint.inputs[: op.carries + op.sequences], *joint.seeds.values()])
+
+
+def _is_carry_seed(joint: Joint, op: p.Scan, value: Value) -> bool:
+    return any(seed is value for n, seed in joint.seeds.items() if n < op.carries)
+
+
+def _is_linear(node: Node, varying: set[Value], *, on_cycle: bool) -> bool:
+    """Whether its sum over the steps is the same op on its operands' sums. What a gradient adds or joins
+    without varying is zero."""
+    match p.primitive_of(node):
+        case p.Concat():
+            return True
+        case p.Pad(value=0) | p.Reduce("add") | p.Pointwise("add" | "sub" | "neg"):
+            return not on_cycle
+        case p.Pointwise("mul"):
+            return not on_cycle and not varying.issuperset(node.operands)
+    return node.op in VIEWS
+
+
+def _behind_views(values: Iterable[Value]) -> Iterable[Value]:
+    for value in values:
+        while value.producer is not None and value.producer.op in VIEWS:
+            value = value.producer.operands[0]
+        yield value

@@ -1,0 +1,111 @@
+"""Turns a graph into a forward graph that saves values, and a backward graph that reads them."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from recurro.ir.dtype import DType
+from recurro.ir.graph import Graph, TensorType, Value
+from recurro.ir.guards import Guards
+from recurro.ops import primitives as p
+from recurro.ops.array import cast, full, narrow
+from recurro.ops.builder import Builder, Tensor
+from recurro.passes.differentiate.rules import RULES
+from recurro.passes.differentiate.saving import costly_values, saved_values
+from recurro.passes.differentiate.scans import scan_rule
+from recurro.passes.differentiate.tape import Joint, joint
+from recurro.passes.rewrite import Rules, made_by
+
+_PREPARE = Rules()
+
+
+@dataclass(frozen=True)
+class Halves:
+    """`saved` is what the forward graph gives after the outputs, and the backward graph takes after them."""
+
+    joint: Joint
+    wrt: tuple[int, ...]
+    saved: tuple[Value, ...]
+
+    def forward(self, guards: Guards) -> Graph:
+        builder, joint = Builder(guards), self.joint
+        return builder.finish(
+            joint.build(builder, [*joint.outputs, *self.saved], _inputs(builder, joint.inputs))
+        )
+
+    def backward(self, guards: Guards, seeded: Collection[int], *, wide: bool = False) -> Graph:
+        """From the inputs, the outputs, the saved values and the gradients of the outputs at the positions
+        `seeded`, to the gradients of the inputs at `wrt`. If `wide`, no gradient among them has 16 bits."""
+        builder, joint = Builder(guards), self.joint
+        inputs = _inputs(builder, joint.inputs)
+        given: dict[Value, Tensor] = {}
+
+        def dtype(value: Value) -> DType:
+            return value.dtype.computed_as if wide else value.dtype
+
+        for output in joint.outputs:
+            given |= _behind(output, builder.input(TensorType(output.dtype, output.shape)))
+        given |= inputs | _inputs(builder, self.saved)
+        given |= {seed: full(builder, seed.shape, 0, seed.dtype) for seed in joint.seeds.values()}
+        for seed in map(joint.seeds.__getitem__, seeded):
+            given[seed] = cast(builder.input(TensorType(dtype(seed), seed.shape)), seed.dtype)
+        wanted = [n for n in self.wrt if n in joint.gradients]
+        found = dict(
+            zip(wanted, joint.build(builder, [joint.gradients[n] for n in wanted], given), strict=True)
+        )
+        results = ((n, joint.inputs[n]) for n in self.wrt)
+        return builder.finish(
+            [
+                cast(found[n], dtype(x)) if n in found else full(builder, x.shape, 0, dtype(x))
+                for n, x in results
+            ]
+        )
+
+
+def differentiate(graph: Graph, guards: Guards, wrt: Sequence[int], *, recompute: bool = False) -> Halves:
+    """`wrt` are the positions of float inputs. With `recompute`, scans save only their states."""
+    whole = joint(_PREPARE.apply(graph, guards), guards, wrt, scan_rule(recompute=recompute))
+    free = {*whole.inputs, *(value for output in whole.outputs for value in _viewed(output))}
+
+    def cost(value: Value) -> int:
+        return guards.hint(TensorType(value.dtype, value.shape).size) * value.dtype.itemsize
+
+    return Halves(whole, tuple(wrt), tuple(saved_values(whole, costly_values(whole), free, cost)))
+
+
+@_PREPARE.on(p.Matmul)
+def _product_for_each_part(op: p.Matmul, a: Tensor, b: Tensor) -> Tensor | None:
+    """A cell that joins its input and its state before their product would keep both gradients in the
+    loop."""
+    rounded = made_by(a, p.Cast)
+    found = made_by(rounded[1][0] if rounded else a, p.Concat)
+    if not found or found[0].axis != a.rank - 1:
+        return None
+    total, start = None, a.shape[-1] * 0
+    for part in found[1]:
+        term = cast(part, a.dtype) @ narrow(b, -2, start, part.shape[-1])
+        total, start = term if total is None else total + term, start + part.shape[-1]
+    return total
+
+
+def _inputs(builder: Builder, values: Sequence[Value]) -> dict[Value, Tensor]:
+    return {value: builder.input(TensorType(value.dtype, value.shape)) for value in values}
+
+
+def _viewed(value: Value) -> list[Value]:
+    """It, and the values that it only rearranges, the nearest first."""
+    chain = [value]
+    while (node := chain[-1].producer) is not None and node.op in (p.Reshape.name, p.Transpose.name):
+        chain.append(node.operands[0])
+    return chain
+
+
+def _behind(output: Value, tensor: Tensor) -> dict[Value, Tensor]:
+    """The values that an output rearranges, read back from it. Such a view's gradient rule is its inverse."""
+    found = {output: tensor}
+    for value in _viewed(output)[:-1]:
+        assert value.producer is not None
+        op, (source,) = p.primitive_of(value.producer), value.producer.operands
+        inverse = RULES[type(op)](op, 0, found[value], found[value], Tensor(tensor.builder, source, None))
+        assert isinstance(inverse, Tensor)
+        found[source] = inverse
+    return found

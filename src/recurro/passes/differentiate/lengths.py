@@ -1,0 +1,117 @@
+"""What the lengths and directions of a scan mean for its backward pass."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from recurro.ir.graph import Node, TensorType, Value
+from recurro.ops import primitives as p
+from recurro.ops.array import cast, concat, iota, narrow, transpose, unsqueeze, where
+from recurro.ops.builder import Builder, Tensor, broadcast_to, pointwise, reshape
+from recurro.passes.batch import inline
+from recurro.passes.differentiate.gradient import Share
+from recurro.passes.differentiate.rows import follow_axis
+from recurro.passes.differentiate.tape import Joint, Pullback, ScanRule
+
+
+class Rows:
+    """Where a body's values have the leading axes that the scan keeps apart: its groups, and those of its
+    lengths."""
+
+    def __init__(self, op: p.Scan, body: Joint, lengths: Tensor | None) -> None:
+        self._op, self._lengths = op, lengths
+        self._shape = () if lengths is None else lengths.shape
+        if not self._shape and len(op.reverse) > 1:
+            self._shape = (len(op.reverse),)
+        moving = [*body.inputs[: op.carries + op.sequences], *body.seeds.values()]
+        led = [x for x in moving if x.shape[: len(self._shape)] == self._shape]
+        self._axes = {
+            axis: follow_axis(body.nodes, dict.fromkeys(led, axis))
+            for axis, size in enumerate(self._shape)
+            if size != 1
+        }
+
+    def lead(self, value: Value) -> bool:
+        """Whether the value can be a carry or a yield."""
+        has_shape = value.shape[: len(self._shape)] == self._shape
+        return has_shape and all(found.get(value, axis) == axis for axis, found in self._axes.items())
+
+    def have_met(self, value: Value) -> bool:
+        return self._lengths is not None and any(found.get(value, 0) is None for found in self._axes.values())
+
+    def cleared(self, value: Value, stack: Tensor) -> Tensor:
+        """The stack of a value, with zeros past each row's length."""
+        places = [axis for found in self._axes.values() if (axis := found.get(value)) is not None]
+        if self._lengths is None or len(places) < len(self._axes):
+            return stack
+        live = _running(self._op, reshape(self._lengths, [self._shape[axis] for axis in self._axes]))
+        live = transpose(live, (0, *(1 + places.index(axis) for axis in sorted(places))))
+        shape = (size if axis in places else 1 for axis, size in enumerate(value.shape))
+        return where(reshape(live, (self._op.steps, *shape)), stack, 0)
+
+
+def previous_states(op: p.Scan, initial: Tensor, states: Tensor, lengths: Tensor | None) -> Tensor:
+    """The state that each step began with, from the stack of those that the steps ended with."""
+    if len(op.reverse) > 1:
+        groups = [
+            previous_states(
+                replace(op, reverse=(reverse,)),
+                narrow(initial, 0, n, 1),
+                narrow(states, 1, n, 1),
+                narrow(lengths, 0, n, 1) if lengths is not None and lengths.rank else lengths,
+            )
+            for n, reverse in enumerate(op.reverse)
+        ]
+        return concat(groups, 1)
+    first = unsqueeze(cast(initial, states.dtype), 0)
+    if not op.reverse[0]:
+        return concat([first, narrow(states, 0, 0, op.steps - 1)], 0)
+    shifted = concat([narrow(states, 0, 1, op.steps - 1), first], 0)
+    return (
+        shifted
+        if lengths is None
+        else where(_leading(_running(op, lengths - 1), states.rank), shifted, first)
+    )
+
+
+def unmasked(
+    node: Node, operands: Sequence[Tensor], active: Collection[int], build: ScanRule
+) -> tuple[list[Tensor], Pullback]:
+    """Differentiates a scan with lengths as one whose body does the masking. That is right whatever the body
+    does with its rows, but they no longer stop early."""
+    op, (body,), outer = p.Scan(**node.attributes), node.regions, operands[0].builder
+    carries, sequences, invariants, lengths = op.split(operands)
+    assert lengths is not None
+    builder = Builder(outer.guards)
+    inputs = [builder.input(TensorType(x.dtype, x.shape)) for x in body.inputs[: op.carries + op.sequences]]
+    live = builder.input(TensorType(pointwise("lt", lengths, 0).dtype, lengths.shape))
+    fixed = [builder.input(x.type) for x in invariants]
+
+    def masked(x: Tensor, otherwise: Tensor | int) -> Tensor:
+        return where(_leading(live, x.rank), x, otherwise) if x.shape[: live.rank] == live.shape else x
+
+    state = inputs[: op.carries]
+    results = inline(builder, body, [*state, *(masked(x, 0) for x in inputs[op.carries :]), *fixed])
+    graph = builder.finish([masked(x, state[n] if n < op.carries else 0) for n, x in enumerate(results)])
+    attributes = replace(op, sequences=op.sequences + 1, masked=False).attributes
+    moving = op.carries + op.sequences
+    outputs, pullback = build(
+        Node(op.name, (), (), attributes, (graph,)),
+        [*carries, *sequences, _running(op, lengths), *invariants],
+        [n + (n >= moving) for n in active],
+    )
+
+    def without_mask(seeds: Sequence[Tensor | None]) -> list[Share | None]:
+        gradients = pullback(seeds)
+        return [*gradients[:moving], *gradients[moving + 1 :], None]
+
+    return outputs, without_mask
+
+
+def _running(op: p.Scan, lengths: Tensor) -> Tensor:
+    """[steps, ...]: whether each step lies within each length."""
+    times = _leading(iota(lengths.builder, op.steps), lengths.rank + 1)
+    return broadcast_to(times, (op.steps, *lengths.shape)) < unsqueeze(lengths, 0)
+
+
+def _leading(x: Tensor, rank: int) -> Tensor:
+    return reshape(x, x.shape + (1,) * (rank - x.rank))

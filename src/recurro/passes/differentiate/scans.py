@@ -1,0 +1,258 @@
+"""Differentiates a scan: a forward scan that also stacks what is saved, and a reverse scan that reads it."""
+
+from collections.abc import Collection, Sequence
+
+from recurro.errors import UnsupportedError
+from recurro.ir.dtype import DType
+from recurro.ir.graph import Node, Value
+from recurro.ops import control
+from recurro.ops import primitives as p
+from recurro.ops.array import cast, reduce
+from recurro.ops.builder import Tensor
+from recurro.passes.batch import Batcher
+from recurro.passes.batch_rules import Members
+from recurro.passes.combine import summed_product
+from recurro.passes.differentiate.fission import VIEWS, fission, varying_values
+from recurro.passes.differentiate.gradient import wide, zeros_for
+from recurro.passes.differentiate.lengths import Rows, previous_states, unmasked
+from recurro.passes.differentiate.saving import costly_values, saved_values
+from recurro.passes.differentiate.tape import Joint, Pullback, ScanRule, joint
+
+#: A value whose rows do not lead cannot be stacked under lengths, so nearly any other is a better one to
+#: save.
+_MISPLACED_COST = 1 << 20
+
+
+def scan_rule(*, recompute: bool) -> ScanRule:
+    """With `recompute`, only the states are saved."""
+
+    def build(
+        node: Node, operands: Sequence[Tensor], active: Collection[int]
+    ) -> tuple[list[Tensor], Pullback]:
+        op, builder = p.Scan(**node.attributes), operands[0].builder
+        if op.steps == 0:
+            results = builder.emit_many(op, operands, node.regions)
+            return results, lambda seeds: [*seeds[: op.carries], *[None] * (len(operands) - op.carries)]
+        body = joint(node.regions[0], builder.guards, {*range(op.carries), *active}, build, op.carries)
+        derivative = _Derivative(op, body, operands, recompute)
+        if derivative.keeps_rows_apart():
+            return derivative.forward(), derivative.backward
+        if not op.masked:
+            raise UnsupportedError(
+                "a scan whose body moves its directions from the first axis has no gradient"
+            )
+        return unmasked(node, operands, active, build)
+
+    return build
+
+
+class _Derivative:
+    def __init__(self, op: p.Scan, body: Joint, operands: Sequence[Tensor], recompute: bool) -> None:
+        self._op, self._body, self._builder = op, body, operands[0].builder
+        self._initial, self._sequences, self._invariants, self._lengths = op.split(operands)
+        self._rows, self._parts = Rows(op, body, self._lengths), fission(body, op)
+        self._narrowed = _narrowed(body, varying_values(body, op))
+        #: The values that a yield holds, and the carries that it holds a step later, with its position.
+        self._yielded = {x: n for n, y in enumerate(body.outputs[op.carries :]) for x in self._held_by(y)}
+        following = zip(body.inputs[: op.carries], body.outputs, strict=False)
+        self._delayed = {carry: self._yielded[new] for carry, new in following if new in self._yielded}
+        lost = [*body.inputs[: op.carries], *([] if recompute else costly_values(body))]
+        free = {*body.inputs[op.carries :], *self._yielded, *self._delayed}
+        self._saved = saved_values(body, lost, free, self._cost)
+        self._stacks: list[Tensor] = []
+
+    def keeps_rows_apart(self) -> bool:
+        body, parts, rows = self._body, self._parts, self._rows
+        each_step = [g for n, g in body.gradients.items() if n < self._op.carries + self._op.sequences]
+        stacked = (*body.outputs, *self._saved, *each_step, *parts.stacked, *parts.accumulated)
+        summed = (x for term in parts.summed_later for x in _factors(term))
+        return all(map(rows.lead, stacked)) and not any(map(rows.have_met, summed))
+
+    def forward(self) -> list[Tensor]:
+        op, body = self._op, self._body
+
+        def step(state: list[Tensor], current: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            given = dict(zip(body.inputs, [*state, *current, *self._invariants], strict=True))
+            results = body.build(self._builder, [*body.outputs, *self._saved], given)
+            count = len(body.outputs)
+            saved = (
+                cast(x, self._dtype(value)) for x, value in zip(results[count:], self._saved, strict=True)
+            )
+            return results[: op.carries], [*results[op.carries : count], *saved]
+
+        finals, self._stacks = control.scan(
+            self._builder,
+            step,
+            self._initial,
+            self._sequences,
+            op.steps,
+            reverse=op.reverse,
+            lengths=self._lengths,
+        )
+        return [*finals, *self._stacks[: len(op.yields)]]
+
+    def backward(self, seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
+        op, body, parts = self._op, self._body, self._parts
+        results = [*self._initial, *self._stacks]
+        given = {n: zeros_for(results[n]) if (g := seeds[n]) is None else g for n in body.seeds}
+        stacks = self._forward_stacks()
+        stacks |= {seed: cast(given[n], seed.dtype) for n, seed in body.seeds.items() if n >= op.carries}
+        first, sums, stacked, each_step = self._reverse_scan(
+            {n: g for n, g in given.items() if n < op.carries}, stacks
+        )
+
+        later = _AllSteps(
+            op, body, self._rows, stacks | stacked, self._fixed(), [*self._saved, *self._yielded, *stacked]
+        )
+        sums |= {term: later.summed(term) for term in parts.summed_later}
+        found: dict[int, Tensor] = dict(first)
+        for n, value in body.gradients.items():
+            if n >= op.carries + op.sequences:
+                (found[n],) = body.build(self._builder, [value], sums | self._fixed())
+            elif n >= op.carries:
+                found[n] = wide(each_step[n]) if n in each_step else later.stack(value)
+        return [found.get(n) for n in range(len(body.inputs) + op.masked)]
+
+    def _reverse_scan(
+        self, seeds: dict[int, Tensor], stacks: dict[Value, Tensor]
+    ) -> tuple[dict[int, Tensor], dict[Value, Tensor], dict[Value, Tensor], dict[int, Tensor]]:
+        """The first carries' gradients, the accumulated sums, the stacks for later, and those gradients of
+        the sequences that need no more work."""
+        op, body, parts, builder = self._op, self._body, self._parts, self._builder
+        ours = {
+            n: g for n, g in body.gradients.items() if n < op.carries + op.sequences and g not in parts.late
+        }
+        yielded = [n for n in ours if n >= op.carries]
+        wanted = [*ours.values(), *parts.accumulated, *parts.stacked]
+
+        def step(state: list[Tensor], current: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            given = {value: cast(x, value.dtype) for value, x in zip(stacks, current, strict=True)}
+            given |= {body.seeds[n]: g for n, g in zip(seeds, state, strict=False)} | self._fixed()
+            built = dict(zip(wanted, body.build(builder, wanted, given), strict=True))
+            passed = [built[ours[n]] if n in ours else zeros_for(g) for n, g in seeds.items()]
+            sums = [total + built[x] for total, x in zip(state[len(seeds) :], parts.accumulated, strict=True)]
+            rounded = [cast(built[ours[n]], body.inputs[n].dtype) for n in yielded]
+            return [*passed, *sums], [*(built[x] for x in parts.stacked), *rounded]
+
+        start = [*seeds.values(), *(zeros_for(Tensor(builder, x, None)) for x in parts.accumulated)]
+        backwards = [not reverse for reverse in op.reverse]
+        last, yields = control.scan(
+            builder, step, start, list(stacks.values()), op.steps, reverse=backwards, lengths=self._lengths
+        )
+        return (
+            dict(zip(seeds, last, strict=False)),
+            dict(zip(parts.accumulated, last[len(seeds) :], strict=True)),
+            dict(zip(parts.stacked, yields, strict=False)),
+            dict(zip(yielded, yields[len(parts.stacked) :], strict=True)),
+        )
+
+    def _forward_stacks(self) -> dict[Value, Tensor]:
+        """What the backward pass has of each step's forward values, in the dtype that they are stored in."""
+        op, inputs = self._op, self._body.inputs
+        stacks = {value: self._stacks[n] for value, n in self._yielded.items()}
+        stacks |= zip(inputs[op.carries :], self._sequences, strict=False)
+        stacks |= zip(self._saved, self._stacks[len(op.yields) :], strict=True)
+        for carry, n in self._delayed.items():
+            stacks[carry] = previous_states(
+                op, self._initial[inputs.index(carry)], self._stacks[n], self._lengths
+            )
+        return stacks
+
+    def _fixed(self) -> dict[Value, Tensor]:
+        inputs = self._body.inputs[self._op.carries + self._op.sequences :]
+        return dict(zip(inputs, self._invariants, strict=True))
+
+    def _held_by(self, stacked: Value) -> list[Value]:
+        """A yield stands for what it was cast from, unless it is the only thing rounded to 16 bits."""
+        node = stacked.producer
+        if node is None:
+            return []
+        if node.op == p.Cast.name and stacked.dtype.is_float:
+            (source,) = node.operands
+            is_exact = stacked.dtype.itemsize > source.dtype.itemsize and source.dtype.is_float
+            if source.producer and (
+                is_exact or (source.dtype.is_float and stacked.dtype in self._narrowed.values())
+            ):
+                return [stacked, source]
+        return [stacked]
+
+    def _dtype(self, value: Value) -> DType:
+        return self._narrowed.get(value, value.dtype)
+
+    def _cost(self, value: Value) -> int:
+        assert value.type is not None
+        size = self._builder.guards.hint(value.type.size) * self._dtype(value).itemsize
+        return size if self._rows.lead(value) else size * _MISPLACED_COST
+
+
+class _AllSteps:
+    """Computes a body's values for all steps at once. The stacks in `clean` are zero past each row's
+    length."""
+
+    def __init__(
+        self,
+        op: p.Scan,
+        body: Joint,
+        rows: Rows,
+        stacks: dict[Value, Tensor],
+        fixed: dict[Value, Tensor],
+        clean: Collection[Value],
+    ) -> None:
+        self._op, self._body, self._rows, self._clean = op, body, rows, set(clean)
+        self._known = {value: Members(cast(x, value.dtype), 0) for value, x in stacks.items()}
+        self._known |= {value: Members(x) for value, x in fixed.items()}
+        self._batcher = Batcher(next(iter(self._known.values())).tensor.builder, op.steps)
+
+    def stack(self, value: Value) -> Tensor:
+        """Whatever lay in the padding, it is zero there."""
+        stack, source = self._members(value).along(0, self._op.steps), value
+        while source not in self._clean and source.producer and source.producer.op in (*VIEWS, p.Cast.name):
+            source = source.producer.operands[0]
+        return stack if source in self._clean else self._rows.cleared(value, stack)
+
+    def summed(self, value: Value) -> Tensor:
+        factors, node = _factors(value), value.producer
+        assert node is not None
+        if factors == (value,):
+            return reduce("add", self.stack(value), [0], keep=False)
+        if node.op == p.Matmul.name:
+            return summed_product(self.stack(factors[0]), self.stack(factors[1]), [0])
+        op, table = p.Scatter(**node.attributes), self._members(node.operands[0]).tensor
+        updates, *indices = map(self.stack, factors)
+        return table.builder.emit(op, table, Members(updates, 0).along(op.axis, self._op.steps), *indices)
+
+    def _members(self, value: Value) -> Members:
+        self._batcher.nodes(self._body.nodes_for([value], self._known), self._known)
+        return self._known[value]
+
+
+def _factors(term: Value) -> tuple[Value, ...]:
+    """What must be stacked to sum it over the steps. A product and a scatter into zeros take that sum
+    along."""
+    node = term.producer
+    assert node is not None
+    if node.op == p.Matmul.name:
+        return node.operands
+    if node.op == p.Scatter.name and node.attributes["combine"] == "add":
+        table = node.operands[0]
+        while table.producer and table.producer.op in VIEWS:
+            table = table.producer.operands[0]
+        if table.producer and table.producer.op == p.Constant.name:
+            return node.operands[1:]
+    return (term,)
+
+
+def _narrowed(body: Joint, varying: set[Value]) -> dict[Value, DType]:
+    """The sums of products with a 16-bit factor, which are saved in that dtype. Gates are saved before their
+    activations: a sigmoid that had been rounded to 1 would pass no gradient."""
+    found: dict[Value, DType] = {}
+    for node in body.nodes:
+        result, dtypes = node.outputs[0], None
+        if node.op in (p.Matmul.name, p.Conv.name):
+            dtypes = [x.dtype for x in node.operands if x.dtype is not x.dtype.computed_as]
+        elif node.op in VIEWS or p.primitive_of(node) in (p.Pointwise("add"), p.Pointwise("sub")):
+            changing = [x for x in node.operands if x in varying]
+            dtypes = [found[x] for x in changing] if all(x in found for x in changing) else None
+        if dtypes and result in body.forward:
+            found[result] = dtypes[0]
+    return found
