@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 import recurro
+from recurro.engines.cuda import CudaEngine
 from support.compare import assert_outputs_match
-from support.quantized import LAYERS, integer_products
+from support.quantized import LAYERS, QuantizedLayer, integer_products
+from support.random_graphs import Draft
+from support.schedules import force
 
 
 def test_integer_products_equal_numpys(gpu):
@@ -18,3 +21,27 @@ def test_a_quantized_layer_rounds_as_it_says(gpu, name):
     layer = LAYERS[name]
     y = recurro.compile(layer.model(), device="cuda", fallback=False).run(feeds := layer.feeds(4, 3))["Y"]
     np.testing.assert_allclose(y, layer.expected(feeds, y), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [{"exchange": "cluster", "rows": 8}, {"exchange": "grid", "rows": 2, "parts": 2}, {"exchange": "launch"}],
+    ids=lambda wanted: wanted["exchange"],
+)
+def test_every_family_of_schedules_multiplies_bytes(gpu, wanted, monkeypatch):
+    force(monkeypatch, **wanted)
+    layer = QuantizedLayer("GRU", 20, 140)
+    model = recurro.compile(layer.model(), device="cuda", fallback=False)
+    y = model.run(feeds := layer.feeds(4, 9))["Y"]
+    np.testing.assert_allclose(y, layer.expected(feeds, y), atol=1e-5)
+    assert wanted["exchange"] == "launch" or "int8 on tensor cores" in str(model.explain())
+
+
+@pytest.mark.parametrize(("depth", "units"), [(256, 128), (203, 260)])
+def test_a_large_product_of_bytes_is_exact_in_the_library(gpu, depth, units):
+    draft = Draft()
+    x, w = (draft.rng.integers(-128, 128, shape, np.int8) for shape in ((701, depth), (depth, units)))
+    graph, signature = draft.finish([draft.input(*x.shape, values=x) @ draft.builder.constant(w)])
+    compiled = CudaEngine().compile(graph, signature)
+    np.testing.assert_array_equal(compiled.executable.run([x], {}, [None], None)[0], x.astype(np.int32) @ w)
+    assert "cuBLASLt" in compiled.kernels[-1].note

@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 import recurro
-from recurro.engines.cuda import CudaEngine, engine, recurrence
-from recurro.engines.cuda.recurrence.schedule import Residence
-from recurro.engines.cuda.recurrence.search import choose_schedule
+from recurro.engines.cuda import CudaEngine, engine
 from recurro.ops.array import concat, flip, split, where
 from recurro.ops.builder import pointwise
 from recurro.ops.control import scan
@@ -17,21 +15,10 @@ from support.compare import assert_outputs_match
 from support.layers import Layer
 from support.random_graphs import Draft
 from support.scan_layers import ScanLayer
+from support.schedules import force
 
 MASKED = {"optional": ("B", "sequence_lens", "initial_h"), "attributes": {"direction": "bidirectional"}}
 LINEAR_GRU = {"optional": ("B", "initial_h"), "attributes": {"linear_before_reset": 1}}
-
-
-def force(monkeypatch, in_l2=False, **wanted):
-    """Makes the engine take the best schedule whose fields are as wanted."""
-
-    def choose(kernel, cores, rows, context):
-        schedule = choose_schedule(kernel, cores, rows, replace(context, choices=wanted))
-        if in_l2:
-            return replace(schedule, residence=tuple(Residence(0, 0) for _ in schedule.residence))
-        return schedule
-
-    monkeypatch.setattr(recurrence, "choose_schedule", choose)
 
 
 def check(layer, steps=5, batch=11, **options):

@@ -24,6 +24,11 @@ UNARY(tanh) UNARY(erf) UNARY(sin) UNARY(cos) UNARY(atan)
 inline f32 __fmul_rn(f32 a, f32 b) { return a * b; }
 inline f64 __dmul_rn(f64 a, f64 b) { return a * b; }
 inline u64 atomicCAS(u64* at, u64 expected, u64 value) { return __sync_val_compare_and_swap(at, expected, value); }
+inline u32 __byte_perm(u32 low, u32 high, u32 picks) {
+  u32 result = 0;
+  for (int n = 0; n < 4; n++) result |= u32(u8((u64(high) << 32 | low) >> 8 * (picks >> 4 * n & 7))) << 8 * n;
+  return result;
+}
 inline void __threadfence_system() {}
 
 inline f32 widen(f16 x) { return bit_cast<_Float16>(x); }
@@ -93,7 +98,8 @@ template <int COUNT> void load_matrices(Vector<u32, COUNT>& x, u32 row) {
 
 inline f32 widen(bf16 x);
 inline f32 widen(f32 x) { return x; }
-template <class T> void mma(f32 (&sums)[4], Word a, u32 b0, u32 b1) {
+inline i32 widen(i8 x) { return x; }
+template <class T, class Sum> void mma(Sum (&sums)[4], Word a, u32 b0, u32 b1) {
   constexpr int N = 4 / sizeof(T);
   struct Fragments { T a[4][N], b[2][N]; };
   struct Registers { u32 at[6]; };

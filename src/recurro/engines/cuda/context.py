@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 
 from recurro.ir.dims import Dim, bounds, evaluate, symbols_of
 from recurro.ir.dtype import DType
+from recurro.lower.block import Habits, Integers
 from recurro.lower.scalar import Choose, Convert, Load, Number, Scalar
 from recurro.runtime.cuda.plan import Target
 
 HALVES = (DType.F16, DType.BF16)
 #: A size that is not known is scheduled for as if it were this.
 _TYPICAL_SIZE = 64
+#: Tensor cores and cuBLASLt multiply signed bytes.
+HABITS = Habits(integers=Integers(bytes=DType.I8))
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Context:
 
     def multiplied_as(self, factors: list[Scalar], dtype: DType) -> DType:
         """The type in which to hold the factors of a product that sums in `dtype`."""
+        if dtype is DType.I32 and all(factor.dtype is DType.I8 for factor in factors):
+            return DType.I8
         if dtype is not DType.F32:
             return dtype
         asked = {"fp32": DType.F32, "fp16": DType.F16, "bf16": DType.BF16}.get(self.precision or "")

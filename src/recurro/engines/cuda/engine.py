@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from recurro.engines.cuda.context import Context
+from recurro.engines.cuda.context import HABITS, Context
 from recurro.engines.cuda.planner import make_plan
 from recurro.engines.engine import Compiled
 from recurro.errors import UnsupportedError
@@ -41,7 +41,7 @@ class CudaEngine:
 
     def compile(self, graph: Graph, signature: Signature) -> Compiled:
         context = Context(self._device.target, self._precision, self._choices)
-        plan, kernels = make_plan(lower(graph, signature), context)
+        plan, kernels = make_plan(lower(graph, signature, HABITS), context)
         executable = self.load(signature, plan, {})
         return Compiled(executable, kernels, "\n".join(plan.sources.values()), lambda: self._image(plan))
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from recurro.engines.cuda.context import HALVES, Context, typical
+from recurro.engines.cuda.context import Context, typical
 from recurro.engines.cuda.jobs import Job, LibraryProduct, Strided
 from recurro.engines.cuda.maps import generate_map
 from recurro.engines.cuda.matrices import Factor, as_matrices, pitch_for
 from recurro.engines.cuda.packing import flat, zero
-from recurro.ir.dims import provably_nonnegative, stride_of
+from recurro.ir.dims import provably_nonnegative, stride_of, symbols_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Product, sums_of
 from recurro.lower.offsets import points
@@ -37,9 +37,9 @@ _MAX_BATCH = 65535
 
 
 def suits_library(kernel: Contraction, context: Context) -> bool:
-    """Large products of floats do. Copying an operand into a plain matrix pays only if it is much used."""
+    """Large ones of floats or bytes do. Copying an operand to a plain matrix pays if it is much used."""
     sums = sums_of(kernel.scalars)
-    if len({total.dtype for total in sums}) != 1 or not sums[0].dtype.is_float:
+    if len({total.dtype for total in sums}) != 1:
         return False
     if not provably_nonnegative(_MAX_BATCH - points(kernel.batch)):
         return False
@@ -47,11 +47,13 @@ def suits_library(kernel: Contraction, context: Context) -> bool:
     least = _LARGE_AND_PLAIN
     for product in kernel.products:
         dtype = _factor_type(product, sums[0].dtype, context)
-        if not provably_nonnegative(points(product.axes) - 1):
+        if not provably_nonnegative(points(product.axes) - 1) or not (dtype.is_float or dtype is DType.I8):
             return False
-        on_tensor_cores = dtype in HALVES or context.precision == "tf32"
+        on_tensor_cores = dtype.itemsize < 4 or context.precision == "tf32"
         is_plain = _factors(kernel, product, dtype)[0].in_place() is not None
         columns = typical(extent(kernel.unit)) * len(product.weights)
+        if dtype is DType.I8 and extent(kernel.unit) * len(product.weights) % 4 != 0:
+            return False
         if not is_plain and columns < (_WIDE_ON_TENSOR_CORES if on_tensor_cores else _WIDE):
             return False
         if not is_plain or _stored_directly(kernel, dtype) is None:
@@ -71,8 +73,10 @@ def library_jobs(kernel: Contraction, context: Context) -> list[Job]:
         operand, weights = left.in_place(), None if are_constant else right.in_place()
         # A copy that runs along the depth is padded, for which the other factor must be a copy too.
         depth = points(product.axes)
-        if operand is None and (weights is None or not (left.lies_transposed or depth == pitch_for(depth))):
-            depth, weights = pitch_for(depth), None
+        if operand is None and (
+            weights is None or not (left.lies_transposed or depth == pitch_for(depth, dtype))
+        ):
+            depth, weights = pitch_for(depth, dtype), None
         if operand is None:
             operand, copying = left.copied(depth, context, are_weights=False)
             jobs += copying
@@ -121,7 +125,14 @@ def _stored_directly(kernel: Contraction, factor_type: DType) -> Strided | None:
             return None
         if store.buffer is not first.buffer or store.offset - first.offset != n:
             return None
-    if first.buffer.dtype not in (factor_type, factor_type.computed_as):
+    if first.buffer.dtype not in (factor_type.accumulated_as, *[factor_type] * factor_type.is_float):
+        return None
+    dense = flat((*kernel.batch, *kernel.rows, kernel.unit)) * len(kernel.stores)
+    if not factor_type.is_float and (
+        first.buffer.role != "scratch"
+        or (first.offset - dense) % 4 != 0
+        or symbols_of(first.offset - dense) & {*kernel.rows, kernel.unit}
+    ):
         return None
     if len(kernel.stores) == 1:
         return as_matrices(first.buffer, first.offset, kernel.batch, kernel.rows, [kernel.unit])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from recurro.engines.cuda.context import HALVES, Context
+from recurro.engines.cuda.context import Context
 from recurro.engines.cuda.jobs import Job, Strided
 from recurro.engines.cuda.packing import flat, pack, zero
 from recurro.ir.dims import Dim, Symbol, ceil_divide, provably_nonnegative, stride_of, symbols_of
@@ -12,11 +12,13 @@ from recurro.lower.offsets import locate, points
 from recurro.lower.scalar import Buffer, Convert, Load, Rewriter, Scalar, choose, moving, new_axis, walk
 
 #: The library's fastest kernels need rows whose starts and lengths are multiples of 16 bytes.
-_ROW_ALIGNMENT = 8
+_ROW_BYTES = 16
 
 
-def pitch_for(columns: Dim) -> Dim:
-    return ceil_divide(columns, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+def pitch_for(columns: Dim, dtype: DType = DType.F16) -> Dim:
+    """By default it suits every type of float."""
+    multiple = _ROW_BYTES // min(dtype.itemsize, 2)
+    return ceil_divide(columns, multiple) * multiple
 
 
 def stride_along(offset: Dim, axes: Sequence[Symbol]) -> Dim | None:
@@ -67,9 +69,12 @@ class Factor:
         if others or not isinstance(load, Load) or load.buffer.dtype is not self.dtype:
             return None
         found = as_matrices(load.buffer, load.offset, self.batch, self.rows, self.depth)
-        if found and self.dtype in HALVES:
+        if found and self.dtype is DType.I8 and (found.transposed or found.buffer.role != "scratch"):
+            return None  # The library takes bytes only in aligned rows.
+        if found and self.dtype.itemsize < 4:
+            starts = () if self.dtype.is_float else (found.offset, found.batch_stride)
             run = points(self.rows if found.transposed else self.depth)
-            if any(size != pitch_for(size) for size in (found.pitch, run)):
+            if any(size != pitch_for(size, self.dtype) for size in (found.pitch, run, *starts)):
                 return None
         return found
 
@@ -81,14 +86,14 @@ class Factor:
         def is_run(axes: Sequence[Symbol]) -> bool:
             return any(stride_of(x.offset, axis) == 1 for x in loads for axis in moving(*axes)[-1:])
 
-        return is_run(self.rows) and not is_run(self.depth)
+        return self.dtype.is_float and is_run(self.rows) and not is_run(self.depth)
 
     def copied(self, depth: Dim, context: Context, are_weights: bool) -> tuple[Strided, list[Job]]:
         """A copy whose rows are padded with zeros to `depth`, and the jobs that make it."""
         batch = self.batch if any(x.symbols & set(self.batch) for x in self.values) else ()
         along, count = new_axis("depth", depth), points(self.rows) * len(self.values)
         transposed, unraveled = self.lies_transposed, Rewriter(locate(along.dim, self.depth))
-        pitch = pitch_for(count if transposed else depth)
+        pitch = pitch_for(count if transposed else depth, self.dtype)
         size = pitch * (depth if transposed else count)
         placed = {}
         for n, value in enumerate(self.values):

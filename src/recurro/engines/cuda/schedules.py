@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from recurro.engines.cuda.context import Context
+from recurro.engines.cuda.context import HABITS, Context
 from recurro.engines.cuda.engine import CudaEngine
 from recurro.engines.cuda.planner import make_plan
 from recurro.engines.schedule import AUTO, Knob, Schedule
@@ -29,7 +29,7 @@ class CudaScheduler:
         self.machine = repr(self._target)
 
     def offered(self, graph: Graph, signature: Signature) -> Iterator[Schedule]:
-        program = lower(graph, signature)
+        program = lower(graph, signature, HABITS)
         recurs = any(isinstance(step, Recurrence) for step in all_steps(program.steps))
         knobs = (_TILE_ROWS,) if recurs else ()
         yield Schedule.of("cuda", AUTO, "the cost model chooses for each kernel", knobs)

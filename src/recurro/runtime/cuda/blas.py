@@ -13,8 +13,8 @@ from recurro.ir.dtype import DType
 from recurro.runtime.cuda.plan import WORKSPACE_BYTES
 
 # The values of enumerations in library_types.h, cublas_api.h and cublasLt.h.
-_DATA_TYPES = {DType.F32: 0, DType.F64: 1, DType.F16: 2, DType.BF16: 14}
-_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
+_DATA_TYPES = {DType.F32: 0, DType.F64: 1, DType.F16: 2, DType.I8: 3, DType.I32: 10, DType.BF16: 14}
+_COMPUTE_TYPES, _COMPUTE_TF32 = {DType.F32: 68, DType.F64: 70, DType.I32: 72}, 77
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _TRANSPOSE_A, _TRANSPOSE_B = 3, 4
 _MAX_WORKSPACE, _REDUCTION_SCHEMES, _MIN_ALIGNMENT_A = 1, 3, 5
@@ -68,7 +68,7 @@ class Blas:
         """`addresses` are those of the operand, the weights and the result."""
         prepared = self._prepared(problem)
         operand, weights, result = map(c_void_p, addresses)
-        scalar = c_double if problem.result.dtype is DType.F64 else c_float
+        scalar: Any = {DType.F64: c_double, DType.I32: c_int32}.get(problem.result.dtype, c_float)
         self.call(
             "Matmul",
             *(self.handle, prepared.description),
@@ -84,7 +84,7 @@ class _Prepared:
     def __init__(self, blas: Blas, problem: Problem) -> None:
         self._blas = blas
         wide = problem.result.dtype.computed_as
-        compute = _COMPUTE_64F if wide is DType.F64 else _COMPUTE_TF32 if problem.tf32 else _COMPUTE_32F
+        compute = _COMPUTE_TF32 if problem.tf32 else _COMPUTE_TYPES[wide]
         transposes = {
             _TRANSPOSE_A: c_int32(not problem.weights.transposed),
             _TRANSPOSE_B: c_int32(problem.operand.transposed),

@@ -73,7 +73,7 @@ _START = 4000
 _L2_BYTES = 32 << 20
 #: For each processor, as the multiply-adds below are.
 _MEMORY_BYTES_PER_CYCLE = 12
-_MULTIPLY_ADDS_PER_CYCLE = {None: 108, DType.F32: 650, DType.F16: 1300, DType.BF16: 1300}
+_MULTIPLY_ADDS_PER_CYCLE = {None: 108, DType.F32: 650, DType.F16: 1300, DType.BF16: 1300, DType.I8: 1300}
 #: Without tensor cores, one step's product is too small to keep every processor busy.
 _SMALL_PRODUCT = 2.2
 #: What the pointwise kernel of a step loads and stores for each unit and row.

@@ -206,7 +206,7 @@ class _Emitter:
 
     def _set(self, image: Image, tile: str, version: str, offset: str, value: str) -> None:
         place = self.images.element(image, tile, version, offset)
-        self.code.line(f"{place} = convert<{type_name(image.dtype)}>({value});")
+        self.code.line(f"{place} = {self.images.converted(image, value)};")
 
     def _get_ready(self, stage: Stage) -> _Ready:
         ready, width = _Ready(), width_of(stage.unit)

@@ -30,7 +30,7 @@ class Images:
         """The offset of an element within its tile."""
         if image.kind == "totals":
             return f"(({unit}) * {self.schedule.rows} + {row}) * {image.dtype.itemsize}"
-        if image.dtype is self.schedule.cores:
+        if self.schedule.is_in_words(image):
             size = image.dtype.itemsize
             word = f"{unit} / {WORD_BYTES // size} * {self.schedule.rows} + {row}"
             return f"(({word}) * {WORD_BYTES} + {unit} % {WORD_BYTES // size} * {size})"
@@ -43,6 +43,10 @@ class Images:
         holder = f"worker / {schedule.lanes} * {rows} + worker % {rows}"
         place = f"({section} * {image.slot.width} + {gate}) * {schedule.units * rows} + {holder}"
         return f"(({place}) * {schedule.cells * image.dtype.itemsize})"
+
+    def converted(self, image: Image, value: str) -> str:
+        is_byte = self.schedule.is_in_words(image) and not image.dtype.is_float
+        return f"u16(u8({value}))" if is_byte else f"convert<{type_name(image.dtype)}>({value})"
 
     def element(self, image: Image, tile: str, version: str, offset: str) -> str:
         return f"*({type_name(image.dtype)}*)(shared + {self.start(image, tile, version)} + {offset})"

@@ -49,7 +49,7 @@ class GridTeam(Team):
             if image.kind in ("totals", "shares"):
                 axes = (box, new_axis("unit", pitch), new_axis("row", rows))
                 unit = axes[1].dim
-            elif image.dtype is schedule.cores:
+            elif schedule.is_in_words(image):
                 run = WORD_BYTES // image.dtype.itemsize
                 axes = (box, new_axis("word", pitch // run), new_axis("part", rows * WORD_BYTES // 4))
                 unit = axes[1].dim * run + (0 if self._is_chunked(image) else axes[2].dim % run)

@@ -57,8 +57,8 @@ class Multiplier:
             located = f"{self._template(product)}::locate(shared, {start}, {first_round})"
             self._states[product] = self._code.let("auto", located, "state")
             if self._slots.is_early(stage, product) and self._schedule.passes(width_of(stage.unit)) == 1:
-                ctype = type_name(operand.dtype.computed_as)
-                pin = "pinned" if operand.dtype.is_float else ""
+                dtype = self._schedule.cores.accumulated_as if self._schedule.cores else operand.dtype
+                ctype, pin = type_name(dtype), "pinned" * dtype.is_float
                 sums = ([f"{pin}({text})" for text in gate] for gate in self._product(product, "0"))
                 self._early[product] = [self._code.values(ctype, "early", texts) for texts in sums]
 
@@ -96,10 +96,12 @@ class Multiplier:
         def in_cells(number: int) -> list[str]:
             return [" + ".join(texts) for texts in zip(*terms[number], strict=True)]
 
+        ctypes = {total.number: type_name(total.dtype) for total in sums_of(stage.scalars)}
         if schedule.parts == 1 or not numbers:
-            ctypes = {total.number: type_name(total.dtype) for total in sums_of(stage.scalars)}
             return {number: code.values(ctypes[number], "sum", in_cells(number)) for number in numbers}
-        sums = code.values("f32", "sums", [text for number in numbers for text in in_cells(number)])
+        sums = code.values(
+            ctypes[numbers[0]], "sums", [text for number in numbers for text in in_cells(number)]
+        )
         place = f"({at.tile} * {schedule.passes(width_of(stage.unit))} + {at.number})"
         room = f"shared + {self._layout.partials[stage]} + {place} * {self._layout.partial_bytes[stage]}"
         code.line(f"add_parts<{schedule.parts}, {schedule.workers}>({sums}, {room}, part, worker);")
@@ -117,7 +119,10 @@ class Multiplier:
 
     def _template(self, product: Product) -> str:
         schedule, operand, gates = self._schedule, self._slots.operands[product], self._sums(product)
-        first, chains = f"{type_name(operand.dtype)}, {gates}", schedule.chains(gates, operand)
+        first, chains = (
+            f"{type_name(schedule.cores or operand.dtype)}, {gates}",
+            schedule.chains(gates, operand),
+        )
         if not schedule.cores:
             pitch = schedule.pitch(operand)
             return f"LaneProduct<{first}, {schedule.rows}, {schedule.lanes}, {pitch}, {chains}>"

@@ -50,7 +50,11 @@ def prepared(kernel: Recurrence, context: Context, chunk: Chunk | None = None) -
     cores = _cores(kernel, context)
     half = cores if cores in HALVES else None
     kernel, projections = _with_projections(in_gates(kernel), half, chunk)
-    persistent = with_plain_operands(with_shared_folds(kernel), half, in_chunks=half is not None)
+    factors = [x for stage in kernel.stages for product in stage.products for x in product.scalars]
+    if factors and context.multiplied_as(factors, DType.I32) is DType.I8:
+        cores = DType.I8
+    in_chunks = cores is not None and cores.itemsize < 4
+    persistent = with_plain_operands(with_shared_folds(kernel), half, in_chunks)
     return Prepared(persistent, with_plain_operands(kernel, half, in_chunks=False), cores, projections)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from recurro.engines.cuda.recurrence.slots import Image
+from recurro.engines.cuda.recurrence.slots import Image, carrier_of
 from recurro.ir.dtype import DType
 
 WARP = 32
@@ -105,12 +105,17 @@ class Schedule:
     def passes(self, width: int) -> int:
         return -(-width // (self.blocks * self.units))
 
-    def depth(self, dtype: DType) -> int:
+    def is_in_words(self, image: Image) -> bool:
+        """Whether it lies as tensor cores take it: as [word][row]."""
+        return image.dtype is carrier_of(self.cores) and image.kind in ("whole", "section")
+
+    def depth(self, image: Image) -> int:
         """How much of a row one round of a product covers."""
+        dtype = self.cores if self.cores and self.is_in_words(image) else image.dtype
         return self.lanes * WORD_BYTES // dtype.itemsize
 
     def rounds(self, operand: Image) -> int:
-        return -(-self.width(operand) // (self.depth(operand.dtype) * self._depth_parts(operand)))
+        return -(-self.width(operand) // (self.depth(operand) * self._depth_parts(operand)))
 
     def _depth_parts(self, operand: Image) -> int:
         return 1 if operand.kind == "section" else self.parts
@@ -135,7 +140,7 @@ class Schedule:
         """The elements of one row of an image. Those past its width are zero."""
         if image.kind in ("totals", "shares"):
             return -(-self.width(image) // 4) * 4
-        return self.rounds(image) * self._depth_parts(image) * self.depth(image.dtype)
+        return self.rounds(image) * self._depth_parts(image) * self.depth(image)
 
     def image_bytes(self, image: Image) -> int:
         return self.rows * self.pitch(image) * image.dtype.itemsize
@@ -149,6 +154,6 @@ class Schedule:
     def __str__(self) -> str:
         team = {"block": "", "cluster": " in a cluster", "grid": " that meet in L2"}[self.exchange]
         blocks = f"{self.blocks} blocks{team}" if self.blocks > 1 else "a block"
-        cores = f", {self.cores if self.is_rough else 'tf32'} on tensor cores" if self.cores else ""
+        cores = f", {'tf32' if self.cores is DType.F32 else self.cores} on tensor cores" if self.cores else ""
         sections = f", in {self.sections} sections" if self.sections > 1 else ""
         return f"{blocks} of {self.threads} threads for every {self.rows * self.tiles} rows{sections}{cores}"

@@ -15,7 +15,7 @@ from recurro.engines.cuda.recurrence.schedule import (
     Residence,
     Schedule,
 )
-from recurro.engines.cuda.recurrence.slots import CHUNK, Slots, can_scatter, width_of, writes_to
+from recurro.engines.cuda.recurrence.slots import CHUNK, Slots, can_scatter, carrier_of, width_of, writes_to
 from recurro.errors import UnsupportedError
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Recurrence
@@ -116,7 +116,8 @@ def _can_meet_in_l2(slots: Slots) -> bool:
         run = CHUNK if image.dtype.itemsize == 2 else 1
         is_whole = sum(-(-width_of(stage.unit) // run) for stage, _ in writes) == -(-image.slot.width // run)
         is_shifted = all(isinstance(write.unit - position(stage.unit), int) for stage, write in writes)
-        if len(writers) > 1 or not (is_whole and is_shifted) or image.dtype.computed_as is not DType.F32:
+        has_spare_value = image.dtype.computed_as is DType.F32 or image.dtype is carrier_of(slots.cores)
+        if len(writers) > 1 or not (is_whole and is_shifted) or not has_spare_value:
             return False
     return True
 

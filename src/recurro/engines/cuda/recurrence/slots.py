@@ -57,6 +57,11 @@ def width_of(axis: Symbol) -> int:
     return width
 
 
+def carrier_of(cores: DType | None) -> DType | None:
+    """The type of the images that tensor cores multiply. Bytes travel as other factors do, in 16 bits."""
+    return DType.U16 if cores is DType.I8 else cores
+
+
 def own_axis(width: int) -> Symbol:
     return new_axis("own", width)
 
@@ -97,8 +102,8 @@ def can_scatter(kernel: Recurrence, stage: Stage) -> bool:
 class Slots:
     """A carry's two slots share their registers' names and their images, which are known by `following`.
 
-    With `cores`, the operands of products are images of that type. If `scattered`, each stage that can be
-    becomes two in `kernel`: one with its product, and one with the rest.
+    With `cores`, the operands of products are images of their carrier's type. If `scattered`, each stage that
+    can be becomes two in `kernel`: one with its product, and one with the rest.
     """
 
     def __init__(self, kernel: Recurrence, cores: DType | None, scattered: bool = False) -> None:
@@ -181,7 +186,7 @@ class Slots:
             assert pieces is not None
             return Image(product.operand.slot, self.cores or DType.F32, "section", len(pieces))
         dtype = next(total.dtype for total in sums_of(stage.scalars) if total.number in product.weights)
-        return Image(self.image(product.operand).slot, self.cores or dtype)
+        return Image(self.image(product.operand).slot, carrier_of(self.cores) or dtype)
 
     def _add(self, image: Image, reader: Stage, read: Read) -> None:
         """A block may be a whole exchange ahead of another. If the other can then still be reading the last

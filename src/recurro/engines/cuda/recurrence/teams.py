@@ -102,11 +102,13 @@ class Team:
         if isinstance(image.slot, Terms):
             combine = combiner(image.slot.function, image.dtype)
             texts = [f"combine_across<{WARP}, {schedule.lanes}>({x}, {combine})" for x in texts]
+        texts = [self._images.converted(image, x) for x in texts]
         if self._is_chunked(image):
-            units = self._code.values("f32", "padded", texts)
-            sent = [self._code.let("Word", f"gatherer.gather<{ctype}>(shared, {units})")]
+            sent = [
+                self._code.let("Word", f"gatherer.gather(shared, {self._code.values(ctype, 'own', texts)})")
+            ]
         else:
-            sent = [self._code.let(ctype, f"convert<{ctype}>({x})") for x in texts]
+            sent = [self._code.let(ctype, x) for x in texts]
         for n, value in enumerate(sent):
             self._deliver(stage, at.tile, step, Message(image, f"{routes}[{n}]", value, *sharing))
 

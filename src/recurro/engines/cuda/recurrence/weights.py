@@ -26,8 +26,9 @@ def pack_weights(
     )
     held, lane = new_axis("held", schedule.units), new_axis("lane", schedule.lanes)
     outer, thread = (slots.kernel.group, section, member, pass_, round_), (part, held, lane)
-    run, is_scattered = WORD_BYTES // operand.dtype.itemsize, stage in slots.shares
-    first = flat((round_,) if is_scattered else (part, round_)) * schedule.depth(operand.dtype)
+    dtype = schedule.cores or operand.dtype
+    run, is_scattered = WORD_BYTES // dtype.itemsize, stage in slots.shares
+    first = flat((round_,) if is_scattered else (part, round_)) * schedule.depth(operand)
 
     def offset(word: int, element: Dim) -> Dim:
         return ((flat(outer) * words + word) * schedule.threads + flat(thread)) * run + element
@@ -49,14 +50,17 @@ def pack_weights(
             values[offset(gate, element.dim)] = weight(gate, first + lane.dim * run + element.dim)
     else:
         element = new_axis("element", run // 4)
-        near = first + lane.dim * (run // 4) + position(element)
+        # A register of bytes meets two of the state, which are four words apart.
+        held_run = WORD_BYTES // operand.dtype.itemsize
+        half, within = position(element) // (held_run // 4), position(element) % (held_run // 4)
+        near = first + half * 4 * held_run + lane.dim * (held_run // 4) + within
         for word in range(words):
             for register in range(4):
                 gate, quarter = _fragment(word, register, words, schedule)
                 place = offset(word, register * (run // 4) + position(element))
-                values[place] = weight(gate, near + quarter * run)
+                values[place] = weight(gate, near + quarter * held_run)
     size = points(outer) * words * schedule.threads * run
-    return pack((*outer, *thread, element), values, operand.dtype, size, context)
+    return pack((*outer, *thread, element), values, dtype, size, context)
 
 
 def _in_slot(slots: Slots, image: Image, schedule: Schedule, section: Dim, k: Dim) -> tuple[Dim, list[Dim]]:

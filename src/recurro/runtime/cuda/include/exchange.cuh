@@ -57,11 +57,11 @@ struct Gatherer {
     taken = kept(rows + threadIdx.x % ROWS * 16);
   }
 
-  template <Half T, int CELLS>
-  INLINE Word gather(char* shared, const f32 (&cells)[CELLS]) const {
+  template <class T, int CELLS>
+  INLINE Word gather(char* shared, const T (&cells)[CELLS]) const {
     __syncwarp();
 #pragma unroll
-    for (int cell = 0; cell < CELLS; cell++) *(T*)(shared + brought + cell * 4 * 16) = convert<T>(cells[cell]);
+    for (int cell = 0; cell < CELLS; cell++) *(T*)(shared + brought + cell * 4 * 16) = cells[cell];
     __syncwarp();
     return *(const Word*)(shared + taken);
   }

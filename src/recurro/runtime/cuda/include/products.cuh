@@ -62,6 +62,10 @@ struct LaneProduct {
 // On tensor cores the weights are the operand of 16 rows and a warp serves 8 units, so LANES is 4.
 // A round is 4 words deep. The state lies as [word][row].
 
+template <class T> constexpr int WIDENING = same<T, i8> ? 2 : 1;
+template <class T> struct Summed { using Type = f32; };
+template <> struct Summed<i8> { using Type = i32; };
+
 template <class T, int N>
 INLINE Vector<u32, N> as_factors(Vector<u32, N> x) {
 #pragma unroll
@@ -69,30 +73,42 @@ INLINE Vector<u32, N> as_factors(Vector<u32, N> x) {
   return x;
 }
 
+// The state's part in a round. Bytes lie in 16 bits each, so their rounds are twice as many words deep.
+template <class T, int N, int ROWS>
+INLINE Vector<u32, N> load_state(u32 state, int round) {
+  constexpr int ROUND = 4 * ROWS * 16;
+  Vector<u32, N> x, next;
+  load_matrices(x, state + round * WIDENING<T> * ROUND);
+  if constexpr (same<T, i8>) {
+    load_matrices(next, state + (2 * round + 1) * ROUND);
+#pragma unroll
+    for (int i = 0; i < N; i++) x.at[i] = __byte_perm(x.at[i], next.at[i], 0x6420);
+  }
+  return as_factors<T>(x);
+}
+
 // For up to 4 rows. Even columns take one half of the depth and odd columns the other, and so do the upper and
 // lower 8 rows of the weights. Two of the four quarters are then wanted, and a gate is their sum.
 template <class T, int GATES, int ROWS, int CHAINS>
 struct FoldedProduct {
   u32 state;
-  f32 sums[CHAINS][GATES][4] = {};
+  typename Summed<T>::Type sums[CHAINS][GATES][4] = {};
 
   static INLINE u32 locate(const char* memory, u32 start, int round) {
     const u32 matrix = threadIdx.x / 8 % 2, column = threadIdx.x % 8;
-    const u32 word = 4 * round + 2 * matrix + column % 2;
+    const u32 word = 4 * WIDENING<T> * round + 2 * matrix + column % 2;
     return pinned(shared_address(memory) + start + (word * ROWS + column / 2 % ROWS) * 16);
   }
   static INLINE Word prepared(Word weights) { return as_factors<T>(weights); }
 
   INLINE void add(int round, int chain, const Word (&weights)[GATES]) {
-    Vector<u32, 2> x;
-    load_matrices(x, state + round * 4 * ROWS * 16);
-    x = as_factors<T>(x);
+    const auto x = load_state<T, 2, ROWS>(state, round);
 #pragma unroll
     for (int gate = 0; gate < GATES; gate++) mma<T>(sums[chain % CHAINS][gate], weights[gate], x.at[0], x.at[1]);
   }
 
   INLINE void finish() {}
-  INLINE f32 sum(int gate, int) const {
+  INLINE auto sum(int gate, int) const {
     return add_up<CHAINS>([&](int chain) { return sums[chain][gate][0] + sums[chain][gate][3]; });
   }
 };
@@ -103,18 +119,16 @@ template <class T, int GATES, int CHAINS>
 struct PairedProduct {
   static constexpr int PAIRS = GATES / 2;
   u32 state;
-  f32 sums[CHAINS][2][PAIRS + GATES % 2][4] = {};
+  typename Summed<T>::Type sums[CHAINS][2][PAIRS + GATES % 2][4] = {};
 
   static INLINE u32 locate(const char* memory, u32 start, int round) {
-    const u32 word = 4 * round + threadIdx.x / 8 % 4, column = threadIdx.x % 8;
+    const u32 word = 4 * WIDENING<T> * round + threadIdx.x / 8 % 4, column = threadIdx.x % 8;
     return pinned(shared_address(memory) + start + (word * 8 + column / 2 + column % 2 * 4) * 16);
   }
   static INLINE Word prepared(Word weights) { return as_factors<T>(weights); }
 
   INLINE void add(int round, int chain, const Word (&weights)[GATES]) {
-    Word x;
-    load_matrices(x, state + round * 4 * 8 * 16);
-    x = as_factors<T>(x);
+    const Word x = load_state<T, 4, 8>(state, round);
 #pragma unroll
     for (int half = 0; half < 2; half++)
 #pragma unroll
@@ -125,7 +139,7 @@ struct PairedProduct {
   }
 
   INLINE void finish() {}
-  INLINE f32 sum(int gate, int cell) const {
+  INLINE auto sum(int gate, int cell) const {
     const int pair = gate / 2, first = gate % 2 * 2 + cell, second = pair < PAIRS ? first : 2 + cell;
     return add_up<CHAINS>([&](int chain) { return sums[chain][0][pair][first] + sums[chain][1][pair][second]; });
   }
@@ -202,12 +216,12 @@ INLINE Vector<f32, CELLS> add_shares(const char* first) {
 
 // Adds the sums of PARTS warps that split the depth of the same units, and leaves them in the first.
 // A block has WORKERS threads for each part.
-template <int PARTS, int WORKERS, int COUNT>
-INLINE void add_parts(f32 (&sums)[COUNT], char* room, u32 part, u32 worker) {
+template <int PARTS, int WORKERS, class T, int COUNT>
+INLINE void add_parts(T (&sums)[COUNT], char* room, u32 part, u32 worker) {
   constexpr int RUN = COUNT < 3 ? COUNT : 4, RUNS = (COUNT + RUN - 1) / RUN;
-  Vector<f32, RUN>* const partial = (Vector<f32, RUN>*)room + worker;
+  Vector<T, RUN>* const partial = (Vector<T, RUN>*)room + worker;
   if (part > 0) {
-    Vector<f32, RUN> runs[RUNS] = {};
+    Vector<T, RUN> runs[RUNS] = {};
 #pragma unroll
     for (int i = 0; i < COUNT; i++) runs[i / RUN].at[i % RUN] = sums[i];
 #pragma unroll
@@ -215,7 +229,7 @@ INLINE void add_parts(f32 (&sums)[COUNT], char* room, u32 part, u32 worker) {
   }
   meet(1 + worker / 32, PARTS * 32);
   if (part == 0) {
-    Vector<f32, RUN> runs[PARTS - 1][RUNS];
+    Vector<T, RUN> runs[PARTS - 1][RUNS];
 #pragma unroll
     for (int i = 0; i < (PARTS - 1) * RUNS; i++) runs[i / RUNS][i % RUNS] = partial[i * WORKERS];
 #pragma unroll

@@ -147,6 +147,12 @@ INLINE void mma(f32 (&sums)[4], Word a, u32 b0, u32 b1) {
   else MMA("k8", "tf32");
 #undef MMA
 }
+template <class T>
+INLINE void mma(i32 (&sums)[4], Word a, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1));
+}
 
 // The rest needs clusters.
 
