@@ -1,5 +1,7 @@
 """A pool's books: which stream has which slot, and which rows of the tables hold its state."""
 
+import struct
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -66,12 +68,12 @@ class Slots:
 
 def checked_ids(given: Any) -> Array:
     """From one id, or from a sequence or an array of them."""
-    try:
-        ids = np.array(
-            given if isinstance(given, list | tuple | np.ndarray | int | np.integer) else list(given)
-        )
-    except (TypeError, ValueError):
-        ids = np.array(None)
-    if ids.ndim > 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise InputError(f"ids: expected the ints that open gave, got {given!r:.80}")
-    return ids.reshape(-1).astype(np.int64, copy=False)
+    if isinstance(given, np.ndarray):
+        if given.ndim <= 1 and (given.dtype.kind in "iu" or not given.size):
+            return given.astype(np.int64).reshape(-1)
+    elif not isinstance(given, bool | bytes):
+        with suppress(TypeError, struct.error):
+            ids = (given,) if isinstance(given, int | np.integer) else tuple(given)
+            # This is several times as fast as np.array, and takes no float for an int.
+            return np.frombuffer(struct.Struct(f"{len(ids)}q").pack(*ids), np.int64)
+    raise InputError(f"ids: expected the ints that open gave, got {given!r:.80}")

@@ -49,15 +49,16 @@ def onnxruntime_inner_values(path: Path, feeds: Arrays, names: Sequence[str]) ->
     )
 
 
-def enter_openvino(source: Path | bytes, feeds: Arrays, threads: int) -> Contestant:
+def openvino_request(source: Path | bytes, feeds: Arrays, threads: int) -> tuple[Any, list[str]]:
+    """Compiled for the shapes of `feeds`. With it come the names of its inputs, in its own order."""
     # OpenVINO imports its converter if it can, and the converter sends telemetry.
     sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
     import openvino
 
     core = openvino.Core()
     model = core.read_model(source)
-    inputs = {index: feeds[min(port.names & feeds.keys())] for index, port in enumerate(model.inputs)}
-    model.reshape({index: openvino.PartialShape(list(array.shape)) for index, array in inputs.items()})
+    names = [min(port.names & feeds.keys()) for port in model.inputs]
+    model.reshape({index: openvino.PartialShape(list(feeds[name].shape)) for index, name in enumerate(names)})
     settings = {
         "INFERENCE_PRECISION_HINT": "f32",  # on some CPUs the default is bf16
         "PERFORMANCE_HINT": "LATENCY",
@@ -65,8 +66,12 @@ def enter_openvino(source: Path | bytes, feeds: Arrays, threads: int) -> Contest
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_CPU_PINNING": False,  # pinning would bind the thread that all contestants share
     }
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
-    call = partial(request.infer, inputs, share_inputs=True)
+    return core.compile_model(model, "CPU", settings).create_infer_request(), names
+
+
+def enter_openvino(source: Path | bytes, feeds: Arrays, threads: int) -> Contestant:
+    request, names = openvino_request(source, feeds, threads)
+    call = partial(request.infer, {index: feeds[name] for index, name in enumerate(names)}, share_inputs=True)
     return Contestant(call, lambda: {name: array for port, array in call().items() for name in port.names})
 
 

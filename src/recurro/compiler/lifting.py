@@ -23,6 +23,7 @@ from recurro.passes.batch import batch, inline
 from recurro.passes.batch_rules import Members
 from recurro.passes.chunking import Chunking, in_chunks
 from recurro.passes.hoist import hoist
+from recurro.passes.untangle import untangled
 
 #: A CPU's chunk stays in its cache. A GPU's only has to fill the GPU, and to leave it memory.
 CHUNKINGS = {
@@ -97,7 +98,7 @@ class LiftBuilder(VariantBuilder):
                     f"but input {ports[x].name!r} has {guards.show(inputs[x].shape)}"
                 )
             results[y] = reshape(results[y], inputs[x].shape)
-        return builder.finish([results[n] for n in self._output_order])
+        return untangled(builder.finish([results[n] for n in self._output_order]), guards)
 
     @property
     def _output_order(self) -> list[int]:

@@ -85,10 +85,15 @@ def _continues(index: Dim, outer: Symbol, inner: Symbol) -> bool:
 
 
 def coalesced(kernel: Map) -> Map:
-    """Orders the axes by the first store's strides, and joins those that are contiguous everywhere."""
+    """Orders the axes by the first store's strides, and joins those that are contiguous everywhere.
+
+    An axis along which the data chooses the place comes first.
+    """
     if kernel.ordered:
         return kernel
-    order = sorted(kernel.axes, key=lambda axis: -abs(step_along(kernel.stores[0].offset, axis)))
+    first = kernel.stores[0]
+    jumping = frozenset().union(*(index.symbols for _, index in first.indices))
+    order = sorted(kernel.axes, key=lambda a: (a not in jumping, -abs(step_along(first.offset, a))))
     axes, runs = joined(order, indices_of(kernel))
     places: dict[Symbol, Dim] = {}
     for whole, run in zip(axes, runs, strict=True):

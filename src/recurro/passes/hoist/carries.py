@@ -14,9 +14,8 @@ from recurro.ops import primitives as p
 from recurro.ops.array import concat, split, transpose
 from recurro.ops.builder import Builder, Tensor, reshape
 from recurro.passes.batch import inline
-from recurro.passes.dead_code import remove_dead_code
 from recurro.passes.hoist.delays import shift_of
-from recurro.passes.hoist.untangle import UNTANGLE
+from recurro.passes.untangle import untangled
 
 #: Each round takes one view or one axis off every carry.
 MAX_ROUNDS = 16
@@ -133,4 +132,4 @@ def _recut(body: Graph, cuts: Sequence[_Cut], guards: Guards) -> Graph:
     ]
     results = inline(builder, body, [*packing.pack(pieces), *map(builder.input, types[len(cuts) :])])
     body = builder.finish([*packing.unpack(results[: len(cuts)]), *results[len(cuts) :]])
-    return remove_dead_code(UNTANGLE.apply(body, guards), guards)
+    return untangled(body, guards)

@@ -9,9 +9,8 @@ from recurro.ops import primitives as p
 from recurro.ops.builder import Builder, Tensor
 from recurro.passes.batch import Batcher, inline
 from recurro.passes.batch_rules import Members
-from recurro.passes.dead_code import remove_dead_code
 from recurro.passes.hoist.delays import Shift, delayed, shift_of
-from recurro.passes.hoist.untangle import UNTANGLE
+from recurro.passes.untangle import untangled
 
 _AFTER_A_PROJECTION = (p.Pointwise.name, p.Reshape.name, p.Slice.name)
 
@@ -34,7 +33,7 @@ def _with_fresh_entries(body: Graph, shifts: Sequence[Shift | None], guards: Gua
     builder = Builder(guards)
     results = inline(builder, body, [builder.input(TensorType(x.dtype, x.shape)) for x in body.inputs])
     fresh = [shift.fresh(x) if shift else x for shift, x in zip(shifts, results, strict=False)]
-    return remove_dead_code(UNTANGLE.apply(builder.finish([*fresh, *results[len(fresh) :]]), guards), guards)
+    return untangled(builder.finish([*fresh, *results[len(fresh) :]]), guards)
 
 
 class _Fission:

@@ -1,21 +1,28 @@
 """Rules that bring a slice of a packed state back to the part that it came from.
 
-They add to those that simplify. Elsewhere they would gain nothing, since views cost nothing.
+They add to those that simplify.
 """
 
 import numpy as np
 
 from recurro.ir.dims import product, provably_nonnegative
+from recurro.ir.graph import Graph
+from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
 from recurro.ops.array import concat, narrow
 from recurro.ops.builder import Tensor, reshape
 from recurro.ops.primitives.views import replaced
+from recurro.passes.dead_code import remove_dead_code
 from recurro.passes.rewrite import Rules, emit, made_by
 from recurro.passes.simplify import SIMPLIFY
 
 UNTANGLE = Rules()
 UNTANGLE.by_op = {op: list(rules) for op, rules in SIMPLIFY.by_op.items()}
 rule = UNTANGLE.on
+
+
+def untangled(graph: Graph, guards: Guards) -> Graph:
+    return remove_dead_code(UNTANGLE.apply(graph, guards), guards)
 
 
 @rule(p.Slice)
@@ -25,6 +32,20 @@ def slice_of_transposed_parts(op: p.Slice, x: Tensor) -> Tensor | None:
     back = np.argsort(found[0].order)
     starts, shape = (tuple(dims[n] for n in back) for dims in (op.starts, op.shape))
     return emit(found[0], emit(p.Slice(starts, shape, tuple(op.steps[n] for n in back)), *found[1]))
+
+
+@rule(p.Slice)
+def slice_within_one_part(op: p.Slice, x: Tensor) -> Tensor | None:
+    """Of any step, such as the mirror image that pads a signal."""
+    if not (found := made_by(x, p.Concat)):
+        return None
+    axis, first = found[0].axis, op.starts[found[0].axis]
+    for part in found[1]:
+        ends = (first, first + (op.shape[axis] - 1) * op.steps[axis])
+        if all(provably_nonnegative(n) and provably_nonnegative(part.shape[axis] - 1 - n) for n in ends):
+            return emit(p.Slice(replaced(op.starts, axis, first), op.shape, op.steps), part)
+        first -= part.shape[axis]
+    return None
 
 
 @rule(p.Slice)
