@@ -1,32 +1,14 @@
 """A stream carries states and context from push to push."""
 
 import json
+import tracemalloc
 
 import numpy as np
-import onnx
 import pytest
 
 import recurro
 from support.graphs import parse_model
-
-# The result is a frame's weighted sum plus the state, and the state is the running total of all frames.
-GRAPH = """g (float[?, 6] x, float[1, ?, 2] total) => (float[?, 2] y, float[?, ?, ?] next) {
-    product = MatMul(x, w)
-    next = Add(total, product)
-    y = Squeeze(next, zero)
-}"""
-W = np.arange(12, dtype=np.float32).reshape(6, 2)
-PAIRS = {"next": "total"}
-
-
-def compiled(device="reference", metadata=None):
-    proto = parse_model(GRAPH, {"w": W, "zero": [0]})
-    onnx.helper.set_model_props(proto, metadata or {})
-    return recurro.compile(proto, device=device)
-
-
-def frames_of(count, batch, width=6):
-    return np.random.default_rng(0).integers(-9, 9, (count, batch, width)).astype(np.float32)
+from support.running_total import PAIRS, W, compiled, frames_of
 
 
 def pushed(stream, frames):
@@ -141,3 +123,104 @@ def test_frames_may_change_their_length_and_layout(device):
         y = stream.push({"x": signal[:, start : start + length]})["y"]
         np.testing.assert_array_equal(y, signal[:, start - 3 : start + length])
         start += length
+
+
+@pytest.mark.parametrize(("batch", "context"), [(1, 0), (3, 2), (2, 5)])
+def test_push_many_gives_what_pushes_do_however_a_recording_is_cut(batch, context, device):
+    frames, model = frames_of(330, batch, 6 - context), compiled(device)
+    stream, alone = (model.stream(PAIRS, context={"x": context}) for _ in range(2))
+    results = []
+    for part in np.split(frames, [0, 1, 1, 4, 6, 300, 302]):
+        results.append(pushed(stream, part) if len(part) == 2 else stream.push_many({"x": part})["y"])
+    np.testing.assert_array_equal(np.concatenate(results), pushed(alone, frames), strict=True)
+    np.testing.assert_equal(stream.state, alone.state)
+
+
+def test_push_many_compiles_once_for_every_length(compilations):
+    stream = compiled("cpu").stream(PAIRS)
+    for count in (5, 1, 0, 2, 1000):
+        assert stream.push_many({"x": frames_of(count, 1)})["y"].shape == (count, 1, 2)
+    assert compilations() == 1
+
+
+def test_the_memory_of_push_many_does_not_grow_with_the_recording():
+    def peak(count):
+        stream, frames = compiled("cpu").stream(PAIRS, context={"x": 2}), frames_of(count, 8, 4)
+        stream.push_many({"x": frames[:0]})
+        tracemalloc.start()
+        y = stream.push_many({"x": frames})["y"]
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most - y.nbytes
+
+    assert peak(100_000) < 2 * peak(1000)
+
+
+def test_fixed_inputs_serve_every_frame_and_may_choose_the_code(device):
+    graph = """g (float[2] x, float[2] gain, bool adds, float[2] total) => (float[2] y, float[2] next) {
+        scaled = Mul(x, gain)
+        next = If (adds) <
+            then_branch = a () => (float[2] sum) { sum = Add(total, scaled) },
+            else_branch = b () => (float[2] difference) { difference = Sub(total, scaled) }
+        >
+        y = Identity(total)
+    }"""
+    stream, frames = recurro.compile(parse_model(graph), device=device).stream(PAIRS), np.ones((3, 2), "f")
+    results = [
+        stream.push_many({"x": frames}, {"gain": np.float32([gain, 0]), "adds": np.array(adds)})["y"]
+        for gain, adds in ((2, True), (1, False))
+    ]
+    choices = {"x": frames, "adds": np.array([True, False, True])}
+    results.append(stream.push_many(choices, {"gain": np.float32([5, 0])})["y"])
+    assert np.concatenate(results)[:, 0].tolist() == [0, 2, 4, 6, 5, 4, 3, 8, 3]
+
+
+def test_push_many_takes_frames_that_change_their_width(device):
+    graph = "g (float[2, ?] x) => (float[2, ?] y) { y = Identity(x) }"
+    stream = recurro.compile(parse_model(graph), device=device).stream({}, context={"x": 3})
+    signal, start = np.pad(frames_of(1, 2, width=60)[0], ((0, 0), (3, 0))), 3
+    for width in (2, 5, 4, 1, 2):
+        starts = range(start, start := start + 4 * width, width)
+        y = stream.push_many({"x": np.stack([signal[:, n : n + width] for n in starts])})["y"]
+        np.testing.assert_array_equal(y, [signal[:, n - 3 : n + width] for n in starts])
+
+
+@pytest.mark.parametrize(
+    ("frames", "words"),
+    [
+        ({"x": np.zeros((2, 4), "f")}, r"expected shape \[frames, \?, 4\], got \[2, 4\]"),
+        ({"x": np.zeros((5, 3, 4), "f")}, r"expected shape \[2, \?\]"),
+        ({"x": np.float32(1)}, "a leading axis"),
+        ({"x": [np.zeros((2, 4), "f")]}, "expected a NumPy or DLPack array"),
+        ({"total": np.zeros((5, 1, 2, 2), "f")}, "is a state"),
+        ([], "expected a dict"),
+    ],
+)
+def test_a_refused_recording_leaves_the_state_alone(frames, words):
+    stream = compiled().stream(PAIRS, context={"x": 2})
+    stream.push_many({"x": frames_of(2, 2, width=4)})
+    before = stream.state
+    with pytest.raises(recurro.InputError, match=words):
+        stream.push_many(frames)
+    np.testing.assert_equal(stream.state, before)
+
+
+def test_a_state_that_grows_takes_its_frames_one_at_a_time_with_a_warning():
+    graph = """g (float[1] x, float[?] past) => (float[1] y, float[?] all) {
+        all = Concat <axis = 0> (past, x)
+        y = ReduceSum(all)
+    }"""
+    stream = recurro.compile(parse_model(graph)).stream({"all": "past"}, initial={"past": np.zeros(0, "f")})
+    with pytest.warns(UserWarning, match="one at a time.*'all' has shape"):
+        assert stream.push_many({"x": np.ones((4, 1), "f")})["y"].ravel().tolist() == [1, 2, 3, 4]
+
+
+def test_outputs_whose_size_depends_on_the_frame_cannot_be_stacked():
+    graph = """g (float[2] x, float[2] total) => (int64[1, ?] y, float[2] next) {
+        next = Add(total, x)
+        y = NonZero(next)
+    }"""
+    stream = recurro.compile(parse_model(graph)).stream(PAIRS)
+    with pytest.raises(recurro.InputError, match=r"'y' has shape \[1, 1\], and then \[1, 2\]"):
+        stream.push_many({"x": np.eye(2, dtype="f")})
+    assert not stream.state["total"].any()
