@@ -44,7 +44,7 @@ class Layouts:
     def __init__(self, graph: Graph, signature: Signature, engine: Engine) -> None:
         self._graph, self._signature, self._engine = graph, signature, engine
         used = graph.used()
-        self._unread = frozenset(n for n, value in enumerate(graph.inputs) if value not in used)
+        self.unread = frozenset(n for n, value in enumerate(graph.inputs) if value not in used)
         self._compiled: dict[Signature, Compiled] = {}
 
     def accepts(self, sizes: Mapping[Symbol, int]) -> bool:
@@ -54,13 +54,13 @@ class Layouts:
         signature, count = self._signature, len(self._signature.inputs)
         ports = (*signature.inputs, *signature.outputs)
         laid = [
-            port if given is None or n in self._unread else _laid_out(port, sizes, given)
+            port if given is None or n in self.unread else _laid_out(port, sizes, given)
             for n, (port, given) in enumerate(zip(ports, strides or [None] * len(ports), strict=True))
         ]
         signature = Signature(tuple(laid[:count]), tuple(laid[count:]), signature.guards)
         if signature not in self._compiled:
             self._compiled[signature] = generated(self._graph, signature, self._engine)
-        return Job(self._compiled[signature], sizes, self._unread)
+        return Job(self._compiled[signature], sizes, self.unread)
 
 
 def types_of(ports: Sequence[Port], sizes: Mapping[Symbol, int]) -> tuple[TensorType, ...]:

@@ -47,8 +47,9 @@ def cosh(x: Tensor) -> Tensor:
 @composite("asinh", onnx="Asinh")
 @rounded_once
 def asinh(x: Tensor) -> Tensor:
-    a = absolute(x)
-    size = where(a > _HUGE, log(a) + math.log(2), log1p(a + a * a / (1 + sqrt(1 + a * a))))
+    # With `absolute`, or with log(a), the gradient at 0 would be lost.
+    a = where(x < 0, -x, x)
+    size = where(a > _HUGE, log(a + 1) + math.log(2), log1p(a + a * a / (1 + sqrt(1 + a * a))))
     return where(x < 0, -size, size)
 
 

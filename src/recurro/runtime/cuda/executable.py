@@ -107,6 +107,14 @@ class CudaExecutable:
             if not self._device.is_capturing(stream):
                 self._keep_until_done([*ports, workspace], stream)
 
+    def run_at(self, workspace: int, ports: list[int], sizes: Mapping[Symbol, int], stream: int) -> None:
+        """As `run_in`, by the addresses of the inputs and outputs, for a caller whose memory is ordered by
+        `stream` already."""
+        self._late_faults.raise_any()
+        with self._device.current():
+            arena = workspace + -workspace % ALIGNMENT
+            self._start(sizes, self._late_faults, ports, arena, stream or LEGACY_STREAM)
+
     def synchronize(self) -> None:
         """Waits for the whole GPU, since the caller may have replayed a captured call on any stream."""
         with self._device.current():

@@ -1,0 +1,1 @@
+"""Traces torch code into source graphs."""

@@ -1,0 +1,168 @@
+"""Traces a whole module, with its weights, for export: for any length and batch, or as one frame."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx.experimental import _config as shape_settings
+
+from recurro.errors import ModelError, UnsupportedError
+from recurro.frontends.torch.cell import named_tensors
+from recurro.frontends.torch.layers import stand_in_for_layers
+from recurro.frontends.torch.nests import replacing, tensors_in
+from recurro.frontends.torch.recorder import Recorder, States
+from recurro.frontends.torch.sketch import Size, Term, dtype_of, is_fixed
+from recurro.ir.graph import Value
+from recurro.ir.source import Source, TensorInfo
+
+#: The ops whose results are zero if their first operands are.
+_KEEPS_ZEROS = ("expand", "reshape", "slice", "transpose", "squeeze", "unsqueeze", "cast")
+
+
+@dataclass(frozen=True)
+class Traced:
+    """`pairs` has a frame's states, from output to input. `time` has each argument's time axis."""
+
+    source: Source
+    time: tuple[int | None, ...] = ()
+    pairs: dict[str, str] = field(default_factory=dict)
+
+
+def trace_module(module: torch.nn.Module, args: Sequence[Any]) -> Traced:
+    """Every size that the module does not fix is free. That of the first recurrence's steps is "T"."""
+    recorder, lengths = _recorder(module), _Lengths()
+    recorder.states = lengths
+    # An example with a batch of 1 must not fix the batch.
+    with shape_settings.patch(backed_size_oblivious=True):
+        shapes = [
+            [recorder.symbol(n, may_be_one=True) if n else 0 for n in x.shape] for x in tensors_in(args)
+        ]
+        given, results = _run(recorder, module, args, shapes)
+    free = dict.fromkeys(str(n) for shape in [lengths.steps[:1], *shapes] for n in shape if not is_fixed(n))
+    labels = itertools.chain(
+        "TB"[not lengths.steps or is_fixed(lengths.steps[0]) :], (f"N{n}" for n in itertools.count())
+    )
+    names = dict(zip(free, labels, strict=False))
+    steps = {str(n) for n in lengths.steps if not is_fixed(n)}
+    time = [next((axis for axis, n in enumerate(shape) if str(n) in steps), None) for shape in shapes]
+    return Traced(_source(recorder, given, _named("y", results), names), tuple(time))
+
+
+def trace_frame(module: torch.nn.Module, args: Sequence[Any], time: Sequence[int | None]) -> Traced:
+    """One step along the `time` axes. Its states are inputs and outputs, and start at zero."""
+    recorder = _recorder(module)
+    frame = recorder.states = _Frame(recorder)
+    tensors = zip(tensors_in(args), time, strict=True)
+    shapes = [[1 if axis == along else n for axis, n in enumerate(x.shape)] for x, along in tensors]
+    given, results = _run(recorder, module, args, shapes)
+    states = {f"{name}_next": last for name, last in frame.pairs}
+    carried = {recorder.term(x).value for x in states.values()}
+    # A cell often returns its state as y_t, but that has a time axis by now.
+    outputs = _named("y", [y for y in results if recorder.term(y).value not in carried]) | states
+    source = _source(recorder, [*given, *frame.inputs], outputs, {})
+    return Traced(source, tuple(time), {f"{name}_next": name for name, _ in frame.pairs})
+
+
+def _recorder(module: torch.nn.Module) -> Recorder:
+    recorder = Recorder(named_tensors(module), exports=True)
+    stand_in_for_layers(recorder)
+    return recorder
+
+
+def _run(
+    recorder: Recorder, module: torch.nn.Module, args: Sequence[Any], shapes: Sequence[Sequence[Size]]
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    bound = inspect.signature(module.forward).bind(*args).arguments
+    named = [each for name, given in bound.items() for each in _named(name, tensors_in(given)).items()]
+    given = [recorder.input(name, shape, x.dtype) for (name, x), shape in zip(named, shapes, strict=True)]
+    results = tensors_in(recorder.run(lambda: module(*replacing(args, given))))
+    if not results:
+        raise ModelError("the module returns no tensor")
+    return given, results
+
+
+def _named(name: str, tensors: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {f"{name}_{n}" if n else name: x for n, x in enumerate(tensors)}
+
+
+def _source(
+    recorder: Recorder, inputs: list[torch.Tensor], outputs: dict[str, torch.Tensor], names: dict[str, str]
+) -> Source:
+    def described(name: str, x: torch.Tensor) -> TensorInfo:
+        shape = tuple(int(n) if is_fixed(n) else names.get(str(n)) for n in x.shape)
+        return TensorInfo(name, dtype_of(x.dtype).numpy, shape)
+
+    graph = recorder.sketch.finish([recorder.term(y).to(dtype_of(y.dtype)) for y in outputs.values()])
+    taken = [value.name for value in graph.inputs]
+    return Source(
+        graph,
+        tuple(map(described, taken, inputs)),
+        tuple(described(f"{name}_out" if name in taken else name, y) for name, y in outputs.items()),
+    )
+
+
+class _Lengths(States):
+    def __init__(self) -> None:
+        self.steps: list[Size] = []
+
+    def begin(self, first: list[torch.Tensor], steps: Size, looks_ahead: bool) -> list[torch.Tensor]:
+        self.steps.append(steps)
+        return first
+
+
+class _Frame(States):
+    """Where a state starts at anything but zero, one more state says whether a frame has been seen."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.inputs: list[torch.Tensor] = []
+        self.pairs: list[tuple[str, torch.Tensor]] = []
+        self._recorder = recorder
+        self._open: list[tuple[str, torch.dtype]] = []
+        self._taken: set[Value] = set()
+        self._started: torch.Tensor | None = None
+
+    def begin(self, first: list[torch.Tensor], steps: Size, looks_ahead: bool) -> list[torch.Tensor]:
+        with self._recorder.labelled("a recurrence as one frame"):
+            if looks_ahead:
+                raise UnsupportedError("it runs in reverse or takes lengths, and so needs the whole sequence")
+            if steps != 1:
+                raise UnsupportedError(f"it takes {steps} steps for one step of the input")
+        return list(map(self._state, first))
+
+    def end(self, last: list[torch.Tensor]) -> None:
+        self.pairs += [(name, x.to(dtype)) for (name, dtype), x in zip(self._open, last, strict=True)]
+        self._open = []
+
+    def _state(self, first: torch.Tensor) -> torch.Tensor:
+        term = self._recorder.term(first)
+        if term.value in self._recorder.sketch.inputs and term.value not in self._taken:
+            self._taken.add(term.value)
+            self._open.append((term.value.name, first.dtype))
+            return first
+        name, state = self._input("state", first.shape, first.dtype)
+        self._open.append((name, first.dtype))
+        if _is_zero(term):
+            return state
+        if self._started is None:
+            name, self._started = self._input("started", (1,), torch.float32)
+            self.pairs.append((name, torch.ones(1, dtype=torch.float32)))
+        return torch.where(self._started[0] > 0, state, first)
+
+    def _input(self, stem: str, shape: Sequence[Size], dtype: torch.dtype) -> tuple[str, torch.Tensor]:
+        taken = {value.name for value in self._recorder.sketch.inputs}
+        name = next(x for n in itertools.count() if (x := f"{stem}_{n}") not in taken)
+        self.inputs.append(self._recorder.input(name, shape, dtype))
+        return name, self.inputs[-1]
+
+
+def _is_zero(term: Term) -> bool:
+    node = term.value.producer
+    while node is not None and node.op in _KEEPS_ZEROS:
+        node = node.operands[0].producer
+    return node is not None and node.op == "constant" and not np.any(node.attributes["value"])

@@ -1,0 +1,49 @@
+"""Takes the tensors out of tuples, lists and dicts, and puts others in their places."""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import torch
+
+#: None for a tensor, (type, keys, children) for a container, and (None, value, ()) for anything else.
+Nest: TypeAlias = Any
+
+
+def flatten(given: Any, tensors: list[torch.Tensor]) -> Nest:
+    """Appends to `tensors`."""
+    if isinstance(given, torch.Tensor):
+        tensors.append(given)
+        return None
+    if isinstance(given, tuple | list):
+        return type(given), None, tuple([flatten(part, tensors) for part in given])
+    if isinstance(given, dict):
+        return dict, tuple(given), tuple([flatten(part, tensors) for part in given.values()])
+    return None, given, ()
+
+
+def rebuild(nest: Nest, tensors: Iterator[Any]) -> Any:
+    if nest is None:
+        return next(tensors)
+    kind, keys, children = nest
+    if kind is None:
+        return keys
+    parts = [rebuild(child, tensors) for child in children]
+    if kind is dict:
+        return dict(zip(keys, parts, strict=True))
+    return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+
+
+def count(nest: Nest) -> int:
+    """Of its tensors."""
+    return 1 if nest is None else sum(map(count, nest[2]))
+
+
+def tensors_in(given: Any) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = []
+    flatten(given, tensors)
+    return tensors
+
+
+def replacing(given: Any, tensors: list[Any]) -> Any:
+    """`given`, with these in place of its own tensors."""
+    return rebuild(flatten(given, []), iter(tensors))

@@ -1,0 +1,340 @@
+"""Runs torch code on fake tensors, and writes each op that it dispatches into a sketch.
+
+The fake tensors are all on the CPU, wherever the real ones are, so a cell has one trace for every device.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any, TypeVar, cast
+
+import torch
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch
+from torch.utils._pytree import tree_map_only
+
+from recurro.errors import UnsupportedError
+from recurro.frontends.torch.lines import calling_line
+from recurro.frontends.torch.memory import Memory
+from recurro.frontends.torch.nests import tensors_in
+from recurro.frontends.torch.rules import RULES, VIEWS, Call
+from recurro.frontends.torch.rules.indexing import refuse_masks
+from recurro.frontends.torch.rules.views import DETACHED, unrecorded
+from recurro.frontends.torch.sketch import Size, Sketch, Term, array_of
+from recurro.ir.graph import Origin
+
+T = TypeVar("T")
+
+_NEEDS_VALUE = "it needs a tensor's value in Python, which a compiled loop does not have; use torch.where"
+_REFUSED = dict.fromkeys(("numpy", "__array__", "tolist", "data_ptr"), _NEEDS_VALUE) | dict.fromkeys(
+    ("register_hook", "retain_grad", "backward"), "autograd does not see inside a compiled loop"
+)
+_RANDOM = "it is random; draw the mask or the noise outside the cell, and pass it in x or static"
+#: These are tagged as random, but their decompositions say whether they are.
+_MAYBE_RANDOM = ("aten._scaled_dot_product", "aten.scaled_dot_product", "aten.dropout")
+
+
+class _Active(threading.local):
+    recorder: Recorder | None = None
+
+
+active = _Active()
+
+
+class States:
+    """Hears of each recurrence that is not inside another."""
+
+    def begin(self, first: list[torch.Tensor], steps: Size, looks_ahead: bool) -> list[torch.Tensor]:
+        """The state to start from."""
+        return first
+
+    def end(self, last: list[torch.Tensor]) -> None:
+        pass
+
+
+class Recorder:
+    """`names` has the module's tensors by id. They become constants if it `exports`, and else inputs."""
+
+    def __init__(self, names: Mapping[int, str], *, exports: bool) -> None:
+        self.exports = exports
+        self.states = States()
+        self.sketch = Sketch()
+        self.memory = Memory(self.sketch)
+        self.shapes = ShapeEnv(duck_shape=False)
+        #: The real tensors that the code used, by id, each with its fake twin.
+        self.held: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        #: Python functions that stand in for torch's.
+        self.overrides: dict[Any, Callable[..., Any]] = {torch.bilinear: _bilinear}
+        self._names = names
+        self._fake = FakeTensorMode(shape_env=self.shapes)
+        self._ops = _Ops(self)
+        self._entry: FrameType | None = None
+        self._function = ""
+        self._nesting = 0
+
+    def run(self, code: Callable[[], T], autocast: torch.dtype | None = None) -> T:
+        outer, self._entry = active.recorder, sys._getframe()
+        with (
+            _python_dispatch._disable_current_modes(),
+            torch._C._DisableFuncTorch(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False),
+            enable_python_dispatcher(),  # without it, some ops cannot take symbolic sizes
+            self._fake,
+            self._ops,
+            _Functions(self),
+        ):
+            active.recorder = self
+            try:
+                return code()
+            finally:
+                active.recorder = outer
+
+    def symbol(self, size: int, *, may_be_one: bool = False) -> torch.SymInt:
+        """A new free size, which is `size` in this trace."""
+        source = ConstantSource(f"size{len(self.shapes.var_to_range)}")
+        symbol = self.shapes.create_symbol(
+            size, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=may_be_one
+        )
+        return self.shapes.create_symintnode(symbol, hint=size)
+
+    def blank(self, shape: Sequence[Size], dtype: torch.dtype) -> torch.Tensor:
+        """A fake tensor that holds no term yet."""
+        with _unrecorded(), self._fake:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+
+    def tensor(self, term: Term, shape: Sequence[Size], dtype: torch.dtype) -> torch.Tensor:
+        tensor = self.blank(shape, dtype)
+        self.memory.bind(tensor, term)
+        return tensor
+
+    def input(self, name: str, shape: Sequence[Size], dtype: torch.dtype) -> torch.Tensor:
+        tensor = self.blank(shape, dtype)
+        self.memory.bind(tensor, self.sketch.input(name, tensor))
+        return tensor
+
+    def term(self, tensor: torch.Tensor) -> Term:
+        return self.memory.read(self.twin(tensor))
+
+    def twin(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The fake tensor that stands for a real one."""
+        if getattr(tensor, "fake_mode", None) is self._fake:
+            return tensor
+        if id(tensor) not in self.held:
+            name = self._names.get(id(tensor), f"tensor_{len(self.held)}")
+            with _unrecorded():
+                if tensor.layout is not torch.strided:
+                    raise UnsupportedError(f"the tensor {name!r} is sparse, which is not supported")
+                fake = self.blank(list(map(int, tensor.shape)), tensor.dtype)
+                array = array_of(tensor) if self.exports else None
+            term = (
+                self.sketch.input(f"self.{name}", fake)
+                if array is None
+                else self.sketch.constant(array, name)
+            )
+            kind = "parameter" if isinstance(tensor, torch.nn.Parameter) else "buffer"
+            self.memory.bind(fake, term, f"the {kind} {name!r}")
+            self.held[id(tensor)] = tensor, fake
+        return self.held[id(tensor)][1]
+
+    def recur(
+        self,
+        first: list[torch.Tensor],
+        steps: Size,
+        looks_ahead: bool,
+        run: Callable[[list[torch.Tensor]], T],
+    ) -> T:
+        """Records run(state) -> (y, state), which is a recurrence."""
+        states, self.states = self.states, States()
+        try:
+            result: Any = run(states.begin(first, steps, looks_ahead))
+        finally:
+            self.states = states
+        states.end(tensors_in(result[1]))
+        return cast(T, result)
+
+    @contextmanager
+    def labelled(self, op: str) -> Iterator[None]:
+        """Names the nodes that are made meanwhile, and any refusal, by `op` and the line that called it."""
+        line, short = calling_line(self._entry), op.removeprefix("aten.")
+        self.sketch.label = short + line.suffix, Origin(op)
+        try:
+            if line.function is not None:
+                reason = (
+                    "its own backward cannot be traced; write it as y + (x - x.detach()) * slope.detach()"
+                )
+                raise UnsupportedError(f"it is in the autograd.Function {line.function}, and {reason}")
+            yield
+        except UnsupportedError as error:
+            called = self._function.strip("_")
+            what = op if called in ("", short.strip("_")) else f"{called} ({op})"
+            raise UnsupportedError(f"cannot trace {what} at {line}: {error}") from None
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in _REFUSED:
+            with self.labelled(name):
+                raise UnsupportedError(_REFUSED[name])
+        if function == torch.Tensor.requires_grad.__get__:  # The trace serves training too.
+            return args[0].is_floating_point()
+        args, kwargs = tree_map_only(torch.Tensor, self.twin, (args, kwargs))
+        outer, self._function = self._function, name
+        try:
+            return self.overrides.get(function, function)(*args, **kwargs)
+        finally:
+            self._function = outer
+
+    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op.namespace == "prim":  # a question about a tensor, such as its device
+            return op(*args, **kwargs)
+        if op is torch.ops.aten.lift_fresh.default:
+            return self._literal(args[0])
+        args, kwargs = tree_map_only(torch.Tensor, self.twin, (args, kwargs))
+        if kwargs.get("device") is not None:
+            kwargs["device"] = torch.device("cpu")
+        with ExitStack() as stack:
+            if not self._nesting:
+                stack.enter_context(self.labelled(str(op.overloadpacket)))
+            self._nesting += 1
+            stack.callback(setattr, self, "_nesting", self._nesting - 1)
+            return self._record(op, args, kwargs)
+
+    def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
+        name = str(op.overloadpacket)
+        if torch.Tag.nondeterministic_seeded in op.tags and not name.startswith(_MAYBE_RANDOM):
+            raise UnsupportedError(_RANDOM)
+        if torch.Tag.data_dependent_output in op.tags:
+            raise UnsupportedError(_NEEDS_VALUE)
+        if torch.Tag.inplace_view in op.tags:
+            return self._view_in_place(op, args, kwargs)
+        if op._schema.is_mutable:
+            return self._in_place(op, args, kwargs)
+        if name in VIEWS and op._overloadname != "dtype":
+            return self._view(op, args, kwargs)
+        if rule := RULES.get(str(op)) or RULES.get(name):
+            result = self._by_rule(rule, op, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        if torch.Tag.dynamic_output_shape in op.tags:
+            raise UnsupportedError("the size of its result depends on the data")
+        with self._ops:
+            result = decomposition_table[op](*args, **kwargs) if op in decomposition_table else NotImplemented
+            result = op.decompose(*args, **kwargs) if result is NotImplemented else result
+        if result is NotImplemented:
+            raise UnsupportedError(f"recurro has no rule for {op}")
+        return result
+
+    def _by_rule(self, rule: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> Any:
+        if op is torch.ops.aten.index.Tensor:
+            refuse_masks(args[1])
+        result = op(*args, **kwargs)
+        tensors = _listed(result)
+        args, kwargs = tree_map_only(torch.Tensor, self.memory.read, (args, kwargs))
+        terms = rule(Call(self.sketch, tensors[0]), *args, **kwargs)
+        if terms is NotImplemented:
+            return terms
+        for tensor, term in zip(tensors, _listed(terms), strict=False):
+            self.memory.bind(tensor, term if torch.is_grad_enabled() else term.detached())
+        return result
+
+    def _view(self, op: Any, args: Any, kwargs: Any) -> Any:
+        result = op(*args, **kwargs)
+        tensors = _listed(result)
+        for tensor, lens in zip(
+            tensors, VIEWS[str(op.overloadpacket)](tensors, *args, **kwargs), strict=True
+        ):
+            self.memory.bind_view(tensor, args[0], lens if torch.is_grad_enabled() else lens.then(DETACHED))
+        return result
+
+    def _view_in_place(self, op: Any, args: Any, kwargs: Any) -> torch.Tensor:
+        with self._ops:
+            view = _pure(op)(torch.ops.aten.alias(args[0]), *args[1:], **kwargs)
+        self.memory.bind_view(args[0], view, VIEWS["aten.alias"]([view], view)[0])
+        return op(*args, **kwargs)
+
+    def _in_place(self, op: Any, args: Any, kwargs: Any) -> Any:
+        outs = [x.name for x in op._schema.arguments if x.is_out]
+        targets = [kwargs[name] for name in outs] or [args[0]]
+        with self._ops:
+            results = _pure(op)(*args, **{key: x for key, x in kwargs.items() if key not in outs})
+            results = [x.to(target.dtype) for x, target in zip(_listed(results), targets, strict=True)]
+        for target, result in zip(targets, results, strict=True):
+            if target.shape != result.shape:
+                raise UnsupportedError(f"it writes shape {list(result.shape)} to shape {list(target.shape)}")
+            new = self.memory.read(result)
+            self.memory.write(target, new if torch.is_grad_enabled() else unrecorded(self.term(target), new))
+        return tuple(targets) if targets[1:] else targets[0]
+
+    def _literal(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What `torch.tensor` has just made."""
+        if getattr(tensor, "fake_mode", None) is self._fake:
+            return tensor
+        with _unrecorded():
+            return self.tensor(self.sketch.constant(array_of(tensor)), tensor.shape, tensor.dtype)
+
+
+class _Ops(_python_dispatch.TorchDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._recorder._dispatch(op, args, dict(kwargs or {}))
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._recorder._call(function, args, kwargs or {})
+
+
+@contextmanager
+def _unrecorded() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
+        yield
+
+
+def _bilinear(
+    input1: torch.Tensor, input2: torch.Tensor, weight: torch.Tensor, bias: Any = None
+) -> torch.Tensor:
+    """torch's own takes only fixed sizes."""
+    y = (
+        (input1 @ weight.transpose(0, 1).flatten(1)).unflatten(-1, (len(weight), -1)) * input2[..., None, :]
+    ).sum(-1)
+    return y if bias is None else y + bias
+
+
+def _listed(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def _pure(op: Any) -> Any:
+    """The op that returns what `op` writes."""
+    name = op.overloadpacket.__name__
+    name = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
+    name = {"_index_put_impl": "index_put"}.get(name, name)
+    takes_out = any(x.is_out for x in op._schema.arguments)
+    if (
+        op.namespace != "aten"
+        or not hasattr(torch.ops.aten, name)
+        or not (takes_out or name != op.overloadpacket.__name__)
+    ):
+        raise UnsupportedError("it writes to its operands")
+    return getattr(torch.ops.aten, name)

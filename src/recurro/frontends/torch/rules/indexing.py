@@ -1,0 +1,143 @@
+"""Rules for the ops that read or write the places that a tensor of indices names."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from recurro.errors import UnsupportedError
+from recurro.frontends.torch.rules.pointwise import scaled, select
+from recurro.frontends.torch.rules.table import Call, rule
+from recurro.frontends.torch.rules.values import positions
+from recurro.frontends.torch.sketch import Operand, Size, Term, concat, is_fixed, where
+from recurro.ir.dtype import DType
+
+_COMBINERS = {None: "none", "add": "add", "multiply": "mul", "sum": "add", "prod": "mul"} | {
+    "amax": "max",
+    "amin": "min",
+}
+
+
+@rule("embedding")
+def embedding(
+    call: Call,
+    weight: Term,
+    indices: Term,
+    padding: int = -1,
+    by_frequency: bool = False,
+    sparse: bool = False,
+) -> Term:
+    if by_frequency or sparse:
+        raise UnsupportedError("scale_grad_by_freq and sparse gradients are not supported")
+    rows = weight.apply("gather", indices, axis=0)
+    return rows if padding < 0 else where(indices.equals(padding).unsqueezed(-1), rows.detached(), rows)
+
+
+@rule("index_select")
+def index_select(call: Call, x: Term, dim: int, index: Term) -> Term:
+    return x.apply("gather", index if index.rank else index.unsqueezed(0), axis=dim)
+
+
+@rule("gather")
+def gather(call: Call, x: Term, dim: int, index: Term, sparse_grad: bool = False) -> Term:
+    return x.apply("gather_elements", index, axis=dim)
+
+
+@rule("scatter")
+def scatter(call: Call, x: Term, dim: int, index: Term, source: Operand, reduce: str | None = None) -> Term:
+    if reduce not in _COMBINERS:
+        raise UnsupportedError(f"the reduction {reduce!r} is not supported")
+    updates = call.promoted(source)
+    if isinstance(source, Term) and source.rank:
+        for axis, size in enumerate(index.shape):
+            updates = updates.sliced(axis, 0, size)
+    else:
+        updates = updates.expanded(index.shape)
+    return x.wide().apply("scatter_elements", index, updates, axis=dim, reduction=_COMBINERS[reduce])
+
+
+rule("scatter_add")(lambda call, x, dim, index, source: scatter(call, x, dim, index, source, "add"))
+
+
+@rule("scatter_reduce")
+def scatter_reduce(call: Call, *arguments: Any, include_self: bool = True) -> Term:
+    if not include_self:
+        raise UnsupportedError("include_self=False is not supported")
+    return scatter(call, *arguments)
+
+
+@rule("index_add")
+def index_add(call: Call, x: Term, dim: int, index: Term, source: Term, alpha: Any = 1) -> Term:
+    places = index.reshaped([-1, *[1] * (x.rank - 1 - dim % x.rank)]).expanded(source.shape)
+    return x.wide().apply("scatter_elements", places, scaled(source.wide(), alpha), axis=dim, reduction="add")
+
+
+def refuse_masks(indices: Sequence[torch.Tensor | None]) -> None:
+    if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
+        raise UnsupportedError("a mask picks a number of elements that depends on the data; use torch.where")
+
+
+class _Places:
+    """NumPy's advanced indexing, as ONNX has it: the indexed axes come first, and the indices are tuples."""
+
+    def __init__(self, x: Term, indices: Sequence[Term | None]) -> None:
+        given = {axis: index for axis, index in enumerate(indices) if index is not None}
+        refuse_masks([index.like for index in given.values()])
+        axes, shape = list(given), torch.broadcast_shapes(*(index.shape for index in given.values()))
+        rest = [axis for axis in range(x.rank) if axis not in given]
+        self.order = [*axes, *rest]
+        self.tuples = concat([n.to(DType.I64).expanded(shape).unsqueezed(-1) for n in given.values()], -1)
+        self.shape: list[Size] = [*shape, *(x.shape[axis] for axis in rest)]
+        # Indexed axes that lie side by side keep their place in the result.
+        lead, count = axes[0] if axes[-1] - axes[0] < len(axes) else 0, len(shape)
+        self.result_order = [
+            *range(count, count + lead),
+            *range(count),
+            *range(count + lead, len(self.shape)),
+        ]
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+@rule("index", "_unsafe_index")
+def index(call: Call, x: Term, indices: Sequence[Term | None]) -> Term:
+    given = [(axis, n) for axis, n in enumerate(indices) if n is not None]
+    places = _Places(x, indices)
+    if len(given) == 1:
+        return x.apply("gather", given[0][1], axis=given[0][0])
+    return x.transposed(places.order).apply("gather_nd", places.tuples).transposed(places.result_order)
+
+
+@rule("index_put", "_unsafe_index_put")
+def index_put(
+    call: Call, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool = False
+) -> Term:
+    *before, mask = indices
+    is_one = all(is_fixed(size) and size == 1 for size in values.shape)
+    if mask is not None and mask.dtype is DType.BOOL and not any(before) and is_one:
+        mask = mask.unsqueezed(*range(len(before) + mask.rank - x.rank, 0))
+        value = values.reshaped([])
+        return select(call, mask, x.wide() + value if accumulate else value, x)
+    places = _Places(x, indices)
+    updates = call.promoted(values).expanded([places.shape[axis] for axis in places.result_order])
+    written = (
+        x.wide()
+        .transposed(places.order)
+        .apply(
+            "scatter_nd",
+            places.tuples,
+            updates.transposed(_inverse(places.result_order)),
+            reduction="add" if accumulate else "none",
+        )
+    )
+    return written.transposed(_inverse(places.order))
+
+
+@rule("diag_embed")
+def diag_embed(call: Call, x: Term, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Any:
+    if (offset, dim1 % (x.rank + 1), dim2 % (x.rank + 1)) != (0, x.rank - 1, x.rank):
+        return NotImplemented
+    places = positions(call, x.shape[-1])
+    return where(places.unsqueezed(1).equals(places), x.unsqueezed(-1), 0)

@@ -1,0 +1,85 @@
+"""Rules for matrix products, convolutions and pools."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from recurro.errors import UnsupportedError
+from recurro.frontends.torch.rules.pointwise import scaled
+from recurro.frontends.torch.rules.table import Call, rule
+from recurro.frontends.torch.sketch import Term, dtype_of
+
+
+@rule("mm", "bmm", "mv", "dot", "vdot")
+def product(call: Call, a: Term, b: Term) -> Term:
+    """16-bit operands make a product of that precision on a GPU. Its sums are float32, and stay so."""
+    stored = dtype_of(call.result.dtype)
+    op = "matmul" if stored is call.dtype else "wide_matmul"
+    return call.sketch.emit(op, [a, b.to(stored)], call.dtype)
+
+
+@rule("addmm", "baddbmm", "addmv")
+def product_and_sum(call: Call, x: Term, a: Term, b: Term, *, beta: Any = 1, alpha: Any = 1) -> Term:
+    y = scaled(product(call, a, b), alpha)
+    return y if beta == 0 else y + scaled(call.promoted(x), beta)
+
+
+def _each(values: Sequence[int], count: int) -> tuple[int, ...]:
+    return tuple(map(int, values)) * (count // len(values))
+
+
+@rule("convolution")
+def convolution(call: Call, x: Term, weight: Term, bias: Term | None, *settings: Any) -> Term:
+    *lists, transposed, extra, group = settings
+    strides, pads, dilations = (_each(values, x.rank - 2) for values in lists)
+    more = {"output_padding": _each(extra, x.rank - 2)} if transposed else {}
+    return x.wide().apply(
+        "conv_transpose" if transposed else "conv",
+        *(y.wide() for y in (weight, bias) if y is not None),
+        strides=strides,
+        pads=pads * 2,
+        dilations=dilations,
+        group=int(group),
+        **more,
+    )
+
+
+def _pooled(op: str, x: Term, kernel: Any, stride: Any, padding: Any, **attributes: Any) -> Term:
+    added = [0] * (4 - x.rank)
+    window = {"kernel_shape": _each(kernel, 2), "strides": _each(stride or kernel, 2)}
+    return (
+        x.wide()
+        .unsqueezed(*added)
+        .apply(op, pads=_each(padding, 2) * 2, **window, **attributes)
+        .squeezed(*added)
+    )
+
+
+@rule("max_pool2d_with_indices")
+def max_pool(
+    call: Call,
+    x: Term,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    dilation: Any = (1,),
+    ceil: bool = False,
+) -> list[Term]:
+    return [_pooled("max_pool", x, kernel, stride, padding, dilations=_each(dilation, 2), ceil_mode=ceil)]
+
+
+@rule("avg_pool2d")
+def average_pool(
+    call: Call,
+    x: Term,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    ceil: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> Term:
+    if divisor is not None:
+        raise UnsupportedError("divisor_override is not supported")
+    return _pooled(
+        "average_pool", x, kernel, stride, padding, ceil_mode=ceil, count_include_pad=counts_padding
+    )

@@ -1,0 +1,156 @@
+"""Records a cell's run along a sequence as one scan."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from recurro.errors import InputError, ModelError
+from recurro.frontends.torch.nests import replacing, tensors_in
+from recurro.frontends.torch.recorder import Recorder
+from recurro.frontends.torch.sketch import Body, Size, Term, dtype_of, is_fixed, where
+
+#: A state takes the dtypes that the cell returns for it, which settle within this many traces.
+_MAX_TRACES = 4
+
+
+@dataclass(frozen=True)
+class Loop:
+    """cell(x_t, state, *static) -> (y_t, state), along the first axis of `x`, or the second."""
+
+    cell: Callable[..., Any]
+    x: Any
+    state: Any
+    static: Sequence[Any] = ()
+    lengths: torch.Tensor | None = None
+    reverse: bool = False
+    batch_first: bool = False
+
+    @property
+    def steps(self) -> Size:
+        return tensors_in(self.x)[0].shape[self.batch_first]
+
+    @property
+    def batch(self) -> Size:
+        return tensors_in(self.x)[0].shape[not self.batch_first]
+
+    @property
+    def sequences(self) -> list[torch.Tensor]:
+        return [x.transpose(0, 1) if self.batch_first else x for x in tensors_in(self.x)]
+
+    def step(self, current: list[torch.Tensor], state: list[torch.Tensor]) -> tuple[Any, Any]:
+        returned = self.cell(replacing(self.x, current), replacing(self.state, state), *self.static)
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise ModelError(f"the cell must return (y_t, state), but returned {_shown(returned)}")
+        following = tensors_in(returned[1])
+        if len(following) != len(state) or any(
+            a.shape != b.shape for a, b in zip(state, following, strict=True)
+        ):
+            shapes = f"was given {_shown(replacing(self.state, state))} and returned {_shown(returned[1])}"
+            raise ModelError(f"the state must keep its shapes, but the cell {shapes}")
+        return returned[0], returned[1]
+
+    def stacked(self, y: Any, stacks: list[torch.Tensor]) -> Any:
+        return replacing(y, [x.transpose(0, 1) if self.batch_first and x.ndim > 1 else x for x in stacks])
+
+
+@dataclass(frozen=True)
+class _Carry:
+    """How a state travels: in float32 if it has 16 bits, and with its batch first, as lengths need."""
+
+    dtype: torch.dtype
+    axis: int
+
+    @staticmethod
+    def of(state: torch.Tensor, batch: Size) -> "_Carry":
+        same = [str(size) == str(batch) for size in state.shape]
+        return _Carry(state.dtype, same.index(True) if any(same) else 0)
+
+    def packed(self, state: Term) -> Term:
+        order = sorted(range(state.rank), key=lambda axis: axis != self.axis)
+        return state.to(dtype_of(self.dtype).computed_as).transposed(order)
+
+    def unpacked(self, recorder: Recorder, carry: Term, shape: Sequence[Size]) -> torch.Tensor:
+        order = [*range(1, self.axis + 1), 0, *range(self.axis + 1, len(shape))]
+        return recorder.tensor(carry.transposed(order), shape, self.dtype)
+
+
+def record_loop(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:
+    """The outputs and the last state."""
+    if not all(x.shape[loop.batch_first] == loop.steps for x in tensors_in(loop.x)):
+        raise InputError(f"x: expected sequences of one length, got {_shown(loop.x)}")
+    if loop.lengths is not None and loop.lengths.shape != (loop.batch,):
+        raise InputError(
+            f"lengths: expected one for each of {int(loop.batch)} rows, got {_shown(loop.lengths)}"
+        )
+    record = _once if is_fixed(loop.steps) and loop.steps == 1 and loop.lengths is None else _scan
+    return recorder.recur(
+        tensors_in(loop.state),
+        loop.steps,
+        loop.reverse or loop.lengths is not None,
+        lambda first: record(recorder, replace(loop, state=replacing(loop.state, first))),
+    )
+
+
+def _once(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:
+    y, state = loop.step([x[0].clone() for x in loop.sequences], [x.clone() for x in tensors_in(loop.state)])
+    return loop.stacked(y, [x.unsqueeze(0) for x in tensors_in(y)]), state
+
+
+def _scan(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:
+    sequences, first, lengths = loop.sequences, tensors_in(loop.state), loop.lengths
+    is_masked = recorder.exports and lengths is not None  # ONNX's Scan takes no lengths
+    if is_masked:
+        sequences, lengths = [*sequences, torch.arange(loop.steps).unsqueeze(1) < lengths], None
+    carries = [_Carry.of(x, loop.batch) for x in first]
+    for _ in range(_MAX_TRACES):
+        body, y, state = _body(recorder, loop, sequences, carries, is_masked)
+        given, carries = carries, [_Carry.of(x, loop.batch) for x in tensors_in(state)]
+        if given == carries:
+            break
+    else:
+        raise ModelError("the state must keep its dtypes, but the cell changes them at every step")
+    yields = tensors_in(y)
+    with recorder.labelled("Recurrent"):
+        packed = [carry.packed(recorder.term(x)) for carry, x in zip(carries, first, strict=True)]
+        results = recorder.sketch.emit_region(
+            "masked_scan",
+            [None if lengths is None else recorder.term(lengths), *packed, *map(recorder.term, sequences)],
+            [*(x.dtype for x in packed), *(dtype_of(x.dtype) for x in yields)],
+            body,
+            sequences=len(sequences),
+            reverse=loop.reverse,
+        )
+        last = [
+            c.unpacked(recorder, term, x.shape) for c, term, x in zip(carries, results, first, strict=False)
+        ]
+    stacks = [
+        recorder.tensor(term, (loop.steps, *x.shape), x.dtype)
+        for term, x in zip(results[len(first) :], yields, strict=True)
+    ]
+    return loop.stacked(y, stacks), replacing(state, last)
+
+
+def _body(
+    recorder: Recorder, loop: Loop, sequences: list[torch.Tensor], carries: list[_Carry], is_masked: bool
+) -> tuple[Body, Any, Any]:
+    with recorder.sketch.region() as region:
+        before = [region.input(dtype_of(carry.dtype).computed_as) for carry in carries]
+        first = zip(carries, before, tensors_in(loop.state), strict=True)
+        given = [carry.unpacked(recorder, term, x.shape) for carry, term, x in first]
+        current = [recorder.tensor(region.input(dtype_of(x.dtype)), x.shape[1:], x.dtype) for x in sequences]
+        running = recorder.term(current.pop()) if is_masked else None
+        y, state = loop.step(current, given)
+        following, yields = tensors_in(state), tensors_in(y)
+        after = [carry.packed(recorder.term(x)) for carry, x in zip(carries, following, strict=True)]
+        results = [*after, *(recorder.term(x).to(dtype_of(x.dtype)) for x in yields)]
+        if running is not None:
+            kept = zip([*following, *yields], results, [*before, *[0] * len(yields)], strict=True)
+            results = [where(running.unsqueezed(*range(1, x.ndim)), new, old) for x, new, old in kept]
+        return region.close(results), y, state
+
+
+def _shown(given: Any) -> str:
+    """With shapes in place of tensors."""
+    return f"{replacing(given, [[int(size) for size in x.shape] for x in tensors_in(given)])!r:.200}"

@@ -1,0 +1,324 @@
+"""Writes a source graph from arithmetic on terms, as a trace goes along."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from recurro.errors import UnsupportedError
+from recurro.ir.dtype import Array, DType
+from recurro.ir.graph import Graph, Node, Origin, Value
+from recurro.ir.source import Source
+from recurro.ops import composites as _registers_the_builders  # noqa: F401
+from recurro.ops.composite import COMPOSITES
+
+#: An int or a `torch.SymInt`.
+Size: TypeAlias = Any
+#: A term, a Python number or a size.
+Operand: TypeAlias = Any
+
+_DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType}
+_SIZE_OPS = {"Add": "add", "Mul": "mul", "FloorDiv": "div", "CleanDiv": "div", "Mod": "mod"} | {
+    "PythonMod": "mod",
+    "Max": "max",
+    "Min": "min",
+}
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    if dtype not in _DTYPES:
+        raise UnsupportedError(f"tensors of dtype {dtype} are not supported")
+    return _DTYPES[dtype]
+
+
+def array_of(tensor: torch.Tensor) -> Array:
+    """A copy on the host."""
+    dtype = dtype_of(tensor.dtype)
+    plain = tensor.detach().to("cpu", torch.float32 if dtype is DType.BF16 else tensor.dtype)
+    return np.array(plain.numpy(), dtype.numpy, order="C")
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A value of the graph. Where torch has 16-bit floats, it may have float32.
+
+    `depth` counts the regions around it. `like` is the fake tensor that it stands for, if there is one.
+    """
+
+    sketch: Sketch
+    value: Value
+    dtype: DType
+    depth: int
+    like: Any = None
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return tuple(self.like.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def apply(self, op: str, *others: Term | None, **attributes: Any) -> Term:
+        """An op whose result has this term's dtype."""
+        return self.sketch.emit(op, [self, *others], self.dtype, **attributes)
+
+    def to(self, dtype: DType) -> Term:
+        if dtype is self.dtype:
+            return self
+        return replace(self.sketch.emit("cast", [self], dtype, to=dtype), like=self.like)
+
+    def wide(self) -> Term:
+        return self.to(self.dtype.computed_as)
+
+    def detached(self) -> Term:
+        return self.apply("stop_gradient") if self.dtype.is_float else self
+
+    def reshaped(self, shape: Sequence[Size]) -> Term:
+        sizes = list(shape)
+        free = [axis for axis, size in enumerate(sizes) if not is_fixed(size)]
+        if len(free) == 1 and all(size != 0 for size in sizes if is_fixed(size)):
+            sizes[free[0]] = -1
+        return self.apply("reshape", self.sketch.sizes(sizes), allowzero=-1 not in filter(is_fixed, sizes))
+
+    def expanded(self, shape: Sequence[Size]) -> Term:
+        return self.apply("expand", self.sketch.sizes(shape))
+
+    def transposed(self, order: Sequence[int]) -> Term:
+        return self if list(order) == sorted(order) else self.apply("transpose", perm=tuple(order))
+
+    def unsqueezed(self, *axes: int) -> Term:
+        return self.apply("unsqueeze", self.sketch.sizes(axes)) if axes else self
+
+    def squeezed(self, *axes: int) -> Term:
+        return self.apply("squeeze", self.sketch.sizes(axes)) if axes else self
+
+    def sliced(self, axis: int, start: Size, end: Size, step: Size = 1) -> Term:
+        return self.apply("slice", *(self.sketch.sizes([n]) for n in (start, end, axis, step)))
+
+    def reduced(self, function: str, axes: Sequence[int], keep: bool = True) -> Term:
+        return self.apply(f"reduce_{function}", self.sketch.sizes(axes), keepdims=keep) if axes else self
+
+    def pair(self, op: str, other: Operand, result: DType | None = None) -> Term:
+        return self.sketch.emit(op, [self, self.sketch.term(other, self.dtype)], result or self.dtype)
+
+    def equals(self, other: Operand) -> Term:
+        return self.pair("equal", other, DType.BOOL)
+
+    def __add__(self, other: Operand) -> Term:
+        return self.pair("add", other)
+
+    def __sub__(self, other: Operand) -> Term:
+        return self.pair("sub", other)
+
+    def __mul__(self, other: Operand) -> Term:
+        return self.pair("mul", other)
+
+    def __truediv__(self, other: Operand) -> Term:
+        return self.pair("div", other)
+
+    def __rtruediv__(self, other: Operand) -> Term:
+        return self.sketch.term(other, self.dtype) / self
+
+    def __neg__(self) -> Term:
+        return self.apply("neg")
+
+    def __invert__(self) -> Term:
+        return self.apply("logical_not")
+
+    def __lt__(self, other: Operand) -> Term:
+        return self.pair("less", other, DType.BOOL)
+
+    def __gt__(self, other: Operand) -> Term:
+        return self.pair("greater", other, DType.BOOL)
+
+
+def is_fixed(size: Size) -> bool:
+    return not isinstance(size, torch.SymInt) or bool(size.node.expr.is_number)
+
+
+def hint_of(size: Size) -> int:
+    """Its value in the call being traced, which asking does not fix."""
+    return size if isinstance(size, int) else int(size.node.hint)
+
+
+def where(condition: Term, a: Operand, b: Operand) -> Term:
+    """At least one of `a` and `b` is a term, and the last that is gives the dtype."""
+    sketch, dtype = condition.sketch, (b if isinstance(b, Term) else a).dtype
+    return sketch.emit("where", [condition, sketch.term(a, dtype), sketch.term(b, dtype)], dtype)
+
+
+def concat(parts: Sequence[Term], axis: int) -> Term:
+    if len({part.dtype for part in parts}) > 1:
+        parts = [part.wide() for part in parts]
+    return parts[0].apply("concat", *parts[1:], axis=axis) if parts[1:] else parts[0]
+
+
+class Sketch:
+    """A graph under construction. Each node goes to the outermost region that has all its operands."""
+
+    def __init__(self) -> None:
+        self.inputs: list[Value] = []
+        #: The name and the origin of new nodes: the traced op that they do the work of.
+        self.label: tuple[str, Origin | None] = ("", None)
+        self._regions: list[list[Node]] = [[]]
+        self._constants: dict[tuple[Any, ...], Term] = {}
+        self._symbols: dict[Any, tuple[Term, int]] = {}
+
+    @property
+    def depth(self) -> int:
+        return len(self._regions) - 1
+
+    def input(self, name: str, like: torch.Tensor) -> Term:
+        """A new input of the whole graph."""
+        term = Term(self, Value(name=name), dtype_of(like.dtype), 0, like)
+        self.inputs.append(term.value)
+        for axis, size in enumerate(like.shape):
+            if not is_fixed(size):
+                self._symbols.setdefault(size.node.expr, (term, axis))
+        return term
+
+    def constant(self, array: Array, name: str = "") -> Term:
+        key = (array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest(), name)
+        if key not in self._constants:
+            value = Value(name=name)
+            self._regions[0].append(Node("constant", (), (value,), {"value": array}))
+            self._constants[key] = Term(self, value, DType.of(array.dtype), 0)
+        return self._constants[key]
+
+    def term(self, operand: Operand, dtype: DType) -> Term:
+        if isinstance(operand, Term):
+            return operand.to(dtype)
+        if not is_fixed(operand):
+            return self.sizes([operand]).squeezed(0).to(dtype)
+        if isinstance(operand, complex):
+            raise UnsupportedError("complex numbers are not supported")
+        # A symbolic float or bool ties the trace to the sizes that it was made from.
+        number = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(operand))
+        with np.errstate(over="ignore"):
+            return self.constant(np.array(number(operand) if number else operand).astype(dtype.numpy))
+
+    def sizes(self, sizes: Sequence[Size]) -> Term:
+        """A vector of int64."""
+        if all(map(is_fixed, sizes)):
+            return self.constant(np.array([int(size) for size in sizes], np.int64))
+        return concat([self.sizes([n]) if is_fixed(n) else self._size(n.node.expr) for n in sizes], 0)
+
+    def emit(self, op: str, operands: Sequence[Term | None], dtype: DType, **attributes: Any) -> Term:
+        return self.emit_many(op, operands, [dtype], **attributes)[0]
+
+    def emit_many(
+        self, op: str, operands: Sequence[Term | None], dtypes: Sequence[DType], **attributes: Any
+    ) -> list[Term]:
+        depth = max((x.depth for x in operands if x is not None), default=0)
+        return self._add(op, operands, dtypes, attributes, depth)
+
+    @contextmanager
+    def region(self) -> Iterator[Region]:
+        self._regions.append([])
+        try:
+            yield Region(self, self._regions[-1])
+        finally:
+            self._regions.pop()
+
+    def emit_region(
+        self, op: str, operands: Sequence[Term | None], dtypes: Sequence[DType], body: Body, **attributes: Any
+    ) -> list[Term]:
+        return self._add(op, operands, dtypes, attributes, self.depth, body)
+
+    def finish(self, outputs: Sequence[Term]) -> Graph:
+        graph = Graph(tuple(self.inputs), tuple(self._regions[0]), tuple(x.value for x in outputs)).pruned()
+        graph.number_sources()
+        return graph
+
+    def _add(
+        self,
+        op: str,
+        operands: Sequence[Term | None],
+        dtypes: Sequence[DType],
+        attributes: dict[str, Any],
+        depth: int,
+        body: Body | None = None,
+    ) -> list[Term]:
+        regions, captured = ((), ()) if body is None else ((body.graph,), body.captured)
+        inputs = (*(None if x is None else x.value for x in operands), *captured)
+        outputs = tuple(Value() for _ in dtypes)
+        checked, (name, origin) = COMPOSITES[op].checked_attributes(attributes), self.label
+        node = Node(op, inputs, outputs, checked, regions, name, captures=len(captured), origin=origin)
+        self._regions[depth].append(node)
+        return [Term(self, value, dtype, depth) for value, dtype in zip(outputs, dtypes, strict=True)]
+
+    def _size(self, expression: Any) -> Term:
+        """A sympy expression of the inputs' sizes, as a vector of one element."""
+        if expression.is_Integer:
+            return self.sizes([int(expression)])
+        if expression in self._symbols:
+            term, axis = self._symbols[expression]
+            return self.emit("shape", [term], DType.I64, start=axis, end=axis + 1)
+        parts, kind = [self._size(part) for part in expression.args], type(expression).__name__
+        if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
+            return functools.reduce(operator.mul, parts[:1] * int(expression.exp))
+        if kind not in _SIZE_OPS:
+            raise UnsupportedError(f"a size is {expression}, which recurro cannot compute")
+        return functools.reduce(lambda a, b: a.apply(_SIZE_OPS[kind], b), parts)
+
+
+@dataclass(frozen=True)
+class Body:
+    """A closed graph, whose last inputs stand for the `captured` values."""
+
+    graph: Graph
+    captured: tuple[Value, ...]
+
+
+class Region:
+    def __init__(self, sketch: Sketch, nodes: list[Node]) -> None:
+        self._sketch, self._nodes = sketch, nodes
+        self._inputs: list[Value] = []
+
+    def input(self, dtype: DType) -> Term:
+        self._inputs.append(Value())
+        return Term(self._sketch, self._inputs[-1], dtype, self._sketch.depth)
+
+    def close(self, outputs: Sequence[Term]) -> Body:
+        graph = Graph(tuple(self._inputs), tuple(self._nodes), tuple(x.value for x in outputs)).pruned()
+        own = {*graph.inputs, *(value for node in graph.nodes for value in node.outputs)}
+        used = (*(value for node in graph.nodes for value in node.operands), *graph.outputs)
+        inside = {value: Value(name=value.name) for value in used if value not in own}
+        for node in graph.nodes:
+            node.inputs = tuple(x and inside.get(x, x) for x in node.inputs)
+        results = tuple(inside.get(x, x) for x in graph.outputs)
+        return Body(Graph((*graph.inputs, *inside.values()), graph.nodes, results), tuple(inside))
+
+
+def digest(source: Source) -> str:
+    """Equal for sources that are the same, node for node."""
+    hasher, numbers = hashlib.sha256(), dict[Value | None, int]()
+
+    def add(*parts: Any) -> None:
+        hasher.update(repr(parts).encode())
+
+    def listed(values: Sequence[Value | None]) -> list[int]:
+        return [numbers.setdefault(value, len(numbers)) for value in values]
+
+    def visit(graph: Graph) -> None:
+        add(listed(graph.inputs))
+        for node in graph.nodes:
+            add(node.op, node.name, listed(node.inputs), listed(node.outputs))
+            for name, x in node.attributes.items():
+                add(name, *((x.dtype, x.shape, x.tobytes()) if isinstance(x, np.ndarray) else (x,)))
+            for region in node.regions:
+                visit(region)
+        add(listed(graph.outputs))
+
+    add(source.inputs, source.outputs)
+    visit(source.graph)
+    return hasher.hexdigest()

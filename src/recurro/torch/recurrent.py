@@ -1,0 +1,130 @@
+"""The layer that runs a cell of the user's own."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.comptime import comptime
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils.rnn import PackedSequence
+
+from recurro.api.arrays import require_flag
+from recurro.compiler.report import Explanation
+from recurro.errors import InputError
+from recurro.frontends.torch.nests import Nest, flatten, rebuild, replacing, tensors_in
+from recurro.frontends.torch.reads import found_again
+from recurro.frontends.torch.recorder import active
+from recurro.frontends.torch.scans import Loop, record_loop
+from recurro.torch.ops import run
+from recurro.torch.packing import Padded
+from recurro.torch.traces import Entry, Traces
+
+
+class Recurrent(torch.nn.Module):
+    """Runs `cell(x_t, state, *static) -> (y_t, state)` along a sequence, compiled forward and backward.
+
+    The cell is traced at the first call, and again when `training` or an attribute that it read changes.
+    """
+
+    def __init__(self, cell: Callable[..., Any], *, reverse: bool = False, batch_first: bool = False) -> None:
+        super().__init__()
+        if not callable(cell):
+            raise InputError(f"cell: expected a module or a function, got {type(cell).__name__}")
+        require_flag("reverse", reverse)
+        require_flag("batch_first", batch_first)
+        self.cell, self.reverse, self.batch_first = cell, reverse, batch_first
+        self._traces = Traces()
+
+    def forward(self, x: Any, state: Any = None, lengths: Any = None, static: Any = ()) -> tuple[Any, Any]:
+        """Gives `y` and the last state. `x`, `y` and `state` may be tuples of tensors.
+
+        Without a `state`, it starts from `cell.initial_state(batch)`. Past its entry in `lengths`, a row
+        keeps its state and yields zeros. `static` is the same at every step.
+        """
+        if isinstance(x, PackedSequence):
+            return self._packed(x, state, lengths, static)
+        sequences = tensors_in(x)
+        if not sequences or sequences[0].ndim < 2:
+            got = list(sequences[0].shape) if sequences else type(x).__name__
+            raise InputError(f"x: expected a tensor with a time axis and a batch axis, got {got}")
+        if state is None:
+            if not hasattr(self.cell, "initial_state"):
+                raise InputError(
+                    "state: expected a tuple of tensors, since the cell has no initial_state(batch)"
+                )
+            state = self.cell.initial_state(sequences[0].shape[0 if self.batch_first else 1])
+        device = sequences[0].device
+        if lengths is not None:
+            lengths = torch.as_tensor(lengths, device=device)
+            if lengths.is_floating_point() or lengths.dtype is torch.bool:
+                raise InputError(f"lengths: expected integers, got {lengths.dtype}")
+        static = tuple(static) if isinstance(static, tuple | list) else (static,)
+        tensors: list[torch.Tensor] = []
+        nest = flatten((x, state, static, lengths), tensors)
+        if torch.compiler.is_dynamo_compiling():
+            comptime(_trace_for_dynamo)
+            key, reads, places, results = _traced_for_dynamo()
+            found = found_again(reads, self)
+        elif active.recorder is not None:
+            loop = Loop(self.cell, x, state, static, lengths, self.reverse, self.batch_first)
+            return record_loop(active.recorder, loop)
+        else:
+            entry, found = self._find(nest, tensors)
+            key, places, results = entry.program.key, entry.trace.places, entry.trace.results
+        assert found is not None
+        # As in torch's own ops, a scalar on the host may meet tensors anywhere.
+        inputs = [y if y.ndim else y.to(device) for y in tensors + [found[n] for n in places]]
+        y, state = rebuild(results, iter(run(key, inputs)))
+        return y, state
+
+    def explain(self) -> Explanation:
+        """The kernels of the latest call's passes, and where each op of the cell went."""
+        program = self._traces.entries[0].program if self._traces.entries else None
+        if program is None or not program.latest:
+            raise InputError("there is nothing to explain yet: call the layer first")
+        return program.explain()
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}=True" for name in ("reverse", "batch_first") if getattr(self, name))
+
+    def _find(self, nest: Nest, tensors: Sequence[torch.Tensor]) -> tuple[Entry, list[Any]]:
+        if not self._traces.entries and any(
+            isinstance(x, LazyModuleMixin) and x.has_uninitialized_params() for x in self.modules()
+        ):
+            x, state, static, _ = rebuild(nest, iter(tensors))
+            with torch.no_grad():
+                self.cell(
+                    replacing(x, [y.select(self.batch_first, 0) for y in tensors_in(x)]), state, *static
+                )
+        return self._traces.find(self, nest, tensors)
+
+    def _packed(self, x: PackedSequence, state: Any, lengths: Any, static: Any) -> tuple[Any, Any]:
+        if lengths is not None:
+            raise InputError("lengths: expected None, since a PackedSequence has its own")
+        padded = Padded(x, self.batch_first)
+        y, state = self.forward(padded.data, state, padded.lengths, static)
+        return replacing(y, [padded.packed(part) for part in tensors_in(y)]), state
+
+
+class _Handover(threading.local):
+    entry: Entry
+
+
+_handover = _Handover()
+#: Compiled code names its programs by their keys alone.
+_compiled_in: dict[str, Entry] = {}
+
+
+def _trace_for_dynamo(context: Any) -> None:
+    """Runs once, while `torch.compile` reads `Recurrent.forward`, and looks at that frame's variables."""
+    layer = context.get_local("self")._i_will_not_complain_if_bc_breaks_VariableTracker().value
+    tensors = [proxy.node.meta["example_value"] for proxy in context.get_local("tensors").as_proxy()]
+    entry, _ = layer._traces.find(layer, context.get_local("nest").as_python_constant(), tensors)
+    _handover.entry = _compiled_in[entry.program.key] = entry
+
+
+@torch.compiler.assume_constant_result
+def _traced_for_dynamo() -> tuple[Any, ...]:
+    trace = _handover.entry.trace
+    return trace.identity, trace.reads, trace.places, trace.results

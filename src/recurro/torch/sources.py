@@ -1,0 +1,67 @@
+"""Names the source graph of an LSTM, GRU or RNN by a key that says all about it, and makes it again."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from recurro.errors import InputError, UnsupportedError
+from recurro.frontends.layers import LayerConfig, layer_source
+from recurro.ir.dtype import DType
+from recurro.ir.graph import Graph, Node, Value
+from recurro.ir.source import Source
+
+_FLOATS = {getattr(torch, dtype.value): dtype.value for dtype in DType if dtype.is_float}
+_MODES = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "rnn", "RNN_RELU": "rnn"}
+
+
+def layer_key(
+    layer: Any, data: torch.dtype, weights: torch.dtype, states: bool, lengths: bool, masks: bool
+) -> str:
+    if data not in _FLOATS or weights not in _FLOATS:
+        raise UnsupportedError(f"expected real floats, got input of {data} and weights of {weights}")
+    sizes = f"{layer.input_size} {layer.hidden_size} {layer.num_layers} {layer.proj_size}"
+    flags = (layer.bias, layer.bidirectional, layer.batch_first, states, lengths, masks)
+    return f"{layer.mode} {_FLOATS[data]} {_FLOATS[weights]} {sizes} " + "".join(
+        ["1" if x else "0" for x in flags]
+    )
+
+
+def source_of(key: str) -> Source:
+    mode, *words = key.split()
+    if mode not in _MODES:
+        raise InputError(f"the program {key!r:.80} is a cell that was traced in another process")
+    data, weights = map(DType, words[:2])
+    inputs, hidden, layers, projection = map(int, words[2:6])
+    bias, bidirectional, batch_first, states, lengths, masks = (flag == "1" for flag in words[6])
+    cell: Any = _MODES[mode]
+    config = LayerConfig(
+        cell,
+        inputs,
+        hidden,
+        layers,
+        "bi_concat" if bidirectional else "l2r",
+        activation="relu" if mode == "RNN_RELU" else "tanh",
+        projection_size=projection,
+        bias=bias,
+        dtype=data,
+        weight_dtype=weights,
+        bias_dtype=weights,
+    )
+    source = layer_source(config, states=states, lengths=DType.I64 if lengths else None, masks=masks)
+    return _batch_first(source) if batch_first else source
+
+
+def _batch_first(source: Source) -> Source:
+    """With the first two axes of x and of y swapped."""
+    graph, x, y = source.graph, Value(name="x"), Value()
+    swap = functools.partial(Node, "transpose", attributes={"perm": (1, 0, 2)})
+    nodes = (swap((x,), graph.inputs[:1]), *graph.nodes, swap(graph.outputs[:1], (y,)))
+    graph = Graph((x, *graph.inputs[1:]), nodes, (y, *graph.outputs[1:]))
+    graph.number_sources()
+    inputs, outputs = (
+        (replace(side[0], shape=("B", "T", *(side[0].shape or ())[2:])), *side[1:])
+        for side in (source.inputs, source.outputs)
+    )
+    return Source(graph, inputs, outputs)

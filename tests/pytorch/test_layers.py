@@ -1,0 +1,135 @@
+"""LSTM, GRU and RNN behave as torch.nn's."""
+
+import copy
+import pickle
+import random
+
+import pytest
+
+torch = pytest.importorskip("torch")
+from torch import nn  # noqa: E402
+from torch.nn.utils.rnn import pack_padded_sequence  # noqa: E402
+
+import recurro.torch  # noqa: E402
+from support.torch_cells import assert_all_close, doubles, with_gradients  # noqa: E402
+
+KINDS = ["LSTM", "GRU", "RNN"]
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported")
+
+
+def pair(kind, *sizes, **options):
+    theirs = getattr(nn, kind)(*sizes, **options)
+    ours = getattr(recurro.torch, kind)(*sizes, **options)
+    ours.load_state_dict(theirs.state_dict())
+    return ours, theirs
+
+
+def results(layer, call, inputs):
+    torch.manual_seed(1)
+    return with_gradients(call(layer), [inputs, list(layer.parameters())])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_results_and_gradients_are_torchs_over_a_sweep_of_the_options(seed, native_device):
+    rng, kind, form = random.Random(seed), KINDS[seed % 3], ["batch", "packed", "single", "packed"][seed // 3]
+    torch.manual_seed(seed)
+    options = {name: rng.random() < 0.5 for name in ("bias", "batch_first", "bidirectional")}
+    options["num_layers"] = layers = rng.choice([1, 2])
+    options |= [{"proj_size": 3 * (seed % 2)}, {}, {"nonlinearity": ["tanh", "relu"][seed % 2]}][seed % 3]
+    ours, theirs = pair(kind, 4, 5, dtype=torch.float64, **options)
+    steps, rows = rng.randint(3, 6), () if form == "single" else (3,)
+    x = doubles(*rows, steps, 4) if options["batch_first"] else doubles(steps, *rows, 4)
+    sizes = [options.get("proj_size") or 5, 5][: 1 + (kind == "LSTM")]
+    states = [doubles(layers * (1 + options["bidirectional"]), *rows, n) for n in sizes if seed % 4]
+
+    def call(layer):
+        device = layer.weight_ih_l0.device
+        given, state = x.to(device), tuple(part.to(device) for part in states)
+        if form == "packed":
+            lengths = [1, steps, 2] if seed < 6 else [steps, 2, 2]
+            given = pack_padded_sequence(given, lengths, options["batch_first"], enforce_sorted=seed > 6)
+        y, state = layer(given, state if state[1:] else state[0] if state else None)
+        return [part for part in y if part is not None] if form == "packed" else y, state
+
+    assert_all_close(results(ours.to(native_device), call, [x, states]), results(theirs, call, [x, states]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_seed_gives_torchs_parameters_and_repr(kind):
+    torch.manual_seed(0)
+    theirs = getattr(nn, kind)(3, 4, 2, bidirectional=True, dropout=0.1)
+    torch.manual_seed(0)
+    ours = getattr(recurro.torch, kind)(3, 4, 2, bidirectional=True, dropout=0.1)
+    assert repr(ours) == repr(theirs) and list(ours.state_dict()) == list(theirs.state_dict())
+    assert_all_close(list(ours.parameters()), list(theirs.parameters()), 0)
+
+
+def test_dropout_between_layers_draws_torchs_masks_and_only_in_training():
+    ours, theirs = pair("GRU", 3, 4, 3, dropout=0.4, dtype=torch.float64)
+    x = doubles(5, 2, 3)
+    dropped = results(ours, lambda layer: layer(x), x)
+    assert_all_close(dropped, results(theirs, lambda layer: layer(x), x))
+    with torch.no_grad():
+        assert_all_close(ours.eval()(x), theirs.eval()(x))
+        assert not torch.allclose(ours(x)[0], dropped[0])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda nn: nn.LSTM(3, 4)(torch.zeros(2, 2, 5)),
+        lambda nn: nn.LSTM(3, 4)(torch.zeros(2, 2, 2, 3)),
+        lambda nn: nn.LSTM(3, 4)(torch.zeros(2, 2, 3).double()),
+        lambda nn: nn.LSTM(3, 4)(torch.zeros(2, 2, 3), (torch.zeros(1, 2, 4), torch.zeros(1, 3, 4))),
+        lambda nn: nn.GRU(3, 4)(torch.zeros(2, 3), torch.zeros(1, 1, 4)),
+        lambda nn: nn.GRU(3, 4, proj_size=2),
+        lambda nn: nn.LSTM(3, 4, proj_size=4),
+        lambda nn: nn.LSTM(3, 4, dropout=2),
+        lambda nn: nn.RNN(3, 4, nonlinearity="gelu"),
+    ],
+)
+def test_a_bad_call_raises_what_torch_raises(call):
+    with pytest.raises((ValueError, RuntimeError)) as theirs:
+        call(nn)
+    with pytest.raises(theirs.type):
+        call(recurro.torch)
+
+
+def test_replace_keeps_parameters_hooks_sharing_and_parametrizations():
+    class Own(nn.GRU):
+        pass
+
+    shared, calls = nn.GRU(3, 4).eval(), []
+    shared.register_forward_hook(lambda *_: calls.append(1))
+    normed = nn.utils.parametrizations.weight_norm(nn.GRU(3, 4), "weight_hh_l0")
+    model = nn.ModuleList([shared, nn.Sequential(shared), normed, Own(3, 4), nn.LSTM(3, 4), nn.RNN(3, 4)])
+    before, x = dict(model.named_parameters()), torch.randn(4, 2, 3)
+    expected = results(normed, lambda layer: layer(x), [])
+    assert recurro.torch.replace(model) is model
+    assert [isinstance(layer, recurro.torch.GRU) for layer in model[:4]] == [True, False, True, False]
+    assert (type(model[4]), type(model[5])) == (recurro.torch.LSTM, recurro.torch.RNN)
+    assert model[1][0] is model[0] and not model[0].training and type(shared) is nn.GRU
+    assert all(before[name] is parameter for name, parameter in model.named_parameters())
+    assert_all_close(results(model[2], lambda layer: layer(x), []), expected, 1e-5)
+    assert results(model[0], lambda layer: layer(x), []) and calls == [1]
+    assert type(recurro.torch.replace(shared)) is recurro.torch.GRU
+
+
+def test_copies_and_pickles_have_their_own_weights():
+    layer, x = recurro.torch.GRU(3, 4), torch.randn(4, 2, 3)
+    expected = layer(x)
+    others = [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]
+    layer.weight_hh_l0.data.zero_()
+    assert not torch.equal(layer(x)[0], expected[0])
+    for other in others:
+        assert_all_close(other(x), expected, 0)
+
+
+def test_a_last_state_may_be_written_before_the_backward_pass():
+    def call(layer):
+        y, h = layer(x)
+        h[:, 0] = 0
+        return y, h
+
+    (ours, theirs), x = pair("GRU", 3, 4), torch.randn(4, 2, 3)
+    assert_all_close(results(ours, call, []), results(theirs, call, []), 1e-5)
