@@ -26,7 +26,7 @@ from recurro.errors import UnsupportedError
 from recurro.frontends.torch.lines import calling_line
 from recurro.frontends.torch.memory import Memory
 from recurro.frontends.torch.nests import tensors_in
-from recurro.frontends.torch.rules import RULES, VIEWS, Call
+from recurro.frontends.torch.rules import REWRITES, RULES, VIEWS, Call
 from recurro.frontends.torch.rules.indexing import refuse_masks
 from recurro.frontends.torch.rules.views import DETACHED, unrecorded
 from recurro.frontends.torch.sketch import Size, Sketch, Term, array_of
@@ -73,7 +73,7 @@ class Recorder:
         #: The real tensors that the code used, by id, each with its fake twin.
         self.held: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         #: Python functions that stand in for torch's.
-        self.overrides: dict[Any, Callable[..., Any]] = {torch.bilinear: _bilinear}
+        self.overrides: dict[Any, Callable[..., Any]] = dict(REWRITES)
         self._names = names
         self._fake = FakeTensorMode(shape_env=self.shapes)
         self._ops = _Ops(self)
@@ -217,7 +217,7 @@ class Recorder:
             raise UnsupportedError(_NEEDS_VALUE)
         if torch.Tag.inplace_view in op.tags:
             return self._view_in_place(op, args, kwargs)
-        if op._schema.is_mutable:
+        if op._schema.is_mutable and str(op) not in RULES:
             return self._in_place(op, args, kwargs)
         if name in VIEWS and op._overloadname != "dtype":
             return self._view(op, args, kwargs)
@@ -309,16 +309,6 @@ class _Functions(TorchFunctionMode):
 def _unrecorded() -> Iterator[None]:
     with torch._C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
         yield
-
-
-def _bilinear(
-    input1: torch.Tensor, input2: torch.Tensor, weight: torch.Tensor, bias: Any = None
-) -> torch.Tensor:
-    """torch's own takes only fixed sizes."""
-    y = (
-        (input1 @ weight.transpose(0, 1).flatten(1)).unflatten(-1, (len(weight), -1)) * input2[..., None, :]
-    ).sum(-1)
-    return y if bias is None else y + bias
 
 
 def _listed(result: Any) -> list[Any]:

@@ -144,7 +144,7 @@ def group_norm(call: Call, x: Term, weight: Term | None, bias: Term | None, *siz
     return [_affine(y, weight, bias, x.rank - 2)]
 
 
-@rule("native_batch_norm")
+@rule("native_batch_norm.default", "_native_batch_norm_legit.default")
 def batch_norm(
     call: Call,
     x: Term,
@@ -163,3 +163,15 @@ def batch_norm(
         mean, spread = (y.wide().unsqueezed(*range(-trailing, 0)) for y in (mean, spread))
         offset = x.wide() - mean
     return [_affine(scaled(offset, 1 / (spread + eps).apply("sqrt")), weight, bias, trailing)]
+
+
+@rule("_native_batch_norm_legit.no_stats")
+def batch_norm_by_batch(
+    call: Call, x: Term, weight: Term | None, bias: Term | None, *rest: Any
+) -> list[Term]:
+    return batch_norm(call, x, weight, bias, None, None, *rest)
+
+
+@rule("_native_batch_norm_legit_no_training.default")
+def batch_norm_at_rest(call: Call, *arguments: Any) -> list[Term]:
+    return batch_norm(call, *arguments[:5], False, *arguments[5:])
