@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from recurro.ir.dims import Symbol
-from recurro.ir.dtype import DType
+from recurro.ir.dtype import Array, DType
 from recurro.lower.block import Block, axes_of
 from recurro.lower.offsets import Index
 from recurro.lower.scalar import Apply, Convert, Number, Scalar
@@ -27,7 +27,7 @@ class Bytes:
     codes: View
     zero: View
     #: The sum of the weights of each result, or None if the zero point is 0.
-    totals: View | None
+    totals: Array | None
 
     @property
     def blank(self) -> Scalar:
@@ -38,9 +38,10 @@ class Bytes:
         """The sum `value`, less the part of the zero point at `row` and the total at `column`."""
         if self.totals is None:
             return value
-        return Apply(
-            "add", (value, Apply("mul", (Apply("neg", (self.zero.at(row),)), self.totals.at(column))))
-        )
+        zero = self.zero.at(row)
+        if isinstance(zero, Number):
+            return Apply("add", (value, constant(self.totals * np.int32(-zero.value)).at(column)))
+        return Apply("add", (value, Apply("mul", (zero, constant(-self.totals).at(column)))))
 
 
 def as_bytes(
@@ -61,7 +62,7 @@ def as_bytes(
     if zero is not number(0, DType.I32):
         if (known := block.contents(weights)) is None:
             return None
-        totals = constant(known.sum(summed, np.int32, keepdims=True))
+        totals = known.sum(summed, np.int32, keepdims=True)
     return Bytes(
         derived(dtype, x.shape, lambda i: _parts(x.at(i), dtype)[0], [x]),
         derived(DType.I32, x.shape, lambda i: _parts(x.at(i), dtype)[1], [x]),

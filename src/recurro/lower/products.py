@@ -106,7 +106,7 @@ def conv(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View
         split = as_bytes(block, x, tuple(range(rank + 2)), live, tuple(range(1, rank + 2)))
     x = split.codes if split else _widened(block, x, per_group)
     wide = nominal(x.shape[1] if depthwise else channels) >= _CHANNELS_PER_TEST
-    if valid and (not wide or (split and split.totals)):
+    if valid and (not wide or (split and split.totals is not None)):
         blank = split.blank if split else None
         x, valid = with_padding(block, x, op.before, op.after, channels_last, blank), ()
         at = [i + before for i, before in zip(at, op.before, strict=True)]

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import TypeAlias
 
 from recurro.engines.cpu.frame import Frame
 from recurro.engines.cpu.indexes import greater, lesser, quotient
+from recurro.engines.cpu.multipliers import Magnitudes
 from recurro.engines.cpu.panels import panels_of
 from recurro.engines.cpu.points import Point
 from recurro.engines.cpu.scalars import ScalarEmitter
 from recurro.engines.cpu.schedule_tiles import Split, Tiling, choose_split, choose_tiling
 from recurro.engines.cpu.tile_places import TilePlaces
-from recurro.engines.cpu.tiles import Stream, TileProduct, zeros_for
+from recurro.engines.cpu.tiles import Stream, TileProduct, expand_rows, zeros_for
 from recurro.engines.cpu.writer import Index, Value
-from recurro.ir.dims import ceil_divide, provably_nonnegative
+from recurro.ir.dims import bounds, ceil_divide, provably_nonnegative
 from recurro.lower.kernels import Contraction, sums_of
 from recurro.lower.offsets import nominal, points
 from recurro.lower.scalar import Sum, extent
@@ -55,6 +57,13 @@ class ContractionWriter:
         ]
         self._weights = [frame.packed(panels.packing) for panels in self._panels]
         self._zeros = [zeros_for(frame, term) for term in kernel.products]
+        #: For the products whose operands are expanded, room for a block of rows.
+        rows = min(tiling.block, -(-bounds(points(kernel.rows))[1] // tiling.height)) * tiling.height
+        self._expanded = {
+            n: (x, frame.own(rows * x.row_bytes))
+            for n, x in enumerate(tiling.multipliers)
+            if isinstance(x, Magnitudes)
+        }
 
     @property
     def members(self) -> Index:
@@ -85,18 +94,22 @@ class ContractionWriter:
         with (
             self._members(shared) as (member, first_panel, end_panel),
             code.loop(first_tile, end_tile, tiling.block, nonempty=some_tiles) as block,
-            code.loop(first_panel, end_panel, nonempty=some_panels) as each,
         ):
-            panel = each.index
-            if backwards is not None and isinstance(panel, Value) and not tiling.prefetched:
-                panel = code.select(backwards, first_panel + end_panel - 1 - panel, panel)
             place = places.at(Point(), self._batch, member)
             stop = None if tiling.block == 1 else lesser(code, block.index + tiling.block, end_tile)
-            for tile, first_row, height in places.tiles(block.index, stop):
-                with companion(each.index) as other:
-                    self._tile(place, panel, tile, first_row, height, other)
-            if polls:
-                self._frame.poll()
+            for tile, first_row, height in places.tiles(block.index, stop) if self._expanded else ():
+                for n, (multiplier, _) in self._expanded.items():
+                    rows, into = places.rows(place, first_row, height), self._room(n, tile - block.index)
+                    expand_rows(self._frame, self._kernel.products[n], multiplier, rows, into, tiling.lanes)
+            with code.loop(first_panel, end_panel, nonempty=some_panels) as each:
+                panel = each.index
+                if backwards is not None and isinstance(panel, Value) and not tiling.prefetched:
+                    panel = code.select(backwards, first_panel + end_panel - 1 - panel, panel)
+                for tile, first_row, height in places.tiles(block.index, stop):
+                    with companion(each.index) as other:
+                        self._tile(place, panel, tile, block.index, first_row, height, other)
+                if polls:
+                    self._frame.poll()
 
     @contextmanager
     def _members(self, shared: Split | None) -> Iterator[tuple[Index, Index, Index]]:
@@ -132,6 +145,7 @@ class ContractionWriter:
         place: Point,
         panel: Index,
         tile: Index,
+        first_tile: Index,
         first_row: Index,
         height: int,
         companion: TileProduct | None,
@@ -145,6 +159,8 @@ class ContractionWriter:
             held = len(vectors) * len(self._sums)
             chains = 1 if companion else self._tiling.chains(n, len(cells), held, nominal(points(term.axes)))
             stream, sums = self._stream(n, place, panel, tile), [numbered[s][v] for s, v in cells]
+            if n in self._expanded:
+                stream = replace(stream, expanded=self._room(n, tile - first_tile))
             product = TileProduct(self._frame, term, rows, stream, sums, chains, self._zeros[n])
             for (number, vector), result in zip(cells, product.finish(companion), strict=True):
                 numbered[number][vector] = result
@@ -152,6 +168,11 @@ class ContractionWriter:
             self._finish(vectors, totals)
         else:
             self._finish_by_rows(place, panel, first_row, height, totals)
+
+    def _room(self, product: int, tile: Index) -> Value:
+        """Of the expanded rows of a tile, which is counted within its block."""
+        multiplier, start = self._expanded[product]
+        return self._code.at(start, tile * (self._tiling.height * multiplier.row_bytes))
 
     def _starts(self, total: Sum, vectors: Sequence[Point]) -> list[Value]:
         return [self._code.splat(x, self._tiling.lanes) for x in self._scalars.values(total.start, vectors)]

@@ -103,6 +103,12 @@ class Frame:
         shares = self.scratch(DType.U8, stride * self._most_crews)
         return self.code.at(shares, self._crew * index_of(self.code, stride, self.size))
 
+    def own(self, size: int) -> Value:
+        """Bytes of this thread's own, a multiple of 64. Call `spread` first."""
+        most = bounds(self.wanted_threads)[1]
+        shares = self.scratch(DType.U8, size * most)
+        return shares if most == 1 else self.code.at(shares, self._place[0] * size)
+
     def spread(self, parts: Dim, cycles: Dim) -> None:
         """Says that the kernel is worth at most `parts` threads, and takes one thread about `cycles`.
 

@@ -9,12 +9,13 @@ from typing import ClassVar
 from recurro.engines.cpu.conversions import convert, stored_as, widen
 from recurro.engines.cpu.functions import across_lanes
 from recurro.engines.cpu.target import Target
-from recurro.engines.cpu.writer import Value, type_of
+from recurro.engines.cpu.writer import Index, Value, type_of
 from recurro.ir.dims import stride_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product
 from recurro.lower.scalar import Let, Load, Read, extent
 from recurro.lower.storage import storage_of
+from recurro.runtime.abi import LINE
 
 #: The integer instructions have no form with fewer lanes.
 LEAST_INTEGER_LANES = 4
@@ -36,6 +37,8 @@ class Multiplier:
     spare_registers: ClassVar[int] = 0
     #: Whether the addition to a sum waits for the product, so that many sums must be in flight.
     has_latency: ClassVar[bool] = True
+    #: Whether the weights are loaded again for each row, which takes fewer registers.
+    reloads: ClassVar[bool] = False
 
     def left(self, address: Value, lanes: int) -> tuple[Value, ...]:
         """A step's operand in one row."""
@@ -50,13 +53,12 @@ class Multiplier:
     def add(self, left: tuple[Value, ...], right: Value, total: Value) -> Value:
         return total.code.fma(left[0], right, total)
 
-    def shortfall(self, start: Value, count: int, lanes: int) -> Value | None:
-        """What each sum of a row lacks, after the steps over `count` elements of the operand."""
-        return None
-
     def cycles(self, height: int, columns: int) -> float:
         """The least time of one step's arithmetic."""
         return max(height * columns / 2, columns * (self.weights is not self.sums))
+
+    def loads(self, height: int, columns: int) -> int:
+        return height + columns
 
     def _spread(self, address: Value, lanes: int) -> Value:
         """The four bytes at `address`, in every lane."""
@@ -114,36 +116,61 @@ class _Quads(Multiplier):
         return height * columns / 2
 
 
-class _Magnitudes(_Quads):
+@dataclass(frozen=True)
+class Magnitudes(_Quads):
     """Signed bytes without VNNI. |x| is at most 128, so a pair of its products fits 16 bits.
 
-    Where x is negative the weight's bits are flipped: |x| (-w - 1) = x w - |x|.
+    Where x is negative the weight's bits are flipped: |x| (-w - 1) = x w - |x|. Each row is first `expand`ed
+    into its magnitudes, its signs, and the sum of |x| that this loses.
     """
 
-    spare_registers, has_latency = 3, False
+    count: int
+
+    spare_registers, has_latency, reloads = 2, False, True
+
+    @property
+    def row_bytes(self) -> int:
+        return 2 * self._padded + LINE
+
+    def expand(self, source: Value, row: Value, lanes: int) -> None:
+        code, width = source.code, 4 * lanes
+
+        def lost(x: Value, k: Index, size: int) -> Value:
+            parts = code.instruction(f"llvm.abs.{x.type.suffix}", x.type, x, code.flag(False)), x >> 7
+            for part, start in zip(parts, (0, self._padded), strict=True):
+                code.store(code.shuffle(part, part, range(size)), code.at(row, k + start))
+            return _quad_sums(*parts)
+
+        whole, total = self.count - self.count % width, code.constant(0, DType.I32)
+        if whole:
+            with code.loop(0, whole, width, [code.constant(0, DType.I32, lanes)]) as each:
+                run = code.load(code.at(source, each.index), DType.I8, width)
+                each.values = [each.values[0] + lost(run, each.index, width)]
+            total = across_lanes("add", each.values[0])
+        for k in range(whole, self.count, 4):
+            quad = self._spread(code.at(source, min(k, self.count - 4)), LEAST_INTEGER_LANES)
+            total = total + code.lane(lost(quad, k, 4), 0)
+        code.store(-total, code.at(row, 2 * self._padded))
+
+    def shortfall(self, row: Value) -> Value:
+        """What each sum of an expanded row lacks."""
+        return row.code.load(row.code.at(row, 2 * self._padded), DType.I32)
 
     def left(self, address: Value, lanes: int) -> tuple[Value, ...]:
-        return _magnitudes_and_signs(self._spread(address, lanes))
+        return self._spread(address, lanes), self._spread(address.code.at(address, self._padded), lanes)
 
     def add(self, left: tuple[Value, ...], right: Value, total: Value) -> Value:
         return total.code.settled(total + _quad_sums(left[0], right ^ left[1]))
 
-    def shortfall(self, start: Value, count: int, lanes: int) -> Value:
-        """The sum of |x| where x is negative: what the same steps lose with weights of zero."""
-        code, width = start.code, 4 * lanes
-        whole, zero = count - count % width, code.constant(0, DType.I32, lanes)
-        lost = code.constant(0, DType.I32)
-        if whole:
-            with code.loop(0, whole, width, [zero]) as each:
-                run = code.load(code.at(start, each.index), DType.I8, width)
-                each.values = [each.values[0] + _quad_sums(*_magnitudes_and_signs(run))]
-            lost = across_lanes("add", each.values[0])
-        for k in range(whole, count, 4):
-            lost = lost + _quad_sums(*self.left(code.at(start, min(k, count - 4)), lanes))
-        return -lost
-
     def cycles(self, height: int, columns: int) -> float:
-        return height * (columns + 0.5)
+        return height * columns
+
+    def loads(self, height: int, columns: int) -> int:
+        return height * (2 + columns)
+
+    @property
+    def _padded(self) -> int:
+        return -(-self.count // LINE) * LINE
 
 
 def multiplier_of(term: Product, sums: DType, target: Target, rows: int) -> Multiplier:
@@ -165,19 +192,14 @@ def multiplier_of(term: Product, sums: DType, target: Target, rows: int) -> Mult
     if sums is DType.I32 and weights is DType.I8 and run >= _Quads.depth:
         if dtype is target.dotted_bytes:
             return _Quads(dtype, weights, sums)
-        if dtype is DType.I8 and target.is_x86:
-            return _Magnitudes(dtype, weights, sums)
+        if dtype is DType.I8 and target.is_x86 and len(term.axes) == 1 and not term.valid:
+            return Magnitudes(dtype, weights, sums, run)
     if dtype is DType.I16 and weights.itemsize <= 2 and weights is not DType.U16:
         if target.dotted_bytes is DType.U8 and run >= _Pairs.depth:
             return _FusedPairs(dtype, DType.I16 if rows >= _MANY_ROWS else weights, sums)
         if target.is_x86 and run >= _Pairs.depth:
             return _Pairs(dtype, DType.I16 if rows >= _MANY_ROWS else weights, sums)
     return Multiplier(dtype, weights, sums)
-
-
-def _magnitudes_and_signs(x: Value) -> tuple[Value, Value]:
-    code = x.code
-    return code.instruction(f"llvm.abs.{x.type.suffix}", x.type, x, code.flag(False)), x >> 7
 
 
 def _pair_sums(a: Value, b: Value) -> Value:

@@ -93,7 +93,7 @@ def choose_tiling(
         lanes = min(lanes, max(least, 1 << (units - 1).bit_length()))
     vectors = max(1, -(-nominal(units) // lanes))
     epilogue, batch = _epilogue_size(kernel), nominal(points(kernel.batch))
-    size, spare = weight_bytes(kernel, target, likely_rows), max(x.spare_registers for x in multipliers)
+    size = weight_bytes(kernel, target, likely_rows)
     held = size // -(-threads // batch)
 
     def cycles(height: int, width: int) -> float:
@@ -110,7 +110,7 @@ def choose_tiling(
         (height, width)
         for height in range(1, min(_MAX_HEIGHT, count) + 1)
         for width in widths or range(1, min(vectors, target.registers) + 1)
-        if _registers(kernel, sums, height, width) + spare <= target.registers
+        if _registers(kernel, multipliers, sums, height, width) <= target.registers
         and (widths or height > 1 or sums == 1 or width * sums <= max(_IN_FLIGHT, sums))
         and (widths or target.choices.allows_tile(height, width))
         and (not isinstance(rows, int) or height == -(-rows // -(-rows // height)))
@@ -192,10 +192,14 @@ def _evens_out(rows: Dim, height: int) -> bool:
     return isinstance(rows, int) and -rows % height > 0.03 * rows
 
 
-def _registers(kernel: Contraction, sums: int, height: int, width: int) -> int:
+def _registers(
+    kernel: Contraction, multipliers: Sequence[Multiplier], sums: int, height: int, width: int
+) -> int:
     """The sums, and either all the weights of a step with one operand, or all operands with one weight."""
-    columns = width * max(len(term.weights) for term in kernel.products)
-    return height * width * sums + min(height, columns) + 1
+    return height * width * sums + max(
+        (1 if x.reloads else min(height, width * len(term.weights))) + 1 + x.spare_registers
+        for term, x in zip(kernel.products, multipliers, strict=True)
+    )
 
 
 def _tile_cycles(
@@ -216,7 +220,7 @@ def _tile_cycles(
             width * len(term.weights),
             lanes * multiplier.depth * multiplier.weights.itemsize,
         )
-        fmas, loads = height * columns, height + columns
+        fmas, loads = height * columns, multiplier.loads(height, columns)
         fetch = 0 if in_l1 else columns * vector_bytes / (16 + target.vector_bytes / 4)
         limits = (multiplier.cycles(height, columns), loads / 2, fetch)
         # No limit is ever met exactly, so among tiles that tie, the one with the most slack wins.

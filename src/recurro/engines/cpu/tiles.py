@@ -7,7 +7,7 @@ from typing import TypeAlias
 from recurro.engines.cpu.accesses import Accesses
 from recurro.engines.cpu.frame import Frame
 from recurro.engines.cpu.indexes import lesser
-from recurro.engines.cpu.multipliers import Multiplier
+from recurro.engines.cpu.multipliers import Magnitudes, Multiplier
 from recurro.engines.cpu.points import Point
 from recurro.engines.cpu.scalars import ScalarEmitter
 from recurro.engines.cpu.writer import Index, Value
@@ -37,6 +37,8 @@ class Stream:
     multiplier: Multiplier
     ahead: Value | None = None
     share: int = 1
+    #: Where `expand_rows` has put the tile's operands, if the multiplier needs that.
+    expanded: Value | None = None
 
 
 def zeros_for(frame: Frame, term: Product) -> Buffer | None:
@@ -48,6 +50,28 @@ def zeros_for(frame: Frame, term: Product) -> Buffer | None:
     element = new_axis("element", (stride_of(term.operand.offset, depth) or 0) * depth.high + 1)
     store = Store(Buffer(dtype, extent(element)), element.dim, number(0, dtype))
     return frame.packed(Map((element,), (store,)))
+
+
+def expand_rows(
+    frame: Frame, term: Product, multiplier: Magnitudes, rows: Sequence[Point], into: Value, lanes: int
+) -> None:
+    """Puts the operands of a tile's rows in the form that the multiplier reads."""
+    operand, rows = _looked_up(frame, term, rows)
+    for n, row in enumerate(rows):
+        first = row.bind({term.axes[-1]: 0})
+        source = Accesses(frame).address(frame.pointer(operand.buffer), DType.I8, operand.offset, first)
+        multiplier.expand(source, frame.code.at(into, n * multiplier.row_bytes), lanes)
+
+
+def _looked_up(frame: Frame, term: Product, rows: Sequence[Point]) -> tuple[Load, Sequence[Point]]:
+    """A row is looked up when a recurrence has put its rows in order."""
+    operand = term.operand
+    while isinstance(operand, Let):
+        found = ScalarEmitter(frame).values(operand.index, rows)
+        rows = [row.bind({operand.symbol: index}) for row, index in zip(rows, found, strict=True)]
+        operand = operand.body
+    assert isinstance(operand, Load)
+    return operand, rows
 
 
 def _parted_axis(axes: Sequence[Symbol], chains: int) -> Symbol | None:
@@ -76,14 +100,7 @@ class TileProduct:
     ) -> None:
         self._frame, self._code, self._accesses = frame, frame.code, Accesses(frame)
         self._term, self._stream, self._chains, self._zeros = term, stream, chains, zeros
-        operand = term.operand
-        # A row is looked up when a recurrence has put its rows in order.
-        while isinstance(operand, Let):
-            found = ScalarEmitter(frame).values(operand.index, rows)
-            rows = [row.bind({operand.symbol: index}) for row, index in zip(rows, found, strict=True)]
-            operand = operand.body
-        assert isinstance(operand, Load)
-        self._operand, self._rows = operand, rows
+        self._operand, self._rows = _looked_up(frame, term, rows)
         self._dtype, self._lanes, self._count = sums[0].dtype, sums[0].lanes, len(sums)
         self._multiplier = multiplier = stream.multiplier
         #: The bytes of the panel that one step reads for a vector, and for all.
@@ -168,13 +185,12 @@ class TileProduct:
     ) -> list[Value]:
         """Each step takes several of `count` elements. A last step that would pass the end moves back."""
         multiplier, columns = self._multiplier, self._count // len(operands)
-        sums = list(sums)
-        for row, operand in enumerate(operands):
-            if (lack := multiplier.shortfall(self._element(operand, 0), count, self._lanes)) is not None:
-                for n in range(row * columns, (row + 1) * columns):
-                    sums[n] = sums[n] + lack
+        if isinstance(multiplier, Magnitudes):
+            lacks = [multiplier.shortfall(row) for row, _ in operands]
+            sums = [total + lacks[n // columns] for n, total in enumerate(sums)]
+            return self._depth(-(-count // multiplier.depth), operands, stream, sums)
         steps, rest = divmod(count, multiplier.depth)
-        sums = self._depth(steps, operands, stream, sums)
+        sums = self._depth(steps, operands, stream, list(sums))
         if rest:
             self._step(steps, steps, operands, stream.weights, sums, back=multiplier.depth - rest)
         return sums
@@ -221,10 +237,11 @@ class TileProduct:
         left: dict[int, tuple[Value, ...]] = {}
         right: dict[int, Value] = {}
         pairs = [(row, column) for row in range(len(operands)) for column in range(columns)]
-        for row, column in sorted(pairs, key=lambda pair: pair[::-1]) if len(operands) < columns else pairs:
+        by_column = len(operands) < columns and not multiplier.reloads
+        for row, column in sorted(pairs, key=lambda pair: pair[::-1]) if by_column else pairs:
             if row not in left:
                 left[row] = multiplier.left(self._element(operands[row], k, back), self._lanes)
-            if column not in right:
+            if column not in right or multiplier.reloads:
                 right[column] = multiplier.right(code.at(line, column * self._column), self._lanes)
             n = turn % self._chains * self._count + row * columns + column
             sums[n] = multiplier.add(left[row], right[column], sums[n])
@@ -232,13 +249,21 @@ class TileProduct:
     def _element(self, operand: tuple[Value, Point], k: Index, back: int = 0) -> Value:
         """The address of the first element that step `k` takes in a row."""
         (pointer, point), axis, offset = operand, self._term.axes[-1], self._operand.offset
-        offset = axis.dim * (stride_of(offset, axis) or 0) if self._zeros else offset
+        offset = (
+            axis.dim * (stride_of(offset, axis) or 0)
+            if self._zeros or self._stream.expanded is not None
+            else offset
+        )
         offset += axis.dim * (self._multiplier.depth - 1) - back
         return self._accesses.address(pointer, self._operand.buffer.dtype, offset, point.bind({axis: k}))
 
     def _operands(self, rows: Sequence[Point]) -> list[tuple[Value, Point]]:
         """For each row, the pointer that its operands are found from. In the padding that is to zeros."""
         code, buffer = self._code, self._operand.buffer
+        if isinstance(self._multiplier, Magnitudes):
+            assert self._stream.expanded is not None
+            size = self._multiplier.row_bytes
+            return [(code.at(self._stream.expanded, n * size), row) for n, row in enumerate(rows)]
         if self._zeros is None:
             return [(self._frame.pointer(buffer), row) for row in rows]
         found = []
