@@ -35,6 +35,7 @@ from recurro.lower.scalar import (
 from recurro.lower.views import number
 
 Part = Map | Contraction
+_MANY_UNITS = 64
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,11 @@ class _Rewrite:
 
     def _gains_apart(self, whole: Contraction) -> bool:
         """Whether tiles of one sum, with the gates in a pass of their own, beat tiles of all the sums."""
-        if len(sums_of(whole.scalars)) == 1 or bounds(extent(self._block.row))[1] < 4:
+        totals = sums_of(whole.scalars)
+        if len(totals) > 1 and self._schedule.crews.members == 1 and totals[0].dtype.is_integer:
+            # A tile of bytes keeps the arithmetic busy, so nothing would hide the latency of its few gates.
+            return nominal(extent(whole.unit)) >= _MANY_UNITS
+        if len(totals) == 1 or bounds(extent(self._block.row))[1] < 4:
             return False
         parts = [part for part, _ in self._bundles(whole, whole.products, timed=False)]
         members, groups = self._schedule.crews.members, len(self._kernel.reverse)
