@@ -165,10 +165,9 @@ def test_a_wrong_option_is_refused_by_name(options, words):
         compiled(**options)
 
 
-@pytest.mark.parametrize("precision", ["tf32", "fp16", "bf16"])
-def test_a_precision_that_the_device_lacks_is_refused(precision):
-    with pytest.raises(recurro.UnsupportedError, match=precision):
-        compiled("cpu", precision=precision)
+def test_a_precision_that_the_device_lacks_is_refused():
+    with pytest.raises(recurro.UnsupportedError, match="tf32"):
+        compiled("cpu", precision="tf32")
 
 
 def test_a_feed_may_replace_a_stored_tensor_that_is_listed_as_an_input(device):

@@ -182,7 +182,7 @@ def test_any_names_give_a_header_that_compiles(compiled):
         ((*LAYER_OBJECT, "--cpu", "x86-64-v3,x86-64-v4"), "a second --cpu"),
         ((*LAYER_OBJECT, "--name", "../x"), "C identifier"),
         ((*LAYER_OBJECT, "--device", "cuda"), "--device"),
-        ((*LAYER_OBJECT, "--precision", "fp16"), "precision"),
+        ((*LAYER_OBJECT, "--precision", "tf32"), "precision"),
         ((*LAYER_OBJECT, "--value", "initial_h=0"), "cannot be a state"),
         (("layer.onnx", *OBJECT, "--shape", "X=T,1,5"), "a name in --shape"),
         ((*SIZED_OBJECT, "--state", "Y=initial_h"), "but input 'initial_h' is"),

@@ -58,6 +58,7 @@ def compile_import(importing: CachedImport, asked: Options) -> Model:
         options = replace(asked, shapes=plan.options.shapes)
         return Model(plan.blueprint, options, Supply(options, importing.identity, plan, trusted=True))
 
+    from recurro.passes.narrow import check_range
     from recurro.passes.specialise import check_declared
 
     source = importing.source()
@@ -65,6 +66,7 @@ def compile_import(importing: CachedImport, asked: Options) -> Model:
     source = replace(source, inputs=narrowed(source.inputs, asked.shapes))
     supply = Supply(options, importing.identity)
     check_declared(source)
+    check_range(source.graph, options.precision)
     compiled = Model(source, options, supply)
     importing.keep(asked, options, compiled._runner)
     return compiled
@@ -91,16 +93,20 @@ def load(
         plan = open_plan(path)
         options = plan.options if threads is None else replace(plan.options, threads=threads)
         if device is not None:
-            # A precision says how a GPU may round. The CPU has only its own.
+            # A precision that was chosen for a GPU's sake does not follow the plan to a CPU.
             on_gpu = str(device).startswith("cuda") or any(x.engine == "cuda" for x in options.placement)
-            options = replace(options, device=device, precision=options.precision if on_gpu else None)
+            dropped = options.device.startswith("cuda") and not on_gpu
+            options = replace(options, device=device, precision=None if dropped else options.precision)
         supply = Supply(options, plan.container.checksum.hex(), plan, trusted=trusted, jit=jit)
         return Model(plan.blueprint, options, supply)
 
 
 def _compile_graph(graph: Describing, asked: Options) -> Model:
     """Its named dims are symbolic from the start."""
+    from recurro.passes.narrow import check_range
+
     source, identity = graph._as_source()
+    check_range(source.graph, asked.precision)
     source = replace(source, inputs=narrowed(source.inputs, asked.shapes))
     options = replace(asked, shapes={info.name: info.shape or () for info in source.inputs})
     return Model(source, options, Supply(options, identity))

@@ -36,5 +36,12 @@ def object_of(
         states = state_pairs(states or None, model.inputs, model.outputs, model.metadata)
     checked = {info.name: array for info, array in zip(model.inputs, arrays, strict=True)}
     return compile_object(
-        model._source, checked, fixed=fixed, made_up=made_up, states=states, target=target, name=name
+        model._source,
+        checked,
+        fixed=fixed,
+        made_up=made_up,
+        states=states,
+        target=target,
+        name=name,
+        precision=model._options.precision,
     )

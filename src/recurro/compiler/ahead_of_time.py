@@ -40,6 +40,7 @@ def compile_object(
     states: Mapping[str, str],
     target: Target,
     name: str,
+    precision: str | None = None,
 ) -> ObjectAndHeader:
     """The feeds give the shapes. The `fixed` ones become constants, as does one whose values shape the code,
     unless those were `made_up`. `states` maps an output to the input that it feeds."""
@@ -48,7 +49,7 @@ def compile_object(
     _check_native(source)
     names = [info.name for info in source.inputs]
     baked = {n: feeds[name] for n, name in enumerate(names) if name in fixed}
-    graph, signature = _specialised(source, feeds, baked, made_up)
+    graph, signature = _specialised(source, feeds, baked, made_up, precision)
     constants = [n for n, port in enumerate(signature.inputs) if n in baked or port.values is not None]
     outputs = {port.name: n for n, port in enumerate(signature.outputs)}
     pairs = {outputs[output]: names.index(fed) for output, fed in states.items()}
@@ -81,7 +82,11 @@ def _check_native(source: Source) -> None:
 
 
 def _specialised(
-    source: Source, feeds: Mapping[str, Array], baked: Mapping[int, Array], made_up: Collection[str]
+    source: Source,
+    feeds: Mapping[str, Array],
+    baked: Mapping[int, Array],
+    made_up: Collection[str],
+    precision: str | None,
 ) -> tuple[Graph, Signature]:
     ports = [Port(x.name, DType.of(feeds[x.name].dtype), feeds[x.name].shape) for x in source.inputs]
 
@@ -92,7 +97,7 @@ def _specialised(
         return elements_of(feeds[name], None)
 
     try:
-        return optimised(source, ports, {}, read, baked)
+        return optimised(source, ports, {}, read, baked, precision=precision)
     except NeedsDataError as error:
         advice = f"give the values of {sorted(error.inputs)}" if error.inputs else "a plan has no such limit"
         raise UnsupportedError(f"an object needs every size to be fixed, but {error}; {advice}") from None

@@ -34,8 +34,9 @@ class VariantBuilder:
         declared: Mapping[int, TensorInfo],
         output_names: Sequence[str],
         passes: Sequence[str] | None,
+        precision: str | None,
     ) -> None:
-        self._graph, self._declared, self._passes = graph, declared, passes
+        self._graph, self._declared, self._passes, self._precision = graph, declared, passes, precision
         self._outputs = tuple(TensorInfo(name, np.dtype(object), None) for name in output_names)
 
     def check_values(self, inputs: Sequence[Any]) -> None:
@@ -81,7 +82,8 @@ class VariantBuilder:
     def _primitives(
         self, recipe: Recipe, read: Read | None, baked: Mapping[int, Array]
     ) -> tuple[Graph, Signature]:
-        return optimised(self._source(recipe.call), recipe.ports, recipe.hints, read, baked, self._passes)
+        source = self._source(recipe.call)
+        return optimised(source, recipe.ports, recipe.hints, read, baked, self._passes, (), self._precision)
 
     def _inputs_to_bake(self, error: UnsupportedError, recipe: Recipe) -> set[int]:
         """The few floats, such as a scale, that a node has to know at compile time."""

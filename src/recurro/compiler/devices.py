@@ -34,9 +34,9 @@ class Engines:
         names = {self.default, *(rule.engine for rule in options.placement)}
         #: The index of the GPU, if any node may go to one.
         self.gpu = int(named[1] or 0) if "cuda" in names else None
-        if precision not in (None, "fp32") and self.gpu is None:
+        if precision == "tf32" and self.gpu is None:
             raise UnsupportedError(
-                f"precision {precision!r} is not supported on {device}, which computes in float32 or wider"
+                f"precision 'tf32' is for a GPU's tensor cores, and not supported on {device}"
             )
         #: The CPU threads that the user has asked for, or 0.
         self.chosen_threads = min(threads or 0, abi.MAX_THREADS)

@@ -58,8 +58,9 @@ class EngineSegment:
     def builder(self) -> VariantBuilder:
         from recurro.compiler.building import VariantBuilder
 
-        outline = self.outline
-        return VariantBuilder(self.graph, outline.declared, outline.output_names, self._supply.options.passes)
+        outline, options = self.outline, self._supply.options
+        precision = options.precision_on(self.engine)
+        return VariantBuilder(self.graph, outline.declared, outline.output_names, options.passes, precision)
 
     def run(self, inputs: Sequence[Any], call: Call, out: Sequence[Any] | None = None) -> list[Any]:
         output_names = self.outline.output_names

@@ -45,8 +45,9 @@ class LiftBuilder(VariantBuilder):
         lift: Lift,
         engine: str,
         passes: Sequence[str] | None,
+        precision: str | None,
     ) -> None:
-        super().__init__(graph, own.declared, own.output_names, passes)
+        super().__init__(graph, own.declared, own.output_names, passes, precision)
         self._lift, self._names, self._chunking = lift, lifted.output_names, CHUNKINGS[engine]
         self._count = len(own.input_names)
         self._states = lift.states(self._count, len(own.output_names))
@@ -64,7 +65,9 @@ class LiftBuilder(VariantBuilder):
             for n, port in enumerate(recipe.ports[: self._count])
         ]
         source = self._source(recipe.call[: self._count])
-        frame, signature = optimised(source, ports, recipe.hints, read, baked, self._passes, varying)
+        frame, signature = optimised(
+            source, ports, recipe.hints, read, baked, self._passes, varying, self._precision
+        )
 
         start, guards = time.perf_counter(), Guards(recipe.hints, signature.guards)
         ports = [_widened(port, -counts.get(n, 0)) for n, port in enumerate(signature.inputs)]

@@ -85,7 +85,8 @@ class LiftedSegment(EngineSegment):
         from recurro.compiler.lifting import LiftBuilder
 
         passes = self._supply.options.passes
-        return LiftBuilder(self.graph, self._own, self.outline, self._lift, self.engine, passes)
+        precision = self._supply.options.precision_on(self.engine)
+        return LiftBuilder(self.graph, self._own, self.outline, self._lift, self.engine, passes, precision)
 
     def _ports(self, inputs: Sequence[Any]) -> list[Port]:
         ports = super()._ports(inputs)

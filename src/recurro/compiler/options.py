@@ -34,6 +34,10 @@ class Options:
     #: Whether idle workers spin for a moment before they sleep. It shapes no code, so it is in no cache key.
     spinning: bool = field(default=True, repr=False)
 
+    def precision_on(self, engine: str) -> str | None:
+        """What the passes round weights to. A GPU decides for each product."""
+        return None if engine == "cuda" else self.precision
+
 
 def checked_shapes(shapes: Any) -> dict[str, tuple[int | str, ...]]:
     def is_dim(dim: Any) -> bool:

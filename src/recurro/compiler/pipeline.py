@@ -18,6 +18,7 @@ from recurro.ir.text import to_text
 from recurro.ops.verify import verify
 from recurro.passes.combine import COMBINE
 from recurro.passes.dead_code import remove_dead_code
+from recurro.passes.narrow import WEIGHT_DTYPES, narrow_weights
 from recurro.passes.simplify import SIMPLIFY
 from recurro.passes.specialise import specialise
 
@@ -39,7 +40,9 @@ def optimised(
     baked: Mapping[int, Array],
     passes: Sequence[str] | None = None,
     varying: Collection[int] = (),
+    precision: str | None = None,
 ) -> tuple[Graph, Signature]:
+    """A `precision` of 16 bits rounds the weights."""
     start = time.perf_counter()
     graph, signature = specialise(source, ports, hints, read, baked, varying)
     guards = Guards(hints, signature.guards)
@@ -47,6 +50,9 @@ def optimised(
     for name in DEFAULT_PASSES if passes is None else passes:
         graph = GRAPH_PASSES[name](graph, guards)
         start = after_pass(name, start, graph, guards)
+    if precision in WEIGHT_DTYPES:
+        graph = narrow_weights(graph, guards, WEIGHT_DTYPES[precision], source.graph)
+        after_pass("narrow", start, graph, guards)
     outputs = (replace(port, shape=x.shape) for port, x in zip(signature.outputs, graph.outputs, strict=True))
     return graph, Signature(signature.inputs, tuple(outputs), guards.recorded)
 

@@ -66,6 +66,30 @@ class Multiplier:
         return code.regroup(code.splat(code.load(address, DType.I32, aligned=False), lanes), self.operand)
 
 
+class _Halves(Multiplier):
+    """Two bfloat16 weights share a word. A shift widens one and a mask the other, with no shuffle."""
+
+    depth, spare_registers = 2, 2
+
+    def left(self, address: Value, lanes: int) -> tuple[Value, ...]:
+        following = address.code.at(address, 1, self.operand)
+        return (*super().left(address, lanes), *super().left(following, lanes))
+
+    def right(self, address: Value, lanes: int) -> Value:
+        return address.code.load(address, DType.U32, lanes)
+
+    def add(self, left: tuple[Value, ...], right: Value, total: Value) -> Value:
+        for x, bits in zip(left, (right << 16, right & 0xFFFF0000), strict=True):
+            total = total.code.fma(x, total.code.reinterpret(bits, DType.F32), total)
+        return total
+
+    def cycles(self, height: int, columns: int) -> float:
+        return max(height * columns, (height + 1) * columns / 2)
+
+    def loads(self, height: int, columns: int) -> int:
+        return 2 * height + columns
+
+
 class _Pairs(Multiplier):
     """x86 multiplies 16-bit integers, and adds neighbouring products in 32 bits."""
 
@@ -189,6 +213,8 @@ def multiplier_of(term: Product, sums: DType, target: Target, rows: int) -> Mult
         weights = sums
     count = extent(term.axes[-1])
     run = count if isinstance(count, int) and stride_of(offset, term.axes[-1]) == 1 else 1
+    if weights is DType.BF16 and run % _Halves.depth == 0:
+        return _Halves(dtype, weights, sums)
     if sums is DType.I32 and weights is DType.I8 and run >= _Quads.depth:
         if dtype is target.dotted_bytes:
             return _Quads(dtype, weights, sums)

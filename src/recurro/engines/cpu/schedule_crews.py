@@ -12,6 +12,7 @@ from recurro.ir.dtype import DType
 from recurro.lower.kernels import Recurrence
 from recurro.lower.offsets import nominal
 from recurro.lower.scalar import Read, extent, walk
+from recurro.lower.storage import storage_of
 
 #: In cycles: a barrier, what each member adds to it, and a line of state that another core wrote. A barrier
 #: is counted as between cores on different dies, since threads cannot choose where they run.
@@ -29,29 +30,40 @@ class StepWork:
     pointwise: int
     units: int
     stages: int
+    #: Of the weights that every step reads.
+    recurrent_bytes: int
+    #: How many times as many products an instruction does as one of float32.
+    density: int
 
     @staticmethod
     def of(kernel: Recurrence) -> "StepWork":
-        weights = {True: 0, False: 0}
+        weights, held, integers = {True: 0, False: 0}, 0, False
         for stage in kernel.stages:
             for term in stage.products:
                 each_step = isinstance(term.operand, Read) or extent(kernel.time) == 1
-                weights[each_step] += nominal(extent(stage.unit) * extent(term.axes[0])) * len(term.weights)
+                count = nominal(extent(stage.unit) * extent(term.axes[0])) * len(term.weights)
+                weights[each_step] += count
+                held += each_step * count * storage_of(term.weights.values(), DType.F32).itemsize
+                integers |= term.operand.dtype.is_integer
         widths = [nominal(extent(stage.unit)) for stage in kernel.stages]
         pointwise = sum(n * len(walk(stage.scalars)) for n, stage in zip(widths, kernel.stages, strict=True))
-        return StepWork(weights[True], weights[False], pointwise, max(widths), len(widths))
+        return StepWork(
+            weights[True], weights[False], pointwise, max(widths), len(widths), held, 1 + integers
+        )
 
     def row_cycles(self, target: Target) -> int:
         """With all the weights at hand."""
-        return (self.recurrent + self.ahead + 2 * self.pointwise) // (2 * target.lanes(DType.F32)) + 1
+        products = (self.recurrent + self.ahead) // self.density
+        return (products + 2 * self.pointwise) // (2 * target.lanes(DType.F32)) + 1
 
     def cycles(self, target: Target, rows: int, members: int) -> float:
         """Of one step of a block."""
         lanes = target.lanes(DType.F32)
         vectors = -(-self.units // lanes)
         share = -(-vectors // members) / vectors
-        held = 4 * self.recurrent * share
-        waiting = max(0.0, held / target.read_rate(held) - rows * self.recurrent * share / (2 * lanes))
+        held = self.recurrent_bytes * share
+        multiplying = rows * self.recurrent * share / (2 * lanes * self.density)
+        waiting = max(0.0, held / target.read_rate(held) - multiplying)
         meeting = self.stages * meeting_cycles(members, rows * self.units)
         return rows * self.row_cycles(target) * share + waiting + meeting
 

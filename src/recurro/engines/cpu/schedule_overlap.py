@@ -10,6 +10,7 @@ from recurro.ir.dims import Dim
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Recurrence, sums_of
 from recurro.lower.scalar import Read, extent
+from recurro.lower.storage import storage_of
 
 #: Each chunk reads the input's weights once, and up to two chunks at the start are not hidden.
 _SHORT_CHUNK, _LONG_CHUNK, _LONG_STEPS = 12, 24, 96
@@ -40,6 +41,8 @@ def choose_overlap(kernel: Recurrence, rows: Dim, target: Target) -> Overlap | N
         x.dtype is not DType.F32 for x in sums_of(stage.scalars)
     ):
         return None
+    if any(storage_of(term.weights.values(), DType.F32) is not DType.F32 for term in stage.products):
+        return None  # Widening the weights leaves no time idle.
     gates, sums = len(products[False].weights), len(products[True].weights)
     units, early, late = extent(stage.unit), *(extent(products[state].axes[0]) for state in (False, True))
     assert isinstance(units, int) and isinstance(early, int) and isinstance(late, int)

@@ -89,7 +89,7 @@ def choose_tiling(
     count = _likely_rows(kernel, likely_rows)
     multipliers = _multipliers(kernel, target, count)
     if isinstance(units, int):
-        least = LEAST_INTEGER_LANES if any(x.depth > 1 for x in multipliers) else 1
+        least = LEAST_INTEGER_LANES if any(x.depth > 1 and x.sums.is_integer for x in multipliers) else 1
         lanes = min(lanes, max(least, 1 << (units - 1).bit_length()))
     vectors = max(1, -(-nominal(units) // lanes))
     epilogue, batch = _epilogue_size(kernel), nominal(points(kernel.batch))

@@ -51,7 +51,7 @@ def _work(kernel: Kernel, sizes: Mapping[Symbol, int], runs: int) -> Work | None
             )
             flops = per_row * points((kernel.time, kernel.group, kernel.row))
             if extent(kernel.time) != 1:
-                reread, steps = 4 * StepWork.of(kernel).recurrent, points((kernel.time, kernel.group))
+                reread, steps = StepWork.of(kernel).recurrent_bytes, points((kernel.time, kernel.group))
     counts = [_known(n, sizes) for n in (flops * runs, _bytes_read(kernel, sizes), reread, steps * runs)]
     return None if None in counts else Work(*(count or 0 for count in counts))
 
