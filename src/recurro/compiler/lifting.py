@@ -27,7 +27,7 @@ from recurro.passes.untangle import untangled
 
 #: A CPU's chunk stays in its cache. A GPU's only has to fill the GPU, and to leave it memory.
 CHUNKINGS = {
-    "cpu": Chunking(value_bytes=1 << 17, most_rows=96),
+    "cpu": Chunking(value_bytes=1 << 18, most_rows=96),
     "cuda": Chunking(value_bytes=1 << 27, most_rows=16384),
     "reference": Chunking(value_bytes=1 << 22, most_rows=1024),
 }

@@ -95,6 +95,10 @@ def _cut(body: Graph, position: int, users: Sequence[Node]) -> _Cut:
     carry = body.inputs[position]
     if not users or carry in body.outputs or not all(isinstance(dim, int) and dim for dim in carry.shape):
         return None
+    if (shift := shift_of(body, position)) is not None:
+        others = body.outputs[:position] + body.outputs[position + 1 :]
+        readers = set(Graph(body.inputs, body.nodes, others).pruned().nodes)
+        users = [node for node in users if node in readers]
     ops = list(map(p.primitive_of, users))
     if len(ops) == 1 and isinstance(ops[0], p.Reshape | p.Transpose):
         return _Viewed(carry.shape, ops[0])
@@ -102,7 +106,6 @@ def _cut(body: Graph, position: int, users: Sequence[Node]) -> _Cut:
     if len(slices) < len(ops):
         return None
     # Cutting a delay line would leave a chain of short ones.
-    shift = shift_of(body, position)
     for axis in range(len(carry.shape)):
         if (shift is None or axis != shift.axis) and len(sizes := _parts(carry, axis, slices)) > 1:
             return _Split(axis, sizes)
