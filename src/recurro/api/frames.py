@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from recurro.api.arrays import as_array, checked_input, require_dict, show_shape
+from recurro.api.arrays import as_array, require_dict, show_shape
+from recurro.api.frame_forms import Across, Form
 from recurro.api.states import Shapes, States
-from recurro.compiler.lifts import Lift
 from recurro.compiler.transfers import copied, is_on_gpu, on_host
 from recurro.errors import InputError
-from recurro.ir.dims import evaluate
 from recurro.ir.dtype import Array
-from recurro.ir.source import TensorInfo
 from recurro.printable import printable
 
 if TYPE_CHECKING:
@@ -24,84 +21,71 @@ if TYPE_CHECKING:
 
 
 class Frames:
-    """Making one checks the feeds. `shapes` has those of one frame, and of each fixed input."""
+    """Making one checks the feeds. That is quick if they have the form that `states` met last."""
 
     def __init__(
         self,
         model: Model,
         states: States,
-        across: Literal["time", "streams"],
+        across: Across,
         frames: Mapping[str, Any],
         fixed: Mapping[str, Any] | None,
     ) -> None:
         fixed = {} if fixed is None else fixed
-        require_dict("frames", frames)
-        require_dict("fixed", fixed)
+        if type(frames) is not dict or type(fixed) is not dict:
+            require_dict("frames", frames)
+            require_dict("fixed", fixed)
         if not frames:
             raise InputError("frames: expected at least one input with a leading axis of frames, got none")
-        for name in frames.keys() & fixed.keys():
+        self._model, self._states, self._feeds = model, states, {**frames, **fixed}
+        feeds, form, self._is_on_gpu = self._feeds, list[object](), False
+        if len(feeds) < len(frames) + len(fixed):
+            name = next(name for name in frames if name in fixed)
             raise InputError(f"input {name!r} is among both the frames and the fixed inputs")
-        states.refuse_as_feeds(
-            {*frames, *fixed}, "set stream.state" if across == "time" else "give it to open"
-        )
-        self._model, self._states, self._framed = model, states, frozenset(frames)
-        self._runner = runner = model._runner_for([*frames, *fixed], [name for _, name in states.pairs])
-        given = {**frames, **fixed}
-        self._feeds = {x.name: self._checked(x, given[x.name]) for x in runner.inputs if x.name in given}
-        lengths = {name: self._feeds[name].shape[0] for name in frames}
-        if len(set(lengths.values())) > 1:
-            raise InputError(f"frames: expected as many for each input, got {lengths}")
+        for name, x in feeds.items():
+            if type(x) is not np.ndarray and x is not None and not isinstance(x, list | tuple):
+                feeds[name] = x = as_array(f"input {name!r}", x, None, model._gpu is not None)
+                self._is_on_gpu |= is_on_gpu(x)
+            form.append(
+                (name, x.dtype, len(x.shape), x.shape[name in frames :]) if _is_ready(x) else object()
+            )
+        if (last := states.last_form) is None or last[0] != form:
+            last = states.last_form = form, Form(model, states, across, frames.keys(), feeds)
+        self._form: Form = last[1]
+        lengths = {name: feeds[name].shape[0] for name in frames}
         self.count: int = min(lengths.values())
-        self.shapes: Shapes = {
-            name: getattr(x, "shape", ())[name in frames :] for name, x in self._feeds.items()
-        }
-        self._inputs = {info.name: n for n, info in enumerate(runner.inputs)}
-        self._outputs = {info.name: n for n, info in enumerate(model._blueprint.outputs)}
-        self._lift = Lift(
-            across,
-            tuple((self._outputs[y], self._inputs[x]) for y, x in states.pairs),
-            tuple((self._inputs[name], count) for name, count in states.context.items()),
-            tuple(sorted(self._inputs[name] for name in frames)),
-        )
+        if self.count != max(lengths.values()):
+            raise InputError(f"frames: expected as many for each input, got {lengths}")
 
-    def starts(self, held: Shapes) -> Iterator[Shapes]:
+    def starts(self, held: Shapes) -> list[Shapes]:
         """The shapes that the states and contexts which are not held may have, the likeliest first."""
-        states = self._states
-        tails = {name: states.tail_shape(name, self.shapes[name], held.get(name)) for name in states.context}
-        missing = {name: shape for name, shape in tails.items() if name not in held}
-        return ({**shapes, **missing} for shapes in states.guesses(self.shapes, held))
+        return self._form.starts(held)
 
     def run(self, held: Mapping[str, Any], rows: Sequence[Any] = ()) -> tuple[dict[str, Any], dict[str, Any]]:
         """The outputs, and the new states. Raises an UnsupportedError if the model cannot be lifted.
 
         With `rows` to read and to write, the states are tables. Outputs lie where the feeds do.
         """
-        states, feeds = self._states, self._feeds
-        if not self.count:
+        form, feeds, count = self._form, self._feeds, self.count
+        if not count:
             feeds = feeds | {
-                name: np.zeros((1, *self.shapes[name]), feeds[name].dtype) for name in self._framed
+                name: np.zeros((1, *form.shapes[name]), feeds[name].dtype) for name in form.framed
             }
             rows = [np.zeros(1, np.int64) for _ in rows]
-        inputs = [feeds[name] if name in feeds else held.get(name) for name in self._inputs]
-        inputs += (*(held[name] for name in states.context), *rows)
-        executable, sizes = self._model._lifted(self._runner, self._lift, inputs)
-        places = dict(
-            zip(states.names, self._lift.states(len(self._inputs), len(self._outputs)), strict=True)
-        )
-        ports, out = executable.signature.outputs, dict[int, Any]()
-        if rows:
-            out = {places[name][0]: table for name, table in held.items()}
-        names = {name: n for name, n in self._outputs.items() if all(name != y for y, _ in states.pairs)}
-        if not (self.count and any(map(is_on_gpu, self._feeds.values()))):
-            for n in names.values():
-                shape = [self.count, *(evaluate(dim, sizes) for dim in ports[n].shape[1:])]
-                out[n] = np.empty(shape, ports[n].dtype.numpy)
-        if not self.count:
-            return {name: self._beside_feeds(out[n]) for name, n in names.items()}, dict(held)
-        results = executable.run(inputs, sizes, [out.get(n) for n in range(len(ports))], None)
-        return {name: results[n] for name, n in names.items()}, {
-            name: results[y] for name, (y, _) in places.items()
-        }
+        inputs = [feeds[name] if name in feeds else held.get(name) for name in form.inputs]
+        inputs += [held[name] for name in self._states.context]
+        inputs += rows
+        code = form.code(inputs, held)
+        out: list[Any] = [None] * (len(code.frames) + len(held))
+        for name in held if rows else ():
+            out[form.following[name]] = held[name]
+        for n, shape, dtype in () if count and self._is_on_gpu else code.frames.values():
+            out[n] = np.empty((count, *shape), dtype)
+        if not count:
+            return {name: self._beside_feeds(out[n]) for name, (n, _, _) in code.frames.items()}, dict(held)
+        results = code.executable.run(inputs, {**code.sizes, code.count: count}, out, None)
+        outputs = {name: results[n] for name, (n, _, _) in code.frames.items()}
+        return outputs, {name: results[n] for name, n in form.following.items()}
 
     def one_by_one(
         self, push: Callable[[int, dict[str, Any]], Mapping[str, Any]], reason: Exception
@@ -112,7 +96,9 @@ class Frames:
             raise InputError(f"frames: expected at least one, since they run one at a time: {reason}")
         stacks: dict[str, Array] = {}
         for n in range(self.count):
-            outputs = push(n, {name: x[n, ...] if name in self._framed else x for name, x in feeds.items()})
+            outputs = push(
+                n, {name: x[n, ...] if name in self._form.framed else x for name, x in feeds.items()}
+            )
             for name, result in outputs.items():
                 if not isinstance(y := on_host(result, None), np.ndarray):
                     raise InputError(f"output {name!r} is not a tensor, so its frames cannot be stacked")
@@ -122,22 +108,16 @@ class Frames:
                     shapes = f"{show_shape(stacks[name].shape[1:])}, and then {show_shape(y.shape)}"
                     raise InputError(f"output {name!r} has shape {shapes}, so its frames cannot be stacked")
                 stacks[name][n] = y
-        if self._runner.is_first_time(self._lift):
+        if self._form.runner.is_first_time(self._form.lift):
             warnings.warn(printable(f"the frames run one at a time, which is slow: {reason}"), stacklevel=4)
         return {name: self._beside_feeds(stack) for name, stack in stacks.items()}
 
     def _beside_feeds(self, array: Array) -> Any:
-        return copied(array, self._model._gpu, None) if any(map(is_on_gpu, self._feeds.values())) else array
+        return copied(array, self._model._gpu, None) if self._is_on_gpu else array
 
-    def _checked(self, info: TensorInfo, given: Any) -> Any:
-        name, shape, has_gpu = info.name, info.shape, self._model._gpu is not None
-        if shape and name in self._states.context and isinstance(shape[-1], int):
-            shape = (*shape[:-1], shape[-1] - self._states.context[name])
-        if name in self._framed:
-            given = as_array(f"input {name!r}", given, None, has_gpu)
-            if not given.shape:
-                raise InputError(f"input {name!r}: expected a leading axis of frames, got a scalar")
-            shape = None if shape is None else ("frames", *shape)
-        return checked_input(
-            info if shape is info.shape else replace(info, shape=shape), given, None, has_gpu
-        )
+
+def _is_ready(x: Any) -> bool:
+    """Whether checking it would leave it as it is."""
+    if type(x) is np.ndarray:
+        return bool(x.flags.carray and x.dtype.isnative and x.dtype.kind not in "UT")
+    return hasattr(x, "address")

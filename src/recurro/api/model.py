@@ -13,7 +13,7 @@ from recurro.api.pool import Pool
 from recurro.api.states import States
 from recurro.api.stream import Stream
 from recurro.compiler.blueprint import Blueprint, blueprint_of
-from recurro.compiler.lifts import Lift
+from recurro.compiler.lifts import LiftedSegment
 from recurro.compiler.options import Options
 from recurro.compiler.plans import Plan, loading
 from recurro.compiler.runner import Runner, with_defaults_fed
@@ -21,11 +21,9 @@ from recurro.compiler.supply import Supply
 from recurro.compiler.transfers import fill, overlap
 from recurro.compiler.variants import no_short_way
 from recurro.errors import InputError, PlanError
-from recurro.ir.dims import Symbol
 from recurro.ir.dtype import Array
 from recurro.ir.source import Source, TensorInfo
 from recurro.plan.container import Kind, Writer, from_bytes
-from recurro.runtime.executable import Executable
 
 if TYPE_CHECKING:
     from recurro.compiler.report import Explanation
@@ -152,14 +150,9 @@ class Model:
         outputs = self._runner.inferred_outputs() if is_open else self.outputs
         return States(self.inputs, state_pairs(state, self.inputs, outputs, self.metadata), initial, context)
 
-    def _lifted(
-        self, runner: Runner, lift: Lift, inputs: Sequence[Any]
-    ) -> tuple[Executable, dict[Symbol, int]]:
-        """The code for a lifted call, which `explain` then shows until the next `run`."""
-        segment = runner.lifted(lift)
-        compiled, sizes = segment.select(inputs, None)
+    def _follow_lifted(self, runner: Runner, segment: LiftedSegment) -> None:
+        """`explain` shows that lifted call until the next `run`."""
         self._runner, self._short_way, runner.latest_lifted = runner, no_short_way, segment
-        return compiled.executable, sizes
 
     def _save(self, path: str | os.PathLike[str], cpus: Sequence[Target]) -> None:
         require_path(path)

@@ -51,12 +51,12 @@ class Slots:
     def find(self, ids: Array) -> Array:
         """The slots of open streams, of which none may be named twice."""
         slots = ids % self.capacity
-        if len(ids) and ((self._ids[slots] != ids).any() or ids.min() < 0):
-            id = int(ids[(self._ids[slots] != ids) | (ids < 0)][0])
+        if np.count_nonzero(wrong := (self._ids[slots] != ids) | (ids < 0)):
+            id = int(ids[wrong][0])
             raise InputError(f"id {id} {'is closed' if self._was_open(id) else 'is unknown to this pool'}")
         if len(ids) > 1:
             self._places[slots] = places = np.arange(len(ids))
-            if (repeated := self._places[slots] != places).any():
+            if np.count_nonzero(repeated := self._places[slots] != places):
                 raise InputError(f"id {ids[repeated][0]} is repeated")
         return slots
 

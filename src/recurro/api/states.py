@@ -27,6 +27,8 @@ class States:
         self.pairs = tuple(pairs.items())
         self.context = self._checked_context({} if context is None else context)
         self.names = (*pairs.values(), *self.context)
+        #: What `Frames` worked out for the latest feeds, after a key that says which others it suits.
+        self.last_form: tuple[object, Any] | None = None
         self.initial = self.checked("initial", {} if initial is None else initial)
 
     def checked(self, what: str, given: Mapping[str, Any]) -> dict[str, Array]:

@@ -21,6 +21,8 @@ class Variant:
         self._pinned = {
             position: port.shape for position, port in enumerate(ports) if port.values is not None
         }
+        #: The positions of the inputs whose elements `match` looks at.
+        self.shaping = frozenset({*baked, *self._pinned})
         self._remembered: tuple[Any, dict[Symbol, int] | None] = (None, None)
 
     def match(self, inputs: Sequence[Any], stream: int | None) -> dict[Symbol, int] | None:

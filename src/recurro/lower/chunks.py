@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from recurro.ir.dims import Dim, as_symbol, ceil_divide, minimum
+from recurro.ir.dims import Dim, Symbol, as_symbol, ceil_divide
 from recurro.ir.graph import Value
 from recurro.lower.block import Block
 from recurro.lower.control import Body
 from recurro.lower.finish import finished
-from recurro.lower.kernels import Loop, Store
+from recurro.lower.kernels import Chunk, Loop, Store
 from recurro.lower.views import Region, View
 from recurro.ops import primitives as p
 
@@ -28,7 +28,8 @@ def chunks(
     total, symbol = sequences[0].shape[0], as_symbol(rows)
     assert symbol is not None
     counter = block.axis(ceil_divide(total, op.most), "c")
-    first = counter.dim * op.most
+    chunk = Chunk(total, op.most, Symbol("first_of_chunk", 0), symbol, independent=not op.carries)
+    first = chunk.first.dim
     current, following = ([Region.scratch(x.dtype, x.shape) for x in initial] for _ in range(2))
     for region, view in zip(current, initial, strict=True):
         block.fill(region, view)
@@ -48,9 +49,8 @@ def chunks(
         *finished(inner.steps, [x.buffer for x in (*following, *places)]),
         *finished(copies.steps, [x.buffer for x in current]),
     )
-    sizes = ((symbol, minimum(op.most, total - first)),)
     reason = f"it takes at most {op.most} rows at a time"
-    block.steps.append(Loop(counter, None, steps, reason, block.sources, sizes))
+    block.steps.append(Loop(counter, None, steps, reason, block.sources, chunk))
     return [x.view for x in (*current, *places)]
 
 

@@ -186,13 +186,26 @@ class Recurrence:
         return (*ends, *lengths, *(scalar for stage in self.stages for scalar in stage.scalars))
 
 
+@dataclass(frozen=True)
+class Chunk:
+    """The part of `total` rows that one pass of a loop takes. The sizes of its buffers may depend on `rows`.
+
+    If the passes are `independent`, an engine may cut the rows anywhere, and take the parts at the same time.
+    """
+
+    total: Dim
+    most: int
+    first: Symbol
+    rows: Symbol
+    independent: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Loop:
     """Runs its steps for each value of `counter`, which they use as they use a size.
 
     With a `condition`, a buffer of one bool, it stops before the first pass at which that is false.
-    `reason` says why it is not a recurrence. Each pass also sets the symbols in `sizes`, on which the sizes
-    of its buffers may depend. They are greatest in the first pass.
+    `reason` says why it is not a recurrence.
     """
 
     kind: ClassVar[str] = "loop"
@@ -201,7 +214,15 @@ class Loop:
     steps: tuple[Step, ...]
     reason: str
     sources: frozenset[int] = frozenset()
-    sizes: tuple[tuple[Symbol, Dim], ...] = ()
+    chunk: Chunk | None = None
+
+    @property
+    def sizes(self) -> tuple[tuple[Symbol, Dim], ...]:
+        """The symbols of its chunk, in the pass that `counter` numbers."""
+        if (chunk := self.chunk) is None:
+            return ()
+        first = self.counter.dim * chunk.most
+        return (chunk.first, first), (chunk.rows, minimum(chunk.most, chunk.total - first))
 
 
 @dataclass(frozen=True, eq=False)
