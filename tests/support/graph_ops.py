@@ -190,7 +190,7 @@ def check_refusals(op):
             random_graph(op, rng, **{name: object()}).validate()
 
 
-def run_example(op, device, *, padded):
+def example_graph(op, *, padded):
     """With `padded`, every tensor has its axes in reverse order, and a gap after each of them."""
     spec, rng = COMPOSITES[op], np.random.default_rng(0)
     dtype = B if op.startswith("logical") else I if op.startswith("bitwise") else F
@@ -215,6 +215,11 @@ def run_example(op, device, *, padded):
     g.validate()
     for result in results:
         result.declared.strides = buffer(result.dims, result.dtype)[1]["strides"]
+    return g, buffers, results
+
+
+def run_example(op, device, *, padded):
+    g, buffers, results = example_graph(op, padded=padded)
     g.build(device).execute(buffers)
     return [buffers[result.uid] for result in results]
 

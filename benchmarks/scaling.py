@@ -1,0 +1,177 @@
+"""Measures what must grow no faster than the job: compiling, long sequences, memory over time, and starting."""
+
+import argparse
+import fnmatch
+import gc
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+import recurro
+from layer_problem import LayerProblem
+
+WIDTH = 16
+#: The nodes that are repeated. `x` is the last block's result, `first` the model's input, and `w` and `b` are
+#: weights of the block's own.
+BLOCKS = {
+    "pointwise": ["a = Mul(x, b)", "y = Tanh(a)"],
+    "dense": ["a = MatMul(x, w)", "c = Add(a, b)", "d = Relu(c)", "y = Add(d, x)"],
+    "views": ["a = Transpose(x)", "s = Shape(x)", "c = Reshape(a, s)", "y = Add(c, first)"],
+    "fan": ["a = Mul(first, b)", "c = Softmax(a)", "y = Add(x, c)"],
+}
+Row = tuple[str, str, str, str]
+
+
+def repeated(block: list[str], count: int, seed: int = 0) -> bytes:
+    """A model of about `count` nodes."""
+    rng, nodes, stored, last = np.random.default_rng(seed), [], [], "first"
+    shapes, templates = {"w": (WIDTH, WIDTH), "b": (WIDTH,)}, list(map(onnx.parser.parse_node, block))
+    for n in range(count // len(block)):
+        for node in templates:
+            names = [{"x": last, "first": "first"}.get(x, f"{x}{n}") for x in node.input]
+            nodes.append(helper.make_node(node.op_type, names, [f"{node.output[0]}{n}"]))
+            for name in shapes.keys() & node.input:
+                weights = rng.normal(size=shapes[name]).astype(np.float32) / (WIDTH * count)
+                stored.append(numpy_helper.from_array(weights, f"{name}{n}"))
+        last = f"y{n}"
+    first, result = (
+        helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, (4, WIDTH)) for x in ("first", last)
+    )
+    return helper.make_model(helper.make_graph(nodes, "g", [first], [result], stored)).SerializeToString()
+
+
+def memory(field: str = "VmRSS") -> float:
+    """In MiB."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+def first_call(model: bytes) -> None:
+    recurro.compile(model, threads=1).run({"first": np.ones((4, WIDTH), np.float32)})
+
+
+def compiling(block: list[str], count: int) -> tuple[float, float]:
+    """The processor's seconds, and the MiB that the peak rose by."""
+    first_call(repeated(block, 8))
+    model, before, start = repeated(block, count), memory(), time.process_time()
+    first_call(model)
+    return time.process_time() - start, memory("VmHWM") - before
+
+
+def growth_over_calls() -> float:
+    problem = LayerProblem("lstm", 1, 1, 8)
+    model, feeds = recurro.compile(problem.onnx_model(), threads=1), problem.arrays()
+    model.run(feeds)
+    before = memory()
+    for _ in range(1_000_000):
+        model.run(feeds)
+    return memory() - before
+
+
+def growth_over_models() -> float:
+    def use(number: int) -> None:
+        problem = LayerProblem(("lstm", "gru")[number % 2], 5, 1 + number % 3, 8 + number)
+        recurro.compile(problem.onnx_model()).run(problem.arrays())
+
+    use(300)
+    before = memory()
+    for number in range(300):
+        use(number)
+    gc.collect()
+    return memory() - before
+
+
+def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def compile_rows(name: str) -> Iterator[Row]:
+    small, large = (alone(compiling, BLOCKS[name], count) for count in (2000, 20_000))
+    for unit, few, many in zip(("s", "MiB"), small, large, strict=True):
+        yield (
+            f"compiling 2,000 and 20,000 nodes ({name}), {unit}",
+            f"{few:.1f}",
+            f"{many:.1f}",
+            f"{many / few:.1f}x",
+        )
+
+
+def length_rows() -> Iterator[Row]:
+    seconds = []
+    for steps in (10_000, 1_000_000):
+        problem = LayerProblem("lstm", steps, 1, 32)
+        model, feeds = recurro.compile(problem.onnx_model(), threads=1), problem.arrays()
+        seconds.append(min(timed(model.run, feeds) for _ in range(4)) / steps * 1e9)
+    yield (
+        "an LSTM of 10,000 and of 1,000,000 steps, ns a step",
+        f"{seconds[0]:.0f}",
+        f"{seconds[1]:.0f}",
+        f"{seconds[1] / seconds[0]:.2f}x",
+    )
+
+
+def growth_rows() -> Iterator[Row]:
+    yield "resident memory after a million calls, MiB", "", "", f"{alone(growth_over_calls):+.1f}"
+    yield "resident memory after 300 models, MiB", "", "", f"{alone(growth_over_models):+.1f}"
+
+
+def import_rows() -> Iterator[Row]:
+    commands = [[sys.executable, "-c", f"import {name}"] for name in ("numpy", "recurro")]
+    rounds = [[timed(subprocess.check_call, command) for command in commands] for _ in range(15)]
+    numpy, own = (statistics.median(side) for side in zip(*rounds, strict=True))
+    yield "importing numpy and recurro, s", f"{numpy:.3f}", f"{own:.3f}", f"{own - numpy:+.3f}"
+
+
+def session_rows() -> Iterator[Row]:
+    if not (shared := os.environ.get("RECURRO_SHARED")):
+        return
+    folder, sessions, costs = Path(shared, "models/silero-vad"), [], []
+    feeds = dict(np.load(folder / "inputs.npz"))
+    for _ in range(200):
+        before, start = memory(), time.perf_counter()
+        sessions.append(recurro.InferenceSession(folder / "model.onnx"))
+        seconds = time.perf_counter() - start
+        sessions[-1].run(None, feeds)
+        costs.append((seconds * 1e3, memory() - before))
+    for unit, first, last in zip(("ms", "MiB"), costs[0], costs[-1], strict=True):
+        yield f"the 1st and the 200th Silero session, {unit}", f"{first:.2f}", f"{last:.2f}", ""
+
+
+def timed(function: Callable[[Any], object], argument: Any) -> float:
+    start = time.perf_counter()
+    function(argument)
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    suites = {f"compile-{name}": compile_rows(name) for name in BLOCKS}
+    suites |= {
+        "length": length_rows(),
+        "growth": growth_rows(),
+        "import": import_rows(),
+        "sessions": session_rows(),
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help=f"among {', '.join(suites)}")
+    patterns = parser.parse_args().patterns
+    os.environ["RECURRO_CACHE"] = os.devnull
+    print("| measure | first | second | change |\n| --- | --: | --: | --: |")
+    for name, rows in suites.items():
+        for row in rows if any(fnmatch.fnmatch(name, pattern) for pattern in patterns) else ():
+            print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
