@@ -1,4 +1,4 @@
-"""Measures what must grow no faster than the job: compiling, long sequences, memory over time, and starting."""
+"""Measures what must grow no faster than the job: compiling, long sequences, memory in use, and starting."""
 
 import argparse
 import fnmatch
