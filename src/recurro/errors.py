@@ -1,6 +1,11 @@
 """The errors that recurro raises on purpose."""
 
-from typing import Any, Self
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, Self, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class RecurroError(Exception):
@@ -34,6 +39,10 @@ class DeviceError(RecurroError):
     """The device is missing, or failed."""
 
 
+class OutOfMemoryError(DeviceError, MemoryError):
+    """The host cannot give the memory that a model or a call needs."""
+
+
 class ShapeError(ModelError):
     """An op's operands do not fit together. When the feeds chose their sizes, the feeds are at fault."""
 
@@ -43,6 +52,27 @@ class NeedsDataError(UnsupportedError):
 
     #: The names of the inputs that would settle it, where those are known.
     inputs: frozenset[str] = frozenset()
+
+
+def out_of_memory(error: MemoryError) -> OutOfMemoryError:
+    if isinstance(error, OutOfMemoryError):
+        return error
+    return OutOfMemoryError(
+        f"out of memory: {str(error) or 'the model needs more than there is for this call'}"
+    )
+
+
+def taking_memory(function: Callable[P, R]) -> Callable[P, R]:
+    """For a public function: a file can ask for any amount, so to run out is an error of recurro's too."""
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+        try:
+            return function(*arguments, **keywords)
+        except MemoryError as error:
+            raise out_of_memory(error) from None
+
+    return call
 
 
 def out_of_range(what: str, value: int, low: int, high: int) -> InputError:

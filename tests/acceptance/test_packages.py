@@ -69,9 +69,7 @@ def test_faster_whispers_detector_finds_the_same_speech(before_and_after, speech
 def test_ddddocr_reads_the_same_text(before_and_after):
     ddddocr = pytest.importorskip("ddddocr")
     picture = picture_of("k7w3", (120, 54))
-    before, after = before_and_after(
-        lambda: ddddocr.DdddOcr(beta=True, show_ad=False).classification(picture), 1
-    )
+    before, after = before_and_after(lambda: ddddocr.DdddOcr(show_ad=False).classification(picture), 1)
     assert after == before == "k7w3"
 
 

@@ -83,7 +83,8 @@ def _conforming(what: str, info: TensorInfo, array: Any) -> Any:
     if array.dtype != info.dtype:
         is_text = array.dtype.kind in "UT" and info.dtype.kind == "O"
         if not (is_text or (not array.dtype.isnative and array.dtype.newbyteorder() == info.dtype)):
-            raise InputError(f"{what}: expected dtype {info.dtype}, got {array.dtype}")
+            remedy = f": convert it with .astype({info.dtype.name!r})" * (array.dtype.kind == info.dtype.kind)
+            raise InputError(f"{what}: expected dtype {info.dtype}, got {array.dtype}{remedy}")
     if info.shape is not None and (
         len(info.shape) != len(array.shape)
         or any(isinstance(d, int) and d != size for d, size in zip(info.shape, array.shape, strict=True))

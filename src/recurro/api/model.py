@@ -20,7 +20,7 @@ from recurro.compiler.runner import Runner, with_defaults_fed
 from recurro.compiler.supply import Supply
 from recurro.compiler.transfers import fill, overlap
 from recurro.compiler.variants import no_short_way
-from recurro.errors import InputError, PlanError
+from recurro.errors import InputError, PlanError, out_of_memory, taking_memory
 from recurro.ir.dtype import Array
 from recurro.ir.source import Source, TensorInfo
 from recurro.plan.container import Kind, Writer, from_bytes
@@ -72,27 +72,37 @@ class Model:
 
         `out` holds buffers to fill, for any of the outputs. `stream` is the CUDA stream to work on.
         """
-        if out is None and stream is None:
-            outputs = self._short_way(feeds)
-            if outputs is None:
-                outputs = self._runner.try_run(feeds)
+        try:
+            if out is None and stream is None:
+                outputs = self._short_way(feeds)
                 if outputs is None:
-                    return self._run_checked(feeds, {}, None)
-                self._follow(self._runner)
-            return outputs
-        if stream is None and not self._has_gpu and _is_small(out) and (outputs := self._short_way(feeds)):
-            check_names("out", out, "outputs", outputs)
-            for name, buffer in out.items():
-                fill(name, buffer, outputs[name], None)
-            return outputs | out
-        return self._run_checked(feeds, {} if out is None else out, stream_handle(stream))
+                    outputs = self._runner.try_run(feeds)
+                    if outputs is None:
+                        return self._run_checked(feeds, {}, None)
+                    self._follow(self._runner)
+                return outputs
+            if (
+                stream is None
+                and not self._has_gpu
+                and _is_small(out)
+                and (outputs := self._short_way(feeds))
+            ):
+                check_names("out", out, "outputs", outputs)
+                for name, buffer in out.items():
+                    fill(name, buffer, outputs[name], None)
+                return outputs | out
+            return self._run_checked(feeds, {} if out is None else out, stream_handle(stream))
+        except MemoryError as error:
+            raise out_of_memory(error) from None
 
+    @taking_memory
     def prepare(self, feeds: Mapping[str, Any]) -> None:
         """Compiles for such feeds now, so that no later call has to."""
         runner, inputs = self._checked_feeds(feeds, None)
         runner.prepare(inputs)
         self._follow(runner)
 
+    @taking_memory
     def explain(self) -> Explanation:
         """The kernels of the latest call, and where each node went. `.to_dict()` is the JSON form."""
         return self._runner.explain()
@@ -116,6 +126,7 @@ class Model:
         """
         return Stream(self, self._states(state, initial, context))
 
+    @taking_memory
     def pool(
         self,
         capacity: int = 1024,

@@ -14,7 +14,7 @@ from recurro.api.slots import INITIAL_ROW, Slots, checked_ids
 from recurro.api.states import States
 from recurro.api.stream import Stream
 from recurro.api.tables import new_table, read_row, write_row
-from recurro.errors import InputError, UnsupportedError
+from recurro.errors import InputError, UnsupportedError, taking_memory
 from recurro.ir.dtype import Array
 
 if TYPE_CHECKING:
@@ -100,6 +100,7 @@ class Pool:
             held = {name: read_row(table, int(row)) for name, table in self._tables.items()}
         return self._states.blank(held) | held
 
+    @taking_memory
     def push(
         self, ids: Iterable[int], frames: Mapping[str, Any], fixed: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from recurro.api.frames import Frames
 from recurro.api.states import Shapes, States
 from recurro.compiler.lifts import UnsteadyStateError
 from recurro.compiler.transfers import is_on_gpu, on_host
-from recurro.errors import InputError, UnsupportedError
+from recurro.errors import InputError, UnsupportedError, taking_memory
 from recurro.ir.dtype import Array
 
 if TYPE_CHECKING:
@@ -64,6 +64,7 @@ class Stream:
             head[...] = tail
         return outputs
 
+    @taking_memory
     def push_many(self, frames: Mapping[str, Any], fixed: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Runs a whole recording in one call, and gives what a `push` of each frame would, stacked.
 

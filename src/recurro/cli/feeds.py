@@ -1,7 +1,7 @@
 """Makes a model's feeds from --inputs, --shape and --value, and generates what these leave open."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,7 +58,7 @@ def make_feeds(
     arrays, generated, rng = {}, {}, np.random.default_rng(seed)
     for name, spec in declared.items():
         if name in given:
-            arrays[name] = _restore_dtype(given[name], spec.dtype)
+            arrays[name] = _in_dtype(name, given[name], spec.dtype)
             continue
         if spec.sequence:
             raise InputError(f"input {name!r} is a sequence, which only Python can feed")
@@ -135,11 +135,28 @@ def _check_size(name: str, shape: Shape) -> None:
         )
 
 
-def _restore_dtype(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """An .npz file keeps a dtype that is not NumPy's own, such as bfloat16, only as raw bytes."""
+def _in_dtype(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An .npz file keeps a dtype that is not NumPy's own, such as bfloat16, only as raw bytes. People save
+    float64 and int64 without meaning to, since those are NumPy's defaults."""
     if array.dtype.kind == dtype.kind == "V" and array.itemsize == dtype.itemsize:
         return array.view(dtype)
+    if array.dtype.kind == "f" and (dtype.kind == "f" or dtype.name == "bfloat16"):
+        return _converted(name, array, dtype, lambda new: np.isfinite(new) == np.isfinite(array))
+    if array.dtype.kind in "iu" and dtype.kind in "iu":
+        return _converted(name, array, dtype, lambda new: new == array)
     return array.astype(dtype) if (array.dtype.kind, dtype.kind) == ("U", "O") else array
+
+
+def _converted(
+    name: str, array: NDArray[Any], dtype: np.dtype[Any], is_kept: Callable[[NDArray[Any]], Any]
+) -> NDArray[Any]:
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype, copy=False)
+    if not np.all(is_kept(converted)):
+        raise InputError(
+            f"input {name!r} is {dtype}, which cannot hold the {array.dtype.name} values in --inputs"
+        )
+    return converted
 
 
 def _fill(name: str, values: NDArray[Any], shape: Shape) -> NDArray[Any]:

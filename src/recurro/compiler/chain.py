@@ -1,6 +1,5 @@
 """A source graph as a sequence of segments, which is cut further whenever an engine turns a node away."""
 
-import threading
 import warnings
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,6 +31,7 @@ from recurro.ir.source import TensorInfo
 from recurro.ops.composite import describe
 from recurro.plan.cache import digest_of
 from recurro.printable import printable
+from recurro.runtime.locks import CompileLock
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Chain:
         self.graph, self.context = graph, context
         self._stored = {n.outputs[0]: n.attributes["value"] for n in graph.nodes if is_stored(n)}
         self._parts: dict[Segment, list[Segment]] = {}
-        self._lock = threading.RLock()
+        self._lock = CompileLock()
         self._default = default
         faults = {x: fault_of_value(array) for x, array in self._stored.items()}
         faults |= {x: fault_of_declared(context.declared[x]) for x in graph.inputs if x in context.declared}

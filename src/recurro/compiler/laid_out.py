@@ -1,6 +1,5 @@
 """Compiles a graph of the Graph API for the strides of its tensors, with a variant for each kind of size."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -14,6 +13,7 @@ from recurro.ir.dtype import DType
 from recurro.ir.graph import Graph
 from recurro.ir.signature import Port, Signature
 from recurro.ir.strides import dense_strides
+from recurro.runtime.locks import CompileLock
 
 #: Past this many, a plan drops its oldest variant.
 MAX_VARIANTS = 64
@@ -76,7 +76,7 @@ class Variants:
     def __init__(self, translation: Translation, engine: Engine, first: tuple[Graph, Signature]) -> None:
         self.translation, self._engine = translation, engine
         self.compiled: tuple[Compiled, ...] = (generated(*first, engine),)
-        self._lock = threading.Lock()
+        self._lock = CompileLock()
 
     def select(self, shapes: Shapes) -> tuple[Compiled, dict[Symbol, int]]:
         with self._lock:

@@ -62,6 +62,8 @@ def _read_json(path: Path) -> Any:
         if path.stat().st_size > MAX_FILE_BYTES or not path.is_file():
             raise InputError(f"placement: {path} is not a file of at most {MAX_FILE_BYTES:,} bytes")
         return json.loads(path.read_bytes())
+    except UnicodeDecodeError:
+        raise InputError(f"placement: {path} is not Unicode text: save it as UTF-8") from None
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"placement: cannot read {path} as JSON: {error}") from None
 

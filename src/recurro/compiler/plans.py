@@ -8,6 +8,7 @@ from recurro.compiler.blueprint import Blueprint, once
 from recurro.compiler.options import ENGINES, Options, Rule
 from recurro.compiler.supply import Place
 from recurro.errors import PlanError
+from recurro.frontends.model_file import other_format
 from recurro.ir.source import Source
 from recurro.plan.container import Container, Kind, from_open_file, open_regular
 from recurro.plan.tables import Record, decode
@@ -46,6 +47,8 @@ class Plan:
 
 def open_plan(path: str | os.PathLike[str]) -> Plan:
     with open_regular(path) as file:
+        if other := other_format(file.peek()):
+            raise PlanError(f"it is not a recurro plan but {other}")
         return Plan(from_open_file(file, Kind.PLAN), os.fspath(path))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -25,6 +24,7 @@ from recurro.ir.graph import Graph
 from recurro.ir.signature import Port
 from recurro.ir.source import Source, TensorInfo
 from recurro.runtime.executable import Executable
+from recurro.runtime.locks import CompileLock
 
 if TYPE_CHECKING:
     from recurro.compiler.chain import Chain
@@ -44,7 +44,7 @@ class Runner:
     def __init__(self, blueprint: Blueprint, supply: Supply, replaced: tuple[str, ...] = ()) -> None:
         self.inputs = blueprint.inputs
         self._blueprint, self._supply, self._replaced = blueprint, supply, replaced
-        self._lock = threading.Lock()
+        self._lock = CompileLock()
         self._made_chain: Chain | None = None
         outline = Outline(
             distinct_names([info.name for info in blueprint.inputs]),

@@ -31,6 +31,7 @@ from recurro.lower.sums import roles_of
 _MAX_DEPTH = 100
 _MAX_SCALARS = 600
 _MAX_DOTS = 16
+_MAX_DIVISIONS = 24
 #: The narrowest vector that a choice is weighed for.
 _LANES = 8
 
@@ -181,6 +182,9 @@ class _Fusion:
     def _join(
         self, producer: Map, consumer: Map, loads: dict[Load, dict[Symbol, Dim]], wanted: Sequence[Store]
     ) -> Map | None:
+        inner = calls_on((dim for point in loads.values() for dim in point.values()), consumer.axes)
+        if len(inner) * _divisions(producer) > _MAX_DIVISIONS * len(loads):
+            return None
         rewriters = {tuple(point.items()): Rewriter(point) for point in loads.values()}
         values = {store.buffer: store.value for store in producer.stores}
         given: dict[Scalar, Scalar] = {

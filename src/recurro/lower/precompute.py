@@ -10,12 +10,15 @@ import numpy as np
 from recurro.ir.dims import Call, Dim, Symbol, symbols_of, terms_of
 from recurro.ir.dtype import Array
 from recurro.lower.kernels import Map
+from recurro.lower.offsets import nominal
 from recurro.lower.scalar import Apply, Choose, Convert, Load, Number, Position, Scalar, extent, walk
 from recurro.ops.primitives import Cast, Pointwise
 from recurro.ops.primitives.pointwise import widened
 
 #: The map is evaluated this many points at a time, which keeps its index arrays in the cache.
 _POINTS = 1 << 17
+#: A buffer over this many elements is left to run time, if it is also this many times what it is made from.
+_MAX_ELEMENTS, _MAX_GROWTH = 1 << 26, 64
 _FUNCTIONS = {"div": np.floor_divide, "min": np.minimum, "max": np.maximum}
 
 
@@ -32,9 +35,12 @@ def is_constant(scalars: Iterable[Scalar], axes: Iterable[Symbol]) -> bool:
 
 def precompute(kernel: Map) -> Array | None:
     """The contents of the one buffer that `kernel` stores to, zero where it stores nothing, or None if they
-    depend on the inputs."""
+    depend on the inputs or would take too much memory."""
     (buffer,) = {store.buffer for store in kernel.stores}
     if not isinstance(buffer.size, int) or not is_constant(kernel.scalars, kernel.axes):
+        return None
+    read = {x.buffer for x in walk(kernel.scalars) if isinstance(x, Load)}
+    if buffer.size > max(_MAX_ELEMENTS, _MAX_GROWTH * sum(nominal(x.size) for x in read)):
         return None
     assert all(symbols_of(store.offset) <= set(kernel.axes) for store in kernel.stores)
     contents = np.zeros(buffer.size, buffer.dtype.numpy)

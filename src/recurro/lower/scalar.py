@@ -10,7 +10,7 @@ import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, Literal
 
 from recurro.ir.dims import Dim, Expr, Symbol, provably_nonnegative, substitute, symbols_of
@@ -60,14 +60,19 @@ class Slot:
     width: int
 
 
-_INTERNED: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+#: Not a WeakValueDictionary: its callback is Python code, in which a Ctrl-C is lost. These run none, since a
+#: frozenset keeps its hash.
+_INTERNED: dict[frozenset[tuple[Any, ...]], weakref.ref[Any]] = {}
 
 
 class _Interned(type):
     def __call__(cls, *parts: Any) -> Any:
         # 0.0 equals -0.0, and NaN does not equal itself, so floats are told apart by their text.
-        key = (cls, *(repr(part) if isinstance(part, float) else part for part in parts))
-        return _INTERNED.get(key) or _INTERNED.setdefault(key, super().__call__(*parts))
+        key = frozenset([(cls, *(repr(part) if isinstance(part, float) else part for part in parts))])
+        if (known := _INTERNED.get(key)) is None or (scalar := known()) is None:
+            scalar = super().__call__(*parts)
+            _INTERNED[key] = weakref.ref(scalar, partial(_INTERNED.pop, key))
+        return scalar
 
 
 @dataclass(frozen=True, eq=False)

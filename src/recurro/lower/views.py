@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from operator import mul
 
 import numpy as np
 
@@ -14,6 +16,9 @@ from recurro.lower.scalar import Buffer, Load, Number, Position, Scalar, choose
 from recurro.ops import primitives as p
 from recurro.ops.primitives.pointwise import widened
 from recurro.ops.primitives.sources import without_repeats
+
+#: A reshape that joins axes divides the index, and each division inside another doubles its expression.
+_DEPTH_OF_A_DIVISION = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +130,9 @@ def broadcast(x: View, shape: Shape) -> View:
 
 
 def reshaped(x: View, shape: Shape) -> View:
-    return x.moved(shape, lambda i: reindex(i, shape, x.shape))
+    view = x.moved(shape, lambda i: reindex(i, shape, x.shape))
+    divides = not set(accumulate(x.shape, mul, initial=1)) <= set(accumulate(shape, mul, initial=1))
+    return replace(view, depth=view.depth + _DEPTH_OF_A_DIVISION * divides)
 
 
 def transposed(x: View, order: Sequence[int]) -> View:

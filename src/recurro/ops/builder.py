@@ -10,11 +10,12 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from recurro.errors import ModelError, NeedsDataError, ShapeError
-from recurro.ir.dims import MAX_SIZE, Dim, Expr, Shape, Symbol, stride_of
+from recurro.ir.dims import Dim, Expr, Shape, Symbol, stride_of
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import Graph, Node, TensorType, Value
 from recurro.ir.guards import Guards
-from recurro.ops.folding import MAX_DIMS, fold, known_value
+from recurro.ops.folding import MAX_DIMS, Folder, known_value
+from recurro.ops.limits import check_size
 from recurro.ops.primitives import (
     Broadcast,
     Cast,
@@ -202,13 +203,14 @@ class Builder:
         #: The source nodes that new nodes do the work of.
         self.sources: frozenset[int] = frozenset()
         self.scaled = ScaledTensors()
-        self._discover = discover
+        self._discover, self._folder = discover, Folder()
         self._scope = Scope(None)
         self._outside: dict[Value, Value] = {}
         self._ratios: dict[Value, Array] = {}
 
     def input(self, type: TensorType, name: str = "") -> Tensor:
         """A new input of the innermost open graph."""
+        check_size(type, self.guards)
         self._scope.inputs.append(Value(type, name))
         return Tensor(self, self._scope.inputs[-1], self._scope)
 
@@ -273,12 +275,10 @@ class Builder:
         inferred = op.infer(self.guards, *regions, *(x.type for x in operands))
         types = inferred if isinstance(inferred, list) else [inferred]
         for type in types:
-            if self.guards.has_hint(size := type.size) and self.guards.hint(size) > MAX_SIZE:
-                shape = self.guards.show(type.shape)
-                raise ShapeError(f"a tensor of shape {shape} is over the limit of {MAX_SIZE:,} elements")
+            check_size(type, self.guards)
         ratios = None
         if not regions:
-            folded = fold(op, [x.value for x in operands], types[0], self.guards)
+            folded = self._folder.fold(op, [x.value for x in operands], types[0], self.guards)
             if folded is None:
                 exact = self._fold_ratios(op, operands, types[0])
                 folded, ratios = (None, exact) if types[0].dtype.is_float else (exact, None)

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from recurro.errors import ModelError, RecurroError, UnsupportedError
 from recurro.ir.graph import Graph, Node, Value
 from recurro.ops import composites as _registers_the_builders  # noqa: F401
-from recurro.ops.builder import Builder
+from recurro.ops.builder import Builder, Tensor
 from recurro.ops.composite import COMPOSITES, DEFINED, FOREIGN, describe
 from recurro.ops.items import Item, Region, type_of
+from recurro.ops.limits import check_constant
 
 
 def expand_node(builder: Builder, node: Node, items: dict[Value, Item]) -> None:
@@ -22,7 +23,9 @@ def expand_node(builder: Builder, node: Node, items: dict[Value, Item]) -> None:
             assert node.origin is not None
             body = node.origin.body(list(map(type_of, operands)))
             results = _expand_graph(builder, body, [x for x in operands if x is not None])
-            items.update(zip((value for value in node.outputs if value.name), results, strict=True))
+            if len(named := [value for value in node.outputs if value.name]) != len(results):
+                raise ModelError(f"expected {len(results)} outputs, got {len(named)}")
+            items.update(zip(named, results, strict=True))
             return
         own = len(operands) - node.captures
         captured = tuple(x for x in operands[own:] if x is not None)
@@ -31,6 +34,9 @@ def expand_node(builder: Builder, node: Node, items: dict[Value, Item]) -> None:
         ]
         spec = COMPOSITES[node.op]
         results = spec.expand(builder, operands[:own], node.attributes, len(node.outputs), regions)
+        if all(x is None or (isinstance(x, Tensor) and x.scope is None) for x in operands):
+            for result in (x for x in results if isinstance(x, Tensor)):
+                check_constant(result.type)
         items.update(zip(node.outputs, results, strict=True))
 
 

@@ -1,6 +1,7 @@
 """Evaluates primitives at compile time: on constants, and on the small tensors that hold dims."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,8 +17,14 @@ from recurro.ops.primitives.sources import without_repeats
 
 #: Folding makes no tensor that has more elements than this and than all its operands together.
 MAX_FOLDED = 1 << 20
+#: In one graph it makes at most this many, and so many times the stored elements that it reads.
+MAX_FOLDED_IN_ALL, _FOLDS_OF_A_WEIGHT = 1 << 24, 16
 #: Tensors of dims are followed up to this many elements.
 MAX_DIMS = 64
+#: And while the formula of each has at most this many characters, since one product can square its length.
+MAX_FORMULA = 2000
+#: A convolution is folded only if it needs no more multiplications than this.
+_MAX_PRODUCTS = 1 << 26
 
 _VIEWS = (p.Broadcast, p.Transpose, p.Slice, p.Window)
 
@@ -30,6 +37,29 @@ def known_value(value: Value) -> Array | None:
     if node is not None and node.op == p.Dims.name:
         return np.array(node.attributes["values"], object).reshape(node.attributes["shape"])
     return None
+
+
+class Folder:
+    """Folds the ops of one graph, until the results would take too much memory in all."""
+
+    def __init__(self) -> None:
+        self._room = MAX_FOLDED_IN_ALL
+        self._seen: set[int] = set()
+
+    def fold(
+        self, op: p.Primitive, operands: Sequence[Value], result: TensorType, guards: Guards
+    ) -> Array | None:
+        if not isinstance(result.size, int) or result.size <= MAX_DIMS or isinstance(op, _VIEWS):
+            return fold(op, operands, result, guards)
+        for array in (array for value in operands if (array := known_value(value)) is not None):
+            if (owner := _owner(array)) not in self._seen:
+                self._seen.add(owner)
+                self._room += _FOLDS_OF_A_WEIGHT * held(array)
+        folded = fold(op, operands, result, guards) if self._room > 0 or isinstance(op, p.Reshape) else None
+        if folded is not None and (owner := _owner(folded)) not in self._seen:
+            self._seen.add(owner)
+            self._room -= held(folded)
+        return folded
 
 
 def fold(op: p.Primitive, operands: Sequence[Value], result: TensorType, guards: Guards) -> Array | None:
@@ -51,8 +81,21 @@ def fold(op: p.Primitive, operands: Sequence[Value], result: TensorType, guards:
             dims = _fold_dims(op, arrays, result, guards) if np.prod(shape) <= MAX_DIMS else None
         except UndecidedError:
             return None
-        return None if dims is None or _wraps(dims, result.dtype) else dims
+        if dims is None or _wraps(dims, result.dtype) or any(len(repr(n)) > MAX_FORMULA for n in dims.flat):
+            return None
+        return dims
     return _fold_numbers(op, arrays, shape)
+
+
+def held(array: Array) -> int:
+    """How many elements it has in memory. A broadcast or a window shows more."""
+    low, high = np.lib.array_utils.byte_bounds(array)
+    return min(without_repeats(array).size, (high - low) // array.itemsize)
+
+
+def _owner(array: Array) -> int:
+    """The same for all the views of an array."""
+    return id(array if array.base is None else array.base)
 
 
 def _wraps(dims: Array, dtype: DType) -> bool:
@@ -75,7 +118,9 @@ def _fold_numbers(op: p.Primitive, arrays: Sequence[Array], shape: tuple[int, ..
     stored = [without_repeats(array) for array in arrays]
     if isinstance(op, p.Reshape) and stored[0].size == 1:
         return np.broadcast_to(stored[0].reshape(()), shape)
-    limit = max(MAX_FOLDED, sum(array.size for array in stored))
+    if isinstance(op, p.Conv) and math.prod(shape) * math.prod(arrays[1].shape[1:]) > _MAX_PRODUCTS:
+        return None
+    limit = max(MAX_FOLDED, sum(map(held, arrays)))
     if isinstance(op, p.Pointwise | p.Cast):
         return np.broadcast_to(op.evaluate(*stored), shape) if np.broadcast(*stored).size <= limit else None
     if max(np.prod(shape, dtype=object), *(array.size for array in arrays), 0) > limit:

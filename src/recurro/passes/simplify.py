@@ -18,6 +18,9 @@ from recurro.passes.rewrite import Rules, emit, made_by
 SIMPLIFY = Rules()
 rule = SIMPLIFY.on
 
+#: A concat of this many parts is not opened into another, where it could double again and again.
+MAX_OPENED = 64
+
 
 @rule(p.Reshape, p.Broadcast)
 def same_shape(op: p.Reshape | p.Broadcast, x: Tensor) -> Tensor | None:
@@ -126,7 +129,7 @@ def concat_of_fewer_parts(op: p.Concat, *parts: Tensor) -> Tensor | None:
     kept: list[Tensor] = []
     for part in [part for part in parts if part.shape[op.axis] != 0] or parts[:1]:
         inner = made_by(part, p.Concat, sole=True)
-        for piece in inner[1] if inner and inner[0] == op else [part]:
+        for piece in inner[1] if inner and inner[0] == op and len(inner[1]) < MAX_OPENED else [part]:
             joined = _joined(kept[-1], piece, op.axis) if kept else None
             kept[len(kept) - (joined is not None) :] = [piece if joined is None else joined]
     if len(kept) == 1:

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import sys
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -16,6 +15,7 @@ from recurro.ir.dtype import Array
 from recurro.ir.signature import Signature
 from recurro.runtime import abi
 from recurro.runtime.loader import Library
+from recurro.runtime.locks import CompileLock
 from recurro.runtime.threads import Team, available_threads
 
 _METH_FASTCALL = 0x80
@@ -82,7 +82,7 @@ class NativeLoader:
     Without `spinning`, their workers sleep between tasks.
     """
 
-    _lock = threading.Lock()
+    _lock = CompileLock()
     #: The first image to need either one gives the process its only copy.
     _entry: ClassVar[Entry | None] = None
     _team: ClassVar[Team | None] = None

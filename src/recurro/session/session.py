@@ -11,7 +11,7 @@ import numpy as np
 from recurro.api.arrays import check_names, require_dict
 from recurro.api.model import Model
 from recurro.compiler.options import Options
-from recurro.errors import InputError
+from recurro.errors import InputError, out_of_memory
 from recurro.ir.source import TensorInfo
 from recurro.session.descriptions import ModelMetadata, NodeArg, node_arg
 from recurro.session.options import SessionOptions, not_offered, threading_of, warn_of_unwritten_files
@@ -58,7 +58,10 @@ class InferenceSession:
         """The outputs that are named, or else all of them."""
         if run_options is not None and run_options.terminate:
             raise InputError("run_options: terminate is set")
-        outputs = self._shared.model._short_way(input_feed) or self.model.run(self._as_arrays(input_feed))
+        try:
+            outputs = self._shared.model._short_way(input_feed) or self.model.run(self._as_arrays(input_feed))
+        except MemoryError as error:
+            raise out_of_memory(error) from None
         try:
             return [outputs[name] for name in output_names or self._output_names]
         except (KeyError, TypeError):

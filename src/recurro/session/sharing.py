@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import threading
 import time
 import weakref
 from collections import deque
@@ -14,6 +13,7 @@ from recurro.api.opening import compile_import
 from recurro.compiler.importing import CachedImport
 from recurro.compiler.options import Options
 from recurro.errors import InputError
+from recurro.runtime.locks import CompileLock
 
 #: This many models outlive their last session, for programs whose sessions do not overlap.
 KEPT_MODELS = 4
@@ -31,7 +31,7 @@ class Shared:
 
 _models: weakref.WeakValueDictionary[tuple[object, ...], Shared] = weakref.WeakValueDictionary()
 _recent: deque[Shared] = deque(maxlen=KEPT_MODELS)
-_lock = threading.Lock()
+_lock = CompileLock()
 
 
 def shared_model(model: Path | bytes, options: Options) -> Shared:

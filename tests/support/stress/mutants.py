@@ -25,16 +25,16 @@ _MUTANTS_OF_ONE = 10
 def mutated_model(seed):
     rng = np.random.default_rng([seed, 1])
     model, feeds = sound_model(rng)
-    if rng.random() < 0.2:
+    if rng.random() < 0.1:
         return mutated_bytes(rng, model.SerializeToString()), feeds
-    for _ in range(pick(rng, [1, 1, 2, 3])):
+    for _ in range(pick(rng, [1, 1, 1, 2, 2, 3])):
         mutate_model(rng, model)
     return model.SerializeToString(), feeds
 
 
 def model_trial(seed):
     data, feeds = mutated_model(seed)
-    _use(recurro.compile(data, threads=1), feeds)
+    _use(recurro.compile(data, device="cpu" if seed % 8 else "reference", threads=1), feeds)
 
 
 def plan_trial(seed):

@@ -67,15 +67,22 @@ def mutate_model(rng, model):
     nodes = [x for x in messages if isinstance(x, onnx.NodeProto)]
     attributes = [x for x in messages if isinstance(x, onnx.AttributeProto)]
     kind = rng.random()
-    if kind < 0.25 and tensors:
-        _mutate_tensor(rng, pick(rng, tensors))
-    elif kind < 0.33 and nodes:
-        pick(rng, nodes).op_type = pick(rng, OPS)
-    elif kind < 0.45 and nodes:
-        _add_attribute(rng, pick(rng, nodes))
+    if kind < 0.3 and tensors:
+        _mutate_tensor(
+            rng, pick(rng, [x for x in tensors if x.data_type == x.INT64 and kind < 0.15] or tensors)
+        )
+    elif kind < 0.4 and nodes:
+        node = pick(rng, nodes)
+        node.op_type = pick(rng, OPS)
+        del node.attribute[:]
+        _set_attribute(rng, node)
+    elif kind < 0.62 and nodes:
+        _set_attribute(rng, pick(rng, nodes))
+    elif kind < 0.74 and model.graph.input:
+        _mutate_type(rng, pick(rng, model.graph.input).type.tensor_type)
     else:
         words = [x for node in nodes for x in (*node.input, *node.output) if isinstance(x, str)]
-        among = (attributes if kind < 0.65 else nodes if kind < 0.8 else None) or messages
+        among = (attributes if kind < 0.8 else nodes if kind < 0.9 else None) or messages
         _mutate_field(rng, pick(rng, among), words + TEXTS)
 
 
@@ -152,15 +159,36 @@ def _mutate_tensor(rng, tensor):
     tensor.CopyFrom(numpy_helper.from_array(np.asarray(array), tensor.name))
 
 
-def _add_attribute(rng, node):
+def _mutate_type(rng, type):
+    dims = type.shape.dim
+    match rng.integers(4) if dims else rng.integers(2):
+        case 0:
+            type.elem_type = rng.integers(1, 24)
+        case 1:
+            dims.add(dim_value=pick(rng, [0, 1, 2]))
+        case 2:
+            del dims[rng.integers(len(dims))]
+        case 3:
+            pick(rng, dims).dim_value = pick(rng, [0, 0, 1, 1, 2, 3])
+
+
+def _set_attribute(rng, node):
+    """One that the op has, in its own type."""
     known = onnx.defs.get_schema(node.op_type).attributes if node.op_type in OPS else {}
-    if known:
-        attribute = known[pick(rng, sorted(known))]
-        count = rng.integers(5)
-        added = node.attribute.add(name=attribute.name, type=int(attribute.type))
-        added.i, added.f, added.s = pick(rng, INTEGERS), pick(rng, FLOATS), attribute.default_value.s
-        added.ints.extend(pick(rng, INTEGERS) for _ in range(count))
-        added.floats.extend(pick(rng, FLOATS) for _ in range(count))
+    for name in [pick(rng, sorted(known)), *(x for x in known if known[x].required)] if known else ():
+        attribute = next((x for x in node.attribute if x.name == name), None)
+        if attribute is None:
+            attribute = node.attribute.add(
+                name=name, type=int(known[name].type), s=known[name].default_value.s
+            )
+            attribute.ints.extend([1] * pick(rng, [0, 1, 2, 2, 4]))
+            attribute.floats.extend([1] * rng.integers(4))
+        elif known[name].required and rng.random() < 0.5:
+            continue
+        attribute.i, attribute.f = pick(rng, INTEGERS), pick(rng, FLOATS)
+        for values, options in ((attribute.ints, INTEGERS), (attribute.floats, FLOATS)):
+            if values:
+                values[rng.integers(len(values))] = pick(rng, options)
 
 
 def _mutate_field(rng, message, words):

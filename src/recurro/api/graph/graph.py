@@ -22,7 +22,7 @@ from recurro.api.graph.tuning import tuned
 from recurro.compiler.laid_out import Variants, primitives_for, shapes_for
 from recurro.compiler.schedulers import checked_knobs, chosen_schedule, open_scheduler
 from recurro.engines.schedule import Schedule
-from recurro.errors import InputError, ModelError, PlanError, UnsupportedError
+from recurro.errors import InputError, ModelError, PlanError, UnsupportedError, taking_memory
 from recurro.frontends.graph.checks import MAX_NESTING, check
 from recurro.frontends.graph.translate import Translation, translate
 from recurro.frontends.origin import OnnxOrigin
@@ -218,6 +218,7 @@ class Graph(OpMethods):
         scheduler, _ = open_scheduler(device)
         return Schedules(scheduler.offered(*_primitives(translate(self._description, in_place=True))))
 
+    @taking_memory
     def build(
         self,
         device: str = "cpu",

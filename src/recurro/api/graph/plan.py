@@ -10,7 +10,7 @@ from recurro.api.graph.staging import Staging
 from recurro.compiler.laid_out import Variants, shapes_for
 from recurro.engines.engine import KernelReport
 from recurro.engines.schedule import Schedule
-from recurro.errors import InputError
+from recurro.errors import InputError, taking_memory
 from recurro.ir.dims import MAX_SIZE
 
 
@@ -52,6 +52,7 @@ class GraphPlan:
         """Each has a `name`, a `kind`, and a `note` on how it is scheduled."""
         return self._first.kernels
 
+    @taking_memory
     def execute(self, buffers: Mapping[int, Any], workspace: Any = None, stream: Any = None) -> None:
         """Reads the inputs' buffers and fills the outputs', which are given by uid.
 

@@ -11,7 +11,8 @@ from onnx.checker import ValidationError
 from onnx.external_data_helper import load_external_data_for_model
 
 from recurro.errors import InputError, ModelError
-from recurro.frontends.model_file import read_model_file
+from recurro.frontends.model_file import other_format, read_model_file
+from recurro.frontends.onnx.structure import MAX_NESTING, check_nesting
 
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -63,9 +64,13 @@ def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
 def _parse(data: bytes) -> onnx.ModelProto:
     if not data:
         raise ModelError("not an ONNX model: the file is empty")
-    if data.startswith(b"version https://git-lfs"):
-        raise ModelError("not an ONNX model but a Git LFS pointer to one: run `git lfs pull`")
     try:
-        return onnx.load_model_from_string(data)
-    except DecodeError:
-        raise ModelError("not an ONNX model, or a truncated one: it does not parse as protobuf") from None
+        proto = onnx.load_model_from_string(data)
+        if proto.graph.output or not other_format(data):
+            return proto
+    except DecodeError as error:
+        if "MaxDepth" in str(error):
+            check_nesting(MAX_NESTING + 1)
+    if other := other_format(data):
+        raise ModelError(f"not an ONNX model but {other}")
+    raise ModelError("not an ONNX model, or a truncated one: it does not parse as protobuf")

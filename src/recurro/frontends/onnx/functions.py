@@ -4,12 +4,13 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import helper
 from onnx.defs import OpSchema
 
-from recurro.errors import ModelError, UnsupportedError
+from recurro.errors import ModelError, PlanError, UnsupportedError
 from recurro.frontends.onnx.structure import check_nesting, subgraphs
-from recurro.ir.graph import ItemType
+from recurro.ir.graph import ItemType, Origin
 
 #: Inlining a model's own functions may bring it to this many nodes.
 MAX_INLINED = 1_000_000
@@ -28,7 +29,21 @@ class Functions(dict[tuple[str, str, str], onnx.FunctionProto]):
 
 @functools.lru_cache(maxsize=1)
 def parsed_functions(serialized: tuple[bytes, ...]) -> Functions:
-    return Functions(map(onnx.FunctionProto.FromString, serialized))
+    try:
+        return Functions(map(onnx.FunctionProto.FromString, serialized))
+    except DecodeError:
+        raise PlanError("the plan is malformed: one of its ONNX functions does not parse") from None
+
+
+def stored_node(origin: Origin) -> onnx.NodeProto:
+    """A source node's ONNX form. A plan's is not looked at until it is needed, so it is checked here."""
+    try:
+        node: onnx.NodeProto = onnx.NodeProto.FromString(origin.serialized)
+    except DecodeError:
+        raise PlanError(
+            f"the plan is malformed: the ONNX form of its {origin.op!r} node does not parse"
+        ) from None
+    return node
 
 
 def domain_of(name: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 from onnx.defs import OpSchema
 
-from recurro.errors import ModelError, UnsupportedError
+from recurro.errors import ModelError, PlanError, UnsupportedError
 from recurro.frontends.onnx.functions import (
     Functions,
     bound_nodes,
@@ -21,6 +21,7 @@ from recurro.frontends.onnx.functions import (
     opsets_of,
     parsed_functions,
     standard_body,
+    stored_node,
 )
 from recurro.frontends.onnx.structure import captured_names, check_nesting, in_order, label
 from recurro.frontends.onnx.tensors import attribute_value, numpy_dtype, text, to_array, to_dense
@@ -40,9 +41,12 @@ _HINTS: Mapping[str, tuple[str, type]] = {
 
 def defined_body(origin: Origin, types: Sequence[ItemType]) -> Graph:
     """The function body that ONNX gives a node, for inputs of these types."""
-    call = onnx.NodeProto.FromString(origin.serialized)
+    call = stored_node(origin)
     schema = _schema(call, origin.opsets)
-    assert schema is not None
+    if schema is None or not has_body(schema):
+        raise PlanError(f"the plan is malformed: ONNX defines no body for its {label(call)}")
+    if not {"", *origin.names}.issuperset(call.input):
+        raise PlanError(f"the plan is malformed: its {label(call)} lacks an input")
     function = standard_body(schema, call, origin.opsets[schema.domain], types[: len(call.input)])
     inputs = [Value(name=name) for name in origin.names if name]
     scope = Translator(

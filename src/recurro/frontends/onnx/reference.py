@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import onnx
 from onnx import helper
 
-from recurro.errors import UnsupportedError
-from recurro.frontends.onnx.functions import callee, parsed_functions
+from recurro.errors import PlanError, UnsupportedError
+from recurro.frontends.onnx.functions import callee, parsed_functions, stored_node
 from recurro.frontends.onnx.structure import subgraphs
 from recurro.ir.graph import Node
 
@@ -22,7 +22,9 @@ def node_model(node: Node) -> tuple[onnx.ModelProto, tuple[str | None, ...]]:
     origin = node.origin
     if origin is None or not origin.serialized:
         raise UnsupportedError("it is not a node that onnx.reference can run")
-    proto = onnx.NodeProto.FromString(origin.serialized)
+    proto = stored_node(origin)
+    if list(map(bool, proto.output)) != [bool(value.name) for value in node.outputs]:
+        raise PlanError(f"the plan is malformed: its {origin.op!r} node has other outputs than its ONNX form")
     library = parsed_functions(origin.functions)
     functions: dict[tuple[str, str, str], onnx.FunctionProto] = {}
 
@@ -30,8 +32,9 @@ def node_model(node: Node) -> tuple[onnx.ModelProto, tuple[str | None, ...]]:
         for inner in nodes:
             key = callee(inner)
             if key in library and key not in functions:
-                visit(library[key].node)
                 functions[key] = library[key]
+                visit(library[key].node)
+                functions[key] = functions.pop(key)  # onnx.reference wants a function after those it calls.
             elif inner.op_type in RECURRENT:
                 raise UnsupportedError(f"onnx.reference cannot be trusted with {inner.op_type}")
             for graph in subgraphs(inner):

@@ -40,7 +40,8 @@ def to_array(tensor: onnx.TensorProto) -> Array:
     try:
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError) as error:
-        raise ModelError(f"{what} of shape {list(tensor.dims)} is damaged: {error}") from None
+        cause = str(error).partition(" Failed to ")[0].partition("\n")[0]
+        raise ModelError(f"{what} of shape {list(tensor.dims)} is damaged: {cause}") from None
 
 
 def to_dense(sparse: onnx.SparseTensorProto) -> Array:

@@ -1,5 +1,6 @@
 """Primitives that only rearrange elements, by a rule known at compile time."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, cast
@@ -12,6 +13,9 @@ from recurro.ir.dtype import Array
 from recurro.ir.graph import TensorType
 from recurro.ir.guards import Guards
 from recurro.ops.primitives.spec import Primitive
+
+#: Padding lets a small file ask for a window of any size, and so for any amount of work.
+MAX_WINDOW = 1 << 24
 
 
 def _sliced(x: Array, last_axes: Iterable[slice]) -> Array:
@@ -137,6 +141,8 @@ class Window(Primitive, name="window"):
     def infer(self, guards: Guards, x: TensorType) -> TensorType:
         kept, moving = x.shape[: -len(self.sizes)], x.shape[-len(self.sizes) :]
         spans = [(size - 1) * step + 1 for size, step in zip(self.sizes, self.dilations, strict=True)]
+        if math.prod(self.sizes) > MAX_WINDOW:
+            raise ShapeError(f"a window of {list(self.sizes)} is over the limit of {MAX_WINDOW:,} elements")
         if not all(map(guards.at_least, moving, spans)):
             raise ShapeError(f"a window of {spans} does not fit in the padded shape {guards.show(moving)}")
         counts = ((n - span) // by + 1 for n, span, by in zip(moving, spans, self.strides, strict=True))
