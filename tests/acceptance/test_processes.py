@@ -24,7 +24,8 @@ LAYER = Layer("LSTM", 32, 128)
 CALLS = [LAYER.feeds(steps, batch) for steps, batch in [(40, 8), (9, 8), (25, 8), (3, 8)]]
 ENDLESS = """g (float[1] x, bool go) => (float[] y) {
     y = Loop("", go, x) <body = b (int64 t, bool on, float[] h) => (bool still, float[] next) {
-        still = Identity(on)
+        highest = ReduceMax <keepdims = 0> (h)
+        still = Less(highest, far)
         %s
     }>
 }"""
@@ -115,7 +116,7 @@ def test_ctrl_c_while_compiling_leaves_a_model_that_works_and_no_draft_in_the_ca
     [("next = Tanh(h)", "cpu"), ("next = Tanh(h)", "reference"), (DRIVEN_BY_THE_HOST, "cpu")],
 )
 def test_ctrl_c_ends_a_loop_that_never_would(ctrl_c, step, device):
-    model = recurro.compile(parse_model(ENDLESS % step, {"zero": [0]}), device=device)
+    model = recurro.compile(parse_model(ENDLESS % step, {"zero": [0], "far": np.float32(9)}), device=device)
     x = np.ones(1, np.float32)
     model.run({"x": x, "go": np.array(False)})
     with pytest.raises(KeyboardInterrupt):

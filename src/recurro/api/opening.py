@@ -13,7 +13,9 @@ from recurro.compiler.importing import CachedImport
 from recurro.compiler.options import Options, Rule, checked_shapes, narrowed, spread
 from recurro.compiler.plans import loading, open_plan
 from recurro.compiler.supply import Supply
+from recurro.errors import taking_memory
 from recurro.ir.source import Source
+from recurro.runtime.locks import CompileLock
 
 if TYPE_CHECKING:
     import onnx
@@ -28,6 +30,7 @@ class Describing(Protocol):
     def _as_source(self) -> tuple[Source, str]: ...
 
 
+@taking_memory
 def compile(
     model: str | os.PathLike[str] | bytes | onnx.ModelProto | Graph,
     *,
@@ -48,9 +51,10 @@ def compile(
     require_flag("fallback", fallback)
     given = checked_shapes({} if shapes is None else shapes)
     asked = Options(device, threads, precision, given, _rules(placement), fallback)
-    if isinstance(model, Describing):
-        return _compile_graph(model, asked)
-    return compile_import(CachedImport(model), asked)
+    with CompileLock():  # Nothing else takes this one: it only keeps a fork from the middle of an import.
+        if isinstance(model, Describing):
+            return _compile_graph(model, asked)
+        return compile_import(CachedImport(model), asked)
 
 
 def compile_import(importing: CachedImport, asked: Options) -> Model:
@@ -72,6 +76,7 @@ def compile_import(importing: CachedImport, asked: Options) -> Model:
     return compiled
 
 
+@taking_memory
 def load(
     path: str | os.PathLike[str],
     *,

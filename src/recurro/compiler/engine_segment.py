@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,6 +19,7 @@ from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import Graph
 from recurro.ir.signature import Port
 from recurro.ir.source import TensorInfo
+from recurro.runtime.locks import CompileLock
 
 if TYPE_CHECKING:
     from recurro.compiler.building import VariantBuilder
@@ -47,7 +47,7 @@ class EngineSegment:
         self.latest: Variant | None = None
         self._graph, self._supply = graph, supply
         self._history = History(supply.options.shapes)
-        self._lock = threading.Lock()
+        self._lock = CompileLock()
         self._is_restored = False
 
     @property
