@@ -1,4 +1,4 @@
-"""The code in the manual's pages on graphs runs as it stands."""
+"""The walkthrough of a new op works as it stands, in a copy of the tree."""
 
 import os
 import re
@@ -9,19 +9,9 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[3]
+from support.pages import ROOT, blocks
 
-
-def page(name):
-    text = (ROOT / "docs" / name).read_text(encoding="utf-8")
-    return text, re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-
-
-def test_the_examples_of_the_graph_api_hold():
-    _, blocks = page("graph-api.md")
-    scope = {}
-    exec("\n".join(blocks), scope)
-    assert scope["plan"].schedule.name == "auto"
+PAGE = ROOT / "docs/adding-an-op.md"
 
 
 def test_the_walkthrough_adds_an_op_that_passes_its_generated_tests(tmp_path):
@@ -31,7 +21,7 @@ def test_the_walkthrough_adds_an_op_that_passes_its_generated_tests(tmp_path):
     for folder in ("src", "tools", "docs", "tests"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    text, (builder, usage) = page("adding-an-op.md")
+    text, (builder, usage) = PAGE.read_text(encoding="utf-8"), (block.code for block in blocks(PAGE))
     (tmp_path / re.search(r"Create\s+`(\S+)`", text)[1]).write_text(builder)
 
     def run(*arguments):
