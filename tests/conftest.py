@@ -66,3 +66,17 @@ def device(request):
 def native_device(request):
     """The devices whose engines generate kernels."""
     return request.param
+
+
+@pytest.fixture(params=["reference", "cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def any_device(request, monkeypatch):
+    """Every engine. The CUDA engine also runs on the emulator."""
+    if request.param != "emulated":
+        return request.param
+    device = request.getfixturevalue("emulator")
+    for module in ("engines.cuda.engine", "engines.cuda.schedules", "runtime.cuda.arrays"):
+        monkeypatch.setattr(f"recurro.{module}.open_device", lambda index: device)
+    # The emulator finishes each launch before it returns.
+    monkeypatch.setattr(device, "mark", lambda stream: None, raising=False)
+    monkeypatch.setattr(device, "has_passed", lambda mark: True, raising=False)
+    return "cuda"

@@ -11,12 +11,14 @@ from recurro.errors import DeviceError, InputError, ModelError, PlanError, Recur
 
 if TYPE_CHECKING:
     from recurro.api.graph.graph import Graph
+    from recurro.api.rnn.rnn import RNN
     from recurro.session.options import ExecutionMode, GraphOptimizationLevel, RunOptions, SessionOptions
     from recurro.session.patch import patch_onnxruntime
     from recurro.session.providers import get_available_providers, get_device
     from recurro.session.session import InferenceSession, set_default_logger_severity
 
 __all__ = [
+    "RNN",
     "DeviceError",
     "ExecutionMode",
     "Graph",
@@ -42,6 +44,7 @@ __all__ = [
 
 #: Where the names lie that are imported when first used, so that a model with saved code starts without them.
 _LATE = {
+    "RNN": "api.rnn.rnn",
     "Graph": "api.graph.graph",
     "ExecutionMode": "session.options",
     "GraphOptimizationLevel": "session.options",

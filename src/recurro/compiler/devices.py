@@ -23,17 +23,13 @@ class Engines:
 
     def __init__(self, options: Options) -> None:
         device, threads, precision = options.device, options.threads, options.precision
-        named = isinstance(device, str) and re.fullmatch(r"cpu|reference|cuda(?::([0-9]{1,9}))?", device)
-        if not named:
-            raise InputError(f"device: expected 'cpu', 'cuda', 'cuda:N' or 'reference', got {device!r:.80}")
-        if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
-            raise InputError(f"threads: expected None or an int from 1 to {MAX_THREADS}, got {threads!r:.80}")
+        index = check_device(device, threads)
         if precision is not None and precision not in PRECISIONS:
             raise InputError(f"precision: expected None or one of {list(PRECISIONS)}, got {precision!r:.80}")
         self.default = device.partition(":")[0]
         names = {self.default, *(rule.engine for rule in options.placement)}
         #: The index of the GPU, if any node may go to one.
-        self.gpu = int(named[1] or 0) if "cuda" in names else None
+        self.gpu = index if "cuda" in names else None
         if precision == "tf32" and self.gpu is None:
             raise UnsupportedError(
                 f"precision 'tf32' is for a GPU's tensor cores, and not supported on {device}"
@@ -62,6 +58,16 @@ class Engines:
         if self._cuda and name == "cuda":
             return self._cuda.load(signature, image.plan, image.cubins)
         return self._loader.load(signature, image, kernels, None)
+
+
+def check_device(device: Any, threads: Any) -> int:
+    """Opens nothing. It gives the index of the GPU that is named, or 0."""
+    named = isinstance(device, str) and re.fullmatch(r"cpu|reference|cuda(?::([0-9]{1,9}))?", device)
+    if not named:
+        raise InputError(f"device: expected 'cpu', 'cuda', 'cuda:N' or 'reference', got {device!r:.80}")
+    if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
+        raise InputError(f"threads: expected None or an int from 1 to {MAX_THREADS}, got {threads!r:.80}")
+    return int(named[1] or 0)
 
 
 def _open_cpu(loader: NativeLoader) -> Engine:

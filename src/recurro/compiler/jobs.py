@@ -21,12 +21,10 @@ class Job:
     """Code for one call's sizes and strides. `unread` are the positions of inputs that it never looks at."""
 
     def __init__(self, compiled: Compiled, sizes: Mapping[Symbol, int], unread: frozenset[int]) -> None:
-        self.executable, self.kernels, self.sizes, self.unread = (
-            compiled.executable,
-            compiled.kernels,
-            sizes,
-            unread,
-        )
+        self.executable, self.kernels = compiled.executable, compiled.kernels
+        self.sizes, self.unread = sizes, unread
+        #: It gives the last inputs, from the steady ones.
+        self.setup: Job | None = Job(compiled.setup, {}, frozenset()) if compiled.setup else None
         signature = self.executable.signature
         self.inputs, self.outputs = (
             types_of(ports, sizes) for ports in (signature.inputs, signature.outputs)

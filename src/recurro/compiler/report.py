@@ -53,7 +53,9 @@ class Explanation:
             [n.name, n.op, n.engine, shortened(n.kernels), "; ".join(n.reasons) or n.note] for n in self.nodes
         ]
         tables = [table(["kernel", "engine", "kind", "nodes", "note"], kernels)] if kernels else []
-        return "\n\n".join([*tables, table(["node", "op", "engine", "kernels", "reasons"], nodes)])
+        if nodes or not kernels:
+            tables.append(table(["node", "op", "engine", "kernels", "reasons"], nodes))
+        return "\n\n".join(tables)
 
 
 def explain(

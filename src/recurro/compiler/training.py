@@ -3,7 +3,8 @@
 import functools
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from recurro.compiler.devices import Engines
@@ -12,19 +13,23 @@ from recurro.compiler.options import Options
 from recurro.compiler.pipeline import DEFAULT_PASSES, GRAPH_PASSES, after_pass, optimised
 from recurro.engines.engine import Engine
 from recurro.errors import NeedsDataError, UnsupportedError
-from recurro.ir.dims import Dim, Symbol
+from recurro.ir.dims import Dim, Symbol, as_symbol, substitute, symbols_of
 from recurro.ir.dtype import DType
 from recurro.ir.graph import Graph, Value
 from recurro.ir.guards import Guards
 from recurro.ir.signature import Port, Signature
 from recurro.ir.source import Source
+from recurro.ops.primitives import Scan
 from recurro.passes.differentiate import differentiate
+from recurro.passes.substitution import with_dims
 
 Kind: TypeAlias = Literal["inference", "forward", "backward"]
 
 #: Past these, the oldest is dropped: variants, and the jobs that are remembered by their sizes and strides.
 MAX_VARIANTS = 64
 _MAX_JOBS = 1024
+#: This many batch sizes get code of their own. Later ones share that of the next power of two.
+_FIXED_BATCHES = 4
 #: Combining drops the marks that stop gradients.
 _PASSES_BEFORE = tuple(name for name in DEFAULT_PASSES if name != "combine")
 
@@ -33,6 +38,7 @@ class Trainable:
     """`wrt` are the positions of the inputs that get gradients. Threads may share it.
 
     A gradient has its tensor's dtype, or with `wide_gradients` the one that arithmetic on it uses.
+    The inputs at `steady` are packed by a job's `setup`, and not in each call.
 
     | kind | takes | gives |
     | inference | inputs | outputs |
@@ -49,8 +55,10 @@ class Trainable:
         threads: int | None = None,
         recompute: bool = False,
         wide_gradients: bool = False,
+        steady: Collection[int] = (),
     ) -> None:
         self.source, self.wrt, self._recompute, self._wide = source, tuple(wrt), recompute, wide_gradients
+        self._steady = frozenset(steady)
         engines = Engines(Options(device, threads, None, {}, (), False))
         self.gpu, self.engine = engines.gpu, engines[engines.default]
         self._variants: tuple[Derivative, ...] = ()
@@ -62,7 +70,13 @@ class Trainable:
         with self._lock:
             found = next((x for x in self._variants if x.sizes(shapes) is not None), None)
             if found is None:
-                found = Derivative(self.source, shapes, self.wrt, self._recompute, self._wide)
+                found = Derivative(
+                    self.source,
+                    *_ports(self.source, shapes, self._steady),
+                    self.wrt,
+                    self._recompute,
+                    self._wide,
+                )
                 self._variants = (*self._variants, found)[-MAX_VARIANTS:]
             return found
 
@@ -77,22 +91,30 @@ class Trainable:
         key = (kind, shapes, strides, seeded)
         if (job := self._jobs.get(key)) is None:
             with self._lock:
-                derivative = self.derivative(shapes)
-                sizes = derivative.sizes(shapes)
-                assert sizes is not None
-                job = derivative.layouts(kind, seeded, self.engine, sizes).job(sizes, strides)
+                layouts, sizes = self.derivative(shapes).layouts(kind, seeded, self.engine, shapes)
+                job = layouts.job(sizes, strides)
                 self._jobs = dict([*self._jobs.items(), (key, job)][-_MAX_JOBS:])
         return job
+
+    def unread(self, shapes: Shapes) -> frozenset[int]:
+        """The positions of the backward pass's inputs that it never looks at. It generates no code."""
+        with self._lock:
+            return self.derivative(shapes).layouts("backward", None, self.engine, shapes)[0].unread
 
 
 class Derivative:
     """One variant's graphs. Making one generates no code."""
 
     def __init__(
-        self, source: Source, shapes: Shapes, wrt: Sequence[int], recompute: bool, wide: bool
+        self,
+        source: Source,
+        ports: Sequence[Port],
+        hints: Mapping[Symbol, int],
+        wrt: Sequence[int],
+        recompute: bool,
+        wide: bool,
     ) -> None:
         self._wide = wide
-        ports, hints = _ports(source, shapes)
         try:
             self._graph, self._specialised = optimised(source, ports, hints, None, {}, _PASSES_BEFORE)
         except NeedsDataError as error:
@@ -100,7 +122,10 @@ class Derivative:
         self._guards = Guards(hints, self._specialised.guards)
         self._halves = differentiate(self._graph, self._guards, wrt, recompute=recompute) if wrt else None
         self.saved = _ports_for("saved", self._halves.saved if self._halves else ())
-        self._layouts: dict[tuple[Kind, tuple[int, ...] | None], list[Layouts]] = {}
+        self._layouts: dict[tuple[object, ...], list[Layouts]] = {}
+        scans = (node for node in self._graph.walk() if node.op == Scan.name)
+        self._lengths = {symbol for node in scans for symbol in symbols_of(node.attributes["steps"])}
+        self._fixed: list[dict[Symbol, int]] = []
         self.signature = Signature(self._specialised.inputs, self._specialised.outputs, self._guards.recorded)
 
     def sizes(self, shapes: Shapes) -> Mapping[Symbol, int] | None:
@@ -108,21 +133,39 @@ class Derivative:
         return self.signature.match(shapes, shapes.__getitem__)
 
     def layouts(
-        self, kind: Kind, seeded: tuple[int, ...] | None, engine: Engine, sizes: Mapping[Symbol, int]
-    ) -> Layouts:
-        """A kind's own passes may add guards. What is saved stays the same for the whole variant."""
-        built = self._layouts.setdefault((kind, seeded), [])
+        self, kind: Kind, seeded: tuple[int, ...] | None, engine: Engine, shapes: Shapes
+    ) -> tuple[Layouts, Mapping[Symbol, int]]:
+        """With the values of its symbols.
+
+        A kind's own passes may add guards. What is saved stays the same for the whole variant.
+        """
+        sizes = self.sizes(shapes)
+        assert sizes is not None
+        dims = self._tuned_for(sizes)
+        sizes = {symbol: size for old, size in sizes.items() if (symbol := as_symbol(dims.get(old, old.dim)))}
+        built = self._layouts.setdefault((kind, seeded, *dims.values()), [])
         if (found := next((x for x in built if x.accepts(sizes)), None)) is None:
-            guards = Guards(sizes, self.signature.guards)
-            graph, start = self._built(kind, seeded, guards), time.perf_counter()
+            graph = with_dims(self._built(kind, seeded, self._guards), dims)
+            left = (replace(guard, dim=substitute(guard.dim, dims)) for guard in self.signature.guards)
+            guards, start = Guards(sizes, [x for x in left if symbols_of(x.dim)]), time.perf_counter()
             for name in DEFAULT_PASSES:
                 graph = GRAPH_PASSES[name](graph, guards)
                 start = after_pass(name, start, graph, guards)
-            inputs = self.signature.inputs
+            own = zip(self.signature.inputs, graph.inputs, strict=False)
+            inputs = tuple(replace(port, shape=value.shape) for port, value in own)
             inputs += _ports_for("input", graph.inputs[len(inputs) :])
             signature = Signature(inputs, _ports_for("output", graph.outputs), guards.recorded)
             built.append(found := Layouts(graph, signature, engine))
-        return found
+        return found, sizes
+
+    def _tuned_for(self, sizes: Mapping[Symbol, int]) -> dict[Symbol, Dim]:
+        """Lengths change from call to call, but the other sizes seldom do, and schedules turn on them."""
+        others = {symbol: size for symbol, size in sizes.items() if symbol not in self._lengths}
+        if others not in self._fixed and len(self._fixed) < _FIXED_BATCHES:
+            self._fixed.append(others)
+        if others in self._fixed:
+            return dict(others)
+        return {x: replace(x, likely=1 << (size - 1).bit_length()).dim for x, size in others.items()}
 
     def _built(self, kind: Kind, seeded: tuple[int, ...] | None, guards: Guards) -> Graph:
         halves = self._halves
@@ -134,7 +177,7 @@ class Derivative:
         )
 
 
-def _ports(source: Source, shapes: Shapes) -> tuple[list[Port], dict[Symbol, int]]:
+def _ports(source: Source, shapes: Shapes, steady: Collection[int]) -> tuple[list[Port], dict[Symbol, int]]:
     hints: dict[Symbol, int] = {}
 
     @functools.cache
@@ -148,7 +191,9 @@ def _ports(source: Source, shapes: Shapes) -> tuple[list[Port], dict[Symbol, int
     for n, (info, shape) in enumerate(zip(source.inputs, shapes, strict=True)):
         declared = [None] * len(shape) if info.shape is None else info.shape
         names = [(n, axis) if dim is None else dim for axis, dim in enumerate(declared)]
-        ports.append(Port(info.name, DType.of(info.dtype), tuple(map(general, names, shape))))
+        ports.append(
+            Port(info.name, DType.of(info.dtype), tuple(map(general, names, shape)), steady=n in steady)
+        )
     return ports, hints
 
 

@@ -40,6 +40,9 @@ class Compiled:
     image: Callable[[], Image] | None = None
     #: Given the symbols' values, each kernel's work where that is known.
     work: Callable[[Mapping[Symbol, int]], Iterable[Work | None]] = lambda _: ()
+    #: From the steady inputs, it computes further inputs of the executable, which must be aligned as scratch
+    #: is.
+    setup: "Compiled | None" = None
 
 
 class Engine(Protocol):

@@ -14,7 +14,8 @@ class Port:
     """An input or output of a variant.
 
     `values` is set on a small integer or bool input that the code was specialised on: its elements in
-    row-major order, each fixed or symbolic. `strides` count elements, and are None for row-major.
+    row-major order, each fixed or symbolic. `strides` count elements, and are None for row-major. A `steady`
+    input seldom changes, so an engine may move the work on it to a setup of its own.
     """
 
     name: str
@@ -22,6 +23,7 @@ class Port:
     shape: Shape
     values: tuple[Dim, ...] | None = None
     strides: Shape | None = None
+    steady: bool = False
 
     @property
     def dims(self) -> tuple[Dim, ...]:

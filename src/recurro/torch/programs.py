@@ -141,8 +141,7 @@ class _Pass:
 
 @functools.lru_cache(_MAX_PASSES)
 def _unread(trainable: Trainable, shapes: Shapes) -> frozenset[int]:
-    derivative = trainable.derivative(shapes)
-    return derivative.layouts("backward", None, trainable.engine, derivative.sizes(shapes) or {}).unread
+    return trainable.unread(shapes)
 
 
 def _on_host(tensor: torch.Tensor) -> Any:

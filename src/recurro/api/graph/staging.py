@@ -59,7 +59,7 @@ class Staging:
                 f"workspace: expected {needed} contiguous bytes, got {size} in shape {list(form.shape)}"
             )
         for n, view in enumerate(self._views):
-            if _overlap(memory, size, view, self._bytes(n)):
+            if overlap(memory, size, view, self._bytes(n)):
                 raise InputError(f"workspace: it overlaps the buffer of {self._binder.terminals[n].tensor}")
         return memory
 
@@ -77,7 +77,7 @@ class Staging:
         views, terminals, found = self._views, self._binder.terminals, set()
         for n in range(self._binder.read, len(views)):
             for other in range(n):
-                if _overlap(views[n], self._bytes(n), views[other], self._bytes(other)):
+                if overlap(views[n], self._bytes(n), views[other], self._bytes(other)):
                     is_hosted = isinstance(views[n], np.ndarray)
                     # Outputs on a GPU may lie between one another's elements, which only their owner knows.
                     if is_hosted == (other >= self._binder.read):
@@ -107,7 +107,7 @@ class Staging:
         return copy_to_gpu(memory, self._gpu, self._stream)
 
 
-def _overlap(a: Any, a_bytes: int, b: Any, b_bytes: int) -> bool:
+def overlap(a: Any, a_bytes: int, b: Any, b_bytes: int) -> bool:
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         try:
             return np.may_share_memory(a, b) and np.shares_memory(a, b, _OVERLAP_WORK)  # type: ignore[arg-type]

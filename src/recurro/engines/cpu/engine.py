@@ -44,10 +44,10 @@ class CpuEngine:
         def timed() -> NativeProgram:
             return replace(image.program, code=assemble(emitter.text(timed=True), self._target))
 
-        executable = self._loader.load(signature, image, len(emitter.steps), timed)
-        return Compiled(
-            executable, emitter.reports, text, lambda: image, functools.partial(work_of, program.steps)
-        )
+        executable = self._loader.load(emitter.signature, image, len(emitter.steps), timed)
+        work = functools.partial(work_of, emitter.program.steps)
+        setup = emitter.setup.own and self.compile_program(*emitter.setup.own)
+        return Compiled(executable, emitter.reports, text, lambda: image, work, setup)
 
     def cross_compile(self, graph: Graph, signature: Signature) -> tuple[NativeImage, Sequence[KernelReport]]:
         """Loads nothing, so the target may be any machine."""

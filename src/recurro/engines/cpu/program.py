@@ -23,6 +23,7 @@ from recurro.ir.signature import Signature
 from recurro.lower.arena import plan_steps
 from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Program, Recurrence, Step, all_steps
 from recurro.lower.scalar import Buffer, extent
+from recurro.lower.setup import Setup
 from recurro.runtime.abi import Context
 
 #: Writes a kernel into a frame, and says in words how it was scheduled.
@@ -52,7 +53,8 @@ class ProgramEmitter:
     def __init__(
         self, program: Program, signature: Signature, target: Target, weights: Weights, max_threads: int
     ) -> None:
-        self.program, self.signature = program, signature
+        self.setup = Setup(program, signature)
+        program = self.setup.program
         self.steps = list(all_steps(program.steps))
         self.calls: dict[Step, list[_Call]] = {}
         self._module, self._weights, self._max_threads = Module(target), weights, max_threads
@@ -62,6 +64,8 @@ class ProgramEmitter:
         self.reports = tuple(self._report(n, step) for n, step in enumerate(self.steps))
 
         used = dict.fromkeys(x for step in program.steps for x in self._arguments(step))
+        self.setup.close(used)
+        self.program, self.signature = self.setup.program, self.setup.signature
         self.constants: dict[Buffer, Array] = {
             x: weights.keep(x.data) for x in used if isinstance(x, Buffer) and x.data is not None
         }
@@ -113,10 +117,8 @@ class ProgramEmitter:
             frame.has_barrier,
             frame.may_fail,
         )
-        return [
-            *(call for packing in frame.preparations for call in self._write_kernel(packing)[0]),
-            own,
-        ], note
+        packings = [packing for packing in frame.preparations if not self.setup.takes(packing)]
+        return [*(call for packing in packings for call in self._write_kernel(packing)[0]), own], note
 
     def _arguments(self, step: Step) -> Iterator[Argument]:
         """Of the step and those inside it."""

@@ -46,6 +46,13 @@ class DeviceArray:
         view = View(self.device.index, address, self._view.dtype, self.shape[1:])
         return DeviceArray(self.device, view, self._streams[0], self)
 
+    def part(self, offset: int, dtype: DType, shape: tuple[int, ...]) -> "DeviceArray":
+        """Its memory from byte `offset` on, as another array. The two keep one order of streams."""
+        view = View(self.device.index, self.address + offset, dtype, shape)
+        part = DeviceArray(self.device, view, self._streams[0], self)
+        part._streams = self._streams
+        return part
+
     def use_on(self, stream: int) -> None:
         """Makes `stream` wait for the elements, and the memory's next user wait for `stream`."""
         if stream == self._streams[0]:
@@ -144,10 +151,14 @@ def device_array(given: Any, stream: int | None, writable: bool = False) -> Devi
     return copy
 
 
-def empty_on_gpu(dtype: DType, shape: tuple[int, ...], index: int) -> DeviceArray:
-    device = open_device(index)
+def empty_on_gpu(dtype: DType, shape: tuple[int, ...], index: int, stream: int | None = None) -> DeviceArray:
+    device, stream = open_device(index), stream or LEGACY_STREAM
     with device.current():
-        return DeviceArray.empty(device, dtype, shape, LEGACY_STREAM)
+        if device.is_capturing(stream):
+            raise InputError(
+                "a call that has to take memory cannot be captured in a graph: give it every buffer"
+            )
+        return DeviceArray.empty(device, dtype, shape, stream)
 
 
 def copy_to_gpu(source: Array | DeviceArray, index: int, stream: int | None) -> DeviceArray:

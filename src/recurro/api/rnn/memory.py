@@ -1,0 +1,214 @@
+"""Gives generated code the arrays of one call, on the host or on a GPU, with whatever strides they have."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recurro.api.arrays import show_shape, stream_handle
+from recurro.api.graph.buffers import Form, opened
+from recurro.api.graph.staging import overlap
+from recurro.compiler.jobs import Job
+from recurro.compiler.training import Trainable
+from recurro.errors import InputError
+from recurro.ir.dtype import DType
+from recurro.ir.graph import Graph, Node, TensorType, Value
+from recurro.ir.source import Source, TensorInfo
+from recurro.ir.strides import keeps_apart
+from recurro.lower.arena import ALIGNMENT
+
+
+class Operand(NamedTuple):
+    """A NumPy array or a `DeviceArray` on the engine's device. `strides` count elements; None is
+    row-major."""
+
+    what: str
+    array: Any
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None = None
+
+    @property
+    def bytes(self) -> int:
+        """From its first element to the end of its last."""
+        if self.strides is None or 0 in self.shape:
+            return math.prod(self.shape) * self.dtype.itemsize
+        return (
+            1 + sum((n - 1) * by for n, by in zip(self.shape, self.strides, strict=True))
+        ) * self.dtype.itemsize
+
+    def meets(self, other: "Operand") -> bool:
+        return overlap(self.array, self.bytes, other.array, other.bytes)
+
+
+class Memory:
+    """What cannot be used where it lies is copied. `finish` then fills the outputs that were written
+    elsewhere."""
+
+    def __init__(self, gpu: int | None, stream: Any) -> None:
+        self.gpu, self.stream = gpu, stream_handle(stream)
+        if gpu is None and self.stream is not None:
+            raise InputError("stream: expected None, since the layer is not on a GPU")
+        #: Whether the caller has given an array on the GPU, and so wants the results there.
+        self.stays = False
+        self._read: list[Operand] = []
+        self._written: list[Operand] = []
+        self._pending: list[Callable[[], None]] = []
+        self._jobs: list[Job] = []
+
+    def opened(self, what: str, given: Any, *, writable: bool = False) -> tuple[Any, Form]:
+        given = np.frombuffer(given, np.uint8) if isinstance(given, bytearray) else given
+        return opened(what, given, self.stream, self.gpu is not None, writable=writable)
+
+    def read(self, what: str, given: Any, type: TensorType) -> Operand:
+        array, form = self.opened(what, given)
+        operand = self._in_place(what, array, form, type)
+        self._read.append(self.copy_of(what, array) if operand is None else operand)
+        return self._read[-1]
+
+    def written(self, what: str, given: Any, type: TensorType, *, adds: bool = False) -> Operand:
+        """Where to compute an output. Call it after `read`. If it `adds`, the result goes onto what is
+        there."""
+        array, form = self.opened(what, given, writable=True)
+        target = self._in_place(what, array, form, type)
+        if not keeps_apart(form.shape, [abs(by) // form.dtype.itemsize for by in form.strides]):
+            raise InputError(f"{what}: with the strides {form.strides}, its elements overlap")
+        own = target or Operand(what, array, type.dtype, form.shape)
+        # Outputs on a GPU may lie between one another's elements, which only their owner knows.
+        for other in self._written:
+            if own.meets(other) and not (form.on_gpu and (own.strides or other.strides)):
+                raise InputError(f"{what}: it overlaps {other.what}")
+        self._written.append(own)
+        if target is not None and not adds and not any(map(target.meets, self._read)):
+            return target
+        result = self.new(type, what)
+        self._pending.append(functools.partial(self._fill, own, result, adds))
+        return result
+
+    def block(self, what: str, given: Any, *, writable: bool, kept: bool = True) -> Operand:
+        """Plain bytes. Those that are not `kept` hold nothing before or after the call."""
+        array, form = self.opened(what, given, writable=writable)
+        if not form.is_contiguous or form.dtype.hasobject:
+            raise InputError(
+                f"{what}: expected contiguous memory, got shape {show_shape(form.shape)} with gaps"
+            )
+        type = TensorType(DType.U8, (form.size * form.dtype.itemsize,))
+        if form.on_gpu:
+            array = self._view(array, 0, type)
+        elif self.gpu is not None and not kept:
+            raise InputError(f"{what}: expected memory on the GPU, got an array on the host")
+        else:
+            array = array.reshape(-1).view(np.uint8)
+        own = Operand(what, array, DType.U8, array.shape)
+        if writable and (other := next(filter(own.meets, self._read), None)):
+            raise InputError(f"{what}: it overlaps {other.what}")
+        block = self.written(what, array, type) if writable else self.read(what, array, type)
+        self._written += [] if writable else [own]
+        return block
+
+    def part(self, block: Operand, offset: int, type: TensorType, what: str = "") -> Operand:
+        return Operand(what, self._view(block.array, offset, type), type.dtype, _numbers(type))
+
+    def new(self, type: TensorType, what: str = "") -> Operand:
+        """It is aligned as scratch memory is."""
+        shape = _numbers(type)
+        if self.gpu is None:
+            raw = np.empty(math.prod(shape) * type.dtype.itemsize + ALIGNMENT, np.uint8)
+            return Operand(what, self._view(raw, -address_of(raw) % ALIGNMENT, type), type.dtype, shape)
+        from recurro.runtime.cuda.arrays import empty_on_gpu
+
+        return Operand(what, empty_on_gpu(type.dtype, shape, self.gpu, self.stream), type.dtype, shape)
+
+    def copy_of(self, what: str, array: Any) -> Operand:
+        """Of an array on the host."""
+        copy: Any = np.array(array, order="C")
+        if self.gpu is not None:
+            from recurro.runtime.cuda.arrays import copy_to_gpu
+
+            copy = copy_to_gpu(copy, self.gpu, self.stream)
+        return Operand(what, copy, DType.of(array.dtype), array.shape)
+
+    def assign(self, target: Operand, source: Operand, *, adds: bool = False) -> None:
+        """Both are on the engine's device. The source is converted to the target's dtype."""
+        if self.gpu is None:
+            np.add(target.array, source.array, out=target.array) if adds else np.copyto(
+                target.array, source.array
+            )
+            return
+        # A map on the GPU takes each element once, so it may store where it has loaded.
+        inputs = [source, *[target] * adds]
+        mover = _mover(self.gpu, source.dtype, target.dtype, len(source.shape), adds)
+        job = mover.job(
+            "inference", tuple(x.shape for x in inputs), tuple(x.strides for x in (*inputs, target))
+        )
+        self.run(job, inputs, [target], None)
+
+    def run(
+        self, job: Job, inputs: Sequence[Operand], outputs: Sequence[Operand], scratch: Operand | None
+    ) -> None:
+        if scratch is None or scratch.shape[0] < job.scratch_size:
+            has_none = outputs and not job.scratch_size
+            scratch = outputs[0] if has_none else self.new(TensorType(DType.U8, (job.scratch_size,)))
+        job.run([x.array for x in inputs], [x.array for x in outputs], scratch.array, self.stream)
+        self._jobs.append(job)
+
+    def finish(self) -> None:
+        for fill in self._pending:
+            fill()
+
+    def result(self, operand: Operand) -> Any:
+        """One that `new` made, where the caller wants it."""
+        return operand.array if self.gpu is None or self.stays else self._on_host(operand)
+
+    def _in_place(self, what: str, array: Any, form: Form, type: TensorType) -> Operand | None:
+        if form.dtype != type.dtype.numpy:
+            raise InputError(f"{what}: expected dtype {type.dtype}, got {form.dtype}")
+        if form.shape != type.shape:
+            raise InputError(f"{what}: expected shape {list(type.shape)}, got {show_shape(form.shape)}")
+        is_forward = all(by >= 0 or size < 2 for size, by in zip(form.shape, form.strides, strict=True))
+        if form.on_gpu and not is_forward:
+            raise InputError(f"{what}: expected no negative stride on a GPU, got {form.strides}")
+        self.stays |= form.on_gpu
+        if not form.on_gpu and (self.gpu is not None or not is_forward):
+            return None
+        strides = None if form.is_contiguous else tuple(by // form.dtype.itemsize for by in form.strides)
+        return Operand(what, array, type.dtype, form.shape, strides)
+
+    def _fill(self, target: Operand, source: Operand, adds: bool) -> None:
+        if self.gpu is not None and isinstance(target.array, np.ndarray):
+            Memory(None, None).assign(target, source._replace(array=self._on_host(source)), adds=adds)
+        else:
+            self.assign(target, source, adds=adds)
+
+    def _on_host(self, operand: Operand) -> Any:
+        while self._jobs:
+            self._jobs.pop().executable.synchronize()
+        return operand.array.to_host(self.stream)
+
+    def _view(self, array: Any, offset: int, type: TensorType) -> Any:
+        shape = _numbers(type)
+        if isinstance(array, np.ndarray):
+            end = offset + math.prod(shape) * type.dtype.itemsize
+            return array[offset:end].view(type.dtype.numpy).reshape(shape)
+        return array.part(offset, type.dtype, shape)
+
+
+def address_of(array: Any) -> int:
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.address)
+
+
+def _numbers(type: TensorType) -> tuple[int, ...]:
+    return tuple(size for size in type.shape if isinstance(size, int))
+
+
+@functools.cache
+def _mover(gpu: int, source: DType, target: DType, rank: int, adds: bool) -> Trainable:
+    dims = tuple(f"d{axis}" for axis in range(rank))
+    inputs = tuple(Value() for _ in range(1 + adds))
+    nodes = [Node("cast", inputs[:1], (Value(),), {"to": target})]
+    nodes += [Node("add", (nodes[0].outputs[0], inputs[-1]), (Value(),))] if adds else []
+    infos = (TensorInfo("source", source.numpy, dims), TensorInfo("target", target.numpy, dims))
+    graph = Graph(inputs, tuple(nodes), nodes[-1].outputs)
+    return Trainable(Source(graph, infos[: len(inputs)], infos[1:]), (), device=f"cuda:{gpu}")

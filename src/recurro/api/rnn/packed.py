@@ -1,0 +1,79 @@
+"""A layer's weights, as its kernels read them."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from recurro.api.arrays import require_dict
+from recurro.api.rnn.memory import Memory, Operand
+from recurro.compiler.jobs import Job
+from recurro.errors import InputError
+from recurro.frontends.layers import LayerConfig
+from recurro.ir.dtype import DType
+from recurro.ir.graph import TensorType
+from recurro.ir.source import TensorInfo
+
+
+class PackedWeights:
+    """Made by `RNN.pack`. It holds a copy of the weights, and reorders that once for each kernel that uses
+    it.
+
+    Threads may share it.
+    """
+
+    def __init__(self, config: LayerConfig, weights: Mapping[str, Any], memory: Memory) -> None:
+        self._specs, self._gpu = config.weights, memory.gpu
+        self._plain = []
+        for given in weights_by_name("weights", weights, config):
+            what, array, type = given
+            self._plain.append(memory.new(type, what))
+            memory.assign(self._plain[-1], memory.read(what, array, type))
+        self._zero = memory.copy_of("zeros", np.zeros(8, np.uint8))
+        self._reordered: dict[object, list[Operand]] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("packed weights do not pickle: send the plain ones, and pack them again")
+
+    def __repr__(self) -> str:
+        return f"<recurro packed weights: {len(self._plain)} tensors>"
+
+    def _suits(self, config: LayerConfig, gpu: int | None) -> bool:
+        return (self._specs, self._gpu) == (config.weights, gpu)
+
+    def _zeros(self, type: TensorType, memory: Memory) -> Operand:
+        one = memory.part(self._zero, 0, TensorType(type.dtype, ()))
+        shape = tuple(size for size in type.shape if isinstance(size, int))
+        array = np.broadcast_to(one.array, shape) if memory.gpu is None else one.array
+        return Operand("zeros", array, type.dtype, shape, (0,) * len(shape))
+
+    def _for(self, job: Job, memory: Memory) -> Sequence[Operand]:
+        """The job's last inputs."""
+        if job.setup is None:
+            return ()
+        with self._lock:
+            if job.setup.executable not in self._reordered:
+                results = [memory.new(type) for type in job.setup.outputs]
+                memory.run(job.setup, self._plain, results, None)
+                self._reordered[job.setup.executable] = results
+            return self._reordered[job.setup.executable]
+
+
+def weights_by_name(what: str, given: Any, config: LayerConfig) -> list[tuple[str, Any, TensorType]]:
+    """For each weight in order: its name in messages, its entry in `given`, and its type."""
+    require_dict(what, given)
+    names = [info.name for info in config.weights]
+    if missing := [name for name in names if name not in given]:
+        raise InputError(f"{what}: {missing[0]!r} is missing; the layer has {names!r:.400}")
+    if extra := [name for name in given if name not in names]:
+        raise InputError(f"{what}: {extra[0]!r:.80} is not among the layer's, which are {names!r:.400}")
+    return [(f"{what}[{x.name!r}]", given[x.name], type_of(x, 0, 0)) for x in config.weights]
+
+
+def type_of(info: TensorInfo, steps: int, batch: int) -> TensorType:
+    sizes: dict[object, int] = {"T": steps, "B": batch}
+    return TensorType(
+        DType.of(info.dtype), tuple(d if isinstance(d, int) else sizes[d] for d in info.shape or ())
+    )

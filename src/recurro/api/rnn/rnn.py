@@ -1,0 +1,153 @@
+"""The class `RNN`."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from recurro.api.arrays import require_flag
+from recurro.api.rnn.memory import Memory
+from recurro.api.rnn.options import checked_options, checked_size, layer_config
+from recurro.api.rnn.packed import PackedWeights
+from recurro.api.rnn.passes import Passes
+from recurro.api.rnn.workspace import size_for
+from recurro.compiler.devices import check_device
+from recurro.compiler.report import Explanation, KernelEntry
+from recurro.compiler.training import Kind
+from recurro.errors import InputError
+from recurro.ir.dims import MAX_SIZE
+from recurro.ir.source import TensorInfo
+
+#: The code of this many configurations is kept.
+_CACHED = 64
+_KINDS: Sequence[Kind] = ("inference", "forward", "backward")
+
+
+@dataclasses.dataclass(frozen=True)
+class RNN:
+    """The configuration of a stack of recurrent layers. Equal ones share their compiled kernels.
+
+    x is [T, B, input_size], and a state is [layers * directions, B, size]. An LSTM's state is a pair (h, c),
+    and an AUGRU's x is a pair (x, attention).
+    """
+
+    cell: str
+    input_size: int
+    hidden_size: int
+    layers: int = 1
+    direction: str = "l2r"
+    dtype: DTypeLike = "float32"
+    device: str = "cpu"
+    _: dataclasses.KW_ONLY
+    stacking: str = "merged"
+    activation: str | None = None
+    linear_before_reset: bool | None = None
+    peepholes: bool = False
+    projection_size: int = 0
+    bias: bool = True
+    bias_dtype: DTypeLike | None = None
+    cell_dtype: DTypeLike | None = None
+    gradient_dtype: DTypeLike | None = None
+    recompute_gates: bool = False
+    deterministic: bool = False
+    test_scales: Sequence[float] | None = None
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        check_device(self.device, self.threads)
+        vars(self).update(checked_options(vars(self)))
+
+    @property
+    def weight_specs(self) -> tuple[TensorInfo, ...]:
+        """The `name`, `shape` and `dtype` of each plain weight, in torch.nn's order."""
+        return layer_config(vars(self)).weights
+
+    def pack(self, weights: Mapping[str, Any], *, stream: Any = None) -> PackedWeights:
+        """Takes a copy, so pack again after changing a weight."""
+        passes = _passes(self)
+        return PackedWeights(passes.config, weights, Memory(passes.gpu, stream))
+
+    def workspace_size(self, steps: int, batch: int) -> int:
+        """The bytes that `forward` keeps for `backward`."""
+        sizes = _sizes(steps, batch)
+        return max(size_for(_passes(self).kept_types(*sizes, masked)) for masked in (False, True))
+
+    def scratch_size(self, steps: int, batch: int, *, lengths: bool = False) -> int:
+        """The bytes that any one pass uses meanwhile, on row-major arrays. It compiles them."""
+        require_flag("lengths", lengths)
+        return max(_passes(self).job(kind, *_sizes(steps, batch), lengths).scratch_size for kind in _KINDS)
+
+    def forward(
+        self,
+        packed: PackedWeights,
+        x: Any,
+        state: Any = None,
+        lengths: Any = None,
+        workspace: Any = None,
+        *,
+        out: Any = None,
+        scratch: Any = None,
+        stream: Any = None,
+    ) -> tuple[Any, Any]:
+        """Gives (y, final). With a `workspace` it also keeps there what `backward` needs."""
+        passes = _passes(self)
+        return passes.forward(Memory(passes.gpu, stream), packed, x, state, lengths, workspace, out, scratch)
+
+    def backward(
+        self,
+        packed: PackedWeights,
+        x: Any,
+        state: Any,
+        y: Any,
+        dy: Any,
+        dfinal: Any = None,
+        workspace: Any = None,
+        *,
+        grads: Mapping[str, Any] | None = None,
+        overwrite: bool = False,
+        out: Any = None,
+        scratch: Any = None,
+        stream: Any = None,
+    ) -> tuple[Any, Any, dict[str, Any]]:
+        """Gives (dx, dstate, grads). It adds to the `grads` that are given, unless told to `overwrite`."""
+        require_flag("overwrite", overwrite)
+        passes, forward = _passes(self), (x, state, y, workspace)
+        memory = Memory(passes.gpu, stream)
+        return passes.backward(memory, packed, forward, (dy, dfinal), out, grads, overwrite, scratch)
+
+    def explain(self, steps: int, batch: int, *, lengths: bool = False) -> Explanation:
+        """The kernels of each pass, and how they are scheduled. It compiles them."""
+        require_flag("lengths", lengths)
+        engine, passes = self.device.partition(":")[0], _passes(self)
+        entries = [
+            KernelEntry(f"{kind}: {x.name}", engine, x.kind, passes.layers_of(x), x.note)
+            for kind in _KINDS
+            for x in passes.job(kind, *_sizes(steps, batch), lengths).kernels
+        ]
+        return Explanation([], entries)
+
+    def to_json(self) -> str:
+        return json.dumps(vars(self))
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "RNN":
+        try:
+            return RNN(**json.loads(text))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"expected the JSON of an RNN's options: {error}") from None
+
+
+@functools.lru_cache(_CACHED)
+def _passes(rnn: RNN) -> Passes:
+    # A workspace does not depend on the threads that filled it.
+    digest = hashlib.sha256(dataclasses.replace(rnn, threads=None).to_json().encode()).digest()
+    layer, wide = int.from_bytes(digest[:4]) >> 1, rnn.gradient_dtype != rnn.dtype
+    return Passes(layer_config(vars(rnn)), layer, rnn.device, rnn.threads, rnn.recompute_gates, wide)
+
+
+def _sizes(steps: int, batch: int) -> tuple[int, int]:
+    return checked_size("T", steps, 0, MAX_SIZE), checked_size("B", batch, 0, MAX_SIZE)

@@ -1,0 +1,31 @@
+"""Copies a graph of primitives with some of its symbols replaced."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from recurro.ir.dims import Dim, Expr, Symbol, substitute
+from recurro.ir.graph import Graph, TensorType, Value
+
+
+def with_dims(graph: Graph, dims: Mapping[Symbol, Dim]) -> Graph:
+    def changed(item: Any) -> Any:
+        if isinstance(item, tuple):
+            return tuple(map(changed, item))
+        return substitute(item, dims) if isinstance(item, Expr) else item
+
+    defined = (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))
+    values = {x: Value(TensorType(x.dtype, changed(x.shape)), x.name) for x in defined}
+    nodes = (
+        replace(
+            node,
+            inputs=tuple(values[x] for x in node.operands),
+            outputs=tuple(values[x] for x in node.outputs),
+            attributes={key: changed(item) for key, item in node.attributes.items()},
+            regions=tuple(with_dims(region, dims) for region in node.regions),
+        )
+        for node in graph.nodes
+    )
+    return Graph(
+        tuple(values[x] for x in graph.inputs), tuple(nodes), tuple(values[x] for x in graph.outputs)
+    )
