@@ -7,7 +7,9 @@ from pathlib import Path
 from recurro.ops import composites as _registers_the_builders  # noqa: F401
 from recurro.ops.composite import COMPOSITES
 from tools.generate.cases import op_tests
+from tools.generate.engines import engines_page
 from tools.generate.flatc import SchemaError, read_schemas
+from tools.generate.interface import interface_page
 from tools.generate.manual import reference_page
 from tools.generate.python import attribute_classes, formatted, methods
 from tools.generate.schema import layouts, ops_schema
@@ -27,6 +29,8 @@ def generated(flatc: str) -> dict[Path, str]:
     return {
         **{path: formatted(path, text) for path, text in python.items()},
         ROOT / "docs/graph-ops.md": reference_page(COMPOSITES),
+        ROOT / "docs/engines.md": engines_page(COMPOSITES),
+        ROOT / "docs/reference.md": interface_page(ROOT / "src"),
         SCHEMAS / "ops.fbs": schemas["ops.fbs"],
         SCHEMAS.parent / "layouts.py": layouts(read_schemas(flatc, schemas)),
     }

@@ -11,7 +11,21 @@ from tools.generate.flatc import SchemaError
 
 #: Every method has these parameters, and `Graph` has these members of its own.
 _PARAMETERS = {"self", "name", "compute_dtype", "outputs"}
-_MEMBERS = {"name", "tensor", "tensors", "nodes", "constant", "output", "scan", "call", "validate", "build"}
+_MEMBERS = {
+    *("name", "io_dtype", "intermediate_dtype", "compute_dtype", "tensors", "nodes", "has_ragged_tensors"),
+    *(
+        "tensor",
+        "constant",
+        "output",
+        "scan",
+        "call",
+        "validate",
+        "to_bytes",
+        "from_bytes",
+        "schedules",
+        "build",
+    ),
+}
 
 
 def with_methods(specs: Mapping[str, Composite]) -> list[Composite]:

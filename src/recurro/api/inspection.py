@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from recurro.api.model import Model
+from recurro.compiler.flow import Flow, flow_of
 from recurro.compiler.partition import is_stored
 from recurro.compiler.pipeline import GRAPH_PASSES, graph_text
 from recurro.compiler.placement import label
@@ -48,6 +49,11 @@ def device_and_precision(model: Model) -> tuple[str, str | None]:
 def on_reference(model: Model) -> Model:
     options = replace(model._options, device="reference", precision=None, placement=(), fallback=True)
     return Model(model._source, options)
+
+
+def flow(model: Model) -> Flow:
+    """How data passes between the kernels of the latest call."""
+    return flow_of(model._runner.source, model.explain())
 
 
 def graphs_after(model: Model, feeds: Mapping[str, Any], passes: Sequence[str]) -> list[str]:

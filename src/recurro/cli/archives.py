@@ -1,4 +1,4 @@
-"""Reads and writes the files of commands: named arrays as .npz, with no pickle either way, and JSON."""
+"""Reads and writes the files of commands: named arrays as .npz, with no pickle either way, and text."""
 
 import json
 import tokenize
@@ -49,5 +49,9 @@ def write_arrays(path: Path, arrays: Arrays) -> None:
 
 
 def write_json(path: Path, document: Any) -> None:
+    write_text(path, f"{json.dumps(document, indent=2)}\n")
+
+
+def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
-        file.write(f"{json.dumps(document, indent=2)}\n".encode())
+        file.write(text.encode())

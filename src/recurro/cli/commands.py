@@ -19,7 +19,7 @@ from recurro.bench.contestants import enter_onnxruntime, enter_recurro, onnx_pee
 from recurro.bench.floors import floors
 from recurro.bench.race import ROUNDS
 from recurro.cli import reports
-from recurro.cli.archives import check_destination, write_arrays, write_json
+from recurro.cli.archives import check_destination, write_arrays, write_json, write_text
 from recurro.cli.compiling import compile_command
 from recurro.cli.flags import (
     Device,
@@ -38,6 +38,7 @@ from recurro.cli.flags import (
     open_model,
 )
 from recurro.cli.terminal import complain
+from recurro.cli.web_page import web_page
 from recurro.compiler.placement import write_rules
 
 FAILED_VERIFICATION, BAD_INPUT = 1, 2
@@ -195,13 +196,24 @@ def explain(
     passes: Annotated[
         str | None, Option(metavar="A,B", help="Run only these passes, and print the IR.")
     ] = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="FILE.html", help="Draw the model, kernel by kernel.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show the kernels that a model becomes, and where each of its nodes went."""
-    if passes is not None and (unsupported or save_placement):
-        raise recurro.InputError("--passes prints the IR, so it takes no --unsupported or --save-placement")
+    if passes is not None and (unsupported or save_placement or output):
+        raise recurro.InputError(
+            "--passes prints the IR, so it takes no --unsupported, --save-placement or -o"
+        )
     if save_placement:
         check_destination(save_placement, path, inputs)
+    if output:
+        if output.suffix.lower() not in (".html", ".htm"):
+            raise recurro.InputError(
+                f"-o writes a web page: expected a name that ends in .html, got {output}"
+            )
+        check_destination(output, path, inputs, placement)
     model = open_model(path, device, threads, precision, placement, fallback, trusted)
     with feeding(model, inputs, shape, value, seed=0) as feeds:
         if passes is not None:
@@ -211,6 +223,8 @@ def explain(
     explanation = model.explain()
     if save_placement:
         write_json(save_placement, write_rules(explanation.to_dict()["nodes"]))
+    if output:
+        write_text(output, web_page(path.name, explanation, inspection.flow(model)))
     return reports.report_explanation(
         feeds, explanation.turned_away() if unsupported else explanation, as_json
     )

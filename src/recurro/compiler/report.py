@@ -58,13 +58,18 @@ class Explanation:
         return "\n\n".join(tables)
 
 
+def listed_nodes(graph: Graph) -> dict[int, Node]:
+    """By their numbers as sources, in the order of a report."""
+    return {number: node for node in filter(is_listed, graph.walk()) for number in node.sources}
+
+
 def explain(
     graph: Graph,
     kernels: Sequence[PlacedKernel],
     reasons: Mapping[Node, Sequence[str]],
     notes: Mapping[Node, str],
 ) -> Explanation:
-    listed = {number: node for node in filter(is_listed, graph.walk()) for number in node.sources}
+    listed = listed_nodes(graph)
     work: dict[int, list[KernelEntry]] = {number: [] for number in listed}
     entries, uses = [], dict[str, int]()
     for kernel in kernels:
