@@ -24,12 +24,15 @@ class _Layer(torch.nn.RNNBase):
     def forward(self, input: Any, hx: Any = None) -> Any:
         if _is_exporting():
             return self._as_torchs().forward(input, hx)
-        padded = Padded(input, self.batch_first) if isinstance(input, PackedSequence) else None
+        is_pair, batch_axis = self.mode == "LSTM", 0 if self.batch_first else 1
+        states = [] if hx is None else [hx[0], hx[1]] if is_pair else [hx]
+        padded = None
+        if isinstance(input, PackedSequence):
+            padded = Padded(input, self.batch_first, states)
         x = input if padded is None else padded.data
         if x.ndim not in (2, 3):
             raise ValueError(f"{self.mode}: expected input to be 2D or 3D, got {x.ndim}D instead")
-        is_pair, is_batched, batch_axis = self.mode == "LSTM", x.ndim == 3, 0 if self.batch_first else 1
-        states = [] if hx is None else [hx[0], hx[1]] if is_pair else [hx]
+        is_batched = x.ndim == 3
         if any(state.ndim != x.ndim for state in states):
             ranks = [state.ndim for state in states]
             raise RuntimeError(f"For {x.ndim}-D input, hx should also be {x.ndim}-D, but got ranks {ranks}")
@@ -84,7 +87,7 @@ class _Layer(torch.nn.RNNBase):
             ones = x.new_ones(x.shape[time], x.shape[1 - time], width)
             inputs += [torch.dropout(ones, self.dropout, True) for _ in range(self.num_layers - 1)]
         key = layer_key(self, x.dtype, weights[0].dtype, len(states) > 0, lengths is not None, drops)
-        return run(key, inputs)[: 3 if self.mode == "LSTM" else 2]
+        return list(run(key, inputs)[: 3 if self.mode == "LSTM" else 2])
 
 
 class LSTM(_Layer):

@@ -2,12 +2,16 @@
 
 `recurro::forward` gives a program's outputs, then the values that it saves for the gradients of the inputs
 at `wrt`. `recurro::backward` takes the inputs, those results, and the outputs' gradients, which may be None.
+
+A trip through the dispatcher costs more than a small layer, so plain eager calls go straight to the kernels.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
 from recurro.errors import UnsupportedError
@@ -22,108 +26,157 @@ _library.define(
     tags=_TAGS,
 )
 _FORWARD, _BACKWARD = torch.ops.recurro.forward.default, torch.ops.recurro.backward.default
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
-
-def run(key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The outputs of a program, and after them what it saves."""
-    wrt = [n for n, x in enumerate(inputs) if x.requires_grad] if torch.is_grad_enabled() else []
-    results: list[torch.Tensor] = _FORWARD(key, inputs, wrt)
-    return results
-
-
-def _program(key: str) -> Program:
-    return program_for(key, lambda: source_of(key))
-
-
-def _forward(key: str, inputs: list[torch.Tensor], wrt: list[int]) -> list[torch.Tensor]:
-    return _program(key).run("forward" if wrt else "inference", inputs, tuple(wrt))
-
-
-def _backward(
-    key: str, inputs: list[torch.Tensor], wrt: list[int], results: list[Any], seeds: list[Any]
-) -> list[torch.Tensor]:
-    seeded = tuple(n for n, seed in enumerate(seeds) if seed is not None)
-    return _program(key).run("backward", [*inputs, *results, *(seeds[n] for n in seeded)], tuple(wrt), seeded)
-
-
-def _blank_forward(key: str, inputs: list[torch.Tensor], wrt: list[int]) -> list[torch.Tensor]:
-    return _program(key).blank_results(inputs, tuple(wrt))
-
-
-def _blank_backward(key: str, inputs: list[torch.Tensor], wrt: list[int], *_: Any) -> list[torch.Tensor]:
-    return [inputs[n].new_empty(inputs[n].shape) for n in wrt]
-
-
-def _below_autograd(op: Any, *arguments: Any) -> list[torch.Tensor]:
-    with torch._C._AutoDispatchBelowAutograd():
-        results: list[torch.Tensor] = op(*arguments)
-    return results
-
-
-def _is_tracked(tensors: Sequence[torch.Tensor | None]) -> bool:
-    tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    return tracked or (
-        forward_ad._current_level >= 0
-        and any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors)
-    )
-
-
-class _Recurrence(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, key: str, wrt: list[int], *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        program, results = _program(key), _below_autograd(_FORWARD, key, inputs, wrt)
-        count = len(program.source.outputs)
-        context.program, context.wrt = program, wrt
-        context.set_materialize_grads(False)
-        context.mark_non_differentiable(*results[count:])
-        # The caller may write to an output that is not kept, as to a last state between two chunks.
-        unread = program.unread(inputs, tuple(wrt)) if wrt else ()
-        kept = [None if n in unread else y for n, y in enumerate(results, len(inputs))]
-        context.save_for_backward(*inputs, *kept)
-        return tuple(results)
-
-    @staticmethod
-    def backward(context: Any, *seeds: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        key, source, saved = context.program.key, context.program.source, context.saved_tensors
-        inputs, results, seeds = (
-            saved[: len(source.inputs)],
-            saved[len(source.inputs) :],
-            seeds[: len(source.outputs)],
-        )
-        wrt, needed = context.wrt, [n for n, flag in enumerate(context.needs_input_grad[2:]) if flag]
-        if not set(needed) <= set(wrt):  # A graph that was captured for inference is being trained.
-            wrt, results = needed, _FORWARD(key, inputs, needed)
-        found = dict(zip(wrt, _BACKWARD(key, inputs, wrt, results, seeds), strict=True))
-        return None, None, *(found[n] if n in needed else None for n in range(len(inputs)))
-
-
-class _Gradient(torch.autograd.Function):
-    """Ties the gradients to all that they depend on, so that a second derivative cannot pass for zero."""
-
-    @staticmethod
-    def forward(context: Any, arguments: tuple[Any, ...], *tensors: Any) -> tuple[torch.Tensor, ...]:
-        return tuple(_below_autograd(_BACKWARD, *arguments))
-
-    @staticmethod
-    def backward(context: Any, *seeds: Any) -> None:
-        raise SecondDerivativeError("recurro's layers have no second derivative (double backward)")
+Tensors = Sequence[Any]
 
 
 class SecondDerivativeError(UnsupportedError, RuntimeError):
     """A RuntimeError too, as torch raises for cuDNN's layers."""
 
 
-def _tracked_forward(key: str, inputs: list[torch.Tensor], wrt: list[int]) -> list[torch.Tensor]:
-    if _is_tracked(inputs):
-        return list(_Recurrence.apply(key, wrt, *inputs))
-    return _below_autograd(_FORWARD, key, inputs, wrt)
+def run(key: str, inputs: list[torch.Tensor]) -> Tensors:
+    """The outputs of a program, and after them what it saves."""
+    wrt = [n for n, x in enumerate(inputs) if x.requires_grad] if torch.is_grad_enabled() else []
+    results: Tensors = (_FORWARD if torch.compiler.is_compiling() else _tracked_forward)(key, inputs, wrt)
+    return results
 
 
-def _tracked_backward(*arguments: Any) -> list[torch.Tensor]:
-    tensors = (*arguments[1], *arguments[4])
-    if _is_tracked(tensors):
-        return list(_Gradient.apply(arguments, *tensors))
-    return _below_autograd(_BACKWARD, *arguments)
+def _program(key: str) -> Program:
+    return program_for(key, source_of)
+
+
+def _forward(key: str, inputs: Tensors, wrt: Sequence[int]) -> list[torch.Tensor]:
+    return _program(key).run("forward" if wrt else "inference", inputs, tuple(wrt))
+
+
+def _backward(
+    key: str, inputs: Tensors, wrt: Sequence[int], results: Tensors, seeds: Tensors
+) -> list[torch.Tensor]:
+    seeded = tuple([n for n, seed in enumerate(seeds) if seed is not None])
+    return _program(key).run("backward", [*inputs, *results, *[seeds[n] for n in seeded]], tuple(wrt), seeded)
+
+
+def _blank_forward(key: str, inputs: Tensors, wrt: Sequence[int]) -> list[torch.Tensor]:
+    return _program(key).blank_results(inputs, tuple(wrt))
+
+
+def _blank_backward(key: str, inputs: Tensors, wrt: Sequence[int], *_: Any) -> list[torch.Tensor]:
+    return [inputs[n].new_empty(inputs[n].shape) for n in wrt]
+
+
+@dataclass(frozen=True)
+class _Call:
+    """What an op takes beside its tensors."""
+
+    program: Program
+    wrt: tuple[int, ...]
+    is_plain: bool
+
+    def below_autograd(self, op: Any, kernel: Any, inputs: Tensors, *others: Tensors) -> tuple[Any, ...]:
+        if self.is_plain:
+            return tuple(kernel(self.program.key, inputs, self.wrt, *others))
+        with torch._C._AutoDispatchBelowAutograd():
+            return tuple(op(self.program.key, list(inputs), list(self.wrt), *map(list, others)))
+
+
+class _Function(torch.autograd.Function):
+    """Its arguments are a `_Call` and tensors."""
+
+    @classmethod
+    def call(cls, key: str, wrt: Sequence[int], *tensors: Any) -> list[torch.Tensor]:
+        given = [x for x in tensors if x is not None]
+        call = _Call(_program(key), tuple(wrt), _are_plain(given))
+        if not _are_tracked(given):
+            return list(cls.forward(call, *tensors))
+        # The base class's `apply` is the same without the slow part that torch.func needs.
+        return list((super(torch.autograd.Function, cls) if call.is_plain else cls).apply(call, *tensors))
+
+    @classmethod
+    def vmap(cls, info: Any, axes: Sequence[int | None], call: _Call, *tensors: Any) -> tuple[Any, int]:
+        pairs = list(zip(tensors, axes[1:], strict=True))
+        slices = ([x if at is None else x.select(at, n) for x, at in pairs] for n in range(info.batch_size))
+        results = (cls.call(call.program.key, call.wrt, *each) for each in slices)
+        return tuple(map(torch.stack, zip(*results, strict=True))), 0
+
+
+class _Recurrence(_Function):
+    @staticmethod
+    def forward(call: _Call, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return call.below_autograd(_FORWARD, _forward, inputs)
+
+    @staticmethod
+    def setup_context(context: Any, arguments: Sequence[Any], results: Tensors) -> None:
+        call, *inputs = arguments
+        context.call = call
+        context.set_materialize_grads(False)
+        context.mark_non_differentiable(*results[len(call.program.source.outputs) :])
+        # The caller may write to an output that is not kept, as to a last state between two chunks.
+        unread = call.program.unread(inputs, call.wrt) if call.wrt else ()
+        kept = [None if n in unread else y for n, y in enumerate(results, len(inputs))]
+        context.save_for_backward(*inputs, *kept)
+
+    @staticmethod
+    def backward(context: Any, *seeds: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        call, saved = context.call, context.saved_tensors
+        key, source = call.program.key, call.program.source
+        inputs, results = saved[: len(source.inputs)], saved[len(source.inputs) :]
+        needed = tuple([n for n, flag in enumerate(context.needs_input_grad[1:]) if flag])
+        if needed != call.wrt and not set(needed) <= set(call.wrt):  # as in a graph captured for inference
+            call, results = replace(call, wrt=needed), _tracked_forward(key, inputs, needed)
+        backward = _BACKWARD if torch.compiler.is_compiling() else _tracked_backward
+        gradients = backward(key, inputs, call.wrt, results, seeds[: len(source.outputs)])
+        found = dict(zip(call.wrt, gradients, strict=True))
+        return None, *[found[n] if n in needed else None for n in range(len(inputs))]
+
+
+class _Gradient(_Function):
+    """Ties the gradients to all that they depend on, so that a second derivative cannot pass for zero."""
+
+    @staticmethod
+    def forward(call: _Call, *tensors: Any) -> tuple[torch.Tensor, ...]:
+        first, last = len(call.program.source.inputs), len(tensors) - len(call.program.source.outputs)
+        return call.below_autograd(_BACKWARD, _backward, tensors[:first], tensors[first:last], tensors[last:])
+
+    @staticmethod
+    def setup_context(context: Any, arguments: Sequence[Any], results: Tensors) -> None:
+        pass
+
+    @staticmethod
+    def backward(context: Any, *seeds: Any) -> None:
+        raise SecondDerivativeError("recurro's layers have no second derivative (double backward)")
+
+
+def _are_plain(tensors: Tensors) -> bool:
+    """Whether they hold data, and no mode, transform, subclass or profiler wants to hear of the op."""
+    return not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd._profiler_enabled()
+        or tensors[0].is_meta
+        or any([type(x) not in _PLAIN or is_functorch_wrapped_tensor(x) for x in tensors])  # noqa: C419
+    )
+
+
+def _are_tracked(tensors: Tensors) -> bool:
+    return bool(
+        (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+        or torch._C._are_functorch_transforms_active()
+        or (forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x)[1] is not None for x in tensors))
+    )
+
+
+@torch.compiler.disable
+def _tracked_forward(key: str, inputs: Tensors, wrt: Sequence[int]) -> list[torch.Tensor]:
+    return _Recurrence.call(key, wrt, *inputs)
+
+
+@torch.compiler.disable
+def _tracked_backward(
+    key: str, inputs: Tensors, wrt: Sequence[int], results: Tensors, seeds: Tensors
+) -> list[torch.Tensor]:
+    return _Gradient.call(key, wrt, *inputs, *results, *seeds)
 
 
 for _name, _kernel, _tracked, _blank in (
@@ -131,5 +184,5 @@ for _name, _kernel, _tracked, _blank in (
     ("backward", _backward, _tracked_backward, _blank_backward),
 ):
     _library.impl(_name, torch.compiler.disable(_kernel), "CompositeExplicitAutograd")
-    _library.impl(_name, torch.compiler.disable(_tracked), "Autograd")
+    _library.impl(_name, _tracked, "Autograd")
     torch.library.register_fake(f"recurro::{_name}", _blank, lib=_library)

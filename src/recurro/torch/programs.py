@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -20,23 +19,24 @@ from recurro.errors import InputError
 from recurro.frontends.torch.sketch import hint_of
 from recurro.ir.dims import as_symbol, evaluate
 from recurro.ir.source import Source
+from recurro.runtime.locks import CompileLock
 
 #: So many programs outlive their layers, for the next layer that is like one of them.
 _KEPT_PROGRAMS = 32
 _MAX_PASSES = 1024
 
-_lock = threading.Lock()
+_lock = CompileLock()
 _programs: weakref.WeakValueDictionary[str, Program] = weakref.WeakValueDictionary()
 _recent: deque[Program] = deque(maxlen=_KEPT_PROGRAMS)
 
 
-def program_for(key: str, source: Callable[[], Source]) -> Program:
+def program_for(key: str, source: Callable[[str], Source]) -> Program:
     """`key` names the source, here and as the first argument of the ops."""
-    with _lock:
-        if (program := _programs.get(key)) is None:
-            program = _programs[key] = Program(key, source())
+    if (program := _programs.get(key)) is None:
+        with _lock:
+            program = _programs.setdefault(key, Program(key, source(key)))
             _recent.append(program)
-        return program
+    return program
 
 
 class Program:
@@ -150,4 +150,4 @@ def _on_host(tensor: torch.Tensor) -> Any:
 
 
 def _hints(tensors: Sequence[torch.Tensor]) -> Shapes:
-    return tuple(tuple(map(hint_of, x.shape)) for x in tensors)
+    return tuple([tuple(map(hint_of, x.shape)) for x in tensors])

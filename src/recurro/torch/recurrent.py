@@ -1,6 +1,7 @@
 """The layer that runs a cell of the user's own."""
 
 import threading
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -59,23 +60,22 @@ class Recurrent(torch.nn.Module):
             lengths = torch.as_tensor(lengths, device=device)
             if lengths.is_floating_point() or lengths.dtype is torch.bool:
                 raise InputError(f"lengths: expected integers, got {lengths.dtype}")
-        static = tuple(static) if isinstance(static, tuple | list) else (static,)
+        static = tuple(static) if isinstance(static, (tuple, list)) else (static,)
         tensors: list[torch.Tensor] = []
         nest = flatten((x, state, static, lengths), tensors)
         if torch.compiler.is_dynamo_compiling():
             comptime(_trace_for_dynamo)
-            key, reads, places, results = _traced_for_dynamo()
-            found = found_again(reads, self)
+            entry = getattr(_compiled_in, _traced_for_dynamo())
+            found = found_again(entry.trace.reads, self)
         elif active.recorder is not None:
             loop = Loop(self.cell, x, state, static, lengths, self.reverse, self.batch_first)
             return record_loop(active.recorder, loop)
         else:
             entry, found = self._find(nest, tensors)
-            key, places, results = entry.program.key, entry.trace.places, entry.trace.results
         assert found is not None
         # As in torch's own ops, a scalar on the host may meet tensors anywhere.
-        inputs = [y if y.ndim else y.to(device) for y in tensors + [found[n] for n in places]]
-        y, state = rebuild(results, iter(run(key, inputs)))
+        inputs = [y if y.ndim else y.to(device) for y in tensors + [found[n] for n in entry.trace.places]]
+        y, state = rebuild(entry.trace.results, iter(run(entry.program.key, inputs)))
         return y, state
 
     def explain(self) -> Explanation:
@@ -108,12 +108,13 @@ class Recurrent(torch.nn.Module):
 
 
 class _Handover(threading.local):
-    entry: Entry
+    name: str
 
 
 _handover = _Handover()
-#: Compiled code names its programs by their keys alone.
-_compiled_in: dict[str, Entry] = {}
+#: Compiled code names its programs by their keys alone, so these are kept for good. `torch.compile` guards
+#: only the attributes that it reads, and a new one therefore recompiles nothing.
+_compiled_in = types.SimpleNamespace()
 
 
 def _trace_for_dynamo(context: Any) -> None:
@@ -121,10 +122,10 @@ def _trace_for_dynamo(context: Any) -> None:
     layer = context.get_local("self")._i_will_not_complain_if_bc_breaks_VariableTracker().value
     tensors = [proxy.node.meta["example_value"] for proxy in context.get_local("tensors").as_proxy()]
     entry, _ = layer._traces.find(layer, context.get_local("nest").as_python_constant(), tensors)
-    _handover.entry = _compiled_in[entry.program.key] = entry
+    _handover.name = f"entry_{id(entry)}"
+    setattr(_compiled_in, _handover.name, entry)
 
 
 @torch.compiler.assume_constant_result
-def _traced_for_dynamo() -> tuple[Any, ...]:
-    trace = _handover.entry.trace
-    return trace.identity, trace.reads, trace.places, trace.results
+def _traced_for_dynamo() -> str:
+    return _handover.name

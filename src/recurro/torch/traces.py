@@ -48,7 +48,7 @@ class Traces:
         arguments = Arguments(*form, tuple(tuple(map(hint_of, x.shape)) for x in tensors))
         trace = trace_cell(layer.cell, arguments, self._varying(arguments))
         entry, found = (
-            Entry(trace, program_for(trace.identity, lambda: trace.source)),
+            Entry(trace, program_for(trace.identity, lambda _: trace.source)),
             found_again(trace.reads, layer),
         )
         assert _accepts(trace, tensors) and found is not None

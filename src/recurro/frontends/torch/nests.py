@@ -14,7 +14,7 @@ def flatten(given: Any, tensors: list[torch.Tensor]) -> Nest:
     if isinstance(given, torch.Tensor):
         tensors.append(given)
         return None
-    if isinstance(given, tuple | list):
+    if isinstance(given, (tuple, list)):
         return type(given), None, tuple([flatten(part, tensors) for part in given])
     if isinstance(given, dict):
         return dict, tuple(given), tuple([flatten(part, tensors) for part in given.values()])

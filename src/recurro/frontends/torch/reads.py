@@ -74,10 +74,7 @@ def found_again(reads: tuple[Read, ...], layer: Any) -> list[Any] | None:
         elif test == TYPE:
             holds = type(value) is expected
         elif test == LENGTH:
-            holds = (
-                type(value) is expected[0]
-                and (tuple(value) if isinstance(value, dict) else len(value)) == expected[1]
-            )
+            holds = isinstance(value, (dict, list, tuple)) and _extent(value) == expected
         elif test == ARRAY:
             holds = isinstance(value, np.ndarray) and np.array_equal(value, expected)
         else:
@@ -185,7 +182,7 @@ def _test(value: Any, depth: int) -> tuple[int, Any]:
     if type(value) in (list, tuple, set) and all(isinstance(x, _PLAIN) for x in value):
         return EQUAL, type(value)(value)
     if depth < _MAX_DEPTH and isinstance(value, list | tuple | dict):
-        return LENGTH, (type(value), tuple(value) if isinstance(value, dict) else len(value))
+        return LENGTH, _extent(value)
     if (
         depth < _MAX_DEPTH
         and hasattr(value, "__dict__")
@@ -194,6 +191,10 @@ def _test(value: Any, depth: int) -> tuple[int, Any]:
     ):
         return TYPE, type(value)
     return SAME, value
+
+
+def _extent(container: Any) -> tuple[Any, ...] | int:
+    return tuple(container) if isinstance(container, dict) else len(container)
 
 
 def _is_data(module: torch.nn.Module, name: str) -> bool:

@@ -1,0 +1,179 @@
+"""The layers work under autocast, torch.compile, torch.func, checkpointing and DDP."""
+
+import copy
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+torch = pytest.importorskip("torch")
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+
+import recurro.torch  # noqa: E402
+from cells import IndRNN, PeepholeLSTM, looped  # noqa: E402
+from recurro.torch import Recurrent  # noqa: E402
+from support.torch_cells import assert_all_close, doubles, with_gradients  # noqa: E402
+
+LAYERS = {
+    "LSTM": lambda: recurro.torch.LSTM(16, 32),
+    "cell": lambda: Recurrent(PeepholeLSTM(16, 32)),
+}
+
+
+@pytest.fixture(params=LAYERS)
+def layer(request):
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    return LAYERS[request.param]()
+
+
+def results(layer, x, call=None):
+    return with_gradients((layer if call is None else call)(x), [x, list(layer.parameters())])
+
+
+def sequence(steps=6, batch=4, device="cpu"):
+    return torch.randn(steps, batch, 16, device=device, requires_grad=True)
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.arguments = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.arguments[op] = args
+        return op(*args, **kwargs or {})
+
+
+def test_opcheck_passes(layer, native_device):
+    forward, backward = torch.ops.recurro.forward.default, torch.ops.recurro.backward.default
+    with Calls() as calls:
+        results(layer.to(native_device), sequence(device=native_device))
+    key, inputs, _ = calls.arguments[forward]
+    torch.library.opcheck(forward, calls.arguments[forward])
+    torch.library.opcheck(forward, (key, [x.detach() for x in inputs], []))
+    torch.library.opcheck(
+        backward, torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, calls.arguments[backward])
+    )
+
+
+def test_a_graph_captured_for_inference_still_trains(layer):
+    x = sequence()
+    with torch.no_grad():
+        captured = torch.export.export(layer, (x.detach(),)).module()
+    assert_all_close(results(captured, x), results(layer, x), 1e-6)
+
+
+@pytest.mark.parametrize("loss", [lambda y: y.sum(), lambda y: y.square().sum()])
+def test_a_second_derivative_raises(layer, loss):
+    x = sequence()
+    (gradient,) = torch.autograd.grad(loss(layer(x)[0]), x, create_graph=True)
+    with pytest.raises(recurro.UnsupportedError, match="no second derivative"):
+        (gradient.square().sum() + x.sum()).backward()
+
+
+def test_a_forward_derivative_raises(layer):
+    with torch.autograd.forward_ad.dual_level(), torch.no_grad(), pytest.raises(NotImplementedError):
+        layer(torch.autograd.forward_ad.make_dual(sequence(), sequence()))
+
+
+def test_torch_func_and_checkpointing_give_the_same_gradients(layer):
+    x = sequence()
+    expected = results(layer, x)
+    again = results(layer, x, lambda x: torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False))
+    assert_all_close(again, expected, 0)
+    weights = dict(layer.named_parameters())
+    got = torch.func.grad(lambda w: torch.func.functional_call(layer, w, x)[0].sum())(weights)
+    assert_all_close(list(got.values()), torch.autograd.grad(layer(x)[0].sum(), list(weights.values())), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_multiplies_in_16_bits_and_gives_float32_gradients(layer, dtype, native_device):
+    layer, x = layer.to(native_device), sequence(device=native_device)
+    exact = results(layer, x)
+    with torch.autocast(native_device, dtype):
+        outputs = layer(x)
+        expected = looped(layer.cell, x)[0].dtype if isinstance(layer, Recurrent) else dtype
+    got = with_gradients(outputs, [x, list(layer.parameters())])
+    assert [y.dtype for y in got] == [expected] * 3 + [torch.float32] * (len(got) - 3)
+    assert_all_close(got, exact, 4 * torch.finfo(dtype).eps)
+    assert not torch.allclose(got[0].float(), exact[0], 0, 1e-6)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_compile_makes_one_graph_for_any_length_and_batch(layer, backend):
+    device = "cuda" if backend == "inductor" else "cpu"
+    compiled = torch.compile(layer.to(device), fullgraph=True, backend=backend)
+    for n, size in enumerate([(6, 4), (7, 3), (9, 5)]):
+        x = sequence(*size, device)
+        with torch.compiler.set_stance("fail_on_recompile" if n == 2 else "default"):
+            assert_all_close(results(layer, x, compiled), results(layer, x), 1e-6)
+
+
+def test_compiled_code_sees_a_changed_attribute():
+    class Leaky(IndRNN):
+        leak = 0.5
+
+        def forward(self, x, state):
+            h = (self.leak if self.training else 1) * state[0] + self.from_x(x)
+            return h, (h,)
+
+    torch.compiler.reset()
+    first, second, x = Recurrent(Leaky(16, 16)), Recurrent(Leaky(16, 4)), sequence()
+    compiled = torch.compile(lambda x: second(first(x)[0])[0], fullgraph=True, backend="eager")
+    for leak, training in [(0.5, True), (0.25, True), (0.125, True), (0.125, False)]:
+        first.train(training).cell.leak = leak
+        with torch.no_grad():
+            assert_all_close([compiled(x)], [looped(second.cell, looped(first.cell, x)[0])[0]], 1e-5)
+
+
+def test_a_layer_that_has_run_is_copied_and_pickled_with_its_own_weights():
+    layer, x = Recurrent(IndRNN(3, 4).double()), doubles(4, 2, 3)
+    expected = results(layer, x)
+    others = [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]
+    layer.cell.decay.data.zero_()
+    for other in others:
+        assert_all_close(results(other, x), expected, 0)
+
+
+TRAINER = """
+import sys, torch, recurro.torch
+from cells import IndRNN
+
+def trained(wrap, rows):
+    torch.manual_seed(0)
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = recurro.torch.RNN(3, 4), recurro.torch.Recurrent(IndRNN(4, 4))
+        def forward(self, x):
+            return self.second(self.first(x)[0])[0]
+    net = wrap(Net().double())
+    optimiser = torch.optim.SGD(net.parameters(), 0.5)
+    for x in torch.randn(3, 5, 4, 3, dtype=torch.float64):
+        optimiser.zero_grad()
+        (net(x[:, rows]) - 1).square().mean().backward()
+        optimiser.step()
+    return list(net.parameters())
+
+rank = int(sys.argv[1])
+torch.set_num_threads(1)
+torch.distributed.init_process_group("gloo", init_method=sys.argv[2], rank=rank, world_size=2)
+shared = trained(torch.nn.parallel.DistributedDataParallel, slice(rank, None, 2))
+torch.distributed.destroy_process_group()
+torch.testing.assert_close(shared, trained(lambda net: net, slice(None)), rtol=0, atol=1e-12)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
+def test_two_ddp_processes_reach_the_weights_of_one_with_the_whole_batch(tmp_path):
+    settings = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
+    store = (tmp_path / "store").as_uri()
+    ranks = [subprocess.Popen([sys.executable, "-c", TRAINER, n, store], env=settings) for n in "01"]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
