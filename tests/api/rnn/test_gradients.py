@@ -108,7 +108,7 @@ def test_twenty_deterministic_runs_give_the_same_bits(native_device):
 
 
 def test_long_sequences_and_many_batch_sizes_keep_their_gradients_right(native_device):
-    rnn = recurro.RNN("gru", 19, 40, device=native_device)
+    rnn = recurro.RNN("gru", 33, 40, direction="bi_sum", device=native_device)
     for steps, batch in [(130, 9), (3, 2), (4, 3), (5, 4), (77, 13), (2, 11)]:
         call = Call.of(rnn, steps, batch)
         call.assert_close(call.trained(), call.expected())

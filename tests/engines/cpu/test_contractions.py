@@ -80,3 +80,17 @@ def test_fed_weights_are_packed_only_for_more_than_two_rows(transposed):
         y = model.run({"x": x, "w": w.T.copy() if transposed else w})["y"]
         assert relative_error(y, x.astype(np.float64) @ w) < 1e-6
         assert kernel_kinds(model) == kinds
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_deep_product_with_a_transposed_operand_is_right_for_any_depth(threads):
+    text = """g (float[2, K, 37] a, float[2, K, 50] b, float[50] c) => (float[2, 50, 37] y) {
+        t = Transpose <perm = [0, 2, 1]> (a) p = MatMul(t, b) s = Add(p, c)
+        y = Transpose <perm = [0, 2, 1]> (s)
+    }"""
+    model = recurro.compile(parse_model(text), threads=threads, fallback=False)
+    for depth in (1100, 3, 512, 513, 1024, 1537):
+        a, b, c = normal(0, 2, depth, 37), normal(1, 2, depth, 50), normal(2, 50)
+        want = b.astype(np.float64).swapaxes(1, 2) @ a + c[:, None]
+        assert relative_error(model.run({"a": a, "b": b, "c": c})["y"], want) < 1e-6
+    assert "loop" in kernel_kinds(model)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from recurro.engines.cpu.entry import write_entry
 from recurro.engines.cpu.program import ProgramEmitter
+from recurro.engines.cpu.slabs import in_slabs
 from recurro.engines.cpu.strands import interleaved
 from recurro.engines.cpu.target import Target, assemble, host_target
 from recurro.engines.cpu.team import write_team
@@ -75,7 +76,7 @@ def lowered(graph: Graph, signature: Signature, target: Target) -> Program:
         target.choices.winograd, widened_operands=True, weights_in_place=True, integers=target.integers
     )
     program = lower(graph, signature, habits)
-    return replace(program, steps=tuple(interleaved(program.steps, target)))
+    return replace(program, steps=tuple(in_slabs(interleaved(program.steps, target), target)))
 
 
 @functools.cache

@@ -29,9 +29,12 @@ from recurro.lower.scalar import (
     position,
 )
 from recurro.lower.views import number
+from recurro.runtime.abi import LINE
 
 #: With fewer rows, a tile of all of them costs little more than a tile of one.
 _LEAST_ORDERED = 4
+#: Rows that lie a multiple of this many bytes apart compete for the same sets of L1.
+_CROWDING = 2048
 
 
 class RowBlock:
@@ -53,7 +56,7 @@ class RowBlock:
 
     def buffer(self, slot: Slot) -> Buffer:
         if slot not in self._slots:
-            self._slots[slot] = self.scratch(slot.dtype, self.most_rows * slot.width)
+            self._slots[slot] = self.scratch(slot.dtype, self.most_rows * self._pitch(slot))
         return self._slots[slot]
 
     def scratch(self, dtype: DType, size: Dim) -> Buffer:
@@ -64,7 +67,7 @@ class RowBlock:
         """In the row being computed, or else in `row`."""
         row, rewrite = (position(self.row), self.rewrite) if row is None else (row, self._at(row))
         if isinstance(result, Write):
-            offset = row * result.slot.width + rewrite.index(result.unit)
+            offset = row * self._pitch(result.slot) + rewrite.index(result.unit)
             return Store(self.buffer(result.slot), offset, rewrite(result.value))
         store = result.rewritten(rewrite)
         if self._kernel.row not in symbols_of(store.offset):
@@ -108,12 +111,16 @@ class RowBlock:
             for row, unit, result in work
         ]
 
+    def _pitch(self, slot: Slot) -> int:
+        crowded = self.most_rows > 1 and slot.width * slot.dtype.itemsize % _CROWDING == 0
+        return slot.width + crowded * LINE // slot.dtype.itemsize
+
     def _at(self, row: Dim) -> Rewriter:
         origin = self._kernel.row
 
         def placed(x: Scalar) -> Scalar:
             if isinstance(x, Read):
-                return Load(self.buffer(x.slot), row * x.slot.width + x.unit)
+                return Load(self.buffer(x.slot), row * self._pitch(x.slot) + x.unit)
             if isinstance(x, Load | Position | Choose) and origin in x.symbols:
                 return Let(origin, Load(self._origins, row), x)
             return x
