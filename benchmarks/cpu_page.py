@@ -1,9 +1,7 @@
 """Runs every CPU suite, and writes this kind of machine's part of the performance page, with its chart."""
 
 import argparse
-import importlib.metadata
 import os
-import re
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,17 +12,15 @@ import cpu_layers
 import cpu_self
 import memory
 import models
-from page import save_chart, write_part
+from page import host_vectors, machine, save_chart, write_part
 from recurro.bench import ceilings
 from recurro.bench.contest import OWN
 from recurro.bench.race import ROUNDS
-from recurro.engines.cpu.target import host_target
 from recurro.runtime.threads import available_threads
-from scoreboard import Score, markdown_table, microseconds, positive
+from scoreboard import Score, markdown_table, microseconds, positive, speedup
 
 Scores = dict[str, Score]
 
-VECTORS = {16: "128-bit vectors", 32: "AVX2", 64: "AVX-512"}
 PEERS = ("onnxruntime", "openvino", "torch")
 
 
@@ -49,12 +45,6 @@ def model_scores(folder: Path, kind: str, threads: int, rounds: int) -> Scores:
 
 def own_scores(rows: Mapping[str, cpu_self.Row], rounds: int) -> Scores:
     return measured(rows, lambda row: cpu_self.score(rows[row], "rival", rounds))
-
-
-def speedup(score: Score) -> float:
-    if score.result.speedup is None:
-        raise SystemExit(f"no peer ran a row: {dict(score.result.left_out)}")
-    return score.result.speedup
 
 
 def summary(suites: Mapping[str, Scores]) -> str:
@@ -101,18 +91,6 @@ def memory_line(folder: Path) -> str:
     )
 
 
-def machine(peak: float, scores: Scores) -> str:
-    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    raced = {peer for score in scores.values() for peer in score.result.race.samples}
-    versions = ", ".join(f"{peer} {importlib.metadata.version(peer)}" for peer in PEERS if peer in raced)
-    rates = ", ".join(f"{ceilings.read_rate(size << 10) / 1e9:.0f}" for size in (16, 256, 4096))
-    return (
-        f"{name[1] if name else 'A processor'} ({host_target().cpu}), {available_threads()} cores.\n"
-        f"One core peaks at {peak / 1e9:.0f} GFLOP/s, and reads 16 KiB, 256 KiB and 4 MiB at {rates} GB/s.\n"
-        f"Peers: {versions}."
-    )
-
-
 def draw(path: Path, panels: Mapping[str, Scores]) -> None:
     from matplotlib.figure import Figure
 
@@ -141,8 +119,7 @@ def main() -> None:
         arguments.rounds,
         available_threads(),
     )
-    vectors = VECTORS[host_target().vector_bytes]
-    key = re.sub(r"\W", "", vectors.lower())
+    vectors, key = host_vectors()
 
     peak = ceilings.fma_rate()
     layers, odd = (layer_scores(shapes, 1, rounds) for shapes in (cpu_layers.SHAPES, cpu_layers.ODD_SHAPES))
@@ -161,9 +138,10 @@ def main() -> None:
         "an LSTM as a `Scan` or `Loop` against recurro's LSTM node": own_scores(cpu_self.loop_rows(), rounds),
     }
     draw(arguments.page.with_name(f"cpu-{key}.svg"), {"layers": layers, "models": streams | sequences})
+    raced = {peer for score in layers.values() for peer in score.result.race.samples}
     parts = [
         f"## On the CPU, with {vectors}",
-        f"{machine(peak, layers)} Each row had {rounds} rounds.",
+        f"{machine(peak, [x for x in PEERS if x in raced])} Each row had {rounds} rounds.",
         summary(suites),
         f"Layers of 8 rows or more, over many steps, run at {share_of_peak(layers, peak):.0%} of the peak.",
         memory_line(folder),

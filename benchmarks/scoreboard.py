@@ -21,6 +21,12 @@ class Score:
     in_mean: bool = True
 
 
+def speedup(score: Score) -> float:
+    if score.result.speedup is None:
+        raise SystemExit(f"no peer ran a row: {dict(score.result.left_out)}")
+    return score.result.speedup
+
+
 def argument_parser(description: str | None, example: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
