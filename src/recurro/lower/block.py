@@ -33,6 +33,8 @@ class Habits:
 
     #: Large convolutions trade a little accuracy for fewer products.
     winograd: bool = False
+    #: What the caches of all the threads hold.
+    cached_bytes: int = 1 << 20
     #: An operand of a narrow dtype is widened once, and not by each tile that reads it.
     widened_operands: bool = False
     #: Fed weights that serve only a row or two are read where they lie, and not packed.

@@ -11,13 +11,14 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
-from recurro.ir.dims import Dim, ceil_divide, product
+from recurro.ir.dims import Dim, Shape, Symbol, bounds, ceil_divide, product
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import TensorType
 from recurro.lower import views
 from recurro.lower.block import Block, axes_of
-from recurro.lower.kernels import Map, Store
-from recurro.lower.offsets import Index, nominal, ravel
+from recurro.lower.finish import finished
+from recurro.lower.kernels import Chunk, Loop, Map, Store
+from recurro.lower.offsets import Index, nominal, ravel, unravel
 from recurro.lower.products import matmul, with_padding
 from recurro.lower.scalar import Apply, Scalar, added
 from recurro.lower.views import Region, View, number
@@ -58,39 +59,52 @@ def winograd(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> 
         along = zip(rest[::2], lengths, at, op.dilations, rest[1::2], strict=True)
         return (n, channel, *((count * m + i) * d + phase for count, m, i, d, phase in along))
 
-    evaluated = Region.scratch(DType.F32, (len(spots), product(tiles), x.shape[1]), (1, 0, 2))
-    tile, (channel,) = block.index(tiles), block.index(x.shape[1:2])
-    values = _both_ways(
-        _evaluate,
-        [[x.at(place(tile, channel, (i, j))) for j in range(lengths[1] + 2)] for i in range(lengths[0] + 2)],
-    )
-    row = ravel(tile, tiles)
-    _add(
-        block,
-        (*tile, channel),
-        evaluated,
-        {(n, row, channel): values[i][j] for n, (i, j) in enumerate(spots)},
-    )
-
     first, second = map(_filter_matrix, lengths)
     spectra = np.einsum("ai,bj,ocij->abco", first, second, widened(filters), optimize=True).astype(
         np.float32, order="C"
     )
     weights = views.constant(spectra.reshape(len(spots), *spectra.shape[2:]))
-    products = TensorType(DType.F32, (len(spots), product(tiles), outputs))
-    sums = matmul(
-        block, [evaluated.view], weights, products, (1, 0, 2) if nominal(products.size) <= _CACHED else None
-    )
-
     whole = Region.scratch(DType.F32, (batch, outputs, *covered), _CHANNELS_LAST)
-    tile, (channel,) = block.index(tiles), block.index([outputs])
-    loads = {spot: sums.at((n, ravel(tile, tiles), channel)) for n, spot in enumerate(spots)}
-    values = _both_ways(
-        _interpolate, [[loads[i, j] for j in range(lengths[1] + 2)] for i in range(lengths[0] + 2)]
-    )
-    inside = itertools.product(*map(range, lengths))
-    _add(block, (*tile, channel), whole, {place(tile, channel, (i, j)): values[i][j] for i, j in inside})
+
+    def convolve(block: Block, shape: Shape, tile_at: Callable[[Index], Index]) -> None:
+        """The tiles that `tile_at` gives for the indices of `shape`."""
+        evaluated = Region.scratch(DType.F32, (len(spots), product(shape), x.shape[1]), (1, 0, 2))
+        index, (channel,) = block.index(shape), block.index(x.shape[1:2])
+        tile, row = tile_at(index), ravel(index, shape)
+        rows, columns = (range(m + 2) for m in lengths)
+        values = _both_ways(_evaluate, [[x.at(place(tile, channel, (i, j))) for j in columns] for i in rows])
+        spread = {(n, row, channel): values[i][j] for n, (i, j) in enumerate(spots)}
+        _add(block, (*index, channel), evaluated, spread)
+
+        products = TensorType(DType.F32, (len(spots), product(shape), outputs))
+        order = (1, 0, 2) if nominal(products.size) <= _CACHED else None
+        sums = matmul(block, [evaluated.view], weights, products, order)
+
+        index, (channel,) = block.index(shape), block.index([outputs])
+        tile, row = tile_at(index), ravel(index, shape)
+        loads = {spot: sums.at((n, row, channel)) for n, spot in enumerate(spots)}
+        values = _both_ways(_interpolate, [[loads[i, j] for j in columns] for i in rows])
+        inside = itertools.product(*map(range, lengths))
+        _add(block, (*index, channel), whole, {place(tile, channel, (i, j)): values[i][j] for i, j in inside})
+
+    total, most = product(tiles), _chunk_tiles(block, spectra.shape)
+    if bounds(total)[1] <= 2 * most:
+        convolve(block, tiles, lambda index: index)
+    else:
+        first_tile, count = Symbol("first_tile", 0), Symbol("chunk_tiles", 1, most, likely=most)
+        inner = block.inner()
+        convolve(inner, (count.dim,), lambda index: unravel(first_tile.dim + index[0], tiles))
+        steps, counter = finished(inner.steps, [whole.buffer]), block.axis(ceil_divide(total, most), "c")
+        chunk, reason = Chunk(total, most, first_tile, count, True), f"it takes {most} tiles at a time"
+        block.steps.append(Loop(counter, None, tuple(steps), reason, block.sources, chunk))
     return whole.part((0, 0, 0, 0), result.shape).view
+
+
+def _chunk_tiles(block: Block, spectra: Sequence[int]) -> int:
+    """So many that their transforms stay cached, but enough to pay for reading the filters again."""
+    *spots, channels, outputs = spectra
+    fitting = block.habits.cached_bytes // 2 // (4 * math.prod(spots) * (channels + outputs))
+    return -(-max(fitting, channels * outputs // (channels + outputs), 1) // _LEAST_TILES) * _LEAST_TILES
 
 
 def _tile_lengths(op: p.Conv, x: View, result: TensorType) -> tuple[int, ...] | None:

@@ -64,7 +64,7 @@ def test_the_error_of_a_convolution_does_not_grow_with_its_taps():
 def test_a_large_3x3_convolution_is_right_through_winograd(pad, dilation):
     w = normal(5, 72, 64, 3, 3)
     model = convolution(w, pad, dilation)
-    for shape in [(1, 64, 31, 29), (2, 64, 18, 33), (2, 64, 5, 6)]:
+    for shape in [(1, 64, 61, 59), (2, 64, 18, 33), (2, 64, 5, 6), (3, 64, 41, 38)]:
         x = normal(6, *shape)
         assert relative_error(model.run({"x": x})["y"], convolved(x, w, pad, dilation)) < 3e-6
         assert kernel_kinds(model).count("map") >= 2, "the two transforms"

@@ -35,7 +35,7 @@ class CpuEngine:
         self._weights = Weights()
 
     def compile(self, graph: Graph, signature: Signature) -> Compiled:
-        return self.compile_program(lowered(graph, signature, self._target), signature)
+        return self.compile_program(lowered(graph, signature, self._target, self._loader.threads), signature)
 
     def compile_program(self, program: Program, signature: Signature) -> Compiled:
         emitter = self._emitter(program, signature)
@@ -52,7 +52,7 @@ class CpuEngine:
 
     def cross_compile(self, graph: Graph, signature: Signature) -> tuple[NativeImage, Sequence[KernelReport]]:
         """Loads nothing, so the target may be any machine."""
-        emitter = self._emitter(lowered(graph, signature, self._target), signature)
+        emitter = self._emitter(lowered(graph, signature, self._target, self._loader.threads), signature)
         return self._image(emitter, emitter.text()), emitter.reports
 
     def _emitter(self, program: Program, signature: Signature) -> ProgramEmitter:
@@ -71,9 +71,13 @@ class CpuEngine:
         )
 
 
-def lowered(graph: Graph, signature: Signature, target: Target) -> Program:
+def lowered(graph: Graph, signature: Signature, target: Target, threads: int = 1) -> Program:
     habits = Habits(
-        target.choices.winograd, widened_operands=True, weights_in_place=True, integers=target.integers
+        target.choices.winograd,
+        cached_bytes=target.l2_bytes * threads,
+        widened_operands=True,
+        weights_in_place=True,
+        integers=target.integers,
     )
     program = lower(graph, signature, habits)
     return replace(program, steps=tuple(in_slabs(interleaved(program.steps, target), target)))

@@ -32,7 +32,10 @@ def work_of(
         yield None
         passes = _known(extent(step.counter), sizes) if isinstance(step, Loop) else 1
         bounded = isinstance(step, Branch) or step.condition is None
-        yield from work_of(inner_steps(step), sizes, runs * passes if runs and passes and bounded else None)
+        inner = dict(sizes)
+        if passes and isinstance(step, Loop) and step.chunk is not None:
+            inner |= {step.chunk.first: 0, step.chunk.rows: evaluate(step.chunk.total, sizes) // passes}
+        yield from work_of(inner_steps(step), inner, runs * passes if runs and passes and bounded else None)
 
 
 def _work(kernel: Kernel, sizes: Mapping[Symbol, int], runs: int) -> Work | None:
