@@ -133,3 +133,30 @@ def test_a_last_state_may_be_written_before_the_backward_pass():
 
     (ours, theirs), x = pair("GRU", 3, 4), torch.randn(4, 2, 3)
     assert_all_close(results(ours, call, []), results(theirs, call, []), 1e-5)
+
+
+def test_gradcheck_passes_with_its_undefined_gradients():
+    layer = recurro.torch.RNN(2, 3, dtype=torch.float64)
+    assert torch.autograd.gradcheck(layer, (doubles(3, 2, 2), doubles(1, 2, 3)))
+
+
+def test_a_gradient_of_zeros_that_owns_no_memory_adds_nothing():
+    (ours, theirs), x = pair("GRU", 3, 4), torch.randn(4, 2, 3)
+    got, expected = (
+        torch.autograd.grad(y.sgn().sum() + h.sum(), layer.weight_hh_l0)
+        for layer in (ours, theirs)
+        for y, h in [layer(x)]
+    )
+    assert_all_close(got, expected, 1e-5)
+
+
+def test_weights_that_are_swapped_or_freed_are_refused():
+    layer, x = recurro.torch.GRU(3, 4), torch.randn(4, 2, 3)
+    y, h = layer(x)
+    layer.weight_hh_l0.data = torch.zeros(2)
+    with pytest.raises(recurro.InputError, match=r"expected float32\[12, 4\], got float32\[2\]"):
+        (y.sum() + h.sum()).backward()
+    layer = recurro.torch.GRU(3, 4)
+    layer.weight_hh_l0.untyped_storage().resize_(0)
+    with pytest.raises(recurro.InputError, match=r"weight_hh_l0: .* freed"):
+        layer(x)

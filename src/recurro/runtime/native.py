@@ -19,7 +19,7 @@ from recurro.runtime.locks import CompileLock
 from recurro.runtime.threads import Team, available_threads
 
 _METH_FASTCALL = 0x80
-_METHODS = ("try_run", "run", "run_in")
+_METHODS = ("try_run", "run", "run_in", "run_at")
 #: Places in NumPy's table of C functions, which is part of its ABI.
 _NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182}
 
@@ -115,7 +115,8 @@ class NativeExecutable:
         steps: int,
     ) -> None:
         self.signature, self._load = signature, load
-        self.try_run, self._run, self._run_in, self._arena_bytes = load(program)
+        self.try_run, self._run, self._run_in, self._run_at, self._arena_bytes = load(program)
+        self._symbols = signature.symbols
         self._timed, self._steps = timed, steps
 
     def run(
@@ -139,6 +140,10 @@ class NativeExecutable:
     ) -> None:
         self._run_in(workspace, self._dims(sizes), *inputs, *out)
 
+    def run_at(self, workspace: int, ports: list[int], sizes: Mapping[Symbol, int], stream: None) -> None:
+        """As `run_in`, by the addresses of the inputs and outputs. A workspace at 0 means its own."""
+        self._run_at(workspace, *[sizes[symbol] for symbol in self._symbols], *ports)
+
     def profile(self, inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[float]:
         """A loop or a branch gets none of the time of the steps inside it."""
         outputs = self._outputs(sizes, [None] * len(self.signature.outputs))
@@ -155,7 +160,7 @@ class NativeExecutable:
         return self._load(self._timed(), imports={})[1]
 
     def _dims(self, sizes: Mapping[Symbol, int]) -> Array:
-        return np.array([sizes[symbol] for symbol in self.signature.symbols], np.int64)
+        return np.array([sizes[symbol] for symbol in self._symbols], np.int64)
 
     def _outputs(self, sizes: Mapping[Symbol, int], out: Sequence[Any]) -> list[Any]:
         return [

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from recurro.errors import InputError
 from recurro.frontends.torch.recorder import active
-from recurro.torch.ops import run
+from recurro.torch.eager import run
 from recurro.torch.packing import Padded
 from recurro.torch.sources import layer_key
 

@@ -1,9 +1,7 @@
-"""The two ops that every layer runs through, and their place in autograd.
+"""The two ops that stand for a layer in torch's graphs, and their place in autograd.
 
 `recurro::forward` gives a program's outputs, then the values that it saves for the gradients of the inputs
 at `wrt`. `recurro::backward` takes the inputs, those results, and the outputs' gradients, which may be None.
-
-A trip through the dispatcher costs more than a small layer, so plain eager calls go straight to the kernels.
 """
 
 from collections.abc import Sequence
@@ -11,12 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
 from recurro.errors import UnsupportedError
 from recurro.torch.programs import Program, program_for
 from recurro.torch.sources import source_of
+from recurro.torch.steps import Tensors
 
 _library = torch.library.Library("recurro", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
@@ -25,40 +23,27 @@ _library.define(
     "backward(str program, Tensor[] inputs, int[] wrt, Tensor?[] results, Tensor?[] seeds) -> Tensor[]",
     tags=_TAGS,
 )
-_FORWARD, _BACKWARD = torch.ops.recurro.forward.default, torch.ops.recurro.backward.default
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-
-Tensors = Sequence[Any]
+FORWARD, BACKWARD = torch.ops.recurro.forward.default, torch.ops.recurro.backward.default
 
 
 class SecondDerivativeError(UnsupportedError, RuntimeError):
     """A RuntimeError too, as torch raises for cuDNN's layers."""
 
 
-def run(key: str, inputs: list[torch.Tensor]) -> Tensors:
-    """The outputs of a program, and after them what it saves."""
-    wrt = [n for n, x in enumerate(inputs) if x.requires_grad] if torch.is_grad_enabled() else []
-    results: Tensors = (_FORWARD if torch.compiler.is_compiling() else _tracked_forward)(key, inputs, wrt)
-    return results
-
-
-def _program(key: str) -> Program:
+def program_of(key: str) -> Program:
     return program_for(key, source_of)
 
 
 def _forward(key: str, inputs: Tensors, wrt: Sequence[int]) -> list[torch.Tensor]:
-    return _program(key).run("forward" if wrt else "inference", inputs, tuple(wrt))
+    return program_of(key).step(inputs, tuple(wrt)).forward(inputs)
 
 
-def _backward(
-    key: str, inputs: Tensors, wrt: Sequence[int], results: Tensors, seeds: Tensors
-) -> list[torch.Tensor]:
-    seeded = tuple([n for n, seed in enumerate(seeds) if seed is not None])
-    return _program(key).run("backward", [*inputs, *results, *[seeds[n] for n in seeded]], tuple(wrt), seeded)
+def _backward(key: str, inputs: Tensors, wrt: Sequence[int], *others: Any) -> list[torch.Tensor]:
+    return program_of(key).step(inputs, tuple(wrt)).backward(inputs, *others)
 
 
 def _blank_forward(key: str, inputs: Tensors, wrt: Sequence[int]) -> list[torch.Tensor]:
-    return _program(key).blank_results(inputs, tuple(wrt))
+    return program_of(key).blank_results(inputs, tuple(wrt))
 
 
 def _blank_backward(key: str, inputs: Tensors, wrt: Sequence[int], *_: Any) -> list[torch.Tensor]:
@@ -71,11 +56,8 @@ class _Call:
 
     program: Program
     wrt: tuple[int, ...]
-    is_plain: bool
 
-    def below_autograd(self, op: Any, kernel: Any, inputs: Tensors, *others: Tensors) -> tuple[Any, ...]:
-        if self.is_plain:
-            return tuple(kernel(self.program.key, inputs, self.wrt, *others))
+    def below_autograd(self, op: Any, inputs: Tensors, *others: Tensors) -> tuple[Any, ...]:
         with torch._C._AutoDispatchBelowAutograd():
             return tuple(op(self.program.key, list(inputs), list(self.wrt), *map(list, others)))
 
@@ -85,12 +67,8 @@ class _Function(torch.autograd.Function):
 
     @classmethod
     def call(cls, key: str, wrt: Sequence[int], *tensors: Any) -> list[torch.Tensor]:
-        given = [x for x in tensors if x is not None]
-        call = _Call(_program(key), tuple(wrt), _are_plain(given))
-        if not _are_tracked(given):
-            return list(cls.forward(call, *tensors))
-        # The base class's `apply` is the same without the slow part that torch.func needs.
-        return list((super(torch.autograd.Function, cls) if call.is_plain else cls).apply(call, *tensors))
+        run = cls.apply if _are_tracked([x for x in tensors if x is not None]) else cls.forward
+        return list(run(_Call(program_of(key), tuple(wrt)), *tensors))
 
     @classmethod
     def vmap(cls, info: Any, axes: Sequence[int | None], call: _Call, *tensors: Any) -> tuple[Any, int]:
@@ -103,7 +81,7 @@ class _Function(torch.autograd.Function):
 class _Recurrence(_Function):
     @staticmethod
     def forward(call: _Call, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return call.below_autograd(_FORWARD, _forward, inputs)
+        return call.below_autograd(FORWARD, inputs)
 
     @staticmethod
     def setup_context(context: Any, arguments: Sequence[Any], results: Tensors) -> None:
@@ -111,7 +89,6 @@ class _Recurrence(_Function):
         context.call = call
         context.set_materialize_grads(False)
         context.mark_non_differentiable(*results[len(call.program.source.outputs) :])
-        # The caller may write to an output that is not kept, as to a last state between two chunks.
         unread = call.program.unread(inputs, call.wrt) if call.wrt else ()
         kept = [None if n in unread else y for n, y in enumerate(results, len(inputs))]
         context.save_for_backward(*inputs, *kept)
@@ -123,8 +100,8 @@ class _Recurrence(_Function):
         inputs, results = saved[: len(source.inputs)], saved[len(source.inputs) :]
         needed = tuple([n for n, flag in enumerate(context.needs_input_grad[1:]) if flag])
         if needed != call.wrt and not set(needed) <= set(call.wrt):  # as in a graph captured for inference
-            call, results = replace(call, wrt=needed), _tracked_forward(key, inputs, needed)
-        backward = _BACKWARD if torch.compiler.is_compiling() else _tracked_backward
+            call, results = replace(call, wrt=needed), tracked_forward(key, inputs, needed)
+        backward = BACKWARD if torch.compiler.is_compiling() else tracked_backward
         gradients = backward(key, inputs, call.wrt, results, seeds[: len(source.outputs)])
         found = dict(zip(call.wrt, gradients, strict=True))
         return None, *[found[n] if n in needed else None for n in range(len(inputs))]
@@ -136,7 +113,7 @@ class _Gradient(_Function):
     @staticmethod
     def forward(call: _Call, *tensors: Any) -> tuple[torch.Tensor, ...]:
         first, last = len(call.program.source.inputs), len(tensors) - len(call.program.source.outputs)
-        return call.below_autograd(_BACKWARD, _backward, tensors[:first], tensors[first:last], tensors[last:])
+        return call.below_autograd(BACKWARD, tensors[:first], tensors[first:last], tensors[last:])
 
     @staticmethod
     def setup_context(context: Any, arguments: Sequence[Any], results: Tensors) -> None:
@@ -145,18 +122,6 @@ class _Gradient(_Function):
     @staticmethod
     def backward(context: Any, *seeds: Any) -> None:
         raise SecondDerivativeError("recurro's layers have no second derivative (double backward)")
-
-
-def _are_plain(tensors: Tensors) -> bool:
-    """Whether they hold data, and no mode, transform, subclass or profiler wants to hear of the op."""
-    return not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd._profiler_enabled()
-        or tensors[0].is_meta
-        or any([type(x) not in _PLAIN or is_functorch_wrapped_tensor(x) for x in tensors])  # noqa: C419
-    )
 
 
 def _are_tracked(tensors: Tensors) -> bool:
@@ -168,20 +133,20 @@ def _are_tracked(tensors: Tensors) -> bool:
 
 
 @torch.compiler.disable
-def _tracked_forward(key: str, inputs: Tensors, wrt: Sequence[int]) -> list[torch.Tensor]:
+def tracked_forward(key: str, inputs: Tensors, wrt: Sequence[int]) -> list[torch.Tensor]:
     return _Recurrence.call(key, wrt, *inputs)
 
 
 @torch.compiler.disable
-def _tracked_backward(
+def tracked_backward(
     key: str, inputs: Tensors, wrt: Sequence[int], results: Tensors, seeds: Tensors
 ) -> list[torch.Tensor]:
     return _Gradient.call(key, wrt, *inputs, *results, *seeds)
 
 
 for _name, _kernel, _tracked, _blank in (
-    ("forward", _forward, _tracked_forward, _blank_forward),
-    ("backward", _backward, _tracked_backward, _blank_backward),
+    ("forward", _forward, tracked_forward, _blank_forward),
+    ("backward", _backward, tracked_backward, _blank_backward),
 ):
     _library.impl(_name, torch.compiler.disable(_kernel), "CompositeExplicitAutograd")
     _library.impl(_name, _tracked, "Autograd")

@@ -1,29 +1,30 @@
-"""Runs the passes of a source graph on torch's tensors, in torch's memory and on its current stream."""
+"""Keeps each source graph under a key, with the training steps that have been compiled from it."""
 
 from __future__ import annotations
 
 import functools
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from recurro.compiler.jobs import Job, Shapes
+from recurro.compiler.jobs import Shapes
 from recurro.compiler.report import Explanation, explain
 from recurro.compiler.segment import PlacedKernel
-from recurro.compiler.training import Kind, Trainable
+from recurro.compiler.training import Trainable
 from recurro.errors import InputError
 from recurro.frontends.torch.sketch import hint_of
 from recurro.ir.dims import as_symbol, evaluate
 from recurro.ir.source import Source
 from recurro.runtime.locks import CompileLock
+from recurro.torch.steps import Step, Tensors, types_of
 
 #: So many programs outlive their layers, for the next layer that is like one of them.
 _KEPT_PROGRAMS = 32
-_MAX_PASSES = 1024
+_MAX_STEPS = 1024
 
 _lock = CompileLock()
 _programs: weakref.WeakValueDictionary[str, Program] = weakref.WeakValueDictionary()
@@ -42,28 +43,21 @@ def program_for(key: str, source: Callable[[str], Source]) -> Program:
 class Program:
     def __init__(self, key: str, source: Source) -> None:
         self.key, self.source = key, source
-        #: The passes that last ran, by kind.
-        self.latest: dict[Kind, Job] = {}
-        self._engine = ""
+        #: The step that was last asked for.
+        self.latest: Step | None = None
         self._trainables: dict[tuple[Any, ...], Trainable] = {}
-        self._passes: dict[tuple[Any, ...], _Pass] = {}
+        self._steps: dict[tuple[Any, ...], Step] = {}
 
-    def run(
-        self, kind: Kind, tensors: Sequence[Any], wrt: tuple[int, ...], seeded: tuple[int, ...] | None = None
-    ) -> list[torch.Tensor]:
-        """`tensors` are those of `Trainable`, with None for one that the pass does not read."""
-        types = [x if x is None else (x.shape, x.dtype, x.device) for x in tensors]
-        key = (kind, wrt, seeded, torch.get_num_threads(), *types)
-        if (found := self._passes.get(key)) is None:
-            inputs = tensors[: len(self.source.inputs)]
-            job = self._trainable(inputs, wrt).job(kind, _hints(inputs), None, seeded)
-            found = _Pass(job, tensors)
-            self._passes = dict([*self._passes.items(), (key, found)][-_MAX_PASSES:])
-        self.latest = {**self.latest, kind: found.job} if kind == "backward" else {kind: found.job}
-        self._engine = found.device.type
-        return found.run(tensors)
+    def step(self, inputs: Tensors, wrt: tuple[int, ...]) -> Step:
+        """`wrt` are the positions of the inputs that get gradients."""
+        key = (wrt, types_of(inputs), _threads(inputs))
+        if (step := self._steps.get(key)) is None:
+            step = Step(self._trainable(inputs, wrt), key[1])
+            self._steps = dict([*self._steps.items(), (key, step)][-_MAX_STEPS:])
+        self.latest = step
+        return step
 
-    def blank_results(self, inputs: Sequence[torch.Tensor], wrt: tuple[int, ...]) -> list[torch.Tensor]:
+    def blank_results(self, inputs: Tensors, wrt: tuple[int, ...]) -> list[torch.Tensor]:
         """Like those of the forward pass, for tensors whose sizes may be symbolic."""
         derivative = self._trainable(inputs, wrt).derivative(_hints(inputs))
         signature = derivative.signature
@@ -85,69 +79,37 @@ class Program:
             for port in (*signature.outputs, *derivative.saved)
         ]
 
-    def unread(self, inputs: Sequence[torch.Tensor], wrt: tuple[int, ...]) -> frozenset[int]:
+    def unread(self, inputs: Tensors, wrt: tuple[int, ...]) -> frozenset[int]:
         """The positions of the forward pass's inputs and results that no backward pass reads."""
         return _unread(self._trainable(inputs, wrt), _hints(inputs))
 
     def explain(self) -> Explanation:
+        assert self.latest is not None
         kernels = [
-            PlacedKernel(self._engine, replace(kernel, name=f"{kind}:{kernel.name}"))
-            for kind, job in self.latest.items()
+            PlacedKernel(self.latest.device.type, replace(kernel, name=f"{kind}:{kernel.name}"))
+            for kind, job in self.latest.jobs.items()
             for kernel in job.kernels
         ]
         return explain(self.source.graph, kernels, {}, {})
 
-    def _trainable(self, inputs: Sequence[torch.Tensor], wrt: tuple[int, ...]) -> Trainable:
-        key = (wrt, inputs[0].device, torch.get_num_threads())
+    def _trainable(self, inputs: Tensors, wrt: tuple[int, ...]) -> Trainable:
+        key = _, device, threads = wrt, inputs[0].device, _threads(inputs)
         if key not in self._trainables:
-            device = key[1]
             if device.type not in ("cpu", "cuda", "meta"):
                 raise InputError(f"expected tensors on the CPU or a CUDA device, got one on {device}")
-            name, threads = (str(device), None) if device.type == "cuda" else ("cpu", key[2])
+            name = str(device) if device.type == "cuda" else "cpu"
             self._trainables.setdefault(key, Trainable(self.source, wrt, device=name, threads=threads))
         return self._trainables[key]
 
 
-class _Pass:
-    """A job, for tensors that have been checked once to be of its types."""
-
-    def __init__(self, job: Job, tensors: Sequence[Any]) -> None:
-        self.job, self.device = job, tensors[0].device
-        self._results = [(x.shape, getattr(torch, x.dtype.value)) for x in job.outputs]
-        for n, (port, wanted, x) in enumerate(
-            zip(job.executable.signature.inputs, job.inputs, tensors, strict=True)
-        ):
-            if x is None and n in job.unread:
-                continue
-            if x is not None and x.device != self.device:
-                raise InputError(f"{port.name}: expected a tensor on {self.device}, got one on {x.device}")
-            if x is None or (x.shape, x.dtype) != (wanted.shape, getattr(torch, wanted.dtype.value)):
-                got = None if x is None else f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
-                raise InputError(f"{port.name}: expected {wanted}, got {got}")
-
-    def run(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
-        job, device = self.job, self.device
-        inputs = [tensors[0] if x is None else x.contiguous() for x in tensors]
-        results = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self._results]
-        if device.type == "cpu":
-            job.executable.run(list(map(_on_host, inputs)), job.sizes, list(map(_on_host, results)), None)
-        else:
-            scratch = torch.empty(job.scratch_size, dtype=torch.uint8, device=device)
-            addresses = [x.data_ptr() for x in (*inputs, *results)]
-            stream = torch._C._cuda_getCurrentRawStream(device.index)
-            job.executable.run_at(scratch.data_ptr(), addresses, job.sizes, stream)  # type: ignore[attr-defined]
-        return results
-
-
-@functools.lru_cache(_MAX_PASSES)
+@functools.lru_cache(_MAX_STEPS)
 def _unread(trainable: Trainable, shapes: Shapes) -> frozenset[int]:
     return trainable.unread(shapes)
 
 
-def _on_host(tensor: torch.Tensor) -> Any:
-    """Only its address counts, and NumPy has no bfloat16."""
-    return (tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+def _threads(inputs: Tensors) -> int | None:
+    return None if inputs[0].is_cuda else torch.get_num_threads()
 
 
-def _hints(tensors: Sequence[torch.Tensor]) -> Shapes:
+def _hints(tensors: Tensors) -> Shapes:
     return tuple([tuple(map(hint_of, x.shape)) for x in tensors])

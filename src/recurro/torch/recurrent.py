@@ -17,7 +17,7 @@ from recurro.frontends.torch.nests import Nest, flatten, rebuild, replacing, ten
 from recurro.frontends.torch.reads import found_again
 from recurro.frontends.torch.recorder import active
 from recurro.frontends.torch.scans import Loop, record_loop
-from recurro.torch.ops import run
+from recurro.torch.eager import run
 from recurro.torch.packing import Padded
 from recurro.torch.traces import Entry, Traces
 
@@ -81,7 +81,7 @@ class Recurrent(torch.nn.Module):
     def explain(self) -> Explanation:
         """The kernels of the latest call's passes, and where each op of the cell went."""
         program = self._traces.entries[0].program if self._traces.entries else None
-        if program is None or not program.latest:
+        if program is None or program.latest is None:
             raise InputError("there is nothing to explain yet: call the layer first")
         return program.explain()
 

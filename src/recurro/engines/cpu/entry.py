@@ -20,7 +20,8 @@ _CONTIGUOUS_AND_ALIGNED = 0x101
 
 def write_entry(target: Target) -> str:
     """`try_run(feeds)` is the executable's. `run(dims, *arrays)` trusts its arguments, and returns None.
-    So does `run_in(workspace, dims, *arrays)`, whose first array holds the arena."""
+    So does `run_in(workspace, dims, *arrays)`, whose first array holds the arena, and
+    `run_at(workspace, *dims, *addresses)`, which takes only integers."""
     module = Module(target)
     module.define("poll", _poll(Writer(module)))
     module.define("invoke", _invoke(Writer(module, FLAG)))
@@ -28,6 +29,7 @@ def write_entry(target: Target) -> str:
     module.define("try_run", _try_run(Writer(module, POINTER)), exported=True)
     module.define("run", _run(Writer(module, POINTER)), exported=True)
     module.define("run_in", _run(Writer(module, POINTER), has_workspace=True), exported=True)
+    module.define("run_at", _run_at(Writer(module, POINTER)), exported=True)
     return module.text()
 
 
@@ -116,6 +118,19 @@ def _run(code: Writer, *, has_workspace: bool = False) -> Writer:
     _raise_if(
         ~code.call(code.address_of("invoke"), FLAG, variant, _slot(dims, 1), code.load(dims, None), workspace)
     )
+    code.leave(_none(code))
+    return code
+
+
+def _run_at(code: Writer) -> Writer:
+    variant, arguments, count = _method(code)
+    words = code.stack(DType.I64, count, 8)
+    with code.loop(0, count) as each:
+        word = code.call("PyLong_AsVoidPtr", POINTER, code.load(_slot(arguments, each.index), None))
+        code.store(word, _slot(words, each.index))
+    dims = _slot(words, 1)
+    io = _slot(dims, code.field(variant, Variant.symbols.offset))
+    _raise_if(~code.call(code.address_of("invoke"), FLAG, variant, io, dims, code.load(words, None)))
     code.leave(_none(code))
     return code
 

@@ -1,0 +1,136 @@
+"""Runs the passes of a training step on torch's tensors, in torch's memory and on its current stream."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from recurro.compiler.jobs import Job
+from recurro.compiler.training import Kind, Trainable
+from recurro.errors import InputError
+from recurro.ir.graph import TensorType
+
+#: Some are None where that is said.
+Tensors: TypeAlias = Sequence[Any]
+#: A shape, a dtype and a device.
+Type: TypeAlias = tuple[tuple[int, ...], torch.dtype, torch.device]
+
+_ALIGNMENT = 256
+
+
+def types_of(tensors: Tensors) -> tuple[Type, ...]:
+    return tuple([(x.shape, x.dtype, x.device) for x in tensors])
+
+
+class Step:
+    """The passes for inputs of given types.
+
+    The forward pass's results are its outputs and then the values that it saves. If they are `packed`, those
+    lie in one tensor of bytes, which the allocator is far less likely to hand back to the system each time.
+    """
+
+    def __init__(self, trainable: Trainable, types: tuple[Type, ...]) -> None:
+        self.wrt, self.types, self.device = trainable.wrt, types, types[0][2]
+        self._trainable, self._shapes = trainable, tuple(tuple(shape) for shape, _, _ in types)
+        kind: Kind = "forward" if self.wrt else "inference"
+        self._forward = _Pass(trainable.job(kind, self._shapes), self.device)
+        #: The jobs that last ran.
+        self.jobs: dict[Kind, Job] = {kind: self._forward.job}
+        self._backwards: dict[tuple[int, ...], _Pass] = {}
+        for info, wanted, given in zip(trainable.source.inputs, self._forward.inputs, types, strict=True):
+            _require(info.name, wanted, given)
+        self.count = len(trainable.source.outputs)
+        saved = self._forward.outputs[self.count :]
+        # The gaps keep arrays of one size from falling in the same cache sets.
+        sizes = (_bytes_of(x) + -_bytes_of(x) % _ALIGNMENT + _ALIGNMENT for x in saved)
+        *self._offsets, size = itertools.accumulate(sizes, initial=0)
+        packed = [*self._forward.outputs[: self.count], ((size,), torch.uint8, self.device)]
+        self._results = {False: self._forward.outputs, True: packed}
+
+    @functools.cached_property
+    def unread(self) -> frozenset[int]:
+        """The positions of the results that no backward pass reads."""
+        return frozenset(n - len(self.types) for n in self._trainable.unread(self._shapes))
+
+    def forward(self, inputs: Tensors, packed: bool = False) -> list[torch.Tensor]:
+        results = _allocated(self._results[packed])
+        inputs = [x.contiguous() for x in inputs]
+        self._forward.run([x.data_ptr() for x in inputs] + self._addresses(results, packed))
+        return results
+
+    def backward(
+        self, inputs: Tensors, results: Tensors, seeds: Tensors, packed: bool = False
+    ) -> list[torch.Tensor]:
+        """`seeds` are the outputs' gradients, or None. An output that is `unread` may be None too."""
+        # Autograd has zeros that own no memory.
+        seeded = tuple([n for n, seed in enumerate(seeds) if seed is not None and not seed._is_zerotensor()])
+        if (found := self._backwards.get(seeded)) is None:
+            job = self._trainable.job("backward", self._shapes, None, seeded)
+            found = self._backwards[seeded] = _Pass(job, self.device)
+        self.jobs["backward"] = found.job
+        given = [*inputs, *results, *[seeds[n] for n in seeded]]
+        wanted = (*self.types, *self._results[packed], *found.inputs[len(found.inputs) - len(seeded) :])
+        for n, (x, kind) in enumerate(zip(given, wanted, strict=True)):
+            if x is not None or n - len(inputs) not in self.unread:
+                _require("a tensor for backward", kind, x if x is None else (x.shape, x.dtype, x.device))
+        given = [inputs[0] if x is None else x.contiguous() for x in given]
+        gradients, last = _allocated(found.outputs), len(given) - len(seeded)
+        found.run(self._addresses(given[:last], packed) + [x.data_ptr() for x in given[last:] + gradients])
+        return gradients
+
+    def unpacked(self, results: Tensors) -> list[torch.Tensor]:
+        saved = zip(self._offsets, self._forward.outputs[self.count :], strict=True)
+        views = [results[-1][at : at + _bytes_of(x)].view(x[1]).view(x[0]) for at, x in saved]
+        return [*results[:-1], *views]
+
+    def _addresses(self, tensors: Tensors, packed: bool) -> list[int]:
+        addresses = [x.data_ptr() for x in tensors]
+        if packed:
+            start = addresses.pop()
+            addresses += [start + offset for offset in self._offsets]
+        return addresses
+
+
+class _Pass:
+    def __init__(self, job: Job, device: torch.device) -> None:
+        def typed(x: TensorType) -> Type:
+            return tuple(map(int, x.shape)), getattr(torch, x.dtype.value), device  # type: ignore[arg-type]
+
+        self.job, self._gpu = job, device if device.type == "cuda" else None
+        self.inputs, self.outputs = list(map(typed, job.inputs)), list(map(typed, job.outputs))
+        self._run_at = job.executable.run_at  # type: ignore[attr-defined]
+
+    def run(self, addresses: list[int]) -> None:
+        if 0 in addresses:
+            self._require_memory(addresses)
+        if self._gpu is None:
+            self._run_at(0, addresses, self.job.sizes, None)
+        else:
+            scratch = torch.empty(self.job.scratch_size, dtype=torch.uint8, device=self._gpu)
+            stream = torch._C._cuda_getCurrentRawStream(self._gpu.index)
+            self._run_at(scratch.data_ptr(), addresses, self.job.sizes, stream)
+
+    def _require_memory(self, addresses: list[int]) -> None:
+        for port, kind, at in zip(self.job.executable.signature.inputs, self.inputs, addresses, strict=False):
+            if not at and _bytes_of(kind):
+                raise InputError(f"{port.name}: expected a tensor with data, but its storage has been freed")
+
+
+def _allocated(types: Sequence[Type]) -> list[torch.Tensor]:
+    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in types]
+
+
+def _bytes_of(kind: Type) -> int:
+    return math.prod(kind[0]) * int(kind[1].itemsize)
+
+
+def _require(name: str, wanted: Type, given: Type | None) -> None:
+    if given == wanted:
+        return
+    if given is not None and given[2] != wanted[2]:
+        raise InputError(f"{name}: expected a tensor on {wanted[2]}, got one on {given[2]}")
+    expected, got = (x and f"{str(x[1]).removeprefix('torch.')}{list(x[0])}" for x in (wanted, given))
+    raise InputError(f"{name}: expected {expected}, got {got}")
