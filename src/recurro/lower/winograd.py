@@ -73,7 +73,7 @@ def winograd(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> 
         tile, row = tile_at(index), ravel(index, shape)
         rows, columns = (range(m + 2) for m in lengths)
         values = _both_ways(_evaluate, [[x.at(place(tile, channel, (i, j))) for j in columns] for i in rows])
-        spread = {(n, row, channel): values[i][j] for n, (i, j) in enumerate(spots)}
+        spread: dict[Index, Scalar] = {(n, row, channel): values[i][j] for n, (i, j) in enumerate(spots)}
         _add(block, (*index, channel), evaluated, spread)
 
         products = TensorType(DType.F32, (len(spots), product(shape), outputs))

@@ -44,16 +44,16 @@ def code_of(plan):
 @pytest.mark.parametrize(
     ("problem", "expected"),
     [
-        (layer(60, 1, 128), "tall-tiles"),
-        (layer(20, 9, 64), "wide-tiles"),
-        (convolution(), "direct-convolution"),
+        (layer(60, 1, 128), {"chunked"}),
+        (layer(20, 9, 64), {"tall-tiles", "wide-tiles"}),
+        (convolution(), {"direct-convolution"}),
     ],
 )
 def test_each_schedule_has_code_of_its_own_and_the_same_answer(native_device, problem, expected):
     g, x, shape = problem
     schedules, want = g.schedules(native_device), result(g.build("reference"), x, shape)
     assert schedules[0].name == "auto"
-    assert native_device != "cpu" or expected in [schedule.name for schedule in schedules]
+    assert native_device != "cpu" or expected <= {schedule.name for schedule in schedules}
     plans = [g.build(native_device, schedule=schedule.id) for schedule in schedules]
     assert [plan.schedule for plan in plans] == schedules
     assert len(set(map(code_of, plans))) == len(plans)
