@@ -12,6 +12,7 @@ from recurro.errors import DeviceError, InputError, ModelError, PlanError, Recur
 if TYPE_CHECKING:
     from recurro.api.graph.graph import Graph
     from recurro.api.rnn.rnn import RNN
+    from recurro.quantization.quantizer import quantize
     from recurro.session.options import ExecutionMode, GraphOptimizationLevel, RunOptions, SessionOptions
     from recurro.session.patch import patch_onnxruntime
     from recurro.session.providers import get_available_providers, get_device
@@ -39,6 +40,7 @@ __all__ = [
     "get_device",
     "load",
     "patch_onnxruntime",
+    "quantize",
     "set_default_logger_severity",
 ]
 
@@ -46,6 +48,7 @@ __all__ = [
 _LATE = {
     "RNN": "api.rnn.rnn",
     "Graph": "api.graph.graph",
+    "quantize": "quantization.quantizer",
     "ExecutionMode": "session.options",
     "GraphOptimizationLevel": "session.options",
     "RunOptions": "session.options",

@@ -1,0 +1,117 @@
+"""Walks and edits the graphs of an ONNX model."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from recurro.frontends.onnx.functions import domain_of
+from recurro.frontends.onnx.structure import captured_names, subgraphs
+
+CONTROL = ("If", "Loop", "Scan")
+
+
+def op_of(node: onnx.NodeProto) -> str:
+    """Empty unless it is one of ONNX's own."""
+    return "" if domain_of(node.domain) else node.op_type
+
+
+def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
+    return next((helper.get_attribute_value(x) for x in node.attribute if x.name == name), default)
+
+
+def graphs_of(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """Itself, and then all that are inside it."""
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from graphs_of(inner)
+
+
+def defined_names(graph: onnx.GraphProto) -> set[str]:
+    names = {x.name for x in itertools.chain(graph.input, graph.initializer)}
+    names.update(sparse.values.name for sparse in graph.sparse_initializer)
+    return names.union(*(node.output for node in graph.node))
+
+
+def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def replace_all(field: Any, messages: Iterable[Any]) -> None:
+    """Sets a repeated field, whose own elements may be among the `messages`."""
+    kept = list(messages)
+    del field[:]
+    field.extend(kept)
+
+
+def keep_only(field: Any, kept: Sequence[bool]) -> None:
+    for position in reversed(range(len(kept))):
+        if not kept[position]:
+            del field[position]
+
+
+def prune(graph: onnx.GraphProto) -> None:
+    """Removes the nodes and stored tensors that no output needs. The nodes are in order."""
+    needed, kept = {y.name for y in graph.output}, []
+    for node in reversed(graph.node):
+        kept.append(not needed.isdisjoint(filter(None, node.output)))
+        if kept[-1]:
+            for inner in subgraphs(node):
+                prune(inner)
+            needed.update(node.input, captured_names(node))
+    keep_only(graph.node, kept[::-1])
+    unused = {x.name for x in graph.initializer} - needed
+    for field in (graph.initializer, graph.input):
+        keep_only(field, [x.name not in unused for x in field])
+    keep_only(graph.sparse_initializer, [x.values.name in needed for x in graph.sparse_initializer])
+    keep_only(graph.value_info, [x.name in needed for x in graph.value_info])
+
+
+class Editor:
+    """Adds values to a copy of a model, under names that it does not have yet.
+
+    The nodes that it makes wait in `pending`, until they are taken for a place in some graph.
+    """
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.model = copy_of(model)
+        self._taken: set[str] = set().union(*map(defined_names, graphs_of(model.graph)))
+        self._numbers = itertools.count(2)
+        self._pending: list[onnx.NodeProto] = []
+
+    def name(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            name = f"{stem}_{next(self._numbers)}"
+        self._taken.add(name)
+        return name
+
+    def stored(self, stem: str, array: Any) -> str:
+        self.model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), self.name(stem)))
+        return self.model.graph.initializer[-1].name
+
+    def declared(self, stem: str, dtype: Any, shape: Sequence[int]) -> onnx.ValueInfoProto:
+        return declaration(self.name(stem), dtype, shape)
+
+    def node(self, op: str, inputs: Sequence[str], stem: str, **attributes: Any) -> str:
+        """The name of its one result."""
+        name = self.name(stem)
+        self.keep(helper.make_node(op, inputs, [name], name, **attributes))
+        return name
+
+    def keep(self, node: onnx.NodeProto) -> None:
+        self._pending.append(node)
+
+    def take(self) -> list[onnx.NodeProto]:
+        nodes, self._pending = self._pending, []
+        return nodes
+
+
+def declaration(name: str, dtype: Any, shape: Sequence[int]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)

@@ -1,0 +1,120 @@
+"""Writes the quantized model, and a trial model in which each choice can be switched without compiling."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from recurro.frontends.onnx.graphs import STATE_SCALE, STATE_ZERO_POINT
+from recurro.frontends.onnx.tensors import text
+from recurro.ir.dtype import Array
+from recurro.quantization.codes import Code, rounded_weights, weight_codes
+from recurro.quantization.editing import Editor, declaration, keep_only, prune
+from recurro.quantization.products import Product, rewrite
+
+
+class Level(IntEnum):
+    """How much of a product is in int8."""
+
+    FLOAT = 0
+    WEIGHTS = 1
+    INTEGER = 2
+
+
+Levels = Mapping[Product, Level]
+
+
+def quantized_model(model: onnx.ModelProto, levels: Levels, codes: Mapping[Product, Code]) -> onnx.ModelProto:
+    """Each DequantizeLinear stands right before its node, where other runtimes look for it."""
+    editor = Editor(model)
+    stored: dict[tuple[object, ...], list[str]] = {}
+
+    def edit(node: onnx.NodeProto, products: list[Product]) -> None:
+        for product in products:
+            weights, axis, stem = product.weights, product.axis, text(node.input[product.slot])
+            key = (weights.shape, axis, hashlib.sha256(np.ascontiguousarray(weights)).digest())
+            if key not in stored:
+                stored[key] = _stored_weights(editor, stem, weights, axis)
+            along = {} if axis is None else {"axis": axis}
+            node.input[product.slot] = editor.node("DequantizeLinear", stored[key], f"{stem}_float", **along)
+            if levels[product] is Level.INTEGER and product.operand is None:
+                _quantize_state(node, codes[product])
+            elif levels[product] is Level.INTEGER and product.operand is not None:
+                node.input[product.operand] = _rounded(editor, node.input[product.operand], codes[product])
+        editor.keep(node)
+
+    rewrite(editor, [product for product, level in levels.items() if level], edit)
+    prune(editor.model.graph)
+    return editor.model
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A model in floats that rounds as the quantized one would. It is fed its weights, and switches."""
+
+    model: onnx.ModelProto
+    #: For each product, the name of its weights, and those weights rounded.
+    weights: Mapping[Product, tuple[str, Array]]
+    switches: Mapping[Product, str]
+
+    def feeds(self, levels: Levels) -> dict[str, Array]:
+        feeds = {name: w if levels.get(p) else p.weights for p, (name, w) in self.weights.items()}
+        return feeds | {name: np.array(levels.get(p) is Level.INTEGER) for p, name in self.switches.items()}
+
+
+def trial_of(model: onnx.ModelProto, products: Sequence[Product], codes: Mapping[Product, Code]) -> Trial:
+    editor = Editor(model)
+    weights = {p: (editor.name("weights"), rounded_weights(p.weights, p.axis)) for p in products}
+    switches = {p: editor.name("switch") for p in products if p in codes}
+
+    def edit(node: onnx.NodeProto, own: list[Product]) -> None:
+        for product in own:
+            node.input[product.slot] = weights[product][0]
+            if product in switches and product.operand is not None:
+                x = node.input[product.operand]
+                choices = [switches[product], _rounded(editor, x, codes[product]), x]
+                node.input[product.operand] = editor.node("Where", choices, "chosen")
+        if (state := own[-1]) not in switches or state.operand is not None:
+            return editor.keep(node)
+        # A state is rounded inside its node, so the node is run both ways.
+        twins = [onnx.NodeProto.FromString(node.SerializeToString()) for _ in range(2)]
+        _quantize_state(twins[0], codes[state])
+        for twin in twins:
+            twin.output[:] = [name and editor.name("twin") for name in node.output]
+            editor.keep(twin)
+        for name, *choices in zip(node.output, *(twin.output for twin in twins), strict=True):
+            if name:
+                editor.keep(helper.make_node("Where", [switches[state], *choices], [name]))
+        return None
+
+    rewrite(editor, products, edit)
+    graph = editor.model.graph
+    graph.input.extend(declaration(name, w.dtype, w.shape) for name, w in weights.values())
+    graph.input.extend(declaration(name, bool, ()) for name in switches.values())
+    prune(graph)
+    return Trial(editor.model, weights, switches)
+
+
+def _stored_weights(editor: Editor, stem: str, weights: Array, axis: int | None) -> list[str]:
+    codes, scales = weight_codes(weights, axis)
+    scales = scales.reshape(() if axis is None else -1)
+    parts = {"int8": codes, "scale": scales, "zero_point": np.zeros(scales.shape, np.int8)}
+    return [editor.stored(f"{stem}_{part}", array) for part, array in parts.items()]
+
+
+def _rounded(editor: Editor, x: str, code: Code) -> str:
+    stem = text(x)
+    parts = [editor.stored(f"{stem}_{part}", value) for part, value in code._asdict().items()]
+    quantized = editor.node("QuantizeLinear", [x, *parts], f"{stem}_uint8")
+    return editor.node("DequantizeLinear", [quantized, *parts], f"{stem}_float")
+
+
+def _quantize_state(node: onnx.NodeProto, code: Code) -> None:
+    hints = {STATE_SCALE: repr(float(code.scale)), STATE_ZERO_POINT: str(code.zero_point)}
+    keep_only(node.metadata_props, [entry.key not in hints for entry in node.metadata_props])
+    for key, value in hints.items():
+        node.metadata_props.add(key=key, value=value)
