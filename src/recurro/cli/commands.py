@@ -37,6 +37,7 @@ from recurro.cli.flags import (
     is_plan,
     open_model,
 )
+from recurro.cli.quantizing import quantize_command
 from recurro.cli.terminal import complain
 from recurro.cli.web_page import web_page
 from recurro.compiler.placement import write_rules
@@ -231,6 +232,7 @@ def explain(
 
 
 app.command("compile")(compile_command)
+app.command("quantize")(quantize_command)
 
 
 def _right_answer(authority: Authority, model: recurro.Model, path: Path, feeds: Arrays) -> Arrays:

@@ -88,7 +88,7 @@ def compile_command(
             feeds.arrays,
             fixed=assignments("--value", value or ()),
             made_up=feeds.generated,
-            states=_states(state or (), [info.name for info in model.outputs]),
+            states=named_states(state or (), [info.name for info in model.outputs]),
             target=cpus[0],
             name=name,
         )
@@ -124,7 +124,7 @@ def _free_sizes(shapes: Sequence[str]) -> tuple[dict[str, list[int | str]], list
     return named, sized
 
 
-def _states(pairs: Sequence[str], outputs: Sequence[str]) -> dict[str, str]:
+def named_states(pairs: Sequence[str], outputs: Sequence[str]) -> dict[str, str]:
     """A flag may hold several pairs with commas between, unless a name has commas of its own."""
     states: dict[str, str] = {}
     for flag in pairs:

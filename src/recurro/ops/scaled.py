@@ -81,6 +81,13 @@ def scaled_matmul(a: Tensor, b: Tensor, multiply: Callable[[Tensor, Tensor], Ten
     if a.dtype.accumulated_as is not DType.F32 or b.dtype.accumulated_as is not DType.F32:
         return multiply(a, b)
     right = _uniform(b, [-2])
+    if (
+        right is None
+        and (left := _uniform(a, [-1]))
+        and _are_weights(codes := centred(left.codes, left.zero))
+    ):
+        # Bytes meet floats only as the right operand.
+        return _swapped(multiply(_swapped(b), _swapped(codes))) * left.scale
     return _product(a, right and _uniform(a, [-1]), b, right, bounds(a.shape[-1])[1], multiply)
 
 
@@ -112,9 +119,16 @@ def _product(
     if left is not None and depth <= _MAX_DEPTH:
         sums = multiply(centred(left.codes, left.zero), weights)
         return _cast(sums, DType.F32) * (left.scale * placed(right.scale))
-    if weights.dtype is DType.I8 and weights.known is not None:
-        return multiply(a, weights) * placed(right.scale)
-    return multiply(a, b)
+    return multiply(a, weights) * placed(right.scale) if _are_weights(weights) else multiply(a, b)
+
+
+def _are_weights(codes: Tensor) -> bool:
+    """Whether they can meet floats as they are."""
+    return codes.dtype is DType.I8 and codes.known is not None
+
+
+def _swapped(x: Tensor) -> Tensor:
+    return x.builder.emit(p.Transpose((*range(x.rank - 2), x.rank - 1, x.rank - 2)), x)
 
 
 def _uniform(x: Tensor, axes: Sequence[int]) -> Scaled | None:

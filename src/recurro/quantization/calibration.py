@@ -158,7 +158,7 @@ def _pairs(model: Model, groups: Sequence[Labelled], state: Any, context: Any) -
 
 
 def _cut(model: Model, group: Labelled, pairs: Mapping[str, str], context: Any) -> list[Recording]:
-    """A feed starts a recording if it brings a state that is news, or has shapes that the state does not fit."""
+    """A feed starts a recording if it brings a state that is news, or if the state so far does not fit it."""
     recordings: list[Recording] = []
     stream, before = model.stream(pairs, context=context), {}
     for label, feeds in group:

@@ -13,13 +13,12 @@ from recurro.errors import InputError, taking_memory
 from recurro.frontends.onnx import import_model
 from recurro.frontends.onnx.files import load
 from recurro.passes.specialise import check_declared
+from recurro.quantization import DEFAULT_MAX_ERROR
 from recurro.quantization.calibration import calibration_of
 from recurro.quantization.job import Job
 from recurro.quantization.preparing import prepared
 from recurro.quantization.report import Report
 from recurro.quantization.running import model_of
-
-DEFAULT_MAX_ERROR = 0.025
 
 Feeds = Mapping[str, Any]
 

@@ -59,13 +59,12 @@ class Report:
         if not self.layers:
             return "Nothing was quantized: the model has no product with stored weights."
         rows = [
-            [x.name, x.op, f"{x.weights:,}", *map(_shown, (x.weights_error, x.integer_error))]
-            + [FORMS[x.level] + (f": {x.reason}" if x.reason else "")]
+            [x.name, x.op, f"{x.weights:,}", _shown(x.weights_error), _shown(x.integer_error), _form(x)]
             for x in self._dearest_first()
         ]
         parts = [table(["layer", "op", "weights", "error: weights", "both", "runs as"], rows)]
         if self.feeds:
-            notes = {name: "a state, so max_error does not bound it" for name in self.states}
+            notes = dict.fromkeys(self.states, "a state, so max_error does not bound it")
             notes = notes if len(notes) < len(self.errors) else {}
             rows = [[name, _shown(error), notes.get(name, "")] for name, error in self.errors.items()]
             parts.append(table(["output", "error against float32", ""], rows))
@@ -83,6 +82,10 @@ class Report:
 
     def _dearest_first(self) -> list[Layer]:
         return sorted(self.layers, key=lambda x: -max(x.weights_error or 0, x.integer_error or 0))
+
+
+def _form(layer: Layer) -> str:
+    return FORMS[layer.level] + (f": {layer.reason}" if layer.reason else "")
 
 
 def _shown(error: float | None) -> str:

@@ -60,6 +60,12 @@ class Multiplier:
     def loads(self, height: int, columns: int) -> int:
         return height + columns
 
+    def __str__(self) -> str:
+        """Empty for a plain product of floats."""
+        if self.sums.is_integer:
+            return f"{self.weights} in integers"
+        return "" if self.weights is self.sums else f"{self.weights} weights"
+
     def _spread(self, address: Value, lanes: int) -> Value:
         """The four bytes at `address`, in every lane."""
         code = address.code

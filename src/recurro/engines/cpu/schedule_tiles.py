@@ -72,7 +72,8 @@ class Tiling:
         return ceil_divide(units, self.width * self.lanes)
 
     def __str__(self) -> str:
-        return f"tiles of {self.height} rows by {self.width} vectors of {self.lanes}"
+        ways = dict.fromkeys(filter(None, map(str, self.multipliers)))
+        return ", ".join([f"tiles of {self.height} rows by {self.width} vectors of {self.lanes}", *ways])
 
 
 def choose_tiling(

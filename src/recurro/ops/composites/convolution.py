@@ -7,11 +7,11 @@ from recurro.errors import ModelError, ShapeError
 from recurro.ir.dims import Shape, maximum
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, flip, narrow, pad, transpose, unsqueeze
-from recurro.ops.builder import Tensor, reshape
+from recurro.ops.builder import Tensor, broadcast_to, reshape
 from recurro.ops.composite import Method, composite
 from recurro.ops.composites.sliding import AutoPad, Ints, Sliding, per_axis, sliding
 from recurro.ops.primitives.views import replaced
-from recurro.ops.scaled import scaled_conv
+from recurro.ops.scaled import BYTES, centred, scaled_conv
 
 
 def per_channel(values: Tensor, x: Tensor, what: str) -> Tensor:
@@ -128,6 +128,7 @@ def _by_phases(x: Tensor, w: Tensor, window: Sliding, groups: int, sizes: Shape)
     convolution of x, and one convolution with the phases as channels gives them all."""
     strides, rank = window.strides, len(sizes)
     weights = _phase_weights(w, window, groups)
+    _keep_codes(weights, w, window, groups)
     dilations = tuple(step if by == 1 else 1 for step, by in zip(window.dilations, strides, strict=True))
     before, after, starts = [], [], []
     for axis, (by, step, start, size) in enumerate(
@@ -137,7 +138,7 @@ def _by_phases(x: Tensor, w: Tensor, window: Sliding, groups: int, sizes: Shape)
         before.append(maximum(reach - start // by, 0))
         after.append(maximum((start + size - 1) // by + 1 - x.shape[2 + axis], 0))
         starts.append(start - (reach - before[-1]) * by)
-    y = x.builder.emit(p.Conv((1,) * rank, dilations, tuple(before), tuple(after), groups), x, weights)
+    y = scaled_conv(p.Conv((1,) * rank, dilations, tuple(before), tuple(after), groups), x, weights)
     batch, _, *counts = y.shape
     y = reshape(y, (batch, groups, *strides, w.shape[1], *counts))
     y = transpose(y, (0, 1, 2 + rank, *(n for axis in range(rank) for n in (3 + rank + axis, 2 + axis))))
@@ -145,6 +146,18 @@ def _by_phases(x: Tensor, w: Tensor, window: Sliding, groups: int, sizes: Shape)
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
         y = narrow(y, 2 + axis, start, size)
     return y
+
+
+def _keep_codes(phased: Tensor, w: Tensor, window: Sliding, groups: int) -> None:
+    """If `w` is bytes with a scale for each output channel, so are its `phased` weights."""
+    found = w.builder.scaled.find(w)
+    if found is None or not found.is_uniform([0, *range(2, w.rank)]):
+        return
+    if (codes := centred(found.codes, found.zero)).dtype in BYTES:
+        phases, outputs = groups * math.prod(window.strides), w.shape[1]
+        scales = broadcast_to(reshape(found.scale, (1, found.scale.shape[1])), (phases, outputs))
+        scales = reshape(scales, (phases * outputs, *[1] * (w.rank - 1)))
+        w.builder.scaled.add(phased, _phase_weights(codes, window, groups), scales, None)
 
 
 def _phase_weights(w: Tensor, window: Sliding, groups: int) -> Tensor:
