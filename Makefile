@@ -13,15 +13,15 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # NVIDIA publishes its wheels for Linux, and with them the CUDA kernels compile without a GPU.
 ifeq ($(shell uname -s),Linux)
-TEST_EXTRAS := dev,demo,cuda
+TEST_EXTRAS := dev,demo,dask,examples,cuda
 else
-TEST_EXTRAS := dev,demo
+TEST_EXTRAS := dev,demo,dask,examples
 endif
 SPEECH := <speak><break time="1s"/>Hello. This voice was made by a speech synthesiser.<break time="1500ms"/>\
 	The detector that hears it runs on code that was generated a moment ago.<break time="1s"/>\
 	Goodbye for now.<break time="1s"/></speak>
 
-.PHONY: help demo test lint generate current peers packages cross bench
+.PHONY: help demo test lint generate current peers packages cross bench installs stress
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -34,6 +34,8 @@ help:
 	@echo "make packages  install four packages that use onnxruntime, which test patch_onnxruntime"
 	@echo "make cross   install gcc and qemu for aarch64, which test the objects for that machine; needs apt"
 	@echo "make bench   race the CPU layer suite; BENCH_ARGS= goes to the suite"
+	@echo "make installs  try a wheel, an install from git, each extra alone, and the oldest dependencies"
+	@echo "make stress  try 10,000 damaged files of each kind, and 20,000 random models; takes about an hour"
 
 demo: $(VENV)/.demo $(filter build/sample.wav,$(AUDIO))
 	@$(BIN)/python examples/find_speech.py -- "$$AUDIO"
@@ -59,6 +61,14 @@ $(FLATC): | $(BIN)/python
 
 bench: peers
 	$(BIN)/python benchmarks/cpu_layers.py $(BENCH_ARGS)
+
+installs: | $(BIN)/python
+	$(BIN)/python tools/installs.py
+
+stress: $(VENV)/.test
+	for kind in models plans graphs texts; do PYTHONPATH=tests $(BIN)/python -m support.stress $$kind 10000 || exit; done
+	PYTHONPATH=tests $(BIN)/python -m support.stress cpu 20000
+	PYTHONPATH=tests $(BIN)/python -m support.stress cpu-kernels 130
 
 peers: $(VENV)/.peers
 

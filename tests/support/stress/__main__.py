@@ -8,7 +8,7 @@ import time
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", RECURRO_CACHE=os.devnull, OPENBLAS_NUM_THREADS="1")
 
-from support.stress import campaign, differential, mutants
+from support.stress import campaign, differential, kernel_families, mutants
 
 TRIALS = {
     "models": mutants.model_trial,
@@ -17,10 +17,12 @@ TRIALS = {
     "texts": mutants.text_trial,
     "cpu": functools.partial(differential.trial, "cpu"),
     "cuda": functools.partial(differential.trial, "cuda"),
+    "cpu-kernels": functools.partial(kernel_families.trial, "cpu"),
+    "cuda-kernels": functools.partial(kernel_families.trial, "cuda"),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("kind", choices=TRIALS, help="what to mutate, or the device to run random graphs on")
+parser.add_argument("kind", choices=TRIALS, help="what to mutate, or where to run random models or kernels")
 parser.add_argument("count", type=int)
 parser.add_argument("--first", type=int, default=0, help="the first seed")
 parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
@@ -30,7 +32,9 @@ arguments = parser.parse_args()
 trial, seeds = TRIALS[arguments.kind], range(arguments.first, arguments.first + arguments.count)
 counts, deadline = collections.Counter(), time.monotonic() + arguments.seconds
 here = ((seed, trial(seed) or campaign.RAN) for seed in seeds)
-for seed, outcome in here if arguments.here else campaign.outcomes(trial, seeds):
+# The GPU's driver reserves far more addresses than the limit.
+limited = campaign.outcomes(trial, seeds, limit_memory=not arguments.kind.startswith("cuda"))
+for seed, outcome in here if arguments.here else limited:
     counts[outcome.split()[0]] += 1
     if outcome.startswith("FAULT"):
         print(seed, outcome, flush=True)

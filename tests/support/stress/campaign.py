@@ -18,12 +18,12 @@ class Overtime(BaseException):
     """Raised by a signal's handler, so it also shows that the work could be interrupted."""
 
 
-def outcomes(trial, seeds):
+def outcomes(trial, seeds, limit_memory=True):
     """Each seed with `RAN`, `REFUSED`, or a finding, which starts with "FAULT"."""
     context, pending = multiprocessing.get_context("fork"), list(seeds)
     while pending:
         reader, writer = context.Pipe(duplex=False)
-        child = context.Process(target=_serve, args=(trial, pending, writer), daemon=True)
+        child = context.Process(target=_serve, args=(trial, pending, writer, limit_memory), daemon=True)
         with warnings.catch_warnings(action="ignore"):
             child.start()
         writer.close()
@@ -44,13 +44,14 @@ def faults(trial, seeds):
     return {seed: outcome for seed, outcome in outcomes(trial, seeds) if outcome.startswith("FAULT")}
 
 
-def _serve(trial, seeds, results):
+def _serve(trial, seeds, results, limit_memory):
     def stop(*_):
         raise Overtime
 
     warnings.simplefilter("ignore")
     taken = int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
-    resource.setrlimit(resource.RLIMIT_AS, (taken + MAX_BYTES,) * 2)
+    if limit_memory:
+        resource.setrlimit(resource.RLIMIT_AS, (taken + MAX_BYTES,) * 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Both timers count the processor's time, so that a busy machine changes no verdict.
     signal.signal(signal.SIGVTALRM, stop)
