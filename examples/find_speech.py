@@ -2,50 +2,42 @@
 
 import argparse
 import time
-from collections.abc import Callable, Iterable
-from importlib.metadata import distribution
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import soundfile
-import soxr
-from numpy.typing import NDArray
 
 import recurro
+from audio_files import AudioError, Floats
 from recurro.bench.contestants import onnxruntime_session
 from recurro.bench.race import race
+from silero import (
+    CONTEXT,
+    FIXED,
+    FRAME,
+    FRAME_SECONDS,
+    MODEL_HELP,
+    STATE,
+    packaged_model,
+    read_frames,
+    speech_segments,
+)
 
-RATE, FRAME, CONTEXT = 16000, 512, 64
-FRAME_SECONDS = FRAME / RATE
-# The defaults of Silero's own segmenter.
-START_ABOVE, STOP_BELOW = 0.5, 0.35
-SHORTEST_SPEECH, SHORTEST_SILENCE = 0.25, 0.1
 ALLOWED_DIFFERENCE = 1e-4
 
-Floats = NDArray[np.float32]
 Detector = Callable[[Floats], Floats]  # a frame's samples to its probability of speech
-
-
-def read_frames(path: Path) -> Floats:
-    """The recording in mono at 16 kHz, as frames of shape (1, 512). Silence fills the last one."""
-    with path.open("rb") as file:
-        channels, rate = soundfile.read(file, dtype="float32", always_2d=True)
-    samples = soxr.resample(channels.mean(axis=1), rate, RATE)
-    frames: Floats = np.pad(samples, (0, -len(samples) % FRAME)).reshape(-1, 1, FRAME)
-    return frames
 
 
 def recurro_detector(model: Any) -> Detector:
     """The stream keeps the state and the 64 samples of context that Silero wants before each frame."""
-    stream = model.stream(state={"stateN": "state"}, context={"input": CONTEXT})
-    rate = np.array(RATE, np.int64)
-    return lambda frame: stream.push({"input": frame, "sr": rate})["output"]
+    stream = model.stream(STATE, context={"input": CONTEXT})
+    return lambda frame: stream.push({"input": frame, **FIXED})["output"]
 
 
 def onnxruntime_detector(session: Any) -> Detector:
     window, state = np.zeros((1, CONTEXT + FRAME), np.float32), np.zeros((2, 1, 128), np.float32)
-    feeds = {"input": window, "state": state, "sr": np.array(RATE, np.int64)}
+    feeds = {"input": window, "state": state, **FIXED}
 
     def detect(frame: Floats) -> Any:
         window[:, :CONTEXT], window[:, CONTEXT:] = window[:, -CONTEXT:], frame
@@ -55,37 +47,16 @@ def onnxruntime_detector(session: Any) -> Detector:
     return detect
 
 
-def speech_segments(probabilities: Iterable[float]) -> list[tuple[float, float]]:
-    """The start and end of each stretch of speech, in seconds."""
-    segments: list[tuple[float, float]] = []
-    speaking = False
-    for index, probability in enumerate(probabilities):
-        speaking = probability >= (STOP_BELOW if speaking else START_ABOVE)
-        if speaking:
-            start, end = index * FRAME_SECONDS, (index + 1) * FRAME_SECONDS
-            if segments and start - segments[-1][1] < SHORTEST_SILENCE:
-                start = segments.pop()[0]
-            segments.append((start, end))
-    return [(start, end) for start, end in segments if end - start >= SHORTEST_SPEECH]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("audio", type=Path, help="a WAV, FLAC, Ogg or MP3 file, of any rate and channels")
-    parser.add_argument("--model", type=Path, help="silero_vad.onnx; by default the silero-vad package's")
+    parser.add_argument("--model", type=Path, help=MODEL_HELP)
     arguments = parser.parse_args()
     try:
         frames = read_frames(arguments.audio)
-    except OSError as error:
+    except AudioError as error:
         parser.error(str(error))
-    except soundfile.LibsndfileError as error:
-        parser.error(f"cannot read {arguments.audio} as audio: {error.error_string}")
-    if not len(frames) or not np.isfinite(frames).all():
-        parser.error(f"{arguments.audio} holds no samples, or some that are not finite")
-    # Located, not imported: importing the package needs torch.
-    path = arguments.model or Path(
-        str(distribution("silero-vad").locate_file("silero_vad/data/silero_vad.onnx"))
-    )
+    path = arguments.model or packaged_model()
 
     start = time.perf_counter()
     model = recurro.compile(path, threads=1, fallback=False)
