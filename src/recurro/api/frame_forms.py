@@ -30,7 +30,7 @@ class Code(NamedTuple):
     segment: LiftedSegment
     executable: Executable
     sizes: Mapping[Symbol, int]
-    count: Symbol
+    counted: Symbol
     #: The position, shape and dtype of one frame of each output that is not a state.
     frames: Mapping[str, tuple[int, tuple[int, ...], Any]]
 

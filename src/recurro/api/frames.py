@@ -83,7 +83,7 @@ class Frames:
             out[n] = np.empty((count, *shape), dtype)
         if not count:
             return {name: self._beside_feeds(out[n]) for name, (n, _, _) in code.frames.items()}, dict(held)
-        results = code.executable.run(inputs, {**code.sizes, code.count: count}, out, None)
+        results = code.executable.run(inputs, {**code.sizes, code.counted: count}, out, None)
         outputs = {name: results[n] for name, (n, _, _) in code.frames.items()}
         return outputs, {name: results[n] for name, n in form.following.items()}
 
