@@ -212,9 +212,7 @@ class RandomGraph(Draft):
             self.operand(depth, gates * width, scale=depth**-0.5),
             self.operand(width, gates * width, scale=0.7 * width**-0.5),
         )
-        mix = self.pick(
-            [lambda h: h, lambda h: h, lambda h: h - a.reduce("max", h, [-1]), lambda h: a.flip(h, 0)]
-        )
+        mix = self.pick([lambda h: h, lambda h: h, lambda h: h - a.reduce("max", h, [-1]), with_rows_flipped])
         before = self.pick([lambda y: y, abs_of])
 
         def step(carries, current):
@@ -227,6 +225,7 @@ class RandomGraph(Draft):
         if self.rng.random() < 0.4:
             values = self.rng.integers(self.size(steps) + 1, size=self.size(rows[0]))
             lengths = a.bounded(self.input(rows[0], values=values), 0, steps, "lengths")
+            x = zero_padded(x, lengths) if mix is with_rows_flipped else x
         first = broadcast_to(self.operand(width), (*rows, width))
         reverse = (False, True) if two_way else (bool(self.rng.random() < 0.3),)
         finals, stacks = scan(self.builder, step, [first], [x], steps, reverse=reverse, lengths=lengths)
@@ -235,3 +234,13 @@ class RandomGraph(Draft):
 
 def abs_of(x):
     return pointwise("abs", x)
+
+
+def with_rows_flipped(x):
+    return a.flip(x, 0)
+
+
+def zero_padded(x, lengths):
+    """A body that mixes its rows has a gradient under lengths only for padding that is zero."""
+    running = a.unsqueeze(a.iota(x.builder, x.shape[0]), 1) < a.unsqueeze(lengths, 0)
+    return a.where(reshape(running, (*x.shape[:2], *[1] * (x.rank - 2))), x, 0)

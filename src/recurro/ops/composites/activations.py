@@ -46,7 +46,7 @@ def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 @composite("elu", onnx="Elu")
 @rounded_once
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return where(x < 0, expm1(x) * alpha, x)
+    return where(x < 0, expm1(_negative_part(x)) * alpha, x)
 
 
 @composite("selu", onnx="Selu")
@@ -58,7 +58,7 @@ def selu(x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.05070
 @composite("celu", onnx="Celu")
 @rounded_once
 def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return where(x < 0, expm1(x / alpha) * alpha, x)
+    return where(x < 0, expm1(_negative_part(x) / alpha) * alpha, x)
 
 
 @composite("hard_sigmoid", onnx="HardSigmoid")
@@ -127,3 +127,8 @@ def dropout(
     if training and (ratio is None or ratio.array("ratio").any()):
         raise UnsupportedError("dropout in training mode is random, and recurro has no random ops")
     return x, full(x.builder, x.shape, True, DType.BOOL)
+
+
+def _negative_part(x: Tensor) -> Tensor:
+    """An exponential that overflowed would make the gradient NaN, even where it is not chosen."""
+    return pointwise("min", x, 0)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypeAlias
 
+from recurro.errors import ModelError
 from recurro.ops.array import (
     bounded,
     cast,
@@ -24,6 +25,7 @@ Function: TypeAlias = Callable[[Tensor], Tensor]
 #: Matrices are [G, depth, units], and vectors [G, 1, units].
 Weights: TypeAlias = Mapping[str, Tensor]
 
+_MATRICES = ("weight_ih", "weight_hh", "weight_hr")
 _FUNCTIONS: Mapping[str, Function] = {
     "sigmoid": lambda x: pointwise("sigmoid", x),
     "tanh": lambda x: pointwise("tanh", x),
@@ -48,12 +50,13 @@ def layer(
     activations: tuple[str, ...],
     scales: tuple[float, ...] = (),
 ) -> list[Tensor]:
-    """y and the final states, which are in the dtype of sums. Its author has checked every shape.
+    """y and the final states, which are in the dtype of sums.
 
     x is [T, B, I], or [T, G, B, I] from a layer that did not merge its directions. The initial states are
     those of all the layers, of which this is number `index`. `weights` has each direction's, by `roles`.
     `scales` take the place of the activations.
     """
+    _check(x, weights, cell, roles, len(reverse), merge, activations, scales)
     groups, steps, batch, wide = len(reverse), x.shape[0], x.shape[-2], x.dtype.computed_as
     p = {role: _stacked(weights[n :: len(roles)], x) for n, role in enumerate(roles)}
     functions = [_scaling(scale) for scale in scales] or [_FUNCTIONS[name] for name in activations]
@@ -65,6 +68,8 @@ def layer(
         else cast(narrow(given, 0, index * groups, groups), wide)
         for width, given in zip(widths, (initial_h, initial_c), strict=False)
     ]
+    if attention is not None and cell in ("rnn", "lstm"):
+        raise ModelError(f"attention: the cell {cell} takes none")
     sequences = [x, *([] if attention is None else [unsqueeze(attention, 2)])]
     sequences = [s if s.rank == 4 else unsqueeze(s, 1) for s in sequences]
     sequences = [broadcast_to(s, (steps, groups, *s.shape[2:])) for s in sequences]
@@ -79,6 +84,27 @@ def layer(
         forward, backward = (cast(squeeze(part, 1), wide) for part in split(y, 2, 1))
         y = cast(forward + backward, x.dtype)
     return [join(move_axis(y, 1, 0), -1) if merge == "concat" else y, *finals]
+
+
+def _check(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    cell: str,
+    roles: Sequence[str],
+    groups: int,
+    merge: str,
+    activations: Sequence[str],
+    scales: Sequence[float],
+) -> None:
+    """The ops that it expands into check the sizes."""
+    ranks = [2 if role in _MATRICES else 1 for role in roles] * groups
+    if not set(_MATRICES[:2]) <= set(roles) or [w.rank for w in weights] != ranks:
+        raise ModelError(f"weights: expected the matrices and vectors {list(roles)} for each direction")
+    if x.rank not in (3, 4) or groups not in (1, 2) or (merge == "sum" and groups != 2):
+        raise ModelError(f"x of rank {x.rank} and {groups} directions do not suit the merge {merge!r}")
+    count = {"rnn": 1, "lstm": 5}.get(cell, 3)
+    if len(scales or activations) != count or not _FUNCTIONS.keys() >= set(activations):
+        raise ModelError(f"activations: expected {count} of {list(_FUNCTIONS)}, got {list(activations)}")
 
 
 def _rnn(p: Weights, functions: Sequence[Function], x: Tensor, h: Tensor) -> list[Tensor]:

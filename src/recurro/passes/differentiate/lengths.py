@@ -77,7 +77,8 @@ def unmasked(
     node: Node, operands: Sequence[Tensor], active: Collection[int], build: ScanRule
 ) -> tuple[list[Tensor], Pullback]:
     """Differentiates a scan with lengths as one whose body does the masking. That is right whatever the body
-    does with its rows, but they no longer stop early."""
+    does with its rows, but they no longer stop early. The padding reads as zeros, so the caller must clear
+    it if ended rows can reach others."""
     op, (body,), outer = p.Scan(**node.attributes), node.regions, operands[0].builder
     carries, sequences, invariants, lengths = op.split(operands)
     assert lengths is not None

@@ -1,0 +1,151 @@
+"""Gradients agree with central differences in float64, and compiled passes with the reference engine's."""
+
+import numpy as np
+import pytest
+
+from recurro.engines.reference import Interpreter, ReferenceEngine
+from recurro.errors import UnsupportedError
+from recurro.ir.guards import Guards
+from recurro.ir.signature import Port, Signature
+from recurro.ops import array as a
+from recurro.ops import primitives as p
+from recurro.ops.builder import pointwise
+from recurro.ops.composites.activations import celu, elu, gelu, mish, softplus
+from recurro.ops.control import scan, while_loop
+from recurro.ops.verify import verify
+from recurro.passes.differentiate import differentiate
+from recurro.passes.differentiate.pointwise import PARTIALS
+from support.random_graphs import Draft, RandomGraph, engine_for, zero_padded
+
+STEP = 1e-6
+
+
+class Wide:
+    def numbers(self, shape, scale=1.0):
+        return super().numbers(shape, scale).astype(np.float64)
+
+
+class WideDraft(Wide, Draft):
+    pass
+
+
+class WideGraph(Wide, RandomGraph):
+    pass
+
+
+class Problem:
+    """The gradients of a graph's outputs, each weighted by random numbers, for all its float inputs."""
+
+    def __init__(self, draft, outputs, recompute=False):
+        self.draft, (self.graph, signature) = draft, draft.finish(outputs)
+        self.guards = Guards(draft.sizes, signature.guards)
+        self.wrt = [n for n, x in enumerate(draft.feeds) if x.dtype.kind == "f"]
+        self.halves = differentiate(self.graph, self.guards, self.wrt, recompute=recompute)
+        self.seeds = {n: draft.numbers(y.shape) for n, y in enumerate(outputs) if y.dtype.is_float}
+
+    def run(self, engine, graph, feeds):
+        verify(graph, self.guards)
+        ports = (
+            tuple(Port(f"p{n}", x.dtype, x.shape) for n, x in enumerate(xs))
+            for xs in (graph.inputs, graph.outputs)
+        )
+        executable = engine.compile(graph, Signature(*ports)).executable
+        feeds = [np.array(x, order="C") for x in feeds]
+        return executable.run(feeds, self.draft.sizes, [None] * len(graph.outputs), None)
+
+    def gradients(self, engine):
+        results = self.run(engine, self.halves.forward(self.guards), self.draft.feeds)
+        backward = self.halves.backward(self.guards, list(self.seeds))
+        return self.run(engine, backward, [*self.draft.feeds, *results, *self.seeds.values()])
+
+    def loss(self, n, change):
+        feeds = [np.asarray(x + change) if k == n else x for k, x in enumerate(self.draft.feeds)]
+        outputs = Interpreter(self.graph, self.draft.sizes)(feeds)
+        return sum((outputs[k] * seed).sum() for k, seed in self.seeds.items())
+
+    def check(self):
+        for n, gradient in zip(self.wrt, self.gradients(ReferenceEngine()), strict=True):
+            direction = self.draft.numbers(gradient.shape)
+            slope = (self.loss(n, STEP * direction) - self.loss(n, -STEP * direction)) / (2 * STEP)
+            assert (gradient * direction).sum() == pytest.approx(
+                slope, abs=1e-5 * (1 + np.abs(gradient).sum())
+            )
+
+
+@pytest.mark.parametrize("seeds", [range(first, first + 50) for first in range(0, 200, 50)], ids=str)
+def test_a_random_graphs_gradients_are_its_slopes(seeds):
+    for seed in seeds:
+        draft = WideGraph(seed)
+        Problem(draft, draft.outputs, recompute=seed % 4 == 0).check()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_engines_compile_both_passes_of_a_random_graph(seed, native_device):
+    draft = RandomGraph(seed)
+    problem = Problem(draft, draft.outputs)
+    engines = (engine_for(native_device), ReferenceEngine())
+    for got, want in zip(*map(problem.gradients, engines), strict=True):
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * np.abs(want).max(initial=1))
+
+
+@pytest.mark.parametrize("function", sorted(PARTIALS.keys() - {"select", "detach"}))
+def test_each_scalar_function_has_its_slope(function):
+    draft = WideDraft()
+    operands = [draft.input(9, values=np.abs(draft.numbers([9])) + 0.2) for _ in PARTIALS[function]]
+    Problem(draft, [pointwise(function, *operands)]).check()
+
+
+@pytest.mark.parametrize("zeros", range(3))
+def test_a_product_with_zeros_among_its_factors_has_its_slope(zeros):
+    draft = WideDraft()
+    x = draft.input(3, 5, values=draft.numbers([3, 5]) * (np.arange(5) >= zeros))
+    Problem(draft, [a.reduce("mul", x, [1])]).check()
+
+
+@pytest.mark.parametrize("combine", ["set", "add"])
+def test_a_scatter_has_its_slope(combine):
+    draft = WideDraft()
+    places = a.bounded(draft.input(3, values=np.array([4, 0, 2])), 0, 4, "places")
+    Problem(
+        draft, [draft.builder.emit(p.Scatter(0, combine), draft.input(5, 2), draft.input(3, 2), places)]
+    ).check()
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("body", ["nested", "mixing"])
+def test_a_scan_that_nests_or_mixes_its_rows_has_its_slope(body, ragged):
+    draft = WideDraft()
+    x, w, first = draft.input(4, 3, 5), draft.input(5, 5), draft.input(3, 5)
+    ends = a.bounded(draft.input(3, values=np.array([4, 0, 2])), 0, 4, "lengths") if ragged else None
+
+    def inner(carries, _):
+        return [pointwise("tanh", carries[0] @ w)], []
+
+    def step(carries, current):
+        h = carries[0] + current[0]
+        h = (
+            scan(draft.builder, inner, [h], [], 3)[0][0]
+            if body == "nested"
+            else h * a.reduce("add", h @ w, [0])
+        )
+        return [pointwise("sin", h)], [h]
+
+    last, stacks = scan(
+        draft.builder, step, [first], [zero_padded(x, ends) if ragged else x], 4, lengths=ends
+    )
+    Problem(draft, [*last, *stacks]).check()
+
+
+def test_a_loop_that_ends_with_the_data_is_refused():
+    draft = WideDraft()
+    _, last = while_loop(
+        lambda s: [s[1] * s[1] < 20, s[1] * 2], [draft.builder.constant(True), draft.input()]
+    )
+    with pytest.raises(UnsupportedError, match="end depends on the data"):
+        Problem(draft, [last])
+
+
+@pytest.mark.parametrize("function", [elu, celu, softplus, mish, gelu])
+def test_an_activation_has_its_slope_where_its_other_branch_overflows(function):
+    draft = WideDraft()
+    Problem(draft, [function(draft.input(4, values=np.array([-900.0, -1, 1, 900])))]).check()
