@@ -31,6 +31,7 @@ _USES = {
     "cuda": "from recurro.runtime.cuda import arrays, blas, executable, nvrtc",
     "demo": "import onnxruntime, soundfile, soxr",
     "dask": "import recurro.dask",
+    "examples": "import matplotlib, soundfile, soxr, websockets",
     "dev": "import importlinter, mypy, pytest, ruff, xdist",
     "torch": "import recurro.torch, torch; recurro.torch.GRU(4, 8)(torch.ones(3, 1, 4))[0].sum().backward()",
 }
