@@ -1,5 +1,6 @@
 """Threads, new processes, Ctrl-C and a full disk bring no crash, hang, wrong answer or half a file."""
 
+import gc
 import multiprocessing
 import resource
 import signal
@@ -94,6 +95,7 @@ def test_a_child_that_is_forked_while_another_thread_compiles_can_compile(monkey
 
 @pytest.mark.parametrize("calls", [3_000, 30_000, 100_000])
 def test_ctrl_c_while_compiling_leaves_a_model_that_works_and_no_draft_in_the_cache(cache, calls):
+    thresholds = gc.get_threshold()
     model, left = recurro.compile(LAYER.model()), iter(range(calls))
 
     def count(frame, event, argument):
@@ -109,6 +111,7 @@ def test_ctrl_c_while_compiling_leaves_a_model_that_works_and_no_draft_in_the_ca
     with ThreadPoolExecutor(1) as other:
         assert_right(other.submit(model.run, CALLS[0]).result(60), CALLS[0])
     assert not list(cache.rglob("*.part"))
+    assert gc.get_threshold() == thresholds
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,22 @@
-"""A lock that `fork` waits for.
+"""The lock around compiling, for which the rest of the process makes way.
 
-A child has only the thread that forked. Had another been compiling, the child would inherit its locks,
-LLVM's and the importer's among them, with nobody left to release them.
+`fork` waits for it. A child has only the thread that forked. Had another been compiling, the child would
+inherit its locks, LLVM's and the importer's among them, with nobody left to release them.
+
+Python's full garbage collections become rare. They would walk the growing graphs again and again, which is a
+third of the time for a large model, and more than in proportion to its nodes.
 """
 
+import gc
 import os
 import threading
 
 _gate = threading.Condition()
 #: Each thread that holds or awaits a lock, once for each lock.
 _threads: list[int] = []
+#: The collector's thresholds outside compiling, and the young collections between full ones inside it.
+_usual: list[int] = []
+_RARELY = 1000
 
 
 class CompileLock:
@@ -20,6 +27,9 @@ class CompileLock:
 
     def __enter__(self) -> None:
         with _gate:
+            if not _threads:
+                _usual[:] = gc.get_threshold()
+                gc.set_threshold(*_usual[:2], max(_usual[2], _RARELY))
             _threads.append(threading.get_ident())
         try:
             self._lock.acquire()
@@ -35,6 +45,8 @@ class CompileLock:
 def _leave() -> None:
     with _gate:
         _threads.remove(threading.get_ident())
+        if not _threads:
+            gc.set_threshold(*_usual)
         _gate.notify_all()
 
 
