@@ -54,7 +54,10 @@ def captured(forward: Callable[[], Tensors]) -> Contestant:
 
 
 def enter_recurro(problem: Problem, feeds: Tensors) -> Contestant:
-    model = recurro.compile(problem.onnx_model(), device="cuda", fallback=False)
+    return enter_model(recurro.compile(problem.onnx_model(), device="cuda", fallback=False), problem, feeds)
+
+
+def enter_model(model: recurro.Model, problem: Problem, feeds: Tensors) -> Contestant:
     out = {name: feeds["X"].new_empty(shape) for name, shape in problem.output_shapes.items()}
 
     def forward() -> Tensors:

@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import recurro
+from recurro.quantization.editing import graphs_of
 from support import float_models
 from support.compare import kernel_kinds
 from support.float_models import normal, weights
@@ -23,7 +24,8 @@ def error(got, want):
 
 def stored_types(model):
     """Of the matrices."""
-    return {onnx.numpy_helper.to_array(x).dtype.name for x in model.graph.initializer if np.prod(x.dims) > 64}
+    tensors = (x for graph in graphs_of(model.graph) for x in graph.initializer if np.prod(x.dims) > 64)
+    return {onnx.numpy_helper.to_array(x).dtype.name for x in tensors}
 
 
 def forms(report):
@@ -58,7 +60,7 @@ def test_every_product_runs_in_integers_and_onnx_runtime_agrees(form, capsys):
     assert kernel_kinds(model).count("recurrence") == {"layers": 2, "products": 0}.get(form, 1)
 
 
-@pytest.mark.parametrize("form", ["layers", "products"])
+@pytest.mark.parametrize("form", ["layers", "loop", "products"])
 def test_without_data_only_the_weights_are_int8(form, capsys):
     original = getattr(float_models, form)()
     small = recurro.quantize(original.SerializeToString())
@@ -68,6 +70,9 @@ def test_without_data_only_the_weights_are_int8(form, capsys):
     assert (
         error(model.run(FEEDS[0])["Y"], onnxruntime_runner(original.SerializeToString())(FEEDS[0])["Y"])
         < 0.025
+    )
+    assert (
+        error(onnxruntime_runner(small.SerializeToString())(FEEDS[0])["Y"], model.run(FEEDS[0])["Y"]) < 0.05
     )
     assert all("int8 weights" in note for note in product_notes(model))
 

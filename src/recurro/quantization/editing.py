@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -12,6 +12,10 @@ from recurro.frontends.onnx.functions import domain_of
 from recurro.frontends.onnx.structure import captured_names, subgraphs
 
 CONTROL = ("If", "Loop", "Scan")
+
+#: Where a graph is: for each node on the way, its position and the number of its subgraph. A node's place is
+#: that of its graph, and then its own position.
+Place: TypeAlias = tuple[int, ...]
 
 
 def op_of(node: onnx.NodeProto) -> str:
@@ -29,6 +33,20 @@ def graphs_of(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     for node in graph.node:
         for inner in subgraphs(node):
             yield from graphs_of(inner)
+
+
+def graph_at(graph: onnx.GraphProto, place: Place) -> onnx.GraphProto:
+    for position, number in zip(place[::2], place[1::2], strict=True):
+        graph = list(subgraphs(graph.node[position]))[number]
+    return graph
+
+
+def common_graph(nodes: Sequence[Place]) -> Place:
+    """The innermost graph that they are all inside."""
+    place = nodes[0][:-1]
+    while any(node[: len(place)] != place for node in nodes):
+        place = place[:-2]
+    return place
 
 
 def defined_names(graph: onnx.GraphProto) -> set[str]:
@@ -92,9 +110,11 @@ class Editor:
         self._taken.add(name)
         return name
 
-    def stored(self, stem: str, array: Any) -> str:
-        self.model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), self.name(stem)))
-        return self.model.graph.initializer[-1].name
+    def stored(self, stem: str, array: Any, graph: onnx.GraphProto | None = None) -> str:
+        """In the main graph, unless another is given."""
+        name, tensors = self.name(stem), (graph or self.model.graph).initializer
+        tensors.append(numpy_helper.from_array(np.asarray(array), name))
+        return name
 
     def declared(self, stem: str, dtype: Any, shape: Sequence[int]) -> onnx.ValueInfoProto:
         return declaration(self.name(stem), dtype, shape)

@@ -8,8 +8,8 @@ import onnx
 
 from recurro.frontends.onnx.structure import subgraphs
 from recurro.quantization.calibration import Outputs
-from recurro.quantization.editing import Editor, declaration, op_of
-from recurro.quantization.products import INITIAL_H, Place, Product, grouped
+from recurro.quantization.editing import Editor, Place, declaration, op_of
+from recurro.quantization.products import INITIAL_H, Product, grouped
 
 #: The least and the greatest value of each product's operand.
 Ranges = Mapping[Product, tuple[float, float]]

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 import onnx
@@ -15,7 +14,7 @@ from recurro.frontends.onnx import import_model
 from recurro.frontends.onnx.structure import subgraphs
 from recurro.frontends.onnx.tensors import text, to_array, to_dense
 from recurro.ir.dtype import Array
-from recurro.quantization.editing import CONTROL, Editor, attribute, op_of, replace_all
+from recurro.quantization.editing import CONTROL, Editor, Place, attribute, op_of, replace_all
 from recurro.quantization.running import model_of
 
 LAYERS = ("LSTM", "GRU", "RNN")
@@ -29,15 +28,12 @@ _FACTORS = {
 #: Their results are not constants, whatever their inputs are.
 _VARYING = ("Random", "Bernoulli", "Multinomial", "Dropout", *CONTROL)
 
-#: The place of a node: its position in each graph on the way, and which subgraph that is.
-Place: TypeAlias = tuple[int, ...]
-
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """A node's input number `slot` is `weights`, whose `axis` runs along the outputs, if one does.
+    """A node's input `slot` is named `tensor`, and holds `weights`. Their `axis` runs along the outputs.
 
-    They multiply its input number `operand`, or the state inside a recurrent node if that is None.
+    They multiply its input `operand`, or the state inside a recurrent node if that is None.
     """
 
     name: str
@@ -45,6 +41,7 @@ class Product:
     place: Place
     slot: int
     operand: int | None
+    tensor: str
     weights: Array
     axis: int | None
     #: Why it stays as it is, whatever the data.
@@ -66,19 +63,24 @@ def find_products(model: onnx.ModelProto) -> list[Product]:
 
 
 def rewrite(
-    editor: Editor, products: Sequence[Product], edit: Callable[[onnx.NodeProto, list[Product]], None]
+    editor: Editor,
+    products: Sequence[Product],
+    edit: Callable[[onnx.NodeProto, list[Product]], None],
+    leading: Mapping[Place, Sequence[onnx.NodeProto]],
 ) -> None:
-    """Replaces each node that has some of the `products` by the nodes that `edit` makes and keeps."""
+    """Replaces each node that has some of the `products` by the nodes that `edit` makes and keeps.
+
+    `leading` has nodes to put before those at some places."""
     by_place = grouped(products)
 
     def visit(graph: onnx.GraphProto, place: Place) -> None:
-        nodes = []
+        nodes = list[onnx.NodeProto]()
         for position, node in enumerate(graph.node):
             for n, inner in enumerate(subgraphs(node)):
                 visit(inner, (*place, position, n))
             if own := by_place.get((*place, position)):
                 edit(node, own)
-            nodes += editor.take() or [node]
+            nodes += [*leading.get((*place, position), ()), *(editor.take() or [node])]
         replace_all(graph.node, nodes)
 
     visit(editor.model.graph, ())
@@ -115,17 +117,19 @@ def _products(
 def _product(node: onnx.NodeProto, place: Place, slot: int, weights: Array, is_quantized: bool) -> Product:
     name, op = text(node.name or max(node.output, key=bool)), node.op_type
     name += (" W", " R")[slot == R] if op in LAYERS else ""
-    objection = None
+    tensor, objection = text(node.input[slot]), None
     if is_quantized:
         objection = "it is quantized already"
     elif weights.dtype != np.float32:
         objection = f"its weights are {weights.dtype}, not float32"
     elif not weights.size or not np.isfinite(weights).all():
-        objection = f"the weight {text(node.input[slot])!r} is empty, or holds NaN or infinity"
+        objection = f"the weight {tensor!r} is empty, or holds NaN or infinity"
     elif (groups := attribute(node, "group", 1)) > 1 and _is_depthwise(op, weights, groups):
         objection = "it is depthwise, which int8 does not make faster"
     operand = None if slot == R else 1 - slot
-    return Product(name, op, place, slot, operand, weights, _output_axis(node, slot, weights), objection)
+    return Product(
+        name, op, place, slot, operand, tensor, weights, _output_axis(node, slot, weights), objection
+    )
 
 
 def _is_depthwise(op: str, weights: Array, groups: int) -> bool:

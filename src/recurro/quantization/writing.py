@@ -13,7 +13,7 @@ from recurro.frontends.onnx.graphs import STATE_SCALE, STATE_ZERO_POINT
 from recurro.frontends.onnx.tensors import text
 from recurro.ir.dtype import Array
 from recurro.quantization.codes import Code, rounded_weights, weight_codes
-from recurro.quantization.editing import Editor, declaration, keep_only, prune
+from recurro.quantization.editing import Editor, Place, common_graph, declaration, graph_at, keep_only, prune
 from recurro.quantization.products import Product, rewrite
 
 
@@ -29,25 +29,25 @@ Levels = Mapping[Product, Level]
 
 
 def quantized_model(model: onnx.ModelProto, levels: Levels, codes: Mapping[Product, Code]) -> onnx.ModelProto:
-    """Each DequantizeLinear stands right before its node, where other runtimes look for it."""
-    editor = Editor(model)
-    stored: dict[tuple[object, ...], list[str]] = {}
+    editor, chosen = Editor(model), [product for product, level in levels.items() if level]
+    floats: dict[Product, str] = {}
+    leading: dict[Place, list[onnx.NodeProto]] = {}
+    # ONNX Runtime fails on a DequantizeLinear whose codes are stored in another graph than its own.
+    for users in _sharing_weights(chosen):
+        place = common_graph([product.place for product in users])
+        floats |= dict.fromkeys(users, _dequantized(editor, graph_at(editor.model.graph, place), users[0]))
+        leading.setdefault(min(x.place[: len(place) + 1] for x in users), []).extend(editor.take())
 
     def edit(node: onnx.NodeProto, products: list[Product]) -> None:
         for product in products:
-            weights, axis, stem = product.weights, product.axis, text(node.input[product.slot])
-            key = (weights.shape, axis, hashlib.sha256(np.ascontiguousarray(weights)).digest())
-            if key not in stored:
-                stored[key] = _stored_weights(editor, stem, weights, axis)
-            along = {} if axis is None else {"axis": axis}
-            node.input[product.slot] = editor.node("DequantizeLinear", stored[key], f"{stem}_float", **along)
+            node.input[product.slot] = floats[product]
             if levels[product] is Level.INTEGER and product.operand is None:
                 _quantize_state(node, codes[product])
             elif levels[product] is Level.INTEGER and product.operand is not None:
                 node.input[product.operand] = _rounded(editor, node.input[product.operand], codes[product])
         editor.keep(node)
 
-    rewrite(editor, [product for product, level in levels.items() if level], edit)
+    rewrite(editor, chosen, edit, leading)
     prune(editor.model.graph)
     return editor.model
 
@@ -91,7 +91,7 @@ def trial_of(model: onnx.ModelProto, products: Sequence[Product], codes: Mapping
                 editor.keep(helper.make_node("Where", [switches[state], *choices], [name]))
         return None
 
-    rewrite(editor, products, edit)
+    rewrite(editor, products, edit, {})
     graph = editor.model.graph
     graph.input.extend(declaration(name, w.dtype, w.shape) for name, w in weights.values())
     graph.input.extend(declaration(name, bool, ()) for name in switches.values())
@@ -99,11 +99,21 @@ def trial_of(model: onnx.ModelProto, products: Sequence[Product], codes: Mapping
     return Trial(editor.model, weights, switches)
 
 
-def _stored_weights(editor: Editor, stem: str, weights: Array, axis: int | None) -> list[str]:
-    codes, scales = weight_codes(weights, axis)
-    scales = scales.reshape(() if axis is None else -1)
+def _sharing_weights(products: Sequence[Product]) -> list[list[Product]]:
+    users: dict[tuple[object, ...], list[Product]] = {}
+    for product in products:
+        digest = hashlib.sha256(np.ascontiguousarray(product.weights)).digest()
+        users.setdefault((product.weights.shape, product.axis, digest), []).append(product)
+    return list(users.values())
+
+
+def _dequantized(editor: Editor, graph: onnx.GraphProto, product: Product) -> str:
+    codes, scales = weight_codes(product.weights, product.axis)
+    scales = scales.reshape(() if product.axis is None else -1)
     parts = {"int8": codes, "scale": scales, "zero_point": np.zeros(scales.shape, np.int8)}
-    return [editor.stored(f"{stem}_{part}", array) for part, array in parts.items()]
+    names = [editor.stored(f"{product.tensor}_{part}", array, graph) for part, array in parts.items()]
+    along = {} if product.axis is None else {"axis": product.axis}
+    return editor.node("DequantizeLinear", names, f"{product.tensor}_float", **along)
 
 
 def _rounded(editor: Editor, x: str, code: Code) -> str:

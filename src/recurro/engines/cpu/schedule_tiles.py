@@ -9,6 +9,7 @@ from recurro.engines.cpu.frame import CYCLES_PER_THREAD
 from recurro.engines.cpu.multipliers import LEAST_INTEGER_LANES, Multiplier, multiplier_of
 from recurro.engines.cpu.target import Target
 from recurro.ir.dims import Dim, bounds, ceil_divide
+from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Product, sums_of
 from recurro.lower.offsets import nominal, points
 from recurro.lower.scalar import Apply, extent, walk
@@ -89,6 +90,8 @@ def choose_tiling(
     lanes = min(target.lanes(x.dtype) for x in sums_of(kernel.scalars))
     count = _likely_rows(kernel, likely_rows)
     multipliers = _multipliers(kernel, target, count)
+    if count == 1 and all(x.weights is DType.F16 for x in multipliers):
+        lanes = min(lanes, target.float16_lanes)
     if isinstance(units, int):
         least = LEAST_INTEGER_LANES if any(x.depth > 1 and x.sums.is_integer for x in multipliers) else 1
         lanes = min(lanes, max(least, 1 << (units - 1).bit_length()))

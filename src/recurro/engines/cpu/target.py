@@ -46,6 +46,11 @@ class Target:
         return not self.is_x86 or "f16c" in self.features
 
     @property
+    def float16_lanes(self) -> int:
+        """With so many, float16 is widened fastest. Zen 4 is a third slower with 16 than with twice 8."""
+        return 8 if self.cpu == "znver4" else self.lanes(DType.F32)
+
+    @property
     def dotted_bytes(self) -> DType | None:
         """The operand of the instruction that adds four products with signed bytes, if there is one."""
         if not self.features.isdisjoint({"avx512vnni", "avxvnni"}):
