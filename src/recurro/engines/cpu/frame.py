@@ -27,6 +27,18 @@ class Fault:
 Argument: TypeAlias = Buffer | Symbol | Fault | Literal["context"]
 
 
+@dataclass(frozen=True)
+class Call:
+    """What is left of a `Frame` once its function is written."""
+
+    function: str
+    arguments: tuple[Argument, ...]
+    threads: Dim
+    cycles: Dim
+    has_barrier: bool
+    may_fail: bool
+
+
 class Frame:
     """An emitter writes its kernel into `code`, and asks here for all that comes from outside the kernel.
 
