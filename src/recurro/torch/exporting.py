@@ -41,8 +41,9 @@ def export(
     args = tuple(args) if isinstance(args, tuple | list) else (args,)
     modes = {part: part.training for part in module.modules()}
     try:
-        traced = trace_module(module.eval(), args)
-        source = _frame(module, args, traced).source if streaming else traced.source
+        with torch.compiler.set_stance("force_eager"):
+            traced = trace_module(module.eval(), args)
+            source = _frame(module, args, traced).source if streaming else traced.source
     finally:
         for part, training in modes.items():
             part.training = training

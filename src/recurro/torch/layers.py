@@ -45,6 +45,10 @@ class _Layer(torch.nn.RNNBase):
             y, states = y.squeeze(batch_axis), [state.squeeze(1) for state in states]
         return y if padded is None else padded.packed(y), tuple(states) if is_pair else states[0]
 
+    def __prepare_scriptable__(self) -> Any:
+        """TorchScript runs without Python, so it gets torch's own layer."""
+        return _as_class(self, _TORCHS[self.mode])
+
     def _as_torchs(self) -> Any:
         """The same layer in the class that exporters know."""
         twin = _as_class(self, _TORCHS[self.mode])

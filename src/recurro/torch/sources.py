@@ -11,7 +11,10 @@ from recurro.frontends.layers import LayerConfig, layer_source
 from recurro.ir.dtype import DType
 from recurro.ir.graph import Graph, Node, Value
 from recurro.ir.source import Source
+from recurro.plan.release import release
 
+#: Each key ends with this, since torch's caches on disk hold the shapes of what a program saves.
+RELEASE = release()[:8]
 _FLOATS = {getattr(torch, dtype.value): dtype.value for dtype in DType if dtype.is_float}
 _MODES = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "rnn", "RNN_RELU": "rnn"}
 
@@ -23,9 +26,8 @@ def layer_key(
         raise UnsupportedError(f"expected real floats, got input of {data} and weights of {weights}")
     sizes = f"{layer.input_size} {layer.hidden_size} {layer.num_layers} {layer.proj_size}"
     flags = (layer.bias, layer.bidirectional, layer.batch_first, states, lengths, masks)
-    return f"{layer.mode} {_FLOATS[data]} {_FLOATS[weights]} {sizes} " + "".join(
-        ["1" if x else "0" for x in flags]
-    )
+    options = "".join(["1" if x else "0" for x in flags])
+    return f"{layer.mode} {_FLOATS[data]} {_FLOATS[weights]} {sizes} {options} {RELEASE}"
 
 
 def source_of(key: str) -> Source:

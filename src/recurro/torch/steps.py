@@ -114,8 +114,8 @@ class _Pass:
             self._run_at(scratch.data_ptr(), addresses, self.job.sizes, stream)
 
     def _require_memory(self, addresses: list[int]) -> None:
-        for port, kind, at in zip(self.job.executable.signature.inputs, self.inputs, addresses, strict=False):
-            if not at and _bytes_of(kind):
+        for n, port in enumerate(self.job.executable.signature.inputs):
+            if not addresses[n] and _bytes_of(self.inputs[n]) and n not in self.job.unread:
                 raise InputError(f"{port.name}: expected a tensor with data, but its storage has been freed")
 
 

@@ -11,6 +11,7 @@ from recurro.frontends.torch.nests import Nest
 from recurro.frontends.torch.reads import found_again
 from recurro.frontends.torch.sketch import hint_of
 from recurro.torch.programs import Program, program_for
+from recurro.torch.sources import RELEASE
 
 _MAX_TRACES = 32
 
@@ -48,7 +49,7 @@ class Traces:
         arguments = Arguments(*form, tuple(tuple(map(hint_of, x.shape)) for x in tensors))
         trace = trace_cell(layer.cell, arguments, self._varying(arguments))
         entry, found = (
-            Entry(trace, program_for(trace.identity, lambda _: trace.source)),
+            Entry(trace, program_for(f"{trace.identity} {RELEASE}", lambda _: trace.source)),
             found_again(trace.reads, layer),
         )
         assert _accepts(trace, tensors) and found is not None

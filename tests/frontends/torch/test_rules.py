@@ -81,6 +81,7 @@ CASES = {
     "clamps": lambda a, b: (a.clamp(0, 1), a.clamp(min=0), a.clamp_max(1), a.clamp(b, b + 1), a.clamp_min(b)),
     "smooth": lambda a, b: [f(a) for f in (F.gelu, F.silu, F.mish, F.elu, F.selu, F.celu, F.softsign, F.glu)],
     "saturating": lambda a, b: [f(a * 500) for f in (F.softplus, F.logsigmoid, F.elu, torch.sigmoid, F.mish)],
+    "far out": lambda a, b: [f(a * 900) for f in (F.celu, F.selu, F.silu, F.gelu, torch.tanh)],
     "settings": lambda a, b: (
         F.gelu(a, approximate="tanh"),
         F.softplus(a, 2, 1),

@@ -63,6 +63,8 @@ class _Writer:
                 return self._scan(node, operands)
             case "stop_gradient":
                 return operands
+            case "range":  # Its first operand is its size, which ONNX works out.
+                return [add("Range", *operands[1:])]
             case "wide_matmul":
                 return [add("MatMul", *(add("Cast", x, to=onnx.TensorProto.FLOAT) for x in operands))]
             case "log1p":

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,10 +13,11 @@ import torch
 from recurro.errors import InputError, ModelError, UnsupportedError
 from recurro.frontends.torch.layers import stand_in_for_layers
 from recurro.frontends.torch.nests import Nest, count, flatten, rebuild
-from recurro.frontends.torch.reads import Read, Watch
+from recurro.frontends.torch.reads import Read
 from recurro.frontends.torch.recorder import Recorder
 from recurro.frontends.torch.scans import Loop, record_loop
 from recurro.frontends.torch.sketch import Size, digest, dtype_of, hint_of, is_fixed
+from recurro.frontends.torch.watch import Watch, parametrized
 from recurro.ir.source import Source, TensorInfo
 
 #: A size, or the name of a free one.
@@ -57,17 +59,21 @@ class Trace:
 
 def trace_cell(cell: Callable[..., Any], arguments: Arguments, varying: Axes) -> Trace:
     """The length and the batch are free, and so are the `varying` axes, as far as the cell allows."""
-    free: Axes | None = varying
+    with parametrized(cell) as computed:
+        return _settled(functools.partial(_trace, cell, arguments, computed), varying)
+
+
+def _settled(traced: Callable[[Axes | None], tuple[Trace, Watch]], free: Axes | None) -> Trace:
     try:
-        trace, watch = _trace(cell, arguments, free)
+        trace, watch = traced(free)
     except (RuntimeError, TypeError):
         # Some of torch's ops take only fixed sizes, and with those its messages are plainer too.
         free = None
     if free is None:
-        trace, watch = _trace(cell, arguments, free)
+        trace, watch = traced(free)
     if not watch.updated:
         return trace
-    again, _ = _trace(cell, arguments, free)
+    again, _ = traced(free)
     if again.identity != trace.identity:
         what = f"the write to the attribute {watch.updated[0]}"
         raise UnsupportedError(f"cannot trace {what}: keep what changes in the state")
@@ -80,7 +86,9 @@ def named_tensors(module: Any) -> dict[int, str]:
     return {id(x): name for name, x in itertools.chain(module.named_parameters(), module.named_buffers())}
 
 
-def _trace(cell: Callable[..., Any], arguments: Arguments, free: Axes | None) -> tuple[Trace, Watch]:
+def _trace(
+    cell: Callable[..., Any], arguments: Arguments, computed: Collection[tuple[int, str]], free: Axes | None
+) -> tuple[Trace, Watch]:
     recorder, watch = Recorder(named_tensors(cell), exports=False), Watch()
     stand_in_for_layers(recorder)
     counts = list(map(count, arguments.nest[2]))
@@ -103,7 +111,7 @@ def _trace(cell: Callable[..., Any], arguments: Arguments, free: Axes | None) ->
     ]
     outputs = [TensorInfo(f"result_{n}", dtype_of(y.dtype).numpy, None) for n, y in enumerate(results)]
     source = Source(graph, tuple(inputs), tuple(outputs))
-    reads, places = watch.reads(cell, [real for real, _ in recorder.held.values()])
+    reads, places = watch.reads(cell, [real for real, _ in recorder.held.values()], computed)
     accepted = tuple(map(sizes.accepted, sizes.shapes))
     return Trace(source, digest(source), arguments, accepted, reads, places, nest), watch
 

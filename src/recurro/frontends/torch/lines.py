@@ -10,6 +10,7 @@ from types import FrameType
 import torch
 
 _TORCH, _OURS = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
+LIBRARIES = (_TORCH + "/", _OURS + "/")
 _MODULES, _FUNCTION = str(Path(_TORCH, "nn")), torch.autograd.Function.apply.__func__.__code__
 
 
@@ -38,7 +39,7 @@ def calling_line(entry: FrameType | None) -> Line:
         path = frame.f_code.co_filename
         if frame.f_code is _FUNCTION:
             function, user = frame.f_locals["cls"].__name__, None
-        elif not path.startswith((_TORCH + "/", _OURS + "/", contextlib.__file__)):
+        elif not path.startswith((*LIBRARIES, contextlib.__file__)):
             user = user or (path, frame.f_lineno)
         elif path.startswith(_MODULES) and frame.f_code.co_name == "forward":
             fallback = path, frame.f_lineno

@@ -18,11 +18,12 @@ from recurro.frontends.torch.layers import stand_in_for_layers
 from recurro.frontends.torch.nests import replacing, tensors_in
 from recurro.frontends.torch.recorder import Recorder, States
 from recurro.frontends.torch.sketch import Size, Term, dtype_of, is_fixed
+from recurro.frontends.torch.watch import parametrized
 from recurro.ir.graph import Value
 from recurro.ir.source import Source, TensorInfo
 
 #: The ops whose results are zero if their first operands are.
-_KEEPS_ZEROS = ("expand", "reshape", "slice", "transpose", "squeeze", "unsqueeze", "cast")
+_KEEPS_ZEROS = ("expand", "reshape", "slice", "transpose", "squeeze", "unsqueeze", "cast", "stop_gradient")
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ def _run(
     bound = inspect.signature(module.forward).bind(*args).arguments
     named = [each for name, given in bound.items() for each in _named(name, tensors_in(given)).items()]
     given = [recorder.input(name, shape, x.dtype) for (name, x), shape in zip(named, shapes, strict=True)]
-    results = tensors_in(recorder.run(lambda: module(*replacing(args, given))))
+    with parametrized(module):
+        results = tensors_in(recorder.run(lambda: module(*replacing(args, given))))
     if not results:
         raise ModelError("the module returns no tensor")
     return given, results

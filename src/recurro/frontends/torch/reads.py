@@ -1,50 +1,38 @@
-"""Notes which attributes of modules a cell reads and writes, to tell later whether its trace holds."""
+"""Lists the Python values that a trace depends on, and tells later whether they are the same."""
 
 from __future__ import annotations
 
+import contextlib
 import enum
-import threading
+import functools
 import types
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from recurro.errors import UnsupportedError
-from recurro.frontends.torch.lines import calling_line
-from recurro.frontends.torch.nests import tensors_in
+from recurro.frontends.torch.variables import attribute_names, global_names, is_users
 
-#: Objects such as configurations are followed this far from the module that holds them.
+#: Objects such as configurations are followed this far from the module or the function that names them.
 _MAX_DEPTH = 4
-_PLAIN = (
-    type(None),
-    bool,
-    int,
-    float,
-    str,
-    bytes,
-    range,
-    slice,
-    np.generic,
-    enum.Enum,
-    torch.dtype,
-    torch.device,
-)
-_OPAQUE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType)
+_PLAIN = (type(None), bool, int, float, str, bytes, range, slice, np.generic, enum.Enum)
+_PLAIN_IN_TORCH = (torch.dtype, torch.device)
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 #: Of what `Module.__call__` looks at, these alone change a cell's results.
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) | {"_compiled_call_impl"}
 _WATCHED = {"training", "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"}
-_ABSENT = "<absent>"
-_lock = threading.RLock()
+ABSENT = "<absent>"
 
-ATTRIBUTE, ITEM, FIXED = range(3)
-EQUAL, SAME, TYPE, LENGTH, TENSOR, ARRAY = range(6)
+ATTRIBUTE, ITEM, FIXED, GLOBAL = range(4)
+EQUAL, SAME, TYPE, LENGTH, TENSOR, ARRAY, ALIAS = range(7)
 
 
 class Read(NamedTuple):
-    """The attribute or item `key` of the value that is number `owner`, or `key` itself if it is FIXED."""
+    """The attribute or item `key` of the value that is number `owner`.
+
+    If it is FIXED it is `key` itself, and if it is GLOBAL, `key` is a namespace and a name in it.
+    """
 
     owner: int
     way: int
@@ -60,13 +48,12 @@ def found_again(reads: tuple[Read, ...], layer: Any) -> list[Any] | None:
     """
     found = [layer]
     for owner, way, key, test, expected in reads:
-        value = (
-            getattr(found[owner], key, _ABSENT)
-            if way == ATTRIBUTE
-            else found[owner][key]
-            if way == ITEM
-            else key
-        )
+        if way == ATTRIBUTE:
+            value = getattr(found[owner], key, ABSENT)
+        elif way == ITEM:
+            value = found[owner][key]
+        else:
+            value = key if way == FIXED else key[0].get(key[1], ABSENT)
         if test == EQUAL:
             holds = type(value) is type(expected) and value == expected
         elif test == TENSOR:
@@ -75,8 +62,12 @@ def found_again(reads: tuple[Read, ...], layer: Any) -> list[Any] | None:
             holds = type(value) is expected
         elif test == LENGTH:
             holds = isinstance(value, (dict, list, tuple)) and _extent(value) == expected
+        elif test == ALIAS:
+            holds = value is found[expected]
         elif test == ARRAY:
-            holds = isinstance(value, np.ndarray) and np.array_equal(value, expected)
+            holds = isinstance(value, np.ndarray) and np.array_equal(
+                value, expected, expected.dtype.kind == "f"
+            )
         else:
             holds = value is expected or (isinstance(value, types.MethodType) and value == expected)
         if not holds:
@@ -85,89 +76,76 @@ def found_again(reads: tuple[Read, ...], layer: Any) -> list[Any] | None:
     return found
 
 
-class Watch:
-    def __init__(self) -> None:
-        #: By the module's id: the module, and the names read before they were written.
-        self._read: dict[int, tuple[torch.nn.Module, dict[str, None]]] = {}
-        self._written: dict[tuple[int, str], tuple[torch.nn.Module, Any]] = {}
-        #: The Python attributes that the cell both read and wrote, each with the line that wrote it.
-        self.updated: list[str] = []
+class Listing:
+    """`names` has, by a module's id, the attributes that were read. Those in `computed` are tensors, although
+    they are properties. Of other objects every attribute is listed, and of functions every variable."""
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Modules are watched through their base class, since a cell may reach them in any way."""
-        thread, base = threading.get_ident(), torch.nn.Module
-
-        def read(module: torch.nn.Module, name: str) -> Any:
-            if threading.get_ident() == thread and (id(module), name) not in self._written:
-                self._read.setdefault(id(module), (module, {}))[1][name] = None
-            return object.__getattribute__(module, name)
-
-        def write(module: torch.nn.Module, name: str, value: Any) -> None:
-            if threading.get_ident() == thread:
-                self._note_write(module, name, value)
-            plain_write(module, name, value)
-
-        with _lock:
-            plain_write = base.__setattr__
-            base.__getattribute__, base.__setattr__ = read, write
-            try:
-                yield
-            finally:
-                del base.__getattribute__
-                base.__setattr__ = plain_write
-                self._take_back_tensors()
-
-    def reads(self, cell: Any, tensors: Iterable[torch.Tensor]) -> tuple[tuple[Read, ...], tuple[int, ...]]:
-        """What was read, and the places of these tensors among the values that `found_again` gives."""
-        listing = _Listing({key: list(names) for key, (_, names) in self._read.items()}, cell)
-        for value in (*(module for module, _ in self._read.values()), *(tensors := list(tensors))):
-            if id(value) not in listing.places:
-                listing.add(0, FIXED, value, value, 0)
-        return tuple(listing.reads), tuple(listing.places[id(x)] for x in tensors)
-
-    def _note_write(self, module: torch.nn.Module, name: str, value: Any) -> None:
-        own = vars(module)
-        was_read = name in self._read.get(id(module), (module, {}))[1]
-        is_registered = name in own.get("_buffers", ()) or name in own.get("_parameters", ())
-        if is_registered or (was_read and tensors_in(value)):
-            what = f"the write to the {'buffer' if is_registered else 'attribute'} {name!r}"
-            raise UnsupportedError(
-                f"cannot trace {what} at {calling_line(None)}: keep what changes in the state"
-            )
-        if was_read:
-            self.updated.append(f"{name!r} at {calling_line(None)}")
-        self._written.setdefault((id(module), name), (module, own.get(name, _ABSENT)))
-
-    def _take_back_tensors(self) -> None:
-        """A fake tensor that the cell has put aside means nothing after the trace."""
-        for (_, name), (module, before) in self._written.items():
-            if tensors_in(vars(module).get(name)):
-                vars(module).update({name: before}) if before is not _ABSENT else vars(module).pop(name)
-
-
-class _Listing:
-    def __init__(self, names: dict[int, list[str]], cell: Any) -> None:
+    def __init__(self, names: Mapping[int, list[str]], computed: Collection[tuple[int, str]]) -> None:
         self.reads: list[Read] = []
+        #: By a value's id, its place among those that `found_again` gives.
         self.places: dict[int, int] = {}
-        self._names = names
-        self.add(0, ATTRIBUTE, "cell", cell, 0)
+        #: Those of the user's that the cell may have called.
+        self.functions: list[types.FunctionType] = []
+        self._names, self._computed = names, computed
 
-    def add(self, owner: int, way: int, key: Any, value: Any, depth: int) -> None:
-        place, is_new = len(self.reads) + 1, id(value) not in self.places
+    def add(self, owner: int, way: int, key: Any, value: Any, depth: int = 0) -> None:
         test, expected = _test(value, depth)
+        if test in (TENSOR, TYPE) and id(value) in self.places:
+            test, expected = ALIAS, self.places[id(value)]
         self.reads.append(Read(owner, way, key, test, expected))
+        place = len(self.reads)
         if test in (TENSOR, TYPE):
-            self.places.setdefault(id(value), place)
+            self.places[id(value)] = place
         if test == LENGTH:
             for item in value if isinstance(value, dict) else range(len(value)):
                 self.add(place, ITEM, item, value[item], depth + 1)
-        elif test == TYPE and is_new and isinstance(value, torch.nn.Module):
-            for name in filter(lambda name: _is_data(value, name), self._names.get(id(value), ())):
-                self.add(place, ATTRIBUTE, name, getattr(value, name, _ABSENT), 0)
-        elif test == TYPE and is_new:
-            for name, field in vars(value).items():
-                self.add(place, ATTRIBUTE, name, field, depth + 1)
+        elif test == TYPE and isinstance(value, torch.nn.Module):
+            self._attributes(place, value, filter(_matters, self._names.get(id(value), ())), 0)
+        elif test == TYPE:
+            self._attributes(place, value, _fields(value), depth + 1)
+        elif isinstance(value, types.MethodType):
+            self._variable(0, FIXED, value.__self__, value.__self__, value.__func__)
+            self._follow(value.__func__)
+        else:
+            self._follow(value)
+
+    def _attributes(self, place: int, holder: Any, names: Any, depth: int) -> None:
+        for name in names:
+            code = getattr(type(holder), name, None)
+            is_own = name in getattr(holder, "__dict__", ()) or (id(holder), name) in self._computed
+            if is_own or isinstance(code, types.MemberDescriptorType) or not hasattr(code, "__get__"):
+                self.add(place, ATTRIBUTE, name, getattr(holder, name, ABSENT), depth)
+            else:  # What a method or a property reads of its object is listed already.
+                self._follow(getattr(code, "fget", code))
+
+    def _follow(self, function: Any) -> None:
+        function = getattr(function, "__func__", function)
+        if not isinstance(function, types.FunctionType) or function in self.functions:
+            return
+        if not is_users(function):
+            self._follow(getattr(function, "__wrapped__", None))
+            return
+        self.functions.append(function)
+        for name in global_names(function):
+            self._variable(0, GLOBAL, (function.__globals__, name), function.__globals__[name], function)
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # It is not yet bound.
+                value = cell.cell_contents
+                self.add(0, FIXED, cell, cell)
+                self._variable(len(self.reads), ATTRIBUTE, "cell_contents", value, function)
+
+    def _variable(self, owner: int, way: int, key: Any, value: Any, function: Any) -> None:
+        """Libraries are taken not to change. Of a class or a module, only what `function` names counts."""
+        if isinstance(value, _CODE) and (isinstance(value, types.BuiltinFunctionType) or not is_users(value)):
+            return
+        self.add(owner, way, key, value)
+        if isinstance(value, type | types.ModuleType) and isinstance(function, types.FunctionType):
+            place = len(self.reads)
+            for name in filter(vars(value).__contains__, attribute_names(function)):
+                if isinstance(part := getattr(value, name), (*_CODE, types.MethodType, property)):
+                    self._follow(part)
+                else:
+                    self.add(place, ATTRIBUTE, name, part, 1)
 
 
 def _test(value: Any, depth: int) -> tuple[int, Any]:
@@ -177,28 +155,38 @@ def _test(value: Any, depth: int) -> tuple[int, Any]:
         return TYPE, type(value)
     if isinstance(value, np.ndarray):
         return ARRAY, value.copy()
-    if isinstance(value, _PLAIN) and value == value:
+    if _is_plain(value):
         return EQUAL, value
-    if type(value) in (list, tuple, set) and all(isinstance(x, _PLAIN) for x in value):
+    if type(value) in (list, tuple, set, dict) and all(map(_is_plain, _parts(value))):
         return EQUAL, type(value)(value)
     if depth < _MAX_DEPTH and isinstance(value, list | tuple | dict):
         return LENGTH, _extent(value)
-    if (
-        depth < _MAX_DEPTH
-        and hasattr(value, "__dict__")
-        and not callable(value)
-        and not isinstance(value, _OPAQUE)
-    ):
-        return TYPE, type(value)
-    return SAME, value
+    is_code = isinstance(value, (*_CODE, types.MethodType))
+    return (TYPE, type(value)) if depth < _MAX_DEPTH and not is_code and _fields(value) else (SAME, value)
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, _PLAIN + _PLAIN_IN_TORCH) and bool(value == value)
+
+
+def _parts(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
 
 
 def _extent(container: Any) -> tuple[Any, ...] | int:
     return tuple(container) if isinstance(container, dict) else len(container)
 
 
-def _is_data(module: torch.nn.Module, name: str) -> bool:
-    """A method is code, and a property's own reads have been noted."""
-    if name.startswith("__") or (name in _BOOKKEEPING and name not in _WATCHED):
-        return False
-    return name in vars(module) or not hasattr(getattr(type(module), name, None), "__get__")
+def _fields(value: Any) -> list[str]:
+    """Its own attributes, and those of its classes that are the user's."""
+    if isinstance(value, functools.partial):
+        return ["func", "args", "keywords"]
+    if callable(value) and not is_users(type(value)):
+        return []
+    shared = (name for kind in type(value).__mro__ if is_users(kind) for name in vars(kind))
+    names = dict.fromkeys([*getattr(value, "__dict__", ()), *shared])
+    return [name for name in names if name == "__call__" or not name.startswith(("__", "_abc_"))]
+
+
+def _matters(name: str) -> bool:
+    return not name.startswith("__") and (name not in _BOOKKEEPING or name in _WATCHED)

@@ -5,6 +5,7 @@ The fake tensors are all on the CPU, wherever the real ones are, so a cell has o
 
 from __future__ import annotations
 
+import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -38,7 +39,7 @@ _NEEDS_VALUE = "it needs a tensor's value in Python, which a compiled loop does 
 _REFUSED = dict.fromkeys(("numpy", "__array__", "tolist", "data_ptr"), _NEEDS_VALUE) | dict.fromkeys(
     ("register_hook", "retain_grad", "backward"), "autograd does not see inside a compiled loop"
 )
-_RANDOM = "it is random; draw the mask or the noise outside the cell, and pass it in x or static"
+RANDOM = "it is random; draw the mask or the noise outside the cell, and pass it in x or static"
 #: These are tagged as random, but their decompositions say whether they are.
 _MAYBE_RANDOM = ("aten._scaled_dot_product", "aten.scaled_dot_product", "aten.dropout")
 
@@ -48,6 +49,8 @@ class _Active(threading.local):
 
 
 active = _Active()
+# A fake tensor logs each error with its traceback, before it raises it.
+logging.getLogger(FakeTensorMode.__module__).addFilter(lambda _: active.recorder is None)
 
 
 class States:
@@ -212,7 +215,7 @@ class Recorder:
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
         name = str(op.overloadpacket)
         if torch.Tag.nondeterministic_seeded in op.tags and not name.startswith(_MAYBE_RANDOM):
-            raise UnsupportedError(_RANDOM)
+            raise UnsupportedError(RANDOM)
         if torch.Tag.data_dependent_output in op.tags:
             raise UnsupportedError(_NEEDS_VALUE)
         if torch.Tag.inplace_view in op.tags:

@@ -101,8 +101,11 @@ def _once(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:
 def _scan(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:
     sequences, first, lengths = loop.sequences, tensors_in(loop.state), loop.lengths
     is_masked = recorder.exports and lengths is not None  # ONNX's Scan takes no lengths
+    if lengths is not None:  # A cell that mixes rows, or looks up a table, would see the padding.
+        inside = torch.arange(loop.steps).unsqueeze(1) < lengths
+        sequences = [_cleared(x, inside) for x in sequences]
     if is_masked:
-        sequences, lengths = [*sequences, torch.arange(loop.steps).unsqueeze(1) < lengths], None
+        sequences, lengths = [*sequences, inside], None
     carries = [_Carry.of(x, loop.batch) for x in first]
     for _ in range(_MAX_TRACES):
         body, y, state = _body(recorder, loop, sequences, carries, is_masked)
@@ -130,6 +133,12 @@ def _scan(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:
         for term, x in zip(results[len(first) :], yields, strict=True)
     ]
     return loop.stacked(y, stacks), replacing(state, last)
+
+
+def _cleared(x: torch.Tensor, inside: torch.Tensor) -> torch.Tensor:
+    if x.ndim < 2 or str(x.shape[1]) != str(inside.shape[1]):
+        return x
+    return torch.where(inside.reshape(*inside.shape, *[1] * (x.ndim - 2)), x, x.new_zeros(()))
 
 
 def _body(

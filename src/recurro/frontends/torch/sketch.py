@@ -147,7 +147,13 @@ def is_fixed(size: Size) -> bool:
 
 def hint_of(size: Size) -> int:
     """Its value in the call being traced, which asking does not fix."""
-    return size if isinstance(size, int) else int(size.node.hint)
+    hint = size if isinstance(size, int) else size.node.hint
+    if hint is None:
+        raise UnsupportedError(
+            "a size depends on the data. Under torch.compile, a PackedSequence needs a state or its "
+            "sorted_indices (enforce_sorted=False)"
+        )
+    return int(hint)
 
 
 def where(condition: Term, a: Operand, b: Operand) -> Term:

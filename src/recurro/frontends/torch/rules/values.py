@@ -20,8 +20,7 @@ def positions(call: Call, size: Size) -> Term:
     sketch = call.sketch
     if is_fixed(size):
         return sketch.sizes(range(int(size)))
-    ones = sketch.sizes([1]).expanded([size])
-    return ones.apply("cumsum", sketch.term(0, DType.I64)) - 1
+    return sketch.sizes([size]).apply("range", *(sketch.term(n, DType.I64) for n in (0, size, 1)))
 
 
 _ZEROS = """zeros zeros_like new_zeros zero empty empty_like new_empty empty_strided new_empty_strided

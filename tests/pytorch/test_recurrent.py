@@ -1,0 +1,224 @@
+"""Recurrent gives what the cell gives in a Python loop, or says why it cannot."""
+
+import copy
+import functools
+import random
+import re
+import types
+
+import pytest
+
+torch = pytest.importorskip("torch")
+import torch.nn.functional as F  # noqa: E402
+from torch import nn  # noqa: E402
+from torch.nn.utils import parametrizations  # noqa: E402
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence  # noqa: E402
+
+import recurro  # noqa: E402
+from cells import CELLS, IndRNN, MinGRU  # noqa: E402
+from recurro.torch import Recurrent  # noqa: E402
+from support.torch_cells import assert_all_close, check_cell, doubles, loop, with_gradients  # noqa: E402
+
+LEAK = 0.5
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+class Update(nn.Module):
+    """A cell whose next state is `update(cell, x, h)`."""
+
+    def __init__(self, update, **parts):
+        super().__init__()
+        self.update = update
+        self.register_buffer("ones", torch.ones(4))
+        for name, part in parts.items():
+            setattr(self, name, part)
+        self.double()
+
+    def initial_state(self, batch):
+        return (self.ones.expand(batch, 4),)
+
+    def forward(self, x, state):
+        h = self.update(self, x, state[0])
+        return h, (h,)
+
+
+def fused(layer):
+    kernels = layer.explain().to_dict()["kernels"]
+    return [x["name"].split(":")[0] for x in kernels if x["kind"] == "recurrence"]
+
+
+@pytest.mark.parametrize("number", range(len(CELLS)), ids=list(CELLS))
+def test_an_example_cell_has_autograds_gradients_and_one_fused_kernel_each_way(number):
+    cell, lengths = [*CELLS.values()][number](3, 4).double(), torch.tensor([5, 0, 2]) if number % 2 else None
+    state = tuple(doubles(3, 4).detach().abs().requires_grad_() for _ in range(cell.states))
+    layer = check_cell(cell, doubles(5, 3, 3), state, lengths, reverse=number in (1, 2))
+    assert fused(layer) == ["forward", "backward"]
+
+
+def test_static_tensors_get_gradients_and_may_change_their_size():
+    def attend(x, state, memory, mask, heat):
+        scores = (memory @ state[0].unsqueeze(-1)).squeeze(-1) * heat
+        weights = scores.masked_fill(~mask, -1e9).softmax(-1)
+        h = (x + (weights.unsqueeze(-1) * memory).sum(1)).tanh()
+        return (h, weights), (h,)
+
+    layer = Recurrent(attend)
+    for size in (6, 7):
+        static = doubles(3, size, 4), torch.rand(3, size) > 0.3, 0.5
+        check_cell(attend, doubles(5, 3, 4), (doubles(3, 4),), static=static, layer=layer)
+
+
+def test_sequences_and_states_may_be_tuples_with_integers_and_matrices():
+    table = nn.Embedding(9, 4).double()
+
+    def cell(x, state):
+        key = table(x[0]) * x[1].unsqueeze(-1)
+        memory = 0.9 * state[0] + key.unsqueeze(-1) * key.tanh().unsqueeze(1)
+        y = (memory @ key.unsqueeze(-1)).squeeze(-1)
+        return (y, y.argmax(-1)), (memory, state[1] + 1)
+
+    x, state = (torch.randint(9, (5, 2)), doubles(5, 2)), (doubles(2, 4, 4), torch.tensor(0))
+    inputs = [x, state, table.weight]
+    got = with_gradients(Recurrent(cell)(x, state), inputs)
+    assert_all_close(got, with_gradients(loop(cell, x, state), inputs))
+
+
+def test_a_cell_that_mixes_rows_sees_zeros_for_padding():
+    cell, lengths = Update(lambda _, x, h: (x + h - (x + h).mean(0)).tanh()), torch.tensor([5, 2, 3])
+    x, inside = doubles(5, 3, 4), (torch.arange(5)[:, None] < lengths)[..., None]
+    layer, expected = Recurrent(cell), with_gradients(loop(cell, x.where(inside, 0), None, lengths), x)
+    assert_all_close(with_gradients(layer(x.where(inside, torch.nan), lengths=lengths), x), expected)
+    with torch.no_grad():
+        assert_all_close(layer(x.where(inside, torch.nan), lengths=lengths)[:1], expected[:1])
+
+
+def test_batch_first_and_packed_sequences_give_the_same():
+    cell, x, lengths = MinGRU(3, 4).double(), doubles(3, 5, 3), torch.tensor([2, 5, 1])
+    y, state = Recurrent(cell, batch_first=True)(pack_padded_sequence(x, lengths, True, enforce_sorted=False))
+    expected = with_gradients(loop(cell, x.transpose(0, 1), None, lengths), x)
+    assert_all_close(with_gradients((pad_packed_sequence(y)[0], state), x), expected)
+
+
+def test_new_lengths_compile_nothing_and_a_batch_like_the_width_is_not_tied_to_it(compilations):
+    cell = IndRNN(4, 4).double()
+    layer = check_cell(cell, doubles(4, 4, 4))
+    compilations()
+    check_cell(cell, doubles(9, 4, 4), layer=layer)
+    assert compilations() == 0
+    for size in [(3, 2), (1, 1)]:
+        check_cell(cell, doubles(*size, 4), layer=layer)
+    y, (h,) = layer(doubles(0, 2, 4))
+    assert y.shape == (0, 2, 4) and not h.any()
+    assert not torch.autograd.grad(y.sum() + h.sum(), cell.decay)[0].any()
+
+
+def test_a_change_in_anything_that_the_cell_read_traces_again(monkeypatch):
+    class Settings:
+        gain = 1.0
+
+        def __call__(self, x):
+            return self.gain * x
+
+    def update(cell, x, h):
+        scale = LEAK * cell.config.rates[0] * (1 if cell.training else 2)
+        return (scale * cell.left(h) + shift * cell.right(cell.settings(x))).tanh()
+
+    shift, config = doubles(4), types.SimpleNamespace(rates=[1.0])
+    cell = Update(update, left=nn.Linear(4, 4), right=nn.Linear(4, 4), config=config, settings=Settings())
+    cell.right.weight = cell.left.weight
+    layer, x = Recurrent(cell), doubles(2, 2, 4)
+    changes = [
+        lambda: None,
+        cell.eval,
+        lambda: config.rates.insert(0, 0.7),
+        lambda: setattr(cell.settings, "gain", 3.0),
+        lambda: monkeypatch.setitem(globals(), "LEAK", 0.25),
+        lambda: setattr(cell.right, "weight", nn.Parameter(doubles(4, 4))),
+        lambda: cell.left.register_forward_hook(lambda _, given, y: -y),
+    ]
+    for change in changes:
+        change()
+        shift = doubles(4)
+        with torch.no_grad():
+            assert_all_close(layer(x)[:1], loop(cell, x, None)[:1])
+    assert len(layer._traces.entries) == len(changes)
+
+
+def test_a_method_of_a_module_is_a_cell_and_follows_its_copy():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.decay, self.layer = nn.Parameter(doubles(4)), Recurrent(functools.partial(self.step, gain=2))
+
+        def step(self, x, state, gain):
+            return x, (gain * x + self.decay * state[0],)
+
+    first, x, state = Net(), doubles(3, 2, 4), (doubles(2, 4),)
+    for net in (first, copy.deepcopy(first)):
+        expected = with_gradients(loop(net.layer.cell, x, state), net.decay)
+        assert_all_close(with_gradients(net.layer(x, state), net.decay), expected)
+
+
+def test_a_parametrized_weight_is_computed_by_torch():
+    linear = parametrizations.orthogonal(nn.Linear(4, 4))
+    check_cell(Update(lambda cell, x, h: (x + cell.linear(h)).tanh(), linear=linear), doubles(5, 2, 4))
+
+
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.sign()
+
+
+REFUSED = {
+    "dropout": lambda cell, x, h: F.dropout(x + h, 0.5),
+    "randn_like": lambda cell, x, h: x + torch.randn_like(h),
+    "random": lambda cell, x, h: x if random.random() < 0.5 else h,
+    "item": lambda cell, x, h: x * h.sum().item(),
+    "bool": lambda cell, x, h: x if h.sum() > 0 else h,
+    "numpy": lambda cell, x, h: torch.tensor(h.numpy()),
+    "'norm.num_batches_tracked'": lambda cell, x, h: cell.norm(x + h),
+    "'ones'": lambda cell, x, h: x + cell.ones.add_(1),
+    "'last'": lambda cell, x, h: setattr(cell, "last", cell.last + h),
+    "linalg_inv": lambda cell, x, h: x + torch.linalg.inv(h.T @ h)[0],
+    "unique": lambda cell, x, h: x + h.unique().sum(),
+    "Spike": lambda cell, x, h: Spike.apply(x + h),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_cell_that_cannot_be_traced_is_refused_by_its_op_and_line(name):
+    cell = Update(REFUSED[name], norm=nn.BatchNorm1d(4), last=torch.zeros(4))
+    with pytest.raises(recurro.UnsupportedError) as error:
+        Recurrent(cell)(doubles(5, 2, 4))
+    path, line = re.escape(__file__), REFUSED[name].__code__.co_firstlineno
+    what, why = re.fullmatch(
+        rf"cannot trace (.*) at {path}:{line} \(line {line}: .*,\): (.*)", str(error.value)
+    ).groups()
+    assert name in what + why
+    assert cell.ones.eq(1).all() and not cell.norm.num_batches_tracked
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda layer, x: layer(x[0, 0]), recurro.InputError, "a time axis and a batch axis"),
+        (lambda layer, x: layer(x, lengths=[6, 1]), recurro.InputError, "from 0 to 5, got 6"),
+        (lambda layer, x: layer(x, lengths=[1]), recurro.InputError, "one for each of 2 rows"),
+        (lambda layer, x: layer(x, lengths=[1.0, 2.0]), recurro.InputError, "expected integers"),
+        (lambda layer, x: layer((x, x[1:])), recurro.InputError, "sequences of one length"),
+        (lambda layer, x: layer(x[..., :3]), RuntimeError, "broadcast|must match"),
+        (lambda layer, x: layer.explain(), recurro.InputError, "call the layer first"),
+        (lambda _, x: Recurrent(lambda x, s: (x, s))(x), recurro.InputError, "no initial_state"),
+        (lambda _, x: Recurrent(lambda x, s: x)(x, ()), recurro.ModelError, r"must return \(y_t, state\)"),
+        (lambda _, x: Recurrent(lambda x, s: (x, (x,)))(x, (x,)), recurro.ModelError, "keep its shapes"),
+    ],
+)
+def test_a_bad_call_is_refused_and_logs_nothing(call, error, words, capfd):
+    with pytest.raises(error, match=words):
+        call(Recurrent(Update(lambda _, x, h: x + h)), doubles(5, 2, 4))
+    assert capfd.readouterr().err == ""
