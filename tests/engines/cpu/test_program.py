@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 
+import recurro
 from recurro.engines.cpu import CpuEngine
 from recurro.engines.cpu.weights import Weights
 from recurro.errors import InputError
@@ -14,6 +15,7 @@ from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Branch, Loop, Map, Store
 from recurro.lower.scalar import Buffer, Check, Load, Number, Position, new_axis
+from support.graphs import parse_model
 from support.programs import Sketch, call, run
 
 N = Symbol("n", 0)
@@ -117,3 +119,29 @@ def test_denormals_are_flushed_only_inside_a_call():
     small = np.array([1e-20], np.float32)
     assert run(sketch.compile(each(y, lambda i: call("mul", Load(x, i), Load(x, i)))), small)[0] == 0
     assert (small * small).view(np.int32) > 0
+
+
+def test_a_long_list_of_steps_is_called_in_parts_that_see_sizes_counters_and_faults(monkeypatch):
+    monkeypatch.setattr("recurro.engines.cpu.steps._MOST_STEPS", 2)
+    graph = """g (float[n, n] x, int64[1] at) => (float[] y) {
+        first = Softmax(x)
+        last = Loop(three, "", first) <body = b (int64 t, bool on, float[] h) => (bool still, float[] next) {
+            still = Identity(on)
+            step = Cast <to = 1> (t)
+            square = MatMul(h, h)
+            scaled = Mul(square, step)
+            next = Softmax <axis = 0> (scaled)
+        }>
+        y = Gather(last, at)
+    }"""
+    model = parse_model(graph, {"three": 3})
+    own, reference = (
+        recurro.compile(model, device=x, shapes={"x": ("n", "n")}) for x in ("cpu", "reference")
+    )
+    for n in (3, 20):
+        feeds = {"x": np.random.default_rng(n).random((n, n), np.float32), "at": np.array([2])}
+        np.testing.assert_allclose(own.run(feeds)["y"], reference.run(feeds)["y"], rtol=1e-5)
+    ((segment, _),) = own._runner.engine_segments()
+    assert segment.latest.compiled.code.count("define internal void @steps_from") > 2
+    with pytest.raises(InputError, match="got 20"):
+        own.run(feeds | {"at": np.array([20])})

@@ -52,7 +52,7 @@ class ProgramEmitter:
         self._wavefronts: dict[Step, Wavefront] = {layer: x for x in fronts for layer in x.layers}
         self.reports = tuple(self._report(n, step) for n, step in enumerate(self.steps))
 
-        used = dict.fromkeys(x for step in program.steps for x in self._arguments(step))
+        used = dict.fromkeys(x for step in program.steps for x in self.arguments(step))
         self.setup.close(used)
         self.program, self.signature = self.setup.program, self.setup.signature
         self.constants: dict[Buffer, Array] = {
@@ -60,7 +60,7 @@ class ProgramEmitter:
         }
         self.faults = [x for x in used if isinstance(x, Fault)]
         self.arena = plan_steps(
-            program.steps, lambda step: (x for x in self._arguments(step) if isinstance(x, Buffer))
+            program.steps, lambda step: (x for x in self.arguments(step) if isinstance(x, Buffer))
         )
         self.shared_loops = dict(self._shared_loops(program.steps))
         self.threaded = bool(self.shared_loops) or any(
@@ -112,7 +112,7 @@ class ProgramEmitter:
         packings = [packing for packing in frame.preparations if not self.setup.takes(packing)]
         return [*(call for packing in packings for call in self._write_kernel(packing)[0]), own], note
 
-    def _arguments(self, step: Step) -> Iterator[Argument]:
+    def arguments(self, step: Step) -> Iterator[Argument]:
         """Of the step and those inside it."""
         for inner in all_steps([step]):
             if not isinstance(inner, Loop | Branch):
@@ -124,8 +124,8 @@ class ProgramEmitter:
         for loop in (step for step in steps if isinstance(step, Loop)):
             calls = (call for step in all_steps(loop.steps) for call in self.calls.get(step, ()))
             if sharing := choose_sharing(loop.chunk, calls, self._max_threads):
-                outside = {x for step in steps if step is not loop for x in self._arguments(step)}
-                own = self.arena.bin_of.keys() & set(self._arguments(loop)) - outside
+                outside = {x for step in steps if step is not loop for x in self.arguments(step)}
+                own = self.arena.bin_of.keys() & set(self.arguments(loop)) - outside
                 yield loop, SharedLoop(sharing, own, sorted({self.arena.bin_of[x] for x in own}))
 
     def _write_arena_bytes(self, module: Module) -> Writer:

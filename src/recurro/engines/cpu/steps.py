@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from recurro.engines.cpu.frame import Argument, Call, Fault
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 #: The parameters of `run`.
 _PARAMETERS = 5
+#: LLVM's time grows with the square of a function's length, so a longer list is called in parts.
+_MOST_STEPS = 256
 
 
 class SharedLoop(NamedTuple):
@@ -34,18 +37,50 @@ class SharedLoop(NamedTuple):
 class _Caller:
     """Writes calls of kernels into a function that has `run`'s parameters, and leaves it at a fault."""
 
-    def __init__(self, source: ProgramEmitter, code: Writer, parameters: Sequence[Value]) -> None:
-        self._source, self.code = source, code
-        self._context, self._weights, self._arena, self._io, dims = parameters
-        self._sizes = source.sizes(dims)
-        self._counters: dict[Symbol, Index] = {}
-        *bins, self._end = offsets(code, source.arena.bins, self._sizes)
-        self._offsets = {buffer: bins[n] for buffer, n in source.arena.bin_of.items()}
-        self._places = {x: n for table in (source.constants, source.faults) for n, x in enumerate(table)}
-        longest = max((len(call.arguments) for calls in source.calls.values() for call in calls), default=0)
-        self._arguments = code.stack(DType.I64, longest, 8)
+    #: Starts the names of its parts.
+    _name: str
 
-    def _steps(self, steps: Iterable[Step]) -> None:
+    def __init__(self, source: ProgramEmitter, module: Module) -> None:
+        self._source = source
+        self._places = {x: n for table in (source.constants, source.faults) for n, x in enumerate(table)}
+        self._longest = max((len(x.arguments) for calls in source.calls.values() for x in calls), default=0)
+        self._open(module)
+        self._counters: dict[Symbol, Index] = {}
+        *bins, self._end = offsets(self.code, source.arena.bins, self._sizes)
+        self._offsets = {buffer: bins[n] for buffer, n in source.arena.bin_of.items()}
+
+    def _open(self, module: Module) -> None:
+        code = self.code = Writer(module)
+        self._parameters = [code.parameter(POINTER) for _ in range(_PARAMETERS)]
+        self._context, self._weights, self._arena, self._io, dims = self._parameters
+        self._sizes = self._source.sizes(dims)
+        self._arguments = code.stack(DType.I64, self._longest, 8)
+
+    def _part(self, steps: Sequence[Step]) -> None:
+        """Calls them from a function of their own, which is given the indexes that only this one knows."""
+        code, source, part = self.code, self._source, copy.copy(self)
+        part._open(code.module)
+        passed = list(self._parameters)
+
+        def given(index: Index) -> Index:
+            if isinstance(index, int):
+                return index
+            passed.append(index)
+            return part.code.parameter(INDEX)
+
+        used = dict.fromkeys(x for step in steps for x in source.arguments(step) if isinstance(x, Buffer))
+        part._offsets = {x: given(self._offsets[x]) for x in used if x in self._offsets}
+        part._counters = {symbol: given(index) for symbol, index in self._counters.items()}
+        part._steps(steps)
+        name = code.module.define(f"{self._name}_from{source.steps.index(steps[0])}", part.code)
+        code.call_void(code.address_of(name), *passed)
+        self._leave_if_failed()
+
+    def _steps(self, steps: Sequence[Step]) -> None:
+        if len(steps) > _MOST_STEPS:
+            for first in range(0, len(steps), _MOST_STEPS):
+                self._part(steps[first : first + _MOST_STEPS])
+            return
         for step in steps:
             if isinstance(step, Loop):
                 self._loop(step)
@@ -69,9 +104,11 @@ class _Caller:
             )
 
         with code.when(goes_on(code.constant(0))), code.repeat([code.constant(0)]) as each:
-            counter = self._counters[loop.counter] = each.values[0]
+            around, counter = self._counters, each.values[0]
+            self._counters = around | {loop.counter: counter}
             self._counters |= {symbol: self._index(size) for symbol, size in loop.sizes}
             self._steps(loop.steps)
+            self._counters = around
             code.call_void(self._service(Context.poll.offset), self._context)
             self._leave_if_failed()
             each.values, each.again = [counter + 1], goes_on(counter + 1)
@@ -123,10 +160,10 @@ class _Caller:
 class StepsEmitter(_Caller):
     """Writes the function that `run` calls. If `timed`, kernels run one after another, and are timed."""
 
+    _name = "steps"
+
     def __init__(self, source: ProgramEmitter, module: Module, timed: bool) -> None:
-        code = Writer(module)
-        self._parameters = [code.parameter(POINTER) for _ in range(_PARAMETERS)]
-        super().__init__(source, code, self._parameters)
+        super().__init__(source, module)
         self._numbers = {step: n for n, step in enumerate(source.steps)} if timed else None
         self._steps(source.program.steps)
 
@@ -178,10 +215,12 @@ class _ChunksEmitter(_Caller):
     """Writes a thread's part of a shared loop. After `run`'s parameters come the thread's number, the place
     that holds the first row which no thread has taken, and the call's own status."""
 
+    _name = "take"
+
     def __init__(self, source: ProgramEmitter, module: Module, loop: Loop, shared: SharedLoop) -> None:
-        code, chunk = Writer(module), loop.chunk
+        super().__init__(source, module)
+        code, chunk = self.code, loop.chunk
         assert chunk is not None
-        super().__init__(source, code, [code.parameter(POINTER) for _ in range(_PARAMETERS)])
         thread, untaken, status = (code.parameter(type) for type in (INDEX, POINTER, POINTER))
         *starts, size = offsets(code, [source.arena.bins[n] for n in shared.bins], self._sizes)
         copies = {n: self._end + (thread - 1) * size + x for n, x in zip(shared.bins, starts, strict=True)}
