@@ -33,12 +33,16 @@ def host_vectors() -> tuple[str, str]:
     return name, re.sub(r"\W", "", name.lower())
 
 
-def machine(peak: float, peers: Sequence[str]) -> str:
+def processor_name() -> str:
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return name[1] if name else "A processor"
+
+
+def machine(peak: float, peers: Sequence[str]) -> str:
     versions = ", ".join(f"{peer} {importlib.metadata.version(peer)}" for peer in peers)
     rates = ", ".join(f"{ceilings.read_rate(size << 10) / 1e9:.0f}" for size in (16, 256, 4096))
     return (
-        f"{name[1] if name else 'A processor'} ({host_target().cpu}), {available_threads()} cores.\n"
+        f"{processor_name()} ({host_target().cpu}), {available_threads()} cores.\n"
         f"One core peaks at {peak / 1e9:.0f} GFLOP/s, and reads 16 KiB, 256 KiB and 4 MiB at {rates} GB/s.\n"
         f"Peers: {versions}."
     )

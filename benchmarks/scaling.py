@@ -1,10 +1,10 @@
 """Measures what must grow no faster than the job: compiling, long sequences, memory in use, and starting."""
 
 import argparse
-import fnmatch
 import gc
 import multiprocessing
 import os
+import platform
 import statistics
 import subprocess
 import sys
@@ -20,6 +20,8 @@ from onnx import helper, numpy_helper
 
 import recurro
 from layer_problem import LayerProblem
+from page import processor_name, write_part
+from scoreboard import markdown_table, select
 
 WIDTH = 16
 #: The nodes that are repeated. `x` is the last block's result, `first` the model's input, and `w` and `b` are
@@ -30,6 +32,10 @@ BLOCKS = {
     "views": ["a = Transpose(x)", "s = Shape(x)", "c = Reshape(a, s)", "y = Add(c, first)"],
     "fan": ["a = Mul(first, b)", "c = Softmax(a)", "y = Add(x, c)"],
 }
+METHOD = """\
+Each model is a block of nodes, repeated, on 4 x 16 floats. Compiling is the processor's time to the first result,
+and its memory is the rise of the peak. Growth is counted from after a first call, or a first model.
+"""
 Row = tuple[str, str, str, str]
 
 
@@ -134,21 +140,6 @@ def import_rows() -> Iterator[Row]:
     yield "importing numpy and recurro, s", f"{numpy:.3f}", f"{own:.3f}", f"{own - numpy:+.3f}"
 
 
-def session_rows() -> Iterator[Row]:
-    if not (shared := os.environ.get("RECURRO_SHARED")):
-        return
-    folder, sessions, costs = Path(shared, "models/silero-vad"), [], []
-    feeds = dict(np.load(folder / "inputs.npz"))
-    for _ in range(200):
-        before, start = memory(), time.perf_counter()
-        sessions.append(recurro.InferenceSession(folder / "model.onnx"))
-        seconds = time.perf_counter() - start
-        sessions[-1].run(None, feeds)
-        costs.append((seconds * 1e3, memory() - before))
-    for unit, first, last in zip(("ms", "MiB"), costs[0], costs[-1], strict=True):
-        yield f"the 1st and the 200th Silero session, {unit}", f"{first:.2f}", f"{last:.2f}", ""
-
-
 def timed(function: Callable[[Any], object], argument: Any) -> float:
     start = time.perf_counter()
     function(argument)
@@ -161,16 +152,21 @@ def main() -> None:
         "length": length_rows(),
         "growth": growth_rows(),
         "import": import_rows(),
-        "sessions": session_rows(),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help=f"among {', '.join(suites)}")
-    patterns = parser.parse_args().patterns
+    parser.add_argument("--page", type=Path, help="the performance page to write")
+    arguments = parser.parse_args()
     os.environ["RECURRO_CACHE"] = os.devnull
-    print("| measure | first | second | change |\n| --- | --: | --: | --: |")
-    for name, rows in suites.items():
-        for row in rows if any(fnmatch.fnmatch(name, pattern) for pattern in patterns) else ():
-            print(f"| {' | '.join(row)} |", flush=True)
+    rows = []
+    for row in (row for name in select(suites, arguments.patterns) for row in suites[name]):
+        print(*row, sep=" | ", flush=True)
+        rows.append(row)
+    if arguments.page:
+        command = "    python benchmarks/scaling.py --page docs/performance.md"
+        method = f"{METHOD}{processor_name()}, one core, Python {platform.python_version()}."
+        table = markdown_table(["measure", "first", "second", "change"], rows)
+        write_part(arguments.page, "scaling", ["## How costs grow", command, method, table])
 
 
 if __name__ == "__main__":

@@ -47,6 +47,12 @@ def test_spaces_and_accents_work_in_models_plans_and_the_cache(folder, monkeypat
     )
 
 
+def test_a_private_plan_stays_private_when_it_is_saved_again(folder):
+    (folder / "net.rcr").touch(0o600)
+    recurro.compile(folder / "détecteur vocal.onnx").save(folder / "net.rcr")
+    assert (folder / "net.rcr").stat().st_mode & 0o777 == 0o600
+
+
 @pytest.mark.parametrize(
     "x", [X.astype("f8"), np.asfortranarray(X), X.astype(">f4"), X.astype(">f8").T.copy().T]
 )

@@ -34,7 +34,10 @@ def expected(feeds):
 
 class DlpackOnly:
     def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+        self._array, self.__dlpack_device__ = array, array.__dlpack_device__
+
+    def __dlpack__(self, **options):  # NumPy 2.0 looks for it on the class.
+        return self._array.__dlpack__(**options)
 
 
 def unaligned(array):

@@ -10,7 +10,8 @@ from typing import BinaryIO
 
 @contextlib.contextmanager
 def replacing(path: Path, *, cached: bool = False) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` if the block ends well. Maps of the old one stay valid.
+    """A new file, which takes the place of `path` if the block ends well. It keeps the old one's
+    permissions, and maps of the old one stay valid.
 
     A `cached` file is its user's alone, follows no link, and need not survive a loss of power.
     """
@@ -21,6 +22,8 @@ def replacing(path: Path, *, cached: bool = False) -> Iterator[BinaryIO]:
     descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if cached else 0o666)
     try:
         with os.fdopen(descriptor, "wb") as file:
+            if not cached and target.exists():
+                os.fchmod(descriptor, target.stat().st_mode & 0o777)
             yield file
             file.flush()
             if not cached:

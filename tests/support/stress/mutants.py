@@ -130,5 +130,5 @@ def _with_changed_field(rng, root, data):
         mutate_record(rng, record)
         try:
             return encode(root, record)
-        except (TypeError, AssertionError, OverflowError, struct.error):  # The schema cannot hold the change.
-            continue
+        except (TypeError, AttributeError, AssertionError, OverflowError, struct.error):
+            continue  # The schema cannot hold the change.
