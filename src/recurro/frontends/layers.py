@@ -1,7 +1,7 @@
 """Describes a stack of recurrent layers, and writes its source graph."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from recurro.ir.dtype import DType
@@ -16,6 +16,20 @@ REVERSE: Mapping[str, tuple[bool, ...]] = {
     "bi_concat": (False, True),
     "bi_sum": (False, True),
 }
+
+
+@dataclass(frozen=True)
+class Int8:
+    """Data is Q = clamp(round(scale * v + shift), 0, 255). x is such bytes, and h and y may be."""
+
+    scale: float
+    shift: int
+    weight_scales: str | tuple[float, ...]
+    #: Whether the engine multiplies signed bytes.
+    signed: bool
+    #: Packed weights serve whatever these are.
+    coded_state: bool = field(default=False, compare=False)
+    coded_y: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,7 @@ class LayerConfig:
     bias_dtype: DType | None = None
     state_dtype: DType | None = None
     cell_dtype: DType | None = None
+    int8: Int8 | None = None
 
     @property
     def activations(self) -> tuple[str, ...]:
@@ -58,7 +73,8 @@ class LayerConfig:
     @property
     def states(self) -> tuple[TensorInfo, ...]:
         count, sizes = self.layers * self.groups, (self.projection_size or self.hidden_size, self.hidden_size)
-        both = zip("hc", (self.state_dtype, self.cell_dtype), sizes, strict=True)
+        state_dtype = DType.U8 if self.int8 and self.int8.coded_state else self.state_dtype
+        both = zip("hc", (state_dtype, self.cell_dtype), sizes, strict=True)
         infos = [
             TensorInfo(name, (dtype or self.dtype).numpy, (count, "B", size)) for name, dtype, size in both
         ]
@@ -66,7 +82,9 @@ class LayerConfig:
 
     @property
     def weights(self) -> tuple[TensorInfo, ...]:
-        """With torch.nn's names and order. Peepholes are those of the gates i, f and o."""
+        """With torch.nn's names and order. Peepholes are those of the gates i, f and o.
+
+        In int8 each matrix also has its channels' steps, and a bias."""
         return tuple(
             TensorInfo(f"{role}_l{layer}{suffix}", self._dtype_of(role).numpy, shape)
             for layer in range(self.layers)
@@ -82,10 +100,14 @@ class LayerConfig:
         shapes: dict[str, tuple[int, ...]] = {"weight_ih": (units, width), "weight_hh": (units, shown)}
         shapes |= {"bias_ih": (units,), "bias_hh": (units,)} if self.bias else {}
         shapes |= {"weight_hr": (shown, hidden)} if self.projection_size else {}
+        for role, (rows, *others) in tuple(shapes.items()) if self.int8 else ():
+            shapes |= {role.replace("weight", own): (rows,) for own in ("step", "bias") if others}
         return shapes | ({"weight_peephole": (3 * hidden,)} if self.peepholes else {})
 
     def _dtype_of(self, role: str) -> DType:
-        is_vector = role in ("bias_ih", "bias_hh", "weight_peephole")
+        is_vector = role not in ("weight_ih", "weight_hh", "weight_hr")
+        if self.int8 and not is_vector:
+            return DType.I8
         return (self.bias_dtype if is_vector else self.weight_dtype) or self.dtype
 
 
@@ -96,7 +118,8 @@ def layer_source(
     attention [T, B], the initial states, the weights, the lengths [B], and for each layer but the last a mask
     that multiplies its merged output."""
     data, shown = config.dtype.numpy, ("T", "B", config.output_size)
-    infos = [TensorInfo("x", data, ("T", "B", config.input_size))]
+    int8, coded = config.int8, DType.U8.numpy
+    infos = [TensorInfo("x", coded if int8 else data, ("T", "B", config.input_size))]
     infos += [TensorInfo("attention", data, ("T", "B"))] * (config.cell == "augru")
     infos += [*(config.states if states else ()), *config.weights]
     infos += [TensorInfo("lengths", lengths.numpy, ("B",))] if lengths else []
@@ -108,27 +131,39 @@ def layer_source(
         nodes.append(Node(op, operands, (Value(),), attributes))
         return nodes[-1].outputs[0]
 
+    def recoded(op: str, x: Value) -> Value:
+        return add(op, x, scale=int8.scale, shift=int8.shift) if int8 else x
+
+    coded_state, coded_y = (int8.coded_state, int8.coded_y) if int8 else (False, False)
+    first = inputs | ({"h": recoded("data_values", inputs["h"])} if states and coded_state else {})
     y, finals, count = inputs["x"], [], len(config.weights) // config.layers
     weights = [inputs[info.name] for info in config.weights]
     for n in range(config.layers):
-        operands = (y, *map(inputs.get, ("lengths", "attention", "h", "c")), *weights[n * count :][:count])
+        operands = (y, *map(first.get, ("lengths", "attention", "h", "c")), *weights[n * count :][:count])
         y, *last = outputs = tuple(Value() for _ in range(1 + len(config.states)))
         origin = Origin(config.cell.upper())
         nodes.append(Node("layer", operands, outputs, _attributes(config, n), name=f"l{n}", origin=origin))
         finals.append(last)
         y = add("mul", y, inputs[f"mask_l{n}"]) if f"mask_l{n}" in inputs else y
-    joined = (add("concat", *each, axis=0) for each in zip(*finals, strict=True))
+        y = recoded("data_codes", y) if coded_y or n < config.layers - 1 else y
+    joined = [add("concat", *each, axis=0) for each in zip(*finals, strict=True)]
+    joined[0] = recoded("data_codes", joined[0]) if coded_state else joined[0]
     results = [add("cast", x, to=DType.of(info.dtype)) for x, info in zip(joined, config.states, strict=True)]
     graph = Graph(tuple(inputs.values()), tuple(nodes), (y, *results))
     graph.number_sources()
     described = (TensorInfo(f"final {info.name}", info.dtype, info.shape) for info in config.states)
-    return Source(graph, tuple(infos), (TensorInfo("y", data, shown), *described))
+    return Source(graph, tuple(infos), (TensorInfo("y", coded if coded_y else data, shown), *described))
 
 
 def _attributes(config: LayerConfig, layer: int) -> dict[str, Any]:
     gru = "linear_before_reset_gru" if config.linear_before_reset else "gru"
     is_open = config.stacking == "towers" and layer < config.layers - 1
-    return {
+    coded: dict[str, Any] = {}
+    if int8 := config.int8:
+        # An LSTM's h goes only into products, which round it anyway.
+        coded = {"data_scale": int8.scale, "data_shift": int8.shift, "signed": int8.signed}
+        coded["rounds_state"] = int8.coded_state and config.cell == "gru"
+    return coded | {
         "cell": config.cell if config.cell in ("rnn", "lstm") else gru,
         "roles": tuple(config.shapes(layer)),
         "reverse": REVERSE[config.direction],

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 BYTES = (DType.U8, DType.I8)
 #: A sum of more products of bytes than this may not fit 32 bits.
-_MAX_DEPTH = (1 << 31) // (255 * 255)
+MAX_BYTE_DEPTH = (1 << 31) // (255 * 255)
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def _product(
     if right is None:
         return multiply(a, b)
     weights = centred(right.codes, right.zero)
-    if left is not None and depth <= _MAX_DEPTH:
+    if left is not None and depth <= MAX_BYTE_DEPTH:
         sums = multiply(centred(left.codes, left.zero), weights)
         return _cast(sums, DType.F32) * (left.scale * placed(right.scale))
     return multiply(a, weights) * placed(right.scale) if _are_weights(weights) else multiply(a, b)

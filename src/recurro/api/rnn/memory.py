@@ -160,7 +160,15 @@ class Memory:
 
     def result(self, operand: Operand) -> Any:
         """One that `new` made, where the caller wants it."""
-        return operand.array if self.gpu is None or self.stays else self._on_host(operand)
+        return operand.array if self.stays else self.on_host(operand)
+
+    def on_host(self, operand: Operand) -> Any:
+        """One that `new` made, once the work so far is done."""
+        if self.gpu is None:
+            return operand.array
+        while self._jobs:
+            self._jobs.pop().executable.synchronize()
+        return operand.array.to_host(self.stream)
 
     def _in_place(self, what: str, array: Any, form: Form, type: TensorType) -> Operand | None:
         if form.dtype != type.dtype.numpy:
@@ -178,14 +186,9 @@ class Memory:
 
     def _fill(self, target: Operand, source: Operand, adds: bool) -> None:
         if self.gpu is not None and isinstance(target.array, np.ndarray):
-            Memory(None, None).assign(target, source._replace(array=self._on_host(source)), adds=adds)
+            Memory(None, None).assign(target, source._replace(array=self.on_host(source)), adds=adds)
         else:
             self.assign(target, source, adds=adds)
-
-    def _on_host(self, operand: Operand) -> Any:
-        while self._jobs:
-            self._jobs.pop().executable.synchronize()
-        return operand.array.to_host(self.stream)
 
     def _view(self, array: Any, offset: int, type: TensorType) -> Any:
         shape = _numbers(type)

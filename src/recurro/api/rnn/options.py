@@ -5,13 +5,20 @@ from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from recurro.api.arrays import require_flag
+from recurro.engines.cpu.target import host_target
 from recurro.errors import InputError, ModelError
-from recurro.frontends.layers import REVERSE, LayerConfig
+from recurro.frontends.layers import REVERSE, Int8, LayerConfig
 from recurro.ir.dtype import DType
 from recurro.ops.descriptors import dtype_of
+from recurro.ops.scaled import MAX_BYTE_DEPTH
 
 MAX_UNITS, MAX_LAYERS = 1 << 20, 1024
+NO_INT8_TRAINING = "an int8 layer cannot be trained: train in floats, and pack the result"
+#: The types of the initial h, x, the final h and y.
+_INT8 = ("u8u8u8f32", "f32u8f32f32", "u8u8u8u8", "f32u8f32u8")
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
 #: The options that only some cells have.
 _CELLS_WITH: Mapping[str, Collection[str]] = {
@@ -53,7 +60,7 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
         options[name] = data.value if given[name] is None else _dtype(name, given[name], allowed).value
     if given["test_scales"] is not None:
         options["test_scales"] = _scales(given["test_scales"], len(LayerConfig(cell, 1, 1).activations))
-    return options
+    return options | _int8_options(options)
 
 
 def layer_config(options: Mapping[str, Any]) -> LayerConfig:
@@ -66,7 +73,63 @@ def layer_config(options: Mapping[str, Any]) -> LayerConfig:
         dtype=DType(options["dtype"]),
         bias_dtype=DType(options["bias_dtype"]),
         cell_dtype=DType(options["cell_dtype"]),
+        int8=_int8(options),
     )
+
+
+def _int8_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    if given["int8"] is None:
+        for name in ("data_scale", "data_shift", "weight_scales"):
+            if given[name] is not None:
+                raise InputError(f"{name}: it applies only with int8=, which is one of {list(_INT8)}")
+        return {}
+    _choice(given, "int8", _INT8)
+    if given["cell"] not in ("lstm", "gru"):
+        raise InputError(f"int8: it applies to the cell lstm or gru, not to {given['cell']}")
+    if given["dtype"] != "float32":
+        raise InputError(f"dtype: expected float32 beside int8, got {given['dtype']}")
+    if given["recompute_gates"]:
+        raise InputError(f"recompute_gates: {NO_INT8_TRAINING}")
+    config = LayerConfig(given["cell"], 1, given["hidden_size"])
+    width = max(given["input_size"], given["hidden_size"] * (1 + (given["direction"] == "bi_concat")))
+    if max(width, given["projection_size"] * 2) > MAX_BYTE_DEPTH:
+        raise InputError(f"int8: sums of more than {MAX_BYTE_DEPTH:,} products of bytes may not fit 32 bits")
+    return {
+        "data_scale": _scale("data_scale", given["data_scale"]),
+        "data_shift": checked_size("data_shift", _or(given["data_shift"], 128), 0, 255),
+        "weight_scales": _weight_scales(
+            _or(given["weight_scales"], "channel"), config.shapes(0)["bias_ih"][0]
+        ),
+    }
+
+
+def _or(given: Any, default: Any) -> Any:
+    return default if given is None else given
+
+
+def _scale(name: str, given: Any) -> float:
+    if isinstance(given, bool) or not isinstance(given, Real) or not 1e-15 <= float(given) <= 1e15:
+        raise InputError(f"{name}: expected a number from 1e-15 to 1e15, got {given!r:.80}")
+    return float(np.float32(float(given)))
+
+
+def _weight_scales(given: Any, count: int) -> str | tuple[float, ...]:
+    if isinstance(given, str):
+        return str(_choice({"weight_scales": given}, "weight_scales", ("channel", "tensor")))
+    scales = np.asarray(given, object).ravel()
+    if len(scales) not in (1, count):
+        raise InputError(
+            f"weight_scales: expected 1 scale, or {count}, one for each gate and channel; got {len(scales)}"
+        )
+    return tuple(_scale("weight_scales", x) for x in scales)
+
+
+def _int8(options: Mapping[str, Any]) -> Int8 | None:
+    if (form := options["int8"]) is None:
+        return None
+    signed = options["device"] != "cpu" or host_target().integers.bytes is DType.I8
+    scale, shift, scales = (options[name] for name in ("data_scale", "data_shift", "weight_scales"))
+    return Int8(scale, shift, scales, signed, form.startswith("u8"), form.endswith("u8"))
 
 
 def checked_size(name: str, given: Any, least: int, most: int) -> int:

@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
 
 from recurro.api.arrays import require_dict
 from recurro.api.rnn.memory import Memory, Operand
+from recurro.api.rnn.quantizing import quantized_weights
 from recurro.compiler.jobs import Job
 from recurro.errors import InputError
 from recurro.frontends.layers import LayerConfig
@@ -24,13 +26,18 @@ class PackedWeights:
     """
 
     def __init__(self, config: LayerConfig, weights: Mapping[str, Any], memory: Memory) -> None:
-        self._specs, self._gpu = config.weights, memory.gpu
+        self._specs, self._gpu = (config.weights, config.int8), memory.gpu
+        floats = replace(config, int8=None)
         self._plain = []
-        for given in weights_by_name("weights", weights, config):
+        for given in weights_by_name("weights", weights, floats):
             what, array, type = given
             self._plain.append(memory.new(type, what))
             memory.assign(self._plain[-1], memory.read(what, array, type))
+        if config.int8:
+            plain = {x.name: memory.on_host(own) for x, own in zip(floats.weights, self._plain, strict=True)}
+            self._plain = [memory.copy_of("weights", x) for x in quantized_weights(config, plain)]
         self._zero = memory.copy_of("zeros", np.zeros(8, np.uint8))
+        self._coded_zero = config.int8 and memory.copy_of("zeros", np.full(8, config.int8.shift, np.uint8))
         self._reordered: dict[object, list[Operand]] = {}
         self._lock = threading.Lock()
 
@@ -41,10 +48,11 @@ class PackedWeights:
         return f"<recurro packed weights: {len(self._plain)} tensors>"
 
     def _suits(self, config: LayerConfig, gpu: int | None) -> bool:
-        return (self._specs, self._gpu) == (config.weights, gpu)
+        return (self._specs, self._gpu) == ((config.weights, config.int8), gpu)
 
     def _zeros(self, type: TensorType, memory: Memory) -> Operand:
-        one = memory.part(self._zero, 0, TensorType(type.dtype, ()))
+        zero = self._coded_zero if self._coded_zero and type.dtype is DType.U8 else self._zero
+        one = memory.part(zero, 0, TensorType(type.dtype, ()))
         shape = tuple(size for size in type.shape if isinstance(size, int))
         array = np.broadcast_to(one.array, shape) if memory.gpu is None else one.array
         return Operand("zeros", array, type.dtype, shape, (0,) * len(shape))

@@ -11,14 +11,14 @@ from numpy.typing import DTypeLike
 
 from recurro.api.arrays import require_flag
 from recurro.api.rnn.memory import Memory
-from recurro.api.rnn.options import checked_options, checked_size, layer_config
+from recurro.api.rnn.options import NO_INT8_TRAINING, checked_options, checked_size, layer_config
 from recurro.api.rnn.packed import PackedWeights
 from recurro.api.rnn.passes import Passes
 from recurro.api.rnn.workspace import size_for
 from recurro.compiler.devices import check_device
 from recurro.compiler.report import Explanation, KernelEntry
 from recurro.compiler.training import Kind
-from recurro.errors import InputError
+from recurro.errors import InputError, UnsupportedError
 from recurro.ir.dims import MAX_SIZE
 from recurro.ir.source import TensorInfo
 
@@ -56,6 +56,10 @@ class RNN:
     deterministic: bool = False
     test_scales: Sequence[float] | None = None
     threads: int | None = None
+    int8: str | None = None
+    data_scale: float | None = None
+    data_shift: int | None = None
+    weight_scales: str | float | Sequence[float] | None = None
 
     def __post_init__(self) -> None:
         check_device(self.device, self.threads)
@@ -64,7 +68,7 @@ class RNN:
     @property
     def weight_specs(self) -> tuple[TensorInfo, ...]:
         """The `name`, `shape` and `dtype` of each plain weight, in torch.nn's order."""
-        return layer_config(vars(self)).weights
+        return layer_config(vars(self) | {"int8": None}).weights
 
     def pack(self, weights: Mapping[str, Any], *, stream: Any = None) -> PackedWeights:
         """Takes a copy, so pack again after changing a weight."""
@@ -73,13 +77,16 @@ class RNN:
 
     def workspace_size(self, steps: int, batch: int) -> int:
         """The bytes that `forward` keeps for `backward`."""
+        self._check_training("workspace_size")
         sizes = _sizes(steps, batch)
         return max(size_for(_passes(self).kept_types(*sizes, masked)) for masked in (False, True))
 
     def scratch_size(self, steps: int, batch: int, *, lengths: bool = False) -> int:
         """The bytes that any one pass uses meanwhile, on row-major arrays. It compiles them."""
         require_flag("lengths", lengths)
-        return max(_passes(self).job(kind, *_sizes(steps, batch), lengths).scratch_size for kind in _KINDS)
+        return max(
+            _passes(self).job(kind, *_sizes(steps, batch), lengths).scratch_size for kind in self._kinds
+        )
 
     def forward(
         self,
@@ -94,6 +101,8 @@ class RNN:
         stream: Any = None,
     ) -> tuple[Any, Any]:
         """Gives (y, final). With a `workspace` it also keeps there what `backward` needs."""
+        if workspace is not None:
+            self._check_training("workspace")
         passes = _passes(self)
         return passes.forward(Memory(passes.gpu, stream), packed, x, state, lengths, workspace, out, scratch)
 
@@ -114,6 +123,7 @@ class RNN:
         stream: Any = None,
     ) -> tuple[Any, Any, dict[str, Any]]:
         """Gives (dx, dstate, grads). It adds to the `grads` that are given, unless told to `overwrite`."""
+        self._check_training("backward")
         require_flag("overwrite", overwrite)
         passes, forward = _passes(self), (x, state, y, workspace)
         memory = Memory(passes.gpu, stream)
@@ -125,7 +135,7 @@ class RNN:
         engine, passes = self.device.partition(":")[0], _passes(self)
         entries = [
             KernelEntry(f"{kind}: {x.name}", engine, x.kind, passes.layers_of(x), x.note)
-            for kind in _KINDS
+            for kind in self._kinds
             for x in passes.job(kind, *_sizes(steps, batch), lengths).kernels
         ]
         return Explanation([], entries)
@@ -139,6 +149,14 @@ class RNN:
             return RNN(**json.loads(text))
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"expected the JSON of an RNN's options: {error}") from None
+
+    @property
+    def _kinds(self) -> Sequence[Kind]:
+        return _KINDS[:1] if self.int8 else _KINDS
+
+    def _check_training(self, what: str) -> None:
+        if self.int8:
+            raise UnsupportedError(f"{what}: {NO_INT8_TRAINING}")
 
 
 @functools.lru_cache(_CACHED)
