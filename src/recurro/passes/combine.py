@@ -12,8 +12,9 @@ from recurro.ir.dtype import Array, DType
 from recurro.ops import primitives as p
 from recurro.ops.array import transpose
 from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
+from recurro.passes.mirrored import folded_filters
 from recurro.passes.rewrite import Rules, emit, made_by
-from recurro.passes.simplify import unrepeated
+from recurro.passes.simplify import slice_of_concat, slice_of_everything, unrepeated
 
 COMBINE = Rules()
 rule = COMBINE.on
@@ -50,6 +51,12 @@ def pad_into_conv(op: p.Conv, x: Tensor, weights: Tensor) -> Tensor | None:
     before = tuple(map(total, zip(op.before, pad.before[2:], strict=True)))
     after = tuple(map(total, zip(op.after, pad.after[2:], strict=True)))
     return emit(p.Conv(op.strides, op.dilations, before, after, op.groups), inner, weights)
+
+
+rule(p.Conv)(folded_filters)
+# Its two parts are as a rule taken apart again.
+rule(p.Slice)(slice_of_everything)
+rule(p.Slice)(slice_of_concat)
 
 
 @rule(p.Pointwise)
