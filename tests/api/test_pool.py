@@ -107,6 +107,7 @@ GOOD = {"x": np.ones((2, 1, 4), "f")}
         (lambda pool: pool.push([0, 1.0], GOOD), "expected the ints"),
         (lambda pool: pool.push([0, 1 << 70], GOOD), "expected the ints"),
         (lambda pool: pool.push(np.array([[0, 1]]), GOOD), "expected the ints"),
+        (lambda pool: pool.push([False, True], GOOD), "expected the ints"),
         (lambda pool: pool.push(None, GOOD), "expected the ints"),
         (lambda pool: pool.push([0], GOOD), "one for each of the 1 ids, got 2"),
         (lambda pool: pool.push([0, 1], {"x": np.ones((2, 4), "f")}), r"\[frames, \?, 4\], got \[2, 4\]"),

@@ -1,6 +1,8 @@
 """A stream carries states and context from push to push."""
 
+import copy
 import json
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -154,6 +156,45 @@ def test_the_memory_of_push_many_does_not_grow_with_the_recording():
         return most - y.nbytes
 
     assert peak(100_000) < 2 * peak(1000)
+
+
+def test_overlapping_windows_are_not_copied_whole():
+    def peak(count):
+        signal, stream = frames_of(1, 1, 2 * count + 4).ravel(), compiled("cpu").stream(PAIRS)
+        windows = np.lib.stride_tricks.sliding_window_view(signal, 6)[::2, None]
+        stream.push_many({"x": windows[:0]})
+        tracemalloc.start()
+        y = stream.push_many({"x": windows})["y"]
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        np.testing.assert_array_equal(y, np.cumsum(windows @ W, 0), strict=True)
+        return most - y.nbytes
+
+    assert peak(1_500_000) < 1.1 * peak(400_000)
+
+
+def test_a_fault_late_in_a_strided_recording_leaves_the_state_alone():
+    graph = """g (int64[1] token, float[1] total) => (float[1] y, float[1] next) {
+        y = Gather(table, token)
+        next = Add(total, y)
+    }"""
+    stream = recurro.compile(parse_model(graph, {"table": np.float32([1, 2])})).stream(PAIRS)
+    tokens = np.zeros((1_000_000, 2), np.int64)
+    tokens[-1] = 2
+    with pytest.raises(recurro.InputError, match="indices"):
+        stream.push_many({"token": tokens[:, :1]})
+    assert not stream.state["total"].any()
+
+
+@pytest.mark.parametrize("fork", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_stream_goes_its_own_way(fork):
+    frames, model = frames_of(8, 2, 4), compiled()
+    stream, alone = (model.stream(PAIRS, context={"x": 2}) for _ in range(2))
+    stream.push_many({"x": frames[:2]})
+    pushed(stream, frames[2:4])
+    for each in (fork(stream), stream):
+        alone.reset()
+        np.testing.assert_array_equal(pushed(each, frames[4:]), pushed(alone, frames)[4:])
 
 
 def test_fixed_inputs_serve_every_frame_and_may_choose_the_code(device):

@@ -19,6 +19,9 @@ from recurro.printable import printable
 if TYPE_CHECKING:
     from recurro.api.model import Model
 
+#: Frames that lie in another order than executables take are copied about this many bytes at a time.
+_PIECE_BYTES = 1 << 22
+
 
 class Frames:
     """Making one checks the feeds. That is quick if they have the form that `states` met last."""
@@ -102,12 +105,7 @@ class Frames:
             for name, result in outputs.items():
                 if not isinstance(y := on_host(result, None), np.ndarray):
                     raise InputError(f"output {name!r} is not a tensor, so its frames cannot be stacked")
-                if not n:
-                    stacks[name] = np.empty((self.count, *y.shape), y.dtype)
-                if y.shape != stacks[name].shape[1:]:
-                    shapes = f"{show_shape(stacks[name].shape[1:])}, and then {show_shape(y.shape)}"
-                    raise InputError(f"output {name!r} has shape {shapes}, so its frames cannot be stacked")
-                stacks[name][n] = y
+                put_in_stack(stacks, name, self.count, n, y[None])
         if self._form.runner.is_first_time(self._form.lift):
             warnings.warn(printable(f"the frames run one at a time, which is slow: {reason}"), stacklevel=4)
         return {name: self._beside_feeds(stack) for name, stack in stacks.items()}
@@ -116,8 +114,29 @@ class Frames:
         return copied(array, self._model._gpu, None) if self._is_on_gpu else array
 
 
+def put_in_stack(stacks: dict[str, Array], name: str, count: int, start: int, frames: Array) -> None:
+    """The first frames make that output's stack, for `count` in all."""
+    if not start:
+        stacks[name] = np.empty((count, *frames.shape[1:]), frames.dtype)
+    if frames.shape[1:] != stacks[name].shape[1:]:
+        shapes = f"{show_shape(stacks[name].shape[1:])}, and then {show_shape(frames.shape[1:])}"
+        raise InputError(f"output {name!r} has shape {shapes}, so its frames cannot be stacked")
+    stacks[name][start : start + len(frames)] = frames
+
+
+def piece_length(frames: Any) -> int | None:
+    """The frames to take at a time, if all at once would need a large copy, as overlapping windows do."""
+    arrays = list(frames.values()) if isinstance(frames, Mapping) else []
+    if not all(isinstance(x, np.ndarray) and x.ndim and len(x) == len(arrays[0]) for x in arrays):
+        return None
+    size = sum(x.nbytes for x in arrays if not _is_ready(x))
+    return len(arrays[0]) * _PIECE_BYTES // size or 1 if size > _PIECE_BYTES and len(arrays[0]) > 1 else None
+
+
 def _is_ready(x: Any) -> bool:
     """Whether checking it would leave it as it is."""
     if type(x) is np.ndarray:
-        return bool(x.flags.carray and x.dtype.isnative and x.dtype.kind not in "UT")
+        return bool(
+            x.flags.c_contiguous and x.flags.aligned and x.dtype.isnative and x.dtype.kind not in "UT"
+        )
     return hasattr(x, "address")

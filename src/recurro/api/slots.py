@@ -71,9 +71,10 @@ def checked_ids(given: Any) -> Array:
     if isinstance(given, np.ndarray):
         if given.ndim <= 1 and (given.dtype.kind in "iu" or not given.size):
             return given.astype(np.int64).reshape(-1)
-    elif not isinstance(given, bool | bytes):
+    elif not isinstance(given, bool | bytes | str):
         with suppress(TypeError, struct.error):
             ids = (given,) if isinstance(given, int | np.integer) else tuple(given)
-            # This is several times as fast as np.array, and takes no float for an int.
-            return np.frombuffer(struct.Struct(f"{len(ids)}q").pack(*ids), np.int64)
+            if not (ids and type(ids[0]) is bool):  # A mask would pass for ids of 0 and 1.
+                # This is several times as fast as np.array, and takes no float for an int.
+                return np.frombuffer(struct.Struct(f"{len(ids)}q").pack(*ids), np.int64)
     raise InputError(f"ids: expected the ints that open gave, got {given!r:.80}")

@@ -31,6 +31,9 @@ class States:
         self.last_form: tuple[object, Any] | None = None
         self.initial = self.checked("initial", {} if initial is None else initial)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"last_form": None}
+
     def checked(self, what: str, given: Mapping[str, Any]) -> dict[str, Array]:
         """Copies on the host."""
         require_dict(what, given)

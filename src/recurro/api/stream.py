@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from recurro.api.arrays import as_array, require_dict, show_shape
-from recurro.api.frames import Frames
+from recurro.api.frames import Frames, piece_length, put_in_stack
 from recurro.api.states import Shapes, States
 from recurro.compiler.lifts import UnsteadyStateError
 from recurro.compiler.transfers import is_on_gpu, on_host
@@ -71,6 +72,8 @@ class Stream:
         `frames` holds the inputs that have a leading axis of frames, and `fixed` those that are the same for
         every frame. A failure leaves the state as it was.
         """
+        if length := piece_length(frames):
+            return self._push_pieces(frames, fixed, length)
         checked = Frames(self._model, self._states, "time", frames, fixed)
         held = self._state | {name: x if is_on_gpu(x) else np.array(x) for name, x in self._tails.items()}
         failure: Exception | None = None
@@ -87,7 +90,8 @@ class Stream:
                 return outputs
         assert failure is not None
         if isinstance(failure, UnsteadyStateError | UnsupportedError):
-            return self._push_each(checked, failure)
+            with self._all_or_nothing():
+                return checked.one_by_one(lambda _, feeds: self.push(feeds), failure)
         raise failure
 
     @property
@@ -96,8 +100,8 @@ class Stream:
 
         Setting it replaces the entries that are given. Until a push settles them, open dims are 1.
         """
-        held = self._state | self._tails
-        return self._states.blank(held) | {name: np.array(on_host(x, None)) for name, x in held.items()}
+        held = self._held()
+        return self._states.blank(held) | held
 
     @state.setter
     def state(self, state: Mapping[str, Any]) -> None:
@@ -106,6 +110,16 @@ class Stream:
     def reset(self) -> None:
         """Goes back to the initial state."""
         self._hold(self._states.initial)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A window's views would come apart in a copy."""
+        return Stream, (self._model, self._states), self._held()
+
+    def __setstate__(self, held: Mapping[str, Array]) -> None:
+        self._hold(held)
+
+    def _held(self) -> dict[str, Array]:
+        return {name: np.array(on_host(x, None)) for name, x in (self._state | self._tails).items()}
 
     def _hold(self, arrays: Mapping[str, Any]) -> None:
         self._state = {name: arrays[name] for _, name in self._pairs if name in arrays}
@@ -135,10 +149,20 @@ class Stream:
         assert failure is not None
         raise failure
 
-    def _push_each(self, frames: Frames, reason: Exception) -> dict[str, Any]:
-        before = self._state | {name: np.array(on_host(x, None)) for name, x in self._tails.items()}
+    def _push_pieces(self, frames: Mapping[str, Any], fixed: Any, length: int) -> dict[str, Any]:
+        count, stacks = len(next(iter(frames.values()))), dict[str, Any]()
+        with self._all_or_nothing():
+            for start in range(0, count, length):
+                piece = {name: x[start : start + length] for name, x in frames.items()}
+                for name, y in self.push_many(piece, fixed).items():
+                    put_in_stack(stacks, name, count, start, y)
+        return stacks
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        before = self._held()
         try:
-            return frames.one_by_one(lambda _, feeds: self.push(feeds), reason)
+            yield
         except BaseException:
             self._hold(before)
             raise
