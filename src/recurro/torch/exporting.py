@@ -1,5 +1,7 @@
 """Writes a module as an ONNX file."""
 
+import contextlib
+import itertools
 import json
 import os
 from collections.abc import Sequence
@@ -24,6 +26,8 @@ from recurro.plan.atomic import replacing
 
 #: A streaming model is checked on this many of the example's steps.
 _CHECKED_STEPS = 64
+#: So many choices are tried, of which of the example's sizes of 1 are free.
+_MAX_TRIES = 256
 
 
 def export(
@@ -42,7 +46,7 @@ def export(
     modes = {part: part.training for part in module.modules()}
     try:
         with torch.compiler.set_stance("force_eager"):
-            traced = trace_module(module.eval(), args)
+            traced = _most_general(module.eval(), args)
             source = _frame(module, args, traced).source if streaming else traced.source
     finally:
         for part, training in modes.items():
@@ -53,6 +57,30 @@ def export(
             file.write(data)
     except OSError as error:
         raise InputError(f"cannot write {os.fspath(path)}: {error.strerror}") from error
+
+
+def _most_general(module: torch.nn.Module, args: Sequence[Any]) -> Traced:
+    """A size of 1 may be a batch, or one that the module squeezes or broadcasts. So 2 is tried in the place
+    of as many as possible, and that trace is taken if it computes the same from the example."""
+    exact, tensors = trace_module(module, args), tensors_in(args)
+    ones = [(n, axis) for n, x in enumerate(tensors) for axis, size in enumerate(x.shape) if size == 1]
+
+    def results(traced: Traced) -> list[Array]:
+        feeds = {info.name: array_of(x) for info, x in zip(traced.source.inputs, tensors, strict=True)}
+        return list(_on_reference(traced).run(feeds).values())
+
+    expected = results(exact) if ones else []
+    choices = (x for count in range(len(ones), 0, -1) for x in itertools.combinations(ones, count))
+    for doubled in itertools.islice(choices, _MAX_TRIES):
+        with contextlib.suppress(Exception):  # The module may raise anything at sizes that it is not for.
+            traced = trace_module(module, args, doubled)
+            if all(_agree(*pair) for pair in zip(results(traced), expected, strict=True)):
+                return traced
+    return exact
+
+
+def _on_reference(traced: Traced) -> Model:
+    return Model(traced.source, Options("reference", None, None, {}, (), False))
 
 
 def _frame(module: torch.nn.Module, args: Sequence[Any], whole: Traced) -> Traced:
@@ -68,9 +96,7 @@ def _frame(module: torch.nn.Module, args: Sequence[Any], whole: Traced) -> Trace
 
 def _check_frames(whole: Traced, frame: Traced, example: list[Array]) -> None:
     """Work across steps outside a recurrence, such as a convolution, would be lost without a word."""
-    sequences, stream = (
-        Model(x.source, Options("reference", None, None, {}, (), False)) for x in (whole, frame)
-    )
+    sequences, stream = _on_reference(whole), _on_reference(frame)
     names = [info.name for info in whole.source.inputs]
 
     def cut(steps: Sequence[int]) -> dict[str, Array]:

@@ -7,7 +7,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
 
 from recurro.errors import InputError
-from recurro.frontends.torch.recorder import active
+from recurro.frontends.torch.recorder import is_exporting
 from recurro.torch.eager import run
 from recurro.torch.packing import Padded
 from recurro.torch.sources import layer_key
@@ -22,7 +22,7 @@ class _Layer(torch.nn.RNNBase):
         """The parameters are read where they lie."""
 
     def forward(self, input: Any, hx: Any = None) -> Any:
-        if _is_exporting():
+        if is_exporting():
             return self._as_torchs().forward(input, hx)
         is_pair, batch_axis = self.mode == "LSTM", 0 if self.batch_first else 1
         states = [] if hx is None else [hx[0], hx[1]] if is_pair else [hx]
@@ -205,9 +205,3 @@ def _autocast_dtype(weight: torch.Tensor) -> torch.dtype | None:
     kind = weight.device.type
     is_on = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and weight.dtype != torch.float64
     return torch.get_autocast_dtype(kind) if is_on else None
-
-
-def _is_exporting() -> bool:
-    if torch.compiler.is_dynamo_compiling():
-        return False
-    return active.recorder is not None or torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()

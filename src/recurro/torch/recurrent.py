@@ -15,10 +15,11 @@ from recurro.compiler.report import Explanation
 from recurro.errors import InputError
 from recurro.frontends.torch.nests import Nest, flatten, rebuild, replacing, tensors_in
 from recurro.frontends.torch.reads import found_again
-from recurro.frontends.torch.recorder import active
+from recurro.frontends.torch.recorder import active, is_exporting
 from recurro.frontends.torch.scans import Loop, record_loop
 from recurro.torch.eager import run
 from recurro.torch.packing import Padded
+from recurro.torch.scanning import scanned
 from recurro.torch.traces import Entry, Traces
 
 
@@ -67,9 +68,9 @@ class Recurrent(torch.nn.Module):
             comptime(_trace_for_dynamo)
             entry = getattr(_compiled_in, _traced_for_dynamo())
             found = found_again(entry.trace.reads, self)
-        elif active.recorder is not None:
+        elif is_exporting():
             loop = Loop(self.cell, x, state, static, lengths, self.reverse, self.batch_first)
-            return record_loop(active.recorder, loop)
+            return scanned(loop) if active.recorder is None else record_loop(active.recorder, loop)
         else:
             entry, found = self._find(nest, tensors)
         assert found is not None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,15 +35,22 @@ class Traced:
     pairs: dict[str, str] = field(default_factory=dict)
 
 
-def trace_module(module: torch.nn.Module, args: Sequence[Any]) -> Traced:
-    """Every size that the module does not fix is free. That of the first recurrence's steps is "T"."""
+def trace_module(
+    module: torch.nn.Module, args: Sequence[Any], doubled: Collection[tuple[int, int]] = ()
+) -> Traced:
+    """Every size that the module does not fix is free. That of the first recurrence's steps is "T".
+
+    A size of 1 is fixed, unless it is among the `doubled`, which are pairs of a tensor's number and an axis.
+    """
     recorder, lengths = _recorder(module), _Lengths()
     recorder.states = lengths
-    # An example with a batch of 1 must not fix the batch.
+    examples = (
+        [2 if (n, axis) in doubled else size for axis, size in enumerate(x.shape)]
+        for n, x in enumerate(tensors_in(args))
+    )
+    # The model must serve a length and a batch of 1 too.
     with shape_settings.patch(backed_size_oblivious=True):
-        shapes = [
-            [recorder.symbol(n, may_be_one=True) if n else 0 for n in x.shape] for x in tensors_in(args)
-        ]
+        shapes = [[recorder.symbol(n, may_be_one=True) if n > 1 else n for n in shape] for shape in examples]
         given, results = _run(recorder, module, args, shapes)
     free = dict.fromkeys(str(n) for shape in [lengths.steps[:1], *shapes] for n in shape if not is_fixed(n))
     labels = itertools.chain(

@@ -53,6 +53,13 @@ active = _Active()
 logging.getLogger(FakeTensorMode.__module__).addFilter(lambda _: active.recorder is None)
 
 
+def is_exporting() -> bool:
+    """Whether the running code is being recorded for a file, in which our ops would mean nothing."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return active.recorder is not None or torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()
+
+
 class States:
     """Hears of each recurrence that is not inside another."""
 

@@ -103,7 +103,7 @@ def _scan(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:
     is_masked = recorder.exports and lengths is not None  # ONNX's Scan takes no lengths
     if lengths is not None:  # A cell that mixes rows, or looks up a table, would see the padding.
         inside = torch.arange(loop.steps).unsqueeze(1) < lengths
-        sequences = [_cleared(x, inside) for x in sequences]
+        sequences = [cleared(x, inside) for x in sequences]
     if is_masked:
         sequences, lengths = [*sequences, inside], None
     carries = [_Carry.of(x, loop.batch) for x in first]
@@ -135,7 +135,8 @@ def _scan(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:
     return loop.stacked(y, stacks), replacing(state, last)
 
 
-def _cleared(x: torch.Tensor, inside: torch.Tensor) -> torch.Tensor:
+def cleared(x: torch.Tensor, inside: torch.Tensor) -> torch.Tensor:
+    """Zero where `inside` is false, if it has a step and a row as that has."""
     if x.ndim < 2 or str(x.shape[1]) != str(inside.shape[1]):
         return x
     return torch.where(inside.reshape(*inside.shape, *[1] * (x.ndim - 2)), x, x.new_zeros(()))
