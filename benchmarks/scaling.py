@@ -33,7 +33,7 @@ BLOCKS = {
     "fan": ["a = Mul(first, b)", "c = Softmax(a)", "y = Add(x, c)"],
 }
 METHOD = """\
-Each model is a block of nodes, repeated, on 4 x 16 floats. Compiling is the processor's time to the first result,
+Each model repeats a block of nodes on 4 x 16 floats. Compiling is the processor's time to the first result,
 and its memory is the rise of the peak. Growth is counted from after a first call, or a first model.
 """
 Row = tuple[str, str, str, str]
@@ -54,7 +54,8 @@ def repeated(block: list[str], count: int, seed: int = 0) -> bytes:
     first, result = (
         helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, (4, WIDTH)) for x in ("first", last)
     )
-    return helper.make_model(helper.make_graph(nodes, "g", [first], [result], stored)).SerializeToString()
+    graph = helper.make_graph(nodes, "g", [first], [result], stored)
+    return bytes(helper.make_model(graph).SerializeToString())
 
 
 def memory(field: str = "VmRSS") -> float:

@@ -60,7 +60,7 @@ def check(name: str, wheel: Path, folder: Path, pytest_arguments: list[str]) -> 
     run(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile", *wanted)
     run(python, "-c", _FIRST_USE + (_USES[name] if name in EXTRAS else ""))
     if name == "oldest":
-        run(python, "-m", "pytest", "-q", *(pytest_arguments or [ROOT / "tests"]))
+        run(python, "-m", "pytest", "-q", *(pytest_arguments or [str(ROOT / "tests")]))
 
 
 def main() -> None:

@@ -185,8 +185,7 @@ class Chain:
         if piece.place == HOST:
             engine = context.chosen.get(node, self._default)
             engine = self._default if engine == FALLBACK else engine
-            regions = [Chain(region, engine, context) for region in node.regions]
-            return HOST_DRIVEN[node.op](piece.graph, engine, regions)
+            return HOST_DRIVEN[node.op](piece.graph, engine, lambda body: Chain(body, engine, context))
         if piece.place != FALLBACK:
             segment = self._engine_segment(piece)
             context.segments.append(segment)

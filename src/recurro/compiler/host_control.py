@@ -3,7 +3,8 @@
 They serve where shapes change from pass to pass or with the branch, or where a region has to be cut.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -17,11 +18,15 @@ from recurro.ir.dtype import Array
 from recurro.ir.graph import Graph
 from recurro.ops.composite import describe
 
+#: Stands for an input that a body does not read.
+_UNREAD = np.array(False)
+
 
 class HostDriven:
-    def __init__(self, graph: Graph, engine: str, regions: Sequence[Segment]) -> None:
-        self.graph, self._regions = graph, regions
+    def __init__(self, graph: Graph, engine: str, compiled: Callable[[Graph], Segment]) -> None:
+        self.graph = graph
         (self._node,) = graph.nodes
+        self._regions = [compiled(body) for body in self._bodies()]
         report = KernelReport(f"host_{self._node.op}", "host", self._node.sources, "driven from the host")
         self._kernel = PlacedKernel(engine, report)
 
@@ -38,6 +43,9 @@ class HostDriven:
         yield self._kernel
         for region in self._regions:
             yield from region.kernels()
+
+    def _bodies(self) -> Sequence[Graph]:
+        return self._node.regions
 
     def _drive(self, operands: list[Any], captured: list[Any], call: Call) -> list[Any]:
         raise NotImplementedError
@@ -73,23 +81,47 @@ class HostIf(HostDriven):
 
 
 class HostLoop(HostDriven):
+    """A sequence that the body only appends to stays here, and the body gives just the new element."""
+
+    def _bodies(self) -> Sequence[Graph]:
+        from recurro.ops.composites.carries import appended_to_sequences
+
+        (body,) = self._node.regions
+        self._appended = appended_to_sequences(body, max(len(self._node.inputs) - self._node.captures - 2, 0))
+        outputs = (self._appended.get(n, y) for n, y in enumerate(body.outputs, -1))
+        return [replace(body, outputs=tuple(outputs))]
+
     def _drive(self, operands: list[Any], captured: list[Any], call: Call) -> list[Any]:
         limit, condition, *carries = operands + [None] * (2 - len(operands))
         trips = count() if limit is None else range(self._scalar(limit, "trip count", call))
         going = condition is None or bool(self._scalar(condition, "condition", call))
-        yielded = []
+        if not all(isinstance(carries[n], list) for n in self._appended):
+            raise self._malformed("its body inserts into a carry that is no sequence")
+        sequences, yielded = {n: list(carries[n]) for n in self._appended}, []
+
+        def one_pass(trip: int) -> list[Any]:
+            passed = (_UNREAD if n in sequences else x for n, x in enumerate(carries))
+            return self._call(0, [np.array(trip), np.array(True), *passed, *captured], call)
+
         for trip in trips:
             if not going:
                 break
-            following, *results = self._call(0, [np.array(trip), np.array(True), *carries, *captured], call)
+            following, *results = one_pass(trip)
             going = condition is None or bool(self._scalar(following, "condition", call))
             carries, yields = results[: len(carries)], results[len(carries) :]
             yielded.append(yields)
+            for n, sequence in sequences.items():
+                self._append(sequence, on_host(carries[n], call.stream))
+        finals = [sequences.get(n, x) for n, x in enumerate(carries)]
         if yielded or len(self.graph.outputs) <= len(carries):
-            return [*carries, *(self._stack(steps, call) for steps in zip(*yielded, strict=True))]
+            return [*finals, *(self._stack(steps, call) for steps in zip(*yielded, strict=True))]
         # Only the body can say what types its scan outputs have.
-        sample = self._call(0, [np.array(0), np.array(True), *carries, *captured], call)[1 + len(carries) :]
-        return [*carries, *(np.empty((0, *y.shape), y.dtype) for y in sample)]
+        return [*finals, *(np.empty((0, *y.shape), y.dtype) for y in one_pass(0)[1 + len(carries) :])]
+
+    def _append(self, sequence: list[Array], element: Any) -> None:
+        if not isinstance(element, np.ndarray) or (sequence and sequence[0].dtype != element.dtype):
+            raise self._malformed("its body inserts something other than a tensor of the sequence's dtype")
+        sequence.append(element)
 
 
 class HostScan(HostDriven):

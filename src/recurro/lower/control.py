@@ -1,11 +1,11 @@
 """Translates scans, loops and branches."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 from recurro.ir.dims import MAX_SIZE, Dim, Symbol, provably_nonnegative
 from recurro.ir.dtype import DType
-from recurro.ir.graph import TensorType
+from recurro.ir.graph import Graph, TensorType, Value
 from recurro.lower.block import Block, Habits
 from recurro.lower.finish import finished
 from recurro.lower.fuse import fused
@@ -16,10 +16,35 @@ from recurro.lower.step_form import Misfit, State, step_form
 from recurro.lower.views import Region, View, derived, filled
 from recurro.ops import primitives as p
 
-Body: TypeAlias = Callable[[Block, Sequence[View]], list[View]]
+
+class Body(Protocol):
+    def __call__(
+        self, block: Block, inputs: Sequence[View], homes: Mapping[Value, Region] = ..., /
+    ) -> list[View]: ...
 
 
-def scan(block: Block, op: p.Scan, body: Body, operands: Sequence[View], *, nested: bool) -> list[View]:
+def updated_in_place(body: Graph, carries: int) -> dict[int, Value]:
+    """The carries that only a scatter reads and replaces, by position. Copying one in every pass would make
+    a loop that fills an array quadratic."""
+    users, found = body.users(), {}
+    for n, (before, after) in enumerate(zip(body.inputs[:carries], body.outputs, strict=False)):
+        node = after.producer
+        if node is None or node.op != p.Scatter.name or users[before] != [node]:
+            continue
+        if before not in (*node.operands[1:], *body.outputs):
+            found[n] = after
+    return found
+
+
+def scan(
+    block: Block,
+    op: p.Scan,
+    body: Body,
+    operands: Sequence[View],
+    updated: Mapping[int, Value],
+    *,
+    nested: bool,
+) -> list[View]:
     """One recurrence if the body fits the step form, and else a loop around its kernels."""
     initial, sequences, invariants, lengths = op.split(operands)
     stacks = [Region.scratch(d, (op.steps, *s)) for d, s in zip(op.yield_dtypes, op.yields, strict=True)]
@@ -30,16 +55,19 @@ def scan(block: Block, op: p.Scan, body: Body, operands: Sequence[View], *, nest
     lengths = lengths and block.settled(lengths)
     counter = block.axis(op.steps, "t")
 
-    def step(inner: Block, states: Sequence[State], time: Callable[[Index], Dim]) -> None:
+    def step(inner: Block, time: Callable[[Index], Dim], updated: Mapping[int, Value]) -> None:
         now = [x.moved(x.shape[1:], lambda i: (time(i), *i)) for x in sequences]
-        results = body(inner, [*(state.current.view for state in states), *now, *invariants])
+        results = body(
+            inner, [*(state.current.view for state in states), *now, *invariants], _homes(states, updated)
+        )
         past_end = [
             *(state.current.view for state in states),
             *(filled(s.shape[1:], 0, s.buffer.dtype) for s in stacks),
         ]
         places = [*(state.following for state in states), *(_at_time(stack, time) for stack in stacks)]
-        for place, result, other in zip(places, results, past_end, strict=True):
-            inner.fill(place, result if lengths is None else _masked(result, other, lengths, time))
+        for n, (place, result, other) in enumerate(zip(places, results, past_end, strict=True)):
+            if n not in updated:
+                inner.fill(place, result if lengths is None else _masked(result, other, lengths, time))
 
     states = [_state(x) for x in initial]
     kept = [*(state.following.buffer for state in states), *(stack.buffer for stack in stacks)]
@@ -51,27 +79,29 @@ def scan(block: Block, op: p.Scan, body: Body, operands: Sequence[View], *, nest
         # Over many steps, packing pays. The other habits would add stages.
         habits = Habits(weights_in_place=block.habits.weights_in_place and op.steps == 1)
         inner = block.inner(row_major=True, habits=habits)
-        step(inner, states, lambda _: 0 if op.steps == 1 else counter.dim)
+        step(inner, lambda _: 0 if op.steps == 1 else counter.dim, {})
         kernels = fused(inner.steps, kept, eagerly=True)
         block.steps += step_form(block, kernels, states, stacks, counter, op.reverse, lengths)
     except Misfit as misfit:
-        inner = block.inner()
-        step(inner, states, lambda i: _time(counter, op.reverse, i))
-        steps = [*finished(inner.steps, kept), *_advance(block, states)]
+        inner, updated = block.inner(), updated if lengths is None else {}
+        step(inner, lambda i: _time(counter, op.reverse, i), updated)
+        steps = _one_pass(inner, states, updated, stacks)
         _start(block, states)
         block.steps.append(Loop(counter, None, tuple(steps), str(misfit), block.sources))
     return [*(state.current.view for state in states), *(stack.view for stack in stacks)]
 
 
-def while_loop(block: Block, op: p.While, body: Body, operands: Sequence[View]) -> list[View]:
+def while_loop(
+    block: Block, op: p.While, body: Body, operands: Sequence[View], updated: Mapping[int, Value]
+) -> list[View]:
     states = [_state(x) for x in operands[: op.carries]]
     invariants = [block.settled(x) for x in operands[op.carries :]]
     inner = block.inner()
-    for state, result in zip(
-        states, body(inner, [*(s.current.view for s in states), *invariants]), strict=True
-    ):
-        inner.fill(state.following, result)
-    steps = [*finished(inner.steps, [state.following.buffer for state in states]), *_advance(block, states)]
+    results = body(inner, [*(state.current.view for state in states), *invariants], _homes(states, updated))
+    for n, (state, result) in enumerate(zip(states, results, strict=True)):
+        if n not in updated:
+            inner.fill(state.following, result)
+    steps = _one_pass(inner, states, updated)
     _start(block, states)
     reason = "the data decides when it ends"
     condition = states[0].current.buffer
@@ -106,11 +136,22 @@ def _start(block: Block, states: Sequence[State]) -> None:
         block.fill(state.current, state.initial)
 
 
-def _advance(block: Block, states: Sequence[State]) -> list[Step]:
-    copies = block.inner()
-    for state in states:
+def _homes(states: Sequence[State], updated: Mapping[int, Value]) -> dict[Value, Region]:
+    return {value: states[n].current for n, value in updated.items()}
+
+
+def _one_pass(
+    inner: Block, states: Sequence[State], updated: Mapping[int, Value], stacks: Sequence[Region] = ()
+) -> list[Step]:
+    """The body's steps, and then those that make each following state the current one."""
+    copies, copied = inner.inner(), [state for n, state in enumerate(states) if n not in updated]
+    for state in copied:
         copies.fill(state.current, state.following.view)
-    return finished(copies.steps, [state.current.buffer for state in states])
+    written = [*(state.following for state in copied), *(states[n].current for n in updated), *stacks]
+    return [
+        *finished(inner.steps, [region.buffer for region in written]),
+        *finished(copies.steps, [state.current.buffer for state in copied]),
+    ]
 
 
 def _time(counter: Symbol, reverse: Sequence[bool], index: Index) -> Dim:

@@ -32,7 +32,7 @@ def translate(
 ) -> list[View]:
     """The views of the graph's outputs. The steps that they rest on are added to `block`.
 
-    `homes` has the places of the values that are written in chunks.
+    `homes` has the places of the values that are written in chunks, or scattered in place.
     """
     known = dict(zip(graph.inputs, inputs, strict=True))
     uses = Counter(graph.outputs)
@@ -58,18 +58,22 @@ def _results(
     match op:
         case p.Scan():
             nested = any(inner.regions or inner.op == p.Sort.name for inner in node.regions[0].nodes)
-            return control.scan(block, op, bodies[0], operands, nested=nested)
+            updated = control.updated_in_place(node.regions[0], op.carries)
+            return control.scan(block, op, bodies[0], operands, updated, nested=nested)
         case p.Chunks():
             rows = node.regions[0].inputs[op.carries].shape[0]
             places = [homes.get(x) or Region.scratch(x.dtype, x.shape) for x in node.outputs[op.carries :]]
             assert all(table in homes for table in op.split_results(node.outputs)[2])
             return chunks(block, op, bodies[0], rows, operands, places)
         case p.While():
-            return control.while_loop(block, op, bodies[0], operands)
+            updated = control.updated_in_place(node.regions[0], op.carries)
+            return control.while_loop(block, op, bodies[0], operands, updated)
         case p.If():
             return control.branch(block, bodies, operands, types)
     if types[0].size == 0:
         return [filled(types[0].shape, 0, types[0].dtype)]
+    if isinstance(op, p.Scatter):
+        return [_scatter(block, op, operands, homes.get(node.outputs[0]))]
     if isinstance(op, p.Matmul):
         left = node.operands[0]
         parts = [known[part] for part in _parts(left)] if uses[left] == 1 else []
@@ -104,8 +108,6 @@ def _result(block: Block, op: p.Primitive, operands: Sequence[View], result: Ten
             return fewer or products.conv(block, op, operands[0], operands[1], result)
         case p.Gather(axis):
             return _gather(block, operands[0], operands[1:], axis, result)
-        case p.Scatter():
-            return _scatter(block, op, operands[0], operands[1], operands[2:])
     (x,) = operands
     match op:
         case p.Cast():
@@ -189,9 +191,12 @@ def _gather(block: Block, x: View, indices: Sequence[View], axis: int, result: T
     return derived(result.dtype, result.shape, at, [table, *indices])
 
 
-def _scatter(block: Block, op: p.Scatter, x: View, updates: View, indices: Sequence[View]) -> View:
-    region = block.scratch(x, block.layout(x))
-    block.fill(region, x)
+def _scatter(block: Block, op: p.Scatter, operands: Sequence[View], region: Region | None) -> View:
+    """A given `region` holds the first operand already, and nothing else reads that."""
+    x, updates, *indices = operands
+    if region is None:
+        region = block.scratch(x, block.layout(x))
+        block.fill(region, x)
     if updates.size != 0:
         index = block.index(updates.shape)
         place, bindings = _chosen(block, x, indices, op.axis, index)

@@ -29,7 +29,7 @@ class CompileLock:
         with _gate:
             if not _threads:
                 _usual[:] = gc.get_threshold()
-                gc.set_threshold(*_usual[:2], max(_usual[2], _RARELY))
+                gc.set_threshold(_usual[0], _usual[1], max(_usual[2], _RARELY))
             _threads.append(threading.get_ident())
         try:
             self._lock.acquire()

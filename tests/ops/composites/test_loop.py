@@ -1,9 +1,12 @@
 """Loops become scans over sequences where they can, in the forms that exporters write."""
 
+import re
+
 import numpy as np
 import pytest
 
 import recurro
+from recurro.api import inspection
 from recurro.errors import ModelError, NeedsDataError
 from support.graphs import parse_model
 from support.variants import Variant, floats
@@ -240,3 +243,55 @@ def test_a_loop_of_no_trips_may_gather_from_an_empty_tensor(device):
     for steps in (0, 5, 0):
         got = model.run({"x": np.ones((steps, 3), np.float32), "h": np.zeros(3, np.float32)})
         assert (got["last"].tolist(), got["sums"].shape) == ([steps] * 3, (steps, 3))
+
+
+FILLING = """g (float[T, 3] blank, int64 n) => (float[] h, float[] filled) {
+    h, filled = Loop(n, yes, h0, blank) <body = b (int64 t, bool go, float[3] h, float[] rows)
+            => (bool on, float[3] next, float[] more) {
+        at = Reshape(t, corner)
+        row = Unsqueeze(h, first)
+        more = ScatterND <reduction = "add"> (rows, at, row)
+        %s
+        sum = Add(h, seen)
+        next = Sigmoid(sum)
+        %s
+    }>
+}"""
+COUNTED, UNTIL_LARGE = "on = Identity(go)", "top = ReduceMax <keepdims = 0> (next) on = Less(top, far)"
+
+
+@pytest.mark.parametrize("test", [COUNTED, UNTIL_LARGE], ids=["counted", "while"])
+@pytest.mark.parametrize("read", ["more", "rows"])
+def test_a_loop_that_fills_an_array_copies_it_only_if_it_reads_the_old_rows(native_device, test, read):
+    stored = CONSTANTS | {"corner": [1, 1], "far": np.float32(9)}
+    model = parse_model(FILLING % (f"seen = Gather({read}, t)", test), stored, opset=18)
+    compiled, x = recurro.compile(model, device=native_device), floats(50, 3)
+    feeds = {"blank": -x, "n": np.array(50)}
+    h, filled = np.ones(3), -x.astype(float)
+    for t in range(50):
+        filled[t] += h
+        h = 1 / (1 + np.exp(-h - (filled if read == "more" else -x)[t]))
+    for _ in range(2):
+        np.testing.assert_allclose(compiled.run(feeds)["filled"], filled, atol=1e-5)
+    (text,) = inspection.graphs_after(compiled, feeds, ["simplify", "dead-code", "lower"])
+    copies_in_the_loop = re.findall(r"(?m)^ +map \(\w+ < 150\)", text)
+    assert bool(copies_in_the_loop) == (read == "rows"), text
+
+
+def test_a_loop_that_the_data_ends_appends_to_a_sequence_without_passing_it_around(device):
+    model = looping("""start = SequenceConstruct(h0)
+        h, all = Loop(T, yes, h0, start) <body = b (int64 t, bool go, float[3] h, seq(float[]) before)
+                => (bool on, float[3] n, seq(float[]) after) {
+            n = Mul(h, half)
+            after = SequenceInsert(before, n)
+            low = ReduceMin <keepdims = 0> (x)
+            top = ReduceMax <keepdims = 0> (n)
+            on = Greater(top, low)
+        }>
+        ys = ConcatFromSequence <axis = 0, new_axis = 1> (all)""")
+    compiled = recurro.compile(model, device=device)
+    with pytest.warns(UserWarning, match="onnx.reference"):
+        ys = compiled.run({"x": np.full((9, 3), 0.1, np.float32)})["ys"]
+    np.testing.assert_array_equal(ys, np.repeat(0.5 ** np.arange(5)[:, None], 3, 1))
+    engines = {node["op"]: node["engine"] for node in compiled.explain().to_dict()["nodes"]}
+    assert engines["SequenceInsert"] == "folded"

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import TypeAlias
 
 from recurro.errors import ModelError, NeedsDataError
-from recurro.ir.graph import Value
+from recurro.ir.graph import Graph, Value
 from recurro.ops.array import cast, concat, join
 from recurro.ops.builder import Tensor
 from recurro.ops.items import Item, Region, TensorList
@@ -78,8 +78,7 @@ Carry: TypeAlias = State | Invariant | Counter | Appended
 def classify(body: Region, initial: Sequence[Item]) -> list[Carry]:
     graph = body.graph.pruned()
     captured = dict(zip(graph.inputs[body.arity :], body.captured, strict=True))
-    readers = [node.operands for node in graph.nodes if node.op != "identity"]
-    uses = Tally(_origin(value) for values in (*readers, graph.outputs) for value in values)
+    uses = _uses(graph)
 
     def integer(value: Value) -> int | None:
         if value.producer is not None and value.producer.op == "constant":
@@ -107,6 +106,25 @@ def classify(body: Region, initial: Sequence[Item]) -> list[Carry]:
         return State(first)
 
     return list(map(kind, initial, graph.inputs[2:], map(_origin, graph.outputs[1:])))
+
+
+def appended_to_sequences(body: Graph, carries: int) -> dict[int, Value]:
+    """By position, what a loop's body appends to each carried sequence that it does not otherwise use."""
+    uses, found = _uses(body.pruned()), {}
+    for n, (before, after) in enumerate(
+        zip(body.inputs[2 : 2 + carries], map(_origin, body.outputs[1:]), strict=False)
+    ):
+        node = after.producer
+        if node is None or node.op != "sequence_insert" or len(node.operands) != 2:
+            continue
+        if _origin(node.operands[0]) is before and uses[before] == uses[after] == 1:
+            found[n] = node.operands[1]
+    return found
+
+
+def _uses(graph: Graph) -> Tally[Value]:
+    readers = [node.operands for node in graph.nodes if node.op != "identity"]
+    return Tally(_origin(value) for values in (*readers, graph.outputs) for value in values)
 
 
 def _origin(value: Value) -> Value:
