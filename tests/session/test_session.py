@@ -101,7 +101,15 @@ def test_a_provider_that_is_not_there_is_passed_over_with_a_warning(tmp_path):
         session = recurro.InferenceSession(saved(tmp_path / "m.onnx"), providers=providers)
     assert session.get_providers() == ["CPUExecutionProvider"]
     with pytest.raises(recurro.InputError, match="providers: expected a list"):
-        session.set_providers("CPUExecutionProvider")
+        session.set_providers(["CPUExecutionProvider"], [{}, {}])
+
+
+def test_slips_that_onnx_runtime_forgives_are_forgiven(tmp_path):
+    with pytest.warns(UserWarning, match=r"ignores \['opts'\]"):
+        session = recurro.InferenceSession(
+            saved(tmp_path / "m.onnx"), providers="CPUExecutionProvider", enable_fallback=0, opts=None
+        )
+    assert session.get_providers() == ["CPUExecutionProvider"]
 
 
 @pytest.mark.gpu

@@ -98,7 +98,7 @@ def _dispatcher(original: Any, only: Sequence[str] | None) -> type:
         if reason is None:
             try:
                 return PatchedSession(open_peer, path_or_bytes, sess_options, *arguments, **keywords)
-            except (ModelError, UnsupportedError) as error:
+            except (InputError, ModelError, UnsupportedError) as error:
                 reason = str(error)
         _log_staying(path_or_bytes, reason)
         return open_peer()

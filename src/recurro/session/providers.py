@@ -23,8 +23,8 @@ def get_device() -> str:
 
 def listed(providers: Providers | None, options: Sequence[Mapping[str, Any]] | None) -> dict[str, Any]:
     """Each provider's options, by its name, in the order of preference."""
-    given = list(providers or ()) if not isinstance(providers, str) else None
-    if given is None or (options and len(options) != len(given)):
+    given = [providers] if isinstance(providers, str) else list(providers or ())
+    if options and len(options) != len(given):
         raise InputError(
             f"providers: expected a list, as long as any provider_options, got {providers!r:.200}"
         )

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from recurro.session.sharing import shared_model
 
 LOG = logging.getLogger("recurro")
 _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
+_TUNING = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 _BUFFERS = "session.model.run takes GPU arrays, and buffers to fill as out="
 
 
@@ -35,11 +37,10 @@ class InferenceSession:
         sess_options: Any = None,
         providers: Providers | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
-        *,
-        disabled_optimizers: Any = None,
-        enable_fallback: Any = None,
-        read_config_from_model: Any = None,
+        **tuning: Any,
     ) -> None:
+        if unknown := sorted(tuning.keys() - _TUNING):
+            warnings.warn(f"InferenceSession ignores {unknown}, as ONNX Runtime does", stacklevel=2)
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         self._file: Any = Path(os.fsdecode(path_or_bytes)).absolute() if is_path else path_or_bytes
         self._options = SessionOptions() if sess_options is None else sess_options
