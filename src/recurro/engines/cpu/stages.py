@@ -31,6 +31,7 @@ from recurro.lower.scalar import (
     moving,
     new_axis,
     position,
+    walk,
 )
 from recurro.lower.views import number
 
@@ -190,11 +191,22 @@ class _Rewrite:
                 Sum(0, number(0, dtype)),
             )
             part = Contraction((*whole.batch, *moving(gate)), rows, unit, terms, (store,))
+            part = _with_gates_joined(part, gate) if self._joins_gates(part) else part
             now = self._kept_at(time.dim) * timed
             yield (
                 _with_rows_joined(part),
                 {n: Load(buffer, offset(now, which)) for which, n in enumerate(numbers)},
             )
+
+    def _joins_gates(self, part: Contraction) -> bool:
+        """Whether vectors had better run across the ends of the gates, than leave lanes idle at each."""
+        loads = (x for term in part.products for x in walk(term.weights.values()) if isinstance(x, Load))
+        return (
+            extent(part.unit) % self._target.lanes(DType.F32) != 0
+            and self._schedule.crews.members == 1
+            and self._schedule.overlap is None
+            and all(x.buffer.role == "constant" for x in loads)
+        )
 
     def _kept_at(self, time: Dim) -> Dim:
         """Where the sums done ahead for a time are. With an overlap they go round a ring."""
@@ -212,6 +224,16 @@ def _selected(gate: Symbol, term: Product, numbers: Sequence[int]) -> Scalar:
     for n, other in reversed(list(enumerate(others))):
         weight = choose([n - gate.dim], other, weight)
     return weight
+
+
+def _with_gates_joined(kernel: Contraction, gate: Symbol) -> Contraction:
+    if gate not in kernel.batch:
+        return kernel
+    units = extent(kernel.unit)
+    unit = new_axis("unit", extent(gate) * units)
+    rewrite = Rewriter({gate: unit.dim // units, kernel.unit: unit.dim - unit.dim // units * units})
+    products, stores = ([x.rewritten(rewrite) for x in parts] for parts in (kernel.products, kernel.stores))
+    return replace(kernel, batch=kernel.batch[:-1], unit=unit, products=tuple(products), stores=tuple(stores))
 
 
 def _with_rows_joined(kernel: Contraction) -> Contraction:
