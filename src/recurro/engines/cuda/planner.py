@@ -72,7 +72,8 @@ class _Planner:
         if isinstance(step, Loop):
             self._report(step, step.reason)
             condition = None if step.condition is None else self._place(step.condition)
-            self.longest |= {symbol: substitute(size, {step.counter: 0}) for symbol, size in step.sizes}
+            first = self.longest | {step.counter: 0}
+            self.longest |= {symbol: substitute(size, first) for symbol, size in step.sizes}
             return [Repeat(step.counter, condition, self.commands(step.steps), step.sizes)]
         if isinstance(step, Branch):
             self._report(step, "chosen by the host")
@@ -109,7 +110,7 @@ class _Planner:
             case Repeated(counter, jobs):
                 return Repeat(counter, None, self._commands(jobs, kernel))
             case Chunked(chunk, length, lanes):
-                self.longest[chunk.steps] = chunk.steps.high
+                self.longest[chunk.steps] = substitute(chunk.steps.high, self.longest)
                 return Pipeline(chunk, length, tuple(self._lane(jobs, kernel + n) for n, jobs in lanes))
         operand, weights, result = map(self._matrix, (job.operand, job.weights, job.result))
         sizes = (job.batch, job.rows, job.columns, job.depth)
