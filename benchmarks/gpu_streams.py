@@ -7,6 +7,7 @@ import os
 import statistics
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ COLUMNS = [
     "precision",
     "tick, ms",
     "of which the host's",
+    "with an array of ids",
     "back to back",
     "with streams coming and going",
 ]
@@ -46,16 +48,17 @@ def row(problem: StreamProblem, streams: int, ticks: int, precision: str) -> lis
             if not difference.ok:
                 raise SystemExit(f"{problem.path}: {difference}")
 
-    def tick(ids: list[int]) -> tuple[float, float]:
+    def tick(ids: Any) -> tuple[float, float]:
+        own = {name: x[: len(ids)] for name, x in frames.items()}
         start = time.perf_counter()
-        pool.push(
-            ids, frames if len(ids) == streams else {k: x[: len(ids)] for k, x in frames.items()}, fixed
-        )
+        pool.push(ids, own, fixed)
         queued = time.perf_counter()
         torch.cuda.synchronize()
         return time.perf_counter() - start, queued - start
 
     steady, host = map(statistics.median, zip(*(tick(ids) for _ in range(ticks)), strict=True))
+    array = np.array(ids)
+    arrayed = statistics.median(tick(array)[0] for _ in range(ticks))
     start = time.perf_counter()
     for _ in range(ticks):
         pool.push(ids, frames, fixed)
@@ -68,7 +71,10 @@ def row(problem: StreamProblem, streams: int, ticks: int, precision: str) -> lis
             pool.close(ids[place])
             ids[place] = pool.open()
         changing.append(tick(ids[: streams - int(rng.integers(streams // 100 + 1))])[0])
-    return [f"{seconds * 1e3:.2f}" for seconds in (steady, host, back_to_back, statistics.median(changing))]
+    return [
+        f"{seconds * 1e3:.2f}"
+        for seconds in (steady, host, arrayed, back_to_back, statistics.median(changing))
+    ]
 
 
 def main() -> None:

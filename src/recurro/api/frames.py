@@ -10,6 +10,7 @@ import numpy as np
 
 from recurro.api.arrays import as_array, require_dict, show_shape
 from recurro.api.frame_forms import Across, Form
+from recurro.api.padding import first_frames, padded
 from recurro.api.states import Shapes, States
 from recurro.compiler.transfers import copied, is_on_gpu, on_host
 from recurro.errors import InputError
@@ -67,7 +68,8 @@ class Frames:
     def run(self, held: Mapping[str, Any], rows: Sequence[Any] = ()) -> tuple[dict[str, Any], dict[str, Any]]:
         """The outputs, and the new states. Raises an UnsupportedError if the model cannot be lifted.
 
-        With `rows` to read and to write, the states are tables. Outputs lie where the feeds do.
+        With `rows` to read and to write, the states are tables. On a GPU there may be more rows than frames.
+        Outputs lie where the feeds do.
         """
         form, feeds, count = self._form, self._feeds, self.count
         if not count:
@@ -77,8 +79,13 @@ class Frames:
             rows = [np.zeros(1, np.int64) for _ in rows]
         inputs = [feeds[name] if name in feeds else held.get(name) for name in form.inputs]
         inputs += [held[name] for name in self._states.context]
+        code = form.code([*inputs, *(x[: count or 1] for x in rows)], held)
         inputs += rows
-        code = form.code(inputs, held)
+        if count and rows and len(rows[0]) > count:
+            count, gpu = len(rows[0]), self._model._gpu
+            assert gpu is not None
+            for n in form.lift.frames:
+                inputs[n] = padded(inputs[n], count, gpu)
         out: list[Any] = [None] * (len(code.frames) + len(held))
         for name in held if rows else ():
             out[form.following[name]] = held[name]
@@ -88,6 +95,8 @@ class Frames:
             return {name: self._beside_feeds(out[n]) for name, (n, _, _) in code.frames.items()}, dict(held)
         results = code.executable.run(inputs, {**code.sizes, code.counted: count}, out, None)
         outputs = {name: results[n] for name, (n, _, _) in code.frames.items()}
+        if count > self.count:
+            outputs = {name: first_frames(y, self.count) for name, y in outputs.items()}
         return outputs, {name: results[n] for name, n in form.following.items()}
 
     def one_by_one(

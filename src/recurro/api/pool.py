@@ -10,6 +10,7 @@ import numpy as np
 
 from recurro.api.arrays import show_shape
 from recurro.api.frames import Frames
+from recurro.api.padding import rounded_count
 from recurro.api.slots import INITIAL_ROW, Slots, checked_ids
 from recurro.api.states import States
 from recurro.api.stream import Stream
@@ -71,7 +72,7 @@ class Pool:
                 if name in self._tables and x.shape != (shape := self._tables[name].shape[1:]):
                     shapes = f"{show_shape(shape)}, as the pool's streams have, got {show_shape(x.shape)}"
                     raise InputError(f"state {name!r}: expected shape {shapes}")
-            row = self._slots.spare_rows(self._slots.next_id() % self.capacity, INITIAL_ROW)
+            row = self._slots.spare_rows(self._slots.slot_of(self._slots.next_id()), INITIAL_ROW)
             unknown = {name: np.zeros_like(x) for name, x in given.items() if name not in self._tables}
             self._tables = self._tables | self._new_tables(unknown)
             for name, table in self._tables.items():
@@ -114,7 +115,7 @@ class Pool:
             raise InputError(f"frames: expected one for each of the {len(checked)} ids, got {tick.count}")
         with self._changed:
             slots, tables = self._idle_slots(checked), self._tables
-            read = books.rows[slots]
+            read = books.rows.take(slots)
             books.busy[slots] = True
             self._is_settling = settles = len(tables) < len(self._states.names)
         rows = read
@@ -134,7 +135,7 @@ class Pool:
         """Waits for the pushes that are at work on them, and for a first push, which settles the shapes."""
         while True:
             slots = self._slots.find(ids)
-            if not (self._is_settling or self._slots.busy[slots].any()):
+            if not (self._is_settling or np.count_nonzero(self._slots.busy.take(slots))):
                 return slots
             self._changed.wait()
 
@@ -146,13 +147,23 @@ class Pool:
             tables = {**held, **self._new_tables(self._states.zeros(guess))}
             try:
                 try:
-                    return tick.run(tables, (read, written))[0], tables
+                    return tick.run(tables, self._padded(read, written))[0], tables
                 except UnsupportedError as reason:
                     return self._push_each(tick, tables, read, written, reason), tables
             except InputError as error:
                 failure = failure or error
         assert failure is not None
         raise failure
+
+    def _padded(self, read: Array, written: Array) -> tuple[Array, Array]:
+        """A GPU replays the launches of a size that it has met, so its ticks come in few sizes."""
+        if self._model._gpu is None:
+            return read, written
+        extra = min(rounded_count(len(read)), self.capacity) - len(read)
+        if not extra:
+            return read, written
+        waste = np.full(extra, self._slots.waste_row)
+        return np.concatenate([read, read[:extra]]), np.concatenate([written, waste])
 
     def _push_each(
         self, tick: Frames, tables: Mapping[str, Any], read: Array, written: Array, reason: Exception

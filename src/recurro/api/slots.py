@@ -15,15 +15,19 @@ INITIAL_ROW = 0
 
 class Slots:
     """Slot s owns rows 2s + 1 and 2s + 2. A push reads one and writes the other, so one that fails has
-    changed nothing. An id is its slot, plus the capacity for each time that the slot was used before."""
+    changed nothing. The low bits of an id are its slot, and the others count the slot's earlier streams."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity, self.row_count = capacity, 2 * capacity + 1
+        self.capacity, self.row_count = capacity, 2 * capacity + 2
+        #: The row that takes the states which nobody wants.
+        self.waste_row = self.row_count - 1
         self.open_count = 0
         #: The row that holds each slot's state, and whether a push is at work on it.
         self.rows, self.busy = np.zeros(capacity, np.int64), np.zeros(capacity, bool)
-        self._ids = np.full(capacity, -1, np.int64)
-        self._places = np.zeros(capacity, np.int64)
+        self._period = 1 << capacity.bit_length()
+        #: A free slot has one more than its last id, which is no id of that slot.
+        self._ids = np.arange(1 - self._period, 1)
+        self._numbers, self._places = np.arange(capacity, dtype=np.int32), np.zeros(capacity, np.int32)
         #: The next id of each slot that has been freed. The last one's rows are the likeliest to be cached.
         self._freed: list[int] = []
 
@@ -32,38 +36,39 @@ class Slots:
             raise InputError(f"the pool is full: all its {self.capacity} streams are open")
         return self._freed[-1] if self._freed else self.open_count
 
+    def slot_of(self, ids: Any) -> Any:
+        return ids & (self._period - 1)
+
     def open(self, row: int) -> int:
-        id = self.next_id()
+        slot = self.slot_of(id := self.next_id())
         del self._freed[-1:]
-        self._ids[id % self.capacity], self.rows[id % self.capacity] = id, row
+        self._ids[slot], self.rows[slot] = id, row
         self.open_count += 1
         return id
 
     def close(self, slots: Array) -> None:
-        self._freed += (self._ids[slots] + self.capacity).tolist()
-        self._ids[slots] = -1
+        ids = self._ids.take(slots)
+        self._freed += (ids + self._period).tolist()
+        self._ids[slots] = ids + 1
         self.open_count -= len(slots)
 
     def spare_rows(self, slots: Any, rows: Any) -> Any:
         """For slots whose states are in `rows`."""
-        return 2 * slots + 1 + (rows & 1)
+        return (rows & 1) + 1 + slots + slots
 
     def find(self, ids: Array) -> Array:
         """The slots of open streams, of which none may be named twice."""
-        slots = ids % self.capacity
-        if np.count_nonzero(wrong := (self._ids[slots] != ids) | (ids < 0)):
+        slots = self.slot_of(ids)
+        if np.count_nonzero(wrong := self._ids.take(slots) != ids):
             id = int(ids[wrong][0])
-            raise InputError(f"id {id} {'is closed' if self._was_open(id) else 'is unknown to this pool'}")
+            was_open = 0 <= id < self._ids[self.slot_of(id)]
+            raise InputError(f"id {id} {'is closed' if was_open else 'is unknown to this pool'}")
         if len(ids) > 1:
-            self._places[slots] = places = np.arange(len(ids))
-            if np.count_nonzero(repeated := self._places[slots] != places):
+            numbers = self._numbers[: len(ids)] if len(ids) <= self.capacity else np.arange(len(ids))
+            self._places[slots] = numbers
+            if np.count_nonzero(repeated := self._places.take(slots) != numbers):
                 raise InputError(f"id {ids[repeated][0]} is repeated")
         return slots
-
-    def _was_open(self, id: int) -> bool:
-        slot = id % self.capacity
-        latest = max((x for x in self._freed if x % self.capacity == slot), default=self._ids[slot])
-        return bool(0 <= id < latest)
 
 
 def checked_ids(given: Any) -> Array:

@@ -145,6 +145,10 @@ class EmulatedDevice:
     def download(self, array, address, stream):
         ctypes.memmove(array.ctypes.data, address, array.nbytes)
 
+    @_queued
+    def copy(self, target, source, size, stream):
+        ctypes.memmove(target, source, size)
+
     def allocate(self, size, stream):
         memory = _Memory(size)
         self._allocated[memory.handle] = memory
