@@ -35,7 +35,7 @@ PEERS = ("onnxruntime", "openvino")
 
 SPEEDS = """Microseconds a frame, on one core of a {cpu}, over {rounds} rounds. Peers: {versions}.
 A peer runs one frame a call in a Python loop, or all the pool's streams at once where the file has a batch
-axis."""
+axis. Batched, a model's time is mostly that of its multiply-adds, so a peer that can batch comes close."""
 STEADINESS = f"""Next, the memory that `push_many` takes besides its inputs and outputs, for six minutes and
 for an hour of Silero's frames. With it are {TICKS} ticks of about {LIVE_STREAMS:,} streams, in each of which
 {NEW_IN_A_TICK} close and about as many open."""
