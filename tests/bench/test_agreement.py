@@ -60,3 +60,10 @@ def test_a_missing_or_differently_typed_output_is_a_mismatch(got, words):
     (found,) = compare(got, {"y": np.zeros(2, np.float32)}, Tolerance())
     assert not found.ok
     assert words in str(found)
+
+
+def test_a_quantized_model_is_judged_by_rms():
+    want, tolerance = {"y": np.ones(400, np.float32)}, Tolerance(precision="int8")
+    one_flipped = want["y"] + np.float32(0.5) * (np.arange(400) == 7)
+    assert compare({"y": one_flipped}, want, tolerance)[0].ok
+    assert not compare({"y": want["y"] * np.float32(1.1)}, want, tolerance)[0].ok

@@ -21,7 +21,7 @@ def test_it_calibrates_on_recordings_and_writes_a_model_that_runs(command):
     assert (report["feeds"], report["states"], report["integer_products"]) == (13, {"h_next": "h"}, 1)
     assert [y["name"] for y in report["outputs"]] == ["out", "h_next"]
     assert 0 < report["outputs"][0]["error"] <= 0.04
-    assert command("verify", "cell.int8.onnx", "--device", "reference").status == 0
+    assert command("verify", "cell.int8.onnx").status == 0
 
 
 def test_without_inputs_it_quantizes_the_weights(command):

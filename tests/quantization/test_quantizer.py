@@ -61,19 +61,15 @@ def test_every_product_runs_in_integers_and_onnx_runtime_agrees(form, capsys):
 
 
 @pytest.mark.parametrize("form", ["layers", "loop", "products"])
-def test_without_data_only_the_weights_are_int8(form, capsys):
-    original = getattr(float_models, form)()
-    small = recurro.quantize(original.SerializeToString())
+def test_without_data_only_the_weights_are_int8(form, device, capsys):
+    original = getattr(float_models, form)().SerializeToString()
+    small = recurro.quantize(original)
     assert set(forms(capsys.readouterr().out).values()) == {"int8 weights"}
     assert stored_types(small) == {"int8"} and "QuantizeLinear" not in {x.op_type for x in small.graph.node}
-    model = recurro.compile(small, fallback=False)
-    assert (
-        error(model.run(FEEDS[0])["Y"], onnxruntime_runner(original.SerializeToString())(FEEDS[0])["Y"])
-        < 0.025
-    )
-    assert (
-        error(onnxruntime_runner(small.SerializeToString())(FEEDS[0])["Y"], model.run(FEEDS[0])["Y"]) < 0.05
-    )
+    model = recurro.compile(small, device=device, fallback=False)
+    runs = (model.run, onnxruntime_runner(small.SerializeToString()), onnxruntime_runner(original))
+    got, theirs, want = (run(FEEDS[0])["Y"] for run in runs)
+    assert error(got, want) < 0.025 and error(theirs, want) < 0.05
     assert all("int8 weights" in note for note in product_notes(model))
 
 

@@ -24,6 +24,10 @@ from recurro.lower.program import lower
 from recurro.lower.text import describe
 from recurro.ops.composite import display_op
 
+_ROUNDING = frozenset(
+    {"quantize", "runtime_quantize", "dynamic_quantize", "dynamic_quantized_lstm", "dynamic_quantized_matmul"}
+)
+
 
 @dataclass(frozen=True)
 class Culprit:
@@ -43,7 +47,10 @@ def linked_inputs(model: Model) -> list[TensorInfo]:
 
 
 def device_and_precision(model: Model) -> tuple[str, str | None]:
-    return model._options.device, model._options.precision
+    """The precision is "int8" if the model's own nodes round activations for its products."""
+    nodes = model._source.graph.walk()
+    rounds = any(node.op in _ROUNDING or node.attributes.get("state_scale") for node in nodes)
+    return model._options.device, "int8" if rounds else model._options.precision
 
 
 def on_reference(model: Model) -> Model:

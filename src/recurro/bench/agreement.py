@@ -19,6 +19,9 @@ TOLERANCES = {
 }
 # The dtype whose significand each precision has.
 PRECISION_DTYPES = {"fp32": "float32", "tf32": "float16", "fp16": "float16", "bf16": "bfloat16"}
+# A model that rounds activations to bytes may round a near tie either way, and later layers amplify that. So
+# single values say little, and its differences and magnitudes are RMS.
+QUANTIZED, _QUANTIZED_TOLERANCE = "int8", (1e-5, 5e-2)
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,9 @@ class Tolerance:
     def limit(self, dtype: str, largest: float) -> float:
         atol, rtol = TOLERANCES.get(dtype, (0.0, 0.0))
         if self.precision and dtype in TOLERANCES:
-            atol, rtol = max((atol, rtol), TOLERANCES[PRECISION_DTYPES[self.precision]])
+            is_quantized = self.precision == QUANTIZED
+            coarse = _QUANTIZED_TOLERANCE if is_quantized else TOLERANCES[PRECISION_DTYPES[self.precision]]
+            atol, rtol = max(atol, coarse[0]), max(rtol, coarse[1])
         atol = atol if self.atol is None else self.atol
         rtol = rtol if self.rtol is None else self.rtol
         return atol + rtol * largest
@@ -93,4 +98,6 @@ def _compare_output(
     wide = {"i": object, "u": object, "c": np.complex128}.get(want.dtype.kind, np.float64)
     actual, right = got[finite].astype(wide), want[finite].astype(wide)
     error, largest = np.abs(actual - right).max(initial=0), np.abs(right).max(initial=0)
+    if tolerance.precision == QUANTIZED and want.dtype.name in TOLERANCES and right.size:
+        error, largest = (np.sqrt(np.mean(np.square(x))) for x in (actual - right, right))
     return Difference(name, float(error), tolerance.limit(want.dtype.name, float(largest)))

@@ -72,6 +72,7 @@ class Conv(Primitive, name="conv"):
         taps_first = np.moveaxis(windows, range(-rank, 0), range(2, 2 + rank))
         columns = taps_first.reshape(batch, self.groups, depth, math.prod(space))
         rows = w.reshape(self.groups, len(w) // self.groups, depth)
+        rows = rows.astype(DType.of(x.dtype).accumulated_as.numpy, copy=False)
         return Matmul().evaluate(rows, columns).reshape(batch, len(w), *space)
 
     @property
