@@ -128,7 +128,9 @@ def quality(folder: Path, name: str, small: Any) -> str:
 def model_table(folder: Path, rows: Iterable[str], rounds: int) -> list[str]:
     lines = []
     for name in rows:
-        path, feeds = (find(folder, tasks.entry_of(folder, name)) for find in (model_path, model_feeds))
+        entry = tasks.entry_of(folder, name)
+        path, feeds = model_path(folder, entry), model_feeds(folder, entry)
+        small: Path | onnx.ModelProto
         if not path.exists():
             print(f"{name} is skipped: models.py --fetch downloads it")
             continue

@@ -17,7 +17,7 @@ _BLOCK, _HOP = 512, 128
 
 
 def entry_of(folder: Path, name: str) -> Entry:
-    return next(x for x in json.loads((folder / "manifest.json").read_text()) if x["name"] == name)
+    return next(dict(x) for x in json.loads((folder / "manifest.json").read_text()) if x["name"] == name)
 
 
 def clip(folder: Path, name: str) -> Array:

@@ -160,7 +160,7 @@ def _pairs(model: Model, groups: Sequence[Labelled], state: Any, context: Any) -
 def _cut(model: Model, group: Labelled, pairs: Mapping[str, str], context: Any) -> list[Recording]:
     """A feed starts a recording if it brings a state that is news, or if the state so far does not fit it."""
     recordings: list[Recording] = []
-    stream, before = model.stream(pairs, context=context), {}
+    stream, before = model.stream(pairs, context=context), Feeds()
     for label, feeds in group:
         initial = {name: feeds[name] for name in pairs.values() if name in feeds}
         frame = {name: x for name, x in feeds.items() if name not in initial}
@@ -191,7 +191,7 @@ def _shapes(feeds: Feeds) -> dict[str, Any]:
 
 def _follows(state: Feeds, other: Feeds, within: float = _FOLLOWS_WITHIN) -> bool:
     return all(
-        np.shape(other.get(name)) == x.shape and np.allclose(x, other.get(name, np.nan), within, within)
+        name in other and np.shape(other[name]) == np.shape(x) and np.allclose(x, other[name], within, within)
         for name, x in state.items()
     )
 

@@ -93,8 +93,8 @@ class _Prober:
         arms = [[*first, self._unseen(len(other))], [self._unseen(len(own)), *second]]
         for arm, vectors in zip(subgraphs(node), arms, strict=True):
             arm.output.append(self.joined(arm, vectors, inside))
-        node.output.append(self.editor.name("ranges"))
-        return node.output[-1]
+        node.output.append(name := self.editor.name("ranges"))
+        return name
 
     def _carried(
         self, node: onnx.NodeProto, inner: Sequence[tuple[list[str], list[Product]]], inside: list[Product]
@@ -107,5 +107,5 @@ class _Prober:
         body.output.insert(flags, self.joined(body, vectors, inside, so_far.name))
         node.input.extend([""] * (skipped - len(node.input)))
         node.input.insert(skipped, self._unseen(len(inside)))
-        node.output.insert(0, self.editor.name("ranges"))
-        return node.output[0]
+        node.output.insert(0, name := self.editor.name("ranges"))
+        return name

@@ -102,7 +102,7 @@ def trial_of(model: onnx.ModelProto, products: Sequence[Product], codes: Mapping
 def _sharing_weights(products: Sequence[Product]) -> list[list[Product]]:
     users: dict[tuple[object, ...], list[Product]] = {}
     for product in products:
-        digest = hashlib.sha256(np.ascontiguousarray(product.weights)).digest()
+        digest = hashlib.sha256(np.ascontiguousarray(product.weights).data).digest()
         users.setdefault((product.weights.shape, product.axis, digest), []).append(product)
     return list(users.values())
 
