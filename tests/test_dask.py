@@ -124,3 +124,18 @@ def test_with_a_worker_killed_every_recording_still_comes_out_exactly_once(clien
     assert [result.recording for result in results] == recordings
     for result in results:
         assert_right(result)
+
+
+def test_a_recording_that_always_kills_its_worker_stops_no_other(client, recordings, totals):
+    client.run_on_scheduler(lambda dask_scheduler: setattr(dask_scheduler, "allowed_failures", 0))
+    fatal = recordings[0]
+
+    def work(model, path):
+        if path == fatal:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return totals(model, path)
+
+    first, *others = map_recordings(work, compiled(), recordings, progress=False)
+    assert isinstance(first.error, distributed.KilledWorker)
+    for result in others:
+        assert_right(result)

@@ -4,7 +4,8 @@ import functools
 import logging
 import os
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import distributed
@@ -25,6 +26,10 @@ class Result(NamedTuple):
     recording: Any
     value: Any
     error: Exception | None
+
+
+#: Results as they come, each with its recording's place.
+_Finished = Generator[tuple[int, Result], None, None]
 
 
 def map_recordings(
@@ -78,21 +83,47 @@ def _run(recording: Any, resident: str) -> Any:
 def _gathered(
     client: distributed.Client, name: str, recordings: list[Any], retries: int, progress: bool
 ) -> list[Result]:
-    """A future is dropped as soon as its value is here, so that the workers do not keep them all."""
-    keys = [f"{name}-{n}" for n in range(len(recordings))]
-    waiting = dict(zip(keys, recordings, strict=True))
-    futures = distributed.as_completed(client.map(_run, recordings, key=keys, retries=retries, resident=name))
-    results = {}
-    try:
-        for future in track(
-            futures, "Recordings", len(keys), console=Console(stderr=True), disable=not progress
+    results, console = {}, Console(stderr=True)
+    finished = _blamed_rightly(
+        functools.partial(_finished, client, name, retries), dict(enumerate(recordings))
+    )
+    with closing(finished):
+        for n, result in track(
+            finished, "Recordings", len(recordings), console=console, disable=not progress
         ):
-            recording = waiting[future.key]
+            results[n] = result
+            if result.error is not None:
+                report = f"{result.recording!s:.200} failed: {result.error!r}"
+                logging.getLogger("recurro").warning("%s", printable(report))
+    return [results[n] for n in range(len(recordings))]
+
+
+def _blamed_rightly(run: Callable[[dict[int, Any]], _Finished], recordings: dict[int, Any]) -> _Finished:
+    """Dask gives up on all the tasks that were on a worker when it kept dying. So each then goes alone."""
+    suspects = []
+    for n, result in run(recordings):
+        if isinstance(result.error, distributed.KilledWorker):
+            suspects.append(n)
+        else:
+            yield n, result
+    for n in suspects:
+        yield from run({n: recordings[n]})
+
+
+def _finished(client: distributed.Client, name: str, retries: int, recordings: dict[int, Any]) -> _Finished:
+    """A future is dropped as soon as its value is here, so that the workers do not keep them all."""
+    batch = uuid.uuid4().hex
+    numbers = {f"recording-{batch}-{n}": n for n in recordings}
+    futures = distributed.as_completed(
+        client.map(_run, list(recordings.values()), key=list(numbers), retries=retries, resident=name)
+    )
+    try:
+        for future in futures:
+            n, value, failure = numbers[future.key], None, None
             try:
-                results[future.key] = Result(recording, future.result(), None)
+                value = future.result()
             except Exception as error:  # noqa: BLE001 - The work is the user's, and may raise anything.
-                results[future.key] = Result(recording, None, error)
-                logging.getLogger("recurro").warning("%s", printable(f"{recording!s:.200} failed: {error!r}"))
+                failure = error
+            yield n, Result(recordings[n], value, failure)
     finally:
         client.cancel(list(futures.futures))
-    return [results[key] for key in keys]
