@@ -4,6 +4,7 @@ A producer is rewritten in its consumer's axes by inverting its store. When the 
 of a product, it gets one `Dot` for each, with the slice pushed into the weights: this is how gates are found.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -85,16 +86,24 @@ class _Facts:
 
 
 class _Fusion:
-    """Every step that stores to a buffer comes before all that load it, unless it does both."""
+    """Every step that stores to a buffer comes before all that load it, unless it does both.
+
+    Steps are ordered by their ranks, so that to move or replace one costs nothing for the others.
+    """
 
     def __init__(self, steps: list[Step], kept: Collection[Buffer], eagerly: bool) -> None:
-        self.steps = steps
+        self._ranks: dict[Step, tuple[int, ...]] = {}
+        self._moves = itertools.count()
         self.facts: dict[Step, _Facts] = {}
         self._kept, self._eagerly = frozenset(kept), eagerly
         self._readers: defaultdict[Buffer, dict[Step, None]] = defaultdict(dict)
         self._writers: defaultdict[Buffer, dict[Step, None]] = defaultdict(dict)
-        for step in steps:
-            self._enter(step)
+        for n, step in enumerate(steps):
+            self._enter(step, (n,))
+
+    @property
+    def steps(self) -> list[Step]:
+        return sorted(self._ranks, key=self._ranks.__getitem__)
 
     def inline(self, producer: Map) -> list[Map]:
         """Moves a producer into all its consumers, if together they load no more than it stores."""
@@ -114,16 +123,15 @@ class _Fusion:
                 return []
             joined.append(kernel)
         for consumer, kernel in zip(consumers, joined, strict=True):
-            self.steps[self.steps.index(consumer)] = self._enter(kernel)
+            self._enter(kernel, self._ranks[consumer])
             self._leave(consumer)
-        self.steps.remove(producer)
         self._leave(producer)
         return joined
 
     def merge(self, producer: Map) -> list[Map]:
         """Moves a producer, stores and all, into a consumer that loads each of its points once."""
         readers = {reader for buffer in self.facts[producer].stores for reader in self._readers[buffer]}
-        for consumer in sorted(readers, key=self.steps.index):
+        for consumer in sorted(readers, key=self._ranks.__getitem__):
             if not isinstance(consumer, Map) or not (loads := self._loads_from(producer, consumer)):
                 continue
             first = next(store for store in producer.stores if store.buffer is next(iter(loads)).buffer)
@@ -138,9 +146,10 @@ class _Fusion:
                 if s.buffer in self._kept or self._readers[s.buffer].keys() - {consumer}
             ]
             if (kernel := self._join(producer, consumer, loads, wanted)) is not None:
-                start, end = self.steps.index(producer), self.steps.index(consumer)
-                ahead = [step for step in self.steps[start + 1 : end] if step not in following]
-                self.steps[start : end + 1] = [*ahead, self._enter(kernel), *following]
+                rank, move = self._ranks[consumer], next(self._moves)
+                self._enter(kernel, rank)
+                # Right behind the kernel, and so ahead of those that earlier moves put there.
+                self._ranks |= {step: (*rank, -move, n) for n, step in enumerate(following)}
                 self._leave(producer)
                 self._leave(consumer)
                 return [kernel]
@@ -166,18 +175,18 @@ class _Fusion:
                 found[load] = locate(load.offset, order)
         return found
 
-    def _following(self, producer: Map, consumer: Map) -> dict[Step, None] | None:
+    def _following(self, producer: Map, consumer: Map) -> list[Step] | None:
         """The steps between the two that need the producer, or None if the consumer needs one of them."""
-        changed = set(self.facts[producer].stores)
-        following: dict[Step, None] = {}
-        for step in self.steps[self.steps.index(producer) + 1 : self.steps.index(consumer)]:
-            facts = self.facts[step]
-            if not changed.isdisjoint(facts.loads):
-                if not facts.stores.isdisjoint(self.facts[consumer].loads):
-                    return None
-                changed |= facts.stores
-                following[step] = None
-        return following
+        ranks, found, waiting = self._ranks, set[Step](), list[Step]([producer])
+        while waiting:
+            step = waiting.pop()
+            for reader in (x for buffer in self.facts[step].stores for x in self._readers[buffer]):
+                if reader not in found and ranks[step] < ranks[reader] < ranks[consumer]:
+                    if not self.facts[reader].stores.isdisjoint(self.facts[consumer].loads):
+                        return None
+                    found.add(reader)
+                    waiting.append(reader)
+        return sorted(found, key=ranks.__getitem__)
 
     def _join(
         self, producer: Map, consumer: Map, loads: dict[Load, dict[Symbol, Dim]], wanted: Sequence[Store]
@@ -222,14 +231,15 @@ class _Fusion:
             for was_busy, had_rows in parts
         )
 
-    def _enter(self, step: Step) -> Step:
+    def _enter(self, step: Step, rank: tuple[int, ...]) -> None:
+        self._ranks[step] = rank
         facts = self.facts[step] = _Facts.of(step)
         for table, buffers in ((self._readers, facts.loads), (self._writers, facts.stores)):
             for buffer in buffers:
                 table[buffer][step] = None
-        return step
 
     def _leave(self, step: Step) -> None:
+        del self._ranks[step]
         facts = self.facts.pop(step)
         for table, buffers in ((self._readers, facts.loads), (self._writers, facts.stores)):
             for buffer in buffers:
