@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,7 @@ import recurro.torch  # noqa: E402
 from support.torch_cells import assert_all_close, doubles, with_gradients  # noqa: E402
 
 KINDS = ["LSTM", "GRU", "RNN"]
+THREADS = Path("/proc/self/task")
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported")
 
 
@@ -160,3 +162,19 @@ def test_weights_that_are_swapped_or_freed_are_refused():
     layer.weight_hh_l0.untyped_storage().resize_(0)
     with pytest.raises(recurro.InputError, match=r"weight_hh_l0: .* freed"):
         layer(x)
+
+
+@pytest.mark.skipif(not THREADS.is_dir(), reason="it counts threads as Linux lists them")
+def test_a_large_layer_runs_on_torchs_threads_and_leaves_them_their_denormals():
+    (ours, theirs), x = pair("GRU", 64, 128), torch.randn(30, 16, 64)
+    before, tiny = torch.get_num_threads(), torch.full([1 << 18], 1e-40)
+    torch.set_num_threads(2)
+    try:
+        expected, workers = results(theirs, lambda layer: layer(x), []), set(THREADS.iterdir())
+        first, *others = (results(ours, lambda layer: layer(x), []) for _ in range(20))
+        assert set(THREADS.iterdir()) <= workers and (tiny * 2).view(torch.int32).all()
+    finally:
+        torch.set_num_threads(before)
+    assert_all_close(first, expected, 1e-5)
+    for other in others:
+        assert_all_close(other, first, 0)

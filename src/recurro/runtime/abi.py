@@ -51,7 +51,18 @@ class Context(ctypes.Structure):
         ("frugal", c_int64),
         ("python_thread", c_void_p),
         ("polled_at", c_int64),
+        # Null, or an `OpenMP` whose threads run the tasks in place of the team's workers.
+        ("openmp", c_void_p),
     )
+
+
+class OpenMP(ctypes.Structure):
+    """The functions GOMP_parallel, omp_get_thread_num and omp_get_num_threads of the caller's runtime.
+
+    Its threads spin for milliseconds after each region, and would starve workers of our own.
+    """
+
+    _fields_ = (("parallel", c_void_p), ("thread", c_void_p), ("threads", c_void_p))
 
 
 class Worker(ctypes.Structure):
@@ -61,19 +72,26 @@ class Worker(ctypes.Structure):
         ("state", c_int64),
         ("sleep", c_int64),
         ("lock", c_void_p),
+        ("team", c_void_p),
         ("task", c_void_p),
         ("arguments", c_void_p),
         ("thread", c_int64),
         ("threads", c_int64),
         ("frugal", c_int64),
-        ("_padding", ctypes.c_char * (LINE - 64)),
+        ("_padding", ctypes.c_char * (LINE - 72)),
     )
 
 
 class Arrivals(ctypes.Structure):
-    """How many barriers of this task a thread has come to, and the nanoseconds that it waited there."""
+    """How many barriers of this task a thread has come to, the nanoseconds that it waited there, and those
+    that its whole part took."""
 
-    _fields_ = (("count", c_int64), ("stalled", c_int64), ("_padding", ctypes.c_char * (LINE - 16)))
+    _fields_ = (
+        ("count", c_int64),
+        ("stalled", c_int64),
+        ("took", c_int64),
+        ("_padding", ctypes.c_char * (LINE - 24)),
+    )
 
 
 class Team(ctypes.Structure):
@@ -85,10 +103,12 @@ class Team(ctypes.Structure):
         # Until this time, tasks run alone. `credit` is the nanoseconds that threads have lately saved.
         ("paused_until", c_int64),
         ("credit", c_int64),
+        # What they saved on the last task that they shared.
+        ("last_gain", c_int64),
         # When the last task ended, and the cycles of all those that led up to it in quick succession.
         ("last_used", c_int64),
         ("demand", c_int64),
-        ("_padding", ctypes.c_char * (LINE - 48)),
+        ("_padding", ctypes.c_char * (LINE - 56)),
         ("arrivals", Arrivals * MAX_THREADS),
         ("workers", Worker * (MAX_THREADS - 1)),
     )

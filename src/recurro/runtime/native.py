@@ -140,9 +140,12 @@ class NativeExecutable:
     ) -> None:
         self._run_in(workspace, self._dims(sizes), *inputs, *out)
 
-    def run_at(self, workspace: int, ports: list[int], sizes: Mapping[Symbol, int], stream: None) -> None:
-        """As `run_in`, by the addresses of the inputs and outputs. A workspace at 0 means its own."""
-        self._run_at(workspace, *[sizes[symbol] for symbol in self._symbols], *ports)
+    def run_at(self, workspace: int, ports: list[int], sizes: Mapping[Symbol, int], openmp: int) -> None:
+        """As `run_in`, by the addresses of the inputs and outputs, and of an `abi.OpenMP`.
+
+        With 0 for the workspace or for that, it uses its own memory or threads.
+        """
+        self._run_at(workspace, openmp, *[sizes[symbol] for symbol in self._symbols], *ports)
 
     def profile(self, inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[float]:
         """A loop or a branch gets none of the time of the steps inside it."""

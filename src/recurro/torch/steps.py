@@ -1,5 +1,6 @@
 """Runs the passes of a training step on torch's tensors, in torch's memory and on its current stream."""
 
+import ctypes
 import functools
 import itertools
 import math
@@ -12,6 +13,7 @@ from recurro.compiler.jobs import Job
 from recurro.compiler.training import Kind, Trainable
 from recurro.errors import InputError
 from recurro.ir.graph import TensorType
+from recurro.runtime.abi import OpenMP
 
 #: Some are None where that is said.
 Tensors: TypeAlias = Sequence[Any]
@@ -19,6 +21,21 @@ Tensors: TypeAlias = Sequence[Any]
 Type: TypeAlias = tuple[tuple[int, ...], torch.dtype, torch.device]
 
 _ALIGNMENT = 256
+
+
+def _torchs_openmp() -> OpenMP | None:
+    """A library's handle finds the symbols of those that it needs, so this is the runtime that torch uses."""
+    if not torch.backends.openmp.is_available():
+        return None
+    library, names = (
+        ctypes.CDLL(torch._C.__file__),
+        ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"),
+    )
+    return OpenMP(*(ctypes.cast(library[name], ctypes.c_void_p) for name in names))
+
+
+_OPENMP = _torchs_openmp()
+_OPENMP_AT = 0 if _OPENMP is None else ctypes.addressof(_OPENMP)
 
 
 def types_of(tensors: Tensors) -> tuple[Type, ...]:
@@ -107,7 +124,7 @@ class _Pass:
         if 0 in addresses:
             self._require_memory(addresses)
         if self._gpu is None:
-            self._run_at(0, addresses, self.job.sizes, None)
+            self._run_at(0, addresses, self.job.sizes, _OPENMP_AT)
         else:
             scratch = torch.empty(self.job.scratch_size, dtype=torch.uint8, device=self._gpu)
             stream = torch._C._cuda_getCurrentRawStream(self._gpu.index)

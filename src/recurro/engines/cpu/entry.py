@@ -21,7 +21,7 @@ _CONTIGUOUS_AND_ALIGNED = 0x101
 def write_entry(target: Target) -> str:
     """`try_run(feeds)` is the executable's. `run(dims, *arrays)` trusts its arguments, and returns None.
     So does `run_in(workspace, dims, *arrays)`, whose first array holds the arena, and
-    `run_at(workspace, *dims, *addresses)`, which takes only integers."""
+    `run_at(workspace, openmp, *dims, *addresses)`, which takes only integers."""
     module = Module(target)
     module.define("poll", _poll(Writer(module)))
     module.define("invoke", _invoke(Writer(module, FLAG)))
@@ -96,7 +96,7 @@ def _answer(code: Writer) -> Writer:
         code.store(array, _slot(held, n))
         code.store(_member(array, _DATA), _slot(io, n))
         code.store(_slot(shape, code.cast(rank, DType.I64)), next_extents)
-    _raise_if(~code.call(code.address_of("invoke"), FLAG, variant, io, dims, _null(code)))
+    _raise_if(~code.call(code.address_of("invoke"), FLAG, variant, io, dims, _null(code), _null(code)))
     result = code.call("PyDict_New", POINTER)
     _raise_if(_is_null(result))
     with _ports(variant, inputs, inputs + outputs) as (n, name, _, _):
@@ -116,7 +116,15 @@ def _run(code: Writer, *, has_workspace: bool = False) -> Writer:
     workspace = code.load(data, None) if has_workspace else _null(code)
     dims = _slot(data, int(has_workspace))
     _raise_if(
-        ~code.call(code.address_of("invoke"), FLAG, variant, _slot(dims, 1), code.load(dims, None), workspace)
+        ~code.call(
+            code.address_of("invoke"),
+            FLAG,
+            variant,
+            _slot(dims, 1),
+            code.load(dims, None),
+            workspace,
+            _null(code),
+        )
     )
     code.leave(_none(code))
     return code
@@ -128,16 +136,16 @@ def _run_at(code: Writer) -> Writer:
     with code.loop(0, count) as each:
         word = code.call("PyLong_AsVoidPtr", POINTER, code.load(_slot(arguments, each.index), None))
         code.store(word, _slot(words, each.index))
-    dims = _slot(words, 1)
+    dims, given = _slot(words, 2), [code.load(_slot(words, n), None) for n in range(2)]
     io = _slot(dims, code.field(variant, Variant.symbols.offset))
-    _raise_if(~code.call(code.address_of("invoke"), FLAG, variant, io, dims, code.load(words, None)))
+    _raise_if(~code.call(code.address_of("invoke"), FLAG, variant, io, dims, *given))
     code.leave(_none(code))
     return code
 
 
 def _invoke(code: Writer) -> Writer:
     """Calls `run` without the GIL, in a workspace or else an arena of its own. False means an exception."""
-    variant, io, dims, workspace = (code.parameter(POINTER) for _ in range(4))
+    variant, io, dims, workspace, openmp = (code.parameter(POINTER) for _ in range(5))
     run, measure, weights, arenas, fail = (
         code.field(variant, field.offset, None)
         for field in (Variant.run, Variant.arena_bytes, Variant.weights, Variant.arenas, Variant.fail)
@@ -156,6 +164,7 @@ def _invoke(code: Writer) -> Writer:
         code.store(given, code.at(context, getattr(Context, name).offset))
     for field in (Context.status, Context.polled_at):
         code.store(code.constant(0), code.at(context, field.offset))
+    code.store(openmp, code.at(context, Context.openmp.offset))
     code.store(code.address_of("poll"), code.at(context, Context.poll.offset))
     thread = code.call("PyEval_SaveThread", POINTER)
     code.store(thread, code.at(context, Context.python_thread.offset))

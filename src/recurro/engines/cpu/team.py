@@ -11,13 +11,15 @@ from recurro.engines.cpu.indexes import quotient
 from recurro.engines.cpu.target import Target
 from recurro.engines.cpu.writer import INDEX, POINTER, WORD, Index, Module, Value, Writer
 from recurro.ir.dtype import DType
-from recurro.runtime.abi import CANCELLED, Arrivals, Context, Team, Worker
+from recurro.runtime.abi import CANCELLED, Arrivals, Context, OpenMP, Team, Worker
 
 _IDLE, _POSTED, _RUNNING = range(3)
 _AWAKE, _ASLEEP, _ROUSED = range(3)
 #: Only a task this long waits for workers that are waking up.
 _PATIENT_CYCLES = 1_000_000
 _CYCLES_PER_WAKING = 150_000
+#: A shorter task does not pay for starting and joining a region of OpenMP's.
+_CYCLES_PER_REGION = 30_000
 #: In nanoseconds: the gap between tasks that a worker stays awake for, and the time that waking may take.
 _QUICK_SUCCESSION, _WAKING = 150_000, 300_000
 #: A pause takes 20 to 40 ns. After this many a waiting thread gives way to others, in case the thread that it
@@ -26,12 +28,20 @@ _SPINS_TO_YIELD = 128
 #: A worker sleeps after this many, which is some hundreds of microseconds.
 _SPINS_TO_SLEEP = 8192
 _MOST_CREDIT, _LONGEST_PAUSE = 2 * 10**7, 10**9
-_PAUSE_PER_LOSS = 20
+_PAUSE_PER_LOSS, _PAUSE_PER_REPEATED_LOSS = 4, 20
+
+
+class _Region(ctypes.Structure):
+    """A task for OpenMP's threads, the first of which says how many took part."""
+
+    GIVEN = ("team", "openmp", "task", "arguments", "wanted")
+    _fields_ = tuple((name, ctypes.c_int64) for name in (*GIVEN, "threads"))
 
 
 def write_team(target: Target) -> str:
     module = Module(target)
     module.define("serve", _serve(Writer(module)))
+    module.define("take_part", _take_part(Writer(module)))
     module.define("spread", _spread(Writer(module)), exported=True)
     module.define("barrier", _barrier(Writer(module)), exported=True)
     return module.text()
@@ -47,14 +57,41 @@ def _spread(code: Writer) -> Writer:
     start = code.now()
     paused = start < code.load(_at(team, Team.paused_until), DType.I64)
     wanted = code.select(paused, 1, code.minimum(wanted, code.field(context, Context.thread_limit.offset)))
-    running, roused = _muster(team, wanted - 1, cycles, start)
-    threads = code.select(cycles >= _PATIENT_CYCLES, roused, running) + 1
-    with code.when(meets), code.loop(0, threads) as each:
+    with code.when(meets), code.loop(0, wanted) as each:
         for field in (Arrivals.count, Arrivals.stalled):
             code.store(code.constant(0), _at(_arrivals(team, each.index), field))
+    openmp = code.field(context, Context.openmp.offset, None)
+    threads, posted, excused = code.either(
+        openmp.equals(code.constant(0, None)),
+        lambda: _on_workers(context, task, arguments, wanted, cycles, meets, start),
+        lambda: _on_openmp(
+            team, openmp, task, arguments, code.select(cycles < _CYCLES_PER_REGION, 1, wanted)
+        ),
+    )
+    end = code.now()
+    code.store(end, _at(team, Team.last_used))
+    with code.when(threads > 1):
+        own = code.load(_at(_arrivals(team, 0), Arrivals.took), DType.I64)
+        (part,) = code.either(meets, lambda: [_least_busy(team, threads, own)], lambda: [own])
+        # Parts are uneven, and this may be the least.
+        gain = (part * threads * 3 >> 1) - (end - posted)
+        _account(team, gain + excused, end)
+    code.store_atomic(0, _at(team, Team.busy))
+    return code
+
+
+def _on_workers(
+    context: Value, task: Value, arguments: Value, wanted: Value, cycles: Value, meets: Value, start: Value
+) -> list[Value]:
+    """Runs a task. It gives the threads that did, when they began, and the time allowed for waking them."""
+    code = context.code
+    team = code.field(context, Context.team.offset, None)
+    running, roused = _muster(team, wanted - 1, cycles, start)
+    threads = code.select(cycles >= _PATIENT_CYCLES, roused, running) + 1
     with code.loop(1, threads) as each:
         worker = _worker(team, each.index - 1)
         job = {
+            Worker.team: team,
             Worker.task: task,
             Worker.arguments: arguments,
             Worker.thread: each.index,
@@ -66,22 +103,53 @@ def _spread(code: Writer) -> Writer:
         code.update_atomic("xchg", _at(worker, Worker.state), _POSTED)
         _wake(worker)
     posted = code.now()
-    code.call_void(task, arguments, 0, threads)
-    own = code.now() - posted
+    _do_part(team, task, arguments, 0, threads)
     with code.loop(1, threads) as each:
         state = _at(_worker(team, each.index - 1), Worker.state)
         late = ~meets & code.load_atomic(state).equals(_POSTED)
         with code.when(late), code.when(code.swap_if(state, _POSTED, _IDLE)):
             code.call_void(task, arguments, each.index, threads)
         _spin(code, lambda _: code.load_atomic(state).equals(_IDLE))
-    end = code.now()
-    code.store(end, _at(team, Team.last_used))
-    with code.when(threads > 1):
-        (part,) = code.either(meets, lambda: [_least_busy(team, threads, own)], lambda: [own])
-        # Parts are uneven, and this may be the least.
-        gain = (part * threads * 3 >> 1) - (end - posted)
-        _account(team, gain + code.select(threads > running + 1, _WAKING, 0), end)
-    code.store_atomic(0, _at(team, Team.busy))
+    return [threads, posted, code.select(threads > running + 1, _WAKING, 0)]
+
+
+def _on_openmp(team: Value, openmp: Value, task: Value, arguments: Value, wanted: Value) -> list[Value]:
+    """As `_on_workers`. The region has its usual size, since libgomp ends the threads that one leaves out."""
+    code = team.code
+    region, posted = code.stack(DType.U8, ctypes.sizeof(_Region), 8), code.now()
+    for field, value in zip(_Region.GIVEN, (team, openmp, task, arguments, wanted), strict=True):
+        code.store(value, _at(region, getattr(_Region, field)))
+
+    def alone() -> list[Value]:
+        code.call_void(task, arguments, 0, 1)
+        return [code.constant(1)]
+
+    def together() -> list[Value]:
+        parallel, usual = code.field(openmp, OpenMP.parallel.offset, None), code.constant(0, DType.I32)
+        code.call_void(parallel, code.address_of("take_part"), region, usual, usual)
+        return [code.load(_at(region, _Region.threads), DType.I64)]
+
+    return [*code.either(wanted > 1, together, alone), posted, code.constant(_WAKING)]
+
+
+def _take_part(code: Writer) -> Writer:
+    """What each thread of an OpenMP region does. It leaves the thread's floating-point mode as it was."""
+    region = code.parameter(POINTER)
+    team, openmp, task, arguments = (
+        code.field(region, getattr(_Region, field).offset, None) for field in _Region.GIVEN[:4]
+    )
+    thread, present = (
+        code.cast(code.call(code.field(openmp, field.offset, None), WORD), DType.I64)
+        for field in (OpenMP.thread, OpenMP.threads)
+    )
+    threads = code.minimum(present, code.field(region, _Region.wanted.offset))
+    with code.when(thread.equals(0)):
+        code.store(threads, _at(region, _Region.threads))
+    with code.when(thread < threads):
+        mode = code.float_mode()
+        code.flush_denormals()
+        _do_part(team, task, arguments, thread, threads)
+        code.set_float_mode(mode)
     return code
 
 
@@ -109,25 +177,35 @@ def _muster(team: Value, wanted: Value, cycles: Value, now: Value) -> tuple[Valu
     return each.values[0], each.values[1]
 
 
+def _do_part(team: Value, task: Value, arguments: Value, thread: Index, threads: Value) -> None:
+    code, start = team.code, team.code.now()
+    code.call_void(task, arguments, thread, threads)
+    code.store(code.now() - start, _at(_arrivals(team, thread), Arrivals.took))
+
+
 def _least_busy(team: Value, threads: Value, own: Value) -> Value:
-    """Of threads that meet, the one that waited longest had a processor, so the rest of its time was work."""
+    """Of threads that met, the one that was busy least had a processor, so its time was work."""
     code = team.code
-    with code.loop(0, threads, carried=[code.constant(0)]) as each:
-        stalled = code.load(_at(_arrivals(team, each.index), Arrivals.stalled), DType.I64)
-        each.values = [code.maximum(each.values[0], stalled)]
-    return own - each.values[0]
+    with code.loop(0, threads, carried=[own]) as each:
+        count, stalled, took = (
+            code.load(_at(_arrivals(team, each.index), field), DType.I64)
+            for field in (Arrivals.count, Arrivals.stalled, Arrivals.took)
+        )
+        each.values = [code.minimum(each.values[0], code.select(count > 0, took - stalled, own))]
+    return each.values[0]
 
 
 def _account(team: Value, gain: Value, now: Value) -> None:
     """On a busy machine threads can be slower than one. When they have lost more than they recently gained,
-    tasks run alone for long enough that the next try costs little on average."""
+    tasks run alone for a while: if that goes on, so long that the next try costs little on average."""
     code = team.code
     credit = code.minimum(code.load(_at(team, Team.credit), DType.I64) + gain, _MOST_CREDIT)
     with code.when(credit < 0):
-        code.store(
-            now + code.minimum(credit * -_PAUSE_PER_LOSS, _LONGEST_PAUSE), _at(team, Team.paused_until)
-        )
+        lost_before = code.load(_at(team, Team.last_gain), DType.I64) < 0
+        pause = credit * code.select(lost_before, -_PAUSE_PER_REPEATED_LOSS, -_PAUSE_PER_LOSS)
+        code.store(now + code.minimum(pause, _LONGEST_PAUSE), _at(team, Team.paused_until))
     code.store(code.maximum(credit, 0), _at(team, Team.credit))
+    code.store(gain, _at(team, Team.last_gain))
 
 
 def _barrier(code: Writer) -> Writer:
@@ -159,9 +237,11 @@ def _serve(code: Writer) -> Writer:
     code.store_atomic(_AWAKE, asleep)
 
     def work() -> None:
-        task, arguments = (code.load(_at(worker, field), None) for field in (Worker.task, Worker.arguments))
-        place = (code.load(_at(worker, field), DType.I64) for field in (Worker.thread, Worker.threads))
-        code.call_void(task, arguments, *place)
+        team, task, arguments = (
+            code.load(_at(worker, x), None) for x in (Worker.team, Worker.task, Worker.arguments)
+        )
+        thread, threads = (code.load(_at(worker, x), DType.I64) for x in (Worker.thread, Worker.threads))
+        _do_part(team, task, arguments, thread, threads)
         code.store_atomic(_IDLE, state)
 
     def sleep() -> None:
