@@ -35,6 +35,14 @@ def test_work_on_constants_leaves_one_constant(builder):
     )
 
 
+@pytest.mark.parametrize("count", [-5, [1, 2]])
+def test_a_count_is_one_number_and_no_size_is_negative(builder, count):
+    with pytest.raises(ModelError, match="the rows"):
+        builder.constant(np.array(count)).count("the rows")
+    with pytest.raises(ShapeError, match="cannot have the shape"):
+        a.full(builder, (-5,), 0, DType.F32)
+
+
 def test_folding_takes_no_memory_for_repeats_or_beyond_its_limit(builder):
     repeated = a.full(builder, (1 << 18, 1 << 18), 1, DType.F32) * 3
     assert repeated.filled_with == 3 and repeated.known.strides == (0, 0)

@@ -134,6 +134,12 @@ class Tensor:
             raise ShapeError(f"{what}: expected no negative size, got {self.guards.show(sizes)}")
         return sizes
 
+    def count(self, what: str) -> Dim:
+        """Its `dim`, which may not be negative."""
+        if not self.guards.at_least(count := self.dim(what), 0):
+            raise ShapeError(f"{what}: expected no negative size, got {self.guards.show([count])}")
+        return count
+
     def ints(self, what: str) -> list[int]:
         """Its `dims` as numbers, such as axes. The variant is tied to them."""
         return [self.guards.fix(dim) for dim in self.dims(what)]

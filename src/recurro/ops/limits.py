@@ -14,6 +14,8 @@ MAX_CONSTANT_BYTES = 1 << 36
 def check_size(type: TensorType, guards: Guards) -> None:
     if len(type.shape) > MAX_RANK:
         raise ShapeError(f"a tensor of {len(type.shape)} dims is over the limit of {MAX_RANK}")
+    if any(isinstance(dim, int) and dim < 0 for dim in type.shape):
+        raise ShapeError(f"a tensor cannot have the shape {guards.show(type.shape)}")
     # NumPy also refuses an empty array whose other dims are too large.
     elements = 1
     for dim in type.shape:

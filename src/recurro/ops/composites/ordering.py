@@ -75,7 +75,7 @@ def unique_count(x: Tensor, *, axis: int | None = None) -> Tensor:
 )
 def unique(size: Tensor, x: Tensor, *, axis: int | None = None, sorted: bool = True) -> list[Tensor]:
     """The distinct slices, where each first occurs, which of them each slice of `x` is, and their counts."""
-    rows, count = rows_of(x, axis), size.dim("the number of distinct elements")
+    rows, count = rows_of(x, axis), size.count("the number of distinct elements")
     order, starts = _runs(rows)
     first = take(order, [true_positions(starts, count)], 0)
     inverse = take(running("add", cast(starts, DType.I64), 0) - 1, [arg_sort(order)], 0)

@@ -38,7 +38,7 @@ def one_hot_depth(indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
 
 @composite("one_hot", onnx="OneHot", sized_by="one_hot_depth")
 def one_hot(size: Tensor, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
-    (count,) = size.sizes("depth")
+    count = size.count("depth")
     off, on = split(reshape(values, (2,)), 2)
     index = unsqueeze(cast(indices, DType.I64), axis)
     classes = along(iota(indices.builder, count), axis, index.rank)

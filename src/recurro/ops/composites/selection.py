@@ -30,7 +30,7 @@ def count_true(x: Tensor) -> Tensor:
 
 @composite("nonzero", onnx="NonZero", sized_by="count_true")
 def nonzero(size: Tensor, x: Tensor) -> Tensor:
-    count = size.dim("the number of non-zero elements")
+    count = size.count("the number of non-zero elements")
     if x.rank == 0 or x.guards.equal(count, 0):
         return full(x.builder, (x.rank, count), 0, DType.I64)
     flat = true_positions(rows_of(cast(x, DType.BOOL), None), count)
@@ -46,7 +46,7 @@ def compressed_size(x: Tensor, condition: Tensor) -> Tensor:
 def compress(size: Tensor, x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
     if condition.rank != 1:
         raise ShapeError(f"condition: expected a vector, got shape {x.guards.show(condition.shape)}")
-    kept = true_positions(condition, size.dim("the number of kept elements"))
+    kept = true_positions(condition, size.count("the number of kept elements"))
     return gather(
         rows_of(x, None) if axis is None else x, [kept], axis or 0, "the true places of the condition"
     )

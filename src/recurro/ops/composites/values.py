@@ -75,7 +75,7 @@ def arange(
 ) -> Tensor:
     dtype = _range_dtype(start, stash_type)
     first, step = (cast(reshape(x, ()), dtype) for x in (start, delta))
-    (count,) = size.sizes("the length of the range")
+    count = size.count("the length of the range")
     return cast(first + cast(iota(start.builder, count), dtype) * step, start.dtype)
 
 
