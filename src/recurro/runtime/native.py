@@ -14,6 +14,7 @@ from recurro.ir.dims import Symbol, evaluate
 from recurro.ir.dtype import Array
 from recurro.ir.signature import Signature
 from recurro.runtime import abi
+from recurro.runtime.huge_pages import HugePages
 from recurro.runtime.loader import Library
 from recurro.runtime.locks import CompileLock
 from recurro.runtime.threads import Team, available_threads
@@ -91,6 +92,7 @@ class NativeLoader:
         self.spinning = spinning
         self.threads = min(threads or available_threads(), abi.MAX_THREADS)
         self._arenas: list[bytearray] = []
+        self._pages = HugePages()
 
     def load(
         self, signature: Signature, image: NativeImage, steps: int, timed: Callable[[], NativeProgram] | None
@@ -98,7 +100,9 @@ class NativeLoader:
         with self._lock:
             NativeLoader._entry = entry = self._entry or Entry(image.entry)
             NativeLoader._team = team = self._team or (Team(image.team) if image.team else None)
-        link = functools.partial(_load, signature, entry, team, self.threads, self.spinning, self._arenas)
+        link = functools.partial(
+            _load, signature, entry, team, self.threads, self.spinning, self._arenas, self._pages
+        )
         return NativeExecutable(signature, image.program, link, timed, steps)
 
 
@@ -181,11 +185,13 @@ def _load(
     threads: int,
     spinning: bool,
     arenas: list[bytearray],
+    pages: HugePages,
     program: NativeProgram,
     imports: Mapping[str, int] | None = None,
 ) -> tuple[Callable[..., Any], ...]:
     library = Library(program.code, ("run", "arena_bytes", "match"), imports)
-    weights = np.array([array.ctypes.data for array in program.weights], np.uintp)
+    placed = pages.placed(program.weights)
+    weights = np.array([array.ctypes.data for array in placed], np.uintp)
     records = [
         abi.PortRecord(sys.intern(p.name), p.dtype.numpy, len(p.shape))
         for p in (*signature.inputs, *signature.outputs)
@@ -210,7 +216,7 @@ def _load(
     )
     if team is not None:
         variant.spread, variant.barrier, variant.team = team.spread, team.barrier, team.address
-    needed = (library, program.weights, weights, ports)
+    needed = (library, program.weights, placed, weights, ports)
     arena_bytes = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(library["arena_bytes"])
     return *(entry.bind(name, variant, needed) for name in _METHODS), arena_bytes
 

@@ -89,7 +89,7 @@ def test_a_deep_product_with_a_transposed_operand_is_right_for_any_depth(threads
         y = Transpose <perm = [0, 2, 1]> (s)
     }"""
     model = recurro.compile(parse_model(text), threads=threads, fallback=False)
-    for depth in (1100, 3, 512, 513, 1024, 1537):
+    for depth in (1100, 3, 1024, 1025, 2048, 3073):
         a, b, c = normal(0, 2, depth, 37), normal(1, 2, depth, 50), normal(2, 50)
         want = b.astype(np.float64).swapaxes(1, 2) @ a + c[:, None]
         assert relative_error(model.run({"a": a, "b": b, "c": c})["y"], want) < 1e-6

@@ -8,19 +8,8 @@ from recurro.engines.cpu.multipliers import Multiplier
 from recurro.engines.cpu.schedule_tiles import Tiling
 from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, symbols_of
 from recurro.lower.kernels import Contraction, Map, Product, Store
-from recurro.lower.offsets import points, ravel, step_along
-from recurro.lower.scalar import (
-    Buffer,
-    Choose,
-    Convert,
-    Load,
-    Rewriter,
-    Scalar,
-    choose,
-    extent,
-    new_axis,
-    walk,
-)
+from recurro.lower.offsets import points, ravel
+from recurro.lower.scalar import Buffer, Choose, Convert, Rewriter, Scalar, choose, extent, new_axis, walk
 from recurro.lower.views import number
 
 
@@ -86,11 +75,9 @@ def panels_of(kernel: Contraction, term: Product, tiling: Tiling, multiplier: Mu
             value = weight if weight.dtype is dtype else Convert(weight, dtype)
             value = choose(map(rewrite.index, inside), value, number(0, dtype))
             stores.append(Store(buffer, rewrite.index(offset) + column * tiling.lanes * depth + n, value))
-    # Weights that lie along the units are read in the order in which they lie.
-    loads = (x for x in walk(term.weights.values()) if isinstance(x, Load))
-    along_units = all(step_along(x.offset, kernel.unit) == 1 for x in loads)
-    order = (*batch, *axes, panel, vector, lane) if along_units else (*outer, lane)
-    packing = Map(tuple(axis for axis in order if axis not in cases[0]), tuple(stores), kernel.sources)
+    packing = Map(
+        tuple(axis for axis in (*outer, lane) if axis not in cases[0]), tuple(stores), kernel.sources
+    )
     start = Rewriter(dict.fromkeys((*axes, vector, lane), 0)).index(offset)
     return Panels(packing, panel, start, points((*axes, vector)) * columns)
 

@@ -26,7 +26,7 @@ from recurro.lower.scalar import (
 )
 from recurro.lower.views import number
 
-_SLAB = 512
+_SLAB = 1024
 #: With fewer rows or units, an element serves too few results to pay for its copy.
 _LEAST_SIDE = 32
 
@@ -44,7 +44,7 @@ def _gains(kernel: Contraction) -> bool:
         and isinstance(term.operand, Load)
         and step_along(term.operand.offset, term.axes[-1]) > 1
         and any(isinstance(x, Load) and x.buffer.role != "constant" for x in walk(term.weights.values()))
-        and bounds(points(term.axes))[1] > _SLAB
+        and bounds(points(term.axes))[1] > _SLAB // 2
         and all(isinstance(n, int) and n >= _LEAST_SIDE for n in (points(kernel.rows), extent(kernel.unit)))
     )
 

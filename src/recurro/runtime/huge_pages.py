@@ -1,0 +1,46 @@
+"""Moves weights that about fill an L2 cache into memory that is physically contiguous.
+
+Small pages fall on the cache's sets by chance, so some sets overflow long before the cache is full, and the
+same model runs up to twice as fast in one process as in the next.
+"""
+
+import contextlib
+import mmap
+import weakref
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from recurro.ir.dtype import Array
+
+_PAGE, _ALIGNMENT = 2 << 20, 64
+#: Less fits any L2 however it lies, and more fits none.
+_LEAST, _MOST = 384 << 10, 4 << 20
+
+
+class HugePages:
+    """The variants of a model share the copies."""
+
+    def __init__(self) -> None:
+        self._copies: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+
+    def placed(self, weights: Sequence[Array]) -> list[Array]:
+        """The caller keeps `weights` for as long as it keeps the results."""
+        copies = {id(x): copy for x in weights if (copy := self._copies.get(id(x))) is not None}
+        new = {id(x): x for x in weights if id(x) not in copies}
+        *starts, size = accumulate((x.nbytes + -x.nbytes % _ALIGNMENT for x in new.values()), initial=0)
+        if hasattr(mmap, "MADV_HUGEPAGE") and _LEAST <= size <= _MOST:
+            block = _huge(size)
+            for (key, x), start in zip(new.items(), starts, strict=True):
+                copies[key] = self._copies[key] = block[start : start + x.nbytes].view(x.dtype)
+                copies[key][:] = x.reshape(-1)
+        return [copies.get(id(x), x) for x in weights]
+
+
+def _huge(size: int) -> Array:
+    memory = mmap.mmap(-1, size + -size % _PAGE + _PAGE, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # The kernel may be built without them.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    block = np.frombuffer(memory, np.uint8)
+    return block[-block.ctypes.data % _PAGE :]
