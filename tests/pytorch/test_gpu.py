@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence  # noqa: E40
 import recurro.torch  # noqa: E402
 from cells import CELLS, PeepholeLSTM, looped  # noqa: E402
 from recurro.torch import Recurrent  # noqa: E402
-from support.torch_cells import assert_all_close, with_gradients  # noqa: E402
+from support.torch_cells import assert_all_close, loop, with_gradients  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
@@ -78,6 +78,15 @@ def test_a_training_step_is_captured_in_a_cuda_graph(form):
                 tensor.mul_(0.5)
         graph.replay()
         assert_all_close(replayed, step(), 1e-6)
+
+
+def test_lengths_on_the_host_are_checked_at_once():
+    layer, x = Recurrent(PeepholeLSTM(16, 32)).cuda(), torch.randn(6, 2, 16, device="cuda")
+    with pytest.raises(recurro.InputError, match="from 0 to 6, got 7"):
+        layer(x, lengths=[7, 2])
+    got = with_gradients(layer(x, lengths=[6, 2]), list(layer.parameters()))
+    expected = loop(layer.cell, x, None, torch.tensor([6, 2], device="cuda"))
+    assert_all_close(got, with_gradients(expected, list(layer.parameters())), 1e-4)
 
 
 def test_tensors_on_two_devices_are_refused():

@@ -148,6 +148,14 @@ def test_a_change_in_anything_that_the_cell_read_traces_again(monkeypatch):
     assert len(layer._traces.entries) == len(changes)
 
 
+def test_a_change_inside_a_static_object_traces_again():
+    layer, x = Recurrent(lambda x, state, config: (config.gain * x, state)), doubles(2, 2, 4)
+    config = types.SimpleNamespace()
+    for gain in (2, 3):
+        config.gain = gain
+        assert_all_close(layer(x, (), static=(config,))[:1], [gain * x])
+
+
 def test_a_method_of_a_module_is_a_cell_and_follows_its_copy():
     class Net(nn.Module):
         def __init__(self):
@@ -212,6 +220,7 @@ def test_a_cell_that_cannot_be_traced_is_refused_by_its_op_and_line(name):
         (lambda layer, x: layer(x, lengths=[1.0, 2.0]), recurro.InputError, "expected integers"),
         (lambda layer, x: layer((x, x[1:])), recurro.InputError, "sequences of one length"),
         (lambda layer, x: layer(x[..., :3]), RuntimeError, "broadcast|must match"),
+        (lambda layer, x: layer(x, static=x.numpy(force=True)), recurro.InputError, "static: .* NumPy"),
         (lambda layer, x: layer.explain(), recurro.InputError, "call the layer first"),
         (lambda _, x: Recurrent(lambda x, s: (x, s))(x), recurro.InputError, "no initial_state"),
         (lambda _, x: Recurrent(lambda x, s: x)(x, ()), recurro.ModelError, r"must return \(y_t, state\)"),

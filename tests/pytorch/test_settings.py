@@ -129,6 +129,31 @@ def test_compiled_code_sees_a_changed_attribute():
             assert_all_close([compiled(x)], [looped(second.cell, looped(first.cell, x)[0])[0]], 1e-5)
 
 
+def test_layers_and_constants_that_differ_share_no_compiled_code():
+    def cell(x, state, gain):
+        return gain * x + state[0], (x,)
+
+    torch.compiler.reset()
+    x, state = torch.randn(3, 3, 2), (torch.randn(3, 2),)
+    for gain, options in [
+        (2, {}),
+        (3, {}),
+        (0.5, {}),
+        (0.2, {}),
+        (2, {"reverse": True}),
+        (2, {"batch_first": True}),
+    ]:
+        layer = Recurrent(cell, **options)
+        got = torch.compile(layer, fullgraph=True, backend="eager")(x, state, None, (gain,))
+        assert_all_close(got[:1], layer(x, state, None, (gain,))[:1], 0)
+
+
+def test_a_packed_sequence_compiles_whole(layer):
+    x = torch.nn.utils.rnn.pack_padded_sequence(sequence().detach(), [2, 6, 1, 4], enforce_sorted=False)
+    got, expected = torch.compile(layer, fullgraph=True, backend="eager")(x), layer(x)
+    assert_all_close([got[0].data, *got[1]], [expected[0].data, *expected[1]], 0)
+
+
 def test_a_layer_that_has_run_is_copied_and_pickled_with_its_own_weights():
     layer, x = Recurrent(IndRNN(3, 4).double()), doubles(4, 2, 3)
     expected = results(layer, x)

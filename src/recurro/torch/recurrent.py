@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from recurro.api.arrays import require_flag
 from recurro.compiler.report import Explanation
-from recurro.errors import InputError
+from recurro.errors import InputError, out_of_range
 from recurro.frontends.torch.nests import Nest, flatten, rebuild, replacing, tensors_in
 from recurro.frontends.torch.reads import found_again
 from recurro.frontends.torch.recorder import active, is_exporting
@@ -58,16 +58,16 @@ class Recurrent(torch.nn.Module):
             state = self.cell.initial_state(sequences[0].shape[0 if self.batch_first else 1])
         device = sequences[0].device
         if lengths is not None:
-            lengths = torch.as_tensor(lengths, device=device)
-            if lengths.is_floating_point() or lengths.dtype is torch.bool:
-                raise InputError(f"lengths: expected integers, got {lengths.dtype}")
+            lengths = _checked(torch.as_tensor(lengths), sequences[0].shape[self.batch_first], device)
         static = tuple(static) if isinstance(static, (tuple, list)) else (static,)
         tensors: list[torch.Tensor] = []
         nest = flatten((x, state, static, lengths), tensors)
         if torch.compiler.is_dynamo_compiling():
             comptime(_trace_for_dynamo)
             entry = getattr(_compiled_in, _traced_for_dynamo())
-            found = found_again(entry.trace.reads, self)
+            found, traced = found_again(entry.trace.reads, self), entry.trace.arguments
+            # Compiled code is guarded only by what it has looked at itself.
+            assert self.reverse == traced.reverse and self.batch_first == traced.batch_first
         elif is_exporting():
             loop = Loop(self.cell, x, state, static, lengths, self.reverse, self.batch_first)
             return scanned(loop) if active.recorder is None else record_loop(active.recorder, loop)
@@ -106,6 +106,17 @@ class Recurrent(torch.nn.Module):
         padded = Padded(x, self.batch_first)
         y, state = self.forward(padded.data, state, padded.lengths, static)
         return replacing(y, [padded.packed(part) for part in tensors_in(y)]), state
+
+
+def _checked(lengths: torch.Tensor, steps: int, device: torch.device) -> torch.Tensor:
+    """On the device. A GPU would report a length that is out of range only at the next call."""
+    if lengths.is_floating_point() or lengths.dtype is torch.bool:
+        raise InputError(f"lengths: expected integers, got {lengths.dtype}")
+    if device.type == "cuda" and lengths.is_cpu and not torch.compiler.is_compiling():
+        for length in lengths.flatten().tolist():
+            if not 0 <= length <= steps:
+                raise out_of_range("lengths", length, 0, steps)
+    return lengths.to(device)
 
 
 class _Handover(threading.local):

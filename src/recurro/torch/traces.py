@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from recurro.errors import UnsupportedError
 from recurro.frontends.torch.cell import Arguments, Trace, trace_cell
 from recurro.frontends.torch.nests import Nest
 from recurro.frontends.torch.reads import found_again
@@ -52,7 +53,9 @@ class Traces:
             Entry(trace, program_for(f"{trace.identity} {RELEASE}", lambda _: trace.source)),
             found_again(trace.reads, layer),
         )
-        assert _accepts(trace, tensors) and found is not None
+        assert _accepts(trace, tensors)
+        if found is None:
+            raise UnsupportedError("cannot trace the cell: a value that it reads is new each time it is read")
         self.entries = [entry, *self.entries][:_MAX_TRACES]
         return entry, found
 

@@ -8,11 +8,12 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 
 from recurro.errors import InputError, ModelError, UnsupportedError
 from recurro.frontends.torch.layers import stand_in_for_layers
-from recurro.frontends.torch.nests import Nest, count, flatten, rebuild
+from recurro.frontends.torch.nests import Nest, constants, count, flatten, rebuild
 from recurro.frontends.torch.reads import Read
 from recurro.frontends.torch.recorder import Recorder
 from recurro.frontends.torch.scans import Loop, record_loop
@@ -59,6 +60,9 @@ class Trace:
 
 def trace_cell(cell: Callable[..., Any], arguments: Arguments, varying: Axes) -> Trace:
     """The length and the batch are free, and so are the `varying` axes, as far as the cell allows."""
+    for name, nest in zip(_ARGUMENTS, arguments.nest[2], strict=True):
+        if any(isinstance(x, np.ndarray) for x in constants(nest)):
+            raise InputError(f"{name}: expected tensors, got a NumPy array")
     with parametrized(cell) as computed:
         return _settled(functools.partial(_trace, cell, arguments, computed), varying)
 
@@ -111,7 +115,9 @@ def _trace(
     ]
     outputs = [TensorInfo(f"result_{n}", dtype_of(y.dtype).numpy, None) for n, y in enumerate(results)]
     source = Source(graph, tuple(inputs), tuple(outputs))
-    reads, places = watch.reads(cell, [real for real, _ in recorder.held.values()], computed)
+    reads, places = watch.reads(
+        cell, constants(arguments.nest), [real for real, _ in recorder.held.values()], computed
+    )
     accepted = tuple(map(sizes.accepted, sizes.shapes))
     return Trace(source, digest(source), arguments, accepted, reads, places, nest), watch
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 #: None for a tensor, (type, keys, children) for a container, and (None, value, ()) for anything else.
 Nest: TypeAlias = Any
@@ -18,6 +19,8 @@ def flatten(given: Any, tensors: list[torch.Tensor]) -> Nest:
         return type(given), None, tuple([flatten(part, tensors) for part in given])
     if isinstance(given, dict):
         return dict, tuple(given), tuple([flatten(part, tensors) for part in given.values()])
+    if type(given) in (int, float) and torch.compiler.is_dynamo_compiling():
+        given = guard_scalar(given)  # It may have been made symbolic.
     return None, given, ()
 
 
@@ -36,6 +39,13 @@ def rebuild(nest: Nest, tensors: Iterator[Any]) -> Any:
 def count(nest: Nest) -> int:
     """Of its tensors."""
     return 1 if nest is None else sum(map(count, nest[2]))
+
+
+def constants(nest: Nest) -> list[Any]:
+    """All that it holds beside tensors and containers."""
+    if nest is None:
+        return []
+    return [nest[1]] if nest[0] is None else [x for child in nest[2] for x in constants(child)]
 
 
 def tensors_in(given: Any) -> list[torch.Tensor]:

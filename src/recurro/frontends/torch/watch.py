@@ -67,12 +67,17 @@ class Watch:
                 self._take_back_tensors()
 
     def reads(
-        self, cell: Any, tensors: Iterable[torch.Tensor], computed: Collection[tuple[int, str]]
+        self,
+        cell: Any,
+        given: Iterable[Any],
+        tensors: Iterable[torch.Tensor],
+        computed: Collection[tuple[int, str]],
     ) -> tuple[tuple[Read, ...], tuple[int, ...]]:
-        """What was read, and the places of these tensors among the values that `found_again` gives."""
+        """What was read of the cell and of the objects that it was `given`, and the places of the tensors
+        among the values that `found_again` gives."""
         listing = Listing({key: list(names) for key, (_, names) in self._read.items()}, computed)
         listing.add(0, ATTRIBUTE, "cell", cell)
-        for value in (*(module for module, _ in self._read.values()), *(tensors := list(tensors))):
+        for value in (*given, *(module for module, _ in self._read.values()), *(tensors := list(tensors))):
             if id(value) not in listing.places:
                 listing.add(0, FIXED, value, value)
         # The state alone would not do, since another thread may have drawn.
