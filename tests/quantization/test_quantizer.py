@@ -154,3 +154,24 @@ def test_a_model_without_weights_comes_back_and_says_so(capsys):
 def test_bad_arguments_are_refused_by_name(arguments, message):
     with pytest.raises(recurro.InputError, match=message):
         recurro.quantize(float_models.scan(), **arguments)
+
+
+def test_a_shared_operand_stays_in_bytes_and_a_pool_gives_a_streams_bits():
+    text = """g (float[1, 12] x, float[1, 16] h) => (float[1, 5] out, float[1, 16] h_next) {
+        from_x = MatMul(x, w)
+        from_h = MatMul(h, r)
+        sums = Add(from_x, from_h)
+        h_next = Tanh(sums)
+        out = MatMul(h, dense)
+    }"""
+    original, frames = parse_model(text, weights(w=(12, 16), r=(16, 16), dense=(16, 5))), normal(9, 1, 12)
+    small = recurro.quantize(original, [{"x": x} for x in frames], max_error=0.05)
+    model, judge = (recurro.compile(small, device=device) for device in ("cpu", "reference"))
+    alone, want = (x.stream().push_many({"x": frames})["out"] for x in (model, judge))
+    np.testing.assert_allclose(alone, want, atol=1e-6)
+    pool = model.pool()
+    ids = [pool.open() for _ in range(3)]
+    np.testing.assert_array_equal(
+        [pool.push(ids, {"x": np.stack([-x, x, x])})["out"][1] for x in frames], alone
+    )
+    assert {way for note in product_notes(model) for way in note.split(", ")[1:]} == {"int8 in integers"}

@@ -25,7 +25,10 @@ class Engines:
         device, threads, precision = options.device, options.threads, options.precision
         index = check_device(device, threads)
         if precision is not None and precision not in PRECISIONS:
-            raise InputError(f"precision: expected None or one of {list(PRECISIONS)}, got {precision!r:.80}")
+            advice = "; recurro.quantize makes an int8 model" * (precision == "int8")
+            raise InputError(
+                f"precision: expected None or one of {list(PRECISIONS)}, got {precision!r:.80}{advice}"
+            )
         self.default = device.partition(":")[0]
         names = {self.default, *(rule.engine for rule in options.placement)}
         #: The index of the GPU, if any node may go to one.

@@ -39,6 +39,7 @@ class Bytes:
         if self.totals is None:
             return value
         zero = self.zero.at(row)
+        column = tuple(0 if size == 1 else i for size, i in zip(self.totals.shape, column, strict=True))
         if isinstance(zero, Number):
             return Apply("add", (value, constant(self.totals * np.int32(-zero.value)).at(column)))
         return Apply("add", (value, Apply("mul", (zero, constant(-self.totals).at(column)))))
@@ -60,7 +61,7 @@ def as_bytes(
         return None
     totals = None
     if zero is not number(0, DType.I32):
-        if (known := block.contents(weights)) is None:
+        if (known := block.contents(_without_repeats(block, weights, summed))) is None:
             return None
         totals = known.sum(summed, np.int32, keepdims=True)
     return Bytes(
@@ -68,6 +69,29 @@ def as_bytes(
         derived(DType.I32, x.shape, lambda i: _parts(x.at(i), dtype)[1], [x]),
         totals,
     )
+
+
+def stored_as_bytes(block: Block, x: View) -> View | None:
+    """An operand that several products share, with its codes stored in place of its 16 bits."""
+    dtype = block.habits.integers.bytes
+    if dtype is None or x.dtype is not DType.I16:
+        return None
+    codes, zero = _parts(x.at(block.index(x.shape)), dtype)
+    if codes.dtype is not dtype or not isinstance(zero, Number) or abs(zero.value) > 255:
+        return None
+    stored = block.stored(derived(dtype, x.shape, lambda i: _parts(x.at(i), dtype)[0], [x]))
+    point = number(zero.value, DType.I16)
+    return derived(
+        x.dtype, x.shape, lambda i: Apply("sub", (Convert(stored.at(i), x.dtype), point)), [stored]
+    )
+
+
+def _without_repeats(block: Block, x: View, kept: tuple[int, ...]) -> View:
+    """With size 1 along the other axes, where it does not vary."""
+    index = block.index(x.shape)
+    symbols = x.at(index).symbols
+    varies = [n in kept or not symbols.isdisjoint(axes_of([i])) for n, i in enumerate(index)]
+    return x.moved(tuple(size if own else 1 for size, own in zip(x.shape, varies, strict=True)), lambda i: i)
 
 
 def _parts(value: Scalar, dtype: DType) -> tuple[Scalar, Scalar]:

@@ -11,6 +11,7 @@ from recurro.ir.graph import Graph, Node, TensorType, Value
 from recurro.lower import control, products, views
 from recurro.lower.block import Block, axes_of, bound_index
 from recurro.lower.chunks import chunks
+from recurro.lower.integers import stored_as_bytes
 from recurro.lower.kernels import Map, Store
 from recurro.lower.offsets import Index, nominal, step_along
 from recurro.lower.scalar import Apply, Check, Convert, Fold, Let, Load, Number, Position, Scalar, walk
@@ -43,7 +44,7 @@ def translate(
         for value, view in zip(node.outputs, _results(block, node, known, uses, homes or {}), strict=True):
             view = replace(view, sources=view.sources | node.sources)
             if view.size == 0 or view.depth > _MAX_DEPTH or (view.computes and uses[value] > 1):
-                view = block.stored(view)
+                view = (view.size != 0 and stored_as_bytes(block, view)) or block.stored(view)
             known[value] = view
     block.sources = around
     return [known[value] for value in graph.outputs]

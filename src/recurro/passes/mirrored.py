@@ -21,12 +21,18 @@ _MOST_OVERLAP = 8
 def folded_filters(op: p.Conv, x: Tensor, weights: Tensor) -> Tensor | None:
     """The bank is of one signal, with its even filters before its odd ones. The mirroring must be exact."""
     stored = weights.known
-    if stored is None or stored.ndim != 3 or not x.dtype is weights.dtype is DType.F32:
+    if (
+        stored is None
+        or stored.ndim != 3
+        or x.dtype is not DType.F32
+        or weights.dtype not in (DType.F32, DType.I8)
+    ):
         return None
     (count, channels, taps), (stride,) = stored.shape, op.strides
     is_large = count >= _LEAST_FILTERS and _LEAST_TAPS <= taps <= _MOST_OVERLAP * stride
     if not is_large or (channels, op.groups, op.dilations) != (1, 1, (1,)):
         return None
+    stored = stored.astype(np.float32, copy=False)
     # A periodic window's first tap has no mirror image.
     for lone in (0, 1):
         if (evens := _even_count(stored[:, 0, lone:])) is not None:
