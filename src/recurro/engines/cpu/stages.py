@@ -232,8 +232,9 @@ def _with_gates_joined(kernel: Contraction, gate: Symbol) -> Contraction:
     units = extent(kernel.unit)
     unit = new_axis("unit", extent(gate) * units)
     rewrite = Rewriter({gate: unit.dim // units, kernel.unit: unit.dim - unit.dim // units * units})
-    products, stores = ([x.rewritten(rewrite) for x in parts] for parts in (kernel.products, kernel.stores))
-    return replace(kernel, batch=kernel.batch[:-1], unit=unit, products=tuple(products), stores=tuple(stores))
+    products = tuple(term.rewritten(rewrite) for term in kernel.products)
+    stores = tuple(store.rewritten(rewrite) for store in kernel.stores)
+    return replace(kernel, batch=kernel.batch[:-1], unit=unit, products=products, stores=stores)
 
 
 def _with_rows_joined(kernel: Contraction) -> Contraction:
