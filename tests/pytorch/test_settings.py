@@ -164,7 +164,7 @@ def test_a_layer_that_has_run_is_copied_and_pickled_with_its_own_weights():
 
 
 TRAINER = """
-import sys, torch, recurro.torch
+import datetime, sys, torch, recurro.torch
 from cells import IndRNN
 
 def trained(wrap, rows):
@@ -183,12 +183,15 @@ def trained(wrap, rows):
         optimiser.step()
     return list(net.parameters())
 
-rank = int(sys.argv[1])
-torch.set_num_threads(1)
-torch.distributed.init_process_group("gloo", init_method=sys.argv[2], rank=rank, world_size=2)
-shared = trained(torch.nn.parallel.DistributedDataParallel, slice(rank, None, 2))
-torch.distributed.destroy_process_group()
-torch.testing.assert_close(shared, trained(lambda net: net, slice(None)), rtol=0, atol=1e-12)
+def main(rank):
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(minutes=5)
+    torch.distributed.init_process_group("gloo", sys.argv[1], timeout, world_size=2, rank=rank)
+    shared = trained(torch.nn.parallel.DistributedDataParallel, slice(rank, None, 2))
+    torch.distributed.destroy_process_group()
+    torch.testing.assert_close(shared, trained(lambda net: net, slice(None)), rtol=0, atol=1e-12)
+
+torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
 """
 
 
@@ -196,9 +199,4 @@ torch.testing.assert_close(shared, trained(lambda net: net, slice(None)), rtol=0
 def test_two_ddp_processes_reach_the_weights_of_one_with_the_whole_batch(tmp_path):
     settings = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
     store = (tmp_path / "store").as_uri()
-    ranks = [subprocess.Popen([sys.executable, "-c", TRAINER, n, store], env=settings) for n in "01"]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    subprocess.run([sys.executable, "-c", TRAINER, store], env=settings, check=True)
