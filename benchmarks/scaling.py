@@ -1,7 +1,6 @@
 """Measures what must grow no faster than the job: compiling, long sequences, memory in use, and starting."""
 
 import argparse
-import gc
 import multiprocessing
 import os
 import platform
@@ -95,7 +94,6 @@ def growth_over_models() -> float:
     before = memory()
     for number in range(300):
         use(number)
-    gc.collect()
     return memory() - before
 
 

@@ -79,6 +79,8 @@ class Variants:
         self._lock = CompileLock()
 
     def select(self, shapes: Shapes) -> tuple[Compiled, dict[Symbol, int]]:
+        if found := self._find(shapes):
+            return found
         with self._lock:
             if not (found := self._find(shapes)):
                 compiled = generated(*primitives_for(self.translation, shapes), self._engine)

@@ -21,6 +21,7 @@ from recurro.passes.dead_code import remove_dead_code
 from recurro.passes.narrow import WEIGHT_DTYPES, narrow_weights
 from recurro.passes.simplify import SIMPLIFY
 from recurro.passes.specialise import specialise
+from recurro.runtime.garbage import COLLECTOR
 
 GRAPH_PASSES: Mapping[str, Callable[[Graph, Guards], Graph]] = {
     "simplify": SIMPLIFY.apply,
@@ -30,6 +31,7 @@ GRAPH_PASSES: Mapping[str, Callable[[Graph, Guards], Graph]] = {
 #: Combining comes after the passes that settle how often each value is used.
 DEFAULT_PASSES = ("simplify", "dead-code", "combine")
 ELEMENTS_SHOWN = 8
+_BYTES_OF_A_NODE = 2000
 
 
 def optimised(
@@ -43,6 +45,7 @@ def optimised(
     precision: str | None = None,
 ) -> tuple[Graph, Signature]:
     """A `precision` of 16 bits rounds the weights."""
+    COLLECTOR.make_room(_bytes_held(source.graph))
     start = time.perf_counter()
     graph, signature = specialise(source, ports, hints, read, baked, varying)
     guards = Guards(hints, signature.guards)
@@ -76,6 +79,10 @@ def after_pass(name: str, start: float, graph: Graph, guards: Guards) -> float:
     if os.environ.get("RECURRO_VERIFY") == "1":
         verify(graph, Guards(guards.hints, guards.recorded))
     return time.perf_counter()
+
+
+def _bytes_held(graph: Graph) -> int:
+    return sum(_BYTES_OF_A_NODE + getattr(x.attributes.get("value"), "nbytes", 0) for x in graph.walk())
 
 
 def _since(start: float) -> str:

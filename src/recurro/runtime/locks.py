@@ -3,20 +3,17 @@
 `fork` waits for it. A child has only the thread that forked. Had another been compiling, the child would
 inherit its locks, LLVM's and the importer's among them, with nobody left to release them.
 
-Python's full garbage collections become rare. They would walk the growing graphs again and again, which is a
-third of the time for a large model, and more than in proportion to its nodes.
+The garbage collector waits too, and then runs once.
 """
 
-import gc
 import os
 import threading
+
+from recurro.runtime.garbage import COLLECTOR
 
 _gate = threading.Condition()
 #: Each thread that holds or awaits a lock, once for each lock.
 _threads: list[int] = []
-#: The collector's thresholds outside compiling, and the young collections between full ones inside it.
-_usual: list[int] = []
-_RARELY = 1000
 
 
 class CompileLock:
@@ -28,8 +25,7 @@ class CompileLock:
     def __enter__(self) -> None:
         with _gate:
             if not _threads:
-                _usual[:] = gc.get_threshold()
-                gc.set_threshold(_usual[0], _usual[1], max(_usual[2], _RARELY))
+                COLLECTOR.pause()
             _threads.append(threading.get_ident())
         try:
             self._lock.acquire()
@@ -43,11 +39,15 @@ class CompileLock:
 
 
 def _leave() -> None:
-    with _gate:
-        _threads.remove(threading.get_ident())
-        if not _threads:
-            gc.set_threshold(*_usual)
-        _gate.notify_all()
+    try:
+        if _threads.count(threading.get_ident()) == 1:
+            COLLECTOR.sweep()
+    finally:
+        with _gate:
+            _threads.remove(threading.get_ident())
+            if not _threads:
+                COLLECTOR.resume()
+            _gate.notify_all()
 
 
 def _close_gate() -> None:

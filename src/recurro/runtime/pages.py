@@ -27,6 +27,12 @@ def make_executable(pages: ctypes.Array[ctypes.c_char]) -> None:
     _checked(_libc.mprotect(pages, len(pages), mmap.PROT_READ | mmap.PROT_EXEC))
 
 
+def trim_heap() -> None:
+    """Gives freed memory back to the system. Only glibc needs to be asked, and has the function."""
+    if trim := getattr(_libc, "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+
+
 def _map(size: int, protection: int, flags: int, descriptor: int) -> ctypes.Array[ctypes.c_char]:
     address = _checked(_libc.mmap(None, size, protection, flags, descriptor, 0))
     pages = (ctypes.c_char * size).from_address(address)
