@@ -2,6 +2,7 @@
 
 import errno
 import os
+import weakref
 
 import numpy as np
 import onnx
@@ -39,6 +40,15 @@ def test_a_second_start_compiles_nothing_and_gives_the_same_bits(make, native_de
     second = recurro.compile(proto, device=native_device)
     assert (bits(second, calls), compilations()) == (want, 0)
     assert second.explain() == first.explain()
+
+
+def test_a_dropped_model_from_the_cache_is_freed_without_the_collector(cache):
+    for _ in range(2):
+        model = recurro.compile(LAYER.model())
+        model.run(LAYER.feeds(steps=3, batch=2))
+    entry = weakref.ref(model._supply._plan.container)
+    del model
+    assert entry() is None
 
 
 def test_a_symbolic_variant_is_found_for_another_size(cache, compilations):

@@ -31,7 +31,6 @@ GRAPH_PASSES: Mapping[str, Callable[[Graph, Guards], Graph]] = {
 #: Combining comes after the passes that settle how often each value is used.
 DEFAULT_PASSES = ("simplify", "dead-code", "combine")
 ELEMENTS_SHOWN = 8
-_BYTES_OF_A_NODE = 2000
 
 
 def optimised(
@@ -45,7 +44,7 @@ def optimised(
     precision: str | None = None,
 ) -> tuple[Graph, Signature]:
     """A `precision` of 16 bits rounds the weights."""
-    COLLECTOR.make_room(_bytes_held(source.graph))
+    COLLECTOR.make_room(source.graph)
     start = time.perf_counter()
     graph, signature = specialise(source, ports, hints, read, baked, varying)
     guards = Guards(hints, signature.guards)
@@ -79,10 +78,6 @@ def after_pass(name: str, start: float, graph: Graph, guards: Guards) -> float:
     if os.environ.get("RECURRO_VERIFY") == "1":
         verify(graph, Guards(guards.hints, guards.recorded))
     return time.perf_counter()
-
-
-def _bytes_held(graph: Graph) -> int:
-    return sum(_BYTES_OF_A_NODE + getattr(x.attributes.get("value"), "nbytes", 0) for x in graph.walk())
 
 
 def _since(start: float) -> str:

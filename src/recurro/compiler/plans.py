@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from recurro.compiler.blueprint import Blueprint, once
 from recurro.compiler.options import ENGINES, Options, Rule
@@ -13,6 +14,7 @@ from recurro.ir.source import Source
 from recurro.plan.container import Container, Kind, from_open_file, open_regular
 from recurro.plan.tables import Record, decode
 from recurro.plan.tensors import unpack_extents, unpack_info
+from recurro.runtime.garbage import COLLECTOR
 
 
 class Plan:
@@ -23,26 +25,29 @@ class Plan:
         self.container, self.name, self.release = container, name, record["release"]
         self.options = _options(record["options"])
         self.segments = {Place(tuple(x["replaced"]), x["key"]): x for x in record["segments"]}
-        self._source_section = record["source"]
-        self.blueprint = Blueprint(
+        declared = (
             tuple(map(unpack_info, record["inputs"])),
             tuple(map(unpack_info, record["outputs"])),
             {entry["key"]: entry["value"] for entry in record["metadata"]},
             dict.fromkeys(record["defaults"]),
-            once(self._read_source),
         )
+        # With no cycle through `self`, a dropped model's weights are freed at once.
+        read = once(lambda: _read_source(container, record["source"], declared))
+        self.blueprint = Blueprint(*declared, read)
         if not all(name in self.blueprint.defaults for place in self.segments for name in place.replaced):
             raise PlanError("it is malformed: a segment is fed a tensor that the model does not store")
 
-    def _read_source(self) -> Source:
-        from recurro.frontends.origin import OnnxOrigin
-        from recurro.plan.source import unpack_source
 
-        source = unpack_source(self.container.section(self._source_section), self.container, OnnxOrigin)
-        own = self.blueprint
-        if (source.inputs, source.outputs, set(source.defaults)) != (*own[:2], set(own.defaults)):
-            raise PlanError("it is malformed: it declares other inputs or outputs than its graph does")
-        return source
+def _read_source(container: Container, section: int, declared: tuple[Any, ...]) -> Source:
+    from recurro.frontends.origin import OnnxOrigin
+    from recurro.plan.source import unpack_source
+
+    source = unpack_source(container.section(section), container, OnnxOrigin)
+    COLLECTOR.make_room(source.graph)
+    inputs, outputs, _, defaults = declared
+    if (source.inputs, source.outputs, set(source.defaults)) != (inputs, outputs, set(defaults)):
+        raise PlanError("it is malformed: it declares other inputs or outputs than its graph does")
+    return source
 
 
 def open_plan(path: str | os.PathLike[str]) -> Plan:

@@ -60,24 +60,24 @@ class Unpacker:
         self._arrays: weakref.WeakValueDictionary[tuple[Any, ...], Array] = weakref.WeakValueDictionary()
 
     def unpack(self, text: memoryview, container: Container) -> Any:
-        def built(plain: Any) -> Any:
-            if type(plain) is not list:
-                return plain
-            kind, *parts = map(built, plain)
-            if kind in _COLLECTIONS:
-                return _COLLECTIONS[kind](parts)
-            if kind == "dict":
-                return dict(parts)
-            if kind == "bytes":
-                return bytes(container.section(*parts))
-            if kind == "array":
-                section, dtype, _, *shape = parts
-                view = container.array(section, dtype_named(dtype), shape)
-                return self._arrays.setdefault(tuple(parts[1:]), view)
-            module, _, name = kind.partition(":")
-            return getattr(importlib.import_module(f"recurro.{module}"), name)(*parts)
+        return self._built(json.loads(bytes(text)), container)
 
-        return built(json.loads(bytes(text)))
+    def _built(self, plain: Any, container: Container) -> Any:
+        if type(plain) is not list:
+            return plain
+        kind, *parts = (self._built(part, container) for part in plain)
+        if kind in _COLLECTIONS:
+            return _COLLECTIONS[kind](parts)
+        if kind == "dict":
+            return dict(parts)
+        if kind == "bytes":
+            return bytes(container.section(*parts))
+        if kind == "array":
+            section, dtype, _, *shape = parts
+            view = container.array(section, dtype_named(dtype), shape)
+            return self._arrays.setdefault(tuple(parts[1:]), view)
+        module, _, name = kind.partition(":")
+        return getattr(importlib.import_module(f"recurro.{module}"), name)(*parts)
 
 
 def _name_of(kind: type) -> str:

@@ -6,10 +6,12 @@ graph again and again while that grows, and leaves megabytes of dropped ones lyi
 
 import gc
 
+from recurro.ir.graph import Graph
 from recurro.runtime.pages import trim_heap
 
 #: Dropped models hold about this much at most, until a full collection frees them.
 _MOST_BYTES = 4 << 20
+_NODE_BYTES = 2000
 
 
 class Collector:
@@ -32,12 +34,13 @@ class Collector:
         if self._is_paused and gc.collect(0):
             trim_heap()
 
-    def make_room(self, size: int) -> None:
-        """For a graph that holds so many bytes."""
-        if self._is_paused and self._bytes > _MOST_BYTES:
+    def make_room(self, graph: Graph) -> None:
+        if self._bytes > _MOST_BYTES and (self._is_paused or gc.isenabled()):
             self._bytes = 0
             gc.collect()
-        self._bytes += size
+        self._bytes += sum(
+            _NODE_BYTES + getattr(x.attributes.get("value"), "nbytes", 0) for x in graph.walk()
+        )
 
 
 COLLECTOR = Collector()

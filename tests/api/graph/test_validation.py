@@ -1,5 +1,7 @@
 """Validation fills in what is unset, and names the tensor or node at fault."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -143,3 +145,16 @@ def test_a_size_that_depends_on_data_or_ties_a_named_dim_is_refused():
         g.validate()
     with pytest.raises(UnsupportedError, match="'first': it needs the dim 'K' to be a number"):
         conv_graph((1, 3, 99, 99), None, (4, 3, "K", 3))[0].validate()
+
+
+@pytest.mark.parametrize("count", [-1, 9])
+def test_a_scan_cannot_claim_more_sequences_than_it_has_operands(count):
+    g = recurro.Graph()
+    ys, _ = g.scan(
+        lambda x, h: (g.add(x, h),) * 2, g.tensor(uid=1, dims=(5, 2, 3)), g.tensor(uid=2, dims=(2, 3))
+    )
+    g.output(ys, uid=3)
+    (scan,) = g.nodes
+    scan.attributes = dataclasses.replace(scan.attributes, sequences=count)
+    with pytest.raises(recurro.ModelError, match=f"cannot have {count} sequences"):
+        g.validate()

@@ -95,6 +95,8 @@ def _check_node(node: Node, known: ChainMap[Tensor, None]) -> None:
             raise ModelError(f"scans nest deeper than the limit of {MAX_NESTING}")
         if (len(node.body.inputs), len(node.body.outputs)) != (len(node.inputs) - 1, len(node.outputs)):
             raise ModelError("its body does not match its operands and results")
+        if not 0 <= node.attributes.sequences < len(node.inputs):
+            raise ModelError(f"it cannot have {node.attributes.sequences} sequences among its operands")
         _check_body(node.body, known.new_child())
 
 
