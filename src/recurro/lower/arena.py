@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from recurro.ir.dims import Dim, Symbol, ceil_divide, provably_nonnegative, substitute
 from recurro.lower.kernels import Loop, Step, all_steps
+from recurro.lower.offsets import nominal
 from recurro.lower.scalar import Buffer
 
 #: Suits a cache line, the widest vector, and cuBLAS.
@@ -63,7 +64,7 @@ def plan_arena(uses: Sequence[Iterable[Buffer]], longest: Mapping[Symbol, Dim] |
             growing = (b for b in reversed(free) if provably_nonnegative(size - bins[b]))
             if (chosen := next(fitting, None)) is not None:
                 free.remove(chosen)
-            elif (chosen := next(growing, None)) is not None:
+            elif (chosen := max(growing, key=lambda b: nominal(bins[b]), default=None)) is not None:
                 free.remove(chosen)
                 bins[chosen] = size
             else:
