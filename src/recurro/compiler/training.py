@@ -74,8 +74,9 @@ class Trainable:
                     self.source,
                     *_ports(self.source, shapes, self._steady),
                     self.wrt,
-                    self._recompute,
-                    self._wide,
+                    recompute=self._recompute,
+                    wide=self._wide,
+                    for_gpu=self.gpu is not None,
                 )
                 self._variants = (*self._variants, found)[-MAX_VARIANTS:]
             return found
@@ -111,8 +112,10 @@ class Derivative:
         ports: Sequence[Port],
         hints: Mapping[Symbol, int],
         wrt: Sequence[int],
+        *,
         recompute: bool,
         wide: bool,
+        for_gpu: bool,
     ) -> None:
         self._wide = wide
         try:
@@ -120,7 +123,11 @@ class Derivative:
         except NeedsDataError as error:
             raise UnsupportedError(f"{error}. Give it as a constant") from None
         self._guards = Guards(hints, self._specialised.guards)
-        self._halves = differentiate(self._graph, self._guards, wrt, recompute=recompute) if wrt else None
+        self._halves = (
+            differentiate(self._graph, self._guards, wrt, recompute=recompute, for_gpu=for_gpu)
+            if wrt
+            else None
+        )
         self.saved = _ports_for("saved", self._halves.saved if self._halves else ())
         self._layouts: dict[tuple[object, ...], list[Layouts]] = {}
         scans = (node for node in self._graph.walk() if node.op == Scan.name)

@@ -6,12 +6,12 @@ from typing import Protocol
 from recurro.ir.dims import MAX_SIZE, Dim, Symbol, provably_nonnegative
 from recurro.ir.dtype import DType
 from recurro.ir.graph import Graph, TensorType, Value
-from recurro.lower.block import Block, Habits
+from recurro.lower.block import Block, Habits, axes_of
 from recurro.lower.finish import finished
 from recurro.lower.fuse import fused
 from recurro.lower.kernels import Branch, Loop, Step, is_reversed
-from recurro.lower.offsets import Index
-from recurro.lower.scalar import Apply, Position, Scalar
+from recurro.lower.offsets import Index, strides
+from recurro.lower.scalar import Apply, Convert, Load, Position, Scalar
 from recurro.lower.step_form import Misfit, State, step_form
 from recurro.lower.views import Region, View, derived, filled
 from recurro.ops import primitives as p
@@ -50,7 +50,7 @@ def scan(
     stacks = [Region.scratch(d, (op.steps, *s)) for d, s in zip(op.yield_dtypes, op.yields, strict=True)]
     if op.steps == 0:
         return [*initial, *(stack.view for stack in stacks)]
-    sequences = [block.strided(x) for x in sequences]
+    sequences = [x if _is_cast_load(block, x) else block.strided(x) for x in sequences]
     invariants = [block.settled(x) for x in invariants]
     lengths = lengths and block.settled(lengths)
     counter = block.axis(op.steps, "t")
@@ -123,6 +123,16 @@ def branch(
         steps.append(tuple(finished(inner.steps, [place.buffer for place in places])))
     block.steps.append(Branch(condition.buffer, steps[0], steps[1], block.sources))
     return [place.view for place in places]
+
+
+def _is_cast_load(block: Block, view: View) -> bool:
+    """Whether it only converts a strided array, which costs less in each step than a copy would."""
+    index = block.index(view.shape)
+    value = source = view.at(index)
+    while isinstance(source, Convert):
+        source = source.operand
+    is_strided = isinstance(source, Load) and strides(source.offset, axes_of(index)) is not None
+    return is_strided and source is not value
 
 
 def _state(initial: View) -> State:

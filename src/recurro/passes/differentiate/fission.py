@@ -41,10 +41,13 @@ def fission(joint: Joint, op: p.Scan) -> Fission:
         if value in adjoint and value not in cycle
     )
 
+    awaited = (x for node in joint.nodes if late.intersection(node.outputs) for x in node.operands)
+    in_loop = cycle.union(*(node.outputs for node in joint.nodes_for(x for x in awaited if x not in late)))
+
     terms: dict[Value, None] = {}
     pending = dict.fromkeys(g for n, g in joint.gradients.items() if n >= moving)
     for node in reversed(joint.nodes):
-        if node.outputs[0] in pending and _is_linear(node, varying, on_cycle=node.outputs[0] in cycle):
+        if node.outputs[0] in pending and _is_linear(node, varying, in_loop=node.outputs[0] in in_loop):
             del pending[node.outputs[0]]
             pending.update(dict.fromkeys(node.operands))
     terms.update((value, None) for value in pending if value in adjoint)
@@ -71,16 +74,16 @@ def _is_carry_seed(joint: Joint, op: p.Scan, value: Value) -> bool:
     return any(seed is value for n, seed in joint.seeds.items() if n < op.carries)
 
 
-def _is_linear(node: Node, varying: set[Value], *, on_cycle: bool) -> bool:
+def _is_linear(node: Node, varying: set[Value], *, in_loop: bool) -> bool:
     """Whether its sum over the steps is the same op on its operands' sums. What a gradient adds or joins
     without varying is zero."""
     match p.primitive_of(node):
         case p.Concat():
             return True
         case p.Pad(value=0) | p.Reduce("add") | p.Pointwise("add" | "sub" | "neg"):
-            return not on_cycle
+            return not in_loop
         case p.Pointwise("mul"):
-            return not on_cycle and not varying.issuperset(node.operands)
+            return not in_loop and not varying.issuperset(node.operands)
     return node.op in VIEWS
 
 

@@ -61,9 +61,14 @@ class Halves:
         )
 
 
-def differentiate(graph: Graph, guards: Guards, wrt: Sequence[int], *, recompute: bool = False) -> Halves:
-    """`wrt` are the positions of float inputs. With `recompute`, scans save only their states."""
-    whole = joint(_PREPARE.apply(graph, guards), guards, wrt, scan_rule(recompute=recompute))
+def differentiate(
+    graph: Graph, guards: Guards, wrt: Sequence[int], *, recompute: bool = False, for_gpu: bool = False
+) -> Halves:
+    """`wrt` are the positions of float inputs. With `recompute`, scans save only their states.
+
+    If `for_gpu`, what they save of one unit lies together, and large stacks of states are not copied.
+    """
+    whole = joint(_PREPARE.apply(graph, guards), guards, wrt, scan_rule(recompute=recompute, for_gpu=for_gpu))
     free = {*whole.inputs, *(value for output in whole.outputs for value in _viewed(output))}
 
     def cost(value: Value) -> int:

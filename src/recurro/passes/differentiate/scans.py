@@ -1,17 +1,20 @@
 """Differentiates a scan: a forward scan that also stacks what is saved, and a reverse scan that reads it."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from recurro.errors import UnsupportedError
+from recurro.ir.dims import product, provably_nonnegative
 from recurro.ir.dtype import DType
 from recurro.ir.graph import Node, Value
 from recurro.ops import control
 from recurro.ops import primitives as p
-from recurro.ops.array import cast, reduce
-from recurro.ops.builder import Tensor
+from recurro.ops.array import cast, narrow, reduce
+from recurro.ops.builder import Tensor, reshape
 from recurro.passes.batch import Batcher
 from recurro.passes.batch_rules import Members
 from recurro.passes.combine import summed_product
+from recurro.passes.differentiate.bundles import bundles_of
 from recurro.passes.differentiate.fission import VIEWS, fission, varying_values
 from recurro.passes.differentiate.gradient import wide, zeros_for
 from recurro.passes.differentiate.lengths import Rows, previous_states, unmasked
@@ -21,9 +24,11 @@ from recurro.passes.differentiate.tape import Joint, Pullback, ScanRule, joint
 #: A value whose rows do not lead cannot be stacked under lengths, so nearly any other is a better one to
 #: save.
 _MISPLACED_COST = 1 << 20
+#: On a GPU, a copy of a stack of this many elements costs more than a second product does.
+_LARGE_STACK = 1 << 24
 
 
-def scan_rule(*, recompute: bool) -> ScanRule:
+def scan_rule(*, recompute: bool, for_gpu: bool) -> ScanRule:
     """With `recompute`, only the states are saved."""
 
     def build(
@@ -34,7 +39,7 @@ def scan_rule(*, recompute: bool) -> ScanRule:
             results = builder.emit_many(op, operands, node.regions)
             return results, lambda seeds: [*seeds[: op.carries], *[None] * (len(operands) - op.carries)]
         body = joint(node.regions[0], builder.guards, {*range(op.carries), *active}, build, op.carries)
-        derivative = _Derivative(op, body, operands, recompute)
+        derivative = _Derivative(op, body, operands, recompute, for_gpu)
         if derivative.keeps_rows_apart():
             return derivative.forward(), derivative.backward
         if not op.masked:
@@ -47,7 +52,9 @@ def scan_rule(*, recompute: bool) -> ScanRule:
 
 
 class _Derivative:
-    def __init__(self, op: p.Scan, body: Joint, operands: Sequence[Tensor], recompute: bool) -> None:
+    def __init__(
+        self, op: p.Scan, body: Joint, operands: Sequence[Tensor], recompute: bool, for_gpu: bool
+    ) -> None:
         self._op, self._body, self._builder = op, body, operands[0].builder
         self._initial, self._sequences, self._invariants, self._lengths = op.split(operands)
         self._rows, self._parts = Rows(op, body, self._lengths), fission(body, op)
@@ -59,7 +66,10 @@ class _Derivative:
         lost = [*body.inputs[: op.carries], *([] if recompute else costly_values(body))]
         free = {*body.inputs[op.carries :], *self._yielded, *self._delayed}
         self._saved = saved_values(body, lost, free, self._cost)
+        widths = [n for x in self._initial for n in x.shape[-1:] if isinstance(n, int) and for_gpu]
+        self._bundles = bundles_of(self._saved, self._dtype, widths)
         self._stacks: list[Tensor] = []
+        self._for_gpu = for_gpu
 
     def keeps_rows_apart(self) -> bool:
         body, parts, rows = self._body, self._parts, self._rows
@@ -75,10 +85,12 @@ class _Derivative:
             given = dict(zip(body.inputs, [*state, *current, *self._invariants], strict=True))
             results = body.build(self._builder, [*body.outputs, *self._saved], given)
             count = len(body.outputs)
-            saved = (
-                cast(x, self._dtype(value)) for x, value in zip(results[count:], self._saved, strict=True)
-            )
-            return results[: op.carries], [*results[op.carries : count], *saved]
+            saved = {
+                value: cast(x, self._dtype(value))
+                for x, value in zip(results[count:], self._saved, strict=True)
+            }
+            packed = (bundle.packed([saved[x] for x in bundle.values]) for bundle in self._bundles)
+            return results[: op.carries], [*results[op.carries : count], *packed]
 
         finals, self._stacks = control.scan(
             self._builder,
@@ -104,7 +116,9 @@ class _Derivative:
         later = _AllSteps(
             op, body, self._rows, stacks | stacked, self._fixed(), [*self._saved, *self._yielded, *stacked]
         )
-        sums |= {term: later.summed(term) for term in parts.summed_later}
+        for term in parts.summed_later:
+            is_parted = self._spares_a_copy(term, stacks)
+            sums[term] = self._summed_in_two(term, stacks | stacked) if is_parted else later.summed(term)
         found: dict[int, Tensor] = dict(first)
         for n, value in body.gradients.items():
             if n >= op.carries + op.sequences:
@@ -112,6 +126,36 @@ class _Derivative:
             elif n >= op.carries:
                 found[n] = wide(each_step[n]) if n in each_step else later.stack(value)
         return [found.get(n) for n in range(len(body.inputs) + op.masked)]
+
+    def _spares_a_copy(self, term: Value, stacks: Collection[Value]) -> bool:
+        """Whether it is a product of large previous states, of which the reverse scan reads none."""
+        op, body, guards = self._op, self._body, self._builder.guards
+
+        def states_for(*values: Value) -> set[Value]:
+            return {x for node in body.nodes_for(values, stacks) for x in node.operands if x in self._delayed}
+
+        is_plain = self._lengths is None and len(op.reverse) == 1 and provably_nonnegative(op.steps - 2)
+        is_product = term.producer is not None and term.producer.op == p.Matmul.name
+        if not (self._for_gpu and is_plain and is_product):
+            return False
+        in_loop = (g for g in body.gradients.values() if g not in self._parts.late)
+        spared = states_for(term) - states_for(*in_loop, *self._parts.stacked)
+        return any(guards.hint(op.steps * product(x.shape)) >= _LARGE_STACK for x in spared)
+
+    def _summed_in_two(self, term: Value, stacks: dict[Value, Tensor]) -> Tensor:
+        """The first step began with the initial states, and each of the others with a step's yields."""
+        op, inputs, (reverse,) = self._op, self._body.inputs, self._op.reverse
+        others = op.steps - 1
+        first = {value: narrow(x, 0, others * reverse, 1) for value, x in stacks.items()}
+        rest = {value: narrow(x, 0, int(not reverse), others) for value, x in stacks.items()}
+        for carry, n in self._delayed.items():
+            first[carry] = cast(self._initial[inputs.index(carry)], self._stacks[n].dtype)
+            rest[carry] = narrow(self._stacks[n], 0, int(reverse), others)
+        one, other = (
+            _AllSteps(replace(op, steps=steps), self._body, self._rows, known, self._fixed(), ()).summed(term)
+            for steps, known in ((1, first), (others, rest))
+        )
+        return one + other
 
     def _reverse_scan(
         self, seeds: dict[int, Tensor], stacks: dict[Value, Tensor]
@@ -126,7 +170,7 @@ class _Derivative:
         wanted = [*ours.values(), *parts.accumulated, *parts.stacked]
 
         def step(state: list[Tensor], current: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            given = {value: cast(x, value.dtype) for value, x in zip(stacks, current, strict=True)}
+            given = {v: cast(reshape(x, v.shape), v.dtype) for v, x in zip(stacks, current, strict=True)}
             given |= {body.seeds[n]: g for n, g in zip(seeds, state, strict=False)} | self._fixed()
             built = dict(zip(wanted, body.build(builder, wanted, given), strict=True))
             passed = [built[ours[n]] if n in ours else zeros_for(g) for n, g in seeds.items()]
@@ -151,7 +195,8 @@ class _Derivative:
         op, inputs = self._op, self._body.inputs
         stacks = {value: self._stacks[n] for value, n in self._yielded.items()}
         stacks |= zip(inputs[op.carries :], self._sequences, strict=False)
-        stacks |= zip(self._saved, self._stacks[len(op.yields) :], strict=True)
+        for bundle, stack in zip(self._bundles, self._stacks[len(op.yields) :], strict=True):
+            stacks |= zip(bundle.values, bundle.unpacked(stack), strict=True)
         for carry, n in self._delayed.items():
             stacks[carry] = previous_states(
                 op, self._initial[inputs.index(carry)], self._stacks[n], self._lengths
@@ -199,7 +244,9 @@ class _AllSteps:
         clean: Collection[Value],
     ) -> None:
         self._op, self._body, self._rows, self._clean = op, body, rows, set(clean)
-        self._known = {value: Members(cast(x, value.dtype), 0) for value, x in stacks.items()}
+        self._known = {
+            v: Members(cast(reshape(x, (op.steps, *v.shape)), v.dtype), 0) for v, x in stacks.items()
+        }
         self._known |= {value: Members(x) for value, x in fixed.items()}
         self._batcher = Batcher(next(iter(self._known.values())).tensor.builder, op.steps)
 
