@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from recurro.engines.cuda import recurrence
+from recurro.engines.cuda.recurrence import mailboxes
 from recurro.engines.cuda.recurrence.schedule import Residence
 from recurro.engines.cuda.recurrence.search import choose_schedule
 
@@ -17,3 +18,4 @@ def force(monkeypatch, in_l2=False, **wanted):
         return schedule
 
     monkeypatch.setattr(recurrence, "choose_schedule", choose)
+    monkeypatch.setattr(mailboxes, "_RINGS", (8,))  # so that a few steps go round one

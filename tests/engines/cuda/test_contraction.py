@@ -52,6 +52,13 @@ def test_transposed_matrices_are_multiplied_where_they_lie(flipped, gpu):
     assert not compiled.code
 
 
+def test_the_sum_of_two_large_products_may_be_stored_transposed(gpu):
+    draft = Draft()
+    first, second = (halves(draft, 2, 203, depth) @ halves(draft, 2, depth, 152) for depth in (264, 40))
+    y = transpose(first + second + draft.weights(152), (0, 2, 1))
+    assert "cuBLASLt" in notes(draft.check([y], CudaEngine()))
+
+
 @pytest.mark.parametrize(("rows", "units"), [(100, 104), (104, 50), (99, 51)])
 def test_a_deep_product_of_odd_sizes_is_right(rows, units, gpu):
     draft = Draft()

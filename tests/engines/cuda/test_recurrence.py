@@ -8,7 +8,7 @@ import pytest
 
 import recurro
 from recurro.engines.cuda import CudaEngine, engine
-from recurro.ops.array import concat, flip, split, where
+from recurro.ops.array import concat, flip, split, squeeze, stack, where
 from recurro.ops.builder import pointwise
 from recurro.ops.control import scan
 from support.compare import assert_outputs_match
@@ -175,3 +175,29 @@ def test_a_large_batch_of_a_layer_that_does_not_fit_the_chip_has_kernels_for_eac
     many = model.run({"X": np.tile(few["X"], (1, 70, 1))})
     assert_outputs_match(many, {name: np.tile(y, (70, 1)) for name, y in layer.expected(few).items()})
     assert "kernels for each step" in str(model.explain())
+
+
+@pytest.mark.parametrize("shift", [0, 4])
+def test_neighbouring_inputs_and_outputs_may_start_at_any_element(shift, gpu):
+    draft = Draft()
+    first, xs = draft.input(3, 16), draft.input(6, 3, 16, 2)
+
+    def step(carries, current):
+        gain, term = (squeeze(part, 2) for part in split(current[0], 2, 2))
+        state = pointwise("tanh", carries[0] * gain + term)
+        return [state], [stack([state, carries[0]], 2)]
+
+    _, stacks = scan(draft.builder, step, [first], [xs], 6)
+    compiled, device = draft.check(stacks, CudaEngine()), engine.open_device(0)
+    (expected,) = compiled.executable.run(draft.feeds, {}, [None], None)
+    got, stream = np.empty_like(expected), device.own_stream.handle
+    with device.current():
+        memory = device.reserve(1 << 16)
+        places = [memory.handle + 4096 * n + shift for n in range(3)]
+        for place, feed in zip(places, draft.feeds, strict=False):
+            device.upload(place, feed, stream)
+        compiled.executable.run_at(memory.handle + (1 << 15), places, {}, stream)
+        device.download(got, places[2], stream)
+        device.wait(stream)
+    assert compiled.code.count("CALLERS_ALIGNED") > 1
+    np.testing.assert_array_equal(got, expected)

@@ -53,19 +53,22 @@ template <class T> T& at_address(u32 address) {
   if (address >> 24 >= this_thread()->cluster_size || address % alignof(T)) __builtin_trap();
   return *(T*)(this_thread()->cluster[address >> 24].shared + (address & 0xFFFFFF));
 }
+inline char* at_shared(u32 address) { return &at_address<char>(address); }
 
 template <class T> void fetch(T& x, const void* from) {
   if (u64(from) % sizeof(T)) __builtin_trap();
   memcpy(&x, from, sizeof(T));
 }
+template <int BYTES> void fetch_narrow(Vector<u32, 1>& x, const void* from) { memcpy(&(x = {}), from, BYTES); }
 template <class T> void store_whole(void* to, T x) {
   if (u64(to) % sizeof(T)) __builtin_trap();
   memcpy(to, &x, sizeof(T));
 }
 inline void fence() {}
 inline void copy_async(u32 to, const void* from) { fetch(at_address<Word>(to), from); }
+inline void commit_copies() {}
 inline void wait_for_copies() {}
-inline void prefetch(const void*) {}
+inline void prefetch(const void*, bool) {}
 inline void pause(u32) {}
 template <class T> void store_relaxed(void* to, T x) { store_whole(to, x); }
 inline Word load_relaxed(const Word* from) { return yield(), *from; }

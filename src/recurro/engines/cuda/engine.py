@@ -13,7 +13,9 @@ from recurro.errors import UnsupportedError
 from recurro.ir.dtype import Array
 from recurro.ir.graph import Graph
 from recurro.ir.signature import Signature
+from recurro.lower.kernels import Program
 from recurro.lower.program import lower
+from recurro.lower.setup import Setup
 from recurro.runtime.cuda.device import Owned, open_device
 from recurro.runtime.cuda.executable import CudaExecutable
 from recurro.runtime.cuda.nvrtc import compile_cubin
@@ -40,10 +42,17 @@ class CudaEngine:
         self._uploaded: weakref.WeakValueDictionary[bytes, Owned] = weakref.WeakValueDictionary()
 
     def compile(self, graph: Graph, signature: Signature) -> Compiled:
-        context = Context(self._device.target, self._precision, self._choices)
-        plan, kernels = make_plan(lower(graph, signature, HABITS), context)
-        executable = self.load(signature, plan, {})
-        return Compiled(executable, kernels, "\n".join(plan.sources.values()), lambda: self._image(plan))
+        return self._compile(lower(graph, signature, HABITS), signature)
+
+    def _compile(self, program: Program, signature: Signature) -> Compiled:
+        context, setup = (
+            Context(self._device.target, self._precision, self._choices),
+            Setup(program, signature),
+        )
+        plan, kernels = make_plan(setup.program, context, setup)
+        executable, code = self.load(setup.signature, plan, {}), "\n".join(plan.sources.values())
+        own = setup.own and self._compile(*setup.own)
+        return Compiled(executable, kernels, code, lambda: self._image(plan), setup=own)
 
     @property
     def offers(self) -> frozenset[str]:

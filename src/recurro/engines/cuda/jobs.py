@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from recurro.ir.dims import Dim, Symbol
+from recurro.lower.kernels import Map
 from recurro.lower.scalar import Buffer
 from recurro.runtime.cuda.plan import Chunk, Geometry
 
@@ -15,7 +16,7 @@ from recurro.runtime.cuda.plan import Chunk, Geometry
 class Generated:
     """A kernel's source text. `buffers` and `sizes` are its arguments. `note` is for `explain`.
 
-    One that `prepares` packs weights, which need be done only once however often they are used.
+    If it packs weights, which need be done only once however often they are used, `packing` is its map.
     """
 
     name: str
@@ -24,9 +25,10 @@ class Generated:
     blocks: Dim
     buffers: tuple[Buffer, ...]
     stored: tuple[Buffer, ...]
+    aligned: tuple[Buffer, ...]
     sizes: tuple[Symbol, ...]
     note: str
-    prepares: bool = False
+    packing: Map | None = None
 
 
 @dataclass(frozen=True)
@@ -94,5 +96,5 @@ def parted(jobs: Iterable[Job]) -> tuple[list[Job], list[Job]]:
                 if any(parts[side] for _, parts in choices):
                     into.append(Alternatives(job.size, tuple((n, parts[side]) for n, parts in choices)))
         else:
-            (ahead if isinstance(job, Generated) and job.prepares else rest).append(job)
+            (ahead if isinstance(job, Generated) and job.packing else rest).append(job)
     return ahead, rest

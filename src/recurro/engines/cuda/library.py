@@ -24,6 +24,7 @@ from recurro.lower.scalar import (
     extent,
     new_axis,
     position,
+    walk,
 )
 
 #: Below this many multiply-adds, a generated kernel with its epilogue fused is as quick.
@@ -84,7 +85,13 @@ def library_jobs(kernel: Contraction, context: Context) -> list[Job]:
             weights, copying = right.copied(depth, context, are_weights=True)
             jobs += copying
         result = _stored_directly(kernel, dtype)
-        if result is None:
+        if result is None and _runs_along_rows(kernel):
+            pitch = pitch_for(points(kernel.rows))
+            buffer = Buffer(sum_type, points(kernel.batch) * columns * pitch)
+            result = Strided(buffer, 0, pitch, columns * pitch, transposed=True)
+            place = flat((*kernel.batch, kernel.unit)) * pitch + flat(kernel.rows)
+            results.setdefault(next(iter(product.weights)), []).append(Load(buffer, place))
+        elif result is None:
             pitch = pitch_for(columns)
             buffer = Buffer(sum_type, points((*kernel.batch, *kernel.rows)) * pitch)
             result = Strided(buffer, 0, pitch, points(kernel.rows) * pitch)
@@ -152,4 +159,14 @@ def _epilogue(kernel: Contraction, results: dict[int, list[Scalar]]) -> Map:
         return total
 
     rewrite = Rewriter(replace=added_up)
-    return Map((*kernel.batch, *kernel.rows, kernel.unit), tuple(s.rewritten(rewrite) for s in kernel.stores))
+    axes = (kernel.unit, *kernel.rows) if _runs_along_rows(kernel) else (*kernel.rows, kernel.unit)
+    return Map((*kernel.batch, *axes), tuple(s.rewritten(rewrite) for s in kernel.stores))
+
+
+def _runs_along_rows(kernel: Contraction) -> bool:
+    """Whether it stores its sums transposed, and reads nothing else that has a row and a unit."""
+    (store, *others), axes = kernel.stores, {*kernel.rows, kernel.unit}
+    loads = (x for x in walk(store.scalars) if isinstance(x, Load) and x.symbols >= axes)
+    is_alone = not others and len(kernel.rows) == 1 and len(sums_of(kernel.scalars)) == 1 and not any(loads)
+    is_float = sums_of(kernel.scalars)[0].dtype.is_float
+    return is_alone and is_float and stride_of(store.offset, kernel.rows[0]) == 1

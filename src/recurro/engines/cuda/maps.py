@@ -5,7 +5,7 @@ import contextlib
 from recurro.engines.cuda.context import Context, typical
 from recurro.engines.cuda.jobs import Generated
 from recurro.engines.cuda.scalars import Scalars
-from recurro.engines.cuda.writer import Code, index_type
+from recurro.engines.cuda.writer import Code, index_type, type_name
 from recurro.ir.dims import Dim, Symbol, ceil_divide, provably_nonnegative, stride_of, symbols_of
 from recurro.lower.kernels import Map
 from recurro.lower.offsets import points
@@ -13,6 +13,8 @@ from recurro.lower.scalar import Fold, Load, extent, walk
 from recurro.runtime.cuda.plan import Geometry, Target
 
 _WARP, _BLOCK, _LARGE_BLOCK = 32, 256, 1024
+#: What a thread should load at once, and the most code that is unrolled to that end.
+_BYTES_PER_THREAD, _SCALARS_PER_THREAD = 32, 200
 
 
 def threads_per_point(kernel: Map, target: Target) -> int:
@@ -31,6 +33,17 @@ def threads_per_point(kernel: Map, target: Target) -> int:
     if length >= _WARP and (contiguous or count <= 64 * target.processors):
         return _WARP
     return 1
+
+
+def points_per_thread(kernel: Map, target: Target) -> int:
+    """In a large and simple map, one point's loads are too few bytes to keep the memory busy."""
+    scalars = walk(kernel.scalars)
+    if kernel.ordered or any(s.indices for s in kernel.stores) or any(isinstance(x, Fold) for x in scalars):
+        return 1
+    loads = [x for x in scalars if isinstance(x, Load) and x.symbols.issuperset(kernel.axes)]
+    wanted = _BYTES_PER_THREAD // max(sum(x.buffer.dtype.itemsize for x in loads), 4)
+    count = typical(points(kernel.axes)) // (target.processors * _BLOCK)
+    return max(min(wanted, count, _SCALARS_PER_THREAD // len(scalars)), 1)
 
 
 def independent_axes(kernel: Map) -> tuple[Symbol, ...]:
@@ -60,17 +73,41 @@ def generate_map(kernel: Map, context: Context) -> Generated:
     team = 1 if kernel.ordered else threads_per_point(kernel, context.target)
     parallel = independent_axes(kernel)
     serial = [axis for axis in kernel.axes if axis not in parallel]
-    threads, count = max(team, _BLOCK), points(parallel)
+    threads, count, each = max(team, _BLOCK), points(parallel), points_per_thread(kernel, context.target)
     code, ctype = Code(), index_type(count)
-    point = code.let(ctype, f"{ctype}(blockIdx.x) * {threads // team} + threadIdx.x / {team}", "point")
-    code.line(f"if ({point} >= {code.index(count)}) return;")
-    code.bind_flat(parallel, point)
-    with contextlib.ExitStack() as loops:
-        for axis in serial:
-            code.bind(axis, loops.enter_context(code.loop("n", extent(axis))))
-        Scalars(code, context.checks, team).store(kernel.stores, *[f"threadIdx.x % {team} == 0"] * (team > 1))
+    first = code.let(ctype, f"{ctype}(blockIdx.x) * {threads // team * each} + threadIdx.x / {team}", "point")
+    code.line(f"if ({first} >= {code.index(count)}) return;")
+    scalars = Scalars(code, context.checks, team)
+    if each > 1:
+        _store_several(kernel, scalars, first, each)
+    else:
+        code.bind_flat(parallel, first)
+        with contextlib.ExitStack() as loops:
+            for axis in serial:
+                code.bind(axis, loops.enter_context(code.loop("n", extent(axis))))
+            scalars.store(kernel.stores, *[f"threadIdx.x % {team} == 0"] * (team > 1))
     geometry = Geometry(threads, shared_bytes=8 * team // _WARP if team > _WARP else 0)
     note = f"{team} threads for each element" if team > 1 else ""
     if serial:
         note = f"{points(serial)} points in order on each thread"
-    return code.finish("map", ["scalar"], geometry, ceil_divide(count, threads // team), note)
+    return code.finish("map", ["scalar"], geometry, ceil_divide(count, threads // team * each), note)
+
+
+def _store_several(kernel: Map, scalars: Scalars, first: str, count: int) -> None:
+    """All the points are computed before any is stored, so that their loads are under way together."""
+    code, total = scalars.code, points(kernel.axes)
+    values = {
+        store.value: code.array(type_name(store.value.dtype), "value", count) for store in kernel.stores
+    }
+    with code.loop("n", count, unroll="all") as n:
+        point = f"least<{index_type(total)}>({first} + {n} * {_BLOCK}, {code.index(total)} - 1)"
+        code.bind_flat(kernel.axes, code.let("auto", point))
+        for value, array in values.items():
+            code.line(f"{array}[{n}] = {scalars(value)};")
+    with code.loop("n", count, unroll="all") as n:
+        point = code.let("auto", f"{first} + {n} * {_BLOCK}")
+        with code.when(f"{point} < {code.index(total)}"):
+            code.bind_flat(kernel.axes, point)
+            for value, array in values.items():
+                code.remember(value, f"{array}[{n}]")
+            scalars.store(kernel.stores)

@@ -13,6 +13,7 @@ from recurro.ir.dtype import DType
 from recurro.lower.arena import plan_arena
 from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Program, Step
 from recurro.lower.scalar import Buffer
+from recurro.lower.setup import Setup
 from recurro.runtime.cuda.plan import (
     WORKSPACE_BYTES,
     BySize,
@@ -27,15 +28,20 @@ from recurro.runtime.cuda.plan import (
 )
 
 
-def make_plan(program: Program, context: Context) -> tuple[Plan, tuple[KernelReport, ...]]:
-    """It needs no GPU, only the description of one."""
-    planner = _Planner(context)
+def make_plan(
+    program: Program, context: Context, setup: Setup | None = None
+) -> tuple[Plan, tuple[KernelReport, ...]]:
+    """It needs no GPU, only the description of one. A `setup`, whose program this is, takes the packing."""
+    planner = _Planner(context, setup)
     commands: list[Command] = []
     uses: list[list[Buffer]] = []
     for step in in_waves(program.steps, context):
         planner.used = []
         commands += planner.commands_of(step)
         uses.append(planner.used)
+    if setup:
+        setup.close(planner.places)
+        program = setup.program
 
     arena = plan_arena(uses)
     constants = {buffer: buffer.data for buffer in planner.places if buffer.data is not None}
@@ -55,8 +61,8 @@ def make_plan(program: Program, context: Context) -> tuple[Plan, tuple[KernelRep
 
 
 class _Planner:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, setup: Setup | None) -> None:
+        self._context, self._setup = context, setup
         self._workspace = Buffer(DType.U8, WORKSPACE_BYTES)
         self.sources: dict[str, str] = {}
         self.places: dict[Buffer, int] = {}
@@ -97,14 +103,20 @@ class _Planner:
         return wave_jobs(kernel, self._context)
 
     def _commands(self, jobs: Iterable[Job], kernel: int) -> tuple[Command, ...]:
-        return tuple(self._command(job, kernel) for job in jobs)
+        return tuple(self._command(job, kernel) for job in jobs if not self._is_set_up(job))
+
+    def _is_set_up(self, job: Job) -> bool:
+        packing = job.packing if isinstance(job, Generated) else None
+        return bool(self._setup and packing and self._setup.takes(packing))
 
     def _command(self, job: Job, kernel: int) -> Command:
         match job:
             case Generated():
                 self.sources[job.name] = job.source
-                places, stored = (tuple(map(self._place, x)) for x in (job.buffers, job.stored))
-                return Launch(kernel, job.name, job.geometry, job.blocks, places, stored, job.sizes)
+                places, stored, aligned = (
+                    tuple(map(self._place, x)) for x in (job.buffers, job.stored, job.aligned)
+                )
+                return Launch(kernel, job.name, job.geometry, job.blocks, places, stored, aligned, job.sizes)
             case Alternatives(size, choices):
                 return BySize(size, tuple((limit, self._commands(jobs, kernel)) for limit, jobs in choices))
             case Repeated(counter, jobs):

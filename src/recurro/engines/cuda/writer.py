@@ -59,6 +59,8 @@ class Code:
         self._buffers: dict[Buffer, str] = {}
         self._stored: set[Buffer] = set()
         self._sizes: dict[Symbol, str] = {}
+        #: The caller's arrays that the text takes to be aligned.
+        self.aligned: dict[Buffer, None] = {}
 
     def line(self, text: str) -> None:
         self._lines.append("  " * len(self._scopes) + text)
@@ -162,7 +164,9 @@ class Code:
             f'{includes}extern "C" __global__ void __launch_bounds__({geometry.threads}, 1)\n{name}{text}'
         )
         buffers, stored = tuple(self._buffers), tuple(b for b in self._buffers if b in self._stored)
-        return Generated(name, source, geometry, blocks, buffers, stored, tuple(self._sizes), note)
+        return Generated(
+            name, source, geometry, blocks, buffers, stored, tuple(self.aligned), tuple(self._sizes), note
+        )
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Symbol):

@@ -1,7 +1,7 @@
 """Puts the commands of one call on a stream."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -27,6 +27,7 @@ from recurro.runtime.cuda.plan import (
 
 #: cuBLASLt asks for no more alignment than this.
 _FULL_ALIGNMENT = 256
+_WIDEST_ACCESS = 16
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Call:
     """`addresses` has one for each place. With `seconds`, each kernel is timed, and its time added there."""
 
     device: Device
-    functions: Mapping[str, Function]
+    function: Callable[[Launch, bool], Function]
     addresses: Sequence[int]
     sizes: dict[Symbol, int]
     faults: FaultRecord
@@ -135,7 +136,8 @@ class Call:
         elif (blocks := evaluate(command.blocks, self.sizes)) > 0:
             places = (self.addresses[place] for place in command.places)
             arguments = [self.faults.address, *places, *(self.sizes[size] for size in command.sizes)]
-            self.device.launch(self.functions[command.function], blocks, arguments, stream)
+            is_aligned = not any(self.addresses[place] % _WIDEST_ACCESS for place in command.aligned)
+            self.device.launch(self.function(command, is_aligned), blocks, arguments, stream)
 
     def _multiply(self, command: Multiply, stream: int) -> None:
         dims = (command.batch, command.rows, command.columns, command.depth)

@@ -21,7 +21,7 @@ from recurro.runtime.cuda.call import Call
 from recurro.runtime.cuda.device import LEGACY_STREAM, THREAD_STREAM, Device, Function, Owned
 from recurro.runtime.cuda.faults import FaultRecord
 from recurro.runtime.cuda.graphs import Graphs
-from recurro.runtime.cuda.plan import Either, Launch, Plan, Repeat, all_commands
+from recurro.runtime.cuda.plan import Either, Launch, Plan, Repeat, all_commands, misaligned_source
 from recurro.runtime.cuda.replay import ALIGNMENT, Layout, Replay, offsets_of
 
 #: A recorded call keeps its memory. Past this size the launches that it would save hardly matter.
@@ -51,6 +51,7 @@ class CudaExecutable:
         self._device, self._plan, self._constants = device, plan, constants
         commands = list(all_commands(plan.commands))
         self._functions = self._load([command for command in commands if isinstance(command, Launch)], cubins)
+        self._for_misaligned: dict[str, Function] = {}
         self._reads_data = any(isinstance(c, Either | Repeat) and c.condition is not None for c in commands)
         ports = (*signature.inputs, *signature.outputs)
         is_long = len(plan.commands) >= _LAUNCHES_PER_COPY * len(ports)
@@ -139,6 +140,13 @@ class CudaExecutable:
 
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             return dict(zip(geometries, threads.map(load, geometries), strict=True))
+
+    def _function(self, launch: Launch, is_aligned: bool) -> Function:
+        name, known = launch.function, self._functions if is_aligned else self._for_misaligned
+        if name not in known:
+            source = misaligned_source(self._plan.sources[name])
+            known.setdefault(name, self._device.load(source, name, launch.geometry))
+        return known[name]
 
     def _run(
         self,
@@ -261,7 +269,7 @@ class CudaExecutable:
         constants = (constant.handle for constant in self._constants)
         homes = [*ports, *constants, *(arena + offset for offset in self._bin_offsets(sizes))]
         addresses = [homes[home] for home in self._plan.homes]
-        call = Call(self._device, self._functions, addresses, dict(sizes), faults, stream, seconds)
+        call = Call(self._device, self._function, addresses, dict(sizes), faults, stream, seconds)
         call.enqueue(self._plan.commands)
 
     def _bin_offsets(self, sizes: Mapping[Symbol, int]) -> list[int]:

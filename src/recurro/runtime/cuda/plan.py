@@ -44,6 +44,7 @@ class Launch:
     """The function's arguments are the fault record, the addresses of `places`, then the values of `sizes`.
 
     `kernel` numbers the reported kernel whose work this is. It writes only to the `stored` places.
+    Unless all the `aligned` ones start at multiples of 16 bytes, it needs its `misaligned_source`.
     """
 
     kernel: int
@@ -52,6 +53,7 @@ class Launch:
     blocks: Dim
     places: tuple[int, ...]
     stored: tuple[int, ...]
+    aligned: tuple[int, ...]
     sizes: tuple[Symbol, ...]
 
 
@@ -174,6 +176,10 @@ class CudaImage:
     target: str
     needs: frozenset[str]
     threads: int = 0
+
+
+def misaligned_source(source: str) -> str:
+    return f"#define CALLERS_ALIGNED false\n{source}"
 
 
 def places_of(command: Command) -> tuple[set[int], set[int]]:

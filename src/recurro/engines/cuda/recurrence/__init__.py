@@ -12,7 +12,7 @@ from recurro.engines.cuda.recurrence.slots import width_of
 from recurro.engines.cuda.recurrence.stepwise import stepwise_jobs
 from recurro.engines.cuda.recurrence.waves import Wave, in_waves
 from recurro.engines.cuda.recurrence.windows import new_chunk, window
-from recurro.ir.dims import MAX_SIZE, Dim, bounds, maximum, minimum
+from recurro.ir.dims import MAX_SIZE, Dim, bounds, maximum, minimum, substitute, symbols_of
 from recurro.lower.scalar import extent
 
 __all__ = ["Wave", "in_waves", "wave_jobs"]
@@ -58,7 +58,7 @@ def _projection_jobs(layer: Prepared, context: Context) -> list[Job]:
 def _recurrence_jobs(layer: Prepared, whole: Prepared, context: Context) -> list[Job]:
     """`layer` may be a chunk of `whole`, for which the schedules are chosen."""
     kernel, rows = layer.kernel, extent(layer.kernel.row)
-    least, most = bounds(rows)
+    least, most = bounds(substitute(rows, {x: x.likely for x in symbols_of(rows) if x.likely}))
     limits = {}
     for typical in dict.fromkeys(min(max(n, least), most) for n in _TYPICAL_ROWS):
         limits[choose_schedule(whole.kernel, whole.cores, typical, context)] = typical

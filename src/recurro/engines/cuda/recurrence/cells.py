@@ -43,9 +43,11 @@ class Cells:
     schedule: Schedule
     last: Symbol
 
-    def array(self, ctype: str, stem: str, width: int) -> str:
+    def array(self, ctype: str, stem: str, width: int, zeroed: bool = False) -> str:
         schedule = self.schedule
-        return self.code.array(ctype, stem, schedule.tiles, schedule.passes(width), schedule.cells)
+        return self.code.array(
+            ctype, stem, schedule.tiles, schedule.passes(width), schedule.cells, zeroed=zeroed
+        )
 
     def tiles(self) -> contextlib.AbstractContextManager[str]:
         return self.code.loop("tile", self.schedule.tiles, unroll="all")
@@ -79,9 +81,12 @@ class Cells:
         self.code.bind(self.kernel.row, f"least<{ctype}>({wanted}, {last})")
         return f"{wanted} <= {last}"
 
+    def runs_backwards(self) -> str:
+        group, flags = self.code.index(self.kernel.group.dim), self.kernel.reverse
+        if len(set(flags)) == 1:
+            return str(flags[0]).lower()
+        return " || ".join(f"{group} == {n}" for n, flag in enumerate(flags) if flag)
+
     def bind_time(self, step: str) -> None:
-        kernel, code = self.kernel, self.code
-        group = code.index(kernel.group.dim)
-        backward = " || ".join(f"{group} == {n}" for n, flag in enumerate(kernel.reverse) if flag) or "false"
-        condition = "true" if all(kernel.reverse) else backward
-        code.bind(kernel.time, f"{condition} ? {code.index(self.last.dim)} - {step} : {step}")
+        last = self.code.index(self.last.dim)
+        self.code.bind(self.kernel.time, f"{self.runs_backwards()} ? {last} - {step} : {step}")

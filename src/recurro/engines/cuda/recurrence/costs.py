@@ -8,7 +8,7 @@ from recurro.engines.cuda.recurrence.layout import batches
 from recurro.engines.cuda.recurrence.phases import phases_of
 from recurro.engines.cuda.recurrence.schedule import WARP, WORD_BYTES, Residence, Schedule
 from recurro.engines.cuda.recurrence.slots import CHUNK, Image, Slots, width_of
-from recurro.engines.cuda.recurrence.streams import invariants, store_runs, streams
+from recurro.engines.cuda.recurrence.streams import Accesses
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product, Stage
@@ -49,10 +49,19 @@ _COLLECT_LINE = 5.0
 _CHUNK_MESSAGE = 0.84
 _SCALAR_MESSAGE = 0.36
 #: For each byte of shares that a block of a cluster receives, and each share that a warp sends or adds.
-_SHARE_BYTE = 0.06
-_SHARE = 4.0
+_SHARE_BYTE = 0.053
+_SHARE = 0.4
+#: For each part that waits while the first does the pointwise work of a scattered step.
+_IDLE_PART = 60.0
 #: How much of the time to send them is hidden in the product.
-_SHARES_HIDDEN = 0.5
+_SHARES_HIDDEN = 0.94
+#: For each 128 bytes of shares that a block of a grid posts, empties and collects.
+_SHARE_LINE = 12.0
+#: For each 16-bit value that a warp sends after its first, and each message of those that a block receives.
+_PIECE = 64.0
+_PIECE_MESSAGE = 0.5
+#: For each register that a warp lacks, after the few that the compiler can do without.
+_SPILL, _SLACK = 32.0, 20
 #: Each shuffle at either end of a fold's exchange, and each total that a thread reads.
 _TOTAL_LATENCY = 25.0
 _TOTAL = 4.0
@@ -115,37 +124,43 @@ class Costs:
         self._slots, self._target = slots, target
         kernel = slots.kernel
         self._operations = {s: sum(isinstance(x, Apply) for x in walk(s.scalars)) for s in kernel.stages}
-        #: The loads and stores of each cell.
-        self._accesses = {
-            s: 2 * len(streams(s, kernel.time)) + len(store_runs(s.stores)) for s in kernel.stages
-        }
         self._stages = {product: stage for stage in kernel.stages for product in stage.products}
-        #: The registers that a stage keeps for each cell, and for each unit.
+        #: The loads and stores of each cell.
+        self._accesses = {}
+        #: The registers that a stage keeps: for each cell, each cell of the next tile, each unit, and each
+        #: cell of the tile at work.
         self._held = {}
         for stage in kernel.stages:
-            fixed = [kernel.row in x.symbols for x in invariants(stage, kernel.time)]
+            found = Accesses.of(stage, kernel)
+            self._accesses[stage] = 2 * len(found.streams) + len(found.stores)
+            per_row = sum(kernel.row in x.symbols for x in found.invariants)
             fetched = sum(
-                2 + len(s.loads) // s.run * -(-s.run * s.loads[0].buffer.dtype.itemsize // 4)
-                for s in streams(stage, kernel.time)
+                len(s.loads) // s.run * -(-s.run * s.loads[0].buffer.dtype.itemsize // 4)
+                for s in found.streams
             )
             carried = sum(write.slot in slots.carries for write in stage.writes)
             self._held[stage] = (
-                fetched + carried + 2 * len({store.buffer for store in stage.stores}) + 2 * sum(fixed),
-                len(fixed) - sum(fixed),
+                carried + 2 * per_row,
+                fetched,
+                len(found.invariants) - per_row + 2 * len(found.tracks),
+                max(len(found.early) * (not stage.products), len(stage.stores)),
             )
 
     def registers(self, schedule: Schedule) -> int:
         """Those that a thread needs beside its weights."""
-        held = sum(
-            schedule.passes(width_of(stage.unit)) * (schedule.tiles * schedule.cells * per_cell + per_unit)
-            for stage, (per_cell, per_unit) in self._held.items()
-        )
+        held = passing = 0
+        for stage, (per_cell, fetched, per_unit, at_work) in self._held.items():
+            passes = schedule.passes(width_of(stage.unit))
+            held += passes * (
+                schedule.cells * (schedule.tiles * per_cell + schedule.steps_ahead * fetched) + per_unit
+            )
+            passing = max(passing, passes * schedule.cells * at_work)
         sums = 0
         for product, operand in self._slots.operands.items():
             _, gates = batches(self._slots, schedule, self._stages[product], product)
             in_flight = schedule.instructions(gates) * schedule.chains(gates, operand)
             sums = max(sums, 4 * in_flight if schedule.cores else in_flight + 2 * gates)
-        return _BASE_REGISTERS + held + sums + _MAILBOX_REGISTERS * (schedule.exchange == "grid")
+        return _BASE_REGISTERS + held + passing + sums + _MAILBOX_REGISTERS * (schedule.exchange == "grid")
 
     def estimate(self, schedule: Schedule, rows: int) -> Estimate:
         if schedule.exchange == "launch":
@@ -155,6 +170,12 @@ class Costs:
         waves = -(-teams // resident_teams(schedule, self._target))
         phases, tail = phases_of(self._slots, schedule)
         step = sum(self._phase(x, schedule, residence) for x in [[*tail, *phases[0]], *phases[1:]])
+        step += (
+            _SPILL
+            * max(self.registers(schedule) - schedule.register_limit - _SLACK, 0)
+            * schedule.threads
+            / WARP
+        )
         near = far = 0
         for (product, operand), place in zip(self._slots.operands.items(), schedule.residence, strict=True):
             words = math.prod(batches(self._slots, schedule, self._stages[product], product))
@@ -211,6 +232,7 @@ class Costs:
         if stage in slots.shares:
             sends = _SHARE * schedule.sections * -(-schedule.workers // (4 * WARP))
             hidden = _SHARES_HIDDEN * min(products, exchange) * (schedule.exchange == "cluster")
+            sends += _IDLE_PART * (schedule.parts - 1)
             return _STAGE_LATENCY + products + sends + exchange - hidden
         latency = _STAGE_LATENCY
         if stage.products and schedule.parts > 1:
@@ -232,9 +254,15 @@ class Costs:
             cycles += 2 * _TOTAL_LATENCY * math.log2(WARP // schedule.lanes) + _TOTAL * reads
         for image in remote:
             count = schedule.width(image) * schedule.rows
+            if pieces := sum(x == image for _, x in self._slots.sent[stage][1:]) * (
+                image.dtype.itemsize == 2
+            ):
+                messages = count / CHUNK * pieces / (pieces + 1) * (schedule.exchange == "cluster")
+                cycles += _PIECE * pieces + _PIECE_MESSAGE * messages
             if schedule.exchange == "grid":
                 cycles += _LOOKED_LATENCY if schedule.looks_ahead else _COLLECT_LATENCY
                 cycles += _COLLECT_LINE * count * image.dtype.itemsize / 128 / (1 + schedule.looks_ahead)
+                cycles += _SHARE_LINE * count * image.dtype.itemsize / 128 * (image.kind == "shares")
             elif image.kind == "shares":
                 cycles += _SHARE_BYTE * count * image.dtype.itemsize
             else:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from recurro.engines.cuda.context import Context
 from recurro.engines.cuda.jobs import Job
@@ -13,29 +13,20 @@ from recurro.engines.cuda.recurrence.layout import Layout
 from recurro.engines.cuda.recurrence.mailboxes import GridTeam
 from recurro.engines.cuda.recurrence.multiplier import Multiplier
 from recurro.engines.cuda.recurrence.phases import phases_of
-from recurro.engines.cuda.recurrence.schedule import UNROLLED_PASSES, WARP, Schedule
+from recurro.engines.cuda.recurrence.schedule import WARP, Schedule
 from recurro.engines.cuda.recurrence.slots import Image, Register, Slots, Terms, own_axis, width_of
-from recurro.engines.cuda.recurrence.streams import Stream, invariants, store_runs, streams
+from recurro.engines.cuda.recurrence.streams import unrounded
 from recurro.engines.cuda.recurrence.teams import ClusterTeam, Team
+from recurro.engines.cuda.recurrence.traffic import Traffic
 from recurro.engines.cuda.scalars import Scalars, combiner
 from recurro.engines.cuda.writer import Code, index_type, literal, type_name
-from recurro.ir.dims import Symbol, minimum, symbols_of
+from recurro.ir.dims import Symbol, minimum
 from recurro.lower.kernels import Recurrence, Stage, sums_of
-from recurro.lower.scalar import Buffer, Fold, Read, Rewriter, Scalar, Slot, extent, walk
+from recurro.lower.scalar import Fold, Read, Rewriter, Scalar, Slot, extent, walk
 from recurro.ops.primitives.reductions import identity
 from recurro.runtime.cuda.plan import Geometry
 
-#: How many steps ahead the inputs are brought into L2. They are brought into registers one step ahead.
-_PREFETCH_STEPS = 8
 _TEAMS = {"block": Team, "cluster": ClusterTeam, "grid": GridTeam}
-
-
-@dataclass(frozen=True)
-class _Ready:
-    """The arrays that hold what a stage has before its step begins."""
-
-    invariants: dict[Scalar, str] = field(default_factory=dict)
-    streams: dict[Stream, str] = field(default_factory=dict)
 
 
 def generate_recurrence(kernel: Recurrence, schedule: Schedule, context: Context) -> list[Job]:
@@ -57,7 +48,7 @@ class _Emitter:
         #: The arrays of the registers: those that a step writes, and those that it finds.
         self.written: dict[Register, str] = {}
         self.carried: dict[Register, str] = {}
-        self.ready: dict[Stage, _Ready] = {}
+        self.traffic = Traffic(self.cells, self.scalars)
 
     def generate(self) -> list[Job]:
         code, schedule, stages = self.code, self.schedule, self.kernel.stages
@@ -67,9 +58,10 @@ class _Emitter:
             jobs += self.multiplier.load_weights(self.context)
             stops_early = self._find_last_step()
             self._start_registers()
-            self.ready = {
-                stage: self._get_ready(stage) for stage in stages if stage not in self.slots.replicated
-            }
+            spread = [stage for stage in stages if stage not in self.slots.replicated]
+            for stage in spread:
+                self.team.find_routes(stage)
+            self.traffic.start(spread)
             self._start_images()
             self.team.start()
             self._run_steps()
@@ -96,24 +88,36 @@ class _Emitter:
 
         def finish(tile: str, step: str) -> None:
             self.cells.bind_time(step)
+            self._get_ready(tail, tile, step)
             self._run_stages(tail, tile, step)
-            self._advance_carries(tile)
 
-        with code.loop("step", self.last.dim + 1, unroll=self.schedule.unrolled_steps) as step:
+        # Unrolled, a step that begins by using its inputs would wait for the next step's as well.
+        is_unrolled = self.schedule.is_quick or any(stage.products for stage in self.kernel.stages[:1])
+        with code.loop(
+            "step", self.last.dim + 1, unroll=self.schedule.unrolled_steps if is_unrolled else 1
+        ) as step:
             self.cells.bind_time(step)
             for phase in phases:
                 with self.cells.tiles() as tile:
+                    self._get_ready(phase, tile, step)
                     if tail and phase is phases[0]:
                         with code.when(f"{step} > 0"):
                             finish(tile, f"({step} - 1)")
+                        self._advance_carries(tile)
                     self._run_stages(phase, tile, step)
                     if not tail and phase is phases[-1]:
                         self._advance_carries(tile)
         if tail:
             with self.cells.tiles() as tile:
                 finish(tile, code.index(self.last.dim))
+                self._advance_carries(tile)
+
+    def _get_ready(self, phase: list[Stage], tile: str, step: str) -> None:
+        for stage in phase:
+            self.traffic.before(stage, tile, step)
 
     def _run_stages(self, phase: list[Stage], tile: str, step: str) -> None:
+        """The team waits for what the last stage sends, so nothing is stored before that."""
         for stage in phase:
             n = self.kernel.stages.index(stage)
             self.multiplier.before_wait(stage, tile, step)
@@ -124,6 +128,9 @@ class _Emitter:
             self.team.before(stage, tile, step)
             self._run_stage(stage, tile, step)
             self.team.after(stage, tile, step)
+        self.code.line("__syncwarp();")  # It keeps the compiler from putting what follows first.
+        for stage in phase:
+            self.traffic.after(stage, tile, step)
 
     def _declare_thread(self) -> None:
         code, schedule = self.code, self.schedule
@@ -134,8 +141,9 @@ class _Emitter:
         part = f"__shfl_sync(ALL_LANES, threadIdx.x / {schedule.workers}, 0)" if schedule.parts > 1 else "0"
         code.line(f"const u32 part = {part}, sharer = worker % {schedule.lanes} / {schedule.rows};")
         code.line("Patience patience{fault};")
-        code.line("char* const shared = shared_memory();")
+        code.line("char* const shared = at_shared(kept(shared_address(shared_memory())));")
         self.team.declare()
+        self.multiplier.declare()
 
     @contextlib.contextmanager
     def _each_item(self) -> Iterator[None]:
@@ -179,7 +187,8 @@ class _Emitter:
                 self.carried[register] = carried = self.cells.array(ctype, "carried", register.width)
                 initial = _rounded(Rewriter({carry.unit: register.unit})(carry.initial), register.slot)
                 with self.cells.all(own_axis(register.width)) as (_, cell):
-                    self.code.line(f"{carried}{cell.index} = {self.scalars(initial)};")
+                    both = f"{carried}{cell.index} = {self.written[register]}{cell.index}"
+                    self.code.line(f"{both} = {self.scalars(initial)};")
 
     def _advance_carries(self, tile: str) -> None:
         for register, carried in self.carried.items():
@@ -208,43 +217,6 @@ class _Emitter:
         place = self.images.element(image, tile, version, offset)
         self.code.line(f"{place} = {self.images.converted(image, value)};")
 
-    def _get_ready(self, stage: Stage) -> _Ready:
-        ready, width = _Ready(), width_of(stage.unit)
-        self.team.find_routes(stage)
-        if self.schedule.passes(width) > UNROLLED_PASSES:
-            return ready
-        for scalar in invariants(stage, self.kernel.time):
-            ready.invariants[scalar] = self.cells.array(type_name(scalar.dtype), "fixed", width)
-        for stream in streams(stage, self.kernel.time):
-            ctype = f"Fetched<{type_name(stream.loads[0].buffer.dtype)}, {len(stream.loads)}, {stream.run}>"
-            ready.streams[stream] = self.cells.array(ctype, "next", width)
-        with self.cells.all(stage.unit) as (_, cell):
-            for scalar, array in ready.invariants.items():
-                self.code.line(f"{array}{cell.index} = {self.scalars(scalar)};")
-            self._fetch(ready, cell, "0")
-        return ready
-
-    def _fetch(self, ready: _Ready, cell: Cell, step: str) -> None:
-        for stream, address in self._streams_at(ready, step):
-            is_aligned = self._is_aligned(stream.loads[0].buffer, stream.run)
-            self.code.line(f"{ready.streams[stream]}{cell.index}.load({address}, {is_aligned});")
-
-    def _is_aligned(self, buffer: Buffer, run: int) -> str:
-        """The caller's arrays may start anywhere. The engine's own are aligned."""
-        if run == 1 or buffer.role not in ("input", "output"):
-            return "true"
-        return f"u64({self.code.pointer(buffer)}) % {run * buffer.dtype.itemsize} == 0"
-
-    def _streams_at(self, ready: _Ready, step: str) -> Iterator[tuple[Stream, str]]:
-        """Each stream, and its address at that step or else at the last."""
-        code, time = self.code, self.kernel.time
-        ctype = index_type(extent(time))
-        with code.block():
-            self.cells.bind_time(code.let(ctype, f"least<{ctype}>({step}, {code.index(self.last.dim)})"))
-            for stream in ready.streams:
-                first = stream.loads[0]
-                yield stream, f"{code.pointer(first.buffer)} + {code.index(first.offset)}"
-
     def _receive(self, stage: Stage, tile: str, step: str) -> None:
         if self.slots.filled[stage] and stage in self.slots.replicated:
             self.code.line("__syncthreads();")
@@ -261,10 +233,18 @@ class _Emitter:
             return
         with self.cells.passes(stage.unit, tile) as at:
             sums = self.multiplier.multiply(stage, at)
+            self._forget_registers(stage, at)
             with self.code.when("part == 0"):
                 if stage in self.slots.scattered_by:
                     sums = self.multiplier.added_shares(stage, tile, step)
                 self._update(stage, at, step, sums)
+
+    def _forget_registers(self, stage: Stage, at: Pass) -> None:
+        """Only the first part writes them, so the compiler would keep the old values for the others."""
+        registers = (self.slots.register(stage, write) for write in stage.writes)
+        for register in (x for x in registers if x is not None and self.schedule.parts > 1):
+            for cell in range(self.schedule.cells):
+                self.code.line(f"{self.written[register]}[{at.tile}][{at.number}][{cell}] = {{}};")
 
     def _run_replicated(self, stage: Stage, tile: str, step: str) -> None:
         code, schedule = self.code, self.schedule
@@ -278,54 +258,26 @@ class _Emitter:
             scalars.store(stage.stores, has_row, "rank == 0", f"threadIdx.x % {WARP} == 0")
 
     def _update(self, stage: Stage, at: Pass, step: str, sums: dict[int, str]) -> None:
-        """The pointwise work. The team waits for the state, so that is sent before anything is stored."""
-        code, ready = self.code, self.ready[stage]
-        written = {write: _rounded(write.value, write.slot) for write in stage.writes}
-        kept = dict.fromkeys(
-            [*written.values(), *(store.value for store in stage.stores if not store.indices)]
-        )
-        results = {x: code.array(type_name(x.dtype), "result", self.schedule.cells) for x in kept}
+        """The pointwise work."""
+        code = self.code
+        self.traffic.fetch(stage, at, step, after="wait")
+        sent = [(w, x, unrounded(_rounded(w.value, w.slot), x.dtype)) for w, x in self.slots.sent[stage]]
+        results = {x: code.array(type_name(x.dtype), "result", self.schedule.cells) for _, _, x in sent}
         with self.cells.of_pass(stage.unit, at) as cell:
             scalars = self._in_cell(stage, at, step, cell, sums)
             for scalar, array in results.items():
                 code.line(f"{array}[{cell.number}] = {scalars(scalar)};")
-            scalars.store([store for store in stage.stores if store.indices], cell.should_store)
-            self._fetch(ready, cell, f"{step} + 1")
-        for write, image in self.slots.sent[stage]:
-            self.team.send(stage, at, step, write, image, results[written[write]])
-        code.line("__syncwarp();")  # It keeps the compiler from putting what follows first.
-        with self.cells.of_pass(stage.unit, at) as cell:
-            for scalar, array in results.items():
-                code.remember(scalar, f"{array}[{cell.number}]")
-            for write, value in written.items():
+            for write in stage.writes:
                 if (register := self.slots.register(stage, write)) is not None:
-                    code.line(f"{self.written[register]}{cell.index} = {self.scalars(value)};")
-            self._store(stage, at, cell)
-            for _, address in self._streams_at(ready, f"{step} + {_PREFETCH_STEPS}"):
-                code.line(f"prefetch({address});")
-
-    def _store(self, stage: Stage, at: Pass, cell: Cell) -> None:
-        """What is the same for the whole row is stored by its first unit."""
-        code = self.code
-        with code.when(cell.should_store):
-            for run in store_runs(stage.stores):
-                buffer, offset = run[0].buffer, run[0].offset
-                once = [f"{at.unit} == 0"] * (stage.unit not in symbols_of(offset))
-                if len(run) == 1:
-                    self.scalars.store(run, *once)
-                    continue
-                ctype, place = type_name(buffer.dtype), f"{code.pointer(buffer, True)} + {code.index(offset)}"
-                values = ", ".join(f"convert<{ctype}>({self.scalars(store.value)})" for store in run)
-                with code.when(*once):
-                    is_aligned = self._is_aligned(buffer, len(run))
-                    code.line(f"store_run<{ctype}, {len(run)}>({place}, {{{values}}}, {is_aligned});")
+                    rounded = scalars(_rounded(write.value, write.slot))
+                    code.line(f"{self.written[register]}{cell.index} = {rounded};")
+            self.traffic.hold(stage, at, cell, scalars)
+        self.traffic.fetch(stage, at, step, after="work")
+        for write, image, value in sent:
+            self.team.send(stage, at, step, write, image, results[value])
 
     def _in_cell(self, stage: Stage, at: Pass, step: str, cell: Cell, sums: dict[int, str]) -> Scalars:
-        for scalar, array in self.ready[stage].invariants.items():
-            self.code.remember(scalar, f"{array}{cell.index}")
-        for stream, array in self.ready[stage].streams.items():
-            for n, load in enumerate(stream.loads):
-                self.code.remember(load, f"{array}{cell.index}[{n}]")
+        self.traffic.in_cell(stage, at, cell)
         for fold in (x for x in walk(stage.scalars) if isinstance(x, Fold)):
             if isinstance(fold.body, Read) and isinstance(fold.body.slot, Terms):
                 image = self.slots.image(fold.body)

@@ -1,4 +1,4 @@
-"""Spells the addresses of images. The text uses the emitter's variables `shared` and `worker`."""
+"""Spells the addresses of images. The text uses the emitter's variables `shared` and `own_share`."""
 
 from dataclasses import dataclass
 
@@ -38,11 +38,8 @@ class Images:
 
     def share(self, image: Image, section: str, gate: str) -> str:
         """The offset within a tile of one sum for a thread's cells, which lie together."""
-        schedule = self.schedule
-        rows = schedule.rows // schedule.cells
-        holder = f"worker / {schedule.lanes} * {rows} + worker % {rows}"
-        place = f"({section} * {image.slot.width} + {gate}) * {schedule.units * rows} + {holder}"
-        return f"(({place}) * {schedule.cells * image.dtype.itemsize})"
+        size = self.schedule.units * self.schedule.rows * image.dtype.itemsize
+        return f"own_share + {section} * {image.slot.width * size} + {gate} * {size}"
 
     def converted(self, image: Image, value: str) -> str:
         is_byte = self.schedule.is_in_words(image) and not image.dtype.is_float

@@ -9,23 +9,25 @@ from recurro.engines.cuda.recurrence.images import Images
 from recurro.engines.cuda.recurrence.schedule import WORD_BYTES
 from recurro.engines.cuda.recurrence.slots import Image
 from recurro.engines.cuda.recurrence.teams import Message, Team
-from recurro.ir.dims import Dim
+from recurro.ir.dims import Dim, bounds
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map, Stage, Store
-from recurro.lower.scalar import Buffer, Number, choose, new_axis
+from recurro.lower.scalar import Buffer, Number, choose, extent, new_axis
 
 #: `EMPTY` of exchange.cuh.
 _EMPTY = 2**32 - 1
-#: Steps take turns at this many mailboxes. A thread that posts also empties its place in the one of `_LAG`
-#: steps ago, which all have collected by then. Within `_FENCED_STEPS` it has a fence, and it posts again
-#: before that mailbox's turn comes. So whoever has seen that post finds no old mail there.
-_RING, _LAG, _FENCED_STEPS = 8, 2, 4
+#: Steps take turns at a ring of mailboxes. A thread that posts also empties its place in the one of `_LAG`
+#: steps ago, which all have collected by then. Within half a ring it has a fence, and it posts again before
+#: that mailbox's turn comes. So whoever has seen that post finds no old mail there.
+_LAG = 2
+#: A fence costs most of a short step, which so gets as long a ring as these bytes for each block allow.
+_RINGS, _RING_BYTES = (8, 16, 32, 64, 128), 1 << 15
 #: A look into a mailbox that is not full costs a whole trip to L2, and slows the posts. So it is put off.
 _PAUSE_CYCLES = 200
 
 
 class GridTeam(Team):
-    """Blocks post to mailboxes in global memory, as [item][readers][step][tile], and copy them to images."""
+    """Blocks post to mailboxes in global memory, as [item][step][readers][tile], and copy them to images."""
 
     _sends_chunks = True
 
@@ -33,11 +35,11 @@ class GridTeam(Team):
         super().__init__(cells, images)
         stages = [stage for stage in self._kernel.stages if stage not in self._slots.replicated]
         self._posting = [stage for stage in stages if self._remote(stage)]
-        self._mailboxes = {
-            image: Buffer(DType.U32, self._count(image) * (self._schedule.image_bytes(image) // 4))
-            for stage in self._posting
-            for image in self._remote(stage)
-        }
+        sizes = {x: self._schedule.image_bytes(x) for stage in self._posting for x in self._remote(stage)}
+        each = self._schedule.tiles * sum(size / self._readers(image) for image, size in sizes.items())
+        longest = 0 if self._schedule.looks_ahead else 2 * bounds(extent(self._kernel.time))[1]
+        self._ring = max((n for n in _RINGS if n <= longest and n * each <= _RING_BYTES), default=_RINGS[0])
+        self._mailboxes = {x: Buffer(DType.U32, self._count(x) * (size // 4)) for x, size in sizes.items()}
 
     def jobs_before(self, context: Context) -> list[Job]:
         """Empties the mailboxes, but for their padding, which no block will post."""
@@ -68,7 +70,8 @@ class GridTeam(Team):
 
     def after(self, stage: Stage, tile: str, step: str) -> None:
         if stage is self._posting[0]:
-            self._code.line(f"if ({tile} == 0 && {step} % {_FENCED_STEPS} == {_FENCED_STEPS - 1}) fence();")
+            half = self._ring // 2
+            self._code.line(f"if ({tile} == 0 && {step} % {half} == {half - 1}) fence();")
 
     def receive(self, stage: Stage, tile: str, step: str) -> None:
         code, schedule = self._code, self._schedule
@@ -96,32 +99,39 @@ class GridTeam(Team):
             (
                 f"{self._schedule.threads}, {self._schedule.image_bytes(image)}",
                 f"shared + {self._images.start(image, tile, f'{step} + 1')}, "
-                f"{self._mailbox(image, 'rank', tile, step)}, thread",
+                f"{self._mailbox(image, 'rank', tile, step, '0')}, thread",
             )
             for image in self._remote(stage)
         ]
 
     def _deliver(self, stage: Stage, tile: str, step: str, message: Message) -> None:
-        image, receiver = message.image, message.receiver or "rank"
+        image, (first, further) = message.image, message.receiver or ("rank", "0")
         if self._schedule.is_local(image):
             super()._deliver(stage, tile, step, message)
             return
-        now, old = (self._mailbox(image, receiver, tile, x) for x in (step, f"{step} + {_RING - _LAG}"))
+        tile = f"({further} * {self._schedule.tiles} + {tile})"
+        now, old = (
+            self._mailbox(image, first, tile, x, message.offset)
+            for x in (step, f"{step} + {self._ring - _LAG}")
+        )
         has_unit = f"{message.offset} < {self._schedule.image_bytes(image)}"
-        with self._code.when(has_unit, f"{message.sharer} == 0"):
-            self._code.line(f"post({now} + {message.offset}, {message.value});")
-            self._code.line(f"unpost({old} + {message.offset}, {message.value});")
+        with self._code.when(*[has_unit] * (image.kind == "whole"), f"{message.sharer} == 0"):
+            self._code.line(f"post({now}, {message.value});")
+            self._code.line(f"unpost({old}, {message.value});")
 
     def _readers(self, image: Image) -> int:
         """How many blocks collect the same mail."""
         return {"section": self._schedule.members, "shares": 1}.get(image.kind, self._schedule.blocks)
 
     def _count(self, image: Image) -> Dim:
-        return self.items * (self._schedule.blocks // self._readers(image)) * _RING * self._schedule.tiles
+        return (
+            self.items * (self._schedule.blocks // self._readers(image)) * self._ring * self._schedule.tiles
+        )
 
-    def _mailbox(self, image: Image, rank: str, tile: str, step: str) -> str:
+    def _mailbox(self, image: Image, rank: str, tile: str, step: str, offset: str) -> str:
+        """The tile comes last, so that it is a constant in the instruction and takes no register."""
         schedule, readers, size = self._schedule, self._readers(image), self._schedule.image_bytes(image)
         start = f"(char*){self._code.pointer(self._mailboxes[image], stored=True)}"
-        of_item = schedule.blocks // readers * _RING * schedule.tiles * size
-        box = f"({rank} / {readers} * {_RING} + u32({step}) % {_RING}) * {schedule.tiles} + {tile}"
-        return f"({start} + i64(item) * {of_item} + u32({box}) * {size})"
+        of_step = schedule.blocks // readers * schedule.tiles * size
+        box = f"u32({step}) % {self._ring} * {of_step} + {rank} / {readers} * {schedule.tiles * size}"
+        return f"({start} + i64(item) * {self._ring * of_step} + u32({box} + {offset}) + {tile} * {size})"

@@ -23,9 +23,22 @@ class Multiplier:
         stages = self._slots.kernel.stages
         self._stages = {product: stage for stage in stages for product in stage.products}
         self._weights: dict[Product, str] = {}
+        self._places: dict[Product, str] = {}
         self._states: dict[Product, str] = {}
         #: For products done before the wait: an array for each gate, with its sum in each cell.
         self._early: dict[Product, list[str]] = {}
+
+    def declare(self) -> None:
+        for product, stage in self._stages.items():
+            rounds = (
+                0 if stage in self._slots.shares else self._schedule.rounds(self._slots.operands[product])
+            )
+            place = f"kept({self._template(product)}::place(part * {rounds}))"
+            self._places[product] = self._code.let("u32", place, "place")
+        if self._slots.shares:
+            schedule, rows = self._schedule, self._schedule.rows // self._schedule.cells
+            holder = f"(worker / {schedule.lanes} * {rows} + worker % {rows}) * {4 * schedule.cells}"
+            self._code.line(f"const u32 own_share = kept({holder});")
 
     def load_weights(self, context: Context) -> list[Job]:
         """Returns the jobs that pack those which are not constant."""
@@ -53,8 +66,7 @@ class Multiplier:
                 self._images.version_read(product.operand.slot, step),
             )
             start = self._images.start(operand, tile, version)
-            first_round = "0" if stage in self._slots.shares else f"part * {self._schedule.rounds(operand)}"
-            located = f"{self._template(product)}::locate(shared, {start}, {first_round})"
+            located = f"{self._template(product)}::locate(shared, {start} + {self._places[product]})"
             self._states[product] = self._code.let("auto", located, "state")
             if self._slots.is_early(stage, product) and self._schedule.passes(width_of(stage.unit)) == 1:
                 dtype = self._schedule.cores.accumulated_as if self._schedule.cores else operand.dtype
@@ -63,13 +75,13 @@ class Multiplier:
                 self._early[product] = [self._code.values(ctype, "early", texts) for texts in sums]
 
     def shares(self, stage: Stage) -> Iterator[tuple[str, int, str]]:
-        """Multiplies a scattered product. Yields a section, a gate, and the share that is due there."""
+        """Multiplies a scattered product. Yields which of its part's sections, a gate, and their share."""
         code, schedule, (product,) = self._code, self._schedule, stage.products
         (passes, sums), gates = batches(self._slots, schedule, stage, product), len(product.weights)
         with code.loop("batch", passes, unroll="all") as batch:
             for n, texts in enumerate(self._product(product, batch)):
                 share = code.let(f"Vector<f32, {schedule.cells}>", f"{{{', '.join(texts)}}}", "share")
-                yield f"((part * {passes} + {batch}) * {sums // gates} + {n // gates})", n % gates, share
+                yield f"({batch} * {sums // gates} + {n // gates})", n % gates, share
 
     def added_shares(self, stage: Stage, tile: str, step: str) -> dict[int, str]:
         """As `multiply`, for a stage whose product was scattered."""

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from recurro.engines.cuda.packing import converted, zero
 from recurro.engines.cuda.recurrence.levels import in_levels
 from recurro.engines.cuda.recurrence.slots import CHUNK, is_replicated, width_of, writes_to
+from recurro.engines.cuda.recurrence.streams import unrounded
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product, Recurrence, Stage, Write
-from recurro.lower.scalar import Convert, Read, Rewriter, Scalar, Slot, choose, extent, new_axis, position
+from recurro.lower.scalar import Read, Rewriter, Scalar, Slot, choose, extent, new_axis, position
 
 
 class _Piece(NamedTuple):
@@ -57,8 +58,7 @@ def _from_source(kernel: Recurrence, product: Product, half: DType | None) -> Pr
     """An operand that is only another slot, rounded as the product would round it, is read from that one."""
     match _pieces(kernel, product):
         case [_Piece(_, 0, writer, value)]:
-            while isinstance(value, Convert) and value.type is half and value.operand.dtype is value.dtype:
-                value = value.operand
+            value = unrounded(value, half) if half else value
             if isinstance(value, Read) and value.unit == position(writer.unit):
                 return replace(product, operand=Read(value.slot, position(product.axes[0])))
     return product

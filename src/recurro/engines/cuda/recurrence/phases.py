@@ -10,8 +10,8 @@ from recurro.lower.kernels import Stage
 class Phases(NamedTuple):
     """Tiles take turns at each phase.
 
-    The stages after the last exchange are then a `tail`, which is put off to the start of the next step, so
-    that the last tile has something to do while it waits.
+    The stages after the last exchange are a `tail`, which is put off to the start of the next step. So what
+    that step does before it needs the state fills the wait.
     """
 
     phases: list[list[Stage]]
@@ -24,6 +24,6 @@ def phases_of(slots: Slots, schedule: Schedule) -> Phases:
         phases[-1].append(stage)
         if stage not in slots.replicated and not all(map(schedule.is_local, slots.filled[stage])):
             phases.append([])
-    if not phases[-1] or (len(phases) > 1 and schedule.tiles > 1):
+    if len(phases) > 1:
         return Phases(phases[:-1], phases[-1])
     return Phases(phases, [])

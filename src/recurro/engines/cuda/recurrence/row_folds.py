@@ -9,7 +9,7 @@ from dataclasses import replace
 from recurro.engines.cuda.recurrence.gates import copies, is_plain_fold
 from recurro.engines.cuda.recurrence.slots import Terms, width_of
 from recurro.ir.dims import Dim, Symbol
-from recurro.lower.kernels import Recurrence, Stage, Write
+from recurro.lower.kernels import Carry, Recurrence, Stage, Write
 from recurro.lower.scalar import Fold, Read, Rewriter, Scalar, Slot, extent, new_axis, position, walk
 
 #: A stage of up to this many units may hold a reduction for each gate or head.
@@ -30,7 +30,11 @@ def with_shared_folds(kernel: Recurrence) -> Recurrence:
             stages += single
             narrow.update(single)
     widened = {(w.slot, w.unit): Slot(w.slot.dtype, width_of(unit)) for s in narrow for w in s.writes}
-    if not _can_widen(kernel, stages, narrow, widened, width_of(unit)):
+    scalar_carries = [c for c in kernel.carries if all((c.following, n) in widened for n in _elements(c))]
+    for carry in scalar_carries:
+        widened |= {(carry.current, n): Slot(carry.current.dtype, width_of(unit)) for n in _elements(carry)}
+    carries = [carry for carry in kernel.carries if carry not in scalar_carries]
+    if not _can_widen(carries, stages, narrow, widened, width_of(unit)):
         return kernel
 
     def per_unit(stage: Stage) -> Stage:
@@ -50,7 +54,20 @@ def with_shared_folds(kernel: Recurrence) -> Recurrence:
             writes = tuple(Write(widened[w.slot, w.unit], position(unit), w.value) for w in stage.writes)
             stage = replace(stage, writes=writes).rewritten(Rewriter(given=given))
         result.append(per_unit(stage))
-    return replace(kernel, stages=tuple(result))
+    carries += (_for_each_unit(carry, n, widened, unit) for carry in scalar_carries for n in _elements(carry))
+    return replace(kernel, carries=tuple(carries), stages=tuple(result))
+
+
+def _elements(carry: Carry) -> range:
+    return range(carry.current.width)
+
+
+def _for_each_unit(carry: Carry, n: int, widened: dict[tuple[Slot, Dim], Slot], unit: Symbol) -> Carry:
+    """One element of a narrow carry. All the units store the same final."""
+    current = widened[carry.current, n]
+    rewrite = Rewriter({carry.unit: n}, lambda x: Read(current, position(unit)) if isinstance(x, Read) else x)
+    finals = tuple(store.rewritten(rewrite) for store in carry.finals)
+    return Carry(current, widened[carry.following, n], unit, rewrite(carry.initial), finals)
 
 
 def _in_terms(fold: Fold, unit: Symbol) -> tuple[Stage, Fold]:
@@ -61,14 +78,14 @@ def _in_terms(fold: Fold, unit: Symbol) -> tuple[Stage, Fold]:
 
 
 def _can_widen(
-    kernel: Recurrence,
+    carries: list[Carry],
     stages: list[Stage],
     narrow: set[Stage],
     elements: dict[tuple[Slot, Dim], Slot],
     width: int,
 ) -> bool:
     slots = {slot for slot, _ in elements}
-    if any(carry.following in slots for carry in kernel.carries):
+    if any(carry.following in slots for carry in carries):
         return False
     for stage in stages:
         if any(isinstance(p.operand, Read) and p.operand.slot in slots for p in stage.products):

@@ -19,6 +19,8 @@ UNROLLED_PASSES = 8
 _IN_FLIGHT = 4
 #: The most sums for each unit that a scattered product works on at once.
 _MOST_SUMS = 6
+_QUICK_STEPS = 4
+_REGISTERS_PER_QUARTER, _REGISTERS_PER_THREAD = 16384, 255
 
 Exchange = Literal["block", "cluster", "grid", "launch"]
 
@@ -49,12 +51,19 @@ class Schedule:
     parts: int = 1
     #: If more than one, products that can be are scattered. `parts` warps then split their receivers.
     sections: int = 1
+    #: Whether a step has neither a product nor an exchange.
+    is_quick: bool = False
     #: For each product, in the order of the stages.
     residence: tuple[Residence, ...] = ()
 
     @cached_property
     def threads(self) -> int:
         return self.workers * self.parts
+
+    @cached_property
+    def register_limit(self) -> int:
+        warps_per_quarter = -(-self.threads // (4 * WARP))
+        return min(_REGISTERS_PER_QUARTER // (warps_per_quarter * WARP) // 8 * 8, _REGISTERS_PER_THREAD)
 
     @cached_property
     def units(self) -> int:
@@ -149,7 +158,12 @@ class Schedule:
     def unrolled_steps(self) -> int:
         """A lone block has no wait in which to hide its address arithmetic, which unrolling halves."""
         has_room = not any(place.shared for place in self.residence)
-        return 2 if self.exchange == "block" and has_room and self.residence else 1
+        return 2 if self.exchange == "block" and has_room and self.residence else self.steps_ahead
+
+    @cached_property
+    def steps_ahead(self) -> int:
+        """How many turns' inputs are on their way. A step with no product is much quicker than a load."""
+        return _QUICK_STEPS if self.is_quick else 1
 
     def __str__(self) -> str:
         team = {"block": "", "cluster": " in a cluster", "grid": " that meet in L2"}[self.exchange]

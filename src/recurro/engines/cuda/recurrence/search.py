@@ -22,12 +22,13 @@ from recurro.lower.kernels import Recurrence
 from recurro.lower.scalar import extent, position
 from recurro.runtime.cuda.plan import Target
 
+#: A sequence whose length is not known is scheduled for as if it had this many.
+TYPICAL_STEPS = 384
 _ROWS = (1, 2, 4, 8)
 _TILES = (1, 2, 3, 4)
 _THREAD_LIMITS = (256, 512)
 _GRID_SECTIONS = (2, 3, 4, 6, 8, 16)
 _MMA_LANES = 4
-_REGISTERS_PER_QUARTER, _REGISTERS_PER_THREAD = 16384, 255
 
 
 def choose_schedule(kernel: Recurrence, cores: DType | None, rows: int, context: Context) -> Schedule:
@@ -43,7 +44,7 @@ def ranked_schedules(
 ) -> list[tuple[float, Schedule]]:
     """Every schedule that fits, after its expected cycles for that many rows. There is always one."""
     cores = cores if any(stage.products for stage in kernel.stages) else None
-    steps = typical(extent(kernel.time))
+    steps = typical(extent(kernel.time), TYPICAL_STEPS)
     ranked: list[tuple[float, Schedule]] = []
     for scattered in dict.fromkeys([False, any(can_scatter(kernel, stage) for stage in kernel.stages)]):
         slots = Slots(kernel, cores, scattered)
@@ -124,12 +125,11 @@ def _can_meet_in_l2(slots: Slots) -> bool:
 
 def _fitted(shape: Schedule, slots: Slots, costs: Costs, target: Target) -> Schedule | None:
     """Weights fill the registers that the rest of the kernel leaves, and then the shared memory."""
+    shape = replace(shape, is_quick=not slots.images)
     room = target.shared_bytes - Layout(slots, shape).shared_bytes
     if room < 0:
         return None
-    warps_per_quarter = -(-shape.threads // (4 * WARP))
-    limit = min(_REGISTERS_PER_QUARTER // (warps_per_quarter * WARP) // 8 * 8, _REGISTERS_PER_THREAD)
-    free_registers = max(limit - costs.registers(shape), 0) // 4
+    free_registers = max(shape.register_limit - costs.registers(shape), 0) // 4
     free_shared = room // (shape.threads * WORD_BYTES)
     residence = []
     for stage in slots.kernel.stages:

@@ -23,7 +23,8 @@ from recurro.ops.primitives.reductions import identity
 class Message(NamedTuple):
     """A value for the place `offset` in a tile. `sharers` threads have it, and this is number `sharer`.
 
-    It goes to all the blocks that have the same image, unless it is for the one of rank `receiver`.
+    It goes to all the blocks that have the same image, unless it is for one: the block of rank `receiver[0]`
+    plus `receiver[1]`. The second is known to the compiler.
     """
 
     image: Image
@@ -31,7 +32,7 @@ class Message(NamedTuple):
     value: str
     sharers: int
     sharer: str
-    receiver: str | None = None
+    receiver: tuple[str, str] | None = None
 
 
 class Team:
@@ -116,7 +117,10 @@ class Team:
         """To the block of that section which has this one's place in it."""
         image, schedule, members = self._slots.shares[stage], self._schedule, self._schedule.members
         offset = self._images.share(image, f"rank / {members}", str(gate))
-        receiver = f"({section} * {members} + rank % {members})"
+        receiver = (
+            f"(part * {schedule.blocks // schedule.parts} + rank % {members})",
+            f"{section} * {members}",
+        )
         self._deliver(stage, tile, step, Message(image, offset, share, schedule.sharers, "sharer", receiver))
 
     def expect(self, stage: Stage, tile: str, step: str) -> None:
@@ -188,7 +192,9 @@ class ClusterTeam(Team):
             sizes = f"{self._schedule.blocks}, {message.sharers}"
             self._code.line(f"send_to_cluster<{sizes}>({arguments}, {message.sharer});")
         else:
-            self._code.line(f"send_to_block({arguments}, {message.receiver}, {message.sharer} == 0);")
+            self._code.line(
+                f"send_to_block({arguments}, {' + '.join(message.receiver)}, {message.sharer} == 0);"
+            )
 
     def _barriers(self, stage: Stage, tile: str) -> str:
         first = self._kernel.stages.index(stage) * self._schedule.tiles

@@ -3,27 +3,34 @@
 #include <scalar.cuh>
 
 template <int BYTES> struct Raw { using Type = Vector<u32, BYTES / 4>; };
-template <> struct Raw<1> { using Type = u8; };
 template <> struct Raw<2> { using Type = u16; };
+
+// The caller's arrays may start anywhere. For those that suit no wide access, the kernel is compiled again.
+#ifndef CALLERS_ALIGNED
+#define CALLERS_ALIGNED true
+#endif
 
 // COUNT neighbouring elements of a sequence, loaded RUN at a time. They stay as they came until they are used,
 // since to unpack them sooner would be to wait for them.
 template <class T, int COUNT, int RUN>
 struct Fetched {
-  using Run = typename Raw<sizeof(T) * RUN>::Type;
+  static constexpr int BYTES = sizeof(T) * RUN;
+  using Run = Vector<u32, (BYTES + 3) / 4>;
+  using Elements = Vector<T, sizeof(Run) / sizeof(T)>;
   Run runs[COUNT / RUN];
 
   INLINE void load(const T* from, bool is_aligned) {
 #pragma unroll
     for (int i = 0; i < COUNT / RUN; i++) {
-      if (is_aligned) fetch(runs[i], from + i * RUN);
-      else runs[i] = misaligned(from + i * RUN);
+      if (!is_aligned) runs[i] = misaligned(from + i * RUN);
+      else if constexpr (BYTES < 4) fetch_narrow<BYTES>(runs[i], from + i * RUN);
+      else fetch(runs[i], from + i * RUN);
     }
   }
-  INLINE auto operator[](int i) const { return widen(bit_cast<Vector<T, RUN>>(runs[i / RUN]).at[i % RUN]); }
+  INLINE auto operator[](int i) const { return widen(bit_cast<Elements>(runs[i / RUN]).at[i % RUN]); }
 
   static INLINE Run misaligned(const T* from) {
-    Vector<T, RUN> run;
+    Elements run = {};
 #pragma unroll
     for (int i = 0; i < RUN; i++) run.at[i] = from[i];
     return bit_cast<Run>(run);
@@ -32,14 +39,18 @@ struct Fetched {
 
 template <class T, int RUN>
 INLINE void store_run(T* to, Vector<T, RUN> run, bool is_aligned) {
-  if (is_aligned) return store_whole(to, bit_cast<typename Raw<sizeof(run)>::Type>(run));
+  if constexpr (RUN == 1) *to = run.at[0];
+  else if (is_aligned) store_whole(to, bit_cast<typename Raw<sizeof(run)>::Type>(run));
+  else
 #pragma unroll
-  for (int i = 0; i < RUN; i++) to[i] = run.at[i];
+    for (int i = 0; i < RUN; i++) to[i] = run.at[i];
 }
 
 // The assembler would sooner compute a value again than keep it, even in the middle of a step's critical path.
 // It cannot do so with the result of a shuffle.
 INLINE u32 kept(u32 x) { return __shfl_xor_sync(ALL_LANES, x, 0); }
+INLINE i32 kept(i32 x) { return kept(u32(x)); }
+INLINE f32 kept(f32 x) { return bit_cast<f32>(kept(bit_cast<u32>(x))); }
 
 template <int THREADS>
 INLINE void clear(char* memory, int bytes) {
@@ -147,6 +158,7 @@ INLINE void look_ahead(char* to, const char* mailbox, int thread) {
 #pragma unroll
   for (int first = 0; first < BYTES; first += THREADS * 16)
     if (const int at = first + thread * 16; at < BYTES) copy_async(shared_address(to + at), mailbox + at);
+  commit_copies();
 }
 
 template <int THREADS, int BYTES, bool HAS_LOOKED>

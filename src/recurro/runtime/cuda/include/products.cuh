@@ -3,7 +3,7 @@
 // LANES neighbouring lanes serve one unit, and each ends with every gate's sum for the rows
 // lane % LANES % ROWS + LANES * cell. A product takes one word of weights for each gate at a time, which make
 // one round along the state. Rounds take turns among CHAINS sets of sums, so that none waits for the last.
-// `locate` says where a thread starts to read the image at `memory + start`.
+// `place` is where in an image a thread starts to read, and `locate` makes that the product's `state`.
 #pragma once
 #include <scalar.cuh>
 
@@ -20,9 +20,8 @@ struct LaneProduct {
   const Vector<T, RUN>* state;
   T sums[CHAINS][GATES][ROWS] = {};
 
-  static INLINE auto locate(const char* memory, u32 start, int round) {
-    return (const Vector<T, RUN>*)(memory + pinned(start + (round * LANES + threadIdx.x % LANES) * 16));
-  }
+  static INLINE u32 place(int round) { return (round * LANES + threadIdx.x % LANES) * 16; }
+  static INLINE auto locate(const char* memory, u32 offset) { return (const Vector<T, RUN>*)(memory + pinned(offset)); }
   static INLINE Word prepared(Word weights) { return weights; }
 
   INLINE void add(int round, int chain, const Word (&weights)[GATES]) {
@@ -94,10 +93,11 @@ struct FoldedProduct {
   u32 state;
   typename Summed<T>::Type sums[CHAINS][GATES][4] = {};
 
-  static INLINE u32 locate(const char* memory, u32 start, int round) {
+  static INLINE u32 locate(const char* memory, u32 offset) { return pinned(shared_address(memory) + offset); }
+  static INLINE u32 place(int round) {
     const u32 matrix = threadIdx.x / 8 % 2, column = threadIdx.x % 8;
     const u32 word = 4 * WIDENING<T> * round + 2 * matrix + column % 2;
-    return pinned(shared_address(memory) + start + (word * ROWS + column / 2 % ROWS) * 16);
+    return (word * ROWS + column / 2 % ROWS) * 16;
   }
   static INLINE Word prepared(Word weights) { return as_factors<T>(weights); }
 
@@ -121,9 +121,10 @@ struct PairedProduct {
   u32 state;
   typename Summed<T>::Type sums[CHAINS][2][PAIRS + GATES % 2][4] = {};
 
-  static INLINE u32 locate(const char* memory, u32 start, int round) {
+  static INLINE u32 locate(const char* memory, u32 offset) { return pinned(shared_address(memory) + offset); }
+  static INLINE u32 place(int round) {
     const u32 word = 4 * WIDENING<T> * round + threadIdx.x / 8 % 4, column = threadIdx.x % 8;
-    return pinned(shared_address(memory) + start + (word * 8 + column / 2 + column % 2 * 4) * 16);
+    return (word * 8 + column / 2 + column % 2 * 4) * 16;
   }
   static INLINE Word prepared(Word weights) { return as_factors<T>(weights); }
 

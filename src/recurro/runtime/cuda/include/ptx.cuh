@@ -64,10 +64,18 @@ INLINE char* shared_memory() {
   return (char*)words;
 }
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+INLINE char* at_shared(u32 address) { return (char*)__cvta_shared_to_generic(address); }
 
-// Loads that the compiler leaves where they are written, far ahead of their use.
-INLINE void fetch(u8& x, const void* from) { x = *(const volatile u8*)from; }
-INLINE void fetch(u16& x, const void* from) { asm volatile("ld.global.nc.b16 %0, [%1];" : "=h"(x) : "l"(from)); }
+// A condition as a predicate, where the compiler would branch. One warp alone pays dearly for a branch.
+#define WHEN(condition, instruction) "{.reg .pred p; setp.ne.u32 p, " condition ", 0; @p " instruction ";}"
+
+// Loads that the compiler leaves where they are written, far ahead of their use. A narrow one has a register to
+// itself, since to pack it beside another would be to wait for it.
+template <int BYTES>
+INLINE void fetch_narrow(Vector<u32, 1>& x, const void* from) {
+  if constexpr (BYTES == 1) asm volatile("ld.global.nc.u8 %0, [%1];" : "=r"(x.at[0]) : "l"(from));
+  else asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(x.at[0]) : "l"(from));
+}
 INLINE void fetch(Vector<u32, 1>& x, const void* from) {
   asm volatile("ld.global.nc.b32 %0, [%1];" : "=r"(x.at[0]) : "l"(from));
 }
@@ -89,7 +97,9 @@ INLINE void store_whole(void* to, Word x) {
                ::"l"(to), "r"(x.at[0]), "r"(x.at[1]), "r"(x.at[2]), "r"(x.at[3]));
 }
 
-INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+INLINE void prefetch(const void* from, bool condition) {
+  asm volatile(WHEN("%1", "prefetch.global.L2 [%0]") ::"l"(from), "r"(u32(condition)));
+}
 
 INLINE void pause(u32 cycles) {
   for (const u32 start = clock(); u32(clock()) - start < cycles;) {}
@@ -119,7 +129,9 @@ INLINE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 INLINE void copy_async(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
-INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// The wait is also for the loads that the thread started before it committed the copies.
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+INLINE void wait_for_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
 
 // Waits for `threads` of the block's threads. Barrier 0 is __syncthreads.
 INLINE void meet(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
@@ -178,9 +190,7 @@ INLINE u32 in_block(u32 address, u32 rank) {
 }
 
 // Stores to the shared memory of a block of the cluster, and counts the bytes on that block's barrier.
-// The condition is a predicate, since a branch would put the addresses' arithmetic after the data is ready.
-#define STORE_ASYNC(rest) \
-  "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes" rest ", [%2];}"
+#define STORE_ASYNC(rest) WHEN("%0", "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes" rest ", [%2]")
 INLINE void store_async(bool condition, u32 to, Vector<u32, 1> x, u32 barrier) {
   asm volatile(STORE_ASYNC(".b32 [%1], %3") ::"r"(u32(condition)), "r"(to), "r"(barrier), "r"(x.at[0]) : "memory");
 }
@@ -193,3 +203,4 @@ INLINE void store_async(bool condition, u32 to, Word x, u32 barrier) {
                "r"(x.at[0]), "r"(x.at[1]), "r"(x.at[2]), "r"(x.at[3]) : "memory");
 }
 #undef STORE_ASYNC
+#undef WHEN

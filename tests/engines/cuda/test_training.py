@@ -1,0 +1,92 @@
+"""The two passes that `differentiate` makes are right in every family of schedules."""
+
+import pytest
+
+import recurro
+from recurro.compiler import training
+from recurro.engines.cuda import CudaEngine
+from recurro.ops.array import reduce
+from recurro.ops.builder import pointwise
+from recurro.ops.control import scan
+from recurro.passes.differentiate import differentiate, scans
+from support.random_graphs import Draft
+from support.rnn_calls import Call, torch
+from support.schedules import force
+
+REAL = pytest.param("cuda", marks=pytest.mark.gpu)
+on_both = pytest.mark.parametrize("any_device", ["emulated", REAL], indirect=True)
+
+
+def check(call):
+    got = call.trained()
+    call.assert_close(got, call.expected())
+    return got
+
+
+@on_both
+def test_saved_gates_lie_together_in_a_grid_of_tiles_and_parts(any_device, monkeypatch):
+    force(monkeypatch, exchange="grid", rows=4, tiles=3, parts=2)
+    monkeypatch.setattr(scans, "_LARGE_STACK", 0)
+    check(Call.of(recurro.RNN("lstm", 8, 64, dtype="float16", device=any_device), steps=10, batch=11))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        {"exchange": "block"},
+        {"exchange": "cluster", "rows": 8, "tiles": 2},
+        {"exchange": "cluster", "parts": 2},
+        {"exchange": "grid", "rows": 8},
+        {"exchange": "launch"},
+    ],
+    ids=str,
+)
+def test_a_forced_schedule_trains(cell, wanted, monkeypatch):
+    force(monkeypatch, **wanted)
+    rnn = recurro.RNN(cell, 24, 100, direction="bi_concat", dtype="bfloat16", device="cuda")
+    check(Call.of(rnn, steps=13, batch=21, ragged=True))
+
+
+@pytest.mark.parametrize("direction", ["l2r", "r2l"])
+@pytest.mark.parametrize(
+    "options", [{}, {"projection_size": 4, "layers": 2}, {"recompute_gates": True}], ids=str
+)
+def test_a_weight_s_gradient_may_take_the_first_step_apart(direction, options, monkeypatch):
+    monkeypatch.setattr(scans, "_LARGE_STACK", 0)
+    monkeypatch.setattr(training, "differentiate", lambda *a, **k: differentiate(*a, **k | {"for_gpu": True}))
+    rnn = recurro.RNN("lstm", 5, 8, direction=direction, **options, device="reference")
+    for steps in (6, 2, 1):
+        check(Call.of(rnn, steps))
+
+
+@pytest.mark.parametrize("exchange", ["block", "cluster"])
+def test_a_carry_of_one_number_a_row_leaves_its_sum_to_the_whole_team(exchange, gpu, monkeypatch):
+    force(monkeypatch, exchange=exchange, rows=2)
+    draft = Draft()
+    weights, xs, first = draft.weights(24, 24, scale=0.2), draft.input(6, 3, 24), draft.input(3, 24)
+
+    def step(carries, current):
+        h = pointwise("tanh", carries[0] @ weights + current[0])
+        total = carries[1] * 0.5 + reduce("add", h, [1])
+        return [h - total * 0.1, total], [h]
+
+    finals, stacks = scan(draft.builder, step, [first, draft.input(3, 1)], [xs], 6)
+    assert "fold_totals" in draft.check([*finals, *stacks], CudaEngine()).code
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("hidden", "batch"), [(96, 512), (384, 256), (1024, 64)])
+def test_twenty_runs_of_a_large_layer_give_the_same_bits(hidden, batch):
+    torch.manual_seed(0)
+    layer = pytest.importorskip("recurro.torch").LSTM(hidden, hidden).to("cuda", torch.float16)
+    x = torch.randn(400, batch, hidden, device="cuda", dtype=torch.float16, requires_grad=True)
+
+    def trained():
+        y, _ = layer(x)
+        return y, *torch.autograd.grad(y, [x, *layer.parameters()], x.detach() / 16)
+
+    first = trained()
+    for _ in range(20):
+        assert all(map(torch.equal, trained(), first))
