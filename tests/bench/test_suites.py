@@ -44,6 +44,16 @@ def test_the_gpu_layer_suite_races_cudnn_and_torch():
         assert all(float(rows[row][column]) > 0 for column in ("recurro", "cudnn", "torch"))
 
 
+@pytest.mark.gpu
+def test_the_gpu_training_suite_races_cudnn_and_a_loop():
+    pytest.importorskip("torch")
+    wanted = {"bf16-gru-256x16x128": "cuDNN", "cell-mingru-256x16x128": "loop"}
+    for row, peer in wanted.items():
+        status, output, rows = run_suite("gpu_training.py", row)
+        assert status == 0, output
+        assert all(float(rows[row][column]) > 0 for column in ("recurro", peer))
+
+
 def test_the_model_suite_goes_on_past_a_failure_and_then_fails(tmp_path):
     layer = Layer("GRU")
     for name, model in [("broken", onnx.ModelProto()), ("sound", layer.model())]:
