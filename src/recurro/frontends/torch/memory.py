@@ -8,6 +8,7 @@ import torch
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch.rules import Lens
+from recurro.frontends.torch.rules.views import DETACHED, unrecorded
 from recurro.frontends.torch.sketch import Sketch, Term
 
 
@@ -22,12 +23,17 @@ class _Storage:
 
 @dataclass(eq=False)
 class _View:
-    """A view of `parent`. It held `term` when that held `source`."""
+    """A view of `parent`. It held `term` when that held `source`.
+
+    A detached view that has been written to shares its parent's values, but has a gradient of its own.
+    Every tensor that a factory such as `torch.zeros` returns is a detached view.
+    """
 
     parent: _Storage | _View
     lens: Lens
     source: Term | None = None
     term: Term | None = None
+    has_gradient: bool = False
 
 
 class Memory:
@@ -49,8 +55,10 @@ class Memory:
         return replace(_read(self._place(tensor)), like=tensor)
 
     def write(self, tensor: torch.Tensor, term: Term) -> None:
-        place = self._place(tensor)
+        place, detached = self._place(tensor), []
         while isinstance(place, _View):
+            if place.lens is DETACHED:
+                detached.append((place, term))
             term = place.lens.put(_read(place.parent), term)
             place = place.parent
         if place.name is not None:
@@ -60,6 +68,8 @@ class Memory:
                 "it writes to a tensor that all steps share; keep what changes in the state"
             )
         place.term = term
+        for view, own in reversed(detached):
+            view.source, view.term, view.has_gradient = _read(view.parent), own, True
 
     def _place(self, tensor: torch.Tensor) -> _Storage | _View:
         if id(tensor) not in self._places:
@@ -69,6 +79,7 @@ class Memory:
 
 def _read(place: _Storage | _View) -> Term:
     if isinstance(place, _View) and (whole := _read(place.parent)) is not place.source:
-        place.source, place.term = whole, place.lens.get(whole)
+        own = place.term if place.has_gradient else None
+        place.source, place.term = whole, place.lens.get(whole) if own is None else unrecorded(own, whole)
     assert place.term is not None
     return place.term
