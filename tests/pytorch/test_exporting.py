@@ -7,6 +7,7 @@ import pytest
 torch = pytest.importorskip("torch")
 onnxruntime = pytest.importorskip("onnxruntime")
 from torch import nn  # noqa: E402
+from torch.nn.utils.rnn import pack_padded_sequence  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
 
 import recurro.torch  # noqa: E402
@@ -102,6 +103,44 @@ def test_states_lengths_and_reverse_are_exported(path):
     export(layer, (torch.randn(5, 2, 3), (torch.randn(2, 4),), torch.tensor([1, 2])), path)
     args = torch.randn(7, 3, 3), (torch.randn(3, 4),), lengths
     assert_all_close(by_onnxruntime(path, *args), tree_leaves(loop(layer.cell, *args, reverse=True)), 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("write", [export, torch.onnx.export])
+def test_lengths_are_exported_with_the_batch_on_any_axis(write, path):
+    pytest.importorskip("onnxscript")
+
+    def cell(x, state):
+        both = (x + state[0].flip(0)).tanh()
+        return both, (both,)
+
+    layer, args = (
+        Recurrent(cell).eval(),
+        (torch.randn(5, 3, 4), (torch.randn(2, 3, 4),), torch.tensor([5, 0, 2])),
+    )
+    write(layer, args, path)
+    assert_all_close(by_onnxruntime(path, *args), tree_leaves(layer(*args)), 1e-5)
+
+
+def test_an_output_with_its_steps_and_rows_flattened_is_streamed(path):
+    class Flat(nn.GRU):
+        def forward(self, x):
+            return super().forward(x)[0].view(-1, 4)
+
+    model, x = Flat(3, 4), torch.randn(5, 2, 3)
+    export(model, (x,), path, streaming=True)
+    assert_all_close([streamed(path, x.split(1)).flatten(0, 1)], [model(x)], 1e-5)
+
+
+def test_a_packed_sequence_is_refused_by_name(path):
+    class Packing(nn.GRU):
+        def forward(self, x):
+            return super().forward(pack_padded_sequence(x, [2, 1]))[1]
+
+    x = torch.randn(2, 2, 3)
+    for model, given in [(Packing(3, 4), x), (nn.GRU(3, 4), pack_padded_sequence(x, [2, 1]))]:
+        with pytest.raises(recurro.UnsupportedError, match="give lengths to a Recurrent"):
+            export(model, (given,), path)
 
 
 def test_a_stream_starts_from_a_learned_state(path):

@@ -97,6 +97,14 @@ def test_a_bad_call_raises_what_torch_raises(call):
         call(recurro.torch)
 
 
+def test_what_is_not_a_tensor_is_named():
+    layer, x = recurro.torch.GRU(3, 4), torch.zeros(2, 2, 3)
+    with pytest.raises(TypeError, match="expected input to be a tensor, got ndarray"):
+        layer(x.numpy())
+    with pytest.raises(TypeError, match="expected hx to be a tensor, got tuple"):
+        layer(x, (torch.zeros(1, 2, 4),) * 2)
+
+
 def test_replace_keeps_parameters_hooks_sharing_and_parametrizations():
     class Own(nn.GRU):
         pass

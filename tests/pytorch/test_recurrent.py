@@ -20,6 +20,7 @@ from recurro.torch import Recurrent  # noqa: E402
 from support.torch_cells import assert_all_close, check_cell, doubles, loop, with_gradients  # noqa: E402
 
 LEAK = 0.5
+Box = types.SimpleNamespace
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +86,54 @@ def test_sequences_and_states_may_be_tuples_with_integers_and_matrices():
     inputs = [x, state, table.weight]
     got = with_gradients(Recurrent(cell)(x, state), inputs)
     assert_all_close(got, with_gradients(loop(cell, x, state), inputs))
+
+
+def test_writes_to_new_and_detached_tensors_keep_their_values_and_gradients():
+    def cell(x, state):
+        scores = torch.full((len(x), 4), -torch.inf, dtype=x.dtype)
+        scores[:, :2] = x[:, 2:]
+        total = torch.zeros_like(x)
+        total += state[0]
+        shared = x * 2
+        own = shared.detach()
+        own += state[0]
+        shared += x
+        with torch.autograd.profiler.record_function("a label"):
+            h = scores.softmax(-1) + total / 2 + (own * shared).tanh()
+        return h, (h,)
+
+    check_cell(cell, doubles(5, 3, 4), (doubles(3, 4),))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+def test_a_cell_of_torchs_gives_what_its_layer_gives(kind):
+    cell, x = kind(3, 4).double(), doubles(5, 2, 3)
+    whole = getattr(nn, kind.__name__.removesuffix("Cell"))(3, 4).double()
+    whole.load_state_dict({f"{name}_l0": weight for name, weight in cell.state_dict().items()})
+    y, state = whole(x)
+    expected = with_gradients((y, [part.reshape(2, 4) for part in state]), [x, *whole.parameters()])
+    assert_all_close(with_gradients(Recurrent(cell)(x), [x, *cell.parameters()]), expected)
+
+
+def test_a_state_in_a_dict_goes_by_its_keys():
+    def cell(x, state):
+        return x, {"b": state["b"] + 1, "a": state["a"] + 10}
+
+    _, state = Recurrent(cell)(torch.ones(2, 1, 1), {"a": torch.zeros(1, 1), "b": torch.zeros(1, 1)})
+    assert (state["a"].item(), state["b"].item()) == (20, 2)
+
+
+@pytest.mark.parametrize("batch", [2, 3])
+def test_lengths_find_the_batch_of_an_output_on_any_axis(batch):
+    def cell(x, state):
+        h = (x + state[0]).tanh()
+        return torch.stack([h, x]), (h,)
+
+    x, state, lengths = doubles(4, batch, 5), (doubles(batch, 5),), torch.tensor([4, 1, 2][:batch])
+    inside = torch.arange(4).unsqueeze(1) < lengths
+    expected = loop(cell, x, state)[0] * inside[:, None, :, None]
+    got = Recurrent(cell)(x, state, lengths)[0]
+    assert_all_close(with_gradients(got, [x, state]), with_gradients(expected, [x, state]))
 
 
 def test_a_cell_that_mixes_rows_sees_zeros_for_padding():
@@ -194,6 +243,7 @@ REFUSED = {
     "'last'": lambda cell, x, h: setattr(cell, "last", cell.last + h),
     "linalg_inv": lambda cell, x, h: x + torch.linalg.inv(h.T @ h)[0],
     "unique": lambda cell, x, h: x + h.unique().sum(),
+    "validate_args": lambda cell, x, h: torch.distributions.Normal(h, 1.0).log_prob(x),
     "Spike": lambda cell, x, h: Spike.apply(x + h),
 }
 
@@ -225,6 +275,12 @@ def test_a_cell_that_cannot_be_traced_is_refused_by_its_op_and_line(name):
         (lambda _, x: Recurrent(lambda x, s: (x, s))(x), recurro.InputError, "no initial_state"),
         (lambda _, x: Recurrent(lambda x, s: x)(x, ()), recurro.ModelError, r"must return \(y_t, state\)"),
         (lambda _, x: Recurrent(lambda x, s: (x, (x,)))(x, (x,)), recurro.ModelError, "keep its shapes"),
+        (lambda layer, x: layer(x, (x[0], 0)), recurro.InputError, "got a Python int"),
+        (lambda _, x: Recurrent(lambda x, s: (Box(y=x), s))(x, ()), recurro.ModelError, "SimpleNamespace"),
+        (lambda _, x: Recurrent(lambda x, s: (x.sum(), s))(x, (), [1, 2]), recurro.InputError, "batch of 2"),
+        (lambda _, x: Recurrent(nn.LSTMCell(4, 4))(x, (x[0],)), recurro.InputError, r"expected \(h, c\)"),
+        (lambda _, x: Recurrent(nn.GRU(4, 4)), recurro.InputError, "such as GRUCell"),
+        (lambda _, x: Recurrent(Update), recurro.InputError, "the class Update itself"),
     ],
 )
 def test_a_bad_call_is_refused_and_logs_nothing(call, error, words, capfd):

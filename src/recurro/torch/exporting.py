@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from recurro.api.arrays import require_flag, require_path
 from recurro.api.model import Model
@@ -20,6 +21,7 @@ from recurro.errors import InputError, UnsupportedError
 from recurro.frontends.onnx.writer import write_model
 from recurro.frontends.torch.module import Traced, trace_frame, trace_module
 from recurro.frontends.torch.nests import tensors_in
+from recurro.frontends.torch.recorder import PACKED
 from recurro.frontends.torch.sketch import array_of
 from recurro.ir.dtype import Array
 from recurro.plan.atomic import replacing
@@ -42,7 +44,9 @@ def export(
         raise InputError(f"module: expected a torch.nn.Module, got {type(module).__name__}")
     require_path(path)
     require_flag("streaming", streaming)
-    args = tuple(args) if isinstance(args, tuple | list) else (args,)
+    args = tuple(args) if type(args) in (tuple, list) else (args,)
+    if any(isinstance(x, PackedSequence) for x in args):
+        raise UnsupportedError(f"cannot export the module: {PACKED}")
     modes = {part: part.training for part in module.modules()}
     try:
         with torch.compiler.set_stance("force_eager"):
@@ -115,7 +119,13 @@ def _check_frames(whole: Traced, frame: Traced, example: list[Array]) -> None:
     for info in whole.source.outputs:
         if info.name in frames[0] and info.shape is not None:
             got = [outputs[info.name] for outputs in frames]
-            joined = np.concatenate(got, info.shape.index("T")) if "T" in info.shape else got[-1]
+            # A size without a name follows from others, as when the steps and the batch have been flattened.
+            axes = [info.shape.index(size) for size in ("T", None) if size in info.shape]
+            joined = (
+                np.concatenate(got, axes[0])
+                if axes and got[0].shape != expected[info.name].shape
+                else got[-1]
+            )
             if not _agree(joined, expected[info.name]):
                 raise UnsupportedError(
                     f"cannot stream the module: frame by frame, its output {info.name!r} is not what the "

@@ -30,6 +30,9 @@ class _Layer(torch.nn.RNNBase):
         if isinstance(input, PackedSequence):
             padded = Padded(input, self.batch_first, states)
         x = input if padded is None else padded.data
+        for name, given in [("input", x), *[("hx", state) for state in states]]:
+            if not isinstance(given, torch.Tensor):
+                raise TypeError(f"{self.mode}: expected {name} to be a tensor, got {type(given).__name__}")
         if x.ndim not in (2, 3):
             raise ValueError(f"{self.mode}: expected input to be 2D or 3D, got {x.ndim}D instead")
         is_batched = x.ndim == 3

@@ -17,7 +17,9 @@ from recurro.frontends.torch.nests import Nest, flatten, rebuild, replacing, ten
 from recurro.frontends.torch.reads import found_again
 from recurro.frontends.torch.recorder import active, is_exporting
 from recurro.frontends.torch.scans import Loop, record_loop
+from recurro.frontends.torch.standard import initial_state
 from recurro.torch.eager import run
+from recurro.torch.layers import GRU, LSTM, RNN
 from recurro.torch.packing import Padded
 from recurro.torch.scanning import scanned
 from recurro.torch.traces import Entry, Traces
@@ -31,8 +33,12 @@ class Recurrent(torch.nn.Module):
 
     def __init__(self, cell: Callable[..., Any], *, reverse: bool = False, batch_first: bool = False) -> None:
         super().__init__()
-        if not callable(cell):
-            raise InputError(f"cell: expected a module or a function, got {type(cell).__name__}")
+        if not callable(cell) or isinstance(cell, type):
+            got = f"the class {cell.__name__} itself" if isinstance(cell, type) else type(cell).__name__
+            raise InputError(f"cell: expected a module or a function, got {got}")
+        if type(cell) in (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN, LSTM, GRU, RNN):
+            name = type(cell).__name__
+            raise InputError(f"cell: expected one step, such as {name}Cell, but {name} runs a whole sequence")
         require_flag("reverse", reverse)
         require_flag("batch_first", batch_first)
         self.cell, self.reverse, self.batch_first = cell, reverse, batch_first
@@ -51,11 +57,7 @@ class Recurrent(torch.nn.Module):
             got = list(sequences[0].shape) if sequences else type(x).__name__
             raise InputError(f"x: expected a tensor with a time axis and a batch axis, got {got}")
         if state is None:
-            if not hasattr(self.cell, "initial_state"):
-                raise InputError(
-                    "state: expected a tuple of tensors, since the cell has no initial_state(batch)"
-                )
-            state = self.cell.initial_state(sequences[0].shape[0 if self.batch_first else 1])
+            state = initial_state(self.cell, sequences[0].shape[0 if self.batch_first else 1])
         device = sequences[0].device
         if lengths is not None:
             lengths = _checked(torch.as_tensor(lengths), sequences[0].shape[self.batch_first], device)

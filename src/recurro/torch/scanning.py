@@ -7,7 +7,7 @@ from torch._higher_order_ops.scan import scan
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch.nests import replacing, tensors_in
-from recurro.frontends.torch.scans import Loop, cleared
+from recurro.frontends.torch.scans import Loop, batch_axis, cleared
 
 
 def scanned(loop: Loop) -> tuple[Any, Any]:
@@ -21,22 +21,26 @@ def scanned(loop: Loop) -> tuple[Any, Any]:
     if lengths is not None:
         inside = torch.arange(loop.steps, device=lengths.device).unsqueeze(1) < lengths
         sequences = [*(cleared(x, inside) for x in sequences), inside]
-    cell, static, like_x, like_state = loop.cell, loop.static, loop.x, loop.state
+    first = tensors_in(loop.state)
+    axes = [batch_axis(x, loop.batch) for x in first]
 
     def step(before: list[torch.Tensor], current: list[torch.Tensor]) -> tuple[Any, Any]:
-        y, state = cell(replacing(like_x, current[:count]), replacing(like_state, before), *static)
+        y, state = loop.step(current[:count], before)
         after, yields = tensors_in(state), tensors_in(y)
         if current[count:]:
-            after = [_chosen(current[-1], new, old) for new, old in zip(after, before, strict=True)]
-            yields = [_chosen(current[-1], new, torch.zeros_like(new)) for new in yields]
+            after = [_chosen(current[-1], *each) for each in zip(axes, after, before, strict=True)]
         return _fresh(after), replacing(y, _fresh(yields))
 
-    last, ys = scan(step, _fresh(tensors_in(loop.state)), sequences, reverse=loop.reverse)
-    return loop.stacked(ys, tensors_in(ys)), replacing(loop.state, last)
+    last, ys = scan(step, _fresh(first), sequences, reverse=loop.reverse)
+    stacks = tensors_in(ys)
+    if lengths is not None:
+        rows = [1 + batch_axis(y[0], loop.batch) for y in stacks]
+        stacks = [cleared(y.movedim(n, 1), inside).movedim(1, n) for y, n in zip(stacks, rows, strict=True)]
+    return loop.stacked(ys, stacks), replacing(loop.state, last)
 
 
-def _chosen(running: torch.Tensor, new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
-    return torch.where(running.reshape(-1, *[1] * (new.ndim - 1)), new, old)
+def _chosen(running: torch.Tensor, axis: int, new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+    return torch.where(running.reshape(-1, *[1] * (new.ndim - 1 - axis)), new, old)
 
 
 def _fresh(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch.nests import tensors_in
-from recurro.frontends.torch.recorder import Recorder
+from recurro.frontends.torch.recorder import PACKED, Recorder
 from recurro.frontends.torch.scans import Loop, record_loop
 from recurro.frontends.torch.sketch import is_fixed
 
@@ -59,7 +59,7 @@ def stand_in_for_layers(recorder: Recorder) -> None:
 def _stack(recorder: Recorder, kind: str, x: torch.Tensor, state: Any, weights: Any, *settings: Any) -> Any:
     with recorder.labelled(f"aten.{kind}"):
         if not isinstance(settings[0], bool):
-            raise UnsupportedError("it takes a PackedSequence, whose sizes depend on the data")
+            raise UnsupportedError(PACKED)
         has_biases, layers, dropout, training, bidirectional, batch_first = settings
     ways, x = 1 + bidirectional, x.transpose(0, 1) if batch_first else x
     each, plain = len(weights) // (layers * ways), 4 if has_biases else 2

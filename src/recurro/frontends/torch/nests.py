@@ -31,8 +31,21 @@ def rebuild(nest: Nest, tensors: Iterator[Any]) -> Any:
     if kind is None:
         return keys
     parts = [rebuild(child, tensors) for child in children]
-    if kind is dict:
-        return dict(zip(keys, parts, strict=True))
+    return dict(zip(keys, parts, strict=True)) if kind is dict else _sequence(kind, parts)
+
+
+def in_order_of(model: Any, given: Any) -> Any:
+    """`given`, with the keys of its dicts in the order that they have in `model`."""
+    if isinstance(model, dict) and isinstance(given, dict):
+        return {key: in_order_of(model[key], given[key]) for key in model if key in given} | {
+            key: part for key, part in given.items() if key not in model
+        }
+    if isinstance(model, (tuple, list)) and isinstance(given, (tuple, list)) and len(model) == len(given):
+        return _sequence(type(given), [in_order_of(*pair) for pair in zip(model, given, strict=True)])
+    return given
+
+
+def _sequence(kind: Any, parts: list[Any]) -> Any:
     return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
 
 

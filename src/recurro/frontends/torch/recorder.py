@@ -35,10 +35,16 @@ from recurro.ir.graph import Origin
 
 T = TypeVar("T")
 
+PACKED = "the sizes of a PackedSequence depend on the data; give lengths to a Recurrent"
 _NEEDS_VALUE = "it needs a tensor's value in Python, which a compiled loop does not have; use torch.where"
-_REFUSED = dict.fromkeys(("numpy", "__array__", "tolist", "data_ptr"), _NEEDS_VALUE) | dict.fromkeys(
-    ("register_hook", "retain_grad", "backward"), "autograd does not see inside a compiled loop"
-)
+_REFUSED = {
+    **dict.fromkeys(("numpy", "__array__", "tolist", "data_ptr"), _NEEDS_VALUE),
+    **dict.fromkeys(
+        ("register_hook", "retain_grad", "backward"), "autograd does not see inside a compiled loop"
+    ),
+    "_is_all_true": "it checks values in Python; give a distribution validate_args=False",
+    "_pack_padded_sequence": PACKED,
+}
 RANDOM = "it is random; draw the mask or the noise outside the cell, and pass it in x or static"
 #: These are tagged as random, but their decompositions say whether they are.
 _MAYBE_RANDOM = ("aten._scaled_dot_product", "aten.scaled_dot_product", "aten.dropout")
@@ -205,7 +211,7 @@ class Recorder:
             self._function = outer
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if op.namespace == "prim":  # a question about a tensor, such as its device
+        if op.namespace in ("prim", "profiler"):  # a question, such as a tensor's device, or a label
             return op(*args, **kwargs)
         if op is torch.ops.aten.lift_fresh.default:
             return self._literal(args[0])

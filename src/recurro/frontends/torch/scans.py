@@ -7,12 +7,14 @@ from typing import Any
 import torch
 
 from recurro.errors import InputError, ModelError
-from recurro.frontends.torch.nests import replacing, tensors_in
+from recurro.frontends.torch import standard
+from recurro.frontends.torch.nests import constants, flatten, in_order_of, replacing, tensors_in
 from recurro.frontends.torch.recorder import Recorder
-from recurro.frontends.torch.sketch import Body, Size, Term, dtype_of, is_fixed, where
+from recurro.frontends.torch.sketch import Body, Size, Term, dtype_of, hint_of, is_fixed, where
 
 #: A state takes the dtypes that the cell returns for it, which settle within this many traces.
 _MAX_TRACES = 4
+_TENSORS = "tensors, alone or in tuples, lists or dicts"
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,13 @@ class Loop:
     reverse: bool = False
     batch_first: bool = False
 
+    def __post_init__(self) -> None:
+        if stray := _stray_type(self.state):
+            raise InputError(
+                f"state: expected {_TENSORS}, got a Python {stray}, which could not change from step to "
+                "step. Make it a tensor, or pass it in static"
+            )
+
     @property
     def steps(self) -> Size:
         return tensors_in(self.x)[0].shape[self.batch_first]
@@ -40,16 +49,20 @@ class Loop:
         return [x.transpose(0, 1) if self.batch_first else x for x in tensors_in(self.x)]
 
     def step(self, current: list[torch.Tensor], state: list[torch.Tensor]) -> tuple[Any, Any]:
-        returned = self.cell(replacing(self.x, current), replacing(self.state, state), *self.static)
+        x, given = replacing(self.x, current), replacing(self.state, state)
+        returned = standard.step(self.cell, x, given, self.static)
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise ModelError(f"the cell must return (y_t, state), but returned {_shown(returned)}")
-        following = tensors_in(returned[1])
+        if stray := _stray_type(returned):
+            raise ModelError(f"the cell must return {_TENSORS}, but returned a Python {stray}")
+        last = in_order_of(self.state, returned[1])
+        following = tensors_in(last)
         if len(following) != len(state) or any(
             a.shape != b.shape for a, b in zip(state, following, strict=True)
         ):
-            shapes = f"was given {_shown(replacing(self.state, state))} and returned {_shown(returned[1])}"
+            shapes = f"was given {_shown(replacing(self.state, state))} and returned {_shown(last)}"
             raise ModelError(f"the state must keep its shapes, but the cell {shapes}")
-        return returned[0], returned[1]
+        return returned[0], last
 
     def stacked(self, y: Any, stacks: list[torch.Tensor]) -> Any:
         return replacing(y, [x.transpose(0, 1) if self.batch_first and x.ndim > 1 else x for x in stacks])
@@ -64,16 +77,24 @@ class _Carry:
 
     @staticmethod
     def of(state: torch.Tensor, batch: Size) -> "_Carry":
-        same = [str(size) == str(batch) for size in state.shape]
-        return _Carry(state.dtype, same.index(True) if any(same) else 0)
+        return _Carry(state.dtype, batch_axis(state, batch))
 
     def packed(self, state: Term) -> Term:
-        order = sorted(range(state.rank), key=lambda axis: axis != self.axis)
-        return state.to(dtype_of(self.dtype).computed_as).transposed(order)
+        return _moved(state.to(dtype_of(self.dtype).computed_as), state.rank, self.axis, 0)
 
     def unpacked(self, recorder: Recorder, carry: Term, shape: Sequence[Size]) -> torch.Tensor:
-        order = [*range(1, self.axis + 1), 0, *range(self.axis + 1, len(shape))]
-        return recorder.tensor(carry.transposed(order), shape, self.dtype)
+        return recorder.tensor(_moved(carry, len(shape), 0, self.axis), shape, self.dtype)
+
+
+def batch_axis(x: torch.Tensor, batch: Size) -> int:
+    """The first that is known to be as long as the batch, or else the first of all."""
+    same = [str(size) == str(batch) for size in x.shape]
+    return same.index(True) if any(same) else 0
+
+
+def _moved(x: Term, rank: int, axis: int, to: int) -> Term:
+    others = [n for n in range(rank) if n != axis]
+    return x if axis == to else x.transposed([*others[:to], axis, *others[to:]])
 
 
 def record_loop(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:
@@ -128,10 +149,10 @@ def _scan(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:
         last = [
             c.unpacked(recorder, term, x.shape) for c, term, x in zip(carries, results, first, strict=False)
         ]
-    stacks = [
-        recorder.tensor(term, (loop.steps, *x.shape), x.dtype)
-        for term, x in zip(results[len(first) :], yields, strict=True)
-    ]
+        stacks = [
+            recorder.tensor(_moved(term, 1 + x.ndim, 1, 1 + _rows(loop, x)), (loop.steps, *x.shape), x.dtype)
+            for term, x in zip(results[len(first) :], yields, strict=True)
+        ]
     return loop.stacked(y, stacks), replacing(state, last)
 
 
@@ -153,12 +174,36 @@ def _body(
         running = recorder.term(current.pop()) if is_masked else None
         y, state = loop.step(current, given)
         following, yields = tensors_in(state), tensors_in(y)
+        if loop.lengths is not None:
+            _require_rows(loop, [*following, *yields])
         after = [carry.packed(recorder.term(x)) for carry, x in zip(carries, following, strict=True)]
-        results = [*after, *(recorder.term(x).to(dtype_of(x.dtype)) for x in yields)]
+        stored = (_moved(recorder.term(x).to(dtype_of(x.dtype)), x.ndim, _rows(loop, x), 0) for x in yields)
+        results = [*after, *stored]
         if running is not None:
             kept = zip([*following, *yields], results, [*before, *[0] * len(yields)], strict=True)
             results = [where(running.unsqueezed(*range(1, x.ndim)), new, old) for x, new, old in kept]
         return region.close(results), y, state
+
+
+def _rows(loop: Loop, y: torch.Tensor) -> int:
+    """The axis of a yield that must come first."""
+    return 0 if loop.lengths is None else batch_axis(y, loop.batch)
+
+
+def _require_rows(loop: Loop, results: list[torch.Tensor]) -> None:
+    batch = hint_of(loop.batch)
+    for x in results:
+        if not x.ndim or hint_of(x.shape[batch_axis(x, loop.batch)]) != batch:
+            raise InputError(
+                f"lengths: rows stop at different steps, so each tensor of y_t and of the state needs an "
+                f"axis for the batch of {batch}, but one has shape {_shown(x)}"
+            )
+
+
+def _stray_type(given: Any) -> str | None:
+    """The name of the type of the first thing in it that is neither a tensor, a container nor None."""
+    strays = [type(x).__name__ for x in constants(flatten(given, [])) if x is not None]
+    return strays[0] if strays else None
 
 
 def _shown(given: Any) -> str:

@@ -1,0 +1,35 @@
+"""Calls torch.nn's own cells, which return only their state, as `Recurrent` calls any other."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from recurro.errors import InputError
+from recurro.frontends.torch.nests import replacing, tensors_in
+
+
+def step(cell: Any, x: Any, state: Any, static: Sequence[Any]) -> Any:
+    if not (count := _states(cell)):
+        return cell(x, state, *static)
+    given = tensors_in(state)
+    if len(given) != count:
+        raise InputError(f"state: expected {'(h, c)' if count == 2 else '(h,)'} for {type(cell).__name__}")
+    following = tensors_in(cell(x, tuple(given) if count == 2 else given[0], *static))
+    return following[0], replacing(state, following)
+
+
+def initial_state(cell: Any, batch: int) -> Any:
+    if hasattr(cell, "initial_state"):
+        return cell.initial_state(batch)
+    if not _states(cell):
+        raise InputError("state: expected a tuple of tensors, since the cell has no initial_state(batch)")
+    return tuple([cell.weight_ih.new_zeros(batch, cell.hidden_size) for _ in range(_states(cell))])
+
+
+def _states(cell: Any) -> int:
+    """Zero for a cell of the user's, which a subclass with its own `forward` is."""
+    for kind, count in ((torch.nn.LSTMCell, 2), (torch.nn.GRUCell, 1), (torch.nn.RNNCell, 1)):
+        if isinstance(cell, kind) and type(cell).forward is kind.forward:
+            return count
+    return 0
