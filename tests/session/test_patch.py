@@ -69,6 +69,29 @@ def test_onnx_runtime_takes_over_at_a_call_that_needs_the_safety_net(caplog):
     assert len(caplog.messages) == 1
 
 
+def test_a_call_that_recurro_refuses_ends_as_it_would_without_the_patch(caplog):
+    model = parse_model("g (float[3] x, float gain) => (float[3] y) { y = Mul(x, gain) }")
+    with recurro.patch_onnxruntime():
+        session = onnxruntime.InferenceSession(model.SerializeToString())
+    with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument):
+        session.run(None, {"x": X[:2], "gain": X[:1]})
+    assert not caplog.messages
+    np.testing.assert_array_equal(session.run(None, {"x": X, "gain": X}), [X * X])
+    (line,) = caplog.messages
+    assert "input 'gain': expected shape []" in line
+
+
+@pytest.mark.parametrize("option", ["optimized_model_filepath", "enable_profiling"])
+def test_options_that_ask_for_a_file_get_it(path, option, caplog):
+    with recurro.patch_onnxruntime():
+        options = onnxruntime.SessionOptions()
+        options.profile_file_prefix = written = str(path.with_name("written.onnx"))
+        setattr(options, option, option == "enable_profiling" or written)
+        onnxruntime.InferenceSession(path, options).end_profiling()
+    assert len(list(path.parent.glob("written*"))) == 1
+    assert option in caplog.text
+
+
 def test_options_that_replace_a_weight_keep_their_effect(path, caplog):
     weight = onnxruntime.OrtValue.ortvalue_from_numpy(np.full(3, 5, np.float32))
     with recurro.patch_onnxruntime():

@@ -112,6 +112,14 @@ def test_slips_that_onnx_runtime_forgives_are_forgiven(tmp_path):
     assert session.get_providers() == ["CPUExecutionProvider"]
 
 
+@pytest.mark.parametrize("kind", [recurro, onnxruntime])
+@pytest.mark.parametrize("gain", [np.array([2], np.float32), [2]])
+def test_a_scalar_may_come_as_an_array_of_one_element(kind, gain):
+    model = parse_model("g (float[2] x, float gain) => (float[2] y) { y = Mul(x, gain) }")
+    feeds = {"x": np.array([1, 3], np.float32), "gain": gain}
+    np.testing.assert_array_equal(kind.InferenceSession(model.SerializeToString()).run(None, feeds), [[2, 6]])
+
+
 @pytest.mark.gpu
 def test_the_cuda_provider_runs_on_the_gpu(tmp_path):
     assert (recurro.get_device(), recurro.get_available_providers()[0]) == ("GPU", "CUDAExecutionProvider")

@@ -16,6 +16,8 @@ CHANGING_METHODS = (
     "add_provider_for_devices",
     "register_custom_ops_library",
 )
+#: The options that make ONNX Runtime write a file, each with the command that does the like.
+WRITING_OPTIONS = {"enable_profiling": "bench", "optimized_model_filepath": "compile"}
 _ALLOW_SPINNING = "session.intra_op.allow_spinning"
 
 
@@ -118,7 +120,7 @@ def threading_of(options: Any) -> tuple[int | None, bool]:
 
 
 def warn_of_unwritten_files(options: Any) -> None:
-    for name, instead in (("enable_profiling", "bench"), ("optimized_model_filepath", "compile")):
+    for name, instead in WRITING_OPTIONS.items():
         if getattr(options, name):
             warnings.warn(f"recurro writes no file for {name}: see `recurro {instead}`", stacklevel=3)
 

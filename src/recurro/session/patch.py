@@ -21,6 +21,8 @@ from recurro.session.session import LOG, InferenceSession, set_default_logger_se
 _NAME = "onnxruntime"
 #: What closing it undoes is the patch that is in force.
 _in_force = contextlib.ExitStack()
+#: What recurro refuses with these, ONNX Runtime may take.
+_REFUSALS = (InputError, ModelError, UnsupportedError)
 
 
 def patch_onnxruntime(only: Sequence[str] | None = None) -> contextlib.ExitStack:
@@ -52,26 +54,26 @@ def patch_onnxruntime(only: Sequence[str] | None = None) -> contextlib.ExitStack
 
 
 class PatchedSession(InferenceSession):
-    """Some reasons against a model show only at a call. ONNX Runtime then takes over."""
+    """At a call that recurro refuses, ONNX Runtime takes over, or else raises the error that is expected."""
 
     _fallback = False
 
     def __init__(self, open_peer: Callable[[], Any], *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._open_peer = open_peer
-        self._peer: Any = None
+        self._peer, self._is_handed_over = functools.cache(open_peer), False
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
-        if self._peer is None:
-            try:
-                return InferenceSession.run(self, output_names, input_feed, run_options)
-            except UnsupportedError as error:
-                _log_staying(self._file, str(error))
-                self._peer = self._open_peer()
-        outputs: list[Any] = self._peer.run(output_names, input_feed, run_options)
-        return outputs
+        if self._is_handed_over:
+            return list(self._peer().run(output_names, input_feed, run_options))
+        try:
+            return InferenceSession.run(self, output_names, input_feed, run_options)
+        except _REFUSALS as error:
+            outputs = list(self._peer().run(output_names, input_feed, run_options))
+            self._is_handed_over = True
+            _log_staying(self._file, str(error))
+            return outputs
 
 
 def _dispatcher(original: Any, only: Sequence[str] | None) -> type:
@@ -98,7 +100,7 @@ def _dispatcher(original: Any, only: Sequence[str] | None) -> type:
         if reason is None:
             try:
                 return PatchedSession(open_peer, path_or_bytes, sess_options, *arguments, **keywords)
-            except (InputError, ModelError, UnsupportedError) as error:
+            except _REFUSALS as error:
                 reason = str(error)
         _log_staying(path_or_bytes, reason)
         return open_peer()
@@ -124,8 +126,9 @@ def _reason_to_stay(model: Any, sess_options: Any, only: Sequence[str] | None) -
     name = _file_name(model)
     if only is not None and not (name and any(fnmatch.fnmatch(name, pattern) for pattern in only)):
         return f"its file name matches none of {list(only)}"
-    method = getattr(sess_options, "changed_by", None)
-    return method and f"its options use {method}"
+    writing = (option for option in options.WRITING_OPTIONS if getattr(sess_options, option, None))
+    used = getattr(sess_options, "changed_by", None) or next(writing, None)
+    return used and f"its options use {used}"
 
 
 def _log_staying(model: Any, reason: str) -> None:

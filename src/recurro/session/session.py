@@ -113,7 +113,7 @@ class InferenceSession:
     end_profiling = not_offered("end_profiling", "`recurro bench --profile` times each kernel")
 
     def _as_arrays(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
-        """ONNX Runtime also takes nested lists, and its own `OrtValue`."""
+        """ONNX Runtime also takes nested lists, its own `OrtValue`, and an array for a scalar."""
         require_dict("input_feed", feeds)
         arrays = {name: x.numpy() if type(x).__name__ == "OrtValue" else x for name, x in feeds.items()}
         for info in self.model.inputs:
@@ -124,6 +124,8 @@ class InferenceSession:
                     raise InputError(
                         f"input {info.name!r} is not an array of {info.dtype}: {error}"
                     ) from None
+            if info.shape == () and isinstance(x := arrays.get(info.name), np.ndarray) and x.size == 1:
+                arrays[info.name] = x.reshape(())
         return arrays
 
 
