@@ -7,7 +7,8 @@ from onnx import numpy_helper
 import recurro
 from recurro.quantization.calibration import calibration_of
 from recurro.quantization.codes import HEADROOM
-from support.float_models import frame, normal
+from support.float_models import frame, normal, weights
+from support.graphs import parse_model
 
 FRAMES = [{"x": x} for x in normal(8, 2, 12)]
 ZERO = np.zeros((2, 16), np.float32)
@@ -45,6 +46,11 @@ def test_feeds_are_cut_into_recordings(model, feeds, lengths):
     assert [len(x.feeds) for x in calibration_of(model, feeds, None, None).recordings] == lengths
 
 
+@pytest.mark.parametrize(("h", "pairs"), [(ZERO, {"h_next": "h"}), (ZERO + 1, {})])
+def test_a_single_feed_shows_a_state_by_leaving_it_at_zero(model, h, pairs):
+    assert calibration_of(model, [FRAMES[0] | {"h": h}], None, None).pairs == pairs
+
+
 def test_a_generator_may_fill_the_same_array_again(model):
     def feeds():
         x = np.empty((2, 12), np.float32)
@@ -60,3 +66,16 @@ def test_the_scale_of_a_state_spans_the_values_that_were_carried():
     (node,) = (x for x in small.graph.node if x.op_type == "QuantizeLinear" and x.input[0] == "h")
     (scale,) = (numpy_helper.to_array(x) for x in small.graph.initializer if x.name == node.input[1])
     assert scale == pytest.approx(HEADROOM * np.ptp([x["h"] for x in recorded(FRAMES)]) / 255, rel=1e-4)
+
+
+def test_a_cache_that_grows_may_start_empty():
+    text = """g (float[2, 12] x, float[n, 12] past) => (float[m, 16] y, float[m, 12] present) {
+        present = Concat <axis = 0> (past, x)
+        y = MatMul(present, w)
+    }"""
+    feeds, original = (
+        [FRAMES[0] | {"past": normal(0, 12)}, *FRAMES[1:3]],
+        parse_model(text, weights(w=(12, 16))),
+    )
+    small = recurro.quantize(original, feeds, state={"present": "past"}, verbose=False)
+    assert "QuantizeLinear" in [x.op_type for x in small.graph.node]

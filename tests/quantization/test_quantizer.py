@@ -118,10 +118,15 @@ def test_what_is_left_in_float_is_listed_with_its_reason(capsys):
     assert forms(capsys.readouterr().out) == {
         "taken": "int8",
         "apart": "float: it is depthwise, which int8 does not make faster",
-        "again": "float: it is quantized already",
         "broken": "float: the weight 'nan' is empty, or holds NaN or infinity",
         "idle": "float: calibration never ran it",
     }
+
+
+def test_a_quantized_model_is_not_reported_as_float(capsys):
+    small = recurro.quantize(float_models.layers(), verbose=False)
+    assert recurro.quantize(small) == small
+    assert capsys.readouterr().out.startswith("Nothing was quantized")
 
 
 def test_a_model_without_weights_comes_back_and_says_so(capsys):
@@ -143,6 +148,10 @@ def test_a_model_without_weights_comes_back_and_says_so(capsys):
             r"calibration\[0\]\[0\]: input 'X' holds infinity",
         ),
         ({"calibration": [{}]}, "input 'X' is missing"),
+        (
+            {"calibration": [{"audio": normal(2)}]},
+            r"calibration\[0\]: 'audio' is not among the model's inputs",
+        ),
         ({"calibration": [{"X": normal(6, 3, 5)}]}, r"calibration\[0\]: input 'X': expected shape"),
         ({"calibration": "feeds.npz"}, "expected dicts of input name to array, got str"),
         ({"calibration": [FEEDS[0]["X"]]}, r"calibration\[0\]: expected dicts"),

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from recurro.api.arrays import as_array
+from recurro.api.arrays import as_array, check_names, require_dict
 from recurro.api.model import Model
 from recurro.api.state_pairs import METADATA_KEY
 from recurro.api.stream import Stream
@@ -46,10 +46,10 @@ class Calibration:
         outputs: Outputs = {}
         for recording, stacks in zip(self.recordings, self._stacks, strict=True):
             stream = model.stream(self.pairs, initial=recording.initial, context=self._context)
-            if stacks:
-                results = [stream.push_many(stacks[0], stacks[1] | dict(extra))]
-            else:
-                results = [stream.push(feeds | dict(extra)) for feeds in recording.feeds]
+            results = []
+            with suppress(InputError):  # Outputs that change their shapes cannot be stacked.
+                results = [stream.push_many(stacks[0], stacks[1] | dict(extra))] if stacks else []
+            results = results or [stream.push(feeds | dict(extra)) for feeds in recording.feeds]
             last = stream.state
             for result in (*results, {y: last[x] for y, x in self.pairs.items()}):
                 for name, y in result.items():
@@ -89,10 +89,10 @@ def _groups(model: Model, given: Any) -> list[Labelled]:
     for n, item in enumerate(_items("calibration", [given] if isinstance(given, Mapping) else given)):
         label = f"calibration[{n}]"
         if isinstance(item, Mapping):
-            groups[-1].append((label, _checked(label, item)))
+            groups[-1].append((label, _checked(model, label, item)))
         else:
             inner = ((f"{label}[{k}]", feeds) for k, feeds in enumerate(_items(label, item)))
-            groups += [[(own, _checked(own, feeds)) for own, feeds in inner], []]
+            groups += [[(own, _checked(model, own, feeds)) for own, feeds in inner], []]
     if not any(groups):
         raise InputError(
             f"calibration is empty: expected feeds for the inputs {[x.name for x in model.inputs]}, "
@@ -107,7 +107,7 @@ def _items(label: str, given: Any) -> Iterable[Any]:
     return given
 
 
-def _checked(label: str, feeds: Any) -> Feeds:
+def _checked(model: Model, label: str, feeds: Any) -> Feeds:
     """Copies, since a generator may fill the same arrays again."""
 
     def copied(name: str, given: Any) -> Any:
@@ -117,18 +117,13 @@ def _checked(label: str, feeds: Any) -> Feeds:
             raise InputError(f"{what} holds {'NaN' if np.isnan(array).any() else 'infinity'}")
         return array
 
-    if not isinstance(feeds, Mapping):
-        raise InputError(f"{label}: expected a dict of input name to array, got {type(feeds).__name__}")
-    checked = {
+    require_dict(label, feeds)
+    check_names(label, feeds, "inputs", [*(x.name for x in model.inputs), *model._source.defaults])
+    return {
         name: [copied(name, part) for part in x] if isinstance(x, list | tuple) else copied(name, x)
         for name, x in feeds.items()
         if x is not None
     }
-    arrays = {name: x for name, x in checked.items() if isinstance(x, np.ndarray)}
-    for name, x in arrays.items():
-        if not x.size:
-            raise InputError(f"{label}: input {name!r} is empty: it has shape {list(x.shape)}")
-    return checked
 
 
 def _pairs(model: Model, groups: Sequence[Labelled], state: Any, context: Any) -> dict[str, str]:
@@ -145,14 +140,14 @@ def _pairs(model: Model, groups: Sequence[Labelled], state: Any, context: Any) -
         return {}
     if missing:
         return pairs if set(missing) <= set(pairs.values()) else {}
-    if len(feeds) < 2 or len(pairs) == len(model.inputs):
+    if len(pairs) == len(model.inputs):
         return {}
     states = [[x.get(name, 0) for name in pairs.values()] for x in feeds]
     if not any(np.any(x) for own in states for x in own):
         return pairs
     with suppress(InputError):  # Playing the feeds says what is wrong with them.
         left = model.run(feeds[0])
-        if _follows({x: left[y] for y, x in pairs.items()}, feeds[1]):
+        if len(feeds) > 1 and _follows({x: left[y] for y, x in pairs.items()}, feeds[1]):
             return pairs
     return {}
 
@@ -164,6 +159,9 @@ def _cut(model: Model, group: Labelled, pairs: Mapping[str, str], context: Any) 
     for label, feeds in group:
         initial = {name: feeds[name] for name in pairs.values() if name in feeds}
         frame = {name: x for name, x in feeds.items() if name not in initial}
+        for name, shape in _shapes(frame).items():  # A state may be empty, as a growing cache is at first.
+            if 0 in (shape or ()):
+                raise InputError(f"{label}: input {name!r} is empty: it has shape {list(shape)}")
         goes_on = bool(recordings and (pairs or context))
         goes_on = goes_on and (_follows(initial, before, 0) or _follows(initial, stream.state))
         try:

@@ -1,4 +1,4 @@
-"""Finds the products of a model that have stored weights."""
+"""Finds the products of a model that have stored weights, unless those are quantized already."""
 
 from __future__ import annotations
 
@@ -110,17 +110,15 @@ def _products(
             if name:
                 constants[name] = _Constant(node, inputs, n, is_quantized) if is_constant else None
         for slot in () if is_constant or (op == "Einsum" and len(inputs) != 2) else _FACTORS.get(op, ()):
-            if found := inputs[slot]:
-                yield _product(node, (*place, position), slot, _evaluated(model, found), found.is_quantized)
+            if (found := inputs[slot]) and not found.is_quantized:
+                yield _product(node, (*place, position), slot, _evaluated(model, found))
 
 
-def _product(node: onnx.NodeProto, place: Place, slot: int, weights: Array, is_quantized: bool) -> Product:
+def _product(node: onnx.NodeProto, place: Place, slot: int, weights: Array) -> Product:
     name, op = text(node.name or max(node.output, key=bool)), node.op_type
     name += (" W", " R")[slot == R] if op in LAYERS else ""
     tensor, objection = text(node.input[slot]), None
-    if is_quantized:
-        objection = "it is quantized already"
-    elif weights.dtype != np.float32:
+    if weights.dtype != np.float32:
         objection = f"its weights are {weights.dtype}, not float32"
     elif not weights.size or not np.isfinite(weights).all():
         objection = f"the weight {tensor!r} is empty, or holds NaN or infinity"

@@ -57,7 +57,7 @@ class Report:
 
     def __str__(self) -> str:
         if not self.layers:
-            return "Nothing was quantized: the model has no product with stored weights."
+            return "Nothing was quantized: the model has no product with stored weights in float."
         rows = [
             [x.name, x.op, f"{x.weights:,}", _shown(x.weights_error), _shown(x.integer_error), _form(x)]
             for x in self._dearest_first()
