@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -93,6 +94,16 @@ def test_work_that_fails_is_tried_again_if_asked(client, tmp_path):
     for retries, value in ((0, None), (1, "1")):
         (result,) = map_recordings(flaky, compiled(), [tmp_path / str(retries)], retries=retries)
         assert result.value == value
+
+
+def test_work_that_calls_exit_fails_alone_and_ends_no_worker(client):
+    workers = client.run(os.getpid)
+    results = map_recordings(lambda _, name: name or sys.exit("cannot read"), compiled(), ["", "a"])
+    assert [(str(x.error), x.value) for x in results] == [
+        ("the work called sys.exit('cannot read')", None),
+        ("None", "a"),
+    ]
+    assert client.run(os.getpid) == workers
 
 
 def test_no_recordings_give_no_results(client, totals):

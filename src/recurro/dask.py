@@ -77,7 +77,10 @@ class _Resident(distributed.WorkerPlugin):
 
 
 def _run(recording: Any, resident: str) -> Any:
-    return distributed.get_worker().plugins[resident].run(recording)
+    try:
+        return distributed.get_worker().plugins[resident].run(recording)
+    except SystemExit as leaving:  # Dask would end the worker, and then each that it tried next.
+        raise RuntimeError(f"the work called sys.exit({leaving.code!r})") from leaving
 
 
 def _gathered(

@@ -1,5 +1,7 @@
 """A pool advances any of its streams in one call, each as if it were alone."""
 
+import copy
+import pickle
 import threading
 
 import numpy as np
@@ -254,3 +256,9 @@ def test_frames_on_the_gpu_give_outputs_there():
         torch.from_dlpack(stream.push_many({"x": on_gpu[:39]})["y"]).cpu(), want[:39]
     )
     np.testing.assert_array_equal(torch.from_dlpack(stream.push({"x": on_gpu[39]})["y"]).cpu(), want[39])
+
+
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_a_pool_is_not_copied_and_says_how_streams_move(copied):
+    with pytest.raises(recurro.UnsupportedError, match=r"open\(pool.state\(id\)\)"):
+        copied(compiled("cpu").pool(2, PAIRS))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -57,6 +57,12 @@ class Pool:
 
     def __repr__(self) -> str:
         return f"<recurro.Pool with {len(self)} of {self.capacity} streams open>"
+
+    def __reduce__(self) -> NoReturn:
+        """A shallow copy would share the books, but not the tables that are made later."""
+        raise UnsupportedError(
+            "a pool cannot be copied or pickled: move a stream by other.open(pool.state(id))"
+        )
 
     def open(self, state: Mapping[str, Any] | None = None) -> int:
         """The id of a new stream, which no stream of this pool had before.
