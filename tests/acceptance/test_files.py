@@ -47,6 +47,28 @@ def test_spaces_and_accents_work_in_models_plans_and_the_cache(folder, monkeypat
     )
 
 
+@pytest.mark.parametrize(
+    ("put", "words"),
+    [
+        (lambda path, real: None, "is missing: it must lie beside the model"),
+        (lambda path, real: path.symlink_to(real), "is a link.*cp -rL"),
+        (lambda path, real: path.write_text("version https://git-lfs"), "git lfs pull"),
+    ],
+)
+def test_weights_that_are_not_beside_the_model_are_named_with_the_remedy(folder, put, words):
+    put(folder / "poids é.bin", (folder / "poids é.bin").rename(folder / "blob"))
+    with pytest.raises(recurro.ModelError, match=f"'poids é.bin' .*{words}"):
+        recurro.compile(folder / "détecteur vocal.onnx")
+
+
+def test_inputs_saved_in_another_form_are_refused_with_the_remedy(folder, capsys):
+    np.save(folder / "x.npy", X)
+    np.savez(folder / "dict.npz", {"x": X})
+    for name in ("x.npy", "dict.npz"):
+        assert command("run", folder / "détecteur vocal.onnx", "--inputs", folder / name) == 2
+        assert "NAME=array" in capsys.readouterr().err
+
+
 def test_a_private_plan_stays_private_when_it_is_saved_again(folder):
     (folder / "net.rcr").touch(0o600)
     recurro.compile(folder / "détecteur vocal.onnx").save(folder / "net.rcr")

@@ -26,7 +26,8 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
                 for member in archive.namelist()
             }
     except _DAMAGE as error:
-        raise InputError(f"{path} is not an .npz file of plain arrays: {error}") from error
+        remedy = "write one with numpy.savez(file, NAME=array), by the names of the inputs"
+        raise InputError(f"{path} is not an .npz file of plain arrays ({error}): {remedy}") from error
 
 
 def check_destination(path: Path, *sources: Path | None) -> None:

@@ -7,9 +7,10 @@ from recurro.errors import ModelError
 
 #: Protobuf's limit.
 MAX_BYTES = (1 << 31) - 1
+GIT_LFS = b"version https://git-lfs"
 #: What people give in place of an ONNX model, by a pattern for its start. The first match counts.
 _OTHER_FORMATS = {
-    rb"version https://git-lfs": "a Git LFS pointer to one: run `git lfs pull`",
+    GIT_LFS: "a Git LFS pointer to one: run `git lfs pull`",
     rb"PK\x03\x04.{26}[^/]*/(data\.pkl|data/|code/|models/|extra/|archive_format)|\x80\x02\x8a\nl\xfc\x9cF": (
         "a PyTorch file: load it in PyTorch, and export it with torch.onnx.export"
     ),

@@ -1,5 +1,6 @@
 """Reads a model from a file or from bytes, with its external data."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ from onnx.checker import ValidationError
 from onnx.external_data_helper import load_external_data_for_model
 
 from recurro.errors import InputError, ModelError
-from recurro.frontends.model_file import other_format, read_model_file
+from recurro.frontends.model_file import GIT_LFS, other_format, read_model_file
 from recurro.frontends.onnx.structure import MAX_NESTING, check_nesting
 
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -34,7 +35,25 @@ def load_external_data(proto: onnx.ModelProto, folder: Path) -> None:
         # onnx refuses a location outside this folder, a link, and a range outside the file.
         load_external_data_for_model(proto, str(folder))
     except (ValidationError, OSError, ValueError, RuntimeError) as error:
-        raise ModelError(f"cannot read the model's external data: {error}") from None
+        reason = next(filter(None, (_remedy(folder, name) for name in external_files(proto))), error)
+        raise ModelError(f"cannot read the model's external data: {reason}") from None
+
+
+def _remedy(folder: Path, name: str) -> str | None:
+    """For the usual ways in which a file of weights is not where the model says."""
+    path = folder / name
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        return f"{name!r:.200} lies outside the model's folder"
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_symlink():
+            return f"{name!r:.200} is a link, which is not followed: copy the model's folder with `cp -rL`"
+        if not path.exists():
+            return f"{name!r:.200} is missing: it must lie beside the model, in {folder.absolute()}"
+        if path.is_file() and path.resolve().is_relative_to(folder.resolve()):
+            with path.open("rb") as file:
+                if file.read(len(GIT_LFS)) == GIT_LFS:
+                    return f"{name!r:.200} is a Git LFS pointer: run `git lfs pull`"
+    return None
 
 
 def external_files(proto: onnx.ModelProto) -> list[str]:
