@@ -28,7 +28,7 @@ def backwards(array):
 
 
 def test_a_configuration_is_frozen_hashable_and_serialisable():
-    rnn = lstm("cuda", dtype=np.float16, test_scales=[1, 2, 3, 4, 5], direction="bi_sum", stacking="towers")
+    rnn = lstm("cuda", dtype=np.float16, test_scales=np.arange(5), direction="bi_sum", stacking="towers")
     with pytest.raises(dataclasses.FrozenInstanceError):
         rnn.layers = 2
     copies = [pickle.loads(pickle.dumps(rnn)), copy.deepcopy(rnn), recurro.RNN.from_json(rnn.to_json())]
@@ -161,6 +161,7 @@ def test_backward_refuses_a_workspace_that_is_missing_or_foreign(device):
         ({"linear_before_reset": False}, "linear_before_reset: it applies"),
         ({"dtype": "int32"}, "dtype: expected one of"),
         ({"bias_dtype": "float16"}, "bias_dtype: expected one of"),
+        ({"dtype": "fp16"}, "dtype: expected one of .'float32'"),
         ({"test_scales": (1, 2)}, "expected 5 finite numbers"),
         ({"device": "gpu"}, "device: expected"),
         ({"bias": 1}, "bias: expected True or False"),
@@ -191,6 +192,7 @@ def test_bad_arrays_are_named():
         "state: expected a pair": lambda: rnn.forward(packed, x, h),
         "state c: expected shape": lambda: rnn.forward(packed, x, (h, c[0])),
         "lengths: expected values from 0 to 5, got 6": lambda: rnn.forward(packed, x, lengths=[1, 6, 2]),
+        "lengths: expected integers, got 2.0": lambda: rnn.forward(packed, x, lengths=[1, 2.0, 2]),
         "lengths: expected integers": lambda: rnn.forward(packed, x, lengths=np.ones(3)),
         "workspace: expected at least": lambda: rnn.forward(packed, x, workspace=bytearray(64)),
         "its elements overlap": lambda: rnn.forward(

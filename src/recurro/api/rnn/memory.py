@@ -133,9 +133,10 @@ class Memory:
     def assign(self, target: Operand, source: Operand, *, adds: bool = False) -> None:
         """Both are on the engine's device. The source is converted to the target's dtype."""
         if self.gpu is None:
-            np.add(target.array, source.array, out=target.array) if adds else np.copyto(
-                target.array, source.array
-            )
+            if adds:
+                np.add(target.array, source.array, out=target.array)
+            else:
+                np.copyto(target.array, source.array)
             return
         # A map on the GPU takes each element once, so it may store where it has loaded.
         inputs = [source, *[target] * adds]

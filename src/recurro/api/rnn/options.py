@@ -32,9 +32,12 @@ _CELLS_WITH: Mapping[str, Collection[str]] = {
 def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Equal configurations come out equal."""
     options = dict(given)
-    cell = _choice(given, "cell", ("rnn", "lstm", "gru", "augru"))
-    _choice(given, "direction", REVERSE)
-    if _choice(given, "stacking", ("merged", "towers")) == "towers" and len(REVERSE[given["direction"]]) == 1:
+    cell = _choice("cell", given["cell"], ("rnn", "lstm", "gru", "augru"))
+    _choice("direction", given["direction"], REVERSE)
+    if (
+        _choice("stacking", given["stacking"], ("merged", "towers")) == "towers"
+        and len(REVERSE[given["direction"]]) == 1
+    ):
         raise InputError(f"stacking: towers need two directions, got direction {given['direction']!r}")
     for name in ("input_size", "hidden_size"):
         options[name] = checked_size(name, given[name], 1, MAX_UNITS)
@@ -46,8 +49,9 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
         if cell not in cells and (given[name] or (name == "linear_before_reset" and given[name] is not None)):
             raise InputError(f"{name}: it applies to the cell {' or '.join(cells)}, not to {cell}")
     if cell == "rnn":
-        named = {"activation": "tanh" if given["activation"] is None else given["activation"]}
-        options["activation"] = _choice(named, "activation", ("tanh", "relu", "sigmoid"))
+        options["activation"] = _choice(
+            "activation", _or(given["activation"], "tanh"), ("tanh", "relu", "sigmoid")
+        )
     if cell in _CELLS_WITH["linear_before_reset"]:
         if given["linear_before_reset"] is None:
             options["linear_before_reset"] = cell == "gru"
@@ -83,7 +87,7 @@ def _int8_options(given: Mapping[str, Any]) -> dict[str, Any]:
             if given[name] is not None:
                 raise InputError(f"{name}: it applies only with int8=, which is one of {list(_INT8)}")
         return {}
-    _choice(given, "int8", _INT8)
+    _choice("int8", given["int8"], _INT8)
     if given["cell"] not in ("lstm", "gru"):
         raise InputError(f"int8: it applies to the cell lstm or gru, not to {given['cell']}")
     if given["dtype"] != "float32":
@@ -115,7 +119,7 @@ def _scale(name: str, given: Any) -> float:
 
 def _weight_scales(given: Any, count: int) -> str | tuple[float, ...]:
     if isinstance(given, str):
-        return str(_choice({"weight_scales": given}, "weight_scales", ("channel", "tensor")))
+        return str(_choice("weight_scales", given, ("channel", "tensor")))
     scales = np.asarray(given, object).ravel()
     if len(scales) not in (1, count):
         raise InputError(
@@ -138,21 +142,22 @@ def checked_size(name: str, given: Any, least: int, most: int) -> int:
     return int(given)
 
 
-def _choice(options: Mapping[str, Any], name: str, allowed: Collection[str]) -> Any:
-    if not isinstance(options[name], str) or options[name] not in allowed:
-        raise InputError(f"{name}: expected one of {list(allowed)}, got {options[name]!r:.80}")
-    return options[name]
+def _choice(name: str, given: Any, allowed: Collection[str]) -> Any:
+    if not isinstance(given, str) or given not in allowed:
+        raise InputError(f"{name}: expected one of {list(allowed)}, got {given!r:.80}")
+    return given
 
 
 def _dtype(name: str, given: Any, allowed: Collection[str]) -> DType:
     try:
         dtype = dtype_of(given, name)
-    except ModelError as error:
-        raise InputError(str(error)) from None
-    return DType(_choice({name: dtype.value}, name, allowed))
+    except ModelError:
+        raise InputError(f"{name}: expected one of {list(allowed)}, got {given!r:.80}") from None
+    return DType(_choice(name, dtype.value, allowed))
 
 
 def _scales(given: Any, count: int) -> tuple[float, ...]:
+    given = given.tolist() if isinstance(given, np.ndarray) else given
     is_listed = isinstance(given, tuple | list) and len(given) == count
     if not (is_listed and all(isinstance(x, Real) and math.isfinite(x) for x in given)):
         raise InputError(

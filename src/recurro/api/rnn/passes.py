@@ -216,7 +216,9 @@ def _as_given(arrays: Sequence[Any]) -> Any:
 
 def _lengths(memory: Memory, given: Any, steps: int, batch: int) -> Operand:
     """Those on the host are checked here, before anything is written."""
-    if isinstance(given, list | tuple) and all(isinstance(n, int | np.integer) for n in given):
+    if isinstance(given, list | tuple):
+        if others := [n for n in given if not isinstance(n, int | np.integer)]:
+            raise InputError(f"lengths: expected integers, got {others[0]!r:.80}")
         given = np.array([min(max(n, -1 << 62), 1 << 62) for n in given], np.int64)
     array, form = memory.opened("lengths", given)
     if form.dtype.kind not in "iu":
