@@ -132,6 +132,16 @@ def test_an_output_with_its_steps_and_rows_flattened_is_streamed(path):
     assert_all_close([streamed(path, x.split(1)).flatten(0, 1)], [model(x)], 1e-5)
 
 
+def test_a_slice_of_a_free_size_is_right_when_its_bounds_lie_past_the_end(path):
+    class Ends(nn.Module):
+        def forward(self, x):
+            return [part.reshape(part.shape[0], 6) * 2 for part in (x[:4], x[-3:], x[1:4], x[2::2])]
+
+    export(Ends(), (torch.randn(6, 2, 3),), path)
+    for x in map(torch.randn, [(1, 2, 3), (3, 2, 3), (8, 2, 3)]):
+        assert_all_close(by_onnxruntime(path, x), Ends()(x))
+
+
 def test_a_packed_sequence_is_refused_by_name(path):
     class Packing(nn.GRU):
         def forward(self, x):

@@ -99,7 +99,7 @@ def test_writes_to_new_and_detached_tensors_keep_their_values_and_gradients():
         own += state[0]
         shared += x
         with torch.autograd.profiler.record_function("a label"):
-            h = scores.softmax(-1) + total / 2 + (own * shared).tanh()
+            h = scores.softmax(-1) + total / 2 + (own * shared).tanh() + (x * 3).detach_()
         return h, (h,)
 
     check_cell(cell, doubles(5, 3, 4), (doubles(3, 4),))
@@ -244,8 +244,29 @@ REFUSED = {
     "linalg_inv": lambda cell, x, h: x + torch.linalg.inv(h.T @ h)[0],
     "unique": lambda cell, x, h: x + h.unique().sum(),
     "validate_args": lambda cell, x, h: torch.distributions.Normal(h, 1.0).log_prob(x),
+    ".data": lambda cell, x, h: setattr(h, "data", h.sign()),
     "Spike": lambda cell, x, h: Spike.apply(x + h),
 }
+
+
+def test_a_python_counter_is_refused_only_if_the_results_depend_on_it():
+    calls = 0
+
+    def cell(x, state, scaled):
+        nonlocal calls
+        calls += 1
+        return x * calls if scaled else x, state
+
+    x = doubles(5, 2, 4)
+    assert Recurrent(cell)(x, (), static=False)[0].equal(x)
+    with pytest.raises(recurro.UnsupportedError, match=r"calls \+= 1\): keep what changes in the state"):
+        Recurrent(cell)(x, (), static=True)
+
+
+def test_a_list_that_the_next_step_reads_is_refused():
+    cell = Update(lambda cell, x, h: cell.history.append(x) or sum(cell.history[-2:]), history=[])
+    with pytest.raises(recurro.UnsupportedError, match=r"the write to a Python value at .*history\.append"):
+        Recurrent(cell)(doubles(5, 2, 4))
 
 
 @pytest.mark.parametrize("name", REFUSED)

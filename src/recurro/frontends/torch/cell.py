@@ -79,8 +79,9 @@ def _settled(traced: Callable[[Axes | None], tuple[Trace, Watch]], free: Axes | 
         return trace
     again, _ = traced(free)
     if again.identity != trace.identity:
-        what = f"the write to the attribute {watch.updated[0]}"
-        raise UnsupportedError(f"cannot trace {what}: keep what changes in the state")
+        raise UnsupportedError(
+            f"cannot trace the write to {watch.updated[0]}: keep what changes in the state"
+        )
     return again
 
 

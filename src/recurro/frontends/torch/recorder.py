@@ -29,6 +29,7 @@ from recurro.frontends.torch.memory import Memory
 from recurro.frontends.torch.nests import tensors_in
 from recurro.frontends.torch.rules import REWRITES, RULES, VIEWS, Call
 from recurro.frontends.torch.rules.indexing import refuse_masks
+from recurro.frontends.torch.rules.rewrites import fake_slice
 from recurro.frontends.torch.rules.views import DETACHED, unrecorded
 from recurro.frontends.torch.sketch import Size, Sketch, Term, array_of
 from recurro.ir.graph import Origin
@@ -201,6 +202,13 @@ class Recorder:
         if name in _REFUSED:
             with self.labelled(name):
                 raise UnsupportedError(_REFUSED[name])
+        if function == torch.Tensor.data.__set__:
+            with self.labelled("the assignment to .data"):
+                raise UnsupportedError("for y's value with x's gradient, write x + (y - x).detach()")
+        if function is torch.Tensor.detach_:  # It dispatches no op.
+            tensor = self.twin(args[0])
+            self.memory.bind_view(tensor, tensor, DETACHED)
+            return tensor
         if function == torch.Tensor.requires_grad.__get__:  # The trace serves training too.
             return args[0].is_floating_point()
         args, kwargs = tree_map_only(torch.Tensor, self.twin, (args, kwargs))
@@ -264,7 +272,7 @@ class Recorder:
         return result
 
     def _view(self, op: Any, args: Any, kwargs: Any) -> Any:
-        result = op(*args, **kwargs)
+        result = (fake_slice if op is torch.ops.aten.slice.Tensor else op)(*args, **kwargs)
         tensors = _listed(result)
         for tensor, lens in zip(
             tensors, VIEWS[str(op.overloadpacket)](tensors, *args, **kwargs), strict=True

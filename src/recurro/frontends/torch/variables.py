@@ -15,6 +15,8 @@ from recurro.frontends.torch.lines import LIBRARIES, Line
 
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+_STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR")
+_CHANGERS = ("append", "appendleft", "extend", "insert", "next", "pop", "popleft", "setdefault", "update")
 
 
 def is_users(value: Any) -> bool:
@@ -46,8 +48,23 @@ def drawing_line(function: types.FunctionType) -> Line | None:
         value = function.__globals__.get(x.argval) if x.opname == "LOAD_GLOBAL" else None
         is_draw = isinstance(getattr(value, "__self__", None), random.Random | np.random.RandomState)
         if is_draw or value is random or value is np.random or (x.argval == "random" and "LOAD" in x.opname):
-            return Line(function.__code__.co_filename, (x.positions and x.positions.lineno) or 0, None)
+            return _line(function, x)
     return None
+
+
+def writing_lines(function: types.FunctionType) -> list[Line]:
+    """Those that may change a Python value which outlives the call."""
+    return [
+        _line(function, x)
+        for x in _instructions(function.__code__)
+        if x.opname in _STORES
+        or (x.opname == "STORE_DEREF" and x.argval in function.__code__.co_freevars)
+        or (x.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL") and x.argval in _CHANGERS)
+    ]
+
+
+def _line(function: types.FunctionType, x: dis.Instruction) -> Line:
+    return Line(function.__code__.co_filename, (x.positions and x.positions.lineno) or 0, None)
 
 
 def random_state() -> bytes:

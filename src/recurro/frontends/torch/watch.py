@@ -13,7 +13,7 @@ from recurro.frontends.torch.lines import calling_line
 from recurro.frontends.torch.nests import tensors_in
 from recurro.frontends.torch.reads import ABSENT, ATTRIBUTE, FIXED, Listing, Read
 from recurro.frontends.torch.recorder import RANDOM
-from recurro.frontends.torch.variables import drawing_line, random_state
+from recurro.frontends.torch.variables import drawing_line, random_state, writing_lines
 
 _lock = threading.RLock()
 
@@ -37,7 +37,7 @@ class Watch:
         #: By the module's id: the module, and the names read before they were written.
         self._read: dict[int, tuple[torch.nn.Module, dict[str, None]]] = {}
         self._written: dict[tuple[int, str], tuple[torch.nn.Module, Any]] = {}
-        #: The Python attributes that the cell both read and wrote, each with the line that wrote it.
+        #: The writes to Python values that a next step might see, with their lines, the likeliest first.
         self.updated: list[str] = []
         self._random = random_state()
 
@@ -85,6 +85,8 @@ class Watch:
             lines := list(filter(None, map(drawing_line, listing.functions)))
         ):
             raise UnsupportedError(f"cannot trace random at {lines[0]}: {RANDOM}")
+        if lines := [str(line) for function in listing.functions for line in writing_lines(function)]:
+            self.updated.append(f"a Python value at {' or '.join(list(dict.fromkeys(lines))[:3])}")
         return tuple(listing.reads), tuple(listing.places[id(x)] for x in tensors)
 
     def _note_write(self, module: torch.nn.Module, name: str, value: Any) -> None:
@@ -97,7 +99,7 @@ class Watch:
                 f"cannot trace {what} at {calling_line(None)}: keep what changes in the state"
             )
         if was_read:
-            self.updated.append(f"{name!r} at {calling_line(None)}")
+            self.updated.append(f"the attribute {name!r} at {calling_line(None)}")
         self._written.setdefault((id(module), name), (module, own.get(name, ABSENT)))
 
     def _take_back_tensors(self) -> None:
