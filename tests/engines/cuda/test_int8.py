@@ -37,6 +37,14 @@ def test_every_family_of_schedules_multiplies_bytes(gpu, wanted, monkeypatch):
     assert wanted["exchange"] == "launch" or "int8 on tensor cores" in str(model.explain())
 
 
+def test_a_row_has_the_same_bits_in_every_family_of_schedules(gpu, monkeypatch):
+    layer, results = QuantizedLayer("LSTM", 20, 40), []
+    for exchange in ("launch", "cluster"):
+        force(monkeypatch, exchange=exchange)
+        results.append(recurro.compile(layer.model(), device="cuda").run(layer.feeds(6, 5)))
+    np.testing.assert_equal(*results)
+
+
 @pytest.mark.parametrize(("depth", "units"), [(256, 128), (203, 260)])
 def test_a_large_product_of_bytes_is_exact_in_the_library(gpu, depth, units):
     draft = Draft()

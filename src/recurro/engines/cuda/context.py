@@ -24,6 +24,10 @@ class Context:
     precision: str | None = None
     #: The values that some fields of each recurrence's schedule must have.
     choices: Mapping[str, object] = field(default_factory=dict)
+    #: Where to find the scalar functions that are not the exact ones.
+    namespaces: Mapping[str, str] = field(default_factory=dict)
+    #: Whether the compiler may fuse a recurrence's products into sums, as it sees fit in each kernel.
+    fuses: bool = True
     #: The number of each thing whose range is checked.
     checks: dict[str, int] = field(default_factory=dict)
 

@@ -77,7 +77,7 @@ def generate_map(kernel: Map, context: Context) -> Generated:
     code, ctype = Code(), index_type(count)
     first = code.let(ctype, f"{ctype}(blockIdx.x) * {threads // team * each} + threadIdx.x / {team}", "point")
     code.line(f"if ({first} >= {code.index(count)}) return;")
-    scalars = Scalars(code, context.checks, team)
+    scalars = Scalars(code, context.checks, team, context.namespaces)
     if each > 1:
         _store_several(kernel, scalars, first, each)
     else:

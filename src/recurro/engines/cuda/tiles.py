@@ -58,7 +58,7 @@ def generate_tiles(kernel: Contraction, tiling: Tiling, context: Context) -> Gen
 class _Emitter:
     def __init__(self, kernel: Contraction, tiling: Tiling, context: Context) -> None:
         self.kernel, self.tiling, self.code = kernel, tiling, Code()
-        self.scalars = Scalars(self.code, context.checks)
+        self.scalars = Scalars(self.code, context.checks, namespaces=context.namespaces)
         self.dtypes = {total.number: total.dtype for total in sums_of(kernel.scalars)}
         self.shared_bytes = 0
 

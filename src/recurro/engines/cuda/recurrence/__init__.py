@@ -13,6 +13,7 @@ from recurro.engines.cuda.recurrence.stepwise import stepwise_jobs
 from recurro.engines.cuda.recurrence.waves import Wave, in_waves
 from recurro.engines.cuda.recurrence.windows import new_chunk, window
 from recurro.ir.dims import MAX_SIZE, Dim, bounds, maximum, minimum, substitute, symbols_of
+from recurro.lower.kernels import Contraction, Recurrence, sums_of
 from recurro.lower.scalar import extent
 
 __all__ = ["Wave", "in_waves", "wave_jobs"]
@@ -58,6 +59,10 @@ def _projection_jobs(layer: Prepared, context: Context) -> list[Job]:
 def _recurrence_jobs(layer: Prepared, whole: Prepared, context: Context) -> list[Job]:
     """`layer` may be a chunk of `whole`, for which the schedules are chosen."""
     kernel, rows = layer.kernel, extent(layer.kernel.row)
+    parts: list[Recurrence | Contraction] = [kernel, *layer.projections]
+    if any(total.dtype.is_integer for part in parts for total in sums_of(part.scalars)):
+        # Such sums are exact, so a row has the same bits in every schedule if all round alike between them.
+        context = replace(context, namespaces={"sigmoid": "quick"}, fuses=False)
     least, most = bounds(substitute(rows, {x: x.likely for x in symbols_of(rows) if x.likely}))
     limits = {}
     for typical in dict.fromkeys(min(max(n, least), most) for n in _TYPICAL_ROWS):

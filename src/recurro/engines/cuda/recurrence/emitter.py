@@ -44,7 +44,8 @@ class _Emitter:
         self.multiplier = Multiplier(self.code, self.images)
         self.team = _TEAMS[schedule.exchange](self.cells, self.images)
         gates = dict.fromkeys(("sigmoid", "tanh"), "rough") if schedule.is_rough else {"sigmoid": "quick"}
-        self.scalars = Scalars(self.code, context.checks, namespaces={"mul": "quick", **gates})
+        namespaces = {"mul": "quick", **gates} if context.fuses else context.namespaces
+        self.scalars = Scalars(self.code, context.checks, namespaces=namespaces)
         #: The arrays of the registers: those that a step writes, and those that it finds.
         self.written: dict[Register, str] = {}
         self.carried: dict[Register, str] = {}
