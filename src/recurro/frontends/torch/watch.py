@@ -85,8 +85,8 @@ class Watch:
             lines := list(filter(None, map(drawing_line, listing.functions)))
         ):
             raise UnsupportedError(f"cannot trace random at {lines[0]}: {RANDOM}")
-        if lines := [str(line) for function in listing.functions for line in writing_lines(function)]:
-            self.updated.append(f"a Python value at {' or '.join(list(dict.fromkeys(lines))[:3])}")
+        if writes := [str(line) for function in listing.functions for line in writing_lines(function)]:
+            self.updated.append(f"a Python value at {' or '.join(list(dict.fromkeys(writes))[:3])}")
         return tuple(listing.reads), tuple(listing.places[id(x)] for x in tensors)
 
     def _note_write(self, module: torch.nn.Module, name: str, value: Any) -> None:
