@@ -96,6 +96,7 @@ def test_a_child_that_is_forked_while_another_thread_compiles_can_compile(monkey
 
 @pytest.mark.parametrize("calls", [3_000, 30_000, 100_000])
 def test_ctrl_c_while_compiling_leaves_a_model_that_works_and_no_draft_in_the_cache(cache, calls):
+    thresholds = gc.get_threshold()
     model, left = recurro.compile(LAYER.model()), iter(range(calls))
 
     def count(frame, event, argument):
@@ -111,7 +112,7 @@ def test_ctrl_c_while_compiling_leaves_a_model_that_works_and_no_draft_in_the_ca
     with ThreadPoolExecutor(1) as other:
         assert_right(other.submit(model.run, CALLS[0]).result(60), CALLS[0])
     assert not list(cache.rglob("*.part"))
-    assert gc.isenabled()
+    assert gc.get_threshold() == thresholds
 
 
 def test_compiling_frees_the_weights_of_dropped_models_and_leaves_a_stopped_collector_stopped(monkeypatch):
@@ -128,8 +129,9 @@ def test_compiling_frees_the_weights_of_dropped_models_and_leaves_a_stopped_coll
     assert dropped() is None
     gc.disable()
     try:
-        use()
-        assert not gc.isenabled()
+        dropped = use()
+        recurro.compile(LAYER.model(), device="reference").run(CALLS[3])
+        assert dropped() is not None
     finally:
         gc.enable()
 

@@ -12,30 +12,30 @@ from recurro.runtime.pages import trim_heap
 #: Dropped models hold about this much at most, until a full collection frees them.
 _MOST_BYTES = 4 << 20
 _NODE_BYTES = 2000
+#: Only the youngest generation is collected, so each object is walked once.
+_WHILE_COMPILING = (50_000, 1 << 30, 1 << 30)
 
 
 class Collector:
     """`pause` and `resume` come in pairs. It does nothing in a program that has turned the collector off."""
 
     def __init__(self) -> None:
-        self._is_paused, self._bytes = False, 0
+        self._usual, self._bytes = gc.get_threshold(), 0
 
     def pause(self) -> None:
-        self._is_paused = gc.isenabled()
-        gc.disable()
+        self._usual = gc.get_threshold()
+        gc.set_threshold(*_WHILE_COMPILING)
 
     def resume(self) -> None:
-        if self._is_paused:
-            self._is_paused = False
-            gc.enable()
+        gc.set_threshold(*self._usual)
 
     def sweep(self) -> None:
-        """Frees what compiling has left. All of that is still young, so no older object is walked."""
-        if self._is_paused and gc.collect(0):
+        """Frees what compiling has left. None of that is in the oldest generation, which is not walked."""
+        if gc.isenabled() and gc.collect(1):
             trim_heap()
 
     def make_room(self, graph: Graph) -> None:
-        if self._bytes > _MOST_BYTES and (self._is_paused or gc.isenabled()):
+        if self._bytes > _MOST_BYTES and gc.isenabled():
             self._bytes = 0
             gc.collect()
         self._bytes += sum(

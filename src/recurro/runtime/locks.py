@@ -3,7 +3,7 @@
 `fork` waits for it. A child has only the thread that forked. Had another been compiling, the child would
 inherit its locks, LLVM's and the importer's among them, with nobody left to release them.
 
-The garbage collector waits too, and then runs once.
+Collections of older garbage wait too.
 """
 
 import os
