@@ -39,9 +39,9 @@ def dtln(first: Path, second: Path) -> Denoiser:
     def enhance(g: recurro.Graph, block: Any, states: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
         spectrum = _spectrum(g, block)
         magnitude = g.reshape(g.reduce_l2(spectrum, [-1]), [1, 1, -1])
-        mask, first_state = g.call(first, {"input_2": magnitude, "input_3": states[0]}).values()
+        mask, first_state = _called(g, first, input_2=magnitude, input_3=states[0])
         masked = g.reshape(_samples(g, g.mul(spectrum, g.reshape(mask, [-1, 1]))), [1, 1, BLOCK])
-        clean, second_state = g.call(second, {"input_4": masked, "input_5": states[1]}).values()
+        clean, second_state = _called(g, second, input_4=masked, input_5=states[1])
         return clean, [first_state, second_state]
 
     return _overlapping(enhance, 128, [(1, 2, 128, 2)] * 2)
@@ -54,10 +54,20 @@ def gtcrn(path: Path) -> Denoiser:
 
     def enhance(g: recurro.Graph, block: Any, states: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
         mix = g.reshape(_spectrum(g, g.mul(block, window)), [1, -1, 1, 2])
-        outputs = g.call(path, {"mix": mix, **dict(zip(caches, states, strict=True))})
-        return g.mul(_samples(g, outputs["enh"]), window), [outputs[f"{name}_out"] for name in caches]
+        clean, *following = _called(g, path, mix=mix, **dict(zip(caches, states, strict=True)))
+        return g.mul(_samples(g, clean), window), following
 
     return _overlapping(enhance, 256, list(caches.values()))
+
+
+def _called(g: recurro.Graph, path: Path, **inputs: Any) -> list[Any]:
+    """Each of these networks has an output for each input, in the same order."""
+    outputs = g.call(path, inputs)
+    if len(outputs) != len(inputs):
+        raise recurro.ModelError(
+            f"{path} is another model: expected {len(inputs)} outputs, got {list(outputs)}"
+        )
+    return list(outputs.values())
 
 
 def _spectrum(g: recurro.Graph, block: Any) -> Any:

@@ -4,12 +4,14 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import recurro
 from recurro.bench.contestants import onnxruntime_session
 from recurro.cli import main
 from support.c_programs import STRICT, tool
+from support.graphs import parse_model
 
 soundfile, soxr = pytest.importorskip("soundfile"), pytest.importorskip("soxr")
 denoisers = pytest.importorskip("denoisers")
@@ -92,6 +94,14 @@ def test_the_noisy_files_are_never_overwritten(run, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         run("denoise", tmp_path, "-o", tmp_path / "new/..", "--gtcrn", "gtcrn.onnx")
     assert "could be overwritten" in capsys.readouterr().err
+
+
+def test_another_model_is_refused_by_name(run, tmp_path, capsys):
+    onnx.save(parse_model("g (float[2] x) => (float[2] y) { y = Relu(x) }"), path := tmp_path / "other.onnx")
+    for flags in (["--gtcrn", path], ["--dtln", path, path]):
+        with pytest.raises(SystemExit, match="2"):
+            run("denoisers", *flags)
+        assert "other.onnx is another model" in capsys.readouterr().err
 
 
 def test_a_whole_recording_takes_one_call(kind, files, clip):
