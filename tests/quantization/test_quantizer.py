@@ -123,6 +123,16 @@ def test_what_is_left_in_float_is_listed_with_its_reason(capsys):
     }
 
 
+def test_onnx_runtime_runs_a_product_with_a_stack_of_weights():
+    stored, feeds = weights(w=(6, 12, 7)), FEEDS[0]
+    model = parse_model("g (float[6, 3, 12] X) => (float[6, 3, 7] Y) { Y = MatMul(X, w) }", stored)
+    small = recurro.quantize(model, feeds, verbose=False)
+    assert "QuantizeLinear" in [x.op_type for x in small.graph.node]
+    assert error(recurro.compile(small).run(feeds)["Y"], feeds["X"] @ stored["w"]) < 0.025
+    theirs = onnxruntime_runner(small.SerializeToString())(feeds)["Y"]
+    assert error(theirs, feeds["X"] @ stored["w"]) < 0.3  # Its products may saturate.
+
+
 def test_a_quantized_model_is_not_reported_as_float(capsys):
     small = recurro.quantize(float_models.layers(), verbose=False)
     assert recurro.quantize(small) == small

@@ -138,8 +138,8 @@ def _output_axis(node: onnx.NodeProto, slot: int, weights: Array) -> int | None:
     if weights.ndim < 2:
         return None
     match node.op_type:
-        case "MatMul":
-            return weights.ndim - 2 + slot
+        case "MatMul":  # ONNX Runtime fails on a stack of matrices with a scale for each column.
+            return None if slot and weights.ndim > 2 else weights.ndim - 2 + slot
         case "Gemm":
             return slot ^ bool(attribute(node, ("transA", "transB")[slot], 0))
         case "Conv":
