@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from recurro.api.arrays import as_array, checked_input
 from recurro.api.states import Shapes, States
-from recurro.compiler.lifts import Lift, LiftedSegment
+from recurro.compiler.lifts import Across, Lift, LiftedSegment
 from recurro.errors import InputError
 from recurro.ir.dims import Symbol, as_symbol, evaluate
 from recurro.ir.source import TensorInfo
@@ -18,8 +18,6 @@ from recurro.runtime.executable import Executable
 
 if TYPE_CHECKING:
     from recurro.api.model import Model
-
-Across: TypeAlias = Literal["time", "streams"]
 
 
 class Code(NamedTuple):

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from recurro.api.arrays import as_array, require_dict, show_shape
-from recurro.api.frame_forms import Across, Form
+from recurro.api.frame_forms import Form
 from recurro.api.padding import first_frames, padded
 from recurro.api.states import Shapes, States
+from recurro.compiler.lifts import Across
 from recurro.compiler.transfers import copied, is_on_gpu, on_host
 from recurro.errors import InputError
 from recurro.ir.dtype import Array

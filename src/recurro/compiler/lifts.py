@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from recurro.compiler.engine_segment import MAX_VARIANTS, EngineSegment, Outline, distinct_names
 from recurro.compiler.history import History
@@ -19,6 +19,7 @@ from recurro.ir.signature import Port
 if TYPE_CHECKING:
     from recurro.compiler.building import VariantBuilder
 
+Across: TypeAlias = Literal["time", "streams"]
 #: Stands for the number of frames, and of a table's rows, in all that names a variant. The code takes any.
 _ANY_COUNT = 2
 
@@ -32,7 +33,7 @@ class Lift(NamedTuple):
     each stream's row to read and its row to write.
     """
 
-    across: Literal["time", "streams"]
+    across: Across
     #: Each state's output and input.
     pairs: tuple[tuple[int, int], ...]
     #: Each input that has a context, with its count.

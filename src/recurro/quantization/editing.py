@@ -27,6 +27,13 @@ def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
     return next((helper.get_attribute_value(x) for x in node.attribute if x.name == name), default)
 
 
+def carry_offsets(loop: onnx.NodeProto) -> tuple[int, int]:
+    """Where the carries of a Loop or a Scan start among its inputs, and among its body's outputs.
+
+    A Loop's inputs start with the trip count and the condition, and its body's outputs with the latter."""
+    return (2, 1) if op_of(loop) == "Loop" else (0, 0)
+
+
 def graphs_of(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     """Itself, and then all that are inside it."""
     yield graph

@@ -10,6 +10,7 @@ from recurro.frontends.onnx.functions import opsets_of
 from recurro.frontends.onnx.structure import captured_names, in_order, subgraphs
 from recurro.quantization.editing import (
     attribute,
+    carry_offsets,
     copy_of,
     defined_names,
     graphs_of,
@@ -79,8 +80,7 @@ def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
 def _capture_invariants(graph: onnx.GraphProto, loop: onnx.NodeProto) -> None:
     """Exporters pass weights into a loop as carries that never change. The body reads those from outside."""
     (body,) = subgraphs(loop)
-    # A Loop's inputs start with the trip count and the condition, and its body's outputs with the latter.
-    skipped, flags = (2, 1) if op_of(loop) == "Loop" else (0, 0)
+    skipped, flags = carry_offsets(loop)
     count = len(loop.input) - skipped - attribute(loop, "num_scan_inputs", 0)
     copies = {node.output[0]: node.input[0] for node in body.node if op_of(node) == "Identity"}
     used = Counter(y.name for y in graph.output)

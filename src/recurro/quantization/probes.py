@@ -8,7 +8,7 @@ import onnx
 
 from recurro.frontends.onnx.structure import subgraphs
 from recurro.quantization.calibration import Outputs
-from recurro.quantization.editing import Editor, Place, declaration, op_of
+from recurro.quantization.editing import Editor, Place, carry_offsets, declaration, op_of
 from recurro.quantization.products import INITIAL_H, Product, grouped
 
 #: The least and the greatest value of each product's operand.
@@ -101,7 +101,7 @@ class _Prober:
     ) -> str:
         """The ranges are the loop's first carry."""
         (body,), ((vectors, _),) = subgraphs(node), inner
-        skipped, flags = (2, 1) if op_of(node) == "Loop" else (0, 0)
+        skipped, flags = carry_offsets(node)
         so_far = self.editor.declared("ranges", np.float32, [2 * len(inside)])
         body.input.insert(skipped, so_far)
         body.output.insert(flags, self.joined(body, vectors, inside, so_far.name))
