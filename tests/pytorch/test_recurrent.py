@@ -245,6 +245,9 @@ REFUSED = {
     "unique": lambda cell, x, h: x + h.unique().sum(),
     "validate_args": lambda cell, x, h: torch.distributions.Normal(h, 1.0).log_prob(x),
     ".data": lambda cell, x, h: setattr(h, "data", h.sign()),
+    "grad": lambda cell, x, h: torch.autograd.grad((z := h.detach().requires_grad_()).tanh().sum(), z)[0],
+    "torch.func": lambda cell, x, h: torch.vmap(torch.mul)(x, h),
+    "derivative": lambda cell, x, h: torch.func.grad(torch.sum)(h),
     "Spike": lambda cell, x, h: Spike.apply(x + h),
 }
 

@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
+from torch._C._functorch import maybe_current_level
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
@@ -41,7 +42,7 @@ _NEEDS_VALUE = "it needs a tensor's value in Python, which a compiled loop does 
 _REFUSED = {
     **dict.fromkeys(("numpy", "__array__", "tolist", "data_ptr"), _NEEDS_VALUE),
     **dict.fromkeys(
-        ("register_hook", "retain_grad", "backward"), "autograd does not see inside a compiled loop"
+        ("register_hook", "retain_grad", "backward", "grad"), "autograd does not see inside a compiled loop"
     ),
     "_is_all_true": "it checks values in Python; give a distribution validate_args=False",
     "_pack_padded_sequence": PACKED,
@@ -97,6 +98,8 @@ class Recorder:
         self._entry: FrameType | None = None
         self._function = ""
         self._nesting = 0
+        #: How many transforms of `torch.func` lie around the trace.
+        self._level = maybe_current_level()
 
     def run(self, code: Callable[[], T], autocast: torch.dtype | None = None) -> T:
         outer, self._entry = active.recorder, sys._getframe()
@@ -202,6 +205,9 @@ class Recorder:
         if name in _REFUSED:
             with self.labelled(name):
                 raise UnsupportedError(_REFUSED[name])
+        if maybe_current_level() != self._level:
+            with self.labelled("a transform of torch.func"):
+                raise UnsupportedError("write the batched op or the derivative out")
         if function == torch.Tensor.data.__set__:
             with self.labelled("the assignment to .data"):
                 raise UnsupportedError("for y's value with x's gradient, write x + (y - x).detach()")
