@@ -58,7 +58,7 @@ class Slots:
 
     def find(self, ids: Array) -> Array:
         """The slots of open streams, of which none may be named twice."""
-        slots = self.slot_of(ids)
+        slots: Array = self.slot_of(ids)
         if np.count_nonzero(wrong := self._ids.take(slots) != ids):
             id = int(ids[wrong][0])
             was_open = 0 <= id < self._ids[self.slot_of(id)]
