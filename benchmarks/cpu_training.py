@@ -1,5 +1,6 @@
 """Races a forward and a backward pass of recurro.torch's LSTM and GRU against torch.nn's, on the CPU."""
 
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 import recurro.torch
 from cpu_layers import flops, layer_problems
-from layer_problem import LayerProblem, Tensors
+from layer_problem import CELLS, LayerProblem, Tensors
 from page import host_vectors, machine, write_part
 from recurro.bench import ceilings
 from recurro.bench.agreement import Tolerance, compare
@@ -56,18 +57,24 @@ def score(problem: LayerProblem, threads: int, rounds: int) -> Score:
 
 def write_page(page: Path, rounds: int) -> None:
     cores, (vectors, key) = available_threads(), host_vectors()
-    rows = []
+    rows, ratios = [], {cell: list[list[float]]() for cell in CELLS}
     for name, problem in layer_problems(SHAPES).items():
         alone, together = (score(problem, threads, rounds) for threads in (1, cores))
         times = [f"{alone.result.race.median(x) * 1e3:.1f}" for x in (OWN, "torch")]
-        ratios = [f"{speedup(x):.2f}x" for x in (alone, together)]
-        rows.append([name, *times, ratios[0], alone.extras["reached"], ratios[1]])
+        ratios[problem.cell].append(pair := [speedup(alone), speedup(together)])
+        rows.append([name, *times, f"{pair[0]:.2f}x", alone.extras["reached"], f"{pair[1]:.2f}x"])
+    means = [
+        [cell.upper(), *(f"{statistics.geometric_mean(x):.2f}x" for x in zip(*pairs, strict=True))]
+        for cell, pairs in ratios.items()
+    ]
     columns = ["row", OWN, "torch.nn", "speed-up", "of the peak", f"speed-up, {cores} threads each"]
     parts = [
         f"## Training on the CPU, with {vectors}",
         f"{machine(ceilings.fma_rate(), ['torch'])} Each row had {rounds} rounds.",
         "Times are milliseconds for a forward and a backward pass through `recurro.torch`, on one thread.\n"
+        "torch's LSTM is a fused kernel too, and both are near the peak on wide layers.\n"
         "The command is `python benchmarks/cpu_training.py --page docs/performance.md`.",
+        markdown_table(["mean against torch.nn", "one thread", f"{cores} threads each"], means),
         markdown_table(columns, rows),
     ]
     write_part(page, f"training-{key}", parts)
