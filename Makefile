@@ -40,7 +40,9 @@ help:
 demo: $(VENV)/.demo $(filter build/sample.wav,$(AUDIO))
 	@$(BIN)/python examples/find_speech.py -- "$$AUDIO"
 
+# Many tests start a Python of their own, which would else compile the package again.
 test: lint
+	$(BIN)/python -m compileall -q -j 0 src tests/support
 	$(BIN)/python -m pytest -n auto $(PYTEST_ARGS)
 
 lint: $(VENV)/.test

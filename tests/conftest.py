@@ -1,6 +1,7 @@
 """The fixtures and markers that every test shares."""
 
 import functools
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Tests share the cores, so the threads of torch must not spin.
+os.environ["OMP_WAIT_POLICY"] = "passive"
 os.environ["RECURRO_VERIFY"] = "1"
 os.environ["RECURRO_CACHE"] = os.devnull
 pytest.register_assert_rewrite("support")
@@ -17,6 +20,11 @@ pytest.register_assert_rewrite("support")
 def gpu_is_present():
     """Asks the driver's device node rather than recurro, so that a broken engine fails and does not skip."""
     return Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()
+
+
+def pytest_collection_finish():
+    """A full collection need not walk the tests and all that they import."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -243,7 +243,7 @@ REFUSED = {
     "'last'": lambda cell, x, h: setattr(cell, "last", cell.last + h),
     "linalg_inv": lambda cell, x, h: x + torch.linalg.inv(h.T @ h)[0],
     "unique": lambda cell, x, h: x + h.unique().sum(),
-    "validate_args": lambda cell, x, h: torch.distributions.Normal(h, 1.0).log_prob(x),
+    "validate_args": lambda cell, x, h: torch.distributions.Normal(h, 1.0, validate_args=True).log_prob(x),
     ".data": lambda cell, x, h: setattr(h, "data", h.sign()),
     "grad": lambda cell, x, h: torch.autograd.grad((z := h.detach().requires_grad_()).tanh().sum(), z)[0],
     "torch.func": lambda cell, x, h: torch.vmap(torch.mul)(x, h),

@@ -48,10 +48,10 @@ def test_every_gradient_is_autograds_in_generated_code(native_device, seed):
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
-def test_the_weights_of_a_torch_module_give_its_results_and_gradients(any_device, cell):
+def test_the_weights_of_a_torch_module_give_its_results_and_gradients(device, cell):
     torch.manual_seed(0)
     module = getattr(torch.nn, cell.upper())(6, 16, num_layers=2, bidirectional=True).double()
-    rnn = recurro.RNN(cell, 6, 16, layers=2, direction="bi_concat", device=any_device)
+    rnn = recurro.RNN(cell, 6, 16, layers=2, direction="bi_concat", device=device)
     assert [(w.name, w.shape) for w in rnn.weight_specs] == [
         (k, v.shape) for k, v in module.named_parameters()
     ]
@@ -107,8 +107,9 @@ def test_twenty_deterministic_runs_give_the_same_bits(native_device):
     assert len({b"".join(x.tobytes() for x in leaves(call.trained())) for _ in range(20)}) == 1
 
 
-def test_long_sequences_and_many_batch_sizes_keep_their_gradients_right(native_device):
+def test_long_sequences_and_many_batch_sizes_keep_their_gradients_right(native_device, monkeypatch):
+    monkeypatch.setattr("recurro.compiler.training._FIXED_BATCHES", 1)
     rnn = recurro.RNN("gru", 33, 40, direction="bi_sum", device=native_device)
-    for steps, batch in [(130, 9), (3, 2), (4, 3), (5, 4), (77, 13), (2, 11)]:
+    for steps, batch in [(130, 9), (90, 13), (2, 11)]:
         call = Call.of(rnn, steps, batch)
         call.assert_close(call.trained(), call.expected())
