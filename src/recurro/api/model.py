@@ -124,7 +124,7 @@ class Model:
         States start at zero, or at `initial`. For each input named in `context`, that many trailing values of
         its last axis are put before the next frame.
         """
-        return Stream(self, self._states(state, initial, context))
+        return Stream(self, self._pairs(state), initial, context)
 
     @taking_memory
     def pool(
@@ -136,7 +136,7 @@ class Model:
         context: Mapping[str, int] | None = None,
     ) -> Pool:
         """Up to `capacity` streams, of which one call advances any. The other arguments are `stream`'s."""
-        return Pool(self, self._states(state, initial, context), capacity)
+        return Pool(self, States(self.inputs, self._pairs(state), initial, context), capacity)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a plan for `recurro.load`, with every variant so far. It appears whole or not at all."""
@@ -154,12 +154,12 @@ class Model:
     def _source(self) -> Source:
         return self._blueprint.source()
 
-    def _states(self, state: Any, initial: Any, context: Any) -> States:
+    def _pairs(self, state: Any) -> Mapping[str, str]:
         from recurro.api.state_pairs import METADATA_KEY, state_pairs
 
         is_open = state is None and METADATA_KEY not in self._blueprint.metadata
         outputs = self._runner.inferred_outputs() if is_open else self.outputs
-        return States(self.inputs, state_pairs(state, self.inputs, outputs, self.metadata), initial, context)
+        return state_pairs(state, self.inputs, outputs, self.metadata)
 
     def _follow_lifted(self, runner: Runner, segment: LiftedSegment) -> None:
         """`explain` shows that lifted call until the next `run`."""

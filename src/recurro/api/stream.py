@@ -40,7 +40,14 @@ def _slid(name: str, array: Array, count: int) -> _Window:
 class Stream:
     """Made by `Model.stream`. It belongs to one thread at a time."""
 
-    def __init__(self, model: Model, states: States) -> None:
+    def __init__(
+        self,
+        model: Model,
+        pairs: Mapping[str, str],
+        initial: Mapping[str, Any] | None,
+        context: Mapping[str, int] | None,
+    ) -> None:
+        states = States(model.inputs, pairs, initial, context)
         self._model, self._run, self._states, self._pairs = model, model.run, states, states.pairs
         self.reset()
 
