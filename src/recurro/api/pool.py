@@ -174,7 +174,7 @@ class Pool:
     def _push_each(
         self, tick: Frames, tables: Mapping[str, Any], read: Array, written: Array, reason: Exception
     ) -> dict[str, Any]:
-        stream = Stream(self._model, dict(self._states.pairs), self._states.initial, self._states.context)
+        stream = Stream(self._model, *self._states.arguments)
 
         def push(n: int, feeds: dict[str, Any]) -> dict[str, Any]:
             stream.state = {name: read_row(table, int(read[n])) for name, table in tables.items()}

@@ -31,8 +31,10 @@ class States:
         self.last_form: tuple[object, Any] | None = None
         self.initial = self.checked("initial", {} if initial is None else initial)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"last_form": None}
+    @property
+    def arguments(self) -> tuple[dict[str, str], dict[str, Array], Mapping[str, int]]:
+        """The pairs, the initial values and the context, which make another like it."""
+        return dict(self.pairs), self.initial, self.context
 
     def checked(self, what: str, given: Mapping[str, Any]) -> dict[str, Array]:
         """Copies on the host."""

@@ -120,7 +120,7 @@ class Stream:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A window's views would come apart in a copy."""
-        return Stream, (self._model, self._states), self._held()
+        return Stream, (self._model, *self._states.arguments), self._held()
 
     def __setstate__(self, held: Mapping[str, Array]) -> None:
         self._hold(held)

@@ -129,11 +129,11 @@ def _checked(model: Model, label: str, feeds: Any) -> Feeds:
 def _pairs(model: Model, groups: Sequence[Labelled], state: Any, context: Any) -> dict[str, str]:
     """Shapes alone make no input a state: the feeds must omit it, leave it at zero, or carry it."""
     if state is not None or METADATA_KEY in model.metadata:
-        return dict(model._states(state, None, context).pairs)
+        return dict(model.stream(state, context=context)._pairs)
     feeds = [x for group in groups for _, x in group]
     missing = [x.name for x in model.inputs if not x.optional and x.name not in feeds[-1]]
     try:
-        pairs = dict(model._states(None, None, context).pairs)
+        pairs = dict(model.stream(context=context)._pairs)
     except InputError as error:
         if missing:
             raise InputError(f"calibration: input {missing[0]!r} is missing, and {error}") from None
