@@ -10,7 +10,7 @@ from recurro.engines.cpu.schedule_tiles import choose_tiling
 from recurro.engines.cpu.target import Target
 from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, minimum
 from recurro.lower.kernels import Chunk, Contraction, Loop, Map, Product, Step, Store, sums_of
-from recurro.lower.offsets import points, ravel, step_along, unravel
+from recurro.lower.offsets import locate, points, ravel, step_along
 from recurro.lower.scalar import (
     Buffer,
     Load,
@@ -63,7 +63,7 @@ def _slabs(kernel: Contraction, target: Target) -> list[Step]:
         independent=False,
     )
     k = new_axis("k", chunk.rows.dim)
-    in_slab = _at(term.axes, chunk.first.dim + k.dim)
+    in_slab = locate(chunk.first.dim + k.dim, term.axes)
 
     tiling = choose_tiling(replace(kernel, products=(replace(term, axes=(k,)),)), target)
     tile, row = new_axis("tile", ceil_divide(rows, tiling.height)), new_axis("row", tiling.height)
@@ -72,7 +72,7 @@ def _slabs(kernel: Contraction, target: Target) -> list[Step]:
 
     copies = Buffer(dtype, members * extent(tile) * _SLAB * tiling.height)
     copy_at = (_flat((*kernel.batch, tile)) * _SLAB + k.dim) * tiling.height + position(row)
-    operand = Rewriter(in_slab | _at(kernel.rows, flat_row))(term.operand)
+    operand = Rewriter(in_slab | locate(flat_row, kernel.rows))(term.operand)
     copying = Map(moving(*kernel.batch, k, tile, row), (Store(copies, copy_at, operand),), kernel.sources)
 
     sums = Buffer(dtype, 2 * members * rows * units)
@@ -93,10 +93,6 @@ def _slabs(kernel: Contraction, target: Target) -> list[Step]:
         Loop(counter, None, (copying, adding), f"it sums {_SLAB} terms at a time", kernel.sources, chunk),
         Map((*kernel.batch, *kernel.rows, kernel.unit), stores, kernel.sources),
     ]
-
-
-def _at(axes: Sequence[Symbol], flat: Dim) -> dict[Symbol, Dim]:
-    return dict(zip(axes, unravel(flat, [extent(axis) for axis in axes]), strict=True))
 
 
 def _flat(axes: Sequence[Symbol]) -> Dim:
