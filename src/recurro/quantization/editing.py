@@ -9,6 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from recurro.frontends.onnx.functions import domain_of
+from recurro.frontends.onnx.names import Names
 from recurro.frontends.onnx.structure import captured_names, subgraphs
 
 CONTROL = ("If", "Loop", "Scan")
@@ -106,16 +107,8 @@ class Editor:
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.model = copy_of(model)
-        self._taken: set[str] = set().union(*map(defined_names, graphs_of(model.graph)))
-        self._numbers = itertools.count(2)
+        self.name = Names(itertools.chain(*map(defined_names, graphs_of(model.graph))), first=2).fresh
         self._pending: list[onnx.NodeProto] = []
-
-    def name(self, stem: str) -> str:
-        name = stem
-        while name in self._taken:
-            name = f"{stem}_{next(self._numbers)}"
-        self._taken.add(name)
-        return name
 
     def stored(self, stem: str, array: Any, graph: onnx.GraphProto | None = None) -> str:
         """In the main graph, unless another is given."""

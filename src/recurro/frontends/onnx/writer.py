@@ -1,6 +1,5 @@
 """Writes a source graph as an ONNX model."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from recurro.errors import UnsupportedError
+from recurro.frontends.onnx.names import Names
 from recurro.ir.dtype import DType
 from recurro.ir.graph import Graph, Node, Value
 from recurro.ir.source import Source, TensorInfo
@@ -35,8 +35,7 @@ def write_model(source: Source, name: str) -> onnx.ModelProto:
 class _Writer:
     def __init__(self, taken: Sequence[str]) -> None:
         self.initializers: list[onnx.TensorProto] = []
-        self._taken = set(taken)
-        self._numbers = itertools.count()
+        self._fresh = Names(taken).fresh
         self._nodes: list[onnx.NodeProto] = []
 
     def graph(self, graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> list[onnx.NodeProto]:
@@ -108,13 +107,6 @@ class _Writer:
     def _stored(self, array: Any, name: str) -> str:
         self.initializers.append(numpy_helper.from_array(array, self._fresh(name)))
         return self.initializers[-1].name
-
-    def _fresh(self, stem: str) -> str:
-        name = stem
-        while name in self._taken:
-            name = f"{stem}_{next(self._numbers)}"
-        self._taken.add(name)
-        return name
 
 
 def _attribute(value: Any) -> Any:
