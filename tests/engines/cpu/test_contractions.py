@@ -46,6 +46,33 @@ def test_a_product_is_right_for_any_number_of_rows(depth, units, threads):
     assert kernel_kinds(model) == ["contraction"]
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(
+    ("depth", "units", "precision"), [(512, 150, None), (777, 45, None), (600, 70, "fp16")]
+)
+def test_a_deep_panel_is_taken_in_pieces(depth, units, precision, threads, small_l2):
+    w, b = (normal(0, depth, 2 * units) / 32).astype(np.float16).astype(np.float32), normal(1, 2 * units)
+    text = """g (float[M, K] x) => (float[M, N] y) {
+        p = Gemm(x, w, b) u, v = Split <axis = 1> (p) t = Tanh(v) y = Mul(u, t)
+    }"""
+    model = recurro.compile(
+        parse_model(text, {"w": w, "b": b}, opset=17), threads=threads, precision=precision
+    )
+    for rows in (61, 2, 13, 200):
+        x = normal(rows, rows, depth)
+        u, v = np.split(x.astype(np.float64) @ w + b, 2, 1)
+        assert relative_error(model.run({"x": x})["y"], u * np.tanh(v)) < 1e-6
+        assert "256 steps of the depth at a time" in str(model.explain())
+
+
+def test_pieces_follow_an_operand_whose_stride_is_known_only_at_run_time(small_l2):
+    w, text = normal(0, 600, 40), "g (float[K, M] x) => (float[M, N] y) { y = Gemm <transA = 1> (x, w) }"
+    model = recurro.compile(parse_model(text, {"w": w}))
+    for x in (normal(rows, 600, rows) for rows in (30, 47)):
+        assert relative_error(model.run({"x": x})["y"], x.astype(np.float64).T @ w) < 1e-6
+        assert "of the depth at a time" in str(model.explain())
+
+
 def test_the_error_of_a_product_does_not_grow_with_its_depth():
     model = recurro.compile(
         parse_model("g (float[M, K] x, float[K, N] w) => (float[M, N] y) { y = MatMul(x, w) }")
@@ -89,8 +116,22 @@ def test_a_deep_product_with_a_transposed_operand_is_right_for_any_depth(threads
         y = Transpose <perm = [0, 2, 1]> (s)
     }"""
     model = recurro.compile(parse_model(text), threads=threads, fallback=False)
-    for depth in (1100, 3, 1024, 1025, 2048, 3073):
+    for depth in (1100, 3, 256, 257, 512, 3073):
         a, b, c = normal(0, 2, depth, 37), normal(1, 2, depth, 50), normal(2, 50)
         want = b.astype(np.float64).swapaxes(1, 2) @ a + c[:, None]
         assert relative_error(model.run({"a": a, "b": b, "c": c})["y"], want) < 1e-6
+    assert "loop" in kernel_kinds(model)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(("rows", "units"), [(32, 32), (33, 47), (101, 129), (48, 200)])
+def test_slabs_add_each_term_once_and_keep_nothing_from_the_call_before(rows, units, threads, small_l2):
+    text = f"""g (float[K, {rows}] a, float[K, {units}] b) => (float[{rows}, {units}] y) {{
+        y = Gemm <transA = 1> (a, b)
+    }}"""
+    model = recurro.compile(parse_model(text), threads=threads, fallback=False)
+    for depth in (700, 513, 1024):
+        a, b = np.rint(4 * normal(0, depth, rows)), np.rint(4 * normal(1, depth, units))
+        assert np.isnan(model.run({"a": a * np.nan, "b": b})["y"]).all()
+        np.testing.assert_array_equal(model.run({"a": a, "b": b})["y"], a.T @ b)
     assert "loop" in kernel_kinds(model)

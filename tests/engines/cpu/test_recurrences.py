@@ -57,3 +57,10 @@ def test_each_direction_gets_a_crew_of_its_own(op, threads, monkeypatch):
     layer = Layer(op, 40, 190, {"direction": "bidirectional"}, (*STATES, "sequence_lens"))
     assert "2 x 3 threads" in notes_after_checking(layer, [(20, 1)], threads)
     notes_after_checking(layer, [(20, 5), (9, 2), (2, 31)], threads)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("optional", [STATES, (*STATES, "sequence_lens")])
+def test_deep_weights_are_taken_in_pieces(optional, threads, small_l2):
+    layer = Layer("LSTM", 290, 270, {"direction": "bidirectional"}, optional)
+    assert "of the depth at a time" in notes_after_checking(layer, [(4, 19), (3, 30), (5, 2)], threads)

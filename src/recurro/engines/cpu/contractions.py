@@ -21,6 +21,7 @@ from recurro.ir.dims import bounds, ceil_divide, provably_nonnegative
 from recurro.lower.kernels import Contraction, sums_of
 from recurro.lower.offsets import nominal, points
 from recurro.lower.scalar import Sum, extent
+from recurro.runtime.abi import LINE
 
 #: A kernel that takes longer than this looks for an interrupt after each panel.
 _POLLED_CYCLES = 50_000_000
@@ -30,7 +31,10 @@ Companion: TypeAlias = Callable[[Index], AbstractContextManager[TileProduct | No
 
 
 def emit_contraction(frame: Frame, kernel: Contraction) -> str:
-    tiling = choose_tiling(kernel, frame.target)
+    return emit_tiled(frame, kernel, choose_tiling(kernel, frame.target))
+
+
+def emit_tiled(frame: Frame, kernel: Contraction, tiling: Tiling) -> str:
     size = points((*kernel.batch, *kernel.rows, kernel.unit))
     split = choose_split(kernel, tiling, frame.target, frame.max_threads)
     parts = {
@@ -57,10 +61,10 @@ class ContractionWriter:
         ]
         self._weights = [frame.packed(panels.packing) for panels in self._panels]
         self._zeros = [zeros_for(frame, term) for term in kernel.products]
+        self._block_tiles = min(tiling.block, -(-bounds(points(kernel.rows))[1] // tiling.height))
         #: For the products whose operands are expanded, room for a block of rows.
-        rows = min(tiling.block, -(-bounds(points(kernel.rows))[1] // tiling.height)) * tiling.height
         self._expanded = {
-            n: (x, frame.own(rows * x.row_bytes))
+            n: (x, frame.own(self._block_tiles * tiling.height * x.row_bytes))
             for n, x in enumerate(tiling.multipliers)
             if isinstance(x, Magnitudes)
         }
@@ -105,9 +109,12 @@ class ContractionWriter:
                 panel = each.index
                 if backwards is not None and isinstance(panel, Value) and not tiling.prefetched:
                     panel = code.select(backwards, first_panel + end_panel - 1 - panel, panel)
-                for tile, first_row, height in places.tiles(block.index, stop):
-                    with companion(each.index) as other:
-                        self._tile(place, panel, tile, block.index, first_row, height, other)
+                if tiling.piece:
+                    self._in_pieces(place, panel, block.index, stop)
+                else:
+                    for tile, first_row, height in places.tiles(block.index, stop):
+                        with companion(each.index) as other:
+                            self._tile(place, panel, tile, block.index, first_row, height, other)
                 if polls:
                     self._frame.poll()
 
@@ -132,7 +139,7 @@ class ContractionWriter:
         """Opens one tile of a kernel that has one product and one sum, and finishes it on leaving."""
         place, (total,) = self._places.at(Point(), self._batch, member), self._sums
         rows = self._places.rows(place, first_row, height)
-        vectors = [vector for row in rows for vector in self._places.vectors(row, panel)]
+        vectors = self._vectors(rows, panel)
         stream = Stream(self._panel_start(0, place, panel), self._tiling.multipliers[0])
         product = TileProduct(
             self._frame, self._kernel.products[0], rows, stream, self._starts(total, vectors), chains, None
@@ -151,14 +158,16 @@ class ContractionWriter:
         companion: TileProduct | None,
     ) -> None:
         rows = self._places.rows(place, first_row, height)
-        vectors = [vector for row in rows for vector in self._places.vectors(row, panel)]
+        vectors = self._vectors(rows, panel)
         totals = {x: self._starts(x, vectors) for x in self._sums}
         numbered = {x.number: totals[x] for x in self._sums}
         for n, term in enumerate(self._kernel.products):
             cells = [(number, vector) for vector in range(len(vectors)) for number in term.weights]
             held = len(vectors) * len(self._sums)
             chains = 1 if companion else self._tiling.chains(n, len(cells), held, nominal(points(term.axes)))
-            stream, sums = self._stream(n, place, panel, tile), [numbered[s][v] for s, v in cells]
+            size = self._places.index(self._panels[n].size)
+            stream = self._stream(n, self._panel_start(n, place, panel), size, tile)
+            sums = [numbered[s][v] for s, v in cells]
             if n in self._expanded:
                 stream = replace(stream, expanded=self._room(n, tile - first_tile))
             product = TileProduct(self._frame, term, rows, stream, sums, chains, self._zeros[n])
@@ -169,6 +178,51 @@ class ContractionWriter:
         else:
             self._finish_by_rows(place, panel, first_row, height, totals)
 
+    def _in_pieces(self, place: Point, panel: Index, first_tile: Index, stop: Index | None) -> None:
+        """Takes a block's tiles through a panel a piece at a time, while their sums wait in memory."""
+        code, tiling, places, (term,) = self._code, self._tiling, self._places, self._kernel.products
+        sums = sorted(self._sums, key=lambda x: list(term.weights).index(x.number))
+        dtype, lanes, count = sums[0].dtype, tiling.lanes, len(sums)
+        line = tiling.width * count * lanes
+        pitch = -(-tiling.height * line * dtype.itemsize // LINE) * LINE
+        waiting = self._frame.own(self._block_tiles * pitch)
+
+        def cells(tile: Index, height: int) -> list[Value]:
+            start = code.at(waiting, (tile - first_tile) * pitch)
+            return [code.at(start, n, dtype) for n in range(0, height * line, lanes)]
+
+        for tile, first_row, height in places.tiles(first_tile, stop):
+            vectors = self._vectors(places.rows(place, first_row, height), panel)
+            for n, total in enumerate(sums):
+                for x, cell in zip(self._starts(total, vectors), cells(tile, height)[n::count], strict=True):
+                    code.store(x, cell)
+        depth, weights = extent(term.axes[0]), self._panel_start(0, place, panel)
+        with code.loop(0, places.index(depth), tiling.piece) as each:
+            start, left = (
+                code.at(weights, each.index * line, self._weights[0].dtype),
+                places.index(depth) - each.index,
+            )
+            steps = tiling.piece if depth % tiling.piece == 0 else lesser(code, tiling.piece, left)
+            for tile, first_row, height in places.tiles(first_tile, stop):
+                rows, stream = (
+                    places.rows(place, first_row, height),
+                    self._stream(0, start, tiling.piece * line, tile),
+                )
+                zeros = [code.constant(0, dtype, lanes)] * (height * tiling.width * count)
+                found = TileProduct(self._frame, term, rows, stream, zeros, 1, None).piece(each.index, steps)
+                for x, cell in zip(found, cells(tile, height), strict=True):
+                    code.store(code.load(cell, dtype, lanes) + x, cell)
+        for tile, first_row, height in places.tiles(first_tile, stop):
+            found = [code.load(cell, dtype, lanes) for cell in cells(tile, height)]
+            totals = {total: found[n::count] for n, total in enumerate(sums)}
+            if tiling.direct:
+                self._finish(self._vectors(places.rows(place, first_row, height), panel), totals)
+            else:
+                self._finish_by_rows(place, panel, first_row, height, totals)
+
+    def _vectors(self, rows: Sequence[Point], panel: Index) -> list[Point]:
+        return [vector for row in rows for vector in self._places.vectors(row, panel)]
+
     def _room(self, product: int, tile: Index) -> Value:
         """Of the expanded rows of a tile, which is counted within its block."""
         multiplier, start = self._expanded[product]
@@ -177,14 +231,13 @@ class ContractionWriter:
     def _starts(self, total: Sum, vectors: Sequence[Point]) -> list[Value]:
         return [self._code.splat(x, self._tiling.lanes) for x in self._scalars.values(total.start, vectors)]
 
-    def _stream(self, product: int, place: Point, panel: Index, tile: Index) -> Stream:
-        """The tiles that use a panel each prefetch a share of the next one."""
-        start, share = self._panel_start(product, place, panel), self._tiling.prefetched
-        multiplier = self._tiling.multipliers[product]
+    def _stream(self, product: int, start: Value, size: Index, tile: Index) -> Stream:
+        """The tiles that use `size` weights each prefetch a share of as many after those."""
+        multiplier, share = self._tiling.multipliers[product], self._tiling.prefetched
         if not share:
             return Stream(start, multiplier)
-        size = self._places.index(self._panels[product].size * self._weights[product].dtype.itemsize // share)
-        return Stream(start, multiplier, self._code.at(start, ((tile & (share - 1)) + share) * size), share)
+        step = quotient(self._code, size * self._weights[product].dtype.itemsize, share)
+        return Stream(start, multiplier, self._code.at(start, ((tile & (share - 1)) + share) * step), share)
 
     def _panel_start(self, product: int, place: Point, panel: Index) -> Value:
         panels, weights = self._panels[product], self._weights[product]

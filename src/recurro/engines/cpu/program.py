@@ -13,6 +13,7 @@ from recurro.engines.cpu.matching import write_match
 from recurro.engines.cpu.recurrences import emit_recurrence, emit_wavefront
 from recurro.engines.cpu.schedule_chunks import choose_sharing
 from recurro.engines.cpu.schedule_wavefronts import Wavefront, wavefronts
+from recurro.engines.cpu.slabs import Slab, emit_slab
 from recurro.engines.cpu.steps import SharedLoop, StepsEmitter, offsets
 from recurro.engines.cpu.target import Target
 from recurro.engines.cpu.weights import Weights
@@ -33,6 +34,7 @@ EMITTERS: Mapping[type[Kernel], Emitter] = {
     Map: emit_map,
     Contraction: emit_contraction,
     Recurrence: emit_recurrence,
+    Slab: emit_slab,
 }
 
 

@@ -19,6 +19,9 @@ _IN_FLIGHT = 8
 #: Each row of a tile may need a pointer of its own, and x86-64 has 16 registers for those.
 _MAX_HEIGHT = 8
 _MAX_BLOCK = 64
+#: Of the prefetching of a panel.
+MOST_SHARERS = 16
+_PIECE = 256
 #: An epilogue with more instructions than this over the whole tile is written once, as a loop over its rows.
 _MAX_EPILOGUE = 260
 _CHEAP = frozenset(
@@ -46,6 +49,8 @@ class Tiling:
     block: int
     #: How many of those tiles share the prefetching of the next panel: a power of two, or 0 for none.
     prefetched: int
+    #: If not 0, a block's tiles all take so many steps of a panel, and prefetch the next, before any goes on.
+    piece: int
     #: Whether the epilogue takes the sums from the registers, and not row by row from the stack.
     direct: bool
     #: How many vectors go through the epilogue side by side.
@@ -73,7 +78,8 @@ class Tiling:
         return ceil_divide(units, self.width * self.lanes)
 
     def __str__(self) -> str:
-        ways = dict.fromkeys(filter(None, map(str, self.multipliers)))
+        ways = [*dict.fromkeys(filter(None, map(str, self.multipliers)))]
+        ways += [f"{self.piece} steps of the depth at a time"] * bool(self.piece)
         return ", ".join([f"tiles of {self.height} rows by {self.width} vectors of {self.lanes}", *ways])
 
 
@@ -124,7 +130,7 @@ def choose_tiling(
     shorter: tuple[int, ...] = (height - 1,) * _evens_out(rows, height)
     if likely_rows and not isinstance(rows, int):
         shorter = tuple(sorted({math.ceil(height * n / 3) for n in (1, 2)} - {height}, reverse=True))
-    tiles = -(-count // height)
+    tiles, fewest_tiles = -(-count // height), -(-bounds(rows)[0] // height)
     block = _block(kernel, size, target, height) if vectors > width else _MAX_BLOCK
     return Tiling(
         lanes=lanes,
@@ -132,7 +138,8 @@ def choose_tiling(
         width=width,
         shorter=shorter,
         block=block,
-        prefetched=_prefetched(size * batch // threads, target, min(tiles, block)),
+        prefetched=_prefetched(size * batch // threads, target, min(tiles, block), fewest_tiles),
+        piece=_piece(kernel, multipliers, target, width * lanes) if min(tiles, block, height) > 1 else 0,
         direct=height == 1 or height * width * epilogue <= _MAX_EPILOGUE,
         interleaved=max(1, target.registers // 4 // sums),
         registers=target.registers,
@@ -227,9 +234,11 @@ def _tile_cycles(
         fmas, loads = height * columns, multiplier.loads(height, columns)
         fetch = 0 if in_l1 else columns * vector_bytes / (16 + target.vector_bytes / 4)
         limits = (multiplier.cycles(height, columns), loads / 2, fetch)
-        # No limit is ever met exactly, so among tiles that tie, the one with the most slack wins.
+        # No limit is ever met exactly, so among tiles that tie, the one with the most slack wins. With
+        # AVX-512 a load costs more than that says: 8 by 2 vectors is a tenth slower than 6 by 4.
         step = (
             max(limits)
+            + 0.05 * loads * (target.vector_bytes == 64)
             + 0.15 * (sum(limits) - max(limits))
             + 0.1 * max(0, _IN_FLIGHT + 2 - fmas) * (tiles > 1)
         )
@@ -242,12 +251,25 @@ def _block(kernel: Contraction, size: int, target: Target, height: int) -> int:
     if size <= target.l1_bytes // 2:
         return 1
     row_bytes = _row_bytes(kernel)
-    return min(max(target.l2_bytes // 4 // (height * row_bytes), 8), _MAX_BLOCK)
+    return min(max(target.l2_bytes // 2 // (height * row_bytes), 8), _MAX_BLOCK)
 
 
-def _prefetched(size: int, target: Target, tiles: int) -> int:
-    """The first tile of a panel would wait for weights from afar while the others leave the memory idle."""
-    return min(1 << tiles.bit_length() - 1, 4) if size > target.l2_bytes and tiles > 1 else 0
+def _prefetched(size: int, target: Target, tiles: int, fewest_tiles: int) -> int:
+    """The first tile of a panel would wait for weights from afar while the others leave the memory idle.
+
+    Weights that fill most of L2 lose lines to the operands, which matters where L3 is slow. A share is
+    lost if a call has too few rows for its tile.
+    """
+    sharers = min(tiles, max(4, fewest_tiles), MOST_SHARERS)
+    cached = size <= target.l2_bytes // (1 if target.has_quick_l3 else 2)
+    return 0 if cached or tiles == 1 else 1 << sharers.bit_length() - 1
+
+
+def _piece(kernel: Contraction, multipliers: Sequence[Multiplier], target: Target, units: int) -> int:
+    """A deep panel and the next one would push the block's operands out of L2."""
+    term, *others = kernel.products
+    plain = not (others or term.axes[1:] or term.valid) and multipliers[0].depth == 1
+    return _PIECE if plain and units * _bytes_per_unit(kernel, multipliers) > target.l2_bytes // 8 else 0
 
 
 def _epilogue_size(kernel: Contraction) -> int:

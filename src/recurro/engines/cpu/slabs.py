@@ -4,13 +4,15 @@ A weight's gradient is such a product. Taken whole, neither a panel nor a tile's
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from recurro.engines.cpu.schedule_tiles import choose_tiling
+from recurro.engines.cpu.contractions import emit_tiled
+from recurro.engines.cpu.frame import Frame
+from recurro.engines.cpu.schedule_tiles import MOST_SHARERS, Tiling, choose_tiling
 from recurro.engines.cpu.target import Target
 from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, minimum
-from recurro.lower.kernels import Chunk, Contraction, Loop, Map, Product, Step, Store, sums_of
-from recurro.lower.offsets import locate, points, ravel, step_along
+from recurro.lower.kernels import Chunk, Contraction, Loop, Map, Product, Step, Store, stored, sums_of
+from recurro.lower.offsets import locate, nominal, points, ravel, step_along
 from recurro.lower.scalar import (
     Buffer,
     Load,
@@ -25,15 +27,28 @@ from recurro.lower.scalar import (
     walk,
 )
 from recurro.lower.views import number
+from recurro.runtime.abi import LINE
 
-_SLAB = 1024
+_SLAB = 256
 #: With fewer rows or units, an element serves too few results to pay for its copy.
 _LEAST_SIDE = 32
 
 
+@dataclass(frozen=True, eq=False)
+class Slab(Contraction):
+    """It adds to sums in place, so no tiles may overlap: its rows and units are whole tiles of `tiling`."""
+
+    tiling: Tiling = field(kw_only=True)
+
+
+def emit_slab(frame: Frame, kernel: Slab) -> str:
+    frame.changing.update(stored(kernel))
+    return emit_tiled(frame, kernel, kernel.tiling)
+
+
 def in_slabs(steps: Sequence[Step], target: Target) -> Iterator[Step]:
     for step in steps:
-        yield from _slabs(step, target) if isinstance(step, Contraction) and _gains(step) else [step]
+        yield from _Slabs(step, target).steps() if isinstance(step, Contraction) and _gains(step) else [step]
 
 
 def _gains(kernel: Contraction) -> bool:
@@ -44,55 +59,99 @@ def _gains(kernel: Contraction) -> bool:
         and isinstance(term.operand, Load)
         and step_along(term.operand.offset, term.axes[-1]) > 1
         and any(isinstance(x, Load) and x.buffer.role != "constant" for x in walk(term.weights.values()))
-        and bounds(points(term.axes))[1] > _SLAB // 2
+        and bounds(points(term.axes))[1] > 2 * _SLAB
         and all(isinstance(n, int) and n >= _LEAST_SIDE for n in (points(kernel.rows), extent(kernel.unit)))
     )
 
 
-def _slabs(kernel: Contraction, target: Target) -> list[Step]:
-    """A slab's operands are copied in the order in which tiles read them. The sums go back and forth between
-    two halves of a buffer, since a kernel may not load what it stores."""
-    (term,), (total,) = kernel.products, sums_of(kernel.scalars)
-    dtype, depth, rows, units = total.dtype, points(term.axes), points(kernel.rows), extent(kernel.unit)
-    counter = new_axis("slab", ceil_divide(depth, _SLAB))
-    chunk = Chunk(
-        depth,
-        _SLAB,
-        Symbol("first_of_slab", 0),
-        Symbol("slab_depth", 1, _SLAB, likely=_SLAB),
-        independent=False,
-    )
-    k = new_axis("k", chunk.rows.dim)
-    in_slab = locate(chunk.first.dim + k.dim, term.axes)
+class _Slabs:
+    """A slab's operands are copied, and the sums lie, in the order in which tiles take them. A block of
+    tiles, whose copies stay in L2, meets every panel before the next block starts.
 
-    tiling = choose_tiling(replace(kernel, products=(replace(term, axes=(k,)),)), target)
-    tile, row = new_axis("tile", ceil_divide(rows, tiling.height)), new_axis("row", tiling.height)
-    flat_row = minimum(position(tile) * tiling.height, rows - tiling.height) + position(row)
-    members, member = points(kernel.batch), _flat(kernel.batch)
+    Rows past the last hold anything, and their sums are never read.
+    """
 
-    copies = Buffer(dtype, members * extent(tile) * _SLAB * tiling.height)
-    copy_at = (_flat((*kernel.batch, tile)) * _SLAB + k.dim) * tiling.height + position(row)
-    operand = Rewriter(in_slab | locate(flat_row, kernel.rows))(term.operand)
-    copying = Map(moving(*kernel.batch, k, tile, row), (Store(copies, copy_at, operand),), kernel.sources)
+    def __init__(self, kernel: Contraction, target: Target) -> None:
+        (self._term,), (self._total,) = kernel.products, sums_of(kernel.scalars)
+        self._kernel, self._rows = kernel, nominal(points(kernel.rows))
+        dtype, depth, units = self._total.dtype, points(self._term.axes), nominal(extent(kernel.unit))
+        self._counter = new_axis("slab", ceil_divide(depth, _SLAB))
+        first, count = Symbol("first_of_slab", 0), Symbol("slab_depth", 1, _SLAB, likely=_SLAB)
+        self._chunk = Chunk(depth, _SLAB, first, count, independent=False)
+        self._k = new_axis("k", count.dim)
+        self._in_slab = locate(first.dim + self._k.dim, self._term.axes)
 
-    sums = Buffer(dtype, 2 * members * rows * units)
+        # Whole vectors keep a panel within the units, so that the last one can step back.
+        whole = new_axis("unit", units - units % target.lanes(dtype))
+        copied = Product((self._k,), Load(Buffer(dtype, _SLAB), self._k.dim), self._term.weights)
+        self._tiling = tiling = choose_tiling(replace(kernel, unit=whole, products=(copied,)), target)
+        width, tiles = tiling.width * tiling.lanes, -(-self._rows // tiling.height)
+        # The extra line keeps the tiles' copies from falling in the same cache sets.
+        self._pitch = _SLAB * tiling.height + LINE // dtype.itemsize
+        most_tiles = max(1, target.l2_bytes // 2 // (self._pitch * dtype.itemsize))
+        self._block = new_axis("block", ceil_divide(tiles, most_tiles))
+        self._tile = new_axis("tile", ceil_divide(tiles, extent(self._block)))
+        self._row, self._unit = new_axis("row", tiling.height), new_axis("unit", width)
+        self._panel = new_axis("panel", -(-units // width))
+        self._in_panel = {kernel.unit: minimum(position(self._panel) * width, units - width) + self._unit.dim}
 
-    def sum_at(slab: Dim, row: Dim) -> Dim:
-        return ravel((slab % 2, member, row, kernel.unit.dim), (2, members, rows, units))
+        self._copies = Buffer(dtype, points((*kernel.batch, self._block, self._tile)) * self._pitch)
+        self._batch = (*kernel.batch, self._block, self._panel)
+        self._sums = Buffer(dtype, points((*self._batch, self._tile, self._row, self._unit)))
 
-    zero = number(0, dtype)
-    before = choose([counter.dim - 1], Load(sums, sum_at(counter.dim + 1, flat_row)), zero)
-    product = Product((k,), Load(copies, copy_at), {0: Rewriter(in_slab)(term.weights[total.number])})
-    store = Store(sums, sum_at(counter.dim, flat_row), added([Sum(0, zero), before]))
-    adding = replace(kernel, rows=moving(tile, row), products=(product,), stores=(store,))
+    def steps(self) -> list[Step]:
+        height, sources = self._tiling.height, self._kernel.sources
+        whole, rest = divmod(self._rows, height)
+        copying = [self._copying(0, whole, height), *([self._copying(whole, 1, rest)] if rest else [])]
+        reason = f"it sums {_SLAB} terms at a time"
+        loop = Loop(self._counter, None, (*copying, self._adding()), reason, sources, self._chunk)
+        size = nominal(points((self._tile, self._row)))
+        starts = enumerate(range(0, self._rows, size))
+        return [loop, *(self._finishing(n, start, min(size, self._rows - start)) for n, start in starts)]
 
-    last = Load(sums, sum_at(counter.high, _flat(kernel.rows)))
-    finish = Rewriter(given={total: added([total.start, choose([counter.high], last, zero)])})
-    stores = tuple(store.rewritten(finish) for store in kernel.stores)
-    return [
-        Loop(counter, None, (copying, adding), f"it sums {_SLAB} terms at a time", kernel.sources, chunk),
-        Map((*kernel.batch, *kernel.rows, kernel.unit), stores, kernel.sources),
-    ]
+    def _copying(self, first_tile: int, tiles: int, rows: int) -> Map:
+        kernel, tile, row = self._kernel, new_axis("tile", tiles), new_axis("row", rows)
+        which = first_tile + position(tile)
+        in_rows = locate(which * self._tiling.height + position(row), kernel.rows)
+        operand = Rewriter(self._in_slab | in_rows)(self._term.operand)
+        store = Store(self._copies, self._copy_at(which, position(row)), operand)
+        return Map(moving(*kernel.batch, self._k, tile, row), (store,), kernel.sources)
+
+    def _adding(self) -> Slab:
+        rows, zero = (self._tile, self._row), number(0, self._total.dtype)
+        operand = Load(self._copies, self._copy_at(_flat((self._block, self._tile)), position(self._row)))
+        weight = Rewriter(self._in_slab | self._in_panel)(self._term.weights[self._total.number])
+        at = self._sum_at(position(self._block), _flat(rows))
+        before = choose([self._counter.dim - 1], Load(self._sums, at), zero)
+        tiles = nominal(extent(self._tile))
+        sharers = min(1 << tiles.bit_length() - 1, MOST_SHARERS)
+        return Slab(
+            moving(*self._batch),
+            moving(*rows),
+            self._unit,
+            (Product((self._k,), operand, {0: weight}),),
+            (Store(self._sums, at, added([Sum(0, zero), before])),),
+            self._kernel.sources,
+            tiling=replace(self._tiling, shorter=(), block=tiles, prefetched=sharers, piece=0, direct=True),
+        )
+
+    def _finishing(self, block: int, first_row: int, rows: int) -> Map:
+        kernel, total, row = self._kernel, self._total, new_axis("row", rows)
+        last = Load(self._sums, self._sum_at(block, position(row)))
+        value = added([total.start, choose([self._counter.high], last, number(0, total.dtype))])
+        finish = Rewriter(given={total: value})
+        place = Rewriter(self._in_panel | locate(first_row + position(row), kernel.rows))
+        stores = tuple(store.rewritten(finish).rewritten(place) for store in kernel.stores)
+        return Map(moving(*kernel.batch, self._panel, row, self._unit), stores, kernel.sources)
+
+    def _copy_at(self, tile: Dim, row: Dim) -> Dim:
+        tile += _flat(self._kernel.batch) * points((self._block, self._tile))
+        return tile * self._pitch + self._k.dim * self._tiling.height + row
+
+    def _sum_at(self, block: Dim, row: Dim) -> Dim:
+        index = (_flat(self._kernel.batch), block, position(self._panel), row, self._unit.dim)
+        rows = points((self._tile, self._row))
+        return ravel(index, (1, extent(self._block), extent(self._panel), rows, extent(self._unit)))
 
 
 def _flat(axes: Sequence[Symbol]) -> Dim:

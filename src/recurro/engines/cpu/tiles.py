@@ -11,7 +11,7 @@ from recurro.engines.cpu.multipliers import Magnitudes, Multiplier
 from recurro.engines.cpu.points import Point
 from recurro.engines.cpu.scalars import ScalarEmitter
 from recurro.engines.cpu.writer import Index, Value
-from recurro.ir.dims import Symbol, bounds, ceil_divide, provably_nonnegative, stride_of
+from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, provably_nonnegative, stride_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map, Product, Store
 from recurro.lower.offsets import nominal, points
@@ -19,7 +19,7 @@ from recurro.lower.scalar import Buffer, Let, Load, extent, new_axis
 from recurro.lower.views import number
 from recurro.runtime.abi import LINE
 
-#: A pass of the innermost loop has about this many multiply-adds.
+#: A pass of the innermost loop has about this many multiply-adds, and at least two steps.
 _UNROLLED = 32
 #: Rounding error grows with the length of a running sum, so a sum of more steps than `_LONGEST` is made of
 #: parts, each started from zero, of about `_PART` steps.
@@ -47,7 +47,7 @@ def zeros_for(frame: Frame, term: Product) -> Buffer | None:
         return None
     assert isinstance(term.operand, Load)
     depth, dtype = term.axes[-1], term.operand.buffer.dtype
-    element = new_axis("element", (stride_of(term.operand.offset, depth) or 0) * depth.high + 1)
+    element = new_axis("element", _stride(term.operand, depth) * depth.high + 1)
     store = Store(Buffer(dtype, extent(element)), element.dim, number(0, dtype))
     return frame.packed(Map((element,), (store,)))
 
@@ -72,6 +72,12 @@ def _looked_up(frame: Frame, term: Product, rows: Sequence[Point]) -> tuple[Load
         operand = operand.body
     assert isinstance(operand, Load)
     return operand, rows
+
+
+def _stride(operand: Load, last_axis: Symbol) -> Dim:
+    stride = stride_of(operand.offset, last_axis)
+    assert stride is not None
+    return stride
 
 
 def _parted_axis(axes: Sequence[Symbol], chains: int) -> Symbol | None:
@@ -122,6 +128,14 @@ class TileProduct:
             half = len(totals) // 2
             totals = [a + b for a, b in zip(totals[:half], totals[half:], strict=True)]
         return totals
+
+    def piece(self, first: Index, count: Index) -> list[Value]:
+        """The sums of some steps of a product with one axis. The stream starts at the first of them."""
+        code, operand, rows = self._code, self._operand, self._rows
+        skipped = first * self._accesses.index(_stride(operand, self._term.axes[0]), rows[0])
+        operands = [(code.at(x, skipped, operand.buffer.dtype), row) for x, row in self._operands(rows)]
+        self._parted = None
+        return self._depth(count, operands, self._stream, self._sums)
 
     def _alongside(self, other: "TileProduct") -> None:
         ours, theirs = (extent(x._term.axes[0]) for x in (self, other))
@@ -199,7 +213,7 @@ class TileProduct:
         self, size: Index, operands: Sequence[tuple[Value, Point]], stream: Stream, sums: list[Value]
     ) -> list[Value]:
         code, first = self._code, self._done
-        unroll = min(8, max(self._chains, 1 << (_UNROLLED // self._count - 1).bit_length()))
+        unroll = min(8, max(2, self._chains, 1 << (_UNROLLED // self._count - 1).bit_length()))
         end = size - (size - first) % unroll if isinstance(size, int) else size & -unroll
 
         def span(start: Index, stop: Index, sums: list[Value]) -> list[Value]:
@@ -250,7 +264,7 @@ class TileProduct:
         """The address of the first element that step `k` takes in a row."""
         (pointer, point), axis, offset = operand, self._term.axes[-1], self._operand.offset
         offset = (
-            axis.dim * (stride_of(offset, axis) or 0)
+            axis.dim * _stride(self._operand, axis)
             if self._zeros or self._stream.expanded is not None
             else offset
         )

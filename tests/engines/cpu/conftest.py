@@ -1,0 +1,15 @@
+"""Fixtures for the CPU engine's tests."""
+
+from dataclasses import replace
+
+import pytest
+
+from recurro.engines.cpu import engine
+from recurro.engines.cpu.target import host_target
+
+
+@pytest.fixture
+def small_l2(monkeypatch):
+    """Small sizes then get the schedules of large ones."""
+    target = replace(host_target(), l2_bytes=32 << 10)
+    monkeypatch.setattr(engine, "host_target", lambda: target)
