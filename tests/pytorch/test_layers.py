@@ -56,6 +56,24 @@ def test_results_and_gradients_are_torchs_over_a_sweep_of_the_options(seed, nati
     assert_all_close(results(ours.to(native_device), call, [x, states]), results(theirs, call, [x, states]))
 
 
+@pytest.mark.parametrize(
+    ("kind", "hidden", "options"),
+    [
+        ("LSTM", 32, {}),
+        ("LSTM", 50, {"batch_first": True}),
+        ("LSTM", 48, {"proj_size": 32}),
+        ("GRU", 64, {"bidirectional": True}),
+        ("RNN", 96, {"num_layers": 2}),
+    ],
+)
+def test_wide_layers_sum_their_weights_gradients_over_many_slabs(kind, hidden, options):
+    torch.manual_seed(0)
+    ours, theirs = pair(kind, 37, hidden, dtype=torch.float64, **options)
+    for steps in (61, 2):
+        x = doubles(9, steps, 37) if options.get("batch_first") else doubles(steps, 9, 37)
+        assert_all_close(*(results(layer, lambda layer, x=x: layer(x), x) for layer in (ours, theirs)))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_seed_gives_torchs_parameters_and_repr(kind):
     torch.manual_seed(0)

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import recurro
+from recurro.engines.cpu import panels
+from recurro.engines.cpu.slabs import Slab
 from support.compare import kernel_kinds
 from support.graphs import parse_model
 
@@ -62,7 +64,7 @@ def test_a_deep_panel_is_taken_in_pieces(depth, units, precision, threads, small
         x = normal(rows, rows, depth)
         u, v = np.split(x.astype(np.float64) @ w + b, 2, 1)
         assert relative_error(model.run({"x": x})["y"], u * np.tanh(v)) < 1e-6
-        assert "256 steps of the depth at a time" in str(model.explain())
+        assert "a piece of the depth at a time" in str(model.explain())
 
 
 def test_pieces_follow_an_operand_whose_stride_is_known_only_at_run_time(small_l2):
@@ -71,6 +73,13 @@ def test_pieces_follow_an_operand_whose_stride_is_known_only_at_run_time(small_l
     for x in (normal(rows, 600, rows) for rows in (30, 47)):
         assert relative_error(model.run({"x": x})["y"], x.astype(np.float64).T @ w) < 1e-6
         assert "of the depth at a time" in str(model.explain())
+
+
+def test_a_deep_convolution_is_taken_a_few_taps_at_a_time(small_l2):
+    x, w = normal(0, 2, 24, 13, 11), normal(1, 40, 24, 7, 4)
+    model = convolution(w, 0)
+    assert relative_error(model.run({"x": x})["y"], convolved(x, w, 0, 1)) < 1e-6
+    assert "of the depth at a time" in str(model.explain())
 
 
 def test_the_error_of_a_product_does_not_grow_with_its_depth():
@@ -135,3 +144,25 @@ def test_slabs_add_each_term_once_and_keep_nothing_from_the_call_before(rows, un
         assert np.isnan(model.run({"a": a * np.nan, "b": b})["y"]).all()
         np.testing.assert_array_equal(model.run({"a": a, "b": b})["y"], a.T @ b)
     assert "loop" in kernel_kinds(model)
+
+
+@pytest.mark.parametrize(("user", "is_packed"), [("MatMul(g, w)", False), ("Slice(g, five, end, one)", True)])
+def test_a_matrix_is_made_in_the_order_of_its_panels_if_its_other_users_can_follow(
+    user, is_packed, monkeypatch
+):
+    text = f"""g (float[K, 40] a, float[K, 384] b) => (float[40, 384] y, float[K, N] z) {{
+        g = Softmax(b) y = Gemm <transA = 1> (a, g) z = {user}
+    }}"""
+    w, packed = normal(0, 384, 70), panels._packed
+    packings = []
+    monkeypatch.setattr(
+        panels, "_packed", lambda kernel, *rest: packings.append(kernel) or packed(kernel, *rest)
+    )
+    model = recurro.compile(parse_model(text, {"w": w, "five": [5], "end": [384], "one": [1]}))
+    for depth in (600, 1031):
+        a, b = normal(1, depth, 40), normal(2, depth, 384)
+        g = np.exp(b, dtype=np.float64) / np.exp(b, dtype=np.float64).sum(1, keepdims=True)
+        got = model.run({"a": a, "b": b})
+        assert relative_error(got["y"], a.T @ g) < 1e-6
+        assert relative_error(got["z"], g[:, 5:] if is_packed else g @ w) < 1e-6
+    assert any(isinstance(kernel, Slab) for kernel in packings) == is_packed

@@ -59,7 +59,7 @@ class ContractionWriter:
             panels_of(kernel, term, tiling, multiplier)
             for term, multiplier in zip(kernel.products, tiling.multipliers, strict=True)
         ]
-        self._weights = [frame.packed(panels.packing) for panels in self._panels]
+        self._weights = [frame.packed(x.packing) if x.packing else x.buffer for x in self._panels]
         self._zeros = [zeros_for(frame, term) for term in kernel.products]
         self._block_tiles = min(tiling.block, -(-bounds(points(kernel.rows))[1] // tiling.height))
         #: For the products whose operands are expanded, room for a block of rows.
@@ -165,8 +165,8 @@ class ContractionWriter:
             cells = [(number, vector) for vector in range(len(vectors)) for number in term.weights]
             held = len(vectors) * len(self._sums)
             chains = 1 if companion else self._tiling.chains(n, len(cells), held, nominal(points(term.axes)))
-            size = self._places.index(self._panels[n].size)
-            stream = self._stream(n, self._panel_start(n, place, panel), size, tile)
+            size, pitch = (self._places.index(x) for x in (self._panels[n].size, self._panels[n].pitch))
+            stream = self._stream(n, self._panel_start(n, place, panel), size, pitch, tile)
             sums = [numbered[s][v] for s, v in cells]
             if n in self._expanded:
                 stream = replace(stream, expanded=self._room(n, tile - first_tile))
@@ -197,17 +197,14 @@ class ContractionWriter:
                 for x, cell in zip(self._starts(total, vectors), cells(tile, height)[n::count], strict=True):
                     code.store(x, cell)
         depth, weights = extent(term.axes[0]), self._panel_start(0, place, panel)
-        with code.loop(0, places.index(depth), tiling.piece) as each:
-            start, left = (
-                code.at(weights, each.index * line, self._weights[0].dtype),
-                places.index(depth) - each.index,
+        end, stride = places.index(depth), places.index(points(term.axes[1:])) * line
+        with code.loop(0, end, tiling.piece) as each:
+            start, size = code.at(weights, each.index * stride, self._weights[0].dtype), tiling.piece * stride
+            steps = (
+                tiling.piece if depth % tiling.piece == 0 else lesser(code, tiling.piece, end - each.index)
             )
-            steps = tiling.piece if depth % tiling.piece == 0 else lesser(code, tiling.piece, left)
             for tile, first_row, height in places.tiles(first_tile, stop):
-                rows, stream = (
-                    places.rows(place, first_row, height),
-                    self._stream(0, start, tiling.piece * line, tile),
-                )
+                rows, stream = places.rows(place, first_row, height), self._stream(0, start, size, size, tile)
                 zeros = [code.constant(0, dtype, lanes)] * (height * tiling.width * count)
                 found = TileProduct(self._frame, term, rows, stream, zeros, 1, None).piece(each.index, steps)
                 for x, cell in zip(found, cells(tile, height), strict=True):
@@ -231,13 +228,13 @@ class ContractionWriter:
     def _starts(self, total: Sum, vectors: Sequence[Point]) -> list[Value]:
         return [self._code.splat(x, self._tiling.lanes) for x in self._scalars.values(total.start, vectors)]
 
-    def _stream(self, product: int, start: Value, size: Index, tile: Index) -> Stream:
-        """The tiles that use `size` weights each prefetch a share of as many after those."""
+    def _stream(self, product: int, start: Value, size: Index, pitch: Index, tile: Index) -> Stream:
+        """The tiles that use `size` weights each prefetch a share of as many, `pitch` further on."""
         multiplier, share = self._tiling.multipliers[product], self._tiling.prefetched
         if not share:
             return Stream(start, multiplier)
-        step = quotient(self._code, size * self._weights[product].dtype.itemsize, share)
-        return Stream(start, multiplier, self._code.at(start, ((tile & (share - 1)) + share) * step), share)
+        ahead = pitch + (tile & (share - 1)) * quotient(self._code, size, share)
+        return Stream(start, multiplier, self._code.at(start, ahead, self._weights[product].dtype), share)
 
     def _panel_start(self, product: int, place: Point, panel: Index) -> Value:
         panels, weights = self._panels[product], self._weights[product]

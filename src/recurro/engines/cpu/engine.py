@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from recurro.engines.cpu.entry import write_entry
+from recurro.engines.cpu.panel_order import in_panel_order
 from recurro.engines.cpu.program import ProgramEmitter
 from recurro.engines.cpu.slabs import in_slabs
 from recurro.engines.cpu.strands import interleaved
@@ -80,7 +81,8 @@ def lowered(graph: Graph, signature: Signature, target: Target, threads: int = 1
         integers=target.integers,
     )
     program = lower(graph, signature, habits)
-    return replace(program, steps=tuple(in_slabs(interleaved(program.steps, target), target)))
+    steps = list(in_slabs(interleaved(program.steps, target), target))
+    return replace(program, steps=tuple(in_panel_order(steps)))
 
 
 @functools.cache

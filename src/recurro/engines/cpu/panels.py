@@ -6,10 +6,21 @@ from dataclasses import dataclass
 
 from recurro.engines.cpu.multipliers import Multiplier
 from recurro.engines.cpu.schedule_tiles import Tiling
-from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, symbols_of
+from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, stride_of, substitute, symbols_of
 from recurro.lower.kernels import Contraction, Map, Product, Store
-from recurro.lower.offsets import points, ravel
-from recurro.lower.scalar import Buffer, Choose, Convert, Rewriter, Scalar, choose, extent, new_axis, walk
+from recurro.lower.offsets import points, ravel, strides
+from recurro.lower.scalar import (
+    Buffer,
+    Choose,
+    Convert,
+    Load,
+    Rewriter,
+    Scalar,
+    choose,
+    extent,
+    new_axis,
+    walk,
+)
 from recurro.lower.views import number
 
 
@@ -18,13 +29,16 @@ class Panels:
     """Weights as [batch][panel][the product's axes][vector][sum][lane][depth], which `packing` stores.
 
     The last of the product's axes counts the multiplier's steps.
-    `start` is the offset of a panel, in terms of the kernel's batch axes and `panel`, and `size` its length.
+    `start` is the offset of a panel, in terms of the kernel's batch axes and `panel`, `size` its length, and
+    `pitch` the distance to the next. Panels that already lie in that order need no packing.
     """
 
-    packing: Map
+    buffer: Buffer
+    packing: Map | None
     panel: Symbol
     start: Dim
     size: Dim
+    pitch: Dim
 
 
 def _first_unit(vector: Dim, units: Dim, lanes: int) -> Dim:
@@ -53,12 +67,34 @@ def _in_steps(term: Product, depth: int) -> tuple[tuple[Symbol, ...], list[list[
 
 
 def panels_of(kernel: Contraction, term: Product, tiling: Tiling, multiplier: Multiplier) -> Panels:
+    return _in_place(kernel, term, tiling, multiplier) or _packed(kernel, term, tiling, multiplier)
+
+
+def _in_place(kernel: Contraction, term: Product, tiling: Tiling, multiplier: Multiplier) -> Panels | None:
+    """Each member of the batch must be one panel."""
+    (weight, *others), width = term.weights.values(), tiling.width * tiling.lanes
+    if others or not isinstance(weight, Load) or weight.buffer.role != "scratch" or multiplier.depth > 1:
+        return None
+    axes = (*term.axes, kernel.unit)
+    if (
+        weight.buffer.dtype is not multiplier.weights
+        or extent(kernel.unit) != width
+        or strides(weight.offset, axes) != [width, 1]
+    ):
+        return None
+    size, pitch = points(axes), stride_of(weight.offset, kernel.batch[-1]) if kernel.batch else None
+    start = substitute(weight.offset, dict.fromkeys(axes, 0))
+    return Panels(weight.buffer, None, new_axis("panel", 1), start, size, size if pitch is None else pitch)
+
+
+def _packed(kernel: Contraction, term: Product, tiling: Tiling, multiplier: Multiplier) -> Panels:
     units, dtype, depth = extent(kernel.unit), multiplier.weights.computed_as, multiplier.depth
     axes, weights = _in_steps(term, depth)
     batch = [axis for axis in kernel.batch if any(axis in x.symbols for x in term.weights.values())]
     panel, vector = new_axis("panel", tiling.panels(units)), new_axis("vector", tiling.width)
     lane = new_axis("lane", min(units, tiling.lanes) if isinstance(units, int) else tiling.lanes)
     outer = (*batch, panel, *axes, vector)
+    assert len({*outer, lane}) == len(outer) + 1, "axes with the same name and extent are one axis"
     columns = len(weights) * tiling.lanes * depth
     offset = ravel([axis.dim for axis in outer], [extent(axis) for axis in outer]) * columns
     offset += lane.dim * depth
@@ -79,7 +115,8 @@ def panels_of(kernel: Contraction, term: Product, tiling: Tiling, multiplier: Mu
         tuple(axis for axis in (*outer, lane) if axis not in cases[0]), tuple(stores), kernel.sources
     )
     start = Rewriter(dict.fromkeys((*axes, vector, lane), 0)).index(offset)
-    return Panels(packing, panel, start, points((*axes, vector)) * columns)
+    size = points((*axes, vector)) * columns
+    return Panels(buffer, packing, panel, start, size, size)
 
 
 def _cases(batch: Sequence[Symbol], term: Product, trivial: Sequence[Symbol]) -> list[Mapping[Symbol, Dim]]:

@@ -49,7 +49,7 @@ class Tiling:
     block: int
     #: How many of those tiles share the prefetching of the next panel: a power of two, or 0 for none.
     prefetched: int
-    #: If not 0, a block's tiles all take so many steps of a panel, and prefetch the next, before any goes on.
+    #: If not 0, a block's tiles all take so many steps of the first summed axis before any goes on.
     piece: int
     #: Whether the epilogue takes the sums from the registers, and not row by row from the stack.
     direct: bool
@@ -79,7 +79,7 @@ class Tiling:
 
     def __str__(self) -> str:
         ways = [*dict.fromkeys(filter(None, map(str, self.multipliers)))]
-        ways += [f"{self.piece} steps of the depth at a time"] * bool(self.piece)
+        ways += ["a piece of the depth at a time"] * bool(self.piece)
         return ", ".join([f"tiles of {self.height} rows by {self.width} vectors of {self.lanes}", *ways])
 
 
@@ -234,14 +234,15 @@ def _tile_cycles(
         fmas, loads = height * columns, multiplier.loads(height, columns)
         fetch = 0 if in_l1 else columns * vector_bytes / (16 + target.vector_bytes / 4)
         limits = (multiplier.cycles(height, columns), loads / 2, fetch)
-        # No limit is ever met exactly, so among tiles that tie, the one with the most slack wins. With
-        # AVX-512 a load costs more than that says: 8 by 2 vectors is a tenth slower than 6 by 4.
+        # No limit is ever met exactly, so among tiles that tie, the one with the most slack wins.
         step = (
             max(limits)
-            + 0.05 * loads * (target.vector_bytes == 64)
             + 0.15 * (sum(limits) - max(limits))
             + 0.1 * max(0, _IN_FLIGHT + 2 - fmas) * (tiles > 1)
         )
+        if target.vector_bytes == 64 and height * tiles > 1:
+            # Loads cost time long before they reach their limit: 6 by 2 is a fifth slower than 6 by 4.
+            step += 0.25 * (loads - 0.4 * fmas)
         total += 4 + step * _depth(term) / multiplier.depth
     return total
 
@@ -268,8 +269,10 @@ def _prefetched(size: int, target: Target, tiles: int, fewest_tiles: int) -> int
 def _piece(kernel: Contraction, multipliers: Sequence[Multiplier], target: Target, units: int) -> int:
     """A deep panel and the next one would push the block's operands out of L2."""
     term, *others = kernel.products
-    plain = not (others or term.axes[1:] or term.valid) and multipliers[0].depth == 1
-    return _PIECE if plain and units * _bytes_per_unit(kernel, multipliers) > target.l2_bytes // 8 else 0
+    inner = points(term.axes[1:])
+    if others or term.valid or multipliers[0].depth > 1 or not isinstance(inner, int):
+        return 0
+    return _PIECE // inner if units * _bytes_per_unit(kernel, multipliers) > target.l2_bytes // 8 else 0
 
 
 def _epilogue_size(kernel: Contraction) -> int:

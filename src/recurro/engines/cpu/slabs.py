@@ -84,7 +84,7 @@ class _Slabs:
         # Whole vectors keep a panel within the units, so that the last one can step back.
         whole = new_axis("unit", units - units % target.lanes(dtype))
         copied = Product((self._k,), Load(Buffer(dtype, _SLAB), self._k.dim), self._term.weights)
-        self._tiling = tiling = choose_tiling(replace(kernel, unit=whole, products=(copied,)), target)
+        self._tiling = tiling = _tiling(replace(kernel, unit=whole, products=(copied,)), target)
         width, tiles = tiling.width * tiling.lanes, -(-self._rows // tiling.height)
         # The extra line keeps the tiles' copies from falling in the same cache sets.
         self._pitch = _SLAB * tiling.height + LINE // dtype.itemsize
@@ -92,7 +92,7 @@ class _Slabs:
         self._block = new_axis("block", ceil_divide(tiles, most_tiles))
         self._tile = new_axis("tile", ceil_divide(tiles, extent(self._block)))
         self._row, self._unit = new_axis("row", tiling.height), new_axis("unit", width)
-        self._panel = new_axis("panel", -(-units // width))
+        self._panel = new_axis("slab_panel", -(-units // width))
         self._in_panel = {kernel.unit: minimum(position(self._panel) * width, units - width) + self._unit.dim}
 
         self._copies = Buffer(dtype, points((*kernel.batch, self._block, self._tile)) * self._pitch)
@@ -152,6 +152,15 @@ class _Slabs:
         index = (_flat(self._kernel.batch), block, position(self._panel), row, self._unit.dim)
         rows = points((self._tile, self._row))
         return ravel(index, (1, extent(self._block), extent(self._panel), rows, extent(self._unit)))
+
+
+def _tiling(kernel: Contraction, target: Target) -> Tiling:
+    """Panels that divide the units are worth a little, since the weights may then need no packing."""
+    best = choose_tiling(kernel, target)
+    vectors = nominal(extent(kernel.unit)) // best.lanes
+    even = choose_tiling(kernel, target, widths=[n for n in range(1, target.registers) if vectors % n == 0])
+    is_close = even.product_cycles < 1.04 * best.product_cycles
+    return even if is_close and target.choices.allows_tile(even.height, even.width) else best
 
 
 def _flat(axes: Sequence[Symbol]) -> Dim:

@@ -14,7 +14,7 @@ from recurro.engines.cpu.schedule_tiles import choose_tiling
 from recurro.engines.cpu.target import Target
 from recurro.ir.dims import Dim, Symbol, bounds
 from recurro.ir.dtype import DType
-from recurro.lower.axes import coalesced, indices_in, joined
+from recurro.lower.axes import coalesced, indices_in, joined, without_divisions
 from recurro.lower.forward import forwarded
 from recurro.lower.kernels import Contraction, Map, Product, Recurrence, Stage, Store, Write, sums_of
 from recurro.lower.offsets import nominal, ravel
@@ -122,7 +122,7 @@ class _Rewrite:
         step.append(whole if whole.products else self._map(stage.unit, whole.stores))
 
     def _map(self, unit: Symbol, stores: Sequence[Store]) -> Map:
-        return coalesced(Map(moving(self._block.row, unit), tuple(stores)))
+        return coalesced(without_divisions(Map(moving(self._block.row, unit), tuple(stores))))
 
     def _gains_apart(self, whole: Contraction) -> bool:
         """Whether tiles of one sum, with the gates in a pass of their own, beat tiles of all the sums."""

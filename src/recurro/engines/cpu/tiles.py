@@ -130,11 +130,18 @@ class TileProduct:
         return totals
 
     def piece(self, first: Index, count: Index) -> list[Value]:
-        """The sums of some steps of a product with one axis. The stream starts at the first of them."""
-        code, operand, rows = self._code, self._operand, self._rows
-        skipped = first * self._accesses.index(_stride(operand, self._term.axes[0]), rows[0])
-        operands = [(code.at(x, skipped, operand.buffer.dtype), row) for x, row in self._operands(rows)]
+        """The sums over a short span of the first axis. The stream starts where that does."""
+        code, operand, rows, (axis, *inner) = self._code, self._operand, self._rows, self._term.axes
         self._parted = None
+        if inner:
+            steps = self._accesses.index(points(inner), rows[0])
+            with code.loop(0, count, 1, self._sums, nonempty=True) as tap:
+                at_tap = [row.bind({axis: first + tap.index}) for row in rows]
+                stream = self._advanced(self._stream, tap.index * steps)
+                tap.values = self._taps(inner, at_tap, stream, tap.values)
+            return tap.values
+        skipped = first * self._accesses.index(_stride(operand, axis), rows[0])
+        operands = [(code.at(x, skipped, operand.buffer.dtype), row) for x, row in self._operands(rows)]
         return self._depth(count, operands, self._stream, self._sums)
 
     def _alongside(self, other: "TileProduct") -> None:
