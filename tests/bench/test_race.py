@@ -28,6 +28,18 @@ def test_each_round_gives_everyone_a_warm_up_and_a_timed_burst_in_a_changing_ord
     assert any(first != second for first, second in itertools.pairwise(rounds))
 
 
+@pytest.mark.parametrize("stalled", range(8))
+def test_a_stall_while_the_bursts_are_sized_does_not_shorten_them(stalled):
+    counts = []
+
+    def timer(call, count):
+        counts.append(count)
+        return count * BURST_SECONDS / 100 + BURST_SECONDS * (len(counts) - 1 in (0, stalled))
+
+    race({"own": lambda: None}, rounds=1, timer=timer)
+    assert counts[-1] == 100
+
+
 def test_the_speedup_is_the_median_of_the_rounds_ratios():
     result = Race({"own": [1, 10, 30], "peer": [2, 90, 60]})
     assert result.median("peer") / result.median("own") == 6

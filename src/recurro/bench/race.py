@@ -13,6 +13,7 @@ Timer = Callable[[Call, int], float]
 ROUNDS = 21
 BURST_SECONDS = 5e-3
 LONGEST_SPIN = 1.0
+_TIMINGS = 3
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,9 @@ def _wait_until_idle() -> None:
 
 
 def _calls_per_burst(call: Call, timer: Timer) -> int:
-    timer(call, 1)  # a first call may compile or allocate
+    """It believes the quickest of several timings. One stall, or a first call that compiles, would leave a
+    contestant with bursts too short to warm its caches and wake its threads."""
     count = 1
-    while (seconds := timer(call, count)) < BURST_SECONDS / 2:
+    while (seconds := min(timer(call, count) for _ in range(_TIMINGS))) < BURST_SECONDS / 2:
         count *= 2
     return max(1, round(count * BURST_SECONDS / seconds))
