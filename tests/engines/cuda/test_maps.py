@@ -6,9 +6,13 @@ import numpy as np
 import pytest
 
 import recurro
-from recurro.engines.cuda import CudaEngine
+from recurro.engines.cuda import CudaEngine, engine, long_folds
+from recurro.engines.cuda.context import HABITS, Context
+from recurro.engines.cuda.planner import make_plan
 from recurro.engines.reference import ReferenceEngine
+from recurro.ir.dims import Symbol, evaluate
 from recurro.ir.dtype import DType
+from recurro.lower.program import lower
 from recurro.ops.array import cast, gather, reduce, scatter
 from recurro.ops.builder import pointwise
 from recurro.ops.primitives.pointwise import SCALAR_FUNCTIONS
@@ -97,3 +101,16 @@ def test_a_few_long_folds_are_cut_in_pieces(shape, axis, gpu):
     x = draft.input(*shape)
     compiled = draft.check([reduce("add", x * x, [axis]) + reduce("max", x - 9, [axis])], CudaEngine())
     assert compiled.code.count("__global__") > len(compiled.kernels)
+
+
+@pytest.mark.parametrize("columns", [40, 3000])
+def test_pieces_take_no_more_memory_once_the_results_fill_the_gpu(columns, gpu, monkeypatch):
+    monkeypatch.setattr(long_folds, "_THREADS", 16)
+    count = Symbol("n")
+    draft = Draft(sizes={count: columns})
+    total = reduce("add", draft.input(4100, count.dim), [0])
+    program = lower(*draft.finish([total]), HABITS)
+    plan, _ = make_plan(program, Context(engine.open_device(0).target))
+    few, many, more = (sum(evaluate(x, {count: n}) for x in plan.bins) for n in (64, 10**4, 10**6))
+    assert 0 < few < many == more
+    draft.check([total], CudaEngine())

@@ -6,11 +6,11 @@ One map folds each piece, and another folds the pieces. The order is fixed, so e
 from dataclasses import replace
 
 from recurro.engines.cuda.context import Context, typical
-from recurro.engines.cuda.jobs import Job
+from recurro.engines.cuda.jobs import Alternatives, Job
 from recurro.engines.cuda.maps import generate_map
 from recurro.engines.cuda.packing import flat
 from recurro.engines.cuda.scalars import unconditional
-from recurro.ir.dims import ceil_divide, stride_of
+from recurro.ir.dims import MAX_SIZE, ceil_divide, minimum, provably_nonnegative, stride_of
 from recurro.lower.kernels import Map, Store
 from recurro.lower.offsets import locate, points
 from recurro.lower.scalar import Buffer, Fold, Load, Number, Rewriter, Scalar, choose, moving, new_axis, walk
@@ -28,10 +28,18 @@ _TEAM = 256
 
 
 def map_jobs(kernel: Map, context: Context) -> list[Job]:
-    return [generate_map(part, context) for part in _in_pieces(kernel, context.target)]
+    results = points(kernel.axes)
+    most = max(typical(results), context.target.processors * _THREADS)
+    parts = _in_pieces(kernel, most, context.target)
+    jobs: list[Job] = [generate_map(part, context) for part in parts]
+    if len(parts) == 1 or provably_nonnegative(most - results):
+        return jobs
+    # With more results than that the GPU is full, and their pieces would only take memory.
+    return [Alternatives(results, ((most, jobs), (MAX_SIZE, [generate_map(kernel, context)])))]
 
 
-def _in_pieces(kernel: Map, target: Target) -> list[Map]:
+def _in_pieces(kernel: Map, most: int, target: Target) -> list[Map]:
+    """For up to `most` results."""
     if kernel.ordered or any(store.indices for store in kernel.stores):
         return [kernel]
     folds = [x for x in unconditional(kernel.scalars, lambda x: isinstance(x, Fold)) if isinstance(x, Fold)]
@@ -49,7 +57,7 @@ def _in_pieces(kernel: Map, target: Target) -> list[Map]:
         for fold in alike:
             nothing = Number(identity(fold.function, fold.dtype), fold.dtype)
             term = choose([points(axes) - 1 - at], Rewriter(locate(at, axes))(fold.body), nothing)
-            partial = Buffer(fold.dtype, points(order))
+            partial = Buffer(fold.dtype, minimum(points(kernel.axes), most) * count)
             stores.append(Store(partial, flat(order), Fold(fold.function, (within,), term)))
             given[fold] = Fold(fold.function, (piece,), Load(partial, flat(order)))
         maps.append(Map(order, tuple(stores)))
