@@ -60,6 +60,55 @@ def test_an_example_cell_has_autograds_gradients_and_one_fused_kernel_each_way(n
     assert fused(layer) == ["forward", "backward"]
 
 
+class Logged(nn.Module):
+    """Its second output and its second state have an infinite derivative while the first state is zero."""
+
+    def __init__(self):
+        super().__init__()
+        self.leak, self.gain = nn.Parameter(doubles(4)), nn.Parameter(doubles(4))
+
+    def forward(self, x, state):
+        h = self.leak.sigmoid() * state[0] + x
+        size = (self.gain * h).square().sqrt()
+        return (h, size), (h, state[1] + size)
+
+
+@pytest.mark.parametrize("lengths", [None, torch.tensor([6, 3])])
+@pytest.mark.parametrize("is_dispatched", [False, True])
+def test_an_output_that_the_loss_leaves_out_passes_no_gradient_at_all(lengths, is_dispatched):
+    cell, x = Logged(), torch.cat([torch.zeros(2, 2, 4), doubles(4, 2, 4)])
+    state, inputs = (torch.zeros(2, 4).double(),) * 2, [x, cell.leak, cell.gain]
+
+    def gradients(results):
+        return torch.autograd.grad(results[0][0].square().sum(), inputs, allow_unused=True)
+
+    with torch.autograd.profiler.profile(enabled=is_dispatched):
+        *got, unused = gradients(Recurrent(cell)(x, state, lengths))
+    assert unused is None
+    assert_all_close(got, gradients(loop(cell, x, state, lengths))[:2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("pick", [lambda u: u.topk(5).values[:, -1:], lambda u: u.amax(-1, True)])
+def test_the_backward_pass_has_the_forward_mask_where_an_element_meets_itself(pick, dtype):
+    weight = (torch.randn(64, 64) / 30).to(dtype)
+
+    def winners(x, state):
+        u = x + (0.3 * state[0] if dtype is torch.float32 else state[0] @ weight)
+        h = u * (u >= pick(u))
+        return h, (h,)
+
+    x = torch.randn(3, 400, 64, dtype=dtype, requires_grad=True)
+    y, _ = Recurrent(winners)(x, (torch.randn(400, 64, dtype=dtype),))
+    y[-1].sum().backward()
+    assert torch.equal(x.grad[-1] != 0, y[-1] != 0)
+
+
+def test_an_error_of_the_cells_own_says_what_the_cell_was_given():
+    with pytest.raises(RuntimeError, match=re.escape("x_t of [2, 3] and a state of ([7, 4],)")):
+        Recurrent(MinGRU(3, 4))(torch.randn(5, 2, 3), (torch.zeros(7, 4),))
+
+
 def test_static_tensors_get_gradients_and_may_change_their_size():
     def attend(x, state, memory, mask, heat):
         scores = (memory @ state[0].unsqueeze(-1)).squeeze(-1) * heat

@@ -130,6 +130,7 @@ class Derivative:
         )
         self.saved = _ports_for("saved", self._halves.saved if self._halves else ())
         self._layouts: dict[tuple[object, ...], list[Layouts]] = {}
+        self._unreached: dict[tuple[int, ...], frozenset[int]] = {}
         scans = (node for node in self._graph.walk() if node.op == Scan.name)
         self._lengths = {symbol for node in scans for symbol in symbols_of(node.attributes["steps"])}
         self._fixed: list[dict[Symbol, int]] = []
@@ -138,6 +139,13 @@ class Derivative:
     def sizes(self, shapes: Shapes) -> Mapping[Symbol, int] | None:
         """The symbols' values, or None if the variant does not take inputs of these shapes."""
         return self.signature.match(shapes, shapes.__getitem__)
+
+    def unreached(self, seeded: tuple[int, ...]) -> frozenset[int]:
+        """The positions of the inputs whose gradients are zero because only these outputs have any."""
+        if (found := self._unreached.get(seeded)) is None:
+            assert self._halves is not None
+            found = self._unreached[seeded] = self._halves.unreached(seeded)
+        return found
 
     def layouts(
         self, kind: Kind, seeded: tuple[int, ...] | None, engine: Engine, shapes: Shapes

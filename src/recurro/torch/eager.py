@@ -52,8 +52,9 @@ class _Eager(torch.autograd.Function):
         else:
             found = step.backward(inputs, results, seeds, packed=True)
         gradients: list[torch.Tensor | None] = [None] * (1 + len(inputs))
+        unreached = step.unreached(seeds)
         for n, gradient in zip(step.wrt, found, strict=True):
-            gradients[1 + n] = gradient
+            gradients[1 + n] = None if n in unreached else gradient
         return tuple(gradients)
 
 

@@ -102,9 +102,10 @@ class _Recurrence(_Function):
         if needed != call.wrt and not set(needed) <= set(call.wrt):  # as in a graph captured for inference
             call, results = replace(call, wrt=needed), tracked_forward(key, inputs, needed)
         backward = BACKWARD if torch.compiler.is_compiling() else tracked_backward
-        gradients = backward(key, inputs, call.wrt, results, seeds[: len(source.outputs)])
-        found = dict(zip(call.wrt, gradients, strict=True))
-        return None, *[found[n] if n in needed else None for n in range(len(inputs))]
+        seeds = seeds[: len(source.outputs)]
+        found = dict(zip(call.wrt, backward(key, inputs, call.wrt, results, seeds), strict=True))
+        reached = set(needed) - call.program.unreached(inputs, call.wrt, seeds)
+        return None, *[found[n] if n in reached else None for n in range(len(inputs))]
 
 
 class _Gradient(_Function):

@@ -20,7 +20,7 @@ from recurro.frontends.torch.sketch import hint_of
 from recurro.ir.dims import as_symbol, evaluate
 from recurro.ir.source import Source
 from recurro.runtime.locks import CompileLock
-from recurro.torch.steps import Step, Tensors, types_of
+from recurro.torch.steps import Step, Tensors, given_among, types_of
 
 #: So many programs outlive their layers, for the next layer that is like one of them.
 _KEPT_PROGRAMS = 32
@@ -82,6 +82,10 @@ class Program:
     def unread(self, inputs: Tensors, wrt: tuple[int, ...]) -> frozenset[int]:
         """The positions of the forward pass's inputs and results that no backward pass reads."""
         return _unread(self._trainable(inputs, wrt), _hints(inputs))
+
+    def unreached(self, inputs: Tensors, wrt: tuple[int, ...], seeds: Tensors) -> frozenset[int]:
+        """As `Step.unreached`, for tensors whose sizes may be symbolic."""
+        return self._trainable(inputs, wrt).derivative(_hints(inputs)).unreached(given_among(seeds))
 
     def explain(self) -> Explanation:
         assert self.latest is not None

@@ -42,6 +42,10 @@ def types_of(tensors: Tensors) -> tuple[Type, ...]:
     return tuple([(x.shape, x.dtype, x.device) for x in tensors])
 
 
+def given_among(seeds: Tensors) -> tuple[int, ...]:
+    return tuple([n for n, seed in enumerate(seeds) if seed is not None])
+
+
 class Step:
     """The passes for inputs of given types.
 
@@ -57,6 +61,7 @@ class Step:
         #: The jobs that last ran.
         self.jobs: dict[Kind, Job] = {kind: self._forward.job}
         self._backwards: dict[tuple[int, ...], _Pass] = {}
+        self._derivative = trainable.derivative(self._shapes)
         for info, wanted, given in zip(trainable.source.inputs, self._forward.inputs, types, strict=True):
             _require(info.name, wanted, given)
         self.count = len(trainable.source.outputs)
@@ -97,6 +102,10 @@ class Step:
         gradients, last = _allocated(found.outputs), len(given) - len(seeded)
         found.run(self._addresses(given[:last], packed) + [x.data_ptr() for x in given[last:] + gradients])
         return gradients
+
+    def unreached(self, seeds: Tensors) -> frozenset[int]:
+        """The positions of the inputs that autograd would give no gradient."""
+        return self._derivative.unreached(given_among(seeds))
 
     def unpacked(self, results: Tensors) -> list[torch.Tensor]:
         saved = zip(self._offsets, self._forward.outputs[self.count :], strict=True)

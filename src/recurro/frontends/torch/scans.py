@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from recurro.errors import InputError, ModelError
+from recurro.errors import InputError, ModelError, RecurroError
 from recurro.frontends.torch import standard
 from recurro.frontends.torch.nests import constants, flatten, in_order_of, replacing, tensors_in
 from recurro.frontends.torch.recorder import Recorder
@@ -50,7 +50,12 @@ class Loop:
 
     def step(self, current: list[torch.Tensor], state: list[torch.Tensor]) -> tuple[Any, Any]:
         x, given = replacing(self.x, current), replacing(self.state, state)
-        returned = standard.step(self.cell, x, given, self.static)
+        try:
+            returned = standard.step(self.cell, x, given, self.static)
+        except Exception as error:
+            if not isinstance(error, RecurroError):
+                error.add_note(f"The cell was called with x_t of {_shown(x)} and a state of {_shown(given)}.")
+            raise
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise ModelError(f"the cell must return (y_t, state), but returned {_shown(returned)}")
         if stray := _stray_type(returned):
@@ -208,4 +213,4 @@ def _stray_type(given: Any) -> str | None:
 
 def _shown(given: Any) -> str:
     """With shapes in place of tensors."""
-    return f"{replacing(given, [[int(size) for size in x.shape] for x in tensors_in(given)])!r:.200}"
+    return f"{replacing(given, [list(map(hint_of, x.shape)) for x in tensors_in(given)])!r:.200}"

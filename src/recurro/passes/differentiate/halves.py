@@ -9,10 +9,12 @@ from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, full, narrow
 from recurro.ops.builder import Builder, Tensor
+from recurro.passes.batch_rules import Members
 from recurro.passes.differentiate.rules import RULES
-from recurro.passes.differentiate.saving import costly_values, saved_values
+from recurro.passes.differentiate.saving import lost_values, saved_values
 from recurro.passes.differentiate.scans import scan_rule
 from recurro.passes.differentiate.tape import Joint, joint
+from recurro.passes.differentiate.unseeded import Zeroing, unseeded_values
 from recurro.passes.rewrite import Rules, made_by
 
 _PREPARE = Rules()
@@ -48,10 +50,10 @@ class Halves:
         given |= {seed: full(builder, seed.shape, 0, seed.dtype) for seed in joint.seeds.values()}
         for seed in map(joint.seeds.__getitem__, seeded):
             given[seed] = cast(builder.input(TensorType(dtype(seed), seed.shape)), seed.dtype)
-        wanted = [n for n in self.wrt if n in joint.gradients]
-        found = dict(
-            zip(wanted, joint.build(builder, [joint.gradients[n] for n in wanted], given), strict=True)
-        )
+        known = {value: Members(x) for value, x in given.items()}
+        nodes = joint.nodes_for(joint.gradients.values(), given)
+        Zeroing(builder, unseeded_values(joint, seeded)).nodes(nodes, known)
+        found = {n: known[gradient].tensor for n, gradient in joint.gradients.items()}
         results = ((n, joint.inputs[n]) for n in self.wrt)
         return builder.finish(
             [
@@ -59,6 +61,11 @@ class Halves:
                 for n, x in results
             ]
         )
+
+    def unreached(self, seeded: Collection[int]) -> frozenset[int]:
+        """The positions of the inputs that would get gradients only from other outputs than these."""
+        zeros = unseeded_values(self.joint, seeded)
+        return frozenset(n for n, gradient in self.joint.gradients.items() if gradient in zeros)
 
 
 def differentiate(
@@ -74,7 +81,7 @@ def differentiate(
     def cost(value: Value) -> int:
         return guards.hint(TensorType(value.dtype, value.shape).size) * value.dtype.itemsize
 
-    return Halves(whole, tuple(wrt), tuple(saved_values(whole, costly_values(whole), free, cost)))
+    return Halves(whole, tuple(wrt), tuple(saved_values(whole, lost_values(whole), free, cost)))
 
 
 @_PREPARE.on(p.Matmul)

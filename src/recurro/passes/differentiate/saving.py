@@ -6,20 +6,37 @@ cuts it is the last, which leaves the least to repeat.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 
 from recurro.ir.graph import Node, Value
 from recurro.ops import primitives as p
+from recurro.ops.primitives.pointwise import SCALAR_FUNCTIONS
 from recurro.passes.differentiate.tape import Joint
 
 _COSTLY = frozenset(op.name for op in (p.Matmul, p.Conv, p.Reduce, p.ArgReduce, p.Scatter, p.Sort))
 _SOURCE, _SINK = "source", "sink"
 
 
-def costly_values(joint: Joint) -> list[Value]:
-    """The results of sums and loops."""
-    nodes = (node for node in joint.nodes if node.op in _COSTLY or node.regions)
+def lost_values(joint: Joint) -> list[Value]:
+    """What must not be computed again: the results of sums and loops, and comparisons that may tie."""
+    nodes = [*(node for node in joint.nodes if node.op in _COSTLY or node.regions), *_ties(joint)]
     return [value for node in nodes for value in node.outputs if value in joint.forward]
+
+
+def _ties(joint: Joint) -> Iterator[Node]:
+    """An element often meets itself, as in `x >= x.topk(k)`. If one side were saved and the other computed
+    again, and rounded in another way, the backward pass would use another mask than the forward pass did."""
+    picked: set[Value] = set()
+    for node in joint.nodes:
+        match p.primitive_of(node):
+            case p.Reduce("min" | "max") | p.ArgReduce() | p.Sort():
+                picked.update(node.outputs)
+            case _ if picked.isdisjoint(node.operands) or node.op in _COSTLY:
+                pass
+            case p.Pointwise(name) if SCALAR_FUNCTIONS[name].compares and node.operands[0].dtype.is_float:
+                yield node
+            case _:
+                picked.update(node.outputs)
 
 
 def saved_values(

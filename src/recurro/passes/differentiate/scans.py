@@ -18,7 +18,7 @@ from recurro.passes.differentiate.bundles import bundles_of
 from recurro.passes.differentiate.fission import VIEWS, fission, varying_values
 from recurro.passes.differentiate.gradient import wide, zeros_for
 from recurro.passes.differentiate.lengths import Rows, previous_states, unmasked
-from recurro.passes.differentiate.saving import costly_values, saved_values
+from recurro.passes.differentiate.saving import lost_values, saved_values
 from recurro.passes.differentiate.tape import Joint, Pullback, ScanRule, joint
 
 #: A value whose rows do not lead cannot be stacked under lengths, so nearly any other is a better one to
@@ -63,7 +63,7 @@ class _Derivative:
         self._yielded = {x: n for n, y in enumerate(body.outputs[op.carries :]) for x in self._held_by(y)}
         following = zip(body.inputs[: op.carries], body.outputs, strict=False)
         self._delayed = {carry: self._yielded[new] for carry, new in following if new in self._yielded}
-        lost = [*body.inputs[: op.carries], *([] if recompute else costly_values(body))]
+        lost = [*body.inputs[: op.carries], *([] if recompute else lost_values(body))]
         free = {*body.inputs[op.carries :], *self._yielded, *self._delayed}
         self._saved = saved_values(body, lost, free, self._cost)
         widths = [n for x in self._initial for n in x.shape[-1:] if isinstance(n, int) and for_gpu]
