@@ -179,6 +179,41 @@ def test_a_model_that_needs_the_whole_sequence_is_not_streamed_and_the_file_is_k
     assert path.read_text() == "earlier"
 
 
+class Around(nn.GRU):
+    """A layer with `work` before it, which may use a convolution that reaches 100 steps."""
+
+    def __init__(self, work):
+        super().__init__(3, 4)
+        self.work, self.far = work, nn.Conv1d(3, 3, 3, dilation=100, padding=100)
+
+    def forward(self, x):
+        return super().forward(self.work(self, x))[0]
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda net, x: x + nn.functional.pad(x, (0, 0, 0, 0, 100, 0))[:-100],
+        lambda net, x: x + torch.cat([torch.zeros_like(x[:100]), x[:-100]]),
+        lambda net, x: net.far(x.permute(1, 2, 0)).permute(2, 0, 1),
+        lambda net, x: x.cumsum(0),
+        lambda net, x: x - x.mean(0),
+    ],
+    ids=["pad", "cat", "conv", "cumsum", "mean"],
+)
+@pytest.mark.parametrize("example", [torch.zeros(5, 2, 3), torch.ones(1, 1, 3)], ids=["zeros", "one step"])
+def test_work_across_steps_is_not_streamed_though_the_example_hides_it(work, example, path):
+    with pytest.raises(recurro.UnsupportedError, match="across steps"):
+        export(Around(work), (example,), path, streaming=True)
+
+
+def test_padding_and_joining_within_a_step_are_streamed_from_an_example_of_zeros(path):
+    model = Around(lambda net, x: torch.cat([nn.functional.pad(x[..., :1], (1, 0)), x[..., 2:]], -1))
+    x = torch.randn(7, 2, 3)
+    export(model, (torch.zeros_like(x),), path, streaming=True)
+    assert_all_close([streamed(path, x.split(1)).flatten(0, 1)], [model(x)], 1e-5)
+
+
 def test_a_size_of_one_stays_fixed_only_where_the_module_needs_it(path):
     class Squeezed(nn.GRU):
         def forward(self, x):
