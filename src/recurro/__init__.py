@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from recurro.session.providers import get_available_providers, get_device
     from recurro.session.session import InferenceSession, set_default_logger_severity
 
+    __version__: str
+
 __all__ = [
     "RNN",
     "DeviceError",
@@ -64,6 +66,8 @@ _LATE = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version(__name__)
         if name not in _LATE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_LATE[name]}"), name)

@@ -169,3 +169,10 @@ def test_an_ort_file_is_named_for_what_it_is(folder, tmp_path):
     onnxruntime.InferenceSession(folder / "détecteur vocal.onnx", options)
     with pytest.raises(recurro.ModelError, match=r"own \.ort format"):
         recurro.compile(tmp_path / "model.ort")
+
+
+@pytest.mark.parametrize("take", [recurro.compile, recurro.quantize, recurro.InferenceSession])
+def test_a_plan_given_as_a_model_is_named_for_what_it_is(folder, take):
+    recurro.compile(folder / "détecteur vocal.onnx").save(folder / "plan.rcr")
+    with pytest.raises(recurro.ModelError, match="load reads plans"):
+        take(folder / "plan.rcr")

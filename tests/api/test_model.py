@@ -1,5 +1,6 @@
 """A model checks what it is given, takes arrays in any layout, and gives arrays that the caller owns."""
 
+import importlib.metadata
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -58,6 +59,7 @@ LAYOUTS = {
 
 def test_the_public_names_all_exist():
     assert all(hasattr(recurro, name) for name in recurro.__all__)
+    assert recurro.__version__ == importlib.metadata.version("recurro")
 
 
 def test_a_model_describes_its_inputs_outputs_and_metadata():

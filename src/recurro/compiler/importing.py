@@ -13,11 +13,11 @@ from typing import Any
 from recurro.compiler.options import Options
 from recurro.compiler.plans import Plan
 from recurro.compiler.runner import Runner
-from recurro.errors import ModelError, PlanError
+from recurro.errors import PlanError
 from recurro.frontends.model_file import read_model_file
 from recurro.ir.source import Source
 from recurro.plan.cache import DiskCache, digest_of
-from recurro.plan.container import MAGIC, Writer, open_regular
+from recurro.plan.container import Writer, open_regular
 
 
 class CachedImport:
@@ -32,10 +32,6 @@ class CachedImport:
         self._folder = None
         if isinstance(model, str | os.PathLike):
             self._model, self._folder = read_model_file(Path(model)), Path(model).parent
-        if isinstance(self._model, bytes) and self._model.startswith(MAGIC):
-            raise ModelError(
-                "expected an ONNX model, got a file that recurro saved: recurro.load reads plans"
-            )
         self.digest = self._own_digest()
         #: The files of its external data, once known.
         self.locations: Sequence[str] | None = None

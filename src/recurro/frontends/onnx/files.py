@@ -83,6 +83,8 @@ def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
 def _parse(data: bytes) -> onnx.ModelProto:
     if not data:
         raise ModelError("not an ONNX model: the file is empty")
+    if data.startswith(b"\x89RCR"):
+        raise ModelError("expected an ONNX model, got a file that recurro saved: recurro.load reads plans")
     try:
         proto = onnx.load_model_from_string(data)
         if proto.graph.output or not other_format(data):
