@@ -19,6 +19,13 @@ def layer(steps, batch, hidden):
     return g, x, (1, batch, hidden)
 
 
+def one_row():
+    """Its weights outgrow any L1 and fit any L2, and its sums leave room even among 16 registers."""
+    g, x = Graph(), floats(60, 1, 80)
+    g.output(g.gru(g.tensor(1, x.shape), *floats(2, 1, 240, 80), linear_before_reset=True)[1], 2)
+    return g, x, (1, 1, 80)
+
+
 def convolution():
     g, x = Graph(), floats(1, 64, 32, 32)
     g.output(g.conv(g.tensor(1, x.shape), floats(64, 64, 3, 3)), 2)
@@ -44,7 +51,7 @@ def code_of(plan):
 @pytest.mark.parametrize(
     ("problem", "expected"),
     [
-        (layer(60, 1, 128), {"chunked"}),
+        (one_row(), {"chunked"}),
         (layer(20, 9, 64), {"tall-tiles", "wide-tiles"}),
         (convolution(), {"direct-convolution"}),
     ],
