@@ -4,7 +4,6 @@ import enum
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
@@ -61,7 +60,7 @@ Rtol = Annotated[float | None, Option(min=0, help="Allowed on top, as a share of
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print("recurro", version("recurro"))
+        print("recurro", recurro.__version__)
         raise typer.Exit
 
 
