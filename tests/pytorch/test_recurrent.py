@@ -280,6 +280,12 @@ class Spike(torch.autograd.Function):
         return x.sign()
 
 
+class Reversal(torch.autograd.Function):
+    """Its forward pass calls nothing of torch's."""
+
+    forward = staticmethod(lambda context, x: x)
+
+
 REFUSED = {
     "dropout": lambda cell, x, h: F.dropout(x + h, 0.5),
     "randn_like": lambda cell, x, h: x + torch.randn_like(h),
@@ -298,6 +304,7 @@ REFUSED = {
     "torch.func": lambda cell, x, h: torch.vmap(torch.mul)(x, h),
     "derivative": lambda cell, x, h: torch.func.grad(torch.sum)(h),
     "Spike": lambda cell, x, h: Spike.apply(x + h),
+    "autograd.Function": lambda cell, x, h: Reversal.apply(x + h),
 }
 
 

@@ -5,18 +5,20 @@ import linecache
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
+from recurro.errors import UnsupportedError
+
 _TORCH, _OURS = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
 LIBRARIES = (_TORCH + "/", _OURS + "/")
-_MODULES, _FUNCTION = str(Path(_TORCH, "nn")), torch.autograd.Function.apply.__func__.__code__
+_MODULES = str(Path(_TORCH, "nn"))
 
 
 @dataclass(frozen=True)
 class Line:
-    """`function` names the `torch.autograd.Function` that the op is a part of, if there is one."""
+    """A line of Python. If the op is a part of a `torch.autograd.Function`, `function` names that."""
 
     path: str
     number: int
@@ -34,14 +36,38 @@ class Line:
 def calling_line(entry: FrameType | None) -> Line:
     """The innermost line below `entry` that is the user's, or else the outermost in torch.nn."""
     frame: FrameType | None = sys._getframe(1)
-    user, fallback, function = None, ("", 0), None
+    user, fallback = None, ("", 0)
+    function = "an autograd.Function" if in_autograd_function() else None
+    forwards = _forwards(torch.autograd.Function) if function else {}
     while frame is not None and frame is not entry:
         path = frame.f_code.co_filename
-        if frame.f_code is _FUNCTION:
-            function, user = frame.f_locals["cls"].__name__, None
+        if frame.f_code in forwards:
+            function, user = f"the autograd.Function {forwards[frame.f_code]}", None
         elif not path.startswith((*LIBRARIES, contextlib.__file__)):
             user = user or (path, frame.f_lineno)
         elif path.startswith(_MODULES) and frame.f_code.co_name == "forward":
             fallback = path, frame.f_lineno
         frame = frame.f_back
     return Line(*(user or fallback), function)
+
+
+def in_autograd_function() -> bool:
+    """Whether the `forward` of a `torch.autograd.Function` is running.
+
+    Its `apply` may have no Python frame, but it turns forward-mode gradients off, which `no_grad` does not.
+    """
+    if not hasattr(torch._C, "_is_fwd_grad_enabled"):
+        raise UnsupportedError(
+            f"cannot trace with torch {torch.__version__}: it lacks torch._C._is_fwd_grad_enabled, by which "
+            "an autograd.Function is found"
+        )
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def _forwards(base: type) -> dict[CodeType | None, str]:
+    """The name of each class that derives from `base`, by the code of its `forward`."""
+    found: dict[CodeType | None, str] = {}
+    for kind in type.__subclasses__(base):
+        found |= _forwards(kind)
+        found[getattr(getattr(kind, "forward", None), "__code__", None)] = kind.__name__
+    return found

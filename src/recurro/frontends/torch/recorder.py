@@ -193,7 +193,7 @@ class Recorder:
                 reason = (
                     "its own backward cannot be traced; write it as y + (x - x.detach()) * slope.detach()"
                 )
-                raise UnsupportedError(f"it is in the autograd.Function {line.function}, and {reason}")
+                raise UnsupportedError(f"it is in {line.function}, and {reason}")
             yield
         except UnsupportedError as error:
             called = self._function.strip("_")
