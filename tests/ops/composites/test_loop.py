@@ -8,7 +8,9 @@ import pytest
 import recurro
 from recurro.api import inspection
 from recurro.errors import ModelError, NeedsDataError
+from support.compare import assert_outputs_match
 from support.graphs import parse_model
+from support.peer import onnxruntime_runner
 from support.variants import Variant, floats
 
 CONSTANTS = {
@@ -136,6 +138,37 @@ def test_the_earlier_of_the_limit_and_the_condition_ends_a_loop(test, trips):
     )
     for x in map(floats, range(6), [3] * 6):
         Variant(model, x).assert_gives([x], [x[:trips]])
+
+
+@pytest.mark.parametrize("test", ["Identity(go)", "Identity(yes)", "Constant<value = bool {1}>()"])
+def test_a_loop_without_a_first_condition_is_a_scan_if_its_body_always_goes_on(test):
+    assert_is_one_scan_over_sequences(
+        looping(f"""h, ys = Loop(T, "", h0) <body = b (int64 t, bool go, float[3] h)
+                => (bool on, float[3] n, float[3] y) {{
+            x_t = Gather(x, t)  n = Add(h, x_t)  y = Identity(n)  on = {test}
+        }}>""")
+    )
+
+
+@pytest.mark.parametrize("limit", ["T", '""'])
+@pytest.mark.parametrize("outputs", ["float[] h", "float[] h, float[] ys"], ids=["native", "host"])
+@pytest.mark.parametrize(
+    "test",
+    ["on = Less(t, two)", "on = Not(yes)", "top = ReduceMax<keepdims=0>(n)  on = Greater(top, tenth)"],
+)
+def test_a_loop_without_a_first_condition_stops_at_that_of_its_body(device, limit, outputs, test):
+    yields = "ys" in outputs
+    model = looping(
+        f"""tenth = Constant<value = float {{0.1}}>()
+        h {", ys" * yields} = Loop({limit}, "", h0) <body = b (int64 t, bool go, float[3] h)
+                => (bool on, float[3] n {", float[3] y" * yields}) {{
+            n = Mul(h, half)  y = Neg(n)  {test}
+        }}>""",
+        outputs=outputs,
+    )
+    compiled, peer = recurro.compile(model, device=device), onnxruntime_runner(model.SerializeToString())
+    for feeds in ({"x": floats(length, 3)} for length in (9, 2)):
+        assert_outputs_match(compiled.run(feeds), peer(feeds))
 
 
 def test_a_loop_of_no_trips_keeps_its_carries():
@@ -289,9 +322,8 @@ def test_a_loop_that_the_data_ends_appends_to_a_sequence_without_passing_it_arou
             on = Greater(top, low)
         }>
         ys = ConcatFromSequence <axis = 0, new_axis = 1> (all)""")
-    compiled = recurro.compile(model, device=device)
-    with pytest.warns(UserWarning, match="onnx.reference"):
-        ys = compiled.run({"x": np.full((9, 3), 0.1, np.float32)})["ys"]
+    compiled = recurro.compile(model, device=device, fallback=False)
+    ys = compiled.run({"x": np.full((9, 3), 0.1, np.float32)})["ys"]
     np.testing.assert_array_equal(ys, np.repeat(0.5 ** np.arange(5)[:, None], 3, 1))
     engines = {node["op"]: node["engine"] for node in compiled.explain().to_dict()["nodes"]}
     assert engines["SequenceInsert"] == "folded"

@@ -32,14 +32,17 @@ def loop(
 ) -> list[Item]:
     """body(trip, condition, *carries) -> (condition, *carries, *yields).
 
-    Without a first `condition`, the body's is ignored.
+    A missing first `condition` is true, and the body's still ends the loop: that is how onnxscript writes
+    `break`, and how ONNX Runtime runs it.
     """
     if body.arity != 2 + len(initial) or len(body.graph.outputs) < 1 + len(initial):
         raise ModelError(
             f"its body does not take the trip, the condition and {len(initial)} carries, and give them"
         )
     limit = None if limit is None else as_scalar(limit, DType.I64, "the trip count")
-    condition = None if condition is None else as_scalar(condition, DType.BOOL, "the condition")
+    condition = as_scalar(
+        builder.constant(True) if condition is None else condition, DType.BOOL, "the condition"
+    )
     carries = classify(body, initial)
     try:
         trips = _trip_count(builder, limit, condition, carries, body)
@@ -51,15 +54,15 @@ def loop(
 
 
 def _trip_count(
-    builder: Builder, limit: Tensor | None, condition: Tensor | None, carries: Sequence[Carry], body: Region
+    builder: Builder, limit: Tensor | None, condition: Tensor, carries: Sequence[Carry], body: Region
 ) -> Dim | None:
     if any(x is not None and builder.resolve(x) is None for x in (limit, condition)):
         return None
     most = MAX_SIZE if limit is None else limit.dim("the trip count")
-    if not builder.guards.at_least(most, 1) or (condition is not None and not condition.known):
+    if not builder.guards.at_least(most, 1) or not condition.known:
         return 0
     most = min(most, MAX_SIZE) if isinstance(most, int) else most
-    last = most - 1 if condition is None else _last_trip(builder, most - 1, carries, body)
+    last = _last_trip(builder, most - 1, carries, body)
     if last == MAX_SIZE - 1:
         raise ModelError(f"it does not end within the limit of {MAX_SIZE:,} trips")
     return None if last is None else last + 1
@@ -98,10 +101,9 @@ def _walk(builder: Builder, trips: Dim, carries: Sequence[Carry], body: Region) 
 
 
 def _repeat(
-    builder: Builder, limit: Tensor | None, condition: Tensor | None, carries: Sequence[Carry], body: Region
+    builder: Builder, limit: Tensor | None, condition: Tensor, carries: Sequence[Carry], body: Region
 ) -> list[Item]:
     def allowed(number: Tensor, going: Tensor) -> Tensor:
-        going = builder.constant(True) if condition is None else going
         return going if limit is None else pointwise("and", going, number < limit)
 
     def step(state: list[Tensor]) -> list[Tensor]:
@@ -112,7 +114,7 @@ def _repeat(
         return [allowed(number + 1, going), number + 1, *following]
 
     zero = builder.constant(0, DType.I64)
-    start = allowed(zero, builder.constant(True) if condition is None else condition)
+    start = allowed(zero, condition)
     _, trips, *finals = while_loop(step, [start, zero, *_first_states(carries)])
     return _results(trips, finals, [], carries)
 
