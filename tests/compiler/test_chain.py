@@ -161,7 +161,7 @@ def test_sequences_pass_in_and_out():
     graph = "g (seq(float[2]) s, float[2] x) => (seq(float[2]) y) { t = Neg(x) y = SequenceInsert(s, t) }"
     model, x = recurro.compile(parse_model(graph), device="reference"), normal(2)
     np.testing.assert_equal(model.run({"s": [x], "x": x}), {"y": [x, -x]})
-    assert engines_of(model) == {"t": "reference", "y": "fallback"}
+    assert engines_of(model) == {"t": "reference", "y": "reference"}
 
 
 def test_threads_share_a_model_while_it_is_being_cut():

@@ -83,9 +83,9 @@ def test_the_feeds_are_at_fault_only_if_they_chose_the_sizes(declared, fault):
 
 
 def test_an_op_without_a_builder_is_refused_only_if_an_output_needs_it():
-    graph = "g (float[2, 2] x) => (float[] {}) {{ y = Neg(x)  z = RandomNormalLike(x) }}"
+    graph = "g (float[2, 2] x) => (float[] {}) {{ y = Neg(x)  z = Det(x) }}"
     assert Variant(parse_model(graph.format("y")), floats(2, 2)).ops == ["pointwise"]
-    with pytest.raises(UnsupportedError, match="no builder for RandomNormalLike"):
+    with pytest.raises(UnsupportedError, match="no builder for Det"):
         Variant(parse_model(graph.format("z")), floats(2, 2))
 
 

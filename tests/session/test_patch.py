@@ -57,15 +57,18 @@ def test_a_model_that_needs_the_safety_net_stays(caplog):
 
 def test_onnx_runtime_takes_over_at_a_call_that_needs_the_safety_net(caplog):
     model = parse_model(
-        """g (float[3] x, float ratio, bool training) => (float[3] y) { y = Dropout(x, ratio, training) }"""
+        """g (float[2, 2] x, bool c) => (float y) {
+            y = If(c) <then_branch = a () => (float p) { p = Det(x) },
+                       else_branch = b () => (float q) { q = ReduceSum <keepdims = 0> (x) }>
+        }"""
     )
-    feeds = {"x": X, "ratio": np.array(0.5, np.float32), "training": np.array(True)}
+    feeds = {"x": np.float32([[2, 0], [0, 4]]), "c": np.array(True)}
     with recurro.patch_onnxruntime():
         session = onnxruntime.InferenceSession(model.SerializeToString())
     assert isinstance(session, recurro.InferenceSession)
     for _ in range(2):
         (y,) = session.run(None, feeds)
-        assert ((y == 0) | (y == 2 * X)).all()
+        assert y == 8
     assert len(caplog.messages) == 1
 
 

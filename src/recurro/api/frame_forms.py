@@ -10,6 +10,7 @@ import numpy as np
 
 from recurro.api.arrays import as_array, checked_input
 from recurro.api.states import Shapes, States
+from recurro.compiler.keys import BLANK_KEY, Keys
 from recurro.compiler.lifts import Across, Lift, LiftedSegment
 from recurro.errors import InputError
 from recurro.ir.dims import Symbol, as_symbol, evaluate
@@ -20,13 +21,28 @@ if TYPE_CHECKING:
     from recurro.api.model import Model
 
 
+class _Drawing(NamedTuple):
+    """Runs the lifted code of a random model, with a new key for each frame among its inputs."""
+
+    executable: Executable
+    keys: Keys
+    position: int
+    counted: Symbol
+
+    def run(
+        self, inputs: Sequence[Any], sizes: Mapping[Symbol, int], out: Sequence[Any], stream: int | None
+    ) -> Sequence[Any]:
+        keys, n = self.keys.many(sizes[self.counted]), self.position
+        return self.executable.run([*inputs[:n], keys, *inputs[n:]], sizes, out, stream)
+
+
 class Code(NamedTuple):
     """The variant for the states' shapes and the elements of the `shaping` inputs that `key` holds."""
 
     key: object
     shaping: Collection[int]
     segment: LiftedSegment
-    executable: Executable
+    executable: Executable | _Drawing
     sizes: Mapping[Symbol, int]
     counted: Symbol
     #: The position, shape and dtype of one frame of each output that is not a state.
@@ -84,7 +100,13 @@ class Form:
 
         if (code := self._code) is None or code.key != key(code.shaping):
             segment = self.runner.lifted(self.lift)
-            compiled, sizes = segment.select(inputs, None)
+            own = len(self.inputs)
+            keys = (
+                [np.tile(BLANK_KEY, (inputs[self.lift.frames[0]].shape[0], 1))]
+                if self.runner.is_random
+                else []
+            )
+            compiled, sizes = segment.select([*inputs[:own], *keys, *inputs[own:]], None)
             ports = compiled.executable.signature
             count = as_symbol(ports.inputs[self.lift.frames[0]].shape[0])
             assert count is not None
@@ -97,9 +119,10 @@ class Form:
                 for name, n in self._outputs.items()
             }
             shaping = {n for variant in segment.variants for n in variant.shaping}
-            code = self._code = Code(
-                key(shaping), shaping, segment, compiled.executable, sizes, count, frames
+            runs = (
+                _Drawing(compiled.executable, self._model._keys, own, count) if keys else compiled.executable
             )
+            code = self._code = Code(key(shaping), shaping, segment, runs, sizes, count, frames)
         self._model._follow_lifted(self.runner, code.segment)
         return code
 

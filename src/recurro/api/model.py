@@ -12,7 +12,8 @@ from recurro.api.arrays import as_array, check_names, checked_input, require_dic
 from recurro.api.pool import Pool
 from recurro.api.states import States
 from recurro.api.stream import Stream
-from recurro.compiler.blueprint import Blueprint, blueprint_of
+from recurro.compiler.blueprint import Blueprint, blueprint_of, once
+from recurro.compiler.keys import KEY, Keys
 from recurro.compiler.lifts import LiftedSegment
 from recurro.compiler.options import Options
 from recurro.compiler.plans import Plan, loading
@@ -40,13 +41,14 @@ class Model:
 
     def __init__(self, source: Source | Blueprint, options: Options, supply: Supply | None = None) -> None:
         """Without a `supply`, all its code is compiled afresh."""
-        self._blueprint = blueprint_of(source) if isinstance(source, Source) else source
+        self._blueprint = blueprint_of(source) if isinstance(source, Source) else _renewing(source)
         self._options, self._supply = options, supply or Supply(options)
         self._gpu = self._supply.engines.gpu
         self._has_gpu = self._gpu is not None
         self._runner = Runner(self._blueprint, self._supply)
         self._runners = {frozenset[str](): self._runner}
         self._short_way = self._runner.short_way
+        self._keys = Keys()
         for replaced in dict.fromkeys(place.replaced for place in self._supply.saved_places):
             if replaced:
                 self._add_runner(frozenset(replaced))
@@ -154,6 +156,14 @@ class Model:
     def _source(self) -> Source:
         return self._blueprint.source()
 
+    def _with_own_draws(self) -> Model:
+        """A model with the same code and weights, whose random sequence starts afresh."""
+        if not self._runner.is_random:
+            return self
+        twin = object.__new__(Model)
+        vars(twin).update(vars(self), _keys=Keys())
+        return twin
+
     def _pairs(self, state: Any) -> Mapping[str, str]:
         from recurro.api.state_pairs import METADATA_KEY, state_pairs
 
@@ -182,10 +192,17 @@ class Model:
     def _run_checked(
         self, feeds: Mapping[str, Any], out: Mapping[str, Any], stream: int | None
     ) -> dict[str, Any]:
+        key = self._keys.one() if self._runner.is_random else None
+        is_plain = key is not None and stream is None and type(feeds) is type(out) is dict and not out
+        if is_plain and (outputs := self._runner.try_run({**feeds, KEY.name: key})):
+            self._runner.latest_lifted = None
+            return outputs
         names = [info.name for info in self._blueprint.outputs]
         if stream is not None and not self._has_gpu:
             raise InputError(f"stream: expected None, since the model is on {self._options.device}")
         runner, inputs = self._checked_feeds(feeds, stream)
+        if runner.is_random:
+            inputs.append(self._keys.one() if key is None else key)
         require_dict("out", out)
         check_names("out", out, "outputs", names)
         direct: dict[str, Any] = {}
@@ -233,6 +250,15 @@ class Model:
 
     def _follow(self, runner: Runner) -> None:
         self._runner, self._short_way, runner.latest_lifted = runner, runner.short_way, None
+
+
+def _renewing(saved: Blueprint) -> Blueprint:
+    def read() -> Source:
+        from recurro.frontends.renewing import renewed
+
+        return renewed(saved.source())
+
+    return saved._replace(source=once(read))
 
 
 def _unpickled(data: bytes, identity: str | None, jit: bool) -> Model:

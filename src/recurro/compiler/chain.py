@@ -11,6 +11,7 @@ import numpy as np
 from recurro.compiler.detours import detours
 from recurro.compiler.engine_segment import EngineSegment, Outline, distinct_names
 from recurro.compiler.host_control import HOST_DRIVEN, HostDriven
+from recurro.compiler.host_sequences import HOST_OPS, HostOp
 from recurro.compiler.legality import fault_of_declared, fault_of_value, reasons_against
 from recurro.compiler.partition import (
     FALLBACK,
@@ -165,7 +166,7 @@ class Chain:
     def _turn_away(self, reasons: Mapping[Node, Sequence[str]]) -> dict[Node, str]:
         for node, found in reasons.items():
             self.context.object_to(node, found)
-        return {node: HOST if node.op in HOST_DRIVEN else FALLBACK for node in reasons}
+        return {node: HOST if node.op in HOST_DRIVEN or node.op in HOST_OPS else FALLBACK for node in reasons}
 
     def _chosen_place(self, node: Node) -> str:
         chosen = self.context.chosen
@@ -182,9 +183,11 @@ class Chain:
 
     def _segment(self, piece: Piece) -> Segment:
         context, node = self.context, piece.graph.nodes[0]
-        if piece.place == HOST:
+        if piece.place == HOST or (piece.place == FALLBACK and node.op in HOST_OPS):
             engine = context.chosen.get(node, self._default)
             engine = self._default if engine == FALLBACK else engine
+            if node.op in HOST_OPS:
+                return HostOp(piece.graph, engine)
             return HOST_DRIVEN[node.op](piece.graph, engine, lambda body: Chain(body, engine, context))
         if piece.place != FALLBACK:
             segment = self._engine_segment(piece)

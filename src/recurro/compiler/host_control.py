@@ -1,4 +1,4 @@
-"""Segments that drive an If, a Loop or a Scan from the host, and run its regions as compiled chains.
+"""Segments that drive an If, a Loop, a Scan or a SequenceMap from the host, and run compiled regions.
 
 They serve where shapes change from pass to pass or with the branch, or where a region has to be cut.
 """
@@ -107,7 +107,7 @@ class HostLoop(HostDriven):
             if not going:
                 break
             following, *results = one_pass(trip)
-            going = condition is None or bool(self._scalar(following, "condition", call))
+            going = bool(self._scalar(following, "condition", call))
             carries, yields = results[: len(carries)], results[len(carries) :]
             yielded.append(yields)
             for n, sequence in sequences.items():
@@ -162,4 +162,25 @@ class HostScan(HostDriven):
         return axis, -1 if directions and directions[number] else 1
 
 
-HOST_DRIVEN: Mapping[str, type[HostDriven]] = {"if": HostIf, "loop": HostLoop, "scan": HostScan}
+class HostMap(HostDriven):
+    def _drive(self, operands: list[Any], captured: list[Any], call: Call) -> list[Any]:
+        if not isinstance(operands[0], list):
+            raise self._malformed("expected a sequence as its first input")
+        if len(lengths := sorted({len(x) for x in operands if isinstance(x, list)})) != 1:
+            raise InputError(f"{describe(self._node)}: expected sequences of one length, got {lengths}")
+        rows = [
+            self._call(0, [*(x[n] if isinstance(x, list) else x for x in operands), *captured], call)
+            for n in range(lengths[0])
+        ]
+        if any(y is None or isinstance(y, list) for row in rows for y in row):
+            raise self._malformed("its body gives something other than a tensor")
+        count = len(self._node.regions[0].outputs)
+        return [[on_host(row[n], call.stream) for row in rows] for n in range(count)]
+
+
+HOST_DRIVEN: Mapping[str, type[HostDriven]] = {
+    "if": HostIf,
+    "loop": HostLoop,
+    "scan": HostScan,
+    "sequence_map": HostMap,
+}

@@ -16,7 +16,7 @@ def reasons_against(graph: Graph, faults: Mapping[Value, str | None]) -> dict[No
     for node in graph.nodes:
         found = [node.attributes["reason"]] if node.op == FOREIGN else []
         found += (f"its input {x.name!r} {faults[x]}" for x in dict.fromkeys(node.operands) if faults.get(x))
-        if node.op in ("loop", "scan"):  # The arms of an `if` may never be taken.
+        if node.op in ("loop", "scan", "sequence_map"):  # The arms of an `if` may never be taken.
             inside = reasons_against(node.regions[0].pruned(), {})
             found += (f"its body holds the {describe(inner)}, which no engine takes" for inner in inside)
         if found:

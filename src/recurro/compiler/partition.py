@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from recurro.ir.graph import Graph, Node, Value
 
-#: Besides an engine, a node's place may be the safety net, or the host, which drives its regions.
+#: Besides an engine, a node's place may be the safety net, or the host, which has our own code for it.
 FALLBACK, HOST = "fallback", "host"
 
 

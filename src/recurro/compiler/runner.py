@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from recurro.compiler.blueprint import Blueprint
+from recurro.compiler.blueprint import Blueprint, once
 from recurro.compiler.engine_segment import EngineSegment, Outline, distinct_names
+from recurro.compiler.keys import BLANK_KEY, KEY
 from recurro.compiler.lifts import Lift, LiftedSegment, refusal_text
 from recurro.compiler.segment import Call, PlacedKernel, Spent, TurnedAwayError
 from recurro.compiler.supply import Place, Supply
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 
 #: The sizes that are tried for open dims, when a model is explained before any call.
 TRIAL_SIZES = (16, 256, 4096)
+#: The keys of the place of a whole graph. A plan that has the second shows that its model is random.
+_WHOLE, _WHOLE_AND_RANDOM = "", "random"
 
 
 class Runner:
@@ -39,6 +42,8 @@ class Runner:
 
     If a plan or the cache shows that one engine takes the whole graph, the graph is not read until a call
     has to be compiled. That keeps the ops and the compiler out of a start that finds its code.
+
+    If it `is_random`, its code has one more input after `inputs`, which is a key.
     """
 
     def __init__(self, blueprint: Blueprint, supply: Supply, replaced: tuple[str, ...] = ()) -> None:
@@ -46,8 +51,13 @@ class Runner:
         self._blueprint, self._supply, self._replaced = blueprint, supply, replaced
         self._lock = CompileLock()
         self._made_chain: Chain | None = None
+        self.is_random = supply.is_known_whole(Place(replaced, _WHOLE_AND_RANDOM)) or (
+            not supply.is_known_whole(Place(replaced, _WHOLE)) and _is_random(blueprint.source())
+        )
+        self._compiled_source = source = _with_key(blueprint.source) if self.is_random else blueprint.source
+        self._blank_keys = [BLANK_KEY] * self.is_random
         outline = Outline(
-            distinct_names([info.name for info in blueprint.inputs]),
+            distinct_names([info.name for info in (*blueprint.inputs, *[KEY] * self.is_random)]),
             [info.name for info in blueprint.outputs],
             dict(enumerate(blueprint.inputs)),
         )
@@ -55,8 +65,9 @@ class Runner:
         self._looped: set[Lift] = set()
         #: The lifted segment of the latest call, if that was such a call.
         self.latest_lifted: LiftedSegment | None = None
-        graph = functools.cache(lambda: blueprint.source().graph.pruned())
-        self._first = EngineSegment(Place(replaced, ""), supply.engines.default, outline, graph, supply)
+        graph = functools.cache(lambda: source().graph.pruned())
+        place = Place(replaced, _WHOLE_AND_RANDOM if self.is_random else _WHOLE)
+        self._first = EngineSegment(place, supply.engines.default, outline, graph, supply)
         if supply.is_known_whole(self._first.place):
             self._first.restore()
         else:
@@ -76,12 +87,14 @@ class Runner:
         return [*((segment, context.refusals.get(segment)) for segment in context.segments), *lifted]
 
     def lifted(self, lift: Lift) -> LiftedSegment:
-        """Raises an UnsupportedError unless one engine takes the whole model."""
+        """Raises an UnsupportedError unless one engine takes the whole model. Each frame has its own key."""
         if (whole := self._whole) is None:
             context = self._chain().context
             raise UnsupportedError(
                 refusal_text(context.reasons or {n: [x] for n, x in context.notes.items()})
             )
+        if self.is_random:
+            lift = lift._replace(frames=(*lift.frames, len(self.inputs)))
         if lift not in self._lifted:
             with self._lock:
                 if lift not in self._lifted:
@@ -142,6 +155,7 @@ class Runner:
 
     def prepare(self, inputs: Sequence[Any]) -> None:
         """A later segment's shapes are known only once the earlier ones have run."""
+        inputs = [*inputs, *self._blank_keys]
         if whole := self._whole:
             try:
                 whole.select(inputs, None)
@@ -159,10 +173,12 @@ class Runner:
             from recurro.passes.specialise import specialise
 
             with suppress(UnsupportedError):
+                source = self._compiled_source()
                 ports = [
-                    Port(x.name, DType.of(x.dtype), shape) for x, shape in zip(inputs, shapes, strict=True)
+                    Port(x.name, DType.of(x.dtype), shape)
+                    for x, shape in zip(source.inputs, [*shapes, BLANK_KEY.shape], strict=False)
                 ]
-                results = specialise(self.source, ports, {}, None)[1].outputs
+                results = specialise(source, ports, {}, None)[1].outputs
                 return [
                     TensorInfo(y.name, y.dtype.numpy, tuple(evaluate(d, {}) for d in y.shape))
                     for y in results
@@ -172,7 +188,7 @@ class Runner:
     def profile(self, inputs: Sequence[Any]) -> tuple[Explanation, list[Spent]]:
         """The kernels of one call, and what each took."""
         spent: dict[PlacedKernel, Spent] = {}
-        self._chain().run(inputs, Call(None, spent))
+        self._chain().run([*inputs, *self._blank_keys], Call(None, spent))
         return self._explained(list(spent)), list(spent.values())
 
     def explain(self) -> Explanation:
@@ -191,10 +207,11 @@ class Runner:
             from recurro.compiler.chain import Chain, Context
             from recurro.compiler.placement import chosen_engines
 
-            graph, supply = self.source.graph, self._supply
+            source, supply = self._compiled_source(), self._supply
+            graph = source.graph
             chosen = chosen_engines(graph, supply.options.placement)
             context = Context(
-                supply, self._replaced, chosen, dict(zip(graph.inputs, self.inputs, strict=True))
+                supply, self._replaced, chosen, dict(zip(graph.inputs, source.inputs, strict=True))
             )
             with self._lock:
                 self._made_chain = self._made_chain or Chain(
@@ -206,7 +223,7 @@ class Runner:
         from recurro.compiler.report import explain
 
         context = self._chain().context
-        return explain(self.source.graph, kernels, context.reasons, context.notes)
+        return explain(self._compiled_source().graph, kernels, context.reasons, context.notes)
 
     def _prepare_without_feeds(self) -> None:
         advice = "explain() needs run() or prepare() first, or shapes="
@@ -233,10 +250,26 @@ class Runner:
         """Their elements are looked at only if the shapes are not enough."""
         with suppress(TurnedAwayError):
             if whole := self._whole:
-                whole.preview(blanks)
+                whole.preview([*blanks, *self._blank_keys])
                 self._has_compiled = True
                 return
         self.prepare([blank.copy() for blank in blanks])
+
+
+def _is_random(source: Source) -> bool:
+    from recurro.passes.keying import random_nodes
+
+    return any(random_nodes(source.graph))
+
+
+def _with_key(read: Callable[[], Source]) -> Callable[[], Source]:
+    def source() -> Source:
+        from recurro.passes.keying import keyed
+
+        plain = read()
+        return replace(plain, graph=keyed(plain.graph, KEY.name), inputs=(*plain.inputs, KEY))
+
+    return once(source)
 
 
 def with_defaults_fed(source: Source, names: Collection[str]) -> Source:

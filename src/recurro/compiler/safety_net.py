@@ -11,7 +11,7 @@ from recurro.compiler.transfers import on_host
 from recurro.engines.engine import KernelReport
 from recurro.errors import UnsupportedError
 from recurro.ir.graph import Graph
-from recurro.ops.composite import describe, display_op
+from recurro.ops.composite import describe
 
 
 class SafetyNet:
@@ -42,8 +42,6 @@ class SafetyNet:
         except Exception as error:
             raise self._failure("failed on", error) from error
         call.spend(self._kernel, time.perf_counter() - start)
-        if display_op(self._node) == "Optional":  # It alone wraps its value, which the other ops take bare.
-            return [_plain(next(results)[0])]
         return [_plain(next(results)) if value.name else None for value in self.graph.outputs]
 
     def kernels(self) -> Iterator[PlacedKernel]:

@@ -33,7 +33,7 @@ class Call(NamedTuple):
 class Segment(Protocol):
     """A piece of a source graph, ready to run.
 
-    A value is a NumPy array or a GPU array. Around the safety net it may also be a list, which is a sequence,
+    A value is a NumPy array or a GPU array. Outside the engines it may also be a list, which is a sequence,
     or None, which is an empty optional.
     """
 

@@ -79,6 +79,7 @@ class Node:
 
     `sources` numbers the source nodes that it does the work of, in the order of `Graph.walk`. The last
     `captures` inputs of a source node are values that its regions use, and are the last inputs of each.
+    A random node captures its key.
     """
 
     op: str

@@ -102,6 +102,8 @@ def _result(block: Block, op: p.Primitive, operands: Sequence[View], result: Ten
             return operands[0]
         case p.Pointwise(function):
             return derived(dtype, shape, functools.partial(_apply, function, operands), operands)
+        case p.Philox():
+            return derived(dtype, shape, functools.partial(_philox, op, operands), operands)
         case p.Concat(axis):
             return _concat(block, operands, axis, result)
         case p.Conv():
@@ -140,6 +142,13 @@ def _result(block: Block, op: p.Primitive, operands: Sequence[View], result: Ten
 def _apply(function: str, operands: Sequence[View], index: Index) -> Scalar:
     values = {x: x.at(index) for x in dict.fromkeys(operands)}
     return Apply(function, tuple(values[x] for x in operands))
+
+
+def _philox(op: p.Philox, operands: Sequence[View], index: Index) -> Scalar:
+    def apply(function: str, a: Scalar, b: Scalar) -> Scalar:
+        return Apply(function, (a, b))
+
+    return op.written_in(apply, lambda n: views.number(n, DType.U64), *(x.at(index) for x in operands))
 
 
 def _dims(block: Block, op: p.Dims) -> View:

@@ -23,6 +23,7 @@ from recurro.ops.primitives import (
     Conv,
     Dims,
     Matmul,
+    Philox,
     Pointwise,
     Primitive,
     Reshape,
@@ -263,10 +264,10 @@ class Builder:
         return seen
 
     def roots(self, tensor: Tensor) -> set[Value] | None:
-        """The graph inputs that `tensor` is computed from, or None if a region or a product is on the way."""
+        """The graph inputs that `tensor` is computed from. None if through a region, a product or a draw."""
         lineage = self.lineage(tensor)
         nodes = [value.producer for value in lineage if value.producer is not None]
-        if any(node.regions or node.op in (Matmul.name, Conv.name) for node in nodes):
+        if any(node.regions or node.op in (Matmul.name, Conv.name, Philox.name) for node in nodes):
             return None
         return {value for value in lineage if value.producer is None and value not in self._outside}
 

@@ -7,7 +7,7 @@ A builder's annotated signature is the op's whole spec:
 - Keyword-only parameters are the attributes, required unless they have a default. Their types are `int`,
   `float`, `bool`, `str`, a `Literal`, `DType`, `Array`, `tuple[X, ...]`, and any of those `| None`.
 - A keyword-only `Region` is a subgraph. A `Builder` receives the builder, and `Outputs` the number of results
-  that the node names.
+  that the node names. An op that takes `Draws` is random.
 - It returns one value, or a tuple or list of them. A node may name fewer than it returns.
 """
 
@@ -25,7 +25,8 @@ import numpy as np
 from recurro.errors import ModelError
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import Node
-from recurro.ops.builder import Builder
+from recurro.ops.builder import Builder, Tensor
+from recurro.ops.draws import Draws
 from recurro.ops.items import Item, Region
 
 Outputs = NewType("Outputs", int)
@@ -124,12 +125,16 @@ class Composite:
                 p.name, _options(hint)[0], p.default is p.empty, p.default, NoneType in get_args(hint)
             )
             for p, hint in self._parameters
-            if p.kind is p.KEYWORD_ONLY and hint not in (Region, Builder, Outputs)
+            if p.kind is p.KEYWORD_ONLY and hint not in (Region, Builder, Outputs, Draws)
         }
 
     @cached_property
     def regions(self) -> tuple[str, ...]:
         return tuple(p.name for p, hint in self._parameters if hint is Region)
+
+    @cached_property
+    def is_random(self) -> bool:
+        return any(hint is Draws for _, hint in self._parameters)
 
     def checked_attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """`given` in the declared types. One that is unknown, missing or of another type is refused."""
@@ -160,6 +165,7 @@ class Composite:
         attributes: Mapping[str, Any],
         outputs: int,
         regions: Sequence[Region] = (),
+        key: Tensor | None = None,
     ) -> list[Item]:
         """Runs the builder, and gives its first `outputs` results."""
         for spec, item in zip(self.operand_specs([x is not None for x in operands]), operands, strict=True):
@@ -167,11 +173,8 @@ class Composite:
                 raise ModelError(
                     f"{spec.name}: expected a {spec.kinds[0].__name__}, got {type(item).__name__}"
                 )
-        context = {
-            p.name: builder if hint is Builder else outputs
-            for p, hint in self._parameters
-            if hint is Builder or hint is Outputs
-        }
+        given = ((Builder, builder), (Outputs, outputs), (Draws, Draws(key)))
+        context = {p.name: x for p, hint in self._parameters for kind, x in given if hint is kind}
         built = self.build(
             *operands, **attributes, **context, **dict(zip(self.regions, regions, strict=True))
         )

@@ -33,7 +33,8 @@ def expand_node(builder: Builder, node: Node, items: dict[Value, Item]) -> None:
             Region(graph, captured, functools.partial(_expand_graph, builder)) for graph in node.regions
         ]
         spec = COMPOSITES[node.op]
-        results = spec.expand(builder, operands[:own], node.attributes, len(node.outputs), regions)
+        key = next((x for x in captured if isinstance(x, Tensor)), None) if spec.is_random else None
+        results = spec.expand(builder, operands[:own], node.attributes, len(node.outputs), regions, key)
         if all(x is None or (isinstance(x, Tensor) and x.scope is None) for x in operands):
             for result in (x for x in results if isinstance(x, Tensor)):
                 check_constant(result.type)

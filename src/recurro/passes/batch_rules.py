@@ -54,7 +54,7 @@ def inserted(items: Sequence[T], position: int, item: T) -> tuple[T, ...]:
     return (*items[:position], item, *items[position:])
 
 
-@rule(p.Pointwise, p.Cast, p.Bounded)
+@rule(p.Pointwise, p.Cast, p.Bounded, p.Philox)
 def _elementwise(op: p.Primitive, size: Dim, *operands: Members) -> Members:
     return _on(op, _axis(operands), size, operands)
 

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 
-import recurro
 from support.nodes import Case, cases, exactly, fed, stored
 
 ATTRIBUTES = {
@@ -46,8 +45,3 @@ def test_gelu_keeps_its_relative_accuracy_in_the_negative_tail(device):
     x = np.arange(-12, 6, 1 / 16)
     want = [value * math.erfc(-value / math.sqrt(2)) / 2 for value in x]
     np.testing.assert_allclose(Case("Gelu", exactly(x)).run(device)["y0"], want, 1e-6)
-
-
-def test_random_dropout_is_refused():
-    with pytest.raises(recurro.UnsupportedError, match="random"):
-        Case("Dropout", fed(3), np.float32(0.5), True).run("reference")

@@ -460,7 +460,7 @@ class OpMethods(Recorder):
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
     ) -> Tensor:
-        """As ONNX's Dropout. Keeps every element, so `seed` has nothing to choose."""
+        """As ONNX's Dropout. Training mode is for ONNX models. In a `Graph` it keeps every element."""
         attributes = classes.DropoutAttributes(seed=seed)
         return self._apply("dropout", [x, ratio, training_mode], attributes, name, compute_dtype)[0]
 

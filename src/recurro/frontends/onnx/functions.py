@@ -10,7 +10,7 @@ from onnx.defs import OpSchema
 
 from recurro.errors import ModelError, PlanError, UnsupportedError
 from recurro.frontends.onnx.structure import check_nesting, subgraphs
-from recurro.ir.graph import ItemType, Origin
+from recurro.ir.graph import ItemType, Node, Origin
 
 #: Inlining a model's own functions may bring it to this many nodes.
 MAX_INLINED = 1_000_000
@@ -44,6 +44,17 @@ def stored_node(origin: Origin) -> onnx.NodeProto:
             f"the plan is malformed: the ONNX form of its {origin.op!r} node does not parse"
         ) from None
     return node
+
+
+def stored_form(node: Node) -> onnx.NodeProto:
+    """The `stored_node` of its origin, which names the same outputs."""
+    assert node.origin is not None
+    proto = stored_node(node.origin)
+    if list(map(bool, proto.output)) != [bool(value.name) for value in node.outputs]:
+        raise PlanError(
+            f"the plan is malformed: its {node.origin.op!r} node has other outputs than its ONNX form"
+        )
+    return proto
 
 
 def domain_of(name: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
@@ -21,6 +21,7 @@ from recurro.frontends.onnx.functions import (
     opsets_of,
     parsed_functions,
     standard_body,
+    stored_form,
     stored_node,
 )
 from recurro.frontends.onnx.structure import captured_names, check_nesting, in_order, label
@@ -56,6 +57,21 @@ def defined_body(origin: Origin, types: Sequence[ItemType]) -> Graph:
     scope.inline(function, call)
     outputs = tuple(scope.values[name] for name in call.output if name)
     return Graph(tuple(inputs), tuple(scope.nodes), outputs)
+
+
+def translated_again(node: Node) -> list[Node]:
+    """The nodes that a node's ONNX form becomes today. They have its operands and its results."""
+    origin = node.origin
+    assert origin is not None
+    proto, scope = stored_form(node), Translator(parsed_functions(origin.functions), origin.opsets)
+    scope.values.update((name, x) for name, x in zip(origin.names, node.inputs, strict=True) if name and x)
+    try:
+        scope._run([proto], ())
+    except (ModelError, UnsupportedError) as error:
+        raise PlanError(f"the plan is malformed: {error}") from None
+    if callee(proto) in scope.functions:
+        raise PlanError(f"the plan is malformed: its {label(proto)} calls a function")
+    return [*scope.nodes[:-1], replace(scope.nodes[-1], name=node.name, outputs=node.outputs)]
 
 
 @dataclass

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import onnx
 from onnx import helper
 
-from recurro.errors import PlanError, UnsupportedError
-from recurro.frontends.onnx.functions import callee, parsed_functions, stored_node
+from recurro.errors import UnsupportedError
+from recurro.frontends.onnx.functions import callee, parsed_functions, stored_form
 from recurro.frontends.onnx.structure import subgraphs
 from recurro.ir.graph import Node
 
@@ -22,9 +22,7 @@ def node_model(node: Node) -> tuple[onnx.ModelProto, tuple[str | None, ...]]:
     origin = node.origin
     if origin is None or not origin.serialized:
         raise UnsupportedError("it is not a node that onnx.reference can run")
-    proto = stored_node(origin)
-    if list(map(bool, proto.output)) != [bool(value.name) for value in node.outputs]:
-        raise PlanError(f"the plan is malformed: its {origin.op!r} node has other outputs than its ONNX form")
+    proto = stored_form(node)
     library = parsed_functions(origin.functions)
     functions: dict[tuple[str, str, str], onnx.FunctionProto] = {}
 

@@ -4,9 +4,8 @@ import functools
 import math
 from typing import Literal
 
-from recurro.errors import UnsupportedError
 from recurro.ir.dtype import DType
-from recurro.ops.array import cast, full, where
+from recurro.ops.array import cast, where
 from recurro.ops.builder import Tensor, broadcast_to, pointwise
 from recurro.ops.composite import ELEMENTWISE, composite
 from recurro.ops.composites.arithmetic import clamp
@@ -116,17 +115,6 @@ def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
 def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     v = cast(x, x.dtype.computed_as if x.dtype.is_float else DType.F64)
     return cast(where(absolute(v) <= lambd, 0, where(v < 0, v + bias, v - bias)), x.dtype)
-
-
-@composite("dropout", onnx="Dropout")
-def dropout(
-    x: Tensor, ratio: Tensor | None = None, training_mode: Tensor | None = None, *, seed: int | None = None
-) -> tuple[Tensor, Tensor]:
-    """Keeps every element, so `seed` has nothing to choose."""
-    training = training_mode is not None and training_mode.array("training_mode").any()
-    if training and (ratio is None or ratio.array("ratio").any()):
-        raise UnsupportedError("dropout in training mode is random, and recurro has no random ops")
-    return x, full(x.builder, x.shape, True, DType.BOOL)
 
 
 def _negative_part(x: Tensor) -> Tensor:

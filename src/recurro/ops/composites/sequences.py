@@ -1,4 +1,6 @@
-"""Sequences and optionals, which are resolved at compile time."""
+"""Sequences and optionals, which are resolved at compile time where they can be."""
+
+import functools
 
 from recurro.errors import ModelError, ShapeError
 from recurro.ir.dims import Dim
@@ -6,8 +8,10 @@ from recurro.ir.dtype import DType
 from recurro.ops import array as a
 from recurro.ops.builder import Builder, Tensor, reshape
 from recurro.ops.composite import composite
+from recurro.ops.composites.control import tensors
 from recurro.ops.composites.views import gather
-from recurro.ops.items import Item, Nothing, TensorList
+from recurro.ops.control import scan
+from recurro.ops.items import Item, Nothing, Region, TensorList
 
 #: A tensor split into up to this many parts is sliced for each, as Split does.
 _FEW = 16
@@ -88,6 +92,28 @@ def concat_from_sequence(sequence: TensorList, *, axis: int, new_axis: bool = Fa
     if new_axis:
         return a.move_axis(a.concat(sequence.runs, 0), 0, axis)
     return a.concat([a.join(run, axis) for run in sequence.runs], axis)
+
+
+@composite("sequence_map", onnx="SequenceMap", method=None)
+def sequence_map(sequence: TensorList, *others: Item, body: Region, builder: Builder) -> list[TensorList]:
+    """The body gets an entry of each sequence, and each tensor whole. Neighbours of one shape make a scan."""
+    operands, guards = (sequence, *others), builder.guards
+    rests = [x for x in operands if isinstance(x, TensorList)]
+    if not all(guards.equal(x.length, sequence.length) for x in rests):
+        raise ShapeError(f"expected sequences of one length, got {guards.show([x.length for x in rests])}")
+
+    def step(_: list[Tensor], entries: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        each = iter(entries)
+        return [], tensors(body(*(next(each) if isinstance(x, TensorList) else x for x in operands)))
+
+    results = []
+    while all(runs := [[run for run in x.runs if not guards.equal(run.shape[0], 0)] for x in rests]):
+        count = functools.reduce(
+            lambda m, n: n if guards.at_least(m, n) else m, (x[0].shape[0] for x in runs)
+        )
+        results.append(scan(builder, step, [], [a.narrow(x[0], 0, 0, count) for x in runs], count)[1])
+        rests = [TensorList(tuple(_cut(x, count, builder)[1])) for x in rests]
+    return [TensorList(tuple(stacks[n] for stacks in results)) for n in range(len(body.graph.outputs))]
 
 
 @composite("optional", onnx="Optional", method=None)

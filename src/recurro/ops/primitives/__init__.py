@@ -4,6 +4,7 @@ from recurro.ops.primitives.contractions import Conv, Matmul
 from recurro.ops.primitives.control import Chunks, If, Scan, While
 from recurro.ops.primitives.indexing import Gather, Scatter, Sort
 from recurro.ops.primitives.pointwise import Bounded, Cast, Pointwise
+from recurro.ops.primitives.random import Philox
 from recurro.ops.primitives.reductions import ArgReduce, Reduce
 from recurro.ops.primitives.sources import Constant, Dims, Iota
 from recurro.ops.primitives.spec import PRIMITIVES, Primitive, primitive_of
@@ -25,6 +26,7 @@ __all__ = [
     "Iota",
     "Matmul",
     "Pad",
+    "Philox",
     "Pointwise",
     "Primitive",
     "Reduce",

@@ -1,0 +1,46 @@
+"""The hidden input of a random model, which each call advances."""
+
+import itertools
+import os
+
+import numpy as np
+
+from recurro.ir.dtype import Array
+from recurro.ir.source import TensorInfo
+
+KEY = TensorInfo("(random key)", np.dtype(np.uint64), (2,))
+#: Stands for the key in a call whose results nobody sees.
+BLANK_KEY = np.zeros(2, np.uint64)
+#: Sets a forked process apart from its parent and its siblings.
+_process_entropy = 0
+
+
+class Keys:
+    """The keys of one model's calls: each has the call's number, then that number mixed with entropy.
+
+    Threads take their numbers from an `itertools.count`, which needs no lock.
+    """
+
+    def __init__(self) -> None:
+        self._calls, self._entropy = itertools.count(), _fresh_entropy()
+
+    def one(self) -> Array:
+        call = next(self._calls)
+        return np.array((call, call ^ self._entropy ^ _process_entropy), np.uint64)
+
+    def many(self, count: int) -> Array:
+        """What so many calls of `one` would give, stacked."""
+        calls = np.fromiter(self._calls, np.uint64, count)
+        return calls[:, None] ^ np.array((0, self._entropy ^ _process_entropy), np.uint64)
+
+
+def _fresh_entropy() -> int:
+    return int.from_bytes(os.urandom(8))
+
+
+def _after_fork() -> None:
+    global _process_entropy
+    _process_entropy = _fresh_entropy()
+
+
+os.register_at_fork(after_in_child=_after_fork)
