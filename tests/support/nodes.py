@@ -13,6 +13,8 @@ from support.compare import assert_outputs_match
 
 #: What the letters in a shape stand for, in one call after another.
 SIZES = ({"n": 2, "t": 11}, {"n": 3, "t": 14}, {"n": 1, "t": 21})
+#: The opsets of the domains that an op's name may start with.
+DOMAINS = {"com.microsoft": 1}
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,9 @@ class Case:
     def model(self):
         names = ["" if x is None else f"x{n}" for n, x in enumerate(self.operands)]
         results = [f"y{n}" for n in range(self.outputs)]
+        domain, _, op = self.op.rpartition(".")
         graph = helper.make_graph(
-            [helper.make_node(self.op, names, results, **self.attributes)],
+            [helper.make_node(op, names, results, domain=domain, **self.attributes)],
             self.op,
             [
                 helper.make_tensor_value_info(
@@ -80,7 +83,11 @@ class Case:
                 if name and name not in self.inputs
             ],
         )
-        return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", self.opset)])
+        opsets = [
+            helper.make_opsetid(*pair)
+            for pair in ({"": self.opset} | {domain: DOMAINS.get(domain, self.opset)}).items()
+        ]
+        return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
     def feeds(self, sizes):
         rng = np.random.default_rng(list(sizes.values()))

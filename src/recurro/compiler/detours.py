@@ -10,6 +10,7 @@ from recurro.ops.composite import DEFINED
 HEAVY = frozenset(
     {"matmul", "gemm", "einsum", "conv", "conv_transpose", "dft", "stft", "rnn", "lstm", "gru", DEFINED}
     | {"matmul_integer", "conv_integer", "quantized_matmul", "quantized_conv"}
+    | {"fused_gemm", "fused_conv", "fused_matmul", "matmul_n_bits", "packed_attention"}
 )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx.defs import OpSchema
 
@@ -38,6 +39,9 @@ _HINTS: Mapping[str, tuple[str, type]] = {
     STATE_SCALE: ("state_scale", float),
     STATE_ZERO_POINT: ("state_zero_point", int),
 }
+_NARROW = (onnx.TensorProto.INT4, onnx.TensorProto.UINT4, onnx.TensorProto.INT2, onnx.TensorProto.UINT2)
+#: The ops that are given stored integers of 2 or 4 bits as int8, each with the position of its zero point.
+_DEQUANTIZING = {"dequantize": 2, "gather_block_quantized": 3}
 
 
 def defined_body(origin: Origin, types: Sequence[ItemType]) -> Graph:
@@ -84,13 +88,17 @@ class Translator:
     prefix: str = ""
     values: dict[str, Value] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
+    #: The stored tensors of integers narrower than a byte that no feed may replace.
+    narrow: dict[str, Array] = field(default_factory=dict)
 
     def graph(self, proto: onnx.GraphProto, inputs: Sequence[str]) -> Graph:
         """`inputs` names the graph's own inputs, then the values that it captures."""
         values = tuple(Value(name=text(name)) for name in inputs)
         self.values.update(reversed(list(zip(inputs, values, strict=True))))
         for tensor in proto.initializer:
-            self.values[tensor.name] = self._constant(to_array(tensor), text(tensor.name))
+            self.values[tensor.name] = self._constant(array := to_array(tensor), text(tensor.name))
+            if tensor.data_type in _NARROW and all(value.name != tensor.name for value in proto.input):
+                self.narrow[tensor.name] = array
         for sparse in proto.sparse_initializer:
             self.values[sparse.values.name] = self._constant(to_dense(sparse), text(sparse.values.name))
         outputs = self._run(proto.node, [output.name for output in proto.output])
@@ -145,6 +153,13 @@ class Translator:
         for name, graph in zip(spec.regions, graphs, strict=True):
             if not isinstance(graph, onnx.GraphProto):
                 raise ModelError(f"the subgraph {name} is missing")
+        if spec.name in _DEQUANTIZING and {*proto.input[:1], *proto.input[_DEQUANTIZING[spec.name] :]} <= {
+            "",
+            *self.narrow,
+        }:
+            draft.inputs = [
+                self.narrow[x].astype(np.int8) if x in self.narrow else x for x in _named(proto.input)
+            ]
         self._add(proto, spec.name, draft.inputs, attributes, graphs)
 
     def _add(
@@ -190,7 +205,11 @@ class Translator:
         check_nesting(self.depth + 1)
         stored = {tensor.name for tensor in proto.initializer}
         inputs = [*(value.name for value in proto.input if value.name not in stored), *captured]
-        return Translator(self.functions, self.opsets, self.depth + 1, self.prefix).graph(proto, inputs)
+        narrow = {
+            name: self.narrow[name] for name in captured if name in self.narrow and inputs.count(name) == 1
+        }
+        inner = Translator(self.functions, self.opsets, self.depth + 1, self.prefix, narrow=narrow)
+        return inner.graph(proto, inputs)
 
     def _constant(self, array: Array, name: str = "") -> Value:
         value = self._helper("constant", [], {"value": array})

@@ -110,7 +110,9 @@ _RULES: Mapping[str, list[tuple[int, Rule]]] = {
     "Constant": [(_ALWAYS, _constant)],
     "DFT": [(20, _default("axis", 1)), (20, _to_input("axis", 2))],
     "Dropout": [(12, _to_input("ratio", 1, np.float32))],
+    "DynamicSlice": [(_ALWAYS, _renamed("Slice"))],
     "GridSample": [(20, _grid_sample)],
+    **{f"Memcpy{way}Host": [(_ALWAYS, _renamed("Identity"))] for way in ("From", "To")},
     "Pad": [(11, _to_input("pads", 1)), (11, _to_input("value", 2, np.float32, like_first=True))],
     **{f"Reduce{name}": [(18, _to_input("axes", 1))] for name in _REDUCTIONS},
     "ReduceSum": [(13, _to_input("axes", 1))],
@@ -123,4 +125,5 @@ _RULES: Mapping[str, list[tuple[int, Rule]]] = {
     "TopK": [(10, _top_k)],
     "Unsqueeze": [(13, _to_input("axes", 1))],
     "Upsample": [(9, _to_input("scales", 1, np.float32)), (_ALWAYS, _resize)],
+    "com.microsoft.TransposeMatMul": [(_ALWAYS, _renamed("com.microsoft.FusedMatMul"))],
 }
