@@ -74,7 +74,10 @@ def attention(*operands, **attributes):
         )
         for flags in itertools.product((0, 1), repeat=4)
     ),
-    Case(MS + "FusedMatMul", fed(4, "t"), stored(4), transA=1, transB=1, alpha=0.25),
+    Case(MS + "FusedMatMul", fed("t", 4), stored(4), transB=1, alpha=0.25),
+    Case(MS + "FusedMatMul", fed(4), stored(3, 4), transA=1, transB=1),
+    # With a vector on the right, ONNX Runtime does not give the product that it fused.
+    Case(MS + "FusedMatMul", fed(4, "t"), stored(4), transA=1, oracle=lambda a, b: a.T @ b),
     Case(MS + "TransposeMatMul", ROWS, ROWS, transB=1, alpha=-2.0),
     Case(MS + "Gelu", ROWS),
     Case(MS + "BiasGelu", ROWS, GAIN),
