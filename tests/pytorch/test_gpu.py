@@ -90,5 +90,5 @@ def test_lengths_on_the_host_are_checked_at_once():
 
 
 def test_tensors_on_two_devices_are_refused():
-    with pytest.raises(recurro.InputError, match="expected a tensor on cuda:0, got one on cpu"):
+    with pytest.raises(RuntimeError, match="not at the same device"):
         recurro.torch.LSTM(16, 32)(torch.randn(6, 4, 16, device="cuda"))

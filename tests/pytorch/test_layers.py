@@ -9,7 +9,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
-from torch.nn.utils.rnn import pack_padded_sequence  # noqa: E402
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence  # noqa: E402
 
 import recurro.torch  # noqa: E402
 from support.torch_cells import assert_all_close, doubles, with_gradients  # noqa: E402
@@ -102,6 +102,9 @@ def test_dropout_between_layers_draws_torchs_masks_and_only_in_training():
         lambda nn: nn.LSTM(3, 4)(torch.zeros(2, 2, 3).double()),
         lambda nn: nn.LSTM(3, 4)(torch.zeros(2, 2, 3), (torch.zeros(1, 2, 4), torch.zeros(1, 3, 4))),
         lambda nn: nn.GRU(3, 4)(torch.zeros(2, 3), torch.zeros(1, 1, 4)),
+        lambda nn: nn.GRU(3, 4)(torch.zeros(2, 2, 3), torch.zeros(1, 2, 4).double()),
+        lambda nn: nn.GRU(3, 4)(torch.zeros(0, 2, 3)),
+        lambda nn: nn.GRU(3, 4)(PackedSequence(torch.zeros(3, 3), torch.tensor([1, 2]))),
         lambda nn: nn.GRU(3, 4, proj_size=2),
         lambda nn: nn.LSTM(3, 4, proj_size=4),
         lambda nn: nn.LSTM(3, 4, dropout=2),
@@ -136,11 +139,11 @@ def test_replace_keeps_parameters_hooks_sharing_and_parametrizations():
     assert recurro.torch.replace(model) is model
     assert [isinstance(layer, recurro.torch.GRU) for layer in model[:4]] == [True, False, True, False]
     assert (type(model[4]), type(model[5])) == (recurro.torch.LSTM, recurro.torch.RNN)
-    assert model[1][0] is model[0] and not model[0].training and type(shared) is nn.GRU
+    assert model[1][0] is model[0] is shared and not shared.training
     assert all(before[name] is parameter for name, parameter in model.named_parameters())
     assert_all_close(results(model[2], lambda layer: layer(x), []), expected, 1e-5)
     assert results(model[0], lambda layer: layer(x), []) and calls == [1]
-    assert type(recurro.torch.replace(shared)) is recurro.torch.GRU
+    assert type(recurro.torch.replace(nn.GRU(3, 4))) is recurro.torch.GRU
 
 
 def test_copies_and_pickles_have_their_own_weights():

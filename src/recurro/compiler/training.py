@@ -8,12 +8,13 @@ from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from recurro.compiler.devices import Engines
+from recurro.compiler.flops import product_flops
 from recurro.compiler.jobs import Job, Layouts, Shapes, Strides
 from recurro.compiler.options import Options
 from recurro.compiler.pipeline import DEFAULT_PASSES, GRAPH_PASSES, after_pass, optimised
 from recurro.engines.engine import Engine
 from recurro.errors import NeedsDataError, UnsupportedError
-from recurro.ir.dims import Dim, Symbol, as_symbol, substitute, symbols_of
+from recurro.ir.dims import Dim, Symbol, as_symbol, evaluate, substitute, symbols_of
 from recurro.ir.dtype import DType
 from recurro.ir.graph import Graph, Value
 from recurro.ir.guards import Guards
@@ -39,6 +40,8 @@ class Trainable:
 
     A gradient has its tensor's dtype, or with `wide_gradients` the one that arithmetic on it uses.
     The inputs at `steady` are packed by a job's `setup`, and not in each call.
+    If it `copies_outputs`, those that the backward pass needs are among the saved values too, and it reads
+    them there. The caller may then write to the outputs.
 
     | kind | takes | gives |
     | inference | inputs | outputs |
@@ -56,9 +59,10 @@ class Trainable:
         recompute: bool = False,
         wide_gradients: bool = False,
         steady: Collection[int] = (),
+        copies_outputs: bool = False,
     ) -> None:
         self.source, self.wrt, self._recompute, self._wide = source, tuple(wrt), recompute, wide_gradients
-        self._steady = frozenset(steady)
+        self._steady, self._copies_outputs = frozenset(steady), copies_outputs
         engines = Engines(Options(device, threads, None, {}, (), False))
         self.gpu, self.engine = engines.gpu, engines[engines.default]
         self._variants: tuple[Derivative, ...] = ()
@@ -77,6 +81,7 @@ class Trainable:
                     recompute=self._recompute,
                     wide=self._wide,
                     for_gpu=self.gpu is not None,
+                    copies_outputs=self._copies_outputs,
                 )
                 self._variants = (*self._variants, found)[-MAX_VARIANTS:]
             return found
@@ -116,6 +121,7 @@ class Derivative:
         recompute: bool,
         wide: bool,
         for_gpu: bool,
+        copies_outputs: bool,
     ) -> None:
         self._wide = wide
         try:
@@ -128,7 +134,10 @@ class Derivative:
             if wrt
             else None
         )
-        self.saved = _ports_for("saved", self._halves.saved if self._halves else ())
+        #: The positions of the outputs whose copies are the last of the saved values.
+        self._copied = self._outputs_read() if self._halves and copies_outputs else []
+        copies = [self._graph.outputs[n] for n in self._copied]
+        self.saved = _ports_for("saved", [*self._halves.saved, *copies] if self._halves else ())
         self._layouts: dict[tuple[object, ...], list[Layouts]] = {}
         self._unreached: dict[tuple[int, ...], frozenset[int]] = {}
         scans = (node for node in self._graph.walk() if node.op == Scan.name)
@@ -146,6 +155,13 @@ class Derivative:
             assert self._halves is not None
             found = self._unreached[seeded] = self._halves.unreached(seeded)
         return found
+
+    def flops(self, shapes: Shapes, seeded: tuple[int, ...] | None) -> int:
+        """The arithmetic in the products of the forward pass, or of the backward pass for `seeded`."""
+        sizes = self.sizes(shapes)
+        assert sizes is not None
+        graph = self._graph if seeded is None else self._built("backward", seeded, self._own_guards())
+        return int(evaluate(product_flops(graph), sizes))
 
     def layouts(
         self, kind: Kind, seeded: tuple[int, ...] | None, engine: Engine, shapes: Shapes
@@ -183,13 +199,31 @@ class Derivative:
         return {x: replace(x, likely=1 << (size - 1).bit_length()).dim for x, size in others.items()}
 
     def _built(self, kind: Kind, seeded: tuple[int, ...] | None, guards: Guards) -> Graph:
-        halves = self._halves
-        if kind != "backward":
-            return halves.forward(guards) if halves and kind == "forward" else self._graph
-        assert halves is not None
-        return halves.backward(
+        if (halves := self._halves) is None or kind == "inference":
+            return self._graph
+        if kind == "forward":
+            graph = halves.forward(guards)
+            return replace(graph, outputs=(*graph.outputs, *(graph.outputs[n] for n in self._copied)))
+        graph = halves.backward(
             guards, list(halves.joint.seeds) if seeded is None else seeded, wide=self._wide
         )
+        inputs, first = list(graph.inputs), len(self._graph.inputs)
+        end = first + len(self._graph.outputs) + len(halves.saved)
+        inputs[end:end] = [inputs[first + n] for n in self._copied]
+        for n in self._copied:
+            inputs[first + n] = Value(inputs[first + n].type)
+        return replace(graph, inputs=tuple(inputs))
+
+    def _outputs_read(self) -> list[int]:
+        """The positions of the outputs that the backward pass reads."""
+        assert self._halves is not None
+        graph = self._halves.backward(self._own_guards(), list(self._halves.joint.seeds)).pruned()
+        used, first = graph.used(), len(self._graph.inputs)
+        return [n for n in range(len(self._graph.outputs)) if graph.inputs[first + n] in used]
+
+    def _own_guards(self) -> Guards:
+        """Guards for a graph that is only looked at, whose questions must bind no call."""
+        return Guards(self._guards.hints, self._guards.recorded)
 
 
 def _ports(source: Source, shapes: Shapes, steady: Collection[int]) -> tuple[list[Port], dict[Symbol, int]]:

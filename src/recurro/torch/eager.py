@@ -6,13 +6,16 @@ A trip through torch's dispatcher costs more than a small layer does.
 from typing import Any
 
 import torch
-from torch._C._functorch import is_functorch_wrapped_tensor
+from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedtensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from recurro.torch import ops
 from recurro.torch.steps import Step, Tensors
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
+_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 def run(key: str, inputs: list[torch.Tensor]) -> Tensors:
@@ -35,27 +38,48 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, found: tuple[Any, Step], *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         context.program, context.step = _, step = found
-        *outputs, saved = step.forward(inputs, packed=True)
+        # A checkpoint may run one of its two passes through the ops, so its hooks must see what those save.
+        context.packed = _top_saved_tensors_default_hooks(True) is None
+        results = step.forward(inputs, context.packed)
         context.set_materialize_grads(False)
         # The caller may write to an output that is not kept, as to a last state between two chunks.
-        kept = [None if n in step.unread else y for n, y in enumerate(outputs)]
-        context.save_for_backward(*inputs, *kept, saved)
-        return tuple(outputs)
+        unread = step.unread_outputs if context.packed else step.unread
+        context.save_for_backward(*inputs, *[None if n in unread else y for n, y in enumerate(results)])
+        return tuple(results[: step.count])
 
     @staticmethod
     @torch.compiler.disable
     def backward(context: Any, *seeds: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         step, saved = context.step, context.saved_tensors
         inputs, results = saved[: len(step.types)], saved[len(step.types) :]
-        if torch.is_grad_enabled() or not _are_plain(saved + seeds):
-            found = ops.tracked_backward(context.program.key, inputs, step.wrt, step.unpacked(results), seeds)
+        given = [x for x in seeds if x is not None]
+        tensors = [x for x in saved if x is not None] + given
+        if torch.is_grad_enabled() or not _are_plain(tensors) or any(map(is_legacy_batchedtensor, given)):
+            results = step.unpacked(results) if context.packed else results
+            found = ops.tracked_backward(context.program.key, inputs, step.wrt, results, seeds)
         else:
-            found = step.backward(inputs, results, seeds, packed=True)
+            found = step.backward(inputs, results, seeds, context.packed)
         gradients: list[torch.Tensor | None] = [None] * (1 + len(inputs))
         unreached = step.unreached(seeds)
         for n, gradient in zip(step.wrt, found, strict=True):
             gradients[1 + n] = None if n in unreached else gradient
         return tuple(gradients)
+
+
+def hold_their_elements(tensors: Tensors) -> bool:
+    """Whether none is of a subclass that computes torch's ops in its own way, as a sharded or a quantized
+    tensor does. Such a class knows nothing of our ops. Those with which torch traces take any op."""
+    for x in tensors:
+        kind = type(x)
+        if kind is not torch.nn.Parameter and kind is not torch.Tensor and _has_own_ops(kind):
+            return False
+    return True
+
+
+@torch.compiler.assume_constant_result
+def _has_own_ops(kind: Any) -> bool:
+    is_traced = issubclass(kind, (FakeTensor, FunctionalTensor))
+    return not is_traced and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _are_plain(tensors: Tensors) -> bool:
@@ -68,4 +92,4 @@ def _are_plain(tensors: Tensors) -> bool:
         or forward_ad._current_level >= 0
     ):
         return False
-    return all(type(x) in _PLAIN and (x is None or not is_functorch_wrapped_tensor(x)) for x in tensors)
+    return _PLAIN.issuperset(map(type, tensors)) and not any(map(is_functorch_wrapped_tensor, tensors))

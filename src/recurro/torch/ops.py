@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import register_flop_formula
 
 from recurro.errors import UnsupportedError
 from recurro.torch.programs import Program, program_for
@@ -24,6 +26,8 @@ _library.define(
     tags=_TAGS,
 )
 FORWARD, BACKWARD = torch.ops.recurro.forward.default, torch.ops.recurro.backward.default
+#: Torch's `kVmapNumLevels`.
+_VMAP_LEVELS = 64
 
 
 class SecondDerivativeError(UnsupportedError, RuntimeError):
@@ -50,6 +54,18 @@ def _blank_backward(key: str, inputs: Tensors, wrt: Sequence[int], *_: Any) -> l
     return [inputs[n].new_empty(inputs[n].shape) for n in wrt]
 
 
+@register_flop_formula(torch.ops.recurro.forward, get_raw=True)
+def _forward_flops(key: str, inputs: Tensors, wrt: Sequence[int], **_: Any) -> int:
+    return program_of(key).flops(inputs, tuple(wrt), None)
+
+
+@register_flop_formula(torch.ops.recurro.backward, get_raw=True)
+def _backward_flops(
+    key: str, inputs: Tensors, wrt: Sequence[int], results: Tensors, seeds: Tensors, **_: Any
+) -> int:
+    return program_of(key).flops(inputs, tuple(wrt), seeds)
+
+
 @dataclass(frozen=True)
 class _Call:
     """What an op takes beside its tensors."""
@@ -67,15 +83,29 @@ class _Function(torch.autograd.Function):
 
     @classmethod
     def call(cls, key: str, wrt: Sequence[int], *tensors: Any) -> list[torch.Tensor]:
-        run = cls.apply if _are_tracked([x for x in tensors if x is not None]) else cls.forward
-        return list(run(_Call(program_of(key), tuple(wrt)), *tensors))
+        call, present = _Call(program_of(key), tuple(wrt)), [x for x in tensors if x is not None]
+        if any(map(is_legacy_batchedtensor, present)):
+            return cls._over_gradients(call, tensors)
+        return list((cls.apply if _are_tracked(present) else cls.forward)(call, *tensors))
 
     @classmethod
     def vmap(cls, info: Any, axes: Sequence[int | None], call: _Call, *tensors: Any) -> tuple[Any, int]:
-        pairs = list(zip(tensors, axes[1:], strict=True))
-        slices = ([x if at is None else x.select(at, n) for x, at in pairs] for n in range(info.batch_size))
+        return cls._over_slices(call, info.batch_size, list(zip(tensors, axes[1:], strict=True))), 0
+
+    @classmethod
+    def _over_gradients(cls, call: _Call, tensors: Tensors) -> list[torch.Tensor]:
+        """For `is_grads_batched`, which uses torch's older vmap. That one asks a function for no rule."""
+        opened = [_unbatched(x) if x is not None and is_legacy_batchedtensor(x) else (0, x) for x in tensors]
+        level, batched = max(opened, key=lambda pair: pair[0])
+        pairs = [(y, 0) if own == level else (x, None) for x, (own, y) in zip(tensors, opened, strict=True)]
+        return [torch._add_batch_dim(y, 0, level) for y in cls._over_slices(call, len(batched), pairs)]
+
+    @classmethod
+    def _over_slices(cls, call: _Call, size: int, pairs: Sequence[tuple[Any, int | None]]) -> tuple[Any, ...]:
+        """Calls it on each slice of the tensors that are paired with an axis, and stacks the results."""
+        slices = ([x if at is None else x.select(at, n) for x, at in pairs] for n in range(size))
         results = (cls.call(call.program.key, call.wrt, *each) for each in slices)
-        return tuple(map(torch.stack, zip(*results, strict=True))), 0
+        return tuple(map(torch.stack, zip(*results, strict=True)))
 
 
 class _Recurrence(_Function):
@@ -123,6 +153,17 @@ class _Gradient(_Function):
     @staticmethod
     def backward(context: Any, *seeds: Any) -> None:
         raise SecondDerivativeError("recurro's layers have no second derivative (double backward)")
+
+
+def _unbatched(x: torch.Tensor) -> tuple[int, torch.Tensor]:
+    """The highest level at which the older vmap has batched x, and x with that level as its first axis.
+
+    Torch shows no levels. But taking off one that a tensor lacks gives an axis of the size asked for.
+    """
+    for level in reversed(range(_VMAP_LEVELS)):
+        if len(opened := torch._remove_batch_dim(x, level, 0, 0)):
+            return level, opened
+    raise UnsupportedError("cannot run the layer on an empty batch of gradients")
 
 
 def _are_tracked(tensors: Tensors) -> bool:

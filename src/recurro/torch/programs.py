@@ -87,6 +87,11 @@ class Program:
         """As `Step.unreached`, for tensors whose sizes may be symbolic."""
         return self._trainable(inputs, wrt).derivative(_hints(inputs)).unreached(given_among(seeds))
 
+    def flops(self, inputs: Tensors, wrt: tuple[int, ...], seeds: Tensors | None) -> int:
+        """The arithmetic in the products of the forward pass, or with `seeds` of the backward pass."""
+        shapes, seeded = _hints(inputs), None if seeds is None else given_among(seeds)
+        return self._trainable(inputs, wrt).derivative(shapes).flops(shapes, seeded)
+
     def explain(self) -> Explanation:
         assert self.latest is not None
         kernels = [
@@ -102,7 +107,9 @@ class Program:
             if device.type not in ("cpu", "cuda", "meta"):
                 raise InputError(f"expected tensors on the CPU or a CUDA device, got one on {device}")
             name = str(device) if device.type == "cuda" else "cpu"
-            self._trainables.setdefault(key, Trainable(self.source, wrt, device=name, threads=threads))
+            # Torch's CPU layers let the caller write to y before the backward pass, and cuDNN's do not.
+            made = Trainable(self.source, wrt, device=name, threads=threads, copies_outputs=name == "cpu")
+            self._trainables.setdefault(key, made)
         return self._trainables[key]
 
 

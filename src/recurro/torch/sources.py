@@ -1,12 +1,13 @@
 """Names the source graph of an LSTM, GRU or RNN by a key that says all about it, and makes it again."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from recurro.errors import InputError, UnsupportedError
+from recurro.errors import InputError
 from recurro.frontends.layers import LayerConfig, layer_source
 from recurro.ir.dtype import DType
 from recurro.ir.graph import Graph, Node, Value
@@ -15,26 +16,25 @@ from recurro.plan.release import release
 
 #: Each key ends with this, since torch's caches on disk hold the shapes of what a program saves.
 RELEASE = release()[:8]
-_FLOATS = {getattr(torch, dtype.value): dtype.value for dtype in DType if dtype.is_float}
+FLOATS = {getattr(torch, dtype.value): dtype.value for dtype in DType if dtype.is_float}
 _MODES = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "rnn", "RNN_RELU": "rnn"}
 
 
-def layer_key(
-    layer: Any, data: torch.dtype, weights: torch.dtype, states: bool, lengths: bool, masks: bool
-) -> str:
-    if data not in _FLOATS or weights not in _FLOATS:
-        raise UnsupportedError(f"expected real floats, got input of {data} and weights of {weights}")
+def layer_key(layer: Any, dtypes: Sequence[torch.dtype], states: bool, lengths: bool, masks: bool) -> str:
+    """`dtypes` are those of x, the weights and each state."""
     sizes = f"{layer.input_size} {layer.hidden_size} {layer.num_layers} {layer.proj_size}"
-    flags = (layer.bias, layer.bidirectional, layer.batch_first, states, lengths, masks)
+    flags = (layer.bias, layer.bidirectional, False, states, lengths, masks)
     options = "".join(["1" if x else "0" for x in flags])
-    return f"{layer.mode} {_FLOATS[data]} {_FLOATS[weights]} {sizes} {options} {RELEASE}"
+    data = ",".join([FLOATS[dtype] for dtype in (dtypes[0], *dtypes[2:])])
+    return f"{layer.mode} {data} {FLOATS[dtypes[1]]} {sizes} {options} {RELEASE}"
 
 
 def source_of(key: str) -> Source:
+    """Keys are saved in the files of `torch.export`, so each keeps its meaning from release to release."""
     mode, *words = key.split()
     if mode not in _MODES:
         raise InputError(f"the program {key!r:.80} is a cell that was traced in another process")
-    data, weights = map(DType, words[:2])
+    (data, *carried), weights = map(DType, words[0].split(",")), DType(words[1])
     inputs, hidden, layers, projection = map(int, words[2:6])
     bias, bidirectional, batch_first, states, lengths, masks = (flag == "1" for flag in words[6])
     cell: Any = _MODES[mode]
@@ -50,6 +50,8 @@ def source_of(key: str) -> Source:
         dtype=data,
         weight_dtype=weights,
         bias_dtype=weights,
+        state_dtype=carried[0] if carried else None,
+        cell_dtype=carried[1] if carried[1:] else None,
     )
     source = layer_source(config, states=states, lengths=DType.I64 if lengths else None, masks=masks)
     return _batch_first(source) if batch_first else source

@@ -77,9 +77,13 @@ class Step:
         """The positions of the results that no backward pass reads."""
         return frozenset(n - len(self.types) for n in self._trainable.unread(self._shapes))
 
+    @functools.cached_property
+    def unread_outputs(self) -> frozenset[int]:
+        return self.unread & frozenset(range(self.count))
+
     def forward(self, inputs: Tensors, packed: bool = False) -> list[torch.Tensor]:
         results = _allocated(self._results[packed])
-        inputs = [x.contiguous() for x in inputs]
+        inputs = list(map(_dense, inputs))
         self._forward.run([x.data_ptr() for x in inputs] + self._addresses(results, packed))
         return results
 
@@ -98,7 +102,7 @@ class Step:
         for n, (x, kind) in enumerate(zip(given, wanted, strict=True)):
             if x is not None or n - len(inputs) not in self.unread:
                 _require("a tensor for backward", kind, x if x is None else (x.shape, x.dtype, x.device))
-        given = [inputs[0] if x is None else x.contiguous() for x in given]
+        given = [inputs[0] if x is None else _dense(x) for x in given]
         gradients, last = _allocated(found.outputs), len(given) - len(seeded)
         found.run(self._addresses(given[:last], packed) + [x.data_ptr() for x in given[last:] + gradients])
         return gradients
@@ -143,6 +147,12 @@ class _Pass:
         for n, port in enumerate(self.job.executable.signature.inputs):
             if not addresses[n] and _bytes_of(self.inputs[n]) and n not in self.job.unread:
                 raise InputError(f"{port.name}: expected a tensor with data, but its storage has been freed")
+
+
+def _dense(x: torch.Tensor) -> torch.Tensor:
+    """The tensor with its values in its memory, in order. A view such as `z.conj().imag` holds their
+    negatives."""
+    return (x.resolve_neg() if x.is_neg() else x).contiguous()
 
 
 def _allocated(types: Sequence[Type]) -> list[torch.Tensor]:

@@ -1,0 +1,115 @@
+"""Runs one call of an LSTM, GRU or RNN on compiled code, and gives its results the form that torch's have."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.utils.rnn import PackedSequence
+
+from recurro.torch.autocasting import autocast_dtype, result_dtypes
+from recurro.torch.eager import hold_their_elements, run
+from recurro.torch.packing import Padded, is_regular
+from recurro.torch.scripting import permuted
+from recurro.torch.sources import FLOATS, layer_key
+
+#: Autocast converts among these.
+_CAST = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def call_layer(layer: Any, input: Any, hx: Any) -> Any:
+    """The results of `layer.forward`, or None for a call that is left to torch: a bad one, one in forward
+    mode, or one on tensors that the kernels cannot read, such as complex ones or those of another device."""
+    is_pair, is_packed = layer.mode == "LSTM", isinstance(input, PackedSequence)
+    x, states = input.data if is_packed else input, [] if hx is None else list(hx) if is_pair else [hx]
+    for given in (x, *states):
+        if not isinstance(given, Tensor):
+            name = "input" if given is x else "hx"
+            raise TypeError(f"{layer.mode}: expected {name} to be a tensor, got {type(given).__name__}")
+    if forward_ad._current_level >= 0 or x.ndim not in (2, 3) or x.shape[-1] != layer.input_size:
+        return None
+    if (results := (_packed if is_packed else _dense)(layer, input, states)) is None:
+        return None
+    return results[0], (results[1], results[2]) if is_pair else results[1]
+
+
+def _dense(layer: Any, x: Tensor, states: list[Tensor]) -> Any:
+    if x.ndim == 2:
+        if any(state.ndim != 2 for state in states):
+            return None
+        results = _time_first(layer, x.unsqueeze(1), [state.unsqueeze(1) for state in states], None)
+        return results and [y.squeeze(1) for y in results]
+    results = _time_first(layer, x.transpose(0, 1) if layer.batch_first else x, states, None)
+    if results and layer.batch_first:
+        # Torch's y lies time first in memory too. On the CPU it is no view, so `detach_` takes it.
+        is_ours = x.is_cpu and not torch.compiler.is_compiling()
+        results[0] = results[0].transpose_(0, 1) if is_ours else results[0].transpose(0, 1)
+    return results
+
+
+def _packed(layer: Any, sequence: PackedSequence, states: list[Tensor]) -> Any:
+    """As in torch, the two orders are used as they are given, and neither need be the other's inverse."""
+    if sequence.data.ndim != 2 or any(state.ndim != 3 for state in states) or not is_regular(sequence):
+        return None
+    states = permuted(states, sequence.sorted_indices)
+    padded = Padded(sequence, False, states, keeps_sorted=True)
+    results = _time_first(layer, padded.data, states, padded)
+    return results and [padded.packed(results[0]), *permuted(results[1:], sequence.unsorted_indices)]
+
+
+def _time_first(layer: Any, x: Tensor, states: list[Tensor], padded: Padded | None) -> list[Tensor] | None:
+    """y and the last states, for an x of [T, B, I]."""
+    count, ways = 2 if layer.mode == "LSTM" else 1, 2 if layer.bidirectional else 1
+    (steps, batch, _), sizes = x.shape, (layer.proj_size or layer.hidden_size, layer.hidden_size)
+    if steps == 0 or (states and len(states) != count):
+        return None
+    for state, size in zip(states, sizes, strict=False):
+        if state.shape != (layer.num_layers * ways, batch, size):
+            return None
+    weights, is_packed = _weights(layer), padded is not None
+    autocast = autocast_dtype(weights[0])
+    if not _are_readable([x, *states], weights, autocast):
+        return None
+    if autocast is None:
+        dtypes = (x.dtype,) * (1 + count)
+    else:
+        given = [weights[0].dtype, x.dtype, *([state.dtype for state in states] or [x.dtype] * count)]
+        is_ragged = None if padded is None else bool(padded.count < steps * batch)
+        dtypes = result_dtypes(layer.mode, layer.proj_size > 0, is_ragged, x.device, autocast, *given)
+        x = x.to(autocast if dtypes[0] == torch.float32 else dtypes[0], memory_format=torch.contiguous_format)
+        states = [state.to(dtype) for state, dtype in zip(states, dtypes[1:], strict=False)]
+    inputs = [x.contiguous(), *states, *weights, *([] if padded is None else [padded.lengths])]
+    drops = layer.training and layer.dropout > 0 and layer.num_layers > 1
+    if drops:
+        inputs += [_mask(layer.dropout, x, sizes[0] * ways, padded) for _ in range(layer.num_layers - 1)]
+    key = layer_key(layer, (x.dtype, weights[0].dtype, *dtypes[1:]), len(states) > 0, is_packed, drops)
+    y, *states = run(key, inputs)[: 1 + count]
+    return [y if autocast is None else y.to(dtypes[0]), *states]
+
+
+def _weights(layer: Any) -> list[Tensor]:
+    """The weights that torch's `forward` would use. Its own search for changed ones is slow, so that is
+    skipped if they are just the parameters."""
+    weights: list[Tensor] = layer._flat_weights
+    if all(map(operator.is_, weights, map(layer._parameters.get, layer._flat_weights_names))):
+        return weights
+    layer._update_flat_weights()
+    return list(layer._flat_weights)
+
+
+def _are_readable(data: list[Tensor], weights: list[Tensor], autocast: torch.dtype | None) -> bool:
+    """Whether the kernels can take these tensors together."""
+    dtype, device = weights[0].dtype, weights[0].device
+    for x in data:
+        if x.device != device or (x.dtype != dtype and (autocast is None or x.dtype not in _CAST)):
+            return False
+    is_known = weights[0].is_cpu or weights[0].is_cuda or weights[0].is_meta
+    return is_known and dtype in FLOATS and hold_their_elements(data + weights)
+
+
+def _mask(rate: float, x: Tensor, width: int, padded: Padded | None) -> Tensor:
+    """Dropout's factors between two layers. They are drawn in the layout in which torch draws them."""
+    if padded is None:
+        return torch.dropout(x.new_ones(x.shape[0], x.shape[1], width), rate, True)
+    return padded.spread(torch.dropout(x.new_ones(padded.count, width), rate, True))
