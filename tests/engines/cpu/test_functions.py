@@ -1,6 +1,7 @@
 """The scalar functions and conversions agree with NumPy, on every target."""
 
 import itertools
+import math
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -21,7 +22,7 @@ COUNT = 20_003
 SPECIAL = [0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -2.5, 1e-18, 1e9, -1e9, 88.7, -100, np.inf, -np.inf, np.nan]
 #: The rest are exact.
 ULPS = {"exp": 2, "expm1": 3, "log": 2, "log1p": 3, "tanh": 4, "sigmoid": 4, "erf": 12, "sin": 3, "cos": 3}
-ULPS |= {"atan": 3, "pow": 4}
+ULPS |= {"atan": 3, "pow": 4, "erfc": 8}
 
 
 def functions_of(dtype):
@@ -184,3 +185,37 @@ def undefined_symbols(code):
         sections[b".symtab"], [("name", "<u4"), ("kind", "<u2"), ("section", "<u2"), ("place", "V16")]
     )
     return [sections[b".strtab"][s["name"] :].split(b"\0")[0] for s in symbols[1:] if s["section"] == 0]
+
+
+def computed(function, x):
+    sketch, i = Sketch(), new_axis("i", len(x))
+    dtype = DType.of(x.dtype)
+    operand = Load(sketch.input(len(x), dtype=dtype), i.dim)
+    store = Store(sketch.output(len(x), dtype=dtype), i.dim, Apply(function, (operand,)))
+    return run(sketch.compile(Map((i,), (store,))), x)[0]
+
+
+@pytest.mark.parametrize("function", ["sin", "cos"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_sine_is_right_up_to_the_largest_float(dtype, function):
+    limits, rng = np.finfo(dtype), np.random.default_rng(0)
+    x = np.ldexp(rng.uniform(-1, 1, 4000), rng.integers(20, limits.maxexp, 4000)).astype(dtype)
+    # The floats of each width that lie nearest to a multiple of π/2.
+    x[:3] = limits.max, 16367173 * 2.0**72, 6381956970095103 * 2.0**797 if dtype is np.float64 else 1e22
+    exact = np.array([getattr(math, function)(value) for value in x.tolist()])
+    if (dtype, function) == (np.float64, "cos"):
+        exact[2] = -4.687165924254628e-19  # From mpmath. The C library may be 8 ulps off here.
+    assert_within_ulps(function, computed(function, x), exact, 4)
+
+
+@pytest.mark.parametrize(("dtype", "end"), [(np.float32, 10.5), (np.float64, 27.5)])
+def test_erfc_keeps_its_tail(dtype, end):
+    x = np.linspace(-6, end, 3001).astype(dtype)
+    exact = np.array([math.erfc(value) for value in x.tolist()])
+    assert_within_ulps("erfc", computed("erfc", x), exact, ULPS["erfc"])
+
+
+@pytest.mark.parametrize("function", ["sin", "tanh", "expm1", "log1p", "erf", "atan", "sqrt"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_function_through_the_origin_keeps_the_sign_of_zero(dtype, function):
+    assert np.signbit(computed(function, np.array([-0.0, 0.0], dtype))).tolist() == [True, False]

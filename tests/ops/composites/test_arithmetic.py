@@ -1,6 +1,7 @@
 """Elementwise arithmetic and logic are right at the corners of their dtypes."""
 
 import numpy as np
+import pytest
 
 from support.nodes import Case, cases, exactly, fed, integers, stored
 
@@ -49,3 +50,12 @@ def test_integer_powers_are_exact_where_floats_would_round(device):
 def test_a_sum_of_halves_is_rounded_once(device):
     terms = (exactly([value], "float16") for value in (2048, 1, 1))
     assert Case("Sum", *terms).run(device)["y0"].tolist() == [2050]
+
+
+@pytest.mark.parametrize("exponent", [0.5, -0.5, -1, -2, 1, 2, 3, -3, 0])
+def test_a_stored_exponent_gives_what_pow_gives_at_zeros_and_infinities(exponent, device):
+    x = np.float32([0.0, -0.0, np.inf, -np.inf])
+    got = Case("Pow", exactly(x), np.float32(exponent)).run(device)["y0"]
+    with np.errstate(divide="ignore"):
+        want = np.float_power(x, np.full(4, exponent))
+    assert list(map(repr, got.tolist())) == list(map(repr, want.tolist()))

@@ -1,6 +1,9 @@
 """Reductions are right along any axes, symbolic or empty."""
 
+from fractions import Fraction
+
 import numpy as np
+import pytest
 
 from support.nodes import Case, cases, exactly, fed, integers
 
@@ -29,3 +32,14 @@ def test_log_sum_exp_neither_overflows_nor_loses_a_small_term(device):
 
 def test_a_mean_of_halves_is_summed_in_float32(device):
     assert Case("ReduceMean", exactly([1000] * 100, "float16")).run(device)["y0"].tolist() == [1000]
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint64"])
+def test_a_mean_of_integers_is_exact_where_their_sum_overflows(dtype, device):
+    limits = np.iinfo(dtype)
+    rows = np.random.default_rng(0).integers(limits.min, limits.max, (40, 7), dtype, endpoint=True)
+    rows[0], rows[1] = limits.max, limits.min
+    if limits.min:
+        rows[2], rows[3] = [7, -1, 0, 0, 0, 0, 0], [-14, 1, 0, 0, 0, 0, 0]
+    got = Case("ReduceMean", exactly(rows, dtype), [1], keepdims=0).run(device)["y0"]
+    assert got.tolist() == [int(Fraction(sum(row), 7)) for row in rows.tolist()]

@@ -17,7 +17,7 @@
   inline f32 name(f32 x) { return __builtin_##name##f(x); } \
   extern "C" f64 name(f64) noexcept;
 UNARY(fabs) UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p)
-UNARY(tanh) UNARY(erf) UNARY(sin) UNARY(cos) UNARY(atan)
+UNARY(tanh) UNARY(erf) UNARY(erfc) UNARY(sin) UNARY(cos) UNARY(atan)
 #define pow(a, b) __builtin_pow(a, b)
 #define fmod(a, b) __builtin_fmod(a, b)
 #define fmaf __builtin_fmaf

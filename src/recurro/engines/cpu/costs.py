@@ -14,7 +14,7 @@ _FUNCTION_COSTS = {
     **dict.fromkeys(("div", "sqrt"), 6),
     **dict.fromkeys(("exp", "expm1", "tanh", "sigmoid", "erf"), 16),
     **dict.fromkeys(("log", "log1p", "atan", "rem"), 28),
-    **dict.fromkeys(("sin", "cos", "pow"), 60),
+    **dict.fromkeys(("sin", "cos", "pow", "erfc"), 60),
 }
 #: Of combining the lanes of a vector, for each time that their number halves.
 _HALVING = 3

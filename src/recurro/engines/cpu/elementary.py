@@ -1,7 +1,8 @@
 """The elementary functions on float32 and float64 vectors, with no call to a library.
 
-Each is within a few units in the last place, keeps NaN, and treats infinities as C does. Results within a
-factor of two of the smallest normal number may be zero.
+Each is within a few units in the last place, keeps NaN, and treats infinities as C does. Unless the processor
+flushes them, each takes denormals and gives them, but `exp` and `sigmoid` may give zero in place of a result
+below twice the smallest normal number.
 """
 
 import math
@@ -9,7 +10,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 
-from recurro.engines.cpu.polynomials import economised, pade_of_exp, polynomial
+from recurro.engines.cpu.polynomials import (
+    digits_of_inverse_pi,
+    economised,
+    erfc_ratio,
+    pade_of_exp,
+    polynomial,
+)
 from recurro.engines.cpu.writer import Operand, Value
 from recurro.ir.dtype import DType
 
@@ -20,6 +27,8 @@ _PI = Fraction("3.141592653589793238462643383279502884197169399375105821")
 _ERF_LIMIT = 3.92
 _ERF_P = (1.128379146, 1.904067922e-1, 5.274874909e-2, 3.765625667e-3, 2.848819654e-4, 2.050072091e-6)
 _ERF_Q = (1.0, 5.020763671e-1, 1.141092304e-1, 1.496923566e-2, 1.162535810e-3, 3.809151896e-5)
+#: A product of so many bits with half of a float64's is exact.
+_DIGIT_BITS = 26
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,16 @@ class _Format:
         """Adding this rounds a small number to an integer, and leaves that in the lowest bits."""
         return 1.5 / self.epsilon
 
+    @property
+    def tiny(self) -> float:
+        """The smallest normal number."""
+        return 2.0 ** (1 - self.bias)
+
+    @property
+    def underflow(self) -> float:
+        """The exponential of minus this rounds to zero."""
+        return (self.bias + self.fraction_bits + 1) * math.log(2)
+
 
 _FORMATS = {DType.F32: _Format(DType.I32, 23, 127), DType.F64: _Format(DType.I64, 52, 1023)}
 
@@ -48,7 +67,7 @@ def exp(x: Value) -> Value:
 
 def expm1(x: Value) -> Value:
     half_scale, excess = _exp_parts(x)
-    return x.code.fma(half_scale, excess, half_scale - 0.5) * 2
+    return _odd_at_zero(x, x.code.fma(half_scale, excess, half_scale - 0.5) * 2)
 
 
 def sigmoid(x: Value) -> Value:
@@ -62,7 +81,8 @@ def sigmoid(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     code = x.code
     scale, even, r, odd = _exp_ratio(_clamp(x, -25, 25), 2)
-    less, more, odd = scale - 1, scale + 1, r * odd
+    # Subtracting in this order keeps the sign of -0.
+    less, more, odd = -(1 - scale), scale + 1, r * odd
     return code.fma(less, even, more * odd) / code.fma(more, even, less * odd)
 
 
@@ -80,7 +100,7 @@ def log(x: Value) -> Value:
 def log1p(x: Value) -> Value:
     rounded = x + 1
     lost = (x - (rounded - 1)) / rounded
-    return log(rounded) + x.code.select(lost.equals(lost), lost, 0)
+    return _odd_at_zero(x, log(rounded) + x.code.select(lost.equals(lost), lost, 0))
 
 
 def power(x: Value, y: Value) -> Value:
@@ -97,10 +117,9 @@ def power(x: Value, y: Value) -> Value:
     log_high = _leading(exponent * high + s_high * 2 + tail)
     log_low = exponent * high - log_high + s_high * 2 + tail
     whole, y_high = y * _log_ends(size, log_high + log_low), _leading(y)
-    ordinary = abs(whole) < (_FORMATS[x.dtype].bias + 2) * math.log(2)
+    ordinary = abs(whole) < _FORMATS[x.dtype].underflow
     rest = code.select(ordinary, code.fma(y - y_high, log_high, y * log_low), 0)
-    half_scale, excess = _exp_parts(code.select(ordinary, y_high * log_high, whole), rest)
-    result = half_scale * code.fma(excess, 2, 2)
+    result = _scaled_exp(1, code.select(ordinary, y_high * log_high, whole), rest)
     integral = code.intrinsic("floor", y).equals(y)
     odd = integral & code.intrinsic("floor", y * 0.5).differs(y * 0.5)
     result = code.select(odd, code.intrinsic("copysign", result, x), result)
@@ -109,8 +128,7 @@ def power(x: Value, y: Value) -> Value:
 
 
 def sin(x: Value) -> Value:
-    """Beyond 2**30 the argument is reduced by the float64 nearest to 2π, as it is for `cos`."""
-    return _sine(x, 0)
+    return _odd_at_zero(x, _sine(x, 0))
 
 
 def cos(x: Value) -> Value:
@@ -141,18 +159,38 @@ def erf(x: Value) -> Value:
     return code.intrinsic("copysign", code.select(size.equals(limit), 1, code.minimum(1, result)), x)
 
 
+def erfc(x: Value) -> Value:
+    """It keeps its relative accuracy along the tail, where 1 - erf(x) is zero."""
+    code, form = x.code, _FORMATS[x.dtype]
+    limit = math.sqrt(form.underflow)
+    size = code.minimum(limit, abs(x))
+    centre, rate, terms = erfc_ratio(limit, form.epsilon)
+    ratio = polynomial(code.fma(size / (size + centre), rate, -1), terms) / code.fma(size, 2, 1)
+    high = _leading(size)
+    tail = _scaled_exp(ratio, -high * high, (high - size) * (high + size))
+    return code.select(x < 0, 2 - tail, tail)
+
+
 def fmod(x: Value, y: Value) -> Value:
     """Exact, by long division: each pass takes away the largest power-of-two multiple of y that fits."""
     code, form = x.code, _FORMATS[x.dtype]
     fraction, divisor = (1 << form.fraction_bits) - 1, abs(y)
+    digits = _bits(_normalised(divisor)[0]) & fraction
     defined = (abs(x) < math.inf) & (divisor > 0)
     with code.repeat([code.select(defined, abs(x), math.nan)]) as division:
         (rest,) = division.values
-        multiple = code.reinterpret(_bits(rest) & ~fraction | _bits(divisor) & fraction, x.dtype)
-        multiple = code.select(multiple > rest, multiple * 0.5, multiple)
+        scaled, is_tiny = _normalised(rest)
+        multiple = code.reinterpret(_bits(scaled) & ~fraction | digits, x.dtype)
+        multiple = code.select(multiple > scaled, multiple * 0.5, multiple)
+        multiple = code.select(is_tiny, multiple * form.epsilon, multiple)
         rest = code.select(rest >= divisor, rest - multiple, rest)
         division.values, division.again = [rest], code.any(rest >= divisor)
     return code.intrinsic("copysign", division.values[0], x)
+
+
+def _odd_at_zero(x: Value, result: Value) -> Value:
+    """A function that is x near zero keeps the sign of -0."""
+    return x.code.select(x.equals(0), x, result)
 
 
 def _exp_parts(x: Value, low: Value | None = None) -> tuple[Value, Value]:
@@ -165,6 +203,15 @@ def _exp_parts(x: Value, low: Value | None = None) -> tuple[Value, Value]:
     r = code.fma(n, -high_ln2, x)
     r = code.fma(n, -low_ln2, r) if low is None else r + code.fma(n, -low_ln2, low)
     return half_scale, code.fma(r * r, _series(r, _exp_term, -0.35, 0.35, 1), r)
+
+
+def _scaled_exp(factor: Operand, x: Value, low: Value) -> Value:
+    """factor * exp(x + low). A result near the denormals is made larger first, and scaled down last."""
+    code, shift = x.code, 64
+    small = x < math.log(_FORMATS[x.dtype].tiny) + 8
+    half_scale, excess = _exp_parts(code.select(small, x + shift, x), low)
+    result = half_scale * code.fma(excess, 2, 2) * factor
+    return result * code.select(small, code.constant(math.exp(-shift), x.dtype), 1)
 
 
 def _exp_ratio(x: Value, factor: int) -> tuple[Value, Value, Value, Operand]:
@@ -193,9 +240,18 @@ def _log_parts(x: Value) -> tuple[Value, Value]:
     """e and m, where x is m * 2**e and m is within a factor of √2 of 1."""
     code, form = x.code, _FORMATS[x.dtype]
     root_half = (form.bias - 1 << form.fraction_bits) + int((math.sqrt(2) - 1) / form.epsilon)
+    x, is_tiny = _normalised(x)
     exponent = (_bits(x) - root_half) >> form.fraction_bits
     m = code.reinterpret(_bits(x) - (exponent << form.fraction_bits), x.dtype)
-    return code.cast(code.cast(exponent, DType.I32), x.dtype), m
+    whole = code.cast(code.cast(exponent, DType.I32), x.dtype)
+    return code.select(is_tiny, whole - form.fraction_bits, whole), m
+
+
+def _normalised(x: Value) -> tuple[Value, Value]:
+    """A positive `x` as a normal number, and whether it was divided by epsilon for that."""
+    form = _FORMATS[x.dtype]
+    is_tiny = x < form.tiny
+    return x * x.code.select(is_tiny, x.code.constant(1 / form.epsilon, x.dtype), 1), is_tiny
 
 
 def _log_ends(x: Value, result: Value) -> Value:
@@ -207,16 +263,48 @@ def _log_ends(x: Value, result: Value) -> Value:
 def _sine(x: Value, half_turns: float) -> Value:
     """sin(x + half_turns π). The argument is reduced in float64."""
     code, wide, rounder = x.code, x.code.cast(x, DType.F64), _FORMATS[DType.F64].rounder
-    huge = abs(x) > 2.0**30
-    with code.when(code.any(huge), [wide]) as reduced:
-        reduced[0] = code.select(huge, fmod(wide, code.constant(math.tau, DType.F64, x.lanes)), wide)
-    (wide,) = reduced
     rounded = code.fma(wide, 1 / math.pi, half_turns) + rounder
     turns = rounded - rounder - half_turns
     for piece in _pieces(_PI, 22, 3 if x.dtype is DType.F32 else 4):
         wide = code.fma(turns, -piece, wide)
-    r = code.cast(code.reinterpret(_bits(wide) ^ _bits(rounded) << 63, DType.F64), x.dtype)
+    huge = abs(x) > 2.0**30
+    with code.when(code.any(huge), [_negated_if_odd(wide, rounded)]) as reduced:
+        reduced[0] = code.select(huge, _far_angle(x, half_turns), reduced[0])
+    r = code.cast(reduced[0], x.dtype)
     return code.fma(r * r * r, _series(r * r, _sin_term, 0, 2.47, 1 / 16), r)
+
+
+def _far_angle(x: Value, half_turns: float) -> Value:
+    """The angle within π/2 of 0 that has the sine of x + half_turns π, by Payne and Hanek's method.
+
+    Each digit of 1/π is multiplied by `x` exactly, and whole half turns are dropped as they arise.
+    """
+    code, form = x.code, _FORMATS[x.dtype]
+    digits = digits_of_inverse_pi(_DIGIT_BITS, -(-(form.bias + 2 * form.fraction_bits + 20) // _DIGIT_BITS))
+    start = [code.cast(x, DType.F64), *(code.constant(n, DType.F64, x.lanes) for n in (half_turns, 0, 0))]
+    with code.loop(0, len(digits), carried=start) as each:
+        scaled, high, low, whole = each.values
+        scaled, digit = scaled * 2.0**-_DIGIT_BITS, code.lane(code.sequence(digits, DType.F64), each.index)
+        for half in (_leading(scaled), scaled - _leading(scaled)):
+            term = half * digit
+            term = code.fma(code.intrinsic("roundeven", term * 0.5), -2, term)
+            high, lost = _exact_sum(high, term)
+            nearest = code.intrinsic("roundeven", high)
+            (high, low), whole = _exact_sum(high - nearest, low + lost), whole + nearest
+        each.values = [scaled, high, low, whole]
+    _, high, low, whole = each.values
+    return _negated_if_odd((high + low) * math.pi, whole + _FORMATS[DType.F64].rounder)
+
+
+def _exact_sum(a: Value, b: Value) -> tuple[Value, Value]:
+    """The rounded sum, and what the rounding lost."""
+    total = a + b
+    return total, (a - (total - (total - a))) + (b - (total - a))
+
+
+def _negated_if_odd(angle: Value, rounded: Value) -> Value:
+    """`rounded` is an integer plus the `rounder` of float64, so its lowest bit is the integer's."""
+    return angle.code.reinterpret(_bits(angle) ^ _bits(rounded) << 63, DType.F64)
 
 
 def _exp_term(n: int) -> Fraction:

@@ -97,6 +97,7 @@ _FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "tanh": elementary.tanh,
     "sigmoid": elementary.sigmoid,
     "erf": elementary.erf,
+    "erfc": elementary.erfc,
     "sin": elementary.sin,
     "cos": elementary.cos,
     "atan": elementary.atan,

@@ -68,6 +68,8 @@ class _Writer:
                 return [add("MatMul", *(add("Cast", x, to=onnx.TensorProto.FLOAT) for x in operands))]
             case "log1p":
                 return [add("Log", add("Add", operands[0], one()))]
+            case "erfc":
+                return [add("Sub", one(), add("Erf", operands[0]))]
             case "expm1":
                 return [add("Sub", add("Exp", operands[0]), one())]
         op = COMPOSITES[node.op].onnx

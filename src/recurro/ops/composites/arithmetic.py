@@ -1,6 +1,7 @@
 """Elementwise arithmetic that takes more than one scalar function."""
 
 import functools
+import math
 import operator
 
 import numpy as np
@@ -90,7 +91,8 @@ def raised(x: Tensor, exponent: float) -> Tensor:
     if exponent in (-0.5, -1):
         return 1 / raised(x, -exponent)
     if exponent == 0.5:
-        return sqrt(x)
+        # Unlike a square root, the power of -0 is +0, and that of -inf is inf.
+        return sqrt(where(equal(x, -math.inf), math.inf, x + 0.0))
     if exponent not in range(1, MAX_MULTIPLIED + 1):
         return pointwise("pow", x, exponent)
     if exponent == 1:

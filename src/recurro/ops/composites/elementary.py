@@ -22,6 +22,11 @@ def _binary(name: str, onnx: str, function: str | None = None) -> Callable[[Tens
     return build  # type: ignore[return-value]  # A node's operands are tensors; a builder may pass a number.
 
 
+@composite("erfc", method=None)
+def erfc(x: Tensor) -> Tensor:
+    return pointwise("erfc", x)
+
+
 absolute = _unary("abs", "Abs")
 neg = _unary("neg", "Neg")
 floor = _unary("floor", "Floor")

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
-from recurro.ir.dims import product
+from recurro.ir.dims import Dim, product
 from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
 from recurro.ops.array import axis_of, cast, flip, reduce, squeeze, where
-from recurro.ops.builder import Tensor, reshape
+from recurro.ops.builder import Tensor, pointwise, reshape
 from recurro.ops.composite import composite
 from recurro.ops.composites.elementary import absolute, equal, exp, log, log1p, sqrt
 from recurro.ops.composites.precision import widen
@@ -19,7 +19,18 @@ Reduction: TypeAlias = Callable[[Tensor, Sequence[int]], Tensor]
 
 def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
     count = product(x.shape[axis] for axis in {axis_of(axis, x.rank) for axis in axes})
-    return reduce("add", x, axes) / count
+    return _integer_mean(x, axes, count) if x.dtype.is_integer else reduce("add", x, axes) / count
+
+
+def _integer_mean(x: Tensor, axes: Sequence[int], count: Dim) -> Tensor:
+    """It is rounded toward zero, and exact even where the sum does not fit the dtype."""
+    if x.dtype.itemsize < 8:
+        return cast(reduce("add", cast(x, DType.I64), axes) / count, x.dtype)
+    rests = reduce("add", pointwise("rem", x, count), axes)
+    whole, rest = reduce("add", x / count, axes) + rests / count, pointwise("rem", rests, count)
+    return where(
+        whole > 0, whole - cast(rest < 0, x.dtype), whole + cast(where(whole < 0, rest, 0) > 0, x.dtype)
+    )
 
 
 def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:

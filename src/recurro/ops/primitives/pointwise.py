@@ -66,6 +66,7 @@ SCALAR_FUNCTIONS: Mapping[str, ScalarFunction] = {
     "tanh": ScalarFunction(1, FLOATS, np.tanh),
     "sigmoid": ScalarFunction(1, FLOATS, _sigmoid),
     "erf": ScalarFunction(1, FLOATS, np.vectorize(math.erf, otypes=[np.float64])),
+    "erfc": ScalarFunction(1, FLOATS, np.vectorize(math.erfc, otypes=[np.float64])),
     "sin": ScalarFunction(1, FLOATS, np.sin),
     "cos": ScalarFunction(1, FLOATS, np.cos),
     "atan": ScalarFunction(1, FLOATS, np.arctan),

@@ -48,6 +48,7 @@ PARTIALS: Mapping[str, Partials] = {
     "tanh": (lambda g, y, x: g * (1 - y * y),),
     "sigmoid": (lambda g, y, x: g * (y * (1 - y)),),
     "erf": (lambda g, y, x: g * (pointwise("exp", -(x * x)) * (2 / math.sqrt(math.pi))),),
+    "erfc": (lambda g, y, x: g * (pointwise("exp", -(x * x)) * (-2 / math.sqrt(math.pi))),),
     "sin": (lambda g, y, x: g * pointwise("cos", x),),
     "cos": (lambda g, y, x: -g * pointwise("sin", x),),
     "atan": (lambda g, y, x: g / (1 + x * x),),

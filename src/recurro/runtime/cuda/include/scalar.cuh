@@ -65,6 +65,7 @@ template <Real T> INLINE T log1p_(T x) { return log1p(x); }
 template <Real T> INLINE T tanh_(T x) { return tanh(x); }
 template <Real T> INLINE T sigmoid_(T x) { return 1 / (1 + exp(-x)); }
 template <Real T> INLINE T erf_(T x) { return erf(x); }
+template <Real T> INLINE T erfc_(T x) { return erfc(x); }
 template <Real T> INLINE T sin_(T x) { return sin(x); }
 template <Real T> INLINE T cos_(T x) { return cos(x); }
 template <Real T> INLINE T atan_(T x) { return atan(x); }
