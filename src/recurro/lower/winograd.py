@@ -2,6 +2,7 @@
 
 Each tile of the input is evaluated at a few points, as the filter was beforehand. A batch of matrix products
 multiplies the two and sums over the channels, and the tile of results is interpolated from those sums.
+Tiles whose values differ too much in size are then done again, directly.
 """
 
 import itertools
@@ -22,6 +23,7 @@ from recurro.lower.offsets import Index, nominal, ravel, unravel
 from recurro.lower.products import matmul, with_padding
 from recurro.lower.scalar import Apply, Scalar, added
 from recurro.lower.views import Region, View, number
+from recurro.lower.winograd_check import TileCheck
 from recurro.ops import primitives as p
 from recurro.ops.primitives.pointwise import widened
 
@@ -54,7 +56,7 @@ def winograd(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> 
     tiles = (batch, counts[0], op.dilations[0], counts[1], op.dilations[1])
     spots = list(itertools.product(*(range(m + 2) for m in lengths)))
 
-    def place(tile: Index, channel: Dim, at: Sequence[int]) -> Index:
+    def place(tile: Index, channel: Dim, at: Sequence[Dim]) -> Index:
         n, *rest = tile
         along = zip(rest[::2], lengths, at, op.dilations, rest[1::2], strict=True)
         return (n, channel, *((count * m + i) * d + phase for count, m, i, d, phase in along))
@@ -65,6 +67,7 @@ def winograd(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> 
     )
     weights = views.constant(spectra.reshape(len(spots), *spectra.shape[2:]))
     whole = Region.scratch(DType.F32, (batch, outputs, *covered), _CHANNELS_LAST)
+    check = TileCheck(block, x, filters, op.dilations, result)
 
     def convolve(block: Block, shape: Shape, tile_at: Callable[[Index], Index]) -> None:
         """The tiles that `tile_at` gives for the indices of `shape`."""
@@ -86,6 +89,7 @@ def winograd(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> 
         values = _both_ways(_interpolate, [[loads[i, j] for j in columns] for i in rows])
         inside = itertools.product(*map(range, lengths))
         _add(block, (*index, channel), whole, {place(tile, channel, (i, j)): values[i][j] for i, j in inside})
+        check.repair(block, shape, lengths, lambda index, *rest: place(tile_at(index), *rest), whole)
 
     total, most = product(tiles), _chunk_tiles(block, spectra.shape)
     if bounds(total)[1] <= 2 * most:

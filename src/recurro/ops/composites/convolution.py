@@ -1,16 +1,16 @@
 """Convolutions, plain and transposed."""
 
 import math
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 from recurro.errors import ModelError, ShapeError
-from recurro.ir.dims import Shape, maximum
+from recurro.ir.dims import Dim, Shape, maximum
 from recurro.ops import primitives as p
-from recurro.ops.array import cast, flip, narrow, pad, transpose, unsqueeze
+from recurro.ops.array import cast, concat, flip, full, narrow, transpose
 from recurro.ops.builder import Tensor, broadcast_to, reshape
 from recurro.ops.composite import Method, composite
 from recurro.ops.composites.sliding import AutoPad, Ints, Sliding, per_axis, sliding
-from recurro.ops.primitives.views import replaced
 from recurro.ops.scaled import BYTES, centred, scaled_conv
 
 
@@ -123,65 +123,110 @@ def conv_transpose(
     return cast(y if bias is None else y + per_channel(bias, y, "bias"), x.dtype)
 
 
+class _Phases(NamedTuple):
+    """Neighbouring phases of one axis that meet the same elements of x.
+
+    The first of the `phases` has the taps `first`, `first + apart` and so on, and each next phase the taps
+    after those. Its output j meets x[j - offset] at the first tap, and `dilation` less at each next one.
+    """
+
+    phases: int
+    taps: int
+    first: int = 0
+    apart: int = 1
+    offset: int = 0
+    dilation: int = 1
+
+
+def _phases(taps: int, stride: int, dilation: int) -> list[_Phases]:
+    """Tap k adds x[i] * w[k] to output i * stride + k * dilation, whose phase is that modulo the stride."""
+    common = math.gcd(stride, dilation)
+    apart = stride // common
+    runs: list[_Phases] = []
+    covered = 0
+    for phase, first in sorted((k * dilation % stride, k) for k in range(min(taps, apart))):
+        run = _Phases(
+            1, -(-(taps - first) // apart), first, apart, first * dilation // stride, dilation // common
+        )
+        if phase > covered:
+            runs.append(_Phases(phase - covered, 0))
+        if runs and runs[-1] == run._replace(phases=runs[-1].phases, first=first - runs[-1].phases):
+            earlier = runs.pop()
+            run = earlier._replace(phases=earlier.phases + 1)
+        runs.append(run)
+        covered = phase + 1
+    return runs + [_Phases(stride - covered, 0)] * (covered < stride)
+
+
 def _by_phases(x: Tensor, w: Tensor, window: Sliding, groups: int, sizes: Shape) -> Tensor:
-    """Output j * stride + r is the sum over q of x[j - q] * w[q * stride + r]. So each phase r is a plain
-    convolution of x, and one convolution with the phases as channels gives them all."""
+    """Each phase of the output is a plain convolution of x. Those that meet the same elements are the
+    channels of one. No taps of zero are added to make all alike, since a product with zero spreads NaN."""
     strides, rank = window.strides, len(sizes)
-    weights = _phase_weights(w, window, groups)
-    _keep_codes(weights, w, window, groups)
-    dilations = tuple(step if by == 1 else 1 for step, by in zip(window.dilations, strides, strict=True))
-    before, after, starts = [], [], []
-    for axis, (by, step, start, size) in enumerate(
-        zip(strides, dilations, window.before, sizes, strict=True)
-    ):
-        reach = (weights.shape[2 + axis] - 1) * step
-        before.append(maximum(reach - start // by, 0))
-        after.append(maximum((start + size - 1) // by + 1 - x.shape[2 + axis], 0))
-        starts.append(start - (reach - before[-1]) * by)
-    y = scaled_conv(p.Conv((1,) * rank, dilations, tuple(before), tuple(after), groups), x, weights)
-    batch, _, *counts = y.shape
-    y = reshape(y, (batch, groups, *strides, w.shape[1], *counts))
-    y = transpose(y, (0, 1, 2 + rank, *(n for axis in range(rank) for n in (3 + rank + axis, 2 + axis))))
-    y = reshape(y, (batch, groups * w.shape[1], *(n * by for n, by in zip(counts, strides, strict=True))))
-    for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
-        y = narrow(y, 2 + axis, start, size)
+    axes = list(map(_phases, window.sizes, strides, window.dilations))
+    skipped = [start // by for start, by in zip(window.before, strides, strict=True)]
+    ends = zip(window.before, sizes, strides, skipped, strict=True)
+    counts = [(start + size - 1) // by + 1 - first for start, size, by, first in ends]
+
+    def joined(chosen: Sequence[_Phases]) -> Tensor:
+        """As [N, groups, *phases, M, *counts]."""
+        if len(chosen) < rank:
+            return concat([joined([*chosen, run]) for run in axes[len(chosen)]], 2 + len(chosen))
+        shape = (x.shape[0], groups, *(run.phases for run in chosen), w.shape[1], *counts)
+        if not all(run.taps for run in chosen):
+            return full(x.builder, shape, 0, x.dtype.accumulated_as)
+        return reshape(_convolved(x, w, chosen, groups, skipped, counts), shape)
+
+    order = (0, 1, 2 + rank, *(n for axis in range(rank) for n in (3 + rank + axis, 2 + axis)))
+    whole = (n * by for n, by in zip(counts, strides, strict=True))
+    y = reshape(transpose(joined([]), order), (x.shape[0], groups * w.shape[1], *whole))
+    for axis, (start, first, by, size) in enumerate(zip(window.before, skipped, strides, sizes, strict=True)):
+        y = narrow(y, 2 + axis, start - first * by, size)
     return y
 
 
-def _keep_codes(phased: Tensor, w: Tensor, window: Sliding, groups: int) -> None:
+def _convolved(
+    x: Tensor, w: Tensor, runs: Sequence[_Phases], groups: int, skipped: Sequence[Dim], counts: Sequence[Dim]
+) -> Tensor:
+    """Along each axis, `counts` outputs of each of these phases, from number `skipped` on."""
+    weights = _phase_weights(w, runs, groups)
+    _keep_codes(weights, w, runs, groups)
+    before, after, starts = [], [], []
+    for run, first, count, size in zip(runs, skipped, counts, x.shape[2:], strict=True):
+        lead = run.offset + (run.taps - 1) * run.dilation - first
+        before.append(maximum(lead, 0))
+        after.append(maximum(first + count - run.offset - size, 0))
+        starts.append(before[-1] - lead)
+    dilations = tuple(run.dilation for run in runs)
+    y = scaled_conv(p.Conv((1,) * len(runs), dilations, tuple(before), tuple(after), groups), x, weights)
+    for axis, (start, count) in enumerate(zip(starts, counts, strict=True), 2):
+        y = narrow(y, axis, start, count)
+    return y
+
+
+def _keep_codes(phased: Tensor, w: Tensor, runs: Sequence[_Phases], groups: int) -> None:
     """If `w` is bytes with a scale for each output channel, so are its `phased` weights."""
     found = w.builder.scaled.find(w)
     if found is None or not found.is_uniform([0, *range(2, w.rank)]):
         return
     if (codes := centred(found.codes, found.zero)).dtype in BYTES:
-        phases, outputs = groups * math.prod(window.strides), w.shape[1]
+        phases, outputs = groups * math.prod(run.phases for run in runs), w.shape[1]
         scales = broadcast_to(reshape(found.scale, (1, found.scale.shape[1])), (phases, outputs))
         scales = reshape(scales, (phases * outputs, *[1] * (w.rank - 1)))
-        w.builder.scaled.add(phased, _phase_weights(codes, window, groups), scales, None)
+        w.builder.scaled.add(phased, _phase_weights(codes, runs, groups), scales, None)
 
 
-def _phase_weights(w: Tensor, window: Sliding, groups: int) -> Tensor:
+def _phase_weights(w: Tensor, runs: Sequence[_Phases], groups: int) -> Tensor:
     """[C, M, *sizes] as [groups * phases * M, C / groups, *taps]."""
-    rank, inputs, outputs = len(window.sizes), w.shape[0] // groups, w.shape[1]
-    for axis, (by, step, span) in enumerate(
-        zip(window.strides, window.dilations, window.spans, strict=True), 2
-    ):
-        if by > 1:
-            spread = _padded(unsqueeze(w, axis + 1), axis + 1, step - 1)
-            w = narrow(reshape(spread, replaced(w.shape, axis, w.shape[axis] * step)), axis, 0, span)
-            w = _padded(w, axis, -span % by)
-    taps = [n // by for n, by in zip(w.shape[2:], window.strides, strict=True)]
-    w = reshape(
-        w, (groups, inputs, outputs, *(n for pair in zip(taps, window.strides, strict=True) for n in pair))
-    )
-    w = transpose(w, (0, *range(4, 4 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)))
+    rank, inputs, outputs = len(runs), w.shape[0] // groups, w.shape[1]
+    for axis, run in enumerate(runs, 2):
+        w = narrow(w, axis, run.first, (run.taps - 1) * run.apart + run.phases)
+    phases, apart = (tuple(run.phases for run in runs), tuple(run.apart for run in runs))
+    w = w.builder.emit(p.Window(phases, apart, (1,) * rank), w)
+    w = reshape(w, (groups, inputs, *w.shape[1:]))
+    w = transpose(w, (0, *range(3 + rank, 3 + 2 * rank), 2, 1, *range(3, 3 + rank)))
     for axis in range(-rank, 0):
         w = flip(w, axis)
-    return reshape(w, (groups * math.prod(window.strides) * outputs, inputs, *taps))
-
-
-def _padded(x: Tensor, axis: int, amount: int) -> Tensor:
-    return pad(x, (0,) * x.rank, replaced((0,) * x.rank, axis, amount))
+    return reshape(w, (groups * math.prod(phases) * outputs, inputs, *w.shape[-rank:]))
 
 
 def _taps(w: Tensor, kernel_shape: Ints | None, groups: int) -> Ints:
