@@ -91,7 +91,9 @@ class ContractionWriter:
         shared = split if isinstance(self._frame.threads, Value) else None
         tiles = ceil_divide(points(self._kernel.rows), tiling.height)
         first_tile, end_tile = (
-            self._frame.share(places.index(tiles)) if shared == "rows" else (0, places.index(tiles))
+            self._frame.share(places.index(tiles), places.tiles_overlap)
+            if shared == "rows"
+            else (0, places.index(tiles))
         )
         some_tiles = shared != "rows" and provably_nonnegative(tiles - 1)
         some_panels = shared in (None, "rows") and provably_nonnegative(self._kernel.unit.high)
@@ -121,13 +123,13 @@ class ContractionWriter:
     @contextmanager
     def _members(self, shared: Split | None) -> Iterator[tuple[Index, Index, Index]]:
         """Loops over the batch. With a member come the start and the stop of this thread's panels of it."""
-        code, panels = self._code, self.panels
+        code, panels, overlap = self._code, self.panels, self._places.panels_overlap
         if shared != "panels" or not self._batch:
-            start, stop = (0, panels) if shared in (None, "rows") else self._frame.share(panels)
+            start, stop = (0, panels) if shared in (None, "rows") else self._frame.share(panels, overlap)
             with code.loop(0, self.members, nonempty=provably_nonnegative(points(self._batch) - 1)) as each:
                 yield each.index, start, stop
         else:
-            (start, stop), length = self._frame.share(self.members * panels), greater(code, panels, 1)
+            (start, stop), length = self._frame.share(panels, overlap, self.members), greater(code, panels, 1)
             with code.loop(quotient(code, start, length), quotient(code, stop + length - 1, length)) as each:
                 before = each.index * panels
                 yield each.index, greater(code, start - before, 0), lesser(code, stop - before, panels)

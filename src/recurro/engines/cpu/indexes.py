@@ -43,6 +43,13 @@ def quotient(code: Writer, a: Index, b: Index, fits: DType = DType.U64) -> Index
     return code.cast(code.cast(code.value(a), fits) / divisor, DType.I64)
 
 
+def is_uneven(code: Writer, size: Index, step: int) -> Value | bool:
+    """Whether steps of this length do not end at `size`."""
+    if isinstance(size, int) or step == 1:
+        return isinstance(size, int) and size % step != 0
+    return size.differs(quotient(code, size, step) * step)
+
+
 def _terms(code: Writer, dim: Dim, bindings: Bindings) -> tuple[list[Value], int]:
     """The addends, from the outermost to the innermost, and the constant that remains."""
     terms, constant = [], 0

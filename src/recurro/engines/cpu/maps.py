@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from recurro.engines.cpu.frame import Frame
-from recurro.engines.cpu.indexes import lesser, quotient
+from recurro.engines.cpu.indexes import is_uneven, lesser, quotient
 from recurro.engines.cpu.map_schedule import MapSchedule, schedule_map
 from recurro.engines.cpu.points import Point
 from recurro.engines.cpu.scalars import ScalarEmitter
@@ -76,7 +76,7 @@ class _MapEmitter:
         self, axis: Symbol, size: Index, height: int, inner: Sequence[Symbol], tile: list[Point]
     ) -> None:
         code, passes = self._code, quotient(self._code, size + height - 1, height)
-        start, stop = self._range(axis, passes)
+        start, stop = self._range(axis, passes, size, height)
         some = stop is passes and (height > 1 or provably_nonnegative(axis.high))
         with code.loop(start * height, stop * height, height, nonempty=some) as each:
             first = each.index if extent(axis) % height == 0 else lesser(code, each.index, size - height)
@@ -86,7 +86,7 @@ class _MapEmitter:
         code, lanes = self._code, self._schedule.lanes
         step = lanes * self._schedule.width
         passes = quotient(code, size + step - 1, step)
-        start, stop = self._range(axis, passes)
+        start, stop = self._range(axis, passes, size, step)
         with code.loop(start * step, stop * step, step, nonempty=stop is passes) as each:
             firsts = []
             for n in range(0, step, lanes):
@@ -96,12 +96,14 @@ class _MapEmitter:
 
     def _part_vector(self, axis: Symbol, size: Index, inner: Sequence[Symbol], tile: list[Point]) -> None:
         code, lanes = self._code, self._schedule.lanes
-        start, stop = self._range(axis, 1)
+        start, stop = self._range(axis, 1, 1, 1)
         with code.when((code.value(start) < stop) & (code.value(size) > 0)):
             self.nest(inner, [point.along(axis, 0, lanes, code.first_lanes(size, lanes)) for point in tile])
 
-    def _range(self, axis: Symbol, passes: Index) -> tuple[Index, Index]:
-        return self._frame.share(passes) if axis == self._schedule.shared else (0, passes)
+    def _range(self, axis: Symbol, passes: Index, size: Index, step: int) -> tuple[Index, Index]:
+        if axis != self._schedule.shared or isinstance(self._frame.threads, int):
+            return 0, passes
+        return self._frame.share(passes, is_uneven(self._code, size, step))
 
     def _body(self, tile: list[Point]) -> None:
         scalars, (vector, row, side) = self._scalars, (self._schedule.vector, self._schedule.row, len(tile))

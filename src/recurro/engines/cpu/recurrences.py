@@ -13,7 +13,7 @@ from recurro.engines.cpu.maps import write_map
 from recurro.engines.cpu.points import Point
 from recurro.engines.cpu.scalars import ScalarEmitter
 from recurro.engines.cpu.schedule_overlap import Overlap
-from recurro.engines.cpu.schedule_recurrence import LIKELY_ROWS, RecurrenceSchedule, schedule_recurrence
+from recurro.engines.cpu.schedule_recurrence import RecurrenceSchedule, schedule_recurrence
 from recurro.engines.cpu.schedule_tiles import choose_tiling, weight_bytes
 from recurro.engines.cpu.schedule_wavefronts import Wavefront
 from recurro.engines.cpu.stages import Part, phases_of
@@ -77,15 +77,15 @@ class _RecurrenceWriter:
         frame, code, kernel, schedule = self._frame, self._code, self._kernel, self._schedule
         crews = schedule.crews
         frame.changing.update(self._block.buffers, (store.buffer for store in kernel.stores))
-        blocks, rows = self._index(schedule.blocks), self._index(schedule.rows)
-        count, last_start = blocks * len(kernel.reverse), self._index(extent(kernel.row)) - rows
-        first, end = frame.form_crews(count, crews.count, crews.members)
+        blocks = self._index(schedule.blocks)
+        first, end = frame.form_crews(blocks * len(kernel.reverse), crews.count, crews.members)
         for buffer in self._block.buffers:
             frame.bind(buffer, frame.private(buffer.dtype, buffer.size))
         with code.loop(first, end) as each:
             group = 0 if len(kernel.reverse) == 1 else quotient(code, each.index, blocks)
             frame.bind(kernel.group, group)
-            frame.bind(self._block.first, lesser(code, (each.index - group * blocks) * rows, last_start))
+            first_row, rows = self._rows_of(each.index - group * blocks, blocks)
+            frame.bind(self._block.first, first_row)
             frame.bind(self._block.size, rows)
             frame.bind(self._block.live, rows)
             self._parts(self._phases.opening)
@@ -103,6 +103,14 @@ class _RecurrenceWriter:
         notes += ["rows stop at their lengths"] * self._block.ordered
         notes += [f"{crews.count} x {crews.members} threads"] * (crews.count * crews.members > 1)
         return "; ".join([*notes, *dict.fromkeys(self._tiles)])
+
+    def _rows_of(self, block: Index, blocks: Index) -> tuple[Index, Index]:
+        """The first row of a block, and how many it has."""
+        code, rows, whole = self._code, self._schedule.rows, self._index(extent(self._kernel.row))
+        if rows is not None:
+            return lesser(code, block * rows, whole - rows), rows
+        first, end = (quotient(code, whole * n, blocks) for n in (block, block + 1))
+        return first, end - first
 
     def _chunks(self) -> None:
         frame, code, kernel, phases = self._frame, self._code, self._kernel, self._phases
@@ -197,7 +205,7 @@ class _RecurrenceWriter:
 
     def _writer(self, part: Contraction, widths: Sequence[int] = ()) -> ContractionWriter:
         threads = self._schedule.crews.members * len(self._kernel.reverse)
-        tiling = choose_tiling(part, self._frame.target, LIKELY_ROWS, widths, threads)
+        tiling = choose_tiling(part, self._frame.target, self._schedule.likely_rows, widths, threads)
         self._tiles.append(str(tiling))
         return ContractionWriter(self._frame, part, tiling)
 

@@ -46,7 +46,7 @@ class RowBlock:
         #: How many rows are running at this time, and how many were at the time before.
         self.live, self.recent = Symbol("live_rows", 0, most), Symbol("recent_rows", 0, most)
         self.ordered = kernel.lengths is not None and most >= _LEAST_ORDERED
-        self.rows: Dim = schedule.rows if isinstance(schedule.rows, int) else self.size.dim
+        self.rows: Dim = schedule.rows or self.size.dim
         self.row = new_axis("row", self.live.dim if self.ordered else self.rows)
         self.buffers: list[Buffer] = []
         self._kernel, self._slots = kernel, dict[Slot, Buffer]()

@@ -14,16 +14,20 @@ from recurro.lower.scalar import extent
 _ROWS = 96
 _MOST_ROWS = _ROWS + _ROWS // 3
 #: What a batch whose size is known only at run time is tuned for.
-LIKELY_ROWS = 12
+_LIKELY_ROWS = 12
 
 
 @dataclass(frozen=True)
 class RecurrenceSchedule:
-    """Each group's rows are cut into `blocks` of `rows` each, of which the last may overlap the one before.
-    A block runs through all its steps, `chunk` at a time, before the next begins."""
+    """Each group's rows are cut into `blocks`. A block runs through all its steps, `chunk` at a time, before
+    the next begins."""
 
     blocks: Dim
-    rows: Dim
+    #: The rows of every block, if they are known and the same. The last may then overlap the one before it,
+    #: so both must be one crew's. Otherwise the rows are dealt out evenly as the kernel runs.
+    rows: int | None
+    #: What the tiles of a block are chosen for, where its rows are not known.
+    likely_rows: int
     chunk: Dim
     #: Bounds on the rows of a block, and on those of all its steps in a chunk.
     most_rows: int
@@ -41,7 +45,7 @@ def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> Rec
         extent(kernel.row),
         StepWork.of(kernel),
     )
-    likely = rows if isinstance(rows, int) else LIKELY_ROWS
+    likely = rows if isinstance(rows, int) else _LIKELY_ROWS
     cycles = ((rows - 1) * work.row_cycles(target) + round(work.cycles(target, 1, 1))) * steps * groups
     threads = max(1, min(threads, bounds(cycles)[1] // CYCLES_PER_THREAD))
     crews = choose_crews(work, groups, likely, target, threads)
@@ -62,4 +66,16 @@ def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> Rec
     )
     if overlap is not None:
         chunk, most_chunk_rows = overlap.chunk, 3 * overlap.chunk
-    return RecurrenceSchedule(blocks, height, chunk, most_rows, most_chunk_rows, crews, cycles, overlap)
+    is_uniform = isinstance(height, int) and (crews.count == 1 or height * blocks == rows)
+    likely_rows = height if isinstance(height, int) and not is_uniform else _LIKELY_ROWS
+    return RecurrenceSchedule(
+        blocks,
+        most_rows if is_uniform else None,
+        likely_rows,
+        chunk,
+        most_rows,
+        most_chunk_rows,
+        crews,
+        cycles,
+        overlap,
+    )

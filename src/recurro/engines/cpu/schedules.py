@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from recurro.engines.cpu.choices import Choices
 from recurro.engines.cpu.engine import CpuEngine, lowered
-from recurro.engines.cpu.schedule_recurrence import LIKELY_ROWS, schedule_recurrence
+from recurro.engines.cpu.schedule_recurrence import schedule_recurrence
 from recurro.engines.cpu.schedule_tiles import choose_tiling
 from recurro.engines.cpu.stages import phases_of
 from recurro.engines.cpu.target import Target, host_target
@@ -63,7 +63,7 @@ class CpuScheduler:
                 phases = phases_of(step, schedule, target)
                 parts = (x for x in (*phases.ahead, *phases.step) if isinstance(x, Contraction))
                 if schedule.overlap is None:
-                    yield from (choose_tiling(part, target, LIKELY_ROWS) for part in parts)
+                    yield from (choose_tiling(part, target, schedule.likely_rows) for part in parts)
 
     def _knobs(self, program: Program, choices: Choices) -> Iterator[Knob]:
         kinds = {step.kind for step in all_steps(program.steps)}

@@ -107,7 +107,18 @@ class _Slabs:
         loop = Loop(self._counter, None, (*copying, self._adding()), reason, sources, self._chunk)
         size = nominal(points((self._tile, self._row)))
         starts = enumerate(range(0, self._rows, size))
-        return [loop, *(self._finishing(n, start, min(size, self._rows - start)) for n, start in starts)]
+        # The last panel has stepped back, and stores only the units that the others lack.
+        width = nominal(extent(self._unit))
+        panels, fresh = divmod(nominal(extent(self._kernel.unit)), width)
+        parts = [(0, panels, 0), *([(panels, 1, width - fresh)] if fresh else [])]
+        return [
+            loop,
+            *(
+                self._finishing(n, start, min(size, self._rows - start), *part)
+                for n, start in starts
+                for part in parts
+            ),
+        ]
 
     def _copying(self, first_tile: int, tiles: int, rows: int) -> Map:
         kernel, tile, row = self._kernel, new_axis("tile", tiles), new_axis("row", rows)
@@ -135,14 +146,18 @@ class _Slabs:
             tiling=replace(self._tiling, shorter=(), block=tiles, prefetched=sharers, piece=0, direct=True),
         )
 
-    def _finishing(self, block: int, first_row: int, rows: int) -> Map:
+    def _finishing(
+        self, block: int, first_row: int, rows: int, first_panel: int, panels: int, skipped: int
+    ) -> Map:
         kernel, total, row = self._kernel, self._total, new_axis("row", rows)
+        panel, unit = new_axis("done_panel", panels), new_axis("done_unit", extent(self._unit) - skipped)
+        within = Rewriter({self._panel: first_panel + position(panel), self._unit: skipped + position(unit)})
         last = Load(self._sums, self._sum_at(block, position(row)))
         value = added([total.start, choose([self._counter.high], last, number(0, total.dtype))])
         finish = Rewriter(given={total: value})
         place = Rewriter(self._in_panel | locate(first_row + position(row), kernel.rows))
-        stores = tuple(store.rewritten(finish).rewritten(place) for store in kernel.stores)
-        return Map(moving(*kernel.batch, self._panel, row, self._unit), stores, kernel.sources)
+        stores = tuple(store.rewritten(finish).rewritten(place).rewritten(within) for store in kernel.stores)
+        return Map(moving(*kernel.batch, panel, row, unit), stores, kernel.sources)
 
     def _copy_at(self, tile: Dim, row: Dim) -> Dim:
         tile += _flat(self._kernel.batch) * points((self._block, self._tile))

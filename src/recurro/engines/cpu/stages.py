@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from recurro.engines.cpu.row_blocks import RowBlock
 from recurro.engines.cpu.schedule_crews import meeting_cycles
-from recurro.engines.cpu.schedule_recurrence import LIKELY_ROWS, RecurrenceSchedule
+from recurro.engines.cpu.schedule_recurrence import RecurrenceSchedule
 from recurro.engines.cpu.schedule_tiles import choose_tiling
 from recurro.engines.cpu.target import Target
 from recurro.ir.dims import Dim, Symbol, bounds
@@ -135,7 +135,9 @@ class _Rewrite:
         parts = [part for part, _ in self._bundles(whole, whole.products, timed=False)]
         members, groups = self._schedule.crews.members, len(self._kernel.reverse)
         together, *apart = (
-            choose_tiling(x, self._target, LIKELY_ROWS, threads=members * groups).product_cycles
+            choose_tiling(
+                x, self._target, self._schedule.likely_rows, threads=members * groups
+            ).product_cycles
             for x in (whole, *parts)
         )
         sums = nominal(self._block.rows * extent(whole.unit)) * len(sums_of(whole.scalars))

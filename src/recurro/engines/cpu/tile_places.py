@@ -26,6 +26,18 @@ class TilePlaces:
     def row_count(self) -> Index:
         return self.index(points(self._kernel.rows))
 
+    @property
+    def tiles_overlap(self) -> bool:
+        """Whether the last tile steps back into the one before it."""
+        rows = self.row_count
+        return isinstance(rows, int) and rows % self._tiling.height != 0 and not self._tiling.shorter
+
+    @property
+    def panels_overlap(self) -> bool:
+        """Whether the last panel steps back into the one before it."""
+        units, lanes = self.index(extent(self._kernel.unit)), self._tiling.lanes
+        return isinstance(units, int) and 0 < units % (self._tiling.width * lanes) < lanes
+
     def index(self, dim: Dim) -> Index:
         return self._accesses.index(dim, Point())
 
