@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,8 @@ Fetch = Callable[[int], Array]
 
 
 class VariantBuilder:
-    """`declared` describes those of the graph's inputs that are the model's own, by position."""
+    """`declared` describes those of the graph's inputs that are the model's own, by position. If the graph is
+    only a part of the model, its outputs are `passed_on`."""
 
     def __init__(
         self,
@@ -35,7 +37,10 @@ class VariantBuilder:
         output_names: Sequence[str],
         passes: Sequence[str] | None,
         precision: str | None,
+        *,
+        passed_on: bool = False,
     ) -> None:
+        self._passed_on = passed_on
         self._graph, self._declared, self._passes, self._precision = graph, declared, passes, precision
         self._outputs = tuple(TensorInfo(name, np.dtype(object), None) for name in output_names)
 
@@ -83,7 +88,11 @@ class VariantBuilder:
         self, recipe: Recipe, read: Read | None, baked: Mapping[int, Array]
     ) -> tuple[Graph, Signature]:
         source = self._source(recipe.call)
-        return optimised(source, recipe.ports, recipe.hints, read, baked, self._passes, (), self._precision)
+        graph, signature = optimised(
+            source, recipe.ports, recipe.hints, read, baked, self._passes, (), self._precision
+        )
+        outputs = tuple(replace(port, passed_on=self._passed_on) for port in signature.outputs)
+        return graph, replace(signature, outputs=outputs)
 
     def _inputs_to_bake(self, error: UnsupportedError, recipe: Recipe) -> set[int]:
         """The few floats, such as a scale, that a node has to know at compile time."""

@@ -60,7 +60,14 @@ class EngineSegment:
 
         outline, options = self.outline, self._supply.options
         precision = options.precision_on(self.engine)
-        return VariantBuilder(self.graph, outline.declared, outline.output_names, options.passes, precision)
+        return VariantBuilder(
+            self.graph,
+            outline.declared,
+            outline.output_names,
+            options.passes,
+            precision,
+            passed_on=bool(self.place.key),
+        )
 
     def run(self, inputs: Sequence[Any], call: Call, out: Sequence[Any] | None = None) -> list[Any]:
         output_names = self.outline.output_names

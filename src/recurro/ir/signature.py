@@ -15,7 +15,8 @@ class Port:
 
     `values` is set on a small integer or bool input that the code was specialised on: its elements in
     row-major order, each fixed or symbolic. `strides` count elements, and are None for row-major. A `steady`
-    input seldom changes, so an engine may move the work on it to a setup of its own.
+    input seldom changes, so an engine may move the work on it to a setup of its own. An output that is
+    `passed_on` is read by another part of the same model.
     """
 
     name: str
@@ -24,6 +25,7 @@ class Port:
     values: tuple[Dim, ...] | None = None
     strides: Shape | None = None
     steady: bool = False
+    passed_on: bool = False
 
     @property
     def dims(self) -> tuple[Dim, ...]:

@@ -296,7 +296,7 @@ def with_stores(step: S, keep: Callable[[Store], bool]) -> S:
     """A kernel with only some of its stores. A loop or a branch stays whole."""
     if isinstance(step, Loop | Branch) or all(map(keep, step.stores)):
         return step
-    return _rebuilt(step, lambda stores: tuple(filter(keep, stores)), Rewriter())
+    return rebuilt(step, lambda stores: tuple(filter(keep, stores)), Rewriter())
 
 
 def relocated(step: S, place: Callable[[Buffer, Dim], tuple[Buffer, Dim]]) -> S:
@@ -307,14 +307,15 @@ def relocated(step: S, place: Callable[[Buffer, Dim], tuple[Buffer, Dim]]) -> S:
         rewritten = (store.rewritten(rewrite) for store in stores)
         return tuple(Store(*place(s.buffer, s.offset), s.value, s.indices) for s in rewritten)
 
-    return _rebuilt(step, moved, rewrite)
+    return rebuilt(step, moved, rewrite)
 
 
-def _rebuilt(step: S, change: Callable[[tuple[Store, ...]], tuple[Store, ...]], rewrite: Rewriter) -> S:
+def rebuilt(step: S, change: Callable[[tuple[Store, ...]], tuple[Store, ...]], rewrite: Rewriter) -> S:
+    """The step with `change` applied to each list of stores, and `rewrite` to every other expression."""
     changes: dict[str, Any] = {}
     for name in ("steps", "then", "otherwise"):
         if hasattr(step, name):
-            changes[name] = tuple(_rebuilt(inner, change, rewrite) for inner in getattr(step, name))
+            changes[name] = tuple(rebuilt(inner, change, rewrite) for inner in getattr(step, name))
     if isinstance(step, Map | Contraction):
         changes["stores"] = change(step.stores)
     if isinstance(step, Contraction):

@@ -46,7 +46,7 @@ class Setup:
         results = [x for x in dict.fromkeys(used) if isinstance(x, Buffer) and x in self._steady]
         if not (results := [x for x in results if x not in self._inputs]):
             return
-        ports = tuple(Port(f"packed {n}", x.dtype, (x.size,)) for n, x in enumerate(results))
+        ports = tuple(Port(f"packed {n}", x.dtype, (x.size,), passed_on=True) for n, x in enumerate(results))
         own = {
             x: Buffer(x.dtype, x.size, "input" if x in self._inputs else "output", n)
             for n, x in enumerate((*self._inputs, *results))

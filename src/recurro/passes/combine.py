@@ -60,6 +60,19 @@ rule(p.Slice)(slice_of_concat)
 
 
 @rule(p.Pointwise)
+def softmax_divides_by_at_least_one(op: p.Pointwise, *operands: Tensor) -> Tensor | None:
+    """A sum of exp(x - max(x)) has a term of 1. Saying so shows that flushing the others does no harm."""
+    summed = made_by(divisor := unrepeated(operands[-1]), p.Reduce) if op.function == "div" else None
+    exponent = _operands(summed[1][0], "exp") if summed and summed[0].function == "add" else []
+    if not (summed and exponent and (difference := _operands(exponent[0], "sub"))):
+        return None
+    peak = made_by(unrepeated(difference[1]), p.Reduce)
+    is_own_peak = peak and peak[0] == p.Reduce("max", summed[0].axes) and peak[1][0] is difference[0]
+    is_softmax = is_own_peak and operands[0] is summed[1][0]
+    return operands[0] / pointwise("max", divisor, 1) if is_softmax else None
+
+
+@rule(p.Pointwise)
 def log_of_softmax(op: p.Pointwise, x: Tensor, *others: Tensor) -> Tensor | None:
     """log(exp(z) / sum) = z - log(sum), which stays finite where exp(z) underflows."""
     if op.function != "log":
@@ -71,7 +84,7 @@ def log_of_softmax(op: p.Pointwise, x: Tensor, *others: Tensor) -> Tensor | None
     if not (quotient and (exponent := _operands(quotient[0], "exp"))):
         return None
     divisor = unrepeated(quotient[1])
-    summed = made_by(divisor, p.Reduce)
+    summed = made_by((_operands(divisor, "max") or [divisor])[0], p.Reduce)
     if not (summed and summed[0].function == "add" and summed[1][0] is quotient[0]):
         return None
     result = exponent[0] - pointwise("log", divisor)

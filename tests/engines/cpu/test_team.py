@@ -11,7 +11,7 @@ from recurro.engines.cpu.program import EMITTERS
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map, Store
-from recurro.lower.scalar import Buffer, Fold, Load, new_axis
+from recurro.lower.scalar import Buffer, Fold, Load, Position, new_axis
 from support.programs import Sketch, call, run
 
 N = Symbol("n").dim
@@ -71,7 +71,7 @@ def rotates_on_three_threads(rotation):
 def rotation(monkeypatch):
     monkeypatch.setitem(EMITTERS, Map, emit_rotation)
     sketch = Sketch()
-    return sketch.compile(Map((), (Store(sketch.output(4, dtype=DType.I64), 0, None),)), threads=3)
+    return sketch.compile(Map((), (Store(sketch.output(4, dtype=DType.I64), 0, Position(0)),)), threads=3)
 
 
 def test_threads_meet_at_barriers_whether_workers_are_awake_or_asleep(rotation):

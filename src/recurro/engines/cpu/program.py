@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from recurro.engines.cpu.contractions import emit_contraction
+from recurro.engines.cpu.denormals import with_denormals
 from recurro.engines.cpu.frame import Argument, Call, Fault, Frame
 from recurro.engines.cpu.maps import emit_map
 from recurro.engines.cpu.matching import write_match
@@ -44,6 +45,7 @@ class ProgramEmitter:
     def __init__(
         self, program: Program, signature: Signature, target: Target, weights: Weights, max_threads: int
     ) -> None:
+        program, self._with_denormals = with_denormals(program, signature)
         self.setup = Setup(program, signature)
         program = self.setup.program
         self.steps = list(all_steps(program.steps))
@@ -51,6 +53,7 @@ class ProgramEmitter:
         self._module, self._weights, self._max_threads = Module(target), weights, max_threads
         self._numbers = itertools.count()
         fronts = wavefronts(program.steps, target, max_threads)
+        fronts = (x for x in fronts if not any(layer in self._with_denormals for layer in x.layers))
         self._wavefronts: dict[Step, Wavefront] = {layer: x for x in fronts for layer in x.layers}
         self.reports = tuple(self._report(n, step) for n, step in enumerate(self.steps))
 
@@ -90,7 +93,9 @@ class ProgramEmitter:
         if isinstance(step, Loop | Branch):
             note = step.reason if isinstance(step, Loop) else ""
         elif (wavefront := self._wavefronts.get(step)) is None:
-            self.calls[step], note = self._write_kernel(step)
+            has_denormals = step in self._with_denormals
+            self.calls[step], note = self._write_kernel(step, has_denormals=has_denormals)
+            note += "; keeps denormals" * has_denormals
         elif step is wavefront.layers[-1]:
             self.calls[step], note = self._write_kernel(
                 step, lambda frame, _: emit_wavefront(frame, wavefront)
@@ -99,10 +104,14 @@ class ProgramEmitter:
             self.calls[step], note = [], "it runs with the layer above it, which is given its time"
         return KernelReport(f"{step.kind}{number}", step.kind, step.sources, note)
 
-    def _write_kernel(self, kernel: Kernel, emit: Emitter | None = None) -> tuple[list[Call], str]:
+    def _write_kernel(
+        self, kernel: Kernel, emit: Emitter | None = None, *, has_denormals: bool = False
+    ) -> tuple[list[Call], str]:
         frame = Frame(self._module, self._weights, self._max_threads)
         note = (emit or EMITTERS[type(kernel)])(frame, kernel)
         name = self._module.define(f"{kernel.kind}{next(self._numbers)}", frame.code)
+        if has_denormals:
+            name = self._module.define(f"{name}_with_denormals", _write_with_denormals(self._module, name))
         own = Call(
             name,
             tuple(frame.arguments),
@@ -112,7 +121,8 @@ class ProgramEmitter:
             frame.may_fail,
         )
         packings = [packing for packing in frame.preparations if not self.setup.takes(packing)]
-        return [*(call for packing in packings for call in self._write_kernel(packing)[0]), own], note
+        before = (self._write_kernel(packing, has_denormals=has_denormals)[0] for packing in packings)
+        return [*itertools.chain.from_iterable(before), own], note
 
     def arguments(self, step: Step) -> Iterator[Argument]:
         """Of the step and those inside it."""
@@ -139,6 +149,15 @@ class ProgramEmitter:
         sizes = self.sizes(code.parameter(POINTER))
         code.leave(code.value(offsets(code, [*bins, functools.reduce(maximum, [0, *copies])], sizes)[-1]))
         return code
+
+
+def _write_with_denormals(module: Module, task: str) -> Writer:
+    code = Writer(module)
+    arguments = [code.parameter(type) for type in (POINTER, INDEX, INDEX)]
+    code.keep_denormals()
+    code.call_void(code.address_of(task), *arguments)
+    code.flush_denormals()
+    return code
 
 
 def _write_run(module: Module) -> Writer:

@@ -564,6 +564,10 @@ class Writer:
         """Sets the mode that kernels run in: round to nearest, no traps, and denormals are zero."""
         self.set_float_mode(0x9FC0 if self.target.is_x86 else 1 << 24)
 
+    def keep_denormals(self) -> None:
+        """As `flush_denormals`, but arithmetic on denormals is IEEE's."""
+        self.set_float_mode(0x1F80 if self.target.is_x86 else 0)
+
     # Control flow.
 
     @contextmanager

@@ -28,6 +28,8 @@ class Context:
     namespaces: Mapping[str, str] = field(default_factory=dict)
     #: Whether the compiler may fuse a recurrence's products into sums, as it sees fit in each kernel.
     fuses: bool = True
+    #: Whether a recurrence's sigmoid reaches a logarithm or a divisor, which a quick one's zeros would spoil.
+    exact_sigmoids: bool = False
     #: The number of each thing whose range is checked.
     checks: dict[str, int] = field(default_factory=dict)
 

@@ -13,7 +13,8 @@ from recurro.errors import UnsupportedError
 from recurro.ir.dtype import Array
 from recurro.ir.graph import Graph
 from recurro.ir.signature import Signature
-from recurro.lower.kernels import Program
+from recurro.lower.denormals import Denormals
+from recurro.lower.kernels import Program, Recurrence
 from recurro.lower.program import lower
 from recurro.lower.setup import Setup
 from recurro.runtime.cuda.device import Owned, open_device
@@ -45,10 +46,9 @@ class CudaEngine:
         return self._compile(lower(graph, signature, HABITS), signature)
 
     def _compile(self, program: Program, signature: Signature) -> Compiled:
-        context, setup = (
-            Context(self._device.target, self._precision, self._choices),
-            Setup(program, signature),
-        )
+        exact = Denormals(program, signature).keeps("sigmoid", Recurrence)
+        context = Context(self._device.target, self._precision, self._choices, exact_sigmoids=exact)
+        setup = Setup(program, signature)
         plan, kernels = make_plan(setup.program, context, setup)
         executable, code = self.load(setup.signature, plan, {}), "\n".join(plan.sources.values())
         own = setup.own and self._compile(*setup.own)

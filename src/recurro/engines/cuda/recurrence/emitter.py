@@ -45,6 +45,7 @@ class _Emitter:
         self.team = _TEAMS[schedule.exchange](self.cells, self.images)
         gates = dict.fromkeys(("sigmoid", "tanh"), "rough") if schedule.is_rough else {"sigmoid": "quick"}
         namespaces = {"mul": "quick", **gates} if context.fuses else context.namespaces
+        namespaces = {**namespaces, "sigmoid": "op"} if context.exact_sigmoids else namespaces
         self.scalars = Scalars(self.code, context.checks, namespaces=namespaces)
         #: The arrays of the registers: those that a step writes, and those that it finds.
         self.written: dict[Register, str] = {}

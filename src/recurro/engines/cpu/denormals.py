@@ -1,0 +1,88 @@
+"""Chooses the kernels that run with denormals, and rewrites them for it. All others flush them to zero.
+
+Arithmetic on a denormal can take a hundred times as long, and a state that decays through silence stays one.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from recurro.ir.signature import Signature
+from recurro.lower.denormals import Computed, Denormals, smallest_normal
+from recurro.lower.kernels import Branch, Kernel, Loop, Program, Recurrence, Step, Store, rebuilt
+from recurro.lower.scalar import Apply, Buffer, Convert, Fold, Rewriter, Scalar, Slot, Sum, walk
+from recurro.lower.views import number
+
+#: Far enough down, exp(x) is exp(x + shift) / exp(shift), and so is the sigmoid. The addition is exact there.
+_SHIFT = 32
+
+
+def with_denormals(program: Program, signature: Signature) -> tuple[Program, Collection[Step]]:
+    """The program, and those of its kernels that must run with denormals."""
+    denormals = Denormals(program, signature)
+    computed = (x for x in (*denormals.kept, *denormals.readers) if isinstance(x, Computed))
+    chosen = {x.kernel for x in computed if isinstance(x.scalar, Apply | Convert | Fold | Sum)}
+    changed: dict[Step, Kernel] = {kernel: _rewritten(kernel, denormals) for kernel in chosen}
+    return replace(program, steps=tuple(_replaced(program.steps, changed))), set(changed.values())
+
+
+def _replaced(steps: Sequence[Step], changed: dict[Step, Kernel]) -> Iterator[Step]:
+    for step in steps:
+        if isinstance(step, Loop):
+            yield replace(step, steps=tuple(_replaced(step.steps, changed)))
+        elif isinstance(step, Branch):
+            then, otherwise = (tuple(_replaced(side, changed)) for side in (step.then, step.otherwise))
+            yield replace(step, then=then, otherwise=otherwise)
+        else:
+            yield changed.get(step, step)
+
+
+def _rewritten(kernel: Kernel, denormals: Denormals) -> Kernel:
+    """Its exponentials give denormals where those are kept. A result that need not keep them is flushed as it
+    is stored, so that no state decays into them."""
+    given: dict[Scalar, Scalar] = {}
+    rewrite = Rewriter(given=given)
+    for x in walk(kernel.scalars):
+        if (
+            isinstance(x, Apply)
+            and x.function in ("exp", "sigmoid")
+            and Computed(kernel, x) in denormals.kept
+        ):
+            given[x] = _down_to_denormals(x.function, rewrite(x.operands[0]))
+
+    def stored(value: Scalar, place: Buffer | Slot) -> Scalar:
+        is_flushed = place not in denormals.kept and denormals.can_arise(Computed(kernel, value))
+        return _flushed(rewrite(value)) if is_flushed else rewrite(value)
+
+    def stores(old: tuple[Store, ...]) -> tuple[Store, ...]:
+        return tuple(replace(x.rewritten(rewrite), value=stored(x.value, x.buffer)) for x in old)
+
+    if not isinstance(kernel, Recurrence):
+        return rebuilt(kernel, stores, rewrite)
+    # What a recurrence stores either comes from its carries, or goes to kernels that flush it.
+    carried = {carry.following for carry in kernel.carries}
+    result = rebuilt(kernel, lambda old: tuple(x.rewritten(rewrite) for x in old), rewrite)
+    stages = []
+    for old, new in zip(kernel.stages, result.stages, strict=True):
+        writes = (
+            replace(write, value=stored(was.value, was.slot)) if was.slot in carried else write
+            for was, write in zip(old.writes, new.writes, strict=True)
+        )
+        stages.append(replace(new, writes=tuple(writes)))
+    return replace(result, stages=tuple(stages))
+
+
+def _down_to_denormals(function: str, x: Scalar) -> Scalar:
+    def select(yes: float, no: float) -> Scalar:
+        is_far = Apply("lt", (x, number(math.log(smallest_normal(x.dtype)) + 2, x.dtype)))
+        return Apply("select", (is_far, number(yes, x.dtype), number(no, x.dtype)))
+
+    return Apply(
+        "mul", (Apply(function, (Apply("add", (x, select(_SHIFT, 0))),)), select(math.exp(-_SHIFT), 1))
+    )
+
+
+def _flushed(x: Scalar) -> Scalar:
+    """A product with zero keeps the sign."""
+    is_tiny = Apply("lt", (Apply("abs", (x,)), number(smallest_normal(x.dtype), x.dtype)))
+    return Apply("select", (is_tiny, Apply("mul", (x, number(0, x.dtype))), x))
