@@ -1,33 +1,81 @@
-"""Writes a file so that a reader finds the old one or the whole new one, and never a part."""
+"""Writes a file so that a reader finds the old one or the whole new one, and never a part.
+
+On Linux the draft has no name until it is whole, so a writer that is killed leaves nothing. Some file systems
+cannot do that. So a writer also locks its draft, and removes from the folder the drafts that nobody locks.
+"""
 
 import contextlib
 import errno
+import fcntl
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+_DRAFT_NAME = re.compile(r"\.[0-9a-f]{16}\.part")
+_DESCRIPTORS = Path("/proc/self/fd")
+
 
 @contextlib.contextmanager
 def replacing(path: Path, *, cached: bool = False) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` if the block ends well. It keeps the old one's
-    permissions, and maps of the old one stay valid.
+    """Gives a new file, which takes the place of `path` if the block ends well, with its permissions.
 
     A `cached` file is its user's alone, follows no link, and need not survive a loss of power.
     """
     target = path if cached else Path(os.path.realpath(path))
     if not cached and target.exists() and not target.is_file():
         raise FileExistsError(errno.EEXIST, "it is not a regular file", str(path))
-    draft = target.with_name(f".{os.urandom(8).hex()}.part")
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if cached else 0o666)
+    _remove_abandoned_drafts(target.parent)
+    draft, mode = target.with_name(f".{os.urandom(8).hex()}.part"), 0o600 if cached else 0o666
     try:
-        with os.fdopen(descriptor, "wb") as file:
+        nameless = _open_nameless(target.parent, mode)
+        with nameless or _open_named(draft, mode) as file:
             if not cached and target.exists():
-                os.fchmod(descriptor, target.stat().st_mode & 0o777)
+                os.fchmod(file.fileno(), target.stat().st_mode & 0o777)
             yield file
             file.flush()
             if not cached:
-                os.fsync(descriptor)
-        draft.replace(target)
+                os.fsync(file.fileno())
+            if nameless:
+                # Python follows the link only if it is given a `dir_fd`, which an absolute path ignores.
+                os.link(_DESCRIPTORS / str(file.fileno()), draft, src_dir_fd=file.fileno())
+            draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _open_nameless(folder: Path, mode: int) -> BinaryIO | None:
+    if hasattr(os, "O_TMPFILE") and _DESCRIPTORS.is_dir():
+        with contextlib.suppress(OSError):
+            return _locked(os.open(folder, os.O_WRONLY | os.O_TMPFILE, mode))
+    return None
+
+
+def _open_named(draft: Path, mode: int) -> BinaryIO:
+    """Until a draft is locked, another writer may take it for an abandoned one. It is then made again."""
+    while True:
+        file = _locked(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
+        if draft.exists():
+            return file
+        file.close()
+
+
+def _locked(descriptor: int) -> BinaryIO:
+    file = os.fdopen(descriptor, "wb")
+    with contextlib.suppress(OSError):  # Where there are no locks, no writer removes a draft either.
+        fcntl.flock(file, fcntl.LOCK_EX)
+    return file
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        for name in filter(_DRAFT_NAME.fullmatch, os.listdir(folder)):  # noqa: PTH208 - Path is slower
+            draft = folder / name
+            with contextlib.suppress(OSError), open(draft, "rb", opener=_open_itself) as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                draft.unlink()
+
+
+def _open_itself(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
