@@ -14,8 +14,7 @@ from recurro.plan.release import release, tools
 #: Past either limit, the entries that were used longest ago are removed.
 MAX_BYTES = 4 << 30
 MAX_ENTRIES = 4096
-#: Entries, and the drafts that a killed process left.
-_OWN_NAME = re.compile(r"[0-9a-f]{64}|\.[0-9a-f]{16}\.part")
+_OWN_NAME = re.compile(r"[0-9a-f]{64}")
 
 
 def digest_of(*parts: object) -> str:
@@ -28,7 +27,7 @@ class DiskCache:
 
     def __init__(self) -> None:
         self.folder = _root() / f"user-{os.getuid()}"
-        self._release = release()
+        self._build = release(), tools()
 
     @property
     def is_writable(self) -> bool:
@@ -40,7 +39,6 @@ class DiskCache:
         return False
 
     def get(self, key: str) -> Container | None:
-        """The entry is read and not mapped, so a model outlives any harm to the file."""
         name = self._name(key)
         with contextlib.suppress(OSError, PlanError), open_regular(self.folder / name) as file:
             if _is_private(os.fstat(file.fileno())):
@@ -58,12 +56,12 @@ class DiskCache:
         with contextlib.suppress(OSError):
             if self.is_writable:
                 root = pack(writer)
-                if (size := writer.size(root)) <= MAX_BYTES // 2 and release() == self._release:
+                if (size := writer.size(root)) <= MAX_BYTES // 2 and (release(), tools()) == self._build:
                     self._make_room(size)
                     writer.save(self.folder / name, root, cached=True)
 
     def _name(self, key: str) -> str:
-        return digest_of(self._release, tools(), key)
+        return digest_of(*self._build, key)
 
     def _make_room(self, size: int) -> None:
         for count, (_, own, name) in enumerate(sorted(self._entries(), reverse=True), 2):

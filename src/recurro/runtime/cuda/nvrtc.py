@@ -1,27 +1,29 @@
 """Compiles CUDA C++ to machine code, which needs no GPU."""
 
 import functools
-from pathlib import Path
+from importlib.resources import files
 
 from cuda.bindings import nvrtc
 
 from recurro.errors import DeviceError
 
 #: The headers that generated code includes.
-INCLUDE = Path(__file__).parent / "include"
+INCLUDE = files(__package__) / "include"
 
 
 @functools.lru_cache(maxsize=1024)
 def compile_cubin(source: str, capability: int) -> bytes:
     """Models repeat their layers, and variants their kernels, so results are remembered."""
+    names, texts = _headers()
     try:
-        _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"recurro.cu", 0, [], [])
+        _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"recurro.cu", len(names), texts, names)
     except RuntimeError as error:
         raise DeviceError("device 'cuda' needs NVRTC: pip install 'recurro[cuda]'") from error
     try:
         options = [
             f"-arch=sm_{capability}".encode(),
-            b"-I" + bytes(INCLUDE),
+            # NVRTC's own cache would write the code to disk, with the small weights that are part of it.
+            b"--no-cache",
             b"-std=c++20",
             b"-default-device",
         ]
@@ -35,3 +37,10 @@ def compile_cubin(source: str, capability: int) -> bytes:
         return bytes(cubin)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+@functools.cache
+def _headers() -> tuple[list[bytes], list[bytes]]:
+    """Reads their names and texts, since NVRTC could not find them in a package that is a zip file."""
+    headers = [file for file in INCLUDE.iterdir() if file.name.endswith(".cuh")]
+    return [file.name.encode() for file in headers], [file.read_bytes() for file in headers]
