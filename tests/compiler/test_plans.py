@@ -215,12 +215,20 @@ def test_a_model_outlives_the_replacement_of_its_plan(saved, tmp_path):
     assert bits(model, [FEEDS]) == saved[1]
 
 
-def test_a_trusted_plan_is_mapped_and_runs_without_the_compiler(saved, tmp_path):
+@pytest.mark.parametrize("harm", [lambda data: b"", lambda data: bytes(len(data))], ids=["emptied", "zeroed"])
+def test_writing_into_a_loaded_plan_changes_no_variant_present_or_future(saved, tmp_path, harm):
+    (path := tmp_path / "plan.rcr").write_bytes(data := saved[0].read_bytes())
+    model, longer = recurro.load(path, trusted=True), LAYER.feeds(steps=6, batch=2)
+    path.write_bytes(harm(data))
+    assert bits(model, [FEEDS]) == saved[1]
+    assert_outputs_match(pickle.loads(pickle.dumps(model)).run(longer), LAYER.expected(longer))
+
+
+def test_a_trusted_plan_runs_without_the_compiler(saved, tmp_path):
     np.savez(tmp_path / "feeds.npz", **FEEDS)
     script = """
 model = recurro.load(sys.argv[1], trusted=True)
 print(model.run(dict(np.load(sys.argv[2])))["Y"].tobytes().hex(), *sys.modules)
-assert sys.platform != "linux" or sys.argv[1] in open("/proc/self/maps").read()
 """
     answer, *modules = output_of(start(script, saved[0], tmp_path / "feeds.npz")).split()
     assert bytes.fromhex(answer) == saved[1][0]["Y"][2]

@@ -11,7 +11,7 @@ from recurro.compiler.supply import Place
 from recurro.errors import PlanError
 from recurro.frontends.model_file import other_format
 from recurro.ir.source import Source
-from recurro.plan.container import Container, Kind, from_open_file, open_regular
+from recurro.plan.container import Container, Kind, open_regular, read_open_file
 from recurro.plan.tables import Record, decode
 from recurro.plan.tensors import unpack_extents, unpack_info
 from recurro.runtime.garbage import COLLECTOR
@@ -54,7 +54,7 @@ def open_plan(path: str | os.PathLike[str]) -> Plan:
     with open_regular(path) as file:
         if other := other_format(file.peek()):
             raise PlanError(f"it is not a recurro plan but {other}")
-        return Plan(from_open_file(file, Kind.PLAN), os.fspath(path))
+        return Plan(read_open_file(file, Kind.PLAN), os.fspath(path))
 
 
 @contextmanager

@@ -18,7 +18,7 @@ import io
 import os
 import stat
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,6 @@ import numpy as np
 from recurro.errors import PlanError
 from recurro.ir.dtype import Array
 from recurro.plan.atomic import replacing
-from recurro.runtime.pages import map_file
 
 MAGIC = b"\x89RCR\r\n\x1a\n"
 #: Raise it whenever an older reader would misread a file. Every earlier version must stay readable.
@@ -123,13 +122,15 @@ def from_bytes(data: bytes | bytearray | memoryview, kind: Kind) -> Container:
     given = np.frombuffer(data, np.uint8)
     copy = _aligned(given.size)
     copy[:] = given
-    return _held(copy, kind)
+    return _checked(copy, kind)
 
 
 def read_open_file(file: io.BufferedReader, kind: Kind) -> Container:
-    """Reads the whole file, so that nothing done to it later matters."""
-    copy = _aligned(os.fstat(file.fileno()).st_size)
-    return _held(copy[: file.readinto(copy.data)], kind)
+    """Reads the whole file. A map of it, even a private one, would show what is written to it later."""
+    size = os.fstat(file.fileno()).st_size
+    _check_header(file.peek(), size, kind)
+    copy = _aligned(size)
+    return _checked(copy[: file.readinto(copy.data)], kind)
 
 
 def open_regular(path: str | os.PathLike[str]) -> io.BufferedReader:
@@ -139,41 +140,36 @@ def open_regular(path: str | os.PathLike[str]) -> io.BufferedReader:
     return Path(path).open("rb")
 
 
-def from_open_file(file: io.BufferedReader, kind: Kind) -> Container:
-    """Maps the file. The checksum reads it apart from the map, so that unused sections take no memory."""
-    view = map_file(file.fileno(), os.fstat(file.fileno()).st_size)
-    file.seek(_CHECKED_FROM)
-    return _checked(view, kind, lambda: hashlib.file_digest(file, "sha256").digest())
-
-
 def _aligned(size: int) -> Array:
     room = np.empty(size + ALIGNMENT, np.uint8)
     return room[-room.ctypes.data % ALIGNMENT :][:size]
 
 
-def _held(data: Array, kind: Kind) -> Container:
-    view = data.data.toreadonly()
-    return _checked(view, kind, lambda: hashlib.sha256(view[_CHECKED_FROM:]).digest())
-
-
-def _checked(data: memoryview, kind: Kind, digest: Callable[[], bytes]) -> Container:
-    if data[: len(MAGIC)] != MAGIC[: len(data)]:
-        raise PlanError(f"it is not a recurro {kind}: it does not start as one does")
-    if len(data) < _HEADER.size:
-        raise PlanError(f"it is truncated: it has {len(data)} bytes, and a header takes {_HEADER.size}")
-    _, checksum, found, version, size, count = _HEADER.unpack_from(data)
-    if version > FORMAT_VERSION:
-        known = f"this release reads up to {FORMAT_VERSION}"
-        raise PlanError(f"it has format version {version}, and {known}: a newer recurro is needed")
-    if size != len(data):
-        fault = "truncated" if len(data) < size else "altered"
-        raise PlanError(f"it is {fault}: expected {size} bytes, got {len(data)}")
-    if digest() != checksum:
+def _checked(held: Array, kind: Kind) -> Container:
+    data = held.data.toreadonly()
+    _check_header(data, len(data), kind)
+    _, checksum, found, version, _, count = _HEADER.unpack_from(data)
+    if hashlib.sha256(data[_CHECKED_FROM:]).digest() != checksum:
         raise PlanError("it is damaged or altered: its checksum does not match")
     if found != kind.value:
         other = next((f"a {other}" for other in Kind if other.value == found), "something unknown")
         raise PlanError(f"expected a {kind}, got {other}")
     return Container(version, checksum, list(_sections(data, count)))
+
+
+def _check_header(start: bytes | memoryview, length: int, kind: Kind) -> None:
+    """Refuses a file of `length` bytes by its start alone, so that a wrong one takes no memory."""
+    if start[: len(MAGIC)] != MAGIC[: len(start)]:
+        raise PlanError(f"it is not a recurro {kind}: it does not start as one does")
+    if len(start) < _HEADER.size:
+        raise PlanError(f"it is truncated: it has {length} bytes, and a header takes {_HEADER.size}")
+    _, _, _, version, size, _ = _HEADER.unpack_from(start)
+    if version > FORMAT_VERSION:
+        known = f"this release reads up to {FORMAT_VERSION}"
+        raise PlanError(f"it has format version {version}, and {known}: a newer recurro is needed")
+    if size != length:
+        fault = "truncated" if length < size else "altered"
+        raise PlanError(f"it is {fault}: expected {size} bytes, got {length}")
 
 
 def _sections(data: memoryview, count: int) -> Iterator[memoryview]:
