@@ -1,6 +1,7 @@
 """Finds the speech in every recording of a folder with Silero VAD, and writes a table and a plot of it."""
 
 import argparse
+import codecs
 import csv
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ from rich.progress import track
 
 import recurro
 from audio_files import AudioError, audio_files, exit_with
+from recurro.plan.atomic import replacing
 from silero import (
     CONTEXT,
     FIXED,
@@ -34,8 +36,8 @@ def find_speech(model: recurro.Model, path: Path) -> tuple[float, Segments]:
 
 
 def write_table(path: Path, found: Mapping[str, tuple[float, Segments]]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        table = csv.writer(file)
+    with replacing(path) as file:
+        table = csv.writer(codecs.getwriter("utf-8")(file))
         table.writerow(["file", "start", "end"])
         for name, (_, segments) in found.items():
             table.writerows((name, f"{start:.3f}", f"{end:.3f}") for start, end in segments)
@@ -51,7 +53,8 @@ def write_plot(path: Path, found: Mapping[str, tuple[float, Segments]]) -> None:
         axes.set_yticks(range(len(found)), [name[-40:] for name in found], parse_math=False)
     axes.set(xlabel="seconds", title="Speech", xlim=(0, None))
     axes.invert_yaxis()
-    figure.savefig(path, dpi=120)
+    with replacing(path) as file:
+        figure.savefig(file, format="png", dpi=120)
 
 
 def main() -> None:
