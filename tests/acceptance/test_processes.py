@@ -95,9 +95,10 @@ def test_a_child_that_is_forked_while_another_thread_compiles_can_compile(monkey
 
 
 @pytest.mark.parametrize("calls", [3_000, 30_000, 100_000])
-def test_ctrl_c_while_compiling_leaves_a_model_that_works_and_no_draft_in_the_cache(cache, calls):
+def test_ctrl_c_while_compiling_leaves_a_model_that_works_and_no_draft_in_the_cache(cache, calls, tmp_path):
     thresholds = gc.get_threshold()
-    model, left = recurro.compile(LAYER.model()), iter(range(calls))
+    (path := tmp_path / "m.onnx").write_bytes(LAYER.model().SerializeToString())
+    model, left = recurro.compile(path), iter(range(calls))
 
     def count(frame, event, argument):
         if next(left, None) is None and event == "call" and "recurro" in frame.f_code.co_filename:

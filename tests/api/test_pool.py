@@ -234,9 +234,10 @@ def test_a_plan_keeps_the_code_of_its_pools_and_recordings(tmp_path):
     )
 
 
-def test_the_cache_has_a_pools_code_for_the_next_process(cache, compilations):
+def test_the_cache_has_a_pools_code_for_the_next_process(cache, compilations, tmp_path):
+    compiled("cpu").save(path := tmp_path / "plan.rcr")
     for count in (1, 5):
-        tick(pool := compiled("cpu").pool(count, PAIRS), opened(pool, count), frames_of(count, 1))
+        tick(pool := recurro.load(path).pool(count, PAIRS), opened(pool, count), frames_of(count, 1))
     assert compilations() == 1
 
 

@@ -2,13 +2,16 @@
 
 import errno
 import os
+import pickle
 import weakref
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
 import recurro
+from recurro import backend
 from recurro.plan import cache as module
 from recurro.plan.cache import DiskCache
 from support.graphs import parse_model
@@ -23,7 +26,14 @@ def scaling(factor):
     return parse_model(SCALE, {"w": np.full(4, factor, np.float32)})
 
 
+def filed(model):
+    """Only a model that comes from a file is cached. It lies beside the cache's folder."""
+    onnx.save(model, path := Path(os.environ["RECURRO_CACHE"]).with_name("filed.onnx"))
+    return path
+
+
 def scaled(model, **options):
+    model = filed(model) if isinstance(model, onnx.ModelProto) else model
     return recurro.compile(model, **options).run(ONES)["y"][0]
 
 
@@ -34,17 +44,17 @@ def entries(cache):
 @pytest.mark.parametrize("make", MAKES)
 def test_a_second_start_compiles_nothing_and_gives_the_same_bits(make, native_device, cache, compilations):
     proto, calls = MAKES[make]
-    first = recurro.compile(proto, device=native_device)
+    first = recurro.compile(filed(proto), device=native_device)
     want = bits(first, calls)
     assert compilations() > 0
-    second = recurro.compile(proto, device=native_device)
+    second = recurro.compile(filed(proto), device=native_device)
     assert (bits(second, calls), compilations()) == (want, 0)
     assert second.explain() == first.explain()
 
 
 def test_a_dropped_model_from_the_cache_is_freed_without_the_collector(cache):
     for _ in range(2):
-        model = recurro.compile(LAYER.model())
+        model = recurro.compile(filed(LAYER.model()))
         model.run(LAYER.feeds(steps=3, batch=2))
     entry = weakref.ref(model._supply._plan.container)
     del model
@@ -53,7 +63,9 @@ def test_a_dropped_model_from_the_cache_is_freed_without_the_collector(cache):
 
 def test_a_symbolic_variant_is_found_for_another_size(cache, compilations):
     for steps, compiled in ((4, 1), (9, 0)):
-        recurro.compile(LAYER.model(), shapes={"X": ("T", 2, 5)}).run(LAYER.feeds(steps=steps, batch=2))
+        recurro.compile(filed(LAYER.model()), shapes={"X": ("T", 2, 5)}).run(
+            LAYER.feeds(steps=steps, batch=2)
+        )
         assert compilations() == compiled
 
 
@@ -113,14 +125,14 @@ def test_a_second_start_warns_and_refuses_as_the_first_did(cache):
     proto = parse_model("g (float[2] x) => (string[2] y) { y = Cast<to = 8>(x) }")
     for _ in range(2):
         with pytest.warns(UserWarning, match="onnx.reference"):
-            recurro.compile(proto).run({"x": np.ones(2, np.float32)})
+            recurro.compile(filed(proto)).run({"x": np.ones(2, np.float32)})
         with pytest.raises(recurro.UnsupportedError, match="fallback=False"):
-            recurro.compile(proto, fallback=False).run({"x": np.ones(2, np.float32)})
+            recurro.compile(filed(proto), fallback=False).run({"x": np.ones(2, np.float32)})
 
 
 @pytest.mark.filterwarnings("ignore:.*compiled again")
 def test_an_untrusted_plan_is_compiled_once_and_trusted_code_never_enters(cache, tmp_path, compilations):
-    model = recurro.compile(scaling(2))
+    model = recurro.compile(filed(scaling(2)))
     model.prepare(ONES)
     model.save(path := tmp_path / "plan.rcr")
     compilations()
@@ -144,7 +156,7 @@ def test_a_harmed_entry_is_a_miss_and_is_mended(cache, compilations, harm):
     scaled(scaling(3))
     foreign = entries(cache)
     scaled(scaling(2))
-    running = recurro.compile(scaling(2))
+    running = recurro.compile(filed(scaling(2)))
     running.prepare(ONES)
     for path in set(entries(cache)) - set(foreign):
         harm(path, max(foreign, key=os.path.getsize).read_bytes())
@@ -169,6 +181,19 @@ def test_a_full_or_read_only_cache_is_still_read_and_keeps_no_part(cache, compil
     monkeypatch.setattr(os, "utime", refuse)
     assert [(scaled(scaling(factor)), compilations()) for factor in (2, 3)] == [(2, 0), (3, 1)]
     assert entries(cache) == before
+
+
+def test_nothing_of_a_model_that_comes_from_memory_is_written(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    proto, graph = scaling(2), recurro.Graph()
+    graph.output(graph.mul(graph.tensor(uid=1, dims=[4], name="x"), np.full(4, 2, np.float32)), 2, name="y")
+    with os.fdopen(os.memfd_create("model"), "wb", buffering=0) as file:
+        file.write(data := proto.SerializeToString())
+        models = [recurro.compile(x) for x in (proto, data, graph, f"/proc/self/fd/{file.fileno()}")]
+    models += [pickle.loads(pickle.dumps(models[0])), recurro.InferenceSession(data).model]
+    models += [backend.prepare(proto).model, recurro.compile(recurro.quantize(data, [ONES], verbose=False))]
+    assert [model.run(ONES)["y"][0] for model in models] == [2] * len(models)
+    assert entries(tmp_path) == []
 
 
 def test_it_is_private(cache):

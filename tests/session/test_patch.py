@@ -35,7 +35,7 @@ def test_a_matching_file_is_recurros_and_another_stays_with_one_log_line(path, c
     np.testing.assert_array_equal([session.run(None, {"x": X})[0] for session in sessions], [2 * X] * 2)
     (line,) = caplog.messages
     assert "other.onnx to ONNX Runtime" in line
-    assert onnxruntime.InferenceSession is ORIGINAL
+    assert type(onnxruntime.InferenceSession(path)) is ORIGINAL
 
 
 def test_a_name_that_was_imported_earlier_is_patched_and_a_second_patch_replaces_the_first(path, monkeypatch):
@@ -45,14 +45,15 @@ def test_a_name_that_was_imported_earlier_is_patched_and_a_second_patch_replaces
     recurro.patch_onnxruntime(only=[])
     with recurro.patch_onnxruntime():
         assert isinstance(library.InferenceSession(path_or_bytes=path.read_bytes()), recurro.InferenceSession)
-    assert library.InferenceSession is ORIGINAL
+    assert type(library.InferenceSession(path)) is ORIGINAL
 
 
 def test_a_model_that_needs_the_safety_net_stays(caplog):
     model = parse_model("g (string[1] x) => (string[2] y) { y = Concat <axis = 0> (x, x) }")
     with recurro.patch_onnxruntime():
         assert type(onnxruntime.InferenceSession(model.SerializeToString())) is ORIGINAL
-    assert len(caplog.messages) == 1
+    (line,) = caplog.messages
+    assert "no engine takes the Concat" in line and "fallback" not in line
 
 
 def test_onnx_runtime_takes_over_at_a_call_that_needs_the_safety_net(caplog):

@@ -174,6 +174,13 @@ def test_a_file_that_has_changed_gives_a_new_model(tmp_path, external, age):
     np.testing.assert_array_equal([s.run(["scaled"], {"x": X})[0] for s in sessions], [2 * X, 3 * X])
 
 
+def test_each_session_of_a_seeded_model_has_the_whole_sequence():
+    model = parse_model("g (float[2, 3] x) => (float[2, 3] y) { y = RandomNormalLike <seed = 3.0> (x) }")
+    first, second = (recurro.InferenceSession(model.SerializeToString()) for _ in range(2))
+    a, b, c, d = (session.run(None, {"x": X})[0].tolist() for session in (first, first, second, second))
+    assert a == c != b == d
+
+
 def test_the_severity_is_that_of_recurros_logger(caplog):
     with caplog.at_level(logging.WARNING, "recurro"):
         recurro.set_default_logger_severity(3)

@@ -156,12 +156,12 @@ class Model:
     def _source(self) -> Source:
         return self._blueprint.source()
 
-    def _with_own_draws(self) -> Model:
+    def _with_own_draws(self, entropy: int | None = None) -> Model:
         """A model with the same code and weights, whose random sequence starts afresh."""
         if not self._runner.is_random:
             return self
         twin = object.__new__(Model)
-        vars(twin).update(vars(self), _keys=Keys())
+        vars(twin).update(vars(self), _keys=Keys(entropy))
         return twin
 
     def _pairs(self, state: Any) -> Mapping[str, str]:

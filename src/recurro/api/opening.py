@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 class Describing(Protocol):
     """A `Graph`, told from a model without the import of its class."""
 
-    def _as_source(self) -> tuple[Source, str]: ...
+    def _as_source(self) -> Source: ...
 
 
 @taking_memory
@@ -85,7 +85,7 @@ def load(
     trusted: bool = False,
     jit: bool = True,
 ) -> Model:
-    """Opens a plan that `Model.save` or `recurro compile` wrote. Its weights are mapped, not copied.
+    """Opens a plan that `Model.save` or `recurro compile` wrote. Later changes to the file do not matter.
 
     `device` and `threads` are by default the plan's. Its machine code runs only if it is `trusted`, as a
     program would be. Code that cannot be used is generated again from the plan's graph, with one warning
@@ -107,14 +107,14 @@ def load(
 
 
 def _compile_graph(graph: Describing, asked: Options) -> Model:
-    """Its named dims are symbolic from the start."""
+    """Compiles a graph with its named dims symbolic. Its weights come from memory, so it is not cached."""
     from recurro.passes.narrow import check_range
 
-    source, identity = graph._as_source()
+    source = graph._as_source()
     check_range(source.graph, asked.precision)
     source = replace(source, inputs=narrowed(source.inputs, asked.shapes))
     options = replace(asked, shapes={info.name: info.shape or () for info in source.inputs})
-    return Model(source, options, Supply(options, identity))
+    return Model(source, options)
 
 
 def _rules(placement: str | os.PathLike[str] | Mapping[str, Any] | None) -> tuple[Rule, ...]:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,50 +11,58 @@ from typing import Any
 from recurro.compiler.options import Options
 from recurro.compiler.plans import Plan
 from recurro.compiler.runner import Runner
-from recurro.errors import PlanError
-from recurro.frontends.model_file import read_model_file
+from recurro.errors import ModelError, PlanError
+from recurro.frontends.external_data import data_file, pinned
+from recurro.frontends.model_file import Summary, read_model_file
 from recurro.ir.source import Source
 from recurro.plan.cache import DiskCache, digest_of
 from recurro.plan.container import Writer, open_regular
+from recurro.plan.disposable import Packer, Unpacker
 
 
 class CachedImport:
-    """`model` is a path, bytes or a ModelProto. The cache knows it by its contents, never by name or date.
+    """One import of a model that is given as a path, as bytes or as a ModelProto.
 
-    `digest` names the file's own contents, and `identity` names those and its external data's. Each is None
-    if they are not known.
+    The cache knows a file by its contents, never by its name or date. A model that comes from memory may have
+    been decrypted there, so nothing of it is written to disk.
     """
 
     def __init__(self, model: Any) -> None:
-        self._cache, self._model = DiskCache(), model
-        self._folder = None
-        if isinstance(model, str | os.PathLike):
-            self._model, self._folder = read_model_file(Path(model)), Path(model).parent
-        self.digest = self._own_digest()
-        #: The files of its external data, once known.
-        self.locations: Sequence[str] | None = None
-        if self.digest and (entry := self._cache.get(self.digest)):
-            self.locations = json.loads(bytes(entry.root))
-        self.identity = self._identity()
+        self._path = pinned(Path(model)) if isinstance(model, str | os.PathLike) else None
+        #: The bytes of the file, or else the model as it was given.
+        self.contents = read_model_file(self._path) if self._path else model
+        self._cache = DiskCache() if self._path and _has_a_name(self._path) else None
+        self.digest = hashlib.sha256(self.contents).hexdigest() if self._path else ""
+        #: It is known once the model has been found or imported.
+        self.summary: Summary | None = None
+        if self._cache and (entry := self._cache.get(self.digest)):
+            self.summary = Unpacker().unpack(entry.root, entry)
+        #: The digest of each file of its external data, or "" for one that cannot be read or has changed.
+        self.data_digests = self._data_digests()
+
+    @property
+    def identity(self) -> str | None:
+        """Names the model and its external data in the cache. It is None for a model that stays out of it."""
+        is_known = self._cache and self.summary and all(self.data_digests.values())
+        return digest_of(self.digest, *self.data_digests.values()) if is_known else None
 
     def find(self, options: Options) -> Plan | None:
         """The plan, with no code in it, that `keep` left."""
-        entry = self._cache.get(self._key(options)) if self.identity else None
+        entry = self._cache.get(self._key(options)) if self._cache and self.identity else None
         return Plan(entry, "the cached model") if entry else None
 
     def source(self) -> Source:
         from recurro.frontends.onnx import import_model
-        from recurro.frontends.onnx.files import external_files, load, load_external_data
+        from recurro.frontends.onnx.files import external_files, load, load_external_data, summary_of
 
-        proto = load(self._model)
-        may_have_any = not isinstance(self._model, bytes) or b"location" in self._model
-        if self.digest:
-            self.locations = external_files(proto) if may_have_any else []
-        self.identity = self._identity()
-        if self._folder is not None:
-            load_external_data(proto, self._folder)
-        if self.identity != self._identity():  # The data changed while it was being read.
-            self.identity = None
+        proto = load(self.contents)
+        locations = external_files(proto, self.contents) if self._path else ()
+        self.summary = summary_of(proto, locations)
+        if self._path and locations:
+            before = self._data_digests()
+            load_external_data(proto, self._path)
+            unchanged = self._data_digests() == before
+            self.data_digests = before if unchanged else dict.fromkeys(before, "")
         return import_model(proto)
 
     def keep(self, asked: Options, options: Options, runner: Runner) -> None:
@@ -67,34 +73,29 @@ class CachedImport:
 
             return pack_plan(writer, runner.source, options, [runner])
 
-        if self.digest and self.identity:
+        if self._cache and self.identity:
             self._cache.put(self._key(asked), pack)
-            self._cache.put(self.digest, lambda _: json.dumps(self.locations).encode())
+            self._cache.put(self.digest, lambda writer: Packer(writer).pack(self.summary))
 
     def _key(self, options: Options) -> str:
         return digest_of(self.identity, options.device, options.shapes, options.placement, options.fallback)
 
-    def _own_digest(self) -> str | None:
-        if isinstance(self._model, bytes):
-            return hashlib.sha256(self._model).hexdigest()
-        from recurro.frontends.onnx.files import serialized
+    def _data_digests(self) -> dict[str, str]:
+        return {name: self._data_digest(name) for name in self.summary.locations} if self.summary else {}
 
-        data = serialized(self._model) if self._cache.is_writable else None
-        return hashlib.sha256(data).hexdigest() if data else None
-
-    def _identity(self) -> str | None:
-        if self.locations is None or (self.locations and self._folder is None):
-            return None
-        with suppress(OSError, ValueError, PlanError):
-            return digest_of(self.digest, *map(self._file_digest, self.locations))
-        return None
-
-    def _file_digest(self, location: str) -> str:
-        """onnx follows no link and stays in the model's folder, so neither may a start from the cache."""
-        assert self._folder is not None
-        folder = self._folder.resolve()
-        path = Path(os.path.normpath(folder / location))
-        if path != path.resolve() or not path.is_relative_to(folder):
-            raise ValueError(location)
-        with open_regular(path) as file:
+    def _data_digest(self, location: str) -> str:
+        assert self._path is not None
+        with (
+            suppress(OSError, ValueError, ModelError, PlanError),
+            open_regular(data_file(self._path, location)) as file,
+        ):
             return hashlib.file_digest(file, "sha256").hexdigest()
+        return ""
+
+
+def _has_a_name(path: Path) -> bool:
+    """A path such as /proc/self/fd/3 may lead to memory, or to a file that its owner has deleted."""
+    try:
+        return path.stat().st_nlink > 0
+    except OSError:
+        return False

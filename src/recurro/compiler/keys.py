@@ -21,8 +21,10 @@ class Keys:
     Threads take their numbers from an `itertools.count`, which needs no lock.
     """
 
-    def __init__(self) -> None:
-        self._calls, self._entropy = itertools.count(), _fresh_entropy()
+    def __init__(self, entropy: int | None = None) -> None:
+        """Given `entropy`, the keys are the same in every process that is given it."""
+        self._calls = itertools.count()
+        self._entropy = _fresh_entropy() if entropy is None else entropy ^ _process_entropy
 
     def one(self) -> Array:
         call = next(self._calls)

@@ -1,7 +1,9 @@
 """Reads the bytes of a model's file. A start from the cache needs no more, so onnx is not imported."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from recurro.errors import ModelError
 
@@ -26,6 +28,20 @@ _OTHER_FORMATS = {
     rb"\x80[\x02-\x05]": "a pickle: load it in Python, and export it to ONNX",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html)": "a web page: download the raw file",
 }
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What is known of an ONNX file besides its graph, so that nobody has to parse the file again."""
+
+    #: The files of its external data.
+    locations: tuple[str, ...]
+    #: The names of its stored tensors.
+    stored: tuple[str, ...]
+    #: Its producer, version and the like, by ONNX Runtime's names for them.
+    header: dict[str, Any]
+    #: An ONNX model with the same inputs, and no nodes or weights.
+    stub: bytes
 
 
 def other_format(data: bytes) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from recurro.errors import InputError, UnsupportedError
 
 #: The methods of `SessionOptions` that change what a model computes. recurro has none of them.
-CHANGING_METHODS = (
+_CHANGING_METHODS = (
     "add_external_initializers",
     "add_external_initializers_from_files_in_memory",
     "add_initializer",
@@ -101,7 +101,7 @@ def not_offered(name: str, instead: str = "") -> Any:
     return refuse
 
 
-for _name in CHANGING_METHODS:
+for _name in _CHANGING_METHODS:
     setattr(SessionOptions, _name, not_offered(_name))
 
 
@@ -112,11 +112,14 @@ def threading_of(options: Any) -> tuple[int | None, bool]:
     threads = options.intra_op_num_threads
     if not hasattr(threads, "__index__"):
         raise InputError(f"intra_op_num_threads: expected an int, got {threads!r:.80}")
+    return int(threads) if threads > 0 else None, entry_of(options, _ALLOW_SPINNING) != "0"
+
+
+def entry_of(options: Any, key: str) -> str | None:
     try:
-        spinning = options.get_session_config_entry(_ALLOW_SPINNING) != "0"
+        return str(options.get_session_config_entry(key))
     except RuntimeError:
-        spinning = True
-    return int(threads) if threads > 0 else None, spinning
+        return None
 
 
 def warn_of_unwritten_files(options: Any) -> None:

@@ -14,11 +14,11 @@ Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
 
 
 def get_available_providers() -> list[str]:
-    return [CUDA, CPU] if _has_gpu() else [CPU]
+    return [CUDA, CPU] if has_first_gpu() else [CPU]
 
 
 def get_device() -> str:
-    return "GPU" if _has_gpu() else "CPU"
+    return "GPU" if has_first_gpu() else "CPU"
 
 
 def listed(providers: Providers | None, options: Sequence[Mapping[str, Any]] | None) -> dict[str, Any]:
@@ -45,12 +45,12 @@ def device_for(providers: Mapping[str, Mapping[str, Any]]) -> str:
     for name, options in providers.items():
         if name == CPU:
             break
-        if name == CUDA and _has_gpu():
+        if name == CUDA and has_first_gpu():
             return f"cuda:{options.get('device_id', 0)}"
-        warnings.warn(f"{name!r} is not among recurro's providers, {get_available_providers()}", stacklevel=4)
+        warnings.warn(f"{name!r} is not among recurro's providers, {get_available_providers()}", stacklevel=3)
     return "cpu"
 
 
 @functools.cache
-def _has_gpu() -> bool:
+def has_first_gpu() -> bool:
     return has_gpu(0)

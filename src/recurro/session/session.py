@@ -26,10 +26,15 @@ _BUFFERS = "session.model.run takes GPU arrays, and buffers to fill as out="
 
 
 class InferenceSession:
-    """It takes what `onnxruntime.InferenceSession` does. Sessions of one file share code and weights."""
+    """It takes what `onnxruntime.InferenceSession` does. Sessions of one file share code and weights.
+
+    `model` is the `Model` that it runs, and the way to `explain` and `stream`.
+    """
 
     #: Whether a node that no engine takes may run through `onnx.reference`.
     _fallback = True
+    #: Whether the model's bytes stay in memory.
+    _keeps_contents = False
 
     def __init__(
         self,
@@ -41,17 +46,10 @@ class InferenceSession:
     ) -> None:
         if unknown := sorted(tuning.keys() - _TUNING):
             warnings.warn(f"InferenceSession ignores {unknown}, as ONNX Runtime does", stacklevel=2)
-        is_path = isinstance(path_or_bytes, str | os.PathLike)
-        self._file: Any = Path(os.fsdecode(path_or_bytes)).absolute() if is_path else path_or_bytes
         self._options = SessionOptions() if sess_options is None else sess_options
         self._threading = threading_of(self._options)
-        self.set_providers(providers, provider_options)
+        self._open(path_or_bytes, device_for(listed(providers, provider_options)))
         warn_of_unwritten_files(self._options)
-
-    @property
-    def model(self) -> Model:
-        """The way to the rest of recurro, such as `explain` and `stream`."""
-        return self._shared.model
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
@@ -60,7 +58,7 @@ class InferenceSession:
         if run_options is not None and run_options.terminate:
             raise InputError("run_options: terminate is set")
         try:
-            outputs = self._shared.model._short_way(input_feed) or self.model.run(self._as_arrays(input_feed))
+            outputs = self._model._short_way(input_feed) or self._model.run(self._as_arrays(input_feed))
         except MemoryError as error:
             raise out_of_memory(error) from None
         try:
@@ -71,17 +69,17 @@ class InferenceSession:
             raise InputError(f"output_names: expected a list or None, got {output_names!r:.80}") from None
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(map(node_arg, self.model.inputs))
+        return list(map(node_arg, self._model.inputs))
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(map(node_arg, self.model.outputs))
+        return list(map(node_arg, self._model.outputs))
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        stored = self.model._source.defaults
+        stored = self._model._source.defaults if self._model._blueprint.defaults else {}
         return [node_arg(TensorInfo(name, x.dtype, x.shape)) for name, x in stored.items()]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata(self._file, self.model.metadata)
+        return ModelMetadata(self._model.metadata, **self._shared.summary.header)
 
     def get_session_options(self) -> Any:
         return self._options
@@ -96,10 +94,7 @@ class InferenceSession:
     def set_providers(
         self, providers: Providers | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
     ) -> None:
-        device, (threads, spinning) = device_for(listed(providers, provider_options)), self._threading
-        options = Options(device, threads, None, {}, (), self._fallback, spinning=spinning)
-        self._shared, self._device = shared_model(self._file, options), device
-        self._output_names = [info.name for info in self.model.outputs]
+        self._open(self._file, device_for(listed(providers, provider_options)))
 
     def disable_fallback(self) -> None:
         """It has nothing to do: a session never changes its provider after a failure."""
@@ -112,11 +107,21 @@ class InferenceSession:
     run_async = not_offered("run_async", "run releases the GIL, so a thread pool does the same")
     end_profiling = not_offered("end_profiling", "`recurro bench --profile` times each kernel")
 
+    def _open(self, model: Any, device: str) -> None:
+        file = Path(os.fsdecode(model)).absolute() if isinstance(model, str | os.PathLike) else model
+        threads, spinning = self._threading
+        options = Options(device, threads, None, {}, (), self._fallback, spinning=spinning)
+        self._shared = shared_model(file, options, with_contents=self._keeps_contents)
+        self._file, self._device, self._model = file, device, self._shared.model._with_own_draws()
+        self._output_names = [info.name for info in self._model.outputs]
+        # A program may put something else there.
+        self.model: Model = self._model
+
     def _as_arrays(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
         """ONNX Runtime also takes nested lists, its own `OrtValue`, and an array for a scalar."""
         require_dict("input_feed", feeds)
         arrays = {name: x.numpy() if type(x).__name__ == "OrtValue" else x for name, x in feeds.items()}
-        for info in self.model.inputs:
+        for info in self._model.inputs:
             if isinstance(arrays.get(info.name), list) and not info.sequence:
                 try:
                     arrays[info.name] = np.array(arrays[info.name], info.dtype)

@@ -5,7 +5,7 @@ import hashlib
 import time
 import weakref
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from recurro.api.model import Model
@@ -13,6 +13,7 @@ from recurro.api.opening import compile_import
 from recurro.compiler.importing import CachedImport
 from recurro.compiler.options import Options
 from recurro.errors import InputError
+from recurro.frontends.model_file import Summary
 from recurro.runtime.locks import CompileLock
 
 #: This many models outlive their last session, for programs whose sessions do not overlap.
@@ -23,10 +24,18 @@ _FINE_TICK, _COARSE_TICK = 5 * 10**7, 2 * 10**9
 
 @dataclass(frozen=True, eq=False)
 class Shared:
-    """`external` has the digest of each file of the model's external data."""
+    """A model, with what its sessions need to know of its file."""
 
     model: Model
-    external: dict[Path, str | None]
+    summary: Summary
+    #: Its name in the disk cache, if it has one.
+    identity: str | None
+    #: The digest of each file of the model's external data.
+    external: dict[Path, str]
+    #: The model's bytes, if they were asked for.
+    contents: bytes | None
+    #: What ONNX Runtime has said of its inputs and outputs, by the options that it was given.
+    ports: dict[str, bytes] = field(default_factory=dict)
 
 
 _models: weakref.WeakValueDictionary[tuple[object, ...], Shared] = weakref.WeakValueDictionary()
@@ -34,7 +43,7 @@ _recent: deque[Shared] = deque(maxlen=KEPT_MODELS)
 _lock = CompileLock()
 
 
-def shared_model(model: Path | bytes, options: Options) -> Shared:
+def shared_model(model: Path | bytes, options: Options, *, with_contents: bool) -> Shared:
     """It is shared for as long as the caller holds the result."""
     digest: str | None
     if isinstance(model, bytes):
@@ -43,15 +52,17 @@ def shared_model(model: Path | bytes, options: Options) -> Shared:
         folder, digest = model.absolute().parent, _digest(model)
     else:
         raise InputError(f"expected a path or the bytes of a model, got {type(model).__name__}")
-    choices = (folder, options.device, options.threads, options.spinning, options.fallback)
+    choices = (folder, options.device, options.threads, options.spinning, options.fallback, with_contents)
     with _lock:
         shared = _models.get((digest, *choices))
         if shared is None or any(_digest(path) != known for path, known in shared.external.items()):
             importing = CachedImport(model)
             compiled = compile_import(importing, options)
-            paths = [folder / location for location in importing.locations or ()] if folder else []
-            shared = Shared(compiled, {path: _digest(path) for path in paths})
-            _models[importing.digest, *choices] = shared
+            assert importing.summary is not None
+            external = {folder / name: known for name, known in importing.data_digests.items() if folder}
+            contents = importing.contents if with_contents else None
+            shared = Shared(compiled, importing.summary, importing.identity, external, contents)
+            _models[importing.digest or digest, *choices] = shared
         if shared in _recent:
             _recent.remove(shared)
         _recent.append(shared)

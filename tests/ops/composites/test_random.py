@@ -136,8 +136,9 @@ def test_a_seed_starts_one_sequence_on_every_engine(any_device):
     np.testing.assert_allclose(drawn, sequence(compiled(SEEDED, device="reference")), atol=1e-5)
 
 
-def test_models_without_a_seed_differ(cache):
-    assert_all_differ(*(sequence(compiled(UNSEEDED)) for _ in range(3)))
+def test_models_without_a_seed_differ(cache, tmp_path):
+    (path := tmp_path / "m.onnx").write_bytes(parse_model(UNSEEDED).SerializeToString())
+    assert_all_differ(*(sequence(recurro.compile(path)) for _ in range(3)))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -159,12 +160,13 @@ def test_forks_of_a_model_without_a_seed_differ():
 
 
 def test_plans_pickles_and_the_cache_start_the_sequence_again(cache, tmp_path, compilations):
-    model = compiled(SEEDED)
+    (path := tmp_path / "m.onnx").write_bytes(parse_model(SEEDED).SerializeToString())
+    model = recurro.compile(path)
     want = sequence(model)
     model.save(tmp_path / "plan")
     assert compilations() == 1
     loaded = recurro.load(tmp_path / "plan", trusted=True, jit=False)
-    for copy in (loaded, pickle.loads(pickle.dumps(model)), compiled(SEEDED), model._with_own_draws()):
+    for copy in (loaded, pickle.loads(pickle.dumps(model)), recurro.compile(path), model._with_own_draws()):
         np.testing.assert_array_equal(sequence(copy), want)
     assert compilations() == 0
 

@@ -254,8 +254,8 @@ class Graph(OpMethods):
     def __repr__(self) -> str:
         return f"<recurro.Graph {self.name!r} of {len(self.nodes)} nodes>"
 
-    def _as_source(self) -> tuple[Source, str]:
-        """For `recurro.compile`, which takes arrays by name. With it comes its key in the disk cache."""
+    def _as_source(self) -> Source:
+        """Translates the graph for `recurro.compile`, which takes arrays by name."""
         translation = translate(self._description, in_place=False)
         if translation.refusal is not None:
             raise UnsupportedError(translation.refusal)
@@ -263,7 +263,7 @@ class Graph(OpMethods):
             name, count = Counter(info.name for info in side).most_common(1)[0] if side else ("", 0)
             if count > 1:
                 raise ModelError(f"{count} tensors have the name {name!r}, by which a model would take them")
-        return translation.source, self._digest()
+        return translation.source
 
     def _digest(self) -> str:
         return hashlib.sha256(graph_to_bytes(self._description)).hexdigest()

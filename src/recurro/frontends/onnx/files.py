@@ -1,6 +1,6 @@
 """Reads a model from a file or from bytes, with its external data."""
 
-import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,14 +8,19 @@ from typing import Any, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError, EncodeError  # type: ignore[import-untyped]
+from onnx import helper
 from onnx.checker import ValidationError
-from onnx.external_data_helper import load_external_data_for_model
+from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
 from recurro.errors import InputError, ModelError
-from recurro.frontends.model_file import GIT_LFS, other_format, read_model_file
+from recurro.frontends.external_data import data_file, pinned
+from recurro.frontends.model_file import GIT_LFS, Summary, other_format, read_model_file
 from recurro.frontends.onnx.structure import MAX_NESTING, check_nesting
+from recurro.frontends.onnx.tensors import text
 
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+#: ONNX Runtime's version of a model that states none.
+_NO_VERSION = (1 << 63) - 1
 
 
 def load(model: ModelLike) -> onnx.ModelProto:
@@ -25,41 +30,52 @@ def load(model: ModelLike) -> onnx.ModelProto:
         return _parse(model)
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"model: expected a path, bytes or an onnx.ModelProto, got {type(model).__name__}")
-    proto = _parse(read_model_file(Path(model)))
-    load_external_data(proto, Path(model).parent)
+    path = pinned(Path(model))
+    proto = _parse(data := read_model_file(path))
+    if external_files(proto, data):
+        load_external_data(proto, path)
     return proto
 
 
-def load_external_data(proto: onnx.ModelProto, folder: Path) -> None:
+def load_external_data(proto: onnx.ModelProto, model: Path) -> None:
+    find = functools.cache(functools.partial(data_file, model))
     try:
-        # onnx refuses a location outside this folder, a link, and a range outside the file.
-        load_external_data_for_model(proto, str(folder))
+        for tensor in filter(uses_external_data, _tensors(proto)):
+            entries = [entry for entry in tensor.external_data if entry.key == "location"]
+            file = find(text(entries[-1].value) if entries else "")
+            _refuse_pointer(file)
+            for entry in entries:
+                entry.value = file.name
+            # onnx refuses a link, anything but a regular file, and a range outside the file.
+            load_external_data_for_tensor(tensor, str(file.parent))
     except (ValidationError, OSError, ValueError, RuntimeError) as error:
-        reason = next(filter(None, (_remedy(folder, name) for name in external_files(proto))), error)
-        raise ModelError(f"cannot read the model's external data: {reason}") from None
+        raise ModelError(f"cannot read the model's external data: {error}") from None
 
 
-def _remedy(folder: Path, name: str) -> str | None:
-    """For the usual ways in which a file of weights is not where the model says."""
-    path = folder / name
-    if Path(name).is_absolute() or ".." in Path(name).parts:
-        return f"{name!r:.200} lies outside the model's folder"
-    with contextlib.suppress(OSError, ValueError):
-        if path.is_symlink():
-            return f"{name!r:.200} is a link, which is not followed: copy the model's folder with `cp -rL`"
-        if not path.exists():
-            return f"{name!r:.200} is missing: it must lie beside the model, in {folder.absolute()}"
-        if path.is_file() and path.resolve().is_relative_to(folder.resolve()):
-            with path.open("rb") as file:
-                if file.read(len(GIT_LFS)) == GIT_LFS:
-                    return f"{name!r:.200} is a Git LFS pointer: run `git lfs pull`"
-    return None
+def external_files(proto: onnx.ModelProto, data: bytes) -> tuple[str, ...]:
+    """Lists the locations that a model's tensors name. Its bytes show quickly when there are none."""
+    tensors = filter(uses_external_data, _tensors(proto)) if b"location" in data else ()
+    entries = (entry for tensor in tensors for entry in tensor.external_data)
+    return tuple(sorted({text(entry.value) for entry in entries if entry.key == "location"}))
 
 
-def external_files(proto: onnx.ModelProto) -> list[str]:
-    """The locations that its tensors name."""
-    entries = (entry for tensor in _tensors(proto) for entry in tensor.external_data)
-    return sorted({str(entry.value) for entry in entries if entry.key == "location"})
+def summary_of(proto: onnx.ModelProto, locations: tuple[str, ...]) -> Summary:
+    graph = proto.graph
+    header = {
+        "producer_name": text(proto.producer_name),
+        "domain": text(proto.domain),
+        "description": text(proto.doc_string),
+        "version": proto.model_version if proto.HasField("model_version") else _NO_VERSION,
+        "graph_name": text(graph.name),
+        "graph_description": text(graph.doc_string),
+    }
+    stored = (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer))
+    names = tuple(text(tensor.name) for tensor in stored)
+    # A model needs an output, so the stub has one more input, which it gives back.
+    ports = [*graph.input, helper.make_tensor_value_info("recurro.stub", onnx.TensorProto.FLOAT, [])]
+    empty = helper.make_graph([], "stub", ports, ports[-1:])
+    stub = helper.make_model(empty, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
+    return Summary(locations, names, header, stub.SerializeToString())
 
 
 def serialized(model: object) -> bytes | None:
@@ -68,6 +84,13 @@ def serialized(model: object) -> bytes | None:
         return model.SerializeToString() if isinstance(model, onnx.ModelProto) else None
     except (EncodeError, ValueError):
         return None
+
+
+def _refuse_pointer(path: Path) -> None:
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(GIT_LFS)) == GIT_LFS:
+                raise ValueError(f"{path.name!r:.200} is a Git LFS pointer: run `git lfs pull`")
 
 
 def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
