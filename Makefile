@@ -71,6 +71,7 @@ stress: $(VENV)/.test
 	for kind in models plans graphs texts; do PYTHONPATH=tests $(BIN)/python -m support.stress $$kind 10000 || exit; done
 	PYTHONPATH=tests $(BIN)/python -m support.stress cpu 20000
 	PYTHONPATH=tests $(BIN)/python -m support.stress cpu-kernels 130
+	for kind in repeats cpu-windows; do PYTHONPATH=tests $(BIN)/python -m support.stress $$kind 300 || exit; done
 
 peers: $(VENV)/.peers
 

@@ -72,3 +72,10 @@ def test_it_agrees_with_onnx_runtime(case, device):
 def test_a_target_that_makes_no_sense_is_refused(case, words):
     with pytest.raises(recurro.ModelError, match=words):
         case.run("reference")
+
+
+def test_an_antialiased_output_depends_only_on_the_elements_under_its_filter(device):
+    x = np.arange(12, dtype=np.float32)
+    x[6] = np.nan
+    case = Case("Resize", exactly(x), None, np.float32([0.5]), mode="linear", antialias=1)
+    np.testing.assert_allclose(case.run(device)["y0"][1:-1], [2.5, np.nan, np.nan, 8.5], rtol=1e-6)

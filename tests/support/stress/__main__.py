@@ -8,7 +8,7 @@ import time
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", RECURRO_CACHE=os.devnull, OPENBLAS_NUM_THREADS="1")
 
-from support.stress import campaign, differential, kernel_families, mutants
+from support.stress import campaign, differential, kernel_families, mutants, repeats, windows
 
 TRIALS = {
     "models": mutants.model_trial,
@@ -19,10 +19,13 @@ TRIALS = {
     "cuda": functools.partial(differential.trial, "cuda"),
     "cpu-kernels": functools.partial(kernel_families.trial, "cpu"),
     "cuda-kernels": functools.partial(kernel_families.trial, "cuda"),
+    "repeats": repeats.trial,
+    "cpu-windows": functools.partial(windows.trial, "cpu"),
+    "cuda-windows": functools.partial(windows.trial, "cuda"),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("kind", choices=TRIALS, help="what to mutate, or where to run random models or kernels")
+parser.add_argument("kind", choices=TRIALS, help="see docs/limits.md")
 parser.add_argument("count", type=int)
 parser.add_argument("--first", type=int, default=0, help="the first seed")
 parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")

@@ -14,7 +14,7 @@ from recurro.ir.dtype import DType
 from recurro.ops.array import axis_of, cast, iota, reduce, split, unsqueeze, where
 from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
 from recurro.ops.composite import composite
-from recurro.ops.composites.elementary import ceil, floor, round_to_even
+from recurro.ops.composites.elementary import ceil, equal, floor, round_to_even
 from recurro.ops.composites.indexing import take
 from recurro.ops.composites.patterns import along
 from recurro.ops.composites.quantization import saturated
@@ -193,7 +193,11 @@ def _filtered(
     if antialias or exclude_outside:
         weights = weights / reduce("add", weights, [1])
     weights = reshape(cast(weights, x.dtype), (*weights.shape, *[1] * (x.rank - 1 - s.axis)))
-    return reduce("add", take(x, [cast(taps, DType.I64)], s.axis) * weights, [s.axis + 1], keep=False)
+    values = take(x, [cast(taps, DType.I64)], s.axis)
+    if antialias:
+        # The taps reach beyond the filter, where a product with zero would still spread NaN.
+        values = where(equal(weights, 0), 0, values)
+    return reduce("add", values * weights, [s.axis + 1], keep=False)
 
 
 def _axes(x: Tensor, axes: Ints | None) -> list[int]:
