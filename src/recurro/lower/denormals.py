@@ -158,6 +158,8 @@ class Denormals:
                 return [source]
             case Apply(function) if function in _OPAQUE:
                 return ()
+            case Apply("mul", (a, b)) if a is b:  # The square of a denormal is zero in any case.
+                return ()
             case Convert(_, dtype) if not _has_denormals(dtype):
                 return ()
             case Apply("div", operands):

@@ -105,10 +105,11 @@ def test_an_energy_that_decays_through_silence_can_still_divide(way):
     np.testing.assert_array_equal(got, x)
 
 
+@pytest.mark.parametrize("term", ["n = Add(x, small) q = Div(x, n)", "n = ReduceL2(h) q = Mul(x, n)"])
 @pytest.mark.parametrize("scanned", [False, True])
-def test_a_state_that_only_decays_reaches_zero_beside_a_kept_divisor(scanned):
+def test_a_state_that_only_decays_reaches_zero_in_a_kernel_with_denormals(scanned, term):
     """As a denormal it would stay for ever, since three quarters of the smallest one round to it."""
-    step = "n = Add(x, small) q = Div(x, n) d = Mul(h, leak) next = Add(d, q)"
+    step = f"{term} d = Mul(h, leak) next = Add(d, q)"
     constants, h = {"small": 1e-40, "leak": 0.75}, np.ones((2, 8), np.float32)
     if scanned:
         body = f"body = b (float[] h, float[] x) => (float[] next) {{ {step} }}"
