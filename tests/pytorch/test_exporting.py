@@ -245,5 +245,6 @@ def test_torchs_exporter_writes_a_cell_as_a_scan_and_torchscript_refuses_it(path
     torch.onnx.export(layer, example, path, dynamo=True, dynamic_shapes=({0: free}, None, None))
     expected = loop(layer.cell, x := torch.randn(7, 2, 3), None, lengths, reverse=True)
     assert_all_close(by_onnxruntime(path, x, lengths), tree_leaves(expected), 1e-5)
-    with pytest.raises(recurro.UnsupportedError, match=r"use recurro\.torch\.export"):
-        torch.jit.trace(layer, x)
+    if hasattr(torch.jit, "trace"):
+        with pytest.raises(recurro.UnsupportedError, match=r"use recurro\.torch\.export"):
+            torch.jit.trace(layer, x)

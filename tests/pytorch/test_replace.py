@@ -12,7 +12,7 @@ from torch import nn  # noqa: E402
 from torch.nn.utils import parametrizations, parametrize, prune  # noqa: E402
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
-from torch.utils.checkpoint import checkpoint  # noqa: E402
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 import recurro.torch  # noqa: E402
@@ -21,6 +21,7 @@ from support.stress import replaced_layers  # noqa: E402
 from support.torch_cells import assert_all_close, with_gradients  # noqa: E402
 
 KINDS = ["LSTM", "GRU", "RNN"]
+scripts = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(is deprecated|not supported with oneDNN|assigned during export|quantiz)"
 )
@@ -174,6 +175,7 @@ class EveryForm(Net):
         return y, self.rnn(x, state), z.data, last, self.rnn(packed)[1], self.rnn(x[0], self.rnn(x[1])[1])
 
 
+@scripts
 @pytest.mark.parametrize(
     ("kind", "options"),
     [("LSTM", {"proj_size": 2}), ("GRU", {"num_layers": 2}), ("RNN", {}), ("RNN", {"nonlinearity": "relu"})],
@@ -188,6 +190,7 @@ def test_scripting_gives_torchs_layer_and_leaves_the_model_as_it_was(kind, optio
     assert_all_close(tree_leaves(got), tree_leaves(theirs(x)), 1e-6)
 
 
+@scripts
 def test_scripting_sees_the_weight_that_a_parametrization_left():
     def story(net, x):
         parametrizations.weight_norm(net.rnn, "weight_hh_l0")
@@ -252,6 +255,14 @@ def test_a_checkpoint_may_be_watched_in_one_pass(watcher, watched):
         return x.grad, [w.grad for w in net.parameters()]
 
     assert_same(story)
+
+
+def test_a_selective_checkpoint_may_keep_the_layers_results():
+    def story(net, x):
+        contexts = lambda: create_selective_checkpoint_contexts([torch.ops.recurro.forward.default])  # noqa: E731
+        return with_gradients(checkpoint(net, x, use_reentrant=False, context_fn=contexts), x)
+
+    assert_same(story, batch_first=True)
 
 
 def test_flops_are_counted_as_torchs():
@@ -338,6 +349,15 @@ def test_tensor_subclasses_give_torchs_values_and_classes():
     assert_same(story)
 
 
+def test_a_sparse_weight_and_a_functionalized_call_are_left_to_torch():
+    def story(net, x):
+        functionalized = torch.func.functionalize(net)(x.detach())
+        net.rnn.weight_ih_l0 = nn.Parameter(net.rnn.weight_ih_l0.detach().to_sparse())
+        return functionalized, net(x)
+
+    assert_same(story)
+
+
 def test_complex_numbers_are_left_to_torch():
     theirs, x = nn.RNN(4, 6, dtype=torch.complex64), torch.randn(5, 3, 4, dtype=torch.complex64).conj()
     assert torch.equal(replace(copy.deepcopy(theirs))(x)[0], theirs(x)[0])
@@ -347,6 +367,7 @@ def test_complex_numbers_are_left_to_torch():
 def test_autocast_gives_torchs_dtypes_eagerly_and_compiled(kind):
     torch.compiler.reset()
     theirs, x = getattr(nn, kind)(4, 6), sequence()
+    theirs.weight_ih_l0.data = theirs.weight_ih_l0.data.bfloat16()
     ours = replace(copy.deepcopy(theirs))
     with torch.autocast("cpu"):
         compiled, got, expected = torch.compile(ours, fullgraph=True, backend="eager")(x), ours(x), theirs(x)

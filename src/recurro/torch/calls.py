@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence
 
 from recurro.torch.autocasting import autocast_dtype, result_dtypes
 from recurro.torch.eager import hold_their_elements, run
+from recurro.torch.internals import is_in_forward_mode, saved_tensor_hooks
 from recurro.torch.packing import Padded, is_regular
 from recurro.torch.scripting import permuted
 from recurro.torch.sources import FLOATS, layer_key
@@ -27,7 +27,7 @@ def call_layer(layer: Any, input: Any, hx: Any) -> Any:
         if not isinstance(given, Tensor):
             name = "input" if given is x else "hx"
             raise TypeError(f"{layer.mode}: expected {name} to be a tensor, got {type(given).__name__}")
-    if forward_ad._current_level >= 0 or x.ndim not in (2, 3) or x.shape[-1] != layer.input_size:
+    if is_in_forward_mode() or x.ndim not in (2, 3) or x.shape[-1] != layer.input_size:
         return None
     if (results := (_packed if is_packed else _dense)(layer, input, states)) is None:
         return None
@@ -42,9 +42,10 @@ def _dense(layer: Any, x: Tensor, states: list[Tensor]) -> Any:
         return results and [y.squeeze(1) for y in results]
     results = _time_first(layer, x.transpose(0, 1) if layer.batch_first else x, states, None)
     if results and layer.batch_first:
-        # Torch's y lies time first in memory too. On the CPU it is no view, so `detach_` takes it.
-        is_ours = x.is_cpu and not torch.compiler.is_compiling()
-        results[0] = results[0].transpose_(0, 1) if is_ours else results[0].transpose(0, 1)
+        # Torch's y lies time first in memory too. It is no view, so `detach_` takes it. Ours must be one
+        # where the backward pass reads it, or a checkpoint may have kept it.
+        is_free = x.is_cpu and not torch.compiler.is_compiling() and saved_tensor_hooks(True) is None
+        results[0] = results[0].transpose_(0, 1) if is_free else results[0].transpose(0, 1)
     return results
 
 
@@ -52,10 +53,13 @@ def _packed(layer: Any, sequence: PackedSequence, states: list[Tensor]) -> Any:
     """As in torch, the two orders are used as they are given, and neither need be the other's inverse."""
     if sequence.data.ndim != 2 or any(state.ndim != 3 for state in states) or not is_regular(sequence):
         return None
-    states = permuted(states, sequence.sorted_indices)
+    states = [permuted(state, sequence.sorted_indices) for state in states]
     padded = Padded(sequence, False, states, keeps_sorted=True)
     results = _time_first(layer, padded.data, states, padded)
-    return results and [padded.packed(results[0]), *permuted(results[1:], sequence.unsorted_indices)]
+    return results and [
+        padded.packed(results[0]),
+        *[permuted(y, sequence.unsorted_indices) for y in results[1:]],
+    ]
 
 
 def _time_first(layer: Any, x: Tensor, states: list[Tensor], padded: Padded | None) -> list[Tensor] | None:
@@ -74,6 +78,8 @@ def _time_first(layer: Any, x: Tensor, states: list[Tensor], padded: Padded | No
     if autocast is None:
         dtypes = (x.dtype,) * (1 + count)
     else:
+        if any(w.dtype != weights[0].dtype for w in weights):
+            weights = [w.float() for w in weights]
         given = [weights[0].dtype, x.dtype, *([state.dtype for state in states] or [x.dtype] * count)]
         is_ragged = None if padded is None else bool(padded.count < steps * batch)
         dtypes = result_dtypes(layer.mode, layer.proj_size > 0, is_ragged, x.device, autocast, *given)

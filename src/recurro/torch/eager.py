@@ -6,13 +6,8 @@ A trip through torch's dispatcher costs more than a small layer does.
 from typing import Any
 
 import torch
-from torch._C._autograd import _top_saved_tensors_default_hooks
-from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedtensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 
-from recurro.torch import ops
+from recurro.torch import internals, ops
 from recurro.torch.steps import Step, Tensors
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
@@ -39,7 +34,7 @@ class _Eager(torch.autograd.Function):
     def forward(context: Any, found: tuple[Any, Step], *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         context.program, context.step = _, step = found
         # A checkpoint may run one of its two passes through the ops, so its hooks must see what those save.
-        context.packed = _top_saved_tensors_default_hooks(True) is None
+        context.packed = internals.saved_tensor_hooks(True) is None
         results = step.forward(inputs, context.packed)
         context.set_materialize_grads(False)
         # The caller may write to an output that is not kept, as to a last state between two chunks.
@@ -54,7 +49,7 @@ class _Eager(torch.autograd.Function):
         inputs, results = saved[: len(step.types)], saved[len(step.types) :]
         given = [x for x in seeds if x is not None]
         tensors = [x for x in saved if x is not None] + given
-        if torch.is_grad_enabled() or not _are_plain(tensors) or any(map(is_legacy_batchedtensor, given)):
+        if torch.is_grad_enabled() or not _are_plain(tensors) or any(map(internals.is_batched, given)):
             results = step.unpacked(results) if context.packed else results
             found = ops.tracked_backward(context.program.key, inputs, step.wrt, results, seeds)
         else:
@@ -67,29 +62,31 @@ class _Eager(torch.autograd.Function):
 
 
 def hold_their_elements(tensors: Tensors) -> bool:
-    """Whether none is of a subclass that computes torch's ops in its own way, as a sharded or a quantized
-    tensor does. Such a class knows nothing of our ops. Those with which torch traces take any op."""
+    """Whether each is dense, and none is of a subclass that computes torch's ops in its own way, as a sharded
+    or a quantized tensor does. Such a class knows nothing of our ops. Those that torch traces with do."""
     for x in tensors:
         kind = type(x)
-        if kind is not torch.nn.Parameter and kind is not torch.Tensor and _has_own_ops(kind):
+        if x.layout != torch.strided or (kind not in _PLAIN and _has_own_ops(kind)):
             return False
-    return True
+    # `torch.func.functionalize` takes no autograd.Function.
+    is_transformed = not torch.compiler.is_compiling() and internals.has_transforms()
+    return not (is_transformed and any(map(internals.is_functionalized, tensors)))
 
 
 @torch.compiler.assume_constant_result
 def _has_own_ops(kind: Any) -> bool:
-    is_traced = issubclass(kind, (FakeTensor, FunctionalTensor))
+    is_traced = issubclass(kind, internals.TRACED)
     return not is_traced and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _are_plain(tensors: Tensors) -> bool:
     """Whether no mode, transform, subclass or profiler wants to hear of the op."""
     if (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd._profiler_enabled()
-        or forward_ad._current_level >= 0
+        internals.count_dispatch_modes()
+        or internals.has_function_mode()
+        or internals.has_transforms()
+        or internals.has_profiler()
+        or internals.is_in_forward_mode()
     ):
         return False
-    return _PLAIN.issuperset(map(type, tensors)) and not any(map(is_functorch_wrapped_tensor, tensors))
+    return _PLAIN.issuperset(map(type, tensors)) and not any(map(internals.is_transformed, tensors))

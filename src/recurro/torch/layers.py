@@ -4,16 +4,16 @@
 # mypy: disable-error-code="no-redef, empty-body"
 # ruff: noqa: F811
 
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
-from torch._jit_internal import _overload_method
 from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
 
 from recurro.errors import InputError
 from recurro.frontends.torch.recorder import is_exporting
+from recurro.torch import internals
 from recurro.torch.calls import call_layer
 from recurro.torch.likeness import Alike, let_compile_read, make_leaf
 from recurro.torch.scripting import Scriptable
@@ -27,13 +27,10 @@ class _Layer(Scriptable, metaclass=Alike):
     TorchScript finds the overloads of a `forward` by the name of its class, so each class has its own.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        make_leaf(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        make_leaf(self)
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        layer: Self = super().__new__(cls)
+        make_leaf(layer)
+        return layer
 
     def flatten_parameters(self) -> None:
         """Does nothing, since the parameters are read where they lie."""
@@ -47,12 +44,12 @@ class _Layer(Scriptable, metaclass=Alike):
 class LSTM(_Layer, torch.nn.LSTM, of=torch.nn.LSTM):
     """`torch.nn.LSTM`, compiled."""
 
-    @_overload_method
+    @internals.overload
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]: ...
 
-    @_overload_method
+    @internals.overload
     def forward(
         self, input: PackedSequence, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]: ...
@@ -60,52 +57,46 @@ class LSTM(_Layer, torch.nn.LSTM, of=torch.nn.LSTM):
     def forward(self, input: Any, hx: Any = None) -> Any:
         if not torch.jit.is_scripting():
             return self._forward(input, hx)
-        states: list[Tensor] = [] if hx is None else [hx[0], hx[1]]
+        h, c = None if hx is None else hx[0], None if hx is None else hx[1]
         if isinstance(input, PackedSequence):
-            y, states = self._script_packed(input, states)
+            y, h, c = self._script_packed(input, h, c)
         else:
-            y, states = self._script_tensor(input, states)
-        return y, (states[0], states[1])
+            y, h, c = self._script_tensor(input, h, c)
+        return y, (h, c)
 
 
 class GRU(_Layer, torch.nn.GRU, of=torch.nn.GRU):
     """`torch.nn.GRU`, compiled."""
 
-    @_overload_method
+    @internals.overload
     def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]: ...
 
-    @_overload_method
+    @internals.overload
     def forward(self, input: PackedSequence, hx: Tensor | None = None) -> tuple[PackedSequence, Tensor]: ...
 
     def forward(self, input: Any, hx: Any = None) -> Any:
         if not torch.jit.is_scripting():
             return self._forward(input, hx)
-        states: list[Tensor] = [] if hx is None else [hx]
         if isinstance(input, PackedSequence):
-            y, states = self._script_packed(input, states)
-        else:
-            y, states = self._script_tensor(input, states)
-        return y, states[0]
+            return self._script_packed(input, hx, hx)[:2]
+        return self._script_tensor(input, hx, hx)[:2]
 
 
 class RNN(_Layer, torch.nn.RNN, of=torch.nn.RNN):
     """`torch.nn.RNN`, compiled."""
 
-    @_overload_method
+    @internals.overload
     def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]: ...
 
-    @_overload_method
+    @internals.overload
     def forward(self, input: PackedSequence, hx: Tensor | None = None) -> tuple[PackedSequence, Tensor]: ...
 
     def forward(self, input: Any, hx: Any = None) -> Any:
         if not torch.jit.is_scripting():
             return self._forward(input, hx)
-        states: list[Tensor] = [] if hx is None else [hx]
         if isinstance(input, PackedSequence):
-            y, states = self._script_packed(input, states)
-        else:
-            y, states = self._script_tensor(input, states)
-        return y, states[0]
+            return self._script_packed(input, hx, hx)[:2]
+        return self._script_tensor(input, hx, hx)[:2]
 
 
 let_compile_read(_Layer)
