@@ -12,8 +12,13 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-#: A second torch would be gigabytes, and the linters are no part of the product.
+#: The oldest torch has an environment of its own, and the linters are no part of the product.
 _NOT_PINNED = ("torch", "dev")
+_TORCH_TESTS = ["tests/pytorch", "tests/frontends/torch"]
+#: The environments in which tests run, and those tests. The extra `torch` installs the newest torch.
+_TESTS = {"oldest": ["tests"], "torch": _TORCH_TESTS, "oldest-torch": _TORCH_TESTS}
+#: Without these, the tests of exporting and of the examples would skip.
+_FOR_TORCH_TESTS = ["onnxruntime", "onnxscript", "matplotlib"]
 
 _FIRST_USE = """
 import importlib.resources, subprocess, sys, numpy as np, onnx, recurro
@@ -39,7 +44,11 @@ _USES = {
 
 def oldest_requirements() -> list[str]:
     extras = (x for name, listed in EXTRAS.items() if name not in _NOT_PINNED for x in listed)
-    return [re.sub(r">=([^,]+).*", r"==\1", x) for x in (*PROJECT["dependencies"], *extras)]
+    return list(map(_oldest, (*PROJECT["dependencies"], *extras)))
+
+
+def _oldest(requirement: str) -> str:
+    return re.sub(r">=([^,]+).*", r"==\1", requirement)
 
 
 def check(name: str, wheel: Path, folder: Path, pytest_arguments: list[str]) -> None:
@@ -50,25 +59,29 @@ def check(name: str, wheel: Path, folder: Path, pytest_arguments: list[str]) -> 
     def run(*command: str | Path) -> None:
         subprocess.run(command, cwd=folder, env=environment, check=True)
 
+    def install(*wanted: str) -> None:
+        run(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile", *wanted)
+
     special = {
         "wheel": [str(wheel)],
         "git": [f"git+{ROOT.as_uri()}"],
-        "oldest": [str(wheel), *oldest_requirements(), "pytest"],
+        "oldest": [str(wheel), *oldest_requirements()],
+        "oldest-torch": [str(wheel), *map(_oldest, EXTRAS["torch"])],
     }
-    wanted = special.get(name, [f"{wheel}[{name}]"])
     run(sys.executable, "-m", "venv", "--without-pip", python.parents[1])
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile", *wanted)
+    install(*special.get(name, [f"{wheel}[{name}]"]))
     run(python, "-c", _FIRST_USE + (_USES[name] if name in EXTRAS else ""))
-    if name == "oldest":
-        run(python, "-m", "pytest", "-q", *(pytest_arguments or [str(ROOT / "tests")]))
+    if name in _TESTS:
+        install("pytest", *([] if name == "oldest" else _FOR_TORCH_TESTS))
+        run(python, "-m", "pytest", "-q", *(pytest_arguments or [ROOT / path for path in _TESTS[name]]))
 
 
 def main() -> None:
-    names = ["wheel", "git", *EXTRAS, "oldest"]
+    names = ["wheel", "git", *EXTRAS, "oldest", "oldest-torch"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=names, help=f"among {', '.join(names)}")
     parser.add_argument(
-        "--tests", nargs="+", default=[], help="those to run on the oldest versions; all by default"
+        "--tests", nargs="+", default=[], help=f"those to run in {', '.join(_TESTS)}, in place of their own"
     )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as dist:
