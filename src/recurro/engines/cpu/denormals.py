@@ -10,7 +10,7 @@ from dataclasses import replace
 from recurro.ir.signature import Signature
 from recurro.lower.denormals import Computed, Denormals, smallest_normal
 from recurro.lower.kernels import Branch, Kernel, Loop, Program, Recurrence, Step, Store, rebuilt
-from recurro.lower.scalar import Apply, Buffer, Convert, Fold, Rewriter, Scalar, Slot, Sum, walk
+from recurro.lower.scalar import Apply, Convert, Fold, Load, Rewriter, Scalar, Sum, walk
 from recurro.lower.views import number
 
 #: Far enough down, exp(x) is exp(x + shift) / exp(shift), and so is the sigmoid. The addition is exact there.
@@ -50,22 +50,22 @@ def _rewritten(kernel: Kernel, denormals: Denormals) -> Kernel:
         ):
             given[x] = _down_to_denormals(x.function, rewrite(x.operands[0]))
 
-    def stored(value: Scalar, place: Buffer | Slot) -> Scalar:
-        is_flushed = place not in denormals.kept and denormals.can_arise(Computed(kernel, value))
-        return _flushed(rewrite(value)) if is_flushed else rewrite(value)
+    def stored(value: Scalar) -> Scalar:
+        place = Computed(kernel, value)
+        is_left = isinstance(value, Load) or place in denormals.kept or not denormals.can_arise(place)
+        return rewrite(value) if is_left else _flushed(rewrite(value))
 
     def stores(old: tuple[Store, ...]) -> tuple[Store, ...]:
-        return tuple(replace(x.rewritten(rewrite), value=stored(x.value, x.buffer)) for x in old)
+        return tuple(replace(x.rewritten(rewrite), value=stored(x.value)) for x in old)
 
-    if not isinstance(kernel, Recurrence):
-        return rebuilt(kernel, stores, rewrite)
-    # What a recurrence stores either comes from its carries, or goes to kernels that flush it.
+    result = rebuilt(kernel, stores, rewrite)
+    if not (isinstance(kernel, Recurrence) and isinstance(result, Recurrence)):
+        return result
     carried = {carry.following for carry in kernel.carries}
-    result = rebuilt(kernel, lambda old: tuple(x.rewritten(rewrite) for x in old), rewrite)
     stages = []
     for old, new in zip(kernel.stages, result.stages, strict=True):
         writes = (
-            replace(write, value=stored(was.value, was.slot)) if was.slot in carried else write
+            replace(write, value=stored(was.value)) if was.slot in carried else write
             for was, write in zip(old.writes, new.writes, strict=True)
         )
         stages.append(replace(new, writes=tuple(writes)))
