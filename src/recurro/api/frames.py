@@ -117,7 +117,7 @@ class Frames:
                     raise InputError(f"output {name!r} is not a tensor, so its frames cannot be stacked")
                 put_in_stack(stacks, name, self.count, n, y[None])
         if self._form.runner.is_first_time(self._form.lift):
-            warnings.warn(printable(f"the frames run one at a time, which is slow: {reason}"), stacklevel=4)
+            warnings.warn(printable(f"the frames run one at a time, which is slow: {reason}"), stacklevel=5)
         return {name: self._beside_feeds(stack) for name, stack in stacks.items()}
 
     def _beside_feeds(self, array: Array) -> Any:

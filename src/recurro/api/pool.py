@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -11,23 +10,26 @@ import numpy as np
 from recurro.api.arrays import show_shape
 from recurro.api.frames import Frames
 from recurro.api.padding import rounded_count
-from recurro.api.slots import INITIAL_ROW, Slots, checked_ids
+from recurro.api.slots import INITIAL_ROW, Claim, Slots, checked_ids
 from recurro.api.states import States
 from recurro.api.stream import Stream
 from recurro.api.tables import new_table, read_row, write_row
-from recurro.errors import InputError, UnsupportedError, taking_memory
+from recurro.errors import InputError, UnsupportedError, out_of_memory
 from recurro.ir.dtype import Array
+from recurro.runtime.turns import Turns
 
 if TYPE_CHECKING:
     from recurro.api.model import Model
 
 MAX_CAPACITY = 1 << 24
+_NO_IDS = np.zeros(0, np.int64)
 
 
 class Pool:
     """Made by `Model.pool`. Threads may share it, and pushes of different streams run at the same time.
 
-    All its streams have states of the same shapes. A call that is refused leaves every state as it was.
+    All its streams have states of the same shapes. A call that raises, KeyboardInterrupt too, leaves every
+    stream as it was.
     """
 
     def __init__(self, model: Model, states: States, capacity: int) -> None:
@@ -38,8 +40,7 @@ class Pool:
         ):
             raise InputError(f"capacity: expected an int from 1 to {MAX_CAPACITY:,}, got {capacity!r:.80}")
         self._model, self._states, self._slots = model, states, Slots(int(capacity))
-        self._changed = threading.Condition(threading.Lock())
-        self._is_settling = False
+        self._turns = Turns(Claim.clashes)
         #: A state has its table once its shape is known, which may be only at the first push.
         self._tables: dict[str, Any] = self._new_tables(states.initial)
 
@@ -70,44 +71,35 @@ class Pool:
         It starts from the initial state, but for the entries of `state`, which any pool or stream may give.
         """
         given = {} if state is None else self._states.checked("state", state)
-        with self._changed:
-            if not given:
-                return self._slots.open(INITIAL_ROW)
-            self._changed.wait_for(lambda: not self._is_settling)
-            for name, x in given.items():
-                if name in self._tables and x.shape != (shape := self._tables[name].shape[1:]):
-                    shapes = f"{show_shape(shape)}, as the pool's streams have, got {show_shape(x.shape)}"
-                    raise InputError(f"state {name!r}: expected shape {shapes}")
-            row = self._slots.spare_rows(self._slots.slot_of(self._slots.next_id()), INITIAL_ROW)
-            unknown = {name: np.zeros_like(x) for name, x in given.items() if name not in self._tables}
-            self._tables = self._tables | self._new_tables(unknown)
-            for name, table in self._tables.items():
-                write_row(table, row, given[name] if name in given else read_row(table, INITIAL_ROW))
-            return self._slots.open(row)
+        return self._turns.run(Claim(self._slots, _NO_IDS, books=True), lambda: self._open(given))
 
     def close(self, ids: int | Iterable[int]) -> None:
         """Ends one stream or several."""
-        checked = checked_ids(ids)
-        with self._changed:
-            self._slots.close(self._idle_slots(checked))
+        checked, books = checked_ids(ids), self._slots
+        self._turns.run(Claim(books, checked, books=True), lambda: books.close(books.find(checked)))
 
     def reset(self, ids: int | Iterable[int]) -> None:
         """Takes one stream or several back to the initial state."""
-        checked = checked_ids(ids)
-        with self._changed:
-            self._slots.rows[self._idle_slots(checked)] = INITIAL_ROW
+        checked, books = checked_ids(ids), self._slots
+
+        def rewind() -> None:
+            books.rows[books.find(checked)] = INITIAL_ROW
+
+        self._turns.run(Claim(books, checked), rewind)
 
     def state(self, id: int) -> dict[str, Array]:
         """A copy on the host of a stream's states and contexts, as `Stream.state` gives them."""
         if not isinstance(id, int | np.integer):
             raise InputError(f"id: expected an int that open gave, got {id!r:.80}")
-        checked = checked_ids(id)
-        with self._changed:
-            (row,) = self._slots.rows[self._idle_slots(checked)]
-            held = {name: read_row(table, int(row)) for name, table in self._tables.items()}
+        checked, books = checked_ids(id), self._slots
+
+        def read() -> dict[str, Array]:
+            (row,) = books.rows[books.find(checked)]
+            return {name: read_row(table, int(row)) for name, table in self._tables.items()}
+
+        held = self._turns.run(Claim(books, checked), read)
         return self._states.blank(held) | held
 
-    @taking_memory
     def push(
         self, ids: Iterable[int], frames: Mapping[str, Any], fixed: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
@@ -115,35 +107,43 @@ class Pool:
 
         `frames` and the outputs have a leading axis, in the order of `ids`. All streams share `fixed`.
         """
-        checked, books = checked_ids(ids), self._slots
-        tick = Frames(self._model, self._states, "streams", frames, fixed)
-        if tick.count != len(checked):
-            raise InputError(f"frames: expected one for each of the {len(checked)} ids, got {tick.count}")
-        with self._changed:
-            slots, tables = self._idle_slots(checked), self._tables
-            read = books.rows.take(slots)
-            books.busy[slots] = True
-            self._is_settling = settles = len(tables) < len(self._states.names)
-        rows = read
         try:
-            written = books.spare_rows(slots, read)
-            outputs, tables = self._run(tick, tables, read, written)
-            rows = written
-            return outputs
-        finally:
-            with self._changed:
-                books.rows[slots], books.busy[slots] = rows, False
-                if settles:
-                    self._tables, self._is_settling = tables if tick.count else self._tables, False
-                self._changed.notify_all()
+            checked = checked_ids(ids)
+            tick = Frames(self._model, self._states, "streams", frames, fixed)
+            if tick.count != len(checked):
+                raise InputError(f"frames: expected one for each of the {len(checked)} ids, got {tick.count}")
+            # The first push settles the shapes, and makes tables for every stream.
+            is_settled = len(self._tables) == len(self._states.names)
+            claim = Claim(self._slots, checked if is_settled else None)
+            return self._turns.run(claim, lambda: self._advance(checked, tick))
+        except MemoryError as error:  # Ctrl-C could come in a decorator, after the streams had advanced.
+            raise out_of_memory(error) from None
 
-    def _idle_slots(self, ids: Array) -> Array:
-        """Waits for the pushes that are at work on them, and for a first push, which settles the shapes."""
-        while True:
-            slots = self._slots.find(ids)
-            if not (self._is_settling or np.count_nonzero(self._slots.busy.take(slots))):
-                return slots
-            self._changed.wait()
+    def _open(self, given: Mapping[str, Array]) -> int:
+        books, tables = self._slots, self._tables
+        if not given:
+            return books.open(INITIAL_ROW)
+        for name, x in given.items():
+            if name in tables and x.shape != (shape := tables[name].shape[1:]):
+                shapes = f"{show_shape(shape)}, as the pool's streams have, got {show_shape(x.shape)}"
+                raise InputError(f"state {name!r}: expected shape {shapes}")
+        row = books.spare_rows(books.slot_of(books.next_id()), INITIAL_ROW)
+        tables = tables | self._new_tables({n: np.zeros_like(x) for n, x in given.items() if n not in tables})
+        for name, table in tables.items():
+            write_row(table, row, given[name] if name in given else read_row(table, INITIAL_ROW))
+        id, self._tables = books.open(row), tables
+        return id
+
+    def _advance(self, ids: Array, tick: Frames) -> dict[str, Any]:
+        """Writes each stream's spare rows, and as its last act makes those the ones that count."""
+        books = self._slots
+        slots = books.find(ids)
+        read = books.rows.take(slots)
+        written = books.spare_rows(slots, read)
+        outputs, tables = self._run(tick, self._tables, read, written)
+        if tick.count:
+            self._tables, books.rows[slots] = tables, written
+        return outputs
 
     def _run(
         self, tick: Frames, held: Mapping[str, Any], read: Array, written: Array

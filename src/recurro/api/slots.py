@@ -15,49 +15,56 @@ INITIAL_ROW = 0
 
 class Slots:
     """Slot s owns rows 2s + 1 and 2s + 2. A push reads one and writes the other, so one that fails has
-    changed nothing. The low bits of an id are its slot, and the others count the slot's earlier streams."""
+    changed nothing. The low bits of an id are its slot, and the others count the slot's earlier streams.
+
+    Opening and closing take effect in their last act, one assignment, so Ctrl-C never tears the books.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.row_count = capacity, 2 * capacity + 2
         #: The row that takes the states which nobody wants.
         self.waste_row = self.row_count - 1
-        self.open_count = 0
-        #: The row that holds each slot's state, and whether a push is at work on it.
-        self.rows, self.busy = np.zeros(capacity, np.int64), np.zeros(capacity, bool)
+        #: The row that holds each slot's state.
+        self.rows = np.zeros(capacity, np.int64)
         self._period = 1 << capacity.bit_length()
-        #: A free slot has one more than its last id, which is no id of that slot.
-        self._ids = np.arange(1 - self._period, 1)
+        #: The id in each slot, and last the number of open streams. A free slot has one more than its last
+        #: id, which is no id of that slot.
+        self._ids = np.arange(1 - self._period, 2)
+        self._ids[-1] = 0
+        #: From the number of open streams on, the next id of each free slot. That of the slot freed last
+        #: comes first, since its rows are the likeliest to be cached.
+        self._next_ids = np.arange(capacity)
         self._numbers, self._places = np.arange(capacity, dtype=np.int32), np.zeros(capacity, np.int32)
-        #: The next id of each slot that has been freed. The last one's rows are the likeliest to be cached.
-        self._freed: list[int] = []
+
+    @property
+    def open_count(self) -> int:
+        return int(self._ids[-1])
 
     def next_id(self) -> int:
-        if self.open_count == self.capacity:
+        if (count := self.open_count) == self.capacity:
             raise InputError(f"the pool is full: all its {self.capacity} streams are open")
-        return self._freed[-1] if self._freed else self.open_count
+        return int(self._next_ids[count])
 
     def slot_of(self, ids: Any) -> Any:
         return ids & (self._period - 1)
 
     def open(self, row: int) -> int:
         slot = self.slot_of(id := self.next_id())
-        del self._freed[-1:]
-        self._ids[slot], self.rows[slot] = id, row
-        self.open_count += 1
+        self.rows[slot] = row
+        self._ids[[slot, -1]] = id, self.open_count + 1
         return id
 
     def close(self, slots: Array) -> None:
-        ids = self._ids.take(slots)
-        self._freed += (ids + self._period).tolist()
-        self._ids[slots] = ids + 1
-        self.open_count -= len(slots)
+        ids, left = self._ids.take(slots), self.open_count - len(slots)
+        self._next_ids[left : left + len(slots)] = ids[::-1] + self._period
+        self._ids[np.concatenate((slots, [-1]))] = np.concatenate((ids + 1, [left]))
 
     def spare_rows(self, slots: Any, rows: Any) -> Any:
         """For slots whose states are in `rows`."""
         return (rows & 1) + 1 + slots + slots
 
     def find(self, ids: Array) -> Array:
-        """The slots of open streams, of which none may be named twice."""
+        """The slots of open streams, of which none may be named twice. The caller has claimed them."""
         slots: Array = self.slot_of(ids)
         if np.count_nonzero(wrong := self._ids.take(slots) != ids):
             id = int(ids[wrong][0])
@@ -69,6 +76,31 @@ class Slots:
             if np.count_nonzero(repeated := self._places.take(slots) != numbers):
                 raise InputError(f"id {ids[repeated][0]} is repeated")
         return slots
+
+
+class Claim:
+    """What one call needs for itself: the slots of some ids, or with None the whole pool, and perhaps the
+    books, in which it opens or closes streams."""
+
+    __slots__ = ("_bits", "_books", "_ids", "_slots")
+
+    def __init__(self, slots: Slots, ids: Array | None, books: bool = False) -> None:
+        self._slots, self._ids, self._books = slots, ids, books
+        self._bits: int | None = None
+
+    def clashes(self, other: "Claim") -> bool:
+        if self._ids is None or other._ids is None or (self._books and other._books):
+            return True
+        return bool(self._mask(self._ids) & other._mask(other._ids))
+
+    def _mask(self, ids: Array) -> int:
+        """A bit for each slot. It is worked out only when calls overlap in time."""
+        if self._bits is None:
+            slots = self._slots.slot_of(ids)
+            marks = np.zeros(int(slots.max(initial=0)) + 1, bool)
+            marks[slots] = True
+            self._bits = int.from_bytes(np.packbits(marks, bitorder="little").data, "little")
+        return self._bits
 
 
 def checked_ids(given: Any) -> Array:

@@ -138,8 +138,9 @@ class Variant(ctypes.Structure):
         ("thread_limit", c_int64),
         # If it is not 0, workers sleep as soon as their task is done, and do not spin for the next.
         ("frugal", c_int64),
-        # A list of the bytearrays that no call is using.
+        # A list of the bytearrays that no call is using, and its `pop`, which is atomic even without a GIL.
         ("arenas", py_object),
+        ("pop_arena", py_object),
         # Called with the bytes of a context that failed, to raise the error.
         ("fail", py_object),
         ("dict_type", py_object),

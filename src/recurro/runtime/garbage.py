@@ -17,17 +17,19 @@ _WHILE_COMPILING = (50_000, 1 << 30, 1 << 30)
 
 
 class Collector:
-    """`pause` and `resume` come in pairs. It does nothing in a program that has turned the collector off."""
+    """`pause` and `resume` may be repeated. It does nothing where a program has turned the collector off."""
 
     def __init__(self) -> None:
         self._usual, self._bytes = gc.get_threshold(), 0
 
     def pause(self) -> None:
-        self._usual = gc.get_threshold()
-        gc.set_threshold(*_WHILE_COMPILING)
+        if not _is_paused(thresholds := gc.get_threshold()):
+            self._usual = thresholds
+            gc.set_threshold(*_WHILE_COMPILING)
 
     def resume(self) -> None:
-        gc.set_threshold(*self._usual)
+        if _is_paused(gc.get_threshold()):
+            gc.set_threshold(*self._usual)
 
     def sweep(self) -> None:
         """Frees what compiling has left. None of that is in the oldest generation, which is not walked."""
@@ -41,6 +43,11 @@ class Collector:
         self._bytes += sum(
             _NODE_BYTES + getattr(x.attributes.get("value"), "nbytes", 0) for x in graph.walk()
         )
+
+
+def _is_paused(thresholds: tuple[int, int, int]) -> bool:
+    """Some releases of Python 3.14 do not keep the third."""
+    return thresholds[:2] == _WHILE_COMPILING[:2]
 
 
 COLLECTOR = Collector()

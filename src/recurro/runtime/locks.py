@@ -6,53 +6,70 @@ inherit its locks, LLVM's and the importer's among them, with nobody left to rel
 Collections of older garbage wait too.
 """
 
+import operator
 import os
 import threading
+from collections.abc import Callable
 
 from recurro.runtime.garbage import COLLECTOR
+from recurro.runtime.interrupts import sure_exit
+from recurro.runtime.turns import Turn, Turns
 
-_gate = threading.Condition()
-#: Each thread that holds or awaits a lock, once for each lock.
-_threads: list[int] = []
+#: Each claim is the identity of a lock.
+_holders = Turns[int](operator.eq)
+#: A claim is true for a fork, and false for a thread that holds or awaits a lock.
+_gate = Turns[bool](operator.or_)
 
 
 class CompileLock:
-    """It is reentrant."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
+    """It is reentrant, and Ctrl-C never leaves it held."""
 
     def __enter__(self) -> None:
-        with _gate:
-            if not _threads:
-                COLLECTOR.pause()
-            _threads.append(threading.get_ident())
-        try:
-            self._lock.acquire()
-        except BaseException:
-            _leave()
-            raise
+        for fork in _gate.join(Turn(False)):
+            fork.wait()
+        COLLECTOR.pause()
+        for holder in _holders.join(Turn(id(self))):
+            holder.wait()
 
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
-        _leave()
+    @property
+    def __exit__(self) -> Callable[..., None]:
+        """A `with` statement gets it before entering. It ends the turns that the thread has taken since."""
+        holding, inside = len(_own(_holders.pending())), len(_own(_gate.pending()))
 
-
-def _leave() -> None:
-    try:
-        if _threads.count(threading.get_ident()) == 1:
-            COLLECTOR.sweep()
-    finally:
-        with _gate:
-            _threads.remove(threading.get_ident())
-            if not _threads:
+        def leave() -> None:
+            _end(_own(_holders.pending())[holding:])
+            if not inside:
+                COLLECTOR.sweep()
+            _end(_own(_gate.pending())[inside:])
+            if all(turn.claim for turn in _gate.pending()):
                 COLLECTOR.resume()
-            _gate.notify_all()
+
+        return sure_exit(leave)
+
+
+def _own(turns: list[Turn]) -> list[Turn]:
+    return [turn for turn in turns if turn.thread == threading.get_ident()]
+
+
+def _end(turns: list[Turn]) -> None:
+    for turn in turns:
+        turn.is_over = turn.wakes = True
 
 
 def _close_gate() -> None:
-    _gate.acquire()
-    _gate.wait_for(lambda: set(_threads) <= {threading.get_ident()})
+    """It leaves the queue while it waits, since a thread that compiles may need one that has yet to start."""
+    while compiling := _gate.join(Turn(True)):
+        _open_gate()
+        for turn in compiling:
+            turn.wait()
 
 
-os.register_at_fork(before=_close_gate, after_in_parent=_gate.release, after_in_child=_gate.release)
+def _open_gate() -> None:
+    _end([turn for turn in _own(_gate.pending()) if turn.claim])
+
+
+def _forget_other_threads() -> None:
+    _end([turn for turn in _gate.pending() if turn.claim or turn.thread != threading.get_ident()])
+
+
+os.register_at_fork(before=_close_gate, after_in_parent=_open_gate, after_in_child=_forget_other_threads)

@@ -210,6 +210,7 @@ def _load(
         thread_limit=threads,
         frugal=not spinning,
         arenas=arenas,
+        pop_arena=arenas.pop,
         fail=functools.partial(_fail, program.faults),
         dict_type=dict,
         array_type=np.ndarray,

@@ -69,9 +69,11 @@ def _answer(code: Writer) -> Writer:
     decline_unless(_member(feeds, _TYPE).equals(code.field(variant, Variant.dict_type.offset, None)))
     decline_unless(code.call("PyDict_Size", INDEX, feeds).equals(inputs))
     with _ports(variant, 0, inputs) as (n, name, dtype, rank):
-        array = code.call("PyDict_GetItem", POINTER, feeds, name)
-        decline_unless(~_is_null(array))
-        code.call_void("Py_IncRef", array)
+        # Without a GIL, a borrowed reference may be dead before it can be counted.
+        array = code.call("PyObject_GetItem", POINTER, feeds, name)
+        with code.when(_is_null(array)):
+            code.call_void("PyErr_Clear")
+            code.leave(_none(code))
         code.store(array, _slot(held, n))
         decline_unless(_member(array, _TYPE).equals(array_type))
         with code.when(_member(array, _DTYPE).differs(dtype)):
@@ -151,7 +153,8 @@ def _invoke(code: Writer) -> Writer:
         for field in (Variant.run, Variant.arena_bytes, Variant.weights, Variant.arenas, Variant.fail)
     )
     with code.when(_is_null(workspace), [_null(code), workspace]) as memory:
-        taken = _take_arena(arenas, code.call(measure, INDEX, dims) + ARENA_SLACK)
+        pop = code.field(variant, Variant.pop_arena.offset, None)
+        taken = _take_arena(pop, code.call(measure, INDEX, dims) + ARENA_SLACK)
         with code.when(_is_null(taken)):
             code.leave(code.flag(False))
         memory[:] = [taken, code.call("PyByteArray_AsString", POINTER, taken)]
@@ -184,16 +187,16 @@ def _invoke(code: Writer) -> Writer:
     return code
 
 
-def _take_arena(arenas: Value, size: Value) -> Value:
+def _take_arena(pop: Value, size: Value) -> Value:
     """A new reference to the last free bytearray, or to a new one in its place if that is too small."""
-    code = arenas.code
-    count = code.call("PyList_Size", INDEX, arenas)
-    with code.when(count > 0, [_null(code)]) as taken:
-        last = code.call("PyList_GetItem", POINTER, arenas, count - 1)
-        with code.when(code.call("PyByteArray_Size", INDEX, last) >= size, taken) as fitting:
-            code.call_void("Py_IncRef", last)
-            fitting[0] = last
-        code.call("PyList_SetSlice", WORD, arenas, count - 1, count, _null(code))
+    code = pop.code
+    last = code.call("PyObject_CallNoArgs", POINTER, pop)
+    with code.when(_is_null(last)):
+        code.call_void("PyErr_Clear")
+    with code.when(~_is_null(last), [last]) as taken:
+        with code.when(code.call("PyByteArray_Size", INDEX, last) < size, [last]) as fitting:
+            code.call_void("Py_DecRef", last)
+            fitting[0] = _null(code)
         taken[:] = fitting
     with code.when(_is_null(taken[0]), taken) as arena:
         # The slack spares inputs that keep growing a new arena on every call.
