@@ -212,12 +212,13 @@ def _poll(code: Writer) -> Writer:
         code.leave()
     code.store(now, code.at(context, Context.polled_at.offset))
     with code.when(before.differs(0)):
+        own = code.float_mode()
         code.set_float_mode(_member(context, Context.mode.offset, DType.I64))
         code.call_void("PyEval_RestoreThread", _member(context, Context.python_thread.offset))
         with code.when(code.call("PyErr_CheckSignals", WORD) < 0):
             code.store_atomic(CANCELLED, code.at(context, Context.status.offset))
         code.call("PyEval_SaveThread", POINTER)
-        code.flush_denormals()
+        code.set_float_mode(own)
     return code
 
 
