@@ -17,28 +17,23 @@ class Slots:
     """Slot s owns rows 2s + 1 and 2s + 2. A push reads one and writes the other, so one that fails has
     changed nothing. The low bits of an id are its slot, and the others count the slot's earlier streams.
 
-    Opening and closing take effect in their last act, one assignment, so Ctrl-C never tears the books.
+    Opening and closing take effect in their last statement, an assignment, so Ctrl-C never tears the books.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.row_count = capacity, 2 * capacity + 2
         #: The row that takes the states which nobody wants.
         self.waste_row = self.row_count - 1
+        self.open_count = 0
         #: The row that holds each slot's state.
         self.rows = np.zeros(capacity, np.int64)
         self._period = 1 << capacity.bit_length()
-        #: The id in each slot, and last the number of open streams. A free slot has one more than its last
-        #: id, which is no id of that slot.
-        self._ids = np.arange(1 - self._period, 2)
-        self._ids[-1] = 0
+        #: A free slot has one more than its last id, which is no id of that slot.
+        self._ids = np.arange(1 - self._period, 1)
         #: From the number of open streams on, the next id of each free slot. That of the slot freed last
         #: comes first, since its rows are the likeliest to be cached.
         self._next_ids = np.arange(capacity)
         self._numbers, self._places = np.arange(capacity, dtype=np.int32), np.zeros(capacity, np.int32)
-
-    @property
-    def open_count(self) -> int:
-        return int(self._ids[-1])
 
     def next_id(self) -> int:
         if (count := self.open_count) == self.capacity:
@@ -51,13 +46,13 @@ class Slots:
     def open(self, row: int) -> int:
         slot = self.slot_of(id := self.next_id())
         self.rows[slot] = row
-        self._ids[[slot, -1]] = id, self.open_count + 1
+        self._ids[slot], self.open_count = id, self.open_count + 1
         return id
 
     def close(self, slots: Array) -> None:
         ids, left = self._ids.take(slots), self.open_count - len(slots)
         self._next_ids[left : left + len(slots)] = ids[::-1] + self._period
-        self._ids[np.concatenate((slots, [-1]))] = np.concatenate((ids + 1, [left]))
+        self._ids[slots], self.open_count = ids + 1, left
 
     def spare_rows(self, slots: Any, rows: Any) -> Any:
         """For slots whose states are in `rows`."""

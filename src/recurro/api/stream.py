@@ -7,6 +7,7 @@ it has changed nothing.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -36,7 +37,8 @@ class _Window(NamedTuple):
     next_head: Array
 
 
-class _Contexts(NamedTuple):
+@dataclass(slots=True)
+class _Contexts:
     """The context of each input, and once a push has settled the frames' shapes, the windows they lie in."""
 
     heads: Mapping[str, Any]

@@ -10,6 +10,7 @@ from recurro.ir.signature import Signature
 from recurro.runtime import abi, machine
 from recurro.runtime.executable import Executable
 from recurro.runtime.native import NativeLoader
+from recurro.runtime.uninterrupted import import_whole
 
 if TYPE_CHECKING:
     from recurro.engines.cuda import CudaEngine
@@ -74,12 +75,14 @@ def check_device(device: Any, threads: Any) -> int:
 
 
 def _open_cpu(loader: NativeLoader) -> Engine:
+    import_whole("recurro.engines.cpu")
     from recurro.engines.cpu import CpuEngine
 
     return CpuEngine(loader.threads, spinning=loader.spinning)
 
 
 def _open_reference() -> Engine:
+    import_whole("recurro.engines.reference")
     from recurro.engines.reference import ReferenceEngine
 
     return ReferenceEngine()

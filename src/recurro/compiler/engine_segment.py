@@ -20,6 +20,7 @@ from recurro.ir.graph import Graph
 from recurro.ir.signature import Port
 from recurro.ir.source import TensorInfo
 from recurro.runtime.locks import CompileLock
+from recurro.runtime.uninterrupted import import_whole
 
 if TYPE_CHECKING:
     from recurro.compiler.building import VariantBuilder
@@ -56,6 +57,7 @@ class EngineSegment:
 
     @property
     def builder(self) -> VariantBuilder:
+        import_whole("recurro.compiler.building")
         from recurro.compiler.building import VariantBuilder
 
         outline, options = self.outline, self._supply.options

@@ -15,6 +15,7 @@ from recurro.errors import InputError, UnsupportedError
 from recurro.ir.dims import Symbol
 from recurro.ir.graph import Graph, Node
 from recurro.ir.signature import Port
+from recurro.runtime.uninterrupted import import_whole
 
 if TYPE_CHECKING:
     from recurro.compiler.building import VariantBuilder
@@ -83,6 +84,7 @@ class LiftedSegment(EngineSegment):
 
     @property
     def builder(self) -> VariantBuilder:
+        import_whole("recurro.compiler.lifting")
         from recurro.compiler.lifting import LiftBuilder
 
         passes = self._supply.options.passes

@@ -13,6 +13,7 @@ from typing import Any
 
 from recurro.runtime.elf import ObjectFile, is_x86_64_elf
 from recurro.runtime.pages import make_executable, new_pages
+from recurro.runtime.uninterrupted import uninterrupted
 
 #: Relocations, as the System V ABI for x86-64 numbers them.
 _ABSOLUTE, _RELATIVE, _THROUGH_TABLE = (1,), (2, 4), (9, 41, 42)
@@ -30,8 +31,12 @@ class Library:
     """
 
     def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> None:
-        link = _link_x86_64 if is_x86_64_elf(code) else _link_with_llvm
-        self._addresses, self._memory = link(code, list(exports), imports)
+        if is_x86_64_elf(code):
+            self._addresses, self._memory = _link_x86_64(code, list(exports), imports)
+        else:
+            self._addresses, self._memory = uninterrupted(
+                lambda: _link_with_llvm(code, list(exports), imports)
+            )
 
     def __getitem__(self, name: str) -> int:
         return self._addresses[name]

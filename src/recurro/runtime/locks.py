@@ -13,63 +13,83 @@ from collections.abc import Callable
 
 from recurro.runtime.garbage import COLLECTOR
 from recurro.runtime.interrupts import sure_exit
-from recurro.runtime.turns import Turn, Turns
+from recurro.runtime.turns import Claim, Turn, Turns
 
-#: Each claim is the identity of a lock.
-_holders = Turns[int](operator.eq)
+#: Each claim is a lock.
+_holders = Turns[object](operator.is_)
 #: A claim is true for a fork, and false for a thread that holds or awaits a lock.
 _gate = Turns[bool](operator.or_)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        #: Its turns in the two queues, outermost first. Only the outermost lock has one at the gate.
+        self.turns: list[Turn] = []
+
+
+_thread = _Thread()
 
 
 class CompileLock:
     """It is reentrant, and Ctrl-C never leaves it held."""
 
     def __enter__(self) -> None:
-        for fork in _gate.join(Turn(False)):
-            fork.wait()
-        COLLECTOR.pause()
-        for holder in _holders.join(Turn(id(self))):
-            holder.wait()
+        if not _thread.turns:
+            _wait(_take(_gate, False))
+            COLLECTOR.pause()
+        _wait(_take(_holders, self))
 
     @property
-    def __exit__(self) -> Callable[..., None]:
+    def __exit__(self) -> Callable[..., None]:  # noqa: PLE0302
         """A `with` statement gets it before entering. It ends the turns that the thread has taken since."""
-        holding, inside = len(_own(_holders.pending())), len(_own(_gate.pending()))
+        depth = len(_thread.turns)
 
         def leave() -> None:
-            _end(_own(_holders.pending())[holding:])
-            if not inside:
+            _unwind(depth or 1)
+            if not depth:
                 COLLECTOR.sweep()
-            _end(_own(_gate.pending())[inside:])
-            if all(turn.claim for turn in _gate.pending()):
-                COLLECTOR.resume()
+                _unwind(0)
+                if not [turn for turn in _gate.pending() if not turn.claim]:
+                    COLLECTOR.resume()
 
         return sure_exit(leave)
 
 
-def _own(turns: list[Turn]) -> list[Turn]:
-    return [turn for turn in turns if turn.thread == threading.get_ident()]
+def _take(queue: Turns[Claim], claim: Claim) -> list[Turn]:
+    """Joins a queue, and gives the turns to wait for."""
+    _thread.turns.append(turn := Turn(claim))
+    return queue.join(turn)
 
 
-def _end(turns: list[Turn]) -> None:
+def _wait(turns: list[Turn]) -> None:
     for turn in turns:
-        turn.is_over = turn.wakes = True
+        turn.wait()
+
+
+def _unwind(depth: int) -> None:
+    turns = _thread.turns
+    while len(turns) > depth:
+        turns[-1].is_over = turns[-1].wakes = True
+        del turns[-1]
 
 
 def _close_gate() -> None:
     """It leaves the queue while it waits, since a thread that compiles may need one that has yet to start."""
-    while compiling := _gate.join(Turn(True)):
+    while compiling := _take(_gate, True):
         _open_gate()
-        for turn in compiling:
-            turn.wait()
+        _wait(compiling)
 
 
 def _open_gate() -> None:
-    _end([turn for turn in _own(_gate.pending()) if turn.claim])
+    if _thread.turns and _thread.turns[-1].claim is True:
+        _unwind(len(_thread.turns) - 1)
 
 
-def _forget_other_threads() -> None:
-    _end([turn for turn in _gate.pending() if turn.claim or turn.thread != threading.get_ident()])
+def _open_gate_in_child() -> None:
+    """The threads that came to the gate during the fork are not there."""
+    _open_gate()
+    for turn in _gate.pending():
+        turn.is_over = turn not in _thread.turns
 
 
-os.register_at_fork(before=_close_gate, after_in_parent=_open_gate, after_in_child=_forget_other_threads)
+os.register_at_fork(before=_close_gate, after_in_parent=_open_gate, after_in_child=_open_gate_in_child)

@@ -4,8 +4,8 @@ It has no lock of its own, and a turn ends by a plain assignment, which Ctrl-C c
 `interrupts`.
 """
 
+from _queue import SimpleQueue  # gevent puts one in Python into `queue`.
 from collections.abc import Callable
-from queue import SimpleQueue
 from threading import get_ident
 from typing import Any, Generic, TypeVar
 
@@ -42,6 +42,7 @@ class Turns(Generic[Claim]):
             for earlier in self.join(turn):
                 earlier.wait()
             result = work()
+            del self._queue[turn]
             turn.is_over = turn.wakes = True
             return result
         except BaseException:
@@ -55,8 +56,9 @@ class Turns(Generic[Claim]):
         those that wait for that one.
         """
         self._queue[turn] = None
-        awaited, stalled = [], list[Turn]()
-        for other in self.pending():
+        awaited: list[Turn] = []
+        stalled: list[Turn] = []
+        for other in self.pending() if len(self._queue) > 1 else ():
             if other is turn:
                 break
             if other.thread == turn.thread or any(self._clash(other.claim, x.claim) for x in stalled):

@@ -12,6 +12,7 @@ from recurro.engines.cpu.choices import Choices
 from recurro.errors import UnsupportedError
 from recurro.ir.dtype import DType
 from recurro.lower.block import Integers
+from recurro.runtime.uninterrupted import uninterrupted
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
@@ -92,6 +93,10 @@ TARGETS: Mapping[str, Target] = {
 
 @functools.cache
 def host_target() -> Target:
+    return uninterrupted(_read_host)
+
+
+def _read_host() -> Target:
     triple = llvm.get_process_triple()
     features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     if not (
@@ -103,6 +108,10 @@ def host_target() -> Target:
 
 def assemble(text: str, target: Target) -> bytes:
     """The object code of a module. The text is explicit already, so it goes through no IR passes."""
+    return uninterrupted(lambda: _assemble(text, target))
+
+
+def _assemble(text: str, target: Target) -> bytes:
     machine = _machine(target)
     # Types and constants live as long as their context, so each module gets one of its own.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
