@@ -73,7 +73,7 @@ def check(name: str, wheel: Path, folder: Path, pytest_arguments: list[str]) -> 
     run(python, "-c", _FIRST_USE + (_USES[name] if name in EXTRAS else ""))
     if name in _TESTS:
         install("pytest", *([] if name == "oldest" else _FOR_TORCH_TESTS))
-        run(python, "-m", "pytest", "-q", *(pytest_arguments or [ROOT / path for path in _TESTS[name]]))
+        run(python, "-m", "pytest", "-q", *(pytest_arguments or [str(ROOT / path) for path in _TESTS[name]]))
 
 
 def main() -> None:

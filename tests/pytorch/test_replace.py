@@ -63,8 +63,7 @@ def trained(net, x):
 
 @pytest.mark.parametrize("seed", [1, 2, 3, 4])
 def test_random_options_give_torchs_values_gradients_dtypes_and_strides(seed, native_device):
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        assert replaced_layers.trial(native_device, seed) is None
+    assert replaced_layers.trial(native_device, seed) is None
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -188,6 +187,16 @@ def test_scripting_gives_torchs_layer_and_leaves_the_model_as_it_was(kind, optio
     assert net.rnn is layer and type(layer) is getattr(recurro.torch, kind)
     got = torch.jit.load(io.BytesIO(file.getvalue()))(x)
     assert_all_close(tree_leaves(got), tree_leaves(theirs(x)), 1e-6)
+
+
+class OwnLSTM(recurro.torch.LSTM):
+    pass
+
+
+@scripts
+def test_a_subclass_of_ours_is_scripted_too():
+    layer, x = OwnLSTM(4, 6), sequence()
+    assert_all_close(tree_leaves(torch.jit.script(layer)(x)), tree_leaves(layer(x)), 1e-5)
 
 
 @scripts

@@ -95,7 +95,10 @@ def test_autocast_multiplies_in_16_bits_and_gives_float32_gradients(layer, dtype
     exact = results(layer, x)
     with torch.autocast(native_device, dtype):
         outputs = layer(x)
-        expected = looped(layer.cell, x)[0].dtype if isinstance(layer, Recurrent) else dtype
+        if isinstance(layer, Recurrent):
+            expected = looped(layer.cell, x)[0].dtype
+        else:  # cuDNN may give float16 for bfloat16, and oneDNN lacks both on many processors.
+            expected = torch.nn.LSTM.forward(layer, x)[0].dtype if x.is_cuda else dtype
     got = with_gradients(outputs, [x, list(layer.parameters())])
     assert [y.dtype for y in got] == [expected] * 3 + [torch.float32] * (len(got) - 3)
     assert_all_close(got, exact, 4 * torch.finfo(dtype).eps)

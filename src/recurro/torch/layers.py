@@ -1,7 +1,7 @@
 """LSTM, GRU and RNN that are torch.nn's in all but speed."""
 
 # TorchScript takes a comment that starts with "type:" for a signature, so these cannot stand on their lines.
-# mypy: disable-error-code="no-redef, empty-body"
+# mypy: disable-error-code="no-redef, empty-body, no-any-return"
 # ruff: noqa: F811
 
 from typing import Any, Self, TypeVar
@@ -25,6 +25,7 @@ class _Layer(Scriptable, metaclass=Alike):
     """What the three layers share. It comes before torch's class among their bases.
 
     TorchScript finds the overloads of a `forward` by the name of its class, so each class has its own.
+    For a user's subclass it finds none, and goes by the annotations of `forward` itself.
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -54,7 +55,9 @@ class LSTM(_Layer, torch.nn.LSTM, of=torch.nn.LSTM):
         self, input: PackedSequence, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]: ...
 
-    def forward(self, input: Any, hx: Any = None) -> Any:
+    def forward(
+        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         if not torch.jit.is_scripting():
             return self._forward(input, hx)
         h, c = None if hx is None else hx[0], None if hx is None else hx[1]
@@ -74,7 +77,7 @@ class GRU(_Layer, torch.nn.GRU, of=torch.nn.GRU):
     @internals.overload
     def forward(self, input: PackedSequence, hx: Tensor | None = None) -> tuple[PackedSequence, Tensor]: ...
 
-    def forward(self, input: Any, hx: Any = None) -> Any:
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
         if not torch.jit.is_scripting():
             return self._forward(input, hx)
         if isinstance(input, PackedSequence):
@@ -91,7 +94,7 @@ class RNN(_Layer, torch.nn.RNN, of=torch.nn.RNN):
     @internals.overload
     def forward(self, input: PackedSequence, hx: Tensor | None = None) -> tuple[PackedSequence, Tensor]: ...
 
-    def forward(self, input: Any, hx: Any = None) -> Any:
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
         if not torch.jit.is_scripting():
             return self._forward(input, hx)
         if isinstance(input, PackedSequence):
@@ -111,7 +114,7 @@ def replace(module: M) -> M:
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"module: expected a torch.nn.Module, got {type(module).__name__}")
     for layer in module.modules():
-        kind = _OURS.get(parametrize.type_before_parametrizations(layer))
+        kind: type | None = _OURS.get(parametrize.type_before_parametrizations(layer))
         if kind is None or isinstance(layer, _Layer):
             continue
         if parametrize.is_parametrized(layer):  # Its class holds the weights' properties. Copies share that.

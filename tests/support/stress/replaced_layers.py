@@ -70,7 +70,7 @@ def random_case(seed, device):
 def trial(device, seed):
     case = random_case(seed, device)
     torch.manual_seed(seed)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         theirs = getattr(nn, case.kind)(**case.options).to(device, case.dtype).train(case.training)
         ours = recurro.torch.replace(copy.deepcopy(theirs))
         try:
@@ -79,7 +79,10 @@ def trial(device, seed):
             if "could not create a primitive" not in str(error):
                 raise
             return "skipped as oneDNN has no such layer for this processor"
-        got = outcome(ours, case, seed)
+        try:
+            got = outcome(ours, case, seed)
+        except recurro.RecurroError as error:
+            return f"FAULT refused what torch runs, {error}: {case}"
     found = (difference(name, got.get(name), y, case) for name, y in expected.items())
     return next((f"FAULT {words}: {case}" for words in found if words), None)
 
