@@ -6,7 +6,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from recurro.errors import PlanError
-from recurro.frontends.onnx import import_model, node_model
+from recurro.frontends.onnx import import_model
+from recurro.frontends.onnx.functions import stored_form
 from recurro.frontends.origin import OnnxOrigin
 from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
@@ -72,7 +73,7 @@ def test_subgraphs_functions_defaults_and_ops_without_a_spec_come_back():
     assert fields_of(again) == fields_of(source)
     defined, foreign = again.graph.nodes[-2:]
     assert defined.origin.body([TensorType(DType.F32, (2, 3)), TensorType(DType.I64, (2,))]).nodes
-    assert node_model(foreign) == node_model(source.graph.nodes[-1])
+    assert stored_form(foreign) == stored_form(source.graph.nodes[-1])
 
 
 @pytest.mark.parametrize("code", sorted(set(TensorProto.DataType.values()) - {TensorProto.UNDEFINED}))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import onnx.defs
 
 from recurro.frontends.onnx.functions import has_body
+from recurro.frontends.onnx.net import ALLOWED
 from recurro.frontends.onnx.versions import NEWEST_OPSET, Draft, upgrade
 from recurro.ops.composite import Composite
 from tools.generate.names import NOTICE
@@ -14,7 +15,8 @@ HEADER = f"""\
 
 # Ops per engine
 
-Every op of ONNX up to opset {NEWEST_OPSET}, and those of ONNX Runtime that recurro knows.
+The ops of ONNX up to opset {NEWEST_OPSET}, and of ONNX Runtime, that recurro runs.
+Any other is refused by name.
 The `cpu` and `cuda` engines share one lowering, so they take the same ops. `reference` runs the same
 primitives in NumPy. [Operators](operators.md) has the dtypes and the limits, and
 `recurro explain --unsupported` answers for one model.
@@ -23,11 +25,15 @@ primitives in NumPy. [Operators](operators.md) has the dtypes and the limits, an
 | --- | --- |
 | builder | it expands into primitives, which become fused kernels |
 | builder, sized | the same; but a size that depends on the data is read on the host, between segments |
-| function body | ONNX's definition of it is expanded, and compiled if its ops are |
-| safety net | no engine takes it: it runs on the host, through `onnx.reference`, if that has it |
+| function body | ONNX's definition of it is expanded and compiled |
+| safety net | no engine takes it: it runs on the host, through `onnx.reference` |
 
 | op | on `cpu`, `cuda` and `reference` | attributes that the builder takes |
 | --- | --- | --- |
+"""
+FOOTER = """
+These ops with builders also run in the safety net, for strings, 8-bit floats and narrower numbers, or by a
+placement: {}.
 """
 
 
@@ -38,9 +44,13 @@ def engines_page(specs: Mapping[str, Composite]) -> str:
         upgrade(draft := Draft(name, [], {}), NEWEST_OPSET)
         if draft.op != name:
             rows[name] = f"as {draft.op} |"
-        rows.setdefault(name, f"{'function body' if has_body(schema) else 'safety net'} |")
+        elif has_body(schema):
+            rows.setdefault(name, "function body |")
+    for name in ALLOWED:
+        rows.setdefault(name, "safety net |")
     ordered = sorted(rows, key=lambda name: ("." in name, name.lower()))
-    return HEADER + "".join(f"| {name} | {rows[name]} |\n" for name in ordered)
+    both = FOOTER.format(", ".join(name for name in ordered if name in ALLOWED and name in built))
+    return HEADER + "".join(f"| {name} | {rows[name]} |\n" for name in ordered) + both
 
 
 def _standard_ops() -> dict[str, onnx.defs.OpSchema]:

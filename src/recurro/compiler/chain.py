@@ -200,7 +200,7 @@ class Chain:
         try:
             net = SafetyNet(piece.graph)
         except UnsupportedError as error:
-            raise UnsupportedError(f"{error} ({'; '.join(context.reasons[node])})") from error.__cause__
+            raise UnsupportedError(f"{cause}; and {error}") from None
         if not context.warned:
             context.warned = True
             advice = "It falls back to onnx.reference, which is slow. explain() lists every node that does"

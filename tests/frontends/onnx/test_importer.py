@@ -7,10 +7,9 @@ import onnx
 import onnx.parser
 import pytest
 from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
 
 from recurro.errors import ModelError, UnsupportedError
-from recurro.frontends.onnx import import_model, node_model
+from recurro.frontends.onnx import import_model
 from recurro.frontends.onnx.structure import MAX_NESTING
 from support.graphs import parse_model
 from support.variants import Variant, floats
@@ -142,17 +141,3 @@ def test_a_path_that_is_no_file_is_refused(tmp_path):
     for path in (tmp_path, tmp_path / "missing.onnx"):
         with pytest.raises(ModelError, match="cannot read"):
             import_model(path)
-
-
-def test_a_node_can_be_given_back_in_its_own_opset():
-    node = import_model(
-        parse_model("g (float[3] x) => (float[] y) { y = Clip<min=0.0>(x) }", opset=7)
-    ).graph.nodes[-1]
-    model, names = node_model(node)
-    assert names == ("x", None)
-    np.testing.assert_array_equal(ReferenceEvaluator(model).run(None, {"x": X})[0], np.maximum(X, 0))
-
-
-def test_a_recurrent_node_is_never_given_to_onnx_reference():
-    with pytest.raises(UnsupportedError, match="cannot be trusted with GRU"):
-        node_model(import_model(model_of("y = GRU(x, x, x)")).graph.nodes[-1])

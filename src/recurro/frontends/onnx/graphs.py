@@ -244,11 +244,15 @@ def _composite(op: str, opset: int, schema: OpSchema | None) -> Composite:
     forms = [spec for spec in COMPOSITES.values() if spec.onnx == op and opset < (spec.before or opset + 1)]
     if not forms:
         raise UnsupportedError(f"recurro has no builder for {op}" if schema else f"the op {op} is unknown")
-    if schema is not None and not schema.domain:
-        oldest = _find_schema(schema.name, OLDEST_OPSET, "")
-        if schema.since_version > NEWEST_OPSET or (oldest and schema.since_version < oldest.since_version):
-            raise UnsupportedError(f"recurro has no builder for the form that {op} has in opset {opset}")
+    if not has_known_form(op, opset):
+        raise UnsupportedError(f"recurro has no builder for the form that {op} has in opset {opset}")
     return min(forms, key=lambda spec: spec.before or opset + NEWEST_OPSET)
+
+
+def has_known_form(op: str, opset: int) -> bool:
+    """False for an op of ONNX's own domain in a form that it has in none of the opsets that recurro reads."""
+    schema, oldest = (_find_schema(op, version, "") for version in (min(opset, 1 << 30), OLDEST_OPSET))
+    return schema is None or (oldest.since_version if oldest else 0) <= schema.since_version <= NEWEST_OPSET
 
 
 def _hints(proto: onnx.NodeProto, spec: Composite) -> dict[str, Any]:
