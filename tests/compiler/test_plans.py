@@ -216,10 +216,17 @@ def test_a_model_outlives_the_replacement_of_its_plan(saved, tmp_path):
 
 
 @pytest.mark.parametrize("harm", [lambda data: b"", lambda data: bytes(len(data))], ids=["emptied", "zeroed"])
-def test_writing_into_a_loaded_plan_changes_no_variant_present_or_future(saved, tmp_path, harm):
+@pytest.mark.parametrize("way", ["small", "large", "large, with no room for a copy"])
+def test_writing_into_a_loaded_plan_changes_no_variant(saved, tmp_path, cache, monkeypatch, harm, way):
+    if way != "small":
+        monkeypatch.setattr("recurro.compiler.plans.MAX_HELD_BYTES", 0)
+    if "no room" in way:
+        monkeypatch.setattr("os.sendfile", lambda *arguments: Path("/dev/full").write_bytes(b"x"))
     (path := tmp_path / "plan.rcr").write_bytes(data := saved[0].read_bytes())
     model, longer = recurro.load(path, trusted=True), LAYER.feeds(steps=6, batch=2)
     path.write_bytes(harm(data))
+    assert (str(cache) in Path("/proc/self/maps").read_text()) == (way == "large")
+    assert not [file for file in cache.rglob("*") if file.is_file()]
     assert bits(model, [FEEDS]) == saved[1]
     assert_outputs_match(pickle.loads(pickle.dumps(model)).run(longer), LAYER.expected(longer))
 

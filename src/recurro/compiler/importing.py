@@ -36,7 +36,7 @@ class CachedImport:
         #: It is known once the model has been found or imported.
         self.summary: Summary | None = None
         if self._cache and (entry := self._cache.get(self.digest)):
-            self.summary = Unpacker().unpack(entry.root, entry)
+            self.summary = Summary(*Unpacker().unpack(entry.root, entry))
         #: The digest of each file of its external data, or "" for one that cannot be read or has changed.
         self.data_digests = self._data_digests()
 
@@ -75,7 +75,7 @@ class CachedImport:
 
         if self._cache and self.identity:
             self._cache.put(self._key(asked), pack)
-            self._cache.put(self.digest, lambda writer: Packer(writer).pack(self.summary))
+            self._cache.put(self.digest, lambda writer: Packer(writer).pack(tuple(self.summary or ())))
 
     def _key(self, options: Options) -> str:
         return digest_of(self.identity, options.device, options.shapes, options.placement, options.fallback)

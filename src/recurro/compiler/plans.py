@@ -11,10 +11,14 @@ from recurro.compiler.supply import Place
 from recurro.errors import PlanError
 from recurro.frontends.model_file import other_format
 from recurro.ir.source import Source
-from recurro.plan.container import Container, Kind, open_regular, read_open_file
+from recurro.plan.cache import nameless_copy
+from recurro.plan.container import Container, Kind, checked_size, map_open_file, open_regular, read_open_file
 from recurro.plan.tables import Record, decode
 from recurro.plan.tensors import unpack_extents, unpack_info
 from recurro.runtime.garbage import COLLECTOR
+
+#: A larger plan is mapped from a copy, since about half of it is plain weights, which only compiling reads.
+MAX_HELD_BYTES = 8 << 20
 
 
 class Plan:
@@ -51,9 +55,13 @@ def _read_source(container: Container, section: int, declared: tuple[Any, ...]) 
 
 
 def open_plan(path: str | os.PathLike[str]) -> Plan:
+    """Opens a plan so that nothing done to its file later matters."""
     with open_regular(path) as file:
         if other := other_format(file.peek()):
             raise PlanError(f"it is not a recurro plan but {other}")
+        if checked_size(file, Kind.PLAN) > MAX_HELD_BYTES and (copy := nameless_copy(file)):
+            with copy:
+                return Plan(map_open_file(copy, Kind.PLAN), os.fspath(path))
         return Plan(read_open_file(file, Kind.PLAN), os.fspath(path))
 
 

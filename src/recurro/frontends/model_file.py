@@ -1,9 +1,8 @@
 """Reads the bytes of a model's file. A start from the cache needs no more, so onnx is not imported."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from recurro.errors import ModelError
 
@@ -30,8 +29,7 @@ _OTHER_FORMATS = {
 }
 
 
-@dataclass(frozen=True)
-class Summary:
+class Summary(NamedTuple):
     """What is known of an ONNX file besides its graph, so that nobody has to parse the file again."""
 
     #: The files of its external data.

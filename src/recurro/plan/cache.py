@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -26,17 +27,13 @@ class DiskCache:
     """Files by key. Only this user, with this release and these versions of its tools, finds them."""
 
     def __init__(self) -> None:
-        self.folder = _root() / f"user-{os.getuid()}"
+        self.folder = _folder()
         self._build = release(), tools()
 
     @property
     def is_writable(self) -> bool:
         """Makes the folder, if there is none."""
-        with contextlib.suppress(OSError):
-            self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-            self.folder.mkdir(0o700, exist_ok=True)
-            return _is_private(self.folder.lstat()) and os.access(self.folder, os.W_OK)
-        return False
+        return _is_writable(self.folder)
 
     def get(self, key: str) -> Container | None:
         name = self._name(key)
@@ -74,6 +71,34 @@ class DiskCache:
             with contextlib.suppress(FileNotFoundError):
                 if _OWN_NAME.fullmatch(entry.name) and entry.is_file():
                     yield entry.stat().st_mtime_ns, entry.stat().st_size, entry.name
+
+
+def nameless_copy(file: io.BufferedReader) -> io.BufferedReader | None:
+    """Copies a file into the cache's folder, where nobody else can find it and it ends with its last use."""
+    size, folder = os.fstat(file.fileno()).st_size, _folder()
+    if not (hasattr(os, "O_TMPFILE") and _is_writable(folder)):
+        return None
+    with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
+        copy = on_failure.enter_context(os.fdopen(os.open(folder, os.O_RDWR | os.O_TMPFILE, 0o600), "rb"))
+        done = 0
+        while done < size and (count := os.sendfile(copy.fileno(), file.fileno(), done, size - done)):
+            done += count
+        os.lseek(copy.fileno(), 0, os.SEEK_SET)
+        on_failure.pop_all()
+        return copy
+    return None
+
+
+def _is_writable(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+        return _is_private(folder.lstat()) and os.access(folder, os.W_OK)
+    return False
+
+
+def _folder() -> Path:
+    return _root() / f"user-{os.getuid()}"
 
 
 def _root() -> Path:

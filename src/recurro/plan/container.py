@@ -18,7 +18,7 @@ import io
 import os
 import stat
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ import numpy as np
 from recurro.errors import PlanError
 from recurro.ir.dtype import Array
 from recurro.plan.atomic import replacing
+from recurro.runtime.pages import map_file
 
 MAGIC = b"\x89RCR\r\n\x1a\n"
 #: Raise it whenever an older reader would misread a file. Every earlier version must stay readable.
@@ -122,15 +123,27 @@ def from_bytes(data: bytes | bytearray | memoryview, kind: Kind) -> Container:
     given = np.frombuffer(data, np.uint8)
     copy = _aligned(given.size)
     copy[:] = given
-    return _checked(copy, kind)
+    return _held(copy, kind)
 
 
 def read_open_file(file: io.BufferedReader, kind: Kind) -> Container:
     """Reads the whole file. A map of it, even a private one, would show what is written to it later."""
+    copy = _aligned(checked_size(file, kind))
+    return _held(copy[: file.readinto(copy.data)], kind)
+
+
+def map_open_file(file: io.BufferedReader, kind: Kind) -> Container:
+    """Maps a file that nobody can write. The checksum reads it apart, so unused sections take no memory."""
+    view = map_file(file.fileno(), checked_size(file, kind))
+    file.seek(_CHECKED_FROM)
+    return _checked(view, kind, lambda: hashlib.file_digest(file, "sha256").digest())
+
+
+def checked_size(file: io.BufferedReader, kind: Kind) -> int:
+    """Refuses a file by its header alone, so that a wrong one takes neither memory nor time."""
     size = os.fstat(file.fileno()).st_size
     _check_header(file.peek(), size, kind)
-    copy = _aligned(size)
-    return _checked(copy[: file.readinto(copy.data)], kind)
+    return size
 
 
 def open_regular(path: str | os.PathLike[str]) -> io.BufferedReader:
@@ -145,11 +158,15 @@ def _aligned(size: int) -> Array:
     return room[-room.ctypes.data % ALIGNMENT :][:size]
 
 
-def _checked(held: Array, kind: Kind) -> Container:
-    data = held.data.toreadonly()
+def _held(data: Array, kind: Kind) -> Container:
+    view = data.data.toreadonly()
+    return _checked(view, kind, lambda: hashlib.sha256(view[_CHECKED_FROM:]).digest())
+
+
+def _checked(data: memoryview, kind: Kind, digest: Callable[[], bytes]) -> Container:
     _check_header(data, len(data), kind)
     _, checksum, found, version, _, count = _HEADER.unpack_from(data)
-    if hashlib.sha256(data[_CHECKED_FROM:]).digest() != checksum:
+    if digest() != checksum:
         raise PlanError("it is damaged or altered: its checksum does not match")
     if found != kind.value:
         other = next((f"a {other}" for other in Kind if other.value == found), "something unknown")
@@ -158,7 +175,6 @@ def _checked(held: Array, kind: Kind) -> Container:
 
 
 def _check_header(start: bytes | memoryview, length: int, kind: Kind) -> None:
-    """Refuses a file of `length` bytes by its start alone, so that a wrong one takes no memory."""
     if start[: len(MAGIC)] != MAGIC[: len(start)]:
         raise PlanError(f"it is not a recurro {kind}: it does not start as one does")
     if len(start) < _HEADER.size:

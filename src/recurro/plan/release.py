@@ -9,6 +9,7 @@ import functools
 import hashlib
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -47,9 +48,13 @@ def _own_digest() -> str | None:
 
 
 def _in_folder() -> Iterator[tuple[str, bytes]]:
-    for file in _OWN_FILES:
-        with open(file, "rb", buffering=0) as opened:  # noqa: PTH123 - Path takes twice as long
-            yield file.removeprefix(_PACKAGE), opened.readall()
+    """Every start reads them all, so it does without file objects, which would take half as long again."""
+    for file, (_, size, _) in zip(_OWN_FILES, _OWN_STAMPS, strict=False):
+        descriptor = os.open(file, os.O_RDONLY)
+        try:
+            yield file.removeprefix(_PACKAGE), os.read(descriptor, size)
+        finally:
+            os.close(descriptor)
 
 
 def _in_archive(path: str) -> Iterator[tuple[str, bytes]]:
@@ -99,16 +104,16 @@ def _version_modules() -> Iterator[ModuleSpec]:
             yield PathFinder.find_spec(f"{name}.{module}", package.submodule_search_locations) or package
 
 
-def _tool_stamps() -> list[object]:
+def _tool_stamps() -> list[tuple[int, int, int]]:
     return _stamps(getattr(spec.loader, "archive", str(spec.origin)) for spec in _version_modules())
 
 
-def _stamps(files: Iterable[str]) -> list[object]:
+def _stamps(files: Iterable[str]) -> list[tuple[int, int, int]]:
     """Tells files from all that may take their place: no installer can choose a file's ctime."""
     try:
         return [(status.st_ino, status.st_size, status.st_ctime_ns) for status in map(os.stat, files)]
     except OSError:
-        return [_unique()]
+        return [(-1, 0, time.monotonic_ns())]  # It equals no other list.
 
 
 def _unique() -> str:

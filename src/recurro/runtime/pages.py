@@ -1,4 +1,4 @@
-"""Maps memory through the C library, since Python's `mmap` cannot protect pages."""
+"""Maps memory through the C library, since Python's `mmap` cannot protect pages and holds its file open."""
 
 import ctypes
 import mmap
@@ -12,12 +12,14 @@ _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
+def map_file(descriptor: int, size: int) -> memoryview:
+    """A read-only view, which outlives the descriptor."""
+    pages = _map(size, mmap.PROT_READ, mmap.MAP_PRIVATE, descriptor) if size else b""
+    return memoryview(pages).cast("B").toreadonly()
+
+
 def new_pages(size: int) -> ctypes.Array[ctypes.c_char]:
-    protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-    address = _checked(_libc.mmap(None, size, protection, flags, -1, 0))
-    pages = (ctypes.c_char * size).from_address(address)
-    weakref.finalize(pages, _libc.munmap, address, size).atexit = False
-    return pages
+    return _map(size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
 
 
 def make_executable(pages: ctypes.Array[ctypes.c_char]) -> None:
@@ -29,6 +31,13 @@ def trim_heap() -> None:
     """Gives freed memory back to the system. Only glibc needs to be asked, and has the function."""
     if trim := getattr(_libc, "malloc_trim", None):
         trim(ctypes.c_size_t(0))
+
+
+def _map(size: int, protection: int, flags: int, descriptor: int) -> ctypes.Array[ctypes.c_char]:
+    address = _checked(_libc.mmap(None, size, protection, flags, descriptor, 0))
+    pages = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(pages, _libc.munmap, address, size).atexit = False
+    return pages
 
 
 def _checked(result: int) -> int:
