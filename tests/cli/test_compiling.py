@@ -76,6 +76,14 @@ def test_a_plan_for_several_cpus_runs_the_best_code_that_the_machine_can(compile
 
 
 @on_x86
+@pytest.mark.parametrize("cpus", [[], ["--cpu", "x86-64-v2,generic"], ["--cpu", "x86-64-v2,native"]])
+def test_a_plan_that_is_compiled_again_keeps_its_cpus(compiled, cpus):
+    first = compiled("layer.onnx", "--inputs", "feeds.npz", *cpus)
+    again = compiled("layer.rcr", "--trusted", "--inputs", "feeds.npz")
+    assert again["cpus"] == first["cpus"] and len(first["cpus"]) == len(cpus)
+
+
+@on_x86
 @pytest.mark.parametrize("make", ["branch", "baked floats", "segments"])
 def test_code_for_a_named_cpu_covers_every_kind_of_variant(compiled, make):
     proto, (feeds, *_) = MAKES[make]

@@ -7,17 +7,34 @@ from typing import Any
 from recurro.api.model import Model
 from recurro.api.state_pairs import METADATA_KEY, state_pairs
 from recurro.compiler.ahead_of_time import ObjectAndHeader, compile_object
-from recurro.engines.cpu.target import Target
+from recurro.engines.cpu.target import TARGETS, Target, host_target
 from recurro.errors import InputError
+from recurro.runtime.machine import needs_of_level
 
 
 def save_for(model: Model, path: Path, cpus: Sequence[Target]) -> None:
     """With no `cpus`, the code is this machine's."""
-    if cpus and "cpu" not in (model._options.device, *(rule.engine for rule in model._options.placement)):
+    if cpus and not _uses_cpu(model):
         raise InputError(
             f"code for other CPUs needs the device cpu, and the model is on {model._options.device}"
         )
     model._save(path, cpus)
+
+
+def saved_cpus(model: Model) -> list[Target]:
+    """Lists the CPUs that a model's plan was made for, unless that was only the machine that made it."""
+    levels, host = {target.cpu: target for target in TARGETS.values()}, host_target()
+    cpus = dict.fromkeys(
+        levels[name] if name in levels and needs_of_level(name).issuperset(code["needs"]) else host
+        for code in model._supply.saved_codes
+        for name in [code["target"]]
+        if code["engine"] == "cpu"
+    )
+    return list(cpus) if _uses_cpu(model) and list(cpus) != [host] else []
+
+
+def _uses_cpu(model: Model) -> bool:
+    return "cpu" in (model._options.device, *(rule.engine for rule in model._options.placement))
 
 
 def object_of(

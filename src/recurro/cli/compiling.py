@@ -63,7 +63,7 @@ def compile_command(
         model = flags.open_model(path, device, threads, precision, placement, fallback, trusted, named)
         with flags.feeding(model, inputs, sized, value, seed=0) as feeds:
             model.prepare(feeds.arrays)
-        others = cpus if target or cpu else []
+        others = cpus if target or cpu else shipping.saved_cpus(model)
         shipping.save_for(model, output, others)
         return reports.report_plan(feeds, output, [x.cpu for x in others], as_json)
 

@@ -61,6 +61,12 @@ class Supply:
     def saved_places(self) -> Collection[Place]:
         return self._plan.segments if self._plan else ()
 
+    @property
+    def saved_codes(self) -> list[Record]:
+        """Each `PlanCode` of the plan."""
+        segments = self._plan.segments.values() if self._plan else ()
+        return [code for segment in segments for variant in segment["variants"] for code in variant["codes"]]
+
     def is_known_whole(self, place: Place) -> bool:
         """Whether the plan shows that one engine takes the whole graph, so that nobody has to read it."""
         plan = self._plan

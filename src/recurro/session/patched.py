@@ -48,7 +48,7 @@ def patched_init(original: Any, only: Sequence[str] | None) -> Callable[..., Non
             if type(self) not in (original, patched):
                 raise UnsupportedError(f"{type(self).__name__} derives from its session")
             _check_name(path_or_bytes, only)
-            taken = object.__new__(patched)
+            taken: Any = object.__new__(patched)
             PatchedSession._take(taken, open_peer, path_or_bytes, *arguments, **keywords)
         except Exception as error:  # noqa: BLE001 - Whatever stops recurro, ONNX Runtime may succeed.
             reason = _reason(error)
@@ -56,7 +56,7 @@ def patched_init(original: Any, only: Sequence[str] | None) -> Callable[..., Non
             return _become(self, taken)
         if type(self) is patched:
             _become(self, open_peer(path_or_bytes, *arguments, **keywords))
-            self._is_handed_over, self._peer_class = True, original  # The program may hold the former `run`.
+            vars(self).update(_is_handed_over=True, _peer_class=original)  # For a `run` that was kept.
         else:
             own_init(self, path_or_bytes, *arguments, **keywords)
         return _log_staying(path_or_bytes, reason)
