@@ -120,6 +120,16 @@ def test_a_scalar_may_come_as_an_array_of_one_element(kind, gain):
     np.testing.assert_array_equal(kind.InferenceSession(model.SerializeToString()).run(None, feeds), [[2, 6]])
 
 
+@pytest.mark.parametrize("node", ["Neg(gain)", "Mul(x, gain)", "Clip(x, gain)", "Range(gain, five, gain)"])
+def test_the_dims_of_such_an_array_reach_the_outputs_as_in_onnx_runtime(node):
+    graph = f"g (float[2] x, float gain) => (float[] y) {{ y = {node} }}"
+    data = parse_model(graph, {"five": np.float32(5)}).SerializeToString()
+    own, peer = recurro.InferenceSession(data), onnxruntime.InferenceSession(data)
+    for shape in [(1,), (), (1,), *[(1, 1)] * node.startswith("Mul")]:
+        feeds = {"x": np.float32([1, 3]), "gain": np.full(shape, 2, np.float32)}
+        np.testing.assert_array_equal(own.run(None, feeds)[0], peer.run(None, feeds)[0], strict=True)
+
+
 @pytest.mark.gpu
 def test_the_cuda_provider_runs_on_the_gpu(tmp_path):
     assert (recurro.get_device(), recurro.get_available_providers()[0]) == ("GPU", "CUDAExecutionProvider")

@@ -1,5 +1,6 @@
 """A model behind ONNX Runtime's calling convention."""
 
+import contextlib
 import logging
 import os
 import warnings
@@ -12,7 +13,7 @@ import numpy as np
 from recurro.api.arrays import check_names, require_dict
 from recurro.api.model import Model
 from recurro.compiler.options import Options
-from recurro.errors import InputError, out_of_memory
+from recurro.errors import InputError, RecurroError, out_of_memory
 from recurro.ir.source import TensorInfo
 from recurro.session.descriptions import ModelMetadata, NodeArg, node_arg
 from recurro.session.options import SessionOptions, not_offered, threading_of, warn_of_unwritten_files
@@ -58,7 +59,7 @@ class InferenceSession:
         if run_options is not None and run_options.terminate:
             raise InputError("run_options: terminate is set")
         try:
-            outputs = self._model._short_way(input_feed) or self._model.run(self._as_arrays(input_feed))
+            outputs = self._model._short_way(input_feed) or self._run(self._as_arrays(input_feed))
         except MemoryError as error:
             raise out_of_memory(error) from None
         try:
@@ -114,11 +115,32 @@ class InferenceSession:
         self._shared = shared_model(file, options, with_contents=self._keeps_contents)
         self._file, self._device, self._model = file, device, self._shared.model._with_own_draws()
         self._output_names = [info.name for info in self._model.outputs]
+        self._takes_any_ranks = True
         # A program may put something else there.
         self.model: Model = self._model
 
+    def _run(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """ONNX Runtime takes an array of one element for a scalar, and its dims may reach the outputs."""
+        scalars = {
+            info.name: x.reshape(())
+            for info in self._model.inputs
+            if info.shape == ()
+            and isinstance(x := arrays.get(info.name), np.ndarray)
+            and x.ndim
+            and x.size == 1
+        }
+        if scalars and self._takes_any_ranks:
+            with contextlib.suppress(RecurroError):
+                model = self._shared.with_any_ranks._with_own_draws()
+                model._keys = self._model._keys  # A session has one sequence of random numbers.
+                return model.run(arrays)
+        outputs = self._model.run({**arrays, **scalars})
+        if scalars:  # An op wants a true scalar, as ONNX says it may.
+            self._takes_any_ranks = False
+        return outputs
+
     def _as_arrays(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
-        """ONNX Runtime also takes nested lists, its own `OrtValue`, and an array for a scalar."""
+        """ONNX Runtime also takes nested lists, and its own `OrtValue`."""
         require_dict("input_feed", feeds)
         arrays = {name: x.numpy() if type(x).__name__ == "OrtValue" else x for name, x in feeds.items()}
         for info in self._model.inputs:
@@ -129,8 +151,6 @@ class InferenceSession:
                     raise InputError(
                         f"input {info.name!r} is not an array of {info.dtype}: {error}"
                     ) from None
-            if info.shape == () and isinstance(x := arrays.get(info.name), np.ndarray) and x.size == 1:
-                arrays[info.name] = x.reshape(())
         return arrays
 
 

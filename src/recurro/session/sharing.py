@@ -5,15 +5,17 @@ import hashlib
 import time
 import weakref
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from recurro.api.model import Model
 from recurro.api.opening import compile_import
 from recurro.compiler.importing import CachedImport
 from recurro.compiler.options import Options
+from recurro.compiler.supply import Supply
 from recurro.errors import InputError
 from recurro.frontends.model_file import Summary
+from recurro.plan.cache import digest_of
 from recurro.runtime.locks import CompileLock
 
 #: This many models outlive their last session, for programs whose sessions do not overlap.
@@ -36,6 +38,14 @@ class Shared:
     contents: bytes | None
     #: What ONNX Runtime has said of its inputs and outputs, by the options that it was given.
     ports: dict[str, bytes] = field(default_factory=dict)
+
+    @functools.cached_property
+    def with_any_ranks(self) -> Model:
+        """The same model, but each input that it declares as a scalar may have any shape."""
+        source, options = self.model._source, self.model._options
+        inputs = tuple(replace(x, shape=None) if x.shape == () else x for x in source.inputs)
+        identity = self.identity and digest_of(self.identity, "any ranks")
+        return Model(replace(source, inputs=inputs), options, Supply(options, identity))
 
 
 _models: weakref.WeakValueDictionary[tuple[object, ...], Shared] = weakref.WeakValueDictionary()
