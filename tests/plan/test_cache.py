@@ -190,6 +190,10 @@ def test_nothing_of_a_model_that_comes_from_memory_is_written(cache, tmp_path, m
     with os.fdopen(os.memfd_create("model"), "wb", buffering=0) as file:
         file.write(data := proto.SerializeToString())
         models = [recurro.compile(x) for x in (proto, data, graph, f"/proc/self/fd/{file.fileno()}")]
+    models[0].save(plan := tmp_path / "plan.rcr")
+    with plan.open("rb") as file:
+        plan.unlink()
+        models.append(recurro.load(f"/proc/self/fd/{file.fileno()}"))
     models += [pickle.loads(pickle.dumps(models[0])), recurro.InferenceSession(data).model]
     models += [backend.prepare(proto).model, recurro.compile(recurro.quantize(data, [ONES], verbose=False))]
     assert [model.run(ONES)["y"][0] for model in models] == [2] * len(models)

@@ -15,6 +15,7 @@ from recurro.compiler.plans import loading, open_plan
 from recurro.compiler.supply import Supply
 from recurro.errors import taking_memory
 from recurro.ir.source import Source
+from recurro.plan.cache import has_a_name
 from recurro.runtime.locks import CompileLock
 
 if TYPE_CHECKING:
@@ -102,7 +103,8 @@ def load(
             on_gpu = str(device).startswith("cuda") or any(x.engine == "cuda" for x in options.placement)
             dropped = options.device.startswith("cuda") and not on_gpu
             options = replace(options, device=device, precision=None if dropped else options.precision)
-        supply = Supply(options, plan.container.checksum.hex(), plan, trusted=trusted, jit=jit)
+        identity = plan.container.checksum.hex() if has_a_name(path) else None
+        supply = Supply(options, identity, plan, trusted=trusted, jit=jit)
         return Model(plan.blueprint, options, supply)
 
 

@@ -15,7 +15,7 @@ from recurro.errors import ModelError, PlanError
 from recurro.frontends.external_data import data_file, pinned
 from recurro.frontends.model_file import Summary, read_model_file
 from recurro.ir.source import Source
-from recurro.plan.cache import DiskCache, digest_of
+from recurro.plan.cache import DiskCache, digest_of, has_a_name
 from recurro.plan.container import Writer, open_regular
 from recurro.plan.disposable import Packer, Unpacker
 
@@ -31,7 +31,7 @@ class CachedImport:
         self._path = pinned(Path(model)) if isinstance(model, str | os.PathLike) else None
         #: The bytes of the file, or else the model as it was given.
         self.contents = read_model_file(self._path) if self._path else model
-        self._cache = DiskCache() if self._path and _has_a_name(self._path) else None
+        self._cache = DiskCache() if self._path and has_a_name(self._path) else None
         self.digest = hashlib.sha256(self.contents).hexdigest() if self._path else ""
         #: It is known once the model has been found or imported.
         self.summary: Summary | None = None
@@ -91,11 +91,3 @@ class CachedImport:
         ):
             return hashlib.file_digest(file, "sha256").hexdigest()
         return ""
-
-
-def _has_a_name(path: Path) -> bool:
-    """A path such as /proc/self/fd/3 may lead to memory, or to a file that its owner has deleted."""
-    try:
-        return path.stat().st_nlink > 0
-    except OSError:
-        return False

@@ -73,10 +73,18 @@ class DiskCache:
                     yield entry.stat().st_mtime_ns, entry.stat().st_size, entry.name
 
 
+def has_a_name(file: str | os.PathLike[str] | int) -> bool:
+    """Whether a file may be cached. A path such as /proc/self/fd/3 can lead to a model in memory."""
+    try:
+        return os.stat(file).st_nlink > 0  # noqa: PTH116 - It may be a descriptor.
+    except OSError:
+        return False
+
+
 def nameless_copy(file: io.BufferedReader) -> io.BufferedReader | None:
     """Copies a file into the cache's folder, where nobody else can find it and it ends with its last use."""
     size, folder = os.fstat(file.fileno()).st_size, _folder()
-    if not (hasattr(os, "O_TMPFILE") and _is_writable(folder)):
+    if not (hasattr(os, "O_TMPFILE") and has_a_name(file.fileno()) and _is_writable(folder)):
         return None
     with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
         copy = on_failure.enter_context(os.fdopen(os.open(folder, os.O_RDWR | os.O_TMPFILE, 0o600), "rb"))
