@@ -118,7 +118,34 @@ def test_a_loop_may_change_any_entry_of_a_sequence(device):
         y = ConcatFromSequence <axis = 0, new_axis = 1> (last)
     }"""
     calls = [{"x": X[1, :2], "n": np.array(n)} for n in (5, 0, 3)]
-    assert_follows_onnx_runtime(graph, calls, {"three": 3}, device)
+    model = assert_follows_onnx_runtime(graph, calls, {"three": 3}, device)
+    assert "host" not in {kernel.kind for kernel in model.explain().kernels}
+
+
+@pytest.mark.parametrize("op", ["SequenceInsert(s, w, at)", "SequenceErase(s, at)"])
+def test_a_position_from_the_data_needs_no_host_if_the_entries_have_one_shape(device, op):
+    graph = f"""g (float[n, 2] x, float[2] w, float p) => (float[] y) {{
+        s = SplitToSequence <keepdims = 0> (x)  at = Cast <to = 7> (p)  t = {op}
+        last = SequenceInsert(t, w)  y = ConcatFromSequence <axis = 0> (last)
+    }}"""
+    calls = [{"x": x, "w": X[3, :2], "p": np.array(p, "f")} for x in entries(1, 3) for p in range(-4, 5)]
+    assert_follows_onnx_runtime(graph, calls[:9], device=device)
+    model = assert_follows_onnx_runtime(graph, calls[9:], device=device)
+    assert "host" not in {kernel.kind for kernel in model.explain().kernels}
+
+
+def test_a_loop_may_grow_a_sequence_at_its_front(device):
+    graph = """g (float[2] x, int64 n) => (float[] y) {
+        s = SequenceEmpty()
+        h, last = Loop(n, "", x, s) <body = b (int64 i, bool go, float[2] h, seq(float[2]) old)
+                => (bool on, float[2] t, seq(float[2]) new) {
+            t = Tanh(h)  new = SequenceInsert(old, t, zero)  on = Identity(go)
+        }>
+        y = ConcatFromSequence <axis = 0, new_axis = 1> (last)
+    }"""
+    assert_follows_onnx_runtime(
+        graph, [{"x": X[1, :2], "n": np.array(n)} for n in (4, 1)], {"zero": 0}, device
+    )
 
 
 MAPPED = """ys, ns = SequenceMap(s, w, t) <body = b (float[] x, float[] v, float[] u)

@@ -194,7 +194,7 @@ class Runner:
     def explain(self) -> Explanation:
         if self.latest_lifted:
             return self._explained(list(self.latest_lifted.kernels()))
-        if not self._has_compiled:
+        if not (self._has_compiled or (self._whole and self._whole.latest)):
             self._prepare_without_feeds()
         return self._explained(list(self._chain().kernels()))
 

@@ -1,7 +1,7 @@
 """Runs one source node by its entry in the safety net's allow-list."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import onnx
 from onnx import helper
@@ -54,7 +54,7 @@ class NetNode:
         feeds = {f"x{n}": x for n, (name, x) in pairs if isinstance(name, str) and name}
         if (key := repr(changed)) not in self._evaluators:
             self._evaluators[key] = ReferenceEvaluator(self._model(list(feeds), changed))
-        return list(self._evaluators[key].run(None, feeds))
+        return cast(list[Array], self._evaluators[key].run(None, feeds))
 
     def _model(self, inputs: Sequence[str], changed: dict[str, Any]) -> onnx.ModelProto:
         proto, places = self._proto, [n for n, x in enumerate(self._newest.inputs) if isinstance(x, str)]
@@ -62,6 +62,6 @@ class NetNode:
         names = [f"x{n}" if f"x{n}" in inputs else "" for n in places[: len(proto.input)]]
         node = helper.make_node(proto.op_type, names, outputs, domain=domain_of(proto.domain), **changed)
         node.attribute.extend(x for x in proto.attribute if x.name not in changed)
-        declared = (list(map(helper.make_empty_tensor_value_info, side)) for side in (inputs, outputs))
+        fed, given = (list(map(helper.make_empty_tensor_value_info, side)) for side in (inputs, outputs))
         opsets = [helper.make_opsetid(domain, version) for domain, version in self._opsets.items()]
-        return helper.make_model(helper.make_graph([node], "node", *declared), opset_imports=opsets)
+        return helper.make_model(helper.make_graph([node], "node", fed, given), opset_imports=opsets)

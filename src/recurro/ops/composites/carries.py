@@ -8,14 +8,14 @@ from typing import TypeAlias
 
 from recurro.errors import ModelError, NeedsDataError
 from recurro.ir.graph import Graph, Value
-from recurro.ops.array import cast, concat, join
+from recurro.ops.array import cast, concat, join, split
 from recurro.ops.builder import Tensor
 from recurro.ops.items import Item, Region, TensorList
 
 
 @dataclass(frozen=True)
 class State:
-    """A sequence is carried as its runs, so it has to keep their number and shapes."""
+    """A sequence is carried as its runs, so it has to keep their shapes."""
 
     first: Item
 
@@ -25,6 +25,8 @@ class State:
                 return [tensor]
             case TensorList(first), TensorList(runs) if len(runs) == len(first):
                 return runs
+            case TensorList(first), TensorList((whole,)) if first:
+                return split(whole, [run.shape[0] for run in first], 0)
         raise NeedsDataError("a sequence or an optional changes from trip to trip")
 
     def take(self, tensors: Iterator[Tensor]) -> Item:

@@ -1,6 +1,7 @@
 """Sequences and optionals, which are resolved at compile time where they can be."""
 
 import functools
+from collections.abc import Sequence
 
 from recurro.errors import ModelError, ShapeError
 from recurro.ir.dims import Dim
@@ -35,10 +36,8 @@ def sequence_length(sequence: TensorList, *, builder: Builder) -> Tensor:
 
 @composite("sequence_at", onnx="SequenceAt", method=None)
 def sequence_at(sequence: TensorList, position: Tensor) -> Tensor:
-    position, runs = reshape(position, ()), sequence.runs
-    is_fixed = position.known is not None and position.known.dtype != object
-    if len({run.shape[1:] for run in runs}) == 1 and not is_fixed:
-        return gather(a.concat(runs, 0), position)
+    if _is_indexed(sequence.runs, position):
+        return gather(a.concat(sequence.runs, 0), reshape(position, ()))
     _, after = _cut(sequence, _place(sequence, position, sequence.length - 1), position.builder)
     return a.squeeze(a.narrow(after[0], 0, 0, 1), 0)
 
@@ -49,12 +48,23 @@ def sequence_insert(sequence: TensorList, x: Tensor, position: Tensor | None = N
         raise ModelError(f"expected a tensor of dtype {sequence.runs[0].dtype}, got {x.dtype}")
     if position is None:
         return TensorList((*sequence.runs, a.unsqueeze(x, 0)))
+    if _is_indexed(runs := (*sequence.runs, a.unsqueeze(x, 0)), position):
+        numbers, at = a.iota(x.builder, sequence.length + 1), _place_at_run_time(sequence, position, 0)
+        order = a.where(numbers < at, numbers, a.where(numbers > at, numbers - 1, sequence.length))
+        return TensorList((gather(a.concat(runs, 0), order),))
     before, after = _cut(sequence, _place(sequence, position, sequence.length), x.builder)
     return TensorList((*before, a.unsqueeze(x, 0), *after))
 
 
 @composite("sequence_erase", onnx="SequenceErase", method=None)
 def sequence_erase(sequence: TensorList, position: Tensor | None = None, *, builder: Builder) -> TensorList:
+    if (
+        position is not None
+        and _is_indexed(sequence.runs, position)
+        and builder.guards.at_least(sequence.length, 2)
+    ):
+        numbers, at = a.iota(builder, sequence.length - 1), _place_at_run_time(sequence, position, 1)
+        return TensorList((gather(a.concat(sequence.runs, 0), a.where(numbers < at, numbers, numbers + 1)),))
     place = _place(sequence, builder.constant(-1) if position is None else position, sequence.length - 1)
     return TensorList((*_cut(sequence, place, builder)[0], *_cut(sequence, place + 1, builder)[1]))
 
@@ -132,6 +142,17 @@ def optional_get_element(value: Item) -> Item:
     if isinstance(value, Nothing):
         raise ShapeError("the optional holds nothing")
     return value
+
+
+def _is_indexed(runs: Sequence[Tensor], position: Tensor) -> bool:
+    """Whether the entries make one tensor, into which a position that is no fixed number is an index."""
+    is_fixed = position.known is not None and position.known.dtype != object
+    return len({run.shape[1:] for run in runs}) == 1 and not is_fixed
+
+
+def _place_at_run_time(sequence: TensorList, position: Tensor, short_of_end: int) -> Tensor:
+    given = a.bounded(reshape(position, ()), -sequence.length, sequence.length - short_of_end, "position")
+    return a.where(given < 0, given + sequence.length, given)
 
 
 def _place(sequence: TensorList, position: Tensor, last: Dim) -> Dim:

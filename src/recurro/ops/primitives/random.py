@@ -36,7 +36,7 @@ class Philox(Primitive, name="philox"):
         def apply(function: str, a: Any, b: Any) -> Any:
             return SCALAR_FUNCTIONS[function].meaning(a, b)
 
-        return np.asarray(self.written_in(apply, np.uint64, key, low, high))
+        return np.asarray(self.written_in(apply, lambda n: np.array(n, np.uint64), key, low, high))
 
     def written_in(
         self, apply: Callable[[str, T, T], T], number: Callable[[int], T], key: T, low: T, high: T

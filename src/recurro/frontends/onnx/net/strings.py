@@ -59,7 +59,9 @@ def _normalise(
         raise ValueError(f"expected shape [C] or [1, C], got {list(x.shape)}")
 
     def changed(text: str, action: str) -> str:
-        change = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}[action]
+        if action == "NONE":
+            return text
+        change = {"LOWER": str.lower, "UPPER": str.upper}[action]
         return "".join(new if len(new := change(letter)) == 1 else letter for letter in text)
 
     compared = "NONE" if is_case_sensitive else "LOWER"
