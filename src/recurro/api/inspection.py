@@ -55,7 +55,7 @@ def device_and_precision(model: Model) -> tuple[str, str | None]:
 
 def on_reference(model: Model) -> Model:
     options = replace(model._options, device="reference", precision=None, placement=(), fallback=True)
-    return Model(model._source, options)
+    return Model(model._source, options)._with_own_draws(model._keys.entropy)
 
 
 def flow(model: Model) -> Flow:
@@ -102,10 +102,9 @@ def inner_values(
     values = {value.name: value for node in source.graph.nodes for value in node.outputs}
     graph = replace(source.graph, outputs=tuple(values[name] for name in names))
     outputs = tuple(TensorInfo(name, np.dtype(object), None) for name in names)
-    with warnings.catch_warnings(action="ignore"):  # A sequence among them goes through the safety net.
-        return Model(replace(source, graph=graph, outputs=outputs), replace(options, fallback=True)).run(
-            feeds
-        )
+    with warnings.catch_warnings(action="ignore"):  # `model` has given them.
+        cut = Model(replace(source, graph=graph, outputs=outputs), replace(options, fallback=True))
+        return cut._with_own_draws(model._keys.entropy).run(feeds)
 
 
 def first_differing_node(model: Model, difference: Callable[[Sequence[str]], str | None]) -> Culprit | None:

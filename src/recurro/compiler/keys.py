@@ -26,14 +26,19 @@ class Keys:
         self._calls = itertools.count()
         self._entropy = _fresh_entropy() if entropy is None else entropy ^ _process_entropy
 
+    @property
+    def entropy(self) -> int:
+        """What makes another of the same keys."""
+        return self._entropy ^ _process_entropy
+
     def one(self) -> Array:
         call = next(self._calls)
-        return np.array((call, call ^ self._entropy ^ _process_entropy), np.uint64)
+        return np.array((call, call ^ self.entropy), np.uint64)
 
     def many(self, count: int) -> Array:
         """What so many calls of `one` would give, stacked."""
         calls = np.fromiter(self._calls, np.uint64, count)
-        return calls[:, None] ^ np.array((0, self._entropy ^ _process_entropy), np.uint64)
+        return calls[:, None] ^ np.array((0, self.entropy), np.uint64)
 
 
 def _fresh_entropy() -> int:

@@ -39,8 +39,7 @@ class Draws:
         """The seed is Philox's key. Its counter is the element's index and this node's part of `key`."""
         if self.key is None:
             raise UnsupportedError(
-                "it is random, so it needs a new key at each call, which only an ONNX model gets, "
-                "through recurro.compile, a plan or a session"
+                "it is random, and neither an object for C nor a Graph gets a new key at each call"
             )
         builder, stream = self.key.builder, reshape(split(self.key, 2)[seed is None], ())
         word = seed % (1 << 64) if isinstance(seed, int) else int.from_bytes(struct.pack(">d", seed or 0))

@@ -42,8 +42,12 @@ class Calibration:
         return sum(len(x.feeds) for x in self.recordings)
 
     def play(self, model: Model, extra: Mapping[str, Any]) -> Outputs:
-        """Of a state, only the last of each recording is kept. The `extra` feeds go into every call."""
+        """Of a state, only the last of each recording is kept. The `extra` feeds go into every call.
+
+        Random ops draw the same numbers in every play, so that their noise is not measured as an error.
+        """
         outputs: Outputs = {}
+        model = model._with_own_draws(0)
         for recording, stacks in zip(self.recordings, self._stacks, strict=True):
             stream = model.stream(self.pairs, initial=recording.initial, context=self._context)
             results = []

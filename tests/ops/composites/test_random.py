@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import recurro
+from recurro.api import inspection
 from recurro.api.shipping import object_of
 from recurro.compiler.devices import Engines
 from recurro.compiler.options import Options
@@ -270,6 +271,19 @@ def test_many_frames_and_many_streams_draw_what_single_pushes_would(any_device):
     ticks = [pool.push(ids, {"x": frames})["y"] for _ in range(2)]
     np.testing.assert_allclose(np.concatenate(ticks), want, atol=1e-5)
     np.testing.assert_allclose(pool.state(ids[2])["h"], want[2] + want[7], atol=1e-5)
+
+
+def test_checking_and_quantizing_do_not_take_the_noise_for_an_error():
+    graph = (
+        "g (float[1, 6] x) => (float[1, 6] y) { p = MatMul(x, W)  n = RandomNormalLike(p)  y = Add(p, n) }"
+    )
+    rng = np.random.default_rng(0)
+    proto = parse_model(graph, {"W": rng.standard_normal((6, 6), np.float32)})
+    model, feeds = recurro.compile(proto), [{"x": x} for x in rng.standard_normal((9, 1, 6), np.float32)]
+    want = inspection.on_reference(model).run(feeds[0])["y"]
+    np.testing.assert_allclose(model.run(feeds[0])["y"], want, atol=1e-5)
+    small = recurro.quantize(proto, feeds, verbose=False)
+    assert "DequantizeLinear" in {node.op_type for node in small.graph.node}
 
 
 def test_an_object_for_c_is_refused_by_name():
