@@ -1,8 +1,6 @@
 """The layer that runs a cell of the user's own."""
 
-import threading
-import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,22 +11,27 @@ from torch.nn.utils.rnn import PackedSequence
 from recurro.api.arrays import require_flag
 from recurro.compiler.report import Explanation
 from recurro.errors import InputError, out_of_range
+from recurro.frontends.torch.cell import parametrized
+from recurro.frontends.torch.exported import record_checked
 from recurro.frontends.torch.nests import Nest, flatten, rebuild, replacing, tensors_in
-from recurro.frontends.torch.reads import found_again
 from recurro.frontends.torch.recorder import active, is_exporting
-from recurro.frontends.torch.scans import Loop, record_loop
+from recurro.frontends.torch.scans import Loop, require_tensors
+from recurro.frontends.torch.sketch import hint_of
 from recurro.frontends.torch.standard import initial_state
+from recurro.frontends.torch.survey import Survey
+from recurro.torch.compiling import EAGER, UNROLLED, compiled_calls, trace_for_dynamo, traced_for_dynamo
 from recurro.torch.eager import run
+from recurro.torch.keeping import fill_kept, fill_kept_after_failure
 from recurro.torch.layers import GRU, LSTM, RNN
 from recurro.torch.packing import Padded
-from recurro.torch.scanning import scanned
-from recurro.torch.traces import Entry, Traces
+from recurro.torch.scanning import looped, scanned
+from recurro.torch.traces import Traces
 
 
 class Recurrent(torch.nn.Module):
     """Runs `cell(x_t, state, *static) -> (y_t, state)` along a sequence, compiled forward and backward.
 
-    The cell is traced at the first call, and again when `training` or an attribute that it read changes.
+    Each call runs the cell's Python on tensors without data, and traces it again if its calls have changed.
     """
 
     def __init__(self, cell: Callable[..., Any], *, reverse: bool = False, batch_first: bool = False) -> None:
@@ -58,6 +61,7 @@ class Recurrent(torch.nn.Module):
             raise InputError(f"x: expected a tensor with a time axis and a batch axis, got {got}")
         if state is None:
             state = initial_state(self.cell, sequences[0].shape[0 if self.batch_first else 1])
+        require_tensors(state)
         device = sequences[0].device
         if lengths is not None:
             lengths = _checked(torch.as_tensor(lengths), sequences[0].shape[self.batch_first], device)
@@ -65,21 +69,22 @@ class Recurrent(torch.nn.Module):
         tensors: list[torch.Tensor] = []
         nest = flatten((x, state, static, lengths), tensors)
         if torch.compiler.is_dynamo_compiling():
-            comptime(_trace_for_dynamo)
-            entry = getattr(_compiled_in, _traced_for_dynamo())
-            found, traced = found_again(entry.trace.reads, self), entry.trace.arguments
-            # Compiled code is guarded only by what it has looked at itself.
-            assert self.reverse == traced.reverse and self.batch_first == traced.batch_first
+            comptime(trace_for_dynamo)
+            name = traced_for_dynamo()
+            if name == UNROLLED:
+                return looped(self._loop(nest, tensors))
+            if name != EAGER:
+                call = getattr(compiled_calls, name)
+                # Compiled code is guarded only by what it has looked at itself.
+                assert self.reverse == call.reverse and self.batch_first == call.batch_first
+                if (held := call.tensors(self)) is not None:
+                    return _results(call.key, call.results, tensors + held)
         elif is_exporting():
-            loop = Loop(self.cell, x, state, static, lengths, self.reverse, self.batch_first)
-            return scanned(loop) if active.recorder is None else record_loop(active.recorder, loop)
-        else:
-            entry, found = self._find(nest, tensors)
-        assert found is not None
-        # As in torch's own ops, a scalar on the host may meet tensors anywhere.
-        inputs = [y if y.ndim else y.to(device) for y in tensors + [found[n] for n in entry.trace.places]]
-        y, state = rebuild(entry.trace.results, iter(run(entry.program.key, inputs)))
-        return y, state
+            loop = self._loop(nest, tensors)
+            if active.is_rehearsing:
+                return looped(loop)
+            return scanned(loop) if active.recorder is None else record_checked(active.recorder, loop)
+        return self._eager(nest, tensors)
 
     def explain(self) -> Explanation:
         """The kernels of the latest call's passes, and where each op of the cell went."""
@@ -91,16 +96,41 @@ class Recurrent(torch.nn.Module):
     def extra_repr(self) -> str:
         return ", ".join(f"{name}=True" for name in ("reverse", "batch_first") if getattr(self, name))
 
-    def _find(self, nest: Nest, tensors: Sequence[torch.Tensor]) -> tuple[Entry, list[Any]]:
+    @torch.compiler.disable
+    def _eager(self, nest: Nest, tensors: list[torch.Tensor]) -> tuple[Any, Any]:
+        self._initialise(nest, tensors)
+        survey, steps = Survey(self._traces.repertoire), hint_of(tensors[0].shape[self.batch_first])
+        try:
+            with parametrized(self.cell):
+                entry, chosen = self._traces.find(self, nest, tensors, survey, steps)
+        except BaseException:
+            fill_kept_after_failure(survey, self._loop(nest, tensors))
+            raise
+        key, results = entry.program.key, entry.trace.results
+        held = [chosen.held[n] for n in entry.trace.places]
+
+        def last_state(part: Loop) -> Any:
+            given = tensors_in((part.x, part.state, part.static, part.lengths))
+            return _results(key, results, given + held)[1]
+
+        if any(rehearsal.kept for rehearsal in survey.rehearsals):
+            fill_kept(survey, self._loop(nest, tensors), last_state)
+        return _results(key, results, tensors + held)
+
+    def _loop(self, nest: Nest, tensors: list[torch.Tensor]) -> Loop:
+        x, state, static, lengths = rebuild(nest, iter(tensors))
+        return Loop(self.cell, x, state, static, lengths, self.reverse, self.batch_first)
+
+    def _initialise(self, nest: Nest, tensors: list[torch.Tensor]) -> None:
+        """Lazy modules make their weights in a step with data."""
         if not self._traces.entries and any(
             isinstance(x, LazyModuleMixin) and x.has_uninitialized_params() for x in self.modules()
         ):
             x, state, static, _ = rebuild(nest, iter(tensors))
             with torch.no_grad():
                 self.cell(
-                    replacing(x, [y.select(self.batch_first, 0) for y in tensors_in(x)]), state, *static
+                    replacing(x, [y.select(int(self.batch_first), 0) for y in tensors_in(x)]), state, *static
                 )
-        return self._traces.find(self, nest, tensors)
 
     def _packed(self, x: PackedSequence, state: Any, lengths: Any, static: Any) -> tuple[Any, Any]:
         if lengths is not None:
@@ -108,6 +138,13 @@ class Recurrent(torch.nn.Module):
         padded = Padded(x, self.batch_first)
         y, state = self.forward(padded.data, state, padded.lengths, static)
         return replacing(y, [padded.packed(part) for part in tensors_in(y)]), state
+
+
+def _results(key: str, results: Nest, inputs: list[torch.Tensor]) -> tuple[Any, Any]:
+    # As in torch's own ops, a scalar on the host may meet tensors anywhere.
+    device = inputs[0].device
+    y, state = rebuild(results, iter(run(key, [x if x.ndim else x.to(device) for x in inputs])))
+    return y, state
 
 
 def _checked(lengths: torch.Tensor, steps: int, device: torch.device) -> torch.Tensor:
@@ -119,27 +156,3 @@ def _checked(lengths: torch.Tensor, steps: int, device: torch.device) -> torch.T
             if not 0 <= length <= steps:
                 raise out_of_range("lengths", length, 0, steps)
     return lengths.to(device)
-
-
-class _Handover(threading.local):
-    name: str
-
-
-_handover = _Handover()
-#: Compiled code names its programs by their keys alone, so these are kept for good. `torch.compile` guards
-#: only the attributes that it reads, and a new one therefore recompiles nothing.
-_compiled_in = types.SimpleNamespace()
-
-
-def _trace_for_dynamo(context: Any) -> None:
-    """Runs once, while `torch.compile` reads `Recurrent.forward`, and looks at that frame's variables."""
-    layer = context.get_local("self")._i_will_not_complain_if_bc_breaks_VariableTracker().value
-    tensors = [proxy.node.meta["example_value"] for proxy in context.get_local("tensors").as_proxy()]
-    entry, _ = layer._traces.find(layer, context.get_local("nest").as_python_constant(), tensors)
-    _handover.name = f"entry_{id(entry)}"
-    setattr(_compiled_in, _handover.name, entry)
-
-
-@torch.compiler.assume_constant_result
-def _traced_for_dynamo() -> str:
-    return _handover.name

@@ -1,5 +1,6 @@
-"""Runs a cell as torch's own `scan`, which `torch.onnx.export` writes as ONNX's."""
+"""Runs a cell without our kernels: as a plain loop, or as the `scan` that `torch.onnx.export` can write."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,24 @@ def scanned(loop: Loop) -> tuple[Any, Any]:
             "TorchScript cannot trace a Recurrent: use recurro.torch.export, "
             "or torch.onnx.export with dynamo=True"
         )
+    return _run(loop, scan)
+
+
+def looped(loop: Loop) -> tuple[Any, Any]:
+    return _run(loop, _unrolled)
+
+
+def _unrolled(step: Callable[..., Any], state: Any, sequences: list[torch.Tensor], reverse: bool) -> Any:
+    ys = []
+    for t in range(sequences[0].shape[0]):
+        state, y = step(state, [x[-1 - t if reverse else t] for x in sequences])
+        ys.append(tensors_in(y))
+    return state, replacing(
+        y, [torch.stack(parts) for parts in zip(*(ys[::-1] if reverse else ys), strict=True)]
+    )
+
+
+def _run(loop: Loop, scan: Callable[..., Any]) -> tuple[Any, Any]:
     sequences, lengths = loop.sequences, loop.lengths
     count = len(sequences)
     if lengths is not None:

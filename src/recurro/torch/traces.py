@@ -4,17 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
-from recurro.errors import UnsupportedError
+from recurro.errors import InputError
 from recurro.frontends.torch.cell import Arguments, Trace, trace_cell
-from recurro.frontends.torch.nests import Nest
-from recurro.frontends.torch.reads import found_again
+from recurro.frontends.torch.nests import Nest, constants, count
+from recurro.frontends.torch.rehearsal import Rehearsal, Step
+from recurro.frontends.torch.script import Script
 from recurro.frontends.torch.sketch import hint_of
+from recurro.frontends.torch.survey import Repertoire, Survey, with_item
 from recurro.torch.programs import Program, program_for
 from recurro.torch.sources import RELEASE
 
-_MAX_TRACES = 32
+_MAX_TRACES, _MAX_SERVED = 32, 1024
 
 
 @dataclass(frozen=True)
@@ -29,48 +32,82 @@ class Traces:
     def __init__(self) -> None:
         #: The most recently used first.
         self.entries: list[Entry] = []
+        self.repertoire = Repertoire()
+        #: For each piece of code that `torch.compile` has made, the cell's tensors that no module names.
+        self.loose: dict[str, list[torch.Tensor]] = {}
+        self._served: dict[tuple[Script, Arguments], Entry] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Traces, ()
 
-    def find(self, layer: Any, nest: Nest, tensors: Sequence[torch.Tensor]) -> tuple[Entry, list[Any]]:
-        """With it come the values that the cell read. Symbolic sizes get the guards that the trace needs."""
-        kind = tensors[0].device.type
-        autocast = (
-            torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
-        )
-        form = (nest, tuple([x.dtype for x in tensors]), layer.reverse, layer.batch_first, autocast)
-        for entry in self.entries:
-            if entry.trace.arguments[:-1] == form and _accepts(entry.trace, tensors):
-                found = found_again(entry.trace.reads, layer)
-                if found is not None:
-                    if entry is not self.entries[0]:
-                        self.entries = [entry, *(other for other in self.entries if other is not entry)]
-                    return entry, found
-        arguments = Arguments(*form, tuple(tuple(map(hint_of, x.shape)) for x in tensors))
-        trace = trace_cell(layer.cell, arguments, self._varying(arguments))
-        entry, found = (
-            Entry(trace, program_for(f"{trace.identity} {RELEASE}", lambda _: trace.source)),
-            found_again(trace.reads, layer),
-        )
-        assert _accepts(trace, tensors)
-        if found is None:
-            raise UnsupportedError("cannot trace the cell: a value that it reads is new each time it is read")
-        self.entries = [entry, *self.entries][:_MAX_TRACES]
-        return entry, found
+    def find(
+        self, layer: Any, nest: Nest, tensors: Sequence[torch.Tensor], survey: Survey, steps: int
+    ) -> tuple[Entry, Rehearsal]:
+        """`nest` holds (x, state, static, lengths). Symbolic sizes get the guards that the trace needs."""
+        arguments = _arguments(layer, nest, tensors)
+        given = sum(arguments.counts[:3])
+        kinds = tuple(zip(arguments.shapes[:given], arguments.dtypes, strict=False))
+        flags = tuple([x.requires_grad for x in tensors[:given]])
+        step = Step(layer.cell, (tuple, None, nest[2][:3]), kinds, flags, tensors[0].device)
+        if not self.repertoire.scripts_for(step):
+            self._prepare(step, arguments, tensors)
+        chosen = survey.run(step, steps)
+        entry = self._served.get((chosen.script, arguments))
+        if entry is None:
+            entry = self._entry_for(chosen, survey.is_pure, arguments, tensors)
+            self._served = with_item(self._served, (chosen.script, arguments), entry, _MAX_SERVED)
+        if any(type(x) is not torch.Tensor for x in tensors):
+            is_accepted = _accepts(entry.trace, tensors)
+            assert is_accepted
+        if not self.entries or entry is not self.entries[0]:
+            self.entries = [entry, *(x for x in self.entries if x is not entry)][:_MAX_TRACES]
+        return entry, chosen
+
+    def _prepare(self, step: Step, arguments: Arguments, tensors: Sequence[torch.Tensor]) -> None:
+        """For new sizes, the traces that have them free tell the scripts to expect."""
+        if any(isinstance(x, np.ndarray) for x in constants(step.nest)):
+            raise InputError("x and static: expected tensors, got a NumPy array")
+        for entry in reversed(self._accepting(arguments, tensors)):
+            if entry.trace.step_dtypes == tuple(dtype for _, dtype in step.kinds):
+                self.repertoire.add(step, entry.trace.script_for(arguments))
+
+    def _entry_for(
+        self, chosen: Rehearsal, is_pure: bool, arguments: Arguments, tensors: Sequence[torch.Tensor]
+    ) -> Entry:
+        for entry in self._accepting(arguments, tensors):
+            if entry.trace.script_for(arguments).says_the_same_as(chosen.script):
+                return entry
+        trace = trace_cell(chosen, is_pure, arguments, self._varying(arguments))
+        return Entry(trace, program_for(f"{trace.identity} {RELEASE}", lambda _: trace.source))
+
+    def _accepting(self, arguments: Arguments, tensors: Sequence[torch.Tensor]) -> list[Entry]:
+        alike = (x for x in self.entries if x.trace.arguments[:-1] == arguments[:-1])
+        return [x for x in alike if _accepts(x.trace, tensors)]
 
     def _varying(self, arguments: Arguments) -> frozenset[tuple[int, int]]:
         """The sizes that have changed, and not just with the batch, as an attention's length does."""
-        batch = int(not arguments.batch_first)
         return frozenset(
             (n, axis)
             for before in (entry.trace.arguments for entry in self.entries)
-            if before.nest == arguments.nest
+            if before.counts == arguments.counts
             and list(map(len, before.shapes)) == list(map(len, arguments.shapes))
             for n, shapes in enumerate(zip(before.shapes, arguments.shapes, strict=True))
             for axis, pair in enumerate(zip(*shapes, strict=True))
-            if pair[0] != pair[1] and pair != (before.shapes[0][batch], arguments.shapes[0][batch])
+            if pair[0] != pair[1] and pair != (before.shapes[0][0], arguments.shapes[0][0])
         )
+
+
+def _arguments(layer: Any, nest: Nest, tensors: Sequence[torch.Tensor]) -> Arguments:
+    counts, time = tuple(map(count, nest[2])), int(layer.batch_first)
+    shapes = [tuple(x.shape if type(x) is torch.Tensor else map(hint_of, x.shape)) for x in tensors]
+    sequences = shapes[: counts[0]]
+    if any(shape[time : time + 1] != shapes[0][time : time + 1] for shape in sequences):
+        raise InputError(f"x: expected sequences of one length, got shapes {list(map(list, sequences))}")
+    shapes[: counts[0]] = [shape[:time] + shape[time + 1 :] for shape in sequences]
+    dtypes = tuple([x.dtype for x in tensors])
+    return Arguments(
+        counts, dtypes, layer.reverse, layer.batch_first, torch.get_default_dtype(), tuple(shapes)
+    )
 
 
 def _accepts(trace: Trace, tensors: Sequence[torch.Tensor]) -> bool:

@@ -1,24 +1,25 @@
-"""Traces a cell into the source of a whole layer, whose parameters are inputs."""
+"""Traces a script of a cell into the source of a whole layer, whose parameters are inputs."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 import torch
+from torch.nn.utils import parametrize
 
-from recurro.errors import InputError, ModelError, UnsupportedError
+from recurro.errors import ModelError
+from recurro.frontends.torch.effects import Effects, Interrupted
 from recurro.frontends.torch.layers import stand_in_for_layers
-from recurro.frontends.torch.nests import Nest, constants, count, flatten, rebuild
-from recurro.frontends.torch.reads import Read
+from recurro.frontends.torch.nests import Nest, flatten, tensors_in
 from recurro.frontends.torch.recorder import Recorder
+from recurro.frontends.torch.rehearsal import Rehearsal
 from recurro.frontends.torch.scans import Loop, record_loop
+from recurro.frontends.torch.script import Script
 from recurro.frontends.torch.sketch import Size, digest, dtype_of, hint_of, is_fixed
-from recurro.frontends.torch.watch import Watch, parametrized
 from recurro.ir.source import Source, TensorInfo
 
 #: A size, or the name of a free one.
@@ -31,58 +32,60 @@ _STEPS = 5
 
 
 class Arguments(NamedTuple):
-    """A call of a layer: `nest` holds (x, state, static, lengths), and the rest describes its tensors."""
+    """A call of a layer. `counts` has the numbers of tensors in x, state, static and lengths, and the
+    `shapes` of those in x leave out the length."""
 
-    nest: Nest
+    counts: tuple[int, ...]
     dtypes: tuple[torch.dtype, ...]
     reverse: bool
     batch_first: bool
-    autocast: torch.dtype | None
+    default_dtype: torch.dtype
     shapes: tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """It serves the calls whose tensors have the `shapes`, in which a free size but "T" is at least 2.
+    """It serves the calls whose tensors have the `shapes`, in which a free size but "T" is at least 2, and in
+    which the cell follows `script`. That has the symbolic sizes `symbols`, where `arguments` has numbers.
 
-    The source's inputs are the call's tensors, then the values at `places` among those `reads` find. Its
-    outputs are the tensors of `results`, which is (y, state).
+    The source's inputs are the call's tensors, then those at `places` among the ones that the script holds.
+    Its outputs are the tensors of `results`, which is (y, state).
     """
 
     source: Source
     identity: str
     arguments: Arguments
     shapes: tuple[Dims, ...]
-    reads: tuple[Read, ...]
+    script: Script
+    symbols: tuple[tuple[Size, ...], ...]
+    #: Those of the tensors that the script starts from. A state may have had others in the first step.
+    step_dtypes: tuple[torch.dtype, ...]
     places: tuple[int, ...]
     results: Nest
 
-
-def trace_cell(cell: Callable[..., Any], arguments: Arguments, varying: Axes) -> Trace:
-    """The length and the batch are free, and so are the `varying` axes, as far as the cell allows."""
-    for name, nest in zip(_ARGUMENTS, arguments.nest[2], strict=True):
-        if any(isinstance(x, np.ndarray) for x in constants(nest)):
-            raise InputError(f"{name}: expected tensors, got a NumPy array")
-    with parametrized(cell) as computed:
-        return _settled(functools.partial(_trace, cell, arguments, computed), varying)
+    def script_for(self, arguments: Arguments) -> Script:
+        pairs = zip(itertools.chain(*self.symbols), itertools.chain(*arguments.shapes), strict=True)
+        return self.script.sized({size.node.expr: n for size, n in pairs if not is_fixed(size)})
 
 
-def _settled(traced: Callable[[Axes | None], tuple[Trace, Watch]], free: Axes | None) -> Trace:
-    try:
-        trace, watch = traced(free)
-    except (RuntimeError, TypeError):
+def trace_cell(rehearsal: Rehearsal, is_pure: bool, arguments: Arguments, varying: Axes) -> Trace:
+    """The length and the batch are free, and so are the `varying` axes, as far as the cell allows.
+
+    A script has numbers where the cell passed on a size. So a cell that `is_pure` runs again to see symbols.
+    """
+    for runs_again in (True, False) if is_pure else (False,):
         # Some of torch's ops take only fixed sizes, and with those its messages are plainer too.
-        free = None
-    if free is None:
-        trace, watch = traced(free)
-    if not watch.updated:
-        return trace
-    again, _ = traced(free)
-    if again.identity != trace.identity:
-        raise UnsupportedError(
-            f"cannot trace the write to {watch.updated[0]}: keep what changes in the state"
-        )
-    return again
+        with contextlib.suppress(Exception, Interrupted):
+            trace = _trace(rehearsal, runs_again, arguments, varying)
+            if trace.script_for(arguments).says_the_same_as(rehearsal.script):
+                return trace
+    return _trace(rehearsal, False, arguments, None)
+
+
+def recorder_for(cell: Any) -> Recorder:
+    recorder = Recorder(named_tensors(cell), exports=False)
+    stand_in_for_layers(recorder)
+    return recorder
 
 
 def named_tensors(module: Any) -> dict[int, str]:
@@ -91,20 +94,46 @@ def named_tensors(module: Any) -> dict[int, str]:
     return {id(x): name for name, x in itertools.chain(module.named_parameters(), module.named_buffers())}
 
 
-def _trace(
-    cell: Callable[..., Any], arguments: Arguments, computed: Collection[tuple[int, str]], free: Axes | None
-) -> tuple[Trace, Watch]:
-    recorder, watch = Recorder(named_tensors(cell), exports=False), Watch()
-    stand_in_for_layers(recorder)
-    counts = list(map(count, arguments.nest[2]))
+def parametrized_weights(module: Any) -> list[tuple[torch.nn.Module, str]]:
+    parts = module.modules() if isinstance(module, torch.nn.Module) else ()
+    return [(x, name) for x in parts for name in x._modules.get("parametrizations") or ()]
+
+
+@contextlib.contextmanager
+def parametrized(module: Any) -> Iterator[None]:
+    """Has torch compute the parametrized weights, so that a trace takes them as it takes parameters."""
+    weights = parametrized_weights(module)
+    with parametrize.cached() if weights else contextlib.nullcontext():
+        for part, name in weights:
+            getattr(part, name)
+        yield
+
+
+def _trace(rehearsal: Rehearsal, runs_again: bool, arguments: Arguments, free: Axes | None) -> Trace:
+    step, counts = rehearsal.step, arguments.counts
+    recorder = recorder_for(step.cell)
     names = [f"{name}_{n}" for name, many in zip(_ARGUMENTS, counts, strict=True) for n in range(many)]
-    sizes = _Sizes(recorder, arguments, counts[0], free)
+    sizes = _Sizes(recorder, arguments, free)
     given = [recorder.input(*each) for each in zip(names, sizes.shapes, arguments.dtypes, strict=True)]
-    x, state, static, lengths = rebuild(arguments.nest, iter(given))
-    loop = Loop(cell, x, state, static, lengths, arguments.reverse, arguments.batch_first)
-    results: list[torch.Tensor] = []
-    with watch.watching():
-        nest = flatten(recorder.run(lambda: record_loop(recorder, loop), arguments.autocast), results)
+    if free is not None:
+        kinds = tuple((shape, dtype) for shape, (_, dtype) in zip(sizes.of_a_step, step.kinds, strict=False))
+        cell = step.cell if runs_again else _following(rehearsal, step.device.type)
+        rehearsal, effects = (
+            Rehearsal(step._replace(cell=cell, kinds=kinds), (), lambda: recorder),
+            Effects(tentative=True),
+        )
+        try:
+            rehearsal.run(effects)
+        finally:
+            effects.journal.undo()
+    remaining = iter(given)
+    x, state, static, lengths = (list(itertools.islice(remaining, many)) for many in counts)
+    cell, options = _following(rehearsal, "cpu"), (arguments.reverse, arguments.batch_first)
+    loop, results = (
+        Loop(cell, x, state, static, lengths[0] if lengths else None, *options),
+        list[torch.Tensor](),
+    )
+    nest = flatten(recorder.run(lambda: record_loop(recorder, loop)), results)
     if not results:
         raise ModelError("the cell must return a tensor, as y_t or in its state")
     graph = recorder.sketch.finish([recorder.term(y).to(dtype_of(y.dtype)) for y in results])
@@ -116,11 +145,15 @@ def _trace(
     ]
     outputs = [TensorInfo(f"result_{n}", dtype_of(y.dtype).numpy, None) for n, y in enumerate(results)]
     source = Source(graph, tuple(inputs), tuple(outputs))
-    reads, places = watch.reads(
-        cell, constants(arguments.nest), [real for real, _ in recorder.held.values()], computed
-    )
+    places = tuple(map(list(map(id, rehearsal.held)).index, recorder.held))
     accepted = tuple(map(sizes.accepted, sizes.shapes))
-    return Trace(source, digest(source), arguments, accepted, reads, places, nest), watch
+    script = rehearsal.script, sizes.of_a_step, tuple(dtype for _, dtype in step.kinds)
+    return Trace(source, digest(source), arguments, accepted, *script, places, nest)
+
+
+def _following(rehearsal: Rehearsal, device: str) -> Callable[..., Any]:
+    """A cell that makes the calls of the rehearsal's script, on tensors of that type of device."""
+    return lambda *arguments: rehearsal.script.run(tensors_in(arguments), rehearsal.held, device)
 
 
 class _Sizes:
@@ -129,19 +162,14 @@ class _Sizes:
     A size that equals the batch gets a symbol of its own, which the ops tie to the batch's if it is one.
     """
 
-    def __init__(self, recorder: Recorder, call: Arguments, sequences: int, free: Axes | None) -> None:
-        time, shapes = int(call.batch_first), [list(shape) for shape in call.shapes[:sequences]]
-        steps, batch = shapes[0][time], shapes[0][1 - time]
-        if any(shape[time : time + 1] != [steps] for shape in shapes):
-            raise InputError(f"x: expected sequences of one length, got shapes {shapes}")
+    def __init__(self, recorder: Recorder, call: Arguments, free: Axes | None) -> None:
+        sequences, time, batch = call.counts[0], int(call.batch_first), call.shapes[0][0]
         self._shapes = recorder.shapes
         self._named = {"T": recorder.symbol(_STEPS)}
         self._named["B"] = batch if free is None or batch < 2 else recorder.symbol(batch)
 
         def size(n: int, axis: int, given: int) -> Size:
-            if n < sequences and axis == time:
-                return self._named["T"]
-            if n < sequences and axis == 1 - time and given == batch:
+            if n < sequences and not axis and given == batch:
                 return self._named["B"]
             if free is None or given < 2:
                 return given
@@ -149,7 +177,12 @@ class _Sizes:
                 return self._named.setdefault(f"N{len(self._named)}", recorder.symbol(given))
             return recorder.symbol(given) if given == batch else given
 
-        self.shapes = [[size(n, *each) for each in enumerate(shape)] for n, shape in enumerate(call.shapes)]
+        #: The shapes without the length, as the cell sees them.
+        self.of_a_step = tuple(
+            tuple(size(n, *each) for each in enumerate(shape)) for n, shape in enumerate(call.shapes)
+        )
+        whole = [(*shape[:time], self._named["T"], *shape[time:]) for shape in self.of_a_step[:sequences]]
+        self.shapes = [*whole, *self.of_a_step[sequences:]]
 
     def declared(self, shape: Sequence[Size]) -> Dims:
         names = {str(size): name for name, size in reversed(self._named.items()) if not is_fixed(size)}

@@ -3,17 +3,42 @@
 import contextlib
 import linecache
 import sys
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType
 
+import numpy as np
+import sympy
 import torch
 
 from recurro.errors import UnsupportedError
 
 _TORCH, _OURS = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
-LIBRARIES = (_TORCH + "/", _OURS + "/")
+_LIBRARIES = (
+    _TORCH + "/",
+    _OURS + "/",
+    *np.__path__,
+    *sympy.__path__,
+    contextlib.__file__,
+    "<frozen importlib",
+)
+_STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
+_INSTALLED = ("site-packages", "dist-packages")
 _MODULES = str(Path(_TORCH, "nn"))
+LIBRARY, STANDARD, USER = "torch, NumPy, SymPy or recurro", "the standard library", "anyone else"
+
+
+class _Origins(dict[str, str]):
+    def __missing__(self, path: str) -> str:
+        is_standard = path.startswith(_STANDARD) and not any(x in path for x in _INSTALLED)
+        return self.setdefault(
+            path, LIBRARY if path.startswith(_LIBRARIES) else STANDARD if is_standard else USER
+        )
+
+
+#: Whose code a file holds, by its path.
+origins = _Origins()
 
 
 @dataclass(frozen=True)
@@ -22,7 +47,7 @@ class Line:
 
     path: str
     number: int
-    function: str | None
+    function: str | None = None
 
     @property
     def suffix(self) -> str:
@@ -43,7 +68,7 @@ def calling_line(entry: FrameType | None) -> Line:
         path = frame.f_code.co_filename
         if frame.f_code in forwards:
             function, user = f"the autograd.Function {forwards[frame.f_code]}", None
-        elif not path.startswith((*LIBRARIES, contextlib.__file__)):
+        elif origins[path] is USER:
             user = user or (path, frame.f_lineno)
         elif path.startswith(_MODULES) and frame.f_code.co_name == "forward":
             fallback = path, frame.f_lineno

@@ -31,7 +31,7 @@ def rebuild(nest: Nest, tensors: Iterator[Any]) -> Any:
     if kind is None:
         return keys
     parts = [rebuild(child, tensors) for child in children]
-    return dict(zip(keys, parts, strict=True)) if kind is dict else _sequence(kind, parts)
+    return dict(zip(keys, parts, strict=True)) if kind is dict else sequence_of(kind, parts)
 
 
 def in_order_of(model: Any, given: Any) -> Any:
@@ -41,11 +41,11 @@ def in_order_of(model: Any, given: Any) -> Any:
             key: part for key, part in given.items() if key not in model
         }
     if isinstance(model, (tuple, list)) and isinstance(given, (tuple, list)) and len(model) == len(given):
-        return _sequence(type(given), [in_order_of(*pair) for pair in zip(model, given, strict=True)])
+        return sequence_of(type(given), [in_order_of(*pair) for pair in zip(model, given, strict=True)])
     return given
 
 
-def _sequence(kind: Any, parts: list[Any]) -> Any:
+def sequence_of(kind: Any, parts: list[Any]) -> Any:
     return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
 
 

@@ -25,25 +25,24 @@ from torch.utils import _python_dispatch
 from torch.utils._pytree import tree_map_only
 
 from recurro.errors import UnsupportedError
-from recurro.frontends.torch.lines import calling_line
+from recurro.frontends.torch.lines import Line, calling_line
 from recurro.frontends.torch.memory import Memory
 from recurro.frontends.torch.nests import tensors_in
 from recurro.frontends.torch.rules import REWRITES, RULES, VIEWS, Call
 from recurro.frontends.torch.rules.indexing import refuse_masks
 from recurro.frontends.torch.rules.rewrites import fake_slice
 from recurro.frontends.torch.rules.views import DETACHED, unrecorded
-from recurro.frontends.torch.sketch import Size, Sketch, Term, array_of
-from recurro.ir.graph import Origin
+from recurro.frontends.torch.sketch import Size, Sketch, Term, array_of, dtype_of
+from recurro.ir.graph import Origin, Value
 
 T = TypeVar("T")
 
 PACKED = "the sizes of a PackedSequence depend on the data; give lengths to a Recurrent"
 _NEEDS_VALUE = "it needs a tensor's value in Python, which a compiled loop does not have; use torch.where"
+NO_AUTOGRAD = "autograd does not see inside a compiled loop"
 _REFUSED = {
     **dict.fromkeys(("numpy", "__array__", "tolist", "data_ptr"), _NEEDS_VALUE),
-    **dict.fromkeys(
-        ("register_hook", "retain_grad", "backward", "grad"), "autograd does not see inside a compiled loop"
-    ),
+    **dict.fromkeys(("register_hook", "retain_grad", "backward", "grad"), NO_AUTOGRAD),
     "_is_all_true": "it checks values in Python; give a distribution validate_args=False",
     "_pack_padded_sequence": PACKED,
 }
@@ -54,6 +53,7 @@ _MAYBE_RANDOM = ("aten._scaled_dot_product", "aten.scaled_dot_product", "aten.dr
 
 class _Active(threading.local):
     recorder: Recorder | None = None
+    is_rehearsing = False
 
 
 active = _Active()
@@ -62,10 +62,11 @@ logging.getLogger(FakeTensorMode.__module__).addFilter(lambda _: active.recorder
 
 
 def is_exporting() -> bool:
-    """Whether the running code is being recorded for a file, in which our ops would mean nothing."""
+    """Whether the running code is being recorded, for a file or as a part of a cell, without our ops."""
     if torch.compiler.is_dynamo_compiling():
         return False
-    return active.recorder is not None or torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()
+    is_recording = active.recorder is not None or active.is_rehearsing
+    return is_recording or torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()
 
 
 class States:
@@ -96,19 +97,20 @@ class Recorder:
         self._fake = FakeTensorMode(shape_env=self.shapes)
         self._ops = _Ops(self)
         self._entry: FrameType | None = None
+        self._line: Line | None = None
         self._function = ""
         self._nesting = 0
         #: How many transforms of `torch.func` lie around the trace.
         self._level = maybe_current_level()
 
-    def run(self, code: Callable[[], T], autocast: torch.dtype | None = None) -> T:
+    def run(self, code: Callable[[], T]) -> T:
         outer, self._entry = active.recorder, sys._getframe()
         with (
             _python_dispatch._disable_current_modes(),
             torch._C._DisableFuncTorch(),
             torch.inference_mode(False),
             torch.enable_grad(),
-            torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False),
+            torch.autocast("cpu", enabled=False),
             enable_python_dispatcher(),  # without it, some ops cannot take symbolic sizes
             self._fake,
             self._ops,
@@ -118,7 +120,7 @@ class Recorder:
             try:
                 return code()
             finally:
-                active.recorder = outer
+                active.recorder, self._entry = outer, None
 
     def symbol(self, size: int, *, may_be_one: bool = False) -> torch.SymInt:
         """A new free size, which is `size` in this trace."""
@@ -130,7 +132,7 @@ class Recorder:
 
     def blank(self, shape: Sequence[Size], dtype: torch.dtype) -> torch.Tensor:
         """A fake tensor that holds no term yet."""
-        with _unrecorded(), self._fake:
+        with unrecorded_calls(), self._fake:
             return torch.empty(shape, dtype=dtype, device="cpu")
 
     def tensor(self, term: Term, shape: Sequence[Size], dtype: torch.dtype) -> torch.Tensor:
@@ -143,6 +145,10 @@ class Recorder:
         self.memory.bind(tensor, self.sketch.input(name, tensor))
         return tensor
 
+    def placeholder(self, shape: Sequence[Size], dtype: torch.dtype) -> torch.Tensor:
+        """A fake tensor for ops that are only tried, and on which no output depends."""
+        return self.tensor(Term(self.sketch, Value(), dtype_of(dtype), 0), shape, dtype)
+
     def term(self, tensor: torch.Tensor) -> Term:
         return self.memory.read(self.twin(tensor))
 
@@ -152,7 +158,7 @@ class Recorder:
             return tensor
         if id(tensor) not in self.held:
             name = self._names.get(id(tensor), f"tensor_{len(self.held)}")
-            with _unrecorded():
+            with unrecorded_calls():
                 if tensor.layout is not torch.strided:
                     raise UnsupportedError(f"the tensor {name!r} is sparse, which is not supported")
                 fake = self.blank(list(map(int, tensor.shape)), tensor.dtype)
@@ -184,9 +190,18 @@ class Recorder:
         return cast(T, result)
 
     @contextmanager
+    def at(self, line: Line) -> Iterator[None]:
+        """Takes the ops that come meanwhile to have been called by `line`."""
+        self._line = line
+        try:
+            yield
+        finally:
+            self._line = None
+
+    @contextmanager
     def labelled(self, op: str) -> Iterator[None]:
         """Names the nodes that are made meanwhile, and any refusal, by `op` and the line that called it."""
-        line, short = calling_line(self._entry), op.removeprefix("aten.")
+        line, short = self._line or calling_line(self._entry), op.removeprefix("aten.")
         self.sketch.label = short + line.suffix, Origin(op)
         try:
             if line.function is not None:
@@ -218,6 +233,7 @@ class Recorder:
         if function == torch.Tensor.requires_grad.__get__:  # The trace serves training too.
             return args[0].is_floating_point()
         args, kwargs = tree_map_only(torch.Tensor, self.twin, (args, kwargs))
+        args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs))
         outer, self._function = self._function, name
         try:
             return self.overrides.get(function, function)(*args, **kwargs)
@@ -309,7 +325,7 @@ class Recorder:
         """What `torch.tensor` has just made."""
         if getattr(tensor, "fake_mode", None) is self._fake:
             return tensor
-        with _unrecorded():
+        with unrecorded_calls():
             return self.tensor(self.sketch.constant(array_of(tensor)), tensor.shape, tensor.dtype)
 
 
@@ -332,11 +348,23 @@ class _Functions(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._recorder._call(function, args, kwargs or {})
+        with unwatched():
+            return self._recorder._call(function, args, kwargs or {})
 
 
 @contextmanager
-def _unrecorded() -> Iterator[None]:
+def unwatched() -> Iterator[None]:
+    """Hides the Python that runs meanwhile from the trace function, which is watching a cell."""
+    watcher = sys.gettrace()
+    sys.settrace(None)
+    try:
+        yield
+    finally:
+        sys.settrace(watcher)
+
+
+@contextmanager
+def unrecorded_calls() -> Iterator[None]:
     with torch._C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
         yield
 

@@ -29,13 +29,6 @@ class Loop:
     reverse: bool = False
     batch_first: bool = False
 
-    def __post_init__(self) -> None:
-        if stray := _stray_type(self.state):
-            raise InputError(
-                f"state: expected {_TENSORS}, got a Python {stray}, which could not change from step to "
-                "step. Make it a tensor, or pass it in static"
-            )
-
     @property
     def steps(self) -> Size:
         return tensors_in(self.x)[0].shape[self.batch_first]
@@ -50,27 +43,40 @@ class Loop:
 
     def step(self, current: list[torch.Tensor], state: list[torch.Tensor]) -> tuple[Any, Any]:
         x, given = replacing(self.x, current), replacing(self.state, state)
-        try:
-            returned = standard.step(self.cell, x, given, self.static)
-        except Exception as error:
-            if not isinstance(error, RecurroError):
-                error.add_note(f"The cell was called with x_t of {_shown(x)} and a state of {_shown(given)}.")
-            raise
-        if not isinstance(returned, tuple | list) or len(returned) != 2:
-            raise ModelError(f"the cell must return (y_t, state), but returned {_shown(returned)}")
-        if stray := _stray_type(returned):
-            raise ModelError(f"the cell must return {_TENSORS}, but returned a Python {stray}")
-        last = in_order_of(self.state, returned[1])
-        following = tensors_in(last)
-        if len(following) != len(state) or any(
-            a.shape != b.shape for a, b in zip(state, following, strict=True)
-        ):
-            shapes = f"was given {_shown(replacing(self.state, state))} and returned {_shown(last)}"
-            raise ModelError(f"the state must keep its shapes, but the cell {shapes}")
-        return returned[0], last
+        return checked_results(given, call_cell(self.cell, x, given, self.static))
 
     def stacked(self, y: Any, stacks: list[torch.Tensor]) -> Any:
         return replacing(y, [x.transpose(0, 1) if self.batch_first and x.ndim > 1 else x for x in stacks])
+
+
+def require_tensors(state: Any) -> None:
+    if stray := _stray_type(state):
+        raise InputError(
+            f"state: expected {_TENSORS}, got a Python {stray}, which could not change from step to "
+            "step. Make it a tensor, or pass it in static"
+        )
+
+
+def call_cell(cell: Callable[..., Any], x: Any, state: Any, static: Sequence[Any]) -> Any:
+    try:
+        return standard.step(cell, x, state, static)
+    except Exception as error:
+        if not isinstance(error, RecurroError):
+            error.add_note(f"The cell was called with x_t of {_shown(x)} and a state of {_shown(state)}.")
+        raise
+
+
+def checked_results(given: Any, returned: Any) -> tuple[Any, Any]:
+    """What a cell returned for the state `given`, as y_t and a state with the keys in the same order."""
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        raise ModelError(f"the cell must return (y_t, state), but returned {_shown(returned)}")
+    if stray := _stray_type(returned):
+        raise ModelError(f"the cell must return {_TENSORS}, but returned a Python {stray}")
+    last = in_order_of(given, returned[1])
+    if [x.shape for x in tensors_in(given)] != [x.shape for x in tensors_in(last)]:
+        shapes = f"was given {_shown(given)} and returned {_shown(last)}"
+        raise ModelError(f"the state must keep its shapes, but the cell {shapes}")
+    return returned[0], last
 
 
 @dataclass(frozen=True)

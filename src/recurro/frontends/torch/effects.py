@@ -1,0 +1,306 @@
+"""Watches Python as it runs a step of a cell, to learn whether the next step must do the same.
+
+`Route` is cheap: it lists the instructions that ran. `Effects` also looks at what each one touches.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import inspect
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from recurro.errors import UnsupportedError
+from recurro.frontends.torch.journal import Journal
+from recurro.frontends.torch.lines import LIBRARY, STANDARD, Line, calling_line, origins
+from recurro.frontends.torch.operands import CALLS, FRESH, UNKNOWN, Operands
+from recurro.frontends.torch.purity import (
+    CONTAINERS,
+    GENERATORS,
+    changes_its_owner,
+    is_iterator,
+    is_transparent,
+    owner_of,
+)
+from recurro.frontends.torch.recorder import RANDOM
+
+_SETATTR = torch.nn.Module.__setattr__.__code__
+#: How far below the top of the stack each instruction finds the container that it writes to.
+_ITEM_STORES = {"STORE_SUBSCR": 1, "DELETE_SUBSCR": 1, "STORE_SLICE": 2}
+_WRITE, _CALL = "the write to a Python value", "the call of a function that may give another value"
+
+
+class Interrupted(BaseException):
+    """Stops a run before it does what could not be taken back, past any `except Exception` of the cell's."""
+
+
+class Route:
+    """Lists the instructions that run in the user's code, and in the standard library on its behalf.
+
+    With `expected`, it interrupts the run at the first instruction that is not on that route.
+    """
+
+    def __init__(self, expected: tuple[Any, ...] | None = None) -> None:
+        #: The id of the code of each frame that starts, and the offset of each instruction.
+        self.marks: list[int] = []
+        self._outer: Any = None
+        self._collects = False
+        marks, mark = self.marks, self.marks.append
+
+        def noted(frame: types.FrameType, event: str, _: Any) -> Any:
+            mark(frame.f_lasti)
+            return noted
+
+        def checked(frame: types.FrameType, event: str, _: Any) -> Any:
+            assert expected is not None
+            if len(marks) >= len(expected) or expected[len(marks)] != frame.f_lasti:
+                raise Interrupted
+            mark(frame.f_lasti)
+            return checked
+
+        def called(frame: types.FrameType, event: str, _: Any) -> Any:
+            if origins[frame.f_code.co_filename] is LIBRARY or not _is_watched(frame):
+                return None
+            if expected is not None and expected[len(marks) : len(marks) + 1] != (id(frame.f_code),):
+                raise Interrupted
+            mark(id(frame.f_code))
+            return _followed(frame, noted if expected is None else checked)
+
+        self._called: Callable[..., Any] = called
+
+    def __enter__(self) -> Self:
+        self._outer, self._collects = sys.gettrace(), gc.isenabled()
+        if self._collects:  # Finalizers would turn up on the route.
+            gc.disable()
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 sends no such events until one frame has asked.
+        sys.settrace(self._called)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        sys.settrace(self._outer)
+        if self._collects:
+            gc.enable()
+
+    def let_go(self) -> None:
+        """Stops referring to the objects that the run made for itself."""
+
+
+class Verdict(NamedTuple):
+    """`effect` names something by which a next step may differ. A step that only `writes` what was there
+    already has none."""
+
+    effect: str | None
+    writes: bool
+
+
+class Effects(Route):
+    """Finds what a run does beside calling torch. If it is `tentative`, it is interrupted before any effect
+    that its `journal` could not take back.
+
+    `replacing` hears of each attribute of a module that is about to be set: its name, and both values.
+    """
+
+    def __init__(self, *, tentative: bool = False) -> None:
+        super().__init__()
+        self.replacing: Callable[[str, Any, Any], None] = lambda *_: None
+        #: The code of each frame. The ids in the route mean something only while these live.
+        self.codes: dict[int, types.CodeType] = {}
+        #: What the run took from global variables, and whether it may have computed an attribute's name.
+        self.read: list[Any] = []
+        self.looks_up_names = False
+        #: The functions with a cache that it came by, each with the number of misses until then.
+        self.caches: dict[Any, int] = {}
+        #: The first effect of which the journal knows nothing.
+        self.unseen: str | None = None
+        self._tentative, self.journal, self._called = tentative, Journal(), self._start
+        self._has_stepped = self._is_importing = False
+        if tentative:
+            gc.collect(0)
+        self._own_cells: set[str] = set()
+
+    def let_go(self) -> None:
+        self.journal.drop_the_dead()
+
+    def verdict(self, alike: Callable[[Any, Any], bool]) -> Verdict:
+        """Judges a run that has ended, and refuses a draw from a random generator."""
+        notes = list(self.journal.notes.values())
+        if not self._tentative:
+            self.journal.notes.clear()
+        changed = [note for note in notes if note.has_changed(alike)]
+        for note in changed:
+            if isinstance(note.target, GENERATORS):
+                raise UnsupportedError(f"cannot trace random at {note.line}: {RANDOM}")
+        effect = f"{_WRITE} at {changed[0].line}" if changed else self.unseen
+        writes = any(not isinstance(note.target, np.ndarray) for note in notes)
+        was_watched = self.codes and (self._has_stepped or not self.marks)  # Not so at a debugger's prompt.
+        return Verdict(effect if was_watched else "Python that could not be watched", writes)
+
+    def _start(self, frame: types.FrameType, event: str, _: Any) -> Any:
+        if self._is_importing:
+            return None
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
+            self._is_importing, frame.f_trace_lines = True, False
+            return self._importing
+        self.codes[id(frame.f_code)] = frame.f_code
+        if frame.f_code is _SETATTR:
+            self._set_on_module(*map(frame.f_locals.get, ("self", "name", "value")))
+        caller: Operands | None = getattr(frame.f_back and frame.f_back.f_trace, "operands", None)
+        if caller is not None:
+            caller.has_called = True
+        if _is_watched(frame):
+            self.marks.append(id(frame.f_code))
+            self._own_cells.update(frame.f_code.co_cellvars)
+            return _followed(frame, _Frame(self, Operands(frame.f_code), caller))
+        frame.f_trace_lines = False
+        return None if caller is None else _Frame(self, None, caller)
+
+    def _importing(self, frame: types.FrameType, event: str, _: Any) -> Any:
+        """An import happens once, and must never be taken back."""
+        self._is_importing = event != "return"
+        return self._importing
+
+    def step(self, frame: types.FrameType, operands: Operands) -> None:
+        done, self._has_stepped = operands.instruction, True
+        if done and done.opname in CALLS and not operands.has_called and operands.call()[0] is UNKNOWN:
+            self._happens(_CALL, frame)
+        for value in operands.advance(frame):
+            assert done is not None
+            self._sees(value, done.opname, frame)
+        self._prepare(operands, frame)
+
+    def _sees(self, value: Any, opname: str, frame: types.FrameType) -> None:
+        """A function counts as called once it is in hand, since `map` or `sorted` would call it unseen."""
+        if value is UNKNOWN or value is FRESH or isinstance(value, torch.Tensor):
+            return
+        if opname == "LOAD_GLOBAL":
+            self.read.append(value)
+            self.looks_up_names |= value is getattr or value is vars
+        owner = owner_of(value)
+        if isinstance(value, np.ndarray):
+            self.journal.add(value, _line(frame))
+        elif isinstance(owner, GENERATORS):
+            self.journal.add(owner, _line(frame), readable=False)
+            self._happens(_CALL, frame)
+        elif is_iterator(value):
+            self.journal.add(value, _line(frame), readable=False)
+            if self._tentative and not (_is_young(value) if gc.is_tracked(value) else "FAST" in opname):
+                raise Interrupted
+        elif isinstance(value, functools._lru_cache_wrapper):
+            self.caches.setdefault(value, value.cache_info().misses)
+        elif callable(value) and not is_transparent(value):
+            self._happens(_CALL, frame)
+        elif changes_its_owner(value):
+            self.journal.add(owner, _line(frame))
+
+    def _prepare(self, operands: Operands, frame: types.FrameType) -> None:
+        assert operands.instruction is not None
+        name, argument = operands.instruction.opname, operands.instruction.argval
+        if name in ("STORE_ATTR", "DELETE_ATTR"):
+            self._set_attribute(operands.top(), argument, frame)
+        elif name in _ITEM_STORES:
+            self._set_item(operands.top(_ITEM_STORES[name]), frame)
+        elif name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+            self.journal.add(frame.f_globals, _line(frame))
+        elif name in ("STORE_DEREF", "DELETE_DEREF") and argument not in self._own_cells:
+            self._happens(_WRITE, frame)
+        elif name == "BINARY_OP" and operands.instruction.argrepr.endswith("="):
+            if isinstance(operands.top(1), CONTAINERS):
+                self.journal.add(operands.top(1), _line(frame))
+        elif name in CALLS:
+            function, first = operands.call()
+            if function is setattr:
+                self._set_attribute(first, "", frame)
+            elif function is next and first is UNKNOWN:
+                self._happens(_CALL, frame)
+
+    def _set_attribute(self, target: Any, name: str, frame: types.FrameType) -> None:
+        if isinstance(target, torch.Tensor):
+            return
+        stored = inspect.getattr_static(type(target), name, None)
+        is_hidden = inspect.isdatadescriptor(stored) and not isinstance(stored, property)
+        if is_hidden or not hasattr(target, "__dict__"):
+            self._set_unreadable(target, frame)
+        else:
+            self.journal.add(target, _line(frame), of_attributes=True)
+
+    def _set_item(self, target: Any, frame: types.FrameType) -> None:
+        if isinstance(target, CONTAINERS):
+            self.journal.add(target, _line(frame))
+        elif not isinstance(target, torch.Tensor) and not inspect.isfunction(
+            getattr(type(target), "__setitem__", None)
+        ):
+            self._set_unreadable(target, frame)
+
+    def _set_unreadable(self, target: Any, frame: types.FrameType) -> None:
+        if target is UNKNOWN or (self._tentative and not _is_young(target)):
+            self._happens(_WRITE, frame)
+        self.journal.add(target, _line(frame), readable=False)
+
+    def _set_on_module(self, module: Any, name: Any, value: Any) -> None:
+        """torch's own code writes to modules too, as the hook of `weight_norm` does."""
+        line, own = calling_line(None), vars(module)
+        self.journal.add(module, line, of_attributes=True)
+        for table in (own, own.get("_buffers", {}), own.get("_parameters", {})):
+            if name in table:
+                self.replacing(name, table[name], value)
+                if table is not own:
+                    self.journal.add(table, line)
+
+    def _happens(self, what: str, frame: types.FrameType) -> None:
+        if self._tentative:
+            raise Interrupted
+        self.unseen = self.unseen or f"{what} at {_line(frame)}"
+
+
+class _Frame:
+    """The trace function of one frame. Of a library's frame, which has no `operands`, it takes the result."""
+
+    def __init__(self, effects: Effects, operands: Operands | None, caller: Operands | None) -> None:
+        self.unseens, self.operands, self._caller = effects, operands, caller
+
+    def __call__(self, frame: types.FrameType, event: str, value: Any) -> Any:
+        if self.operands is not None:
+            self.unseens.marks.append(frame.f_lasti)
+            if event == "opcode":
+                self.unseens.step(frame, self.operands)
+            else:
+                self.operands.forget()
+        if event == "return" and self._caller is not None:
+            is_result = (
+                frame.f_code.co_name != "__init__" and not frame.f_code.co_flags & inspect.CO_GENERATOR
+            )
+            self._caller.returned = value if is_result else UNKNOWN
+        return self
+
+
+def _is_young(value: Any) -> bool:
+    """Whether it was made since the garbage collector last ran, which was just before a tentative run."""
+    return any(x is value for x in gc.get_objects(0))
+
+
+def _is_watched(frame: types.FrameType) -> bool:
+    origin, caller = origins[frame.f_code.co_filename], frame.f_back
+    if frame.f_code.co_filename == "<string>":  # as the methods of a dataclass or a named tuple are
+        is_tuple = frame.f_globals.get("__name__", "").startswith("namedtuple_")
+        origin = STANDARD if is_tuple else origins[frame.f_globals.get("__file__") or "<string>"]
+    if origin is STANDARD:
+        return caller is not None and caller.f_trace_opcodes and caller.f_trace is not None
+    return origin is not LIBRARY
+
+
+def _followed(frame: types.FrameType, tracer: Any) -> Any:
+    frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = tracer, False, True
+    return tracer
+
+
+def _line(frame: types.FrameType) -> Line:
+    """The line of the user's that `frame` is at, or was called from."""
+    while origins[frame.f_code.co_filename] is STANDARD and frame.f_back is not None:
+        frame = frame.f_back
+    return Line(frame.f_code.co_filename, frame.f_lineno or 0)

@@ -1,0 +1,90 @@
+"""Watches a module's Python while it is exported, which runs it on fake tensors and a cell for one step."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from recurro.errors import UnsupportedError
+from recurro.frontends.torch import standard
+from recurro.frontends.torch.effects import Effects
+from recurro.frontends.torch.nests import replacing, tensors_in
+from recurro.frontends.torch.recorder import Recorder
+from recurro.frontends.torch.scans import Loop, record_loop
+from recurro.ir.graph import Value
+
+
+class _Export(threading.local):
+    effects: Effects
+
+
+_export = _Export()
+
+
+@contextlib.contextmanager
+def taken_back() -> Iterator[None]:
+    """Puts back what the Python inside writes, so that it leaves no fake tensor behind."""
+    effects = _export.effects = Effects()
+    try:
+        with effects:
+            yield
+    finally:
+        del _export.effects
+        effects.let_go()
+        effects.journal.undo()
+        for function, misses in effects.caches.items():
+            if function.cache_info().misses != misses:
+                function.cache_clear()
+
+
+def record_checked(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:
+    """As `record_loop`. The file serves any length, so it refuses a cell whose later steps might differ."""
+
+    def watched(x: Any, state: Any, static: Any) -> tuple[Any, str | None]:
+        outer, effects = _export.effects, Effects()
+        try:
+            with effects:
+                results = standard.step(loop.cell, x, state, static)
+        finally:
+            effects.let_go()
+            outer.journal.notes = effects.journal.notes | outer.journal.notes
+            outer.caches = effects.caches | outer.caches
+        counts = any(note.counts() for note in effects.journal.notes.values())
+        effect = effects.verdict(lambda *_: False).effect
+        if counts or effects.unseen:
+            raise _refusal(effect)
+        return results, effect
+
+    def cell(x: Any, state: Any, *static: Any) -> Any:
+        spare = replacing((x, state), [y.clone() for y in tensors_in((x, state))])
+        results, effect = watched(x, state, static)
+        if effect is not None:
+            first = [recorder.term(y).value for y in tensors_in(results)]
+            results, _ = watched(*spare, static)
+            second, known = [recorder.term(y).value for y in tensors_in(results)], set[Any]()
+            if len(first) != len(second) or not all(
+                _agree(*x, known) for x in zip(first, second, strict=True)
+            ):
+                raise _refusal(effect)
+        return results
+
+    return record_loop(recorder, replace(loop, cell=cell))
+
+
+def _refusal(effect: str | None) -> UnsupportedError:
+    return UnsupportedError(f"cannot export {effect}: keep what changes in the state")
+
+
+def _agree(a: Value | None, b: Value | None, known: set[Any]) -> bool:
+    """Whether both are made in the same way from the same values. `known` has the pairs that are."""
+    if a is b or (a, b) in known:
+        return True
+    one, other = a and a.producer, b and b.producer
+    if not one or not other or one.op != other.op or one.op == "constant":
+        return False
+    known.add((a, b))
+    return (
+        (one.attributes, one.outputs.index(a), len(one.inputs))
+        == (other.attributes, other.outputs.index(b), len(other.inputs))
+    ) and all(_agree(*pair, known) for pair in zip(one.inputs, other.inputs, strict=True))

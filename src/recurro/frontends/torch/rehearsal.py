@@ -1,0 +1,369 @@
+"""Runs a cell's Python for one step on tensors without data, and finds the script of what it asks of torch.
+
+However the cell comes by a value, the value can reach the result only as an argument of one of these calls,
+or by deciding which are made. While the calls are those of a known script, the shapes of their results come
+from that, and torch does nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._C._functorch import maybe_current_level
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from recurro.errors import UnsupportedError
+from recurro.frontends.torch.effects import Interrupted, Route
+from recurro.frontends.torch.lines import Line, calling_line, in_autograd_function
+from recurro.frontends.torch.nests import Nest, count, flatten, rebuild, tensors_in
+from recurro.frontends.torch.recorder import NO_AUTOGRAD, Recorder, active, unrecorded_calls, unwatched
+from recurro.frontends.torch.scans import call_cell, checked_results
+from recurro.frontends.torch.script import (
+    HELD,
+    NEW,
+    RESHAPED,
+    Call,
+    Code,
+    Key,
+    Kind,
+    Script,
+    autocast_of,
+    called,
+    decoded,
+    encoded,
+    operand_finder,
+    perform,
+)
+from recurro.frontends.torch.sketch import hint_of
+
+_PROPERTIES = """shape ndim dtype device layout is_cuda is_cpu is_meta is_xpu is_mps is_sparse is_nested
+    is_quantized is_mkldnn itemsize"""
+_METHODS = "size dim ndimension numel nelement __len__ is_floating_point is_complex element_size get_device"
+#: A stand-in answers these itself, and the others here concern no tensor's value.
+_UNRECORDED = frozenset(
+    [
+        *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES.split()),
+        *(getattr(torch.Tensor, name) for name in _METHODS.split()),
+        *(torch.is_floating_point, torch.is_complex, torch.numel, torch.device),
+    ]
+)
+_OF_AUTOGRAD = {getattr(torch.Tensor, name).__get__: name for name in ("requires_grad", "grad_fn", "is_leaf")}
+#: These give their operand itself if it has the dtype, but a state's dtype may be another in the next step.
+_CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
+
+
+class Step(NamedTuple):
+    """A call of a cell. `nest` holds (x_t, state, static), and the rest describes their tensors."""
+
+    cell: Callable[..., Any]
+    nest: Nest
+    kinds: tuple[Kind, ...]
+    requires_grad: tuple[bool, ...]
+    device: torch.device
+
+
+class StandIn(torch.Tensor):
+    """A tensor with a shape, a dtype and a device, but no data."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise UnsupportedError(f"cannot trace {op}: the cell has handed one of its tensors to another thread")
+
+
+_stand_in = functools.partial(torch.Tensor._make_wrapper_subclass, StandIn)
+
+
+class Rehearsal(TorchFunctionMode):
+    """One run of one step.
+
+    A call that no `known` script has goes to a recorder, which `recorder` makes. Without that, it interrupts.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        known: Sequence[Script],
+        recorder: Callable[[], Recorder] | None,
+    ) -> None:
+        #: The real tensors that the cell used, in the order in which it first did.
+        self.held: list[torch.Tensor] = []
+        #: By their numbers, the stand-ins that outlive the step, since the cell has put them somewhere.
+        self.kept: dict[int, weakref.ref[torch.Tensor]] = {}
+        #: The step that comes next. It tells truly which tensors require gradients only if the cell asks.
+        self.following = step
+        self.script = Script((), None)
+        self.step, self._device, self._device_type, self._asks = step, step.device, step.device.type, False
+        self._values = [_stand_in(shape, dtype=dtype, device=step.device) for shape, dtype in step.kinds]
+        self._numbers = {id(x): n for n, x in enumerate(self._values)}
+        self._known, self._count = known, 0
+        self._calls: Sequence[Call] = known[0].calls if known else ()
+        self._make_recorder, self._recording = recorder, None
+        self._has_gradients, self._stops = torch.is_grad_enabled(), False
+        self._is_in_function, self._level = in_autograd_function(), maybe_current_level()
+        self._is_busy, self._entry = False, None
+
+    def run(self, route: Route) -> None:
+        """Afterwards `script` and `kept` are set, also if it raises."""
+        outer, active.is_rehearsing, self._entry = active.is_rehearsing, True, sys._getframe()
+        caches = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        optimizes = torch._C._get_graph_executor_optimize(False)
+        returned = None
+        try:
+            returned = self._returned(route)
+        finally:
+            active.is_rehearsing, self._entry = outer, None
+            torch.set_autocast_cache_enabled(caches)
+            torch._C._set_graph_executor_optimize(optimizes)
+            self._end(returned, route)
+
+    def _returned(self, route: Route) -> Code:
+        step = self.step
+        x, state, static = rebuild(step.nest, iter(self._values))
+        # Entering a dispatch mode would set flags of the whole process, which threads could leave set.
+        torch._C._push_on_torch_dispatch_stack(_Ops(self))
+        try:
+            with self, route:
+                results = call_cell(step.cell, x, state, static)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+        if static:
+            self._require_unchanged(static)
+        results = checked_results(rebuild(step.nest, iter(self._values))[1], results)
+        returned = encoded(results, self._number)
+        kinds, flags = list(step.kinds), list(step.requires_grad)
+        for n, tensor in enumerate(tensors_in(results[1]), count(step.nest[2][0])):
+            kinds[n] = kinds[n][0], tensor.dtype
+            flags[n] = self._of_autograd("requires_grad", tensor) if self._asks else flags[n]
+        self.following = Step(step.cell, step.nest, tuple(kinds), tuple(flags), step.device)
+        return returned
+
+    def _require_unchanged(self, static: Any) -> None:
+        """The cell gets copies of the lists and dicts in `static`, so a next step would not see a change."""
+        nest, tensors = self.step.nest[2][2], list[torch.Tensor]()
+        given = self._values[len(self.step.kinds) - count(nest) : len(self.step.kinds)]
+        if flatten(static, tensors) != nest or any(a is not b for a, b in zip(tensors, given, strict=True)):
+            raise UnsupportedError(
+                "cannot trace the write to a list or a dict in static: keep what changes in the state"
+            )
+
+    def kept_tensors(self) -> dict[int, torch.Tensor]:
+        """Those of the kept stand-ins that are still somewhere."""
+        return {n: tensor for n, ref in self.kept.items() if (tensor := ref()) is not None}
+
+    def keeps_what_varies(self) -> bool:
+        """Whether any kept tensor depends on the step's inputs, as a cached mask or a weight does not."""
+        inputs, held = [True] * len(self.step.kinds), [False] * len(self.held)
+        varies, _ = self.script.numbered(inputs, held, lambda _, operands, __: any(operands))
+        return any(varies[n] for n in self.kept_tensors())
+
+    def refuse_replacing(self, name: str, old: Any, new: Any) -> None:
+        """Refuses to let the cell set a module's attribute whose tensor it has used."""
+        if old is not new and any(old is x for x in self.held):
+            where = f"the write to the attribute {name!r} at {self._line()}"
+            raise UnsupportedError(f"cannot trace {where}: keep what changes in the state")
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _UNRECORDED or self._is_busy:
+            return function(*args, **kwargs or {})
+        if function in _OF_AUTOGRAD:
+            return self._of_autograd(_OF_AUTOGRAD[function], args[0])
+        # This runs for every op of every call, where each Python frame costs a trip to the route.
+        numbers, device, codes = self._numbers, self._device_type, []
+        for x in args:
+            number = numbers.get(id(x))
+            if number is None:
+                number = self._number(x) if type(x) is torch.nn.Parameter else encoded(x, self._number)
+            codes.append(number)
+        key = (
+            function,
+            tuple(codes),
+            tuple([(name, encoded(x, self._number)) for name, x in kwargs.items()]) if kwargs else (),
+            self._stops or (self._has_gradients and not torch.is_grad_enabled()),
+            autocast_of(device) if torch._C._is_any_autocast_enabled() else None,
+        )
+        if self._count < len(self._calls) and key == (call := self._calls[self._count]).key and not key[3]:
+            result = call.result
+        elif function is torch._C._set_grad_enabled or _is_label(function):
+            return self._passed_on(function, args, kwargs or {})
+        else:
+            result = self._found(Key(*key)).result
+        self._count += 1
+        if type(result) is int or result[0] != NEW:
+            return decoded(result, self._result)
+        tensor = _stand_in(result[1], dtype=result[2], device=self._device)
+        numbers[id(tensor)] = len(self._values)
+        self._values.append(tensor)
+        return tensor
+
+    def _number(self, tensor: torch.Tensor) -> Code:
+        if (number := self._numbers.get(id(tensor))) is not None:
+            return number
+        self._numbers[id(tensor)] = len(self._values)
+        self._values.append(tensor)
+        self.held.append(tensor)
+        return HELD, tensor.shape, tensor.dtype
+
+    def _result(self, code: Code) -> torch.Tensor:
+        if type(code) is int:
+            return self._values[code]
+        tensor = _stand_in(code[1], dtype=code[2], device=self._device)
+        if code[0] == RESHAPED:
+            with unrecorded_calls():
+                torch.utils.swap_tensors(self._values[code[3]], tensor)
+            return self._values[code[3]]
+        self._numbers[id(tensor)] = len(self._values)
+        self._values.append(tensor)
+        return tensor
+
+    def _passed_on(self, function: Any, args: Any, kwargs: Any) -> Any:
+        # A graph that is captured without gradients may be trained later, so `no_grad` counts even then.
+        if not self._has_gradients and args == (False,) and not torch.is_grad_enabled():
+            self._stops = not self._stops
+        with unrecorded_calls():
+            return function(*args, **kwargs)
+
+    def _found(self, key: Key) -> Call:
+        """The next call, from a script that has been the same so far, or else from the recorder."""
+        done = self._count
+        if self._recording is None and (self._is_in_function or not in_autograd_function()):
+            if done < len(self._calls) and self._calls[done].key == key:
+                return self._calls[done]
+            keys = [*(call.key for call in self._calls[:done]), key]
+            for script in self._known:
+                if [call.key for call in script.calls[: done + 1]] == keys:
+                    self._calls = script.calls
+                    return script.calls[done]
+        if self._make_recorder is None:
+            raise Interrupted
+        with unwatched():
+            line = self._line()
+            if maybe_current_level() != self._level:
+                what, why = "a transform of torch.func", "write the batched op or the derivative out"
+                raise UnsupportedError(f"cannot trace {what} at {line}: {why}")
+            self._is_busy = True
+            try:
+                if self._recording is None:
+                    self._recording = _Recording(self._make_recorder(), self.step.kinds, self.held)
+                    self._recording.catch_up(self._calls[:done])
+                call = self._recording.add(key, line)
+            finally:
+                self._is_busy = False
+        self._calls, self._known = [*self._calls[:done], call], ()
+        return call
+
+    def _of_autograd(self, name: str, tensor: torch.Tensor) -> Any:
+        number = self._numbers.get(id(tensor))
+        with unwatched(), unrecorded_calls():
+            if number is None or not isinstance(tensor, StandIn):
+                return getattr(tensor, name)
+            self._asks = True
+            kinds = tuple((tuple(map(hint_of, shape)), dtype) for shape, dtype in self.step.kinds)
+            held = tuple(((tuple(map(hint_of, x.shape)), x.dtype), x.requires_grad) for x in self.held)
+            calls = Script(tuple(self._calls[: self._count]), None).sized(None).calls
+            inputs = tuple(zip(kinds, self.step.requires_grad, strict=True))
+            is_tracked = _tracked(calls, inputs, held, self._has_gradients)[number]
+            if name != "requires_grad" and is_tracked:
+                raise UnsupportedError(f"cannot trace {name} at {self._line()}: {NO_AUTOGRAD}")
+        return {"requires_grad": is_tracked, "grad_fn": None, "is_leaf": True}[name]
+
+    def _line(self) -> Line:
+        line = calling_line(self._entry)
+        return Line(line.path, line.number) if self._is_in_function else line
+
+    def _end(self, returned: Code, route: Route) -> None:
+        calls = self._calls if len(self._calls) == self._count else self._calls[: self._count]
+        known = (x for x in self._known if x.returned == returned and x.calls == calls)
+        self.script = next(known, None) or Script(tuple(calls), returned)
+        held, generation = set(map(id, self.held)), 1 if self._recording is None else 2
+        weak = [(n, weakref.ref(x)) for n, x in enumerate(self._values) if id(x) not in held]
+        self._values, self._numbers, self._recording = [], {}, None
+        route.let_go()
+        if any(ref() is not None for _, ref in weak):
+            gc.collect(generation)  # Mere garbage may hold them.
+            route.let_go()
+            self.kept = {n: ref for n, ref in weak if ref() is not None}
+
+
+class _Ops(TorchDispatchMode):
+    """Takes the ops that come from TorchScript or from C++, which call no Python function of torch's."""
+
+    def __init__(self, rehearsal: Rehearsal) -> None:
+        self._rehearsal = rehearsal
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.lift_fresh.default:  # a new real tensor, as from NumPy
+            return args[0]
+        return self._rehearsal.__torch_function__(op, types, args, kwargs)
+
+
+class _Recording:
+    """Makes a rehearsal's calls on a recorder's fake tensors, to learn their results or have them refused."""
+
+    def __init__(self, recorder: Recorder, kinds: Sequence[Kind], held: Sequence[torch.Tensor]) -> None:
+        self._recorder = recorder
+        self._values = [recorder.placeholder(shape, dtype) for shape, dtype in kinds]
+        find = operand_finder(self._values, held)
+
+        def tensor(code: Code) -> torch.Tensor:
+            if type(code) is not int:
+                self._values[-1] = recorder.twin(find(code))
+            return self._values[code if type(code) is int else -1]
+
+        self._tensor = tensor
+
+    def catch_up(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            self._recorder.run(functools.partial(perform, call, self._values, self._tensor, "cpu"))
+
+    def add(self, key: Key, line: Line) -> Call:
+        shapes = {id(x): str(x.shape) for x in self._values}
+        result = self._recorder.run(lambda: called(key, line, self._tensor, "cpu"))
+
+        def number(tensor: torch.Tensor) -> Code:
+            kind = tuple(tensor.shape), tensor.dtype
+            is_held = any(fake is tensor for _, fake in self._recorder.held.values())
+            is_cast = getattr(key.function, "__name__", "") in _CASTS and not is_held
+            for n, x in enumerate(self._values):
+                if x is tensor and not is_cast:
+                    return n if shapes.get(id(x), str(x.shape)) == str(x.shape) else (RESHAPED, *kind, n)
+            self._values.append(tensor)
+            return NEW, *kind
+
+        return Call(key, encoded(result, number), line)
+
+
+def _is_label(function: Any) -> bool:
+    """Whether it opens or closes a range of the profiler's."""
+    name = getattr(function, "_qualified_op_name", None) or getattr(function, "_name", "")
+    return isinstance(name, str) and name.startswith("profiler::")
+
+
+@functools.lru_cache(256)
+def _tracked(calls: tuple[Call, ...], inputs: Any, held: Any, has_gradients: bool) -> list[bool]:
+    """Asks autograd which tensors require gradients after the calls. Each input has a kind, and its own."""
+    with torch._C._DisableFuncTorch(), FakeTensorMode(), torch.inference_mode(False):
+        values, others = (
+            [
+                torch.empty(shape, dtype=dtype, device="cpu", requires_grad=flag).clone()
+                for (shape, dtype), flag in side
+            ]
+            for side in (inputs, held)
+        )
+        with torch.set_grad_enabled(has_gradients):
+            Script(calls, None).run(values, others, "cpu")
+        return [x.requires_grad for x in values]

@@ -1,0 +1,278 @@
+"""Takes a `Recurrent` through `torch.compile`, whose own guards cannot see all that a cell reads.
+
+While Dynamo reads the layer's `forward`, the cell is rehearsed and traced. The compiled code gets one more
+guard, which rehearses it again before each call. That comes before the compiled function has run at all, so
+it serves only a cell that changes nothing, and reads nothing that the function changes before calling it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import itertools
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._dynamo.guards import _get_closure_vars, install_guard
+from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+from torch.nn.utils import parametrize
+
+from recurro.frontends.torch.cell import parametrized, parametrized_weights
+from recurro.frontends.torch.effects import Effects, Interrupted, Route
+from recurro.frontends.torch.nests import Nest
+from recurro.frontends.torch.rehearsal import Rehearsal
+from recurro.frontends.torch.script import autocast_of, autocast_to
+from recurro.frontends.torch.survey import Survey
+from recurro.torch.keeping import fill_kept_without_data
+from recurro.torch.traces import Entry
+
+#: In place of a name: the layer is to run outside the graph, or where no break is allowed, as a plain loop.
+EAGER, UNROLLED = "", "unrolled"
+#: The dtypes of a state settle within this many steps.
+_STEPS = 4
+_CODE = (type, types.ModuleType, types.FrameType, types.CodeType)
+
+#: Compiled code names its programs by their keys alone, so these are kept for good. `torch.compile` guards
+#: only the attributes that it reads, and a new one therefore recompiles nothing.
+compiled_calls = types.SimpleNamespace()
+_numbers = itertools.count()
+
+
+class _Handover(threading.local):
+    name: str
+
+
+_handover = _Handover()
+
+
+class CompiledCall:
+    """One call of a layer in compiled code.
+
+    For each tensor that the cell holds, `sources` has a path of attributes from the layer, or else a position
+    among the loose tensors. Then come its shape and dtype.
+    """
+
+    def __init__(self, name: str, layer: Any, entry: Entry, survey: Survey, chosen: Rehearsal) -> None:
+        self.name, self.key, self.results = name, entry.program.key, entry.trace.results
+        self.reverse, self.batch_first, self._program = layer.reverse, layer.batch_first, entry.program
+        self._places, self._chosen = entry.trace.places, survey.rehearsals.index(chosen)
+        paths, held, loose = _paths(layer), [chosen.held[n] for n in self._places], itertools.count()
+        self.sources = tuple((paths.get(id(x)) or next(loose), tuple(x.shape), x.dtype) for x in held)
+        self._weights = [_blank(getattr(*each)) for each in parametrized_weights(layer.cell)]
+        self._codes = [route.codes for route in survey.routes]
+        self._steps = [
+            (x.step._replace(cell=_blank), x.script, tuple(route.marks))
+            for x, route in zip(survey.rehearsals, survey.routes, strict=True)
+        ]
+        self._device = chosen.step.device.type
+        self._modes = self._present_modes()
+        self._keep_loose(layer, chosen.held)
+
+    def tensors(self, layer: Any) -> list[torch.Tensor] | None:
+        """Dynamo reads this, and so takes each from wherever the compiled function has it by now."""
+        found = []
+        for source, shape, dtype in self.sources:
+            value = layer._traces.loose[self.name][source] if isinstance(source, int) else _at(layer, source)
+            if not isinstance(value, torch.Tensor) or value.shape != shape or value.dtype != dtype:
+                return None
+            found.append(value)
+        return found
+
+    def holds(self, layer: Any) -> bool:
+        """The guard. Dynamo may call it before any other, with whatever is in the layer's place."""
+        rehearsals: list[Rehearsal] = []
+        try:
+            with torch._C._EnableTorchFunction(), self._in_modes():
+                for (part, name), blank in zip(parametrized_weights(layer.cell), self._weights, strict=True):
+                    parametrize._cache[id(part), name] = blank
+                for step, script, marks in self._steps:
+                    rehearsals.append(Rehearsal(step._replace(cell=layer.cell), [script], None))
+                    rehearsals[-1].run(route := Route(marks))
+                    if (
+                        rehearsals[-1].script is not script
+                        or rehearsals[-1].kept
+                        or len(route.marks) != len(marks)
+                    ):
+                        return False
+                return self._keep_loose(layer, rehearsals[self._chosen].held)
+        except (Exception, Interrupted):  # noqa: BLE001 (the call itself meets the error again)
+            return False
+        finally:
+            fill_kept_without_data(rehearsals)
+
+    def _keep_loose(self, layer: Any, held: list[torch.Tensor]) -> bool:
+        """Tells whether the other tensors are still at their paths."""
+        pairs = [(source, held[n]) for (source, _, _), n in zip(self.sources, self._places, strict=True)]
+        layer._traces.loose[self.name] = [x for source, x in pairs if isinstance(source, int)]
+        return all(isinstance(source, int) or _at(layer, source) is x for source, x in pairs)
+
+    def _present_modes(self) -> tuple[Any, ...]:
+        return torch.is_grad_enabled(), autocast_of(self._device)
+
+    @contextlib.contextmanager
+    def _in_modes(self) -> Iterator[None]:
+        """The compiled function may have entered these by the time that it calls the layer."""
+        with contextlib.ExitStack() as stack:
+            if self._weights:
+                stack.enter_context(parametrize.cached())
+            if self._present_modes() != self._modes:
+                stack.enter_context(torch.set_grad_enabled(self._modes[0]))
+                stack.enter_context(autocast_to(self._device, self._modes[1]))
+            yield
+
+
+def trace_for_dynamo(context: Any) -> None:
+    """Runs once, while `torch.compile` reads `Recurrent.forward`, and looks at that frame's variables."""
+    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    may_break = not (translator.one_graph or translator.error_on_graph_break)
+    try:
+        _handover.name = _compile_call(context, translator.output.side_effects)
+    except Interrupted:
+        _handover.name = EAGER if may_break else UNROLLED
+    except Exception:
+        if not may_break:
+            raise
+        _handover.name = EAGER  # It raises the error as the user's own, and not as one of Dynamo's.
+
+
+@torch.compiler.assume_constant_result
+def traced_for_dynamo() -> str:
+    return _handover.name
+
+
+def _compile_call(context: Any, side_effects: Any) -> str:
+    variable = context.get_local("self")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    if variable.source is None:  # The compiled function itself has made the layer.
+        raise Interrupted
+    layer, nest = variable.value, context.get_local("nest").as_python_constant()
+    tensors = [proxy.node.meta["example_value"] for proxy in context.get_local("tensors").as_proxy()]
+    surveys: list[Survey] = []
+    try:
+        with parametrized(layer.cell):
+            call = _surveyed(layer, nest, tensors, surveys)
+    except Exception:
+        if _has_pending_writes(side_effects, layer, [x for survey in surveys for x in survey.routes], set()):
+            raise Interrupted from None
+        raise
+    # Dynamo compiles with inference mode off, so the code must serve in it too.
+    checks = [call.holds] if torch.is_grad_enabled() else [torch.inference_mode()(call.holds), call.holds]
+    if not all(holds(layer) for holds in checks):
+        raise Interrupted
+    followed = {(id(_at(layer, x[:-1])), x[-1]) for x, _, _ in call.sources if not isinstance(x, int)}
+    if _has_pending_writes(side_effects, layer, surveys[-1].routes, followed):
+        raise Interrupted
+    setattr(compiled_calls, call.name, call)
+
+    def follows_its_script(builder: Any, guard: Any) -> None:
+        reason = [f"the cell of {guard.name} makes the calls that were traced"]
+        variables = {**_get_closure_vars(), "___holds": call.holds}
+        # At the root no cache of Dynamo's skips it, and it runs before the guards on the loose tensors.
+        builder.add_python_lambda_leaf_guard_to_root([f"___holds({guard.name})"], reason, variables, False)
+
+    install_guard(variable.source.make_guard(follows_its_script))
+    return call.name
+
+
+def _surveyed(layer: Any, nest: Nest, tensors: list[torch.Tensor], surveys: list[Survey]) -> CompiledCall:
+    """A cell's first steps may fill caches, as they would in its loop. Any other effect is taken back."""
+    try:
+        for _ in range(2):
+            surveys.append(survey := Survey(layer._traces.repertoire, tentative=True))
+            entry, chosen = layer._traces.find(layer, nest, tensors, survey, _STEPS)
+            if all(survey.purities):
+                return CompiledCall(f"call_{next(_numbers)}", layer, entry, survey, chosen)
+            if not survey.purities[-1] or any(x.keeps_what_varies() for x in survey.rehearsals):
+                break
+            fill_kept_without_data(survey.rehearsals)
+        raise Interrupted
+    except BaseException:
+        for survey in reversed(surveys):
+            survey.undo()
+            fill_kept_without_data(survey.rehearsals)
+        raise
+
+
+def _has_pending_writes(side_effects: Any, layer: Any, routes: list[Effects], followed: set[Any]) -> bool:
+    """Whether the compiled function has written to something that the cell may read.
+
+    Dynamo puts such writes off until its graph has run, so the rehearsal saw the old values. `followed` has
+    the attributes, by the ids of their modules, that the compiled code reads for itself.
+    """
+    existing = (AttributeMutationExisting, ValueMutationExisting)
+    written = [
+        (key, x)
+        for key, x in side_effects.id_to_variable.items()
+        if isinstance(x.mutation_type, existing) and side_effects.is_modified(x)
+    ]
+    if not written:
+        return False
+    codes = [code for route in routes for code in route.codes.values()]
+    names = {name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
+    reached = _reachable([layer.cell, *(x for route in routes for x in route.read)], names)
+    tables = {id(getattr(x, name)) for x in layer.modules() for name in ("_parameters", "_buffers")}
+    by_name = any(route.looks_up_names for route in routes)
+    for key, variable in written:
+        attributes, owner = side_effects.store_attr_mutations.get(variable), reached.get(key)
+        if type(variable).__name__ == "NewGlobalVariable":
+            if names.intersection(attributes):
+                return True
+        elif owner is not None and key not in tables:
+            if not attributes or isinstance(owner, dict | list | set | types.CellType):
+                return True
+            for name, value in attributes.items():
+                is_same = value.is_python_constant() and _is_stored(owner, name, value.as_python_constant())
+                if (by_name or name in names) and (key, name) not in followed and not is_same:
+                    return True
+    return False
+
+
+def _is_stored(owner: Any, name: str, value: Any) -> bool:
+    own = getattr(owner, "__dict__", {})
+    return name in own and type(own[name]) is type(value) and own[name] == value
+
+
+def _reachable(roots: list[Any], names: set[str]) -> dict[int, Any]:
+    """The objects that the roots refer to, by id. Of classes and modules only the `names` are followed."""
+    found: dict[int, Any] = {}
+    while roots:
+        value = roots.pop()
+        if id(value) not in found and not isinstance(value, torch.Tensor):
+            found[id(value)] = value
+            if isinstance(value, _CODE):
+                own = getattr(value, "__dict__", {})
+                roots += [own[name] for name in names.intersection(own)] + list(getattr(value, "__mro__", ()))
+            elif isinstance(value, types.FunctionType):
+                roots += [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+            else:
+                roots += gc.get_referents(value)
+    return found
+
+
+def _paths(layer: torch.nn.Module) -> dict[int, tuple[str, ...]]:
+    """By a tensor's id, the attributes that lead to it through modules."""
+    paths = {}
+    for prefix, module in layer.named_modules():
+        names = [
+            *module._parameters,
+            *module._buffers,
+            *vars(module),
+            *(module._modules.get("parametrizations") or ()),
+        ]
+        for name in names:
+            if isinstance(value := getattr(module, name), torch.Tensor):
+                paths[id(value)] = (*filter(None, prefix.split(".")), name)
+    return paths
+
+
+def _at(value: Any, path: tuple[str, ...]) -> Any:
+    for name in path:
+        value = getattr(value, name)
+    return value
+
+
+def _blank(like: torch.Tensor) -> torch.Tensor:
+    """It stands for a parametrized weight, which only the compiled code should compute."""
+    return like.new_zeros(()).expand(like.shape).requires_grad_(like.requires_grad)
