@@ -84,7 +84,4 @@ def any_device(request, monkeypatch):
     device = request.getfixturevalue("emulator")
     for module in ("engines.cuda.engine", "engines.cuda.schedules", "runtime.cuda.arrays"):
         monkeypatch.setattr(f"recurro.{module}.open_device", lambda index: device)
-    # The emulator finishes each launch before it returns.
-    monkeypatch.setattr(device, "mark", lambda stream: None, raising=False)
-    monkeypatch.setattr(device, "has_passed", lambda mark: True, raising=False)
     return "cuda"

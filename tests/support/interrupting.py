@@ -18,10 +18,19 @@ def _operations(code):
 class _Tracer:
     """The places are a function's start, a jump back, and the end of a call that was not plain Python."""
 
-    def __init__(self, chosen):
+    def __init__(self, chosen, opaque):
         self.left, self.place, self._pending = chosen, None, {}
+        self._opaque, self._is_inside = opaque, False
+
+    def _wait_for_return(self, frame, event, _):
+        self._is_inside = event != "return"
+        return self._wait_for_return
 
     def __call__(self, frame, event, _):
+        if self._is_inside:
+            return None
+        if frame.f_code.co_filename == self._opaque:
+            return self._wait_for_return(frame, event, _)
         if event == "call":
             frame.f_trace_lines, frame.f_trace_opcodes = False, True
             # A generator that is resumed only to be closed runs no instruction, and so takes no signal.
@@ -49,13 +58,14 @@ class _Tracer:
             raise KeyboardInterrupt
 
 
-def at_every_place(prepare, step=1):
+def at_every_place(prepare, step=1, opaque=None):
     """For each place, it interrupts the function that `prepare` gives, and yields the place's name.
 
-    The exception is kept meanwhile, with its frames, as an interactive session keeps it.
+    The exception is kept meanwhile, with its frames, as an interactive session keeps it. Functions in the
+    file `opaque` stand for C, in which there is no such place.
     """
     for chosen in itertools.count(0, step):
-        work, tracer, usual = prepare(), _Tracer(chosen), sys.gettrace()
+        work, tracer, usual = prepare(), _Tracer(chosen, opaque), sys.gettrace()
         try:
             sys.settrace(tracer)
             work()

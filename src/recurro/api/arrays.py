@@ -9,7 +9,7 @@ import numpy as np
 from recurro.errors import InputError
 from recurro.ir.source import TensorInfo
 
-DLPACK_CUDA = 2
+DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 
 
 def require_dict(what: str, given: Any) -> None:
@@ -51,13 +51,18 @@ def as_array(what: str, given: Any, stream: int | None, has_gpu: bool, *, writab
     if not (hasattr(given, "__dlpack__") or hasattr(given, "__cuda_array_interface__")):
         raise InputError(f"{what}: expected a NumPy or DLPack array, got {type(given).__name__}")
     try:
-        if hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] != DLPACK_CUDA:
+        kind, index = given.__dlpack_device__() if hasattr(given, "__dlpack_device__") else (None, 0)
+        if kind == _DLPACK_MANAGED:
+            _wait_for_managed(given, index, stream)
+        if kind not in (None, DLPACK_CUDA):
             return np.from_dlpack(given)
         if not has_gpu:
             raise InputError("expected an array on the host, got one on a GPU")
+        if kind is None:
+            raise InputError("a GPU array must be shared through DLPack, but it has no __dlpack_device__")
         from recurro.runtime.cuda.arrays import device_array
 
-        return device_array(given, stream, writable=writable)
+        return device_array(given, index, stream, writable=writable)
     except (InputError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{what}: {error}") from error
 
@@ -77,6 +82,15 @@ def stream_handle(stream: Any) -> int | None:
 
 def show_shape(shape: Sequence[int | str | None]) -> str:
     return f"[{', '.join('?' if dim is None else str(dim) for dim in shape)}]"
+
+
+def _wait_for_managed(given: Any, index: int, stream: int | None) -> None:
+    """It is then read as the host's memory."""
+    try:
+        from recurro.runtime.cuda.arrays import wait_for_managed
+    except ModuleNotFoundError:
+        raise InputError("managed memory needs the cuda extra: pip install 'recurro[cuda]'") from None
+    wait_for_managed(given, index, stream)
 
 
 def _conforming(what: str, info: TensorInfo, array: Any) -> Any:

@@ -17,6 +17,7 @@ from recurro.compiler.transfers import copied, is_on_gpu, on_host
 from recurro.errors import InputError
 from recurro.ir.dtype import Array
 from recurro.printable import printable
+from recurro.runtime.executable import CHECKED_STREAM
 
 if TYPE_CHECKING:
     from recurro.api.model import Model
@@ -94,7 +95,7 @@ class Frames:
             out[n] = np.empty((count, *shape), dtype)
         if not count:
             return {name: self._beside_feeds(out[n]) for name, (n, _, _) in code.frames.items()}, dict(held)
-        results = code.executable.run(inputs, {**code.sizes, code.counted: count}, out, None)
+        results = code.executable.run(inputs, {**code.sizes, code.counted: count}, out, CHECKED_STREAM)
         outputs = {name: results[n] for name, (n, _, _) in code.frames.items()}
         if count > self.count:
             outputs = {name: first_frames(y, self.count) for name, y in outputs.items()}

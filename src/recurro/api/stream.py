@@ -6,7 +6,7 @@ it has changed nothing.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -19,6 +19,7 @@ from recurro.compiler.lifts import UnsteadyStateError
 from recurro.compiler.transfers import is_on_gpu, on_host
 from recurro.errors import InputError, UnsupportedError, taking_memory
 from recurro.ir.dtype import Array
+from recurro.runtime.executable import CHECKED_STREAM
 
 if TYPE_CHECKING:
     from recurro.api.model import Model
@@ -62,7 +63,10 @@ class Stream:
         context: Mapping[str, int] | None,
     ) -> None:
         states = States(model.inputs, pairs, initial, context)
-        self._model, self._run, self._states, self._pairs = model, model.run, states, states.pairs
+        self._model, self._states, self._pairs = model, states, states.pairs
+        self._run: Callable[[Mapping[str, Any]], dict[str, Any]] = model.run
+        if model._gpu is not None:
+            self._run = taking_memory(lambda feeds: model._run_checked(feeds, {}, CHECKED_STREAM))
         self.reset()
 
     def push(self, feeds: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,15 @@ from recurro.ir.dims import Symbol
 from recurro.ir.signature import Signature
 
 
+class _CheckedStream(int):
+    pass
+
+
+#: The legacy CUDA stream, for a caller that keeps the results as a state. A call on it that could find a
+#: fault in the data waits, and so raises the fault itself.
+CHECKED_STREAM = _CheckedStream(1)
+
+
 class Image(Protocol):
     """A variant's code and packed weights, in the form that is saved."""
 

@@ -17,8 +17,6 @@ def model(gpu, request, monkeypatch):
     if gpu == "emulated":
         device = request.getfixturevalue("emulator")
         monkeypatch.setattr("recurro.runtime.cuda.arrays.open_device", lambda index: device)
-        monkeypatch.setattr(device, "mark", lambda stream: None, raising=False)
-        monkeypatch.setattr(device, "has_passed", lambda mark: True, raising=False)
     return compiled("cuda")
 
 

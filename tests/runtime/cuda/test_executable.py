@@ -1,8 +1,11 @@
 """A model can be shared by streams and threads, and survives what goes wrong on the GPU."""
 
 import functools
+import gc
 import subprocess
 import sys
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,6 +18,7 @@ from support.layers import Layer
 
 torch = pytest.importorskip("torch")
 Device = pytest.importorskip("recurro.runtime.cuda.device").Device
+open_device = pytest.importorskip("recurro.runtime.cuda.device").open_device
 pytestmark = pytest.mark.gpu
 
 #: About 50 ms, which is long enough for the host to queue everything that follows.
@@ -23,6 +27,11 @@ DELAY_CYCLES = 100_000_000
 
 def negation():
     return recurro.compile(parse_model("g (float[N] x) => (float[N] y) { y = Neg(x) }"), device="cuda")
+
+
+def addition(device="cuda"):
+    graph = "g (float[N] a, float[N] b) => (float[N] y) { y = Add(a, b) }"
+    return recurro.compile(parse_model(graph), device=device)
 
 
 def test_inputs_and_outputs_are_ordered_across_streams():
@@ -143,3 +152,79 @@ def test_a_captured_call_without_out_is_an_input_error():
         x += 1
         with pytest.raises(recurro.InputError, match="out="):
             model.run({"x": x}, stream=torch.cuda.current_stream())
+
+
+@pytest.mark.parametrize("wrap", [torch.Tensor.numpy, torch.Tensor.detach], ids=["NumPy", "DLPack"])
+def test_a_pinned_input_is_read_before_the_call_returns(wrap):
+    model = addition()
+    a, b = torch.zeros(1 << 16, device="cuda"), wrap(torch.zeros(1 << 16).pin_memory())
+    for frame in range(4):
+        b[:] = frame
+        torch.cuda._sleep(DELAY_CYCLES)
+        y = model.run({"a": a, "b": b}, stream=torch.cuda.current_stream())["y"]
+        b[:] = -1
+        assert set(y.to_host().tolist()) == {frame}
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_managed_memory_is_read_after_its_library_s_work(device):
+    cupy = pytest.importorskip("cupy")
+    model, stream = addition(device), cupy.cuda.Stream(non_blocking=True)
+    b = cupy.ndarray(1 << 16, "float32", cupy.cuda.malloc_managed(4 << 16))
+    a = torch.zeros(1 << 16, device=device)
+    for frame in range(4):
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)), stream:
+            torch.cuda._sleep(DELAY_CYCLES)
+            b.fill(frame)
+            y = model.run({"a": a, "b": b})["y"]
+            b.fill(-1)
+        assert set(torch.from_dlpack(y).tolist()) == {frame}
+
+
+def test_an_array_outlives_the_streams_that_made_and_read_it():
+    cupy = pytest.importorskip("cupy")
+    model, x, totals = negation(), cupy.ones(1000, "float32"), []
+    for _ in range(600):
+        y = model.run({"x": x}, stream=cupy.cuda.Stream(non_blocking=True))["y"]
+        with cupy.cuda.Stream(non_blocking=True):
+            totals.append(cupy.from_dlpack(y).sum())
+        assert y.to_host().sum() == -1000
+    model.synchronize()
+    assert {float(total) for total in totals} == {-1000}
+
+
+def test_draining_waits_for_every_stream_and_spoils_no_capture():
+    device, side, x = open_device(0), torch.cuda.Stream(), torch.zeros(4, device="cuda")
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(DELAY_CYCLES)
+    with device.current():
+        device.drain()
+    assert side.query()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), device.current():
+        x += 1
+        device.drain()
+    graph.replay()
+    assert x.tolist() == [1] * 4
+
+
+def test_a_captured_graph_keeps_the_weights_of_a_model_that_is_gone():
+    weights = np.arange(1 << 20, dtype=np.float32)
+    text = "g (float[1048576] x) => (float[1048576] y) { y = Add(x, w) }"
+    model = recurro.compile(parse_model(text, {"w": weights}), device="cuda")
+    x, y = torch.zeros(2, 1 << 20, device="cuda")
+    model.prepare({"x": x})
+    constant = weakref.ref(model._runner.executables()[0]._constants[0])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        model.run({"x": x}, out={"y": y}, stream=torch.cuda.current_stream())
+    del model
+    gc.collect()
+    graph.replay()
+    np.testing.assert_array_equal(y.cpu(), weights)
+    assert constant() is not None
+    del graph
+    device = open_device(0)
+    for _ in range(500):  # The driver tells of the graph's end from a thread of its own.
+        with device.current():
+            device.trim()
+        time.sleep(0.01 * (constant() is not None))
+    assert constant() is None

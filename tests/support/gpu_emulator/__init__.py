@@ -14,6 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
+from recurro.runtime.cuda.device import LEGACY_NUMBER
+from recurro.runtime.cuda.memory import Memory
 from recurro.runtime.cuda.nvrtc import INCLUDE
 from recurro.runtime.cuda.plan import Target
 
@@ -52,7 +54,7 @@ class EmulatedDevice:
 
     def __init__(self, folder, target=H100):
         self.target, self.blas, self._folder = target, self, Path(folder)
-        self._allocated, self._recording = {}, threading.local()
+        self.memory, self._recording = Memory(self), threading.local()
         if self._threads is None:
             source = (HERE / "threads.cpp").read_text()
             EmulatedDevice._threads = self._build("threads", source, ctypes.RTLD_GLOBAL)
@@ -149,13 +151,12 @@ class EmulatedDevice:
     def copy(self, target, source, size, stream):
         ctypes.memmove(target, source, size)
 
-    def allocate(self, size, stream):
-        memory = _Memory(size)
-        self._allocated[memory.handle] = memory
-        return memory.handle
+    def allocate(self, block, stream):
+        block.pointer = _Memory(block.size)
+        return block.pointer.handle
 
-    def free(self, address, stream):
-        del self._allocated[address]
+    def free(self, block, stream):
+        block.pointer = None
 
     def reserve(self, size):
         return _Memory(size)
@@ -177,7 +178,18 @@ class EmulatedDevice:
     def is_capturing(self, stream):
         return getattr(self._recording, "work", None) is not None
 
-    def wait(self, stream=None):
+    def number_of(self, stream):
+        return None if self.is_capturing(stream) else LEGACY_NUMBER
+
+    def mark(self, stream):
+        return object()
+
+    def has_passed(self, _):
+        return True
+
+    is_pageable = has_passed
+
+    def wait(self, *_):
         pass
 
-    wait_for_all = trim = wait
+    wait_for_all = drain = trim = follow = tie_to_graph = wait

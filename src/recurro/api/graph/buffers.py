@@ -64,8 +64,10 @@ def opened(
 ) -> tuple[Any, Form]:
     """A NumPy array, or a `DeviceArray` of which only the address counts. Neither is a copy."""
     if type(given) is not np.ndarray:
-        if has_gpu and hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] == DLPACK_CUDA:
-            return _on_gpu(what, given, stream)
+        if has_gpu and hasattr(given, "__dlpack_device__"):
+            kind, index = given.__dlpack_device__()
+            if kind == DLPACK_CUDA:
+                return _on_gpu(what, given, index, stream)
         given = as_array(str(what), given, stream, False, writable=writable)
     flags = given.flags
     if writable and not flags.writeable:
@@ -139,23 +141,12 @@ def _span(terminal: Terminal, shape: Sequence[int]) -> int:
     return evaluate(span(shape, terminal.strides(shape)), {})
 
 
-def _on_gpu(what: object, given: Any, stream: int | None) -> tuple[Any, Form]:
-    from recurro.runtime.cuda.arrays import DeviceArray
-    from recurro.runtime.cuda.device import LEGACY_STREAM, open_device
-    from recurro.runtime.cuda.dlpack import read_capsule
+def _on_gpu(what: object, given: Any, index: int, stream: int | None) -> tuple[Any, Form]:
+    from recurro.runtime.cuda.arrays import DeviceArray, borrowed
 
-    array, strides = given, None
-    if not isinstance(given, DeviceArray):
-        try:
-            capsule = given.__dlpack__(stream=stream or LEGACY_STREAM)
-            view = read_capsule(capsule)
-        except (InputError, BufferError, RuntimeError) as error:
-            raise InputError(f"{what}: {error}") from error
-        if view.address % view.dtype.itemsize:
-            raise InputError(f"{what}: expected a buffer that is aligned to the size of its elements")
-        array, strides = (
-            DeviceArray(open_device(view.device), view, stream or LEGACY_STREAM, capsule),
-            view.strides,
-        )
+    try:
+        array, strides = (given, None) if isinstance(given, DeviceArray) else borrowed(given, index, stream)
+    except InputError as error:
+        raise InputError(f"{what}: {error}") from error
     dense = tuple(math.prod(array.shape[n + 1 :]) * array.dtype.itemsize for n in range(len(array.shape)))
     return array, Form(array.dtype, array.shape, strides or dense, True)

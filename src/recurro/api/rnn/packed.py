@@ -1,6 +1,5 @@
 """A layer's weights, as its kernels read them."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -16,6 +15,7 @@ from recurro.frontends.layers import LayerConfig
 from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
 from recurro.ir.source import TensorInfo
+from recurro.runtime.interrupts import Lock
 
 
 class PackedWeights:
@@ -39,7 +39,7 @@ class PackedWeights:
         self._zero = memory.copy_of("zeros", np.zeros(8, np.uint8))
         self._coded_zero = config.int8 and memory.copy_of("zeros", np.full(8, config.int8.shift, np.uint8))
         self._reordered: dict[object, list[Operand]] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("packed weights do not pickle: send the plain ones, and pack them again")

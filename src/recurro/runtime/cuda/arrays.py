@@ -2,39 +2,37 @@
 
 import functools
 import math
-import weakref
-from collections import deque
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from recurro.errors import InputError
 from recurro.ir.dtype import Array, DType
-from recurro.runtime.cuda.device import LEGACY_STREAM, Device, Function, open_device
+from recurro.runtime.cuda.device import (
+    LEGACY_NUMBER,
+    LEGACY_STREAM,
+    THREAD_STREAM,
+    Device,
+    Function,
+    Mark,
+    open_device,
+)
 from recurro.runtime.cuda.dlpack import CUDA, View, read_capsule, write_capsule
+from recurro.runtime.cuda.memory import Block
 from recurro.runtime.cuda.plan import Geometry
 
 _GATHER_THREADS = 256
-#: Memory of dead arrays, with the streams that used it. It is not freed while one is being captured.
-_unfreed: deque[tuple[Device, int, list[int]]] = deque()
 
 
 class DeviceArray:
     """A row-major array on a GPU. Other libraries take it with their `from_dlpack`."""
 
-    def __init__(self, device: Device, view: View, stream: int, owner: object = None) -> None:
+    def __init__(self, device: Device, view: View, block: Block, owner: object = None) -> None:
         self.device, self.address, self.shape = device, view.address, view.shape
         self.dtype = view.dtype.numpy
-        self._view, self._owner = view, owner
-        #: The first stream writes the elements. The others were given them.
-        self._streams = [stream]
-
-    @staticmethod
-    def empty(device: Device, dtype: DType, shape: tuple[int, ...], stream: int) -> "DeviceArray":
-        address = device.allocate(math.prod(shape) * dtype.itemsize, stream)
-        array = DeviceArray(device, View(device.index, address, dtype, shape), stream)
-        weakref.finalize(array, _free, device, address, array._streams).atexit = False
-        return array
+        self._view, self._block, self._owner = view, block, owner
 
     @property
     def nbytes(self) -> int:
@@ -42,57 +40,38 @@ class DeviceArray:
 
     def row(self, number: int) -> "DeviceArray":
         """One entry of the first axis, in this array's memory."""
-        address = self.address + number * (self.nbytes // self.shape[0])
-        view = View(self.device.index, address, self._view.dtype, self.shape[1:])
-        return DeviceArray(self.device, view, self._streams[0], self)
+        return self.part(number * (self.nbytes // self.shape[0]), self._view.dtype, self.shape[1:])
 
     def part(self, offset: int, dtype: DType, shape: tuple[int, ...]) -> "DeviceArray":
         """Its memory from byte `offset` on, as another array. The two keep one order of streams."""
         view = View(self.device.index, self.address + offset, dtype, shape)
-        part = DeviceArray(self.device, view, self._streams[0], self)
-        part._streams = self._streams
-        return part
-
-    def use_on(self, stream: int) -> None:
-        """Makes `stream` wait for the elements, and the memory's next user wait for `stream`."""
-        if stream == self._streams[0]:
-            return
-        with self.device.current():
-            # A graph cannot wait for work outside it. Whoever replays it sees to that.
-            if not self.device.is_capturing(stream):
-                self.device.order(self._streams[0], stream)
-                if stream not in self._streams:
-                    self._streams.append(stream)
-
-    def written_on(self, stream: int) -> None:
-        """Later readers wait for `stream`, which has been through `use_on`."""
-        if stream in self._streams:
-            self._streams.sort(key=lambda other: other != stream)
+        return DeviceArray(self.device, view, self._block, self)
 
     def assign(self, source: "Array | DeviceArray", stream: int | None) -> None:
-        """Copies a row-major array of the same dtype and shape into this one."""
-        stream = stream or LEGACY_STREAM
-        self.use_on(stream)
-        with self.device.current():
+        """Copies in a row-major array of the same dtype and shape. One on the host is read at once."""
+        device = self.device
+        with device.current():
+            work = Work(device, stream)
             if isinstance(source, DeviceArray):
-                source.use_on(stream)
-                self.device.copy(self.address, source.address, self.nbytes, stream)
+                work.use([self, source])
+                device.copy(self.address, source.address, self.nbytes, work.stream)
             else:
-                self.device.upload(self.address, np.ascontiguousarray(source), stream)
-        self.written_on(stream)
+                work.use([self])
+                work.upload(self.address, np.ascontiguousarray(source))
+            work.wrote([self])
 
     def to_host(self, stream: int | None = None) -> Array:
         """Waits for the elements, and returns a copy."""
-        stream = stream or self._streams[0]
-        array = np.empty(self.shape, self.dtype)
-        with self.device.current():
-            if self.device.is_capturing(stream):
+        device, array, written = self.device, np.empty(self.shape, self.dtype), self._block.written
+        with device.current():
+            work = Work(device, stream or (written if isinstance(written, int) else THREAD_STREAM))
+            if work.is_captured:
                 raise InputError(
                     "a GPU array that sets a size cannot be read while a graph is being captured"
                 )
-            self.use_on(stream)
-            self.device.download(array, self.address, stream)
-            self.device.wait(stream)
+            work.follow(self._block)
+            device.download(array, self.address, work.stream)
+            device.wait(work.stream)
         return array
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -109,66 +88,163 @@ class DeviceArray:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a DeviceArray is shared where it lies, and is not copied")
         if stream != -1:  # DLPack's request for no ordering.
-            self.use_on(stream or LEGACY_STREAM)
+            self._lend(stream)
         return write_capsule(self._view, self)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        """It names the legacy stream, since the one that wrote the elements may be gone."""
+        self._lend(LEGACY_STREAM)
         data = (self.address if self.nbytes else 0, False)
         layout = {"shape": self.shape, "typestr": self.dtype.str, "strides": None}
-        return {"version": 3, "data": data, "stream": self._streams[0], **layout}
+        return {"version": 3, "data": data, "stream": LEGACY_STREAM, **layout}
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device='cuda:{self.device.index}')"
 
+    def _lend(self, stream: int | None) -> None:
+        if (stream or LEGACY_STREAM) != LEGACY_STREAM or self._block.users != {LEGACY_NUMBER}:
+            with self.device.current():
+                work = Work(self.device, stream)
+                work.use([self])
+                if work.number is not None:
+                    self.device.memory.collect(work.stream, work.number)
 
-def device_array(given: Any, stream: int | None, writable: bool = False) -> DeviceArray:
+
+class Work:
+    """What one call puts on a stream, in order with other streams' work on the same arrays.
+
+    It is used inside `Device.current`, and never after the call, when the stream may be gone. A graph
+    cannot wait for work outside it, so a captured stream is not ordered: whoever replays it sees to that.
+    """
+
+    def __init__(self, device: Device, stream: int | None) -> None:
+        self._device, self.stream = device, int(stream or LEGACY_STREAM)
+        self.number = device.number_of(self.stream)
+        self.is_captured = self.number is None
+
+    def empty(self, dtype: DType, shape: tuple[int, ...]) -> DeviceArray:
+        """A new array. Other streams may use it once it has been given to `wrote`."""
+        device, block = self._device, Block(math.prod(shape) * dtype.itemsize, self.number)
+        address = device.memory.allocate(lease := Lease(), block, self.stream)
+        return DeviceArray(device, View(device.index, address, dtype, shape), block, lease)
+
+    def use(self, arrays: Sequence[DeviceArray]) -> None:
+        """Makes the stream wait for the elements, and the memory's next user wait for the stream."""
+        for array in arrays:
+            if array.device is not self._device:
+                places = f"cuda:{self._device.index}, got one on cuda:{array.device.index}"
+                raise InputError(f"expected arrays on {places}")
+            if self.number is not None:
+                self.follow(array._block)
+                array._block.users.add(self.number)
+
+    def follow(self, block: Block) -> None:
+        if isinstance(written := block.written, int):
+            if written != self.stream:
+                self._device.follow(self._device.mark(written), self.stream)
+        elif written is not None and block.writer != self.number:
+            self._device.follow(written, self.stream)
+
+    def upload(self, address: int, array: Array) -> None:
+        """The array has been read when this returns, so its owner may fill it again."""
+        self._device.upload(address, array, self.stream)
+        if not self._device.is_pageable(array):
+            self._device.wait(self.stream)
+
+    def wrote(self, arrays: Sequence[DeviceArray], end: Mark | None = None) -> None:
+        """Later readers wait for what is queued now, which `end` marks if it is given."""
+        if self.number is not None:
+            written = self.stream if self.number == LEGACY_NUMBER else end or self._device.mark(self.stream)
+            for array in arrays:
+                array._block.writer, array._block.written = self.number, written
+
+
+class Lease:
+    """Memory from the pool is held for as long as one of these lives."""
+
+
+def borrowed(given: Any, index: int, stream: int | None) -> tuple[DeviceArray, tuple[int, ...] | None]:
+    """Another library's array on GPU `index`, for one call on `stream`, and its strides, in bytes."""
+    device = open_device(index)
+    view = read_capsule(capsule := _capsule_of(given, device, stream))
+    if view.address % view.dtype.itemsize:
+        raise InputError("expected a GPU array that is aligned to the size of its elements")
+    block = Block(0, None)
+    block.written = int(stream or LEGACY_STREAM)
+    return DeviceArray(device, view, block, capsule), view.strides
+
+
+def device_array(given: Any, index: int, stream: int | None, writable: bool = False) -> DeviceArray:
     """`given`, ready for work on `stream`. One that is not row-major is copied, or if `writable`, refused."""
-    stream = stream or LEGACY_STREAM
     if isinstance(given, DeviceArray):
         return given
-    try:
-        capsule = given.__dlpack__(stream=stream)
-    except (AttributeError, BufferError, RuntimeError) as error:
-        raise InputError(f"a GPU array must be shared through DLPack, which failed: {error}") from None
-    view = read_capsule(capsule)
-    device = open_device(view.device)
-    if view.address % view.dtype.itemsize:
-        raise InputError("a GPU array must be aligned to the size of its elements")
+    array, strides = borrowed(given, index, stream)
+    device, view = array.device, array._view
     if _is_row_major(view):
-        return DeviceArray(device, view, stream, capsule)
+        return array
     if writable:
-        raise InputError(f"a GPU array to fill must be row-major, got strides of {view.strides} bytes")
-    assert view.strides is not None
+        raise InputError(f"a GPU array to fill must be row-major, got strides of {strides} bytes")
+    assert strides is not None
     with device.current():
-        if device.is_capturing(stream):
+        if (work := Work(device, stream)).is_captured:
             raise InputError("a GPU array must be row-major while a graph is being captured")
-        copy, count = DeviceArray.empty(device, view.dtype, view.shape, stream), math.prod(view.shape)
-        arguments = [copy.address, view.address, count, *view.shape, *view.strides]
+        copy, count = work.empty(view.dtype, view.shape), math.prod(view.shape)
+        arguments = [copy.address, view.address, count, *view.shape, *strides]
         gather = _gather_kernel(device, len(view.shape), view.dtype.itemsize)
-        device.launch(gather, -(-count // _GATHER_THREADS), arguments, stream)
-    copy._owner = capsule
+        device.launch(gather, -(-count // _GATHER_THREADS), arguments, work.stream)
+        work.wrote([copy])
+    copy._owner = copy._owner, array
     return copy
+
+
+def wait_for_managed(given: Any, index: int, stream: int | None) -> None:
+    """Waits for the work that its library has queued on an array in managed memory."""
+    device = open_device(index)
+    with device.current():
+        if (work := Work(device, stream)).is_captured:
+            raise InputError("an array in managed memory cannot be used while a graph is being captured")
+        _capsule_of(given, device, work.stream)
+        device.wait(work.stream)
 
 
 def empty_on_gpu(dtype: DType, shape: tuple[int, ...], index: int, stream: int | None = None) -> DeviceArray:
-    device, stream = open_device(index), stream or LEGACY_STREAM
+    device = open_device(index)
     with device.current():
-        if device.is_capturing(stream):
+        if (work := Work(device, stream)).is_captured:
             raise InputError(
                 "a call that has to take memory cannot be captured in a graph: give it every buffer"
             )
-        return DeviceArray.empty(device, dtype, shape, stream)
+        work.wrote([array := work.empty(dtype, shape)])
+        return array
 
 
 def copy_to_gpu(source: Array | DeviceArray, index: int, stream: int | None) -> DeviceArray:
-    device, stream = open_device(index), stream or LEGACY_STREAM
+    device = open_device(index)
     with device.current():
-        if device.is_capturing(stream):
+        if (work := Work(device, stream)).is_captured:
             raise InputError("a call that has to copy one of its arrays cannot be captured in a graph")
-        copy = DeviceArray.empty(device, DType.of(source.dtype), source.shape, stream)
+        copy = work.empty(DType.of(source.dtype), source.shape)
     copy.assign(source, stream)
     return copy
+
+
+def _capsule_of(given: Any, device: Device, stream: int | None) -> Any:
+    """A library orders `stream` after its own stream on the current device, so that has to be the array's.
+
+    torch keeps a current device of its own, and refuses to share a tensor of any other.
+    """
+    torch, handle = sys.modules.get("torch"), int(stream or LEGACY_STREAM)
+    try:
+        if torch is None or not isinstance(given, torch.Tensor):
+            with device.current():
+                return given.__dlpack__(stream=handle)
+        if torch.cuda.current_device() == device.index:
+            return given.__dlpack__(stream=handle)
+        with torch.cuda.device(device.index):
+            return given.__dlpack__(stream=handle)
+    except (BufferError, RuntimeError) as error:
+        raise InputError(f"a GPU array must be shared through DLPack, which failed: {error}") from None
 
 
 def _is_row_major(view: View) -> bool:
@@ -187,20 +263,3 @@ def _gather_kernel(device: Device, rank: int, itemsize: int) -> Function:
           gather<{rank}>(to, from, count, {{{", ".join(names)}}});
         }}"""
     return device.load(source, "row_major", Geometry(_GATHER_THREADS))
-
-
-def _free(device: Device, address: int, streams: list[int]) -> None:
-    """Frees this memory, and any that had to wait, once every stream that used it is done with it."""
-    _unfreed.append((device, address, streams))
-    for _ in range(len(_unfreed)):
-        try:
-            device, address, streams = entry = _unfreed.popleft()
-        except IndexError:  # Another thread took the rest.
-            return
-        with device.current():
-            if any(map(device.is_capturing, streams)):
-                _unfreed.append(entry)
-                continue
-            for stream in streams[1:]:
-                device.order(stream, streams[0])
-            device.free(address, streams[0])

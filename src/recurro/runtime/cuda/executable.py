@@ -3,7 +3,6 @@
 import functools
 import itertools
 import os
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -16,13 +15,16 @@ from recurro.errors import InputError
 from recurro.ir.dims import Symbol, evaluate
 from recurro.ir.dtype import Array
 from recurro.ir.signature import Port, Signature
-from recurro.runtime.cuda.arrays import DeviceArray
+from recurro.runtime.cuda.arrays import DeviceArray, Lease, Work
 from recurro.runtime.cuda.call import Call
-from recurro.runtime.cuda.device import LEGACY_STREAM, THREAD_STREAM, Device, Function, Owned
+from recurro.runtime.cuda.device import LEGACY_STREAM, THREAD_STREAM, Device, Function, Mark, Owned
 from recurro.runtime.cuda.faults import FaultRecord
 from recurro.runtime.cuda.graphs import Graphs
+from recurro.runtime.cuda.memory import Block
 from recurro.runtime.cuda.plan import Either, Launch, Plan, Repeat, all_commands, misaligned_source
 from recurro.runtime.cuda.replay import ALIGNMENT, Layout, Replay, offsets_of
+from recurro.runtime.executable import CHECKED_STREAM
+from recurro.runtime.interrupts import Lock
 
 #: A recorded call keeps its memory. Past this size the launches that it would save hardly matter.
 _REPLAY_BYTES = 64 << 20
@@ -60,9 +62,11 @@ class CudaExecutable:
         with device.current():
             self._late_faults = FaultRecord(device, plan.checks)
         self._idle_faults: deque[FaultRecord] = deque()
-        self._lock = threading.Lock()
+        #: All that a graph of the caller's points to.
+        self._needed = (constants, self._functions, self._for_misaligned, self._late_faults)
+        self._lock = Lock()
         #: The arrays of calls that may still be running, so that their owners do not reuse the memory.
-        self._in_flight: deque[tuple[Owned, list[DeviceArray]]] = deque()
+        self._in_flight: deque[tuple[Mark, list[DeviceArray]]] = deque()
         self._idle_replays: deque[tuple[Mapping[Symbol, int], Replay]] = deque(maxlen=_REPLAYS)
         self._recent_sizes: deque[Mapping[Symbol, int]] = deque(maxlen=_REPLAYS)
         weakref.finalize(self, _trim, device).atexit = False
@@ -78,7 +82,7 @@ class CudaExecutable:
         self._late_faults.raise_any()
         on_gpu = any(isinstance(array, DeviceArray) for array in (*inputs, *out))
         with self._device.current():
-            if not on_gpu and stream is None:
+            if not on_gpu and (stream is None or stream is CHECKED_STREAM):
                 replayed = self._replay(inputs, sizes, out)
                 return self._run(inputs, sizes, out, THREAD_STREAM, False) if replayed is None else replayed
             return self._run(inputs, sizes, out, stream or LEGACY_STREAM, on_gpu)
@@ -98,15 +102,13 @@ class CudaExecutable:
     ) -> None:
         """As `run`, with the caller's memory for an arena. It neither allocates nor waits."""
         self._late_faults.raise_any()
-        stream, ports = stream or LEGACY_STREAM, [*inputs, *out]
+        ports = [*inputs, *out]
         with self._device.current():
-            self._acquire([*ports, workspace], stream)
+            work = Work(self._device, stream)
+            work.use([*ports, workspace])
             arena = workspace.address + -workspace.address % ALIGNMENT
-            self._start(sizes, self._late_faults, [array.address for array in ports], arena, stream)
-            for array in (*out, workspace):
-                array.written_on(stream)
-            if not self._device.is_capturing(stream):
-                self._keep_until_done([*ports, workspace], stream)
+            self._start(sizes, self._late_faults, [array.address for array in ports], arena, work.stream)
+            self._finish(work, [*ports, workspace], [*out, workspace])
 
     def run_at(self, workspace: int, ports: list[int], sizes: Mapping[Symbol, int], stream: int) -> None:
         """As `run_in`, by the addresses of the inputs and outputs, for a caller whose memory is ordered by
@@ -120,7 +122,7 @@ class CudaExecutable:
         """Waits for the whole GPU, since the caller may have replayed a captured call on any stream."""
         with self._device.current():
             self._device.wait_for_all()
-            self._keep_until_done([], None)
+            self._forget_finished()
         self._late_faults.raise_any()
 
     def profile(self, inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[float]:
@@ -158,17 +160,19 @@ class CudaExecutable:
         seconds: list[float] | None = None,
     ) -> list[Any]:
         device, layouts = self._device, _layouts((*self.signature.inputs, *self.signature.outputs), sizes)
-        capturing = device.is_capturing(stream)
+        work, is_checked = Work(device, stream), stream is CHECKED_STREAM and bool(self._plan.checks)
+        stream, capturing = work.stream, work.is_captured
         if capturing:
             self._check_capturable(inputs, out)
         outputs = [
-            self._new_output(layout, stream, stays_on_gpu) if array is None else array
+            array if array is not None else work.empty(*layout) if stays_on_gpu else _empty(layout)
             for array, layout in zip(out, layouts[len(inputs) :], strict=True)
         ]
         arrays: list[Any] = [*inputs, *outputs]
         resident = [array for array in arrays if isinstance(array, DeviceArray)]
-        self._acquire(resident, stream)
-        waits = not stays_on_gpu or not all(isinstance(array, DeviceArray) for array in outputs)
+        written = [array for array in outputs if isinstance(array, DeviceArray)]
+        work.use(resident)
+        waits = is_checked or not stays_on_gpu or len(written) < len(outputs)
         faults = self._take_faults() if waits else self._late_faults
 
         largest = _STAGED_BYTES if self._stages and not capturing else -1
@@ -179,14 +183,21 @@ class CudaExecutable:
             if not isinstance(x, DeviceArray) or (x.nbytes <= largest and id(x) not in in_place)
         ]
         *starts, end = offsets_of([layouts[n] for n in staged])
-        size = end + self._bin_offsets(sizes)[-1]
-        base = device.allocate(size, stream) if size else ALIGNMENT  # No memory, but not a null pointer.
+        scratch, lease = Block(end + self._bin_offsets(sizes)[-1], work.number), Lease()
         try:
+            # Without memory it is still not a null pointer.
+            base = device.memory.allocate(lease, scratch, stream) if scratch.size else ALIGNMENT
             places = {n: base + start for n, start in zip(staged, starts, strict=True)}
             addresses = [places.get(n) or array.address for n, array in enumerate(arrays)]
             for n in staged:
-                if n < len(inputs):
-                    _copy_in(device, places[n], arrays[n], stream)
+                if n >= len(inputs):
+                    break
+                if isinstance(arrays[n], DeviceArray):
+                    device.copy(places[n], arrays[n].address, arrays[n].nbytes, stream)
+                elif waits:
+                    device.upload(places[n], arrays[n], stream)
+                else:
+                    work.upload(places[n], arrays[n])
             if seconds is None:
                 self._start(sizes, faults, addresses, base + end, stream)
             else:
@@ -195,33 +206,26 @@ class CudaExecutable:
                 if n >= len(inputs):
                     _copy_out(device, arrays[n], places[n], stream)
         finally:
-            if size:
-                device.free(base, stream)
+            device.free(scratch, stream)
 
-        for output in outputs:
-            if isinstance(output, DeviceArray):
-                output.written_on(stream)
-        if waits:
-            device.wait(stream)
-            faults.raise_any()
-            self._idle_faults.append(faults)
-        elif not capturing:
-            self._keep_until_done(resident, stream)
+        if not waits:
+            self._finish(work, resident, written)
+            return outputs
+        if written:
+            work.wrote(written)
+        device.wait(stream)
+        faults.raise_any()
+        self._idle_faults.append(faults)
         return outputs
-
-    def _acquire(self, arrays: Sequence[DeviceArray], stream: int) -> None:
-        for array in arrays:
-            if array.device is not self._device:
-                raise InputError(
-                    f"expected arrays on cuda:{self._device.index}, got one on cuda:{array.device.index}"
-                )
-            array.use_on(stream)
 
     def _start(
         self, sizes: Mapping[Symbol, int], faults: FaultRecord, ports: list[int], arena: int, stream: int
     ) -> None:
         work = functools.partial(self._enqueue, sizes, faults, ports, arena)
-        if self._reads_data or self._device.is_capturing(stream):
+        if self._device.is_capturing(stream):
+            self._device.tie_to_graph(self._needed, stream)
+            work(stream)
+        elif self._reads_data:
             work(stream)
         else:
             self._graphs.enqueue((frozenset(sizes.items()), faults.address, arena, *ports), work, stream)
@@ -275,12 +279,6 @@ class CudaExecutable:
     def _bin_offsets(self, sizes: Mapping[Symbol, int]) -> list[int]:
         return list(itertools.accumulate((max(evaluate(b, sizes), 0) for b in self._plan.bins), initial=0))
 
-    def _new_output(self, layout: Layout, stream: int, on_gpu: bool) -> DeviceArray | Array:
-        dtype, shape = layout
-        return (
-            DeviceArray.empty(self._device, dtype, shape, stream) if on_gpu else np.empty(shape, dtype.numpy)
-        )
-
     def _take_faults(self) -> FaultRecord:
         """A record for one call that waits, so that its fault is not raised in another thread."""
         with self._lock:
@@ -288,12 +286,17 @@ class CudaExecutable:
                 return self._idle_faults.pop()
         return FaultRecord(self._device, self._plan.checks)
 
-    def _keep_until_done(self, arrays: list[DeviceArray], stream: int | None) -> None:
+    def _finish(self, work: Work, used: list[DeviceArray], written: Sequence[DeviceArray]) -> None:
+        """Ends a call that does not wait."""
+        if not work.is_captured:
+            self._forget_finished()
+            self._in_flight.append((end := self._device.mark(work.stream), used))
+            work.wrote(written, end)
+
+    def _forget_finished(self) -> None:
         with self._lock:
             while self._in_flight and self._device.has_passed(self._in_flight[0][0]):
                 self._in_flight.popleft()
-            if stream is not None:
-                self._in_flight.append((self._device.mark(stream), arrays))
 
     def _check_capturable(self, inputs: Sequence[Any], out: Sequence[Any]) -> None:
         ports = (*self.signature.inputs, *self.signature.outputs)
@@ -313,11 +316,8 @@ def _trim(device: Device) -> None:
         device.trim()
 
 
-def _copy_in(device: Device, address: int, array: Array | DeviceArray, stream: int) -> None:
-    if isinstance(array, DeviceArray):
-        device.copy(address, array.address, array.nbytes, stream)
-    else:
-        device.upload(address, array, stream)
+def _empty(layout: Layout) -> Array:
+    return np.empty(layout[1], layout[0].numpy)
 
 
 def _copy_out(device: Device, array: Array | DeviceArray, address: int, stream: int) -> None:

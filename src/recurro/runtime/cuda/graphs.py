@@ -1,10 +1,10 @@
 """Turns work that recurs into CUDA graphs, each of which costs the host one launch."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 
 from recurro.runtime.cuda.device import Device
+from recurro.runtime.interrupts import Lock
 
 _REMEMBERED = 32
 
@@ -13,7 +13,7 @@ class Graphs:
     """Threads may share it."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self._lock = device, threading.Lock()
+        self._device, self._lock = device, Lock()
         self._recent: OrderedDict[Hashable, Callable[[int], None] | None] = OrderedDict()
 
     def enqueue(self, key: Hashable, work: Callable[[int], None], stream: int) -> None:

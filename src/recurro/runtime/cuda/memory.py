@@ -1,0 +1,102 @@
+"""Gives a GPU's memory to arrays, and takes it back once every stream that used it is done.
+
+A caller may destroy its stream as soon as a call returns, so no handle is kept. Streams go by their numbers,
+which are never reused, and a dead array's memory waits until each of its streams is given to a call again.
+If too much piles up, one wait for the whole GPU frees it all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from recurro.errors import DeviceError
+from recurro.runtime.cuda.leftovers import Leftovers
+from recurro.runtime.interrupts import Lock
+
+if TYPE_CHECKING:
+    from recurro.runtime.cuda.device import Device, Mark
+
+_MOST_WAITING_BLOCKS, _MOST_WAITING_BYTES = 256, 1 << 30
+
+
+class Block:
+    """Memory from the pool, or with no `pointer` from another library, and the streams that have used it.
+
+    `writer` is the stream that wrote it last. `written` passes when that work is done, or is the handle of a
+    stream that outlives the block.
+    """
+
+    __slots__ = ("home", "marks", "pointer", "size", "users", "writer", "written")
+
+    def __init__(self, size: int, number: int | None) -> None:
+        self.size, self.home, self.writer, self.users = size, number, number, {number}
+        self.pointer: object = None
+        self.written: Mark | int | None = None
+        #: The ends of the work of the streams that have been struck from `users`.
+        self.marks: list[Mark] = []
+
+
+class Memory:
+    """Threads may share it. Its methods are called inside `Device.current`."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._lock = device, Lock()
+        self._dead = Leftovers[Block]()
+        self._waiting: dict[Block, None] = {}
+
+    def allocate(self, owner: object, block: Block, stream: int) -> int:
+        """The address of memory for work on `stream`, the block's home. It is held while `owner` lives."""
+        device = self._device
+        if block.home is None:  # The graph that is being captured owns it.
+            return device.allocate(block, stream)
+        self._dead.watch(owner, block)
+        self.collect(stream, block.home)
+        try:
+            return device.allocate(block, stream)
+        except DeviceError:
+            if not self.reclaim(device.wait_for_all):
+                raise
+        return device.allocate(block, stream)
+
+    def collect(self, stream: int, number: int) -> None:
+        """Strikes a stream from the dead blocks, and frees those that wait for nothing but it, their home."""
+        if not self._gather():
+            return
+        device = self._device
+        with self._lock:
+            for block in [block for block in self._waiting.copy() if number in block.users]:
+                if number != block.home:
+                    block.marks.append(device.mark(stream))
+                    block.users.discard(number)
+                elif len(block.users) == 1:
+                    for mark in block.marks:
+                        device.follow(mark, stream)
+                    self._free(block, stream)
+            sizes = [block.size for block in self._waiting.copy()]
+        if len(sizes) > _MOST_WAITING_BLOCKS or sum(sizes) > _MOST_WAITING_BYTES:
+            self.reclaim(device.drain)
+
+    def reclaim(self, wait_for_all: Callable[[], None]) -> bool:
+        """Frees all the dead blocks, after calling `wait_for_all`. It says whether there were any."""
+        if not self._gather():
+            return False
+        blocks, stream = list(self._waiting.copy()), self._device.own_stream.handle
+        wait_for_all()
+        with self._lock:
+            for block in blocks:
+                self._free(block, stream)
+        self._device.wait(stream)
+        return True
+
+    def _gather(self) -> bool:
+        """Whether any dead block waits."""
+        while True:  # With `take` in its condition, the jump back could lose a block to Ctrl-C.
+            if (block := self._dead.take()) is None:
+                return bool(self._waiting)
+            if block.pointer is not None:
+                self._waiting[block] = None
+
+    def _free(self, block: Block, stream: int) -> None:
+        self._device.free(block, stream)
+        self._waiting.pop(block, None)

@@ -1,0 +1,267 @@
+"""Calls on a GPU are right however late their streams run, and whenever those are destroyed."""
+
+import contextlib
+import ctypes
+import gc
+import sys
+import types
+import weakref
+
+import numpy as np
+import pytest
+
+import recurro
+from support import counters
+from support.graphs import parse_model
+from support.interrupting import at_every_place, in_another_thread
+
+fakes = pytest.importorskip("support.fake_driver")
+ONES = np.ones(4, np.float32)
+
+
+@pytest.fixture
+def fake(emulator, monkeypatch):
+    yield fakes.FakeDriver(emulator, monkeypatch)
+    # What dies later must not reach the real driver.
+    for device in fakes.real._devices.values():
+        device.current = device.trim = contextlib.nullcontext
+
+
+def addition(device="cuda"):
+    graph = "g (float[4] a, float[4] b) => (float[4] y) { y = Add(a, b) }"
+    return recurro.compile(parse_model(graph), device=device)
+
+
+def by_model(a, b, stream):
+    return addition().run({"a": a, "b": b}, stream=stream)["y"].to_host
+
+
+def by_graph(a, b, stream):
+    graph, y = recurro.Graph(), fakes.Foreign(a._fake, 0 * ONES)
+    graph.output(graph.add(graph.tensor(uid=1, dims=(4,)), graph.tensor(uid=2, dims=(4,))), uid=3)
+    plan = graph.build(device="cuda")
+    plan.execute({1: a, 2: b, 3: y}, stream=stream)
+    return lambda: plan.synchronize() or y.memory
+
+
+@pytest.fixture
+def kept(monkeypatch):
+    """A model that dies waits for the GPU, which would hide a race."""
+    models, compile = [], recurro.compile
+    monkeypatch.setattr(recurro, "compile", lambda *a, **k: models.append(compile(*a, **k)) or models[-1])
+    yield
+    models.clear()
+
+
+@pytest.mark.parametrize("call", [by_model, by_graph])
+def test_a_pinned_input_is_read_before_the_call_returns(fake, kept, call):
+    b = fake.pinned(2 * ONES)
+    read = call(fakes.Foreign(fake, ONES), b, fake.new_stream())
+    b[:] = -1
+    np.testing.assert_array_equal(read(), 3 * ONES)
+
+
+def test_a_pageable_input_waits_for_nothing(fake, kept):
+    b, stream, earlier = 2 * ONES, fake.new_stream(), []
+    model = addition()
+    fake.queue(stream, lambda: earlier.append("done"))
+    y = model.run({"a": fakes.Foreign(fake, ONES), "b": b}, stream=stream)["y"]
+    b[:] = -1
+    assert not earlier
+    np.testing.assert_array_equal(y.to_host(), 3 * ONES)
+
+
+@pytest.mark.parametrize("count", [1, 3], ids=["as it is", "padded"])
+def test_streams_and_pools_read_pinned_frames_at_once(fake, count):
+    graph = (
+        "g (float[4] a, float[4] b, float[4] h) => (float[4] y, float[4] n) { y = Add(a, b) n = Add(h, y) }"
+    )
+    model, b = recurro.compile(parse_model(graph), device="cuda"), fake.pinned(np.zeros((count, 4), "f"))
+    stream, pool = model.stream({"n": "h"}), model.pool(4, {"n": "h"})
+    ids, a = [pool.open() for _ in b], fakes.Foreign(fake, b)
+    for push in (
+        lambda: stream.push({"a": fakes.Foreign(fake, b[0] * 0), "b": b[0]}),
+        lambda: stream.push_many({"a": a, "b": b}),
+        lambda: pool.push(ids, {"a": a, "b": b}),
+    ):
+        for _ in range(2):
+            b[:] = 1
+            push()
+            b[:] = 100
+    np.testing.assert_array_equal(
+        [stream.state["h"], pool.state(ids[-1])["h"]], [(2 + 2 * count) * ONES, 2 * ONES]
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_managed_memory_is_read_after_its_library_s_work_and_before_the_call_returns(fake, device):
+    model, stream = addition(device), fake.new_stream()
+    b = fakes.Foreign(fake, 0 * ONES, stream=stream, managed=True)
+    a = ONES if device == "cpu" else fakes.Foreign(fake, ONES)
+    model.prepare({"a": ONES, "b": ONES})
+    fake.queue(stream, lambda: b.memory.fill(2))
+    y = model.run({"a": a, "b": b})["y"]
+    assert b.memory[0] == 2
+    b.memory.fill(-1)
+    np.testing.assert_array_equal(y if device == "cpu" else y.to_host(), 3 * ONES)
+
+
+def test_an_array_outlives_its_stream(fake):
+    model, first, a = addition(), fake.new_stream(), fakes.Foreign(fake, ONES)
+    outputs = [model.run({"a": a, "b": a}, stream=first)["y"] for _ in range(3)]
+    fake.cuStreamDestroy(first)
+    np.testing.assert_array_equal(outputs[0].to_host(), 2 * ONES)
+    assert outputs[1].__cuda_array_interface__["stream"] == 1
+    second = fake.new_stream()
+    assert second == first
+    np.testing.assert_array_equal(
+        model.run({"a": a, "b": outputs[2]}, stream=second)["y"].to_host(), 3 * ONES
+    )
+    fake.cuStreamDestroy(second)
+    del outputs, model
+    gc.collect()
+    addition().prepare({"a": ONES, "b": ONES})
+    gc.collect()
+    assert not fake.taken
+
+
+@pytest.mark.parametrize("is_destroyed", [False, True])
+def test_memory_is_not_freed_while_a_consumer_may_read_it(fake, is_destroyed):
+    model, a, seen = addition(), fakes.Foreign(fake, ONES), []
+    worker, consumer = fake.new_stream(), fake.new_stream()
+    for _ in range(12):
+        y = model.run({"a": a, "b": a}, stream=worker)["y"]
+        y.__dlpack__(stream=consumer)
+        fake.queue(consumer, lambda at=y.address: seen.append(ctypes.c_float.from_address(at).value))
+        del y
+        fake.finish(worker)
+        if is_destroyed:
+            fake.cuStreamDestroy(consumer)
+            consumer = fake.new_stream()
+    assert not seen if is_destroyed else len(fake.taken) <= 4
+    fake.finish_all()
+    assert seen == [2] * 12
+
+
+@pytest.mark.parametrize("room", [1 << 40, 1024], ids=["plenty", "little"])
+def test_a_new_stream_for_each_call_holds_bounded_memory(fake, room, monkeypatch):
+    monkeypatch.setattr("recurro.runtime.cuda.memory._MOST_WAITING_BLOCKS", 100)
+    model, a, fake.room = addition(), fakes.Foreign(fake, ONES), room
+    for _ in range(300):
+        y = model.run({"a": a, "b": a}, stream=(stream := fake.new_stream()))["y"]
+        fake.cuStreamDestroy(stream)
+        np.testing.assert_array_equal(y.to_host(), 2 * ONES)
+        assert len(fake.taken) < 110
+
+
+def test_the_second_gpu_is_used_while_the_first_is_current(fake):
+    fake.cuCtxSetCurrent(first := fake.cuDevicePrimaryCtxRetain(0)[1])
+    model, a = addition("cuda:1"), fakes.Foreign(fake, 0 * ONES, gpu=1)
+    fake.queue(1, lambda: a.memory.fill(1), gpu=1)
+    y = model.run({"a": a, "b": a}, stream=fake.new_stream(1))["y"]
+    assert (y.__dlpack_device__(), y.to_host().tolist(), fake.thread.context) == ((2, 1), [2] * 4, first)
+    with pytest.raises(recurro.InputError, match="arrays on cuda:1, got one on cuda:0"):
+        model.run({"a": a, "b": fakes.Foreign(fake, ONES)})
+    with pytest.raises(recurro.InputError, match="stream: expected one of cuda:1, got one of cuda:0"):
+        model.run({"a": a, "b": a}, stream=fake.new_stream(0))
+
+
+def test_a_torch_tensor_is_shared_with_its_own_gpu_current(fake, monkeypatch):
+    current = [0]
+
+    class Tensor(fakes.Foreign):
+        def __dlpack__(self, *, stream):
+            if self._gpu != current[-1]:
+                raise BufferError("Can't export tensors on a different CUDA device index.")
+            return super().__dlpack__()
+
+    @contextlib.contextmanager
+    def device(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    cuda = types.SimpleNamespace(current_device=lambda: current[-1], device=device)
+    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(Tensor=Tensor, cuda=cuda))
+    a = Tensor(fake, ONES, gpu=1)
+    assert addition("cuda:1").run({"a": a, "b": a})["y"].to_host().tolist() == [2] * 4
+    assert current == [0]
+
+
+def test_a_fault_in_frames_on_the_gpu_is_raised_at_once_and_leaves_every_state(fake):
+    graph = """g (int64[1] token, float[1] total) => (float[1] y, float[1] next) {
+        y = Gather(table, token)
+        next = Add(total, y)
+    }"""
+    model = recurro.compile(parse_model(graph, {"table": np.float32([1, 2])}), device="cuda")
+    stream, pool = model.stream({"next": "total"}), model.pool(1, {"next": "total"})
+    id = pool.open()
+    for push in (
+        lambda token: stream.push({"token": fakes.Foreign(fake, [token])}),
+        lambda token: stream.push_many({"token": fakes.Foreign(fake, [[token]])}),
+        lambda token: pool.push([id], {"token": fakes.Foreign(fake, [[token]])}),
+    ):
+        push(1)
+        with pytest.raises(recurro.InputError, match="got 7"):
+            push(7)
+    assert (stream.state["total"], pool.state(id)["total"]) == (4, 2)
+
+
+def test_a_caller_s_graph_keeps_the_weights_of_a_model_that_is_gone(fake):
+    weights = np.arange(4096, dtype=np.float32)
+    graph = "g (float[4096] x) => (float[4096] y) { y = Add(x, w) }"
+    model, stream = recurro.compile(parse_model(graph, {"w": weights}), device="cuda"), fake.new_stream()
+    x, y = (fakes.Foreign(fake, weights) for _ in range(2))
+    model.prepare({"x": weights})
+    constant = weakref.ref(model._runner.executables()[0]._constants[0])
+    fake.cuStreamBeginCapture(stream, None)
+    model.run({"x": x}, out={"y": y}, stream=stream)
+    _, captured = fake.cuStreamEndCapture(stream)
+    del model
+    gc.collect()
+    fake.cuGraphLaunch(captured, stream)
+    fake.finish(stream)
+    assert constant() is not None
+    np.testing.assert_array_equal(y.memory, 2 * weights)
+    fake.cuGraphDestroy(captured)
+    addition().prepare({"a": ONES, "b": ONES})
+    gc.collect()
+    assert constant() is None
+
+
+@pytest.mark.parametrize("kind", ["stream", "pool"])
+def test_an_interrupt_on_the_gpu_changes_no_state_leaks_no_memory_and_restores_the_context(fake, kind):
+    model, held, frames = counters.compiled("cuda"), types.SimpleNamespace(), counters.frames_after(1, 1)
+    stream, pool = (
+        make(counters.PAIRS, context=counters.CONTEXT)
+        for make in (model.stream, lambda *a, **k: model.pool(1, *a, **k))
+    )
+    held.id, x, mode = pool.open(), fakes.Foreign(fake, frames), fake.thread.mode
+
+    def prepare():
+        stream.state = counters.state_after(1)
+        pool.close(held.id)
+        held.id = pool.open(counters.state_after(1))
+        return lambda: stream.push_many({"x": x}) if kind == "stream" else pool.push([held.id], {"x": x})
+
+    def push_and_read():
+        y = push()["y"].to_host()[0]
+        return y, stream.state if kind == "stream" else pool.state(held.id)
+
+    def memory_at_rest():
+        for _ in range(3):
+            prepare()()
+            model.synchronize()
+        return len(fake.taken)
+
+    push, taken = prepare(), memory_at_rest()
+    gc.disable()
+    try:
+        for place in at_every_place(prepare, step=29, opaque=fakes.__file__):
+            assert (fake.thread.context, fake.thread.mode) == (0, mode), place
+            want = counters.output_after(2), counters.state_after(2)
+            np.testing.assert_equal(in_another_thread(push_and_read), want, place)
+    finally:
+        gc.enable()
+    gc.collect()
+    assert memory_at_rest() == taken
