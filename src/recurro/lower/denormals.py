@@ -207,8 +207,8 @@ class Denormals:
         return self._sizes_of(x).most
 
     def _sizes_of(self, x: Scalar) -> "_Sizes":
-        """The magnitudes of a constant. Those of anything else are given as 0."""
-        if isinstance(x, Load) and x.buffer.data is not None:
+        """The magnitudes of a float constant. Those of anything else are given as 0."""
+        if isinstance(x, Load) and x.buffer.data is not None and x.dtype.is_float:
             return self._sizes(x.buffer)
         size = abs(x.value) if isinstance(x, Number) else 0
         return _Sizes(size, size, size)

@@ -13,6 +13,7 @@ COLUMN, ROW = exactly(np.array(SPECIAL)[:, None]), exactly(SPECIAL)
     *(Case(op, fed("n", 1, 3), fed("t", 1), stored(3)) for op in ("Sum", "Mean", "Min", "Max")),
     *(Case(op, integers(-4, 4, "n", 1), integers(1, 4, "t")) for op in ("Div", "Mod", "Greater", "Equal")),
     Case("Mod", integers(-9, 9, "t"), 4),
+    Case("Div", integers(-9, 9, "t", 3), [2, -7, 3]),
     Case("Mod", integers(-9, 9, "t"), integers(-4, 0, "t")),
     Case("Clip", fed("t"), np.float32(1), np.float32(-1)),
     Case("Clip", fed("t"), None, fed()),
