@@ -12,16 +12,19 @@ from collections.abc import Mapping
 from pathlib import Path
 
 _V2 = frozenset({"linux-x86_64", "SSSE3", "SSE42", "POPCNT"})
-_V3 = _V2 | {"AVX2", "FMA3", "F16C"}
-#: For each CPU that code can be shipped for, by LLVM's name, its features by NumPy's or Linux's.
+_V3 = _V2 | {"AVX2", "FMA3", "F16C", "bmi1", "bmi2", "abm", "movbe"}
+_V4 = _V3 | {"AVX512_SKX", "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL"}
+_ARM = frozenset({"linux-aarch64", "ASIMD"})
+#: For each CPU that code can be shipped for, by LLVM's name, the features that LLVM may use for it, by
+#: NumPy's names or Linux's. A faster level has more of them, since that is how a plan's code is chosen.
 _LEVELS = {
     "x86-64-v2": _V2,
     "x86-64-v3": _V3,
     "alderlake": _V3 | {"avx_vnni", "gfni"},
-    "x86-64-v4": _V3 | {"AVX512_SKX"},
-    "cascadelake": _V3 | {"AVX512_CLX"},
-    "generic": frozenset({"linux-aarch64", "ASIMD"}),
-    "neoverse-n1": frozenset({"linux-aarch64", "ASIMD", "ASIMDHP", "ASIMDDP"}),
+    "x86-64-v4": _V4,
+    "cascadelake": _V4 | {"AVX512_CLX"},
+    "generic": _ARM,
+    "neoverse-n1": _ARM | {"ASIMDHP", "ASIMDDP", "atomics", "lrcpc"},
 }
 #: The entry from Python reads objects' fields, which lie further on in a free-threaded build.
 _PYTHON = f"object-header-{object.__basicsize__}"
