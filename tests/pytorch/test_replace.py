@@ -130,6 +130,14 @@ def test_the_layer_computes_from_the_weights_that_torchs_would(change):
     assert_same(story)
 
 
+def test_an_export_leaves_the_weights_of_a_pruned_layer_as_they_were(tmp_path):
+    net = replace(Net())
+    prune.l1_unstructured(net.rnn, "weight_ih_l0", 0.5)
+    expected = net(x := sequence())
+    recurro.torch.export(net, (x,), tmp_path / "net.onnx")
+    assert torch.equal(net.rnn.forward(x)[0], expected)
+
+
 def test_swapped_weights_serve_one_call_and_a_replica_has_its_own():
     def story(net, x):
         doubled = {name: 2 * w for name, w in net.named_parameters()}

@@ -44,6 +44,8 @@ def export(
     if any(isinstance(x, PackedSequence) for x in args):
         raise UnsupportedError(f"cannot export the module: {PACKED}")
     modes = {part: part.training for part in module.modules()}
+    # A hook that sets a layer's weight, as pruning's does, writes a fake tensor into this list too.
+    weights = {part: list(part._flat_weights) for part in modes if isinstance(part, torch.nn.RNNBase)}
     try:
         with torch.compiler.set_stance("force_eager"):
             traced = _most_general(module.eval(), args)
@@ -51,6 +53,8 @@ def export(
     finally:
         for part, training in modes.items():
             part.training = training
+        for part, listed in weights.items():
+            part._flat_weights[:] = listed
     data = write_model(source, type(module).__name__).SerializeToString()
     try:
         with replacing(Path(path)) as file:
