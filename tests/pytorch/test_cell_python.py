@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 import os
+import pickle
 import random
 import sys
 import time
@@ -377,6 +378,12 @@ def test_the_tensors_that_a_cell_keeps_are_those_of_its_loop(mode, logs, rehears
         assert_all_close(*(with_gradients(*each) for each in [(got, [x, h]), (expected, [x, h])]))
         cell.log.clear(), other.log.clear()
     assert logs or rehearsals() <= 2
+
+
+def test_a_cell_that_has_kept_tensors_is_copied_and_pickled():
+    Recurrent(cell := Keeping(logs=True))(*given())
+    for other in (copy.deepcopy(cell), pickle.loads(pickle.dumps(cell))):
+        assert_all_close(other.kept(), cell.kept(), 0)
 
 
 def test_a_hook_that_is_added_to_compiled_code_hears_of_each_step_once():

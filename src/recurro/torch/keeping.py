@@ -70,6 +70,9 @@ def _fill(rehearsal: Rehearsal, inputs: list[torch.Tensor]) -> Any:
         for n, x in _taken(rehearsal).items():
             real = values[n] if n < len(values) else torch.zeros(x.shape, dtype=x.dtype, device=x.device)
             torch.utils.swap_tensors(x, real.clone())
+            if x.requires_grad:  # torch copies no tensor with a history, and so no cell that holds one.
+                plain = x.detach()
+                vars(x).update(__deepcopy__=plain.__deepcopy__, __reduce_ex__=plain.__reduce_ex__)
 
 
 def _taken(rehearsal: Rehearsal) -> dict[int, torch.Tensor]:
