@@ -268,6 +268,7 @@ def counters():
     module.count = -1
     return {
         "itertools.count": itertools.count().__next__,
+        "iterators in a list": lambda its=(itertools.count(),): max(map(next, its)),
         "a partial": functools.partial(next, itertools.count()),
         "a generator": functools.partial(looping, (n for n in range(999))),
         "an attribute": functools.partial(stored, Box(count=-1)),
@@ -481,6 +482,15 @@ def test_compiled_code_may_set_what_the_cell_reads():
         assert_all_close(got, masked(functools.partial(loop, cell), mask, leak))
 
 
+def test_the_first_call_may_come_under_a_transform():
+    cell, (x, h) = Linear(), given()
+    got, expected = (
+        torch.func.grad(lambda x, run=run: run(x, h)[0].sum())(x)
+        for run in (Recurrent(cell), functools.partial(loop, cell))
+    )
+    assert_all_close([got], [expected])
+
+
 def test_the_trace_function_of_a_debugger_is_put_back():
     def watcher(*_):
         return None
@@ -512,11 +522,14 @@ def test_a_cell_may_call_a_function_that_torch_compiles():
         check_cell(cell, x, h, layer=layer)
 
 
-def test_an_export_leaves_the_cell_as_it_was(tmp_path):
+@pytest.mark.parametrize(
+    "export", [recurro.torch.export, lambda layer, args, _: torch.export.export(layer, args)]
+)
+def test_an_export_leaves_the_cell_as_it_was(export, tmp_path):
     cell = Keeping(logs=True)
     ramp = functools.cache(lambda: torch.arange(4))
     cell.register_forward_pre_hook(lambda _, given: (given[0] * ramp(), given[1]))
-    recurro.torch.export(Recurrent(cell), given(), tmp_path / "cell.onnx")
+    export(Recurrent(cell), given(), tmp_path / "cell.onnx")
     assert (cell.memories, cell.log, cell.last) == ({"v": 0.0}, [], None)
     assert ramp().tolist() == [0, 1, 2, 3]
 

@@ -26,7 +26,7 @@ from recurro.frontends.torch.nests import Nest
 from recurro.frontends.torch.rehearsal import Rehearsal
 from recurro.frontends.torch.script import autocast_of, autocast_to
 from recurro.frontends.torch.survey import Survey
-from recurro.torch.keeping import fill_kept_without_data
+from recurro.torch.keeping import fill_kept_without_data, take_back
 from recurro.torch.traces import Entry
 
 #: In place of a name: the layer is to run outside the graph, or where no break is allowed, as a plain loop.
@@ -190,8 +190,7 @@ def _surveyed(layer: Any, nest: Nest, tensors: list[torch.Tensor], surveys: list
         raise Interrupted
     except BaseException:
         for survey in reversed(surveys):
-            survey.undo()
-            fill_kept_without_data(survey.rehearsals)
+            take_back(survey)
         raise
 
 

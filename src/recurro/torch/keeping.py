@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from recurro.frontends.torch.nests import replacing, tensors_in
+from recurro.frontends.torch.recorder import unrecorded_calls
 from recurro.frontends.torch.rehearsal import Rehearsal
 from recurro.frontends.torch.scans import Loop
 from recurro.frontends.torch.survey import Survey
@@ -40,6 +41,13 @@ def fill_kept_after_failure(survey: Survey, loop: Loop) -> None:
                 _replay(survey.rehearsals, _part(loop, 0, len(survey.rehearsals)))
         finally:
             fill_kept_without_data(survey.rehearsals)
+
+
+def take_back(survey: Survey) -> None:
+    """Leaves the cell's objects as they were before the rehearsals."""
+    survey.undo()
+    with unrecorded_calls():
+        fill_kept_without_data(survey.rehearsals)
 
 
 def fill_kept_without_data(rehearsals: Sequence[Rehearsal]) -> None:

@@ -19,9 +19,10 @@ from recurro.frontends.torch.scans import Loop, require_tensors
 from recurro.frontends.torch.sketch import hint_of
 from recurro.frontends.torch.standard import initial_state
 from recurro.frontends.torch.survey import Survey
+from recurro.torch import internals
 from recurro.torch.compiling import EAGER, UNROLLED, compiled_calls, trace_for_dynamo, traced_for_dynamo
 from recurro.torch.eager import run
-from recurro.torch.keeping import fill_kept, fill_kept_after_failure
+from recurro.torch.keeping import fill_kept, fill_kept_after_failure, take_back
 from recurro.torch.layers import GRU, LSTM, RNN
 from recurro.torch.packing import Padded
 from recurro.torch.scanning import looped, scanned
@@ -99,13 +100,20 @@ class Recurrent(torch.nn.Module):
     @torch.compiler.disable
     def _eager(self, nest: Nest, tensors: list[torch.Tensor]) -> tuple[Any, Any]:
         self._initialise(nest, tensors)
-        survey, steps = Survey(self._traces.repertoire), hint_of(tensors[0].shape[self.batch_first])
+        # Under torch.export the tensors are fake, and so would be any that the cell kept.
+        is_fake = isinstance(tensors[0], internals.TRACED)
+        survey = Survey(self._traces.repertoire, undoable=is_fake)
         try:
             with parametrized(self.cell):
+                steps = hint_of(tensors[0].shape[self.batch_first])
                 entry, chosen = self._traces.find(self, nest, tensors, survey, steps)
         except BaseException:
-            fill_kept_after_failure(survey, self._loop(nest, tensors))
+            if not is_fake:
+                fill_kept_after_failure(survey, self._loop(nest, tensors))
             raise
+        finally:
+            if is_fake:
+                take_back(survey)
         key, results = entry.program.key, entry.trace.results
         held = [chosen.held[n] for n in entry.trace.places]
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F  # noqa: E402
 
 from recurro.compiler.training import Trainable  # noqa: E402
 from recurro.frontends.torch.module import trace_module  # noqa: E402
-from support.torch_cells import assert_all_close, with_gradients  # noqa: E402
+from support.torch_cells import assert_all_close, check_cell, with_gradients  # noqa: E402
 
 INDEX = torch.tensor([2, 0, 2, 5])
 
@@ -330,9 +330,8 @@ def evaluated(trainable, kind, arrays, seeded=None):
     return job.executable.run(arrays, job.sizes, [None] * len(job.outputs), None)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_values_and_gradients_are_torchs(name):
-    inputs, module = operands(), Applied(CASES[name])
+def traced(module, inputs):
+    """Runs the trace of a module on the reference engine, under autograd."""
     source = trace_module(module, inputs).source
     trainable = Trainable(source, (0, 1), device="reference")
 
@@ -349,9 +348,64 @@ def test_values_and_gradients_are_torchs(name):
             values = [*context.values, *(seeds[n].numpy() for n in seeded)]
             return tuple(torch.tensor(np.array(x)) for x in evaluated(trainable, "backward", values, seeded))
 
-    got, expected = with_gradients(Compiled.apply(*inputs), inputs), with_gradients(module(*inputs), inputs)
+    return Compiled.apply(*inputs)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_gradients_are_torchs(name):
+    inputs, module = operands(), Applied(CASES[name])
+    got, expected = with_gradients(traced(module, inputs), inputs), with_gradients(module(*inputs), inputs)
     assert [y.dtype for y in got] == [y.dtype for y in expected]
     assert_all_close(got, expected, 1e-6 if name in ("casts", "joins") else 1e-9)
+
+
+KINKS = {
+    "clamp": lambda a, b: (a.clamp(0, 1), a.clamp(min=0), a.clamp(max=1), a.clamp(1, 1), a.clamp(1, 0)),
+    "one bound": lambda a, b: (a.clamp_min(0), a.clamp_max(1), a.clamp_min(b), a.clamp_max(b), a.clamp(b)),
+    "two bounds": lambda a, b: (
+        a.clamp(-b, b),
+        a.clamp(b, b * b),
+        (a * 1).clamp_(b - 1, b),
+        a.clamp(None, b),
+    ),
+    "extremes": lambda a, b: (a.fmax(b), a.fmin(b), a.maximum(b), a.minimum(b), torch.stack([a, b]).amax(0)),
+    "bends": lambda a, b: [
+        f(a) for f in (F.hardtanh, F.relu6, F.hardswish, F.leaky_relu, F.selu, F.relu, torch.abs)
+    ],
+    "steps": lambda a, b: (F.hardsigmoid(a), F.threshold(a, 1, 5), F.softshrink(a, 1), F.hardshrink(a, 1)),
+    "zeros": lambda a, b: (a.sinc(), a.atan2(b), torch.stack([a, b]).norm(dim=0), F.prelu(a, b[:1])),
+}
+EDGES = {
+    "tails": lambda a, b: (a.erfc(), F.softplus(a), F.logsigmoid(a), a.expm1(), a.log1p(), a.sign()),
+    "roots": lambda a, b: (a**0.5, a**-0.5, a.hypot(b)),
+    "logs": lambda a, b: (a.logaddexp(b), a.xlogy(b), torch.special.xlog1py(a, b)),
+    "others": lambda a, b: (a.atan2(b), a.clamp_min(b), a.clamp(max=b), a.lerp(b, 1.0), a // (0 * b)),
+}
+
+
+def all_pairs(values, dtype):
+    values = torch.tensor(values, dtype=dtype)
+    return [x.clone().requires_grad_() for x in torch.cartesian_prod(values, values).T]
+
+
+@pytest.mark.parametrize("name", KINKS)
+def test_gradients_at_kinks_are_those_of_the_installed_torch(name):
+    inputs, module = all_pairs([-3, -1, 0, 1, 3, 6], torch.float64), Applied(KINKS[name])
+    got, expected = (with_gradients(y, inputs) for y in (traced(module, inputs), module(*inputs)))
+    assert_all_close(got, expected, 1e-7)
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_tails_and_edges_are_torchs(name):
+    sizes = [0.0, 1e-30, 1e-8, 1, 6, 50, 1e25, math.inf]
+    inputs = all_pairs([*sizes, *(-x for x in sizes), math.nan], torch.float32)
+    module = Applied(EDGES[name])
+    torch.testing.assert_close(traced(module, inputs), module(*inputs), rtol=2e-5, atol=1e-37, equal_nan=True)
+
+
+def test_the_first_of_equal_elements_gets_the_gradient_of_a_pool():
+    x = torch.randint(2, (3, 2, 8), generator=torch.Generator().manual_seed(0)).double().requires_grad_()
+    check_cell(lambda x, state: (F.max_pool1d(x, 3, 2, 1), state), x, ())
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -125,7 +125,7 @@ def _trace(rehearsal: Rehearsal, runs_again: bool, arguments: Arguments, free: A
         try:
             rehearsal.run(effects)
         finally:
-            effects.journal.undo()
+            effects.undo()
     remaining = iter(given)
     x, state, static, lengths = (list(itertools.islice(remaining, many)) for many in counts)
     cell, options = _following(rehearsal, "cpu"), (arguments.reverse, arguments.batch_first)

@@ -24,8 +24,8 @@ from recurro.frontends.torch.purity import (
     CONTAINERS,
     GENERATORS,
     changes_its_owner,
-    is_iterator,
     is_transparent,
+    iterators_in,
     owner_of,
 )
 from recurro.frontends.torch.recorder import RANDOM
@@ -127,11 +127,16 @@ class Effects(Route):
     def let_go(self) -> None:
         self.journal.drop_the_dead()
 
+    def undo(self) -> None:
+        """Takes back the writes of a run that has ended, and empties the caches that it added to."""
+        self.journal.undo()
+        for function, misses in self.caches.items():
+            if function.cache_info().misses != misses:
+                function.cache_clear()
+
     def verdict(self, alike: Callable[[Any, Any], bool]) -> Verdict:
         """Judges a run that has ended, and refuses a draw from a random generator."""
         notes = list(self.journal.notes.values())
-        if not self._tentative:
-            self.journal.notes.clear()
         changed = [note for note in notes if note.has_changed(alike)]
         for note in changed:
             if isinstance(note.target, GENERATORS):
@@ -181,16 +186,16 @@ class Effects(Route):
         if opname == "LOAD_GLOBAL":
             self.read.append(value)
             self.looks_up_names |= value is getattr or value is vars
+        for iterator in iterators_in(value):
+            self.journal.add(iterator, _line(frame), readable=False)
+            if self._tentative and not (_is_young(iterator) if gc.is_tracked(iterator) else "FAST" in opname):
+                raise Interrupted
         owner = owner_of(value)
         if isinstance(value, np.ndarray):
             self.journal.add(value, _line(frame))
         elif isinstance(owner, GENERATORS):
             self.journal.add(owner, _line(frame), readable=False)
             self._happens(_CALL, frame)
-        elif is_iterator(value):
-            self.journal.add(value, _line(frame), readable=False)
-            if self._tentative and not (_is_young(value) if gc.is_tracked(value) else "FAST" in opname):
-                raise Interrupted
         elif isinstance(value, functools._lru_cache_wrapper):
             self.caches.setdefault(value, value.cache_info().misses)
         elif callable(value) and not is_transparent(value):

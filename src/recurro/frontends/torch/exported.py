@@ -32,10 +32,7 @@ def taken_back() -> Iterator[None]:
     finally:
         del _export.effects
         effects.let_go()
-        effects.journal.undo()
-        for function, misses in effects.caches.items():
-            if function.cache_info().misses != misses:
-                function.cache_clear()
+        effects.undo()
 
 
 def record_checked(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:

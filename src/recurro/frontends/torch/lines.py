@@ -12,8 +12,6 @@ import numpy as np
 import sympy
 import torch
 
-from recurro.errors import UnsupportedError
-
 _TORCH, _OURS = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
 _LIBRARIES = (
     _TORCH + "/",
@@ -24,6 +22,8 @@ _LIBRARIES = (
     "<frozen importlib",
 )
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
+#: These parts of torch keep a state in Python, so they are watched as the standard library is.
+_STATEFUL = tuple(str(Path(_TORCH, part)) for part in ("optim", "random.py", "utils/data"))
 _INSTALLED = ("site-packages", "dist-packages")
 _MODULES = str(Path(_TORCH, "nn"))
 LIBRARY, STANDARD, USER = "torch, NumPy, SymPy or recurro", "the standard library", "anyone else"
@@ -31,10 +31,13 @@ LIBRARY, STANDARD, USER = "torch, NumPy, SymPy or recurro", "the standard librar
 
 class _Origins(dict[str, str]):
     def __missing__(self, path: str) -> str:
-        is_standard = path.startswith(_STANDARD) and not any(x in path for x in _INSTALLED)
-        return self.setdefault(
-            path, LIBRARY if path.startswith(_LIBRARIES) else STANDARD if is_standard else USER
-        )
+        if path.startswith(_LIBRARIES):
+            self[path] = STANDARD if path.startswith(_STATEFUL) else LIBRARY
+        else:
+            self[path] = (
+                STANDARD if path.startswith(_STANDARD) and not any(x in path for x in _INSTALLED) else USER
+            )
+        return self[path]
 
 
 #: Whose code a file holds, by its path.
@@ -81,11 +84,6 @@ def in_autograd_function() -> bool:
 
     Its `apply` may have no Python frame, but it turns forward-mode gradients off, which `no_grad` does not.
     """
-    if not hasattr(torch._C, "_is_fwd_grad_enabled"):
-        raise UnsupportedError(
-            f"cannot trace with torch {torch.__version__}: it lacks torch._C._is_fwd_grad_enabled, by which "
-            "an autograd.Function is found"
-        )
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 

@@ -100,6 +100,9 @@ class Operands:
         makes_iterator = function is FRESH or inspect.isgeneratorfunction(function)
         if (makes_iterator and not self.has_called) or any(function is x for x in _ITERATORS):
             return FRESH
+        if function is getattr and not self.has_called:
+            name = self._slots.get(self._depth + self._effect(False) + 3)
+            return _attribute(argument, name) if isinstance(name, str) else UNKNOWN
         return self.returned
 
 

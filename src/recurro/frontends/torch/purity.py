@@ -53,6 +53,19 @@ def is_iterator(value: Any) -> bool:
     return hasattr(type(value), "__next__")
 
 
+def iterators_in(value: Any) -> list[Any]:
+    """The value if it is an iterator, or those in it if it is a container. C code may advance them unseen."""
+    found, waiting, seen = [], [value], set()
+    while waiting:
+        part = waiting.pop()
+        if is_iterator(part):
+            found.append(part)
+        elif type(part) in (dict, list, tuple, collections.deque) and id(part) not in seen:
+            seen.add(id(part))
+            waiting += part.values() if isinstance(part, dict) else part
+    return found
+
+
 def is_transparent(function: Any) -> bool:
     """Whether calling it has no effect beyond that of the Python code that it runs, and on its owner."""
     while isinstance(function, functools.partial | types.MethodType):
@@ -67,7 +80,7 @@ def is_transparent(function: Any) -> bool:
     if isinstance(getattr(type(function), "__call__", None), types.FunctionType):  # noqa: B004
         return True
     owner = owner_of(function)
-    if is_iterator(owner):
+    if is_iterator(owner) or isinstance(owner, torch.Generator):
         return False
     if isinstance(owner, (*_IMMUTABLE, *CONTAINERS, types.MappingProxyType, torch.Tensor)):
         return True

@@ -132,7 +132,7 @@ class Recorder:
 
     def blank(self, shape: Sequence[Size], dtype: torch.dtype) -> torch.Tensor:
         """A fake tensor that holds no term yet."""
-        with unrecorded_calls(), self._fake:
+        with unrecorded_calls(), torch._C._DisableFuncTorch(), self._fake:
             return torch.empty(shape, dtype=dtype, device="cpu")
 
     def tensor(self, term: Term, shape: Sequence[Size], dtype: torch.dtype) -> torch.Tensor:
@@ -286,7 +286,7 @@ class Recorder:
         result = op(*args, **kwargs)
         tensors = _listed(result)
         args, kwargs = tree_map_only(torch.Tensor, self.memory.read, (args, kwargs))
-        terms = rule(Call(self.sketch, tensors[0]), *args, **kwargs)
+        terms = rule(Call(self.sketch, tensors[0], self.exports), *args, **kwargs)
         if terms is NotImplemented:
             return terms
         for tensor, term in zip(tensors, _listed(terms), strict=False):

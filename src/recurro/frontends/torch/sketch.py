@@ -134,6 +134,12 @@ class Term:
     def __invert__(self) -> Term:
         return self.apply("logical_not")
 
+    def __and__(self, other: Term) -> Term:
+        return self.pair("logical_and", other)
+
+    def __or__(self, other: Term) -> Term:
+        return self.pair("logical_or", other)
+
     def __lt__(self, other: Operand) -> Term:
         return self.pair("less", other, DType.BOOL)
 

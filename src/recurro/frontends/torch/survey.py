@@ -50,10 +50,13 @@ def with_item(table: dict[Any, Any], key: Any, value: Any, most: int) -> dict[An
 
 
 class Survey:
-    """The rehearsals of one call. If it is `tentative`, the cell is interrupted before it does anything
-    that `undo` could not take back."""
+    """The rehearsals of one call.
 
-    def __init__(self, repertoire: Repertoire, *, tentative: bool = False) -> None:
+    If it is `undoable`, `undo` takes back what the cell writes. If it is `tentative`, the cell is also
+    interrupted before it does anything that could not be taken back.
+    """
+
+    def __init__(self, repertoire: Repertoire, *, undoable: bool = False, tentative: bool = False) -> None:
         self.rehearsals: list[Rehearsal] = []
         self.routes: list[Effects] = []
         #: How many steps were left out before the last rehearsal, since each would have been just like it.
@@ -62,7 +65,7 @@ class Survey:
         self.is_pure = False
         #: Whether each rehearsal was free of effects.
         self.purities: list[bool] = []
-        self._repertoire, self._tentative = repertoire, tentative
+        self._repertoire, self._is_undoable, self._tentative = repertoire, undoable or tentative, tentative
         self._effect: str | None = None
         #: By a stand-in's id, the rehearsal that made it and its number there.
         self._makers: dict[int, tuple[Rehearsal, int]] = {}
@@ -73,7 +76,9 @@ class Survey:
         repertoire, chosen, was_pure = self._repertoire, None, False
         for t in range(max(steps, 1)):
             # Looking at effects is slow, so a cell that has them is looked at ever more rarely.
-            is_careful = self._tentative or (not was_pure and not t & (t - 1) if t else repertoire.is_empty())
+            is_careful = self._is_undoable or (
+                not was_pure and not t & (t - 1) if t else repertoire.is_empty()
+            )
             now, route = self._rehearse(step, Effects(tentative=self._tentative) if is_careful else Route())
             is_steady, is_pure = self._judge(now, route)
             self.purities.append(is_pure)
@@ -91,7 +96,7 @@ class Survey:
 
     def undo(self) -> None:
         for route in reversed(self.routes):
-            route.journal.undo()
+            route.undo()
 
     def _rehearse(self, step: Step, route: Route) -> tuple[Rehearsal, Route]:
         now = Rehearsal(step, self._repertoire.scripts_for(step), functools.partial(recorder_for, step.cell))
@@ -111,6 +116,8 @@ class Survey:
             is_pure = marks in repertoire.pure_routes and not now.kept
             return is_pure, is_pure
         effect, writes = route.verdict(self._are_alike)
+        if not self._is_undoable:  # The notes would keep alive what the step has replaced.
+            route.journal.notes.clear()
         self._effect = effect or self._effect
         if not effect and not writes and not now.kept:
             repertoire.pure_routes = with_item(repertoire.pure_routes, marks, route.codes, _MAX_ROUTES)

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 
+from recurro.frontends.torch.rules.kinks import At, kinked, slopes
 from recurro.frontends.torch.rules.table import Call, rule
 from recurro.frontends.torch.sketch import Operand, Term, dtype_of, where
 from recurro.ir.dtype import DType
 
-_UNARY = """abs acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log1p neg reciprocal sigmoid
+aten = torch.ops.aten
+_UNARY = """acos acosh asin asinh atan atanh cos cosh erf erfc exp expm1 log log1p neg reciprocal sigmoid
     sin sinh sqrt tan tanh"""
 _COMPARISONS = {"eq": "equal", "lt": "less", "le": "less_or_equal", "gt": "greater", "ge": "greater_or_equal"}
 
@@ -59,12 +61,6 @@ def scaled(x: Term, factor: Any) -> Term:
     return x if isinstance(factor, int | float) and factor == 1 else x * factor
 
 
-def clamped(x: Term, low: Operand, high: Operand) -> Term:
-    """An element at a bound keeps its gradient."""
-    x = x if low is None else where(x < low, low, x)
-    return x if high is None else where(x > high, high, x)
-
-
 def root(x: Term, degree: float) -> Term:
     """Its gradient at 0 is 0, as that of torch's norms is."""
     zero = x.equals(0)
@@ -73,11 +69,6 @@ def root(x: Term, degree: float) -> Term:
 
 def _truncated(x: Term) -> Term:
     return where(x < 0, x.apply("ceil"), x.apply("floor")) if x.dtype.is_float else x
-
-
-def _skipping_nan(call: Call, wins: str, a: Term, b: Term) -> Term:
-    a, b = call.promoted(a), call.promoted(b)
-    return where(a.pair(wins, b, DType.BOOL).pair("logical_or", ~b.equals(b)), a, b)
 
 
 def _negative_part(x: Term) -> Term:
@@ -126,7 +117,9 @@ def div(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) ->
 @rule("floor_divide")
 def floor_divide(call: Call, a: Operand, b: Operand) -> Term:
     whole = (call.promoted(a) - remainder(call, a, b)).pair("div", b)
-    return whole.apply("round") if call.dtype.is_float else whole
+    if not call.dtype.is_float:
+        return whole
+    return where(call.promoted(b).equals(0), (call.promoted(a) / b).detached(), whole.apply("round"))
 
 
 @rule("fmod", "prims.fmod")
@@ -154,11 +147,16 @@ def addcdiv(call: Call, x: Term, a: Term, b: Term, value: Any = 1) -> Term:
 
 @rule("lerp")
 def lerp(call: Call, start: Term, end: Term, weight: Operand) -> Term:
-    return call.promoted(start) + (call.promoted(end) - start).pair("mul", weight)
+    """It starts from the nearer end, as torch does, so that a weight of 1 gives `end` exactly."""
+    start, end = call.promoted(start), call.promoted(end)
+    gap, share = end - start, call.promoted(weight)
+    return where(share.apply("abs") < 0.5, start + gap * share, end + gap * (share - 1))
 
 
 @rule("pow", "prims.pow")
 def power(call: Call, x: Operand, exponent: Operand) -> Term:
+    if isinstance(exponent, float) and abs(exponent) == 0.5:  # Roots differ from powers at -0 and -inf.
+        return call.promoted(x).apply("sqrt") if exponent > 0 else rsqrt(call, x)
     return call.promoted(x).pair("pow", exponent)
 
 
@@ -169,7 +167,10 @@ def rsqrt(call: Call, x: Term) -> Term:
 
 @rule("sign", "sgn", "prims.sign")
 def sign(call: Call, x: Term) -> Term:
-    return x if x.dtype is DType.BOOL else x.wide().detached().apply("sign")
+    if x.dtype is DType.BOOL:
+        return x
+    x = x.wide().detached()
+    return where(x.equals(x), x.apply("sign"), 0) if x.dtype.is_float else x.apply("sign")
 
 
 @rule("where.self", "prims.where")
@@ -188,36 +189,29 @@ def masked_fill(call: Call, x: Term, mask: Term, value: Operand) -> Term:
 @rule("atan2")
 def atan2(call: Call, y: Term, x: Term) -> Term:
     y, x = call.promoted(y), call.promoted(x)
-    steep, half = y.apply("abs") > x.apply("abs"), where(y < 0, -math.pi, call.promoted(math.pi))
-    longer = where(steep, y, x)
-    angle = (where(steep, x, y) / where(longer.equals(0), 1, longer)).apply("atan")
-    return where(steep, half * 0.5 - angle, where(x < 0, angle + half, angle))
+    steep, half = y.apply("abs") > x.apply("abs"), where(_has_sign(y), -math.pi, call.promoted(math.pi))
+    longer, shorter = where(steep, y, x), where(steep, x, y)
+    is_corner = shorter.apply("abs").equals(math.inf)
+    longer, shorter = (where(is_corner, part.detached().apply("sign"), part) for part in (longer, shorter))
+    angle = where(longer.equals(0), shorter.detached(), shorter / where(longer.equals(0), 1, longer)).apply(
+        "atan"
+    )
+    return where(steep, half * 0.5 - angle, where(_has_sign(x), angle + half, angle))
 
 
-@rule("hardtanh")
-def hardtanh(call: Call, x: Term, min_val: float = -1, max_val: float = 1) -> Term:
-    """Unlike `clamp`, it has no gradient at a bound."""
-    x = call.promoted(x)
-    low, high = x.pair("less_or_equal", min_val, DType.BOOL), x.pair("greater_or_equal", max_val, DType.BOOL)
-    return where(low, min_val, where(high, max_val, x))
-
-
-@rule("threshold")
-def threshold(call: Call, x: Term, threshold: float, value: float) -> Term:
-    return where(x.wide().pair("less_or_equal", threshold, DType.BOOL), value, x.wide())
-
-
-@rule("leaky_relu", "_prelu_kernel")
-def leaky_relu(call: Call, x: Term, negative_slope: Operand = 0.01) -> Term:
-    x = x.wide()
-    return where(x > 0, x, x * negative_slope)
+def _has_sign(x: Term) -> Term:
+    """Whether it is negative, or -0."""
+    return (x < 0) | (1 / x < 0)
 
 
 @rule("elu")
 def elu(call: Call, x: Term, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Term:
     x = x.wide()
     below = scaled(scaled(_negative_part(x), input_scale).apply("expm1"), alpha)
-    return scaled(where(x > 0, x, below), scale)
+    asked = slopes(aten.elu, At(0), alpha, scale, input_scale)
+    return kinked(
+        scaled(where(x > 0, x, below), scale), x.equals(0), [x], [alpha * scale * input_scale], asked
+    )
 
 
 @rule("celu")
@@ -243,28 +237,49 @@ def logaddexp(call: Call, a: Term, b: Term) -> Term:
     high, low = where(a > b, a, b), where(a > b, b, a)
     # Equal infinities have no difference.
     gap = where(high.apply("abs") < math.inf, low - high, -math.inf)
-    return high + gap.apply("exp").apply("log1p")
+    return where(a.equals(a), high + gap.apply("exp").apply("log1p"), a)
 
 
-rule("relu")(lambda call, x: threshold(call, x, 0, 0))
+@rule("hypot", "prims.hypot")
+def hypot(call: Call, a: Term, b: Term) -> Term:
+    """Both are first divided by the larger, so that no square overflows or vanishes."""
+    a, b = call.promoted(a), call.promoted(b)
+    sizes = [x.detached().apply("abs") for x in (a, b)]
+    larger = sizes[0].pair("max", sizes[1])
+    unit = where(larger > 0, larger, 1)
+    a, b = a / unit, b / unit
+    return where(
+        sizes[0].equals(math.inf) | sizes[1].equals(math.inf), math.inf, (a * a + b * b).apply("sqrt") * unit
+    )
+
+
+def _times_log(name: str, log: str, pole: int) -> None:
+    @rule(name)
+    def times_log(call: Call, a: Operand, b: Operand) -> Term:
+        """A zero factor wins over a logarithm that is not finite."""
+        a, b = call.promoted(a), call.promoted(b)
+        is_void = a.equals(0) & (b.pair("less_or_equal", pole, DType.BOOL) | b.equals(math.inf))
+        return a * where(is_void, pole + 1, b).apply(log)
+
+
+_times_log("xlogy", "log", 0)
+_times_log("special_xlog1py", "log1p", -1)
+
+
+@rule("sinc")
+def sinc(call: Call, x: Term) -> Term:
+    zero = call.promoted(x).equals(0)
+    angle = where(zero, 1, call.promoted(x)) * math.pi
+    return where(zero, 1, angle.apply("sin") / angle)
+
+
 rule("exp2")(lambda call, x: (call.promoted(x) * math.log(2)).apply("exp"))
 rule("log2")(lambda call, x: call.promoted(x).apply("log") / math.log(2))
 rule("log10")(lambda call, x: call.promoted(x).apply("log") / math.log(10))
-rule("erfc")(lambda call, x: call.promoted(1) - call.promoted(x).apply("erf"))
 rule("trunc")(lambda call, x: _truncated(x.wide()))
-rule("hypot")(lambda call, a, b: (mul(call, a, a) + mul(call, b, b)).apply("sqrt"))
-rule("maximum", "max.other", "prims.maximum")(lambda call, a, b: call.promoted(a).pair("max", b))
-rule("minimum", "min.other", "prims.minimum")(lambda call, a, b: call.promoted(a).pair("min", b))
-rule("fmax")(lambda call, a, b: _skipping_nan(call, "greater_or_equal", a, b))
-rule("fmin")(lambda call, a, b: _skipping_nan(call, "less_or_equal", a, b))
 rule("__lshift__", "bitwise_left_shift")(lambda call, x, n: call.promoted(x) * power(call, 2, n))
 rule("__rshift__", "bitwise_right_shift")(lambda call, x, n: floor_divide(call, x, power(call, 2, n)))
-rule("clamp")(lambda call, x, min=None, max=None: clamped(call.promoted(x), min, max))
-rule("clamp_min")(lambda call, x, min: clamped(call.promoted(x), min, None))
-rule("clamp_max")(lambda call, x, max: clamped(call.promoted(x), None, max))
 rule("isnan")(lambda call, x: ~_compared(call, "equal", x, x))
 rule("gelu")(lambda call, x, approximate="none": x.wide().apply("gelu", approximate=approximate))
 rule("silu")(lambda call, x: x.wide() * x.wide().apply("sigmoid"))
 rule("mish")(lambda call, x: x.wide() * softplus(call, x).apply("tanh"))
-rule("hardsigmoid")(lambda call, x: hardtanh(call, x.wide() + 3, 0, 6) / 6)
-rule("hardswish")(lambda call, x: x.wide() * hardtanh(call, x.wide() + 3, 0, 6) / 6)

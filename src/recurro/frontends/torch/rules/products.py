@@ -7,6 +7,7 @@ from recurro.errors import UnsupportedError
 from recurro.frontends.torch.rules.pointwise import scaled
 from recurro.frontends.torch.rules.table import Call, rule
 from recurro.frontends.torch.sketch import Term, dtype_of
+from recurro.ir.dtype import DType
 
 
 @rule("mm", "bmm", "mv", "dot", "vdot")
@@ -43,15 +44,16 @@ def convolution(call: Call, x: Term, weight: Term, bias: Term | None, *settings:
     )
 
 
-def _pooled(op: str, x: Term, kernel: Any, stride: Any, padding: Any, **attributes: Any) -> Term:
-    added = [0] * (4 - x.rank)
+def _pooled(
+    op: str, x: Term, kernel: Any, stride: Any, padding: Any, *more: DType, **attributes: Any
+) -> list[Term]:
+    """`more` has the dtypes of its further results."""
+    added, wide = [0] * (4 - x.rank), x.wide()
     window = {"kernel_shape": _each(kernel, 2), "strides": _each(stride or kernel, 2)}
-    return (
-        x.wide()
-        .unsqueezed(*added)
-        .apply(op, pads=_each(padding, 2) * 2, **window, **attributes)
-        .squeezed(*added)
+    results = x.sketch.emit_many(
+        op, [wide.unsqueezed(*added)], [wide.dtype, *more], pads=_each(padding, 2) * 2, **window, **attributes
     )
+    return [y.squeezed(*added) for y in results]
 
 
 @rule("max_pool2d_with_indices")
@@ -64,7 +66,12 @@ def max_pool(
     dilation: Any = (1,),
     ceil: bool = False,
 ) -> list[Term]:
-    return [_pooled("max_pool", x, kernel, stride, padding, dilations=_each(dilation, 2), ceil_mode=ceil)]
+    """Of equal elements, the first gets the whole gradient. A file has none, and takes the plain op."""
+    settings = {"dilations": _each(dilation, 2), "ceil_mode": ceil}
+    if call.exports:
+        return _pooled("max_pool", x, kernel, stride, padding, **settings)
+    _, places = _pooled("max_pool", x, kernel, stride, padding, DType.I64, **settings)
+    return [x.wide().reshaped([-1]).apply("gather", places, axis=0)]
 
 
 @rule("avg_pool2d")
@@ -82,4 +89,4 @@ def average_pool(
         raise UnsupportedError("divisor_override is not supported")
     return _pooled(
         "average_pool", x, kernel, stride, padding, ceil_mode=ceil, count_include_pad=counts_padding
-    )
+    )[0]

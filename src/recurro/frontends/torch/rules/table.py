@@ -2,7 +2,7 @@
 
 A rule takes a `Call`, then the op's arguments with a term in place of each tensor. It gives a term, or one
 for each result, and NotImplemented leaves the op to its decomposition. Rules are written so that the gradient
-is torch's also at ties and kinks, which zero states make common.
+is torch's also at ties and kinks, which zero states make common. `kinks` asks torch what that is.
 """
 
 from collections.abc import Callable
@@ -22,10 +22,11 @@ RULES: dict[str, Callable[..., Any]] = {}
 
 @dataclass(frozen=True)
 class Call:
-    """`result` is the op's first result, as a fake tensor."""
+    """`result` is the op's first result, as a fake tensor. A graph that is for a file `exports`."""
 
     sketch: Sketch
     result: torch.Tensor
+    exports: bool
 
     @property
     def dtype(self) -> DType:

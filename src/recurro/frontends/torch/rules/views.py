@@ -148,7 +148,7 @@ def _unfold(results: Any, x: torch.Tensor, dimension: int, size: int, step: int)
     axis, (result,) = dimension % x.ndim, results
 
     def get(y: Term) -> Term:
-        call = Call(y.sketch, result)
+        call = Call(y.sketch, result, exports=False)
         places = positions(call, result.shape[axis]).unsqueezed(1) * step + positions(call, size)
         order = [*(n for n in range(result.ndim) if n != axis + 1), axis + 1]
         return y.apply("gather", places, axis=axis).transposed(order)
