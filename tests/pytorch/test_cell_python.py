@@ -20,6 +20,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 import recurro  # noqa: E402
 from recurro.frontends.torch.rehearsal import Rehearsal  # noqa: E402
@@ -268,7 +269,7 @@ def counters():
     module.count = -1
     return {
         "itertools.count": itertools.count().__next__,
-        "iterators in a list": lambda its=(itertools.count(),): max(map(next, its)),
+        "iterators in a list": functools.partial(lambda all: max(map(next, all)), [itertools.count()]),
         "a partial": functools.partial(next, itertools.count()),
         "a generator": functools.partial(looping, (n for n in range(999))),
         "an attribute": functools.partial(stored, Box(count=-1)),
@@ -489,6 +490,33 @@ def test_the_first_call_may_come_under_a_transform():
         for run in (Recurrent(cell), functools.partial(loop, cell))
     )
     assert_all_close([got], [expected])
+
+
+def test_compiled_code_may_fill_a_buffer_of_the_module_whose_method_is_the_cell():
+    class Net(Linear):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mask", None)
+            self.layer, self.log = Recurrent(self.step), []
+
+        def step(self, x, h):
+            return super().forward(x, h if self.mask is None else self.mask * h)
+
+        def forward(self, x, h, mask):
+            self.mask = mask
+            self.log.append(None)
+            return self.layer(x, h)
+
+    net, (x, h) = Net(), given()
+    for mask, fullgraph in zip(doubles(2, 2, 4).detach(), (False, True), strict=True):
+        torch.compiler.reset()
+        assert_all_close(in_mode("compiled", net, fullgraph)(x, h, mask), loop(net.step, x, h))
+
+
+def test_counting_flops_does_not_stop_a_cell():
+    with FlopCounterMode(display=False) as counter:
+        Recurrent(Linear())(*given())[0].sum().backward()
+    assert counter.get_total_flops()
 
 
 def test_the_trace_function_of_a_debugger_is_put_back():

@@ -13,7 +13,7 @@ import itertools
 import threading
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch._dynamo.guards import _get_closure_vars, install_guard
@@ -33,7 +33,8 @@ from recurro.torch.traces import Entry
 EAGER, UNROLLED = "", "unrolled"
 #: The dtypes of a state settle within this many steps.
 _STEPS = 4
-_CODE = (type, types.ModuleType, types.FrameType, types.CodeType)
+#: Names of attributes, each of the value before it.
+Path: TypeAlias = tuple[str, ...]
 
 #: Compiled code names its programs by their keys alone, so these are kept for good. `torch.compile` guards
 #: only the attributes that it reads, and a new one therefore recompiles nothing.
@@ -61,6 +62,13 @@ class CompiledCall:
         self._places, self._chosen = entry.trace.places, survey.rehearsals.index(chosen)
         paths, held, loose = _paths(layer), [chosen.held[n] for n in self._places], itertools.count()
         self.sources = tuple((paths.get(id(x)) or next(loose), tuple(x.shape), x.dtype) for x in held)
+        #: The paths of the parameters and buffers that are None.
+        self.absent = tuple(
+            (*path, name)
+            for path, module in _modules(layer)
+            for name, x in (module._parameters | module._buffers).items()
+            if x is None
+        )
         self._weights = [_blank(getattr(*each)) for each in parametrized_weights(layer.cell)]
         self._codes = [route.codes for route in survey.routes]
         self._steps = [
@@ -79,7 +87,7 @@ class CompiledCall:
             if not isinstance(value, torch.Tensor) or value.shape != shape or value.dtype != dtype:
                 return None
             found.append(value)
-        return found
+        return found if all(_at(layer, path) is None for path in self.absent) else None
 
     def holds(self, layer: Any) -> bool:
         """The guard. Dynamo may call it before any other, with whatever is in the layer's place."""
@@ -210,9 +218,9 @@ def _has_pending_writes(side_effects: Any, layer: Any, routes: list[Effects], fo
         return False
     codes = [code for route in routes for code in route.codes.values()]
     names = {name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
-    reached = _reachable([layer.cell, *(x for route in routes for x in route.read)], names)
-    tables = {id(getattr(x, name)) for x in layer.modules() for name in ("_parameters", "_buffers")}
     by_name = any(route.looks_up_names for route in routes)
+    reached = _reachable([layer.cell, *(x for route in routes for x in route.read)], names, by_name)
+    tables = {id(getattr(x, name)) for _, x in _modules(layer) for name in ("_parameters", "_buffers")}
     for key, variable in written:
         attributes, owner = side_effects.store_attr_mutations.get(variable), reached.get(key)
         if type(variable).__name__ == "NewGlobalVariable":
@@ -233,40 +241,51 @@ def _is_stored(owner: Any, name: str, value: Any) -> bool:
     return name in own and type(own[name]) is type(value) and own[name] == value
 
 
-def _reachable(roots: list[Any], names: set[str]) -> dict[int, Any]:
-    """The objects that the roots refer to, by id. Of classes and modules only the `names` are followed."""
+def _reachable(roots: list[Any], names: set[str], by_name: bool) -> dict[int, Any]:
+    """The objects that the roots refer to, by id, through the attributes in `names`, or any if `by_name`."""
     found: dict[int, Any] = {}
     while roots:
         value = roots.pop()
-        if id(value) not in found and not isinstance(value, torch.Tensor):
-            found[id(value)] = value
-            if isinstance(value, _CODE):
-                own = getattr(value, "__dict__", {})
-                roots += [own[name] for name in names.intersection(own)] + list(getattr(value, "__mro__", ()))
-            elif isinstance(value, types.FunctionType):
-                roots += [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
-            else:
-                roots += gc.get_referents(value)
+        if id(value) in found or isinstance(value, torch.Tensor | types.FrameType | types.CodeType):
+            continue
+        own, is_code = getattr(value, "__dict__", {}), isinstance(value, type | types.ModuleType)
+        found[id(value)] = value
+        roots += [x for name, x in list(own.items()) if name in names or (by_name and not is_code)]
+        if is_code:
+            roots += getattr(value, "__mro__", ())
+        elif isinstance(value, types.FunctionType):
+            roots += [value.__closure__, value.__defaults__, value.__kwdefaults__]
+        else:
+            found[id(own)] = own
+            roots += gc.get_referents(value)
     return found
 
 
-def _paths(layer: torch.nn.Module) -> dict[int, tuple[str, ...]]:
+def _modules(layer: Any) -> list[tuple[Path, torch.nn.Module]]:
+    """Those of the layer, and of the module whose method is the cell, with the paths to them."""
+    owner = layer.cell.__self__ if isinstance(layer.cell, types.MethodType) else None
+    roots = [(("cell", "__self__"), owner)] if isinstance(owner, torch.nn.Module) else []
+    return [
+        ((*start, *filter(None, prefix.split("."))), module)
+        for start, root in [*roots, ((), layer)]
+        for prefix, module in root.named_modules()
+    ]
+
+
+def _paths(layer: Any) -> dict[int, Path]:
     """By a tensor's id, the attributes that lead to it through modules."""
-    paths = {}
-    for prefix, module in layer.named_modules():
-        names = [
-            *module._parameters,
-            *module._buffers,
-            *vars(module),
-            *(module._modules.get("parametrizations") or ()),
-        ]
-        for name in names:
-            if isinstance(value := getattr(module, name), torch.Tensor):
-                paths[id(value)] = (*filter(None, prefix.split(".")), name)
-    return paths
+    paths = {
+        id(x): (*path, name)
+        for path, module in _modules(layer)
+        for name, x in (vars(module) | module._parameters | module._buffers).items()
+    }
+    starts = {id(module): path for path, module in _modules(layer)}
+    return paths | {
+        id(getattr(x, name)): (*starts[id(x)], name) for x, name in parametrized_weights(layer.cell)
+    }
 
 
-def _at(value: Any, path: tuple[str, ...]) -> Any:
+def _at(value: Any, path: Path) -> Any:
     for name in path:
         value = getattr(value, name)
     return value

@@ -85,7 +85,8 @@ class Recurrent(torch.nn.Module):
             if active.is_rehearsing:
                 return looped(loop)
             return scanned(loop) if active.recorder is None else record_checked(active.recorder, loop)
-        return self._eager(nest, tensors)
+        y, state = self._eager(nest, tensors)
+        return y, state
 
     def explain(self) -> Explanation:
         """The kernels of the latest call's passes, and where each op of the cell went."""

@@ -185,7 +185,7 @@ class Effects(Route):
             return
         if opname == "LOAD_GLOBAL":
             self.read.append(value)
-            self.looks_up_names |= value is getattr or value is vars
+            self.looks_up_names |= value is getattr or value is vars or "__dict__" in frame.f_code.co_names
         for iterator in iterators_in(value):
             self.journal.add(iterator, _line(frame), readable=False)
             if self._tentative and not (_is_young(iterator) if gc.is_tracked(iterator) else "FAST" in opname):

@@ -58,7 +58,7 @@ def record_checked(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:
         results, effect = watched(x, state, static)
         if effect is not None:
             first = [recorder.term(y).value for y in tensors_in(results)]
-            results, _ = watched(*spare, static)
+            results, _ = watched(spare[0], spare[1], static)
             second, known = [recorder.term(y).value for y in tensors_in(results)], set[Any]()
             if len(first) != len(second) or not all(
                 _agree(*x, known) for x in zip(first, second, strict=True)

@@ -99,7 +99,7 @@ def _same(old: Any, new: Any, alike: Callable[[Any, Any], bool]) -> bool:
     if old is new or type(old) is not type(new):
         return old is new
     if isinstance(old, np.ndarray):
-        return old.shape == new.shape and old.tobytes() == new.tobytes()
+        return bool(old.shape == new.shape and old.tobytes() == new.tobytes())
     if isinstance(old, dict):
         return old.keys() == new.keys() and all(_same(x, new[key], alike) for key, x in old.items())
     if isinstance(old, list | tuple):

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 
 import numpy as np
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 
 _TORCH, _OURS = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
@@ -90,7 +90,8 @@ def in_autograd_function() -> bool:
 def _forwards(base: type) -> dict[CodeType | None, str]:
     """The name of each class that derives from `base`, by the code of its `forward`."""
     found: dict[CodeType | None, str] = {}
-    for kind in type.__subclasses__(base):
+    kind: type
+    for kind in base.__subclasses__():
         found |= _forwards(kind)
         found[getattr(getattr(kind, "forward", None), "__code__", None)] = kind.__name__
     return found

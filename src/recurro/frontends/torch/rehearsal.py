@@ -12,6 +12,7 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +57,8 @@ _UNRECORDED = frozenset(
     ]
 )
 _OF_AUTOGRAD = {getattr(torch.Tensor, name).__get__: name for name in ("requires_grad", "grad_fn", "is_leaf")}
+#: These hook into the backward pass only to tell modules apart, as for `FlopCounterMode`. Ours is one op.
+_TRACKERS = ("torch/utils/module_tracker.py", "torch/distributed/_tools/mod_tracker.py")
 #: These give their operand itself if it has the dtype, but a state's dtype may be another in the next step.
 _CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
 
@@ -107,10 +110,12 @@ class Rehearsal(TorchFunctionMode):
         self._numbers = {id(x): n for n, x in enumerate(self._values)}
         self._known, self._count = known, 0
         self._calls: Sequence[Call] = known[0].calls if known else ()
-        self._make_recorder, self._recording = recorder, None
+        self._make_recorder = recorder
+        self._recording: _Recording | None = None
         self._has_gradients, self._stops = torch.is_grad_enabled(), False
         self._is_in_function, self._level = in_autograd_function(), maybe_current_level()
-        self._is_busy, self._entry = False, None
+        self._is_busy = False
+        self._entry: FrameType | None = None
 
     def run(self, route: Route) -> None:
         """Afterwards `script` and `kept` are set, also if it raises."""
@@ -177,7 +182,8 @@ class Rehearsal(TorchFunctionMode):
         if function in _UNRECORDED or self._is_busy:
             return function(*args, **kwargs or {})
         if function in _OF_AUTOGRAD:
-            return self._of_autograd(_OF_AUTOGRAD[function], args[0])
+            is_tracker = sys._getframe(1).f_code.co_filename.endswith(_TRACKERS)
+            return False if is_tracker else self._of_autograd(_OF_AUTOGRAD[function], args[0])
         # This runs for every op of every call, where each Python frame costs a trip to the route.
         numbers, device, codes = self._numbers, self._device_type, []
         for x in args:

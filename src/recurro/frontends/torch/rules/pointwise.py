@@ -201,7 +201,7 @@ def atan2(call: Call, y: Term, x: Term) -> Term:
 
 def _has_sign(x: Term) -> Term:
     """Whether it is negative, or -0."""
-    return (x < 0) | (1 / x < 0)
+    return (x < 0) | (x.apply("reciprocal") < 0)
 
 
 @rule("elu")
