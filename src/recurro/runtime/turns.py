@@ -61,7 +61,8 @@ class Turns(Generic[Claim]):
         for other in self.pending() if len(self._queue) > 1 else ():
             if other is turn:
                 break
-            if other.thread == turn.thread or any(self._clash(other.claim, x.claim) for x in stalled):
+            is_stalled = stalled and any(self._clash(other.claim, x.claim) for x in stalled)
+            if is_stalled or other.thread == turn.thread:
                 stalled.append(other)
             elif self._clash(other.claim, turn.claim):
                 awaited.append(other)

@@ -17,8 +17,9 @@ from recurro.lower.denormals import Denormals
 from recurro.lower.kernels import Program, Recurrence
 from recurro.lower.program import lower
 from recurro.lower.setup import Setup
-from recurro.runtime.cuda.device import Owned, open_device
+from recurro.runtime.cuda.device import open_device
 from recurro.runtime.cuda.executable import CudaExecutable
+from recurro.runtime.cuda.handles import Owned
 from recurro.runtime.cuda.nvrtc import compile_cubin
 from recurro.runtime.cuda.plan import CudaImage, Plan
 

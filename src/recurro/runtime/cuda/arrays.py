@@ -10,16 +10,9 @@ import numpy as np
 
 from recurro.errors import InputError
 from recurro.ir.dtype import Array, DType
-from recurro.runtime.cuda.device import (
-    LEGACY_NUMBER,
-    LEGACY_STREAM,
-    THREAD_STREAM,
-    Device,
-    Function,
-    Mark,
-    open_device,
-)
+from recurro.runtime.cuda.device import LEGACY_NUMBER, LEGACY_STREAM, THREAD_STREAM, Device, open_device
 from recurro.runtime.cuda.dlpack import CUDA, View, read_capsule, write_capsule
+from recurro.runtime.cuda.handles import Function, Mark
 from recurro.runtime.cuda.memory import Block
 from recurro.runtime.cuda.plan import Geometry
 

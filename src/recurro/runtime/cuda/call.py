@@ -11,8 +11,9 @@ import numpy as np
 from recurro.errors import InputError
 from recurro.ir.dims import Symbol, evaluate
 from recurro.runtime.cuda.blas import Operand, Problem
-from recurro.runtime.cuda.device import Device, Function
+from recurro.runtime.cuda.device import Device
 from recurro.runtime.cuda.faults import FaultRecord
+from recurro.runtime.cuda.handles import Function
 from recurro.runtime.cuda.plan import (
     BySize,
     Command,

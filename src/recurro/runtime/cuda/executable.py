@@ -17,9 +17,10 @@ from recurro.ir.dtype import Array
 from recurro.ir.signature import Port, Signature
 from recurro.runtime.cuda.arrays import DeviceArray, Lease, Work
 from recurro.runtime.cuda.call import Call
-from recurro.runtime.cuda.device import LEGACY_STREAM, THREAD_STREAM, Device, Function, Mark, Owned
+from recurro.runtime.cuda.device import LEGACY_STREAM, THREAD_STREAM, Device
 from recurro.runtime.cuda.faults import FaultRecord
 from recurro.runtime.cuda.graphs import Graphs
+from recurro.runtime.cuda.handles import Function, Mark, Owned
 from recurro.runtime.cuda.memory import Block
 from recurro.runtime.cuda.plan import Either, Launch, Plan, Repeat, all_commands, misaligned_source
 from recurro.runtime.cuda.replay import ALIGNMENT, Layout, Replay, offsets_of

@@ -15,7 +15,8 @@ from recurro.runtime.cuda.leftovers import Leftovers
 from recurro.runtime.interrupts import Lock
 
 if TYPE_CHECKING:
-    from recurro.runtime.cuda.device import Device, Mark
+    from recurro.runtime.cuda.device import Device
+    from recurro.runtime.cuda.handles import Mark
 
 _MOST_WAITING_BLOCKS, _MOST_WAITING_BYTES = 256, 1 << 30
 

@@ -1,0 +1,80 @@
+"""The objects that stand for the driver's kernels, graphs, events and other handles."""
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from cuda.bindings import driver
+
+from recurro.runtime.cuda.calling import call
+from recurro.runtime.cuda.plan import Geometry
+
+if TYPE_CHECKING:
+    from recurro.runtime.cuda.device import Device
+
+#: Streams have priority 0 unless they ask for a lower number.
+_HIGH_PRIORITY = -1
+_FunctionAttribute = driver.CUfunction_attribute
+
+
+class Owned:
+    """A handle of the driver's, which is destroyed with this object."""
+
+    def __init__(self, device: "Device", handle: Any, destroy: Any) -> None:
+        self.handle = handle
+        weakref.finalize(self, device.destroy, destroy, handle).atexit = False
+
+
+class Recorded:
+    """A graph, which a call launches on a stream. Its handles are destroyed by a later `record` or `trim`."""
+
+    __slots__ = ("__weakref__", "ready")
+    ready: Any
+
+    def __call__(self, stream: int) -> None:
+        call(driver.cuGraphLaunch, self.ready, stream)
+
+
+class Mark:
+    """A place in a stream's work. Its event serves another mark once this one has died."""
+
+    __slots__ = ("__weakref__", "event")
+
+    def __init__(self, event: Any) -> None:
+        self.event = event
+
+
+class Function:
+    """A loaded kernel, and the shape of its blocks."""
+
+    def __init__(self, module: Owned, name: str, geometry: Geometry) -> None:
+        self._module = module
+        self._geometry = geometry
+        self.handle = call(driver.cuModuleGetFunction, module.handle, name.encode())
+        self._attributes: list[Any] = []
+        if geometry.shared_bytes:
+            limit = _FunctionAttribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call(driver.cuFuncSetAttribute, self.handle, limit, geometry.shared_bytes)
+        if geometry.cluster > 1:
+            beyond_eight = _FunctionAttribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            call(driver.cuFuncSetAttribute, self.handle, beyond_eight, 1)
+            size = self._add_attribute("CLUSTER_DIMENSION").clusterDim
+            size.x, size.y, size.z = geometry.cluster, 1, 1
+        if geometry.cooperative:
+            self._add_attribute("COOPERATIVE").cooperative = 1
+        if geometry.urgent:
+            self._add_attribute("PRIORITY").priority = _HIGH_PRIORITY
+
+    def _add_attribute(self, name: str) -> Any:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+        self._attributes.append(attribute)
+        return attribute.value
+
+    def configuration(self, blocks: int, stream: int) -> Any:
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self._geometry.threads, 1, 1
+        config.sharedMemBytes, config.hStream = self._geometry.shared_bytes, stream
+        if self._attributes:
+            config.attrs, config.numAttrs = self._attributes, len(self._attributes)
+        return config
