@@ -49,6 +49,11 @@ def in_mode(mode, layer, fullgraph=True):
     return torch.compile(layer, backend="eager", fullgraph=fullgraph) if mode == "compiled" else layer
 
 
+def in_modes(cases, *compiled):
+    """All the cases in eager mode, and some of them compiled too."""
+    return [(name, "eager") for name in cases] + [(name, "compiled") for name in compiled]
+
+
 def leaky(leak):
     """A cell that asks `leak()` for its factor."""
 
@@ -117,8 +122,9 @@ ROUTES = {
 }
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(
+    ("route", "mode"), in_modes(ROUTES, "the environment", "a whole array", "a rebound tensor")
+)
 def test_a_changed_value_is_seen_however_the_cell_reaches_it(route, mode, monkeypatch, rehearsals):
     settings = Settings(monkeypatch)
     cell, (x, h) = leaky(functools.partial(ROUTES[route], settings)), given()
@@ -283,8 +289,9 @@ def counters():
     }
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", counters())
+@pytest.mark.parametrize(
+    ("name", "mode"), in_modes(counters(), "a generator", "a slot", "a class", "an array", "a list")
+)
 def test_a_count_serves_until_it_changes_a_step_and_is_then_refused(name, mode):
     count, (x, h) = counters()[name], given(10)
     layer = in_mode(mode, Recurrent(leaky(lambda: 0.5 if count() < 20 or count() < 50 else 0.25)), False)

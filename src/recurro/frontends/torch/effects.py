@@ -122,6 +122,8 @@ class Effects(Route):
         self._has_stepped = self._is_importing = False
         if tentative:
             gc.collect(0)
+        #: Empty, unless the garbage collector has no generations, as in free-threaded Python.
+        self._old = set(map(id, gc.get_objects(0))) if tentative else set()
         self._own_cells: set[str] = set()
 
     def let_go(self) -> None:
@@ -188,7 +190,9 @@ class Effects(Route):
             self.looks_up_names |= value is getattr or value is vars or "__dict__" in frame.f_code.co_names
         for iterator in iterators_in(value):
             self.journal.add(iterator, _line(frame), readable=False)
-            if self._tentative and not (_is_young(iterator) if gc.is_tracked(iterator) else "FAST" in opname):
+            if self._tentative and not (
+                self._is_own(iterator) if gc.is_tracked(iterator) else "FAST" in opname
+            ):
                 raise Interrupted
         owner = owner_of(value)
         if isinstance(value, np.ndarray):
@@ -243,7 +247,7 @@ class Effects(Route):
             self._set_unreadable(target, frame)
 
     def _set_unreadable(self, target: Any, frame: types.FrameType) -> None:
-        if target is UNKNOWN or (self._tentative and not _is_young(target)):
+        if target is UNKNOWN or (self._tentative and not self._is_own(target)):
             self._happens(_WRITE, frame)
         self.journal.add(target, _line(frame), readable=False)
 
@@ -256,6 +260,10 @@ class Effects(Route):
                 self.replacing(name, table[name], value)
                 if table is not own:
                     self.journal.add(table, line)
+
+    def _is_own(self, value: Any) -> bool:
+        """Whether this tentative run has made it."""
+        return id(value) not in self._old and any(x is value for x in gc.get_objects(0))
 
     def _happens(self, what: str, frame: types.FrameType) -> None:
         if self._tentative:
@@ -282,11 +290,6 @@ class _Frame:
             )
             self._caller.returned = value if is_result else UNKNOWN
         return self
-
-
-def _is_young(value: Any) -> bool:
-    """Whether it was made since the garbage collector last ran, which was just before a tentative run."""
-    return any(x is value for x in gc.get_objects(0))
 
 
 def _is_watched(frame: types.FrameType) -> bool:

@@ -43,7 +43,7 @@ from recurro.frontends.torch.script import (
     operand_finder,
     perform,
 )
-from recurro.frontends.torch.sketch import hint_of
+from recurro.frontends.torch.sketch import array_of, hint_of
 
 _PROPERTIES = """shape ndim dtype device layout is_cuda is_cpu is_meta is_xpu is_mps is_sparse is_nested
     is_quantized is_mkldnn itemsize"""
@@ -232,6 +232,7 @@ class Rehearsal(TorchFunctionMode):
         self._values.append(tensor)
         return tensor
 
+    @torch.compiler.disable
     def _passed_on(self, function: Any, args: Any, kwargs: Any) -> Any:
         # A graph that is captured without gradients may be trained later, so `no_grad` counts even then.
         if not self._has_gradients and args == (False,) and not torch.is_grad_enabled():
@@ -252,6 +253,13 @@ class Rehearsal(TorchFunctionMode):
                     return script.calls[done]
         if self._make_recorder is None:
             raise Interrupted
+        call: Call = self._recorded(key, self._make_recorder)
+        self._calls, self._known = [*self._calls[:done], call], ()
+        return call
+
+    # The cell may be inside a compiled function, and Dynamo skips frames only while our modes are on.
+    @torch.compiler.disable
+    def _recorded(self, key: Key, recorder: Callable[[], Recorder]) -> Call:
         with unwatched():
             line = self._line()
             if maybe_current_level() != self._level:
@@ -260,14 +268,13 @@ class Rehearsal(TorchFunctionMode):
             self._is_busy = True
             try:
                 if self._recording is None:
-                    self._recording = _Recording(self._make_recorder(), self.step.kinds, self.held)
-                    self._recording.catch_up(self._calls[:done])
-                call = self._recording.add(key, line)
+                    self._recording = _Recording(recorder(), self.step.kinds, self.held)
+                    self._recording.catch_up(self._calls[: self._count])
+                return self._recording.add(key, line)
             finally:
                 self._is_busy = False
-        self._calls, self._known = [*self._calls[:done], call], ()
-        return call
 
+    @torch.compiler.disable
     def _of_autograd(self, name: str, tensor: torch.Tensor) -> Any:
         number = self._numbers.get(id(tensor))
         with unwatched(), unrecorded_calls():
@@ -278,7 +285,7 @@ class Rehearsal(TorchFunctionMode):
             held = tuple(((tuple(map(hint_of, x.shape)), x.dtype), x.requires_grad) for x in self.held)
             calls = Script(tuple(self._calls[: self._count]), None).sized(None).calls
             inputs = tuple(zip(kinds, self.step.requires_grad, strict=True))
-            is_tracked = _tracked(calls, inputs, held, self._has_gradients)[number]
+            is_tracked = _tracked(calls, inputs, held, self._has_gradients, self._device)[number]
             if name != "requires_grad" and is_tracked:
                 raise UnsupportedError(f"cannot trace {name} at {self._line()}: {NO_AUTOGRAD}")
         return {"requires_grad": is_tracked, "grad_fn": None, "is_leaf": True}[name]
@@ -312,8 +319,9 @@ class _Ops(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is torch.ops.aten.lift_fresh.default:  # a new real tensor, as from NumPy
-            return args[0]
+        if op is torch.ops.aten.lift_fresh.default:  # a literal, as from NumPy
+            with unrecorded_calls():
+                op, args = torch.tensor, (array_of(args[0]),)
         return self._rehearsal.__torch_function__(op, types, args, kwargs)
 
 
@@ -360,16 +368,16 @@ def _is_label(function: Any) -> bool:
 
 
 @functools.lru_cache(256)
-def _tracked(calls: tuple[Call, ...], inputs: Any, held: Any, has_gradients: bool) -> list[bool]:
+def _tracked(calls: tuple[Call, ...], inputs: Any, held: Any, has_gradients: bool, device: Any) -> list[bool]:
     """Asks autograd which tensors require gradients after the calls. Each input has a kind, and its own."""
     with torch._C._DisableFuncTorch(), FakeTensorMode(), torch.inference_mode(False):
         values, others = (
             [
-                torch.empty(shape, dtype=dtype, device="cpu", requires_grad=flag).clone()
+                torch.empty(shape, dtype=dtype, device=device, requires_grad=flag).clone()
                 for (shape, dtype), flag in side
             ]
             for side in (inputs, held)
         )
         with torch.set_grad_enabled(has_gradients):
-            Script(calls, None).run(values, others, "cpu")
+            Script(calls, None).run(values, others, device.type)
         return [x.requires_grad for x in values]

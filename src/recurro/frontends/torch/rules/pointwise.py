@@ -257,9 +257,9 @@ def _times_log(name: str, log: str, pole: int) -> None:
     @rule(name)
     def times_log(call: Call, a: Operand, b: Operand) -> Term:
         """A zero factor wins over a logarithm that is not finite."""
-        a, b = call.promoted(a), call.promoted(b)
-        is_void = a.equals(0) & (b.pair("less_or_equal", pole, DType.BOOL) | b.equals(math.inf))
-        return a * where(is_void, pole + 1, b).apply(log)
+        factor, x = call.promoted(a), call.promoted(b)
+        is_void = factor.equals(0) & (x.pair("less_or_equal", pole, DType.BOOL) | x.equals(math.inf))
+        return factor * where(is_void, pole + 1, x).apply(log)
 
 
 _times_log("xlogy", "log", 0)
