@@ -34,8 +34,9 @@ help:
 	@echo "make packages  install four packages that use onnxruntime, which test patch_onnxruntime"
 	@echo "make cross   install gcc and qemu for aarch64, which test the objects for that machine; needs apt"
 	@echo "make bench   race the CPU layer suite; BENCH_ARGS= goes to the suite"
-	@echo "make installs  try a wheel, an install from git, each extra alone, and the oldest dependencies"
-	@echo "make stress  try 10,000 damaged files of each kind, and 20,000 random models; takes about an hour"
+	@echo "make installs  try a wheel, an install from git, each extra alone, the oldest dependencies,"
+	@echo "               the oldest and the newest torch, and free-threaded Python; needs micromamba"
+	@echo "make stress  try damaged files, random models, interrupts, threads and replaced layers; takes over an hour"
 
 demo: $(VENV)/.demo $(filter build/sample.wav,$(AUDIO))
 	@$(BIN)/python examples/find_speech.py -- "$$AUDIO"
@@ -67,11 +68,12 @@ bench: peers
 installs: | $(BIN)/python
 	$(BIN)/python tools/installs.py
 
-stress: $(VENV)/.test
+stress: $(VENV)/.test peers
 	for kind in models plans graphs texts; do PYTHONPATH=tests $(BIN)/python -m support.stress $$kind 10000 || exit; done
 	PYTHONPATH=tests $(BIN)/python -m support.stress cpu 20000
 	PYTHONPATH=tests $(BIN)/python -m support.stress cpu-kernels 130
-	for kind in repeats cpu-windows; do PYTHONPATH=tests $(BIN)/python -m support.stress $$kind 300 || exit; done
+	for kind in interrupts repeats cpu-windows replace; do \
+		PYTHONPATH=tests $(BIN)/python -m support.stress $$kind 300 || exit; done
 
 peers: $(VENV)/.peers
 

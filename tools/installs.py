@@ -16,9 +16,19 @@ EXTRAS = PROJECT["optional-dependencies"]
 _NOT_PINNED = ("torch", "dev")
 _TORCH_TESTS = ["tests/pytorch", "tests/frontends/torch"]
 #: The environments in which tests run, and those tests. The extra `torch` installs the newest torch.
-_TESTS = {"oldest": ["tests"], "torch": _TORCH_TESTS, "oldest-torch": _TORCH_TESTS}
+_TESTS = {
+    "oldest": ["tests"],
+    "torch": _TORCH_TESTS,
+    "oldest-torch": _TORCH_TESTS,
+    "free-threaded": [
+        "tests/api/test_threads.py",
+        "tests/api/test_interrupts.py",
+        "tests/runtime/test_locks.py",
+    ],
+}
 #: Without these, the tests of exporting and of the examples would skip.
 _FOR_TORCH_TESTS = ["onnxruntime", "onnxscript", "matplotlib"]
+_CONDA_CREATE = ("micromamba", "create", "--yes", "--quiet", "--override-channels", "--channel=conda-forge")
 
 _FIRST_USE = """
 import importlib.resources, subprocess, sys, numpy as np, onnx, recurro
@@ -67,17 +77,21 @@ def check(name: str, wheel: Path, folder: Path, pytest_arguments: list[str]) -> 
         "git": [f"git+{ROOT.as_uri()}"],
         "oldest": [str(wheel), *oldest_requirements()],
         "oldest-torch": [str(wheel), *map(_oldest, EXTRAS["torch"])],
+        "free-threaded": [str(wheel)],
     }
-    run(sys.executable, "-m", "venv", "--without-pip", python.parents[1])
+    if name == "free-threaded":
+        run(*_CONDA_CREATE, "--prefix", python.parents[1], "python-freethreading=3.14")
+    else:
+        run(sys.executable, "-m", "venv", "--without-pip", python.parents[1])
     install(*special.get(name, [f"{wheel}[{name}]"]))
     run(python, "-c", _FIRST_USE + (_USES[name] if name in EXTRAS else ""))
     if name in _TESTS:
-        install("pytest", *([] if name == "oldest" else _FOR_TORCH_TESTS))
+        install("pytest", *(_FOR_TORCH_TESTS if "torch" in name else []))
         run(python, "-m", "pytest", "-q", *(pytest_arguments or [str(ROOT / path) for path in _TESTS[name]]))
 
 
 def main() -> None:
-    names = ["wheel", "git", *EXTRAS, "oldest", "oldest-torch"]
+    names = ["wheel", "git", *EXTRAS, "oldest", "oldest-torch", "free-threaded"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=names, help=f"among {', '.join(names)}")
     parser.add_argument(

@@ -121,9 +121,9 @@ class Chain:
                 pieces = cut_before(graph, place, first)
             else:
                 pieces = self._partition(graph, place, self._turn_away(refusal.reasons))
-            self._parts[segment] = self._open(pieces)
-            self.context.refusals[segment] = TurnedAwayError(refusal.reasons, needs_data=refusal.needs_data)
-            self.whole = None
+            parts, kept = self._open(pieces), TurnedAwayError(refusal.reasons, needs_data=refusal.needs_data)
+            # One statement, so that no Ctrl-C comes between its stores.
+            self._parts[segment], self.context.refusals[segment], self.whole = parts, kept, None
 
     def kernels(self) -> Iterator[PlacedKernel]:
         return (kernel for segment in self.segments() for kernel in segment.kernels())

@@ -26,6 +26,7 @@ from recurro.ir.signature import Port
 from recurro.ir.source import Source, TensorInfo
 from recurro.runtime.executable import Executable
 from recurro.runtime.locks import CompileLock
+from recurro.runtime.uninterrupted import import_whole
 
 if TYPE_CHECKING:
     from recurro.compiler.chain import Chain
@@ -204,6 +205,7 @@ class Runner:
 
     def _chain(self) -> Chain:
         if self._made_chain is None:
+            import_whole("recurro.compiler.chain")
             from recurro.compiler.chain import Chain, Context
             from recurro.compiler.placement import chosen_engines
 

@@ -1,7 +1,6 @@
 """Compiles a source graph for inference, for a forward pass that saves values, and for its backward pass."""
 
 import functools
-import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -23,6 +22,7 @@ from recurro.ir.source import Source
 from recurro.ops.primitives import Scan
 from recurro.passes.differentiate import differentiate
 from recurro.passes.substitution import with_dims
+from recurro.runtime.interrupts import Lock
 
 Kind: TypeAlias = Literal["inference", "forward", "backward"]
 
@@ -67,7 +67,7 @@ class Trainable:
         self.gpu, self.engine = engines.gpu, engines[engines.default]
         self._variants: tuple[Derivative, ...] = ()
         self._jobs: dict[tuple[object, ...], Job] = {}
-        self._lock = threading.RLock()
+        self._lock = Lock()
 
     def derivative(self, shapes: Shapes) -> "Derivative":
         """The variant for inputs of these shapes. Named dims are symbols in it, but for sizes 0 and 1."""

@@ -7,13 +7,13 @@ import copy
 import fnmatch
 import functools
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from recurro.errors import RecurroError, UnsupportedError
 from recurro.printable import printable
+from recurro.runtime.interrupts import Lock
 from recurro.session import peer
 from recurro.session.options import SessionOptions, threading_of
 from recurro.session.providers import listed
@@ -172,7 +172,7 @@ class _Peer:
 
     def __init__(self, open_session: Callable[[], Any], attributes: Mapping[str, Any]) -> None:
         self._open, self._attributes = open_session, attributes
-        self._session, self._lock = None, threading.Lock()
+        self._session, self._lock = None, Lock()
 
     def __call__(self) -> Any:
         with self._lock:

@@ -49,7 +49,9 @@ def cosh(x: Tensor) -> Tensor:
 def asinh(x: Tensor) -> Tensor:
     # With `absolute`, or with log(a), the gradient at 0 would be lost.
     a = where(x < 0, -x, x)
-    size = where(a > _HUGE, log(a + 1) + math.log(2), log1p(a + a * a / (1 + sqrt(1 + a * a))))
+    # A square that overflowed would make the gradient NaN, even where it is not chosen.
+    b = where(a > _HUGE, 0, a)
+    size = where(a > _HUGE, log(a + 1) + math.log(2), log1p(b + b * b / (1 + sqrt(1 + b * b))))
     return where(x < 0, -size, size)
 
 
