@@ -465,6 +465,24 @@ def test_a_scripted_function_and_a_layer_may_be_parts_of_a_cell():
         check_cell(cell, *given(), layer=layer)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_a_count_in_torchscript_is_seen():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.count = 0
+
+        def forward(self, x, h):
+            self.count += 1
+            return x if self.count < 9 else -x, h
+
+    with warnings.catch_warnings(action="ignore"):
+        layer, (x, h) = Recurrent(torch.jit.script(Counting())), given(6)
+    assert layer(x, h)[0].equal(x)
+    with pytest.raises(recurro.UnsupportedError, match="in TorchScript"):
+        layer(x, h)
+
+
 def test_compiled_code_may_set_what_the_cell_reads():
     class Masked(Linear):
         mask, leak = None, 1

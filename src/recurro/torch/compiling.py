@@ -8,7 +8,7 @@ it serves only a cell that changes nothing, and reads nothing that the function 
 from __future__ import annotations
 
 import contextlib
-import gc
+import functools
 import itertools
 import threading
 import types
@@ -17,16 +17,16 @@ from typing import Any, TypeAlias
 
 import torch
 from torch._dynamo.guards import _get_closure_vars, install_guard
-from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch.nn.utils import parametrize
 
 from recurro.frontends.torch.cell import parametrized, parametrized_weights
-from recurro.frontends.torch.effects import Effects, Interrupted, Route
+from recurro.frontends.torch.effects import Interrupted, Route
 from recurro.frontends.torch.nests import Nest
 from recurro.frontends.torch.rehearsal import Rehearsal
 from recurro.frontends.torch.script import autocast_of, autocast_to
 from recurro.frontends.torch.survey import Survey
 from recurro.torch.keeping import fill_kept_without_data, take_back
+from recurro.torch.pending_writes import has_pending_writes
 from recurro.torch.traces import Entry
 
 #: In place of a name: the layer is to run outside the graph, or where no break is allowed, as a plain loop.
@@ -64,10 +64,7 @@ class CompiledCall:
         self.sources = tuple((paths.get(id(x)) or next(loose), tuple(x.shape), x.dtype) for x in held)
         #: The paths of the parameters and buffers that are None.
         self.absent = tuple(
-            (*path, name)
-            for path, module in _modules(layer)
-            for name, x in (module._parameters | module._buffers).items()
-            if x is None
+            (*path, name) for path, module in _modules(layer) for name, x in _registered(module) if x is None
         )
         self._weights = [_blank(getattr(*each)) for each in parametrized_weights(layer.cell)]
         self._codes = [route.codes for route in survey.routes]
@@ -158,11 +155,14 @@ def _compile_call(context: Any, side_effects: Any) -> str:
     layer, nest = variable.value, context.get_local("nest").as_python_constant()
     tensors = [proxy.node.meta["example_value"] for proxy in context.get_local("tensors").as_proxy()]
     surveys: list[Survey] = []
+    is_outdated = functools.partial(
+        has_pending_writes, side_effects, layer.cell, [x for _, x in _modules(layer)]
+    )
     try:
         with parametrized(layer.cell):
             call = _surveyed(layer, nest, tensors, surveys)
     except Exception:
-        if _has_pending_writes(side_effects, layer, [x for survey in surveys for x in survey.routes], set()):
+        if is_outdated([x for survey in surveys for x in survey.routes], set()):
             raise Interrupted from None
         raise
     # Dynamo compiles with inference mode off, so the code must serve in it too.
@@ -170,7 +170,7 @@ def _compile_call(context: Any, side_effects: Any) -> str:
     if not all(holds(layer) for holds in checks):
         raise Interrupted
     followed = {(id(_at(layer, x[:-1])), x[-1]) for x, _, _ in call.sources if not isinstance(x, int)}
-    if _has_pending_writes(side_effects, layer, surveys[-1].routes, followed):
+    if is_outdated(surveys[-1].routes, followed):
         raise Interrupted
     setattr(compiled_calls, call.name, call)
 
@@ -202,65 +202,6 @@ def _surveyed(layer: Any, nest: Nest, tensors: list[torch.Tensor], surveys: list
         raise
 
 
-def _has_pending_writes(side_effects: Any, layer: Any, routes: list[Effects], followed: set[Any]) -> bool:
-    """Whether the compiled function has written to something that the cell may read.
-
-    Dynamo puts such writes off until its graph has run, so the rehearsal saw the old values. `followed` has
-    the attributes, by the ids of their modules, that the compiled code reads for itself.
-    """
-    existing = (AttributeMutationExisting, ValueMutationExisting)
-    written = [
-        (key, x)
-        for key, x in side_effects.id_to_variable.items()
-        if isinstance(x.mutation_type, existing) and side_effects.is_modified(x)
-    ]
-    if not written:
-        return False
-    codes = [code for route in routes for code in route.codes.values()]
-    names = {name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
-    by_name = any(route.looks_up_names for route in routes)
-    reached = _reachable([layer.cell, *(x for route in routes for x in route.read)], names, by_name)
-    tables = {id(getattr(x, name)) for _, x in _modules(layer) for name in ("_parameters", "_buffers")}
-    for key, variable in written:
-        attributes, owner = side_effects.store_attr_mutations.get(variable), reached.get(key)
-        if type(variable).__name__ == "NewGlobalVariable":
-            if names.intersection(attributes):
-                return True
-        elif owner is not None and key not in tables:
-            if not attributes or isinstance(owner, dict | list | set | types.CellType):
-                return True
-            for name, value in attributes.items():
-                is_same = value.is_python_constant() and _is_stored(owner, name, value.as_python_constant())
-                if (by_name or name in names) and (key, name) not in followed and not is_same:
-                    return True
-    return False
-
-
-def _is_stored(owner: Any, name: str, value: Any) -> bool:
-    own = getattr(owner, "__dict__", {})
-    return name in own and type(own[name]) is type(value) and own[name] == value
-
-
-def _reachable(roots: list[Any], names: set[str], by_name: bool) -> dict[int, Any]:
-    """The objects that the roots refer to, by id, through the attributes in `names`, or any if `by_name`."""
-    found: dict[int, Any] = {}
-    while roots:
-        value = roots.pop()
-        if id(value) in found or isinstance(value, torch.Tensor | types.FrameType | types.CodeType):
-            continue
-        own, is_code = getattr(value, "__dict__", {}), isinstance(value, type | types.ModuleType)
-        found[id(value)] = value
-        roots += [x for name, x in list(own.items()) if name in names or (by_name and not is_code)]
-        if is_code:
-            roots += getattr(value, "__mro__", ())
-        elif isinstance(value, types.FunctionType):
-            roots += [value.__closure__, value.__defaults__, value.__kwdefaults__]
-        else:
-            found[id(own)] = own
-            roots += gc.get_referents(value)
-    return found
-
-
 def _modules(layer: Any) -> list[tuple[Path, torch.nn.Module]]:
     """Those of the layer, and of the module whose method is the cell, with the paths to them."""
     owner = layer.cell.__self__ if isinstance(layer.cell, types.MethodType) else None
@@ -277,12 +218,16 @@ def _paths(layer: Any) -> dict[int, Path]:
     paths = {
         id(x): (*path, name)
         for path, module in _modules(layer)
-        for name, x in (vars(module) | module._parameters | module._buffers).items()
+        for name, x in [*vars(module).items(), *_registered(module)]
     }
     starts = {id(module): path for path, module in _modules(layer)}
     return paths | {
         id(getattr(x, name)): (*starts[id(x)], name) for x, name in parametrized_weights(layer.cell)
     }
+
+
+def _registered(module: torch.nn.Module) -> list[tuple[str, torch.Tensor | None]]:
+    return [*module._parameters.items(), *module._buffers.items()]
 
 
 def _at(value: Any, path: Path) -> Any:

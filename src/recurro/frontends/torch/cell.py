@@ -96,7 +96,7 @@ def named_tensors(module: Any) -> dict[int, str]:
 
 def parametrized_weights(module: Any) -> list[tuple[torch.nn.Module, str]]:
     parts = module.modules() if isinstance(module, torch.nn.Module) else ()
-    return [(x, name) for x in parts for name in x._modules.get("parametrizations") or ()]
+    return [(x, name) for x in parts if "parametrizations" in x._modules for name in x.parametrizations]
 
 
 @contextlib.contextmanager

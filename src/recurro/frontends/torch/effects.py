@@ -27,10 +27,11 @@ from recurro.frontends.torch.purity import (
     is_transparent,
     iterators_in,
     owner_of,
+    writes_in_torchscript,
 )
 from recurro.frontends.torch.recorder import RANDOM
 
-_SETATTR = torch.nn.Module.__setattr__.__code__
+_SETATTR, _MODULE_CALL = torch.nn.Module.__setattr__.__code__, torch.nn.Module._call_impl.__code__
 #: How far below the top of the stack each instruction finds the container that it writes to.
 _ITEM_STORES = {"STORE_SUBSCR": 1, "DELETE_SUBSCR": 1, "STORE_SLICE": 2}
 _WRITE, _CALL = "the write to a Python value", "the call of a function that may give another value"
@@ -157,6 +158,8 @@ class Effects(Route):
         self.codes[id(frame.f_code)] = frame.f_code
         if frame.f_code is _SETATTR:
             self._set_on_module(*map(frame.f_locals.get, ("self", "name", "value")))
+        elif frame.f_code is _MODULE_CALL and writes_in_torchscript(frame.f_locals["self"]):
+            self._happens("the write to an attribute in TorchScript", frame)
         caller: Operands | None = getattr(frame.f_back and frame.f_back.f_trace, "operands", None)
         if caller is not None:
             caller.has_called = True

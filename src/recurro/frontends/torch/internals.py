@@ -14,7 +14,8 @@ _NEEDED = {
     "torch": """_C._is_fwd_grad_enabled _C._is_any_autocast_enabled _C._set_grad_enabled _C._DisableFuncTorch
         _C.DisableTorchFunction _C._EnableTorchFunction _C._disabled_torch_function_impl
         _C._push_on_torch_dispatch_stack _C._pop_torch_dispatch_stack _C._functorch.maybe_current_level
-        _C._get_graph_executor_optimize _C._set_graph_executor_optimize Tensor._make_wrapper_subclass""",
+        _C._get_graph_executor_optimize _C._set_graph_executor_optimize Tensor._make_wrapper_subclass
+        nn.Module._call_impl""",
     "torch._decomp": "decomposition_table",
     "torch._dispatch.python": "enable_python_dispatcher",
     "torch._dynamo.comptime": "comptime",

@@ -49,6 +49,11 @@ def changes_its_owner(method: Any) -> bool:
     )
 
 
+def writes_in_torchscript(module: torch.nn.Module) -> bool:
+    is_scripted = isinstance(module, getattr(torch.jit, "ScriptModule", ()))
+    return is_scripted and "prim::SetAttr" in str(module.inlined_graph)
+
+
 def is_iterator(value: Any) -> bool:
     return hasattr(type(value), "__next__")
 

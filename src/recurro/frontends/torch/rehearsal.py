@@ -119,12 +119,13 @@ class Rehearsal(TorchFunctionMode):
 
     def run(self, route: Route) -> None:
         """Afterwards `script` and `kept` are set, also if it raises."""
-        outer, active.is_rehearsing, self._entry = active.is_rehearsing, True, sys._getframe()
-        caches = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
-        optimizes = torch._C._get_graph_executor_optimize(False)
-        returned = None
+        outer, caches, returned = active.is_rehearsing, torch.is_autocast_cache_enabled(), None
+        optimizes = torch._C._get_graph_executor_optimize()
         try:
+            active.is_rehearsing, self._entry = True, sys._getframe()
+            # Autocast would keep stand-ins, and TorchScript would change its ops after the first runs.
+            torch.set_autocast_cache_enabled(False)
+            torch._C._set_graph_executor_optimize(False)
             returned = self._returned(route)
         finally:
             active.is_rehearsing, self._entry = outer, None
