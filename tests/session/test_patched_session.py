@@ -311,3 +311,18 @@ def test_a_class_may_derive_from_the_session_and_from_an_abstract_one(tmp_path):
                 return [-y for y in super().run(*arguments)]
 
         assert run(Own(saved(tmp_path / "m.onnx"))) == (-2 * X).tolist()
+
+
+def test_a_program_may_fill_in_a_shape_that_it_was_given(tmp_path):
+    with recurro.patch_onnxruntime():
+        session = ort.InferenceSession(saved(tmp_path / "net.onnx"))
+    before = described(session.get_inputs())
+    session.get_inputs()[0].shape[0] = 99
+    assert described(session.get_inputs()) == before and 99 not in session.get_inputs()[0].shape
+
+
+def test_a_run_that_a_program_puts_on_the_class_is_called(tmp_path, monkeypatch):
+    with recurro.patch_onnxruntime():
+        session = ort.InferenceSession(saved(tmp_path / "net.onnx"))
+    monkeypatch.setattr(ort.InferenceSession, "run", lambda *_: ["mocked"])
+    assert session.run(None, {}) == ["mocked"]

@@ -97,7 +97,10 @@ def ports_of(shared: Shared, stub: Any, open_model: Callable[[], Any]) -> list[l
             shared.ports[key] = json.dumps([[(x.name, x.type, x.shape) for x in xs] for xs in sides]).encode()
             if cache:
                 cache.put(key, lambda _: shared.ports[key])
-    return [[NodeArg(*port) for port in side] for side in json.loads(shared.ports[key])]
+    return [
+        [NodeArg(name, type, tuple(shape)) for name, type, shape in side]
+        for side in json.loads(shared.ports[key])
+    ]
 
 
 def entropy(open_session: Callable[..., Any]) -> int:
