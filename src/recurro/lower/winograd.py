@@ -23,7 +23,7 @@ from recurro.lower.offsets import Index, nominal, ravel, unravel
 from recurro.lower.products import matmul, with_padding
 from recurro.lower.scalar import Apply, Scalar, added
 from recurro.lower.views import Region, View, number
-from recurro.lower.winograd_check import TileCheck
+from recurro.lower.winograd_check import TileCheck, can_check
 from recurro.ops import primitives as p
 from recurro.ops.primitives.pointwise import widened
 
@@ -45,7 +45,7 @@ def winograd(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> 
     """The convolution's result, or None if it is better done directly."""
     plain = op.groups == 1 and op.strides == (1, 1) and w.shape[2:] == (3, 3) and x.dtype is DType.F32
     lengths = _tile_lengths(op, x, result) if plain and x.size != 0 else None
-    if lengths is None or (filters := block.contents(w)) is None or not np.isfinite(filters).all():
+    if lengths is None or (filters := block.contents(w)) is None or not can_check(filters):
         return None
     batch, outputs, *space = result.shape
     counts = [ceil_divide(size, m * d) for size, m, d in zip(space, lengths, op.dilations, strict=True)]

@@ -15,7 +15,6 @@ from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import TensorType
 from recurro.lower import views
 from recurro.lower.block import Block, axes_of, bound_index
-from recurro.lower.denormals import smallest_normal
 from recurro.lower.finish import finished
 from recurro.lower.kernels import Branch, Loop, Step
 from recurro.lower.offsets import Index, unravel
@@ -27,12 +26,33 @@ from recurro.ops import primitives as p
 #: The strongest window of a tile may have this many times the energy of its weakest.
 _MOST_CONTRAST = 64
 #: A channel counts for at least this much, so that one without weights cannot overflow unseen.
-_LEAST_WEIGHT = 2.0**-20
+_LEAST_WEIGHT = 2.0**-40
 #: Below this energy, nothing overflows in the transforms or in their products with weights up to 1.
-_MOST_ENERGY = 2.0**126
+_MOST_ENERGY = 2.0**120
+#: Lesser energies count as this, so that no denormal in the input decides anything.
+_LEAST_ENERGY = 2.0**-100
+#: An output may heed a channel this many times less than the others do.
+_MOST_NEGLECT = 64
 
 #: Gives the index in the padded input, or in the result, of a channel at some place within a tile.
 Place = Callable[[Index, Dim, Sequence[Dim]], Index]
+
+
+def can_check(filters: Array) -> bool:
+    """Whether one energy for each pixel speaks for all outputs. It does not if some of them ignore a channel,
+    whose values could then hide a contrast in the channels that they do read."""
+    if not np.isfinite(filters).all():
+        return False
+    heed = _heed(filters)
+    return bool((heed * _MOST_NEGLECT >= heed.mean(axis=0)).all()) if len(heed) else False
+
+
+def _heed(filters: Array) -> Array:
+    """For each output that has weights, the size of each channel's, as a share of its largest."""
+    sizes = np.abs(filters).max(axis=(2, 3)).astype(np.float64)
+    sizes = sizes[sizes.any(axis=1)]
+    shares: Array = sizes / sizes.max(axis=1, keepdims=True)
+    return shares
 
 
 class TileCheck:
@@ -42,18 +62,16 @@ class TileCheck:
         self, block: Block, x: View, filters: Array, dilations: Sequence[int], result: TensorType
     ) -> None:
         self._x, self._filters = x, filters
-        weights = np.abs(filters).max(axis=(0, 2, 3))
-        heaviest = float(weights.max())
-        self._limit = _MOST_ENERGY / max(heaviest, 1) ** 2
-        pixels = _energies(block, x, np.maximum(weights / (heaviest or 1), _LEAST_WEIGHT))
-
-        # With this floor, no denormal in the input decides anything.
-        least = number(smallest_normal(DType.F32), DType.F32)
+        self._limit = _MOST_ENERGY / max(float(np.abs(filters).max()), 1) ** 2
+        weights = _heed(filters).max(axis=0, initial=_LEAST_WEIGHT)
+        pixels = _energies(block, x, weights)
 
         def window(i: Index) -> Scalar:
             taps = combinations(*(range(0, 3 * step, step) for step in dilations))
             energies = (pixels.at((i[0], i[1] + a, i[2] + b)) for a, b in taps)
-            return Apply("max", (reduce(lambda a, b: Apply("max", (a, b)), energies), least))
+            return Apply(
+                "max", (reduce(lambda a, b: Apply("max", (a, b)), energies), number(_LEAST_ENERGY, DType.F32))
+            )
 
         shape = (result.shape[0], *result.shape[2:])
         self._windows = block.stored(derived(DType.F32, shape, window, [pixels]))

@@ -106,6 +106,15 @@ def test_a_large_3x3_convolution_is_right_through_winograd(pad, dilation):
         assert kernel_kinds(model).count("map") >= 2, "the two transforms"
 
 
+def test_channels_that_an_output_ignores_hide_no_padding_from_it():
+    w, x = normal(0, 64, 64, 3, 3), normal(1, 1, 64, 32, 32)
+    w[:32, 32:] = 0
+    x[:, 32:] *= 1e6
+    x[:, :32, :, 14:] = -1e6
+    got = convolution(w, 1).run({"x": x})["y"]
+    assert relative_error(got[:, :32, :, :13], convolved(x, w, 1, 1)[:, :32, :, :13]) < 3e-6
+
+
 @pytest.mark.parametrize("transposed", [0, 1])
 def test_fed_weights_are_packed_only_for_more_than_two_rows(transposed):
     text = (
