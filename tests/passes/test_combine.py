@@ -76,3 +76,12 @@ def test_the_log_of_a_softmax_does_not_underflow(dtype, device):
     x = np.array([[0, -200], [1, 1]], "f" if dtype == "float" else "e")
     want = np.array([[0, -200], [-np.log(2)] * 2], x.dtype)
     assert_outputs_match(recurro.compile(parse_model(graph), device=device).run({"x": x}), {"y": want})
+
+
+def test_a_count_is_divided_after_it_is_summed(device):
+    text = "g (float[n, 8] x) => (float[] y) { s = MatMul(x, ones) q = Div(s, size) y = Floor(q) }"
+    proto = parse_model(text, {"ones": np.ones((8, 4), np.float32), "size": np.float32(41)})
+    x = np.random.default_rng(0).integers(100, size=(50, 8))
+    x[:, 0] += -x.sum(axis=1) % 41
+    got = recurro.compile(proto, device=device).run({"x": x.astype(np.float32)})["y"]
+    np.testing.assert_array_equal(got[:, 0], x.sum(axis=1) // 41)

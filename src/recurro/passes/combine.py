@@ -169,6 +169,9 @@ def _scaled(y: Tensor, factor: Array) -> Tensor | None:
     # Weights of 16 bits would be rounded again.
     if stored is None or weights.dtype is not y.dtype or factor.size != factor.shape[channel]:
         return None
+    # A count or a plain sum is exact before it is scaled, and a Floor or an Equal may rely on that.
+    if np.array_equal(stored, np.rint(stored)):
+        return None
     merged = stored * (factor.swapaxes(0, 1) if isinstance(op, p.Conv) else factor)
     tiny = np.finfo(merged.dtype).tiny
     if not np.isfinite(merged).all() or np.any((np.abs(merged) < tiny) & (np.abs(stored) > np.sqrt(tiny))):
