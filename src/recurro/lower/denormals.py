@@ -70,6 +70,7 @@ class Denormals:
             for x in nodes:
                 if isinstance(x, Apply) and x.function in _POLES:
                     self._watch(kernel, x, [x.operands[n] for n in _POLES[x.function]], lambda _: True)
+        self._keep_carries()
         for kernel in filter(_runs_once, scalars):
             for x, operands in self._lesser_cases(kernel, scalars[kernel]):
                 self._watch(kernel, x, operands, _runs_once)
@@ -94,6 +95,14 @@ class Denormals:
     def _keep(self, places: Iterable[Place], enters: Callable[[Kernel], bool]) -> None:
         self.kept.update([*self._behind(places, enters, self.kept)])
 
+    def _keep_carries(self) -> None:
+        """Those that start from an input that is kept, since the next call may be given their last values."""
+        for kernel in (x for x in self._kernels if isinstance(x, Recurrence)):
+            for carry in kernel.carries:
+                sources = self._behind([Computed(kernel, carry.initial)], lambda _: True)
+                if any(isinstance(x, Buffer) and x.role == "input" and x in self.kept for x in sources):
+                    self._keep([carry.current], lambda _: True)
+
     def _lesser_cases(
         self, kernel: Kernel, nodes: Sequence[Scalar]
     ) -> Iterator[tuple[Scalar, Sequence[Scalar]]]:
@@ -116,11 +125,16 @@ class Denormals:
                 ):
                     yield x, [a]
                 case Apply("mul", (a, b)) if x.dtype.is_float:
-                    if any(
-                        size > _HUGE or 0 < size < smallest_normal(x.dtype)
-                        for size in map(self._most, (a, b))
-                    ):
+                    if any(self._is_extreme(Computed(kernel, y)) for y in (a, b)):
                         yield x, (a, b)
+
+    def _is_extreme(self, factor: Computed) -> bool:
+        """Whether it is a huge or a denormal constant, or the inverse of a value that may be tiny."""
+        x = factor.scalar
+        if (size := self._most(x)) > _HUGE or 0 < size < smallest_normal(x.dtype):
+            return True
+        values = self._writers[x.buffer] if isinstance(x, Load) else [factor]
+        return any(isinstance(y, Computed) and y in self.readers and _is_inverse(y.scalar) for y in values)
 
     def _keep_outputs(self, program: Program, signature: Signature) -> None:
         """Those that another program reads, and those that may come back as an input that is kept."""
@@ -189,15 +203,14 @@ class Denormals:
 
     def _is_offset(self, x: Scalar) -> bool:
         """Whether a constant keeps `x` the same for a denormal operand as for zero."""
+        # With this margin, even a long sum of denormals is lost beside it.
+        enough = 4 * smallest_normal(x.dtype) / float(np.finfo(x.dtype.numpy).eps)
         match x:
             case Apply("add" | "sub") | Sum():
-                enough = 4 * smallest_normal(x.dtype) / float(np.finfo(x.dtype.numpy).eps)
                 return any(self._least(y) >= enough for y in x.children)
             case Apply("max" | "min" as function, operands):
                 sign = 1 if function == "max" else -1
-                return any(
-                    isinstance(y, Number) and sign * y.value >= smallest_normal(x.dtype) for y in operands
-                )
+                return any(isinstance(y, Number) and sign * y.value >= enough for y in operands)
         return False
 
     def _least(self, x: Scalar) -> float:
@@ -251,6 +264,10 @@ def _products(kernel: Kernel, total: Sum) -> Sequence[Product]:
 def _has_denormals(dtype: DType) -> bool:
     """Those of float16 are normal in the float32 that holds them."""
     return dtype.is_float and dtype is not DType.F16
+
+
+def _is_inverse(x: Scalar) -> bool:
+    return isinstance(x, Apply) and x.function == "div" and isinstance(x.operands[0], Number)
 
 
 def _may_vanish(x: Scalar) -> bool:

@@ -22,6 +22,7 @@ def kernels_with_denormals(model):
 #: Each body's meaning takes x and the constants.
 ON_DENORMALS = {
     "y = Log(x)": lambda x, _: np.log(x),
+    "t = Neg(x) u = Elu(t) v = Neg(u) y = Log(v)": lambda x, _: np.log(x),
     "y = Sqrt(x)": lambda x, _: np.sqrt(x),
     "t = Add(x, x) y = Div(x, t)": lambda x, _: x / (x + x),
     "t = Neg(quarter) y = Pow(x, t)": lambda x, _: x**-0.25,
@@ -32,6 +33,7 @@ ON_DENORMALS = {
     "y = Sign(x)": lambda x, _: np.sign(x),
     "y = Ceil(x)": lambda x, _: np.ceil(x),
     "y = ArgMax(x)": lambda x, _: x.argmax(keepdims=True),
+    "t = ReduceSum(x) u = Max(t, tiny) y = Div(x, u)": lambda x, c: x / max(x.sum(), c["tiny"]),
     "y = Mul(x, huge)": lambda x, c: x * c["huge"],
 }
 
@@ -40,7 +42,12 @@ ON_DENORMALS = {
 @pytest.mark.parametrize("body", ON_DENORMALS)
 def test_a_denormal_in_the_data_or_in_a_constant_counts(body, dtype, device):
     meaning, limits = ON_DENORMALS[body], np.finfo(dtype)
-    constants = {"quarter": 0.25, "small": 5 * float(limits.smallest_subnormal), "huge": float(limits.max)}
+    constants = {
+        "quarter": 0.25,
+        "tiny": float(limits.tiny),
+        "small": 5 * float(limits.smallest_subnormal),
+        "huge": float(limits.max),
+    }
     x = limits.smallest_subnormal * np.array([1, 2, 7, 1000, 2**20 + 1, 2**22 - 1] * 3, dtype)
     got = recurro.compile(model_of(body, dtype, **constants), device=device).run({"x": x})["y"]
     np.testing.assert_allclose(got, meaning(x.astype(np.float64), constants), rtol=8 * limits.eps)
@@ -61,6 +68,24 @@ def test_a_result_that_underflows_still_has_a_logarithm(body, x, meaning, device
     model = model_of(f"{body} y = Log(t)", seven=7.0, w=np.full((16, 24), 1e-21, np.float32))
     got = recurro.compile(model, device=device).run({"x": np.float32(x)})["y"]
     np.testing.assert_allclose(got, np.log(meaning(np.float64(x))), atol=2e-3)
+
+
+def test_denormal_weights_are_normalised_by_the_inverse_of_their_sum():
+    model = recurro.compile(model_of("e = Exp(x) s = ReduceSum(e) r = Reciprocal(s) y = Mul(e, r)"))
+    x = np.linspace(-89, -87.5, 20, dtype=np.float32)
+    weights = np.exp(x.astype(float))
+    np.testing.assert_allclose(model.run({"x": x})["y"], weights / weights.sum(), rtol=1e-5)
+
+
+def test_a_state_that_a_scan_decays_can_still_divide_in_the_next_call():
+    body = "body = b (float[] h, float[] u) => (float[] next) { d = Mul(h, leak) next = Max(d, u) }"
+    nodes = f"y = Div(x, peak) last = Scan <num_scan_inputs = 1, {body}> (peak, x)"
+    model = recurro.compile(model_of(nodes, inputs="x peak", outputs="y last", leak=0.75))
+    feeds = {"x": np.zeros((16, 8), np.float32), "peak": np.ones(8, np.float32)}
+    for _ in range(40):
+        outputs = model.run(feeds)
+        feeds["peak"] = outputs["last"]
+        np.testing.assert_array_equal(outputs["y"], feeds["x"])
 
 
 def test_denormals_are_kept_on_every_thread():

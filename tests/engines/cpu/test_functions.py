@@ -219,3 +219,11 @@ def test_erfc_keeps_its_tail(dtype, end):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_function_through_the_origin_keeps_the_sign_of_zero(dtype, function):
     assert np.signbit(computed(function, np.array([-0.0, 0.0], dtype))).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("function", ["sin", "cos", "tanh", "sigmoid", "erf"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_bounded_function_never_rounds_past_one(dtype, function):
+    near = np.geomspace(1e-10, 1e-2, 2000)
+    x = np.concatenate([np.linspace(-40, 40, 20_001), *(n * np.pi / 2 + near for n in range(-4, 5))])
+    assert np.abs(computed(function, x.astype(dtype))).max() == 1

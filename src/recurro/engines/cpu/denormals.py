@@ -10,7 +10,7 @@ from dataclasses import replace
 from recurro.ir.signature import Signature
 from recurro.lower.denormals import Computed, Denormals, smallest_normal
 from recurro.lower.kernels import Branch, Kernel, Loop, Program, Recurrence, Step, Store, rebuilt
-from recurro.lower.scalar import Apply, Convert, Fold, Load, Rewriter, Scalar, Sum, walk
+from recurro.lower.scalar import Apply, Convert, Fold, Load, Read, Rewriter, Scalar, Sum, walk
 from recurro.lower.views import number
 
 #: Far enough down, exp(x) is exp(x + shift) / exp(shift), and so is the sigmoid. The addition is exact there.
@@ -52,7 +52,7 @@ def _rewritten(kernel: Kernel, denormals: Denormals) -> Kernel:
 
     def stored(value: Scalar) -> Scalar:
         place = Computed(kernel, value)
-        is_left = isinstance(value, Load) or place in denormals.kept or not denormals.can_arise(place)
+        is_left = isinstance(value, Load | Read) or place in denormals.kept or not denormals.can_arise(place)
         return rewrite(value) if is_left else _flushed(rewrite(value))
 
     def stores(old: tuple[Store, ...]) -> tuple[Store, ...]:

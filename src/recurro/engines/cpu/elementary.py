@@ -189,8 +189,8 @@ def fmod(x: Value, y: Value) -> Value:
 
 
 def _odd_at_zero(x: Value, result: Value) -> Value:
-    """A function that is x near zero keeps the sign of -0."""
-    return x.code.select(x.equals(0), x, result)
+    """A function that is x near zero keeps the sign of -0, and every denormal."""
+    return x.code.select(abs(x) < _FORMATS[x.dtype].tiny, x, result)
 
 
 def _exp_parts(x: Value, low: Value | None = None) -> tuple[Value, Value]:
@@ -271,7 +271,7 @@ def _sine(x: Value, half_turns: float) -> Value:
     with code.when(code.any(huge), [_negated_if_odd(wide, rounded)]) as reduced:
         reduced[0] = code.select(huge, _far_angle(x, half_turns), reduced[0])
     r = code.cast(reduced[0], x.dtype)
-    return code.fma(r * r * r, _series(r * r, _sin_term, 0, 2.47, 1 / 16), r)
+    return _clamp(code.fma(r * r * r, _series(r * r, _sin_term, 0, 2.47, 1 / 16), r), -1, 1)
 
 
 def _far_angle(x: Value, half_turns: float) -> Value:
