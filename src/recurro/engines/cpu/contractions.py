@@ -12,7 +12,7 @@ from recurro.engines.cpu.indexes import greater, lesser, quotient
 from recurro.engines.cpu.multipliers import Magnitudes
 from recurro.engines.cpu.panels import panels_of
 from recurro.engines.cpu.points import Point
-from recurro.engines.cpu.scalars import ScalarEmitter
+from recurro.engines.cpu.scalars import ScalarEmitter, Skip
 from recurro.engines.cpu.schedule_tiles import Split, Tiling, choose_split, choose_tiling
 from recurro.engines.cpu.tile_places import TilePlaces
 from recurro.engines.cpu.tiles import Stream, TileProduct, expand_rows, zeros_for
@@ -55,6 +55,8 @@ class ContractionWriter:
         self._scalars, self._places = ScalarEmitter(frame, fused=True), TilePlaces(frame, kernel, tiling)
         self._batch = [axis for axis in kernel.batch if not frame.binds(axis)]
         self._sums = sums_of(kernel.scalars)
+        #: The lanes that the last panel leaves out, since another thread may have the panel that stores them.
+        self._repeated_lanes = 0
         self._panels = [
             panels_of(kernel, term, tiling, multiplier)
             for term, multiplier in zip(kernel.products, tiling.multipliers, strict=True)
@@ -89,6 +91,7 @@ class ContractionWriter:
         reverse, to meet those that are still cached."""
         code, tiling, places = self._code, self._tiling, self._places
         shared = split if isinstance(self._frame.threads, Value) else None
+        self._repeated_lanes = 0 if shared in (None, "rows") else places.repeated_lanes
         tiles = ceil_divide(points(self._kernel.rows), tiling.height)
         first_tile, end_tile = (
             self._frame.share(places.index(tiles), places.tiles_overlap)
@@ -123,13 +126,13 @@ class ContractionWriter:
     @contextmanager
     def _members(self, shared: Split | None) -> Iterator[tuple[Index, Index, Index]]:
         """Loops over the batch. With a member come the start and the stop of this thread's panels of it."""
-        code, panels, overlap = self._code, self.panels, self._places.panels_overlap
+        code, panels = self._code, self.panels
         if shared != "panels" or not self._batch:
-            start, stop = (0, panels) if shared in (None, "rows") else self._frame.share(panels, overlap)
+            start, stop = (0, panels) if shared in (None, "rows") else self._frame.share(panels)
             with code.loop(0, self.members, nonempty=provably_nonnegative(points(self._batch) - 1)) as each:
                 yield each.index, start, stop
         else:
-            (start, stop), length = self._frame.share(panels, overlap, self.members), greater(code, panels, 1)
+            (start, stop), length = self._frame.share(self.members * panels), greater(code, panels, 1)
             with code.loop(quotient(code, start, length), quotient(code, stop + length - 1, length)) as each:
                 before = each.index * panels
                 yield each.index, greater(code, start - before, 0), lesser(code, stop - before, panels)
@@ -147,7 +150,7 @@ class ContractionWriter:
             self._frame, self._kernel.products[0], rows, stream, self._starts(total, vectors), chains, None
         )
         yield product
-        self._finish(vectors, {total: product.finish()})
+        self._finish(vectors, panel, {total: product.finish()})
 
     def _tile(
         self,
@@ -176,7 +179,7 @@ class ContractionWriter:
             for (number, vector), result in zip(cells, product.finish(companion), strict=True):
                 numbered[number][vector] = result
         if self._tiling.direct:
-            self._finish(vectors, totals)
+            self._finish(vectors, panel, totals)
         else:
             self._finish_by_rows(place, panel, first_row, height, totals)
 
@@ -215,7 +218,7 @@ class ContractionWriter:
             found = [code.load(cell, dtype, lanes) for cell in cells(tile, height)]
             totals = {total: found[n::count] for n, total in enumerate(sums)}
             if tiling.direct:
-                self._finish(self._vectors(places.rows(place, first_row, height), panel), totals)
+                self._finish(self._vectors(places.rows(place, first_row, height), panel), panel, totals)
             else:
                 self._finish_by_rows(place, panel, first_row, height, totals)
 
@@ -245,12 +248,14 @@ class ContractionWriter:
             self._frame.pointer(weights), weights.dtype, panels.start, point
         )
 
-    def _finish(self, vectors: Sequence[Point], totals: dict[Sum, list[Value]]) -> None:
+    def _finish(self, vectors: Sequence[Point], panel: Index, totals: dict[Sum, list[Value]]) -> None:
         for x, values in totals.items():
             for vector, value in zip(vectors, values, strict=True):
                 vector.known[x] = value
+        lanes = self._repeated_lanes
+        skip = Skip(self._code.value(panel).equals(self.panels - 1), lanes) if lanes else None
         for n in range(0, len(vectors), self._tiling.interleaved):
-            self._scalars.store(self._kernel.stores, vectors[n : n + self._tiling.interleaved])
+            self._scalars.store(self._kernel.stores, vectors[n : n + self._tiling.interleaved], skip)
 
     def _finish_by_rows(
         self, place: Point, panel: Index, first_row: Index, height: int, totals: dict[Sum, list[Value]]
@@ -269,4 +274,4 @@ class ContractionWriter:
                 x: [code.load(code.at(spilled[x], n, x.dtype), x.dtype, lanes) for n in offsets]
                 for x in totals
             }
-            self._finish(self._places.vectors(row, panel), reloaded)
+            self._finish(self._places.vectors(row, panel), panel, reloaded)

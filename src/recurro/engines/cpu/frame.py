@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from recurro.engines.cpu.indexes import greater, index_of, lesser, quotient
+from recurro.engines.cpu.indexes import index_of, lesser, quotient
 from recurro.engines.cpu.weights import Weights
 from recurro.engines.cpu.writer import INDEX, POINTER, Index, Module, Value, Writer
 from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, minimum
@@ -147,24 +147,17 @@ class Frame:
                 code.leave()
         return self._part(count, self._crew, self._crews)
 
-    def share(self, passes: Index, overlaps: Value | bool, repeats: Index = 1) -> tuple[Index, Index]:
-        """This thread's part of range(passes * repeats) within its crew, as its start and stop, maybe empty.
+    def share(self, count: Index, overlaps: Value | bool = False) -> tuple[Index, Index]:
+        """This thread's part of range(count) within its crew, as its start and stop. It may be empty.
 
-        If the last of the `passes` `overlaps` the one before it, one thread takes both, in each repeat.
+        If the last pass `overlaps` the one before it, one thread takes both.
         """
-        code, ends = self.code, self._part(passes * repeats, self.thread, self.threads)
+        code, ends = self.code, self._part(count, self.thread, self.threads)
         if overlaps is False or isinstance(self.threads, int):
             return ends
-        length = greater(code, passes, 1)
-        joined = code.value(passes) > 1 if overlaps is True else overlaps & (code.value(passes) > 1)
-        start, stop = (
-            code.select(
-                joined & code.value(end + 1 - quotient(code, end, length) * length).equals(length),
-                end + 1,
-                end,
-            )
-            for end in ends
-        )
+        last = code.value(count - 1)
+        joined = last > 0 if overlaps is True else overlaps & (last > 0)
+        start, stop = (code.select(joined & last.equals(end), count, end) for end in ends)
         return start, stop
 
     def barrier(self) -> None:

@@ -38,6 +38,14 @@ class Point:
         point.axis, point.lanes, point.tail = axis if lanes > 1 else None, lanes, tail
         return point
 
+    def from_lane(self, first: int) -> Point:
+        """This whole vector, without the lanes before `first`."""
+        assert self.axis is not None and self.tail is None
+        indices = {
+            axis: lanes_from(x, first) if isinstance(x, Value) else x for axis, x in self.indices.items()
+        }
+        return Point(indices).along(self.axis, self.indices[self.axis] + first, self.lanes - first)
+
     def varying(self, symbols: frozenset[Symbol]) -> list[Symbol]:
         """Those of `symbols` that differ from lane to lane."""
         if self.lanes == 1:
@@ -48,3 +56,8 @@ class Point:
         return self.lanes > 1 and (
             bool(self.varying(scalar.symbols)) or any(isinstance(x, Sum) for x in walk([scalar]))
         )
+
+
+def lanes_from(x: Value, first: int) -> Value:
+    """A scalar stands for every lane, and so stays as it is."""
+    return x if x.lanes == 1 else x.code.shuffle(x, x, range(first, x.lanes))

@@ -13,17 +13,25 @@ vector axis. A value that is the same in every lane comes back as a scalar: `cod
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from recurro.engines.cpu.accesses import Accesses, any_chosen, both, interleavings
 from recurro.engines.cpu.conversions import convert
 from recurro.engines.cpu.folds import FoldWriter
 from recurro.engines.cpu.frame import Frame
 from recurro.engines.cpu.functions import across_lanes, apply
-from recurro.engines.cpu.points import Point
+from recurro.engines.cpu.points import Point, lanes_from
 from recurro.engines.cpu.writer import Value
 from recurro.ir.dims import Symbol, provably_nonnegative
 from recurro.lower.kernels import Store
 from recurro.lower.scalar import Apply, Check, Choose, Convert, Fold, Let, Load, Number, Position, Scalar
+
+
+class Skip(NamedTuple):
+    """Says that the first so many lanes of each vector are not stored when a condition holds."""
+
+    when: Value
+    lanes: int
 
 
 class ScalarEmitter:
@@ -40,7 +48,7 @@ class ScalarEmitter:
                 point.known[scalar] = value
         return [point.known[scalar] for point in points]
 
-    def store(self, stores: Sequence[Store], points: Sequence[Point]) -> None:
+    def store(self, stores: Sequence[Store], points: Sequence[Point], skip: Skip | None = None) -> None:
         """Works out every value, and then stores them all."""
         whole = all(point.tail is None for point in points)
         ready = []
@@ -48,10 +56,24 @@ class ScalarEmitter:
             places = points
             for symbol, index in group[0].indices:
                 places = self._let(symbol, index, places)
-            ready.append((group[0], places, [self.values(store.value, places) for store in group]))
-        for first, places, columns in ready:
-            for point, *values in zip(places, *columns, strict=True):
-                self.accesses.store(values, first.buffer, first.offset, point)
+            columns = [self.values(store.value, places) for store in group]
+            ready += [(group, point, values) for point, *values in zip(places, *columns, strict=True)]
+
+        def all_lanes() -> None:
+            for group, point, values in ready:
+                self.accesses.store(values, group[0].buffer, group[0].offset, point)
+
+        def later_lanes(first: int) -> None:
+            for group, point, values in ready:
+                for store, x in zip(group, values, strict=True):
+                    self.accesses.store(
+                        [lanes_from(x, first)], store.buffer, store.offset, point.from_lane(first)
+                    )
+
+        if skip is None:
+            all_lanes()
+        else:
+            self._code.either(skip.when, lambda: later_lanes(skip.lanes), all_lanes)
 
     def hoist(self, scalars: Iterable[Scalar], points: Sequence[Point], unbound: Collection[Symbol]) -> None:
         """Works out now the folds that depend on none of the `unbound` axes, ahead of the loops over those.

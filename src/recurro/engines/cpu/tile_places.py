@@ -33,10 +33,13 @@ class TilePlaces:
         return isinstance(rows, int) and rows % self._tiling.height != 0 and not self._tiling.shorter
 
     @property
-    def panels_overlap(self) -> bool:
-        """Whether the last panel steps back into the one before it."""
+    def repeated_lanes(self) -> int:
+        """How many lanes of the last panel's vectors lie in the panel before it."""
         units, lanes = self.index(extent(self._kernel.unit)), self._tiling.lanes
-        return isinstance(units, int) and 0 < units % (self._tiling.width * lanes) < lanes
+        if not isinstance(units, int) or units < self._tiling.width * lanes:
+            return 0
+        rest = units % (self._tiling.width * lanes)
+        return lanes - rest if 0 < rest < lanes else 0
 
     def index(self, dim: Dim) -> Index:
         return self._accesses.index(dim, Point())
