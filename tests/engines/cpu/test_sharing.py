@@ -70,7 +70,7 @@ KERNELS = {
     "deep product": ("y = Gemm <transA = 1> (x, z)", {}, {"x": normal(600, 33), "z": normal(600, 75)}),
     "map": ("y = Tanh(x)", {}, {"x": normal(99)}),
     "transposing map": ("y = Transpose(x)", {}, {"x": normal(43, 35)}),
-    "fold": ("y = ReduceSum <keepdims = 0> (x, first)", {"first": [0]}, {"x": normal(50, 99)}),
+    "fold": ("y = ReduceSum <keepdims = 0> (x, first)", {"first": [0]}, {"x": normal(50, 259)}),
 }
 
 
