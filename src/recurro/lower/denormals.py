@@ -63,9 +63,11 @@ class Denormals:
     def __init__(self, program: Program, signature: Signature) -> None:
         self.kept: set[Place] = set()
         self.readers: set[Computed] = set()
-        self._kernels = [x for x in all_steps(program.steps) if not isinstance(x, Loop | Branch)]
+        self.kernels = [x for x in all_steps(program.steps) if not isinstance(x, Loop | Branch)]
+        #: The answers of `can_arise` so far, without which a long chain of poles would take quadratic time.
+        self._sometimes, self._never = set[Place](), set[Place]()
         self._sizes = functools.cache(_sizes)
-        scalars = {kernel: walk(kernel.scalars) for kernel in self._kernels}
+        scalars = {kernel: walk(kernel.scalars) for kernel in self.kernels}
         for kernel, nodes in scalars.items():
             for x in nodes:
                 if isinstance(x, Apply) and x.function in _POLES:
@@ -78,7 +80,14 @@ class Denormals:
 
     def can_arise(self, place: Place) -> bool:
         """Whether it may be denormal, or be computed from a value that is."""
-        return any(map(self._is_origin, self._behind([place], lambda _: True)))
+        passed = []
+        for source in self._behind([place], lambda _: True, self._never):
+            if source in self._sometimes or self._is_origin(source):
+                self._sometimes.add(place)
+                return True
+            passed.append(source)
+        self._never.update(passed)
+        return False
 
     def keeps(self, function: str, kind: type[Kernel]) -> bool:
         """Whether a result of this function is kept in some kernel of that kind."""
@@ -97,7 +106,7 @@ class Denormals:
 
     def _keep_carries(self) -> None:
         """Those that start from an input that is kept, since the next call may be given their last values."""
-        for kernel in (x for x in self._kernels if isinstance(x, Recurrence)):
+        for kernel in (x for x in self.kernels if isinstance(x, Recurrence)):
             for carry in kernel.carries:
                 sources = self._behind([Computed(kernel, carry.initial)], lambda _: True)
                 if any(isinstance(x, Buffer) and x.role == "input" and x in self.kept for x in sources):
@@ -229,7 +238,7 @@ class Denormals:
     @functools.cached_property
     def _writers(self) -> dict[Buffer | Slot, list[Place]]:
         found = defaultdict[Buffer | Slot, list[Place]](list)
-        for kernel in self._kernels:
+        for kernel in self.kernels:
             for store in kernel.stores:
                 found[store.buffer].append(Computed(kernel, store.value))
             if isinstance(kernel, Recurrence):

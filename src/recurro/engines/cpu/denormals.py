@@ -22,7 +22,8 @@ def with_denormals(program: Program, signature: Signature) -> tuple[Program, Col
     denormals = Denormals(program, signature)
     computed = (x for x in (*denormals.kept, *denormals.readers) if isinstance(x, Computed))
     chosen = {x.kernel for x in computed if isinstance(x.scalar, Apply | Convert | Fold | Sum)}
-    changed: dict[Step, Kernel] = {kernel: _rewritten(kernel, denormals) for kernel in chosen}
+    in_order = (kernel for kernel in denormals.kernels if kernel in chosen)
+    changed: dict[Step, Kernel] = {kernel: _rewritten(kernel, denormals) for kernel in in_order}
     return replace(program, steps=tuple(_replaced(program.steps, changed))), set(changed.values())
 
 
