@@ -73,6 +73,10 @@ def assert_is_the_loop(layer, cell, x, h):
         assert_all_close(layer(x, h), loop(cell, x, h))
 
 
+def is_fused(layer):
+    return bool(layer.explain().kernels)
+
+
 class Settings:
     """Holds one number, which each of `ROUTES` reaches in its own way."""
 
@@ -134,7 +138,8 @@ def test_a_changed_value_is_seen_however_the_cell_reaches_it(route, mode, monkey
         assert_is_the_loop(layer, cell, x, h)
     rehearsals()
     assert_is_the_loop(layer, cell, x, h)
-    assert rehearsals() == 1
+    assert rehearsals() == 1 or "array" in route
+    assert mode == "compiled" or is_fused(layer)
 
 
 class Linear(nn.Module):
@@ -227,23 +232,20 @@ def test_a_cell_is_told_truly_which_tensors_require_gradients():
     layer, (x, h) = Recurrent(cell), given()
     for each in (x, x.detach()):
         check_cell(cell, each, h, layer=layer)
-    with pytest.raises(recurro.UnsupportedError, match="differs from the one before"):
-        Recurrent(lambda x, h: (x * (2 if h.requires_grad else 3), x + h))(x, h.detach())
+    assert not is_fused(check_cell(lambda x, h: (x * (2 if h.requires_grad else 3), x + h), x, h.detach()))
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(
-    "draw",
-    [random.Random(0).random, random.SystemRandom().random, np.random.default_rng(0).random, np.random.rand],
-)
-def test_a_generator_is_refused_although_its_draws_take_one_branch(draw, mode):
-    chance = Box(value=0)
-    cell, (x, h) = leaky(lambda: 0 if chance.value and draw() < chance.value else 0.5), given()
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_a_generator_draws_at_every_step_as_in_the_loop(make, mode):
+    chance, (x, h) = Box(value=0), given(9)
+    cell, other = (
+        leaky(lambda draw=draw: 0 if chance.value and draw() < chance.value else 0.5)
+        for draw in (make(0).random, make(0).random)
+    )
     layer = in_mode(mode, Recurrent(cell), fullgraph=False)
-    assert_is_the_loop(layer, cell, x, h)
-    chance.value = 1e-12
-    with pytest.raises(recurro.UnsupportedError, match="it is random"):
-        layer(x, h)
+    for chance.value in (0, 0.5, 0.5):
+        assert_is_the_loop(layer, other, x, h)
 
 
 def counters():
@@ -272,7 +274,8 @@ def counters():
         return None
 
     count, log, module, array = -1, [], nn.Module(), np.full(1, -1)
-    module.count = -1
+    tensor, missing = torch.ones(1), collections.defaultdict(int)
+    module.count = tensor.count = -1
     return {
         "itertools.count": itertools.count().__next__,
         "iterators in a list": functools.partial(lambda all: max(map(next, all)), [itertools.count()]),
@@ -284,6 +287,8 @@ def counters():
         "a module": functools.partial(stored, module),
         "a dict": functools.partial(item, {0: -1}),
         "an array": lambda: np.add(array, 1, out=array)[0],
+        "a tensor's attribute": functools.partial(stored, tensor),
+        "a missing key": lambda: missing[len(missing)] + len(missing) - 1,
         "a closure": enclosed,
         "a list": lambda: log.append(None) or len(log) - 1,
     }
@@ -292,13 +297,25 @@ def counters():
 @pytest.mark.parametrize(
     ("name", "mode"), in_modes(counters(), "a generator", "a slot", "a class", "an array", "a list")
 )
-def test_a_count_serves_until_it_changes_a_step_and_is_then_refused(name, mode):
-    count, (x, h) = counters()[name], given(10)
-    layer = in_mode(mode, Recurrent(leaky(lambda: 0.5 if count() < 20 or count() < 50 else 0.25)), False)
+def test_a_count_goes_on_as_in_the_loop(name, mode):
+    x, h = given(10)
+    cell, other = (
+        leaky(lambda count=count: 1 / (1 + count())) for count in (counters()[name], counters()[name])
+    )
+    layer = in_mode(mode, Recurrent(cell), False)
     for _ in range(3):
-        assert_is_the_loop(layer, leaky(lambda: 0.5), x, h)
-    with pytest.raises(recurro.UnsupportedError, match="keep what changes in the state"):
-        layer(x, h)
+        assert_is_the_loop(layer, other, x, h)
+
+
+def test_a_plain_loop_is_logged_once_and_explained_and_ends_with_its_cause(caplog, rehearsals):
+    cell, (x, h), log = Linear(), given(), []
+    layer = check_cell(cell, x, h)
+    with cell.linear.register_forward_hook(lambda *_: log.append(None)):
+        layer(x, h), rehearsals(), layer(x, h)
+    assert len(log) == 2 * len(x) and rehearsals() == 1
+    assert ["log.append" in x.getMessage() for x in caplog.records if x.name == "recurro"] == [True]
+    assert "plain loop" in layer.explain().nodes[0].reasons[0]
+    assert is_fused(check_cell(cell, x, h, layer=layer))
 
 
 def test_a_cell_with_effects_has_them_once_for_each_step():
@@ -308,12 +325,9 @@ def test_a_cell_with_effects_has_them_once_for_each_step():
     assert next(count) == 15
 
 
-def test_a_clock_is_asked_at_every_step(rehearsals):
-    x, h = given(9)
-    assert_is_the_loop(Recurrent(leaky(lambda: 0.5 if time.time() else 0)), leaky(lambda: 0.5), x, h)
-    assert rehearsals() >= 9
-    with pytest.raises(recurro.UnsupportedError, match=r"may give another value at .*perf_counter"):
-        Recurrent(leaky(lambda: time.perf_counter() % 1))(x, h)
+def test_a_clock_is_asked_at_every_step():
+    y, _ = Recurrent(lambda x, h: (torch.tensor(time.perf_counter_ns()), h))(*given(9))
+    assert (y.diff() > 0).all()
 
 
 @dataclasses.dataclass
@@ -390,7 +404,8 @@ def test_the_tensors_that_a_cell_keeps_are_those_of_its_loop(mode, logs, rehears
 
 
 def test_a_cell_that_has_kept_tensors_is_copied_and_pickled():
-    Recurrent(cell := Keeping(logs=True))(*given())
+    with torch.no_grad():
+        Recurrent(cell := Keeping(logs=True))(*given())
     for other in (copy.deepcopy(cell), pickle.loads(pickle.dumps(cell))):
         assert_all_close(other.kept(), cell.kept(), 0)
 
@@ -405,13 +420,12 @@ def test_a_hook_that_is_added_to_compiled_code_hears_of_each_step_once():
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("failure", [lambda h: h.item(), lambda h: h @ h, lambda h: 1 / 0])
-def test_a_failed_trace_leaves_what_a_failed_loop_would(failure, mode):
+def test_a_failed_trace_leaves_nothing_behind(failure, mode):
     log, (x, h) = [], given()
     layer = in_mode(mode, Recurrent(lambda x, h: log.append(x + h) or failure(h)), fullgraph=False)
     with pytest.raises((recurro.UnsupportedError, RuntimeError, ZeroDivisionError)):
         layer(x, h)
-    assert_all_close(log, [x[0] + h])
-    assert type(log[0]) is torch.Tensor
+    assert not log
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -427,15 +441,14 @@ def test_a_cache_that_the_first_step_fills_holds_a_real_tensor(mode):
         assert ramp(4).tolist() == [0, 0.25, 0.5, 0.75]
 
 
-def test_a_state_that_the_cell_keeps_in_a_dict_is_refused_and_stays_real():
+def test_a_state_that_the_cell_keeps_in_a_dict_is_that_of_its_loop():
     memory, (x, h) = {"v": 0.0}, given()
 
     def cell(x, h):
         memory["v"] = 0.9 * memory["v"] + x
         return memory["v"], h
 
-    with pytest.raises(recurro.UnsupportedError, match="keep what changes in the state"):
-        Recurrent(cell)(x, h)
+    Recurrent(cell)(x[:2], h)
     assert_all_close([memory["v"]], [0.9 * x[0] + x[1]])
 
 
@@ -446,7 +459,8 @@ def test_a_weight_that_a_hook_computes_is_traced(rehearsals):
     layer, (x, h) = check_cell(cell, *given()), given(9)
     rehearsals()
     layer(x, h)
-    assert rehearsals() == 2 and type(cell.linear.weight) is torch.Tensor
+    assert rehearsals() <= 3 and is_fused(layer)
+    assert_all_close([cell.linear.weight], [torch._weight_norm(cell.linear.weight_v, cell.linear.weight_g)])
 
 
 def test_a_scripted_function_and_a_layer_may_be_parts_of_a_cell():
@@ -479,8 +493,7 @@ def test_a_count_in_torchscript_is_seen():
     with warnings.catch_warnings(action="ignore"):
         layer, (x, h) = Recurrent(torch.jit.script(Counting())), given(6)
     assert layer(x, h)[0].equal(x)
-    with pytest.raises(recurro.UnsupportedError, match="in TorchScript"):
-        layer(x, h)
+    assert layer(x, h)[0].equal(torch.cat([x[:2], -x[2:]]))
 
 
 def test_compiled_code_may_set_what_the_cell_reads():
@@ -558,13 +571,14 @@ def test_the_trace_function_of_a_debugger_is_put_back():
         sys.settrace(outer)
 
 
-def test_a_write_to_a_container_in_static_is_refused():
+def test_a_write_to_a_container_in_static_reaches_the_caller():
     def cell(x, h, memory):
         memory["steps"] += 1
         return x * (memory["steps"] < 3), h
 
-    with pytest.raises(recurro.UnsupportedError, match="a dict in static"):
-        Recurrent(cell)(*given(), static={"steps": 0})
+    memory, (x, h) = {"steps": 0}, given()
+    assert Recurrent(cell)(x, h, static=memory)[0].equal(torch.cat([x[:2], 0 * x[2:]]))
+    assert memory == {"steps": 4}
 
 
 def test_a_cell_may_call_a_function_that_torch_compiles():

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import random
 import re
 import types
 
@@ -289,13 +288,11 @@ class Reversal(torch.autograd.Function):
 REFUSED = {
     "dropout": lambda cell, x, h: F.dropout(x + h, 0.5),
     "randn_like": lambda cell, x, h: x + torch.randn_like(h),
-    "random": lambda cell, x, h: x if random.random() < 0.5 else h,
     "item": lambda cell, x, h: x * h.sum().item(),
     "bool": lambda cell, x, h: x if h.sum() > 0 else h,
     "numpy": lambda cell, x, h: torch.tensor(h.numpy()),
     "'norm.num_batches_tracked'": lambda cell, x, h: cell.norm(x + h),
     "'ones'": lambda cell, x, h: x + cell.ones.add_(1),
-    "'last'": lambda cell, x, h: setattr(cell, "last", cell.last + h),
     "linalg_inv": lambda cell, x, h: x + torch.linalg.inv(h.T @ h)[0],
     "unique": lambda cell, x, h: x + h.unique().sum(),
     "validate_args": lambda cell, x, h: torch.distributions.Normal(h, 1.0, validate_args=True).log_prob(x),
@@ -308,7 +305,7 @@ REFUSED = {
 }
 
 
-def test_a_python_counter_is_refused_only_if_the_results_depend_on_it():
+def test_a_python_counter_counts_the_steps():
     calls = 0
 
     def cell(x, state, scaled):
@@ -318,19 +315,18 @@ def test_a_python_counter_is_refused_only_if_the_results_depend_on_it():
 
     x = doubles(5, 2, 4)
     assert Recurrent(cell)(x, (), static=False)[0].equal(x)
-    with pytest.raises(recurro.UnsupportedError, match=r"calls \+= 1\): keep what changes in the state"):
-        Recurrent(cell)(x, (), static=True)
+    assert Recurrent(cell)(x, (), static=True)[0].equal(x * torch.arange(6, 11).view(5, 1, 1))
 
 
-def test_a_list_that_the_next_step_reads_is_refused():
+def test_a_list_that_the_next_step_reads_is_that_of_the_loop():
     cell = Update(lambda cell, x, h: cell.history.append(x) or sum(cell.history[-2:]), history=[])
-    with pytest.raises(recurro.UnsupportedError, match=r"the write to a Python value at .*history\.append"):
-        Recurrent(cell)(doubles(5, 2, 4))
+    x = doubles(5, 2, 4)
+    assert Recurrent(cell)(x)[0].equal(torch.cat([x[:1], x[:-1] + x[1:]]))
 
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_cell_that_cannot_be_traced_is_refused_by_its_op_and_line(name):
-    cell = Update(REFUSED[name], norm=nn.BatchNorm1d(4), last=torch.zeros(4))
+    cell = Update(REFUSED[name], norm=nn.BatchNorm1d(4))
     with pytest.raises(recurro.UnsupportedError) as error:
         Recurrent(cell)(doubles(5, 2, 4))
     path, line = re.escape(__file__), REFUSED[name].__code__.co_firstlineno

@@ -19,13 +19,14 @@ import torch
 from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch.nn.utils import parametrize
 
-from recurro.frontends.torch.cell import parametrized, parametrized_weights
-from recurro.frontends.torch.effects import Interrupted, Route
+from recurro.frontends.torch.monitoring import route_through
 from recurro.frontends.torch.nests import Nest
+from recurro.frontends.torch.parametrizations import parametrized, parametrized_weights
 from recurro.frontends.torch.rehearsal import Rehearsal
+from recurro.frontends.torch.routes import Interrupted, Tree, grown
 from recurro.frontends.torch.script import autocast_of, autocast_to
 from recurro.frontends.torch.survey import Survey
-from recurro.torch.keeping import fill_kept_without_data, take_back
+from recurro.torch.keeping import fill_kept, take_back
 from recurro.torch.pending_writes import has_pending_writes
 from recurro.torch.traces import Entry
 
@@ -69,7 +70,7 @@ class CompiledCall:
         self._weights = [_blank(getattr(*each)) for each in parametrized_weights(layer.cell)]
         self._codes = [route.codes for route in survey.routes]
         self._steps = [
-            (x.step._replace(cell=_blank), x.script, tuple(route.marks))
+            (x.step._replace(cell=_blank), x.script, *_tree_of(route.marks))
             for x, route in zip(survey.rehearsals, survey.routes, strict=True)
         ]
         self._device = chosen.step.device.type
@@ -93,20 +94,21 @@ class CompiledCall:
             with torch._C._EnableTorchFunction(), self._in_modes():
                 for (part, name), blank in zip(parametrized_weights(layer.cell), self._weights, strict=True):
                     parametrize._cache[id(part), name] = blank
-                for step, script, marks in self._steps:
+                for step, script, tree, end in self._steps:
                     rehearsals.append(Rehearsal(step._replace(cell=layer.cell), [script], None))
-                    rehearsals[-1].run(route := Route(marks))
+                    rehearsals[-1].run(route := route_through(tree))
                     if (
-                        rehearsals[-1].script is not script
+                        rehearsals[-1].updates_state
+                        or rehearsals[-1].script is not script
                         or rehearsals[-1].kept
-                        or len(route.marks) != len(marks)
+                        or route.place is not end
                     ):
                         return False
                 return self._keep_loose(layer, rehearsals[self._chosen].held)
         except (Exception, Interrupted):  # noqa: BLE001 (the call itself meets the error again)
             return False
         finally:
-            fill_kept_without_data(rehearsals)
+            fill_kept(rehearsals)
 
     def _keep_loose(self, layer: Any, held: list[torch.Tensor]) -> bool:
         """Tells whether the other tensors are still at their paths."""
@@ -188,18 +190,24 @@ def _surveyed(layer: Any, nest: Nest, tensors: list[torch.Tensor], surveys: list
     """A cell's first steps may fill caches, as they would in its loop. Any other effect is taken back."""
     try:
         for _ in range(2):
-            surveys.append(survey := Survey(layer._traces.repertoire, tentative=True))
+            surveys.append(survey := Survey(layer._traces.repertoire, careful=True))
             entry, chosen = layer._traces.find(layer, nest, tensors, survey, _STEPS)
-            if all(survey.purities):
+            if all(survey.purities) and all(route.is_repeatable for route in survey.routes):
                 return CompiledCall(f"call_{next(_numbers)}", layer, entry, survey, chosen)
-            if not survey.purities[-1] or any(x.keeps_what_varies() for x in survey.rehearsals):
+            if all(survey.purities) or not survey.purities[-1]:
                 break
-            fill_kept_without_data(survey.rehearsals)
+            fill_kept(survey.rehearsals)
         raise Interrupted
     except BaseException:
         for survey in reversed(surveys):
             take_back(survey)
         raise
+
+
+def _tree_of(marks: list[int]) -> tuple[Tree, Tree]:
+    """A tree of one route, and the place where that ends."""
+    tree: Tree = {}
+    return tree, grown(tree, marks)
 
 
 def _modules(layer: Any) -> list[tuple[Path, torch.nn.Module]]:

@@ -1,5 +1,7 @@
 """The layer that runs a cell of the user's own."""
 
+import contextlib
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +11,14 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.rnn import PackedSequence
 
 from recurro.api.arrays import require_flag
-from recurro.compiler.report import Explanation
+from recurro.compiler.report import Explanation, NodeEntry
 from recurro.errors import InputError, out_of_range
-from recurro.frontends.torch.cell import parametrized
-from recurro.frontends.torch.exported import record_checked
-from recurro.frontends.torch.nests import Nest, flatten, rebuild, replacing, tensors_in
+from recurro.frontends.torch.exported import record_checked, taken_back
+from recurro.frontends.torch.nests import Nest, flatten, overwritten, rebuild, replacing, tensors_in
+from recurro.frontends.torch.parametrizations import parametrized
 from recurro.frontends.torch.recorder import active, is_exporting
+from recurro.frontends.torch.rehearsal import Rehearsal
+from recurro.frontends.torch.routes import Interrupted
 from recurro.frontends.torch.scans import Loop, require_tensors
 from recurro.frontends.torch.sketch import hint_of
 from recurro.frontends.torch.standard import initial_state
@@ -22,17 +26,20 @@ from recurro.frontends.torch.survey import Survey
 from recurro.torch import internals
 from recurro.torch.compiling import EAGER, UNROLLED, compiled_calls, trace_for_dynamo, traced_for_dynamo
 from recurro.torch.eager import run
-from recurro.torch.keeping import fill_kept, fill_kept_after_failure, take_back
+from recurro.torch.keeping import fill_kept, take_back
 from recurro.torch.layers import GRU, LSTM, RNN
 from recurro.torch.packing import Padded
 from recurro.torch.scanning import looped, scanned
-from recurro.torch.traces import Traces
+from recurro.torch.traces import Entry, Traces
+
+LOG = logging.getLogger("recurro")
 
 
 class Recurrent(torch.nn.Module):
     """Runs `cell(x_t, state, *static) -> (y_t, state)` along a sequence, compiled forward and backward.
 
     Each call runs the cell's Python on tensors without data, and traces it again if its calls have changed.
+    A cell with side effects runs as a plain loop.
     """
 
     def __init__(self, cell: Callable[..., Any], *, reverse: bool = False, batch_first: bool = False) -> None:
@@ -73,7 +80,7 @@ class Recurrent(torch.nn.Module):
             comptime(trace_for_dynamo)
             name = traced_for_dynamo()
             if name == UNROLLED:
-                return looped(self._loop(nest, tensors))
+                return looped(self._loop(x, state, lengths, static))
             if name != EAGER:
                 call = getattr(compiled_calls, name)
                 # Compiled code is guarded only by what it has looked at itself.
@@ -81,15 +88,18 @@ class Recurrent(torch.nn.Module):
                 if (held := call.tensors(self)) is not None:
                     return _results(call.key, call.results, tensors + held)
         elif is_exporting():
-            loop = self._loop(nest, tensors)
+            loop = self._loop(x, state, lengths, static)
             if active.is_rehearsing:
                 return looped(loop)
             return scanned(loop) if active.recorder is None else record_checked(active.recorder, loop)
-        y, state = self._eager(nest, tensors)
+        y, state = self._eager(nest, tensors, (x, state, lengths, static))
         return y, state
 
     def explain(self) -> Explanation:
         """The kernels of the latest call's passes, and where each op of the cell went."""
+        if self._traces.obstacle is not None:
+            reason = f"it runs as a plain loop because of {self._traces.obstacle}"
+            return Explanation([NodeEntry("cell", "Recurrent", "torch", [], [reason], "")], [])
         program = self._traces.entries[0].program if self._traces.entries else None
         if program is None or program.latest is None:
             raise InputError("there is nothing to explain yet: call the layer first")
@@ -99,35 +109,46 @@ class Recurrent(torch.nn.Module):
         return ", ".join(f"{name}=True" for name in ("reverse", "batch_first") if getattr(self, name))
 
     @torch.compiler.disable
-    def _eager(self, nest: Nest, tensors: list[torch.Tensor]) -> tuple[Any, Any]:
+    def _eager(self, nest: Nest, tensors: list[torch.Tensor], given: tuple[Any, ...]) -> tuple[Any, Any]:
         self._initialise(nest, tensors)
         # Under torch.export the tensors are fake, and so would be any that the cell kept.
         is_fake = isinstance(tensors[0], internals.TRACED)
-        survey = Survey(self._traces.repertoire, undoable=is_fake)
         try:
             with parametrized(self.cell):
-                steps = hint_of(tensors[0].shape[self.batch_first])
-                entry, chosen = self._traces.find(self, nest, tensors, survey, steps)
-        except BaseException:
-            if not is_fake:
-                fill_kept_after_failure(survey, self._loop(nest, tensors))
-            raise
-        finally:
+                entry, chosen = self._traced(nest, tensors, is_fake)
+        except Interrupted as interruption:
+            obstacle = self._traces.obstacle = str(interruption)
+        else:
+            self._traces.obstacle, held = None, [chosen.held[n] for n in entry.trace.places]
+            y, last = _results(entry.program.key, entry.trace.results, tensors + held)
+            return y, overwritten(given[1], last) if chosen.updates_state else last
+        if not (loop := self._loop(*given)).steps:
+            raise InputError(f"x: expected at least one step, since {obstacle} needs a plain loop")
+        if obstacle not in self._traces.logged:
+            self._traces.logged.add(obstacle)
+            LOG.warning("recurro: a Recurrent runs as a plain loop because of %s", obstacle)
+        with taken_back() if is_fake else contextlib.nullcontext():
+            return looped(loop)
+
+    def _traced(self, nest: Nest, tensors: list[torch.Tensor], is_fake: bool) -> tuple[Entry, Rehearsal]:
+        steps = hint_of(tensors[0].shape[self.batch_first])
+        # Once a cache is filled the cell reads from it, as it will if a checkpoint runs this call again.
+        for _ in range(2):
+            survey = Survey(self._traces.repertoire, careful=is_fake)
+            try:
+                found = self._traces.find(self, nest, tensors, survey, steps)
+            except BaseException:
+                take_back(survey)
+                raise
             if is_fake:
                 take_back(survey)
-        key, results = entry.program.key, entry.trace.results
-        held = [chosen.held[n] for n in entry.trace.places]
+            survey.commit()
+            fill_kept(survey.rehearsals)
+            if is_fake or all(survey.purities) or not survey.purities[-1]:
+                break
+        return found
 
-        def last_state(part: Loop) -> Any:
-            given = tensors_in((part.x, part.state, part.static, part.lengths))
-            return _results(key, results, given + held)[1]
-
-        if any(rehearsal.kept for rehearsal in survey.rehearsals):
-            fill_kept(survey, self._loop(nest, tensors), last_state)
-        return _results(key, results, tensors + held)
-
-    def _loop(self, nest: Nest, tensors: list[torch.Tensor]) -> Loop:
-        x, state, static, lengths = rebuild(nest, iter(tensors))
+    def _loop(self, x: Any, state: Any, lengths: Any, static: Any) -> Loop:
         return Loop(self.cell, x, state, static, lengths, self.reverse, self.batch_first)
 
     def _initialise(self, nest: Nest, tensors: list[torch.Tensor]) -> None:

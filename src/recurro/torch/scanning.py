@@ -7,8 +7,8 @@ import torch
 from torch._higher_order_ops.scan import scan
 
 from recurro.errors import UnsupportedError
-from recurro.frontends.torch.nests import replacing, tensors_in
-from recurro.frontends.torch.scans import Loop, batch_axis, cleared
+from recurro.frontends.torch.nests import flatten, rebuild, replacing, tensors_in
+from recurro.frontends.torch.scans import Loop, batch_axis, call_cell, checked_results, cleared
 
 
 def scanned(loop: Loop) -> tuple[Any, Any]:
@@ -21,13 +21,26 @@ def scanned(loop: Loop) -> tuple[Any, Any]:
 
 
 def looped(loop: Loop) -> tuple[Any, Any]:
-    return _run(loop, _unrolled)
+    """Without `lengths`, the cell gets the caller's own state, and then just what it has returned."""
+    if loop.lengths is not None:
+        return _run(loop, _unrolled)
+
+    nest = flatten(loop.x, [])
+
+    def step(state: Any, current: list[torch.Tensor]) -> tuple[Any, Any]:
+        results = call_cell(loop.cell, rebuild(nest, iter(current)), state, loop.static)
+        if state is loop.state:  # Once is enough to name a mistake, and every step would be slow.
+            checked_results(state, results)
+        return results[1], results[0]
+
+    state, ys = _unrolled(step, loop.state, loop.sequences, loop.reverse)
+    return loop.stacked(ys, tensors_in(ys)), state
 
 
 def _unrolled(step: Callable[..., Any], state: Any, sequences: list[torch.Tensor], reverse: bool) -> Any:
-    ys = []
-    for t in range(sequences[0].shape[0]):
-        state, y = step(state, [x[-1 - t if reverse else t] for x in sequences])
+    ys, frames = [], list(zip(*[x.unbind() for x in sequences], strict=True))
+    for frame in frames[::-1] if reverse else frames:
+        state, y = step(state, list(frame))
         ys.append(tensors_in(y))
     return state, replacing(
         y, [torch.stack(parts) for parts in zip(*(ys[::-1] if reverse else ys), strict=True)]

@@ -33,6 +33,9 @@ class Traces:
         #: The most recently used first.
         self.entries: list[Entry] = []
         self.repertoire = Repertoire()
+        #: Why the latest call ran as a plain loop, if it did, and the reasons that have been logged.
+        self.obstacle: str | None = None
+        self.logged: set[str] = set()
         #: For each piece of code that `torch.compile` has made, the cell's tensors that no module names.
         self.loose: dict[str, list[torch.Tensor]] = {}
         self._served: dict[tuple[Script, Arguments], Entry] = {}
@@ -48,7 +51,8 @@ class Traces:
         given = sum(arguments.counts[:3])
         kinds = tuple(zip(arguments.shapes[:given], arguments.dtypes, strict=False))
         flags = tuple([x.requires_grad for x in tensors[:given]])
-        step = Step(layer.cell, (tuple, None, nest[2][:3]), kinds, flags, tensors[0].device)
+        parameters = frozenset([n for n in range(given) if type(tensors[n]) is torch.nn.Parameter])
+        step = Step(layer.cell, (tuple, None, nest[2][:3]), kinds, flags, tensors[0].device, parameters)
         if not self.repertoire.scripts_for(step):
             self._prepare(step, arguments, tensors)
         chosen = survey.run(step, steps)

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch.nn.utils import parametrize
 
 from recurro.errors import ModelError
-from recurro.frontends.torch.effects import Effects, Interrupted
+from recurro.frontends.torch.effects import Effects
 from recurro.frontends.torch.layers import stand_in_for_layers
 from recurro.frontends.torch.nests import Nest, flatten, tensors_in
 from recurro.frontends.torch.recorder import Recorder
 from recurro.frontends.torch.rehearsal import Rehearsal
+from recurro.frontends.torch.routes import Interrupted
 from recurro.frontends.torch.scans import Loop, record_loop
 from recurro.frontends.torch.script import Script
 from recurro.frontends.torch.sketch import Size, digest, dtype_of, hint_of, is_fixed
@@ -92,21 +92,6 @@ def named_tensors(module: Any) -> dict[int, str]:
     if not isinstance(module, torch.nn.Module):
         return {}
     return {id(x): name for name, x in itertools.chain(module.named_parameters(), module.named_buffers())}
-
-
-def parametrized_weights(module: Any) -> list[tuple[torch.nn.Module, str]]:
-    parts = module.modules() if isinstance(module, torch.nn.Module) else ()
-    return [(x, name) for x in parts if "parametrizations" in x._modules for name in x.parametrizations]
-
-
-@contextlib.contextmanager
-def parametrized(module: Any) -> Iterator[None]:
-    """Has torch compute the parametrized weights, so that a trace takes them as it takes parameters."""
-    weights = parametrized_weights(module)
-    with parametrize.cached() if weights else contextlib.nullcontext():
-        for part, name in weights:
-            getattr(part, name)
-        yield
 
 
 def _trace(rehearsal: Rehearsal, runs_again: bool, arguments: Arguments, free: Axes | None) -> Trace:

@@ -1,95 +1,40 @@
-"""Watches Python as it runs a step of a cell, to learn whether the next step must do the same.
-
-`Route` is cheap: it lists the instructions that ran. `Effects` also looks at what each one touches.
-"""
+"""Looks at what each instruction of a cell's step touches, to learn whether the next must do the same."""
 
 from __future__ import annotations
 
+import collections
 import functools
 import gc
 import inspect
-import sys
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch.journal import Journal
-from recurro.frontends.torch.lines import LIBRARY, STANDARD, Line, calling_line, origins
+from recurro.frontends.torch.lines import STANDARD, USER, Line, calling_line, origins
 from recurro.frontends.torch.operands import CALLS, FRESH, UNKNOWN, Operands
 from recurro.frontends.torch.purity import (
     CONTAINERS,
     GENERATORS,
     changes_its_owner,
+    changes_unasked,
     is_transparent,
     iterators_in,
+    leaves_no_mark,
     owner_of,
     writes_in_torchscript,
 )
+from recurro.frontends.torch.questions import names_a_subclass, question
 from recurro.frontends.torch.recorder import RANDOM
+from recurro.frontends.torch.routes import Interrupted, Watch, exits_of, followed, is_watched
 
 _SETATTR, _MODULE_CALL = torch.nn.Module.__setattr__.__code__, torch.nn.Module._call_impl.__code__
 #: How far below the top of the stack each instruction finds the container that it writes to.
 _ITEM_STORES = {"STORE_SUBSCR": 1, "DELETE_SUBSCR": 1, "STORE_SLICE": 2}
 _WRITE, _CALL = "the write to a Python value", "the call of a function that may give another value"
-
-
-class Interrupted(BaseException):
-    """Stops a run before it does what could not be taken back, past any `except Exception` of the cell's."""
-
-
-class Route:
-    """Lists the instructions that run in the user's code, and in the standard library on its behalf.
-
-    With `expected`, it interrupts the run at the first instruction that is not on that route.
-    """
-
-    def __init__(self, expected: tuple[Any, ...] | None = None) -> None:
-        #: The id of the code of each frame that starts, and the offset of each instruction.
-        self.marks: list[int] = []
-        self._outer: Any = None
-        self._collects = False
-        marks, mark = self.marks, self.marks.append
-
-        def noted(frame: types.FrameType, event: str, _: Any) -> Any:
-            mark(frame.f_lasti)
-            return noted
-
-        def checked(frame: types.FrameType, event: str, _: Any) -> Any:
-            assert expected is not None
-            if len(marks) >= len(expected) or expected[len(marks)] != frame.f_lasti:
-                raise Interrupted
-            mark(frame.f_lasti)
-            return checked
-
-        def called(frame: types.FrameType, event: str, _: Any) -> Any:
-            if origins[frame.f_code.co_filename] is LIBRARY or not _is_watched(frame):
-                return None
-            if expected is not None and expected[len(marks) : len(marks) + 1] != (id(frame.f_code),):
-                raise Interrupted
-            mark(id(frame.f_code))
-            return _followed(frame, noted if expected is None else checked)
-
-        self._called: Callable[..., Any] = called
-
-    def __enter__(self) -> Self:
-        self._outer, self._collects = sys.gettrace(), gc.isenabled()
-        if self._collects:  # Finalizers would turn up on the route.
-            gc.disable()
-        sys._getframe().f_trace_opcodes = True  # Python 3.12 sends no such events until one frame has asked.
-        sys.settrace(self._called)
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        sys.settrace(self._outer)
-        if self._collects:
-            gc.enable()
-
-    def let_go(self) -> None:
-        """Stops referring to the objects that the run made for itself."""
 
 
 class Verdict(NamedTuple):
@@ -100,16 +45,19 @@ class Verdict(NamedTuple):
     writes: bool
 
 
-class Effects(Route):
+class Effects(Watch):
     """Finds what a run does beside calling torch. If it is `tentative`, it is interrupted before any effect
     that its `journal` could not take back.
 
-    `replacing` hears of each attribute of a module that is about to be set: its name, and both values.
+    It is also interrupted before it asks of a `rehearsal`'s stand-in what that cannot answer.
     """
 
-    def __init__(self, *, tentative: bool = False) -> None:
-        super().__init__()
-        self.replacing: Callable[[str, Any, Any], None] = lambda *_: None
+    def __init__(self, rehearsal: Any = None, *, tentative: bool = False) -> None:
+        super().__init__(self._start)
+        #: The route that the run has taken.
+        self.marks: list[int] = []
+        #: Whether a later run on this route must touch the same, whatever values it meets.
+        self.is_repeatable = True
         #: The code of each frame. The ids in the route mean something only while these live.
         self.codes: dict[int, types.CodeType] = {}
         #: What the run took from global variables, and whether it may have computed an attribute's name.
@@ -119,7 +67,9 @@ class Effects(Route):
         self.caches: dict[Any, int] = {}
         #: The first effect of which the journal knows nothing.
         self.unseen: str | None = None
-        self._tentative, self.journal, self._called = tentative, Journal(), self._start
+        #: The place on the route where the run was interrupted before an effect.
+        self._stop: int | None = None
+        self._tentative, self.journal, self._rehearsal = tentative, Journal(), rehearsal
         self._has_stepped = self._is_importing = False
         if tentative:
             gc.collect(0)
@@ -129,6 +79,12 @@ class Effects(Route):
 
     def let_go(self) -> None:
         self.journal.drop_the_dead()
+        self.is_repeatable &= not self.journal.notes
+
+    def first_effect(self) -> int | None:
+        """The place on the route of a run that has ended before which it touched nothing."""
+        places = [note.position for note in self.journal.notes.values()]
+        return min(places if self._stop is None else [*places, self._stop], default=None)
 
     def undo(self) -> None:
         """Takes back the writes of a run that has ended, and empties the caches that it added to."""
@@ -145,7 +101,7 @@ class Effects(Route):
             if isinstance(note.target, GENERATORS):
                 raise UnsupportedError(f"cannot trace random at {note.line}: {RANDOM}")
         effect = f"{_WRITE} at {changed[0].line}" if changed else self.unseen
-        writes = any(not isinstance(note.target, np.ndarray) for note in notes)
+        writes = any(not changes_unasked(note.target) for note in notes)
         was_watched = self.codes and (self._has_stepped or not self.marks)  # Not so at a debugger's prompt.
         return Verdict(effect if was_watched else "Python that could not be watched", writes)
 
@@ -163,10 +119,10 @@ class Effects(Route):
         caller: Operands | None = getattr(frame.f_back and frame.f_back.f_trace, "operands", None)
         if caller is not None:
             caller.has_called = True
-        if _is_watched(frame):
+        if is_watched(frame):
             self.marks.append(id(frame.f_code))
             self._own_cells.update(frame.f_code.co_cellvars)
-            return _followed(frame, _Frame(self, Operands(frame.f_code), caller))
+            return followed(frame, _Frame(self, Operands(frame.f_code), caller))
         frame.f_trace_lines = False
         return None if caller is None else _Frame(self, None, caller)
 
@@ -176,12 +132,29 @@ class Effects(Route):
         return self._importing
 
     def step(self, frame: types.FrameType, operands: Operands) -> None:
+        if self.interruption is None:
+            try:  # noqa: SIM105 (this runs for every instruction)
+                self._look(frame, operands)
+            except Interrupted:
+                pass
+        if self.interruption is not None and frame.f_lasti not in exits_of(frame.f_code):
+            raise self.interrupted()
+
+    def _look(self, frame: types.FrameType, operands: Operands) -> None:
         done, self._has_stepped = operands.instruction, True
         if done and done.opname in CALLS and not operands.has_called and operands.call()[0] is UNKNOWN:
             self._happens(_CALL, frame)
+        # What the user's code has by a global name, or from a module, is taken to stay the same function.
+        may_vary = origins[frame.f_code.co_filename] is USER and not isinstance(
+            operands.top(), types.ModuleType
+        )
         for value in operands.advance(frame):
             assert done is not None
             self._sees(value, done.opname, frame)
+            if may_vary and callable(value) and done.opname != "LOAD_GLOBAL" and leaves_no_mark(value):
+                self.is_repeatable = False
+        if self._rehearsal is not None and (asked := question(operands, self._rehearsal.is_stand_in)):
+            raise self.interrupted(f"the use of {asked} at {_line(frame)}")
         self._prepare(operands, frame)
 
     def _sees(self, value: Any, opname: str, frame: types.FrameType) -> None:
@@ -191,24 +164,28 @@ class Effects(Route):
         if opname == "LOAD_GLOBAL":
             self.read.append(value)
             self.looks_up_names |= value is getattr or value is vars or "__dict__" in frame.f_code.co_names
+        if self._rehearsal is not None and names_a_subclass(value):
+            raise self.interrupted(f"the use of a subclass of Tensor at {_line(frame)}")
         for iterator in iterators_in(value):
-            self.journal.add(iterator, _line(frame), readable=False)
+            self._note(iterator, _line(frame), readable=False)
             if self._tentative and not (
                 self._is_own(iterator) if gc.is_tracked(iterator) else "FAST" in opname
             ):
-                raise Interrupted
+                self._happens("the use of an iterator", frame)
         owner = owner_of(value)
-        if isinstance(value, np.ndarray):
-            self.journal.add(value, _line(frame))
+        if changes_unasked(value):
+            self._note(value, _line(frame))
+            if isinstance(value, collections.defaultdict):
+                self._sees(value.default_factory, "", frame)
         elif isinstance(owner, GENERATORS):
-            self.journal.add(owner, _line(frame), readable=False)
+            self._note(owner, _line(frame), readable=False)
             self._happens(_CALL, frame)
         elif isinstance(value, functools._lru_cache_wrapper):
             self.caches.setdefault(value, value.cache_info().misses)
         elif callable(value) and not is_transparent(value):
             self._happens(_CALL, frame)
         elif changes_its_owner(value):
-            self.journal.add(owner, _line(frame))
+            self._note(owner, _line(frame))
 
     def _prepare(self, operands: Operands, frame: types.FrameType) -> None:
         assert operands.instruction is not None
@@ -218,12 +195,12 @@ class Effects(Route):
         elif name in _ITEM_STORES:
             self._set_item(operands.top(_ITEM_STORES[name]), frame)
         elif name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-            self.journal.add(frame.f_globals, _line(frame))
+            self._note(frame.f_globals, _line(frame))
         elif name in ("STORE_DEREF", "DELETE_DEREF") and argument not in self._own_cells:
             self._happens(_WRITE, frame)
         elif name == "BINARY_OP" and operands.instruction.argrepr.endswith("="):
             if isinstance(operands.top(1), CONTAINERS):
-                self.journal.add(operands.top(1), _line(frame))
+                self._note(operands.top(1), _line(frame))
         elif name in CALLS:
             function, first = operands.call()
             if function is setattr:
@@ -232,18 +209,18 @@ class Effects(Route):
                 self._happens(_CALL, frame)
 
     def _set_attribute(self, target: Any, name: str, frame: types.FrameType) -> None:
-        if isinstance(target, torch.Tensor):
-            return
+        if isinstance(target, torch.Tensor) and hasattr(torch.Tensor, name):
+            return  # It is a call of torch.
         stored = inspect.getattr_static(type(target), name, None)
         is_hidden = inspect.isdatadescriptor(stored) and not isinstance(stored, property)
         if is_hidden or not hasattr(target, "__dict__"):
             self._set_unreadable(target, frame)
         else:
-            self.journal.add(target, _line(frame), of_attributes=True)
+            self._note(target, _line(frame), of_attributes=True)
 
     def _set_item(self, target: Any, frame: types.FrameType) -> None:
         if isinstance(target, CONTAINERS):
-            self.journal.add(target, _line(frame))
+            self._note(target, _line(frame))
         elif not isinstance(target, torch.Tensor) and not inspect.isfunction(
             getattr(type(target), "__setitem__", None)
         ):
@@ -252,17 +229,21 @@ class Effects(Route):
     def _set_unreadable(self, target: Any, frame: types.FrameType) -> None:
         if target is UNKNOWN or (self._tentative and not self._is_own(target)):
             self._happens(_WRITE, frame)
-        self.journal.add(target, _line(frame), readable=False)
+        self._note(target, _line(frame), readable=False)
 
     def _set_on_module(self, module: Any, name: Any, value: Any) -> None:
         """torch's own code writes to modules too, as the hook of `weight_norm` does."""
         line, own = calling_line(None), vars(module)
-        self.journal.add(module, line, of_attributes=True)
+        self._note(module, line, of_attributes=True)
         for table in (own, own.get("_buffers", {}), own.get("_parameters", {})):
             if name in table:
-                self.replacing(name, table[name], value)
+                if self._rehearsal is not None and self._rehearsal.replaces_what_it_used(table[name], value):
+                    raise self.interrupted(f"the write to the attribute {name!r} at {line}")
                 if table is not own:
-                    self.journal.add(table, line)
+                    self._note(table, line)
+
+    def _note(self, target: Any, line: Line, **how: bool) -> None:
+        self.journal.add(target, line, len(self.marks) - 1, **how)
 
     def _is_own(self, value: Any) -> bool:
         """Whether this tentative run has made it."""
@@ -270,7 +251,8 @@ class Effects(Route):
 
     def _happens(self, what: str, frame: types.FrameType) -> None:
         if self._tentative:
-            raise Interrupted
+            self._stop = len(self.marks) - 1
+            raise self.interrupted(f"{what} at {_line(frame)}")
         self.unseen = self.unseen or f"{what} at {_line(frame)}"
 
 
@@ -278,13 +260,13 @@ class _Frame:
     """The trace function of one frame. Of a library's frame, which has no `operands`, it takes the result."""
 
     def __init__(self, effects: Effects, operands: Operands | None, caller: Operands | None) -> None:
-        self.unseens, self.operands, self._caller = effects, operands, caller
+        self._effects, self.operands, self._caller = effects, operands, caller
 
     def __call__(self, frame: types.FrameType, event: str, value: Any) -> Any:
         if self.operands is not None:
-            self.unseens.marks.append(frame.f_lasti)
             if event == "opcode":
-                self.unseens.step(frame, self.operands)
+                self._effects.marks.append(frame.f_lasti)
+                self._effects.step(frame, self.operands)
             else:
                 self.operands.forget()
         if event == "return" and self._caller is not None:
@@ -293,21 +275,6 @@ class _Frame:
             )
             self._caller.returned = value if is_result else UNKNOWN
         return self
-
-
-def _is_watched(frame: types.FrameType) -> bool:
-    origin, caller = origins[frame.f_code.co_filename], frame.f_back
-    if frame.f_code.co_filename == "<string>":  # as the methods of a dataclass or a named tuple are
-        is_tuple = frame.f_globals.get("__name__", "").startswith("namedtuple_")
-        origin = STANDARD if is_tuple else origins[frame.f_globals.get("__file__") or "<string>"]
-    if origin is STANDARD:
-        return caller is not None and caller.f_trace_opcodes and caller.f_trace is not None
-    return origin is not LIBRARY
-
-
-def _followed(frame: types.FrameType, tracer: Any) -> Any:
-    frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = tracer, False, True
-    return tracer
 
 
 def _line(frame: types.FrameType) -> Line:

@@ -15,7 +15,7 @@ _NEEDED = {
         _C.DisableTorchFunction _C._EnableTorchFunction _C._disabled_torch_function_impl
         _C._push_on_torch_dispatch_stack _C._pop_torch_dispatch_stack _C._functorch.maybe_current_level
         _C._get_graph_executor_optimize _C._set_graph_executor_optimize Tensor._make_wrapper_subclass
-        nn.Module._call_impl""",
+        _C._is_alias_of nn.Module._call_impl""",
     "torch._decomp": "decomposition_table",
     "torch._dispatch.python": "enable_python_dispatcher",
     "torch._dynamo.comptime": "comptime",

@@ -19,6 +19,8 @@ class Note:
     target: Any
     line: Line
     before: Any
+    #: Its place on the run's route.
+    position: int = 0
     #: Whether its attributes are meant, and not its items.
     of_attributes: bool = False
 
@@ -68,10 +70,12 @@ class Journal:
     def __init__(self) -> None:
         self.notes: dict[tuple[int, bool], Note] = {}
 
-    def add(self, target: Any, line: Line, *, readable: bool = True, of_attributes: bool = False) -> None:
+    def add(
+        self, target: Any, line: Line, position: int, *, readable: bool = True, of_attributes: bool = False
+    ) -> None:
         if (key := (id(target), of_attributes)) not in self.notes:
             before = _contents(vars(target) if of_attributes else target) if readable else None
-            self.notes[key] = Note(target, line, before, of_attributes)
+            self.notes[key] = Note(target, line, before, position, of_attributes)
 
     def drop_the_dead(self) -> None:
         """Forgets the objects that nothing else refers to, which were the run's own."""

@@ -54,6 +54,13 @@ class Memory:
     def read(self, tensor: torch.Tensor) -> Term:
         return replace(_read(self._place(tensor)), like=tensor)
 
+    def stored(self, tensor: torch.Tensor) -> Term:
+        """What all of the tensor's storage holds. A write through any view makes it another."""
+        place = self._place(tensor)
+        while isinstance(place, _View):
+            place = place.parent
+        return place.term
+
     def write(self, tensor: torch.Tensor, term: Term) -> None:
         place, detached = self._place(tensor), []
         while isinstance(place, _View):

@@ -13,11 +13,13 @@ import torch
 from torch.fx.experimental import _config as shape_settings
 
 from recurro.errors import ModelError, UnsupportedError
-from recurro.frontends.torch.cell import named_tensors, parametrized
+from recurro.frontends.torch.cell import named_tensors
 from recurro.frontends.torch.exported import taken_back
 from recurro.frontends.torch.layers import stand_in_for_layers
 from recurro.frontends.torch.nests import replacing, tensors_in
+from recurro.frontends.torch.parametrizations import parametrized
 from recurro.frontends.torch.recorder import Recorder, States
+from recurro.frontends.torch.routes import Interrupted
 from recurro.frontends.torch.sketch import Size, Term, dtype_of, is_fixed
 from recurro.ir.graph import Value
 from recurro.ir.source import Source, TensorInfo
@@ -89,8 +91,11 @@ def _run(
     bound = inspect.signature(module.forward).bind(*args).arguments
     named = [each for name, given in bound.items() for each in _named(name, tensors_in(given)).items()]
     given = [recorder.input(name, shape, x.dtype) for (name, x), shape in zip(named, shapes, strict=True)]
-    with parametrized(module), taken_back():
-        results = tensors_in(recorder.run(lambda: module(*replacing(args, given))))
+    try:
+        with parametrized(module), taken_back():
+            results = tensors_in(recorder.run(lambda: module(*replacing(args, given))))
+    except Interrupted as interruption:
+        raise UnsupportedError(f"cannot export {interruption}") from None
     if not results:
         raise ModelError("the module returns no tensor")
     return given, results

@@ -45,8 +45,30 @@ def in_order_of(model: Any, given: Any) -> Any:
     return given
 
 
+def overwritten(container: Any, parts: Any) -> Any:
+    """The list or the dict, with the items of another in place of its own."""
+    for key in parts if isinstance(parts, dict) else range(len(parts)):
+        container[key] = parts[key]
+    return container
+
+
 def sequence_of(kind: Any, parts: list[Any]) -> Any:
     return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+
+
+def matches(given: Any, nest: Nest, tensors: Iterator[Any]) -> bool:
+    """Whether it still is what `rebuild` has made."""
+    if nest is None:
+        return given is next(tensors)
+    kind, keys, children = nest
+    if kind is None:
+        return given is keys
+    if type(given) is not kind or len(given) != len(children) or (kind is dict and tuple(given) != keys):
+        return False
+    for part, child in zip(given.values() if kind is dict else given, children, strict=True):
+        if not (part is next(tensors) if child is None else matches(part, child, tensors)):
+            return False
+    return True
 
 
 def count(nest: Nest) -> int:

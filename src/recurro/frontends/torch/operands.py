@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import threading
 import types
 from typing import Any
 
@@ -18,6 +19,7 @@ _SINKS = ("POP_", "JUMP", "KW_NAMES", "PRECALL", "NOP", "NOT_TAKEN", "STORE_", "
 _SINKS_TOO = ("_APPEND", "_EXTEND", "_MERGE", "_UPDATE", "_ADD")
 #: These pop a value, although they leave the stack deeper.
 _SPREADS = (*_ATTRIBUTES, "UNPACK_", "BEFORE_", "LOAD_SPECIAL", "PUSH_EXC_INFO")
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _ITERATORS = (iter, zip, map, filter, enumerate, reversed)
 
 
@@ -42,6 +44,9 @@ class Operands:
         base = self._depth + self._effect(False)
         first, second, argument = (self._slots.get(base + n, UNKNOWN) for n in range(3))
         return second if first is _NULL else first, argument
+
+    def second_argument(self) -> Any:
+        return self._slots.get(self._depth + self._effect(False) + 3, UNKNOWN)
 
     def advance(self, frame: types.FrameType) -> list[Any]:
         """Ends the running instruction, and goes on to the frame's present one. Gives what was pushed."""
@@ -86,6 +91,8 @@ class Operands:
             return [self.top(argument - 1)]
         if name == "PUSH_NULL":
             return [_NULL]
+        if name in ("BEFORE_WITH", "LOAD_SPECIAL") and isinstance(self.top(), _LOCKS):
+            return [FRESH]  # The block leaves the lock as it found it.
         if name in ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"):
             return [FRESH]
         if name in _ATTRIBUTES and not self.has_called:
@@ -101,7 +108,7 @@ class Operands:
         if (makes_iterator and not self.has_called) or any(function is x for x in _ITERATORS):
             return FRESH
         if function is getattr and not self.has_called:
-            name = self._slots.get(self._depth + self._effect(False) + 3)
+            name = self.second_argument()
             return _attribute(argument, name) if isinstance(name, str) else UNKNOWN
         return self.returned
 

@@ -7,6 +7,7 @@ import array
 import builtins
 import collections
 import functools
+import inspect
 import random
 import re
 import types
@@ -49,6 +50,25 @@ def changes_its_owner(method: Any) -> bool:
     )
 
 
+def changes_unasked(value: Any) -> bool:
+    """Whether code that only seems to read it may write to it, as through `out=` or a missing key."""
+    return isinstance(value, np.ndarray | collections.defaultdict)
+
+
+def leaves_no_mark(function: Any) -> bool:
+    """Whether neither a route nor a script would show that another function has taken its place."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    if isinstance(function, type):
+        return function.__module__.partition(".")[0] in ("builtins", "numpy")
+    if not isinstance(owner_of(function), types.NoneType | types.ModuleType):
+        return False
+    module = getattr(function, "__module__", None) or type(function).__module__
+    is_python = inspect.isfunction(function) or inspect.isfunction(type(function).__call__)
+    is_method = inspect.ismethoddescriptor(function) and hasattr(function, "__objclass__")
+    return not is_python and not is_method and module.partition(".")[0] not in ("torch", "_operator")
+
+
 def writes_in_torchscript(module: torch.nn.Module) -> bool:
     is_scripted = isinstance(module, getattr(torch.jit, "ScriptModule", ()))
     return is_scripted and "prim::SetAttr" in str(module.inlined_graph)
@@ -85,11 +105,15 @@ def is_transparent(function: Any) -> bool:
     if isinstance(getattr(type(function), "__call__", None), types.FunctionType):  # noqa: B004
         return True
     owner = owner_of(function)
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        return True
     if is_iterator(owner) or isinstance(owner, torch.Generator):
         return False
     if isinstance(owner, (*_IMMUTABLE, *CONTAINERS, types.MappingProxyType, torch.Tensor)):
         return True
     kind = getattr(function, "__objclass__", type(function if owner is None else owner))
+    if owner is None and kind in CONTAINERS and _READERS.fullmatch(getattr(function, "__name__", "")):
+        return True
     module = getattr(function, "__module__", None) or (owner if isinstance(owner, type) else kind).__module__
     if module in ("_operator", "operator"):
         return bool(_OPERATORS.match(getattr(function, "__name__", "get")))

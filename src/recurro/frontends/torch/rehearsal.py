@@ -13,7 +13,7 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch._C._functorch import maybe_current_level
@@ -22,10 +22,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from recurro.errors import UnsupportedError
-from recurro.frontends.torch.effects import Interrupted, Route
 from recurro.frontends.torch.lines import Line, calling_line, in_autograd_function
-from recurro.frontends.torch.nests import Nest, count, flatten, rebuild, tensors_in
+from recurro.frontends.torch.nests import Nest, count, flatten, matches, rebuild, tensors_in
 from recurro.frontends.torch.recorder import NO_AUTOGRAD, Recorder, active, unrecorded_calls, unwatched
+from recurro.frontends.torch.routes import Interrupted, Watch
 from recurro.frontends.torch.scans import call_cell, checked_results
 from recurro.frontends.torch.script import (
     HELD,
@@ -48,15 +48,26 @@ from recurro.frontends.torch.sketch import array_of, hint_of
 _PROPERTIES = """shape ndim dtype device layout is_cuda is_cpu is_meta is_xpu is_mps is_sparse is_nested
     is_quantized is_mkldnn itemsize"""
 _METHODS = "size dim ndimension numel nelement __len__ is_floating_point is_complex element_size get_device"
+_METHODS += " is_signed is_same_size __hash__"
 #: A stand-in answers these itself, and the others here concern no tensor's value.
 _UNRECORDED = frozenset(
     [
         *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES.split()),
         *(getattr(torch.Tensor, name) for name in _METHODS.split()),
-        *(torch.is_floating_point, torch.is_complex, torch.numel, torch.device),
+        *(torch.is_floating_point, torch.is_complex, torch.numel, torch.device, torch.result_type),
     ]
 )
 _OF_AUTOGRAD = {getattr(torch.Tensor, name).__get__: name for name in ("requires_grad", "grad_fn", "is_leaf")}
+_MEMORY_PROPERTIES = "grad _version _base"
+_MEMORY_METHODS = """is_contiguous stride storage_offset dim_order is_inference is_pinned is_shared is_set_to
+    __deepcopy__ __reduce_ex__"""
+#: These ask for what differs from one step to another, and what the kernels do not have.
+_OF_MEMORY = frozenset(
+    [
+        *(getattr(torch.Tensor, name).__get__ for name in _MEMORY_PROPERTIES.split()),
+        *(getattr(torch.Tensor, name) for name in _MEMORY_METHODS.split()),
+    ]
+)
 #: These hook into the backward pass only to tell modules apart, as for `FlopCounterMode`. Ours is one op.
 _TRACKERS = ("torch/utils/module_tracker.py", "torch/distributed/_tools/mod_tracker.py")
 #: These give their operand itself if it has the dtype, but a state's dtype may be another in the next step.
@@ -71,25 +82,30 @@ class Step(NamedTuple):
     kinds: tuple[Kind, ...]
     requires_grad: tuple[bool, ...]
     device: torch.device
+    #: The positions of those that are an `nn.Parameter`.
+    parameters: frozenset[int]
 
 
-class StandIn(torch.Tensor):
-    """A tensor with a shape, a dtype and a device, but no data."""
-
+class _Dataless(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise UnsupportedError(f"cannot trace {op}: the cell has handed one of its tensors to another thread")
+        """Only a class with this method makes tensors without data."""
 
 
-_stand_in = functools.partial(torch.Tensor._make_wrapper_subclass, StandIn)
+def _stand_in(shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A tensor with no data. Its class is the plain one, since a cell may ask for `type(h)`."""
+    tensor = torch.Tensor._make_wrapper_subclass(_Dataless, shape, dtype=dtype, device=device)
+    tensor.__class__ = torch.Tensor
+    return tensor
 
 
 class Rehearsal(TorchFunctionMode):
     """One run of one step.
 
     A call that no `known` script has goes to a recorder, which `recorder` makes. Without that, it interrupts.
+    So it does if the cell does what no script can say, such as a write to the tensors that it is given.
     """
 
     def __init__(
@@ -104,9 +120,20 @@ class Rehearsal(TorchFunctionMode):
         self.kept: dict[int, weakref.ref[torch.Tensor]] = {}
         #: The step that comes next. It tells truly which tensors require gradients only if the cell asks.
         self.following = step
+        #: Whether the cell has put the next state into the list or the dict that it was given.
+        self.updates_state = False
         self.script = Script((), None)
         self.step, self._device, self._device_type, self._asks = step, step.device, step.device.type, False
-        self._values = [_stand_in(shape, dtype=dtype, device=step.device) for shape, dtype in step.kinds]
+        #: Stand-ins are slow to make, so those of the last run serve while the calls are the same.
+        self._use = step.device, step.nest[2][1], step.parameters, torch.is_inference_mode_enabled()
+        self._spares = known[0].spares.pop(self._use, None) if known else None
+        self._values = (
+            self._spares[: len(step.kinds)]
+            if self._spares
+            else [_stand_in(shape, dtype, step.device) for shape, dtype in step.kinds]
+        )
+        for n in step.parameters:
+            self._values[n].__class__ = torch.nn.Parameter
         self._numbers = {id(x): n for n, x in enumerate(self._values)}
         self._known, self._count = known, 0
         self._calls: Sequence[Call] = known[0].calls if known else ()
@@ -115,9 +142,12 @@ class Rehearsal(TorchFunctionMode):
         self._has_gradients, self._stops = torch.is_grad_enabled(), False
         self._is_in_function, self._level = in_autograd_function(), maybe_current_level()
         self._is_busy = False
+        #: The interruption and the line of the error that were raised into the cell, which may catch them.
+        self._failure: tuple[str, ...] | None = None
+        self._error: Line | None = None
         self._entry: FrameType | None = None
 
-    def run(self, route: Route) -> None:
+    def run(self, route: Watch) -> None:
         """Afterwards `script` and `kept` are set, also if it raises."""
         outer, caches, returned = active.is_rehearsing, torch.is_autocast_cache_enabled(), None
         optimizes = torch._C._get_graph_executor_optimize()
@@ -127,15 +157,22 @@ class Rehearsal(TorchFunctionMode):
             torch.set_autocast_cache_enabled(False)
             torch._C._set_graph_executor_optimize(False)
             returned = self._returned(route)
+        except Interrupted as interruption:  # Its traceback holds stand-ins, which would seem to be kept.
+            self._failure = interruption.args
+        except Exception:  # TorchScript turns an interruption into an error.
+            if self._failure is None:
+                raise
         finally:
             active.is_rehearsing, self._entry = outer, None
             torch.set_autocast_cache_enabled(caches)
             torch._C._set_graph_executor_optimize(optimizes)
             self._end(returned, route)
+        if self._failure is not None:
+            raise Interrupted(*self._failure)
 
-    def _returned(self, route: Route) -> Code:
+    def _returned(self, route: Watch) -> Code:
         step = self.step
-        x, state, static = rebuild(step.nest, iter(self._values))
+        x, state, static = given = rebuild(step.nest, iter(self._values))
         # Entering a dispatch mode would set flags of the whole process, which threads could leave set.
         torch._C._push_on_torch_dispatch_stack(_Ops(self))
         try:
@@ -143,25 +180,47 @@ class Rehearsal(TorchFunctionMode):
                 results = call_cell(step.cell, x, state, static)
         finally:
             torch._C._pop_torch_dispatch_stack(None)
-        if static:
-            self._require_unchanged(static)
+        self._require_no_failure()
+        self._require_unchanged(given, results)
+        if self._spares and self._count == len(self._calls) and not self._asks:
+            # The run that left them has checked these results, and found that the state keeps its dtypes.
+            returned = encoded(results, lambda x: self._numbers.get(id(x)))
+            if returned == self._known[0].returned:
+                return returned
         results = checked_results(rebuild(step.nest, iter(self._values))[1], results)
         returned = encoded(results, self._number)
-        kinds, flags = list(step.kinds), list(step.requires_grad)
+        kinds, flags, parameters = list(step.kinds), list(step.requires_grad), set(step.parameters)
         for n, tensor in enumerate(tensors_in(results[1]), count(step.nest[2][0])):
             kinds[n] = kinds[n][0], tensor.dtype
+            (parameters.add if type(tensor) is torch.nn.Parameter else parameters.discard)(n)
             flags[n] = self._of_autograd("requires_grad", tensor) if self._asks else flags[n]
-        self.following = Step(step.cell, step.nest, tuple(kinds), tuple(flags), step.device)
+        self.following = Step(
+            step.cell, step.nest, tuple(kinds), tuple(flags), step.device, frozenset(parameters)
+        )
         return returned
 
-    def _require_unchanged(self, static: Any) -> None:
-        """The cell gets copies of the lists and dicts in `static`, so a next step would not see a change."""
-        nest, tensors = self.step.nest[2][2], list[torch.Tensor]()
-        given = self._values[len(self.step.kinds) - count(nest) : len(self.step.kinds)]
-        if flatten(static, tensors) != nest or any(a is not b for a, b in zip(tensors, given, strict=True)):
-            raise UnsupportedError(
-                "cannot trace the write to a list or a dict in static: keep what changes in the state"
-            )
+    def _interrupt(self, *reason: str) -> NoReturn:
+        self._failure = reason
+        raise Interrupted(*reason)
+
+    def _require_no_failure(self) -> None:
+        if self._failure is not None:
+            self._interrupt(*self._failure)
+        if self._error is not None:
+            self._interrupt(f"the caught error at {self._error}")
+
+    def _require_unchanged(self, given: Any, results: Any) -> None:
+        """The cell gets copies of the caller's lists and dicts, so nobody would see a change."""
+        if matches(given, self.step.nest, iter(self._values)):
+            return
+        x, state, static = given
+        nest, first = self.step.nest[2][1], count(self.step.nest[2][0])
+        is_returned = type(results) is tuple and len(results) == 2 and results[1] is state
+        if is_returned and nest and not any(nest[2]) and flatten(state, []) == nest:
+            before = x, rebuild(nest, iter(self._values[first:])), static
+            self.updates_state = matches(before, self.step.nest, iter(self._values))
+        if not self.updates_state:
+            self._interrupt("the write to a list or a dict in x_t, the state or static")
 
     def kept_tensors(self) -> dict[int, torch.Tensor]:
         """Those of the kept stand-ins that are still somewhere."""
@@ -173,11 +232,11 @@ class Rehearsal(TorchFunctionMode):
         varies, _ = self.script.numbered(inputs, held, lambda _, operands, __: any(operands))
         return any(varies[n] for n in self.kept_tensors())
 
-    def refuse_replacing(self, name: str, old: Any, new: Any) -> None:
-        """Refuses to let the cell set a module's attribute whose tensor it has used."""
-        if old is not new and any(old is x for x in self.held):
-            where = f"the write to the attribute {name!r} at {self._line()}"
-            raise UnsupportedError(f"cannot trace {where}: keep what changes in the state")
+    def is_stand_in(self, value: Any) -> bool:
+        return id(value) in self._numbers and not any(value is x for x in self.held)
+
+    def replaces_what_it_used(self, old: Any, new: Any) -> bool:
+        return old is not new and any(old is x for x in self.held)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _UNRECORDED or self._is_busy:
@@ -185,6 +244,8 @@ class Rehearsal(TorchFunctionMode):
         if function in _OF_AUTOGRAD:
             is_tracker = sys._getframe(1).f_code.co_filename.endswith(_TRACKERS)
             return False if is_tracker else self._of_autograd(_OF_AUTOGRAD[function], args[0])
+        if function in _OF_MEMORY:
+            return self._of_memory(function, args, kwargs or {})
         # This runs for every op of every call, where each Python frame costs a trip to the route.
         numbers, device, codes = self._numbers, self._device_type, []
         for x in args:
@@ -208,9 +269,10 @@ class Rehearsal(TorchFunctionMode):
         self._count += 1
         if type(result) is int or result[0] != NEW:
             return decoded(result, self._result)
-        tensor = _stand_in(result[1], dtype=result[2], device=self._device)
-        numbers[id(tensor)] = len(self._values)
-        self._values.append(tensor)
+        values, spares = self._values, self._spares
+        tensor = spares[len(values)] if spares else _stand_in(result[1], result[2], self._device)
+        numbers[id(tensor)] = len(values)
+        values.append(tensor)
         return tensor
 
     def _number(self, tensor: torch.Tensor) -> Code:
@@ -224,7 +286,9 @@ class Rehearsal(TorchFunctionMode):
     def _result(self, code: Code) -> torch.Tensor:
         if type(code) is int:
             return self._values[code]
-        tensor = _stand_in(code[1], dtype=code[2], device=self._device)
+        tensor = (
+            self._spares[len(self._values)] if self._spares else _stand_in(code[1], code[2], self._device)
+        )
         if code[0] == RESHAPED:
             with unrecorded_calls():
                 torch.utils.swap_tensors(self._values[code[3]], tensor)
@@ -241,19 +305,30 @@ class Rehearsal(TorchFunctionMode):
         with unrecorded_calls():
             return function(*args, **kwargs)
 
+    @torch.compiler.disable
+    def _of_memory(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """A real tensor answers for itself."""
+        with unwatched(), unrecorded_calls():
+            if any(map(self.is_stand_in, args)) or function is torch.Tensor.__deepcopy__:
+                self._interrupt(f"the look at a tensor's memory at {self._line()}")
+            return function(*args, **kwargs)
+
     def _found(self, key: Key) -> Call:
         """The next call, from a script that has been the same so far, or else from the recorder."""
         done = self._count
         if self._recording is None and (self._is_in_function or not in_autograd_function()):
             if done < len(self._calls) and self._calls[done].key == key:
                 return self._calls[done]
+            self._spares = None
             keys = [*(call.key for call in self._calls[:done]), key]
             for script in self._known:
                 if [call.key for call in script.calls[: done + 1]] == keys:
                     self._calls = script.calls
                     return script.calls[done]
+        self._require_no_failure()
         if self._make_recorder is None:
-            raise Interrupted
+            self._interrupt()
+        self._spares = None
         call: Call = self._recorded(key, self._make_recorder)
         self._calls, self._known = [*self._calls[:done], call], ()
         return call
@@ -262,7 +337,7 @@ class Rehearsal(TorchFunctionMode):
     @torch.compiler.disable
     def _recorded(self, key: Key, recorder: Callable[[], Recorder]) -> Call:
         with unwatched():
-            line = self._line()
+            line = self._error = self._line()
             if maybe_current_level() != self._level:
                 what, why = "a transform of torch.func", "write the batched op or the derivative out"
                 raise UnsupportedError(f"cannot trace {what} at {line}: {why}")
@@ -271,15 +346,19 @@ class Rehearsal(TorchFunctionMode):
                 if self._recording is None:
                     self._recording = _Recording(recorder(), self.step.kinds, self.held)
                     self._recording.catch_up(self._calls[: self._count])
-                return self._recording.add(key, line)
+                call = self._recording.add(key, line)
+                if self._recording.has_written_an_input():
+                    self._interrupt(f"the write to x_t, the state or static at {line}")
             finally:
                 self._is_busy = False
+        self._error = None
+        return call
 
     @torch.compiler.disable
     def _of_autograd(self, name: str, tensor: torch.Tensor) -> Any:
         number = self._numbers.get(id(tensor))
         with unwatched(), unrecorded_calls():
-            if number is None or not isinstance(tensor, StandIn):
+            if number is None or not self.is_stand_in(tensor):
                 return getattr(tensor, name)
             self._asks = True
             kinds = tuple((tuple(map(hint_of, shape)), dtype) for shape, dtype in self.step.kinds)
@@ -288,6 +367,7 @@ class Rehearsal(TorchFunctionMode):
             inputs = tuple(zip(kinds, self.step.requires_grad, strict=True))
             is_tracked = _tracked(calls, inputs, held, self._has_gradients, self._device)[number]
             if name != "requires_grad" and is_tracked:
+                self._error = self._line()
                 raise UnsupportedError(f"cannot trace {name} at {self._line()}: {NO_AUTOGRAD}")
         return {"requires_grad": is_tracked, "grad_fn": None, "is_leaf": True}[name]
 
@@ -295,14 +375,21 @@ class Rehearsal(TorchFunctionMode):
         line = calling_line(self._entry)
         return Line(line.path, line.number) if self._is_in_function else line
 
-    def _end(self, returned: Code, route: Route) -> None:
+    def _end(self, returned: Code, route: Watch) -> None:
         calls = self._calls if len(self._calls) == self._count else self._calls[: self._count]
         known = (x for x in self._known if x.returned == returned and x.calls == calls)
         self.script = next(known, None) or Script(tuple(calls), returned)
         held, generation = set(map(id, self.held)), 1 if self._recording is None else 2
-        weak = [(n, weakref.ref(x)) for n, x in enumerate(self._values) if id(x) not in held]
-        self._values, self._numbers, self._recording = [], {}, None
+        values = [None if id(x) in held else x for x in self._values]
+        self._values, self._numbers, self._recording, self._spares = [], {}, None, None
         route.let_go()
+        if _are_unreferenced(values):
+            is_settled = self.following[2:] == self.step[2:] and not self._asks
+            if returned is not None and is_settled and not self.script.reshapes:
+                self.script.spares[self._use] = values
+            return
+        weak = [(n, weakref.ref(x)) for n, x in enumerate(values) if x is not None]
+        del values
         if any(ref() is not None for _, ref in weak):
             gc.collect(generation)  # Mere garbage may hold them.
             route.let_go()
@@ -332,6 +419,7 @@ class _Recording:
     def __init__(self, recorder: Recorder, kinds: Sequence[Kind], held: Sequence[torch.Tensor]) -> None:
         self._recorder = recorder
         self._values = [recorder.placeholder(shape, dtype) for shape, dtype in kinds]
+        self._inputs = [(x, recorder.memory.stored(x)) for x in self._values]
         find = operand_finder(self._values, held)
 
         def tensor(code: Code) -> torch.Tensor:
@@ -340,6 +428,9 @@ class _Recording:
             return self._values[code if type(code) is int else -1]
 
         self._tensor = tensor
+
+    def has_written_an_input(self) -> bool:
+        return any(self._recorder.memory.stored(x) is not before for x, before in self._inputs)
 
     def catch_up(self, calls: Sequence[Call]) -> None:
         for call in calls:
@@ -360,6 +451,18 @@ class _Recording:
             return NEW, *kind
 
         return Call(key, encoded(result, number), line)
+
+
+def _references(values: list[Any]) -> set[int]:
+    return {sys.getrefcount(x) for x in values if x is not None}
+
+
+def _are_unreferenced(values: list[Any]) -> bool:
+    """Whether only the list refers to each of them."""
+    return _references(values) <= _ALONE
+
+
+_ALONE = _references([object()])
 
 
 def _is_label(function: Any) -> bool:

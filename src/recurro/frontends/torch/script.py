@@ -127,6 +127,17 @@ class Script:
         return Script(tuple(calls), filled(self.returned))
 
     @functools.cached_property
+    def spares(self) -> dict[Any, list[Any]]:
+        """The stand-ins of rehearsals that have followed it, which later ones take in place of new ones."""
+        return {}
+
+    @functools.cached_property
+    def reshapes(self) -> bool:
+        return any(
+            type(x) is not int and x[0] == RESHAPED for call in self.calls for x in tensors_of(call.result)
+        )
+
+    @functools.cached_property
     def writes(self) -> bool:
         """Whether any call may write to a tensor."""
         names = [getattr(x.key.function, "__name__", "").partition(".")[0] for x in self.calls]

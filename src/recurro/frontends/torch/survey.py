@@ -1,31 +1,42 @@
 """Rehearses as many steps of a call as it takes to know that one script serves them all.
 
 A step that changes no Python value, and calls nothing that could give another one, is followed by steps just
-like it. Most cells are so, and are rehearsed once a call. Any other is rehearsed for every step.
+like it. Most cells are so, and are rehearsed once a call. The first step may also fill a cache. Any other
+cell is interrupted before it does what could not be taken back, and is left to a plain loop.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any
 
 import torch
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch.cell import recorder_for
-from recurro.frontends.torch.effects import Effects, Route
-from recurro.frontends.torch.rehearsal import Rehearsal, StandIn, Step
+from recurro.frontends.torch.effects import Effects
+from recurro.frontends.torch.monitoring import route_through
+from recurro.frontends.torch.rehearsal import Rehearsal, Step
+from recurro.frontends.torch.routes import Interrupted, Tree, grown
 from recurro.frontends.torch.script import Script
 
 _MAX_FORMS, _MAX_SCRIPTS, _MAX_ROUTES = 1024, 32, 64
+#: The notes in a tree: that a route ends here, and how many marks lead here.
+END, _DEPTH = "end", "depth"
+#: An effect that lies in torch's code has no mark of its own, and so may be gone unseen. It is looked for
+#: again after this many calls.
+_PATIENCE = 64
 
 
 class Repertoire:
     """What is known of one cell: its scripts, and the routes through its Python that have no effects."""
 
     def __init__(self) -> None:
-        #: Each with the code that it names.
-        self.pure_routes: dict[tuple[int, ...], Any] = {}
+        #: The routes with no effects, and the others as far as their first.
+        self.tree: Tree = {}
+        #: The code that the tree's marks name, for each route.
+        self._codes: list[Any] = []
         self._scripts: dict[Any, list[Script]] = {}
 
     def scripts_for(self, step: Step) -> list[Script]:
@@ -40,8 +51,16 @@ class Repertoire:
                 self._scripts, (step.kinds, torch.get_default_dtype()), scripts, _MAX_FORMS
             )
 
-    def is_empty(self) -> bool:
-        return not self._scripts
+    def add_route(self, effects: Effects, length: int) -> Tree:
+        """Takes that many of the run's marks, and gives the place where they end."""
+        if len(self._codes) >= _MAX_ROUTES:
+            self.tree, self._codes = {}, []
+        self._codes.append(effects.codes)
+        place = self.tree
+        for depth, mark in enumerate(effects.marks[:length], 1):
+            place = grown(place, [mark])
+            place[_DEPTH] = depth
+        return place
 
 
 def with_item(table: dict[Any, Any], key: Any, value: Any, most: int) -> dict[Any, Any]:
@@ -50,95 +69,139 @@ def with_item(table: dict[Any, Any], key: Any, value: Any, most: int) -> dict[An
 
 
 class Survey:
-    """The rehearsals of one call.
+    """The rehearsals of one call. If it is `careful`, it trusts no route, and `undo` takes back all."""
 
-    If it is `undoable`, `undo` takes back what the cell writes. If it is `tentative`, the cell is also
-    interrupted before it does anything that could not be taken back.
-    """
-
-    def __init__(self, repertoire: Repertoire, *, undoable: bool = False, tentative: bool = False) -> None:
+    def __init__(self, repertoire: Repertoire, *, careful: bool = False) -> None:
         self.rehearsals: list[Rehearsal] = []
         self.routes: list[Effects] = []
-        #: How many steps were left out before the last rehearsal, since each would have been just like it.
-        self.skipped = 0
         #: Whether the cell is known to follow the chosen script, with no effects, if it runs again.
         self.is_pure = False
         #: Whether each rehearsal was free of effects.
         self.purities: list[bool] = []
-        self._repertoire, self._is_undoable, self._tentative = repertoire, undoable or tentative, tentative
-        self._effect: str | None = None
+        self._repertoire, self._is_careful = repertoire, careful
+        #: How many marks a run has passed on trust before it was interrupted.
+        self._trusted = 0
         #: By a stand-in's id, the rehearsal that made it and its number there.
         self._makers: dict[int, tuple[Rehearsal, int]] = {}
         self._names: dict[Any, int] = {}
 
     def run(self, step: Step, steps: int) -> Rehearsal:
-        """Gives the rehearsal that stands for all, or refuses the cell."""
-        repertoire, chosen, was_pure = self._repertoire, None, False
+        """Gives the rehearsal that stands for all, or raises `Interrupted` with the reason that none does."""
+        if not self._is_careful and (now := self._quick(step, steps)) is not None:
+            return now
+        try:
+            return self._careful(step, steps)
+        except Interrupted as interruption:
+            self._remember(str(interruption), steps)
+            raise
+
+    def undo(self) -> None:
+        for route in reversed(self.routes):
+            route.undo()
+
+    def commit(self) -> None:
+        """Lets go of what the cell has replaced, so that nothing can be taken back."""
+        for route in self.routes:
+            route.journal.notes.clear()
+
+    def _quick(self, step: Step, steps: int) -> Rehearsal | None:
+        """Follows known routes and scripts, until the state's dtypes have settled."""
+        chosen: Rehearsal | None = None
+        if not self._repertoire.tree:
+            return None
+        for _ in range(max(steps, 1)):
+            now = Rehearsal(step, self._repertoire.scripts_for(step), None)
+            route = route_through(self._repertoire.tree)
+            try:
+                now.run(route)
+            except Interrupted:
+                place = route.place if route.fork is None else route.fork
+                if (known := place.get((route.stray, steps > 1))) and next(known[1], None):
+                    raise Interrupted(known[0]) from None
+                self._trusted = place.get(_DEPTH, 0)
+                return None
+            finally:
+                self.rehearsals += [now] if now.kept else []
+            if now.kept or END not in route.place or now.script not in self._repertoire.scripts_for(step):
+                return None
+            self._repertoire.add(step, now.script)
+            if chosen is not None and step.kinds == chosen.step.kinds and now.script is not chosen.script:
+                return None
+            chosen, self.is_pure = now, True
+            if now.following[2:] == step[2:]:
+                break
+            step = now.following
+        return chosen
+
+    def _careful(self, step: Step, steps: int) -> Rehearsal:
+        chosen, was_pure, self.is_pure = None, False, False
         for t in range(max(steps, 1)):
-            # Looking at effects is slow, so a cell that has them is looked at ever more rarely.
-            is_careful = self._is_undoable or (
-                not was_pure and not t & (t - 1) if t else repertoire.is_empty()
-            )
-            now, route = self._rehearse(step, Effects(tentative=self._tentative) if is_careful else Route())
-            is_steady, is_pure = self._judge(now, route)
+            now = self._rehearse(step)
+            effect, is_pure = self._judge(now, self.routes[-1])
+            if effect is not None and (t > 0 or steps < 2):
+                raise Interrupted(effect)
             self.purities.append(is_pure)
             if chosen is None or (was_pure and step.kinds != self.rehearsals[-2].step.kinds and self.is_pure):
                 chosen = now
             elif now.script is not chosen.script or list(map(id, now.held)) != list(map(id, chosen.held)):
                 self._require_the_same(chosen, now)
             self.is_pure, was_pure = is_pure and now.script is chosen.script, is_pure
-            if is_steady and now.following[2:] == step[2:]:
-                self.skipped = max(steps - 1 - t, 0) if now.kept else 0
+            if effect is None and now.following[2:] == step[2:]:
                 break
-            step = now.following if is_steady or is_careful else step
+            step = now.following
         assert chosen is not None
         return chosen
 
-    def undo(self) -> None:
-        for route in reversed(self.routes):
-            route.undo()
-
-    def _rehearse(self, step: Step, route: Route) -> tuple[Rehearsal, Route]:
+    def _rehearse(self, step: Step) -> Rehearsal:
         now = Rehearsal(step, self._repertoire.scripts_for(step), functools.partial(recorder_for, step.cell))
         self.rehearsals.append(now)
-        if isinstance(route, Effects):
-            route.replacing = now.refuse_replacing
-            self.routes.append(route)
-        now.run(route)
+        self.routes.append(Effects(now, tentative=True))
+        now.run(self.routes[-1])
         self._repertoire.add(step, now.script)
         self._makers |= {id(x): (now, n) for n, x in now.kept_tensors().items()}
-        return now, route
+        return now
 
-    def _judge(self, now: Rehearsal, route: Route) -> tuple[bool, bool]:
-        """Whether the next step must be the same, and whether that is because this one changed nothing."""
-        repertoire, marks = self._repertoire, tuple(route.marks)
-        if not isinstance(route, Effects):
-            is_pure = marks in repertoire.pure_routes and not now.kept
-            return is_pure, is_pure
-        effect, writes = route.verdict(self._are_alike)
-        if not self._is_undoable:  # The notes would keep alive what the step has replaced.
-            route.journal.notes.clear()
-        self._effect = effect or self._effect
-        if not effect and not writes and not now.kept:
-            repertoire.pure_routes = with_item(repertoire.pure_routes, marks, route.codes, _MAX_ROUTES)
-            return True, True
-        is_alone = not now.kept or not any(x.kept_tensors() for x in self.rehearsals[:-1])
-        return not effect and writes and is_alone, False
+    def _judge(self, now: Rehearsal, route: Effects) -> tuple[str | None, bool]:
+        """By what the next step may differ, and whether this one has written nothing at all."""
+        overwriting: set[int] = set()
 
-    def _are_alike(self, old: Any, new: Any) -> bool:
-        """Whether they are the same result of one script, in two steps."""
-        if not isinstance(old, StandIn) or not {id(old), id(new)} <= self._makers.keys():
-            return False
-        (first, n), (second, m) = self._makers[id(old)], self._makers[id(new)]
-        return first.script is second.script and n == m
+        def are_alike(old: Any, new: Any) -> bool:
+            """Whether they are the same result of one script, in two steps."""
+            first, second = self._maker(old), self._maker(new)
+            overwriting.add(id(new))
+            return bool(first and second and first[0].script is second[0].script and first[1] == second[1])
+
+        effect, writes = route.verdict(are_alike)
+        if now.keeps_what_varies():
+            raise Interrupted(effect or "a tensor that the cell keeps")
+        is_pure = not effect and not writes and not now.kept
+        if is_pure and route.is_repeatable:
+            self._repertoire.add_route(route, len(route.marks))[END] = True
+        is_alone = overwriting.issuperset(map(id, now.kept_tensors().values()))
+        return effect or (None if is_alone else "a tensor that the cell keeps"), is_pure
+
+    def _remember(self, reason: str, steps: int) -> None:
+        """Has later calls stop where this one first touched anything, and go to the loop at once."""
+        route = self.routes[0]
+        touched = route.first_effect()
+        if (position := len(route.marks) - 1 if touched is None else touched) >= 0:
+            place, mark = self._repertoire.add_route(route, position), route.marks[position]
+            place.pop(mark, None)
+            place[mark, steps > 1] = reason, itertools.repeat(True, _PATIENCE)
+        if touched is not None and touched + 1 < self._trusted:
+            raise UnsupportedError(
+                f"cannot trace {reason}, where the cell had no effect before: call it again"
+            )
+
+    def _maker(self, value: Any) -> tuple[Rehearsal, int] | None:
+        found = self._makers.get(id(value))
+        return found if found and found[0].kept_tensors().get(found[1]) is value else None
 
     def _require_the_same(self, chosen: Rehearsal, now: Rehearsal) -> None:
-        if self._named(chosen)[1] == self._named(now)[1]:
-            return
-        pairs = zip(now.script.calls, chosen.script.calls, strict=False)
-        line = next((a.line for a, b in pairs if a.key != b.key), None)
-        what = self._effect or "a step that differs from the one before" + (f" at {line}" if line else "")
-        raise UnsupportedError(f"cannot trace {what}: keep what changes in the state")
+        if self._named(chosen)[1] != self._named(now)[1]:
+            pairs = zip(now.script.calls, chosen.script.calls, strict=False)
+            line = next((a.line for a, b in pairs if a.key != b.key), None)
+            raise Interrupted("a step that differs from the one before" + (f" at {line}" if line else ""))
 
     def _named(self, rehearsal: Rehearsal, *, is_earlier: bool = False) -> tuple[list[Any], Any]:
         """Names its tensors and its results so that equal names mean equal values.
@@ -150,9 +213,9 @@ class Survey:
             return self._names.setdefault((form, tuple(operands), position), len(self._names))
 
         def name_of_held(tensor: torch.Tensor) -> int:
-            if is_earlier or not isinstance(tensor, StandIn) or id(tensor) not in self._makers:
+            if is_earlier or (found := self._maker(tensor)) is None:
                 return name("held", [], id(tensor))
-            maker, number = self._makers[id(tensor)]
+            maker, number = found
             return int(self._named(maker, is_earlier=True)[0][number])
 
         inputs = [name("input", [is_earlier], n) for n in range(len(rehearsal.step.kinds))]
