@@ -39,14 +39,22 @@ class _Eager(torch.autograd.Function):
         context.set_materialize_grads(False)
         # The caller may write to an output that is not kept, as to a last state between two chunks.
         unread = step.unread_outputs if context.packed else step.unread
-        context.save_for_backward(*inputs, *[None if n in unread else y for n, y in enumerate(results)])
+        # So may an optimiser to a bias, which torch's own layers do not save either.
+        idle = step.unread_inputs if context.packed else ()
+        context.idle = {n: inputs[n] for n in idle if type(inputs[n]) is torch.nn.Parameter}
+        context.save_for_backward(
+            *[None if n in context.idle else x for n, x in enumerate(inputs)],
+            *[None if n in unread else y for n, y in enumerate(results)],
+        )
         return tuple(results[: step.count])
 
     @staticmethod
     @torch.compiler.disable
     def backward(context: Any, *seeds: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         step, saved = context.step, context.saved_tensors
-        inputs, results = saved[: len(step.types)], saved[len(step.types) :]
+        inputs, results = list(saved[: len(step.types)]), saved[len(step.types) :]
+        for n, x in context.idle.items():
+            inputs[n] = x
         given = [x for x in seeds if x is not None]
         tensors = [x for x in saved if x is not None] + given
         if torch.is_grad_enabled() or not _are_plain(tensors) or any(map(internals.is_batched, given)):

@@ -104,6 +104,9 @@ class RNN(_Layer, torch.nn.RNN, of=torch.nn.RNN):
 
 let_compile_read(_Layer)
 _OURS = {torch.nn.LSTM: LSTM, torch.nn.GRU: GRU, torch.nn.RNN: RNN}
+# A file that `torch.load` took with torch's class allowed must still load. Equal classes are one entry in its
+# list, so ours go in by name.
+torch.serialization.add_safe_globals([(kind, f"{__name__}.{kind.__name__}") for kind in _OURS.values()])
 
 
 def replace(module: M) -> M:

@@ -82,6 +82,10 @@ class Step:
     def unread_outputs(self) -> frozenset[int]:
         return self.unread & frozenset(range(self.count))
 
+    @functools.cached_property
+    def unread_inputs(self) -> list[int]:
+        return [n + len(self.types) for n in self.unread if n < 0]
+
     def forward(self, inputs: Tensors, packed: bool = False) -> list[torch.Tensor]:
         results = _allocated(self._results[packed])
         inputs = list(map(_dense, inputs))
