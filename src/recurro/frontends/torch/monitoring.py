@@ -1,7 +1,8 @@
-"""Follows a route through `sys.monitoring`, from Python 3.12 on.
+"""Follows a route through `sys.monitoring`, on Python 3.12.
 
-There, `sys.settrace` rewrites every function that runs afterwards, both when it is turned on and when it is
-turned off. That costs more than a rehearsal does. This has only the cell's own code rewritten.
+There, `sys.settrace` rewrites every instruction of every function that runs afterwards, both when it is
+turned on and off. That costs more than a rehearsal does. This has only the cell's own code rewritten. Later
+Pythons do so themselves, and send `sys.settrace` no more instructions of code that another tool has dropped.
 """
 
 import sys
@@ -12,7 +13,7 @@ from typing import Any
 from recurro.frontends.torch.lines import LIBRARY, STANDARD, origins
 from recurro.frontends.torch.routes import Route, Tree, origin_of
 
-_MONITORING: Any = getattr(sys, "monitoring", None)
+_MONITORING: Any = vars(sys)["monitoring"] if sys.version_info[:2] == (3, 12) else None
 #: The other numbers are meant for debuggers, coverage tools, profilers and optimisers.
 _TOOL, _NAME = 4, "recurro"
 _in_use = threading.Lock()
