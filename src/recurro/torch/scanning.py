@@ -7,6 +7,7 @@ import torch
 from torch._higher_order_ops.scan import scan
 
 from recurro.errors import UnsupportedError
+from recurro.frontends.torch import standard
 from recurro.frontends.torch.nests import flatten, rebuild, replacing, tensors_in
 from recurro.frontends.torch.scans import Loop, batch_axis, call_cell, checked_results, cleared
 
@@ -26,25 +27,30 @@ def looped(loop: Loop) -> tuple[Any, Any]:
         return _run(loop, _unrolled)
 
     nest = flatten(loop.x, [])
+    frames = list(zip(*[x.unbind() for x in loop.sequences], strict=True))
+    first, *others = [rebuild(nest, iter(x)) for x in (frames[::-1] if loop.reverse else frames)]
+    # Once is enough to name a mistake, and this is to cost no more than the user's own loop.
+    y, state = results = call_cell(loop.cell, first, loop.state, loop.static)
+    checked_results(loop.state, results)
+    ys, cell, static = [y], standard.as_step(loop.cell), loop.static
+    for x in others:
+        y, state = cell(x, state, *static)
+        ys.append(y)
+    return loop.stacked(y, _stacks(ys, loop.reverse)), state
 
-    def step(state: Any, current: list[torch.Tensor]) -> tuple[Any, Any]:
-        results = call_cell(loop.cell, rebuild(nest, iter(current)), state, loop.static)
-        if state is loop.state:  # Once is enough to name a mistake, and every step would be slow.
-            checked_results(state, results)
-        return results[1], results[0]
 
-    state, ys = _unrolled(step, loop.state, loop.sequences, loop.reverse)
-    return loop.stacked(ys, tensors_in(ys)), state
+def _stacks(ys: list[Any], reverse: bool) -> list[torch.Tensor]:
+    ys = ys[::-1] if reverse else ys
+    columns = [ys] if isinstance(ys[0], torch.Tensor) else zip(*map(tensors_in, ys), strict=True)
+    return [torch.stack(column) for column in columns]
 
 
 def _unrolled(step: Callable[..., Any], state: Any, sequences: list[torch.Tensor], reverse: bool) -> Any:
     ys, frames = [], list(zip(*[x.unbind() for x in sequences], strict=True))
     for frame in frames[::-1] if reverse else frames:
         state, y = step(state, list(frame))
-        ys.append(tensors_in(y))
-    return state, replacing(
-        y, [torch.stack(parts) for parts in zip(*(ys[::-1] if reverse else ys), strict=True)]
-    )
+        ys.append(y)
+    return state, replacing(y, _stacks(ys, reverse))
 
 
 def _run(loop: Loop, scan: Callable[..., Any]) -> tuple[Any, Any]:

@@ -19,6 +19,11 @@ def step(cell: Any, x: Any, state: Any, static: Sequence[Any]) -> Any:
     return following[0], replacing(state, following)
 
 
+def as_step(cell: Any) -> Any:
+    """A function of (x_t, state, *static), which is the cell itself if that is the user's."""
+    return (lambda x, state, *static: step(cell, x, state, static)) if _states(cell) else cell
+
+
 def initial_state(cell: Any, batch: int) -> Any:
     if hasattr(cell, "initial_state"):
         return cell.initial_state(batch)
