@@ -404,8 +404,7 @@ def test_the_tensors_that_a_cell_keeps_are_those_of_its_loop(mode, logs, rehears
 
 
 def test_a_cell_that_has_kept_tensors_is_copied_and_pickled():
-    with torch.no_grad():
-        Recurrent(cell := Keeping(logs=True))(*given())
+    Recurrent(cell := Keeping(logs=True))(*given())
     for other in (copy.deepcopy(cell), pickle.loads(pickle.dumps(cell))):
         assert_all_close(other.kept(), cell.kept(), 0)
 

@@ -1,11 +1,15 @@
-"""Gives their values to the tensors that a cell has put in a cache, such as a mask or a normalised weight.
+"""Looks after the tensors that a cell leaves in the user's objects.
 
-They are stand-ins when the rehearsals end, and depend on no input. torch makes the calls of the step again
-with data, and each stand-in turns into its result where it lies, so nobody has to find the places.
+Those in a cache, such as a mask, are stand-ins when the rehearsals end, and depend on no input. torch makes
+the calls of the step again with data, and each stand-in turns into its result where it lies, so nobody has to
+find the places.
 """
 
 import contextlib
-from collections.abc import Sequence
+import gc
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -41,9 +45,39 @@ def _fill(rehearsal: Rehearsal, values: list[torch.Tensor]) -> None:
         for n, x in _taken(rehearsal).items():
             real = values[n] if n < len(values) else torch.zeros(x.shape, dtype=x.dtype, device=x.device)
             torch.utils.swap_tensors(x, real.clone())
-            if x.requires_grad:  # torch copies no tensor with a history, and so no cell that holds one.
-                plain = x.detach()
-                vars(x).update(__deepcopy__=plain.__deepcopy__, __reduce_ex__=plain.__reduce_ex__)
+            _let_copy(x)
+
+
+@contextlib.contextmanager
+def leaving_copiable() -> Iterator[None]:
+    """Lets `deepcopy` take the tensors that the code inside keeps. They are among the youngest objects."""
+    collects = gc.isenabled()
+    gc.collect(0)
+    gc.disable()
+    try:
+        yield
+        for x in gc.get_objects(0) if torch.is_grad_enabled() else ():
+            if type(x) is torch.Tensor:
+                _let_copy(x)
+    finally:
+        if collects:
+            gc.enable()
+
+
+def _let_copy(tensor: torch.Tensor) -> None:
+    """torch copies no tensor with a history, and so no cell that holds one. Its copy is to be detached."""
+    if not tensor.is_leaf:
+        detached = _Detached(tensor)
+        vars(tensor).update(__deepcopy__=detached.copied, __reduce_ex__=detached.reduced)
+
+
+class _Detached(weakref.ref[torch.Tensor]):
+    def copied(self, memo: dict[int, Any]) -> Any:
+        return torch.Tensor.detach(self()).clone()
+
+    def reduced(self, protocol: int) -> Any:
+        """As torch's own, which would take these two methods for attributes to save."""
+        return torch.Tensor.detach(self()).requires_grad_().__reduce_ex__(protocol)
 
 
 def _taken(rehearsal: Rehearsal) -> dict[int, torch.Tensor]:

@@ -1,6 +1,5 @@
 """The layer that runs a cell of the user's own."""
 
-import contextlib
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +25,7 @@ from recurro.frontends.torch.survey import Survey
 from recurro.torch import internals
 from recurro.torch.compiling import EAGER, UNROLLED, compiled_calls, trace_for_dynamo, traced_for_dynamo
 from recurro.torch.eager import run
-from recurro.torch.keeping import fill_kept, take_back
+from recurro.torch.keeping import fill_kept, leaving_copiable, take_back
 from recurro.torch.layers import GRU, LSTM, RNN
 from recurro.torch.packing import Padded
 from recurro.torch.scanning import looped, scanned
@@ -127,7 +126,7 @@ class Recurrent(torch.nn.Module):
         if obstacle not in self._traces.logged:
             self._traces.logged.add(obstacle)
             LOG.warning("recurro: a Recurrent runs as a plain loop because of %s", obstacle)
-        with taken_back() if is_fake else contextlib.nullcontext():
+        with taken_back() if is_fake else leaving_copiable():
             return looped(loop)
 
     def _traced(self, nest: Nest, tensors: list[torch.Tensor], is_fake: bool) -> tuple[Entry, Rehearsal]:
