@@ -6,6 +6,7 @@ import io
 import random
 import threading
 import types
+import typing
 
 import numpy as np
 import pytest
@@ -196,6 +197,15 @@ def test_a_cell_gets_the_answers_of_real_tensors(name):
         return before, run(x, first), run(x, first)
 
     compare(program, fused=QUESTIONS[name][1])
+
+
+def test_a_type_that_is_spelled_in_a_step_does_not_stop_it_from_fusing():
+    class Gain(typing.Generic[typing.AnyStr]): ...
+
+    layer = Recurrent(Cell(lambda cell, x, h: typing.cast(Gain[str], x)))
+    x, h = given()
+    assert_all_close(layer(x, h), plain(layer.cell, x, h))
+    assert layer.explain().kernels
 
 
 def test_an_interruption_at_the_end_of_a_block_leaves_it():

@@ -4,6 +4,7 @@ import contextlib
 import linecache
 import sys
 import sysconfig
+import typing
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType
@@ -11,6 +12,7 @@ from types import CodeType, FrameType
 import numpy as np
 import sympy  # type: ignore[import-untyped]
 import torch
+import typing_extensions
 
 _TORCH, _OURS = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
 _LIBRARIES = (
@@ -19,6 +21,9 @@ _LIBRARIES = (
     *np.__path__,
     *sympy.__path__,
     contextlib.__file__,
+    # These only build types. torch imports the second, which puts its own functions into the first.
+    typing.__file__,
+    typing_extensions.__file__,
     "<frozen importlib",
 )
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
