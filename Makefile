@@ -65,7 +65,9 @@ $(FLATC): | $(BIN)/python
 bench: peers
 	$(BIN)/python benchmarks/cpu_layers.py $(BENCH_ARGS)
 
+# An older pip takes the wheels of the ordinary Python for the free-threaded one.
 installs: | $(BIN)/python
+	$(INSTALL) "pip>=24.1"
 	$(BIN)/python tools/installs.py
 
 stress: $(VENV)/.test peers
