@@ -89,6 +89,8 @@ def test_another_process_on_the_gpu_changes_nothing():
 
 @pytest.mark.parametrize("size", [8, 1 << 19], ids=["small frames", "large, in place"])
 def test_calls_on_gpu_arrays_are_replayed_as_one_graph(size, monkeypatch):
+    gc.collect()  # An old array that is freed between two calls moves the arena, which takes a new graph.
+    torch.cuda.synchronize()
     body = "".join(f"y{n} = Softmax(x{n}) x{n + 1} = Add(x{n}, y{n}) " for n in range(9))
     graph = f"g (float[{size // 8}, 8] x0) => (float[{size // 8}, 8] x9) {{ {body} }}"
     model, launches = recurro.compile(parse_model(graph), device="cuda"), []
