@@ -9,7 +9,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-_libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_libc.mprotect.argtypes = _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def map_file(descriptor: int, size: int) -> memoryview:
@@ -25,6 +25,13 @@ def new_pages(size: int) -> ctypes.Array[ctypes.c_char]:
 def make_executable(pages: ctypes.Array[ctypes.c_char]) -> None:
     """They can no longer be written."""
     _checked(_libc.mprotect(pages, len(pages), mmap.PROT_READ | mmap.PROT_EXEC))
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Fresh memory then fills with far fewer faults. It is only advice, which a system may lack or refuse."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % mmap.PAGESIZE
+        _libc.madvise(address + skipped, size - skipped, mmap.MADV_HUGEPAGE)
 
 
 def trim_heap() -> None:

@@ -14,6 +14,7 @@ from recurro.compiler.training import Kind, Trainable
 from recurro.errors import InputError
 from recurro.ir.graph import TensorType
 from recurro.runtime.abi import OpenMP
+from recurro.runtime.pages import prefer_huge_pages
 from recurro.torch.internals import is_zero
 
 #: Some are None where that is said.
@@ -22,6 +23,8 @@ Tensors: TypeAlias = Sequence[Any]
 Type: TypeAlias = tuple[tuple[int, ...], torch.dtype, torch.device]
 
 _ALIGNMENT = 256
+#: From this size on glibc reuses no memory, so each call pays for the first touch of every page.
+_ALWAYS_FRESH = 32 << 20
 
 
 def _torchs_openmp() -> OpenMP | None:
@@ -161,7 +164,11 @@ def _dense(x: torch.Tensor) -> torch.Tensor:
 
 
 def _allocated(types: Sequence[Type]) -> list[torch.Tensor]:
-    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in types]
+    tensors = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in types]
+    for x in tensors:
+        if x.is_cpu and x.nbytes >= _ALWAYS_FRESH:
+            prefer_huge_pages(x.data_ptr(), x.nbytes)
+    return tensors
 
 
 def _bytes_of(kind: Type) -> int:
