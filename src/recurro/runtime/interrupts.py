@@ -3,7 +3,8 @@
 CPython runs a signal's handler, and so raises KeyboardInterrupt, at three kinds of place: where a Python
 function starts, where a loop jumps back, and where a call of a C function returns. So an `__exit__` in Python
 may never get to its first line, and since 3.14 an `__enter__` in C may take a lock that nothing releases.
-Assignments, unpacking and the return from one Python function to another are never interrupted.
+Assignments, unpacking and the return from one Python function to another are never interrupted. The last does
+not hold under a frame-evaluation hook, such as Dynamo's, where every call goes through C.
 """
 
 import _thread
