@@ -4,7 +4,6 @@ Small pages fall on the cache's sets by chance, so some sets overflow long befor
 same model runs up to twice as fast in one process as in the next.
 """
 
-import contextlib
 import mmap
 import weakref
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from itertools import accumulate
 import numpy as np
 
 from recurro.ir.dtype import Array
+from recurro.runtime.pages import prefer_huge_pages
 
 _PAGE, _ALIGNMENT = 2 << 20, 64
 #: Less fits any L2 however it lies, and more fits none.
@@ -40,7 +40,6 @@ class HugePages:
 
 def _huge(size: int) -> Array:
     memory = mmap.mmap(-1, size + -size % _PAGE + _PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # The kernel may be built without them.
-        memory.madvise(mmap.MADV_HUGEPAGE)
     block = np.frombuffer(memory, np.uint8)
+    prefer_huge_pages(block.ctypes.data, block.nbytes)
     return block[-block.ctypes.data % _PAGE :]
