@@ -194,7 +194,7 @@ def _surveyed(layer: Any, nest: Nest, tensors: list[torch.Tensor], surveys: list
             entry, chosen = layer._traces.find(layer, nest, tensors, survey, _STEPS)
             if all(survey.purities) and all(route.is_repeatable for route in survey.routes):
                 return CompiledCall(f"call_{next(_numbers)}", layer, entry, survey, chosen)
-            if all(survey.purities) or not survey.purities[-1]:
+            if not survey.has_filled_a_cache:
                 break
             fill_kept(survey.rehearsals)
         raise Interrupted

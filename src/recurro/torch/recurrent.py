@@ -143,7 +143,7 @@ class Recurrent(torch.nn.Module):
                 take_back(survey)
             survey.commit()
             fill_kept(survey.rehearsals)
-            if is_fake or all(survey.purities) or not survey.purities[-1]:
+            if is_fake or not survey.has_filled_a_cache:
                 break
         return found
 

@@ -27,8 +27,7 @@ def looped(loop: Loop) -> tuple[Any, Any]:
         return _run(loop, _unrolled)
 
     nest = flatten(loop.x, [])
-    frames = list(zip(*[x.unbind() for x in loop.sequences], strict=True))
-    first, *others = [rebuild(nest, iter(x)) for x in (frames[::-1] if loop.reverse else frames)]
+    first, *others = [rebuild(nest, iter(x)) for x in _frames(loop.sequences, loop.reverse)]
     # Once is enough to name a mistake, and this is to cost no more than the user's own loop.
     y, state = results = call_cell(loop.cell, first, loop.state, loop.static)
     checked_results(loop.state, results)
@@ -39,6 +38,11 @@ def looped(loop: Loop) -> tuple[Any, Any]:
     return loop.stacked(y, _stacks(ys, loop.reverse)), state
 
 
+def _frames(sequences: list[torch.Tensor], reverse: bool) -> list[tuple[torch.Tensor, ...]]:
+    frames = list(zip(*[x.unbind() for x in sequences], strict=True))
+    return frames[::-1] if reverse else frames
+
+
 def _stacks(ys: list[Any], reverse: bool) -> list[torch.Tensor]:
     ys = ys[::-1] if reverse else ys
     columns = [ys] if isinstance(ys[0], torch.Tensor) else zip(*map(tensors_in, ys), strict=True)
@@ -46,8 +50,8 @@ def _stacks(ys: list[Any], reverse: bool) -> list[torch.Tensor]:
 
 
 def _unrolled(step: Callable[..., Any], state: Any, sequences: list[torch.Tensor], reverse: bool) -> Any:
-    ys, frames = [], list(zip(*[x.unbind() for x in sequences], strict=True))
-    for frame in frames[::-1] if reverse else frames:
+    ys = []
+    for frame in _frames(sequences, reverse):
         state, y = step(state, list(frame))
         ys.append(y)
     return state, replacing(y, _stacks(ys, reverse))

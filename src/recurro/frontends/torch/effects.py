@@ -6,6 +6,7 @@ import collections
 import functools
 import gc
 import inspect
+import operator
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -93,7 +94,7 @@ class Effects(Watch):
             if function.cache_info().misses != misses:
                 function.cache_clear()
 
-    def verdict(self, alike: Callable[[Any, Any], bool]) -> Verdict:
+    def verdict(self, alike: Callable[[Any, Any], bool] = operator.is_) -> Verdict:
         """Judges a run that has ended, and refuses a draw from a random generator."""
         notes = list(self.journal.notes.values())
         changed = [note for note in notes if note.has_changed(alike)]

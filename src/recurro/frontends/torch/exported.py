@@ -48,7 +48,7 @@ def record_checked(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:
             outer.journal.notes = effects.journal.notes | outer.journal.notes
             outer.caches = effects.caches | outer.caches
         counts = any(note.counts() for note in effects.journal.notes.values())
-        effect = effects.verdict(lambda *_: False).effect
+        effect = effects.verdict().effect
         if counts or effects.unseen:
             raise _refusal(effect)
         return results, effect

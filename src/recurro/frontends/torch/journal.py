@@ -1,5 +1,6 @@
 """Keeps the contents that objects had before a run wrote to them, to compare them or to put them back."""
 
+import operator
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,14 +29,14 @@ class Note:
     def container(self) -> Any:
         return vars(self.target) if self.of_attributes else self.target
 
-    def has_changed(self, alike: Callable[[Any, Any], bool]) -> bool:
+    def has_changed(self, alike: Callable[[Any, Any], bool] = operator.is_) -> bool:
         """`alike` tells whether one object serves as well as another in its place."""
         return self.before is None or not _same(self.before, _contents(self.container), alike)
 
     def counts(self) -> bool:
         """Whether a number has become another, as far as can be told."""
         if self.before is None or isinstance(self.before, np.ndarray):
-            return self.has_changed(lambda *_: False)
+            return self.has_changed()
         old, new = (
             x if isinstance(x, dict) else dict(enumerate(x)) for x in (self.before, _contents(self.container))
         )
@@ -44,7 +45,7 @@ class Note:
         )
 
     def undo(self) -> None:
-        if self.before is None or not self.has_changed(lambda *_: False):
+        if self.before is None or not self.has_changed():
             return
         container = self.container
         if isinstance(self.target, type):

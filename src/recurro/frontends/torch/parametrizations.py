@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch.nn.utils import parametrize
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from recurro.frontends.torch.effects import Effects
 from recurro.frontends.torch.nests import tensors_in
+from recurro.frontends.torch.recorder import DispatchMode
 from recurro.frontends.torch.routes import Interrupted
 
 
@@ -41,7 +41,7 @@ def _compute(part: Any, name: str) -> None:
             getattr(part, name)
         if effects is not None:
             effects.let_go()
-            if (effect := effects.verdict(lambda *_: False).effect) is not None:
+            if (effect := effects.verdict().effect) is not None:
                 raise Interrupted(effect)
     except Interrupted:
         if effects is not None:
@@ -51,15 +51,11 @@ def _compute(part: Any, name: str) -> None:
         torch._C._pop_torch_dispatch_stack(None)
 
 
-class _Steady(TorchDispatchMode):
+class _Steady(DispatchMode):
     """Interrupts before an op that is random, or that writes to a tensor of the `chain`'s."""
 
     def __init__(self, chain: torch.nn.Module, what: str) -> None:
         self._chain, self._what = chain, what
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -329,14 +329,18 @@ class Recorder:
             return self.tensor(self.sketch.constant(array_of(tensor)), tensor.shape, tensor.dtype)
 
 
-class _Ops(_python_dispatch.TorchDispatchMode):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self._recorder = recorder
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """One whose `__torch_dispatch__` torch does not wrap in `torch.compiler.disable`."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+class _Ops(DispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._recorder._dispatch(op, args, dict(kwargs or {}))

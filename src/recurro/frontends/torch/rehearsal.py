@@ -19,12 +19,18 @@ import torch
 from torch._C._functorch import maybe_current_level
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch.lines import Line, calling_line, in_autograd_function
 from recurro.frontends.torch.nests import Nest, count, flatten, matches, rebuild, tensors_in
-from recurro.frontends.torch.recorder import NO_AUTOGRAD, Recorder, active, unrecorded_calls, unwatched
+from recurro.frontends.torch.recorder import (
+    NO_AUTOGRAD,
+    DispatchMode,
+    Recorder,
+    active,
+    unrecorded_calls,
+    unwatched,
+)
 from recurro.frontends.torch.routes import Interrupted, Watch
 from recurro.frontends.torch.scans import call_cell, checked_results
 from recurro.frontends.torch.script import (
@@ -222,6 +228,11 @@ class Rehearsal(TorchFunctionMode):
         if not self.updates_state:
             self._interrupt("the write to a list or a dict in x_t, the state or static")
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether the next step is given tensors just like this one's."""
+        return self.following[2:] == self.step[2:]
+
     def kept_tensors(self) -> dict[int, torch.Tensor]:
         """Those of the kept stand-ins that are still somewhere."""
         return {n: tensor for n, ref in self.kept.items() if (tensor := ref()) is not None}
@@ -384,8 +395,7 @@ class Rehearsal(TorchFunctionMode):
         self._values, self._numbers, self._recording, self._spares = [], {}, None, None
         route.let_go()
         if _are_unreferenced(values):
-            is_settled = self.following[2:] == self.step[2:] and not self._asks
-            if returned is not None and is_settled and not self.script.reshapes:
+            if returned is not None and self.is_settled and not self._asks and not self.script.reshapes:
                 self.script.spares[self._use] = values
             return
         weak = [(n, weakref.ref(x)) for n, x in enumerate(values) if x is not None]
@@ -396,15 +406,11 @@ class Rehearsal(TorchFunctionMode):
             self.kept = {n: ref for n, ref in weak if ref() is not None}
 
 
-class _Ops(TorchDispatchMode):
+class _Ops(DispatchMode):
     """Takes the ops that come from TorchScript or from C++, which call no Python function of torch's."""
 
     def __init__(self, rehearsal: Rehearsal) -> None:
         self._rehearsal = rehearsal
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten.lift_fresh.default:  # a literal, as from NumPy

@@ -11,7 +11,7 @@ import contextlib
 import enum
 import functools
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -163,12 +163,12 @@ class Script:
             # A write may reach any tensor through a view, so each call then depends on the one before it.
             operands += [before] if self.writes and before is not None else []
             form = key._replace(
-                args=_blanked(key.args), kwargs=tuple((n, _blanked((x,))) for n, x in key.kwargs)
+                args=tuple(map(_blanked, key.args)), kwargs=tuple((n, _blanked(x)) for n, x in key.kwargs)
             )
             before = name(form, operands, -1)
             values += [name(form, operands, n) for n, x in enumerate(tensors_of(result)) if is_new(x)]
         returned = [] if self.returned is None else list(map(tensor, tensors_of(self.returned)))
-        return values, (_blanked((self.returned,)), returned, before if self.writes else None)
+        return values, (_blanked(self.returned), returned, before if self.writes else None)
 
 
 def is_new(code: Code) -> bool:
@@ -215,15 +215,10 @@ def autocast_to(device: str, dtype: torch.dtype | None) -> Any:
     return torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
-def _blanked(codes: Sequence[Code]) -> tuple[Code, ...]:
-    """The codes, without what tells one tensor from another."""
-
-    def parts(code: Code) -> Iterator[Code]:
-        if code is None or type(code) is int or code[0] == HELD:
-            yield None
-        elif type(code[1]) is tuple and code[0] is not object:
-            yield code[0], _blanked(code[1])
-        else:
-            yield code
-
-    return tuple(x for code in codes for x in parts(code))
+def _blanked(code: Code) -> Code:
+    """The code, without what tells one tensor from another."""
+    if code is None or type(code) is int or code[0] == HELD:
+        return None
+    if type(code[1]) is tuple and code[0] is not object:
+        return code[0], tuple(map(_blanked, code[1]))
+    return code

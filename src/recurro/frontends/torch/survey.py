@@ -85,6 +85,11 @@ class Survey:
         self._makers: dict[int, tuple[Rehearsal, int]] = {}
         self._names: dict[Any, int] = {}
 
+    @property
+    def has_filled_a_cache(self) -> bool:
+        """Whether an early step had effects and the last had none, so that a new survey may find none."""
+        return not all(self.purities) and self.purities[-1]
+
     def run(self, step: Step, steps: int) -> Rehearsal:
         """Gives the rehearsal that stands for all, or raises `Interrupted` with the reason that none does."""
         if not self._is_careful and (now := self._quick(step, steps)) is not None:
@@ -128,25 +133,25 @@ class Survey:
             if chosen is not None and step.kinds == chosen.step.kinds and now.script is not chosen.script:
                 return None
             chosen, self.is_pure = now, True
-            if now.following[2:] == step[2:]:
+            if now.is_settled:
                 break
             step = now.following
         return chosen
 
     def _careful(self, step: Step, steps: int) -> Rehearsal:
-        chosen, was_pure, self.is_pure = None, False, False
+        chosen, self.is_pure = None, False
         for t in range(max(steps, 1)):
             now = self._rehearse(step)
             effect, is_pure = self._judge(now, self.routes[-1])
             if effect is not None and (t > 0 or steps < 2):
                 raise Interrupted(effect)
             self.purities.append(is_pure)
-            if chosen is None or (was_pure and step.kinds != self.rehearsals[-2].step.kinds and self.is_pure):
+            if chosen is None or (self.is_pure and step.kinds != self.rehearsals[-2].step.kinds):
                 chosen = now
             elif now.script is not chosen.script or list(map(id, now.held)) != list(map(id, chosen.held)):
                 self._require_the_same(chosen, now)
-            self.is_pure, was_pure = is_pure and now.script is chosen.script, is_pure
-            if effect is None and now.following[2:] == step[2:]:
+            self.is_pure = is_pure and now.script is chosen.script
+            if effect is None and now.is_settled:
                 break
             step = now.following
         assert chosen is not None
