@@ -49,7 +49,7 @@ class FakeDriver:
     """Its methods named `cu...` replace the driver's. `taken` has the pool's memory that is not freed."""
 
     def __init__(self, emulator, monkeypatch):
-        self.thread, self.taken, self.drains, self.room = _Thread(), {}, 0, 1 << 40
+        self.thread, self.taken, self.room = _Thread(), {}, 1 << 40
         self._streams, self._all, self._numbers = {}, [], itertools.count(1)
         self._events, self._memory, self._pinned = {}, [], []
         self._emulator = emulator
@@ -199,7 +199,6 @@ class FakeDriver:
         return OK, self._take(size)
 
     def cuMemFree(self, _):
-        self.drains += 1
         self.finish_all()
         return (OK,)
 

@@ -66,7 +66,7 @@ def patched_init(original: Any, only: Sequence[str] | None) -> Callable[..., Non
         "__module__": __name__,
         "__init__": init,
         "_peer_class": original,
-        "_peer_run": (original.run,),
+        "_peer_run": staticmethod(original.run),
     }
     patched = type(original.__name__, (PatchedSession, original, InferenceSession), members)
     return init
@@ -128,7 +128,7 @@ class PatchedSession:
     def run(self: Any, output_names: Any, input_feed: Mapping[str, Any], run_options: Any = None) -> Any:
         """Whatever stops recurro, ONNX Runtime takes over, or else raises the error that is expected."""
         # A program that has put its own `run` on ONNX Runtime's class, as a mock does, expects it called.
-        if self._is_handed_over or self._peer_class.run is not self._peer_run[0]:
+        if self._is_handed_over or self._peer_class.run is not self._peer_run:
             return self._peer_class.run(self, output_names, input_feed, run_options)
         if run_options is not None and self._heeds_run_options:
             self._log_once("run options may stop its loops or replace its weights", "calls with run options")
