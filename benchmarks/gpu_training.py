@@ -14,7 +14,7 @@ from gpu_contestants import Capture, event_time
 from gpu_training_problem import EXAMPLES, LAYERS, Step, TrainingProblem
 from layer_problem import Tensors
 from page import write_part
-from recurro.bench.contest import OWN, Result, WrongAnswerError
+from recurro.bench.contest import OWN, Outcome, WrongAnswerError
 from recurro.bench.race import race
 from scoreboard import Score, argument_parser, markdown_table, run_suite, select
 
@@ -77,7 +77,7 @@ def score(problem: TrainingProblem, peer: str, rounds: int) -> Score:
             raise WrongAnswerError("two runs gave different bits")
     calls = {name: capture.replay for name, capture in captures.items()}
     times = race(calls, rounds=min(rounds, LOOP_ROUNDS) if peer == LOOP else rounds, timer=event_time)
-    return Score(Result(times, errors, {}), extras, problem.steps)
+    return Score(Outcome(times, errors, {}), extras, problem.steps)
 
 
 def _checked(problem: TrainingProblem) -> dict[str, float]:

@@ -25,7 +25,7 @@ from recurro.bench.agreement import Arrays
 from recurro.bench.contest import Contestant
 from recurro.bench.contestants import enter_onnxruntime, enter_recurro
 from recurro.bench.race import Race, race
-from recurro.engines.cpu.target import host_target
+from recurro.engines.cpu.machine.target import host_target
 from scoreboard import argument_parser, markdown_table, microseconds, select
 
 PEER = "onnxruntime int8"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from recurro.bench import ceilings
-from recurro.engines.cpu.target import host_target
+from recurro.engines.cpu.machine.target import host_target
 from recurro.runtime.threads import available_threads
 
 

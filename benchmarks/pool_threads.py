@@ -13,7 +13,7 @@ import recurro
 from page import write_part
 from recurro.bench.agreement import Tolerance, compare
 from recurro.bench.race import race
-from recurro.engines.cpu.target import host_target
+from recurro.engines.cpu.machine.target import host_target
 from recurro.runtime.threads import available_threads
 from scoreboard import argument_parser, markdown_table, microseconds, select
 from stream_problem import StreamProblem, stream_problems

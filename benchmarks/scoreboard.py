@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 import recurro
-from recurro.bench.contest import OWN, Result, WrongAnswerError, failure_reason
+from recurro.bench.contest import OWN, Outcome, WrongAnswerError, failure_reason
 from recurro.bench.race import ROUNDS
 
 REASON_WIDTH = 240
@@ -15,7 +15,7 @@ REASON_WIDTH = 240
 
 @dataclass(frozen=True)
 class Score:
-    result: Result
+    result: Outcome
     extras: Mapping[str, str] = field(default_factory=dict)  # the suite's own columns
     steps: int = 1  # times are printed divided by this
     in_mean: bool = True

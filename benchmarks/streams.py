@@ -19,9 +19,9 @@ import numpy as np
 import recurro
 from page import write_part
 from recurro.bench.agreement import Tolerance, compare
-from recurro.bench.contest import OWN, Contestant, Result, contest
+from recurro.bench.contest import OWN, Contestant, Outcome, contest
 from recurro.bench.race import Race
-from recurro.engines.cpu.target import host_target
+from recurro.engines.cpu.machine.target import host_target
 from scoreboard import argument_parser, markdown_table, microseconds, select
 from stream_problem import Array, Feeds, Step, StreamProblem, stream_problems
 
@@ -45,7 +45,7 @@ Peer = Callable[[Feeds], Step]
 
 def raced(
     own: Callable[[], Array], peer: Callable[[Peer], Callable[[], Array]], problem: StreamProblem, rounds: int
-) -> Result:
+) -> Outcome:
     """In seconds a frame. The first answer of each is held against ONNX Runtime's."""
     counts: dict[str, int] = {}
 
@@ -70,7 +70,7 @@ def raced(
     return replace(result, race=Race(samples))
 
 
-def race_recording(problem: StreamProblem, rounds: int) -> Result:
+def race_recording(problem: StreamProblem, rounds: int) -> Outcome:
     stream, frames, fixed = compiled(problem).stream(problem.pairs), problem.frames(FRAMES), problem.fixed
 
     def looped(peer: Peer) -> Callable[[], Array]:
@@ -89,7 +89,7 @@ def race_recording(problem: StreamProblem, rounds: int) -> Result:
     )
 
 
-def race_pool(problem: StreamProblem, rounds: int) -> Result:
+def race_pool(problem: StreamProblem, rounds: int) -> Outcome:
     pool, frames, fixed = (
         compiled(problem).pool(STREAMS, problem.pairs),
         problem.frames(STREAMS),

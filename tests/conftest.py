@@ -82,6 +82,6 @@ def any_device(request, monkeypatch):
     if request.param != "emulated":
         return request.param
     device = request.getfixturevalue("emulator")
-    for module in ("engines.cuda.engine", "engines.cuda.schedules", "runtime.cuda.arrays"):
+    for module in ("engines.cuda.engine", "engines.cuda.knobs", "runtime.cuda.arrays"):
         monkeypatch.setattr(f"recurro.{module}.open_device", lambda index: device)
     return "cuda"

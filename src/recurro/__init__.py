@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from recurro.api.model import Model
 from recurro.api.opening import compile, load
-from recurro.api.pool import Pool
-from recurro.api.stream import Stream
+from recurro.api.streaming.pool import Pool
+from recurro.api.streaming.stream import Stream
 from recurro.errors import DeviceError, InputError, ModelError, PlanError, RecurroError, UnsupportedError
 
 if TYPE_CHECKING:

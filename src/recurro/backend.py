@@ -15,7 +15,7 @@ from recurro.errors import InputError
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 
-class Prepared(BackendRep):
+class PreparedModel(BackendRep):
     def __init__(self, model: Model) -> None:
         self.model = model
 
@@ -34,10 +34,10 @@ class Prepared(BackendRep):
 
 class RecurroBackend(Backend):
     @classmethod
-    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
         """The keywords are those of `recurro.compile`, and the `rtol` and `atol` that ONNX's runner adds."""
         options = {key: value for key, value in kwargs.items() if key not in ("rtol", "atol")}
-        return Prepared(compile(model, device=device.lower(), **options))
+        return PreparedModel(compile(model, device=device.lower(), **options))
 
     @classmethod
     def run_node(

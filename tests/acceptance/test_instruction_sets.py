@@ -9,7 +9,7 @@ from models import model_feeds, model_path
 from recurro.cli import main
 from recurro.compiler.pipeline import optimised
 from recurro.engines.cpu import CpuEngine
-from recurro.engines.cpu.target import TARGETS, assemble, host_target
+from recurro.engines.cpu.machine.target import TARGETS, assemble, host_target
 from recurro.frontends.onnx import import_model
 from recurro.ir.dtype import DType
 from recurro.ir.signature import Port

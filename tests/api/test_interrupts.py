@@ -48,7 +48,7 @@ STREAM_CALLS = {
     ("kind", "call"), [*(("whole", call) for call in STREAM_CALLS), ("split", "push_many")]
 )
 def test_an_interrupted_stream_is_as_it_was(models, kind, call, before, monkeypatch):
-    monkeypatch.setattr("recurro.api.frames._PIECE_BYTES", 4)
+    monkeypatch.setattr("recurro.api.streaming.frames._PIECE_BYTES", 4)
     held, frames = SimpleNamespace(), frames_after(before, 2)
 
     def prepare():
@@ -103,9 +103,10 @@ def test_an_interrupted_pool_is_as_it_was_and_serves_other_threads(models, kind,
 def test_a_signal_s_handler_reads_the_streams_of_the_push_that_it_interrupts(models, monkeypatch):
     pool, seen = models["whole"].pool(1, PAIRS, context=CONTEXT), []
     pool.push([id := pool.open()], {"x": frames_after(0, 1)})
-    run = recurro.api.frames.Frames.run
+    run = recurro.api.streaming.frames.Frames.run
     monkeypatch.setattr(
-        "recurro.api.frames.Frames.run", lambda *given: (run(*given), signal.raise_signal(signal.SIGUSR1))[0]
+        "recurro.api.streaming.frames.Frames.run",
+        lambda *given: (run(*given), signal.raise_signal(signal.SIGUSR1))[0],
     )
     usual = signal.signal(signal.SIGUSR1, lambda *_: seen.append(pool.state(id)))
     try:

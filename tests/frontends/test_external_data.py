@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import recurro
-from recurro.compiler import importing
+from recurro.compiler.export import importing
 from recurro.frontends.onnx.files import load
 from support.graphs import parse_model
 

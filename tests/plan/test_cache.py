@@ -177,7 +177,7 @@ def test_a_full_or_read_only_cache_is_still_read_and_keeps_no_part(cache, compil
 
     scaled(scaling(2))
     before, _ = entries(cache), compilations()
-    monkeypatch.setattr("recurro.plan.container.Writer._pieces", refuse)
+    monkeypatch.setattr("recurro.plan.container.SectionWriter._pieces", refuse)
     monkeypatch.setattr(os, "utime", refuse)
     assert [(scaled(scaling(factor)), compilations()) for factor in (2, 3)] == [(2, 0), (3, 1)]
     assert entries(cache) == before

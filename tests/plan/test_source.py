@@ -12,7 +12,7 @@ from recurro.frontends.origin import OnnxOrigin
 from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
 from recurro.ops.composite import COMPOSITES
-from recurro.plan.container import Kind, Writer, from_bytes
+from recurro.plan.container import Kind, SectionWriter, from_bytes
 from recurro.plan.source import pack_source, source_from, source_record, unpack_source
 from recurro.plan.tables import decode, encode
 from support.shared_cases import index_of
@@ -35,7 +35,7 @@ Twice (a) => (b) { b = Add(a, a) }
 
 
 def reloaded(source):
-    writer = Writer(Kind.PLAN)
+    writer = SectionWriter(Kind.PLAN)
     container = from_bytes(writer.to_bytes(pack_source(writer, source)), Kind.PLAN)
     return unpack_source(container.root, container, OnnxOrigin)
 
@@ -93,7 +93,7 @@ def test_every_reference_case_comes_back(case, shared):
 
 
 def packed_model():
-    writer = Writer(Kind.PLAN)
+    writer = SectionWriter(Kind.PLAN)
     buffer = encode("Source", source_record(writer, import_model(onnx.parser.parse_model(MODEL))))
     return buffer, from_bytes(writer.to_bytes(buffer), Kind.PLAN)
 

@@ -15,7 +15,7 @@ from cuda.bindings import driver
 
 from recurro.ir.dtype import DType
 from recurro.runtime.cuda import device as real
-from recurro.runtime.cuda.dlpack import View, _tensor_in, write_capsule
+from recurro.runtime.cuda.dlpack import GpuView, _tensor_in, write_capsule
 
 Status = driver.CUresult
 OK = Status.CUDA_SUCCESS
@@ -272,7 +272,7 @@ class Foreign:
             own, place = fake._stream(self._stream).end
             fake.queue(stream, lambda: own.run(place), self._gpu)
         capsule = write_capsule(
-            View(self._gpu, memory.ctypes.data, DType.of(memory.dtype), memory.shape), self
+            GpuView(self._gpu, memory.ctypes.data, DType.of(memory.dtype), memory.shape), self
         )
         _tensor_in(capsule, b"dltensor").contents.device_type = self._kind
         return capsule

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from recurro.engines.cpu import CpuEngine
-from recurro.engines.cpu.target import TARGETS, host_target
+from recurro.engines.cpu.machine.target import TARGETS, host_target
 from recurro.ir.dims import product
 from recurro.ir.dtype import DType
 from recurro.ir.signature import Port, Signature

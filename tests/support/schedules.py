@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from recurro.engines.cuda import recurrence
-from recurro.engines.cuda.recurrence import mailboxes
-from recurro.engines.cuda.recurrence.schedule import Residence
-from recurro.engines.cuda.recurrence.search import choose_schedule
+from recurro.engines.cuda.recurrence import jobs
+from recurro.engines.cuda.recurrence.emit import mailboxes
+from recurro.engines.cuda.recurrence.schedule.schedule import Residence
+from recurro.engines.cuda.recurrence.schedule.search import choose_schedule
 
 
 def force(monkeypatch, in_l2=False, **wanted):
@@ -17,5 +17,5 @@ def force(monkeypatch, in_l2=False, **wanted):
             return replace(schedule, residence=tuple(Residence(0, 0) for _ in schedule.residence))
         return schedule
 
-    monkeypatch.setattr(recurrence, "choose_schedule", choose)
+    monkeypatch.setattr(jobs, "choose_schedule", choose)
     monkeypatch.setattr(mailboxes, "_RINGS", (8,))  # so that a few steps go round one

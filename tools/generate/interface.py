@@ -9,7 +9,7 @@ from tools.generate.names import NOTICE
 Definition = ast.FunctionDef | ast.ClassDef
 #: The public modules, and the classes that users meet only as results.
 _MODULES = ("recurro", "recurro.torch", "recurro.dask")
-_RESULTS = {"GraphPlan": "recurro.api.graph.plan", "Explanation": "recurro.compiler.report"}
+_RESULTS = {"BuiltGraph": "recurro.api.graph.built", "Explanation": "recurro.compiler.segments.report"}
 #: A function or a method makes these.
 _NOT_CONSTRUCTED = {"Model", "Stream", "Pool", *_RESULTS}
 HEADER = f"""\

@@ -35,13 +35,13 @@ def attribute_classes(specs: Mapping[str, Composite]) -> str:
 
 def methods(specs: Mapping[str, Composite]) -> str:
     imports = (
-        "from recurro.api.graph.recording import Operand, Recorder\n"
+        "from recurro.api.graph.recording import Operand, NodeRecorder\n"
         "from recurro.ir.dtype import Array\n"
         "from recurro.ops import attribute_classes as classes\n"
-        "from recurro.ops.descriptors import Tensor\n"
+        "from recurro.ops.descriptors import Descriptor\n"
     )
     head = f'"""The method of `Graph` for each op.\n\n{NOTICE}\n"""\n{_IMPORTS.format("")}{imports}'
-    return "\n".join([head, "class OpMethods(Recorder):", *map(_method, with_methods(specs))])
+    return "\n".join([head, "class OpMethods(NodeRecorder):", *map(_method, with_methods(specs))])
 
 
 def formatted(path: Path, text: str) -> str:
@@ -65,13 +65,16 @@ def _method(spec: Composite) -> str:
     call = f'self._apply("{spec.name}", [{listed}], {"attributes" if given else None}, name, compute_dtype'
     text = summary(spec)
     if names is None:
-        returns = "tuple[Tensor, ...]"
+        returns = "tuple[Descriptor, ...]"
         lines.append(f"return {call}, outputs)")
     elif len(names) == 1:
-        returns = "Tensor"
+        returns = "Descriptor"
         lines.append(f"return {call})[0]")
     else:
-        returns, text = f"tuple[{', '.join(['Tensor'] * len(names))}]", f"{text} Gives ({', '.join(names)})."
+        returns, text = (
+            f"tuple[{', '.join(['Descriptor'] * len(names))}]",
+            f"{text} Gives ({', '.join(names)}).",
+        )
         lines.append(f"results = {call}, {len(names)})")
         lines.append(f"return {', '.join(f'results[{n}]' for n in range(len(names)))}")
     escaped = text.strip().replace("\\", "\\\\").removesuffix('"') + '\\"' * text.endswith('"')

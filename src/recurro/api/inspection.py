@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from recurro.api.model import Model
-from recurro.compiler.flow import Flow, flow_of
-from recurro.compiler.partition import is_stored
 from recurro.compiler.pipeline import GRAPH_PASSES, graph_text
-from recurro.compiler.placement import label
-from recurro.compiler.report import Explanation
-from recurro.compiler.segment import Spent
+from recurro.compiler.segments.flow import Flow, flow_of
+from recurro.compiler.segments.placement import label
+from recurro.compiler.segments.report import Explanation
+from recurro.compiler.segments.segment import Spent
+from recurro.compiler.variants.partition import is_stored
 from recurro.engines.reference import ReferenceExecutable
 from recurro.errors import InputError
 from recurro.ir.source import TensorInfo

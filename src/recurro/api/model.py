@@ -9,26 +9,26 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import numpy as np
 
 from recurro.api.arrays import as_array, check_names, checked_input, require_dict, require_path, stream_handle
-from recurro.api.pool import Pool
-from recurro.api.states import States
-from recurro.api.stream import Stream
-from recurro.compiler.blueprint import Blueprint, blueprint_of, once
-from recurro.compiler.keys import KEY, Keys
-from recurro.compiler.lifts import LiftedSegment
+from recurro.api.streaming.pool import Pool
+from recurro.api.streaming.states import States
+from recurro.api.streaming.stream import Stream
 from recurro.compiler.options import Options
-from recurro.compiler.plans import Plan, loading
-from recurro.compiler.runner import Runner, with_defaults_fed
-from recurro.compiler.supply import Supply
+from recurro.compiler.random_keys import KEY, Keys
+from recurro.compiler.segments.lifts import LiftedSegment
+from recurro.compiler.segments.runner import Runner, with_defaults_fed
+from recurro.compiler.store.code_store import CodeStore
+from recurro.compiler.store.lazy_source import LazySource, blueprint_of, once
+from recurro.compiler.store.plans import Plan, loading
 from recurro.compiler.transfers import fill, overlap
-from recurro.compiler.variants import no_short_way
+from recurro.compiler.variants.variant import no_short_way
 from recurro.errors import InputError, PlanError, out_of_memory, taking_memory
 from recurro.ir.dtype import Array
 from recurro.ir.source import Source, TensorInfo
-from recurro.plan.container import Kind, Writer, from_bytes
+from recurro.plan.container import Kind, SectionWriter, from_bytes
 
 if TYPE_CHECKING:
-    from recurro.compiler.report import Explanation
-    from recurro.engines.cpu.target import Target
+    from recurro.compiler.segments.report import Explanation
+    from recurro.engines.cpu.machine.target import Target
 
 #: A model keeps code for this many different sets of stored tensors that feeds replace.
 MAX_OVERRIDE_SETS = 16
@@ -39,10 +39,12 @@ MAX_COPIED_BYTES = 1 << 17
 class Model:
     """Made by `recurro.compile` or `recurro.load`. Threads may share it, and it pickles."""
 
-    def __init__(self, source: Source | Blueprint, options: Options, supply: Supply | None = None) -> None:
+    def __init__(
+        self, source: Source | LazySource, options: Options, supply: CodeStore | None = None
+    ) -> None:
         """Without a `supply`, all its code is compiled afresh."""
         self._blueprint = blueprint_of(source) if isinstance(source, Source) else _renewing(source)
-        self._options, self._supply = options, supply or Supply(options)
+        self._options, self._supply = options, supply or CodeStore(options)
         self._gpu = self._supply.engines.gpu
         self._has_gpu = self._gpu is not None
         self._runner = Runner(self._blueprint, self._supply)
@@ -145,7 +147,7 @@ class Model:
         self._save(path, ())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        writer = Writer(Kind.PLAN)
+        writer = SectionWriter(Kind.PLAN)
         return _unpickled, (writer.to_bytes(self._pack(writer, ())), self._supply.identity, self._supply.jit)
 
     def __repr__(self) -> str:
@@ -165,7 +167,7 @@ class Model:
         return twin
 
     def _pairs(self, state: Any) -> Mapping[str, str]:
-        from recurro.api.state_pairs import METADATA_KEY, state_pairs
+        from recurro.api.streaming.state_pairs import METADATA_KEY, state_pairs
 
         is_open = state is None and METADATA_KEY not in self._blueprint.metadata
         outputs = self._runner.inferred_outputs() if is_open else self.outputs
@@ -177,15 +179,15 @@ class Model:
 
     def _save(self, path: str | os.PathLike[str], cpus: Sequence[Target]) -> None:
         require_path(path)
-        writer = Writer(Kind.PLAN)
+        writer = SectionWriter(Kind.PLAN)
         root = self._pack(writer, cpus)
         try:
             writer.save(path, root)
         except OSError as error:
             raise PlanError(f"cannot save {os.fspath(path)}: {error.strerror}") from error
 
-    def _pack(self, writer: Writer, cpus: Sequence[Target]) -> bytes:
-        from recurro.compiler.saving import pack_plan
+    def _pack(self, writer: SectionWriter, cpus: Sequence[Target]) -> bytes:
+        from recurro.compiler.export.saving import pack_plan
 
         return pack_plan(writer, self._source, self._options, self._runners.values(), cpus)
 
@@ -252,7 +254,7 @@ class Model:
         self._runner, self._short_way, runner.latest_lifted = runner, runner.short_way, None
 
 
-def _renewing(saved: Blueprint) -> Blueprint:
+def _renewing(saved: LazySource) -> LazySource:
     def read() -> Source:
         from recurro.frontends.renewing import renewed
 
@@ -267,7 +269,7 @@ def _unpickled(data: bytes, identity: str | None, jit: bool) -> Model:
     with loading(name):
         plan = Plan(from_bytes(data, Kind.PLAN), name)
         return Model(
-            plan.blueprint, plan.options, Supply(plan.options, identity, plan, trusted=True, jit=jit)
+            plan.blueprint, plan.options, CodeStore(plan.options, identity, plan, trusted=True, jit=jit)
         )
 
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from recurro.api.arrays import require_flag, require_path
 from recurro.api.model import Model
-from recurro.compiler.importing import CachedImport
+from recurro.compiler.export.importing import CachedImport
 from recurro.compiler.options import Options, Rule, checked_shapes, narrowed, spread
-from recurro.compiler.plans import loading, open_plan
-from recurro.compiler.supply import Supply
+from recurro.compiler.store.code_store import CodeStore
+from recurro.compiler.store.plans import loading, open_plan
 from recurro.errors import taking_memory
 from recurro.ir.source import Source
 from recurro.plan.cache import has_a_name
@@ -61,7 +61,7 @@ def compile(
 def compile_import(importing: CachedImport, asked: Options) -> Model:
     if plan := importing.find(asked):
         options = replace(asked, shapes=plan.options.shapes)
-        return Model(plan.blueprint, options, Supply(options, importing.identity, plan, trusted=True))
+        return Model(plan.blueprint, options, CodeStore(options, importing.identity, plan, trusted=True))
 
     from recurro.passes.narrow import check_range
     from recurro.passes.specialise import check_declared
@@ -69,7 +69,7 @@ def compile_import(importing: CachedImport, asked: Options) -> Model:
     source = importing.source()
     options = replace(asked, shapes=spread(source.inputs, asked.shapes))
     source = replace(source, inputs=narrowed(source.inputs, asked.shapes))
-    supply = Supply(options, importing.identity)
+    supply = CodeStore(options, importing.identity)
     check_declared(source)
     check_range(source.graph, options.precision)
     compiled = Model(source, options, supply)
@@ -104,7 +104,7 @@ def load(
             dropped = options.device.startswith("cuda") and not on_gpu
             options = replace(options, device=device, precision=None if dropped else options.precision)
         identity = plan.container.checksum.hex() if has_a_name(path) else None
-        supply = Supply(options, identity, plan, trusted=trusted, jit=jit)
+        supply = CodeStore(options, identity, plan, trusted=trusted, jit=jit)
         return Model(plan.blueprint, options, supply)
 
 
@@ -122,6 +122,6 @@ def _compile_graph(graph: Describing, asked: Options) -> Model:
 def _rules(placement: str | os.PathLike[str] | Mapping[str, Any] | None) -> tuple[Rule, ...]:
     if placement is None:
         return ()
-    from recurro.compiler.placement import read_rules
+    from recurro.compiler.segments.placement import read_rules
 
     return read_rules(placement)

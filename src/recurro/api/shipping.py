@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from recurro.api.model import Model
-from recurro.api.state_pairs import METADATA_KEY, state_pairs
-from recurro.compiler.ahead_of_time import ObjectAndHeader, compile_object
-from recurro.engines.cpu.target import TARGETS, Target, host_target
+from recurro.api.streaming.state_pairs import METADATA_KEY, state_pairs
+from recurro.compiler.export.ahead_of_time import ObjectAndHeader, compile_object
+from recurro.engines.cpu.machine.target import TARGETS, Target, host_target
 from recurro.errors import InputError
 from recurro.runtime.machine import needs_of_level
 

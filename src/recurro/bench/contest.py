@@ -24,7 +24,7 @@ class Contestant:
 
 
 @dataclass(frozen=True)
-class Result:
+class Outcome:
     race: Race
     errors: Mapping[str, float]  # each finisher's largest difference from the right answer
     left_out: Mapping[str, str]  # the reason, for each peer that did not race
@@ -46,7 +46,7 @@ def contest(
     rounds: int = ROUNDS,
     threads: int = 1,
     timer: Timer = wall_time,
-) -> Result:
+) -> Outcome:
     """A peer that is not installed, refuses the model or answers wrongly is left out, with the reason."""
     errors = {OWN: _checked_error(own, judge)}
     finishers, left_out = {OWN: own}, {}
@@ -58,7 +58,7 @@ def contest(
         except Exception as failure:  # noqa: BLE001 - the peers' errors share no base class
             left_out[name] = failure_reason(failure)
     calls = {name: finisher.call for name, finisher in finishers.items()}
-    return Result(race(calls, rounds=rounds, timer=timer, settle=threads > 1), errors, left_out)
+    return Outcome(race(calls, rounds=rounds, timer=timer, settle=threads > 1), errors, left_out)
 
 
 def failure_reason(failure: Exception) -> str:

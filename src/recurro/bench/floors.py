@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from recurro.bench import ceilings
-from recurro.engines.cpu.target import host_target
+from recurro.engines.cpu.machine.target import host_target
 from recurro.engines.engine import Work
 
 #: Memory is as slow for any size beyond this.

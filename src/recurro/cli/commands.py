@@ -39,7 +39,7 @@ from recurro.cli.flags import (
 from recurro.cli.quantizing import quantize_command
 from recurro.cli.terminal import complain
 from recurro.cli.web_page import web_page
-from recurro.compiler.placement import write_rules
+from recurro.compiler.segments.placement import write_rules
 
 FAILED_VERIFICATION, BAD_INPUT = 1, 2
 

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from recurro.compiler.flow import Flow, Group
+from recurro.compiler.segments.flow import Flow, Group
 from recurro.printable import printable
 
 #: In pixels, for a monospaced font of 12.

@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 
 from recurro.api.inspection import Culprit
 from recurro.bench.agreement import Arrays, Difference
-from recurro.bench.contest import OWN, Result
+from recurro.bench.contest import OWN, Outcome
 from recurro.bench.floors import Floor
 from recurro.cli.feeds import Feeds
 from recurro.cli.terminal import array_type, json_number, say, say_json, say_table
-from recurro.compiler.report import Explanation, shortened
+from recurro.compiler.segments.report import Explanation, shortened
 from recurro.printable import printable
 
 if TYPE_CHECKING:
-    from recurro.compiler.ahead_of_time import ObjectAndHeader
+    from recurro.compiler.export.ahead_of_time import ObjectAndHeader
 
 REASON_WIDTH = 300
 STATISTICS: dict[str, Callable[[NDArray[Any]], Any]] = {"min": np.min, "max": np.max, "mean": np.mean}
@@ -81,7 +81,7 @@ def report_verdict(
         )
 
 
-def report_race(feeds: Feeds, result: Result, device: str, threads: int, as_json: bool) -> None:
+def report_race(feeds: Feeds, result: Outcome, device: str, threads: int, as_json: bool) -> None:
     race = result.race
     if as_json:
         entries = [

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from recurro.cli.drawing import drawing, escaped
-from recurro.compiler.flow import Flow
-from recurro.compiler.report import Explanation, shortened
+from recurro.compiler.segments.flow import Flow
+from recurro.compiler.segments.report import Explanation, shortened
 
 #: Of a group's engines, the last here gives its colour.
 _COLOURS = {

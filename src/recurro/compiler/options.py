@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from recurro.compiler.history import Shapes
+from recurro.compiler.variants.history import Shapes
 from recurro.errors import InputError
 from recurro.ir.dims import MAX_SIZE
 from recurro.ir.source import TensorInfo

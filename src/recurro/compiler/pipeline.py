@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from recurro.compiler.debug import CODE, GRAPHS, PASSES, trace
-from recurro.compiler.history import Read
+from recurro.compiler.variants.history import Read
 from recurro.engines.engine import Compiled, Engine
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import Array
-from recurro.ir.graph import Graph
+from recurro.ir.graph import IRGraph
 from recurro.ir.guards import Guards
 from recurro.ir.signature import Port, Signature
 from recurro.ir.source import Source
@@ -23,7 +23,7 @@ from recurro.passes.simplify import SIMPLIFY
 from recurro.passes.specialise import specialise
 from recurro.runtime.garbage import COLLECTOR
 
-GRAPH_PASSES: Mapping[str, Callable[[Graph, Guards], Graph]] = {
+GRAPH_PASSES: Mapping[str, Callable[[IRGraph, Guards], IRGraph]] = {
     "simplify": SIMPLIFY.apply,
     "combine": COMBINE.apply,
     "dead-code": remove_dead_code,
@@ -42,7 +42,7 @@ def optimised(
     passes: Sequence[str] | None = None,
     varying: Collection[int] = (),
     precision: str | None = None,
-) -> tuple[Graph, Signature]:
+) -> tuple[IRGraph, Signature]:
     """A `precision` of 16 bits rounds the weights."""
     COLLECTOR.make_room(source.graph)
     start = time.perf_counter()
@@ -59,7 +59,7 @@ def optimised(
     return graph, Signature(signature.inputs, tuple(outputs), guards.recorded)
 
 
-def generated(graph: Graph, signature: Signature, engine: Engine) -> Compiled:
+def generated(graph: IRGraph, signature: Signature, engine: Engine) -> Compiled:
     start = time.perf_counter()
     compiled = engine.compile(graph, signature)
     trace(PASSES, lambda: f"recurro: {engine.name}: {len(compiled.kernels)} kernels, {_since(start)}")
@@ -68,11 +68,11 @@ def generated(graph: Graph, signature: Signature, engine: Engine) -> Compiled:
     return compiled
 
 
-def graph_text(graph: Graph) -> str:
+def graph_text(graph: IRGraph) -> str:
     return to_text(graph, max_elements=ELEMENTS_SHOWN)
 
 
-def after_pass(name: str, start: float, graph: Graph, guards: Guards) -> float:
+def after_pass(name: str, start: float, graph: IRGraph, guards: Guards) -> float:
     trace(PASSES, lambda: f"recurro: {name}: {sum(1 for _ in graph.walk())} nodes, {_since(start)}")
     trace(GRAPHS, lambda: graph_text(graph))
     if os.environ.get("RECURRO_VERIFY") == "1":

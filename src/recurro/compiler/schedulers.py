@@ -10,7 +10,7 @@ from recurro.engines.engine import Engine
 from recurro.engines.reference import ReferenceEngine
 from recurro.engines.schedule import AUTO, Schedule, Scheduler
 from recurro.errors import InputError
-from recurro.ir.graph import Graph
+from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Signature
 
 
@@ -18,11 +18,11 @@ def open_scheduler(device: str) -> tuple[Scheduler, int | None]:
     """With the index of its GPU, if it has one."""
     engines = Engines(Options(device, None, None, {}, (), False))
     if engines.gpu is not None:
-        from recurro.engines.cuda.schedules import CudaScheduler
+        from recurro.engines.cuda.knobs import CudaScheduler
 
         return CudaScheduler(engines.gpu), engines.gpu
     if engines.default == "cpu":
-        from recurro.engines.cpu.schedules import CpuScheduler
+        from recurro.engines.cpu.knobs import CpuScheduler
 
         return CpuScheduler(), None
     return _ReferenceScheduler(), None
@@ -54,7 +54,7 @@ def checked_knobs(schedule: Schedule, given: Any) -> dict[str, int]:
 class _ReferenceScheduler:
     machine = ReferenceEngine.name
 
-    def offered(self, graph: Graph, signature: Signature) -> Iterator[Schedule]:
+    def offered(self, graph: IRGraph, signature: Signature) -> Iterator[Schedule]:
         yield Schedule.of(ReferenceEngine.name, AUTO, "NumPy computes each primitive")
 
     def engine(self, schedule: str, knobs: Mapping[str, int]) -> Engine:

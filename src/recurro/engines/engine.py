@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from recurro.ir.dims import Symbol
-from recurro.ir.graph import Graph
+from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Signature
 from recurro.runtime.executable import Executable, Image
 
@@ -51,5 +51,5 @@ class Engine(Protocol):
     @property
     def name(self) -> str: ...
 
-    def compile(self, graph: Graph, signature: Signature) -> Compiled:
+    def compile(self, graph: IRGraph, signature: Signature) -> Compiled:
         """`graph` is of primitives, and has an input and an output for each of the signature's ports."""

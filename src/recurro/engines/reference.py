@@ -10,7 +10,7 @@ import numpy as np
 from recurro.engines.engine import Compiled, KernelReport
 from recurro.ir.dims import Symbol, as_symbol
 from recurro.ir.dtype import Array
-from recurro.ir.graph import Graph, Node, Value
+from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ir.signature import Signature
 from recurro.ops.primitives import Constant, Dims, primitive_of
 
@@ -18,7 +18,7 @@ from recurro.ops.primitives import Constant, Dims, primitive_of
 class ReferenceEngine:
     name = "reference"
 
-    def compile(self, graph: Graph, signature: Signature) -> Compiled:
+    def compile(self, graph: IRGraph, signature: Signature) -> Compiled:
         kernels = (
             KernelReport(f"{node.op}_{number}", node.op, _all_sources(node))
             for number, node in enumerate(_working_nodes(graph))
@@ -27,7 +27,7 @@ class ReferenceEngine:
 
 
 class ReferenceExecutable:
-    def __init__(self, graph: Graph, signature: Signature) -> None:
+    def __init__(self, graph: IRGraph, signature: Signature) -> None:
         self.graph, self.signature = graph, signature
 
     def try_run(self, feeds: Any) -> None:
@@ -68,7 +68,7 @@ class ReferenceExecutable:
 class Interpreter:
     """A graph of primitives as a function on arrays, for one value of each symbol."""
 
-    def __init__(self, graph: Graph, sizes: Mapping[Symbol, int]) -> None:
+    def __init__(self, graph: IRGraph, sizes: Mapping[Symbol, int]) -> None:
         self._graph = graph
         self._meanings: list[Callable[..., Array | list[Array]]] = [
             partial(
@@ -95,7 +95,7 @@ class Interpreter:
         return [arrays[value] for value in self._graph.outputs]
 
 
-def _as_function(region: Graph, sizes: Mapping[Symbol, int]) -> Callable[[Sequence[Array]], list[Array]]:
+def _as_function(region: IRGraph, sizes: Mapping[Symbol, int]) -> Callable[[Sequence[Array]], list[Array]]:
     """A region may count the rows of its inputs with a symbol of its own."""
     leading = ((as_symbol(x.shape[0]), n) for n, x in enumerate(region.inputs) if x.shape)
     own = {symbol: n for symbol, n in leading if symbol is not None and symbol not in sizes}
@@ -106,7 +106,7 @@ def _as_function(region: Graph, sizes: Mapping[Symbol, int]) -> Callable[[Sequen
     )
 
 
-def _working_nodes(graph: Graph) -> list[Node]:
+def _working_nodes(graph: IRGraph) -> list[Node]:
     return [node for node in graph.nodes if node.op not in (Constant.name, Dims.name)]
 
 

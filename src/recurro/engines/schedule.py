@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from recurro.engines.engine import Engine
-from recurro.ir.graph import Graph
+from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Signature
 
 #: The schedule that leaves every choice to the engine's cost model.
@@ -43,7 +43,7 @@ class Scheduler(Protocol):
     def machine(self) -> str:
         """All that a timing depends on."""
 
-    def offered(self, graph: Graph, signature: Signature) -> Iterator[Schedule]:
+    def offered(self, graph: IRGraph, signature: Signature) -> Iterator[Schedule]:
         """`AUTO`, and then those that give this graph other code, the most promising first."""
 
     def engine(self, schedule: str, knobs: Mapping[str, int]) -> Engine:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from recurro.ir.dtype import DType
-from recurro.ir.graph import Graph, Node, Origin, Value
+from recurro.ir.graph import IRGraph, Node, Origin, Value
 from recurro.ir.source import Source, TensorInfo
 
 #: The activation of each gate, and for an LSTM that of the cell.
@@ -149,7 +149,7 @@ def layer_source(
     joined = [add("concat", *each, axis=0) for each in zip(*finals, strict=True)]
     joined[0] = recoded("data_codes", joined[0]) if coded_state else joined[0]
     results = [add("cast", x, to=DType.of(info.dtype)) for x, info in zip(joined, config.states, strict=True)]
-    graph = Graph(tuple(inputs.values()), tuple(nodes), (y, *results))
+    graph = IRGraph(tuple(inputs.values()), tuple(nodes), (y, *results))
     graph.number_sources()
     described = (TensorInfo(f"final {info.name}", info.dtype, info.shape) for info in config.states)
     return Source(graph, tuple(infos), (TensorInfo("y", coded if coded_y else data, shown), *described))

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from recurro.ir.graph import Graph, ItemType, Origin
+from recurro.ir.graph import IRGraph, ItemType, Origin
 
 
 class OnnxOrigin(Origin):
-    def body(self, types: Sequence[ItemType]) -> Graph:
+    def body(self, types: Sequence[ItemType]) -> IRGraph:
         from recurro.frontends.onnx.graphs import defined_body
 
         return defined_body(self, types)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from recurro.ir.graph import Graph, Node
+from recurro.ir.graph import IRGraph, Node
 from recurro.ir.source import Source
 from recurro.ops.composite import COMPOSITES, DEFINED, FOREIGN
 
@@ -21,7 +21,7 @@ def _is_stale(node: Node) -> bool:
     return any(spec.onnx == node.origin.op for spec in COMPOSITES.values())
 
 
-def _renewed(graph: Graph) -> Graph:
+def _renewed(graph: IRGraph) -> IRGraph:
     from recurro.frontends.onnx.graphs import translated_again
 
     nodes: list[Node] = []

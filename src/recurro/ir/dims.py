@@ -61,7 +61,7 @@ class Symbol(Atom):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Call(Atom):
+class DimFunction(Atom):
     """Floor division by a positive dim, or the lesser or greater of two dims."""
 
     function: Literal["div", "min", "max"]
@@ -132,7 +132,7 @@ class Expr:
         found: set[Symbol] = set()
         for monomial, _ in self.terms:
             for atom in monomial:
-                if isinstance(atom, Call):
+                if isinstance(atom, DimFunction):
                     found |= symbols_of(atom.left) | symbols_of(atom.right)
                 elif isinstance(atom, Symbol):
                     found.add(atom)
@@ -187,13 +187,13 @@ def ceil_divide(a: Dim, b: Dim) -> Dim:
 def minimum(a: Dim, b: Dim) -> Dim:
     if provably_nonnegative(b - a):
         return a
-    return b if provably_nonnegative(a - b) else Call("min", *sorted((a, b), key=repr)).dim
+    return b if provably_nonnegative(a - b) else DimFunction("min", *sorted((a, b), key=repr)).dim
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
     if provably_nonnegative(a - b):
         return a
-    return b if provably_nonnegative(b - a) else Call("max", *sorted((a, b), key=repr)).dim
+    return b if provably_nonnegative(b - a) else DimFunction("max", *sorted((a, b), key=repr)).dim
 
 
 def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
@@ -203,7 +203,7 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     def replaced(atom: Atom) -> Dim:
         if isinstance(atom, Symbol):
             return values.get(atom, atom.dim)
-        assert isinstance(atom, Call)
+        assert isinstance(atom, DimFunction)
         return FUNCTIONS[atom.function](substitute(atom.left, values), substitute(atom.right, values))
 
     return total(product(map(replaced, monomial)) * coefficient for monomial, coefficient in dim.terms)
@@ -218,7 +218,7 @@ def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:
         for atom in monomial:
             if isinstance(atom, Symbol):
                 term *= values[atom]
-            elif isinstance(atom, Call):
+            elif isinstance(atom, DimFunction):
                 a, b = evaluate(atom.left, values), evaluate(atom.right, values)
                 term *= (
                     a // b if atom.function == "div" else min(a, b) if atom.function == "min" else max(a, b)
@@ -291,9 +291,9 @@ def _floor_divide(numerator: Dim, divisor: Dim) -> Dim:
             if low >= 0 and high < factor:
                 return quotient + coarse // (divisor // factor)
         match terms_of(rest):
-            case (((Call("div", inner, int(by)),), 1), *constant) if not any(m for m, _ in constant):
+            case (((DimFunction("div", inner, int(by)),), 1), *constant) if not any(m for m, _ in constant):
                 return quotient + (inner + by * _collect(constant)) // (by * divisor)
-    return quotient + Call("div", rest, divisor).dim
+    return quotient + DimFunction("div", rest, divisor).dim
 
 
 def _whole_part(numerator: Dim, divisor: Dim) -> Dim:
@@ -321,7 +321,7 @@ def _bounds(expr: Expr) -> tuple[int, int]:
     # brings that back, and with it the bounds of x % c.
     for monomial, coefficient in sorted(expr.terms, key=lambda term: -len(repr(term[0]))):
         match monomial:
-            case (Call("div", inner, int(by)) as atom,) if len(expr.terms) > 1:
+            case (DimFunction("div", inner, int(by)) as atom,) if len(expr.terms) > 1:
                 near, far = bounds((expr - atom.dim * coefficient) * by + inner * coefficient)
                 slack = -coefficient * (by - 1)
                 return max(low, -(-(near + min(slack, 0)) // by)), min(high, (far + max(slack, 0)) // by)
@@ -331,7 +331,7 @@ def _bounds(expr: Expr) -> tuple[int, int]:
 def _atom_bounds(atom: Atom) -> tuple[int, int]:
     if isinstance(atom, Symbol):
         return atom.low, max(atom.low, bounds(atom.high)[1])
-    assert isinstance(atom, Call)
+    assert isinstance(atom, DimFunction)
     (a, b), (c, d) = bounds(atom.left), bounds(atom.right)
     if atom.function == "div":
         ends = [n // max(by, 1) for n in (a, b) for by in (c, d)]

@@ -65,7 +65,7 @@ class Origin:
     names: tuple[str | None, ...] = ()
     functions: tuple[bytes, ...] = ()
 
-    def body(self, types: Sequence[ItemType]) -> Graph:
+    def body(self, types: Sequence[ItemType]) -> IRGraph:
         """The source graph that defines an op without a spec, for inputs of these types.
 
         Raises an UnsupportedError, with the reason, if there is none.
@@ -77,7 +77,7 @@ class Origin:
 class Node:
     """One use of an op. Only a source node may lack an operand, which is then None.
 
-    `sources` numbers the source nodes that it does the work of, in the order of `Graph.walk`. The last
+    `sources` numbers the source nodes that it does the work of, in the order of `IRGraph.walk`. The last
     `captures` inputs of a source node are values that its regions use, and are the last inputs of each.
     A random node captures its key.
     """
@@ -86,7 +86,7 @@ class Node:
     inputs: tuple[Value | None, ...]
     outputs: tuple[Value, ...]
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    regions: tuple[Graph, ...] = ()
+    regions: tuple[IRGraph, ...] = ()
     name: str = ""
     sources: frozenset[int] = frozenset()
     captures: int = 0
@@ -106,7 +106,7 @@ class Node:
 
 
 @dataclass(eq=False)
-class Graph:
+class IRGraph:
     """Nodes in an order that defines each value before its uses. A graph is closed: what a region needs
     from outside comes in through its inputs."""
 
@@ -143,11 +143,11 @@ class Graph:
         """The values that a node of this graph reads, or that it returns."""
         return {*self.outputs, *(value for node in self.nodes for value in node.operands)}
 
-    def pruned(self) -> Graph:
+    def pruned(self) -> IRGraph:
         """The graph without the nodes that no output needs."""
         needed, kept = set(self.outputs), []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.outputs):
                 needed.update(node.operands)
                 kept.append(node)
-        return Graph(self.inputs, tuple(reversed(kept)), self.outputs)
+        return IRGraph(self.inputs, tuple(reversed(kept)), self.outputs)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from recurro.ir.dtype import Array
-from recurro.ir.graph import Graph
+from recurro.ir.graph import IRGraph
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Source:
     constant nodes of the graph, found by their value's name, and are not among `inputs`.
     """
 
-    graph: Graph
+    graph: IRGraph
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     metadata: Mapping[str, str] = field(default_factory=dict)

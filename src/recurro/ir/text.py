@@ -20,7 +20,7 @@ import numpy as np
 from recurro.errors import ModelError
 from recurro.ir.dims import FUNCTIONS, Expr, Symbol, symbols_of
 from recurro.ir.dtype import Array, DType
-from recurro.ir.graph import Graph, Node, TensorType, Value
+from recurro.ir.graph import IRGraph, Node, TensorType, Value
 
 _DTYPES = {dtype.value: dtype for dtype in DType}
 _ARITHMETIC: Mapping[type, Callable[[Any, Any], Any]] = {
@@ -30,7 +30,7 @@ _ARITHMETIC: Mapping[type, Callable[[Any, Any], Any]] = {
 }
 
 
-def to_text(graph: Graph, *, max_elements: int | None = None, sources: bool = True) -> str:
+def to_text(graph: IRGraph, *, max_elements: int | None = None, sources: bool = True) -> str:
     """A constant of more than `max_elements` is printed as `...`, and then the text does not parse."""
     printer = _Printer(max_elements, sources)
     lines = list(printer.graph("main", graph))
@@ -38,7 +38,7 @@ def to_text(graph: Graph, *, max_elements: int | None = None, sources: bool = Tr
     return "\n".join([*(f"{s} = symbol({s.low}, {s.high})" for s in unusual), *lines]) + "\n"
 
 
-def from_text(text: str) -> Graph:
+def from_text(text: str) -> IRGraph:
     try:
         *declarations, main = ast.parse(text).body
         parser = _Parser()
@@ -56,7 +56,7 @@ class _Printer:
         self._names: dict[Value, str] = {}
         self._regions = count()
 
-    def graph(self, name: str, graph: Graph) -> Iterator[str]:
+    def graph(self, name: str, graph: IRGraph) -> Iterator[str]:
         yield f"def {name}({', '.join(map(self._declare, graph.inputs))}):"
         for node in graph.nodes:
             yield from (f"    {line}" for line in self._node(node))
@@ -117,11 +117,11 @@ class _Parser:
             case _:
                 raise _unexpected("a symbol", statement)
 
-    def graph(self, function: ast.stmt) -> Graph:
+    def graph(self, function: ast.stmt) -> IRGraph:
         if not (isinstance(function, ast.FunctionDef) and isinstance(end := function.body[-1], ast.Return)):
             raise _unexpected("a function that ends in a return", function)
         inputs = {arg.arg: Value(self._type(arg.annotation or arg)) for arg in function.args.args}
-        scope: dict[str, Value | Graph] = dict(inputs)
+        scope: dict[str, Value | IRGraph] = dict(inputs)
         nodes = []
         for statement in function.body[:-1]:
             match statement:
@@ -135,13 +135,13 @@ class _Parser:
                 case _:
                     raise _unexpected("a node", statement)
         returned = end.value.elts if isinstance(end.value, ast.Tuple) else [end.value] if end.value else []
-        return Graph(tuple(inputs.values()), tuple(nodes), _values(returned, scope))
+        return IRGraph(tuple(inputs.values()), tuple(nodes), _values(returned, scope))
 
-    def _node(self, targets: list[ast.expr], call: ast.expr, scope: Mapping[str, Value | Graph]) -> Node:
+    def _node(self, targets: list[ast.expr], call: ast.expr, scope: Mapping[str, Value | IRGraph]) -> Node:
         if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
             raise _unexpected("an op", call)
         named = (scope.get(arg.id) for arg in call.args if isinstance(arg, ast.Name))
-        regions = tuple(region for region in named if isinstance(region, Graph))
+        regions = tuple(region for region in named if isinstance(region, IRGraph))
         attributes = {str(keyword.arg): self._literal(keyword.value) for keyword in call.keywords}
         sources = frozenset(attributes.pop("sources", ()))
         operands, outputs = _values(call.args[len(regions) :], scope), _values(targets, scope)
@@ -179,7 +179,7 @@ class _Parser:
         raise _unexpected("a literal", tree)
 
 
-def _values(names: list[ast.expr], scope: Mapping[str, Value | Graph]) -> tuple[Value, ...]:
+def _values(names: list[ast.expr], scope: Mapping[str, Value | IRGraph]) -> tuple[Value, ...]:
     values = []
     for name in names:
         if not (isinstance(name, ast.Name) and isinstance(value := scope.get(name.id), Value)):

@@ -1,18 +1,18 @@
 """Checks the structure of a typed graph. `recurro.ops.verify` adds the checks that need the ops."""
 
-from recurro.ir.graph import Graph, Value
+from recurro.ir.graph import IRGraph, Value
 
 
 class VerificationError(AssertionError):
     """A pass made a malformed graph, which is recurro's fault and not the model's."""
 
 
-def verify_structure(graph: Graph) -> None:
+def verify_structure(graph: IRGraph) -> None:
     """Each value has a type and one definition, which comes before its uses and in the same graph."""
     _verify(graph, set())
 
 
-def _verify(graph: Graph, everywhere: set[Value]) -> None:
+def _verify(graph: IRGraph, everywhere: set[Value]) -> None:
     defined: set[Value] = set()
 
     def define(value: Value, where: str) -> None:

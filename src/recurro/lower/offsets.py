@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from recurro.ir.dims import (
-    Call,
     Dim,
+    DimFunction,
     Shape,
     Symbol,
     evaluate,
@@ -75,15 +75,19 @@ def reindex(index: Index, shape: Shape, source: Shape) -> Index:
     return (*result, *unravel(ravel(index[start:], shape[start:]), source[len(result) :]))
 
 
-def calls_on(dims: Iterable[Dim], axes: Iterable[Symbol]) -> list[Call]:
+def calls_on(dims: Iterable[Dim], axes: Iterable[Symbol]) -> list[DimFunction]:
     """The divisions, minima and maxima that keep `dims` from being affine in `axes`, inner ones first."""
     moving = frozenset(axes)
-    found: dict[Call, None] = {}
+    found: dict[DimFunction, None] = {}
 
     def visit(dim: Dim) -> None:
         for monomial, _ in terms_of(dim):
             for atom in monomial:
-                if isinstance(atom, Call) and atom not in found and not moving.isdisjoint(atom.dim.symbols):
+                if (
+                    isinstance(atom, DimFunction)
+                    and atom not in found
+                    and not moving.isdisjoint(atom.dim.symbols)
+                ):
                     visit(atom.left)
                     visit(atom.right)
                     found[atom] = None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from recurro.ir.dims import Call, Dim, Symbol, symbols_of, terms_of
+from recurro.ir.dims import Dim, DimFunction, Symbol, symbols_of, terms_of
 from recurro.ir.dtype import Array
 from recurro.lower.kernels import Map
 from recurro.lower.offsets import nominal
@@ -68,7 +68,7 @@ def _grids(axes: tuple[Symbol, ...]) -> Iterable[dict[Symbol, Array]]:
 
 def _index(dim: Dim, grid: Mapping[Symbol, Array]) -> Any:
     def factor(atom: Any) -> Any:
-        if isinstance(atom, Call):
+        if isinstance(atom, DimFunction):
             return _FUNCTIONS[atom.function](_index(atom.left, grid), _index(atom.right, grid))
         return grid[atom]
 

@@ -1,18 +1,18 @@
 """The way in: from a typed graph of primitives to a program of kernels."""
 
-from recurro.ir.graph import Graph
+from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Signature
 from recurro.ir.strides import span
-from recurro.lower.block import Block, Habits
-from recurro.lower.chunks import is_written_in_chunks
-from recurro.lower.finish import finished
 from recurro.lower.kernels import Program
+from recurro.lower.rewrite.finish import finished
 from recurro.lower.scalar import Buffer
-from recurro.lower.translate import translate
+from recurro.lower.translate.block import Block, LoweringOptions
+from recurro.lower.translate.chunks import is_written_in_chunks
+from recurro.lower.translate.graphs import translate
 from recurro.lower.views import Region
 
 
-def lower(graph: Graph, signature: Signature, habits: Habits | None = None) -> Program:
+def lower(graph: IRGraph, signature: Signature, habits: LoweringOptions | None = None) -> Program:
     """`graph` has an input and an output for each of the signature's ports."""
     count = len(signature.inputs)
     regions = []
@@ -21,7 +21,7 @@ def lower(graph: Graph, signature: Signature, habits: Habits | None = None) -> P
         size = span(value.shape, port.strides)
         buffer = Buffer(value.dtype, size, "input" if position < count else "output", position)
         regions.append(Region.strided(buffer, value.shape, port.strides))
-    block = Block(habits=habits or Habits())
+    block = Block(habits=habits or LoweringOptions())
     outputs = list(zip(graph.outputs, regions[count:], strict=True))
     homes = {value: region for value, region in outputs if is_written_in_chunks(value)}
     results = translate(graph, block, [region.view for region in regions[:count]], homes)

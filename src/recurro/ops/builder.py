@@ -12,7 +12,7 @@ import numpy as np
 from recurro.errors import ModelError, NeedsDataError, ShapeError
 from recurro.ir.dims import Dim, Expr, Shape, Symbol, stride_of
 from recurro.ir.dtype import Array, DType
-from recurro.ir.graph import Graph, Node, TensorType, Value
+from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.guards import Guards
 from recurro.ops.folding import MAX_DIMS, Folder, known_value
 from recurro.ops.limits import check_size
@@ -277,7 +277,7 @@ class Builder:
         return result
 
     def emit_many(
-        self, op: Primitive, operands: Sequence[Tensor], regions: Sequence[Graph] = ()
+        self, op: Primitive, operands: Sequence[Tensor], regions: Sequence[IRGraph] = ()
     ) -> list[Tensor]:
         inferred = op.infer(self.guards, *regions, *(x.type for x in operands))
         types = inferred if isinstance(inferred, list) else [inferred]
@@ -319,11 +319,11 @@ class Builder:
         finally:
             self._scope = outer
 
-    def finish(self, outputs: Sequence[Tensor]) -> Graph:
+    def finish(self, outputs: Sequence[Tensor]) -> IRGraph:
         """The innermost open graph. Its inputs are those it was given, then its captures."""
         scope = self._scope
         values = tuple(self._bring(self._at_run_time(x), scope) for x in outputs)
-        return Graph((*scope.inputs, *scope.captures.values()), tuple(scope.nodes), values).pruned()
+        return IRGraph((*scope.inputs, *scope.captures.values()), tuple(scope.nodes), values).pruned()
 
     def _fold_ratios(self, op: Primitive, operands: Sequence[Tensor], result: TensorType) -> Array | None:
         """For an op that takes dims into floats, or works on such floats."""

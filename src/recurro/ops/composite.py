@@ -6,7 +6,7 @@ A builder's annotated signature is the op's whole spec:
   variadic. `TensorList` is a sequence of tensors, and `Item` is any kind of value.
 - Keyword-only parameters are the attributes, required unless they have a default. Their types are `int`,
   `float`, `bool`, `str`, a `Literal`, `DType`, `Array`, `tuple[X, ...]`, and any of those `| None`.
-- A keyword-only `Region` is a subgraph. A `Builder` receives the builder, and `Outputs` the number of results
+- A `Subgraph` is keyword-only. A `Builder` receives the builder, and `Outputs` the number of results
   that the node names. An op that takes `Draws` is random.
 - It returns one value, or a tuple or list of them. A node may name fewer than it returns.
 """
@@ -27,7 +27,7 @@ from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import Node
 from recurro.ops.builder import Builder, Tensor
 from recurro.ops.draws import Draws
-from recurro.ops.items import Item, Region
+from recurro.ops.items import Item, Subgraph
 
 Outputs = NewType("Outputs", int)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -125,12 +125,12 @@ class Composite:
                 p.name, _options(hint)[0], p.default is p.empty, p.default, NoneType in get_args(hint)
             )
             for p, hint in self._parameters
-            if p.kind is p.KEYWORD_ONLY and hint not in (Region, Builder, Outputs, Draws)
+            if p.kind is p.KEYWORD_ONLY and hint not in (Subgraph, Builder, Outputs, Draws)
         }
 
     @cached_property
     def regions(self) -> tuple[str, ...]:
-        return tuple(p.name for p, hint in self._parameters if hint is Region)
+        return tuple(p.name for p, hint in self._parameters if hint is Subgraph)
 
     @cached_property
     def is_random(self) -> bool:
@@ -164,7 +164,7 @@ class Composite:
         operands: Sequence[Item | None],
         attributes: Mapping[str, Any],
         outputs: int,
-        regions: Sequence[Region] = (),
+        regions: Sequence[Subgraph] = (),
         key: Tensor | None = None,
     ) -> list[Item]:
         """Runs the builder, and gives its first `outputs` results."""

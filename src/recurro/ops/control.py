@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from recurro.ir.dims import Dim
-from recurro.ir.graph import Graph, TensorType, Value
+from recurro.ir.graph import IRGraph, TensorType, Value
 from recurro.ops import primitives as p
 from recurro.ops.builder import Builder, Tensor
 
@@ -38,7 +38,7 @@ def scan(
 
 def close_scan(
     builder: Builder,
-    body: Graph,
+    body: IRGraph,
     carries: Sequence[Tensor],
     sequences: Sequence[Tensor],
     captures: Iterable[Tensor],
@@ -73,7 +73,7 @@ def branch(
             arms.append((builder.finish(arm()), scope.captures))
     operands = list(dict.fromkeys(x for _, captures in arms for x in captures))
     regions = [
-        Graph(tuple(captures.get(x) or Value(x.type) for x in operands), graph.nodes, graph.outputs)
+        IRGraph(tuple(captures.get(x) or Value(x.type) for x in operands), graph.nodes, graph.outputs)
         for graph, captures in arms
     ]
     return builder.emit_many(p.If(), [condition, *operands], regions)

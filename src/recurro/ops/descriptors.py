@@ -32,24 +32,24 @@ def dtype_of(given: Any, what: str) -> DType:
 
 
 @dataclass
-class Layout:
+class TensorLayout:
     dtype: DType | None = None
     dims: tuple[Extent, ...] | None = None
     strides: tuple[Extent, ...] | None = None
 
 
 @dataclass(eq=False, repr=False)
-class Tensor:
+class Descriptor:
     """A tensor of a `Graph`. What was not declared of it is None until the graph is validated."""
 
     uid: int | None = None
     name: str = ""
-    ragged_offsets: Tensor | None = None
+    ragged_offsets: Descriptor | None = None
     #: The elements of a constant. A `literal` one was given as Python numbers.
     value: Array | None = None
     literal: bool = False
-    declared: Layout = field(default_factory=Layout)
-    inferred: Layout = field(default_factory=Layout)
+    declared: TensorLayout = field(default_factory=TensorLayout)
+    inferred: TensorLayout = field(default_factory=TensorLayout)
 
     @property
     def is_virtual(self) -> bool:
@@ -87,17 +87,17 @@ class Tensor:
 
 
 @dataclass(eq=False)
-class Node:
+class DescriptorNode:
     """`attributes` is an instance of the op's attribute class. A scan has a `body`. A call has a `model`, and
     the names of the inputs that it `feeds`."""
 
     op: str
     name: str
-    inputs: tuple[Tensor | None, ...]
-    outputs: tuple[Tensor, ...]
+    inputs: tuple[Descriptor | None, ...]
+    outputs: tuple[Descriptor, ...]
     attributes: Any = None
     compute_dtype: DType | None = None
-    body: Body | None = None
+    body: NodeScope | None = None
     model: Source | None = None
     feeds: tuple[str, ...] = ()
 
@@ -107,14 +107,14 @@ class Node:
 
 
 @dataclass(eq=False)
-class Body:
+class NodeScope:
     """The graph itself, or one step of a scan, whose nodes may use any tensor from around it."""
 
-    inputs: list[Tensor] = field(default_factory=list)
-    nodes: list[Node] = field(default_factory=list)
-    outputs: list[Tensor] = field(default_factory=list)
+    inputs: list[Descriptor] = field(default_factory=list)
+    nodes: list[DescriptorNode] = field(default_factory=list)
+    outputs: list[Descriptor] = field(default_factory=list)
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[DescriptorNode]:
         for node in self.nodes:
             yield node
             yield from node.body.walk() if node.body else ()
@@ -126,11 +126,11 @@ class Description:
     io_dtype: DType
     intermediate_dtype: DType
     compute_dtype: DType
-    main: Body = field(default_factory=Body)
-    constants: list[Tensor] = field(default_factory=list)
+    main: NodeScope = field(default_factory=NodeScope)
+    constants: list[Descriptor] = field(default_factory=list)
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[Descriptor]:
         made = (x for n in self.main.walk() for x in (*(n.body.inputs if n.body else ()), *n.outputs))
         return [*self.main.inputs, *self.constants, *made]
 

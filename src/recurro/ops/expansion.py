@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from recurro.errors import ModelError, RecurroError, UnsupportedError
-from recurro.ir.graph import Graph, Node, Value
+from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ops import composites as _registers_the_builders  # noqa: F401
 from recurro.ops.builder import Builder, Tensor
 from recurro.ops.composite import COMPOSITES, DEFINED, FOREIGN, describe
-from recurro.ops.items import Item, Region, type_of
+from recurro.ops.items import Item, Subgraph, type_of
 from recurro.ops.limits import check_constant
 
 
@@ -30,7 +30,7 @@ def expand_node(builder: Builder, node: Node, items: dict[Value, Item]) -> None:
         own = len(operands) - node.captures
         captured = tuple(x for x in operands[own:] if x is not None)
         regions = [
-            Region(graph, captured, functools.partial(_expand_graph, builder)) for graph in node.regions
+            Subgraph(graph, captured, functools.partial(_expand_graph, builder)) for graph in node.regions
         ]
         spec = COMPOSITES[node.op]
         key = next((x for x in captured if isinstance(x, Tensor)), None) if spec.is_random else None
@@ -41,7 +41,7 @@ def expand_node(builder: Builder, node: Node, items: dict[Value, Item]) -> None:
         items.update(zip(node.outputs, results, strict=True))
 
 
-def _expand_graph(builder: Builder, graph: Graph, inputs: Sequence[Item]) -> list[Item]:
+def _expand_graph(builder: Builder, graph: IRGraph, inputs: Sequence[Item]) -> list[Item]:
     if len(inputs) != len(graph.inputs):
         extra = len(graph.inputs) - len(inputs)
         raise ModelError(f"its subgraph has {abs(extra)} inputs too {'many' if extra > 0 else 'few'}")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from recurro.ir.dims import Dim, total
-from recurro.ir.graph import Graph, ItemType, TensorType
+from recurro.ir.graph import IRGraph, ItemType, TensorType
 from recurro.ops.builder import Tensor
 
 
@@ -38,12 +38,12 @@ def type_of(item: Item | None) -> ItemType:
 
 
 @dataclass(frozen=True, eq=False)
-class Region:
+class Subgraph:
     """A source subgraph. Its last inputs stand for the values that it captures from the graphs around it."""
 
-    graph: Graph
+    graph: IRGraph
     captured: tuple[Item, ...]
-    expand: Callable[[Graph, Sequence[Item]], list[Item]]
+    expand: Callable[[IRGraph, Sequence[Item]], list[Item]]
 
     @property
     def arity(self) -> int:

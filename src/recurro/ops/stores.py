@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from recurro.ir.dims import Dim
-from recurro.ir.graph import Graph, Node, Value
+from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ops import primitives as p
 from recurro.ops.array import move_axis
 from recurro.ops.builder import Builder, Tensor
@@ -16,7 +16,7 @@ from recurro.ops.control import close_scan
 
 def close_scan_with_stores(
     builder: Builder,
-    body: Graph,
+    body: IRGraph,
     carries: Sequence[Tensor],
     sequences: Sequence[Tensor],
     captures: Sequence[Tensor],
@@ -28,7 +28,7 @@ def close_scan_with_stores(
     kept = [n for n in range(count) if n not in stores]
 
     def emit(states: Sequence[int], yields: Sequence[Value]) -> tuple[list[Tensor], list[Tensor]]:
-        graph = Graph((), body.nodes, (*(body.outputs[n] for n in states), *yields)).pruned()
+        graph = IRGraph((), body.nodes, (*(body.outputs[n] for n in states), *yields)).pruned()
         used = graph.used()
         fed = dict(zip(body.inputs[count:], [*sequences, *captures], strict=True))
         moving = [value for value in body.inputs[count : count + len(sequences)] if value in used]
@@ -46,7 +46,7 @@ def close_scan_with_stores(
     return [finals[n] for n in range(count)], stacks[len(stores) :]
 
 
-def _store(body: Graph, carry: int, carries: int) -> Node | None:
+def _store(body: IRGraph, carry: int, carries: int) -> Node | None:
     """The scatter that is all the body does with a carry, if no carry decides where it writes."""
     before, after = body.inputs[carry], body.outputs[carry]
     node = after.producer
@@ -55,15 +55,17 @@ def _store(body: Graph, carry: int, carries: int) -> Node | None:
     users, uses = body.users(), [*node.operands, *body.outputs]
     if users[before] != [node] or users[after] or uses.count(before) > 1 or uses.count(after) > 1:
         return None
-    read = Graph((), body.nodes, node.operands[2:]).pruned().used()
+    read = IRGraph((), body.nodes, node.operands[2:]).pruned().used()
     return node if read.isdisjoint(body.inputs[:carries]) else None
 
 
-def _copied(graph: Graph) -> Graph:
+def _copied(graph: IRGraph) -> IRGraph:
     fresh = {value: Value(value.type) for value in graph.inputs}
     nodes = []
     for node in graph.nodes:
         fresh.update((value, Value(value.type)) for value in node.outputs)
         inputs, outputs = (tuple(fresh[x] for x in values) for values in (node.operands, node.outputs))
         nodes.append(replace(node, inputs=inputs, outputs=outputs, regions=tuple(map(_copied, node.regions))))
-    return Graph(tuple(fresh[x] for x in graph.inputs), tuple(nodes), tuple(fresh[x] for x in graph.outputs))
+    return IRGraph(
+        tuple(fresh[x] for x in graph.inputs), tuple(nodes), tuple(fresh[x] for x in graph.outputs)
+    )

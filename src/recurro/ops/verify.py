@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from recurro.errors import RecurroError
-from recurro.ir.graph import Graph, Node, TensorType, Value
+from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.guards import Guards
 from recurro.ir.verify import VerificationError, verify_structure
 from recurro.ops import primitives as p
 
 
-def verify(graph: Graph, guards: Guards) -> None:
+def verify(graph: IRGraph, guards: Guards) -> None:
     verify_structure(graph)
     for node in graph.walk():
         try:
@@ -25,7 +25,7 @@ def verify(graph: Graph, guards: Guards) -> None:
             _require(guards, node, "region inputs", region.inputs, _region_inputs(op, region, operands))
 
 
-def _region_inputs(op: p.Primitive, region: Graph, operands: Sequence[TensorType]) -> Sequence[TensorType]:
+def _region_inputs(op: p.Primitive, region: IRGraph, operands: Sequence[TensorType]) -> Sequence[TensorType]:
     if isinstance(op, p.Scan):
         carries, sequences, invariants, _ = op.split(operands)
         return [*carries, *(TensorType(x.dtype, x.shape[1:]) for x in sequences), *invariants]

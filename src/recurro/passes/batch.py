@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from recurro.ir.dims import Dim
-from recurro.ir.graph import Graph, Node, Value
+from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ops import control
 from recurro.ops import primitives as p
 from recurro.ops.builder import Builder, Tensor
@@ -11,7 +11,7 @@ from recurro.ops.folding import known_value
 from recurro.passes.batch_rules import RULES, Members
 
 
-def batch(builder: Builder, graph: Graph, inputs: Sequence[Members], size: Dim) -> list[Tensor]:
+def batch(builder: Builder, graph: IRGraph, inputs: Sequence[Members], size: Dim) -> list[Tensor]:
     """The graph's outputs, each with a leading axis of `size` members. What they share is computed once.
 
     Nothing is assumed of `size`, which may be a symbol that is sometimes 1.
@@ -19,7 +19,7 @@ def batch(builder: Builder, graph: Graph, inputs: Sequence[Members], size: Dim) 
     return [x.along(0, size) for x in Batcher(builder, size).graph(graph, inputs)]
 
 
-def inline(builder: Builder, graph: Graph, inputs: Iterable[Tensor]) -> list[Tensor]:
+def inline(builder: Builder, graph: IRGraph, inputs: Iterable[Tensor]) -> list[Tensor]:
     """The graph's outputs, built as they are."""
     return [x.tensor for x in Batcher(builder, 1).graph(graph, [Members(x) for x in inputs])]
 
@@ -30,7 +30,7 @@ class Batcher:
     def __init__(self, builder: Builder, size: Dim) -> None:
         self._builder, self._size = builder, size
 
-    def graph(self, graph: Graph, inputs: Sequence[Members]) -> list[Members]:
+    def graph(self, graph: IRGraph, inputs: Sequence[Members]) -> list[Members]:
         known = dict(zip(graph.inputs, inputs, strict=True))
         self.nodes(graph.nodes, known)
         return [known[value] for value in graph.outputs]
@@ -80,14 +80,14 @@ class Batcher:
         batched = [n for n, x in enumerate(operands) if x.axis is not None]
         varying = {n for region in node.regions for n in _reached_outputs(region, batched)}
 
-        def arm(region: Graph) -> list[Tensor]:
+        def arm(region: IRGraph) -> list[Tensor]:
             results = enumerate(self.graph(region, operands))
             return [x.along(0, self._size) if n in varying else x.tensor for n, x in results]
 
         results = control.branch(condition, lambda: arm(node.regions[0]), lambda: arm(node.regions[1]))
         return [Members(x, 0 if n in varying else None) for n, x in enumerate(results)]
 
-    def _one_step(self, op: p.Scan, body: Graph, operands: Sequence[Members]) -> list[Members]:
+    def _one_step(self, op: p.Scan, body: IRGraph, operands: Sequence[Members]) -> list[Members]:
         carries, sequences, invariants, _ = op.split(operands)
         step = [self._reshaped(x, x.shape[1:]) for x in sequences]
         results = self.graph(body, [*carries, *step, *invariants])
@@ -98,7 +98,7 @@ class Batcher:
         result = None if x.axis is None else RULES[p.Reshape](op, self._size, x)
         return result or Members(self._builder.emit(op, x.tensor))
 
-    def _scan(self, op: p.Scan, body: Graph, operands: Sequence[Members]) -> list[Members]:
+    def _scan(self, op: p.Scan, body: IRGraph, operands: Sequence[Members]) -> list[Members]:
         """The members become rows, which come after the group."""
         size, axis = self._size, int(len(op.reverse) > 1)
         carries, sequences, invariants, lengths = op.split(operands)
@@ -141,7 +141,7 @@ class Batcher:
         ]
 
 
-def _varying_results(op: p.Scan, body: Graph, batched: Collection[int]) -> set[int]:
+def _varying_results(op: p.Scan, body: IRGraph, batched: Collection[int]) -> set[int]:
     """Those of a scan that differ among the members. Lengths must fit the leading axes of all alike."""
     if op.masked:
         return set(range(len(body.outputs) if batched else 0))
@@ -153,7 +153,7 @@ def _varying_results(op: p.Scan, body: Graph, batched: Collection[int]) -> set[i
         inputs |= carries
 
 
-def _reached_outputs(graph: Graph, inputs: Iterable[int]) -> set[int]:
+def _reached_outputs(graph: IRGraph, inputs: Iterable[int]) -> set[int]:
     reached = {graph.inputs[n] for n in inputs}
     for node in graph.nodes:
         if not reached.isdisjoint(node.operands):

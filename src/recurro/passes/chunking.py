@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from recurro.ir.dims import Symbol, evaluate, product, symbols_of
-from recurro.ir.graph import Graph, TensorType, Value
+from recurro.ir.graph import IRGraph, TensorType, Value
 from recurro.ops import primitives as p
 from recurro.ops.builder import Builder, Tensor
 from recurro.passes.dead_code import remove_dead_code
@@ -22,7 +22,7 @@ class Chunking:
     value_bytes: int
     most_rows: int
 
-    def rows(self, graph: Graph) -> int:
+    def rows(self, graph: IRGraph) -> int:
         """For a graph that computes one row. Many weights take more rows to pay for reading them."""
         largest = max((_bytes(x) for n in graph.nodes if n.op not in _VIEWS for x in n.outputs), default=1)
         rows = self.value_bytes // max(largest, 1)

@@ -4,25 +4,25 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from recurro.ir.graph import Graph, Node, Value
+from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
 
 T = TypeVar("T")
 
 
-def remove_dead_code(graph: Graph, guards: Guards) -> Graph:
+def remove_dead_code(graph: IRGraph, guards: Guards) -> IRGraph:
     """The result shares its nodes and values with `graph`, which is not to be used again."""
     return _trimmed(graph, graph.outputs)
 
 
-def _trimmed(graph: Graph, outputs: Sequence[Value]) -> Graph:
+def _trimmed(graph: IRGraph, outputs: Sequence[Value]) -> IRGraph:
     needed, kept = set(outputs), []
     for node in reversed(graph.nodes):
         if wanted := [n for n, value in enumerate(node.outputs) if value in needed]:
             kept.append(_trimmed_node(node, wanted) if node.regions else node)
             needed.update(kept[-1].operands)
-    return Graph(graph.inputs, tuple(reversed(kept)), tuple(outputs))
+    return IRGraph(graph.inputs, tuple(reversed(kept)), tuple(outputs))
 
 
 def _trimmed_node(node: Node, results: list[int]) -> Node:
@@ -61,7 +61,7 @@ def _trimmed_node(node: Node, results: list[int]) -> Node:
     )
 
 
-def _with_live_carries(body: Graph, carries: int, results: Iterable[int]) -> list[int]:
+def _with_live_carries(body: IRGraph, carries: int, results: Iterable[int]) -> list[int]:
     """`results`, and the carries that they depend on at any number of steps' distance."""
     carry_of = {value: n for n, value in enumerate(body.inputs[:carries])}
     live, seen = set(results), set()
@@ -78,7 +78,7 @@ def _with_live_carries(body: Graph, carries: int, results: Iterable[int]) -> lis
     return sorted(live)
 
 
-def _used_inputs(graph: Graph) -> list[int]:
+def _used_inputs(graph: IRGraph) -> list[int]:
     used = graph.used()
     return [n for n, value in enumerate(graph.inputs) if value in used]
 

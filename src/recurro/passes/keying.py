@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from recurro.ir.dtype import Array
-from recurro.ir.graph import Graph, Node, Value
+from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ops import composites as _registers_the_builders  # noqa: F401
 from recurro.ops.composite import COMPOSITES
 
 
-def random_nodes(graph: Graph, known_false: Collection[Value] = ()) -> Iterator[Node]:
+def random_nodes(graph: IRGraph, known_false: Collection[Value] = ()) -> Iterator[Node]:
     """Those that may draw, and the nodes around them. A Dropout that is never in training mode does not."""
     random = {op for op in {node.op for node in graph.walk()} & COMPOSITES.keys() if COMPOSITES[op].is_random}
     if not random:
@@ -41,7 +41,7 @@ def random_nodes(graph: Graph, known_false: Collection[Value] = ()) -> Iterator[
             yield node
 
 
-def keyed(graph: Graph, name: str) -> Graph:
+def keyed(graph: IRGraph, name: str) -> IRGraph:
     """A copy whose last input is the key. A random node, or one around it, captures its key last."""
     return _Keying(set(random_nodes(graph))).graph(graph, Value(name=name))
 
@@ -53,8 +53,8 @@ class _Keying:
         self._seen = Counter[float | None]()
 
     def graph(
-        self, graph: Graph, key: Value | None, trip: int | None = None, *, is_new: bool = False
-    ) -> Graph:
+        self, graph: IRGraph, key: Value | None, trip: int | None = None, *, is_new: bool = False
+    ) -> IRGraph:
         """`trip` is the position of the input that numbers the trips, which is added if it `is_new`."""
         values = {x: Value(name=x.name) for x in graph.inputs}
         inputs, nodes = [*values.values(), *([key] if key else [])], list[Node]()
@@ -74,7 +74,7 @@ class _Keying:
                 number = _added(nodes, "constant", (), value=np.array(self._seen[seed]))
                 own.inputs, own.captures = (*operands, _added(nodes, "derived_key", (key, number))), 1
             nodes.append(own)
-        return Graph(tuple(inputs), tuple(nodes), tuple(values[y] for y in graph.outputs))
+        return IRGraph(tuple(inputs), tuple(nodes), tuple(values[y] for y in graph.outputs))
 
     def _through_regions(self, node: Node, key: Value | None, nodes: list[Node]) -> None:
         """A Loop's body has its trip already. Any other body gets it from one more sequence."""
@@ -105,7 +105,7 @@ def _is_false(array: Array) -> bool:
     return array.size == 1 and array.item() == 0
 
 
-def _captured(node: Node, region: Graph) -> Iterator[tuple[Value, Value | None]]:
+def _captured(node: Node, region: IRGraph) -> Iterator[tuple[Value, Value | None]]:
     """Each input of the region that stands for an outer value, with that value."""
     return zip(region.inputs[::-1][: node.captures], node.inputs[::-1], strict=False)
 

@@ -10,7 +10,7 @@ from recurro.ir.dtype import Array, DType
 from recurro.ops import primitives as p
 from recurro.ops.array import concat, narrow, pad, transpose
 from recurro.ops.builder import Tensor, reshape
-from recurro.ops.composites.linear import dot
+from recurro.ops.composites.tensors.linear import dot
 
 #: With fewer filters or taps, folding the windows costs more than it saves.
 _LEAST_FILTERS, _LEAST_TAPS = 96, 64

@@ -6,7 +6,7 @@ import numpy as np
 
 from recurro.errors import ModelError
 from recurro.ir.dtype import Array, DType
-from recurro.ir.graph import Graph, Value
+from recurro.ir.graph import IRGraph, Value
 from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
 from recurro.ops.builder import Tensor, broadcast_to
@@ -31,7 +31,7 @@ _MOVING = frozenset(
 _EXACT = frozenset({"dft", "stft", "resize"})
 
 
-def narrow_weights(graph: Graph, guards: Guards, dtype: DType, source: Graph) -> Graph:
+def narrow_weights(graph: IRGraph, guards: Guards, dtype: DType, source: IRGraph) -> IRGraph:
     """A weight that folding has made too large for `dtype` stays float32."""
     exact = frozenset().union(*(node.sources for node in source.walk() if node.op in _EXACT))
     rules = Rules()
@@ -50,7 +50,7 @@ def narrow_weights(graph: Graph, guards: Guards, dtype: DType, source: Graph) ->
     return rules.apply(graph, guards)
 
 
-def check_range(source: Graph, precision: str | None) -> None:
+def check_range(source: IRGraph, precision: str | None) -> None:
     """Refuses a stored weight that the precision cannot hold."""
     if (dtype := WEIGHT_DTYPES.get(precision)) is None:
         return

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from recurro.ir.dtype import DType
-from recurro.ir.graph import Graph, Node, TensorType
+from recurro.ir.graph import IRGraph, Node, TensorType
 from recurro.ir.guards import Guards
 from recurro.ops import control
 from recurro.ops import primitives as p
@@ -45,7 +45,7 @@ class Rules:
         """One that offers each new node to the rules, and shares equal nodes."""
         return _Rewriter(guards, self)
 
-    def apply(self, graph: Graph, guards: Guards) -> Graph:
+    def apply(self, graph: IRGraph, guards: Guards) -> IRGraph:
         builder = _Rewriter(guards, self)
         inputs = [builder.input(TensorType(x.dtype, x.shape), x.name) for x in graph.inputs]
         return builder.finish(builder.rebuild(graph, inputs))
@@ -80,7 +80,7 @@ class _Rewriter(Builder):
         self._shared: dict[Hashable, Tensor] = {}
         self._depth = 0
 
-    def rebuild(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def rebuild(self, graph: IRGraph, inputs: Sequence[Tensor]) -> list[Tensor]:
         tensors = dict(zip(graph.inputs, inputs, strict=True))
         uses = Counter(graph.outputs)
         uses.update(value for node in graph.nodes for value in set(node.operands))
@@ -107,7 +107,7 @@ class _Rewriter(Builder):
         return self._shared.setdefault((tensor.type, stored.shape, content), tensor)
 
     def emit_many(
-        self, op: p.Primitive, operands: Sequence[Tensor], regions: Sequence[Graph] = ()
+        self, op: p.Primitive, operands: Sequence[Tensor], regions: Sequence[IRGraph] = ()
     ) -> list[Tensor]:
         if regions:
             return super().emit_many(op, operands, regions)
@@ -160,7 +160,7 @@ class _Rewriter(Builder):
                 )
         return self.emit_many(op, operands)
 
-    def _rebuild_scan(self, op: p.Scan, body: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
+    def _rebuild_scan(self, op: p.Scan, body: IRGraph, operands: Sequence[Tensor]) -> list[Tensor]:
         """A carry that the body passes on unchanged becomes an invariant."""
         carries, sequences, invariants, lengths = op.split(operands)
         moving = [n for n in range(op.carries) if body.outputs[n] is not body.inputs[n]]

@@ -11,7 +11,7 @@ import numpy as np
 from recurro.errors import InputError, ShapeError, UnsupportedError
 from recurro.ir.dims import Dim, Symbol, product, stride_of, substitute, symbols_of, terms_of
 from recurro.ir.dtype import Array, DType
-from recurro.ir.graph import Graph, Node, TensorType, Value
+from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.guards import Guard, Guards
 from recurro.ir.signature import Port, Signature
 from recurro.ir.source import Source, TensorInfo
@@ -31,7 +31,7 @@ def specialise(
     read: Reader | None,
     baked: Mapping[int, Array] | None = None,
     varying: Collection[int] = (),
-) -> tuple[Graph, Signature]:
+) -> tuple[IRGraph, Signature]:
     """The graph has one input for each port. `hints` are the symbols' values in the call being compiled for.
 
     The signature's ports may be narrower than those given. Dims that an op needs to be equal are made one.
@@ -100,7 +100,7 @@ class _Walk:
         self._direct: set[Value] = set()
         self._position = 0
 
-    def run(self, source: Graph, baked: Mapping[int, Array]) -> Graph:
+    def run(self, source: IRGraph, baked: Mapping[int, Array]) -> IRGraph:
         items: dict[Value, Item] = {}
         for value, port, tensor in zip(source.inputs, self._ports, self._inputs, strict=True):
             if port.values is not None:
@@ -180,7 +180,7 @@ def _substituted(port: Port, solved: Mapping[Symbol, Dim]) -> Port:
 
 def _feeds_chose_sizes(source: Source, ports: Sequence[Port], node: Node) -> bool:
     """Whether `node` depends on an input whose shape the model leaves open, or whose elements were read."""
-    needed = Graph((), source.graph.nodes, node.operands).pruned().used()
+    needed = IRGraph((), source.graph.nodes, node.operands).pruned().used()
     return any(
         port.values is not None or info.shape is None or not all(isinstance(dim, int) for dim in info.shape)
         for value, info, port in zip(source.graph.inputs, source.inputs, ports, strict=True)

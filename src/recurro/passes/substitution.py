@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from recurro.ir.dims import Dim, Expr, Symbol, substitute
-from recurro.ir.graph import Graph, TensorType, Value
+from recurro.ir.graph import IRGraph, TensorType, Value
 
 
-def with_dims(graph: Graph, dims: Mapping[Symbol, Dim]) -> Graph:
+def with_dims(graph: IRGraph, dims: Mapping[Symbol, Dim]) -> IRGraph:
     def changed(item: Any) -> Any:
         if isinstance(item, tuple):
             return tuple(map(changed, item))
@@ -26,6 +26,6 @@ def with_dims(graph: Graph, dims: Mapping[Symbol, Dim]) -> Graph:
         )
         for node in graph.nodes
     )
-    return Graph(
+    return IRGraph(
         tuple(values[x] for x in graph.inputs), tuple(nodes), tuple(values[x] for x in graph.outputs)
     )

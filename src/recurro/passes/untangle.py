@@ -6,7 +6,7 @@ They add to those that simplify.
 import numpy as np
 
 from recurro.ir.dims import product, provably_nonnegative
-from recurro.ir.graph import Graph
+from recurro.ir.graph import IRGraph
 from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
 from recurro.ops.array import concat, narrow
@@ -21,7 +21,7 @@ UNTANGLE.by_op = {op: list(rules) for op, rules in SIMPLIFY.by_op.items()}
 rule = UNTANGLE.on
 
 
-def untangled(graph: Graph, guards: Guards) -> Graph:
+def untangled(graph: IRGraph, guards: Guards) -> IRGraph:
     return remove_dead_code(UNTANGLE.apply(graph, guards), guards)
 
 

@@ -10,12 +10,12 @@ from recurro.errors import ModelError, PlanError
 from recurro.ir.dtype import Array, DType
 from recurro.ops import composites as _registers_the_builders  # noqa: F401
 from recurro.ops.composite import COMPOSITES, AttributeSpec, Composite
-from recurro.plan.container import Container, Writer
+from recurro.plan.container import Container, SectionWriter
 from recurro.plan.tables import Record
 from recurro.plan.tensors import pack_array, unpack_array
 
 
-def pack_op(writer: Writer, op: str, attributes: Mapping[str, Any]) -> Record:
+def pack_op(writer: SectionWriter, op: str, attributes: Mapping[str, Any]) -> Record:
     """The table `Op`."""
     fields = {}
     for name, spec in COMPOSITES[op].attributes.items():

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from recurro.errors import PlanError
-from recurro.plan.container import Container, Kind, Writer, open_regular, read_open_file
+from recurro.plan.container import Container, Kind, SectionWriter, open_regular, read_open_file
 from recurro.plan.release import release, tools
 
 #: Past either limit, the entries that were used longest ago are removed.
@@ -46,9 +46,9 @@ class DiskCache:
                     return entry
         return None
 
-    def put(self, key: str, pack: Callable[[Writer], bytes]) -> None:
+    def put(self, key: str, pack: Callable[[SectionWriter], bytes]) -> None:
         """`pack` adds the entry's sections, and gives its root."""
-        name, writer = self._name(key), Writer(Kind.CACHE_ENTRY)
+        name, writer = self._name(key), SectionWriter(Kind.CACHE_ENTRY)
         writer.add(name.encode())
         with contextlib.suppress(OSError):
             if self.is_writable:

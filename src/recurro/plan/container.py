@@ -49,7 +49,7 @@ class Kind(enum.Enum):
         return self.name.lower().replace("_", " ")
 
 
-class Writer:
+class SectionWriter:
     """Collects the sections of one file. Nothing is copied until the file is made."""
 
     def __init__(self, kind: Kind) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from recurro.ir.dtype import Array
-from recurro.plan.container import Container, Writer
+from recurro.plan.container import Container, SectionWriter
 from recurro.plan.tensors import dtype_named
 
 _COLLECTIONS = {"tuple": tuple, "list": list, "frozenset": frozenset}
@@ -24,7 +24,7 @@ _COLLECTIONS = {"tuple": tuple, "list": list, "frozenset": frozenset}
 class Packer:
     """Equal arrays are written once."""
 
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: SectionWriter) -> None:
         self._writer = writer
         self._sections: dict[str, int] = {}
 

@@ -6,9 +6,17 @@ from recurro.errors import PlanError
 from recurro.ir.dtype import DType
 from recurro.ir.graph import Origin
 from recurro.ops.attribute_classes import ATTRIBUTE_CLASSES
-from recurro.ops.descriptors import CALL, SCAN, Body, Description, Layout, Node, Tensor
+from recurro.ops.descriptors import (
+    CALL,
+    SCAN,
+    Description,
+    Descriptor,
+    DescriptorNode,
+    NodeScope,
+    TensorLayout,
+)
 from recurro.plan.attributes import pack_op, unpack_op
-from recurro.plan.container import Container, Kind, Writer, from_bytes
+from recurro.plan.container import Container, Kind, SectionWriter, from_bytes
 from recurro.plan.source import source_from, source_record
 from recurro.plan.tables import Record, decode, encode
 from recurro.plan.tensors import pack_array, pack_extents, unpack_array, unpack_extents
@@ -18,8 +26,8 @@ _DEFAULTS = ("io_dtype", "intermediate_dtype", "compute_dtype")
 
 def graph_to_bytes(graph: Description) -> bytes:
     """`graph` has been checked. What is inferred is left out."""
-    writer = Writer(Kind.GRAPH)
-    numbers: dict[Tensor | None, int] = {None: -1} | {x: n for n, x in enumerate(graph.tensors)}
+    writer = SectionWriter(Kind.GRAPH)
+    numbers: dict[Descriptor | None, int] = {None: -1} | {x: n for n, x in enumerate(graph.tensors)}
     record = {
         "name": graph.name,
         **{name: str(getattr(graph, name)) for name in _DEFAULTS},
@@ -39,7 +47,9 @@ def graph_from_bytes(data: bytes | bytearray | memoryview, origin: type[Origin])
     return Description(record["name"], io, intermediate, compute, unpacker.body(record["main"]), constants)
 
 
-def _pack_tensor(writer: Writer, tensor: Tensor, numbers: Mapping[Tensor | None, int]) -> Record:
+def _pack_tensor(
+    writer: SectionWriter, tensor: Descriptor, numbers: Mapping[Descriptor | None, int]
+) -> Record:
     layout = tensor.declared
     return {
         "uid": tensor.uid,
@@ -53,7 +63,7 @@ def _pack_tensor(writer: Writer, tensor: Tensor, numbers: Mapping[Tensor | None,
     }
 
 
-def _pack_body(writer: Writer, body: Body, numbers: Mapping[Tensor | None, int]) -> Record:
+def _pack_body(writer: SectionWriter, body: NodeScope, numbers: Mapping[Descriptor | None, int]) -> Record:
     nodes = [
         {
             "name": node.name,
@@ -79,12 +89,12 @@ class _Unpacker:
             if "ragged_offsets" in record:
                 tensor.ragged_offsets = self._numbered(record["ragged_offsets"])
 
-    def body(self, record: Record) -> Body:
+    def body(self, record: Record) -> NodeScope:
         inputs, outputs = (list(map(self._numbered, record[side])) for side in ("inputs", "outputs"))
-        return Body(inputs, list(map(self._node, record["nodes"])), outputs)
+        return NodeScope(inputs, list(map(self._node, record["nodes"])), outputs)
 
-    def _tensor(self, record: Record) -> Tensor:
-        declared = Layout(
+    def _tensor(self, record: Record) -> Descriptor:
+        declared = TensorLayout(
             _dtype(record["dtype"]) if "dtype" in record else None,
             unpack_extents(record["dims"]) if "dims" in record else None,
             tuple(record["strides"]) if "strides" in record else None,
@@ -93,11 +103,11 @@ class _Unpacker:
         if value is not None:
             _dtype(value.dtype.name)
         literal = record["literal"] and value is not None
-        return Tensor(record.get("uid"), record["name"], None, value, literal, declared)
+        return Descriptor(record.get("uid"), record["name"], None, value, literal, declared)
 
-    def _node(self, record: Record) -> Node:
+    def _node(self, record: Record) -> DescriptorNode:
         inputs = tuple(None if n == -1 else self._numbered(n) for n in record["inputs"])
-        node = Node(CALL, record["name"], inputs, tuple(map(self._numbered, record["outputs"])))
+        node = DescriptorNode(CALL, record["name"], inputs, tuple(map(self._numbered, record["outputs"])))
         node.compute_dtype = _dtype(record["compute_dtype"]) if "compute_dtype" in record else None
         node.body = self.body(record["body"]) if "body" in record else None
         if "op" in record:
@@ -114,7 +124,7 @@ class _Unpacker:
             raise PlanError(f"it is malformed: the Graph API has no node like {node.name!r}")
         return node
 
-    def _numbered(self, number: int) -> Tensor:
+    def _numbered(self, number: int) -> Descriptor:
         if not 0 <= number < len(self.tensors):
             raise PlanError(f"it is malformed: it refers to tensor {number} of {len(self.tensors)}")
         return self.tensors[number]

@@ -4,18 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from recurro.errors import ModelError, PlanError
-from recurro.ir.graph import Graph, Node, Origin, Value
+from recurro.ir.graph import IRGraph, Node, Origin, Value
 from recurro.ir.source import Source
 from recurro.ops.composite import DEFINED, FOREIGN, describe
 from recurro.plan.attributes import pack_op, unpack_op
-from recurro.plan.container import Container, Writer
+from recurro.plan.container import Container, SectionWriter
 from recurro.plan.tables import Record, decode, encode
 from recurro.plan.tensors import pack_info, unpack_info
 
 _Scope: TypeAlias = tuple[Mapping[str, int], tuple[bytes, ...]]
 
 
-def pack_source(writer: Writer, source: Source) -> bytes:
+def pack_source(writer: SectionWriter, source: Source) -> bytes:
     """A FlatBuffer, whose tensors become sections of the writer's file."""
     return encode("Source", source_record(writer, source))
 
@@ -35,7 +35,7 @@ def pack_interface(source: Source) -> Record:
     }
 
 
-def source_record(writer: Writer, source: Source) -> Record:
+def source_record(writer: SectionWriter, source: Source) -> Record:
     packer = _Packer(writer)
     return {
         "graph": packer.graph(source.graph),
@@ -64,11 +64,11 @@ def source_from(record: Record, container: Container, origin: type[Origin]) -> S
 
 
 class _Packer:
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: SectionWriter) -> None:
         self._writer = writer
         self.scopes: dict[tuple[tuple[tuple[str, int], ...], tuple[bytes, ...]], int] = {}
 
-    def graph(self, graph: Graph) -> Record:
+    def graph(self, graph: IRGraph) -> Record:
         values = (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))
         numbers: dict[Value | None, int] = {None: -1} | {value: n for n, value in enumerate(values)}
         return {
@@ -115,13 +115,13 @@ class _Unpacker:
             for scope in scopes
         ]
 
-    def graph(self, record: Record) -> Graph:
+    def graph(self, record: Record) -> IRGraph:
         values = [Value(name=name) for name in record["inputs"]]
         inputs, nodes = tuple(values), []
         for node in record["nodes"]:
             nodes.append(self._node(node, values))
             values += nodes[-1].outputs
-        return Graph(inputs, tuple(nodes), tuple(_numbered(values, n) for n in record["outputs"]))
+        return IRGraph(inputs, tuple(nodes), tuple(_numbered(values, n) for n in record["outputs"]))
 
     def _node(self, record: Record, values: Sequence[Value]) -> Node:
         node = Node(

@@ -9,7 +9,7 @@ import numpy as np
 from recurro.errors import PlanError
 from recurro.ir.dtype import Array
 from recurro.ir.source import TensorInfo
-from recurro.plan.container import Container, Writer
+from recurro.plan.container import Container, SectionWriter
 from recurro.plan.tables import Record
 
 _NUMPY_NAMES = frozenset(np.dtype(code).name for code in "?bhiqBHIQefdFDO")
@@ -25,7 +25,7 @@ def dtype_named(name: str) -> np.dtype[Any]:
     return np.dtype(scalar)
 
 
-def pack_array(writer: Writer, array: Array) -> Record:
+def pack_array(writer: SectionWriter, array: Array) -> Record:
     if array.dtype.kind in "OU":
         strings = [x.decode(errors="surrogateescape") if isinstance(x, bytes) else str(x) for x in array.flat]
         return {"dtype": "object", "shape": array.shape, "strings": strings}

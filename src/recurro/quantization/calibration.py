@@ -9,8 +9,8 @@ import numpy as np
 
 from recurro.api.arrays import as_array, check_names, require_dict
 from recurro.api.model import Model
-from recurro.api.state_pairs import METADATA_KEY
-from recurro.api.stream import Stream
+from recurro.api.streaming.state_pairs import METADATA_KEY
+from recurro.api.streaming.stream import Stream
 from recurro.errors import InputError
 from recurro.ir.dtype import Array
 

@@ -11,17 +11,17 @@ HEADROOM = 1.125
 _LEAST_SCALE = np.finfo(np.float32).tiny
 
 
-class Code(NamedTuple):
+class ActivationCode(NamedTuple):
     """Of an activation: round(x / scale) + zero_point, in uint8."""
 
     scale: np.float32
     zero_point: np.uint8
 
 
-def activation_code(low: float, high: float) -> Code:
+def activation_code(low: float, high: float) -> ActivationCode:
     low, high = HEADROOM * min(low, 0), HEADROOM * max(high, 0)
     scale = max(np.float32((high - low) / 255), _LEAST_SCALE)
-    return Code(scale, np.uint8(round(-low / float(scale))))
+    return ActivationCode(scale, np.uint8(round(-low / float(scale))))
 
 
 def weight_codes(weights: Array, axis: int | None) -> tuple[Array, Array]:

@@ -9,11 +9,11 @@ from recurro.api.model import Model
 from recurro.errors import InputError
 from recurro.frontends.onnx import import_model
 from recurro.quantization.calibration import Calibration, Outputs
-from recurro.quantization.codes import Code, activation_code, rounded_weights
+from recurro.quantization.codes import ActivationCode, activation_code, rounded_weights
 from recurro.quantization.measuring import error_of, errors_of
 from recurro.quantization.probes import Ranges, probed
-from recurro.quantization.products import Product, find_products
-from recurro.quantization.report import Layer, Report
+from recurro.quantization.products import WeightedNode, find_products
+from recurro.quantization.report import LayerReport, Report
 from recurro.quantization.running import model_of
 from recurro.quantization.search import Costs, Measure, chosen_levels, costs_of
 from recurro.quantization.writing import Level, Levels, quantized_model, trial_of
@@ -24,7 +24,7 @@ RANKED_RECORDINGS, RANKED_FRAMES = 32, 4096
 QUIET = 1 / 16
 
 
-class Job:
+class QuantizeJob:
     """The `model` has been prepared."""
 
     def __init__(self, model: onnx.ModelProto, max_error: float, threads: int | None) -> None:
@@ -32,7 +32,7 @@ class Job:
         self._products = find_products(model)
         self._open = [product for product in self._products if not product.objection]
         self._reasons = {product: product.objection for product in self._products if product.objection}
-        self._idle: set[Product] = set()
+        self._idle: set[WeightedNode] = set()
 
     def without_data(self) -> tuple[onnx.ModelProto, Report]:
         errors = {
@@ -95,7 +95,7 @@ class Job:
         except InputError:  # Some float input is a size or an index, and no signal.
             return ranges, {}
 
-    def _codes(self, ranges: Ranges, weights_only: bool) -> dict[Product, Code]:
+    def _codes(self, ranges: Ranges, weights_only: bool) -> dict[WeightedNode, ActivationCode]:
         codes = {}
         for product, (low, high) in () if weights_only else ranges.items():
             if not np.isfinite(high - low):
@@ -109,14 +109,16 @@ class Job:
     def _compiled(self, model: onnx.ModelProto) -> Model:
         return model_of(import_model(model), threads=self._threads)
 
-    def _layers(self, levels: Levels, costs: Costs, allowed: Costs | None = None) -> Sequence[Layer]:
+    def _layers(self, levels: Levels, costs: Costs, allowed: Costs | None = None) -> Sequence[LayerReport]:
         layers = []
         for p in self._products:
             level, own = levels.get(p, Level.FLOAT), costs.get(p, {})
             is_held_back = level < max((allowed or costs).get(p, ()), default=level)
             reason = "max_error" if is_held_back else self._reasons.get(p)
             errors = own.get(Level.WEIGHTS), own.get(Level.INTEGER)
-            layers.append(Layer(p.name, p.op, p.weights.size, level, *errors, reason, p not in self._idle))
+            layers.append(
+                LayerReport(p.name, p.op, p.weights.size, level, *errors, reason, p not in self._idle)
+            )
         return layers
 
 

@@ -9,10 +9,10 @@ import onnx
 from recurro.frontends.onnx.structure import subgraphs
 from recurro.quantization.calibration import Outputs
 from recurro.quantization.editing import Editor, Place, carry_offsets, declaration, op_of
-from recurro.quantization.products import INITIAL_H, Product, grouped
+from recurro.quantization.products import INITIAL_H, WeightedNode, grouped
 
 #: The least and the greatest value of each product's operand.
-Ranges = Mapping[Product, tuple[float, float]]
+Ranges = Mapping[WeightedNode, tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Probed:
 
     model: onnx.ModelProto
     output: str
-    products: Sequence[Product]
+    products: Sequence[WeightedNode]
 
     def ranges(self, outputs: Outputs) -> Ranges:
         ends = np.max([x.reshape(-1, len(self.products), 2).max(0) for x in outputs[self.output]], 0)
@@ -29,7 +29,7 @@ class Probed:
         return {product: (-below, high) for product, (below, high) in found if not below == high == -np.inf}
 
 
-def probed(model: onnx.ModelProto, products: Sequence[Product]) -> Probed:
+def probed(model: onnx.ModelProto, products: Sequence[WeightedNode]) -> Probed:
     """There is at least one product."""
     prober = _Prober(model, products)
     graph = prober.editor.model.graph
@@ -39,14 +39,14 @@ def probed(model: onnx.ModelProto, products: Sequence[Product]) -> Probed:
 
 
 class _Prober:
-    def __init__(self, model: onnx.ModelProto, products: Sequence[Product]) -> None:
+    def __init__(self, model: onnx.ModelProto, products: Sequence[WeightedNode]) -> None:
         self.editor, self._by_place = Editor(model), grouped(products)
         self._flat = self.editor.stored("flat", np.array([-1]))
 
-    def visit(self, graph: onnx.GraphProto, place: Place) -> tuple[list[str], list[Product]]:
+    def visit(self, graph: onnx.GraphProto, place: Place) -> tuple[list[str], list[WeightedNode]]:
         """Gives the graph vectors that, end to end, are the ranges of these products."""
         vectors: list[str] = []
-        order: list[Product] = []
+        order: list[WeightedNode] = []
         added = []
         for position, node in enumerate(graph.node):
             inner = [self.visit(x, (*place, position, n)) for n, x in enumerate(subgraphs(node))]
@@ -62,14 +62,14 @@ class _Prober:
         return vectors, order
 
     def joined(
-        self, graph: onnx.GraphProto, vectors: Sequence[str], products: Sequence[Product], *floor: str
+        self, graph: onnx.GraphProto, vectors: Sequence[str], products: Sequence[WeightedNode], *floor: str
     ) -> onnx.ValueInfoProto:
         name = self.editor.node("Concat", vectors, "ranges", axis=0)
         name = self.editor.node("Max", [name, *floor], "ranges")
         graph.node.extend(self.editor.take())
         return declaration(name, np.float32, [2 * len(products)])
 
-    def _operands(self, node: onnx.NodeProto, product: Product) -> list[str]:
+    def _operands(self, node: onnx.NodeProto, product: WeightedNode) -> list[str]:
         if product.operand is not None:
             return [node.input[product.operand]]
         node.output[0] = node.output[0] or self.editor.name("states")
@@ -87,7 +87,10 @@ class _Prober:
         return self.editor.stored("unseen", np.full(2 * count, -np.inf, np.float32))
 
     def _branched(
-        self, node: onnx.NodeProto, inner: Sequence[tuple[list[str], list[Product]]], inside: list[Product]
+        self,
+        node: onnx.NodeProto,
+        inner: Sequence[tuple[list[str], list[WeightedNode]]],
+        inside: list[WeightedNode],
     ) -> str:
         (first, own), (second, other) = inner
         arms = [[*first, self._unseen(len(other))], [self._unseen(len(own)), *second]]
@@ -97,7 +100,10 @@ class _Prober:
         return name
 
     def _carried(
-        self, node: onnx.NodeProto, inner: Sequence[tuple[list[str], list[Product]]], inside: list[Product]
+        self,
+        node: onnx.NodeProto,
+        inner: Sequence[tuple[list[str], list[WeightedNode]]],
+        inside: list[WeightedNode],
     ) -> str:
         """The ranges are the loop's first carry."""
         (body,), ((vectors, _),) = subgraphs(node), inner

@@ -30,7 +30,7 @@ _VARYING = ("Random", "Bernoulli", "Multinomial", "Dropout", *CONTROL)
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
+class WeightedNode:
     """A node's input `slot` is named `tensor`, and holds `weights`. Their `axis` runs along the outputs.
 
     They multiply its input `operand`, or the state inside a recurrent node if that is None.
@@ -58,14 +58,14 @@ class _Constant:
     is_quantized: bool = False
 
 
-def find_products(model: onnx.ModelProto) -> list[Product]:
+def find_products(model: onnx.ModelProto) -> list[WeightedNode]:
     return list(_products(model, model.graph, (), ChainMap()))
 
 
 def rewrite(
     editor: Editor,
-    products: Sequence[Product],
-    edit: Callable[[onnx.NodeProto, list[Product]], None],
+    products: Sequence[WeightedNode],
+    edit: Callable[[onnx.NodeProto, list[WeightedNode]], None],
     leading: Mapping[Place, Sequence[onnx.NodeProto]],
 ) -> None:
     """Replaces each node that has some of the `products` by the nodes that `edit` makes and keeps.
@@ -86,8 +86,8 @@ def rewrite(
     visit(editor.model.graph, ())
 
 
-def grouped(products: Sequence[Product]) -> dict[Place, list[Product]]:
-    by_place: dict[Place, list[Product]] = {}
+def grouped(products: Sequence[WeightedNode]) -> dict[Place, list[WeightedNode]]:
+    by_place: dict[Place, list[WeightedNode]] = {}
     for product in products:
         by_place.setdefault(product.place, []).append(product)
     return by_place
@@ -95,7 +95,7 @@ def grouped(products: Sequence[Product]) -> dict[Place, list[Product]]:
 
 def _products(
     model: onnx.ModelProto, graph: onnx.GraphProto, place: Place, outer: ChainMap[str, _Constant | None]
-) -> Iterator[Product]:
+) -> Iterator[WeightedNode]:
     constants = outer.new_child(dict.fromkeys(x.name for x in graph.input))
     constants.update({x.name: _Constant(x) for x in graph.initializer})
     constants.update({x.values.name: _Constant(x) for x in graph.sparse_initializer})
@@ -114,7 +114,7 @@ def _products(
                 yield _product(node, (*place, position), slot, _evaluated(model, found))
 
 
-def _product(node: onnx.NodeProto, place: Place, slot: int, weights: Array) -> Product:
+def _product(node: onnx.NodeProto, place: Place, slot: int, weights: Array) -> WeightedNode:
     name, op = text(node.name or max(node.output, key=bool)), node.op_type
     name += (" W", " R")[slot == R] if op in LAYERS else ""
     tensor, objection = text(node.input[slot]), None
@@ -125,7 +125,7 @@ def _product(node: onnx.NodeProto, place: Place, slot: int, weights: Array) -> P
     elif (groups := attribute(node, "group", 1)) > 1 and _is_depthwise(op, weights, groups):
         objection = "it is depthwise, which int8 does not make faster"
     operand = None if slot == R else 1 - slot
-    return Product(
+    return WeightedNode(
         name, op, place, slot, operand, tensor, weights, _output_axis(node, slot, weights), objection
     )
 

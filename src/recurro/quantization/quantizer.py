@@ -15,7 +15,7 @@ from recurro.frontends.onnx.files import load
 from recurro.passes.specialise import check_declared
 from recurro.quantization import DEFAULT_MAX_ERROR
 from recurro.quantization.calibration import calibration_of
-from recurro.quantization.job import Job
+from recurro.quantization.job import QuantizeJob
 from recurro.quantization.preparing import prepared
 from recurro.quantization.report import Report
 from recurro.quantization.running import model_of
@@ -77,5 +77,5 @@ def quantized(
     calibration = None if feeds is None else calibration_of(judge, feeds, state, context)
     # Warnings of the safety net would be given again for each model that is tried.
     with warnings.catch_warnings(action="ignore"):
-        job = Job(prepared(original), float(max_error), threads)
+        job = QuantizeJob(prepared(original), float(max_error), threads)
         return job.without_data() if calibration is None else job.calibrated(judge, calibration, weights_only)

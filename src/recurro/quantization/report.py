@@ -12,7 +12,7 @@ FORMS = {Level.FLOAT: "float", Level.WEIGHTS: "int8 weights", Level.INTEGER: "in
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerReport:
     """One product. The errors are those that it causes alone, with only its weights in int8, and in full."""
 
     name: str
@@ -34,7 +34,7 @@ class Report:
     states: Mapping[str, str]
     max_error: float
     errors: Mapping[str, float]
-    layers: Sequence[Layer]
+    layers: Sequence[LayerReport]
 
     def share(self, level: Level) -> float:
         """Of the weights that run, those at this level or above."""
@@ -80,11 +80,11 @@ class Report:
         )
         return "\n\n".join(parts)
 
-    def _dearest_first(self) -> list[Layer]:
+    def _dearest_first(self) -> list[LayerReport]:
         return sorted(self.layers, key=lambda x: -max(x.weights_error or 0, x.integer_error or 0))
 
 
-def _form(layer: Layer) -> str:
+def _form(layer: LayerReport) -> str:
     return FORMS[layer.level] + (f": {layer.reason}" if layer.reason else "")
 
 

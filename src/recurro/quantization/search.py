@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from recurro.quantization.products import LAYERS, Product
+from recurro.quantization.products import LAYERS, WeightedNode
 from recurro.quantization.writing import Level, Levels
 
 #: The error of the model in which the products are at these levels, and all others in float.
 Measure = Callable[[Levels], float]
 #: The error that each product causes alone, at each level that is open to it.
-Costs = Mapping[Product, Mapping[Level, float]]
+Costs = Mapping[WeightedNode, Mapping[Level, float]]
 
 #: A recurrence waits for its weights in every step, so small ones gain it more than they gain other layers.
 _RECURRENT_WORTH = 4
@@ -19,7 +19,7 @@ _RECURRENT_WORTH = 4
 class _Step:
     """Takes a product from the level below to this one."""
 
-    product: Product
+    product: WeightedNode
     level: Level
     price: float
 
@@ -46,7 +46,7 @@ def chosen_levels(costs: Costs, measure: Measure, max_error: float) -> Levels:
     return levels
 
 
-def _steps(product: Product, costs: Mapping[Level, float]) -> list[_Step]:
+def _steps(product: WeightedNode, costs: Mapping[Level, float]) -> list[_Step]:
     """Independent errors add as their squares. A price is what a step adds to that sum, for each weight."""
     steps, before, price = [], 0.0, 0.0
     worth = product.weights.size * (_RECURRENT_WORTH if product.op in LAYERS else 1)

@@ -94,7 +94,7 @@ class Arrivals(ctypes.Structure):
     )
 
 
-class Team(ctypes.Structure):
+class TeamRecord(ctypes.Structure):
     """All zeros is a team with no workers yet."""
 
     _fields_ = (
@@ -118,7 +118,7 @@ class PortRecord(ctypes.Structure):
     _fields_ = (("name", py_object), ("dtype", py_object), ("rank", c_int64))
 
 
-class Variant(ctypes.Structure):
+class EntryRecord(ctypes.Structure):
     """What the entry from Python needs to know of a program."""
 
     _fields_ = (

@@ -22,7 +22,7 @@ class Section(NamedTuple):
     entry_size: int
 
 
-class Symbol(NamedTuple):
+class ElfSymbol(NamedTuple):
     """`section` is 0 for a symbol that the object does not define."""
 
     name: str
@@ -34,7 +34,7 @@ class Relocation(NamedTuple):
     section: int
     offset: int
     type: int
-    symbol: Symbol
+    symbol: ElfSymbol
     addend: int
 
 
@@ -54,7 +54,7 @@ class ObjectFile:
         table = next(section for section in self._sections if section.type == _SYMTAB)
         names = self.contents(self._sections[table.link])
         self.symbols = [
-            Symbol(names[name : names.index(0, name)].decode(), section, offset)
+            ElfSymbol(names[name : names.index(0, name)].decode(), section, offset)
             for name, section, offset in struct.iter_unpack("<I2xHQ8x", self.contents(table))
         ]
 

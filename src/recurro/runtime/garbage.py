@@ -6,7 +6,7 @@ graph again and again while that grows, and leaves megabytes of dropped ones lyi
 
 import gc
 
-from recurro.ir.graph import Graph
+from recurro.ir.graph import IRGraph
 from recurro.runtime.pages import trim_heap
 
 #: Dropped models hold about this much at most, until a full collection frees them.
@@ -36,7 +36,7 @@ class Collector:
         if gc.isenabled() and gc.collect(1):
             trim_heap()
 
-    def make_room(self, graph: Graph) -> None:
+    def make_room(self, graph: IRGraph) -> None:
         if self._bytes > _MOST_BYTES and gc.isenabled():
             self._bytes = 0
             gc.collect()

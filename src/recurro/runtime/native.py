@@ -69,7 +69,7 @@ class Entry:
         # A builtin function reads its definition even as it is freed, which may be as the interpreter ends.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, self._methods)))
 
-    def bind(self, name: str, variant: abi.Variant, *needed: object) -> Callable[..., Any]:
+    def bind(self, name: str, variant: abi.EntryRecord, *needed: object) -> Callable[..., Any]:
         """The function keeps `variant` and `needed` alive."""
         owner = ctypes.py_object((ctypes.addressof(variant), variant, needed))
         new = _python("PyCFunction_NewEx", ctypes.py_object)
@@ -197,7 +197,7 @@ def _load(
         for p in (*signature.inputs, *signature.outputs)
     ]
     ports = (abi.PortRecord * len(records))(*records)
-    variant = abi.Variant(
+    variant = abi.EntryRecord(
         run=library["run"],
         arena_bytes=library["arena_bytes"],
         match=library["match"],

@@ -17,7 +17,9 @@ class Team:
 
     def __init__(self, code: bytes) -> None:
         library = Library(code, ("spread", "barrier"), imports={})
-        record = abi.Team.from_buffer(mmap.mmap(-1, ctypes.sizeof(abi.Team), flags=mmap.MAP_PRIVATE))
+        record = abi.TeamRecord.from_buffer(
+            mmap.mmap(-1, ctypes.sizeof(abi.TeamRecord), flags=mmap.MAP_PRIVATE)
+        )
         self.spread, self.barrier, self.address = (
             library["spread"],
             library["barrier"],
@@ -25,7 +27,9 @@ class Team:
         )
         # Workers outlive the interpreter, so it must never free what they use.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, record)))
-        os.register_at_fork(after_in_child=lambda: ctypes.memset(self.address, 0, ctypes.sizeof(abi.Team)))
+        os.register_at_fork(
+            after_in_child=lambda: ctypes.memset(self.address, 0, ctypes.sizeof(abi.TeamRecord))
+        )
 
 
 def available_threads() -> int:

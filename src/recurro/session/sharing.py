@@ -10,9 +10,9 @@ from pathlib import Path
 
 from recurro.api.model import Model
 from recurro.api.opening import compile_import
-from recurro.compiler.importing import CachedImport
+from recurro.compiler.export.importing import CachedImport
 from recurro.compiler.options import Options
-from recurro.compiler.supply import Supply
+from recurro.compiler.store.code_store import CodeStore
 from recurro.errors import InputError
 from recurro.frontends.model_file import Summary
 from recurro.plan.cache import digest_of
@@ -45,7 +45,7 @@ class Shared:
         source, options = self.model._source, self.model._options
         inputs = tuple(replace(x, shape=None) if x.shape == () else x for x in source.inputs)
         identity = self.identity and digest_of(self.identity, "any ranks")
-        return Model(replace(source, inputs=inputs), options, Supply(options, identity))
+        return Model(replace(source, inputs=inputs), options, CodeStore(options, identity))
 
 
 _models: weakref.WeakValueDictionary[tuple[object, ...], Shared] = weakref.WeakValueDictionary()

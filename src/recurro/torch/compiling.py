@@ -19,16 +19,16 @@ import torch
 from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch.nn.utils import parametrize
 
-from recurro.frontends.torch.monitoring import route_through
+from recurro.frontends.torch.effects.monitoring import route_through
+from recurro.frontends.torch.effects.routes import Interrupted, Tree, grown
 from recurro.frontends.torch.nests import Nest
 from recurro.frontends.torch.parametrizations import parametrized, parametrized_weights
 from recurro.frontends.torch.rehearsal import Rehearsal
-from recurro.frontends.torch.routes import Interrupted, Tree, grown
 from recurro.frontends.torch.script import autocast_of, autocast_to
 from recurro.frontends.torch.survey import Survey
 from recurro.torch.keeping import fill_kept, take_back
 from recurro.torch.pending_writes import has_pending_writes
-from recurro.torch.traces import Entry
+from recurro.torch.traces import KeptTrace
 
 #: In place of a name: the layer is to run outside the graph, or where no break is allowed, as a plain loop.
 EAGER, UNROLLED = "", "unrolled"
@@ -57,7 +57,7 @@ class CompiledCall:
     among the loose tensors. Then come its shape and dtype.
     """
 
-    def __init__(self, name: str, layer: Any, entry: Entry, survey: Survey, chosen: Rehearsal) -> None:
+    def __init__(self, name: str, layer: Any, entry: KeptTrace, survey: Survey, chosen: Rehearsal) -> None:
         self.name, self.key, self.results = name, entry.program.key, entry.trace.results
         self.reverse, self.batch_first, self._program = layer.reverse, layer.batch_first, entry.program
         self._places, self._chosen = entry.trace.places, survey.rehearsals.index(chosen)

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from recurro.errors import UnsupportedError
 from recurro.torch import internals
-from recurro.torch.programs import Program, program_for
+from recurro.torch.programs import LayerProgram, program_for
 from recurro.torch.sources import source_of
 from recurro.torch.steps import Tensors
 
@@ -34,7 +34,7 @@ class SecondDerivativeError(UnsupportedError, RuntimeError):
     """A RuntimeError too, as torch raises for cuDNN's layers."""
 
 
-def program_of(key: str) -> Program:
+def program_of(key: str) -> LayerProgram:
     return program_for(key, source_of)
 
 
@@ -70,7 +70,7 @@ def _backward_flops(
 class _Call:
     """What an op takes beside its tensors."""
 
-    program: Program
+    program: LayerProgram
     wrt: tuple[int, ...]
 
     def below_autograd(self, op: Any, inputs: Tensors, *others: Tensors) -> tuple[Any, ...]:

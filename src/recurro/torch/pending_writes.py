@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
-from recurro.frontends.torch.effects import Effects
+from recurro.frontends.torch.effects.watcher import Effects
 
 
 def has_pending_writes(

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from recurro.compiler.jobs import Shapes
-from recurro.compiler.report import Explanation, explain
-from recurro.compiler.segment import PlacedKernel
-from recurro.compiler.training import Trainable
+from recurro.compiler.segments.report import Explanation, explain
+from recurro.compiler.segments.segment import PlacedKernel
+from recurro.compiler.variants.jobs import Shapes
+from recurro.compiler.variants.training import Trainable
 from recurro.errors import InputError
 from recurro.frontends.torch.sketch import hint_of
 from recurro.ir.dims import as_symbol, evaluate
@@ -27,20 +27,20 @@ _KEPT_PROGRAMS = 32
 _MAX_STEPS = 1024
 
 _lock = CompileLock()
-_programs: weakref.WeakValueDictionary[str, Program] = weakref.WeakValueDictionary()
-_recent: deque[Program] = deque(maxlen=_KEPT_PROGRAMS)
+_programs: weakref.WeakValueDictionary[str, LayerProgram] = weakref.WeakValueDictionary()
+_recent: deque[LayerProgram] = deque(maxlen=_KEPT_PROGRAMS)
 
 
-def program_for(key: str, source: Callable[[str], Source]) -> Program:
+def program_for(key: str, source: Callable[[str], Source]) -> LayerProgram:
     """`key` names the source, here and as the first argument of the ops."""
     if (program := _programs.get(key)) is None:
         with _lock:
-            program = _programs.setdefault(key, Program(key, source(key)))
+            program = _programs.setdefault(key, LayerProgram(key, source(key)))
             _recent.append(program)
     return program
 
 
-class Program:
+class LayerProgram:
     def __init__(self, key: str, source: Source) -> None:
         self.key, self.source = key, source
         #: The step that was last asked for.

@@ -10,15 +10,15 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.rnn import PackedSequence
 
 from recurro.api.arrays import require_flag
-from recurro.compiler.report import Explanation, NodeEntry
+from recurro.compiler.segments.report import Explanation, NodeEntry
 from recurro.errors import InputError, out_of_range
+from recurro.frontends.torch.effects.routes import Interrupted
 from recurro.frontends.torch.exported import record_checked, taken_back
 from recurro.frontends.torch.nests import Nest, flatten, overwritten, rebuild, replacing, tensors_in
 from recurro.frontends.torch.parametrizations import parametrized
 from recurro.frontends.torch.recorder import active, is_exporting
 from recurro.frontends.torch.rehearsal import Rehearsal
-from recurro.frontends.torch.routes import Interrupted
-from recurro.frontends.torch.scans import Loop, require_tensors
+from recurro.frontends.torch.scans import CellLoop, require_tensors
 from recurro.frontends.torch.sketch import hint_of
 from recurro.frontends.torch.standard import initial_state
 from recurro.frontends.torch.survey import Survey
@@ -29,7 +29,7 @@ from recurro.torch.keeping import fill_kept, leaving_copiable, take_back
 from recurro.torch.layers import GRU, LSTM, RNN
 from recurro.torch.packing import Padded
 from recurro.torch.scanning import looped, scanned
-from recurro.torch.traces import Entry, Traces
+from recurro.torch.traces import KeptTrace, Traces
 
 LOG = logging.getLogger("recurro")
 
@@ -129,7 +129,7 @@ class Recurrent(torch.nn.Module):
         with taken_back() if is_fake else leaving_copiable():
             return looped(loop)
 
-    def _traced(self, nest: Nest, tensors: list[torch.Tensor], is_fake: bool) -> tuple[Entry, Rehearsal]:
+    def _traced(self, nest: Nest, tensors: list[torch.Tensor], is_fake: bool) -> tuple[KeptTrace, Rehearsal]:
         steps = hint_of(tensors[0].shape[self.batch_first])
         # Once a cache is filled the cell reads from it, as it will if a checkpoint runs this call again.
         for _ in range(2):
@@ -147,8 +147,8 @@ class Recurrent(torch.nn.Module):
                 break
         return found
 
-    def _loop(self, x: Any, state: Any, lengths: Any, static: Any) -> Loop:
-        return Loop(self.cell, x, state, static, lengths, self.reverse, self.batch_first)
+    def _loop(self, x: Any, state: Any, lengths: Any, static: Any) -> CellLoop:
+        return CellLoop(self.cell, x, state, static, lengths, self.reverse, self.batch_first)
 
     def _initialise(self, nest: Nest, tensors: list[torch.Tensor]) -> None:
         """Lazy modules make their weights in a step with data."""

@@ -9,10 +9,10 @@ from torch._higher_order_ops.scan import scan
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch import standard
 from recurro.frontends.torch.nests import flatten, rebuild, replacing, tensors_in
-from recurro.frontends.torch.scans import Loop, batch_axis, call_cell, checked_results, cleared
+from recurro.frontends.torch.scans import CellLoop, batch_axis, call_cell, checked_results, cleared
 
 
-def scanned(loop: Loop) -> tuple[Any, Any]:
+def scanned(loop: CellLoop) -> tuple[Any, Any]:
     if torch.jit.is_tracing():
         raise UnsupportedError(
             "TorchScript cannot trace a Recurrent: use recurro.torch.export, "
@@ -21,7 +21,7 @@ def scanned(loop: Loop) -> tuple[Any, Any]:
     return _run(loop, scan)
 
 
-def looped(loop: Loop) -> tuple[Any, Any]:
+def looped(loop: CellLoop) -> tuple[Any, Any]:
     """Without `lengths`, the cell gets the caller's own state, and then just what it has returned."""
     if loop.lengths is not None:
         return _run(loop, _unrolled)
@@ -57,7 +57,7 @@ def _unrolled(step: Callable[..., Any], state: Any, sequences: list[torch.Tensor
     return state, replacing(y, _stacks(ys, reverse))
 
 
-def _run(loop: Loop, scan: Callable[..., Any]) -> tuple[Any, Any]:
+def _run(loop: CellLoop, scan: Callable[..., Any]) -> tuple[Any, Any]:
     sequences, lengths = loop.sequences, loop.lengths
     count = len(sequences)
     if lengths is not None:

@@ -10,7 +10,7 @@ import torch
 from recurro.errors import InputError
 from recurro.frontends.layers import LayerConfig, layer_source
 from recurro.ir.dtype import DType
-from recurro.ir.graph import Graph, Node, Value
+from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ir.source import Source
 from recurro.plan.release import release
 
@@ -62,7 +62,7 @@ def _batch_first(source: Source) -> Source:
     graph, x, y = source.graph, Value(name="x"), Value()
     swap = functools.partial(Node, "transpose", attributes={"perm": (1, 0, 2)})
     nodes = (swap((x,), graph.inputs[:1]), *graph.nodes, swap(graph.outputs[:1], (y,)))
-    graph = Graph((x, *graph.inputs[1:]), nodes, (y, *graph.outputs[1:]))
+    graph = IRGraph((x, *graph.inputs[1:]), nodes, (y, *graph.outputs[1:]))
     graph.number_sources()
     inputs, outputs = (
         (replace(side[0], shape=("B", "T", *(side[0].shape or ())[2:])), *side[1:])

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from recurro.compiler.jobs import Job
-from recurro.compiler.training import Kind, Trainable
+from recurro.compiler.variants.jobs import Job
+from recurro.compiler.variants.training import Kind, Trainable
 from recurro.errors import InputError
 from recurro.ir.graph import TensorType
 from recurro.runtime.abi import OpenMP

@@ -10,20 +10,20 @@ import torch
 from recurro.errors import InputError
 from recurro.frontends.torch.cell import Arguments, Trace, trace_cell
 from recurro.frontends.torch.nests import Nest, constants, count
-from recurro.frontends.torch.rehearsal import Rehearsal, Step
+from recurro.frontends.torch.rehearsal import CellCall, Rehearsal
 from recurro.frontends.torch.script import Script
 from recurro.frontends.torch.sketch import hint_of
 from recurro.frontends.torch.survey import Repertoire, Survey, with_item
-from recurro.torch.programs import Program, program_for
+from recurro.torch.programs import LayerProgram, program_for
 from recurro.torch.sources import RELEASE
 
 _MAX_TRACES, _MAX_SERVED = 32, 1024
 
 
 @dataclass(frozen=True)
-class Entry:
+class KeptTrace:
     trace: Trace
-    program: Program
+    program: LayerProgram
 
 
 class Traces:
@@ -31,28 +31,28 @@ class Traces:
 
     def __init__(self) -> None:
         #: The most recently used first.
-        self.entries: list[Entry] = []
+        self.entries: list[KeptTrace] = []
         self.repertoire = Repertoire()
         #: Why the latest call ran as a plain loop, if it did, and the reasons that have been logged.
         self.obstacle: str | None = None
         self.logged: set[str] = set()
         #: For each piece of code that `torch.compile` has made, the cell's tensors that no module names.
         self.loose: dict[str, list[torch.Tensor]] = {}
-        self._served: dict[tuple[Script, Arguments], Entry] = {}
+        self._served: dict[tuple[Script, Arguments], KeptTrace] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Traces, ()
 
     def find(
         self, layer: Any, nest: Nest, tensors: Sequence[torch.Tensor], survey: Survey, steps: int
-    ) -> tuple[Entry, Rehearsal]:
+    ) -> tuple[KeptTrace, Rehearsal]:
         """`nest` holds (x, state, static, lengths). Symbolic sizes get the guards that the trace needs."""
         arguments = _arguments(layer, nest, tensors)
         given = sum(arguments.counts[:3])
         kinds = tuple(zip(arguments.shapes[:given], arguments.dtypes, strict=False))
         flags = tuple([x.requires_grad for x in tensors[:given]])
         parameters = frozenset([n for n in range(given) if type(tensors[n]) is torch.nn.Parameter])
-        step = Step(layer.cell, (tuple, None, nest[2][:3]), kinds, flags, tensors[0].device, parameters)
+        step = CellCall(layer.cell, (tuple, None, nest[2][:3]), kinds, flags, tensors[0].device, parameters)
         if not self.repertoire.scripts_for(step):
             self._prepare(step, arguments, tensors)
         chosen = survey.run(step, steps)
@@ -67,7 +67,7 @@ class Traces:
             self.entries = [entry, *(x for x in self.entries if x is not entry)][:_MAX_TRACES]
         return entry, chosen
 
-    def _prepare(self, step: Step, arguments: Arguments, tensors: Sequence[torch.Tensor]) -> None:
+    def _prepare(self, step: CellCall, arguments: Arguments, tensors: Sequence[torch.Tensor]) -> None:
         """For new sizes, the traces that have them free tell the scripts to expect."""
         if any(isinstance(x, np.ndarray) for x in constants(step.nest)):
             raise InputError("x and static: expected tensors, got a NumPy array")
@@ -77,14 +77,14 @@ class Traces:
 
     def _entry_for(
         self, chosen: Rehearsal, is_pure: bool, arguments: Arguments, tensors: Sequence[torch.Tensor]
-    ) -> Entry:
+    ) -> KeptTrace:
         for entry in self._accepting(arguments, tensors):
             if entry.trace.script_for(arguments).says_the_same_as(chosen.script):
                 return entry
         trace = trace_cell(chosen, is_pure, arguments, self._varying(arguments))
-        return Entry(trace, program_for(f"{trace.identity} {RELEASE}", lambda _: trace.source))
+        return KeptTrace(trace, program_for(f"{trace.identity} {RELEASE}", lambda _: trace.source))
 
-    def _accepting(self, arguments: Arguments, tensors: Sequence[torch.Tensor]) -> list[Entry]:
+    def _accepting(self, arguments: Arguments, tensors: Sequence[torch.Tensor]) -> list[KeptTrace]:
         alike = (x for x in self.entries if x.trace.arguments[:-1] == arguments[:-1])
         return [x for x in alike if _accepts(x.trace, tensors)]
 

@@ -76,7 +76,7 @@ def test_a_flipped_bit_or_a_cut_is_refused():
 )
 def test_a_malformed_graph_with_a_right_checksum_is_refused(change, message):
     opened = container.from_bytes(SAVED.read_bytes(), container.Kind.GRAPH)
-    record, writer = decode("DescribedGraph", opened.root), container.Writer(container.Kind.GRAPH)
+    record, writer = decode("DescribedGraph", opened.root), container.SectionWriter(container.Kind.GRAPH)
     for section in opened._sections:
         writer.add(np.frombuffer(section, np.uint8))
     change(record)

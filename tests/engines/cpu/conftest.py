@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from recurro.engines.cpu import engine
-from recurro.engines.cpu.target import host_target
+from recurro.engines.cpu.machine.target import host_target
 
 
 @pytest.fixture

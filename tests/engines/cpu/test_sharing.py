@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import recurro
-from recurro.engines.cpu.frame import Frame
-from recurro.engines.cpu.steps import StepsEmitter
+from recurro.engines.cpu.kernel.frame import Frame
+from recurro.engines.cpu.program.steps import StepsEmitter
 from recurro.ir.dtype import DType
 from support.graphs import parse_model
 

@@ -8,18 +8,18 @@ from recurro.engines.cuda import CudaEngine
 from recurro.ir.dims import Symbol
 from recurro.ops.builder import pointwise
 from recurro.runtime.cuda.nvrtc import compile_cubin
-from recurro.runtime.cuda.plan import Target
+from recurro.runtime.cuda.plan import GpuTarget
 from support.gpu_emulator import H100, EmulatedDevice
 from support.layers import Layer
 from support.random_graphs import Draft, RandomGraph
 
 TARGETS = [
-    Target(80, 108, 166912),
-    Target(86, 82, 101376),
-    Target(89, 128, 101376),
+    GpuTarget(80, 108, 166912),
+    GpuTarget(86, 82, 101376),
+    GpuTarget(89, 128, 101376),
     H100,
-    Target(100, 148, 232448, ((2, 74), (4, 32), (8, 16))),
-    Target(120, 170, 101376, ((2, 85), (4, 40), (8, 17))),
+    GpuTarget(100, 148, 232448, ((2, 74), (4, 32), (8, 16))),
+    GpuTarget(120, 170, 101376, ((2, 85), (4, 40), (8, 17))),
 ]
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import recurro
-from recurro.compiler import training
+from recurro.compiler.variants import training
 from recurro.engines.cuda import CudaEngine
 from recurro.ops.array import reduce
 from recurro.ops.builder import pointwise

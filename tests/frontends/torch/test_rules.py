@@ -8,7 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 import torch.nn.functional as F  # noqa: E402
 
-from recurro.compiler.training import Trainable  # noqa: E402
+from recurro.compiler.variants.training import Trainable  # noqa: E402
 from recurro.frontends.torch.module import trace_module  # noqa: E402
 from support.torch_cells import assert_all_close, check_cell, with_gradients  # noqa: E402
 

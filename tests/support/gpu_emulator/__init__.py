@@ -15,12 +15,12 @@ from pathlib import Path
 import numpy as np
 
 from recurro.runtime.cuda.device import LEGACY_NUMBER
-from recurro.runtime.cuda.memory import Memory
+from recurro.runtime.cuda.memory import GpuMemory
 from recurro.runtime.cuda.nvrtc import INCLUDE
-from recurro.runtime.cuda.plan import Target
+from recurro.runtime.cuda.plan import GpuTarget
 
 HERE = Path(__file__).parent
-H100 = Target(
+H100 = GpuTarget(
     90,
     132,
     232448,
@@ -54,7 +54,7 @@ class EmulatedDevice:
 
     def __init__(self, folder, target=H100):
         self.target, self.blas, self._folder = target, self, Path(folder)
-        self.memory, self._recording = Memory(self), threading.local()
+        self.memory, self._recording = GpuMemory(self), threading.local()
         if self._threads is None:
             source = (HERE / "threads.cpp").read_text()
             EmulatedDevice._threads = self._build("threads", source, ctypes.RTLD_GLOBAL)

@@ -119,7 +119,7 @@ def _forged(rng, data, kind, root):
         sections[number] = mutated_bytes(rng, sections[number])
     else:
         sections[number] = _with_changed_field(rng, tables[number], sections[number])
-    writer = container.Writer(kind)
+    writer = container.SectionWriter(kind)
     writer._sections = list(map(memoryview, sections[:-1]))
     return writer.to_bytes(sections[-1])
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from recurro.api.graph.buffers import Form, Placing, has_own_shape, opened, placing, shape_in
-from recurro.compiler.laid_out import Variants
+from recurro.api.graph.buffers import BufferForm, Placing, has_own_shape, opened, placing, shape_in
+from recurro.compiler.variants.laid_out import Variants
 from recurro.errors import InputError
 from recurro.frontends.graph.boundary import Longest, Terminal
 from recurro.ir.dims import Symbol, evaluate
@@ -42,7 +42,9 @@ class Binder:
         self._longest = [x for x in inputs if isinstance(x, Longest)]
         self._bindings: dict[tuple[object, ...], Binding] = {}
 
-    def opened(self, buffers: Any, stream: int | None, has_gpu: bool) -> tuple[Sequence[Any], Sequence[Form]]:
+    def opened(
+        self, buffers: Any, stream: int | None, has_gpu: bool
+    ) -> tuple[Sequence[Any], Sequence[BufferForm]]:
         self._check_uids(buffers)
         pairs = [
             opened(x.tensor, buffers[uid], stream, has_gpu, writable=n >= self.read)
@@ -50,7 +52,7 @@ class Binder:
         ]
         return [array for array, _ in pairs], [form for _, form in pairs]
 
-    def binding(self, arrays: Sequence[Any], forms: Sequence[Form]) -> Binding:
+    def binding(self, arrays: Sequence[Any], forms: Sequence[BufferForm]) -> Binding:
         longest = {x.name: size for x in self._longest if (size := self._longest_row(x, arrays)) is not None}
         key = (*forms, *longest.items())
         return self._bindings.get(key) or self._bind(key, forms, longest)
@@ -83,7 +85,9 @@ class Binder:
             longest = max(longest, widest // terminal.given[0])
         return longest
 
-    def _bind(self, key: tuple[object, ...], forms: Sequence[Form], longest: Mapping[str, int]) -> Binding:
+    def _bind(
+        self, key: tuple[object, ...], forms: Sequence[BufferForm], longest: Mapping[str, int]
+    ) -> Binding:
         translation = self.translation
         sizes: dict[str, int] = {}
         shapes: dict[Terminal, tuple[int, ...]] = {}

@@ -19,7 +19,7 @@ from recurro.ir.dtype import Array
 from recurro.ir.strides import keeps_apart, span
 
 
-class Form(NamedTuple):
+class BufferForm(NamedTuple):
     """All of a buffer but its address. `strides` count bytes."""
 
     dtype: np.dtype[Any]
@@ -61,7 +61,7 @@ class Placing:
 
 def opened(
     what: object, given: Any, stream: int | None, has_gpu: bool, *, writable: bool
-) -> tuple[Any, Form]:
+) -> tuple[Any, BufferForm]:
     """A NumPy array, or a `DeviceArray` of which only the address counts. Neither is a copy."""
     if type(given) is not np.ndarray:
         if has_gpu and hasattr(given, "__dlpack_device__"):
@@ -74,10 +74,10 @@ def opened(
         raise InputError(f"{what}: expected a writable buffer, got a read-only one")
     if not flags.aligned:
         raise InputError(f"{what}: expected a buffer that is aligned to the size of its elements")
-    return given, Form(given.dtype, given.shape, given.strides, False)
+    return given, BufferForm(given.dtype, given.shape, given.strides, False)
 
 
-def shape_in(terminal: Terminal, form: Form, sizes: Mapping[str, int]) -> tuple[int, ...]:
+def shape_in(terminal: Terminal, form: BufferForm, sizes: Mapping[str, int]) -> tuple[int, ...]:
     """An input's shape. Its buffer settles the dims that neither its descriptor nor `sizes` does."""
     dims = [sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in terminal.dims]
     unknown = {dim for dim in dims if not isinstance(dim, int)}
@@ -98,14 +98,14 @@ def shape_in(terminal: Terminal, form: Form, sizes: Mapping[str, int]) -> tuple[
     return with_open(max(fitting - 1, 0))
 
 
-def has_own_shape(terminal: Terminal, form: Form) -> bool:
+def has_own_shape(terminal: Terminal, form: BufferForm) -> bool:
     """Whether the buffer has the tensor's rank, and the dims that are numbers."""
     return len(form.shape) == len(terminal.dims) and all(
         dim == size for dim, size in zip(terminal.dims, form.shape, strict=True) if isinstance(dim, int)
     )
 
 
-def placing(terminal: Terminal, form: Form, shape: tuple[int, ...], *, written: bool) -> Placing:
+def placing(terminal: Terminal, form: BufferForm, shape: tuple[int, ...], *, written: bool) -> Placing:
     tensor, strides, reach = terminal.tensor, _strides(terminal, shape), _span(terminal, shape)
     if written and not keeps_apart(shape, strides):
         raise InputError(f"{tensor}: with dims {shape} and strides {strides}, elements of an output overlap")
@@ -141,7 +141,7 @@ def _span(terminal: Terminal, shape: Sequence[int]) -> int:
     return evaluate(span(shape, terminal.strides(shape)), {})
 
 
-def _on_gpu(what: object, given: Any, index: int, stream: int | None) -> tuple[Any, Form]:
+def _on_gpu(what: object, given: Any, index: int, stream: int | None) -> tuple[Any, BufferForm]:
     from recurro.runtime.cuda.arrays import DeviceArray, borrowed
 
     try:
@@ -149,4 +149,4 @@ def _on_gpu(what: object, given: Any, index: int, stream: int | None) -> tuple[A
     except InputError as error:
         raise InputError(f"{what}: {error}") from error
     dense = tuple(math.prod(array.shape[n + 1 :]) * array.dtype.itemsize for n in range(len(array.shape)))
-    return array, Form(array.dtype, array.shape, strides or dense, True)
+    return array, BufferForm(array.dtype, array.shape, strides or dense, True)

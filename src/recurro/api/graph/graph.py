@@ -14,13 +14,13 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from recurro.api.arrays import require_flag
+from recurro.api.graph.built import BuiltGraph
 from recurro.api.graph.methods import OpMethods
-from recurro.api.graph.plan import GraphPlan
 from recurro.api.graph.recording import Operand
 from recurro.api.graph.schedules import Schedules
 from recurro.api.graph.tuning import tuned
-from recurro.compiler.laid_out import Variants, primitives_for, shapes_for
 from recurro.compiler.schedulers import checked_knobs, chosen_schedule, open_scheduler
+from recurro.compiler.variants.laid_out import Variants, primitives_for, shapes_for
 from recurro.engines.schedule import Schedule
 from recurro.errors import InputError, ModelError, PlanError, UnsupportedError, taking_memory
 from recurro.frontends.graph.checks import MAX_NESTING, check
@@ -30,7 +30,16 @@ from recurro.ir import graph as ir
 from recurro.ir.signature import Signature
 from recurro.ir.source import Source
 from recurro.ops.attribute_classes import MaskedScanAttributes
-from recurro.ops.descriptors import CALL, SCAN, Body, Description, Layout, Node, Tensor, dtype_of
+from recurro.ops.descriptors import (
+    CALL,
+    SCAN,
+    Description,
+    Descriptor,
+    DescriptorNode,
+    NodeScope,
+    TensorLayout,
+    dtype_of,
+)
 from recurro.plan.graph import graph_from_bytes, graph_to_bytes
 
 if TYPE_CHECKING:
@@ -72,12 +81,12 @@ class Graph(OpMethods):
         return self._description.compute_dtype.numpy
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[Descriptor]:
         """The inputs, the constants, and then what the nodes give."""
         return self._description.tensors
 
     @property
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[DescriptorNode]:
         """Each has an `op`, a `name`, `inputs`, `outputs` and `attributes`."""
         return list(self._description.main.nodes)
 
@@ -93,15 +102,15 @@ class Graph(OpMethods):
         *,
         name: str = "",
         dtype: DTypeLike | None = None,
-        ragged_offsets: Tensor | None = None,
-    ) -> Tensor:
+        ragged_offsets: Descriptor | None = None,
+    ) -> Descriptor:
         """An input, whose buffer `execute` gets by `uid`. A dim may be a name. Strides count elements."""
-        tensor = Tensor()
+        tensor = Descriptor()
         _declare(tensor, uid, name, dims, strides, dtype, ragged_offsets)
         self._description.main.inputs.append(tensor)
         return tensor
 
-    def constant(self, array: ArrayLike, *, name: str = "") -> Tensor:
+    def constant(self, array: ArrayLike, *, name: str = "") -> Descriptor:
         """A copy of `array`, in its own dtype. Weights that are given so are packed once."""
         tensor = self._constant(array, "constant")
         tensor.name = name
@@ -109,17 +118,17 @@ class Graph(OpMethods):
 
     def output(
         self,
-        tensor: Tensor,
+        tensor: Descriptor,
         uid: int,
         dims: Sequence[int | str] | None = None,
         strides: Sequence[int] | None = None,
         *,
         name: str = "",
         dtype: DTypeLike | None = None,
-        ragged_offsets: Tensor | None = None,
-    ) -> Tensor:
+        ragged_offsets: Descriptor | None = None,
+    ) -> Descriptor:
         """Makes a tensor an output, and returns it. For one that has a uid already, it returns a copy."""
-        if not isinstance(tensor, Tensor):
+        if not isinstance(tensor, Descriptor):
             raise ModelError(f"the output with uid {uid!r:.80}: expected a tensor, got {tensor!r:.80}")
         if len(self._open) > 1:
             raise ModelError(f"the output with uid {uid!r:.80} is inside a scan's body: return it as y_t")
@@ -132,8 +141,8 @@ class Graph(OpMethods):
     def scan(
         self,
         body: Callable[[Any, Any], tuple[Any, Any]],
-        xs: Operand | Sequence[Tensor],
-        init: Operand | Sequence[Tensor] | None,
+        xs: Operand | Sequence[Descriptor],
+        init: Operand | Sequence[Descriptor] | None,
         lengths: Operand | None = None,
         reverse: bool = False,
         *,
@@ -153,7 +162,7 @@ class Graph(OpMethods):
         if not sequences:
             raise ModelError(f"scan node {name!r}: the input xs is missing")
         operands = self._operands([lengths, *carries, *sequences], name)
-        step = Body([Tensor() for _ in operands[1:]])
+        step = NodeScope([Descriptor() for _ in operands[1:]])
         count = len(carries)
         self._open.append(step)
         try:
@@ -165,9 +174,9 @@ class Graph(OpMethods):
             raise ModelError(f"scan node {name!r}: {expected}, got {returned!r:.200}")
         results = self._operands([*_listed(returned[1]), *_listed(returned[0])], name)
         step.outputs = [x for x in results if x is not None]
-        outputs = tuple(Tensor() for _ in results)
+        outputs = tuple(Descriptor() for _ in results)
         attributes = MaskedScanAttributes(sequences=len(sequences), reverse=reverse)
-        self._open[-1].nodes.append(Node(SCAN, name, operands, outputs, attributes, body=step))
+        self._open[-1].nodes.append(DescriptorNode(SCAN, name, operands, outputs, attributes, body=step))
         return _shaped(outputs[count:], returned[0]), _shaped(outputs[:count], init)
 
     def call(
@@ -176,7 +185,7 @@ class Graph(OpMethods):
         inputs: Mapping[str, Operand],
         *,
         name: str | None = None,
-    ) -> dict[str, Tensor]:
+    ) -> dict[str, Descriptor]:
         """A whole ONNX model as a node, which is compiled with the rest. It gives the outputs by name."""
         from recurro.frontends.onnx import import_model
 
@@ -184,9 +193,11 @@ class Graph(OpMethods):
         if not isinstance(inputs, Mapping):
             raise ModelError(f"call node {name!r}: expected a dict of name to tensor, got {inputs!r:.80}")
         source = import_model(model)
-        outputs = tuple(Tensor() for _ in source.outputs)
+        outputs = tuple(Descriptor() for _ in source.outputs)
         operands = self._operands(list(inputs.values()), name)
-        self._open[-1].nodes.append(Node(CALL, name, operands, outputs, model=source, feeds=tuple(inputs)))
+        self._open[-1].nodes.append(
+            DescriptorNode(CALL, name, operands, outputs, model=source, feeds=tuple(inputs))
+        )
         return {info.name: tensor for info, tensor in zip(source.outputs, outputs, strict=True)}
 
     def validate(self) -> None:
@@ -226,7 +237,7 @@ class Graph(OpMethods):
         schedule: Schedule | int | str | None = None,
         knobs: Mapping[str, int] | None = None,
         tune: bool = False,
-    ) -> GraphPlan:
+    ) -> BuiltGraph:
         """Validates and compiles. `schedule` is one of `schedules()`, its id or its name. None is the first.
 
         `tune` times the choices that are left open, and remembers the winner in the disk cache.
@@ -244,7 +255,7 @@ class Graph(OpMethods):
             return Variants(translation, scheduler.engine(which.name, settings), primitives)
 
         if not tune:
-            return GraphPlan(compile(chosen, fixed), gpu, chosen, fixed)
+            return BuiltGraph(compile(chosen, fixed), gpu, chosen, fixed)
         identity = (self._digest(), scheduler.machine)
         return tuned(identity, offered if schedule is None else [chosen], fixed, compile, gpu)
 
@@ -274,15 +285,17 @@ class Graph(OpMethods):
             self.validate()
 
 
-def _primitives(translation: Translation) -> tuple[ir.Graph, Signature]:
+def _primitives(translation: Translation) -> tuple[ir.IRGraph, Signature]:
     return primitives_for(translation, shapes_for(translation, translation.trial))
 
 
-def _declare(tensor: Tensor, uid: Any, name: str, dims: Any, strides: Any, dtype: Any, offsets: Any) -> None:
+def _declare(
+    tensor: Descriptor, uid: Any, name: str, dims: Any, strides: Any, dtype: Any, offsets: Any
+) -> None:
     tensor.uid = int(uid) if isinstance(uid, np.integer) else uid
     tensor.name, tensor.ragged_offsets = name or tensor.name, offsets
     given = (tuple(x) if isinstance(x, list | np.ndarray) else x for x in (dims, strides))
-    tensor.declared = Layout(tensor.declared.dtype, *given)
+    tensor.declared = TensorLayout(tensor.declared.dtype, *given)
     if dtype is not None:
         tensor.dtype = dtype
 
@@ -295,5 +308,5 @@ def _listed(given: Any) -> list[Any]:
     return [] if given is None else list(given) if _is_several(given) else [given]
 
 
-def _shaped(tensors: Sequence[Tensor], like: Any) -> Any:
+def _shaped(tensors: Sequence[Descriptor], like: Any) -> Any:
     return None if like is None else tuple(tensors) if _is_several(like) else tensors[0]

@@ -8,28 +8,34 @@ from typing import Literal
 
 from numpy.typing import DTypeLike
 
-from recurro.api.graph.recording import Operand, Recorder
+from recurro.api.graph.recording import Operand, NodeRecorder
 from recurro.ir.dtype import Array
 from recurro.ops import attribute_classes as classes
-from recurro.ops.descriptors import Tensor
+from recurro.ops.descriptors import Descriptor
 
 
-class OpMethods(Recorder):
-    def abs(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+class OpMethods(NodeRecorder):
+    def abs(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Abs."""
         return self._apply("abs", [x], None, name, compute_dtype)[0]
 
-    def acos(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def acos(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Acos."""
         return self._apply("acos", [x], None, name, compute_dtype)[0]
 
-    def acosh(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def acosh(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Acosh."""
         return self._apply("acosh", [x], None, name, compute_dtype)[0]
 
     def add(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Add."""
         return self._apply("add", [a, b], None, name, compute_dtype)[0]
 
@@ -42,7 +48,7 @@ class OpMethods(Recorder):
         select_last_index: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ArgMax."""
         attributes = classes.ArgMaxAttributes(
             axis=axis, keepdims=keepdims, select_last_index=select_last_index
@@ -58,26 +64,34 @@ class OpMethods(Recorder):
         select_last_index: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ArgMin."""
         attributes = classes.ArgMinAttributes(
             axis=axis, keepdims=keepdims, select_last_index=select_last_index
         )
         return self._apply("arg_min", [x], attributes, name, compute_dtype)[0]
 
-    def asin(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def asin(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Asin."""
         return self._apply("asin", [x], None, name, compute_dtype)[0]
 
-    def asinh(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def asinh(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Asinh."""
         return self._apply("asinh", [x], None, name, compute_dtype)[0]
 
-    def atan(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def atan(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Atan."""
         return self._apply("atan", [x], None, name, compute_dtype)[0]
 
-    def atanh(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def atanh(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Atanh."""
         return self._apply("atanh", [x], None, name, compute_dtype)[0]
 
@@ -94,7 +108,7 @@ class OpMethods(Recorder):
         strides: Sequence[int] | None = None,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's AveragePool. ONNX's text does not say whether what `ceil_mode` adds is padding for
         `count_include_pad`. Exported models follow PyTorch, where it is not. PyTorch has no dilated pool,
         and in ONNX's test of one it is."""
@@ -122,7 +136,7 @@ class OpMethods(Recorder):
         training_mode: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's BatchNormalization."""
         attributes = classes.BatchNormAttributes(
             epsilon=epsilon, momentum=momentum, training_mode=training_mode
@@ -139,32 +153,32 @@ class OpMethods(Recorder):
         direction: Literal["LEFT", "RIGHT"],
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's BitShift."""
         attributes = classes.BitShiftAttributes(direction=direction)
         return self._apply("bit_shift", [x, count], attributes, name, compute_dtype)[0]
 
     def bitwise_and(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's BitwiseAnd."""
         return self._apply("bitwise_and", [a, b], None, name, compute_dtype)[0]
 
     def bitwise_not(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's BitwiseNot."""
         return self._apply("bitwise_not", [x], None, name, compute_dtype)[0]
 
     def bitwise_or(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's BitwiseOr."""
         return self._apply("bitwise_or", [a, b], None, name, compute_dtype)[0]
 
     def bitwise_xor(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's BitwiseXor."""
         return self._apply("bitwise_xor", [a, b], None, name, compute_dtype)[0]
 
@@ -177,7 +191,7 @@ class OpMethods(Recorder):
         round_mode: Literal["up", "down", "nearest"] = "up",
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Cast. `saturate` and `round_mode` apply only to 8-bit floats, which are not among our
         dtypes."""
         attributes = classes.CastAttributes(to=to, saturate=saturate, round_mode=round_mode)
@@ -192,12 +206,14 @@ class OpMethods(Recorder):
         round_mode: Literal["up", "down", "nearest"] = "up",
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's CastLike."""
         attributes = classes.CastLikeAttributes(saturate=saturate, round_mode=round_mode)
         return self._apply("cast_like", [x, like], attributes, name, compute_dtype)[0]
 
-    def ceil(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def ceil(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Ceil."""
         return self._apply("ceil", [x], None, name, compute_dtype)[0]
 
@@ -208,7 +224,7 @@ class OpMethods(Recorder):
         alpha: float = 1.0,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Celu."""
         attributes = classes.CeluAttributes(alpha=alpha)
         return self._apply("celu", [x], attributes, name, compute_dtype)[0]
@@ -221,7 +237,7 @@ class OpMethods(Recorder):
         *,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Clip."""
         return self._apply("clip", [x, low, high], None, name, compute_dtype)[0]
 
@@ -236,7 +252,7 @@ class OpMethods(Recorder):
         strides: Sequence[int] | None = None,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Col2Im. Adds each element to the pixel that a sliding window would have read it
         from."""
         attributes = classes.Col2imAttributes(dilations=dilations, pads=pads, strides=strides)
@@ -250,7 +266,7 @@ class OpMethods(Recorder):
         axis: int | None = None,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Compress."""
         attributes = classes.CompressAttributes(axis=axis)
         return self._apply("compress", [x, condition], attributes, name, compute_dtype)[0]
@@ -262,7 +278,7 @@ class OpMethods(Recorder):
         axis: int,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Concat."""
         attributes = classes.ConcatAttributes(axis=axis)
         return self._apply("concat", [first, *others], attributes, name, compute_dtype)[0]
@@ -274,7 +290,7 @@ class OpMethods(Recorder):
         value: Array | None = None,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ConstantOfShape."""
         attributes = classes.ConstantOfShapeAttributes(value=value)
         return self._apply("constant_of_shape", [shape], attributes, name, compute_dtype)[0]
@@ -293,7 +309,7 @@ class OpMethods(Recorder):
         mode: Literal["cross_correlation", "convolution"] = "cross_correlation",
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """Of x [N, C, *space] with w [K, C / groups, *taps]. The mode "convolution" mirrors the taps."""
         attributes = classes.ConvolutionAttributes(
             pre_padding=pre_padding,
@@ -320,7 +336,7 @@ class OpMethods(Recorder):
         strides: Sequence[int] | None = None,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ConvInteger."""
         attributes = classes.ConvIntegerAttributes(
             auto_pad=auto_pad,
@@ -350,7 +366,7 @@ class OpMethods(Recorder):
         strides: Sequence[int] | None = None,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ConvTranspose."""
         attributes = classes.ConvTransposeAttributes(
             auto_pad=auto_pad,
@@ -364,11 +380,15 @@ class OpMethods(Recorder):
         )
         return self._apply("conv_transpose", [x, w, bias], attributes, name, compute_dtype)[0]
 
-    def cos(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def cos(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Cos."""
         return self._apply("cos", [x], None, name, compute_dtype)[0]
 
-    def cosh(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def cosh(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Cosh."""
         return self._apply("cosh", [x], None, name, compute_dtype)[0]
 
@@ -381,7 +401,7 @@ class OpMethods(Recorder):
         reverse: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's CumProd."""
         attributes = classes.CumprodAttributes(exclusive=exclusive, reverse=reverse)
         return self._apply("cumprod", [x, axis], attributes, name, compute_dtype)[0]
@@ -395,7 +415,7 @@ class OpMethods(Recorder):
         reverse: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's CumSum."""
         attributes = classes.CumsumAttributes(exclusive=exclusive, reverse=reverse)
         return self._apply("cumsum", [x, axis], attributes, name, compute_dtype)[0]
@@ -408,7 +428,7 @@ class OpMethods(Recorder):
         mode: Literal["DCR", "CRD"] = "DCR",
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's DepthToSpace."""
         attributes = classes.DepthToSpaceAttributes(blocksize=blocksize, mode=mode)
         return self._apply("depth_to_space", [x], attributes, name, compute_dtype)[0]
@@ -424,7 +444,7 @@ class OpMethods(Recorder):
         output_dtype: DTypeLike | None = None,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's DequantizeLinear."""
         attributes = classes.DequantizeAttributes(axis=axis, block_size=block_size, output_dtype=output_dtype)
         return self._apply("dequantize", [x, scale, zero_point], attributes, name, compute_dtype)[0]
@@ -439,14 +459,14 @@ class OpMethods(Recorder):
         onesided: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's DFT."""
         attributes = classes.DftAttributes(inverse=inverse, onesided=onesided)
         return self._apply("dft", [x, length, axis], attributes, name, compute_dtype)[0]
 
     def div(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Div."""
         return self._apply("div", [a, b], None, name, compute_dtype)[0]
 
@@ -459,14 +479,14 @@ class OpMethods(Recorder):
         seed: int | None = None,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Dropout. Training mode is for ONNX models. In a `Graph` it keeps every element."""
         attributes = classes.DropoutAttributes(seed=seed)
         return self._apply("dropout", [x, ratio, training_mode], attributes, name, compute_dtype)[0]
 
     def dynamic_quantize(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Descriptor, Descriptor, Descriptor]:
         """As ONNX's DynamicQuantizeLinear. Gives (y, scale, zero_point)."""
         results = self._apply("dynamic_quantize", [x], None, name, compute_dtype, 3)
         return results[0], results[1], results[2]
@@ -478,7 +498,7 @@ class OpMethods(Recorder):
         equation: str,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Einsum."""
         attributes = classes.EinsumAttributes(equation=equation)
         return self._apply("einsum", [first, *others], attributes, name, compute_dtype)[0]
@@ -490,32 +510,38 @@ class OpMethods(Recorder):
         alpha: float = 1.0,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Elu."""
         attributes = classes.EluAttributes(alpha=alpha)
         return self._apply("elu", [x], attributes, name, compute_dtype)[0]
 
     def equal(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Equal."""
         return self._apply("equal", [a, b], None, name, compute_dtype)[0]
 
-    def erf(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def erf(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Erf."""
         return self._apply("erf", [x], None, name, compute_dtype)[0]
 
-    def exp(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def exp(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Exp."""
         return self._apply("exp", [x], None, name, compute_dtype)[0]
 
     def expand(
         self, x: Operand, shape: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Expand."""
         return self._apply("expand", [x, shape], None, name, compute_dtype)[0]
 
-    def expm1(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def expm1(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Expm1."""
         return self._apply("expm1", [x], None, name, compute_dtype)[0]
 
@@ -527,19 +553,21 @@ class OpMethods(Recorder):
         k: int = 0,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's EyeLike."""
         attributes = classes.EyeLikeAttributes(dtype=dtype, k=k)
         return self._apply("eye_like", [x], attributes, name, compute_dtype)[0]
 
     def flatten(
         self, x: Operand, *, axis: int = 1, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Flatten."""
         attributes = classes.FlattenAttributes(axis=axis)
         return self._apply("flatten", [x], attributes, name, compute_dtype)[0]
 
-    def floor(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def floor(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Floor."""
         return self._apply("floor", [x], None, name, compute_dtype)[0]
 
@@ -551,7 +579,7 @@ class OpMethods(Recorder):
         axis: int = 0,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Gather."""
         attributes = classes.GatherAttributes(axis=axis)
         return self._apply("gather", [x, indices], attributes, name, compute_dtype)[0]
@@ -564,7 +592,7 @@ class OpMethods(Recorder):
         axis: int = 0,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's GatherElements."""
         attributes = classes.GatherElementsAttributes(axis=axis)
         return self._apply("gather_elements", [x, indices], attributes, name, compute_dtype)[0]
@@ -577,7 +605,7 @@ class OpMethods(Recorder):
         batch_dims: int = 0,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's GatherND."""
         attributes = classes.GatherNdAttributes(batch_dims=batch_dims)
         return self._apply("gather_nd", [x, indices], attributes, name, compute_dtype)[0]
@@ -589,7 +617,7 @@ class OpMethods(Recorder):
         approximate: Literal["none", "tanh"] = "none",
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Gelu. 1 + erf and 1 + tanh would lose the negative tail of a float32."""
         attributes = classes.GeluAttributes(approximate=approximate)
         return self._apply("gelu", [x], attributes, name, compute_dtype)[0]
@@ -606,39 +634,39 @@ class OpMethods(Recorder):
         trans_b: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Gemm."""
         attributes = classes.GemmAttributes(alpha=alpha, beta=beta, trans_a=trans_a, trans_b=trans_b)
         return self._apply("gemm", [a, b, c], attributes, name, compute_dtype)[0]
 
     def global_average_pool(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's GlobalAveragePool."""
         return self._apply("global_average_pool", [x], None, name, compute_dtype)[0]
 
     def global_lp_pool(
         self, x: Operand, *, p: int = 2, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's GlobalLpPool."""
         attributes = classes.GlobalLpPoolAttributes(p=p)
         return self._apply("global_lp_pool", [x], attributes, name, compute_dtype)[0]
 
     def global_max_pool(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's GlobalMaxPool."""
         return self._apply("global_max_pool", [x], None, name, compute_dtype)[0]
 
     def greater(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Greater."""
         return self._apply("greater", [a, b], None, name, compute_dtype)[0]
 
     def greater_or_equal(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's GreaterOrEqual."""
         return self._apply("greater_or_equal", [a, b], None, name, compute_dtype)[0]
 
@@ -652,7 +680,7 @@ class OpMethods(Recorder):
         padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's GridSample."""
         attributes = classes.GridSampleAttributes(
             align_corners=align_corners, mode=mode, padding_mode=padding_mode
@@ -670,7 +698,7 @@ class OpMethods(Recorder):
         stash_type: DTypeLike = "float32",
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's GroupNormalization."""
         attributes = classes.GroupNormAttributes(
             num_groups=num_groups, epsilon=epsilon, stash_type=stash_type
@@ -698,7 +726,7 @@ class OpMethods(Recorder):
         state_zero_point: int = 128,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Descriptor, Descriptor]:
         """As ONNX's GRU. Gives (y, y_h)."""
         attributes = classes.GruAttributes(
             hidden_size=hidden_size,
@@ -725,27 +753,27 @@ class OpMethods(Recorder):
         beta: float = 0.5,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's HardSigmoid."""
         attributes = classes.HardSigmoidAttributes(alpha=alpha, beta=beta)
         return self._apply("hard_sigmoid", [x], attributes, name, compute_dtype)[0]
 
     def hard_swish(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's HardSwish."""
         return self._apply("hard_swish", [x], None, name, compute_dtype)[0]
 
     def hardmax(
         self, x: Operand, *, axis: int = -1, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Hardmax."""
         attributes = classes.HardmaxAttributes(axis=axis)
         return self._apply("hardmax", [x], attributes, name, compute_dtype)[0]
 
     def identity(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Identity."""
         return self._apply("identity", [x], None, name, compute_dtype)[0]
 
@@ -758,7 +786,7 @@ class OpMethods(Recorder):
         epsilon: float = 1e-05,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's InstanceNormalization."""
         attributes = classes.InstanceNormAttributes(epsilon=epsilon)
         return self._apply("instance_norm", [x, scale, bias], attributes, name, compute_dtype)[0]
@@ -771,14 +799,14 @@ class OpMethods(Recorder):
         detect_positive: bool = True,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's IsInf."""
         attributes = classes.IsInfAttributes(detect_negative=detect_negative, detect_positive=detect_positive)
         return self._apply("is_inf", [x], attributes, name, compute_dtype)[0]
 
     def is_nan(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's IsNaN."""
         return self._apply("is_nan", [x], None, name, compute_dtype)[0]
 
@@ -793,7 +821,7 @@ class OpMethods(Recorder):
         stash_type: DTypeLike = "float32",
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's LayerNormalization."""
         attributes = classes.LayerNormAttributes(axis=axis, epsilon=epsilon, stash_type=stash_type)
         return self._apply("layer_norm", [x, scale, bias], attributes, name, compute_dtype)[0]
@@ -805,20 +833,20 @@ class OpMethods(Recorder):
         alpha: float = 0.01,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's LeakyRelu."""
         attributes = classes.LeakyReluAttributes(alpha=alpha)
         return self._apply("leaky_relu", [x], attributes, name, compute_dtype)[0]
 
     def less(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Less."""
         return self._apply("less", [a, b], None, name, compute_dtype)[0]
 
     def less_or_equal(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's LessOrEqual."""
         return self._apply("less_or_equal", [a, b], None, name, compute_dtype)[0]
 
@@ -832,47 +860,51 @@ class OpMethods(Recorder):
         bias: float = 1.0,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's LRN."""
         attributes = classes.LocalResponseNormAttributes(size=size, alpha=alpha, beta=beta, bias=bias)
         return self._apply("local_response_norm", [x], attributes, name, compute_dtype)[0]
 
-    def log(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def log(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Log."""
         return self._apply("log", [x], None, name, compute_dtype)[0]
 
-    def log1p(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def log1p(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Log1p."""
         return self._apply("log1p", [x], None, name, compute_dtype)[0]
 
     def log_softmax(
         self, x: Operand, *, axis: int = -1, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's LogSoftmax."""
         attributes = classes.LogSoftmaxAttributes(axis=axis)
         return self._apply("log_softmax", [x], attributes, name, compute_dtype)[0]
 
     def logical_and(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's And."""
         return self._apply("logical_and", [a, b], None, name, compute_dtype)[0]
 
     def logical_not(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Not."""
         return self._apply("logical_not", [x], None, name, compute_dtype)[0]
 
     def logical_or(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Or."""
         return self._apply("logical_or", [a, b], None, name, compute_dtype)[0]
 
     def logical_xor(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Xor."""
         return self._apply("logical_xor", [a, b], None, name, compute_dtype)[0]
 
@@ -884,7 +916,7 @@ class OpMethods(Recorder):
         p: Literal[1, 2] = 2,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's LpNormalization."""
         attributes = classes.LpNormAttributes(axis=axis, p=p)
         return self._apply("lp_norm", [x], attributes, name, compute_dtype)[0]
@@ -902,7 +934,7 @@ class OpMethods(Recorder):
         strides: Sequence[int] | None = None,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's LpPool."""
         attributes = classes.LpPoolAttributes(
             kernel_shape=kernel_shape,
@@ -938,7 +970,7 @@ class OpMethods(Recorder):
         state_zero_point: int = 128,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Descriptor, Descriptor, Descriptor]:
         """As ONNX's LSTM. Gives (y, y_h, y_c)."""
         attributes = classes.LstmAttributes(
             hidden_size=hidden_size,
@@ -964,7 +996,7 @@ class OpMethods(Recorder):
 
     def matmul(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's MatMul."""
         return self._apply("matmul", [a, b], None, name, compute_dtype)[0]
 
@@ -977,7 +1009,7 @@ class OpMethods(Recorder):
         *,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's MatMulInteger."""
         return self._apply("matmul_integer", [a, b, a_zero_point, b_zero_point], None, name, compute_dtype)[0]
 
@@ -987,7 +1019,7 @@ class OpMethods(Recorder):
         *others: Operand,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Max."""
         return self._apply("max", [first, *others], None, name, compute_dtype)[0]
 
@@ -1004,7 +1036,7 @@ class OpMethods(Recorder):
         strides: Sequence[int] | None = None,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's MaxPool. The greatest element of each window, and the flat index of its first
         occurrence."""
         attributes = classes.MaxPoolAttributes(
@@ -1029,7 +1061,7 @@ class OpMethods(Recorder):
         strides: Sequence[int] | None = None,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's MaxUnpool."""
         attributes = classes.MaxUnpoolAttributes(kernel_shape=kernel_shape, pads=pads, strides=strides)
         return self._apply("max_unpool", [x, indices, output_shape], attributes, name, compute_dtype)[0]
@@ -1040,7 +1072,7 @@ class OpMethods(Recorder):
         *others: Operand,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Mean."""
         return self._apply("mean", [first, *others], None, name, compute_dtype)[0]
 
@@ -1052,7 +1084,7 @@ class OpMethods(Recorder):
         epsilon: float = 1e-09,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's MeanVarianceNormalization."""
         attributes = classes.MeanVarianceNormAttributes(axes=axes, epsilon=epsilon)
         return self._apply("mean_variance_norm", [x], attributes, name, compute_dtype)[0]
@@ -1068,7 +1100,7 @@ class OpMethods(Recorder):
         output_datatype: DTypeLike = "float32",
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's MelWeightMatrix. Mels are proportional to log(1 + hertz / 700). Each triangle's corners
         are rounded down to bins."""
         attributes = classes.MelWeightMatrixAttributes(output_datatype=output_datatype)
@@ -1086,11 +1118,13 @@ class OpMethods(Recorder):
         *others: Operand,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Min."""
         return self._apply("min", [first, *others], None, name, compute_dtype)[0]
 
-    def mish(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def mish(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Mish."""
         return self._apply("mish", [x], None, name, compute_dtype)[0]
 
@@ -1102,24 +1136,26 @@ class OpMethods(Recorder):
         fmod: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Mod. The remainder with the sign of the divisor, or with `fmod`, of the dividend."""
         attributes = classes.ModAttributes(fmod=fmod)
         return self._apply("mod", [a, b], attributes, name, compute_dtype)[0]
 
     def mul(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Mul."""
         return self._apply("mul", [a, b], None, name, compute_dtype)[0]
 
-    def neg(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def neg(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Neg."""
         return self._apply("neg", [x], None, name, compute_dtype)[0]
 
     def nonzero(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's NonZero."""
         return self._apply("nonzero", [x], None, name, compute_dtype)[0]
 
@@ -1132,7 +1168,7 @@ class OpMethods(Recorder):
         axis: int = -1,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's OneHot."""
         attributes = classes.OneHotAttributes(axis=axis)
         return self._apply("one_hot", [indices, depth, values], attributes, name, compute_dtype)[0]
@@ -1147,7 +1183,7 @@ class OpMethods(Recorder):
         mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Pad. A negative amount removes elements, before any are added."""
         attributes = classes.PadAttributes(mode=mode)
         return self._apply("pad", [x, pads, constant_value, axes], attributes, name, compute_dtype)[0]
@@ -1159,13 +1195,13 @@ class OpMethods(Recorder):
         *,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Pow. The result has the dtype of `x`, whatever that of the exponent."""
         return self._apply("pow", [x, exponent], None, name, compute_dtype)[0]
 
     def prelu(
         self, x: Operand, slope: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's PRelu."""
         return self._apply("prelu", [x, slope], None, name, compute_dtype)[0]
 
@@ -1182,7 +1218,7 @@ class OpMethods(Recorder):
         saturate: bool = True,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's QuantizeLinear. `saturate` applies only to 8-bit floats, which are not among our
         dtypes."""
         attributes = classes.QuantizeAttributes(
@@ -1214,7 +1250,7 @@ class OpMethods(Recorder):
         strides: Sequence[int] | None = None,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's QLinearConv."""
         attributes = classes.QuantizedConvAttributes(
             auto_pad=auto_pad,
@@ -1245,7 +1281,7 @@ class OpMethods(Recorder):
         *,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's QLinearMatMul."""
         return self._apply(
             "quantized_matmul",
@@ -1264,14 +1300,14 @@ class OpMethods(Recorder):
         stash_type: DTypeLike = "float32",
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Range."""
         attributes = classes.RangeAttributes(stash_type=stash_type)
         return self._apply("range", [start, limit, delta], attributes, name, compute_dtype)[0]
 
     def reciprocal(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Reciprocal."""
         return self._apply("reciprocal", [x], None, name, compute_dtype)[0]
 
@@ -1284,7 +1320,7 @@ class OpMethods(Recorder):
         noop_with_empty_axes: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ReduceL1."""
         attributes = classes.ReduceL1Attributes(keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
         return self._apply("reduce_l1", [x, axes], attributes, name, compute_dtype)[0]
@@ -1298,7 +1334,7 @@ class OpMethods(Recorder):
         noop_with_empty_axes: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ReduceL2."""
         attributes = classes.ReduceL2Attributes(keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
         return self._apply("reduce_l2", [x, axes], attributes, name, compute_dtype)[0]
@@ -1312,7 +1348,7 @@ class OpMethods(Recorder):
         noop_with_empty_axes: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ReduceLogSum."""
         attributes = classes.ReduceLogSumAttributes(
             keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes
@@ -1328,7 +1364,7 @@ class OpMethods(Recorder):
         noop_with_empty_axes: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ReduceLogSumExp."""
         attributes = classes.ReduceLogSumExpAttributes(
             keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes
@@ -1344,7 +1380,7 @@ class OpMethods(Recorder):
         noop_with_empty_axes: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ReduceMax."""
         attributes = classes.ReduceMaxAttributes(keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
         return self._apply("reduce_max", [x, axes], attributes, name, compute_dtype)[0]
@@ -1358,7 +1394,7 @@ class OpMethods(Recorder):
         noop_with_empty_axes: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ReduceMean."""
         attributes = classes.ReduceMeanAttributes(
             keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes
@@ -1374,7 +1410,7 @@ class OpMethods(Recorder):
         noop_with_empty_axes: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ReduceMin."""
         attributes = classes.ReduceMinAttributes(keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
         return self._apply("reduce_min", [x, axes], attributes, name, compute_dtype)[0]
@@ -1388,7 +1424,7 @@ class OpMethods(Recorder):
         noop_with_empty_axes: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ReduceProd."""
         attributes = classes.ReduceProdAttributes(
             keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes
@@ -1404,7 +1440,7 @@ class OpMethods(Recorder):
         noop_with_empty_axes: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ReduceSum."""
         attributes = classes.ReduceSumAttributes(keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
         return self._apply("reduce_sum", [x, axes], attributes, name, compute_dtype)[0]
@@ -1418,14 +1454,16 @@ class OpMethods(Recorder):
         noop_with_empty_axes: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ReduceSumSquare."""
         attributes = classes.ReduceSumSquareAttributes(
             keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes
         )
         return self._apply("reduce_sum_square", [x, axes], attributes, name, compute_dtype)[0]
 
-    def relu(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def relu(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Relu."""
         return self._apply("relu", [x], None, name, compute_dtype)[0]
 
@@ -1437,7 +1475,7 @@ class OpMethods(Recorder):
         allowzero: bool = False,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Reshape. A size of -1 is inferred. One of 0 is the input's, unless `allowzero`."""
         attributes = classes.ReshapeAttributes(allowzero=allowzero)
         return self._apply("reshape", [x, shape], attributes, name, compute_dtype)[0]
@@ -1470,7 +1508,7 @@ class OpMethods(Recorder):
         ] = "round_prefer_floor",
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Resize."""
         attributes = classes.ResizeAttributes(
             antialias=antialias,
@@ -1494,7 +1532,7 @@ class OpMethods(Recorder):
         time_axis: Literal[0, 1] = 0,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ReverseSequence."""
         attributes = classes.ReverseSequenceAttributes(batch_axis=batch_axis, time_axis=time_axis)
         return self._apply("reverse_sequence", [x, lengths], attributes, name, compute_dtype)[0]
@@ -1509,7 +1547,7 @@ class OpMethods(Recorder):
         stash_type: DTypeLike = "float32",
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's RMSNormalization."""
         attributes = classes.RmsNormAttributes(axis=axis, epsilon=epsilon, stash_type=stash_type)
         return self._apply("rms_norm", [x, scale], attributes, name, compute_dtype)[0]
@@ -1534,7 +1572,7 @@ class OpMethods(Recorder):
         state_zero_point: int = 128,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Descriptor, Descriptor]:
         """As ONNX's RNN. Gives (y, y_h)."""
         attributes = classes.RnnAttributes(
             hidden_size=hidden_size,
@@ -1552,7 +1590,9 @@ class OpMethods(Recorder):
         )
         return results[0], results[1]
 
-    def round(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def round(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Round."""
         return self._apply("round", [x], None, name, compute_dtype)[0]
 
@@ -1566,7 +1606,7 @@ class OpMethods(Recorder):
         reduction: Literal["none", "add", "mul", "min", "max", "mean"] = "none",
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ScatterElements."""
         attributes = classes.ScatterElementsAttributes(axis=axis, reduction=reduction)
         return self._apply("scatter_elements", [x, indices, updates], attributes, name, compute_dtype)[0]
@@ -1580,7 +1620,7 @@ class OpMethods(Recorder):
         reduction: Literal["none", "add", "mul", "min", "max", "mean"] = "none",
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ScatterND."""
         attributes = classes.ScatterNdAttributes(reduction=reduction)
         return self._apply("scatter_nd", [x, indices, updates], attributes, name, compute_dtype)[0]
@@ -1593,7 +1633,7 @@ class OpMethods(Recorder):
         gamma: float = 1.0507010221481323,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Selu."""
         attributes = classes.SeluAttributes(alpha=alpha, gamma=gamma)
         return self._apply("selu", [x], attributes, name, compute_dtype)[0]
@@ -1606,7 +1646,7 @@ class OpMethods(Recorder):
         end: int | None = None,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Shape."""
         attributes = classes.ShapeAttributes(start=start, end=end)
         return self._apply("shape", [x], attributes, name, compute_dtype)[0]
@@ -1619,30 +1659,38 @@ class OpMethods(Recorder):
         lambd: float = 0.5,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Shrink."""
         attributes = classes.ShrinkAttributes(bias=bias, lambd=lambd)
         return self._apply("shrink", [x], attributes, name, compute_dtype)[0]
 
     def sigmoid(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Sigmoid."""
         return self._apply("sigmoid", [x], None, name, compute_dtype)[0]
 
-    def sign(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def sign(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Sign."""
         return self._apply("sign", [x], None, name, compute_dtype)[0]
 
-    def sin(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def sin(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Sin."""
         return self._apply("sin", [x], None, name, compute_dtype)[0]
 
-    def sinh(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def sinh(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Sinh. Through the half angle, since exp(x) overflows before sinh(x) does."""
         return self._apply("sinh", [x], None, name, compute_dtype)[0]
 
-    def size(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def size(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Size."""
         return self._apply("size", [x], None, name, compute_dtype)[0]
 
@@ -1656,26 +1704,26 @@ class OpMethods(Recorder):
         *,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Slice."""
         return self._apply("slice", [x, starts, ends, axes, steps], None, name, compute_dtype)[0]
 
     def softmax(
         self, x: Operand, *, axis: int = -1, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Softmax."""
         attributes = classes.SoftmaxAttributes(axis=axis)
         return self._apply("softmax", [x], attributes, name, compute_dtype)[0]
 
     def softplus(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Softplus."""
         return self._apply("softplus", [x], None, name, compute_dtype)[0]
 
     def softsign(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Softsign."""
         return self._apply("softsign", [x], None, name, compute_dtype)[0]
 
@@ -1687,7 +1735,7 @@ class OpMethods(Recorder):
         mode: Literal["DCR", "CRD"] = "DCR",
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's SpaceToDepth."""
         attributes = classes.SpaceToDepthAttributes(blocksize=blocksize, mode=mode)
         return self._apply("space_to_depth", [x], attributes, name, compute_dtype)[0]
@@ -1702,13 +1750,15 @@ class OpMethods(Recorder):
         num_outputs: int | None = None,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> tuple[Tensor, ...]:
+    ) -> tuple[Descriptor, ...]:
         """As ONNX's Split. Without `sizes` the parts are equal, but that the last may be smaller if
         `num_outputs` is given."""
         attributes = classes.SplitAttributes(axis=axis, num_outputs=num_outputs)
         return self._apply("split", [x, sizes], attributes, name, compute_dtype, outputs)
 
-    def sqrt(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def sqrt(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Sqrt."""
         return self._apply("sqrt", [x], None, name, compute_dtype)[0]
 
@@ -1719,7 +1769,7 @@ class OpMethods(Recorder):
         *,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Squeeze."""
         return self._apply("squeeze", [x, axes], None, name, compute_dtype)[0]
 
@@ -1733,7 +1783,7 @@ class OpMethods(Recorder):
         onesided: bool = True,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's STFT."""
         attributes = classes.StftAttributes(onesided=onesided)
         return self._apply(
@@ -1742,7 +1792,7 @@ class OpMethods(Recorder):
 
     def sub(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Sub."""
         return self._apply("sub", [a, b], None, name, compute_dtype)[0]
 
@@ -1752,7 +1802,7 @@ class OpMethods(Recorder):
         *others: Operand,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Sum."""
         return self._apply("sum", [first, *others], None, name, compute_dtype)[0]
 
@@ -1763,16 +1813,20 @@ class OpMethods(Recorder):
         alpha: float = 1.0,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Swish."""
         attributes = classes.SwishAttributes(alpha=alpha)
         return self._apply("swish", [x], attributes, name, compute_dtype)[0]
 
-    def tan(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def tan(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Tan."""
         return self._apply("tan", [x], None, name, compute_dtype)[0]
 
-    def tanh(self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None) -> Tensor:
+    def tanh(
+        self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
+    ) -> Descriptor:
         """As ONNX's Tanh."""
         return self._apply("tanh", [x], None, name, compute_dtype)[0]
 
@@ -1786,7 +1840,7 @@ class OpMethods(Recorder):
         mode: Literal["linear", "circular"] = "linear",
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's TensorScatter."""
         attributes = classes.TensorScatterAttributes(axis=axis, mode=mode)
         return self._apply("tensor_scatter", [cache, update, write_indices], attributes, name, compute_dtype)[
@@ -1800,14 +1854,14 @@ class OpMethods(Recorder):
         alpha: float = 1.0,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's ThresholdedRelu."""
         attributes = classes.ThresholdedReluAttributes(alpha=alpha)
         return self._apply("thresholded_relu", [x], attributes, name, compute_dtype)[0]
 
     def tile(
         self, x: Operand, repeats: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Tile."""
         return self._apply("tile", [x, repeats], None, name, compute_dtype)[0]
 
@@ -1821,7 +1875,7 @@ class OpMethods(Recorder):
         sorted: bool = True,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Descriptor, Descriptor]:
         """As ONNX's TopK. The result is always in order, which `sorted=0` allows. Gives (values,
         indices)."""
         attributes = classes.TopKAttributes(axis=axis, largest=largest, sorted=sorted)
@@ -1835,7 +1889,7 @@ class OpMethods(Recorder):
         perm: Sequence[int] | None = None,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Transpose."""
         attributes = classes.TransposeAttributes(perm=perm)
         return self._apply("transpose", [x], attributes, name, compute_dtype)[0]
@@ -1848,7 +1902,7 @@ class OpMethods(Recorder):
         upper: bool = True,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Trilu."""
         attributes = classes.TriluAttributes(upper=upper)
         return self._apply("trilu", [x, k], attributes, name, compute_dtype)[0]
@@ -1861,7 +1915,7 @@ class OpMethods(Recorder):
         sorted: bool = True,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    ) -> tuple[Descriptor, Descriptor, Descriptor, Descriptor]:
         """As ONNX's Unique. The distinct slices, where each first occurs, which of them each slice of `x`
         is, and their counts. Gives (values, indices, inverse, counts)."""
         attributes = classes.UniqueAttributes(axis=axis, sorted=sorted)
@@ -1870,7 +1924,7 @@ class OpMethods(Recorder):
 
     def unsqueeze(
         self, x: Operand, axes: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Unsqueeze."""
         return self._apply("unsqueeze", [x, axes], None, name, compute_dtype)[0]
 
@@ -1882,6 +1936,6 @@ class OpMethods(Recorder):
         *,
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
-    ) -> Tensor:
+    ) -> Descriptor:
         """As ONNX's Where."""
         return self._apply("where", [condition, a, b], None, name, compute_dtype)[0]

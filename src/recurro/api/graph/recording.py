@@ -9,19 +9,19 @@ from numpy.typing import DTypeLike
 from recurro.errors import ModelError
 from recurro.ir.dtype import Array, DType
 from recurro.ops.composite import COMPOSITES
-from recurro.ops.descriptors import Body, Description, Node, Tensor, dtype_of
+from recurro.ops.descriptors import Description, Descriptor, DescriptorNode, NodeScope, dtype_of
 
 #: Numbers and arrays become constants.
-Operand: TypeAlias = Tensor | float | Sequence[float] | Array
+Operand: TypeAlias = Descriptor | float | Sequence[float] | Array
 #: The most results that one node may have.
 MAX_RESULTS = 1 << 16
 
 
-class Recorder:
+class NodeRecorder:
     def __init__(self, description: Description) -> None:
         self._description = description
         #: The graph, and then the bodies of the scans that are being traced.
-        self._open: list[Body] = [description.main]
+        self._open: list[NodeScope] = [description.main]
         self._count = sum(1 for _ in description.main.walk())
 
     def _apply(
@@ -32,14 +32,14 @@ class Recorder:
         name: str | None,
         compute_dtype: DTypeLike | None,
         results: int = 1,
-    ) -> tuple[Tensor, ...]:
+    ) -> tuple[Descriptor, ...]:
         name = self._named(COMPOSITES[op].title, name)
         if type(results) is not int or not 1 <= results <= MAX_RESULTS:
             raise ModelError(f"node {name!r}: expected from 1 to {MAX_RESULTS} outputs, got {results!r:.80}")
         dtype = None if compute_dtype is None else dtype_of(compute_dtype, f"node {name!r}: compute_dtype")
-        outputs = tuple(Tensor() for _ in range(results))
+        outputs = tuple(Descriptor() for _ in range(results))
         self._open[-1].nodes.append(
-            Node(op, name, self._operands(operands, name), outputs, attributes, dtype)
+            DescriptorNode(op, name, self._operands(operands, name), outputs, attributes, dtype)
         )
         return outputs
 
@@ -47,13 +47,13 @@ class Recorder:
         self._count += 1
         return f"{title}_{self._count - 1}" if name is None else name
 
-    def _operands(self, given: Sequence[Operand | None], node: str) -> tuple[Tensor | None, ...]:
+    def _operands(self, given: Sequence[Operand | None], node: str) -> tuple[Descriptor | None, ...]:
         return tuple(
-            x if x is None or isinstance(x, Tensor) else self._constant(x, f"an operand of node {node!r}")
+            x if x is None or isinstance(x, Descriptor) else self._constant(x, f"an operand of node {node!r}")
             for x in given
         )
 
-    def _constant(self, given: Any, what: str) -> Tensor:
+    def _constant(self, given: Any, what: str) -> Descriptor:
         """It takes a copy, so that later changes to the array do not reach the graph."""
         try:
             array = np.array(given, order="C")
@@ -66,5 +66,5 @@ class Recorder:
         if is_literal and not array.size:
             array = array.astype(np.int64)
         array.flags.writeable = False
-        self._description.constants.append(Tensor(value=array, literal=is_literal))
+        self._description.constants.append(Descriptor(value=array, literal=is_literal))
         return self._description.constants[-1]

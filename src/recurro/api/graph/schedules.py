@@ -13,7 +13,7 @@ class Schedules(list[Schedule]):
 
     def to_bytes(self) -> bytes:
         root = encode("ScheduleList", {"schedules": list(map(asdict, self))})
-        return container.Writer(container.Kind.SCHEDULES).to_bytes(root)
+        return container.SectionWriter(container.Kind.SCHEDULES).to_bytes(root)
 
     @staticmethod
     def from_bytes(data: bytes | bytearray | memoryview) -> "Schedules":

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from recurro.api.graph.binding import Binder, Binding
-from recurro.api.graph.buffers import Form, opened
+from recurro.api.graph.buffers import BufferForm, opened
 from recurro.errors import InputError
 from recurro.frontends.graph.boundary import Longest
 from recurro.ir.dtype import Array
@@ -24,7 +24,7 @@ class Staging:
         binder: Binder,
         binding: Binding,
         arrays: Sequence[Any],
-        forms: Sequence[Form],
+        forms: Sequence[BufferForm],
         gpu: int | None,
         stream: int | None,
     ) -> None:

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from recurro.api.graph.plan import GraphPlan
-from recurro.compiler.laid_out import Variants, shapes_for
+from recurro.api.graph.built import BuiltGraph
+from recurro.compiler.variants.laid_out import Variants, shapes_for
 from recurro.engines.schedule import Schedule
 from recurro.errors import InputError, UnsupportedError
 from recurro.frontends.graph.boundary import Terminal
@@ -37,7 +37,7 @@ def tuned(
     fixed: Mapping[str, int],
     compile: Callable[[Schedule, Mapping[str, int]], Variants],
     gpu: int | None,
-) -> GraphPlan:
+) -> BuiltGraph:
     """Races the schedules, and then in turn each knob that is not `fixed`. `identity` tells the graph and the
     machine from all others."""
     key, cache = (
@@ -50,7 +50,7 @@ def tuned(
     if key in _winners:
         name, knobs = _winners[key]
         schedule = next(x for x in schedules if x.name == name)
-        return GraphPlan(compile(schedule, knobs), gpu, schedule, knobs)
+        return BuiltGraph(compile(schedule, knobs), gpu, schedule, knobs)
 
     race = _Race(compile, gpu, (schedules[0], dict(fixed)))
     for schedule in schedules[1:]:
@@ -71,7 +71,7 @@ class _Race:
     ) -> None:
         self._compile, self._gpu, self.choice = compile, gpu, first
         variants = compile(*first)
-        self.plan = GraphPlan(variants, gpu, *first)
+        self.plan = BuiltGraph(variants, gpu, *first)
         self._buffers = _made_up(variants, gpu)
         self._tried = {variants.compiled[0].code}
 
@@ -83,7 +83,7 @@ class _Race:
         if variants.compiled[0].code in self._tried:
             return
         self._tried.add(variants.compiled[0].code)
-        plan = GraphPlan(variants, self._gpu, *choice)
+        plan = BuiltGraph(variants, self._gpu, *choice)
         try:
             rounds = [(self._seconds(self.plan), self._seconds(plan)) for _ in range(_ROUNDS)]
         except InputError as error:
@@ -92,7 +92,7 @@ class _Race:
         if challenger < _MARGIN * held:
             self.choice, self.plan = choice, plan
 
-    def _seconds(self, plan: GraphPlan) -> float:
+    def _seconds(self, plan: BuiltGraph) -> float:
         run = functools.partial(plan.execute, self._buffers)
         run()
         plan.synchronize()

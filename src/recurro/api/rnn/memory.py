@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recurro.api.arrays import show_shape, stream_handle
-from recurro.api.graph.buffers import Form, opened
+from recurro.api.graph.buffers import BufferForm, opened
 from recurro.api.graph.staging import overlap
-from recurro.compiler.jobs import Job
-from recurro.compiler.training import Trainable
+from recurro.compiler.variants.jobs import Job
+from recurro.compiler.variants.training import Trainable
 from recurro.errors import InputError
 from recurro.ir.dtype import DType
-from recurro.ir.graph import Graph, Node, TensorType, Value
+from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.source import Source, TensorInfo
 from recurro.ir.strides import keeps_apart
 from recurro.lower.arena import ALIGNMENT
 
 
-class Operand(NamedTuple):
+class StridedArray(NamedTuple):
     """A NumPy array or a `DeviceArray` on the engine's device. `strides` count elements; None is
     row-major."""
 
@@ -39,11 +39,11 @@ class Operand(NamedTuple):
             1 + sum((n - 1) * by for n, by in zip(self.shape, self.strides, strict=True))
         ) * self.dtype.itemsize
 
-    def meets(self, other: "Operand") -> bool:
+    def meets(self, other: "StridedArray") -> bool:
         return overlap(self.array, self.bytes, other.array, other.bytes)
 
 
-class Memory:
+class CallMemory:
     """What cannot be used where it lies is copied. `finish` then fills the outputs that were written
     elsewhere."""
 
@@ -53,29 +53,29 @@ class Memory:
             raise InputError("stream: expected None, since the layer is not on a GPU")
         #: Whether the caller has given an array on the GPU, and so wants the results there.
         self.stays = False
-        self._read: list[Operand] = []
-        self._written: list[Operand] = []
+        self._read: list[StridedArray] = []
+        self._written: list[StridedArray] = []
         self._pending: list[Callable[[], None]] = []
         self._jobs: list[Job] = []
 
-    def opened(self, what: str, given: Any, *, writable: bool = False) -> tuple[Any, Form]:
+    def opened(self, what: str, given: Any, *, writable: bool = False) -> tuple[Any, BufferForm]:
         given = np.frombuffer(given, np.uint8) if isinstance(given, bytearray) else given
         return opened(what, given, self.stream, self.gpu is not None, writable=writable)
 
-    def read(self, what: str, given: Any, type: TensorType) -> Operand:
+    def read(self, what: str, given: Any, type: TensorType) -> StridedArray:
         array, form = self.opened(what, given)
         operand = self._in_place(what, array, form, type)
         self._read.append(self.copy_of(what, array) if operand is None else operand)
         return self._read[-1]
 
-    def written(self, what: str, given: Any, type: TensorType, *, adds: bool = False) -> Operand:
+    def written(self, what: str, given: Any, type: TensorType, *, adds: bool = False) -> StridedArray:
         """Where to compute an output. Call it after `read`. If it `adds`, the result goes onto what is
         there."""
         array, form = self.opened(what, given, writable=True)
         target = self._in_place(what, array, form, type)
         if not keeps_apart(form.shape, [abs(by) // form.dtype.itemsize for by in form.strides]):
             raise InputError(f"{what}: with the strides {form.strides}, its elements overlap")
-        own = target or Operand(what, array, type.dtype, form.shape)
+        own = target or StridedArray(what, array, type.dtype, form.shape)
         # Outputs on a GPU may lie between one another's elements, which only their owner knows.
         for other in self._written:
             if own.meets(other) and not (form.on_gpu and (own.strides or other.strides)):
@@ -87,7 +87,7 @@ class Memory:
         self._pending.append(functools.partial(self._fill, own, result, adds))
         return result
 
-    def block(self, what: str, given: Any, *, writable: bool, kept: bool = True) -> Operand:
+    def block(self, what: str, given: Any, *, writable: bool, kept: bool = True) -> StridedArray:
         """Plain bytes. Those that are not `kept` hold nothing before or after the call."""
         array, form = self.opened(what, given, writable=writable)
         if not form.is_contiguous or form.dtype.hasobject:
@@ -101,36 +101,36 @@ class Memory:
             raise InputError(f"{what}: expected memory on the GPU, got an array on the host")
         else:
             array = array.reshape(-1).view(np.uint8)
-        own = Operand(what, array, DType.U8, array.shape)
+        own = StridedArray(what, array, DType.U8, array.shape)
         if writable and (other := next(filter(own.meets, self._read), None)):
             raise InputError(f"{what}: it overlaps {other.what}")
         block = self.written(what, array, type) if writable else self.read(what, array, type)
         self._written += [] if writable else [own]
         return block
 
-    def part(self, block: Operand, offset: int, type: TensorType, what: str = "") -> Operand:
-        return Operand(what, self._view(block.array, offset, type), type.dtype, _numbers(type))
+    def part(self, block: StridedArray, offset: int, type: TensorType, what: str = "") -> StridedArray:
+        return StridedArray(what, self._view(block.array, offset, type), type.dtype, _numbers(type))
 
-    def new(self, type: TensorType, what: str = "") -> Operand:
+    def new(self, type: TensorType, what: str = "") -> StridedArray:
         """It is aligned as scratch memory is."""
         shape = _numbers(type)
         if self.gpu is None:
             raw = np.empty(math.prod(shape) * type.dtype.itemsize + ALIGNMENT, np.uint8)
-            return Operand(what, self._view(raw, -address_of(raw) % ALIGNMENT, type), type.dtype, shape)
+            return StridedArray(what, self._view(raw, -address_of(raw) % ALIGNMENT, type), type.dtype, shape)
         from recurro.runtime.cuda.arrays import empty_on_gpu
 
-        return Operand(what, empty_on_gpu(type.dtype, shape, self.gpu, self.stream), type.dtype, shape)
+        return StridedArray(what, empty_on_gpu(type.dtype, shape, self.gpu, self.stream), type.dtype, shape)
 
-    def copy_of(self, what: str, array: Any) -> Operand:
+    def copy_of(self, what: str, array: Any) -> StridedArray:
         """Of an array on the host."""
         copy: Any = np.array(array, order="C")
         if self.gpu is not None:
             from recurro.runtime.cuda.arrays import copy_to_gpu
 
             copy = copy_to_gpu(copy, self.gpu, self.stream)
-        return Operand(what, copy, DType.of(array.dtype), array.shape)
+        return StridedArray(what, copy, DType.of(array.dtype), array.shape)
 
-    def assign(self, target: Operand, source: Operand, *, adds: bool = False) -> None:
+    def assign(self, target: StridedArray, source: StridedArray, *, adds: bool = False) -> None:
         """Both are on the engine's device. The source is converted to the target's dtype."""
         if self.gpu is None:
             if adds:
@@ -147,7 +147,11 @@ class Memory:
         self.run(job, inputs, [target], None)
 
     def run(
-        self, job: Job, inputs: Sequence[Operand], outputs: Sequence[Operand], scratch: Operand | None
+        self,
+        job: Job,
+        inputs: Sequence[StridedArray],
+        outputs: Sequence[StridedArray],
+        scratch: StridedArray | None,
     ) -> None:
         if scratch is None or scratch.shape[0] < job.scratch_size:
             has_none = outputs and not job.scratch_size
@@ -159,11 +163,11 @@ class Memory:
         for fill in self._pending:
             fill()
 
-    def result(self, operand: Operand) -> Any:
+    def result(self, operand: StridedArray) -> Any:
         """One that `new` made, where the caller wants it."""
         return operand.array if self.stays else self.on_host(operand)
 
-    def on_host(self, operand: Operand) -> Any:
+    def on_host(self, operand: StridedArray) -> Any:
         """One that `new` made, once the work so far is done."""
         if self.gpu is None:
             return operand.array
@@ -171,7 +175,7 @@ class Memory:
             self._jobs.pop().executable.synchronize()
         return operand.array.to_host(self.stream)
 
-    def _in_place(self, what: str, array: Any, form: Form, type: TensorType) -> Operand | None:
+    def _in_place(self, what: str, array: Any, form: BufferForm, type: TensorType) -> StridedArray | None:
         if form.dtype != type.dtype.numpy:
             raise InputError(f"{what}: expected dtype {type.dtype}, got {form.dtype}")
         if form.shape != type.shape:
@@ -183,11 +187,11 @@ class Memory:
         if not form.on_gpu and (self.gpu is not None or not is_forward):
             return None
         strides = None if form.is_contiguous else tuple(by // form.dtype.itemsize for by in form.strides)
-        return Operand(what, array, type.dtype, form.shape, strides)
+        return StridedArray(what, array, type.dtype, form.shape, strides)
 
-    def _fill(self, target: Operand, source: Operand, adds: bool) -> None:
+    def _fill(self, target: StridedArray, source: StridedArray, adds: bool) -> None:
         if self.gpu is not None and isinstance(target.array, np.ndarray):
-            Memory(None, None).assign(target, source._replace(array=self.on_host(source)), adds=adds)
+            CallMemory(None, None).assign(target, source._replace(array=self.on_host(source)), adds=adds)
         else:
             self.assign(target, source, adds=adds)
 
@@ -214,5 +218,5 @@ def _mover(gpu: int, source: DType, target: DType, rank: int, adds: bool) -> Tra
     nodes = [Node("cast", inputs[:1], (Value(),), {"to": target})]
     nodes += [Node("add", (nodes[0].outputs[0], inputs[-1]), (Value(),))] if adds else []
     infos = (TensorInfo("source", source.numpy, dims), TensorInfo("target", target.numpy, dims))
-    graph = Graph(inputs, tuple(nodes), nodes[-1].outputs)
+    graph = IRGraph(inputs, tuple(nodes), nodes[-1].outputs)
     return Trainable(Source(graph, infos[: len(inputs)], infos[1:]), (), device=f"cuda:{gpu}")

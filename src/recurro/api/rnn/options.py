@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from recurro.api.arrays import require_flag
-from recurro.engines.cpu.target import host_target
+from recurro.engines.cpu.machine.target import host_target
 from recurro.errors import InputError, ModelError
 from recurro.frontends.layers import REVERSE, Int8, LayerConfig
 from recurro.ir.dtype import DType

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from recurro.api.arrays import require_dict
-from recurro.api.rnn.memory import Memory, Operand
+from recurro.api.rnn.memory import CallMemory, StridedArray
 from recurro.api.rnn.quantizing import quantized_weights
-from recurro.compiler.jobs import Job
+from recurro.compiler.variants.jobs import Job
 from recurro.errors import InputError
 from recurro.frontends.layers import LayerConfig
 from recurro.ir.dtype import DType
@@ -25,7 +25,7 @@ class PackedWeights:
     Threads may share it.
     """
 
-    def __init__(self, config: LayerConfig, weights: Mapping[str, Any], memory: Memory) -> None:
+    def __init__(self, config: LayerConfig, weights: Mapping[str, Any], memory: CallMemory) -> None:
         self._specs, self._gpu = (config.weights, config.int8), memory.gpu
         floats = replace(config, int8=None)
         self._plain = []
@@ -38,7 +38,7 @@ class PackedWeights:
             self._plain = [memory.copy_of("weights", x) for x in quantized_weights(config, plain)]
         self._zero = memory.copy_of("zeros", np.zeros(8, np.uint8))
         self._coded_zero = config.int8 and memory.copy_of("zeros", np.full(8, config.int8.shift, np.uint8))
-        self._reordered: dict[object, list[Operand]] = {}
+        self._reordered: dict[object, list[StridedArray]] = {}
         self._lock = Lock()
 
     def __reduce__(self) -> NoReturn:
@@ -50,14 +50,14 @@ class PackedWeights:
     def _suits(self, config: LayerConfig, gpu: int | None) -> bool:
         return (self._specs, self._gpu) == ((config.weights, config.int8), gpu)
 
-    def _zeros(self, type: TensorType, memory: Memory) -> Operand:
+    def _zeros(self, type: TensorType, memory: CallMemory) -> StridedArray:
         zero = self._coded_zero if self._coded_zero and type.dtype is DType.U8 else self._zero
         one = memory.part(zero, 0, TensorType(type.dtype, ()))
         shape = tuple(size for size in type.shape if isinstance(size, int))
         array = np.broadcast_to(one.array, shape) if memory.gpu is None else one.array
-        return Operand("zeros", array, type.dtype, shape, (0,) * len(shape))
+        return StridedArray("zeros", array, type.dtype, shape, (0,) * len(shape))
 
-    def _for(self, job: Job, memory: Memory) -> Sequence[Operand]:
+    def _for(self, job: Job, memory: CallMemory) -> Sequence[StridedArray]:
         """The job's last inputs."""
         if job.setup is None:
             return ()

@@ -7,10 +7,10 @@ import numpy as np
 
 from recurro.api.arrays import show_shape
 from recurro.api.rnn import workspace as kept
-from recurro.api.rnn.memory import Memory, Operand
+from recurro.api.rnn.memory import CallMemory, StridedArray
 from recurro.api.rnn.packed import PackedWeights, type_of, weights_by_name
-from recurro.compiler.jobs import Job, Shapes, types_of
-from recurro.compiler.training import Kind, Trainable
+from recurro.compiler.variants.jobs import Job, Shapes, types_of
+from recurro.compiler.variants.training import Kind, Trainable
 from recurro.engines.engine import KernelReport
 from recurro.errors import InputError
 from recurro.frontends.layers import LayerConfig, layer_source
@@ -18,7 +18,7 @@ from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
 
 
-class Passes:
+class LayerPasses:
     """The compiled code of one configuration, whose digest is `layer`."""
 
     def __init__(
@@ -61,7 +61,7 @@ class Passes:
 
     def forward(
         self,
-        memory: Memory,
+        memory: CallMemory,
         packed: Any,
         x: Any,
         state: Any,
@@ -78,7 +78,7 @@ class Passes:
         y, final = _pair("out", out, "(y, final)")
         given = [("out: y", y), *self._each_state("out: final", final)]
         outputs = _outputs(memory, given, types)
-        own: list[Operand] = []
+        own: list[StridedArray] = []
         if workspace is not None:
             block = memory.block("workspace", workspace, writable=True)
             stamp, room, *saved = kept.parts(memory, block, self.kept_types(steps, batch, has_lengths))
@@ -97,7 +97,7 @@ class Passes:
 
     def backward(
         self,
-        memory: Memory,
+        memory: CallMemory,
         packed: Any,
         forward: tuple[Any, Any, Any, Any],
         seeds: tuple[Any, Any],
@@ -149,13 +149,13 @@ class Passes:
 
     def _run(
         self,
-        memory: Memory,
+        memory: CallMemory,
         trainable: Trainable,
         kind: Kind,
         packed: PackedWeights,
-        inputs: Sequence[Operand],
-        outputs: Sequence[Operand],
-        scratch: Operand | None,
+        inputs: Sequence[StridedArray],
+        outputs: Sequence[StridedArray],
+        scratch: StridedArray | None,
         seeded: tuple[int, ...] | None = None,
     ) -> None:
         shapes = tuple(x.shape for x in inputs[: len(trainable.source.inputs)])
@@ -163,7 +163,9 @@ class Passes:
         memory.run(job, [*inputs, *packed._for(job, memory)], outputs, scratch)
         memory.finish()
 
-    def _inputs(self, memory: Memory, packed: Any, x: Any, state: Any) -> tuple[list[Operand], int, int]:
+    def _inputs(
+        self, memory: CallMemory, packed: Any, x: Any, state: Any
+    ) -> tuple[list[StridedArray], int, int]:
         """Those that have gradients, then T and B."""
         config = self.config
         if not isinstance(packed, PackedWeights):
@@ -214,7 +216,7 @@ def _as_given(arrays: Sequence[Any]) -> Any:
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
-def _lengths(memory: Memory, given: Any, steps: int, batch: int) -> Operand:
+def _lengths(memory: CallMemory, given: Any, steps: int, batch: int) -> StridedArray:
     """Those on the host are checked here, before anything is written."""
     if isinstance(given, list | tuple):
         if others := [n for n in given if not isinstance(n, int | np.integer)]:
@@ -230,19 +232,21 @@ def _lengths(memory: Memory, given: Any, steps: int, batch: int) -> Operand:
 
 
 def _outputs(
-    memory: Memory, given: Sequence[tuple[str, Any]], types: Sequence[TensorType], *, adds: bool = False
-) -> list[Operand]:
+    memory: CallMemory, given: Sequence[tuple[str, Any]], types: Sequence[TensorType], *, adds: bool = False
+) -> list[StridedArray]:
     return [
         memory.new(type) if array is None else memory.written(what, array, type, adds=adds)
         for (what, array), type in zip(given, types, strict=False)
     ]
 
 
-def _scratch(memory: Memory, given: Any) -> Operand | None:
+def _scratch(memory: CallMemory, given: Any) -> StridedArray | None:
     return None if given is None else memory.block("scratch", given, writable=True, kept=False)
 
 
-def _results(memory: Memory, given: Sequence[tuple[str, Any]], outputs: Sequence[Operand]) -> list[Any]:
+def _results(
+    memory: CallMemory, given: Sequence[tuple[str, Any]], outputs: Sequence[StridedArray]
+) -> list[Any]:
     return [
         memory.result(own) if array is None else array for (_, array), own in zip(given, outputs, strict=True)
     ]

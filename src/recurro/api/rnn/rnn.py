@@ -10,14 +10,14 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from recurro.api.arrays import require_flag
-from recurro.api.rnn.memory import Memory
+from recurro.api.rnn.memory import CallMemory
 from recurro.api.rnn.options import NO_INT8_TRAINING, checked_options, checked_size, layer_config
 from recurro.api.rnn.packed import PackedWeights
-from recurro.api.rnn.passes import Passes
+from recurro.api.rnn.passes import LayerPasses
 from recurro.api.rnn.workspace import size_for
 from recurro.compiler.devices import check_device
-from recurro.compiler.report import Explanation, KernelEntry
-from recurro.compiler.training import Kind
+from recurro.compiler.segments.report import Explanation, KernelEntry
+from recurro.compiler.variants.training import Kind
 from recurro.errors import InputError, UnsupportedError
 from recurro.ir.dims import MAX_SIZE
 from recurro.ir.source import TensorInfo
@@ -73,7 +73,7 @@ class RNN:
     def pack(self, weights: Mapping[str, Any], *, stream: Any = None) -> PackedWeights:
         """Takes a copy, so pack again after changing a weight."""
         passes = _passes(self)
-        return PackedWeights(passes.config, weights, Memory(passes.gpu, stream))
+        return PackedWeights(passes.config, weights, CallMemory(passes.gpu, stream))
 
     def workspace_size(self, steps: int, batch: int) -> int:
         """The bytes that `forward` keeps for `backward`."""
@@ -104,7 +104,9 @@ class RNN:
         if workspace is not None:
             self._check_training("workspace")
         passes = _passes(self)
-        return passes.forward(Memory(passes.gpu, stream), packed, x, state, lengths, workspace, out, scratch)
+        return passes.forward(
+            CallMemory(passes.gpu, stream), packed, x, state, lengths, workspace, out, scratch
+        )
 
     def backward(
         self,
@@ -126,7 +128,7 @@ class RNN:
         self._check_training("backward")
         require_flag("overwrite", overwrite)
         passes, forward = _passes(self), (x, state, y, workspace)
-        memory = Memory(passes.gpu, stream)
+        memory = CallMemory(passes.gpu, stream)
         return passes.backward(memory, packed, forward, (dy, dfinal), out, grads, overwrite, scratch)
 
     def explain(self, steps: int, batch: int, *, lengths: bool = False) -> Explanation:
@@ -160,11 +162,11 @@ class RNN:
 
 
 @functools.lru_cache(_CACHED)
-def _passes(rnn: RNN) -> Passes:
+def _passes(rnn: RNN) -> LayerPasses:
     # A workspace does not depend on the threads that filled it.
     digest = hashlib.sha256(dataclasses.replace(rnn, threads=None).to_json().encode()).digest()
     layer, wide = int.from_bytes(digest[:4]) >> 1, rnn.gradient_dtype != rnn.dtype
-    return Passes(layer_config(vars(rnn)), layer, rnn.device, rnn.threads, rnn.recompute_gates, wide)
+    return LayerPasses(layer_config(vars(rnn)), layer, rnn.device, rnn.threads, rnn.recompute_gates, wide)
 
 
 def _sizes(steps: int, batch: int) -> tuple[int, int]:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recurro.api.rnn.memory import Memory, Operand, address_of
+from recurro.api.rnn.memory import CallMemory, StridedArray, address_of
 from recurro.errors import InputError
 from recurro.ir.dims import evaluate
 from recurro.ir.dtype import DType
-from recurro.ir.graph import Graph, Node, TensorType, Value
+from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.source import Source, TensorInfo
 from recurro.lower.arena import ALIGNMENT
 
@@ -38,7 +38,7 @@ def stamped(source: Source, layer: int, has_lengths: bool) -> Source:
     whole = Node("concat", (*fixed.outputs, *sizes.outputs), (Value(),), {"axis": 0})
     return replace(
         source,
-        graph=Graph(graph.inputs, (*graph.nodes, fixed, sizes, whole), (*graph.outputs, *whole.outputs)),
+        graph=IRGraph(graph.inputs, (*graph.nodes, fixed, sizes, whole), (*graph.outputs, *whole.outputs)),
         outputs=(*source.outputs, TensorInfo("stamp", _STAMP.dtype.numpy, (4,))),
     )
 
@@ -51,7 +51,7 @@ def size_for(types: Sequence[TensorType]) -> int:
     return _offsets(types)[-1]
 
 
-def parts(memory: Memory, block: Operand, types: Sequence[TensorType]) -> list[Operand]:
+def parts(memory: CallMemory, block: StridedArray, types: Sequence[TensorType]) -> list[StridedArray]:
     """Places count from its start, so a copy of a workspace is as good as the workspace."""
     *offsets, size = _offsets(types)
     if block.shape[0] < size:
@@ -61,14 +61,14 @@ def parts(memory: Memory, block: Operand, types: Sequence[TensorType]) -> list[O
     return [memory.part(block, offset, type) for offset, type in zip(offsets, types, strict=True)]
 
 
-def note(block: Operand, stamp: Stamp) -> None:
+def note(block: StridedArray, stamp: Stamp) -> None:
     if not isinstance(block.array, np.ndarray):
         if len(_recent) >= _MAX_RECENT:
             _recent.clear()
         _recent[address_of(block.array)] = stamp
 
 
-def has_lengths(memory: Memory, block: Operand, layer: int, steps: int, batch: int) -> bool:
+def has_lengths(memory: CallMemory, block: StridedArray, layer: int, steps: int, batch: int) -> bool:
     """Of the call that filled it, which must have been this layer's with these sizes."""
     expected = (layer, steps, batch)
     stamp = _recent.get(address_of(block.array)) if memory.stays else None

@@ -4,21 +4,21 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from recurro.engines.cpu.entry import write_entry
-from recurro.engines.cpu.panel_order import in_panel_order
-from recurro.engines.cpu.program import ProgramEmitter
-from recurro.engines.cpu.slabs import in_slabs
-from recurro.engines.cpu.strands import interleaved
-from recurro.engines.cpu.target import Target, assemble, host_target
-from recurro.engines.cpu.team import write_team
-from recurro.engines.cpu.weights import Weights
-from recurro.engines.cpu.work import work_of
+from recurro.engines.cpu.contraction.panel_order import in_panel_order
+from recurro.engines.cpu.contraction.split_k import in_slabs
+from recurro.engines.cpu.kernel.weights import Weights
+from recurro.engines.cpu.machine.target import Target, assemble, host_target
+from recurro.engines.cpu.program.entry import write_entry
+from recurro.engines.cpu.program.program import ProgramEmitter
+from recurro.engines.cpu.program.team import write_team
+from recurro.engines.cpu.program.work import work_of
+from recurro.engines.cpu.recurrence.interleave import interleaved
 from recurro.engines.engine import Compiled, KernelReport
-from recurro.ir.graph import Graph
+from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Signature
-from recurro.lower.block import Habits
 from recurro.lower.kernels import Program
 from recurro.lower.program import lower
+from recurro.lower.translate.block import LoweringOptions
 from recurro.runtime.machine import needs_of_level, offers
 from recurro.runtime.native import NativeImage, NativeLoader, NativeProgram
 
@@ -35,7 +35,7 @@ class CpuEngine:
         self._target = target or host_target()
         self._weights = Weights()
 
-    def compile(self, graph: Graph, signature: Signature) -> Compiled:
+    def compile(self, graph: IRGraph, signature: Signature) -> Compiled:
         return self.compile_program(lowered(graph, signature, self._target, self._loader.threads), signature)
 
     def compile_program(self, program: Program, signature: Signature) -> Compiled:
@@ -51,7 +51,9 @@ class CpuEngine:
         setup = emitter.setup.own and self.compile_program(*emitter.setup.own)
         return Compiled(executable, emitter.reports, text, lambda: image, work, setup)
 
-    def cross_compile(self, graph: Graph, signature: Signature) -> tuple[NativeImage, Sequence[KernelReport]]:
+    def cross_compile(
+        self, graph: IRGraph, signature: Signature
+    ) -> tuple[NativeImage, Sequence[KernelReport]]:
         """Loads nothing, so the target may be any machine."""
         emitter = self._emitter(lowered(graph, signature, self._target, self._loader.threads), signature)
         return self._image(emitter, emitter.text()), emitter.reports
@@ -72,8 +74,8 @@ class CpuEngine:
         )
 
 
-def lowered(graph: Graph, signature: Signature, target: Target, threads: int = 1) -> Program:
-    habits = Habits(
+def lowered(graph: IRGraph, signature: Signature, target: Target, threads: int = 1) -> Program:
+    habits = LoweringOptions(
         target.choices.winograd,
         cached_bytes=target.l2_bytes * threads,
         widened_operands=True,

@@ -9,14 +9,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from recurro.engines.cpu.engine import lowered
-from recurro.engines.cpu.program import ProgramEmitter
-from recurro.engines.cpu.target import Target, assemble
-from recurro.engines.cpu.weights import Weights
-from recurro.engines.cpu.writer import POINTER, WORD, Module, Value, Writer
+from recurro.engines.cpu.kernel.weights import Weights
+from recurro.engines.cpu.llvm.writer import POINTER, WORD, LlvmValue, Module, Writer
+from recurro.engines.cpu.machine.target import Target, assemble
+from recurro.engines.cpu.program.program import ProgramEmitter
 from recurro.errors import UnsupportedError
 from recurro.ir.dims import Dim, evaluate, product
 from recurro.ir.dtype import DType
-from recurro.ir.graph import Graph
+from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Port, Signature
 from recurro.runtime.abi import Context
 from recurro.runtime.elf import ObjectFile
@@ -43,7 +43,7 @@ class Standalone:
 
 
 def write_standalone(
-    graph: Graph,
+    graph: IRGraph,
     signature: Signature,
     target: Target,
     name: str,
@@ -105,7 +105,7 @@ def _laid_out(sizes: Iterable[Dim]) -> list[int]:
     return [*starts[:-1], max(starts[-1], ALIGNMENT)]
 
 
-def _context(code: Writer) -> Value:
+def _context(code: Writer) -> LlvmValue:
     """For one thread, whom nothing interrupts."""
     context, idle = code.stack(DType.U8, ctypes.sizeof(Context), 16), Writer(code.module)
     idle.parameter(POINTER)
@@ -114,12 +114,12 @@ def _context(code: Writer) -> Value:
     return context
 
 
-def _store_all(pointers: Iterable[Value], table: Value) -> None:
+def _store_all(pointers: Iterable[LlvmValue], table: LlvmValue) -> None:
     for n, pointer in enumerate(pointers):
         table.code.store(pointer, table.code.at(table, 8 * n))
 
 
-def _copy(source: Value, destination: Value, size: int) -> None:
+def _copy(source: LlvmValue, destination: LlvmValue, size: int) -> None:
     code, whole = source.code, size - size % ALIGNMENT
     if whole:
         with code.loop(0, whole, ALIGNMENT) as each:

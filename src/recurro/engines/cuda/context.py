@@ -5,22 +5,22 @@ from dataclasses import dataclass, field
 
 from recurro.ir.dims import Dim, bounds, evaluate, symbols_of
 from recurro.ir.dtype import DType
-from recurro.lower.block import Habits, Integers
 from recurro.lower.scalar import Choose, Convert, Load, Number, Scalar
-from recurro.runtime.cuda.plan import Target
+from recurro.lower.translate.block import Integers, LoweringOptions
+from recurro.runtime.cuda.plan import GpuTarget
 
 HALVES = (DType.F16, DType.BF16)
 #: A size that is not known is scheduled for as if it were this.
 _TYPICAL_SIZE = 64
 #: Tensor cores and cuBLASLt multiply signed bytes.
-HABITS = Habits(integers=Integers(bytes=DType.I8))
+LOWERING_OPTIONS = LoweringOptions(integers=Integers(bytes=DType.I8))
 
 
 @dataclass(frozen=True)
-class Context:
+class CudaContext:
     """`precision` is that of the operands of float32 products, or None for the model's own."""
 
-    target: Target
+    target: GpuTarget
     precision: str | None = None
     #: The values that some fields of each recurrence's schedule must have.
     choices: Mapping[str, object] = field(default_factory=dict)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from recurro.engines.cuda.context import Context, typical
+from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.library import library_jobs, suits_library
 from recurro.engines.cuda.long_folds import map_jobs
@@ -28,7 +28,7 @@ def needed(products: Iterable[Product], scalars: Iterable[Scalar]) -> tuple[Prod
     return tuple(product for product in pruned if product.weights and points(product.axes) != 0)
 
 
-def contraction_jobs(kernel: Contraction, context: Context) -> list[Job]:
+def contraction_jobs(kernel: Contraction, context: CudaContext) -> list[Job]:
     kernel = replace(kernel, products=needed(kernel.products, kernel.scalars))
     if suits_library(kernel, context):
         return library_jobs(kernel, context)
@@ -42,7 +42,7 @@ def contraction_jobs(kernel: Contraction, context: Context) -> list[Job]:
     return [generate_tiles(kernel, choose_tiling(kernel, context.target), context)]
 
 
-def _packed(kernel: Contraction, product: Product, depth_last: bool, context: Context) -> Product:
+def _packed(kernel: Contraction, product: Product, depth_last: bool, context: CudaContext) -> Product:
     """Constant weights are laid out along the axis that neighbouring threads take."""
     order = (kernel.unit, *product.axes) if depth_last else (*product.axes, kernel.unit)
 

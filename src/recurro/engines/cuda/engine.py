@@ -6,22 +6,22 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from recurro.engines.cuda.context import HABITS, Context
+from recurro.engines.cuda.context import LOWERING_OPTIONS, CudaContext
 from recurro.engines.cuda.planner import make_plan
 from recurro.engines.engine import Compiled
 from recurro.errors import UnsupportedError
 from recurro.ir.dtype import Array
-from recurro.ir.graph import Graph
+from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Signature
 from recurro.lower.denormals import Denormals
 from recurro.lower.kernels import Program, Recurrence
 from recurro.lower.program import lower
-from recurro.lower.setup import Setup
+from recurro.lower.rewrite.setup import Setup
 from recurro.runtime.cuda.device import open_device
 from recurro.runtime.cuda.executable import CudaExecutable
 from recurro.runtime.cuda.handles import Owned
 from recurro.runtime.cuda.nvrtc import compile_cubin
-from recurro.runtime.cuda.plan import CudaImage, Plan
+from recurro.runtime.cuda.plan import CudaImage, LaunchList
 
 _PRECISIONS = (None, "fp32", "tf32", "fp16", "bf16")
 
@@ -43,12 +43,12 @@ class CudaEngine:
         self._choices = dict(choices or {})
         self._uploaded: weakref.WeakValueDictionary[bytes, Owned] = weakref.WeakValueDictionary()
 
-    def compile(self, graph: Graph, signature: Signature) -> Compiled:
-        return self._compile(lower(graph, signature, HABITS), signature)
+    def compile(self, graph: IRGraph, signature: Signature) -> Compiled:
+        return self._compile(lower(graph, signature, LOWERING_OPTIONS), signature)
 
     def _compile(self, program: Program, signature: Signature) -> Compiled:
         exact = Denormals(program, signature).keeps("sigmoid", Recurrence)
-        context = Context(self._device.target, self._precision, self._choices, exact_sigmoids=exact)
+        context = CudaContext(self._device.target, self._precision, self._choices, exact_sigmoids=exact)
         setup = Setup(program, signature)
         plan, kernels = make_plan(setup.program, context, setup)
         executable, code = self.load(setup.signature, plan, {}), "\n".join(plan.sources.values())
@@ -60,13 +60,13 @@ class CudaEngine:
         """Schedules count on all that is known of the GPU, so code runs only on one just like it."""
         return frozenset({repr(self._device.target)})
 
-    def load(self, signature: Signature, plan: Plan, cubins: Mapping[str, bytes]) -> CudaExecutable:
+    def load(self, signature: Signature, plan: LaunchList, cubins: Mapping[str, bytes]) -> CudaExecutable:
         """Compiles the functions that have no cubin."""
         with self._device.current():
             constants = [self._upload(np.ascontiguousarray(constant)) for constant in plan.constants]
         return CudaExecutable(self._device, signature, plan, constants, cubins)
 
-    def _image(self, plan: Plan) -> CudaImage:
+    def _image(self, plan: LaunchList) -> CudaImage:
         target = self._device.target
         cubins = {name: compile_cubin(source, target.capability) for name, source in plan.sources.items()}
         return CudaImage(plan, cubins, f"sm_{target.capability} with {target.processors} SMs", self.offers)

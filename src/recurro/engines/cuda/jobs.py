@@ -9,7 +9,7 @@ from typing import TypeAlias
 from recurro.ir.dims import Dim, Symbol
 from recurro.lower.kernels import Map
 from recurro.lower.scalar import Buffer
-from recurro.runtime.cuda.plan import Chunk, Geometry
+from recurro.runtime.cuda.plan import Geometry, StepChunk
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Repeated:
 class Chunked:
     """The plan's `Pipeline`. Each lane comes with the number of its kernel, among those in it."""
 
-    chunk: Chunk
+    chunk: StepChunk
     length: Dim
     lanes: tuple[tuple[int, list[Job]], ...]
     note: str

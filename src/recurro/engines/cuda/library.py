@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from recurro.engines.cuda.context import Context, typical
+from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.jobs import Job, LibraryProduct, Strided
 from recurro.engines.cuda.maps import generate_map
 from recurro.engines.cuda.matrices import Factor, as_matrices, pitch_for
@@ -37,7 +37,7 @@ _WIDE, _WIDE_ON_TENSOR_CORES = 256, 32
 _MAX_BATCH = 65535
 
 
-def suits_library(kernel: Contraction, context: Context) -> bool:
+def suits_library(kernel: Contraction, context: CudaContext) -> bool:
     """Large ones of floats or bytes do. Copying an operand to a plain matrix pays if it is much used."""
     sums = sums_of(kernel.scalars)
     if len({total.dtype for total in sums}) != 1:
@@ -62,7 +62,7 @@ def suits_library(kernel: Contraction, context: Context) -> bool:
     return results * sum(typical(points(p.axes)) * len(p.weights) for p in kernel.products) >= least
 
 
-def library_jobs(kernel: Contraction, context: Context) -> list[Job]:
+def library_jobs(kernel: Contraction, context: CudaContext) -> list[Job]:
     """The columns of a product are its units, with the sums of each side by side."""
     jobs: list[Job] = []
     results: dict[int, list[Scalar]] = {}
@@ -107,7 +107,7 @@ def library_jobs(kernel: Contraction, context: Context) -> list[Job]:
     return [*jobs, generate_map(_epilogue(kernel, results), context)] if results else jobs
 
 
-def _factor_type(product: Product, sum_type: DType, context: Context) -> DType:
+def _factor_type(product: Product, sum_type: DType, context: CudaContext) -> DType:
     return context.multiplied_as(list(product.scalars), sum_type)
 
 

@@ -5,7 +5,7 @@ One map folds each piece, and another folds the pieces. The order is fixed, so e
 
 from dataclasses import replace
 
-from recurro.engines.cuda.context import Context, typical
+from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.jobs import Alternatives, Job
 from recurro.engines.cuda.maps import generate_map
 from recurro.engines.cuda.packing import flat
@@ -15,7 +15,7 @@ from recurro.lower.kernels import Map, Store
 from recurro.lower.offsets import locate, points
 from recurro.lower.scalar import Buffer, Fold, Load, Number, Rewriter, Scalar, choose, moving, new_axis, walk
 from recurro.ops.primitives.reductions import identity
-from recurro.runtime.cuda.plan import Target
+from recurro.runtime.cuda.plan import GpuTarget
 
 #: The threads that keep one processor's memory busy.
 _THREADS = 2048
@@ -27,7 +27,7 @@ _FEWEST = 1 << 18
 _TEAM = 256
 
 
-def map_jobs(kernel: Map, context: Context) -> list[Job]:
+def map_jobs(kernel: Map, context: CudaContext) -> list[Job]:
     results = points(kernel.axes)
     most = max(typical(results), context.target.processors * _THREADS)
     parts = _in_pieces(kernel, most, context.target)
@@ -38,7 +38,7 @@ def map_jobs(kernel: Map, context: Context) -> list[Job]:
     return [Alternatives(results, ((most, jobs), (MAX_SIZE, [generate_map(kernel, context)])))]
 
 
-def _in_pieces(kernel: Map, most: int, target: Target) -> list[Map]:
+def _in_pieces(kernel: Map, most: int, target: GpuTarget) -> list[Map]:
     """For up to `most` results."""
     if kernel.ordered or any(store.indices for store in kernel.stores):
         return [kernel]
@@ -68,7 +68,7 @@ def _in_pieces(kernel: Map, most: int, target: Target) -> list[Map]:
     ]
 
 
-def _pieces(kernel: Map, folds: list[Fold], target: Target) -> tuple[int, bool]:
+def _pieces(kernel: Map, folds: list[Fold], target: GpuTarget) -> tuple[int, bool]:
     """How many there should be, and whether neighbouring points of the map load neighbouring elements."""
     inner = walk(fold.body for fold in folds)
     results, length = typical(points(kernel.axes)), typical(points(folds[0].axes))

@@ -2,22 +2,22 @@
 
 import contextlib
 
-from recurro.engines.cuda.context import Context, typical
+from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.jobs import Generated
 from recurro.engines.cuda.scalars import Scalars
-from recurro.engines.cuda.writer import Code, index_type, type_name
+from recurro.engines.cuda.writer import CudaWriter, index_type, type_name
 from recurro.ir.dims import Dim, Symbol, ceil_divide, provably_nonnegative, stride_of, symbols_of
 from recurro.lower.kernels import Map
 from recurro.lower.offsets import points
 from recurro.lower.scalar import Fold, Load, extent, walk
-from recurro.runtime.cuda.plan import Geometry, Target
+from recurro.runtime.cuda.plan import Geometry, GpuTarget
 
 _WARP, _BLOCK, _LARGE_BLOCK = 32, 256, 1024
 #: What a thread should load at once, and the most code that is unrolled to that end.
 _BYTES_PER_THREAD, _SCALARS_PER_THREAD = 32, 200
 
 
-def threads_per_point(kernel: Map, target: Target) -> int:
+def threads_per_point(kernel: Map, target: GpuTarget) -> int:
     """More than one where there are long folds, and either too few points to fill the GPU or loads that only
     the threads of one point can coalesce."""
     folds = [x for x in walk(kernel.scalars) if isinstance(x, Fold) and x.axes]
@@ -35,7 +35,7 @@ def threads_per_point(kernel: Map, target: Target) -> int:
     return 1
 
 
-def points_per_thread(kernel: Map, target: Target) -> int:
+def points_per_thread(kernel: Map, target: GpuTarget) -> int:
     """In a large and simple map, one point's loads are too few bytes to keep the memory busy."""
     scalars = walk(kernel.scalars)
     if kernel.ordered or any(s.indices for s in kernel.stores) or any(isinstance(x, Fold) for x in scalars):
@@ -69,12 +69,12 @@ def independent_axes(kernel: Map) -> tuple[Symbol, ...]:
     return tuple(axis for axis in kernel.axes if axis in digits)
 
 
-def generate_map(kernel: Map, context: Context) -> Generated:
+def generate_map(kernel: Map, context: CudaContext) -> Generated:
     team = 1 if kernel.ordered else threads_per_point(kernel, context.target)
     parallel = independent_axes(kernel)
     serial = [axis for axis in kernel.axes if axis not in parallel]
     threads, count, each = max(team, _BLOCK), points(parallel), points_per_thread(kernel, context.target)
-    code, ctype = Code(), index_type(count)
+    code, ctype = CudaWriter(), index_type(count)
     first = code.let(ctype, f"{ctype}(blockIdx.x) * {threads // team * each} + threadIdx.x / {team}", "point")
     code.line(f"if ({first} >= {code.index(count)}) return;")
     scalars = Scalars(code, context.checks, team, context.namespaces)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from recurro.engines.cuda.context import Context
+from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.jobs import Job, Strided
 from recurro.engines.cuda.packing import flat, pack, zero
 from recurro.ir.dims import Dim, Symbol, ceil_divide, provably_nonnegative, stride_of, symbols_of
@@ -88,7 +88,7 @@ class Factor:
 
         return self.dtype.is_float and is_run(self.rows) and not is_run(self.depth)
 
-    def copied(self, depth: Dim, context: Context, are_weights: bool) -> tuple[Strided, list[Job]]:
+    def copied(self, depth: Dim, context: CudaContext, are_weights: bool) -> tuple[Strided, list[Job]]:
         """A copy whose rows are padded with zeros to `depth`, and the jobs that make it."""
         batch = self.batch if any(x.symbols & set(self.batch) for x in self.values) else ()
         along, count = new_axis("depth", depth), points(self.rows) * len(self.values)

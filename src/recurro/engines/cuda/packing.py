@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from recurro.engines.cuda.context import Context
+from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.maps import generate_map
 from recurro.ir.dims import Dim, Symbol
@@ -32,7 +32,7 @@ def pack(
     values: Mapping[Dim, Scalar],
     dtype: DType,
     size: Dim,
-    context: Context,
+    context: CudaContext,
     are_weights: bool = True,
 ) -> tuple[Buffer, list[Job]]:
     """A buffer that has each of `values` at its offset, at all points of `axes`, and the jobs to fill it."""

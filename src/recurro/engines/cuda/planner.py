@@ -2,35 +2,36 @@
 
 from collections.abc import Iterable, Sequence
 
-from recurro.engines.cuda.context import Context
+from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.contraction import contraction_jobs
 from recurro.engines.cuda.jobs import Alternatives, Chunked, Generated, Job, LibraryProduct, Repeated, Strided
 from recurro.engines.cuda.long_folds import map_jobs
-from recurro.engines.cuda.recurrence import Wave, in_waves, wave_jobs
+from recurro.engines.cuda.recurrence.jobs import wave_jobs
+from recurro.engines.cuda.recurrence.waves import Wave, in_waves
 from recurro.engines.engine import KernelReport
 from recurro.ir.dims import Dim, Symbol, substitute
 from recurro.ir.dtype import DType
 from recurro.lower.arena import plan_arena
 from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Program, Step
+from recurro.lower.rewrite.setup import Setup
 from recurro.lower.scalar import Buffer
-from recurro.lower.setup import Setup
 from recurro.runtime.cuda.plan import (
     WORKSPACE_BYTES,
     BySize,
     Command,
     Either,
     Launch,
+    LaunchList,
     Matrix,
     Multiply,
     Pipeline,
-    Plan,
     Repeat,
 )
 
 
 def make_plan(
-    program: Program, context: Context, setup: Setup | None = None
-) -> tuple[Plan, tuple[KernelReport, ...]]:
+    program: Program, context: CudaContext, setup: Setup | None = None
+) -> tuple[LaunchList, tuple[KernelReport, ...]]:
     """It needs no GPU, only the description of one. A `setup`, whose program this is, takes the packing."""
     planner = _Planner(context, setup)
     commands: list[Command] = []
@@ -48,7 +49,7 @@ def make_plan(
     ports = len(program.inputs) + len(program.outputs)
     homes = {buffer: ports + n for n, buffer in enumerate(constants)}
     homes |= {buffer: ports + len(constants) + n for buffer, n in arena.bin_of.items()}
-    plan = Plan(
+    plan = LaunchList(
         sources=planner.sources,
         homes=tuple(homes.get(buffer, buffer.position) for buffer in planner.places),
         constants=tuple(constants.values()),
@@ -61,7 +62,7 @@ def make_plan(
 
 
 class _Planner:
-    def __init__(self, context: Context, setup: Setup | None) -> None:
+    def __init__(self, context: CudaContext, setup: Setup | None) -> None:
         self._context, self._setup = context, setup
         self._workspace = Buffer(DType.U8, WORKSPACE_BYTES)
         self.sources: dict[str, str] = {}

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from recurro.engines.cuda.writer import Code, literal, type_name
+from recurro.engines.cuda.writer import CudaWriter, literal, type_name
 from recurro.ir.dims import Dim
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Store
@@ -61,7 +61,7 @@ class Scalars:
     find the scalar functions that are not the exact ones. `sums` has the products' part of each `Sum`.
     """
 
-    code: Code
+    code: CudaWriter
     checks: dict[str, int]
     team: int = 1
     namespaces: Mapping[str, str] = field(default_factory=dict)

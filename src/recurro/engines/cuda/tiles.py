@@ -2,41 +2,41 @@
 
 from dataclasses import dataclass, replace
 
-from recurro.engines.cuda.context import Context, typical
+from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.jobs import Generated
 from recurro.engines.cuda.packing import converted
 from recurro.engines.cuda.scalars import Scalars
-from recurro.engines.cuda.writer import Code, index_type, type_name
+from recurro.engines.cuda.writer import CudaWriter, index_type, type_name
 from recurro.ir.dims import ceil_divide
 from recurro.lower.kernels import Contraction, Product, sums_of
 from recurro.lower.offsets import points
 from recurro.lower.scalar import extent
-from recurro.runtime.cuda.plan import Geometry, Target
+from recurro.runtime.cuda.plan import Geometry, GpuTarget
 
 #: `SIDE` of tiles.cuh: a block is this many threads across and down, and takes this much depth at a time.
 _SIDE = 16
 
 
 @dataclass(frozen=True)
-class Tiling:
+class ThreadTile:
     """The rows and units that one thread sums."""
 
     rows: int
     units: int
 
 
-def choose_tiling(kernel: Contraction, target: Target) -> Tiling:
+def choose_tiling(kernel: Contraction, target: GpuTarget) -> ThreadTile:
     """The largest tile that is not mostly padding, and that leaves enough blocks to fill the GPU."""
     batch, rows, units = (typical(points(axes)) for axes in (kernel.batch, kernel.rows, [kernel.unit]))
     gates = len(sums_of(kernel.scalars))
     for tiling in (
-        Tiling(8, 4),
-        Tiling(4, 4),
-        Tiling(8, 2),
-        Tiling(4, 2),
-        Tiling(4, 1),
-        Tiling(2, 2),
-        Tiling(2, 1),
+        ThreadTile(8, 4),
+        ThreadTile(4, 4),
+        ThreadTile(8, 2),
+        ThreadTile(4, 2),
+        ThreadTile(4, 1),
+        ThreadTile(2, 2),
+        ThreadTile(2, 1),
     ):
         down, across = -(-rows // (_SIDE * tiling.rows)), -(-units // (_SIDE * tiling.units))
         is_padding = tiling.units > 1 and across * _SIDE * tiling.units > 1.4 * units
@@ -48,16 +48,16 @@ def choose_tiling(kernel: Contraction, target: Target) -> Tiling:
             and batch * down * across >= target.processors
         ):
             return tiling
-    return Tiling(1, 1)
+    return ThreadTile(1, 1)
 
 
-def generate_tiles(kernel: Contraction, tiling: Tiling, context: Context) -> Generated:
+def generate_tiles(kernel: Contraction, tiling: ThreadTile, context: CudaContext) -> Generated:
     return _Emitter(kernel, tiling, context).generate()
 
 
 class _Emitter:
-    def __init__(self, kernel: Contraction, tiling: Tiling, context: Context) -> None:
-        self.kernel, self.tiling, self.code = kernel, tiling, Code()
+    def __init__(self, kernel: Contraction, tiling: ThreadTile, context: CudaContext) -> None:
+        self.kernel, self.tiling, self.code = kernel, tiling, CudaWriter()
         self.scalars = Scalars(self.code, context.checks, namespaces=context.namespaces)
         self.dtypes = {total.number: total.dtype for total in sums_of(kernel.scalars)}
         self.shared_bytes = 0

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from recurro.engines.cuda.jobs import Generated
-from recurro.ir.dims import Atom, Call, Dim, Expr, Symbol, bounds, terms_of
+from recurro.ir.dims import Atom, Dim, DimFunction, Expr, Symbol, bounds, terms_of
 from recurro.ir.dtype import DType
 from recurro.lower.offsets import points
 from recurro.lower.scalar import Buffer, Scalar, extent
@@ -49,7 +49,7 @@ class _Scope:
     values: dict[Scalar, str] = field(default_factory=dict)
 
 
-class Code:
+class CudaWriter:
     """The body of one kernel. Buffers and unbound symbols become its parameters as they are mentioned."""
 
     def __init__(self) -> None:
@@ -172,7 +172,7 @@ class Code:
         if isinstance(atom, Symbol):
             bound = (scope.symbols[atom] for scope in reversed(self._scopes) if atom in scope.symbols)
             return next(bound, None) or self._sizes.setdefault(atom, f"size{len(self._sizes)}")
-        assert isinstance(atom, Call)
+        assert isinstance(atom, DimFunction)
         divide = "quotient" if bounds(atom.left)[0] >= 0 else "floor_quotient"
         function = {"div": divide, "min": "least", "max": "greatest"}[atom.function]
         ctype = index_type(atom.left, atom.right)

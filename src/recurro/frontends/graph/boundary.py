@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from recurro.ir.dims import Dim, Shape
 from recurro.ir.dtype import DType
 from recurro.ir.strides import dense_strides
-from recurro.ops.descriptors import Extent, Tensor
+from recurro.ops.descriptors import Descriptor, Extent
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +17,7 @@ class Terminal:
     coarsest stride to the finest, which settles the strides if they are not `given`.
     """
 
-    tensor: Tensor
+    tensor: Descriptor
     dtype: DType
     dims: tuple[Extent | None, ...]
     order: tuple[int, ...]

@@ -12,10 +12,12 @@ from recurro.ir.dtype import DType
 from recurro.ir.graph import Value
 from recurro.ir.source import TensorInfo
 from recurro.ops.composite import describe
-from recurro.ops.descriptors import Node
+from recurro.ops.descriptors import DescriptorNode
 
 
-def call(graph: TypedGraph, sizes: Sizes, node: Node, operands: Sequence[Value | None]) -> Sequence[Value]:
+def call(
+    graph: TypedGraph, sizes: Sizes, node: DescriptorNode, operands: Sequence[Value | None]
+) -> Sequence[Value]:
     """The model computes in its own dtypes."""
     model = node.model
     assert model is not None
@@ -46,7 +48,7 @@ def call(graph: TypedGraph, sizes: Sizes, node: Node, operands: Sequence[Value |
         raise
 
 
-def _inline(graph: TypedGraph, model: ir.Graph, given: Mapping[Value, Value], prefix: str) -> list[Value]:
+def _inline(graph: TypedGraph, model: ir.IRGraph, given: Mapping[Value, Value], prefix: str) -> list[Value]:
     """Adds a copy of `model`, in which its inputs, and any other values, are `given`."""
     values = dict(given)
     for node in model.pruned().nodes:

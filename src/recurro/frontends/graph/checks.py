@@ -15,18 +15,18 @@ from recurro.ir.dtype import DType
 from recurro.ir.strides import span
 from recurro.ops import composites as _registers_the_builders  # noqa: F401
 from recurro.ops.composite import COMPOSITES, AttributeSpec
-from recurro.ops.descriptors import CALL, SCAN, Body, Description, Node, Tensor, dtype_of
+from recurro.ops.descriptors import CALL, SCAN, Description, Descriptor, DescriptorNode, NodeScope, dtype_of
 
 #: How deep scans may lie inside one another.
 MAX_NESTING = 16
 
 
-def title_of(node: Node) -> str:
+def title_of(node: DescriptorNode) -> str:
     """The method that made it."""
     return CALL if node.op == CALL else "scan" if node.op == SCAN else COMPOSITES[node.op].title
 
 
-def label(node: Node) -> str:
+def label(node: DescriptorNode) -> str:
     return f"{title_of(node)} node {node.name!r}"
 
 
@@ -42,12 +42,12 @@ def check(graph: Description) -> None:
     """It leaves every attribute in its declared type."""
     if not graph.main.nodes:
         raise ModelError(f"the graph {graph.name!r} is empty: it has no nodes")
-    known: ChainMap[Tensor, None] = ChainMap(dict.fromkeys(graph.constants))
+    known: ChainMap[Descriptor, None] = ChainMap(dict.fromkeys(graph.constants))
     _check_body(graph.main, known)
     if not graph.main.outputs:
         raise ModelError(f"the graph {graph.name!r} has no outputs: name one with output()")
     inputs, real = set(graph.main.inputs), {*graph.main.inputs, *graph.main.outputs}
-    owners: dict[int | None, Tensor] = {}
+    owners: dict[int | None, Descriptor] = {}
     for tensor in (*graph.main.inputs, *graph.main.outputs):
         if type(tensor.uid) is not int or not -(1 << 63) <= tensor.uid < 1 << 63:
             raise ModelError(f"{tensor}: expected a 64-bit integer as its uid, got {tensor.uid!r:.80}")
@@ -63,7 +63,7 @@ def check(graph: Description) -> None:
                 _check_offsets(tensor.ragged_offsets, inputs, graph)
 
 
-def _check_body(body: Body, known: ChainMap[Tensor, None]) -> None:
+def _check_body(body: NodeScope, known: ChainMap[Descriptor, None]) -> None:
     _define(body.inputs, known)
     for node in body.nodes:
         with blaming(label(node)):
@@ -73,7 +73,7 @@ def _check_body(body: Body, known: ChainMap[Tensor, None]) -> None:
         _require(tensor, known, "an output")
 
 
-def _check_node(node: Node, known: ChainMap[Tensor, None]) -> None:
+def _check_node(node: DescriptorNode, known: ChainMap[Descriptor, None]) -> None:
     if not isinstance(node.name, str):
         raise ModelError("expected a string as its name")
     if node.op == CALL:
@@ -100,7 +100,7 @@ def _check_node(node: Node, known: ChainMap[Tensor, None]) -> None:
         _check_body(node.body, known.new_child())
 
 
-def _check_call(node: Node) -> None:
+def _check_call(node: DescriptorNode) -> None:
     model = node.model
     assert model is not None
     inputs = [info.name for info in model.inputs]
@@ -132,20 +132,20 @@ def _plain(value: Any) -> Any:
     return list(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
-def _define(tensors: Any, known: MutableMapping[Tensor, None]) -> None:
+def _define(tensors: Any, known: MutableMapping[Descriptor, None]) -> None:
     for tensor in tensors:
         if tensor in known:
             raise ModelError(f"{tensor} is defined twice")
         known[tensor] = None
 
 
-def _require(tensor: Tensor, known: ChainMap[Tensor, None], what: str) -> None:
+def _require(tensor: Descriptor, known: ChainMap[Descriptor, None], what: str) -> None:
     if tensor not in known:
         causes = "it belongs to another graph or to a scan's body, or lies on a cycle"
         raise ModelError(f"{what} is {tensor}, which nothing before it defines: {causes}")
 
 
-def _check_layout(tensor: Tensor, *, is_input: bool) -> None:
+def _check_layout(tensor: Descriptor, *, is_input: bool) -> None:
     layout = tensor.declared
     if not isinstance(tensor.name, str):
         raise ModelError("expected a string as its name")
@@ -177,8 +177,8 @@ def _extents(what: str, given: Any, *, may_be_named: bool) -> tuple[Any, ...]:
     return tuple(x if isinstance(x, str) else int(x) for x in given)
 
 
-def _check_offsets(offsets: Any, inputs: set[Tensor], graph: Description) -> None:
-    if not isinstance(offsets, Tensor) or offsets not in inputs or offsets.ragged_offsets is not None:
+def _check_offsets(offsets: Any, inputs: set[Descriptor], graph: Description) -> None:
+    if not isinstance(offsets, Descriptor) or offsets not in inputs or offsets.ragged_offsets is not None:
         raise ModelError(f"ragged_offsets: expected a dense input of this graph, got {offsets!s:.80}")
     dtype, dims = offsets.declared.dtype or graph.io_dtype, offsets.declared.dims
     if dtype is not DType.I64:

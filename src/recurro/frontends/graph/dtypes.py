@@ -7,11 +7,11 @@ import numpy as np
 from recurro.errors import ModelError
 from recurro.ir.dtype import DType
 from recurro.ops.composite import Method
-from recurro.ops.descriptors import Tensor
+from recurro.ops.descriptors import Descriptor
 
 
 def operand_dtypes(
-    method: Method, operands: Sequence[tuple[Tensor, DType]], compute: DType, results: Sequence[DType]
+    method: Method, operands: Sequence[tuple[Descriptor, DType]], compute: DType, results: Sequence[DType]
 ) -> list[DType]:
     """What each operand is cast to. `results` are the dtypes that floats among its results will get."""
     if method.own_dtype:
@@ -31,7 +31,7 @@ def operand_dtypes(
     ]
 
 
-def _taken_by(literal: Tensor, dtype: DType) -> DType:
+def _taken_by(literal: Descriptor, dtype: DType) -> DType:
     assert literal.value is not None
     with np.errstate(invalid="ignore"):
         if not dtype.is_float and not np.array_equal(literal.value.astype(dtype.numpy), literal.value):

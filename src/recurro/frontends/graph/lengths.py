@@ -21,7 +21,7 @@ from recurro.frontends.graph.typed import TypedGraph, authored
 from recurro.ir.dims import Dim, Shape
 from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType, Value
-from recurro.ops.descriptors import Node, Tensor
+from recurro.ops.descriptors import Descriptor, DescriptorNode
 
 
 @dataclass(frozen=True)
@@ -57,18 +57,18 @@ class Lengths:
 class RaggedFlow:
     """`values` is the translation's own table, which grows as it goes."""
 
-    def __init__(self, graph: TypedGraph, sizes: Sizes, values: Mapping[Tensor, Value]) -> None:
+    def __init__(self, graph: TypedGraph, sizes: Sizes, values: Mapping[Descriptor, Value]) -> None:
         self._graph, self._sizes, self._values = graph, sizes, values
-        self.packed: dict[Tensor, Packed] = {}
-        self.lengths: dict[Tensor, Lengths] = {}
+        self.packed: dict[Descriptor, Packed] = {}
+        self.lengths: dict[Descriptor, Lengths] = {}
         #: The inputs that it has added.
         self.longest: dict[Value, Longest] = {}
         #: For each tensor that a node takes as lengths, its number of steps in the trial.
-        self.steps: dict[Tensor, int] = {}
+        self.steps: dict[Descriptor, int] = {}
         #: Why the graph cannot run.
         self.refusals: list[str] = []
 
-    def enter(self, node: Node, operands: list[Value | None]) -> Lengths | None:
+    def enter(self, node: DescriptorNode, operands: list[Value | None]) -> Lengths | None:
         """Gives a recurrent node its ragged operands in their dense form, and the lengths of their rows."""
         places, slot, axes = sequence_slots(node) or (range(0), 0, BATCH_FIRST)
         found: Lengths | None = None
@@ -90,7 +90,7 @@ class RaggedFlow:
                 self.steps[given] = self._sizes.guards.hint(steps)
         return found
 
-    def leave(self, node: Node, lengths: Lengths | None) -> None:
+    def leave(self, node: DescriptorNode, lengths: Lengths | None) -> None:
         """A result keeps an operand's lengths for as long as it keeps its batch and time."""
         if sequence_slots(node):
             results, axes = sequence_results(node)
@@ -105,7 +105,7 @@ class RaggedFlow:
                 if kept := lengths.found_in(shape, same_rank=len(shape) == rank):
                     self.lengths[y] = kept
 
-    def of(self, tensor: Tensor | None) -> Lengths | None:
+    def of(self, tensor: Descriptor | None) -> Lengths | None:
         """The lengths of a tensor that has an axis for the batch and one for the time."""
         lengths = None if tensor is None else self.lengths.get(tensor)
         return None if lengths is None or lengths.merged else lengths
@@ -134,7 +134,7 @@ class RaggedFlow:
         rows = graph.helper("transpose", rows, perm=ragged_order(len(terminal.dims) + 1, packed.axes))
         return rows, Lengths(lengths, packed.value, batch, longest, packed.axes)
 
-    def _offsets(self, tensor: Tensor, batch: Dim) -> Value:
+    def _offsets(self, tensor: Descriptor, batch: Dim) -> Value:
         offsets = tensor.ragged_offsets
         assert offsets is not None
         if self._graph.type(self._values[offsets]).shape[0] != batch + 1:

@@ -7,7 +7,7 @@ from recurro.frontends.graph.boundary import Terminal
 from recurro.ir.dims import evaluate
 from recurro.ir.dtype import DType
 from recurro.ir.strides import dense_strides, span, stride_order
-from recurro.ops.descriptors import SCAN, Description, Node, Tensor
+from recurro.ops.descriptors import SCAN, Description, Descriptor, DescriptorNode
 
 LAYERS = frozenset({"rnn", "lstm", "gru"})
 #: The places of the batch and of the time among a tensor's axes.
@@ -15,7 +15,7 @@ Axes = tuple[int, int]
 BATCH_FIRST, TIME_FIRST = (0, 1), (1, 0)
 
 
-def sequence_slots(node: Node) -> tuple[range, int, Axes] | None:
+def sequence_slots(node: DescriptorNode) -> tuple[range, int, Axes] | None:
     """Which operands of a recurrent node are sequences, which is their lengths, and their axes."""
     if node.op == SCAN:
         return range(len(node.inputs) - node.attributes.sequences, len(node.inputs)), 0, TIME_FIRST
@@ -24,15 +24,15 @@ def sequence_slots(node: Node) -> tuple[range, int, Axes] | None:
     return None
 
 
-def sequence_results(node: Node) -> tuple[Sequence[Tensor], Axes]:
+def sequence_results(node: DescriptorNode) -> tuple[Sequence[Descriptor], Axes]:
     if node.op == SCAN:
         return node.outputs[len(node.inputs) - 1 - node.attributes.sequences :], TIME_FIRST
     return node.outputs[:1], BATCH_FIRST if node.attributes.layout else (2, 0)
 
 
-def axes_by_use(graph: Description) -> dict[Tensor, Axes]:
+def axes_by_use(graph: Description) -> dict[Descriptor, Axes]:
     """The first recurrent node that takes a ragged input says which of its axes is the batch."""
-    found: dict[Tensor, Axes] = {}
+    found: dict[Descriptor, Axes] = {}
     for node in graph.main.nodes:
         if slots := sequence_slots(node):
             for x in (node.inputs[n] for n in slots[0]):
@@ -41,7 +41,7 @@ def axes_by_use(graph: Description) -> dict[Tensor, Axes]:
     return found
 
 
-def packed_terminal(tensor: Tensor, dtype: DType, shape: Sequence[int | str], axes: Axes) -> Terminal:
+def packed_terminal(tensor: Descriptor, dtype: DType, shape: Sequence[int | str], axes: Axes) -> Terminal:
     """The stride of its batch is not used: the offsets stand in for it."""
     if len(shape) <= max(axes):
         raise ModelError(f"{tensor}: a ragged tensor needs a batch and a time among its dims")

@@ -14,11 +14,11 @@ from recurro.frontends.graph.sizes import Sizes, named_dims, trials
 from recurro.frontends.graph.typed import TypedGraph, authored
 from recurro.ir.dims import Shape
 from recurro.ir.dtype import DType
-from recurro.ir.graph import Graph, TensorType, Value
+from recurro.ir.graph import IRGraph, TensorType, Value
 from recurro.ir.source import Source, TensorInfo
 from recurro.ir.strides import dense_strides, keeps_apart, stride_order
 from recurro.ops.composite import COMPOSITES
-from recurro.ops.descriptors import CALL, SCAN, Description, Layout, Node, Tensor
+from recurro.ops.descriptors import CALL, SCAN, Description, Descriptor, DescriptorNode, TensorLayout
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Translation:
     inputs: tuple[Terminal | Longest, ...]
     outputs: tuple[Terminal, ...]
     trial: Mapping[str, int]
-    steps: Mapping[Tensor, int]
+    steps: Mapping[Descriptor, int]
     refusal: str | None
 
 
@@ -55,8 +55,8 @@ class _Translator:
         self._description, self._sizes = graph, sizes
         self._graph = TypedGraph(sizes.guards)
         self._outputs = set(graph.main.outputs)
-        self._values: dict[Tensor, Value] = {}
-        self._orders: dict[Tensor, tuple[int, ...]] = {}
+        self._values: dict[Descriptor, Value] = {}
+        self._orders: dict[Descriptor, tuple[int, ...]] = {}
         self._terminals: dict[Value, Terminal] = {}
         self._axes = ragged.axes_by_use(graph)
         self._flow = RaggedFlow(self._graph, sizes, self._values)
@@ -75,7 +75,7 @@ class _Translator:
         results = [self._output(tensor, in_place) for tensor in main.outputs]
         outputs = tuple(terminal for terminal, _ in results)
         known: dict[Value, Terminal | Longest] = {**self._terminals, **self._flow.longest}
-        source = Graph(tuple(graph.inputs), tuple(graph.nodes), tuple(value for _, value in results))
+        source = IRGraph(tuple(graph.inputs), tuple(graph.nodes), tuple(value for _, value in results))
         source.number_sources()
         inputs = tuple(known[value] for value in source.inputs)
         infos = (tuple(map(_info, inputs)), tuple(map(_info, outputs)))
@@ -88,9 +88,9 @@ class _Translator:
             next(iter(self._flow.refusals), None),
         )
 
-    def _rows_of_offsets(self) -> dict[Tensor, Shape]:
+    def _rows_of_offsets(self) -> dict[Descriptor, Shape]:
         """The shapes of the offsets whose first dim is a name, by the ragged input that they serve."""
-        rows: dict[Tensor, Shape] = {}
+        rows: dict[Descriptor, Shape] = {}
         batch: Shape = ()
         for x in (*self._description.main.inputs, *self._description.main.outputs):
             if (offsets := x.ragged_offsets) is not None:
@@ -101,7 +101,7 @@ class _Translator:
                     rows.setdefault(offsets, (batch[0] + 1 if batch else 1, *[1] * len(offsets.dims[1:])))
         return rows
 
-    def _input(self, tensor: Tensor, rows: Mapping[Tensor, Shape]) -> None:
+    def _input(self, tensor: Descriptor, rows: Mapping[Descriptor, Shape]) -> None:
         graph, dims = self._graph, tensor.declared.dims
         assert dims is not None
         dtype = tensor.declared.dtype or self._description.io_dtype
@@ -126,7 +126,7 @@ class _Translator:
         self._terminals[value] = terminal
         return value
 
-    def _output(self, tensor: Tensor, in_place: bool) -> tuple[Terminal, Value]:
+    def _output(self, tensor: Descriptor, in_place: bool) -> tuple[Terminal, Value]:
         value = self._values[tensor]
         type, strides = self._graph.type(value), tensor.declared.strides
         lengths = self._flow.of(tensor)
@@ -144,7 +144,7 @@ class _Translator:
         self._describe(tensor, type, ragged.ragged_order(len(type.shape), lengths.axes))
         return terminal, self._flow.pack(terminal, self._buffer(terminal) if in_place else None)
 
-    def _node(self, node: Node) -> None:
+    def _node(self, node: DescriptorNode) -> None:
         operands = [None if x is None else self._values[x] for x in node.inputs]
         lengths = self._flow.enter(node, operands)
         if node.op == CALL:
@@ -163,11 +163,11 @@ class _Translator:
                 self._define(tensor, self._graph.cast(value, tensor.declared.dtype or default), like)
         self._flow.leave(node, lengths)
 
-    def _op(self, node: Node, operands: Sequence[Value | None]) -> Sequence[Value]:
+    def _op(self, node: DescriptorNode, operands: Sequence[Value | None]) -> Sequence[Value]:
         graph, spec = self._graph, COMPOSITES[node.op]
         assert spec.method is not None
         present = {
-            n: (x or Tensor(), graph.type(value).dtype)
+            n: (x or Descriptor(), graph.type(value).dtype)
             for n, (x, value) in enumerate(zip(node.inputs, operands, strict=True))
             if value is not None
         }
@@ -186,7 +186,7 @@ class _Translator:
             authored(node.op, spec.title, node.name, cast, len(node.outputs), attributes=attributes)
         )
 
-    def _scan(self, node: Node, operands: Sequence[Value | None]) -> Sequence[Value]:
+    def _scan(self, node: DescriptorNode, operands: Sequence[Value | None]) -> Sequence[Value]:
         """Float carries are virtual tensors from the first step on."""
         graph, body, count = self._graph, node.body, len(node.inputs) - 1 - node.attributes.sequences
         assert body is not None
@@ -215,7 +215,7 @@ class _Translator:
         extras = {"attributes": attributes, "regions": (region,), "captures": len(captured)}
         return graph.add(authored(SCAN, title_of(node), node.name, inputs, len(node.outputs), **extras))
 
-    def _define(self, tensor: Tensor, value: Value, like: Tensor | None) -> None:
+    def _define(self, tensor: Descriptor, value: Value, like: Descriptor | None) -> None:
         type, declared = self._graph.type(value), tensor.declared
         inferred = self._sizes.shown(type.shape)
         is_input = value.producer is None and tensor.uid is not None
@@ -238,27 +238,27 @@ class _Translator:
         self._values[tensor] = value
         self._describe(tensor, type, order if len(order) == len(inferred) else tuple(range(len(inferred))))
 
-    def _describe(self, tensor: Tensor, type: TensorType, order: tuple[int, ...]) -> None:
+    def _describe(self, tensor: Descriptor, type: TensorType, order: tuple[int, ...]) -> None:
         self._orders[tensor], shown = order, self._sizes.shown
-        tensor.inferred = Layout(type.dtype, shown(type.shape), shown(dense_strides(type.shape, order)))
+        tensor.inferred = TensorLayout(type.dtype, shown(type.shape), shown(dense_strides(type.shape, order)))
 
-    def _terminal(self, tensor: Tensor, dims: tuple[int | str | None, ...]) -> Terminal:
+    def _terminal(self, tensor: Descriptor, dims: tuple[int | str | None, ...]) -> Terminal:
         assert tensor.inferred.dtype is not None
         return Terminal(tensor, tensor.inferred.dtype, dims, self._orders[tensor], _given(tensor))
 
-    def _default(self, tensor: Tensor) -> DType:
+    def _default(self, tensor: Descriptor) -> DType:
         graph = self._description
         return tensor.declared.dtype or (
             graph.io_dtype if tensor in self._outputs else graph.intermediate_dtype
         )
 
 
-def _given(tensor: Tensor) -> tuple[int, ...] | None:
+def _given(tensor: Descriptor) -> tuple[int, ...] | None:
     strides = tensor.declared.strides
     return None if strides is None else tuple(map(int, strides))
 
 
-def _port_name(tensor: Tensor) -> str:
+def _port_name(tensor: Descriptor) -> str:
     return tensor.name or str(tensor.uid)
 
 

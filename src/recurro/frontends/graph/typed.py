@@ -7,7 +7,7 @@ from typing import Any
 from recurro.errors import UnsupportedError
 from recurro.ir.dims import Dim
 from recurro.ir.dtype import Array, DType
-from recurro.ir.graph import Graph, Node, Origin, TensorType, Value
+from recurro.ir.graph import IRGraph, Node, Origin, TensorType, Value
 from recurro.ir.guards import Guards
 from recurro.ops.builder import Builder, Tensor
 from recurro.ops.expansion import expand_node
@@ -73,12 +73,12 @@ class TypedGraph:
         finally:
             self.inputs, self.nodes, self.in_region = outer
 
-    def closed(self, outputs: Sequence[Value]) -> tuple[Graph, list[Value]]:
+    def closed(self, outputs: Sequence[Value]) -> tuple[IRGraph, list[Value]]:
         """The open subgraph, and the values from around it that its last inputs stand for."""
         own = {*self.inputs, *(value for node in self.nodes for value in node.outputs)}
         used = dict.fromkeys([*(value for node in self.nodes for value in node.operands), *outputs])
         captured = [value for value in used if value not in own]
-        return copy_of(Graph((*self.inputs, *captured), tuple(self.nodes), tuple(outputs))), captured
+        return copy_of(IRGraph((*self.inputs, *captured), tuple(self.nodes), tuple(outputs))), captured
 
 
 def authored(
@@ -89,11 +89,11 @@ def authored(
     return Node(op, tuple(operands), outputs, name=name, origin=Origin(title), **rest)
 
 
-def copy_of(graph: Graph, prefix: str = "") -> Graph:
+def copy_of(graph: IRGraph, prefix: str = "") -> IRGraph:
     values = {value: Value(name=value.name) for value in graph.inputs}
     inputs = tuple(values.values())
     nodes = tuple(copied(node, values, prefix) for node in graph.nodes)
-    return Graph(inputs, nodes, tuple(values[value] for value in graph.outputs))
+    return IRGraph(inputs, nodes, tuple(values[value] for value in graph.outputs))
 
 
 def copied(node: Node, values: dict[Value, Value], prefix: str) -> Node:

@@ -30,7 +30,7 @@ from recurro.frontends.onnx.tensors import attribute_value, numpy_dtype, text, t
 from recurro.frontends.onnx.versions import NEWEST_OPSET, OLDEST_OPSET, Draft, Input, LikeFirst, upgrade
 from recurro.frontends.origin import OnnxOrigin
 from recurro.ir.dtype import Array, DType
-from recurro.ir.graph import Graph, ItemType, Node, Origin, Value
+from recurro.ir.graph import IRGraph, ItemType, Node, Origin, Value
 from recurro.ops import composites as _registers_the_builders  # noqa: F401
 from recurro.ops.composite import COMPOSITES, DEFINED, FOREIGN, Composite
 
@@ -44,7 +44,7 @@ _NARROW = (onnx.TensorProto.INT4, onnx.TensorProto.UINT4, onnx.TensorProto.INT2,
 _DEQUANTIZING = {"dequantize": 2, "gather_block_quantized": 3}
 
 
-def defined_body(origin: Origin, types: Sequence[ItemType]) -> Graph:
+def defined_body(origin: Origin, types: Sequence[ItemType]) -> IRGraph:
     """The function body that ONNX gives a node, for inputs of these types."""
     call = stored_node(origin)
     schema = _schema(call, origin.opsets)
@@ -60,7 +60,7 @@ def defined_body(origin: Origin, types: Sequence[ItemType]) -> Graph:
     scope.values.update((value.name, value) for value in inputs)
     scope.inline(function, call)
     outputs = tuple(scope.values[name] for name in call.output if name)
-    return Graph(tuple(inputs), tuple(scope.nodes), outputs)
+    return IRGraph(tuple(inputs), tuple(scope.nodes), outputs)
 
 
 def translated_again(node: Node) -> list[Node]:
@@ -91,7 +91,7 @@ class Translator:
     #: The stored tensors of integers narrower than a byte that no feed may replace.
     narrow: dict[str, Array] = field(default_factory=dict)
 
-    def graph(self, proto: onnx.GraphProto, inputs: Sequence[str]) -> Graph:
+    def graph(self, proto: onnx.GraphProto, inputs: Sequence[str]) -> IRGraph:
         """`inputs` names the graph's own inputs, then the values that it captures."""
         values = tuple(Value(name=text(name)) for name in inputs)
         self.values.update(reversed(list(zip(inputs, values, strict=True))))
@@ -102,7 +102,7 @@ class Translator:
         for sparse in proto.sparse_initializer:
             self.values[sparse.values.name] = self._constant(to_dense(sparse), text(sparse.values.name))
         outputs = self._run(proto.node, [output.name for output in proto.output])
-        return Graph(values, tuple(self.nodes), outputs)
+        return IRGraph(values, tuple(self.nodes), outputs)
 
     def inline(self, function: onnx.FunctionProto, call: onnx.NodeProto) -> None:
         check_nesting(self.depth + 1)
@@ -201,7 +201,7 @@ class Translator:
             return self._helper("cast_like", [self._constant(source.value), like], {})
         return self.values.get(source) if isinstance(source, str | bytes) else self._constant(source)
 
-    def _region(self, proto: onnx.GraphProto, captured: Sequence[str]) -> Graph:
+    def _region(self, proto: onnx.GraphProto, captured: Sequence[str]) -> IRGraph:
         check_nesting(self.depth + 1)
         stored = {tensor.name for tensor in proto.initializer}
         inputs = [*(value.name for value in proto.input if value.name not in stored), *captured]

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 from recurro.errors import UnsupportedError
 from recurro.frontends.onnx.names import Names
 from recurro.ir.dtype import DType
-from recurro.ir.graph import Graph, Node, Value
+from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ir.source import Source, TensorInfo
 from recurro.ops.composite import COMPOSITES, describe
 
@@ -38,7 +38,7 @@ class _Writer:
         self._fresh = Names(taken).fresh
         self._nodes: list[onnx.NodeProto] = []
 
-    def graph(self, graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> list[onnx.NodeProto]:
+    def graph(self, graph: IRGraph, inputs: Sequence[str], outputs: Sequence[str]) -> list[onnx.NodeProto]:
         outer, self._nodes = self._nodes, []
         names: dict[Value | None, str] = {None: "", **dict(zip(graph.inputs, inputs, strict=True))}
         for node in graph.nodes:

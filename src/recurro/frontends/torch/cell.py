@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from recurro.errors import ModelError
-from recurro.frontends.torch.effects import Effects
+from recurro.frontends.torch.effects.routes import Interrupted
+from recurro.frontends.torch.effects.watcher import Effects
 from recurro.frontends.torch.layers import stand_in_for_layers
 from recurro.frontends.torch.nests import Nest, flatten, tensors_in
 from recurro.frontends.torch.recorder import Recorder
 from recurro.frontends.torch.rehearsal import Rehearsal
-from recurro.frontends.torch.routes import Interrupted
-from recurro.frontends.torch.scans import Loop, record_loop
+from recurro.frontends.torch.scans import CellLoop, record_loop
 from recurro.frontends.torch.script import Script
 from recurro.frontends.torch.sketch import Size, digest, dtype_of, hint_of, is_fixed
 from recurro.ir.source import Source, TensorInfo
@@ -115,7 +115,7 @@ def _trace(rehearsal: Rehearsal, runs_again: bool, arguments: Arguments, free: A
     x, state, static, lengths = (list(itertools.islice(remaining, many)) for many in counts)
     cell, options = _following(rehearsal, "cpu"), (arguments.reverse, arguments.batch_first)
     loop, results = (
-        Loop(cell, x, state, static, lengths[0] if lengths else None, *options),
+        CellLoop(cell, x, state, static, lengths[0] if lengths else None, *options),
         list[torch.Tensor](),
     )
     nest = flatten(recorder.run(lambda: record_loop(recorder, loop)), results)

@@ -8,10 +8,10 @@ from typing import Any
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch import standard
-from recurro.frontends.torch.effects import Effects
+from recurro.frontends.torch.effects.watcher import Effects
 from recurro.frontends.torch.nests import replacing, tensors_in
 from recurro.frontends.torch.recorder import Recorder
-from recurro.frontends.torch.scans import Loop, record_loop
+from recurro.frontends.torch.scans import CellLoop, record_loop
 from recurro.ir.graph import Value
 
 
@@ -35,7 +35,7 @@ def taken_back() -> Iterator[None]:
         effects.undo()
 
 
-def record_checked(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:
+def record_checked(recorder: Recorder, loop: CellLoop) -> tuple[Any, Any]:
     """As `record_loop`. The file serves any length, so it refuses a cell whose later steps might differ."""
 
     def watched(x: Any, state: Any, static: Any) -> tuple[Any, str | None]:

@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch.nests import tensors_in
 from recurro.frontends.torch.recorder import PACKED, Recorder
-from recurro.frontends.torch.scans import Loop, record_loop
+from recurro.frontends.torch.scans import CellLoop, record_loop
 from recurro.frontends.torch.sketch import is_fixed
 
 #: For each of torch's functions: the composite, its attributes, and torch's number for each of its gates.
@@ -86,7 +86,7 @@ def _layer(
     """ONNX has an op for it, unless it is projected. Within a cell, or for one step, plain ops serve best."""
     if recorder.exports and cells[0].projection is None and not (is_fixed(x.shape[0]) and x.shape[0] == 1):
         return _composite(recorder, cells, x, first)
-    loops = [Loop(cell, x, [part[n] for part in first], reverse=bool(n)) for n, cell in enumerate(cells)]
+    loops = [CellLoop(cell, x, [part[n] for part in first], reverse=bool(n)) for n, cell in enumerate(cells)]
     ys, last = zip(*(record_loop(recorder, loop) for loop in loops), strict=True)
     return torch.cat(ys, -1), [torch.stack(parts) for parts in zip(*last, strict=True)]
 

@@ -36,7 +36,7 @@ class _View:
     has_gradient: bool = False
 
 
-class Memory:
+class FakeMemory:
     def __init__(self, sketch: Sketch) -> None:
         self._sketch = sketch
         #: By the tensor's id, which keeping the tensor keeps unique.

@@ -14,12 +14,12 @@ from torch.fx.experimental import _config as shape_settings
 
 from recurro.errors import ModelError, UnsupportedError
 from recurro.frontends.torch.cell import named_tensors
+from recurro.frontends.torch.effects.routes import Interrupted
 from recurro.frontends.torch.exported import taken_back
 from recurro.frontends.torch.layers import stand_in_for_layers
 from recurro.frontends.torch.nests import replacing, tensors_in
 from recurro.frontends.torch.parametrizations import parametrized
-from recurro.frontends.torch.recorder import Recorder, States
-from recurro.frontends.torch.routes import Interrupted
+from recurro.frontends.torch.recorder import Recorder, StateListener
 from recurro.frontends.torch.sketch import Size, Term, dtype_of, is_fixed
 from recurro.ir.graph import Value
 from recurro.ir.source import Source, TensorInfo
@@ -121,7 +121,7 @@ def _source(
     )
 
 
-class _Lengths(States):
+class _Lengths(StateListener):
     def __init__(self) -> None:
         self.steps: list[Size] = []
 
@@ -130,7 +130,7 @@ class _Lengths(States):
         return first
 
 
-class _Frame(States):
+class _Frame(StateListener):
     """Where a state starts at anything but zero, one more state says whether a frame has been seen."""
 
     def __init__(self, recorder: Recorder) -> None:

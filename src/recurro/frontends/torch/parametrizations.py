@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.nn.utils import parametrize
 
-from recurro.frontends.torch.effects import Effects
+from recurro.frontends.torch.effects.routes import Interrupted
+from recurro.frontends.torch.effects.watcher import Effects
 from recurro.frontends.torch.nests import tensors_in
 from recurro.frontends.torch.recorder import DispatchMode
-from recurro.frontends.torch.routes import Interrupted
 
 
 def parametrized_weights(module: Any) -> list[tuple[torch.nn.Module, str]]:

@@ -26,9 +26,9 @@ from torch.utils._pytree import tree_map_only
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch.lines import Line, calling_line
-from recurro.frontends.torch.memory import Memory
+from recurro.frontends.torch.memory import FakeMemory
 from recurro.frontends.torch.nests import tensors_in
-from recurro.frontends.torch.rules import REWRITES, RULES, VIEWS, Call
+from recurro.frontends.torch.rules import REWRITES, RULES, VIEWS, OpCall
 from recurro.frontends.torch.rules.indexing import refuse_masks
 from recurro.frontends.torch.rules.rewrites import fake_slice
 from recurro.frontends.torch.rules.views import DETACHED, unrecorded
@@ -69,7 +69,7 @@ def is_exporting() -> bool:
     return is_recording or torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()
 
 
-class States:
+class StateListener:
     """Hears of each recurrence that is not inside another."""
 
     def begin(self, first: list[torch.Tensor], steps: Size, looks_ahead: bool) -> list[torch.Tensor]:
@@ -85,9 +85,9 @@ class Recorder:
 
     def __init__(self, names: Mapping[int, str], *, exports: bool) -> None:
         self.exports = exports
-        self.states = States()
+        self.states = StateListener()
         self.sketch = Sketch()
-        self.memory = Memory(self.sketch)
+        self.memory = FakeMemory(self.sketch)
         self.shapes = ShapeEnv(duck_shape=False)
         #: The real tensors that the code used, by id, each with its fake twin.
         self.held: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -181,7 +181,7 @@ class Recorder:
         run: Callable[[list[torch.Tensor]], T],
     ) -> T:
         """Records run(state) -> (y, state), which is a recurrence."""
-        states, self.states = self.states, States()
+        states, self.states = self.states, StateListener()
         try:
             result: Any = run(states.begin(first, steps, looks_ahead))
         finally:
@@ -286,7 +286,7 @@ class Recorder:
         result = op(*args, **kwargs)
         tensors = _listed(result)
         args, kwargs = tree_map_only(torch.Tensor, self.memory.read, (args, kwargs))
-        terms = rule(Call(self.sketch, tensors[0], self.exports), *args, **kwargs)
+        terms = rule(OpCall(self.sketch, tensors[0], self.exports), *args, **kwargs)
         if terms is NotImplemented:
             return terms
         for tensor, term in zip(tensors, _listed(terms), strict=False):

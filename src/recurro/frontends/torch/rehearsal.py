@@ -21,6 +21,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from recurro.errors import UnsupportedError
+from recurro.frontends.torch.effects.routes import Interrupted, Watch
 from recurro.frontends.torch.lines import Line, calling_line, in_autograd_function
 from recurro.frontends.torch.nests import Nest, count, flatten, matches, rebuild, tensors_in
 from recurro.frontends.torch.recorder import (
@@ -31,17 +32,16 @@ from recurro.frontends.torch.recorder import (
     unrecorded_calls,
     unwatched,
 )
-from recurro.frontends.torch.routes import Interrupted, Watch
 from recurro.frontends.torch.scans import call_cell, checked_results
 from recurro.frontends.torch.script import (
     HELD,
     NEW,
     RESHAPED,
-    Call,
     Code,
     Key,
     Kind,
     Script,
+    TorchCall,
     autocast_of,
     called,
     decoded,
@@ -80,7 +80,7 @@ _TRACKERS = ("torch/utils/module_tracker.py", "torch/distributed/_tools/mod_trac
 _CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
 
 
-class Step(NamedTuple):
+class CellCall(NamedTuple):
     """A call of a cell. `nest` holds (x_t, state, static), and the rest describes their tensors."""
 
     cell: Callable[..., Any]
@@ -116,7 +116,7 @@ class Rehearsal(TorchFunctionMode):
 
     def __init__(
         self,
-        step: Step,
+        step: CellCall,
         known: Sequence[Script],
         recorder: Callable[[], Recorder] | None,
     ) -> None:
@@ -142,7 +142,7 @@ class Rehearsal(TorchFunctionMode):
             self._values[n].__class__ = torch.nn.Parameter
         self._numbers = {id(x): n for n, x in enumerate(self._values)}
         self._known, self._count = known, 0
-        self._calls: Sequence[Call] = known[0].calls if known else ()
+        self._calls: Sequence[TorchCall] = known[0].calls if known else ()
         self._make_recorder = recorder
         self._recording: _Recording | None = None
         self._has_gradients, self._stops = torch.is_grad_enabled(), False
@@ -200,7 +200,7 @@ class Rehearsal(TorchFunctionMode):
             kinds[n] = kinds[n][0], tensor.dtype
             (parameters.add if type(tensor) is torch.nn.Parameter else parameters.discard)(n)
             flags[n] = self._of_autograd("requires_grad", tensor) if self._asks else flags[n]
-        self.following = Step(
+        self.following = CellCall(
             step.cell, step.nest, tuple(kinds), tuple(flags), step.device, frozenset(parameters)
         )
         return returned
@@ -324,7 +324,7 @@ class Rehearsal(TorchFunctionMode):
                 self._interrupt(f"the look at a tensor's memory at {self._line()}")
             return function(*args, **kwargs)
 
-    def _found(self, key: Key) -> Call:
+    def _found(self, key: Key) -> TorchCall:
         """The next call, from a script that has been the same so far, or else from the recorder."""
         done = self._count
         if self._recording is None and (self._is_in_function or not in_autograd_function()):
@@ -340,13 +340,13 @@ class Rehearsal(TorchFunctionMode):
         if self._make_recorder is None:
             self._interrupt()
         self._spares = None
-        call: Call = self._recorded(key, self._make_recorder)
+        call: TorchCall = self._recorded(key, self._make_recorder)
         self._calls, self._known = [*self._calls[:done], call], ()
         return call
 
     # The cell may be inside a compiled function, and Dynamo skips frames only while our modes are on.
     @torch.compiler.disable
-    def _recorded(self, key: Key, recorder: Callable[[], Recorder]) -> Call:
+    def _recorded(self, key: Key, recorder: Callable[[], Recorder]) -> TorchCall:
         with unwatched():
             line = self._error = self._line()
             if maybe_current_level() != self._level:
@@ -438,11 +438,11 @@ class _Recording:
     def has_written_an_input(self) -> bool:
         return any(self._recorder.memory.stored(x) is not before for x, before in self._inputs)
 
-    def catch_up(self, calls: Sequence[Call]) -> None:
+    def catch_up(self, calls: Sequence[TorchCall]) -> None:
         for call in calls:
             self._recorder.run(functools.partial(perform, call, self._values, self._tensor, "cpu"))
 
-    def add(self, key: Key, line: Line) -> Call:
+    def add(self, key: Key, line: Line) -> TorchCall:
         shapes = {id(x): str(x.shape) for x in self._values}
         result = self._recorder.run(lambda: called(key, line, self._tensor, "cpu"))
 
@@ -456,7 +456,7 @@ class _Recording:
             self._values.append(tensor)
             return NEW, *kind
 
-        return Call(key, encoded(result, number), line)
+        return TorchCall(key, encoded(result, number), line)
 
 
 def _references(values: list[Any]) -> set[int]:
@@ -478,7 +478,9 @@ def _is_label(function: Any) -> bool:
 
 
 @functools.lru_cache(256)
-def _tracked(calls: tuple[Call, ...], inputs: Any, held: Any, has_gradients: bool, device: Any) -> list[bool]:
+def _tracked(
+    calls: tuple[TorchCall, ...], inputs: Any, held: Any, has_gradients: bool, device: Any
+) -> list[bool]:
     """Asks autograd which tensors require gradients after the calls. Each input has a kind, and its own."""
     with torch._C._DisableFuncTorch(), FakeTensorMode(), torch.inference_mode(False):
         values, others = (

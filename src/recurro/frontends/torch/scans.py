@@ -10,7 +10,7 @@ from recurro.errors import InputError, ModelError, RecurroError
 from recurro.frontends.torch import standard
 from recurro.frontends.torch.nests import constants, flatten, in_order_of, replacing, tensors_in
 from recurro.frontends.torch.recorder import Recorder
-from recurro.frontends.torch.sketch import Body, Size, Term, dtype_of, hint_of, is_fixed, where
+from recurro.frontends.torch.sketch import ClosedGraph, Size, Term, dtype_of, hint_of, is_fixed, where
 
 #: A state takes the dtypes that the cell returns for it, which settle within this many traces.
 _MAX_TRACES = 4
@@ -18,7 +18,7 @@ _TENSORS = "tensors, alone or in tuples, lists or dicts"
 
 
 @dataclass(frozen=True)
-class Loop:
+class CellLoop:
     """cell(x_t, state, *static) -> (y_t, state), along the first axis of `x`, or the second."""
 
     cell: Callable[..., Any]
@@ -108,7 +108,7 @@ def _moved(x: Term, rank: int, axis: int, to: int) -> Term:
     return x if axis == to else x.transposed([*others[:to], axis, *others[to:]])
 
 
-def record_loop(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:
+def record_loop(recorder: Recorder, loop: CellLoop) -> tuple[Any, Any]:
     """The outputs and the last state."""
     if not all(x.shape[loop.batch_first] == loop.steps for x in tensors_in(loop.x)):
         raise InputError(f"x: expected sequences of one length, got {_shown(loop.x)}")
@@ -125,12 +125,12 @@ def record_loop(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:
     )
 
 
-def _once(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:
+def _once(recorder: Recorder, loop: CellLoop) -> tuple[Any, Any]:
     y, state = loop.step([x[0].clone() for x in loop.sequences], [x.clone() for x in tensors_in(loop.state)])
     return loop.stacked(y, [x.unsqueeze(0) for x in tensors_in(y)]), state
 
 
-def _scan(recorder: Recorder, loop: Loop) -> tuple[Any, Any]:
+def _scan(recorder: Recorder, loop: CellLoop) -> tuple[Any, Any]:
     sequences, first, lengths = loop.sequences, tensors_in(loop.state), loop.lengths
     is_masked = recorder.exports and lengths is not None  # ONNX's Scan takes no lengths
     if lengths is not None:  # A cell that mixes rows, or looks up a table, would see the padding.
@@ -175,8 +175,8 @@ def cleared(x: torch.Tensor, inside: torch.Tensor) -> torch.Tensor:
 
 
 def _body(
-    recorder: Recorder, loop: Loop, sequences: list[torch.Tensor], carries: list[_Carry], is_masked: bool
-) -> tuple[Body, Any, Any]:
+    recorder: Recorder, loop: CellLoop, sequences: list[torch.Tensor], carries: list[_Carry], is_masked: bool
+) -> tuple[ClosedGraph, Any, Any]:
     with recorder.sketch.region() as region:
         before = [region.input(dtype_of(carry.dtype).computed_as) for carry in carries]
         first = zip(carries, before, tensors_in(loop.state), strict=True)
@@ -196,12 +196,12 @@ def _body(
         return region.close(results), y, state
 
 
-def _rows(loop: Loop, y: torch.Tensor) -> int:
+def _rows(loop: CellLoop, y: torch.Tensor) -> int:
     """The axis of a yield that must come first."""
     return 0 if loop.lengths is None else batch_axis(y, loop.batch)
 
 
-def _require_rows(loop: Loop, results: list[torch.Tensor]) -> None:
+def _require_rows(loop: CellLoop, results: list[torch.Tensor]) -> None:
     batch = hint_of(loop.batch)
     for x in results:
         if not x.ndim or hint_of(x.shape[batch_axis(x, loop.batch)]) != batch:

@@ -43,7 +43,7 @@ class Key(NamedTuple):
     autocast: torch.dtype | None
 
 
-class Call(NamedTuple):
+class TorchCall(NamedTuple):
     key: Key
     result: Code
     line: Line
@@ -95,7 +95,7 @@ def tensors_of(code: Code) -> list[Code]:
 class Script:
     """Its first tensors are those of x_t, the state and `static`. It has `returned` None if it broke off."""
 
-    calls: tuple[Call, ...]
+    calls: tuple[TorchCall, ...]
     returned: Code
 
     def says_the_same_as(self, other: Script) -> bool:
@@ -123,7 +123,7 @@ class Script:
                 return encoded(number(part[1]), id)
             return tuple(map(filled, part))
 
-        calls = (Call(Key(*filled(tuple(x.key))), filled(x.result), x.line) for x in self.calls)
+        calls = (TorchCall(Key(*filled(tuple(x.key))), filled(x.result), x.line) for x in self.calls)
         return Script(tuple(calls), filled(self.returned))
 
     @functools.cached_property
@@ -188,7 +188,7 @@ def operand_finder(values: list[Any], held: Sequence[Any]) -> Callable[[Code], A
     return tensor
 
 
-def perform(call: Call, values: list[Any], tensor: Callable[[Code], Any], device: str) -> None:
+def perform(call: TorchCall, values: list[Any], tensor: Callable[[Code], Any], device: str) -> None:
     results = tensors_in(called(call.key, call.line, tensor, device))
     values += [y for y, code in zip(results, tensors_of(call.result), strict=True) if is_new(code)]
 

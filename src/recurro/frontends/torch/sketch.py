@@ -15,7 +15,7 @@ import torch
 
 from recurro.errors import UnsupportedError
 from recurro.ir.dtype import Array, DType
-from recurro.ir.graph import Graph, Node, Origin, Value
+from recurro.ir.graph import IRGraph, Node, Origin, Value
 from recurro.ir.source import Source
 from recurro.ops import composites as _registers_the_builders  # noqa: F401
 from recurro.ops.composite import COMPOSITES
@@ -234,20 +234,25 @@ class Sketch:
         return self._add(op, operands, dtypes, attributes, depth)
 
     @contextmanager
-    def region(self) -> Iterator[Region]:
+    def region(self) -> Iterator[OpenGraph]:
         self._regions.append([])
         try:
-            yield Region(self, self._regions[-1])
+            yield OpenGraph(self, self._regions[-1])
         finally:
             self._regions.pop()
 
     def emit_region(
-        self, op: str, operands: Sequence[Term | None], dtypes: Sequence[DType], body: Body, **attributes: Any
+        self,
+        op: str,
+        operands: Sequence[Term | None],
+        dtypes: Sequence[DType],
+        body: ClosedGraph,
+        **attributes: Any,
     ) -> list[Term]:
         return self._add(op, operands, dtypes, attributes, self.depth, body)
 
-    def finish(self, outputs: Sequence[Term]) -> Graph:
-        graph = Graph(tuple(self.inputs), tuple(self._regions[0]), tuple(x.value for x in outputs)).pruned()
+    def finish(self, outputs: Sequence[Term]) -> IRGraph:
+        graph = IRGraph(tuple(self.inputs), tuple(self._regions[0]), tuple(x.value for x in outputs)).pruned()
         graph.number_sources()
         return graph
 
@@ -258,7 +263,7 @@ class Sketch:
         dtypes: Sequence[DType],
         attributes: dict[str, Any],
         depth: int,
-        body: Body | None = None,
+        body: ClosedGraph | None = None,
     ) -> list[Term]:
         regions, captured = ((), ()) if body is None else ((body.graph,), body.captured)
         inputs = (*(None if x is None else x.value for x in operands), *captured)
@@ -284,14 +289,14 @@ class Sketch:
 
 
 @dataclass(frozen=True)
-class Body:
+class ClosedGraph:
     """A closed graph, whose last inputs stand for the `captured` values."""
 
-    graph: Graph
+    graph: IRGraph
     captured: tuple[Value, ...]
 
 
-class Region:
+class OpenGraph:
     def __init__(self, sketch: Sketch, nodes: list[Node]) -> None:
         self._sketch, self._nodes = sketch, nodes
         self._inputs: list[Value] = []
@@ -300,15 +305,15 @@ class Region:
         self._inputs.append(Value())
         return Term(self._sketch, self._inputs[-1], dtype, self._sketch.depth)
 
-    def close(self, outputs: Sequence[Term]) -> Body:
-        graph = Graph(tuple(self._inputs), tuple(self._nodes), tuple(x.value for x in outputs)).pruned()
+    def close(self, outputs: Sequence[Term]) -> ClosedGraph:
+        graph = IRGraph(tuple(self._inputs), tuple(self._nodes), tuple(x.value for x in outputs)).pruned()
         own = {*graph.inputs, *(value for node in graph.nodes for value in node.outputs)}
         used = (*(value for node in graph.nodes for value in node.operands), *graph.outputs)
         inside = {value: Value(name=value.name) for value in used if value not in own}
         for node in graph.nodes:
             node.inputs = tuple(x and inside.get(x, x) for x in node.inputs)
         results = tuple(inside.get(x, x) for x in graph.outputs)
-        return Body(Graph((*graph.inputs, *inside.values()), graph.nodes, results), tuple(inside))
+        return ClosedGraph(IRGraph((*graph.inputs, *inside.values()), graph.nodes, results), tuple(inside))
 
 
 def digest(source: Source) -> str:
@@ -321,7 +326,7 @@ def digest(source: Source) -> str:
     def listed(values: Sequence[Value | None]) -> list[int]:
         return [numbers.setdefault(value, len(numbers)) for value in values]
 
-    def visit(graph: Graph) -> None:
+    def visit(graph: IRGraph) -> None:
         add(listed(graph.inputs))
         for node in graph.nodes:
             add(node.op, node.name, listed(node.inputs), listed(node.outputs))

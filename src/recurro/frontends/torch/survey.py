@@ -15,10 +15,10 @@ import torch
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch.cell import recorder_for
-from recurro.frontends.torch.effects import Effects
-from recurro.frontends.torch.monitoring import route_through
-from recurro.frontends.torch.rehearsal import Rehearsal, Step
-from recurro.frontends.torch.routes import Interrupted, Tree, grown
+from recurro.frontends.torch.effects.monitoring import route_through
+from recurro.frontends.torch.effects.routes import Interrupted, Tree, grown
+from recurro.frontends.torch.effects.watcher import Effects
+from recurro.frontends.torch.rehearsal import CellCall, Rehearsal
 from recurro.frontends.torch.script import Script
 
 _MAX_FORMS, _MAX_SCRIPTS, _MAX_ROUTES = 1024, 32, 64
@@ -39,11 +39,11 @@ class Repertoire:
         self._codes: list[Any] = []
         self._scripts: dict[Any, list[Script]] = {}
 
-    def scripts_for(self, step: Step) -> list[Script]:
+    def scripts_for(self, step: CellCall) -> list[Script]:
         """The most recently used comes first."""
         return self._scripts.get((step.kinds, torch.get_default_dtype()), [])
 
-    def add(self, step: Step, script: Script) -> None:
+    def add(self, step: CellCall, script: Script) -> None:
         known = self.scripts_for(step)
         if not known or known[0] is not script:
             scripts = [script, *(x for x in known if x is not script)][:_MAX_SCRIPTS]
@@ -90,7 +90,7 @@ class Survey:
         """Whether an early step had effects and the last had none, so that a new survey may find none."""
         return not all(self.purities) and self.purities[-1]
 
-    def run(self, step: Step, steps: int) -> Rehearsal:
+    def run(self, step: CellCall, steps: int) -> Rehearsal:
         """Gives the rehearsal that stands for all, or raises `Interrupted` with the reason that none does."""
         if not self._is_careful and (now := self._quick(step, steps)) is not None:
             return now
@@ -109,7 +109,7 @@ class Survey:
         for route in self.routes:
             route.journal.notes.clear()
 
-    def _quick(self, step: Step, steps: int) -> Rehearsal | None:
+    def _quick(self, step: CellCall, steps: int) -> Rehearsal | None:
         """Follows known routes and scripts, until the state's dtypes have settled."""
         chosen: Rehearsal | None = None
         if not self._repertoire.tree:
@@ -138,7 +138,7 @@ class Survey:
             step = now.following
         return chosen
 
-    def _careful(self, step: Step, steps: int) -> Rehearsal:
+    def _careful(self, step: CellCall, steps: int) -> Rehearsal:
         chosen, self.is_pure = None, False
         for t in range(max(steps, 1)):
             now = self._rehearse(step)
@@ -157,7 +157,7 @@ class Survey:
         assert chosen is not None
         return chosen
 
-    def _rehearse(self, step: Step) -> Rehearsal:
+    def _rehearse(self, step: CellCall) -> Rehearsal:
         now = Rehearsal(step, self._repertoire.scripts_for(step), functools.partial(recorder_for, step.cell))
         self.rehearsals.append(now)
         self.routes.append(Effects(now, tentative=True))

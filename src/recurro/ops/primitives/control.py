@@ -9,7 +9,7 @@ import numpy as np
 from recurro.errors import ModelError, ShapeError
 from recurro.ir.dims import Dim, Shape
 from recurro.ir.dtype import Array, DType
-from recurro.ir.graph import Graph, TensorType, Value
+from recurro.ir.graph import IRGraph, TensorType, Value
 from recurro.ir.guards import Guards
 from recurro.ops.primitives.spec import Primitive
 
@@ -53,7 +53,7 @@ class Scan(Primitive, name="scan"):
         lengths = operands[-1] if self.masked else None
         return operands[: self.carries], operands[self.carries : moving], operands[moving:end], lengths
 
-    def infer(self, guards: Guards, body: Graph, *operands: TensorType) -> list[TensorType]:
+    def infer(self, guards: Guards, body: IRGraph, *operands: TensorType) -> list[TensorType]:
         carries, sequences, _, _ = self.split(operands)
         _check_alike(guards, "carry", carries, body.outputs[: self.carries])
         for sequence in sequences:
@@ -112,7 +112,7 @@ class Chunks(Primitive, name="chunks"):
         end = len(results) - self.tables
         return results[: self.carries], results[self.carries : end], results[end:]
 
-    def infer(self, guards: Guards, body: Graph, *operands: TensorType) -> list[TensorType]:
+    def infer(self, guards: Guards, body: IRGraph, *operands: TensorType) -> list[TensorType]:
         carries, sequences, tables, _ = self.split(operands)
         following, yields, rows = self.split_results(body.outputs)
         _check_alike(guards, "carry", carries, following)
@@ -144,7 +144,7 @@ class While(Primitive, name="while"):
 
     carries: int
 
-    def infer(self, guards: Guards, body: Graph, *operands: TensorType) -> list[TensorType]:
+    def infer(self, guards: Guards, body: IRGraph, *operands: TensorType) -> list[TensorType]:
         assert operands[0] == TensorType(DType.BOOL, ())
         _check_alike(guards, "carry", operands[: self.carries], body.outputs)
         return list(operands[: self.carries])
@@ -161,7 +161,7 @@ class If(Primitive, name="if"):
     """Runs one of two regions, chosen by a bool scalar, on the other operands."""
 
     def infer(
-        self, guards: Guards, then: Graph, otherwise: Graph, condition: TensorType, *operands: TensorType
+        self, guards: Guards, then: IRGraph, otherwise: IRGraph, condition: TensorType, *operands: TensorType
     ) -> list[TensorType]:
         assert condition == TensorType(DType.BOOL, ())
         results = [TensorType(value.dtype, value.shape) for value in then.outputs]

@@ -18,14 +18,14 @@ from recurro.ops.primitives.views import replaced
 
 
 @dataclass(frozen=True)
-class Piece:
+class SliceGradient:
     """The gradient of a slice."""
 
     place: p.Slice
     gradient: Tensor
 
 
-Share: TypeAlias = Tensor | Piece
+Share: TypeAlias = Tensor | SliceGradient
 
 
 def wide(x: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def zeros_for(x: Tensor) -> Tensor:
 
 def added(shares: Sequence[Share], shape: Shape) -> Tensor:
     terms: list[Tensor] = []
-    along: dict[int, list[Piece]] = {}
+    along: dict[int, list[SliceGradient]] = {}
     for share in shares:
         if isinstance(share, Tensor):
             terms.append(share)
@@ -69,7 +69,7 @@ def _cut_axis(place: p.Slice, shape: Shape) -> int | None:
     return axis if all(isinstance(x[axis], int) for x in (shape, place.starts, place.shape)) else None
 
 
-def _joined(pieces: Sequence[Piece], shape: Shape, axis: int) -> Tensor:
+def _joined(pieces: Sequence[SliceGradient], shape: Shape, axis: int) -> Tensor:
     number, like = pieces[0].gradient.guards.fix, pieces[0].gradient
     runs = [(number(x.place.starts[axis]), number(x.place.shape[axis]), x.gradient) for x in pieces]
     edges = sorted({0, number(shape[axis]), *(e for start, size, _ in runs for e in (start, start + size))})
@@ -81,7 +81,7 @@ def _joined(pieces: Sequence[Piece], shape: Shape, axis: int) -> Tensor:
     return concat(parts, axis)
 
 
-def _placed(piece: Piece, shape: Shape) -> Tensor:
+def _placed(piece: SliceGradient, shape: Shape) -> Tensor:
     g, before = piece.gradient, list(piece.place.starts)
     for axis, step in enumerate(piece.place.steps):
         if step < 0:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from recurro.ir.dtype import DType
-from recurro.ir.graph import Graph, TensorType, Value
+from recurro.ir.graph import IRGraph, TensorType, Value
 from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, full, narrow
@@ -28,13 +28,13 @@ class Halves:
     wrt: tuple[int, ...]
     saved: tuple[Value, ...]
 
-    def forward(self, guards: Guards) -> Graph:
+    def forward(self, guards: Guards) -> IRGraph:
         builder, joint = Builder(guards), self.joint
         return builder.finish(
             joint.build(builder, [*joint.outputs, *self.saved], _inputs(builder, joint.inputs))
         )
 
-    def backward(self, guards: Guards, seeded: Collection[int], *, wide: bool = False) -> Graph:
+    def backward(self, guards: Guards, seeded: Collection[int], *, wide: bool = False) -> IRGraph:
         """From the inputs, the outputs, the saved values and the gradients of the outputs at the positions
         `seeded`, to the gradients of the inputs at `wrt`. If `wide`, no gradient among them has 16 bits."""
         builder, joint = Builder(guards), self.joint
@@ -69,7 +69,7 @@ class Halves:
 
 
 def differentiate(
-    graph: Graph, guards: Guards, wrt: Sequence[int], *, recompute: bool = False, for_gpu: bool = False
+    graph: IRGraph, guards: Guards, wrt: Sequence[int], *, recompute: bool = False, for_gpu: bool = False
 ) -> Halves:
     """`wrt` are the positions of float inputs. With `recompute`, scans save only their states.
 

@@ -9,7 +9,7 @@ from recurro.ir.dims import product
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, flip, full, iota, move_axis, narrow, pad, reduce, transpose, where
 from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
-from recurro.passes.differentiate.gradient import Piece, Share, spread, wide, zeros_for
+from recurro.passes.differentiate.gradient import Share, SliceGradient, spread, wide, zeros_for
 from recurro.passes.differentiate.pointwise import PARTIALS
 
 #: Takes the op, the position of an operand, the result's gradient, the result and the operands. Gives that
@@ -54,8 +54,8 @@ def _transpose(op: p.Transpose, n: int, g: Tensor, y: Tensor, x: Tensor) -> Tens
 
 
 @rule(p.Slice)
-def _slice(op: p.Slice, n: int, g: Tensor, y: Tensor, x: Tensor) -> Piece:
-    return Piece(op, g)
+def _slice(op: p.Slice, n: int, g: Tensor, y: Tensor, x: Tensor) -> SliceGradient:
+    return SliceGradient(op, g)
 
 
 @rule(p.Concat)

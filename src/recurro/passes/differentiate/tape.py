@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from recurro.errors import UnsupportedError
-from recurro.ir.graph import Graph, Node, TensorType, Value
+from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.guards import Guards
 from recurro.ops import control
 from recurro.ops import primitives as p
@@ -51,11 +51,11 @@ class Joint:
         return kept[::-1]
 
     def build(self, builder: Builder, wanted: Sequence[Value], given: dict[Value, Tensor]) -> list[Tensor]:
-        part = Graph(tuple(given), tuple(self.nodes_for(wanted, given)), tuple(wanted))
+        part = IRGraph(tuple(given), tuple(self.nodes_for(wanted, given)), tuple(wanted))
         return inline(builder, part, given.values())
 
 
-def joint(graph: Graph, guards: Guards, active: Collection[int], scan: ScanRule, carries: int = 0) -> Joint:
+def joint(graph: IRGraph, guards: Guards, active: Collection[int], scan: ScanRule, carries: int = 0) -> Joint:
     """Each float output has a seed. That of one of the first `carries` is as wide as gradients are."""
     builder = SIMPLIFY.builder(guards)
     with builder.region(hoists=False) as scope:
@@ -87,7 +87,7 @@ class Tape:
     def __init__(
         self,
         builder: Builder,
-        graph: Graph,
+        graph: IRGraph,
         inputs: Sequence[Tensor],
         active: Collection[int],
         scan: ScanRule,
@@ -132,7 +132,7 @@ class Tape:
             outputs, pullback = self._scan(node, operands, active)
         else:
             own = dict(zip(node.operands, operands, strict=True))
-            outputs = inline(self._builder, Graph(tuple(own), (node,), node.outputs), own.values())
+            outputs = inline(self._builder, IRGraph(tuple(own), (node,), node.outputs), own.values())
 
             def pullback(gradients: Sequence[Tensor | None]) -> Sequence[Share | None]:
                 if isinstance(op, p.If):
@@ -154,7 +154,7 @@ class Tape:
     ) -> list[Tensor | None]:
         """The arm that was taken runs again."""
 
-        def arm(region: Graph) -> list[Tensor]:
+        def arm(region: IRGraph) -> list[Tensor]:
             found = Tape(self._builder, region, operands[1:], [n - 1 for n in active], self._scan).back(seeds)
             return [zeros_for(operands[n]) if (g := found[n - 1]) is None else g for n in active]
 

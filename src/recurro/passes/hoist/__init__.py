@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from recurro.ir.graph import Graph
+from recurro.ir.graph import IRGraph
 from recurro.ops.builder import Builder, Tensor
 from recurro.passes.chunking import Chunking, in_chunks
 from recurro.passes.hoist.carries import split_carries
@@ -11,7 +11,7 @@ from recurro.passes.hoist.fission import fission
 
 def hoist(
     builder: Builder,
-    body: Graph,
+    body: IRGraph,
     carries: Sequence[Tensor],
     sequences: Sequence[Tensor],
     invariants: Sequence[Tensor],

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from recurro.ir.dims import Shape
-from recurro.ir.graph import Graph, Node, TensorType, Value
+from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
 from recurro.ops.array import concat, split, transpose
@@ -77,7 +77,7 @@ class Packing:
         return list(pieces)
 
 
-def split_carries(body: Graph, carries: int, guards: Guards) -> tuple[Graph, Packing]:
+def split_carries(body: IRGraph, carries: int, guards: Guards) -> tuple[IRGraph, Packing]:
     """A body whose first inputs and outputs are the pieces of this one's carries."""
     rounds: list[Sequence[_Cut]] = []
     body = _recut(body, [None] * carries, guards)
@@ -91,13 +91,13 @@ def split_carries(body: Graph, carries: int, guards: Guards) -> tuple[Graph, Pac
     return body, Packing(tuple(rounds))
 
 
-def _cut(body: Graph, position: int, users: Sequence[Node]) -> _Cut:
+def _cut(body: IRGraph, position: int, users: Sequence[Node]) -> _Cut:
     carry = body.inputs[position]
     if not users or carry in body.outputs or not all(isinstance(dim, int) and dim for dim in carry.shape):
         return None
     if (shift := shift_of(body, position)) is not None:
         others = body.outputs[:position] + body.outputs[position + 1 :]
-        readers = set(Graph(body.inputs, body.nodes, others).pruned().nodes)
+        readers = set(IRGraph(body.inputs, body.nodes, others).pruned().nodes)
         users = [node for node in users if node in readers]
     ops = list(map(p.primitive_of, users))
     if len(ops) == 1 and isinstance(ops[0], p.Reshape | p.Transpose):
@@ -127,7 +127,7 @@ def _parts(carry: Value, axis: int, slices: Sequence[p.Slice]) -> tuple[int, ...
     return tuple(stop - start for start, stop in pairwise(kept))
 
 
-def _recut(body: Graph, cuts: Sequence[_Cut], guards: Guards) -> Graph:
+def _recut(body: IRGraph, cuts: Sequence[_Cut], guards: Guards) -> IRGraph:
     packing, builder, probe = Packing((cuts,)), Builder(guards), Builder(guards)
     types = [TensorType(x.dtype, x.shape) for x in body.inputs]
     pieces = [

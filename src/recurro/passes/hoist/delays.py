@@ -7,7 +7,7 @@ import numpy as np
 
 from recurro.ir.dims import Dim, product
 from recurro.ir.dtype import Array
-from recurro.ir.graph import Graph, Value
+from recurro.ir.graph import IRGraph, Value
 from recurro.ops import primitives as p
 from recurro.ops.array import concat, flip, join, move_axis, narrow, unsqueeze
 from recurro.ops.builder import Tensor, reshape
@@ -63,7 +63,7 @@ def delayed(carry: Tensor, following: Tensor) -> tuple[Tensor, Tensor]:
     return narrow(line, 0, 0, steps), reshape(narrow(line, 0, steps, 1), carry.shape)
 
 
-def shift_of(body: Graph, position: int) -> Shift | None:
+def shift_of(body: IRGraph, position: int) -> Shift | None:
     """How the carry at `position` moves along itself, if it does."""
     carry = body.inputs[position]
     if not _can_follow(carry) or not carry.shape:
@@ -83,7 +83,7 @@ def shift_of(body: Graph, position: int) -> Shift | None:
     return None
 
 
-def _origins(body: Graph, carry: Value, numbers: Array) -> dict[Value, Array]:
+def _origins(body: IRGraph, carry: Value, numbers: Array) -> dict[Value, Array]:
     """For each value that holds elements of the carry as they are: their numbers, and -1 for others."""
     origins = {carry: numbers}
     for node in body.nodes:

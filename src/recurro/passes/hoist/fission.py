@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from recurro.ir.graph import Graph, Node, TensorType, Value
+from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.guards import Guards
 from recurro.ops import control
 from recurro.ops import primitives as p
@@ -17,7 +17,7 @@ _AFTER_A_PROJECTION = (p.Pointwise.name, p.Reshape.name, p.Slice.name)
 
 def fission(
     builder: Builder,
-    body: Graph,
+    body: IRGraph,
     carries: Sequence[Tensor],
     sequences: Sequence[Tensor],
     invariants: Sequence[Tensor],
@@ -28,7 +28,7 @@ def fission(
     return _Fission(builder, body, shifts, carries, sequences, invariants).run()
 
 
-def _with_fresh_entries(body: Graph, shifts: Sequence[Shift | None], guards: Guards) -> Graph:
+def _with_fresh_entries(body: IRGraph, shifts: Sequence[Shift | None], guards: Guards) -> IRGraph:
     """A body that gives only the fresh entries of a delay line, which as a rule do not depend on the line."""
     builder = Builder(guards)
     results = inline(builder, body, [builder.input(TensorType(x.dtype, x.shape)) for x in body.inputs])
@@ -42,7 +42,7 @@ class _Fission:
     def __init__(
         self,
         builder: Builder,
-        body: Graph,
+        body: IRGraph,
         shifts: Sequence[Shift | None],
         carries: Sequence[Tensor],
         sequences: Sequence[Tensor],

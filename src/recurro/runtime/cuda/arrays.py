@@ -11,9 +11,9 @@ import numpy as np
 from recurro.errors import InputError
 from recurro.ir.dtype import Array, DType
 from recurro.runtime.cuda.device import LEGACY_NUMBER, LEGACY_STREAM, THREAD_STREAM, Device, open_device
-from recurro.runtime.cuda.dlpack import CUDA, View, read_capsule, write_capsule
+from recurro.runtime.cuda.dlpack import CUDA, GpuView, read_capsule, write_capsule
 from recurro.runtime.cuda.handles import Function, Mark
-from recurro.runtime.cuda.memory import Block
+from recurro.runtime.cuda.memory import Allocation
 from recurro.runtime.cuda.plan import Geometry
 
 _GATHER_THREADS = 256
@@ -22,7 +22,7 @@ _GATHER_THREADS = 256
 class DeviceArray:
     """A row-major array on a GPU. Other libraries take it with their `from_dlpack`."""
 
-    def __init__(self, device: Device, view: View, block: Block, owner: object = None) -> None:
+    def __init__(self, device: Device, view: GpuView, block: Allocation, owner: object = None) -> None:
         self.device, self.address, self.shape = device, view.address, view.shape
         self.dtype = view.dtype.numpy
         self._view, self._block, self._owner = view, block, owner
@@ -37,14 +37,14 @@ class DeviceArray:
 
     def part(self, offset: int, dtype: DType, shape: tuple[int, ...]) -> "DeviceArray":
         """Its memory from byte `offset` on, as another array. The two keep one order of streams."""
-        view = View(self.device.index, self.address + offset, dtype, shape)
+        view = GpuView(self.device.index, self.address + offset, dtype, shape)
         return DeviceArray(self.device, view, self._block, self)
 
     def assign(self, source: "Array | DeviceArray", stream: int | None) -> None:
         """Copies in a row-major array of the same dtype and shape. One on the host is read at once."""
         device = self.device
         with device.current():
-            work = Work(device, stream)
+            work = StreamWork(device, stream)
             if isinstance(source, DeviceArray):
                 work.use([self, source])
                 device.copy(self.address, source.address, self.nbytes, work.stream)
@@ -57,7 +57,7 @@ class DeviceArray:
         """Waits for the elements, and returns a copy."""
         device, array, written = self.device, np.empty(self.shape, self.dtype), self._block.written
         with device.current():
-            work = Work(device, stream or (written if isinstance(written, int) else THREAD_STREAM))
+            work = StreamWork(device, stream or (written if isinstance(written, int) else THREAD_STREAM))
             if work.is_captured:
                 raise InputError(
                     "a GPU array that sets a size cannot be read while a graph is being captured"
@@ -98,13 +98,13 @@ class DeviceArray:
     def _lend(self, stream: int | None) -> None:
         if (stream or LEGACY_STREAM) != LEGACY_STREAM or self._block.users != {LEGACY_NUMBER}:
             with self.device.current():
-                work = Work(self.device, stream)
+                work = StreamWork(self.device, stream)
                 work.use([self])
                 if work.number is not None:
                     self.device.memory.collect(work.stream, work.number)
 
 
-class Work:
+class StreamWork:
     """What one call puts on a stream, in order with other streams' work on the same arrays.
 
     It is used inside `Device.current`, and never after the call, when the stream may be gone. A graph
@@ -118,9 +118,9 @@ class Work:
 
     def empty(self, dtype: DType, shape: tuple[int, ...]) -> DeviceArray:
         """A new array. Other streams may use it once it has been given to `wrote`."""
-        device, block = self._device, Block(math.prod(shape) * dtype.itemsize, self.number)
+        device, block = self._device, Allocation(math.prod(shape) * dtype.itemsize, self.number)
         address = device.memory.allocate(lease := Lease(), block, self.stream)
-        return DeviceArray(device, View(device.index, address, dtype, shape), block, lease)
+        return DeviceArray(device, GpuView(device.index, address, dtype, shape), block, lease)
 
     def use(self, arrays: Sequence[DeviceArray]) -> None:
         """Makes the stream wait for the elements, and the memory's next user wait for the stream."""
@@ -132,7 +132,7 @@ class Work:
                 self.follow(array._block)
                 array._block.users.add(self.number)
 
-    def follow(self, block: Block) -> None:
+    def follow(self, block: Allocation) -> None:
         if isinstance(written := block.written, int):
             if written != self.stream:
                 self._device.follow(self._device.mark(written), self.stream)
@@ -163,7 +163,7 @@ def borrowed(given: Any, index: int, stream: int | None) -> tuple[DeviceArray, t
     view = read_capsule(capsule := _capsule_of(given, device, stream))
     if view.address % view.dtype.itemsize:
         raise InputError("expected a GPU array that is aligned to the size of its elements")
-    block = Block(0, None)
+    block = Allocation(0, None)
     block.written = int(stream or LEGACY_STREAM)
     return DeviceArray(device, view, block, capsule), view.strides
 
@@ -180,7 +180,7 @@ def device_array(given: Any, index: int, stream: int | None, writable: bool = Fa
         raise InputError(f"a GPU array to fill must be row-major, got strides of {strides} bytes")
     assert strides is not None
     with device.current():
-        if (work := Work(device, stream)).is_captured:
+        if (work := StreamWork(device, stream)).is_captured:
             raise InputError("a GPU array must be row-major while a graph is being captured")
         copy, count = work.empty(view.dtype, view.shape), math.prod(view.shape)
         arguments = [copy.address, view.address, count, *view.shape, *strides]
@@ -195,7 +195,7 @@ def wait_for_managed(given: Any, index: int, stream: int | None) -> None:
     """Waits for the work that its library has queued on an array in managed memory."""
     device = open_device(index)
     with device.current():
-        if (work := Work(device, stream)).is_captured:
+        if (work := StreamWork(device, stream)).is_captured:
             raise InputError("an array in managed memory cannot be used while a graph is being captured")
         _capsule_of(given, device, work.stream)
         device.wait(work.stream)
@@ -204,7 +204,7 @@ def wait_for_managed(given: Any, index: int, stream: int | None) -> None:
 def empty_on_gpu(dtype: DType, shape: tuple[int, ...], index: int, stream: int | None = None) -> DeviceArray:
     device = open_device(index)
     with device.current():
-        if (work := Work(device, stream)).is_captured:
+        if (work := StreamWork(device, stream)).is_captured:
             raise InputError(
                 "a call that has to take memory cannot be captured in a graph: give it every buffer"
             )
@@ -215,7 +215,7 @@ def empty_on_gpu(dtype: DType, shape: tuple[int, ...], index: int, stream: int |
 def copy_to_gpu(source: Array | DeviceArray, index: int, stream: int | None) -> DeviceArray:
     device = open_device(index)
     with device.current():
-        if (work := Work(device, stream)).is_captured:
+        if (work := StreamWork(device, stream)).is_captured:
             raise InputError("a call that has to copy one of its arrays cannot be captured in a graph")
         copy = work.empty(DType.of(source.dtype), source.shape)
     copy.assign(source, stream)
@@ -240,7 +240,7 @@ def _capsule_of(given: Any, device: Device, stream: int | None) -> Any:
         raise InputError(f"a GPU array must be shared through DLPack, which failed: {error}") from None
 
 
-def _is_row_major(view: View) -> bool:
+def _is_row_major(view: GpuView) -> bool:
     if view.strides is None or 0 in view.shape:
         return True
     dense = (math.prod(view.shape[axis + 1 :]) * view.dtype.itemsize for axis in range(len(view.shape)))

@@ -21,7 +21,7 @@ _MAX_WORKSPACE, _REDUCTION_SCHEMES, _MIN_ALIGNMENT_A = 1, 3, 5
 _REDUCE_IN_COMPUTE_TYPE = 2
 
 
-class Operand(NamedTuple):
+class BlasMatrix(NamedTuple):
     """A stack of row-major matrices, whose address is a multiple of `alignment`.
 
     If `transposed`, the product takes their transposes.
@@ -40,9 +40,9 @@ class Problem(NamedTuple):
     """result = operand @ weights.T, for each of `batch`. The result is not transposed."""
 
     batch: int
-    operand: Operand
-    weights: Operand
-    result: Operand
+    operand: BlasMatrix
+    weights: BlasMatrix
+    result: BlasMatrix
     tf32: bool
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from recurro.errors import InputError
 from recurro.ir.dims import Symbol, evaluate
-from recurro.runtime.cuda.blas import Operand, Problem
+from recurro.runtime.cuda.blas import BlasMatrix, Problem
 from recurro.runtime.cuda.device import Device
 from recurro.runtime.cuda.faults import FaultRecord
 from recurro.runtime.cuda.handles import Function
@@ -32,7 +32,7 @@ _WIDEST_ACCESS = 16
 
 
 @dataclass
-class Call:
+class GpuCall:
     """`addresses` has one for each place. With `seconds`, each kernel is timed, and its time added there."""
 
     device: Device
@@ -153,14 +153,14 @@ class Call:
         problem = Problem(batch, operand, weights, result, command.tf32)
         self.device.blas.multiply(problem, (a, b, c), self.addresses[command.workspace], stream)
 
-    def _locate(self, matrix: Matrix, rows: int, columns: int) -> tuple[int, Operand]:
+    def _locate(self, matrix: Matrix, rows: int, columns: int) -> tuple[int, BlasMatrix]:
         dims = (matrix.offset, matrix.pitch, matrix.batch_stride)
         offset, row_stride, batch_stride = (evaluate(dim, self.sizes) for dim in dims)
         itemsize = matrix.dtype.itemsize
         address = self.addresses[matrix.place] + offset * itemsize
         bits = address | row_stride * itemsize | batch_stride * itemsize | _FULL_ALIGNMENT
         shape = (columns, rows) if matrix.transposed else (rows, columns)
-        return address, Operand(
+        return address, BlasMatrix(
             matrix.dtype, *shape, row_stride, batch_stride, bits & -bits, matrix.transposed
         )
 

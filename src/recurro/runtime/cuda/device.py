@@ -15,9 +15,9 @@ from recurro.runtime.cuda.blas import Blas
 from recurro.runtime.cuda.calling import RELAXED, Current, call, failure, results_of
 from recurro.runtime.cuda.handles import Function, Mark, Owned, Recorded
 from recurro.runtime.cuda.leftovers import Leftovers
-from recurro.runtime.cuda.memory import Block, Memory
+from recurro.runtime.cuda.memory import Allocation, GpuMemory
 from recurro.runtime.cuda.nvrtc import compile_cubin
-from recurro.runtime.cuda.plan import Geometry, Target
+from recurro.runtime.cuda.plan import Geometry, GpuTarget
 
 #: The handles that the driver, DLPack and the CUDA array interface all give to the two default streams.
 LEGACY_STREAM, THREAD_STREAM = 1, 2
@@ -45,7 +45,7 @@ class Device:
         self.index = index
         self._handle = call(driver.cuDeviceGet, index)
         self._context = call(driver.cuDevicePrimaryCtxRetain, self._handle)
-        self.memory, self._idle_events = Memory(self), Leftovers[Any]()
+        self.memory, self._idle_events = GpuMemory(self), Leftovers[Any]()
         #: The handles of dead graphs, each with the function that destroys it.
         self._retired = Leftovers[tuple[Any, Any]]()
         #: What callers' graphs point to, each with a word that is set when its graph has gone.
@@ -81,7 +81,7 @@ class Device:
         typed = (tuple(arguments), (ctypes.c_longlong,) * len(arguments))
         call(driver.cuLaunchKernelEx, function.configuration(blocks, stream), function.handle, typed, 0)
 
-    def allocate(self, block: Block, stream: int) -> int:
+    def allocate(self, block: Allocation, stream: int) -> int:
         """Gives a block memory for work that is queued on `stream` from now on, and returns its address."""
         function = driver.cuMemAllocFromPoolAsync
         # Ctrl-C could come at the end of a plain call, and the pointer would be lost.
@@ -91,7 +91,7 @@ class Device:
         block.pointer = pointer
         return int(pointer)
 
-    def free(self, block: Block, stream: int) -> None:
+    def free(self, block: Allocation, stream: int) -> None:
         """Gives its memory, if it has any, back to the pool once `stream` has done what is queued now."""
         pointer, block.pointer = block.pointer, None
         if pointer is not None and (status := driver.cuMemFreeAsync(pointer, stream)[0]):
@@ -250,7 +250,7 @@ class Device:
             )
         )
 
-    def _describe(self) -> Target:
+    def _describe(self) -> GpuTarget:
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         if major < 8:
             raise DeviceError(
@@ -258,7 +258,7 @@ class Device:
             )
         capability, shared = 10 * major + minor, self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         clusters = self._count_clusters(capability, shared) if self._attribute("CLUSTER_LAUNCH") else ()
-        return Target(capability, self._attribute("MULTIPROCESSOR_COUNT"), shared, clusters)
+        return GpuTarget(capability, self._attribute("MULTIPROCESSOR_COUNT"), shared, clusters)
 
     def _count_clusters(self, capability: int, shared: int) -> tuple[tuple[int, int], ...]:
         """The driver says this only of a kernel, so it is asked about an empty one."""

@@ -36,7 +36,7 @@ _tensor_in = ctypes.PYFUNCTYPE(ctypes.POINTER(_Tensor), ctypes.py_object, ctypes
 
 
 @dataclass(frozen=True)
-class View:
+class GpuView:
     """Elements in a GPU's memory. `strides` are in bytes, or None for row-major."""
 
     device: int
@@ -46,7 +46,7 @@ class View:
     strides: tuple[int, ...] | None = None
 
 
-def read_capsule(capsule: Any) -> View:
+def read_capsule(capsule: Any) -> GpuView:
     """The capsule is left unconsumed, so the memory lives as long as it does."""
     tensor = _tensor_in(capsule, b"dltensor").contents
     kind = _KINDS.get(tensor.kind, f"kind {tensor.kind} of width ")
@@ -56,19 +56,19 @@ def read_capsule(capsule: Any) -> View:
     dtype = DType(name)
     strides = tuple(s * dtype.itemsize for s in tensor.strides[: tensor.rank]) if tensor.strides else None
     shape = tuple(tensor.shape[: tensor.rank])
-    return View(tensor.device_id, tensor.data + tensor.byte_offset, dtype, shape, strides)
+    return GpuView(tensor.device_id, tensor.data + tensor.byte_offset, dtype, shape, strides)
 
 
 class _Disguise:
     """Shows GPU memory to NumPy as if it were the host's. Nothing reads it."""
 
-    def __init__(self, view: View, owner: object) -> None:
+    def __init__(self, view: GpuView, owner: object) -> None:
         self._owner = owner
         typestr = "<u2" if view.dtype is DType.BF16 else view.dtype.numpy.str
         self.__array_interface__ = {"shape": view.shape, "typestr": typestr, "data": (view.address, False)}
 
 
-def write_capsule(view: View, owner: object) -> Any:
+def write_capsule(view: GpuView, owner: object) -> Any:
     """A capsule of a row-major view, which keeps `owner` alive.
 
     NumPy makes it, since a capsule's destructors can run where Python code cannot: at exit, or while an

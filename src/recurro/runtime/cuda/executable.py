@@ -15,14 +15,14 @@ from recurro.errors import InputError
 from recurro.ir.dims import Symbol, evaluate
 from recurro.ir.dtype import Array
 from recurro.ir.signature import Port, Signature
-from recurro.runtime.cuda.arrays import DeviceArray, Lease, Work
-from recurro.runtime.cuda.call import Call
+from recurro.runtime.cuda.arrays import DeviceArray, Lease, StreamWork
+from recurro.runtime.cuda.call import GpuCall
 from recurro.runtime.cuda.device import LEGACY_STREAM, THREAD_STREAM, Device
 from recurro.runtime.cuda.faults import FaultRecord
 from recurro.runtime.cuda.graphs import Graphs
 from recurro.runtime.cuda.handles import Function, Mark, Owned
-from recurro.runtime.cuda.memory import Block
-from recurro.runtime.cuda.plan import Either, Launch, Plan, Repeat, all_commands, misaligned_source
+from recurro.runtime.cuda.memory import Allocation
+from recurro.runtime.cuda.plan import Either, Launch, LaunchList, Repeat, all_commands, misaligned_source
 from recurro.runtime.cuda.replay import ALIGNMENT, Layout, Replay, offsets_of
 from recurro.runtime.executable import CHECKED_STREAM
 from recurro.runtime.interrupts import Lock
@@ -46,7 +46,7 @@ class CudaExecutable:
         self,
         device: Device,
         signature: Signature,
-        plan: Plan,
+        plan: LaunchList,
         constants: Sequence[Owned],
         cubins: Mapping[str, bytes],
     ) -> None:
@@ -105,7 +105,7 @@ class CudaExecutable:
         self._late_faults.raise_any()
         ports = [*inputs, *out]
         with self._device.current():
-            work = Work(self._device, stream)
+            work = StreamWork(self._device, stream)
             work.use([*ports, workspace])
             arena = workspace.address + -workspace.address % ALIGNMENT
             self._start(sizes, self._late_faults, [array.address for array in ports], arena, work.stream)
@@ -161,7 +161,7 @@ class CudaExecutable:
         seconds: list[float] | None = None,
     ) -> list[Any]:
         device, layouts = self._device, _layouts((*self.signature.inputs, *self.signature.outputs), sizes)
-        work, is_checked = Work(device, stream), stream is CHECKED_STREAM and bool(self._plan.checks)
+        work, is_checked = StreamWork(device, stream), stream is CHECKED_STREAM and bool(self._plan.checks)
         stream, capturing = work.stream, work.is_captured
         if capturing:
             self._check_capturable(inputs, out)
@@ -184,7 +184,7 @@ class CudaExecutable:
             if not isinstance(x, DeviceArray) or (x.nbytes <= largest and id(x) not in in_place)
         ]
         *starts, end = offsets_of([layouts[n] for n in staged])
-        scratch, lease = Block(end + self._bin_offsets(sizes)[-1], work.number), Lease()
+        scratch, lease = Allocation(end + self._bin_offsets(sizes)[-1], work.number), Lease()
         try:
             # Without memory it is still not a null pointer.
             base = device.memory.allocate(lease, scratch, stream) if scratch.size else ALIGNMENT
@@ -274,7 +274,7 @@ class CudaExecutable:
         constants = (constant.handle for constant in self._constants)
         homes = [*ports, *constants, *(arena + offset for offset in self._bin_offsets(sizes))]
         addresses = [homes[home] for home in self._plan.homes]
-        call = Call(self._device, self._function, addresses, dict(sizes), faults, stream, seconds)
+        call = GpuCall(self._device, self._function, addresses, dict(sizes), faults, stream, seconds)
         call.enqueue(self._plan.commands)
 
     def _bin_offsets(self, sizes: Mapping[Symbol, int]) -> list[int]:
@@ -287,7 +287,7 @@ class CudaExecutable:
                 return self._idle_faults.pop()
         return FaultRecord(self._device, self._plan.checks)
 
-    def _finish(self, work: Work, used: list[DeviceArray], written: Sequence[DeviceArray]) -> None:
+    def _finish(self, work: StreamWork, used: list[DeviceArray], written: Sequence[DeviceArray]) -> None:
         """Ends a call that does not wait."""
         if not work.is_captured:
             self._forget_finished()

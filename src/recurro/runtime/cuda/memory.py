@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _MOST_WAITING_BLOCKS, _MOST_WAITING_BYTES = 256, 1 << 30
 
 
-class Block:
+class Allocation:
     """Memory from the pool, or with no `pointer` from another library, and the streams that have used it.
 
     `writer` is the stream that wrote it last. `written` passes when that work is done, or is the handle of a
@@ -38,15 +38,15 @@ class Block:
         self.marks: list[Mark] = []
 
 
-class Memory:
+class GpuMemory:
     """Threads may share it. Its methods are called inside `Device.current`."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._lock = device, Lock()
-        self._dead = Leftovers[Block]()
-        self._waiting: dict[Block, None] = {}
+        self._dead = Leftovers[Allocation]()
+        self._waiting: dict[Allocation, None] = {}
 
-    def allocate(self, owner: object, block: Block, stream: int) -> int:
+    def allocate(self, owner: object, block: Allocation, stream: int) -> int:
         """The address of memory for work on `stream`, the block's home. It is held while `owner` lives."""
         device = self._device
         if block.home is None:  # The graph that is being captured owns it.
@@ -98,6 +98,6 @@ class Memory:
             if block.pointer is not None:
                 self._waiting[block] = None
 
-    def _free(self, block: Block, stream: int) -> None:
+    def _free(self, block: Allocation, stream: int) -> None:
         self._device.free(block, stream)
         self._waiting.pop(block, None)

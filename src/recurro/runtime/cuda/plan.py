@@ -14,7 +14,7 @@ from recurro.ir.dtype import Array, DType
 
 
 @dataclass(frozen=True)
-class Target:
+class GpuTarget:
     """What schedules need to know of a GPU."""
 
     capability: int
@@ -116,7 +116,7 @@ class BySize:
 
 
 @dataclass(frozen=True)
-class Chunk:
+class StepChunk:
     """The chunk of that `number` is `steps` steps, from the one called `first`.
 
     There is room for the results of `steps.high` steps, in which this chunk's begin at step `place`.
@@ -140,7 +140,7 @@ class Pipeline:
     launch them quickly enough, so they are as long as there is room for.
     """
 
-    chunk: Chunk
+    chunk: StepChunk
     length: Dim
     lanes: tuple[tuple[Command, ...], ...]
 
@@ -152,7 +152,7 @@ WORKSPACE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchList:
     """`sources` are compiled apart, one for each function. `checks` names what each numbered check is of.
 
     `homes` says where each place is, counting the inputs, the outputs, the constants, then the arena's bins.
@@ -171,7 +171,7 @@ class Plan:
 class CudaImage:
     """A plan, with the machine code of each of its functions."""
 
-    plan: Plan
+    plan: LaunchList
     cubins: dict[str, bytes]
     target: str
     needs: frozenset[str]

@@ -5,7 +5,7 @@ Each weight is then read once a step for all the rows, which wins when there are
 
 from dataclasses import replace
 
-from recurro.engines.cuda.context import HALVES, Context
+from recurro.engines.cuda.context import HALVES, CudaContext
 from recurro.engines.cuda.contraction import contraction_jobs
 from recurro.engines.cuda.jobs import Job, Repeated, parted
 from recurro.engines.cuda.maps import generate_map
@@ -28,7 +28,7 @@ from recurro.lower.scalar import (
 )
 
 
-def stepwise_jobs(kernel: Recurrence, cores: DType | None, context: Context) -> list[Job]:
+def stepwise_jobs(kernel: Recurrence, cores: DType | None, context: CudaContext) -> list[Job]:
     places, step = _Places(kernel, cores), new_axis("step", extent(kernel.time))
     before, after = [], []
     for carry in kernel.carries:
@@ -83,7 +83,7 @@ class _Places:
 
 
 def _stage_jobs(
-    kernel: Recurrence, stage: Stage, step: Symbol, places: _Places, context: Context
+    kernel: Recurrence, stage: Stage, step: Symbol, places: _Places, context: CudaContext
 ) -> list[Job]:
     now = position(step)
     time = now + is_reversed(kernel.reverse, position(kernel.group)) * (step.high - 2 * now)

@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from recurro.engines.cuda.context import Context, typical
-from recurro.engines.cuda.recurrence.costs import LAUNCH, Costs, Estimate, product_cycles
-from recurro.engines.cuda.recurrence.prepare import Prepared, prepared
-from recurro.engines.cuda.recurrence.search import choose_schedule
-from recurro.engines.cuda.recurrence.slots import Slots
+from recurro.engines.cuda.context import CudaContext, typical
+from recurro.engines.cuda.recurrence.rewrite.prepare import Prepared, prepared
+from recurro.engines.cuda.recurrence.schedule.costs import LAUNCH, Costs, Estimate, product_cycles
+from recurro.engines.cuda.recurrence.schedule.search import choose_schedule
+from recurro.engines.cuda.recurrence.schedule.slots import StepSlots
 from recurro.engines.cuda.recurrence.stacks import in_stacks
 from recurro.lower.kernels import Recurrence, Step
 from recurro.lower.scalar import extent
-from recurro.runtime.cuda.plan import Target
+from recurro.runtime.cuda.plan import GpuTarget
 
 _TYPICAL_STEPS, _TYPICAL_ROWS = 512, 16
 _CHUNK_LENGTHS = (16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048)
@@ -35,7 +35,7 @@ class Wave:
     """`target` is the part of the GPU that each kernel may take. Without a `length`, nothing overlaps."""
 
     kernels: tuple[Recurrence, ...]
-    target: Target
+    target: GpuTarget
     length: int | None = None
 
 
@@ -45,12 +45,12 @@ class _Layer(NamedTuple):
     projection: float
 
 
-def in_waves(steps: Sequence[Step], context: Context) -> Iterator[Step | Wave]:
+def in_waves(steps: Sequence[Step], context: CudaContext) -> Iterator[Step | Wave]:
     for item in in_stacks(steps):
         yield from _waves(item, context) if isinstance(item, list) else [item]
 
 
-def _waves(stack: Sequence[Recurrence], context: Context) -> list[Wave]:
+def _waves(stack: Sequence[Recurrence], context: CudaContext) -> list[Wave]:
     """The stack is cut into waves of one size, whichever is quickest. A chosen schedule has the whole GPU."""
     layers = [prepared(kernel, context) for kernel in stack]
     most = 1 if context.choices else _MOST_LAYERS
@@ -63,7 +63,7 @@ def _waves(stack: Sequence[Recurrence], context: Context) -> list[Wave]:
 
 
 def _best_wave(
-    kernels: Sequence[Recurrence], layers: Sequence[Prepared], context: Context
+    kernels: Sequence[Recurrence], layers: Sequence[Prepared], context: CudaContext
 ) -> tuple[float, Wave]:
     whole, steps = context.target, typical(extent(kernels[0].time), _TYPICAL_STEPS)
     wave = Wave(tuple(kernels), whole if len(kernels) == 1 else _part_of(whole, _SHARE / len(kernels)))
@@ -74,12 +74,12 @@ def _best_wave(
     return min(options, key=lambda option: option[0])
 
 
-def _part_of(target: Target, share: float) -> Target:
+def _part_of(target: GpuTarget, share: float) -> GpuTarget:
     clusters = tuple((size, int(count * share)) for size, count in target.clusters if count * share >= 1)
     return replace(target, processors=max(int(target.processors * share), 1), clusters=clusters)
 
 
-def _estimate(layer: Prepared, part: Target, context: Context) -> _Layer:
+def _estimate(layer: Prepared, part: GpuTarget, context: CudaContext) -> _Layer:
     kernel = layer.kernel
     rows = typical(extent(kernel.row), _TYPICAL_ROWS)
     schedule = choose_schedule(kernel, layer.cores, rows, replace(context, target=part))
@@ -88,7 +88,8 @@ def _estimate(layer: Prepared, part: Target, context: Context) -> _Layer:
         product_cycles(lines, p.unit, p.products, layer.cores, context.target) for p in layer.projections
     )
     return _Layer(
-        Costs(Slots(kernel, schedule.cores, schedule.sections > 1), part).estimate(schedule, rows), projection
+        Costs(StepSlots(kernel, schedule.cores, schedule.sections > 1), part).estimate(schedule, rows),
+        projection,
     )
 
 
@@ -96,7 +97,7 @@ def _in_turn(layers: Sequence[_Layer], steps: int) -> float:
     return sum(LAUNCH + x.recurrence.cycles(steps) + steps * x.projection for x in layers)
 
 
-def _overlapped(layers: Sequence[_Layer], steps: int, length: int, target: Target) -> float:
+def _overlapped(layers: Sequence[_Layer], steps: int, length: int, target: GpuTarget) -> float:
     """One chunk goes all the way through, and the others follow at the pace of the slowest lane."""
     free = 1 - sum(x.recurrence.processors for x in layers) / target.processors
     if free <= 0 or any(not x.recurrence.is_persistent for x in layers):

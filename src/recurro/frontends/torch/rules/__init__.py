@@ -2,7 +2,7 @@
 
 from recurro.frontends.torch.rules import indexing, piecewise, pointwise, products, reductions, values  # noqa: F401
 from recurro.frontends.torch.rules.rewrites import REWRITES
-from recurro.frontends.torch.rules.table import RULES, Call
+from recurro.frontends.torch.rules.table import RULES, OpCall
 from recurro.frontends.torch.rules.views import VIEWS, Lens
 
-__all__ = ["REWRITES", "RULES", "VIEWS", "Call", "Lens"]
+__all__ = ["REWRITES", "RULES", "VIEWS", "Lens", "OpCall"]

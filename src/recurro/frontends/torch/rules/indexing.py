@@ -7,7 +7,7 @@ import torch
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch.rules.pointwise import scaled, select
-from recurro.frontends.torch.rules.table import Call, rule
+from recurro.frontends.torch.rules.table import OpCall, rule
 from recurro.frontends.torch.rules.values import positions
 from recurro.frontends.torch.sketch import Operand, Size, Term, concat, is_fixed, where
 from recurro.ir.dtype import DType
@@ -20,7 +20,7 @@ _COMBINERS = {None: "none", "add": "add", "multiply": "mul", "sum": "add", "prod
 
 @rule("embedding")
 def embedding(
-    call: Call,
+    call: OpCall,
     weight: Term,
     indices: Term,
     padding: int = -1,
@@ -34,17 +34,17 @@ def embedding(
 
 
 @rule("index_select")
-def index_select(call: Call, x: Term, dim: int, index: Term) -> Term:
+def index_select(call: OpCall, x: Term, dim: int, index: Term) -> Term:
     return x.apply("gather", index if index.rank else index.unsqueezed(0), axis=dim)
 
 
 @rule("gather")
-def gather(call: Call, x: Term, dim: int, index: Term, sparse_grad: bool = False) -> Term:
+def gather(call: OpCall, x: Term, dim: int, index: Term, sparse_grad: bool = False) -> Term:
     return x.apply("gather_elements", index, axis=dim)
 
 
 @rule("scatter")
-def scatter(call: Call, x: Term, dim: int, index: Term, source: Operand, reduce: str | None = None) -> Term:
+def scatter(call: OpCall, x: Term, dim: int, index: Term, source: Operand, reduce: str | None = None) -> Term:
     if reduce not in _COMBINERS:
         raise UnsupportedError(f"the reduction {reduce!r} is not supported")
     updates = call.promoted(source)
@@ -60,14 +60,14 @@ rule("scatter_add")(lambda call, x, dim, index, source: scatter(call, x, dim, in
 
 
 @rule("scatter_reduce")
-def scatter_reduce(call: Call, *arguments: Any, include_self: bool = True) -> Term:
+def scatter_reduce(call: OpCall, *arguments: Any, include_self: bool = True) -> Term:
     if not include_self:
         raise UnsupportedError("include_self=False is not supported")
     return scatter(call, *arguments)
 
 
 @rule("index_add")
-def index_add(call: Call, x: Term, dim: int, index: Term, source: Term, alpha: Any = 1) -> Term:
+def index_add(call: OpCall, x: Term, dim: int, index: Term, source: Term, alpha: Any = 1) -> Term:
     places = index.reshaped([-1, *[1] * (x.rank - 1 - dim % x.rank)]).expanded(source.shape)
     return x.wide().apply("scatter_elements", places, scaled(source.wide(), alpha), axis=dim, reduction="add")
 
@@ -102,7 +102,7 @@ def _inverse(order: Sequence[int]) -> list[int]:
 
 
 @rule("index", "_unsafe_index")
-def index(call: Call, x: Term, indices: Sequence[Term | None]) -> Term:
+def index(call: OpCall, x: Term, indices: Sequence[Term | None]) -> Term:
     given = [(axis, n) for axis, n in enumerate(indices) if n is not None]
     places = _Places(x, indices)
     if len(given) == 1:
@@ -112,7 +112,7 @@ def index(call: Call, x: Term, indices: Sequence[Term | None]) -> Term:
 
 @rule("index_put", "_unsafe_index_put")
 def index_put(
-    call: Call, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool = False
+    call: OpCall, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool = False
 ) -> Term:
     *before, mask = indices
     is_one = all(is_fixed(size) and size == 1 for size in values.shape)
@@ -136,7 +136,7 @@ def index_put(
 
 
 @rule("diag_embed")
-def diag_embed(call: Call, x: Term, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Any:
+def diag_embed(call: OpCall, x: Term, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Any:
     if (offset, dim1 % (x.rank + 1), dim2 % (x.rank + 1)) != (0, x.rank - 1, x.rank):
         return NotImplemented
     places = positions(call, x.shape[-1])

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from recurro.frontends.torch.rules.kinks import At, kinked, slopes
-from recurro.frontends.torch.rules.table import Call, rule
+from recurro.frontends.torch.rules.table import OpCall, rule
 from recurro.frontends.torch.sketch import Operand, Term, where
 from recurro.ir.dtype import DType
 
@@ -17,7 +17,7 @@ def _bent(y: Term, x: Term, at: Operand, written: float, op: Any, *arguments: An
     return kinked(y, x.equals(at), [x], [written], slopes(op, *arguments))
 
 
-def _clamped(call: Call, op: Any, x: Term, low: Operand, high: Operand) -> Term:
+def _clamped(call: OpCall, op: Any, x: Term, low: Operand, high: Operand) -> Term:
     """`op` takes both bounds."""
     x, bounds = call.promoted(x), (low, high)
     low, high = (None if bound is None else call.promoted(bound) for bound in bounds)
@@ -65,13 +65,13 @@ rule("clamp_max")(lambda call, x, max: _clamped(call, _below, x, None, max))
 
 def _extreme(name: str, wins: str) -> None:
     @rule(f"{name}imum", f"{name}.other", f"prims.{name}imum")
-    def extreme(call: Call, a: Operand, b: Operand) -> Term:
+    def extreme(call: OpCall, a: Operand, b: Operand) -> Term:
         a, b = call.promoted(a), call.promoted(b)
         asked = slopes(getattr(aten, f"{name}imum"), At(0), At(0))
         return kinked(a.pair(name, b), a.equals(b), [a, b], [0.5, 0.5], asked)
 
     @rule(f"f{name}")
-    def skipping_nan(call: Call, a: Term, b: Term) -> Term:
+    def skipping_nan(call: OpCall, a: Term, b: Term) -> Term:
         a, b = call.promoted(a), call.promoted(b)
         y = where(a.pair(wins, b, DType.BOOL) | ~b.equals(b), a, b)
         return kinked(y, a.equals(b), [a, b], [1, 0], slopes(getattr(aten, f"f{name}"), At(0), At(0)))
@@ -82,7 +82,7 @@ _extreme("min", "less_or_equal")
 
 
 @rule("abs", "prims.abs")
-def absolute(call: Call, x: Term) -> Term:
+def absolute(call: OpCall, x: Term) -> Term:
     x = call.promoted(x)
     return _bent(x.apply("abs"), x, 0, 0, aten.abs, At(0))
 
@@ -94,21 +94,21 @@ def _between(x: Term, low: float, high: float) -> Term:
 
 
 @rule("hardtanh")
-def hardtanh(call: Call, x: Term, min_val: float = -1, max_val: float = 1) -> Term:
+def hardtanh(call: OpCall, x: Term, min_val: float = -1, max_val: float = 1) -> Term:
     x = call.promoted(x)
     y = _bent(_between(x, min_val, max_val), x, min_val, 0, aten.hardtanh, At(-1))
     return _bent(y, x, max_val, 0, aten.hardtanh, At(1))
 
 
 @rule("hardsigmoid")
-def hardsigmoid(call: Call, x: Term) -> Term:
+def hardsigmoid(call: OpCall, x: Term) -> Term:
     x = x.wide()
     y = _bent(_between(x + 3, 0, 6) / 6, x, -3, 0, aten.hardsigmoid, At(-3))
     return _bent(y, x, 3, 0, aten.hardsigmoid, At(3))
 
 
 @rule("hardswish")
-def hardswish(call: Call, x: Term) -> Term:
+def hardswish(call: OpCall, x: Term) -> Term:
     x = x.wide()
     y = _bent(x * _between(x + 3, 0, 6) / 6, x, -3, 0, aten.hardswish, At(-3))
     return _bent(y, x, 3, 1, aten.hardswish, At(3))
@@ -119,20 +119,20 @@ def _beyond(x: Term, threshold: float, value: float) -> Term:
 
 
 @rule("threshold")
-def threshold(call: Call, x: Term, threshold: float, value: float) -> Term:
+def threshold(call: OpCall, x: Term, threshold: float, value: float) -> Term:
     x = x.wide()
     return _bent(_beyond(x, threshold, value), x, threshold, 0, aten.threshold, At(0), 0, 1)
 
 
 @rule("relu")
-def relu(call: Call, x: Term) -> Term:
+def relu(call: OpCall, x: Term) -> Term:
     x = x.wide()
     return _bent(_beyond(x, 0, 0), x, 0, 0, aten.relu, At(0))
 
 
 def _leaky(name: str, example: Any) -> None:
     @rule(name)
-    def leaky(call: Call, x: Term, negative_slope: Operand = 0.01) -> Term:
+    def leaky(call: OpCall, x: Term, negative_slope: Operand = 0.01) -> Term:
         x = x.wide()
         is_whole_at_zero = slopes(getattr(aten, name), At(0), example)[0] == 1
         return where(~(x < 0) if is_whole_at_zero else x > 0, x, x * negative_slope)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from recurro.frontends.torch.rules.kinks import At, kinked, slopes
-from recurro.frontends.torch.rules.table import Call, rule
+from recurro.frontends.torch.rules.table import OpCall, rule
 from recurro.frontends.torch.sketch import Operand, Term, dtype_of, where
 from recurro.ir.dtype import DType
 
@@ -29,10 +29,10 @@ def _comparison(name: str, op: str) -> None:
 
 
 def _logic(name: str) -> None:
-    def logical(call: Call, a: Operand, b: Operand) -> Term:
+    def logical(call: OpCall, a: Operand, b: Operand) -> Term:
         return call.promoted(a).pair(f"logical_{name}", b)
 
-    def bitwise(call: Call, a: Operand, b: Operand) -> Term:
+    def bitwise(call: OpCall, a: Operand, b: Operand) -> Term:
         return (
             logical(call, a, b) if call.dtype is DType.BOOL else call.promoted(a).pair(f"bitwise_{name}", b)
         )
@@ -51,7 +51,7 @@ for _name in ("and", "or", "xor"):
     _logic(_name)
 
 
-def _compared(call: Call, op: str, a: Operand, b: Operand) -> Term:
+def _compared(call: OpCall, op: str, a: Operand, b: Operand) -> Term:
     common = torch.result_type(*(x.like if isinstance(x, Term) else x for x in (a, b)))
     dtype = DType.I32 if common is torch.bool else dtype_of(common).computed_as
     return call.sketch.term(a, dtype).pair(op, b, DType.BOOL)
@@ -77,45 +77,45 @@ def _negative_part(x: Term) -> Term:
 
 
 @rule("ne", "prims.ne")
-def unequal(call: Call, a: Operand, b: Operand) -> Term:
+def unequal(call: OpCall, a: Operand, b: Operand) -> Term:
     return ~_compared(call, "equal", a, b)
 
 
 @rule("logical_not", "bitwise_not", "prims.bitwise_not")
-def inverted(call: Call, x: Term) -> Term:
+def inverted(call: OpCall, x: Term) -> Term:
     return ~call.promoted(x) if call.dtype is DType.BOOL else x.apply("bitwise_not")
 
 
 @rule("add", "prims.add")
-def add(call: Call, a: Operand, b: Operand, alpha: Any = 1) -> Term:
+def add(call: OpCall, a: Operand, b: Operand, alpha: Any = 1) -> Term:
     op = "logical_or" if call.dtype is DType.BOOL else "add"
     return call.promoted(a).pair(op, scaled(call.promoted(b), alpha))
 
 
 @rule("sub", "prims.sub")
-def sub(call: Call, a: Operand, b: Operand, alpha: Any = 1) -> Term:
+def sub(call: OpCall, a: Operand, b: Operand, alpha: Any = 1) -> Term:
     return call.promoted(a) - scaled(call.promoted(b), alpha)
 
 
 @rule("rsub")
-def rsub(call: Call, a: Operand, b: Operand, alpha: Any = 1) -> Term:
+def rsub(call: OpCall, a: Operand, b: Operand, alpha: Any = 1) -> Term:
     return sub(call, b, a, alpha)
 
 
 @rule("mul", "prims.mul")
-def mul(call: Call, a: Operand, b: Operand) -> Term:
+def mul(call: OpCall, a: Operand, b: Operand) -> Term:
     return call.promoted(a).pair("logical_and" if call.dtype is DType.BOOL else "mul", b)
 
 
 @rule("div", "prims.div")
-def div(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> Term:
+def div(call: OpCall, a: Operand, b: Operand, rounding_mode: str | None = None) -> Term:
     if rounding_mode == "floor":
         return floor_divide(call, a, b)
     return _truncated(call.promoted(a) / b) if rounding_mode else call.promoted(a) / b
 
 
 @rule("floor_divide")
-def floor_divide(call: Call, a: Operand, b: Operand) -> Term:
+def floor_divide(call: OpCall, a: Operand, b: Operand) -> Term:
     whole = (call.promoted(a) - remainder(call, a, b)).pair("div", b)
     if not call.dtype.is_float:
         return whole
@@ -123,12 +123,12 @@ def floor_divide(call: Call, a: Operand, b: Operand) -> Term:
 
 
 @rule("fmod", "prims.fmod")
-def fmod(call: Call, a: Operand, b: Operand) -> Term:
+def fmod(call: OpCall, a: Operand, b: Operand) -> Term:
     return call.promoted(a).apply("mod", call.promoted(b), fmod=True)
 
 
 @rule("remainder", "prims.remainder")
-def remainder(call: Call, a: Operand, b: Operand) -> Term:
+def remainder(call: OpCall, a: Operand, b: Operand) -> Term:
     if not call.dtype.is_float:
         return call.promoted(a).pair("mod", b)
     rest = fmod(call, a, b)
@@ -136,17 +136,17 @@ def remainder(call: Call, a: Operand, b: Operand) -> Term:
 
 
 @rule("addcmul")
-def addcmul(call: Call, x: Term, a: Term, b: Term, value: Any = 1) -> Term:
+def addcmul(call: OpCall, x: Term, a: Term, b: Term, value: Any = 1) -> Term:
     return call.promoted(x) + scaled(call.promoted(a) * b, value)
 
 
 @rule("addcdiv")
-def addcdiv(call: Call, x: Term, a: Term, b: Term, value: Any = 1) -> Term:
+def addcdiv(call: OpCall, x: Term, a: Term, b: Term, value: Any = 1) -> Term:
     return call.promoted(x) + scaled(call.promoted(a) / b, value)
 
 
 @rule("lerp")
-def lerp(call: Call, start: Term, end: Term, weight: Operand) -> Term:
+def lerp(call: OpCall, start: Term, end: Term, weight: Operand) -> Term:
     """It starts from the nearer end, as torch does, so that a weight of 1 gives `end` exactly."""
     start, end = call.promoted(start), call.promoted(end)
     gap, share = end - start, call.promoted(weight)
@@ -154,19 +154,19 @@ def lerp(call: Call, start: Term, end: Term, weight: Operand) -> Term:
 
 
 @rule("pow", "prims.pow")
-def power(call: Call, x: Operand, exponent: Operand) -> Term:
+def power(call: OpCall, x: Operand, exponent: Operand) -> Term:
     if isinstance(exponent, float) and abs(exponent) == 0.5:  # Roots differ from powers at -0 and -inf.
         return call.promoted(x).apply("sqrt") if exponent > 0 else rsqrt(call, x)
     return call.promoted(x).pair("pow", exponent)
 
 
 @rule("rsqrt", "prims.rsqrt")
-def rsqrt(call: Call, x: Term) -> Term:
+def rsqrt(call: OpCall, x: Term) -> Term:
     return 1 / call.promoted(x).apply("sqrt")
 
 
 @rule("sign", "sgn", "prims.sign")
-def sign(call: Call, x: Term) -> Term:
+def sign(call: OpCall, x: Term) -> Term:
     if x.dtype is DType.BOOL:
         return x
     x = x.wide().detached()
@@ -174,7 +174,7 @@ def sign(call: Call, x: Term) -> Term:
 
 
 @rule("where.self", "prims.where")
-def select(call: Call, condition: Term, a: Operand, b: Operand) -> Term:
+def select(call: OpCall, condition: Term, a: Operand, b: Operand) -> Term:
     condition, a, b = condition.to(DType.BOOL), call.promoted(a), call.promoted(b)
     if call.dtype is DType.BOOL:  # ONNX Runtime has no Where for them.
         return condition.pair("logical_and", a).pair("logical_or", (~condition).pair("logical_and", b))
@@ -182,12 +182,12 @@ def select(call: Call, condition: Term, a: Operand, b: Operand) -> Term:
 
 
 @rule("masked_fill")
-def masked_fill(call: Call, x: Term, mask: Term, value: Operand) -> Term:
+def masked_fill(call: OpCall, x: Term, mask: Term, value: Operand) -> Term:
     return select(call, mask, value, x)
 
 
 @rule("atan2")
-def atan2(call: Call, y: Term, x: Term) -> Term:
+def atan2(call: OpCall, y: Term, x: Term) -> Term:
     y, x = call.promoted(y), call.promoted(x)
     steep, half = y.apply("abs") > x.apply("abs"), where(_has_sign(y), -math.pi, call.promoted(math.pi))
     longer, shorter = where(steep, y, x), where(steep, x, y)
@@ -205,7 +205,7 @@ def _has_sign(x: Term) -> Term:
 
 
 @rule("elu")
-def elu(call: Call, x: Term, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Term:
+def elu(call: OpCall, x: Term, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Term:
     x = x.wide()
     below = scaled(scaled(_negative_part(x), input_scale).apply("expm1"), alpha)
     asked = slopes(aten.elu, At(0), alpha, scale, input_scale)
@@ -215,24 +215,24 @@ def elu(call: Call, x: Term, alpha: float = 1, scale: float = 1, input_scale: fl
 
 
 @rule("celu")
-def celu(call: Call, x: Term, alpha: float = 1) -> Term:
+def celu(call: OpCall, x: Term, alpha: float = 1) -> Term:
     return elu(call, x, alpha, 1, 1 / alpha)
 
 
 @rule("softplus")
-def softplus(call: Call, x: Term, beta: float = 1, threshold: float = 20) -> Term:
+def softplus(call: OpCall, x: Term, beta: float = 1, threshold: float = 20) -> Term:
     z = scaled(x.wide(), beta)
     return where(z > threshold, x.wide(), scaled(-log_sigmoid(call, -z)[0], 1 / beta))
 
 
 @rule("log_sigmoid_forward")
-def log_sigmoid(call: Call, x: Term) -> list[Term]:
+def log_sigmoid(call: OpCall, x: Term) -> list[Term]:
     x = x.wide()
     return [_negative_part(x) - where(x > 0, -x, x).apply("exp").apply("log1p")]
 
 
 @rule("logaddexp")
-def logaddexp(call: Call, a: Term, b: Term) -> Term:
+def logaddexp(call: OpCall, a: Term, b: Term) -> Term:
     a, b = call.promoted(a), call.promoted(b)
     high, low = where(a > b, a, b), where(a > b, b, a)
     # Equal infinities have no difference.
@@ -241,7 +241,7 @@ def logaddexp(call: Call, a: Term, b: Term) -> Term:
 
 
 @rule("hypot", "prims.hypot")
-def hypot(call: Call, a: Term, b: Term) -> Term:
+def hypot(call: OpCall, a: Term, b: Term) -> Term:
     """Both are first divided by the larger, so that no square overflows or vanishes."""
     a, b = call.promoted(a), call.promoted(b)
     sizes = [x.detached().apply("abs") for x in (a, b)]
@@ -255,7 +255,7 @@ def hypot(call: Call, a: Term, b: Term) -> Term:
 
 def _times_log(name: str, log: str, pole: int) -> None:
     @rule(name)
-    def times_log(call: Call, a: Operand, b: Operand) -> Term:
+    def times_log(call: OpCall, a: Operand, b: Operand) -> Term:
         """A zero factor wins over a logarithm that is not finite."""
         factor, x = call.promoted(a), call.promoted(b)
         is_void = factor.equals(0) & (x.pair("less_or_equal", pole, DType.BOOL) | x.equals(math.inf))
@@ -267,7 +267,7 @@ _times_log("special_xlog1py", "log1p", -1)
 
 
 @rule("sinc")
-def sinc(call: Call, x: Term) -> Term:
+def sinc(call: OpCall, x: Term) -> Term:
     zero = call.promoted(x).equals(0)
     angle = where(zero, 1, call.promoted(x)) * math.pi
     return where(zero, 1, angle.apply("sin") / angle)

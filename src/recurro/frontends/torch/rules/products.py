@@ -5,13 +5,13 @@ from typing import Any
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch.rules.pointwise import scaled
-from recurro.frontends.torch.rules.table import Call, rule
+from recurro.frontends.torch.rules.table import OpCall, rule
 from recurro.frontends.torch.sketch import Term, dtype_of
 from recurro.ir.dtype import DType
 
 
 @rule("mm", "bmm", "mv", "dot", "vdot")
-def product(call: Call, a: Term, b: Term) -> Term:
+def product(call: OpCall, a: Term, b: Term) -> Term:
     """16-bit operands make a product of that precision on a GPU. Its sums are float32, and stay so."""
     stored = dtype_of(call.result.dtype)
     op = "matmul" if stored is call.dtype else "wide_matmul"
@@ -19,7 +19,7 @@ def product(call: Call, a: Term, b: Term) -> Term:
 
 
 @rule("addmm", "baddbmm", "addmv")
-def product_and_sum(call: Call, x: Term, a: Term, b: Term, *, beta: Any = 1, alpha: Any = 1) -> Term:
+def product_and_sum(call: OpCall, x: Term, a: Term, b: Term, *, beta: Any = 1, alpha: Any = 1) -> Term:
     y = scaled(product(call, a, b), alpha)
     return y if beta == 0 else y + scaled(call.promoted(x), beta)
 
@@ -29,7 +29,7 @@ def _each(values: Sequence[int], count: int) -> tuple[int, ...]:
 
 
 @rule("convolution")
-def convolution(call: Call, x: Term, weight: Term, bias: Term | None, *settings: Any) -> Term:
+def convolution(call: OpCall, x: Term, weight: Term, bias: Term | None, *settings: Any) -> Term:
     *lists, transposed, extra, group = settings
     strides, pads, dilations = (_each(values, x.rank - 2) for values in lists)
     more = {"output_padding": _each(extra, x.rank - 2)} if transposed else {}
@@ -58,7 +58,7 @@ def _pooled(
 
 @rule("max_pool2d_with_indices")
 def max_pool(
-    call: Call,
+    call: OpCall,
     x: Term,
     kernel: Any,
     stride: Any = (),
@@ -76,7 +76,7 @@ def max_pool(
 
 @rule("avg_pool2d")
 def average_pool(
-    call: Call,
+    call: OpCall,
     x: Term,
     kernel: Any,
     stride: Any = (),

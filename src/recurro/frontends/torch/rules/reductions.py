@@ -6,25 +6,25 @@ from typing import Any
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch.rules.pointwise import root, scaled
-from recurro.frontends.torch.rules.table import Call, axes_of, rule
+from recurro.frontends.torch.rules.table import OpCall, axes_of, rule
 from recurro.frontends.torch.sketch import Size, Term, where
 from recurro.ir.dtype import DType
 
 
 def _reduction(function: str, *names: str) -> None:
     @rule(*names)
-    def reduce(call: Call, x: Term, dim: Any = None, keepdim: bool = False, **_: Any) -> Term:
+    def reduce(call: OpCall, x: Term, dim: Any = None, keepdim: bool = False, **_: Any) -> Term:
         dtype = DType.I32 if call.dtype is DType.BOOL else call.dtype
         return call.promoted(call.promoted(x).to(dtype).reduced(function, axes_of(x, dim), keepdim))
 
 
 def _extreme(function: str) -> None:
-    def index(call: Call, x: Term, dim: int | None = None, keepdim: bool = False) -> Term:
+    def index(call: OpCall, x: Term, dim: int | None = None, keepdim: bool = False) -> Term:
         flat = (x if dim is not None and x.rank else x.reshaped([-1])).wide()
         found = call.sketch.emit(f"arg_{function}", [flat], DType.I64, axis=dim or 0, keepdims=keepdim)
         return found if dim is not None and x.rank else found.reshaped(call.result.shape)
 
-    def both(call: Call, x: Term, dim: int, keepdim: bool = False) -> list[Term]:
+    def both(call: OpCall, x: Term, dim: int, keepdim: bool = False) -> list[Term]:
         """Of equal elements, the first gets the whole gradient."""
         found = index(call, x, dim, keepdim=True)
         pair = [x.apply("gather_elements", found, axis=dim), found]
@@ -59,7 +59,7 @@ def _affine(x: Term, weight: Term | None, bias: Term | None, trailing: int = 0) 
 
 @rule("var_mean.correction", "var.correction")
 def variance(
-    call: Call, x: Term, dim: Any = None, *, correction: float | None = None, keepdim: bool = False
+    call: OpCall, x: Term, dim: Any = None, *, correction: float | None = None, keepdim: bool = False
 ) -> list[Term]:
     axes = axes_of(x, dim)
     mean, _, spread = _moments(x.wide(), axes)
@@ -69,13 +69,13 @@ def variance(
 
 
 @rule("std_mean.correction", "std.correction")
-def deviation(call: Call, *args: Any, **kwargs: Any) -> list[Term]:
+def deviation(call: OpCall, *args: Any, **kwargs: Any) -> list[Term]:
     spread, mean = variance(call, *args, **kwargs)
     return [root(spread, 2), mean]
 
 
 @rule("linalg_vector_norm", "norm")
-def norm(call: Call, x: Term, ord: Any = 2, dim: Any = None, keepdim: bool = False, **_: Any) -> Term:
+def norm(call: OpCall, x: Term, ord: Any = 2, dim: Any = None, keepdim: bool = False, **_: Any) -> Term:
     axes, x, order = axes_of(x, dim), call.promoted(x), 2 if ord is None else ord
     if order == 2:
         return root((x * x).reduced("sum", axes, keepdim), 2)
@@ -87,7 +87,7 @@ def norm(call: Call, x: Term, ord: Any = 2, dim: Any = None, keepdim: bool = Fal
 
 
 @rule("logsumexp")
-def logsumexp(call: Call, x: Term, dim: Any, keepdim: bool = False) -> Term:
+def logsumexp(call: OpCall, x: Term, dim: Any, keepdim: bool = False) -> Term:
     axes, x = axes_of(x, dim), call.promoted(x)
     peak = x.detached().reduced("max", axes)
     shift = where(peak.apply("abs") < math.inf, peak, 0)
@@ -100,7 +100,7 @@ rule("_log_softmax")(lambda call, x, dim, _: x.wide().apply("log_softmax", axis=
 
 
 @rule("_safe_softmax")
-def safe_softmax(call: Call, x: Term, dim: int, dtype: Any = None) -> Term:
+def safe_softmax(call: OpCall, x: Term, dim: int, dtype: Any = None) -> Term:
     """Attention's, which is 0 for a row that is all masked."""
     x = call.promoted(x)
     masked = x.reduced("max", [dim]).equals(-math.inf)
@@ -109,7 +109,7 @@ def safe_softmax(call: Call, x: Term, dim: int, dtype: Any = None) -> Term:
 
 def _running(name: str) -> None:
     @rule(name)
-    def run(call: Call, x: Term, dim: int, **_: Any) -> Term:
+    def run(call: OpCall, x: Term, dim: int, **_: Any) -> Term:
         return call.promoted(x).apply(name, call.sketch.term(dim, DType.I64)) if x.rank else call.promoted(x)
 
 
@@ -118,26 +118,26 @@ _running("cumprod")
 
 
 @rule("topk")
-def top_k(call: Call, x: Term, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+def top_k(call: OpCall, x: Term, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     operands, dtypes = [x.wide(), call.sketch.sizes([k])], [call.dtype, DType.I64]
     return call.sketch.emit_many("top_k", operands, dtypes, axis=dim, largest=largest)
 
 
 @rule("sort")
-def sort(call: Call, x: Term, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
+def sort(call: OpCall, x: Term, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
     return top_k(call, x, x.shape[dim], dim, descending)
 
 
 @rule("native_layer_norm")
 def layer_norm(
-    call: Call, x: Term, shape: Sequence[Size], weight: Term | None, bias: Term | None, eps: float
+    call: OpCall, x: Term, shape: Sequence[Size], weight: Term | None, bias: Term | None, eps: float
 ) -> list[Term]:
     _, offset, spread = _moments(x.wide(), range(x.rank - len(shape), x.rank))
     return [_affine(offset * (1 / (spread + eps).apply("sqrt")), weight, bias)]
 
 
 @rule("native_group_norm")
-def group_norm(call: Call, x: Term, weight: Term | None, bias: Term | None, *sizes: Any) -> list[Term]:
+def group_norm(call: OpCall, x: Term, weight: Term | None, bias: Term | None, *sizes: Any) -> list[Term]:
     batch, channels, points, groups, eps = sizes
     _, offset, spread = _moments(x.wide().reshaped([batch, groups, channels // groups * points]), [2])
     y = (offset * (1 / (spread + eps).apply("sqrt"))).reshaped(x.shape)
@@ -146,7 +146,7 @@ def group_norm(call: Call, x: Term, weight: Term | None, bias: Term | None, *siz
 
 @rule("native_batch_norm.default", "_native_batch_norm_legit.default")
 def batch_norm(
-    call: Call,
+    call: OpCall,
     x: Term,
     weight: Term | None,
     bias: Term | None,
@@ -167,11 +167,11 @@ def batch_norm(
 
 @rule("_native_batch_norm_legit.no_stats")
 def batch_norm_by_batch(
-    call: Call, x: Term, weight: Term | None, bias: Term | None, *rest: Any
+    call: OpCall, x: Term, weight: Term | None, bias: Term | None, *rest: Any
 ) -> list[Term]:
     return batch_norm(call, x, weight, bias, None, None, *rest)
 
 
 @rule("_native_batch_norm_legit_no_training.default")
-def batch_norm_at_rest(call: Call, *arguments: Any) -> list[Term]:
+def batch_norm_at_rest(call: OpCall, *arguments: Any) -> list[Term]:
     return batch_norm(call, *arguments[:5], False, *arguments[5:])

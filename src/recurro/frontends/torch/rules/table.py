@@ -1,6 +1,6 @@
 """The table of rules.
 
-A rule takes a `Call`, then the op's arguments with a term in place of each tensor. It gives a term, or one
+A rule takes a `OpCall`, then the op's arguments with a term in place of each tensor. It gives a term, or one
 for each result, and NotImplemented leaves the op to its decomposition. Rules are written so that the gradient
 is torch's also at ties and kinks, which zero states make common. `kinks` asks torch what that is.
 """
@@ -21,7 +21,7 @@ RULES: dict[str, Callable[..., Any]] = {}
 
 
 @dataclass(frozen=True)
-class Call:
+class OpCall:
     """`result` is the op's first result, as a fake tensor. A graph that is for a file `exports`."""
 
     sketch: Sketch

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from recurro.errors import UnsupportedError
-from recurro.frontends.torch.rules.table import Call
+from recurro.frontends.torch.rules.table import OpCall
 from recurro.frontends.torch.rules.values import positions
 from recurro.frontends.torch.sketch import Size, Term, concat, is_fixed, where
 
@@ -148,7 +148,7 @@ def _unfold(results: Any, x: torch.Tensor, dimension: int, size: int, step: int)
     axis, (result,) = dimension % x.ndim, results
 
     def get(y: Term) -> Term:
-        call = Call(y.sketch, result, exports=False)
+        call = OpCall(y.sketch, result, exports=False)
         places = positions(call, result.shape[axis]).unsqueezed(1) * step + positions(call, size)
         order = [*(n for n in range(result.ndim) if n != axis + 1), axis + 1]
         return y.apply("gather", places, axis=axis).transposed(order)

@@ -1,0 +1,1 @@
+"""Streams and pools, which keep a model's state from one frame to the next."""

@@ -1,0 +1,201 @@
+"""Many streams of one model, of which any may be advanced by a frame in one call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from recurro.api.arrays import show_shape
+from recurro.api.streaming.frames import Frames
+from recurro.api.streaming.padding import rounded_count
+from recurro.api.streaming.slots import INITIAL_ROW, Claim, Slots, checked_ids
+from recurro.api.streaming.states import States
+from recurro.api.streaming.stream import Stream
+from recurro.api.streaming.tables import new_table, read_row, write_row
+from recurro.errors import InputError, UnsupportedError, out_of_memory
+from recurro.ir.dtype import Array
+from recurro.runtime.turns import Turns
+
+if TYPE_CHECKING:
+    from recurro.api.model import Model
+
+MAX_CAPACITY = 1 << 24
+_NO_IDS = np.zeros(0, np.int64)
+
+
+class Pool:
+    """Made by `Model.pool`. Threads may share it, and pushes of different streams run at the same time.
+
+    All its streams have states of the same shapes. A call that raises, KeyboardInterrupt too, leaves every
+    stream as it was.
+    """
+
+    def __init__(self, model: Model, states: States, capacity: int) -> None:
+        if (
+            not isinstance(capacity, int | np.integer)
+            or capacity is True
+            or not 1 <= capacity <= MAX_CAPACITY
+        ):
+            raise InputError(f"capacity: expected an int from 1 to {MAX_CAPACITY:,}, got {capacity!r:.80}")
+        self._model, self._states, self._slots = model, states, Slots(int(capacity))
+        self._turns = Turns(Claim.clashes)
+        #: A state has its table once its shape is known, which may be only at the first push.
+        self._tables: dict[str, Any] = self._new_tables(states.initial)
+
+    @property
+    def capacity(self) -> int:
+        """The most streams that may be open."""
+        return self._slots.capacity
+
+    def __len__(self) -> int:
+        """The streams that are open."""
+        return self._slots.open_count
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"<recurro.Pool with {len(self)} of {self.capacity} streams open>"
+
+    def __reduce__(self) -> NoReturn:
+        """A shallow copy would share the books, but not the tables that are made later."""
+        raise UnsupportedError(
+            "a pool cannot be copied or pickled: move a stream by other.open(pool.state(id))"
+        )
+
+    def open(self, state: Mapping[str, Any] | None = None) -> int:
+        """The id of a new stream, which no stream of this pool had before.
+
+        It starts from the initial state, but for the entries of `state`, which any pool or stream may give.
+        """
+        given = {} if state is None else self._states.checked("state", state)
+        return self._turns.run(Claim(self._slots, _NO_IDS, books=True), lambda: self._open(given))
+
+    def close(self, ids: int | Iterable[int]) -> None:
+        """Ends one stream or several."""
+        checked, books = checked_ids(ids), self._slots
+        self._turns.run(Claim(books, checked, books=True), lambda: books.close(books.find(checked)))
+
+    def reset(self, ids: int | Iterable[int]) -> None:
+        """Takes one stream or several back to the initial state."""
+        checked, books = checked_ids(ids), self._slots
+
+        def rewind() -> None:
+            books.rows[books.find(checked)] = INITIAL_ROW
+
+        self._turns.run(Claim(books, checked), rewind)
+
+    def state(self, id: int) -> dict[str, Array]:
+        """A copy on the host of a stream's states and contexts, as `Stream.state` gives them."""
+        if not isinstance(id, int | np.integer):
+            raise InputError(f"id: expected an int that open gave, got {id!r:.80}")
+        checked, books = checked_ids(id), self._slots
+
+        def read() -> dict[str, Array]:
+            (row,) = books.rows[books.find(checked)]
+            return {name: read_row(table, int(row)) for name, table in self._tables.items()}
+
+        held = self._turns.run(Claim(books, checked), read)
+        return self._states.blank(held) | held
+
+    def push(
+        self, ids: Iterable[int], frames: Mapping[str, Any], fixed: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Advances each of the streams by a frame, and gives the outputs that are not states.
+
+        `frames` and the outputs have a leading axis, in the order of `ids`. All streams share `fixed`.
+        """
+        try:
+            checked = checked_ids(ids)
+            tick = Frames(self._model, self._states, "streams", frames, fixed)
+            if tick.count != len(checked):
+                raise InputError(f"frames: expected one for each of the {len(checked)} ids, got {tick.count}")
+            # The first push settles the shapes, and makes tables for every stream.
+            is_settled = len(self._tables) == len(self._states.names)
+            claim = Claim(self._slots, checked if is_settled else None)
+            return self._turns.run(claim, lambda: self._advance(checked, tick))
+        except MemoryError as error:  # Ctrl-C could come in a decorator, after the streams had advanced.
+            raise out_of_memory(error) from None
+
+    def _open(self, given: Mapping[str, Array]) -> int:
+        books, tables = self._slots, self._tables
+        if not given:
+            return books.open(INITIAL_ROW)
+        for name, x in given.items():
+            if name in tables and x.shape != (shape := tables[name].shape[1:]):
+                shapes = f"{show_shape(shape)}, as the pool's streams have, got {show_shape(x.shape)}"
+                raise InputError(f"state {name!r}: expected shape {shapes}")
+        row = books.spare_rows(books.slot_of(books.next_id()), INITIAL_ROW)
+        tables = tables | self._new_tables({n: np.zeros_like(x) for n, x in given.items() if n not in tables})
+        for name, table in tables.items():
+            write_row(table, row, given[name] if name in given else read_row(table, INITIAL_ROW))
+        id, self._tables = books.open(row), tables
+        return id
+
+    def _advance(self, ids: Array, tick: Frames) -> dict[str, Any]:
+        """Writes each stream's spare rows, and as its last act makes those the ones that count."""
+        books = self._slots
+        slots = books.find(ids)
+        read = books.rows.take(slots)
+        written = books.spare_rows(slots, read)
+        outputs, tables = self._run(tick, self._tables, read, written)
+        if tick.count:
+            self._tables, books.rows[slots] = tables, written
+        return outputs
+
+    def _run(
+        self, tick: Frames, held: Mapping[str, Any], read: Array, written: Array
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        failure: Exception | None = None
+        for guess in tick.starts({name: table.shape[1:] for name, table in held.items()}):
+            tables = {**held, **self._new_tables(self._states.zeros(guess))}
+            try:
+                try:
+                    return tick.run(tables, self._padded(read, written))[0], tables
+                except UnsupportedError as reason:
+                    return self._push_each(tick, tables, read, written, reason), tables
+            except InputError as error:
+                failure = failure or error
+        assert failure is not None
+        raise failure
+
+    def _padded(self, read: Array, written: Array) -> tuple[Array, Array]:
+        """A GPU replays the launches of a size that it has met, so its ticks come in few sizes."""
+        if self._model._gpu is None:
+            return read, written
+        extra = min(rounded_count(len(read)), self.capacity) - len(read)
+        if not extra:
+            return read, written
+        waste = np.full(extra, self._slots.waste_row)
+        return np.concatenate([read, read[:extra]]), np.concatenate([written, waste])
+
+    def _push_each(
+        self, tick: Frames, tables: Mapping[str, Any], read: Array, written: Array, reason: Exception
+    ) -> dict[str, Any]:
+        stream = Stream(self._model, *self._states.arguments)
+
+        def push(n: int, feeds: dict[str, Any]) -> dict[str, Any]:
+            stream.state = {name: read_row(table, int(read[n])) for name, table in tables.items()}
+            outputs = stream.push(feeds)
+            for name, x in stream.state.items():
+                if x.shape != tables[name].shape[1:]:
+                    shapes = f"{show_shape(tables[name].shape[1:])} to {show_shape(x.shape)}"
+                    raise InputError(
+                        f"state {name!r}: a pool's states keep their shapes, but it goes from {shapes}"
+                    )
+                write_row(tables[name], int(written[n]), x)
+            return outputs
+
+        return tick.one_by_one(push, reason)
+
+    def _new_tables(self, initial: Mapping[str, Array]) -> dict[str, Any]:
+        """Streams that were opened with only some of their states start the others from `initial`."""
+        tables = {
+            name: new_table(name, x, self._slots.row_count, self._model._gpu) for name, x in initial.items()
+        }
+        for name, table in tables.items():
+            for row in self._slots.rows[self._slots.rows != INITIAL_ROW].tolist():
+                write_row(table, row, initial[name])
+        return tables

@@ -1,0 +1,1 @@
+"""Writes what outlives the process: plans, cached imports and objects for C."""

@@ -1,0 +1,93 @@
+"""Imports an ONNX model through the disk cache, so that a second start has no need of onnx."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from recurro.compiler.options import Options
+from recurro.compiler.segments.runner import Runner
+from recurro.compiler.store.plans import Plan
+from recurro.errors import ModelError, PlanError
+from recurro.frontends.external_data import data_file, pinned
+from recurro.frontends.model_file import Summary, read_model_file
+from recurro.ir.source import Source
+from recurro.plan.cache import DiskCache, digest_of, has_a_name
+from recurro.plan.container import SectionWriter, open_regular
+from recurro.plan.disposable import Packer, Unpacker
+
+
+class CachedImport:
+    """One import of a model that is given as a path, as bytes or as a ModelProto.
+
+    The cache knows a file by its contents, never by its name or date. A model that comes from memory may have
+    been decrypted there, so nothing of it is written to disk.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._path = pinned(Path(model)) if isinstance(model, str | os.PathLike) else None
+        #: The bytes of the file, or else the model as it was given.
+        self.contents = read_model_file(self._path) if self._path else model
+        self._cache = DiskCache() if self._path and has_a_name(self._path) else None
+        self.digest = hashlib.sha256(self.contents).hexdigest() if self._path else ""
+        #: It is known once the model has been found or imported.
+        self.summary: Summary | None = None
+        if self._cache and (entry := self._cache.get(self.digest)):
+            self.summary = Summary(*Unpacker().unpack(entry.root, entry))
+        #: The digest of each file of its external data, or "" for one that cannot be read or has changed.
+        self.data_digests = self._data_digests()
+
+    @property
+    def identity(self) -> str | None:
+        """Names the model and its external data in the cache. It is None for a model that stays out of it."""
+        is_known = self._cache and self.summary and all(self.data_digests.values())
+        return digest_of(self.digest, *self.data_digests.values()) if is_known else None
+
+    def find(self, options: Options) -> Plan | None:
+        """The plan, with no code in it, that `keep` left."""
+        entry = self._cache.get(self._key(options)) if self._cache and self.identity else None
+        return Plan(entry, "the cached model") if entry else None
+
+    def source(self) -> Source:
+        from recurro.frontends.onnx import import_model
+        from recurro.frontends.onnx.files import external_files, load, load_external_data, summary_of
+
+        proto = load(self.contents)
+        locations = external_files(proto, self.contents) if self._path else ()
+        self.summary = summary_of(proto, locations)
+        if self._path and locations:
+            before = self._data_digests()
+            load_external_data(proto, self._path)
+            unchanged = self._data_digests() == before
+            self.data_digests = before if unchanged else dict.fromkeys(before, "")
+        return import_model(proto)
+
+    def keep(self, asked: Options, options: Options, runner: Runner) -> None:
+        """`asked` is what `find` will be given, and `options` is what came of that."""
+
+        def pack(writer: SectionWriter) -> bytes:
+            from recurro.compiler.export.saving import pack_plan
+
+            return pack_plan(writer, runner.source, options, [runner])
+
+        if self._cache and self.identity:
+            self._cache.put(self._key(asked), pack)
+            self._cache.put(self.digest, lambda writer: Packer(writer).pack(tuple(self.summary or ())))
+
+    def _key(self, options: Options) -> str:
+        return digest_of(self.identity, options.device, options.shapes, options.placement, options.fallback)
+
+    def _data_digests(self) -> dict[str, str]:
+        return {name: self._data_digest(name) for name in self.summary.locations} if self.summary else {}
+
+    def _data_digest(self, location: str) -> str:
+        assert self._path is not None
+        with (
+            suppress(OSError, ValueError, ModelError, PlanError),
+            open_regular(data_file(self._path, location)) as file,
+        ):
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        return ""

@@ -1,0 +1,101 @@
+"""Writes a plan: a model's source and options, and each variant that it has so far."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from recurro.compiler.options import Options
+from recurro.compiler.segments.engine_segment import EngineSegment
+from recurro.compiler.segments.runner import Runner
+from recurro.compiler.segments.segment import TurnedAwayError
+from recurro.compiler.store.code_store import code_record
+from recurro.compiler.variants.key import pack_recipe
+from recurro.compiler.variants.variant import Variant
+from recurro.engines.engine import KernelReport
+from recurro.ir.source import Source
+from recurro.plan.container import SectionWriter
+from recurro.plan.disposable import Packer
+from recurro.plan.release import release
+from recurro.plan.source import pack_interface, pack_source
+from recurro.plan.tables import Record, encode
+from recurro.plan.tensors import pack_extents
+from recurro.runtime.executable import Image
+
+if TYPE_CHECKING:
+    from recurro.engines.cpu.machine.target import Target
+
+
+def pack_plan(
+    writer: SectionWriter,
+    source: Source,
+    options: Options,
+    runners: Iterable[Runner],
+    cpus: Sequence[Target] = (),
+) -> bytes:
+    """The plan's root. Code for `cpus`, if any are given, takes the place of this processor's."""
+    packer = _SegmentPacker(writer, options, cpus)
+    record = {
+        "source": writer.add(pack_source(writer, source)),
+        **pack_interface(source),
+        "options": _options(options),
+        "release": release(),
+        "segments": [packer.segment(*pair) for runner in runners for pair in runner.engine_segments()],
+    }
+    return encode("Plan", record)
+
+
+def _options(options: Options) -> Record:
+    return {
+        "device": options.device,
+        "threads": options.threads,
+        "precision": options.precision,
+        "shapes": [{"name": name, "dims": pack_extents(dims)} for name, dims in options.shapes.items()],
+        "placement": [rule._asdict() for rule in options.placement],
+        "fallback": options.fallback,
+    }
+
+
+class _SegmentPacker:
+    def __init__(self, writer: SectionWriter, options: Options, cpus: Sequence[Target]) -> None:
+        self._writer, self._packer = writer, Packer(writer)
+        self._engines = []
+        if cpus:
+            from recurro.engines.cpu import CpuEngine
+
+            self._engines = [CpuEngine(options.threads, cpu) for cpu in cpus]
+
+    def segment(self, segment: EngineSegment, refusal: TurnedAwayError | None) -> Record:
+        record: Record = {
+            "key": segment.place.key,
+            "replaced": segment.place.replaced,
+            "inputs": segment.outline.input_names,
+            "variants": [] if refusal else [self._variant(segment, variant) for variant in segment.variants],
+        }
+        if refusal:
+            places = {node: place for place, node in enumerate(segment.graph.nodes)}
+            objections = [{"node": places[node], "reasons": why} for node, why in refusal.reasons.items()]
+            record["split"] = {"objections": objections, "needs_data": refusal.needs_data}
+        return record
+
+    def _variant(self, segment: EngineSegment, variant: Variant) -> Record:
+        codes = [
+            {
+                "engine": segment.engine,
+                "target": image.target,
+                "needs": sorted(image.needs),
+                "threads": image.threads,
+                "section": self._writer.add(code_record(self._packer, variant, image, kernels)),
+            }
+            for image, kernels in self._images(segment, variant)
+        ]
+        return {"inputs": pack_recipe(self._writer, variant.recipe), "codes": codes}
+
+    def _images(
+        self, segment: EngineSegment, variant: Variant
+    ) -> Iterator[tuple[Image, Sequence[KernelReport]]]:
+        if self._engines and segment.engine == "cpu":
+            graph, signature = segment.builder.graph_of(variant)
+            yield from (engine.cross_compile(graph, signature) for engine in self._engines)
+        elif variant.compiled.image:
+            yield variant.compiled.image(), variant.compiled.kernels

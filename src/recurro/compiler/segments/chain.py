@@ -1,0 +1,237 @@
+"""A source graph as a sequence of segments, which is cut further whenever an engine turns a node away."""
+
+import warnings
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from recurro.compiler.segments.detours import detours
+from recurro.compiler.segments.engine_segment import EngineSegment, Outline, distinct_names
+from recurro.compiler.segments.fallback import SafetyNet
+from recurro.compiler.segments.host_control import HOST_DRIVEN, HostDriven
+from recurro.compiler.segments.host_sequences import HOST_OPS, HostOp
+from recurro.compiler.segments.segment import ModelCall, PlacedKernel, Segment, TurnedAwayError
+from recurro.compiler.store.code_store import CodeStore, Place
+from recurro.compiler.transfers import DTYPE_NAMES, copied, is_on_gpu
+from recurro.compiler.variants.legality import fault_of_declared, fault_of_value, reasons_against
+from recurro.compiler.variants.partition import (
+    FALLBACK,
+    HOST,
+    Piece,
+    cut_before,
+    is_stored,
+    partition,
+    reads_only_inputs,
+)
+from recurro.errors import PlanError, UnsupportedError
+from recurro.ir.graph import IRGraph, Node, Value
+from recurro.ir.source import TensorInfo
+from recurro.ops.composite import describe
+from recurro.plan.cache import digest_of
+from recurro.printable import printable
+from recurro.runtime.locks import CompileLock
+
+
+@dataclass
+class ChainContext:
+    """What all the segments of one source share. `chosen` is the user's placement."""
+
+    supply: CodeStore
+    replaced: tuple[str, ...]
+    chosen: Mapping[Node, str]
+    declared: Mapping[Value, TensorInfo]
+    reasons: dict[Node, list[str]] = field(default_factory=dict)
+    notes: dict[Node, str] = field(default_factory=dict)
+    segments: list[EngineSegment] = field(default_factory=list)
+    refusals: dict[Segment, TurnedAwayError] = field(default_factory=dict)
+    warned: bool = False
+
+    def object_to(self, node: Node, reasons: Sequence[str]) -> None:
+        self.reasons[node] = list(dict.fromkeys([*self.reasons.get(node, ()), *reasons]))
+
+
+class Chain:
+    """`whole` is its only segment, for as long as one engine takes the whole graph.
+
+    The chain of a model's main graph is given that segment, which may have run already.
+    """
+
+    def __init__(
+        self, graph: IRGraph, default: str, context: ChainContext, whole: EngineSegment | None = None
+    ) -> None:
+        graph = graph.pruned()
+        self.graph, self.context = graph, context
+        self._stored = {n.outputs[0]: n.attributes["value"] for n in graph.nodes if is_stored(n)}
+        self._parts: dict[Segment, list[Segment]] = {}
+        self._lock = CompileLock()
+        self._default = default
+        faults = {x: fault_of_value(array) for x, array in self._stored.items()}
+        faults |= {x: fault_of_declared(context.declared[x]) for x in graph.inputs if x in context.declared}
+        places = {node: place for node in graph.nodes if (place := self._chosen_place(node)) != default}
+        places |= self._turn_away(reasons_against(graph, faults))
+        is_whole = not places and not any(faults.values())
+        self.whole = (whole or self._engine_segment(Piece(default, graph))) if is_whole else None
+        self._segments: list[Segment]
+        if self.whole:
+            self._segments = [self.whole]
+            context.segments.append(self.whole)
+            self._resume(self.whole)
+        else:
+            self._segments = self._open(self._partition(graph, default, places))
+
+    def run(self, inputs: Sequence[Any], call: ModelCall) -> list[Any]:
+        """The outputs may alias the inputs, the stored tensors and each other."""
+        values = {x: [given] for x, given in zip(self.graph.inputs, inputs, strict=True)}
+        pending = deque(self._segments)
+        uses = Counter([*self.graph.outputs, *(x for segment in pending for x in segment.graph.inputs)])
+        while pending:
+            segment = pending.popleft()
+            if segment not in self._parts:
+                try:
+                    operands = [
+                        self._operand(segment, self._copies(values, x), call) for x in segment.graph.inputs
+                    ]
+                    results = segment.run(operands, call)
+                    values.update((x, [y]) for x, y in zip(segment.graph.outputs, results, strict=True))
+                except TurnedAwayError as refusal:
+                    self.split(segment, refusal)
+                    pending.appendleft(segment)
+                    continue
+            else:
+                pending.extendleft(reversed(self._parts[segment]))
+                uses.update(x for part in self._parts[segment] for x in part.graph.inputs)
+            uses.subtract(segment.graph.inputs)
+            for value in segment.graph.inputs:
+                if not uses[value]:
+                    values.pop(value, None)
+        return [self._copies(values, x)[0] for x in self.graph.outputs]
+
+    def split(self, segment: Segment, refusal: TurnedAwayError) -> None:
+        assert isinstance(segment, EngineSegment)
+        graph, place = segment.graph, segment.engine
+        with self._lock:
+            if segment in self._parts:
+                return
+            first = next(iter(refusal.reasons), None)
+            if first is not None and refusal.needs_data and not reads_only_inputs(graph, first):
+                self.context.notes[first] = "starts a segment, since it needs a size that depends on the data"
+                pieces = cut_before(graph, place, first)
+            else:
+                pieces = self._partition(graph, place, self._turn_away(refusal.reasons))
+            parts, kept = self._open(pieces), TurnedAwayError(refusal.reasons, needs_data=refusal.needs_data)
+            # One statement, so that no Ctrl-C comes between its stores.
+            self._parts[segment], self.context.refusals[segment], self.whole = parts, kept, None
+
+    def kernels(self) -> Iterator[PlacedKernel]:
+        return (kernel for segment in self.segments() for kernel in segment.kernels())
+
+    def segments(self) -> Iterator[Segment]:
+        pending = deque(self._segments)
+        while pending:
+            segment = pending.popleft()
+            if segment in self._parts:
+                pending.extendleft(reversed(self._parts[segment]))
+            else:
+                yield segment
+
+    def _copies(self, values: dict[Value, list[Any]], value: Value) -> list[Any]:
+        """A value where it was made, and after a transfer on the other side too."""
+        if value not in values:
+            values[value] = [np.require(self._stored[value], requirements=["C", "A"])]
+        return values[value]
+
+    def _operand(self, segment: Segment, copies: list[Any], call: ModelCall) -> Any:
+        """The copy that suits a segment. Integers often set sizes, so they are not sent ahead to the GPU."""
+        first = copies[0]
+        if isinstance(segment, HostDriven) or first is None or isinstance(first, list):
+            return first
+        to_gpu = isinstance(segment, EngineSegment) and segment.engine == "cuda"
+        if is_on_gpu(first) == to_gpu or (
+            to_gpu and (first.dtype.kind == "i" or first.dtype.name not in DTYPE_NAMES)
+        ):
+            return first
+        if len(copies) == 1:
+            copies.append(copied(first, self.context.supply.engines.gpu if to_gpu else None, call.stream))
+        return copies[1]
+
+    def _partition(self, graph: IRGraph, default: str, places: Mapping[Node, str]) -> list[Piece]:
+        moved = detours(graph, default, places, self.context.chosen)
+        for node, place in moved.items():
+            self.context.notes[node] = f"stays on {place} with its neighbours, which saves transfers"
+        return partition(graph, default, {**places, **moved})
+
+    def _turn_away(self, reasons: Mapping[Node, Sequence[str]]) -> dict[Node, str]:
+        for node, found in reasons.items():
+            self.context.object_to(node, found)
+        return {node: HOST if node.op in HOST_DRIVEN or node.op in HOST_OPS else FALLBACK for node in reasons}
+
+    def _chosen_place(self, node: Node) -> str:
+        chosen = self.context.chosen
+        place = chosen.get(node, self._default)
+        if place != self._default:
+            self.context.object_to(node, [f"the placement sends it to {place}"])
+        if any(chosen.get(inner, place) != place for region in node.regions for inner in region.walk()):
+            self.context.object_to(node, ["the placement sends nodes inside it elsewhere"])
+            return HOST
+        return place
+
+    def _open(self, pieces: Sequence[Piece]) -> list[Segment]:
+        return [self._segment(piece) for piece in pieces]
+
+    def _segment(self, piece: Piece) -> Segment:
+        context, node = self.context, piece.graph.nodes[0]
+        if piece.place == HOST or (piece.place == FALLBACK and node.op in HOST_OPS):
+            engine = context.chosen.get(node, self._default)
+            engine = self._default if engine == FALLBACK else engine
+            if node.op in HOST_OPS:
+                return HostOp(piece.graph, engine)
+            return HOST_DRIVEN[node.op](piece.graph, engine, lambda body: Chain(body, engine, context))
+        if piece.place != FALLBACK:
+            segment = self._engine_segment(piece)
+            context.segments.append(segment)
+            self._resume(segment)
+            return segment
+        cause = f"no engine takes the {describe(node)}: {'; '.join(context.reasons[node])}"
+        if not context.supply.options.fallback:
+            raise UnsupportedError(f"{cause}. fallback=False forbids running it through onnx.reference")
+        try:
+            net = SafetyNet(piece.graph)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{cause}; and {error}") from None
+        if not context.warned:
+            context.warned = True
+            advice = "It falls back to onnx.reference, which is slow. explain() lists every node that does"
+            warnings.warn(printable(f"{cause}. {advice}"), stacklevel=1)
+        return net
+
+    def _engine_segment(self, piece: Piece) -> EngineSegment:
+        context, graph = self.context, piece.graph
+        outline = Outline(
+            distinct_names([x.name for x in graph.inputs]),
+            distinct_names([x.name for x in graph.outputs]),
+            {n: context.declared[x] for n, x in enumerate(graph.inputs) if x in context.declared},
+        )
+        place = Place(context.replaced, _key_of(graph, outline))
+        return EngineSegment(place, piece.place, outline, lambda: graph, context.supply)
+
+    def _resume(self, segment: EngineSegment) -> None:
+        """Brings a new segment to where it was when the plan was saved."""
+        if (split := self.context.supply.split(segment.place)) is None:
+            segment.restore()
+            return
+        nodes = segment.graph.nodes
+        if any(objection["node"] >= len(nodes) for objection in split["objections"]):
+            raise PlanError("it is malformed: it is cut at a node that it does not have")
+        reasons = {nodes[objection["node"]]: objection["reasons"] for objection in split["objections"]}
+        self.split(segment, TurnedAwayError(reasons, needs_data=split["needs_data"]))
+
+
+def _key_of(graph: IRGraph, outline: Outline) -> str:
+    """Tells apart the pieces of one source, in any process."""
+    values = (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))
+    numbers = {value: n for n, value in enumerate(values)}
+    nodes = [(sorted(node.sources), [numbers[x] for x in node.operands]) for node in graph.nodes]
+    return digest_of(nodes, [numbers[x] for x in graph.outputs], outline.input_names, outline.output_names)

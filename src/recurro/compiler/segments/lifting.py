@@ -1,0 +1,151 @@
+"""Builds the primitives of a lifted call from those of one frame, by `hoist` or by `batch`."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from recurro.compiler.pipeline import after_pass, optimised
+from recurro.compiler.segments.engine_segment import Outline
+from recurro.compiler.segments.lifts import Lift, UnsteadyStateError
+from recurro.compiler.variants.building import VariantBuilder
+from recurro.compiler.variants.history import Read
+from recurro.compiler.variants.key import VariantKey
+from recurro.errors import UnsupportedError
+from recurro.ir.dims import Symbol
+from recurro.ir.dtype import Array
+from recurro.ir.graph import IRGraph, TensorType
+from recurro.ir.guards import Guards
+from recurro.ir.signature import Port, Signature
+from recurro.ops import primitives as p
+from recurro.ops.array import concat, narrow
+from recurro.ops.builder import Builder, Tensor, reshape
+from recurro.passes.batch import batch, inline
+from recurro.passes.batch_rules import Members
+from recurro.passes.chunking import Chunking, in_chunks
+from recurro.passes.hoist import hoist
+from recurro.passes.untangle import untangled
+
+#: A CPU's chunk stays in its cache. A GPU's only has to fill the GPU, and to leave it memory.
+CHUNKINGS = {
+    "cpu": Chunking(value_bytes=1 << 18, most_rows=96),
+    "cuda": Chunking(value_bytes=1 << 27, most_rows=16384),
+    "reference": Chunking(value_bytes=1 << 22, most_rows=1024),
+}
+_COUNT, _CAPACITY = Symbol("count", 1), Symbol("capacity", 1)
+
+
+class LiftBuilder(VariantBuilder):
+    """`own` is the outline of the model's call, and `lifted` that of the lifted one."""
+
+    def __init__(
+        self,
+        graph: IRGraph,
+        own: Outline,
+        lifted: Outline,
+        lift: Lift,
+        engine: str,
+        passes: Sequence[str] | None,
+        precision: str | None,
+    ) -> None:
+        super().__init__(graph, own.declared, own.output_names, passes, precision)
+        self._lift, self._names, self._chunking = lift, lifted.output_names, CHUNKINGS[engine]
+        self._count = len(own.input_names)
+        self._states = lift.states(self._count, len(own.output_names))
+        self._fixed = [n for n in range(self._count) if n not in {*lift.frames, *(x for _, x in lift.pairs)}]
+
+    def _primitives(
+        self, recipe: VariantKey, read: Read | None, baked: Mapping[int, Array]
+    ) -> tuple[IRGraph, Signature]:
+        lift, stacked, counts = self._lift, self._lift.stacked(self._count), dict(self._lift.context)
+        varying = [n for n in range(self._count) if n not in self._fixed or n in counts]
+        if names := [recipe.call[n].name for n in varying if n in baked]:
+            raise UnsupportedError(f"the elements of {names} shape its code, and change from frame to frame")
+        ports = [
+            _widened(replace(port, shape=port.shape[n in stacked :]), counts.get(n, 0))
+            for n, port in enumerate(recipe.ports[: self._count])
+        ]
+        source = self._source(recipe.call[: self._count])
+        frame, signature = optimised(
+            source, ports, recipe.hints, read, baked, self._passes, varying, self._precision
+        )
+
+        start, guards = time.perf_counter(), Guards(recipe.hints, signature.guards)
+        ports = [_widened(port, -counts.get(n, 0)) for n, port in enumerate(signature.inputs)]
+        ports += (
+            replace(tail, shape=(*ports[n].shape[:-1], count))
+            for (n, count), tail in zip(lift.context, recipe.ports[self._count :], strict=False)
+        )
+        step = self._step(frame, ports, guards)
+        ports += (replace(port, shape=()) for port in recipe.ports[len(ports) :])
+        for n in stacked:
+            rows = _CAPACITY if any(n == x for _, x in self._states) else _COUNT
+            ports[n] = replace(ports[n], shape=(rows.dim, *ports[n].shape))
+        graph = self._lifted(step, ports, guards)
+        after_pass("hoist" if lift.across == "time" else "batch", start, graph, guards)
+        outputs = (Port(name, y.dtype, y.shape) for name, y in zip(self._names, graph.outputs, strict=True))
+        return graph, Signature(tuple(ports), tuple(outputs), guards.recorded)
+
+    def _step(self, frame: IRGraph, ports: Sequence[Port], guards: Guards) -> IRGraph:
+        """The model with its contexts, from (states, frames, fixed inputs) to (states, other outputs)."""
+        builder, tails = Builder(guards), []
+        order = [*(x for _, x in self._states), *self._lift.frames, *self._fixed]
+        inputs = {n: builder.input(TensorType(ports[n].dtype, ports[n].shape)) for n in order}
+        for tail, (n, count) in enumerate(self._lift.context, self._count):
+            inputs[n] = window = concat([inputs[tail], inputs[n]], -1)
+            tails.append(narrow(window, -1, window.shape[-1] - count, count))
+        results = [*inline(builder, frame, (inputs[n] for n in range(self._count))), *tails]
+        for y, x in self._states:
+            if not guards.same_shape(results[y].shape, inputs[x].shape):
+                raise UnsteadyStateError(
+                    f"state: output {self._names[y]!r} has shape {guards.show(results[y].shape)}, "
+                    f"but input {ports[x].name!r} has {guards.show(inputs[x].shape)}"
+                )
+            results[y] = reshape(results[y], inputs[x].shape)
+        return untangled(builder.finish([results[n] for n in self._output_order]), guards)
+
+    @property
+    def _output_order(self) -> list[int]:
+        states = [y for y, _ in self._states]
+        return [*states, *(n for n in range(len(self._names)) if n not in states)]
+
+    def _lifted(self, step: IRGraph, ports: Sequence[Port], guards: Guards) -> IRGraph:
+        builder = Builder(guards)
+        inputs = [builder.input(TensorType(port.dtype, port.shape), port.name) for port in ports]
+        states, frames, fixed = (
+            [inputs[n] for n in part]
+            for part in ([x for _, x in self._states], self._lift.frames, self._fixed)
+        )
+        if self._lift.across == "time":
+            states, stacks = hoist(builder, step, states, frames, fixed, self._chunking)
+        else:
+            states, stacks = _across_streams(
+                builder, step, states, [*frames, *inputs[-2:]], fixed, self._chunking
+            )
+        results = dict(zip(self._output_order, [*states, *stacks], strict=True))
+        return builder.finish([results[n] for n in range(len(results))])
+
+
+def _across_streams(
+    builder: Builder,
+    step: IRGraph,
+    tables: Sequence[Tensor],
+    sequences: Sequence[Tensor],
+    fixed: Sequence[Tensor],
+    chunking: Chunking,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The tables and the other outputs. The last two `sequences` are the rows to read and to write."""
+    moving, count = len(sequences), len(tables)
+
+    def chunk(inner: Builder, inputs: list[Tensor]) -> list[Tensor]:
+        *frames, rows, _ = inputs[:moving]
+        states = [inner.emit(p.Gather(0), table, rows) for table in inputs[moving : moving + count]]
+        members = [*(Members(x, 0) for x in (*states, *frames)), *map(Members, inputs[moving + count :])]
+        results = batch(inner, step, members, rows.shape[0])
+        return [*results[count:], *results[:count]]
+
+    results = in_chunks(builder, chunk, chunking.rows(step), (), sequences, tables, fixed)
+    return results[len(results) - count :], results[: len(results) - count]
+
+
+def _widened(port: Port, count: int) -> Port:
+    return replace(port, shape=(*port.shape[:-1], port.shape[-1] + count)) if count else port

@@ -1,0 +1,57 @@
+"""What the parts of a model have in common, whichever way they run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from recurro.engines.engine import KernelReport, Work
+from recurro.ir.graph import IRGraph, Node
+
+
+class PlacedKernel(NamedTuple):
+    engine: str
+    report: KernelReport
+
+
+class Spent(NamedTuple):
+    seconds: float
+    work: Work | None
+
+
+class ModelCall(NamedTuple):
+    """One call of a model. If it is profiled, `spent` gathers what each kernel took."""
+
+    stream: int | None = None
+    spent: dict[PlacedKernel, Spent] | None = None
+
+    def spend(self, kernel: PlacedKernel, seconds: float, work: Work | None = None) -> None:
+        """The work of a kernel that the host runs again and again is not summed."""
+        if self.spent is not None:
+            before = self.spent.get(kernel)
+            self.spent[kernel] = Spent(before.seconds + seconds, None) if before else Spent(seconds, work)
+
+
+class Segment(Protocol):
+    """A piece of a source graph, ready to run.
+
+    A value is a NumPy array or a GPU array. Outside the engines it may also be a list, which is a sequence,
+    or None, which is an empty optional.
+    """
+
+    @property
+    def graph(self) -> IRGraph: ...
+
+    def run(self, inputs: Sequence[Any], call: ModelCall) -> list[Any]: ...
+
+    def kernels(self) -> Iterator[PlacedKernel]:
+        """Those of its latest call."""
+
+
+class TurnedAwayError(Exception):
+    """An engine's segment cannot be compiled whole, because of these nodes.
+
+    With `needs_data`, their only fault is a size that is not known until earlier nodes have run.
+    """
+
+    def __init__(self, reasons: Mapping[Node, Sequence[str]], *, needs_data: bool = False) -> None:
+        super().__init__()
+        self.reasons, self.needs_data = reasons, needs_data

@@ -1,0 +1,1 @@
+"""Finds, or else compiles, the code that accepts a call's shapes."""

@@ -1,0 +1,40 @@
+"""Says why no engine can take a source node, giving every reason that it can see."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from recurro.compiler.transfers import DTYPE_NAMES
+from recurro.errors import UnsupportedError
+from recurro.ir.graph import IRGraph, Node, Value
+from recurro.ir.source import TensorInfo
+from recurro.ops.composite import FOREIGN, describe
+
+
+def reasons_against(graph: IRGraph, faults: Mapping[Value, str | None]) -> dict[Node, list[str]]:
+    """The nodes that have no spec, that loop over one without, or that read a value with a fault."""
+    reasons = {}
+    for node in graph.nodes:
+        found = [node.attributes["reason"]] if node.op == FOREIGN else []
+        found += (f"its input {x.name!r} {faults[x]}" for x in dict.fromkeys(node.operands) if faults.get(x))
+        if node.op in ("loop", "scan", "sequence_map"):  # The arms of an `if` may never be taken.
+            inside = reasons_against(node.regions[0].pruned(), {})
+            found += (f"its body holds the {describe(inner)}, which no engine takes" for inner in inside)
+        if found:
+            reasons[node] = found
+    return reasons
+
+
+def fault_of_value(value: Any) -> str | None:
+    """Why no engine can hold it."""
+    if value is None or isinstance(value, list):
+        return "is an empty optional" if value is None else "is a sequence"
+    return None if value.dtype.name in DTYPE_NAMES else f"has dtype {value.dtype.name}"
+
+
+def fault_of_declared(info: TensorInfo) -> str | None:
+    return "is a sequence" if info.sequence else fault_of_value(info)
+
+
+def reason_in(error: UnsupportedError) -> str:
+    """The message, without the name of the outermost node at fault."""
+    return str(error).removeprefix(f"{describe(error.nodes[0])}: ")

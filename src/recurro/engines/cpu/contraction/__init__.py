@@ -1,0 +1,1 @@
+"""Schedules and writes matrix products and convolutions."""

@@ -1,0 +1,279 @@
+"""Writes the loops that take a contraction's tile over its batch, rows and panels, and its epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import TypeAlias
+
+from recurro.engines.cpu.contraction.multipliers import Magnitudes
+from recurro.engines.cpu.contraction.panels import panels_of
+from recurro.engines.cpu.contraction.schedule import Split, Tiling, choose_split, choose_tiling
+from recurro.engines.cpu.contraction.tile_places import TilePlaces
+from recurro.engines.cpu.contraction.tiles import TileProduct, WeightReader, expand_rows, zeros_for
+from recurro.engines.cpu.kernel.frame import Frame
+from recurro.engines.cpu.kernel.points import Point
+from recurro.engines.cpu.kernel.scalars import ScalarEmitter, Skip
+from recurro.engines.cpu.llvm.indexes import greater, lesser, quotient
+from recurro.engines.cpu.llvm.writer import Index, LlvmValue
+from recurro.ir.dims import bounds, ceil_divide, provably_nonnegative
+from recurro.lower.kernels import Contraction, sums_of
+from recurro.lower.offsets import nominal, points
+from recurro.lower.scalar import Sum, extent
+from recurro.runtime.abi import LINE
+
+#: A kernel that takes longer than this looks for an interrupt after each panel.
+_POLLED_CYCLES = 50_000_000
+
+#: Given a panel's number, opens a tile of another kernel to be computed alongside it.
+Companion: TypeAlias = Callable[[Index], AbstractContextManager[TileProduct | None]]
+
+
+def emit_contraction(frame: Frame, kernel: Contraction) -> str:
+    return emit_tiled(frame, kernel, choose_tiling(kernel, frame.target))
+
+
+def emit_tiled(frame: Frame, kernel: Contraction, tiling: Tiling) -> str:
+    size = points((*kernel.batch, *kernel.rows, kernel.unit))
+    split = choose_split(kernel, tiling, frame.target, frame.max_threads)
+    parts = {
+        "rows": ceil_divide(points(kernel.rows), tiling.height),
+        "panels": points(kernel.batch) * tiling.panels(extent(kernel.unit)),
+    }
+    frame.spread(parts[split], size * max(1, int(16 * tiling.cycles_per_point)) // 16)
+    long = not isinstance(size, int) or size * tiling.cycles_per_point > _POLLED_CYCLES
+    ContractionWriter(frame, kernel, tiling).write(split, polls=long and tiling.block > 1)
+    return str(tiling)
+
+
+class ContractionWriter:
+    """Making one packs the weights. It loops over those batch axes that the frame does not bind."""
+
+    def __init__(self, frame: Frame, kernel: Contraction, tiling: Tiling) -> None:
+        self._frame, self._code, self._kernel, self._tiling = frame, frame.code, kernel, tiling
+        self._scalars, self._places = ScalarEmitter(frame, fused=True), TilePlaces(frame, kernel, tiling)
+        self._batch = [axis for axis in kernel.batch if not frame.binds(axis)]
+        self._sums = sums_of(kernel.scalars)
+        #: The lanes that the last panel leaves out, since another thread may have the panel that stores them.
+        self._repeated_lanes = 0
+        self._panels = [
+            panels_of(kernel, term, tiling, multiplier)
+            for term, multiplier in zip(kernel.products, tiling.multipliers, strict=True)
+        ]
+        self._weights = [frame.packed(x.packing) if x.packing else x.buffer for x in self._panels]
+        self._zeros = [zeros_for(frame, term) for term in kernel.products]
+        self._block_tiles = min(tiling.block, -(-bounds(points(kernel.rows))[1] // tiling.height))
+        #: For the products whose operands are expanded, room for a block of rows.
+        self._expanded = {
+            n: (x, frame.own(self._block_tiles * tiling.height * x.row_bytes))
+            for n, x in enumerate(tiling.multipliers)
+            if isinstance(x, Magnitudes)
+        }
+
+    @property
+    def members(self) -> Index:
+        return self._places.index(points(self._batch))
+
+    @property
+    def panels(self) -> Index:
+        return self._places.index(self._tiling.panels(extent(self._kernel.unit)))
+
+    def write(
+        self,
+        split: Split = "panels",
+        *,
+        polls: bool = False,
+        backwards: LlvmValue | None = None,
+        companion: Companion = lambda _: nullcontext(),
+    ) -> None:
+        """This thread does only its part. Where `backwards` holds it takes the panels in
+        reverse, to meet those that are still cached."""
+        code, tiling, places = self._code, self._tiling, self._places
+        shared = split if isinstance(self._frame.threads, LlvmValue) else None
+        self._repeated_lanes = 0 if shared in (None, "rows") else places.repeated_lanes
+        tiles = ceil_divide(points(self._kernel.rows), tiling.height)
+        first_tile, end_tile = (
+            self._frame.share(places.index(tiles), places.tiles_overlap)
+            if shared == "rows"
+            else (0, places.index(tiles))
+        )
+        some_tiles = shared != "rows" and provably_nonnegative(tiles - 1)
+        some_panels = shared in (None, "rows") and provably_nonnegative(self._kernel.unit.high)
+        with (
+            self._members(shared) as (member, first_panel, end_panel),
+            code.loop(first_tile, end_tile, tiling.block, nonempty=some_tiles) as block,
+        ):
+            place = places.at(Point(), self._batch, member)
+            stop = None if tiling.block == 1 else lesser(code, block.index + tiling.block, end_tile)
+            for tile, first_row, height in places.tiles(block.index, stop) if self._expanded else ():
+                for n, (multiplier, _) in self._expanded.items():
+                    rows, into = places.rows(place, first_row, height), self._room(n, tile - block.index)
+                    expand_rows(self._frame, self._kernel.products[n], multiplier, rows, into, tiling.lanes)
+            with code.loop(first_panel, end_panel, nonempty=some_panels) as each:
+                panel = each.index
+                if backwards is not None and isinstance(panel, LlvmValue) and not tiling.prefetched:
+                    panel = code.select(backwards, first_panel + end_panel - 1 - panel, panel)
+                if tiling.piece:
+                    self._in_pieces(place, panel, block.index, stop)
+                else:
+                    for tile, first_row, height in places.tiles(block.index, stop):
+                        with companion(each.index) as other:
+                            self._tile(place, panel, tile, block.index, first_row, height, other)
+                if polls:
+                    self._frame.poll()
+
+    @contextmanager
+    def _members(self, shared: Split | None) -> Iterator[tuple[Index, Index, Index]]:
+        """Loops over the batch. With a member come the start and the stop of this thread's panels of it."""
+        code, panels = self._code, self.panels
+        if shared != "panels" or not self._batch:
+            start, stop = (0, panels) if shared in (None, "rows") else self._frame.share(panels)
+            with code.loop(0, self.members, nonempty=provably_nonnegative(points(self._batch) - 1)) as each:
+                yield each.index, start, stop
+        else:
+            (start, stop), length = self._frame.share(self.members * panels), greater(code, panels, 1)
+            with code.loop(quotient(code, start, length), quotient(code, stop + length - 1, length)) as each:
+                before = each.index * panels
+                yield each.index, greater(code, start - before, 0), lesser(code, stop - before, panels)
+
+    @contextmanager
+    def as_companion(
+        self, member: Index, panel: Index, first_row: Index, height: int, chains: int
+    ) -> Iterator[TileProduct]:
+        """Opens one tile of a kernel that has one product and one sum, and finishes it on leaving."""
+        place, (total,) = self._places.at(Point(), self._batch, member), self._sums
+        rows = self._places.rows(place, first_row, height)
+        vectors = self._vectors(rows, panel)
+        stream = WeightReader(self._panel_start(0, place, panel), self._tiling.multipliers[0])
+        product = TileProduct(
+            self._frame, self._kernel.products[0], rows, stream, self._starts(total, vectors), chains, None
+        )
+        yield product
+        self._finish(vectors, panel, {total: product.finish()})
+
+    def _tile(
+        self,
+        place: Point,
+        panel: Index,
+        tile: Index,
+        first_tile: Index,
+        first_row: Index,
+        height: int,
+        companion: TileProduct | None,
+    ) -> None:
+        rows = self._places.rows(place, first_row, height)
+        vectors = self._vectors(rows, panel)
+        totals = {x: self._starts(x, vectors) for x in self._sums}
+        numbered = {x.number: totals[x] for x in self._sums}
+        for n, term in enumerate(self._kernel.products):
+            cells = [(number, vector) for vector in range(len(vectors)) for number in term.weights]
+            held = len(vectors) * len(self._sums)
+            chains = 1 if companion else self._tiling.chains(n, len(cells), held, nominal(points(term.axes)))
+            size, pitch = (self._places.index(x) for x in (self._panels[n].size, self._panels[n].pitch))
+            stream = self._stream(n, self._panel_start(n, place, panel), size, pitch, tile)
+            sums = [numbered[s][v] for s, v in cells]
+            if n in self._expanded:
+                stream = replace(stream, expanded=self._room(n, tile - first_tile))
+            product = TileProduct(self._frame, term, rows, stream, sums, chains, self._zeros[n])
+            for (number, vector), result in zip(cells, product.finish(companion), strict=True):
+                numbered[number][vector] = result
+        if self._tiling.direct:
+            self._finish(vectors, panel, totals)
+        else:
+            self._finish_by_rows(place, panel, first_row, height, totals)
+
+    def _in_pieces(self, place: Point, panel: Index, first_tile: Index, stop: Index | None) -> None:
+        """Takes a block's tiles through a panel a piece at a time, while their sums wait in memory."""
+        code, tiling, places, (term,) = self._code, self._tiling, self._places, self._kernel.products
+        sums = sorted(self._sums, key=lambda x: list(term.weights).index(x.number))
+        dtype, lanes, count = sums[0].dtype, tiling.lanes, len(sums)
+        line = tiling.width * count * lanes
+        pitch = -(-tiling.height * line * dtype.itemsize // LINE) * LINE
+        waiting = self._frame.own(self._block_tiles * pitch)
+
+        def cells(tile: Index, height: int) -> list[LlvmValue]:
+            start = code.at(waiting, (tile - first_tile) * pitch)
+            return [code.at(start, n, dtype) for n in range(0, height * line, lanes)]
+
+        for tile, first_row, height in places.tiles(first_tile, stop):
+            vectors = self._vectors(places.rows(place, first_row, height), panel)
+            for n, total in enumerate(sums):
+                for x, cell in zip(self._starts(total, vectors), cells(tile, height)[n::count], strict=True):
+                    code.store(x, cell)
+        depth, weights = extent(term.axes[0]), self._panel_start(0, place, panel)
+        end, stride = places.index(depth), places.index(points(term.axes[1:])) * line
+        with code.loop(0, end, tiling.piece) as each:
+            start, size = code.at(weights, each.index * stride, self._weights[0].dtype), tiling.piece * stride
+            steps = (
+                tiling.piece if depth % tiling.piece == 0 else lesser(code, tiling.piece, end - each.index)
+            )
+            for tile, first_row, height in places.tiles(first_tile, stop):
+                rows, stream = places.rows(place, first_row, height), self._stream(0, start, size, size, tile)
+                zeros = [code.constant(0, dtype, lanes)] * (height * tiling.width * count)
+                found = TileProduct(self._frame, term, rows, stream, zeros, 1, None).piece(each.index, steps)
+                for x, cell in zip(found, cells(tile, height), strict=True):
+                    code.store(code.load(cell, dtype, lanes) + x, cell)
+        for tile, first_row, height in places.tiles(first_tile, stop):
+            found = [code.load(cell, dtype, lanes) for cell in cells(tile, height)]
+            totals = {total: found[n::count] for n, total in enumerate(sums)}
+            if tiling.direct:
+                self._finish(self._vectors(places.rows(place, first_row, height), panel), panel, totals)
+            else:
+                self._finish_by_rows(place, panel, first_row, height, totals)
+
+    def _vectors(self, rows: Sequence[Point], panel: Index) -> list[Point]:
+        return [vector for row in rows for vector in self._places.vectors(row, panel)]
+
+    def _room(self, product: int, tile: Index) -> LlvmValue:
+        """Of the expanded rows of a tile, which is counted within its block."""
+        multiplier, start = self._expanded[product]
+        return self._code.at(start, tile * (self._tiling.height * multiplier.row_bytes))
+
+    def _starts(self, total: Sum, vectors: Sequence[Point]) -> list[LlvmValue]:
+        return [self._code.splat(x, self._tiling.lanes) for x in self._scalars.values(total.start, vectors)]
+
+    def _stream(self, product: int, start: LlvmValue, size: Index, pitch: Index, tile: Index) -> WeightReader:
+        """The tiles that use `size` weights each prefetch a share of as many, `pitch` further on."""
+        multiplier, share = self._tiling.multipliers[product], self._tiling.prefetched
+        if not share:
+            return WeightReader(start, multiplier)
+        ahead = pitch + (tile & (share - 1)) * quotient(self._code, size, share)
+        return WeightReader(
+            start, multiplier, self._code.at(start, ahead, self._weights[product].dtype), share
+        )
+
+    def _panel_start(self, product: int, place: Point, panel: Index) -> LlvmValue:
+        panels, weights = self._panels[product], self._weights[product]
+        point = place.bind({panels.panel: panel})
+        return self._scalars.accesses.address(
+            self._frame.pointer(weights), weights.dtype, panels.start, point
+        )
+
+    def _finish(self, vectors: Sequence[Point], panel: Index, totals: dict[Sum, list[LlvmValue]]) -> None:
+        for x, values in totals.items():
+            for vector, value in zip(vectors, values, strict=True):
+                vector.known[x] = value
+        lanes = self._repeated_lanes
+        skip = Skip(self._code.value(panel).equals(self.panels - 1), lanes) if lanes else None
+        for n in range(0, len(vectors), self._tiling.interleaved):
+            self._scalars.store(self._kernel.stores, vectors[n : n + self._tiling.interleaved], skip)
+
+    def _finish_by_rows(
+        self, place: Point, panel: Index, first_row: Index, height: int, totals: dict[Sum, list[LlvmValue]]
+    ) -> None:
+        code, lanes, rows = self._code, self._tiling.lanes, self._places.row_count
+        line = self._tiling.width * lanes
+        spilled = {x: code.stack(x.dtype, height * line) for x in totals}
+        for x, values in totals.items():
+            for n, value in enumerate(values):
+                code.store(value, code.at(spilled[x], n * lanes, x.dtype))
+        count = height if isinstance(rows, int) else lesser(code, rows - first_row, height)
+        with code.loop(0, count, nonempty=True) as each:
+            row = self._places.at(place, self._kernel.rows, first_row + each.index)
+            offsets = [each.index * line + n for n in range(0, line, lanes)]
+            reloaded = {
+                x: [code.load(code.at(spilled[x], n, x.dtype), x.dtype, lanes) for n in offsets]
+                for x in totals
+            }
+            self._finish(self._places.vectors(row, panel), panel, reloaded)

@@ -1,0 +1,246 @@
+"""The ways in which a tile multiplies: how its weights are stored, and the instructions of one step.
+
+Every way is exact for integers. x86's `pmaddubsw` saturates, so it gets only factors with which it cannot.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from recurro.engines.cpu.llvm.conversions import convert, stored_as, widen
+from recurro.engines.cpu.llvm.functions import across_lanes
+from recurro.engines.cpu.llvm.writer import Index, LlvmValue, type_of
+from recurro.engines.cpu.machine.target import Target
+from recurro.ir.dims import stride_of
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import Product
+from recurro.lower.scalar import Let, Load, Read, extent
+from recurro.lower.storage import storage_of
+from recurro.runtime.abi import LINE
+
+#: The integer instructions have no form with fewer lanes.
+LEAST_INTEGER_LANES = 4
+#: From this many rows on, widening the weights costs more than reading them wide.
+_MANY_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """Takes one element of the operand in each step. The weights are widened in registers, if need be."""
+
+    operand: DType
+    weights: DType
+    sums: DType
+
+    #: How many neighbouring elements of the operand a step takes. A lane has as many weights, side by side.
+    depth: ClassVar[int] = 1
+    #: The registers that a step needs besides those of a product of floats.
+    spare_registers: ClassVar[int] = 0
+    #: Whether the addition to a sum waits for the product, so that many sums must be in flight.
+    has_latency: ClassVar[bool] = True
+    #: Whether the weights are loaded again for each row, which takes fewer registers.
+    reloads: ClassVar[bool] = False
+
+    def left(self, address: LlvmValue, lanes: int) -> tuple[LlvmValue, ...]:
+        """A step's operand in one row."""
+        raw = address.code.load(address, stored_as(self.operand))
+        return (convert(widen(raw, self.operand), self.sums),)
+
+    def right(self, address: LlvmValue, lanes: int) -> LlvmValue:
+        """A step's weights for one vector."""
+        raw = address.code.load(address, stored_as(self.weights), lanes)
+        return convert(widen(raw, self.weights), self.sums)
+
+    def add(self, left: tuple[LlvmValue, ...], right: LlvmValue, total: LlvmValue) -> LlvmValue:
+        return total.code.fma(left[0], right, total)
+
+    def cycles(self, height: int, columns: int) -> float:
+        """The least time of one step's arithmetic."""
+        return max(height * columns / 2, columns * (self.weights is not self.sums))
+
+    def loads(self, height: int, columns: int) -> int:
+        return height + columns
+
+    def __str__(self) -> str:
+        """Empty for a plain product of floats."""
+        if self.sums.is_integer:
+            return f"{self.weights} in integers"
+        return "" if self.weights is self.sums else f"{self.weights} weights"
+
+    def _spread(self, address: LlvmValue, lanes: int) -> LlvmValue:
+        """The four bytes at `address`, in every lane."""
+        code = address.code
+        return code.regroup(code.splat(code.load(address, DType.I32, aligned=False), lanes), self.operand)
+
+
+class _Halves(Multiplier):
+    """Two bfloat16 weights share a word. A shift widens one and a mask the other, with no shuffle."""
+
+    depth, spare_registers = 2, 2
+
+    def left(self, address: LlvmValue, lanes: int) -> tuple[LlvmValue, ...]:
+        following = address.code.at(address, 1, self.operand)
+        return (*super().left(address, lanes), *super().left(following, lanes))
+
+    def right(self, address: LlvmValue, lanes: int) -> LlvmValue:
+        return address.code.load(address, DType.U32, lanes)
+
+    def add(self, left: tuple[LlvmValue, ...], right: LlvmValue, total: LlvmValue) -> LlvmValue:
+        for x, bits in zip(left, (right << 16, right & 0xFFFF0000), strict=True):
+            total = total.code.fma(x, total.code.reinterpret(bits, DType.F32), total)
+        return total
+
+    def cycles(self, height: int, columns: int) -> float:
+        return max(height * columns, (height + 1) * columns / 2)
+
+    def loads(self, height: int, columns: int) -> int:
+        return 2 * height + columns
+
+
+class _Pairs(Multiplier):
+    """x86 multiplies 16-bit integers, and adds neighbouring products in 32 bits."""
+
+    depth, spare_registers, has_latency = 2, 1, False
+
+    def left(self, address: LlvmValue, lanes: int) -> tuple[LlvmValue, ...]:
+        return (self._spread(address, lanes),)
+
+    def right(self, address: LlvmValue, lanes: int) -> LlvmValue:
+        return address.code.cast(address.code.load(address, self.weights, 2 * lanes), DType.I16)
+
+    def add(self, left: tuple[LlvmValue, ...], right: LlvmValue, total: LlvmValue) -> LlvmValue:
+        return total.code.settled(total + _pair_sums(left[0], right))
+
+    def cycles(self, height: int, columns: int) -> float:
+        return (2 * height + (self.weights is not DType.I16)) * columns / 4
+
+
+class _FusedPairs(_Pairs):
+    """VNNI also adds them to the sum."""
+
+    spare_registers, has_latency = 0, True
+
+    def add(self, left: tuple[LlvmValue, ...], right: LlvmValue, total: LlvmValue) -> LlvmValue:
+        name = f"llvm.x86.avx512.vpdpwssd.{32 * total.lanes}"
+        return total.code.instruction(name, total.type, total, left[0], right)
+
+
+class _Quads(Multiplier):
+    """VNNI and NEON's `sdot` add four products of bytes to a sum."""
+
+    depth = 4
+
+    def left(self, address: LlvmValue, lanes: int) -> tuple[LlvmValue, ...]:
+        return (self._spread(address, lanes),)
+
+    def right(self, address: LlvmValue, lanes: int) -> LlvmValue:
+        return address.code.load(address, DType.I8, 4 * lanes)
+
+    def add(self, left: tuple[LlvmValue, ...], right: LlvmValue, total: LlvmValue) -> LlvmValue:
+        code = total.code
+        if code.target.is_x86:
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"
+            return code.instruction(name, total.type, total, left[0], right)
+        return code.instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, right, left[0])
+
+    def cycles(self, height: int, columns: int) -> float:
+        return height * columns / 2
+
+
+@dataclass(frozen=True)
+class Magnitudes(_Quads):
+    """Signed bytes without VNNI. |x| is at most 128, so a pair of its products fits 16 bits.
+
+    Where x is negative the weight's bits are flipped: |x| (-w - 1) = x w - |x|. Each row is first `expand`ed
+    into its magnitudes, its signs, and the sum of |x| that this loses.
+    """
+
+    count: int
+
+    spare_registers, has_latency, reloads = 2, False, True
+
+    @property
+    def row_bytes(self) -> int:
+        return 2 * self._padded + LINE
+
+    def expand(self, source: LlvmValue, row: LlvmValue, lanes: int) -> None:
+        code, width = source.code, 4 * lanes
+
+        def lost(x: LlvmValue, k: Index, size: int) -> LlvmValue:
+            parts = code.instruction(f"llvm.abs.{x.type.suffix}", x.type, x, code.flag(False)), x >> 7
+            for part, start in zip(parts, (0, self._padded), strict=True):
+                code.store(code.shuffle(part, part, range(size)), code.at(row, k + start))
+            return _quad_sums(*parts)
+
+        whole, total = self.count - self.count % width, code.constant(0, DType.I32)
+        if whole:
+            with code.loop(0, whole, width, [code.constant(0, DType.I32, lanes)]) as each:
+                run = code.load(code.at(source, each.index), DType.I8, width)
+                each.values = [each.values[0] + lost(run, each.index, width)]
+            total = across_lanes("add", each.values[0])
+        for k in range(whole, self.count, 4):
+            quad = self._spread(code.at(source, min(k, self.count - 4)), LEAST_INTEGER_LANES)
+            total = total + code.lane(lost(quad, k, 4), 0)
+        code.store(-total, code.at(row, 2 * self._padded))
+
+    def shortfall(self, row: LlvmValue) -> LlvmValue:
+        """What each sum of an expanded row lacks."""
+        return row.code.load(row.code.at(row, 2 * self._padded), DType.I32)
+
+    def left(self, address: LlvmValue, lanes: int) -> tuple[LlvmValue, ...]:
+        return self._spread(address, lanes), self._spread(address.code.at(address, self._padded), lanes)
+
+    def add(self, left: tuple[LlvmValue, ...], right: LlvmValue, total: LlvmValue) -> LlvmValue:
+        return total.code.settled(total + _quad_sums(left[0], right ^ left[1]))
+
+    def cycles(self, height: int, columns: int) -> float:
+        return height * columns
+
+    def loads(self, height: int, columns: int) -> int:
+        return height * (2 + columns)
+
+    @property
+    def _padded(self) -> int:
+        return -(-self.count // LINE) * LINE
+
+
+def multiplier_of(term: Product, sums: DType, target: Target, rows: int) -> Multiplier:
+    """The quickest way for a product that has about so many `rows`."""
+    operand = term.operand
+    while isinstance(operand, Let):
+        operand = operand.body
+    assert isinstance(operand, Load | Read)
+    dtype, offset = (
+        (operand.buffer.dtype, operand.offset)
+        if isinstance(operand, Load)
+        else (operand.slot.dtype, operand.unit)
+    )
+    weights = storage_of(term.weights.values(), sums)
+    if weights is DType.F16 and not target.converts_float16:
+        weights = sums
+    count = extent(term.axes[-1])
+    run = count if isinstance(count, int) and stride_of(offset, term.axes[-1]) == 1 else 1
+    if weights is DType.BF16 and run % _Halves.depth == 0:
+        return _Halves(dtype, weights, sums)
+    if sums is DType.I32 and weights is DType.I8 and run >= _Quads.depth:
+        if dtype is target.dotted_bytes:
+            return _Quads(dtype, weights, sums)
+        if dtype is DType.I8 and target.is_x86 and len(term.axes) == 1 and not term.valid:
+            return Magnitudes(dtype, weights, sums, run)
+    if dtype is DType.I16 and weights.itemsize <= 2 and weights is not DType.U16:
+        if target.dotted_bytes is DType.U8 and run >= _Pairs.depth:
+            return _FusedPairs(dtype, DType.I16 if rows >= _MANY_ROWS else weights, sums)
+        if target.is_x86 and run >= _Pairs.depth:
+            return _Pairs(dtype, DType.I16 if rows >= _MANY_ROWS else weights, sums)
+    return Multiplier(dtype, weights, sums)
+
+
+def _pair_sums(a: LlvmValue, b: LlvmValue) -> LlvmValue:
+    name = {8: "sse2.pmadd.wd", 16: "avx2.pmadd.wd", 32: "avx512.pmaddw.d.512"}[a.lanes]
+    return a.code.instruction(f"llvm.x86.{name}", type_of(DType.I32, a.lanes // 2), a, b)
+
+
+def _quad_sums(unsigned: LlvmValue, signed: LlvmValue) -> LlvmValue:
+    code = signed.code
+    name = {16: "ssse3.pmadd.ub.sw.128", 32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}[signed.lanes]
+    pairs = code.instruction(f"llvm.x86.{name}", type_of(DType.I16, signed.lanes // 2), unsigned, signed)
+    return _pair_sums(pairs, code.constant(1, DType.I16, pairs.lanes))

@@ -1,0 +1,132 @@
+"""Packs a product's weights in the order in which its tiles read them."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from recurro.engines.cpu.contraction.multipliers import Multiplier
+from recurro.engines.cpu.contraction.schedule import Tiling
+from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, stride_of, substitute, symbols_of
+from recurro.lower.kernels import Contraction, Map, Product, Store
+from recurro.lower.offsets import points, ravel, strides
+from recurro.lower.scalar import (
+    Buffer,
+    Choose,
+    Convert,
+    Load,
+    Rewriter,
+    Scalar,
+    choose,
+    extent,
+    new_axis,
+    walk,
+)
+from recurro.lower.views import number
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Weights as [batch][panel][the product's axes][vector][sum][lane][depth], which `packing` stores.
+
+    The last of the product's axes counts the multiplier's steps.
+    `start` is the offset of a panel, in terms of the kernel's batch axes and `panel`, `size` its length, and
+    `pitch` the distance to the next. Panels that already lie in that order need no packing.
+    """
+
+    buffer: Buffer
+    packing: Map | None
+    panel: Symbol
+    start: Dim
+    size: Dim
+    pitch: Dim
+
+
+def _first_unit(vector: Dim, units: Dim, lanes: int) -> Dim:
+    """Where a vector begins. One that would pass a known end moves back; else the last one is masked."""
+    return minimum(
+        vector * lanes, max(units - lanes, 0) if isinstance(units, int) else (units - 1) // lanes * lanes
+    )
+
+
+def _in_steps(term: Product, depth: int) -> tuple[tuple[Symbol, ...], list[list[Scalar]]]:
+    """Its axes with the last one in steps, and for each sum the weights of one step.
+
+    A last step that would pass the end moves back, and has zeros for the elements that it meets again."""
+    *taps, axis = term.axes
+    if depth == 1:
+        return term.axes, [[weight] for weight in term.weights.values()]
+    step = new_axis("depth", ceil_divide(extent(axis), depth))
+    first = minimum(step.dim * depth, extent(axis) - depth)
+    return (*taps, step), [
+        [
+            choose([k - step.dim * depth], Rewriter({axis: k})(weight), number(0, weight.dtype))
+            for k in (first + n for n in range(depth))
+        ]
+        for weight in term.weights.values()
+    ]
+
+
+def panels_of(kernel: Contraction, term: Product, tiling: Tiling, multiplier: Multiplier) -> Panels:
+    return _in_place(kernel, term, tiling, multiplier) or _packed(kernel, term, tiling, multiplier)
+
+
+def _in_place(kernel: Contraction, term: Product, tiling: Tiling, multiplier: Multiplier) -> Panels | None:
+    """Each member of the batch must be one panel."""
+    (weight, *others), width = term.weights.values(), tiling.width * tiling.lanes
+    if others or not isinstance(weight, Load) or weight.buffer.role != "scratch" or multiplier.depth > 1:
+        return None
+    axes = (*term.axes, kernel.unit)
+    if (
+        weight.buffer.dtype is not multiplier.weights
+        or extent(kernel.unit) != width
+        or strides(weight.offset, axes) != [width, 1]
+    ):
+        return None
+    size, pitch = points(axes), stride_of(weight.offset, kernel.batch[-1]) if kernel.batch else None
+    start = substitute(weight.offset, dict.fromkeys(axes, 0))
+    return Panels(weight.buffer, None, new_axis("panel", 1), start, size, size if pitch is None else pitch)
+
+
+def _packed(kernel: Contraction, term: Product, tiling: Tiling, multiplier: Multiplier) -> Panels:
+    units, dtype, depth = extent(kernel.unit), multiplier.weights.computed_as, multiplier.depth
+    axes, weights = _in_steps(term, depth)
+    batch = [axis for axis in kernel.batch if any(axis in x.symbols for x in term.weights.values())]
+    panel, vector = new_axis("panel", tiling.panels(units)), new_axis("vector", tiling.width)
+    lane = new_axis("lane", min(units, tiling.lanes) if isinstance(units, int) else tiling.lanes)
+    outer = (*batch, panel, *axes, vector)
+    assert len({*outer, lane}) == len(outer) + 1, "axes with the same name and extent are one axis"
+    columns = len(weights) * tiling.lanes * depth
+    offset = ravel([axis.dim for axis in outer], [extent(axis) for axis in outer]) * columns
+    offset += lane.dim * depth
+    buffer = Buffer(multiplier.weights, points(outer) * columns)
+
+    unit = _first_unit(panel.dim * tiling.width + vector.dim, units, tiling.lanes) + lane.dim
+    inside = [] if isinstance(units, int) else [units - 1 - unit]
+    stores = []
+    cases = _cases(batch, term, [axis for axis in (*outer, lane) if extent(axis) == 1])
+    for case in cases:
+        rewrite = Rewriter({**case, kernel.unit: Rewriter(case).index(unit)})
+        for column, n in itertools.product(range(len(weights)), range(depth)):
+            weight = rewrite(weights[column][n])
+            value = weight if weight.dtype is dtype else Convert(weight, dtype)
+            value = choose(map(rewrite.index, inside), value, number(0, dtype))
+            stores.append(Store(buffer, rewrite.index(offset) + column * tiling.lanes * depth + n, value))
+    packing = Map(
+        tuple(axis for axis in (*outer, lane) if axis not in cases[0]), tuple(stores), kernel.sources
+    )
+    start = Rewriter(dict.fromkeys((*axes, vector, lane), 0)).index(offset)
+    size = points((*axes, vector)) * columns
+    return Panels(buffer, packing, panel, start, size, size)
+
+
+def _cases(batch: Sequence[Symbol], term: Product, trivial: Sequence[Symbol]) -> list[Mapping[Symbol, Dim]]:
+    """Values for the axes that are not looped over: those of extent 1, and any that only selects a weight."""
+    conditions = (c for x in walk(term.weights.values()) if isinstance(x, Choose) for c in x.conditions)
+    selecting = {symbols_of(condition) for condition in conditions}
+    sizes = {
+        a: n for a in batch if frozenset([a]) in selecting and isinstance(n := extent(a), int) and n <= 16
+    }
+    sizes |= dict.fromkeys(trivial, 1)
+    return [
+        dict(zip(sizes, values, strict=True)) for values in itertools.product(*map(range, sizes.values()))
+    ]

@@ -1,0 +1,282 @@
+"""Chooses the register tile and the loop order of a contraction, from its sizes and the machine."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from recurro.engines.cpu.contraction.multipliers import LEAST_INTEGER_LANES, Multiplier, multiplier_of
+from recurro.engines.cpu.kernel.frame import CYCLES_PER_THREAD
+from recurro.engines.cpu.machine.target import Target
+from recurro.ir.dims import Dim, bounds, ceil_divide
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import Contraction, Product, sums_of
+from recurro.lower.offsets import nominal, points
+from recurro.lower.scalar import Apply, extent, walk
+
+#: The FMAs that must be in flight to keep a core busy: two units, with a latency of four cycles.
+_IN_FLIGHT = 8
+#: Each row of a tile may need a pointer of its own, and x86-64 has 16 registers for those.
+_MAX_HEIGHT = 8
+_MAX_BLOCK = 64
+#: Of the prefetching of a panel.
+MOST_SHARERS = 16
+_PIECE = 256
+#: An epilogue with more instructions than this over the whole tile is written once, as a loop over its rows.
+_MAX_EPILOGUE = 260
+_CHEAP = frozenset(
+    {"add", "sub", "mul", "min", "max", "neg", "abs", "select", "lt", "le", "eq", "div", "sqrt"}
+)
+
+#: What threads share out: tiles of rows, the panels of all the members of the batch, or those of each member.
+Split: TypeAlias = Literal["rows", "panels", "units"]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A tile holds every sum for `height` rows and `width` vectors of units. Those units make a panel.
+
+    Where the units or the rows do not divide evenly, the last vector or tile overlaps the one before it. That
+    is harmless, since a kernel loads nothing that it stores, and it needs neither masks nor a second body.
+    """
+
+    lanes: int
+    height: int
+    width: int
+    #: Lesser heights for the last rows, the tallest first.
+    shorter: tuple[int, ...]
+    #: How many tiles of rows use a panel before the next panel is read.
+    block: int
+    #: How many of those tiles share the prefetching of the next panel: a power of two, or 0 for none.
+    prefetched: int
+    #: If not 0, a block's tiles all take so many steps of the first summed axis before any goes on.
+    piece: int
+    #: Whether the epilogue takes the sums from the registers, and not row by row from the stack.
+    direct: bool
+    #: How many vectors go through the epilogue side by side.
+    interleaved: int
+    registers: int
+    #: One for each product.
+    multipliers: tuple[Multiplier, ...]
+    #: Estimates: of a thread's time for its products, and of the time for all the work at one row and unit.
+    product_cycles: float
+    cycles_per_point: float
+
+    def chains(self, product: int, active: int, held: int, depth: int) -> int:
+        """How many partial sums to keep for each of `active` vectors, so that few still hide the latency."""
+        chains, multiplier = 1, self.multipliers[product]
+        while (
+            multiplier.has_latency
+            and active * chains < _IN_FLIGHT
+            and depth >= 8 * chains * multiplier.depth
+            and held + active * (2 * chains - 1) + 3 <= self.registers
+        ):
+            chains *= 2
+        return chains
+
+    def panels(self, units: Dim) -> Dim:
+        return ceil_divide(units, self.width * self.lanes)
+
+    def __str__(self) -> str:
+        ways = [*dict.fromkeys(filter(None, map(str, self.multipliers)))]
+        ways += ["a piece of the depth at a time"] * bool(self.piece)
+        return ", ".join([f"tiles of {self.height} rows by {self.width} vectors of {self.lanes}", *ways])
+
+
+def choose_tiling(
+    kernel: Contraction,
+    target: Target,
+    likely_rows: int | None = None,
+    widths: Iterable[int] = (),
+    threads: int = 1,
+) -> Tiling:
+    """`likely_rows` stands in for a number of rows that is known only at run time, and may be small.
+    The width is one of `widths`, if any are given. `threads` share the panels."""
+    sums, rows, units = len(sums_of(kernel.scalars)), points(kernel.rows), extent(kernel.unit)
+    lanes = min(target.lanes(x.dtype) for x in sums_of(kernel.scalars))
+    count = _likely_rows(kernel, likely_rows)
+    multipliers = _multipliers(kernel, target, count)
+    if count == 1 and all(x.weights is DType.F16 for x in multipliers):
+        lanes = min(lanes, target.float16_lanes)
+    if isinstance(units, int):
+        least = LEAST_INTEGER_LANES if any(x.depth > 1 and x.sums.is_integer for x in multipliers) else 1
+        lanes = min(lanes, max(least, 1 << (units - 1).bit_length()))
+    vectors = max(1, -(-nominal(units) // lanes))
+    epilogue, batch = _epilogue_size(kernel), nominal(points(kernel.batch))
+    size = weight_bytes(kernel, target, likely_rows)
+    held = size // -(-threads // batch)
+
+    def cycles(height: int, width: int) -> float:
+        tiles = -(-count // height)
+        tall = count - tiles * (height - 1) if _evens_out(rows, height) else tiles
+        runs = ((tall, height), (tiles - tall, height - 1))
+        panels = math.ceil(batch * math.ceil(vectors / width) / threads)
+        return panels * sum(
+            n * _tile_cycles(kernel, multipliers, target, lanes, h, width, tiles, held) for n, h in runs if n
+        )
+
+    # A narrow tile of one row has a short epilogue, during which the next tile's loads are already under way.
+    shapes = [
+        (height, width)
+        for height in range(1, min(_MAX_HEIGHT, count) + 1)
+        for width in widths or range(1, min(vectors, target.registers) + 1)
+        if _registers(kernel, multipliers, sums, height, width) <= target.registers
+        and (widths or height > 1 or sums == 1 or width * sums <= max(_IN_FLIGHT, sums))
+        and (widths or target.choices.allows_tile(height, width))
+        and (not isinstance(rows, int) or height == -(-rows // -(-rows // height)))
+    ]
+    height, width = min(shapes or [(1, 1)], key=lambda shape: cycles(*shape))
+
+    shorter: tuple[int, ...] = (height - 1,) * _evens_out(rows, height)
+    if likely_rows and not isinstance(rows, int):
+        shorter = tuple(sorted({math.ceil(height * n / 3) for n in (1, 2)} - {height}, reverse=True))
+    tiles, fewest_tiles = -(-count // height), -(-bounds(rows)[0] // height)
+    block = _block(kernel, size, target, height) if vectors > width else _MAX_BLOCK
+    return Tiling(
+        lanes=lanes,
+        height=height,
+        width=width,
+        shorter=shorter,
+        block=block,
+        prefetched=_prefetched(size * batch // threads, target, min(tiles, block), fewest_tiles),
+        piece=_piece(kernel, multipliers, target, width * lanes) if min(tiles, block, height) > 1 else 0,
+        direct=height == 1 or height * width * epilogue <= _MAX_EPILOGUE,
+        interleaved=max(1, target.registers // 4 // sums),
+        registers=target.registers,
+        multipliers=multipliers,
+        product_cycles=cycles(height, width),
+        cycles_per_point=(cycles(height, width) * threads / (batch * count * vectors) + epilogue / 2) / lanes,
+    )
+
+
+def choose_split(kernel: Contraction, tiling: Tiling, target: Target, threads: int) -> Split:
+    """A thread with its own rows reads all the weights, and one with its own panels all the operands."""
+    batch, rows = nominal(points(kernel.batch)), nominal(points(kernel.rows))
+    row_bytes = _row_bytes(kernel)
+    weights, operands = batch * weight_bytes(kernel, target), batch * rows * row_bytes
+    threads = max(1, min(threads, int(tiling.product_cycles) // CYCLES_PER_THREAD))
+
+    def cycles(parts: int, read: float) -> float:
+        return tiling.product_cycles * -(-parts // threads) / max(parts, 1) + read / target.read_rate(
+            math.inf
+        )
+
+    by_rows = cycles(-(-rows // tiling.height), weights + operands / threads)
+    panels = batch * nominal(tiling.panels(extent(kernel.unit)))
+    return (
+        "rows" if by_rows < cycles(panels, weights / threads + operands / min(batch, threads)) else "panels"
+    )
+
+
+def weight_bytes(kernel: Contraction, target: Target, likely_rows: int | None = None) -> int:
+    """Of one member of the batch."""
+    multipliers = _multipliers(kernel, target, _likely_rows(kernel, likely_rows))
+    return nominal(extent(kernel.unit)) * _bytes_per_unit(kernel, multipliers)
+
+
+def _likely_rows(kernel: Contraction, likely_rows: int | None) -> int:
+    rows = points(kernel.rows)
+    return rows if isinstance(rows, int) else min(likely_rows or 240, bounds(rows)[1])
+
+
+def _multipliers(kernel: Contraction, target: Target, rows: int) -> tuple[Multiplier, ...]:
+    dtypes = {x.number: x.dtype for x in sums_of(kernel.scalars)}
+    sums = (next(dtypes[n] for n in term.weights if n in dtypes) for term in kernel.products)
+    return tuple(multiplier_of(term, next(sums), target, rows) for term in kernel.products)
+
+
+def _row_bytes(kernel: Contraction) -> int:
+    return sum(term.operand.dtype.itemsize * nominal(extent(term.axes[-1])) for term in kernel.products)
+
+
+def _bytes_per_unit(kernel: Contraction, multipliers: Sequence[Multiplier]) -> int:
+    terms = zip(kernel.products, multipliers, strict=True)
+    return sum(_depth(term) * len(term.weights) * x.weights.itemsize for term, x in terms)
+
+
+def _depth(term: Product) -> int:
+    return nominal(points(term.axes))
+
+
+def _evens_out(rows: Dim, height: int) -> bool:
+    """Whether overlapping tiles would waste enough to pay for a second height."""
+    return isinstance(rows, int) and -rows % height > 0.03 * rows
+
+
+def _registers(
+    kernel: Contraction, multipliers: Sequence[Multiplier], sums: int, height: int, width: int
+) -> int:
+    """The sums, and either all the weights of a step with one operand, or all operands with one weight."""
+    return height * width * sums + max(
+        (1 if x.reloads else min(height, width * len(term.weights))) + 1 + x.spare_registers
+        for term, x in zip(kernel.products, multipliers, strict=True)
+    )
+
+
+def _tile_cycles(
+    kernel: Contraction,
+    multipliers: Sequence[Multiplier],
+    target: Target,
+    lanes: int,
+    height: int,
+    width: int,
+    tiles: int,
+    held: int,
+) -> float:
+    """The arithmetic, two loads a cycle, and weights at the speed of the cache that they come from."""
+    total, panel = 12.0, width * lanes * _bytes_per_unit(kernel, multipliers)
+    in_l1 = held < target.l1_bytes if tiles == 1 else panel <= target.l1_bytes // 2
+    for term, multiplier in zip(kernel.products, multipliers, strict=True):
+        columns, vector_bytes = (
+            width * len(term.weights),
+            lanes * multiplier.depth * multiplier.weights.itemsize,
+        )
+        fmas, loads = height * columns, multiplier.loads(height, columns)
+        fetch = 0 if in_l1 else columns * vector_bytes / (16 + target.vector_bytes / 4)
+        limits = (multiplier.cycles(height, columns), loads / 2, fetch)
+        # No limit is ever met exactly, so among tiles that tie, the one with the most slack wins.
+        step = (
+            max(limits)
+            + 0.15 * (sum(limits) - max(limits))
+            + 0.1 * max(0, _IN_FLIGHT + 2 - fmas) * (tiles > 1)
+        )
+        if target.vector_bytes == 64 and height * tiles > 1:
+            # Loads cost time long before they reach their limit: 6 by 2 is a fifth slower than 6 by 4.
+            step += 0.25 * (loads - 0.4 * fmas)
+        total += 4 + step * _depth(term) / multiplier.depth
+    return total
+
+
+def _block(kernel: Contraction, size: int, target: Target, height: int) -> int:
+    """If all weights stay in L1, rows are finished one tile at a time. Else a block's operands stay in L2."""
+    if size <= target.l1_bytes // 2:
+        return 1
+    row_bytes = _row_bytes(kernel)
+    return min(max(target.l2_bytes // 2 // (height * row_bytes), 8), _MAX_BLOCK)
+
+
+def _prefetched(size: int, target: Target, tiles: int, fewest_tiles: int) -> int:
+    """The first tile of a panel would wait for weights from afar while the others leave the memory idle.
+
+    Weights that fill most of L2 lose lines to the operands, which matters where L3 is slow. A share is
+    lost if a call has too few rows for its tile.
+    """
+    sharers = min(tiles, max(4, fewest_tiles), MOST_SHARERS)
+    cached = size <= target.l2_bytes // (1 if target.has_quick_l3 else 2)
+    return 0 if cached or tiles == 1 else 1 << sharers.bit_length() - 1
+
+
+def _piece(kernel: Contraction, multipliers: Sequence[Multiplier], target: Target, units: int) -> int:
+    """A deep panel and the next one would push the block's operands out of L2."""
+    term, *others = kernel.products
+    inner = points(term.axes[1:])
+    if others or term.valid or multipliers[0].depth > 1 or not isinstance(inner, int):
+        return 0
+    return _PIECE // inner if units * _bytes_per_unit(kernel, multipliers) > target.l2_bytes // 8 else 0
+
+
+def _epilogue_size(kernel: Contraction) -> int:
+    """Roughly, the instructions for one vector."""
+    scalars = walk(store.value for store in kernel.stores)
+    costly = sum(isinstance(x, Apply) and x.function not in _CHEAP for x in scalars)
+    return len(scalars) + len(kernel.stores) + 16 * costly

@@ -1,0 +1,182 @@
+"""Rewrites a deep product whose operand is transposed as a loop over slabs of its depth.
+
+A weight's gradient is such a product. Taken whole, neither a panel nor a tile's operands stay in a cache.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from recurro.engines.cpu.contraction.emit import emit_tiled
+from recurro.engines.cpu.contraction.schedule import MOST_SHARERS, Tiling, choose_tiling
+from recurro.engines.cpu.kernel.frame import Frame
+from recurro.engines.cpu.machine.target import Target
+from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, minimum
+from recurro.lower.kernels import Chunk, Contraction, Loop, Map, Product, Step, Store, stored, sums_of
+from recurro.lower.offsets import locate, nominal, points, ravel, step_along
+from recurro.lower.scalar import (
+    Buffer,
+    Load,
+    Rewriter,
+    Sum,
+    added,
+    choose,
+    extent,
+    moving,
+    new_axis,
+    position,
+    walk,
+)
+from recurro.lower.views import number
+from recurro.runtime.abi import LINE
+
+_SLAB = 256
+#: With fewer rows or units, an element serves too few results to pay for its copy.
+_LEAST_SIDE = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Slab(Contraction):
+    """It adds to sums in place, so no tiles may overlap: its rows and units are whole tiles of `tiling`."""
+
+    tiling: Tiling = field(kw_only=True)
+
+
+def emit_slab(frame: Frame, kernel: Slab) -> str:
+    frame.changing.update(stored(kernel))
+    return emit_tiled(frame, kernel, kernel.tiling)
+
+
+def in_slabs(steps: Sequence[Step], target: Target) -> Iterator[Step]:
+    for step in steps:
+        yield from _Slabs(step, target).steps() if isinstance(step, Contraction) and _gains(step) else [step]
+
+
+def _gains(kernel: Contraction) -> bool:
+    (term, *others), sums = kernel.products, sums_of(kernel.scalars)
+    return (
+        not (others or term.valid or sums[1:])
+        and sums[0].dtype.is_float
+        and isinstance(term.operand, Load)
+        and step_along(term.operand.offset, term.axes[-1]) > 1
+        and any(isinstance(x, Load) and x.buffer.role != "constant" for x in walk(term.weights.values()))
+        and bounds(points(term.axes))[1] > 2 * _SLAB
+        and all(isinstance(n, int) and n >= _LEAST_SIDE for n in (points(kernel.rows), extent(kernel.unit)))
+    )
+
+
+class _Slabs:
+    """A slab's operands are copied, and the sums lie, in the order in which tiles take them. A block of
+    tiles, whose copies stay in L2, meets every panel before the next block starts.
+
+    Rows past the last hold anything, and their sums are never read.
+    """
+
+    def __init__(self, kernel: Contraction, target: Target) -> None:
+        (self._term,), (self._total,) = kernel.products, sums_of(kernel.scalars)
+        self._kernel, self._rows = kernel, nominal(points(kernel.rows))
+        dtype, depth, units = self._total.dtype, points(self._term.axes), nominal(extent(kernel.unit))
+        self._counter = new_axis("slab", ceil_divide(depth, _SLAB))
+        first, count = Symbol("first_of_slab", 0), Symbol("slab_depth", 1, _SLAB, likely=_SLAB)
+        self._chunk = Chunk(depth, _SLAB, first, count, independent=False)
+        self._k = new_axis("k", count.dim)
+        self._in_slab = locate(first.dim + self._k.dim, self._term.axes)
+
+        # Whole vectors keep a panel within the units, so that the last one can step back.
+        whole = new_axis("unit", units - units % target.lanes(dtype))
+        copied = Product((self._k,), Load(Buffer(dtype, _SLAB), self._k.dim), self._term.weights)
+        self._tiling = tiling = _tiling(replace(kernel, unit=whole, products=(copied,)), target)
+        width, tiles = tiling.width * tiling.lanes, -(-self._rows // tiling.height)
+        # The extra line keeps the tiles' copies from falling in the same cache sets.
+        self._pitch = _SLAB * tiling.height + LINE // dtype.itemsize
+        most_tiles = max(1, target.l2_bytes // 2 // (self._pitch * dtype.itemsize))
+        self._block = new_axis("block", ceil_divide(tiles, most_tiles))
+        self._tile = new_axis("tile", ceil_divide(tiles, extent(self._block)))
+        self._row, self._unit = new_axis("row", tiling.height), new_axis("unit", width)
+        self._panel = new_axis("slab_panel", -(-units // width))
+        self._in_panel = {kernel.unit: minimum(position(self._panel) * width, units - width) + self._unit.dim}
+
+        self._copies = Buffer(dtype, points((*kernel.batch, self._block, self._tile)) * self._pitch)
+        self._batch = (*kernel.batch, self._block, self._panel)
+        self._sums = Buffer(dtype, points((*self._batch, self._tile, self._row, self._unit)))
+
+    def steps(self) -> list[Step]:
+        height, sources = self._tiling.height, self._kernel.sources
+        whole, rest = divmod(self._rows, height)
+        copying = [self._copying(0, whole, height), *([self._copying(whole, 1, rest)] if rest else [])]
+        reason = f"it sums {_SLAB} terms at a time"
+        loop = Loop(self._counter, None, (*copying, self._adding()), reason, sources, self._chunk)
+        size = nominal(points((self._tile, self._row)))
+        starts = enumerate(range(0, self._rows, size))
+        # The last panel has stepped back, and stores only the units that the others lack.
+        width = nominal(extent(self._unit))
+        panels, fresh = divmod(nominal(extent(self._kernel.unit)), width)
+        parts = [(0, panels, 0), *([(panels, 1, width - fresh)] if fresh else [])]
+        return [
+            loop,
+            *(
+                self._finishing(n, start, min(size, self._rows - start), *part)
+                for n, start in starts
+                for part in parts
+            ),
+        ]
+
+    def _copying(self, first_tile: int, tiles: int, rows: int) -> Map:
+        kernel, tile, row = self._kernel, new_axis("tile", tiles), new_axis("row", rows)
+        which = first_tile + position(tile)
+        in_rows = locate(which * self._tiling.height + position(row), kernel.rows)
+        operand = Rewriter(self._in_slab | in_rows)(self._term.operand)
+        store = Store(self._copies, self._copy_at(which, position(row)), operand)
+        return Map(moving(*kernel.batch, self._k, tile, row), (store,), kernel.sources)
+
+    def _adding(self) -> Slab:
+        rows, zero = (self._tile, self._row), number(0, self._total.dtype)
+        operand = Load(self._copies, self._copy_at(_flat((self._block, self._tile)), position(self._row)))
+        weight = Rewriter(self._in_slab | self._in_panel)(self._term.weights[self._total.number])
+        at = self._sum_at(position(self._block), _flat(rows))
+        before = choose([self._counter.dim - 1], Load(self._sums, at), zero)
+        tiles = nominal(extent(self._tile))
+        sharers = min(1 << tiles.bit_length() - 1, MOST_SHARERS)
+        return Slab(
+            moving(*self._batch),
+            moving(*rows),
+            self._unit,
+            (Product((self._k,), operand, {0: weight}),),
+            (Store(self._sums, at, added([Sum(0, zero), before])),),
+            self._kernel.sources,
+            tiling=replace(self._tiling, shorter=(), block=tiles, prefetched=sharers, piece=0, direct=True),
+        )
+
+    def _finishing(
+        self, block: int, first_row: int, rows: int, first_panel: int, panels: int, skipped: int
+    ) -> Map:
+        kernel, total, row = self._kernel, self._total, new_axis("row", rows)
+        panel, unit = new_axis("done_panel", panels), new_axis("done_unit", extent(self._unit) - skipped)
+        within = Rewriter({self._panel: first_panel + position(panel), self._unit: skipped + position(unit)})
+        last = Load(self._sums, self._sum_at(block, position(row)))
+        value = added([total.start, choose([self._counter.high], last, number(0, total.dtype))])
+        finish = Rewriter(given={total: value})
+        place = Rewriter(self._in_panel | locate(first_row + position(row), kernel.rows))
+        stores = tuple(store.rewritten(finish).rewritten(place).rewritten(within) for store in kernel.stores)
+        return Map(moving(*kernel.batch, panel, row, unit), stores, kernel.sources)
+
+    def _copy_at(self, tile: Dim, row: Dim) -> Dim:
+        tile += _flat(self._kernel.batch) * points((self._block, self._tile))
+        return tile * self._pitch + self._k.dim * self._tiling.height + row
+
+    def _sum_at(self, block: Dim, row: Dim) -> Dim:
+        index = (_flat(self._kernel.batch), block, position(self._panel), row, self._unit.dim)
+        rows = points((self._tile, self._row))
+        return ravel(index, (1, extent(self._block), extent(self._panel), rows, extent(self._unit)))
+
+
+def _tiling(kernel: Contraction, target: Target) -> Tiling:
+    """Panels that divide the units are worth a little, since the weights may then need no packing."""
+    best = choose_tiling(kernel, target)
+    vectors = nominal(extent(kernel.unit)) // best.lanes
+    even = choose_tiling(kernel, target, widths=[n for n in range(1, target.registers) if vectors % n == 0])
+    is_close = even.product_cycles < 1.04 * best.product_cycles
+    return even if is_close and target.choices.allows_tile(even.height, even.width) else best
+
+
+def _flat(axes: Sequence[Symbol]) -> Dim:
+    return ravel(list(map(position, axes)), list(map(extent, axes)))

@@ -1,0 +1,1 @@
+"""What every CPU kernel is made of, and the kernel of a map."""

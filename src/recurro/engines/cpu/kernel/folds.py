@@ -1,0 +1,153 @@
+"""Writes the loops of a `Fold`, with vectors along the kernel's axis or along one of the fold's own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from recurro.engines.cpu.kernel.accesses import any_chosen
+from recurro.engines.cpu.kernel.costs import fold_axis, most_lanes, weight
+from recurro.engines.cpu.kernel.points import Point
+from recurro.engines.cpu.llvm.functions import across_lanes, apply
+from recurro.engines.cpu.llvm.writer import LlvmValue, Writer
+from recurro.ir.dims import Dim, Symbol, provably_nonnegative, symbols_of
+from recurro.lower.scalar import Apply, Choose, Fold, Number, Scalar, choose, extent
+from recurro.ops.primitives.reductions import identity
+
+if TYPE_CHECKING:
+    from recurro.engines.cpu.kernel.scalars import ScalarEmitter
+
+#: The last axis is unrolled if it is this short, and the copies of the body have no more than this weight.
+_UNROLLED_EXTENT, _UNROLLED_WEIGHT = 9, 256
+#: A body this light is bound by the latency of its accumulator, and so gets more of them.
+_LIGHT = 8
+
+
+class FoldWriter:
+    def __init__(self, scalars: ScalarEmitter, code: Writer, fold: Fold) -> None:
+        self._scalars, self._code, self._fold = scalars, code, fold
+        self._start = code.constant(identity(fold.function, fold.dtype), fold.dtype)
+
+    def values(self, points: Sequence[Point]) -> list[LlvmValue]:
+        fold = self._fold
+        if all(point.varies(fold) for point in points):
+            self._scalars.hoist([fold.body], points, fold.axes)
+            return self._over(
+                fold.axes, fold.body, points, [self._code.splat(self._start, p.lanes) for p in points]
+            )
+        places = [tuple(map(point.indices.get, fold.symbols)) for point in points]
+        distinct = dict(zip(places, points, strict=True))
+        results = {
+            place: self.values([p])[0] if p.varies(fold) else self._single(p) for place, p in distinct.items()
+        }
+        return [results[place] for place in places]
+
+    def _over(
+        self, axes: Sequence[Symbol], body: Scalar, points: Sequence[Point], totals: list[LlvmValue]
+    ) -> list[LlvmValue]:
+        """Adds `body` at every value of `axes` to each point's total."""
+        code = self._code
+        needed, body = self._shared_conditions(body, axes, points)
+        if needed is False:
+            return totals
+        if needed is not True:
+            with code.when(needed, totals) as results:
+                results[:] = self._over(axes, body, points, totals)
+            return results
+        if not axes:
+            return self._scalars.combine(self._fold.function, totals, body, points)
+        axis, *inner = axes
+        count = self._scalars.accesses.index(extent(axis), points[0])
+        short = isinstance(count, int) and count <= _UNROLLED_EXTENT and not inner
+        if isinstance(count, int) and short and count * len(points) * weight([body]) <= _UNROLLED_WEIGHT:
+            for n in range(count):
+                totals = self._over(inner, body, [point.bind({axis: n}) for point in points], totals)
+            return totals
+        with code.loop(0, count, 1, totals, provably_nonnegative(axis.high)) as each:
+            each.values = self._over(
+                inner, body, [point.bind({axis: each.index}) for point in points], each.values
+            )
+        return each.values
+
+    def _shared_conditions(
+        self, body: Scalar, unbound: Sequence[Symbol], points: Sequence[Point]
+    ) -> tuple[LlvmValue | bool, Scalar]:
+        """A tap that lies in the padding adds nothing. This gives the conditions for one not to that are
+        the same for all the points and all of the `unbound` axes, and the body without them."""
+        match body:
+            case Choose(_, _, Number(outside)) as padded if outside == self._start.number:
+                factor = None
+            case Apply("mul", (Choose(_, _, Number(0)) as padded, factor)) if self._fold.function == "add":
+                pass
+            case _:
+                return True, body
+
+        def is_shared(condition: Dim) -> bool:
+            symbols = symbols_of(condition)
+            places = {tuple(map(point.indices.get, symbols)) for point in points}
+            return symbols.isdisjoint(unbound) and len(places) == 1 and not points[0].varying(symbols)
+
+        shared = [condition for condition in padded.conditions if is_shared(condition)]
+        rest = choose((c for c in padded.conditions if c not in shared), padded.inside, padded.outside)
+        needed = self._scalars.accesses.all_nonnegative(shared, points[0])
+        return needed, rest if factor is None else Apply("mul", (rest, factor))
+
+    def _single(self, point: Point) -> LlvmValue:
+        """A fold with one result, which runs vectors along an axis of its own if that is cheaper."""
+        fold, lanes = self._fold, most_lanes([self._fold], self._code.target)
+        point = replace(point.bind({}), axis=None, lanes=1, tail=None, chosen=any_chosen(point))
+        self._scalars.hoist([fold.body], [point], fold.axes)
+        axis, _ = fold_axis(fold, lanes)
+        if axis is None:
+            return self._over(fold.axes, fold.body, [point], [self._start])[0]
+        size, count = extent(axis), 4 if weight([fold.body]) <= _LIGHT else 2
+        if isinstance(size, int):
+            lanes = min(lanes, size)
+            count = min(count, max(1, size // (2 * lanes)))
+        outer = [other for other in fold.axes if other != axis]
+        totals = self._around(outer, axis, fold.body, point, [self._code.splat(self._start, lanes)] * count)
+        while len(totals) > 1:
+            totals = [*totals[2:], apply(fold.function, *totals[:2])]
+        return across_lanes(fold.function, totals[0])
+
+    def _around(
+        self, outer: Sequence[Symbol], axis: Symbol, body: Scalar, point: Point, totals: list[LlvmValue]
+    ) -> list[LlvmValue]:
+        code = self._code
+        needed, body = self._shared_conditions(body, [*outer, axis], [point])
+        with code.when(needed if isinstance(needed, LlvmValue) else code.flag(needed), totals) as results:
+            if outer:
+                count = self._scalars.accesses.index(extent(outer[0]), point)
+                with code.loop(0, count, 1, totals, provably_nonnegative(outer[0].high)) as each:
+                    each.values = self._around(
+                        outer[1:], axis, body, point.bind({outer[0]: each.index}), each.values
+                    )
+            results[:] = each.values if outer else self._along(axis, body, point, totals)
+        return results
+
+    def _along(self, axis: Symbol, body: Scalar, point: Point, totals: list[LlvmValue]) -> list[LlvmValue]:
+        """Adds `body` at every value of `axis`, a vector at a time, to some of `totals`."""
+        code, lanes, size = self._code, totals[0].lanes, self._scalars.accesses.index(extent(axis), point)
+        step = lanes * len(totals)
+
+        def add(totals: Sequence[LlvmValue], *vectors: Point) -> list[LlvmValue]:
+            return self._scalars.combine(self._fold.function, totals, body, vectors)
+
+        with code.loop(0, size - step + 1, step, totals) as each:
+            each.values = add(
+                each.values, *(point.along(axis, each.index + n, lanes) for n in range(0, step, lanes))
+            )
+        totals = list(each.values)
+        if isinstance(size, int):
+            # The last vector steps back to stay within the axis, and its first lanes are left out.
+            for n, start in enumerate(range(size - size % step, size, lanes)):
+                repeated = max(0, start + lanes - size)
+                (more,) = add([totals[n]], point.along(axis, start - repeated, lanes))
+                totals[n] = code.select(code.first_lanes(repeated, lanes), totals[n], more)
+            return totals
+        with code.loop(code.maximum(size, 0) & -step, size, lanes, totals[:1]) as each:
+            tail = code.first_lanes(size - each.index, lanes)
+            (more,) = add(each.values, point.along(axis, each.index, lanes, tail))
+            each.values = [code.select(tail, more, each.values[0])]
+        return [*each.values, *totals[1:]]

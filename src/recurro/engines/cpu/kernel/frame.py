@@ -1,0 +1,211 @@
+"""A kernel's function while it is being written: its arguments, its memory and its threads."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from recurro.engines.cpu.kernel.weights import Weights
+from recurro.engines.cpu.llvm.indexes import index_of, lesser, quotient
+from recurro.engines.cpu.llvm.writer import INDEX, POINTER, Index, LlvmValue, Module, Writer
+from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, minimum
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import Map
+from recurro.lower.precompute import precompute
+from recurro.lower.scalar import Buffer
+from recurro.runtime.abi import CANCELLED, LINE, Context
+
+#: Another thread pays for itself once it has this much to do.
+CYCLES_PER_THREAD = 30_000
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Stands for the status with which a check of `what` fails."""
+
+    what: str
+
+
+Argument: TypeAlias = Buffer | Symbol | Fault | Literal["context"]
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    """What is left of a `Frame` once its function is written."""
+
+    function: str
+    arguments: tuple[Argument, ...]
+    threads: Dim
+    cycles: Dim
+    has_barrier: bool
+    may_fail: bool
+
+
+class Frame:
+    """An emitter writes its kernel into `code`, and asks here for all that comes from outside the kernel.
+
+    The function's text names no buffer and no size, so kernels that differ only in those share their code.
+    """
+
+    def __init__(self, module: Module, weights: Weights, max_threads: int) -> None:
+        self.code, self.target = Writer(module), module.target
+        #: The engine's limit.
+        self.max_threads = max_threads
+        #: This thread's number in its crew, and the crew's size: 0 and 1 unless `spread` finds it worth more.
+        #: All the kernel's threads are one crew, unless `form_crews` says otherwise.
+        self.thread: Index = 0
+        self.threads: Index = 1
+
+        # What the kernel's caller must see to.
+        self.arguments: dict[Argument, int] = {}
+        self.preparations: list[Map] = []
+        self.wanted_threads: Dim = 1
+        self.cycles: Dim = 0
+        self.has_barrier = False
+        self.may_fail = False
+
+        #: The buffers that the function may load after it has stored to them.
+        self.changing: set[Buffer] = set()
+
+        self._weights = weights
+        self._crew: Index = 0
+        self._crews: Index = 1
+        self._most_crews = 1
+        self._pointers: dict[Buffer, LlvmValue] = {}
+        self._sizes: dict[Symbol, Index] = {}
+        self._table, *self._place = (self.code.parameter(type) for type in (POINTER, INDEX, INDEX))
+
+    def pointer(self, buffer: Buffer) -> LlvmValue:
+        """To the first element. Constants and scratch start at a multiple of 64 bytes."""
+        return self._pointers[buffer] if buffer in self._pointers else self._argument(buffer, None)
+
+    def size(self, symbol: Symbol) -> Index:
+        """The value of one of the signature's symbols, or of the counter of a loop around the kernel."""
+        return self._sizes[symbol] if symbol in self._sizes else self._argument(symbol, DType.I64)
+
+    def binds(self, symbol: Symbol) -> bool:
+        return symbol in self._sizes
+
+    def bind(self, name: Buffer | Symbol, value: Index) -> None:
+        """Sets a buffer's pointer or a symbol's value, for the kernels written inside this one."""
+        if isinstance(name, Symbol):
+            self._sizes[name] = value
+        else:
+            self._pointers[name] = self.code.value(value)
+
+    def packed(self, packing: Map) -> Buffer:
+        """A buffer that holds what `packing` stores to its one scratch buffer.
+
+        That is worked out now if it is constant. If not, `packing` runs before this kernel in every call, and
+        elements that it does not store hold anything.
+        """
+        buffer = packing.stores[0].buffer
+        if (contents := precompute(packing)) is None:
+            self.preparations.append(packing)
+            return buffer
+        return Buffer(buffer.dtype, buffer.size, "constant", data=self._weights.keep(contents))
+
+    def scratch(self, dtype: DType, size: Dim) -> LlvmValue:
+        """Memory that the kernel's threads share. It starts with anything in it."""
+        return self.pointer(Buffer(dtype, size))
+
+    def private(self, dtype: DType, size: Dim) -> LlvmValue:
+        """Memory of this crew's own, which starts at a multiple of 64 bytes."""
+        if self._most_crews == 1:
+            return self.scratch(dtype, size)
+        stride = ceil_divide(size * dtype.itemsize, LINE) * LINE
+        shares = self.scratch(DType.U8, stride * self._most_crews)
+        return self.code.at(shares, self._crew * index_of(self.code, stride, self.size))
+
+    def own(self, size: int) -> LlvmValue:
+        """Bytes of this thread's own, a multiple of 64. Call `spread` first."""
+        most = bounds(self.wanted_threads)[1]
+        shares = self.scratch(DType.U8, size * most)
+        return shares if most == 1 else self.code.at(shares, self._place[0] * size)
+
+    def spread(self, parts: Dim, cycles: Dim) -> None:
+        """Says that the kernel is worth at most `parts` threads, and takes one thread about `cycles`.
+
+        It gets fewer if it is short, or if workers are asleep or busy, so it must be right for any `threads`.
+        """
+        self.cycles = cycles
+        wanted = minimum(minimum(parts, self.max_threads), cycles // CYCLES_PER_THREAD)
+        if bounds(wanted)[1] > 1:
+            self.wanted_threads = wanted
+            self.thread, self.threads = self._place
+
+    def form_crews(self, count: Index, most_crews: int, most_members: int) -> tuple[Index, Index]:
+        """Parts the threads into crews, and gives this crew's part of range(count). Call `spread` first."""
+        if isinstance(self.threads, LlvmValue) and most_crews > 1:
+            code, (thread, threads), self._most_crews = self.code, self._place, most_crews
+            self._crews = lesser(code, lesser(code, count, most_crews), threads)
+            if most_members == 1:
+                self._crew, self.thread, self.threads = thread, 0, 1
+            else:
+                self.threads = lesser(code, quotient(code, threads, self._crews), most_members)
+                self._crew = quotient(code, thread, self.threads)
+                self.thread = thread - self._crew * self.threads
+            with code.when(code.value(self._crew) >= self._crews):
+                code.leave()
+        return self._part(count, self._crew, self._crews)
+
+    def share(self, count: Index, overlaps: LlvmValue | bool = False) -> tuple[Index, Index]:
+        """This thread's part of range(count) within its crew, as its start and stop. It may be empty.
+
+        If the last pass `overlaps` the one before it, one thread takes both.
+        """
+        code, ends = self.code, self._part(count, self.thread, self.threads)
+        if overlaps is False or isinstance(self.threads, int):
+            return ends
+        last = code.value(count - 1)
+        joined = last > 0 if overlaps is True else overlaps & (last > 0)
+        start, stop = (code.select(joined & last.equals(end), count, end) for end in ends)
+        return start, stop
+
+    def barrier(self) -> None:
+        """Waits for all the crew's threads, whose stores can then be seen."""
+        if isinstance(self.threads, LlvmValue):
+            with self.code.when(self.threads > 1):
+                self.meet(self._place[0] - self.thread, self.thread, self.threads)
+
+    def part_ways(self) -> tuple[Index, Index]:
+        """Gives `thread` and `threads`. From here on each thread does the whole of what it is given."""
+        place, self.thread, self.threads = (self.thread, self.threads), 0, 1
+        return place
+
+    def meet(self, first: Index, member: Index, members: Index) -> None:
+        """A barrier for some of the kernel's threads, from number `first` on."""
+        self.has_barrier = True
+        self.code.call_void(self._service(Context.barrier.offset), self._context(), first, member, members)
+
+    def poll(self) -> None:
+        """Leaves the kernel if the user has interrupted the call. It takes a few nanoseconds, and a long
+        kernel should have every thread do it at least every few milliseconds."""
+        code, self.may_fail = self.code, True
+        with code.when(code.flag(True) if self.wanted_threads == 1 else self._place[0].equals(0)):
+            code.call_void(self._service(Context.poll.offset), self._context())
+        with code.when(code.load_atomic(code.at(self._context(), Context.status.offset)).equals(CANCELLED)):
+            code.leave()
+
+    def fail(self, what: str, value: Index, low: Index, high: Index) -> None:
+        """Records the call's first fault. The kernel goes on, and the call ends after it."""
+        code, context, self.may_fail = self.code, self._context(), True
+        status = self._argument(Fault(what), DType.I64)
+        with code.when(code.swap_if(code.at(context, Context.status.offset), 0, status)):
+            for field, number in ((Context.value, value), (Context.low, low), (Context.high, high)):
+                code.store(code.value(number), code.at(context, field.offset))
+
+    def _part(self, count: Index, which: Index, parts: Index) -> tuple[Index, Index]:
+        if isinstance(parts, int):
+            return 0, count
+        start, stop = (quotient(self.code, count * n, parts) for n in (which, which + 1))
+        return start, stop
+
+    def _context(self) -> LlvmValue:
+        return self._argument("context", None)
+
+    def _service(self, offset: int) -> LlvmValue:
+        return self.code.load(self.code.at(self._context(), offset), None)
+
+    def _argument(self, argument: Argument, dtype: DType | None) -> LlvmValue:
+        return self.code.field(
+            self._table, 8 * self.arguments.setdefault(argument, len(self.arguments)), dtype
+        )

@@ -1,0 +1,205 @@
+"""Chooses how a map is run: the axis of its vectors, the shape of its tile, and what threads share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from recurro.engines.cpu.kernel.accesses import SHUFFLED_STRIDE, interleavings
+from recurro.engines.cpu.kernel.costs import access_cost, most_lanes, outside_folds, vector_cost, weight
+from recurro.engines.cpu.machine.target import Target
+from recurro.ir.dims import Dim, Symbol, ceil_divide, stride_of, symbols_of
+from recurro.lower.kernels import Map, Store
+from recurro.lower.offsets import calls_on, nominal, points
+from recurro.lower.rewrite.axes import indices_of, moved
+from recurro.lower.scalar import Apply, Convert, Fold, Let, Load, Scalar, extent, new_axis, walk
+
+#: About how many of the instructions that `costs` counts run in a cycle.
+_INSTRUCTIONS_PER_CYCLE = 2
+#: An axis with this many passes can be shared out evenly enough.
+_ENOUGH_PASSES = 16
+#: A map that costs less than this is not worth the time to compile a larger body.
+_SMALL = 256
+#: The copies of a body in one tile have at most this weight.
+_TILE_WEIGHT = 256
+#: What a vector costs when it goes through a transposition, or is interleaved with others.
+_SHUFFLED = 5
+_SQUARE_SIDES = (8, 4)
+
+
+@dataclass(frozen=True)
+class MapSchedule:
+    """Loops nest in the order of the axes of `kernel`, which may differ from those of the map given.
+
+    A pass takes a tile: `width` vectors of `lanes` along `vector`, at each of `height` values of `row`.
+    Threads share out the passes of the loop over `shared`.
+    """
+
+    kernel: Map
+    vector: Symbol | None = None
+    lanes: int = 1
+    width: int = 1
+    row: Symbol | None = None
+    height: int = 1
+    #: The loads and stores that run along `row`, and go through a transposition of the square tile.
+    transposed: tuple[Load | Store, ...] = ()
+    shared: Symbol | None = None
+    #: In instructions, for each point.
+    cost: float = 0
+
+    @property
+    def cycles(self) -> Dim:
+        count = points(self.kernel.axes)
+        if not symbols_of(count).isdisjoint(self.kernel.axes):
+            return 0
+        return count * math.ceil(16 * self.cost / _INSTRUCTIONS_PER_CYCLE) // 16
+
+    @property
+    def likely_cost(self) -> float:
+        return self.cost * nominal(points(self.kernel.axes))
+
+    def passes(self, axis: Symbol) -> Dim:
+        step = self.lanes * self.width if axis == self.vector else self.height if axis == self.row else 1
+        return ceil_divide(extent(axis), step)
+
+    def __str__(self) -> str:
+        shape = " x ".join(str(extent(axis)) for axis in self.kernel.axes) or "1"
+        if self.vector is None:
+            return f"{shape}, {'in order' if self.kernel.ordered else 'one at a time'}"
+        tile = f"{self.height} x {self.width} vectors of {self.lanes}{' transposed' * bool(self.transposed)}"
+        return f"{shape}, {tile} along axis {self.kernel.axes.index(self.vector)}"
+
+
+def schedule_map(kernel: Map, target: Target) -> MapSchedule:
+    if kernel.ordered:
+        return MapSchedule(kernel)
+    most = most_lanes(kernel.scalars, target)
+    options = (option for form in _forms(kernel, most) for option in _options(form, most))
+    schedule = min(options, key=lambda option: option.likely_cost)
+    if schedule.vector is not None and not schedule.transposed:
+        schedule = _tiled(schedule, schedule.vector, target)
+    # A size known only at run time may well be small, so a fixed one that is large enough comes first.
+    passes = {axis: schedule.passes(axis) for axis in schedule.kernel.axes}
+    worth = {
+        a: min(n, _ENOUGH_PASSES) if isinstance(n, int) else _ENOUGH_PASSES - 1 for a, n in passes.items()
+    }
+    return replace(schedule, shared=max(worth, key=worth.__getitem__, default=None))
+
+
+def _forms(kernel: Map, most: int) -> Iterator[Map]:
+    """The map, and others that do the same and may suit vectors better."""
+    yield kernel
+    if not kernel.axes or not isinstance(size := extent(kernel.axes[-1]), int):
+        return
+    *outer, last = kernel.axes
+    if any(isinstance(x, Fold) and last in symbols_of(points(x.axes)) for x in walk(kernel.scalars)):
+        return
+    # A division often has one quotient for a whole vector.
+    if size % most == 0 and size > most and calls_on(indices_of(kernel), [last]):
+        vector, lane = new_axis(f"{last.name}v", size // most), new_axis(f"{last.name}l", most)
+        yield moved(kernel, (*outer, vector, lane), {last: vector.dim * most + lane.dim})
+    # Short rows, such as complex numbers, become a store for each of their elements.
+    if outer and size <= SHUFFLED_STRIDE and size * weight(kernel.scalars) <= _TILE_WEIGHT:
+        stores = (store for n in range(size) for store in moved(kernel, outer, {last: n}).stores)
+        yield replace(kernel, axes=tuple(outer), stores=tuple(stores))
+
+
+def _options(kernel: Map, most: int) -> Iterator[MapSchedule]:
+    """Among those that cost the same, the first is the best."""
+    free = [
+        a
+        for a in reversed(kernel.axes)
+        if nominal(extent(a)) > 1 and a not in symbols_of(points(kernel.axes))
+    ]
+    for vector in free:
+        lanes = min(most, nominal(extent(vector)))
+        yield (plain := _costed(MapSchedule(kernel, vector, lanes), most))
+        for row in free if plain.likely_cost > _SMALL and math.isfinite(plain.cost) else ():
+            fitting = (side for side in _SQUARE_SIDES if side <= min(lanes, nominal(extent(row))))
+            side, transposed = next(fitting, 0), tuple(_transposable(kernel, vector, row))
+            if (
+                side
+                and transposed
+                and side * weight(kernel.scalars) <= _TILE_WEIGHT
+                and _can_tile(kernel, row)
+            ):
+                yield _costed(MapSchedule(kernel, vector, side, 1, row, side, transposed), most)
+    yield _costed(MapSchedule(kernel), most)
+
+
+def _transposable(kernel: Map, vector: Symbol, row: Symbol) -> Iterator[Load | Store]:
+    stores = [store for store in kernel.stores if not store.indices]
+    pending = [store.value for store in stores]
+    unconditional = dict.fromkeys(pending)
+    while pending:
+        if isinstance(x := pending.pop(), Apply | Convert):
+            pending += (fresh := [child for child in x.children if child not in unconditional])
+            unconditional |= dict.fromkeys(fresh)
+    accesses: list[Load | Store] = [*(x for x in unconditional if isinstance(x, Load)), *stores]
+    return (
+        x for x in accesses if stride_of(x.offset, row) == 1 and stride_of(x.offset, vector) not in (0, 1)
+    )
+
+
+def _costed(schedule: MapSchedule, most: int) -> MapSchedule:
+    kernel, axis, lanes = schedule.kernel, schedule.vector, schedule.lanes
+    roots = [_with_indices(store) for store in kernel.stores]
+    cost = 1 + vector_cost(roots, axis, lanes, most)
+    for first, *others in interleavings(kernel.stores, axis):
+        indirect = frozenset(symbol for symbol, index in first.indices if axis in index.symbols)
+        cost += (
+            _SHUFFLED * len(others)
+            if others
+            else access_cost(first.offset, axis, lanes, indirect, store=True)
+        )
+    for x in schedule.transposed:
+        cost += _SHUFFLED - access_cost(x.offset, axis, lanes, frozenset(), isinstance(x, Store))
+    if axis is None:
+        return replace(schedule, cost=cost)
+    size = nominal(extent(axis))
+    once = [x for x in outside_folds(roots) if isinstance(x, Fold) and axis not in x.symbols]
+    return replace(schedule, cost=(cost * math.ceil(size / lanes) + vector_cost(once, None, 1, most)) / size)
+
+
+def _with_indices(store: Store) -> Scalar:
+    value = store.value
+    for symbol, index in reversed(store.indices):
+        value = Let(symbol, index, value)
+    return value
+
+
+def _tiled(schedule: MapSchedule, vector: Symbol, target: Target) -> MapSchedule:
+    """A tile gives folds several chains, lets rows share loads, and spreads the cost of the loop."""
+    kernel = schedule.kernel
+    if schedule.likely_cost <= _SMALL:
+        return schedule
+    folds = [x for x in outside_folds(kernel.scalars) if isinstance(x, Fold) and vector in x.symbols]
+    size, copies = extent(vector), _TILE_WEIGHT // (1 + weight(kernel.scalars))
+    if not folds:
+        return replace(schedule, width=_even_share(size, schedule.lanes, 2 if copies >= 32 else 1))
+    sums = max(1, min(target.registers // 2 // len(folds), copies, 8))
+    loads = [x for x in walk(folds) if isinstance(x, Load)]
+    for row in reversed(kernel.axes):
+        reuses = any(row not in x.symbols for x in loads) or nominal(size) <= 2 * schedule.lanes
+        if row != vector and reuses and all(row in x.symbols for x in folds) and _can_tile(kernel, row):
+            # Two vectors of eight fill a cache line.
+            width = _even_share(size, schedule.lanes, min(sums, math.ceil(16 / schedule.lanes)))
+            return replace(schedule, width=width, row=row, height=_even_share(extent(row), 1, sums // width))
+    return replace(
+        schedule, width=_even_share(size, schedule.lanes, sums if isinstance(size, int) else min(sums, 4))
+    )
+
+
+def _can_tile(kernel: Map, row: Symbol) -> bool:
+    """The rows of a tile go through the same loops."""
+    inner = [*kernel.axes, *(axis for x in walk(kernel.scalars) if isinstance(x, Fold) for axis in x.axes)]
+    return nominal(extent(row)) > 1 and all(symbols_of(axis.high).isdisjoint([row]) for axis in inner)
+
+
+def _even_share(size: Dim, unit: int, most: int) -> int:
+    """The fewest units in a pass that need no more passes over `size` than `most` would."""
+    if not isinstance(size, int):
+        return most
+    count = math.ceil(size / unit)
+    return math.ceil(count / math.ceil(count / most))

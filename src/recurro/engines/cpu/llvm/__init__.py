@@ -1,0 +1,1 @@
+"""Writes LLVM IR: instructions, indexes, conversions and the elementary functions."""

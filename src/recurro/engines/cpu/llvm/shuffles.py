@@ -1,0 +1,27 @@
+"""Moves elements between the lanes of several vectors."""
+
+from collections.abc import Sequence
+
+from recurro.engines.cpu.llvm.writer import LlvmValue
+
+
+def transpose(rows: Sequence[LlvmValue]) -> list[LlvmValue]:
+    """Of a square whose side is a power of two. Each round swaps a bit of the row's number and the lane's."""
+    code, side, result = rows[0].code, len(rows), list(rows)
+    for bit in (1 << n for n in reversed(range(side.bit_length() - 1))):
+        low = [side + lane - bit if lane & bit else lane for lane in range(side)]
+        for n in (n for n in range(side) if not n & bit):
+            pair = result[n], result[n + bit]
+            result[n], result[n + bit] = code.shuffle(*pair, low), code.shuffle(*pair, [k + bit for k in low])
+    return result
+
+
+def interleave(parts: Sequence[LlvmValue]) -> LlvmValue:
+    """One vector with the first lane of each part, then the second of each, and so on."""
+    code, count, lanes, joined = parts[0].code, len(parts), parts[0].lanes, list(parts)
+    while len(joined) > 2:
+        pairs = zip(joined[::2], [*joined[1::2], joined[-1]], strict=False)
+        joined = [code.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
+    return code.shuffle(
+        joined[0], joined[1], [n * lanes + lane for lane in range(lanes) for n in range(count)]
+    )

@@ -1,0 +1,1 @@
+"""What the CPU engine knows of the machine that it writes code for."""

@@ -1,0 +1,291 @@
+"""Writes the entry from Python: builtin functions that go from NumPy arrays to a program's `run` and back.
+
+One copy serves every program. A function's `self` is a tuple that starts with an `EntryRecord`'s address.
+"""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from recurro.engines.cpu.llvm.writer import (
+    FLAG,
+    INDEX,
+    POINTER,
+    WORD,
+    Index,
+    LlvmValue,
+    Module,
+    Writer,
+    type_of,
+)
+from recurro.engines.cpu.machine.target import Target
+from recurro.ir.dtype import DType
+from recurro.runtime.abi import ARENA_ALIGNMENT, ARENA_SLACK, CANCELLED, Context, EntryRecord, PortRecord
+
+# The layout of an object, and of NumPy 2's PyArrayObject_fields.
+_TYPE = object.__basicsize__ - 8
+_DATA, _RANK, _SHAPE, _DTYPE, _FLAGS = (object.__basicsize__ + offset for offset in (0, 8, 16, 40, 48))
+_CONTIGUOUS_AND_ALIGNED = 0x101
+
+
+def write_entry(target: Target) -> str:
+    """`try_run(feeds)` is the executable's. `run(dims, *arrays)` trusts its arguments, and returns None.
+    So does `run_in(workspace, dims, *arrays)`, whose first array holds the arena, and
+    `run_at(workspace, openmp, *dims, *addresses)`, which takes only integers."""
+    module = Module(target)
+    module.define("poll", _poll(Writer(module)))
+    module.define("invoke", _invoke(Writer(module, FLAG)))
+    module.define("answer", _answer(Writer(module, POINTER)))
+    module.define("try_run", _try_run(Writer(module, POINTER)), exported=True)
+    module.define("run", _run(Writer(module, POINTER)), exported=True)
+    module.define("run_in", _run(Writer(module, POINTER), has_workspace=True), exported=True)
+    module.define("run_at", _run_at(Writer(module, POINTER)), exported=True)
+    return module.text()
+
+
+def _try_run(code: Writer) -> Writer:
+    variant, arguments, count = _method(code)
+    with code.when(count.differs(1)):
+        code.leave(_none(code))
+    ports = code.field(variant, EntryRecord.inputs.offset) + code.field(variant, EntryRecord.outputs.offset)
+    held = code.stack(DType.I64, ports + 1, 8)
+    with code.loop(0, ports + 1) as each:
+        code.store(_null(code), _slot(held, each.index))
+    result = code.call(code.address_of("answer"), POINTER, variant, code.load(arguments, None), held)
+    with code.repeat([held]) as release:
+        array = code.load(release.values[0], None)
+        code.call_void("Py_DecRef", array)
+        release.values, release.again = [_slot(release.values[0], 1)], ~_is_null(array)
+    code.leave(result)
+    return code
+
+
+def _answer(code: Writer) -> Writer:
+    """The work of `try_run`. It puts each array that it takes a reference to in `held`."""
+    variant, feeds, held = (code.parameter(POINTER) for _ in range(3))
+    inputs, outputs, symbols, extent_count = (
+        code.field(variant, field.offset)
+        for field in (EntryRecord.inputs, EntryRecord.outputs, EntryRecord.symbols, EntryRecord.extents)
+    )
+    array_type = code.field(variant, EntryRecord.array_type.offset, None)
+    shapes, io, dims, extents = (
+        code.stack(DType.I64, count, 8) for count in (inputs, inputs + outputs, symbols, extent_count)
+    )
+
+    def decline_unless(condition: LlvmValue) -> None:
+        with code.when(~condition):
+            code.leave(_none(code))
+
+    decline_unless(_member(feeds, _TYPE).equals(code.field(variant, EntryRecord.dict_type.offset, None)))
+    decline_unless(code.call("PyDict_Size", INDEX, feeds).equals(inputs))
+    with _ports(variant, 0, inputs) as (n, name, dtype, rank):
+        # Without a GIL, a borrowed reference may be dead before it can be counted.
+        array = code.call("PyObject_GetItem", POINTER, feeds, name)
+        with code.when(_is_null(array)):
+            code.call_void("PyErr_Clear")
+            code.leave(_none(code))
+        code.store(array, _slot(held, n))
+        decline_unless(_member(array, _TYPE).equals(array_type))
+        with code.when(_member(array, _DTYPE).differs(dtype)):
+            same = code.call("PyArray_EquivTypes", type_of(DType.U8, 1), _member(array, _DTYPE), dtype)
+            decline_unless(same.differs(0))
+        flags = _member(array, _FLAGS, DType.I32) & _CONTIGUOUS_AND_ALIGNED
+        decline_unless(flags.equals(_CONTIGUOUS_AND_ALIGNED) & _member(array, _RANK, DType.I32).equals(rank))
+        code.store(_member(array, _SHAPE), _slot(shapes, n))
+        code.store(_member(array, _DATA), _slot(io, n))
+    match = code.field(variant, EntryRecord.match.offset, None)
+    decline_unless(code.call(match, WORD, shapes, io, dims, extents).differs(0))
+
+    next_extents = code.stack(DType.I64, 1, 8)
+    code.store(extents, next_extents)
+    with _ports(variant, inputs, inputs + outputs) as (n, _, dtype, rank):
+        shape, null, no_flags = code.load(next_extents, None), _null(code), code.constant(0, DType.I32)
+        code.call_void("Py_IncRef", dtype)
+        array = code.call(
+            "PyArray_NewFromDescr", POINTER, array_type, dtype, rank, shape, null, null, no_flags, null
+        )
+        _raise_if(_is_null(array))
+        code.store(array, _slot(held, n))
+        code.store(_member(array, _DATA), _slot(io, n))
+        code.store(_slot(shape, code.cast(rank, DType.I64)), next_extents)
+    _raise_if(~code.call(code.address_of("invoke"), FLAG, variant, io, dims, _null(code), _null(code)))
+    result = code.call("PyDict_New", POINTER)
+    _raise_if(_is_null(result))
+    with _ports(variant, inputs, inputs + outputs) as (n, name, _, _):
+        status = code.call("PyDict_SetItem", WORD, result, name, code.load(_slot(held, n), None))
+        with code.when(status < 0):
+            code.call_void("Py_DecRef", result)
+            code.leave(_null(code))
+    code.leave(result)
+    return code
+
+
+def _run(code: Writer, *, has_workspace: bool = False) -> Writer:
+    variant, arguments, count = _method(code)
+    data = code.stack(DType.I64, count, 8)
+    with code.loop(0, count) as each:
+        code.store(_member(code.load(_slot(arguments, each.index), None), _DATA), _slot(data, each.index))
+    workspace = code.load(data, None) if has_workspace else _null(code)
+    dims = _slot(data, int(has_workspace))
+    _raise_if(
+        ~code.call(
+            code.address_of("invoke"),
+            FLAG,
+            variant,
+            _slot(dims, 1),
+            code.load(dims, None),
+            workspace,
+            _null(code),
+        )
+    )
+    code.leave(_none(code))
+    return code
+
+
+def _run_at(code: Writer) -> Writer:
+    variant, arguments, count = _method(code)
+    words = code.stack(DType.I64, count, 8)
+    with code.loop(0, count) as each:
+        word = code.call("PyLong_AsVoidPtr", POINTER, code.load(_slot(arguments, each.index), None))
+        code.store(word, _slot(words, each.index))
+    dims, given = _slot(words, 2), [code.load(_slot(words, n), None) for n in range(2)]
+    io = _slot(dims, code.field(variant, EntryRecord.symbols.offset))
+    _raise_if(~code.call(code.address_of("invoke"), FLAG, variant, io, dims, *given))
+    code.leave(_none(code))
+    return code
+
+
+def _invoke(code: Writer) -> Writer:
+    """Calls `run` without the GIL, in a workspace or else an arena of its own. False means an exception."""
+    variant, io, dims, workspace, openmp = (code.parameter(POINTER) for _ in range(5))
+    run, measure, weights, arenas, fail = (
+        code.field(variant, field.offset, None)
+        for field in (
+            EntryRecord.run,
+            EntryRecord.arena_bytes,
+            EntryRecord.weights,
+            EntryRecord.arenas,
+            EntryRecord.fail,
+        )
+    )
+    with code.when(_is_null(workspace), [_null(code), workspace]) as memory:
+        pop = code.field(variant, EntryRecord.pop_arena.offset, None)
+        taken = _take_arena(pop, code.call(measure, INDEX, dims) + ARENA_SLACK)
+        with code.when(_is_null(taken)):
+            code.leave(code.flag(False))
+        memory[:] = [taken, code.call("PyByteArray_AsString", POINTER, taken)]
+    owner, start = memory
+    arena = code.at(start, -code.reinterpret(start, DType.I64) & ARENA_ALIGNMENT - 1)
+
+    context = code.stack(DType.U8, ctypes.sizeof(Context), 16)
+    for name in ("spread", "barrier", "team", "thread_limit", "frugal"):
+        given = code.field(variant, getattr(EntryRecord, name).offset, None)
+        code.store(given, code.at(context, getattr(Context, name).offset))
+    for field in (Context.status, Context.polled_at):
+        code.store(code.constant(0), code.at(context, field.offset))
+    code.store(openmp, code.at(context, Context.openmp.offset))
+    code.store(code.address_of("poll"), code.at(context, Context.poll.offset))
+    thread = code.call("PyEval_SaveThread", POINTER)
+    code.store(thread, code.at(context, Context.python_thread.offset))
+    status = code.call(run, WORD, context, weights, arena, io, dims)
+    code.call_void("PyEval_RestoreThread", thread)
+
+    with code.when(~_is_null(owner), [code.flag(True)]) as returned:
+        returned[0] = code.call("PyList_Append", WORD, arenas, owner).equals(0)
+        code.call_void("Py_DecRef", owner)
+    (kept,) = returned
+    with code.when(kept & (status > 0)):
+        fault = code.call("PyBytes_FromStringAndSize", POINTER, context, ctypes.sizeof(Context))
+        with code.when(~_is_null(fault)):
+            code.call("PyObject_CallOneArg", POINTER, fail, fault)
+            code.call_void("Py_DecRef", fault)
+    code.leave(kept & status.equals(0))
+    return code
+
+
+def _take_arena(pop: LlvmValue, size: LlvmValue) -> LlvmValue:
+    """A new reference to the last free bytearray, or to a new one in its place if that is too small."""
+    code = pop.code
+    last = code.call("PyObject_CallNoArgs", POINTER, pop)
+    with code.when(_is_null(last)):
+        code.call_void("PyErr_Clear")
+    with code.when(~_is_null(last), [last]) as taken:
+        with code.when(code.call("PyByteArray_Size", INDEX, last) < size, [last]) as fitting:
+            code.call_void("Py_DecRef", last)
+            fitting[0] = _null(code)
+        taken[:] = fitting
+    with code.when(_is_null(taken[0]), taken) as arena:
+        # The slack spares inputs that keep growing a new arena on every call.
+        arena[0] = code.call("PyByteArray_FromStringAndSize", POINTER, _null(code), size + (size >> 3))
+    return arena[0]
+
+
+def _poll(code: Writer) -> Writer:
+    """Lets Python handle signals each time the clock's second changes. A handler's error cancels the call."""
+    context = code.parameter(POINTER)
+    now, before = code.call("time", INDEX, _null(code)), _member(context, Context.polled_at.offset, DType.I64)
+    with code.when(now.equals(before)):
+        code.leave()
+    code.store(now, code.at(context, Context.polled_at.offset))
+    with code.when(before.differs(0)):
+        own = code.float_mode()
+        code.set_float_mode(_member(context, Context.mode.offset, DType.I64))
+        code.call_void("PyEval_RestoreThread", _member(context, Context.python_thread.offset))
+        with code.when(code.call("PyErr_CheckSignals", WORD) < 0):
+            code.store_atomic(CANCELLED, code.at(context, Context.status.offset))
+        code.call("PyEval_SaveThread", POINTER)
+        code.set_float_mode(own)
+    return code
+
+
+def _method(code: Writer) -> tuple[LlvmValue, LlvmValue, LlvmValue]:
+    """The variant, the arguments and their count."""
+    owner, arguments, count = code.parameter(POINTER), code.parameter(POINTER), code.parameter(INDEX)
+    return (
+        code.call("PyLong_AsVoidPtr", POINTER, code.call("PyTuple_GetItem", POINTER, owner, 0)),
+        arguments,
+        count,
+    )
+
+
+@contextmanager
+def _ports(
+    variant: LlvmValue, start: Index, stop: Index
+) -> Iterator[tuple[Index, LlvmValue, LlvmValue, LlvmValue]]:
+    """A loop that gives each port's number, name, dtype and rank."""
+    code = variant.code
+    with code.loop(start, stop) as each:
+        port = code.at(
+            code.field(variant, EntryRecord.ports.offset, None), each.index * ctypes.sizeof(PortRecord)
+        )
+        name, dtype = _member(port, PortRecord.name.offset), _member(port, PortRecord.dtype.offset)
+        yield each.index, name, dtype, code.cast(_member(port, PortRecord.rank.offset, DType.I64), DType.I32)
+
+
+def _member(record: LlvmValue, offset: int, dtype: DType | None = None) -> LlvmValue:
+    return record.code.load(record.code.at(record, offset), dtype)
+
+
+def _slot(words: LlvmValue, n: Index) -> LlvmValue:
+    return words.code.at(words, n, DType.I64)
+
+
+def _null(code: Writer) -> LlvmValue:
+    return code.constant(0, None)
+
+
+def _is_null(pointer: LlvmValue) -> LlvmValue:
+    return pointer.equals(_null(pointer.code))
+
+
+def _none(code: Writer) -> LlvmValue:
+    """A new reference to None."""
+    none = code.address_of("_Py_NoneStruct", outside=True)
+    code.call_void("Py_IncRef", none)
+    return none
+
+
+def _raise_if(failed: LlvmValue) -> None:
+    """Returns from a function whose result is an object, with the exception that is set."""
+    with failed.code.when(failed):
+        failed.code.leave(_null(failed.code))

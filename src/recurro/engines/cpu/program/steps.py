@@ -1,0 +1,270 @@
+"""Writes the function that calls a program's kernels in order, with its loops and branches."""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from recurro.engines.cpu.kernel.frame import Argument, Fault, KernelCall
+from recurro.engines.cpu.llvm.indexes import index_of
+from recurro.engines.cpu.llvm.writer import INDEX, POINTER, Index, LlvmValue, Module, Writer
+from recurro.engines.cpu.program.chunks import Sharing
+from recurro.ir.dims import Dim, Symbol
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import Branch, Kernel, Loop, Step
+from recurro.lower.scalar import Buffer, extent
+from recurro.runtime.abi import LINE, Context
+
+if TYPE_CHECKING:
+    from recurro.engines.cpu.program.program import ProgramEmitter
+
+#: The parameters of `run`.
+_PARAMETERS = 5
+#: LLVM's time grows with the square of a function's length, so a longer list is called in parts.
+_MOST_STEPS = 256
+
+
+class SharedLoop(NamedTuple):
+    """A loop whose threads take whole chunks. Each has a copy of the `bins` that hold its `own` buffers."""
+
+    sharing: Sharing
+    own: Collection[Buffer]
+    bins: Sequence[int]
+
+
+class _Caller:
+    """Writes calls of kernels into a function that has `run`'s parameters, and leaves it at a fault."""
+
+    #: Starts the names of its parts.
+    _name: str
+
+    def __init__(self, source: ProgramEmitter, module: Module) -> None:
+        self._source = source
+        self._places = {x: n for table in (source.constants, source.faults) for n, x in enumerate(table)}
+        self._longest = max((len(x.arguments) for calls in source.calls.values() for x in calls), default=0)
+        self._open(module)
+        self._counters: dict[Symbol, Index] = {}
+        *bins, self._end = offsets(self.code, source.arena.bins, self._sizes)
+        self._offsets = {buffer: bins[n] for buffer, n in source.arena.bin_of.items()}
+
+    def _open(self, module: Module) -> None:
+        code = self.code = Writer(module)
+        self._parameters = [code.parameter(POINTER) for _ in range(_PARAMETERS)]
+        self._context, self._weights, self._arena, self._io, dims = self._parameters
+        self._sizes = self._source.sizes(dims)
+        self._arguments = code.stack(DType.I64, self._longest, 8)
+
+    def _part(self, steps: Sequence[Step]) -> None:
+        """Calls them from a function of their own, which is given the indexes that only this one knows."""
+        code, source, part = self.code, self._source, copy.copy(self)
+        part._open(code.module)
+        passed = list(self._parameters)
+
+        def given(index: Index) -> Index:
+            if isinstance(index, int):
+                return index
+            passed.append(index)
+            return part.code.parameter(INDEX)
+
+        used = dict.fromkeys(x for step in steps for x in source.arguments(step) if isinstance(x, Buffer))
+        part._offsets = {x: given(self._offsets[x]) for x in used if x in self._offsets}
+        part._counters = {symbol: given(index) for symbol, index in self._counters.items()}
+        part._steps(steps)
+        name = code.module.define(f"{self._name}_from{source.steps.index(steps[0])}", part.code)
+        code.call_void(code.address_of(name), *passed)
+        self._leave_if_failed()
+
+    def _steps(self, steps: Sequence[Step]) -> None:
+        if len(steps) > _MOST_STEPS:
+            for first in range(0, len(steps), _MOST_STEPS):
+                self._part(steps[first : first + _MOST_STEPS])
+            return
+        for step in steps:
+            if isinstance(step, Loop):
+                self._loop(step)
+            elif isinstance(step, Branch):
+                self._branch(step)
+            else:
+                self._calls(step)
+
+    def _branch(self, branch: Branch) -> None:
+        then, otherwise = (lambda: self._steps(branch.then)), (lambda: self._steps(branch.otherwise))
+        self.code.either(self._is_true(branch.condition), then, otherwise)
+
+    def _loop(self, loop: Loop) -> None:
+        code, passes = self.code, self._index(extent(loop.counter))
+
+        def goes_on(counter: LlvmValue) -> LlvmValue:
+            return (
+                counter < passes
+                if loop.condition is None
+                else (counter < passes) & self._is_true(loop.condition)
+            )
+
+        with code.when(goes_on(code.constant(0))), code.repeat([code.constant(0)]) as each:
+            around, counter = self._counters, each.values[0]
+            self._counters = around | {loop.counter: counter}
+            self._counters |= {symbol: self._index(size) for symbol, size in loop.sizes}
+            self._steps(loop.steps)
+            self._counters = around
+            code.call_void(self._service(Context.poll.offset), self._context)
+            self._leave_if_failed()
+            each.values, each.again = [counter + 1], goes_on(counter + 1)
+
+    def _calls(self, kernel: Kernel) -> None:
+        code = self.code
+        for call in self._source.calls[kernel]:
+            for n, argument in enumerate(call.arguments):
+                code.store(self._argument(argument), code.at(self._arguments, n, DType.I64))
+            self._start(call)
+            if call.may_fail:
+                self._leave_if_failed()
+
+    def _start(self, call: KernelCall) -> None:
+        self.code.call_void(self.code.address_of(call.function), self._arguments, 0, 1)
+
+    def _argument(self, argument: Argument) -> LlvmValue:
+        code = self.code
+        match argument:
+            case Buffer(role="scratch"):
+                return code.at(self._arena, self._offsets[argument])
+            case Buffer(role="constant"):
+                return code.load(code.at(self._weights, 8 * self._places[argument]), None)
+            case Buffer(position=position):
+                return code.load(code.at(self._io, 8 * position), None)
+            case Symbol():
+                return code.value(self._index(argument.dim))
+            case Fault():
+                return code.constant(self._places[argument] + 1)
+        return self._context
+
+    def _index(self, dim: Dim) -> Index:
+        return index_of(
+            self.code, dim, lambda s: self._counters[s] if s in self._counters else self._sizes(s)
+        )
+
+    def _is_true(self, condition: Buffer) -> LlvmValue:
+        return self.code.load(self._argument(condition), DType.U8).differs(0)
+
+    def _service(self, offset: int) -> LlvmValue:
+        return self.code.load(self.code.at(self._context, offset), None)
+
+    def _leave_if_failed(self) -> None:
+        code = self.code
+        with code.when(code.load(code.at(self._context, Context.status.offset), DType.I64).differs(0)):
+            code.leave()
+
+
+class StepsEmitter(_Caller):
+    """Writes the function that `run` calls. If `timed`, kernels run one after another, and are timed."""
+
+    _name = "steps"
+
+    def __init__(self, source: ProgramEmitter, module: Module, timed: bool) -> None:
+        super().__init__(source, module)
+        self._numbers = {step: n for n, step in enumerate(source.steps)} if timed else None
+        self._steps(source.program.steps)
+
+    def _loop(self, loop: Loop) -> None:
+        if self._numbers is not None or (shared := self._source.shared_loops.get(loop)) is None:
+            return super()._loop(loop)
+        code, sharing, in_turn = self.code, shared.sharing, super()._loop
+        threads, name = code.value(self._index(sharing.threads)), f"chunks{self._source.steps.index(loop)}"
+        task = code.module.define(name, _write_task(self._source, code.module, loop, shared))
+
+        def together() -> None:
+            job = code.stack(DType.U8, 2 * LINE, LINE)
+            for n, parameter in enumerate(self._parameters):
+                code.store(parameter, code.at(job, 8 * n))
+            code.store(code.constant(0), code.at(job, LINE))
+            self._spread(code.address_of(task), job, threads, sharing.cycles, meets=False)
+            self._leave_if_failed()
+
+        code.either(threads >= sharing.least_threads, together, lambda: in_turn(loop))
+        return None
+
+    def _calls(self, kernel: Kernel) -> None:
+        if self._numbers is None:
+            return super()._calls(kernel)
+        code, signature = self.code, self._source.signature
+        start = code.now()
+        super()._calls(kernel)
+        totals = code.field(self._io, 8 * (len(signature.inputs) + len(signature.outputs)), None)
+        total = code.at(totals, self._numbers[kernel], DType.I64)
+        return code.store(code.now() - start + code.load(total, DType.I64), total)
+
+    def _start(self, call: KernelCall) -> None:
+        if call.threads == 1:
+            return super()._start(call)
+        code, task, threads = self.code, self.code.address_of(call.function), self._index(call.threads)
+        code.either(
+            code.value(threads) > 1,
+            lambda: self._spread(task, self._arguments, threads, call.cycles, call.has_barrier),
+            lambda: code.call_void(task, self._arguments, 0, 1),
+        )
+        return None
+
+    def _spread(
+        self, task: LlvmValue, arguments: LlvmValue, threads: Index, cycles: Dim, meets: bool
+    ) -> None:
+        job = (task, arguments, threads, self._index(cycles), int(meets))
+        self.code.call_void(self._service(Context.spread.offset), self._context, *job)
+
+
+class _ChunksEmitter(_Caller):
+    """Writes a thread's part of a shared loop. After `run`'s parameters come the thread's number, the place
+    that holds the first row which no thread has taken, and the call's own status."""
+
+    _name = "take"
+
+    def __init__(self, source: ProgramEmitter, module: Module, loop: Loop, shared: SharedLoop) -> None:
+        super().__init__(source, module)
+        code, chunk = self.code, loop.chunk
+        assert chunk is not None
+        thread, untaken, status = (code.parameter(type) for type in (INDEX, POINTER, POINTER))
+        *starts, size = offsets(code, [source.arena.bins[n] for n in shared.bins], self._sizes)
+        copies = {n: self._end + (thread - 1) * size + x for n, x in zip(shared.bins, starts, strict=True)}
+        for buffer, n in source.arena.bin_of.items():
+            if buffer in shared.own:
+                self._offsets[buffer] = code.select(thread.equals(0), self._offsets[buffer], copies[n])
+
+        total, rows = self._index(chunk.total), self._index(shared.sharing.rows)
+        with code.repeat() as each:
+            first = code.update_atomic("add", untaken, rows)
+            each.again = (first < total) & code.load_atomic(status).equals(0)
+            with code.when(each.again):
+                self._counters |= {chunk.first: first, chunk.rows: code.minimum(rows, total - first)}
+                self._steps(loop.steps)
+                code.call_void(self._service(Context.poll.offset), self._context)
+
+
+def _write_task(source: ProgramEmitter, module: Module, loop: Loop, shared: SharedLoop) -> Writer:
+    """Only the calling thread may poll, so each other has a context of its own, and hands over its fault."""
+    code, idle = Writer(module), Writer(module)
+    idle.parameter(POINTER)
+    job, thread, _ = (code.parameter(type) for type in (POINTER, INDEX, INDEX))
+    context, *others = (code.field(job, 8 * n, None) for n in range(_PARAMETERS))
+    number, status = source.steps.index(loop), code.at(context, Context.status.offset)
+    take = code.address_of(module.define(f"take{number}", _ChunksEmitter(source, module, loop, shared).code))
+
+    own = code.stack(DType.U8, ctypes.sizeof(Context), 16)
+    code.store(code.constant(0), code.at(own, Context.status.offset))
+    code.store(code.address_of(module.define("idle", idle)), code.at(own, Context.poll.offset))
+    code.call_void(
+        take, code.select(thread.equals(0), context, own), *others, thread, code.at(job, LINE), status
+    )
+    fault = code.load(code.at(own, Context.status.offset), DType.I64)
+    with code.when(fault.differs(0)), code.when(code.swap_if(status, 0, fault)):
+        for field in (Context.value, Context.low, Context.high):
+            code.store(code.load(code.at(own, field.offset), DType.I64), code.at(context, field.offset))
+    return code
+
+
+def offsets(code: Writer, bins: Sequence[Dim], sizes: Callable[[Symbol], Index]) -> list[Index]:
+    """Where each bin starts, and then where the last one ends."""
+    offsets: list[Index] = [0]
+    for size in bins:
+        offsets.append(offsets[-1] + index_of(code, size, sizes))
+    return offsets

@@ -1,0 +1,333 @@
+"""Writes the code of the team of workers: the `spread` and `barrier` that `abi.Context` describes.
+
+Threads and locks are Python's portable ones, which need no GIL.
+"""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+from recurro.engines.cpu.llvm.indexes import quotient
+from recurro.engines.cpu.llvm.writer import INDEX, POINTER, WORD, Index, LlvmValue, Module, Writer
+from recurro.engines.cpu.machine.target import Target
+from recurro.ir.dtype import DType
+from recurro.runtime.abi import CANCELLED, Arrivals, Context, OpenMP, TeamRecord, Worker
+
+_IDLE, _POSTED, _RUNNING = range(3)
+_AWAKE, _ASLEEP, _ROUSED = range(3)
+#: Only a task this long waits for workers that are waking up.
+_PATIENT_CYCLES = 1_000_000
+_CYCLES_PER_WAKING = 150_000
+#: A shorter task does not pay for starting and joining a region of OpenMP's.
+_CYCLES_PER_REGION = 30_000
+#: In nanoseconds: the gap between tasks that a worker stays awake for, and the time that waking may take.
+_QUICK_SUCCESSION, _WAKING = 150_000, 300_000
+#: A pause takes 20 to 40 ns. After this many a waiting thread gives way to others, in case the thread that it
+#: waits for has no processor.
+_SPINS_TO_YIELD = 128
+#: A worker sleeps after this many, which is some hundreds of microseconds.
+_SPINS_TO_SLEEP = 8192
+_MOST_CREDIT, _LONGEST_PAUSE = 2 * 10**7, 10**9
+_PAUSE_PER_LOSS, _PAUSE_PER_REPEATED_LOSS = 4, 20
+
+
+class _Region(ctypes.Structure):
+    """A task for OpenMP's threads, the first of which says how many took part."""
+
+    GIVEN = ("team", "openmp", "task", "arguments", "wanted")
+    _fields_ = tuple((name, ctypes.c_int64) for name in (*GIVEN, "threads"))
+
+
+def write_team(target: Target) -> str:
+    module = Module(target)
+    module.define("serve", _serve(Writer(module)))
+    module.define("take_part", _take_part(Writer(module)))
+    module.define("spread", _spread(Writer(module)), exported=True)
+    module.define("barrier", _barrier(Writer(module)), exported=True)
+    return module.text()
+
+
+def _spread(code: Writer) -> Writer:
+    context, task, arguments = (code.parameter(POINTER) for _ in range(3))
+    wanted, cycles, meets = code.parameter(INDEX), code.parameter(INDEX), code.parameter(INDEX).differs(0)
+    team = code.field(context, Context.team.offset, None)
+    with code.when(~code.swap_if(_at(team, TeamRecord.busy), 0, 1)):
+        code.call_void(task, arguments, 0, 1)
+        code.leave()
+    start = code.now()
+    paused = start < code.load(_at(team, TeamRecord.paused_until), DType.I64)
+    wanted = code.select(paused, 1, code.minimum(wanted, code.field(context, Context.thread_limit.offset)))
+    with code.when(meets), code.loop(0, wanted) as each:
+        for field in (Arrivals.count, Arrivals.stalled):
+            code.store(code.constant(0), _at(_arrivals(team, each.index), field))
+    openmp = code.field(context, Context.openmp.offset, None)
+    threads, posted, excused = code.either(
+        openmp.equals(code.constant(0, None)),
+        lambda: _on_workers(context, task, arguments, wanted, cycles, meets, start),
+        lambda: _on_openmp(
+            team, openmp, task, arguments, code.select(cycles < _CYCLES_PER_REGION, 1, wanted)
+        ),
+    )
+    end = code.now()
+    code.store(end, _at(team, TeamRecord.last_used))
+    with code.when(threads > 1):
+        own = code.load(_at(_arrivals(team, 0), Arrivals.took), DType.I64)
+        (part,) = code.either(meets, lambda: [_least_busy(team, threads, own)], lambda: [own])
+        # Parts are uneven, and this may be the least.
+        gain = (part * threads * 3 >> 1) - (end - posted)
+        _account(team, gain + excused, end)
+    code.store_atomic(0, _at(team, TeamRecord.busy))
+    return code
+
+
+def _on_workers(
+    context: LlvmValue,
+    task: LlvmValue,
+    arguments: LlvmValue,
+    wanted: LlvmValue,
+    cycles: LlvmValue,
+    meets: LlvmValue,
+    start: LlvmValue,
+) -> list[LlvmValue]:
+    """Runs a task. It gives the threads that did, when they began, and the time allowed for waking them."""
+    code = context.code
+    team = code.field(context, Context.team.offset, None)
+    running, roused = _muster(team, wanted - 1, cycles, start)
+    threads = code.select(cycles >= _PATIENT_CYCLES, roused, running) + 1
+    with code.loop(1, threads) as each:
+        worker = _worker(team, each.index - 1)
+        job = {
+            Worker.team: team,
+            Worker.task: task,
+            Worker.arguments: arguments,
+            Worker.thread: each.index,
+            Worker.threads: threads,
+            Worker.frugal: code.field(context, Context.frugal.offset),
+        }
+        for field, value in job.items():
+            code.store(code.value(value), _at(worker, field))
+        code.update_atomic("xchg", _at(worker, Worker.state), _POSTED)
+        _wake(worker)
+    posted = code.now()
+    _do_part(team, task, arguments, 0, threads)
+    with code.loop(1, threads) as each:
+        state = _at(_worker(team, each.index - 1), Worker.state)
+        late = ~meets & code.load_atomic(state).equals(_POSTED)
+        with code.when(late), code.when(code.swap_if(state, _POSTED, _IDLE)):
+            code.call_void(task, arguments, each.index, threads)
+        _spin(code, lambda _: code.load_atomic(state).equals(_IDLE))
+    return [threads, posted, code.select(threads > running + 1, _WAKING, 0)]
+
+
+def _on_openmp(
+    team: LlvmValue, openmp: LlvmValue, task: LlvmValue, arguments: LlvmValue, wanted: LlvmValue
+) -> list[LlvmValue]:
+    """As `_on_workers`. The region has its usual size, since libgomp ends the threads that one leaves out."""
+    code = team.code
+    region, posted = code.stack(DType.U8, ctypes.sizeof(_Region), 8), code.now()
+    for field, value in zip(_Region.GIVEN, (team, openmp, task, arguments, wanted), strict=True):
+        code.store(value, _at(region, getattr(_Region, field)))
+
+    def alone() -> list[LlvmValue]:
+        code.call_void(task, arguments, 0, 1)
+        return [code.constant(1)]
+
+    def together() -> list[LlvmValue]:
+        parallel, usual = code.field(openmp, OpenMP.parallel.offset, None), code.constant(0, DType.I32)
+        code.call_void(parallel, code.address_of("take_part"), region, usual, usual)
+        return [code.load(_at(region, _Region.threads), DType.I64)]
+
+    return [*code.either(wanted > 1, together, alone), posted, code.constant(_WAKING)]
+
+
+def _take_part(code: Writer) -> Writer:
+    """What each thread of an OpenMP region does. It leaves the thread's floating-point mode as it was."""
+    region = code.parameter(POINTER)
+    team, openmp, task, arguments = (
+        code.field(region, getattr(_Region, field).offset, None) for field in _Region.GIVEN[:4]
+    )
+    thread, present = (
+        code.cast(code.call(code.field(openmp, field.offset, None), WORD), DType.I64)
+        for field in (OpenMP.thread, OpenMP.threads)
+    )
+    threads = code.minimum(present, code.field(region, _Region.wanted.offset))
+    with code.when(thread.equals(0)):
+        code.store(threads, _at(region, _Region.threads))
+    with code.when(thread < threads):
+        mode = code.float_mode()
+        code.flush_denormals()
+        _do_part(team, task, arguments, thread, threads)
+        code.set_float_mode(mode)
+    return code
+
+
+def _muster(
+    team: LlvmValue, wanted: LlvmValue, cycles: LlvmValue, now: LlvmValue
+) -> tuple[LlvmValue, LlvmValue]:
+    """How many of the first `wanted` workers are running, and how many are or soon will be.
+
+    Waking one costs the caller microseconds, so that is done only as tasks in quick succession pay for it.
+    """
+    code, demand = team.code, _at(team, TeamRecord.demand)
+    recent = now - code.load(_at(team, TeamRecord.last_used), DType.I64) < _QUICK_SUCCESSION
+    total = code.minimum(code.select(recent, code.load(demand, DType.I64), 0) + cycles, 1 << 60)
+    code.store(total, demand)
+    worth = code.minimum(wanted, quotient(code, total, _CYCLES_PER_WAKING))
+    workers = code.minimum(wanted, _hire(team, worth))
+    with code.loop(0, workers, carried=[workers, workers]) as each:
+        worker, paid = _worker(team, each.index), each.index < worth
+        with code.when(paid):
+            _wake(worker)
+        sleep = code.load_atomic(_at(worker, Worker.sleep))
+        absent = (sleep.differs(_AWAKE), sleep.equals(_ASLEEP))
+        each.values = [
+            code.select(is_absent, code.minimum(count, each.index), count)
+            for is_absent, count in zip(absent, each.values, strict=True)
+        ]
+    return each.values[0], each.values[1]
+
+
+def _do_part(
+    team: LlvmValue, task: LlvmValue, arguments: LlvmValue, thread: Index, threads: LlvmValue
+) -> None:
+    code, start = team.code, team.code.now()
+    code.call_void(task, arguments, thread, threads)
+    code.store(code.now() - start, _at(_arrivals(team, thread), Arrivals.took))
+
+
+def _least_busy(team: LlvmValue, threads: LlvmValue, own: LlvmValue) -> LlvmValue:
+    """Of threads that met, the one that was busy least had a processor, so its time was work."""
+    code = team.code
+    with code.loop(0, threads, carried=[own]) as each:
+        count, stalled, took = (
+            code.load(_at(_arrivals(team, each.index), field), DType.I64)
+            for field in (Arrivals.count, Arrivals.stalled, Arrivals.took)
+        )
+        each.values = [code.minimum(each.values[0], code.select(count > 0, took - stalled, own))]
+    return each.values[0]
+
+
+def _account(team: LlvmValue, gain: LlvmValue, now: LlvmValue) -> None:
+    """On a busy machine threads can be slower than one. When they have lost more than they recently gained,
+    tasks run alone for a while: if that goes on, so long that the next try costs little on average."""
+    code = team.code
+    credit = code.minimum(code.load(_at(team, TeamRecord.credit), DType.I64) + gain, _MOST_CREDIT)
+    with code.when(credit < 0):
+        lost_before = code.load(_at(team, TeamRecord.last_gain), DType.I64) < 0
+        pause = credit * code.select(lost_before, -_PAUSE_PER_REPEATED_LOSS, -_PAUSE_PER_LOSS)
+        code.store(now + code.minimum(pause, _LONGEST_PAUSE), _at(team, TeamRecord.paused_until))
+    code.store(code.maximum(credit, 0), _at(team, TeamRecord.credit))
+    code.store(gain, _at(team, TeamRecord.last_gain))
+
+
+def _barrier(code: Writer) -> Writer:
+    """Each thread writes a line of its own and reads the others', so no line waits for several writers."""
+    context = code.parameter(POINTER)
+    first, member, members = (code.parameter(INDEX) for _ in range(3))
+    team = code.field(context, Context.team.offset, None)
+    own = _arrivals(team, first + member)
+    goal = code.load(_at(own, Arrivals.count), DType.I64) + 1
+    code.store_atomic(goal, _at(own, Arrivals.count))
+
+    def is_over() -> LlvmValue:
+        with code.loop(first, first + members, carried=[goal], nonempty=True) as each:
+            count = code.load_atomic(_at(_arrivals(team, each.index), Arrivals.count))
+            each.values = [code.minimum(each.values[0], count)]
+        return each.values[0].equals(goal) | code.load_atomic(_at(context, Context.status)).equals(CANCELLED)
+
+    with code.when(~is_over()):
+        start, stalled = code.now(), _at(own, Arrivals.stalled)
+        _spin(code, lambda _: is_over())
+        code.store(code.load(stalled, DType.I64) + code.now() - start, stalled)
+    return code
+
+
+def _serve(code: Writer) -> Writer:
+    worker = code.parameter(POINTER)
+    state, asleep = _at(worker, Worker.state), _at(worker, Worker.sleep)
+    code.flush_denormals()
+    code.store_atomic(_AWAKE, asleep)
+
+    def work() -> None:
+        team, task, arguments = (
+            code.load(_at(worker, x), None) for x in (Worker.team, Worker.task, Worker.arguments)
+        )
+        thread, threads = (code.load(_at(worker, x), DType.I64) for x in (Worker.thread, Worker.threads))
+        _do_part(team, task, arguments, thread, threads)
+        code.store_atomic(_IDLE, state)
+
+    def sleep() -> None:
+        # Whoever ends _ASLEEP decides: a caller that does so releases the lock, which must then be taken.
+        code.update_atomic("xchg", asleep, _ASLEEP)
+        posted = code.load_atomic(state, "seq_cst").equals(_POSTED)
+        with code.when(posted, [posted]) as stays_awake:
+            stays_awake[0] = code.swap_if(asleep, _ASLEEP, _AWAKE)
+        with code.when(~stays_awake[0]):
+            _take(code.load(_at(worker, Worker.lock), None))
+            code.store_atomic(_AWAKE, asleep)
+
+    with code.repeat() as forever:
+        most = code.select(code.load_atomic(_at(worker, Worker.frugal)).equals(0), _SPINS_TO_SLEEP, 0)
+        spins = _spin(code, lambda spins: code.load_atomic(state).equals(_POSTED) | (spins >= most))
+        with code.when(spins >= most):
+            sleep()
+        with code.when(code.swap_if(state, _POSTED, _RUNNING)):
+            work()
+        forever.again = code.flag(True)
+    return code
+
+
+def _hire(team: LlvmValue, wanted: LlvmValue) -> LlvmValue:
+    """Starts workers until there are `wanted`, or the system refuses one. Returns how many there are."""
+    code, size = team.code, _at(team, TeamRecord.size)
+    with code.loop(code.load(size, DType.I64), wanted) as each:
+        none_refused = code.load(size, DType.I64).equals(each.index)
+        with code.when(none_refused):
+            worker, lock = _worker(team, each.index), code.call("PyThread_allocate_lock", POINTER)
+            with code.when(lock.differs(code.constant(0, None))):
+                _take(lock)
+                code.store(lock, _at(worker, Worker.lock))
+                code.store(code.constant(_ROUSED), _at(worker, Worker.sleep))
+                started = code.call("PyThread_start_new_thread", INDEX, code.address_of("serve"), worker)
+                code.either(
+                    started.equals(-1),
+                    lambda: code.call_void("PyThread_free_lock", lock),
+                    lambda: code.store(code.value(each.index + 1), size),
+                )
+    return code.load(size, DType.I64)
+
+
+def _wake(worker: LlvmValue) -> None:
+    code, asleep = worker.code, _at(worker, Worker.sleep)
+    sleeps = code.load_atomic(asleep, "seq_cst").equals(_ASLEEP)
+    with code.when(sleeps), code.when(code.swap_if(asleep, _ASLEEP, _ROUSED)):
+        code.call_void("PyThread_release_lock", code.load(_at(worker, Worker.lock), None))
+
+
+def _spin(code: Writer, done: Callable[[LlvmValue], LlvmValue]) -> LlvmValue:
+    """Waits until `done`, which is given the count of spins so far. Returns that count."""
+    with code.repeat([code.constant(0)]) as waiting:
+        (spins,) = waiting.values
+        waiting.again = ~done(spins)
+        with code.when(waiting.again):
+            code.pause()
+            with code.when(((spins + 1) & _SPINS_TO_YIELD - 1).equals(0)):
+                code.call("sched_yield", WORD)
+        waiting.values = [spins + 1]
+    return waiting.values[0] - 1
+
+
+def _take(lock: LlvmValue) -> None:
+    lock.code.call("PyThread_acquire_lock", WORD, lock, lock.code.constant(1, DType.I32))
+
+
+def _worker(team: LlvmValue, n: Index) -> LlvmValue:
+    return team.code.at(_at(team, TeamRecord.workers), n * ctypes.sizeof(Worker))
+
+
+def _arrivals(team: LlvmValue, thread: Index) -> LlvmValue:
+    return team.code.at(_at(team, TeamRecord.arrivals), thread * ctypes.sizeof(Arrivals))
+
+
+def _at(record: LlvmValue, field: Any) -> LlvmValue:
+    return record.code.at(record, field.offset)

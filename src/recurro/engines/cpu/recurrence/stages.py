@@ -1,0 +1,249 @@
+"""Rewrites a recurrence as plain maps and contractions over one block of its rows.
+
+A product that needs no state is done ahead, for a whole chunk of steps.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from recurro.engines.cpu.contraction.schedule import choose_tiling
+from recurro.engines.cpu.machine.target import Target
+from recurro.engines.cpu.recurrence.row_blocks import RowBlock
+from recurro.engines.cpu.recurrence.schedule import RecurrenceSchedule
+from recurro.engines.cpu.recurrence.threads import meeting_cycles
+from recurro.ir.dims import Dim, Symbol, bounds
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import Contraction, Map, Product, Recurrence, Stage, Store, Write, sums_of
+from recurro.lower.offsets import nominal, ravel
+from recurro.lower.rewrite.axes import coalesced, indices_in, joined, without_divisions
+from recurro.lower.rewrite.forward import forwarded
+from recurro.lower.scalar import (
+    Apply,
+    Buffer,
+    Load,
+    Read,
+    Rewriter,
+    Scalar,
+    Sum,
+    choose,
+    extent,
+    moving,
+    new_axis,
+    position,
+    walk,
+)
+from recurro.lower.views import number
+
+Part = Map | Contraction
+_MANY_UNITS = 64
+
+
+@dataclass(frozen=True)
+class BlockKernels:
+    """The kernels of one block: before its first step, for each chunk, for each step, and after the last.
+
+    The loops around them bind the recurrence's group and time, and the symbols of the block and the chunk.
+    """
+
+    block: RowBlock
+    opening: Sequence[Part]
+    ahead: Sequence[Part]
+    step: Sequence[Part]
+    closing: Sequence[Part]
+    #: Pairs of buffers that change places after each step.
+    carries: Sequence[tuple[Buffer, Buffer]]
+    first_time: Symbol
+    times: Symbol
+
+
+def phases_of(kernel: Recurrence, schedule: RecurrenceSchedule, target: Target) -> BlockKernels:
+    return _Rewrite(kernel, schedule, target).phases()
+
+
+class _Rewrite:
+    def __init__(self, kernel: Recurrence, schedule: RecurrenceSchedule, target: Target) -> None:
+        self._once = extent(kernel.time) == 1
+        self._kernel, self._schedule, self._target = kernel, schedule, target
+        self._block = RowBlock(replace(kernel, lengths=None) if self._once else kernel, schedule)
+        self._first_time = Symbol("first_time", 0)
+        self._times = Symbol("chunk_steps", 1, schedule.most_chunk_rows)
+        steps, chunk = extent(kernel.time), schedule.chunk
+        even = isinstance(chunk, int) and (chunk == 1 or (isinstance(steps, int) and steps % chunk == 0))
+        self._step = new_axis("step", chunk if even and not schedule.overlap else self._times.dim)
+
+    def phases(self) -> BlockKernels:
+        kernel, block = self._kernel, self._block
+        opening: list[Part] = [*block.ordering()]
+        ahead: list[Part] = []
+        step: list[Part] = [*block.idling()]
+        closing: list[Part] = []
+        for stage in kernel.stages:
+            self._add_stage(stage, ahead, step)
+        for carry in kernel.carries:
+            slots = (carry.current, carry.following) if block.ordered else (carry.current,)
+            opening.append(
+                self._map(
+                    carry.unit, [block.store(Write(s, position(carry.unit), carry.initial)) for s in slots]
+                )
+            )
+            if carry.finals:
+                last = Rewriter(
+                    given={
+                        Read(carry.current, position(carry.unit)): Read(carry.following, position(carry.unit))
+                    }
+                    if self._once
+                    else {}
+                )
+                closing.append(
+                    self._map(carry.unit, [block.store(store.rewritten(last)) for store in carry.finals])
+                )
+        carries = [(block.buffer(carry.current), block.buffer(carry.following)) for carry in kernel.carries]
+        if self._once:
+            # The state then needs no place of its own, and its copies fold into the stages.
+            merged = forwarded([*opening, *step, *closing], [store.buffer for store in kernel.stores])
+            opening, step, closing, carries = [], [x for x in merged if isinstance(x, Part)], [], []
+        return BlockKernels(block, opening, ahead, step, closing, carries, self._first_time, self._times)
+
+    def _add_stage(self, stage: Stage, ahead: list[Part], step: list[Part]) -> None:
+        block = self._block
+        products = tuple(term.rewritten(block.rewrite) for term in stage.products)
+        stores = (*map(block.store, stage.writes), *map(block.store, stage.stores))
+        whole = Contraction(moving(self._kernel.group), moving(block.row), stage.unit, products, stores)
+        early = [
+            term
+            for term, was in zip(products, stage.products, strict=True)
+            if not isinstance(was.operand, Read)
+        ]
+        if early and not self._once:
+            whole = self._without(whole, early, ahead, timed=True)
+        if whole.products and self._gains_apart(whole):
+            whole = self._without(whole, whole.products, step, timed=False)
+        step.append(whole if whole.products else self._map(stage.unit, whole.stores))
+
+    def _map(self, unit: Symbol, stores: Sequence[Store]) -> Map:
+        return coalesced(without_divisions(Map(moving(self._block.row, unit), tuple(stores))))
+
+    def _gains_apart(self, whole: Contraction) -> bool:
+        """Whether tiles of one sum, with the gates in a pass of their own, beat tiles of all the sums."""
+        totals = sums_of(whole.scalars)
+        if len(totals) > 1 and self._schedule.crews.members == 1 and totals[0].dtype.is_integer:
+            # A tile of bytes keeps the arithmetic busy, so nothing would hide the latency of its few gates.
+            return nominal(extent(whole.unit)) >= _MANY_UNITS
+        if len(totals) == 1 or bounds(extent(self._block.row))[1] < 4:
+            return False
+        parts = [part for part, _ in self._bundles(whole, whole.products, timed=False)]
+        members, groups = self._schedule.crews.members, len(self._kernel.reverse)
+        together, *apart = (
+            choose_tiling(
+                x, self._target, self._schedule.likely_rows, threads=members * groups
+            ).product_cycles
+            for x in (whole, *parts)
+        )
+        sums = nominal(self._block.rows * extent(whole.unit)) * len(sums_of(whole.scalars))
+        return sum(apart) + meeting_cycles(members, sums) < 0.97 * together
+
+    def _without(
+        self, whole: Contraction, moved: Sequence[Product], earlier: list[Part], *, timed: bool
+    ) -> Contraction:
+        """`whole`, less some products, which are added to `earlier` as kernels that store their sums."""
+        loads: dict[int, Scalar] = {}
+        for part, results in self._bundles(whole, moved, timed=timed):
+            earlier.append(part)
+            self._block.buffers.append(part.stores[0].buffer)
+            loads |= results
+        staying = tuple(term for term in whole.products if term not in moved)
+
+        def resumed(x: Scalar) -> Scalar:
+            if not isinstance(x, Sum) or x.number not in loads:
+                return x
+            start = loads[x.number]
+            if x.start is not number(0, x.dtype):
+                start = Apply("add", (start, x.start))
+            return Sum(x.number, start) if any(x.number in term.weights for term in staying) else start
+
+        rewrite = Rewriter(replace=resumed)
+        return replace(
+            whole, products=staying, stores=tuple(store.rewritten(rewrite) for store in whole.stores)
+        )
+
+    def _bundles(
+        self, whole: Contraction, products: Sequence[Product], *, timed: bool
+    ) -> Iterator[tuple[Contraction, dict[int, Scalar]]]:
+        """For each set of sums that the same products feed, a kernel that has them as a batch of one sum, and
+        the loads of its results. If `timed`, it covers all the steps of a chunk."""
+        bundles: dict[tuple[tuple[Product, ...], DType], list[int]] = {}
+        for x in sums_of(whole.scalars):
+            if feeding := tuple(term for term in products if x.number in term.weights):
+                bundles.setdefault((feeding, x.dtype), []).append(x.number)
+        time, unit, schedule = self._kernel.time, whole.unit, self._schedule
+        rows = moving(self._step, self._block.row) if timed else whole.rows
+        at_step = Rewriter({time: self._first_time.dim + position(self._step)} if timed else {})
+        most_rows = schedule.most_chunk_rows if timed else schedule.most_rows
+        for (feeding, dtype), numbers in bundles.items():
+            gate = new_axis("gate", len(numbers))
+            buffer = Buffer(dtype, most_rows * len(numbers) * extent(unit))
+            offset = functools.partial(self._sum_offset, gate, unit)
+            terms = tuple(
+                Product(t.axes, at_step(t.operand), {0: _selected(gate, t, numbers)}) for t in feeding
+            )
+            store = Store(
+                buffer,
+                offset(self._kept_at(at_step.index(time.dim)) * timed, position(gate)),
+                Sum(0, number(0, dtype)),
+            )
+            part = Contraction((*whole.batch, *moving(gate)), rows, unit, terms, (store,))
+            part = _with_gates_joined(part, gate) if self._joins_gates(part) else part
+            now = self._kept_at(time.dim) * timed
+            yield (
+                _with_rows_joined(part),
+                {n: Load(buffer, offset(now, which)) for which, n in enumerate(numbers)},
+            )
+
+    def _joins_gates(self, part: Contraction) -> bool:
+        """Whether vectors had better run across the ends of the gates, than leave lanes idle at each."""
+        loads = (x for term in part.products for x in walk(term.weights.values()) if isinstance(x, Load))
+        return (
+            extent(part.unit) % self._target.lanes(DType.F32) != 0
+            and self._schedule.crews.members == 1
+            and self._schedule.overlap is None
+            and all(x.buffer.role == "constant" for x in loads)
+        )
+
+    def _kept_at(self, time: Dim) -> Dim:
+        """Where the sums done ahead for a time are. With an overlap they go round a ring."""
+        return (
+            time % self._schedule.most_chunk_rows if self._schedule.overlap else time - self._first_time.dim
+        )
+
+    def _sum_offset(self, gate: Symbol, unit: Symbol, step: Dim, which: Dim) -> Dim:
+        index = (step, position(self._block.row), which, position(unit))
+        return ravel(index, (1, self._block.rows, extent(gate), extent(unit)))
+
+
+def _selected(gate: Symbol, term: Product, numbers: Sequence[int]) -> Scalar:
+    *others, weight = (term.weights[n] for n in numbers)
+    for n, other in reversed(list(enumerate(others))):
+        weight = choose([n - gate.dim], other, weight)
+    return weight
+
+
+def _with_gates_joined(kernel: Contraction, gate: Symbol) -> Contraction:
+    if gate not in kernel.batch:
+        return kernel
+    units = extent(kernel.unit)
+    unit = new_axis("unit", extent(gate) * units)
+    rewrite = Rewriter({gate: unit.dim // units, kernel.unit: unit.dim - unit.dim // units * units})
+    products = tuple(term.rewritten(rewrite) for term in kernel.products)
+    stores = tuple(store.rewritten(rewrite) for store in kernel.stores)
+    return replace(kernel, batch=kernel.batch[:-1], unit=unit, products=products, stores=stores)
+
+
+def _with_rows_joined(kernel: Contraction) -> Contraction:
+    (store,) = kernel.stores
+    rows, runs = joined(kernel.rows, [store.offset, *indices_in(term.operand for term in kernel.products)])
+    if len(rows) == len(kernel.rows):
+        return kernel
+    rewrite = Rewriter({runs[0][0]: 0, runs[0][1]: rows[0].dim})
+    products = tuple(term.rewritten(rewrite) for term in kernel.products)
+    return replace(kernel, rows=tuple(rows), products=products, stores=(store.rewritten(rewrite),))

@@ -1,0 +1,1 @@
+"""Writes the CUDA C++ of a recurrence's persistent kernel."""

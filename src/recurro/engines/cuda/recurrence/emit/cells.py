@@ -1,0 +1,92 @@
+"""Writes the loops over a thread's cells: the pairs of a unit and a row that it computes."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from recurro.engines.cuda.recurrence.schedule.schedule import UNROLLED_PASSES, GpuSchedule
+from recurro.engines.cuda.recurrence.schedule.slots import width_of
+from recurro.engines.cuda.writer import CudaWriter, index_type
+from recurro.ir.dims import Symbol
+from recurro.lower.kernels import Recurrence
+from recurro.lower.scalar import extent
+
+
+class Pass(NamedTuple):
+    """A thread's place in the loops over a stage. `unit` may be past the stage's last."""
+
+    tile: str
+    number: str
+    unit: str
+
+
+@dataclass(frozen=True)
+class Cell:
+    """`row` counts within the tile. `index` picks from an array made by `Cells.array`."""
+
+    number: str
+    index: str
+    row: str
+    should_store: str
+
+
+@dataclass(frozen=True)
+class Cells:
+    """The text uses the variables that the emitter declares: `rank`, `worker`, `sharer` and `first_row`.
+
+    It also binds `last`, the team's last step.
+    """
+
+    code: CudaWriter
+    kernel: Recurrence
+    schedule: GpuSchedule
+    last: Symbol
+
+    def array(self, ctype: str, stem: str, width: int, zeroed: bool = False) -> str:
+        schedule = self.schedule
+        return self.code.array(
+            ctype, stem, schedule.tiles, schedule.passes(width), schedule.cells, zeroed=zeroed
+        )
+
+    def tiles(self) -> contextlib.AbstractContextManager[str]:
+        return self.code.loop("tile", self.schedule.tiles, unroll="all")
+
+    @contextlib.contextmanager
+    def passes(self, axis: Symbol, tile: str) -> Iterator[Pass]:
+        schedule, count = self.schedule, self.schedule.passes(width_of(axis))
+        with self.code.loop("pass", count, unroll="all" if count <= UNROLLED_PASSES else 1) as number:
+            unit = f"({number} * {schedule.blocks} + rank) * {schedule.units} + worker / {schedule.lanes}"
+            yield Pass(tile, number, self.code.let("u32", unit, "unit"))
+
+    @contextlib.contextmanager
+    def of_pass(self, axis: Symbol, at: Pass) -> Iterator[Cell]:
+        """A thread that is past the last row or unit repeats that one's work, and stores nothing."""
+        code, lanes = self.code, self.schedule.lanes
+        with code.loop("cell", self.schedule.cells, unroll="all") as number:
+            row = code.let("u32", f"worker % {min(lanes, self.schedule.rows)} + {lanes} * {number}", "row")
+            code.bind(axis, f"least<u32>({at.unit}, {axis.high})")
+            should_store = f"{self.bind_row(at.tile, row)} && {at.unit} <= {axis.high} && sharer == 0"
+            yield Cell(number, f"[{at.tile}][{at.number}][{number}]", row, should_store)
+
+    @contextlib.contextmanager
+    def all(self, axis: Symbol) -> Iterator[tuple[Pass, Cell]]:
+        with self.tiles() as tile, self.passes(axis, tile) as at, self.of_pass(axis, at) as cell:
+            yield at, cell
+
+    def bind_row(self, tile: str, row: str) -> str:
+        """Returns the condition that there is such a row."""
+        ctype, last = index_type(extent(self.kernel.row)), self.code.index(self.kernel.row.high)
+        wanted = self.code.let(ctype, f"first_row + {tile} * {self.schedule.rows} + {row}")
+        self.code.bind(self.kernel.row, f"least<{ctype}>({wanted}, {last})")
+        return f"{wanted} <= {last}"
+
+    def runs_backwards(self) -> str:
+        group, flags = self.code.index(self.kernel.group.dim), self.kernel.reverse
+        if len(set(flags)) == 1:
+            return str(flags[0]).lower()
+        return " || ".join(f"{group} == {n}" for n, flag in enumerate(flags) if flag)
+
+    def bind_time(self, step: str) -> None:
+        last = self.code.index(self.last.dim)
+        self.code.bind(self.kernel.time, f"{self.runs_backwards()} ? {last} - {step} : {step}")

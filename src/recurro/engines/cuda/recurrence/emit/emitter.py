@@ -1,0 +1,334 @@
+"""Writes the persistent kernel of a recurrence, as its schedule says."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from recurro.engines.cuda.context import CudaContext
+from recurro.engines.cuda.jobs import Job
+from recurro.engines.cuda.packing import converted, zero
+from recurro.engines.cuda.recurrence.emit.cells import Cell, Cells, Pass
+from recurro.engines.cuda.recurrence.emit.images import Images
+from recurro.engines.cuda.recurrence.emit.mailboxes import GridTeam
+from recurro.engines.cuda.recurrence.emit.multiplier import ProductWriter
+from recurro.engines.cuda.recurrence.emit.teams import BlockTeam, ClusterTeam
+from recurro.engines.cuda.recurrence.emit.traffic import Traffic
+from recurro.engines.cuda.recurrence.schedule.layout import SharedLayout
+from recurro.engines.cuda.recurrence.schedule.phases import phases_of
+from recurro.engines.cuda.recurrence.schedule.prefetch import unrounded
+from recurro.engines.cuda.recurrence.schedule.schedule import WARP, GpuSchedule
+from recurro.engines.cuda.recurrence.schedule.slots import (
+    Register,
+    Replica,
+    StepSlots,
+    Terms,
+    own_axis,
+    width_of,
+)
+from recurro.engines.cuda.scalars import Scalars, combiner
+from recurro.engines.cuda.writer import CudaWriter, index_type, literal, type_name
+from recurro.ir.dims import Symbol, minimum
+from recurro.lower.kernels import Recurrence, Stage, sums_of
+from recurro.lower.scalar import Fold, Read, Rewriter, Scalar, Slot, extent, walk
+from recurro.ops.primitives.reductions import identity
+from recurro.runtime.cuda.plan import Geometry
+
+_TEAMS = {"block": BlockTeam, "cluster": ClusterTeam, "grid": GridTeam}
+
+
+def generate_recurrence(kernel: Recurrence, schedule: GpuSchedule, context: CudaContext) -> list[Job]:
+    return _Emitter(kernel, schedule, context).generate()
+
+
+class _Emitter:
+    def __init__(self, kernel: Recurrence, schedule: GpuSchedule, context: CudaContext) -> None:
+        self.slots = StepSlots(kernel, schedule.cores, scattered=schedule.sections > 1)
+        self.kernel, self.schedule, self.context, self.code = (
+            self.slots.kernel,
+            schedule,
+            context,
+            CudaWriter(),
+        )
+        self.layout = SharedLayout(self.slots, schedule)
+        self.last = Symbol("last", 0, kernel.time.high)
+        self.cells = Cells(self.code, self.kernel, schedule, self.last)
+        self.images = Images(self.slots, schedule, self.layout)
+        self.multiplier = ProductWriter(self.code, self.images)
+        self.team = _TEAMS[schedule.exchange](self.cells, self.images)
+        gates = dict.fromkeys(("sigmoid", "tanh"), "rough") if schedule.is_rough else {"sigmoid": "quick"}
+        namespaces = {"mul": "quick", **gates} if context.fuses else context.namespaces
+        namespaces = {**namespaces, "sigmoid": "op"} if context.exact_sigmoids else namespaces
+        self.scalars = Scalars(self.code, context.checks, namespaces=namespaces)
+        #: The arrays of the registers: those that a step writes, and those that it finds.
+        self.written: dict[Register, str] = {}
+        self.carried: dict[Register, str] = {}
+        self.traffic = Traffic(self.cells, self.scalars)
+
+    def generate(self) -> list[Job]:
+        code, schedule, stages = self.code, self.schedule, self.kernel.stages
+        jobs = self.team.jobs_before(self.context)
+        self._declare_thread()
+        with self._each_item():
+            jobs += self.multiplier.load_weights(self.context)
+            stops_early = self._find_last_step()
+            self._start_registers()
+            spread = [stage for stage in stages if stage not in self.slots.replicated]
+            for stage in spread:
+                self.team.find_routes(stage)
+            self.traffic.start(spread)
+            self._start_images()
+            self.team.start()
+            self._run_steps()
+            self._store_finals()
+            self.team.finish()
+            if stops_early:
+                self._store_zeros()
+
+        is_grid = schedule.exchange == "grid"
+        teams = (
+            minimum(self.team.items, self.context.target.processors // schedule.blocks)
+            if is_grid
+            else self.team.items
+        )
+        cluster = schedule.blocks if schedule.exchange == "cluster" else 1
+        geometry = Geometry(
+            schedule.threads, self.layout.shared_bytes, cluster, cooperative=is_grid, urgent=True
+        )
+        headers = ["products", "exchange"]
+        return [*jobs, code.finish("recurrence", headers, geometry, teams * schedule.blocks, str(schedule))]
+
+    def _run_steps(self) -> None:
+        code, (phases, tail) = self.code, phases_of(self.slots, self.schedule)
+
+        def finish(tile: str, step: str) -> None:
+            self.cells.bind_time(step)
+            self._get_ready(tail, tile, step)
+            self._run_stages(tail, tile, step)
+
+        # Unrolled, a step that begins by using its inputs would wait for the next step's as well.
+        is_unrolled = self.schedule.is_quick or any(stage.products for stage in self.kernel.stages[:1])
+        with code.loop(
+            "step", self.last.dim + 1, unroll=self.schedule.unrolled_steps if is_unrolled else 1
+        ) as step:
+            self.cells.bind_time(step)
+            for phase in phases:
+                with self.cells.tiles() as tile:
+                    self._get_ready(phase, tile, step)
+                    if tail and phase is phases[0]:
+                        with code.when(f"{step} > 0"):
+                            finish(tile, f"({step} - 1)")
+                        self._advance_carries(tile)
+                    self._run_stages(phase, tile, step)
+                    if not tail and phase is phases[-1]:
+                        self._advance_carries(tile)
+        if tail:
+            with self.cells.tiles() as tile:
+                finish(tile, code.index(self.last.dim))
+                self._advance_carries(tile)
+
+    def _get_ready(self, phase: list[Stage], tile: str, step: str) -> None:
+        for stage in phase:
+            self.traffic.before(stage, tile, step)
+
+    def _run_stages(self, phase: list[Stage], tile: str, step: str) -> None:
+        """The team waits for what the last stage sends, so nothing is stored before that."""
+        for stage in phase:
+            n = self.kernel.stages.index(stage)
+            self.multiplier.before_wait(stage, tile, step)
+            if stage not in self.slots.replicated:
+                self.team.expect(stage, tile, step)
+            with self.code.when(*[f"{step} > 0"] * (n == 0)):
+                self._receive(self.kernel.stages[n - 1], tile, step if n else f"({step} - 1)")
+            self.team.before(stage, tile, step)
+            self._run_stage(stage, tile, step)
+            self.team.after(stage, tile, step)
+        self.code.line("__syncwarp();")  # It keeps the compiler from putting what follows first.
+        for stage in phase:
+            self.traffic.after(stage, tile, step)
+
+    def _declare_thread(self) -> None:
+        code, schedule = self.code, self.schedule
+        code.line("const u32 thread = kept(threadIdx.x);")
+        code.line(f"__builtin_assume(thread < {schedule.threads});")
+        code.line(f"const u32 rank = blockIdx.x % {schedule.blocks}, worker = thread % {schedule.workers};")
+        # The shuffle shows the compiler that a warp's threads all take the same branches.
+        part = f"__shfl_sync(ALL_LANES, threadIdx.x / {schedule.workers}, 0)" if schedule.parts > 1 else "0"
+        code.line(f"const u32 part = {part}, sharer = worker % {schedule.lanes} / {schedule.rows};")
+        code.line("Patience patience{fault};")
+        code.line("char* const shared = at_shared(kept(shared_address(shared_memory())));")
+        self.team.declare()
+        self.multiplier.declare()
+
+    @contextlib.contextmanager
+    def _each_item(self) -> Iterator[None]:
+        """A grid holds only as many teams as can be resident, so they take the items in turn."""
+        code, schedule, groups = self.code, self.schedule, width_of(self.kernel.group)
+        code.line(f"u32 item = blockIdx.x / {schedule.blocks};")
+        turns = f"for (; item < {code.index(self.team.items)}; item += gridDim.x / {schedule.blocks})"
+        with code.block(turns if schedule.exchange == "grid" else ""):
+            code.bind(self.kernel.group, f"item % {groups}")
+            ctype, rows = index_type(extent(self.kernel.row)), schedule.rows * schedule.tiles
+            code.line(f"const {ctype} first_row = {ctype}(item / {groups}) * {rows};")
+            yield
+
+    def _find_last_step(self) -> bool:
+        """A team stops with its longest row. Returns whether that may be before the sequence ends."""
+        code, kernel = self.code, self.kernel
+        if kernel.lengths is None or any(store.indices for store in kernel.stores):
+            code.bind(self.last, code.index(kernel.time.high))
+            return False
+        code.line("i64 longest = 1;")
+        with code.loop("row", self.schedule.rows * self.schedule.tiles, unroll=8) as row:
+            self.cells.bind_row("0", row)
+            code.line(f"longest = greatest<i64>(longest, {self.scalars(kernel.lengths)});")
+        code.bind(self.last, f"least<i64>(longest - 1, {code.index(kernel.time.high)})")
+        return True
+
+    def _store_zeros(self) -> None:
+        code, time = self.code, self.kernel.time
+        with code.when("part == 0"), code.loop("t", extent(time), code.index(self.last.dim + 1)) as moment:
+            code.bind(time, moment)
+            for stage in (stage for stage in self.kernel.stages if stage.stores):
+                zeros = [replace(store, value=zero(store.value.dtype)) for store in stage.stores]
+                with self.cells.all(stage.unit) as (_, cell):
+                    self.scalars.store(zeros, cell.should_store)
+
+    def _start_registers(self) -> None:
+        for register in self.slots.registers:
+            ctype = type_name(register.slot.dtype.computed_as)
+            self.written[register] = self.cells.array(ctype, "written", register.width)
+            if (carry := self.slots.carries.get(register.slot)) is not None:
+                self.carried[register] = carried = self.cells.array(ctype, "carried", register.width)
+                initial = _rounded(Rewriter({carry.unit: register.unit})(carry.initial), register.slot)
+                with self.cells.all(own_axis(register.width)) as (_, cell):
+                    both = f"{carried}{cell.index} = {self.written[register]}{cell.index}"
+                    self.code.line(f"{both} = {self.scalars(initial)};")
+
+    def _advance_carries(self, tile: str) -> None:
+        for register, carried in self.carried.items():
+            axis = own_axis(register.width)
+            with self.cells.passes(axis, tile) as at, self.cells.of_pass(axis, at) as cell:
+                self.code.line(f"{carried}{cell.index} = {self.written[register]}{cell.index};")
+
+    def _start_images(self) -> None:
+        code, schedule = self.code, self.schedule
+        code.line(f"clear<{schedule.threads}>(shared, {self.layout.image_bytes});")
+        code.line("__syncthreads();")
+        for image in self.slots.images:
+            if (carry := self.slots.carries.get(image.slot)) is None:
+                continue
+            width = image.slot.width
+            with code.loop(
+                "n", schedule.tiles * schedule.rows * width, "threadIdx.x", schedule.threads, 4
+            ) as n:
+                tile, row = f"({n} / {width * schedule.rows})", f"({n} / {width} % {schedule.rows})"
+                self.cells.bind_row(tile, row)
+                code.bind(carry.unit, f"{n} % {width}")
+                initial = self.scalars(_rounded(carry.initial, image.slot))
+                self._set(image, tile, "0", self.images.offset(image, row, f"({n} % {width})"), initial)
+
+    def _set(self, image: Replica, tile: str, version: str, offset: str, value: str) -> None:
+        place = self.images.element(image, tile, version, offset)
+        self.code.line(f"{place} = {self.images.converted(image, value)};")
+
+    def _receive(self, stage: Stage, tile: str, step: str) -> None:
+        if self.slots.filled[stage] and stage in self.slots.replicated:
+            self.code.line("__syncthreads();")
+        elif self.slots.filled[stage]:
+            self.team.receive(stage, tile, step)
+
+    def _run_stage(self, stage: Stage, tile: str, step: str) -> None:
+        if stage in self.slots.replicated:
+            self._run_replicated(stage, tile, step)
+            return
+        if stage in self.slots.shares:
+            for share in self.multiplier.shares(stage):
+                self.team.send_share(stage, tile, step, *share)
+            return
+        with self.cells.passes(stage.unit, tile) as at:
+            sums = self.multiplier.multiply(stage, at)
+            self._forget_registers(stage, at)
+            with self.code.when("part == 0"):
+                if stage in self.slots.scattered_by:
+                    sums = self.multiplier.added_shares(stage, tile, step)
+                self._update(stage, at, step, sums)
+
+    def _forget_registers(self, stage: Stage, at: Pass) -> None:
+        """Only the first part writes them, so the compiler would keep the old values for the others."""
+        registers = (self.slots.register(stage, write) for write in stage.writes)
+        for register in (x for x in registers if x is not None and self.schedule.parts > 1):
+            for cell in range(self.schedule.cells):
+                self.code.line(f"{self.written[register]}[{at.tile}][{at.number}][{cell}] = {{}};")
+
+    def _run_replicated(self, stage: Stage, tile: str, step: str) -> None:
+        code, schedule = self.code, self.schedule
+        with code.loop("row", schedule.rows, f"threadIdx.x / {WARP}", schedule.threads // WARP) as row:
+            has_row = self.cells.bind_row(tile, row)
+            code.bind(stage.unit, "0")
+            scalars = replace(self._reading(stage, tile, step, row), team=WARP)
+            for write, image in self.slots.sent[stage]:
+                offset = self.images.offset(image, row, code.index(write.unit))
+                self._set(image, tile, f"{step} + 1", offset, scalars(_rounded(write.value, write.slot)))
+            scalars.store(stage.stores, has_row, "rank == 0", f"threadIdx.x % {WARP} == 0")
+
+    def _update(self, stage: Stage, at: Pass, step: str, sums: dict[int, str]) -> None:
+        """The pointwise work."""
+        code = self.code
+        self.traffic.fetch(stage, at, step, after="wait")
+        sent = [(w, x, unrounded(_rounded(w.value, w.slot), x.dtype)) for w, x in self.slots.sent[stage]]
+        results = {x: code.array(type_name(x.dtype), "result", self.schedule.cells) for _, _, x in sent}
+        with self.cells.of_pass(stage.unit, at) as cell:
+            scalars = self._in_cell(stage, at, step, cell, sums)
+            for scalar, array in results.items():
+                code.line(f"{array}[{cell.number}] = {scalars(scalar)};")
+            for write in stage.writes:
+                if (register := self.slots.register(stage, write)) is not None:
+                    rounded = scalars(_rounded(write.value, write.slot))
+                    code.line(f"{self.written[register]}{cell.index} = {rounded};")
+            self.traffic.hold(stage, at, cell, scalars)
+        self.traffic.fetch(stage, at, step, after="work")
+        for write, image, value in sent:
+            self.team.send(stage, at, step, write, image, results[value])
+
+    def _in_cell(self, stage: Stage, at: Pass, step: str, cell: Cell, sums: dict[int, str]) -> Scalars:
+        self.traffic.in_cell(stage, at, cell)
+        for fold in (x for x in walk(stage.scalars) if isinstance(x, Fold)):
+            if isinstance(fold.body, Read) and isinstance(fold.body.slot, Terms):
+                image = self.slots.image(fold.body)
+                self.code.remember(fold, self._folded_totals(image, fold, at, step, cell))
+        totals = {total.number: literal(0, total.dtype) for total in sums_of(stage.scalars)}
+        totals |= {number: f"{pointer}[{cell.number}]" for number, pointer in sums.items()}
+        return replace(self._reading(stage, at.tile, step, cell.row, cell.index), sums=totals)
+
+    def _folded_totals(self, image: Replica, fold: Fold, at: Pass, step: str, cell: Cell) -> str:
+        first = self.images.element(image, at.tile, f"{step} + 1", self.images.offset(image, cell.row, "0"))
+        sizes = f"{self.schedule.width(image)}, {self.schedule.rows}, {self.schedule.lanes}"
+        nothing = literal(identity(fold.function, fold.dtype), fold.dtype)
+        folded = f"fold_totals<{sizes}>(&{first}, {nothing}, {combiner(fold.function, fold.dtype)})"
+        return self.code.let(type_name(fold.dtype), folded)
+
+    def _reading(self, stage: Stage, tile: str, step: str, row: str, index: str = "") -> Scalars:
+        def read(scalar: Read) -> str:
+            if (register := self.slots.register(stage, scalar)) is not None:
+                return (self.carried if self.slots.is_current(scalar.slot) else self.written)[
+                    register
+                ] + index
+            image = self.slots.image(scalar)
+            offset = self.images.offset(image, row, self.code.index(scalar.unit))
+            return self.images.element(image, tile, self.images.version_read(scalar.slot, step), offset)
+
+        return replace(self.scalars, read=read)
+
+    def _store_finals(self) -> None:
+        steps = self.code.index(self.last.dim + 1)
+        with self.cells.tiles() as tile:
+            self._receive(self.kernel.stages[-1], tile, f"({steps} - 1)")
+        for stage in self.slots.finals:
+            with self.code.when("part == 0"), self.cells.all(stage.unit) as (at, cell):
+                self._reading(stage, at.tile, steps, cell.row, cell.index).store(
+                    stage.stores, cell.should_store
+                )
+
+
+def _rounded(value: Scalar, slot: Slot) -> Scalar:
+    return converted(value, slot.dtype)

@@ -1,0 +1,137 @@
+"""Writes how the blocks of a team that is not a cluster meet in L2."""
+
+from recurro.engines.cuda.context import CudaContext
+from recurro.engines.cuda.jobs import Job
+from recurro.engines.cuda.maps import generate_map
+from recurro.engines.cuda.packing import flat
+from recurro.engines.cuda.recurrence.emit.cells import Cells
+from recurro.engines.cuda.recurrence.emit.images import Images
+from recurro.engines.cuda.recurrence.emit.teams import BlockTeam, Message
+from recurro.engines.cuda.recurrence.schedule.schedule import WORD_BYTES
+from recurro.engines.cuda.recurrence.schedule.slots import Replica
+from recurro.ir.dims import Dim, bounds
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import Map, Stage, Store
+from recurro.lower.scalar import Buffer, Number, choose, extent, new_axis
+
+#: `EMPTY` of exchange.cuh.
+_EMPTY = 2**32 - 1
+#: Steps take turns at a ring of mailboxes. A thread that posts also empties its place in the one of `_LAG`
+#: steps ago, which all have collected by then. Within half a ring it has a fence, and it posts again before
+#: that mailbox's turn comes. So whoever has seen that post finds no old mail there.
+_LAG = 2
+#: A fence costs most of a short step, which so gets as long a ring as these bytes for each block allow.
+_RINGS, _RING_BYTES = (8, 16, 32, 64, 128), 1 << 15
+#: A look into a mailbox that is not full costs a whole trip to L2, and slows the posts. So it is put off.
+_PAUSE_CYCLES = 200
+
+
+class GridTeam(BlockTeam):
+    """Blocks post to mailboxes in global memory, as [item][step][readers][tile], and copy them to images."""
+
+    _sends_chunks = True
+
+    def __init__(self, cells: Cells, images: Images) -> None:
+        super().__init__(cells, images)
+        stages = [stage for stage in self._kernel.stages if stage not in self._slots.replicated]
+        self._posting = [stage for stage in stages if self._remote(stage)]
+        sizes = {x: self._schedule.image_bytes(x) for stage in self._posting for x in self._remote(stage)}
+        each = self._schedule.tiles * sum(size / self._readers(image) for image, size in sizes.items())
+        longest = 0 if self._schedule.looks_ahead else 2 * bounds(extent(self._kernel.time))[1]
+        self._ring = max((n for n in _RINGS if n <= longest and n * each <= _RING_BYTES), default=_RINGS[0])
+        self._mailboxes = {x: Buffer(DType.U32, self._count(x) * (size // 4)) for x, size in sizes.items()}
+
+    def jobs_before(self, context: CudaContext) -> list[Job]:
+        """Empties the mailboxes, but for their padding, which no block will post."""
+        jobs: list[Job] = []
+        for image, buffer in self._mailboxes.items():
+            schedule, box = self._schedule, new_axis("box", self._count(image))
+            rows, pitch = schedule.rows, schedule.pitch(image)
+            unit: Dim
+            if image.kind in ("totals", "shares"):
+                axes = (box, new_axis("unit", pitch), new_axis("row", rows))
+                unit = axes[1].dim
+            elif schedule.is_in_words(image):
+                run = WORD_BYTES // image.dtype.itemsize
+                axes = (box, new_axis("word", pitch // run), new_axis("part", rows * WORD_BYTES // 4))
+                unit = axes[1].dim * run + (0 if self._is_chunked(image) else axes[2].dim % run)
+            else:
+                axes = (box, new_axis("row", rows), new_axis("unit", pitch))
+                unit = axes[2].dim
+            empty, zero = Number(_EMPTY, DType.U32), Number(0, DType.U32)
+            value = choose([schedule.width(image) - 1 - unit], empty, zero)
+            jobs.append(generate_map(Map(axes, (Store(buffer, flat(axes), value),)), context))
+        return jobs
+
+    def before(self, stage: Stage, tile: str, step: str) -> None:
+        if self._schedule.looks_ahead and stage in self._posting:
+            with self._code.when(f"{tile} == {self._schedule.tiles - 1}"):
+                self._look(stage, "0", step)
+
+    def after(self, stage: Stage, tile: str, step: str) -> None:
+        if stage is self._posting[0]:
+            half = self._ring // 2
+            self._code.line(f"if ({tile} == 0 && {step} % {half} == {half - 1}) fence();")
+
+    def receive(self, stage: Stage, tile: str, step: str) -> None:
+        code, schedule = self._code, self._schedule
+        if schedule.tiles == 1 and self._remote(stage):
+            code.line("__syncthreads();")
+            code.line(f"pause({_PAUSE_CYCLES});")
+        for sizes, arguments in self._deliveries(stage, tile, step):
+            code.line(f"collect<{sizes}, {int(schedule.looks_ahead)}>(patience, {arguments});")
+        code.line("__syncthreads();")
+        if schedule.looks_ahead:
+            with code.when(f"{tile} < {schedule.tiles - 1}"):
+                self._look(stage, f"({tile} + 1)", step)
+
+    def finish(self) -> None:
+        """The block's next item starts by clearing the images."""
+        self._code.line("__syncthreads();")
+
+    def _look(self, stage: Stage, tile: str, step: str) -> None:
+        for sizes, arguments in self._deliveries(stage, tile, step):
+            self._code.line(f"look_ahead<{sizes}>({arguments});")
+
+    def _deliveries(self, stage: Stage, tile: str, step: str) -> list[tuple[str, str]]:
+        """For each image, the sizes and the arguments that the functions of exchange.cuh take."""
+        return [
+            (
+                f"{self._schedule.threads}, {self._schedule.image_bytes(image)}",
+                f"shared + {self._images.start(image, tile, f'{step} + 1')}, "
+                f"{self._mailbox(image, 'rank', tile, step, '0')}, thread",
+            )
+            for image in self._remote(stage)
+        ]
+
+    def _deliver(self, stage: Stage, tile: str, step: str, message: Message) -> None:
+        image, (first, further) = message.image, message.receiver or ("rank", "0")
+        if self._schedule.is_local(image):
+            super()._deliver(stage, tile, step, message)
+            return
+        tile = f"({further} * {self._schedule.tiles} + {tile})"
+        now, old = (
+            self._mailbox(image, first, tile, x, message.offset)
+            for x in (step, f"{step} + {self._ring - _LAG}")
+        )
+        has_unit = f"{message.offset} < {self._schedule.image_bytes(image)}"
+        with self._code.when(*[has_unit] * (image.kind == "whole"), f"{message.sharer} == 0"):
+            self._code.line(f"post({now}, {message.value});")
+            self._code.line(f"unpost({old}, {message.value});")
+
+    def _readers(self, image: Replica) -> int:
+        """How many blocks collect the same mail."""
+        return {"section": self._schedule.members, "shares": 1}.get(image.kind, self._schedule.blocks)
+
+    def _count(self, image: Replica) -> Dim:
+        return (
+            self.items * (self._schedule.blocks // self._readers(image)) * self._ring * self._schedule.tiles
+        )
+
+    def _mailbox(self, image: Replica, rank: str, tile: str, step: str, offset: str) -> str:
+        """The tile comes last, so that it is a constant in the instruction and takes no register."""
+        schedule, readers, size = self._schedule, self._readers(image), self._schedule.image_bytes(image)
+        start = f"(char*){self._code.pointer(self._mailboxes[image], stored=True)}"
+        of_step = schedule.blocks // readers * schedule.tiles * size
+        box = f"u32({step}) % {self._ring} * {of_step} + {rank} / {readers} * {schedule.tiles * size}"
+        return f"({start} + i64(item) * {self._ring * of_step} + u32({box} + {offset}) + {tile} * {size})"

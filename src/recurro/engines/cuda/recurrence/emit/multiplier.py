@@ -1,0 +1,143 @@
+"""Writes the products of a step, with the templates of products.cuh."""
+
+from collections.abc import Iterator
+
+from recurro.engines.cuda.context import CudaContext
+from recurro.engines.cuda.jobs import Job
+from recurro.engines.cuda.recurrence.emit.cells import Pass
+from recurro.engines.cuda.recurrence.emit.images import Images
+from recurro.engines.cuda.recurrence.emit.weights import pack_weights
+from recurro.engines.cuda.recurrence.schedule.layout import batches, summed
+from recurro.engines.cuda.recurrence.schedule.slots import width_of
+from recurro.engines.cuda.writer import CudaWriter, type_name
+from recurro.lower.kernels import Product, Stage, sums_of
+from recurro.lower.scalar import Read
+
+
+class ProductWriter:
+    """The text uses the emitter's variables `shared`, `rank`, `part` and `worker`."""
+
+    def __init__(self, code: CudaWriter, images: Images) -> None:
+        self._code, self._images = code, images
+        self._slots, self._schedule, self._layout = images.slots, images.schedule, images.layout
+        stages = self._slots.kernel.stages
+        self._stages = {product: stage for stage in stages for product in stage.products}
+        self._weights: dict[Product, str] = {}
+        self._places: dict[Product, str] = {}
+        self._states: dict[Product, str] = {}
+        #: For products done before the wait: an array for each gate, with its sum in each cell.
+        self._early: dict[Product, list[str]] = {}
+
+    def declare(self) -> None:
+        for product, stage in self._stages.items():
+            rounds = (
+                0 if stage in self._slots.shares else self._schedule.rounds(self._slots.operands[product])
+            )
+            place = f"kept({self._template(product)}::place(part * {rounds}))"
+            self._places[product] = self._code.let("u32", place, "place")
+        if self._slots.shares:
+            schedule, rows = self._schedule, self._schedule.rows // self._schedule.cells
+            holder = f"(worker / {schedule.lanes} * {rows} + worker % {rows}) * {4 * schedule.cells}"
+            self._code.line(f"const u32 own_share = kept({holder});")
+
+    def load_weights(self, context: CudaContext) -> list[Job]:
+        """Returns the jobs that pack those which are not constant."""
+        code, schedule, group = self._code, self._schedule, self._slots.kernel.group
+        jobs: list[Job] = []
+        for (product, stage), residence in zip(self._stages.items(), schedule.residence, strict=True):
+            operand = self._slots.operands[product]
+            packed, packing = pack_weights(self._slots, stage, product, schedule, context)
+            jobs += packing
+            passes, gates = batches(self._slots, schedule, stage, product)
+            counts = (gates, passes, schedule.rounds(operand))
+            sizes = ", ".join(map(str, (self._template(product), *counts, *residence, schedule.threads)))
+            block = f"(i64({code.index(group.dim)}) * {schedule.blocks} + rank)"
+            start = f"{code.pointer(packed)} + {block} * {packed.size // (width_of(group) * schedule.blocks)}"
+            self._weights[product] = name = code.name("weights")
+            code.line(f"const Weights<{sizes}> {name}({start}, shared + {self._layout.weights[product]});")
+        return jobs
+
+    def before_wait(self, stage: Stage, tile: str, step: str) -> None:
+        """The thread has nothing else to do, so it finds the states, and multiplies those that have come."""
+        for product in stage.products:
+            assert isinstance(product.operand, Read)
+            operand, version = (
+                self._slots.operands[product],
+                self._images.version_read(product.operand.slot, step),
+            )
+            start = self._images.start(operand, tile, version)
+            located = f"{self._template(product)}::locate(shared, {start} + {self._places[product]})"
+            self._states[product] = self._code.let("auto", located, "state")
+            if self._slots.is_early(stage, product) and self._schedule.passes(width_of(stage.unit)) == 1:
+                dtype = self._schedule.cores.accumulated_as if self._schedule.cores else operand.dtype
+                ctype, pin = type_name(dtype), "pinned" * dtype.is_float
+                sums = ([f"{pin}({text})" for text in gate] for gate in self._product(product, "0"))
+                self._early[product] = [self._code.values(ctype, "early", texts) for texts in sums]
+
+    def shares(self, stage: Stage) -> Iterator[tuple[str, int, str]]:
+        """Multiplies a scattered product. Yields which of its part's sections, a gate, and their share."""
+        code, schedule, (product,) = self._code, self._schedule, stage.products
+        (passes, sums), gates = batches(self._slots, schedule, stage, product), len(product.weights)
+        with code.loop("batch", passes, unroll="all") as batch:
+            for n, texts in enumerate(self._product(product, batch)):
+                share = code.let(f"Vector<f32, {schedule.cells}>", f"{{{', '.join(texts)}}}", "share")
+                yield f"({batch} * {sums // gates} + {n // gates})", n % gates, share
+
+    def added_shares(self, stage: Stage, tile: str, step: str) -> dict[int, str]:
+        """As `multiply`, for a stage whose product was scattered."""
+        code, schedule, sender = self._code, self._schedule, self._slots.scattered_by[stage]
+        image, sums = self._slots.shares[sender], {}
+        start, stride = self._images.start(image, tile, f"{step} + 1"), image.slot.width * schedule.units
+        for gate, number in enumerate(summed(sender)):
+            sizes = f"{schedule.sections}, {schedule.cells}, {stride * schedule.rows // schedule.cells}"
+            first = f"shared + {start} + {self._images.share(image, '0', str(gate))}"
+            sums[number] = code.let("auto", f"add_shares<{sizes}>({first})", "sum") + ".at"
+        return sums
+
+    def multiply(self, stage: Stage, at: Pass) -> dict[int, str]:
+        """For each sum, a pointer to what the products add to it in each cell."""
+        code, schedule, numbers = self._code, self._schedule, summed(stage)
+        terms: dict[int, list[list[str]]] = {number: [] for number in numbers}
+        for product in stage.products:
+            early = [[f"{x}[{cell}]" for cell in range(schedule.cells)] for x in self._early.get(product, ())]
+            for number, texts in zip(
+                product.weights, early or self._product(product, at.number), strict=True
+            ):
+                terms[number].append(texts)
+
+        def in_cells(number: int) -> list[str]:
+            return [" + ".join(texts) for texts in zip(*terms[number], strict=True)]
+
+        ctypes = {total.number: type_name(total.dtype) for total in sums_of(stage.scalars)}
+        if schedule.parts == 1 or not numbers:
+            return {number: code.values(ctypes[number], "sum", in_cells(number)) for number in numbers}
+        sums = code.values(
+            ctypes[numbers[0]], "sums", [text for number in numbers for text in in_cells(number)]
+        )
+        place = f"({at.tile} * {schedule.passes(width_of(stage.unit))} + {at.number})"
+        room = f"shared + {self._layout.partials[stage]} + {place} * {self._layout.partial_bytes[stage]}"
+        code.line(f"add_parts<{schedule.parts}, {schedule.workers}>({sums}, {room}, part, worker);")
+        return {number: f"({sums} + {n * schedule.cells})" for n, number in enumerate(numbers)}
+
+    def _product(self, product: Product, pass_: str) -> list[list[str]]:
+        """Each gate's sum in each cell."""
+        name, cells = self._code.name("product"), range(self._schedule.cells)
+        self._code.line(f"{self._template(product)} {name}{{{self._states[product]}}};")
+        self._code.line(f"{self._weights[product]}.multiply({name}, {pass_});")
+        return [[f"{name}.sum({gate}, {cell})" for cell in cells] for gate in range(self._sums(product))]
+
+    def _sums(self, product: Product) -> int:
+        return batches(self._slots, self._schedule, self._stages[product], product)[1]
+
+    def _template(self, product: Product) -> str:
+        schedule, operand, gates = self._schedule, self._slots.operands[product], self._sums(product)
+        first, chains = (
+            f"{type_name(schedule.cores or operand.dtype)}, {gates}",
+            schedule.chains(gates, operand),
+        )
+        if not schedule.cores:
+            pitch = schedule.pitch(operand)
+            return f"LaneProduct<{first}, {schedule.rows}, {schedule.lanes}, {pitch}, {chains}>"
+        if schedule.cells > 1:
+            return f"PairedProduct<{first}, {chains}>"
+        return f"FoldedProduct<{first}, {schedule.rows}, {chains}>"

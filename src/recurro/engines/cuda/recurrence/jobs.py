@@ -1,0 +1,76 @@
+"""Turns each recurrence into one persistent kernel, and the large products that can be done ahead of it."""
+
+from dataclasses import replace
+
+from recurro.engines.cuda.context import CudaContext
+from recurro.engines.cuda.contraction import contraction_jobs
+from recurro.engines.cuda.jobs import Alternatives, Chunked, Job, parted
+from recurro.engines.cuda.recurrence.emit.emitter import generate_recurrence
+from recurro.engines.cuda.recurrence.rewrite.prepare import Prepared, prepared
+from recurro.engines.cuda.recurrence.rewrite.windows import new_chunk, window
+from recurro.engines.cuda.recurrence.schedule.search import choose_schedule
+from recurro.engines.cuda.recurrence.schedule.slots import width_of
+from recurro.engines.cuda.recurrence.stepwise import stepwise_jobs
+from recurro.engines.cuda.recurrence.waves import Wave
+from recurro.ir.dims import MAX_SIZE, Dim, bounds, maximum, minimum, substitute, symbols_of
+from recurro.lower.kernels import Contraction, Recurrence, sums_of
+from recurro.lower.scalar import extent
+
+#: When the number of rows is not known, each of these has a schedule, so that no batch compiles again.
+#: The last also takes all that are larger.
+_TYPICAL_ROWS = (8, 64, 512)
+#: A longer sequence than has room in about this much scratch memory goes in chunks.
+SCRATCH_BYTES = 1 << 30
+
+
+def wave_jobs(wave: Wave, context: CudaContext) -> list[Job]:
+    whole = [prepared(kernel, context) for kernel in wave.kernels]
+    part, total = replace(context, target=wave.target), extent(wave.kernels[0].time)
+    room = minimum(total, maximum(SCRATCH_BYTES // sum(map(_step_bytes, whole)), 1))
+    if room == total and wave.length is None and len(whole) == 1:
+        return [*_projection_jobs(whole[0], context), *_recurrence_jobs(whole[0], whole[0], part)]
+
+    chunk, jobs, lanes = new_chunk(total, room), [], []
+    for n, kernel in enumerate(wave.kernels):
+        layer = prepared(window(kernel, chunk), context, chunk)
+        for lane in (_projection_jobs(layer, context), _recurrence_jobs(layer, whole[n], part)):
+            ahead, each = parted(lane)
+            jobs += ahead
+            lanes += [(n, each)] * bool(each)
+    beside = "its projection" if len(whole) == 1 else f"the rest of {len(whole)} layers"
+    note = "" if wave.length is None else f"in chunks of {wave.length} steps, beside {beside}"
+    return [*jobs, Chunked(chunk, wave.length or room, tuple(lanes), note)]
+
+
+def _step_bytes(layer: Prepared) -> Dim:
+    """Those of the projections."""
+    kernel, size = layer.kernel, 1
+    for projection in layer.projections:
+        size += sum(s.buffer.dtype.itemsize for s in projection.stores) * width_of(projection.unit)
+    return size * extent(kernel.group) * extent(kernel.row)
+
+
+def _projection_jobs(layer: Prepared, context: CudaContext) -> list[Job]:
+    return [job for projection in layer.projections for job in contraction_jobs(projection, context)]
+
+
+def _recurrence_jobs(layer: Prepared, whole: Prepared, context: CudaContext) -> list[Job]:
+    """`layer` may be a chunk of `whole`, for which the schedules are chosen."""
+    kernel, rows = layer.kernel, extent(layer.kernel.row)
+    parts: list[Recurrence | Contraction] = [kernel, *layer.projections]
+    if any(total.dtype.is_integer for part in parts for total in sums_of(part.scalars)):
+        # Such sums are exact, so a row has the same bits in every schedule if all round alike between them.
+        context = replace(context, namespaces={"sigmoid": "quick"}, fuses=False)
+    least, most = bounds(substitute(rows, {x: x.likely for x in symbols_of(rows) if x.likely}))
+    limits = {}
+    for typical in dict.fromkeys(min(max(n, least), most) for n in _TYPICAL_ROWS):
+        limits[choose_schedule(whole.kernel, whole.cores, typical, context)] = typical
+    schedules = sorted(limits, key=limits.__getitem__)
+    limits[schedules[-1]] = MAX_SIZE
+    choices = []
+    for schedule in schedules:
+        if schedule.exchange == "launch":
+            choices.append((limits[schedule], stepwise_jobs(layer.stepwise, schedule.cores, context)))
+        else:
+            choices.append((limits[schedule], generate_recurrence(kernel, schedule, context)))
+    return choices[0][1] if len(choices) == 1 else [Alternatives(rows, tuple(choices))]

@@ -1,0 +1,1 @@
+"""Brings a recurrence into the forms that the schedules take."""

@@ -1,0 +1,97 @@
+"""Splits into gates the stages that are several times as wide as those that they trade values with.
+
+A thread then has all the gates of its unit, so the values pass in registers and need no exchange.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from recurro.engines.cuda.recurrence.schedule.slots import width_of
+from recurro.ir.dims import Dim, Symbol, stride_of, substitute
+from recurro.lower.kernels import Recurrence, Stage, Write
+from recurro.lower.scalar import Apply, Fold, Read, Rewriter, Scalar, Slot, extent, new_axis, walk
+
+_MOST_GATES = 16
+
+
+def in_gates(kernel: Recurrence) -> Recurrence:
+    stages = kernel.stages
+    for width in sorted({width_of(stage.unit) for stage in stages} - {0, 1}):
+        while (split := _Splitter(kernel, stages, width).stages()) != stages:
+            stages = split
+    return replace(kernel, stages=stages)
+
+
+def copies(stage: Stage, unit: Symbol, places: Iterable[Dim]) -> list[Stage]:
+    """A stage over `unit` for each of the `places` that it stands for among the units of `stage`."""
+    return [replace(stage.rewritten(Rewriter({stage.unit: place})), unit=unit) for place in places]
+
+
+class _Splitter:
+    """Splits whatever runs along a slot of which some stage or fold of `width` units takes a gate."""
+
+    def __init__(self, kernel: Recurrence, stages: tuple[Stage, ...], width: int) -> None:
+        self._stages, self._width = stages, width
+        self._home = {carry.current: carry.following for carry in kernel.carries}
+        spans = [(stage.unit, _accesses(stage)) for stage in stages]
+        folds = (x for stage in stages for x in walk(stage.scalars) if isinstance(x, Fold))
+        spans += ((fold.axes[0], _reads([fold])) for fold in folds if is_plain_fold(fold))
+        #: How far apart in each such slot the units of a gate are.
+        self._strides = {
+            slot: stride
+            for axis, accesses in spans
+            if extent(axis) == width
+            for slot, stride in self._along(axis, accesses)
+        }
+
+    def stages(self) -> tuple[Stage, ...]:
+        unit, result = new_axis("gate_unit", self._width), []
+        for stage in self._stages:
+            if places := self._places(stage.unit, _accesses(stage), unit):
+                result += copies(stage, unit, places)
+            elif any(self._fold(x) is not x for x in walk(stage.scalars)):
+                result.append(stage.rewritten(Rewriter(replace=self._fold)))
+            else:
+                result.append(stage)
+        return tuple(result)
+
+    def _fold(self, fold: Scalar) -> Scalar:
+        if not isinstance(fold, Fold) or not is_plain_fold(fold):
+            return fold
+        axis = new_axis("gate_term", self._width)
+        places = self._places(fold.axes[0], _reads([fold]), axis)
+        terms = [Rewriter({fold.axes[0]: place})(fold.body) for place in places]
+        while len(terms) > 1:
+            terms = [*terms[2:], Apply(fold.function, (terms[0], terms[1]))]
+        return Fold(fold.function, (axis,), terms[0]) if terms else fold
+
+    def _places(self, wide: Symbol, accesses: list[Read | Write], unit: Symbol) -> list[Dim]:
+        """Where along `wide` the `unit` of each gate is: gates lie one after another, or take turns."""
+        gates, rest = divmod(width_of(wide), self._width)
+        if not rest and 1 < gates <= _MOST_GATES:
+            strides = [self._strides.get(slot) for slot, stride in self._along(wide, accesses) if stride == 1]
+            if 1 in strides:
+                return [gate * self._width + unit.dim for gate in range(gates)]
+            if gates in strides:
+                return [unit.dim * gates + gate for gate in range(gates)]
+        return []
+
+    def _along(self, axis: Symbol, accesses: list[Read | Write]) -> Iterator[tuple[Slot, int]]:
+        for access in accesses:
+            stride = stride_of(access.unit, axis)
+            if isinstance(stride, int) and stride > 0 and isinstance(substitute(access.unit, {axis: 0}), int):
+                yield self._home.get(access.slot, access.slot), stride
+
+
+def is_plain_fold(fold: Scalar) -> bool:
+    if not isinstance(fold, Fold) or len(fold.axes) != 1 or not isinstance(extent(fold.axes[0]), int):
+        return False
+    return fold.dtype.is_float and not any(isinstance(x, Fold) for x in walk([fold.body]))
+
+
+def _reads(scalars: Iterable[Scalar]) -> list[Read | Write]:
+    return [x for x in walk(scalars) if isinstance(x, Read)]
+
+
+def _accesses(stage: Stage) -> list[Read | Write]:
+    return [*stage.writes, *_reads(replace(stage, products=()).scalars)]

@@ -1,0 +1,153 @@
+"""Brings a recurrence into the forms that schedules take, less the products that can be done ahead."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from recurro.engines.cuda.context import HALVES, CudaContext
+from recurro.engines.cuda.contraction import needed
+from recurro.engines.cuda.matrices import pitch_for, stride_along
+from recurro.engines.cuda.packing import flat, zero
+from recurro.engines.cuda.recurrence.rewrite.gates import in_gates
+from recurro.engines.cuda.recurrence.rewrite.levels import over_common_axis
+from recurro.engines.cuda.recurrence.rewrite.operands import with_plain_operands
+from recurro.engines.cuda.recurrence.rewrite.row_folds import with_shared_folds
+from recurro.engines.cuda.recurrence.schedule.slots import width_of
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import Contraction, Product, Recurrence, Stage, Store, sums_of
+from recurro.lower.offsets import points
+from recurro.lower.scalar import (
+    Apply,
+    Buffer,
+    Load,
+    Read,
+    Rewriter,
+    Scalar,
+    Sum,
+    choose,
+    extent,
+    new_axis,
+    position,
+)
+from recurro.runtime.cuda.plan import StepChunk
+
+
+class Prepared(NamedTuple):
+    """`kernel` suits a persistent kernel, and `stepwise` kernels for each step. `projections` come first.
+
+    `cores` is the type of the factors if they go to tensor cores.
+    """
+
+    kernel: Recurrence
+    stepwise: Recurrence
+    cores: DType | None
+    projections: list[Contraction]
+
+
+def prepared(kernel: Recurrence, context: CudaContext, chunk: StepChunk | None = None) -> Prepared:
+    """With 16-bit weights, projections and exchanged states are rounded to their type."""
+    cores = _cores(kernel, context)
+    half = cores if cores in HALVES else None
+    kernel, projections = _with_projections(in_gates(kernel), half, chunk)
+    factors = [x for stage in kernel.stages for product in stage.products for x in product.scalars]
+    if factors and context.multiplied_as(factors, DType.I32) is DType.I8:
+        cores = DType.I8
+    in_chunks = cores is not None and cores.itemsize < 4
+    persistent = with_plain_operands(with_shared_folds(kernel), half, in_chunks)
+    return Prepared(persistent, with_plain_operands(kernel, half, in_chunks=False), cores, projections)
+
+
+def _cores(kernel: Recurrence, context: CudaContext) -> DType | None:
+    weights = [w for stage in kernel.stages for product in stage.products for w in product.weights.values()]
+    if not weights or any(total.dtype is not DType.F32 for total in sums_of(kernel.scalars)):
+        return None
+    dtype = context.multiplied_as(weights, DType.F32)
+    return dtype if dtype in HALVES or context.precision == "tf32" else None
+
+
+def _with_projections(
+    kernel: Recurrence, half: DType | None, chunk: StepChunk | None
+) -> tuple[Recurrence, list[Contraction]]:
+    """Products that need no state are done for many steps at once, and their sums start from the result.
+
+    Stages of one width that multiply the same inputs share a projection.
+    """
+    stages = [stage for stage in _numbered_apart(kernel.stages) if width_of(stage.unit)]
+    alike: defaultdict[Hashable, list[int]] = defaultdict(list)
+    ahead: list[list[Product]] = []
+    for n, stage in enumerate(stages):
+        products = needed(stage.products, stage.scalars)
+        ahead.append([product for product in products if not isinstance(product.operand, Read)])
+        stages[n] = replace(stage, products=tuple(p for p in products if p not in ahead[n]))
+        if ahead[n]:
+            alike[width_of(stage.unit), *(over_common_axis(p).operand for p in ahead[n])].append(n)
+    projections = []
+    for members in alike.values():
+        projections.append(_projection(kernel, {stages[n]: ahead[n] for n in members}, half, chunk))
+        for n in members:
+            stages[n] = _starting_from(stages[n], projections[-1])
+    return replace(kernel, stages=tuple(stages)), projections
+
+
+def _numbered_apart(stages: Sequence[Stage]) -> Iterator[Stage]:
+    """No two of them have a sum of the same number."""
+    for n, stage in enumerate(stages):
+        products = (
+            replace(p, weights={k * len(stages) + n: w for k, w in p.weights.items()}) for p in stage.products
+        )
+        yield replace(stage, products=tuple(products)).rewritten(_renumbering(len(stages), n))
+
+
+def _renumbering(scale: int, shift: int) -> Rewriter:
+    return Rewriter(replace=lambda x: Sum(x.number * scale + shift, x.start) if isinstance(x, Sum) else x)
+
+
+def _projection(
+    kernel: Recurrence, ahead: Mapping[Stage, Sequence[Product]], half: DType | None, chunk: StepChunk | None
+) -> Contraction:
+    """It keeps the sums of a unit side by side, and its rows in the order that the operand has them.
+
+    Its units are rounded up to a number that suits cuBLASLt.
+    """
+    unit = new_axis("padded", pitch_for(extent(next(iter(ahead)).unit)))
+    products = []
+    for alike in zip(*(map(over_common_axis, of_stage) for of_stage in ahead.values()), strict=True):
+        weights = {
+            number: choose([stage.unit.high - unit.dim], Rewriter({stage.unit: unit.dim})(w), zero(w.dtype))
+            for stage, product in zip(ahead, alike, strict=True)
+            for number, w in product.weights.items()
+        }
+        products.append(replace(alike[0], weights=weights))
+    operand, rows = products[0].operand, (kernel.time, kernel.row)
+    if isinstance(operand, Load) and stride_along(operand.offset, rows) is None:
+        rows = rows[::-1] if stride_along(operand.offset, rows[::-1]) is not None else rows
+    dtypes = {total.number: total.dtype for stage in ahead for total in sums_of(stage.scalars)}
+    numbers = dict.fromkeys(number for product in products for number in product.weights)
+    axes, stores = (kernel.group, *rows, unit), []
+    skipped = 0 if chunk is None else chunk.place.dim * points((kernel.group, kernel.row, unit))
+    for dtype in dict.fromkeys(dtypes[number] for number in numbers):
+        summed = [number for number in numbers if dtypes[number] is dtype]
+        buffer, first = (
+            Buffer(half or dtype, points(axes) * len(summed)),
+            (skipped + flat(axes)) * len(summed),
+        )
+        stores += [Store(buffer, first + n, Sum(number, zero(dtype))) for n, number in enumerate(summed)]
+    return Contraction((kernel.group,), rows, unit, tuple(products), tuple(stores))
+
+
+def _starting_from(stage: Stage, projection: Contraction) -> Stage:
+    stores = (
+        store.rewritten(Rewriter({projection.unit: position(stage.unit)})) for store in projection.stores
+    )
+    loads = {s.value.number: Load(s.buffer, s.offset) for s in stores if isinstance(s.value, Sum)}
+    remaining = {number for product in stage.products for number in product.weights}
+
+    def started(scalar: Scalar) -> Scalar:
+        if not isinstance(scalar, Sum) or scalar.number not in loads:
+            return scalar
+        load = loads[scalar.number]
+        start = load if scalar.start is zero(scalar.dtype) else Apply("add", (scalar.start, load))
+        return Sum(scalar.number, start) if scalar.number in remaining else start
+
+    return stage.rewritten(Rewriter(replace=started))

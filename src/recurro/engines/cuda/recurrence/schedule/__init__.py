@@ -1,0 +1,1 @@
+"""Chooses how a recurrence is spread over the GPU."""

@@ -1,0 +1,64 @@
+"""Lays out the memory of one block of a recurrence."""
+
+from recurro.engines.cuda.recurrence.schedule.schedule import WARP, WORD_BYTES, GpuSchedule
+from recurro.engines.cuda.recurrence.schedule.slots import StepSlots, width_of
+from recurro.lower.kernels import Product, Stage
+
+#: Two barriers of 8 bytes, for even and odd steps.
+BARRIER_PAIR_BYTES = 16
+
+
+class SharedLayout:
+    """Offsets in bytes, from the start of shared memory."""
+
+    def __init__(self, slots: StepSlots, schedule: GpuSchedule) -> None:
+        self._end = 0
+        #: After each tile there is a word to which threads that have no unit write.
+        self.image_strides = {image: schedule.image_bytes(image) + WORD_BYTES for image in slots.images}
+        #: As [copy][tile].
+        self.images = {
+            image: self._take(copies * schedule.tiles * self.image_strides[image])
+            for image, copies in slots.images.items()
+        }
+        self.image_bytes = self._end
+        stages = slots.kernel.stages
+        #: As [stage][tile].
+        self.barriers = self._take(len(stages) * schedule.tiles * BARRIER_PAIR_BYTES)
+        #: Where each warp puts its chunks together.
+        self.chunks = self._take(schedule.workers // WARP * schedule.rows * WORD_BYTES)
+        self.partial_bytes = {s: 0 if s in slots.shares else _partial_bytes(s, schedule) for s in stages}
+        #: As [tile][pass].
+        self.partials = {
+            stage: self._take(schedule.tiles * schedule.passes(width_of(stage.unit)) * size)
+            for stage, size in self.partial_bytes.items()
+        }
+        self.weights: dict[Product, int] = {}
+        products = [(stage, product) for stage in stages for product in stage.products]
+        for (stage, product), residence in zip(products, schedule.residence, strict=False):
+            passes, gates = batches(slots, schedule, stage, product)
+            words = passes * residence.shared * gates * schedule.threads
+            self.weights[product] = self._take(words * WORD_BYTES)
+        self.shared_bytes = self._end
+
+    def _take(self, size: int) -> int:
+        self._end += size
+        return self._end - size
+
+
+def batches(slots: StepSlots, schedule: GpuSchedule, stage: Stage, product: Product) -> tuple[int, int]:
+    """How many times a warp runs through the operand, and how many sums for each unit it gets each time."""
+    gates = len(product.weights)
+    if stage not in slots.shares:
+        return schedule.passes(width_of(stage.unit)), gates
+    receivers = schedule.receivers(gates)
+    return schedule.sections // schedule.parts // receivers, receivers * gates
+
+
+def summed(stage: Stage) -> list[int]:
+    """The numbers of the sums that the stage's products add to."""
+    return list(dict.fromkeys(number for product in stage.products for number in product.weights))
+
+
+def _partial_bytes(stage: Stage, schedule: GpuSchedule) -> int:
+    words = -(-len(summed(stage)) * schedule.cells * 4 // WORD_BYTES)
+    return (schedule.parts - 1) * schedule.workers * words * WORD_BYTES

@@ -1,0 +1,173 @@
+"""How a recurrence is spread over the GPU.
+
+A team of blocks takes one group and a few tiles of rows through every step, and splits the units among its
+threads. A stage with more units than the team serves at once takes several passes.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from recurro.engines.cuda.recurrence.schedule.slots import Replica, carrier_of
+from recurro.ir.dtype import DType
+
+WARP = 32
+WORD_BYTES = 16
+#: A stage of more passes is a loop, and what would have been in its registers is in local memory.
+UNROLLED_PASSES = 8
+#: The multiplications that a warp must have under way to hide their latency.
+_IN_FLIGHT = 4
+#: The most sums for each unit that a scattered product works on at once.
+_MOST_SUMS = 6
+_QUICK_STEPS = 4
+_REGISTERS_PER_QUARTER, _REGISTERS_PER_THREAD = 16384, 255
+
+Exchange = Literal["block", "cluster", "grid", "launch"]
+
+
+class Residence(NamedTuple):
+    """The rounds of a pass that have their weights in registers, and in shared memory. L2 has the rest."""
+
+    registers: int
+    shared: int
+
+
+@dataclass(frozen=True)
+class GpuSchedule:
+    #: Through what the team's blocks pass the state: nothing, each other's shared memory, or L2.
+    #: With "launch" there is no team and no persistent kernel: each stage of each step is launched.
+    exchange: Exchange
+    blocks: int
+    #: The threads of a block that hold units.
+    workers: int
+    #: The neighbouring threads that serve one unit. They split the depth of products, and then the rows.
+    lanes: int
+    #: The rows of a tile. While one tile's state is on its way, the team works on the next.
+    rows: int
+    tiles: int = 1
+    #: The type of the factors, if they go to tensor cores: float32 stands for tf32. `parts` warps then split
+    #: the depth.
+    cores: DType | None = None
+    parts: int = 1
+    #: If more than one, products that can be are scattered. `parts` warps then split their receivers.
+    sections: int = 1
+    #: Whether a step has neither a product nor an exchange.
+    is_quick: bool = False
+    #: For each product, in the order of the stages.
+    residence: tuple[Residence, ...] = ()
+
+    @cached_property
+    def threads(self) -> int:
+        return self.workers * self.parts
+
+    @cached_property
+    def register_limit(self) -> int:
+        warps_per_quarter = -(-self.threads // (4 * WARP))
+        return min(_REGISTERS_PER_QUARTER // (warps_per_quarter * WARP) // 8 * 8, _REGISTERS_PER_THREAD)
+
+    @cached_property
+    def units(self) -> int:
+        """Those of one block in one pass."""
+        return self.workers // self.lanes
+
+    @cached_property
+    def cells(self) -> int:
+        """The rows of a tile that one thread holds."""
+        return max(self.rows // self.lanes, 1)
+
+    @cached_property
+    def sharers(self) -> int:
+        """The threads that hold the same unit and row."""
+        return max(self.lanes // self.rows, 1)
+
+    @cached_property
+    def members(self) -> int:
+        """The blocks of a section."""
+        return self.blocks // self.sections
+
+    @cached_property
+    def looks_ahead(self) -> bool:
+        """Whether a tile's mail is fetched during the tile before it. With fewer it has not come yet."""
+        return self.exchange == "grid" and self.tiles >= 3
+
+    def receivers(self, gates: int) -> int:
+        """The blocks whose shares a warp works out at once. It sends them while it works on the next."""
+        total = self.sections // self.parts
+        fitting = [n for n in range(2, total + 1) if total % n == 0 and n * gates <= _MOST_SUMS]
+        return max(fitting, key=lambda n: (n * gates % 2 == 0, n), default=1)
+
+    def is_local(self, image: Replica) -> bool:
+        """Whether each block fills its own."""
+        return self.exchange == "block" or (image.kind == "section" and self.members == 1)
+
+    def width(self, image: Replica) -> int:
+        """The elements that it has for each row."""
+        match image.kind:
+            case "section":
+                return image.pieces * self.members * self.units
+            case "totals":
+                return self.passes(image.slot.width) * self.blocks * self.workers // WARP
+            case "shares":
+                return self.sections * image.slot.width * self.units
+        return image.slot.width
+
+    def passes(self, width: int) -> int:
+        return -(-width // (self.blocks * self.units))
+
+    def is_in_words(self, image: Replica) -> bool:
+        """Whether it lies as tensor cores take it: as [word][row]."""
+        return image.dtype is carrier_of(self.cores) and image.kind in ("whole", "section")
+
+    def depth(self, image: Replica) -> int:
+        """How much of a row one round of a product covers."""
+        dtype = self.cores if self.cores and self.is_in_words(image) else image.dtype
+        return self.lanes * WORD_BYTES // dtype.itemsize
+
+    def rounds(self, operand: Replica) -> int:
+        return -(-self.width(operand) // (self.depth(operand) * self._depth_parts(operand)))
+
+    def _depth_parts(self, operand: Replica) -> int:
+        return 1 if operand.kind == "section" else self.parts
+
+    def instructions(self, gates: int) -> int:
+        """Those of one round that do not wait for each other."""
+        if not self.cores:
+            return gates * self.rows
+        return gates + gates % 2 if self.cells > 1 else gates
+
+    def chains(self, gates: int, operand: Replica) -> int:
+        """How many sets of sums the rounds take turns at."""
+        wanted = -(-_IN_FLIGHT // self.instructions(gates))
+        return max(min(wanted, self.rounds(operand) // 2), 1)
+
+    @cached_property
+    def is_rough(self) -> bool:
+        """Whether the state is multiplied in 16 bits."""
+        return self.cores is not None and self.cores.itemsize == 2
+
+    def pitch(self, image: Replica) -> int:
+        """The elements of one row of an image. Those past its width are zero."""
+        if image.kind in ("totals", "shares"):
+            return -(-self.width(image) // 4) * 4
+        return self.rounds(image) * self._depth_parts(image) * self.depth(image)
+
+    def image_bytes(self, image: Replica) -> int:
+        return self.rows * self.pitch(image) * image.dtype.itemsize
+
+    @cached_property
+    def unrolled_steps(self) -> int:
+        """A lone block has no wait in which to hide its address arithmetic, which unrolling halves."""
+        has_room = not any(place.shared for place in self.residence)
+        return 2 if self.exchange == "block" and has_room and self.residence else self.steps_ahead
+
+    @cached_property
+    def steps_ahead(self) -> int:
+        """How many turns' inputs are on their way. A step with no product is much quicker than a load."""
+        return _QUICK_STEPS if self.is_quick else 1
+
+    def __str__(self) -> str:
+        team = {"block": "", "cluster": " in a cluster", "grid": " that meet in L2"}[self.exchange]
+        blocks = f"{self.blocks} blocks{team}" if self.blocks > 1 else "a block"
+        cores = f", {'tf32' if self.cores is DType.F32 else self.cores} on tensor cores" if self.cores else ""
+        sections = f", in {self.sections} sections" if self.sections > 1 else ""
+        return f"{blocks} of {self.threads} threads for every {self.rows * self.tiles} rows{sections}{cores}"

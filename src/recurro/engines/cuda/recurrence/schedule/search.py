@@ -1,0 +1,150 @@
+"""Chooses the schedule of a recurrence: the one that a model of the GPU expects to finish first."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from recurro.engines.cuda.context import CudaContext, typical
+from recurro.engines.cuda.recurrence.schedule.costs import Costs
+from recurro.engines.cuda.recurrence.schedule.layout import SharedLayout, batches
+from recurro.engines.cuda.recurrence.schedule.schedule import (
+    UNROLLED_PASSES,
+    WARP,
+    WORD_BYTES,
+    Exchange,
+    GpuSchedule,
+    Residence,
+)
+from recurro.engines.cuda.recurrence.schedule.slots import (
+    CHUNK,
+    StepSlots,
+    can_scatter,
+    carrier_of,
+    width_of,
+    writes_to,
+)
+from recurro.errors import UnsupportedError
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import Recurrence
+from recurro.lower.scalar import extent, position
+from recurro.runtime.cuda.plan import GpuTarget
+
+#: A sequence whose length is not known is scheduled for as if it had this many.
+TYPICAL_STEPS = 384
+_ROWS = (1, 2, 4, 8)
+_TILES = (1, 2, 3, 4)
+_THREAD_LIMITS = (256, 512)
+_GRID_SECTIONS = (2, 3, 4, 6, 8, 16)
+_MMA_LANES = 4
+
+
+def choose_schedule(kernel: Recurrence, cores: DType | None, rows: int, context: CudaContext) -> GpuSchedule:
+    for _, schedule in ranked_schedules(kernel, cores, rows, context.target):
+        if all(getattr(schedule, name) == value for name, value in context.choices.items()):
+            return schedule
+    wanted = ", ".join(f"{name} {value}" for name, value in context.choices.items())
+    raise UnsupportedError(f"no schedule with {wanted} fits this recurrence and this GPU")
+
+
+def ranked_schedules(
+    kernel: Recurrence, cores: DType | None, rows: int, target: GpuTarget
+) -> list[tuple[float, GpuSchedule]]:
+    """Every schedule that fits, after its expected cycles for that many rows. There is always one."""
+    cores = cores if any(stage.products for stage in kernel.stages) else None
+    steps = typical(extent(kernel.time), TYPICAL_STEPS)
+    ranked: list[tuple[float, GpuSchedule]] = []
+    for scattered in dict.fromkeys([False, any(can_scatter(kernel, stage) for stage in kernel.stages)]):
+        slots = StepSlots(kernel, cores, scattered)
+        costs, shapes = Costs(slots, target), _shapes(slots, rows, target)
+        if scattered:
+            shapes = (cut for shape in shapes for cut in _in_sections(shape, slots))
+        fitted = [s for shape in shapes if (s := _fitted(shape, slots, costs, target))]
+        if not scattered:
+            fitted.append(GpuSchedule("launch", blocks=0, workers=0, lanes=0, rows=0, cores=cores))
+        ranked += ((costs.estimate(s, rows).merit(steps), s) for s in fitted)
+    return sorted(ranked, key=lambda pair: pair[0])
+
+
+def _shapes(slots: StepSlots, batch: int, target: GpuTarget) -> Iterator[GpuSchedule]:
+    """Schedules, before their weights are given a place."""
+    stages = [stage for stage in slots.kernel.stages if stage not in slots.replicated]
+    widths = {width_of(stage.unit) for stage in stages} or {1}
+    if slots.cores:
+        splits = [(_MMA_LANES, parts) for parts in (1, 2, 4, 8)]
+    else:
+        splits = [(lanes, 1) for lanes in (1, 2, 4, 8, 16, 32)]
+    seen, widest_sender = set(), max((width_of(s.unit) for s in stages if slots.sent[s]), default=0)
+    for width, (lanes, parts), limit in itertools.product(widths, splits, _THREAD_LIMITS):
+        warps = -(-width * lanes // WARP)
+        for exchange, blocks in _teams(slots, warps, target):
+            each = -(-warps // blocks)
+            passes = -(-each * WARP * parts // limit)
+            workers = min(-(-each // passes), limit // parts // WARP) * WARP
+            if (exchange, blocks, workers, lanes, parts) in seen or (blocks - 1) * each >= warps:
+                continue
+            seen.add((exchange, blocks, workers, lanes, parts))
+            # A block that posts nothing could fall behind, and find its mailboxes in use for later steps.
+            if exchange == "grid" and (blocks - 1) * (workers // lanes) >= widest_sender:
+                continue
+            for rows, tiles in itertools.product(_ROWS, _TILES if exchange != "block" else (1,)):
+                if rows < 2 * batch and rows <= 2 * lanes and (tiles == 1 or 4 <= rows < batch / (tiles - 1)):
+                    yield GpuSchedule(exchange, blocks, workers, lanes, rows, tiles, slots.cores, parts)
+
+
+def _in_sections(shape: GpuSchedule, slots: StepSlots) -> Iterator[GpuSchedule]:
+    """In a cluster each block is a section, which saves an exchange. In L2 that would be too much mail."""
+    operands = [image.slot for image in slots.images if image.kind == "section"]
+    stages = [*slots.shares, *(stage for slot in operands for stage, _ in writes_to(slots.kernel, slot))]
+    if shape.exchange != "block" and all(shape.passes(width_of(stage.unit)) == 1 for stage in stages):
+        for sections in (shape.blocks,) if shape.exchange == "cluster" else _GRID_SECTIONS:
+            if shape.blocks % sections == 0 and sections % shape.parts == 0:
+                yield replace(shape, sections=sections)
+
+
+def _teams(slots: StepSlots, warps: int, target: GpuTarget) -> Iterator[tuple[Exchange, int]]:
+    yield "block", 1
+    if not any(sent for stage, sent in slots.sent.items() if stage not in slots.replicated):
+        yield "block", -(-warps // 4)
+        return
+    for size, _ in target.clusters:
+        yield "cluster", size
+    if _can_meet_in_l2(slots):
+        for teams in (1, 2, 3, 4, 6, 8, 16):
+            each = -(-warps // max(target.processors // teams, 1))
+            yield "grid", -(-warps // each)
+
+
+def _can_meet_in_l2(slots: StepSlots) -> bool:
+    """A mailbox needs a value that the data never has, and is collected all at once."""
+    for image in slots.images:
+        writes = writes_to(slots.kernel, image.slot)
+        writers = {stage for stage, _ in writes}
+        if writers <= slots.replicated:
+            continue
+        run = CHUNK if image.dtype.itemsize == 2 else 1
+        is_whole = sum(-(-width_of(stage.unit) // run) for stage, _ in writes) == -(-image.slot.width // run)
+        is_shifted = all(isinstance(write.unit - position(stage.unit), int) for stage, write in writes)
+        has_spare_value = image.dtype.computed_as is DType.F32 or image.dtype is carrier_of(slots.cores)
+        if len(writers) > 1 or not (is_whole and is_shifted) or not has_spare_value:
+            return False
+    return True
+
+
+def _fitted(shape: GpuSchedule, slots: StepSlots, costs: Costs, target: GpuTarget) -> GpuSchedule | None:
+    """Weights fill the registers that the rest of the kernel leaves, and then the shared memory."""
+    shape = replace(shape, is_quick=not slots.images)
+    room = target.shared_bytes - SharedLayout(slots, shape).shared_bytes
+    if room < 0:
+        return None
+    free_registers = max(shape.register_limit - costs.registers(shape), 0) // 4
+    free_shared = room // (shape.threads * WORD_BYTES)
+    residence = []
+    for stage in slots.kernel.stages:
+        for product in stage.products:
+            passes, gates = batches(slots, shape, stage, product)
+            words, rounds = passes * gates, shape.rounds(slots.operands[product])
+            held = min(free_registers // words, rounds) if passes <= UNROLLED_PASSES else 0
+            shared = min(free_shared // words, rounds - held)
+            free_registers, free_shared = free_registers - held * words, free_shared - shared * words
+            residence.append(Residence(held, shared))
+    return replace(shape, residence=tuple(residence))

@@ -1,0 +1,1 @@
+"""Rewrites translated kernels into fewer and simpler ones."""

@@ -1,0 +1,29 @@
+"""Brings translated steps into the form that engines take."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from recurro.lower.kernels import Map, Step, Store
+from recurro.lower.rewrite.axes import coalesced
+from recurro.lower.rewrite.forward import forwarded
+from recurro.lower.rewrite.fuse import fused, pruned
+from recurro.lower.rewrite.sums import contraction, dots_of
+from recurro.lower.scalar import Buffer, Convert
+
+
+def finished(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
+    """The steps that fill `kept`, in as few kernels as pays."""
+    steps = pruned(forwarded(fused(steps, kept), kept), kept)
+    return [_kernel(step) if isinstance(step, Map) else step for step in steps]
+
+
+def _kernel(kernel: Map) -> Step:
+    kernel = coalesced(replace(kernel, stores=tuple(map(_rounded_once, kernel.stores))))
+    return contraction(kernel) if dots_of(kernel) else kernel
+
+
+def _rounded_once(store: Store) -> Store:
+    value = store.value
+    if isinstance(value, Convert) and value.type is store.buffer.dtype and value.operand.dtype is value.dtype:
+        return replace(store, value=value.operand)
+    return store

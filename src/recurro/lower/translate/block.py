@@ -1,0 +1,152 @@
+"""Collects the steps of one graph, and decides where the views that are stored lie in memory."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from recurro.ir.dims import Dim, Shape, Symbol, as_symbol, symbols_of
+from recurro.ir.dtype import Array, DType
+from recurro.ir.graph import TensorType
+from recurro.lower.kernels import Map, Step, Store
+from recurro.lower.offsets import Index, nominal, points, step_along, strides
+from recurro.lower.precompute import precompute
+from recurro.lower.rewrite.axes import without_divisions
+from recurro.lower.scalar import Load, Scalar, new_axis, walk
+from recurro.lower.views import Region, View
+
+
+@dataclass(frozen=True)
+class Integers:
+    """The operands that a machine's integer products take, where they lie side by side along the sum."""
+
+    #: The byte that it multiplies with signed bytes, if any.
+    bytes: DType | None = None
+    #: Whether that pays in convolutions too, whose padding must then be stored.
+    byte_convolutions: bool = False
+    #: Whether it multiplies 16-bit integers.
+    words: bool = False
+
+
+@dataclass(frozen=True)
+class LoweringOptions:
+    """Ways to write a product that suit a CPU."""
+
+    #: Large convolutions trade a little accuracy for fewer products.
+    winograd: bool = False
+    #: What the caches of all the threads hold.
+    cached_bytes: int = 1 << 20
+    #: An operand of a narrow dtype is widened once, and not by each tile that reads it.
+    widened_operands: bool = False
+    #: Fed weights that serve only a row or two are read where they lie, and not packed.
+    weights_in_place: bool = False
+    #: These are the machine's, so they hold in inner blocks too.
+    integers: Integers = field(default_factory=Integers)
+
+
+@dataclass
+class Block:
+    """Each kernel computes one tensor, or a part of one; fusion joins them later.
+
+    If `row_major`, what it stores keeps the order of its axes, as the step form needs. Otherwise a tensor
+    takes the layout of the data that it is computed from.
+    """
+
+    row_major: bool = False
+    habits: LoweringOptions = field(default_factory=LoweringOptions)
+    steps: list[Step] = field(default_factory=list)
+    #: The source nodes being translated.
+    sources: frozenset[int] = frozenset()
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def inner(self, *, row_major: bool = False, habits: LoweringOptions | None = None) -> "Block":
+        habits = replace(habits or self.habits, integers=self.habits.integers)
+        return Block(row_major, habits, [], self.sources, self._numbers)
+
+    def axis(self, extent: Dim, letter: str = "i") -> Symbol:
+        return new_axis(f"{letter}{next(self._numbers)}", extent)
+
+    def index(self, shape: Iterable[Dim]) -> Index:
+        """A new axis for each dim, or 0 for a dim of 1."""
+        return tuple(0 if size == 1 else self.axis(size).dim for size in shape)
+
+    def fill(self, region: Region, view: View) -> None:
+        if view.size != 0:
+            index = self.index(view.shape)
+            self.add(index, Store(region.buffer, region.offset(index), view.at(index)), view.sources)
+
+    def add(self, index: Index, store: Store, sources: frozenset[int]) -> None:
+        self.steps.append(without_divisions(Map(axes_of(index), (store,), sources | self.sources)))
+
+    def scratch(self, view: View | TensorType, order: Sequence[int] | None) -> Region:
+        return Region.scratch(view.dtype, view.shape, None if self.row_major else order)
+
+    def stored(self, view: View, order: Sequence[int] | None = None) -> View:
+        """`view`, loaded from a buffer with its axes in `order`. What only repeats is stored once."""
+        if view.size == 0:
+            return Region.scratch(view.dtype, view.shape).view
+        index = self.index(view.shape)
+        value = view.at(index)
+        if order is None:
+            order = range(len(index)) if self.row_major else layout_of(value, index)
+        order = [n for n in order if symbols_of(index[n]) and as_symbol(index[n]) in value.symbols]
+        region = Region.scratch(view.dtype, view.shape, order)
+        store = Store(region.buffer, region.offset(index), value)
+        varying = tuple(index[n] for n in order)
+        if (data := precompute(Map(axes_of(varying), (store,)))) is None:
+            self.add(varying, store, view.sources)
+        else:
+            region.buffer.role, region.buffer.data = "constant", data
+        return region.view
+
+    def settled(self, view: View) -> View:
+        """`view`, in a form that can be read many times for the price of a load."""
+        return self.stored(view) if view.computes else view
+
+    def strided(self, view: View, order: Sequence[int] | None = None) -> View:
+        """`view` as a load with a stride along each axis. If it must be stored for that, then in `order`."""
+        index = self.index(view.shape)
+        value = view.at(index)
+        if isinstance(value, Load) and strides(value.offset, axes_of(index)) is not None:
+            self.sources |= view.sources
+            return replace(view, sources=frozenset())
+        return self.stored(view, order)
+
+    def contents(self, view: View) -> Array | None:
+        """The elements of `view`, if they are known now."""
+        index, region = self.index(view.shape), Region.scratch(view.dtype, view.shape)
+        data = precompute(Map(axes_of(index), (Store(region.buffer, region.offset(index), view.at(index)),)))
+        return None if data is None else data.reshape([nominal(size) for size in view.shape])
+
+    def layout(self, view: View) -> list[int]:
+        index = self.index(view.shape)
+        return layout_of(view.at(index), index)
+
+
+def axes_of(index: Iterable[Dim]) -> tuple[Symbol, ...]:
+    return tuple(axis for position in index if (axis := as_symbol(position)) is not None)
+
+
+def bound_index(letter: str, shape: Shape) -> Index:
+    """Axes to sum over. Sums never nest, so equal names are safe, and they let equal sums be found."""
+    return tuple(0 if size == 1 else new_axis(f"{letter}{n}", size).dim for n, size in enumerate(shape))
+
+
+def layout_of(value: Scalar, index: Index) -> list[int]:
+    """The positions in `index`, from the coarsest stride to the finest in the main load of `value`."""
+    axes = axes_of(index)
+    loads = [x for x in walk([value]) if isinstance(x, Load) and x.buffer.role != "constant"]
+    if not loads:
+        return list(range(len(index)))
+    main = max(
+        loads, key=lambda x: (nominal(points(a for a in axes if a in x.symbols)), x.buffer.role != "input")
+    )
+    steps = {
+        n: abs(step_along(main.offset, axis)) for n in range(len(index)) for axis in axes_of(index[n : n + 1])
+    }
+    moving = iter(sorted((n for n, step in steps.items() if step), key=lambda n: -steps[n]))
+    order = [next(moving) if steps.get(n) else n for n in range(len(index))]
+    # An axis that the load only repeats along keeps its place, unless that would part it from unit stride.
+    finest = [n for n in order if steps.get(n)][-1:]
+    if finest and any(steps.get(n) for n in range(finest[0] + 1, len(index))):
+        return [n for n in order if n != finest[0]] + finest
+    return order

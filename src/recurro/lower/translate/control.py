@@ -1,0 +1,182 @@
+"""Translates scans, loops and branches."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+from recurro.ir.dims import MAX_SIZE, Dim, Symbol, provably_nonnegative
+from recurro.ir.dtype import DType
+from recurro.ir.graph import IRGraph, TensorType, Value
+from recurro.lower.kernels import Branch, Loop, Step, is_reversed
+from recurro.lower.offsets import Index, strides
+from recurro.lower.rewrite.finish import finished
+from recurro.lower.rewrite.fuse import fused
+from recurro.lower.scalar import Apply, Convert, Load, Position, Scalar
+from recurro.lower.translate.block import Block, LoweringOptions, axes_of
+from recurro.lower.translate.step_form import Misfit, State, step_form
+from recurro.lower.views import Region, View, derived, filled
+from recurro.ops import primitives as p
+
+
+class BodyTranslator(Protocol):
+    def __call__(
+        self, block: Block, inputs: Sequence[View], homes: Mapping[Value, Region] = ..., /
+    ) -> list[View]: ...
+
+
+def updated_in_place(body: IRGraph, carries: int) -> dict[int, Value]:
+    """The carries that only a scatter reads and replaces, by position. Copying one in every pass would make
+    a loop that fills an array quadratic."""
+    users, found = body.users(), {}
+    for n, (before, after) in enumerate(zip(body.inputs[:carries], body.outputs, strict=False)):
+        node = after.producer
+        if node is None or node.op != p.Scatter.name or users[before] != [node]:
+            continue
+        if before not in (*node.operands[1:], *body.outputs):
+            found[n] = after
+    return found
+
+
+def scan(
+    block: Block,
+    op: p.Scan,
+    body: BodyTranslator,
+    operands: Sequence[View],
+    updated: Mapping[int, Value],
+    *,
+    nested: bool,
+) -> list[View]:
+    """One recurrence if the body fits the step form, and else a loop around its kernels."""
+    initial, sequences, invariants, lengths = op.split(operands)
+    stacks = [Region.scratch(d, (op.steps, *s)) for d, s in zip(op.yield_dtypes, op.yields, strict=True)]
+    if op.steps == 0:
+        return [*initial, *(stack.view for stack in stacks)]
+    sequences = [x if _is_cast_load(block, x) else block.strided(x) for x in sequences]
+    invariants = [block.settled(x) for x in invariants]
+    lengths = lengths and block.settled(lengths)
+    counter = block.axis(op.steps, "t")
+
+    def step(inner: Block, time: Callable[[Index], Dim], updated: Mapping[int, Value]) -> None:
+        now = [x.moved(x.shape[1:], lambda i: (time(i), *i)) for x in sequences]
+        results = body(
+            inner, [*(state.current.view for state in states), *now, *invariants], _homes(states, updated)
+        )
+        past_end = [
+            *(state.current.view for state in states),
+            *(filled(s.shape[1:], 0, s.buffer.dtype) for s in stacks),
+        ]
+        places = [*(state.following for state in states), *(_at_time(stack, time) for stack in stacks)]
+        for n, (place, result, other) in enumerate(zip(places, results, past_end, strict=True)):
+            if n not in updated:
+                inner.fill(place, result if lengths is None else _masked(result, other, lengths, time))
+
+    states = [_state(x) for x in initial]
+    kept = [*(state.following.buffer for state in states), *(stack.buffer for stack in stacks)]
+    try:
+        if nested:
+            raise Misfit("its body has a loop or a branch of its own")
+        if not provably_nonnegative(op.steps - 1):
+            raise Misfit("it may have no steps")
+        # Over many steps, packing pays. The other habits would add stages.
+        habits = LoweringOptions(weights_in_place=block.habits.weights_in_place and op.steps == 1)
+        inner = block.inner(row_major=True, habits=habits)
+        step(inner, lambda _: 0 if op.steps == 1 else counter.dim, {})
+        kernels = fused(inner.steps, kept, eagerly=True)
+        block.steps += step_form(block, kernels, states, stacks, counter, op.reverse, lengths)
+    except Misfit as misfit:
+        inner, updated = block.inner(), updated if lengths is None else {}
+        step(inner, lambda i: _time(counter, op.reverse, i), updated)
+        steps = _one_pass(inner, states, updated, stacks)
+        _start(block, states)
+        block.steps.append(Loop(counter, None, tuple(steps), str(misfit), block.sources))
+    return [*(state.current.view for state in states), *(stack.view for stack in stacks)]
+
+
+def while_loop(
+    block: Block, op: p.While, body: BodyTranslator, operands: Sequence[View], updated: Mapping[int, Value]
+) -> list[View]:
+    states = [_state(x) for x in operands[: op.carries]]
+    invariants = [block.settled(x) for x in operands[op.carries :]]
+    inner = block.inner()
+    results = body(inner, [*(state.current.view for state in states), *invariants], _homes(states, updated))
+    for n, (state, result) in enumerate(zip(states, results, strict=True)):
+        if n not in updated:
+            inner.fill(state.following, result)
+    steps = _one_pass(inner, states, updated)
+    _start(block, states)
+    reason = "the data decides when it ends"
+    condition = states[0].current.buffer
+    block.steps.append(Loop(block.axis(MAX_SIZE, "t"), condition, tuple(steps), reason, block.sources))
+    return [state.current.view for state in states]
+
+
+def branch(
+    block: Block, arms: Sequence[BodyTranslator], operands: Sequence[View], types: Sequence[TensorType]
+) -> list[View]:
+    condition = Region.scratch(DType.BOOL, ())
+    block.fill(condition, operands[0])
+    places = [Region.scratch(result.dtype, result.shape) for result in types]
+    steps = []
+    for arm in arms:
+        inner = block.inner()
+        for place, result in zip(places, arm(inner, operands[1:]), strict=True):
+            inner.fill(place, result)
+        steps.append(tuple(finished(inner.steps, [place.buffer for place in places])))
+    block.steps.append(Branch(condition.buffer, steps[0], steps[1], block.sources))
+    return [place.view for place in places]
+
+
+def _is_cast_load(block: Block, view: View) -> bool:
+    """Whether it only converts a strided array, which costs less in each step than a copy would."""
+    index = block.index(view.shape)
+    value = source = view.at(index)
+    while isinstance(source, Convert):
+        source = source.operand
+    is_strided = isinstance(source, Load) and strides(source.offset, axes_of(index)) is not None
+    return is_strided and source is not value
+
+
+def _state(initial: View) -> State:
+    return State(
+        initial, Region.scratch(initial.dtype, initial.shape), Region.scratch(initial.dtype, initial.shape)
+    )
+
+
+def _start(block: Block, states: Sequence[State]) -> None:
+    for state in states:
+        block.fill(state.current, state.initial)
+
+
+def _homes(states: Sequence[State], updated: Mapping[int, Value]) -> dict[Value, Region]:
+    return {value: states[n].current for n, value in updated.items()}
+
+
+def _one_pass(
+    inner: Block, states: Sequence[State], updated: Mapping[int, Value], stacks: Sequence[Region] = ()
+) -> list[Step]:
+    """The body's steps, and then those that make each following state the current one."""
+    copies, copied = inner.inner(), [state for n, state in enumerate(states) if n not in updated]
+    for state in copied:
+        copies.fill(state.current, state.following.view)
+    written = [*(state.following for state in copied), *(states[n].current for n in updated), *stacks]
+    return [
+        *finished(inner.steps, [region.buffer for region in written]),
+        *finished(copies.steps, [state.current.buffer for state in copied]),
+    ]
+
+
+def _time(counter: Symbol, reverse: Sequence[bool], index: Index) -> Dim:
+    """The step that the group of `index` is at, in pass `counter`."""
+    group = index[0] if len(reverse) > 1 else 0
+    return counter.dim + is_reversed(reverse, group) * (counter.high - 2 * counter.dim)
+
+
+def _at_time(stack: Region, time: Callable[[Index], Dim]) -> Region:
+    return Region(stack.buffer, stack.shape[1:], lambda i: stack.offset((time(i), *i)))
+
+
+def _masked(live: View, other: View, lengths: View, time: Callable[[Index], Dim]) -> View:
+    def at(i: Index) -> Scalar:
+        running = Apply("lt", (Position(time(i)), lengths.at(i[: len(lengths.shape)])))
+        return Apply("select", (running, live.at(i), other.at(i)))
+
+    return derived(live.dtype, live.shape, at, [live, lengths])

@@ -1,0 +1,231 @@
+"""Translates matrix products and convolutions into sums over index maps."""
+
+from collections.abc import Sequence
+
+from recurro.ir.dims import Dim, Shape, Symbol, bounds, product, provably_nonnegative, substitute, total
+from recurro.ir.dtype import DType
+from recurro.ir.graph import TensorType
+from recurro.lower.kernels import Store
+from recurro.lower.offsets import Index, locate, nominal, step_along
+from recurro.lower.rewrite.axes import joined
+from recurro.lower.scalar import (
+    Apply,
+    Convert,
+    Dot,
+    Fold,
+    Let,
+    Load,
+    Number,
+    Rewriter,
+    Scalar,
+    added,
+    choose,
+    walk,
+)
+from recurro.lower.translate.block import Block, axes_of, bound_index
+from recurro.lower.translate.integers import LEAST_DEPTH, as_bytes
+from recurro.lower.views import Region, View, derived, filled, number, sliced, transposed, within
+from recurro.ops import primitives as p
+from recurro.ops.primitives.views import replaced
+
+#: With fewer channels, testing a tap against the border costs more than its products, so padding is stored.
+_CHANNELS_PER_TEST = 8
+#: Fewer results than this leave most of a vector idle.
+_NARROW = 8
+_FEW_ROWS = 2
+
+
+def matmul(
+    block: Block, parts: Sequence[View], b: View, result: TensorType, order: Sequence[int] | None = None
+) -> View:
+    """The product with `b` of `parts` joined along their last axis. They are never joined in memory.
+
+    The result's axes lie in `order`, if one is given."""
+    terms, start, rank = [], total(()), len(b.shape)
+    for part in parts:
+        starts, shape = replaced((0,) * rank, rank - 2, start), replaced(b.shape, rank - 2, part.shape[-1])
+        terms.append(_matmul(block, part, sliced(b, p.Slice(starts, shape, (1,) * rank)), result, order))
+        start += part.shape[-1]
+    if len(terms) == 1:
+        return terms[0]
+    return derived(result.dtype, result.shape, lambda i: added(x.at(i) for x in terms), terms)
+
+
+def _matmul(block: Block, a: View, b: View, result: TensorType, order: Sequence[int] | None = None) -> View:
+    *batch, rows, columns = result.shape
+    if a.shape[-1] == 0:
+        return filled(result.shape, 0, result.dtype)
+    if (
+        _is_constant(block, a)
+        and not _is_constant(block, b)
+        and nominal(rows) >= min(_NARROW, nominal(columns))
+    ):
+        swap = (*range(len(batch)), len(batch) + 1, len(batch))
+        flipped = TensorType(result.dtype, (*batch, columns, rows))
+        return transposed(_matmul(block, transposed(b, swap), transposed(a, swap), flipped), swap)
+    sharing = product(result.shape[:-1]) if nominal(b.size) == nominal(product(b.shape[-2:])) else rows
+    in_place = (
+        block.habits.weights_in_place and bounds(sharing)[1] <= _FEW_ROWS and not _is_constant(block, b)
+    )
+    spread, last = columns != 1 and not in_place, len(batch) + 1
+    split = as_bytes(block, a, (last,), b, (last - 1,)) if spread and _is_deep(a.shape[-1]) else None
+    a = split.codes if split else _widened(block, a, columns)
+    if spread and _is_grouped(block, a) and not _has_unit_stride(block, a, last):
+        a = block.stored(a, range(last + 1))
+    a, b = block.strided(a), _weights(block, b)
+    index, (k,) = block.index(result.shape), bound_index("k", a.shape[-1:])
+    operand, weight = a.at((*index[:-1], k)), b.at((*index[:-2], k, index[-1]))
+    value = _summed(axes_of([k]), (), operand, weight, result.dtype, spread=spread)
+    if split:
+        value = split.compensated(value, (*index[:-1], 0), (*index[:-2], 0, index[-1]))
+    region = Region.scratch(result.dtype, result.shape, order)
+    block.add(index, Store(region.buffer, region.offset(index), value), b.sources)
+    return region.view
+
+
+def conv(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View:
+    """Results lie channels-last, so that a vector runs along the output channels whatever the width."""
+    if x.size == 0 or w.size == 0:
+        return filled(result.shape, 0, result.dtype)
+    batch, outputs, *space = result.shape
+    channels, per_group, rank = w.shape[1], outputs // op.groups, len(space)
+    channels_last = (0, *range(2, rank + 2), 1)
+    depthwise = channels == 1 and op.groups > 1
+    spread = per_group != 1 and not depthwise
+    firsts, counts = _live_taps(op, x.shape[2:], w.shape[2:], space)
+    taps = bound_index("k", (*counts, channels))
+    n, group, output, *position = block.index((batch, op.groups, per_group, *space))
+    tap = [first + k for first, k in zip(firsts, taps[:-1], strict=True)]
+    moving = zip(position, op.strides, tap, op.dilations, op.before, strict=True)
+    at = [i * stride + k * dilation - before for i, stride, k, dilation, before in moving]
+    valid = tuple(c for c in within(at, x.shape[2:], op.before, op.after) if not provably_nonnegative(c))
+
+    split = None
+    if spread and block.habits.integers.byte_convolutions and _is_deep(channels):
+        live = sliced(w, p.Slice((0, 0, *firsts), (outputs, channels, *counts), (1,) * (rank + 2)))
+        split = as_bytes(block, x, tuple(range(rank + 2)), live, tuple(range(1, rank + 2)))
+    x = split.codes if split else _widened(block, x, per_group)
+    wide = nominal(x.shape[1] if depthwise else channels) >= _CHANNELS_PER_TEST
+    if valid and (not wide or (split and split.totals is not None)):
+        blank = split.blank if split else None
+        x, valid = with_padding(block, x, op.before, op.after, channels_last, blank), ()
+        at = [i + before for i, before in zip(at, op.before, strict=True)]
+    elif (wide or split) and not _has_unit_stride(block, x, 1):
+        x = block.stored(x, channels_last)
+    x = block.strided(x, channels_last)
+    if w.dtype.is_integer and not spread:
+        w = _converted(w, result.dtype)
+    w = _weights(block, w) if spread else block.stored(w, (*range(2, rank + 2), 0, 1))
+
+    operand = x.at((n, group * channels + taps[-1], *at))
+    weight = w.at((group * per_group + output, taps[-1], *tap))
+    value = _summed(axes_of(taps), valid, operand, weight, result.dtype, spread=spread)
+    if split:
+        value = split.compensated(value, (0,) * (rank + 2), (group * per_group + output, *[0] * (rank + 1)))
+    region = Region.scratch(result.dtype, result.shape, channels_last)
+    store = Store(region.buffer, region.offset((n, group * per_group + output, *position)), value)
+    block.add((n, *position, group, output), store, w.sources)
+    return region.view
+
+
+def _live_taps(op: p.Conv, sizes: Shape, taps: Shape, space: Sequence[Dim]) -> tuple[list[Dim], list[Dim]]:
+    """Along each axis, the first tap that can meet the input, and how many can."""
+    firsts: list[Dim] = []
+    counts: list[Dim] = []
+    for size, count, positions, stride, dilation, before in zip(
+        sizes, taps, space, op.strides, op.dilations, op.before, strict=True
+    ):
+        first = -(((positions - 1) * stride - before) // dilation)
+        end = (size - 1 + before) // dilation + 1
+        if isinstance(first, int) and isinstance(end, int) and isinstance(count, int):
+            first = min(max(first, 0), count - 1)
+            count = max(min(end, count) - first, 1)
+        else:
+            first = 0
+        firsts.append(first)
+        counts.append(count)
+    return firsts, counts
+
+
+def with_padding(
+    block: Block,
+    x: View,
+    before: Sequence[Dim],
+    after: Sequence[Dim],
+    order: Sequence[int],
+    blank: Scalar | None = None,
+) -> View:
+    """The borders are `blank`, or else zero. They are filled apart, so that the kernel that computes `x` can
+    store it in place."""
+    element = blank or number(0, x.dtype)
+    before, after = (0, 0, *before), (0, 0, *after)
+    shape = tuple(map(total, zip(before, x.shape, after, strict=True)))
+    whole = rest = Region.scratch(x.dtype, shape, order)
+    for axis, size in enumerate(x.shape):
+        origin = (0,) * len(shape)
+        for start, amount in ((0, before[axis]), (before[axis] + size, after[axis])):
+            border = rest.part(replaced(origin, axis, start), replaced(rest.shape, axis, amount))
+            block.fill(border, View(x.dtype, border.shape, lambda _: element))
+        rest = rest.part(replaced(origin, axis, before[axis]), replaced(rest.shape, axis, size))
+    block.fill(rest, x)
+    return whole.view
+
+
+def _summed(
+    axes: Sequence[Symbol], valid: Index, operand: Scalar, weight: Scalar, dtype: DType, *, spread: bool
+) -> Scalar:
+    """A `Dot` if the operand is `spread` over many results, which is what makes tiles pay; else a `Fold`."""
+    assert isinstance(operand, Load)
+    axes = sorted(axes, key=lambda axis: -abs(step_along(operand.offset, axis)))
+    if not (spread and axes):
+        a, b = (x if x.dtype is dtype else Convert(x, dtype) for x in (operand, weight))
+        term = Apply("mul", (choose(valid, a, number(0, dtype)), b))
+        return Fold("add", tuple(axes), term) if axes else term
+    axes.sort(key=lambda axis: not any(step_along(condition, axis) for condition in valid))
+    wholes, runs = joined(axes, [operand.offset, *valid])
+    places = {
+        a: i for whole, run in zip(wholes, runs, strict=True) for a, i in locate(whole.dim, run).items()
+    }
+    rewrite = Rewriter(places)
+    return Dot(tuple(wholes), tuple(substitute(c, places) for c in valid), rewrite(operand), rewrite(weight))
+
+
+def _widened(block: Block, x: View, results: Dim) -> View:
+    """`x` in the dtype of its sums, if each element serves enough `results` to pay for storing that."""
+    dtype = x.dtype.accumulated_as
+    if dtype is x.dtype:
+        return x
+    if dtype is DType.I32 and block.habits.integers.words and x.dtype is not DType.U16:
+        return _converted(x, DType.I16)
+    return _converted(x, dtype) if block.habits.widened_operands and nominal(results) >= 2 * _NARROW else x
+
+
+def _converted(x: View, dtype: DType) -> View:
+    return x if x.dtype is dtype else derived(dtype, x.shape, lambda i: Convert(x.at(i), dtype), [x])
+
+
+def _is_deep(depth: Dim) -> bool:
+    return isinstance(depth, int) and depth >= LEAST_DEPTH
+
+
+def _is_grouped(block: Block, x: View) -> bool:
+    """Whether the machine takes several neighbouring elements of this operand at a time."""
+    integers = block.habits.integers
+    return x.dtype is integers.bytes or (integers.words and x.dtype is DType.I16)
+
+
+def _weights(block: Block, view: View) -> View:
+    """Weights stay an expression, which packing evaluates, unless they are gathered."""
+    gathered = any(isinstance(x, Let) for x in walk([view.at(block.index(view.shape))]))
+    return block.stored(view) if gathered else view
+
+
+def _is_constant(block: Block, view: View) -> bool:
+    leaves = (x for x in walk([view.at(block.index(view.shape))]) if not x.children)
+    return all(isinstance(x, Number) or (isinstance(x, Load) and x.buffer.role == "constant") for x in leaves)
+
+
+def _has_unit_stride(block: Block, view: View, axis: int) -> bool:
+    index = block.index(view.shape)
+    value = view.at(index)
+    return isinstance(value, Load) and all(step_along(value.offset, a) == 1 for a in axes_of([index[axis]]))

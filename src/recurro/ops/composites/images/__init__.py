@@ -1,0 +1,1 @@
+"""The ops that resample an image or move its blocks."""

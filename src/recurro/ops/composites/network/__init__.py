@@ -1,0 +1,1 @@
+"""The usual layers of a network, and the transforms of a signal."""

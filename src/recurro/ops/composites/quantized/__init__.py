@@ -1,0 +1,1 @@
+"""The ops on small integers that stand for floats."""

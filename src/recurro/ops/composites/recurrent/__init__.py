@@ -1,0 +1,1 @@
+"""The recurrent layers, each of which is one scan."""

@@ -1,0 +1,1 @@
+"""The ops that make, reshape, index, order, reduce and multiply tensors."""

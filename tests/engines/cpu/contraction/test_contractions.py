@@ -1,0 +1,177 @@
+"""Products and convolutions on the CPU agree with NumPy in float64, whatever tiles they are cut into."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import recurro
+from recurro.engines.cpu.contraction import panels
+from recurro.engines.cpu.contraction.split_k import Slab
+from support.compare import kernel_kinds
+from support.graphs import parse_model
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def relative_error(got, want):
+    assert got.shape == want.shape
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def convolved(x, w, pad, dilation):
+    x = np.pad(x.astype(np.float64), [(0, 0), (0, 0), (pad, pad), (pad, pad)])
+    height, width = (x.shape[2 + n] - dilation * (w.shape[2 + n] - 1) for n in (0, 1))
+    return sum(
+        np.einsum("nchw,oc->nohw", x[..., i * dilation :, j * dilation :][..., :height, :width], w[..., i, j])
+        for i, j in itertools.product(*map(range, w.shape[2:]))
+    )
+
+
+def convolution(w, pad, dilation=1):
+    attributes = f"pads = [{pad}, {pad}, {pad}, {pad}], dilations = [{dilation}, {dilation}]"
+    text = f"g (float[N, C, H, W] x) => (float[N, O, P, Q] y) {{ y = Conv <{attributes}> (x, w) }}"
+    return recurro.compile(parse_model(text, {"w": w}), fallback=False)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(("depth", "units"), [(2, 17), (3, 5), (37, 41), (130, 8), (700, 333)])
+def test_a_product_is_right_for_any_number_of_rows(depth, units, threads):
+    w = normal(0, depth, units)
+    text = "g (float[M, K] x) => (float[M, N] y) { p = MatMul(x, w) y = Tanh(p) }"
+    model = recurro.compile(parse_model(text, {"w": w / depth}), threads=threads, fallback=False)
+    for rows in (61, 1, 2, 7, 13, 200):
+        x = normal(rows, rows, depth)
+        assert relative_error(model.run({"x": x})["y"], np.tanh(x.astype(np.float64) @ w / depth)) < 1e-6
+    assert kernel_kinds(model) == ["contraction"]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(
+    ("depth", "units", "precision"), [(512, 150, None), (777, 45, None), (600, 70, "fp16")]
+)
+def test_a_deep_panel_is_taken_in_pieces(depth, units, precision, threads, small_l2):
+    w, b = (normal(0, depth, 2 * units) / 32).astype(np.float16).astype(np.float32), normal(1, 2 * units)
+    text = """g (float[M, K] x) => (float[M, N] y) {
+        p = Gemm(x, w, b) u, v = Split <axis = 1> (p) t = Tanh(v) y = Mul(u, t)
+    }"""
+    model = recurro.compile(
+        parse_model(text, {"w": w, "b": b}, opset=17), threads=threads, precision=precision
+    )
+    for rows in (61, 2, 13, 200):
+        x = normal(rows, rows, depth)
+        u, v = np.split(x.astype(np.float64) @ w + b, 2, 1)
+        assert relative_error(model.run({"x": x})["y"], u * np.tanh(v)) < 1e-6
+        assert "a piece of the depth at a time" in str(model.explain())
+
+
+def test_pieces_follow_an_operand_whose_stride_is_known_only_at_run_time(small_l2):
+    w, text = normal(0, 600, 40), "g (float[K, M] x) => (float[M, N] y) { y = Gemm <transA = 1> (x, w) }"
+    model = recurro.compile(parse_model(text, {"w": w}))
+    for x in (normal(rows, 600, rows) for rows in (30, 47)):
+        assert relative_error(model.run({"x": x})["y"], x.astype(np.float64).T @ w) < 1e-6
+        assert "of the depth at a time" in str(model.explain())
+
+
+def test_a_deep_convolution_is_taken_a_few_taps_at_a_time(small_l2):
+    x, w = normal(0, 2, 24, 13, 11), normal(1, 40, 24, 7, 4)
+    model = convolution(w, 0)
+    assert relative_error(model.run({"x": x})["y"], convolved(x, w, 0, 1)) < 1e-6
+    assert "of the depth at a time" in str(model.explain())
+
+
+def test_the_error_of_a_product_does_not_grow_with_its_depth():
+    model = recurro.compile(
+        parse_model("g (float[M, K] x, float[K, N] w) => (float[M, N] y) { y = MatMul(x, w) }")
+    )
+    for depth in (16_387, 256, 3, 5_000):
+        x, w = normal(1, 12, depth), normal(2, depth, 32)
+        assert relative_error(model.run({"x": x, "w": w})["y"], x.astype(np.float64) @ w) < 4e-7
+
+
+def test_the_error_of_a_convolution_does_not_grow_with_its_taps():
+    x, w = normal(3, 1, 48, 14, 14), normal(4, 16, 48, 11, 11)
+    assert relative_error(convolution(w, 1).run({"x": x})["y"], convolved(x, w, 1, 1)) < 5e-7
+
+
+@pytest.mark.parametrize(("pad", "dilation"), [(1, 1), (0, 1), (2, 2)])
+def test_a_large_3x3_convolution_is_right_through_winograd(pad, dilation):
+    w = normal(5, 72, 64, 3, 3)
+    model = convolution(w, pad, dilation)
+    for shape in [(1, 64, 61, 59), (2, 64, 18, 33), (2, 64, 5, 6), (3, 64, 41, 38)]:
+        x = normal(6, *shape)
+        assert relative_error(model.run({"x": x})["y"], convolved(x, w, pad, dilation)) < 3e-6
+        assert kernel_kinds(model).count("map") >= 2, "the two transforms"
+
+
+def test_channels_that_an_output_ignores_hide_no_padding_from_it():
+    w, x = normal(0, 64, 64, 3, 3), normal(1, 1, 64, 32, 32)
+    w[:32, 32:] = 0
+    x[:, 32:] *= 1e6
+    x[:, :32, :, 14:] = -1e6
+    got = convolution(w, 1).run({"x": x})["y"]
+    assert relative_error(got[:, :32, :, :13], convolved(x, w, 1, 1)[:, :32, :, :13]) < 3e-6
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_fed_weights_are_packed_only_for_more_than_two_rows(transposed):
+    text = (
+        f"g (float[M, K] x, float[A, B] w) => (float[M, N] y) {{ y = Gemm <transB = {transposed}> (x, w) }}"
+    )
+    for rows, kinds in [(1, ["map"]), (2, ["map"]), (3, ["contraction"])]:
+        model, x, w = recurro.compile(parse_model(text)), normal(0, rows, 70), normal(1, 70, 45)
+        y = model.run({"x": x, "w": w.T.copy() if transposed else w})["y"]
+        assert relative_error(y, x.astype(np.float64) @ w) < 1e-6
+        assert kernel_kinds(model) == kinds
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_deep_product_with_a_transposed_operand_is_right_for_any_depth(threads):
+    text = """g (float[2, K, 37] a, float[2, K, 50] b, float[50] c) => (float[2, 50, 37] y) {
+        t = Transpose <perm = [0, 2, 1]> (a) p = MatMul(t, b) s = Add(p, c)
+        y = Transpose <perm = [0, 2, 1]> (s)
+    }"""
+    model = recurro.compile(parse_model(text), threads=threads, fallback=False)
+    for depth in (1100, 3, 256, 257, 512, 3073):
+        a, b, c = normal(0, 2, depth, 37), normal(1, 2, depth, 50), normal(2, 50)
+        want = b.astype(np.float64).swapaxes(1, 2) @ a + c[:, None]
+        assert relative_error(model.run({"a": a, "b": b, "c": c})["y"], want) < 1e-6
+    assert "loop" in kernel_kinds(model)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(("rows", "units"), [(32, 32), (33, 47), (101, 129), (48, 200)])
+def test_slabs_add_each_term_once_and_keep_nothing_from_the_call_before(rows, units, threads, small_l2):
+    text = f"""g (float[K, {rows}] a, float[K, {units}] b) => (float[{rows}, {units}] y) {{
+        y = Gemm <transA = 1> (a, b)
+    }}"""
+    model = recurro.compile(parse_model(text), threads=threads, fallback=False)
+    for depth in (700, 513, 1024):
+        a, b = np.rint(4 * normal(0, depth, rows)), np.rint(4 * normal(1, depth, units))
+        assert np.isnan(model.run({"a": a * np.nan, "b": b})["y"]).all()
+        np.testing.assert_array_equal(model.run({"a": a, "b": b})["y"], a.T @ b)
+    assert "loop" in kernel_kinds(model)
+
+
+@pytest.mark.parametrize(("user", "is_packed"), [("MatMul(g, w)", False), ("Slice(g, five, end, one)", True)])
+def test_a_matrix_is_made_in_the_order_of_its_panels_if_its_other_users_can_follow(
+    user, is_packed, monkeypatch
+):
+    text = f"""g (float[K, 40] a, float[K, 384] b) => (float[40, 384] y, float[K, N] z) {{
+        g = Softmax(b) y = Gemm <transA = 1> (a, g) z = {user}
+    }}"""
+    w, packed = normal(0, 384, 70), panels._packed
+    packings = []
+    monkeypatch.setattr(
+        panels, "_packed", lambda kernel, *rest: packings.append(kernel) or packed(kernel, *rest)
+    )
+    model = recurro.compile(parse_model(text, {"w": w, "five": [5], "end": [384], "one": [1]}))
+    for depth in (600, 1031):
+        a, b = normal(1, depth, 40), normal(2, depth, 384)
+        g = np.exp(b, dtype=np.float64) / np.exp(b, dtype=np.float64).sum(1, keepdims=True)
+        got = model.run({"a": a, "b": b})
+        assert relative_error(got["y"], a.T @ g) < 1e-6
+        assert relative_error(got["z"], g[:, 5:] if is_packed else g @ w) < 1e-6
+    assert any(isinstance(kernel, Slab) for kernel in packings) == is_packed
