@@ -60,7 +60,7 @@ class Engines:
 
     def load(self, name: str, signature: Signature, image: Any, kernels: int) -> Executable:
         if self._cuda and name == "cuda":
-            return self._cuda.load(signature, image.plan, image.cubins)
+            return self._cuda.load(signature, image.launches, image.cubins)
         return self._loader.load(signature, image, kernels, None)
 
 

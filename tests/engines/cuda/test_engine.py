@@ -7,8 +7,8 @@ import recurro
 from recurro.engines.cuda import CudaEngine
 from recurro.ir.dims import Symbol
 from recurro.ops.builder import pointwise
+from recurro.runtime.cuda.commands import GpuTarget
 from recurro.runtime.cuda.nvrtc import compile_cubin
-from recurro.runtime.cuda.plan import GpuTarget
 from support.gpu_emulator import H100, EmulatedDevice
 from support.layers import Layer
 from support.random_graphs import Draft, RandomGraph

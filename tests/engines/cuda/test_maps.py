@@ -8,7 +8,7 @@ import pytest
 import recurro
 from recurro.engines.cuda import CudaEngine, engine, long_folds
 from recurro.engines.cuda.context import LOWERING_OPTIONS, CudaContext
-from recurro.engines.cuda.planner import make_plan
+from recurro.engines.cuda.launches import list_launches
 from recurro.engines.reference import ReferenceEngine
 from recurro.ir.dims import Symbol, evaluate
 from recurro.ir.dtype import DType
@@ -110,7 +110,7 @@ def test_pieces_take_no_more_memory_once_the_results_fill_the_gpu(columns, gpu, 
     draft = Draft(sizes={count: columns})
     total = reduce("add", draft.input(4100, count.dim), [0])
     program = lower(*draft.finish([total]), LOWERING_OPTIONS)
-    plan, _ = make_plan(program, CudaContext(engine.open_device(0).target))
-    few, many, more = (sum(evaluate(x, {count: n}) for x in plan.bins) for n in (64, 10**4, 10**6))
+    launches, _ = list_launches(program, CudaContext(engine.open_device(0).target))
+    few, many, more = (sum(evaluate(x, {count: n}) for x in launches.bins) for n in (64, 10**4, 10**6))
     assert 0 < few < many == more
     draft.check([total], CudaEngine())

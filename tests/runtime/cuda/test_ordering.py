@@ -39,9 +39,9 @@ def by_model(a, b, stream):
 def by_graph(a, b, stream):
     graph, y = recurro.Graph(), fakes.Foreign(a._fake, 0 * ONES)
     graph.output(graph.add(graph.tensor(uid=1, dims=(4,)), graph.tensor(uid=2, dims=(4,))), uid=3)
-    plan = graph.build(device="cuda")
-    plan.execute({1: a, 2: b, 3: y}, stream=stream)
-    return lambda: plan.synchronize() or y.memory
+    built = graph.build(device="cuda")
+    built.execute({1: a, 2: b, 3: y}, stream=stream)
+    return lambda: built.synchronize() or y.memory
 
 
 @pytest.fixture

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
+from recurro.runtime.cuda.commands import GpuTarget
 from recurro.runtime.cuda.device import LEGACY_NUMBER
 from recurro.runtime.cuda.memory import GpuMemory
 from recurro.runtime.cuda.nvrtc import INCLUDE
-from recurro.runtime.cuda.plan import GpuTarget
 
 HERE = Path(__file__).parent
 H100 = GpuTarget(

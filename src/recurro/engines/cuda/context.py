@@ -7,7 +7,7 @@ from recurro.ir.dims import Dim, bounds, evaluate, symbols_of
 from recurro.ir.dtype import DType
 from recurro.lower.scalar import Choose, Convert, Load, Number, Scalar
 from recurro.lower.translate.block import Integers, LoweringOptions
-from recurro.runtime.cuda.plan import GpuTarget
+from recurro.runtime.cuda.commands import GpuTarget
 
 HALVES = (DType.F16, DType.BF16)
 #: A size that is not known is scheduled for as if it were this.

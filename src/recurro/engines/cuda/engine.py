@@ -1,4 +1,4 @@
-"""Joins the lowering, the planner and the runtime."""
+"""The CUDA engine, which lowers a graph, lists its launches and loads them on a GPU."""
 
 import hashlib
 import weakref
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from recurro.engines.cuda.context import LOWERING_OPTIONS, CudaContext
-from recurro.engines.cuda.planner import make_plan
+from recurro.engines.cuda.launches import list_launches
 from recurro.engines.engine import Compiled
 from recurro.errors import UnsupportedError
 from recurro.ir.dtype import Array
@@ -17,11 +17,11 @@ from recurro.lower.denormals import Denormals
 from recurro.lower.kernels import Program, Recurrence
 from recurro.lower.program import lower
 from recurro.lower.rewrite.setup import Setup
+from recurro.runtime.cuda.commands import CudaImage, LaunchList
 from recurro.runtime.cuda.device import open_device
 from recurro.runtime.cuda.executable import CudaExecutable
 from recurro.runtime.cuda.handles import Owned
 from recurro.runtime.cuda.nvrtc import compile_cubin
-from recurro.runtime.cuda.plan import CudaImage, LaunchList
 
 _PRECISIONS = (None, "fp32", "tf32", "fp16", "bf16")
 
@@ -50,26 +50,28 @@ class CudaEngine:
         exact = Denormals(program, signature).keeps("sigmoid", Recurrence)
         context = CudaContext(self._device.target, self._precision, self._choices, exact_sigmoids=exact)
         setup = Setup(program, signature)
-        plan, kernels = make_plan(setup.program, context, setup)
-        executable, code = self.load(setup.signature, plan, {}), "\n".join(plan.sources.values())
+        launches, kernels = list_launches(setup.program, context, setup)
+        executable, code = self.load(setup.signature, launches, {}), "\n".join(launches.sources.values())
         own = setup.own and self._compile(*setup.own)
-        return Compiled(executable, kernels, code, lambda: self._image(plan), setup=own)
+        return Compiled(executable, kernels, code, lambda: self._image(launches), setup=own)
 
     @property
     def offers(self) -> frozenset[str]:
         """Schedules count on all that is known of the GPU, so code runs only on one just like it."""
         return frozenset({repr(self._device.target)})
 
-    def load(self, signature: Signature, plan: LaunchList, cubins: Mapping[str, bytes]) -> CudaExecutable:
+    def load(self, signature: Signature, launches: LaunchList, cubins: Mapping[str, bytes]) -> CudaExecutable:
         """Compiles the functions that have no cubin."""
         with self._device.current():
-            constants = [self._upload(np.ascontiguousarray(constant)) for constant in plan.constants]
-        return CudaExecutable(self._device, signature, plan, constants, cubins)
+            constants = [self._upload(np.ascontiguousarray(constant)) for constant in launches.constants]
+        return CudaExecutable(self._device, signature, launches, constants, cubins)
 
-    def _image(self, plan: LaunchList) -> CudaImage:
+    def _image(self, launches: LaunchList) -> CudaImage:
         target = self._device.target
-        cubins = {name: compile_cubin(source, target.capability) for name, source in plan.sources.items()}
-        return CudaImage(plan, cubins, f"sm_{target.capability} with {target.processors} SMs", self.offers)
+        cubins = {name: compile_cubin(source, target.capability) for name, source in launches.sources.items()}
+        return CudaImage(
+            launches, cubins, f"sm_{target.capability} with {target.processors} SMs", self.offers
+        )
 
     def _upload(self, constant: Array) -> Owned:
         """Variants that pack a weight in the same way share it."""

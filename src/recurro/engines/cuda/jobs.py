@@ -9,7 +9,7 @@ from typing import TypeAlias
 from recurro.ir.dims import Dim, Symbol
 from recurro.lower.kernels import Map
 from recurro.lower.scalar import Buffer
-from recurro.runtime.cuda.plan import Geometry, StepChunk
+from recurro.runtime.cuda.commands import Geometry, StepChunk
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Repeated:
 
 @dataclass(frozen=True)
 class Chunked:
-    """The plan's `Pipeline`. Each lane comes with the number of its kernel, among those in it."""
+    """Lanes of jobs that become a `Pipeline`. Each has the number of its kernel within the wave."""
 
     chunk: StepChunk
     length: Dim

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from recurro.engines.cuda.context import LOWERING_OPTIONS, CudaContext
 from recurro.engines.cuda.engine import CudaEngine
-from recurro.engines.cuda.planner import make_plan
+from recurro.engines.cuda.launches import list_launches
 from recurro.engines.schedule import AUTO, Knob, Schedule
 from recurro.errors import UnsupportedError
 from recurro.ir.graph import IRGraph
@@ -35,13 +35,13 @@ class CudaScheduler:
         yield Schedule.of("cuda", AUTO, "the cost model chooses for each kernel", knobs)
         if not recurs:
             return
-        usual = make_plan(program, CudaContext(self._target))[0].sources
+        usual = list_launches(program, CudaContext(self._target))[0].sources
         for name, description in _EXCHANGES.items():
             try:
-                plan, _ = make_plan(program, CudaContext(self._target, None, _choices(name, {})))
+                launches, _ = list_launches(program, CudaContext(self._target, None, _choices(name, {})))
             except UnsupportedError:
                 continue
-            if plan.sources != usual:
+            if launches.sources != usual:
                 yield Schedule.of("cuda", name, description, knobs)
 
     def engine(self, schedule: str, knobs: Mapping[str, int]) -> CudaEngine:

@@ -15,7 +15,7 @@ from recurro.lower.kernels import Map, Store
 from recurro.lower.offsets import locate, points
 from recurro.lower.scalar import Buffer, Fold, Load, Number, Rewriter, Scalar, choose, moving, new_axis, walk
 from recurro.ops.primitives.reductions import identity
-from recurro.runtime.cuda.plan import GpuTarget
+from recurro.runtime.cuda.commands import GpuTarget
 
 #: The threads that keep one processor's memory busy.
 _THREADS = 2048

@@ -10,7 +10,7 @@ from recurro.ir.dims import Dim, Symbol, ceil_divide, provably_nonnegative, stri
 from recurro.lower.kernels import Map
 from recurro.lower.offsets import points
 from recurro.lower.scalar import Fold, Load, extent, walk
-from recurro.runtime.cuda.plan import Geometry, GpuTarget
+from recurro.runtime.cuda.commands import Geometry, GpuTarget
 
 _WARP, _BLOCK, _LARGE_BLOCK = 32, 256, 1024
 #: What a thread should load at once, and the most code that is unrolled to that end.

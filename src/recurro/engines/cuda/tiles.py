@@ -11,7 +11,7 @@ from recurro.ir.dims import ceil_divide
 from recurro.lower.kernels import Contraction, Product, sums_of
 from recurro.lower.offsets import points
 from recurro.lower.scalar import extent
-from recurro.runtime.cuda.plan import Geometry, GpuTarget
+from recurro.runtime.cuda.commands import Geometry, GpuTarget
 
 #: `SIDE` of tiles.cuh: a block is this many threads across and down, and takes this much depth at a time.
 _SIDE = 16

@@ -15,7 +15,7 @@ from recurro.ir.dims import Atom, Dim, DimFunction, Expr, Symbol, bounds, terms_
 from recurro.ir.dtype import DType
 from recurro.lower.offsets import points
 from recurro.lower.scalar import Buffer, Scalar, extent
-from recurro.runtime.cuda.plan import Geometry
+from recurro.runtime.cuda.commands import Geometry
 
 #: An index below this is an i32, with room to be rounded up to a whole block.
 _NARROW = 1 << 30

@@ -10,11 +10,11 @@ import numpy as np
 
 from recurro.errors import InputError
 from recurro.ir.dtype import Array, DType
+from recurro.runtime.cuda.commands import Geometry
 from recurro.runtime.cuda.device import LEGACY_NUMBER, LEGACY_STREAM, THREAD_STREAM, Device, open_device
 from recurro.runtime.cuda.dlpack import CUDA, GpuView, read_capsule, write_capsule
 from recurro.runtime.cuda.handles import Function, Mark
 from recurro.runtime.cuda.memory import Allocation
-from recurro.runtime.cuda.plan import Geometry
 
 _GATHER_THREADS = 256
 

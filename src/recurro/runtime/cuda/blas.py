@@ -10,7 +10,7 @@ from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from recurro.errors import DeviceError
 from recurro.ir.dtype import DType
-from recurro.runtime.cuda.plan import WORKSPACE_BYTES
+from recurro.runtime.cuda.commands import WORKSPACE_BYTES
 
 # The values of enumerations in library_types.h, cublas_api.h and cublasLt.h.
 _DATA_TYPES = {DType.F32: 0, DType.F64: 1, DType.F16: 2, DType.I8: 3, DType.I32: 10, DType.BF16: 14}

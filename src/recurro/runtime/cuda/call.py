@@ -11,10 +11,7 @@ import numpy as np
 from recurro.errors import InputError
 from recurro.ir.dims import Symbol, evaluate
 from recurro.runtime.cuda.blas import BlasMatrix, Problem
-from recurro.runtime.cuda.device import Device
-from recurro.runtime.cuda.faults import FaultRecord
-from recurro.runtime.cuda.handles import Function
-from recurro.runtime.cuda.plan import (
+from recurro.runtime.cuda.commands import (
     BySize,
     Command,
     Either,
@@ -25,6 +22,9 @@ from recurro.runtime.cuda.plan import (
     Repeat,
     places_of,
 )
+from recurro.runtime.cuda.device import Device
+from recurro.runtime.cuda.faults import FaultRecord
+from recurro.runtime.cuda.handles import Function
 
 #: cuBLASLt asks for no more alignment than this.
 _FULL_ALIGNMENT = 256

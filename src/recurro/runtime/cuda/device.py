@@ -13,11 +13,11 @@ from recurro.errors import DeviceError, InputError
 from recurro.ir.dtype import Array
 from recurro.runtime.cuda.blas import Blas
 from recurro.runtime.cuda.calling import RELAXED, Current, call, failure, results_of
+from recurro.runtime.cuda.commands import Geometry, GpuTarget
 from recurro.runtime.cuda.handles import Function, Mark, Owned, Recorded
 from recurro.runtime.cuda.leftovers import Leftovers
 from recurro.runtime.cuda.memory import Allocation, GpuMemory
 from recurro.runtime.cuda.nvrtc import compile_cubin
-from recurro.runtime.cuda.plan import Geometry, GpuTarget
 
 #: The handles that the driver, DLPack and the CUDA array interface all give to the two default streams.
 LEGACY_STREAM, THREAD_STREAM = 1, 2

@@ -1,4 +1,4 @@
-"""A plan loaded on a GPU."""
+"""A launch list that has been loaded on a GPU, and is ready to be called."""
 
 import functools
 import itertools
@@ -17,12 +17,12 @@ from recurro.ir.dtype import Array
 from recurro.ir.signature import Port, Signature
 from recurro.runtime.cuda.arrays import DeviceArray, Lease, StreamWork
 from recurro.runtime.cuda.call import GpuCall
+from recurro.runtime.cuda.commands import Either, Launch, LaunchList, Repeat, all_commands, misaligned_source
 from recurro.runtime.cuda.device import LEGACY_STREAM, THREAD_STREAM, Device
 from recurro.runtime.cuda.faults import FaultRecord
 from recurro.runtime.cuda.graphs import Graphs
 from recurro.runtime.cuda.handles import Function, Mark, Owned
 from recurro.runtime.cuda.memory import Allocation
-from recurro.runtime.cuda.plan import Either, Launch, LaunchList, Repeat, all_commands, misaligned_source
 from recurro.runtime.cuda.replay import ALIGNMENT, Layout, Replay, offsets_of
 from recurro.runtime.executable import CHECKED_STREAM
 from recurro.runtime.interrupts import Lock
@@ -46,22 +46,22 @@ class CudaExecutable:
         self,
         device: Device,
         signature: Signature,
-        plan: LaunchList,
+        launches: LaunchList,
         constants: Sequence[Owned],
         cubins: Mapping[str, bytes],
     ) -> None:
         self.signature = signature
-        self._device, self._plan, self._constants = device, plan, constants
-        commands = list(all_commands(plan.commands))
+        self._device, self._launches, self._constants = device, launches, constants
+        commands = list(all_commands(launches.commands))
         self._functions = self._load([command for command in commands if isinstance(command, Launch)], cubins)
         self._for_misaligned: dict[str, Function] = {}
         self._reads_data = any(isinstance(c, Either | Repeat) and c.condition is not None for c in commands)
         ports = (*signature.inputs, *signature.outputs)
-        is_long = len(plan.commands) >= _LAUNCHES_PER_COPY * len(ports)
+        is_long = len(launches.commands) >= _LAUNCHES_PER_COPY * len(ports)
         self._stages = is_long and not self._reads_data and all(port.strides is None for port in ports)
         self._graphs = Graphs(device)
         with device.current():
-            self._late_faults = FaultRecord(device, plan.checks)
+            self._late_faults = FaultRecord(device, launches.checks)
         self._idle_faults: deque[FaultRecord] = deque()
         #: All that a graph of the caller's points to.
         self._needed = (constants, self._functions, self._for_misaligned, self._late_faults)
@@ -128,18 +128,20 @@ class CudaExecutable:
 
     def profile(self, inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[float]:
         """The median seconds of each kernel, with the few microseconds that it takes to start one."""
-        rounds = [[0.0] * self._plan.kernels for _ in range(_PROFILE_ROUNDS)]
+        rounds = [[0.0] * self._launches.kernels for _ in range(_PROFILE_ROUNDS)]
         with self._device.current():
             for seconds in rounds:
                 self._run(inputs, sizes, [None] * len(self.signature.outputs), LEGACY_STREAM, False, seconds)
         return [float(median) for median in np.median(rounds, axis=0)]
 
-    def _load(self, launches: Sequence[Launch], cubins: Mapping[str, bytes]) -> dict[str, Function]:
-        geometries = {launch.function: launch.geometry for launch in launches}
+    def _load(self, commands: Sequence[Launch], cubins: Mapping[str, bytes]) -> dict[str, Function]:
+        geometries = {launch.function: launch.geometry for launch in commands}
 
         def load(name: str) -> Function:
             with self._device.current():
-                return self._device.load(self._plan.sources[name], name, geometries[name], cubins.get(name))
+                return self._device.load(
+                    self._launches.sources[name], name, geometries[name], cubins.get(name)
+                )
 
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             return dict(zip(geometries, threads.map(load, geometries), strict=True))
@@ -147,7 +149,7 @@ class CudaExecutable:
     def _function(self, launch: Launch, is_aligned: bool) -> Function:
         name, known = launch.function, self._functions if is_aligned else self._for_misaligned
         if name not in known:
-            source = misaligned_source(self._plan.sources[name])
+            source = misaligned_source(self._launches.sources[name])
             known.setdefault(name, self._device.load(source, name, launch.geometry))
         return known[name]
 
@@ -161,7 +163,10 @@ class CudaExecutable:
         seconds: list[float] | None = None,
     ) -> list[Any]:
         device, layouts = self._device, _layouts((*self.signature.inputs, *self.signature.outputs), sizes)
-        work, is_checked = StreamWork(device, stream), stream is CHECKED_STREAM and bool(self._plan.checks)
+        work, is_checked = (
+            StreamWork(device, stream),
+            stream is CHECKED_STREAM and bool(self._launches.checks),
+        )
         stream, capturing = work.stream, work.is_captured
         if capturing:
             self._check_capturable(inputs, out)
@@ -273,19 +278,21 @@ class CudaExecutable:
     ) -> None:
         constants = (constant.handle for constant in self._constants)
         homes = [*ports, *constants, *(arena + offset for offset in self._bin_offsets(sizes))]
-        addresses = [homes[home] for home in self._plan.homes]
+        addresses = [homes[home] for home in self._launches.homes]
         call = GpuCall(self._device, self._function, addresses, dict(sizes), faults, stream, seconds)
-        call.enqueue(self._plan.commands)
+        call.enqueue(self._launches.commands)
 
     def _bin_offsets(self, sizes: Mapping[Symbol, int]) -> list[int]:
-        return list(itertools.accumulate((max(evaluate(b, sizes), 0) for b in self._plan.bins), initial=0))
+        return list(
+            itertools.accumulate((max(evaluate(b, sizes), 0) for b in self._launches.bins), initial=0)
+        )
 
     def _take_faults(self) -> FaultRecord:
         """A record for one call that waits, so that its fault is not raised in another thread."""
         with self._lock:
             if self._idle_faults:
                 return self._idle_faults.pop()
-        return FaultRecord(self._device, self._plan.checks)
+        return FaultRecord(self._device, self._launches.checks)
 
     def _finish(self, work: StreamWork, used: list[DeviceArray], written: Sequence[DeviceArray]) -> None:
         """Ends a call that does not wait."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from cuda.bindings import driver
 
 from recurro.runtime.cuda.calling import call
-from recurro.runtime.cuda.plan import Geometry
+from recurro.runtime.cuda.commands import Geometry
 
 if TYPE_CHECKING:
     from recurro.runtime.cuda.device import Device

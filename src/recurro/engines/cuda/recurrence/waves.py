@@ -17,7 +17,7 @@ from recurro.engines.cuda.recurrence.schedule.slots import StepSlots
 from recurro.engines.cuda.recurrence.stacks import in_stacks
 from recurro.lower.kernels import Recurrence, Step
 from recurro.lower.scalar import extent
-from recurro.runtime.cuda.plan import GpuTarget
+from recurro.runtime.cuda.commands import GpuTarget
 
 _TYPICAL_STEPS, _TYPICAL_ROWS = 512, 16
 _CHUNK_LENGTHS = (16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048)
@@ -55,11 +55,11 @@ def _waves(stack: Sequence[Recurrence], context: CudaContext) -> list[Wave]:
     layers = [prepared(kernel, context) for kernel in stack]
     most = 1 if context.choices else _MOST_LAYERS
     sizes = dict.fromkeys(min(-(-len(stack) // cuts), most) for cuts in range(len(stack), 0, -1))
-    plans = (
+    divisions = (
         [_best_wave(stack[n : n + size], layers[n : n + size], context) for n in range(0, len(stack), size)]
         for size in sizes
     )
-    return [wave for _, wave in min(plans, key=lambda plan: sum(cycles for cycles, _ in plan))]
+    return [wave for _, wave in min(divisions, key=lambda waves: sum(cycles for cycles, _ in waves))]
 
 
 def _best_wave(

@@ -31,7 +31,7 @@ from recurro.ir.dims import Symbol, minimum
 from recurro.lower.kernels import Recurrence, Stage, sums_of
 from recurro.lower.scalar import Fold, Read, Rewriter, Scalar, Slot, extent, walk
 from recurro.ops.primitives.reductions import identity
-from recurro.runtime.cuda.plan import Geometry
+from recurro.runtime.cuda.commands import Geometry
 
 _TEAMS = {"block": BlockTeam, "cluster": ClusterTeam, "grid": GridTeam}
 

@@ -30,7 +30,7 @@ from recurro.lower.scalar import (
     new_axis,
     position,
 )
-from recurro.runtime.cuda.plan import StepChunk
+from recurro.runtime.cuda.commands import StepChunk
 
 
 class Prepared(NamedTuple):

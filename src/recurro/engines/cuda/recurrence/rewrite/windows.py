@@ -8,7 +8,7 @@ from recurro.ir.dtype import DType
 from recurro.lower.kernels import Carry, Recurrence, Store, is_reversed
 from recurro.lower.offsets import points
 from recurro.lower.scalar import Apply, Buffer, Load, Position, Read, Rewriter, choose, new_axis, position
-from recurro.runtime.cuda.plan import StepChunk
+from recurro.runtime.cuda.commands import StepChunk
 
 
 def new_chunk(total: Dim, room: Dim) -> StepChunk:

@@ -13,7 +13,7 @@ from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product, Stage
 from recurro.lower.scalar import Apply, walk
-from recurro.runtime.cuda.plan import GpuTarget
+from recurro.runtime.cuda.commands import GpuTarget
 
 # The cycles for which an instruction holds its quarter of a processor, or the shared memory.
 _MMA = 5.4

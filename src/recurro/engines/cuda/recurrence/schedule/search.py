@@ -27,7 +27,7 @@ from recurro.errors import UnsupportedError
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Recurrence
 from recurro.lower.scalar import extent, position
-from recurro.runtime.cuda.plan import GpuTarget
+from recurro.runtime.cuda.commands import GpuTarget
 
 #: A sequence whose length is not known is scheduled for as if it had this many.
 TYPICAL_STEPS = 384

@@ -169,9 +169,9 @@ class LaunchList:
 
 @dataclass(frozen=True)
 class CudaImage:
-    """A plan, with the machine code of each of its functions."""
+    """A launch list, with the machine code of each of its functions."""
 
-    plan: LaunchList
+    launches: LaunchList
     cubins: dict[str, bytes]
     target: str
     needs: frozenset[str]

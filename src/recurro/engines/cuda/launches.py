@@ -1,4 +1,4 @@
-"""Turns a program into a plan: a job or several for each kernel, and a place for each buffer."""
+"""Turns a program into a launch list: a job or several for each kernel, and a place for each buffer."""
 
 from collections.abc import Iterable, Sequence
 
@@ -15,7 +15,7 @@ from recurro.lower.arena import plan_arena
 from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Program, Step
 from recurro.lower.rewrite.setup import Setup
 from recurro.lower.scalar import Buffer
-from recurro.runtime.cuda.plan import (
+from recurro.runtime.cuda.commands import (
     WORKSPACE_BYTES,
     BySize,
     Command,
@@ -29,39 +29,39 @@ from recurro.runtime.cuda.plan import (
 )
 
 
-def make_plan(
+def list_launches(
     program: Program, context: CudaContext, setup: Setup | None = None
 ) -> tuple[LaunchList, tuple[KernelReport, ...]]:
     """It needs no GPU, only the description of one. A `setup`, whose program this is, takes the packing."""
-    planner = _Planner(context, setup)
+    lister = _Lister(context, setup)
     commands: list[Command] = []
     uses: list[list[Buffer]] = []
     for step in in_waves(program.steps, context):
-        planner.used = []
-        commands += planner.commands_of(step)
-        uses.append(planner.used)
+        lister.used = []
+        commands += lister.commands_of(step)
+        uses.append(lister.used)
     if setup:
-        setup.close(planner.places)
+        setup.close(lister.places)
         program = setup.program
 
     arena = plan_arena(uses)
-    constants = {buffer: buffer.data for buffer in planner.places if buffer.data is not None}
+    constants = {buffer: buffer.data for buffer in lister.places if buffer.data is not None}
     ports = len(program.inputs) + len(program.outputs)
     homes = {buffer: ports + n for n, buffer in enumerate(constants)}
     homes |= {buffer: ports + len(constants) + n for buffer, n in arena.bin_of.items()}
-    plan = LaunchList(
-        sources=planner.sources,
-        homes=tuple(homes.get(buffer, buffer.position) for buffer in planner.places),
+    launches = LaunchList(
+        sources=lister.sources,
+        homes=tuple(homes.get(buffer, buffer.position) for buffer in lister.places),
         constants=tuple(constants.values()),
-        bins=tuple(substitute(size, planner.longest) for size in arena.bins),
+        bins=tuple(substitute(size, lister.longest) for size in arena.bins),
         commands=tuple(commands),
         checks=tuple(context.checks),
-        kernels=len(planner.reports),
+        kernels=len(lister.reports),
     )
-    return plan, tuple(planner.reports)
+    return launches, tuple(lister.reports)
 
 
-class _Planner:
+class _Lister:
     def __init__(self, context: CudaContext, setup: Setup | None) -> None:
         self._context, self._setup = context, setup
         self._workspace = Buffer(DType.U8, WORKSPACE_BYTES)
