@@ -8,7 +8,7 @@ from typing import Literal
 
 from numpy.typing import DTypeLike
 
-from recurro.api.graph.recording import Operand, NodeRecorder
+from recurro.api.graph.recording import NodeRecorder, Operand
 from recurro.ir.dtype import Array
 from recurro.ops import attribute_classes as classes
 from recurro.ops.descriptors import Descriptor
