@@ -6,13 +6,13 @@ from functools import partial
 import torch
 
 import recurro
-from layer_problem import CELLS, LayerProblem
+from harness.scoreboard import Score, argument_parser, positive, run_suite, select
+from problems.layers import CELLS, LayerProblem
 from recurro.bench import ceilings, floors
 from recurro.bench.agreement import Arrays, Tolerance, compare
 from recurro.bench.contest import OWN, Contestant, contest
 from recurro.bench.contestants import enter_recurro, onnx_peers
 from recurro.engines.engine import Work
-from scoreboard import Score, argument_parser, positive, run_suite, select
 
 # (steps, batch, hidden)
 SHAPES = [

@@ -12,12 +12,13 @@ import cpu_layers
 import cpu_self
 import memory
 import models
-from page import host_vectors, machine, save_chart, write_part
+from harness.page import host_vectors, machine, save_chart, write_part
+from harness.scoreboard import Score, markdown_table, microseconds, positive, speedup
+from problems.real_models import float_entries
 from recurro.bench import ceilings
 from recurro.bench.contest import OWN
 from recurro.bench.race import ROUNDS
 from recurro.runtime.threads import available_threads
-from scoreboard import Score, markdown_table, microseconds, positive, speedup
 
 Scores = dict[str, Score]
 
@@ -39,7 +40,7 @@ def layer_scores(shapes: Sequence[tuple[int, int, int]], threads: int, rounds: i
 
 
 def model_scores(folder: Path, kind: str, threads: int, rounds: int) -> Scores:
-    entries = {entry["name"]: entry for entry in models.float_entries(folder) if entry["kind"] == kind}
+    entries = {entry["name"]: entry for entry in float_entries(folder) if entry["kind"] == kind}
     return measured(entries, lambda row: models.score(folder, entries[row], threads, rounds))
 
 

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import recurro
 from cpu_layers import SHAPES, layer_problems
-from layer_problem import LayerProblem
-from looped_cells import FORMS, looped_model
-from models import float_entries, model_feeds, model_path
+from harness.scoreboard import Score, argument_parser, run_suite, select
+from problems.layers import LayerProblem
+from problems.looped_cells import FORMS, looped_model
+from problems.real_models import float_entries, model_feeds, model_path
 from recurro.bench.agreement import Arrays, Tolerance, compare
 from recurro.bench.contest import contest
 from recurro.bench.contestants import enter_recurro
-from scoreboard import Score, argument_parser, run_suite, select
 
 TITLES = {
     "threads": "threads=None against threads=1: microseconds a call",

@@ -8,13 +8,13 @@ import torch
 
 import recurro.torch
 from cpu_layers import flops, layer_problems
-from layer_problem import CELLS, LayerProblem, Tensors
-from page import host_vectors, machine, write_part
+from harness.page import host_vectors, machine, write_part
+from harness.scoreboard import Score, argument_parser, markdown_table, positive, run_suite, select, speedup
+from problems.layers import CELLS, LayerProblem, Tensors
 from recurro.bench import ceilings
 from recurro.bench.agreement import Tolerance, compare
 from recurro.bench.contest import OWN, Contestant, contest
 from recurro.runtime.threads import available_threads
-from scoreboard import Score, argument_parser, markdown_table, positive, run_suite, select, speedup
 
 SHAPES = [(100, 8, 128), (100, 32, 256), (50, 64, 512)]
 

@@ -7,11 +7,11 @@ from functools import partial
 import torch
 
 import recurro
-from gpu_contestants import enter_model, enter_recurro, event_time
-from layer_problem import CELLS, LayerProblem
+from harness.gpu import enter_model, enter_recurro, event_time
+from harness.scoreboard import Score, argument_parser, run_suite, select
+from problems.layers import CELLS, LayerProblem
 from recurro.bench.agreement import Difference
 from recurro.bench.contest import Outputs, contest
-from scoreboard import Score, argument_parser, run_suite, select
 
 # (steps, batch, hidden)
 SHAPES = [(256, 1, 256), (256, 1, 1024), (256, 16, 512), (256, 64, 1024)]

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
-from gpu_contestants import Problem, enter_cudnn, enter_recurro, enter_torch, event_time, judge
 from gpu_page import CUDNN, PLAIN, TORCH, Scores, write_page
-from gpu_problems import Network, OtherCell
-from layer_problem import CELLS, LayerProblem
+from harness.gpu import Problem, enter_cudnn, enter_recurro, enter_torch, event_time, judge
+from harness.scoreboard import Score, argument_parser, run_suite, select
+from problems.layers import CELLS, LayerProblem
+from problems.networks import Network, OtherCell
 from recurro.bench.contest import Contestant, contest
-from scoreboard import Score, argument_parser, run_suite, select
 
 # (steps, batch, hidden)
 SHAPES = [

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from page import save_chart, write_part
+from harness.page import save_chart, write_part
+from harness.scoreboard import Score, markdown_table
 from recurro.bench.contest import OWN
-from scoreboard import Score, markdown_table
 
 CUDNN, TORCH, PLAIN = "cudnn", "torch", "plain cell"
 CHART = "gpu-layers.svg"

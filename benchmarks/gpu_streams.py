@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 import recurro
-from page import write_part
+from harness.page import write_part
+from harness.scoreboard import argument_parser, markdown_table, positive, select
+from problems.streams import StreamProblem, stream_problems
 from recurro.bench.agreement import Tolerance, compare
-from scoreboard import argument_parser, markdown_table, positive, select
-from stream_problem import StreamProblem, stream_problems
 
 CHECKED_STREAMS, CHECKED_TICKS = 64, 3
 METHOD = """One tick of a pool of {streams:,} streams on an {gpu}, with the frames already on the card.

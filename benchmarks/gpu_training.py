@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from gpu_contestants import Capture, event_time
-from gpu_training_problem import EXAMPLES, LAYERS, Step, TrainingProblem
-from layer_problem import Tensors
-from page import write_part
+from harness.gpu import Capture, event_time
+from harness.page import write_part
+from harness.scoreboard import Score, argument_parser, markdown_table, run_suite, select
+from problems.layers import Tensors
+from problems.training import EXAMPLES, LAYERS, Step, TrainingProblem
 from recurro.bench.contest import OWN, Outcome, WrongAnswerError
 from recurro.bench.race import race
-from scoreboard import Score, argument_parser, markdown_table, run_suite, select
 
 CUDNN, LOOP, PLAIN = "cuDNN", "loop", "recurro's LSTM"
 # (steps, batch, hidden)

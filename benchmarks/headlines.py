@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from page import save_chart
+from harness.page import save_chart
 
 # For each bar: the key of a part of the page, and the text before the figure in it.
 BARS = {

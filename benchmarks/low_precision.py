@@ -16,17 +16,17 @@ import numpy as np
 import onnx
 
 import recurro
-import speech_and_text as tasks
 from cpu_layers import SHAPES, layer_problems
-from layer_problem import LayerProblem
-from models import model_feeds, model_path
-from page import host_vectors, write_part
+from harness.page import host_vectors, write_part
+from harness.scoreboard import argument_parser, markdown_table, microseconds, select
+from problems import speech_and_text as tasks
+from problems.layers import LayerProblem
+from problems.real_models import model_feeds, model_path
 from recurro.bench.agreement import Arrays
 from recurro.bench.contest import Contestant
 from recurro.bench.contestants import enter_onnxruntime, enter_recurro
 from recurro.bench.race import Race, race
 from recurro.engines.cpu.machine.target import host_target
-from scoreboard import argument_parser, markdown_table, microseconds, select
 
 PEER = "onnxruntime int8"
 #: The relative RMS error that a layer may have.

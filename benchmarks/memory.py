@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import recurro
-from layer_problem import CELLS, LayerProblem
-from models import float_entries, model_feeds, model_path
+from problems.layers import CELLS, LayerProblem
+from problems.real_models import float_entries, model_feeds, model_path
 
 SCRATCH_SHAPES = [(1, 64), (1, 256), (8, 128), (64, 512)]
 _STARTS = {

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 import recurro
-from page import write_part
+from harness.page import write_part
+from harness.scoreboard import argument_parser, markdown_table, microseconds, select
+from problems.streams import StreamProblem, stream_problems
 from recurro.bench.agreement import Tolerance, compare
 from recurro.bench.race import race
 from recurro.engines.cpu.machine.target import host_target
 from recurro.runtime.threads import available_threads
-from scoreboard import argument_parser, markdown_table, microseconds, select
-from stream_problem import StreamProblem, stream_problems
 
 COUNTS = (64, 256, 2048)
 METHOD = "Microseconds a frame on {threads} threads of a {cpu}, with the speed-up over one thread."

@@ -18,9 +18,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 import recurro
-from layer_problem import LayerProblem
-from page import processor_name, write_part
-from scoreboard import markdown_table, select
+from harness.page import processor_name, write_part
+from harness.scoreboard import markdown_table, select
+from problems.layers import LayerProblem
 
 WIDTH = 16
 #: The nodes that are repeated. `x` is the last block's result, `first` the model's input, and `w` and `b` are

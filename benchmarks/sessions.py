@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import recurro
-from page import write_part
+from harness.page import write_part
+from harness.scoreboard import markdown_table, select
+from problems.streams import Feeds, stream_problems
 from recurro.bench.contestants import onnxruntime_session
-from scoreboard import markdown_table, select
-from stream_problem import Feeds, stream_problems
 
 SESSIONS, PEER_SESSIONS = 200, 20
 METHOD = f"""A server opens {SESSIONS} sessions of one file, keeps them all, and runs a frame on each. The

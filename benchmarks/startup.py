@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 import recurro
+from harness.scoreboard import positive
 from recurro.bench.agreement import Tolerance, compare
-from scoreboard import positive
 
 PEER = "ONNX Runtime"
 #: Each leaves its `outputs`, given `path`, `plan` and `feeds`.

@@ -17,13 +17,13 @@ from pathlib import Path
 import numpy as np
 
 import recurro
-from page import write_part
+from harness.page import write_part
+from harness.scoreboard import argument_parser, markdown_table, microseconds, select
+from problems.streams import Array, Feeds, Step, StreamProblem, stream_problems
 from recurro.bench.agreement import Tolerance, compare
 from recurro.bench.contest import OWN, Contestant, Outcome, contest
 from recurro.bench.race import Race
 from recurro.engines.cpu.machine.target import host_target
-from scoreboard import argument_parser, markdown_table, microseconds, select
-from stream_problem import Array, Feeds, Step, StreamProblem, stream_problems
 
 FRAMES, STREAMS = 1000, 256
 #: A peer's loop costs the same for each frame, so it is timed on this many.

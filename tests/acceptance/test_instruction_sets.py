@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import recurro
-from models import model_feeds, model_path
+from problems.real_models import model_feeds, model_path
 from recurro.cli import main
 from recurro.compiler.pipeline import optimised
 from recurro.engines.cpu import CpuEngine

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import recurro
-import speech_and_text as tasks
-from models import model_feeds, model_path
+from problems import speech_and_text as tasks
+from problems.real_models import model_feeds, model_path
 from recurro.quantization import DEFAULT_MAX_ERROR
 from recurro.quantization.quantizer import quantized
 from recurro.quantization.writing import Level

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 import recurro
-from models import is_quantized, model_feeds, model_path
+from problems.real_models import is_quantized, model_feeds, model_path
 
 FRAMES = 100
 

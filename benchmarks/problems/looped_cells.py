@@ -4,7 +4,7 @@ import numpy as np
 import onnx.parser
 from onnx import numpy_helper
 
-from layer_problem import LayerProblem
+from problems.layers import LayerProblem
 
 _CELL = """
     from_x = MatMul(x, W)

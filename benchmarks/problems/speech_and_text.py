@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import recurro
-from models import Entry
+from problems.real_models import Entry
 
 Array = Any
 RATE = np.array(16000)

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 import recurro.torch
-from layer_problem import Tensors
+from problems.layers import Tensors
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
 import cells
 
 LAYERS = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 
 import recurro
-from cudnn_layer import ALGORITHMS, CudnnError, CudnnLayer
-from gpu_problems import Network
-from layer_problem import LayerProblem, Tensors
+from harness.cudnn import ALGORITHMS, CudnnError, CudnnLayer
+from problems.layers import LayerProblem, Tensors
+from problems.networks import Network
 from recurro.bench.agreement import Difference, Tolerance
 from recurro.bench.contest import Contestant, Outputs
 from recurro.bench.race import Call, race

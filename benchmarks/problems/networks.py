@@ -10,7 +10,7 @@ import onnx
 import torch
 from onnx import helper, numpy_helper
 
-from layer_problem import ONNX_GATE_ORDER, LayerProblem, Tensors
+from problems.layers import ONNX_GATE_ORDER, LayerProblem, Tensors
 
 CLIP = 3.0
 #: Bonito's front end, as (channels, taps, stride). The last gives the hidden size.

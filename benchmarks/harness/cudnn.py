@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from layer_problem import LayerProblem, Tensors
+from problems.layers import LayerProblem, Tensors
 
 # The values of cudnn_graph.h's and cudnn_adv.h's enums.
 ALGORITHMS = {"standard": 0, "persist_static": 1, "persist_dynamic": 2, "small_h": 3}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from models import model_feeds, model_path
+from problems.real_models import model_feeds, model_path
 from recurro.bench.contestants import onnxruntime_session, openvino_request
 
 Array = NDArray[Any]
