@@ -123,7 +123,7 @@ def test_compiling_frees_the_weights_of_dropped_models_and_leaves_a_stopped_coll
         model = recurro.compile(LAYER.model(), device="reference")
         model.run(CALLS[3])
         gc.collect()  # It is old now, so only a full collection frees it.
-        return weakref.ref(model._source.graph.nodes[0])
+        return weakref.ref(model.core.source.graph.nodes[0])
 
     dropped = use()
     recurro.compile(LAYER.model(), device="reference").run(CALLS[3])

@@ -120,7 +120,7 @@ def test_no_name_reaches_generated_code_and_no_index_goes_unchecked(device, requ
         compiled.run(feeds)
     codes = [
         variant.compiled.code
-        for segment, _ in compiled._runner.engine_segments()
+        for segment, _ in compiled.core.runner.engine_segments()
         for variant in segment.variants
     ]
     assert len(codes) == 2 and all(code and not re.search("(?i)evil", code) for code in codes)

@@ -54,7 +54,7 @@ def test_calls_leave_the_counts_of_references_as_they_were():
 
     def work(n):
         for _ in range(ROUNDS):
-            assert (model._short_way(calls[n % 2]) is None) == n % 2
+            assert (model.core.short_way(calls[n % 2]) is None) == n % 2
 
     model.run(calls[0])
     before = [sys.getrefcount(each) for each in (x, state, name)]

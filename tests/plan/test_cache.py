@@ -56,7 +56,7 @@ def test_a_dropped_model_from_the_cache_is_freed_without_the_collector(cache):
     for _ in range(2):
         model = recurro.compile(filed(LAYER.model()))
         model.run(LAYER.feeds(steps=3, batch=2))
-    entry = weakref.ref(model._supply._plan.container)
+    entry = weakref.ref(model.core.store._plan.container)
     del model
     assert entry() is None
 

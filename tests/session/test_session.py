@@ -149,7 +149,10 @@ def test_threads_that_may_not_spin_give_the_same_bits(kind):
     for allowed in "10":
         options.add_session_config_entry("session.intra_op.allow_spinning", allowed)
         session = recurro.InferenceSession(model.SerializeToString(), options)
-        assert (session.model._options.threads, session.model._options.spinning) == (3, allowed == "1")
+        assert (session.model.core.options.threads, session.model.core.options.spinning) == (
+            3,
+            allowed == "1",
+        )
         results += [session.run(None, {"x": x})[0] for _ in range(20)]
     np.testing.assert_allclose(results[0], x @ weights, atol=1e-3)
     assert all(np.array_equal(result, results[0]) for result in results)

@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from recurro.api.core import ModelCore
 from recurro.api.model import Model
 from recurro.compiler.pipeline import GRAPH_PASSES, graph_text
+from recurro.compiler.random_keys import Keys
 from recurro.compiler.segments.flow import Flow, flow_of
 from recurro.compiler.segments.placement import label
 from recurro.compiler.segments.report import Explanation
@@ -40,7 +42,7 @@ def linked_inputs(model: Model) -> list[TensorInfo]:
     """The inputs, in which a dim that `shapes=` renamed or fixed in one of them is so in all."""
     inputs = []
     for info in model.inputs:
-        pairs = zip(info.shape or (), model._options.shapes.get(info.name, ()), strict=False)
+        pairs = zip(info.shape or (), model.core.options.shapes.get(info.name, ()), strict=False)
         shape = tuple(own if suggested is None else suggested for own, suggested in pairs)
         inputs.append(replace(info, shape=shape or info.shape))
     return inputs
@@ -48,19 +50,19 @@ def linked_inputs(model: Model) -> list[TensorInfo]:
 
 def device_and_precision(model: Model) -> tuple[str, str | None]:
     """The precision is "int8" if the model's own nodes round activations for its products."""
-    nodes = model._source.graph.walk()
+    nodes = model.core.source.graph.walk()
     rounds = any(node.op in _ROUNDING or node.attributes.get("state_scale") for node in nodes)
-    return model._options.device, "int8" if rounds else model._options.precision
+    return model.core.options.device, "int8" if rounds else model.core.options.precision
 
 
 def on_reference(model: Model) -> Model:
-    options = replace(model._options, device="reference", precision=None, placement=(), fallback=True)
-    return Model(model._source, options)._with_own_draws(model._keys.entropy)
+    options = replace(model.core.options, device="reference", precision=None, placement=(), fallback=True)
+    return Model(ModelCore(model.core.source, options).with_keys(Keys(model.core.keys.entropy)))
 
 
 def flow(model: Model) -> Flow:
     """How data passes between the kernels of the latest call."""
-    return flow_of(model._runner.source, model.explain())
+    return flow_of(model.core.runner.source, model.explain())
 
 
 def graphs_after(model: Model, feeds: Mapping[str, Any], passes: Sequence[str]) -> list[str]:
@@ -73,19 +75,21 @@ def graphs_after(model: Model, feeds: Mapping[str, Any], passes: Sequence[str]) 
             raise InputError(
                 f"--passes: expected specialise, any of {list(GRAPH_PASSES)}, then lower; got {name!r}"
             )
-    options = replace(model._options, device="reference", precision=None, placement=(), passes=tuple(between))
+    options = replace(
+        model.core.options, device="reference", precision=None, placement=(), passes=tuple(between)
+    )
     with warnings.catch_warnings(action="ignore"):  # `model` has given them.
-        twin = Model(model._source, options)
+        twin = Model(ModelCore(model.core.source, options))
         twin.prepare(feeds)
-    executables = (x for x in twin._runner.executables() if isinstance(x, ReferenceExecutable))
+    executables = (x for x in twin.core.runner.executables() if isinstance(x, ReferenceExecutable))
     return [describe(lower(x.graph, x.signature)) if lowers else graph_text(x.graph) for x in executables]
 
 
 def profile(model: Model, feeds: Mapping[str, Any], rounds: int) -> tuple[Explanation, list[Spent]]:
     """The kernels of a call, and for each its work and its median time."""
     with warnings.catch_warnings(action="ignore"):  # `model` has given them.
-        fresh = Model(model._source, model._options)  # Code that was saved or cached has no clocks.
-    runner, inputs = fresh._checked_feeds(feeds, None)
+        fresh = ModelCore(model.core.source, model.core.options)  # Saved or cached code has no clocks.
+    runner, inputs = fresh.checked_feeds(feeds, None)
     runner.profile(inputs)  # The first call compiles, and fills the caches.
     explanations, samples = zip(*(runner.profile(inputs) for _ in range(rounds)), strict=True)
     kernels = zip(*samples, strict=False)
@@ -96,15 +100,15 @@ def inner_values(
     model: Model, feeds: Mapping[str, Any], names: Sequence[str], *, on_reference: bool = False
 ) -> Mapping[str, Any]:
     """What the model gives with these values of its main graph as its only outputs."""
-    source, options = model._source, model._options
+    source, options = model.core.source, model.core.options
     if on_reference:
         options = replace(options, device="reference", precision=None, placement=())
     values = {value.name: value for node in source.graph.nodes for value in node.outputs}
     graph = replace(source.graph, outputs=tuple(values[name] for name in names))
     outputs = tuple(TensorInfo(name, np.dtype(object), None) for name in names)
     with warnings.catch_warnings(action="ignore"):  # `model` has given them.
-        cut = Model(replace(source, graph=graph, outputs=outputs), replace(options, fallback=True))
-        return cut._with_own_draws(model._keys.entropy).run(feeds)
+        cut = ModelCore(replace(source, graph=graph, outputs=outputs), replace(options, fallback=True))
+        return cut.with_keys(Keys(model.core.keys.entropy)).run(feeds)
 
 
 def first_differing_node(model: Model, difference: Callable[[Sequence[str]], str | None]) -> Culprit | None:
@@ -112,7 +116,7 @@ def first_differing_node(model: Model, difference: Callable[[Sequence[str]], str
 
     Each trial asks only for the values that cross one cut, so the nodes before it are fused as they were.
     """
-    graph = model._source.graph.pruned()
+    graph = model.core.source.graph.pruned()
     nodes = [node for node in graph.nodes if not is_stored(node)]
 
     @cache

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from recurro.api.arrays import require_flag, require_path
+from recurro.api.core import ModelCore
 from recurro.api.model import Model
 from recurro.compiler.export.importing import CachedImport
 from recurro.compiler.options import Options, Rule, checked_shapes, narrowed, spread
@@ -61,7 +62,8 @@ def compile(
 def compile_import(importing: CachedImport, asked: Options) -> Model:
     if plan := importing.find(asked):
         options = replace(asked, shapes=plan.options.shapes)
-        return Model(plan.blueprint, options, CodeStore(options, importing.identity, plan, trusted=True))
+        supply = CodeStore(options, importing.identity, plan, trusted=True)
+        return Model(ModelCore(plan.blueprint, options, supply))
 
     from recurro.passes.narrow import check_range
     from recurro.passes.specialise import check_declared
@@ -72,9 +74,9 @@ def compile_import(importing: CachedImport, asked: Options) -> Model:
     supply = CodeStore(options, importing.identity)
     check_declared(source)
     check_range(source.graph, options.precision)
-    compiled = Model(source, options, supply)
-    importing.keep(asked, options, compiled._runner)
-    return compiled
+    core = ModelCore(source, options, supply)
+    importing.keep(asked, options, core.runner)
+    return Model(core)
 
 
 @taking_memory
@@ -105,7 +107,7 @@ def load(
             options = replace(options, device=device, precision=None if dropped else options.precision)
         identity = plan.container.checksum.hex() if has_a_name(path) else None
         supply = CodeStore(options, identity, plan, trusted=trusted, jit=jit)
-        return Model(plan.blueprint, options, supply)
+        return Model(ModelCore(plan.blueprint, options, supply))
 
 
 def _compile_graph(graph: Describing, asked: Options) -> Model:
@@ -116,7 +118,7 @@ def _compile_graph(graph: Describing, asked: Options) -> Model:
     check_range(source.graph, asked.precision)
     source = replace(source, inputs=narrowed(source.inputs, asked.shapes))
     options = replace(asked, shapes={info.name: info.shape or () for info in source.inputs})
-    return Model(source, options)
+    return Model(ModelCore(source, options))
 
 
 def _rules(placement: str | os.PathLike[str] | Mapping[str, Any] | None) -> tuple[Rule, ...]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from recurro.api.model import Model
-from recurro.api.streaming.state_pairs import METADATA_KEY, state_pairs
+from recurro.api.streaming.states import METADATA_KEY, state_pairs
 from recurro.compiler.export.ahead_of_time import ObjectAndHeader, compile_object
 from recurro.engines.cpu.machine.target import TARGETS, Target, host_target
 from recurro.errors import InputError
@@ -16,9 +16,9 @@ def save_for(model: Model, path: Path, cpus: Sequence[Target]) -> None:
     """With no `cpus`, the code is this machine's."""
     if cpus and not _uses_cpu(model):
         raise InputError(
-            f"code for other CPUs needs the device cpu, and the model is on {model._options.device}"
+            f"code for other CPUs needs the device cpu, and the model is on {model.core.options.device}"
         )
-    model._save(path, cpus)
+    model.core.save(path, cpus)
 
 
 def saved_cpus(model: Model) -> list[Target]:
@@ -26,7 +26,7 @@ def saved_cpus(model: Model) -> list[Target]:
     levels, host = {target.cpu: target for target in TARGETS.values()}, host_target()
     cpus = dict.fromkeys(
         levels[name] if name in levels and needs_of_level(name).issuperset(code["needs"]) else host
-        for code in model._supply.saved_codes
+        for code in model.core.store.saved_codes
         for name in [code["target"]]
         if code["engine"] == "cpu"
     )
@@ -34,7 +34,7 @@ def saved_cpus(model: Model) -> list[Target]:
 
 
 def _uses_cpu(model: Model) -> bool:
-    return "cpu" in (model._options.device, *(rule.engine for rule in model._options.placement))
+    return "cpu" in (model.core.options.device, *(rule.engine for rule in model.core.options.placement))
 
 
 def object_of(
@@ -48,17 +48,17 @@ def object_of(
     name: str,
 ) -> ObjectAndHeader:
     """Without `states` they are the metadata's, or else there are none: a guess would change the C entry."""
-    _, arrays = model._checked_feeds(feeds, None)
+    _, arrays = model.core.checked_feeds(feeds, None)
     if states or METADATA_KEY in model.metadata:
-        states = state_pairs(states or None, model.inputs, model.outputs, model.metadata)
+        states = state_pairs(model.core, states or None)
     checked = {info.name: array for info, array in zip(model.inputs, arrays, strict=True)}
     return compile_object(
-        model._source,
+        model.core.source,
         checked,
         fixed=fixed,
         made_up=made_up,
         states=states,
         target=target,
         name=name,
-        precision=model._options.precision,
+        precision=model.core.options.precision,
     )

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from recurro.api.arrays import as_array, check_names, require_dict
-from recurro.api.model import Model
-from recurro.api.streaming.state_pairs import METADATA_KEY
+from recurro.api.model import Model, with_own_draws
+from recurro.api.streaming.states import METADATA_KEY, States
 from recurro.api.streaming.stream import Stream
 from recurro.errors import InputError
 from recurro.ir.dtype import Array
@@ -47,7 +47,7 @@ class Calibration:
         Random ops draw the same numbers in every play, so that their noise is not measured as an error.
         """
         outputs: Outputs = {}
-        model = model._with_own_draws(0)
+        model = with_own_draws(model, 0)
         for recording, stacks in zip(self.recordings, self._stacks, strict=True):
             stream = model.stream(self.pairs, initial=recording.initial, context=self._context)
             results = []
@@ -122,7 +122,7 @@ def _checked(model: Model, label: str, feeds: Any) -> Feeds:
         return array
 
     require_dict(label, feeds)
-    check_names(label, feeds, "inputs", [*(x.name for x in model.inputs), *model._source.defaults])
+    check_names(label, feeds, "inputs", [*(x.name for x in model.inputs), *model.core.source.defaults])
     return {
         name: [copied(name, part) for part in x] if isinstance(x, list | tuple) else copied(name, x)
         for name, x in feeds.items()
@@ -133,11 +133,11 @@ def _checked(model: Model, label: str, feeds: Any) -> Feeds:
 def _pairs(model: Model, groups: Sequence[Labelled], state: Any, context: Any) -> dict[str, str]:
     """Shapes alone make no input a state: the feeds must omit it, leave it at zero, or carry it."""
     if state is not None or METADATA_KEY in model.metadata:
-        return dict(model.stream(state, context=context)._pairs)
+        return dict(States(model.core, state, None, context).pairs)
     feeds = [x for group in groups for _, x in group]
     missing = [x.name for x in model.inputs if not x.optional and x.name not in feeds[-1]]
     try:
-        pairs = dict(model.stream(context=context)._pairs)
+        pairs = dict(States(model.core, None, None, context).pairs)
     except InputError as error:
         if missing:
             raise InputError(f"calibration: input {missing[0]!r} is missing, and {error}") from None

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from recurro.api.model import with_own_draws
 from recurro.errors import RecurroError, UnsupportedError
 from recurro.printable import printable
 from recurro.runtime.interrupts import Lock
@@ -98,8 +99,9 @@ class PatchedSession:
             device,
             summary,
         )
-        if shared.model._runner.is_random:
-            self.model = self._model = shared.model._with_own_draws(peer.entropy(open_peer))
+        if shared.model.core.runner.is_random:
+            self.model = with_own_draws(shared.model, peer.entropy(open_peer))
+            self._core = self.model.core
         is_path = not isinstance(path_or_bytes, bytes)
         origin = {
             "_model_path": os.fspath(path_or_bytes) if is_path else None,

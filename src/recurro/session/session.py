@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from recurro.api.arrays import check_names, require_dict
-from recurro.api.model import Model
+from recurro.api.model import Model, with_own_draws
 from recurro.compiler.options import Options
 from recurro.errors import InputError, RecurroError, out_of_memory
 from recurro.ir.source import TensorInfo
@@ -59,7 +59,7 @@ class InferenceSession:
         if run_options is not None and run_options.terminate:
             raise InputError("run_options: terminate is set")
         try:
-            outputs = self._model._short_way(input_feed) or self._run(self._as_arrays(input_feed))
+            outputs = self._core.short_way(input_feed) or self._run(self._as_arrays(input_feed))
         except MemoryError as error:
             raise out_of_memory(error) from None
         try:
@@ -70,17 +70,17 @@ class InferenceSession:
             raise InputError(f"output_names: expected a list or None, got {output_names!r:.80}") from None
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(map(node_arg, self._model.inputs))
+        return list(map(node_arg, self._core.declared.inputs))
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(map(node_arg, self._model.outputs))
+        return list(map(node_arg, self._core.declared.outputs))
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        stored = self._model._source.defaults if self._model._blueprint.defaults else {}
+        stored = self._core.source.defaults if self._core.declared.defaults else {}
         return [node_arg(TensorInfo(name, x.dtype, x.shape)) for name, x in stored.items()]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata(self._model.metadata, **self._shared.summary.header)
+        return ModelMetadata(dict(self._core.declared.metadata), **self._shared.summary.header)
 
     def get_session_options(self) -> Any:
         return self._options
@@ -113,17 +113,17 @@ class InferenceSession:
         threads, spinning = self._threading
         options = Options(device, threads, None, {}, (), self._fallback, spinning=spinning)
         self._shared = shared_model(file, options, with_contents=self._keeps_contents)
-        self._file, self._device, self._model = file, device, self._shared.model._with_own_draws()
-        self._output_names = [info.name for info in self._model.outputs]
+        # A program may put something else in `model`, so the session works on the core.
+        self.model: Model = with_own_draws(self._shared.model)
+        self._file, self._device, self._core = file, device, self.model.core
+        self._output_names = [info.name for info in self._core.declared.outputs]
         self._takes_any_ranks = True
-        # A program may put something else there.
-        self.model: Model = self._model
 
     def _run(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """ONNX Runtime takes an array of one element for a scalar, and its dims may reach the outputs."""
         scalars = {
             info.name: x.reshape(())
-            for info in self._model.inputs
+            for info in self._core.declared.inputs
             if info.shape == ()
             and isinstance(x := arrays.get(info.name), np.ndarray)
             and x.ndim
@@ -131,10 +131,9 @@ class InferenceSession:
         }
         if scalars and self._takes_any_ranks:
             with contextlib.suppress(RecurroError):
-                model = self._shared.with_any_ranks._with_own_draws()
-                model._keys = self._model._keys  # A session has one sequence of random numbers.
-                return model.run(arrays)
-        outputs = self._model.run({**arrays, **scalars})
+                # A session has one sequence of random numbers.
+                return self._shared.with_any_ranks.with_keys(self._core.keys).run(arrays)
+        outputs = self._core.run({**arrays, **scalars})
         if scalars:  # An op wants a true scalar, as ONNX says it may.
             self._takes_any_ranks = False
         return outputs
@@ -143,7 +142,7 @@ class InferenceSession:
         """ONNX Runtime also takes nested lists, and its own `OrtValue`."""
         require_dict("input_feed", feeds)
         arrays = {name: x.numpy() if type(x).__name__ == "OrtValue" else x for name, x in feeds.items()}
-        for info in self._model.inputs:
+        for info in self._core.declared.inputs:
             if isinstance(arrays.get(info.name), list) and not info.sequence:
                 try:
                     arrays[info.name] = np.array(arrays[info.name], info.dtype)

@@ -8,6 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from recurro.api.core import ModelCore
 from recurro.api.model import Model
 from recurro.api.opening import compile_import
 from recurro.compiler.export.importing import CachedImport
@@ -40,12 +41,12 @@ class Shared:
     ports: dict[str, bytes] = field(default_factory=dict)
 
     @functools.cached_property
-    def with_any_ranks(self) -> Model:
+    def with_any_ranks(self) -> ModelCore:
         """The same model, but each input that it declares as a scalar may have any shape."""
-        source, options = self.model._source, self.model._options
+        source, options = self.model.core.source, self.model.core.options
         inputs = tuple(replace(x, shape=None) if x.shape == () else x for x in source.inputs)
         identity = self.identity and digest_of(self.identity, "any ranks")
-        return Model(replace(source, inputs=inputs), options, CodeStore(options, identity))
+        return ModelCore(replace(source, inputs=inputs), options, CodeStore(options, identity))
 
 
 _models: weakref.WeakValueDictionary[tuple[object, ...], Shared] = weakref.WeakValueDictionary()

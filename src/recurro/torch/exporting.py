@@ -13,7 +13,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from recurro.api.arrays import require_flag, require_path
-from recurro.api.streaming.state_pairs import METADATA_KEY
+from recurro.api.streaming.states import METADATA_KEY
 from recurro.errors import InputError, UnsupportedError
 from recurro.frontends.onnx.writer import write_model
 from recurro.frontends.torch.module import Traced, trace_frame, trace_module

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from recurro.api.core import ModelCore
 from recurro.api.model import Model
 from recurro.compiler.options import Options
 from recurro.compiler.pipeline import optimised
@@ -32,7 +33,7 @@ def require_streamable(whole: Traced, frame: Traced, example: list[Array]) -> No
 
 
 def on_reference(traced: Traced) -> Model:
-    return Model(traced.source, Options("reference", None, None, {}, (), False))
+    return Model(ModelCore(traced.source, Options("reference", None, None, {}, (), False)))
 
 
 def agree(got: Array, expected: Array) -> bool:

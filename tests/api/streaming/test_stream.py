@@ -25,11 +25,6 @@ def test_the_state_starts_at_zero_in_the_frames_batch(batch, device):
     np.testing.assert_array_equal(pushed(compiled(device).stream(PAIRS), frames), np.cumsum(frames @ W, 0))
 
 
-def test_a_stream_can_be_made_by_its_class():
-    stream, frames = recurro.Stream(compiled(), PAIRS, {}, {}), frames_of(3, 2)
-    np.testing.assert_array_equal(pushed(stream, frames), np.cumsum(frames @ W, 0))
-
-
 def test_context_puts_the_last_values_before_the_next_frame(device):
     frames = frames_of(5, 2, width=2)
     signal = np.concatenate([np.zeros((2, 4), "f"), *frames], -1)

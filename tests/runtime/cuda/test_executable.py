@@ -215,7 +215,7 @@ def test_a_captured_graph_keeps_the_weights_of_a_model_that_is_gone():
     model = recurro.compile(parse_model(text, {"w": weights}), device="cuda")
     x, y = torch.zeros(2, 1 << 20, device="cuda")
     model.prepare({"x": x})
-    constant = weakref.ref(model._runner.executables()[0]._constants[0])
+    constant = weakref.ref(model.core.runner.executables()[0]._constants[0])
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         model.run({"x": x}, out={"y": y}, stream=torch.cuda.current_stream())
     del model

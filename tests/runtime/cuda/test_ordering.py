@@ -213,7 +213,7 @@ def test_a_caller_s_graph_keeps_the_weights_of_a_model_that_is_gone(fake):
     model, stream = recurro.compile(parse_model(graph, {"w": weights}), device="cuda"), fake.new_stream()
     x, y = (fakes.Foreign(fake, weights) for _ in range(2))
     model.prepare({"x": weights})
-    constant = weakref.ref(model._runner.executables()[0]._constants[0])
+    constant = weakref.ref(model.core.runner.executables()[0]._constants[0])
     fake.cuStreamBeginCapture(stream, None)
     model.run({"x": x}, out={"y": y}, stream=stream)
     _, captured = fake.cuStreamEndCapture(stream)

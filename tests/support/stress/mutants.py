@@ -78,7 +78,7 @@ def _sound_plan(number):
     model, feeds = sound_model(np.random.default_rng([number, 5]))
     compiled = recurro.compile(model, device="reference", threads=1)
     compiled.prepare(feeds)
-    compiled._options = type(compiled._options)(**vars(compiled._options) | {"device": "cpu"})
+    compiled.core.options = type(compiled.core.options)(**vars(compiled.core.options) | {"device": "cpu"})
     with tempfile.TemporaryDirectory() as folder:
         compiled.save(Path(folder, "sound.rcr"))
         return Path(folder, "sound.rcr").read_bytes(), feeds

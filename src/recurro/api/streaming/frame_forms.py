@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from recurro.api.arrays import as_array, checked_input
+from recurro.api.core import ModelCore
 from recurro.api.streaming.states import Shapes, States
 from recurro.compiler.random_keys import BLANK_KEY, Keys
 from recurro.compiler.segments.lifts import Across, Lift, LiftedSegment
@@ -16,9 +17,6 @@ from recurro.errors import InputError
 from recurro.ir.dims import Symbol, as_symbol, evaluate
 from recurro.ir.source import TensorInfo
 from recurro.runtime.executable import Executable
-
-if TYPE_CHECKING:
-    from recurro.api.model import Model
 
 
 class _Drawing(NamedTuple):
@@ -53,16 +51,23 @@ class FrameForm:
     """Making one checks the feeds, and puts them in `feeds` in the form that executables take."""
 
     def __init__(
-        self, model: Model, states: States, across: Across, framed: Collection[str], feeds: dict[str, Any]
+        self,
+        core: ModelCore,
+        states: States,
+        across: Across,
+        framed: Collection[str],
+        feeds: dict[str, Any],
+        key: object,
     ) -> None:
         states.refuse_as_feeds(feeds, "set stream.state" if across == "time" else "give it to open")
-        self._model, self._states, self.framed = model, states, frozenset(framed)
-        self.runner = model._runner_for(feeds, [name for _, name in states.pairs])
+        self._core, self._states, self.framed = core, states, frozenset(framed)
+        self.key = key
+        self.runner = core.runner_for(feeds, [name for _, name in states.pairs])
         feeds.update({x.name: self._checked(x, feeds[x.name]) for x in self.runner.inputs if x.name in feeds})
         #: Those of one frame, and of each fixed input.
         self.shapes: Shapes = {name: getattr(x, "shape", ())[name in framed :] for name, x in feeds.items()}
         inputs = {info.name: n for n, info in enumerate(self.runner.inputs)}
-        outputs = {info.name: n for n, info in enumerate(model.outputs)}
+        outputs = {info.name: n for n, info in enumerate(core.declared.outputs)}
         self.lift = Lift(
             across,
             tuple((outputs[y], inputs[x]) for y, x in states.pairs),
@@ -119,15 +124,13 @@ class FrameForm:
                 for name, n in self._outputs.items()
             }
             shaping = {n for variant in segment.variants for n in variant.shaping}
-            runs = (
-                _Drawing(compiled.executable, self._model._keys, own, count) if keys else compiled.executable
-            )
+            runs = _Drawing(compiled.executable, self._core.keys, own, count) if keys else compiled.executable
             code = self._code = FormVariant(key(shaping), shaping, segment, runs, sizes, count, frames)
-        self._model._follow_lifted(self.runner, code.segment)
+        self._core.follow(self.runner, code.segment)
         return code
 
     def _checked(self, info: TensorInfo, given: Any) -> Any:
-        name, shape, has_gpu = info.name, info.shape, self._model._gpu is not None
+        name, shape, has_gpu = info.name, info.shape, self._core.gpu is not None
         if shape and name in self._states.context and isinstance(shape[-1], int):
             shape = (*shape[:-1], shape[-1] - self._states.context[name])
         if name in self.framed:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from recurro.api.arrays import as_array, require_dict, show_shape
+from recurro.api.core import ModelCore
 from recurro.api.streaming.frame_forms import FrameForm
 from recurro.api.streaming.padding import first_frames, padded
 from recurro.api.streaming.states import Shapes, States
@@ -19,23 +20,21 @@ from recurro.ir.dtype import Array
 from recurro.printable import printable
 from recurro.runtime.executable import CHECKED_STREAM
 
-if TYPE_CHECKING:
-    from recurro.api.model import Model
-
 #: Frames that lie in another order than executables take are copied about this many bytes at a time.
 _PIECE_BYTES = 1 << 22
 
 
 class Frames:
-    """Making one checks the feeds. That is quick if they have the form that `states` met last."""
+    """Making one checks the feeds. That is quick if they have the form `last`."""
 
     def __init__(
         self,
-        model: Model,
+        core: ModelCore,
         states: States,
         across: Across,
         frames: Mapping[str, Any],
         fixed: Mapping[str, Any] | None,
+        last: FrameForm | None,
     ) -> None:
         fixed = {} if fixed is None else fixed
         if type(frames) is not dict or type(fixed) is not dict:
@@ -43,21 +42,21 @@ class Frames:
             require_dict("fixed", fixed)
         if not frames:
             raise InputError("frames: expected at least one input with a leading axis of frames, got none")
-        self._model, self._states, self._feeds = model, states, {**frames, **fixed}
+        self._core, self._states, self._feeds = core, states, {**frames, **fixed}
         feeds, form, self._is_on_gpu = self._feeds, list[object](), False
         if len(feeds) < len(frames) + len(fixed):
             name = next(name for name in frames if name in fixed)
             raise InputError(f"input {name!r} is among both the frames and the fixed inputs")
         for name, x in feeds.items():
             if type(x) is not np.ndarray and x is not None and not isinstance(x, list | tuple):
-                feeds[name] = x = as_array(f"input {name!r}", x, None, model._gpu is not None)
+                feeds[name] = x = as_array(f"input {name!r}", x, None, core.has_gpu)
                 self._is_on_gpu |= is_on_gpu(x)
             form.append(
                 (name, x.dtype, len(x.shape), x.shape[name in frames :]) if _is_ready(x) else object()
             )
-        if (last := states.last_form) is None or last[0] != form:
-            last = states.last_form = form, FrameForm(model, states, across, frames.keys(), feeds)
-        self._form: FrameForm = last[1]
+        if last is None or last.key != form:
+            last = FrameForm(core, states, across, frames.keys(), feeds, form)
+        self.form = last
         lengths = {name: feeds[name].shape[0] for name in frames}
         self.count: int = min(lengths.values())
         if self.count != max(lengths.values()):
@@ -65,7 +64,7 @@ class Frames:
 
     def starts(self, held: Shapes) -> list[Shapes]:
         """The shapes that the states and contexts which are not held may have, the likeliest first."""
-        return self._form.starts(held)
+        return self.form.starts(held)
 
     def run(self, held: Mapping[str, Any], rows: Sequence[Any] = ()) -> tuple[dict[str, Any], dict[str, Any]]:
         """The outputs, and the new states. Raises an UnsupportedError if the model cannot be lifted.
@@ -73,7 +72,7 @@ class Frames:
         With `rows` to read and to write, the states are tables. On a GPU there may be more rows than frames.
         Outputs lie where the feeds do.
         """
-        form, feeds, count = self._form, self._feeds, self.count
+        form, feeds, count = self.form, self._feeds, self.count
         if not count:
             feeds = feeds | {
                 name: np.zeros((1, *form.shapes[name]), feeds[name].dtype) for name in form.framed
@@ -84,7 +83,7 @@ class Frames:
         code = form.code([*inputs, *(x[: count or 1] for x in rows)], held)
         inputs += rows
         if count and rows and len(rows[0]) > count:
-            count, gpu = len(rows[0]), self._model._gpu
+            count, gpu = len(rows[0]), self._core.gpu
             assert gpu is not None
             for n in form.lift.frames:
                 inputs[n] = padded(inputs[n], count, gpu)
@@ -111,18 +110,18 @@ class Frames:
         stacks: dict[str, Array] = {}
         for n in range(self.count):
             outputs = push(
-                n, {name: x[n, ...] if name in self._form.framed else x for name, x in feeds.items()}
+                n, {name: x[n, ...] if name in self.form.framed else x for name, x in feeds.items()}
             )
             for name, result in outputs.items():
                 if not isinstance(y := on_host(result, None), np.ndarray):
                     raise InputError(f"output {name!r} is not a tensor, so its frames cannot be stacked")
                 put_in_stack(stacks, name, self.count, n, y[None])
-        if self._form.runner.is_first_time(self._form.lift):
+        if self.form.runner.is_first_time(self.form.lift):
             warnings.warn(printable(f"the frames run one at a time, which is slow: {reason}"), stacklevel=5)
         return {name: self._beside_feeds(stack) for name, stack in stacks.items()}
 
     def _beside_feeds(self, array: Array) -> Any:
-        return copied(array, self._model._gpu, None) if self._is_on_gpu else array
+        return copied(array, self._core.gpu, None) if self._is_on_gpu else array
 
 
 def put_in_stack(stacks: dict[str, Array], name: str, count: int, start: int, frames: Array) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from recurro.api.arrays import show_shape
+from recurro.api.core import ModelCore
+from recurro.api.streaming.frame_forms import FrameForm
 from recurro.api.streaming.frames import Frames
 from recurro.api.streaming.padding import rounded_count
 from recurro.api.streaming.slots import INITIAL_ROW, Claim, Slots, checked_ids
@@ -17,9 +19,6 @@ from recurro.api.streaming.tables import new_table, read_row, write_row
 from recurro.errors import InputError, UnsupportedError, out_of_memory
 from recurro.ir.dtype import Array
 from recurro.runtime.turns import Turns
-
-if TYPE_CHECKING:
-    from recurro.api.model import Model
 
 MAX_CAPACITY = 1 << 24
 _NO_IDS = np.zeros(0, np.int64)
@@ -32,14 +31,15 @@ class Pool:
     stream as it was.
     """
 
-    def __init__(self, model: Model, states: States, capacity: int) -> None:
+    def __init__(self, core: ModelCore, states: States, capacity: int) -> None:
         if (
             not isinstance(capacity, int | np.integer)
             or capacity is True
             or not 1 <= capacity <= MAX_CAPACITY
         ):
             raise InputError(f"capacity: expected an int from 1 to {MAX_CAPACITY:,}, got {capacity!r:.80}")
-        self._model, self._states, self._slots = model, states, Slots(int(capacity))
+        self._core, self._states, self._slots = core, states, Slots(int(capacity))
+        self._form: FrameForm | None = None
         self._turns = Turns(Claim.clashes)
         #: A state has its table once its shape is known, which may be only at the first push.
         self._tables: dict[str, Any] = self._new_tables(states.initial)
@@ -109,7 +109,8 @@ class Pool:
         """
         try:
             checked = checked_ids(ids)
-            tick = Frames(self._model, self._states, "streams", frames, fixed)
+            tick = Frames(self._core, self._states, "streams", frames, fixed, self._form)
+            self._form = tick.form
             if tick.count != len(checked):
                 raise InputError(f"frames: expected one for each of the {len(checked)} ids, got {tick.count}")
             # The first push settles the shapes, and makes tables for every stream.
@@ -163,7 +164,7 @@ class Pool:
 
     def _padded(self, read: Array, written: Array) -> tuple[Array, Array]:
         """A GPU replays the launches of a size that it has met, so its ticks come in few sizes."""
-        if self._model._gpu is None:
+        if self._core.gpu is None:
             return read, written
         extra = min(rounded_count(len(read)), self.capacity) - len(read)
         if not extra:
@@ -174,7 +175,7 @@ class Pool:
     def _push_each(
         self, tick: Frames, tables: Mapping[str, Any], read: Array, written: Array, reason: Exception
     ) -> dict[str, Any]:
-        stream = Stream(self._model, *self._states.arguments)
+        stream = Stream(self._core, self._states)
 
         def push(n: int, feeds: dict[str, Any]) -> dict[str, Any]:
             stream.state = {name: read_row(table, int(read[n])) for name, table in tables.items()}
@@ -193,7 +194,7 @@ class Pool:
     def _new_tables(self, initial: Mapping[str, Array]) -> dict[str, Any]:
         """Streams that were opened with only some of their states start the others from `initial`."""
         tables = {
-            name: new_table(name, x, self._slots.row_count, self._model._gpu) for name, x in initial.items()
+            name: new_table(name, x, self._slots.row_count, self._core.gpu) for name, x in initial.items()
         }
         for name, table in tables.items():
             for row in self._slots.rows[self._slots.rows != INITIAL_ROW].tolist():

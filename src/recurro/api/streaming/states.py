@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from recurro.api.arrays import as_array, check_names, checked_input, require_dict, show_shape
+from recurro.api.core import ModelCore
 from recurro.compiler.transfers import on_host
 from recurro.errors import InputError
 from recurro.ir.dtype import Array
 from recurro.ir.source import TensorInfo
 
+#: The metadata key whose value is a JSON object of output name to input name.
+METADATA_KEY = "recurro.state"
 MAX_CONTEXT = 1 << 24
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -19,22 +22,13 @@ Shapes = Mapping[str, tuple[int, ...]]
 class States:
     """A state and a context both go by the name of their input."""
 
-    def __init__(
-        self, inputs: Sequence[TensorInfo], pairs: Mapping[str, str], initial: Any, context: Any
-    ) -> None:
-        self.inputs = {info.name: info for info in inputs}
+    def __init__(self, core: ModelCore, state: Any, initial: Any, context: Any) -> None:
+        self.inputs, pairs = {info.name: info for info in core.declared.inputs}, state_pairs(core, state)
         #: Each state's output and input.
         self.pairs = tuple(pairs.items())
         self.context = self._checked_context({} if context is None else context)
         self.names = (*pairs.values(), *self.context)
-        #: What `Frames` worked out for the latest feeds, after a key that says which others it suits.
-        self.last_form: tuple[object, Any] | None = None
         self.initial = self.checked("initial", {} if initial is None else initial)
-
-    @property
-    def arguments(self) -> tuple[dict[str, str], dict[str, Array], Mapping[str, int]]:
-        """The pairs, the initial values and the context, which make another like it."""
-        return dict(self.pairs), self.initial, self.context
 
     def checked(self, what: str, given: Mapping[str, Any]) -> dict[str, Array]:
         """Copies on the host."""
@@ -120,3 +114,67 @@ class States:
                     f"context: expected a count from 0 to {most} for {name!r}, got {count!r:.80}"
                 )
         return {name: int(count) for name, count in context.items() if count}
+
+
+def state_pairs(core: ModelCore, given: Any) -> dict[str, str]:
+    """Finds the input that each state's output feeds: as given, or in the metadata, or else by shapes."""
+    what, inputs, outputs = "state", core.declared.inputs, core.declared.outputs
+    if given is None and METADATA_KEY not in core.declared.metadata:
+        return _matched(inputs, core.runner.inferred_outputs())
+    if given is None:
+        import json
+
+        what, given = f"the metadata {METADATA_KEY!r}", core.declared.metadata[METADATA_KEY]
+        try:
+            given = json.loads(given)
+        except (ValueError, RecursionError):
+            raise InputError(f"{what}: expected JSON, got {given!r:.80}") from None
+    if not isinstance(given, Mapping):
+        raise InputError(f"{what}: expected a dict of output name to input name, got {given!r:.80}")
+    check_names(what, given, "outputs", [info.name for info in outputs])
+    check_names(what, given.values(), "inputs", [info.name for info in inputs])
+    if len(set(given.values())) < len(given):
+        raise InputError(f"{what}: expected one output for each input, got {dict(given)}")
+    dtypes = {info.name: info.dtype for info in inputs}
+    for info in outputs:
+        if info.name in given and info.dtype != dtypes[given[info.name]]:
+            fed = given[info.name]
+            raise InputError(
+                f"{what}: output {info.name!r} is {info.dtype}, but input {fed!r} is {dtypes[fed]}"
+            )
+    return dict(given)
+
+
+def _matched(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> dict[str, str]:
+    fits = [(y.name, x.name) for x in inputs for y in outputs if _fit(x, y)]
+    # A denoiser's result is shaped like its frame. Some input is the frame, and exporters put that first.
+    data = [x.name for x in inputs if x.shape != ()]
+    if data and set(data) <= {x for _, x in fits}:
+        taken = [(y, x) for y, x in fits if x == data[0]][:1]
+        fits = [(y, x) for y, x in fits if x != data[0]]
+    else:
+        taken = []
+    candidate = dict(taken)
+    for y, x in fits:
+        if y not in candidate and x not in candidate.values():
+            candidate[y] = x
+    candidate = dict(list(candidate.items())[len(taken) :]) or dict(fits[:1])
+    if fits and len(candidate) == len(fits):
+        return candidate
+    if not fits:
+        names = f"the outputs are {[y.name for y in outputs]} and the inputs {[x.name for x in inputs]}"
+        raise InputError(
+            f"no output has the shape and dtype of an input: pass state={{output: input}}; {names}"
+        )
+    raise InputError(
+        f"shapes and dtypes do not settle which outputs are states; a candidate is state={candidate}"
+    )
+
+
+def _fit(x: TensorInfo, y: TensorInfo) -> bool:
+    if x.dtype != y.dtype or x.shape is None or y.shape is None:
+        return x.dtype == y.dtype
+    return len(x.shape) == len(y.shape) and all(
+        a == b or not (isinstance(a, int) and isinstance(b, int))
+        for a, b in zip(x.shape, y.shape, strict=True)
+    )

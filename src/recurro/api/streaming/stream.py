@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from recurro.api.arrays import as_array, require_dict, show_shape
+from recurro.api.core import ModelCore
+from recurro.api.streaming.frame_forms import FrameForm
 from recurro.api.streaming.frames import Frames, piece_length, put_in_stack
 from recurro.api.streaming.states import Shapes, States
 from recurro.compiler.segments.lifts import UnsteadyStateError
@@ -20,9 +22,6 @@ from recurro.compiler.transfers import is_on_gpu, on_host
 from recurro.errors import InputError, UnsupportedError, taking_memory
 from recurro.ir.dtype import Array
 from recurro.runtime.executable import CHECKED_STREAM
-
-if TYPE_CHECKING:
-    from recurro.api.model import Model
 
 
 class _Window(NamedTuple):
@@ -54,19 +53,13 @@ class Stream:
     """Made by `Model.stream`. It belongs to one thread at a time."""
 
     _position: _Position
+    _form: FrameForm | None = None
 
-    def __init__(
-        self,
-        model: Model,
-        pairs: Mapping[str, str],
-        initial: Mapping[str, Any] | None,
-        context: Mapping[str, int] | None,
-    ) -> None:
-        states = States(model.inputs, pairs, initial, context)
-        self._model, self._states, self._pairs = model, states, states.pairs
-        self._run: Callable[[Mapping[str, Any]], dict[str, Any]] = model.run
-        if model._gpu is not None:
-            self._run = taking_memory(lambda feeds: model._run_checked(feeds, {}, CHECKED_STREAM))
+    def __init__(self, core: ModelCore, states: States) -> None:
+        self._core, self._states, self._pairs = core, states, states.pairs
+        self._run: Callable[[Mapping[str, Any]], dict[str, Any]] = core.run
+        if core.has_gpu:
+            self._run = taking_memory(lambda feeds: core.run_checked(feeds, {}, CHECKED_STREAM))
         self.reset()
 
     def push(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,7 +111,7 @@ class Stream:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A window's views would come apart in a copy."""
-        return Stream, (self._model, *self._states.arguments), self._copies()
+        return Stream, (self._core, self._states), self._copies()
 
     def __setstate__(self, held: Mapping[str, Array]) -> None:
         self._position = self._position_of(held)
@@ -182,7 +175,8 @@ class Stream:
         if length := piece_length(frames):
             draft = self._draft()
             return draft._push_pieces(frames, fixed, length), draft._position
-        checked = Frames(self._model, self._states, "time", frames, fixed)
+        checked = Frames(self._core, self._states, "time", frames, fixed, self._form)
+        self._form = checked.form
         state, contexts, _ = self._position
         held = state | {name: x if is_on_gpu(x) else np.array(x) for name, x in contexts.heads.items()}
         failure: Exception | None = None
@@ -223,7 +217,7 @@ class Stream:
         what, dtype = f"input {name!r}", self._states.inputs[name].dtype
         if name not in feeds:
             raise InputError(f"{what} is missing: the feeds hold {list(feeds)}")
-        frame = on_host(as_array(what, feeds[name], None, self._model._gpu is not None), None)
+        frame = on_host(as_array(what, feeds[name], None, self._core.has_gpu), None)
         if frame.dtype.newbyteorder("=") != dtype:
             raise InputError(f"{what}: expected dtype {dtype}, got {frame.dtype}")
         tail = on_host(self._position[1].heads.get(name), None)

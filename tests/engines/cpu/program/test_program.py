@@ -141,7 +141,7 @@ def test_a_long_list_of_steps_is_called_in_parts_that_see_sizes_counters_and_fau
     for n in (3, 20):
         feeds = {"x": np.random.default_rng(n).random((n, n), np.float32), "at": np.array([2])}
         np.testing.assert_allclose(own.run(feeds)["y"], reference.run(feeds)["y"], rtol=1e-5)
-    ((segment, _),) = own._runner.engine_segments()
+    ((segment, _),) = own.core.runner.engine_segments()
     assert segment.latest.compiled.code.count("define internal void @steps_from") > 2
     with pytest.raises(InputError, match="got 20"):
         own.run(feeds | {"at": np.array([20])})

@@ -11,6 +11,7 @@ import pytest
 
 import recurro
 from recurro.api import inspection
+from recurro.api.model import with_own_draws
 from recurro.api.shipping import object_of
 from recurro.compiler.devices import Engines
 from recurro.compiler.options import Options
@@ -125,7 +126,7 @@ def test_a_model_that_cannot_draw_has_no_key():
     }"""
     model = compiled(graph, {"half": np.float32(0.5), "off": False}, device="reference")
     np.testing.assert_array_equal(model.run({"x": X["x"] + 1, "c": np.array(True)})["y"], 1)
-    assert [len(x.signature.inputs) for x in model._runner.executables()] == [2]
+    assert [len(x.signature.inputs) for x in model.core.runner.executables()] == [2]
 
 
 def test_a_seed_starts_one_sequence_on_every_engine(any_device):
@@ -167,7 +168,7 @@ def test_plans_pickles_and_the_cache_start_the_sequence_again(cache, tmp_path, c
     model.save(tmp_path / "plan")
     assert compilations() == 1
     loaded = recurro.load(tmp_path / "plan", trusted=True, jit=False)
-    for copy in (loaded, pickle.loads(pickle.dumps(model)), recurro.compile(path), model._with_own_draws()):
+    for copy in (loaded, pickle.loads(pickle.dumps(model)), recurro.compile(path), with_own_draws(model)):
         np.testing.assert_array_equal(sequence(copy), want)
     assert compilations() == 0
 
@@ -176,14 +177,14 @@ def test_threads_share_the_sequence_out():
     model = compiled(SEEDED)
     with ThreadPoolExecutor(4) as pool:
         drawn = np.concatenate(list(pool.map(lambda _: sequence(model, 50), range(4))))
-    assert sorted(drawn.tolist()) == sorted(sequence(model._with_own_draws(), 200).tolist())
+    assert sorted(drawn.tolist()) == sorted(sequence(with_own_draws(model), 200).tolist())
 
 
 def test_a_buffer_to_fill_takes_the_same_sequence():
     model, y = compiled(SEEDED), np.zeros((4, 6), np.float32)
     for row in y:
         model.run(X, out={"y": row})
-    np.testing.assert_array_equal(y, sequence(model._with_own_draws()))
+    np.testing.assert_array_equal(y, sequence(with_own_draws(model)))
 
 
 DRAW = "n = RandomUniform <shape = [6], dtype = 11, seed = 1.0> ()"
@@ -260,7 +261,7 @@ WALK = """g (float[1, 6] x, float[1, 6] h) => (float[1, 6] y, float[1, 6] next) 
 @pytest.mark.filterwarnings("error")
 def test_many_frames_and_many_streams_draw_what_single_pushes_would(any_device):
     model, frames = compiled(WALK, device=any_device), np.zeros((5, 1, 6), np.float32)
-    single, many = (model._with_own_draws().stream({"next": "h"}) for _ in range(2))
+    single, many = (with_own_draws(model).stream({"next": "h"}) for _ in range(2))
     want = np.stack([single.push({"x": x})["y"] for x in (*frames, *frames)])
     assert_all_differ(want)
     got = np.concatenate([many.push_many({"x": frames})["y"] for _ in range(2)])
