@@ -165,7 +165,7 @@ def main() -> None:
     print("", *tables, sep="\n\n")
     if arguments.page:
         vectors, key = host_vectors()
-        vectors += " and VNNI" * (target.is_x86 and bool(target.dotted_bytes))
+        vectors += " and VNNI" * (target.isa.multiplies_pairs and bool(target.dotted_bytes))
         method = (
             f"`python benchmarks/low_precision.py`, on one thread of a {target.cpu}. Times are "
             "microseconds a call, and errors are relative RMS.\nModels are quantized with the defaults. "

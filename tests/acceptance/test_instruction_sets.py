@@ -9,7 +9,9 @@ from problems.real_models import model_feeds, model_path
 from recurro.cli import main
 from recurro.compiler.pipeline import optimised
 from recurro.engines.cpu import CpuEngine
-from recurro.engines.cpu.machine.target import TARGETS, assemble, host_target
+from recurro.engines.cpu.llvm.assembler import assemble
+from recurro.engines.cpu.machine.instruction_sets import X86_64
+from recurro.engines.cpu.machine.target import TARGETS, host_target
 from recurro.frontends.onnx import import_model
 from recurro.ir.dtype import DType
 from recurro.ir.signature import Port
@@ -29,7 +31,9 @@ NEON = pytest.param(("aarch64", "--target", "aarch64"), id="neon")
 NEON_DOT = pytest.param(("aarch64", "--target", "aarch64", "--cpu", "neoverse-n1"), id="neon-dot")
 #: These differ in their integer products too.
 every_set = pytest.mark.parametrize(
-    "run_object", [*(x86(name) for name, x in TARGETS.items() if x.is_x86), NEON, NEON_DOT], indirect=True
+    "run_object",
+    [*(x86(name) for name, x in TARGETS.items() if x.isa is X86_64), NEON, NEON_DOT],
+    indirect=True,
 )
 
 

@@ -59,6 +59,7 @@ def test_a_name_in_a_shape_is_a_free_size_and_compiling_a_plan_adds_to_it(compil
 
 @on_x86
 def test_a_plan_for_several_cpus_runs_the_best_code_that_the_machine_can(compiled, monkeypatch):
+    from recurro.engines.cpu.machine.target import named_target
     from recurro.runtime import machine, native
 
     cpus = ["x86-64-v2", "x86-64-v3", "x86-64-v4"]
@@ -67,9 +68,9 @@ def test_a_plan_for_several_cpus_runs_the_best_code_that_the_machine_can(compile
     monkeypatch.setattr(
         native.NativeLoader, "load", lambda *given: loaded.append(given[2].target) or load(*given)
     )
-    possible = [cpu for cpu in cpus if machine.needs_of_level(cpu) <= machine.offers()]
+    possible = [cpu for cpu in cpus if named_target(None, cpu).needs <= machine.offers()]
     for cpu in possible:
-        monkeypatch.setattr(machine, "offers", lambda cpu=cpu: machine.needs_of_level(cpu))
+        monkeypatch.setattr(machine, "offers", lambda cpu=cpu: named_target(None, cpu).needs)
         model = recurro.load("layer.rcr", trusted=True, jit=False)
         assert_outputs_match(model.run(FEEDS), LAYER.expected(FEEDS))
     assert loaded == possible != []

@@ -9,7 +9,6 @@ from recurro.api.streaming.states import METADATA_KEY, state_pairs
 from recurro.compiler.export.ahead_of_time import ObjectAndHeader, compile_object
 from recurro.engines.cpu.machine.target import TARGETS, Target, host_target
 from recurro.errors import InputError
-from recurro.runtime.machine import needs_of_level
 
 
 def save_for(model: Model, path: Path, cpus: Sequence[Target]) -> None:
@@ -25,7 +24,7 @@ def saved_cpus(model: Model) -> list[Target]:
     """Lists the CPUs that a model's plan was made for, unless that was only the machine that made it."""
     levels, host = {target.cpu: target for target in TARGETS.values()}, host_target()
     cpus = dict.fromkeys(
-        levels[name] if name in levels and needs_of_level(name).issuperset(code["needs"]) else host
+        levels[name] if name in levels and levels[name].needs.issuperset(code["needs"]) else host
         for code in model.core.store.saved_codes
         for name in [code["target"]]
         if code["engine"] == "cpu"

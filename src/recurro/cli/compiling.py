@@ -52,7 +52,7 @@ def compile_command(
     """Write a plan that starts at once, or an object file that needs no Python."""
     from recurro.api import shipping
     from recurro.compiler.export.c_header import identifier
-    from recurro.engines.cpu.machine.processors import named_target
+    from recurro.engines.cpu.machine.target import named_target
 
     cpus = list(dict.fromkeys(named_target(target, x) for x in ([None] if cpu is None else cpu.split(","))))
     named, sized = _free_sizes(shape or ())

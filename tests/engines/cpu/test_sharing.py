@@ -16,7 +16,7 @@ UNTOUCHED = np.float32(12345)
 
 
 @pytest.fixture
-def stores_of(monkeypatch):
+def stores_of(monkeypatch, set_costs):
     """Counts the threads that store each element of y, by letting only one do its part in each call."""
     place = (ctypes.c_int64 * 2)()
 
@@ -28,8 +28,7 @@ def stores_of(monkeypatch):
     monkeypatch.setattr(StepsEmitter, "_spread", one_part)
     monkeypatch.setattr("recurro.api.model._is_small", lambda out: False)
     monkeypatch.setattr(Frame, "meet", lambda *_: None)
-    for module in ("frame", "schedule_recurrence", "schedule_tiles"):
-        monkeypatch.setattr(f"recurro.engines.cpu.{module}.CYCLES_PER_THREAD", 1)
+    set_costs(cycles_per_thread=1)
 
     def count(model, feeds, threads):
         place[:] = 0, 1

@@ -7,7 +7,8 @@ from dataclasses import replace
 from recurro.engines.cpu.contraction.panel_order import in_panel_order
 from recurro.engines.cpu.contraction.split_k import in_slabs
 from recurro.engines.cpu.kernel.weights import Weights
-from recurro.engines.cpu.machine.target import Target, assemble, host_target
+from recurro.engines.cpu.llvm.assembler import assemble
+from recurro.engines.cpu.machine.target import Target, host_target
 from recurro.engines.cpu.program.entry import write_entry
 from recurro.engines.cpu.program.program import ProgramEmitter
 from recurro.engines.cpu.program.team import write_team
@@ -19,7 +20,6 @@ from recurro.ir.signature import Signature
 from recurro.lower.kernels import Program
 from recurro.lower.program import lower
 from recurro.lower.translate.block import LoweringOptions
-from recurro.runtime.machine import needs_of_level, offers
 from recurro.runtime.native import NativeImage, NativeLoader, NativeProgram
 
 
@@ -69,7 +69,7 @@ class CpuEngine:
             _assembled(write_entry, target),
             _assembled(write_team, target) if emitter.threaded else None,
             target.cpu,
-            offers() if target == host_target() else needs_of_level(target.cpu),
+            target.needs,
             self._loader.threads,
         )
 

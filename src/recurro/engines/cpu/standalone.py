@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 from recurro.engines.cpu.engine import lowered
 from recurro.engines.cpu.kernel.weights import Weights
+from recurro.engines.cpu.llvm.assembler import assemble
 from recurro.engines.cpu.llvm.writer import POINTER, WORD, LlvmValue, Module, Writer
-from recurro.engines.cpu.machine.target import Target, assemble
+from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.program.program import ProgramEmitter
 from recurro.errors import UnsupportedError
 from recurro.ir.dims import Dim, evaluate, product

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from recurro.engines.cpu.kernel.weights import Weights
-from recurro.engines.cpu.machine.target import TARGETS, assemble
+from recurro.engines.cpu.llvm.assembler import assemble
+from recurro.engines.cpu.machine.target import TARGETS
 from recurro.engines.cpu.program.program import ProgramEmitter
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType

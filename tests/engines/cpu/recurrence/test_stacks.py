@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import recurro
-from recurro.engines.cpu.recurrence import wavefronts
 from support.compare import assert_outputs_match, kernel_kinds
 from support.graphs import parse_model
 from support.layer_oracle import evaluate_layer
@@ -66,15 +65,15 @@ def test_small_layers_share_a_kernel_only_if_neither_needs_the_other():
 
 @pytest.mark.parametrize("direction", ["forward", "reverse"])
 @pytest.mark.parametrize(("threads", "batch"), [(2, 1), (3, 1)])
-def test_stacked_layers_run_as_a_wavefront(direction, threads, batch, monkeypatch):
-    monkeypatch.setattr(wavefronts, "meeting_cycles", lambda *_: 0)  # So it pays on any machine.
+def test_stacked_layers_run_as_a_wavefront(direction, threads, batch, set_costs):
+    set_costs(wavefront_slowdown=0.1)
     network = Network(40, ("LSTM", direction, "x"), ("LSTM", direction, "y0"), ("LSTM", direction, "y1"))
     model = network.checked([(600, batch), (5, batch), (13, batch), (701, batch)], threads)
     assert f"{threads} layers with a thread each" in str(model.explain())
 
 
-def test_a_layer_of_a_stack_may_write_into_rows_of_an_open_width(monkeypatch):
-    monkeypatch.setattr(wavefronts, "meeting_cycles", lambda *_: 0)
+def test_a_layer_of_a_stack_may_write_into_rows_of_an_open_width(set_costs):
+    set_costs(wavefront_slowdown=0.1)
     text = """g (float[600, 1, 40] x, float[600, 1, N] z) => (float[] joined, float[] y1) {
         whole = RNN(x, W0, R0) y0 = Squeeze(whole, axis) y1 = RNN(y0, W1, R1)
         joined = Concat <axis = 2> (y0, z)
@@ -90,7 +89,7 @@ def test_a_layer_of_a_stack_may_write_into_rows_of_an_open_width(monkeypatch):
         assert_outputs_match(model.run({"x": x, "z": z}), want)
 
 
-def test_a_layer_that_runs_the_other_way_waits_for_the_one_below(monkeypatch):
-    monkeypatch.setattr(wavefronts, "meeting_cycles", lambda *_: 0)
+def test_a_layer_that_runs_the_other_way_waits_for_the_one_below(set_costs):
+    set_costs(wavefront_slowdown=0.1)
     model = Network(40, ("LSTM", "forward", "x"), ("LSTM", "reverse", "y0")).checked([(600, 1)], threads=2)
     assert "a thread each" not in str(model.explain())

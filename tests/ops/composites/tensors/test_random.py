@@ -15,7 +15,7 @@ from recurro.api.model import with_own_draws
 from recurro.api.shipping import object_of
 from recurro.compiler.devices import Engines
 from recurro.compiler.options import Options
-from recurro.engines.cpu.machine.processors import named_target
+from recurro.engines.cpu.machine.target import named_target
 from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
 from recurro.ir.guards import Guards

@@ -53,9 +53,9 @@ class Multiplier:
     def add(self, left: tuple[LlvmValue, ...], right: LlvmValue, total: LlvmValue) -> LlvmValue:
         return total.code.fma(left[0], right, total)
 
-    def cycles(self, height: int, columns: int) -> float:
-        """The least time of one step's arithmetic."""
-        return max(height * columns / 2, columns * (self.weights is not self.sums))
+    def operations(self, height: int, columns: int) -> float:
+        """How many multiply-adds would take as long as one step's arithmetic."""
+        return columns * max(height, 2 * (self.weights is not self.sums))
 
     def loads(self, height: int, columns: int) -> int:
         return height + columns
@@ -89,8 +89,8 @@ class _Halves(Multiplier):
             total = total.code.fma(x, total.code.reinterpret(bits, DType.F32), total)
         return total
 
-    def cycles(self, height: int, columns: int) -> float:
-        return max(height * columns, (height + 1) * columns / 2)
+    def operations(self, height: int, columns: int) -> float:
+        return 2 * height * columns
 
     def loads(self, height: int, columns: int) -> int:
         return 2 * height + columns
@@ -110,8 +110,8 @@ class _Pairs(Multiplier):
     def add(self, left: tuple[LlvmValue, ...], right: LlvmValue, total: LlvmValue) -> LlvmValue:
         return total.code.settled(total + _pair_sums(left[0], right))
 
-    def cycles(self, height: int, columns: int) -> float:
-        return (2 * height + (self.weights is not DType.I16)) * columns / 4
+    def operations(self, height: int, columns: int) -> float:
+        return (2 * height + (self.weights is not DType.I16)) * columns / 2
 
 
 class _FusedPairs(_Pairs):
@@ -136,14 +136,12 @@ class _Quads(Multiplier):
         return address.code.load(address, DType.I8, 4 * lanes)
 
     def add(self, left: tuple[LlvmValue, ...], right: LlvmValue, total: LlvmValue) -> LlvmValue:
-        code = total.code
-        if code.target.is_x86:
-            name = f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"
-            return code.instruction(name, total.type, total, left[0], right)
-        return code.instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, right, left[0])
+        isa = total.code.target.isa
+        factors = (right, left[0]) if isa.dot_takes_weights_first else (left[0], right)
+        return total.code.instruction(isa.dot.format(bits=32 * total.lanes), total.type, total, *factors)
 
-    def cycles(self, height: int, columns: int) -> float:
-        return height * columns / 2
+    def operations(self, height: int, columns: int) -> float:
+        return height * columns
 
 
 @dataclass(frozen=True)
@@ -192,8 +190,8 @@ class Magnitudes(_Quads):
     def add(self, left: tuple[LlvmValue, ...], right: LlvmValue, total: LlvmValue) -> LlvmValue:
         return total.code.settled(total + _quad_sums(left[0], right ^ left[1]))
 
-    def cycles(self, height: int, columns: int) -> float:
-        return height * columns
+    def operations(self, height: int, columns: int) -> float:
+        return 2 * height * columns
 
     def loads(self, height: int, columns: int) -> int:
         return height * (2 + columns)
@@ -224,12 +222,12 @@ def multiplier_of(term: Product, sums: DType, target: Target, rows: int) -> Mult
     if sums is DType.I32 and weights is DType.I8 and run >= _Quads.depth:
         if dtype is target.dotted_bytes:
             return _Quads(dtype, weights, sums)
-        if dtype is DType.I8 and target.is_x86 and len(term.axes) == 1 and not term.valid:
+        if dtype is DType.I8 and target.isa.multiplies_pairs and len(term.axes) == 1 and not term.valid:
             return Magnitudes(dtype, weights, sums, run)
     if dtype is DType.I16 and weights.itemsize <= 2 and weights is not DType.U16:
         if target.dotted_bytes is DType.U8 and run >= _Pairs.depth:
             return _FusedPairs(dtype, DType.I16 if rows >= _MANY_ROWS else weights, sums)
-        if target.is_x86 and run >= _Pairs.depth:
+        if target.isa.multiplies_pairs and run >= _Pairs.depth:
             return _Pairs(dtype, DType.I16 if rows >= _MANY_ROWS else weights, sums)
     return Multiplier(dtype, weights, sums)
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from recurro.engines.cpu.contraction.multipliers import LEAST_INTEGER_LANES, Multiplier, multiplier_of
-from recurro.engines.cpu.kernel.frame import CYCLES_PER_THREAD
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, bounds, ceil_divide
 from recurro.ir.dtype import DType
@@ -14,8 +13,6 @@ from recurro.lower.kernels import Contraction, Product, sums_of
 from recurro.lower.offsets import nominal, points
 from recurro.lower.scalar import Apply, extent, walk
 
-#: The FMAs that must be in flight to keep a core busy: two units, with a latency of four cycles.
-_IN_FLIGHT = 8
 #: Each row of a tile may need a pointer of its own, and x86-64 has 16 registers for those.
 _MAX_HEIGHT = 8
 _MAX_BLOCK = 64
@@ -56,6 +53,8 @@ class Tiling:
     #: How many vectors go through the epilogue side by side.
     interleaved: int
     registers: int
+    #: How many independent sums keep the core busy.
+    in_flight: int
     #: One for each product.
     multipliers: tuple[Multiplier, ...]
     #: Estimates: of a thread's time for its products, and of the time for all the work at one row and unit.
@@ -67,7 +66,7 @@ class Tiling:
         chains, multiplier = 1, self.multipliers[product]
         while (
             multiplier.has_latency
-            and active * chains < _IN_FLIGHT
+            and active * chains < self.in_flight
             and depth >= 8 * chains * multiplier.depth
             and held + active * (2 * chains - 1) + 3 <= self.registers
         ):
@@ -94,10 +93,10 @@ def choose_tiling(
     The width is one of `widths`, if any are given. `threads` share the panels."""
     sums, rows, units = len(sums_of(kernel.scalars)), points(kernel.rows), extent(kernel.unit)
     lanes = min(target.lanes(x.dtype) for x in sums_of(kernel.scalars))
-    count = _likely_rows(kernel, likely_rows)
+    count, costs = _likely_rows(kernel, likely_rows), target.costs
     multipliers = _multipliers(kernel, target, count)
     if count == 1 and all(x.weights is DType.F16 for x in multipliers):
-        lanes = min(lanes, target.float16_lanes)
+        lanes = min(lanes, costs.float16_lanes or lanes)
     if isinstance(units, int):
         least = LEAST_INTEGER_LANES if any(x.depth > 1 and x.sums.is_integer for x in multipliers) else 1
         lanes = min(lanes, max(least, 1 << (units - 1).bit_length()))
@@ -121,7 +120,7 @@ def choose_tiling(
         for height in range(1, min(_MAX_HEIGHT, count) + 1)
         for width in widths or range(1, min(vectors, target.registers) + 1)
         if _registers(kernel, multipliers, sums, height, width) <= target.registers
-        and (widths or height > 1 or sums == 1 or width * sums <= max(_IN_FLIGHT, sums))
+        and (widths or height > 1 or sums == 1 or width * sums <= max(costs.fmas_in_flight, sums))
         and (widths or target.choices.allows_tile(height, width))
         and (not isinstance(rows, int) or height == -(-rows // -(-rows // height)))
     ]
@@ -132,6 +131,7 @@ def choose_tiling(
         shorter = tuple(sorted({math.ceil(height * n / 3) for n in (1, 2)} - {height}, reverse=True))
     tiles, fewest_tiles = -(-count // height), -(-bounds(rows)[0] // height)
     block = _block(kernel, size, target, height) if vectors > width else _MAX_BLOCK
+    per_vector = cycles(height, width) * threads / (batch * count * vectors)
     return Tiling(
         lanes=lanes,
         height=height,
@@ -143,9 +143,10 @@ def choose_tiling(
         direct=height == 1 or height * width * epilogue <= _MAX_EPILOGUE,
         interleaved=max(1, target.registers // 4 // sums),
         registers=target.registers,
+        in_flight=costs.fmas_in_flight,
         multipliers=multipliers,
         product_cycles=cycles(height, width),
-        cycles_per_point=(cycles(height, width) * threads / (batch * count * vectors) + epilogue / 2) / lanes,
+        cycles_per_point=(per_vector + epilogue / costs.instructions_per_cycle) / lanes,
     )
 
 
@@ -154,12 +155,10 @@ def choose_split(kernel: Contraction, tiling: Tiling, target: Target, threads: i
     batch, rows = nominal(points(kernel.batch)), nominal(points(kernel.rows))
     row_bytes = _row_bytes(kernel)
     weights, operands = batch * weight_bytes(kernel, target), batch * rows * row_bytes
-    threads = max(1, min(threads, int(tiling.product_cycles) // CYCLES_PER_THREAD))
+    threads = max(1, min(threads, int(tiling.product_cycles) // target.costs.cycles_per_thread))
 
     def cycles(parts: int, read: float) -> float:
-        return tiling.product_cycles * -(-parts // threads) / max(parts, 1) + read / target.read_rate(
-            math.inf
-        )
+        return tiling.product_cycles * -(-parts // threads) / max(parts, 1) + read / target.costs.l3_rate
 
     by_rows = cycles(-(-rows // tiling.height), weights + operands / threads)
     panels = batch * nominal(tiling.panels(extent(kernel.unit)))
@@ -223,8 +222,9 @@ def _tile_cycles(
     tiles: int,
     held: int,
 ) -> float:
-    """The arithmetic, two loads a cycle, and weights at the speed of the cache that they come from."""
-    total, panel = 12.0, width * lanes * _bytes_per_unit(kernel, multipliers)
+    """The time of one tile: its arithmetic, its loads, and its weights from the cache that holds them."""
+    costs = target.costs
+    total, panel = costs.tile_cycles, width * lanes * _bytes_per_unit(kernel, multipliers)
     in_l1 = held < target.l1_bytes if tiles == 1 else panel <= target.l1_bytes // 2
     for term, multiplier in zip(kernel.products, multipliers, strict=True):
         columns, vector_bytes = (
@@ -232,18 +232,16 @@ def _tile_cycles(
             lanes * multiplier.depth * multiplier.weights.itemsize,
         )
         fmas, loads = height * columns, multiplier.loads(height, columns)
-        fetch = 0 if in_l1 else columns * vector_bytes / (16 + target.vector_bytes / 4)
-        limits = (multiplier.cycles(height, columns), loads / 2, fetch)
+        fetch = 0 if in_l1 else columns * vector_bytes / (costs.fetch_rate + target.vector_bytes / 4)
+        arithmetic = multiplier.operations(height, columns) / costs.fmas_per_cycle
+        limits = (arithmetic, loads / costs.loads_per_cycle, fetch)
         # No limit is ever met exactly, so among tiles that tie, the one with the most slack wins.
-        step = (
-            max(limits)
-            + 0.15 * (sum(limits) - max(limits))
-            + 0.1 * max(0, _IN_FLIGHT + 2 - fmas) * (tiles > 1)
-        )
+        step = max(limits) + costs.contention * (sum(limits) - max(limits))
+        step += costs.stall_cycles * max(0, costs.fmas_in_flight + 2 - fmas) * (tiles > 1)
         if target.vector_bytes == 64 and height * tiles > 1:
             # Loads cost time long before they reach their limit: 6 by 2 is a fifth slower than 6 by 4.
-            step += 0.25 * (loads - 0.4 * fmas)
-        total += 4 + step * _depth(term) / multiplier.depth
+            step += costs.wide_load_cycles * (loads - costs.wide_loads_per_fma * fmas)
+        total += costs.product_cycles + step * _depth(term) / multiplier.depth
     return total
 
 
@@ -262,7 +260,7 @@ def _prefetched(size: int, target: Target, tiles: int, fewest_tiles: int) -> int
     lost if a call has too few rows for its tile.
     """
     sharers = min(tiles, max(4, fewest_tiles), MOST_SHARERS)
-    cached = size <= target.l2_bytes // (1 if target.has_quick_l3 else 2)
+    cached = size <= target.l2_bytes // (1 if target.costs.has_quick_l3 else 2)
     return 0 if cached or tiles == 1 else 1 << sharers.bit_length() - 1
 
 

@@ -1,7 +1,7 @@
 """Estimates what expressions cost, in instructions, to choose the axis that vectors run along."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 
 from recurro.engines.cpu.kernel.accesses import SHUFFLED_STRIDE
 from recurro.engines.cpu.machine.target import Target
@@ -10,20 +10,13 @@ from recurro.ir.dtype import DType
 from recurro.lower.offsets import nominal, points
 from recurro.lower.scalar import Apply, Choose, Fold, Let, Load, Number, Scalar, extent, walk
 
+#: About how many instructions each function is written with. That depends on our code, not on the machine.
 _FUNCTION_COSTS = {
     **dict.fromkeys(("div", "sqrt"), 6),
     **dict.fromkeys(("exp", "expm1", "tanh", "sigmoid", "erf"), 16),
     **dict.fromkeys(("log", "log1p", "atan", "rem"), 28),
     **dict.fromkeys(("sin", "cos", "pow", "erfc"), 60),
 }
-#: Of combining the lanes of a vector, for each time that their number halves.
-_HALVING = 3
-
-
-def most_lanes(roots: Iterable[Scalar], target: Target) -> int:
-    """Narrower types would fit more, but their indexes and masks would not."""
-    floats = {x.dtype for x in walk(roots) if x.dtype.is_float}
-    return target.lanes(DType.F64 if floats == {DType.F64} else DType.F32)
 
 
 def outside_folds(roots: Iterable[Scalar]) -> Iterator[Scalar]:
@@ -47,66 +40,65 @@ def weight(roots: Iterable[Scalar]) -> int:
     return sum(function_cost(x.function) if isinstance(x, Apply) else 1 for x in nodes)
 
 
-def access_cost(
-    offset: Dim, axis: Symbol | None, lanes: int, indirect: frozenset[Symbol], store: bool
-) -> int:
-    """`indirect` has the symbols whose values come from the data, and differ from lane to lane."""
-    stride = 0 if axis is None else stride_of(offset, axis)
-    if stride is None or not indirect.isdisjoint(symbols_of(offset)):
-        return 4 * lanes
-    if stride in (0, 1):
-        return 1
-    if not store and isinstance(stride, int) and abs(stride) <= SHUFFLED_STRIDE:
-        return 3 * abs(stride)
-    return 2 * lanes
+class VectorCosts:
+    """The costs of evaluating some expressions on a target, with vectors along one axis or another."""
 
+    def __init__(self, roots: Iterable[Scalar], target: Target) -> None:
+        self.machine, floats = target.costs, {x.dtype for x in walk(roots) if x.dtype.is_float}
+        #: The lanes of a whole vector. Narrower types would fit more, but their indexes and masks would not.
+        self.most = target.lanes(DType.F64 if floats == {DType.F64} else DType.F32)
 
-def vector_cost(
-    roots: Sequence[Scalar],
-    axis: Symbol | None,
-    lanes: int,
-    most: int,
-    indirect: frozenset[Symbol] = frozenset(),
-) -> float:
-    """Of one vector of `lanes` points along `axis`, where `most` would fill a register.
+    def access(self, offset: Dim, axis: Symbol | None, lanes: int, indirect: Set[Symbol], store: bool) -> int:
+        """The cost of a load or a store. The `indirect` symbols come from data, and differ between lanes."""
+        stride = 0 if axis is None else stride_of(offset, axis)
+        if stride is None or not indirect.isdisjoint(symbols_of(offset)):
+            return self.machine.gathered_lane * lanes
+        if stride in (0, 1):
+            return 1
+        if not store and isinstance(stride, int) and abs(stride) <= SHUFFLED_STRIDE:
+            return self.machine.shuffled_load * abs(stride)
+        return self.machine.strided_lane * lanes
 
-    A fold that does not depend on `axis` is left out, since it is done once for all of it.
-    """
-    nodes = list(outside_folds(roots))
-    lets = [x for x in nodes if isinstance(x, Let)]
-    for _ in lets:
-        indirect |= {x.symbol for x in lets if axis in x.index.symbols or x.index.symbols & indirect}
-    varying = indirect | {axis}
-    total = 0.0
-    for x in nodes:
-        match x:
-            case Load(_, offset):
-                total += access_cost(offset, axis, lanes, indirect, store=False)
-            case Apply(function):
-                total += function_cost(function)
-            case Choose(conditions):
-                total += sum(4 if symbols_of(condition) & varying else 1 for condition in conditions)
-            case Fold(_, axes, body) if x.symbols & varying:
-                if any(symbols_of(own.high) & varying for own in axes):
-                    return math.inf
-                total += nominal(points(axes)) * (1 + vector_cost([body], axis, lanes, most, indirect))
-            case Fold():
-                total += 0 if axis else fold_axis(x, most)[1]
-            case _:
-                total += not isinstance(x, Number)
-    return total
+    def vector(
+        self, roots: Sequence[Scalar], axis: Symbol | None, lanes: int, indirect: Set[Symbol] = frozenset()
+    ) -> float:
+        """The cost of one vector of `lanes` points along `axis`.
 
+        A fold that does not depend on `axis` is left out, since it is done once for all of it.
+        """
+        nodes = list(outside_folds(roots))
+        lets = [x for x in nodes if isinstance(x, Let)]
+        for _ in lets:
+            indirect |= {x.symbol for x in lets if axis in x.index.symbols or x.index.symbols & indirect}
+        varying = indirect | {axis}
+        total = 0.0
+        for x in nodes:
+            match x:
+                case Load(_, offset):
+                    total += self.access(offset, axis, lanes, indirect, store=False)
+                case Apply(function):
+                    total += function_cost(function)
+                case Choose(conditions):
+                    total += sum(4 if symbols_of(condition) & varying else 1 for condition in conditions)
+                case Fold(_, axes, body) if x.symbols & varying:
+                    if any(symbols_of(own.high) & varying for own in axes):
+                        return math.inf
+                    total += nominal(points(axes)) * (1 + self.vector([body], axis, lanes, indirect))
+                case Fold():
+                    total += 0 if axis else self.fold_axis(x)[1]
+                case _:
+                    total += not isinstance(x, Number)
+        return total
 
-def fold_axis(fold: Fold, most: int) -> tuple[Symbol | None, float]:
-    """The best of its own axes to run vectors along, if any is, and the cost of the whole fold."""
-    count = nominal(points(fold.axes))
-    # A lone accumulator waits for each addition.
-    costs: dict[Symbol | None, float] = {None: count * (3 + vector_cost([fold.body], None, 1, most))}
-    for axis in reversed(fold.axes):
-        size = nominal(extent(axis))
-        if size > 1 and not any(axis in symbols_of(other.high) for other in fold.axes):
-            lanes, vectors = min(size, most), count / size * math.ceil(size / most)
-            costs[axis] = vectors * (1 + vector_cost([fold.body], axis, lanes, most)) + _HALVING * math.log2(
-                lanes
-            )
-    return min(costs.items(), key=lambda option: option[1])
+    def fold_axis(self, fold: Fold) -> tuple[Symbol | None, float]:
+        """The best of a fold's own axes to run vectors along, if any is, and the cost of the whole fold."""
+        count = nominal(points(fold.axes))
+        # A lone accumulator waits for each addition.
+        costs: dict[Symbol | None, float] = {None: count * (3 + self.vector([fold.body], None, 1))}
+        for axis in reversed(fold.axes):
+            size = nominal(extent(axis))
+            if size > 1 and not any(axis in symbols_of(other.high) for other in fold.axes):
+                lanes, vectors = min(size, self.most), count / size * math.ceil(size / self.most)
+                combining = self.machine.halving * math.log2(lanes)
+                costs[axis] = vectors * (1 + self.vector([fold.body], axis, lanes)) + combining
+        return min(costs.items(), key=lambda option: option[1])

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from recurro.engines.cpu.kernel.accesses import any_chosen
-from recurro.engines.cpu.kernel.costs import fold_axis, most_lanes, weight
+from recurro.engines.cpu.kernel.costs import VectorCosts, weight
 from recurro.engines.cpu.kernel.points import Point
 from recurro.engines.cpu.llvm.functions import across_lanes, apply
 from recurro.engines.cpu.llvm.writer import LlvmValue, Writer
@@ -95,10 +95,10 @@ class FoldWriter:
 
     def _single(self, point: Point) -> LlvmValue:
         """A fold with one result, which runs vectors along an axis of its own if that is cheaper."""
-        fold, lanes = self._fold, most_lanes([self._fold], self._code.target)
+        fold, costs = self._fold, VectorCosts([self._fold], self._code.target)
         point = replace(point.bind({}), axis=None, lanes=1, tail=None, chosen=any_chosen(point))
         self._scalars.hoist([fold.body], [point], fold.axes)
-        axis, _ = fold_axis(fold, lanes)
+        axis, lanes = costs.fold_axis(fold)[0], costs.most
         if axis is None:
             return self._over(fold.axes, fold.body, [point], [self._start])[0]
         size, count = extent(axis), 4 if weight([fold.body]) <= _LIGHT else 2

@@ -13,9 +13,6 @@ from recurro.lower.precompute import precompute
 from recurro.lower.scalar import Buffer
 from recurro.runtime.abi import CANCELLED, LINE, Context
 
-#: Another thread pays for itself once it has this much to do.
-CYCLES_PER_THREAD = 30_000
-
 
 @dataclass(frozen=True)
 class Fault:
@@ -127,7 +124,7 @@ class Frame:
         It gets fewer if it is short, or if workers are asleep or busy, so it must be right for any `threads`.
         """
         self.cycles = cycles
-        wanted = minimum(minimum(parts, self.max_threads), cycles // CYCLES_PER_THREAD)
+        wanted = minimum(minimum(parts, self.max_threads), cycles // self.target.costs.cycles_per_thread)
         if bounds(wanted)[1] > 1:
             self.wanted_threads = wanted
             self.thread, self.threads = self._place

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from recurro.engines.cpu.kernel.accesses import SHUFFLED_STRIDE, interleavings
-from recurro.engines.cpu.kernel.costs import access_cost, most_lanes, outside_folds, vector_cost, weight
+from recurro.engines.cpu.kernel.costs import VectorCosts, outside_folds, weight
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, Symbol, ceil_divide, stride_of, symbols_of
 from recurro.lower.kernels import Map, Store
@@ -15,16 +15,12 @@ from recurro.lower.offsets import calls_on, nominal, points
 from recurro.lower.rewrite.axes import indices_of, moved
 from recurro.lower.scalar import Apply, Convert, Fold, Let, Load, Scalar, extent, new_axis, walk
 
-#: About how many of the instructions that `costs` counts run in a cycle.
-_INSTRUCTIONS_PER_CYCLE = 2
 #: An axis with this many passes can be shared out evenly enough.
 _ENOUGH_PASSES = 16
 #: A map that costs less than this is not worth the time to compile a larger body.
 _SMALL = 256
 #: The copies of a body in one tile have at most this weight.
 _TILE_WEIGHT = 256
-#: What a vector costs when it goes through a transposition, or is interleaved with others.
-_SHUFFLED = 5
 _SQUARE_SIDES = (8, 4)
 
 
@@ -48,12 +44,11 @@ class MapSchedule:
     #: In instructions, for each point.
     cost: float = 0
 
-    @property
-    def cycles(self) -> Dim:
+    def cycles(self, target: Target) -> Dim:
         count = points(self.kernel.axes)
         if not symbols_of(count).isdisjoint(self.kernel.axes):
             return 0
-        return count * math.ceil(16 * self.cost / _INSTRUCTIONS_PER_CYCLE) // 16
+        return count * math.ceil(16 * self.cost / target.costs.instructions_per_cycle) // 16
 
     @property
     def likely_cost(self) -> float:
@@ -74,8 +69,8 @@ class MapSchedule:
 def schedule_map(kernel: Map, target: Target) -> MapSchedule:
     if kernel.ordered:
         return MapSchedule(kernel)
-    most = most_lanes(kernel.scalars, target)
-    options = (option for form in _forms(kernel, most) for option in _options(form, most))
+    costs = VectorCosts(kernel.scalars, target)
+    options = (option for form in _forms(kernel, costs.most) for option in _options(form, costs))
     schedule = min(options, key=lambda option: option.likely_cost)
     if schedule.vector is not None and not schedule.transposed:
         schedule = _tiled(schedule, schedule.vector, target)
@@ -105,7 +100,7 @@ def _forms(kernel: Map, most: int) -> Iterator[Map]:
         yield replace(kernel, axes=tuple(outer), stores=tuple(stores))
 
 
-def _options(kernel: Map, most: int) -> Iterator[MapSchedule]:
+def _options(kernel: Map, costs: VectorCosts) -> Iterator[MapSchedule]:
     """Among those that cost the same, the first is the best."""
     free = [
         a
@@ -113,8 +108,8 @@ def _options(kernel: Map, most: int) -> Iterator[MapSchedule]:
         if nominal(extent(a)) > 1 and a not in symbols_of(points(kernel.axes))
     ]
     for vector in free:
-        lanes = min(most, nominal(extent(vector)))
-        yield (plain := _costed(MapSchedule(kernel, vector, lanes), most))
+        lanes = min(costs.most, nominal(extent(vector)))
+        yield (plain := _costed(MapSchedule(kernel, vector, lanes), costs))
         for row in free if plain.likely_cost > _SMALL and math.isfinite(plain.cost) else ():
             fitting = (side for side in _SQUARE_SIDES if side <= min(lanes, nominal(extent(row))))
             side, transposed = next(fitting, 0), tuple(_transposable(kernel, vector, row))
@@ -124,8 +119,8 @@ def _options(kernel: Map, most: int) -> Iterator[MapSchedule]:
                 and side * weight(kernel.scalars) <= _TILE_WEIGHT
                 and _can_tile(kernel, row)
             ):
-                yield _costed(MapSchedule(kernel, vector, side, 1, row, side, transposed), most)
-    yield _costed(MapSchedule(kernel), most)
+                yield _costed(MapSchedule(kernel, vector, side, 1, row, side, transposed), costs)
+    yield _costed(MapSchedule(kernel), costs)
 
 
 def _transposable(kernel: Map, vector: Symbol, row: Symbol) -> Iterator[Load | Store]:
@@ -142,24 +137,24 @@ def _transposable(kernel: Map, vector: Symbol, row: Symbol) -> Iterator[Load | S
     )
 
 
-def _costed(schedule: MapSchedule, most: int) -> MapSchedule:
+def _costed(schedule: MapSchedule, costs: VectorCosts) -> MapSchedule:
     kernel, axis, lanes = schedule.kernel, schedule.vector, schedule.lanes
-    roots = [_with_indices(store) for store in kernel.stores]
-    cost = 1 + vector_cost(roots, axis, lanes, most)
+    roots, shuffled = [_with_indices(store) for store in kernel.stores], costs.machine.transposed_vector
+    cost = 1 + costs.vector(roots, axis, lanes)
     for first, *others in interleavings(kernel.stores, axis):
         indirect = frozenset(symbol for symbol, index in first.indices if axis in index.symbols)
         cost += (
-            _SHUFFLED * len(others)
+            shuffled * len(others)
             if others
-            else access_cost(first.offset, axis, lanes, indirect, store=True)
+            else costs.access(first.offset, axis, lanes, indirect, store=True)
         )
     for x in schedule.transposed:
-        cost += _SHUFFLED - access_cost(x.offset, axis, lanes, frozenset(), isinstance(x, Store))
+        cost += shuffled - costs.access(x.offset, axis, lanes, frozenset(), isinstance(x, Store))
     if axis is None:
         return replace(schedule, cost=cost)
     size = nominal(extent(axis))
     once = [x for x in outside_folds(roots) if isinstance(x, Fold) and axis not in x.symbols]
-    return replace(schedule, cost=(cost * math.ceil(size / lanes) + vector_cost(once, None, 1, most)) / size)
+    return replace(schedule, cost=(cost * math.ceil(size / lanes) + costs.vector(once, None, 1)) / size)
 
 
 def _with_indices(store: Store) -> Scalar:

@@ -17,7 +17,7 @@ from recurro.lower.scalar import Load, extent
 def emit_map(frame: Frame, kernel: Map) -> str:
     schedule = schedule_map(kernel, frame.target)
     if schedule.shared is not None:
-        frame.spread(schedule.passes(schedule.shared), schedule.cycles)
+        frame.spread(schedule.passes(schedule.shared), schedule.cycles(frame.target))
     write_map(frame, schedule)
     return str(schedule)
 

@@ -328,7 +328,7 @@ class Writer:
 
     def settled(self, x: LlvmValue) -> LlvmValue:
         """`x`, computed here. LLVM would regroup a chain of integer additions, and run out of registers."""
-        register = "v" if self.target.is_x86 else "w"
+        register = self.target.isa.register_constraint
         return self._effect(x.type, f'call {x.type.text} asm sideeffect "", "={register},0"({x.typed})')
 
     def cast(self, x: LlvmValue, dtype: DType) -> LlvmValue:
@@ -542,33 +542,26 @@ class Writer:
 
     def pause(self) -> None:
         """Tells the processor that this is a spin loop."""
-        if self.target.is_x86:
-            self.call_void("llvm.x86.sse2.pause")
-        else:
-            self.call_void("llvm.aarch64.isb", self.constant(15, DType.I32))
+        isa = self.target.isa
+        self.call_void(isa.pause, *(self.constant(n, DType.I32) for n in isa.pause_arguments))
 
     def float_mode(self) -> LlvmValue:
-        if not self.target.is_x86:
-            return self.call("llvm.aarch64.get.fpcr", INDEX)
+        if not self.target.isa.mode_in_memory:
+            return self.call(self.target.isa.read_mode, INDEX)
         cell = self.stack(DType.I32, 1, 4)
-        self.call_void("llvm.x86.sse.stmxcsr", cell)
+        self.call_void(self.target.isa.read_mode, cell)
         return self.cast(self.load(cell, DType.U32), DType.I64)
 
     def set_float_mode(self, mode: Index) -> None:
-        if self.target.is_x86:
+        if self.target.isa.mode_in_memory:
             cell = self.stack(DType.I32, 1, 4)
             self.store(self.cast(self.value(mode), DType.I32), cell)
-            self.call_void("llvm.x86.sse.ldmxcsr", cell)
-        else:
-            self.call_void("llvm.aarch64.set.fpcr", mode)
+            mode = cell
+        self.call_void(self.target.isa.write_mode, mode)
 
     def flush_denormals(self) -> None:
         """Sets the mode that kernels run in: round to nearest, no traps, and denormals are zero."""
-        self.set_float_mode(0x9FC0 if self.target.is_x86 else 1 << 24)
-
-    def keep_denormals(self) -> None:
-        """As `flush_denormals`, but arithmetic on denormals is IEEE's."""
-        self.set_float_mode(0x1F80 if self.target.is_x86 else 0)
+        self.set_float_mode(self.target.isa.flushing_denormals)
 
     # Control flow.
 

@@ -1,6 +1,7 @@
-"""The machine that code is written for, and the assembler that turns IR text into its object code."""
+"""The machines that code can be written for: this one, and a table of CPU levels for shipping to others."""
 
 import functools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,29 +10,39 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from recurro.engines.cpu.machine.choices import Choices
+from recurro.engines.cpu.machine.instruction_sets import AARCH64, INSTRUCTION_SETS, X86_64, InstructionSet
+from recurro.engines.cpu.machine.microarchitectures import Microarchitecture, microarchitecture_of
 from recurro.errors import UnsupportedError
 from recurro.ir.dtype import DType
 from recurro.lower.translate.block import Integers
+from recurro.runtime.machine import PYTHON_BUILD, offers
 from recurro.runtime.uninterrupted import uninterrupted
 
-_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+#: What may follow the instruction set in a triple.
+_LINUX = re.compile(r"(-unknown|-pc)?-linux(-gnu|-musl)?\Z")
 
 
 @dataclass(frozen=True)
 class Target:
-    """`features` lists what the processor has, in LLVM's words. Cache sizes are one core's, in bytes."""
+    """A target is the machine that code is written for: what it can run, and what that costs."""
 
+    isa: InstructionSet
     triple: str
+    #: LLVM's names for the processor and for its features.
     cpu: str
     features: frozenset[str]
+    #: What a machine must offer to run the code, in the words of `runtime.machine.offers`.
+    needs: frozenset[str]
+    costs: Microarchitecture
+    #: The other processors for which this level is the best choice.
+    serves: tuple[str, ...] = ()
+    #: Features that LLVM must not use. A virtual machine may hide some that its processor's name implies.
+    absent: frozenset[str] = frozenset()
+    #: The sizes of one core's caches.
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
-    #: They reach every schedule with the machine, but do not make it another one.
+    #: The user's choices reach every schedule with the machine, but do not make it another one.
     choices: Choices = field(default=Choices(), compare=False, repr=False)
-
-    @functools.cached_property
-    def is_x86(self) -> bool:
-        return self.triple.startswith("x86_64")
 
     @functools.cached_property
     def vector_bytes(self) -> int:
@@ -40,55 +51,90 @@ class Target:
     @property
     def registers(self) -> int:
         """The number of vector registers."""
-        return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+        return 32 if self.vector_bytes == 64 else self.isa.registers
 
     @property
     def converts_float16(self) -> bool:
-        return not self.is_x86 or "f16c" in self.features
-
-    @property
-    def float16_lanes(self) -> int:
-        """With so many, float16 is widened fastest. Zen 4 is a third slower with 16 than with twice 8."""
-        return 8 if self.cpu == "znver4" else self.lanes(DType.F32)
+        return self.isa.float16_features <= self.features
 
     @property
     def dotted_bytes(self) -> DType | None:
         """The operand of the instruction that adds four products with signed bytes, if there is one."""
-        if not self.features.isdisjoint({"avx512vnni", "avxvnni"}):
-            return DType.U8
-        return DType.I8 if "dotprod" in self.features else None
+        return self.isa.dot_operand if self.features & self.isa.dot_features else None
 
     @property
     def integers(self) -> Integers:
-        dotted = self.dotted_bytes
-        return Integers(dotted or (DType.I8 if self.is_x86 else None), dotted is not None, self.is_x86)
-
-    @property
-    def has_quick_l3(self) -> bool:
-        """AMD's is read nearly as fast as L2, and that of Intel's servers at a fifth of the rate."""
-        return self.cpu.startswith("znver")
+        dotted, pairs = self.dotted_bytes, self.isa.multiplies_pairs
+        return Integers(dotted or (DType.I8 if pairs else None), dotted is not None, pairs)
 
     def read_rate(self, size: float) -> float:
         """Roughly, the bytes a cycle at which one core can read `size` bytes over and over."""
         if size <= self.l1_bytes:
-            return 2 * self.vector_bytes
-        return 32 if size <= 0.9 * self.l2_bytes else 14
+            return self.costs.loads_per_cycle * self.vector_bytes
+        return self.costs.l2_rate if size <= self.costs.l2_usable * self.l2_bytes else self.costs.l3_rate
 
     def lanes(self, dtype: DType) -> int:
         """How many elements fill a register, once they are in the type that arithmetic on them uses."""
         return self.vector_bytes // dtype.computed_as.itemsize
 
 
-_AVX2 = frozenset({"sse4.2", "avx2", "fma", "f16c"})
+def _level(isa: InstructionSet, cpu: str, features: str, needs: str, serves: str = "") -> Target:
+    has, asks = frozenset(features.split()), frozenset({PYTHON_BUILD, *needs.split()})
+    return Target(isa, isa.triple, cpu, has, asks, microarchitecture_of(cpu), tuple(serves.split()))
+
+
+_AVX2 = "sse4.2 avx2 fma f16c"
+_V2 = "linux-x86_64 SSSE3 SSE42 POPCNT"
+_V3 = f"{_V2} AVX2 FMA3 F16C bmi1 bmi2 abm movbe"
+_V4 = f"{_V3} AVX512_SKX AVX512F AVX512BW AVX512DQ AVX512VL"
+#: The levels that code can be shipped for. The needs of one are all that LLVM may use for it, by NumPy's
+#: names or Linux's. A faster level has more of them, since that is how a plan's code is chosen.
 TARGETS: Mapping[str, Target] = {
-    "sse": Target(_X86, "x86-64-v2", frozenset({"sse4.2"})),
-    "avx2": Target(_X86, "x86-64-v3", _AVX2),
-    "avx2-vnni": Target(_X86, "alderlake", _AVX2 | {"avxvnni"}),
-    "avx512": Target(_X86, "x86-64-v4", _AVX2 | {"avx512vl"}),
-    "avx512-vnni": Target(_X86, "cascadelake", _AVX2 | {"avx512vl", "avx512vnni"}),
-    "neon": Target(_ARM, "generic", frozenset({"neon"})),
-    "neon-dot": Target(_ARM, "neoverse-n1", frozenset({"neon", "dotprod"})),
+    "sse": _level(
+        X86_64, "x86-64-v2", "sse4.2", _V2, "nehalem westmere sandybridge ivybridge goldmont tremont"
+    ),
+    "avx2": _level(X86_64, "x86-64-v3", _AVX2, _V3, "haswell broadwell skylake znver1 znver2 znver3"),
+    "avx2-vnni": _level(X86_64, "alderlake", f"{_AVX2} avxvnni", f"{_V3} avx_vnni gfni"),
+    "avx512": _level(X86_64, "x86-64-v4", f"{_AVX2} avx512vl", _V4, "skylake-avx512"),
+    "avx512-vnni": _level(
+        X86_64,
+        "cascadelake",
+        f"{_AVX2} avx512vl avx512vnni",
+        f"{_V4} AVX512_CLX",
+        "icelake-server sapphirerapids znver4 znver5",
+    ),
+    "neon": _level(AARCH64, "generic", "neon", "linux-aarch64 ASIMD", "cortex-a53 cortex-a57 cortex-a72"),
+    "neon-dot": _level(
+        AARCH64,
+        "neoverse-n1",
+        "neon dotprod",
+        "linux-aarch64 ASIMD ASIMDHP ASIMDDP atomics lrcpc",
+        "neoverse-n2 neoverse-v1 neoverse-v2 cortex-a55 cortex-a76 cortex-a78",
+    ),
 }
+
+
+def named_target(machine: str | None, cpu: str | None) -> Target:
+    """The target that a user names. `machine` is an instruction set or a Linux triple.
+
+    With neither name, or the `cpu` "native", it is this machine.
+    """
+    isa = None if machine is None else _named_isa(_LINUX.sub("", machine))
+    if machine is not None and isa is None:
+        names = " or ".join(x.names[0] for x in INSTRUCTION_SETS)
+        raise UnsupportedError(f"expected the target {names}, on Linux; got {machine!r:.80}")
+    if cpu is None:
+        cpu = isa.default_cpu if isa else "native"
+    known = {name: x for x in TARGETS.values() for name in (x.cpu, *x.serves)} | {"native": host_target()}
+    fitting = {name: x for name, x in known.items() if isa in (None, x.isa)}
+    if cpu not in fitting:
+        what = "a CPU" if machine is None else f"a CPU of {machine}"
+        raise UnsupportedError(f"expected {what}, one of {', '.join(fitting)}; got {cpu!r:.80}")
+    return fitting[cpu]
+
+
+def _named_isa(name: str) -> InstructionSet | None:
+    return next((isa for isa in INSTRUCTION_SETS if name in isa.names), None)
 
 
 @functools.cache
@@ -97,43 +143,17 @@ def host_target() -> Target:
 
 
 def _read_host() -> Target:
-    triple = llvm.get_process_triple()
-    features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-    if not (
-        triple.startswith(("aarch64", "arm64")) or (triple.startswith("x86_64") and "sse4.2" in features)
-    ):
-        raise UnsupportedError(f"the CPU engine needs x86-64 with SSE4.2, or aarch64; this is {triple}")
-    return Target(triple, llvm.get_host_cpu_name(), features, **_cache_sizes())
-
-
-def assemble(text: str, target: Target) -> bytes:
-    """The object code of a module. The text is explicit already, so it goes through no IR passes."""
-    return uninterrupted(lambda: _assemble(text, target))
-
-
-def _assemble(text: str, target: Target) -> bytes:
-    machine = _machine(target)
-    # Types and constants live as long as their context, so each module gets one of its own.
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
-        module.verify()
-        return bytes(machine.emit_object(module))
-
-
-@functools.cache
-def _machine(target: Target) -> llvm.TargetMachine:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    # A virtual machine may hide features that its processor's name implies.
-    hidden = set(llvm.get_host_cpu_features()) - target.features if target == host_target() else set()
-    flags = [*(f"+{name}" for name in sorted(target.features)), *(f"-{name}" for name in sorted(hidden))]
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=",".join(flags), opt=2, reloc="pic", codemodel="small"
-    )
+    triple, cpu, found = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+    isa, features = _named_isa(triple.partition("-")[0]), frozenset(filter(found.get, found))
+    if isa is None or not isa.required <= features:
+        options = ", or ".join(" with ".join([x.names[0], *sorted(x.required)]) for x in INSTRUCTION_SETS)
+        raise UnsupportedError(f"the CPU engine needs {options}; this is {triple}")
+    costs, absent = microarchitecture_of(cpu), frozenset(found) - features
+    return Target(isa, triple, cpu, features, offers(), costs, absent=absent, **_cache_sizes())
 
 
 def _cache_sizes() -> dict[str, Any]:
-    """Linux publishes them. Elsewhere the defaults stand."""
+    """Linux publishes the sizes of the caches. Elsewhere the defaults stand."""
     sizes = {}
     for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
         level, kind = (size.with_name(name).read_text().strip() for name in ("level", "type"))

@@ -7,7 +7,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from recurro.engines.cpu.kernel.frame import CYCLES_PER_THREAD, KernelCall
+from recurro.engines.cpu.kernel.frame import KernelCall
+from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, bounds, ceil_divide, maximum, minimum
 from recurro.lower.kernels import Chunk
 from recurro.lower.offsets import nominal
@@ -31,7 +32,9 @@ class Sharing:
     cycles: Dim
 
 
-def choose_sharing(chunk: Chunk | None, calls: Iterable[KernelCall], max_threads: int) -> Sharing | None:
+def choose_sharing(
+    chunk: Chunk | None, calls: Iterable[KernelCall], target: Target, max_threads: int
+) -> Sharing | None:
     if chunk is None or not chunk.independent or max_threads == 1:
         return None
     costs = [(nominal(call.cycles), max(nominal(call.threads), 1)) for call in calls]
@@ -39,7 +42,8 @@ def choose_sharing(chunk: Chunk | None, calls: Iterable[KernelCall], max_threads
     cycles = chunk.total * math.ceil(whole / chunk.most)
     even = ceil_divide(chunk.total, _CHUNKS_PER_THREAD * max_threads)
     rows = minimum(maximum(even, math.ceil(chunk.most / _MOST_PARTS)), chunk.most)
-    threads = minimum(minimum(ceil_divide(chunk.total, rows), max_threads), cycles // CYCLES_PER_THREAD)
+    worth = cycles // target.costs.cycles_per_thread
+    threads = minimum(minimum(ceil_divide(chunk.total, rows), max_threads), worth)
     # Threads that share each kernel gain about half of what its schedule allows.
     by_kernels = whole / (sum(cycles / threads for cycles, threads in costs) or 1) / 2
     least_threads = max(2, math.ceil(by_kernels))

@@ -135,7 +135,7 @@ class ProgramEmitter:
     def _shared_loops(self, steps: Sequence[Step]) -> Iterator[tuple[Loop, SharedLoop]]:
         for loop in (step for step in steps if isinstance(step, Loop)):
             calls = (call for step in all_steps(loop.steps) for call in self.calls.get(step, ()))
-            if sharing := choose_sharing(loop.chunk, calls, self._max_threads):
+            if sharing := choose_sharing(loop.chunk, calls, self._module.target, self._max_threads):
                 outside = {x for step in steps if step is not loop for x in self.arguments(step)}
                 own = self.arena.bin_of.keys() & set(self.arguments(loop)) - outside
                 yield loop, SharedLoop(sharing, own, sorted({self.arena.bin_of[x] for x in own}))
@@ -154,7 +154,7 @@ class ProgramEmitter:
 def _write_with_denormals(module: Module, task: str) -> Writer:
     code = Writer(module)
     arguments = [code.parameter(type) for type in (POINTER, INDEX, INDEX)]
-    code.keep_denormals()
+    code.set_float_mode(module.target.isa.keeping_denormals)
     code.call_void(code.address_of(task), *arguments)
     code.flush_denormals()
     return code

@@ -15,11 +15,6 @@ from recurro.runtime.abi import CANCELLED, Arrivals, Context, OpenMP, TeamRecord
 
 _IDLE, _POSTED, _RUNNING = range(3)
 _AWAKE, _ASLEEP, _ROUSED = range(3)
-#: Only a task this long waits for workers that are waking up.
-_PATIENT_CYCLES = 1_000_000
-_CYCLES_PER_WAKING = 150_000
-#: A shorter task does not pay for starting and joining a region of OpenMP's.
-_CYCLES_PER_REGION = 30_000
 #: In nanoseconds: the gap between tasks that a worker stays awake for, and the time that waking may take.
 _QUICK_SUCCESSION, _WAKING = 150_000, 300_000
 #: A pause takes 20 to 40 ns. After this many a waiting thread gives way to others, in case the thread that it
@@ -64,9 +59,7 @@ def _spread(code: Writer) -> Writer:
     threads, posted, excused = code.either(
         openmp.equals(code.constant(0, None)),
         lambda: _on_workers(context, task, arguments, wanted, cycles, meets, start),
-        lambda: _on_openmp(
-            team, openmp, task, arguments, code.select(cycles < _CYCLES_PER_REGION, 1, wanted)
-        ),
+        lambda: _on_openmp(team, openmp, task, arguments, wanted, cycles),
     )
     end = code.now()
     code.store(end, _at(team, TeamRecord.last_used))
@@ -93,7 +86,7 @@ def _on_workers(
     code = context.code
     team = code.field(context, Context.team.offset, None)
     running, roused = _muster(team, wanted - 1, cycles, start)
-    threads = code.select(cycles >= _PATIENT_CYCLES, roused, running) + 1
+    threads = code.select(cycles >= code.target.costs.patient_cycles, roused, running) + 1
     with code.loop(1, threads) as each:
         worker = _worker(team, each.index - 1)
         job = {
@@ -120,10 +113,16 @@ def _on_workers(
 
 
 def _on_openmp(
-    team: LlvmValue, openmp: LlvmValue, task: LlvmValue, arguments: LlvmValue, wanted: LlvmValue
+    team: LlvmValue,
+    openmp: LlvmValue,
+    task: LlvmValue,
+    arguments: LlvmValue,
+    wanted: LlvmValue,
+    cycles: LlvmValue,
 ) -> list[LlvmValue]:
     """As `_on_workers`. The region has its usual size, since libgomp ends the threads that one leaves out."""
     code = team.code
+    wanted = code.select(cycles < code.target.costs.cycles_per_region, 1, wanted)
     region, posted = code.stack(DType.U8, ctypes.sizeof(_Region), 8), code.now()
     for field, value in zip(_Region.GIVEN, (team, openmp, task, arguments, wanted), strict=True):
         code.store(value, _at(region, getattr(_Region, field)))
@@ -172,7 +171,7 @@ def _muster(
     recent = now - code.load(_at(team, TeamRecord.last_used), DType.I64) < _QUICK_SUCCESSION
     total = code.minimum(code.select(recent, code.load(demand, DType.I64), 0) + cycles, 1 << 60)
     code.store(total, demand)
-    worth = code.minimum(wanted, quotient(code, total, _CYCLES_PER_WAKING))
+    worth = code.minimum(wanted, quotient(code, total, code.target.costs.cycles_per_waking))
     workers = code.minimum(wanted, _hire(team, worth))
     with code.loop(0, workers, carried=[workers, workers]) as each:
         worker, paid = _worker(team, each.index), each.index < worth

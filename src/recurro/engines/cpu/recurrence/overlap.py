@@ -49,7 +49,7 @@ def choose_overlap(kernel: Recurrence, rows: Dim, target: Target) -> Overlap | N
     if 4 * units * sums * late <= target.l1_bytes or not late <= 4 * early <= 12 * late:
         return None
     held, both = (4 * units * size for size in (sums * late, sums * late + gates * early))
-    if held <= target.l2_bytes < 1.2 * both and not target.has_quick_l3:
+    if held <= target.l2_bytes < 1.2 * both and not target.costs.has_quick_l3:
         return None  # The input's weights would push the state's out of the cache.
     vectors = -(-units // target.lanes(DType.F32))
     state_width = -(-_LEAST_SUMS[target.vector_bytes] // sums)
@@ -60,7 +60,9 @@ def choose_overlap(kernel: Recurrence, rows: Dim, target: Target) -> Overlap | N
         """For one step of the state's product, in one panel."""
         state, tile, pace = sums * choice.state_width, choice.height * choice.width, early / late
         loads = state + 1 + pace * (choice.height + choice.width)
-        limits = (loads / 2, (state + pace * tile) / 2, 4, 4 * pace / choice.chains)
+        costs = target.costs
+        waits = costs.fma_latency, costs.fma_latency * pace / choice.chains
+        limits = (loads / costs.loads_per_cycle, (state + pace * tile) / costs.fmas_per_cycle, *waits)
         return max(limits) + 0.1 * sum(limits)
 
     choices = [

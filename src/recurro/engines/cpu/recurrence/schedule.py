@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from recurro.engines.cpu.kernel.frame import CYCLES_PER_THREAD
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.recurrence.overlap import Overlap, choose_overlap
 from recurro.engines.cpu.recurrence.threads import Crews, StepWork, choose_crews
@@ -47,7 +46,7 @@ def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> Rec
     )
     likely = rows if isinstance(rows, int) else _LIKELY_ROWS
     cycles = ((rows - 1) * work.row_cycles(target) + round(work.cycles(target, 1, 1))) * steps * groups
-    threads = max(1, min(threads, bounds(cycles)[1] // CYCLES_PER_THREAD))
+    threads = max(1, min(threads, bounds(cycles)[1] // target.costs.cycles_per_thread))
     crews = choose_crews(work, groups, likely, target, threads)
 
     blocks = maximum(

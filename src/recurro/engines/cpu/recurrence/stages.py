@@ -11,7 +11,6 @@ from recurro.engines.cpu.contraction.schedule import choose_tiling
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.recurrence.row_blocks import RowBlock
 from recurro.engines.cpu.recurrence.schedule import RecurrenceSchedule
-from recurro.engines.cpu.recurrence.threads import meeting_cycles
 from recurro.ir.dims import Dim, Symbol, bounds
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Product, Recurrence, Stage, Store, Write, sums_of
@@ -141,7 +140,7 @@ class _Rewrite:
             for x in (whole, *parts)
         )
         sums = nominal(self._block.rows * extent(whole.unit)) * len(sums_of(whole.scalars))
-        return sum(apart) + meeting_cycles(members, sums) < 0.97 * together
+        return sum(apart) + self._target.costs.meeting_cycles(members, sums) < 0.97 * together
 
     def _without(
         self, whole: Contraction, moved: Sequence[Product], earlier: list[Part], *, timed: bool

@@ -14,12 +14,6 @@ from recurro.lower.offsets import nominal
 from recurro.lower.scalar import Read, extent, walk
 from recurro.lower.storage import storage_of
 
-#: In cycles: a barrier, what each member adds to it, and a line of state that another core wrote. A barrier
-#: is counted as between cores on different dies, since threads cannot choose where they run.
-_BARRIER, _PER_MEMBER, _PER_LINE = 5000, 30, 8
-#: A thread must save this share of the time to be used.
-_WORTHWHILE = 0.01
-
 
 @dataclass(frozen=True)
 class StepWork:
@@ -54,7 +48,7 @@ class StepWork:
     def row_cycles(self, target: Target) -> int:
         """With all the weights at hand."""
         products = (self.recurrent + self.ahead) // self.density
-        return (products + 2 * self.pointwise) // (2 * target.lanes(DType.F32)) + 1
+        return (products + 2 * self.pointwise) // (target.costs.fmas_per_cycle * target.lanes(DType.F32)) + 1
 
     def cycles(self, target: Target, rows: int, members: int) -> float:
         """Of one step of a block."""
@@ -62,9 +56,9 @@ class StepWork:
         vectors = -(-self.units // lanes)
         share = -(-vectors // members) / vectors
         held = self.recurrent_bytes * share
-        multiplying = rows * self.recurrent * share / (2 * lanes * self.density)
+        multiplying = rows * self.recurrent * share / (target.costs.fmas_per_cycle * lanes * self.density)
         waiting = max(0.0, held / target.read_rate(held) - multiplying)
-        meeting = self.stages * meeting_cycles(members, rows * self.units)
+        meeting = self.stages * target.costs.meeting_cycles(members, rows * self.units)
         return rows * self.row_cycles(target) * share + waiting + meeting
 
 
@@ -75,10 +69,6 @@ class Crews:
     members: int
     #: An estimate of the time that they take for one step of all groups.
     cycles: float
-
-
-def meeting_cycles(members: int, elements: int) -> int:
-    return 0 if members == 1 else _BARRIER + _PER_MEMBER * members + _PER_LINE * elements // 16
 
 
 def choose_crews(work: StepWork, groups: int, rows: int, target: Target, threads: int) -> Crews:
@@ -96,4 +86,5 @@ def choose_crews(work: StepWork, groups: int, rows: int, target: Target, threads
         for members in range(1, threads + 1)
         for per_group in range(1, min(rows, threads // members) + 1)
     )
-    return min(options, key=lambda crews: crews.cycles * (1 + _WORTHWHILE * crews.count * crews.members))
+    saving = target.costs.least_saving
+    return min(options, key=lambda crews: crews.cycles * (1 + saving * crews.count * crews.members))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from recurro.engines.cpu.machine.choices import Choices
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.recurrence.schedule import schedule_recurrence
-from recurro.engines.cpu.recurrence.threads import StepWork, meeting_cycles
+from recurro.engines.cpu.recurrence.threads import StepWork
 from recurro.ir.dims import Dim, Symbol, provably_nonnegative, stride_of, symbols_of
 from recurro.lower.kernels import Recurrence, Step
 from recurro.lower.offsets import nominal
@@ -15,8 +15,6 @@ from recurro.lower.scalar import Load, extent, walk
 #: The rows of all the steps in a chunk. Fewer would not pay for reading the weights of the input.
 _CHUNK_ROWS = (12, 24, 48)
 _MOST_ROWS = 16
-#: Short chunks and layers that wait for each other cost about this much.
-_OVERHEAD = 1.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +29,10 @@ def wavefronts(steps: Sequence[Step], target: Target, threads: int) -> Iterator[
         slowest = max(StepWork.of(layer).cycles(target, rows, 1) for layer in layers)
         times = {
             chunk: (-(-length // chunk) + len(layers) - 1)
-            * (_OVERHEAD * chunk * slowest + meeting_cycles(len(layers), 0))
+            * (
+                target.costs.wavefront_slowdown * chunk * slowest
+                + target.costs.meeting_cycles(len(layers), 0)
+            )
             for chunk in (max(2, count // rows) for count in _CHUNK_ROWS)
         }
         chunk, together = min(times.items(), key=lambda option: option[1])

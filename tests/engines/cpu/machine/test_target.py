@@ -8,9 +8,7 @@ import llvmlite.binding as llvm
 import pytest
 
 import recurro
-from recurro.engines.cpu.machine.processors import named_target
-from recurro.engines.cpu.machine.target import TARGETS
-from recurro.runtime.machine import needs_of_level
+from recurro.engines.cpu.machine.target import TARGETS, named_target
 from support.pages import ROOT
 
 #: For each row: its target, and its names.
@@ -80,10 +78,12 @@ def test_an_unknown_name_is_an_error_that_lists_just_the_table_s():
 def test_a_cpu_has_all_that_its_row_s_code_may_use_and_a_plan_asks_for_that(machine, names):
     used = features_in_llvm(machine, names[0])
     assert all(used <= features_in_llvm(machine, name) for name in names)
-    needs = needs_of_level(names[0])
+    needs = named_target(machine, names[0]).needs
     assert used == {feature for _, feature, *_ in PROBES[machine] if needs.intersection(feature.split())}
 
 
 def test_a_plan_prefers_the_code_of_a_later_row():
     for (machine, slower), (other, faster) in itertools.pairwise(ROWS):
-        assert machine != other or len(needs_of_level(slower[0])) < len(needs_of_level(faster[0]))
+        assert machine != other or len(named_target(None, slower[0]).needs) < len(
+            named_target(None, faster[0]).needs
+        )
