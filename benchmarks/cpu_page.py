@@ -17,7 +17,7 @@ from harness.scoreboard import Score, markdown_table, microseconds, positive, sp
 from problems.real_models import float_entries
 from recurro.bench import ceilings
 from recurro.bench.contest import OWN
-from recurro.bench.race import ROUNDS
+from recurro.runtime.race import ROUNDS
 from recurro.runtime.threads import available_threads
 
 Scores = dict[str, Score]

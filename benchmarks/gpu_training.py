@@ -16,7 +16,7 @@ from harness.scoreboard import Score, argument_parser, markdown_table, run_suite
 from problems.layers import Tensors
 from problems.training import EXAMPLES, LAYERS, Step, TrainingProblem
 from recurro.bench.contest import OWN, Outcome, WrongAnswerError
-from recurro.bench.race import race
+from recurro.runtime.race import race
 
 CUDNN, LOOP, PLAIN = "cuDNN", "loop", "recurro's LSTM"
 # (steps, batch, hidden)

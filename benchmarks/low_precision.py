@@ -25,8 +25,8 @@ from problems.real_models import model_feeds, model_path
 from recurro.bench.agreement import Arrays
 from recurro.bench.contest import Contestant
 from recurro.bench.contestants import enter_onnxruntime, enter_recurro
-from recurro.bench.race import Race, race
 from recurro.engines.cpu.machine.target import host_target
+from recurro.runtime.race import Race, race
 
 PEER = "onnxruntime int8"
 #: The relative RMS error that a layer may have.

@@ -14,8 +14,8 @@ from harness.page import write_part
 from harness.scoreboard import argument_parser, markdown_table, microseconds, select
 from problems.streams import StreamProblem, stream_problems
 from recurro.bench.agreement import Tolerance, compare
-from recurro.bench.race import race
 from recurro.engines.cpu.machine.target import host_target
+from recurro.runtime.race import race
 from recurro.runtime.threads import available_threads
 
 COUNTS = (64, 256, 2048)

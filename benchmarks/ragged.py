@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 import recurro
-from recurro.bench.race import race
 from recurro.ir.dtype import Array
+from recurro.runtime.race import race
 
 #: The most that the ragged batch may take, as a share of the padded one's time.
 LIMIT = 0.4

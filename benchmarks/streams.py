@@ -22,8 +22,8 @@ from harness.scoreboard import argument_parser, markdown_table, microseconds, se
 from problems.streams import Array, Feeds, Step, StreamProblem, stream_problems
 from recurro.bench.agreement import Tolerance, compare
 from recurro.bench.contest import OWN, Contestant, Outcome, contest
-from recurro.bench.race import Race
 from recurro.engines.cpu.machine.target import host_target
+from recurro.runtime.race import Race
 
 FRAMES, STREAMS = 1000, 256
 #: A peer's loop costs the same for each frame, so it is timed on this many.

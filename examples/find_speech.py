@@ -11,7 +11,7 @@ import numpy as np
 import recurro
 from audio_files import AudioError, Floats
 from recurro.bench.contestants import onnxruntime_session
-from recurro.bench.race import race
+from recurro.runtime.race import race
 from silero import (
     CONTEXT,
     FIXED,

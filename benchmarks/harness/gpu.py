@@ -12,7 +12,7 @@ from problems.layers import LayerProblem, Tensors
 from problems.networks import Network
 from recurro.bench.agreement import Difference, Tolerance
 from recurro.bench.contest import Contestant, Outputs
-from recurro.bench.race import Call, race
+from recurro.runtime.race import Call, race
 
 Problem = LayerProblem | Network
 

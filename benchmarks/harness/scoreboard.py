@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 import recurro
 from recurro.bench.contest import OWN, Outcome, WrongAnswerError, failure_reason
-from recurro.bench.race import ROUNDS
+from recurro.runtime.race import ROUNDS
 
 REASON_WIDTH = 240
 

@@ -7,7 +7,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
-from recurro.bench.race import Call, race
+from recurro.runtime.race import Call, race
 
 ROUNDS = 7
 FMA_TRIPS = 100_000

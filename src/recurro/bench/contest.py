@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from recurro.bench.agreement import Difference
-from recurro.bench.race import ROUNDS, Call, Race, Timer, race, wall_time
+from recurro.runtime.race import ROUNDS, Call, Race, Timer, race, wall_time
 
 OWN = "recurro"
 

@@ -16,7 +16,6 @@ from recurro.bench.agreement import Arrays, Tolerance, compare, flattened
 from recurro.bench.contest import WrongAnswerError, contest, failure_reason
 from recurro.bench.contestants import enter_onnxruntime, enter_recurro, onnx_peers, onnxruntime_inner_values
 from recurro.bench.floors import floors
-from recurro.bench.race import ROUNDS
 from recurro.cli import reports
 from recurro.cli.archives import check_destination, write_arrays, write_json, write_text
 from recurro.cli.compiling import compile_command
@@ -40,6 +39,7 @@ from recurro.cli.quantizing import quantize_command
 from recurro.cli.terminal import complain
 from recurro.cli.web_page import web_page
 from recurro.compiler.segments.placement import write_rules
+from recurro.runtime.race import ROUNDS
 
 FAILED_VERIFICATION, BAD_INPUT = 1, 2
 

@@ -1,5 +1,7 @@
 """Schedules and knobs change the code and not the answer, and tuning remembers its winner."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -115,13 +117,16 @@ def test_a_choice_that_does_not_apply_is_refused(arguments, message):
 
 def test_tuning_keeps_the_fastest_and_another_process_finds_it(cache, monkeypatch, compilations):
     g, x, shape = product()
-    timed = tuning._Race._seconds
+    timed = tuning._speedup
 
-    def favouring(race, plan):
-        assert timed(race, plan) > 0
-        return 3 - (plan.schedule.name == "tall-tiles") - (plan.knobs["tile_rows"] == 4)
+    def seconds(built):
+        return 3 - (built.schedule.name == "tall-tiles") - (built.knobs["tile_rows"] == 4)
 
-    monkeypatch.setattr(tuning._Race, "_seconds", favouring)
+    def favouring(challenger, holder, buffers):
+        assert timed(challenger, holder, buffers) > 0
+        return seconds(holder) / seconds(challenger)
+
+    monkeypatch.setattr(tuning, "_speedup", favouring)
     plan = g.build(tune=True, knobs={"threads": 1})
     assert (plan.schedule.name, plan.knobs) == (
         "tall-tiles",
@@ -132,6 +137,25 @@ def test_tuning_keeps_the_fastest_and_another_process_finds_it(cache, monkeypatc
     tuning._winners.clear()
     again = Graph.from_bytes(g.to_bytes()).build(tune=True, knobs={"threads": 1})
     assert (again.schedule, again.knobs, compilations()) == (plan.schedule, plan.knobs, 1)
+
+
+def test_tuning_counts_the_work_that_a_device_has_only_queued(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("recurro.runtime.race.time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    class Queueing:
+        def __init__(self, launch, work):
+            self.launch, self.work, self.queued = launch, work, 0
+
+        def execute(self, buffers):
+            clock.now += self.launch
+            self.queued += 1
+
+        def synchronize(self):
+            clock.now += self.queued * self.work
+            self.queued = 0
+
+    assert tuning._speedup(Queueing(2e-5, 8e-5), Queueing(1e-5, 29e-5), {}) == pytest.approx(3)
 
 
 def test_tuning_makes_up_offsets_and_lengths(native_device):

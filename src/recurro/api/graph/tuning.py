@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -18,9 +17,10 @@ from recurro.ir.dims import evaluate
 from recurro.ir.dtype import Array
 from recurro.ir.strides import span
 from recurro.plan.cache import DiskCache, digest_of
+from recurro.runtime.race import Call, race, wall_time
 
-#: Two candidates take turns for this many rounds, each of at least this long.
-_ROUNDS, _ROUND_SECONDS = 5, 0.002
+#: Two candidates take turns for this many rounds, in bursts of about this length.
+_ROUNDS, _BURST_SECONDS = 5, 0.002
 #: A challenger must be this much faster, so that noise does not unseat the cost model's choice.
 _MARGIN = 0.97
 #: A knob with more values than this is tried at its powers of two.
@@ -38,12 +38,12 @@ def tuned(
     compile: Callable[[Schedule, Mapping[str, int]], Variants],
     gpu: int | None,
 ) -> BuiltGraph:
-    """Races the schedules, and then in turn each knob that is not `fixed`. `identity` tells the graph and the
-    machine from all others."""
-    key, cache = (
-        digest_of("tuning", identity, [x.name for x in schedules], sorted(fixed.items())),
-        DiskCache(),
-    )
+    """Builds the fastest form of a graph, by racing its schedules and then each knob that is not `fixed`.
+
+    `identity` names the graph and the machine, and is the key under which the winner is remembered.
+    """
+    key = digest_of("tuning", identity, [x.name for x in schedules], sorted(fixed.items()))
+    cache = DiskCache()
     if key not in _winners and (entry := cache.get(key)) is not None:
         name, knobs = json.loads(bytes(entry.root))
         _winners[key] = name, knobs
@@ -52,26 +52,28 @@ def tuned(
         schedule = next(x for x in schedules if x.name == name)
         return BuiltGraph(compile(schedule, knobs), gpu, schedule, knobs)
 
-    race = _Race(compile, gpu, (schedules[0], dict(fixed)))
+    best = _Best(compile, gpu, (schedules[0], dict(fixed)))
     for schedule in schedules[1:]:
-        race.challenge((schedule, dict(fixed)))
-    for knob in race.choice[0].knobs:
+        best.challenge((schedule, dict(fixed)))
+    for knob in best.choice[0].knobs:
         for value in knob.values if knob.name not in fixed else ():
             if value != knob.default and (len(knob.values) <= _MOST_VALUES or value.bit_count() <= 1):
-                race.challenge((race.choice[0], race.choice[1] | {knob.name: value}))
-    schedule, knobs = race.choice
+                best.challenge((best.choice[0], best.choice[1] | {knob.name: value}))
+    schedule, knobs = best.choice
     _winners[key] = schedule.name, knobs
     cache.put(key, lambda _: json.dumps(_winners[key]).encode())
-    return race.plan
+    return best.built
 
 
-class _Race:
+class _Best:
+    """The fastest candidate so far. Each challenger is raced against it."""
+
     def __init__(
         self, compile: Callable[[Schedule, Mapping[str, int]], Variants], gpu: int | None, first: Choice
     ) -> None:
         self._compile, self._gpu, self.choice = compile, gpu, first
         variants = compile(*first)
-        self.plan = BuiltGraph(variants, gpu, *first)
+        self.built = BuiltGraph(variants, gpu, *first)
         self._buffers = _made_up(variants, gpu)
         self._tried = {variants.compiled[0].code}
 
@@ -83,29 +85,27 @@ class _Race:
         if variants.compiled[0].code in self._tried:
             return
         self._tried.add(variants.compiled[0].code)
-        plan = BuiltGraph(variants, self._gpu, *choice)
+        built = BuiltGraph(variants, self._gpu, *choice)
         try:
-            rounds = [(self._seconds(self.plan), self._seconds(plan)) for _ in range(_ROUNDS)]
+            if _speedup(built, self.built, self._buffers) * _MARGIN > 1:
+                self.choice, self.built = choice, built
         except InputError as error:
             raise InputError(f"tune: made-up buffers do not suit the graph: {error}") from None
-        held, challenger = np.min(rounds, axis=0)
-        if challenger < _MARGIN * held:
-            self.choice, self.plan = choice, plan
 
-    def _seconds(self, plan: BuiltGraph) -> float:
-        run = functools.partial(plan.execute, self._buffers)
-        run()
-        plan.synchronize()
-        calls, start = 0, time.perf_counter()
-        while not calls or time.perf_counter() - start < _ROUND_SECONDS:
-            run()
-            calls += 1
-        plan.synchronize()
-        return (time.perf_counter() - start) / calls
+
+def _speedup(challenger: BuiltGraph, holder: BuiltGraph, buffers: Mapping[int, Any]) -> float:
+    graphs = {"challenger": challenger, "holder": holder}
+
+    def timer(call: Call, count: int) -> float:
+        """On a GPU a call only queues its work, so a burst lasts until that work is done."""
+        return wall_time(call, count) + sum(wall_time(x.synchronize, 1) for x in graphs.values())
+
+    calls = {name: functools.partial(x.execute, buffers) for name, x in graphs.items()}
+    return race(calls, rounds=_ROUNDS, burst=_BURST_SECONDS, timer=timer).speedup("challenger", "holder")
 
 
 def _made_up(variants: Variants, gpu: int | None) -> dict[int, Any]:
-    """Small floats, rows that are whole, and zero for any other integer."""
+    """Makes buffers to time with: small floats, lengths and offsets of whole rows, and else zeros."""
     translation, rng = variants.translation, np.random.default_rng(0)
     shapes = shapes_for(translation, translation.trial)
     compiled, sizes = variants.select(shapes)

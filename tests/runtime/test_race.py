@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from recurro.bench.race import BURST_SECONDS, Race, race
+from recurro.runtime.race import BURST_SECONDS, Race, race
 
 
 def test_a_sample_is_the_time_of_one_call():

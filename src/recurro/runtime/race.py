@@ -18,7 +18,7 @@ _TIMINGS = 3
 
 @dataclass(frozen=True)
 class Race:
-    """Each contestant's seconds per call, one sample a round."""
+    """The result of a race: each contestant's seconds per call, with one sample for each round."""
 
     samples: Mapping[str, list[float]]
 
@@ -42,14 +42,19 @@ def wall_time(call: Call, count: int) -> float:
 
 
 def race(
-    calls: Mapping[str, Call], *, rounds: int = ROUNDS, timer: Timer = wall_time, settle: bool = False
+    calls: Mapping[str, Call],
+    *,
+    rounds: int = ROUNDS,
+    burst: float = BURST_SECONDS,
+    timer: Timer = wall_time,
+    settle: bool = False,
 ) -> Race:
     """Gives each contestant one turn a round, in a shuffled order.
 
-    A turn is an untimed burst that refills the caches, and a timed one. With `settle`, it begins only when
-    the last contestant's workers have stopped spinning on the cores.
+    A turn is an untimed burst that refills the caches, and a timed one, each of about `burst` seconds. With
+    `settle`, it begins only when the last contestant's workers have stopped spinning on the cores.
     """
-    counts = {name: _calls_per_burst(call, timer) for name, call in calls.items()}
+    counts = {name: _calls_per_burst(call, timer, burst) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     order = random.Random(0)
     for _ in range(rounds):
@@ -69,10 +74,13 @@ def _wait_until_idle() -> None:
             return
 
 
-def _calls_per_burst(call: Call, timer: Timer) -> int:
-    """It believes the quickest of several timings. One stall, or a first call that compiles, would leave a
-    contestant with bursts too short to warm its caches and wake its threads."""
+def _calls_per_burst(call: Call, timer: Timer, burst: float) -> int:
+    """Finds how many calls fill a burst, from the quickest of several timings.
+
+    One stall, or a first call that compiles, would otherwise leave a contestant with bursts too short to warm
+    its caches and wake its threads.
+    """
     count = 1
-    while (seconds := min(timer(call, count) for _ in range(_TIMINGS))) < BURST_SECONDS / 2:
+    while (seconds := min(timer(call, count) for _ in range(_TIMINGS))) < burst / 2:
         count *= 2
-    return max(1, round(count * BURST_SECONDS / seconds))
+    return max(1, round(count * burst / seconds))
