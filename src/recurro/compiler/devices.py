@@ -11,6 +11,7 @@ from recurro.runtime import abi, machine
 from recurro.runtime.executable import Executable
 from recurro.runtime.native import NativeLoader
 from recurro.runtime.uninterrupted import import_whole
+from recurro.runtime.weights import WeightStore
 
 if TYPE_CHECKING:
     from recurro.engines.cuda import CudaEngine
@@ -40,8 +41,9 @@ class Engines:
             )
         #: The CPU threads that the user has asked for, or 0.
         self.chosen_threads = min(threads or 0, abi.MAX_THREADS)
-        self._cuda = None if self.gpu is None else _open_cuda(self.gpu, precision)
         self._loader = NativeLoader(threads, options.spinning)
+        self.weights = self._loader.weights
+        self._cuda = None if self.gpu is None else _open_cuda(self.gpu, precision, self.weights)
         self._open: dict[str, Engine] = {} if self._cuda is None else {"cuda": self._cuda}
 
     def __getitem__(self, name: str) -> Engine:
@@ -78,7 +80,7 @@ def _open_cpu(loader: NativeLoader) -> Engine:
     import_whole("recurro.engines.cpu")
     from recurro.engines.cpu import CpuEngine
 
-    return CpuEngine(loader.threads, spinning=loader.spinning)
+    return CpuEngine(loader=loader)
 
 
 def _open_reference() -> Engine:
@@ -88,11 +90,11 @@ def _open_reference() -> Engine:
     return ReferenceEngine()
 
 
-def _open_cuda(index: int, precision: str | None) -> "CudaEngine":
+def _open_cuda(index: int, precision: str | None, weights: WeightStore | None = None) -> "CudaEngine":
     try:
         from recurro.engines.cuda import CudaEngine
 
-        return CudaEngine(index, precision)
+        return CudaEngine(index, precision, weights=weights)
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != "cuda":
             raise

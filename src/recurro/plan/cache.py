@@ -46,15 +46,23 @@ class DiskCache:
                     return entry
         return None
 
-    def put(self, key: str, pack: Callable[[SectionWriter], bytes]) -> None:
-        """`pack` adds the entry's sections, and gives its root."""
+    def touch(self, key: str) -> bool:
+        """Marks an entry as just used without reading it, and says whether it is there."""
+        with contextlib.suppress(OSError):
+            os.utime(self.folder / self._name(key), follow_symlinks=False)
+            return True
+        return False
+
+    def put(self, key: str, pack: Callable[[SectionWriter], bytes | memoryview], evicts: bool = True) -> None:
+        """`pack` adds the entry's sections, and gives its root. Of a batch, only the last `evicts` others."""
         name, writer = self._name(key), SectionWriter(Kind.CACHE_ENTRY)
         writer.add(name.encode())
         with contextlib.suppress(OSError):
             if self.is_writable:
                 root = pack(writer)
                 if (size := writer.size(root)) <= MAX_BYTES // 2 and (release(), tools()) == self._build:
-                    self._make_room(size)
+                    if evicts:
+                        self._make_room(size)
                     writer.save(self.folder / name, root, cached=True)
 
     def _name(self, key: str) -> str:

@@ -28,6 +28,7 @@ from recurro.errors import PlanError
 from recurro.ir.dtype import Array
 from recurro.plan.atomic import replacing
 from recurro.runtime.pages import map_file
+from recurro.runtime.weights import aligned_bytes, flat_bytes
 
 MAGIC = b"\x89RCR\r\n\x1a\n"
 #: Raise it whenever an older reader would misread a file. Every earlier version must stay readable.
@@ -59,26 +60,26 @@ class SectionWriter:
 
     def add(self, data: bytes | Array) -> int:
         """The number of the section that holds these bytes, or this array's elements in row-major order."""
-        flat = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else _flat_bytes(data)
+        flat = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else flat_bytes(data)
         place = (flat.ctypes.data, flat.size)
         if place not in self._numbers:
             self._numbers[place] = len(self._sections)
             self._sections.append(flat.data)
         return self._numbers[place]
 
-    def size(self, root: bytes) -> int:
+    def size(self, root: bytes | memoryview) -> int:
         """The file will be no larger than this."""
         return sum(len(section) + _PLACE.size + ALIGNMENT for section in (*self._sections, root, MAGIC))
 
     def to_bytes(self, root: bytes | bytearray) -> bytes:
         return b"".join(self._pieces(root))
 
-    def save(self, path: str | os.PathLike[str], root: bytes, *, cached: bool = False) -> None:
+    def save(self, path: str | os.PathLike[str], root: bytes | memoryview, *, cached: bool = False) -> None:
         """Writes the whole file or nothing."""
         with replacing(Path(path), cached=cached) as file:
             file.writelines(self._pieces(root))
 
-    def _pieces(self, root: bytes | bytearray) -> list[bytes | memoryview]:
+    def _pieces(self, root: bytes | bytearray | memoryview) -> list[bytes | memoryview]:
         sections = [*self._sections, memoryview(root)]
         table: list[bytes] = []
         body: list[bytes | memoryview] = []
@@ -121,14 +122,14 @@ class Container:
 def from_bytes(data: bytes | bytearray | memoryview, kind: Kind) -> Container:
     """Takes one copy, so that the sections are aligned and cannot change."""
     given = np.frombuffer(data, np.uint8)
-    copy = _aligned(given.size)
+    copy = aligned_bytes(given.size)
     copy[:] = given
     return _held(copy, kind)
 
 
 def read_open_file(file: io.BufferedReader, kind: Kind) -> Container:
     """Reads the whole file. A map of it, even a private one, would show what is written to it later."""
-    copy = _aligned(checked_size(file, kind))
+    copy = aligned_bytes(checked_size(file, kind))
     return _held(copy[: file.readinto(copy.data)], kind)
 
 
@@ -151,11 +152,6 @@ def open_regular(path: str | os.PathLike[str]) -> io.BufferedReader:
     if not stat.S_ISREG(Path(path).stat().st_mode):
         raise PlanError("it is not a regular file")
     return Path(path).open("rb")
-
-
-def _aligned(size: int) -> Array:
-    room = np.empty(size + ALIGNMENT, np.uint8)
-    return room[-room.ctypes.data % ALIGNMENT :][:size]
 
 
 def _held(data: Array, kind: Kind) -> Container:
@@ -197,7 +193,3 @@ def _sections(data: memoryview, count: int) -> Iterator[memoryview]:
             raise PlanError(f"it is malformed: a section of {size} bytes cannot lie at {offset}")
         end = offset + size
         yield data[offset:end]
-
-
-def _flat_bytes(array: Array) -> Array:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

@@ -6,10 +6,10 @@ describe, they are read only from the cache or from a trusted plan.
 
 import dataclasses
 import enum
-import hashlib
 import importlib
 import json
-import weakref
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,15 +17,20 @@ import numpy as np
 from recurro.ir.dtype import Array
 from recurro.plan.container import Container, SectionWriter
 from recurro.plan.tensors import dtype_named
+from recurro.runtime.weights import WeightStore, array_digest
 
 _COLLECTIONS = {"tuple": tuple, "list": list, "frozenset": frozenset}
 
 
 class Packer:
-    """Equal arrays are written once."""
+    """Writes records into one file, which holds equal arrays once.
 
-    def __init__(self, writer: SectionWriter) -> None:
-        self._writer = writer
+    An array of more than `most_bytes` is only named by its digest, and is left in `apart` for the caller.
+    """
+
+    def __init__(self, writer: SectionWriter, most_bytes: float = math.inf) -> None:
+        self.apart: dict[str, Array] = {}
+        self._writer, self._most_bytes = writer, most_bytes
         self._sections: dict[str, int] = {}
 
     def pack(self, value: Any) -> bytes:
@@ -42,10 +47,12 @@ class Packer:
         if isinstance(value, bytes):
             return ["bytes", self._writer.add(value)]
         if isinstance(value, np.ndarray):
-            digest = hashlib.sha256(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data).hexdigest()
-            if digest not in self._sections:
+            digest = array_digest(value)
+            if value.nbytes > self._most_bytes:
+                self.apart[digest] = value
+            elif digest not in self._sections:
                 self._sections[digest] = self._writer.add(value)
-            return ["array", self._sections[digest], value.dtype.name, digest, *value.shape]
+            return ["array", self._sections.get(digest), value.dtype.name, digest, *value.shape]
         if isinstance(value, dict):
             return ["dict", *map(self._plain, value.items())]
         if kind in _COLLECTIONS.values():
@@ -54,10 +61,13 @@ class Packer:
 
 
 class Unpacker:
-    """Equal arrays are one view, even from different files, so only one copy is ever resident."""
+    """Reads records. Their arrays go through the store, so one that it has already is not read again.
 
-    def __init__(self) -> None:
-        self._arrays: weakref.WeakValueDictionary[tuple[Any, ...], Array] = weakref.WeakValueDictionary()
+    Given the digest of an array that was left apart, `apart` gives its bytes.
+    """
+
+    def __init__(self, weights: WeightStore, apart: Callable[[str], memoryview] | None = None) -> None:
+        self._weights, self._apart = weights, apart
 
     def unpack(self, text: memoryview, container: Container) -> Any:
         return self._built(json.loads(bytes(text)), container)
@@ -73,11 +83,17 @@ class Unpacker:
         if kind == "bytes":
             return bytes(container.section(*parts))
         if kind == "array":
-            section, dtype, _, *shape = parts
-            view = container.array(section, dtype_named(dtype), shape)
-            return self._arrays.setdefault(tuple(parts[1:]), view)
+            return self._weights.obtain(parts[2], lambda: self._array(container, *parts))
         module, _, name = kind.partition(":")
         return getattr(importlib.import_module(f"recurro.{module}"), name)(*parts)
+
+    def _array(
+        self, container: Container, section: int | None, dtype: str, digest: str, *shape: int
+    ) -> Array:
+        if section is not None:
+            return container.array(section, dtype_named(dtype), shape)
+        assert self._apart is not None
+        return np.frombuffer(self._apart(digest), dtype_named(dtype)).reshape(shape)
 
 
 def _name_of(kind: type) -> str:

@@ -18,6 +18,7 @@ from recurro.runtime.huge_pages import HugePages
 from recurro.runtime.loader import Library
 from recurro.runtime.locks import CompileLock
 from recurro.runtime.threads import Team, available_threads
+from recurro.runtime.weights import WeightStore
 
 _METH_FASTCALL = 0x80
 _METHODS = ("try_run", "run", "run_in", "run_at")
@@ -78,9 +79,10 @@ class Entry:
 
 
 class NativeLoader:
-    """Makes executables that share their arenas, and use up to `threads`: by default, as many as they may.
+    """Makes executables that share their arenas and weights.
 
-    Without `spinning`, their workers sleep between tasks.
+    They use up to `threads`: by default, as many as they may. Without `spinning`, their workers sleep
+    between tasks.
     """
 
     _lock = CompileLock()
@@ -91,6 +93,7 @@ class NativeLoader:
     def __init__(self, threads: int | None, spinning: bool = True) -> None:
         self.spinning = spinning
         self.threads = min(threads or available_threads(), abi.MAX_THREADS)
+        self.weights = WeightStore()
         self._arenas: list[bytearray] = []
         self._pages = HugePages()
 

@@ -18,6 +18,7 @@ from recurro.ir.source import Source
 from recurro.plan.cache import DiskCache, digest_of, has_a_name
 from recurro.plan.container import SectionWriter, open_regular
 from recurro.plan.disposable import Packer, Unpacker
+from recurro.runtime.weights import WeightStore
 
 
 class CachedImport:
@@ -36,7 +37,7 @@ class CachedImport:
         #: It is known once the model has been found or imported.
         self.summary: Summary | None = None
         if self._cache and (entry := self._cache.get(self.digest)):
-            self.summary = Summary(*Unpacker().unpack(entry.root, entry))
+            self.summary = Summary(*Unpacker(WeightStore()).unpack(entry.root, entry))
         #: The digest of each file of its external data, or "" for one that cannot be read or has changed.
         self.data_digests = self._data_digests()
 

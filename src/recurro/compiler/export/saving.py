@@ -85,7 +85,7 @@ class _SegmentPacker:
                 "target": image.target,
                 "needs": sorted(image.needs),
                 "threads": image.threads,
-                "section": self._writer.add(code_record(self._packer, variant, image, kernels)),
+                "section": self._writer.add(self._packer.pack(code_record(variant, image, kernels))),
             }
             for image, kernels in self._images(segment, variant)
         ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from recurro.compiler.debug import GRAPHS, PASSES, debug_level, trace
 from recurro.compiler.devices import Engines
@@ -13,9 +13,9 @@ from recurro.compiler.variants.key import VariantKey, unpack_recipe
 from recurro.compiler.variants.variant import Variant
 from recurro.engines.engine import Compiled
 from recurro.errors import PlanError
-from recurro.plan.cache import DiskCache, digest_of
-from recurro.plan.container import Container, SectionWriter
-from recurro.plan.disposable import Packer, Unpacker
+from recurro.plan.cache import digest_of
+from recurro.plan.disposable import Unpacker
+from recurro.plan.records import RecordCache
 from recurro.plan.release import release
 from recurro.plan.tables import Record
 from recurro.printable import printable
@@ -55,7 +55,7 @@ class CodeStore:
         self._plan, self._trusted = plan, trusted
         self._is_own_release = plan is not None and plan.release == release()
         self._has_warned = False
-        self._unpacker = Unpacker()
+        self._cache = RecordCache(self.engines.weights)
 
     @property
     def saved_places(self) -> Collection[Place]:
@@ -90,11 +90,11 @@ class CodeStore:
         """The plan's variants of a segment, each loaded if its code is of use."""
         if self._plan is None or place not in self._plan.segments:
             return
-        container = self._plan.container
+        container, unpacker = self._plan.container, Unpacker(self.engines.weights)
         for record in self._plan.segments[place]["variants"]:
             recipe, variant = unpack_recipe(record["inputs"], names, container), None
             if engine != "reference" and (code := self._usable(record["codes"], engine)):
-                variant = self._load(engine, container.section(code["section"]), container)
+                variant = self._load(engine, unpacker.unpack(container.section(code["section"]), container))
             yield recipe, variant
 
     def obtain(
@@ -119,17 +119,18 @@ class CodeStore:
             )
         if self.identity is None or debug_level() >= GRAPHS:
             return build()
-        cache, machine = DiskCache(), self.engines.description(engine)
+        machine = self.engines.description(engine)
         family = digest_of(self.identity, self.options, place, machine, recipe.ports, sees_elements)
         for slot in range(MAX_CACHED_ALIKE):
             key = f"{family}-{slot}"
-            if (entry := cache.get(key)) is None:
+            if (record := self._cache.get(key)) is None:
                 break
-            if suits(variant := self._load(engine, entry.root, entry)):
+            if suits(variant := self._load(engine, record)):
                 trace(PASSES, lambda: f"recurro: {engine}: found in the cache")
                 return variant
         variant = build()
-        cache.put(key, lambda writer: _pack(writer, variant))
+        assert variant.compiled.image is not None
+        self._cache.put(key, code_record(variant, variant.compiled.image(), variant.compiled.kernels))
         return variant
 
     def _usable(self, codes: Sequence[Record], engine: str) -> Record | None:
@@ -160,19 +161,13 @@ class CodeStore:
             self._has_warned = True
             warnings.warn(printable(f"{self._plan.name} is compiled again: {reason}"), stacklevel=1)
 
-    def _load(self, engine: str, record: memoryview, container: Container) -> Variant:
-        (*recipe, baked, signature, kernels, image) = self._unpacker.unpack(record, container)
+    def _load(self, engine: str, record: tuple[Any, ...]) -> Variant:
+        (*recipe, baked, signature, kernels, image) = record
         executable = self.engines.load(engine, signature, image, len(kernels))
         return Variant(Compiled(executable, kernels, "", lambda: image), VariantKey(*recipe), baked)
 
 
-def code_record(packer: Packer, variant: Variant, image: object, kernels: Sequence[object]) -> bytes:
+def code_record(variant: Variant, image: object, kernels: Sequence[object]) -> tuple[Any, ...]:
     """What `CodeStore` loads a variant from."""
     signature = variant.compiled.executable.signature
-    return packer.pack((*variant.recipe, list(variant.baked), signature, tuple(kernels), image))
-
-
-def _pack(writer: SectionWriter, variant: Variant) -> bytes:
-    compiled = variant.compiled
-    assert compiled.image is not None
-    return code_record(Packer(writer), variant, compiled.image(), compiled.kernels)
+    return *variant.recipe, list(variant.baked), signature, tuple(kernels), image

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from recurro.engines.cpu.contraction.panel_order import in_panel_order
 from recurro.engines.cpu.contraction.split_k import in_slabs
-from recurro.engines.cpu.kernel.weights import Weights
 from recurro.engines.cpu.llvm.assembler import assemble
 from recurro.engines.cpu.machine.target import Target, host_target
 from recurro.engines.cpu.program.entry import write_entry
@@ -24,16 +23,18 @@ from recurro.runtime.native import NativeImage, NativeLoader, NativeProgram
 
 
 class CpuEngine:
-    """It uses up to `threads`, by default as many as the process may. `target` is by default this machine."""
+    """Compiles for `target`, by default this machine, and for up to `threads`, by default as many as it may.
+
+    A `loader` brings its own threads, and the weights and arenas of the variants that it has loaded.
+    """
 
     name = "cpu"
 
     def __init__(
-        self, threads: int | None = None, target: Target | None = None, spinning: bool = True
+        self, threads: int | None = None, target: Target | None = None, loader: NativeLoader | None = None
     ) -> None:
-        self._loader = NativeLoader(threads, spinning)
+        self._loader = loader or NativeLoader(threads)
         self._target = target or host_target()
-        self._weights = Weights()
 
     def compile(self, graph: IRGraph, signature: Signature) -> Compiled:
         return self.compile_program(lowered(graph, signature, self._target, self._loader.threads), signature)
@@ -59,7 +60,7 @@ class CpuEngine:
         return self._image(emitter, emitter.text()), emitter.reports
 
     def _emitter(self, program: Program, signature: Signature) -> ProgramEmitter:
-        return ProgramEmitter(program, signature, self._target, self._weights, self._loader.threads)
+        return ProgramEmitter(program, signature, self._target, self._loader.weights, self._loader.threads)
 
     def _image(self, emitter: ProgramEmitter, text: str) -> NativeImage:
         target = self._target

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from recurro.engines.cpu.engine import lowered
-from recurro.engines.cpu.kernel.weights import Weights
 from recurro.engines.cpu.llvm.assembler import assemble
 from recurro.engines.cpu.llvm.writer import POINTER, WORD, LlvmValue, Module, Writer
 from recurro.engines.cpu.machine.target import Target
@@ -21,6 +20,7 @@ from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Port, Signature
 from recurro.runtime.abi import Context
 from recurro.runtime.elf import ObjectFile
+from recurro.runtime.weights import WeightStore
 
 #: Of the state and the scratch.
 ALIGNMENT = 64
@@ -53,7 +53,7 @@ def write_standalone(
 ) -> Standalone:
     """Exports NAME_reset and NAME_step, which takes the inputs at `parameters`, then the outputs that are not
     states. `states` maps an output's position to its input's. The code has the other inputs as constants."""
-    emitter = ProgramEmitter(lowered(graph, signature, target), signature, target, Weights(), 1)
+    emitter = ProgramEmitter(lowered(graph, signature, target), signature, target, WeightStore(), 1)
     module = emitter.module()
     distinct = {id(array): array for array in emitter.constants.values()}
     weight_bytes = sum(array.nbytes for array in distinct.values())

@@ -1,10 +1,8 @@
 """The CUDA engine, which lowers a graph, lists its launches and loads them on a GPU."""
 
-import hashlib
 import weakref
 from collections.abc import Mapping
-
-import numpy as np
+from dataclasses import replace
 
 from recurro.engines.cuda.context import LOWERING_OPTIONS, CudaContext
 from recurro.engines.cuda.launches import list_launches
@@ -22,6 +20,7 @@ from recurro.runtime.cuda.device import open_device
 from recurro.runtime.cuda.executable import CudaExecutable
 from recurro.runtime.cuda.handles import Owned
 from recurro.runtime.cuda.nvrtc import compile_cubin
+from recurro.runtime.weights import WeightStore, array_digest
 
 _PRECISIONS = (None, "fp32", "tf32", "fp16", "bf16")
 
@@ -35,13 +34,17 @@ class CudaEngine:
     name = "cuda"
 
     def __init__(
-        self, index: int = 0, precision: str | None = None, choices: Mapping[str, object] | None = None
+        self,
+        index: int = 0,
+        precision: str | None = None,
+        choices: Mapping[str, object] | None = None,
+        weights: WeightStore | None = None,
     ) -> None:
         if precision not in _PRECISIONS:
             raise UnsupportedError(f"the cuda engine has no precision {precision!r}")
         self._device, self._precision = open_device(index), precision
-        self._choices = dict(choices or {})
-        self._uploaded: weakref.WeakValueDictionary[bytes, Owned] = weakref.WeakValueDictionary()
+        self._choices, self._weights = dict(choices or {}), weights or WeightStore()
+        self._uploaded: weakref.WeakValueDictionary[str, Owned] = weakref.WeakValueDictionary()
 
     def compile(self, graph: IRGraph, signature: Signature) -> Compiled:
         return self._compile(lower(graph, signature, LOWERING_OPTIONS), signature)
@@ -51,6 +54,7 @@ class CudaEngine:
         context = CudaContext(self._device.target, self._precision, self._choices, exact_sigmoids=exact)
         setup = Setup(program, signature)
         launches, kernels = list_launches(setup.program, context, setup)
+        launches = replace(launches, constants=tuple(map(self._weights.keep, launches.constants)))
         executable, code = self.load(setup.signature, launches, {}), "\n".join(launches.sources.values())
         own = setup.own and self._compile(*setup.own)
         return Compiled(executable, kernels, code, lambda: self._image(launches), setup=own)
@@ -63,7 +67,7 @@ class CudaEngine:
     def load(self, signature: Signature, launches: LaunchList, cubins: Mapping[str, bytes]) -> CudaExecutable:
         """Compiles the functions that have no cubin."""
         with self._device.current():
-            constants = [self._upload(np.ascontiguousarray(constant)) for constant in launches.constants]
+            constants = list(map(self._upload, launches.constants))
         return CudaExecutable(self._device, signature, launches, constants, cubins)
 
     def _image(self, launches: LaunchList) -> CudaImage:
@@ -75,7 +79,7 @@ class CudaEngine:
 
     def _upload(self, constant: Array) -> Owned:
         """Variants that pack a weight in the same way share it."""
-        digest = hashlib.sha256(constant.reshape(-1).view(np.uint8).data).digest()
+        digest = array_digest(constant)
         if (memory := self._uploaded.get(digest)) is None:
             memory, stream = self._device.reserve(constant.nbytes), self._device.own_stream.handle
             self._device.upload(memory.handle, constant, stream)

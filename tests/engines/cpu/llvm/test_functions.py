@@ -7,7 +7,6 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from recurro.engines.cpu.kernel.weights import Weights
 from recurro.engines.cpu.llvm.assembler import assemble
 from recurro.engines.cpu.machine.target import TARGETS
 from recurro.engines.cpu.program.program import ProgramEmitter
@@ -17,6 +16,7 @@ from recurro.lower.kernels import Map, Store
 from recurro.lower.scalar import Apply, Convert, Load, new_axis
 from recurro.ops.primitives import Cast, Pointwise
 from recurro.ops.primitives.pointwise import SCALAR_FUNCTIONS
+from recurro.runtime.weights import WeightStore
 from support.programs import RUNNABLE_TARGETS, Sketch, run
 
 COUNT = 20_003
@@ -176,7 +176,7 @@ def test_no_target_needs_a_library(name):
     ]
     for build, dtype, count in cases:
         sketch, steps = build(dtype, count)
-        text = ProgramEmitter(*sketch.program(*steps), TARGETS[name], Weights(), 1).text()
+        text = ProgramEmitter(*sketch.program(*steps), TARGETS[name], WeightStore(), 1).text()
         assert undefined_symbols(assemble(text, TARGETS[name])) == []
 
 

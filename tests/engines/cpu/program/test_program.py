@@ -9,12 +9,12 @@ import pytest
 
 import recurro
 from recurro.engines.cpu import CpuEngine
-from recurro.engines.cpu.kernel.weights import Weights
 from recurro.errors import InputError
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Branch, Loop, Map, Store
 from recurro.lower.scalar import Buffer, Check, Load, Number, Position, new_axis
+from recurro.runtime.weights import WeightStore
 from support.graphs import parse_model
 from support.programs import Sketch, call, run
 
@@ -107,7 +107,7 @@ def test_scratch_of_symbolic_size_grows_with_the_input():
 
 
 def test_equal_constants_are_kept_once_and_aligned():
-    weights = Weights()
+    weights = WeightStore()
     first, second, other = (weights.keep(np.arange(n, dtype=np.float32)) for n in (9, 9, 10))
     assert first is second and first is not other
     assert first.ctypes.data % 64 == 0 and first.tolist() == list(range(9))

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from recurro.engines.cpu.kernel.weights import Weights
 from recurro.engines.cpu.llvm.indexes import index_of, lesser, quotient
 from recurro.engines.cpu.llvm.writer import INDEX, POINTER, Index, LlvmValue, Module, Writer
 from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, minimum
@@ -12,6 +11,7 @@ from recurro.lower.kernels import Map
 from recurro.lower.precompute import precompute
 from recurro.lower.scalar import Buffer
 from recurro.runtime.abi import CANCELLED, LINE, Context
+from recurro.runtime.weights import WeightStore
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Frame:
     The function's text names no buffer and no size, so kernels that differ only in those share their code.
     """
 
-    def __init__(self, module: Module, weights: Weights, max_threads: int) -> None:
+    def __init__(self, module: Module, weights: WeightStore, max_threads: int) -> None:
         self.code, self.target = Writer(module), module.target
         #: The engine's limit.
         self.max_threads = max_threads

@@ -10,7 +10,6 @@ from recurro.engines.cpu.contraction.emit import emit_contraction
 from recurro.engines.cpu.contraction.split_k import Slab, emit_slab
 from recurro.engines.cpu.kernel.frame import Argument, Fault, Frame, KernelCall
 from recurro.engines.cpu.kernel.maps import emit_map
-from recurro.engines.cpu.kernel.weights import Weights
 from recurro.engines.cpu.llvm.writer import INDEX, POINTER, WORD, Index, LlvmValue, Module, Writer
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.program.chunks import choose_sharing
@@ -28,6 +27,7 @@ from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Progra
 from recurro.lower.rewrite.setup import Setup
 from recurro.lower.scalar import Buffer
 from recurro.runtime.abi import Context
+from recurro.runtime.weights import WeightStore
 
 #: Writes a kernel into a frame, and says in words how it was scheduled.
 Emitter: TypeAlias = Callable[[Frame, Any], str]
@@ -43,7 +43,7 @@ class ProgramEmitter:
     """Making one writes the kernels. `text` then gives the module, whose tables are here."""
 
     def __init__(
-        self, program: Program, signature: Signature, target: Target, weights: Weights, max_threads: int
+        self, program: Program, signature: Signature, target: Target, weights: WeightStore, max_threads: int
     ) -> None:
         program, self._with_denormals = with_denormals(program, signature)
         self.setup = Setup(program, signature)

@@ -1,0 +1,80 @@
+"""The store that holds one copy of each of a model's packed weights, for all its variants."""
+
+import functools
+import hashlib
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from recurro.ir.dtype import Array
+
+_ALIGNMENT = 64
+#: The digests of read-only arrays, by their places in memory, each with a watch on that memory's owner.
+_DIGESTS: dict[tuple[object, ...], tuple[str, object]] = {}
+
+
+class WeightStore:
+    """Finds arrays by the digests of their contents, for as long as some variant uses them.
+
+    Compiled, cached and saved variants all go through it, so equal weights are one array wherever they came
+    from. `layouts` has the digest that each way of packing a large weight has given.
+    """
+
+    def __init__(self) -> None:
+        self.layouts: dict[str, str] = {}
+        self._arrays: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
+
+    def keep(self, contents: Array) -> Array:
+        """The shared array that equals `contents`. It is read-only, and starts at a multiple of 64 bytes."""
+        return self.obtain(array_digest(contents), lambda: _aligned_copy(contents))
+
+    def packed(self, layout: str, pack: Callable[[], Array]) -> Array:
+        """As `keep`, but `pack` is not called if the store has its result. `layout` names that result."""
+        if (kept := self._arrays.get(self.layouts.get(layout, ""))) is None:
+            self.layouts[layout] = array_digest(kept := self.keep(pack()))
+        return kept
+
+    def obtain(self, digest: str, read: Callable[[], Array]) -> Array:
+        """The array with this digest. If the store lacks it, `read` gives it, read-only and aligned."""
+        if (kept := self._arrays.get(digest)) is None:
+            kept = self._arrays.setdefault(digest, read())
+            _remember(kept, digest)
+        return kept
+
+
+def array_digest(array: Array) -> str:
+    """Names an array's dtype, shape and elements. Read-only memory is hashed only once."""
+    if known := _DIGESTS.get(_place(array)):
+        return known[0]
+    digest = hashlib.sha256(f"{array.dtype.name}{array.shape}".encode())
+    digest.update(flat_bytes(array).data)
+    _remember(array, digest.hexdigest())
+    return digest.hexdigest()
+
+
+def flat_bytes(array: Array) -> Array:
+    """An array's bytes in row-major order. They are copied only if they do not lie so."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def aligned_bytes(size: int) -> Array:
+    """New memory that starts at a multiple of 64 bytes."""
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % _ALIGNMENT :][:size]
+
+
+def _aligned_copy(array: Array) -> Array:
+    copy = aligned_bytes(array.nbytes)
+    copy[:] = flat_bytes(array)
+    return np.frombuffer(copy.data.toreadonly(), array.dtype).reshape(array.shape)
+
+
+def _remember(array: Array, digest: str) -> None:
+    owner, place = array.base if isinstance(array.base, np.ndarray) else array, _place(array)
+    if not owner.flags.writeable:
+        _DIGESTS[place] = digest, weakref.ref(owner, functools.partial(_DIGESTS.pop, place))
+
+
+def _place(array: Array) -> tuple[object, ...]:
+    return array.ctypes.data, array.dtype, array.shape, array.strides
