@@ -17,7 +17,7 @@ from support.layers import Layer
 from support.plans import HEAVY_MODULES, LAYER, MAKES, bits, output_of, start
 
 FEEDS = LAYER.feeds(steps=4, batch=2)
-KEPT = Path(__file__).parent.parent / "plan/saved"
+KEPT = Path(__file__).parents[2] / "plan/saved"
 
 
 @pytest.fixture(scope="module")
