@@ -8,6 +8,7 @@ import pytest
 import recurro
 from recurro.engines.cuda import CudaEngine, engine, long_folds
 from recurro.engines.cuda.context import LOWERING_OPTIONS, CudaContext
+from recurro.engines.cuda.gpus import GpuCosts
 from recurro.engines.cuda.launches import list_launches
 from recurro.engines.reference import ReferenceEngine
 from recurro.ir.dims import Symbol, evaluate
@@ -105,7 +106,7 @@ def test_a_few_long_folds_are_cut_in_pieces(shape, axis, gpu):
 
 @pytest.mark.parametrize("columns", [40, 3000])
 def test_pieces_take_no_more_memory_once_the_results_fill_the_gpu(columns, gpu, monkeypatch):
-    monkeypatch.setattr(long_folds, "_THREADS", 16)
+    monkeypatch.setattr(long_folds, "costs_of", lambda target: GpuCosts(busy_threads=16))
     count = Symbol("n")
     draft = Draft(sizes={count: columns})
     total = reduce("add", draft.input(4100, count.dim), [0])

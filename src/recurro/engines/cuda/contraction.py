@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext, typical
+from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.library import library_jobs, suits_library
 from recurro.engines.cuda.long_folds import map_jobs
@@ -15,8 +16,6 @@ from recurro.lower.offsets import points
 from recurro.lower.precompute import is_constant
 from recurro.lower.scalar import Apply, Fold, Load, Rewriter, Scalar, Sum, choose
 
-#: Up to this many results, a warp for each keeps more of the GPU busy than tiles would.
-_FEW_RESULTS = 16384
 #: A tile wastes most of its work on fewer rows, or on a shallower product, than this.
 _THIN = 4
 
@@ -32,9 +31,9 @@ def contraction_jobs(kernel: Contraction, context: CudaContext) -> list[Job]:
     kernel = replace(kernel, products=needed(kernel.products, kernel.scalars))
     if suits_library(kernel, context):
         return library_jobs(kernel, context)
-    results = typical(points((*kernel.batch, *kernel.rows, kernel.unit)))
+    rows, results = typical(points(kernel.rows)), typical(points((*kernel.batch, *kernel.rows, kernel.unit)))
     depth = sum(typical(points(product.axes)) for product in kernel.products)
-    is_small = results <= _FEW_RESULTS or min(typical(points(kernel.rows)), depth) <= _THIN
+    is_small = results <= costs_of(context.target).few_results or min(rows, depth) <= _THIN
     products = tuple(_packed(kernel, product, is_small, context) for product in kernel.products)
     kernel = replace(kernel, products=products)
     if is_small:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from recurro.engines.cuda.context import CudaContext, typical
+from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Job, LibraryProduct, Strided
 from recurro.engines.cuda.maps import generate_map
 from recurro.engines.cuda.matrices import Factor, as_matrices, pitch_for
@@ -27,25 +28,19 @@ from recurro.lower.scalar import (
     walk,
 )
 
-#: Below this many multiply-adds, a generated kernel with its epilogue fused is as quick.
-_LARGE = 1 << 24
-#: The same, where the library's kernel is all that would be launched.
-_LARGE_AND_PLAIN = 1 << 21
-#: From this many columns on, copying the operand costs less than the library saves.
-_WIDE, _WIDE_ON_TENSOR_CORES = 256, 32
 #: Some of the library's kernels number their matrices by the grid's z, which goes no higher.
 _MAX_BATCH = 65535
 
 
 def suits_library(kernel: Contraction, context: CudaContext) -> bool:
     """Large ones of floats or bytes do. Copying an operand to a plain matrix pays if it is much used."""
-    sums = sums_of(kernel.scalars)
+    sums, gpu = sums_of(kernel.scalars), costs_of(context.target)
     if len({total.dtype for total in sums}) != 1:
         return False
     if not provably_nonnegative(_MAX_BATCH - points(kernel.batch)):
         return False
     results = typical(points((*kernel.batch, *kernel.rows, kernel.unit)))
-    least = _LARGE_AND_PLAIN
+    least = gpu.large_plain_product
     for product in kernel.products:
         dtype = _factor_type(product, sums[0].dtype, context)
         if not provably_nonnegative(points(product.axes) - 1) or not (dtype.is_float or dtype is DType.I8):
@@ -55,10 +50,12 @@ def suits_library(kernel: Contraction, context: CudaContext) -> bool:
         columns = typical(extent(kernel.unit)) * len(product.weights)
         if dtype is DType.I8 and extent(kernel.unit) * len(product.weights) % 4 != 0:
             return False
-        if not is_plain and columns < (_WIDE_ON_TENSOR_CORES if on_tensor_cores else _WIDE):
+        if not is_plain and columns < (
+            gpu.wide_product_on_tensor_cores if on_tensor_cores else gpu.wide_product
+        ):
             return False
         if not is_plain or _stored_directly(kernel, dtype) is None:
-            least = _LARGE
+            least = gpu.large_product
     return results * sum(typical(points(p.axes)) * len(p.weights) for p in kernel.products) >= least
 
 

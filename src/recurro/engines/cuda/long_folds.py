@@ -6,6 +6,7 @@ One map folds each piece, and another folds the pieces. The order is fixed, so e
 from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext, typical
+from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Alternatives, Job
 from recurro.engines.cuda.maps import generate_map
 from recurro.engines.cuda.packing import flat
@@ -17,19 +18,15 @@ from recurro.lower.scalar import Buffer, Fold, Load, Number, Rewriter, Scalar, c
 from recurro.ops.primitives.reductions import identity
 from recurro.runtime.cuda.commands import GpuTarget
 
-#: The threads that keep one processor's memory busy.
-_THREADS = 2048
 #: No thread takes fewer elements than this.
 _SHORTEST = 16
-#: On fewer elements, a second launch costs more than it saves.
-_FEWEST = 1 << 18
 #: The threads of a block that share one fold along a row.
 _TEAM = 256
 
 
 def map_jobs(kernel: Map, context: CudaContext) -> list[Job]:
     results = points(kernel.axes)
-    most = max(typical(results), context.target.processors * _THREADS)
+    most = max(typical(results), context.target.processors * costs_of(context.target).busy_threads)
     parts = _in_pieces(kernel, most, context.target)
     jobs: list[Job] = [generate_map(part, context) for part in parts]
     if len(parts) == 1 or provably_nonnegative(most - results):
@@ -72,9 +69,9 @@ def _pieces(kernel: Map, folds: list[Fold], target: GpuTarget) -> tuple[int, boo
     """How many there should be, and whether neighbouring points of the map load neighbouring elements."""
     inner = walk(fold.body for fold in folds)
     results, length = typical(points(kernel.axes)), typical(points(folds[0].axes))
-    if results * length < _FEWEST or any(isinstance(x, Fold) for x in inner):
+    if results * length < costs_of(target).long_fold or any(isinstance(x, Fold) for x in inner):
         return 1, False
     loads = [x for x in inner if isinstance(x, Load)]
     down_columns = any(stride_of(x.offset, axis) == 1 for x in loads for axis in moving(*kernel.axes)[-1:])
-    threads = min(target.processors * _THREADS // results, length // _SHORTEST)
+    threads = min(target.processors * costs_of(target).busy_threads // results, length // _SHORTEST)
     return threads // (1 if down_columns else _TEAM), down_columns

@@ -3,6 +3,7 @@
 import contextlib
 
 from recurro.engines.cuda.context import CudaContext, typical
+from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Generated
 from recurro.engines.cuda.scalars import Scalars
 from recurro.engines.cuda.writer import CudaWriter, index_type, type_name
@@ -13,8 +14,8 @@ from recurro.lower.scalar import Fold, Load, extent, walk
 from recurro.runtime.cuda.commands import Geometry, GpuTarget
 
 _WARP, _BLOCK, _LARGE_BLOCK = 32, 256, 1024
-#: What a thread should load at once, and the most code that is unrolled to that end.
-_BYTES_PER_THREAD, _SCALARS_PER_THREAD = 32, 200
+#: The most code that is unrolled so that a thread has several loads under way.
+_SCALARS_PER_THREAD = 200
 
 
 def threads_per_point(kernel: Map, target: GpuTarget) -> int:
@@ -41,7 +42,7 @@ def points_per_thread(kernel: Map, target: GpuTarget) -> int:
     if kernel.ordered or any(s.indices for s in kernel.stores) or any(isinstance(x, Fold) for x in scalars):
         return 1
     loads = [x for x in scalars if isinstance(x, Load) and x.symbols.issuperset(kernel.axes)]
-    wanted = _BYTES_PER_THREAD // max(sum(x.buffer.dtype.itemsize for x in loads), 4)
+    wanted = costs_of(target).bytes_per_thread // max(sum(x.buffer.dtype.itemsize for x in loads), 4)
     count = typical(points(kernel.axes)) // (target.processors * _BLOCK)
     return max(min(wanted, count, _SCALARS_PER_THREAD // len(scalars)), 1)
 

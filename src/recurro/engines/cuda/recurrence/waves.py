@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from recurro.engines.cuda.context import CudaContext, typical
+from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.recurrence.rewrite.prepare import Prepared, prepared
-from recurro.engines.cuda.recurrence.schedule.costs import LAUNCH, Costs, Estimate, product_cycles
+from recurro.engines.cuda.recurrence.schedule.costs import Estimate, StepCostModel, product_cycles
 from recurro.engines.cuda.recurrence.schedule.search import choose_schedule
 from recurro.engines.cuda.recurrence.schedule.slots import StepSlots
 from recurro.engines.cuda.recurrence.stacks import in_stacks
@@ -26,8 +27,6 @@ _MOST_LAYERS = 8
 _SHARE = 0.9
 #: The estimates are rough, so chunks must promise to take less than this share of the time.
 _GAIN = 0.98
-#: The cycles for which a chunk waits, when a projection has taken the processors that the last one left.
-_HANDOVER = 20_000
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ def _best_wave(
     whole, steps = context.target, typical(extent(kernels[0].time), _TYPICAL_STEPS)
     wave = Wave(tuple(kernels), whole if len(kernels) == 1 else _part_of(whole, _SHARE / len(kernels)))
     estimates = [_estimate(layer, wave.target, context) for layer in layers]
-    options = [(_in_turn(estimates, steps) if len(kernels) == 1 else math.inf, wave)]
+    options = [(_in_turn(estimates, steps, whole) if len(kernels) == 1 else math.inf, wave)]
     for length in (n for n in _CHUNK_LENGTHS if 2 * n <= steps):
         options.append((_overlapped(estimates, steps, length, whole) / _GAIN, replace(wave, length=length)))
     return min(options, key=lambda option: option[0])
@@ -84,17 +83,14 @@ def _estimate(layer: Prepared, part: GpuTarget, context: CudaContext) -> _Layer:
     rows = typical(extent(kernel.row), _TYPICAL_ROWS)
     schedule = choose_schedule(kernel, layer.cores, rows, replace(context, target=part))
     lines = rows * typical(extent(kernel.group))
-    projection = sum(
-        product_cycles(lines, p.unit, p.products, layer.cores, context.target) for p in layer.projections
-    )
-    return _Layer(
-        Costs(StepSlots(kernel, schedule.cores, schedule.sections > 1), part).estimate(schedule, rows),
-        projection,
-    )
+    gpu, processors = costs_of(part), context.target.processors
+    costs = (product_cycles(lines, p.unit, p.products, layer.cores, gpu) for p in layer.projections)
+    model = StepCostModel(StepSlots(kernel, schedule.cores, schedule.sections > 1), part)
+    return _Layer(model.estimate(schedule, rows), sum(cycles / processors for cycles in costs))
 
 
-def _in_turn(layers: Sequence[_Layer], steps: int) -> float:
-    return sum(LAUNCH + x.recurrence.cycles(steps) + steps * x.projection for x in layers)
+def _in_turn(layers: Sequence[_Layer], steps: int, target: GpuTarget) -> float:
+    return sum(costs_of(target).launch + x.recurrence.cycles(steps) + steps * x.projection for x in layers)
 
 
 def _overlapped(layers: Sequence[_Layer], steps: int, length: int, target: GpuTarget) -> float:
@@ -104,5 +100,6 @@ def _overlapped(layers: Sequence[_Layer], steps: int, length: int, target: GpuTa
         return math.inf
     slowest = max(x.recurrence.cycles(length) for x in layers)
     projections = length * sum(x.projection for x in layers)
-    pace = max(slowest, slowest * (1 - free) + projections) + _HANDOVER * min(projections / free / slowest, 1)
-    return _in_turn(layers, length) + (math.ceil(steps / length) - 1) * pace
+    handover = costs_of(target).handover * min(projections / free / slowest, 1)
+    pace = max(slowest, slowest * (1 - free) + projections) + handover
+    return _in_turn(layers, length, target) + (math.ceil(steps / length) - 1) * pace

@@ -54,7 +54,7 @@ class _Emitter:
         self.cells = Cells(self.code, self.kernel, schedule, self.last)
         self.images = Images(self.slots, schedule, self.layout)
         self.multiplier = ProductWriter(self.code, self.images)
-        self.team = _TEAMS[schedule.exchange](self.cells, self.images)
+        self.team = _TEAMS[schedule.exchange](self.cells, self.images, context)
         gates = dict.fromkeys(("sigmoid", "tanh"), "rough") if schedule.is_rough else {"sigmoid": "quick"}
         namespaces = {"mul": "quick", **gates} if context.fuses else context.namespaces
         namespaces = {**namespaces, "sigmoid": "op"} if context.exact_sigmoids else namespaces
@@ -66,7 +66,7 @@ class _Emitter:
 
     def generate(self) -> list[Job]:
         code, schedule, stages = self.code, self.schedule, self.kernel.stages
-        jobs = self.team.jobs_before(self.context)
+        jobs = self.team.jobs_before()
         self._declare_thread()
         with self._each_item():
             jobs += self.multiplier.load_weights(self.context)

@@ -1,6 +1,7 @@
 """Writes how the blocks of a team that is not a cluster meet in L2."""
 
 from recurro.engines.cuda.context import CudaContext
+from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.maps import generate_map
 from recurro.engines.cuda.packing import flat
@@ -22,8 +23,6 @@ _EMPTY = 2**32 - 1
 _LAG = 2
 #: A fence costs most of a short step, which so gets as long a ring as these bytes for each block allow.
 _RINGS, _RING_BYTES = (8, 16, 32, 64, 128), 1 << 15
-#: A look into a mailbox that is not full costs a whole trip to L2, and slows the posts. So it is put off.
-_PAUSE_CYCLES = 200
 
 
 class GridTeam(BlockTeam):
@@ -31,8 +30,8 @@ class GridTeam(BlockTeam):
 
     _sends_chunks = True
 
-    def __init__(self, cells: Cells, images: Images) -> None:
-        super().__init__(cells, images)
+    def __init__(self, cells: Cells, images: Images, context: CudaContext) -> None:
+        super().__init__(cells, images, context)
         stages = [stage for stage in self._kernel.stages if stage not in self._slots.replicated]
         self._posting = [stage for stage in stages if self._remote(stage)]
         sizes = {x: self._schedule.image_bytes(x) for stage in self._posting for x in self._remote(stage)}
@@ -41,7 +40,7 @@ class GridTeam(BlockTeam):
         self._ring = max((n for n in _RINGS if n <= longest and n * each <= _RING_BYTES), default=_RINGS[0])
         self._mailboxes = {x: Buffer(DType.U32, self._count(x) * (size // 4)) for x, size in sizes.items()}
 
-    def jobs_before(self, context: CudaContext) -> list[Job]:
+    def jobs_before(self) -> list[Job]:
         """Empties the mailboxes, but for their padding, which no block will post."""
         jobs: list[Job] = []
         for image, buffer in self._mailboxes.items():
@@ -60,7 +59,7 @@ class GridTeam(BlockTeam):
                 unit = axes[2].dim
             empty, zero = Number(_EMPTY, DType.U32), Number(0, DType.U32)
             value = choose([schedule.width(image) - 1 - unit], empty, zero)
-            jobs.append(generate_map(Map(axes, (Store(buffer, flat(axes), value),)), context))
+            jobs.append(generate_map(Map(axes, (Store(buffer, flat(axes), value),)), self._context))
         return jobs
 
     def before(self, stage: Stage, tile: str, step: str) -> None:
@@ -77,7 +76,7 @@ class GridTeam(BlockTeam):
         code, schedule = self._code, self._schedule
         if schedule.tiles == 1 and self._remote(stage):
             code.line("__syncthreads();")
-            code.line(f"pause({_PAUSE_CYCLES});")
+            code.line(f"pause({costs_of(self._context.target).mailbox_pause});")
         for sizes, arguments in self._deliveries(stage, tile, step):
             code.line(f"collect<{sizes}, {int(schedule.looks_ahead)}>(patience, {arguments});")
         code.line("__syncthreads();")

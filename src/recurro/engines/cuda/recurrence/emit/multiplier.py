@@ -20,8 +20,6 @@ class ProductWriter:
     def __init__(self, code: CudaWriter, images: Images) -> None:
         self._code, self._images = code, images
         self._slots, self._schedule, self._layout = images.slots, images.schedule, images.layout
-        stages = self._slots.kernel.stages
-        self._stages = {product: stage for stage in stages for product in stage.products}
         self._weights: dict[Product, str] = {}
         self._places: dict[Product, str] = {}
         self._states: dict[Product, str] = {}
@@ -29,10 +27,8 @@ class ProductWriter:
         self._early: dict[Product, list[str]] = {}
 
     def declare(self) -> None:
-        for product, stage in self._stages.items():
-            rounds = (
-                0 if stage in self._slots.shares else self._schedule.rounds(self._slots.operands[product])
-            )
+        for product, operand in self._slots.operands.items():
+            rounds = 0 if operand.kind == "section" else self._schedule.rounds(operand)
             place = f"kept({self._template(product)}::place(part * {rounds}))"
             self._places[product] = self._code.let("u32", place, "place")
         if self._slots.shares:
@@ -44,11 +40,12 @@ class ProductWriter:
         """Returns the jobs that pack those which are not constant."""
         code, schedule, group = self._code, self._schedule, self._slots.kernel.group
         jobs: list[Job] = []
-        for (product, stage), residence in zip(self._stages.items(), schedule.residence, strict=True):
-            operand = self._slots.operands[product]
-            packed, packing = pack_weights(self._slots, stage, product, schedule, context)
+        for (product, operand), residence in zip(
+            self._slots.operands.items(), schedule.residence, strict=True
+        ):
+            packed, packing = pack_weights(self._slots, product, schedule, context)
             jobs += packing
-            passes, gates = batches(self._slots, schedule, stage, product)
+            passes, gates = batches(self._slots, schedule, product)
             counts = (gates, passes, schedule.rounds(operand))
             sizes = ", ".join(map(str, (self._template(product), *counts, *residence, schedule.threads)))
             block = f"(i64({code.index(group.dim)}) * {schedule.blocks} + rank)"
@@ -61,11 +58,8 @@ class ProductWriter:
         """The thread has nothing else to do, so it finds the states, and multiplies those that have come."""
         for product in stage.products:
             assert isinstance(product.operand, Read)
-            operand, version = (
-                self._slots.operands[product],
-                self._images.version_read(product.operand.slot, step),
-            )
-            start = self._images.start(operand, tile, version)
+            operand = self._slots.operands[product]
+            start = self._images.start(operand, tile, self._images.version_read(product.operand.slot, step))
             located = f"{self._template(product)}::locate(shared, {start} + {self._places[product]})"
             self._states[product] = self._code.let("auto", located, "state")
             if self._slots.is_early(stage, product) and self._schedule.passes(width_of(stage.unit)) == 1:
@@ -77,7 +71,7 @@ class ProductWriter:
     def shares(self, stage: Stage) -> Iterator[tuple[str, int, str]]:
         """Multiplies a scattered product. Yields which of its part's sections, a gate, and their share."""
         code, schedule, (product,) = self._code, self._schedule, stage.products
-        (passes, sums), gates = batches(self._slots, schedule, stage, product), len(product.weights)
+        (passes, sums), gates = batches(self._slots, schedule, product), len(product.weights)
         with code.loop("batch", passes, unroll="all") as batch:
             for n, texts in enumerate(self._product(product, batch)):
                 share = code.let(f"Vector<f32, {schedule.cells}>", f"{{{', '.join(texts)}}}", "share")
@@ -100,9 +94,8 @@ class ProductWriter:
         terms: dict[int, list[list[str]]] = {number: [] for number in numbers}
         for product in stage.products:
             early = [[f"{x}[{cell}]" for cell in range(schedule.cells)] for x in self._early.get(product, ())]
-            for number, texts in zip(
-                product.weights, early or self._product(product, at.number), strict=True
-            ):
+            gates = early or self._product(product, at.number)
+            for number, texts in zip(product.weights, gates, strict=True):
                 terms[number].append(texts)
 
         def in_cells(number: int) -> list[str]:
@@ -111,9 +104,8 @@ class ProductWriter:
         ctypes = {total.number: type_name(total.dtype) for total in sums_of(stage.scalars)}
         if schedule.parts == 1 or not numbers:
             return {number: code.values(ctypes[number], "sum", in_cells(number)) for number in numbers}
-        sums = code.values(
-            ctypes[numbers[0]], "sums", [text for number in numbers for text in in_cells(number)]
-        )
+        texts = [text for number in numbers for text in in_cells(number)]
+        sums = code.values(ctypes[numbers[0]], "sums", texts)
         place = f"({at.tile} * {schedule.passes(width_of(stage.unit))} + {at.number})"
         room = f"shared + {self._layout.partials[stage]} + {place} * {self._layout.partial_bytes[stage]}"
         code.line(f"add_parts<{schedule.parts}, {schedule.workers}>({sums}, {room}, part, worker);")
@@ -127,14 +119,12 @@ class ProductWriter:
         return [[f"{name}.sum({gate}, {cell})" for cell in cells] for gate in range(self._sums(product))]
 
     def _sums(self, product: Product) -> int:
-        return batches(self._slots, self._schedule, self._stages[product], product)[1]
+        return batches(self._slots, self._schedule, product)[1]
 
     def _template(self, product: Product) -> str:
         schedule, operand, gates = self._schedule, self._slots.operands[product], self._sums(product)
-        first, chains = (
-            f"{type_name(schedule.cores or operand.dtype)}, {gates}",
-            schedule.chains(gates, operand),
-        )
+        first = f"{type_name(schedule.cores or operand.dtype)}, {gates}"
+        chains = schedule.chains(gates, operand)
         if not schedule.cores:
             pitch = schedule.pitch(operand)
             return f"LaneProduct<{first}, {schedule.rows}, {schedule.lanes}, {pitch}, {chains}>"

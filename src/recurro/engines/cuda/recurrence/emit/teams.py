@@ -41,15 +41,16 @@ class BlockTeam:
     #: Whether a 16-bit image is sent a chunk at a time.
     _sends_chunks = False
 
-    def __init__(self, cells: Cells, images: Images) -> None:
+    def __init__(self, cells: Cells, images: Images, context: CudaContext) -> None:
         self._code, self._kernel, self._cells, self._images = cells.code, cells.kernel, cells, images
         self._slots, self._schedule, self._layout = images.slots, images.schedule, images.layout
+        self._context = context
         self._routes: dict[tuple[Write, Replica], str] = {}
         rows = self._schedule.rows * self._schedule.tiles
         #: How many times a team's work has to be done.
         self.items = extent(self._kernel.group) * ceil_divide(extent(self._kernel.row), rows)
 
-    def jobs_before(self, context: CudaContext) -> list[Job]:
+    def jobs_before(self) -> list[Job]:
         return []
 
     def declare(self) -> None:

@@ -7,23 +7,20 @@ from recurro.engines.cuda.recurrence.schedule.layout import batches
 from recurro.engines.cuda.recurrence.schedule.schedule import WORD_BYTES, GpuSchedule
 from recurro.engines.cuda.recurrence.schedule.slots import Replica, StepSlots, pieces_of, writes_to
 from recurro.ir.dims import Dim
-from recurro.lower.kernels import Product, Stage
+from recurro.lower.kernels import Product
 from recurro.lower.offsets import points
 from recurro.lower.scalar import Buffer, Rewriter, Scalar, choose, new_axis, position
 
 
 def pack_weights(
-    slots: StepSlots, stage: Stage, product: Product, schedule: GpuSchedule, context: CudaContext
+    slots: StepSlots, product: Product, schedule: GpuSchedule, context: CudaContext
 ) -> tuple[Buffer, list[Job]]:
     """As [group][block][pass][round][gate][thread][element], where a thread is (part, unit, lane)."""
-    gates, operand = list(product.weights.values()), slots.operands[product]
-    rounds, (passes, words) = schedule.rounds(operand), batches(slots, schedule, stage, product)
+    gates, operand, stage = list(product.weights.values()), slots.operands[product], slots.stage_of[product]
+    rounds, (passes, words) = schedule.rounds(operand), batches(slots, schedule, product)
     section, member = new_axis("section", schedule.sections), new_axis("member", schedule.members)
-    pass_, round_, part = (
-        new_axis("pass", passes),
-        new_axis("round", rounds),
-        new_axis("part", schedule.parts),
-    )
+    pass_, round_ = new_axis("pass", passes), new_axis("round", rounds)
+    part = new_axis("part", schedule.parts)
     held, lane = new_axis("held", schedule.units), new_axis("lane", schedule.lanes)
     outer, thread = (slots.kernel.group, section, member, pass_, round_), (part, held, lane)
     dtype = schedule.cores or operand.dtype

@@ -33,9 +33,8 @@ class SharedLayout:
             for stage, size in self.partial_bytes.items()
         }
         self.weights: dict[Product, int] = {}
-        products = [(stage, product) for stage in stages for product in stage.products]
-        for (stage, product), residence in zip(products, schedule.residence, strict=False):
-            passes, gates = batches(slots, schedule, stage, product)
+        for product, residence in zip(slots.operands, schedule.residence, strict=False):
+            passes, gates = batches(slots, schedule, product)
             words = passes * residence.shared * gates * schedule.threads
             self.weights[product] = self._take(words * WORD_BYTES)
         self.shared_bytes = self._end
@@ -45,9 +44,9 @@ class SharedLayout:
         return self._end - size
 
 
-def batches(slots: StepSlots, schedule: GpuSchedule, stage: Stage, product: Product) -> tuple[int, int]:
+def batches(slots: StepSlots, schedule: GpuSchedule, product: Product) -> tuple[int, int]:
     """How many times a warp runs through the operand, and how many sums for each unit it gets each time."""
-    gates = len(product.weights)
+    stage, gates = slots.stage_of[product], len(product.weights)
     if stage not in slots.shares:
         return schedule.passes(width_of(stage.unit)), gates
     receivers = schedule.receivers(gates)

@@ -32,6 +32,10 @@ class LoadRun:
     loads: tuple[Load, ...]
     run: int
 
+    @property
+    def registers(self) -> int:
+        return len(self.loads) // self.run * -(-self.run * self.loads[0].buffer.dtype.itemsize // 4)
+
 
 @dataclass(frozen=True)
 class StageAccesses:

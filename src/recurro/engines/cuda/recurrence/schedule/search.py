@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext, typical
-from recurro.engines.cuda.recurrence.schedule.costs import Costs
+from recurro.engines.cuda.recurrence.schedule.costs import StepCostModel
 from recurro.engines.cuda.recurrence.schedule.layout import SharedLayout, batches
 from recurro.engines.cuda.recurrence.schedule.schedule import (
     UNROLLED_PASSES,
@@ -55,10 +55,10 @@ def ranked_schedules(
     ranked: list[tuple[float, GpuSchedule]] = []
     for scattered in dict.fromkeys([False, any(can_scatter(kernel, stage) for stage in kernel.stages)]):
         slots = StepSlots(kernel, cores, scattered)
-        costs, shapes = Costs(slots, target), _shapes(slots, rows, target)
+        costs, shapes = StepCostModel(slots, target), _shapes(slots, rows, target)
         if scattered:
             shapes = (cut for shape in shapes for cut in _in_sections(shape, slots))
-        fitted = [s for shape in shapes if (s := _fitted(shape, slots, costs, target))]
+        fitted = [s for shape in shapes if (s := _fitted(shape, slots, costs.registers(shape), target))]
         if not scattered:
             fitted.append(GpuSchedule("launch", blocks=0, workers=0, lanes=0, rows=0, cores=cores))
         ranked += ((costs.estimate(s, rows).merit(steps), s) for s in fitted)
@@ -88,7 +88,8 @@ def _shapes(slots: StepSlots, batch: int, target: GpuTarget) -> Iterator[GpuSche
                 continue
             for rows, tiles in itertools.product(_ROWS, _TILES if exchange != "block" else (1,)):
                 if rows < 2 * batch and rows <= 2 * lanes and (tiles == 1 or 4 <= rows < batch / (tiles - 1)):
-                    yield GpuSchedule(exchange, blocks, workers, lanes, rows, tiles, slots.cores, parts)
+                    shape = GpuSchedule(exchange, blocks, workers, lanes, rows, tiles, slots.cores, parts)
+                    yield shape if slots.images else replace(shape, is_quick=True)
 
 
 def _in_sections(shape: GpuSchedule, slots: StepSlots) -> Iterator[GpuSchedule]:
@@ -130,21 +131,19 @@ def _can_meet_in_l2(slots: StepSlots) -> bool:
     return True
 
 
-def _fitted(shape: GpuSchedule, slots: StepSlots, costs: Costs, target: GpuTarget) -> GpuSchedule | None:
+def _fitted(shape: GpuSchedule, slots: StepSlots, registers: int, target: GpuTarget) -> GpuSchedule | None:
     """Weights fill the registers that the rest of the kernel leaves, and then the shared memory."""
-    shape = replace(shape, is_quick=not slots.images)
     room = target.shared_bytes - SharedLayout(slots, shape).shared_bytes
     if room < 0:
         return None
-    free_registers = max(shape.register_limit - costs.registers(shape), 0) // 4
+    free_registers = max(shape.register_limit - registers, 0) // 4
     free_shared = room // (shape.threads * WORD_BYTES)
     residence = []
-    for stage in slots.kernel.stages:
-        for product in stage.products:
-            passes, gates = batches(slots, shape, stage, product)
-            words, rounds = passes * gates, shape.rounds(slots.operands[product])
-            held = min(free_registers // words, rounds) if passes <= UNROLLED_PASSES else 0
-            shared = min(free_shared // words, rounds - held)
-            free_registers, free_shared = free_registers - held * words, free_shared - shared * words
-            residence.append(Residence(held, shared))
+    for product, operand in slots.operands.items():
+        passes, gates = batches(slots, shape, product)
+        words, rounds = passes * gates, shape.rounds(operand)
+        held = min(free_registers // words, rounds) if passes <= UNROLLED_PASSES else 0
+        shared = min(free_shared // words, rounds - held)
+        free_registers, free_shared = free_registers - held * words, free_shared - shared * words
+        residence.append(Residence(held, shared))
     return replace(shape, residence=tuple(residence))

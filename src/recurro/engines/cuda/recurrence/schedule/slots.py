@@ -131,7 +131,8 @@ class StepSlots:
         )
         #: Stages that store the finals, after the last step.
         self.finals = tuple(stage for carry in kernel.carries for stage in self._final_stages(carry))
-        self.operands = {p: self._operand(stage, p) for stage in kernel.stages for p in stage.products}
+        self.stage_of = {product: stage for stage in kernel.stages for product in stage.products}
+        self.operands = {product: self._operand(stage, product) for product, stage in self.stage_of.items()}
         #: How many steps' worth of each image there is room for.
         self.images = dict.fromkeys(self.shares.values(), 2)
         for stage in (*kernel.stages, *self.finals):

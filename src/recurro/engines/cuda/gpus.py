@@ -1,0 +1,149 @@
+"""The constants of the cost models, as one record for each kind of GPU.
+
+To add a GPU, run `benchmarks/fit_gpu.py` on it, and paste the record that it prints into `_FITTED`.
+"""
+
+from dataclasses import dataclass
+
+from recurro.runtime.cuda.commands import GpuTarget
+
+
+@dataclass(frozen=True)
+class GpuCosts:
+    """How long things take on one kind of GPU. The defaults were measured on an H100.
+
+    A float is a number of clock cycles unless its comment gives another unit, and is fitted to timings of
+    recurrences. An int is a capacity or a threshold, which the fit leaves alone. A quarter is one of the four
+    warp schedulers of a processor, with its share of the arithmetic units.
+    """
+
+    # The products of a step.
+    #: For how long a warp's `mma`, multiply-add or shuffle holds its quarter.
+    mma: float = 5.4
+    fma: float = 1.0
+    shuffle: float = 5.7
+    #: For how long a warp's load of 16 bytes a thread holds the shared memory: of the state, and of weights.
+    state_load: float = 1.2
+    weight_load: float = 4.8
+    #: The fraction of the shorter of the arithmetic and the loads that the longer does not hide, and the same
+    #: where each quarter has only one warp.
+    unhidden_fraction: float = 0.27
+    unhidden_alone_fraction: float = 0.63
+    #: The wait for each round of shuffles that adds up the sums of a unit's lanes.
+    shuffle_latency: float = 3.4
+    #: The wait to add up the sums of warps that split the depth: once, and for each warp and cell.
+    parts_latency: float = 130.0
+    part_latency: float = 13.0
+    #: The wait for each four rounds of weights that come from L2.
+    l2_latency: float = 160.0
+    #: The fraction of a product that the exchange hides, if the product need not wait for it.
+    early_fraction: float = 0.13
+
+    # The pointwise work of a step.
+    #: The wait in each pass of a stage.
+    stage_latency: float = 58.0
+    #: A warp's work in each pass, for each of its cells, and for each operation of a cell.
+    pointwise: float = 7.5
+    cell: float = 9.3
+    operation: float = 1.7
+    #: Each load or store of a warp after its third, and each row that it touches.
+    access: float = 3.0
+    access_row: float = 1.0
+    #: A warp's reduction along one row, in a stage that every block computes for itself.
+    row_fold: float = 400.0
+    #: Each shuffle at either end of a reduction's exchange, and each warp's total that a thread reads.
+    total_latency: float = 25.0
+    total: float = 4.0
+    #: Each register that a warp lacks.
+    spill: float = 32.0
+
+    # The exchange of the state.
+    #: A barrier within a block: once, and for each warp.
+    block_latency: float = 120.0
+    warp_latency: float = 4.4
+    #: An exchange within a cluster: once, and for each block.
+    cluster_latency: float = 210.0
+    cluster_member_latency: float = 7.2
+    #: The stores and the start of the wait, which are not hidden when a cluster's tiles take turns.
+    turn_latency: float = 50.0
+    #: Each message that a block of a cluster receives: a chunk of 16-bit values, or one wider value.
+    chunk_message: float = 0.84
+    scalar_message: float = 0.36
+    #: Each 16-bit value that a warp sends after its first, and each message of those that a block receives.
+    piece: float = 64.0
+    piece_message: float = 0.5
+    #: An exchange through L2: once, and for each block.
+    grid_latency: float = 460.0
+    grid_member_latency: float = 1.4
+    #: The wait to collect a mailbox, what is left of it if the mail was fetched ahead, and each 128 bytes.
+    collect_latency: float = 420.0
+    looked_latency: float = 120.0
+    collect_line: float = 5.0
+
+    # Scattered products, whose blocks send each other shares of their sums.
+    #: Each share that a warp sends or adds.
+    share: float = 0.4
+    #: Each byte of shares that a block of a cluster receives.
+    share_byte: float = 0.053
+    #: Each 128 bytes of shares that a block posts, empties and collects through L2.
+    share_line: float = 12.0
+    #: Each warp that split the product, and waits while the first does the pointwise work.
+    idle_part: float = 60.0
+    #: The fraction of the time to send the shares that the product hides, in a cluster.
+    shares_hidden_fraction: float = 0.94
+
+    # Whole kernels.
+    #: From the end of one kernel in a graph to the work of the next.
+    launch: float = 3500.0
+    #: What a persistent kernel does before its first step, apart from loading its weights.
+    start: float = 4000.0
+    #: The bytes that one processor gets in a cycle, from L2 and from memory.
+    l2_rate: float = 32.0
+    memory_rate: float = 12.0
+    #: One processor's multiply-adds in a cycle of a large product: without tensor cores, in tf32, and in
+    #: 16 or 8 bits.
+    plain_rate: float = 108.0
+    tf32_rate: float = 650.0
+    narrow_rate: float = 1300.0
+    #: Where each step has kernels of its own: a product's overhead, counted in launches; how many times
+    #: slower than `plain_rate` so small a product is; and the bytes that are moved for each unit and row.
+    product_launches: float = 1.5
+    small_product_factor: float = 2.2
+    cell_bytes: float = 40.0
+
+    # Capacities and thresholds.
+    #: The bytes of weights that stay in L2 from step to step.
+    l2_bytes: int = 32 << 20
+    #: A thread's registers for addresses, counters and temporaries, and for mailboxes.
+    base_registers: int = 40
+    mailbox_registers: int = 8
+    #: The registers that a thread may lack before the compiler spills.
+    slack_registers: int = 20
+    #: The cycles for which a chunk waits, when a projection has taken the processors that the last one left.
+    handover: int = 20_000
+    #: The cycles by which a look into a mailbox is put off. One that comes too early costs a whole trip to
+    #: L2, and slows the posts.
+    mailbox_pause: int = 200
+    #: Up to this many results of a product, a warp for each keeps more of the GPU busy than tiles would.
+    few_results: int = 16384
+    #: Below this many multiply-adds a generated kernel, with its epilogue fused, is as quick as cuBLASLt. The
+    #: second is for products that need no kernel but the library's.
+    large_product: int = 1 << 24
+    large_plain_product: int = 1 << 21
+    #: From this many columns on, copying an operand costs less than cuBLASLt saves.
+    wide_product: int = 256
+    wide_product_on_tensor_cores: int = 32
+    #: The threads that keep one processor's memory busy, and the bytes that each should load at once.
+    busy_threads: int = 2048
+    bytes_per_thread: int = 32
+    #: On fewer elements than this, a second launch costs a reduction more than it saves.
+    long_fold: int = 1 << 18
+
+
+#: By compute capability.
+_FITTED = {90: GpuCosts()}
+
+
+def costs_of(target: GpuTarget) -> GpuCosts:
+    """The record of the GPU's own kind, or the defaults if none has been fitted."""
+    return _FITTED.get(target.capability) or GpuCosts()
