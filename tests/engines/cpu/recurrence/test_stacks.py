@@ -1,4 +1,4 @@
-"""Recurrences that are run together, as strands or as a wavefront, give what they give apart."""
+"""Recurrences that are run together, interleaved or as a wavefront, give what they give apart."""
 
 import numpy as np
 import pytest
@@ -93,3 +93,21 @@ def test_a_layer_that_runs_the_other_way_waits_for_the_one_below(set_costs):
     set_costs(wavefront_slowdown=0.1)
     model = Network(40, ("LSTM", "forward", "x"), ("LSTM", "reverse", "y0")).checked([(600, 1)], threads=2)
     assert "a thread each" not in str(model.explain())
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse"])
+def test_layers_with_the_batch_first_run_as_a_wavefront(direction, set_costs):
+    set_costs(wavefront_slowdown=0.1)
+    attributes = {"direction": direction, "layout": 1}
+    text = f"""g (float[3, 601, 40] x) => (float[] y0, float[] y1) {{
+        whole = GRU <direction = "{direction}", layout = 1> (x, W0, R0) y0 = Squeeze(whole, axis)
+        y1 = GRU <direction = "{direction}", layout = 1> (y0, W1, R1)
+    }}"""
+    weights = Network(40, ("GRU", direction, "x"), ("GRU", direction, "y0")).weights | {"axis": np.array([2])}
+    model = recurro.compile(parse_model(text, weights), threads=2, fallback=False)
+    x = np.random.default_rng(0).normal(size=(3, 601, 40)).astype(np.float32)
+    y0 = evaluate_layer("GRU", attributes, {"X": x, "W": weights["W0"], "R": weights["R0"]})["Y"][:, :, 0]
+    y1 = evaluate_layer("GRU", attributes, {"X": y0, "W": weights["W1"], "R": weights["R1"]})["Y"]
+    for _ in range(5):
+        assert_outputs_match(model.run({"x": x}), {"y0": y0.astype(np.float32), "y1": y1.astype(np.float32)})
+    assert "2 layers with a thread each" in str(model.explain())

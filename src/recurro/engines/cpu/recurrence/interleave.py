@@ -1,7 +1,7 @@
 """Interleaves small recurrences that do not depend on each other, and the directions of one.
 
 A step of a small cell is one long chain of dependent instructions, which leaves the processor idle. Several
-such strands in one loop take little longer than one.
+such chains in one loop take little longer than one.
 """
 
 import functools
@@ -12,84 +12,60 @@ from itertools import zip_longest
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.recurrence.threads import StepWork
 from recurro.ir.dtype import DType
-from recurro.lower.kernels import Carry, Recurrence, Stage, Step, Write, loaded, stored, sums_of
+from recurro.lower.kernels import Carry, Recurrence, Stage, Step, Write, sums_of
 from recurro.lower.offsets import nominal
-from recurro.lower.scalar import Read, Rewriter, Scalar, Slot, Sum, extent, new_axis, position
+from recurro.lower.recurrences.ordering import Footprint, brought_together
+from recurro.lower.recurrences.projections import renumbered
+from recurro.lower.scalar import Read, Rewriter, Slot, extent, new_axis, position
 
 #: With more vectors of state than this, a step has enough independent work of its own.
 _MOST_VECTORS = 2
-_MOST_STRANDS = 4
-#: How far ahead a partner is looked for, which keeps the search linear.
+_MOST_CHAINS = 4
+#: Among how many steps the next recurrence to interleave is looked for.
 _REACH = 32
 
 
 def interleaved(steps: Sequence[Step], target: Target) -> list[Step]:
-    done, waiting = [], list(reversed(steps))
-    while waiting:
-        step = waiting.pop()
-        if not (isinstance(step, Recurrence) and _is_small(step, target)):
-            done.append(step)
-            continue
-        partners, before, after = _partners(step, waiting[: -_REACH - 1 : -1], target)
-        del waiting[len(waiting) - len(partners) - len(before) - len(after) :]
-        waiting += reversed(after)
-        done += (*interleaved(before, target), _woven([step, *partners], target))
-    return done
+    found = brought_together(steps, functools.partial(_joins, target), _REACH, past_recurrences=True)
+    return [_in_one_loop(x, target) if isinstance(x, list) else x for x in found]
 
 
-def _is_small(kernel: Recurrence, target: Target) -> bool:
-    rows, vectors = extent(kernel.row), -(-StepWork.of(kernel).units // target.lanes(DType.F32))
-    fits = isinstance(rows, int) and rows * vectors <= _MOST_VECTORS
-    return fits and extent(kernel.time) != 1 and len(kernel.reverse) <= _MOST_STRANDS
+def _joins(target: Target, kernel: Recurrence, others: Sequence[Recurrence]) -> bool:
+    """Whether `kernel` is small, and can share a loop with `others`."""
+    steps, rows = extent(kernel.time), extent(kernel.row)
+    vectors = -(-StepWork.of(kernel).units // target.lanes(DType.F32))
+    return (
+        isinstance(rows, int)
+        and rows * vectors <= _MOST_VECTORS
+        and steps != 1
+        and sum(len(x.reverse) for x in (kernel, *others)) <= _MOST_CHAINS
+        and all((extent(x.time), extent(x.row)) == (steps, rows) for x in others)
+        and not Footprint(*others).conflicts(kernel)
+    )
 
 
-def _partners(
-    first: Recurrence, later: Sequence[Step], target: Target
-) -> tuple[list[Recurrence], list[Step], list[Step]]:
-    """Those of the steps up to the last partner that join `first`, go before it, and must stay after it."""
-    partners: list[Recurrence] = []
-    before: list[Step] = []
-    after: list[Step] = []
-    found, strands = (0, 0), len(first.reverse)
-    written, read = set(stored(first)), set(loaded(first))
-    for step in later:
-        if not (written.isdisjoint(loaded(step)) and (written | read).isdisjoint(stored(step))):
-            after.append(step)
-        elif (
-            isinstance(step, Recurrence)
-            and _is_small(step, target)
-            and (extent(step.time), extent(step.row)) == (extent(first.time), extent(first.row))
-            and strands + len(step.reverse) <= _MOST_STRANDS
-        ):
-            partners.append(step)
-            found, strands = (len(before), len(after)), strands + len(step.reverse)
-        else:
-            before.append(step)
-            continue
-        written.update(stored(step))
-        read.update(loaded(step))
-    return partners, before[: found[0]], after[: found[1]]
-
-
-def _woven(kernels: Sequence[Recurrence], target: Target) -> Recurrence:
+def _in_one_loop(kernels: Sequence[Recurrence], target: Target) -> Recurrence:
     first = kernels[0]
-    strands = [_strand(kernel, group, first) for kernel in kernels for group in range(len(kernel.reverse))]
-    if len(strands) == 1:
+    chains = [_chain(kernel, group, first) for kernel in kernels for group in range(len(kernel.reverse))]
+    if len(chains) == 1:
         return first
-    levels = zip_longest(*(stages for _, stages in strands))
+    levels = zip_longest(*(stages for _, stages in chains))
     return replace(
         first,
         group=new_axis("group", 1),
         reverse=(False,),
-        carries=tuple(carry for carries, _ in strands for carry in carries),
+        carries=tuple(carry for carries, _ in chains for carry in carries),
         stages=tuple(stage for level in levels for stage in _joined(list(filter(None, level)), target)),
         sources=frozenset().union(*(kernel.sources for kernel in kernels)),
         lengths=None,
     )
 
 
-def _strand(kernel: Recurrence, group: int, onto: Recurrence) -> tuple[list[Carry], list[Stage]]:
-    """One group, with slots of its own, in terms of the rows of `onto` and of a time that runs forward."""
+def _chain(kernel: Recurrence, group: int, onto: Recurrence) -> tuple[list[Carry], list[Stage]]:
+    """The carries and stages of one group, with slots of its own.
+
+    They are in terms of the rows of `onto`, and of a time that runs forward.
+    """
     own = functools.cache(lambda slot: Slot(slot.dtype, slot.width))
     time = onto.time.high - onto.time.dim if kernel.reverse[group] else onto.time.dim
     rewrite = Rewriter(
@@ -122,15 +98,11 @@ def _joined(stages: Sequence[Stage], target: Target) -> Iterator[Stage]:
             yield whole
             whole = stage
             continue
-        stage = stage.rewritten(
-            Rewriter({stage.unit: position(whole.unit)}, functools.partial(_renumbered, taken))
-        )
-        products = (replace(t, weights={n + taken: w for n, w in t.weights.items()}) for t in stage.products)
+        stage = renumbered(stage.rewritten(Rewriter({stage.unit: position(whole.unit)})), 1, taken)
         whole = Stage(
-            whole.unit, (*whole.products, *products), whole.writes + stage.writes, whole.stores + stage.stores
+            whole.unit,
+            whole.products + stage.products,
+            whole.writes + stage.writes,
+            whole.stores + stage.stores,
         )
     yield whole
-
-
-def _renumbered(offset: int, x: Scalar) -> Scalar:
-    return Sum(x.number + offset, x.start) if isinstance(x, Sum) else x

@@ -9,7 +9,8 @@ from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Recurrence, sums_of
-from recurro.lower.scalar import Read, extent
+from recurro.lower.recurrences.projections import needs_state
+from recurro.lower.scalar import extent
 from recurro.lower.storage import storage_of
 
 #: Each chunk reads the input's weights once, and up to two chunks at the start are not hidden.
@@ -34,7 +35,7 @@ class Overlap:
 def choose_overlap(kernel: Recurrence, rows: Dim, target: Target) -> Overlap | None:
     steps, (stage, *others) = extent(kernel.time), kernel.stages
     chunk = _SHORT_CHUNK if isinstance(steps, int) and steps < _LONG_STEPS else _LONG_CHUNK
-    products = {isinstance(term.operand, Read): term for term in stage.products}
+    products = {needs_state(term): term for term in stage.products}
     if rows != 1 or others or len(stage.products) != 2 or len(products) != 2:
         return None
     if (isinstance(steps, int) and steps < 2 * chunk) or any(

@@ -15,10 +15,10 @@ from recurro.ir.dims import Dim, Symbol, bounds
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Product, Recurrence, Stage, Store, Write, sums_of
 from recurro.lower.offsets import nominal, ravel
+from recurro.lower.recurrences.projections import needs_state, resuming
 from recurro.lower.rewrite.axes import coalesced, indices_in, joined, without_divisions
 from recurro.lower.rewrite.forward import forwarded
 from recurro.lower.scalar import (
-    Apply,
     Buffer,
     Load,
     Read,
@@ -109,11 +109,7 @@ class _Rewrite:
         products = tuple(term.rewritten(block.rewrite) for term in stage.products)
         stores = (*map(block.store, stage.writes), *map(block.store, stage.stores))
         whole = Contraction(moving(self._kernel.group), moving(block.row), stage.unit, products, stores)
-        early = [
-            term
-            for term, was in zip(products, stage.products, strict=True)
-            if not isinstance(was.operand, Read)
-        ]
+        early = [term for term, was in zip(products, stage.products, strict=True) if not needs_state(was)]
         if early and not self._once:
             whole = self._without(whole, early, ahead, timed=True)
         if whole.products and self._gains_apart(whole):
@@ -152,16 +148,7 @@ class _Rewrite:
             self._block.buffers.append(part.stores[0].buffer)
             loads |= results
         staying = tuple(term for term in whole.products if term not in moved)
-
-        def resumed(x: Scalar) -> Scalar:
-            if not isinstance(x, Sum) or x.number not in loads:
-                return x
-            start = loads[x.number]
-            if x.start is not number(0, x.dtype):
-                start = Apply("add", (start, x.start))
-            return Sum(x.number, start) if any(x.number in term.weights for term in staying) else start
-
-        rewrite = Rewriter(replace=resumed)
+        rewrite = resuming(loads, staying, done_first=True)
         return replace(
             whole, products=staying, stores=tuple(store.rewritten(rewrite) for store in whole.stores)
         )

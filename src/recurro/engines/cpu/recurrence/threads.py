@@ -11,7 +11,8 @@ from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Recurrence
 from recurro.lower.offsets import nominal
-from recurro.lower.scalar import Read, extent, walk
+from recurro.lower.recurrences.projections import needs_state
+from recurro.lower.scalar import extent, walk
 from recurro.lower.storage import storage_of
 
 
@@ -34,7 +35,7 @@ class StepWork:
         weights, held, integers = {True: 0, False: 0}, 0, False
         for stage in kernel.stages:
             for term in stage.products:
-                each_step = isinstance(term.operand, Read) or extent(kernel.time) == 1
+                each_step = needs_state(term) or extent(kernel.time) == 1
                 count = nominal(extent(stage.unit) * extent(term.axes[0])) * len(term.weights)
                 weights[each_step] += count
                 held += each_step * count * storage_of(term.weights.values(), DType.F32).itemsize

@@ -7,10 +7,11 @@ from recurro.engines.cpu.machine.choices import Choices
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.recurrence.schedule import schedule_recurrence
 from recurro.engines.cpu.recurrence.threads import StepWork
-from recurro.ir.dims import Dim, Symbol, provably_nonnegative, stride_of, symbols_of
 from recurro.lower.kernels import Recurrence, Step
 from recurro.lower.offsets import nominal
-from recurro.lower.scalar import Load, extent, walk
+from recurro.lower.recurrences.ordering import brought_together
+from recurro.lower.recurrences.stacks import can_follow
+from recurro.lower.scalar import extent
 
 #: The rows of all the steps in a chunk. Fewer would not pay for reading the weights of the input.
 _CHUNK_ROWS = (12, 24, 48)
@@ -41,37 +42,12 @@ def wavefronts(steps: Sequence[Step], target: Target, threads: int) -> Iterator[
 
 
 def _stacks(steps: Sequence[Step], most: int) -> Iterator[tuple[Recurrence, ...]]:
-    stack: list[Recurrence] = []
-    for step in (*steps, None):
-        layers = [step] if isinstance(step, Recurrence) and _is_one_block(step) else []
-        if layers and len(stack) < most and all(_can_follow(layers[0], below) for below in stack):
-            stack += layers
-            continue
-        if len(stack) > 1:
-            yield tuple(stack)
-        stack = layers
+    """The stacks of neighbouring layers, up to `most`, that are each one small block of the same rows."""
 
+    def joins(layer: Recurrence, stack: Sequence[Recurrence]) -> bool:
+        rows = extent(layer.row)
+        is_one_block = len(layer.reverse) == 1 and isinstance(rows, int) and rows <= _MOST_ROWS
+        has_room = len(stack) < most and all(extent(below.row) == rows for below in stack)
+        return is_one_block and has_room and can_follow(layer, stack)
 
-def _is_one_block(layer: Recurrence) -> bool:
-    return len(layer.reverse) == 1 and isinstance(rows := extent(layer.row), int) and rows <= _MOST_ROWS
-
-
-def _can_follow(layer: Recurrence, below: Recurrence) -> bool:
-    """Whether a step needs of `below` only what its step at the same time stores."""
-    if (extent(layer.time), extent(layer.row)) != (extent(below.time), extent(below.row)):
-        return False
-    for load in (x for x in walk(layer.scalars) if isinstance(x, Load)):
-        if stores := [store for store in below.stores if store.buffer is load.buffer]:
-            slices = {_slice(load.offset, layer.time), *(_slice(x.offset, below.time) for x in stores)}
-            if layer.reverse != below.reverse or None in slices or len(slices) > 1:
-                return False
-    return True
-
-
-def _slice(offset: Dim, time: Symbol) -> Dim | None:
-    """The stride of time, if each time keeps within a slice of that length."""
-    if (stride := stride_of(offset, time)) is None or stride == 0:
-        return None
-    rest = offset - stride * time.dim
-    inside = time not in symbols_of(rest) and all(map(provably_nonnegative, (rest, stride - 1 - rest)))
-    return stride if inside else None
+    return (tuple(x) for x in brought_together(steps, joins, reach=1) if isinstance(x, list) and len(x) > 1)

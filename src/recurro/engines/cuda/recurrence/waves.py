@@ -15,14 +15,17 @@ from recurro.engines.cuda.recurrence.rewrite.prepare import Prepared, prepared
 from recurro.engines.cuda.recurrence.schedule.costs import Estimate, StepCostModel, product_cycles
 from recurro.engines.cuda.recurrence.schedule.search import choose_schedule
 from recurro.engines.cuda.recurrence.schedule.slots import StepSlots
-from recurro.engines.cuda.recurrence.stacks import in_stacks
 from recurro.lower.kernels import Recurrence, Step
+from recurro.lower.recurrences.ordering import brought_together
+from recurro.lower.recurrences.stacks import can_follow
 from recurro.lower.scalar import extent
 from recurro.runtime.cuda.commands import GpuTarget
 
 _TYPICAL_STEPS, _TYPICAL_ROWS = 512, 16
 _CHUNK_LENGTHS = (16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048)
 _MOST_LAYERS = 8
+#: Among how many steps the next layer of a stack is looked for.
+_REACH = 9
 #: The share of the GPU that the layers of a wave may hold. The rest does their projections.
 _SHARE = 0.9
 #: The estimates are rough, so chunks must promise to take less than this share of the time.
@@ -45,7 +48,7 @@ class _Layer(NamedTuple):
 
 
 def in_waves(steps: Sequence[Step], context: CudaContext) -> Iterator[Step | Wave]:
-    for item in in_stacks(steps):
+    for item in brought_together(steps, can_follow, _REACH):
         yield from _waves(item, context) if isinstance(item, list) else [item]
 
 

@@ -1,7 +1,7 @@
 """Brings a recurrence into the forms that schedules take, less the products that can be done ahead."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,13 +17,11 @@ from recurro.engines.cuda.recurrence.schedule.slots import width_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Product, Recurrence, Stage, Store, sums_of
 from recurro.lower.offsets import points
+from recurro.lower.recurrences.projections import needs_state, renumbered, resuming
 from recurro.lower.scalar import (
-    Apply,
     Buffer,
     Load,
-    Read,
     Rewriter,
-    Scalar,
     Sum,
     choose,
     extent,
@@ -73,12 +71,12 @@ def _with_projections(
 
     Stages of one width that multiply the same inputs share a projection.
     """
-    stages = [stage for stage in _numbered_apart(kernel.stages) if width_of(stage.unit)]
+    stages = [renumbered(x, len(kernel.stages), n) for n, x in enumerate(kernel.stages) if width_of(x.unit)]
     alike: defaultdict[Hashable, list[int]] = defaultdict(list)
     ahead: list[list[Product]] = []
     for n, stage in enumerate(stages):
         products = needed(stage.products, stage.scalars)
-        ahead.append([product for product in products if not isinstance(product.operand, Read)])
+        ahead.append([product for product in products if not needs_state(product)])
         stages[n] = replace(stage, products=tuple(p for p in products if p not in ahead[n]))
         if ahead[n]:
             alike[width_of(stage.unit), *(over_common_axis(p).operand for p in ahead[n])].append(n)
@@ -88,19 +86,6 @@ def _with_projections(
         for n in members:
             stages[n] = _starting_from(stages[n], projections[-1])
     return replace(kernel, stages=tuple(stages)), projections
-
-
-def _numbered_apart(stages: Sequence[Stage]) -> Iterator[Stage]:
-    """No two of them have a sum of the same number."""
-    for n, stage in enumerate(stages):
-        products = (
-            replace(p, weights={k * len(stages) + n: w for k, w in p.weights.items()}) for p in stage.products
-        )
-        yield replace(stage, products=tuple(products)).rewritten(_renumbering(len(stages), n))
-
-
-def _renumbering(scale: int, shift: int) -> Rewriter:
-    return Rewriter(replace=lambda x: Sum(x.number * scale + shift, x.start) if isinstance(x, Sum) else x)
 
 
 def _projection(
@@ -141,13 +126,4 @@ def _starting_from(stage: Stage, projection: Contraction) -> Stage:
         store.rewritten(Rewriter({projection.unit: position(stage.unit)})) for store in projection.stores
     )
     loads = {s.value.number: Load(s.buffer, s.offset) for s in stores if isinstance(s.value, Sum)}
-    remaining = {number for product in stage.products for number in product.weights}
-
-    def started(scalar: Scalar) -> Scalar:
-        if not isinstance(scalar, Sum) or scalar.number not in loads:
-            return scalar
-        load = loads[scalar.number]
-        start = load if scalar.start is zero(scalar.dtype) else Apply("add", (scalar.start, load))
-        return Sum(scalar.number, start) if scalar.number in remaining else start
-
-    return stage.rewritten(Rewriter(replace=started))
+    return stage.rewritten(resuming(loads, stage.products, done_first=False))

@@ -1,0 +1,1 @@
+"""Analyses and rewrites of recurrences that both native engines use."""
