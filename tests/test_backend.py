@@ -48,18 +48,18 @@ def test_onnx_case_passes(case):
 
 
 def test_the_manual_lists_the_ops_that_a_test_runs_and_no_other():
-    """That is a case above which is not skipped, a row of the safety net's, or a test of the builders."""
+    """That is a case above which is not skipped, a row of the fallback's, or a test of the builders."""
     tests = Path(__file__).parent
     listed = set(
         re.findall(
-            r"(?m)^\| ([\w.]+) \| (?:builder|function|safety|as )",
+            r"(?m)^\| ([\w.]+) \| (?:builder|function|fallback|as )",
             (tests.parent / "docs/engines.md").read_text(),
         )
     )
     passing = (x for x in NODE_CASES if not any(re.fullmatch(pattern, x.name) for pattern in SKIPPED))
     run = {f"{node.domain}.{node.op_type}".lstrip(".") for case in passing for node in case.model.graph.node}
     assert run <= listed
-    words = set(re.findall(r"\w+", " ".join(x.read_text() for x in tests.glob("ops/composites/*.py"))))
+    words = set(re.findall(r"\w+", " ".join(x.read_text() for x in tests.glob("ops/composites/**/*.py"))))
     assert not {op for op in listed - run - {row.op for row in ROWS} if op.rpartition(".")[2] not in words}
 
 

@@ -56,9 +56,22 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize(
-    "page", [*PAGES, ROOT / "benchmarks/README.md"], ids=lambda page: page.relative_to(ROOT).as_posix()
+every_page = pytest.mark.parametrize(
+    "page",
+    sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "benchmarks/README.md"]),
+    ids=lambda page: page.relative_to(ROOT).as_posix(),
 )
+
+
+@every_page
+def test_the_files_that_a_page_names_exist(page):
+    text = page.read_text(encoding="utf-8")
+    named = re.findall(r"(?<![\w/.])(?:src|tests|tools|benchmarks|examples)/[\w./-]*\w", text)
+    to_create = re.findall(r"Create\s+`(\S+)`", text)
+    assert [name for name in named if name not in to_create and not (ROOT / name).exists()] == []
+
+
+@every_page
 def test_the_links_of_a_page_lead_to_files_and_headings(page):
     prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"))
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):

@@ -15,25 +15,25 @@ HEADER = f"""\
 
 # Ops per engine
 
-The ops of ONNX up to opset {NEWEST_OPSET}, and of ONNX Runtime, that recurro runs.
-Any other is refused by name.
-The `cpu` and `cuda` engines share one lowering, so they take the same ops. `reference` runs the same
-primitives in NumPy. [Operators](operators.md) has the dtypes and the limits, and
-`recurro explain --unsupported` answers for one model.
+This page lists every op that recurro runs: those of ONNX up to opset {NEWEST_OPSET}, and some of
+ONNX Runtime's own. An op that is not listed is refused with an error that names it. The `cpu`, `cuda` and
+`reference` engines all take the same ops. [Operators](operators.md) has the dtypes and the limits. To check
+one model, run `recurro explain model.onnx --unsupported`.
 
 | way | meaning |
 | --- | --- |
-| builder | it expands into primitives, which become fused kernels |
-| builder, sized | the same; but a size that depends on the data is read on the host, between segments |
-| function body | ONNX's definition of it is expanded and compiled |
-| safety net | no engine takes it: it runs on the host, through `onnx.reference` |
+| builder | recurro expands the op into primitive ops, which are fused into kernels. |
+| builder, sized | The same, but a size that depends on the data starts a new [segment](api.md#segments). |
+| function body | ONNX defines the op in terms of others, and recurro compiles that definition. |
+| as another op | The op is an older form of that one, and is converted to it. |
+| fallback | The op is not compiled. It runs on the host, in [the fallback](api.md#the-fallback). |
 
 | op | on `cpu`, `cuda` and `reference` | attributes that the builder takes |
 | --- | --- | --- |
 """
 FOOTER = """
-These ops with builders also run in the safety net, for strings, 8-bit floats and narrower numbers, or by a
-placement: {}.
+Some ops that have a builder can also run in the fallback. They do so for strings, 8-bit floats and narrower
+numbers, or when a placement sends them there. They are: {}.
 """
 
 
@@ -47,7 +47,7 @@ def engines_page(specs: Mapping[str, Composite]) -> str:
         elif has_body(schema):
             rows.setdefault(name, "function body |")
     for name in ALLOWED:
-        rows.setdefault(name, "safety net |")
+        rows.setdefault(name, "fallback |")
     ordered = sorted(rows, key=lambda name: ("." in name, name.lower()))
     both = FOOTER.format(", ".join(name for name in ordered if name in ALLOWED and name in built))
     return HEADER + "".join(f"| {name} | {rows[name]} |\n" for name in ordered) + both

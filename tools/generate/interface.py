@@ -17,8 +17,8 @@ HEADER = f"""\
 
 # API reference
 
-The signature and the docstring of each public name. [The Python interface](api.md) explains how they fit
-together, and [the ops of the Graph API](graph-ops.md) have their own page.
+This page gives the signature and the docstring of each public name. [The Python interface](api.md) explains
+how they fit together. The methods of `Graph` that add an op are on [a page of their own](graph-ops.md).
 """
 
 

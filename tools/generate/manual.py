@@ -11,8 +11,9 @@ HEADER = f"""\
 
 # The ops of the Graph API
 
-Each is a method of [`recurro.Graph`](graph-api.md). Operands are positional, and one in brackets may be
-left out or `None`. Attributes are keywords. Every method also takes `name=` and `compute_dtype=`.
+Each op on this page is a method of [`recurro.Graph`](graph-api.md), which adds a node and returns its result.
+Pass the operands by position and the attributes by keyword, as in `g.arg_max(x, axis=1)`. An operand in
+brackets may be left out, or be `None`. Every method also takes `name=` and `compute_dtype=`.
 
 | method | attributes | computes |
 | --- | --- | --- |

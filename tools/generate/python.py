@@ -35,7 +35,7 @@ def attribute_classes(specs: Mapping[str, Composite]) -> str:
 
 def methods(specs: Mapping[str, Composite]) -> str:
     imports = (
-        "from recurro.api.graph.recording import Operand, NodeRecorder\n"
+        "from recurro.api.graph.recording import NodeRecorder, Operand\n"
         "from recurro.ir.dtype import Array\n"
         "from recurro.ops import attribute_classes as classes\n"
         "from recurro.ops.descriptors import Descriptor\n"
