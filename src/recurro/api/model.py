@@ -96,7 +96,8 @@ class Model:
         States start at zero, or at `initial`. For each input named in `context`, that many trailing values of
         its last axis are put before the next frame.
         """
-        return Stream(self.core, States(self.core, state, initial, context))
+        states = States(self.core, state, initial, context)
+        return Stream(self.core, states, states.initial)
 
     @taking_memory
     def pool(

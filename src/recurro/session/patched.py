@@ -195,7 +195,7 @@ def _logged(original: Any, name: str) -> Any:
 
     @functools.wraps(method := getattr(original, name))
     def call(self: PatchedSession, *arguments: Any, **keywords: Any) -> Any:
-        PatchedSession._log_once(self, "recurro serves only run", f"{name} calls")
+        self._log_once("recurro serves only run", f"{name} calls")
         return method(self, *arguments, **keywords)
 
     return call

@@ -1,7 +1,5 @@
 """Many streams of one model, of which any may be advanced by a frame in one call."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
@@ -9,34 +7,31 @@ import numpy as np
 
 from recurro.api.arrays import show_shape
 from recurro.api.core import ModelCore
-from recurro.api.streaming.frame_forms import FrameForm
-from recurro.api.streaming.frames import Frames
-from recurro.api.streaming.padding import rounded_count
-from recurro.api.streaming.slots import INITIAL_ROW, Claim, Slots, checked_ids
+from recurro.api.streaming.frames import FrameForm, Frames
+from recurro.api.streaming.slots import INITIAL_ROW, Claim, Slots, checked_ids, read_row, write_row
 from recurro.api.streaming.states import States
 from recurro.api.streaming.stream import Stream
-from recurro.api.streaming.tables import new_table, read_row, write_row
 from recurro.errors import InputError, UnsupportedError, out_of_memory
 from recurro.ir.dtype import Array
 from recurro.runtime.turns import Turns
 
 MAX_CAPACITY = 1 << 24
+#: So many more streams take a GPU next to no time. Above it, a tick grows by at most a sixteenth.
+_FREE_STREAMS = 512
 _NO_IDS = np.zeros(0, np.int64)
 
 
 class Pool:
-    """Made by `Model.pool`. Threads may share it, and pushes of different streams run at the same time.
+    """Keeps the states of many streams of one model, and advances any of them by a frame in one call.
 
+    `Model.pool` makes one. Threads may share it, and pushes of different streams run at the same time.
     All its streams have states of the same shapes. A call that raises, KeyboardInterrupt too, leaves every
     stream as it was.
     """
 
     def __init__(self, core: ModelCore, states: States, capacity: int) -> None:
-        if (
-            not isinstance(capacity, int | np.integer)
-            or capacity is True
-            or not 1 <= capacity <= MAX_CAPACITY
-        ):
+        is_count = isinstance(capacity, int | np.integer) and capacity is not True
+        if not (is_count and 1 <= capacity <= MAX_CAPACITY):
             raise InputError(f"capacity: expected an int from 1 to {MAX_CAPACITY:,}, got {capacity!r:.80}")
         self._core, self._states, self._slots = core, states, Slots(int(capacity))
         self._form: FrameForm | None = None
@@ -60,7 +55,7 @@ class Pool:
         return f"<recurro.Pool with {len(self)} of {self.capacity} streams open>"
 
     def __reduce__(self) -> NoReturn:
-        """A shallow copy would share the books, but not the tables that are made later."""
+        """Refuses, since a shallow copy would share the slots but not the tables that are made later."""
         raise UnsupportedError(
             "a pool cannot be copied or pickled: move a stream by other.open(pool.state(id))"
         )
@@ -97,8 +92,7 @@ class Pool:
             (row,) = books.rows[books.find(checked)]
             return {name: read_row(table, int(row)) for name, table in self._tables.items()}
 
-        held = self._turns.run(Claim(books, checked), read)
-        return self._states.blank(held) | held
+        return self._states.completed(self._turns.run(Claim(books, checked), read))
 
     def push(
         self, ids: Iterable[int], frames: Mapping[str, Any], fixed: Mapping[str, Any] | None = None
@@ -137,36 +131,34 @@ class Pool:
 
     def _advance(self, ids: Array, tick: Frames) -> dict[str, Any]:
         """Writes each stream's spare rows, and as its last act makes those the ones that count."""
-        books = self._slots
+        books, held = self._slots, self._tables
         slots = books.find(ids)
         read = books.rows.take(slots)
         written = books.spare_rows(slots, read)
-        outputs, tables = self._run(tick, self._tables, read, written)
+
+        def attempt(zeros: dict[str, Array]) -> tuple[dict[str, Any], dict[str, Any]]:
+            tables = held | self._new_tables(zeros) if zeros else held
+            try:
+                return tick.run(tables, self._padded(read, written))[0], tables
+            except UnsupportedError as reason:
+                return self._push_each(tick, tables, read, written, reason), tables
+
+        shapes = {name: table.shape[1:] for name, table in held.items()}
+        outputs, tables = self._states.settle(tick.form.shapes, shapes, attempt)
         if tick.count:
             self._tables, books.rows[slots] = tables, written
         return outputs
 
-    def _run(
-        self, tick: Frames, held: Mapping[str, Any], read: Array, written: Array
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        failure: Exception | None = None
-        for guess in tick.starts({name: table.shape[1:] for name, table in held.items()}):
-            tables = {**held, **self._new_tables(self._states.zeros(guess))}
-            try:
-                try:
-                    return tick.run(tables, self._padded(read, written))[0], tables
-                except UnsupportedError as reason:
-                    return self._push_each(tick, tables, read, written, reason), tables
-            except InputError as error:
-                failure = failure or error
-        assert failure is not None
-        raise failure
-
     def _padded(self, read: Array, written: Array) -> tuple[Array, Array]:
-        """A GPU replays the launches of a size that it has met, so its ticks come in few sizes."""
-        if self._core.gpu is None:
+        """Rounds a tick on a GPU up to one of a few sizes, since a GPU replays the launches of a known size.
+
+        The tick's first streams run twice, so it stays below twice its size.
+        """
+        if not self._core.has_gpu:
             return read, written
-        extra = min(rounded_count(len(read)), self.capacity) - len(read)
+        count = len(read)
+        power = 1 << count.bit_length() >> 1
+        extra = min(-count % max(min(power, _FREE_STREAMS), power >> 4, 1), self.capacity - count)
         if not extra:
             return read, written
         waste = np.full(extra, self._slots.waste_row)
@@ -175,7 +167,8 @@ class Pool:
     def _push_each(
         self, tick: Frames, tables: Mapping[str, Any], read: Array, written: Array, reason: Exception
     ) -> dict[str, Any]:
-        stream = Stream(self._core, self._states)
+        """Advances the streams one at a time, for a model that cannot be lifted."""
+        stream = Stream(self._core, self._states, {})
 
         def push(n: int, feeds: dict[str, Any]) -> dict[str, Any]:
             stream.state = {name: read_row(table, int(read[n])) for name, table in tables.items()}
@@ -192,11 +185,4 @@ class Pool:
         return tick.one_by_one(push, reason)
 
     def _new_tables(self, initial: Mapping[str, Array]) -> dict[str, Any]:
-        """Streams that were opened with only some of their states start the others from `initial`."""
-        tables = {
-            name: new_table(name, x, self._slots.row_count, self._core.gpu) for name, x in initial.items()
-        }
-        for name, table in tables.items():
-            for row in self._slots.rows[self._slots.rows != INITIAL_ROW].tolist():
-                write_row(table, row, initial[name])
-        return tables
+        return {name: self._slots.new_table(name, x, self._core.gpu) for name, x in initial.items()}

@@ -1,4 +1,6 @@
-"""A pool's books: which stream has which slot, and which rows of the tables hold its state."""
+"""Where a pool keeps its streams' states: a table for each state, and a slot of two rows for each stream."""
+
+from __future__ import annotations
 
 import struct
 from contextlib import suppress
@@ -6,16 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from recurro.compiler.transfers import DTYPE_NAMES, is_on_gpu
 from recurro.errors import InputError
-from recurro.ir.dtype import Array
+from recurro.ir.dtype import Array, DType
 
 #: The row of every table that holds the initial state. It is never written, so a new stream needs no copy.
 INITIAL_ROW = 0
 
 
 class Slots:
-    """Slot s owns rows 2s + 1 and 2s + 2. A push reads one and writes the other, so one that fails has
-    changed nothing. The low bits of an id are its slot, and the others count the slot's earlier streams.
+    """A pool's books: which stream has which slot, and which row of the tables holds its state.
+
+    Slot s owns rows 2s + 1 and 2s + 2. A push reads one and writes the other, so one that fails has changed
+    nothing. The low bits of an id are its slot, and the others count the slot's earlier streams.
 
     Opening and closing take effect in their last statement, an assignment, so Ctrl-C never tears the books.
     """
@@ -55,11 +60,11 @@ class Slots:
         self._ids[slots], self.open_count = ids + 1, left
 
     def spare_rows(self, slots: Any, rows: Any) -> Any:
-        """For slots whose states are in `rows`."""
+        """The rows that a push may write, for slots whose states are in `rows`."""
         return (rows & 1) + 1 + slots + slots
 
     def find(self, ids: Array) -> Array:
-        """The slots of open streams, of which none may be named twice. The caller has claimed them."""
+        """Finds the slots of open streams, none of which may be named twice. The caller has claimed them."""
         slots: Array = self.slot_of(ids)
         if np.count_nonzero(wrong := self._ids.take(slots) != ids):
             id = int(ids[wrong][0])
@@ -72,10 +77,29 @@ class Slots:
                 raise InputError(f"id {ids[repeated][0]} is repeated")
         return slots
 
+    def new_table(self, name: str, initial: Array, gpu: int | None) -> Any:
+        """Makes the table of a state, on the host or on a GPU. Every open stream has `initial` in it."""
+        shape = (self.row_count, *initial.shape)
+        if gpu is not None and initial.dtype.name in DTYPE_NAMES:
+            from recurro.runtime.cuda.arrays import empty_on_gpu
+
+            table: Any = empty_on_gpu(DType.of(initial.dtype), shape, gpu)
+        else:
+            try:
+                table = np.empty(shape, initial.dtype)
+            except MemoryError:
+                size = f"{self.row_count * initial.nbytes:,} bytes, which is too much"
+                raise InputError(f"capacity: the state {name!r} would take {size}") from None
+        for row in (INITIAL_ROW, *self.rows[self.rows != INITIAL_ROW].tolist()):
+            write_row(table, row, initial)
+        return table
+
 
 class Claim:
-    """What one call needs for itself: the slots of some ids, or with None the whole pool, and perhaps the
-    books, in which it opens or closes streams."""
+    """The part of a pool that one call needs to itself: the slots of `ids`, or with None the whole pool.
+
+    A call that opens or closes streams also claims the `books`.
+    """
 
     __slots__ = ("_bits", "_books", "_ids", "_slots")
 
@@ -83,7 +107,7 @@ class Claim:
         self._slots, self._ids, self._books = slots, ids, books
         self._bits: int | None = None
 
-    def clashes(self, other: "Claim") -> bool:
+    def clashes(self, other: Claim) -> bool:
         if self._ids is None or other._ids is None or (self._books and other._books):
             return True
         return bool(self._mask(self._ids) & other._mask(other._ids))
@@ -98,8 +122,19 @@ class Claim:
         return self._bits
 
 
+def read_row(table: Any, row: int) -> Array:
+    return np.asarray(table.row(row).to_host(None) if is_on_gpu(table) else table[row, ...].copy())
+
+
+def write_row(table: Any, row: int, state: Array) -> None:
+    if is_on_gpu(table):
+        table.row(row).assign(state, None)
+    else:
+        table[row] = state
+
+
 def checked_ids(given: Any) -> Array:
-    """From one id, or from a sequence or an array of them."""
+    """Makes an array of ids from one id, or from a sequence or an array of them."""
     if isinstance(given, np.ndarray):
         if given.ndim <= 1 and (given.dtype.kind in "iu" or not given.size):
             return given.astype(np.int64).reshape(-1)

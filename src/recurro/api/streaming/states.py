@@ -1,26 +1,33 @@
 """What a stream or a pool keeps from frame to frame: the model's states, and the contexts of its inputs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from recurro.api.arrays import as_array, check_names, checked_input, require_dict, show_shape
 from recurro.api.core import ModelCore
+from recurro.compiler.segments.lifts import UnsteadyStateError
 from recurro.compiler.transfers import on_host
-from recurro.errors import InputError
+from recurro.errors import InputError, UnsupportedError
 from recurro.ir.dtype import Array
 from recurro.ir.source import TensorInfo
 
 #: The metadata key whose value is a JSON object of output name to input name.
 METADATA_KEY = "recurro.state"
 MAX_CONTEXT = 1 << 24
-Shapes = Mapping[str, tuple[int, ...]]
+Shapes = dict[str, tuple[int, ...]]
+Result = TypeVar("Result")
+#: The errors which say that frames cannot run in one lifted call, though they may run one at a time.
+NOT_LIFTED = UnsteadyStateError, UnsupportedError
 
 
 class States:
-    """A state and a context both go by the name of their input."""
+    """Describes a stream's states and contexts, each of which goes by the name of its input.
+
+    It holds only their initial values and never changes, so streams may share it.
+    """
 
     def __init__(self, core: ModelCore, state: Any, initial: Any, context: Any) -> None:
         self.inputs, pairs = {info.name: info for info in core.declared.inputs}, state_pairs(core, state)
@@ -31,7 +38,7 @@ class States:
         self.initial = self.checked("initial", {} if initial is None else initial)
 
     def checked(self, what: str, given: Mapping[str, Any]) -> dict[str, Array]:
-        """Copies on the host."""
+        """Checks the values that a user gives for states or contexts, and copies them to the host."""
         require_dict(what, given)
         check_names(what, given, "states", self.names)
         checked = {}
@@ -49,30 +56,53 @@ class States:
             if name in names:
                 raise InputError(f"input {name!r} is a state of the stream: {advice} instead of feeding it")
 
-    def blank(self, held: Mapping[str, Any]) -> dict[str, Array]:
-        """Zeros for each state and context that is not held, with open dims of 1."""
+    def completed(self, held: Mapping[str, Array]) -> dict[str, Array]:
+        """Adds zeros for each state and context that is not held, with open dims of 1."""
         shapes = self._open_shapes(held, {}, 1)
         for name, count in self.context.items():
             if name not in held and (declared := self.inputs[name].shape) is not None:
                 shapes[name] = (*(dim if isinstance(dim, int) else 1 for dim in declared[:-1]), count)
-        return self.zeros(shapes)
+        return {**self._zeros(shapes), **held}
 
-    def zeros(self, shapes: Shapes) -> dict[str, Array]:
+    def settle(self, frame: Shapes, held: Shapes, attempt: Callable[[dict[str, Array]], Result]) -> Result:
+        """Calls `attempt` with zeros for the states and contexts that are not `held`, and gives its result.
+
+        Their shapes may be open, so each guess is tried until the model takes one. `frame` has the shapes of
+        one frame's feeds, without their contexts.
+        """
+        tails, fed = {}, {**frame}
+        for name, count in self.context.items():
+            shape = frame[name]
+            tail = held.get(name, (*shape[:-1], count))
+            if len(shape) != len(tail) or shape[:-1] != tail[:-1]:
+                expected = f"{show_shape([*tail[:-1], None])} after its context"
+                raise InputError(f"input {name!r}: expected shape {expected}, got {show_shape(shape)}")
+            if name not in held:
+                tails[name] = tail
+            fed[name] = (*shape[:-1], count + shape[-1])
+        if len(held) == len(self.names):
+            return attempt({})
+        errors: list[Exception] = []
+        try:
+            for guess in self._guesses(fed, held):
+                try:
+                    return attempt(self._zeros(guess | tails))
+                except (InputError, UnsupportedError) as error:
+                    errors.append(error)
+            # A guess that the model took, but could not lift, says more than one that it refused.
+            raise max(errors, key=lambda error: isinstance(error, NOT_LIFTED))
+        finally:
+            errors.clear()  # Their tracebacks hold this frame, which would be a cycle around the model.
+
+    def _zeros(self, shapes: Shapes) -> dict[str, Array]:
         return {name: np.zeros(shape, self.inputs[name].dtype) for name, shape in shapes.items()}
 
-    def tail_shape(self, name: str, frame: tuple[int, ...], held: tuple[int, ...] | None) -> tuple[int, ...]:
-        """Of the context that goes before a frame of this shape."""
-        tail = (*frame[:-1], self.context[name]) if held is None else held
-        if len(frame) != len(tail) or frame[:-1] != tail[:-1]:
-            expected = show_shape([*tail[:-1], None])
-            raise InputError(
-                f"input {name!r}: expected shape {expected} after its context, got {show_shape(frame)}"
-            )
-        return tail
+    def _guesses(self, feeds: Shapes, held: Shapes) -> list[Shapes]:
+        """Lists the shapes that the states which are not held may have, the likeliest first.
 
-    def guesses(self, feeds: Shapes, held: Shapes) -> Iterator[Shapes]:
-        """The shapes that the states which are not held may have. A dim that a state leaves open is the
-        feeds' dim of the same name, or else one of the feeds' open sizes, as a batch is, or else 1."""
+        An open dim is the feeds' dim of the same name. Failing that it is 1, or one of the feeds' open sizes,
+        as a batch is.
+        """
         open_sizes = [
             (dim, size)
             for name, shape in (*feeds.items(), *((x, held[x]) for _, x in self.pairs if x in held))
@@ -81,15 +111,10 @@ class States:
             if not isinstance(dim, int)
         ]
         named = {dim: size for dim, size in reversed(open_sizes) if dim is not None}
-        tried = []
-        for size in sorted({size for _, size in open_sizes} | {1}):
-            if (shapes := self._open_shapes(held, named, size)) not in tried:
-                tried.append(shapes)
-                yield shapes
+        guesses = [self._open_shapes(held, named, size) for size in sorted({1, *(x for _, x in open_sizes)})]
+        return [guess for n, guess in enumerate(guesses) if guess not in guesses[:n]]
 
-    def _open_shapes(
-        self, held: Mapping[str, Any], named: Mapping[str, int], size: int
-    ) -> dict[str, tuple[int, ...]]:
+    def _open_shapes(self, held: Mapping[str, Any], named: Mapping[str, int], size: int) -> Shapes:
         shapes = {}
         for name in (name for _, name in self.pairs if name not in held):
             if (declared := self.inputs[name].shape) is None:
@@ -146,19 +171,17 @@ def state_pairs(core: ModelCore, given: Any) -> dict[str, str]:
 
 
 def _matched(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> dict[str, str]:
+    """Pairs outputs with the inputs of their shapes and dtypes, if there is only one way to."""
     fits = [(y.name, x.name) for x in inputs for y in outputs if _fit(x, y)]
     # A denoiser's result is shaped like its frame. Some input is the frame, and exporters put that first.
     data = [x.name for x in inputs if x.shape != ()]
-    if data and set(data) <= {x for _, x in fits}:
-        taken = [(y, x) for y, x in fits if x == data[0]][:1]
-        fits = [(y, x) for y, x in fits if x != data[0]]
-    else:
-        taken = []
-    candidate = dict(taken)
+    frame = data[0] if data and set(data) <= {x for _, x in fits} else None
+    results = [y for y, x in fits if x == frame][:1]
+    fits, candidate = [(y, x) for y, x in fits if x != frame], dict[str, str]()
     for y, x in fits:
-        if y not in candidate and x not in candidate.values():
+        if y not in results and y not in candidate and x not in candidate.values():
             candidate[y] = x
-    candidate = dict(list(candidate.items())[len(taken) :]) or dict(fits[:1])
+    candidate = candidate or dict(fits[:1])
     if fits and len(candidate) == len(fits):
         return candidate
     if not fits:

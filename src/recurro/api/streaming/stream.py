@@ -14,18 +14,16 @@ import numpy as np
 
 from recurro.api.arrays import as_array, require_dict, show_shape
 from recurro.api.core import ModelCore
-from recurro.api.streaming.frame_forms import FrameForm
-from recurro.api.streaming.frames import Frames, piece_length, put_in_stack
-from recurro.api.streaming.states import Shapes, States
-from recurro.compiler.segments.lifts import UnsteadyStateError
+from recurro.api.streaming.frames import FrameForm, Frames, in_pieces, piece_length
+from recurro.api.streaming.states import NOT_LIFTED, Shapes, States
 from recurro.compiler.transfers import is_on_gpu, on_host
-from recurro.errors import InputError, UnsupportedError, taking_memory
+from recurro.errors import InputError, taking_memory
 from recurro.ir.dtype import Array
 from recurro.runtime.executable import CHECKED_STREAM
 
 
 class _Window(NamedTuple):
-    """What the model gets for an input: its context, then a frame in `body`.
+    """The array that the model gets for an input with a context: that context, then a frame in `body`.
 
     Two take turns. A push copies the `tail` of one into `next_head`, the start of the other.
     """
@@ -50,17 +48,19 @@ _Position: TypeAlias = tuple[dict[str, Any], _Contexts, _Contexts | None]
 
 
 class Stream:
-    """Made by `Model.stream`. It belongs to one thread at a time."""
+    """Runs a model frame by frame, and keeps its state between frames.
 
-    _position: _Position
-    _form: FrameForm | None = None
+    `Model.stream` makes one. It belongs to one thread at a time.
+    """
 
-    def __init__(self, core: ModelCore, states: States) -> None:
+    def __init__(self, core: ModelCore, states: States, held: Mapping[str, Any]) -> None:
+        """It starts from the states and contexts that are `held`, and never writes to those arrays."""
         self._core, self._states, self._pairs = core, states, states.pairs
         self._run: Callable[[Mapping[str, Any]], dict[str, Any]] = core.run
         if core.has_gpu:
             self._run = taking_memory(lambda feeds: core.run_checked(feeds, {}, CHECKED_STREAM))
-        self.reset()
+        self._position = self._position_of(held)
+        self._form: FrameForm | None = None
 
     def push(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Runs one frame, and gives the outputs that are not states. A failure leaves the state as it was."""
@@ -98,8 +98,7 @@ class Stream:
 
         Setting it replaces the entries that are given. Until a push settles them, open dims are 1.
         """
-        held = self._copies()
-        return self._states.blank(held) | held
+        return self._states.completed(self._copies())
 
     @state.setter
     def state(self, state: Mapping[str, Any]) -> None:
@@ -110,11 +109,8 @@ class Stream:
         self._position = self._position_of(self._states.initial)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A window's views would come apart in a copy."""
-        return Stream, (self._core, self._states), self._copies()
-
-    def __setstate__(self, held: Mapping[str, Array]) -> None:
-        self._position = self._position_of(held)
+        """A copy takes only the values, since a window's views would come apart in it."""
+        return Stream, (self._core, self._states, self._copies())
 
     def _held(self) -> dict[str, Any]:
         state, contexts, _ = self._position
@@ -124,36 +120,34 @@ class Stream:
         return {name: np.array(on_host(x, None)) for name, x in self._held().items()}
 
     def _position_of(self, arrays: Mapping[str, Any]) -> _Position:
-        """No push from there writes to the arrays."""
+        """Makes a position from states and contexts. No push from there writes to these arrays."""
         state = {name: arrays[name] for _, name in self._pairs if name in arrays}
         return state, _Contexts({name: arrays[name] for name in self._states.context if name in arrays}), None
 
-    def _draft(self) -> Stream:
-        """A fork for work of several steps, which may be dropped at any of them."""
-        draft = object.__new__(Stream)
-        vars(draft).update(vars(self), _position=self._position_of(self._held()))
-        return draft
-
     def _push_checked(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """Pushes a frame that the quick way does not take, such as the first, and lays out new windows."""
         require_dict("feeds", feeds)
-        states, held = self._states, self._position[0]
+        states, held = self._states, self._held()
         states.refuse_as_feeds(feeds, "set stream.state")
-        whole = dict(feeds) | {name: self._with_context(name, feeds) for name in states.context}
-        failure = None
-        for guess in states.guesses(_shapes_of(whole), _shapes_of(held)):
-            state = held | states.zeros(guess)
-            try:
-                outputs = self._run(whole | state)
-                following = {name: outputs.pop(output) for output, name in self._pairs}
-                self._check_steady(guess, following)
-            except InputError as error:
-                failure = failure or error
-                continue
-            break
-        else:
-            assert failure is not None
-            raise failure
-        used = {name: whole[name] for name in states.context}
+        frame = dict(feeds) | {name: self._frame_on_host(name, feeds) for name in states.context}
+
+        def attempt(zeros: dict[str, Array]) -> tuple[dict[str, Any], ...]:
+            whole = frame | held | zeros
+            for name in states.context:
+                window = np.concatenate((on_host(whole[name], None), frame[name]), -1)
+                whole[name] = np.ascontiguousarray(window)
+            outputs, following = self._run(whole), {}
+            for output, name in self._pairs:
+                following[name] = y = outputs.pop(output)
+                # A guess at a state's shape is right if the model gives that shape back.
+                if name in zeros and y.shape != zeros[name].shape:
+                    raise InputError(
+                        f"state: output {output!r} has shape {show_shape(y.shape)}, but input {name!r} has "
+                        f"{show_shape(zeros[name].shape)}; a state that changes its shape needs initial="
+                    )
+            return outputs, following, {name: whole[name] for name in states.context}
+
+        outputs, following, used = states.settle(_shapes_of(frame), _shapes_of(held), attempt)
         fresh = {name: np.empty_like(array) for name, array in used.items()}
         contexts, spare = self._contexts_in(fresh, used), self._contexts_in(used, fresh)
         for window in spare.windows:
@@ -171,60 +165,33 @@ class Stream:
 
     @taking_memory
     def _after_many(self, frames: Mapping[str, Any], fixed: Any) -> tuple[dict[str, Any], _Position]:
-        """The outputs of `push_many`, and where it leaves the stream."""
+        """Gives the outputs of `push_many`, and the position in which it leaves the stream.
+
+        Work of several steps is done on a draft of the stream, which may be dropped at any of them.
+        """
         if length := piece_length(frames):
-            draft = self._draft()
-            return draft._push_pieces(frames, fixed, length), draft._position
+            draft = Stream(self._core, self._states, self._held())
+            return in_pieces(lambda piece: draft.push_many(piece, fixed), frames, length), draft._position
         checked = Frames(self._core, self._states, "time", frames, fixed, self._form)
-        self._form = checked.form
+        self._form = form = checked.form
         state, contexts, _ = self._position
         held = state | {name: x if is_on_gpu(x) else np.array(x) for name, x in contexts.heads.items()}
-        failure: Exception | None = None
-        for guess in checked.starts(_shapes_of(held)):
-            try:
-                outputs, following = checked.run(held | self._states.zeros(guess))
-            except (UnsteadyStateError, UnsupportedError) as error:
-                failure = error
-            except InputError as error:
-                failure = failure or error
-            else:
-                return outputs, self._position_of(following) if checked.count else self._position
-        assert failure is not None
-        if isinstance(failure, UnsteadyStateError | UnsupportedError):
-            draft = self._draft()
-            return checked.one_by_one(lambda _, feeds: draft.push(feeds), failure), draft._position
-        raise failure
+        shapes = _shapes_of(held)
+        try:
+            outputs, after = self._states.settle(form.shapes, shapes, lambda zeros: checked.run(held | zeros))
+        except NOT_LIFTED as reason:
+            draft = Stream(self._core, self._states, self._held())
+            return checked.one_by_one(lambda _, feeds: draft.push(feeds), reason), draft._position
+        return outputs, self._position_of(after) if checked.count else self._position
 
-    def _push_pieces(self, frames: Mapping[str, Any], fixed: Any, length: int) -> dict[str, Any]:
-        count, stacks = len(next(iter(frames.values()))), dict[str, Any]()
-        for start in range(0, count, length):
-            piece = {name: x[start : start + length] for name, x in frames.items()}
-            for name, y in self.push_many(piece, fixed).items():
-                put_in_stack(stacks, name, count, start, y)
-        return stacks
-
-    def _check_steady(self, guess: Shapes, following: Mapping[str, Any]) -> None:
-        """A guess at a state's shape is right if the model gives that shape back."""
-        for output, name in self._pairs:
-            if name in guess and following[name].shape != guess[name]:
-                raise InputError(
-                    f"state: output {output!r} has shape {show_shape(following[name].shape)}, "
-                    f"but input {name!r} has {show_shape(guess[name])}; "
-                    "a state that changes its shape needs initial="
-                )
-
-    def _with_context(self, name: str, feeds: Mapping[str, Any]) -> Array:
+    def _frame_on_host(self, name: str, feeds: Mapping[str, Any]) -> Any:
         what, dtype = f"input {name!r}", self._states.inputs[name].dtype
         if name not in feeds:
             raise InputError(f"{what} is missing: the feeds hold {list(feeds)}")
         frame = on_host(as_array(what, feeds[name], None, self._core.has_gpu), None)
         if frame.dtype.newbyteorder("=") != dtype:
             raise InputError(f"{what}: expected dtype {dtype}, got {frame.dtype}")
-        tail = on_host(self._position[1].heads.get(name), None)
-        shape = self._states.tail_shape(name, frame.shape, None if tail is None else tail.shape)
-        return np.ascontiguousarray(
-            np.concatenate((np.zeros(shape, dtype) if tail is None else tail, frame), -1)
-        )
+        return frame
 
 
 def _shapes_of(arrays: Mapping[str, Any]) -> Shapes:
