@@ -50,8 +50,10 @@ class ShapeError(ModelError):
 class NeedsDataError(UnsupportedError):
     """A size or a path through the graph depends on data, so it cannot be part of the same compiled code."""
 
-    #: The names of the inputs that would settle it, where those are known.
-    inputs: frozenset[str] = frozenset()
+    def __init__(self, message: str, inputs: frozenset[str] = frozenset()) -> None:
+        super().__init__(message)
+        #: The names of the inputs that would settle it, where those are known.
+        self.inputs = inputs
 
 
 def out_of_memory(error: MemoryError) -> OutOfMemoryError:

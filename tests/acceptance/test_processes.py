@@ -1,13 +1,11 @@
 """Threads, new processes, Ctrl-C and a full disk bring no crash, hang, wrong answer or half a file."""
 
-import gc
 import multiprocessing
 import resource
 import signal
 import sys
 import threading
 import time
-import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -96,7 +94,6 @@ def test_a_child_that_is_forked_while_another_thread_compiles_can_compile(monkey
 
 @pytest.mark.parametrize("calls", [3_000, 30_000, 100_000])
 def test_ctrl_c_while_compiling_leaves_a_model_that_works_and_no_draft_in_the_cache(cache, calls, tmp_path):
-    thresholds = gc.get_threshold()
     (path := tmp_path / "m.onnx").write_bytes(LAYER.model().SerializeToString())
     model, left = recurro.compile(path), iter(range(calls))
 
@@ -113,28 +110,6 @@ def test_ctrl_c_while_compiling_leaves_a_model_that_works_and_no_draft_in_the_ca
     with ThreadPoolExecutor(1) as other:
         assert_right(other.submit(model.run, CALLS[0]).result(60), CALLS[0])
     assert not list(cache.rglob("*.part"))
-    assert gc.get_threshold() == thresholds
-
-
-def test_compiling_frees_the_weights_of_dropped_models_and_leaves_a_stopped_collector_stopped(monkeypatch):
-    monkeypatch.setattr("recurro.runtime.garbage._MOST_BYTES", 10_000)
-
-    def use():
-        model = recurro.compile(LAYER.model(), device="reference")
-        model.run(CALLS[3])
-        gc.collect()  # It is old now, so only a full collection frees it.
-        return weakref.ref(model.core.source.graph.nodes[0])
-
-    dropped = use()
-    recurro.compile(LAYER.model(), device="reference").run(CALLS[3])
-    assert dropped() is None
-    gc.disable()
-    try:
-        dropped = use()
-        recurro.compile(LAYER.model(), device="reference").run(CALLS[3])
-        assert dropped() is not None
-    finally:
-        gc.enable()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Locks keep threads apart, and Ctrl-C leaves none of them held."""
 
-import gc
 import operator
 import os
 import threading
@@ -19,17 +18,10 @@ def forks():
     return os.waitpid(child, 0)[1] == 0
 
 
-@pytest.fixture
-def no_sweeps(monkeypatch):
-    """They would run other tests' finalizers under the tracer."""
-    monkeypatch.setattr(gc, "collect", lambda *_: 0)
-    gc.collect()
-
-
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("kind", [Lock, CompileLock])
-def test_an_interrupt_leaves_no_lock_held_and_the_collector_as_it_was(kind, no_sweeps):
-    lock, thresholds = kind(), gc.get_threshold()
+def test_an_interrupt_leaves_no_lock_held(kind):
+    lock = kind()
 
     def nest():
         with lock, lock:
@@ -40,13 +32,12 @@ def test_an_interrupt_leaves_no_lock_held_and_the_collector_as_it_was(kind, no_s
             return True
 
     for place in at_every_place(lambda: nest):
-        assert gc.get_threshold() == thresholds, place
-        assert in_another_thread(enter)
+        assert in_another_thread(enter), place
     assert in_another_thread(forks)
 
 
 @pytest.mark.parametrize("kind", [Lock, CompileLock])
-def test_a_lock_lets_one_thread_in_at_a_time(kind, no_sweeps):
+def test_a_lock_lets_one_thread_in_at_a_time(kind):
     lock, inside, counts = kind(), [], []
 
     def work():

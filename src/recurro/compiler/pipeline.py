@@ -21,7 +21,6 @@ from recurro.passes.dead_code import remove_dead_code
 from recurro.passes.narrow import WEIGHT_DTYPES, narrow_weights
 from recurro.passes.simplify import SIMPLIFY
 from recurro.passes.specialise import specialise
-from recurro.runtime.garbage import COLLECTOR
 
 GRAPH_PASSES: Mapping[str, Callable[[IRGraph, Guards], IRGraph]] = {
     "simplify": SIMPLIFY.apply,
@@ -44,7 +43,6 @@ def optimised(
     precision: str | None = None,
 ) -> tuple[IRGraph, Signature]:
     """A `precision` of 16 bits rounds the weights."""
-    COLLECTOR.make_room(source.graph)
     start = time.perf_counter()
     graph, signature = specialise(source, ports, hints, read, baked, varying)
     guards = Guards(hints, signature.guards)

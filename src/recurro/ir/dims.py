@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 #: No dim, and no tensor's element count, exceeds this.
 MAX_SIZE = 1 << 40
@@ -24,8 +24,13 @@ class Atom:
     def text(self) -> str:
         raise NotImplementedError
 
-    @cached_property
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        raise NotImplementedError
+
+    @property
     def dim(self) -> Expr:
+        """Not cached, since the two would then form a reference cycle."""
         return Expr((((self,), 1),))
 
     @cached_property
@@ -59,6 +64,10 @@ class Symbol(Atom):
     def text(self) -> str:
         return self.name
 
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset([self])
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DimFunction(Atom):
@@ -71,6 +80,10 @@ class DimFunction(Atom):
     @cached_property
     def text(self) -> str:
         return f"{self.function}({self.left}, {self.right})"
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return symbols_of(self.left) | symbols_of(self.right)
 
 
 @dataclass(frozen=True, repr=False)
@@ -129,14 +142,7 @@ class Expr:
 
     @cached_property
     def symbols(self) -> frozenset[Symbol]:
-        found: set[Symbol] = set()
-        for monomial, _ in self.terms:
-            for atom in monomial:
-                if isinstance(atom, DimFunction):
-                    found |= symbols_of(atom.left) | symbols_of(atom.right)
-                elif isinstance(atom, Symbol):
-                    found.add(atom)
-        return frozenset(found)
+        return frozenset().union(*[atom.symbols for monomial, _ in self.terms for atom in monomial])
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
@@ -202,11 +208,18 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
 
     def replaced(atom: Atom) -> Dim:
         if isinstance(atom, Symbol):
-            return values.get(atom, atom.dim)
+            return values[atom] if atom in values else atom.dim  # noqa: SIM401 (`dim` is made on demand)
         assert isinstance(atom, DimFunction)
         return FUNCTIONS[atom.function](substitute(atom.left, values), substitute(atom.right, values))
 
     return total(product(map(replaced, monomial)) * coefficient for monomial, coefficient in dim.terms)
+
+
+def map_dims(change: Callable[[Expr], Dim], item: Any) -> Any:
+    """`item` with `change` applied to each expression in it, at any depth of tuples."""
+    if isinstance(item, tuple):
+        return tuple(map_dims(change, part) for part in item)
+    return change(item) if isinstance(item, Expr) else item
 
 
 def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:
@@ -232,7 +245,7 @@ def stride_of(dim: Dim, symbol: Symbol) -> Dim | None:
     stride = []
     for monomial, coefficient in terms_of(dim):
         others = tuple(atom for atom in monomial if atom != symbol)
-        if len(others) < len(monomial) - 1 or any(symbol in atom.dim.symbols for atom in others):
+        if len(others) < len(monomial) - 1 or any(symbol in atom.symbols for atom in others):
             return None
         if len(others) < len(monomial):
             stride.append((others, coefficient))

@@ -2,10 +2,14 @@
 
 A source graph holds composites, and its values have no types yet. Specialising it gives a typed graph of
 primitives. Both are made of the classes here.
+
+A graph owns its nodes, and a node its values. A value refers to its producer only weakly, so a graph has no
+reference cycle and no long chain: it is freed, weights and all, as soon as it is dropped.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -34,7 +38,16 @@ class Value:
 
     type: TensorType | None = None
     name: str = ""
-    producer: Node | None = field(default=None, repr=False)
+    _producer: weakref.ref[Node] | None = field(default=None, init=False, repr=False)
+
+    @property
+    def producer(self) -> Node | None:
+        """The node that defines it, or None for an input. Whoever asks must hold that node's graph."""
+        if self._producer is None:
+            return None
+        node = self._producer()
+        assert node is not None, "the value has outlived its graph"
+        return node
 
     @property
     def dtype(self) -> DType:
@@ -94,7 +107,7 @@ class Node:
 
     def __post_init__(self) -> None:
         for output in self.outputs:
-            output.producer = self
+            output._producer = weakref.ref(self)
 
     @property
     def operands(self) -> tuple[Value, ...]:

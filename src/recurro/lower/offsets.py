@@ -79,21 +79,9 @@ def calls_on(dims: Iterable[Dim], axes: Iterable[Symbol]) -> list[DimFunction]:
     """The divisions, minima and maxima that keep `dims` from being affine in `axes`, inner ones first."""
     moving = frozenset(axes)
     found: dict[DimFunction, None] = {}
-
-    def visit(dim: Dim) -> None:
-        for monomial, _ in terms_of(dim):
-            for atom in monomial:
-                if (
-                    isinstance(atom, DimFunction)
-                    and atom not in found
-                    and not moving.isdisjoint(atom.dim.symbols)
-                ):
-                    visit(atom.left)
-                    visit(atom.right)
-                    found[atom] = None
-
-    for dim in dims:
-        visit(dim)
+    for atom in (atom for dim in dims for monomial, _ in terms_of(dim) for atom in monomial):
+        if isinstance(atom, DimFunction) and atom not in found and not moving.isdisjoint(atom.symbols):
+            found |= dict.fromkeys([*calls_on((atom.left, atom.right), moving), atom])
     return list(found)
 
 

@@ -242,17 +242,14 @@ def choose(conditions: Iterable[Dim], inside: Scalar, outside: Scalar) -> Scalar
 
 def walk(roots: Iterable[Scalar]) -> list[Scalar]:
     """Each distinct expression under `roots`, after its children."""
-    done: dict[Scalar, None] = {}
+    return list(_visit(roots, {}))
 
-    def visit(scalar: Scalar) -> None:
+
+def _visit(scalars: Iterable[Scalar], done: dict[Scalar, None]) -> dict[Scalar, None]:
+    for scalar in scalars:
         if scalar not in done:
-            for child in scalar.children:
-                visit(child)
-            done[scalar] = None
-
-    for root in roots:
-        visit(root)
-    return list(done)
+            _visit(scalar.children, done)[scalar] = None
+    return done
 
 
 class Rewriter:

@@ -12,6 +12,14 @@ def describe(program: Program) -> str:
     return "\n".join(_Printer().steps(program.steps))
 
 
+def _part(part: object, texts: dict[Scalar, str]) -> str:
+    if isinstance(part, tuple):
+        return f"[{', '.join(_part(x, texts) for x in part)}]"
+    if isinstance(part, Symbol):
+        return _axes([part])
+    return texts[part] if isinstance(part, Scalar) else repr(part) if isinstance(part, str) else str(part)
+
+
 def _axes(axes: Iterable[Symbol]) -> str:
     return f"({', '.join(f'{axis.name} < {extent(axis)}' for axis in axes)})"
 
@@ -81,27 +89,14 @@ class _Printer:
                 yield f"{self._name(result.buffer)}[{result.offset}] = {texts[result.value]}"
 
     def _scalar(self, scalar: Scalar, texts: dict[Scalar, str]) -> str:
-        def text(part: object) -> str:
-            if isinstance(part, tuple):
-                return f"[{', '.join(map(text, part))}]"
-            if isinstance(part, Symbol):
-                return _axes([part])
-            return (
-                texts[part]
-                if isinstance(part, Scalar)
-                else repr(part)
-                if isinstance(part, str)
-                else str(part)
-            )
-
         match scalar:
             case Number(value):
                 return str(value)
             case Load(place, index) | Read(place, index):
                 return f"{self._name(place)}[{index}]"
             case Apply(function, operands):
-                return f"{function}({', '.join(map(text, operands))})"
-        return f"{type(scalar).__name__.lower()}({', '.join(map(text, scalar.parts))})"
+                return f"{function}({', '.join(texts[x] for x in operands)})"
+        return f"{type(scalar).__name__.lower()}({', '.join(_part(x, texts) for x in scalar.parts)})"
 
     def _name(self, place: Buffer | Slot) -> str:
         role = "slot" if isinstance(place, Slot) else place.role

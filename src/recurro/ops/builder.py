@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
@@ -70,12 +71,14 @@ class Scope:
 class Tensor:
     """A value, as op builders handle it. Its operators broadcast as NumPy's do, and never promote dtypes.
 
-    A tensor known at compile time has no scope: each graph that uses it gets a node of its own.
+    A tensor known at compile time has no scope: each graph that uses it gets a node of its own, copied
+    from `literal`. A builder remembers tensors, so they do not keep it alive: `builder` is a weak proxy.
     """
 
     builder: Builder
     value: Value
     scope: Scope | None
+    literal: Node | None = None
 
     __array_ufunc__ = None
 
@@ -200,18 +203,16 @@ class Tensor:
 
 
 class Builder:
-    """`discover` hears of each tensor whose elements an op wants to know, and folding has not found.
+    """Builds one typed graph, with its regions. Its tensors can be used only while it is alive."""
 
-    It may raise, so as to build again with more known.
-    """
-
-    def __init__(self, guards: Guards, discover: Callable[[Tensor], None] = lambda _: None) -> None:
+    def __init__(self, guards: Guards) -> None:
         self.guards = guards
         #: The source nodes that new nodes do the work of.
         self.sources: frozenset[int] = frozenset()
         self.scaled = ScaledTensors()
-        self._discover, self._folder = discover, Folder()
-        self._scope = Scope(None)
+        #: What the objects that it holds keep in place of it, so that there is no reference cycle.
+        self.proxy: Builder = weakref.proxy(self)
+        self._folder, self._scope = Folder(), Scope(None)
         self._outside: dict[Value, Value] = {}
         self._ratios: dict[Value, Array] = {}
 
@@ -219,7 +220,7 @@ class Builder:
         """A new input of the innermost open graph."""
         check_size(type, self.guards)
         self._scope.inputs.append(Value(type, name))
-        return Tensor(self, self._scope.inputs[-1], self._scope)
+        return Tensor(self.proxy, self._scope.inputs[-1], self._scope)
 
     def constant(self, value: Any, dtype: DType | None = None) -> Tensor:
         """From a number, a dim, or an array or nested list of them."""
@@ -234,7 +235,8 @@ class Builder:
                 op = Constant(array if dtype is None else array.astype(dtype.numpy, copy=False))
         type = op.infer(self.guards)
         assert isinstance(type, TensorType)
-        return Tensor(self, Node(op.name, (), (Value(type),), op.attributes).outputs[0], None)
+        literal = Node(op.name, (), (Value(type),), op.attributes)
+        return Tensor(self.proxy, literal.outputs[0], None, literal)
 
     def resolve(self, tensor: Tensor) -> Array | None:
         """The elements of `tensor`, if they can be known at compile time."""
@@ -243,12 +245,17 @@ class Builder:
             self._discover(tensor)
         return known
 
+    def _discover(self, tensor: Tensor) -> None:
+        """Hears of each tensor whose elements an op wants to know, and folding has not found.
+
+        A subclass may raise here, so as to build again with more known.
+        """
+
     def demand(self, tensor: Tensor, what: str) -> Array:
         known = self.resolve(tensor)
         if known is None:
-            error = NeedsDataError(f"{what} must be known at compile time, but depends on the data")
-            error.inputs = frozenset(value.name for value in self.roots(tensor) or ())
-            raise error
+            inputs = frozenset(value.name for value in self.roots(tensor) or ())
+            raise NeedsDataError(f"{what} must be known at compile time, but depends on the data", inputs)
         return known
 
     def lineage(self, tensor: Tensor) -> set[Value]:
@@ -304,7 +311,7 @@ class Builder:
         )
         if ratios is not None:
             self._ratios[outputs[0]] = ratios
-        return [Tensor(self, output, scope) for output in outputs]
+        return [Tensor(self.proxy, output, scope) for output in outputs]
 
     def region(self, *, hoists: bool) -> AbstractContextManager[Scope]:
         """Opens a region. If it `hoists`, work that needs none of its inputs is done outside it."""

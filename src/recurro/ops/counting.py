@@ -105,7 +105,7 @@ class _Counter:
     def __init__(self, builder: Builder, scope: Scope, symbol: Symbol, steps: Dim) -> None:
         self.scope, self.symbol = scope, symbol
         self.sequences: list[Tensor] = []
-        self._builder, self._steps = builder, steps
+        self._builder, self._steps = builder.proxy, steps
         self._made: dict[tuple[object, ...], Tensor] = {}
 
     def emit(self, op: p.Primitive, operands: Sequence[Tensor]) -> Tensor:
@@ -169,4 +169,4 @@ def _counting(builder: Builder, steps: Dim, kind: type[_EveryStep]) -> Iterator[
         try:
             yield counter
         finally:
-            builder.guards = outer
+            builder.guards, scope.counters = outer, scope.counters[:-1]

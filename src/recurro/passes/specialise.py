@@ -75,11 +75,11 @@ def check_declared(source: Source) -> None:
     for position, (info, value) in enumerate(zip(source.inputs, source.graph.inputs, strict=True)):
         if info.shape is not None and not (info.sequence or info.optional):
             with suppress(UnsupportedError):
-                items[value] = walk.builder.input(_declared_type(info, position))
+                items[value] = walk.input(_declared_type(info, position))
     for node in source.graph.pruned().nodes:
         if all(value in items for value in node.operands):
             with suppress(UnsupportedError):
-                expand_node(walk.builder, node, items)
+                expand_node(walk, node, items)
 
 
 class _PinInputs(Exception):
@@ -89,13 +89,14 @@ class _PinInputs(Exception):
         self.positions = positions
 
 
-class _Walk:
+class _Walk(Builder):
+    """The builder for one walk over a source graph."""
+
     def __init__(self, ports: Sequence[Port], guards: Guards, readable: Collection[int]) -> None:
-        self.guards = guards
-        self.builder = Builder(guards, self._discover)
+        super().__init__(guards)
         self._ports = ports
         self._readable = readable
-        self._inputs = [self.builder.input(TensorType(port.dtype, port.shape), port.name) for port in ports]
+        self._inputs = [self.input(TensorType(port.dtype, port.shape), port.name) for port in ports]
         #: Of the outermost node being expanded: the values that it reads itself, and its number.
         self._direct: set[Value] = set()
         self._position = 0
@@ -105,13 +106,13 @@ class _Walk:
         for value, port, tensor in zip(source.inputs, self._ports, self._inputs, strict=True):
             if port.values is not None:
                 elements = np.array(port.values, object).reshape(tuple(map(self.guards.fix, port.shape)))
-                tensor = self.builder.constant(elements, port.dtype)
+                tensor = self.constant(elements, port.dtype)
             items[value] = tensor
-        items.update((source.inputs[n], self.builder.constant(array)) for n, array in baked.items())
+        items.update((source.inputs[n], self.constant(array)) for n, array in baked.items())
         for node in source.pruned().nodes:
             self._direct = {x.value for value in node.operands if isinstance(x := items[value], Tensor)}
             self._position = min(node.sources, default=0)
-            expand_node(self.builder, node, items)
+            expand_node(self, node, items)
         outputs = []
         for value in source.outputs:
             item = items[value]
@@ -122,15 +123,15 @@ class _Walk:
                 )
                 raise UnsupportedError(f"its output {value.name!r} {reason}").at(value.producer)
             outputs.append(item)
-        return self.builder.finish(outputs)
+        return self.finish(outputs)
 
     def _discover(self, tensor: Tensor) -> None:
         """Asks for another walk if `tensor` follows from small integer inputs alone."""
-        roots = self.builder.roots(tensor) if self._readable else None
+        roots = self.roots(tensor) if self._readable else None
         positions = {n for n, x in enumerate(self._inputs) if roots and x.value in roots}
         if not roots or len(positions) < len(roots) or not all(map(self._is_pinnable, positions)):
             return
-        if not any(map(self._weighs_elements, self.builder.lineage(tensor))):
+        if not any(map(self._weighs_elements, self.lineage(tensor))):
             raise _PinInputs(positions)
 
     def _weighs_elements(self, value: Value) -> bool:

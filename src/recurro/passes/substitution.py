@@ -2,18 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
-from recurro.ir.dims import Dim, Expr, Symbol, substitute
+from recurro.ir.dims import Dim, Symbol, map_dims, substitute
 from recurro.ir.graph import IRGraph, TensorType, Value
 
 
 def with_dims(graph: IRGraph, dims: Mapping[Symbol, Dim]) -> IRGraph:
-    def changed(item: Any) -> Any:
-        if isinstance(item, tuple):
-            return tuple(map(changed, item))
-        return substitute(item, dims) if isinstance(item, Expr) else item
-
+    changed = partial(map_dims, partial(substitute, values=dims))
     defined = (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))
     values = {x: Value(TensorType(x.dtype, changed(x.shape)), x.name) for x in defined}
     nodes = (

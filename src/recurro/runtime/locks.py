@@ -2,8 +2,6 @@
 
 `fork` waits for it. A child has only the thread that forked. Had another been compiling, the child would
 inherit its locks, LLVM's and the importer's among them, with nobody left to release them.
-
-Collections of older garbage wait too.
 """
 
 import operator
@@ -11,8 +9,8 @@ import os
 import threading
 from collections.abc import Callable
 
-from recurro.runtime.garbage import COLLECTOR
 from recurro.runtime.interrupts import sure_exit
+from recurro.runtime.pages import trim_heap
 from recurro.runtime.turns import Claim, Turn, Turns
 
 #: Each claim is a lock.
@@ -31,12 +29,14 @@ _thread = _Thread()
 
 
 class CompileLock:
-    """It is reentrant, and Ctrl-C never leaves it held."""
+    """A reentrant lock that Ctrl-C never leaves held.
+
+    When a thread leaves its outermost one, the memory that compiling has freed goes back to the system.
+    """
 
     def __enter__(self) -> None:
         if not _thread.turns:
             _wait(_take(_gate, False))
-            COLLECTOR.pause()
         _wait(_take(_holders, self))
 
     @property
@@ -45,12 +45,9 @@ class CompileLock:
         depth = len(_thread.turns)
 
         def leave() -> None:
-            _unwind(depth or 1)
+            _unwind(depth)
             if not depth:
-                COLLECTOR.sweep()
-                _unwind(0)
-                if not [turn for turn in _gate.pending() if not turn.claim]:
-                    COLLECTOR.resume()
+                trim_heap()
 
         return sure_exit(leave)
 

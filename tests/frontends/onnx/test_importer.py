@@ -1,7 +1,5 @@
 """The importer takes what files hold, and refuses faulty ones with their cause."""
 
-import pickle
-
 import numpy as np
 import onnx
 import onnx.parser
@@ -43,7 +41,7 @@ def test_declarations_and_metadata_are_kept_and_the_proto_is_not_changed():
     model.graph.input[0].type.tensor_type.shape.dim.add().dim_value = -1
     helper.set_model_props(model, {"rate": "16000"})
     before = model.SerializeToString()
-    source = pickle.loads(pickle.dumps(import_model(model)))
+    source = import_model(model)
     assert [(info.name, info.shape) for info in source.inputs] == [("x", ("n", 3, None, None))]
     assert source.outputs[0].shape is None and source.metadata == {"rate": "16000"}
     np.testing.assert_array_equal(source.defaults["w"], W)

@@ -4,7 +4,6 @@ The trial counts the calls that returned. The states have to agree with those co
 them, while a third keeps pushing streams of its own.
 """
 
-import gc
 import random
 import signal
 import threading
@@ -74,7 +73,7 @@ class _User:
 
 
 def trial(device, seed):
-    rng, thresholds = random.Random(seed), gc.get_threshold()
+    rng = random.Random(seed)
     user = _User(compiled(device, placement=SPLIT if seed % 4 == 3 else None), rng)
     own, stop, pushed = user.pool.open(), threading.Event(), []
 
@@ -104,4 +103,3 @@ def trial(device, seed):
     in_another_thread(
         lambda: compiled(device).stream(PAIRS, context=CONTEXT).push({"x": frames_after(0, 1)[0]})
     )
-    assert gc.get_threshold() == thresholds

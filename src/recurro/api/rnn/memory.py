@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +55,7 @@ class CallMemory:
         self.stays = False
         self._read: list[StridedArray] = []
         self._written: list[StridedArray] = []
-        self._pending: list[Callable[[], None]] = []
+        self._pending: list[tuple[StridedArray, StridedArray, bool]] = []
         self._jobs: list[Job] = []
 
     def opened(self, what: str, given: Any, *, writable: bool = False) -> tuple[Any, BufferForm]:
@@ -84,7 +84,7 @@ class CallMemory:
         if target is not None and not adds and not any(map(target.meets, self._read)):
             return target
         result = self.new(type, what)
-        self._pending.append(functools.partial(self._fill, own, result, adds))
+        self._pending.append((own, result, adds))
         return result
 
     def block(self, what: str, given: Any, *, writable: bool, kept: bool = True) -> StridedArray:
@@ -160,8 +160,8 @@ class CallMemory:
         self._jobs.append(job)
 
     def finish(self) -> None:
-        for fill in self._pending:
-            fill()
+        for target, source, adds in self._pending:
+            self._fill(target, source, adds)
 
     def result(self, operand: StridedArray) -> Any:
         """One that `new` made, where the caller wants it."""

@@ -15,7 +15,6 @@ from recurro.plan.cache import nameless_copy
 from recurro.plan.container import Container, Kind, checked_size, map_open_file, open_regular, read_open_file
 from recurro.plan.tables import Record, decode
 from recurro.plan.tensors import unpack_extents, unpack_info
-from recurro.runtime.garbage import COLLECTOR
 
 #: A larger plan is mapped from a copy, since about half of it is plain weights, which only compiling reads.
 MAX_HELD_BYTES = 8 << 20
@@ -47,7 +46,6 @@ def _read_source(container: Container, section: int, declared: tuple[Any, ...]) 
     from recurro.plan.source import unpack_source
 
     source = unpack_source(container.section(section), container, OnnxOrigin)
-    COLLECTOR.make_room(source.graph)
     inputs, outputs, _, defaults = declared
     if (source.inputs, source.outputs, set(source.defaults)) != (inputs, outputs, set(defaults)):
         raise PlanError("it is malformed: it declares other inputs or outputs than its graph does")

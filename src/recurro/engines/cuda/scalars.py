@@ -30,22 +30,15 @@ from recurro.ops.primitives.reductions import identity
 def unconditional(roots: Iterable[Scalar], stop: Callable[[Scalar], bool]) -> list[Scalar]:
     """The outermost expressions that satisfy `stop`, among those that are evaluated whenever `roots` are."""
     seen: set[Scalar] = set()
-    found: list[Scalar] = []
-
-    def visit(scalar: Scalar) -> None:
-        if scalar in seen:
-            return
+    found, pending = list[Scalar](), list(roots)[::-1]
+    while pending:
+        if (scalar := pending.pop()) in seen:
+            continue
         seen.add(scalar)
         if stop(scalar):
             found.append(scalar)
-        elif isinstance(scalar, Let):
-            visit(scalar.index)
         elif not isinstance(scalar, Choose | Fold):
-            for child in scalar.children:
-                visit(child)
-
-    for root in roots:
-        visit(root)
+            pending += [scalar.index] if isinstance(scalar, Let) else reversed(scalar.children)
     return found
 
 

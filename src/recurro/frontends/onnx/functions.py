@@ -72,20 +72,23 @@ def callee(node: onnx.NodeProto) -> tuple[str, str, str]:
 def local_functions(model: onnx.ModelProto) -> Functions:
     """They are refused if they call themselves, or would multiply the nodes past the limit."""
     functions = Functions(model.functions)
-    sizes: dict[tuple[str, str, str], int] = {}
-
-    def inlined(nodes: Sequence[onnx.NodeProto], depth: int) -> int:
-        check_nesting(depth)
-        count = len(nodes)
-        for node in nodes:
-            if (key := callee(node)) in functions and key not in sizes:
-                sizes[key] = inlined(functions[key].node, depth + 1)
-            count += sizes.get(key, 0) + sum(inlined(graph.node, depth + 1) for graph in subgraphs(node))
-        return count
-
-    if functions and inlined(model.graph.node, 0) > MAX_INLINED:
+    if functions and _inlined_size(model.graph.node, functions, {}, 0) > MAX_INLINED:
         raise ModelError(f"the model's functions expand to more than the limit of {MAX_INLINED:,} nodes")
     return functions
+
+
+def _inlined_size(
+    nodes: Sequence[onnx.NodeProto], functions: Functions, sizes: dict[tuple[str, str, str], int], depth: int
+) -> int:
+    """How many nodes these become. `sizes` remembers that of each function."""
+    check_nesting(depth)
+    count = len(nodes)
+    for node in nodes:
+        if (key := callee(node)) in functions and key not in sizes:
+            sizes[key] = _inlined_size(functions[key].node, functions, sizes, depth + 1)
+        count += sizes.get(key, 0)
+        count += sum(_inlined_size(graph.node, functions, sizes, depth + 1) for graph in subgraphs(node))
+    return count
 
 
 def has_body(schema: OpSchema) -> bool:

@@ -84,6 +84,16 @@ def decoded(code: Code, tensor: Callable[[Code], Any]) -> Any:
     return slice(*parts) if kind is slice else dict(parts) if kind is dict else sequence_of(kind, parts)
 
 
+def _with_sizes(sizes: Mapping[Any, int] | None, part: Any) -> Any:
+    if type(part) in _SYMBOLS:
+        return _SYMBOLS[type(part)](part.node.hint if sizes is None else part.node.expr.xreplace(sizes))
+    if type(part) is not tuple:
+        return part
+    if part and type(part[0]) is str and part[0] == _SYMBOLIC:
+        return encoded(_with_sizes(sizes, part[1]), id)
+    return tuple(_with_sizes(sizes, x) for x in part)
+
+
 def tensors_of(code: Code) -> list[Code]:
     """The codes of the tensors in a value."""
     found: list[Code] = []
@@ -110,19 +120,7 @@ class Script:
 
     def sized(self, sizes: Mapping[Any, int] | None) -> Script:
         """The script with numbers for its symbolic sizes, from those of the symbols or else their hints."""
-
-        def number(size: Any) -> Any:
-            if type(size) not in _SYMBOLS:
-                return size
-            return _SYMBOLS[type(size)](size.node.hint if sizes is None else size.node.expr.xreplace(sizes))
-
-        def filled(part: Any) -> Any:
-            if type(part) is not tuple:
-                return number(part)
-            if part and type(part[0]) is str and part[0] == _SYMBOLIC:
-                return encoded(number(part[1]), id)
-            return tuple(map(filled, part))
-
+        filled = functools.partial(_with_sizes, sizes)
         calls = (TorchCall(Key(*filled(tuple(x.key))), filled(x.result), x.line) for x in self.calls)
         return Script(tuple(calls), filled(self.returned))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import operator
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -181,6 +182,8 @@ class Sketch:
         self.inputs: list[Value] = []
         #: The name and the origin of new nodes: the traced op that they do the work of.
         self.label: tuple[str, Origin | None] = ("", None)
+        #: What terms keep in place of it. It holds terms itself, so they would otherwise form a cycle.
+        self.proxy: Sketch = weakref.proxy(self)
         self._regions: list[list[Node]] = [[]]
         self._constants: dict[tuple[Any, ...], Term] = {}
         self._symbols: dict[Any, tuple[Term, int]] = {}
@@ -191,7 +194,7 @@ class Sketch:
 
     def input(self, name: str, like: torch.Tensor) -> Term:
         """A new input of the whole graph."""
-        term = Term(self, Value(name=name), dtype_of(like.dtype), 0, like)
+        term = Term(self.proxy, Value(name=name), dtype_of(like.dtype), 0, like)
         self.inputs.append(term.value)
         for axis, size in enumerate(like.shape):
             if not is_fixed(size):
@@ -203,7 +206,7 @@ class Sketch:
         if key not in self._constants:
             value = Value(name=name)
             self._regions[0].append(Node("constant", (), (value,), {"value": array}))
-            self._constants[key] = Term(self, value, DType.of(array.dtype), 0)
+            self._constants[key] = Term(self.proxy, value, DType.of(array.dtype), 0)
         return self._constants[key]
 
     def term(self, operand: Operand, dtype: DType) -> Term:
@@ -271,7 +274,7 @@ class Sketch:
         checked, (name, origin) = COMPOSITES[op].checked_attributes(attributes), self.label
         node = Node(op, inputs, outputs, checked, regions, name, captures=len(captured), origin=origin)
         self._regions[depth].append(node)
-        return [Term(self, value, dtype, depth) for value, dtype in zip(outputs, dtypes, strict=True)]
+        return [Term(self.proxy, value, dtype, depth) for value, dtype in zip(outputs, dtypes, strict=True)]
 
     def _size(self, expression: Any) -> Term:
         """A sympy expression of the inputs' sizes, as a vector of one element."""
@@ -303,7 +306,7 @@ class OpenGraph:
 
     def input(self, dtype: DType) -> Term:
         self._inputs.append(Value())
-        return Term(self._sketch, self._inputs[-1], dtype, self._sketch.depth)
+        return Term(self._sketch.proxy, self._inputs[-1], dtype, self._sketch.depth)
 
     def close(self, outputs: Sequence[Term]) -> ClosedGraph:
         graph = IRGraph(tuple(self._inputs), tuple(self._nodes), tuple(x.value for x in outputs)).pruned()
@@ -318,24 +321,21 @@ class OpenGraph:
 
 def digest(source: Source) -> str:
     """Equal for sources that are the same, node for node."""
-    hasher, numbers = hashlib.sha256(), dict[Value | None, int]()
-
-    def add(*parts: Any) -> None:
+    hasher = hashlib.sha256()
+    for parts in ((source.inputs, source.outputs), *_described(source.graph, {})):
         hasher.update(repr(parts).encode())
+    return hasher.hexdigest()
 
+
+def _described(graph: IRGraph, numbers: dict[Value | None, int]) -> Iterator[tuple[Any, ...]]:
     def listed(values: Sequence[Value | None]) -> list[int]:
         return [numbers.setdefault(value, len(numbers)) for value in values]
 
-    def visit(graph: IRGraph) -> None:
-        add(listed(graph.inputs))
-        for node in graph.nodes:
-            add(node.op, node.name, listed(node.inputs), listed(node.outputs))
-            for name, x in node.attributes.items():
-                add(name, *((x.dtype, x.shape, x.tobytes()) if isinstance(x, np.ndarray) else (x,)))
-            for region in node.regions:
-                visit(region)
-        add(listed(graph.outputs))
-
-    add(source.inputs, source.outputs)
-    visit(source.graph)
-    return hasher.hexdigest()
+    yield (listed(graph.inputs),)
+    for node in graph.nodes:
+        yield node.op, node.name, listed(node.inputs), listed(node.outputs)
+        for name, x in node.attributes.items():
+            yield name, *((x.dtype, x.shape, x.tobytes()) if isinstance(x, np.ndarray) else (x,))
+        for region in node.regions:
+            yield from _described(region, numbers)
+    yield (listed(graph.outputs),)

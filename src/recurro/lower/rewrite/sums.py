@@ -55,13 +55,6 @@ def summed(stores: Sequence[Store], rows: Sequence[Symbol]) -> tuple[tuple[Produ
         if isinstance(x, Dot | Read) or not x.symbols.isdisjoint(rows) or not varying.isdisjoint(x.children):
             varying.add(x)
 
-    def terms(x: Scalar) -> Iterator[Scalar]:
-        if isinstance(x, Apply) and x.function == "add":
-            for operand in x.operands:
-                yield from terms(operand) if uses[operand] == 1 else [operand]
-        else:
-            yield x
-
     within_sums = {
         c for x in order if isinstance(x, Apply) and x.function == "add" for c in x.operands if uses[c] == 1
     }
@@ -70,7 +63,7 @@ def summed(stores: Sequence[Store], rows: Sequence[Symbol]) -> tuple[tuple[Produ
     count = 0
     rewrite = Rewriter(given=done)
     for x in (x for x in order if x not in within_sums):
-        parts = list(terms(x))
+        parts = list(_terms(x, uses))
         dots = [part for part in parts if isinstance(part, Dot) and part not in done]
         if not dots:
             continue
@@ -85,6 +78,15 @@ def summed(stores: Sequence[Store], rows: Sequence[Symbol]) -> tuple[tuple[Produ
         count += 1
     found = tuple(Product(dot.axes, dot.operand, weights, dot.valid) for dot, weights in products)
     return found, tuple(store.rewritten(rewrite) for store in stores)
+
+
+def _terms(x: Scalar, uses: Counter[Scalar]) -> Iterator[Scalar]:
+    """The terms of a sum, with those of the sums in it that nothing else uses."""
+    if isinstance(x, Apply) and x.function == "add":
+        for operand in x.operands:
+            yield from _terms(operand, uses) if uses[operand] == 1 else [operand]
+    else:
+        yield x
 
 
 def _same_operand(a: Dot, b: Dot) -> bool:

@@ -1,10 +1,11 @@
 """What every primitive declares."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from recurro.ir.dims import Expr, Symbol, evaluate
+from recurro.ir.dims import Expr, Symbol, evaluate, map_dims
 from recurro.ir.dtype import Array
 from recurro.ir.graph import Node, TensorType
 
@@ -51,13 +52,8 @@ class Primitive:
 
     def with_sizes(self, sizes: Mapping[Symbol, int]) -> Self:
         """The op with the symbols in its attributes replaced by their values, as `evaluate` needs it."""
-
-        def resolved(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(resolved, value))
-            return evaluate(value, sizes) if isinstance(value, Expr) else value
-
-        return type(self)(**{key: resolved(value) for key, value in self.attributes.items()})
+        resolve = functools.partial(evaluate, values=sizes)
+        return type(self)(**{key: map_dims(resolve, value) for key, value in self.attributes.items()})
 
 
 def primitive_of(node: Node) -> Primitive:

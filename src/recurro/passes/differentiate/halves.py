@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from recurro.ir.dtype import DType
 from recurro.ir.graph import IRGraph, TensorType, Value
@@ -75,7 +76,8 @@ def differentiate(
 
     If `for_gpu`, what they save of one unit lies together, and large stacks of states are not copied.
     """
-    whole = joint(_PREPARE.apply(graph, guards), guards, wrt, scan_rule(recompute=recompute, for_gpu=for_gpu))
+    rule = partial(scan_rule, recompute=recompute, for_gpu=for_gpu)
+    whole = joint(_PREPARE.apply(graph, guards), guards, wrt, rule)
     free = {*whole.inputs, *(value for output in whole.outputs for value in _viewed(output))}
 
     def cost(value: Value) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 from recurro.errors import UnsupportedError
 from recurro.ir.dims import product, provably_nonnegative
@@ -19,7 +20,7 @@ from recurro.passes.differentiate.fission import VIEWS, fission, varying_values
 from recurro.passes.differentiate.gradient import wide, zeros_for
 from recurro.passes.differentiate.lengths import Rows, previous_states, unmasked
 from recurro.passes.differentiate.saving import lost_values, saved_values
-from recurro.passes.differentiate.tape import Joint, Pullback, ScanRule, joint
+from recurro.passes.differentiate.tape import Joint, Pullback, joint
 
 #: A value whose rows do not lead cannot be stacked under lengths, so nearly any other is a better one to
 #: save.
@@ -28,27 +29,22 @@ _MISPLACED_COST = 1 << 20
 _LARGE_STACK = 1 << 24
 
 
-def scan_rule(*, recompute: bool, for_gpu: bool) -> ScanRule:
-    """With `recompute`, only the states are saved."""
-
-    def build(
-        node: Node, operands: Sequence[Tensor], active: Collection[int]
-    ) -> tuple[list[Tensor], Pullback]:
-        op, builder = p.Scan(**node.attributes), operands[0].builder
-        if op.steps == 0:
-            results = builder.emit_many(op, operands, node.regions)
-            return results, lambda seeds: [*seeds[: op.carries], *[None] * (len(operands) - op.carries)]
-        body = joint(node.regions[0], builder.guards, {*range(op.carries), *active}, build, op.carries)
-        derivative = _Derivative(op, body, operands, recompute, for_gpu)
-        if derivative.keeps_rows_apart():
-            return derivative.forward(), derivative.backward
-        if not op.masked:
-            raise UnsupportedError(
-                "a scan whose body moves its directions from the first axis has no gradient"
-            )
-        return unmasked(node, operands, active, build)
-
-    return build
+def scan_rule(
+    node: Node, operands: Sequence[Tensor], active: Collection[int], *, recompute: bool, for_gpu: bool
+) -> tuple[list[Tensor], Pullback]:
+    """A `ScanRule`, once its options are bound. With `recompute`, only the states are saved."""
+    op, builder = p.Scan(**node.attributes), operands[0].builder
+    if op.steps == 0:
+        results = builder.emit_many(op, operands, node.regions)
+        return results, lambda seeds: [*seeds[: op.carries], *[None] * (len(operands) - op.carries)]
+    inner = partial(scan_rule, recompute=recompute, for_gpu=for_gpu)
+    body = joint(node.regions[0], builder.guards, {*range(op.carries), *active}, inner, op.carries)
+    derivative = _Derivative(op, body, operands, recompute, for_gpu)
+    if derivative.keeps_rows_apart():
+        return derivative.forward(), derivative.backward
+    if not op.masked:
+        raise UnsupportedError("a scan whose body moves its directions from the first axis has no gradient")
+    return unmasked(node, operands, active, inner)
 
 
 class _Derivative:

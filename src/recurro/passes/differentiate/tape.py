@@ -128,15 +128,16 @@ class Tape:
     def _note(self, node: Node, operands: Sequence[Tensor]) -> list[Tensor]:
         op, active = p.primitive_of(node), [n for n, x in enumerate(node.operands) if x in self._active]
         results = list(filter(_may_have_gradient, node.outputs)) if active else []
+        scan = self._scan  # A pullback that held the tape would form a reference cycle with it.
         if results and isinstance(op, p.Scan):
-            outputs, pullback = self._scan(node, operands, active)
+            outputs, pullback = scan(node, operands, active)
         else:
             own = dict(zip(node.operands, operands, strict=True))
             outputs = inline(self._builder, IRGraph(tuple(own), (node,), node.outputs), own.values())
 
             def pullback(gradients: Sequence[Tensor | None]) -> Sequence[Share | None]:
                 if isinstance(op, p.If):
-                    return self._back_through_branch(node, operands, active, gradients)
+                    return _back_through_branch(node, operands, active, gradients, scan)
                 if type(op) not in RULES:
                     raise UnsupportedError("a loop whose end depends on the data has no gradient")
                 arguments = (gradients[0], outputs[0], *operands)
@@ -149,18 +150,23 @@ class Tape:
             self._notes.append((node, pullback))
         return outputs
 
-    def _back_through_branch(
-        self, node: Node, operands: Sequence[Tensor], active: Sequence[int], seeds: Sequence[Tensor | None]
-    ) -> list[Tensor | None]:
-        """The arm that was taken runs again."""
 
-        def arm(region: IRGraph) -> list[Tensor]:
-            found = Tape(self._builder, region, operands[1:], [n - 1 for n in active], self._scan).back(seeds)
-            return [zeros_for(operands[n]) if (g := found[n - 1]) is None else g for n in active]
+def _back_through_branch(
+    node: Node,
+    operands: Sequence[Tensor],
+    active: Sequence[int],
+    seeds: Sequence[Tensor | None],
+    scan: ScanRule,
+) -> list[Tensor | None]:
+    """The arm that was taken runs again."""
 
-        results = control.branch(operands[0], lambda: arm(node.regions[0]), lambda: arm(node.regions[1]))
-        by_position = dict(zip(active, results, strict=True))
-        return [by_position.get(n) for n in range(len(operands))]
+    def arm(region: IRGraph) -> list[Tensor]:
+        found = Tape(operands[0].builder, region, operands[1:], [n - 1 for n in active], scan).back(seeds)
+        return [zeros_for(operands[n]) if (g := found[n - 1]) is None else g for n in active]
+
+    results = control.branch(operands[0], lambda: arm(node.regions[0]), lambda: arm(node.regions[1]))
+    by_position = dict(zip(active, results, strict=True))
+    return [by_position.get(n) for n in range(len(operands))]
 
 
 def _may_have_gradient(value: Value) -> bool:

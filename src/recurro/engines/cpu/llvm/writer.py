@@ -13,6 +13,7 @@ import functools
 import re
 import struct
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -87,11 +88,13 @@ class _Scope:
     __slots__ = ("block", "certain", "code", "depth", "lines", "open")
 
     def __init__(self, code: Writer, block: str, parent: _Scope | None = None, always: bool = False) -> None:
-        self.code, self.block, self.open = code, block, True
+        #: Weak, since the writer holds its scopes and values.
+        self.code: Writer = weakref.proxy(code)
+        self.block, self.open = block, True
         self.lines = [f"{block}:"]
         self.depth: int = parent.depth + 1 if parent else 0
-        #: The outermost scope that never runs without this one.
-        self.certain: _Scope = parent.certain if parent and always else self
+        #: The outermost scope that never runs without this one, or None if that is this one.
+        self.certain: _Scope | None = (parent.certain or parent) if parent and always else None
 
 
 class LlvmValue:
@@ -662,7 +665,7 @@ class Writer:
         known = self._known.get(text)
         if known is not None and known.scope.open:
             return known if known.type is type else LlvmValue(type, known.name, known.scope)
-        scope = self._scope.certain if may_fault else self._root
+        scope = (self._scope.certain or self._scope) if may_fault else self._root
         for operand in operands:
             if operand.scope.depth > scope.depth:
                 scope = operand.scope

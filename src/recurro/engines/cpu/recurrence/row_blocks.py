@@ -52,7 +52,12 @@ class RowBlock:
         self._kernel, self._slots = kernel, dict[Slot, Buffer]()
         self._first: Dim = 0 if schedule.blocks == 1 else self.first.dim
         self._origins, self._lengths = (Buffer(DType.I64, most) for _ in range(2))
-        self.rewrite = self._at(position(self.row))
+        self._rewritten: dict[Scalar, Scalar] = {}
+
+    @property
+    def rewrite(self) -> Rewriter:
+        """Rewrites expressions for the row being computed."""
+        return self._at(position(self.row), self._rewritten)
 
     def buffer(self, slot: Slot) -> Buffer:
         if slot not in self._slots:
@@ -115,7 +120,7 @@ class RowBlock:
         crowded = self.most_rows > 1 and slot.width * slot.dtype.itemsize % _CROWDING == 0
         return slot.width + crowded * LINE // slot.dtype.itemsize
 
-    def _at(self, row: Dim) -> Rewriter:
+    def _at(self, row: Dim, done: dict[Scalar, Scalar] | None = None) -> Rewriter:
         origin = self._kernel.row
 
         def placed(x: Scalar) -> Scalar:
@@ -125,4 +130,4 @@ class RowBlock:
                 return Let(origin, Load(self._origins, row), x)
             return x
 
-        return Rewriter({} if self.ordered else {origin: self._first + row}, placed)
+        return Rewriter({} if self.ordered else {origin: self._first + row}, placed, done)

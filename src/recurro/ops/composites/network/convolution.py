@@ -1,7 +1,7 @@
 """Convolutions, plain and transposed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from recurro.errors import ModelError, ShapeError
@@ -167,10 +167,8 @@ def _by_phases(x: Tensor, w: Tensor, window: Sliding, groups: int, sizes: Shape)
     ends = zip(window.before, sizes, strides, skipped, strict=True)
     counts = [(start + size - 1) // by + 1 - first for start, size, by, first in ends]
 
-    def joined(chosen: Sequence[_Phases]) -> Tensor:
+    def part(chosen: Sequence[_Phases]) -> Tensor:
         """As [N, groups, *phases, M, *counts]."""
-        if len(chosen) < rank:
-            return concat([joined([*chosen, run]) for run in axes[len(chosen)]], 2 + len(chosen))
         shape = (x.shape[0], groups, *(run.phases for run in chosen), w.shape[1], *counts)
         if not all(run.taps for run in chosen):
             return full(x.builder, shape, 0, x.dtype.accumulated_as)
@@ -178,10 +176,19 @@ def _by_phases(x: Tensor, w: Tensor, window: Sliding, groups: int, sizes: Shape)
 
     order = (0, 1, 2 + rank, *(n for axis in range(rank) for n in (3 + rank + axis, 2 + axis)))
     whole = (n * by for n, by in zip(counts, strides, strict=True))
-    y = reshape(transpose(joined([]), order), (x.shape[0], groups * w.shape[1], *whole))
+    y = reshape(transpose(_joined(axes, part, []), order), (x.shape[0], groups * w.shape[1], *whole))
     for axis, (start, first, by, size) in enumerate(zip(window.before, skipped, strides, sizes, strict=True)):
         y = narrow(y, 2 + axis, start - first * by, size)
     return y
+
+
+def _joined(
+    axes: Sequence[Sequence[_Phases]], part: Callable[[list[_Phases]], Tensor], chosen: list[_Phases]
+) -> Tensor:
+    """The parts for every choice of phases along the axes after those `chosen`, side by side."""
+    if len(chosen) == len(axes):
+        return part(chosen)
+    return concat([_joined(axes, part, [*chosen, run]) for run in axes[len(chosen)]], 2 + len(chosen))
 
 
 def _convolved(
