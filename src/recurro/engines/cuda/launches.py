@@ -33,7 +33,7 @@ def list_launches(
     program: Program, context: CudaContext, setup: Setup | None = None
 ) -> tuple[LaunchList, tuple[KernelReport, ...]]:
     """It needs no GPU, only the description of one. A `setup`, whose program this is, takes the packing."""
-    lister = _Lister(context, setup)
+    lister = LaunchLister(context, setup)
     commands: list[Command] = []
     uses: list[list[Buffer]] = []
     for step in in_waves(program.steps, context):
@@ -61,7 +61,9 @@ def list_launches(
     return launches, tuple(lister.reports)
 
 
-class _Lister:
+class LaunchLister:
+    """Turns steps into commands, and numbers the buffers and the kernels that it meets."""
+
     def __init__(self, context: CudaContext, setup: Setup | None) -> None:
         self._context, self._setup = context, setup
         self._workspace = Buffer(DType.U8, WORKSPACE_BYTES)
@@ -87,7 +89,7 @@ class _Lister:
             sides = self.commands(step.then), self.commands(step.otherwise)
             return [Either(self._place(step.condition), *sides)]
         jobs = self._jobs(step)
-        commands = list(self._commands(jobs, len(self.reports)))
+        commands = list(self.commands_for(jobs, len(self.reports)))
         for n, kernel in enumerate(step.kernels if isinstance(step, Wave) else [step]):
             self._report(kernel, _note(jobs, n))
         return commands
@@ -103,7 +105,7 @@ class _Lister:
         assert isinstance(kernel, Wave)
         return wave_jobs(kernel, self._context)
 
-    def _commands(self, jobs: Iterable[Job], kernel: int) -> tuple[Command, ...]:
+    def commands_for(self, jobs: Iterable[Job], kernel: int) -> tuple[Command, ...]:
         return tuple(self._command(job, kernel) for job in jobs if not self._is_set_up(job))
 
     def _is_set_up(self, job: Job) -> bool:
@@ -119,9 +121,11 @@ class _Lister:
                 )
                 return Launch(kernel, job.name, job.geometry, job.blocks, places, stored, aligned, job.sizes)
             case Alternatives(size, choices):
-                return BySize(size, tuple((limit, self._commands(jobs, kernel)) for limit, jobs in choices))
+                return BySize(
+                    size, tuple((limit, self.commands_for(jobs, kernel)) for limit, jobs in choices)
+                )
             case Repeated(counter, jobs):
-                return Repeat(counter, None, self._commands(jobs, kernel))
+                return Repeat(counter, None, self.commands_for(jobs, kernel))
             case Chunked(chunk, length, lanes):
                 self.longest[chunk.steps] = substitute(chunk.steps.high, self.longest)
                 return Pipeline(chunk, length, tuple(self._lane(jobs, kernel + n) for n, jobs in lanes))
@@ -132,7 +136,7 @@ class _Lister:
     def _lane(self, jobs: Iterable[Job], kernel: int) -> tuple[Command, ...]:
         """Lanes run at the same time, so each has a workspace of its own."""
         self._workspace = Buffer(DType.U8, WORKSPACE_BYTES)
-        return self._commands(jobs, kernel)
+        return self.commands_for(jobs, kernel)
 
     def _matrix(self, strided: Strided) -> Matrix:
         place, dtype = self._place(strided.buffer), strided.buffer.dtype

@@ -25,7 +25,6 @@ LEGACY_STREAM, THREAD_STREAM = 1, 2
 LEGACY_NUMBER = -1
 
 _CLUSTER_SIZES = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
-_Attribute = driver.CUdevice_attribute
 
 
 class Device:
@@ -243,22 +242,19 @@ class Device:
         for destroy, handle in iter(self._retired.take, None):
             destroy(handle)
 
-    def _attribute(self, name: str) -> int:
-        return int(
-            call(
-                driver.cuDeviceGetAttribute, getattr(_Attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self._handle
-            )
-        )
+    def attribute(self, name: str) -> int:
+        which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call(driver.cuDeviceGetAttribute, which, self._handle))
 
     def _describe(self) -> GpuTarget:
-        major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         if major < 8:
             raise DeviceError(
                 f"recurro needs compute capability 8.0 or later, and the GPU has {major}.{minor}"
             )
-        capability, shared = 10 * major + minor, self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        clusters = self._count_clusters(capability, shared) if self._attribute("CLUSTER_LAUNCH") else ()
-        return GpuTarget(capability, self._attribute("MULTIPROCESSOR_COUNT"), shared, clusters)
+        capability, shared = 10 * major + minor, self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        clusters = self._count_clusters(capability, shared) if self.attribute("CLUSTER_LAUNCH") else ()
+        return GpuTarget(capability, self.attribute("MULTIPROCESSOR_COUNT"), shared, clusters)
 
     def _count_clusters(self, capability: int, shared: int) -> tuple[tuple[int, int], ...]:
         """The driver says this only of a kernel, so it is asked about an empty one."""

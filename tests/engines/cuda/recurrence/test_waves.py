@@ -5,8 +5,7 @@ import pytest
 from onnx import compose, helper, numpy_helper
 
 import recurro
-from recurro.engines.cuda import recurrence
-from recurro.engines.cuda.recurrence import waves
+from recurro.engines.cuda.recurrence import jobs, waves
 from support.compare import assert_outputs_match
 from support.layers import Layer, optional_operands
 
@@ -26,7 +25,7 @@ def check(model, feeds, want):
 
 @pytest.mark.parametrize("scratch", [1 << 30, 60_000], ids=["whole", "ring"])
 def test_a_layer_in_chunks_is_right_at_every_length(scratch, gpu, tiny_chunks, monkeypatch):
-    monkeypatch.setattr(recurrence, "SCRATCH_BYTES", scratch)
+    monkeypatch.setattr(jobs, "SCRATCH_BYTES", scratch)
     layer = Layer("LSTM", 5, 48, {"direction": "bidirectional"}, optional_operands("LSTM"), fed=("W", "R"))
     model = recurro.compile(layer.model(), device="cuda", shapes={"X": ("T", 4, 5)})
     for steps in (20, 2, 6):

@@ -8,6 +8,7 @@ from recurro.engines.cuda.jobs import Alternatives, Chunked, Job, parted
 from recurro.engines.cuda.recurrence.emit.emitter import generate_recurrence
 from recurro.engines.cuda.recurrence.rewrite.prepare import Prepared, prepared
 from recurro.engines.cuda.recurrence.rewrite.windows import new_chunk, window
+from recurro.engines.cuda.recurrence.schedule.schedule import GpuSchedule
 from recurro.engines.cuda.recurrence.schedule.search import choose_schedule
 from recurro.engines.cuda.recurrence.schedule.slots import width_of
 from recurro.engines.cuda.recurrence.stepwise import stepwise_jobs
@@ -67,10 +68,12 @@ def _recurrence_jobs(layer: Prepared, whole: Prepared, context: CudaContext) -> 
         limits[choose_schedule(whole.kernel, whole.cores, typical, context)] = typical
     schedules = sorted(limits, key=limits.__getitem__)
     limits[schedules[-1]] = MAX_SIZE
-    choices = []
-    for schedule in schedules:
-        if schedule.exchange == "launch":
-            choices.append((limits[schedule], stepwise_jobs(layer.stepwise, schedule.cores, context)))
-        else:
-            choices.append((limits[schedule], generate_recurrence(kernel, schedule, context)))
-    return choices[0][1] if len(choices) == 1 else [Alternatives(rows, tuple(choices))]
+    choices = tuple((limits[schedule], scheduled_jobs(layer, schedule, context)) for schedule in schedules)
+    return choices[0][1] if len(choices) == 1 else [Alternatives(rows, choices)]
+
+
+def scheduled_jobs(layer: Prepared, schedule: GpuSchedule, context: CudaContext) -> list[Job]:
+    """The jobs that run the recurrence by that schedule, once its projections are done."""
+    if schedule.exchange == "launch":
+        return stepwise_jobs(layer.stepwise, schedule.cores, context)
+    return generate_recurrence(layer.kernel, schedule, context)

@@ -1,0 +1,281 @@
+"""Fits the constants of the GPU's cost model, `GpuCosts`, to timings of forced schedules.
+
+    python benchmarks/fit_gpu.py time times.json    # needs the GPU; adds what the file lacks
+    python benchmarks/fit_gpu.py fit times.json     # needs none; prints a record for engines/cuda/gpus.py
+
+A layer's regret is how much slower the schedule that a record chooses is than the quickest that was timed.
+New constants may choose schedules that were not. So paste the record, and run both commands again.
+"""
+
+import argparse
+import json
+import math
+import multiprocessing
+import random
+import sys
+from collections.abc import Container, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from problems.gpu_recurrences import FittedLayer, spread_of_layers
+from recurro.engines.cuda.gpus import GpuCosts, costs_of
+from recurro.engines.cuda.jobs import parted
+from recurro.engines.cuda.launches import LaunchLister
+from recurro.engines.cuda.recurrence.jobs import scheduled_jobs
+from recurro.engines.cuda.recurrence.schedule.costs import Estimate, StepCostModel
+from recurro.engines.cuda.recurrence.schedule.schedule import GpuSchedule
+from recurro.engines.cuda.recurrence.schedule.search import ranked_schedules
+from recurro.engines.cuda.recurrence.schedule.slots import StepSlots
+from recurro.errors import RecurroError
+from recurro.ir.dims import evaluate
+from recurro.ir.dtype import Array, DType
+from recurro.runtime.cuda.commands import Command, GpuTarget, Launch, all_commands
+
+#: The fields that are fitted. The ints are capacities and thresholds.
+FITTED = [field.name for field in fields(GpuCosts) if field.type is float]
+#: What is timed of each layer: the schedules that are expected to be best, the best of each kind of exchange,
+#: and a sample of those that are expected to be at most `FARTHEST` times slower than the best.
+BEST, SAMPLED, FARTHEST = 8, 6, 2.5
+ROUNDS = 4
+#: Changing a constant by a factor of e counts as much as this error in the log of one time. It keeps those
+#: about which the timings say little near their old values.
+STIFFNESS = 0.3
+NOISE_ELEMENTS = 1 << 22
+
+#: For each layer's name, the cycles of each schedule, by its `repr`.
+Times = dict[str, dict[str, float]]
+
+
+class Trial(NamedTuple):
+    """A schedule's commands without the projections and packing before them."""
+
+    schedule: GpuSchedule
+    commands: tuple[Command, ...]
+    #: The type and the bytes of each place.
+    places: list[tuple[DType, int]]
+    sources: dict[str, str]
+
+
+def worth_timing(ranked: Sequence[tuple[float, GpuSchedule]]) -> list[GpuSchedule]:
+    schedules = [schedule for _, schedule in ranked]
+    of_kind = {(x.exchange, x.sections > 1): x for cycles, x in ranked[::-1] if cycles < 8 * ranked[0][0]}
+    near = [x for cycles, x in ranked[BEST:] if cycles < FARTHEST * ranked[0][0]]
+    sample = random.Random(0).sample(near, min(SAMPLED, len(near)))
+    return list(dict.fromkeys([*schedules[:BEST], *of_kind.values(), *sample]))
+
+
+def trials_of(layer: FittedLayer, target: GpuTarget, known: Container[str]) -> Iterator[Trial]:
+    """The layer's schedules that are worth timing, apart from those whose `repr` is `known`."""
+    recurrence, context = layer.recurrence(target), layer.context(target)
+    for schedule in worth_timing(ranked_schedules(recurrence.kernel, recurrence.cores, layer.rows, target)):
+        if repr(schedule) not in known:
+            _, jobs = parted(scheduled_jobs(recurrence, schedule, context))
+            lister = LaunchLister(context, None)
+            commands = lister.commands_for(jobs, 0)
+            places = [(x.dtype, evaluate(x.size, {}) * x.dtype.itemsize) for x in lister.places]
+            yield Trial(schedule, commands, places, lister.sources)
+
+
+class Stopwatch:
+    """Times trials on a GPU, inside `Device.current`. Their memory holds small random numbers."""
+
+    def __init__(self, device: Any) -> None:
+        self._device, self._stream = device, device.own_stream.handle
+        values = np.random.default_rng(0).uniform(-1 / 32, 1 / 32, NOISE_ELEMENTS)
+        self._noise = {}
+        for dtype in (DType.F16, DType.F32):
+            array = values.astype(dtype.numpy)
+            self._noise[dtype] = device.reserve(array.nbytes), array.nbytes
+            device.upload(self._noise[dtype][0].handle, array, self._stream)
+            device.wait(self._stream)
+
+    def seconds(self, trial: Trial, cubins: Mapping[str, bytes]) -> float:
+        """The median time of the trial as a graph. Functions that have no cubin are compiled."""
+        from recurro.runtime.cuda.call import GpuCall
+        from recurro.runtime.cuda.faults import FaultRecord
+
+        device, faults, loaded = self._device, FaultRecord(self._device, ()), {}
+        for launch in (x for x in all_commands(trial.commands) if isinstance(x, Launch)):
+            name = launch.function
+            loaded[name] = device.load(trial.sources[name], name, launch.geometry, cubins.get(name))
+        memory = [self._filled(dtype, size) for dtype, size in trial.places]
+
+        def enqueue(stream: int) -> None:
+            addresses = [x.handle for x in memory]
+            call = GpuCall(device, lambda launch, _: loaded[launch.function], addresses, {}, faults, stream)
+            call.enqueue(trial.commands)
+
+        times = [device.time(enqueue, self._stream) for _ in range(ROUNDS)]
+        faults.raise_any()
+        return float(np.median(times[1:]))
+
+    def _filled(self, dtype: DType, size: int) -> Any:
+        memory, (noise, length) = self._device.reserve(size), self._noise.get(dtype, self._noise[DType.F32])
+        for start in range(0, size, length):
+            self._device.copy(memory.handle + start, noise.handle, min(length, size - start), self._stream)
+        return memory
+
+
+def time_layers(path: Path, count: int) -> None:
+    """Other processes compile while the GPU times. The file is saved after each layer."""
+    from recurro.runtime.cuda.device import open_device
+    from recurro.runtime.cuda.nvrtc import compile_cubin
+
+    device, layers = open_device(0), spread_of_layers(count)
+    target, times = read_times(path) if path.exists() else (device.target, {})
+    if target != device.target:
+        raise SystemExit(f"{path} has the timings of another GPU: {target}")
+    compilers = ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"))
+    try:
+        trials, cubins = {}, {}
+        for layer in layers:
+            trials[layer.name] = list(trials_of(layer, target, times.setdefault(layer.name, {})))
+            for name, source in (x for trial in trials[layer.name] for x in trial.sources.items()):
+                if name not in cubins:
+                    cubins[name] = compilers.submit(compile_cubin, source, target.capability)
+        with device.current():
+            stopwatch, hertz = Stopwatch(device), 1e3 * device.attribute("CLOCK_RATE")
+            for name, of_layer in trials.items():
+                for trial in of_layer:
+                    seconds = stopwatch.seconds(trial, {x: cubins[x].result() for x in trial.sources})
+                    times[name][repr(trial.schedule)] = round(seconds * hertz)
+                write_times(path, target, times)
+                print(f"{name}: timed {len(of_layer)} schedules", file=sys.stderr)
+    finally:
+        compilers.shutdown(cancel_futures=True)
+
+
+def write_times(path: Path, target: GpuTarget, times: Times) -> None:
+    draft = path.with_name(f"{path.name}.part")
+    draft.write_text(json.dumps({"target": asdict(target), "cycles": times}, indent=1))
+    draft.replace(path)
+
+
+def read_times(path: Path) -> tuple[GpuTarget, Times]:
+    try:
+        saved = json.loads(path.read_text())
+        target = GpuTarget(**saved["target"])
+        return replace(target, clusters=tuple((a, b) for a, b in target.clusters)), dict(saved["cycles"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise SystemExit(f"{path} was not written by `fit_gpu.py time`: {error!r}") from None
+
+
+@dataclass
+class TimedLayer:
+    """A layer's schedules, the cycles of those that were timed, and its cost models."""
+
+    layer: FittedLayer
+    schedules: list[GpuSchedule]
+    cycles: dict[GpuSchedule, float]
+    #: By whether a schedule scatters its products.
+    models: dict[bool, StepCostModel]
+
+    @staticmethod
+    def of(layer: FittedLayer, target: GpuTarget, cycles: dict[str, float]) -> "TimedLayer":
+        kernel, _, cores, _ = layer.recurrence(target)
+        schedules = [schedule for _, schedule in ranked_schedules(kernel, cores, layer.rows, target)]
+        models = {x: StepCostModel(StepSlots(kernel, cores, x), target) for x in (False, True)}
+        return TimedLayer(
+            layer, schedules, {x: cycles[repr(x)] for x in schedules if repr(x) in cycles}, models
+        )
+
+    def estimates(self, gpu: GpuCosts, schedules: Sequence[GpuSchedule]) -> Iterator[Estimate]:
+        for model in self.models.values():
+            model.gpu = gpu
+        return (self.models[x.sections > 1].estimate(x, self.layer.rows) for x in schedules)
+
+    def errors(self, gpu: GpuCosts) -> Array:
+        """The log of each timed schedule's estimate over its time."""
+        expected = [x.cycles(self.layer.steps) for x in self.estimates(gpu, list(self.cycles))]
+        return np.log(np.divide(expected, list(self.cycles.values())))
+
+    def choice(self, gpu: GpuCosts, among: Sequence[GpuSchedule]) -> GpuSchedule:
+        return among[int(np.argmin([x.merit(self.layer.steps) for x in self.estimates(gpu, among)]))]
+
+    def regret(self, gpu: GpuCosts) -> float:
+        """The time of the record's choice among the timed schedules, over that of the quickest."""
+        return self.cycles[self.choice(gpu, list(self.cycles))] / min(self.cycles.values())
+
+
+def fit(layers: Sequence[TimedLayer], start: GpuCosts, stiffness: float = STIFFNESS) -> GpuCosts:
+    """Least squares on the logs of the times, by Gauss-Newton steps in the logs of the constants."""
+
+    def record(logs: Array) -> GpuCosts:
+        values: dict[str, Any] = {}
+        for name, log in zip(FITTED, logs, strict=True):
+            most = 1.0 if name.endswith("_fraction") else math.inf
+            values[name] = min(getattr(start, name) * math.exp(log), most)
+        return replace(start, **values)
+
+    def residuals(logs: Array) -> Array:
+        gpu = record(logs)
+        return np.concatenate([*(layer.errors(gpu) for layer in layers), stiffness * logs])
+
+    logs, nudge = np.zeros(len(FITTED)), 1e-3
+    for _ in range(20):
+        now = residuals(logs)
+        slopes = np.transpose([(now - residuals(logs - nudge * x)) / nudge for x in np.eye(len(logs))])
+        step = np.clip(np.linalg.lstsq(slopes, -now)[0], -1, 1)
+        # The model takes maxima, so a whole step may overshoot.
+        loss, share = min((np.sum(residuals(logs + x * step) ** 2), x) for x in (0, 0.1, 0.25, 0.5, 1))
+        logs = logs + share * step
+        if loss >= 0.998 * np.sum(now**2):
+            break
+    fitted = record(logs)
+    rounded: dict[str, Any] = {name: float(f"{getattr(fitted, name):.3g}") for name in FITTED}
+    return replace(start, **rounded)
+
+
+def report(layers: Sequence[TimedLayer], before: GpuCosts) -> Iterator[str]:
+    """In the row "held out", each layer has constants that were fitted to the other half of the layers."""
+    after, halves = fit(layers, before), [fit(layers[n::2], before) for n in (1, 0)]
+    rows = {"before": [before] * 2, "after": [after] * 2, "held out": halves}
+    yield f"{sum(len(x.cycles) for x in layers)} schedules of {len(layers)} layers\n"
+    yield f"{'':10}{'error':>8}{'regret':>8}{'worst':>8}{'quicker':>9}{'slower':>8}{'not timed':>11}"
+    old = np.array([x.regret(before) for x in layers])
+    for name, records in rows.items():
+        pairs = [(layer, records[n % 2]) for n, layer in enumerate(layers)]
+        error = math.expm1(np.sqrt(np.mean(np.concatenate([x.errors(gpu) for x, gpu in pairs]) ** 2)))
+        regrets = np.array([x.regret(gpu) for x, gpu in pairs])
+        untimed = sum(x.choice(gpu, x.schedules) not in x.cycles for x, gpu in pairs)
+        shares = f"{error:8.1%}{math.expm1(np.log(regrets).mean()):8.1%}{regrets.max() - 1:8.1%}"
+        yield f"{name:10}{shares}{sum(regrets < old / 1.02):9}{sum(regrets > old * 1.02):8}{untimed:11}"
+    yield "\nerror: root mean square. regret: geometric mean. quicker, slower: layers, by over 2%."
+    yield "not timed: layers whose true choice has no timing, so that their regret is that of a later one.\n"
+    for layer, was in zip(layers, old, strict=True):
+        if abs(math.log((now := layer.regret(after)) / was)) > math.log(1.02):
+            yield f"{layer.layer.name:48}regret {was - 1:6.1%} -> {now - 1:6.1%}"
+    yield "\nGpuCosts("
+    yield from (f"    {name}={x}," for name, x in asdict(after).items() if x != getattr(GpuCosts(), name))
+    yield ")"
+
+
+def fit_layers(path: Path, count: int) -> None:
+    target, times = read_times(path)
+    found = (TimedLayer.of(x, target, times[x.name]) for x in spread_of_layers(count) if x.name in times)
+    if len(layers := [layer for layer in found if layer.cycles]) < 2:
+        raise SystemExit(f"{path} has timings of fewer than two layers")
+    print(f"compute capability {target.capability}, {target.processors} processors")
+    print(*report(layers, costs_of(target)), sep="\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("command", choices=["time", "fit"])
+    parser.add_argument("file", type=Path, help="the timings, as JSON")
+    parser.add_argument("--layers", type=int, default=96, help="how many layers to take (default: 96)")
+    given = parser.parse_args()
+    if given.layers < 2:
+        parser.error("--layers: expected at least 2")
+    try:
+        (time_layers if given.command == "time" else fit_layers)(given.file, given.layers)
+    except (OSError, RecurroError) as error:
+        raise SystemExit(str(error)) from None
+
+
+if __name__ == "__main__":
+    main()
