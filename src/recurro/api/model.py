@@ -27,7 +27,7 @@ MAX_COPIED_BYTES = 1 << 17
 
 
 class Model:
-    """Made by `recurro.compile` or `recurro.load`. Threads may share it, and it pickles."""
+    """A compiled model, from `recurro.compile` or `recurro.load`. Threads may share it, and it pickles."""
 
     def __init__(self, core: ModelCore) -> None:
         #: For the rest of recurro. It is no part of the public interface.
@@ -35,12 +35,12 @@ class Model:
 
     @property
     def inputs(self) -> list[TensorInfo]:
-        """Each has a `name`, a NumPy `dtype` and a `shape`, in which an open dim is a string or None."""
+        """The inputs, each with a `name`, NumPy `dtype` and `shape`. An open dim is a string or None."""
         return list(self.core.declared.inputs)
 
     @property
     def outputs(self) -> list[TensorInfo]:
-        """As the file declares them. A declared shape binds nothing."""
+        """The outputs, as the file declares them. A call may give other shapes than the declared ones."""
         return list(self.core.declared.outputs)
 
     @property
@@ -50,7 +50,7 @@ class Model:
     def run(
         self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None, stream: Any = None
     ) -> dict[str, Any]:
-        """The outputs by name, in the graph's order. The caller owns them.
+        """Runs the model, and gives the outputs by name, in the graph's order. The caller owns them.
 
         `out` holds buffers to fill, for any of the outputs. `stream` is the CUDA stream to work on.
         """
@@ -91,7 +91,7 @@ class Model:
         initial: Mapping[str, Any] | None = None,
         context: Mapping[str, int] | None = None,
     ) -> Stream:
-        """A stream of frames, in which each output named in `state` feeds its input at the next push.
+        """Makes a stream of frames, in which each output named in `state` feeds its input at the next push.
 
         States start at zero, or at `initial`. For each input named in `context`, that many trailing values of
         its last axis are put before the next frame.
@@ -108,7 +108,10 @@ class Model:
         initial: Mapping[str, Any] | None = None,
         context: Mapping[str, int] | None = None,
     ) -> Pool:
-        """Up to `capacity` streams, of which one call advances any. The other arguments are `stream`'s."""
+        """Makes a pool of up to `capacity` streams, any of which one call can advance by a frame.
+
+        The other arguments are those of `stream`.
+        """
         return Pool(self.core, States(self.core, state, initial, context), capacity)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -12,11 +12,10 @@ from recurro.errors import InputError
 
 
 def save_for(model: Model, path: Path, cpus: Sequence[Target]) -> None:
-    """With no `cpus`, the code is this machine's."""
+    """Saves a plan with code for these `cpus`, or for this machine if there are none."""
     if cpus and not _uses_cpu(model):
-        raise InputError(
-            f"code for other CPUs needs the device cpu, and the model is on {model.core.options.device}"
-        )
+        device = model.core.options.device
+        raise InputError(f"code for other CPUs needs the device cpu, and the model is on {device}")
     model.core.save(path, cpus)
 
 
@@ -46,7 +45,10 @@ def object_of(
     target: Target,
     name: str,
 ) -> ObjectAndHeader:
-    """Without `states` they are the metadata's, or else there are none: a guess would change the C entry."""
+    """Compiles a model into an object file and a header for C.
+
+    The states are the given ones or the metadata's. They are never guessed, since they change the C entry.
+    """
     _, arrays = model.core.checked_feeds(feeds, None)
     if states or METADATA_KEY in model.metadata:
         states = state_pairs(model.core, states or None)

@@ -1,4 +1,4 @@
-"""The hidden input of a random model, which each call advances."""
+"""The key of a model with random ops: a hidden input that is different in every call."""
 
 import itertools
 import os
@@ -28,7 +28,7 @@ class Keys:
 
     @property
     def entropy(self) -> int:
-        """What makes another of the same keys."""
+        """The value from which another `Keys` would give the same sequence."""
         return self._entropy ^ _process_entropy
 
     def one(self) -> Array:
@@ -36,7 +36,7 @@ class Keys:
         return np.array((call, call ^ self.entropy), np.uint64)
 
     def many(self, count: int) -> Array:
-        """What so many calls of `one` would give, stacked."""
+        """Gives the next `count` keys, stacked, as that many calls of `one` would."""
         calls = np.fromiter(self._calls, np.uint64, count)
         return calls[:, None] ^ np.array((0, self.entropy), np.uint64)
 

@@ -17,7 +17,7 @@ from recurro.printable import printable
 from recurro.runtime.interrupts import Lock
 from recurro.session import peer
 from recurro.session.options import SessionOptions, threading_of
-from recurro.session.providers import listed
+from recurro.session.providers import device_for, listed
 from recurro.session.session import LOG, InferenceSession
 
 #: The attributes of ONNX Runtime's sessions that do not depend on the model, so that a stub's will do.
@@ -74,7 +74,10 @@ def patched_init(original: Any, only: Sequence[str] | None) -> Callable[..., Non
 
 
 class PatchedSession:
-    """It comes before ONNX Runtime's class among a session's bases, and recurro's class comes after."""
+    """The mix-in that gives one of ONNX Runtime's sessions recurro's `run`.
+
+    It comes before ONNX Runtime's class among a session's bases, and recurro's class comes after.
+    """
 
     _fallback, _keeps_contents = False, True
 
@@ -89,7 +92,7 @@ class PatchedSession:
     ) -> None:
         peer.check_options(sess_options)
         asked = listed(providers, provider_options)
-        device = peer.device_of(asked)
+        device = device_for(asked, peer.refuse_if_available)
         self._threading = threading_of(SessionOptions() if sess_options is None else sess_options)
         self._open(path_or_bytes, device)
         shared = self._shared

@@ -2,7 +2,7 @@
 
 import importlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from recurro.frontends.model_file import Summary
 from recurro.plan.cache import DiskCache, digest_of
 from recurro.session.descriptions import NodeArg
 from recurro.session.options import WRITING_OPTIONS, entry_of
-from recurro.session.providers import CPU, CUDA, has_first_gpu
+from recurro.session.providers import CPU, CUDA
 from recurro.session.sharing import Shared
 
 #: It runs only nodes that call Azure's services. Builds for the CPU list it first.
@@ -39,18 +39,11 @@ def check_options(options: Any) -> None:
             raise UnsupportedError(f"its options use {key}")
 
 
-def device_of(asked: Mapping[str, Mapping[str, Any]]) -> str:
-    """Gives recurro's device for the first provider that either runtime has, or refuses that provider."""
-    available = importlib.import_module("onnxruntime").get_available_providers()
-    for name, options in asked.items():
-        if name == CPU:
-            break
-        if name == CUDA and has_first_gpu():
-            return f"cuda:{options.get('device_id', 0)}"
-        if name in available and name != _AZURE:
-            lack = "finds no GPU, or lacks its cuda extra" if name == CUDA else "does not have that provider"
-            raise UnsupportedError(f"it asks for {name}, and recurro {lack}")
-    return "cpu"
+def refuse_if_available(provider: str) -> None:
+    """Refuses a provider that recurro lacks, unless ONNX Runtime would pass over it too."""
+    if provider != _AZURE and provider in importlib.import_module("onnxruntime").get_available_providers():
+        lack = "finds no GPU, or lacks its cuda extra" if provider == CUDA else "does not have that provider"
+        raise UnsupportedError(f"it asks for {provider}, and recurro {lack}")
 
 
 def probe(open_stub: Callable[[], Any], device: str, summary: Summary) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from recurro.compiler.devices import has_gpu
@@ -40,14 +40,21 @@ def listed(providers: Providers | None, options: Sequence[Mapping[str, Any]] | N
     return found
 
 
-def device_for(providers: Mapping[str, Mapping[str, Any]]) -> str:
-    """That of the first provider that there is. As in ONNX Runtime, others are passed over with a warning."""
+def _warn_of(name: str) -> None:
+    warnings.warn(f"{name!r} is not among recurro's providers, {get_available_providers()}", stacklevel=4)
+
+
+def device_for(providers: Mapping[str, Any], pass_over: Callable[[str], None] = _warn_of) -> str:
+    """Finds the device of the first provider that recurro has, and calls `pass_over` for each one before it.
+
+    By default that warns, as ONNX Runtime does.
+    """
     for name, options in providers.items():
         if name == CPU:
             break
         if name == CUDA and has_first_gpu():
             return f"cuda:{options.get('device_id', 0)}"
-        warnings.warn(f"{name!r} is not among recurro's providers, {get_available_providers()}", stacklevel=3)
+        pass_over(name)
     return "cpu"
 
 

@@ -55,7 +55,7 @@ _lock = CompileLock()
 
 
 def shared_model(model: Path | bytes, options: Options, *, with_contents: bool) -> Shared:
-    """It is shared for as long as the caller holds the result."""
+    """Finds or compiles the model of a file. It is shared for as long as the caller holds the result."""
     digest: str | None
     if isinstance(model, bytes):
         folder, digest = None, hashlib.sha256(model).hexdigest()
@@ -81,7 +81,7 @@ def shared_model(model: Path | bytes, options: Options, *, with_contents: bool) 
 
 
 def _digest(path: Path) -> str | None:
-    """None if it cannot be read. Compiling says why."""
+    """The SHA-256 of a file, or None if it cannot be read, in which case compiling says why."""
     try:
         status = path.stat()
         changed = max(status.st_ctime_ns, status.st_mtime_ns)

@@ -45,7 +45,7 @@ class Pool:
         return self._slots.capacity
 
     def __len__(self) -> int:
-        """The streams that are open."""
+        """The number of streams that are open."""
         return self._slots.open_count
 
     def __bool__(self) -> bool:
@@ -61,7 +61,7 @@ class Pool:
         )
 
     def open(self, state: Mapping[str, Any] | None = None) -> int:
-        """The id of a new stream, which no stream of this pool had before.
+        """Opens a new stream and gives its id, which no stream of this pool had before.
 
         It starts from the initial state, but for the entries of `state`, which any pool or stream may give.
         """

@@ -1,6 +1,6 @@
 """Segments that drive an If, a Loop, a Scan or a SequenceMap from the host, and run compiled regions.
 
-They serve where shapes change from pass to pass or with the branch, or where a region has to be cut.
+They are used where shapes change from pass to pass or with the branch, or where a region has to be cut.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,6 +23,8 @@ _UNREAD = np.array(False)
 
 
 class HostDriven:
+    """A segment of one control-flow node, whose regions are segments that the host calls."""
+
     def __init__(self, graph: IRGraph, engine: str, compiled: Callable[[IRGraph], Segment]) -> None:
         self.graph = graph
         (self._node,) = graph.nodes
@@ -81,7 +83,7 @@ class HostIf(HostDriven):
 
 
 class HostLoop(HostDriven):
-    """A sequence that the body only appends to stays here, and the body gives just the new element."""
+    """Drives a Loop. If its body only appends to a sequence, it is made to give just the new element."""
 
     def _bodies(self) -> Sequence[IRGraph]:
         from recurro.ops.composites.control.carries import appended_to_sequences

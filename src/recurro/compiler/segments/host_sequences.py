@@ -1,4 +1,7 @@
-"""The ops on sequences and optionals, for those that exist at run time: as lists of arrays, and as None."""
+"""Runs the ops on sequences and optionals that have to exist at run time.
+
+On the host a sequence is a list of arrays, and an optional that holds nothing is None.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,7 +29,7 @@ _KINDS: Mapping[type, tuple[type, str]] = {
 
 
 class HostOp:
-    """A segment of one such node. It changes none of its operands."""
+    """A segment of one node on sequences or optionals. It changes none of its operands."""
 
     def __init__(self, graph: IRGraph, engine: str) -> None:
         self.graph = graph
@@ -78,7 +81,7 @@ def _erase(sequence: list[Array], position: Array | None = None) -> list[Array]:
 
 
 def _split(x: Array, split: Array | None = None, *, axis: int = 0, keepdims: bool = True) -> list[Array]:
-    """The builder `split_to_sequence` says how `keepdims` and `split` go together."""
+    """Splits a tensor into a sequence. The builder `split_to_sequence` explains `keepdims` and `split`."""
     axis, sizes = axis_of(axis, x.ndim), [1] if split is None else _integers(split, "split")
     length, is_one_size = x.shape[axis], split is None or not split.ndim
     if min(sizes, default=0) < is_one_size or not (is_one_size or sum(sizes) == length):
@@ -125,7 +128,7 @@ def _step_numbers(x: Any, *, axes: tuple[int, ...]) -> Any:
     return np.arange(np.prod(shape, dtype=np.int64)).reshape(shape)
 
 
-#: Each takes what the builder of its name does.
+#: The function for each op. It takes the same arguments as the builder of that name.
 HOST_OPS: Mapping[str, Callable[..., Any]] = {
     "identity": lambda x: x,
     "sequence_empty": lambda dtype=None: [],
