@@ -75,7 +75,7 @@ def test_a_recording_that_cannot_be_read_is_reported_and_stops_no_other(
 def test_each_worker_makes_one_model_and_compiles_it_once(client, recordings, totals):
     def work(model, path):
         totals(model, path)
-        return os.getpid(), id(model), id(model.core.runner.latest_lifted.latest)
+        return os.getpid(), id(model), id(model.core.runner.latest_lifted.cache.latest)
 
     make = functools.partial(recurro.compile, parse_model(GRAPH, {"w": W, "zero": [0]}))
     seen = {result.value for result in map_recordings(work, make, recordings, progress=False)}

@@ -7,7 +7,7 @@ import pytest
 import recurro
 from problems.real_models import model_feeds, model_path
 from recurro.cli import main
-from recurro.compiler.pipeline import optimised
+from recurro.compiler.pipeline import Request, run_passes
 from recurro.engines.cpu import CpuEngine
 from recurro.engines.cpu.llvm.assembler import assemble
 from recurro.engines.cpu.machine.instruction_sets import X86_64
@@ -101,5 +101,7 @@ def test_bytes_are_multiplied_four_at_a_time(name, instructions, monkeypatch):
     monkeypatch.setattr("recurro.engines.cpu.engine.assemble", assembled)
     model, feeds, _ = integer_products()
     ports = [Port(name, DType.of(x.dtype), x.shape) for name, x in feeds.items()]
-    CpuEngine(1, TARGETS[name]).cross_compile(*optimised(import_model(model), ports, {}, None, {}))
+    engine = CpuEngine(1, TARGETS[name])
+    unit = run_passes(Request(import_model(model), ports, {}), engine=lambda: engine, emits=False)
+    engine.cross_compile(unit.program, unit.signature)
     assert instructions in texts[0]

@@ -121,7 +121,7 @@ def test_no_name_reaches_generated_code_and_no_index_goes_unchecked(device, requ
     codes = [
         variant.compiled.code
         for segment, _ in compiled.core.runner.engine_segments()
-        for variant in segment.variants
+        for variant in segment.cache.variants
     ]
     assert len(codes) == 2 and all(code and not re.search("(?i)evil", code) for code in codes)
     assert "\x1b" not in str(compiled.explain())

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from recurro.compiler.pipeline import generate
 from recurro.engines.reference import Interpreter, ReferenceEngine
 from recurro.errors import UnsupportedError
 from recurro.ir.guards import Guards
@@ -49,7 +50,7 @@ class Problem:
             tuple(Port(f"p{n}", x.dtype, x.shape) for n, x in enumerate(xs))
             for xs in (graph.inputs, graph.outputs)
         )
-        executable = engine.compile(graph, Signature(*ports)).executable
+        executable = generate(graph, Signature(*ports), engine).executable
         feeds = [np.array(x, order="C") for x in feeds]
         return executable.run(feeds, self.draft.sizes, [None] * len(graph.outputs), None)
 

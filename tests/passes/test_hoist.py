@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from recurro.compiler.pipeline import generate
 from recurro.engines.reference import Interpreter, ReferenceEngine
 from recurro.ir.dims import Symbol
 from recurro.ir.graph import TensorType
@@ -32,7 +33,7 @@ def check_hoisted(draft, following, yields, engine=None, chunk=4, lengths=(1, 4,
     ports = (
         tuple(Port(f"v{n}", x.dtype, x.shape) for n, x in enumerate(xs)) for xs in (inputs, graph.outputs)
     )
-    executable = (engine or ReferenceEngine()).compile(graph, Signature(*ports)).executable
+    executable = generate(graph, Signature(*ports), engine or ReferenceEngine()).executable
     for length in lengths:
         frames, state, rows = draft.numbers((length, *body.inputs[count].shape)), draft.feeds[:count], []
         got = executable.run([*state, frames], {STEPS: length}, [None] * len(graph.outputs), None)

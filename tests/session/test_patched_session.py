@@ -274,7 +274,7 @@ def test_a_session_that_asks_for_the_gpu_runs_there(tmp_path):
 def test_any_fault_of_recurros_hands_over_with_the_weights_that_were_opened(tmp_path, monkeypatch, caplog):
     _, session = both(saved(tmp_path / "m.onnx", 7))
     saved(tmp_path / "m.onnx", 3)
-    monkeypatch.setattr("recurro.compiler.store.code_store.CodeStore.obtain", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("recurro.compiler.variants.cache.VariantCache.obtain", lambda *arguments: 1 / 0)
     assert run(session) == run(session) == (7 * X).tolist()
     (line,) = caplog.messages
     assert "ZeroDivisionError" in line

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from recurro.compiler.pipeline import generate
 from recurro.engines.cpu import CpuEngine
 from recurro.engines.reference import ReferenceEngine
 from recurro.ir.dims import Expr, Symbol, evaluate
@@ -49,7 +50,7 @@ class Draft:
     def check(self, outputs, engine):
         """The engine gives what NumPy does. Returns what it compiled."""
         graph, signature = self.finish(outputs)
-        reference, compiled = (e.compile(graph, signature) for e in (ReferenceEngine(), engine))
+        reference, compiled = (generate(graph, signature, e) for e in (ReferenceEngine(), engine))
         sizes = {symbol: self.sizes[symbol] for symbol in signature.symbols}
         want, got = (
             x.executable.run(self.feeds, sizes, [None] * len(outputs), None) for x in (reference, compiled)

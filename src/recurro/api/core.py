@@ -11,10 +11,10 @@ import numpy as np
 from recurro.api.arrays import as_array, check_names, checked_input, require_dict, require_path
 from recurro.compiler.options import Options
 from recurro.compiler.random_keys import KEY, Keys
-from recurro.compiler.segments.lifts import LiftedSegment
+from recurro.compiler.segments.lifted_segment import LiftedSegment
 from recurro.compiler.segments.runner import Runner, with_defaults_fed
 from recurro.compiler.store.code_store import CodeStore
-from recurro.compiler.store.lazy_source import LazySource, blueprint_of, once
+from recurro.compiler.store.lazy_source import LazySource, lazy_source_of, once
 from recurro.compiler.store.plans import Plan, loading
 from recurro.compiler.transfers import fill, overlap
 from recurro.compiler.variants.variant import no_short_way
@@ -39,7 +39,7 @@ class ModelCore:
     def __init__(self, source: Source | LazySource, options: Options, store: CodeStore | None = None) -> None:
         """Without a `store`, all its code is compiled afresh."""
         #: The inputs, outputs and metadata, which are known without reading the graph.
-        self.declared = blueprint_of(source) if isinstance(source, Source) else _renewing(source)
+        self.declared = lazy_source_of(source) if isinstance(source, Source) else _renewing(source)
         self.options, self.store = options, store or CodeStore(options)
         self.gpu = self.store.engines.gpu
         self.has_gpu = self.gpu is not None
@@ -158,7 +158,7 @@ class ModelCore:
         return pack_plan(writer, self.source, self.options, self.runners.values(), cpus)
 
     def _add_runner(self, replaced: frozenset[str]) -> Runner:
-        blueprint = blueprint_of(with_defaults_fed(self.source, replaced))
+        blueprint = lazy_source_of(with_defaults_fed(self.source, replaced))
         runner = Runner(blueprint, self.store, tuple(sorted(replaced)))
         self.runners = dict([*self.runners.items(), (replaced, runner)][-MAX_OVERRIDE_SETS:])
         return runner
@@ -179,5 +179,5 @@ def _unpickled(data: bytes, identity: str | None, jit: bool) -> ModelCore:
     with loading(name):
         plan = Plan(from_bytes(data, Kind.PLAN), name)
         return ModelCore(
-            plan.blueprint, plan.options, CodeStore(plan.options, identity, plan, trusted=True, jit=jit)
+            plan.declared, plan.options, CodeStore(plan.options, identity, plan, trusted=True, jit=jit)
         )

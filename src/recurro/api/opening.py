@@ -31,6 +31,8 @@ class Describing(Protocol):
 
     def _as_source(self) -> Source: ...
 
+    def _identity(self, source: Source) -> str | None: ...
+
 
 @taking_memory
 def compile(
@@ -62,8 +64,8 @@ def compile(
 def compile_import(importing: CachedImport, asked: Options) -> Model:
     if plan := importing.find(asked):
         options = replace(asked, shapes=plan.options.shapes)
-        supply = CodeStore(options, importing.identity, plan, trusted=True)
-        return Model(ModelCore(plan.blueprint, options, supply))
+        store = CodeStore(options, importing.identity, plan, trusted=True)
+        return Model(ModelCore(plan.declared, options, store))
 
     from recurro.passes.narrow import check_range
     from recurro.passes.specialise import check_declared
@@ -71,10 +73,10 @@ def compile_import(importing: CachedImport, asked: Options) -> Model:
     source = importing.source()
     options = replace(asked, shapes=spread(source.inputs, asked.shapes))
     source = replace(source, inputs=narrowed(source.inputs, asked.shapes))
-    supply = CodeStore(options, importing.identity)
+    store = CodeStore(options, importing.identity)
     check_declared(source)
     check_range(source.graph, options.precision)
-    core = ModelCore(source, options, supply)
+    core = ModelCore(source, options, store)
     importing.keep(asked, options, core.runner)
     return Model(core)
 
@@ -106,19 +108,19 @@ def load(
             dropped = options.device.startswith("cuda") and not on_gpu
             options = replace(options, device=device, precision=None if dropped else options.precision)
         identity = plan.container.checksum.hex() if has_a_name(path) else None
-        supply = CodeStore(options, identity, plan, trusted=trusted, jit=jit)
-        return Model(ModelCore(plan.blueprint, options, supply))
+        store = CodeStore(options, identity, plan, trusted=trusted, jit=jit)
+        return Model(ModelCore(plan.declared, options, store))
 
 
 def _compile_graph(graph: Describing, asked: Options) -> Model:
-    """Compiles a graph with its named dims symbolic. Its weights come from memory, so it is not cached."""
+    """Compiles a graph with its named dims symbolic."""
     from recurro.passes.narrow import check_range
 
     source = graph._as_source()
     check_range(source.graph, asked.precision)
     source = replace(source, inputs=narrowed(source.inputs, asked.shapes))
     options = replace(asked, shapes={info.name: info.shape or () for info in source.inputs})
-    return Model(ModelCore(source, options))
+    return Model(ModelCore(source, options, CodeStore(options, graph._identity(source))))
 
 
 def _rules(placement: str | os.PathLike[str] | Mapping[str, Any] | None) -> tuple[Rule, ...]:

@@ -1,10 +1,10 @@
 """Opens the engines that a model's options ask for."""
 
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from recurro.compiler.options import Options
-from recurro.engines.engine import Engine
+from recurro.engines.engine import NativeEngine
 from recurro.errors import DeviceError, InputError, UnsupportedError
 from recurro.ir.signature import Signature
 from recurro.runtime import abi, machine
@@ -15,13 +15,16 @@ from recurro.runtime.weights import WeightStore
 
 if TYPE_CHECKING:
     from recurro.engines.cuda import CudaEngine
+    from recurro.engines.reference import ReferenceEngine
+    from recurro.engines.schedule import Scheduler
 
+Engine: TypeAlias = "NativeEngine | ReferenceEngine"
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 MAX_THREADS = 1024
 
 
 class Engines:
-    """One engine of each name in the device and the placement. One is imported only to compile."""
+    """The engines that the device and the placement name. The CPU's is imported only when it must compile."""
 
     def __init__(self, options: Options) -> None:
         device, threads, precision = options.device, options.threads, options.precision
@@ -44,15 +47,29 @@ class Engines:
         self._loader = NativeLoader(threads, options.spinning)
         self.weights = self._loader.weights
         self._cuda = None if self.gpu is None else _open_cuda(self.gpu, precision, self.weights)
-        self._open: dict[str, Engine] = {} if self._cuda is None else {"cuda": self._cuda}
+        self._schedule, self._open = options.schedule, dict[str, Engine]()
 
-    def __getitem__(self, name: str) -> Engine:
-        if name not in self._open:
-            self._open.setdefault(name, _open_cpu(self._loader) if name == "cpu" else _open_reference())
+    def open(self, name: str | None = None) -> Engine:
+        """The engine of that name, or by default the device's."""
+        if (name := name or self.default) not in self._open:
+            self._open.setdefault(name, self._new(name))
         return self._open[name]
 
+    def scheduler(self) -> "Scheduler | None":
+        """What offers the device's schedules. The reference engine has no choice of them."""
+        if self.gpu is not None:
+            from recurro.engines.cuda.knobs import CudaScheduler
+
+            return CudaScheduler(self.gpu)
+        if self.default != "cpu":
+            return None
+        import_whole("recurro.engines.cpu.knobs")
+        from recurro.engines.cpu.knobs import CpuScheduler
+
+        return CpuScheduler()
+
     def offers(self, name: str) -> frozenset[str]:
-        """Saved code runs if its needs are among these."""
+        """The features of this machine. Saved code runs if its needs are among them."""
         return self._cuda.offers if self._cuda and name == "cuda" else machine.offers()
 
     def description(self, name: str) -> tuple[object, ...]:
@@ -65,29 +82,29 @@ class Engines:
             return self._cuda.load(signature, image.launches, image.cubins)
         return self._loader.load(signature, image, kernels, None)
 
+    def _new(self, name: str) -> Engine:
+        if self._schedule and (scheduler := self.scheduler()):
+            return scheduler.engine(*self._schedule)
+        if self._cuda and name == "cuda":
+            return self._cuda
+        import_whole(f"recurro.engines.{name}")
+        if name == "cpu":
+            from recurro.engines.cpu import CpuEngine
+
+            return CpuEngine(loader=self._loader)
+        from recurro.engines.reference import ReferenceEngine
+
+        return ReferenceEngine()
+
 
 def check_device(device: Any, threads: Any) -> int:
-    """Opens nothing. It gives the index of the GPU that is named, or 0."""
+    """Checks both without opening anything, and gives the index of the GPU that is named, or 0."""
     named = isinstance(device, str) and re.fullmatch(r"cpu|reference|cuda(?::([0-9]{1,9}))?", device)
     if not named:
         raise InputError(f"device: expected 'cpu', 'cuda', 'cuda:N' or 'reference', got {device!r:.80}")
     if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
         raise InputError(f"threads: expected None or an int from 1 to {MAX_THREADS}, got {threads!r:.80}")
     return int(named[1] or 0)
-
-
-def _open_cpu(loader: NativeLoader) -> Engine:
-    import_whole("recurro.engines.cpu")
-    from recurro.engines.cpu import CpuEngine
-
-    return CpuEngine(loader=loader)
-
-
-def _open_reference() -> Engine:
-    import_whole("recurro.engines.reference")
-    from recurro.engines.reference import ReferenceEngine
-
-    return ReferenceEngine()
 
 
 def _open_cuda(index: int, precision: str | None, weights: WeightStore | None = None) -> "CudaEngine":

@@ -3,18 +3,22 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from recurro.compiler.variants.history import Shapes
 from recurro.errors import InputError
 from recurro.ir.dims import MAX_SIZE
 from recurro.ir.source import TensorInfo
 
 ENGINES = ("cpu", "cuda", "reference", "fallback")
+#: The dims that the user has given for inputs, by name. A string is a symbol, and None says nothing.
+Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
 
 
 class Rule(NamedTuple):
-    """Of a placement. A node has to match `op` and the shell pattern `name`, where they are given."""
+    """One rule of a placement, which sends nodes to an engine.
+
+    A node has to match `op` and the shell pattern `name`, where they are given.
+    """
 
     engine: str
     op: str | None = None
@@ -23,19 +27,23 @@ class Rule(NamedTuple):
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `recurro.compile`, or what stands for them in a built graph or a layer."""
+
     device: str
-    threads: int | None
-    precision: str | None
-    shapes: Shapes
-    placement: tuple[Rule, ...]
-    fallback: bool
-    #: None is the usual ones.
+    threads: int | None = None
+    precision: str | None = None
+    shapes: Shapes = field(default_factory=dict)
+    placement: tuple[Rule, ...] = ()
+    fallback: bool = False
+    #: The names of graph passes to run in place of the usual ones.
     passes: tuple[str, ...] | None = None
+    #: The name of a schedule that overrules the engine's cost models, and the values of its knobs.
+    schedule: tuple[str, Mapping[str, int]] | None = None
     #: Whether idle workers spin for a moment before they sleep. It shapes no code, so it is in no cache key.
     spinning: bool = field(default=True, repr=False)
 
     def precision_on(self, engine: str) -> str | None:
-        """What the passes round weights to. A GPU decides for each product."""
+        """The precision that the passes round weights to. A GPU's engine decides for each product."""
         return None if engine == "cuda" else self.precision
 
 

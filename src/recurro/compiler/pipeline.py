@@ -1,20 +1,26 @@
-"""Takes one source graph through specialising, the passes and an engine."""
+"""The one way from a source graph to machine code. `run_passes` lists every pass, in order."""
 
 import os
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 from recurro.compiler.debug import CODE, GRAPHS, PASSES, trace
-from recurro.compiler.variants.history import Read
-from recurro.engines.engine import Compiled, Engine
+from recurro.compiler.devices import Engine
+from recurro.engines.engine import Compiled
+from recurro.engines.reference import ReferenceEngine
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import Array
 from recurro.ir.graph import IRGraph
 from recurro.ir.guards import Guards
-from recurro.ir.signature import Port, Signature
+from recurro.ir.signature import Port, Read, Signature
 from recurro.ir.source import Source
 from recurro.ir.text import to_text
+from recurro.lower.kernels import Program, all_steps
+from recurro.lower.program import fuse, translate_graph
+from recurro.lower.text import describe
+from recurro.lower.verify import verify_program
 from recurro.ops.verify import verify
 from recurro.passes.combine import COMBINE
 from recurro.passes.dead_code import remove_dead_code
@@ -22,61 +28,137 @@ from recurro.passes.narrow import WEIGHT_DTYPES, narrow_weights
 from recurro.passes.simplify import SIMPLIFY
 from recurro.passes.specialise import specialise
 
+#: The passes that take a graph of primitives to a simpler one, by the names that `--passes` takes.
 GRAPH_PASSES: Mapping[str, Callable[[IRGraph, Guards], IRGraph]] = {
     "simplify": SIMPLIFY.apply,
-    "combine": COMBINE.apply,
     "dead-code": remove_dead_code,
+    "combine": COMBINE.apply,
 }
 #: Combining comes after the passes that settle how often each value is used.
 DEFAULT_PASSES = ("simplify", "dead-code", "combine")
 ELEMENTS_SHOWN = 8
 
 
-def optimised(
-    source: Source,
-    ports: Sequence[Port],
-    hints: Mapping[Symbol, int],
-    read: Read | None,
-    baked: Mapping[int, Array],
-    passes: Sequence[str] | None = None,
-    varying: Collection[int] = (),
+class Request(NamedTuple):
+    """A source graph and the call to compile it for. The fields are the arguments of `specialise`."""
+
+    source: Source
+    ports: Sequence[Port]
+    hints: Mapping[Symbol, int]
+    read: Read | None = None
+    baked: Mapping[int, Array] | None = None
+    varying: Collection[int] = ()
+
+
+class Unit(NamedTuple):
+    """One variant on its way through the pipeline: a graph of primitives, and what has been made of it.
+
+    `guards` gathers what the passes assume about the symbols. The signature repeats that after each pass.
+    """
+
+    graph: IRGraph
+    signature: Signature
+    guards: Guards
+    program: Program | None = None
+    compiled: Compiled | None = None
+
+    @property
+    def code(self) -> Compiled:
+        assert self.compiled is not None
+        return self.compiled
+
+
+Pass: TypeAlias = Callable[[Unit], Unit]
+
+
+def run_passes(
+    start: Request | Unit,
+    *,
+    differentiate: Pass | None = None,
+    simplifying: Sequence[str] | None = None,
     precision: str | None = None,
-) -> tuple[IRGraph, Signature]:
-    """A `precision` of 16 bits rounds the weights."""
-    start = time.perf_counter()
-    graph, signature = specialise(source, ports, hints, read, baked, varying)
-    guards = Guards(hints, signature.guards)
-    start = after_pass("specialise", start, graph, guards)
-    for name in DEFAULT_PASSES if passes is None else passes:
-        graph = GRAPH_PASSES[name](graph, guards)
-        start = after_pass(name, start, graph, guards)
-    if precision in WEIGHT_DTYPES:
-        graph = narrow_weights(graph, guards, WEIGHT_DTYPES[precision], source.graph)
-        after_pass("narrow", start, graph, guards)
-    outputs = (replace(port, shape=x.shape) for port, x in zip(signature.outputs, graph.outputs, strict=True))
-    return graph, Signature(signature.inputs, tuple(outputs), guards.recorded)
+    lift: tuple[str, Pass] | None = None,
+    lay_out: Callable[[Signature], Signature] | None = None,
+    engine: Callable[[], Engine] | None = None,
+    emits: bool = True,
+) -> Unit:
+    """Takes a request through the passes that the arguments ask for. A `Unit` goes on from an earlier run.
+
+    `simplifying` names graph passes in place of the usual ones. A `precision` of 16 bits rounds the weights.
+    `lift` is `hoist` or `batch`, with its name. `lay_out` says how the caller holds the inputs and outputs.
+    Without an `engine` the run ends with the graph, and unless it `emits` code, with the lowered program.
+    """
+    watch = _Watch()
+    if isinstance(start, Request):
+        graph, signature = specialise(*start)
+        unit = watch.graph("specialise", Unit(graph, signature, Guards(start.hints, signature.guards)))
+    else:
+        unit = start
+    if differentiate:
+        unit = watch.graph("differentiate", differentiate(unit))
+    for name in DEFAULT_PASSES if simplifying is None else simplifying:
+        unit = watch.graph(name, unit._replace(graph=GRAPH_PASSES[name](unit.graph, unit.guards)))
+    if precision in WEIGHT_DTYPES and isinstance(start, Request):
+        graph = narrow_weights(unit.graph, unit.guards, WEIGHT_DTYPES[precision], start.source.graph)
+        unit = watch.graph("narrow", unit._replace(graph=graph))
+    if lift:
+        unit = watch.graph(lift[0], lift[1](unit))
+    if lay_out:
+        unit = unit._replace(signature=lay_out(unit.signature))
+    if engine is None:
+        return unit
+
+    target = engine()
+    if isinstance(target, ReferenceEngine):
+        return watch.code(target, unit, target.compile(unit.graph, unit.signature))
+    program = watch.program("lower", translate_graph(unit.graph, unit.signature, target.lowering))
+    program = watch.program("fuse", fuse(program))
+    for name, rewrite in target.rewrites.items():
+        program = watch.program(name, replace(program, steps=tuple(rewrite(program.steps))))
+    unit = unit._replace(program=program)
+    return watch.code(target, unit, target.compile(program, unit.signature)) if emits else unit
 
 
-def generated(graph: IRGraph, signature: Signature, engine: Engine) -> Compiled:
-    start = time.perf_counter()
-    compiled = engine.compile(graph, signature)
-    trace(PASSES, lambda: f"recurro: {engine.name}: {len(compiled.kernels)} kernels, {_since(start)}")
-    trace(GRAPHS, lambda: f"guards: {', '.join(map(str, signature.guards)) or 'none'}")
-    trace(CODE, lambda: compiled.code)
-    return compiled
+def generate(graph: IRGraph, signature: Signature, engine: Engine) -> Compiled:
+    """Gives an engine's code for a graph of primitives that needs no more passes."""
+    return run_passes(Unit(graph, signature, Guards()), simplifying=(), engine=lambda: engine).code
 
 
 def graph_text(graph: IRGraph) -> str:
     return to_text(graph, max_elements=ELEMENTS_SHOWN)
 
 
-def after_pass(name: str, start: float, graph: IRGraph, guards: Guards) -> float:
-    trace(PASSES, lambda: f"recurro: {name}: {sum(1 for _ in graph.walk())} nodes, {_since(start)}")
-    trace(GRAPHS, lambda: graph_text(graph))
-    if os.environ.get("RECURRO_VERIFY") == "1":
-        verify(graph, Guards(guards.hints, guards.recorded))
-    return time.perf_counter()
+class _Watch:
+    """Sees the result of each pass: it prints it for RECURRO_DEBUG, and checks it for RECURRO_VERIFY."""
 
+    def __init__(self) -> None:
+        self._start, self._verifies = time.perf_counter(), os.environ.get("RECURRO_VERIFY") == "1"
 
-def _since(start: float) -> str:
-    return f"{(time.perf_counter() - start) * 1e3:.1f} ms"
+    def graph(self, name: str, unit: Unit) -> Unit:
+        """Also brings the signature's outputs and guards up to date."""
+        graph, signature, guards = unit[:3]
+        self._say(name, lambda: f"{sum(1 for _ in graph.walk())} nodes", lambda: graph_text(graph))
+        if self._verifies:
+            verify(graph, Guards(guards.hints, guards.recorded))
+        outputs = (replace(x, shape=y.shape) for x, y in zip(signature.outputs, graph.outputs, strict=True))
+        return Unit(graph, Signature(signature.inputs, tuple(outputs), guards.recorded), guards)
+
+    def program(self, name: str, program: Program) -> Program:
+        self._say(
+            name, lambda: f"{sum(1 for _ in all_steps(program.steps))} steps", lambda: describe(program)
+        )
+        if self._verifies:
+            verify_program(program)
+        return program
+
+    def code(self, engine: Engine, unit: Unit, compiled: Compiled) -> Unit:
+        guards = ", ".join(map(str, unit.signature.guards)) or "none"
+        self._say(engine.name, lambda: f"{len(compiled.kernels)} kernels", lambda: f"guards: {guards}")
+        trace(CODE, lambda: compiled.code)
+        return unit._replace(compiled=compiled)
+
+    def _say(self, name: str, size: Callable[[], str], text: Callable[[], str]) -> None:
+        milliseconds = (time.perf_counter() - self._start) * 1e3
+        trace(PASSES, lambda: f"recurro: {name}: {size()}, {milliseconds:.1f} ms")
+        trace(GRAPHS, text)
+        self._start = time.perf_counter()

@@ -18,6 +18,10 @@ def on_host(value: Any, stream: int | None) -> Any:
     return value.to_host(stream) if is_on_gpu(value) else value
 
 
+def elements_of(value: Any, stream: int | None) -> list[int]:
+    return list(map(int, on_host(value, stream).ravel().tolist()))
+
+
 def copied(value: Any, gpu: int | None, stream: int | None) -> Any:
     """A copy that aliases nothing: on that GPU, if one is given and can hold the value."""
     if value is None or isinstance(value, list):

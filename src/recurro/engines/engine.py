@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from recurro.ir.dims import Symbol
-from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Signature
 from recurro.runtime.executable import Executable, Image
+
+if TYPE_CHECKING:
+    from recurro.lower.kernels import Program, Rewrites
+    from recurro.lower.translate.block import LoweringOptions
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,17 @@ class Compiled:
     setup: "Compiled | None" = None
 
 
-class Engine(Protocol):
-    """One instance serves all the variants of a model, which share packed weights through it."""
+class NativeEngine(Protocol):
+    """An engine that generates code. One instance serves all the variants of a model."""
 
     @property
     def name(self) -> str: ...
 
-    def compile(self, graph: IRGraph, signature: Signature) -> Compiled:
-        """`graph` is of primitives, and has an input and an output for each of the signature's ports."""
+    @property
+    def lowering(self) -> "LoweringOptions": ...
+
+    @property
+    def rewrites(self) -> "Rewrites": ...
+
+    def compile(self, program: "Program", signature: Signature) -> Compiled:
+        """Generates and loads the code of a program that was lowered and rewritten as the engine asks."""

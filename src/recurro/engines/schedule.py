@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from recurro.engines.engine import Engine
+from recurro.engines.engine import NativeEngine
 from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Signature
 
@@ -39,12 +39,8 @@ class Schedule:
 
 
 class Scheduler(Protocol):
-    @property
-    def machine(self) -> str:
-        """All that a timing depends on."""
-
     def offered(self, graph: IRGraph, signature: Signature) -> Iterator[Schedule]:
         """`AUTO`, and then those that give this graph other code, the most promising first."""
 
-    def engine(self, schedule: str, knobs: Mapping[str, int]) -> Engine:
+    def engine(self, schedule: str, knobs: Mapping[str, int]) -> NativeEngine:
         """A knob that is left out has its default."""

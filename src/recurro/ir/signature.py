@@ -1,12 +1,16 @@
 """The calls that one compiled variant accepts, and what it returns for them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
 from recurro.ir.dims import Dim, Shape, Symbol, as_symbol, evaluate
 from recurro.ir.dtype import DType
 from recurro.ir.guards import Guard
+
+#: Gives the elements of the input at a position, in row-major order.
+Read: TypeAlias = Callable[[int], Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,11 @@ class Signature:
         found = (as_symbol(dim) for port in self.inputs for dim in port.dims)
         return tuple(dict.fromkeys(symbol for symbol in found if symbol is not None))
 
-    def match(
-        self, shapes: Sequence[tuple[int, ...]], read: Callable[[int], Sequence[int]]
-    ) -> dict[Symbol, int] | None:
+    def holds(self, sizes: Mapping[Symbol, int]) -> bool:
+        """Whether its guards hold for these values of its symbols."""
+        return all(guard.holds(sizes) for guard in self.guards)
+
+    def match(self, shapes: Sequence[tuple[int, ...]], read: Read) -> dict[Symbol, int] | None:
         """The symbols' values for inputs of these shapes, or None if the variant does not accept them.
 
         `read(n)` gives the elements of input n, and is called only where they were specialised on.
@@ -65,7 +71,7 @@ class Signature:
                 sizes.setdefault(symbol, value)
         accepted = (
             all(symbol.low <= value <= evaluate(symbol.high, sizes) for symbol, value in sizes.items())
-            and all(guard.holds(sizes) for guard in self.guards)
+            and self.holds(sizes)
             and all(evaluate(dim, sizes) == value for dim, value in pairs)
         )
         return sizes if accepted else None

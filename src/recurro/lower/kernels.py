@@ -239,6 +239,8 @@ class Branch:
 Kernel: TypeAlias = Map | Contraction | Recurrence
 Step: TypeAlias = Kernel | Loop | Branch
 S = TypeVar("S", bound=Step)
+#: An engine's own passes over the steps of a program, by name and in order.
+Rewrites: TypeAlias = Mapping[str, Callable[[Sequence[Step]], Iterable[Step]]]
 
 
 @dataclass(frozen=True, eq=False)

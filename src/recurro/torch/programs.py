@@ -11,9 +11,12 @@ from typing import Any
 
 import torch
 
+from recurro.compiler.options import Options
 from recurro.compiler.segments.report import Explanation, explain
 from recurro.compiler.segments.segment import PlacedKernel
+from recurro.compiler.store.code_store import CodeStore
 from recurro.compiler.variants.jobs import Shapes
+from recurro.compiler.variants.passes import Differentiation
 from recurro.compiler.variants.training import Trainable
 from recurro.errors import InputError
 from recurro.frontends.torch.sketch import hint_of
@@ -68,9 +71,7 @@ class LayerProgram:
         ]
         sizes: dict[Any, Any] = {as_symbol(dim): size for dim, size in reversed(dims)}
         # Asking these of symbolic sizes makes them guards of torch's too.
-        if not all(evaluate(dim, sizes) == size for dim, size in dims) or not all(
-            x.holds(sizes) for x in signature.guards
-        ):
+        if not all(evaluate(dim, sizes) == size for dim, size in dims) or not signature.holds(sizes):
             raise InputError(f"the shapes {_hints(inputs)} do not suit the layer")
         return [
             inputs[0].new_empty(
@@ -90,7 +91,7 @@ class LayerProgram:
     def flops(self, inputs: Tensors, wrt: tuple[int, ...], seeds: Tensors | None) -> int:
         """The arithmetic in the products of the forward pass, or with `seeds` of the backward pass."""
         shapes, seeded = _hints(inputs), None if seeds is None else given_among(seeds)
-        return self._trainable(inputs, wrt).derivative(shapes).flops(shapes, seeded)
+        return self._trainable(inputs, wrt).flops(shapes, seeded)
 
     def explain(self) -> Explanation:
         assert self.latest is not None
@@ -108,8 +109,10 @@ class LayerProgram:
                 raise InputError(f"expected tensors on the CPU or a CUDA device, got one on {device}")
             name = str(device) if device.type == "cuda" else "cpu"
             # Torch's CPU layers let the caller write to y before the backward pass, and cuDNN's do not.
-            made = Trainable(self.source, wrt, device=name, threads=threads, copies_outputs=name == "cpu")
-            self._trainables.setdefault(key, made)
+            how = Differentiation(wrt, copies_outputs=name == "cpu")
+            self._trainables.setdefault(
+                key, Trainable(self.source, how, CodeStore(Options(name, threads), self.key))
+            )
         return self._trainables[key]
 
 

@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 import torch
 
 from recurro.compiler.variants.jobs import Job
-from recurro.compiler.variants.training import Kind, Trainable
+from recurro.compiler.variants.passes import PassKind
+from recurro.compiler.variants.training import Trainable
 from recurro.errors import InputError
 from recurro.ir.graph import TensorType
 from recurro.runtime.abi import OpenMP
@@ -60,10 +61,10 @@ class Step:
     def __init__(self, trainable: Trainable, types: tuple[Type, ...]) -> None:
         self.wrt, self.types, self.device = trainable.wrt, types, types[0][2]
         self._trainable, self._shapes = trainable, tuple(tuple(shape) for shape, _, _ in types)
-        kind: Kind = "forward" if self.wrt else "inference"
+        kind: PassKind = "forward" if self.wrt else "inference"
         self._forward = _Pass(trainable.job(kind, self._shapes), self.device)
         #: The jobs that last ran.
-        self.jobs: dict[Kind, Job] = {kind: self._forward.job}
+        self.jobs: dict[PassKind, Job] = {kind: self._forward.job}
         self._backwards: dict[tuple[int, ...], _Pass] = {}
         self._derivative = trainable.derivative(self._shapes)
         for info, wanted, given in zip(trainable.source.inputs, self._forward.inputs, types, strict=True):

@@ -10,7 +10,7 @@ import numpy as np
 from recurro.api.core import ModelCore
 from recurro.api.model import Model
 from recurro.compiler.options import Options
-from recurro.compiler.pipeline import optimised
+from recurro.compiler.pipeline import Request, run_passes
 from recurro.errors import RecurroError, UnsupportedError
 from recurro.frontends.torch.module import Traced
 from recurro.ir.dims import Symbol, symbols_of
@@ -89,7 +89,8 @@ def _refuse_shifts(whole: Traced, example: list[Array]) -> None:
         for info, x, axis in zip(whole.source.inputs, example, whole.time, strict=True)
     ]
     try:
-        graph, _ = optimised(whole.source, ports, {steps: _LONG}, None, {}, ("simplify", "dead-code"))
+        request = Request(whole.source, ports, {steps: _LONG})
+        graph = run_passes(request, simplifying=("simplify", "dead-code")).graph
     except RecurroError as error:
         raise UnsupportedError(f"cannot stream the module: it takes no long sequence: {error}") from None
     if (node := next(filter(_shifts, graph.nodes), None)) is not None:

@@ -47,7 +47,7 @@ def result(plan, x, shape):
 
 
 def code_of(plan):
-    return plan._variants.compiled[0].code
+    return plan._first.code
 
 
 @pytest.mark.parametrize(
@@ -167,5 +167,5 @@ def test_tuning_makes_up_offsets_and_lengths(native_device):
     knobs = {knob.name: knob.default for knob in (*others[1:], last)}
     plan = g.build(native_device, tune=True, schedule=schedule, knobs=knobs)
     assert plan.schedule == schedule
-    buffers = tuning._made_up(plan._variants, None)
+    buffers = tuning._made_up(plan._variants)
     assert np.array_equal(np.diff(buffers[2]), 4 * buffers[3]) and buffers[2][-1] == buffers[1].size

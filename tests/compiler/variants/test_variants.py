@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import recurro
-from recurro.compiler.segments import engine_segment
 from support.graphs import parse_model
 
 ADD = "g (float[T, B, 2] x, float[B, 2] h) => (float[T, B, 2] y) { y = Add(x, h) }"
@@ -51,7 +50,7 @@ def test_an_integer_that_sets_a_size_becomes_a_symbol(compilations, device):
 
 
 def test_the_oldest_variant_makes_room(compilations, monkeypatch):
-    monkeypatch.setattr(engine_segment, "MAX_VARIANTS", 2)
+    monkeypatch.setattr("recurro.compiler.variants.cache.MAX_VARIANTS", 2)
     model = recurro.compile(parse_model(ADD), device="reference")
     for sizes in [(0, 0), (0, 1), (1, 1), (0, 1), (0, 0)]:
         assert_adds(model, *sizes)

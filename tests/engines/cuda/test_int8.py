@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import recurro
+from recurro.compiler.pipeline import generate
 from recurro.engines.cuda import CudaEngine
 from support.compare import assert_outputs_match
 from support.quantized import LAYERS, QuantizedLayer, integer_products
@@ -50,6 +51,6 @@ def test_a_large_product_of_bytes_is_exact_in_the_library(gpu, depth, units):
     draft = Draft()
     x, w = (draft.rng.integers(-128, 128, shape, np.int8) for shape in ((701, depth), (depth, units)))
     graph, signature = draft.finish([draft.input(*x.shape, values=x) @ draft.builder.constant(w)])
-    compiled = CudaEngine().compile(graph, signature)
+    compiled = generate(graph, signature, CudaEngine())
     np.testing.assert_array_equal(compiled.executable.run([x], {}, [None], None)[0], x.astype(np.int32) @ w)
     assert "cuBLASLt" in compiled.kernels[-1].note

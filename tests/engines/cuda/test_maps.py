@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import recurro
+from recurro.compiler.pipeline import generate
 from recurro.engines.cuda import CudaEngine, engine, long_folds
 from recurro.engines.cuda.context import LOWERING_OPTIONS, CudaContext
 from recurro.engines.cuda.gpus import GpuCosts
@@ -34,7 +35,7 @@ def special_values(dtype):
 def run_both(draft, outputs):
     graph, signature = draft.finish(outputs)
     executables = (
-        engine.compile(graph, signature).executable for engine in (CudaEngine(), ReferenceEngine())
+        generate(graph, signature, engine).executable for engine in (CudaEngine(), ReferenceEngine())
     )
     return zip(*(x.run(draft.feeds, {}, [None] * len(outputs), None) for x in executables), strict=True)
 

@@ -3,7 +3,7 @@
 import pytest
 
 import recurro
-from recurro.compiler.variants import training
+from recurro.compiler.variants import derivative
 from recurro.engines.cuda import CudaEngine
 from recurro.ops.array import reduce
 from recurro.ops.builder import pointwise
@@ -55,7 +55,9 @@ def test_a_forced_schedule_trains(cell, wanted, monkeypatch):
 )
 def test_a_weight_s_gradient_may_take_the_first_step_apart(direction, options, monkeypatch):
     monkeypatch.setattr(scans, "_LARGE_STACK", 0)
-    monkeypatch.setattr(training, "differentiate", lambda *a, **k: differentiate(*a, **k | {"for_gpu": True}))
+    monkeypatch.setattr(
+        derivative, "differentiate", lambda *a, **k: differentiate(*a, **k | {"for_gpu": True})
+    )
     rnn = recurro.RNN("lstm", 5, 8, direction=direction, **options, device="reference")
     for steps in (6, 2, 1):
         check(Call.of(rnn, steps))

@@ -8,6 +8,9 @@ import pytest
 torch = pytest.importorskip("torch")
 import torch.nn.functional as F  # noqa: E402
 
+from recurro.compiler.options import Options  # noqa: E402
+from recurro.compiler.store.code_store import CodeStore  # noqa: E402
+from recurro.compiler.variants.passes import Differentiation  # noqa: E402
 from recurro.compiler.variants.training import Trainable  # noqa: E402
 from recurro.frontends.torch.module import trace_module  # noqa: E402
 from support.torch_cells import assert_all_close, check_cell, with_gradients  # noqa: E402
@@ -333,7 +336,7 @@ def evaluated(trainable, kind, arrays, seeded=None):
 def traced(module, inputs):
     """Runs the trace of a module on the reference engine, under autograd."""
     source = trace_module(module, inputs).source
-    trainable = Trainable(source, (0, 1), device="reference")
+    trainable = Trainable(source, Differentiation((0, 1)), CodeStore(Options("reference")))
 
     class Compiled(torch.autograd.Function):
         @staticmethod

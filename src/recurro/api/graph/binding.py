@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from recurro.api.graph.buffers import BufferForm, Placing, has_own_shape, opened, placing, shape_in
-from recurro.compiler.variants.laid_out import Variants
+from recurro.compiler.variants.strided import GraphVariants
 from recurro.errors import InputError
 from recurro.frontends.graph.boundary import Longest, Terminal
 from recurro.ir.dims import Symbol, evaluate
 from recurro.ir.dtype import Array
 from recurro.runtime.executable import Executable
 
-#: A plan remembers its checks for this many different sets of buffer shapes.
+#: A built graph remembers its checks for this many different sets of buffer shapes.
 _MAX_BINDINGS = 256
 
 
@@ -32,7 +32,7 @@ class Binding:
 class Binder:
     """Each of `terminals` has one buffer. The first `read` are the inputs."""
 
-    def __init__(self, variants: Variants) -> None:
+    def __init__(self, variants: GraphVariants) -> None:
         self._variants, self.translation = variants, variants.translation
         inputs, outputs = self.translation.inputs, self.translation.outputs
         self.terminals = (*(x for x in inputs if isinstance(x, Terminal) and x not in outputs), *outputs)

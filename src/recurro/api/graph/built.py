@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from recurro.api.arrays import stream_handle
 from recurro.api.graph.binding import Binder
 from recurro.api.graph.staging import Staging
-from recurro.compiler.variants.laid_out import Variants, shapes_for
+from recurro.compiler.variants.strided import GraphVariants, shapes_for
 from recurro.engines.engine import KernelReport
 from recurro.engines.schedule import Schedule
 from recurro.errors import InputError, taking_memory
@@ -17,16 +17,18 @@ from recurro.ir.dims import MAX_SIZE
 class BuiltGraph:
     """Made by `Graph.build`, with `schedule` and a value for each of its `knobs`. Threads may share it."""
 
-    def __init__(
-        self, variants: Variants, gpu: int | None, schedule: Schedule, knobs: Mapping[str, int]
-    ) -> None:
+    def __init__(self, variants: GraphVariants, schedule: Schedule, knobs: Mapping[str, int]) -> None:
         self.schedule, self.knobs = schedule, {knob.name: knob.default for knob in schedule.knobs} | {**knobs}
-        self._variants, self._gpu, self._translation = variants, gpu, variants.translation
+        self._variants, self._gpu, self._translation = (
+            variants,
+            variants.store.engines.gpu,
+            variants.translation,
+        )
         self._binder = Binder(variants)
-        self._first = variants.compiled[0]
+        self._first = variants.select()[0]
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a built plan does not pickle: send the Graph, or recurro.compile(graph), which do")
+        raise TypeError("a built graph does not pickle: send the Graph, or recurro.compile(graph), which do")
 
     @property
     def workspace_size(self) -> int:
@@ -60,7 +62,7 @@ class BuiltGraph:
         """
         handle, has_gpu = stream_handle(stream), self._gpu is not None
         if handle is not None and not has_gpu:
-            raise InputError("stream: expected None, since the plan is not on a GPU")
+            raise InputError("stream: expected None, since the graph is not on a GPU")
         binder = self._binder
         arrays, forms = binder.opened(buffers, handle, has_gpu)
         binding = binder.binding(arrays, forms)
@@ -75,5 +77,5 @@ class BuiltGraph:
 
     def synchronize(self) -> None:
         """Waits for work in flight on the GPU, and raises any fault that it found."""
-        for compiled in self._variants.compiled:
-            compiled.executable.synchronize()
+        for variant in self._variants.cache.variants:
+            variant.compiled.executable.synchronize()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -17,17 +16,17 @@ from recurro.api.arrays import require_flag
 from recurro.api.graph.built import BuiltGraph
 from recurro.api.graph.methods import OpMethods
 from recurro.api.graph.recording import Operand
-from recurro.api.graph.schedules import Schedules
-from recurro.api.graph.tuning import tuned
-from recurro.compiler.schedulers import checked_knobs, chosen_schedule, open_scheduler
-from recurro.compiler.variants.laid_out import Variants, primitives_for, shapes_for
+from recurro.api.graph.schedules import Schedules, checked_knobs, chosen_schedule, offered_schedules
+from recurro.api.graph.tuning import Choice, tuned
+from recurro.compiler.devices import check_device
+from recurro.compiler.options import Options
+from recurro.compiler.store.code_store import CodeStore
+from recurro.compiler.variants.strided import GraphVariants
 from recurro.engines.schedule import Schedule
 from recurro.errors import InputError, ModelError, PlanError, UnsupportedError, taking_memory
 from recurro.frontends.graph.checks import MAX_NESTING, check
-from recurro.frontends.graph.translate import Translation, translate
+from recurro.frontends.graph.translate import translate
 from recurro.frontends.origin import OnnxOrigin
-from recurro.ir import graph as ir
-from recurro.ir.signature import Signature
 from recurro.ir.source import Source
 from recurro.ops.attribute_classes import MaskedScanAttributes
 from recurro.ops.descriptors import (
@@ -40,6 +39,7 @@ from recurro.ops.descriptors import (
     TensorLayout,
     dtype_of,
 )
+from recurro.ops.folding import MAX_DIMS
 from recurro.plan.graph import graph_from_bytes, graph_to_bytes
 
 if TYPE_CHECKING:
@@ -226,8 +226,8 @@ class Graph(OpMethods):
 
     def schedules(self, device: str = "cpu") -> Schedules:
         """Those that apply to this graph, with the most promising first."""
-        scheduler, _ = open_scheduler(device)
-        return Schedules(scheduler.offered(*_primitives(translate(self._description, in_place=True))))
+        store = CodeStore(Options(device))
+        return Schedules(offered_schedules(GraphVariants(translate(self._description, in_place=True), store)))
 
     @taking_memory
     def build(
@@ -243,21 +243,24 @@ class Graph(OpMethods):
         `tune` times the choices that are left open, and remembers the winner in the disk cache.
         """
         require_flag("tune", tune)
-        scheduler, gpu = open_scheduler(device)
+        check_device(device, None)
         translation = translate(self._description, in_place=True)
-        primitives = _primitives(translation)
-        wanted = None if tune or schedule is not None else 1
-        offered = list(itertools.islice(scheduler.offered(*primitives), wanted))
+        identity = self._identity(translation.source)
+
+        def variants_for(choice: Choice | None, identity: str | None = identity) -> GraphVariants:
+            settings = choice and (choice[0].name, dict(sorted(choice[1].items())))
+            options = Options(device, choice[1].get("threads") if choice else None, schedule=settings)
+            return GraphVariants(translation, CodeStore(options, identity))
+
+        variants = variants_for(None)
+        offered = offered_schedules(variants, None if tune or schedule is not None else 1)
         chosen = chosen_schedule(offered, schedule)
-        fixed = checked_knobs(chosen, {} if knobs is None else knobs)
-
-        def compile(which: Schedule, settings: Mapping[str, int]) -> Variants:
-            return Variants(translation, scheduler.engine(which.name, settings), primitives)
-
-        if not tune:
-            return BuiltGraph(compile(chosen, fixed), gpu, chosen, fixed)
-        identity = (self._digest(), scheduler.machine)
-        return tuned(identity, offered if schedule is None else [chosen], fixed, compile, gpu)
+        choice = chosen, checked_knobs(chosen, {} if knobs is None else knobs)
+        if tune:
+            engines, candidates = variants.store.engines, offered if schedule is None else [chosen]
+            name = self._digest(), engines.description(engines.default)
+            choice = tuned(name, candidates, choice[1], lambda x: BuiltGraph(variants_for(x, None), *x))
+        return BuiltGraph(variants_for(choice), *choice)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Graph.from_bytes, (self.to_bytes(),)
@@ -276,6 +279,15 @@ class Graph(OpMethods):
                 raise ModelError(f"{count} tensors have the name {name!r}, by which a model would take them")
         return translation.source
 
+    def _identity(self, source: Source) -> str | None:
+        """Names the graph in the disk cache. One that holds weights or an ONNX model is kept out of it."""
+        for node in source.graph.walk():
+            arrays = (x for x in node.attributes.values() if isinstance(x, np.ndarray))
+            has_weights = any(x.size > (MAX_DIMS if x.dtype == np.int64 else 1) for x in arrays)
+            if has_weights or (node.origin and node.origin.serialized):
+                return None
+        return self._digest()
+
     def _digest(self) -> str:
         return hashlib.sha256(graph_to_bytes(self._description)).hexdigest()
 
@@ -283,10 +295,6 @@ class Graph(OpMethods):
         """A graph that cannot run is still saved and loaded. `validate` says what is wrong with it."""
         with suppress(ModelError, UnsupportedError, InputError):
             self.validate()
-
-
-def _primitives(translation: Translation) -> tuple[ir.IRGraph, Signature]:
-    return primitives_for(translation, shapes_for(translation, translation.trial))
 
 
 def _declare(

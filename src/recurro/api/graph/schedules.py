@@ -1,9 +1,15 @@
-"""The list of schedules that a device offers for a graph."""
+"""The list of schedules that a device offers for a graph, and the checks of what a user chooses from it."""
 
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from numbers import Integral
+from typing import Any
 
-from recurro.engines.schedule import Knob, Schedule
-from recurro.errors import PlanError
+from recurro.compiler.variants.cache import from_disk_or_built
+from recurro.compiler.variants.strided import GraphVariants
+from recurro.engines.schedule import AUTO, Knob, Schedule
+from recurro.errors import InputError, PlanError
 from recurro.plan import container
 from recurro.plan.tables import decode, encode
 
@@ -27,3 +33,39 @@ class Schedules(list[Schedule]):
             Schedule(**x | {"knobs": tuple(Knob(**k | {"values": tuple(k["values"])}) for k in x["knobs"])})
             for x in records["schedules"]
         )
+
+
+def offered_schedules(variants: GraphVariants, most: int | None = None) -> list[Schedule]:
+    """The first `most` of the schedules that apply to a graph on its device."""
+    engines = variants.store.engines
+
+    def offer() -> list[Schedule]:
+        graph, signature = variants.primitives()[:2]
+        if scheduler := engines.scheduler():
+            return list(itertools.islice(scheduler.offered(graph, signature), most))
+        return [Schedule.of(engines.default, AUTO, "NumPy computes each primitive")]
+
+    return from_disk_or_built(variants.store, engines.default, ("schedules", most), offer)
+
+
+def chosen_schedule(offered: Sequence[Schedule], choice: Any) -> Schedule:
+    """`choice` is a schedule, its id or its name. None is the first."""
+    wanted = choice.id if isinstance(choice, Schedule) else choice
+    for schedule in offered:
+        if wanted is None or (isinstance(wanted, str | Integral) and wanted in (schedule.id, schedule.name)):
+            return schedule
+    names = ", ".join(f"{schedule.name!r} (id {schedule.id})" for schedule in offered)
+    shown = choice.name if isinstance(choice, Schedule) else choice
+    raise InputError(f"schedule: expected one of {names}, which apply to this graph, got {shown!r:.80}")
+
+
+def checked_knobs(schedule: Schedule, given: Any) -> dict[str, int]:
+    if not isinstance(given, Mapping):
+        raise InputError(f"knobs: expected a dict of name to value, got {type(given).__name__}")
+    knobs = {knob.name: knob for knob in schedule.knobs}
+    for name, value in given.items():
+        if name not in knobs:
+            raise InputError(f"knobs: the schedule {schedule.name!r} has {list(knobs)}, got {name!r:.80}")
+        if not isinstance(value, Integral) or value not in knobs[name].values:
+            raise InputError(f"knob {name}: expected one of {list(knobs[name].values)}, got {value!r:.80}")
+    return {name: int(value) for name, value in given.items()}

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from recurro.api.graph.built import BuiltGraph
-from recurro.compiler.variants.laid_out import Variants, shapes_for
+from recurro.compiler.variants.strided import GraphVariants, shapes_for
 from recurro.engines.schedule import Schedule
 from recurro.errors import InputError, UnsupportedError
 from recurro.frontends.graph.boundary import Terminal
@@ -32,13 +32,12 @@ _winners: dict[str, tuple[str, dict[str, int]]] = {}
 
 
 def tuned(
-    identity: tuple[object, ...],
+    identity: object,
     schedules: Sequence[Schedule],
     fixed: Mapping[str, int],
-    compile: Callable[[Schedule, Mapping[str, int]], Variants],
-    gpu: int | None,
-) -> BuiltGraph:
-    """Builds the fastest form of a graph, by racing its schedules and then each knob that is not `fixed`.
+    build: Callable[[Choice], BuiltGraph],
+) -> Choice:
+    """Finds the fastest form of a graph, by racing its schedules and then each knob that is not `fixed`.
 
     `identity` names the graph and the machine, and is the key under which the winner is remembered.
     """
@@ -49,10 +48,9 @@ def tuned(
         _winners[key] = name, knobs
     if key in _winners:
         name, knobs = _winners[key]
-        schedule = next(x for x in schedules if x.name == name)
-        return BuiltGraph(compile(schedule, knobs), gpu, schedule, knobs)
+        return next(x for x in schedules if x.name == name), knobs
 
-    best = _Best(compile, gpu, (schedules[0], dict(fixed)))
+    best = _Best(build, (schedules[0], dict(fixed)))
     for schedule in schedules[1:]:
         best.challenge((schedule, dict(fixed)))
     for knob in best.choice[0].knobs:
@@ -62,30 +60,25 @@ def tuned(
     schedule, knobs = best.choice
     _winners[key] = schedule.name, knobs
     cache.put(key, lambda _: json.dumps(_winners[key]).encode())
-    return best.built
+    return best.choice
 
 
 class _Best:
     """The fastest candidate so far. Each challenger is raced against it."""
 
-    def __init__(
-        self, compile: Callable[[Schedule, Mapping[str, int]], Variants], gpu: int | None, first: Choice
-    ) -> None:
-        self._compile, self._gpu, self.choice = compile, gpu, first
-        variants = compile(*first)
-        self.built = BuiltGraph(variants, gpu, *first)
-        self._buffers = _made_up(variants, gpu)
-        self._tried = {variants.compiled[0].code}
+    def __init__(self, build: Callable[[Choice], BuiltGraph], first: Choice) -> None:
+        self._build, self.choice, self.built = build, first, build(first)
+        self._buffers = _made_up(self.built._variants)
+        self._tried = {self.built._first.code}
 
     def challenge(self, choice: Choice) -> None:
         try:
-            variants = self._compile(*choice)
+            built = self._build(choice)
         except UnsupportedError:  # Its knobs ask for a kernel that does not fit the device.
             return
-        if variants.compiled[0].code in self._tried:
+        if built._first.code in self._tried:
             return
-        self._tried.add(variants.compiled[0].code)
-        built = BuiltGraph(variants, self._gpu, *choice)
+        self._tried.add(built._first.code)
         try:
             if _speedup(built, self.built, self._buffers) * _MARGIN > 1:
                 self.choice, self.built = choice, built
@@ -104,7 +97,7 @@ def _speedup(challenger: BuiltGraph, holder: BuiltGraph, buffers: Mapping[int, A
     return race(calls, rounds=_ROUNDS, burst=_BURST_SECONDS, timer=timer).speedup("challenger", "holder")
 
 
-def _made_up(variants: Variants, gpu: int | None) -> dict[int, Any]:
+def _made_up(variants: GraphVariants) -> dict[int, Any]:
     """Makes buffers to time with: small floats, lengths and offsets of whole rows, and else zeros."""
     translation, rng = variants.translation, np.random.default_rng(0)
     shapes = shapes_for(translation, translation.trial)
@@ -128,7 +121,7 @@ def _made_up(variants: Variants, gpu: int | None) -> dict[int, Any]:
             memory = np.arange(size) // max(size // math.prod(shape), 1) * rows[x.tensor]
         assert x.tensor.uid is not None
         buffers[x.tensor.uid] = memory.astype(x.dtype.numpy)
-    if gpu is None:
+    if (gpu := variants.store.engines.gpu) is None:
         return buffers
     from recurro.runtime.cuda.arrays import copy_to_gpu
 

@@ -10,7 +10,10 @@ import numpy as np
 from recurro.api.arrays import show_shape, stream_handle
 from recurro.api.graph.buffers import BufferForm, opened
 from recurro.api.graph.staging import overlap
+from recurro.compiler.options import Options
+from recurro.compiler.store.code_store import CodeStore
 from recurro.compiler.variants.jobs import Job
+from recurro.compiler.variants.passes import Differentiation
 from recurro.compiler.variants.training import Trainable
 from recurro.errors import InputError
 from recurro.ir.dtype import DType
@@ -219,4 +222,5 @@ def _mover(gpu: int, source: DType, target: DType, rank: int, adds: bool) -> Tra
     nodes += [Node("add", (nodes[0].outputs[0], inputs[-1]), (Value(),))] if adds else []
     infos = (TensorInfo("source", source.numpy, dims), TensorInfo("target", target.numpy, dims))
     graph = IRGraph(inputs, tuple(nodes), nodes[-1].outputs)
-    return Trainable(Source(graph, infos[: len(inputs)], infos[1:]), (), device=f"cuda:{gpu}")
+    store = CodeStore(Options(f"cuda:{gpu}"), f"move {source} {target} {rank} {adds}")
+    return Trainable(Source(graph, infos[: len(inputs)], infos[1:]), Differentiation(()), store)

@@ -15,7 +15,7 @@ from recurro.frontends.layers import LayerConfig
 from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
 from recurro.ir.source import TensorInfo
-from recurro.runtime.interrupts import Lock
+from recurro.runtime.locks import CompileLock
 
 
 class PackedWeights:
@@ -39,7 +39,7 @@ class PackedWeights:
         self._zero = memory.copy_of("zeros", np.zeros(8, np.uint8))
         self._coded_zero = config.int8 and memory.copy_of("zeros", np.full(8, config.int8.shift, np.uint8))
         self._reordered: dict[object, list[StridedArray]] = {}
-        self._lock = Lock()
+        self._lock = CompileLock()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("packed weights do not pickle: send the plain ones, and pack them again")
@@ -61,6 +61,8 @@ class PackedWeights:
         """The job's last inputs."""
         if job.setup is None:
             return ()
+        if job.setup.executable in self._reordered:
+            return self._reordered[job.setup.executable]
         with self._lock:
             if job.setup.executable not in self._reordered:
                 results = [memory.new(type) for type in job.setup.outputs]

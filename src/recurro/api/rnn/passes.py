@@ -9,13 +9,17 @@ from recurro.api.arrays import show_shape
 from recurro.api.rnn import workspace as kept
 from recurro.api.rnn.memory import CallMemory, StridedArray
 from recurro.api.rnn.packed import PackedWeights, type_of, weights_by_name
+from recurro.compiler.options import Options
+from recurro.compiler.store.code_store import CodeStore
 from recurro.compiler.variants.jobs import Job, Shapes, types_of
-from recurro.compiler.variants.training import Kind, Trainable
+from recurro.compiler.variants.passes import Differentiation, PassKind
+from recurro.compiler.variants.training import Trainable
 from recurro.engines.engine import KernelReport
 from recurro.errors import InputError
 from recurro.frontends.layers import LayerConfig, layer_source
 from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
+from recurro.plan.cache import digest_of
 
 
 class LayerPasses:
@@ -32,20 +36,14 @@ class LayerPasses:
         def trainable(trains: bool, has_lengths: bool) -> Trainable:
             source = layer_source(config, states=True, lengths=DType.I64 if has_lengths else None)
             source, wrt = (kept.stamped(source, layer, has_lengths), floats) if trains else (source, range(0))
-            return Trainable(
-                source,
-                wrt,
-                device=device,
-                threads=threads,
-                recompute=recompute,
-                wide_gradients=wide,
-                steady=floats[first:],
-            )
+            how = Differentiation(tuple(wrt), recompute, wide, tuple(floats[first:]))
+            identity = digest_of(config, layer, trains, has_lengths)
+            return Trainable(source, how, CodeStore(Options(device, threads), identity))
 
         self._trainables = {(a, b): trainable(a, b) for a in (False, True) for b in (False, True)}
         self.gpu = self._trainables[False, False].gpu
 
-    def job(self, kind: Kind, steps: int, batch: int, has_lengths: bool) -> Job:
+    def job(self, kind: PassKind, steps: int, batch: int, has_lengths: bool) -> Job:
         """For row-major arrays."""
         trainable = self._trainables[kind != "inference", has_lengths]
         return trainable.job(kind, self._shapes(trainable, steps, batch))
@@ -88,7 +86,7 @@ class LayerPasses:
             room = memory.new(TensorType(DType.I64, (batch,))) if workspace is None else room
             memory.assign(room, ends[0])
             ends = [room]
-        kind: Kind = "inference" if workspace is None else "forward"
+        kind: PassKind = "inference" if workspace is None else "forward"
         self._run(memory, trainable, kind, packed, [*inputs, *ends], [*outputs, *own], spare)
         if workspace is not None:
             kept.note(block, kept.Stamp(self._layer, has_lengths, steps, batch))
@@ -151,7 +149,7 @@ class LayerPasses:
         self,
         memory: CallMemory,
         trainable: Trainable,
-        kind: Kind,
+        kind: PassKind,
         packed: PackedWeights,
         inputs: Sequence[StridedArray],
         outputs: Sequence[StridedArray],

@@ -17,14 +17,14 @@ from recurro.api.rnn.passes import LayerPasses
 from recurro.api.rnn.workspace import size_for
 from recurro.compiler.devices import check_device
 from recurro.compiler.segments.report import Explanation, KernelEntry
-from recurro.compiler.variants.training import Kind
+from recurro.compiler.variants.passes import PassKind
 from recurro.errors import InputError, UnsupportedError
 from recurro.ir.dims import MAX_SIZE
 from recurro.ir.source import TensorInfo
 
 #: The code of this many configurations is kept.
 _CACHED = 64
-_KINDS: Sequence[Kind] = ("inference", "forward", "backward")
+_KINDS: Sequence[PassKind] = ("inference", "forward", "backward")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,7 +153,7 @@ class RNN:
             raise InputError(f"expected the JSON of an RNN's options: {error}") from None
 
     @property
-    def _kinds(self) -> Sequence[Kind]:
+    def _kinds(self) -> Sequence[PassKind]:
         return _KINDS[:1] if self.int8 else _KINDS
 
     def _check_training(self, what: str) -> None:

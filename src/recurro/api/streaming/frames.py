@@ -11,7 +11,8 @@ from recurro.api.arrays import as_array, checked_input, require_dict, show_shape
 from recurro.api.core import ModelCore
 from recurro.api.streaming.states import Shapes, States
 from recurro.compiler.random_keys import BLANK_KEY
-from recurro.compiler.segments.lifts import Across, Lift, LiftedSegment
+from recurro.compiler.segments.lifted_segment import LiftedSegment
+from recurro.compiler.segments.lifts import Across, Lift
 from recurro.compiler.transfers import copied, is_on_gpu, on_host
 from recurro.errors import InputError
 from recurro.ir.dims import Symbol, as_symbol, evaluate
@@ -91,7 +92,7 @@ class FrameForm:
             for name, n in self._outputs.items():
                 port = ports.outputs[n]
                 frames[name] = n, tuple(evaluate(dim, sizes) for dim in port.shape[1:]), port.dtype.numpy
-            shaping = {n for variant in segment.variants for n in variant.shaping}
+            shaping = {n for variant in segment.cache.variants for n in variant.shaping}
             code = FormVariant(key(shaping), shaping, segment, compiled.executable, sizes, count, frames)
             self._code = code
         self.core.follow(self.runner, code.segment)

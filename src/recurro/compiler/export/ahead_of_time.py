@@ -5,17 +5,17 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from recurro.compiler.export.c_header import MAX_IDENTIFIER, HeaderTensor, step_declaration, write_header
-from recurro.compiler.pipeline import optimised
+from recurro.compiler.pipeline import Request, Unit, run_passes
+from recurro.compiler.transfers import elements_of
 from recurro.compiler.variants.legality import fault_of_declared, fault_of_value, reasons_against
 from recurro.compiler.variants.partition import is_stored
-from recurro.compiler.variants.variant import elements_of
+from recurro.engines.cpu import CpuEngine
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.standalone import Standalone, write_standalone
 from recurro.errors import InputError, NeedsDataError, UnsupportedError
 from recurro.ir.dims import evaluate
 from recurro.ir.dtype import Array, DType
-from recurro.ir.graph import IRGraph
-from recurro.ir.signature import Port, Signature
+from recurro.ir.signature import Port
 from recurro.ir.source import Source
 from recurro.ops.composite import describe
 
@@ -49,14 +49,15 @@ def compile_object(
     _check_native(source)
     names = [info.name for info in source.inputs]
     baked = {n: feeds[name] for n, name in enumerate(names) if name in fixed}
-    graph, signature = _specialised(source, feeds, baked, made_up, precision)
+    _, signature, _, program, _ = _lowered(source, feeds, baked, made_up, precision, target)
+    assert program is not None
     constants = [n for n, port in enumerate(signature.inputs) if n in baked or port.values is not None]
     outputs = {port.name: n for n, port in enumerate(signature.outputs)}
     pairs = {outputs[output]: names.index(fed) for output, fed in states.items()}
     for output, fed in pairs.items():
         _check_state(signature.outputs[output], signature.inputs[fed], fed in constants)
     parameters = [n for n in range(len(names)) if n not in (*constants, *pairs.values())]
-    built = write_standalone(graph, signature, target, name, parameters, pairs)
+    built = write_standalone(program, signature, target, name, parameters, pairs)
     tensors = [
         *(_tensor(signature.inputs[n], "input") for n in parameters),
         *(_tensor(port, "output") for n, port in enumerate(signature.outputs) if n not in pairs),
@@ -81,13 +82,14 @@ def _check_native(source: Source) -> None:
         raise UnsupportedError(f"an object cannot hold the {describe(node)}: {'; '.join(reasons)}")
 
 
-def _specialised(
+def _lowered(
     source: Source,
     feeds: Mapping[str, Array],
     baked: Mapping[int, Array],
     made_up: Collection[str],
     precision: str | None,
-) -> tuple[IRGraph, Signature]:
+    target: Target,
+) -> Unit:
     ports = [Port(x.name, DType.of(feeds[x.name].dtype), feeds[x.name].shape) for x in source.inputs]
 
     def read(position: int) -> list[int]:
@@ -97,7 +99,8 @@ def _specialised(
         return elements_of(feeds[name], None)
 
     try:
-        return optimised(source, ports, {}, read, baked, precision=precision)
+        request = Request(source, ports, {}, read, baked)
+        return run_passes(request, precision=precision, engine=lambda: CpuEngine(1, target), emits=False)
     except NeedsDataError as error:
         advice = f"give the values of {sorted(error.inputs)}" if error.inputs else "a plan has no such limit"
         raise UnsupportedError(f"an object needs every size to be fixed, but {error}; {advice}") from None

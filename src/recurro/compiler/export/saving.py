@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING
 from recurro.compiler.options import Options
 from recurro.compiler.segments.engine_segment import EngineSegment
 from recurro.compiler.segments.runner import Runner
-from recurro.compiler.segments.segment import TurnedAwayError
-from recurro.compiler.store.code_store import code_record
-from recurro.compiler.variants.key import pack_recipe
-from recurro.compiler.variants.variant import Variant
-from recurro.engines.engine import KernelReport
+from recurro.compiler.store.code_store import SavedCode, saved_code
+from recurro.compiler.variants.key import pack_key
+from recurro.compiler.variants.refusal import TurnedAwayError
+from recurro.compiler.variants.variant import SavedVariant, Variant
 from recurro.ir.source import Source
 from recurro.plan.container import SectionWriter
 from recurro.plan.disposable import Packer
@@ -20,7 +19,6 @@ from recurro.plan.release import release
 from recurro.plan.source import pack_interface, pack_source
 from recurro.plan.tables import Record, encode
 from recurro.plan.tensors import pack_extents
-from recurro.runtime.executable import Image
 
 if TYPE_CHECKING:
     from recurro.engines.cpu.machine.target import Target
@@ -70,7 +68,9 @@ class _SegmentPacker:
             "key": segment.place.key,
             "replaced": segment.place.replaced,
             "inputs": segment.outline.input_names,
-            "variants": [] if refusal else [self._variant(segment, variant) for variant in segment.variants],
+            "variants": []
+            if refusal
+            else [self._variant(segment, variant) for variant in segment.cache.variants],
         }
         if refusal:
             places = {node: place for place, node in enumerate(segment.graph.nodes)}
@@ -82,20 +82,22 @@ class _SegmentPacker:
         codes = [
             {
                 "engine": segment.engine,
-                "target": image.target,
-                "needs": sorted(image.needs),
-                "threads": image.threads,
-                "section": self._writer.add(self._packer.pack(code_record(variant, image, kernels))),
+                "target": code.image.target,
+                "needs": sorted(code.image.needs),
+                "threads": code.image.threads,
+                "section": self._writer.add(
+                    self._packer.pack(SavedVariant(variant.key, variant.baked, code))
+                ),
             }
-            for image, kernels in self._images(segment, variant)
+            for code in self._codes(segment, variant)
         ]
-        return {"inputs": pack_recipe(self._writer, variant.recipe), "codes": codes}
+        return {"inputs": pack_key(self._writer, variant.key), "codes": codes}
 
-    def _images(
-        self, segment: EngineSegment, variant: Variant
-    ) -> Iterator[tuple[Image, Sequence[KernelReport]]]:
+    def _codes(self, segment: EngineSegment, variant: Variant) -> Iterator[SavedCode]:
         if self._engines and segment.engine == "cpu":
-            graph, signature = segment.builder.graph_of(variant)
-            yield from (engine.cross_compile(graph, signature) for engine in self._engines)
+            for engine in self._engines:
+                unit = segment.builder.lowered_for(variant, engine)
+                assert unit.program is not None
+                yield SavedCode(variant.signature, *engine.cross_compile(unit.program, unit.signature))
         elif variant.compiled.image:
-            yield variant.compiled.image(), variant.compiled.kernels
+            yield saved_code(variant.compiled)

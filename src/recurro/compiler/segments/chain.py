@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from recurro.compiler.segments.detours import detours
-from recurro.compiler.segments.engine_segment import EngineSegment, Outline, distinct_names
+from recurro.compiler.segments.engine_segment import EngineSegment
 from recurro.compiler.segments.fallback import SafetyNet
 from recurro.compiler.segments.host_control import HOST_DRIVEN, HostDriven
 from recurro.compiler.segments.host_sequences import HOST_OPS, HostOp
-from recurro.compiler.segments.segment import ModelCall, PlacedKernel, Segment, TurnedAwayError
-from recurro.compiler.store.code_store import CodeStore, Place
+from recurro.compiler.segments.segment import ModelCall, Outline, PlacedKernel, Segment, distinct_names
+from recurro.compiler.store.code_store import CodeStore
+from recurro.compiler.store.plans import Place
 from recurro.compiler.transfers import DTYPE_NAMES, copied, is_on_gpu
 from recurro.compiler.variants.legality import fault_of_declared, fault_of_value, reasons_against
 from recurro.compiler.variants.partition import (
@@ -26,6 +27,7 @@ from recurro.compiler.variants.partition import (
     partition,
     reads_only_inputs,
 )
+from recurro.compiler.variants.refusal import TurnedAwayError
 from recurro.errors import PlanError, UnsupportedError
 from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ir.source import TensorInfo
@@ -39,7 +41,7 @@ from recurro.runtime.locks import CompileLock
 class ChainContext:
     """What all the segments of one source share. `chosen` is the user's placement."""
 
-    supply: CodeStore
+    store: CodeStore
     replaced: tuple[str, ...]
     chosen: Mapping[Node, str]
     declared: Mapping[Value, TensorInfo]
@@ -154,7 +156,7 @@ class Chain:
         ):
             return first
         if len(copies) == 1:
-            copies.append(copied(first, self.context.supply.engines.gpu if to_gpu else None, call.stream))
+            copies.append(copied(first, self.context.store.engines.gpu if to_gpu else None, call.stream))
         return copies[1]
 
     def _partition(self, graph: IRGraph, default: str, places: Mapping[Node, str]) -> list[Piece]:
@@ -195,7 +197,7 @@ class Chain:
             self._resume(segment)
             return segment
         cause = f"no engine takes the {describe(node)}: {'; '.join(context.reasons[node])}"
-        if not context.supply.options.fallback:
+        if not context.store.options.fallback:
             raise UnsupportedError(f"{cause}. fallback=False forbids running it through onnx.reference")
         try:
             net = SafetyNet(piece.graph)
@@ -215,11 +217,11 @@ class Chain:
             {n: context.declared[x] for n, x in enumerate(graph.inputs) if x in context.declared},
         )
         place = Place(context.replaced, _key_of(graph, outline))
-        return EngineSegment(place, piece.place, outline, lambda: graph, context.supply)
+        return EngineSegment(place, piece.place, outline, lambda: graph, context.store)
 
     def _resume(self, segment: EngineSegment) -> None:
         """Brings a new segment to where it was when the plan was saved."""
-        if (split := self.context.supply.split(segment.place)) is None:
+        if (split := self.context.store.split(segment.place)) is None:
             segment.restore()
             return
         nodes = segment.graph.nodes

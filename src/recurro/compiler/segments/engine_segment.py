@@ -2,53 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from recurro.compiler.segments.segment import ModelCall, PlacedKernel, TurnedAwayError
-from recurro.compiler.store.code_store import CodeStore, Place
-from recurro.compiler.transfers import DTYPE_NAMES, check_buffer, on_host
-from recurro.compiler.variants.history import History
-from recurro.compiler.variants.key import VariantKey
-from recurro.compiler.variants.variant import Variant, elements_of
+from recurro.compiler.segments.segment import ModelCall, Outline, PlacedKernel
+from recurro.compiler.store.code_store import CodeStore
+from recurro.compiler.store.plans import Place
+from recurro.compiler.transfers import DTYPE_NAMES, check_buffer, elements_of, on_host
+from recurro.compiler.variants.cache import VariantCache
+from recurro.compiler.variants.key import VariantKey, unpack_key
+from recurro.compiler.variants.policies import History
+from recurro.compiler.variants.refusal import TurnedAwayError
+from recurro.compiler.variants.variant import Variant
 from recurro.engines.engine import Compiled
 from recurro.errors import InputError, ModelError, UnsupportedError
 from recurro.ir.dims import Symbol, evaluate
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Port
-from recurro.ir.source import TensorInfo
-from recurro.runtime.locks import CompileLock
 from recurro.runtime.uninterrupted import import_whole
 
 if TYPE_CHECKING:
     from recurro.compiler.variants.building import VariantBuilder
 
-#: Past this many, a segment drops its oldest variant.
-MAX_VARIANTS = 64
-
-
-class Outline(NamedTuple):
-    """What is known of a segment before its graph is read. `declared` has the model's own inputs."""
-
-    input_names: Sequence[str]
-    output_names: Sequence[str]
-    declared: Mapping[int, TensorInfo]
-
 
 class EngineSegment:
-    """Threads may share it. They find variants without a lock, and compile one at a time."""
+    """A piece of a model that one engine compiles, with its variants. Threads may share it."""
 
     def __init__(
-        self, place: Place, engine: str, outline: Outline, graph: Callable[[], IRGraph], supply: CodeStore
+        self, place: Place, engine: str, outline: Outline, graph: Callable[[], IRGraph], store: CodeStore
     ) -> None:
         self.place, self.engine, self.outline = place, engine, outline
-        self.variants: tuple[Variant, ...] = ()
-        self.latest: Variant | None = None
-        self._graph, self._supply = graph, supply
-        self._history = History(supply.options.shapes)
-        self._lock = CompileLock()
+        self.cache = VariantCache[Variant](store, engine, place, History(store.options.shapes))
+        self._graph, self._store = graph, store
         self._is_restored = False
 
     @property
@@ -60,15 +47,9 @@ class EngineSegment:
         import_whole("recurro.compiler.variants.building")
         from recurro.compiler.variants.building import VariantBuilder
 
-        outline, options = self.outline, self._supply.options
-        precision = options.precision_on(self.engine)
+        (_, outputs, declared), options = self.outline, self._store.options
         return VariantBuilder(
-            self.graph,
-            outline.declared,
-            outline.output_names,
-            options.passes,
-            precision,
-            passed_on=bool(self.place.key),
+            self.graph, declared, outputs, options, self.engine, passed_on=bool(self.place.key)
         )
 
     def run(self, inputs: Sequence[Any], call: ModelCall, out: Sequence[Any] | None = None) -> list[Any]:
@@ -89,112 +70,74 @@ class EngineSegment:
         return compiled.executable.run(inputs, sizes, out or [None] * len(output_names), call.stream)
 
     def try_run(self, feeds: Any) -> dict[str, Any] | None:
-        """The short way in, of whichever variant takes these feeds."""
-        for variant in self.variants:
+        """Runs the first variant whose native entry takes these feeds, and else gives None."""
+        cache = self.cache
+        for variant in cache.variants:
             if (outputs := variant.try_run(feeds)) is not None:
-                self.latest = variant
+                cache.latest = variant
                 return outputs
         return None
 
     def select(self, inputs: Sequence[Any], stream: int | None) -> tuple[Compiled, dict[Symbol, int]]:
-        """The variant for these inputs, and its symbols' values. The older variants are the more special."""
-        if all(hasattr(x, "shape") for x in inputs) and (found := self._find(inputs, stream)):
-            return found
-        if not all(hasattr(x, "shape") and x.dtype.name in DTYPE_NAMES for x in inputs):
-            self.builder.check_values(inputs)
-        with self._lock:
-            if not (found := self._find(inputs, stream)):
+        """Finds, loads or compiles the code for these inputs, and gives its symbols' values."""
 
-                def fetch(position: int) -> Any:
-                    return on_host(inputs[position], stream)
+        def match(variant: Variant) -> dict[Symbol, int] | None:
+            return variant.match(inputs, stream)
 
-                def accepts(variant: Variant) -> bool:
-                    return variant.match(inputs, stream) is not None
-
-                self._add(self._obtain(self._recipe(inputs, fetch), fetch, accepts))
-                found = self._find(inputs, stream)
-            assert found is not None
-            return found
+        if not (all(hasattr(x, "shape") for x in inputs) and (found := self.cache.find(match))):
+            if not all(hasattr(x, "shape") and x.dtype.name in DTYPE_NAMES for x in inputs):
+                self.builder.check_values(inputs)
+            build = self._building(lambda position: on_host(inputs[position], stream))
+            found = self.cache.select(
+                self._ports(inputs), match, build, lambda n: elements_of(inputs[n], stream)
+            )
+        return found[0].compiled, found[1]
 
     def preview(self, blanks: Sequence[Array]) -> None:
         """Compiles for the dtypes and shapes alone. Calls get other code if an integer may shape it."""
-        with self._lock:
-            recipe = self._recipe(blanks, None)
-            variant = self._obtain(recipe, None, lambda cached: cached.recipe.call == recipe.call)
-            if all(port.dtype.is_float for port in recipe.call):
-                self._add(variant)
-            self.latest = variant
+        with self.cache.lock:
+            key = self.cache.policy.key_for(self._ports(blanks), None)
+            variant = self.cache.obtain(key, self._building(None), lambda x: x.key.call == key.call, False)
+            if all(port.dtype.is_float for port in key.call):
+                self.cache.add(variant)
+            self.cache.latest = variant
 
     def restore(self) -> None:
         """Takes up the variants that a plan has for it, and compiles again those whose code is of no use."""
         if self._is_restored:
             return
         self._is_restored = True
-        for recipe, variant in self._supply.saved(self.place, self.engine, self.outline.input_names):
+        for inputs, container, saved in self._store.planned(self.place, self.engine):
+            key = unpack_key(inputs, self.outline.input_names, container)
             # This release or engine may treat the call in another way. The call will then show how.
             with suppress(TurnedAwayError, _UnsavedElementsError, InputError, ModelError, UnsupportedError):
-                self._add(variant or self._rebuild(recipe))
+                self.cache.add(saved.loaded(self._store, self.engine) if saved else self._rebuild(key))
 
     def kernels(self) -> Iterator[PlacedKernel]:
-        reports = self.latest.compiled.kernels if self.latest else ()
+        reports = self.cache.latest.compiled.kernels if self.cache.latest else ()
         return (PlacedKernel(self.engine, report) for report in reports)
-
-    def _recipe(self, inputs: Sequence[Any], fetch: Callable[[int], Array] | None) -> VariantKey:
-        call = self._ports(inputs)
-        read = (lambda position: elements_of(fetch(position), None)) if fetch else None
-        return VariantKey(call, *self._history.generalise(call, read), {})
 
     def _ports(self, inputs: Sequence[Any]) -> list[Port]:
         names = self.outline.input_names
         return [Port(name, DType.of(x.dtype), x.shape) for name, x in zip(names, inputs, strict=True)]
 
-    def _rebuild(self, recipe: VariantKey) -> Variant:
+    def _building(self, fetch: Callable[[int], Array] | None) -> Callable[[VariantKey], Variant]:
+        return lambda key: self.builder.build(key, fetch, lambda: self._store.engines.open(self.engine))
+
+    def _rebuild(self, key: VariantKey) -> Variant:
         def fetch(position: int) -> Array:
-            if position not in recipe.elements:
+            if position not in key.elements:
                 raise _UnsavedElementsError
-            return recipe.elements[position]
+            return key.elements[position]
 
         def is_same(cached: Variant) -> bool:
-            return cached.recipe.call == recipe.call and all(
-                position in recipe.elements and array.tobytes() == recipe.elements[position].tobytes()
-                for position, array in cached.recipe.elements.items()
+            return cached.key.call == key.call and all(
+                position in key.elements and array.tobytes() == key.elements[position].tobytes()
+                for position, array in cached.key.elements.items()
             )
 
-        return self._obtain(recipe, fetch, is_same)
-
-    def _obtain(
-        self, recipe: VariantKey, fetch: Callable[[int], Array] | None, suits: Callable[[Variant], bool]
-    ) -> Variant:
-        supply = self._supply
-        return supply.obtain(
-            self.place,
-            self.engine,
-            recipe,
-            fetch is not None,
-            suits,
-            lambda: self.builder.build(recipe, fetch, lambda: supply.engines[self.engine]),
-        )
-
-    def _add(self, variant: Variant) -> None:
-        recipe = variant.recipe
-        signature = variant.compiled.executable.signature
-        self._history.record(recipe.call, lambda n: elements_of(recipe.elements[n], None), signature)
-        self.variants, self.latest = (*self.variants, variant)[-MAX_VARIANTS:], variant
-
-    def _find(self, inputs: Sequence[Any], stream: int | None) -> tuple[Compiled, dict[Symbol, int]] | None:
-        for variant in self.variants:
-            if (sizes := variant.match(inputs, stream)) is not None:
-                self.latest = variant
-                return variant.compiled, sizes
-        return None
+        return self.cache.obtain(key, self._building(fetch), is_same, True)
 
 
 class _UnsavedElementsError(Exception):
     """Compiling a saved call again has asked for elements that were not looked at the first time."""
-
-
-def distinct_names(names: Sequence[str]) -> list[str]:
-    """The names themselves, unless two are the same."""
-    if len(set(names) - {""}) == len(names):
-        return list(names)
-    return [f"{name}#{n}" for n, name in enumerate(names)]

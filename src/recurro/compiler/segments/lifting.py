@@ -1,21 +1,20 @@
 """Builds the primitives of a lifted call from those of one frame, by `hoist` or by `batch`."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from recurro.compiler.pipeline import after_pass, optimised
-from recurro.compiler.segments.engine_segment import Outline
+from recurro.compiler.options import Options
+from recurro.compiler.pipeline import Pass, Request, Unit
 from recurro.compiler.segments.lifts import Lift, UnsteadyStateError
+from recurro.compiler.segments.segment import Outline
 from recurro.compiler.variants.building import VariantBuilder
-from recurro.compiler.variants.history import Read
 from recurro.compiler.variants.key import VariantKey
 from recurro.errors import UnsupportedError
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import Array
 from recurro.ir.graph import IRGraph, TensorType
 from recurro.ir.guards import Guards
-from recurro.ir.signature import Port, Signature
+from recurro.ir.signature import Port, Read, Signature
 from recurro.ops import primitives as p
 from recurro.ops.array import concat, narrow
 from recurro.ops.builder import Builder, Tensor, reshape
@@ -35,55 +34,47 @@ _COUNT, _CAPACITY = Symbol("count", 1), Symbol("capacity", 1)
 
 
 class LiftBuilder(VariantBuilder):
-    """`own` is the outline of the model's call, and `lifted` that of the lifted one."""
+    """Builds the variants of a lifted call. `own` outlines the model's call, and `lifted` the lifted one."""
 
     def __init__(
-        self,
-        graph: IRGraph,
-        own: Outline,
-        lifted: Outline,
-        lift: Lift,
-        engine: str,
-        passes: Sequence[str] | None,
-        precision: str | None,
+        self, graph: IRGraph, own: Outline, lifted: Outline, lift: Lift, options: Options, engine: str
     ) -> None:
-        super().__init__(graph, own.declared, own.output_names, passes, precision)
+        super().__init__(graph, own.declared, own.output_names, options, engine)
         self._lift, self._names, self._chunking = lift, lifted.output_names, CHUNKINGS[engine]
         self._count = len(own.input_names)
         self._states = lift.states(self._count, len(own.output_names))
         self._fixed = [n for n in range(self._count) if n not in {*lift.frames, *(x for _, x in lift.pairs)}]
 
-    def _primitives(
-        self, recipe: VariantKey, read: Read | None, baked: Mapping[int, Array]
-    ) -> tuple[IRGraph, Signature]:
+    def _request(
+        self, key: VariantKey, read: Read | None, baked: Mapping[int, Array]
+    ) -> tuple[Request, tuple[str, Pass]]:
         lift, stacked, counts = self._lift, self._lift.stacked(self._count), dict(self._lift.context)
         varying = [n for n in range(self._count) if n not in self._fixed or n in counts]
-        if names := [recipe.call[n].name for n in varying if n in baked]:
+        if names := [key.call[n].name for n in varying if n in baked]:
             raise UnsupportedError(f"the elements of {names} shape its code, and change from frame to frame")
         ports = [
             _widened(replace(port, shape=port.shape[n in stacked :]), counts.get(n, 0))
-            for n, port in enumerate(recipe.ports[: self._count])
+            for n, port in enumerate(key.ports[: self._count])
         ]
-        source = self._source(recipe.call[: self._count])
-        frame, signature = optimised(
-            source, ports, recipe.hints, read, baked, self._passes, varying, self._precision
-        )
+        request = Request(self._source(key.call[: self._count]), ports, key.hints, read, baked, varying)
+        return request, ("hoist" if lift.across == "time" else "batch", lambda unit: self._many(unit, key))
 
-        start, guards = time.perf_counter(), Guards(recipe.hints, signature.guards)
+    def _many(self, unit: Unit, key: VariantKey) -> Unit:
+        """Lifts the primitives of one frame to those of many."""
+        lift, counts, (frame, signature, guards) = self._lift, dict(self._lift.context), unit[:3]
         ports = [_widened(port, -counts.get(n, 0)) for n, port in enumerate(signature.inputs)]
         ports += (
             replace(tail, shape=(*ports[n].shape[:-1], count))
-            for (n, count), tail in zip(lift.context, recipe.ports[self._count :], strict=False)
+            for (n, count), tail in zip(lift.context, key.ports[self._count :], strict=False)
         )
         step = self._step(frame, ports, guards)
-        ports += (replace(port, shape=()) for port in recipe.ports[len(ports) :])
-        for n in stacked:
+        ports += (replace(port, shape=()) for port in key.ports[len(ports) :])
+        for n in lift.stacked(self._count):
             rows = _CAPACITY if any(n == x for _, x in self._states) else _COUNT
             ports[n] = replace(ports[n], shape=(rows.dim, *ports[n].shape))
         graph = self._lifted(step, ports, guards)
-        after_pass("hoist" if lift.across == "time" else "batch", start, graph, guards)
         outputs = (Port(name, y.dtype, y.shape) for name, y in zip(self._names, graph.outputs, strict=True))
-        return graph, Signature(tuple(ports), tuple(outputs), guards.recorded)
+        return Unit(graph, Signature(tuple(ports), tuple(outputs)), guards)
 
     def _step(self, frame: IRGraph, ports: Sequence[Port], guards: Guards) -> IRGraph:
         """The model with its contexts, from (states, frames, fixed inputs) to (states, other outputs)."""

@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from recurro.compiler.random_keys import BLANK_KEY, KEY
-from recurro.compiler.segments.engine_segment import EngineSegment, Outline, distinct_names
-from recurro.compiler.segments.lifts import Lift, LiftedSegment, refusal_text
-from recurro.compiler.segments.segment import ModelCall, PlacedKernel, Spent, TurnedAwayError
-from recurro.compiler.store.code_store import CodeStore, Place
+from recurro.compiler.segments.engine_segment import EngineSegment
+from recurro.compiler.segments.lifted_segment import LiftedSegment, refusal_text
+from recurro.compiler.segments.lifts import Lift
+from recurro.compiler.segments.segment import ModelCall, Outline, PlacedKernel, Spent, distinct_names
+from recurro.compiler.store.code_store import CodeStore
 from recurro.compiler.store.lazy_source import LazySource, once
+from recurro.compiler.store.plans import Place
 from recurro.compiler.transfers import copied, fill, is_on_gpu
+from recurro.compiler.variants.refusal import TurnedAwayError
 from recurro.compiler.variants.variant import no_short_way
 from recurro.errors import InputError, UnsupportedError
 from recurro.ir.dims import evaluate
@@ -47,20 +50,20 @@ class Runner:
     If it `is_random`, its code has one more input after `inputs`, which is a key.
     """
 
-    def __init__(self, blueprint: LazySource, supply: CodeStore, replaced: tuple[str, ...] = ()) -> None:
-        self.inputs = blueprint.inputs
-        self._blueprint, self._supply, self._replaced = blueprint, supply, replaced
+    def __init__(self, declared: LazySource, store: CodeStore, replaced: tuple[str, ...] = ()) -> None:
+        self.inputs = declared.inputs
+        self._declared, self._store, self._replaced = declared, store, replaced
         self._lock = CompileLock()
         self._made_chain: Chain | None = None
-        self.is_random = supply.is_known_whole(Place(replaced, _WHOLE_AND_RANDOM)) or (
-            not supply.is_known_whole(Place(replaced, _WHOLE)) and _is_random(blueprint.source())
+        self.is_random = store.is_known_whole(Place(replaced, _WHOLE_AND_RANDOM)) or (
+            not store.is_known_whole(Place(replaced, _WHOLE)) and _is_random(declared.source())
         )
-        self._compiled_source = source = _with_key(blueprint.source) if self.is_random else blueprint.source
+        self._compiled_source = source = _with_key(declared.source) if self.is_random else declared.source
         self._blank_keys = [BLANK_KEY] * self.is_random
         outline = Outline(
-            distinct_names([info.name for info in (*blueprint.inputs, *[KEY] * self.is_random)]),
-            [info.name for info in blueprint.outputs],
-            dict(enumerate(blueprint.inputs)),
+            distinct_names([info.name for info in (*declared.inputs, *[KEY] * self.is_random)]),
+            [info.name for info in declared.outputs],
+            dict(enumerate(declared.inputs)),
         )
         self._lifted: dict[Lift, LiftedSegment] = {}
         self._looped: set[Lift] = set()
@@ -68,16 +71,16 @@ class Runner:
         self.latest_lifted: LiftedSegment | None = None
         graph = functools.cache(lambda: source().graph.pruned())
         place = Place(replaced, _WHOLE_AND_RANDOM if self.is_random else _WHOLE)
-        self._first = EngineSegment(place, supply.engines.default, outline, graph, supply)
-        if supply.is_known_whole(self._first.place):
+        self._first = EngineSegment(place, store.engines.default, outline, graph, store)
+        if store.is_known_whole(self._first.place):
             self._first.restore()
         else:
             self._chain()
-        self._has_compiled = any(segment.variants for segment, _ in self.engine_segments())
+        self._has_compiled = any(segment.cache.variants for segment, _ in self.engine_segments())
 
     @property
     def source(self) -> Source:
-        return self._blueprint.source()
+        return self._declared.source()
 
     def engine_segments(self) -> list[tuple[EngineSegment, TurnedAwayError | None]]:
         """Each with the reason why it was cut into smaller ones, if it was."""
@@ -99,7 +102,7 @@ class Runner:
         if lift not in self._lifted:
             with self._lock:
                 if lift not in self._lifted:
-                    segment = LiftedSegment(whole, lift, lambda: whole.graph, self._supply)
+                    segment = LiftedSegment(whole, lift, lambda: whole.graph, self._store)
                     segment.restore()
                     self._lifted[lift] = segment
         return self._lifted[lift]
@@ -114,7 +117,7 @@ class Runner:
     def short_way(self) -> Callable[[Any], dict[str, Any] | None]:
         """The `try_run` of the latest variant, if one segment is the whole model."""
         whole = self._whole
-        return whole.latest.try_run if whole and whole.latest else no_short_way
+        return whole.cache.latest.try_run if whole and whole.cache.latest else no_short_way
 
     def try_run(self, feeds: Any) -> dict[str, Any] | None:
         whole = self._whole
@@ -132,12 +135,12 @@ class Runner:
                 self._chain().split(whole, refusal)
         results = self._chain().run(inputs, call)
         self._has_compiled = True
-        gpu = self._supply.engines.gpu if any(map(is_on_gpu, inputs)) else None
+        gpu = self._store.engines.gpu if any(map(is_on_gpu, inputs)) else None
         outputs = [
             copied(x, gpu, stream) if buffer is None else buffer
             for x, buffer in zip(results, out, strict=True)
         ]
-        for info, result, buffer in zip(self._blueprint.outputs, results, out, strict=True):
+        for info, result, buffer in zip(self._declared.outputs, results, out, strict=True):
             if buffer is not None:
                 fill(info.name, buffer, result, stream)
         return outputs
@@ -151,7 +154,7 @@ class Runner:
         return [
             variant.compiled.executable
             for segment, _ in self.engine_segments()
-            for variant in segment.variants
+            for variant in segment.cache.variants
         ]
 
     def prepare(self, inputs: Sequence[Any]) -> None:
@@ -168,7 +171,7 @@ class Runner:
 
     def inferred_outputs(self) -> Sequence[TensorInfo]:
         """With their true shapes if the declared inputs settle those, and else as declared."""
-        inputs, outputs = self.inputs, self._blueprint.outputs
+        inputs, outputs = self.inputs, self._declared.outputs
         shapes = [tuple(dim for dim in x.shape or () if isinstance(dim, int)) for x in inputs]
         if shapes == [x.shape for x in inputs]:
             from recurro.passes.specialise import specialise
@@ -195,7 +198,7 @@ class Runner:
     def explain(self) -> Explanation:
         if self.latest_lifted:
             return self._explained(list(self.latest_lifted.kernels()))
-        if not (self._has_compiled or (self._whole and self._whole.latest)):
+        if not (self._has_compiled or (self._whole and self._whole.cache.latest)):
             self._prepare_without_feeds()
         return self._explained(list(self._chain().kernels()))
 
@@ -209,15 +212,15 @@ class Runner:
             from recurro.compiler.segments.chain import Chain, ChainContext
             from recurro.compiler.segments.placement import chosen_engines
 
-            source, supply = self._compiled_source(), self._supply
+            source, store = self._compiled_source(), self._store
             graph = source.graph
-            chosen = chosen_engines(graph, supply.options.placement)
+            chosen = chosen_engines(graph, store.options.placement)
             context = ChainContext(
-                supply, self._replaced, chosen, dict(zip(graph.inputs, source.inputs, strict=True))
+                store, self._replaced, chosen, dict(zip(graph.inputs, source.inputs, strict=True))
             )
             with self._lock:
                 self._made_chain = self._made_chain or Chain(
-                    graph, supply.engines.default, context, self._first
+                    graph, store.engines.default, context, self._first
                 )
         return self._made_chain
 
@@ -229,9 +232,9 @@ class Runner:
 
     def _prepare_without_feeds(self) -> None:
         advice = "explain() needs run() or prepare() first, or shapes="
-        shapes = {x.name: x.shape for x in self.inputs} | dict(self._supply.options.shapes)
+        shapes = {x.name: x.shape for x in self.inputs} | dict(self._store.options.shapes)
         for name, shape in shapes.items():
-            if shape is None or not (self._supply.options.shapes or all(isinstance(d, int) for d in shape)):
+            if shape is None or not (self._store.options.shapes or all(isinstance(d, int) for d in shape)):
                 raise InputError(f"{advice} for input {name!r}, whose shape is open")
         fixed = {dim for shape in shapes.values() for dim in shape or () if isinstance(dim, int) and dim}
         failures = []

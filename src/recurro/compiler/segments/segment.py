@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from recurro.engines.engine import KernelReport, Work
-from recurro.ir.graph import IRGraph, Node
+from recurro.ir.graph import IRGraph
+from recurro.ir.source import TensorInfo
 
 
 class PlacedKernel(NamedTuple):
@@ -46,12 +47,16 @@ class Segment(Protocol):
         """Those of its latest call."""
 
 
-class TurnedAwayError(Exception):
-    """An engine's segment cannot be compiled whole, because of these nodes.
+class Outline(NamedTuple):
+    """What is known of a segment before its graph is read. `declared` has the model's own inputs."""
 
-    With `needs_data`, their only fault is a size that is not known until earlier nodes have run.
-    """
+    input_names: Sequence[str]
+    output_names: Sequence[str]
+    declared: Mapping[int, TensorInfo]
 
-    def __init__(self, reasons: Mapping[Node, Sequence[str]], *, needs_data: bool = False) -> None:
-        super().__init__()
-        self.reasons, self.needs_data = reasons, needs_data
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """The names themselves, unless two are the same."""
+    if len(set(names) - {""}) == len(names):
+        return list(names)
+    return [f"{name}#{n}" for n, name in enumerate(names)]

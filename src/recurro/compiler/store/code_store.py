@@ -1,44 +1,47 @@
-"""Where a model's code comes from: the plan that it was loaded from, the disk cache, or else the compiler."""
-
-from __future__ import annotations
+"""Finds code that was compiled before: in the plan that a model was loaded from, or in the disk cache."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from recurro.compiler.debug import GRAPHS, PASSES, debug_level, trace
 from recurro.compiler.devices import Engines
 from recurro.compiler.options import Options
-from recurro.compiler.variants.key import VariantKey, unpack_recipe
-from recurro.compiler.variants.variant import Variant
-from recurro.engines.engine import Compiled
+from recurro.compiler.store.plans import Place, Plan
+from recurro.engines.engine import Compiled, KernelReport
 from recurro.errors import PlanError
+from recurro.ir.signature import Signature
 from recurro.plan.cache import digest_of
+from recurro.plan.container import Container
 from recurro.plan.disposable import Unpacker
 from recurro.plan.records import RecordCache
 from recurro.plan.release import release
 from recurro.plan.tables import Record
 from recurro.printable import printable
-
-if TYPE_CHECKING:
-    from recurro.compiler.store.plans import Plan
-
-#: The cache keeps this many variants that differ only in their guards or in the values that shaped them.
-MAX_CACHED_ALIKE = 64
+from recurro.runtime.executable import Image
 
 
-class Place(NamedTuple):
-    """Names a segment: the stored tensors that feeds replace, and a key, which is "" for the whole graph."""
+@dataclass(frozen=True)
+class SavedCode:
+    """A `Compiled` in the form that is written to disk."""
 
-    replaced: tuple[str, ...]
-    key: str
+    signature: Signature
+    kernels: tuple[KernelReport, ...]
+    image: Image
+    setup: "SavedCode | None" = None
+
+
+def saved_code(compiled: Compiled) -> SavedCode:
+    assert compiled.image is not None
+    setup = saved_code(compiled.setup) if compiled.setup else None
+    return SavedCode(compiled.executable.signature, compiled.kernels, compiled.image(), setup)
 
 
 class CodeStore:
-    """All the segments of a model share one. The cache is used only if an `identity` names the source.
+    """The saved code of one model, built graph or layer, and the engines that load it and compile more.
 
-    The code of `plan` is run only if it is `trusted`. It never enters the cache, where other loads would
-    find it. Without `jit` it is the only code there is.
+    The disk cache is used only if an `identity` names the source. The code of `plan` is run only if it is
+    `trusted`. It never enters the cache, where other loads would find it. Without `jit` it is the only code.
     """
 
     def __init__(
@@ -63,7 +66,7 @@ class CodeStore:
 
     @property
     def saved_codes(self) -> list[Record]:
-        """Each `PlanCode` of the plan."""
+        """The `PlanCode` records of all the plan's variants."""
         segments = self._plan.segments.values() if self._plan else ()
         return [code for segment in segments for variant in segment["variants"] for code in variant["codes"]]
 
@@ -84,57 +87,33 @@ class CodeStore:
             self._plan.segments.get(place, {}).get("split") if self._plan and self._is_own_release else None
         )
 
-    def saved(
-        self, place: Place, engine: str, names: Sequence[str]
-    ) -> Iterator[tuple[VariantKey, Variant | None]]:
-        """The plan's variants of a segment, each loaded if its code is of use."""
-        if self._plan is None or place not in self._plan.segments:
-            return
-        container, unpacker = self._plan.container, Unpacker(self.engines.weights)
-        for record in self._plan.segments[place]["variants"]:
-            recipe, variant = unpack_recipe(record["inputs"], names, container), None
-            if engine != "reference" and (code := self._usable(record["codes"], engine)):
-                variant = self._load(engine, unpacker.unpack(container.section(code["section"]), container))
-            yield recipe, variant
+    def planned(self, place: Place, engine: str) -> Iterator[tuple[Sequence[Record], Container, Any]]:
+        """The plan's variants of a segment: each one's `PlanInput`s, and its record if its code is usable."""
+        if self._plan is not None and place in self._plan.segments:
+            container, unpacker = self._plan.container, Unpacker(self.engines.weights)
+            for record in self._plan.segments[place]["variants"]:
+                code = engine != "reference" and self._usable(record["codes"], engine)
+                saved = code and unpacker.unpack(container.section(code["section"]), container)
+                yield record["inputs"], container, saved
 
-    def obtain(
-        self,
-        place: Place,
-        engine: str,
-        recipe: VariantKey,
-        sees_elements: bool,
-        suits: Callable[[Variant], bool],
-        build: Callable[[], Variant],
-    ) -> Variant:
-        """A variant for the recipe's ports: a cached one that `suits`, or else what `build` gives.
+    def read(self, engine: str, family: object, slot: int) -> Any:
+        """The record that `write` has put in the disk cache for this engine and machine, or None."""
+        return self._cache.get(self._key(engine, family, slot))
 
-        A variant for other ports is never taken, so what the cache holds changes no schedule and no bit.
-        """
-        if engine == "reference":
-            return build()
-        if not self.jit:
-            shapes = ", ".join(f"{port.name!r}: {port.dtype}{list(port.shape)}" for port in recipe.call)
-            raise PlanError(
-                f"the plan has no code for these feeds ({shapes}), and jit=False forbids compiling"
-            )
-        if self.identity is None or debug_level() >= GRAPHS:
-            return build()
-        machine = self.engines.description(engine)
-        family = digest_of(self.identity, self.options, place, machine, recipe.ports, sees_elements)
-        for slot in range(MAX_CACHED_ALIKE):
-            key = f"{family}-{slot}"
-            if (record := self._cache.get(key)) is None:
-                break
-            if suits(variant := self._load(engine, record)):
-                trace(PASSES, lambda: f"recurro: {engine}: found in the cache")
-                return variant
-        variant = build()
-        assert variant.compiled.image is not None
-        self._cache.put(key, code_record(variant, variant.compiled.image(), variant.compiled.kernels))
-        return variant
+    def write(self, engine: str, family: object, slot: int, record: object) -> None:
+        """The `repr` of `family` must say all that shapes the record, besides the source and options."""
+        self._cache.put(self._key(engine, family, slot), record)
+
+    def load(self, engine: str, code: SavedCode) -> Compiled:
+        executable = self.engines.load(engine, code.signature, code.image, len(code.kernels))
+        setup = self.load(engine, code.setup) if code.setup else None
+        return Compiled(executable, code.kernels, "", lambda: code.image, setup=setup)
+
+    def _key(self, engine: str, family: object, slot: int) -> str:
+        return digest_of(self.identity, self.options, self.engines.description(engine), family, slot)
 
     def _usable(self, codes: Sequence[Record], engine: str) -> Record | None:
-        """The code that asks the most of this machine."""
+        """Of the codes that this machine can run, the one that uses the most of its features."""
         own = [code for code in codes if code["engine"] == engine]
         fitting = [code for code in own if self.engines.offers(engine).issuperset(code["needs"])]
         best = max(fitting, key=lambda code: len(code["needs"]), default=None)
@@ -160,14 +139,3 @@ class CodeStore:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(printable(f"{self._plan.name} is compiled again: {reason}"), stacklevel=1)
-
-    def _load(self, engine: str, record: tuple[Any, ...]) -> Variant:
-        (*recipe, baked, signature, kernels, image) = record
-        executable = self.engines.load(engine, signature, image, len(kernels))
-        return Variant(Compiled(executable, kernels, "", lambda: image), VariantKey(*recipe), baked)
-
-
-def code_record(variant: Variant, image: object, kernels: Sequence[object]) -> tuple[Any, ...]:
-    """What `CodeStore` loads a variant from."""
-    signature = variant.compiled.executable.signature
-    return *variant.recipe, list(variant.baked), signature, tuple(kernels), image

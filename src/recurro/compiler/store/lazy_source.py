@@ -17,7 +17,7 @@ class LazySource(NamedTuple):
     source: Callable[[], Source]
 
 
-def blueprint_of(source: Source) -> LazySource:
+def lazy_source_of(source: Source) -> LazySource:
     return LazySource(source.inputs, source.outputs, source.metadata, source.defaults, lambda: source)
 
 

@@ -3,10 +3,9 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from recurro.compiler.options import ENGINES, Options, Rule
-from recurro.compiler.store.code_store import Place
 from recurro.compiler.store.lazy_source import LazySource, once
 from recurro.errors import PlanError
 from recurro.frontends.model_file import other_format
@@ -20,8 +19,15 @@ from recurro.plan.tensors import unpack_extents, unpack_info
 MAX_HELD_BYTES = 8 << 20
 
 
+class Place(NamedTuple):
+    """Names a segment: the stored tensors that feeds replace, and a key, which is "" for the whole graph."""
+
+    replaced: tuple[str, ...]
+    key: str
+
+
 class Plan:
-    """`name` is for messages. `segments` holds each `PlanSegment`."""
+    """An open plan file, with its `PlanSegment` records by place. `name` is for messages."""
 
     def __init__(self, container: Container, name: str) -> None:
         record = decode("Plan", container.root)
@@ -36,8 +42,8 @@ class Plan:
         )
         # With no cycle through `self`, a dropped model's weights are freed at once.
         read = once(lambda: _read_source(container, record["source"], declared))
-        self.blueprint = LazySource(*declared, read)
-        if not all(name in self.blueprint.defaults for place in self.segments for name in place.replaced):
+        self.declared = LazySource(*declared, read)
+        if not all(name in self.declared.defaults for place in self.segments for name in place.replaced):
             raise PlanError("it is malformed: a segment is fed a tensor that the model does not store")
 
 

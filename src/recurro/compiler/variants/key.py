@@ -1,8 +1,9 @@
-"""The call that a variant was compiled for, from which any release can compile it again."""
+"""The key of a variant, and its form in a plan."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
+from recurro.compiler.transfers import elements_of
 from recurro.errors import PlanError
 from recurro.ir.dims import MAX_SIZE, Dim, Symbol, as_symbol
 from recurro.ir.dtype import Array, DType
@@ -14,38 +15,43 @@ from recurro.plan.tensors import pack_array, unpack_array
 _FIXED = -1
 
 
-class VariantKey(NamedTuple):
-    """`call` has the sizes, and `ports` has symbols in place of those that may vary.
+@dataclass(frozen=True)
+class VariantKey:
+    """The call that a variant was compiled for. Plans save it, so any release can compile it again."""
 
-    `elements` holds the inputs that shaped the code, by position.
-    """
-
+    #: The inputs, with the sizes that they had.
     call: Sequence[Port]
+    #: The same, with symbols in place of the sizes that may vary.
     ports: Sequence[Port]
+    #: The symbols' values in that call.
     hints: Mapping[Symbol, int]
+    #: The inputs whose elements shaped the code, by position.
     elements: Mapping[int, Array]
 
+    def read(self, position: int) -> list[int]:
+        return elements_of(self.elements[position], None)
 
-def pack_recipe(writer: SectionWriter, recipe: VariantKey) -> list[Record]:
-    """A `PlanInput` for each input."""
-    numbers = {symbol: number for number, symbol in enumerate(recipe.hints)}
+
+def pack_key(writer: SectionWriter, key: VariantKey) -> list[Record]:
+    """Gives a `PlanInput` record for each input."""
+    numbers = {symbol: number for number, symbol in enumerate(key.hints)}
 
     def numbered(dims: Sequence[Dim]) -> list[int]:
         return [_FIXED if (symbol := as_symbol(dim)) is None else numbers[symbol] for dim in dims]
 
     return [
         {
-            "example": pack_array(writer, recipe.elements[position])
-            if position in recipe.elements
+            "example": pack_array(writer, key.elements[position])
+            if position in key.elements
             else {"dtype": own.dtype.value, "shape": own.shape},
             "dim_symbols": numbered(port.shape),
             "element_symbols": None if port.values is None else numbered(port.values),
         }
-        for position, (own, port) in enumerate(zip(recipe.call, recipe.ports, strict=True))
+        for position, (own, port) in enumerate(zip(key.call, key.ports, strict=True))
     ]
 
 
-def unpack_recipe(records: Sequence[Record], names: Sequence[str], container: Container) -> VariantKey:
+def unpack_key(records: Sequence[Record], names: Sequence[str], container: Container) -> VariantKey:
     hints: dict[Symbol, int] = {}
 
     def general(numbers: Sequence[int], sizes: Sequence[int]) -> Iterator[Dim]:

@@ -1,10 +1,11 @@
 """Says why no engine can take a source node, giving every reason that it can see."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from recurro.compiler.transfers import DTYPE_NAMES
-from recurro.errors import UnsupportedError
+from recurro.errors import NeedsDataError, UnsupportedError
 from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ir.source import TensorInfo
 from recurro.ops.composite import FOREIGN, describe
@@ -38,3 +39,12 @@ def fault_of_declared(info: TensorInfo) -> str | None:
 def reason_in(error: UnsupportedError) -> str:
     """The message, without the name of the outermost node at fault."""
     return str(error).removeprefix(f"{describe(error.nodes[0])}: ")
+
+
+@contextmanager
+def needing_no_data() -> Iterator[None]:
+    """Refuses a size that depends on data, in a graph that cannot be cut into segments."""
+    try:
+        yield
+    except NeedsDataError as error:
+        raise UnsupportedError(f"{error}. Give it as a constant") from None

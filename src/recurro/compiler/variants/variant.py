@@ -1,29 +1,44 @@
-"""One compiled form of a segment, and the calls that it accepts."""
+"""A variant is one compiled form of a graph, with the calls that it accepts."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from recurro.compiler.transfers import on_host
+from recurro.compiler.store.code_store import CodeStore, SavedCode, saved_code
+from recurro.compiler.transfers import elements_of, on_host
 from recurro.compiler.variants.key import VariantKey
 from recurro.engines.engine import Compiled
 from recurro.ir.dims import Symbol
 
 
-class Variant:
-    """`baked` has the positions of the inputs whose very elements are constants of its code."""
+@dataclass(frozen=True)
+class SavedVariant:
+    """A variant in the form that the disk cache and plans hold."""
 
-    def __init__(self, compiled: Compiled, recipe: VariantKey, baked: Collection[int]) -> None:
-        self.compiled, self.recipe, self.baked = compiled, recipe, baked
+    key: VariantKey
+    baked: list[int]
+    code: SavedCode
+
+    def loaded(self, store: CodeStore, engine: str) -> "Variant":
+        return Variant(store.load(engine, self.code), self.key, self.baked)
+
+
+class Variant:
+    """Compiled code and its key. The elements of the inputs at `baked` are constants of the code."""
+
+    def __init__(self, compiled: Compiled, key: VariantKey, baked: Collection[int] = ()) -> None:
+        self.compiled, self.key, self.baked = compiled, key, sorted(baked)
+        self.signature = compiled.executable.signature
         self.try_run = no_short_way if baked else compiled.executable.try_run
-        self._dtypes = [port.dtype.numpy for port in recipe.call]
-        self._baked = {position: recipe.elements[position].tobytes() for position in baked}
-        ports = compiled.executable.signature.inputs
-        self._pinned = {
-            position: port.shape for position, port in enumerate(ports) if port.values is not None
-        }
+        self._dtypes = [port.dtype.numpy for port in key.call]
+        self._baked = {position: key.elements[position].tobytes() for position in baked}
+        self._pinned = {n: x.shape for n, x in enumerate(self.signature.inputs) if x.values is not None}
         #: The positions of the inputs whose elements `match` looks at.
         self.shaping = frozenset({*baked, *self._pinned})
         self._remembered: tuple[Any, dict[Symbol, int] | None] = (None, None)
+
+    def saved(self) -> SavedVariant:
+        return SavedVariant(self.key, self.baked, saved_code(self.compiled))
 
     def match(self, inputs: Sequence[Any], stream: int | None) -> dict[Symbol, int] | None:
         """Its symbols' values for these inputs, or None if it does not accept them."""
@@ -33,7 +48,7 @@ class Variant:
         call = (shapes, {n: elements_of(inputs[n], stream) for n in self._pinned})
         previous, sizes = self._remembered
         if call != previous:
-            sizes = self.compiled.executable.signature.match(shapes, call[1].__getitem__)
+            sizes = self.signature.match(shapes, call[1].__getitem__)
             self._remembered = (call, sizes)
         if sizes is None or any(on_host(inputs[n], stream).tobytes() != b for n, b in self._baked.items()):
             return None
@@ -41,8 +56,4 @@ class Variant:
 
 
 def no_short_way(feeds: Any) -> None:
-    return None
-
-
-def elements_of(array: Any, stream: int | None) -> list[int]:
-    return list(map(int, on_host(array, stream).ravel().tolist()))
+    """Stands for the `try_run` of code that has none: it takes no feeds."""

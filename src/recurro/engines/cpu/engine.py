@@ -1,7 +1,7 @@
 """Compiles a graph of primitives into one native call."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from recurro.engines.cpu.contraction.panel_order import in_panel_order
@@ -14,10 +14,8 @@ from recurro.engines.cpu.program.team import write_team
 from recurro.engines.cpu.program.work import work_of
 from recurro.engines.cpu.recurrence.interleave import interleaved
 from recurro.engines.engine import Compiled, KernelReport
-from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Signature
-from recurro.lower.kernels import Program
-from recurro.lower.program import lower
+from recurro.lower.kernels import Program, Rewrites
 from recurro.lower.translate.block import LoweringOptions
 from recurro.runtime.native import NativeImage, NativeLoader, NativeProgram
 
@@ -35,11 +33,10 @@ class CpuEngine:
     ) -> None:
         self._loader = loader or NativeLoader(threads)
         self._target = target or host_target()
+        self.lowering = lowering_for(self._target, self._loader.threads)
+        self.rewrites = rewrites_for(self._target)
 
-    def compile(self, graph: IRGraph, signature: Signature) -> Compiled:
-        return self.compile_program(lowered(graph, signature, self._target, self._loader.threads), signature)
-
-    def compile_program(self, program: Program, signature: Signature) -> Compiled:
+    def compile(self, program: Program, signature: Signature) -> Compiled:
         emitter = self._emitter(program, signature)
         text = emitter.text()
         image = self._image(emitter, text)
@@ -49,15 +46,15 @@ class CpuEngine:
 
         executable = self._loader.load(emitter.signature, image, len(emitter.steps), timed)
         work = functools.partial(work_of, emitter.program.steps)
-        setup = emitter.setup.own and self.compile_program(*emitter.setup.own)
+        setup = emitter.setup.own and self.compile(*emitter.setup.own)
         return Compiled(executable, emitter.reports, text, lambda: image, work, setup)
 
     def cross_compile(
-        self, graph: IRGraph, signature: Signature
-    ) -> tuple[NativeImage, Sequence[KernelReport]]:
-        """Loads nothing, so the target may be any machine."""
-        emitter = self._emitter(lowered(graph, signature, self._target, self._loader.threads), signature)
-        return self._image(emitter, emitter.text()), emitter.reports
+        self, program: Program, signature: Signature
+    ) -> tuple[tuple[KernelReport, ...], NativeImage]:
+        """As `compile`, but it loads nothing, so the target may be any machine."""
+        emitter = self._emitter(program, signature)
+        return emitter.reports, self._image(emitter, emitter.text())
 
     def _emitter(self, program: Program, signature: Signature) -> ProgramEmitter:
         return ProgramEmitter(program, signature, self._target, self._loader.weights, self._loader.threads)
@@ -75,17 +72,22 @@ class CpuEngine:
         )
 
 
-def lowered(graph: IRGraph, signature: Signature, target: Target, threads: int = 1) -> Program:
-    habits = LoweringOptions(
+def lowering_for(target: Target, threads: int = 1) -> LoweringOptions:
+    return LoweringOptions(
         target.choices.winograd,
         cached_bytes=target.l2_bytes * threads,
         widened_operands=True,
         weights_in_place=True,
         integers=target.integers,
     )
-    program = lower(graph, signature, habits)
-    steps = list(in_slabs(interleaved(program.steps, target), target))
-    return replace(program, steps=tuple(in_panel_order(steps)))
+
+
+def rewrites_for(target: Target) -> Rewrites:
+    return {
+        "interleave": lambda steps: interleaved(steps, target),
+        "split-k": lambda steps: in_slabs(steps, target),
+        "panel-order": in_panel_order,
+    }
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from recurro.engines.cpu.contraction.schedule import choose_tiling
-from recurro.engines.cpu.engine import CpuEngine, lowered
+from recurro.engines.cpu.engine import CpuEngine, lowering_for, rewrites_for
 from recurro.engines.cpu.machine.choices import Choices
 from recurro.engines.cpu.machine.target import Target, host_target
 from recurro.engines.cpu.recurrence.schedule import schedule_recurrence
@@ -14,6 +14,7 @@ from recurro.engines.schedule import AUTO, Knob, Schedule
 from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Signature
 from recurro.lower.kernels import Contraction, Program, Recurrence, all_steps
+from recurro.lower.program import lower
 from recurro.runtime.abi import MAX_THREADS
 from recurro.runtime.threads import available_threads
 
@@ -32,15 +33,16 @@ _SCHEDULES: Mapping[str, tuple[Choices, str]] = {
 class CpuScheduler:
     def __init__(self) -> None:
         self._threads = min(available_threads(), MAX_THREADS)
-        host = host_target()
-        self.machine = repr((host.cpu, sorted(host.features), host.l1_bytes, host.l2_bytes, self._threads))
 
     def offered(self, graph: IRGraph, signature: Signature) -> Iterator[Schedule]:
-        program_for = functools.cache(
-            lambda winograd: lowered(
-                graph, signature, replace(host_target(), choices=Choices(winograd=winograd))
-            )
-        )
+        @functools.cache
+        def program_for(winograd: bool) -> Program:
+            target = replace(host_target(), choices=Choices(winograd=winograd))
+            program = lower(graph, signature, lowering_for(target))
+            for rewrite in rewrites_for(target).values():
+                program = replace(program, steps=tuple(rewrite(program.steps)))
+            return program
+
         seen = set()
         for name, (choices, description) in _SCHEDULES.items():
             program = program_for(choices.winograd)

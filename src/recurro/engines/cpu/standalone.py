@@ -8,7 +8,6 @@ import ctypes
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from recurro.engines.cpu.engine import lowered
 from recurro.engines.cpu.llvm.assembler import assemble
 from recurro.engines.cpu.llvm.writer import POINTER, WORD, LlvmValue, Module, Writer
 from recurro.engines.cpu.machine.target import Target
@@ -16,8 +15,8 @@ from recurro.engines.cpu.program.program import ProgramEmitter
 from recurro.errors import UnsupportedError
 from recurro.ir.dims import Dim, evaluate, product
 from recurro.ir.dtype import DType
-from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Port, Signature
+from recurro.lower.kernels import Program
 from recurro.runtime.abi import Context
 from recurro.runtime.elf import ObjectFile
 from recurro.runtime.weights import WeightStore
@@ -44,7 +43,7 @@ class Standalone:
 
 
 def write_standalone(
-    graph: IRGraph,
+    program: Program,
     signature: Signature,
     target: Target,
     name: str,
@@ -53,7 +52,7 @@ def write_standalone(
 ) -> Standalone:
     """Exports NAME_reset and NAME_step, which takes the inputs at `parameters`, then the outputs that are not
     states. `states` maps an output's position to its input's. The code has the other inputs as constants."""
-    emitter = ProgramEmitter(lowered(graph, signature, target), signature, target, WeightStore(), 1)
+    emitter = ProgramEmitter(program, signature, target, WeightStore(), 1)
     module = emitter.module()
     distinct = {id(array): array for array in emitter.constants.values()}
     weight_bytes = sum(array.nbytes for array in distinct.values())

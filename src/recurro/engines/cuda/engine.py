@@ -3,17 +3,16 @@
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
+from types import MappingProxyType
 
 from recurro.engines.cuda.context import LOWERING_OPTIONS, CudaContext
 from recurro.engines.cuda.launches import list_launches
 from recurro.engines.engine import Compiled
 from recurro.errors import UnsupportedError
 from recurro.ir.dtype import Array
-from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Signature
 from recurro.lower.denormals import Denormals
-from recurro.lower.kernels import Program, Recurrence
-from recurro.lower.program import lower
+from recurro.lower.kernels import Program, Recurrence, Rewrites
 from recurro.lower.rewrite.setup import Setup
 from recurro.runtime.cuda.commands import CudaImage, LaunchList
 from recurro.runtime.cuda.device import open_device
@@ -31,7 +30,8 @@ class CudaEngine:
     `choices` gives the values that some fields of each recurrence's `Schedule` must have.
     """
 
-    name = "cuda"
+    name, lowering = "cuda", LOWERING_OPTIONS
+    rewrites: Rewrites = MappingProxyType({})
 
     def __init__(
         self,
@@ -46,17 +46,14 @@ class CudaEngine:
         self._choices, self._weights = dict(choices or {}), weights or WeightStore()
         self._uploaded: weakref.WeakValueDictionary[str, Owned] = weakref.WeakValueDictionary()
 
-    def compile(self, graph: IRGraph, signature: Signature) -> Compiled:
-        return self._compile(lower(graph, signature, LOWERING_OPTIONS), signature)
-
-    def _compile(self, program: Program, signature: Signature) -> Compiled:
+    def compile(self, program: Program, signature: Signature) -> Compiled:
         exact = Denormals(program, signature).keeps("sigmoid", Recurrence)
         context = CudaContext(self._device.target, self._precision, self._choices, exact_sigmoids=exact)
         setup = Setup(program, signature)
         launches, kernels = list_launches(setup.program, context, setup)
         launches = replace(launches, constants=tuple(map(self._weights.keep, launches.constants)))
         executable, code = self.load(setup.signature, launches, {}), "\n".join(launches.sources.values())
-        own = setup.own and self._compile(*setup.own)
+        own = setup.own and self.compile(*setup.own)
         return Compiled(executable, kernels, code, lambda: self._image(launches), setup=own)
 
     @property

@@ -26,7 +26,6 @@ _TILE_ROWS = Knob("tile_rows", 0, (0, 1, 2, 4, 8), "the rows in a tile of a recu
 class CudaScheduler:
     def __init__(self, index: int) -> None:
         self._index, self._target = index, open_device(index).target
-        self.machine = repr(self._target)
 
     def offered(self, graph: IRGraph, signature: Signature) -> Iterator[Schedule]:
         program = lower(graph, signature, LOWERING_OPTIONS)

@@ -41,7 +41,7 @@ def pushed(model, counts):
 def test_any_number_of_streams_and_callers_gives_the_same_bits(model):
     counts = [1000, 1, 24, 25, 49, 97, 385, 999]
     want = pushed(model, counts)
-    assert "@chunks" in model.core.runner.latest_lifted.latest.compiled.code
+    assert "@chunks" in model.core.runner.latest_lifted.cache.latest.compiled.code
     with ThreadPoolExecutor(3) as callers:
         for got in callers.map(pushed, [model] * 6, [counts] * 6):
             np.testing.assert_array_equal(got, want)

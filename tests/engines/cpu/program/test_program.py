@@ -100,7 +100,7 @@ def test_scratch_of_symbolic_size_grows_with_the_input():
         each(b, lambda i: Load(a, N.dim - 1 - i)),
         each(y, lambda i: call("sub", Load(a, i), Load(b, i))),
     ]
-    compiled = CpuEngine(1).compile_program(*sketch.program(*steps))
+    compiled = CpuEngine(1).compile(*sketch.program(*steps))
     for count in (3, 100_000, 0, 50):
         x = np.arange(count)
         np.testing.assert_array_equal(run(compiled, x)[0], 7 * (x - x[::-1]))
@@ -142,6 +142,6 @@ def test_a_long_list_of_steps_is_called_in_parts_that_see_sizes_counters_and_fau
         feeds = {"x": np.random.default_rng(n).random((n, n), np.float32), "at": np.array([2])}
         np.testing.assert_allclose(own.run(feeds)["y"], reference.run(feeds)["y"], rtol=1e-5)
     ((segment, _),) = own.core.runner.engine_segments()
-    assert segment.latest.compiled.code.count("define internal void @steps_from") > 2
+    assert segment.cache.latest.compiled.code.count("define internal void @steps_from") > 2
     with pytest.raises(InputError, match="got 20"):
         own.run(feeds | {"at": np.array([20])})

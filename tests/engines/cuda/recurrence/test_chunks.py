@@ -42,7 +42,7 @@ def test_ticks_of_nearly_the_same_size_run_as_one_size(model):
         y = pool.push(ids[-count:], {"x": copied(frames[:count], 0, None)})["y"]
         totals[-count:] += frames[:count] @ W
         np.testing.assert_array_equal(y.to_host(), totals[-count:], strict=True)
-        executable = model.core.runner.latest_lifted.latest.compiled.executable
+        executable = model.core.runner.latest_lifted.cache.latest.compiled.executable
         sizes |= {key[0] for key in executable._graphs._recent}
     assert len(sizes) == 1
     np.testing.assert_array_equal([pool.state(id)["total"][0] for id in ids], totals)

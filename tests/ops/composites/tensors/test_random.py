@@ -15,6 +15,7 @@ from recurro.api.model import with_own_draws
 from recurro.api.shipping import object_of
 from recurro.compiler.devices import Engines
 from recurro.compiler.options import Options
+from recurro.compiler.pipeline import generate
 from recurro.engines.cpu.machine.target import named_target
 from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
@@ -62,7 +63,7 @@ def test_philox_gives_its_known_answers(any_device):
     graph = builder.finish([builder.emit(Philox(half), *inputs) for half in (0, 1)])
     ports = tuple(Port(name, DType.U64, (21,)) for name in "abcde")
     engine = Engines(Options(any_device, None, None, {}, (), False))[any_device]
-    executable = engine.compile(graph, Signature(ports[:3], ports[3:])).executable
+    executable = generate(graph, Signature(ports[:3], ports[3:]), engine).executable
     np.testing.assert_array_equal(executable.run([key, low, high], {}, [None, None], None), answers)
 
 

@@ -1,0 +1,113 @@
+"""Builds the graphs of a trainable layer's passes. It is imported only when something is not in the cache."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from recurro.compiler.pipeline import DEFAULT_PASSES, Request, Unit, graph_text, run_passes
+from recurro.compiler.variants.flops import product_flops
+from recurro.compiler.variants.key import VariantKey
+from recurro.compiler.variants.legality import needing_no_data
+from recurro.compiler.variants.passes import Derivative, Differentiation, PassKind
+from recurro.ir.dims import Dim, Symbol, substitute, symbols_of
+from recurro.ir.graph import IRGraph, Value
+from recurro.ir.guards import Guards
+from recurro.ir.signature import Port, Signature
+from recurro.ir.source import Source
+from recurro.ops.primitives import Scan
+from recurro.passes.differentiate import differentiate
+from recurro.passes.substitution import with_dims
+from recurro.plan.cache import digest_of
+
+#: Combining drops the marks that stop gradients.
+_PASSES_BEFORE = tuple(name for name in DEFAULT_PASSES if name != "combine")
+
+
+class PassGraphs:
+    """A source graph, specialised for one key and differentiated. `derivative` describes the result."""
+
+    def __init__(self, source: Source, key: VariantKey, how: Differentiation, *, for_gpu: bool) -> None:
+        with needing_no_data():
+            self._unit = run_passes(Request(source, key.ports, key.hints), simplifying=_PASSES_BEFORE)
+        graph, signature, guards = self._unit[:3]
+        self._wide, self._units = how.wide_gradients, dict[object, list[Unit]]()
+        self._halves = halves = (
+            differentiate(graph, guards, how.wrt, recompute=how.recompute, for_gpu=for_gpu)
+            if how.wrt
+            else None
+        )
+        #: The positions of the outputs whose copies are the last of the saved values.
+        self._copied = self._outputs_read() if how.copies_outputs else []
+        forward = self._graph_of("forward", None, self._own_guards())
+        scans = (node for node in graph.walk() if node.op == Scan.name)
+        singles = [(), *((n,) for n in halves.joint.seeds)] if halves else []
+        self.derivative = Derivative(
+            key,
+            replace(signature, guards=guards.recorded),
+            _ports_for("saved", forward.outputs[len(graph.outputs) :]),
+            tuple(sorted({x.name for node in scans for x in symbols_of(node.attributes["steps"])})),
+            {seeded: halves.unreached(seeded) for seeded in singles if halves},
+            digest_of(graph_text(forward), guards.recorded),
+        )
+
+    def flops(self, seeded: tuple[int, ...] | None) -> Dim:
+        """The arithmetic in the products of the forward pass, or of the backward pass for `seeded`."""
+        return product_flops(
+            self._graph_of("inference" if seeded is None else "backward", seeded, self._own_guards())
+        )
+
+    def unit(
+        self,
+        kind: PassKind,
+        seeded: tuple[int, ...] | None,
+        dims: Mapping[Symbol, Dim],
+        sizes: Mapping[Symbol, int],
+    ) -> Unit:
+        """One pass, ready for an engine. `dims` take the place of some symbols, and `sizes` has the values of
+        those that are then left. A pass may add guards of its own, but what is saved stays the same."""
+
+        def half(_: Unit) -> Unit:
+            graph = with_dims(self._graph_of(kind, seeded, self._own_guards()), dims)
+            left = (replace(x, dim=substitute(x.dim, dims)) for x in self.derivative.signature.guards)
+            own = zip(self.derivative.signature.inputs, graph.inputs, strict=False)
+            inputs = tuple(replace(port, shape=value.shape) for port, value in own)
+            inputs += _ports_for("input", graph.inputs[len(inputs) :])
+            guards = Guards(sizes, [x for x in left if symbols_of(x.dim)])
+            return Unit(graph, Signature(inputs, _ports_for("output", graph.outputs)), guards)
+
+        built = self._units.setdefault((kind, seeded, *dims.values()), [])
+        if (found := next((x for x in built if x.signature.holds(sizes)), None)) is None:
+            built.append(found := run_passes(self._unit, differentiate=half))
+        return found
+
+    def _graph_of(self, kind: PassKind, seeded: tuple[int, ...] | None, guards: Guards) -> IRGraph:
+        whole = self._unit.graph
+        if (halves := self._halves) is None or kind == "inference":
+            return whole
+        if kind == "forward":
+            graph = halves.forward(guards)
+            return replace(graph, outputs=(*graph.outputs, *(graph.outputs[n] for n in self._copied)))
+        graph = halves.backward(
+            guards, list(halves.joint.seeds) if seeded is None else seeded, wide=self._wide
+        )
+        inputs, first = list(graph.inputs), len(whole.inputs)
+        end = first + len(whole.outputs) + len(halves.saved)
+        inputs[end:end] = [inputs[first + n] for n in self._copied]
+        for n in self._copied:
+            inputs[first + n] = Value(inputs[first + n].type)
+        return replace(graph, inputs=tuple(inputs))
+
+    def _outputs_read(self) -> list[int]:
+        """The positions of the outputs that the backward pass reads."""
+        if self._halves is None:
+            return []
+        graph = self._halves.backward(self._own_guards(), list(self._halves.joint.seeds)).pruned()
+        used, whole = graph.used(), self._unit.graph
+        return [n for n in range(len(whole.outputs)) if graph.inputs[len(whole.inputs) + n] in used]
+
+    def _own_guards(self) -> Guards:
+        """A copy of the guards, for a graph that is made of nodes whose questions have all been asked."""
+        return Guards(self._unit.guards.hints, self._unit.guards.recorded)
+
+
+def _ports_for(word: str, values: Sequence[Value]) -> tuple[Port, ...]:
+    return tuple(Port(f"{word} {n}", value.dtype, value.shape) for n, value in enumerate(values))
