@@ -52,7 +52,9 @@ class FakeDriver:
         self.thread, self.taken, self.room = _Thread(), {}, 1 << 40
         self._streams, self._all, self._numbers = {}, [], itertools.count(1)
         self._events, self._memory, self._pinned = {}, [], []
-        self._emulator = emulator
+        self._emulator, self._thresholds = emulator, {}
+        #: The largest allocation that a pool would keep once it is freed.
+        self.most_kept = 0
         for name in dir(self):
             if name.startswith("cu"):
                 monkeypatch.setattr(driver, name, getattr(self, name))
@@ -119,7 +121,7 @@ class FakeDriver:
     def cuInit(self, *_):
         return (OK,)
 
-    cuMemPoolSetAttribute = cuMemPoolTrimTo = cuStreamUpdateCaptureDependencies = cuInit
+    cuMemPoolTrimTo = cuStreamUpdateCaptureDependencies = cuInit
     cuMemFreeHost = cuGraphExecDestroy = cuInit
 
     def cuDriverGetVersion(self):
@@ -131,7 +133,15 @@ class FakeDriver:
     def cuDeviceGet(self, given, *_):
         return OK, given
 
-    cuMemPoolCreate = cuGraphInstantiate = cuDeviceGet
+    cuGraphInstantiate = cuDeviceGet
+
+    def cuMemPoolCreate(self, _):
+        return OK, next(self._numbers)
+
+    def cuMemPoolSetAttribute(self, pool, attribute, value):
+        assert attribute == driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        self._thresholds[pool] = int(value)
+        return (OK,)
 
     def cuDevicePrimaryCtxRetain(self, gpu):
         return OK, _FIRST_CONTEXT + gpu
@@ -184,8 +194,9 @@ class FakeDriver:
         stream, place = self._events[event]
         return self._queue(handle, lambda: stream.run(place))
 
-    def cuMemAllocFromPoolAsync(self, size, _, handle):
+    def cuMemAllocFromPoolAsync(self, size, pool, handle):
         self._stream(handle)
+        self.most_kept = max(self.most_kept, min(size, self._thresholds[pool]))
         if sum(self.taken.values()) + size > self.room:
             return Status.CUDA_ERROR_OUT_OF_MEMORY, None
         self.taken[address := self._take(size)] = size

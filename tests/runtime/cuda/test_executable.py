@@ -230,3 +230,22 @@ def test_a_captured_graph_keeps_the_weights_of_a_model_that_is_gone():
             device.trim()
         time.sleep(0.01 * (constant() is not None))
     assert constant() is None
+
+
+def test_the_scratch_of_one_huge_call_goes_back_to_the_driver():
+    def reserved():
+        """The bytes of recurro's own pools, since other processes may share the GPU."""
+        which = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
+        return sum(int(driver.cuMemPoolGetAttribute(x, which)[1]) for x in (device._pool, device._rare_pool))
+
+    driver, device = pytest.importorskip("cuda.bindings.driver"), open_device(0)
+    model = recurro.compile(parse_model("g (float[N] x) => (float[N] y) { y = Neg(x) }"), device="cuda")
+    x = np.ones(1 << 26, np.float32)
+    with device.current():
+        device.wait_for_all()
+        device.trim()
+    before = reserved()
+    assert model.run({"x": x})["y"][-1] == -1
+    assert reserved() - before < x.nbytes / 2
+    model.run({"x": x})
+    assert reserved() >= 2 * x.nbytes

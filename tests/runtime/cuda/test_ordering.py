@@ -16,6 +16,7 @@ from support.graphs import parse_model
 from support.interrupting import at_every_place, in_another_thread
 
 fakes = pytest.importorskip("support.fake_driver")
+memory_of = pytest.importorskip("recurro.runtime.cuda.memory").memory_of
 ONES = np.ones(4, np.float32)
 
 
@@ -25,6 +26,7 @@ def fake(emulator, monkeypatch):
     # What dies later must not reach the real driver.
     for device in fakes.real._devices.values():
         device.current = device.trim = contextlib.nullcontext
+        memory_of(device).reclaim = lambda wait: None
 
 
 def addition(device="cuda"):
@@ -265,3 +267,14 @@ def test_an_interrupt_on_the_gpu_changes_no_state_leaks_no_memory_and_restores_t
         gc.enable()
     gc.collect()
     assert memory_at_rest() == taken
+
+
+def test_large_scratch_is_kept_only_when_calls_recur(fake, monkeypatch):
+    clock = types.SimpleNamespace(monotonic=iter([0, 100, 101]).__next__)
+    monkeypatch.setattr("recurro.runtime.cuda.executable.time", clock)
+    monkeypatch.setattr("recurro.runtime.cuda.executable._LARGE_SCRATCH_BYTES", 16)
+    model, stream, kept = addition(), fake.new_stream(), []
+    for _ in range(3):
+        assert model.run({"a": ONES, "b": ONES}, stream=stream)["y"].tolist() == [2] * 4
+        kept.append(fake.most_kept > 0)
+    assert kept == [False, False, True]

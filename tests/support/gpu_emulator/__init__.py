@@ -16,7 +16,6 @@ import numpy as np
 
 from recurro.runtime.cuda.commands import GpuTarget
 from recurro.runtime.cuda.device import LEGACY_NUMBER
-from recurro.runtime.cuda.memory import GpuMemory
 from recurro.runtime.cuda.nvrtc import INCLUDE
 
 HERE = Path(__file__).parent
@@ -54,7 +53,7 @@ class EmulatedDevice:
 
     def __init__(self, folder, target=H100):
         self.target, self.blas, self._folder = target, self, Path(folder)
-        self.memory, self._recording = GpuMemory(self), threading.local()
+        self._recording = threading.local()
         if self._threads is None:
             source = (HERE / "threads.cpp").read_text()
             EmulatedDevice._threads = self._build("threads", source, ctypes.RTLD_GLOBAL)

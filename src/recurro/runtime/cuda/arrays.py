@@ -13,10 +13,11 @@ from recurro.ir.dtype import Array, DType
 from recurro.runtime.cuda.commands import Geometry
 from recurro.runtime.cuda.device import LEGACY_NUMBER, LEGACY_STREAM, THREAD_STREAM, Device, open_device
 from recurro.runtime.cuda.dlpack import CUDA, GpuView, read_capsule, write_capsule
-from recurro.runtime.cuda.handles import Function, Mark
-from recurro.runtime.cuda.memory import Allocation
+from recurro.runtime.cuda.handles import Allocation, Function, Mark
+from recurro.runtime.cuda.memory import memory_of
 
 _GATHER_THREADS = 256
+_IN_CAPTURE = "while a graph is being captured"
 
 
 class DeviceArray:
@@ -56,12 +57,9 @@ class DeviceArray:
     def to_host(self, stream: int | None = None) -> Array:
         """Waits for the elements, and returns a copy."""
         device, array, written = self.device, np.empty(self.shape, self.dtype), self._block.written
+        stream = stream or (written if isinstance(written, int) else THREAD_STREAM)
         with device.current():
-            work = StreamWork(device, stream or (written if isinstance(written, int) else THREAD_STREAM))
-            if work.is_captured:
-                raise InputError(
-                    "a GPU array that sets a size cannot be read while a graph is being captured"
-                )
+            work = StreamWork(device, stream, f"a GPU array that sets a size cannot be read {_IN_CAPTURE}")
             work.follow(self._block)
             device.download(array, self.address, work.stream)
             device.wait(work.stream)
@@ -101,7 +99,7 @@ class DeviceArray:
                 work = StreamWork(self.device, stream)
                 work.use([self])
                 if work.number is not None:
-                    self.device.memory.collect(work.stream, work.number)
+                    memory_of(self.device).collect(work.stream, work.number)
 
 
 class StreamWork:
@@ -111,15 +109,18 @@ class StreamWork:
     cannot wait for work outside it, so a captured stream is not ordered: whoever replays it sees to that.
     """
 
-    def __init__(self, device: Device, stream: int | None) -> None:
+    def __init__(self, device: Device, stream: int | None, if_captured: str = "") -> None:
+        """`if_captured` is the error to raise on a stream that is being captured, if that is one."""
         self._device, self.stream = device, int(stream or LEGACY_STREAM)
         self.number = device.number_of(self.stream)
         self.is_captured = self.number is None
+        if self.is_captured and if_captured:
+            raise InputError(if_captured)
 
     def empty(self, dtype: DType, shape: tuple[int, ...]) -> DeviceArray:
         """A new array. Other streams may use it once it has been given to `wrote`."""
         device, block = self._device, Allocation(math.prod(shape) * dtype.itemsize, self.number)
-        address = device.memory.allocate(lease := Lease(), block, self.stream)
+        address = memory_of(device).allocate(lease := Lease(), block, self.stream)
         return DeviceArray(device, GpuView(device.index, address, dtype, shape), block, lease)
 
     def use(self, arrays: Sequence[DeviceArray]) -> None:
@@ -180,8 +181,7 @@ def device_array(given: Any, index: int, stream: int | None, writable: bool = Fa
         raise InputError(f"a GPU array to fill must be row-major, got strides of {strides} bytes")
     assert strides is not None
     with device.current():
-        if (work := StreamWork(device, stream)).is_captured:
-            raise InputError("a GPU array must be row-major while a graph is being captured")
+        work = StreamWork(device, stream, f"a GPU array must be row-major {_IN_CAPTURE}")
         copy, count = work.empty(view.dtype, view.shape), math.prod(view.shape)
         arguments = [copy.address, view.address, count, *view.shape, *strides]
         gather = _gather_kernel(device, len(view.shape), view.dtype.itemsize)
@@ -195,8 +195,7 @@ def wait_for_managed(given: Any, index: int, stream: int | None) -> None:
     """Waits for the work that its library has queued on an array in managed memory."""
     device = open_device(index)
     with device.current():
-        if (work := StreamWork(device, stream)).is_captured:
-            raise InputError("an array in managed memory cannot be used while a graph is being captured")
+        work = StreamWork(device, stream, f"an array in managed memory cannot be used {_IN_CAPTURE}")
         _capsule_of(given, device, work.stream)
         device.wait(work.stream)
 
@@ -204,10 +203,8 @@ def wait_for_managed(given: Any, index: int, stream: int | None) -> None:
 def empty_on_gpu(dtype: DType, shape: tuple[int, ...], index: int, stream: int | None = None) -> DeviceArray:
     device = open_device(index)
     with device.current():
-        if (work := StreamWork(device, stream)).is_captured:
-            raise InputError(
-                "a call that has to take memory cannot be captured in a graph: give it every buffer"
-            )
+        refusal = "a call that has to take memory cannot be captured in a graph: give it every buffer"
+        work = StreamWork(device, stream, refusal)
         work.wrote([array := work.empty(dtype, shape)])
         return array
 
@@ -215,9 +212,8 @@ def empty_on_gpu(dtype: DType, shape: tuple[int, ...], index: int, stream: int |
 def copy_to_gpu(source: Array | DeviceArray, index: int, stream: int | None) -> DeviceArray:
     device = open_device(index)
     with device.current():
-        if (work := StreamWork(device, stream)).is_captured:
-            raise InputError("a call that has to copy one of its arrays cannot be captured in a graph")
-        copy = work.empty(DType.of(source.dtype), source.shape)
+        refusal = "a call that has to copy one of its arrays cannot be captured in a graph"
+        copy = StreamWork(device, stream, refusal).empty(DType.of(source.dtype), source.shape)
     copy.assign(source, stream)
     return copy
 

@@ -29,6 +29,21 @@ def failure(function: Any, status: Any) -> DeviceError:
     return DeviceError(f"the CUDA driver failed in {function.__name__}: {status.name}")
 
 
+class DriverContext:
+    """A context of the driver's, which must be current for every call on it."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def current(self) -> "Current":
+        return Current(self._context)
+
+    def destroy(self, function: Any, handle: Any) -> None:
+        """Calls `function` on the handle. If the context has failed, its next use will say so."""
+        with self.current():
+            function(handle)
+
+
 class Current:
     """Makes a context the thread's for one `with`, and puts the thread back as it was even after Ctrl-C.
 

@@ -12,11 +12,10 @@ from cuda.bindings import driver
 from recurro.errors import DeviceError, InputError
 from recurro.ir.dtype import Array
 from recurro.runtime.cuda.blas import Blas
-from recurro.runtime.cuda.calling import RELAXED, Current, call, failure, results_of
+from recurro.runtime.cuda.calling import RELAXED, DriverContext, call, failure, results_of
 from recurro.runtime.cuda.commands import Geometry, GpuTarget
-from recurro.runtime.cuda.handles import Function, Mark, Owned, Recorded
+from recurro.runtime.cuda.handles import Allocation, Function, Mark, Owned, Recorded
 from recurro.runtime.cuda.leftovers import Leftovers
-from recurro.runtime.cuda.memory import Allocation, GpuMemory
 from recurro.runtime.cuda.nvrtc import compile_cubin
 
 #: The handles that the driver, DLPack and the CUDA array interface all give to the two default streams.
@@ -27,8 +26,8 @@ LEGACY_NUMBER = -1
 _CLUSTER_SIZES = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
 
 
-class Device:
-    """Works in the primary context, which torch and CuPy share. Its methods are called inside `current`."""
+class Device(DriverContext):
+    """A GPU's primary context, which torch and CuPy share. Its methods are called inside `current`."""
 
     def __init__(self, index: int) -> None:
         try:
@@ -43,8 +42,8 @@ class Device:
             raise DeviceError(f"there is no device 'cuda:{index}': the driver sees {count}")
         self.index = index
         self._handle = call(driver.cuDeviceGet, index)
-        self._context = call(driver.cuDevicePrimaryCtxRetain, self._handle)
-        self.memory, self._idle_events = GpuMemory(self), Leftovers[Any]()
+        super().__init__(call(driver.cuDevicePrimaryCtxRetain, self._handle))
+        self._idle_events = Leftovers[Any]()
         #: The handles of dead graphs, each with the function that destroys it.
         self._retired = Leftovers[tuple[Any, Any]]()
         #: What callers' graphs point to, each with a word that is set when its graph has gone.
@@ -54,17 +53,9 @@ class Device:
         self._last_number = LEGACY_NUMBER
         with self.current():
             self.target = self._describe()
-            self._pool = self._create_pool()
+            self._pool, self._rare_pool = self._create_pool(keeps=2**64 - 1), self._create_pool(keeps=0)
             #: For uploads of weights and for recording graphs; no caller's work waits for it.
             self.own_stream = self.create_stream()
-
-    def current(self) -> Current:
-        return Current(self._context)
-
-    def destroy(self, function: Any, handle: Any) -> None:
-        """A failure is not reported: it means that the context has failed, which its next use will say."""
-        with self.current():
-            function(handle)
 
     @functools.cached_property
     def blas(self) -> Blas:
@@ -82,9 +73,9 @@ class Device:
 
     def allocate(self, block: Allocation, stream: int) -> int:
         """Gives a block memory for work that is queued on `stream` from now on, and returns its address."""
-        function = driver.cuMemAllocFromPoolAsync
+        function, pool = driver.cuMemAllocFromPoolAsync, self._rare_pool if block.is_rare else self._pool
         # Ctrl-C could come at the end of a plain call, and the pointer would be lost.
-        [(status, pointer)] = map(function, [max(block.size, 1)], [self._pool], [stream])
+        [(status, pointer)] = map(function, [max(block.size, 1)], [pool], [stream])
         if status != driver.CUresult.CUDA_SUCCESS:
             raise failure(function, status)
         block.pointer = pointer
@@ -102,7 +93,6 @@ class Device:
             if is_gone:
                 self._tied.pop(key, None)
         self._destroy_retired()
-        self.memory.reclaim(self.drain)
         call(driver.cuMemPoolTrimTo, self._pool, 0)
 
     def reserve(self, size: int) -> Owned:
@@ -249,9 +239,7 @@ class Device:
     def _describe(self) -> GpuTarget:
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         if major < 8:
-            raise DeviceError(
-                f"recurro needs compute capability 8.0 or later, and the GPU has {major}.{minor}"
-            )
+            raise DeviceError(f"recurro needs compute capability 8.0 or later; the GPU has {major}.{minor}")
         capability, shared = 10 * major + minor, self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         clusters = self._count_clusters(capability, shared) if self.attribute("CLUSTER_LAUNCH") else ()
         return GpuTarget(capability, self.attribute("MULTIPROCESSOR_COUNT"), shared, clusters)
@@ -263,22 +251,21 @@ class Device:
         counts = []
         for size in _CLUSTER_SIZES:
             function = Function(module, "empty", Geometry(256, shared, size))
-            status, count = driver.cuOccupancyMaxActiveClusters(
-                function.handle, function.configuration(size, 0)
-            )
+            configuration = function.configuration(size, 0)
+            status, count = driver.cuOccupancyMaxActiveClusters(function.handle, configuration)
             if status == driver.CUresult.CUDA_SUCCESS and count:
                 counts.append((size, count))
         return tuple(counts)
 
-    def _create_pool(self) -> Any:
-        """A pool of recurro's own, which keeps what a call frees for the next call."""
+    def _create_pool(self, keeps: int) -> Any:
+        """A memory pool. At each wait for the GPU, the driver takes back idle memory beyond `keeps` bytes."""
         properties = driver.CUmemPoolProps()
         properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         properties.location.id = self.index
         pool = call(driver.cuMemPoolCreate, properties)
         threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        call(driver.cuMemPoolSetAttribute, pool, threshold, driver.cuuint64_t(2**64 - 1))
+        call(driver.cuMemPoolSetAttribute, pool, threshold, driver.cuuint64_t(keeps))
         return pool
 
 
@@ -286,5 +273,5 @@ _devices: dict[int, Device] = {}
 
 
 def open_device(index: int) -> Device:
-    """Threads that come at once all get the same one."""
+    """The process's one `Device` for that GPU, even if several threads ask at once."""
     return _devices.get(index) or _devices.setdefault(index, Device(index))

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import math
 import os
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -21,8 +23,8 @@ from recurro.runtime.cuda.commands import Either, Launch, LaunchList, Repeat, al
 from recurro.runtime.cuda.device import LEGACY_STREAM, THREAD_STREAM, Device
 from recurro.runtime.cuda.faults import FaultRecord
 from recurro.runtime.cuda.graphs import Graphs
-from recurro.runtime.cuda.handles import Function, Mark, Owned
-from recurro.runtime.cuda.memory import Allocation
+from recurro.runtime.cuda.handles import Allocation, Function, Mark, Owned
+from recurro.runtime.cuda.memory import memory_of
 from recurro.runtime.cuda.replay import ALIGNMENT, Layout, Replay, offsets_of
 from recurro.runtime.executable import CHECKED_STREAM
 from recurro.runtime.interrupts import Lock
@@ -34,6 +36,9 @@ _PROFILE_ROUNDS = 5
 #: A graph is tied to addresses, and those of a stream's frames seldom recur. So where a graph saves this many
 #: launches for each array, small ones pass through the arena.
 _LAUNCHES_PER_COPY, _STAGED_BYTES = 4, 1 << 20
+#: Scratch memory beyond this size goes back to the driver, unless the last call that needed so much came
+#: within this many seconds. Getting it again takes longer than many a call.
+_LARGE_SCRATCH_BYTES, _RECURRING_SECONDS = 64 << 20, 5
 
 
 class CudaExecutable:
@@ -70,6 +75,7 @@ class CudaExecutable:
         self._in_flight: deque[tuple[Mark, list[DeviceArray]]] = deque()
         self._idle_replays: deque[tuple[Mapping[Symbol, int], Replay]] = deque(maxlen=_REPLAYS)
         self._recent_sizes: deque[Mapping[Symbol, int]] = deque(maxlen=_REPLAYS)
+        self._last_large_call = -math.inf
         weakref.finalize(self, _trim, device).atexit = False
 
     @property
@@ -138,10 +144,9 @@ class CudaExecutable:
         geometries = {launch.function: launch.geometry for launch in commands}
 
         def load(name: str) -> Function:
+            source = self._launches.sources[name]
             with self._device.current():
-                return self._device.load(
-                    self._launches.sources[name], name, geometries[name], cubins.get(name)
-                )
+                return self._device.load(source, name, geometries[name], cubins.get(name))
 
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             return dict(zip(geometries, threads.map(load, geometries), strict=True))
@@ -163,10 +168,8 @@ class CudaExecutable:
         seconds: list[float] | None = None,
     ) -> list[Any]:
         device, layouts = self._device, _layouts((*self.signature.inputs, *self.signature.outputs), sizes)
-        work, is_checked = (
-            StreamWork(device, stream),
-            stream is CHECKED_STREAM and bool(self._launches.checks),
-        )
+        is_checked = stream is CHECKED_STREAM and bool(self._launches.checks)
+        work = StreamWork(device, stream)
         stream, capturing = work.stream, work.is_captured
         if capturing:
             self._check_capturable(inputs, out)
@@ -189,10 +192,10 @@ class CudaExecutable:
             if not isinstance(x, DeviceArray) or (x.nbytes <= largest and id(x) not in in_place)
         ]
         *starts, end = offsets_of([layouts[n] for n in staged])
-        scratch, lease = Allocation(end + self._bin_offsets(sizes)[-1], work.number), Lease()
+        scratch, lease = self._scratch(end + self._bin_offsets(sizes)[-1], work), Lease()
         try:
             # Without memory it is still not a null pointer.
-            base = device.memory.allocate(lease, scratch, stream) if scratch.size else ALIGNMENT
+            base = memory_of(device).allocate(lease, scratch, stream) if scratch.size else ALIGNMENT
             places = {n: base + start for n, start in zip(staged, starts, strict=True)}
             addresses = [places.get(n) or array.address for n, array in enumerate(arrays)]
             for n in staged:
@@ -223,6 +226,12 @@ class CudaExecutable:
         faults.raise_any()
         self._idle_faults.append(faults)
         return outputs
+
+    def _scratch(self, size: int, work: StreamWork) -> Allocation:
+        if size <= _LARGE_SCRATCH_BYTES:
+            return Allocation(size, work.number)
+        before, self._last_large_call = self._last_large_call, time.monotonic()
+        return Allocation(size, work.number, is_rare=self._last_large_call - before > _RECURRING_SECONDS)
 
     def _start(
         self, sizes: Mapping[Symbol, int], faults: FaultRecord, ports: list[int], arena: int, stream: int
@@ -283,9 +292,7 @@ class CudaExecutable:
         call.enqueue(self._launches.commands)
 
     def _bin_offsets(self, sizes: Mapping[Symbol, int]) -> list[int]:
-        return list(
-            itertools.accumulate((max(evaluate(b, sizes), 0) for b in self._launches.bins), initial=0)
-        )
+        return [0, *itertools.accumulate(max(evaluate(size, sizes), 0) for size in self._launches.bins)]
 
     def _take_faults(self) -> FaultRecord:
         """A record for one call that waits, so that its fault is not raised in another thread."""
@@ -321,6 +328,7 @@ def _layouts(ports: Sequence[Port], sizes: Mapping[Symbol, int]) -> list[Layout]
 
 def _trim(device: Device) -> None:
     with device.current():
+        memory_of(device).reclaim(device.drain)
         device.trim()
 
 

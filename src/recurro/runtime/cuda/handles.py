@@ -1,15 +1,12 @@
-"""The objects that stand for the driver's kernels, graphs, events and other handles."""
+"""The objects that stand for the driver's kernels, graphs, events, memory and other handles."""
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cuda.bindings import driver
 
-from recurro.runtime.cuda.calling import call
+from recurro.runtime.cuda.calling import DriverContext, call
 from recurro.runtime.cuda.commands import Geometry
-
-if TYPE_CHECKING:
-    from recurro.runtime.cuda.device import Device
 
 #: Streams have priority 0 unless they ask for a lower number.
 _HIGH_PRIORITY = -1
@@ -19,9 +16,9 @@ _FunctionAttribute = driver.CUfunction_attribute
 class Owned:
     """A handle of the driver's, which is destroyed with this object."""
 
-    def __init__(self, device: "Device", handle: Any, destroy: Any) -> None:
+    def __init__(self, context: DriverContext, handle: Any, destroy: Any) -> None:
         self.handle = handle
-        weakref.finalize(self, device.destroy, destroy, handle).atexit = False
+        weakref.finalize(self, context.destroy, destroy, handle).atexit = False
 
 
 class Recorded:
@@ -41,6 +38,24 @@ class Mark:
 
     def __init__(self, event: Any) -> None:
         self.event = event
+
+
+class Allocation:
+    """Memory from the pool, or with no `pointer` from another library, and the streams that have used it.
+
+    `writer` is the stream that wrote it last. `written` passes when that work is done, or is the handle of a
+    stream that outlives the block. If it `is_rare`, the pool does not keep its memory for later calls.
+    """
+
+    __slots__ = ("home", "is_rare", "marks", "pointer", "size", "users", "writer", "written")
+
+    def __init__(self, size: int, number: int | None, is_rare: bool = False) -> None:
+        self.size, self.home, self.writer, self.users = size, number, number, {number}
+        self.is_rare = is_rare
+        self.pointer: object = None
+        self.written: Mark | int | None = None
+        #: The ends of the work of the streams that have been struck from `users`.
+        self.marks: list[Mark] = []
 
 
 class Function:

@@ -5,41 +5,19 @@ which are never reused, and a dead array's memory waits until each of its stream
 If too much piles up, one wait for the whole GPU frees it all.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from recurro.errors import DeviceError
+from recurro.runtime.cuda.device import Device
+from recurro.runtime.cuda.handles import Allocation
 from recurro.runtime.cuda.leftovers import Leftovers
 from recurro.runtime.interrupts import Lock
-
-if TYPE_CHECKING:
-    from recurro.runtime.cuda.device import Device
-    from recurro.runtime.cuda.handles import Mark
 
 _MOST_WAITING_BLOCKS, _MOST_WAITING_BYTES = 256, 1 << 30
 
 
-class Allocation:
-    """Memory from the pool, or with no `pointer` from another library, and the streams that have used it.
-
-    `writer` is the stream that wrote it last. `written` passes when that work is done, or is the handle of a
-    stream that outlives the block.
-    """
-
-    __slots__ = ("home", "marks", "pointer", "size", "users", "writer", "written")
-
-    def __init__(self, size: int, number: int | None) -> None:
-        self.size, self.home, self.writer, self.users = size, number, number, {number}
-        self.pointer: object = None
-        self.written: Mark | int | None = None
-        #: The ends of the work of the streams that have been struck from `users`.
-        self.marks: list[Mark] = []
-
-
 class GpuMemory:
-    """Threads may share it. Its methods are called inside `Device.current`."""
+    """The pool memory of one GPU's arrays. Threads may share it, and use it inside `Device.current`."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._lock = device, Lock()
@@ -101,3 +79,10 @@ class GpuMemory:
     def _free(self, block: Allocation, stream: int) -> None:
         self._device.free(block, stream)
         self._waiting.pop(block, None)
+
+
+_memories: dict[Device, GpuMemory] = {}
+
+
+def memory_of(device: Device) -> GpuMemory:
+    return _memories.get(device) or _memories.setdefault(device, GpuMemory(device))
