@@ -11,6 +11,7 @@ import argparse
 import json
 import math
 import multiprocessing
+import os
 import random
 import sys
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -40,7 +41,8 @@ FITTED = [field.name for field in fields(GpuCosts) if field.type is float]
 #: What is timed of each layer: the schedules that are expected to be best, the best of each kind of exchange,
 #: and a sample of those that are expected to be at most `FARTHEST` times slower than the best.
 BEST, SAMPLED, FARTHEST = 8, 6, 2.5
-ROUNDS = 4
+#: The runs of each schedule, of which the first only warms up, and the most processes that compile.
+ROUNDS, COMPILERS = 4, 16
 #: Changing a constant by a factor of e counts as much as this error in the log of one time. It keeps those
 #: about which the timings say little near their old values.
 STIFFNESS = 0.3
@@ -129,7 +131,7 @@ def time_layers(path: Path, count: int) -> None:
     target, times = read_times(path) if path.exists() else (device.target, {})
     if target != device.target:
         raise SystemExit(f"{path} has the timings of another GPU: {target}")
-    compilers = ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"))
+    compilers = ProcessPoolExecutor(min(os.cpu_count() or 1, COMPILERS), multiprocessing.get_context("spawn"))
     try:
         trials, cubins = {}, {}
         for layer in layers:
