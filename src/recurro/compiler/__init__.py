@@ -1,1 +1,1 @@
-"""The pipeline that joins front ends, passes and engines: variants, segments, placement and the report."""
+"""Joins the front ends, passes and engines: the pipeline, variants, saved code and segments."""

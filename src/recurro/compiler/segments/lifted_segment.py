@@ -44,7 +44,7 @@ class LiftedSegment(EngineSegment):
         self._refusals: dict[tuple[Port, ...], str] = {}
 
     def select(self, inputs: Sequence[Any], stream: int | None) -> tuple[Compiled, dict[Symbol, int]]:
-        """Raises an UnsupportedError if the frames have to run one at a time."""
+        """Finds or compiles the code, or raises an UnsupportedError if the frames must run one at a time."""
         if not self._refusals or (reason := self._refusals.get(tuple(self._ports(inputs)))) is None:
             try:
                 return super().select(inputs, stream)
@@ -71,7 +71,7 @@ class LiftedSegment(EngineSegment):
 
 
 def refusal_text(reasons: Mapping[Node, Sequence[str]]) -> str:
-    """What keeps the first of these nodes out of a single native call."""
+    """Says what keeps the first of these nodes out of a single native call."""
     from recurro.ops.composite import describe
 
     texts = (f"the {describe(node)}: {'; '.join(why)}" for node, why in reasons.items())

@@ -124,7 +124,10 @@ def _across_streams(
     fixed: Sequence[Tensor],
     chunking: Chunking,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The tables and the other outputs. The last two `sequences` are the rows to read and to write."""
+    """Steps many streams, and gives the state tables and the other outputs.
+
+    The last two `sequences` name each stream's row to read and its row to write.
+    """
     moving, count = len(sequences), len(tables)
 
     def chunk(inner: Builder, inputs: list[Tensor]) -> list[Tensor]:

@@ -24,7 +24,7 @@ class Lift(NamedTuple):
     frames: tuple[int, ...]
 
     def states(self, inputs: int, outputs: int) -> list[tuple[int, int]]:
-        """The pairs, with those of the tails, for a model that has so many inputs and outputs."""
+        """The (output, input) of each state and context, for a model that has so many inputs and outputs."""
         return [*self.pairs, *((outputs + n, inputs + n) for n in range(len(self.context)))]
 
     def stacked(self, inputs: int) -> list[int]:

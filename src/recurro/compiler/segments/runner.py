@@ -42,12 +42,14 @@ _WHOLE, _WHOLE_AND_RANDOM = "", "random"
 
 
 class Runner:
-    """`replaced` names the stored tensors that have become the last inputs.
+    """Runs one source graph: as a single segment if an engine takes it whole, and else as a chain of them.
+
+    `replaced` names the stored tensors that have become the last inputs.
 
     If a plan or the cache shows that one engine takes the whole graph, the graph is not read until a call
     has to be compiled. That keeps the ops and the compiler out of a start that finds its code.
 
-    If it `is_random`, its code has one more input after `inputs`, which is a key.
+    If it `is_random`, its code has one more input after `inputs`: the key of the random generator.
     """
 
     def __init__(self, declared: LazySource, store: CodeStore, replaced: tuple[str, ...] = ()) -> None:
@@ -83,7 +85,7 @@ class Runner:
         return self._declared.source()
 
     def engine_segments(self) -> list[tuple[EngineSegment, TurnedAwayError | None]]:
-        """Each with the reason why it was cut into smaller ones, if it was."""
+        """Its segments that run on engines, each with the reason why it was cut up, if it was."""
         lifted = [(segment, None) for segment in tuple(self._lifted.values())]
         if self._made_chain is None:
             return [(self._first, None), *lifted]
@@ -91,7 +93,10 @@ class Runner:
         return [*((segment, context.refusals.get(segment)) for segment in context.segments), *lifted]
 
     def lifted(self, lift: Lift) -> LiftedSegment:
-        """Raises an UnsupportedError unless one engine takes the whole model. Each frame has its own key."""
+        """The segment that runs many frames at once. In a random model, each frame has its own key.
+
+        Raises an UnsupportedError unless one engine takes the whole model.
+        """
         if (whole := self._whole) is None:
             context = self._chain().context
             raise UnsupportedError(
@@ -108,7 +113,7 @@ class Runner:
         return self._lifted[lift]
 
     def is_first_time(self, looped: Lift) -> bool:
-        """Whether the frames of such a call have not run one at a time before."""
+        """Notes that such a call runs its frames one at a time, and says whether that is news."""
         is_new = looped not in self._looped
         self._looped.add(looped)
         return is_new
@@ -124,7 +129,7 @@ class Runner:
         return whole.try_run(feeds) if whole else None
 
     def run(self, inputs: Sequence[Any], out: Sequence[Any], stream: int | None) -> list[Any]:
-        """Takes and gives what an executable's `run` does."""
+        """Runs a call on checked inputs. The arguments and results are those of `Executable.run`."""
         whole, call = self._whole, ModelCall(stream)
         if whole:
             try:
@@ -150,7 +155,7 @@ class Runner:
             executable.synchronize()
 
     def executables(self) -> list[Executable]:
-        """Of every variant of every segment."""
+        """The executable of every variant of every segment."""
         return [
             variant.compiled.executable
             for segment, _ in self.engine_segments()
@@ -158,7 +163,7 @@ class Runner:
         ]
 
     def prepare(self, inputs: Sequence[Any]) -> None:
-        """A later segment's shapes are known only once the earlier ones have run."""
+        """Compiles for these inputs. A chain has to run, since a segment's shapes follow from the last's."""
         inputs = [*inputs, *self._blank_keys]
         if whole := self._whole:
             try:
@@ -170,7 +175,7 @@ class Runner:
         self._has_compiled = True
 
     def inferred_outputs(self) -> Sequence[TensorInfo]:
-        """With their true shapes if the declared inputs settle those, and else as declared."""
+        """The outputs, with their true shapes if the declared inputs settle those, and else as declared."""
         inputs, outputs = self.inputs, self._declared.outputs
         shapes = [tuple(dim for dim in x.shape or () if isinstance(dim, int)) for x in inputs]
         if shapes == [x.shape for x in inputs]:
@@ -252,7 +257,7 @@ class Runner:
         raise InputError(f"{advice}: made-up inputs do not suit the model: {failures[0]}")
 
     def _prepare_blank(self, blanks: Sequence[Array]) -> None:
-        """Their elements are looked at only if the shapes are not enough."""
+        """Compiles for made-up inputs, whose elements are looked at only if the shapes are not enough."""
         with suppress(TurnedAwayError):
             if whole := self._whole:
                 whole.preview([*blanks, *self._blank_keys])

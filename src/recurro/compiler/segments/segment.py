@@ -1,4 +1,4 @@
-"""What the parts of a model have in common, whichever way they run."""
+"""The interface of a segment: a piece of a model that runs in one place, on an engine or on the host."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -25,7 +25,7 @@ class ModelCall(NamedTuple):
     spent: dict[PlacedKernel, Spent] | None = None
 
     def spend(self, kernel: PlacedKernel, seconds: float, work: Work | None = None) -> None:
-        """The work of a kernel that the host runs again and again is not summed."""
+        """Adds to a kernel's time. The work of one that the host runs again and again is left unknown."""
         if self.spent is not None:
             before = self.spent.get(kernel)
             self.spent[kernel] = Spent(before.seconds + seconds, None) if before else Spent(seconds, work)
@@ -44,7 +44,7 @@ class Segment(Protocol):
     def run(self, inputs: Sequence[Any], call: ModelCall) -> list[Any]: ...
 
     def kernels(self) -> Iterator[PlacedKernel]:
-        """Those of its latest call."""
+        """The kernels of its latest call."""
 
 
 class Outline(NamedTuple):
@@ -56,7 +56,7 @@ class Outline(NamedTuple):
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:
-    """The names themselves, unless two are the same."""
+    """The names as they are if all differ, and else each with its position added."""
     if len(set(names) - {""}) == len(names):
         return list(names)
     return [f"{name}#{n}" for n, name in enumerate(names)]

@@ -1,4 +1,4 @@
-"""A model's source, or a promise of it: saved code runs without the graph being read or the ops imported."""
+"""Puts off reading a model's graph, so that saved code runs without it and without importing the ops."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping
@@ -8,7 +8,7 @@ from recurro.ir.source import Source, TensorInfo
 
 
 class LazySource(NamedTuple):
-    """The first four fields repeat the source's own. `source` always gives the same object."""
+    """A model's declared interface, and a function that reads its `Source` once and then gives that again."""
 
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
@@ -22,6 +22,6 @@ def lazy_source_of(source: Source) -> LazySource:
 
 
 def once(read: Callable[[], Source]) -> Callable[[], Source]:
-    """Threads that race may each read it, but all get the same one."""
+    """Remembers what `read` gives. Threads that race may each call it, but all get the same result."""
     first: dict[None, Source] = {}
     return functools.cache(lambda: first.setdefault(None, read()))

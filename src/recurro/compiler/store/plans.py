@@ -71,7 +71,7 @@ def open_plan(path: str | os.PathLike[str]) -> Plan:
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
-    """Puts the plan's name in front of its faults."""
+    """Turns the errors of reading a plan into a PlanError that starts with the plan's name."""
     try:
         yield
     except (OSError, PlanError) as error:

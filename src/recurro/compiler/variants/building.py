@@ -114,7 +114,7 @@ class VariantBuilder:
         return Request(self._source(key.call), key.ports, key.hints, read, baked), None
 
     def _inputs_to_bake(self, error: UnsupportedError, key: VariantKey) -> set[int]:
-        """The few floats, such as a scale, that a node has to know at compile time."""
+        """The positions of small inputs, such as a scale, that the refused node must know at compile time."""
         if not (isinstance(error, NeedsDataError) and reads_only_inputs(self._graph, error.nodes[0])):
             return set()
         positions = {n for n, port in enumerate(key.call) if port.name in error.inputs}

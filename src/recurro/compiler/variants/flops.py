@@ -6,7 +6,7 @@ from recurro.ops import primitives as p
 
 
 def product_flops(graph: IRGraph) -> Dim:
-    """Two for each term of each sum. Every step of a scan counts, whatever the lengths of its rows."""
+    """Counts two for each term of each sum, and every step of a scan, whatever its rows' lengths."""
     return sum(map(_flops, graph.nodes))
 
 

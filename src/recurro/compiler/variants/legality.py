@@ -26,7 +26,7 @@ def reasons_against(graph: IRGraph, faults: Mapping[Value, str | None]) -> dict[
 
 
 def fault_of_value(value: Any) -> str | None:
-    """Why no engine can hold it."""
+    """Says why no engine can hold a value, or gives None if one can."""
     if value is None or isinstance(value, list):
         return "is an empty optional" if value is None else "is a sequence"
     return None if value.dtype.name in DTYPE_NAMES else f"has dtype {value.dtype.name}"
@@ -37,7 +37,7 @@ def fault_of_declared(info: TensorInfo) -> str | None:
 
 
 def reason_in(error: UnsupportedError) -> str:
-    """The message, without the name of the outermost node at fault."""
+    """An error's message, without the name of the outermost node at fault."""
     return str(error).removeprefix(f"{describe(error.nodes[0])}: ")
 
 

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 from recurro.ir.graph import IRGraph, Node, Value
 
-#: Besides an engine, a node's place may be the safety net, or the host, which has our own code for it.
+#: Besides an engine, a node's place may be the fallback, or the host, which has our own code for it.
 FALLBACK, HOST = "fallback", "host"
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Its graph is made of the original's own nodes and values. In the safety net or on the host it has one
-    node, whose operands are its inputs."""
+    """A part of a source graph that runs in one place, made of the original's own nodes and values.
+
+    In the fallback or on the host it has one node, whose operands are its inputs.
+    """
 
     place: str
     graph: IRGraph
@@ -23,7 +25,7 @@ def is_stored(node: Node) -> bool:
 
 
 def partition(graph: IRGraph, default: str, places: Mapping[Node, str]) -> list[Piece]:
-    """Each node joins the first piece of its place that its operands are ready for, so the pieces are few."""
+    """Cuts a graph by its nodes' places. A node joins the first piece of its place that has its operands."""
     stages: list[tuple[str, list[Node]]] = []
     ready: dict[Value, int] = {}
     for node in graph.nodes:
@@ -40,7 +42,7 @@ def partition(graph: IRGraph, default: str, places: Mapping[Node, str]) -> list[
 
 
 def cut_before(graph: IRGraph, place: str, node: Node) -> list[Piece]:
-    """Two pieces, of which `node` opens the second. Fewer if nothing before it depends on an input."""
+    """Cuts a graph in two, just before `node`. It stays whole if nothing before depends on an input."""
     position = graph.nodes.index(node)
     halves = (graph.nodes[:position], graph.nodes[position:])
     stages = [(place, [n for n in half if not is_stored(n)]) for half in halves]
@@ -65,7 +67,7 @@ def fixed_values(nodes: Iterable[Node]) -> dict[Value, Node]:
 def _pieces(
     graph: IRGraph, stages: Sequence[tuple[str, list[Node]]], fixed: Mapping[Value, Node]
 ) -> list[Piece]:
-    """An engine's piece gets its own copy of the fixed work that it needs, so weights stay constants."""
+    """Closes each stage into a graph. An engine's piece repeats the fixed work, so weights stay constants."""
     order = {node: position for position, node in enumerate(graph.nodes)}
     wanted, pieces = set(graph.outputs), []
     for place, nodes in reversed(stages):

@@ -41,7 +41,7 @@ class Variant:
         return SavedVariant(self.key, self.baked, saved_code(self.compiled))
 
     def match(self, inputs: Sequence[Any], stream: int | None) -> dict[Symbol, int] | None:
-        """Its symbols' values for these inputs, or None if it does not accept them."""
+        """Gives its symbols' values for these inputs, or None if it does not accept them."""
         shapes = [x.shape for x in inputs]
         if [x.dtype for x in inputs] != self._dtypes or any(shapes[n] != s for n, s in self._pinned.items()):
             return None
