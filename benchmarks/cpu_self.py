@@ -1,17 +1,19 @@
-"""Races recurro on the CPU against itself, where a choice of the user's should cost nothing.
+"""Races recurro on the CPU against itself, in two cases where a user's choice should cost nothing.
 
-threads: the default against threads=1, on the layer suite, and on the models in $RECURRO_SHARED/models.
-loops: an LSTM written as a Scan or a Loop, against the LSTM node.
+The suite `threads` races the default number of threads against threads=1, on the layers and on the models in
+$RECURRO_SHARED/models. The suite `loops` races an LSTM written as a Scan or a Loop against the LSTM node.
 """
 
-import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import recurro
 from cpu_layers import SHAPES, layer_problems
-from harness.scoreboard import Score, argument_parser, run_suite, select
+from harness.command import argument_parser, has_models, models_folder, publish, select
+from harness.host import host_machine
+from harness.page import NO_LOSSES, Machine, Page, mean_speedup
+from harness.scoreboard import Score, Scoreboard, Scores, speedups
 from problems.layers import LayerProblem
 from problems.looped_cells import FORMS, looped_model
 from problems.real_models import float_entries, model_feeds, model_path
@@ -25,11 +27,11 @@ TITLES = {
 }
 RIVALS = {"threads": "one thread", "loops": "LSTM node"}
 
-#: Gives the contender, its rival and their feeds.
+#: A row compiles, when it is called, the model to judge and its rival, and returns them with their feeds.
 Row = Callable[[], tuple[recurro.Model, recurro.Model, Arrays]]
 
 
-def thread_rows() -> dict[str, Row]:
+def thread_rows(folder: Path | None) -> dict[str, Row]:
     def both(source: Path | bytes, feeds: Arrays) -> tuple[recurro.Model, recurro.Model, Arrays]:
         return recurro.compile(source), recurro.compile(source, threads=1), feeds
 
@@ -37,8 +39,7 @@ def thread_rows() -> dict[str, Row]:
         return lambda: both(problem.onnx_model(), problem.arrays())
 
     rows = {name: layer(problem) for name, problem in layer_problems(SHAPES).items()}
-    if shared := os.environ.get("RECURRO_SHARED"):
-        folder = Path(shared, "models")
+    if folder:
         for entry in float_entries(folder):
             rows[entry["name"]] = partial(both, model_path(folder, entry), model_feeds(folder, entry))
     return rows
@@ -64,19 +65,36 @@ def score(row: Row, rival_name: str, rounds: int) -> Score:
     )
 
 
+def page(machine: Machine, threads: Scores, loops: Scores) -> Page:
+    comparisons = [
+        mean_speedup("the default threads", "recurro with `threads=1`", speedups(threads), is_headline=True),
+        mean_speedup("an LSTM as a `Scan` or a `Loop`", "recurro's LSTM node", speedups(loops)),
+    ]
+    lines = [x if x.losses == NO_LOSSES else x._replace(losses=f"at worst {x.lowest}") for x in comparisons]
+    return Page("cpu-self", machine, lines, {})
+
+
 def main() -> None:
     parser = argument_parser(__doc__, "'scan-*'")
-    parser.add_argument("--suite", choices=TITLES, required=True)
+    parser.add_argument("--suite", choices=TITLES, help="run one suite only")
     arguments = parser.parse_args()
-    rows, rival = thread_rows() if arguments.suite == "threads" else loop_rows(), RIVALS[arguments.suite]
-    passed = run_suite(
-        TITLES[arguments.suite],
-        select(rows, arguments.rows),
-        lambda name: score(rows[name], rival, arguments.rounds),
-        peers=(rival,),
-        extras=(),
-    )
-    raise SystemExit(0 if passed else 1)
+    folder = models_folder() if has_models() or arguments.page else None
+    suites = {"threads": thread_rows(folder), "loops": loop_rows()}
+    rows = {
+        name: x for suite in suites if arguments.suite in (None, suite) for name, x in suites[suite].items()
+    }
+    chosen, board = select(rows, arguments.rows), Scoreboard()
+
+    def run(suite: str) -> Scores:
+        names, rival = [name for name in chosen if name in suites[suite]], RIVALS[suite]
+        return board.run(
+            TITLES[suite], names, lambda name: score(rows[name], rival, arguments.rounds), [rival]
+        )
+
+    threads, loops = run("threads"), run("loops")
+    board.exit_if_failed()
+    if arguments.page:
+        publish(page(host_machine(), threads, loops), arguments.page)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,19 @@
 """Races a forward and a backward pass of recurro.torch's LSTM and GRU against torch.nn's, on the CPU."""
 
-import statistics
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import recurro.torch
-from cpu_layers import flops, layer_problems
-from harness.page import host_vectors, machine, write_part
-from harness.scoreboard import Score, argument_parser, markdown_table, positive, run_suite, select, speedup
+from cpu_layers import EXTRAS, flops, layer_problems
+from harness.command import argument_parser, publish, select, thread_counts
+from harness.host import host_machine
+from harness.page import Machine, Page, markdown_table, times
+from harness.scoreboard import Runs, Score, Scoreboard, Scores, against_cpu_peers, matching
 from problems.layers import CELLS, LayerProblem, Tensors
 from recurro.bench import ceilings
 from recurro.bench.agreement import Tolerance, compare
 from recurro.bench.contest import OWN, Contestant, contest
-from recurro.runtime.threads import available_threads
 
 SHAPES = [(100, 8, 128), (100, 32, 256), (50, 64, 512)]
 
@@ -55,47 +54,38 @@ def score(problem: LayerProblem, threads: int, rounds: int) -> Score:
     return Score(result, {"floor": f"{floor * 1e6:.0f}", "reached": f"{floor / result.race.median(OWN):.0%}"})
 
 
-def write_page(page: Path, rounds: int) -> None:
-    cores, (vectors, key) = available_threads(), host_vectors()
-    rows, ratios = [], {cell: list[list[float]]() for cell in CELLS}
-    for name, problem in layer_problems(SHAPES).items():
-        alone, together = (score(problem, threads, rounds) for threads in (1, cores))
-        times = [f"{alone.result.race.median(x) * 1e3:.1f}" for x in (OWN, "torch")]
-        ratios[problem.cell].append(pair := [speedup(alone), speedup(together)])
-        rows.append([name, *times, f"{pair[0]:.2f}x", alone.extras["reached"], f"{pair[1]:.2f}x"])
-    means = [
-        [cell.upper(), *(f"{statistics.geometric_mean(x):.2f}x" for x in zip(*pairs, strict=True))]
-        for cell, pairs in ratios.items()
-    ]
-    columns = ["row", OWN, "torch.nn", "speed-up", "of the peak", f"speed-up, {cores} threads each"]
-    parts = [
-        f"## Training on the CPU, with {vectors}",
-        f"{machine(ceilings.fma_rate(), ['torch'])} Each row had {rounds} rounds.",
-        "Times are milliseconds for a forward and a backward pass through `recurro.torch`, on one thread.\n"
-        "torch's LSTM is a fused kernel too, and both are near the peak on wide layers.\n"
-        "The command is `python benchmarks/cpu_training.py --page docs/performance.md`.",
-        markdown_table(["mean against torch.nn", "one thread", f"{cores} threads each"], means),
-        markdown_table(columns, rows),
-    ]
-    write_part(page, f"training-{key}", parts)
+def page(machine: Machine, runs: Runs) -> Page:
+    more = [threads for threads in runs if threads > 1]
+    columns = ["row", OWN, "torch.nn", "speed-up", "of the peak", *(f"speed-up, {n} threads" for n in more)]
+    rows, lines = [], []
+    for row, score in runs[1].items():
+        own, peer = (f"{score.seconds(name) * 1e3:.1f}" for name in (OWN, "torch"))
+        alone, *together = (times(scores[row].speedup()) for scores in runs.values())
+        rows.append([row, own, peer, alone, score.extras["reached"], *together])
+    for cell in CELLS:
+        lines += against_cpu_peers(
+            cell.upper(), {n: matching(scores, f"{cell}-*") for n, scores in runs.items()}
+        )
+    return Page("cpu-training", machine, lines, {"rows": markdown_table(columns, rows)})
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, "'lstm-*'")
-    parser.add_argument("--threads", type=positive, default=1)
-    parser.add_argument("--page", type=Path, help="write every row to this performance page")
-    arguments = parser.parse_args()
+    arguments = argument_parser(__doc__, "'lstm-*'", threads=True).parse_args()
+    problems, board = layer_problems(SHAPES), Scoreboard()
+
+    def run(threads: int) -> Scores:
+        return board.run(
+            f"float32, steps x batch x hidden, {threads} thread(s): microseconds for both passes",
+            select(problems, arguments.rows),
+            lambda row: score(problems[row], threads, arguments.rounds),
+            ["torch"],
+            EXTRAS,
+        )
+
+    runs = {threads: run(threads) for threads in thread_counts(arguments)}
+    board.exit_if_failed()
     if arguments.page:
-        return write_page(arguments.page, arguments.rounds)
-    problems = layer_problems(SHAPES)
-    passed = run_suite(
-        f"float32, steps x batch x hidden, {arguments.threads} thread(s): microseconds for both passes",
-        select(problems, arguments.rows),
-        lambda row: score(problems[row], arguments.threads, arguments.rounds),
-        peers=("torch",),
-        extras=("floor", "reached"),
-    )
-    raise SystemExit(0 if passed else 1)
+        publish(page(host_machine(["torch"], ceilings.fma_rate()), runs), arguments.page)
 
 
 if __name__ == "__main__":

@@ -4,14 +4,14 @@ import math
 from dataclasses import replace
 from functools import partial
 
-import torch
-
 import recurro
-from harness.gpu import enter_model, enter_recurro, event_time
-from harness.scoreboard import Score, argument_parser, run_suite, select
+from harness.command import argument_parser, publish, select
+from harness.gpu import enter_model, enter_recurro, event_time, gpu_machine, race_on_gpu
+from harness.page import Machine, Page, markdown_table, mean_speedup, times
+from harness.scoreboard import Score, Scores, speedups
 from problems.layers import CELLS, LayerProblem
 from recurro.bench.agreement import Difference
-from recurro.bench.contest import Outputs, contest
+from recurro.bench.contest import OWN, Outputs, contest
 
 # (steps, batch, hidden)
 SHAPES = [(256, 1, 256), (256, 1, 1024), (256, 16, 512), (256, 64, 1024)]
@@ -36,20 +36,23 @@ def score(problem: LayerProblem, rounds: int) -> Score:
     return Score(contest(own, {"fp16": rival}, judge, rounds=rounds, timer=event_time), steps=problem.steps)
 
 
+def page(machine: Machine, scores: Scores) -> Page:
+    rows = [
+        [row, *(f"{score.seconds(name) * 1e6:.2f}" for name in ("fp16", OWN)), times(score.speedup())]
+        for row, score in scores.items()
+    ]
+    line = mean_speedup("int8 layers", "recurro in fp16", speedups(scores), is_headline=True)
+    table = markdown_table(["row", "fp16", "int8", "speed-up"], rows)
+    return Page("gpu-int8", machine, [line], {"bound": BOUND, "rows": table})
+
+
 def main() -> None:
     arguments = argument_parser(__doc__, "'lstm-*'").parse_args()
     problems = {p.name: p for p in (LayerProblem(cell, *shape) for cell in CELLS for shape in SHAPES)}
-    if not torch.cuda.is_available():
-        raise SystemExit("this suite needs an NVIDIA GPU and a CUDA build of torch")
-    with torch.cuda.stream(torch.cuda.Stream()):
-        passed = run_suite(
-            f"int8 on {torch.cuda.get_device_name()}, steps x batch x hidden: microseconds a step",
-            select(problems, arguments.rows),
-            lambda row: score(problems[row], arguments.rounds),
-            peers=("fp16",),
-            extras=(),
-        )
-    raise SystemExit(0 if passed else 1)
+    chosen = select(problems, arguments.rows)
+    scores = race_on_gpu({"*": ["fp16"]}, chosen, lambda row: score(problems[row], arguments.rounds))
+    if arguments.page:
+        publish(page(gpu_machine(), scores), arguments.page)
 
 
 if __name__ == "__main__":

@@ -3,17 +3,26 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
-import torch
-
-from gpu_page import CUDNN, PLAIN, TORCH, Scores, write_page
-from harness.gpu import Problem, enter_cudnn, enter_recurro, enter_torch, event_time, judge
-from harness.scoreboard import Score, argument_parser, run_suite, select
+from harness.command import argument_parser, publish, select
+from harness.gpu import (
+    CUDNN,
+    Problem,
+    enter_cudnn,
+    enter_recurro,
+    enter_torch,
+    event_time,
+    gpu_machine,
+    judge,
+    race_on_gpu,
+)
+from harness.page import Machine, Page, markdown_table, mean_speedup, times
+from harness.scoreboard import Score, Scores, matching, speedups
 from problems.layers import CELLS, LayerProblem
 from problems.networks import Network, OtherCell
-from recurro.bench.contest import Contestant, contest
+from recurro.bench.contest import OWN, Contestant, contest
 
+TORCH, PLAIN = "torch", "plain cell"
 # (steps, batch, hidden)
 SHAPES = [
     *[(256, batch, hidden) for batch in (1, 16) for hidden in (128, 256, 512, 1024)],
@@ -39,6 +48,8 @@ SUITES: dict[str, tuple[list[Problem], tuple[str, ...]]] = {
     ),
 }
 
+ROWS = {f"{suite}-{p.name}": (p, peers) for suite, (problems, peers) in SUITES.items() for p in problems}
+
 
 def score(problem: Problem, peers: tuple[str, ...], rounds: int) -> Score:
     feeds, extras = problem.feeds("cuda"), {}
@@ -58,42 +69,50 @@ def score(problem: Problem, peers: tuple[str, ...], rounds: int) -> Score:
     return Score(contest(own, entries, check, rounds=rounds, timer=event_time), extras, problem.steps)
 
 
+def error_against_cudnn(scores: Scores) -> str:
+    """A sentence on the fp16 rows that have a peer's error to compare with, if any were run."""
+    errors = [score.result.errors for row, score in scores.items() if not row.startswith(("fp32", "other"))]
+    if not (ratios := [row[OWN] / error for row in errors for peer, error in row.items() if peer != OWN]):
+        return ""
+    return f"In fp16, recurro's largest error in a row is at most {max(ratios):.2f} times cuDNN's."
+
+
+def page(machine: Machine, scores: Scores) -> Page:
+    def suite(name: str) -> Scores:
+        return {row.partition("-")[2]: score for row, score in matching(scores, f"{name}-*").items()}
+
+    def table(name: str) -> str:
+        (_, peers), rows = SUITES[name], []
+        for row, score in suite(name).items():
+            micro = [f"{score.seconds(contestant) * 1e6:.2f}" for contestant in (OWN, *peers)]
+            rows.append([row, *micro, *(times(score.speedup(peer)) for peer in peers)])
+        return markdown_table(["row", OWN, *peers, *(f"against {peer}" for peer in peers)], rows)
+
+    fp16, fp32 = (speedups(suite(name), CUDNN) for name in ("fp16", "fp32"))
+    lines = [
+        mean_speedup("fp16 layers", "cuDNN's best algorithm", fp16, is_headline=True),
+        mean_speedup("fp32 layers", "cuDNN's best algorithm", fp32, is_headline=True),
+        mean_speedup("fp16 layers", TORCH, speedups(suite("fp16"), TORCH)),
+        mean_speedup("odd sizes, fp16", TORCH, speedups(suite("odd"))),
+        mean_speedup("large layers and networks, fp16", TORCH, speedups(suite("large"))),
+        mean_speedup("peepholes and clip, fp16", "recurro's plain LSTM", speedups(suite("other-lstm"))),
+        mean_speedup("the classic GRU, fp16", "recurro's plain GRU", speedups(suite("other-gru"))),
+    ]
+    tables = {name: table(name) for name in ("fp16", "fp32", "odd", "large")}
+    chart = {"fp16: speed-up over cuDNN": fp16, "fp32: speed-up over cuDNN": fp32}
+    return Page("gpu-layers", machine, lines, {"error": error_against_cudnn(scores), **tables}, chart)
+
+
 def main() -> None:
-    parser = argument_parser(__doc__, "'fp16-lstm-*' or '*-256x16x256'")
-    parser.add_argument("--page", type=Path, help="write the results of all rows into this Markdown page")
-    arguments = parser.parse_args()
-    rows = {f"{suite}-{p.name}": (p, peers) for suite, (problems, peers) in SUITES.items() for p in problems}
-    chosen = select(rows, arguments.rows)
-    if arguments.page and len(chosen) < len(rows):
-        parser.error("--page needs all the rows")
-    if not torch.cuda.is_available():
-        raise SystemExit("this suite needs an NVIDIA GPU and a CUDA build of torch")
-    torch.backends.cudnn.allow_tf32 = False  # on by default, and it would not be fp32
-    machine = (
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    arguments = argument_parser(__doc__, "'fp16-lstm-*' or '*-256x16x256'").parse_args()
+    scores = race_on_gpu(
+        {f"{suite}-*": peers for suite, (_, peers) in SUITES.items()},
+        select(ROWS, arguments.rows),
+        lambda row: score(*ROWS[row], arguments.rounds),
+        cudnn_extras=["algorithm"],
     )
-    print(machine)
-    scores: Scores = {}
-
-    def scored(row: str) -> Score:
-        scores[row] = score(*rows[row], arguments.rounds)
-        return scores[row]
-
-    with torch.cuda.stream(torch.cuda.Stream()):
-        passed = [
-            run_suite(
-                f"{suite}, steps x batch x hidden: microseconds a step",
-                [row for row in chosen if row.startswith(f"{suite}-")],
-                scored,
-                peers,
-                extras=["algorithm"] * (CUDNN in peers),
-            )
-            for suite, (_, peers) in SUITES.items()
-        ]
-    if not all(passed):
-        raise SystemExit(1)
     if arguments.page:
-        write_page(arguments.page, machine, scores)
+        publish(page(gpu_machine(), scores), arguments.page)
 
 
 if __name__ == "__main__":

@@ -3,25 +3,22 @@
 Its answer is checked against the CPU's. The models are the stream models in $RECURRO_SHARED/models.
 """
 
-import os
 import statistics
 import time
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 import recurro
-from harness.page import write_part
-from harness.scoreboard import argument_parser, markdown_table, positive, select
+from harness.command import announced, argument_parser, models_folder, positive, publish, select
+from harness.gpu import gpu_machine
+from harness.page import Comparison, Machine, Page, markdown_table, span
 from problems.streams import StreamProblem, stream_problems
 from recurro.bench.agreement import Tolerance, compare
 
 CHECKED_STREAMS, CHECKED_TICKS = 64, 3
-METHOD = """One tick of a pool of {streams:,} streams on an {gpu}, with the frames already on the card.
-It is timed by the host's clock, from a list of ids to the GPU's end. Back to back, the host prepares a tick
-during the one before. In the last column 1% of the streams are new in each tick, and their number changes."""
 COLUMNS = [
     "model",
     "precision",
@@ -33,7 +30,8 @@ COLUMNS = [
 ]
 
 
-def row(problem: StreamProblem, streams: int, ticks: int, precision: str) -> list[str]:
+def milliseconds(problem: StreamProblem, streams: int, ticks: int, precision: str) -> list[float]:
+    """The time of a tick, measured in the five ways that the columns name."""
     model = recurro.compile(problem.path, device="cuda", precision=precision, fallback=False)
     pool, hosted, fixed = model.pool(streams, problem.pairs), problem.frames(streams), problem.fixed
     ids, frames = [pool.open() for _ in range(streams)], {problem.input: torch.from_numpy(hosted).cuda()}
@@ -71,33 +69,28 @@ def row(problem: StreamProblem, streams: int, ticks: int, precision: str) -> lis
             pool.close(ids[place])
             ids[place] = pool.open()
         changing.append(tick(ids[: streams - int(rng.integers(streams // 100 + 1))])[0])
-    return [
-        f"{seconds * 1e3:.2f}"
-        for seconds in (steady, host, arrayed, back_to_back, statistics.median(changing))
-    ]
+    return [seconds * 1e3 for seconds in (steady, host, arrayed, back_to_back, statistics.median(changing))]
+
+
+def page(machine: Machine, streams: int, ticks: Mapping[tuple[str, str], Sequence[float]]) -> Page:
+    rows = [[*row, *(f"{x:.2f}" for x in figures)] for row, figures in ticks.items()]
+    result = f"{span(figures[0] for figures in ticks.values())} ms"
+    line = Comparison(f"a tick of {streams:,} streams", "", len(rows), result, is_headline=True)
+    return Page("gpu-streams", machine, [line], {"streams": streams, "rows": markdown_table(COLUMNS, rows)})
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, "'silero*'")
+    parser = argument_parser(__doc__, "'silero*'", rounds=100)
     parser.add_argument("--streams", type=positive, default=10_000)
     parser.add_argument("--precision", nargs="+", default=["fp32"], choices=["fp32", "tf32", "fp16", "bf16"])
-    parser.add_argument("--page", type=Path, help="the performance page to write")
-    parser.set_defaults(rounds=100)
     arguments = parser.parse_args()
-    if not os.environ.get("RECURRO_SHARED"):
-        parser.error("set RECURRO_SHARED")
-    problems, rows = stream_problems(Path(os.environ["RECURRO_SHARED"], "models")), []
-    for name in select(problems, arguments.rows):
-        for precision in arguments.precision:
-            rows.append(
-                [name, precision, *row(problems[name], arguments.streams, arguments.rounds, precision)]
-            )
-            print(*rows[-1], flush=True)
-    print(table := markdown_table(COLUMNS, rows))
-    if arguments.page:
-        method = METHOD.format(streams=arguments.streams, gpu=torch.cuda.get_device_name())
-        command = "    python benchmarks/gpu_streams.py --page docs/performance.md"
-        write_part(arguments.page, "gpu-streams", ["## Streams on the GPU", method, command, table])
+    problems, machine = stream_problems(models_folder()), gpu_machine()
+    ticks = {
+        (name, precision): milliseconds(problems[name], arguments.streams, arguments.rounds, precision)
+        for name in announced(select(problems, arguments.rows))
+        for precision in arguments.precision
+    }
+    publish(page(machine, arguments.streams, ticks), arguments.page)
 
 
 if __name__ == "__main__":

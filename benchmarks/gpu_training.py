@@ -4,21 +4,20 @@ import gc
 import math
 import statistics
 from dataclasses import replace
-from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from harness.gpu import Capture, event_time
-from harness.page import write_part
-from harness.scoreboard import Score, argument_parser, markdown_table, run_suite, select
+from harness.command import argument_parser, publish, select
+from harness.gpu import CUDNN, Capture, event_time, gpu_machine, race_on_gpu
+from harness.page import Comparison, Machine, Page, markdown_table, mean_speedup, relative_cost
+from harness.scoreboard import Score, Scores, matching, speedups
 from problems.layers import Tensors
 from problems.training import EXAMPLES, LAYERS, Step, TrainingProblem
 from recurro.bench.contest import OWN, Outcome, WrongAnswerError
 from recurro.runtime.race import race
 
-CUDNN, LOOP, PLAIN = "cuDNN", "loop", "recurro's LSTM"
+LOOP, PLAIN = "loop", "recurro's LSTM"
 # (steps, batch, hidden)
 SHAPES = [(256, 16, 128), (256, 16, 512), (256, 64, 256), (256, 64, 1024), (1000, 256, 384), (1000, 512, 96)]
 #: For each prefix of a row's name: the cells, the dtype and the peer.
@@ -33,34 +32,12 @@ ROWS = {
     for suite, (cells, dtype, peer) in SUITES.items()
     for problem in (TrainingProblem(cell, *shape, dtype) for cell in cells for shape in SHAPES)
 }
-#: Of an error's norm, as a share of the right tensor's. Twice torch's passes too, as at a ReLU's kink.
+#: The norm that an error may have, as a share of the right tensor's. An error of up to twice torch's passes
+#: too, since both are large at a ReLU's kink.
 TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2}
 #: A layer-norm LSTM is chaotic: over hundreds of steps no two programs agree on it.
 CHECKED_STEPS = 16
 RUNS, LOOP_ROUNDS = 20, 3
-
-Scores = dict[str, Score]
-
-_SUMMARY = [
-    ("LSTM and GRU against cuDNN, fp16 and bf16", "??16-*"),
-    ("the same, fp16", "fp16-*"),
-    ("the same, bf16", "bf16-*"),
-    ("the five example cells against their loops, bf16", "cell-*"),
-    ("the peephole cell against recurro's LSTM, bf16", "own-*"),
-]
-_INTRODUCTION = """\
-## Training on the GPU
-
-    python benchmarks/gpu_training.py --page docs/performance.md
-
-{machine}.
-A call is the forward pass and the gradients of the input, the states and the parameters, through
-[`recurro.torch`](training.md). Every contestant is replayed in a CUDA graph and timed with events. cuDNN is
-called by `torch.nn`, and a loop is the same cell called for each step, under autograd. A shape is steps x
-batch x hidden size. Times are microseconds a step, and means are geometric.
-
-Each row is first checked against float32, an example cell on its first {steps} steps. It must then give the
-same bits on {runs} runs. Memory is the most that torch's allocator holds in a call, as a share of cuDNN's."""
 
 
 def score(problem: TrainingProblem, peer: str, rounds: int) -> Score:
@@ -105,77 +82,43 @@ def _peak(step: Step) -> int:
     return int(torch.cuda.max_memory_allocated() - before)
 
 
-def write_page(page: Path, machine: str, scores: Scores) -> None:
-    def matching(pattern: str) -> list[Score]:
-        return [score for row, score in scores.items() if fnmatchcase(row, pattern)]
+def page(machine: Machine, scores: Scores) -> Page:
+    def compared(measure: str, peer: str, pattern: str, is_headline: bool = False) -> Comparison:
+        return mean_speedup(measure, peer, speedups(matching(scores, pattern)), is_headline=is_headline)
 
-    def spread(figures: list[float]) -> list[str]:
-        return [f"{summary(figures):.2f}x" for summary in (statistics.geometric_mean, min, max)]
+    def table(pattern: str, *extras: str) -> str:
+        rows = [
+            [row, f"{x.seconds() * 1e6:.2f}", f"{x.speedup():.1f}x", *(x.extras[name] for name in extras)]
+            for row, x in matching(scores, pattern).items()
+        ]
+        return markdown_table(["row", OWN, "speed-up", *extras], rows)
 
-    summary = [[title, *spread([x.result.speedup or 0 for x in matching(rows)])] for title, rows in _SUMMARY]
-    memory = [float(x.extras["memory"]) for x in matching(_SUMMARY[0][1])]
-    layers = [
-        [name, *(text for suite in ("fp16", "bf16") for text in _figures(scores[f"{suite}-{name}"]))]
-        for name in (row.removeprefix("fp16-") for row in ROWS if row.startswith("fp16-"))
+    shares = {row: float(x.extras["memory"]) for row, x in matching(scores, "??16-*").items()}
+    memory = relative_cost("peak memory", CUDNN, "the memory", shares)
+    if shares:
+        mean = statistics.geometric_mean(shares.values())
+        memory = memory._replace(result=f"{memory.result}, with a mean of {mean:.2f}")
+    lines = [
+        compared("LSTM and GRU, fp16 and bf16", CUDNN, "??16-*", is_headline=True),
+        compared("LSTM and GRU, fp16", CUDNN, "fp16-*"),
+        compared("LSTM and GRU, bf16", CUDNN, "bf16-*"),
+        compared("custom cells, bf16", "the cell in a torch loop", "cell-*", is_headline=True),
+        compared("the peephole cell, bf16", PLAIN, "own-*"),
     ]
-    shapes = ["x".join(map(str, shape)) for shape in SHAPES]
-    cells = [
-        [shape, *("{} ({})".format(*_figures(scores[f"cell-{cell}-{shape}"])) for cell in EXAMPLES)]
-        for shape in shapes
-    ]
-    parts = [
-        _INTRODUCTION.format(machine=machine, steps=CHECKED_STEPS, runs=RUNS),
-        markdown_table(["", "mean", "lowest", "highest"], [*summary, ["peak memory", *spread(memory)]]),
-        markdown_table(["row", "fp16", "speed-up", "memory", "bf16", "speed-up", "memory"], layers),
-        "The example cells, each with its speed-up over the loop:",
-        markdown_table(["shape", *EXAMPLES], cells),
-    ]
-    write_part(page, "gpu-training", parts)
-
-
-def _figures(score: Score) -> list[str]:
-    microseconds = score.result.race.median(OWN) / score.steps * 1e6
-    return [f"{microseconds:.2f}", f"{score.result.speedup:.1f}x", *score.extras.values()]
-
-
-def machine_name() -> str:
-    return (
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
-    )
+    tables = {"layers": table("??16-*", "memory"), "cells": table("cell-*")}
+    return Page("gpu-training", machine, [*lines, memory], {"steps": CHECKED_STEPS, "runs": RUNS, **tables})
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, "'fp16-lstm-*' or 'cell-*-256x16x128'")
-    parser.add_argument("--page", type=Path, help="write the results of all rows into this Markdown page")
-    arguments = parser.parse_args()
-    chosen = select(ROWS, arguments.rows)
-    if arguments.page and len(chosen) < len(ROWS):
-        parser.error("--page needs all the rows")
-    if not torch.cuda.is_available():
-        raise SystemExit("this suite needs an NVIDIA GPU and a CUDA build of torch")
-    torch.backends.cudnn.allow_tf32 = False  # on by default, and the right answers are computed in float32
-    print(machine_name())
-    scores: Scores = {}
-
-    def scored(row: str) -> Score:
-        scores[row] = score(*ROWS[row], arguments.rounds)
-        return scores[row]
-
-    with torch.cuda.stream(torch.cuda.Stream()):
-        passed = [
-            run_suite(
-                f"{suite}, steps x batch x hidden: microseconds a step, forward and backward",
-                [row for row in chosen if row.startswith(f"{suite}-")],
-                scored,
-                [peer],
-                extras=["memory"] * (peer == CUDNN),
-            )
-            for suite, (_, _, peer) in SUITES.items()
-        ]
-    if not all(passed):
-        raise SystemExit(1)
+    arguments = argument_parser(__doc__, "'fp16-lstm-*' or 'cell-*-256x16x128'").parse_args()
+    scores = race_on_gpu(
+        {f"{suite}-*": [peer] for suite, (_, _, peer) in SUITES.items()},
+        select(ROWS, arguments.rows),
+        lambda row: score(*ROWS[row], arguments.rounds),
+        cudnn_extras=["memory"],
+    )
     if arguments.page:
-        write_page(arguments.page, machine_name(), scores)
+        publish(page(gpu_machine(), scores), arguments.page)
 
 
 if __name__ == "__main__":

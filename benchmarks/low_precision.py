@@ -5,20 +5,19 @@ The rows are the layers with 256 units or more, and with RECURRO_SHARED set, the
 
 import logging
 import math
-import os
-import statistics
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
 import recurro
 from cpu_layers import SHAPES, layer_problems
-from harness.page import host_vectors, write_part
-from harness.scoreboard import argument_parser, markdown_table, microseconds, select
+from harness.command import announced, argument_parser, has_models, models_folder, publish, select
+from harness.host import host_machine
+from harness.page import Comparison, Machine, Page, markdown_table, mean_speedup, microseconds, times
 from problems import speech_and_text as tasks
 from problems.layers import LayerProblem
 from problems.real_models import model_feeds, model_path
@@ -29,10 +28,26 @@ from recurro.engines.cpu.machine.target import host_target
 from recurro.runtime.race import Race, race
 
 PEER = "onnxruntime int8"
+PRECISIONS = ("fp16", "bf16", "int8")
 #: The relative RMS error that a layer may have.
 BOUNDS = {"float32": 1e-5, "fp16": 1e-3, "bf16": 1e-2, "int8": 3e-2, PEER: math.inf}
 LAYERS = layer_problems([shape for shape in SHAPES if shape[2] >= 256])
 MODELS = ("silero-vad", "dtln-1", "dtln-2", "nakdimon", "ppocr-v2-rec", "ddddocr", "ddddocr-int8")
+
+
+class LayerResult(NamedTuple):
+    """The times and the relative errors of a layer, in each precision."""
+
+    race: Race
+    errors: Mapping[str, float]
+
+
+class ModelResult(NamedTuple):
+    """The times of a real model, the contestant to compare them with, and how well int8 does the task."""
+
+    race: Race
+    rival: str
+    quality: str
 
 
 def relative_error(got: Any, want: Any) -> float:
@@ -44,7 +59,7 @@ def own(model: Any, feeds: Arrays, precision: str | None = None) -> Contestant:
 
 
 def dynamically_quantized(source: bytes) -> bytes:
-    """By ONNX Runtime's own tool, which has a form for LSTM and none for GRU."""
+    """Quantizes a model with ONNX Runtime's own tool, which has a form for LSTM and none for GRU."""
     from onnxruntime.quantization import quantize_dynamic
 
     with tempfile.TemporaryDirectory() as folder:
@@ -52,7 +67,7 @@ def dynamically_quantized(source: bytes) -> bytes:
         return path.read_bytes()
 
 
-def layer_race(problem: LayerProblem, rounds: int) -> tuple[Race, dict[str, float]]:
+def layer_race(problem: LayerProblem, rounds: int) -> LayerResult:
     source, feeds = problem.onnx_model(), problem.arrays()
     small = recurro.quantize(source, [feeds], max_error=math.inf, state={}, threads=1, verbose=False)
     entered = {"float32": own(source, feeds), "int8": own(small, feeds)}
@@ -64,38 +79,11 @@ def layer_race(problem: LayerProblem, rounds: int) -> tuple[Race, dict[str, floa
     for name, error in errors.items():
         if not error <= BOUNDS[name]:
             raise SystemExit(f"{problem.name}: {name} has an error of {error:.2g}")
-    return race({name: x.call for name, x in entered.items()}, rounds=rounds), errors
-
-
-def layer_tables(rows: Iterable[str], rounds: int) -> list[str]:
-    lines: list[list[str]] = []
-    means: dict[str, list[float]] = {}
-    for row in rows:
-        problem = LAYERS[row]
-        result, errors = layer_race(problem, rounds)
-        gains = {name: result.speedup(name, over="float32") for name in ("fp16", "bf16", "int8")}
-        batch = "batch 1" if problem.batch == 1 else "batch 8 and up"
-        for name, gain in gains.items():
-            means.setdefault(f"{name} against float32, {batch}", []).append(gain)
-        cells = [row, microseconds(result.median("float32")), *(f"{x:.2f}x" for x in gains.values())]
-        cells.append(f"{errors['int8']:.3f}")
-        if PEER in errors:
-            # Without VNNI, an exact product takes twice the instructions of the peer's saturating one.
-            rows_apart = f", {batch}" * (host_target().dotted_bytes is None)
-            gain = result.speedup("int8", over=PEER)
-            means.setdefault(f"int8 LSTM against ONNX Runtime's{rows_apart}", []).append(gain)
-            cells += [f"{gain:.2f}x", f"{errors[PEER]:.3f}"]
-        lines.append([*cells, "-", "-"][:8])
-        print(*lines[-1], flush=True)
-    summary = [[name, str(len(x)), f"{statistics.geometric_mean(x):.2f}x"] for name, x in means.items()]
-    columns = ["row", "float32", "fp16", "bf16", "int8", "its error", "against ONNX Runtime's", "its error"]
-    return [markdown_table(["measure", "rows", "mean"], summary), markdown_table(columns, lines)] * bool(
-        lines
-    )
+    return LayerResult(race({name: x.call for name, x in entered.items()}, rounds=rounds), errors)
 
 
 def calibration(folder: Path, name: str) -> list[Mapping[str, Any]]:
-    """Speech models get another speaker than the one that they are judged on."""
+    """The feeds to calibrate with. Speech models get another speaker than the one they are judged on."""
     samples = tasks.clip(folder, "second-speaker")
     if name == "silero-vad":
         return [{"input": x, "sr": tasks.RATE} for x in tasks.silero_frames(samples)]
@@ -125,55 +113,84 @@ def quality(folder: Path, name: str, small: Any) -> str:
     return f"{agreeing:.1%} of labels agree"
 
 
-def model_table(folder: Path, rows: Iterable[str], rounds: int) -> list[str]:
-    lines = []
-    for name in rows:
-        entry = tasks.entry_of(folder, name)
-        path, feeds = model_path(folder, entry), model_feeds(folder, entry)
-        small: Path | onnx.ModelProto
-        if not path.exists():
-            print(f"{name} is skipped: models.py --fetch downloads it")
-            continue
-        if name.endswith("int8"):
-            small, rival, entered = path, PEER, {PEER: enter_onnxruntime(path, feeds, 1)}
-        else:
-            small, rival = (
-                recurro.quantize(path, calibration(folder, name), threads=1, verbose=False),
-                "float32",
-            )
-            entered = {rival: own(path, feeds), "fp16": own(path, feeds, "fp16")}
-        result = race({k: x.call for k, x in (entered | {"int8": own(small, feeds)}).items()}, rounds=rounds)
-        gains = [
-            f"{result.speedup(x, over=rival):.2f}x" if x in result.samples else "-" for x in ("fp16", "int8")
-        ]
-        lines.append(
-            [name, f"{microseconds(result.median(rival))}, {rival}", *gains, quality(folder, name, small)]
-        )
-        print(*lines[-1], flush=True)
-    return [markdown_table(["model", "against", "fp16", "int8", "int8's quality"], lines)] * bool(lines)
+def model_race(folder: Path, name: str, rounds: int) -> ModelResult:
+    entry = tasks.entry_of(folder, name)
+    path, feeds = model_path(folder, entry), model_feeds(folder, entry)
+    small: Path | onnx.ModelProto
+    if name.endswith("int8"):
+        small, rival, entered = path, PEER, {PEER: enter_onnxruntime(path, feeds, 1)}
+    else:
+        small, rival = recurro.quantize(path, calibration(folder, name), threads=1, verbose=False), "float32"
+        entered = {rival: own(path, feeds), "fp16": own(path, feeds, "fp16")}
+    result = race({k: x.call for k, x in (entered | {"int8": own(small, feeds)}).items()}, rounds=rounds)
+    return ModelResult(result, rival, quality(folder, name, small))
+
+
+def comparisons(layers: Mapping[str, Race], models: Mapping[str, Race], has_vnni: bool) -> list[Comparison]:
+    def line(measure: str, races: Mapping[str, Race], name: str, over: str, headline: bool) -> Comparison:
+        ratios = {row: x.speedup(name, over) for row, x in races.items() if {name, over} <= x.samples.keys()}
+        peer = "ONNX Runtime in int8" if over == PEER else "recurro in float32"
+        return mean_speedup(measure, peer, ratios, is_headline=headline)
+
+    batches = {
+        "batch 1": {row: x for row, x in layers.items() if LAYERS[row].batch == 1},
+        "batch 8 and up": {row: x for row, x in layers.items() if LAYERS[row].batch > 1},
+    }
+    # Without VNNI, an exact product takes twice the instructions of the peer's, which shows at large batches.
+    against_peer = {"int8 LSTM": layers} if has_vnni else {f"int8 LSTM, {k}": x for k, x in batches.items()}
+    return [
+        *(line(measure, races, "int8", PEER, True) for measure, races in against_peer.items()),
+        *(
+            line(f"{name} layers, {batch}", races, name, "float32", False)
+            for batch, races in batches.items()
+            for name in PRECISIONS
+        ),
+        *(line(f"{name} models", models, name, "float32", name == "int8") for name in ("fp16", "int8")),
+    ]
+
+
+def gain(result: Race, name: str, over: str) -> str:
+    return times(result.speedup(name, over)) if {name, over} <= result.samples.keys() else "-"
+
+
+def page(
+    machine: Machine, has_vnni: bool, layers: Mapping[str, LayerResult], models: Mapping[str, ModelResult]
+) -> Page:
+    layer_rows, model_rows = [], []
+    for row, (result, errors) in layers.items():
+        gains = [gain(result, name, "float32") for name in PRECISIONS]
+        ours, theirs = (f"{errors[name]:.3f}" if name in errors else "-" for name in ("int8", PEER))
+        time = microseconds(result.median("float32"))
+        layer_rows.append([row, time, *gains, ours, gain(result, "int8", PEER), theirs])
+    for row, (result, rival, judged) in models.items():
+        gains = [gain(result, name, rival) for name in ("fp16", "int8")]
+        model_rows.append([row, f"{microseconds(result.median(rival))}, {rival}", *gains, judged])
+    columns = ["row", "float32", *PRECISIONS, "int8's error", "int8 against ONNX Runtime's", "its error"]
+    fields = {
+        "vnni": " and VNNI" * has_vnni,
+        "layers": markdown_table(columns, layer_rows),
+        "models": markdown_table(["model", "against", "fp16", "int8", "int8's quality"], model_rows),
+    }
+    lines = comparisons(
+        {k: x.race for k, x in layers.items()}, {k: x.race for k, x in models.items()}, has_vnni
+    )
+    return Page("low-precision", machine, lines, fields)
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, "'lstm-*' or 'dtln-*'")
-    parser.add_argument("--page", type=Path, help="write the results into this Markdown page")
-    arguments = parser.parse_args()
+    arguments = argument_parser(__doc__, "'lstm-*' or 'dtln-*'").parse_args()
     logging.disable(logging.WARNING)  # ONNX Runtime's tool gives advice for each model.
-    shared, target = os.environ.get("RECURRO_SHARED"), host_target()
-    rows = select([*LAYERS, *(MODELS if shared else ())], arguments.rows)
-    tables = layer_tables([row for row in rows if row in LAYERS], arguments.rounds)
-    tables += model_table(Path(shared or "", "models"), [x for x in rows if x in MODELS], arguments.rounds)
-    print("", *tables, sep="\n\n")
-    if arguments.page:
-        vectors, key = host_vectors()
-        vectors += " and VNNI" * (target.isa.multiplies_pairs and bool(target.dotted_bytes))
-        method = (
-            f"`python benchmarks/low_precision.py`, on one thread of a {target.cpu}. Times are "
-            "microseconds a call, and errors are relative RMS.\nModels are quantized with the defaults. "
-            "The speech models are calibrated on one speaker, and judged on another in noise."
-        )
-        write_part(
-            arguments.page, f"low-precision-{key}", [f"## Low precision, with {vectors}", method, *tables]
-        )
+    folder = models_folder() if has_models() or arguments.page else None
+    layers, models, target = {}, {}, host_target()
+    for row in announced(select([*LAYERS, *(MODELS if folder else ())], arguments.rows)):
+        if row in LAYERS:
+            layers[row] = layer_race(LAYERS[row], arguments.rounds)
+        elif folder and model_path(folder, tasks.entry_of(folder, row)).exists():
+            models[row] = model_race(folder, row, arguments.rounds)
+        else:
+            print(f"{row} is skipped: models.py --fetch downloads it")
+    has_vnni = target.isa.multiplies_pairs and bool(target.dotted_bytes)
+    publish(page(host_machine(["onnxruntime"]), has_vnni, layers, models), arguments.page)
 
 
 if __name__ == "__main__":

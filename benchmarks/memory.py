@@ -1,18 +1,24 @@
 """Measures memory on the CPU: a layer's scratch at two lengths, and the peak of a process with a plan."""
 
-import argparse
 import os
 import subprocess
 import sys
 import tempfile
 import tracemalloc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import recurro
+from harness.command import argument_parser, has_models, models_folder, publish
+from harness.host import host_machine
+from harness.page import Comparison, Machine, Page, markdown_table, relative_cost
 from problems.layers import CELLS, LayerProblem
 from problems.real_models import float_entries, model_feeds, model_path
 
+#: A name, and the two sizes in bytes that are compared.
+Row = tuple[str, int, int]
+
+# (batch, hidden)
 SCRATCH_SHAPES = [(1, 64), (1, 256), (8, 128), (64, 512)]
 _STARTS = {
     "recurro": "import recurro; run = recurro.load(path, trusted=True, jit=False, threads=1).run",
@@ -32,7 +38,7 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 
 
 def scratch_bytes(problem: LayerProblem) -> int:
-    """What a first call keeps, besides its outputs."""
+    """The memory that a first call keeps, besides its outputs."""
     model = recurro.compile(problem.onnx_model(), threads=1)
     feeds = problem.arrays()
     model.prepare(feeds)
@@ -49,16 +55,16 @@ def peak_bytes(runtime: str, path: Path, inputs: Path) -> int:
     return 1024 * int(subprocess.run(command, stdout=subprocess.PIPE, check=True, env=environment).stdout)
 
 
-def scratch_rows() -> Iterator[tuple[str, int, int]]:
-    """With 200 steps, and with 2,000."""
+def scratch_rows() -> Iterator[Row]:
+    """Each layer's scratch memory with 200 steps, and with 2,000."""
     for cell in CELLS:
         for batch, hidden in SCRATCH_SHAPES:
             short, long = (scratch_bytes(LayerProblem(cell, steps, batch, hidden)) for steps in (200, 2000))
             yield f"{cell}-Tx{batch}x{hidden}", short, long
 
 
-def peak_rows(folder: Path) -> Iterator[tuple[str, int, int]]:
-    """recurro's, and ONNX Runtime's."""
+def peak_rows(folder: Path) -> Iterator[Row]:
+    """Each model's peak memory with recurro, and with ONNX Runtime."""
     for entry in float_entries(folder):
         path, inputs = model_path(folder, entry), folder / entry["name"] / "inputs.npz"
         model = recurro.compile(path, threads=1)
@@ -68,15 +74,28 @@ def peak_rows(folder: Path) -> Iterator[tuple[str, int, int]]:
             yield entry["name"], peak_bytes("recurro", plan, inputs), peak_bytes("onnxruntime", path, inputs)
 
 
+def page(machine: Machine, scratch: Sequence[Row], peaks: Sequence[Row]) -> Page:
+    growth = f"at most {max(long / short for _, short, long in scratch):.1f} times the memory"
+    shares = {name: own / peer for name, own, peer in peaks}
+    lines = [
+        relative_cost("a process that runs a plan", "ONNX Runtime", "the memory", shares, is_headline=True),
+        Comparison("a layer's scratch at 2,000 steps", "recurro at 200 steps", len(scratch), growth),
+    ]
+    peak_cells = [
+        [x, f"{own / 2**20:.0f}", f"{peer / 2**20:.0f}", f"{shares[x]:.2f}"] for x, own, peer in peaks
+    ]
+    scratch_cells = [[x, f"{short / 2**10:.0f}", f"{long / 2**10:.0f}"] for x, short, long in scratch]
+    tables = {
+        "peaks": markdown_table(["model", "recurro, MiB", "ONNX Runtime, MiB", "ratio"], peak_cells),
+        "scratch": markdown_table(["row", "KiB at T = 200", "KiB at T = 2,000"], scratch_cells),
+    }
+    return Page("memory", machine, lines, tables)
+
+
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    print("| scratch, KiB | T = 200 | T = 2,000 |\n| --- | --: | --: |")
-    for name, short, long in scratch_rows():
-        print(f"| {name} | {short / 2**10:.0f} | {long / 2**10:.0f} |", flush=True)
-    if shared := os.environ.get("RECURRO_SHARED"):
-        print("\n| peak, MiB | recurro | onnxruntime | ratio |\n| --- | --: | --: | --: |")
-        for name, own, peer in peak_rows(Path(shared, "models")):
-            print(f"| {name} | {own / 2**20:.0f} | {peer / 2**20:.0f} | {own / peer:.2f} |", flush=True)
+    arguments = argument_parser(__doc__, rounds=None).parse_args()
+    peaks = list(peak_rows(models_folder())) if has_models() or arguments.page else []
+    publish(page(host_machine(["onnxruntime"] if peaks else []), list(scratch_rows()), peaks), arguments.page)
 
 
 if __name__ == "__main__":

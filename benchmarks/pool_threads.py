@@ -4,56 +4,71 @@ The models are the stream models in $RECURRO_SHARED/models.
 """
 
 import functools
-import os
-from pathlib import Path
+from collections.abc import Mapping
 
 import numpy as np
 
 import recurro
-from harness.page import write_part
-from harness.scoreboard import argument_parser, markdown_table, microseconds, select
+from harness.command import argument_parser, models_folder, publish, select
+from harness.host import host_machine
+from harness.page import Machine, Page, markdown_table, mean_speedup, microseconds
+from harness.scoreboard import Score, Scoreboard, Scores, speedups
 from problems.streams import StreamProblem, stream_problems
 from recurro.bench.agreement import Tolerance, compare
-from recurro.engines.cpu.machine.target import host_target
-from recurro.runtime.race import race
+from recurro.bench.contest import OWN, Contestant, contest
 from recurro.runtime.threads import available_threads
 
 COUNTS = (64, 256, 2048)
-METHOD = "Microseconds a frame on {threads} threads of a {cpu}, with the speed-up over one thread."
+ONE_THREAD = "one thread"
 
 
-def row(problem: StreamProblem, rounds: int) -> list[str]:
-    models = {name: recurro.compile(problem.path, threads=n) for name, n in (("one", 1), ("all", None))}
-    cells = []
-    for count in COUNTS:
-        frames, calls = {problem.input: problem.frames(count)}, {}
-        for name, model in models.items():
-            pool = model.pool(count, problem.pairs)
-            ids = np.array([pool.open() for _ in range(count)])
-            calls[name] = functools.partial(pool.push, ids, frames, problem.fixed)
-        for difference in compare(calls["all"](), calls["one"](), Tolerance()):
-            if not difference.ok:
-                raise SystemExit(f"{problem.path}: {difference}")
-        times = race(calls, rounds=rounds)
-        cells.append(f"{microseconds(times.median('all') / count)}, {times.speedup('all', over='one'):.1f}x")
-    return cells
+def score(problem: StreamProblem, count: int, models: Mapping[str, recurro.Model], rounds: int) -> Score:
+    def enter(name: str) -> Contestant:
+        pool = models[name].pool(count, problem.pairs)
+        ids = np.array([pool.open() for _ in range(count)])
+        push = functools.partial(pool.push, ids, {problem.input: problem.frames(count)}, problem.fixed)
+        return Contestant(push, push)
+
+    want = enter(ONE_THREAD).answer()
+    rivals = {ONE_THREAD: functools.partial(enter, ONE_THREAD)}
+    result = contest(enter(OWN), rivals, lambda got: compare(got, want, Tolerance()), rounds=rounds)
+    return Score(result, steps=count)
+
+
+def page(machine: Machine, pools: Mapping[int, Scores]) -> Page:
+    peer = "recurro with `threads=1`"
+    rows = [
+        [name, *(f"{microseconds(x[name].seconds())}, {x[name].speedup():.1f}x" for x in pools.values())]
+        for name in pools[COUNTS[0]]
+    ]
+    sizes = {count: f"{count:,} streams" for count in pools}
+    lines = [mean_speedup(sizes[n], peer, speedups(x), is_headline=n == COUNTS[-1]) for n, x in pools.items()]
+    return Page("pool-threads", machine, lines, {"rows": markdown_table(["model", *sizes.values()], rows)})
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, "'silero*'")
-    parser.add_argument("--page", type=Path, help="the performance page to write")
-    arguments = parser.parse_args()
-    if not os.environ.get("RECURRO_SHARED"):
-        parser.error("set RECURRO_SHARED")
-    problems, rows = stream_problems(Path(os.environ["RECURRO_SHARED"], "models")), []
-    print(method := METHOD.format(threads=available_threads(), cpu=host_target().cpu), flush=True)
-    for name in select(problems, arguments.rows):
-        rows.append([name, *row(problems[name], arguments.rounds)])
-        print(*rows[-1], sep="  ", flush=True)
-    print(table := markdown_table(["model", *(f"{count:,} streams" for count in COUNTS)], rows))
+    arguments = argument_parser(__doc__, "'silero*'").parse_args()
+    problems, board = stream_problems(models_folder()), Scoreboard()
+    models = {
+        name: {
+            OWN: recurro.compile(problems[name].path),
+            ONE_THREAD: recurro.compile(problems[name].path, threads=1),
+        }
+        for name in select(problems, arguments.rows)
+    }
+
+    def run(count: int) -> Scores:
+        return board.run(
+            f"A pool of {count:,} streams on {available_threads()} threads: microseconds a frame",
+            list(models),
+            lambda name: score(problems[name], count, models[name], arguments.rounds),
+            [ONE_THREAD],
+        )
+
+    pools = {count: run(count) for count in COUNTS}
+    board.exit_if_failed()
     if arguments.page:
-        command = "    python benchmarks/pool_threads.py --page docs/performance.md"
-        write_part(arguments.page, "pool-threads", ["## A pool on many threads", command, method, table])
+        publish(page(host_machine(), pools), arguments.page)
 
 
 if __name__ == "__main__":

@@ -3,24 +3,25 @@
 The lengths average a quarter of the longest, so the real steps are a quarter of the padded ones.
 """
 
-import argparse
 import functools
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 import recurro
+from harness.command import argument_parser, positive, publish
+from harness.host import host_machine
+from harness.page import Machine, Page, markdown_table, relative_cost
 from recurro.ir.dtype import Array
-from recurro.runtime.race import race
+from recurro.runtime.race import Race, race
 
 #: The most that the ragged batch may take, as a share of the padded one's time.
 LIMIT = 0.4
 
 
 def quarter_lengths(spread: str, batch: int, steps: int, rng: np.random.Generator) -> Array:
-    """One row is whole, and the others bring the mean to a quarter of it."""
+    """Draws lengths of which one is `steps`, and whose mean is a quarter of that."""
     draws = {"even": np.ones(batch), "uniform": rng.random(batch), "long-tailed": rng.exponential(1, batch)}
     weights = draws[spread][1:]
     lengths = np.zeros(batch - 1, np.int64)
@@ -31,7 +32,7 @@ def quarter_lengths(spread: str, batch: int, steps: int, rng: np.random.Generato
 
 
 def layer(x: Array, weights: list[Array], lengths: Array | None) -> tuple[Callable[[], Any], Array]:
-    """The call, and the buffer of its Y. With lengths, both X and Y are packed."""
+    """Returns the layer's call and the buffer of its Y. Given lengths, both X and Y are packed."""
     g, buffers, offsets = recurro.Graph(), {1: x}, None
     if lengths is not None:
         offsets = g.tensor(4, (len(x) + 1,), dtype="int64")
@@ -46,16 +47,29 @@ def layer(x: Array, weights: list[Array], lengths: Array | None) -> tuple[Callab
     return call, buffers[2].reshape(buffers[1].shape)
 
 
+def shares(races: Mapping[tuple[int, str], Race]) -> dict[str, float]:
+    return {f"{steps} {spread}": x.speedup("padded", over="ragged") for (steps, spread), x in races.items()}
+
+
+def page(machine: Machine, batch: int, hidden: int, races: Mapping[tuple[int, str], Race]) -> Page:
+    rows = []
+    for ((steps, spread), result), share in zip(races.items(), shares(races).values(), strict=True):
+        padded, ragged = (f"{1e3 * result.median(name):.1f}" for name in ("padded", "ragged"))
+        rows.append([str(steps), spread, padded, ragged, f"{share:.2f}"])
+    line = relative_cost("a ragged batch", "recurro with padding", "as long", shares(races), is_headline=True)
+    table = markdown_table(["longest", "lengths", "padded, ms", "ragged, ms", "ratio"], rows)
+    return Page("ragged", machine, [line], {"batch": batch, "hidden": hidden, "rows": table})
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--hidden", type=int, default=256)
-    parser.add_argument("--steps", type=int, nargs="+", default=[32, 128])
+    parser = argument_parser(__doc__)
+    parser.add_argument("--batch", type=positive, default=64)
+    parser.add_argument("--hidden", type=positive, default=256)
+    parser.add_argument("--steps", type=positive, nargs="+", default=[32, 128])
     arguments = parser.parse_args()
-    rng, hidden, worst = np.random.default_rng(0), arguments.hidden, 0.0
+    rng, hidden, races = np.random.default_rng(0), arguments.hidden, {}
     shapes = ((1, 4 * hidden, hidden), (1, 4 * hidden, hidden), (1, 8 * hidden))
     weights = [rng.uniform(-0.06, 0.06, shape).astype(np.float32) for shape in shapes]
-    print("| longest | lengths | padded, ms | ragged, ms | ratio |\n| --- | --- | --- | --- | --- |")
     for steps in arguments.steps:
         x = rng.standard_normal((arguments.batch, steps, hidden), np.float32)
         padded, want = layer(x, weights, None)
@@ -63,12 +77,10 @@ def main() -> None:
             lengths = quarter_lengths(spread, arguments.batch, steps, rng)
             ragged, got = layer(x, weights, lengths)
             np.testing.assert_allclose(got, want[np.arange(steps) < lengths[:, None]], atol=1e-5)
-            result = race({"padded": padded, "ragged": ragged})
-            ratio = result.speedup("padded", "ragged")
-            times = " | ".join(f"{1e3 * result.median(name):.1f}" for name in ("padded", "ragged"))
-            print(f"| {steps} | {spread} | {times} | {ratio:.2f} |")
-            worst = max(worst, ratio)
-    sys.exit(int(worst > LIMIT))
+            races[steps, spread] = race({"padded": padded, "ragged": ragged}, rounds=arguments.rounds)
+    publish(page(host_machine(), arguments.batch, hidden, races), arguments.page)
+    if max(shares(races).values()) > LIMIT:
+        raise SystemExit(f"a ragged batch took more than {LIMIT} of the padded batch's time")
 
 
 if __name__ == "__main__":

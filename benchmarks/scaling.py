@@ -1,14 +1,12 @@
 """Measures what must grow no faster than the job: compiling, long sequences, memory in use, and starting."""
 
-import argparse
 import multiprocessing
 import os
-import platform
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,8 +16,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 import recurro
-from harness.page import processor_name, write_part
-from harness.scoreboard import markdown_table, select
+from harness.command import announced, argument_parser, publish, select
+from harness.host import host_machine
+from harness.page import Comparison, Machine, Page, markdown_table, span
 from problems.layers import LayerProblem
 
 WIDTH = 16
@@ -31,10 +30,7 @@ BLOCKS = {
     "views": ["a = Transpose(x)", "s = Shape(x)", "c = Reshape(a, s)", "y = Add(c, first)"],
     "fan": ["a = Mul(first, b)", "c = Softmax(a)", "y = Add(x, c)"],
 }
-METHOD = """\
-Each model repeats a block of nodes on 4 x 16 floats. Compiling is the processor's time to the first result,
-and its memory is the rise of the peak. Growth is counted from after a first call, or a first model.
-"""
+#: What is measured, its first and second value, and the change between them.
 Row = tuple[str, str, str, str]
 
 
@@ -58,7 +54,7 @@ def repeated(block: list[str], count: int, seed: int = 0) -> bytes:
 
 
 def memory(field: str = "VmRSS") -> float:
-    """In MiB."""
+    """A size from the process's status, in MiB."""
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
@@ -68,7 +64,7 @@ def first_call(model: bytes) -> None:
 
 
 def compiling(block: list[str], count: int) -> tuple[float, float]:
-    """The processor's seconds, and the MiB that the peak rose by."""
+    """Returns the processor's seconds for compiling, and the MiB by which the peak rose."""
     first_call(repeated(block, 8))
     model, before, start = repeated(block, count), memory(), time.process_time()
     first_call(model)
@@ -145,27 +141,24 @@ def timed(function: Callable[[Any], object], argument: Any) -> float:
     return time.perf_counter() - start
 
 
+def page(machine: Machine, rows: Sequence[Row]) -> Page:
+    def growth(unit: str, cost: str) -> Comparison:
+        ratios = [float(row[-1].removesuffix("x")) for row in rows if row[0].endswith(f"), {unit}")]
+        result = f"{span(ratios, '{:.1f}')} times {cost}"
+        peer = "recurro on 2,000 nodes"
+        return Comparison("compiling 20,000 nodes", peer, len(ratios), result, is_headline=unit == "s")
+
+    fields = {"width": WIDTH, "rows": markdown_table(["measure", "first", "second", "change"], rows)}
+    return Page("scaling", machine, [growth("s", "as long"), growth("MiB", "the memory")], fields)
+
+
 def main() -> None:
     suites = {f"compile-{name}": compile_rows(name) for name in BLOCKS}
-    suites |= {
-        "length": length_rows(),
-        "growth": growth_rows(),
-        "import": import_rows(),
-    }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("patterns", nargs="*", default=["*"], help=f"among {', '.join(suites)}")
-    parser.add_argument("--page", type=Path, help="the performance page to write")
-    arguments = parser.parse_args()
+    suites |= {"length": length_rows(), "growth": growth_rows(), "import": import_rows()}
+    arguments = argument_parser(__doc__, ", ".join(suites), rounds=None).parse_args()
     os.environ["RECURRO_CACHE"] = os.devnull
-    rows = []
-    for row in (row for name in select(suites, arguments.patterns) for row in suites[name]):
-        print(*row, sep=" | ", flush=True)
-        rows.append(row)
-    if arguments.page:
-        command = "    python benchmarks/scaling.py --page docs/performance.md"
-        method = f"{METHOD}{processor_name()}, one core, Python {platform.python_version()}."
-        table = markdown_table(["measure", "first", "second", "change"], rows)
-        write_part(arguments.page, "scaling", ["## How costs grow", command, method, table])
+    rows = [row for name in announced(select(suites, arguments.rows)) for row in suites[name]]
+    publish(page(host_machine(), rows), arguments.page)
 
 
 if __name__ == "__main__":

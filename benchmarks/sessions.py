@@ -3,32 +3,36 @@
 The models are the stream models in $RECURRO_SHARED/models.
 """
 
-import argparse
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import recurro
-from harness.page import write_part
-from harness.scoreboard import markdown_table, select
+from harness.command import announced, argument_parser, models_folder, publish, select
+from harness.host import host_machine
+from harness.page import NO_LOSSES, Comparison, Machine, Page, markdown_table, span
 from problems.streams import Feeds, stream_problems
 from recurro.bench.contestants import onnxruntime_session
 
 SESSIONS, PEER_SESSIONS = 200, 20
-METHOD = f"""A server opens {SESSIONS} sessions of one file, keeps them all, and runs a frame on each. The
-time is that of opening one, and the memory is the growth of the resident set for each, both over the last
-half. ONNX Runtime opens {PEER_SESSIONS}."""
+
+
+class Cost(NamedTuple):
+    """What one more session costs."""
+
+    milliseconds: float
+    kibibytes: float
 
 
 def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def cost(open_session: Callable[[], Any], feeds: Feeds, count: int, kept: list[Any]) -> list[str]:
-    """Sessions stay in `kept`, so that no later one reuses their memory."""
+def cost(open_session: Callable[[], Any], feeds: Feeds, count: int, kept: list[Any]) -> Cost:
+    """The sessions stay in `kept`, so that no later one reuses their memory."""
     seconds, sizes = [], []
     for _ in range(count):
         start = time.perf_counter()
@@ -37,31 +41,36 @@ def cost(open_session: Callable[[], Any], feeds: Feeds, count: int, kept: list[A
         kept[-1].run(None, feeds)
         sizes.append(resident_bytes())
     half = count // 2
-    return [
-        f"{statistics.mean(seconds[-half:]) * 1e3:.2f}",
-        f"{(sizes[-1] - sizes[-half - 1]) / half / 2**10:,.0f}",
-    ]
+    return Cost(statistics.mean(seconds[-half:]) * 1e3, (sizes[-1] - sizes[-half - 1]) / half / 2**10)
 
 
-def row(path: Path, feeds: Feeds, kept: list[Any]) -> list[str]:
+def costs(path: Path, feeds: Feeds, kept: list[Any]) -> tuple[Cost, Cost]:
     options = recurro.SessionOptions(intra_op_num_threads=1)
     own = cost(lambda: recurro.InferenceSession(path, options), feeds, SESSIONS, kept)
-    return [*own, *cost(lambda: onnxruntime_session(path, 1), feeds, PEER_SESSIONS, kept)]
+    return own, cost(lambda: onnxruntime_session(path, 1), feeds, PEER_SESSIONS, kept)
+
+
+def page(machine: Machine, models: Mapping[str, tuple[Cost, Cost]]) -> Page:
+    ours, theirs = (span(x.milliseconds for x in side) for side in zip(*models.values(), strict=True))
+    lost = ", ".join(name for name, (own, peer) in models.items() if own.milliseconds > peer.milliseconds)
+    result = f"{ours} ms, against {theirs} ms"
+    rows = [
+        [name, *(cell for x in pair for cell in (f"{x.milliseconds:.2f}", f"{x.kibibytes:,.0f}"))]
+        for name, pair in models.items()
+    ]
+    line = Comparison("opening one more", "ONNX Runtime", len(models), result, "", lost or NO_LOSSES, True)
+    table = markdown_table(["model", "recurro, ms", "KiB", "ONNX Runtime, ms", "KiB"], rows)
+    return Page(
+        "sessions", machine, [line], {"sessions": SESSIONS, "peer_sessions": PEER_SESSIONS, "rows": table}
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", default=["silero*"], help="patterns of the models")
-    parser.add_argument("--page", type=Path, help="the performance page to write")
-    arguments = parser.parse_args()
-    if not os.environ.get("RECURRO_SHARED"):
-        parser.error("set RECURRO_SHARED")
-    problems, kept = stream_problems(Path(os.environ["RECURRO_SHARED"], "models")), list[Any]()
-    rows = [[x, *row(problems[x].path, problems[x].feeds, kept)] for x in select(problems, arguments.rows)]
-    print(table := markdown_table(["model", "opening, ms", "KiB", "ONNX Runtime, ms", "KiB"], rows))
-    if arguments.page:
-        command = "    python benchmarks/sessions.py --page docs/performance.md"
-        write_part(arguments.page, "sessions", ["## Many sessions of one file", command, METHOD, table])
+    arguments = argument_parser(__doc__, "'silero*', which is the default", rounds=None).parse_args()
+    problems, kept = stream_problems(models_folder()), list[Any]()
+    chosen = select(problems, arguments.rows or ["silero*"])
+    models = {name: costs(problems[name].path, problems[name].feeds, kept) for name in announced(chosen)}
+    publish(page(host_machine(["onnxruntime"]), models), arguments.page)
 
 
 if __name__ == "__main__":

@@ -5,24 +5,21 @@ The models are the stream models in $RECURRO_SHARED/models.
 """
 
 import functools
-import importlib.metadata
-import os
-import statistics
 import time
 import tracemalloc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 import recurro
-from harness.page import write_part
-from harness.scoreboard import argument_parser, markdown_table, microseconds, select
+from harness.command import announced, argument_parser, models_folder, publish, select
+from harness.host import host_machine
+from harness.page import Machine, Page, markdown_table, times
+from harness.scoreboard import Score, Scores, against_cpu_peers, raced_peers
 from problems.streams import Array, Feeds, Step, StreamProblem, stream_problems
 from recurro.bench.agreement import Tolerance, compare
 from recurro.bench.contest import OWN, Contestant, Outcome, contest
-from recurro.engines.cpu.machine.target import host_target
 from recurro.runtime.race import Race
 
 FRAMES, STREAMS = 1000, 256
@@ -33,20 +30,13 @@ LIVE_STREAMS, NEW_IN_A_TICK, TICKS = 1000, 20, 500
 SHORT_RECORDING, LONG_RECORDING = 11_250, 112_500
 PEERS = ("onnxruntime", "openvino")
 
-SPEEDS = """Microseconds a frame, on one core of a {cpu}, over {rounds} rounds. Peers: {versions}.
-A peer runs one frame a call in a Python loop, or all the pool's streams at once where the file has a batch
-axis. Batched, a model's time is mostly that of its multiply-adds, so a peer that can batch comes close."""
-STEADINESS = f"""Next, the memory that `push_many` takes besides its inputs and outputs, for six minutes and
-for an hour of Silero's frames. With it are {TICKS} ticks of about {LIVE_STREAMS:,} streams, in each of which
-{NEW_IN_A_TICK} close and about as many open."""
-
 Peer = Callable[[Feeds], Step]
 
 
 def raced(
     own: Callable[[], Array], peer: Callable[[Peer], Callable[[], Array]], problem: StreamProblem, rounds: int
 ) -> Outcome:
-    """In seconds a frame. The first answer of each is held against ONNX Runtime's."""
+    """Checks each contestant's first answer against ONNX Runtime's, and gives times in seconds a frame."""
     counts: dict[str, int] = {}
 
     def entered(name: str, call: Callable[[], Array]) -> Contestant:
@@ -146,64 +136,49 @@ def compiled(problem: StreamProblem) -> recurro.Model:
     return recurro.compile(problem.path, threads=1, fallback=False)
 
 
-def speeds(problems: Mapping[str, StreamProblem], rounds: int) -> str:
-    rows, speedups = [], list[list[float]]()
-    for name, problem in problems.items():
-        results = [race(problem, rounds) for race in (race_recording, race_pool)]
-        cells = [name]
-        for result, note in zip(results, ("", ", batched" * problem.is_batchable), strict=True):
-            if (peer := result.fastest_peer) is None:
-                raise SystemExit(f"no peer ran {name}: {result.left_out}")
-            own, theirs = (microseconds(result.race.median(x)) for x in (OWN, peer))
-            cells += [own, f"{theirs}, {peer}{note}", f"{result.speedup:.2f}x"]
-        rows.append(cells)
-        speedups.append([result.speedup or 0 for result in results])
-        print(*cells, sep="  ", flush=True)
-    means = [f"**{statistics.geometric_mean(column):.2f}x**" for column in zip(*speedups, strict=True)]
-    columns = [
-        f"`push_many` of {FRAMES:,}",
-        "fastest peer",
-        "speed-up",
-        f"a pool of {STREAMS}",
-        "fastest peer",
-        "speed-up",
+def steadiness(problem: StreamProblem) -> list[str]:
+    short, long = (f"{scratch_bytes(problem, n) / 2**10:,.0f}" for n in (SHORT_RECORDING, LONG_RECORDING))
+    median, late = np.percentile(tick_seconds(problem), [50, 99])
+    return [short, long, f"{median * 1e3:.1f}", f"{late * 1e3:.1f}", times(late / median)]
+
+
+def page(
+    machine: Machine,
+    recordings: Scores,
+    pools: Scores,
+    batched: Collection[str],
+    steady: Sequence[Sequence[str]],
+) -> Page:
+    recording, pool = f"`push_many` of {FRAMES:,} frames", f"a pool of {STREAMS} streams"
+    rows = [
+        [name, *score.against_fastest(), *pools[name].against_fastest(", batched" * (name in batched))]
+        for name, score in recordings.items()
     ]
-    return markdown_table(["model", *columns], [*rows, ["mean", "", "", means[0], "", "", means[1]]])
-
-
-def steadiness(problems: Mapping[str, StreamProblem]) -> str:
-    rows = []
-    for name, problem in problems.items():
-        short, long = (f"{scratch_bytes(problem, n) / 2**10:,.0f}" for n in (SHORT_RECORDING, LONG_RECORDING))
-        median, late = np.percentile(tick_seconds(problem), [50, 99])
-        rows.append([name, short, long, f"{median * 1e3:.1f}", f"{late * 1e3:.1f}", f"{late / median:.2f}x"])
     memory = [f"KiB for {count:,} frames" for count in (SHORT_RECORDING, LONG_RECORDING)]
-    return markdown_table(["model", *memory, "median tick, ms", "99th percentile", "ratio"], rows)
+    versus = ("fastest peer", "speed-up")
+    fields = {
+        "rows": markdown_table(["model", recording, *versus, pool, *versus], rows),
+        "steady": markdown_table(["model", *memory, "median tick, ms", "99th percentile", "ratio"], steady),
+    }
+    lines = against_cpu_peers(recording, {1: recordings}) + against_cpu_peers(pool, {1: pools})
+    return Page(
+        "streams", machine, lines, {"ticks": TICKS, "live": LIVE_STREAMS, "new": NEW_IN_A_TICK, **fields}
+    )
 
 
 def main() -> None:
     parser = argument_parser(__doc__, "'silero*'")
     parser.add_argument("--steady", default="silero-vad", help="the pattern of the rows for memory and ticks")
-    parser.add_argument("--page", type=Path, help="the performance page to write")
     arguments = parser.parse_args()
-    if not os.environ.get("RECURRO_SHARED"):
-        parser.error("set RECURRO_SHARED")
-    problems = stream_problems(Path(os.environ["RECURRO_SHARED"], "models"))
-    raced_ones, steady_ones = (
-        {n: problems[n] for n in select(problems, x)} for x in (arguments.rows, [arguments.steady])
-    )
-    versions = ", ".join(f"{peer} {importlib.metadata.version(peer)}" for peer in PEERS)
-    parts = [
-        "## Streams on the CPU",
-        "    python benchmarks/streams.py --page docs/performance.md",
-        SPEEDS.format(cpu=host_target().cpu, rounds=arguments.rounds, versions=versions),
-        speeds(raced_ones, arguments.rounds),
-        STEADINESS,
-        steadiness(steady_ones),
-    ]
-    print(*parts[2:], sep="\n\n")
-    if arguments.page:
-        write_part(arguments.page, "streams", parts)
+    problems, recordings, pools = stream_problems(models_folder()), {}, {}
+    chosen, steady_ones = select(problems, arguments.rows), select(problems, [arguments.steady])
+    for name in announced(chosen):
+        recordings[name] = Score(race_recording(problems[name], arguments.rounds))
+        pools[name] = Score(race_pool(problems[name], arguments.rounds))
+    steady = [[name, *steadiness(problems[name])] for name in steady_ones]
+    batched = [name for name in chosen if problems[name].is_batchable]
+    machine = host_machine(raced_peers(recordings, pools))
+    publish(page(machine, recordings, pools, batched, steady), arguments.page)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,16 @@
-"""recurro, cuDNN and torch as contestants on an NVIDIA GPU, each replayed in a CUDA graph."""
+"""Enters recurro, cuDNN and torch in a race on an NVIDIA GPU, where each is replayed in a CUDA graph."""
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
 
 import torch
 
 import recurro
 from harness.cudnn import ALGORITHMS, CudnnError, CudnnLayer
+from harness.page import Machine
+from harness.scoreboard import Score, Scoreboard, Scores
 from problems.layers import LayerProblem, Tensors
 from problems.networks import Network
 from recurro.bench.agreement import Difference, Tolerance
@@ -15,6 +18,38 @@ from recurro.bench.contest import Contestant, Outputs
 from recurro.runtime.race import Call, race
 
 Problem = LayerProblem | Network
+
+CUDNN = "cuDNN"
+
+
+def gpu_machine() -> Machine:
+    """Describes the GPU in use, or exits if there is none."""
+    if not torch.cuda.is_available():
+        raise SystemExit("this suite needs an NVIDIA GPU and a CUDA build of torch")
+    software = f"torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    return Machine(torch.cuda.get_device_name(), software)
+
+
+def race_on_gpu(
+    tables: Mapping[str, Sequence[str]],
+    rows: Sequence[str],
+    score: Callable[[str], Score],
+    cudnn_extras: Sequence[str] = (),
+) -> Scores:
+    """Scores `rows`, and prints a table for each pattern in `tables`, which also gives that table's peers.
+
+    A table that has cuDNN as a peer gets the columns `cudnn_extras` too. Exits if recurro failed a row.
+    """
+    machine, board, scores = gpu_machine(), Scoreboard(), Scores()
+    print(f"{machine.hardware}, {machine.software}")
+    torch.backends.cudnn.allow_tf32 = False  # It is on by default, and is less exact than float32.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for pattern, peers in tables.items():
+            title = f"Rows {pattern}, steps x batch x hidden: microseconds a step"
+            chosen = [row for row in rows if fnmatchcase(row, pattern)]
+            scores |= board.run(title, chosen, score, peers, cudnn_extras if CUDNN in peers else ())
+    board.exit_if_failed()
+    return scores
 
 
 def event_time(call: Call, count: int) -> float:

@@ -1,6 +1,7 @@
 """The benchmark suites run, check their answers and print their tables. No time is judged."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ import numpy as np
 import onnx
 import pytest
 
+from harness.host import host_machine
+from harness.page import read_summary
 from support.layers import Layer
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -35,13 +38,31 @@ def test_the_cpu_layer_suite_races_the_rows_asked_for():
         assert all(float(rows[row][column]) > 0 for column in ("recurro", "onnxruntime", "torch", "floor"))
 
 
+def test_a_suite_replaces_its_whole_page_and_shows_the_command(tmp_path):
+    pytest.importorskip("torch")
+    pytest.importorskip("matplotlib")
+    stale = tmp_path / f"cpu-layers-{re.sub(r'[ -]', '', host_machine().vectors.lower())}.md"
+    stale.write_text("An old figure.")
+    status, output, _ = run_suite("cpu_layers.py", "gru-1x33x16", "--page", tmp_path)
+    assert status == 0, output
+    text = stale.read_text(encoding="utf-8")
+    assert "\n    python benchmarks/cpu_layers.py --rounds 1 gru-1x33x16 --page\n" in text
+    assert "\n| gru-1x33x16 | " in text and "An old figure" not in text
+    assert read_summary(stale).comparisons[0].rows == 1 and stale.with_suffix(".svg").exists()
+
+
+def test_a_pattern_after_page_is_refused_before_anything_is_measured():
+    status, output, rows = run_suite("ragged.py", "--page", "lstm-*")
+    assert status == 2 and "is not a folder" in output and not rows
+
+
 @pytest.mark.gpu
 def test_the_gpu_layer_suite_races_cudnn_and_torch():
     pytest.importorskip("torch")
     status, output, rows = run_suite("gpu_layers.py", "fp16-*-256x1x128")
     assert status == 0, output
     for row in ("fp16-lstm-256x1x128", "fp16-gru-256x1x128"):
-        assert all(float(rows[row][column]) > 0 for column in ("recurro", "cudnn", "torch"))
+        assert all(float(rows[row][column]) > 0 for column in ("recurro", "cuDNN", "torch"))
 
 
 @pytest.mark.gpu
