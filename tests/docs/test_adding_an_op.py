@@ -35,7 +35,7 @@ def test_the_walkthrough_adds_an_op_that_passes_its_generated_tests(tmp_path):
     assert status == 1 and "make generate" in output
     status, output = run("-m", "tools.generate", "--flatc", flatc)
     written = re.findall(r"wrote (\S+)", output)
-    assert (status, len(written)) == (0, 6), output
+    assert (status, len(written)) == (0, 5), output
     for name in written:
         assert Path(name).name in text and "snake" in (tmp_path / name).read_text().lower()
     assert run("-c", usage) == (0, "")

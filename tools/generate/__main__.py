@@ -11,7 +11,7 @@ from tools.generate.engines import engines_page
 from tools.generate.flatc import SchemaError, read_schemas
 from tools.generate.interface import interface_page
 from tools.generate.manual import reference_page
-from tools.generate.python import attribute_classes, formatted, methods
+from tools.generate.python import formatted, methods
 from tools.generate.schema import layouts, ops_schema
 
 ROOT = Path(__file__).parents[2]
@@ -22,7 +22,6 @@ def generated(flatc: str) -> dict[Path, str]:
     schemas = {path.name: path.read_text() for path in sorted(SCHEMAS.glob("*.fbs"))}
     schemas["ops.fbs"] = ops_schema(COMPOSITES, read_schemas(flatc, schemas))
     python = {
-        ROOT / "src/recurro/ops/attribute_classes.py": attribute_classes(COMPOSITES),
         ROOT / "src/recurro/api/graph/methods.py": methods(COMPOSITES),
         ROOT / "tests/api/graph/test_ops.py": op_tests(COMPOSITES),
     }

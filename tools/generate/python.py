@@ -1,4 +1,4 @@
-"""Writes the ops' attribute classes, and their methods of `Graph`."""
+"""Writes each op's method of `Graph`."""
 
 import subprocess
 import sys
@@ -7,40 +7,23 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from recurro.ops.composite import Composite
-from recurro.ops.descriptors import SCAN
-from tools.generate.names import NOTICE, attribute_class
+from tools.generate.names import NOTICE
 from tools.generate.specs import annotation, default, results, summary, with_methods
 
 _IMPORTS = """
 from collections.abc import Sequence
-{}from typing import Literal
+from typing import Literal
 
 from numpy.typing import DTypeLike
 
+from recurro.api.graph.recording import NodeRecorder, Operand
+from recurro.ir.dtype import Array
+from recurro.ops.descriptors import Descriptor
 """
 
 
-def attribute_classes(specs: Mapping[str, Composite]) -> str:
-    chosen = [spec for spec in (*with_methods(specs), specs[SCAN]) if spec.attributes]
-    parts = [
-        f'"""The attributes of each op of the Graph API that has any.\n\n{NOTICE}\n"""',
-        _IMPORTS.format("from dataclasses import dataclass\n") + "from recurro.ir.dtype import Array\n",
-    ]
-    for spec in chosen:
-        fields = "".join(f"    {x.name}: {annotation(x)}{default(x)}\n" for x in spec.attributes.values())
-        parts.append(f"@dataclass(frozen=True, kw_only=True)\nclass {attribute_class(spec.name)}:\n{fields}")
-    table = "".join(f'"{spec.name}": {attribute_class(spec.name)},' for spec in chosen)
-    return "\n".join([*parts, f"ATTRIBUTE_CLASSES: dict[str, type] = {{{table}}}"])
-
-
 def methods(specs: Mapping[str, Composite]) -> str:
-    imports = (
-        "from recurro.api.graph.recording import NodeRecorder, Operand\n"
-        "from recurro.ir.dtype import Array\n"
-        "from recurro.ops import attribute_classes as classes\n"
-        "from recurro.ops.descriptors import Descriptor\n"
-    )
-    head = f'"""The method of `Graph` for each op.\n\n{NOTICE}\n"""\n{_IMPORTS.format("")}{imports}'
+    head = f'"""The method of `Graph` for each op.\n\n{NOTICE}\n"""\n{_IMPORTS}'
     return "\n".join([head, "class OpMethods(NodeRecorder):", *map(_method, with_methods(specs))])
 
 
@@ -59,10 +42,10 @@ def _method(spec: Composite) -> str:
     parameters += ["outputs: int"] * (names is None)
     parameters += (f"{x.name}: {annotation(x)}{default(x)}" for x in spec.attributes.values())
     parameters += ("name: str | None = None", "compute_dtype: DTypeLike | None = None")
-    given = ", ".join(f"{name}={name}" for name in spec.attributes)
-    lines = [f"attributes = classes.{attribute_class(spec.name)}({given})"] * bool(given)
+    given = ", ".join(f'"{name}": {name}' for name in spec.attributes)
+    lines = [f"attributes = {{{given}}}"] * bool(given)
     listed = ", ".join("*" * x.variadic + x.name for x in operands)
-    call = f'self._apply("{spec.name}", [{listed}], {"attributes" if given else None}, name, compute_dtype'
+    call = f'self._apply("{spec.name}", [{listed}], {"attributes" if given else {}}, name, compute_dtype'
     text = summary(spec)
     if names is None:
         returns = "tuple[Descriptor, ...]"

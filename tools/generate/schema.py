@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 from recurro.ir.dtype import Array, DType
 from recurro.ops.composite import AttributeSpec, Composite
 from tools.generate.flatc import Field, SchemaError, Table
-from tools.generate.names import NOTICE, attribute_class
+from tools.generate.names import NOTICE
 
 HEADER = f"""\
 // {NOTICE}
@@ -38,8 +38,10 @@ def ops_schema(specs: Mapping[str, Composite], before: Mapping[str, Table]) -> s
     for name in set(known) - specs.keys():
         raise SchemaError(f"saved files may hold the op {name}, so it must stay")
     names = [*known, *sorted(specs.keys() - set(known))]
-    tables = [_table(specs[name], before.get(attribute_class(name))) for name in names]
-    fields = [f"  {name}: {attribute_class(name)} (id: {n});\n" for n, name in enumerate(names)]
+    tables = [_table(specs[name], before.get(specs[name].attribute_class.__name__)) for name in names]
+    fields = [
+        f"  {name}: {specs[name].attribute_class.__name__} (id: {n});\n" for n, name in enumerate(names)
+    ]
     choice = "/// Exactly one field is present. A union could not hold more than 255 ops.\n"
     return "\n".join([HEADER, *tables, "", f"{choice}table Op {{\n{''.join(fields)}}}\n"])
 
@@ -82,7 +84,7 @@ def _table(spec: Composite, before: Table | None) -> str:
         lines.append(f"\n  {name}: {type}{null} ({', '.join(notes)});")
     regions = f', regions: "{" ".join(spec.regions)}"' if spec.regions else ""
     body = "".join(lines) + "\n" * bool(lines)
-    return f'table {attribute_class(spec.name)} (operands: "{" ".join(operands)}"{regions}) {{{body}}}'
+    return f'table {spec.attribute_class.__name__} (operands: "{" ".join(operands)}"{regions}) {{{body}}}'
 
 
 def _breaks(spec: Composite, operands: list[str], before: Table) -> Iterator[str]:

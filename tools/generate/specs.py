@@ -1,4 +1,4 @@
-"""Reads from an op's spec what its method, its attribute class and its reference entry share."""
+"""Reads from an op's spec what its method and its reference entry share."""
 
 import inspect
 import json

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from functools import cached_property
 from types import EllipsisType, NoneType, UnionType
 from typing import Any, Literal, NewType, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -127,6 +127,17 @@ class Composite:
             for p, hint in self._parameters
             if p.kind is p.KEYWORD_ONLY and hint not in (Subgraph, Builder, Outputs, Draws)
         }
+
+    @cached_property
+    def attribute_class(self) -> type:
+        """The frozen class of a Graph API node's `attributes`. The op's saved table has its name."""
+        name = "".join(word.capitalize() for word in self.name.split("_")) + "Attributes"
+        return make_dataclass(name, self.attributes, frozen=True, kw_only=True)
+
+    def node_attributes(self, **values: Any) -> Any:
+        """The `attributes` of a Graph API node, which are None if the op has none."""
+        defaults = {name: x.default for name, x in self.attributes.items() if not x.required}
+        return self.attribute_class(**defaults | values) if self.attributes else None
 
     @cached_property
     def regions(self) -> tuple[str, ...]:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from recurro.errors import PlanError
 from recurro.ir.dtype import DType
 from recurro.ir.graph import Origin
-from recurro.ops.attribute_classes import ATTRIBUTE_CLASSES
 from recurro.ops.descriptors import (
     CALL,
     SCAN,
@@ -113,9 +112,7 @@ class _Unpacker:
         if "op" in record:
             spec, attributes = unpack_op(record["op"], self._container)
             node.op, is_sound = spec.name, spec.method is not None or spec.name == SCAN
-            node.attributes = (
-                ATTRIBUTE_CLASSES[node.op](**attributes) if node.op in ATTRIBUTE_CLASSES else None
-            )
+            node.attributes = spec.node_attributes(**attributes)
         elif is_sound := "model" in record:
             node.model = source_from(record["model"], self._container, self._origin)
             node.feeds = tuple(record.get("feeds", ()))

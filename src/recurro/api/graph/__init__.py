@@ -1,1 +1,1 @@
-"""The Graph API: graphs of tensor descriptors, and the plans that run them in the caller's buffers."""
+"""The Graph API: graphs of tensor descriptors, which are built and then run in the caller's buffers."""

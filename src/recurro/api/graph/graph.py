@@ -28,7 +28,7 @@ from recurro.frontends.graph.checks import MAX_NESTING, check
 from recurro.frontends.graph.translate import translate
 from recurro.frontends.origin import OnnxOrigin
 from recurro.ir.source import Source
-from recurro.ops.attribute_classes import MaskedScanAttributes
+from recurro.ops.composite import COMPOSITES
 from recurro.ops.descriptors import (
     CALL,
     SCAN,
@@ -175,7 +175,7 @@ class Graph(OpMethods):
         results = self._operands([*_listed(returned[1]), *_listed(returned[0])], name)
         step.outputs = [x for x in results if x is not None]
         outputs = tuple(Descriptor() for _ in results)
-        attributes = MaskedScanAttributes(sequences=len(sequences), reverse=reverse)
+        attributes = COMPOSITES[SCAN].node_attributes(sequences=len(sequences), reverse=reverse)
         self._open[-1].nodes.append(DescriptorNode(SCAN, name, operands, outputs, attributes, body=step))
         return _shaped(outputs[count:], returned[0]), _shaped(outputs[:count], init)
 

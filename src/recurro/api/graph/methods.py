@@ -10,7 +10,6 @@ from numpy.typing import DTypeLike
 
 from recurro.api.graph.recording import NodeRecorder, Operand
 from recurro.ir.dtype import Array
-from recurro.ops import attribute_classes as classes
 from recurro.ops.descriptors import Descriptor
 
 
@@ -19,25 +18,25 @@ class OpMethods(NodeRecorder):
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Abs."""
-        return self._apply("abs", [x], None, name, compute_dtype)[0]
+        return self._apply("abs", [x], {}, name, compute_dtype)[0]
 
     def acos(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Acos."""
-        return self._apply("acos", [x], None, name, compute_dtype)[0]
+        return self._apply("acos", [x], {}, name, compute_dtype)[0]
 
     def acosh(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Acosh."""
-        return self._apply("acosh", [x], None, name, compute_dtype)[0]
+        return self._apply("acosh", [x], {}, name, compute_dtype)[0]
 
     def add(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Add."""
-        return self._apply("add", [a, b], None, name, compute_dtype)[0]
+        return self._apply("add", [a, b], {}, name, compute_dtype)[0]
 
     def arg_max(
         self,
@@ -50,9 +49,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ArgMax."""
-        attributes = classes.ArgMaxAttributes(
-            axis=axis, keepdims=keepdims, select_last_index=select_last_index
-        )
+        attributes = {"axis": axis, "keepdims": keepdims, "select_last_index": select_last_index}
         return self._apply("arg_max", [x], attributes, name, compute_dtype)[0]
 
     def arg_min(
@@ -66,34 +63,32 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ArgMin."""
-        attributes = classes.ArgMinAttributes(
-            axis=axis, keepdims=keepdims, select_last_index=select_last_index
-        )
+        attributes = {"axis": axis, "keepdims": keepdims, "select_last_index": select_last_index}
         return self._apply("arg_min", [x], attributes, name, compute_dtype)[0]
 
     def asin(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Asin."""
-        return self._apply("asin", [x], None, name, compute_dtype)[0]
+        return self._apply("asin", [x], {}, name, compute_dtype)[0]
 
     def asinh(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Asinh."""
-        return self._apply("asinh", [x], None, name, compute_dtype)[0]
+        return self._apply("asinh", [x], {}, name, compute_dtype)[0]
 
     def atan(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Atan."""
-        return self._apply("atan", [x], None, name, compute_dtype)[0]
+        return self._apply("atan", [x], {}, name, compute_dtype)[0]
 
     def atanh(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Atanh."""
-        return self._apply("atanh", [x], None, name, compute_dtype)[0]
+        return self._apply("atanh", [x], {}, name, compute_dtype)[0]
 
     def average_pool(
         self,
@@ -112,15 +107,15 @@ class OpMethods(NodeRecorder):
         """As ONNX's AveragePool. ONNX's text does not say whether what `ceil_mode` adds is padding for
         `count_include_pad`. Exported models follow PyTorch, where it is not. PyTorch has no dilated pool,
         and in ONNX's test of one it is."""
-        attributes = classes.AveragePoolAttributes(
-            kernel_shape=kernel_shape,
-            auto_pad=auto_pad,
-            ceil_mode=ceil_mode,
-            count_include_pad=count_include_pad,
-            dilations=dilations,
-            pads=pads,
-            strides=strides,
-        )
+        attributes = {
+            "kernel_shape": kernel_shape,
+            "auto_pad": auto_pad,
+            "ceil_mode": ceil_mode,
+            "count_include_pad": count_include_pad,
+            "dilations": dilations,
+            "pads": pads,
+            "strides": strides,
+        }
         return self._apply("average_pool", [x], attributes, name, compute_dtype)[0]
 
     def batch_norm(
@@ -138,9 +133,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's BatchNormalization."""
-        attributes = classes.BatchNormAttributes(
-            epsilon=epsilon, momentum=momentum, training_mode=training_mode
-        )
+        attributes = {"epsilon": epsilon, "momentum": momentum, "training_mode": training_mode}
         return self._apply(
             "batch_norm", [x, scale, bias, running_mean, running_variance], attributes, name, compute_dtype
         )[0]
@@ -155,32 +148,32 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's BitShift."""
-        attributes = classes.BitShiftAttributes(direction=direction)
+        attributes = {"direction": direction}
         return self._apply("bit_shift", [x, count], attributes, name, compute_dtype)[0]
 
     def bitwise_and(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's BitwiseAnd."""
-        return self._apply("bitwise_and", [a, b], None, name, compute_dtype)[0]
+        return self._apply("bitwise_and", [a, b], {}, name, compute_dtype)[0]
 
     def bitwise_not(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's BitwiseNot."""
-        return self._apply("bitwise_not", [x], None, name, compute_dtype)[0]
+        return self._apply("bitwise_not", [x], {}, name, compute_dtype)[0]
 
     def bitwise_or(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's BitwiseOr."""
-        return self._apply("bitwise_or", [a, b], None, name, compute_dtype)[0]
+        return self._apply("bitwise_or", [a, b], {}, name, compute_dtype)[0]
 
     def bitwise_xor(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's BitwiseXor."""
-        return self._apply("bitwise_xor", [a, b], None, name, compute_dtype)[0]
+        return self._apply("bitwise_xor", [a, b], {}, name, compute_dtype)[0]
 
     def cast(
         self,
@@ -194,7 +187,7 @@ class OpMethods(NodeRecorder):
     ) -> Descriptor:
         """As ONNX's Cast. `saturate` and `round_mode` apply only to 8-bit floats, which are not among our
         dtypes."""
-        attributes = classes.CastAttributes(to=to, saturate=saturate, round_mode=round_mode)
+        attributes = {"to": to, "saturate": saturate, "round_mode": round_mode}
         return self._apply("cast", [x], attributes, name, compute_dtype)[0]
 
     def cast_like(
@@ -208,14 +201,14 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's CastLike."""
-        attributes = classes.CastLikeAttributes(saturate=saturate, round_mode=round_mode)
+        attributes = {"saturate": saturate, "round_mode": round_mode}
         return self._apply("cast_like", [x, like], attributes, name, compute_dtype)[0]
 
     def ceil(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Ceil."""
-        return self._apply("ceil", [x], None, name, compute_dtype)[0]
+        return self._apply("ceil", [x], {}, name, compute_dtype)[0]
 
     def celu(
         self,
@@ -226,7 +219,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Celu."""
-        attributes = classes.CeluAttributes(alpha=alpha)
+        attributes = {"alpha": alpha}
         return self._apply("celu", [x], attributes, name, compute_dtype)[0]
 
     def clip(
@@ -239,7 +232,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Clip."""
-        return self._apply("clip", [x, low, high], None, name, compute_dtype)[0]
+        return self._apply("clip", [x, low, high], {}, name, compute_dtype)[0]
 
     def col2im(
         self,
@@ -255,7 +248,7 @@ class OpMethods(NodeRecorder):
     ) -> Descriptor:
         """As ONNX's Col2Im. Adds each element to the pixel that a sliding window would have read it
         from."""
-        attributes = classes.Col2imAttributes(dilations=dilations, pads=pads, strides=strides)
+        attributes = {"dilations": dilations, "pads": pads, "strides": strides}
         return self._apply("col2im", [x, image_shape, block_shape], attributes, name, compute_dtype)[0]
 
     def compress(
@@ -268,7 +261,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Compress."""
-        attributes = classes.CompressAttributes(axis=axis)
+        attributes = {"axis": axis}
         return self._apply("compress", [x, condition], attributes, name, compute_dtype)[0]
 
     def concat(
@@ -280,7 +273,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Concat."""
-        attributes = classes.ConcatAttributes(axis=axis)
+        attributes = {"axis": axis}
         return self._apply("concat", [first, *others], attributes, name, compute_dtype)[0]
 
     def constant_of_shape(
@@ -292,7 +285,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ConstantOfShape."""
-        attributes = classes.ConstantOfShapeAttributes(value=value)
+        attributes = {"value": value}
         return self._apply("constant_of_shape", [shape], attributes, name, compute_dtype)[0]
 
     def conv(
@@ -311,14 +304,14 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """Of x [N, C, *space] with w [K, C / groups, *taps]. The mode "convolution" mirrors the taps."""
-        attributes = classes.ConvolutionAttributes(
-            pre_padding=pre_padding,
-            post_padding=post_padding,
-            stride=stride,
-            dilation=dilation,
-            groups=groups,
-            mode=mode,
-        )
+        attributes = {
+            "pre_padding": pre_padding,
+            "post_padding": post_padding,
+            "stride": stride,
+            "dilation": dilation,
+            "groups": groups,
+            "mode": mode,
+        }
         return self._apply("convolution", [x, w, bias], attributes, name, compute_dtype)[0]
 
     def conv_integer(
@@ -338,14 +331,14 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ConvInteger."""
-        attributes = classes.ConvIntegerAttributes(
-            auto_pad=auto_pad,
-            dilations=dilations,
-            group=group,
-            kernel_shape=kernel_shape,
-            pads=pads,
-            strides=strides,
-        )
+        attributes = {
+            "auto_pad": auto_pad,
+            "dilations": dilations,
+            "group": group,
+            "kernel_shape": kernel_shape,
+            "pads": pads,
+            "strides": strides,
+        }
         return self._apply(
             "conv_integer", [x, w, x_zero_point, w_zero_point], attributes, name, compute_dtype
         )[0]
@@ -368,29 +361,29 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ConvTranspose."""
-        attributes = classes.ConvTransposeAttributes(
-            auto_pad=auto_pad,
-            dilations=dilations,
-            group=group,
-            kernel_shape=kernel_shape,
-            output_padding=output_padding,
-            output_shape=output_shape,
-            pads=pads,
-            strides=strides,
-        )
+        attributes = {
+            "auto_pad": auto_pad,
+            "dilations": dilations,
+            "group": group,
+            "kernel_shape": kernel_shape,
+            "output_padding": output_padding,
+            "output_shape": output_shape,
+            "pads": pads,
+            "strides": strides,
+        }
         return self._apply("conv_transpose", [x, w, bias], attributes, name, compute_dtype)[0]
 
     def cos(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Cos."""
-        return self._apply("cos", [x], None, name, compute_dtype)[0]
+        return self._apply("cos", [x], {}, name, compute_dtype)[0]
 
     def cosh(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Cosh."""
-        return self._apply("cosh", [x], None, name, compute_dtype)[0]
+        return self._apply("cosh", [x], {}, name, compute_dtype)[0]
 
     def cumprod(
         self,
@@ -403,7 +396,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's CumProd."""
-        attributes = classes.CumprodAttributes(exclusive=exclusive, reverse=reverse)
+        attributes = {"exclusive": exclusive, "reverse": reverse}
         return self._apply("cumprod", [x, axis], attributes, name, compute_dtype)[0]
 
     def cumsum(
@@ -417,7 +410,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's CumSum."""
-        attributes = classes.CumsumAttributes(exclusive=exclusive, reverse=reverse)
+        attributes = {"exclusive": exclusive, "reverse": reverse}
         return self._apply("cumsum", [x, axis], attributes, name, compute_dtype)[0]
 
     def depth_to_space(
@@ -430,7 +423,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's DepthToSpace."""
-        attributes = classes.DepthToSpaceAttributes(blocksize=blocksize, mode=mode)
+        attributes = {"blocksize": blocksize, "mode": mode}
         return self._apply("depth_to_space", [x], attributes, name, compute_dtype)[0]
 
     def dequantize(
@@ -446,7 +439,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's DequantizeLinear."""
-        attributes = classes.DequantizeAttributes(axis=axis, block_size=block_size, output_dtype=output_dtype)
+        attributes = {"axis": axis, "block_size": block_size, "output_dtype": output_dtype}
         return self._apply("dequantize", [x, scale, zero_point], attributes, name, compute_dtype)[0]
 
     def dft(
@@ -461,14 +454,14 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's DFT."""
-        attributes = classes.DftAttributes(inverse=inverse, onesided=onesided)
+        attributes = {"inverse": inverse, "onesided": onesided}
         return self._apply("dft", [x, length, axis], attributes, name, compute_dtype)[0]
 
     def div(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Div."""
-        return self._apply("div", [a, b], None, name, compute_dtype)[0]
+        return self._apply("div", [a, b], {}, name, compute_dtype)[0]
 
     def dropout(
         self,
@@ -481,14 +474,14 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Dropout. Training mode is for ONNX models. In a `Graph` it keeps every element."""
-        attributes = classes.DropoutAttributes(seed=seed)
+        attributes = {"seed": seed}
         return self._apply("dropout", [x, ratio, training_mode], attributes, name, compute_dtype)[0]
 
     def dynamic_quantize(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> tuple[Descriptor, Descriptor, Descriptor]:
         """As ONNX's DynamicQuantizeLinear. Gives (y, scale, zero_point)."""
-        results = self._apply("dynamic_quantize", [x], None, name, compute_dtype, 3)
+        results = self._apply("dynamic_quantize", [x], {}, name, compute_dtype, 3)
         return results[0], results[1], results[2]
 
     def einsum(
@@ -500,7 +493,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Einsum."""
-        attributes = classes.EinsumAttributes(equation=equation)
+        attributes = {"equation": equation}
         return self._apply("einsum", [first, *others], attributes, name, compute_dtype)[0]
 
     def elu(
@@ -512,38 +505,38 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Elu."""
-        attributes = classes.EluAttributes(alpha=alpha)
+        attributes = {"alpha": alpha}
         return self._apply("elu", [x], attributes, name, compute_dtype)[0]
 
     def equal(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Equal."""
-        return self._apply("equal", [a, b], None, name, compute_dtype)[0]
+        return self._apply("equal", [a, b], {}, name, compute_dtype)[0]
 
     def erf(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Erf."""
-        return self._apply("erf", [x], None, name, compute_dtype)[0]
+        return self._apply("erf", [x], {}, name, compute_dtype)[0]
 
     def exp(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Exp."""
-        return self._apply("exp", [x], None, name, compute_dtype)[0]
+        return self._apply("exp", [x], {}, name, compute_dtype)[0]
 
     def expand(
         self, x: Operand, shape: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Expand."""
-        return self._apply("expand", [x, shape], None, name, compute_dtype)[0]
+        return self._apply("expand", [x, shape], {}, name, compute_dtype)[0]
 
     def expm1(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Expm1."""
-        return self._apply("expm1", [x], None, name, compute_dtype)[0]
+        return self._apply("expm1", [x], {}, name, compute_dtype)[0]
 
     def eye_like(
         self,
@@ -555,21 +548,21 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's EyeLike."""
-        attributes = classes.EyeLikeAttributes(dtype=dtype, k=k)
+        attributes = {"dtype": dtype, "k": k}
         return self._apply("eye_like", [x], attributes, name, compute_dtype)[0]
 
     def flatten(
         self, x: Operand, *, axis: int = 1, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Flatten."""
-        attributes = classes.FlattenAttributes(axis=axis)
+        attributes = {"axis": axis}
         return self._apply("flatten", [x], attributes, name, compute_dtype)[0]
 
     def floor(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Floor."""
-        return self._apply("floor", [x], None, name, compute_dtype)[0]
+        return self._apply("floor", [x], {}, name, compute_dtype)[0]
 
     def gather(
         self,
@@ -581,7 +574,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Gather."""
-        attributes = classes.GatherAttributes(axis=axis)
+        attributes = {"axis": axis}
         return self._apply("gather", [x, indices], attributes, name, compute_dtype)[0]
 
     def gather_elements(
@@ -594,7 +587,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's GatherElements."""
-        attributes = classes.GatherElementsAttributes(axis=axis)
+        attributes = {"axis": axis}
         return self._apply("gather_elements", [x, indices], attributes, name, compute_dtype)[0]
 
     def gather_nd(
@@ -607,7 +600,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's GatherND."""
-        attributes = classes.GatherNdAttributes(batch_dims=batch_dims)
+        attributes = {"batch_dims": batch_dims}
         return self._apply("gather_nd", [x, indices], attributes, name, compute_dtype)[0]
 
     def gelu(
@@ -619,7 +612,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Gelu. 1 + erf and 1 + tanh would lose the negative tail of a float32."""
-        attributes = classes.GeluAttributes(approximate=approximate)
+        attributes = {"approximate": approximate}
         return self._apply("gelu", [x], attributes, name, compute_dtype)[0]
 
     def gemm(
@@ -636,39 +629,39 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Gemm."""
-        attributes = classes.GemmAttributes(alpha=alpha, beta=beta, trans_a=trans_a, trans_b=trans_b)
+        attributes = {"alpha": alpha, "beta": beta, "trans_a": trans_a, "trans_b": trans_b}
         return self._apply("gemm", [a, b, c], attributes, name, compute_dtype)[0]
 
     def global_average_pool(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's GlobalAveragePool."""
-        return self._apply("global_average_pool", [x], None, name, compute_dtype)[0]
+        return self._apply("global_average_pool", [x], {}, name, compute_dtype)[0]
 
     def global_lp_pool(
         self, x: Operand, *, p: int = 2, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's GlobalLpPool."""
-        attributes = classes.GlobalLpPoolAttributes(p=p)
+        attributes = {"p": p}
         return self._apply("global_lp_pool", [x], attributes, name, compute_dtype)[0]
 
     def global_max_pool(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's GlobalMaxPool."""
-        return self._apply("global_max_pool", [x], None, name, compute_dtype)[0]
+        return self._apply("global_max_pool", [x], {}, name, compute_dtype)[0]
 
     def greater(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Greater."""
-        return self._apply("greater", [a, b], None, name, compute_dtype)[0]
+        return self._apply("greater", [a, b], {}, name, compute_dtype)[0]
 
     def greater_or_equal(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's GreaterOrEqual."""
-        return self._apply("greater_or_equal", [a, b], None, name, compute_dtype)[0]
+        return self._apply("greater_or_equal", [a, b], {}, name, compute_dtype)[0]
 
     def grid_sample(
         self,
@@ -682,9 +675,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's GridSample."""
-        attributes = classes.GridSampleAttributes(
-            align_corners=align_corners, mode=mode, padding_mode=padding_mode
-        )
+        attributes = {"align_corners": align_corners, "mode": mode, "padding_mode": padding_mode}
         return self._apply("grid_sample", [x, grid], attributes, name, compute_dtype)[0]
 
     def group_norm(
@@ -700,9 +691,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's GroupNormalization."""
-        attributes = classes.GroupNormAttributes(
-            num_groups=num_groups, epsilon=epsilon, stash_type=stash_type
-        )
+        attributes = {"num_groups": num_groups, "epsilon": epsilon, "stash_type": stash_type}
         return self._apply("group_norm", [x, scale, bias], attributes, name, compute_dtype)[0]
 
     def gru(
@@ -728,18 +717,18 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> tuple[Descriptor, Descriptor]:
         """As ONNX's GRU. Gives (y, y_h)."""
-        attributes = classes.GruAttributes(
-            hidden_size=hidden_size,
-            direction=direction,
-            layout=layout,
-            clip=clip,
-            activations=activations,
-            activation_alpha=activation_alpha,
-            activation_beta=activation_beta,
-            linear_before_reset=linear_before_reset,
-            state_scale=state_scale,
-            state_zero_point=state_zero_point,
-        )
+        attributes = {
+            "hidden_size": hidden_size,
+            "direction": direction,
+            "layout": layout,
+            "clip": clip,
+            "activations": activations,
+            "activation_alpha": activation_alpha,
+            "activation_beta": activation_beta,
+            "linear_before_reset": linear_before_reset,
+            "state_scale": state_scale,
+            "state_zero_point": state_zero_point,
+        }
         results = self._apply(
             "gru", [x, w, r, bias, sequence_lens, initial_h], attributes, name, compute_dtype, 2
         )
@@ -755,27 +744,27 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's HardSigmoid."""
-        attributes = classes.HardSigmoidAttributes(alpha=alpha, beta=beta)
+        attributes = {"alpha": alpha, "beta": beta}
         return self._apply("hard_sigmoid", [x], attributes, name, compute_dtype)[0]
 
     def hard_swish(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's HardSwish."""
-        return self._apply("hard_swish", [x], None, name, compute_dtype)[0]
+        return self._apply("hard_swish", [x], {}, name, compute_dtype)[0]
 
     def hardmax(
         self, x: Operand, *, axis: int = -1, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Hardmax."""
-        attributes = classes.HardmaxAttributes(axis=axis)
+        attributes = {"axis": axis}
         return self._apply("hardmax", [x], attributes, name, compute_dtype)[0]
 
     def identity(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Identity."""
-        return self._apply("identity", [x], None, name, compute_dtype)[0]
+        return self._apply("identity", [x], {}, name, compute_dtype)[0]
 
     def instance_norm(
         self,
@@ -788,7 +777,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's InstanceNormalization."""
-        attributes = classes.InstanceNormAttributes(epsilon=epsilon)
+        attributes = {"epsilon": epsilon}
         return self._apply("instance_norm", [x, scale, bias], attributes, name, compute_dtype)[0]
 
     def is_inf(
@@ -801,14 +790,14 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's IsInf."""
-        attributes = classes.IsInfAttributes(detect_negative=detect_negative, detect_positive=detect_positive)
+        attributes = {"detect_negative": detect_negative, "detect_positive": detect_positive}
         return self._apply("is_inf", [x], attributes, name, compute_dtype)[0]
 
     def is_nan(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's IsNaN."""
-        return self._apply("is_nan", [x], None, name, compute_dtype)[0]
+        return self._apply("is_nan", [x], {}, name, compute_dtype)[0]
 
     def layer_norm(
         self,
@@ -823,7 +812,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's LayerNormalization."""
-        attributes = classes.LayerNormAttributes(axis=axis, epsilon=epsilon, stash_type=stash_type)
+        attributes = {"axis": axis, "epsilon": epsilon, "stash_type": stash_type}
         return self._apply("layer_norm", [x, scale, bias], attributes, name, compute_dtype)[0]
 
     def leaky_relu(
@@ -835,20 +824,20 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's LeakyRelu."""
-        attributes = classes.LeakyReluAttributes(alpha=alpha)
+        attributes = {"alpha": alpha}
         return self._apply("leaky_relu", [x], attributes, name, compute_dtype)[0]
 
     def less(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Less."""
-        return self._apply("less", [a, b], None, name, compute_dtype)[0]
+        return self._apply("less", [a, b], {}, name, compute_dtype)[0]
 
     def less_or_equal(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's LessOrEqual."""
-        return self._apply("less_or_equal", [a, b], None, name, compute_dtype)[0]
+        return self._apply("less_or_equal", [a, b], {}, name, compute_dtype)[0]
 
     def local_response_norm(
         self,
@@ -862,51 +851,51 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's LRN."""
-        attributes = classes.LocalResponseNormAttributes(size=size, alpha=alpha, beta=beta, bias=bias)
+        attributes = {"size": size, "alpha": alpha, "beta": beta, "bias": bias}
         return self._apply("local_response_norm", [x], attributes, name, compute_dtype)[0]
 
     def log(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Log."""
-        return self._apply("log", [x], None, name, compute_dtype)[0]
+        return self._apply("log", [x], {}, name, compute_dtype)[0]
 
     def log1p(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Log1p."""
-        return self._apply("log1p", [x], None, name, compute_dtype)[0]
+        return self._apply("log1p", [x], {}, name, compute_dtype)[0]
 
     def log_softmax(
         self, x: Operand, *, axis: int = -1, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's LogSoftmax."""
-        attributes = classes.LogSoftmaxAttributes(axis=axis)
+        attributes = {"axis": axis}
         return self._apply("log_softmax", [x], attributes, name, compute_dtype)[0]
 
     def logical_and(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's And."""
-        return self._apply("logical_and", [a, b], None, name, compute_dtype)[0]
+        return self._apply("logical_and", [a, b], {}, name, compute_dtype)[0]
 
     def logical_not(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Not."""
-        return self._apply("logical_not", [x], None, name, compute_dtype)[0]
+        return self._apply("logical_not", [x], {}, name, compute_dtype)[0]
 
     def logical_or(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Or."""
-        return self._apply("logical_or", [a, b], None, name, compute_dtype)[0]
+        return self._apply("logical_or", [a, b], {}, name, compute_dtype)[0]
 
     def logical_xor(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Xor."""
-        return self._apply("logical_xor", [a, b], None, name, compute_dtype)[0]
+        return self._apply("logical_xor", [a, b], {}, name, compute_dtype)[0]
 
     def lp_norm(
         self,
@@ -918,7 +907,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's LpNormalization."""
-        attributes = classes.LpNormAttributes(axis=axis, p=p)
+        attributes = {"axis": axis, "p": p}
         return self._apply("lp_norm", [x], attributes, name, compute_dtype)[0]
 
     def lp_pool(
@@ -936,15 +925,15 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's LpPool."""
-        attributes = classes.LpPoolAttributes(
-            kernel_shape=kernel_shape,
-            auto_pad=auto_pad,
-            ceil_mode=ceil_mode,
-            dilations=dilations,
-            p=p,
-            pads=pads,
-            strides=strides,
-        )
+        attributes = {
+            "kernel_shape": kernel_shape,
+            "auto_pad": auto_pad,
+            "ceil_mode": ceil_mode,
+            "dilations": dilations,
+            "p": p,
+            "pads": pads,
+            "strides": strides,
+        }
         return self._apply("lp_pool", [x], attributes, name, compute_dtype)[0]
 
     def lstm(
@@ -972,18 +961,18 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> tuple[Descriptor, Descriptor, Descriptor]:
         """As ONNX's LSTM. Gives (y, y_h, y_c)."""
-        attributes = classes.LstmAttributes(
-            hidden_size=hidden_size,
-            direction=direction,
-            layout=layout,
-            clip=clip,
-            activations=activations,
-            activation_alpha=activation_alpha,
-            activation_beta=activation_beta,
-            input_forget=input_forget,
-            state_scale=state_scale,
-            state_zero_point=state_zero_point,
-        )
+        attributes = {
+            "hidden_size": hidden_size,
+            "direction": direction,
+            "layout": layout,
+            "clip": clip,
+            "activations": activations,
+            "activation_alpha": activation_alpha,
+            "activation_beta": activation_beta,
+            "input_forget": input_forget,
+            "state_scale": state_scale,
+            "state_zero_point": state_zero_point,
+        }
         results = self._apply(
             "lstm",
             [x, w, r, bias, sequence_lens, initial_h, initial_c, peepholes],
@@ -998,7 +987,7 @@ class OpMethods(NodeRecorder):
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's MatMul."""
-        return self._apply("matmul", [a, b], None, name, compute_dtype)[0]
+        return self._apply("matmul", [a, b], {}, name, compute_dtype)[0]
 
     def matmul_integer(
         self,
@@ -1011,7 +1000,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's MatMulInteger."""
-        return self._apply("matmul_integer", [a, b, a_zero_point, b_zero_point], None, name, compute_dtype)[0]
+        return self._apply("matmul_integer", [a, b, a_zero_point, b_zero_point], {}, name, compute_dtype)[0]
 
     def max(
         self,
@@ -1021,7 +1010,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Max."""
-        return self._apply("max", [first, *others], None, name, compute_dtype)[0]
+        return self._apply("max", [first, *others], {}, name, compute_dtype)[0]
 
     def max_pool(
         self,
@@ -1039,15 +1028,15 @@ class OpMethods(NodeRecorder):
     ) -> Descriptor:
         """As ONNX's MaxPool. The greatest element of each window, and the flat index of its first
         occurrence."""
-        attributes = classes.MaxPoolAttributes(
-            kernel_shape=kernel_shape,
-            auto_pad=auto_pad,
-            ceil_mode=ceil_mode,
-            dilations=dilations,
-            pads=pads,
-            storage_order=storage_order,
-            strides=strides,
-        )
+        attributes = {
+            "kernel_shape": kernel_shape,
+            "auto_pad": auto_pad,
+            "ceil_mode": ceil_mode,
+            "dilations": dilations,
+            "pads": pads,
+            "storage_order": storage_order,
+            "strides": strides,
+        }
         return self._apply("max_pool", [x], attributes, name, compute_dtype)[0]
 
     def max_unpool(
@@ -1063,7 +1052,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's MaxUnpool."""
-        attributes = classes.MaxUnpoolAttributes(kernel_shape=kernel_shape, pads=pads, strides=strides)
+        attributes = {"kernel_shape": kernel_shape, "pads": pads, "strides": strides}
         return self._apply("max_unpool", [x, indices, output_shape], attributes, name, compute_dtype)[0]
 
     def mean(
@@ -1074,7 +1063,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Mean."""
-        return self._apply("mean", [first, *others], None, name, compute_dtype)[0]
+        return self._apply("mean", [first, *others], {}, name, compute_dtype)[0]
 
     def mean_variance_norm(
         self,
@@ -1086,7 +1075,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's MeanVarianceNormalization."""
-        attributes = classes.MeanVarianceNormAttributes(axes=axes, epsilon=epsilon)
+        attributes = {"axes": axes, "epsilon": epsilon}
         return self._apply("mean_variance_norm", [x], attributes, name, compute_dtype)[0]
 
     def mel_weight_matrix(
@@ -1103,7 +1092,7 @@ class OpMethods(NodeRecorder):
     ) -> Descriptor:
         """As ONNX's MelWeightMatrix. Mels are proportional to log(1 + hertz / 700). Each triangle's corners
         are rounded down to bins."""
-        attributes = classes.MelWeightMatrixAttributes(output_datatype=output_datatype)
+        attributes = {"output_datatype": output_datatype}
         return self._apply(
             "mel_weight_matrix",
             [num_mel_bins, dft_length, sample_rate, lower_edge_hertz, upper_edge_hertz],
@@ -1120,13 +1109,13 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Min."""
-        return self._apply("min", [first, *others], None, name, compute_dtype)[0]
+        return self._apply("min", [first, *others], {}, name, compute_dtype)[0]
 
     def mish(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Mish."""
-        return self._apply("mish", [x], None, name, compute_dtype)[0]
+        return self._apply("mish", [x], {}, name, compute_dtype)[0]
 
     def mod(
         self,
@@ -1138,26 +1127,26 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Mod. The remainder with the sign of the divisor, or with `fmod`, of the dividend."""
-        attributes = classes.ModAttributes(fmod=fmod)
+        attributes = {"fmod": fmod}
         return self._apply("mod", [a, b], attributes, name, compute_dtype)[0]
 
     def mul(
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Mul."""
-        return self._apply("mul", [a, b], None, name, compute_dtype)[0]
+        return self._apply("mul", [a, b], {}, name, compute_dtype)[0]
 
     def neg(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Neg."""
-        return self._apply("neg", [x], None, name, compute_dtype)[0]
+        return self._apply("neg", [x], {}, name, compute_dtype)[0]
 
     def nonzero(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's NonZero."""
-        return self._apply("nonzero", [x], None, name, compute_dtype)[0]
+        return self._apply("nonzero", [x], {}, name, compute_dtype)[0]
 
     def one_hot(
         self,
@@ -1170,7 +1159,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's OneHot."""
-        attributes = classes.OneHotAttributes(axis=axis)
+        attributes = {"axis": axis}
         return self._apply("one_hot", [indices, depth, values], attributes, name, compute_dtype)[0]
 
     def pad(
@@ -1185,7 +1174,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Pad. A negative amount removes elements, before any are added."""
-        attributes = classes.PadAttributes(mode=mode)
+        attributes = {"mode": mode}
         return self._apply("pad", [x, pads, constant_value, axes], attributes, name, compute_dtype)[0]
 
     def pow(
@@ -1197,13 +1186,13 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Pow. The result has the dtype of `x`, whatever that of the exponent."""
-        return self._apply("pow", [x, exponent], None, name, compute_dtype)[0]
+        return self._apply("pow", [x, exponent], {}, name, compute_dtype)[0]
 
     def prelu(
         self, x: Operand, slope: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's PRelu."""
-        return self._apply("prelu", [x, slope], None, name, compute_dtype)[0]
+        return self._apply("prelu", [x, slope], {}, name, compute_dtype)[0]
 
     def quantize(
         self,
@@ -1221,13 +1210,13 @@ class OpMethods(NodeRecorder):
     ) -> Descriptor:
         """As ONNX's QuantizeLinear. `saturate` applies only to 8-bit floats, which are not among our
         dtypes."""
-        attributes = classes.QuantizeAttributes(
-            axis=axis,
-            block_size=block_size,
-            output_dtype=output_dtype,
-            precision=precision,
-            saturate=saturate,
-        )
+        attributes = {
+            "axis": axis,
+            "block_size": block_size,
+            "output_dtype": output_dtype,
+            "precision": precision,
+            "saturate": saturate,
+        }
         return self._apply("quantize", [x, scale, zero_point], attributes, name, compute_dtype)[0]
 
     def quantized_conv(
@@ -1252,14 +1241,14 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's QLinearConv."""
-        attributes = classes.QuantizedConvAttributes(
-            auto_pad=auto_pad,
-            dilations=dilations,
-            group=group,
-            kernel_shape=kernel_shape,
-            pads=pads,
-            strides=strides,
-        )
+        attributes = {
+            "auto_pad": auto_pad,
+            "dilations": dilations,
+            "group": group,
+            "kernel_shape": kernel_shape,
+            "pads": pads,
+            "strides": strides,
+        }
         return self._apply(
             "quantized_conv",
             [x, x_scale, x_zero_point, w, w_scale, w_zero_point, y_scale, y_zero_point, bias],
@@ -1286,7 +1275,7 @@ class OpMethods(NodeRecorder):
         return self._apply(
             "quantized_matmul",
             [a, a_scale, a_zero_point, b, b_scale, b_zero_point, y_scale, y_zero_point],
-            None,
+            {},
             name,
             compute_dtype,
         )[0]
@@ -1302,14 +1291,14 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Range."""
-        attributes = classes.RangeAttributes(stash_type=stash_type)
+        attributes = {"stash_type": stash_type}
         return self._apply("range", [start, limit, delta], attributes, name, compute_dtype)[0]
 
     def reciprocal(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Reciprocal."""
-        return self._apply("reciprocal", [x], None, name, compute_dtype)[0]
+        return self._apply("reciprocal", [x], {}, name, compute_dtype)[0]
 
     def reduce_l1(
         self,
@@ -1322,7 +1311,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ReduceL1."""
-        attributes = classes.ReduceL1Attributes(keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
+        attributes = {"keepdims": keepdims, "noop_with_empty_axes": noop_with_empty_axes}
         return self._apply("reduce_l1", [x, axes], attributes, name, compute_dtype)[0]
 
     def reduce_l2(
@@ -1336,7 +1325,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ReduceL2."""
-        attributes = classes.ReduceL2Attributes(keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
+        attributes = {"keepdims": keepdims, "noop_with_empty_axes": noop_with_empty_axes}
         return self._apply("reduce_l2", [x, axes], attributes, name, compute_dtype)[0]
 
     def reduce_log_sum(
@@ -1350,9 +1339,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ReduceLogSum."""
-        attributes = classes.ReduceLogSumAttributes(
-            keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes
-        )
+        attributes = {"keepdims": keepdims, "noop_with_empty_axes": noop_with_empty_axes}
         return self._apply("reduce_log_sum", [x, axes], attributes, name, compute_dtype)[0]
 
     def reduce_log_sum_exp(
@@ -1366,9 +1353,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ReduceLogSumExp."""
-        attributes = classes.ReduceLogSumExpAttributes(
-            keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes
-        )
+        attributes = {"keepdims": keepdims, "noop_with_empty_axes": noop_with_empty_axes}
         return self._apply("reduce_log_sum_exp", [x, axes], attributes, name, compute_dtype)[0]
 
     def reduce_max(
@@ -1382,7 +1367,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ReduceMax."""
-        attributes = classes.ReduceMaxAttributes(keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
+        attributes = {"keepdims": keepdims, "noop_with_empty_axes": noop_with_empty_axes}
         return self._apply("reduce_max", [x, axes], attributes, name, compute_dtype)[0]
 
     def reduce_mean(
@@ -1396,9 +1381,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ReduceMean."""
-        attributes = classes.ReduceMeanAttributes(
-            keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes
-        )
+        attributes = {"keepdims": keepdims, "noop_with_empty_axes": noop_with_empty_axes}
         return self._apply("reduce_mean", [x, axes], attributes, name, compute_dtype)[0]
 
     def reduce_min(
@@ -1412,7 +1395,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ReduceMin."""
-        attributes = classes.ReduceMinAttributes(keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
+        attributes = {"keepdims": keepdims, "noop_with_empty_axes": noop_with_empty_axes}
         return self._apply("reduce_min", [x, axes], attributes, name, compute_dtype)[0]
 
     def reduce_prod(
@@ -1426,9 +1409,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ReduceProd."""
-        attributes = classes.ReduceProdAttributes(
-            keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes
-        )
+        attributes = {"keepdims": keepdims, "noop_with_empty_axes": noop_with_empty_axes}
         return self._apply("reduce_prod", [x, axes], attributes, name, compute_dtype)[0]
 
     def reduce_sum(
@@ -1442,7 +1423,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ReduceSum."""
-        attributes = classes.ReduceSumAttributes(keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
+        attributes = {"keepdims": keepdims, "noop_with_empty_axes": noop_with_empty_axes}
         return self._apply("reduce_sum", [x, axes], attributes, name, compute_dtype)[0]
 
     def reduce_sum_square(
@@ -1456,16 +1437,14 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ReduceSumSquare."""
-        attributes = classes.ReduceSumSquareAttributes(
-            keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes
-        )
+        attributes = {"keepdims": keepdims, "noop_with_empty_axes": noop_with_empty_axes}
         return self._apply("reduce_sum_square", [x, axes], attributes, name, compute_dtype)[0]
 
     def relu(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Relu."""
-        return self._apply("relu", [x], None, name, compute_dtype)[0]
+        return self._apply("relu", [x], {}, name, compute_dtype)[0]
 
     def reshape(
         self,
@@ -1477,7 +1456,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Reshape. A size of -1 is inferred. One of 0 is the input's, unless `allowzero`."""
-        attributes = classes.ReshapeAttributes(allowzero=allowzero)
+        attributes = {"allowzero": allowzero}
         return self._apply("reshape", [x, shape], attributes, name, compute_dtype)[0]
 
     def resize(
@@ -1510,17 +1489,17 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Resize."""
-        attributes = classes.ResizeAttributes(
-            antialias=antialias,
-            axes=axes,
-            coordinate_transformation_mode=coordinate_transformation_mode,
-            cubic_coeff_a=cubic_coeff_a,
-            exclude_outside=exclude_outside,
-            extrapolation_value=extrapolation_value,
-            keep_aspect_ratio_policy=keep_aspect_ratio_policy,
-            mode=mode,
-            nearest_mode=nearest_mode,
-        )
+        attributes = {
+            "antialias": antialias,
+            "axes": axes,
+            "coordinate_transformation_mode": coordinate_transformation_mode,
+            "cubic_coeff_a": cubic_coeff_a,
+            "exclude_outside": exclude_outside,
+            "extrapolation_value": extrapolation_value,
+            "keep_aspect_ratio_policy": keep_aspect_ratio_policy,
+            "mode": mode,
+            "nearest_mode": nearest_mode,
+        }
         return self._apply("resize", [x, roi, scales, sizes], attributes, name, compute_dtype)[0]
 
     def reverse_sequence(
@@ -1534,7 +1513,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ReverseSequence."""
-        attributes = classes.ReverseSequenceAttributes(batch_axis=batch_axis, time_axis=time_axis)
+        attributes = {"batch_axis": batch_axis, "time_axis": time_axis}
         return self._apply("reverse_sequence", [x, lengths], attributes, name, compute_dtype)[0]
 
     def rms_norm(
@@ -1549,7 +1528,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's RMSNormalization."""
-        attributes = classes.RmsNormAttributes(axis=axis, epsilon=epsilon, stash_type=stash_type)
+        attributes = {"axis": axis, "epsilon": epsilon, "stash_type": stash_type}
         return self._apply("rms_norm", [x, scale], attributes, name, compute_dtype)[0]
 
     def rnn(
@@ -1574,17 +1553,17 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> tuple[Descriptor, Descriptor]:
         """As ONNX's RNN. Gives (y, y_h)."""
-        attributes = classes.RnnAttributes(
-            hidden_size=hidden_size,
-            direction=direction,
-            layout=layout,
-            clip=clip,
-            activations=activations,
-            activation_alpha=activation_alpha,
-            activation_beta=activation_beta,
-            state_scale=state_scale,
-            state_zero_point=state_zero_point,
-        )
+        attributes = {
+            "hidden_size": hidden_size,
+            "direction": direction,
+            "layout": layout,
+            "clip": clip,
+            "activations": activations,
+            "activation_alpha": activation_alpha,
+            "activation_beta": activation_beta,
+            "state_scale": state_scale,
+            "state_zero_point": state_zero_point,
+        }
         results = self._apply(
             "rnn", [x, w, r, bias, sequence_lens, initial_h], attributes, name, compute_dtype, 2
         )
@@ -1594,7 +1573,7 @@ class OpMethods(NodeRecorder):
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Round."""
-        return self._apply("round", [x], None, name, compute_dtype)[0]
+        return self._apply("round", [x], {}, name, compute_dtype)[0]
 
     def scatter_elements(
         self,
@@ -1608,7 +1587,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ScatterElements."""
-        attributes = classes.ScatterElementsAttributes(axis=axis, reduction=reduction)
+        attributes = {"axis": axis, "reduction": reduction}
         return self._apply("scatter_elements", [x, indices, updates], attributes, name, compute_dtype)[0]
 
     def scatter_nd(
@@ -1622,7 +1601,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ScatterND."""
-        attributes = classes.ScatterNdAttributes(reduction=reduction)
+        attributes = {"reduction": reduction}
         return self._apply("scatter_nd", [x, indices, updates], attributes, name, compute_dtype)[0]
 
     def selu(
@@ -1635,7 +1614,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Selu."""
-        attributes = classes.SeluAttributes(alpha=alpha, gamma=gamma)
+        attributes = {"alpha": alpha, "gamma": gamma}
         return self._apply("selu", [x], attributes, name, compute_dtype)[0]
 
     def shape(
@@ -1648,7 +1627,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Shape."""
-        attributes = classes.ShapeAttributes(start=start, end=end)
+        attributes = {"start": start, "end": end}
         return self._apply("shape", [x], attributes, name, compute_dtype)[0]
 
     def shrink(
@@ -1661,38 +1640,38 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Shrink."""
-        attributes = classes.ShrinkAttributes(bias=bias, lambd=lambd)
+        attributes = {"bias": bias, "lambd": lambd}
         return self._apply("shrink", [x], attributes, name, compute_dtype)[0]
 
     def sigmoid(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Sigmoid."""
-        return self._apply("sigmoid", [x], None, name, compute_dtype)[0]
+        return self._apply("sigmoid", [x], {}, name, compute_dtype)[0]
 
     def sign(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Sign."""
-        return self._apply("sign", [x], None, name, compute_dtype)[0]
+        return self._apply("sign", [x], {}, name, compute_dtype)[0]
 
     def sin(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Sin."""
-        return self._apply("sin", [x], None, name, compute_dtype)[0]
+        return self._apply("sin", [x], {}, name, compute_dtype)[0]
 
     def sinh(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Sinh. Through the half angle, since exp(x) overflows before sinh(x) does."""
-        return self._apply("sinh", [x], None, name, compute_dtype)[0]
+        return self._apply("sinh", [x], {}, name, compute_dtype)[0]
 
     def size(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Size."""
-        return self._apply("size", [x], None, name, compute_dtype)[0]
+        return self._apply("size", [x], {}, name, compute_dtype)[0]
 
     def slice(
         self,
@@ -1706,26 +1685,26 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Slice."""
-        return self._apply("slice", [x, starts, ends, axes, steps], None, name, compute_dtype)[0]
+        return self._apply("slice", [x, starts, ends, axes, steps], {}, name, compute_dtype)[0]
 
     def softmax(
         self, x: Operand, *, axis: int = -1, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Softmax."""
-        attributes = classes.SoftmaxAttributes(axis=axis)
+        attributes = {"axis": axis}
         return self._apply("softmax", [x], attributes, name, compute_dtype)[0]
 
     def softplus(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Softplus."""
-        return self._apply("softplus", [x], None, name, compute_dtype)[0]
+        return self._apply("softplus", [x], {}, name, compute_dtype)[0]
 
     def softsign(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Softsign."""
-        return self._apply("softsign", [x], None, name, compute_dtype)[0]
+        return self._apply("softsign", [x], {}, name, compute_dtype)[0]
 
     def space_to_depth(
         self,
@@ -1737,7 +1716,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's SpaceToDepth."""
-        attributes = classes.SpaceToDepthAttributes(blocksize=blocksize, mode=mode)
+        attributes = {"blocksize": blocksize, "mode": mode}
         return self._apply("space_to_depth", [x], attributes, name, compute_dtype)[0]
 
     def split(
@@ -1753,14 +1732,14 @@ class OpMethods(NodeRecorder):
     ) -> tuple[Descriptor, ...]:
         """As ONNX's Split. Without `sizes` the parts are equal, but that the last may be smaller if
         `num_outputs` is given."""
-        attributes = classes.SplitAttributes(axis=axis, num_outputs=num_outputs)
+        attributes = {"axis": axis, "num_outputs": num_outputs}
         return self._apply("split", [x, sizes], attributes, name, compute_dtype, outputs)
 
     def sqrt(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Sqrt."""
-        return self._apply("sqrt", [x], None, name, compute_dtype)[0]
+        return self._apply("sqrt", [x], {}, name, compute_dtype)[0]
 
     def squeeze(
         self,
@@ -1771,7 +1750,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Squeeze."""
-        return self._apply("squeeze", [x, axes], None, name, compute_dtype)[0]
+        return self._apply("squeeze", [x, axes], {}, name, compute_dtype)[0]
 
     def stft(
         self,
@@ -1785,7 +1764,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's STFT."""
-        attributes = classes.StftAttributes(onesided=onesided)
+        attributes = {"onesided": onesided}
         return self._apply(
             "stft", [signal, frame_step, window, frame_length], attributes, name, compute_dtype
         )[0]
@@ -1794,7 +1773,7 @@ class OpMethods(NodeRecorder):
         self, a: Operand, b: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Sub."""
-        return self._apply("sub", [a, b], None, name, compute_dtype)[0]
+        return self._apply("sub", [a, b], {}, name, compute_dtype)[0]
 
     def sum(
         self,
@@ -1804,7 +1783,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Sum."""
-        return self._apply("sum", [first, *others], None, name, compute_dtype)[0]
+        return self._apply("sum", [first, *others], {}, name, compute_dtype)[0]
 
     def swish(
         self,
@@ -1815,20 +1794,20 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Swish."""
-        attributes = classes.SwishAttributes(alpha=alpha)
+        attributes = {"alpha": alpha}
         return self._apply("swish", [x], attributes, name, compute_dtype)[0]
 
     def tan(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Tan."""
-        return self._apply("tan", [x], None, name, compute_dtype)[0]
+        return self._apply("tan", [x], {}, name, compute_dtype)[0]
 
     def tanh(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Tanh."""
-        return self._apply("tanh", [x], None, name, compute_dtype)[0]
+        return self._apply("tanh", [x], {}, name, compute_dtype)[0]
 
     def tensor_scatter(
         self,
@@ -1842,7 +1821,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's TensorScatter."""
-        attributes = classes.TensorScatterAttributes(axis=axis, mode=mode)
+        attributes = {"axis": axis, "mode": mode}
         return self._apply("tensor_scatter", [cache, update, write_indices], attributes, name, compute_dtype)[
             0
         ]
@@ -1856,14 +1835,14 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's ThresholdedRelu."""
-        attributes = classes.ThresholdedReluAttributes(alpha=alpha)
+        attributes = {"alpha": alpha}
         return self._apply("thresholded_relu", [x], attributes, name, compute_dtype)[0]
 
     def tile(
         self, x: Operand, repeats: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Tile."""
-        return self._apply("tile", [x, repeats], None, name, compute_dtype)[0]
+        return self._apply("tile", [x, repeats], {}, name, compute_dtype)[0]
 
     def top_k(
         self,
@@ -1878,7 +1857,7 @@ class OpMethods(NodeRecorder):
     ) -> tuple[Descriptor, Descriptor]:
         """As ONNX's TopK. The result is always in order, which `sorted=0` allows. Gives (values,
         indices)."""
-        attributes = classes.TopKAttributes(axis=axis, largest=largest, sorted=sorted)
+        attributes = {"axis": axis, "largest": largest, "sorted": sorted}
         results = self._apply("top_k", [x, k], attributes, name, compute_dtype, 2)
         return results[0], results[1]
 
@@ -1891,7 +1870,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Transpose."""
-        attributes = classes.TransposeAttributes(perm=perm)
+        attributes = {"perm": perm}
         return self._apply("transpose", [x], attributes, name, compute_dtype)[0]
 
     def trilu(
@@ -1904,7 +1883,7 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Trilu."""
-        attributes = classes.TriluAttributes(upper=upper)
+        attributes = {"upper": upper}
         return self._apply("trilu", [x, k], attributes, name, compute_dtype)[0]
 
     def unique(
@@ -1918,7 +1897,7 @@ class OpMethods(NodeRecorder):
     ) -> tuple[Descriptor, Descriptor, Descriptor, Descriptor]:
         """As ONNX's Unique. The distinct slices, where each first occurs, which of them each slice of `x`
         is, and their counts. Gives (values, indices, inverse, counts)."""
-        attributes = classes.UniqueAttributes(axis=axis, sorted=sorted)
+        attributes = {"axis": axis, "sorted": sorted}
         results = self._apply("unique", [x], attributes, name, compute_dtype, 4)
         return results[0], results[1], results[2], results[3]
 
@@ -1926,7 +1905,7 @@ class OpMethods(NodeRecorder):
         self, x: Operand, axes: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
         """As ONNX's Unsqueeze."""
-        return self._apply("unsqueeze", [x, axes], None, name, compute_dtype)[0]
+        return self._apply("unsqueeze", [x, axes], {}, name, compute_dtype)[0]
 
     def where(
         self,
@@ -1938,4 +1917,4 @@ class OpMethods(NodeRecorder):
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
         """As ONNX's Where."""
-        return self._apply("where", [condition, a, b], None, name, compute_dtype)[0]
+        return self._apply("where", [condition, a, b], {}, name, compute_dtype)[0]

@@ -1,6 +1,6 @@
 """Records the nodes that a graph's methods add. Nothing is checked until the graph is validated."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,7 +28,7 @@ class NodeRecorder:
         self,
         op: str,
         operands: Sequence[Operand | None],
-        attributes: Any,
+        attributes: Mapping[str, Any],
         name: str | None,
         compute_dtype: DTypeLike | None,
         results: int = 1,
@@ -38,9 +38,8 @@ class NodeRecorder:
             raise ModelError(f"node {name!r}: expected from 1 to {MAX_RESULTS} outputs, got {results!r:.80}")
         dtype = None if compute_dtype is None else dtype_of(compute_dtype, f"node {name!r}: compute_dtype")
         outputs = tuple(Descriptor() for _ in range(results))
-        self._open[-1].nodes.append(
-            DescriptorNode(op, name, self._operands(operands, name), outputs, attributes, dtype)
-        )
+        inputs, values = self._operands(operands, name), COMPOSITES[op].node_attributes(**attributes)
+        self._open[-1].nodes.append(DescriptorNode(op, name, inputs, outputs, values, dtype))
         return outputs
 
     def _named(self, title: str, name: str | None) -> str:

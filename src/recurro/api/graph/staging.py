@@ -16,8 +16,11 @@ _OVERLAP_WORK = 10_000
 
 
 class Staging:
-    """A buffer on the host is copied if it has other strides than its tensor, if it is an input that an
-    output overlaps, or if the plan is on a GPU. One on the GPU never is."""
+    """The buffers of one call of a built graph.
+
+    A buffer on the host is copied if it has other strides than its tensor, if it is an input that an output
+    overlaps, or if the graph is on a GPU. One on the GPU never is.
+    """
 
     def __init__(
         self,

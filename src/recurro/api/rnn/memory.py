@@ -35,7 +35,7 @@ class StridedArray(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        """From its first element to the end of its last."""
+        """The bytes from its first element to the end of its last."""
         if self.strides is None or 0 in self.shape:
             return math.prod(self.shape) * self.dtype.itemsize
         return (
@@ -47,8 +47,10 @@ class StridedArray(NamedTuple):
 
 
 class CallMemory:
-    """What cannot be used where it lies is copied. `finish` then fills the outputs that were written
-    elsewhere."""
+    """The arrays of one call of a layer.
+
+    An array that cannot be used where it lies is copied. `finish` fills outputs that were written elsewhere.
+    """
 
     def __init__(self, gpu: int | None, stream: Any) -> None:
         self.gpu, self.stream = gpu, stream_handle(stream)
@@ -115,7 +117,7 @@ class CallMemory:
         return StridedArray(what, self._view(block.array, offset, type), type.dtype, _numbers(type))
 
     def new(self, type: TensorType, what: str = "") -> StridedArray:
-        """It is aligned as scratch memory is."""
+        """Allocates an array on the engine's device, aligned as scratch memory is."""
         shape = _numbers(type)
         if self.gpu is None:
             raw = np.empty(math.prod(shape) * type.dtype.itemsize + ALIGNMENT, np.uint8)
@@ -125,7 +127,7 @@ class CallMemory:
         return StridedArray(what, empty_on_gpu(type.dtype, shape, self.gpu, self.stream), type.dtype, shape)
 
     def copy_of(self, what: str, array: Any) -> StridedArray:
-        """Of an array on the host."""
+        """Copies an array from the host to the engine's device."""
         copy: Any = np.array(array, order="C")
         if self.gpu is not None:
             from recurro.runtime.cuda.arrays import copy_to_gpu
@@ -134,7 +136,7 @@ class CallMemory:
         return StridedArray(what, copy, DType.of(array.dtype), array.shape)
 
     def assign(self, target: StridedArray, source: StridedArray, *, adds: bool = False) -> None:
-        """Both are on the engine's device. The source is converted to the target's dtype."""
+        """Copies or adds one array on the engine's device to another, converting its dtype."""
         if self.gpu is None:
             if adds:
                 np.add(target.array, source.array, out=target.array)
@@ -167,11 +169,11 @@ class CallMemory:
             self._fill(target, source, adds)
 
     def result(self, operand: StridedArray) -> Any:
-        """One that `new` made, where the caller wants it."""
+        """Gives the caller an array that `new` made: on the GPU if the call had arrays there."""
         return operand.array if self.stays else self.on_host(operand)
 
     def on_host(self, operand: StridedArray) -> Any:
-        """One that `new` made, once the work so far is done."""
+        """Waits for the work so far, and gives an array that `new` made as a NumPy array."""
         if self.gpu is None:
             return operand.array
         while self._jobs:

@@ -253,7 +253,7 @@ class Runner:
                     [np.broadcast_to(np.ones((), x.dtype), sizes[x.name]) for x in self.inputs]
                 )
             except InputError as error:
-                failures.append(error)
+                failures.append(str(error))
         raise InputError(f"{advice}: made-up inputs do not suit the model: {failures[0]}")
 
     def _prepare_blank(self, blanks: Sequence[Array]) -> None:
