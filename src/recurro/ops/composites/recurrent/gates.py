@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from recurro.errors import ModelError
 from recurro.ops.array import where
 from recurro.ops.builder import Tensor, pointwise
 from recurro.ops.composites.elementwise import activations as a
-
-Function: TypeAlias = Callable[[Tensor], Tensor]
+from recurro.ops.composites.recurrent.cells import Function
 
 #: Each function, and the default of each parameter that it takes; None where it has no default.
 _ACTIVATIONS: Mapping[str, tuple[Callable[..., Tensor], Mapping[str, float | None]]] = {

@@ -1,7 +1,7 @@
 """One layer of the layer primitive, whose weights have torch.nn's layout and gate order."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
 from recurro.errors import ModelError
 from recurro.ir.dtype import DType
@@ -22,14 +22,18 @@ from recurro.ops.builder import Tensor, broadcast_to, pointwise
 from recurro.ops.composite import composite
 from recurro.ops.composites.quantized.data_codes import DataCodes
 from recurro.ops.composites.quantized.quantization import dequantized
+from recurro.ops.composites.recurrent import cells
 from recurro.ops.control import scan
 
-Function: TypeAlias = Callable[[Tensor], Tensor]
-#: Matrices are [G, depth, units], and vectors [G, 1, units].
-Weights: TypeAlias = Mapping[str, Tensor]
-
+#: Each cell's step, and the order of its gates in torch.nn.
+_CELLS: Mapping[str, tuple[cells.CellStep, str]] = {
+    "rnn": (cells.rnn_step, "h"),
+    "lstm": (cells.lstm_step, "ifgo"),
+    "gru": (cells.gru_step, "rzn"),
+    "linear_before_reset_gru": (cells.linear_before_reset_gru_step, "rzn"),
+}
 _MATRICES = ("weight_ih", "weight_hh", "weight_hr")
-_FUNCTIONS: Mapping[str, Function] = {
+_FUNCTIONS: Mapping[str, cells.Function] = {
     "sigmoid": lambda x: pointwise("sigmoid", x),
     "tanh": lambda x: pointwise("tanh", x),
     # Its gradient at 0 is 0, where that of a maximum is a half.
@@ -89,10 +93,17 @@ def layer(
     sequences = [s if s.rank == 4 else unsqueeze(s, 1) for s in sequences]
     sequences = [broadcast_to(s, (steps, groups, *s.shape[2:])) for s in sequences]
     ends = None if lengths is None else broadcast_to(bounded(lengths, 0, steps, "lengths"), (groups, batch))
+    equations, order = _CELLS[cell]
+    own = cells.Cell(
+        *(p["weight_ih"], p["weight_hh"], p.get("bias_ih"), p.get("bias_hh"), order, functions),
+        rounded=codes.coded if codes else lambda h: h,
+        peepholes=split(p["weight_peephole"], 3) if "weight_peephole" in p else (),
+        projection=p.get("weight_hr"),
+        projection_bias=p.get("bias_hr"),
+    )
 
     def step(state: list[Tensor], now: list[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        current, coded = (codes.operand(now[0]), codes.coded) if codes else (now[0], _unchanged)
-        h, *others = _CELLS[cell](p, functions, coded, current, *state, *now[1:])
+        h, *others = equations(own, codes.operand(now[0]) if codes else now[0], *state, *now[1:])
         return [codes.rounded(h) if codes and rounds_state else h, *others], [cast(h, dtype)]
 
     finals, (y,) = scan(x.builder, step, states, sequences, steps, reverse=reverse, lengths=ends)
@@ -123,59 +134,6 @@ def _check(
         raise ModelError(f"activations: expected {count} of {list(_FUNCTIONS)}, got {list(activations)}")
 
 
-def _rnn(p: Weights, functions: Sequence[Function], coded: Function, x: Tensor, h: Tensor) -> list[Tensor]:
-    return [functions[0](_biased(x @ p["weight_ih"] + coded(h) @ p["weight_hh"], p, "bias_ih", "bias_hh"))]
-
-
-def _lstm(
-    p: Weights, functions: Sequence[Function], coded: Function, x: Tensor, h: Tensor, c: Tensor
-) -> list[Tensor]:
-    admit, keep, squash, show, emit = functions
-    i, f, g, o = split(_biased(x @ p["weight_ih"] + coded(h) @ p["weight_hh"], p, "bias_ih", "bias_hh"), 4)
-    peep = split(p["weight_peephole"], 3) if "weight_peephole" in p else None
-    i, f = (i + peep[0] * c, f + peep[1] * c) if peep else (i, f)
-    c = keep(f) * c + admit(i) * squash(g)
-    h = show(o + peep[2] * c if peep else o) * emit(c)
-    return [_biased(coded(h) @ p["weight_hr"], p, "bias_hr") if "weight_hr" in p else h, c]
-
-
-def _gru(
-    p: Weights, functions: Sequence[Function], coded: Function, x: Tensor, h: Tensor, *attention: Tensor
-) -> list[Tensor]:
-    reset, update, squash = functions
-    to_gates, to_candidate = split(p["weight_hh"], [2 * h.shape[-1], h.shape[-1]])
-    xr, xz, xn = split(_biased(x @ p["weight_ih"], p, "bias_ih", "bias_hh"), 3)
-    hr, hz = split(coded(h) @ to_gates, 2)
-    return _mixed(update(xz + hz), h, squash(xn + coded(reset(xr + hr) * h) @ to_candidate), *attention)
-
-
-def _linear_before_reset_gru(
-    p: Weights, functions: Sequence[Function], coded: Function, x: Tensor, h: Tensor, *attention: Tensor
-) -> list[Tensor]:
-    reset, update, squash = functions
-    xr, xz, xn = split(_biased(x @ p["weight_ih"], p, "bias_ih"), 3)
-    hr, hz, hn = split(_biased(coded(h) @ p["weight_hh"], p, "bias_hh"), 3)
-    return _mixed(update(xz + hz), h, squash(xn + reset(xr + hr) * hn), *attention)
-
-
-_CELLS: Mapping[str, Callable[..., list[Tensor]]] = {
-    "rnn": _rnn,
-    "lstm": _lstm,
-    "gru": _gru,
-    "linear_before_reset_gru": _linear_before_reset_gru,
-}
-
-
-def _mixed(z: Tensor, h: Tensor, candidate: Tensor, attention: Tensor | None = None) -> list[Tensor]:
-    z = z if attention is None else (1 - cast(attention, z.dtype)) * z
-    return [(1 - z) * candidate + z * h]
-
-
-def _biased(total: Tensor, p: Weights, *names: str) -> Tensor:
-    biases = [p[name] for name in names if name in p]
-    return total + sum(biases[1:], biases[0]) if biases else total
-
-
 def _stacked(directions: Sequence[Tensor], dtype: DType, in_bytes: bool) -> Tensor:
     """Matrices take the `dtype` of the data unless they are `in_bytes`, and vectors that of sums."""
     if directions[0].rank == 1:
@@ -183,15 +141,11 @@ def _stacked(directions: Sequence[Tensor], dtype: DType, in_bytes: bool) -> Tens
     return move_axis(stack([cast(w, DType.I8 if in_bytes else dtype) for w in directions], 0), 1, 2)
 
 
-def _in_steps(p: Weights, role: str) -> Tensor:
+def _in_steps(p: Mapping[str, Tensor], role: str) -> Tensor:
     if (steps := p.get(role.replace("weight", "step"))) is None:
         raise ModelError(f"weights: expected the steps of {role}")
     return dequantized(p[role], steps, None)
 
 
-def _unchanged(x: Tensor) -> Tensor:
-    return x
-
-
-def _scaling(scale: float) -> Function:
+def _scaling(scale: float) -> cells.Function:
     return lambda x: x * scale

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from functools import partial
+from typing import Literal
 
 from recurro.errors import ModelError, ShapeError
 from recurro.ir.dims import Dim
@@ -13,12 +14,11 @@ from recurro.ops.builder import Tensor, broadcast_to, reshape
 from recurro.ops.composite import Method, composite
 from recurro.ops.composites.elementwise.arithmetic import clamp
 from recurro.ops.composites.quantized.quantization import dequantize, dequantized, quantize
+from recurro.ops.composites.recurrent import cells
 from recurro.ops.composites.recurrent.gates import gate_functions
 from recurro.ops.control import scan
 
 _REVERSE = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
-
-Cell: TypeAlias = Callable[..., Sequence[Tensor]]
 
 
 @composite("rnn", onnx="RNN", method=Method(results=("y", "y_h")))
@@ -45,13 +45,8 @@ def rnn(
     )
     # ONNX's own default lists two names, whatever the direction.
     names = activations[:1] if len(activations) == 2 and p.groups == 1 else activations
-    (f,) = gate_functions(names, ["tanh"], activation_alpha, activation_beta, p.groups)
-    bound, b = _clipper(clip), p.input_bias + p.recurrent_bias
-
-    def cell(x: Tensor, h: Tensor) -> list[Tensor]:
-        return [f(bound(x @ p.input + p.rounded(h) @ p.recurrent + b))]
-
-    return p.run(cell, sequence_lens, initial_h=initial_h)
+    functions = gate_functions(names, ["tanh"], activation_alpha, activation_beta, p.groups)
+    return p.run(cells.rnn_step, p.cell("h", _clipped(functions, clip)), sequence_lens, initial_h=initial_h)
 
 
 @composite("lstm", onnx="LSTM", method=Method(results=("y", "y_h", "y_c")))
@@ -97,22 +92,12 @@ def lstm_of(
 ) -> list[Tensor]:
     defaults = ["sigmoid", "tanh", "tanh"]
     gate, squash, emit = gate_functions(activations, defaults, activation_alpha, activation_beta, p.groups)
-    bound, b = _clipper(clip), p.input_bias + p.recurrent_bias
-    peep = (
-        None if peepholes is None else dict(zip("iof", p.rows(peepholes, "the peepholes P", 3), strict=True))
-    )
-
-    def seeing(name: str, total: Tensor, c: Tensor) -> Tensor:
-        return bound(total if peep is None else total + peep[name] * c)
-
-    def cell(x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        i, o, f, g = split(x @ p.input + p.rounded(h) @ p.recurrent + b, 4)
-        i = gate(seeing("i", i, c))
-        f = 1 - i if input_forget else gate(seeing("f", f, c))
-        c = f * c + i * squash(bound(g))
-        return [gate(seeing("o", o, c)) * emit(c), c]
-
-    return p.run(cell, sequence_lens, initial_h=initial_h, initial_c=initial_c)
+    cell = p.cell("iofg", [*_clipped([gate, gate, squash, gate], clip), emit])
+    if peepholes is not None:
+        i, o, f = p.rows(peepholes, "the peepholes P", 3)
+        cell = replace(cell, peepholes=(i, f, o))
+    cell = replace(cell, couples_gates=input_forget)
+    return p.run(cells.lstm_step, cell, sequence_lens, initial_h=initial_h, initial_c=initial_c)
 
 
 @composite("gru", onnx="GRU", method=Method(results=("y", "y_h")))
@@ -140,22 +125,10 @@ def gru(
     )
     defaults = ["sigmoid", "tanh"]
     gate, squash = gate_functions(activations, defaults, activation_alpha, activation_beta, p.groups)
-    bound = _clipper(clip)
-
-    def reset_after(x: Tensor, h: Tensor) -> list[Tensor]:
-        xz, xr, xn = split(x @ p.input + p.input_bias, 3)
-        hz, hr, hn = split(p.rounded(h) @ p.recurrent + p.recurrent_bias, 3)
-        z, r = gate(bound(xz + hz)), gate(bound(xr + hr))
-        return [(1 - z) * squash(bound(xn + r * hn)) + z * h]
-
-    def reset_before(x: Tensor, h: Tensor) -> list[Tensor]:
-        to_gates, to_candidate = split(p.recurrent, [2 * p.hidden, p.hidden])
-        xz, xr, xn = split(x @ p.input + (p.input_bias + p.recurrent_bias), 3)
-        hz, hr = split(p.rounded(h) @ to_gates, 2)
-        z, r = gate(bound(xz + hz)), gate(bound(xr + hr))
-        return [(1 - z) * squash(bound(xn + p.rounded(r * h) @ to_candidate)) + z * h]
-
-    return p.run(reset_after if linear_before_reset else reset_before, sequence_lens, initial_h=initial_h)
+    step = cells.linear_before_reset_gru_step if linear_before_reset else cells.gru_step
+    return p.run(
+        step, p.cell("zrn", _clipped([gate, gate, squash], clip)), sequence_lens, initial_h=initial_h
+    )
 
 
 @dataclass(frozen=True)
@@ -232,8 +205,18 @@ class LayerOperands:
         shape = (self.groups, count * self.hidden)
         return _rows(_expect(operand, self.x, name, shape, "for this direction and hidden_size"), count)
 
-    def run(self, cell: Cell, sequence_lens: Tensor | None, **initial: Tensor | None) -> list[Tensor]:
-        """Y and the final states, of cell(x, *states) -> states. The first state is the one that Y shows."""
+    def cell(self, order: str, activations: Sequence[cells.Function]) -> cells.Cell:
+        weights = (self.input, self.recurrent, self.input_bias, self.recurrent_bias)
+        return cells.Cell(*weights, order, activations, self.rounded)
+
+    def run(
+        self,
+        equations: cells.CellStep,
+        cell: cells.Cell,
+        sequence_lens: Tensor | None,
+        **initial: Tensor | None,
+    ) -> list[Tensor]:
+        """Runs the cell over X, and gives Y and the final states. The first state is the one that Y shows."""
         (steps, batch, width), dtype = self.x.shape, self.x.dtype
         states = [self._state(state, name) for name, state in initial.items()]
         lengths = self.lengths(sequence_lens)
@@ -245,7 +228,7 @@ class LayerOperands:
             states = [self._state(None, name) for name in initial]
 
         def step(states: list[Tensor], inputs: list[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-            following = cell(restored(*inputs), *states)
+            following = equations(cell, restored(*inputs), *states)
             return following, [cast(following[0], dtype)]
 
         x, restored = self._sequence()
@@ -299,9 +282,10 @@ def _rows(operand: Tensor, count: int) -> list[Tensor]:
     return split(unsqueeze(cast(operand, operand.dtype.computed_as), 1), count)
 
 
-def _clipper(clip: float | None) -> Callable[[Tensor], Tensor]:
+def _clipped(functions: list[cells.Function], clip: float | None) -> list[cells.Function]:
+    """The functions, each with its argument clamped to within `clip` of zero."""
     if clip is None:
-        return lambda x: x
+        return functions
     if not clip > 0:
         raise ModelError(f"clip: expected a positive number, got {clip}")
-    return lambda x: clamp(x, -clip, clip)
+    return [partial(lambda f, x: f(clamp(x, -clip, clip)), function) for function in functions]
