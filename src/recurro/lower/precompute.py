@@ -1,6 +1,7 @@
 """Runs a map in NumPy at compile time. This is how constant weights are packed."""
 
 import functools
+import hashlib
 import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -52,6 +53,23 @@ def precompute(kernel: Map) -> Array | None:
             offsets, value = np.broadcast_arrays(_index(store.offset, grid), values[store.value])
             contents[offsets] = value
     return contents
+
+
+def packing_name(kernel: Map) -> str | None:
+    """Names what `precompute` would give, without running it. It is None unless all it loads has a digest."""
+    numbers = {scalar: n for n, scalar in enumerate(walk(kernel.scalars))}
+    if not all(x.buffer.digest for x in numbers if isinstance(x, Load)):
+        return None
+    scalars = [(type(x), _own_parts(x), [numbers[y] for y in x.children]) for x in numbers]
+    stores = [(store.buffer, store.offset, numbers[store.value]) for store in kernel.stores]
+    axes = [(axis.name, extent(axis)) for axis in kernel.axes]
+    return hashlib.sha256(repr((axes, scalars, stores)).encode()).hexdigest()
+
+
+def _own_parts(scalar: Scalar) -> object:
+    if isinstance(scalar, Apply):
+        return scalar.function
+    return [part for part in scalar.parts if not isinstance(part, Scalar)]
 
 
 def _grids(axes: tuple[Symbol, ...]) -> Iterable[dict[Symbol, Array]]:

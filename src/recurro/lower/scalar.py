@@ -50,6 +50,8 @@ class Buffer:
     role: Literal["input", "output", "constant", "scratch"] = "scratch"
     position: int = -1
     data: Array | None = field(default=None, repr=False)
+    #: Names the `data`, in a model so large that its weights are packed once for all its variants.
+    digest: str = ""
 
 
 @dataclass(eq=False)

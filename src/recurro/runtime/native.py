@@ -45,6 +45,8 @@ class NativeImage:
     target: str
     needs: frozenset[str]
     threads: int
+    #: The entries of `WeightStore.layouts` for its weights, which spare a later variant their packing.
+    layouts: dict[str, str]
 
 
 class _MethodDef(ctypes.Structure):
@@ -103,6 +105,7 @@ class NativeLoader:
         with self._lock:
             NativeLoader._entry = entry = self._entry or Entry(image.entry)
             NativeLoader._team = team = self._team or (Team(image.team) if image.team else None)
+        self.weights.layouts.update(image.layouts)
         link = functools.partial(
             _load, signature, entry, team, self.threads, self.spinning, self._arenas, self._pages
         )

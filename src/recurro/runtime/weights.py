@@ -29,10 +29,13 @@ class WeightStore:
         """The shared array that equals `contents`. It is read-only, and starts at a multiple of 64 bytes."""
         return self.obtain(array_digest(contents), lambda: _aligned_copy(contents))
 
-    def packed(self, layout: str, pack: Callable[[], Array]) -> Array:
-        """As `keep`, but `pack` is not called if the store has its result. `layout` names that result."""
-        if (kept := self._arrays.get(self.layouts.get(layout, ""))) is None:
-            self.layouts[layout] = array_digest(kept := self.keep(pack()))
+    def packed(self, layout: str | None, pack: Callable[[], Array | None]) -> Array | None:
+        """Keeps what `pack` gives. If a `layout` names that and the store has it, `pack` is not called."""
+        kept = self._arrays.get(self.layouts.get(layout or "", ""))
+        if kept is None and (contents := pack()) is not None:
+            kept = self.keep(contents)
+            if layout:
+                self.layouts[layout] = array_digest(kept)
         return kept
 
     def obtain(self, digest: str, read: Callable[[], Array]) -> Array:

@@ -15,9 +15,13 @@ from recurro.engines.cpu.program.work import work_of
 from recurro.engines.cpu.recurrence.interleave import interleaved
 from recurro.engines.engine import Compiled, KernelReport
 from recurro.ir.signature import Signature
-from recurro.lower.kernels import Program, Rewrites
+from recurro.lower.kernels import Program, Rewrites, loaded
 from recurro.lower.translate.block import LoweringOptions
 from recurro.runtime.native import NativeImage, NativeLoader, NativeProgram
+from recurro.runtime.weights import array_digest
+
+#: Up to this size, a program's weights are packed as suits its own tiles. Larger ones are packed in strips.
+MAX_UNSHARED_BYTES = 16 << 20
 
 
 class CpuEngine:
@@ -57,11 +61,16 @@ class CpuEngine:
         return emitter.reports, self._image(emitter, emitter.text())
 
     def _emitter(self, program: Program, signature: Signature) -> ProgramEmitter:
+        constants = [(x, x.data) for step in program.steps for x in loaded(step) if x.data is not None]
+        if sum({data.ctypes.data: data.nbytes for _, data in constants}.values()) > MAX_UNSHARED_BYTES:
+            for buffer, data in constants:
+                buffer.digest = buffer.digest or array_digest(data)
         return ProgramEmitter(program, signature, self._target, self._loader.weights, self._loader.threads)
 
     def _image(self, emitter: ProgramEmitter, text: str) -> NativeImage:
         target = self._target
         weights, faults = tuple(emitter.constants.values()), tuple(fault.what for fault in emitter.faults)
+        layouts, digests = sorted(self._loader.weights.layouts.items()), set(map(array_digest, weights))
         return NativeImage(
             NativeProgram(assemble(text, target), weights, faults),
             _assembled(write_entry, target),
@@ -69,6 +78,7 @@ class CpuEngine:
             target.cpu,
             target.needs,
             self._loader.threads,
+            {name: digest for name, digest in layouts if digest in digests},
         )
 
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from recurro.engines.cpu.contraction.multipliers import Magnitudes
-from recurro.engines.cpu.contraction.panels import panels_of
 from recurro.engines.cpu.contraction.schedule import Split, Tiling, choose_split, choose_tiling
 from recurro.engines.cpu.contraction.tile_places import TilePlaces
+from recurro.engines.cpu.contraction.tile_weights import TileWeights
 from recurro.engines.cpu.contraction.tiles import TileProduct, WeightReader, expand_rows, zeros_for
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point
@@ -57,11 +57,10 @@ class ContractionWriter:
         self._sums = sums_of(kernel.scalars)
         #: The lanes that the last panel leaves out, since another thread may have the panel that stores them.
         self._repeated_lanes = 0
-        self._panels = [
-            panels_of(kernel, term, tiling, multiplier)
+        self._weights = [
+            TileWeights(frame, kernel, term, tiling, multiplier)
             for term, multiplier in zip(kernel.products, tiling.multipliers, strict=True)
         ]
-        self._weights = [frame.packed(x.packing) if x.packing else x.buffer for x in self._panels]
         self._zeros = [zeros_for(frame, term) for term in kernel.products]
         self._block_tiles = min(tiling.block, -(-bounds(points(kernel.rows))[1] // tiling.height))
         #: For the products whose operands are expanded, room for a block of rows.
@@ -145,7 +144,7 @@ class ContractionWriter:
         place, (total,) = self._places.at(Point(), self._batch, member), self._sums
         rows = self._places.rows(place, first_row, height)
         vectors = self._vectors(rows, panel)
-        stream = WeightReader(self._panel_start(0, place, panel), self._tiling.multipliers[0])
+        stream = WeightReader(self._weights[0].starts(place, panel), self._tiling.multipliers[0])
         product = TileProduct(
             self._frame, self._kernel.products[0], rows, stream, self._starts(total, vectors), chains, None
         )
@@ -170,8 +169,7 @@ class ContractionWriter:
             cells = [(number, vector) for vector in range(len(vectors)) for number in term.weights]
             held = len(vectors) * len(self._sums)
             chains = 1 if companion else self._tiling.chains(n, len(cells), held, nominal(points(term.axes)))
-            size, pitch = (self._places.index(x) for x in (self._panels[n].size, self._panels[n].pitch))
-            stream = self._stream(n, self._panel_start(n, place, panel), size, pitch, tile)
+            stream = self._weights[n].reader(place, panel, tile)
             sums = [numbered[s][v] for s, v in cells]
             if n in self._expanded:
                 stream = replace(stream, expanded=self._room(n, tile - first_tile))
@@ -201,15 +199,20 @@ class ContractionWriter:
             for n, total in enumerate(sums):
                 for x, cell in zip(self._starts(total, vectors), cells(tile, height)[n::count], strict=True):
                     code.store(x, cell)
-        depth, weights = extent(term.axes[0]), self._panel_start(0, place, panel)
-        end, stride = places.index(depth), places.index(points(term.axes[1:])) * line
+        depth, weights = extent(term.axes[0]), self._weights[0]
+        whole = weights.starts(place, panel)
+        end, stride = places.index(depth), places.index(points(term.axes[1:])) * (line // len(whole))
         with code.loop(0, end, tiling.piece) as each:
-            start, size = code.at(weights, each.index * stride, self._weights[0].dtype), tiling.piece * stride
+            starts, size = (
+                [code.at(x, each.index * stride, weights.dtype) for x in whole],
+                tiling.piece * stride,
+            )
             steps = (
                 tiling.piece if depth % tiling.piece == 0 else lesser(code, tiling.piece, end - each.index)
             )
             for tile, first_row, height in places.tiles(first_tile, stop):
-                rows, stream = places.rows(place, first_row, height), self._stream(0, start, size, size, tile)
+                rows = places.rows(place, first_row, height)
+                stream = weights.prefetching(starts, starts, size, size, tile)
                 zeros = [code.constant(0, dtype, lanes)] * (height * tiling.width * count)
                 found = TileProduct(self._frame, term, rows, stream, zeros, 1, None).piece(each.index, steps)
                 for x, cell in zip(found, cells(tile, height), strict=True):
@@ -232,23 +235,6 @@ class ContractionWriter:
 
     def _starts(self, total: Sum, vectors: Sequence[Point]) -> list[LlvmValue]:
         return [self._code.splat(x, self._tiling.lanes) for x in self._scalars.values(total.start, vectors)]
-
-    def _stream(self, product: int, start: LlvmValue, size: Index, pitch: Index, tile: Index) -> WeightReader:
-        """The tiles that use `size` weights each prefetch a share of as many, `pitch` further on."""
-        multiplier, share = self._tiling.multipliers[product], self._tiling.prefetched
-        if not share:
-            return WeightReader(start, multiplier)
-        ahead = pitch + (tile & (share - 1)) * quotient(self._code, size, share)
-        return WeightReader(
-            start, multiplier, self._code.at(start, ahead, self._weights[product].dtype), share
-        )
-
-    def _panel_start(self, product: int, place: Point, panel: Index) -> LlvmValue:
-        panels, weights = self._panels[product], self._weights[product]
-        point = place.bind({panels.panel: panel})
-        return self._scalars.accesses.address(
-            self._frame.pointer(weights), weights.dtype, panels.start, point
-        )
 
     def _finish(self, vectors: Sequence[Point], panel: Index, totals: dict[Sum, list[LlvmValue]]) -> None:
         for x, values in totals.items():

@@ -13,7 +13,8 @@ from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import stride_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product
-from recurro.lower.scalar import Let, Load, Read, extent
+from recurro.lower.offsets import nominal
+from recurro.lower.scalar import Let, Load, Read, extent, walk
 from recurro.lower.storage import storage_of
 from recurro.runtime.abi import LINE
 
@@ -21,6 +22,8 @@ from recurro.runtime.abi import LINE
 LEAST_INTEGER_LANES = 4
 #: From this many rows on, widening the weights costs more than reading them wide.
 _MANY_ROWS = 16
+#: Even in a large model, weights that fit L1 are packed as suits each variant.
+_MAX_UNSHARED_BYTES = 32 << 10
 
 
 @dataclass(frozen=True)
@@ -201,6 +204,14 @@ class Magnitudes(_Quads):
         return -(-self.count // LINE) * LINE
 
 
+def is_shared(term: Product) -> bool:
+    """Whether a product's weights are packed in strips, which must not depend on the number of rows."""
+    buffers = [x.buffer for x in walk(term.weights.values()) if isinstance(x, Load)]
+    return all(x.digest for x in buffers) and any(
+        nominal(x.size) * x.dtype.itemsize > _MAX_UNSHARED_BYTES for x in buffers
+    )
+
+
 def multiplier_of(term: Product, sums: DType, target: Target, rows: int) -> Multiplier:
     """The quickest way for a product that has about so many `rows`."""
     operand = term.operand
@@ -225,10 +236,11 @@ def multiplier_of(term: Product, sums: DType, target: Target, rows: int) -> Mult
         if dtype is DType.I8 and target.isa.multiplies_pairs and len(term.axes) == 1 and not term.valid:
             return Magnitudes(dtype, weights, sums, run)
     if dtype is DType.I16 and weights.itemsize <= 2 and weights is not DType.U16:
+        stored = DType.I16 if rows >= _MANY_ROWS and not is_shared(term) else weights
         if target.dotted_bytes is DType.U8 and run >= _Pairs.depth:
-            return _FusedPairs(dtype, DType.I16 if rows >= _MANY_ROWS else weights, sums)
+            return _FusedPairs(dtype, stored, sums)
         if target.isa.multiplies_pairs and run >= _Pairs.depth:
-            return _Pairs(dtype, DType.I16 if rows >= _MANY_ROWS else weights, sums)
+            return _Pairs(dtype, stored, sums)
     return Multiplier(dtype, weights, sums)
 
 

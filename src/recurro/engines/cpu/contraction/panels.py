@@ -23,6 +23,9 @@ from recurro.lower.scalar import (
 )
 from recurro.lower.views import number
 
+#: Addresses this far apart share a set of L1. Five lines more spread a dozen streams over all its sets.
+_WAY_BYTES, _STAGGER_BYTES = 4096, 320
+
 
 @dataclass(frozen=True)
 class Panels:
@@ -67,7 +70,7 @@ def _in_steps(term: Product, depth: int) -> tuple[tuple[Symbol, ...], list[list[
 
 
 def panels_of(kernel: Contraction, term: Product, tiling: Tiling, multiplier: Multiplier) -> Panels:
-    return _in_place(kernel, term, tiling, multiplier) or _packed(kernel, term, tiling, multiplier)
+    return _in_place(kernel, term, tiling, multiplier) or packed_panels(kernel, term, tiling, multiplier)
 
 
 def _in_place(kernel: Contraction, term: Product, tiling: Tiling, multiplier: Multiplier) -> Panels | None:
@@ -87,7 +90,10 @@ def _in_place(kernel: Contraction, term: Product, tiling: Tiling, multiplier: Mu
     return Panels(weight.buffer, None, new_axis("panel", 1), start, size, size if pitch is None else pitch)
 
 
-def _packed(kernel: Contraction, term: Product, tiling: Tiling, multiplier: Multiplier) -> Panels:
+def packed_panels(
+    kernel: Contraction, term: Product, tiling: Tiling, multiplier: Multiplier, *, staggered: bool = False
+) -> Panels:
+    """Panels that are read side by side are `staggered`, so that they do not fall in the same cache sets."""
     units, dtype, depth = extent(kernel.unit), multiplier.weights.computed_as, multiplier.depth
     axes, weights = _in_steps(term, depth)
     batch = [axis for axis in kernel.batch if any(axis in x.symbols for x in term.weights.values())]
@@ -96,14 +102,17 @@ def _packed(kernel: Contraction, term: Product, tiling: Tiling, multiplier: Mult
     outer = (*batch, panel, *axes, vector)
     assert len({*outer, lane}) == len(outer) + 1, "axes with the same name and extent are one axis"
     columns = len(weights) * tiling.lanes * depth
-    offset = ravel([axis.dim for axis in outer], [extent(axis) for axis in outer]) * columns
-    offset += lane.dim * depth
-    buffer = Buffer(multiplier.weights, points(outer) * columns)
+    pitch = size = points((*axes, vector)) * columns
+    if staggered and size * multiplier.weights.itemsize % _WAY_BYTES == 0:
+        pitch += _STAGGER_BYTES // multiplier.weights.itemsize
+    start = _number((*batch, panel)) * pitch
+    offset = start + _number((*axes, vector)) * columns + lane.dim * depth
+    buffer = Buffer(multiplier.weights, points((*batch, panel)) * pitch)
 
     unit = _first_unit(panel.dim * tiling.width + vector.dim, units, tiling.lanes) + lane.dim
     inside = [] if isinstance(units, int) else [units - 1 - unit]
     stores = []
-    cases = _cases(batch, term, [axis for axis in (*outer, lane) if extent(axis) == 1])
+    cases = cases_of(batch, term, [axis for axis in (*outer, lane) if extent(axis) == 1])
     for case in cases:
         rewrite = Rewriter({**case, kernel.unit: Rewriter(case).index(unit)})
         for column, n in itertools.product(range(len(weights)), range(depth)):
@@ -114,12 +123,16 @@ def _packed(kernel: Contraction, term: Product, tiling: Tiling, multiplier: Mult
     packing = Map(
         tuple(axis for axis in (*outer, lane) if axis not in cases[0]), tuple(stores), kernel.sources
     )
-    start = Rewriter(dict.fromkeys((*axes, vector, lane), 0)).index(offset)
-    size = points((*axes, vector)) * columns
-    return Panels(buffer, packing, panel, start, size, size)
+    return Panels(buffer, packing, panel, start, size, pitch)
 
 
-def _cases(batch: Sequence[Symbol], term: Product, trivial: Sequence[Symbol]) -> list[Mapping[Symbol, Dim]]:
+def _number(axes: Sequence[Symbol]) -> Dim:
+    return ravel([axis.dim for axis in axes], [extent(axis) for axis in axes])
+
+
+def cases_of(
+    batch: Sequence[Symbol], term: Product, trivial: Sequence[Symbol] = ()
+) -> list[Mapping[Symbol, Dim]]:
     """Values for the axes that are not looped over: those of extent 1, and any that only selects a weight."""
     conditions = (c for x in walk(term.weights.values()) if isinstance(x, Choose) for c in x.conditions)
     selecting = {symbols_of(condition) for condition in conditions}

@@ -5,7 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from recurro.engines.cpu.contraction.multipliers import LEAST_INTEGER_LANES, Multiplier, multiplier_of
+from recurro.engines.cpu.contraction.multipliers import (
+    LEAST_INTEGER_LANES,
+    Multiplier,
+    is_shared,
+    multiplier_of,
+)
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, bounds, ceil_divide
 from recurro.ir.dtype import DType
@@ -16,6 +21,8 @@ from recurro.lower.scalar import Apply, extent, walk
 #: Each row of a tile may need a pointer of its own, and x86-64 has 16 registers for those.
 _MAX_HEIGHT = 8
 _MAX_BLOCK = 64
+#: A product of one row waits for its weights, which come fastest in a few long streams.
+_MAX_STRIPS = 4
 #: Of the prefetching of a panel.
 MOST_SHARERS = 16
 _PIECE = 256
@@ -103,6 +110,7 @@ def choose_tiling(
     vectors = max(1, -(-nominal(units) // lanes))
     epilogue, batch = _epilogue_size(kernel), nominal(points(kernel.batch))
     size = weight_bytes(kernel, target, likely_rows)
+    waits_for_strips = count == 1 and any(map(is_shared, kernel.products))
     held = size // -(-threads // batch)
 
     def cycles(height: int, width: int) -> float:
@@ -121,6 +129,7 @@ def choose_tiling(
         for width in widths or range(1, min(vectors, target.registers) + 1)
         if _registers(kernel, multipliers, sums, height, width) <= target.registers
         and (widths or height > 1 or sums == 1 or width * sums <= max(costs.fmas_in_flight, sums))
+        and (widths or not waits_for_strips or width * sums <= max(_MAX_STRIPS, sums))
         and (widths or target.choices.allows_tile(height, width))
         and (not isinstance(rows, int) or height == -(-rows // -(-rows // height)))
     ]

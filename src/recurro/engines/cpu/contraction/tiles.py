@@ -31,11 +31,14 @@ _Span: TypeAlias = Callable[[Index, Index, list[LlvmValue]], list[LlvmValue]]
 
 @dataclass(frozen=True)
 class WeightReader:
-    """Where and how a tile reads its weights. It asks the cache for one `share` as many from `ahead`."""
+    """Where and how a tile reads its weights: from one panel, or from a strip for each of its columns.
 
-    weights: LlvmValue
+    As it goes it prefetches from each of `ahead`: in all, one `share` as many bytes as it reads.
+    """
+
+    weights: Sequence[LlvmValue]
     multiplier: Multiplier
-    ahead: LlvmValue | None = None
+    ahead: Sequence[LlvmValue] = ()
     share: int = 1
     #: Where `expand_rows` has put the tile's operands, if the multiplier needs that.
     expanded: LlvmValue | None = None
@@ -109,9 +112,9 @@ class TileProduct:
         self._operand, self._rows = _looked_up(frame, term, rows)
         self._dtype, self._lanes, self._count = sums[0].dtype, sums[0].lanes, len(sums)
         self._multiplier = multiplier = stream.multiplier
-        #: The bytes of the panel that one step reads for a vector, and for all.
+        #: The bytes that one step reads for a vector, and from one panel or strip.
         self._column = self._lanes * multiplier.depth * multiplier.weights.itemsize
-        self._line = self._count // len(rows) * self._column
+        self._line = self._count // len(rows) // len(stream.weights) * self._column
         self._sums = [*sums, *[self._code.constant(0, self._dtype, self._lanes)] * (len(sums) * (chains - 1))]
         self._done = 0
         self._parted = _parted_axis(term.axes, chains) if self._dtype.is_float else None
@@ -233,8 +236,8 @@ class TileProduct:
 
         def span(start: Index, stop: Index, sums: list[LlvmValue]) -> list[LlvmValue]:
             with code.loop(start, stop, unroll, sums) as each:
-                if (ahead := self._advanced(stream, each.index).ahead) is not None:
-                    for offset in range(0, unroll * self._line // stream.share, LINE):
+                for ahead in self._advanced(stream, each.index).ahead:
+                    for offset in range(0, self._prefetched(unroll), LINE):
                         code.prefetch(code.at(ahead, offset))
                 for n in range(unroll):
                     self._step(each.index + n, n, operands, stream.weights, each.values)
@@ -255,13 +258,14 @@ class TileProduct:
         k: Index,
         turn: int,
         operands: Sequence[tuple[LlvmValue, Point]],
-        panel: LlvmValue,
+        panels: Sequence[LlvmValue],
         sums: list[LlvmValue],
         back: int = 0,
     ) -> None:
         """Adds a column of operands times line `k` of the panel. The shorter one stays in registers."""
         code, multiplier, axis = self._code, self._multiplier, self._term.axes[-1]
-        line = self._accesses.address(panel, DType.U8, axis.dim * self._line, Point().bind({axis: k}))
+        at = Point().bind({axis: k})
+        lines = [self._accesses.address(panel, DType.U8, axis.dim * self._line, at) for panel in panels]
         columns = self._count // len(operands)
         left: dict[int, tuple[LlvmValue, ...]] = {}
         right: dict[int, LlvmValue] = {}
@@ -271,7 +275,8 @@ class TileProduct:
             if row not in left:
                 left[row] = multiplier.left(self._element(operands[row], k, back), self._lanes)
             if column not in right or multiplier.reloads:
-                right[column] = multiplier.right(code.at(line, column * self._column), self._lanes)
+                line, offset = divmod(column * self._column, self._line)
+                right[column] = multiplier.right(code.at(lines[line], offset), self._lanes)
             n = turn % self._chains * self._count + row * columns + column
             sums[n] = multiplier.add(left[row], right[column], sums[n])
 
@@ -307,6 +312,11 @@ class TileProduct:
         return found
 
     def _advanced(self, stream: WeightReader, steps: Index) -> WeightReader:
-        code, size = self._code, self._line
-        ahead = None if stream.ahead is None else code.at(stream.ahead, steps * (size // stream.share))
-        return replace(stream, weights=code.at(stream.weights, steps * size), ahead=ahead)
+        ahead = [self._code.at(x, steps * self._prefetched(1)) for x in stream.ahead]
+        weights = [self._code.at(x, steps * self._line) for x in stream.weights]
+        return replace(stream, weights=weights, ahead=ahead)
+
+    def _prefetched(self, steps: int) -> int:
+        """The bytes that so many steps prefetch from each place."""
+        stream = self._stream
+        return steps * self._line * len(stream.weights) // (len(stream.ahead) * stream.share)

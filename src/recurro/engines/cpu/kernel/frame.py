@@ -8,7 +8,7 @@ from recurro.engines.cpu.llvm.writer import INDEX, POINTER, Index, LlvmValue, Mo
 from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, minimum
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map
-from recurro.lower.precompute import precompute
+from recurro.lower.precompute import packing_name, precompute
 from recurro.lower.scalar import Buffer
 from recurro.runtime.abi import CANCELLED, LINE, Context
 from recurro.runtime.weights import WeightStore
@@ -95,10 +95,10 @@ class Frame:
         elements that it does not store hold anything.
         """
         buffer = packing.stores[0].buffer
-        if (contents := precompute(packing)) is None:
+        if (contents := self._weights.packed(packing_name(packing), lambda: precompute(packing))) is None:
             self.preparations.append(packing)
             return buffer
-        return Buffer(buffer.dtype, buffer.size, "constant", data=self._weights.keep(contents))
+        return Buffer(buffer.dtype, buffer.size, "constant", data=contents)
 
     def scratch(self, dtype: DType, size: Dim) -> LlvmValue:
         """Memory that the kernel's threads share. It starts with anything in it."""

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from recurro.engines.cpu.contraction.multipliers import is_shared
 from recurro.engines.cpu.contraction.schedule import choose_tiling
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.recurrence.row_blocks import RowBlock
@@ -194,6 +195,7 @@ class _Rewrite:
             and self._schedule.crews.members == 1
             and self._schedule.overlap is None
             and all(x.buffer.role == "constant" for x in loads)
+            and not any(map(is_shared, part.products))
         )
 
     def _kept_at(self, time: Dim) -> Dim:

@@ -1,0 +1,83 @@
+"""Finds the packed weights that a tile reads for one product, whether they lie in panels or in strips."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from recurro.engines.cpu.contraction.multipliers import Multiplier, is_shared
+from recurro.engines.cpu.contraction.panels import Panels, cases_of, panels_of
+from recurro.engines.cpu.contraction.schedule import Tiling
+from recurro.engines.cpu.contraction.strips import strips_of
+from recurro.engines.cpu.contraction.tiles import WeightReader
+from recurro.engines.cpu.kernel.accesses import Accesses
+from recurro.engines.cpu.kernel.frame import Frame
+from recurro.engines.cpu.kernel.points import Point
+from recurro.engines.cpu.llvm.indexes import lesser, quotient
+from recurro.engines.cpu.llvm.writer import Index, LlvmValue
+from recurro.lower.kernels import Contraction, Product
+from recurro.lower.offsets import nominal, ravel
+from recurro.lower.precompute import is_constant
+from recurro.lower.scalar import extent
+
+
+class TileWeights:
+    """The weights of one product. Making it packs them."""
+
+    def __init__(
+        self, frame: Frame, kernel: Contraction, term: Product, tiling: Tiling, multiplier: Multiplier
+    ) -> None:
+        self._frame, self._accesses = frame, Accesses(frame)
+        self._tiling, self._multiplier, self.dtype = tiling, multiplier, multiplier.weights
+        axes = (*(x for x in kernel.batch if any(x in y.symbols for y in term.weights.values())), *term.axes)
+        if is_shared(term) and is_constant(term.weights.values(), (*axes, kernel.unit)):
+            found, selecting = strips_of(kernel, term, tiling, multiplier), cases_of(kernel.batch, term)[0]
+            self._width, self._count = tiling.width, -(-extent(kernel.unit) // tiling.lanes)
+        else:
+            found, selecting = [[panels_of(kernel, term, tiling, multiplier)]], {}
+            self._width, self._count = 1, tiling.panels(extent(kernel.unit))
+        self._case = ravel([axis.dim for axis in selecting], [extent(axis) for axis in selecting])
+        self._sums = [
+            [replace(x, buffer=frame.packed(x.packing)) if x.packing else x for x in cases] for cases in found
+        ]
+
+    def starts(self, place: Point, panel: Index) -> list[LlvmValue]:
+        """The address of a panel, or that of the strip of each of its columns.
+
+        Vectors past the last one repeat it."""
+        code, width = self._frame.code, self._width
+        firsts = [self._start(cases, place, panel * width if width > 1 else panel) for cases in self._sums]
+        starts = list(firsts)
+        for n in range(1, width):
+            count, pitch = (self._accesses.index(x, place) for x in (self._count, self._sums[0][0].pitch))
+            inside = self._count % width == 0 or n < nominal(self._count) % width
+            step = n if inside else lesser(code, count - 1 - panel * width, n)
+            starts += [code.at(first, step * pitch, self.dtype) for first in firsts]
+        return starts
+
+    def reader(self, place: Point, panel: Index, tile: Index) -> WeightReader:
+        """For a tile that takes the whole depth. It prefetches a part of the next panel."""
+        panels = self._sums[0][0]
+        size = panels.size if self._width == 1 else panels.pitch * self._width
+        length, pitch = (self._accesses.index(x, Point()) for x in (size, panels.pitch * self._width))
+        starts = self.starts(place, panel)
+        return self.prefetching(starts, starts[: len(self._sums)], length, pitch, tile)
+
+    def prefetching(
+        self, starts: Sequence[LlvmValue], runs: Sequence[LlvmValue], size: Index, pitch: Index, tile: Index
+    ) -> WeightReader:
+        """A block's tiles read `size` weights from each of `runs`, and each prefetches a share of as many,
+        `pitch` further on."""
+        code, share = self._frame.code, self._tiling.prefetched
+        if not share:
+            return WeightReader(starts, self._multiplier)
+        ahead = pitch + (tile & (share - 1)) * quotient(code, size, share)
+        return WeightReader(starts, self._multiplier, [code.at(x, ahead, self.dtype) for x in runs], share)
+
+    def _start(self, cases: Sequence[Panels], place: Point, panel: Index) -> LlvmValue:
+        code, address = self._frame.code, self._accesses.address
+        start, *others = (
+            address(self._frame.pointer(x.buffer), self.dtype, x.start, place.bind({x.panel: panel}))
+            for x in cases
+        )
+        for n, other in enumerate(others, 1):
+            start = code.select(code.value(self._accesses.index(self._case, place)).equals(n), other, start)
+        return start
