@@ -95,9 +95,10 @@ def choose_tiling(
     likely_rows: int | None = None,
     widths: Iterable[int] = (),
     threads: int = 1,
+    heights: Iterable[int] = (),
 ) -> Tiling:
     """`likely_rows` stands in for a number of rows that is known only at run time, and may be small.
-    The width is one of `widths`, if any are given. `threads` share the panels."""
+    The tile has one of `widths` and `heights`, if any are given. `threads` share the panels."""
     sums, rows, units = len(sums_of(kernel.scalars)), points(kernel.rows), extent(kernel.unit)
     lanes = min(target.lanes(x.dtype) for x in sums_of(kernel.scalars))
     count, costs = _likely_rows(kernel, likely_rows), target.costs
@@ -125,7 +126,7 @@ def choose_tiling(
     # A narrow tile of one row has a short epilogue, during which the next tile's loads are already under way.
     shapes = [
         (height, width)
-        for height in range(1, min(_MAX_HEIGHT, count) + 1)
+        for height in heights or range(1, min(_MAX_HEIGHT, count) + 1)
         for width in widths or range(1, min(vectors, target.registers) + 1)
         if _registers(kernel, multipliers, sums, height, width) <= target.registers
         and (widths or height > 1 or sums == 1 or width * sums <= max(costs.fmas_in_flight, sums))

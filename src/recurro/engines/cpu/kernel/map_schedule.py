@@ -109,7 +109,7 @@ def _options(kernel: Map, costs: VectorCosts) -> Iterator[MapSchedule]:
     ]
     for vector in free:
         lanes = min(costs.most, nominal(extent(vector)))
-        yield (plain := _costed(MapSchedule(kernel, vector, lanes), costs))
+        yield (plain := costed(MapSchedule(kernel, vector, lanes), costs))
         for row in free if plain.likely_cost > _SMALL and math.isfinite(plain.cost) else ():
             fitting = (side for side in _SQUARE_SIDES if side <= min(lanes, nominal(extent(row))))
             side, transposed = next(fitting, 0), tuple(_transposable(kernel, vector, row))
@@ -119,8 +119,8 @@ def _options(kernel: Map, costs: VectorCosts) -> Iterator[MapSchedule]:
                 and side * weight(kernel.scalars) <= _TILE_WEIGHT
                 and _can_tile(kernel, row)
             ):
-                yield _costed(MapSchedule(kernel, vector, side, 1, row, side, transposed), costs)
-    yield _costed(MapSchedule(kernel), costs)
+                yield costed(MapSchedule(kernel, vector, side, 1, row, side, transposed), costs)
+    yield costed(MapSchedule(kernel), costs)
 
 
 def _transposable(kernel: Map, vector: Symbol, row: Symbol) -> Iterator[Load | Store]:
@@ -137,7 +137,8 @@ def _transposable(kernel: Map, vector: Symbol, row: Symbol) -> Iterator[Load | S
     )
 
 
-def _costed(schedule: MapSchedule, costs: VectorCosts) -> MapSchedule:
+def costed(schedule: MapSchedule, costs: VectorCosts) -> MapSchedule:
+    """The schedule with its cost filled in."""
     kernel, axis, lanes = schedule.kernel, schedule.vector, schedule.lanes
     roots, shuffled = [_with_indices(store) for store in kernel.stores], costs.machine.transposed_vector
     cost = 1 + costs.vector(roots, axis, lanes)
