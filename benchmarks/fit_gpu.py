@@ -5,6 +5,7 @@
 
 A layer's regret is how much slower the schedule that a record chooses is than the quickest that was timed.
 New constants may choose schedules that were not. So paste the record, and run both commands again.
+Keep a file to one model of GPU: only their capabilities, processors and shared memory are compared.
 """
 
 import argparse
@@ -31,7 +32,7 @@ from recurro.engines.cuda.recurrence.schedule.costs import Estimate, StepCostMod
 from recurro.engines.cuda.recurrence.schedule.schedule import GpuSchedule
 from recurro.engines.cuda.recurrence.schedule.search import ranked_schedules
 from recurro.engines.cuda.recurrence.schedule.slots import StepSlots
-from recurro.errors import RecurroError
+from recurro.errors import DeviceError, RecurroError
 from recurro.ir.dims import evaluate
 from recurro.ir.dtype import Array, DType
 from recurro.runtime.cuda.commands import Command, GpuTarget, Launch, all_commands
@@ -111,8 +112,10 @@ class Stopwatch:
             call = GpuCall(device, lambda launch, _: loaded[launch.function], addresses, {}, faults, stream)
             call.enqueue(trial.commands)
 
-        times = [device.time(enqueue, self._stream) for _ in range(ROUNDS)]
-        faults.raise_any()
+        times = []
+        for _ in range(ROUNDS):
+            times.append(device.time(enqueue, self._stream))
+            faults.raise_any()
         return float(np.median(times[1:]))
 
     def _filled(self, dtype: DType, size: int) -> Any:
@@ -133,7 +136,7 @@ def time_layers(path: Path, count: int) -> None:
         raise SystemExit(f"{path} has the timings of another GPU: {target}")
     compilers = ProcessPoolExecutor(min(os.cpu_count() or 1, COMPILERS), multiprocessing.get_context("spawn"))
     try:
-        trials, cubins = {}, {}
+        trials, cubins, failures = {}, {}, 0
         for layer in layers:
             trials[layer.name] = list(trials_of(layer, target, times.setdefault(layer.name, {})))
             for name, source in (x for trial in trials[layer.name] for x in trial.sources.items()):
@@ -143,12 +146,18 @@ def time_layers(path: Path, count: int) -> None:
             stopwatch, hertz = Stopwatch(device), 1e3 * device.attribute("CLOCK_RATE")
             for name, of_layer in trials.items():
                 for trial in of_layer:
-                    seconds = stopwatch.seconds(trial, {x: cubins[x].result() for x in trial.sources})
-                    times[name][repr(trial.schedule)] = round(seconds * hertz)
+                    try:
+                        seconds = stopwatch.seconds(trial, {x: cubins[x].result() for x in trial.sources})
+                        times[name][repr(trial.schedule)] = round(seconds * hertz)
+                    except DeviceError as error:
+                        failures += 1
+                        print(f"{name}: {trial.schedule!r} failed: {error}", file=sys.stderr)
                 write_times(path, target, times)
                 print(f"{name}: timed {len(of_layer)} schedules", file=sys.stderr)
     finally:
         compilers.shutdown(cancel_futures=True)
+    if failures:
+        raise SystemExit(f"{failures} schedules failed, and have no timing")
 
 
 def write_times(path: Path, target: GpuTarget, times: Times) -> None:
