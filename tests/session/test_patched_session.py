@@ -242,7 +242,7 @@ def test_a_model_that_onnx_runtime_refuses_raises_its_error_on_opening(model, ca
 @pytest.mark.parametrize("provider", [CUDA, "TensorrtExecutionProvider", "CoreMLExecutionProvider"])
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_an_accelerator_that_only_onnx_runtime_has_keeps_its_session(tmp_path, monkeypatch, caplog, provider):
-    monkeypatch.setattr("recurro.session.peer.has_first_gpu", lambda: False)
+    monkeypatch.setattr("recurro.session.providers.has_first_gpu", lambda: False)
     path, providers = saved(tmp_path / "m.onnx"), [(provider, {"device_id": 1}), CPU]
     _, moved = both(path, providers=providers)  # Neither has it yet.
     monkeypatch.setattr(ort, "get_available_providers", lambda: [provider, CPU])
