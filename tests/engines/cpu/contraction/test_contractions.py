@@ -162,10 +162,10 @@ def test_a_matrix_is_made_in_the_order_of_its_panels_if_its_other_users_can_foll
     text = f"""g (float[K, 40] a, float[K, 384] b) => (float[40, 384] y, float[K, N] z) {{
         g = Softmax(b) y = Gemm <transA = 1> (a, g) z = {user}
     }}"""
-    w, packed = normal(0, 384, 70), panels._packed
+    w, packed = normal(0, 384, 70), panels.packed_panels
     packings = []
     monkeypatch.setattr(
-        panels, "_packed", lambda kernel, *rest: packings.append(kernel) or packed(kernel, *rest)
+        panels, "packed_panels", lambda kernel, *rest: packings.append(kernel) or packed(kernel, *rest)
     )
     model = recurro.compile(parse_model(text, {"w": w, "five": [5], "end": [384], "one": [1]}))
     for depth in (600, 1031):
