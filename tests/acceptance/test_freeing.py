@@ -75,6 +75,21 @@ def push_to_a_pool(device):
     pool.push([pool.open() for _ in range(3)], FRAMES)
 
 
+def guess_the_shape_of_a_state(device):
+    """No feed names the state's open dim, and the first guess at it is wrong. For 5 columns all are."""
+    text = "g (float[B, C] x, float[N, 2] h) => (float[B, 2] y, float[N, 2] n) {n = Add(x, h) y = Neg(n)}"
+    model = recurro.compile(parse_model(text), device=device)
+    for push in (
+        lambda x: model.stream({"n": "h"}).push({"x": x[0]}),
+        lambda x: model.stream({"n": "h"}).push_many({"x": x}),
+        lambda x: (pool := model.pool(1, {"n": "h"})).push([pool.open()], {"x": x}),
+    ):
+        assert push(normal(1, 3, 2))["y"].shape[-2:] == (3, 2)
+        with suppress(recurro.InputError):
+            push(normal(1, 3, 5))
+            pytest.fail("the frame was taken")
+
+
 def execute_a_graph(device):
     g = recurro.Graph()
     g.output(g.relu(g.conv(g.tensor(uid=1, dims=(1, 3, 4, 4)), g.constant(normal(2, 3, 3, 3)))), uid=2)
@@ -100,6 +115,7 @@ def train_a_layer(device):
         run_a_copy,
         push_to_a_stream,
         push_to_a_pool,
+        guess_the_shape_of_a_state,
         execute_a_graph,
         train_a_layer,
     ],

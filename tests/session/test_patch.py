@@ -48,7 +48,7 @@ def test_a_name_that_was_imported_earlier_is_patched_and_a_second_patch_replaces
     assert type(library.InferenceSession(path)) is ORIGINAL
 
 
-def test_a_model_that_needs_the_safety_net_stays(caplog):
+def test_a_model_that_needs_the_fallback_stays(caplog):
     model = parse_model("g (string[1] x) => (string[2] y) { y = Concat <axis = 0> (x, x) }")
     with recurro.patch_onnxruntime():
         assert type(onnxruntime.InferenceSession(model.SerializeToString())) is ORIGINAL
@@ -56,7 +56,7 @@ def test_a_model_that_needs_the_safety_net_stays(caplog):
     assert "no engine takes the Concat" in line and "fallback" not in line
 
 
-def test_onnx_runtime_takes_over_at_a_call_that_needs_the_safety_net(caplog):
+def test_onnx_runtime_takes_over_at_a_call_that_needs_the_fallback(caplog):
     model = parse_model(
         """g (float[2, 2] x, bool c) => (float y) {
             y = If(c) <then_branch = a () => (float p) { p = Det(x) },

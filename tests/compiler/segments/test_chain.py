@@ -102,18 +102,18 @@ def test_a_size_may_depend_on_the_data(device):
     ],
     ids=["growing-carry", "open-trip-count", "uneven-branches"],
 )
-def test_control_flow_whose_shapes_vary_needs_no_safety_net(graph, calls, device):
+def test_control_flow_whose_shapes_vary_needs_no_fallback(graph, calls, device):
     model = assert_follows_onnx_runtime(graph, calls, device=device, fallback=False)
     assert set(engines_of(model).values()) <= {device, "folded"}
 
 
-def test_only_the_odd_node_of_a_scan_goes_to_the_safety_net(device):
+def test_only_the_odd_node_of_a_scan_goes_to_the_fallback(device):
     model = assert_follows_onnx_runtime(SCAN_WITH_DET, [{"x": normal(2, 5, 2)}], device=device)
     assert engines_of(model) == {"last": device, "d": "fallback", "new": device, "out": device}
     assert_outputs_match(model.run({"x": normal(2, 0, 2)}), {"last": np.array(1, "f"), "y": normal(0)})
 
 
-def test_the_safety_net_warns_once_and_is_explained(device):
+def test_the_fallback_warns_once_and_is_explained(device):
     with warnings.catch_warnings(record=True, action="always") as caught:
         model = assert_follows_onnx_runtime(DETERMINANTS, [{"x": normal(2, 2)}] * 2, device=device)
     assert ["Det node 'first'" in str(warning.message) for warning in caught] == [True]

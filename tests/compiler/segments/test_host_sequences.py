@@ -1,4 +1,4 @@
-"""Sequences and optionals that exist at run time give what ONNX Runtime gives, without the safety net."""
+"""Sequences and optionals that exist at run time give what ONNX Runtime gives, without the fallback."""
 
 import numpy as np
 import pytest

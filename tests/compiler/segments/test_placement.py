@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import recurro
-from recurro.compiler.segments.detours import detours
-from recurro.compiler.segments.placement import write_rules
+from recurro.compiler.segments.placement import eliminate_transfers, write_rules
 from recurro.compiler.variants.partition import partition
 from recurro.frontends.onnx import import_model
 from support.graphs import parse_model
@@ -75,7 +74,7 @@ def test_a_wrong_placement_is_refused_with_its_cause(placement, words):
         placed(placement)
 
 
-def test_a_recurrent_node_never_goes_to_the_safety_net():
+def test_a_recurrent_node_never_goes_to_the_fallback():
     with pytest.raises(recurro.UnsupportedError, match="LSTM"):
         recurro.compile(Layer("LSTM").model(), placement={"nodes": [{"op": "LSTM", "engine": "fallback"}]})
 
@@ -93,7 +92,7 @@ def test_independent_nodes_of_one_engine_share_a_segment_that_keeps_its_own_weig
 def test_light_work_between_two_nodes_of_the_other_side_joins_them(default, other):
     graph = import_model(MODEL).graph
     places = {node: other for node in graph.nodes if node.op == "tanh"}
-    assert {node.name: place for node, place in detours(graph, default, places, ()).items()} == {
+    assert {node.name: place for node, place in eliminate_transfers(graph, default, places, ()).items()} == {
         "left/flip[0]": other
     }
-    assert detours(graph, default, places, graph.nodes) == {}
+    assert eliminate_transfers(graph, default, places, graph.nodes) == {}

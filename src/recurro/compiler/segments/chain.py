@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from recurro.compiler.segments.detours import detours
 from recurro.compiler.segments.engine_segment import EngineSegment
-from recurro.compiler.segments.fallback import SafetyNet
+from recurro.compiler.segments.fallback import FallbackSegment
 from recurro.compiler.segments.host_control import HOST_DRIVEN, HostDriven
 from recurro.compiler.segments.host_sequences import HOST_OPS, HostOp
+from recurro.compiler.segments.placement import eliminate_transfers
 from recurro.compiler.segments.segment import ModelCall, Outline, PlacedKernel, Segment, distinct_names
 from recurro.compiler.store.code_store import CodeStore
 from recurro.compiler.store.plans import Place
@@ -39,12 +39,14 @@ from recurro.runtime.locks import CompileLock
 
 @dataclass
 class ChainContext:
-    """What all the segments of one source share. `chosen` is the user's placement."""
+    """What the chains of one source share: its main graph's, and those of the bodies that the host drives."""
 
     store: CodeStore
     replaced: tuple[str, ...]
+    #: The engine of each node that the user's placement names.
     chosen: Mapping[Node, str]
     declared: Mapping[Value, TensorInfo]
+    #: Why each node that the default engine does not run was turned away.
     reasons: dict[Node, list[str]] = field(default_factory=dict)
     notes: dict[Node, str] = field(default_factory=dict)
     segments: list[EngineSegment] = field(default_factory=list)
@@ -56,9 +58,10 @@ class ChainContext:
 
 
 class Chain:
-    """`whole` is its only segment, for as long as one engine takes the whole graph.
+    """Runs a graph as a sequence of segments, and moves their values between the host and the GPU.
 
-    The chain of a model's main graph is given that segment, which may have run already.
+    For as long as one engine takes the whole graph, `whole` is the only segment. The chain of a model's main
+    graph is given that segment, which may have run already.
     """
 
     def __init__(
@@ -82,10 +85,10 @@ class Chain:
             context.segments.append(self.whole)
             self._resume(self.whole)
         else:
-            self._segments = self._open(self._partition(graph, default, places))
+            self._segments = list(map(self._segment, self._partition(graph, default, places)))
 
     def run(self, inputs: Sequence[Any], call: ModelCall) -> list[Any]:
-        """The outputs may alias the inputs, the stored tensors and each other."""
+        """Gives the graph's outputs, which may alias the inputs, the stored tensors and each other."""
         values = {x: [given] for x, given in zip(self.graph.inputs, inputs, strict=True)}
         pending = deque(self._segments)
         uses = Counter([*self.graph.outputs, *(x for segment in pending for x in segment.graph.inputs)])
@@ -112,6 +115,7 @@ class Chain:
         return [self._copies(values, x)[0] for x in self.graph.outputs]
 
     def split(self, segment: Segment, refusal: TurnedAwayError) -> None:
+        """Replaces a segment that its engine refused by smaller ones, in this call and all later ones."""
         assert isinstance(segment, EngineSegment)
         graph, place = segment.graph, segment.engine
         with self._lock:
@@ -123,30 +127,28 @@ class Chain:
                 pieces = cut_before(graph, place, first)
             else:
                 pieces = self._partition(graph, place, self._turn_away(refusal.reasons))
-            parts, kept = self._open(pieces), TurnedAwayError(refusal.reasons, needs_data=refusal.needs_data)
+            parts = list(map(self._segment, pieces))
+            kept = TurnedAwayError(refusal.reasons, needs_data=refusal.needs_data)  # It has no traceback.
             # One statement, so that no Ctrl-C comes between its stores.
             self._parts[segment], self.context.refusals[segment], self.whole = parts, kept, None
 
     def kernels(self) -> Iterator[PlacedKernel]:
-        return (kernel for segment in self.segments() for kernel in segment.kernels())
-
-    def segments(self) -> Iterator[Segment]:
         pending = deque(self._segments)
         while pending:
             segment = pending.popleft()
             if segment in self._parts:
                 pending.extendleft(reversed(self._parts[segment]))
             else:
-                yield segment
+                yield from segment.kernels()
 
     def _copies(self, values: dict[Value, list[Any]], value: Value) -> list[Any]:
-        """A value where it was made, and after a transfer on the other side too."""
+        """Lists the copies of a value: the one that was made, then any that a transfer made of it."""
         if value not in values:
             values[value] = [np.require(self._stored[value], requirements=["C", "A"])]
         return values[value]
 
     def _operand(self, segment: Segment, copies: list[Any], call: ModelCall) -> Any:
-        """The copy that suits a segment. Integers often set sizes, so they are not sent ahead to the GPU."""
+        """Finds or makes the copy that suits a segment. Integers often set sizes, so none goes to the GPU."""
         first = copies[0]
         if isinstance(segment, HostDriven) or first is None or isinstance(first, list):
             return first
@@ -160,7 +162,7 @@ class Chain:
         return copies[1]
 
     def _partition(self, graph: IRGraph, default: str, places: Mapping[Node, str]) -> list[Piece]:
-        moved = detours(graph, default, places, self.context.chosen)
+        moved = eliminate_transfers(graph, default, places, self.context.chosen)
         for node, place in moved.items():
             self.context.notes[node] = f"stays on {place} with its neighbours, which saves transfers"
         return partition(graph, default, {**places, **moved})
@@ -180,9 +182,6 @@ class Chain:
             return HOST
         return place
 
-    def _open(self, pieces: Sequence[Piece]) -> list[Segment]:
-        return [self._segment(piece) for piece in pieces]
-
     def _segment(self, piece: Piece) -> Segment:
         context, node = self.context, piece.graph.nodes[0]
         if piece.place == HOST or (piece.place == FALLBACK and node.op in HOST_OPS):
@@ -200,14 +199,14 @@ class Chain:
         if not context.store.options.fallback:
             raise UnsupportedError(f"{cause}. fallback=False forbids running it through onnx.reference")
         try:
-            net = SafetyNet(piece.graph)
+            fallback = FallbackSegment(piece.graph)
         except UnsupportedError as error:
             raise UnsupportedError(f"{cause}; and {error}") from None
         if not context.warned:
             context.warned = True
             advice = "It falls back to onnx.reference, which is slow. explain() lists every node that does"
             warnings.warn(printable(f"{cause}. {advice}"), stacklevel=1)
-        return net
+        return fallback
 
     def _engine_segment(self, piece: Piece) -> EngineSegment:
         context, graph = self.context, piece.graph
@@ -232,7 +231,7 @@ class Chain:
 
 
 def _key_of(graph: IRGraph, outline: Outline) -> str:
-    """Tells apart the pieces of one source, in any process."""
+    """A digest that tells a piece from the others of its source, and is the same in every process."""
     values = (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))
     numbers = {value: n for n, value in enumerate(values)}
     nodes = [(sorted(node.sources), [numbers[x] for x in node.operands]) for node in graph.nodes]

@@ -1,29 +1,27 @@
-"""A segment of one node that no engine takes, run by `onnx.reference` if its op is on the allow-list."""
+"""The fallback: runs a node that no engine takes through `onnx.reference`, if its op is allowed there."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from recurro.compiler.segments.segment import ModelCall, PlacedKernel
+from recurro.compiler.segments.segment import HostSegment, ModelCall
 from recurro.compiler.transfers import on_host
-from recurro.engines.engine import KernelReport
 from recurro.errors import UnsupportedError
 from recurro.ir.dtype import Array
 from recurro.ir.graph import IRGraph
 from recurro.ops.composite import describe
 
 
-class SafetyNet:
+class FallbackSegment(HostSegment):
+    """A segment of one node that falls back. Making it raises an UnsupportedError if that is not allowed."""
+
     def __init__(self, graph: IRGraph) -> None:
         from recurro.frontends.onnx.reference import NetNode
 
-        self.graph = graph
-        (self._node,) = graph.nodes
+        super().__init__(graph, "fallback", "fallback", "onnx.reference")
         self._meaning = NetNode(self._node)
-        report = KernelReport("fallback", "fallback", self._node.sources, "onnx.reference")
-        self._kernel = PlacedKernel("fallback", report)
 
     def run(self, inputs: Sequence[Any], call: ModelCall) -> list[Any]:
         operands, start = [on_host(x, call.stream) for x in inputs], time.perf_counter()
@@ -39,11 +37,8 @@ class SafetyNet:
         call.spend(self._kernel, time.perf_counter() - start)
         return outputs
 
-    def kernels(self) -> Iterator[PlacedKernel]:
-        yield self._kernel
-
 
 def _plain(value: Any) -> Array:
-    """In the form that engines read."""
+    """Brings a result of `onnx.reference` into the form that engines read."""
     array = np.require(np.asarray(value), requirements=["C", "A"])
     return array.astype(object) if array.dtype.kind == "U" else array

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from recurro.compiler.segments.segment import ModelCall, PlacedKernel, Segment
+from recurro.compiler.segments.segment import HostSegment, ModelCall, PlacedKernel, Segment
 from recurro.compiler.transfers import on_host
-from recurro.engines.engine import KernelReport
 from recurro.errors import InputError, ModelError
 from recurro.ir.dtype import Array
 from recurro.ir.graph import IRGraph
@@ -22,15 +21,12 @@ from recurro.ops.composite import describe
 _UNREAD = np.array(False)
 
 
-class HostDriven:
+class HostDriven(HostSegment):
     """A segment of one control-flow node, whose regions are segments that the host calls."""
 
     def __init__(self, graph: IRGraph, engine: str, compiled: Callable[[IRGraph], Segment]) -> None:
-        self.graph = graph
-        (self._node,) = graph.nodes
+        super().__init__(graph, engine, "host", "driven from the host")
         self._regions = [compiled(body) for body in self._bodies()]
-        report = KernelReport(f"host_{self._node.op}", "host", self._node.sources, "driven from the host")
-        self._kernel = PlacedKernel(engine, report)
 
     def run(self, inputs: Sequence[Any], call: ModelCall) -> list[Any]:
         given = iter(inputs)
@@ -65,6 +61,11 @@ class HostDriven:
         if not isinstance(array, np.ndarray) or array.size != 1 or array.dtype.kind not in "bi":
             raise self._malformed(f"expected one bool or integer as its {what}")
         return array.item()
+
+    def _length(self, sequences: Sequence[Any]) -> int:
+        if len(lengths := sorted(set(map(len, sequences)))) != 1:
+            raise InputError(f"{describe(self._node)}: expected sequences of one length, got {lengths}")
+        return lengths[0]
 
     def _stack(self, steps: Sequence[Any], call: ModelCall) -> Array:
         arrays = [on_host(step, call.stream) for step in steps]
@@ -134,13 +135,10 @@ class HostScan(HostDriven):
             x = on_host(operand, call.stream)
             axis, direction = self._layout("input", n, x.ndim)
             sequences.append(np.moveaxis(x, axis, 0)[::direction])
-        if len(lengths := sorted(set(map(len, sequences)))) != 1:
-            raise InputError(f"{describe(self._node)}: expected sequences of one length, got {lengths}")
-        yielded = []
-        for time in range(lengths[0]):
-            results = self._call(
-                0, [*carries, *(np.array(x[time], order="C") for x in sequences), *captured], call
-            )
+        length, yielded = self._length(sequences), []
+        for time in range(length):
+            elements = (np.array(x[time], order="C") for x in sequences)
+            results = self._call(0, [*carries, *elements, *captured], call)
             carries = results[:split]
             yielded.append(results[split:])
         if not yielded:
@@ -148,7 +146,7 @@ class HostScan(HostDriven):
             yielded.append(self._call(0, [*carries, *blank, *captured], call)[split:])
         stacks = []
         for n, steps in enumerate(zip(*yielded, strict=True)):
-            stack = self._stack(steps, call)[: lengths[0]]
+            stack = self._stack(steps, call)[:length]
             axis, direction = self._layout("output", n, stack.ndim)
             stacks.append(np.ascontiguousarray(np.moveaxis(stack[::direction], 0, axis)))
         return [*carries, *stacks]
@@ -168,11 +166,9 @@ class HostMap(HostDriven):
     def _drive(self, operands: list[Any], captured: list[Any], call: ModelCall) -> list[Any]:
         if not isinstance(operands[0], list):
             raise self._malformed("expected a sequence as its first input")
-        if len(lengths := sorted({len(x) for x in operands if isinstance(x, list)})) != 1:
-            raise InputError(f"{describe(self._node)}: expected sequences of one length, got {lengths}")
         rows = [
             self._call(0, [*(x[n] if isinstance(x, list) else x for x in operands), *captured], call)
-            for n in range(lengths[0])
+            for n in range(self._length([x for x in operands if isinstance(x, list)]))
         ]
         if any(y is None or isinstance(y, list) for row in rows for y in row):
             raise self._malformed("its body gives something other than a tensor")

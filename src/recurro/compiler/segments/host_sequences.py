@@ -4,15 +4,14 @@ On the host a sequence is a list of arrays, and an optional that holds nothing i
 """
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
-from recurro.compiler.segments.segment import ModelCall, PlacedKernel
+from recurro.compiler.segments.segment import HostSegment, ModelCall
 from recurro.compiler.transfers import on_host
-from recurro.engines.engine import KernelReport
 from recurro.errors import InputError, ModelError, ShapeError
 from recurro.ir.dtype import Array
 from recurro.ir.graph import IRGraph
@@ -28,20 +27,16 @@ _KINDS: Mapping[type, tuple[type, str]] = {
 }
 
 
-class HostOp:
+class HostOp(HostSegment):
     """A segment of one node on sequences or optionals. It changes none of its operands."""
 
     def __init__(self, graph: IRGraph, engine: str) -> None:
-        self.graph = graph
-        (self._node,) = graph.nodes
+        super().__init__(graph, engine, "host", "on the host")
         node, present = self._node, [x is not None for x in self._node.inputs]
         if len(node.outputs) != 1:
             raise ModelError(f"{describe(node)}: expected one output, got {len(node.outputs)}")
         specs = COMPOSITES[node.op].operand_specs(present)
         self._specs = [spec for spec, is_present in zip(specs, present, strict=True) if is_present]
-        self._kernel = PlacedKernel(
-            engine, KernelReport(f"host_{node.op}", "host", node.sources, "on the host")
-        )
 
     def run(self, inputs: Sequence[Any], call: ModelCall) -> list[Any]:
         node, start = self._node, time.perf_counter()
@@ -57,9 +52,6 @@ class HostOp:
             raise fault(f"{describe(node)}: {error}") from None
         call.spend(self._kernel, time.perf_counter() - start)
         return [result]
-
-    def kernels(self) -> Iterator[PlacedKernel]:
-        yield self._kernel
 
 
 def _construct(*tensors: Array) -> list[Array]:

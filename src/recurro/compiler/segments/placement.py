@@ -1,19 +1,26 @@
-"""The placement file, in which a user sends nodes to engines."""
+"""Decides which engine gets a node: by the rules of a user's placement file, and to save transfers."""
 
 import glob
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from recurro.compiler.options import ENGINES, Rule
+from recurro.compiler.variants.partition import HOST, fixed_values
 from recurro.errors import InputError
 from recurro.ir.graph import IRGraph, Node
-from recurro.ops.composite import display_op, is_listed
+from recurro.ops.composite import DEFINED, display_op, is_listed
 
 MAX_FILE_BYTES = 1 << 26
+#: Ops whose arithmetic may outweigh a transfer of their operands. Those with regions count too.
+_HEAVY = frozenset(
+    {"matmul", "gemm", "einsum", "conv", "conv_transpose", "dft", "stft", "rnn", "lstm", "gru", DEFINED}
+    | {"matmul_integer", "conv_integer", "quantized_matmul", "quantized_conv"}
+    | {"fused_gemm", "fused_conv", "fused_matmul", "matmul_n_bits", "packed_attention"}
+)
 
 
 def label(node: Node) -> str:
@@ -23,16 +30,15 @@ def label(node: Node) -> str:
 
 def read_rules(placement: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[Rule, ...]:
     document = _read_json(Path(placement)) if isinstance(placement, str | os.PathLike) else placement
-    if not (
-        isinstance(document, Mapping) and set(document) == {"nodes"} and isinstance(document["nodes"], list)
-    ):
+    nodes = document.get("nodes") if isinstance(document, Mapping) and len(document) == 1 else None
+    if not isinstance(nodes, list):
         example = '{"nodes": [{"op": "LSTM", "name": "encoder/*", "engine": "cpu"}]}'
         raise InputError(f"placement: expected a path or a dict such as {example}, got {document!r:.200}")
-    return tuple(map(_rule, document["nodes"]))
+    return tuple(map(_rule, nodes))
 
 
 def write_rules(nodes: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """The placement that keeps a report's nodes where they are."""
+    """Makes the placement that keeps a report's nodes where they are."""
     rules = dict.fromkeys(
         (glob.escape(n["name"]), n["op"], n["engine"]) for n in nodes if n["engine"] in ENGINES
     )
@@ -40,7 +46,7 @@ def write_rules(nodes: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def chosen_engines(graph: IRGraph, rules: Iterable[Rule]) -> dict[Node, str]:
-    """The engine of each node that a rule matches. The first rule wins; an idle one is refused."""
+    """Gives each node the engine of the first rule that matches it. A rule that matches none is refused."""
     named: dict[str, list[Node]] = {}
     for node in filter(is_listed, graph.walk()):
         named.setdefault(label(node), []).append(node)
@@ -55,6 +61,48 @@ def chosen_engines(graph: IRGraph, rules: Iterable[Rule]) -> dict[Node, str]:
         for node in nodes:
             chosen.setdefault(node, rule.engine)
     return chosen
+
+
+def eliminate_transfers(
+    graph: IRGraph, default: str, places: Mapping[Node, str], pinned: Container[Node]
+) -> dict[Node, str]:
+    """Finds the light work whose data would cross between the host and the GPU, only to go straight back.
+
+    It gives a new engine for each connected group of light nodes whose neighbours all lie on the other side.
+    The graph's own inputs and outputs count as lying on the side of the `default` engine.
+    """
+    fixed, users, outputs = fixed_values(graph.nodes), graph.users(), set(graph.outputs)
+    producers = {value: node for node in graph.nodes for value in node.outputs}
+
+    def is_free(node: Node) -> bool:
+        return not (node in places or node in pinned or node.regions or node.op in _HEAVY)
+
+    def is_across(node: Node | None) -> bool:
+        place = default if node is None else places.get(node, default)
+        return place != HOST and (place == "cuda") != (default == "cuda")
+
+    def neighbours(node: Node) -> list[Node | None]:
+        before = [producers.get(value) for value in node.operands if value not in fixed]
+        after = [user for value in node.outputs for user in users[value]]
+        return [*before, *after, *(None for value in node.outputs if value in outputs)]
+
+    moved: dict[Node, str] = {}
+    seen = set(fixed.values())
+    for start in filter(is_free, graph.nodes):
+        if start in seen:
+            continue
+        group, enclosed = [start], True
+        seen.add(start)
+        for node in group:
+            for neighbour in neighbours(node):
+                if neighbour is None or not is_free(neighbour):
+                    enclosed &= is_across(neighbour)
+                elif neighbour not in seen:
+                    seen.add(neighbour)
+                    group.append(neighbour)
+        if enclosed:
+            moved |= dict.fromkeys(group, "cpu" if default == "cuda" else "cuda")
+    return moved
 
 
 def _read_json(path: Path) -> Any:

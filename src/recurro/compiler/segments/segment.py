@@ -47,6 +47,19 @@ class Segment(Protocol):
         """The kernels of its latest call."""
 
 
+class HostSegment:
+    """The base of the segments in which Python runs a single node. Reports show one as a single kernel."""
+
+    def __init__(self, graph: IRGraph, engine: str, kind: str, note: str) -> None:
+        self.graph = graph
+        (self._node,) = graph.nodes
+        name = f"host_{self._node.op}" if kind == "host" else kind
+        self._kernel = PlacedKernel(engine, KernelReport(name, kind, self._node.sources, note))
+
+    def kernels(self) -> Iterator[PlacedKernel]:
+        yield self._kernel
+
+
 class Outline(NamedTuple):
     """What is known of a segment before its graph is read. `declared` has the model's own inputs."""
 
