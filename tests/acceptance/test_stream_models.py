@@ -60,7 +60,7 @@ def test_a_recording_may_be_cut_anywhere_and_pushed_either_way(case, native_devi
     model, rng = recurro.compile(case.path, device=native_device), np.random.default_rng(1)
     whole = model.stream(case.pairs).push_many({case.input: case.frames[0]}, case.fixed)
     case.assert_close(whole, case.want[0])
-    assert [k["kind"] for k in model.explain().to_dict()["kernels"]].count("loop") == 1
+    assert [k["kind"] for k in model.explain().to_dict()["kernels"]].count("chunks") == 1
 
     stream, start = model.stream(case.pairs), 0
     while start < FRAMES - 1:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from recurro.ir.dims import Dim, Symbol, maximum, minimum, total
 from recurro.lower.scalar import Buffer, Load, Rewriter, Scalar, Slot, Sum, walk
@@ -205,16 +205,19 @@ class Loop:
     """Runs its steps for each value of `counter`, which they use as they use a size.
 
     With a `condition`, a buffer of one bool, it stops before the first pass at which that is false.
-    `reason` says why it is not a recurrence.
+
+    The rest is for reports. Only a recurrence that is not fused has the `kind` "loop". Its `reason` then says
+    why, and `culprits` numbers the source nodes at fault. Any other kind's `reason` says what a pass does.
     """
 
-    kind: ClassVar[str] = "loop"
     counter: Symbol
     condition: Buffer | None
     steps: tuple[Step, ...]
+    kind: Literal["loop", "chunks", "split_k", "each"]
     reason: str
     sources: frozenset[int] = frozenset()
     chunk: Chunk | None = None
+    culprits: frozenset[int] = frozenset()
 
     @property
     def sizes(self) -> tuple[tuple[Symbol, Dim], ...]:

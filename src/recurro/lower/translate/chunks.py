@@ -55,7 +55,7 @@ def chunks(
         *finished(copies.steps, [x.buffer for x in current]),
     )
     reason = f"it takes at most {op.most} rows at a time"
-    block.steps.append(Loop(counter, None, steps, reason, block.sources, chunk))
+    block.steps.append(Loop(counter, None, steps, "chunks", reason, block.sources, chunk))
     return [x.view for x in (*current, *places)]
 
 

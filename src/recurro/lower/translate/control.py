@@ -1,4 +1,4 @@
-"""Translates scans, loops and branches."""
+"""Translates the primitives of control flow, `scan`, `while` and `if`, to steps."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
@@ -12,9 +12,11 @@ from recurro.lower.rewrite.finish import finished
 from recurro.lower.rewrite.fuse import fused
 from recurro.lower.scalar import Apply, Convert, Load, Position, Scalar
 from recurro.lower.translate.block import Block, LoweringOptions, axes_of
-from recurro.lower.translate.step_form import Misfit, State, step_form
+from recurro.lower.translate.step_form import CONVOLUTION, Misfit, State, step_form
 from recurro.lower.views import Region, View, derived, filled
 from recurro.ops import primitives as p
+
+_NESTED = {p.If.name: "it has a branch that the data chooses", p.Sort.name: "it sorts"}
 
 
 class BodyTranslator(Protocol):
@@ -41,11 +43,10 @@ def scan(
     op: p.Scan,
     body: BodyTranslator,
     operands: Sequence[View],
-    updated: Mapping[int, Value],
-    *,
-    nested: bool,
+    graph: IRGraph,
 ) -> list[View]:
-    """One recurrence if the body fits the step form, and else a loop around its kernels."""
+    """Adds one recurrence if the body, whose `graph` this is, fits the step form, and else a loop around its
+    kernels."""
     initial, sequences, invariants, lengths = op.split(operands)
     stacks = [Region.scratch(d, (op.steps, *s)) for d, s in zip(op.yield_dtypes, op.yields, strict=True)]
     if op.steps == 0:
@@ -72,10 +73,11 @@ def scan(
     states = [_state(x) for x in initial]
     kept = [*(state.following.buffer for state in states), *(stack.buffer for stack in stacks)]
     try:
-        if nested:
-            raise Misfit("its body has a loop or a branch of its own")
+        for node in graph.nodes:
+            if node.regions or node.op == p.Sort.name:
+                raise Misfit(_NESTED.get(node.op, "it has a loop of its own"), node.sources)
         if not provably_nonnegative(op.steps - 1):
-            raise Misfit("it may have no steps")
+            raise Misfit("its number of steps may be zero")
         # Over many steps, packing pays. The other habits would add stages.
         habits = LoweringOptions(weights_in_place=block.habits.weights_in_place and op.steps == 1)
         inner = block.inner(row_major=True, habits=habits)
@@ -83,11 +85,16 @@ def scan(
         kernels = fused(inner.steps, kept, eagerly=True)
         block.steps += step_form(block, kernels, states, stacks, counter, op.reverse, lengths)
     except Misfit as misfit:
-        inner, updated = block.inner(), updated if lengths is None else {}
+        inner, updated = block.inner(), updated_in_place(graph, op.carries) if lengths is None else {}
         step(inner, lambda i: _time(counter, op.reverse, i), updated)
         steps = _one_pass(inner, states, updated, stacks)
         _start(block, states)
-        block.steps.append(Loop(counter, None, tuple(steps), str(misfit), block.sources))
+        if states:
+            reason, culprits = _blame(misfit, graph)
+            block.steps.append(Loop(counter, None, steps, "loop", reason, block.sources, culprits=culprits))
+        else:
+            reason = "it takes independent items one at a time"
+            block.steps.append(Loop(counter, None, steps, "each", reason, block.sources))
     return [*(state.current.view for state in states), *(stack.view for stack in stacks)]
 
 
@@ -103,9 +110,9 @@ def while_loop(
             inner.fill(state.following, result)
     steps = _one_pass(inner, states, updated)
     _start(block, states)
-    reason = "the data decides when it ends"
+    reason = "its number of steps is not known until it runs"
     condition = states[0].current.buffer
-    block.steps.append(Loop(block.axis(MAX_SIZE, "t"), condition, tuple(steps), reason, block.sources))
+    block.steps.append(Loop(block.axis(MAX_SIZE, "t"), condition, steps, "loop", reason, block.sources))
     return [state.current.view for state in states]
 
 
@@ -123,6 +130,20 @@ def branch(
         steps.append(tuple(finished(inner.steps, [place.buffer for place in places])))
     block.steps.append(Branch(condition.buffer, steps[0], steps[1], block.sources))
     return [place.view for place in places]
+
+
+def _blame(misfit: Misfit, body: IRGraph) -> tuple[str, frozenset[int]]:
+    """The reason to report, and the source nodes at fault. A kernel does the work of many nodes, so they are
+    narrowed down by their primitives."""
+
+    def suspects(*ops: type[p.Primitive]) -> frozenset[int]:
+        names = {op.name for op in ops}
+        return misfit.sources & {n for node in body.nodes if node.op in names for n in node.sources}
+
+    culprits = suspects(*misfit.ops) or misfit.sources
+    # Once its taps are merged into one axis, a convolution looks like a product that mixes rows.
+    convolutions = culprits & suspects(p.Conv)
+    return (CONVOLUTION, convolutions) if convolutions else (str(misfit), culprits)
 
 
 def _is_cast_load(block: Block, view: View) -> bool:
@@ -152,16 +173,16 @@ def _homes(states: Sequence[State], updated: Mapping[int, Value]) -> dict[Value,
 
 def _one_pass(
     inner: Block, states: Sequence[State], updated: Mapping[int, Value], stacks: Sequence[Region] = ()
-) -> list[Step]:
+) -> tuple[Step, ...]:
     """The body's steps, and then those that make each following state the current one."""
     copies, copied = inner.inner(), [state for n, state in enumerate(states) if n not in updated]
     for state in copied:
         copies.fill(state.current, state.following.view)
     written = [*(state.following for state in copied), *(states[n].current for n in updated), *stacks]
-    return [
+    return (
         *finished(inner.steps, [region.buffer for region in written]),
         *finished(copies.steps, [state.current.buffer for state in copied]),
-    ]
+    )
 
 
 def _time(counter: Symbol, reverse: Sequence[bool], index: Index) -> Dim:

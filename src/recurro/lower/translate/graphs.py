@@ -59,9 +59,7 @@ def _results(
     types = [TensorType(value.dtype, value.shape) for value in node.outputs]
     match op:
         case p.Scan():
-            nested = any(inner.regions or inner.op == p.Sort.name for inner in node.regions[0].nodes)
-            updated = control.updated_in_place(node.regions[0], op.carries)
-            return control.scan(block, op, bodies[0], operands, updated, nested=nested)
+            return control.scan(block, op, bodies[0], operands, node.regions[0])
         case p.Chunks():
             rows = node.regions[0].inputs[op.carries].shape[0]
             places = [homes.get(x) or Region.scratch(x.dtype, x.shape) for x in node.outputs[op.carries :]]

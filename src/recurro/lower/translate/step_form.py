@@ -4,15 +4,17 @@ The body's buffers are row-major. It fits if they can all be read as [group, row
 each kernel stays within the group and row that it computes.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from recurro.ir.dims import Dim, Symbol, product, provably_nonnegative, symbols_of
+from recurro.ir.dims import Dim, Shape, Symbol, product, provably_nonnegative, symbols_of
 from recurro.lower.kernels import Carry, Map, Recurrence, Stage, Step, Store, Write, loaded, relocated, stored
-from recurro.lower.offsets import locate, points, ravel, unravel
-from recurro.lower.rewrite.sums import summed
+from recurro.lower.offsets import locate, points, ravel, step_along, unravel
+from recurro.lower.rewrite.sums import dots_of, summed
 from recurro.lower.scalar import (
     Buffer,
+    Dot,
+    Fold,
     Let,
     Load,
     Read,
@@ -26,10 +28,26 @@ from recurro.lower.scalar import (
 )
 from recurro.lower.translate.block import Block
 from recurro.lower.views import Region, View
+from recurro.ops import primitives as p
+
+CONVOLUTION = "it has a convolution"
+_PRODUCTS = (p.Matmul, p.Conv)
 
 
 class Misfit(Exception):
-    """Why a scan is not in the step form."""
+    """Says why a scan is not in the step form, in words for the author of the cell.
+
+    `sources` numbers the source nodes of the kernel at fault. If only some kinds of primitive can be to
+    blame among those, `ops` has them.
+    """
+
+    def __init__(self, reason: str, sources: frozenset[int] = frozenset(), *ops: type[p.Primitive]) -> None:
+        super().__init__(reason)
+        self.sources, self.ops = sources, ops
+
+
+class _RowsTooWide(Misfit):
+    """The cell might fit if one more axis of its state were counted as rows."""
 
 
 @dataclass(frozen=True)
@@ -55,21 +73,66 @@ def step_form(
     ahead, kernels = _hoisted(body, states, stacks, time)
     if not states:
         return ahead
-    inner = {buffer for kernel in kernels for buffer in stored(kernel)} - {stack.buffer for stack in stacks}
-    inner |= {state.current.buffer for state in states}
-    misfits = []
-    for groups, rows in _splits(states, len(reverse)):
+    inner = {x.buffer: frozenset[int]() for state in states for x in (state.current, state.following)}
+    outer = {*inner, *(stack.buffer for stack in stacks)}
+    inner |= {buffer: k.sources for k in kernels for buffer in stored(k) if buffer not in outer}
+    for kernel in kernels:
+        _check_any_rows(kernel, inner, time)
+    shape = max((state.initial.shape for state in states), key=len)
+    misfits: dict[int, Misfit] = {}
+    for axes, groups, rows in _splits(shape, len(reverse)):
         try:
             frame = _Frame(block, time, block.axis(groups, "g"), block.axis(rows, "r"), inner)
             stages, carries = tuple(map(frame.stage, kernels)), tuple(map(frame.carry, states))
         except Misfit as misfit:
-            misfits.append(misfit)
+            misfits[axes] = misfit.with_traceback(None)
             continue
         sources = block.sources.union(*(k.sources for k in kernels), *(s.initial.sources for s in states))
         directions = reverse * (groups // len(reverse))
         ends = None if lengths is None else frame.per_row(lengths)
         return [*ahead, Recurrence(time, frame.group, frame.row, directions, carries, stages, sources, ends)]
-    raise misfits[0] if misfits else Misfit("it may have no rows")
+    raise _most_telling(misfits, shape)
+
+
+def _check_any_rows(kernel: Map, inner: Container[Buffer], time: Symbol) -> None:
+    """Raises a Misfit for the gathers and products that fit no choice of rows."""
+    scalars = walk(kernel.scalars)
+    gathered = {x.symbol for x in scalars if isinstance(x, Let)}
+    if any(isinstance(x, Load) and x.buffer in inner and gathered & x.symbols for x in scalars):
+        reason = "it reads elements by index (a gather) from a value that depends on the state"
+        raise Misfit(reason, kernel.sources, p.Gather)
+    for dot in dots_of(kernel):
+        if len(dot.axes) > 1 or dot.valid:
+            raise Misfit(CONVOLUTION, kernel.sources, p.Conv)
+        if any(isinstance(x, Load) and x.buffer in inner for x in walk([dot.weight])):
+            fault = "depends on the state"
+        elif time in dot.weight.symbols:
+            fault = "changes from step to step"
+        elif not isinstance(extent(dot.axes[0]), int):
+            fault = "has a depth that changes from call to call"
+        else:
+            continue
+        raise Misfit(f"the right-hand matrix of a product {fault}", kernel.sources, *_PRODUCTS)
+
+
+def _most_telling(misfits: Mapping[int, Misfit], shape: Shape) -> Misfit:
+    """Picks one of the misfits, which are keyed by how many leading axes of the state were taken as rows.
+
+    It takes the widest rows that are not too wide. Narrower ones would cut apart what the cell treats as one
+    vector, and any product would then seem to mix rows.
+    """
+    found, too_wide, remark = Misfit("its state may be empty"), 0, ""
+    for axes, misfit in sorted(misfits.items()):
+        if too_wide and axes == len(shape):
+            break
+        found = misfit
+        if not isinstance(misfit, _RowsTooWide):
+            if len(shape) > 2 and axes:
+                which = "the first axis" if axes == 1 else f"the first {axes} axes"
+                remark = f" (its rows run along {which} of its state {list(shape)})"
+            break
+        too_wide = axes
+    return Misfit(f"{found}{remark}", found.sources, *found.ops)
 
 
 def _hoisted(
@@ -78,8 +141,8 @@ def _hoisted(
     """Parts the kernels that can be done for all times at once from those that need the state."""
     recurrent = {region.buffer for state in states for region in (state.current, state.following)}
     kernels = [kernel for kernel in body if isinstance(kernel, Map) and not kernel.ordered]
-    if len(kernels) < len(body):
-        raise Misfit("its body scatters")
+    for other in (step for step in body if step not in kernels):
+        raise Misfit("it writes elements by index (a scatter)", other.sources, p.Scatter)
     staying: set[Map] = set()
     while joining := [
         k for k in kernels if k not in staying and not recurrent.isdisjoint(loaded(k) + stored(k))
@@ -101,47 +164,53 @@ def _hoisted(
     return ahead, [relocated(kernel, place) for kernel in kernels if kernel in staying]
 
 
-def _splits(states: Sequence[State], directions: int) -> Iterator[tuple[int, Dim]]:
-    """The numbers of groups and rows that the leading axes of a carry offer, the most rows first."""
-    shape = max((state.initial.shape for state in states), key=len)
+def _splits(shape: Shape, directions: int) -> Iterator[tuple[int, int, Dim]]:
+    """The ways to read leading axes of a state as groups and rows, the most rows first. Each is the number
+    of those axes, of groups and of rows."""
     ends = [*reversed(range(len(shape))), len(shape)]
     for end in ends:
         for start in range(end + 1) if directions == 1 else range(1, min(end, 1) + 1):
             groups, rows = product(shape[:start]), product(shape[start:end])
             if isinstance(groups, int) and provably_nonnegative(rows - 1):
-                yield groups, rows
+                yield end, groups, rows
 
 
 class _Frame:
-    """Rewrites a body in terms of one choice of groups and rows."""
+    """Rewrites a body in terms of one choice of groups and rows.
 
-    def __init__(self, block: Block, time: Symbol, group: Symbol, row: Symbol, inner: set[Buffer]) -> None:
+    `inner` has the buffers that become slots. With each come the source nodes that compute it, or none for a
+    state.
+    """
+
+    def __init__(
+        self, block: Block, time: Symbol, group: Symbol, row: Symbol, inner: Mapping[Buffer, frozenset[int]]
+    ) -> None:
         self.group, self.row = group, row
         self._block, self._time = block, time
         self._line = ravel((position(group), position(row)), (extent(group), extent(row)))
-        self._slots: Mapping[Buffer, Slot] = {b: Slot(b.dtype, self._width(b.size)) for b in inner}
+        self._slots = {b: Slot(b.dtype, self._width(b.size, sources)) for b, sources in inner.items()}
 
     def stage(self, kernel: Map) -> Stage:
-        unit, flat = self._unit(points(kernel.axes))
-        rewrite = Rewriter(locate(flat, kernel.axes), self._read)
+        unit, flat = self._unit(points(kernel.axes), kernel.sources)
+
+        def read(scalar: Scalar) -> Scalar:
+            if isinstance(scalar, Load) and scalar.buffer in self._slots:
+                return Read(self._slots[scalar.buffer], self._within(scalar, kernel))
+            return scalar
+
+        rewrite = Rewriter(locate(flat, kernel.axes), read)
         products, stores = summed(
             [store.rewritten(rewrite) for store in kernel.stores], [self._time, self.row]
         )
         for term in products:
-            if len(term.axes) > 1 or term.valid:
-                raise Misfit("its body has a convolution")
-            if not isinstance(extent(term.axes[0]), int):
-                raise Misfit("a product in its body has a depth that changes from call to call")
-            if unit in term.operand.symbols or any(
-                isinstance(x, Read) or not x.symbols.isdisjoint((self._time, self.row))
-                for x in walk(term.weights.values())
-            ):
-                raise Misfit("a product in its body has weights that change with the row or the step")
-        gathered = {x.symbol for x in walk(s.value for s in stores) if isinstance(x, Let)}
-        if any(isinstance(x, Read) and gathered & x.symbols for x in walk(s.value for s in stores)):
-            raise Misfit("its body gathers from the state")
+            if unit in term.operand.symbols:
+                reason = "a product treats several parts of each row, such as heads, as separate vectors"
+                raise _RowsTooWide(reason, kernel.sources, *_PRODUCTS)
+            if any(self.row in weight.symbols for weight in term.weights.values()):
+                reason = "a product has its own matrix for each row, and the number of rows is not fixed"
+                raise Misfit(reason, kernel.sources, *_PRODUCTS)
         writes = (
-            Write(self._slots[s.buffer], self._within(s.buffer, s.offset), s.value)
+            Write(self._slots[s.buffer], self._within(s, kernel), s.value)
             for s in stores
             if s.buffer in self._slots
         )
@@ -149,7 +218,7 @@ class _Frame:
 
     def carry(self, state: State) -> Carry:
         current, following = self._slots[state.current.buffer], self._slots[state.following.buffer]
-        unit, flat = self._unit(state.initial.size)
+        unit, flat = self._unit(state.initial.size, frozenset())
         final = Store(state.current.buffer, flat, Read(current, position(unit)))
         return Carry(current, following, unit, state.initial.at(unravel(flat, state.initial.shape)), (final,))
 
@@ -160,24 +229,29 @@ class _Frame:
             return None
         return view.at(unravel(self._line // share, view.shape))
 
-    def _unit(self, size: Dim) -> tuple[Symbol, Dim]:
-        unit = self._block.axis(self._width(size), "u")
+    def _unit(self, size: Dim, sources: frozenset[int]) -> tuple[Symbol, Dim]:
+        unit = self._block.axis(self._width(size, sources), "u")
         return unit, self._line * extent(unit) + position(unit)
 
-    def _width(self, size: Dim) -> int:
+    def _width(self, size: Dim, sources: frozenset[int]) -> int:
+        """The elements in each row of a value that `sources` compute, or without any, of a state."""
         lines = points((self.group, self.row))
-        width = size // lines
-        if not isinstance(width, int) or width * lines != size:
-            raise Misfit("its body has a value that is not of one fixed width for each row")
+        width, what = size // lines, "a value" if sources else "a state"
+        if width * lines != size:
+            example = "a sum across rows" if sources else "a counter"
+            raise Misfit(f"it has {what} that does not belong to one row, such as {example}", sources)
+        if not isinstance(width, int):
+            reason = f"it has {what} whose size in each row changes from call to call"
+            raise (Misfit if sources else _RowsTooWide)(reason, sources)
         return width
 
-    def _read(self, scalar: Scalar) -> Scalar:
-        if isinstance(scalar, Load) and scalar.buffer in self._slots:
-            return Read(self._slots[scalar.buffer], self._within(scalar.buffer, scalar.offset))
-        return scalar
-
-    def _within(self, buffer: Buffer, offset: Dim) -> Dim:
-        unit = offset - self._line * self._slots[buffer].width
-        if not symbols_of(unit).isdisjoint((self.group, self.row)):
-            raise Misfit("its body mixes rows")
-        return unit
+    def _within(self, access: Load | Store, kernel: Map) -> Dim:
+        """Where an access lies in the row that is being computed."""
+        width = self._slots[access.buffer].width
+        unit = access.offset - self._line * width
+        if symbols_of(unit).isdisjoint((self.group, self.row)):
+            return unit
+        folds = (x for x in walk(kernel.scalars) if isinstance(x, Fold | Dot))
+        if any(abs(step_along(unit, axis)) >= width for fold in folds for axis in fold.axes):
+            raise Misfit("it sums or reduces across rows", kernel.sources, p.Reduce, p.ArgReduce, *_PRODUCTS)
+        raise Misfit("it moves values between rows, or puts another axis before the rows", kernel.sources)

@@ -100,7 +100,7 @@ def winograd(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> 
         convolve(inner, (count.dim,), lambda index: unravel(first_tile.dim + index[0], tiles))
         steps, counter = finished(inner.steps, [whole.buffer]), block.axis(ceil_divide(total, most), "c")
         chunk, reason = Chunk(total, most, first_tile, count, True), f"it takes {most} tiles at a time"
-        block.steps.append(Loop(counter, None, tuple(steps), reason, block.sources, chunk))
+        block.steps.append(Loop(counter, None, tuple(steps), "chunks", reason, block.sources, chunk))
     return whole.part((0, 0, 0, 0), result.shape).view
 
 

@@ -83,7 +83,8 @@ class TileCheck:
         tile, direct = unravel(position(counter), tiles), each.inner()
         self._convolve(direct, tile, lengths, place, whole)
         _when(each, unsafe.at(tile), finished(direct.steps, [whole.buffer]))
-        loop = Loop(counter, None, tuple(each.steps), "it redoes the tiles of high contrast", block.sources)
+        reason = "it redoes the tiles of high contrast"
+        loop = Loop(counter, None, tuple(each.steps), "each", reason, block.sources)
         every = bound_index("f", tiles)
         _when(block, Fold("max", axes_of(every), unsafe.at(every)), [loop])
 

@@ -138,7 +138,7 @@ def test_a_deep_product_with_a_transposed_operand_is_right_for_any_depth(threads
         a, b, c = normal(0, 2, depth, 37), normal(1, 2, depth, 50), normal(2, 50)
         want = b.astype(np.float64).swapaxes(1, 2) @ a + c[:, None]
         assert relative_error(model.run({"a": a, "b": b, "c": c})["y"], want) < 1e-6
-    assert "loop" in kernel_kinds(model)
+    assert "split_k" in kernel_kinds(model)
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -152,7 +152,7 @@ def test_slabs_add_each_term_once_and_keep_nothing_from_the_call_before(rows, un
         a, b = np.rint(4 * normal(0, depth, rows)), np.rint(4 * normal(1, depth, units))
         assert np.isnan(model.run({"a": a * np.nan, "b": b})["y"]).all()
         np.testing.assert_array_equal(model.run({"a": a, "b": b})["y"], a.T @ b)
-    assert "loop" in kernel_kinds(model)
+    assert "split_k" in kernel_kinds(model)
 
 
 @pytest.mark.parametrize(("user", "is_packed"), [("MatMul(g, w)", False), ("Slice(g, five, end, one)", True)])

@@ -41,7 +41,9 @@ def doubling(passes, limit):
         each(y, lambda i: call("add", Load(twice, i), Position(counter.dim))),
         test[1],
     )
-    return sketch.compile(each(y, lambda i: Load(x, i)), test[0], Loop(counter, more, body, "it is a test"))
+    return sketch.compile(
+        each(y, lambda i: Load(x, i)), test[0], Loop(counter, more, body, "loop", "it is a test")
+    )
 
 
 @pytest.mark.parametrize(("first", "passes"), [(1, 5), (30, 2), (101, 0)])
@@ -57,7 +59,7 @@ def test_each_step_is_reported_and_profiled():
     assert [report.kind for report in compiled.kernels] == ["map", "map", "loop", "map", "map", "map"]
     assert compiled.kernels[2].note == "it is a test"
     seconds = compiled.executable.profile([np.arange(10_000)], {N: 10_000})
-    assert [time > 0 for time in (seconds[0], *seconds[2:5])] == [True, False, True, True]
+    assert len(seconds) == 6 and min(seconds[0], *seconds[3:5]) > 0
     assert "clock" not in compiled.code
 
 

@@ -104,7 +104,7 @@ class _Slabs:
         whole, rest = divmod(self._rows, height)
         copying = [self._copying(0, whole, height), *([self._copying(whole, 1, rest)] if rest else [])]
         reason = f"it sums {_SLAB} terms at a time"
-        loop = Loop(self._counter, None, (*copying, self._adding()), reason, sources, self._chunk)
+        loop = Loop(self._counter, None, (*copying, self._adding()), "split_k", reason, sources, self._chunk)
         size = nominal(points((self._tile, self._row)))
         starts = enumerate(range(0, self._rows, size))
         # The last panel has stepped back, and stores only the units that the others lack.
