@@ -216,7 +216,7 @@ def test_explain_needs_a_call_or_shapes():
     report = compiled(shapes={"x": ("N", 3)}).explain()
     engines = [(node["name"], node["op"], node["engine"]) for node in report.to_dict()["nodes"]]
     assert engines == [("add", "Add", "reference"), ("y", "Mul", "reference"), ("same", "Identity", "folded")]
-    assert "Identity" in str(report)
+    assert "Identity" in report.text(full=True)
 
 
 @pytest.mark.gpu

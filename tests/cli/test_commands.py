@@ -168,6 +168,15 @@ def test_profile_times_each_kernel_with_its_nodes(command, device):
     assert "layer" in command("bench", "layer.onnx", "--profile", "--rounds", 1, "--device", device).out
 
 
+def test_profile_accounts_for_the_whole_call_across_segments(command):
+    save_chain("Det")
+    done = command("bench", "chain.onnx", "--profile", "--rounds", 1, "--json")
+    assert done.status == 0 and done.err.count("warning") == 1
+    report = json.loads(done.out)
+    assert report["call_seconds"] > 0 and {x["engine"] for x in report["kernels"]} == {"cpu", "fallback"}
+    assert "a call takes" in command("bench", "chain.onnx", "--profile", "--rounds", 1).out
+
+
 def test_profile_gives_a_cpu_kernel_its_floor_and_the_limit_that_sets_it(command):
     kernels = document(command("bench", "layer.onnx", "--profile", "--json"))["kernels"]
     (recurrence,) = (kernel for kernel in kernels if kernel["kind"] == "recurrence")

@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 from support.float_models import frame, normal
+from support.graphs import parse_model
 
 
 def test_it_calibrates_on_recordings_and_writes_a_model_that_runs(command):
@@ -21,13 +22,26 @@ def test_it_calibrates_on_recordings_and_writes_a_model_that_runs(command):
     assert (report["feeds"], report["states"], report["integer_products"]) == (13, {"h_next": "h"}, 1)
     assert [y["name"] for y in report["outputs"]] == ["out", "h_next"]
     assert 0 < report["outputs"][0]["error"] <= 0.04
+    sizes = [Path(name).stat().st_size for name in ("cell.onnx", "cell.int8.onnx")]
+    assert [report["bytes_before"], report["bytes"]] == sizes
+    speed = report["speed"]
+    assert speed["shapes"] == {"x": [2, 12], "h": [2, 16]} and min(speed["before"], speed["after"]) > 0
     assert command("verify", "cell.int8.onnx").status == 0
 
 
 def test_without_inputs_it_quantizes_the_weights(command):
     done = command("quantize", "layer.onnx", "-o", "small.onnx")
     assert done.status == 0 and "100% of the weights are int8, and 0% are multiplied" in done.out
-    assert Path("small.onnx").stat().st_size < Path("layer.onnx").stat().st_size
+    before, after = (Path(name).stat().st_size for name in ("layer.onnx", "small.onnx"))
+    assert after < before and f"size: {before:,} bytes before, {after:,} bytes after" in done.out
+    assert "us a call before" in done.out and "generated inputs" in done.out
+
+
+def test_a_model_that_refuses_generated_inputs_is_written_but_not_timed(command):
+    text = "g (float[N] x) => (float[1, 4] y) { row = Reshape(x, shape) y = MatMul(row, w) }"
+    onnx.save(parse_model(text, {"shape": np.array([1, 7]), "w": normal(7, 4)}), "net.onnx")
+    report = json.loads(command("quantize", "net.onnx", "--json").out)
+    assert report["speed"] is None and "Reshape" in report["not_timed"] and Path("net.int8.onnx").exists()
 
 
 @pytest.mark.parametrize(

@@ -315,6 +315,7 @@ def test_a_plain_loop_is_logged_once_and_explained_and_ends_with_its_cause(caplo
     assert len(log) == 2 * len(x) and rehearsals() == 1
     assert ["log.append" in x.getMessage() for x in caplog.records if x.name == "recurro"] == [True]
     assert "plain loop" in layer.explain().nodes[0].reasons[0]
+    assert "not fused: cell because it runs as a plain loop" in str(layer.explain())
     assert is_fused(check_cell(cell, x, h, layer=layer))
 
 

@@ -1,7 +1,5 @@
-"""Looks inside a model for the command line: its IR, its time per kernel, and where it goes wrong."""
+"""Looks inside a model for the command line: its IR, how its kernels are joined, and where it goes wrong."""
 
-import statistics
-import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,12 +14,10 @@ from recurro.compiler.pipeline import GRAPH_PASSES, graph_text
 from recurro.compiler.random_keys import Keys
 from recurro.compiler.segments.flow import Flow, flow_of
 from recurro.compiler.segments.placement import label
-from recurro.compiler.segments.report import Explanation
-from recurro.compiler.segments.segment import Spent
 from recurro.compiler.variants.partition import is_stored
 from recurro.engines.reference import ReferenceExecutable
 from recurro.errors import InputError
-from recurro.ir.source import TensorInfo
+from recurro.ir.source import Source, TensorInfo
 from recurro.lower.program import lower
 from recurro.lower.text import describe
 from recurro.ops.composite import display_op
@@ -29,10 +25,14 @@ from recurro.ops.composite import display_op
 _ROUNDING = frozenset(
     {"quantize", "runtime_quantize", "dynamic_quantize", "dynamic_quantized_lstm", "dynamic_quantized_matmul"}
 )
+#: The options that put a whole model on the reference engine.
+ON_REFERENCE: Mapping[str, Any] = {"device": "reference", "precision": None, "placement": ()}
 
 
 @dataclass(frozen=True)
 class Culprit:
+    """The first node whose results differ from the right ones."""
+
     name: str
     op: str
     difference: str
@@ -55,9 +55,12 @@ def device_and_precision(model: Model) -> tuple[str, str | None]:
     return model.core.options.device, "int8" if rounds else model.core.options.precision
 
 
-def on_reference(model: Model) -> Model:
-    options = replace(model.core.options, device="reference", precision=None, placement=(), fallback=True)
-    return Model(ModelCore(model.core.source, options).with_keys(Keys(model.core.keys.entropy)))
+def twin_of(model: Model, source: Source | None = None, **changes: Any) -> Model:
+    """The model, or another `source`, with some options changed. It draws the same random numbers, and takes
+    no code from a plan or the cache."""
+    core = model.core
+    twin = ModelCore(source or core.source, replace(core.options, **changes))
+    return Model(twin.with_keys(Keys(core.keys.entropy)))
 
 
 def flow(model: Model) -> Flow:
@@ -75,40 +78,21 @@ def graphs_after(model: Model, feeds: Mapping[str, Any], passes: Sequence[str]) 
             raise InputError(
                 f"--passes: expected specialise, any of {list(GRAPH_PASSES)}, then lower; got {name!r}"
             )
-    options = replace(
-        model.core.options, device="reference", precision=None, placement=(), passes=tuple(between)
-    )
-    with warnings.catch_warnings(action="ignore"):  # `model` has given them.
-        twin = Model(ModelCore(model.core.source, options))
-        twin.prepare(feeds)
+    twin = twin_of(model, **ON_REFERENCE, passes=tuple(between))
+    twin.prepare(feeds)
     executables = (x for x in twin.core.runner.executables() if isinstance(x, ReferenceExecutable))
     return [describe(lower(x.graph, x.signature)) if lowers else graph_text(x.graph) for x in executables]
 
 
-def profile(model: Model, feeds: Mapping[str, Any], rounds: int) -> tuple[Explanation, list[Spent]]:
-    """The kernels of a call, and for each its work and its median time."""
-    with warnings.catch_warnings(action="ignore"):  # `model` has given them.
-        fresh = ModelCore(model.core.source, model.core.options)  # Saved or cached code has no clocks.
-    runner, inputs = fresh.checked_feeds(feeds, None)
-    runner.profile(inputs)  # The first call compiles, and fills the caches.
-    explanations, samples = zip(*(runner.profile(inputs) for _ in range(rounds)), strict=True)
-    kernels = zip(*samples, strict=False)
-    return explanations[0], [Spent(statistics.median(x.seconds for x in xs), xs[0].work) for xs in kernels]
-
-
 def inner_values(
-    model: Model, feeds: Mapping[str, Any], names: Sequence[str], *, on_reference: bool = False
+    model: Model, feeds: Mapping[str, Any], names: Sequence[str], **changes: Any
 ) -> Mapping[str, Any]:
     """What the model gives with these values of its main graph as its only outputs."""
-    source, options = model.core.source, model.core.options
-    if on_reference:
-        options = replace(options, device="reference", precision=None, placement=())
+    source = model.core.source
     values = {value.name: value for node in source.graph.nodes for value in node.outputs}
     graph = replace(source.graph, outputs=tuple(values[name] for name in names))
     outputs = tuple(TensorInfo(name, np.dtype(object), None) for name in names)
-    with warnings.catch_warnings(action="ignore"):  # `model` has given them.
-        cut = ModelCore(replace(source, graph=graph, outputs=outputs), replace(options, fallback=True))
-        return cut.with_keys(Keys(model.core.keys.entropy)).run(feeds)
+    return twin_of(model, replace(source, graph=graph, outputs=outputs), fallback=True, **changes).run(feeds)
 
 
 def first_differing_node(model: Model, difference: Callable[[Sequence[str]], str | None]) -> Culprit | None:

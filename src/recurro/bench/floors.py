@@ -1,7 +1,6 @@
-"""The least time that a CPU kernel can take on this machine, and the limit that sets it."""
+"""Estimates the least time that a CPU kernel can take on this machine, and the limit that sets it."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from recurro.bench import ceilings
@@ -15,19 +14,14 @@ _LEAST_PROBED = 4 << 10
 
 @dataclass(frozen=True)
 class Floor:
+    """A lower bound on a kernel's time, and in words the limit that sets it."""
+
     seconds: float
     limit: str
 
 
-def floors(works: Sequence[Work | None], threads: int) -> list[Floor | None]:
-    """Each assumes that the kernel's data is in the nearest cache that it fits."""
-    if not any(works):
-        return [None] * len(works)
-    peak = ceilings.fma_rate() * threads
-    return [floor(work, peak, threads) if work else None for work in works]
-
-
 def floor(work: Work, peak: float, threads: int) -> Floor:
+    """`peak` is all the threads' FLOPs a second. Data is taken to be in the nearest cache that it fits."""
     limits = [Floor(work.flops / peak, "arithmetic")]
     for size, times in ((work.bytes_read, 1), (work.bytes_per_step, work.steps)):
         if size and times:

@@ -1,6 +1,7 @@
 """The `recurro` command."""
 
 import faulthandler
+import functools
 import sys
 import warnings
 
@@ -16,8 +17,10 @@ STANDARD_ERROR = 2
 def main(arguments: list[str] | None = None) -> None:
     """Runs one command and exits. Bad input is one message, with no traceback."""
     faulthandler.enable(STANDARD_ERROR)  # If a peer crashes on a model, this names it.
+    # A command may compile a model several times over, and says each thing once.
+    warn = functools.cache(complain)
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+        warnings.showwarning = lambda message, *_, **__: warn(f"warning: {message}")
         try:
             app(arguments, prog_name="recurro")
         except (RecurroError, OSError, MemoryError) as error:

@@ -1,6 +1,5 @@
 """Reads and writes the files of commands: named arrays as .npz, with no pickle either way, and text."""
 
-import json
 import tokenize
 import zipfile
 import zlib
@@ -47,10 +46,6 @@ def write_arrays(path: Path, arrays: Arrays) -> None:
             plain = array.astype(str) if array.dtype.hasobject else array
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, plain, allow_pickle=False)
-
-
-def write_json(path: Path, document: Any) -> None:
-    write_text(path, f"{json.dumps(document, indent=2)}\n")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,7 +1,7 @@
 """The program, and its commands `run`, `verify`, `bench` and `explain`."""
 
 import enum
-import warnings
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,26 +15,12 @@ from recurro.api import inspection
 from recurro.bench.agreement import Arrays, Tolerance, compare, flattened
 from recurro.bench.contest import WrongAnswerError, contest, failure_reason
 from recurro.bench.contestants import enter_onnxruntime, enter_recurro, onnx_peers, onnxruntime_inner_values
-from recurro.bench.floors import floors
+from recurro.bench.profile import profile
 from recurro.cli import reports
-from recurro.cli.archives import check_destination, write_arrays, write_json, write_text
+from recurro.cli.archives import check_destination, write_arrays, write_text
 from recurro.cli.compiling import compile_command
-from recurro.cli.flags import (
-    Device,
-    Fallback,
-    Inputs,
-    Json,
-    ModelPath,
-    Placement,
-    Precision,
-    Shapes,
-    Threads,
-    Trusted,
-    Values,
-    feeding,
-    is_plan,
-    open_model,
-)
+from recurro.cli.flags import Json, ModelFlags, is_plan, refuse, with_model_flags
+from recurro.cli.graphviz import dot_graph
 from recurro.cli.quantizing import quantize_command
 from recurro.cli.terminal import complain
 from recurro.cli.web_page import web_page
@@ -72,18 +58,10 @@ def recurro_command(
 
 
 @app.command()
+@with_model_flags
 def run(
-    path: ModelPath,
-    inputs: Inputs = None,
-    shape: Shapes = None,
-    value: Values = None,
+    flags: ModelFlags,
     seed: Seed = 0,
-    device: Device = None,
-    threads: Threads = None,
-    precision: Precision = None,
-    placement: Placement = None,
-    fallback: Fallback = True,
-    trusted: Trusted = False,
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="FILE.npz", help="Save the outputs.")
     ] = None,
@@ -91,9 +69,9 @@ def run(
 ) -> None:
     """Run a model once, and summarise its outputs."""
     if output:
-        check_destination(output, path, inputs, placement)
-    model = open_model(path, device, threads, precision, placement, fallback, trusted)
-    with feeding(model, inputs, shape, value, seed) as feeds:
+        check_destination(output, flags.path, flags.inputs, flags.placement)
+    model = flags.open()
+    with flags.feeding(model, seed) as feeds:
         outputs = flattened(model.run(feeds.arrays))
     if output:
         write_arrays(output, outputs)
@@ -101,18 +79,10 @@ def run(
 
 
 @app.command()
+@with_model_flags
 def verify(
-    path: ModelPath,
-    inputs: Inputs = None,
-    shape: Shapes = None,
-    value: Values = None,
+    flags: ModelFlags,
     seed: Seed = 0,
-    device: Device = None,
-    threads: Threads = None,
-    precision: Precision = None,
-    placement: Placement = None,
-    fallback: Fallback = True,
-    trusted: Trusted = False,
     against: Annotated[Authority, Option(help="Whose answer is taken as right.")] = Authority.REFERENCE,
     bisect: Annotated[bool, Option("--bisect", help="Name the first node that differs.")] = False,
     atol: Atol = None,
@@ -120,53 +90,44 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Compare an engine's outputs with the reference engine's or ONNX Runtime's."""
-    model = open_model(path, device, threads, precision, placement, fallback, trusted)
-    with feeding(model, inputs, shape, value, seed) as feeds:
+    model = flags.open()
+    with flags.feeding(model, seed) as feeds:
         got = model.run(feeds.arrays)
-        want = _right_answer(against, model, path, feeds.arrays)
+        want = _right_answer(against, model, flags.path, feeds.arrays)
     device, precision = inspection.device_and_precision(model)
     tolerance = Tolerance(atol, rtol, precision)
     differences = compare(got, want, tolerance)
     agrees = all(difference.ok for difference in differences)
-    culprit = _bisect(model, path, feeds.arrays, against, tolerance) if bisect and not agrees else None
+    culprit = _bisect(model, flags.path, feeds.arrays, against, tolerance) if bisect and not agrees else None
     reports.report_verdict(feeds, differences, culprit, device, against, as_json)
     if not agrees:
         raise typer.Exit(FAILED_VERIFICATION)
 
 
 @app.command()
+@with_model_flags
 def bench(
-    path: ModelPath,
-    inputs: Inputs = None,
-    shape: Shapes = None,
-    value: Values = None,
+    flags: ModelFlags,
     seed: Seed = 0,
-    device: Device = None,
     threads: Annotated[int, Option(min=1, help="CPU threads, for every runtime.")] = 1,
-    precision: Precision = None,
-    placement: Placement = None,
-    fallback: Fallback = True,
-    trusted: Trusted = False,
     rounds: Annotated[int, Option(min=1, help="How many turns each runtime gets.")] = ROUNDS,
-    profile: Annotated[bool, Option("--profile", help="Time each kernel, in place of the race.")] = False,
+    by_kernel: Annotated[bool, Option("--profile", help="Time each kernel, in place of the race.")] = False,
     atol: Atol = None,
     rtol: Rtol = None,
     as_json: Json = False,
 ) -> None:
     """Check a model's answer, then race it against the installed peers."""
-    model = open_model(path, device, threads, precision, placement, fallback, trusted)
-    with feeding(model, inputs, shape, value, seed) as feeds:
+    model = flags.open()
+    with flags.feeding(model, seed) as feeds:
         model.prepare(feeds.arrays)
-        if profile:
-            explanation, spent = inspection.profile(model, feeds.arrays, rounds)
-            seconds, least = [x.seconds for x in spent], floors([x.work for x in spent], threads)
-            return reports.report_profile(feeds, explanation, seconds, least, as_json)
-        want = _right_answer(Authority.REFERENCE, model, path, feeds.arrays)
+        if by_kernel:
+            return reports.report_profile(feeds, profile(model, feeds.arrays, rounds), as_json)
+        want = _right_answer(Authority.REFERENCE, model, flags.path, feeds.arrays)
     device, precision = inspection.device_and_precision(model)
     try:
         result = contest(
             enter_recurro(model, feeds.arrays),
-            {} if is_plan(path) else onnx_peers(path, feeds.arrays, threads),
+            {} if is_plan(flags.path) else onnx_peers(flags.path, feeds.arrays, threads),
             lambda got: compare(got, want, Tolerance(atol, rtol, precision)),
             rounds=rounds,
             threads=threads,
@@ -178,17 +139,10 @@ def bench(
 
 
 @app.command()
+@with_model_flags
 def explain(
-    path: ModelPath,
-    inputs: Inputs = None,
-    shape: Shapes = None,
-    value: Values = None,
-    device: Device = None,
-    threads: Threads = None,
-    precision: Precision = None,
-    placement: Placement = None,
-    fallback: Fallback = True,
-    trusted: Trusted = False,
+    flags: ModelFlags,
+    full: Annotated[bool, Option("--all", help="List every kernel and node, even folded ones.")] = False,
     unsupported: Annotated[bool, Option("--unsupported", help="List only the nodes turned away.")] = False,
     save_placement: Annotated[
         Path | None, Option(metavar="FILE.json", help="Write a placement to edit.")
@@ -197,37 +151,43 @@ def explain(
         str | None, Option(metavar="A,B", help="Run only these passes, and print the IR.")
     ] = None,
     output: Annotated[
-        Path | None, Option("-o", "--output", metavar="FILE.html", help="Draw the model, kernel by kernel.")
+        Path | None,
+        Option(
+            "-o", "--output", metavar="FILE", help="A .dot graph for Graphviz, or an .html page with times."
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show the kernels that a model becomes, and where each of its nodes went."""
-    if passes is not None and (unsupported or save_placement or output):
-        raise recurro.InputError(
-            "--passes prints the IR, so it takes no --unsupported, --save-placement or -o"
-        )
+    """Show what a model becomes: its engines, whether its recurrences are fused, and its kernels."""
+    if passes is not None:
+        others = {
+            "--all": full,
+            "--unsupported": unsupported,
+            "--save-placement": save_placement,
+            "-o": output,
+        }
+        refuse("does not go with --passes, which prints the IR", others)
     if save_placement:
-        check_destination(save_placement, path, inputs)
+        check_destination(save_placement, flags.path, flags.inputs)
     if output:
-        if output.suffix.lower() not in (".html", ".htm"):
-            raise recurro.InputError(
-                f"-o writes a web page: expected a name that ends in .html, got {output}"
-            )
-        check_destination(output, path, inputs, placement)
-    model = open_model(path, device, threads, precision, placement, fallback, trusted)
-    with feeding(model, inputs, shape, value, seed=0) as feeds:
+        if output.suffix.lower() not in (".dot", ".html", ".htm"):
+            raise recurro.InputError(f"-o: expected a name that ends in .html or .dot, got {output}")
+        check_destination(output, flags.path, flags.inputs, flags.placement)
+    model = flags.open()
+    with flags.feeding(model) as feeds:
         if passes is not None:
             names = [name.strip() for name in passes.split(",") if name.strip()]
             return reports.report_graphs(feeds, inspection.graphs_after(model, feeds.arrays, names), as_json)
         model.prepare(feeds.arrays)
+        if output and output.suffix.lower() == ".dot":
+            write_text(output, dot_graph(inspection.flow(model)))
+        elif output:
+            timed = profile(model, feeds.arrays, ROUNDS)
+            write_text(output, web_page(flags.path.name, timed, reports.generated_lines(feeds)))
     explanation = model.explain()
     if save_placement:
-        write_json(save_placement, write_rules(explanation.to_dict()["nodes"]))
-    if output:
-        write_text(output, web_page(path.name, explanation, inspection.flow(model)))
-    return reports.report_explanation(
-        feeds, explanation.turned_away() if unsupported else explanation, as_json
-    )
+        write_text(save_placement, json.dumps(write_rules(explanation.to_dict()["nodes"]), indent=2) + "\n")
+    return reports.report_explanation(feeds, explanation, full, unsupported, as_json)
 
 
 app.command("compile")(compile_command)
@@ -236,8 +196,7 @@ app.command("quantize")(quantize_command)
 
 def _right_answer(authority: Authority, model: recurro.Model, path: Path, feeds: Arrays) -> Arrays:
     if authority is Authority.REFERENCE:
-        with warnings.catch_warnings(action="ignore"):  # The model under test has given them.
-            return inspection.on_reference(model).run(feeds)
+        return inspection.twin_of(model, **inspection.ON_REFERENCE, fallback=True).run(feeds)
     if is_plan(path):
         raise recurro.InputError("--against onnxruntime needs the ONNX model, and not a plan")
     with _asking_onnxruntime(path):
@@ -249,7 +208,7 @@ def _bisect(
 ) -> inspection.Culprit | None:
     def difference(names: Sequence[str]) -> str | None:
         if authority is Authority.REFERENCE:
-            want = inspection.inner_values(model, feeds, names, on_reference=True)
+            want = inspection.inner_values(model, feeds, names, **inspection.ON_REFERENCE)
         else:
             with _asking_onnxruntime(path):
                 want = onnxruntime_inner_values(path, feeds, names)

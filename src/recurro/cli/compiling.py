@@ -2,15 +2,18 @@
 
 import enum
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from recurro.cli import flags, reports
+from recurro.api.generating import DEFAULT_SIZE
+from recurro.cli import reports
 from recurro.cli.archives import check_destination
-from recurro.cli.feeds import DEFAULT_SIZE, assignments
+from recurro.cli.feeds import assignments
+from recurro.cli.flags import Json, ModelFlags, States, is_plan, refuse, with_model_flags
 from recurro.errors import InputError
 from recurro.plan.atomic import replacing
 
@@ -20,34 +23,25 @@ class Emit(enum.StrEnum):
     OBJECT = "object"
 
 
+@with_model_flags
 def compile_command(
-    path: flags.ModelPath,
+    flags: ModelFlags,
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="PATH", help="The plan, or the object's folder.")
     ] = None,
     emit: Annotated[
         Emit, Option(help="A plan for Python, or an object file and a header for C.")
     ] = Emit.PLAN,
-    inputs: flags.Inputs = None,
     shape: Annotated[
         list[str] | None, Option(metavar="NAME=T,1,64", help="An input's shape; a name is a free size.")
     ] = None,
-    value: flags.Values = None,
     target: Annotated[str | None, Option(help="x86-64 or aarch64. By default, this machine.")] = None,
     cpu: Annotated[
         str | None, Option(metavar="A,B", help="Such as x86-64-v3. A plan may have several.")
     ] = None,
     name: Annotated[str | None, Option(help="The prefix of an object's files and functions.")] = None,
-    state: Annotated[
-        list[str] | None, Option(metavar="OUT=IN", help="An output that feeds an input. Repeatable.")
-    ] = None,
-    device: flags.Device = None,
-    threads: flags.Threads = None,
-    precision: flags.Precision = None,
-    placement: flags.Placement = None,
-    fallback: flags.Fallback = True,
-    trusted: flags.Trusted = False,
-    as_json: flags.Json = False,
+    state: States = None,
+    as_json: Json = False,
 ) -> None:
     """Write a plan that starts at once, or an object file that needs no Python."""
     from recurro.api import shipping
@@ -56,29 +50,32 @@ def compile_command(
 
     cpus = list(dict.fromkeys(named_target(target, x) for x in ([None] if cpu is None else cpu.split(","))))
     named, sized = _free_sizes(shape or ())
+    path, flags = flags.path, replace(flags, shape=sized)
     if emit is Emit.PLAN:
-        _refuse("is for --emit object", {"--name": name, "--state": state})
+        refuse("is for --emit object", {"--name": name, "--state": state})
         output = output or Path(f"{path.stem}.rcr")
-        check_destination(output, None if path.exists() and flags.is_plan(path) else path, inputs, placement)
-        model = flags.open_model(path, device, threads, precision, placement, fallback, trusted, named)
-        with flags.feeding(model, inputs, sized, value, seed=0) as feeds:
+        check_destination(
+            output, None if path.exists() and is_plan(path) else path, flags.inputs, flags.placement
+        )
+        model = flags.open(named)
+        with flags.feeding(model) as feeds:
             model.prepare(feeds.arrays)
         others = cpus if target or cpu else shipping.saved_cpus(model)
         shipping.save_for(model, output, others)
         return reports.report_plan(feeds, output, [x.cpu for x in others], as_json)
 
     unsuited = {
-        "--device": device not in (None, "cpu"),
-        "--threads": threads not in (None, 1),
-        "--placement": placement,
+        "--device": flags.device not in (None, "cpu"),
+        "--threads": flags.threads not in (None, 1),
+        "--placement": flags.placement,
         "a second --cpu": cpus[1:],
         "a name in --shape": named,
     }
-    _refuse("does not suit an object, which has fixed shapes and runs on one thread of one CPU", unsuited)
+    refuse("does not suit an object, which has fixed shapes and runs on one thread of one CPU", unsuited)
     folder, name = output or Path(), identifier(path.stem) if name is None else name
     with warnings.catch_warnings(action="ignore"):  # They are of how the model would run in Python.
-        model = flags.open_model(path, "reference", None, precision, None, fallback, trusted)
-    with flags.feeding(model, inputs, sized, value, seed=0) as feeds:
+        model = replace(flags, device="reference", threads=None).open()
+    with flags.feeding(model) as feeds:
         if feeds.guessed:
             raise InputError(
                 f"an object has fixed shapes: give --shape for {', '.join(map(repr, feeds.guessed))}"
@@ -86,7 +83,7 @@ def compile_command(
         built = shipping.object_of(
             model,
             feeds.arrays,
-            fixed=assignments("--value", value or ()),
+            fixed=assignments("--value", flags.value or ()),
             made_up=feeds.generated,
             states=named_states(state or (), [info.name for info in model.outputs]),
             target=cpus[0],
@@ -98,11 +95,6 @@ def compile_command(
         code.write(built.object.code)
         header.write(built.header.encode())
     return reports.report_object(feeds, built, files, as_json)
-
-
-def _refuse(reason: str, given: Mapping[str, object]) -> None:
-    for flag in filter(given.get, given):
-        raise InputError(f"{flag} {reason}")
 
 
 def _free_sizes(shapes: Sequence[str]) -> tuple[dict[str, list[int | str]], list[str]]:

@@ -1,22 +1,17 @@
 """Makes a model's feeds from --inputs, --shape and --value, and generates what these leave open."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from recurro.api.generating import Shape, check_size, completed_shapes, generate
 from recurro.bench.agreement import Arrays
 from recurro.errors import InputError
 from recurro.ir.source import TensorInfo
-
-DEFAULT_SIZE = 16
-MAX_GENERATED_ELEMENTS = 2**28
-MAX_RANK = 32
-
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -53,7 +48,7 @@ def make_feeds(
     shapes |= {name: array.shape for name, array in given.items()}
     free = tuple(x.name for x in inputs if not all(isinstance(dim, int) for dim in x.shape or ()))
     guessed = free if shapes.keys().isdisjoint(free) else ()
-    shapes = _complete_shapes(inputs, shapes)
+    shapes = completed_shapes(inputs, shapes)
 
     arrays, generated, rng = {}, {}, np.random.default_rng(seed)
     for name, spec in declared.items():
@@ -62,11 +57,11 @@ def make_feeds(
             continue
         if spec.sequence:
             raise InputError(f"input {name!r} is a sequence, which only Python can feed")
-        _check_size(name, shapes[name])
         if name in values:
+            check_size(name, shapes[name])
             arrays[name] = _fill(name, values[name], shapes[name])
         else:
-            arrays[name], generated[name] = _generate(spec, shapes[name], rng)
+            arrays[name], generated[name] = generate(spec, shapes[name], rng)
     return Feeds(arrays, generated, guessed)
 
 
@@ -101,40 +96,6 @@ def _parse_values(spec: TensorInfo, text: str) -> NDArray[Any]:
         raise InputError(f"--value of {spec.name!r} must be {spec.dtype} values; got {text!r}") from None
 
 
-def _complete_shapes(inputs: Sequence[TensorInfo], known: Mapping[str, Shape]) -> dict[str, Shape]:
-    """A free dim takes its symbol's known size, or else the smallest known size of any free dim.
-
-    Files often leave the batch unnamed in every input, and the batch is most often the smallest.
-    """
-    free_sizes = [
-        (dim, size)
-        for spec in inputs
-        for dim, size in zip(spec.shape or (), known.get(spec.name, ()), strict=False)
-        if not isinstance(dim, int)
-    ]
-    by_symbol: dict[str | None, int] = {dim: size for dim, size in free_sizes if dim is not None}
-    default = min((size for _, size in free_sizes), default=DEFAULT_SIZE)
-    shapes = dict(known)
-    for spec in inputs:
-        if spec.name in known:
-            continue
-        if spec.shape is None:
-            raise InputError(
-                f"input {spec.name!r} declares no rank, so it needs --shape, --value or --inputs"
-            )
-        shapes[spec.name] = tuple(d if isinstance(d, int) else by_symbol.get(d, default) for d in spec.shape)
-    return shapes
-
-
-def _check_size(name: str, shape: Shape) -> None:
-    # NumPy also refuses an empty array whose other dims are huge, hence the max.
-    if len(shape) > MAX_RANK or math.prod(max(size, 1) for size in shape) > MAX_GENERATED_ELEMENTS:
-        raise InputError(
-            f"input {name!r} of shape {list(shape)} is too large to generate: "
-            f"the limits are {MAX_RANK} dims and {MAX_GENERATED_ELEMENTS:,} elements"
-        )
-
-
 def _in_dtype(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """An .npz file keeps a dtype that is not NumPy's own, such as bfloat16, only as raw bytes. People save
     float64 and int64 without meaning to, since those are NumPy's defaults."""
@@ -165,12 +126,3 @@ def _fill(name: str, values: NDArray[Any], shape: Shape) -> NDArray[Any]:
     if values.size != math.prod(shape):
         raise InputError(f"--value gives {values.size} values for {name!r}, whose shape is {list(shape)}")
     return values.reshape(shape)
-
-
-def _generate(spec: TensorInfo, shape: Shape, rng: np.random.Generator) -> tuple[NDArray[Any], str]:
-    """States are random too, since a zero state hides mistakes in the recurrent weights."""
-    if spec.dtype.kind == "O":
-        raise InputError(f"input {spec.name!r} holds text, so it needs --value or --inputs")
-    if spec.dtype.kind in "iub":
-        return np.ones(shape, spec.dtype), "all ones"  # valid as a length, an index and a count
-    return np.asarray(rng.uniform(-1, 1, shape)).astype(spec.dtype), "uniform in [-1, 1]"

@@ -34,9 +34,7 @@ def quantize_command(
         ),
     ] = None,
     value: flags.Values = None,
-    state: Annotated[
-        list[str] | None, Option(metavar="OUT=IN", help="An output that feeds an input. Repeatable.")
-    ] = None,
+    state: flags.States = None,
     context: Annotated[
         list[str] | None, Option(metavar="NAME=64", help="How much of each frame goes before the next.")
     ] = None,
@@ -48,7 +46,10 @@ def quantize_command(
     threads: flags.Threads = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Write an int8 ONNX model, and report its error. Without --inputs, only the weights are quantized."""
+    """Write an int8 ONNX model, and report its error, size and speed.
+
+    Without --inputs, only the weights are quantized.
+    """
     from recurro.frontends.onnx import import_model
     from recurro.frontends.onnx.files import load, serialized
     from recurro.quantization.quantizer import quantized
@@ -64,16 +65,16 @@ def quantize_command(
     pairs = named_states(state, [y.name for y in source.outputs]) if state else None
     counts = {name: _count(name, text) for name, text in assignments("--context", context or ()).items()}
     result, report = quantized(
-        model, recordings, precision, max_error, weights_only, pairs, counts or None, threads
+        model, recordings, precision, max_error, weights_only, pairs, counts or None, threads, timed=True
     )
     if (data := serialized(result)) is None:
         raise InputError(f"cannot write {output}: the model is still over protobuf's limit of 2 GiB")
     with replacing(output) as file:
         file.write(data)
     if as_json:
-        say_json({"file": str(output), "bytes": len(data), **report.to_dict()})
+        say_json({"file": str(output), **report.to_dict()})
     else:
-        say(f"{report}\n\nwrote {output}: {len(data):,} bytes")
+        say(f"{report}\n\nwrote {output}")
 
 
 def _recording(file: Path, inputs: Sequence[TensorInfo], values: Sequence[str]) -> list[Arrays]:

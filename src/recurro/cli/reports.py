@@ -11,16 +11,18 @@ from numpy.typing import NDArray
 from recurro.api.inspection import Culprit
 from recurro.bench.agreement import Arrays, Difference
 from recurro.bench.contest import OWN, Outcome
-from recurro.bench.floors import Floor
+from recurro.bench.profile import Profile, TimedKernel
 from recurro.cli.feeds import Feeds
-from recurro.cli.terminal import array_type, json_number, say, say_json, say_table
-from recurro.compiler.segments.report import Explanation, shortened
+from recurro.cli.terminal import array_type, say, say_json
+from recurro.compiler.segments.report import Explanation
 from recurro.printable import printable
+from recurro.tables import counted, shortened, table, wrapped
 
 if TYPE_CHECKING:
     from recurro.compiler.export.ahead_of_time import ObjectAndHeader
 
 REASON_WIDTH = 300
+TIMING_HEADER = ["median, us", "share", "floor, us", "limit"]
 STATISTICS: dict[str, Callable[[NDArray[Any]], Any]] = {"min": np.min, "max": np.max, "mean": np.mean}
 
 
@@ -33,19 +35,12 @@ def generated_lines(feeds: Feeds) -> list[str]:
 
 def report_outputs(feeds: Feeds, outputs: Arrays, as_json: bool) -> None:
     statistics = {name: _statistics(array) for name, array in outputs.items()}
-    if as_json:
-        entries = [
-            _array_entry(name, array) | {key: json_number(value) for key, value in statistics[name].items()}
-            for name, array in outputs.items()
-        ]
-        _say_document(feeds, {"outputs": entries})
-        return
+    entries = [_array_entry(name, array) | statistics[name] for name, array in outputs.items()]
     rows = [
         [name, array_type(array), *("-" if v is None else f"{v:.6g}" for v in statistics[name].values())]
         for name, array in outputs.items()
     ]
-    _say_generated(feeds)
-    say_table(["output", "type", *STATISTICS], rows)
+    _report(feeds, as_json, {"outputs": entries}, table(["output", "type", *STATISTICS], rows))
 
 
 def report_verdict(
@@ -57,144 +52,126 @@ def report_verdict(
     as_json: bool,
 ) -> None:
     ok = all(difference.ok for difference in differences)
-    if as_json:
-        entries = [
-            {"name": d.name, "ok": d.ok, "error": json_number(d.error), "limit": json_number(d.limit)}
-            | {"mismatch": d.mismatch}
-            for d in differences
-        ]
-        verdict = {"ok": ok, "device": device, "against": against, "outputs": entries}
-        _say_document(feeds, verdict | {"first_node": culprit and asdict(culprit)})
-        return
+    document = {"ok": ok, "device": device, "against": against, "first_node": culprit and asdict(culprit)}
+    document["outputs"] = [asdict(d) | {"ok": d.ok} for d in differences]
     rows = [
         [d.name, "-", "-", d.mismatch]
         if d.mismatch
         else [d.name, f"{d.error:.2g}", f"{d.limit:.2g}", "ok" if d.ok else "too far"]
         for d in differences
     ]
-    _say_generated(feeds)
-    say_table(["output", "difference", "limit", "verdict"], rows)
-    say(f"{device} agrees with {against}" if ok else f"FAILED: {device} differs from {against}")
+    lines = [f"{device} agrees with {against}" if ok else f"FAILED: {device} differs from {against}"]
     if culprit:
-        say(
+        lines.append(
             f"the first node that differs is {culprit.name!r} ({printable(culprit.op)}): {culprit.difference}"
         )
+    _report(feeds, as_json, document, table(["output", "difference", "limit", "verdict"], rows), *lines)
 
 
 def report_race(feeds: Feeds, result: Outcome, device: str, threads: int, as_json: bool) -> None:
-    race = result.race
-    if as_json:
-        entries = [
-            {"name": name, "median_seconds": race.median(name), "best_seconds": min(samples)}
-            | {"error": result.errors[name], "speedup": race.speedup(OWN, over=name)}
-            for name, samples in race.samples.items()
-        ]
-        document = {"device": device, "threads": threads, "rounds": len(race.samples[OWN])}
-        verdict = {"fastest_peer": result.fastest_peer, "speedup": result.speedup}
-        _say_document(feeds, document | {"contestants": entries, "left_out": result.left_out} | verdict)
-        return
-    rows = [
-        [
-            f"{name} ({device if name == OWN else 'cpu'})",
-            f"{race.median(name) * 1e6:,.2f}",
-            f"{min(samples) * 1e6:,.2f}",
-            f"{result.errors[name]:.2g}",
-        ]
-        for name, samples in race.samples.items()
-    ]
-    _say_generated(feeds)
-    say_table(["runtime", "median, us", "best, us", "difference"], rows)
-    for name, reason in result.left_out.items():
-        say(f"{name} is left out: {printable(reason[:REASON_WIDTH])}")
+    race, entries, rows = result.race, [], []
+    for name, samples in race.samples.items():
+        median, best, error = race.median(name), min(samples), result.errors[name]
+        entry = {"name": name, "median_seconds": median, "best_seconds": best, "error": error}
+        entries.append(entry | {"speedup": race.speedup(OWN, over=name)})
+        rows.append([f"{name} ({device if name == OWN else 'cpu'})", _us(median), _us(best), f"{error:.2g}"])
+    document = {
+        "device": device,
+        "threads": threads,
+        "rounds": len(race.samples[OWN]),
+        "contestants": entries,
+    }
+    document |= {"left_out": result.left_out, "fastest_peer": result.fastest_peer, "speedup": result.speedup}
+    lines = [f"{name} is left out: {printable(why[:REASON_WIDTH])}" for name, why in result.left_out.items()]
     if result.fastest_peer:
-        say(f"{OWN} is {result.speedup:.2f}x as fast as {result.fastest_peer}, on {threads} thread(s)")
+        on = counted(threads, "thread")
+        lines.append(f"{OWN} is {result.speedup:.2f}x as fast as {result.fastest_peer}, on {on}")
+    _report(
+        feeds, as_json, document, table(["runtime", "median, us", "best, us", "difference"], rows), *lines
+    )
 
 
-def report_explanation(feeds: Feeds, explanation: Explanation, as_json: bool) -> None:
-    if as_json:
-        _say_document(feeds, explanation.to_dict())
-        return
-    _say_generated(feeds)
-    say(str(explanation) if explanation.nodes else "no node was turned away")
+def report_explanation(
+    feeds: Feeds, explanation: Explanation, full: bool, unsupported: bool, as_json: bool
+) -> None:
+    shown = explanation.turned_away() if unsupported else explanation
+    text = "no node was turned away" if unsupported and not shown.nodes else shown.text(full)
+    _report(feeds, as_json, shown.to_dict(), text)
 
 
 def report_graphs(feeds: Feeds, graphs: Sequence[str], as_json: bool) -> None:
-    if as_json:
-        _say_document(feeds, {"graphs": graphs})
-    else:
-        say("\n".join(graphs).rstrip())
+    _report(feeds, as_json, {"graphs": graphs}, "\n".join(graphs).rstrip())
 
 
-def report_profile(
-    feeds: Feeds,
-    explanation: Explanation,
-    seconds: Sequence[float],
-    floors: Sequence[Floor | None],
-    as_json: bool,
-) -> None:
-    timed = sorted(zip(explanation.kernels, seconds, floors, strict=True), key=lambda entry: -entry[1])
-    if as_json:
-        kernels = [
-            asdict(kernel)
-            | {"seconds": time, "floor_seconds": floor and floor.seconds, "limit": floor and floor.limit}
-            for kernel, time, floor in timed
-        ]
-        _say_document(feeds, {"kernels": kernels})
-        return
-    whole = sum(seconds)
-    rows = [
-        [
-            *(kernel.name, kernel.engine, f"{time * 1e6:,.2f}", f"{time / (whole or 1):.1%}"),
-            *((f"{floor.seconds * 1e6:,.2f}", floor.limit) if floor and time else ("", "")),
-            shortened(kernel.nodes),
-        ]
-        for kernel, time, floor in timed
-    ]
-    _say_generated(feeds)
-    say_table(["kernel", "engine", "median, us", "share", "floor, us", "limit", "nodes"], rows)
-    least = sum(floor.seconds for _, time, floor in timed if floor and time)
-    say(
-        f"{len(rows)} kernels take {whole * 1e6:,.2f} us"
-        + f"; the floors add up to {least * 1e6:,.2f}" * (least > 0)
+def report_profile(feeds: Feeds, profile: Profile, as_json: bool) -> None:
+    entries, rows = [], []
+    for timed in sorted(profile.kernels, key=lambda x: -x.seconds):
+        kernel, floor = timed.kernel, timed.floor
+        least = {"floor_seconds": floor and floor.seconds, "limit": floor and floor.limit}
+        entries.append(asdict(kernel) | {"seconds": timed.seconds} | least)
+        rows.append([kernel.name, kernel.engine, *timing_cells(timed, profile), shortened(kernel.nodes, 34)])
+    document = {"call_seconds": profile.call_seconds, "kernels": entries}
+    kernels = table(["kernel", "engine", *TIMING_HEADER, "nodes"], rows)
+    _report(feeds, as_json, document, kernels, wrapped(profile_totals(profile)))
+
+
+def timing_cells(timed: TimedKernel, profile: Profile) -> list[str]:
+    """The cells under `TIMING_HEADER`. The share is of the whole call."""
+    floor = [_us(timed.floor.seconds), timed.floor.limit] if timed.floor else ["", ""]
+    return [_us(timed.seconds), f"{timed.seconds / profile.call_seconds:.1%}", *floor]
+
+
+def profile_totals(profile: Profile) -> str:
+    """A sentence that accounts for the whole time of a call."""
+    rest, floors = (
+        profile.call_seconds - profile.kernel_seconds,
+        [x.floor for x in profile.kernels if x.floor],
+    )
+    return (
+        f"a call takes {_us(profile.call_seconds)} us; timed one by one, the kernels take "
+        + f"{_us(profile.kernel_seconds)}, which "
+        + (f"leaves {_us(rest)} for Python and copies" if rest >= 0 else f"is {_us(-rest)} more")
+        + f"; the floors add up to {_us(sum(x.seconds for x in floors))}" * bool(floors)
     )
 
 
 def report_plan(feeds: Feeds, path: Path, cpus: Sequence[str], as_json: bool) -> None:
     size = path.stat().st_size
-    if as_json:
-        _say_document(feeds, {"plan": str(path), "bytes": size, "cpus": list(cpus)})
-        return
-    _say_generated(feeds)
-    say(f"wrote {printable(str(path))}: {size:,} bytes, for {', '.join(cpus) or 'this machine'}")
+    text = f"wrote {printable(str(path))}: {size:,} bytes, for {', '.join(cpus) or 'this machine'}"
+    _report(feeds, as_json, {"plan": str(path), "bytes": size, "cpus": list(cpus)}, text)
 
 
 def report_object(feeds: Feeds, built: "ObjectAndHeader", files: Sequence[Path], as_json: bool) -> None:
     sizes = built.object
     rom, ram = sizes.rom_bytes, sizes.state_bytes + sizes.scratch_bytes
-    if as_json:
-        document = {"object": str(files[0]), "header": str(files[1]), "machine": built.machine}
-        memory = {name: getattr(sizes, name) for name in ("weight_bytes", "state_bytes", "scratch_bytes")}
-        _say_document(feeds, {**document, "fixed": built.fixed, "rom_bytes": rom, "ram_bytes": ram, **memory})
-        return
-    _say_generated(feeds)
-    say(f"wrote {' and '.join(printable(str(file)) for file in files)}, for {built.machine}")
-    say(built.declaration)
-    if built.fixed:
-        say(f"fixed in the code: {', '.join(map(repr, built.fixed))}")
-    say(f"ROM: {rom:,} bytes, of which {sizes.weight_bytes:,} are weights")
-    say(f"RAM: {ram:,} bytes: {sizes.state_bytes:,} of state and {sizes.scratch_bytes:,} of scratch")
-
-
-def _say_generated(feeds: Feeds) -> None:
-    if feeds.generated:
-        say("\n".join([*generated_lines(feeds), ""]))
-
-
-def _say_document(feeds: Feeds, document: Mapping[str, Any]) -> None:
-    inputs = [
-        _array_entry(n, array) | {"generated": n in feeds.generated} for n, array in feeds.arrays.items()
+    document = {"object": str(files[0]), "header": str(files[1]), "machine": built.machine}
+    memory = {name: getattr(sizes, name) for name in ("weight_bytes", "state_bytes", "scratch_bytes")}
+    lines = [
+        f"wrote {' and '.join(printable(str(file)) for file in files)}, for {built.machine}",
+        built.declaration,
+        *[f"fixed in the code: {', '.join(map(repr, built.fixed))}"] * bool(built.fixed),
+        f"ROM: {rom:,} bytes, of which {sizes.weight_bytes:,} are weights",
+        f"RAM: {ram:,} bytes: {sizes.state_bytes:,} of state and {sizes.scratch_bytes:,} of scratch",
     ]
-    say_json({"inputs": inputs, **document})
+    _report(
+        feeds,
+        as_json,
+        {**document, "fixed": built.fixed, "rom_bytes": rom, "ram_bytes": ram, **memory},
+        *lines,
+    )
+
+
+def _report(feeds: Feeds, as_json: bool, document: Mapping[str, Any], *lines: str) -> None:
+    """Prints the `document` or the `lines`. Either way it says which inputs were generated."""
+    if as_json:
+        inputs = [_array_entry(n, x) | {"generated": n in feeds.generated} for n, x in feeds.arrays.items()]
+        say_json({"inputs": inputs, **document})
+    else:
+        say("\n".join([*lines, *[""] * bool(feeds.generated), *map(wrapped, generated_lines(feeds))]))
+
+
+def _us(seconds: float) -> str:
+    return f"{seconds * 1e6:,.2f}"
 
 
 def _array_entry(name: str, array: NDArray[Any]) -> dict[str, Any]:

@@ -3,12 +3,12 @@
 import json
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from numpy.typing import NDArray
 
-from recurro.printable import printable_lines, table
+from recurro.printable import printable_lines
 
 
 def say(text: str) -> None:
@@ -19,17 +19,17 @@ def complain(text: str) -> None:
     print(printable_lines(text), file=sys.stderr)
 
 
-def say_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    print(table(header, rows))
-
-
 def say_json(document: Mapping[str, Any]) -> None:
-    print(json.dumps(document, indent=2, allow_nan=False))
+    print(json.dumps(_finite(document), indent=2, allow_nan=False))
 
 
-def json_number(value: float | None) -> float | None:
+def _finite(value: Any) -> Any:
     """JSON has no NaN and no infinity, so they become null."""
-    return value if value is not None and math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {key: _finite(x) for key, x in value.items()}
+    if isinstance(value, list):
+        return [_finite(x) for x in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def array_type(array: NDArray[Any]) -> str:

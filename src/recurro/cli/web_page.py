@@ -1,64 +1,56 @@
-"""The page that `explain -o` writes. It is one file, with no script, and loads nothing."""
+"""Writes the page of kernels for `explain -o FILE.html`. It has no script, and loads nothing."""
 
-from collections.abc import Iterable, Sequence
+import html
 
-from recurro.cli.drawing import drawing, escaped
-from recurro.compiler.segments.flow import Flow
-from recurro.compiler.segments.report import Explanation, shortened
+from recurro.bench.profile import Profile, TimedKernel
+from recurro.cli.graphviz import COLOURS
+from recurro.cli.reports import TIMING_HEADER, profile_totals, timing_cells
+from recurro.printable import printable
+from recurro.tables import shortened
 
-#: Of a group's engines, the last here gives its colour.
-_COLOURS = {
-    "folded": "#eeeeee",
-    "cpu": "#c4e4f7",
-    "cuda": "#b3e2d5",
-    "reference": "#f8eea0",
-    "fallback": "#f2bf99",
-}
 _STYLE = """
 body { font: 14px system-ui, sans-serif; color: #111; background: #fff; margin: 2em }
-svg text { font: 12px monospace; white-space: pre }
-svg .heading { font-weight: bold }
-rect { fill: #fff; stroke: #555 }
-.recurrence rect { stroke-width: 3 }
-.edge { fill: none; stroke: #777; marker-end: url(#tip) }
-.edge:hover { stroke: #d00; stroke-width: 2.5 }
-span { padding: 2px 8px }
-table { border-collapse: collapse }
-th, td { text-align: left; vertical-align: top; padding: 2px 8px; border-bottom: 1px solid #ccc }
-""" + "".join(
-    f".{x} {{ background: {colour} }} .{x} rect {{ fill: {colour} }}\n" for x, colour in _COLOURS.items()
-)
+li { margin: 2px 0 }
+table { border-collapse: collapse; width: 100% }
+th { position: sticky; top: 0; background: #fff }
+th, td { text-align: left; vertical-align: top; padding: 3px 8px; border-bottom: 1px solid #ddd }
+td { white-space: nowrap }
+td:last-child { white-space: normal; overflow-wrap: anywhere; width: 40% }
+:is(th, td):is(:nth-child(4), :nth-child(5), :nth-child(6)) { text-align: right }
+.recurrence td:first-child, .loop td:first-child { font-weight: bold }
+small { display: block; color: #555 }
+""" + "".join(f".{engine} td:nth-child(2) {{ background: {colour} }}\n" for engine, colour in COLOURS.items())
 
 
-def web_page(title: str, explanation: Explanation, flow: Flow) -> str:
-    engines = [node.engine for node in explanation.nodes]
-    legend = (f'<span class="{x}">{x}: {engines.count(x)}</span>' for x in _COLOURS if x in engines)
-    kernels = ([x.name, x.engine, x.kind, shortened(x.nodes), x.note] for x in explanation.kernels)
-    nodes = (
-        [x.name, x.engine, x.op, ", ".join(x.kernels), "; ".join(x.reasons) or x.note]
-        for x in explanation.nodes
-    )
+def web_page(title: str, profile: Profile, inputs: list[str]) -> str:
+    """`inputs` has a line on each input that was generated."""
+    facts = [*profile.explanation.summary(full=True), profile_totals(profile), *inputs]
+    header = ["kernel", "engine", "shape", *TIMING_HEADER, "", "nodes and schedule"]
+    longest = max((x.seconds for x in profile.kernels), default=0)
     return "\n".join(
         [
             '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">',
-            f"<title>{escaped(title)}</title>\n<style>{_STYLE}</style>\n<h1>{escaped(title)}</h1>",
-            f"<p>Nodes by engine: {' '.join(legend)}</p>",
-            "<p>A box holds the nodes that end in one kernel, and a thick border marks a fused recurrence. "
-            "Folded nodes left no work, and are only in the table.</p>",
-            drawing(flow),
-            "<h2>Kernels</h2>",
-            _table(["kernel", "engine", "kind", "nodes", "note"], kernels),
-            "<h2>Nodes</h2>",
-            _table(["node", "engine", "op", "kernels", "reasons"], nodes),
-            "</html>\n",
+            f"<title>{_escaped(title)}</title>\n<style>{_STYLE}</style>\n<h1>{_escaped(title)}</h1>",
+            f"<ul>{''.join(f'<li>{_escaped(fact)}</li>' for fact in facts)}</ul>",
+            "<p>The kernels are in the order in which they run. A floor is the least time that this CPU "
+            "could take, and the limit is what sets it. A full bar is the slowest kernel's time.</p>",
+            f"<table>\n<tr>{''.join(f'<th>{cell}</th>' for cell in header)}</tr>",
+            *(_row(timed, profile, longest) for timed in profile.kernels),
+            "</table>\n</html>\n",
         ]
     )
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """The second cell of a row is its engine."""
-    lines = [f"<tr>{''.join(f'<th>{cell}</th>' for cell in header)}</tr>"]
-    for name, engine, *others in (map(escaped, row) for row in rows):
-        cells = "".join(f"<td>{cell}</td>" for cell in others)
-        lines.append(f'<tr><td>{name}</td><td class="{engine}">{engine}</td>{cells}</tr>')
-    return "\n".join(["<table>", *lines, "</table>"])
+def _row(timed: TimedKernel, profile: Profile, longest: float) -> str:
+    kernel = timed.kernel
+    cells = [*map(_escaped, [kernel.name, kernel.engine, kernel.shape, *timing_cells(timed, profile)])]
+    cells.append(f'<meter value="{timed.seconds / (longest or 1):.3f}"></meter>')
+    nodes, first = _escaped(", ".join(kernel.nodes)), _escaped(shortened(kernel.nodes))
+    nodes = nodes if nodes == first else f"<details><summary>{first}</summary>{nodes}</details>"
+    cells.append(f"{nodes}<small>{_escaped(kernel.note)}</small>")
+    classes = _escaped(f"{kernel.engine} {kernel.kind}")
+    return f'<tr class="{classes}">{"".join(f"<td>{cell}</td>" for cell in cells)}</tr>'
+
+
+def _escaped(text: str) -> str:
+    return html.escape(printable(text))

@@ -1,4 +1,4 @@
-"""What the compiler asks of an engine."""
+"""The interface between the compiler and an engine, which turns a graph of primitives into runnable code."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -15,12 +15,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class KernelReport:
-    """`sources` numbers the source nodes whose work it does. `note` says in words how it was scheduled."""
+    """What an engine tells of one kernel, or of a loop or a branch around kernels."""
 
     name: str
     kind: str
+    #: The numbers of the source nodes whose work it does.
     sources: frozenset[int]
+    #: How it was scheduled, in words.
     note: str = ""
+    #: The sizes that it runs over, in words.
+    shape: str = ""
+    #: If it is a recurrence that does not run as one kernel, why not, and the source nodes at fault.
+    obstacle: str = ""
+    culprits: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,14 @@ class Calibration:
                     outputs.setdefault(name, []).extend(y if isinstance(y, list) else [y] * (y is not None))
         return outputs
 
+    def first_call(self, model: Model) -> Feeds:
+        """The first feed as `run` takes it, with the states and contexts that it leaves."""
+        first = self.recordings[0]
+        stream = model.stream(self.pairs, initial=first.initial, context=self._context)
+        stream.push(frame := first.feeds[0])
+        held = stream.state
+        return frame | held | {x: np.concatenate([held[x], frame[x]], -1) for x in self._context or ()}
+
     def sample(self, recordings: int, frames: int) -> "Calibration":
         """At most so many recordings, evenly spread, with about so many frames in all."""
         chosen = self.recordings[:: -(-len(self.recordings) // recordings)]

@@ -1,17 +1,18 @@
-"""`recurro.quantize`: checks its arguments, and starts the job."""
+"""Holds `recurro.quantize`, which checks its arguments, runs the job and measures what it gained."""
 
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 import onnx
 
 from recurro.api.arrays import require_flag
-from recurro.errors import InputError, taking_memory
+from recurro.errors import InputError, RecurroError, taking_memory
 from recurro.frontends.onnx import import_model
-from recurro.frontends.onnx.files import load
+from recurro.frontends.onnx.files import load, serialized
 from recurro.passes.specialise import check_declared
 from recurro.quantization import DEFAULT_MAX_ERROR
 from recurro.quantization.calibration import calibration_of
@@ -19,6 +20,7 @@ from recurro.quantization.job import QuantizeJob
 from recurro.quantization.preparing import prepared
 from recurro.quantization.report import Report
 from recurro.quantization.running import model_of
+from recurro.quantization.speed import speed_of
 
 Feeds = Mapping[str, Any]
 
@@ -41,11 +43,12 @@ def quantize(
     `calibration` holds feeds, or lists of feeds that are one recording each. The state of a stream model is
     carried from feed to feed; `state` and `context` are those of `Model.stream`. The layers that cost most
     accuracy stay in float, so that on these feeds no output's relative RMS error is above `max_error`.
-    With no `calibration`, or with `weights_only`, activations stay in float. `verbose` prints the report.
+    With no `calibration`, or with `weights_only`, activations stay in float. `verbose` prints the report,
+    for which it also times the model before and after.
     """
     require_flag("verbose", verbose)
     result, report = quantized(
-        model, calibration, precision, max_error, weights_only, state, context, threads
+        model, calibration, precision, max_error, weights_only, state, context, threads, timed=verbose
     )
     if verbose:
         print(report)
@@ -61,7 +64,9 @@ def quantized(
     state: Mapping[str, str] | None,
     context: Mapping[str, int] | None,
     threads: int | None,
+    timed: bool,
 ) -> tuple[onnx.ModelProto, Report]:
+    """What `quantize` returns, and its report."""
     if precision != "int8":
         raise InputError(
             f"precision: expected 'int8', got {precision!r:.80}; fp16 and bf16 are chosen when compiling"
@@ -75,7 +80,21 @@ def quantized(
     check_declared(source := import_model(original))
     judge = model_of(source, threads=threads)
     calibration = None if feeds is None else calibration_of(judge, feeds, state, context)
-    # Warnings of the safety net would be given again for each model that is tried.
+    # Warnings of the fallback would be given again for each model that is tried.
     with warnings.catch_warnings(action="ignore"):
         job = QuantizeJob(prepared(original), float(max_error), threads)
-        return job.without_data() if calibration is None else job.calibrated(judge, calibration, weights_only)
+        result, report = (
+            job.without_data() if calibration is None else job.calibrated(judge, calibration, weights_only)
+        )
+        report = replace(report, bytes_before=_size(original), bytes=_size(result))
+        try:
+            if timed and report.layers:
+                after = model_of(import_model(result), threads=threads)
+                report = replace(report, speed=speed_of(judge, after, calibration))
+        except RecurroError as error:
+            report = replace(report, not_timed=str(error))
+    return result, report
+
+
+def _size(model: onnx.ModelProto) -> int | None:
+    return len(data) if (data := serialized(model)) else None

@@ -24,6 +24,10 @@ ARENA_SLACK = 2 * ARENA_ALIGNMENT
 MAX_THREADS = 256
 #: Words that different threads write lie this far apart. Processors fetch cache lines in pairs.
 LINE = 128
+#: A timed program has one more output, a table whose rows are two int64s: a sum of nanoseconds, and the
+#: number of laps in it. The first row holds only the clock's latest reading, the second has laps in which
+#: nothing was done, and the rest are the steps'.
+LATEST_READING, IDLE, FIRST_STEP = range(3)
 
 
 class Context(ctypes.Structure):

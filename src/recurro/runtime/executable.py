@@ -69,7 +69,7 @@ class Executable(Protocol):
         """As `run`, with every array given and on the engine's device. Its scratch memory is `workspace`."""
 
     def profile(self, inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[float]:
-        """Runs once as `run` does, and gives the seconds that each of its reported kernels took."""
+        """The seconds that each of its reported kernels takes in a call like `run`. It may make several."""
 
     def synchronize(self) -> None:
         """Waits for work that `run` left in flight, and raises any fault that it found."""

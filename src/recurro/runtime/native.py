@@ -21,6 +21,8 @@ from recurro.runtime.threads import Team, available_threads
 from recurro.runtime.weights import WeightStore
 
 _METH_FASTCALL = 0x80
+#: A profile repeats a call for about this long, but at most so many times.
+_PROFILED_SECONDS, _MOST_PROFILED_CALLS = 2e-3, 32
 _METHODS = ("try_run", "run", "run_in", "run_at")
 #: Places in NumPy's table of C functions, which is part of its ABI.
 _NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182}
@@ -113,7 +115,7 @@ class NativeLoader:
 
 
 class NativeExecutable:
-    """`timed` makes the same program with a last output, in which it counts the nanoseconds of each of its
+    """`timed` makes the same program with a last output, in which it counts the time of each of its
     `steps`. Saved code has none."""
 
     def __init__(
@@ -158,11 +160,23 @@ class NativeExecutable:
         self._run_at(workspace, openmp, *[sizes[symbol] for symbol in self._symbols], *ports)
 
     def profile(self, inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[float]:
-        """A loop or a branch gets none of the time of the steps inside it."""
-        outputs = self._outputs(sizes, [None] * len(self.signature.outputs))
-        nanoseconds = np.zeros(self._steps, np.int64)
-        self._run_timed(self._dims(sizes), *inputs, *outputs, nanoseconds)
-        return [int(count) * 1e-9 for count in nanoseconds]
+        """A short call is repeated, so that the caches and the branch predictors are as warm as in a run of
+        calls. What the clock itself costs is taken off each lap. A loop gets none of its steps' time."""
+        arguments = self._dims(sizes), *inputs, *self._outputs(sizes, [None] * len(self.signature.outputs))
+
+        def seconds_per_call(calls: int) -> Array:
+            table = np.zeros((abi.FIRST_STEP + self._steps, 2), np.int64)
+            for _ in range(calls):
+                self._run_timed(*arguments, table)
+            nanoseconds, laps = table.T
+            net: Array = np.maximum(nanoseconds - laps * nanoseconds[abi.IDLE] / laps[abi.IDLE], 0)
+            return net[abi.FIRST_STEP :] * 1e-9 / calls
+
+        seconds = seconds_per_call(1)
+        if calls := int(_PROFILED_SECONDS / max(seconds.sum(), _PROFILED_SECONDS / _MOST_PROFILED_CALLS)):
+            seconds_per_call(calls)
+            seconds = seconds_per_call(calls)
+        return list(map(float, seconds))
 
     def synchronize(self) -> None:
         """Nothing is left in flight."""

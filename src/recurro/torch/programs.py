@@ -6,14 +6,12 @@ import functools
 import weakref
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from recurro.compiler.options import Options
-from recurro.compiler.segments.report import Explanation, explain
-from recurro.compiler.segments.segment import PlacedKernel
+from recurro.compiler.segments.report import Explanation, explain_passes
 from recurro.compiler.store.code_store import CodeStore
 from recurro.compiler.variants.jobs import Shapes
 from recurro.compiler.variants.passes import Differentiation
@@ -95,12 +93,8 @@ class LayerProgram:
 
     def explain(self) -> Explanation:
         assert self.latest is not None
-        kernels = [
-            PlacedKernel(self.latest.device.type, replace(kernel, name=f"{kind}:{kernel.name}"))
-            for kind, job in self.latest.jobs.items()
-            for kernel in job.kernels
-        ]
-        return explain(self.source.graph, kernels, {}, {})
+        passes = ((kind, job.kernels) for kind, job in self.latest.jobs.items())
+        return explain_passes(self.source.graph, self.latest.device.type, passes)
 
     def _trainable(self, inputs: Tensors, wrt: tuple[int, ...]) -> Trainable:
         key = _, device, threads = wrt, inputs[0].device, _threads(inputs)

@@ -10,7 +10,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.rnn import PackedSequence
 
 from recurro.api.arrays import require_flag
-from recurro.compiler.segments.report import Explanation, NodeEntry
+from recurro.compiler.segments.report import Explanation, NodeEntry, RecurrenceEntry
 from recurro.errors import InputError, out_of_range
 from recurro.frontends.torch.effects.routes import Interrupted
 from recurro.frontends.torch.exported import record_checked, taken_back
@@ -98,7 +98,8 @@ class Recurrent(torch.nn.Module):
         """The kernels of the latest call's passes, and where each op of the cell went."""
         if self._traces.obstacle is not None:
             reason = f"it runs as a plain loop because of {self._traces.obstacle}"
-            return Explanation([NodeEntry("cell", "Recurrent", "torch", [], [reason], "")], [])
+            node = NodeEntry("cell", "Recurrent", "torch", [], [reason], "")
+            return Explanation([node], [], [RecurrenceEntry("cell", "", False, reason, [])])
         program = self._traces.entries[0].program if self._traces.entries else None
         if program is None or program.latest is None:
             raise InputError("there is nothing to explain yet: call the layer first")

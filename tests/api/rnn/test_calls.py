@@ -47,7 +47,7 @@ def test_explain_shows_the_fused_cell_and_its_tiles():
     fused = [kernel for kernel in report.kernels if kernel.kind == "recurrence"]
     assert [kernel.name.partition(":")[0] for kernel in fused] == ["inference", "forward", "backward"]
     assert all(kernel.nodes == ["l0"] and "tiles of" in kernel.note for kernel in fused)
-    assert "recurrence" in str(report)
+    assert "recurrences: 3 of 3 fused: l0" in str(report)
 
 
 def test_weights_are_reordered_once_and_not_in_each_call(native_device):

@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 from recurro.api.arrays import stream_handle
 from recurro.api.graph.binding import Binder
 from recurro.api.graph.staging import Staging
+from recurro.compiler.segments.report import Explanation, explain
+from recurro.compiler.segments.segment import PlacedKernel
 from recurro.compiler.variants.strided import GraphVariants, shapes_for
 from recurro.engines.engine import KernelReport
 from recurro.engines.schedule import Schedule
@@ -53,6 +55,11 @@ class BuiltGraph:
     def kernels(self) -> tuple[KernelReport, ...]:
         """Each has a `name`, a `kind`, and a `note` on how it is scheduled."""
         return self._first.kernels
+
+    def explain(self) -> Explanation:
+        """The report on those kernels, as `Model.explain` gives it."""
+        kernels = [PlacedKernel(self._variants.store.engines.default, x) for x in self.kernels]
+        return explain(self._translation.source.graph, kernels, {}, {})
 
     @taking_memory
     def execute(self, buffers: Mapping[int, Any], workspace: Any = None, stream: Any = None) -> None:

@@ -14,7 +14,6 @@ from recurro.compiler.store.code_store import CodeStore
 from recurro.compiler.variants.jobs import Job, Shapes, types_of
 from recurro.compiler.variants.passes import Differentiation, PassKind
 from recurro.compiler.variants.training import Trainable
-from recurro.engines.engine import KernelReport
 from recurro.errors import InputError
 from recurro.frontends.layers import LayerConfig, layer_source
 from recurro.ir.dtype import DType
@@ -42,15 +41,13 @@ class LayerPasses:
 
         self._trainables = {(a, b): trainable(a, b) for a in (False, True) for b in (False, True)}
         self.gpu = self._trainables[False, False].gpu
+        #: The layers are numbered alike in the source graphs of all the passes.
+        self.graph = self._trainables[False, False].source.graph
 
     def job(self, kind: PassKind, steps: int, batch: int, has_lengths: bool) -> Job:
         """For row-major arrays."""
         trainable = self._trainables[kind != "inference", has_lengths]
         return trainable.job(kind, self._shapes(trainable, steps, batch))
-
-    def layers_of(self, kernel: KernelReport) -> list[str]:
-        nodes = self._trainables[False, False].source.graph.nodes
-        return [node.name for node in nodes if node.name and node.sources <= kernel.sources]
 
     def kept_types(self, steps: int, batch: int, has_lengths: bool) -> list[TensorType]:
         trainable = self._trainables[True, has_lengths]

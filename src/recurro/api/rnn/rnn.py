@@ -16,7 +16,7 @@ from recurro.api.rnn.packed import PackedWeights
 from recurro.api.rnn.passes import LayerPasses
 from recurro.api.rnn.workspace import size_for
 from recurro.compiler.devices import check_device
-from recurro.compiler.segments.report import Explanation, KernelEntry
+from recurro.compiler.segments.report import Explanation, explain_passes
 from recurro.compiler.variants.passes import PassKind
 from recurro.errors import InputError, UnsupportedError
 from recurro.ir.dims import MAX_SIZE
@@ -134,13 +134,9 @@ class RNN:
     def explain(self, steps: int, batch: int, *, lengths: bool = False) -> Explanation:
         """The kernels of each pass, and how they are scheduled. It compiles them."""
         require_flag("lengths", lengths)
-        engine, passes = self.device.partition(":")[0], _passes(self)
-        entries = [
-            KernelEntry(f"{kind}: {x.name}", engine, x.kind, passes.layers_of(x), x.note)
-            for kind in self._kinds
-            for x in passes.job(kind, *_sizes(steps, batch), lengths).kernels
-        ]
-        return Explanation([], entries)
+        passes = _passes(self)
+        kernels = ((kind, passes.job(kind, *_sizes(steps, batch), lengths).kernels) for kind in self._kinds)
+        return explain_passes(passes.graph, self.device.partition(":")[0], kernels)
 
     def to_json(self) -> str:
         return json.dumps(vars(self))

@@ -9,6 +9,7 @@ from recurro.engines.cuda.long_folds import map_jobs
 from recurro.engines.cuda.recurrence.jobs import wave_jobs
 from recurro.engines.cuda.recurrence.waves import Wave, in_waves
 from recurro.engines.engine import KernelReport
+from recurro.engines.reporting import report_of
 from recurro.ir.dims import Dim, Symbol, substitute
 from recurro.ir.dtype import DType
 from recurro.lower.arena import plan_arena
@@ -27,6 +28,9 @@ from recurro.runtime.cuda.commands import (
     Pipeline,
     Repeat,
 )
+
+_STEPWISE = "kernels for each step"
+_STEPWISE_REASON = f"the schedule launches {_STEPWISE}, at least for some batch sizes; see the kernel's note"
 
 
 def list_launches(
@@ -95,7 +99,8 @@ class LaunchLister:
         return commands
 
     def _report(self, step: Step, note: str) -> None:
-        self.reports.append(KernelReport(f"{step.kind}_{len(self.reports)}", step.kind, step.sources, note))
+        obstacle = _STEPWISE_REASON if _STEPWISE in note else ""
+        self.reports.append(report_of(step, f"{step.kind}_{len(self.reports)}", note, obstacle))
 
     def _jobs(self, kernel: Kernel | Wave) -> list[Job]:
         if isinstance(kernel, Map):
@@ -153,7 +158,7 @@ def _note(jobs: Iterable[Job], kernel: int) -> str:
             case Alternatives(_, choices):
                 return ", or ".join(filter(None, (_note(choice, kernel) for _, choice in choices)))
             case Repeated(_, inner):
-                return f"kernels for each step ({_note(inner, kernel) or 'maps'})"
+                return f"{_STEPWISE} ({_note(inner, kernel) or 'maps'})"
             case Chunked(_, _, lanes, text):
                 own = _note((inner for n, lane in lanes if n == kernel for inner in lane), kernel)
                 return f"{own}; {text}" if text else own

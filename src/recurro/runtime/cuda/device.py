@@ -165,12 +165,16 @@ class Device(DriverContext):
         call(driver.cuStreamWaitEvent, stream, mark.event, 0)
 
     def time(self, enqueue: Callable[[int], None], stream: int) -> float:
-        """Does what `enqueue` puts on a stream, as a graph that waits for no Python. Returns the seconds."""
-        events = (call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DEFAULT) for _ in range(2))
-        start, end = (Owned(self, event, driver.cuEventDestroy) for event in events)
+        """Does what `enqueue` puts on a stream, as a graph that waits for no Python. Returns the seconds.
+
+        An event takes about as long as a small kernel, so the gap between two more is taken off.
+        """
+        events = (call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DEFAULT) for _ in range(3))
+        idle, start, end = (Owned(self, event, driver.cuEventDestroy) for event in events)
 
         def between_events(recorded: int) -> None:
             in_graph = int(driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
+            call(driver.cuEventRecordWithFlags, idle.handle, recorded, in_graph)
             call(driver.cuEventRecordWithFlags, start.handle, recorded, in_graph)
             enqueue(recorded)
             call(driver.cuEventRecordWithFlags, end.handle, recorded, in_graph)
@@ -178,7 +182,10 @@ class Device(DriverContext):
         launch = self.record(between_events)
         launch(stream)
         self.wait(stream)
-        return float(call(driver.cuEventElapsedTime, start.handle, end.handle)) / 1e3
+        gap, lap = (
+            call(driver.cuEventElapsedTime, a.handle, b.handle) for a, b in ((idle, start), (start, end))
+        )
+        return max(float(lap - gap), 0) / 1e3
 
     def is_capturing(self, stream: int) -> bool:
         none = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE

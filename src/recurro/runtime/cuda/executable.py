@@ -32,7 +32,6 @@ from recurro.runtime.interrupts import Lock
 #: A recorded call keeps its memory. Past this size the launches that it would save hardly matter.
 _REPLAY_BYTES = 64 << 20
 _REPLAYS = 4
-_PROFILE_ROUNDS = 5
 #: A graph is tied to addresses, and those of a stream's frames seldom recur. So where a graph saves this many
 #: launches for each array, small ones pass through the arena.
 _LAUNCHES_PER_COPY, _STAGED_BYTES = 4, 1 << 20
@@ -133,12 +132,11 @@ class CudaExecutable:
         self._late_faults.raise_any()
 
     def profile(self, inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[float]:
-        """The median seconds of each kernel, with the few microseconds that it takes to start one."""
-        rounds = [[0.0] * self._launches.kernels for _ in range(_PROFILE_ROUNDS)]
+        """Each kernel runs alone, though in a real call independent ones overlap."""
+        seconds = [0.0] * self._launches.kernels
         with self._device.current():
-            for seconds in rounds:
-                self._run(inputs, sizes, [None] * len(self.signature.outputs), LEGACY_STREAM, False, seconds)
-        return [float(median) for median in np.median(rounds, axis=0)]
+            self._run(inputs, sizes, [None] * len(self.signature.outputs), LEGACY_STREAM, False, seconds)
+        return seconds
 
     def _load(self, commands: Sequence[Launch], cubins: Mapping[str, bytes]) -> dict[str, Function]:
         geometries = {launch.function: launch.geometry for launch in commands}

@@ -3,15 +3,16 @@
 import numpy as np
 
 import recurro
-from recurro.api.inspection import profile
+from recurro.api.inspection import twin_of
 from support.graphs import parse_model
 from support.layers import Layer
 
 
 def works(source, *calls):
-    model = recurro.compile(source, threads=1)
+    model = twin_of(recurro.compile(source, threads=1))
     for feeds in calls:
-        _, spent = profile(model, feeds, rounds=1)
+        runner, inputs = model.core.checked_feeds(feeds, None)
+        _, spent = runner.profile(inputs)
     return [x.work for x in spent]
 
 

@@ -174,7 +174,7 @@ def test_a_large_batch_of_a_layer_that_does_not_fit_the_chip_has_kernels_for_eac
     model, few = recurro.compile(layer.model(), device="cuda"), layer.feeds(steps=6, batch=3)
     many = model.run({"X": np.tile(few["X"], (1, 70, 1))})
     assert_outputs_match(many, {name: np.tile(y, (70, 1)) for name, y in layer.expected(few).items()})
-    assert "kernels for each step" in str(model.explain())
+    assert "kernels for each step" in model.explain().recurrences[0].reason
 
 
 @pytest.mark.parametrize("shift", [0, 4])

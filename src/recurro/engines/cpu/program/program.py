@@ -19,6 +19,7 @@ from recurro.engines.cpu.program.steps import SharedLoop, StepsEmitter, offsets
 from recurro.engines.cpu.recurrence.emit import emit_recurrence, emit_wavefront
 from recurro.engines.cpu.recurrence.wavefronts import Wavefront, wavefronts
 from recurro.engines.engine import KernelReport
+from recurro.engines.reporting import report_of
 from recurro.ir.dims import Symbol, maximum, total
 from recurro.ir.dtype import Array, DType
 from recurro.ir.signature import Signature
@@ -73,7 +74,7 @@ class ProgramEmitter:
         )
 
     def text(self, timed: bool = False) -> str:
-        """If `timed`, `run` adds each step's nanoseconds to an int64 array that follows the outputs."""
+        """If `timed`, `run` times its steps, in a table that follows the outputs."""
         module = self.module(timed, exported=True)
         module.define("arena_bytes", self._write_arena_bytes(module), exported=True)
         module.define("match", write_match(module, self.signature), exported=True)
@@ -102,7 +103,7 @@ class ProgramEmitter:
             )
         else:
             self.calls[step], note = [], "it runs with the layer above it, which is given its time"
-        return KernelReport(f"{step.kind}{number}", step.kind, step.sources, note)
+        return report_of(step, f"{step.kind}{number}", note)
 
     def _write_kernel(
         self, kernel: Kernel, emit: Emitter | None = None, *, has_denormals: bool = False

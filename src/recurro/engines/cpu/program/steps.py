@@ -15,7 +15,7 @@ from recurro.ir.dims import Dim, Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Branch, Kernel, Loop, Step
 from recurro.lower.scalar import Buffer, extent
-from recurro.runtime.abi import LINE, Context
+from recurro.runtime.abi import FIRST_STEP, IDLE, LATEST_READING, LINE, Context
 
 if TYPE_CHECKING:
     from recurro.engines.cpu.program.program import ProgramEmitter
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 _PARAMETERS = 5
 #: LLVM's time grows with the square of a function's length, so a longer list is called in parts.
 _MOST_STEPS = 256
+#: A timed program first reads the clock this many times with nothing between, to learn what that costs.
+_IDLE_LAPS = 8
+#: Stands for the number of a thread that takes chunks.
+_THREAD = Symbol("thread", 0)
 
 
 class SharedLoop(NamedTuple):
@@ -35,13 +39,18 @@ class SharedLoop(NamedTuple):
 
 
 class _Caller:
-    """Writes calls of kernels into a function that has `run`'s parameters, and leaves it at a fault."""
+    """Writes calls of kernels into a function that has `run`'s parameters, and leaves it at a fault.
+
+    If `timed`, the calling thread reads the clock once after each step, and adds the lap to the table that
+    `runtime/abi.py` describes.
+    """
 
     #: Starts the names of its parts.
     _name: str
 
-    def __init__(self, source: ProgramEmitter, module: Module) -> None:
+    def __init__(self, source: ProgramEmitter, module: Module, timed: bool) -> None:
         self._source = source
+        self._rows = {step: n for n, step in enumerate(source.steps, FIRST_STEP)} if timed else {}
         self._places = {x: n for table in (source.constants, source.faults) for n, x in enumerate(table)}
         self._longest = max((len(x.arguments) for calls in source.calls.values() for x in calls), default=0)
         self._open(module)
@@ -88,6 +97,18 @@ class _Caller:
                 self._branch(step)
             else:
                 self._calls(step)
+            if self._rows:
+                self._lap(self._rows[step])
+
+    def _lap(self, row: int) -> None:
+        code, signature = self.code, self._source.signature
+        with code.when(code.value(self._counters.get(_THREAD, 0)).equals(0)):
+            table = code.field(self._io, 8 * (len(signature.inputs) + len(signature.outputs)), None)
+            now, latest = code.now(), code.at(table, 2 * LATEST_READING, DType.I64)
+            for column, added in enumerate([now - code.load(latest, DType.I64), code.constant(1)]):
+                total = code.at(table, 2 * row + column, DType.I64)
+                code.store(code.load(total, DType.I64) + added, total)
+            code.store(now, latest)
 
     def _branch(self, branch: Branch) -> None:
         then, otherwise = (lambda: self._steps(branch.then)), (lambda: self._steps(branch.otherwise))
@@ -158,21 +179,22 @@ class _Caller:
 
 
 class StepsEmitter(_Caller):
-    """Writes the function that `run` calls. If `timed`, kernels run one after another, and are timed."""
+    """Writes the function that `run` calls."""
 
     _name = "steps"
 
     def __init__(self, source: ProgramEmitter, module: Module, timed: bool) -> None:
-        super().__init__(source, module)
-        self._numbers = {step: n for n, step in enumerate(source.steps)} if timed else None
+        super().__init__(source, module, timed)
+        for row in [LATEST_READING, *[IDLE] * _IDLE_LAPS] * timed:
+            self._lap(row)
         self._steps(source.program.steps)
 
     def _loop(self, loop: Loop) -> None:
-        if self._numbers is not None or (shared := self._source.shared_loops.get(loop)) is None:
+        if (shared := self._source.shared_loops.get(loop)) is None:
             return super()._loop(loop)
         code, sharing, in_turn = self.code, shared.sharing, super()._loop
         threads, name = code.value(self._index(sharing.threads)), f"chunks{self._source.steps.index(loop)}"
-        task = code.module.define(name, _write_task(self._source, code.module, loop, shared))
+        task = code.module.define(name, _write_task(self._source, code.module, loop, timed=bool(self._rows)))
 
         def together() -> None:
             job = code.stack(DType.U8, 2 * LINE, LINE)
@@ -184,16 +206,6 @@ class StepsEmitter(_Caller):
 
         code.either(threads >= sharing.least_threads, together, lambda: in_turn(loop))
         return None
-
-    def _calls(self, kernel: Kernel) -> None:
-        if self._numbers is None:
-            return super()._calls(kernel)
-        code, signature = self.code, self._source.signature
-        start = code.now()
-        super()._calls(kernel)
-        totals = code.field(self._io, 8 * (len(signature.inputs) + len(signature.outputs)), None)
-        total = code.at(totals, self._numbers[kernel], DType.I64)
-        return code.store(code.now() - start + code.load(total, DType.I64), total)
 
     def _start(self, call: KernelCall) -> None:
         if call.threads == 1:
@@ -219,11 +231,13 @@ class _ChunksEmitter(_Caller):
 
     _name = "take"
 
-    def __init__(self, source: ProgramEmitter, module: Module, loop: Loop, shared: SharedLoop) -> None:
-        super().__init__(source, module)
-        code, chunk = self.code, loop.chunk
+    def __init__(self, source: ProgramEmitter, module: Module, loop: Loop, timed: bool) -> None:
+        super().__init__(source, module, timed)
+        code, chunk, shared = self.code, loop.chunk, source.shared_loops[loop]
         assert chunk is not None
         thread, untaken, status = (code.parameter(type) for type in (INDEX, POINTER, POINTER))
+        if timed:
+            self._counters[_THREAD] = thread
         *starts, size = offsets(code, [source.arena.bins[n] for n in shared.bins], self._sizes)
         copies = {n: self._end + (thread - 1) * size + x for n, x in zip(shared.bins, starts, strict=True)}
         for buffer, n in source.arena.bin_of.items():
@@ -240,14 +254,14 @@ class _ChunksEmitter(_Caller):
                 code.call_void(self._service(Context.poll.offset), self._context)
 
 
-def _write_task(source: ProgramEmitter, module: Module, loop: Loop, shared: SharedLoop) -> Writer:
+def _write_task(source: ProgramEmitter, module: Module, loop: Loop, timed: bool) -> Writer:
     """Only the calling thread may poll, so each other has a context of its own, and hands over its fault."""
     code, idle = Writer(module), Writer(module)
     idle.parameter(POINTER)
     job, thread, _ = (code.parameter(type) for type in (POINTER, INDEX, INDEX))
     context, *others = (code.field(job, 8 * n, None) for n in range(_PARAMETERS))
     number, status = source.steps.index(loop), code.at(context, Context.status.offset)
-    take = code.address_of(module.define(f"take{number}", _ChunksEmitter(source, module, loop, shared).code))
+    take = code.address_of(module.define(f"take{number}", _ChunksEmitter(source, module, loop, timed).code))
 
     own = code.stack(DType.U8, ctypes.sizeof(Context), 16)
     code.store(code.constant(0), code.at(own, Context.status.offset))

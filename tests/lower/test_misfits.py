@@ -1,0 +1,63 @@
+"""A scan that is not fused says what in its cell stands in the way, and at which node."""
+
+import numpy as np
+import pytest
+
+import recurro
+from support.graphs import parse_model
+
+STORED = {
+    "w": np.ones((8, 8), np.float32),
+    "by_head": np.arange(32, dtype=np.float32).reshape(2, 4, 4),
+    "taps": np.ones((8, 8, 3), np.float32),
+    "in_heads": np.array([0, 2, 1, 4]),
+    "flat": np.array([0, 8]),
+    "zero": np.array([0]),
+    "last": np.array([-1]),
+    "far": np.array([-(2**62)]),
+    "eight": np.array([8]),
+}
+
+
+def recurrences(body, state=(8,), batches=(4,)):
+    """`body` computes `next` from the state `h` and the input `x`, which have one shape."""
+    dims = ", ".join(map(str, ("B", *state)))
+    text = f"""g (float[T, {dims}] xs, float[{dims}] first) => (float[] final) {{
+        final = Scan <num_scan_inputs = 1, body = cell (h, x) => (next) {{ {body} }}> (first, xs)
+    }}"""
+    model = recurro.compile(parse_model(text, STORED), fallback=False)
+    for batch in batches:
+        shape = (batch, *state)
+        model.prepare({"xs": np.ones((3, *shape), np.float32), "first": np.ones(shape, np.float32)})
+    return model.explain().recurrences
+
+
+@pytest.mark.parametrize("batches", [(4,), (4, 5)], ids=["fixed", "symbolic"])
+@pytest.mark.parametrize(
+    ("state", "body", "reason"),
+    [
+        ((8, 8), "at = MatMul(x, h) next = Tanh(at)", "right-hand matrix of a product depends on the state"),
+        ((8, 8), "at = MatMul(h, x) next = Tanh(at)", "right-hand matrix of a product changes from step"),
+        ((8, 5), "at = Conv <pads = [1, 1]> (h, taps) next = Add(at, x)", "it has a convolution"),
+        ((8,), "p = MatMul(h, w) at = ReduceSum(p, zero) next = Sub(p, at)", "across rows"),
+        ((8,), "at = Slice(h, last, far, zero, last) next = MatMul(at, w)", "moves values between rows"),
+        ((8,), "at, i = TopK(h, eight) next = Add(at, x)", "it sorts"),
+        ((8,), "at = CumSum(h, last) next = Add(at, x)", "it has a loop of its own"),
+        ((8,), "i = Cast <to = 7> (x) at = GatherElements <axis = 1> (h, i) next = Add(at, x)", "a gather"),
+        ((8,), "i = Cast <to = 7> (x) at = ScatterElements <axis = 1> (h, i, x) next = Neg(at)", "a scatter"),
+        (
+            (8,),
+            "s = Reshape(h, in_heads) at = MatMul(s, by_head) j = Reshape(at, flat) next = MatMul(j, w)",
+            "such as heads",
+        ),
+    ],
+)
+def test_the_reason_names_the_obstacle_and_its_node(state, body, reason, batches):
+    entry = recurrences(body, state, batches)[0]
+    assert not entry.fused and reason in entry.reason and "at" in entry.culprits
+
+
+def test_a_matrix_for_each_row_stands_in_the_way_only_when_the_batch_is_symbolic():
+    body = "both = Add(h, x) at = MatMul(both, first) next = Tanh(at)"
+    assert recurrences(body, (8, 8))[0].fused
+    assert "the number of rows is not fixed" in recurrences(body, (8, 8), (4, 5))[0].reason
