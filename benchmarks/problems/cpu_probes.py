@@ -221,7 +221,7 @@ def _repeated(
     """Compiles a loop around a kernel that has one float32 input and one output."""
     repeats = max(2, int(CYCLES_PER_CALL / predict(target.costs)))
     (x,), y = (x for x in loaded(kernel) if x.role == "input"), kernel.stores[0].buffer
-    program = Program((x,), (y,), (Loop(new_axis("repeat", repeats), None, (kernel,), ""),))
+    program = Program((x,), (y,), (Loop(new_axis("repeat", repeats), None, (kernel,), "each", ""),))
     signature = Signature((Port("x", DType.F32, (x.size,)),), (Port("y", DType.F32, (y.size,)),), ())
     executable = CpuEngine(1, target).compile(program, signature).executable
     inputs, outputs = ([_aligned(nominal(buffer.size))] for buffer in (x, y))
