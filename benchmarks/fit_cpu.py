@@ -135,7 +135,7 @@ def cycles_of(probes: Sequence[Probe], target: Target, timer: Timer = thread_tim
 
 def measure_core(target: Target) -> dict[str, float]:
     chains = target.registers - 4
-    latency, many = cycles_of([cpu_probes.fma_chains(target, n) for n in (1, chains)], target)
+    latency, many = cycles_of([cpu_probes.fma_chains(n) for n in (1, chains)], target)
     options = [n for n in (16, 8, 4) if n <= target.lanes(DType.F32)]
     whole, *narrower = cycles_of([cpu_probes.float16_product(target, n) for n in options], target)
     _, lanes = min([(CLEAR_GAIN * whole, 0), *zip(narrower, options[1:], strict=True)])

@@ -2,15 +2,15 @@
 
 import ctypes
 import itertools
-import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 
+from recurro.bench import ceilings
 from recurro.engines.cpu.contraction.schedule import Tiling, choose_tiling
 from recurro.engines.cpu.contraction.split_k import Slab
 from recurro.engines.cpu.engine import CpuEngine
@@ -29,13 +29,11 @@ from recurro.lower.offsets import nominal
 from recurro.lower.scalar import Apply, Buffer, Fold, Load, Scalar, Sum, moving, new_axis, position
 from recurro.lower.views import number
 from recurro.runtime.abi import Context
-from recurro.runtime.loader import Library
 from recurro.runtime.threads import Team
 
 #: A call takes about this long, so that its own cost vanishes.
 CYCLES_PER_CALL = 300_000
 TRIPS = 50_000
-READ_BYTES = 32 << 20
 #: Enough meetings to hide the starting of their threads.
 MEETINGS = 5000
 
@@ -59,41 +57,20 @@ def clock(target: Target) -> Probe:
         for _ in range(8):
             each.values = [(each.values[0] ^ a) + b]
     code.store(each.values[0], cells)
-    return Probe("clock", _on_zeros(code), 16 * TRIPS, lambda _: 1)
+    function, zeros = ceilings.linked(code), np.zeros(3, np.int64)
+    return Probe("clock", lambda: function(zeros.ctypes.data), 16 * TRIPS, lambda _: 1)
 
 
-def fma_chains(target: Target, chains: int) -> Probe:
+def fma_chains(chains: int) -> Probe:
     """One chain of multiply-adds waits for each of them. Many keep the core busy."""
-    code, lanes = Writer(Module(target)), target.lanes(DType.F32)
-    cells = code.parameter(POINTER)
-    places = [code.at(cells, n * lanes, DType.F32) for n in range(chains + 1)]
-    factor, *starts = (code.load(place, DType.F32, lanes) for place in places)
-    with code.loop(0, TRIPS, carried=starts) as each:
-        each.values = [code.fma(x, factor, factor) for x in each.values]
-    for x, place in zip(each.values, places, strict=False):
-        code.store(x, place)
-    return Probe(
-        f"{chains} chains", _on_zeros(code), TRIPS, lambda x: max(x.fma_latency, chains / x.fmas_per_cycle)
-    )
+    run, trips = ceilings.fma_chains(chains), ceilings.FMA_TRIPS
+    return Probe(f"{chains} chains", run, trips, lambda x: max(x.fma_latency, chains / x.fmas_per_cycle))
 
 
 def reading(target: Target, size: int) -> Probe:
     """Reads about `size` bytes over and over, from whichever cache holds them. One repeat is one byte."""
-    code, lanes, step = Writer(Module(target)), target.lanes(DType.I32), 8 * target.vector_bytes
-    size, passes, data = size - size % step, max(1, READ_BYTES // size), code.parameter(POINTER)
-    with code.loop(0, passes, carried=[code.constant(0, DType.I32, lanes)] * 8) as outer:
-        with code.loop(0, size, step, outer.values) as each:
-            places = (code.at(data, each.index + n * target.vector_bytes) for n in range(8))
-            loads = (code.load(place, DType.I32, lanes) for place in places)
-            each.values = [x ^ y for x, y in zip(each.values, loads, strict=True)]
-        outer.values = each.values
-    code.store(reduce(operator.xor, outer.values), data)
-    function, memory = _linked(code), _aligned(size // 4)
     return Probe(
-        f"{size} bytes",
-        lambda: function(memory.ctypes.data),
-        passes * size,
-        lambda _: 1 / target.read_rate(size),
+        f"{size} bytes", *ceilings.reading(size), lambda x: 1 / replace(target, costs=x).read_rate(size)
     )
 
 
@@ -172,7 +149,11 @@ def _meeting(target: Target, team: Team, cores: Sequence[int], own_bytes: int) -
         code.call_void(barrier, context, 0, member, len(cores))
         with code.loop(0, whole, 64) as line:
             code.load_atomic(code.at(state, line.index), "monotonic")
-    function, record, memory = _linked(code), Context(team=team.address), np.zeros(2 * whole + 64, np.uint8)
+    function, record, memory = (
+        ceilings.linked(code),
+        Context(team=team.address),
+        np.zeros(2 * whole + 64, np.uint8),
+    )
 
     def take_part(member: int) -> None:
         os.sched_setaffinity(0, [cores[member]])
@@ -231,15 +212,3 @@ def _repeated(
 def _aligned(count: int) -> Array:
     block = np.full(count + 16, 0.5, np.float32)
     return block[-block.ctypes.data % 64 // 4 :][:count]
-
-
-def _on_zeros(code: Writer) -> Callable[[], object]:
-    function, cells = _linked(code), np.zeros(4096, np.uint8)
-    return lambda: function(cells.ctypes.data)
-
-
-def _linked(code: Writer) -> Callable[..., None]:
-    """A function of words, which runs without the GIL."""
-    code.module.define("probe", code, exported=True)
-    library = Library(assemble(code.module.text(), code.target), ["probe"])
-    return lambda *words: ctypes.CFUNCTYPE(None)(library["probe"])(*map(ctypes.c_void_p, words))
