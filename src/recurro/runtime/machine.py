@@ -1,4 +1,4 @@
-"""What this machine offers to saved CPU code, found without importing LLVM.
+"""Finds what this machine offers to saved CPU code, without importing LLVM.
 
 Code carries a set of words, its needs, and runs on any machine that offers them all.
 """

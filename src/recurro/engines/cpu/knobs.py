@@ -1,4 +1,4 @@
-"""The schedules and knobs that the CPU engine offers."""
+"""The named schedules, and the knobs on them, that the CPU engine offers to users and to tuning."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -31,6 +31,8 @@ _SCHEDULES: Mapping[str, tuple[Choices, str]] = {
 
 
 class CpuScheduler:
+    """Lists the schedules that would give a graph different code, and makes an engine for a chosen one."""
+
     def __init__(self) -> None:
         self._threads = min(available_threads(), MAX_THREADS)
 

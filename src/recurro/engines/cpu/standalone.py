@@ -29,7 +29,10 @@ MAX_WEIGHT_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class Standalone:
-    """`state_offsets` says where each state lies, by its input's position."""
+    """A standalone model is an object file, with the sizes of the memory that its caller provides.
+
+    `state_offsets` says where each state lies, by its input's position.
+    """
 
     code: bytes
     state_offsets: Mapping[int, int]
@@ -50,8 +53,11 @@ def write_standalone(
     parameters: Sequence[int],
     states: Mapping[int, int],
 ) -> Standalone:
-    """Exports NAME_reset and NAME_step, which takes the inputs at `parameters`, then the outputs that are not
-    states. `states` maps an output's position to its input's. The code has the other inputs as constants."""
+    """Writes an object that exports NAME_reset and NAME_step.
+
+    The step takes the inputs at `parameters`, and then the outputs that are not states. `states` maps an
+    output's position to its input's. The code has the other inputs as constants.
+    """
     emitter = ProgramEmitter(program, signature, target, WeightStore(), 1)
     module = emitter.module()
     distinct = {id(array): array for array in emitter.constants.values()}
@@ -98,7 +104,7 @@ def _bytes(port: Port) -> int:
 
 
 def _laid_out(sizes: Iterable[Dim]) -> list[int]:
-    """Where each starts, and then the whole size, which is never 0 since C has no empty arrays."""
+    """The aligned offset of each of `sizes`, then their total, which is never 0: C has no empty arrays."""
     starts = [0]
     for size in sizes:
         starts.append(starts[-1] + -(-evaluate(size, {}) // ALIGNMENT) * ALIGNMENT)

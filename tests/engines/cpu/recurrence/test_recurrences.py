@@ -51,7 +51,7 @@ def test_threads_share_the_units_of_large_weights():
 
 @pytest.mark.parametrize("threads", [6, 7])
 @pytest.mark.parametrize("op", ["LSTM", "GRU"])
-def test_each_direction_gets_a_crew_of_its_own(op, threads, set_costs):
+def test_each_direction_gets_a_thread_group_of_its_own(op, threads, set_costs):
     set_costs(barrier_cycles=300)  # So that it pays on any machine.
     layer = Layer(op, 40, 190, {"direction": "bidirectional"}, (*STATES, "sequence_lens"))
     assert "2 x 3 threads" in notes_after_checking(layer, [(20, 1)], threads)

@@ -1,1 +1,1 @@
-"""What every CPU kernel is made of, and the kernel of a map."""
+"""The parts that every CPU kernel is written with, and the schedule and emitter of a map."""

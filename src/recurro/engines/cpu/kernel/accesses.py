@@ -20,19 +20,21 @@ SHUFFLED_STRIDE = 4
 
 
 class Accesses:
+    """Writes the indexes, loads and stores of one kernel's frame, at a point or a vector of points."""
+
     def __init__(self, frame: Frame) -> None:
         self._frame, self._code = frame, frame.code
 
     def index(self, dim: Dim, point: Point) -> Index:
-        """Its value in the first lane."""
+        """The value of `dim` in the point's first lane."""
         return index_of(self._code, dim, self._bindings(point, every_lane=False))
 
     def indexes(self, dim: Dim, point: Point) -> Index:
-        """Its value in every lane: a vector if it varies."""
+        """The value of `dim` in every lane of the point, which is a vector if it varies."""
         return index_of(self._code, dim, self._bindings(point, every_lane=True))
 
     def address(self, pointer: LlvmValue, dtype: DType, offset: Dim, point: Point) -> LlvmValue:
-        """Of the first lane's element. `offset` counts elements."""
+        """The address of the first lane's element. `offset` counts elements."""
         return address_of(self._code, pointer, dtype, offset, self._bindings(point, every_lane=False))
 
     def all_nonnegative(self, dims: Iterable[Dim], point: Point) -> LlvmValue | bool:
@@ -45,7 +47,10 @@ class Accesses:
         return result
 
     def load(self, buffer: Buffer, offset: Dim, point: Point, mask: LlvmValue | None) -> LlvmValue:
-        """It is zero, and touches no memory, outside `mask`, which is a scalar or has the point's lanes."""
+        """Loads the elements at `offset`. Lanes outside `mask` are zero, and touch no memory.
+
+        The mask is a scalar, or has the point's lanes.
+        """
         code, dtype, lanes = self._code, buffer.dtype, point.lanes
         pointer, raw, fixed = (
             self._frame.pointer(buffer),
@@ -71,7 +76,7 @@ class Accesses:
         return widen(code.vector(singles), dtype)
 
     def store(self, values: Sequence[LlvmValue], buffer: Buffer, offset: Dim, point: Point) -> None:
-        """Stores one value, or the values of one of `interleavings`."""
+        """Stores one value, or the values of one of the groups that `interleavings` finds."""
         code, dtype, pointer = self._code, buffer.dtype, self._frame.pointer(buffer)
         stride = self._stride(offset, point)
         if stride == 0:
@@ -121,7 +126,7 @@ class Accesses:
         return address_of(self._code, pointer, dtype, offset, self._bindings(point, every_lane=True))
 
     def _stride(self, dim: Dim, point: Point) -> Dim | None:
-        """From one lane to the next, or None if it is not regular."""
+        """How much `dim` grows from one lane to the next, or None if that is not regular."""
         varying = point.varying(symbols_of(dim))
         return 0 if not varying else stride_of(dim, varying[0]) if varying == [point.axis] else None
 
@@ -147,7 +152,7 @@ def any_chosen(point: Point) -> LlvmValue | None:
 
 
 def interleavings(stores: Sequence[Store], axis: Symbol | None) -> list[list[Store]]:
-    """The stores in groups. Those in a group take turns along `axis`, and so together leave no gaps."""
+    """Sorts stores into groups whose elements take turns along `axis`, and so together leave no gaps."""
     if axis is None or len(stores) == 1:
         return [[store] for store in stores]
     places = {(store.buffer, store.offset): store for store in stores if not store.indices}

@@ -35,7 +35,7 @@ def function_cost(function: str) -> int:
 
 
 def weight(roots: Iterable[Scalar]) -> int:
-    """About how many instructions it takes to write them once."""
+    """The weight of some expressions is about how many instructions it takes to write them once."""
     nodes = [x for x in walk(roots) if not isinstance(x, Number)]
     return sum(function_cost(x.function) if isinstance(x, Apply) else 1 for x in nodes)
 

@@ -1,22 +1,20 @@
-"""Writes the loops of a `Fold`, with vectors along the kernel's axis or along one of the fold's own."""
+"""Writes the loops of a reduction (a `Fold`), with vectors along the kernel's axis or one of its own."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TypeAlias
 
-from recurro.engines.cpu.kernel.accesses import any_chosen
+from recurro.engines.cpu.kernel.accesses import Accesses, any_chosen
 from recurro.engines.cpu.kernel.costs import VectorCosts, weight
 from recurro.engines.cpu.kernel.points import Point
 from recurro.engines.cpu.llvm.functions import across_lanes, apply
 from recurro.engines.cpu.llvm.writer import LlvmValue, Writer
 from recurro.ir.dims import Dim, Symbol, provably_nonnegative, symbols_of
-from recurro.lower.scalar import Apply, Choose, Fold, Number, Scalar, choose, extent
+from recurro.lower.scalar import Apply, Choose, Fold, Let, Number, Scalar, choose, extent
 from recurro.ops.primitives.reductions import identity
 
-if TYPE_CHECKING:
-    from recurro.engines.cpu.kernel.scalars import ScalarEmitter
+#: Gives an expression's value at each of some points. A fold's body may be any expression, folds included.
+Evaluate: TypeAlias = Callable[[Scalar, Sequence[Point]], list[LlvmValue]]
 
 #: The last axis is unrolled if it is this short, and the copies of the body have no more than this weight.
 _UNROLLED_EXTENT, _UNROLLED_WEIGHT = 9, 256
@@ -24,15 +22,47 @@ _UNROLLED_EXTENT, _UNROLLED_WEIGHT = 9, 256
 _LIGHT = 8
 
 
+def hoist_folds(
+    evaluate: Evaluate, scalars: Iterable[Scalar], points: Sequence[Point], unbound: Collection[Symbol]
+) -> None:
+    """Works out now the folds that depend on none of the `unbound` axes, ahead of the loops over those.
+
+    The writer does this by itself for every other expression.
+    """
+    pending, inner, seen = list(scalars), set(unbound), set()
+    while pending:
+        if (x := pending.pop()) in seen or isinstance(x, Choose):
+            continue
+        seen.add(x)
+        if isinstance(x, Fold) and inner.isdisjoint(x.symbols):
+            evaluate(x, points)
+            continue
+        inner.update(x.axes if isinstance(x, Fold) else [x.symbol] if isinstance(x, Let) else [])
+        pending += x.children
+
+
+def combine(
+    evaluate: Evaluate, function: str, totals: Sequence[LlvmValue], term: Scalar, points: Sequence[Point]
+) -> list[LlvmValue]:
+    """Each point's total, with `term` added to it or otherwise combined. A product is not rounded first."""
+    if function == "add" and isinstance(term, Apply) and term.function == "mul":
+        columns = [evaluate(operand, points) for operand in term.operands]
+        return [total.code.fma(a, b, total) for a, b, total in zip(*columns, totals, strict=True)]
+    return [apply(function, *row) for row in zip(totals, evaluate(term, points), strict=True)]
+
+
 class FoldWriter:
-    def __init__(self, scalars: ScalarEmitter, code: Writer, fold: Fold) -> None:
-        self._scalars, self._code, self._fold = scalars, code, fold
+    """Writes one fold. `evaluate` writes its body."""
+
+    def __init__(self, code: Writer, accesses: Accesses, evaluate: Evaluate, fold: Fold) -> None:
+        self._code, self._accesses, self._evaluate, self._fold = code, accesses, evaluate, fold
         self._start = code.constant(identity(fold.function, fold.dtype), fold.dtype)
 
     def values(self, points: Sequence[Point]) -> list[LlvmValue]:
+        """The fold's result at each point."""
         fold = self._fold
         if all(point.varies(fold) for point in points):
-            self._scalars.hoist([fold.body], points, fold.axes)
+            hoist_folds(self._evaluate, [fold.body], points, fold.axes)
             return self._over(
                 fold.axes, fold.body, points, [self._code.splat(self._start, p.lanes) for p in points]
             )
@@ -56,9 +86,9 @@ class FoldWriter:
                 results[:] = self._over(axes, body, points, totals)
             return results
         if not axes:
-            return self._scalars.combine(self._fold.function, totals, body, points)
+            return combine(self._evaluate, self._fold.function, totals, body, points)
         axis, *inner = axes
-        count = self._scalars.accesses.index(extent(axis), points[0])
+        count = self._accesses.index(extent(axis), points[0])
         short = isinstance(count, int) and count <= _UNROLLED_EXTENT and not inner
         if isinstance(count, int) and short and count * len(points) * weight([body]) <= _UNROLLED_WEIGHT:
             for n in range(count):
@@ -73,8 +103,12 @@ class FoldWriter:
     def _shared_conditions(
         self, body: Scalar, unbound: Sequence[Symbol], points: Sequence[Point]
     ) -> tuple[LlvmValue | bool, Scalar]:
-        """A tap that lies in the padding adds nothing. This gives the conditions for one not to that are
-        the same for all the points and all of the `unbound` axes, and the body without them."""
+        """Takes out of `body` the tests for padding that one branch can make for many taps.
+
+        A tap that lies in the padding adds nothing. The first result is the condition for not lying there, as
+        far as it is the same for all the points and all the `unbound` axes. The second is the body without
+        it.
+        """
         match body:
             case Choose(_, _, Number(outside)) as padded if outside == self._start.number:
                 factor = None
@@ -90,14 +124,14 @@ class FoldWriter:
 
         shared = [condition for condition in padded.conditions if is_shared(condition)]
         rest = choose((c for c in padded.conditions if c not in shared), padded.inside, padded.outside)
-        needed = self._scalars.accesses.all_nonnegative(shared, points[0])
+        needed = self._accesses.all_nonnegative(shared, points[0])
         return needed, rest if factor is None else Apply("mul", (rest, factor))
 
     def _single(self, point: Point) -> LlvmValue:
-        """A fold with one result, which runs vectors along an axis of its own if that is cheaper."""
+        """Writes a fold with one result, with vectors along an axis of its own if that is cheaper."""
         fold, costs = self._fold, VectorCosts([self._fold], self._code.target)
         point = replace(point.bind({}), axis=None, lanes=1, tail=None, chosen=any_chosen(point))
-        self._scalars.hoist([fold.body], [point], fold.axes)
+        hoist_folds(self._evaluate, [fold.body], [point], fold.axes)
         axis, lanes = costs.fold_axis(fold)[0], costs.most
         if axis is None:
             return self._over(fold.axes, fold.body, [point], [self._start])[0]
@@ -118,7 +152,7 @@ class FoldWriter:
         needed, body = self._shared_conditions(body, [*outer, axis], [point])
         with code.when(needed if isinstance(needed, LlvmValue) else code.flag(needed), totals) as results:
             if outer:
-                count = self._scalars.accesses.index(extent(outer[0]), point)
+                count = self._accesses.index(extent(outer[0]), point)
                 with code.loop(0, count, 1, totals, provably_nonnegative(outer[0].high)) as each:
                     each.values = self._around(
                         outer[1:], axis, body, point.bind({outer[0]: each.index}), each.values
@@ -128,11 +162,11 @@ class FoldWriter:
 
     def _along(self, axis: Symbol, body: Scalar, point: Point, totals: list[LlvmValue]) -> list[LlvmValue]:
         """Adds `body` at every value of `axis`, a vector at a time, to some of `totals`."""
-        code, lanes, size = self._code, totals[0].lanes, self._scalars.accesses.index(extent(axis), point)
+        code, lanes, size = self._code, totals[0].lanes, self._accesses.index(extent(axis), point)
         step = lanes * len(totals)
 
         def add(totals: Sequence[LlvmValue], *vectors: Point) -> list[LlvmValue]:
-            return self._scalars.combine(self._fold.function, totals, body, vectors)
+            return combine(self._evaluate, self._fold.function, totals, body, vectors)
 
         with code.loop(0, size - step + 1, step, totals) as each:
             each.values = add(

@@ -1,4 +1,4 @@
-"""A kernel's function while it is being written: its arguments, its memory and its threads."""
+"""The frame of a kernel: its function while it is being written, with its arguments, memory and threads."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -16,7 +16,7 @@ from recurro.runtime.weights import WeightStore
 
 @dataclass(frozen=True)
 class Fault:
-    """Stands for the status with which a check of `what` fails."""
+    """A fault is an argument that stands for the status with which a check of `what` fails."""
 
     what: str
 
@@ -26,7 +26,7 @@ Argument: TypeAlias = Buffer | Symbol | Fault | Literal["context"]
 
 @dataclass(frozen=True)
 class KernelCall:
-    """What is left of a `Frame` once its function is written."""
+    """A kernel call is what a caller must know of a finished kernel: its arguments and its threads."""
 
     function: str
     arguments: tuple[Argument, ...]
@@ -37,17 +37,18 @@ class KernelCall:
 
 
 class Frame:
-    """An emitter writes its kernel into `code`, and asks here for all that comes from outside the kernel.
+    """A frame is the function of one kernel while an emitter writes it.
 
-    The function's text names no buffer and no size, so kernels that differ only in those share their code.
+    The emitter writes into `code`, and asks the frame for all that comes from outside the kernel. The
+    function's text names no buffer and no size, so kernels that differ only in those share their code.
     """
 
     def __init__(self, module: Module, weights: WeightStore, max_threads: int) -> None:
         self.code, self.target = Writer(module), module.target
         #: The engine's limit.
         self.max_threads = max_threads
-        #: This thread's number in its crew, and the crew's size: 0 and 1 unless `spread` finds it worth more.
-        #: All the kernel's threads are one crew, unless `form_crews` says otherwise.
+        #: This thread's number in its thread group, and the group's size: 0 and 1 unless `spread` finds the
+        #: kernel worth more. All its threads are one group, unless `form_thread_groups` says otherwise.
         self.thread: Index = 0
         self.threads: Index = 1
 
@@ -63,15 +64,15 @@ class Frame:
         self.changing: set[Buffer] = set()
 
         self._weights = weights
-        self._crew: Index = 0
-        self._crews: Index = 1
-        self._most_crews = 1
+        self._group: Index = 0
+        self._groups: Index = 1
+        self._most_groups = 1
         self._pointers: dict[Buffer, LlvmValue] = {}
         self._sizes: dict[Symbol, Index] = {}
         self._table, *self._place = (self.code.parameter(type) for type in (POINTER, INDEX, INDEX))
 
     def pointer(self, buffer: Buffer) -> LlvmValue:
-        """To the first element. Constants and scratch start at a multiple of 64 bytes."""
+        """The address of a buffer's first element. Constants and scratch start at a multiple of 64 bytes."""
         return self._pointers[buffer] if buffer in self._pointers else self._argument(buffer, None)
 
     def size(self, symbol: Symbol) -> Index:
@@ -105,15 +106,15 @@ class Frame:
         return self.pointer(Buffer(dtype, size))
 
     def private(self, dtype: DType, size: Dim) -> LlvmValue:
-        """Memory of this crew's own, which starts at a multiple of 64 bytes."""
-        if self._most_crews == 1:
+        """Memory that only this thread group uses. It starts at a multiple of 64 bytes."""
+        if self._most_groups == 1:
             return self.scratch(dtype, size)
         stride = ceil_divide(size * dtype.itemsize, LINE) * LINE
-        shares = self.scratch(DType.U8, stride * self._most_crews)
-        return self.code.at(shares, self._crew * index_of(self.code, stride, self.size))
+        shares = self.scratch(DType.U8, stride * self._most_groups)
+        return self.code.at(shares, self._group * index_of(self.code, stride, self.size))
 
     def own(self, size: int) -> LlvmValue:
-        """Bytes of this thread's own, a multiple of 64. Call `spread` first."""
+        """Memory that only this thread uses. `size` is a multiple of 64 bytes. Call `spread` first."""
         most = bounds(self.wanted_threads)[1]
         shares = self.scratch(DType.U8, size * most)
         return shares if most == 1 else self.code.at(shares, self._place[0] * size)
@@ -129,23 +130,26 @@ class Frame:
             self.wanted_threads = wanted
             self.thread, self.threads = self._place
 
-    def form_crews(self, count: Index, most_crews: int, most_members: int) -> tuple[Index, Index]:
-        """Parts the threads into crews, and gives this crew's part of range(count). Call `spread` first."""
-        if isinstance(self.threads, LlvmValue) and most_crews > 1:
-            code, (thread, threads), self._most_crews = self.code, self._place, most_crews
-            self._crews = lesser(code, lesser(code, count, most_crews), threads)
+    def form_thread_groups(self, count: Index, most_groups: int, most_members: int) -> tuple[Index, Index]:
+        """Divides the threads into groups, and gives this group's part of range(count).
+
+        Call `spread` first.
+        """
+        if isinstance(self.threads, LlvmValue) and most_groups > 1:
+            code, (thread, threads), self._most_groups = self.code, self._place, most_groups
+            self._groups = lesser(code, lesser(code, count, most_groups), threads)
             if most_members == 1:
-                self._crew, self.thread, self.threads = thread, 0, 1
+                self._group, self.thread, self.threads = thread, 0, 1
             else:
-                self.threads = lesser(code, quotient(code, threads, self._crews), most_members)
-                self._crew = quotient(code, thread, self.threads)
-                self.thread = thread - self._crew * self.threads
-            with code.when(code.value(self._crew) >= self._crews):
+                self.threads = lesser(code, quotient(code, threads, self._groups), most_members)
+                self._group = quotient(code, thread, self.threads)
+                self.thread = thread - self._group * self.threads
+            with code.when(code.value(self._group) >= self._groups):
                 code.leave()
-        return self._part(count, self._crew, self._crews)
+        return self._part(count, self._group, self._groups)
 
     def share(self, count: Index, overlaps: LlvmValue | bool = False) -> tuple[Index, Index]:
-        """This thread's part of range(count) within its crew, as its start and stop. It may be empty.
+        """This thread's part of range(count) within its group, as a start and a stop. It may be empty.
 
         If the last pass `overlaps` the one before it, one thread takes both.
         """
@@ -158,24 +162,29 @@ class Frame:
         return start, stop
 
     def barrier(self) -> None:
-        """Waits for all the crew's threads, whose stores can then be seen."""
+        """Waits for all the threads of the group, whose stores can then be seen."""
         if isinstance(self.threads, LlvmValue):
             with self.code.when(self.threads > 1):
                 self.meet(self._place[0] - self.thread, self.thread, self.threads)
 
     def part_ways(self) -> tuple[Index, Index]:
-        """Gives `thread` and `threads`. From here on each thread does the whole of what it is given."""
+        """Stops sharing work, and returns what `thread` and `threads` were.
+
+        From here on, each thread does the whole of what it is given.
+        """
         place, self.thread, self.threads = (self.thread, self.threads), 0, 1
         return place
 
     def meet(self, first: Index, member: Index, members: Index) -> None:
-        """A barrier for some of the kernel's threads, from number `first` on."""
+        """Waits at a barrier for `members` of the kernel's threads, from number `first` on."""
         self.has_barrier = True
         self.code.call_void(self._service(Context.barrier.offset), self._context(), first, member, members)
 
     def poll(self) -> None:
-        """Leaves the kernel if the user has interrupted the call. It takes a few nanoseconds, and a long
-        kernel should have every thread do it at least every few milliseconds."""
+        """Leaves the kernel if the user has interrupted the call.
+
+        It takes a few nanoseconds. A long kernel should have every thread do it every few milliseconds.
+        """
         code, self.may_fail = self.code, True
         with code.when(code.flag(True) if self.wanted_threads == 1 else self._place[0].equals(0)):
             code.call_void(self._service(Context.poll.offset), self._context())

@@ -26,10 +26,11 @@ _SQUARE_SIDES = (8, 4)
 
 @dataclass(frozen=True)
 class MapSchedule:
-    """Loops nest in the order of the axes of `kernel`, which may differ from those of the map given.
+    """A map's schedule is the order of its loops, and the tile that one pass takes.
 
-    A pass takes a tile: `width` vectors of `lanes` along `vector`, at each of `height` values of `row`.
-    Threads share out the passes of the loop over `shared`.
+    Loops nest in the order of the axes of `kernel`, which may differ from those of the map given. A tile is
+    `width` vectors of `lanes` along `vector`, at each of `height` values of `row`. Threads share out the
+    passes of the loop over `shared`.
     """
 
     kernel: Map
@@ -45,6 +46,7 @@ class MapSchedule:
     cost: float = 0
 
     def cycles(self, target: Target) -> Dim:
+        """An estimate of one thread's time, or 0 where an axis's extent depends on another axis."""
         count = points(self.kernel.axes)
         if not symbols_of(count).isdisjoint(self.kernel.axes):
             return 0
@@ -101,7 +103,7 @@ def _forms(kernel: Map, most: int) -> Iterator[Map]:
 
 
 def _options(kernel: Map, costs: VectorCosts) -> Iterator[MapSchedule]:
-    """Among those that cost the same, the first is the best."""
+    """The schedules to choose from. Among those that cost the same, the first is the best."""
     free = [
         a
         for a in reversed(kernel.axes)
@@ -166,7 +168,10 @@ def _with_indices(store: Store) -> Scalar:
 
 
 def _tiled(schedule: MapSchedule, vector: Symbol, target: Target) -> MapSchedule:
-    """A tile gives folds several chains, lets rows share loads, and spreads the cost of the loop."""
+    """The schedule with a larger tile, which gives folds several chains and lets rows share loads.
+
+    It also spreads the cost of the loop.
+    """
     kernel = schedule.kernel
     if schedule.likely_cost <= _SMALL:
         return schedule
@@ -188,7 +193,7 @@ def _tiled(schedule: MapSchedule, vector: Symbol, target: Target) -> MapSchedule
 
 
 def _can_tile(kernel: Map, row: Symbol) -> bool:
-    """The rows of a tile go through the same loops."""
+    """Whether a tile may span several values of `row`. They must all go through the same loops."""
     inner = [*kernel.axes, *(axis for x in walk(kernel.scalars) if isinstance(x, Fold) for axis in x.axes)]
     return nominal(extent(row)) > 1 and all(symbols_of(axis.high).isdisjoint([row]) for axis in inner)
 

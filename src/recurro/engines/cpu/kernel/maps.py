@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from recurro.engines.cpu.kernel.folds import hoist_folds
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.map_schedule import MapSchedule, schedule_map
 from recurro.engines.cpu.kernel.points import Point
@@ -15,6 +16,7 @@ from recurro.lower.scalar import Load, extent
 
 
 def emit_map(frame: Frame, kernel: Map) -> str:
+    """Schedules and writes a map that is a kernel of its own, and describes its schedule."""
     schedule = schedule_map(kernel, frame.target)
     if schedule.shared is not None:
         frame.spread(schedule.passes(schedule.shared), schedule.cycles(frame.target))
@@ -23,13 +25,17 @@ def emit_map(frame: Frame, kernel: Map) -> str:
 
 
 def write_map(frame: Frame, schedule: MapSchedule, fused: bool = False) -> None:
+    """Writes a scheduled map, which may be a part of a larger kernel. `fused` is as for `ScalarEmitter`."""
     frame.changing.update(stored(schedule.kernel))
     _MapEmitter(frame, schedule, fused).nest(schedule.kernel.axes, [Point()])
 
 
 class _MapEmitter:
-    """Where an axis does not end on a whole tile, the last one steps back and does some points again. That
-    needs no masks, and a second copy of the body only if the axis may be too short to step back in."""
+    """Writes the nest of loops of one map.
+
+    Where an axis does not end on a whole tile, the last tile steps back and does some points again. That
+    needs no masks, and a second copy of the body only if the axis may be too short to step back in.
+    """
 
     def __init__(self, frame: Frame, schedule: MapSchedule, fused: bool) -> None:
         self._frame, self._code, self._schedule, self._kernel = frame, frame.code, schedule, schedule.kernel
@@ -42,7 +48,7 @@ class _MapEmitter:
         axis, *inner = axes
         if not self._kernel.ordered and all(provably_nonnegative(other.high) for other in axes):
             from_data = [symbol for store in self._kernel.stores for symbol, _ in store.indices]
-            self._scalars.hoist(self._kernel.scalars, tile, [*axes, *from_data])
+            hoist_folds(self._scalars.values, self._kernel.scalars, tile, [*axes, *from_data])
         size = self._scalars.accesses.index(extent(axis), tile[0])
         height = self._schedule.height if axis == self._schedule.row else 1
         if axis == self._schedule.vector:

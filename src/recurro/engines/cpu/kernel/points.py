@@ -1,4 +1,4 @@
-"""Where in a kernel's axes an expression is evaluated: one point, or a vector of them."""
+"""The place along a kernel's axes at which an expression is evaluated: one point, or a vector of them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from recurro.lower.scalar import Scalar, Sum, walk
 
 @dataclass(eq=False, slots=True)
 class Point:
-    """Start from `Point()`, and use `bind` and `along`. Sizes and loop counters need no binding."""
+    """A point gives values to a kernel's axes. With `lanes`, it is a run of neighbours along one axis.
+
+    Start from `Point()`, and use `bind` and `along`. Sizes and loop counters need no binding.
+    """
 
     #: The value of each axis. For the vector's own axis it is the first lane's.
     indices: Mapping[Symbol, Index] = field(default_factory=dict)
@@ -59,5 +62,5 @@ class Point:
 
 
 def lanes_from(x: LlvmValue, first: int) -> LlvmValue:
-    """A scalar stands for every lane, and so stays as it is."""
+    """The lanes of `x` from `first` on. A scalar stands for every lane, and so stays as it is."""
     return x if x.lanes == 1 else x.code.shuffle(x, x, range(first, x.lanes))

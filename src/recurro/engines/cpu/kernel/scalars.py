@@ -11,12 +11,12 @@ vector axis. A value that is the same in every lane comes back as a scalar: `cod
 """
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from recurro.engines.cpu.kernel.accesses import Accesses, any_chosen, both, interleavings
-from recurro.engines.cpu.kernel.folds import FoldWriter
+from recurro.engines.cpu.kernel.folds import FoldWriter, combine
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point, lanes_from
 from recurro.engines.cpu.llvm.conversions import convert
@@ -28,21 +28,24 @@ from recurro.lower.scalar import Apply, Check, Choose, Convert, Fold, Let, Load,
 
 
 class Skip(NamedTuple):
-    """Says that the first so many lanes of each vector are not stored when a condition holds."""
+    """A skip says that the first `lanes` of each vector are not stored `when` a condition holds."""
 
     when: LlvmValue
     lanes: int
 
 
 class ScalarEmitter:
-    """With `fused`, a product that is added to something is not rounded first; in a fold it never is."""
+    """Writes the values and the stores of expressions into a kernel's frame.
+
+    With `fused`, a product that is added to something is not rounded first. In a fold it never is.
+    """
 
     def __init__(self, frame: Frame, fused: bool = False) -> None:
         self.accesses = Accesses(frame)
         self._frame, self._code, self._fused = frame, frame.code, fused
 
     def values(self, scalar: Scalar, points: Sequence[Point]) -> list[LlvmValue]:
-        """Its value at each point, which the point then knows."""
+        """The value of `scalar` at each point. The point remembers it."""
         if missing := [p for p in points if (v := p.known.get(scalar)) is None or not v.scope.open]:
             for point, value in zip(missing, self._evaluate(scalar, missing), strict=True):
                 point.known[scalar] = value
@@ -75,31 +78,6 @@ class ScalarEmitter:
         else:
             self._code.either(skip.when, lambda: later_lanes(skip.lanes), all_lanes)
 
-    def hoist(self, scalars: Iterable[Scalar], points: Sequence[Point], unbound: Collection[Symbol]) -> None:
-        """Works out now the folds that depend on none of the `unbound` axes, ahead of the loops over those.
-
-        The writer does this by itself for everything else.
-        """
-        pending, inner, seen = list(scalars), set(unbound), set()
-        while pending:
-            if (x := pending.pop()) in seen or isinstance(x, Choose):
-                continue
-            seen.add(x)
-            if isinstance(x, Fold) and inner.isdisjoint(x.symbols):
-                self.values(x, points)
-                continue
-            inner.update(x.axes if isinstance(x, Fold) else [x.symbol] if isinstance(x, Let) else [])
-            pending += x.children
-
-    def combine(
-        self, function: str, totals: Sequence[LlvmValue], term: Scalar, points: Sequence[Point]
-    ) -> list[LlvmValue]:
-        """Each point's total, with `term` added to it or otherwise combined."""
-        if function == "add" and isinstance(term, Apply) and term.function == "mul":
-            columns = [self.values(operand, points) for operand in term.operands]
-            return [self._code.fma(*row) for row in zip(*columns, totals, strict=True)]
-        return [apply(function, *row) for row in zip(totals, self.values(term, points), strict=True)]
-
     def _evaluate(self, scalar: Scalar, points: Sequence[Point]) -> list[LlvmValue]:
         code, accesses = self._code, self.accesses
         match scalar:
@@ -127,14 +105,14 @@ class ScalarEmitter:
                     for x, p in zip(self.values(operand, points), points, strict=True)
                 ]
             case Fold():
-                return FoldWriter(self, code, scalar).values(points)
+                return FoldWriter(code, accesses, self.values, scalar).values(points)
         raise AssertionError(f"the value of a {type(scalar).__name__} must be given")
 
     def _apply(self, function: str, operands: tuple[Scalar, ...], points: Sequence[Point]) -> list[LlvmValue]:
         if self._fused and function == "add":
             for addend, other in (operands, operands[::-1]):
                 if isinstance(other, Apply) and other.function == "mul":
-                    return self.combine("add", self.values(addend, points), other, points)
+                    return combine(self.values, "add", self.values(addend, points), other, points)
         columns = [self.values(operand, points) for operand in operands]
         if len(points) == 1:
             return [apply(function, *(column[0] for column in columns))]
@@ -203,7 +181,7 @@ class ScalarEmitter:
     def _masked(
         self, side: Scalar, points: Sequence[Point], masks: Sequence[LlvmValue | bool]
     ) -> dict[int, LlvmValue]:
-        """Its value at each point whose mask is not known to be empty."""
+        """The value of `side` at each point whose mask is not known to be empty, by the point's number."""
         places = {
             n: replace(point.bind({}), chosen=both(point.chosen, mask))
             if isinstance(mask, LlvmValue)

@@ -33,6 +33,8 @@ _DIGIT_BITS = 26
 
 @dataclass(frozen=True)
 class _Format:
+    """A format is the layout of a binary float, with the integer type that has as many bits."""
+
     integer: DType
     fraction_bits: int
     bias: int
@@ -43,7 +45,7 @@ class _Format:
 
     @property
     def rounder(self) -> float:
-        """Adding this rounds a small number to an integer, and leaves that in the lowest bits."""
+        """The number whose addition rounds a small one to an integer, and leaves that in the lowest bits."""
         return 1.5 / self.epsilon
 
     @property
@@ -53,7 +55,7 @@ class _Format:
 
     @property
     def underflow(self) -> float:
-        """The exponential of minus this rounds to zero."""
+        """The x from which exp(-x) rounds to zero."""
         return (self.bias + self.fraction_bits + 1) * math.log(2)
 
 
@@ -71,7 +73,10 @@ def expm1(x: LlvmValue) -> LlvmValue:
 
 
 def sigmoid(x: LlvmValue) -> LlvmValue:
-    """It is exactly 0 or 1 far out. Toward 0, a float32 loses less than an ulp for each unit of x."""
+    """1 / (1 + exp(-x)), which is exactly 0 or 1 far out.
+
+    Toward 0, a float32 loses less than an ulp for each unit of x.
+    """
     code, bias = x.code, _FORMATS[x.dtype].bias
     scale, even, r, odd = _exp_ratio(_clamp(x, -(bias + 1) * math.log(2), bias / 2), -1)
     below, above = code.fma(-r, odd, even), code.fma(r, odd, even)
@@ -160,7 +165,7 @@ def erf(x: LlvmValue) -> LlvmValue:
 
 
 def erfc(x: LlvmValue) -> LlvmValue:
-    """It keeps its relative accuracy along the tail, where 1 - erf(x) is zero."""
+    """1 - erf(x), with its relative accuracy kept along the tail, where that subtraction gives zero."""
     code, form = x.code, _FORMATS[x.dtype]
     limit = math.sqrt(form.underflow)
     size = code.minimum(limit, abs(x))
@@ -172,7 +177,10 @@ def erfc(x: LlvmValue) -> LlvmValue:
 
 
 def fmod(x: LlvmValue, y: LlvmValue) -> LlvmValue:
-    """Exact, by long division: each pass takes away the largest power-of-two multiple of y that fits."""
+    """The exact remainder, by long division.
+
+    Each pass takes away the largest power-of-two multiple of y that fits.
+    """
     code, form = x.code, _FORMATS[x.dtype]
     fraction, divisor = (1 << form.fraction_bits) - 1, abs(y)
     digits = _bits(_normalised(divisor)[0]) & fraction
@@ -189,7 +197,7 @@ def fmod(x: LlvmValue, y: LlvmValue) -> LlvmValue:
 
 
 def _odd_at_zero(x: LlvmValue, result: LlvmValue) -> LlvmValue:
-    """A function that is x near zero keeps the sign of -0, and every denormal."""
+    """The `result` of a function that is x near zero, made to keep the sign of -0 and every denormal."""
     return x.code.select(abs(x) < _FORMATS[x.dtype].tiny, x, result)
 
 
@@ -303,7 +311,10 @@ def _exact_sum(a: LlvmValue, b: LlvmValue) -> tuple[LlvmValue, LlvmValue]:
 
 
 def _negated_if_odd(angle: LlvmValue, rounded: LlvmValue) -> LlvmValue:
-    """`rounded` is an integer plus the `rounder` of float64, so its lowest bit is the integer's."""
+    """The angle, negated if an integer is odd.
+
+    `rounded` is that integer plus the `rounder` of float64, so its lowest bit is the integer's.
+    """
     return angle.code.reinterpret(_bits(angle) ^ _bits(rounded) << 63, DType.F64)
 
 
@@ -344,7 +355,7 @@ def _ln2(dtype: DType) -> list[float]:
 
 
 def _leading(x: LlvmValue) -> LlvmValue:
-    """The first half of its digits, so that the product of two such is exact."""
+    """`x` with only the first half of its digits, so that the product of two such is exact."""
     return x.code.reinterpret(_bits(x) & -1 << _FORMATS[x.dtype].fraction_bits // 2 + 1, x.dtype)
 
 

@@ -9,7 +9,7 @@ from recurro.ir.dtype import DType
 
 
 def apply(function: str, *operands: LlvmValue) -> LlvmValue:
-    """One of `SCALAR_FUNCTIONS`. The result is a vector if any operand is."""
+    """Writes one of `SCALAR_FUNCTIONS`. The result is a vector if any operand is."""
     code = operands[0].code
     if function == "select":
         return code.select(*operands)

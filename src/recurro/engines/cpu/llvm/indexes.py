@@ -13,6 +13,7 @@ Bindings = Callable[[Symbol], Index]
 
 
 def index_of(code: Writer, dim: Dim, bindings: Bindings) -> Index:
+    """The value of `dim`, which is a Python int if it is known already."""
     if isinstance(dim, int):
         return dim
     terms, constant = _terms(code, dim, bindings)
@@ -20,7 +21,7 @@ def index_of(code: Writer, dim: Dim, bindings: Bindings) -> Index:
 
 
 def address_of(code: Writer, pointer: LlvmValue, dtype: DType, offset: Dim, bindings: Bindings) -> LlvmValue:
-    """Of the element at `offset`. The pointer takes on each term as early as that is known."""
+    """The address of the element at `offset`. The pointer takes on each term as early as that is known."""
     terms, constant = _terms(code, offset, bindings)
     for term in terms:
         pointer = code.at(pointer, term, dtype)

@@ -75,7 +75,7 @@ def digits_of_inverse_pi(bits: int, count: int) -> tuple[int, ...]:
 
 
 def polynomial(x: LlvmValue, coefficients: Sequence[float]) -> LlvmValue:
-    """By Horner's rule. The constant comes first."""
+    """Writes a polynomial in `x` by Horner's rule. The constant is the first of the coefficients."""
     result: Operand = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         result = x.code.fma(result, x, coefficient)

@@ -6,7 +6,10 @@ from recurro.engines.cpu.llvm.writer import LlvmValue
 
 
 def transpose(rows: Sequence[LlvmValue]) -> list[LlvmValue]:
-    """Of a square whose side is a power of two. Each round swaps a bit of the row's number and the lane's."""
+    """Transposes a square of vectors, whose side is a power of two.
+
+    Each round swaps one bit of the row's number with that bit of the lane's.
+    """
     code, side, result = rows[0].code, len(rows), list(rows)
     for bit in (1 << n for n in reversed(range(side.bit_length() - 1))):
         low = [side + lane - bit if lane & bit else lane for lane in range(side)]

@@ -1,1 +1,1 @@
-"""What the CPU engine knows of the machine that it writes code for."""
+"""The CPU engine's records of machines: their instruction sets, their levels and their costs."""

@@ -1,4 +1,4 @@
-"""What a user may decide in place of the CPU engine's cost models."""
+"""The decisions that a user may take in place of the CPU engine's cost models."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Choices:
+    """Choices overrule the cost models. The defaults leave every decision to them."""
+
     #: What the threads of a recurrence share.
     split: Literal["rows", "units"] | None = None
     #: Whether a recurrence of one row may hide its product with the input inside its steps.

@@ -21,9 +21,10 @@ _MOST_PARTS = 4
 
 @dataclass(frozen=True)
 class Sharing:
-    """Chunks have `rows`, and are worth `threads`. With fewer than `least_threads`, kernels are shared.
+    """A sharing says how threads take the chunks of a loop: each has `rows`, and they are worth `threads`.
 
-    None of it depends on the threads that a call gets, so neither do its results.
+    With fewer than `least_threads`, the threads share each kernel instead. None of it depends on the threads
+    that a call gets, so neither do its results.
     """
 
     rows: Dim

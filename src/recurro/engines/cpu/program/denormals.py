@@ -18,7 +18,7 @@ _SHIFT = 32
 
 
 def with_denormals(program: Program, signature: Signature) -> tuple[Program, Collection[Step]]:
-    """The program, and those of its kernels that must run with denormals."""
+    """The program rewritten for denormals, and those of its kernels that must run with them."""
     denormals = Denormals(program, signature)
     computed = (x for x in (*denormals.kept, *denormals.readers) if isinstance(x, Computed))
     chosen = {x.kernel for x in computed if isinstance(x.scalar, Apply | Convert | Fold | Sum)}
@@ -39,8 +39,10 @@ def _replaced(steps: Sequence[Step], changed: dict[Step, Kernel]) -> Iterator[St
 
 
 def _rewritten(kernel: Kernel, denormals: Denormals) -> Kernel:
-    """Its exponentials give denormals where those are kept. A result that need not keep them is flushed as it
-    is stored, so that no state decays into them."""
+    """The kernel with exponentials that give denormals where those are kept.
+
+    A result that need not keep them is flushed as it is stored, so that no state decays into them.
+    """
     given: dict[Scalar, Scalar] = {}
     rewrite = Rewriter(given=given)
     for x in walk(kernel.scalars):
@@ -84,6 +86,6 @@ def _down_to_denormals(function: str, x: Scalar) -> Scalar:
 
 
 def _flushed(x: Scalar) -> Scalar:
-    """A product with zero keeps the sign."""
+    """`x` with denormals made zero. A product with zero keeps the sign."""
     is_tiny = Apply("lt", (Apply("abs", (x,)), number(smallest_normal(x.dtype), x.dtype)))
     return Apply("select", (is_tiny, Apply("mul", (x, number(0, x.dtype))), x))

@@ -27,7 +27,7 @@ _PAUSE_PER_LOSS, _PAUSE_PER_REPEATED_LOSS = 4, 20
 
 
 class _Region(ctypes.Structure):
-    """A task for OpenMP's threads, the first of which says how many took part."""
+    """A region is a task for OpenMP's threads. The first of them records in it how many took part."""
 
     GIVEN = ("team", "openmp", "task", "arguments", "wanted")
     _fields_ = tuple((name, ctypes.c_int64) for name in (*GIVEN, "threads"))
@@ -43,6 +43,7 @@ def write_team(target: Target) -> str:
 
 
 def _spread(code: Writer) -> Writer:
+    """Writes `spread`, which runs a task on the workers or on OpenMP's threads, or alone if they are busy."""
     context, task, arguments = (code.parameter(POINTER) for _ in range(3))
     wanted, cycles, meets = code.parameter(INDEX), code.parameter(INDEX), code.parameter(INDEX).differs(0)
     team = code.field(context, Context.team.offset, None)
@@ -82,7 +83,10 @@ def _on_workers(
     meets: LlvmValue,
     start: LlvmValue,
 ) -> list[LlvmValue]:
-    """Runs a task. It gives the threads that did, when they began, and the time allowed for waking them."""
+    """Runs a task on the team's workers.
+
+    It gives how many threads took part, when they began, and the time allowed for waking them.
+    """
     code = context.code
     team = code.field(context, Context.team.offset, None)
     running, roused = _muster(team, wanted - 1, cycles, start)
@@ -120,7 +124,10 @@ def _on_openmp(
     wanted: LlvmValue,
     cycles: LlvmValue,
 ) -> list[LlvmValue]:
-    """As `_on_workers`. The region has its usual size, since libgomp ends the threads that one leaves out."""
+    """Runs a task on OpenMP's threads, and gives what `_on_workers` does.
+
+    The region has its usual size, since libgomp ends the threads that one leaves out.
+    """
     code = team.code
     wanted = code.select(cycles < code.target.costs.cycles_per_region, 1, wanted)
     region, posted = code.stack(DType.U8, ctypes.sizeof(_Region), 8), code.now()
@@ -140,7 +147,7 @@ def _on_openmp(
 
 
 def _take_part(code: Writer) -> Writer:
-    """What each thread of an OpenMP region does. It leaves the thread's floating-point mode as it was."""
+    """Writes what each thread of an OpenMP region does. Its floating-point mode is left as it was."""
     region = code.parameter(POINTER)
     team, openmp, task, arguments = (
         code.field(region, getattr(_Region, field).offset, None) for field in _Region.GIVEN[:4]
@@ -195,7 +202,10 @@ def _do_part(
 
 
 def _least_busy(team: LlvmValue, threads: LlvmValue, own: LlvmValue) -> LlvmValue:
-    """Of threads that met, the one that was busy least had a processor, so its time was work."""
+    """The shortest time that one of the threads spent outside barriers.
+
+    That thread had a processor, so its time was work.
+    """
     code = team.code
     with code.loop(0, threads, carried=[own]) as each:
         count, stalled, took = (
@@ -207,8 +217,11 @@ def _least_busy(team: LlvmValue, threads: LlvmValue, own: LlvmValue) -> LlvmValu
 
 
 def _account(team: LlvmValue, gain: LlvmValue, now: LlvmValue) -> None:
-    """On a busy machine threads can be slower than one. When they have lost more than they recently gained,
-    tasks run alone for a while: if that goes on, so long that the next try costs little on average."""
+    """Adds the time that threads gained on a task to the team's credit, and pauses the team if that runs out.
+
+    On a busy machine threads can be slower than one. When they have lost more than they recently gained,
+    tasks run alone for a while: if that goes on, for so long that the next try costs little on average.
+    """
     code = team.code
     credit = code.minimum(code.load(_at(team, TeamRecord.credit), DType.I64) + gain, _MOST_CREDIT)
     with code.when(credit < 0):
@@ -220,7 +233,10 @@ def _account(team: LlvmValue, gain: LlvmValue, now: LlvmValue) -> None:
 
 
 def _barrier(code: Writer) -> Writer:
-    """Each thread writes a line of its own and reads the others', so no line waits for several writers."""
+    """Writes `barrier`.
+
+    Each thread writes a cache line of its own and reads the others', so no line waits for several writers.
+    """
     context = code.parameter(POINTER)
     first, member, members = (code.parameter(INDEX) for _ in range(3))
     team = code.field(context, Context.team.offset, None)
@@ -242,6 +258,7 @@ def _barrier(code: Writer) -> Writer:
 
 
 def _serve(code: Writer) -> Writer:
+    """Writes a worker's loop, which spins and then sleeps until it is given a task."""
     worker = code.parameter(POINTER)
     state, asleep = _at(worker, Worker.state), _at(worker, Worker.sleep)
     code.flush_denormals()

@@ -1,4 +1,4 @@
-"""Counts the arithmetic and the reading that a kernel cannot do without, from which its floor follows."""
+"""Counts the arithmetic and the reading that a kernel cannot do without, which bound its time from below."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -24,7 +24,7 @@ from recurro.lower.scalar import Apply, Buffer, Fold, Load, Scalar, extent, walk
 def work_of(
     steps: Sequence[Step], sizes: Mapping[Symbol, int], runs: int | None = 1
 ) -> Iterator[Work | None]:
-    """For each of `all_steps`. It is not known for a loop, a branch, or where the data sets the passes."""
+    """The work of each of `all_steps`, or None for a loop, a branch, or where the data sets the passes."""
     for step in steps:
         if not isinstance(step, Loop | Branch):
             yield None if runs is None else _work(step, sizes, runs)
@@ -60,7 +60,7 @@ def _work(kernel: Kernel, sizes: Mapping[Symbol, int], runs: int) -> Work | None
 
 
 def _products(products: Iterable[Product]) -> Dim:
-    """Taps that may lie in the padding are counted too."""
+    """The operations of some products for one result. Taps that may lie in the padding are counted too."""
     return total(2 * points(term.axes) * len(term.weights) for term in products)
 
 
@@ -73,7 +73,7 @@ def _operations(roots: Iterable[Scalar]) -> Dim:
 
 
 def _bytes_read(kernel: Kernel, sizes: Mapping[Symbol, int]) -> Dim:
-    """A kernel may read only a part of a buffer, and then no more than it has loads."""
+    """The bytes that a kernel reads: of each buffer, its size or as many as there are loads, if fewer."""
     loads: dict[Buffer, Dim] = {}
     for x in walk(kernel.scalars):
         if isinstance(x, Load):

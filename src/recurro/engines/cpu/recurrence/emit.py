@@ -1,4 +1,4 @@
-"""Writes a recurrence: the loops over blocks, chunks and steps around its phases."""
+"""Writes a recurrence: the loops over blocks, chunks and steps around the kernels of a block."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -15,8 +15,7 @@ from recurro.engines.cpu.kernel.points import Point
 from recurro.engines.cpu.kernel.scalars import ScalarEmitter
 from recurro.engines.cpu.llvm.indexes import greater, index_of, lesser, quotient
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue
-from recurro.engines.cpu.recurrence.overlap import Overlap
-from recurro.engines.cpu.recurrence.schedule import RecurrenceSchedule, schedule_recurrence
+from recurro.engines.cpu.recurrence.schedule import Overlap, RecurrenceSchedule, schedule_recurrence
 from recurro.engines.cpu.recurrence.stages import Part, phases_of
 from recurro.engines.cpu.recurrence.wavefronts import Wavefront
 from recurro.ir.dims import Dim, Symbol, total
@@ -27,14 +26,18 @@ _POLLED_STEPS = 128
 
 
 def emit_recurrence(frame: Frame, kernel: Recurrence) -> str:
+    """Schedules and writes a recurrence, and describes its schedule."""
     schedule = schedule_recurrence(kernel, frame.target, frame.max_threads)
-    frame.spread(schedule.crews.count * schedule.crews.members, schedule.cycles)
+    frame.spread(schedule.threads.total, schedule.cycles)
     return _RecurrenceWriter(frame, kernel, schedule).write()
 
 
 def emit_wavefront(frame: Frame, wavefront: Wavefront) -> str:
-    """All threads meet after each chunk, and a layer sits out one meeting for each layer below it. With fewer
-    threads than layers, the first does them one after another."""
+    """Writes a stack of layers with a thread each, and describes its schedule.
+
+    All threads meet after each chunk, and a layer sits out one meeting for each layer below it. With fewer
+    threads than layers, the first does them one after another.
+    """
     code, layers = frame.code, wavefront.layers
     alone = [schedule_recurrence(layer, frame.target, 1) for layer in layers]
     frame.spread(len(layers), total(schedule.cycles for schedule in alone))
@@ -75,10 +78,10 @@ class _RecurrenceWriter:
 
     def write(self) -> str:
         frame, code, kernel, schedule = self._frame, self._code, self._kernel, self._schedule
-        crews = schedule.crews
+        threads = schedule.threads
         frame.changing.update(self._block.buffers, (store.buffer for store in kernel.stores))
         blocks = self._index(schedule.blocks)
-        first, end = frame.form_crews(blocks * len(kernel.reverse), crews.count, crews.members)
+        first, end = frame.form_thread_groups(blocks * len(kernel.reverse), threads.groups, threads.members)
         for buffer in self._block.buffers:
             frame.bind(buffer, frame.private(buffer.dtype, buffer.size))
         with code.loop(first, end) as each:
@@ -101,7 +104,7 @@ class _RecurrenceWriter:
         )
         notes += ["they are hidden inside the steps"] * (schedule.overlap is not None)
         notes += ["rows stop at their lengths"] * self._block.ordered
-        notes += [f"{crews.count} x {crews.members} threads"] * (crews.count * crews.members > 1)
+        notes += [f"{threads.groups} x {threads.members} threads"] * (threads.total > 1)
         return "; ".join([*notes, *dict.fromkeys(self._tiles)])
 
     def _rows_of(self, block: Index, blocks: Index) -> tuple[Index, Index]:
@@ -139,7 +142,11 @@ class _RecurrenceWriter:
         self._bind_state(outer.values)
 
     def _overlapped(self, overlap: Overlap) -> None:
-        """The input's product gets a lead that leaves whole chunks. Each chunk of steps does the next."""
+        """Writes the steps of a block with an `Overlap`.
+
+        The input's product gets a lead that leaves whole chunks. Each chunk of steps then does it for the
+        next.
+        """
         frame, code, phases, chunk = self._frame, self._code, self._phases, overlap.chunk
         (early,), (late,) = phases.ahead, phases.step
         assert isinstance(early, Contraction) and isinstance(late, Contraction)
@@ -190,10 +197,10 @@ class _RecurrenceWriter:
             if isinstance(part, Map):
                 self._map(part)
             else:
-                backwards = odd if weights > frame.target.l1_bytes * self._schedule.crews.members else None
+                backwards = odd if weights > frame.target.l1_bytes * self._schedule.threads.members else None
                 # Where it can, a thread keeps to its own units, so that its sums stay in its own cache.
                 writer = self._writer(part)
-                even = isinstance(writer.panels, int) and writer.panels % self._schedule.crews.members == 0
+                even = isinstance(writer.panels, int) and writer.panels % self._schedule.threads.members == 0
                 writer.write("units" if even else "panels", backwards=backwards)
             frame.barrier()
 
@@ -204,7 +211,7 @@ class _RecurrenceWriter:
             write_map(frame, schedule, fused=True)
 
     def _writer(self, part: Contraction, widths: Sequence[int] = ()) -> ContractionWriter:
-        threads = self._schedule.crews.members * len(self._kernel.reverse)
+        threads = self._schedule.threads.members * len(self._kernel.reverse)
         tiling = choose_tiling(part, self._frame.target, self._schedule.likely_rows, widths, threads)
         self._tiles.append(str(tiling))
         return ContractionWriter(self._frame, part, tiling)

@@ -26,6 +26,7 @@ _REACH = 32
 
 
 def interleaved(steps: Sequence[Step], target: Target) -> list[Step]:
+    """The steps, with small independent recurrences merged into one."""
     found = brought_together(steps, functools.partial(_joins, target), _REACH, past_recurrences=True)
     return [_in_one_loop(x, target) if isinstance(x, list) else x for x in found]
 
@@ -45,6 +46,7 @@ def _joins(target: Target, kernel: Recurrence, others: Sequence[Recurrence]) -> 
 
 
 def _in_one_loop(kernels: Sequence[Recurrence], target: Target) -> Recurrence:
+    """One recurrence that does every direction of all the `kernels` side by side."""
     first = kernels[0]
     chains = [_chain(kernel, group, first) for kernel in kernels for group in range(len(kernel.reverse))]
     if len(chains) == 1:
@@ -89,7 +91,7 @@ def _chain(kernel: Recurrence, group: int, onto: Recurrence) -> tuple[list[Carry
 
 
 def _joined(stages: Sequence[Stage], target: Target) -> Iterator[Stage]:
-    """Stages of one width become one, as far as the registers hold their sums."""
+    """Merges stages of one width, as far as the registers hold their sums."""
     whole, *others = stages
     for stage in others:
         taken = 1 + max((x.number for x in sums_of(whole.scalars)), default=-1)

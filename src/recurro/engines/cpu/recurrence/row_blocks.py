@@ -38,7 +38,10 @@ _CROWDING = 2048
 
 
 class RowBlock:
-    """The loops around its kernels bind `first` and `size`, and with lengths also `live` and `recent`."""
+    """A row block is some rows of a recurrence that go through all their steps together.
+
+    The loops around its kernels bind `first` and `size`, and with lengths also `live` and `recent`.
+    """
 
     def __init__(self, kernel: Recurrence, schedule: RecurrenceSchedule) -> None:
         most = self.most_rows = schedule.most_rows
@@ -69,7 +72,7 @@ class RowBlock:
         return self.buffers[-1]
 
     def store(self, result: Store | Write, row: Dim | None = None) -> Store:
-        """In the row being computed, or else in `row`."""
+        """`result` as a store in the row being computed, or else in `row`."""
         row, rewrite = (position(self.row), self.rewrite) if row is None else (row, self._at(row))
         if isinstance(result, Write):
             offset = row * self._pitch(result.slot) + rewrite.index(result.unit)
@@ -80,7 +83,7 @@ class RowBlock:
         return replace(store, indices=((self._kernel.row, Load(self._origins, row)), *store.indices))
 
     def ordering(self) -> list[Map]:
-        """Puts the rows in order. Each finds its place by counting those that come before it."""
+        """The maps that put the rows in order. Each row finds its place by counting those before it."""
         if not self.ordered or (lengths := self._kernel.lengths) is None:
             return []
         self.buffers += (self._origins, self._lengths)
@@ -100,8 +103,10 @@ class RowBlock:
         return Fold("add", (other,), Convert(longer, DType.I64))
 
     def idling(self) -> list[Map]:
-        """What a step does for the other rows: they yield zeros, and one that has just ended has its state
-        put in both of a carry's buffers."""
+        """The maps that a step runs for the rows that have ended.
+
+        Those yield zeros, and one that has just ended has its state put in both of a carry's buffers.
+        """
         if not self.ordered:
             return []
         idle, ended = (new_axis("row", end - self.live.dim) for end in (self.rows, self.recent.dim))

@@ -1,29 +1,55 @@
-"""Chooses how a recurrence is cut into blocks of rows and chunks of steps."""
+"""Chooses how a recurrence is cut into blocks of rows and chunks of steps, and if its products overlap."""
 
 from dataclasses import dataclass
 
 from recurro.engines.cpu.machine.target import Target
-from recurro.engines.cpu.recurrence.overlap import Overlap, choose_overlap
-from recurro.engines.cpu.recurrence.threads import Crews, StepWork, choose_crews
+from recurro.engines.cpu.recurrence.threads import StepWork, ThreadGroups, choose_thread_groups
 from recurro.ir.dims import Dim, bounds, ceil_divide, maximum, minimum
-from recurro.lower.kernels import Recurrence
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import Recurrence, sums_of
+from recurro.lower.recurrences.projections import needs_state
 from recurro.lower.scalar import extent
+from recurro.lower.storage import storage_of
 
 #: This many rows amortise the reading of the weights, and their projected inputs still stay in the cache.
 _ROWS = 96
 _MOST_ROWS = _ROWS + _ROWS // 3
 #: What a batch whose size is known only at run time is tuned for.
 _LIKELY_ROWS = 12
+#: The chunks of an overlap. Each reads the input's weights, and up to two at the start are not hidden.
+_SHORT_CHUNK, _LONG_CHUNK, _LONG_STEPS = 12, 24, 96
+#: The sums in an overlap's tile, for each size of vector. With fewer, the loads become the limit.
+#: More leave the cache idle for all of a longer epilogue.
+_LEAST_SUMS = {16: 6, 32: 6, 64: 4}
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """An overlap hides a one-row recurrence's product with the input inside its product with the state.
+
+    The state's product waits for its weights and leaves the multipliers idle, while the input's reuses its
+    weights over steps. So with each panel of `state_width` vectors goes one tile of the next chunk's product
+    with the input, of `height` steps by `width` vectors. The two have as many sums, so they keep pace.
+    """
+
+    chunk: int
+    state_width: int
+    height: int
+    width: int
+    chains: int
 
 
 @dataclass(frozen=True)
 class RecurrenceSchedule:
-    """Each group's rows are cut into `blocks`. A block runs through all its steps, `chunk` at a time, before
-    the next begins."""
+    """A recurrence's schedule is how its rows, steps and threads are divided.
+
+    Each direction's rows are cut into `blocks`. A block runs through all its steps, `chunk` at a time, before
+    the next begins.
+    """
 
     blocks: Dim
     #: The rows of every block, if they are known and the same. The last may then overlap the one before it,
-    #: so both must be one crew's. Otherwise the rows are dealt out evenly as the kernel runs.
+    #: so both must be one thread group's. Otherwise the rows are dealt out evenly as the kernel runs.
     rows: int | None
     #: What the tiles of a block are chosen for, where its rows are not known.
     likely_rows: int
@@ -31,27 +57,22 @@ class RecurrenceSchedule:
     #: Bounds on the rows of a block, and on those of all its steps in a chunk.
     most_rows: int
     most_chunk_rows: int
-    crews: Crews
+    threads: ThreadGroups
     #: An estimate of one core's time.
     cycles: Dim
     overlap: Overlap | None
 
 
 def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> RecurrenceSchedule:
-    steps, groups, rows, work = (
-        extent(kernel.time),
-        len(kernel.reverse),
-        extent(kernel.row),
-        StepWork.of(kernel),
-    )
+    steps, rows, work = extent(kernel.time), extent(kernel.row), StepWork.of(kernel)
     likely = rows if isinstance(rows, int) else _LIKELY_ROWS
-    cycles = ((rows - 1) * work.row_cycles(target) + round(work.cycles(target, 1, 1))) * steps * groups
+    step_cycles = (rows - 1) * work.row_cycles(target) + round(work.cycles(target, 1, 1))
+    cycles = step_cycles * steps * len(kernel.reverse)
     threads = max(1, min(threads, bounds(cycles)[1] // target.costs.cycles_per_thread))
-    crews = choose_crews(work, groups, likely, target, threads)
+    sharing = choose_thread_groups(work, len(kernel.reverse), likely, target, threads)
 
-    blocks = maximum(
-        ceil_divide(rows, target.choices.block_rows or _MOST_ROWS), minimum(rows, crews.per_group)
-    )
+    blocks = ceil_divide(rows, target.choices.block_rows or _MOST_ROWS)
+    blocks = maximum(blocks, minimum(rows, sharing.row_blocks))
     height = ceil_divide(rows, blocks)
     most_rows = height if isinstance(height, int) else _MOST_ROWS
 
@@ -59,13 +80,13 @@ def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> Rec
     if isinstance(steps, int) and isinstance(height, int) and steps * height <= _MOST_ROWS:
         chunk = steps
     most_chunk_rows = min(bounds(chunk * height)[1], _MOST_ROWS)
-    # In a crew, each step would wait for sums that another core had made.
+    # Where threads share units, each step would wait for sums that another core had made.
     overlap = (
-        choose_overlap(kernel, height, target) if target.choices.overlap and crews.members == 1 else None
+        _choose_overlap(kernel, height, target) if target.choices.overlap and sharing.members == 1 else None
     )
     if overlap is not None:
         chunk, most_chunk_rows = overlap.chunk, 3 * overlap.chunk
-    is_uniform = isinstance(height, int) and (crews.count == 1 or height * blocks == rows)
+    is_uniform = isinstance(height, int) and (sharing.groups == 1 or height * blocks == rows)
     likely_rows = height if isinstance(height, int) and not is_uniform else _LIKELY_ROWS
     return RecurrenceSchedule(
         blocks,
@@ -74,7 +95,52 @@ def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> Rec
         chunk,
         most_rows,
         most_chunk_rows,
-        crews,
+        sharing,
         cycles,
         overlap,
     )
+
+
+def _choose_overlap(kernel: Recurrence, rows: Dim, target: Target) -> Overlap | None:
+    steps, (stage, *others) = extent(kernel.time), kernel.stages
+    chunk = _SHORT_CHUNK if isinstance(steps, int) and steps < _LONG_STEPS else _LONG_CHUNK
+    products = {needs_state(term): term for term in stage.products}
+    if rows != 1 or others or len(stage.products) != 2 or len(products) != 2:
+        return None
+    if (isinstance(steps, int) and steps < 2 * chunk) or any(
+        x.dtype is not DType.F32 for x in sums_of(stage.scalars)
+    ):
+        return None
+    if any(storage_of(term.weights.values(), DType.F32) is not DType.F32 for term in stage.products):
+        return None  # Widening the weights leaves no time idle.
+    gates, sums = len(products[False].weights), len(products[True].weights)
+    units, early, late = extent(stage.unit), *(extent(products[state].axes[0]) for state in (False, True))
+    assert isinstance(units, int) and isinstance(early, int) and isinstance(late, int)
+    if 4 * units * sums * late <= target.l1_bytes or not late <= 4 * early <= 12 * late:
+        return None
+    held, both = (4 * units * size for size in (sums * late, sums * late + gates * early))
+    if held <= target.l2_bytes < 1.2 * both and not target.costs.has_quick_l3:
+        return None  # The input's weights would push the state's out of the cache.
+    vectors = -(-units // target.lanes(DType.F32))
+    state_width = -(-_LEAST_SUMS[target.vector_bytes] // sums)
+    if state_width > vectors:
+        return None
+
+    def cycles(choice: Overlap) -> float:
+        """The time of one step of the state's product, in one panel."""
+        state, tile, pace = sums * choice.state_width, choice.height * choice.width, early / late
+        loads = state + 1 + pace * (choice.height + choice.width)
+        costs = target.costs
+        waits = costs.fma_latency, costs.fma_latency * pace / choice.chains
+        limits = (loads / costs.loads_per_cycle, (state + pace * tile) / costs.fmas_per_cycle, *waits)
+        return max(limits) + 0.1 * sum(limits)
+
+    choices = [
+        Overlap(chunk, state_width, height, width, chains)
+        for height in (2, 3, 4, 6)
+        for width in range(1, min(vectors, 4) + 1)
+        for chains in (1, 2)
+        if height * -(-vectors // state_width) >= gates * -(-vectors // width)
+        and sums * state_width + height * width * chains + min(height, width) + 2 <= target.registers
+    ]
+    return min(choices, key=cycles, default=None)

@@ -58,6 +58,7 @@ class BlockKernels:
 
 
 def phases_of(kernel: Recurrence, schedule: RecurrenceSchedule, target: Target) -> BlockKernels:
+    """The kernels that take one block of a recurrence's rows through its steps."""
     return _Rewrite(kernel, schedule, target).phases()
 
 
@@ -123,13 +124,13 @@ class _Rewrite:
     def _gains_apart(self, whole: Contraction) -> bool:
         """Whether tiles of one sum, with the gates in a pass of their own, beat tiles of all the sums."""
         totals = sums_of(whole.scalars)
-        if len(totals) > 1 and self._schedule.crews.members == 1 and totals[0].dtype.is_integer:
+        if len(totals) > 1 and self._schedule.threads.members == 1 and totals[0].dtype.is_integer:
             # A tile of bytes keeps the arithmetic busy, so nothing would hide the latency of its few gates.
             return nominal(extent(whole.unit)) >= _MANY_UNITS
         if len(totals) == 1 or bounds(extent(self._block.row))[1] < 4:
             return False
         parts = [part for part, _ in self._bundles(whole, whole.products, timed=False)]
-        members, groups = self._schedule.crews.members, len(self._kernel.reverse)
+        members, groups = self._schedule.threads.members, len(self._kernel.reverse)
         together, *apart = (
             choose_tiling(
                 x, self._target, self._schedule.likely_rows, threads=members * groups
@@ -157,8 +158,10 @@ class _Rewrite:
     def _bundles(
         self, whole: Contraction, products: Sequence[Product], *, timed: bool
     ) -> Iterator[tuple[Contraction, dict[int, Scalar]]]:
-        """For each set of sums that the same products feed, a kernel that has them as a batch of one sum, and
-        the loads of its results. If `timed`, it covers all the steps of a chunk."""
+        """Makes a kernel for each set of sums that the same products feed, with the loads of its results.
+
+        The kernel has the sums as a batch of one sum. If `timed`, it covers all the steps of a chunk.
+        """
         bundles: dict[tuple[tuple[Product, ...], DType], list[int]] = {}
         for x in sums_of(whole.scalars):
             if feeding := tuple(term for term in products if x.number in term.weights):
@@ -192,14 +195,14 @@ class _Rewrite:
         loads = (x for term in part.products for x in walk(term.weights.values()) if isinstance(x, Load))
         return (
             extent(part.unit) % self._target.lanes(DType.F32) != 0
-            and self._schedule.crews.members == 1
+            and self._schedule.threads.members == 1
             and self._schedule.overlap is None
             and all(x.buffer.role == "constant" for x in loads)
             and not any(map(is_shared, part.products))
         )
 
     def _kept_at(self, time: Dim) -> Dim:
-        """Where the sums done ahead for a time are. With an overlap they go round a ring."""
+        """The place of the sums that were done ahead for a time. With an overlap they go round a ring."""
         return (
             time % self._schedule.most_chunk_rows if self._schedule.overlap else time - self._first_time.dim
         )

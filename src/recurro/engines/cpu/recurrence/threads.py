@@ -1,8 +1,8 @@
 """Chooses how threads share a recurrence.
 
-A crew takes blocks of rows through all their steps, and its members share the units. Crews never meet, but
-each reads all the weights. Members read only their part, which may then fit their caches, but they must meet
-after every stage.
+A thread group takes blocks of rows through all their steps, and its members share the units. Thread groups
+never meet, but each reads all the weights. Members read only their part, which may then fit their caches, but
+they must meet after every stage.
 """
 
 from dataclasses import dataclass
@@ -18,14 +18,18 @@ from recurro.lower.storage import storage_of
 
 @dataclass(frozen=True)
 class StepWork:
-    """Of one row. Weights are counted in elements: those that every step reads, and those read per chunk."""
+    """The work of one step of one row, from which its time is estimated.
+
+    Weights are counted in elements: `recurrent` ones are read in every step, and those `ahead` once in a
+    chunk.
+    """
 
     recurrent: int
     ahead: int
     pointwise: int
     units: int
     stages: int
-    #: Of the weights that every step reads.
+    #: The size of the weights that every step reads.
     recurrent_bytes: int
     #: How many times as many products an instruction does as one of float32.
     density: int
@@ -47,12 +51,12 @@ class StepWork:
         )
 
     def row_cycles(self, target: Target) -> int:
-        """With all the weights at hand."""
+        """The time of one step of one row, if it never waits for weights."""
         products = (self.recurrent + self.ahead) // self.density
         return (products + 2 * self.pointwise) // (target.costs.fmas_per_cycle * target.lanes(DType.F32)) + 1
 
     def cycles(self, target: Target, rows: int, members: int) -> float:
-        """Of one step of a block."""
+        """The time of one step of a block of `rows`, whose units are shared by `members`."""
         lanes = target.lanes(DType.F32)
         vectors = -(-self.units // lanes)
         share = -(-vectors // members) / vectors
@@ -64,28 +68,36 @@ class StepWork:
 
 
 @dataclass(frozen=True)
-class Crews:
-    per_group: int
-    count: int
+class ThreadGroups:
+    """The thread groups of a recurrence: `groups` of them, with `members` threads in each."""
+
+    groups: int
     members: int
-    #: An estimate of the time that they take for one step of all groups.
+    #: The least number of blocks that the rows of each direction are cut into.
+    row_blocks: int
+    #: An estimate of the time that they take for one step of all directions.
     cycles: float
 
+    @property
+    def total(self) -> int:
+        return self.groups * self.members
 
-def choose_crews(work: StepWork, groups: int, rows: int, target: Target, threads: int) -> Crews:
-    def timed(per_group: int, members: int) -> Crews:
-        count = min(threads // members, groups * per_group)
-        turns = -(-groups * per_group // count)
-        return Crews(per_group, count, members, turns * work.cycles(target, -(-rows // per_group), members))
+
+def choose_thread_groups(
+    work: StepWork, directions: int, rows: int, target: Target, threads: int
+) -> ThreadGroups:
+    def timed(blocks: int, members: int) -> ThreadGroups:
+        groups = min(threads // members, directions * blocks)
+        turns = -(-directions * blocks // groups)
+        return ThreadGroups(groups, members, blocks, turns * work.cycles(target, -(-rows // blocks), members))
 
     if target.choices.split == "rows":
-        return timed(min(rows, -(-threads // groups)), 1)
+        return timed(min(rows, -(-threads // directions)), 1)
     if target.choices.split == "units":
         return timed(1, threads)
     options = (
-        timed(per_group, members)
+        timed(blocks, members)
         for members in range(1, threads + 1)
-        for per_group in range(1, min(rows, threads // members) + 1)
+        for blocks in range(1, min(rows, threads // members) + 1)
     )
-    saving = target.costs.least_saving
-    return min(options, key=lambda crews: crews.cycles * (1 + saving * crews.count * crews.members))
+    return min(options, key=lambda x: x.cycles * (1 + target.costs.least_saving * x.groups * x.members))

@@ -20,11 +20,14 @@ _MOST_ROWS = 16
 
 @dataclass(frozen=True, eq=False)
 class Wavefront:
+    """A wavefront is a stack of layers with a thread each, which meet after every `chunk` steps."""
+
     layers: tuple[Recurrence, ...]
     chunk: int
 
 
 def wavefronts(steps: Sequence[Step], target: Target, threads: int) -> Iterator[Wavefront]:
+    """The stacks among `steps` that are estimated to be quicker as wavefronts than one layer at a time."""
     for layers in _stacks(steps, threads) if target.choices == Choices() else ():
         rows, length = nominal(extent(layers[0].row)), nominal(extent(layers[0].time))
         slowest = max(StepWork.of(layer).cycles(target, rows, 1) for layer in layers)
@@ -37,7 +40,7 @@ def wavefronts(steps: Sequence[Step], target: Target, threads: int) -> Iterator[
             for chunk in (max(2, count // rows) for count in _CHUNK_ROWS)
         }
         chunk, together = min(times.items(), key=lambda option: option[1])
-        if together < length * sum(schedule_recurrence(x, target, threads).crews.cycles for x in layers):
+        if together < length * sum(schedule_recurrence(x, target, threads).threads.cycles for x in layers):
             yield Wavefront(layers, chunk)
 
 

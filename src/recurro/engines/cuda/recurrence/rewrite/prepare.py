@@ -1,4 +1,4 @@
-"""Brings a recurrence into the forms that schedules take, less the products that can be done ahead."""
+"""Rewrites a recurrence into the forms that GPU schedules take, less the products that can be done ahead."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -32,9 +32,10 @@ from recurro.runtime.cuda.commands import StepChunk
 
 
 class Prepared(NamedTuple):
-    """`kernel` suits a persistent kernel, and `stepwise` kernels for each step. `projections` come first.
+    """A prepared recurrence is its `projections`, which run first, and what is left of it in two forms.
 
-    `cores` is the type of the factors if they go to tensor cores.
+    `kernel` suits a persistent kernel, and `stepwise` suits a launch for each step. `cores` is the type of
+    the factors if they go to tensor cores.
     """
 
     kernel: Recurrence
@@ -44,7 +45,10 @@ class Prepared(NamedTuple):
 
 
 def prepared(kernel: Recurrence, context: CudaContext, chunk: StepChunk | None = None) -> Prepared:
-    """With 16-bit weights, projections and exchanged states are rounded to their type."""
+    """Prepares a recurrence for the GPU.
+
+    With 16-bit weights, projections and exchanged states are rounded to their type.
+    """
     cores = _cores(kernel, context)
     half = cores if cores in HALVES else None
     kernel, projections = _with_projections(in_gates(kernel), half, chunk)
@@ -67,9 +71,10 @@ def _cores(kernel: Recurrence, context: CudaContext) -> DType | None:
 def _with_projections(
     kernel: Recurrence, half: DType | None, chunk: StepChunk | None
 ) -> tuple[Recurrence, list[Contraction]]:
-    """Products that need no state are done for many steps at once, and their sums start from the result.
+    """Takes out the products that need no state, to be done for many steps at once.
 
-    Stages of one width that multiply the same inputs share a projection.
+    The stages' sums start from the results. Stages of one width that multiply the same inputs share a
+    projection.
     """
     stages = [renumbered(x, len(kernel.stages), n) for n, x in enumerate(kernel.stages) if width_of(x.unit)]
     alike: defaultdict[Hashable, list[int]] = defaultdict(list)
@@ -91,9 +96,10 @@ def _with_projections(
 def _projection(
     kernel: Recurrence, ahead: Mapping[Stage, Sequence[Product]], half: DType | None, chunk: StepChunk | None
 ) -> Contraction:
-    """It keeps the sums of a unit side by side, and its rows in the order that the operand has them.
+    """The contraction that does some stages' products `ahead`.
 
-    Its units are rounded up to a number that suits cuBLASLt.
+    It keeps the sums of a unit side by side, and its rows in the order that the operand has them. Its units
+    are rounded up to a number that suits cuBLASLt.
     """
     unit = new_axis("padded", pitch_for(extent(next(iter(ahead)).unit)))
     products = []
