@@ -10,7 +10,7 @@ import onnx.backend.test
 import pytest
 
 import recurro.backend
-from support.net_cases import ROWS
+from support.fallback_cases import ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore:no engine takes")
 

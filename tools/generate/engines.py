@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 import onnx.defs
 
+from recurro.frontends.onnx.fallback_ops import ALLOWED
 from recurro.frontends.onnx.functions import has_body
-from recurro.frontends.onnx.net import ALLOWED
 from recurro.frontends.onnx.versions import NEWEST_OPSET, Draft, upgrade
 from recurro.ops.composite import Composite
 from tools.generate.names import NOTICE

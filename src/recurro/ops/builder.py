@@ -32,7 +32,6 @@ from recurro.ops.primitives import (
 )
 from recurro.ops.primitives.sources import without_repeats
 from recurro.ops.ratios import fold_ratios
-from recurro.ops.scaled import ScaledTensors, scaled_matmul
 
 Operand: TypeAlias = "Tensor | float | Dim"
 
@@ -196,7 +195,7 @@ class Tensor:
 
     def __matmul__(self, other: Tensor) -> Tensor:
         """Both have rank 2 or more. The result has the dtype in which the sums are kept."""
-        return scaled_matmul(self, other, _matmul)
+        return self.builder.matmul(self, other)
 
     def __bool__(self) -> bool:
         raise TypeError("a tensor has no truth value at compile time")
@@ -209,7 +208,6 @@ class Builder:
         self.guards = guards
         #: The source nodes that new nodes do the work of.
         self.sources: frozenset[int] = frozenset()
-        self.scaled = ScaledTensors()
         #: What the objects that it holds keep in place of it, so that there is no reference cycle.
         self.proxy: Builder = weakref.proxy(self)
         self._folder, self._scope = Folder(), Scope(None)
@@ -280,8 +278,12 @@ class Builder:
 
     def emit(self, op: Primitive, *operands: Tensor) -> Tensor:
         (result,) = self.emit_many(op, operands)
-        self.scaled.follow(op, operands, result)
         return result
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """What `a @ b` builds."""
+        batch = common_shape(self.guards, a.shape[:-2], b.shape[:-2])
+        return self.emit(Matmul(), *(broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b)))
 
     def emit_many(
         self, op: Primitive, operands: Sequence[Tensor], regions: Sequence[IRGraph] = ()
@@ -388,11 +390,6 @@ def common_shape(guards: Guards, *shapes: Shape) -> Shape:
             raise ShapeError(f"shapes {' and '.join(map(guards.show, shapes))} do not broadcast together")
         result.append(min(sizes, key=lambda dim: isinstance(dim, Expr), default=1))
     return tuple(result)
-
-
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    batch = common_shape(a.guards, a.shape[:-2], b.shape[:-2])
-    return a.builder.emit(Matmul(), *(broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b)))
 
 
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:

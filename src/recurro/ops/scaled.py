@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from recurro.ir.dims import bounds, product
 from recurro.ir.dtype import DType
+from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
+from recurro.ops.array import cast
+from recurro.ops.builder import Builder, Tensor
 from recurro.ops.primitives.sources import without_repeats
-
-if TYPE_CHECKING:
-    from recurro.ops.builder import Tensor
 
 BYTES = (DType.U8, DType.I8)
 #: A sum of more products of bytes than this may not fit 32 bits.
@@ -38,57 +37,62 @@ class Scaled:
         return all(x.shape[axis] == 1 for x in (self.scale, self.zero) if x is not None for axis in axes)
 
 
-class ScaledTensors:
-    """One builder's tensors that were dequantized, and the views of them."""
+class CompositeBuilder(Builder):
+    """The builder into which composites expand. It multiplies dequantized tensors by their bytes."""
 
-    def __init__(self) -> None:
-        self._origins: dict[Tensor, Scaled | tuple[p.Primitive, Tensor]] = {}
+    def __init__(self, guards: Guards) -> None:
+        super().__init__(guards)
+        #: The tensors that were dequantized, and each view of one with the op and the operand that made it.
+        self.scaled: dict[Tensor, Scaled | tuple[p.Primitive, Tensor]] = {}
 
-    def add(self, x: Tensor, codes: Tensor, scale: Tensor, zero: Tensor | None) -> None:
-        """The scale and the zero point broadcast against the codes."""
-        if codes.dtype in BYTES and scale.dtype is DType.F32 and (zero is None or zero.dtype in BYTES):
-            ranked = Scaled(codes, scale, zero).changed(codes, lambda part: _ranked(part, codes.rank))
-            assert ranked is not None
-            self._origins[x] = ranked
+    def emit(self, op: p.Primitive, *operands: Tensor) -> Tensor:
+        result = super().emit(op, *operands)
+        if isinstance(op, p.Transpose | p.Slice | p.Reshape | p.Broadcast) and operands[0] in self.scaled:
+            self.scaled.setdefault(result, (op, operands[0]))
+        return result
 
-    def follow(self, op: p.Primitive, operands: Sequence[Tensor], result: Tensor) -> None:
-        if isinstance(op, p.Transpose | p.Slice | p.Reshape | p.Broadcast) and operands[0] in self._origins:
-            self._origins.setdefault(result, (op, operands[0]))
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """Multiplies the bytes that the operands stand for, wherever their scales can be applied after."""
+        multiply = super().matmul
+        if a.dtype.accumulated_as is not DType.F32 or b.dtype.accumulated_as is not DType.F32:
+            return multiply(a, b)
+        right = _uniform(b, [-2])
+        left = _uniform(a, [-1])
+        if right is None and left and _are_weights(codes := centred(left.codes, left.zero)):
+            # Bytes meet floats only as the right operand.
+            return _swapped(multiply(_swapped(b), _swapped(codes))) * left.scale
+        return _product(a, left, b, right, bounds(a.shape[-1])[1], multiply)
 
-    def find(self, x: Tensor) -> Scaled | None:
-        views = []
-        while isinstance(found := self._origins.get(x), tuple):
-            op, x = found
-            views.append(op)
-        for op in reversed(views):
-            found = found and _viewed(found, op)
-        return found
+
+def mark_scaled(x: Tensor, codes: Tensor, scale: Tensor, zero: Tensor | None) -> None:
+    """Notes that `x` is (codes - zero) * scale. The scale and the zero point broadcast against the codes."""
+    if codes.dtype in BYTES and scale.dtype is DType.F32 and (zero is None or zero.dtype in BYTES):
+        ranked = Scaled(codes, scale, zero).changed(codes, lambda part: _ranked(part, codes.rank))
+        assert ranked is not None and isinstance(x.builder, CompositeBuilder)
+        x.builder.scaled[x] = ranked
+
+
+def find_scaled(x: Tensor) -> Scaled | None:
+    """The bytes and scales that `x` stands for, if it was dequantized or is a view of such a tensor."""
+    assert isinstance(x.builder, CompositeBuilder)
+    views, known = [], x.builder.scaled
+    while isinstance(found := known.get(x), tuple):
+        op, x = found
+        views.append(op)
+    for op in reversed(views):
+        found = found and _viewed(found, op)
+    return found
 
 
 def centred(codes: Tensor, zero: Tensor | None) -> Tensor:
     """The difference of two bytes fits 16 bits. Constants that fit 8 are given those."""
     if zero is not None and zero.filled_with != 0:
-        codes = _cast(codes, DType.I16) - _cast(zero, DType.I16)
+        codes = cast(codes, DType.I16) - cast(zero, DType.I16)
     known = codes.known
     if known is None or known.size == 0 or known.dtype == object or codes.dtype not in (DType.U8, DType.I16):
         return codes
     stored = without_repeats(known)
-    return _cast(codes, DType.I8) if stored.min() >= -128 and stored.max() <= 127 else codes
-
-
-def scaled_matmul(a: Tensor, b: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """`multiply`, on the bytes that the operands stand for wherever their scales can wait until after it."""
-    if a.dtype.accumulated_as is not DType.F32 or b.dtype.accumulated_as is not DType.F32:
-        return multiply(a, b)
-    right = _uniform(b, [-2])
-    if (
-        right is None
-        and (left := _uniform(a, [-1]))
-        and _are_weights(codes := centred(left.codes, left.zero))
-    ):
-        # Bytes meet floats only as the right operand.
-        return _swapped(multiply(_swapped(b), _swapped(codes))) * left.scale
-    return _product(a, right and _uniform(a, [-1]), b, right, bounds(a.shape[-1])[1], multiply)
+    return cast(codes, DType.I8) if stored.min() >= -128 and stored.max() <= 127 else codes
 
 
 def scaled_conv(op: p.Conv, x: Tensor, w: Tensor) -> Tensor:
@@ -118,7 +122,7 @@ def _product(
     weights = centred(right.codes, right.zero)
     if left is not None and depth <= MAX_BYTE_DEPTH:
         sums = multiply(centred(left.codes, left.zero), weights)
-        return _cast(sums, DType.F32) * (left.scale * placed(right.scale))
+        return cast(sums, DType.F32) * (left.scale * placed(right.scale))
     return multiply(a, weights) * placed(right.scale) if _are_weights(weights) else multiply(a, b)
 
 
@@ -132,7 +136,7 @@ def _swapped(x: Tensor) -> Tensor:
 
 
 def _uniform(x: Tensor, axes: Sequence[int]) -> Scaled | None:
-    found = x.builder.scaled.find(x)
+    found = find_scaled(x)
     return found if found and found.is_uniform(axes) else None
 
 
@@ -165,7 +169,3 @@ def _ranked(part: Tensor, rank: int) -> Tensor:
         first = known.take([0], axis)
         known = first if np.all(known == first) else known
     return part.builder.constant(known)
-
-
-def _cast(x: Tensor, dtype: DType) -> Tensor:
-    return x if x.dtype is dtype else x.builder.emit(p.Cast(dtype), x)

@@ -15,11 +15,12 @@ from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.guards import Guard, Guards
 from recurro.ir.signature import Port, Signature
 from recurro.ir.source import Source, TensorInfo
-from recurro.ops.builder import Builder, Tensor
+from recurro.ops.builder import Tensor
 from recurro.ops.expansion import expand_node
 from recurro.ops.folding import MAX_DIMS
 from recurro.ops.items import Item
 from recurro.ops.primitives import Sort
+from recurro.ops.scaled import CompositeBuilder
 
 Reader: TypeAlias = Callable[[int], Sequence[int]]
 
@@ -89,7 +90,7 @@ class _PinInputs(Exception):
         self.positions = positions
 
 
-class _Walk(Builder):
+class _Walk(CompositeBuilder):
     """The builder for one walk over a source graph."""
 
     def __init__(self, ports: Sequence[Port], guards: Guards, readable: Collection[int]) -> None:

@@ -9,9 +9,10 @@ from recurro.ir.dims import Dim
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import IRGraph, Node, Origin, TensorType, Value
 from recurro.ir.guards import Guards
-from recurro.ops.builder import Builder, Tensor
+from recurro.ops.builder import Tensor
 from recurro.ops.expansion import expand_node
 from recurro.ops.items import Item
+from recurro.ops.scaled import CompositeBuilder
 
 
 class TypedGraph:
@@ -20,7 +21,7 @@ class TypedGraph:
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.in_region = False
-        self._builder = Builder(guards)
+        self._builder = CompositeBuilder(guards)
         self._items: dict[Value, Item] = {}
 
     def type(self, value: Value) -> TensorType:

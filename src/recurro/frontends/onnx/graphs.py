@@ -28,7 +28,6 @@ from recurro.frontends.onnx.functions import (
 from recurro.frontends.onnx.structure import captured_names, check_nesting, in_order, label
 from recurro.frontends.onnx.tensors import attribute_value, numpy_dtype, text, to_array, to_dense
 from recurro.frontends.onnx.versions import NEWEST_OPSET, OLDEST_OPSET, Draft, Input, LikeFirst, upgrade
-from recurro.frontends.origin import OnnxOrigin
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import IRGraph, ItemType, Node, Origin, Value
 from recurro.ops import composites as _registers_the_builders  # noqa: F401
@@ -42,6 +41,11 @@ _HINTS: Mapping[str, tuple[str, type]] = {
 _NARROW = (onnx.TensorProto.INT4, onnx.TensorProto.UINT4, onnx.TensorProto.INT2, onnx.TensorProto.UINT2)
 #: The ops that are given stored integers of 2 or 4 bits as int8, each with the position of its zero point.
 _DEQUANTIZING = {"dequantize": 2, "gather_block_quantized": 3}
+
+
+class _ImportedOrigin(Origin):
+    def body(self, types: Sequence[ItemType]) -> IRGraph:
+        return defined_body(self, types)
 
 
 def defined_body(origin: Origin, types: Sequence[ItemType]) -> IRGraph:
@@ -184,7 +188,7 @@ class Translator:
         outputs = tuple(Value(name=text(name)) for name in proto.output)
         # A Constant's tensor is in its attributes already.
         serialized = b"" if op == "constant" else proto.SerializeToString()
-        origin = OnnxOrigin(
+        origin = _ImportedOrigin(
             text(proto.op_type), serialized, self.opsets, (*names, *captured), self.functions.serialized
         )
         name = self.prefix + text(proto.name) if proto.name else ""

@@ -1,4 +1,4 @@
-"""Runs one source node by its entry in the safety net's allow-list."""
+"""Runs one source node by its entry in the fallback's allow-list."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -8,9 +8,9 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from recurro.errors import UnsupportedError
+from recurro.frontends.onnx.fallback_ops import ALLOWED
 from recurro.frontends.onnx.functions import domain_of, stored_form
 from recurro.frontends.onnx.graphs import has_known_form
-from recurro.frontends.onnx.net import ALLOWED
 from recurro.frontends.onnx.structure import subgraphs
 from recurro.frontends.onnx.tensors import attribute_value
 from recurro.frontends.onnx.versions import Draft, LikeFirst, upgrade

@@ -11,7 +11,7 @@ from recurro.ops.array import cast, concat, flip, full, narrow, transpose
 from recurro.ops.builder import Tensor, broadcast_to, reshape
 from recurro.ops.composite import Method, composite
 from recurro.ops.composites.network.sliding import AutoPad, Ints, Sliding, per_axis, sliding
-from recurro.ops.scaled import BYTES, centred, scaled_conv
+from recurro.ops.scaled import BYTES, centred, find_scaled, mark_scaled, scaled_conv
 
 
 def per_channel(values: Tensor, x: Tensor, what: str) -> Tensor:
@@ -212,14 +212,14 @@ def _convolved(
 
 def _keep_codes(phased: Tensor, w: Tensor, runs: Sequence[_Phases], groups: int) -> None:
     """If `w` is bytes with a scale for each output channel, so are its `phased` weights."""
-    found = w.builder.scaled.find(w)
+    found = find_scaled(w)
     if found is None or not found.is_uniform([0, *range(2, w.rank)]):
         return
     if (codes := centred(found.codes, found.zero)).dtype in BYTES:
         phases, outputs = groups * math.prod(run.phases for run in runs), w.shape[1]
         scales = broadcast_to(reshape(found.scale, (1, found.scale.shape[1])), (phases, outputs))
         scales = reshape(scales, (phases * outputs, *[1] * (w.rank - 1)))
-        w.builder.scaled.add(phased, _phase_weights(codes, runs, groups), scales, None)
+        mark_scaled(phased, _phase_weights(codes, runs, groups), scales, None)
 
 
 def _phase_weights(w: Tensor, runs: Sequence[_Phases], groups: int) -> Tensor:

@@ -18,7 +18,7 @@ from recurro.ops.composites.precision import widen
 from recurro.ops.composites.tensors.linear import dot
 from recurro.ops.composites.tensors.patterns import along
 from recurro.ops.primitives.views import replaced
-from recurro.ops.scaled import centred
+from recurro.ops.scaled import centred, mark_scaled
 
 
 def saturated(x: Tensor, dtype: DType) -> Tensor:
@@ -79,7 +79,7 @@ def dequantized(
         y = y - cast(zero_point, DType.I32)
     y = cast(cast(y, scales.dtype) * scales, dtype or scale.dtype)
     if y.shape == codes.shape:
-        y.builder.scaled.add(y, codes, scales, zero_point)
+        mark_scaled(y, codes, scales, zero_point)
     return y
 
 

@@ -17,6 +17,7 @@ from recurro.ops.composites.quantized.quantization import dequantize, dequantize
 from recurro.ops.composites.recurrent import cells
 from recurro.ops.composites.recurrent.gates import gate_functions
 from recurro.ops.control import scan
+from recurro.ops.scaled import find_scaled
 
 _REVERSE = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
@@ -241,7 +242,7 @@ class LayerOperands:
 
     def _sequence(self) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """What the scan takes for X, and what makes floats of one step of that. Bytes stay bytes."""
-        found = self.x.builder.scaled.find(self.x)
+        found = find_scaled(self.x)
         if found is None or not found.is_uniform([0]):
             return self.x, lambda x: x
         return found.codes, lambda codes: dequantized(codes, found.scale, found.zero, self.x.dtype)

@@ -8,9 +8,9 @@ import onnxruntime
 import pytest
 
 import recurro
-from recurro.frontends.onnx.net import ALLOWED
+from recurro.frontends.onnx.fallback_ops import ALLOWED
+from support.fallback_cases import ROWS
 from support.graphs import parse_model
-from support.net_cases import ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore:no engine takes")
 

@@ -1,4 +1,4 @@
-"""The table of the ops that the safety net takes, and the form of an entry."""
+"""The table of the ops that the fallback takes, and the form of an entry."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar

@@ -1,11 +1,11 @@
-"""The safety net's entries for the domain ai.onnx.ml."""
+"""The fallback's entries for the domain ai.onnx.ml."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from recurro.frontends.onnx.net.entries import Reference, allow_as_they_are, allowed, refuse_if
+from recurro.frontends.onnx.fallback_ops.entries import Reference, allow_as_they_are, allowed, refuse_if
 from recurro.ir.dtype import Array
 
 ML = "ai.onnx.ml."

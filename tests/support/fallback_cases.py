@@ -1,4 +1,4 @@
-"""Nodes that no engine takes, with their corners, for checking the safety net against ONNX Runtime."""
+"""Nodes that no engine takes, with their corners, for checking the fallback against ONNX Runtime."""
 
 import itertools
 
@@ -305,7 +305,7 @@ def _on_numbers():
 
 
 def _placed():
-    """Ops that an engine takes, unless a placement sends them to the safety net."""
+    """Ops that an engine takes, unless a placement sends them to the fallback."""
     x = np.float32([[0, -0.0, 0.3, -2], [100, -100, INF, -INF], [NAN, 1e-9, 1e30, -1]])
     for op in ("Abs", "Exp", "Neg", "Relu", "Sigmoid", "Tanh"):
         yield from (Row(op, y) for y in (x, x[0, 2], x[:0]))

@@ -1,4 +1,4 @@
-"""The safety net's entries for ops on text."""
+"""The fallback's entries for ops on text."""
 
 import re
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from recurro.frontends.onnx.net.entries import Reference, allow_as_they_are, allowed, refuse_if
+from recurro.frontends.onnx.fallback_ops.entries import Reference, allow_as_they_are, allowed, refuse_if
 from recurro.ir.dtype import Array
 
 allow_as_they_are("StringConcat")

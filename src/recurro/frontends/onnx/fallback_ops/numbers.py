@@ -1,10 +1,10 @@
-"""The safety net's entries for ops on numbers, and for those that move elements of any dtype."""
+"""The fallback's entries for ops on numbers, and for those that move elements of any dtype."""
 
 from typing import Any
 
 import numpy as np
 
-from recurro.frontends.onnx.net.entries import Reference, allow_as_they_are, allowed
+from recurro.frontends.onnx.fallback_ops.entries import Reference, allow_as_they_are, allowed
 from recurro.frontends.onnx.tensors import numpy_dtype
 from recurro.ir.dtype import Array
 
