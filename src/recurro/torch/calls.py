@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from recurro.frontends.torch.internals import has_saved_tensor_hooks, is_in_forward_mode
 from recurro.torch.autocasting import autocast_dtype, result_dtypes
 from recurro.torch.eager import hold_their_elements, run
-from recurro.torch.internals import is_in_forward_mode, saved_tensor_hooks
 from recurro.torch.packing import Padded, is_regular
 from recurro.torch.scripting import permuted
 from recurro.torch.sources import FLOATS, layer_key
@@ -44,7 +44,7 @@ def _dense(layer: Any, x: Tensor, states: list[Tensor]) -> Any:
     if results and layer.batch_first:
         # Torch's y lies time first in memory too. It is no view, so `detach_` takes it. Ours must be one
         # where the backward pass reads it, or a checkpoint may have kept it.
-        is_free = x.is_cpu and not torch.compiler.is_compiling() and saved_tensor_hooks(True) is None
+        is_free = x.is_cpu and not torch.compiler.is_compiling() and not has_saved_tensor_hooks()
         results[0] = results[0].transpose_(0, 1) if is_free else results[0].transpose(0, 1)
     return results
 

@@ -6,8 +6,10 @@ A trip through torch's dispatcher costs more than a small layer does.
 from typing import Any
 
 import torch
+from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedtensor
 
-from recurro.torch import internals, ops
+from recurro.frontends.torch import internals
+from recurro.torch import ops
 from recurro.torch.steps import Step, Tensors
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
@@ -34,7 +36,7 @@ class _Eager(torch.autograd.Function):
     def forward(context: Any, found: tuple[Any, Step], *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         context.program, context.step = _, step = found
         # A checkpoint may run one of its two passes through the ops, so its hooks must see what those save.
-        context.packed = internals.saved_tensor_hooks(True) is None
+        context.packed = not internals.has_saved_tensor_hooks()
         results = step.forward(inputs, context.packed)
         context.set_materialize_grads(False)
         # The caller may write to an output that is not kept, as to a last state between two chunks.
@@ -57,7 +59,7 @@ class _Eager(torch.autograd.Function):
             inputs[n] = x
         given = [x for x in seeds if x is not None]
         tensors = [x for x in saved if x is not None] + given
-        if torch.is_grad_enabled() or not _are_plain(tensors) or any(map(internals.is_batched, given)):
+        if torch.is_grad_enabled() or not _are_plain(tensors) or any(map(is_legacy_batchedtensor, given)):
             results = step.unpacked(results) if context.packed else results
             found = ops.tracked_backward(context.program.key, inputs, step.wrt, results, seeds)
         else:
@@ -77,8 +79,8 @@ def hold_their_elements(tensors: Tensors) -> bool:
         if x.layout != torch.strided or (kind not in _PLAIN and _has_own_ops(kind)):
             return False
     # `torch.func.functionalize` takes no autograd.Function.
-    is_transformed = not torch.compiler.is_compiling() and internals.has_transforms()
-    return not (is_transformed and any(map(internals.is_functionalized, tensors)))
+    is_transformed = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+    return not (is_transformed and any(map(torch._is_functional_tensor, tensors)))
 
 
 @torch.compiler.assume_constant_result
@@ -90,11 +92,11 @@ def _has_own_ops(kind: Any) -> bool:
 def _are_plain(tensors: Tensors) -> bool:
     """Whether no mode, transform, subclass or profiler wants to hear of the op."""
     if (
-        internals.count_dispatch_modes()
-        or internals.has_function_mode()
-        or internals.has_transforms()
-        or internals.has_profiler()
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd._profiler_enabled()
         or internals.is_in_forward_mode()
     ):
         return False
-    return _PLAIN.issuperset(map(type, tensors)) and not any(map(internals.is_transformed, tensors))
+    return _PLAIN.issuperset(map(type, tensors)) and not any(map(is_functorch_wrapped_tensor, tensors))

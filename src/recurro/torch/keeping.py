@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
+from recurro.frontends.torch.internals import has_saved_tensor_hooks
 from recurro.frontends.torch.recorder import unrecorded_calls
 from recurro.frontends.torch.rehearsal import Rehearsal
 from recurro.frontends.torch.survey import Survey
-from recurro.torch.internals import saved_tensor_hooks
 
 
 def take_back(survey: Survey) -> None:
@@ -39,7 +39,7 @@ def _fill(rehearsal: Rehearsal, values: list[torch.Tensor]) -> None:
     # A checkpoint counts what is saved, and its second run finds the cache full.
     own = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
     try:
-        with contextlib.nullcontext() if saved_tensor_hooks(True) is None else own:
+        with own if has_saved_tensor_hooks() else contextlib.nullcontext():
             rehearsal.script.run(values, rehearsal.held, rehearsal.step.device.type)
     finally:
         for n, x in _taken(rehearsal).items():

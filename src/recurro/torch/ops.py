@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import register_flop_formula
 
 from recurro.errors import UnsupportedError
-from recurro.torch import internals
+from recurro.frontends.torch import internals
 from recurro.torch.programs import LayerProgram, program_for
 from recurro.torch.sources import source_of
 from recurro.torch.steps import Tensors
@@ -74,7 +75,7 @@ class _Call:
     wrt: tuple[int, ...]
 
     def below_autograd(self, op: Any, inputs: Tensors, *others: Tensors) -> tuple[Any, ...]:
-        with internals.below_autograd():
+        with torch._C._AutoDispatchBelowAutograd():
             return tuple(op(self.program.key, list(inputs), list(self.wrt), *map(list, others)))
 
 
@@ -84,7 +85,7 @@ class _Function(torch.autograd.Function):
     @classmethod
     def call(cls, key: str, wrt: Sequence[int], *tensors: Any) -> list[torch.Tensor]:
         call, present = _Call(program_of(key), tuple(wrt)), [x for x in tensors if x is not None]
-        if any(map(internals.is_batched, present)):
+        if any(map(is_legacy_batchedtensor, present)):
             return cls._over_gradients(call, tensors)
         return list((cls.apply if _are_tracked(present) else cls.forward)(call, *tensors))
 
@@ -95,10 +96,10 @@ class _Function(torch.autograd.Function):
     @classmethod
     def _over_gradients(cls, call: _Call, tensors: Tensors) -> list[torch.Tensor]:
         """For `is_grads_batched`, which uses torch's older vmap. That one asks a function for no rule."""
-        opened = [_unbatched(x) if x is not None and internals.is_batched(x) else (0, x) for x in tensors]
+        opened = [_unbatched(x) if x is not None and is_legacy_batchedtensor(x) else (0, x) for x in tensors]
         level, batched = max(opened, key=lambda pair: pair[0])
         pairs = [(y, 0) if own == level else (x, None) for x, (own, y) in zip(tensors, opened, strict=True)]
-        return [internals.add_batch_axis(y, 0, level) for y in cls._over_slices(call, len(batched), pairs)]
+        return [torch._add_batch_dim(y, 0, level) for y in cls._over_slices(call, len(batched), pairs)]
 
     @classmethod
     def _over_slices(cls, call: _Call, size: int, pairs: Sequence[tuple[Any, int | None]]) -> tuple[Any, ...]:
@@ -161,7 +162,7 @@ def _unbatched(x: torch.Tensor) -> tuple[int, torch.Tensor]:
     Torch shows no levels. But taking off one that a tensor lacks gives an axis of the size asked for.
     """
     for level in reversed(range(_VMAP_LEVELS)):
-        if len(opened := internals.remove_batch_axis(x, level, 0, 0)):
+        if len(opened := torch._remove_batch_dim(x, level, 0, 0)):
             return level, opened
     raise UnsupportedError("cannot run the layer on an empty batch of gradients")
 
@@ -169,7 +170,7 @@ def _unbatched(x: torch.Tensor) -> tuple[int, torch.Tensor]:
 def _are_tracked(tensors: Tensors) -> bool:
     return bool(
         (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
-        or internals.has_transforms()
+        or torch._C._are_functorch_transforms_active()
         or (internals.is_in_forward_mode() and any(forward_ad.unpack_dual(x)[1] is not None for x in tensors))
     )
 

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from recurro.api.arrays import require_flag
 from recurro.compiler.segments.report import Explanation, NodeEntry, RecurrenceEntry
 from recurro.errors import InputError, out_of_range
+from recurro.frontends.torch import internals
 from recurro.frontends.torch.effects.routes import Interrupted
 from recurro.frontends.torch.exported import record_checked, taken_back
 from recurro.frontends.torch.nests import Nest, flatten, overwritten, rebuild, replacing, tensors_in
@@ -22,7 +23,6 @@ from recurro.frontends.torch.scans import CellLoop, require_tensors
 from recurro.frontends.torch.sketch import hint_of
 from recurro.frontends.torch.standard import initial_state
 from recurro.frontends.torch.survey import Survey
-from recurro.torch import internals
 from recurro.torch.compiling import EAGER, UNROLLED, compiled_calls, trace_for_dynamo, traced_for_dynamo
 from recurro.torch.eager import run
 from recurro.torch.keeping import fill_kept, leaving_copiable, take_back

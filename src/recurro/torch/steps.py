@@ -16,7 +16,6 @@ from recurro.errors import InputError
 from recurro.ir.graph import TensorType
 from recurro.runtime.abi import OpenMP
 from recurro.runtime.pages import prefer_huge_pages
-from recurro.torch.internals import is_zero
 
 #: Some are None where that is said.
 Tensors: TypeAlias = Sequence[Any]
@@ -101,7 +100,7 @@ class Step:
     ) -> list[torch.Tensor]:
         """`seeds` are the outputs' gradients, or None. An output that is `unread` may be None too."""
         # Autograd has zeros that own no memory.
-        seeded = tuple([n for n, seed in enumerate(seeds) if seed is not None and not is_zero(seed)])
+        seeded = tuple([n for n, seed in enumerate(seeds) if seed is not None and not seed._is_zerotensor()])
         if (found := self._backwards.get(seeded)) is None:
             job = self._trainable.job("backward", self._shapes, None, seeded)
             found = self._backwards[seeded] = _Pass(job, self.device)

@@ -1,46 +1,64 @@
-"""Lists the private parts of torch that tracing needs, since torch has no public hook for them.
+"""The list of the private parts of torch that recurro uses, since torch has no public hook for them.
 
-A torch that lacks one is refused by that name. Going on without it could give a wrong result.
+Importing this module checks them all, and refuses by name a torch that lacks one. Going on without it could
+give a wrong result.
 """
 
 import pkgutil
-from typing import Any
 
 import torch
 
 from recurro.errors import UnsupportedError
 
-_NEEDED = {
-    "torch": """_C._is_fwd_grad_enabled _C._is_any_autocast_enabled _C._set_grad_enabled _C._DisableFuncTorch
-        _C.DisableTorchFunction _C._EnableTorchFunction _C._disabled_torch_function_impl
-        _C._push_on_torch_dispatch_stack _C._pop_torch_dispatch_stack _C._functorch.maybe_current_level
-        _C._get_graph_executor_optimize _C._set_graph_executor_optimize Tensor._make_wrapper_subclass
-        _C._is_alias_of nn.Module._call_impl""",
+#: By module, the paths of attributes in it.
+NEEDED = {
+    "torch": """_add_batch_dim _remove_batch_dim _assert_async _is_functional_tensor
+        Tensor._make_wrapper_subclass Tensor._is_zerotensor nn.Module._call_impl
+        nn.RNNBase._update_flat_weights autograd._profiler_enabled autograd.forward_ad._current_level""",
+    "torch._C": """_is_fwd_grad_enabled _is_any_autocast_enabled _set_grad_enabled _is_alias_of
+        DisableTorchFunction _EnableTorchFunction _disabled_torch_function_impl
+        _is_torch_function_mode_enabled _push_on_torch_dispatch_stack _pop_torch_dispatch_stack
+        _len_torch_dispatch_stack _get_graph_executor_optimize _set_graph_executor_optimize
+        _AutoDispatchBelowAutograd _DisableFuncTorch _are_functorch_transforms_active
+        _autograd._top_saved_tensors_default_hooks""",
+    "torch._C._functorch": "maybe_current_level is_functorch_wrapped_tensor is_legacy_batchedtensor",
     "torch._decomp": "decomposition_table",
     "torch._dispatch.python": "enable_python_dispatcher",
+    "torch._dynamo": "config.patch",
     "torch._dynamo.comptime": "comptime",
     "torch._dynamo.guards": """install_guard _get_closure_vars
         GuardBuilder.add_python_lambda_leaf_guard_to_root""",
     "torch._dynamo.source": "ConstantSource",
     "torch._dynamo.variables.base": "AttributeMutationExisting ValueMutationExisting",
+    "torch._dynamo.variables.builder": "VariableBuilder",
     "torch._higher_order_ops.scan": "scan",
-    "torch._subclasses.fake_tensor": "FakeTensorMode",
+    "torch._subclasses.fake_tensor": "FakeTensor FakeTensorMode",
+    "torch._subclasses.functional_tensor": "FunctionalTensor",
+    "torch.fx.experimental._config": "patch",
     "torch.nn.utils.parametrize": "_cache",
     "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
     "torch.utils._pytree": "tree_map_only",
+    # torch 2.16 no longer has TorchScript.
+    "torch.jit": "_overload_method" if hasattr(torch.jit, "script") else "",
 }
 
-
-def found(name: str) -> Any:
-    """The object that "module:attribute" names."""
+for _name in (f"{module}:{name}" for module, names in NEEDED.items() for name in names.split()):
     try:
-        return pkgutil.resolve_name(name)
+        pkgutil.resolve_name(_name)
     except (ImportError, AttributeError):
         raise UnsupportedError(
-            f"recurro.torch needs {name.replace(':', '.')}, which torch {torch.__version__} lacks"
+            f"recurro.torch needs {_name.replace(':', '.')}, which torch {torch.__version__} lacks"
         ) from None
 
+#: The classes of the tensors with which torch traces.
+TRACED = (torch._subclasses.fake_tensor.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
+#: Declares one signature of a method to TorchScript.
+overload = torch.jit._overload_method if hasattr(torch.jit, "script") else lambda method: method
 
-for _module, _names in _NEEDED.items():
-    for _name in _names.split():
-        found(f"{_module}:{_name}")
+
+def is_in_forward_mode() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
