@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from recurro.frontends.torch.effects.watcher import young_objects
 from recurro.frontends.torch.internals import has_saved_tensor_hooks
 from recurro.frontends.torch.recorder import unrecorded_calls
 from recurro.frontends.torch.rehearsal import Rehearsal
@@ -52,12 +53,12 @@ def _fill(rehearsal: Rehearsal, values: list[torch.Tensor]) -> None:
 def leaving_copiable() -> Iterator[None]:
     """Lets `deepcopy` take the tensors that the code inside keeps. They are among the youngest objects."""
     collects = gc.isenabled()
-    gc.collect(0)
     gc.disable()
     try:
+        earlier = young_objects()
         yield
         for x in gc.get_objects(0) if torch.is_grad_enabled() else ():
-            if type(x) is torch.Tensor:
+            if type(x) is torch.Tensor and id(x) not in earlier:
                 _let_copy(x)
     finally:
         if collects:

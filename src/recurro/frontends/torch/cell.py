@@ -13,7 +13,7 @@ import torch
 from recurro.errors import ModelError
 from recurro.frontends.torch.effects.routes import Interrupted
 from recurro.frontends.torch.effects.watcher import Effects
-from recurro.frontends.torch.layers import stand_in_for_layers
+from recurro.frontends.torch.layers import recorder_for
 from recurro.frontends.torch.nests import Nest, flatten, tensors_in
 from recurro.frontends.torch.recorder import Recorder
 from recurro.frontends.torch.rehearsal import Rehearsal
@@ -80,18 +80,6 @@ def trace_cell(rehearsal: Rehearsal, is_pure: bool, arguments: Arguments, varyin
             if trace.script_for(arguments).says_the_same_as(rehearsal.script):
                 return trace
     return _trace(rehearsal, False, arguments, None)
-
-
-def recorder_for(cell: Any) -> Recorder:
-    recorder = Recorder(named_tensors(cell), exports=False)
-    stand_in_for_layers(recorder)
-    return recorder
-
-
-def named_tensors(module: Any) -> dict[int, str]:
-    if not isinstance(module, torch.nn.Module):
-        return {}
-    return {id(x): name for name, x in itertools.chain(module.named_parameters(), module.named_buffers())}
 
 
 def _trace(rehearsal: Rehearsal, runs_again: bool, arguments: Arguments, free: Axes | None) -> Trace:

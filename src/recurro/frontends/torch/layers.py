@@ -1,6 +1,7 @@
 """Records torch's own LSTM, GRU and RNN, which would otherwise unroll along time."""
 
 import functools
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,10 +51,18 @@ class _Direction:
         return h, [h]
 
 
-def stand_in_for_layers(recorder: Recorder) -> None:
-    recorder.overrides |= {
-        getattr(torch, kind): functools.partial(_stack, recorder, kind) for kind in _COMPOSITES
-    }
+def recorder_for(module: Any, *, exports: bool = False) -> Recorder:
+    """A recorder that knows the names of the module's tensors, and takes each of torch's layers whole."""
+    recorder = Recorder(named_tensors(module), exports=exports)
+    for kind in _COMPOSITES:
+        recorder.overrides[getattr(torch, kind)] = functools.partial(_stack, weakref.proxy(recorder), kind)
+    return recorder
+
+
+def named_tensors(module: Any) -> dict[int, str]:
+    if not isinstance(module, torch.nn.Module):
+        return {}
+    return {id(x): name for name, x in (*module.named_parameters(), *module.named_buffers())}
 
 
 def _stack(recorder: Recorder, kind: str, x: torch.Tensor, state: Any, weights: Any, *settings: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,10 +14,9 @@ import torch
 from torch.fx.experimental import _config as shape_settings
 
 from recurro.errors import ModelError, UnsupportedError
-from recurro.frontends.torch.cell import named_tensors
 from recurro.frontends.torch.effects.routes import Interrupted
 from recurro.frontends.torch.exported import taken_back
-from recurro.frontends.torch.layers import stand_in_for_layers
+from recurro.frontends.torch.layers import recorder_for
 from recurro.frontends.torch.nests import replacing, tensors_in
 from recurro.frontends.torch.parametrizations import parametrized
 from recurro.frontends.torch.recorder import Recorder, StateListener
@@ -44,7 +44,7 @@ def trace_module(
 
     A size of 1 is fixed, unless it is among the `doubled`, which are pairs of a tensor's number and an axis.
     """
-    recorder, lengths = _recorder(module), _Lengths()
+    recorder, lengths = recorder_for(module, exports=True), _Lengths()
     recorder.states = lengths
     examples = (
         [2 if (n, axis) in doubled else size for axis, size in enumerate(x.shape)]
@@ -66,8 +66,8 @@ def trace_module(
 
 def trace_frame(module: torch.nn.Module, args: Sequence[Any], time: Sequence[int | None]) -> Traced:
     """One step along the `time` axes. Its states are inputs and outputs, and start at zero."""
-    recorder = _recorder(module)
-    frame = recorder.states = _Frame(recorder)
+    recorder = recorder_for(module, exports=True)
+    frame = recorder.states = _Frame(weakref.proxy(recorder))
     tensors = zip(tensors_in(args), time, strict=True)
     shapes = [[1 if axis == along else n for axis, n in enumerate(x.shape)] for x, along in tensors]
     given, results = _run(recorder, module, args, shapes)
@@ -77,12 +77,6 @@ def trace_frame(module: torch.nn.Module, args: Sequence[Any], time: Sequence[int
     outputs = _named("y", [y for y in results if recorder.term(y).value not in carried]) | states
     source = _source(recorder, [*given, *frame.inputs], outputs, {})
     return Traced(source, tuple(time), {f"{name}_next": name for name, _ in frame.pairs})
-
-
-def _recorder(module: torch.nn.Module) -> Recorder:
-    recorder = Recorder(named_tensors(module), exports=True)
-    stand_in_for_layers(recorder)
-    return recorder
 
 
 def _run(

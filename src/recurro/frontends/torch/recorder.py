@@ -95,7 +95,6 @@ class Recorder:
         self.overrides: dict[Any, Callable[..., Any]] = dict(REWRITES)
         self._names = names
         self._fake = FakeTensorMode(shape_env=self.shapes)
-        self._ops = _Ops(self)
         self._entry: FrameType | None = None
         self._line: Line | None = None
         self._function = ""
@@ -113,7 +112,7 @@ class Recorder:
             torch.autocast("cpu", enabled=False),
             enable_python_dispatcher(),  # without it, some ops cannot take symbolic sizes
             self._fake,
-            self._ops,
+            _Ops(self),
             _Functions(self),
         ):
             active.recorder = self
@@ -273,7 +272,7 @@ class Recorder:
                 return result
         if torch.Tag.dynamic_output_shape in op.tags:
             raise UnsupportedError("the size of its result depends on the data")
-        with self._ops:
+        with _Ops(self):
             result = decomposition_table[op](*args, **kwargs) if op in decomposition_table else NotImplemented
             result = op.decompose(*args, **kwargs) if result is NotImplemented else result
         if result is NotImplemented:
@@ -303,7 +302,7 @@ class Recorder:
         return result
 
     def _view_in_place(self, op: Any, args: Any, kwargs: Any) -> torch.Tensor:
-        with self._ops:
+        with _Ops(self):
             view = _pure(op)(torch.ops.aten.alias(args[0]), *args[1:], **kwargs)
         self.memory.bind_view(args[0], view, VIEWS["aten.alias"]([view], view)[0])
         return op(*args, **kwargs)
@@ -311,7 +310,7 @@ class Recorder:
     def _in_place(self, op: Any, args: Any, kwargs: Any) -> Any:
         outs = [x.name for x in op._schema.arguments if x.is_out]
         targets = [kwargs[name] for name in outs] or [args[0]]
-        with self._ops:
+        with _Ops(self):
             results = _pure(op)(*args, **{key: x for key, x in kwargs.items() if key not in outs})
             results = [x.to(target.dtype) for x, target in zip(_listed(results), targets, strict=True)]
         for target, result in zip(targets, results, strict=True):

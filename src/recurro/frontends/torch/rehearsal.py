@@ -390,7 +390,7 @@ class Rehearsal(TorchFunctionMode):
         calls = self._calls if len(self._calls) == self._count else self._calls[: self._count]
         known = (x for x in self._known if x.returned == returned and x.calls == calls)
         self.script = next(known, None) or Script(tuple(calls), returned)
-        held, generation = set(map(id, self.held)), 1 if self._recording is None else 2
+        held = set(map(id, self.held))
         values = [None if id(x) in held else x for x in self._values]
         self._values, self._numbers, self._recording, self._spares = [], {}, None, None
         route.let_go()
@@ -401,7 +401,8 @@ class Rehearsal(TorchFunctionMode):
         weak = [(n, weakref.ref(x)) for n, x in enumerate(values) if x is not None]
         del values
         if any(ref() is not None for _, ref in weak):
-            gc.collect(generation)  # Mere garbage may hold them.
+            # A dead cycle of the cell's may hold them. It is young, so the program's heap is not walked.
+            gc.collect(1)
             route.let_go()
             self.kept = {n: ref for n, ref in weak if ref() is not None}
 
@@ -426,14 +427,12 @@ class _Recording:
         self._recorder = recorder
         self._values = [recorder.placeholder(shape, dtype) for shape, dtype in kinds]
         self._inputs = [(x, recorder.memory.stored(x)) for x in self._values]
-        find = operand_finder(self._values, held)
+        self._find = operand_finder(self._values, held)
 
-        def tensor(code: Code) -> torch.Tensor:
-            if type(code) is not int:
-                self._values[-1] = recorder.twin(find(code))
-            return self._values[code if type(code) is int else -1]
-
-        self._tensor = tensor
+    def _tensor(self, code: Code) -> torch.Tensor:
+        if type(code) is not int:
+            self._values[-1] = self._recorder.twin(self._find(code))
+        return self._values[code if type(code) is int else -1]
 
     def has_written_an_input(self) -> bool:
         return any(self._recorder.memory.stored(x) is not before for x, before in self._inputs)

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from recurro.errors import UnsupportedError
-from recurro.frontends.torch.cell import recorder_for
 from recurro.frontends.torch.effects.monitoring import route_through
 from recurro.frontends.torch.effects.routes import Interrupted, Tree, grown
 from recurro.frontends.torch.effects.watcher import Effects
+from recurro.frontends.torch.layers import recorder_for
 from recurro.frontends.torch.rehearsal import CellCall, Rehearsal
 from recurro.frontends.torch.script import Script
 

@@ -12,7 +12,7 @@ import gc
 import re
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Self, TypeAlias
 
 from recurro.frontends.torch.lines import LIBRARY, STANDARD, origins
@@ -43,12 +43,12 @@ def grown(tree: Tree, marks: Iterable[int]) -> Tree:
 
 
 class Watch:
-    """Has `called` hear of the frames that start meanwhile, as `sys.settrace` does."""
+    """A context in which `_start` hears of each frame that starts, as a function of `sys.settrace` does."""
 
-    def __init__(self, called: Callable[..., Any]) -> None:
+    def __init__(self) -> None:
         #: It is raised again at the end, in case the cell has caught it.
         self.interruption: tuple[str, ...] | None = None
-        self._called, self._collects = called, False
+        self._collects = False
         self._outer: Any = None
 
     def __enter__(self) -> Self:
@@ -73,10 +73,13 @@ class Watch:
     def let_go(self) -> None:
         """Stops referring to the objects that the run made for itself."""
 
+    def _start(self, frame: types.FrameType, event: str, _: Any) -> Any:
+        raise NotImplementedError
+
     def _begin(self) -> None:
         self._outer = sys.gettrace()
         sys._getframe().f_trace_opcodes = True  # Python 3.12 sends no such events until one frame has asked.
-        sys.settrace(self._called)
+        sys.settrace(self._start)
 
     def _finish(self) -> None:
         sys.settrace(self._outer)
@@ -86,7 +89,7 @@ class Route(Watch):
     """Interrupts a run at the first mark that is not in the `tree`."""
 
     def __init__(self, tree: Tree) -> None:
-        super().__init__(self._start)
+        super().__init__()
         #: How far the run has come. If it has left the tree, `fork` is where, and `stray` is the mark.
         self.place = tree
         self.fork: Tree | None = None
@@ -112,9 +115,9 @@ class Route(Watch):
             return
         if self.interruption is None:
             self.fork, self.stray, self.place = self.place, mark, {}
-        interruption = self.interrupted()
+            self.interruption = ()
         if code is None or mark not in exits_of(code):
-            raise interruption
+            raise Interrupted
 
 
 @functools.lru_cache(1024)

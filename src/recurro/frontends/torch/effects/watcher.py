@@ -36,6 +36,20 @@ _SETATTR, _MODULE_CALL = torch.nn.Module.__setattr__.__code__, torch.nn.Module._
 #: How far below the top of the stack each instruction finds the container that it writes to.
 _ITEM_STORES = {"STORE_SUBSCR": 1, "DELETE_SUBSCR": 1, "STORE_SLICE": 2}
 _WRITE, _CALL = "the write to a Python value", "the call of a function that may give another value"
+#: A program that has turned the collector off may have millions of young objects, and every call would list
+#: them. Past this many, one collection of that generation costs less. Other programs have far fewer.
+_MOST_YOUNG = 200_000
+
+
+def young_objects() -> dict[int, Any]:
+    """By id, the objects in the garbage collector's youngest generation.
+
+    While the collector is off, those that join them are the ones made since. Holding these keeps their ids
+    from being used again.
+    """
+    if gc.get_count()[0] > _MOST_YOUNG:
+        gc.collect(0)
+    return {id(x): x for x in gc.get_objects(0)}
 
 
 class Verdict(NamedTuple):
@@ -54,7 +68,7 @@ class Effects(Watch):
     """
 
     def __init__(self, rehearsal: Any = None, *, tentative: bool = False) -> None:
-        super().__init__(self._start)
+        super().__init__()
         #: The route that the run has taken.
         self.marks: list[int] = []
         #: Whether a later run on this route must touch the same, whatever values it meets.
@@ -72,11 +86,12 @@ class Effects(Watch):
         self._stop: int | None = None
         self._tentative, self.journal, self._rehearsal = tentative, Journal(), rehearsal
         self._has_stepped = self._is_importing = False
-        if tentative:
-            gc.collect(0)
-        #: Empty, unless the garbage collector has no generations, as in free-threaded Python.
-        self._old = set(map(id, gc.get_objects(0))) if tentative else set()
+        self._earlier = young_objects() if tentative else {}
         self._own_cells: set[str] = set()
+
+    def _finish(self) -> None:
+        super()._finish()
+        self._earlier = {}
 
     def let_go(self) -> None:
         self.journal.drop_the_dead()
@@ -248,7 +263,7 @@ class Effects(Watch):
 
     def _is_own(self, value: Any) -> bool:
         """Whether this tentative run has made it."""
-        return id(value) not in self._old and any(x is value for x in gc.get_objects(0))
+        return id(value) not in self._earlier and any(x is value for x in gc.get_objects(0))
 
     def _happens(self, what: str, frame: types.FrameType) -> None:
         if self._tentative:
