@@ -13,7 +13,10 @@ _MEASURES = ("shape", "size")
 
 @dataclass(eq=False)
 class Group:
-    """Nodes that end in the same kernel, with the kernels that lead up to it. Or else an input or output."""
+    """One box of the graph: the nodes that end in one kernel, with the kernels that lead up to that one.
+
+    A group with no kernels stands for an input or an output of the model.
+    """
 
     name: str
     kernels: list[KernelEntry] = field(default_factory=list)
@@ -24,7 +27,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Flow:
-    """`work` is in the order of execution. A node that was folded away is in no group."""
+    """A model as a graph of groups. `work` is in the order of execution. A folded node is in no group."""
 
     inputs: list[Group]
     work: list[Group]
