@@ -42,6 +42,8 @@ class Work:
 
 @dataclass(frozen=True)
 class Compiled:
+    """What an engine makes of one graph: the code to run, and what is known about it."""
+
     executable: Executable
     kernels: tuple[KernelReport, ...]
     #: The generated source text.
