@@ -89,20 +89,11 @@ def has_a_name(file: str | os.PathLike[str] | int) -> bool:
         return False
 
 
-def nameless_copy(file: io.BufferedReader) -> io.BufferedReader | None:
-    """Copies a file into the cache's folder, where nobody else can find it and it ends with its last use."""
-    size, folder = os.fstat(file.fileno()).st_size, _folder()
-    if not (hasattr(os, "O_TMPFILE") and has_a_name(file.fileno()) and _is_writable(folder)):
-        return None
-    with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
-        copy = on_failure.enter_context(os.fdopen(os.open(folder, os.O_RDWR | os.O_TMPFILE, 0o600), "rb"))
-        done = 0
-        while done < size and (count := os.sendfile(copy.fileno(), file.fileno(), done, size - done)):
-            done += count
-        os.lseek(copy.fileno(), 0, os.SEEK_SET)
-        on_failure.pop_all()
-        return copy
-    return None
+def nameless_file() -> io.BufferedRandom:
+    """A new file in the cache's folder, which nobody else can find and which ends with its last use."""
+    if not (hasattr(os, "O_TMPFILE") and _is_writable(folder := _folder())):
+        raise PermissionError("the cache takes no file")
+    return os.fdopen(os.open(folder, os.O_RDWR | os.O_TMPFILE, 0o600), "r+b")
 
 
 def _is_writable(folder: Path) -> bool:

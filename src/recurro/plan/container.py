@@ -27,7 +27,7 @@ import numpy as np
 from recurro.errors import PlanError
 from recurro.ir.dtype import Array
 from recurro.plan.atomic import replacing
-from recurro.runtime.pages import map_file
+from recurro.runtime.pages import drop_pages, map_file
 from recurro.runtime.weights import aligned_bytes, flat_bytes
 
 MAGIC = b"\x89RCR\r\n\x1a\n"
@@ -78,6 +78,8 @@ class SectionWriter:
         """Writes the whole file or nothing."""
         with replacing(Path(path), cached=cached) as file:
             file.writelines(self._pieces(root))
+        for section in self._sections:
+            drop_pages(np.asarray(section))
 
     def _pieces(self, root: bytes | bytearray | memoryview) -> list[bytes | memoryview]:
         sections = [*self._sections, memoryview(root)]
@@ -133,9 +135,9 @@ def read_open_file(file: io.BufferedReader, kind: Kind) -> Container:
     return _held(copy[: file.readinto(copy.data)], kind)
 
 
-def map_open_file(file: io.BufferedReader, kind: Kind) -> Container:
+def map_open_file(file: io.BufferedRandom, kind: Kind) -> Container:
     """Maps a file that nobody can write. The checksum reads it apart, so unused sections take no memory."""
-    view = map_file(file.fileno(), checked_size(file, kind))
+    view = map_file(file.fileno(), os.fstat(file.fileno()).st_size)
     file.seek(_CHECKED_FROM)
     return _checked(view, kind, lambda: hashlib.file_digest(file, "sha256").digest())
 

@@ -5,6 +5,10 @@ import mmap
 import os
 import weakref
 
+import numpy as np
+
+from recurro.ir.dtype import Array
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
@@ -16,6 +20,16 @@ def map_file(descriptor: int, size: int) -> memoryview:
     """A read-only view, which outlives the descriptor."""
     pages = _map(size, mmap.PROT_READ, mmap.MAP_PRIVATE, descriptor) if size else b""
     return memoryview(pages).cast("B").toreadonly()
+
+
+def drop_pages(array: Array) -> None:
+    """Frees the memory under an array, if that lies in a view from `map_file`. It is read again on use."""
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if getattr(owner, "is_of_a_file", False):
+        start, end = np.lib.array_utils.byte_bounds(array)
+        _libc.madvise(start - start % mmap.PAGESIZE, end - start + start % mmap.PAGESIZE, mmap.MADV_DONTNEED)
 
 
 def new_pages(size: int) -> ctypes.Array[ctypes.c_char]:
@@ -43,6 +57,7 @@ def trim_heap() -> None:
 def _map(size: int, protection: int, flags: int, descriptor: int) -> ctypes.Array[ctypes.c_char]:
     address = _checked(_libc.mmap(None, size, protection, flags, descriptor, 0))
     pages = (ctypes.c_char * size).from_address(address)
+    vars(pages)["is_of_a_file"] = descriptor >= 0
     weakref.finalize(pages, _libc.munmap, address, size).atexit = False
     return pages
 

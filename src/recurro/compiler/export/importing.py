@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from recurro.compiler.options import Options
 from recurro.compiler.segments.runner import Runner
+from recurro.compiler.store.lazy_source import once
 from recurro.compiler.store.plans import Plan
 from recurro.errors import ModelError, PlanError
 from recurro.frontends.external_data import data_file, pinned
 from recurro.frontends.model_file import Summary, read_model_file
-from recurro.ir.source import Source
+from recurro.ir.dtype import Array
+from recurro.ir.source import Source, TensorInfo
 from recurro.plan.cache import DiskCache, digest_of, has_a_name
 from recurro.plan.container import SectionWriter, open_regular
 from recurro.plan.disposable import Packer, Unpacker
+from recurro.plan.spilling import drop_stored, mapped_copies, spilled
+from recurro.runtime.pages import drop_pages
+from recurro.runtime.uninterrupted import import_whole
 from recurro.runtime.weights import WeightStore
+
+#: The plain weights of a model whose files are larger than this are kept neither in memory nor in the cache.
+MAX_RESIDENT_BYTES = 16 << 20
 
 
 class CachedImport:
@@ -38,6 +50,7 @@ class CachedImport:
         self.summary: Summary | None = None
         if self._cache and (entry := self._cache.get(self.digest)):
             self.summary = Summary(*Unpacker(WeightStore()).unpack(entry.root, entry))
+        self._sizes: dict[str, int] = {}
         #: The digest of each file of its external data, or "" for one that cannot be read or has changed.
         self.data_digests = self._data_digests()
 
@@ -47,10 +60,25 @@ class CachedImport:
         is_known = self._cache and self.summary and all(self.data_digests.values())
         return digest_of(self.digest, *self.data_digests.values()) if is_known else None
 
+    @property
+    def _is_large(self) -> bool:
+        return self._cache is not None and len(self.contents) + sum(self._sizes.values()) > MAX_RESIDENT_BYTES
+
     def find(self, options: Options) -> Plan | None:
-        """The plan, with no code in it, that `keep` left."""
+        """The plan, with no code in it, that `keep` left.
+
+        A large model's plan has no graph either, since the cache would then hold its weights twice. Its graph
+        is imported when it is needed, from a private copy of the file. With external data it is imported now.
+        """
         entry = self._cache.get(self._key(options)) if self._cache and self.identity else None
-        return Plan(entry, "the cached model") if entry else None
+        plan = Plan(entry, "the cached model") if entry else None
+        if plan and self._is_large:
+            copies = None if self.data_digests else mapped_copies([np.frombuffer(self.contents, np.uint8)])
+            if copies is None:
+                return None
+            read = functools.partial(_imported_again, copies[0], plan.declared.inputs)
+            plan.declared = plan.declared._replace(source=once(read))
+        return plan
 
     def source(self) -> Source:
         from recurro.frontends.onnx import import_model
@@ -64,7 +92,8 @@ class CachedImport:
             load_external_data(proto, self._path)
             unchanged = self._data_digests() == before
             self.data_digests = before if unchanged else dict.fromkeys(before, "")
-        return import_model(proto)
+        source = import_model(proto)
+        return spilled(source) if self._is_large else source
 
     def keep(self, asked: Options, options: Options, runner: Runner) -> None:
         """`asked` is what `find` will be given, and `options` is what came of that."""
@@ -72,8 +101,9 @@ class CachedImport:
         def pack(writer: SectionWriter) -> bytes:
             from recurro.compiler.export.saving import pack_plan
 
-            return pack_plan(writer, runner.source, options, [runner])
+            return pack_plan(writer, runner.source, options, [runner], with_graph=not self._is_large)
 
+        drop_stored(runner.source.graph)
         if self._cache and self.identity:
             self._cache.put(self._key(asked), pack)
             self._cache.put(self.digest, lambda writer: Packer(writer).pack(tuple(self.summary or ())))
@@ -90,5 +120,15 @@ class CachedImport:
             suppress(OSError, ValueError, ModelError, PlanError),
             open_regular(data_file(self._path, location)) as file,
         ):
+            self._sizes[location] = os.fstat(file.fileno()).st_size
             return hashlib.file_digest(file, "sha256").hexdigest()
         return ""
+
+
+def _imported_again(contents: Array, inputs: tuple[TensorInfo, ...]) -> Source:
+    import_whole("recurro.frontends.onnx")
+    from recurro.frontends.onnx import import_model
+
+    source = import_model(contents.tobytes())
+    drop_pages(contents)
+    return spilled(replace(source, inputs=inputs))

@@ -30,11 +30,16 @@ def pack_plan(
     options: Options,
     runners: Iterable[Runner],
     cpus: Sequence[Target] = (),
+    *,
+    with_graph: bool = True,
 ) -> bytes:
-    """The plan's root. Code for `cpus`, if any are given, takes the place of this processor's."""
+    """Adds a plan's sections to `writer`, and gives its root.
+
+    Code for `cpus`, if any are given, takes the place of this processor's.
+    """
     packer = _SegmentPacker(writer, options, cpus)
     record = {
-        "source": writer.add(pack_source(writer, source)),
+        "source": writer.add(pack_source(writer, source) if with_graph else b""),
         **pack_interface(source),
         "options": _options(options),
         "release": release(),

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from recurro.compiler.options import ENGINES, Options, Rule
@@ -10,7 +10,7 @@ from recurro.compiler.store.lazy_source import LazySource, once
 from recurro.errors import PlanError
 from recurro.frontends.model_file import other_format
 from recurro.ir.source import Source
-from recurro.plan.cache import nameless_copy
+from recurro.plan.cache import has_a_name, nameless_file
 from recurro.plan.container import Container, Kind, checked_size, map_open_file, open_regular, read_open_file
 from recurro.plan.tables import Record, decode
 from recurro.plan.tensors import unpack_extents, unpack_info
@@ -63,8 +63,11 @@ def open_plan(path: str | os.PathLike[str]) -> Plan:
     with open_regular(path) as file:
         if other := other_format(file.peek()):
             raise PlanError(f"it is not a recurro plan but {other}")
-        if checked_size(file, Kind.PLAN) > MAX_HELD_BYTES and (copy := nameless_copy(file)):
-            with copy:
+        if (size := checked_size(file, Kind.PLAN)) > MAX_HELD_BYTES and has_a_name(file.fileno()):
+            with suppress(OSError), nameless_file() as copy:
+                done = 0
+                while done < size and (count := os.sendfile(copy.fileno(), file.fileno(), done, size - done)):
+                    done += count
                 return Plan(map_open_file(copy, Kind.PLAN), os.fspath(path))
         return Plan(read_open_file(file, Kind.PLAN), os.fspath(path))
 

@@ -22,6 +22,7 @@ from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Port, Read, Signature
 from recurro.ir.source import Source, TensorInfo
 from recurro.ops.folding import MAX_DIMS
+from recurro.plan.spilling import drop_stored
 
 #: Gives input n of the call, on the host.
 Fetch = Callable[[int], Array]
@@ -72,6 +73,8 @@ class VariantBuilder:
                         {error.nodes[0]: [reason_in(error)]}, needs_data=needs_data
                     ) from error
                 baked |= {position: fetch(position).copy() for position in wanted}
+            finally:
+                drop_stored(self._graph)
         ports = compiled.executable.signature.inputs
         pinned = {n: fetch(n).copy() for n, port in enumerate(ports) if fetch and port.values is not None}
         return Variant(compiled, replace(key, elements=pinned | baked), baked)

@@ -1,0 +1,58 @@
+"""Moves a large model's plain weights out of memory, into a file that only this process can reach.
+
+Kernels read the packed weights. The plain ones are needed again only to compile another variant or to save a
+plan, so they are mapped from that file, and their pages are dropped after each use.
+"""
+
+import contextlib
+import mmap
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from recurro.ir.dtype import Array
+from recurro.ir.graph import IRGraph, Node
+from recurro.ir.source import Source
+from recurro.plan.cache import nameless_file
+from recurro.plan.container import ALIGNMENT
+from recurro.runtime.pages import drop_pages, map_file
+from recurro.runtime.weights import flat_bytes
+
+
+def spilled(source: Source) -> Source:
+    """Replaces the source's stored tensors by mapped copies. Its nodes are changed in place."""
+    nodes = list(_stored(source.graph))
+    arrays = {id(x): x for x in (node.attributes["value"] for node in nodes)}
+    copies = dict(zip(arrays, mapped_copies(list(arrays.values())) or arrays.values(), strict=True))
+    for node in nodes:
+        node.attributes = {**node.attributes, "value": copies[id(node.attributes["value"])]}
+    return replace(source, defaults={name: copies.get(id(x), x) for name, x in source.defaults.items()})
+
+
+def mapped_copies(arrays: Sequence[Array]) -> list[Array] | None:
+    """Read-only copies that take memory only while they are in use, or None if the cache takes no file."""
+    with contextlib.suppress(OSError), nameless_file() as file:
+        starts = []
+        for array in arrays:
+            starts.append(file.seek(file.tell() + -file.tell() % ALIGNMENT))
+            file.write(flat_bytes(array).data)
+        file.flush()
+        view = map_file(file.fileno(), file.tell())
+        places = zip(arrays, starts, strict=True)
+        return [np.frombuffer(view, x.dtype, x.size, start).reshape(x.shape) for x, start in places]
+    return None
+
+
+def drop_stored(graph: IRGraph) -> None:
+    """Gives back the memory of those stored tensors that are mapped from a file."""
+    for node in _stored(graph):
+        drop_pages(node.attributes["value"])
+
+
+def _stored(graph: IRGraph) -> Iterator[Node]:
+    """The constants that hold numbers, and that take at least a page."""
+    for node in graph.walk():
+        value = node.attributes.get("value") if node.op == "constant" else None
+        if isinstance(value, np.ndarray) and value.nbytes >= mmap.PAGESIZE and value.dtype.kind not in "OU":
+            yield node
