@@ -115,8 +115,13 @@ def run_passes(
     program = watch.program("fuse", fuse(program))
     for name, rewrite in target.rewrites.items():
         program = watch.program(name, replace(program, steps=tuple(rewrite(program.steps))))
-    unit = unit._replace(program=program)
-    return watch.code(target, unit, target.compile(program, unit.signature)) if emits else unit
+    if not emits:
+        return unit._replace(program=program)
+    compiled = target.compile(program, unit.signature)
+    # The kernels are kept for profiling, but not their plain constants, which folding makes for each variant.
+    for buffer in program.constants:
+        buffer.data = None
+    return watch.code(target, unit, compiled)
 
 
 def generate(graph: IRGraph, signature: Signature, engine: Engine) -> Compiled:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from recurro.ir.dims import Dim, Symbol, maximum, minimum, total
+from recurro.ir.dtype import Array
 from recurro.lower.scalar import Buffer, Load, Rewriter, Scalar, Slot, Sum, walk
 
 
@@ -253,6 +254,10 @@ class Program:
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     steps: tuple[Step, ...]
+
+    @property
+    def constants(self) -> dict[Buffer, Array]:
+        return {x: x.data for step in self.steps for x in loaded(step) if x.data is not None}
 
 
 def is_reversed(reverse: Sequence[bool], group: Dim) -> Dim:

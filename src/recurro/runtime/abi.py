@@ -21,6 +21,8 @@ CANCELLED = -1
 ARENA_ALIGNMENT = 256
 #: Memory for an arena has this much more than `arena_bytes`, and may start anywhere.
 ARENA_SLACK = 2 * ARENA_ALIGNMENT
+#: An arena over this size is freed after its call, unless another call has needed it in the last seconds.
+HUGE_ARENA, HUGE_ARENA_SECONDS = 32 << 20, 5
 MAX_THREADS = 256
 #: Words that different threads write lie this far apart. Processors fetch cache lines in pairs.
 LINE = 128
@@ -145,6 +147,8 @@ class EntryRecord(ctypes.Structure):
         # A list of the bytearrays that no call is using, and its `pop`, which is atomic even without a GIL.
         ("arenas", py_object),
         ("pop_arena", py_object),
+        # The address of the time, in seconds, at which a call last needed a huge arena.
+        ("huge_needed_at", c_void_p),
         # Called with the bytes of a context that failed, to raise the error.
         ("fail", py_object),
         ("dict_type", py_object),

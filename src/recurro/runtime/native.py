@@ -95,23 +95,61 @@ class NativeLoader:
     _team: ClassVar[Team | None] = None
 
     def __init__(self, threads: int | None, spinning: bool = True) -> None:
-        self.spinning = spinning
+        self._spinning = spinning
         self.threads = min(threads or available_threads(), abi.MAX_THREADS)
         self.weights = WeightStore()
         self._arenas: list[bytearray] = []
+        self._huge_needed_at = ctypes.c_int64()
         self._pages = HugePages()
 
     def load(
         self, signature: Signature, image: NativeImage, steps: int, timed: Callable[[], NativeProgram] | None
     ) -> "NativeExecutable":
         with self._lock:
-            NativeLoader._entry = entry = self._entry or Entry(image.entry)
-            NativeLoader._team = team = self._team or (Team(image.team) if image.team else None)
+            NativeLoader._entry = self._entry or Entry(image.entry)
+            NativeLoader._team = self._team or (Team(image.team) if image.team else None)
         self.weights.layouts.update(image.layouts)
-        link = functools.partial(
-            _load, signature, entry, team, self.threads, self.spinning, self._arenas, self._pages
-        )
+        link = functools.partial(self._link, signature)
         return NativeExecutable(signature, image.program, link, timed, steps)
+
+    def _link(
+        self, signature: Signature, program: NativeProgram, imports: Mapping[str, int] | None = None
+    ) -> tuple[Callable[..., Any], ...]:
+        """Gives the entry's methods bound to the program, and then its `arena_bytes`."""
+        entry, team, arenas = self._entry, self._team, self._arenas
+        assert entry is not None
+        library = Library(program.code, ("run", "arena_bytes", "match"), imports)
+        placed = self._pages.placed(program.weights)
+        weights = np.array([array.ctypes.data for array in placed], np.uintp)
+        records = [
+            abi.PortRecord(sys.intern(p.name), p.dtype.numpy, len(p.shape))
+            for p in (*signature.inputs, *signature.outputs)
+        ]
+        ports = (abi.PortRecord * len(records))(*records)
+        variant = abi.EntryRecord(
+            run=library["run"],
+            arena_bytes=library["arena_bytes"],
+            match=library["match"],
+            weights=weights.ctypes.data,
+            ports=ctypes.addressof(ports),
+            inputs=len(signature.inputs),
+            outputs=len(signature.outputs),
+            symbols=len(signature.symbols),
+            extents=sum(len(port.shape) for port in signature.outputs),
+            thread_limit=self.threads,
+            frugal=not self._spinning,
+            arenas=arenas,
+            pop_arena=arenas.pop,
+            huge_needed_at=ctypes.addressof(self._huge_needed_at),
+            fail=functools.partial(_fail, program.faults),
+            dict_type=dict,
+            array_type=np.ndarray,
+        )
+        if team is not None:
+            variant.spread, variant.barrier, variant.team = team.spread, team.barrier, team.address
+        needed = (library, program.weights, placed, weights, ports, self._huge_needed_at)
+        arena_bytes = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(library["arena_bytes"])
+        return *(entry.bind(name, variant, needed) for name in _METHODS), arena_bytes
 
 
 class NativeExecutable:
@@ -196,50 +234,6 @@ class NativeExecutable:
             else given
             for port, given in zip(self.signature.outputs, out, strict=True)
         ]
-
-
-def _load(
-    signature: Signature,
-    entry: Entry,
-    team: Team | None,
-    threads: int,
-    spinning: bool,
-    arenas: list[bytearray],
-    pages: HugePages,
-    program: NativeProgram,
-    imports: Mapping[str, int] | None = None,
-) -> tuple[Callable[..., Any], ...]:
-    library = Library(program.code, ("run", "arena_bytes", "match"), imports)
-    placed = pages.placed(program.weights)
-    weights = np.array([array.ctypes.data for array in placed], np.uintp)
-    records = [
-        abi.PortRecord(sys.intern(p.name), p.dtype.numpy, len(p.shape))
-        for p in (*signature.inputs, *signature.outputs)
-    ]
-    ports = (abi.PortRecord * len(records))(*records)
-    variant = abi.EntryRecord(
-        run=library["run"],
-        arena_bytes=library["arena_bytes"],
-        match=library["match"],
-        weights=weights.ctypes.data,
-        ports=ctypes.addressof(ports),
-        inputs=len(signature.inputs),
-        outputs=len(signature.outputs),
-        symbols=len(signature.symbols),
-        extents=sum(len(port.shape) for port in signature.outputs),
-        thread_limit=threads,
-        frugal=not spinning,
-        arenas=arenas,
-        pop_arena=arenas.pop,
-        fail=functools.partial(_fail, program.faults),
-        dict_type=dict,
-        array_type=np.ndarray,
-    )
-    if team is not None:
-        variant.spread, variant.barrier, variant.team = team.spread, team.barrier, team.address
-    needed = (library, program.weights, placed, weights, ports)
-    arena_bytes = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(library["arena_bytes"])
-    return *(entry.bind(name, variant, needed) for name in _METHODS), arena_bytes
 
 
 def _fail(faults: Sequence[str], context: bytes) -> None:

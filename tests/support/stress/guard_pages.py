@@ -30,7 +30,7 @@ def guarded(array, at_end, alignment=1):
 def guard_pages(at_end):
     """For models that are compiled and run inside it. Scratch and outputs start as NaN, so that a kernel
     which reads what nothing wrote shows too."""
-    load = native._load
+    load = native.NativeLoader._link
 
     def guarded_load(*arguments, **keywords):
         *rest, program = arguments
@@ -52,7 +52,7 @@ def guard_pages(at_end):
         return outputs
 
     with (
-        mock.patch.object(native, "_load", guarded_load),
+        mock.patch.object(native.NativeLoader, "_link", guarded_load),
         mock.patch.object(native.NativeExecutable, "run", guarded_run),
     ):
         yield

@@ -15,7 +15,7 @@ from recurro.engines.cpu.program.work import work_of
 from recurro.engines.cpu.recurrence.interleave import interleaved
 from recurro.engines.engine import Compiled, KernelReport
 from recurro.ir.signature import Signature
-from recurro.lower.kernels import Program, Rewrites, loaded
+from recurro.lower.kernels import Program, Rewrites
 from recurro.lower.translate.block import LoweringOptions
 from recurro.runtime.native import NativeImage, NativeLoader, NativeProgram
 from recurro.runtime.weights import array_digest
@@ -61,9 +61,9 @@ class CpuEngine:
         return emitter.reports, self._image(emitter, emitter.text())
 
     def _emitter(self, program: Program, signature: Signature) -> ProgramEmitter:
-        constants = [(x, x.data) for step in program.steps for x in loaded(step) if x.data is not None]
-        if sum({data.ctypes.data: data.nbytes for _, data in constants}.values()) > MAX_UNSHARED_BYTES:
-            for buffer, data in constants:
+        constants = program.constants
+        if sum({data.ctypes.data: data.nbytes for data in constants.values()}.values()) > MAX_UNSHARED_BYTES:
+            for buffer, data in constants.items():
                 buffer.digest = buffer.digest or array_digest(data)
         return ProgramEmitter(program, signature, self._target, self._loader.weights, self._loader.threads)
 

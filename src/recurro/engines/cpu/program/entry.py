@@ -20,7 +20,16 @@ from recurro.engines.cpu.llvm.writer import (
 )
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dtype import DType
-from recurro.runtime.abi import ARENA_ALIGNMENT, ARENA_SLACK, CANCELLED, Context, EntryRecord, PortRecord
+from recurro.runtime.abi import (
+    ARENA_ALIGNMENT,
+    ARENA_SLACK,
+    CANCELLED,
+    HUGE_ARENA,
+    HUGE_ARENA_SECONDS,
+    Context,
+    EntryRecord,
+    PortRecord,
+)
 
 # The layout of an object, and of NumPy 2's PyArrayObject_fields.
 _TYPE = object.__basicsize__ - 8
@@ -168,13 +177,17 @@ def _invoke(code: Writer) -> Writer:
             EntryRecord.fail,
         )
     )
-    with code.when(_is_null(workspace), [_null(code), workspace]) as memory:
+    with code.when(_is_null(workspace), [_null(code), workspace, code.flag(False)]) as memory:
         pop = code.field(variant, EntryRecord.pop_arena.offset, None)
         taken = _take_arena(pop, code.call(measure, INDEX, dims) + ARENA_SLACK)
         with code.when(_is_null(taken)):
             code.leave(code.flag(False))
-        memory[:] = [taken, code.call("PyByteArray_AsString", POINTER, taken)]
-    owner, start = memory
+        memory[:] = [
+            taken,
+            code.call("PyByteArray_AsString", POINTER, taken),
+            _is_in_demand(variant, taken, dims),
+        ]
+    owner, start, in_demand = memory
     arena = code.at(start, -code.reinterpret(start, DType.I64) & ARENA_ALIGNMENT - 1)
 
     context = code.stack(DType.U8, ctypes.sizeof(Context), 16)
@@ -191,7 +204,10 @@ def _invoke(code: Writer) -> Writer:
     code.call_void("PyEval_RestoreThread", thread)
 
     with code.when(~_is_null(owner), [code.flag(True)]) as returned:
-        returned[0] = code.call("PyList_Append", WORD, arenas, owner).equals(0)
+        _is_in_demand(variant, owner, dims)  # A long call needs its arena until it ends.
+        with code.when(in_demand, returned) as listed:
+            listed[0] = code.call("PyList_Append", WORD, arenas, owner).equals(0)
+        returned[:] = listed
         code.call_void("Py_DecRef", owner)
     (kept,) = returned
     with code.when(kept & (status > 0)):
@@ -218,6 +234,20 @@ def _take_arena(pop: LlvmValue, size: LlvmValue) -> LlvmValue:
         # The slack spares inputs that keep growing a new arena on every call.
         arena[0] = code.call("PyByteArray_FromStringAndSize", POINTER, _null(code), size + (size >> 3))
     return arena[0]
+
+
+def _is_in_demand(variant: LlvmValue, arena: LlvmValue, dims: LlvmValue) -> LlvmValue:
+    """Whether an arena is small, or was needed lately. It notes the time if this call needs much of it."""
+    code = variant.code
+    size = code.call("PyByteArray_Size", INDEX, arena)
+    with code.when(size > HUGE_ARENA, [code.flag(True)]) as answer:
+        stamp = code.field(variant, EntryRecord.huge_needed_at.offset, None)
+        now = code.call("time", INDEX, _null(code))
+        answer[0] = now - code.load_atomic(stamp) <= HUGE_ARENA_SECONDS
+        measure = code.field(variant, EntryRecord.arena_bytes.offset, None)
+        with code.when(code.call(measure, INDEX, dims) * 4 > size):
+            code.store_atomic(now, stamp)
+    return answer[0]
 
 
 def _poll(code: Writer) -> Writer:
