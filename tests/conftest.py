@@ -85,3 +85,10 @@ def any_device(request, monkeypatch):
     for module in ("engines.cuda.engine", "engines.cuda.knobs", "runtime.cuda.arrays"):
         monkeypatch.setattr(f"recurro.{module}.open_device", lambda index: device)
     return "cuda"
+
+
+@pytest.fixture
+def every_model_is_large(monkeypatch):
+    """Small models then have their weights packed in strips, and their plain ones moved out of memory."""
+    monkeypatch.setattr("recurro.engines.cpu.engine.MAX_UNSHARED_BYTES", 0)
+    monkeypatch.setattr("recurro.compiler.export.importing.MAX_RESIDENT_BYTES", 0)
