@@ -17,7 +17,8 @@ from recurro.engines.cpu.engine import CpuEngine
 from recurro.engines.cpu.kernel.costs import VectorCosts
 from recurro.engines.cpu.kernel.map_schedule import MapSchedule, costed, schedule_map
 from recurro.engines.cpu.llvm.assembler import assemble
-from recurro.engines.cpu.llvm.writer import INDEX, POINTER, Module, Writer
+from recurro.engines.cpu.llvm.types import INDEX, POINTER
+from recurro.engines.cpu.llvm.writer import Module, Writer
 from recurro.engines.cpu.machine.microarchitectures import Microarchitecture
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.program.team import write_team

@@ -8,7 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 from recurro.engines.cpu.llvm.assembler import assemble
-from recurro.engines.cpu.llvm.writer import INDEX, POINTER, Module, Writer
+from recurro.engines.cpu.llvm.types import INDEX, POINTER
+from recurro.engines.cpu.llvm.writer import Module, Writer
 from recurro.engines.cpu.machine.target import host_target
 from recurro.ir.dtype import DType
 from recurro.runtime.loader import Library

@@ -4,20 +4,20 @@ A step computes every output in its scratch, and copies them out once it has suc
 the same buffer as an input, and a failure changes nothing.
 """
 
-import ctypes
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from recurro.engines.cpu.llvm.assembler import assemble
-from recurro.engines.cpu.llvm.writer import POINTER, WORD, LlvmValue, Module, Writer
+from recurro.engines.cpu.llvm.types import POINTER, WORD
+from recurro.engines.cpu.llvm.writer import LlvmValue, Module, Writer
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.program.program import ProgramEmitter
+from recurro.engines.cpu.program.steps import unpolled_context
 from recurro.errors import UnsupportedError
 from recurro.ir.dims import Dim, evaluate, product
 from recurro.ir.dtype import DType
 from recurro.ir.signature import Port, Signature
 from recurro.lower.kernels import Program
-from recurro.runtime.abi import Context
 from recurro.runtime.elf import ObjectFile
 from recurro.runtime.weights import WeightStore
 
@@ -85,7 +85,7 @@ def write_standalone(
     table, io, null = code.at(scratch, weights_start), code.at(scratch, io_start), code.constant(0, None)
     _store_all((code.address_of(weights[id(x)]) for x in emitter.constants.values()), table)
     _store_all([*(inputs.get(n, null) for n in range(len(signature.inputs))), *results], io)
-    status = code.call(code.address_of("run"), WORD, _context(code), table, scratch, io, null)
+    status = code.call(code.address_of("run"), WORD, unpolled_context(code, "poll"), table, scratch, io, null)
     with code.when(status.equals(0)):
         for result, home, size in zip(results, homes, sizes, strict=True):
             _copy(result, home, size)
@@ -109,15 +109,6 @@ def _laid_out(sizes: Iterable[Dim]) -> list[int]:
     for size in sizes:
         starts.append(starts[-1] + -(-evaluate(size, {}) // ALIGNMENT) * ALIGNMENT)
     return [*starts[:-1], max(starts[-1], ALIGNMENT)]
-
-
-def _context(code: Writer) -> LlvmValue:
-    """For one thread, whom nothing interrupts."""
-    context, idle = code.stack(DType.U8, ctypes.sizeof(Context), 16), Writer(code.module)
-    idle.parameter(POINTER)
-    code.store(code.constant(0), code.at(context, Context.status.offset))
-    code.store(code.address_of(code.module.define("poll", idle)), code.at(context, Context.poll.offset))
-    return context
 
 
 def _store_all(pointers: Iterable[LlvmValue], table: LlvmValue) -> None:

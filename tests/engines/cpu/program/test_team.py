@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from recurro.engines.cpu.program.program import EMITTERS
+from recurro.engines.cpu.program.kernels import EMITTERS
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map, Store

@@ -8,7 +8,8 @@ from typing import ClassVar
 
 from recurro.engines.cpu.llvm.conversions import convert, stored_as, widen
 from recurro.engines.cpu.llvm.functions import across_lanes
-from recurro.engines.cpu.llvm.writer import Index, LlvmValue, type_of
+from recurro.engines.cpu.llvm.types import type_of
+from recurro.engines.cpu.llvm.writer import Index, LlvmValue
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import stride_of
 from recurro.ir.dtype import DType

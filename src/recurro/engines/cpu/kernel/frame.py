@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from recurro.engines.cpu.llvm.indexes import index_of, lesser, quotient
-from recurro.engines.cpu.llvm.writer import INDEX, POINTER, Index, LlvmValue, Module, Writer
+from recurro.engines.cpu.llvm.types import INDEX, POINTER
+from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Module, Writer
 from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, minimum
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map
@@ -178,7 +179,8 @@ class Frame:
     def meet(self, first: Index, member: Index, members: Index) -> None:
         """Waits at a barrier for `members` of the kernel's threads, from number `first` on."""
         self.has_barrier = True
-        self.code.call_void(self._service(Context.barrier.offset), self._context(), first, member, members)
+        barrier = self.code.member(self._context(), Context.barrier.offset)
+        self.code.call_void(barrier, self._context(), first, member, members)
 
     def poll(self) -> None:
         """Leaves the kernel if the user has interrupted the call.
@@ -187,7 +189,7 @@ class Frame:
         """
         code, self.may_fail = self.code, True
         with code.when(code.flag(True) if self.wanted_threads == 1 else self._place[0].equals(0)):
-            code.call_void(self._service(Context.poll.offset), self._context())
+            code.call_void(code.member(self._context(), Context.poll.offset), self._context())
         with code.when(code.load_atomic(code.at(self._context(), Context.status.offset)).equals(CANCELLED)):
             code.leave()
 
@@ -207,9 +209,6 @@ class Frame:
 
     def _context(self) -> LlvmValue:
         return self._argument("context", None)
-
-    def _service(self, offset: int) -> LlvmValue:
-        return self.code.load(self.code.at(self._context(), offset), None)
 
     def _argument(self, argument: Argument, dtype: DType | None) -> LlvmValue:
         return self.code.field(

@@ -9,18 +9,14 @@ over the other operand's lanes. Integer arithmetic wraps.
 
 from __future__ import annotations
 
-import functools
 import re
-import struct
-import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-import numpy as np
-
+from recurro.engines.cpu.llvm.types import FLAG, INDEX, POINTER, Type, type_of
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dtype import DType
 
@@ -32,7 +28,6 @@ Ordering: TypeAlias = Literal["monotonic", "acquire", "release", "seq_cst"]
 #: `Writer.zeros` points to this many zero bytes.
 ZERO_BYTES = 256
 
-_FLOAT_NAMES = {DType.F16: "half", DType.F32: "float", DType.F64: "double"}
 _NAME = re.compile(r"%v\d+")
 #: For floats, signed integers and unsigned integers.
 _OPCODES = {
@@ -52,38 +47,11 @@ _OPCODES = {
 }
 
 
-class Type:
-    """A scalar or a vector in registers. `dtype` is None for pointers. Get one from `type_of`."""
-
-    def __init__(self, dtype: DType | None, lanes: int) -> None:
-        self.dtype, self.lanes = dtype, lanes
-        self.bits = 64 if dtype is None else 1 if dtype is DType.BOOL else 8 * dtype.itemsize
-        self.is_float = dtype is not None and dtype.is_float
-        self.family = 0 if self.is_float else 2 if dtype is None or dtype.is_unsigned else 1
-        self.element = "ptr" if dtype is None else _FLOAT_NAMES[dtype] if self.is_float else f"i{self.bits}"
-        self.text = self.element if lanes == 1 else f"<{lanes} x {self.element}>"
-        short = "p0" if dtype is None else f"f{self.bits}" if self.is_float else self.element
-        self.suffix = short if lanes == 1 else f"v{lanes}{short}"
-
-    def literal(self, number: float) -> str:
-        if self.dtype is None:
-            return "null"
-        if not self.is_float:
-            return str(int(number) if self.bits > 1 else int(bool(number)))
-        with np.errstate(over="ignore"):
-            return "0x" + struct.pack(">d", self.dtype.numpy.type(number)).hex()
-
-
-@functools.cache
-def type_of(dtype: DType | None, lanes: int, /) -> Type:
-    return Type(dtype, lanes)
-
-
-POINTER, INDEX, FLAG, WORD = (type_of(dtype, 1) for dtype in (None, DType.I64, DType.BOOL, DType.I32))
-
-
 class _Scope:
-    """A function's body, a loop's, or one side of a condition. It joins its parent's lines when it ends."""
+    """A scope is a function's body, a loop's, or one side of a condition.
+
+    It joins its parent's lines when it ends.
+    """
 
     __slots__ = ("block", "certain", "code", "depth", "lines", "open")
 
@@ -98,7 +66,7 @@ class _Scope:
 
 
 class LlvmValue:
-    """The result of an instruction, or a constant, whose `number` is then set."""
+    """A value is the result of an instruction, or a constant, whose `number` is then set."""
 
     __slots__ = ("name", "number", "scope", "sum", "type", "typed")
 
@@ -200,8 +168,11 @@ class LlvmValue:
 
 @dataclass
 class OpenLoop:
-    """A loop being written. Its body reads `values` and sets them for the next pass; after the loop they are
-    the last ones. In a `repeat`, the body also sets `again`."""
+    """An open loop is one whose body is being written.
+
+    The body reads `values` and sets them for the next pass; after the loop they are the last ones. In a
+    `repeat`, the body also sets `again`.
+    """
 
     values: list[LlvmValue]
     index: Index = 0
@@ -209,7 +180,7 @@ class OpenLoop:
 
 
 class Module:
-    """Functions, and the declarations that they need."""
+    """A module is some functions for one target, with the declarations that they need."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -242,7 +213,7 @@ class Module:
 
 
 class Writer:
-    """One function of a module."""
+    """A writer writes one function of a module, an instruction at a time."""
 
     def __init__(self, module: Module, result: Type | None = None) -> None:
         self.module, self.target, self.result = module, module.target, result
@@ -310,12 +281,12 @@ class Writer:
         return self.pure(a.type, f"select {condition.typed}, {a.typed}, {b.typed}", condition, a, b)
 
     def minimum(self, left: Operand, right: Operand) -> LlvmValue:
-        """If either is NaN, the result is `right`."""
+        """The lesser of two values. If either is NaN, the result is `right`."""
         a, b = self._matched(left, right)
         return self.select(a < b, a, b)
 
     def maximum(self, left: Operand, right: Operand) -> LlvmValue:
-        """If either is NaN, the result is `right`."""
+        """The greater of two values. If either is NaN, the result is `right`."""
         a, b = self._matched(left, right)
         return self.select(a > b, a, b)
 
@@ -452,10 +423,10 @@ class Writer:
         fixed: bool = False,
         aligned: bool = True,
     ) -> LlvmValue:
-        """Consecutive elements, or with a vector of pointers one from each. Lanes outside `mask` are zero.
+        """Loads consecutive elements, or with a vector of pointers one from each.
 
-        `fixed` says that nothing changes the memory while the function runs, so the load may be shared and
-        moved out of loops. Unless `aligned`, the address may be any byte's.
+        Lanes outside `mask` are zero. `fixed` says that nothing changes the memory while the function runs,
+        so the load may be shared and moved out of loops. Unless `aligned`, the address may be any byte's.
         """
         type = type_of(dtype, max(lanes, pointer.lanes))
         if mask is not None and (mask.lanes == 1 or pointer.lanes > 1):
@@ -469,13 +440,17 @@ class Writer:
             text = self._masked_text(type, "load" if pointer.lanes == 1 else "gather", type, operands, 0)
         return self.pure(type, text, *operands, may_fault=True) if fixed else self._effect(type, text)
 
+    def member(self, record: LlvmValue, offset: int, dtype: DType | None = None) -> LlvmValue:
+        """Loads what a record holds now at a byte offset: by default, a pointer."""
+        return self.load(self.at(record, offset), dtype)
+
     def field(self, record: LlvmValue, offset: int, dtype: DType | None = DType.I64) -> LlvmValue:
-        """A fixed load that is valid wherever `record` is known, and so is done there."""
+        """Loads a member that never changes. That is done once, where `record` becomes known."""
         pointer, type = self.at(record, offset), type_of(dtype, 1)
         return self.pure(type, f"load {type.text}, {pointer.typed}", pointer)
 
     def store(self, x: LlvmValue, pointer: LlvmValue, mask: LlvmValue | None = None) -> None:
-        """Consecutive elements, or with a vector of pointers one to each."""
+        """Stores consecutive elements, or with a vector of pointers one to each."""
         if mask is not None and mask.number is None and mask.name in self._first_lanes and pointer.lanes == 1:
             # A masked store is slow on AMD's processors, and no load can be forwarded from it.
             self.store(self.shuffle(x, x, range(self._first_lanes[mask.name])), pointer)
@@ -502,14 +477,14 @@ class Writer:
         return self.address_of("zeros")
 
     def load_atomic(self, pointer: LlvmValue, ordering: Ordering = "acquire") -> LlvmValue:
-        """Atomic operations are on int64s."""
+        """Atomically loads an int64, which is the type of every atomic operation here."""
         return self._effect(INDEX, f"load atomic i64, {pointer.typed} {ordering}, align 8")
 
     def store_atomic(self, x: Index, pointer: LlvmValue, ordering: Ordering = "release") -> None:
         self._scope.lines.append(f"store atomic {self.value(x).typed}, {pointer.typed} {ordering}, align 8")
 
     def update_atomic(self, operation: Literal["add", "xchg"], pointer: LlvmValue, x: Index) -> LlvmValue:
-        """Returns the value before."""
+        """Atomically adds or exchanges `x`, and returns the value that was there before."""
         return self._effect(INDEX, f"atomicrmw {operation} {pointer.typed}, {self.value(x).typed} seq_cst")
 
     def swap_if(self, pointer: LlvmValue, expected: Index, x: Index) -> LlvmValue:
@@ -518,10 +493,10 @@ class Writer:
         self._scope.lines.append(f"{pair} = cmpxchg {pointer.typed}, {operands} seq_cst seq_cst")
         return self._effect(FLAG, f"extractvalue {{i64, i1}} {pair}, 1")
 
-    # Calls and the processor's state.
+    # Calls.
 
     def address_of(self, name: str, outside: bool = False) -> LlvmValue:
-        """Of a function that the module defines, or of data from `outside` it."""
+        """The address of a function that the module defines, or of data from `outside` it."""
         if outside:
             self.module.declarations[f"@{name} = external global i8"] = None
         return LlvmValue(POINTER, f"@{name}", self._root)
@@ -536,35 +511,6 @@ class Writer:
     def prefetch(self, pointer: LlvmValue) -> None:
         """Asks for a line of data to be brought into the second-level cache. Any address will do."""
         self.call_void("llvm.prefetch.p0", pointer, *(self.constant(n, DType.I32) for n in (0, 2, 1)))
-
-    def now(self) -> LlvmValue:
-        """The C library's monotonic clock, in nanoseconds."""
-        clock = self.stack(DType.I64, 2, 8)
-        self.call("clock_gettime", WORD, self.constant(time.CLOCK_MONOTONIC, DType.I32), clock)
-        return self.load(clock, DType.I64) * 10**9 + self.load(self.at(clock, 8), DType.I64)
-
-    def pause(self) -> None:
-        """Tells the processor that this is a spin loop."""
-        isa = self.target.isa
-        self.call_void(isa.pause, *(self.constant(n, DType.I32) for n in isa.pause_arguments))
-
-    def float_mode(self) -> LlvmValue:
-        if not self.target.isa.mode_in_memory:
-            return self.call(self.target.isa.read_mode, INDEX)
-        cell = self.stack(DType.I32, 1, 4)
-        self.call_void(self.target.isa.read_mode, cell)
-        return self.cast(self.load(cell, DType.U32), DType.I64)
-
-    def set_float_mode(self, mode: Index) -> None:
-        if self.target.isa.mode_in_memory:
-            cell = self.stack(DType.I32, 1, 4)
-            self.store(self.cast(self.value(mode), DType.I32), cell)
-            mode = cell
-        self.call_void(self.target.isa.write_mode, mode)
-
-    def flush_denormals(self) -> None:
-        """Sets the mode that kernels run in: round to nearest, no traps, and denormals are zero."""
-        self.set_float_mode(self.target.isa.flushing_denormals)
 
     # Control flow.
 
@@ -661,7 +607,10 @@ class Writer:
     # Placing instructions.
 
     def pure(self, type: Type, text: str, *operands: LlvmValue, may_fault: bool = False) -> LlvmValue:
-        """An instruction without side effects. One that may fault never runs unless this place does."""
+        """Writes an instruction without side effects, unless an equal one is at hand.
+
+        It goes in the outermost scope that it can. One that `may_fault` never runs unless this place does.
+        """
         known = self._known.get(text)
         if known is not None and known.scope.open:
             return known if known.type is type else LlvmValue(type, known.name, known.scope)

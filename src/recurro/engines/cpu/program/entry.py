@@ -7,17 +7,9 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from recurro.engines.cpu.llvm.writer import (
-    FLAG,
-    INDEX,
-    POINTER,
-    WORD,
-    Index,
-    LlvmValue,
-    Module,
-    Writer,
-    type_of,
-)
+from recurro.engines.cpu.llvm.system import float_mode, set_float_mode
+from recurro.engines.cpu.llvm.types import FLAG, INDEX, POINTER, WORD, type_of
+from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Module, Writer
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dtype import DType
 from recurro.runtime.abi import (
@@ -258,13 +250,13 @@ def _poll(code: Writer) -> Writer:
         code.leave()
     code.store(now, code.at(context, Context.polled_at.offset))
     with code.when(before.differs(0)):
-        own = code.float_mode()
-        code.set_float_mode(_member(context, Context.mode.offset, DType.I64))
+        own = float_mode(code)
+        set_float_mode(code, _member(context, Context.mode.offset, DType.I64))
         code.call_void("PyEval_RestoreThread", _member(context, Context.python_thread.offset))
         with code.when(code.call("PyErr_CheckSignals", WORD) < 0):
             code.store_atomic(CANCELLED, code.at(context, Context.status.offset))
         code.call("PyEval_SaveThread", POINTER)
-        code.set_float_mode(own)
+        set_float_mode(code, own)
     return code
 
 

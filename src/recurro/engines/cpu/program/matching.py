@@ -5,7 +5,8 @@ import operator
 
 from recurro.engines.cpu.llvm.conversions import stored_as, widen
 from recurro.engines.cpu.llvm.indexes import index_of
-from recurro.engines.cpu.llvm.writer import POINTER, WORD, LlvmValue, Module, Writer
+from recurro.engines.cpu.llvm.types import POINTER, WORD
+from recurro.engines.cpu.llvm.writer import LlvmValue, Module, Writer
 from recurro.ir.dims import Dim, Symbol, as_symbol
 from recurro.ir.dtype import DType
 from recurro.ir.signature import Signature

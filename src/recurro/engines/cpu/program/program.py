@@ -1,148 +1,38 @@
-"""Writes a whole program: a function for each kernel, and the `run` that calls them in order."""
+"""Writes a whole program: its kernels, and the functions that `runtime/abi.py` says it exports."""
 
 import copy
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
 
-from recurro.engines.cpu.contraction.emit import emit_contraction
-from recurro.engines.cpu.contraction.split_k import Slab, emit_slab
-from recurro.engines.cpu.kernel.frame import Argument, Fault, Frame, KernelCall
-from recurro.engines.cpu.kernel.maps import emit_map
-from recurro.engines.cpu.llvm.writer import INDEX, POINTER, WORD, Index, LlvmValue, Module, Writer
-from recurro.engines.cpu.machine.target import Target
-from recurro.engines.cpu.program.chunks import choose_sharing
-from recurro.engines.cpu.program.denormals import with_denormals
+from recurro.engines.cpu.llvm.system import float_mode, flush_denormals, set_float_mode
+from recurro.engines.cpu.llvm.types import INDEX, POINTER, WORD
+from recurro.engines.cpu.llvm.writer import Module, Writer
+from recurro.engines.cpu.program.kernels import WrittenKernels
 from recurro.engines.cpu.program.matching import write_match
-from recurro.engines.cpu.program.steps import SharedLoop, StepsEmitter, offsets
-from recurro.engines.cpu.recurrence.emit import emit_recurrence, emit_wavefront
-from recurro.engines.cpu.recurrence.wavefronts import Wavefront, wavefronts
-from recurro.engines.engine import KernelReport
-from recurro.engines.reporting import report_of
-from recurro.ir.dims import Symbol, maximum, total
-from recurro.ir.dtype import Array, DType
-from recurro.ir.signature import Signature
-from recurro.lower.arena import plan_steps
-from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Program, Recurrence, Step, all_steps
-from recurro.lower.rewrite.setup import Setup
-from recurro.lower.scalar import Buffer
+from recurro.engines.cpu.program.steps import StepsEmitter, offsets
+from recurro.ir.dims import maximum, total
+from recurro.ir.dtype import DType
 from recurro.runtime.abi import Context
-from recurro.runtime.weights import WeightStore
-
-#: Writes a kernel into a frame, and says in words how it was scheduled.
-Emitter: TypeAlias = Callable[[Frame, Any], str]
-EMITTERS: Mapping[type[Kernel], Emitter] = {
-    Map: emit_map,
-    Contraction: emit_contraction,
-    Recurrence: emit_recurrence,
-    Slab: emit_slab,
-}
 
 
-class ProgramEmitter:
-    """Making one writes the kernels. `text` then gives the module, whose tables are here."""
-
-    def __init__(
-        self, program: Program, signature: Signature, target: Target, weights: WeightStore, max_threads: int
-    ) -> None:
-        program, self._with_denormals = with_denormals(program, signature)
-        self.setup = Setup(program, signature)
-        program = self.setup.program
-        self.steps = list(all_steps(program.steps))
-        self.calls: dict[Step, list[KernelCall]] = {}
-        self._module, self._weights, self._max_threads = Module(target), weights, max_threads
-        self._numbers = itertools.count()
-        fronts = wavefronts(program.steps, target, max_threads)
-        fronts = (x for x in fronts if not any(layer in self._with_denormals for layer in x.layers))
-        self._wavefronts: dict[Step, Wavefront] = {layer: x for x in fronts for layer in x.layers}
-        self.reports = tuple(self._report(n, step) for n, step in enumerate(self.steps))
-
-        used = dict.fromkeys(x for step in program.steps for x in self.arguments(step))
-        self.setup.close(used)
-        self.program, self.signature = self.setup.program, self.setup.signature
-        self.constants: dict[Buffer, Array] = {
-            x: weights.keep(x.data) for x in used if isinstance(x, Buffer) and x.data is not None
-        }
-        self.faults = [x for x in used if isinstance(x, Fault)]
-        self.arena = plan_steps(
-            program.steps, lambda step: (x for x in self.arguments(step) if isinstance(x, Buffer))
-        )
-        self.shared_loops = dict(self._shared_loops(program.steps))
-        self.threaded = bool(self.shared_loops) or any(
-            call.threads != 1 for calls in self.calls.values() for call in calls
-        )
+class ProgramEmitter(WrittenKernels):
+    """Writes the module of a whole program, around its written kernels."""
 
     def text(self, timed: bool = False) -> str:
-        """If `timed`, `run` times its steps, in a table that follows the outputs."""
+        """The module's text. If `timed`, `run` times its steps, in a table that follows the outputs."""
         module = self.module(timed, exported=True)
         module.define("arena_bytes", self._write_arena_bytes(module), exported=True)
         module.define("match", write_match(module, self.signature), exported=True)
         return module.text()
 
     def module(self, timed: bool = False, exported: bool = False) -> Module:
-        """A new one, with the kernels and `run`."""
+        """A new module with the kernels and `run`, to which a caller may add."""
         module = copy.deepcopy(self._module)
         module.define("steps", StepsEmitter(self, module, timed).code)
         module.define("run", _write_run(module), exported)
         return module
 
-    def sizes(self, dims: LlvmValue) -> Callable[[Symbol], Index]:
-        return lambda symbol: dims.code.field(dims, 8 * self.signature.symbols.index(symbol))
-
-    def _report(self, number: int, step: Step) -> KernelReport:
-        if isinstance(step, Loop | Branch):
-            note = step.reason if isinstance(step, Loop) else ""
-        elif (wavefront := self._wavefronts.get(step)) is None:
-            has_denormals = step in self._with_denormals
-            self.calls[step], note = self._write_kernel(step, has_denormals=has_denormals)
-            note += "; keeps denormals" * has_denormals
-        elif step is wavefront.layers[-1]:
-            self.calls[step], note = self._write_kernel(
-                step, lambda frame, _: emit_wavefront(frame, wavefront)
-            )
-        else:
-            self.calls[step], note = [], "it runs with the layer above it, which is given its time"
-        return report_of(step, f"{step.kind}{number}", note)
-
-    def _write_kernel(
-        self, kernel: Kernel, emit: Emitter | None = None, *, has_denormals: bool = False
-    ) -> tuple[list[KernelCall], str]:
-        frame = Frame(self._module, self._weights, self._max_threads)
-        note = (emit or EMITTERS[type(kernel)])(frame, kernel)
-        name = self._module.define(f"{kernel.kind}{next(self._numbers)}", frame.code)
-        if has_denormals:
-            name = self._module.define(f"{name}_with_denormals", _write_with_denormals(self._module, name))
-        own = KernelCall(
-            name,
-            tuple(frame.arguments),
-            frame.wanted_threads,
-            frame.cycles,
-            frame.has_barrier,
-            frame.may_fail,
-        )
-        packings = [packing for packing in frame.preparations if not self.setup.takes(packing)]
-        before = (self._write_kernel(packing, has_denormals=has_denormals)[0] for packing in packings)
-        return [*itertools.chain.from_iterable(before), own], note
-
-    def arguments(self, step: Step) -> Iterator[Argument]:
-        """Of the step and those inside it."""
-        for inner in all_steps([step]):
-            if not isinstance(inner, Loop | Branch):
-                yield from (argument for call in self.calls[inner] for argument in call.arguments)
-            elif inner.condition is not None:
-                yield inner.condition
-
-    def _shared_loops(self, steps: Sequence[Step]) -> Iterator[tuple[Loop, SharedLoop]]:
-        for loop in (step for step in steps if isinstance(step, Loop)):
-            calls = (call for step in all_steps(loop.steps) for call in self.calls.get(step, ()))
-            if sharing := choose_sharing(loop.chunk, calls, self._module.target, self._max_threads):
-                outside = {x for step in steps if step is not loop for x in self.arguments(step)}
-                own = self.arena.bin_of.keys() & set(self.arguments(loop)) - outside
-                yield loop, SharedLoop(sharing, own, sorted({self.arena.bin_of[x] for x in own}))
-
     def _write_arena_bytes(self, module: Module) -> Writer:
-        """After the bins comes a copy of a shared loop's own bins for each thread but the first."""
+        """Writes `arena_bytes`. After the bins, each thread but the first has a copy of a shared loop's."""
         code, bins = Writer(module, INDEX), self.arena.bins
         copies = (
             total(bins[n] for n in x.bins) * (x.sharing.threads - 1) for x in self.shared_loops.values()
@@ -152,22 +42,13 @@ class ProgramEmitter:
         return code
 
 
-def _write_with_denormals(module: Module, task: str) -> Writer:
-    code = Writer(module)
-    arguments = [code.parameter(type) for type in (POINTER, INDEX, INDEX)]
-    code.set_float_mode(module.target.isa.keeping_denormals)
-    code.call_void(code.address_of(task), *arguments)
-    code.flush_denormals()
-    return code
-
-
 def _write_run(module: Module) -> Writer:
     code = Writer(module, WORD)
     context, *others = (code.parameter(POINTER) for _ in range(5))
-    mode = code.float_mode()
+    mode = float_mode(code)
     code.store(mode, code.at(context, Context.mode.offset))
-    code.flush_denormals()
+    flush_denormals(code)
     code.call_void(code.address_of("steps"), context, *others)
-    code.set_float_mode(mode)
-    code.leave(code.cast(code.load(code.at(context, Context.status.offset), DType.I64), DType.I32))
+    set_float_mode(code, mode)
+    code.leave(code.cast(code.member(context, Context.status.offset, DType.I64), DType.I32))
     return code

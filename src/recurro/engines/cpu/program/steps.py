@@ -1,24 +1,20 @@
 """Writes the function that calls a program's kernels in order, with its loops and branches."""
 
-from __future__ import annotations
-
 import copy
 import ctypes
-from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Sequence
 
 from recurro.engines.cpu.kernel.frame import Argument, Fault, KernelCall
 from recurro.engines.cpu.llvm.indexes import index_of
-from recurro.engines.cpu.llvm.writer import INDEX, POINTER, Index, LlvmValue, Module, Writer
-from recurro.engines.cpu.program.chunks import Sharing
+from recurro.engines.cpu.llvm.system import clock
+from recurro.engines.cpu.llvm.types import INDEX, POINTER
+from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Module, Writer
+from recurro.engines.cpu.program.kernels import WrittenKernels
 from recurro.ir.dims import Dim, Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Branch, Kernel, Loop, Step
 from recurro.lower.scalar import Buffer, extent
 from recurro.runtime.abi import FIRST_STEP, IDLE, LATEST_READING, LINE, Context
-
-if TYPE_CHECKING:
-    from recurro.engines.cpu.program.program import ProgramEmitter
 
 #: The parameters of `run`.
 _PARAMETERS = 5
@@ -28,14 +24,6 @@ _MOST_STEPS = 256
 _IDLE_LAPS = 8
 #: Stands for the number of a thread that takes chunks.
 _THREAD = Symbol("thread", 0)
-
-
-class SharedLoop(NamedTuple):
-    """A loop whose threads take whole chunks. Each has a copy of the `bins` that hold its `own` buffers."""
-
-    sharing: Sharing
-    own: Collection[Buffer]
-    bins: Sequence[int]
 
 
 class _Caller:
@@ -48,7 +36,7 @@ class _Caller:
     #: Starts the names of its parts.
     _name: str
 
-    def __init__(self, source: ProgramEmitter, module: Module, timed: bool) -> None:
+    def __init__(self, source: WrittenKernels, module: Module, timed: bool) -> None:
         self._source = source
         self._rows = {step: n for n, step in enumerate(source.steps, FIRST_STEP)} if timed else {}
         self._places = {x: n for table in (source.constants, source.faults) for n, x in enumerate(table)}
@@ -66,7 +54,7 @@ class _Caller:
         self._arguments = code.stack(DType.I64, self._longest, 8)
 
     def _part(self, steps: Sequence[Step]) -> None:
-        """Calls them from a function of their own, which is given the indexes that only this one knows."""
+        """Calls `steps` from a function of their own, which is given the indexes that only this one knows."""
         code, source, part = self.code, self._source, copy.copy(self)
         part._open(code.module)
         passed = list(self._parameters)
@@ -104,7 +92,7 @@ class _Caller:
         code, signature = self.code, self._source.signature
         with code.when(code.value(self._counters.get(_THREAD, 0)).equals(0)):
             table = code.field(self._io, 8 * (len(signature.inputs) + len(signature.outputs)), None)
-            now, latest = code.now(), code.at(table, 2 * LATEST_READING, DType.I64)
+            now, latest = clock(code), code.at(table, 2 * LATEST_READING, DType.I64)
             for column, added in enumerate([now - code.load(latest, DType.I64), code.constant(1)]):
                 total = code.at(table, 2 * row + column, DType.I64)
                 code.store(code.load(total, DType.I64) + added, total)
@@ -130,7 +118,7 @@ class _Caller:
             self._counters |= {symbol: self._index(size) for symbol, size in loop.sizes}
             self._steps(loop.steps)
             self._counters = around
-            code.call_void(self._service(Context.poll.offset), self._context)
+            code.call_void(code.member(self._context, Context.poll.offset), self._context)
             self._leave_if_failed()
             each.values, each.again = [counter + 1], goes_on(counter + 1)
 
@@ -169,12 +157,9 @@ class _Caller:
     def _is_true(self, condition: Buffer) -> LlvmValue:
         return self.code.load(self._argument(condition), DType.U8).differs(0)
 
-    def _service(self, offset: int) -> LlvmValue:
-        return self.code.load(self.code.at(self._context, offset), None)
-
     def _leave_if_failed(self) -> None:
         code = self.code
-        with code.when(code.load(code.at(self._context, Context.status.offset), DType.I64).differs(0)):
+        with code.when(code.member(self._context, Context.status.offset, DType.I64).differs(0)):
             code.leave()
 
 
@@ -183,7 +168,7 @@ class StepsEmitter(_Caller):
 
     _name = "steps"
 
-    def __init__(self, source: ProgramEmitter, module: Module, timed: bool) -> None:
+    def __init__(self, source: WrittenKernels, module: Module, timed: bool) -> None:
         super().__init__(source, module, timed)
         for row in [LATEST_READING, *[IDLE] * _IDLE_LAPS] * timed:
             self._lap(row)
@@ -222,16 +207,19 @@ class StepsEmitter(_Caller):
         self, task: LlvmValue, arguments: LlvmValue, threads: Index, cycles: Dim, meets: bool
     ) -> None:
         job = (task, arguments, threads, self._index(cycles), int(meets))
-        self.code.call_void(self._service(Context.spread.offset), self._context, *job)
+        self.code.call_void(self.code.member(self._context, Context.spread.offset), self._context, *job)
 
 
 class _ChunksEmitter(_Caller):
-    """Writes a thread's part of a shared loop. After `run`'s parameters come the thread's number, the place
-    that holds the first row which no thread has taken, and the call's own status."""
+    """Writes a thread's part of a shared loop.
+
+    After `run`'s parameters come the thread's number, the place that holds the first row which no thread has
+    taken, and the call's own status.
+    """
 
     _name = "take"
 
-    def __init__(self, source: ProgramEmitter, module: Module, loop: Loop, timed: bool) -> None:
+    def __init__(self, source: WrittenKernels, module: Module, loop: Loop, timed: bool) -> None:
         super().__init__(source, module, timed)
         code, chunk, shared = self.code, loop.chunk, source.shared_loops[loop]
         assert chunk is not None
@@ -251,29 +239,38 @@ class _ChunksEmitter(_Caller):
             with code.when(each.again):
                 self._counters |= {chunk.first: first, chunk.rows: code.minimum(rows, total - first)}
                 self._steps(loop.steps)
-                code.call_void(self._service(Context.poll.offset), self._context)
+                code.call_void(code.member(self._context, Context.poll.offset), self._context)
 
 
-def _write_task(source: ProgramEmitter, module: Module, loop: Loop, timed: bool) -> Writer:
-    """Only the calling thread may poll, so each other has a context of its own, and hands over its fault."""
-    code, idle = Writer(module), Writer(module)
-    idle.parameter(POINTER)
+def _write_task(source: WrittenKernels, module: Module, loop: Loop, timed: bool) -> Writer:
+    """Writes the task that the threads of a shared loop run.
+
+    Only the calling thread may poll, so each other has a context of its own, and hands over its fault.
+    """
+    code = Writer(module)
     job, thread, _ = (code.parameter(type) for type in (POINTER, INDEX, INDEX))
     context, *others = (code.field(job, 8 * n, None) for n in range(_PARAMETERS))
     number, status = source.steps.index(loop), code.at(context, Context.status.offset)
     take = code.address_of(module.define(f"take{number}", _ChunksEmitter(source, module, loop, timed).code))
 
-    own = code.stack(DType.U8, ctypes.sizeof(Context), 16)
-    code.store(code.constant(0), code.at(own, Context.status.offset))
-    code.store(code.address_of(module.define("idle", idle)), code.at(own, Context.poll.offset))
+    own = unpolled_context(code, "idle")
     code.call_void(
         take, code.select(thread.equals(0), context, own), *others, thread, code.at(job, LINE), status
     )
-    fault = code.load(code.at(own, Context.status.offset), DType.I64)
+    fault = code.member(own, Context.status.offset, DType.I64)
     with code.when(fault.differs(0)), code.when(code.swap_if(status, 0, fault)):
         for field in (Context.value, Context.low, Context.high):
-            code.store(code.load(code.at(own, field.offset), DType.I64), code.at(context, field.offset))
+            code.store(code.member(own, field.offset, DType.I64), code.at(context, field.offset))
     return code
+
+
+def unpolled_context(code: Writer, poll: str) -> LlvmValue:
+    """A new `Context` for one thread that nothing interrupts. `poll` names a function that does nothing."""
+    context, idle = code.stack(DType.U8, ctypes.sizeof(Context), 16), Writer(code.module)
+    idle.parameter(POINTER)
+    code.store(code.constant(0), code.at(context, Context.status.offset))
+    code.store(code.address_of(code.module.define(poll, idle)), code.at(context, Context.poll.offset))
+    return context
 
 
 def offsets(code: Writer, bins: Sequence[Dim], sizes: Callable[[Symbol], Index]) -> list[Index]:

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from recurro.engines.cpu.llvm.indexes import quotient
-from recurro.engines.cpu.llvm.writer import INDEX, POINTER, WORD, Index, LlvmValue, Module, Writer
+from recurro.engines.cpu.llvm.system import clock, float_mode, flush_denormals, pause, set_float_mode
+from recurro.engines.cpu.llvm.types import INDEX, POINTER, WORD
+from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Module, Writer
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dtype import DType
 from recurro.runtime.abi import CANCELLED, Arrivals, Context, OpenMP, TeamRecord, Worker
@@ -50,7 +52,7 @@ def _spread(code: Writer) -> Writer:
     with code.when(~code.swap_if(_at(team, TeamRecord.busy), 0, 1)):
         code.call_void(task, arguments, 0, 1)
         code.leave()
-    start = code.now()
+    start = clock(code)
     paused = start < code.load(_at(team, TeamRecord.paused_until), DType.I64)
     wanted = code.select(paused, 1, code.minimum(wanted, code.field(context, Context.thread_limit.offset)))
     with code.when(meets), code.loop(0, wanted) as each:
@@ -62,7 +64,7 @@ def _spread(code: Writer) -> Writer:
         lambda: _on_workers(context, task, arguments, wanted, cycles, meets, start),
         lambda: _on_openmp(team, openmp, task, arguments, wanted, cycles),
     )
-    end = code.now()
+    end = clock(code)
     code.store(end, _at(team, TeamRecord.last_used))
     with code.when(threads > 1):
         own = code.load(_at(_arrivals(team, 0), Arrivals.took), DType.I64)
@@ -105,7 +107,7 @@ def _on_workers(
             code.store(code.value(value), _at(worker, field))
         code.update_atomic("xchg", _at(worker, Worker.state), _POSTED)
         _wake(worker)
-    posted = code.now()
+    posted = clock(code)
     _do_part(team, task, arguments, 0, threads)
     with code.loop(1, threads) as each:
         state = _at(_worker(team, each.index - 1), Worker.state)
@@ -130,7 +132,7 @@ def _on_openmp(
     """
     code = team.code
     wanted = code.select(cycles < code.target.costs.cycles_per_region, 1, wanted)
-    region, posted = code.stack(DType.U8, ctypes.sizeof(_Region), 8), code.now()
+    region, posted = code.stack(DType.U8, ctypes.sizeof(_Region), 8), clock(code)
     for field, value in zip(_Region.GIVEN, (team, openmp, task, arguments, wanted), strict=True):
         code.store(value, _at(region, getattr(_Region, field)))
 
@@ -160,10 +162,10 @@ def _take_part(code: Writer) -> Writer:
     with code.when(thread.equals(0)):
         code.store(threads, _at(region, _Region.threads))
     with code.when(thread < threads):
-        mode = code.float_mode()
-        code.flush_denormals()
+        mode = float_mode(code)
+        flush_denormals(code)
         _do_part(team, task, arguments, thread, threads)
-        code.set_float_mode(mode)
+        set_float_mode(code, mode)
     return code
 
 
@@ -196,9 +198,9 @@ def _muster(
 def _do_part(
     team: LlvmValue, task: LlvmValue, arguments: LlvmValue, thread: Index, threads: LlvmValue
 ) -> None:
-    code, start = team.code, team.code.now()
+    code, start = team.code, clock(team.code)
     code.call_void(task, arguments, thread, threads)
-    code.store(code.now() - start, _at(_arrivals(team, thread), Arrivals.took))
+    code.store(clock(code) - start, _at(_arrivals(team, thread), Arrivals.took))
 
 
 def _least_busy(team: LlvmValue, threads: LlvmValue, own: LlvmValue) -> LlvmValue:
@@ -226,8 +228,8 @@ def _account(team: LlvmValue, gain: LlvmValue, now: LlvmValue) -> None:
     credit = code.minimum(code.load(_at(team, TeamRecord.credit), DType.I64) + gain, _MOST_CREDIT)
     with code.when(credit < 0):
         lost_before = code.load(_at(team, TeamRecord.last_gain), DType.I64) < 0
-        pause = credit * code.select(lost_before, -_PAUSE_PER_REPEATED_LOSS, -_PAUSE_PER_LOSS)
-        code.store(now + code.minimum(pause, _LONGEST_PAUSE), _at(team, TeamRecord.paused_until))
+        idle = credit * code.select(lost_before, -_PAUSE_PER_REPEATED_LOSS, -_PAUSE_PER_LOSS)
+        code.store(now + code.minimum(idle, _LONGEST_PAUSE), _at(team, TeamRecord.paused_until))
     code.store(code.maximum(credit, 0), _at(team, TeamRecord.credit))
     code.store(gain, _at(team, TeamRecord.last_gain))
 
@@ -251,9 +253,9 @@ def _barrier(code: Writer) -> Writer:
         return each.values[0].equals(goal) | code.load_atomic(_at(context, Context.status)).equals(CANCELLED)
 
     with code.when(~is_over()):
-        start, stalled = code.now(), _at(own, Arrivals.stalled)
+        start, stalled = clock(code), _at(own, Arrivals.stalled)
         _spin(code, lambda _: is_over())
-        code.store(code.load(stalled, DType.I64) + code.now() - start, stalled)
+        code.store(code.load(stalled, DType.I64) + clock(code) - start, stalled)
     return code
 
 
@@ -261,7 +263,7 @@ def _serve(code: Writer) -> Writer:
     """Writes a worker's loop, which spins and then sleeps until it is given a task."""
     worker = code.parameter(POINTER)
     state, asleep = _at(worker, Worker.state), _at(worker, Worker.sleep)
-    code.flush_denormals()
+    flush_denormals(code)
     code.store_atomic(_AWAKE, asleep)
 
     def work() -> None:
@@ -326,7 +328,7 @@ def _spin(code: Writer, done: Callable[[LlvmValue], LlvmValue]) -> LlvmValue:
         (spins,) = waiting.values
         waiting.again = ~done(spins)
         with code.when(waiting.again):
-            code.pause()
+            pause(code)
             with code.when(((spins + 1) & _SPINS_TO_YIELD - 1).equals(0)):
                 code.call("sched_yield", WORD)
         waiting.values = [spins + 1]
