@@ -1,6 +1,6 @@
 """The frame of a kernel: its function while it is being written, with its arguments, memory and threads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from recurro.engines.cpu.llvm.indexes import index_of, lesser, quotient
@@ -25,16 +25,18 @@ class Fault:
 Argument: TypeAlias = Buffer | Symbol | Fault | Literal["context"]
 
 
-@dataclass(frozen=True)
+@dataclass
 class KernelCall:
-    """A kernel call is what a caller must know of a finished kernel: its arguments and its threads."""
+    """A kernel call is what a caller must know of a kernel. The kernel's frame fills it in."""
 
-    function: str
-    arguments: tuple[Argument, ...]
-    threads: Dim
-    cycles: Dim
-    has_barrier: bool
-    may_fail: bool
+    function: str = ""
+    #: Each with its place in the table that the function is given.
+    arguments: dict[Argument, int] = field(default_factory=dict)
+    #: The threads that the kernel is worth, and an estimate of the time that one would take.
+    threads: Dim = 1
+    cycles: Dim = 0
+    has_barrier: bool = False
+    may_fail: bool = False
 
 
 class Frame:
@@ -53,14 +55,9 @@ class Frame:
         self.thread: Index = 0
         self.threads: Index = 1
 
-        # What the kernel's caller must see to.
-        self.arguments: dict[Argument, int] = {}
+        self.call = KernelCall()
+        #: The maps that must run before the kernel in every call.
         self.preparations: list[Map] = []
-        self.wanted_threads: Dim = 1
-        self.cycles: Dim = 0
-        self.has_barrier = False
-        self.may_fail = False
-
         #: The buffers that the function may load after it has stored to them.
         self.changing: set[Buffer] = set()
 
@@ -116,7 +113,7 @@ class Frame:
 
     def own(self, size: int) -> LlvmValue:
         """Memory that only this thread uses. `size` is a multiple of 64 bytes. Call `spread` first."""
-        most = bounds(self.wanted_threads)[1]
+        most = bounds(self.call.threads)[1]
         shares = self.scratch(DType.U8, size * most)
         return shares if most == 1 else self.code.at(shares, self._place[0] * size)
 
@@ -125,10 +122,10 @@ class Frame:
 
         It gets fewer if it is short, or if workers are asleep or busy, so it must be right for any `threads`.
         """
-        self.cycles = cycles
+        self.call.cycles = cycles
         wanted = minimum(minimum(parts, self.max_threads), cycles // self.target.costs.cycles_per_thread)
         if bounds(wanted)[1] > 1:
-            self.wanted_threads = wanted
+            self.call.threads = wanted
             self.thread, self.threads = self._place
 
     def form_thread_groups(self, count: Index, most_groups: int, most_members: int) -> tuple[Index, Index]:
@@ -178,7 +175,7 @@ class Frame:
 
     def meet(self, first: Index, member: Index, members: Index) -> None:
         """Waits at a barrier for `members` of the kernel's threads, from number `first` on."""
-        self.has_barrier = True
+        self.call.has_barrier = True
         barrier = self.code.member(self._context(), Context.barrier.offset)
         self.code.call_void(barrier, self._context(), first, member, members)
 
@@ -187,19 +184,19 @@ class Frame:
 
         It takes a few nanoseconds. A long kernel should have every thread do it every few milliseconds.
         """
-        code, self.may_fail = self.code, True
-        with code.when(code.flag(True) if self.wanted_threads == 1 else self._place[0].equals(0)):
+        code, self.call.may_fail = self.code, True
+        with code.when(code.flag(True) if self.call.threads == 1 else self._place[0].equals(0)):
             code.call_void(code.member(self._context(), Context.poll.offset), self._context())
         with code.when(code.load_atomic(code.at(self._context(), Context.status.offset)).equals(CANCELLED)):
             code.leave()
 
     def fail(self, what: str, value: Index, low: Index, high: Index) -> None:
         """Records the call's first fault. The kernel goes on, and the call ends after it."""
-        code, context, self.may_fail = self.code, self._context(), True
+        code, context, self.call.may_fail = self.code, self._context(), True
         status = self._argument(Fault(what), DType.I64)
         with code.when(code.swap_if(code.at(context, Context.status.offset), 0, status)):
-            for field, number in ((Context.value, value), (Context.low, low), (Context.high, high)):
-                code.store(code.value(number), code.at(context, field.offset))
+            for member, number in ((Context.value, value), (Context.low, low), (Context.high, high)):
+                code.store(code.value(number), code.at(context, member.offset))
 
     def _part(self, count: Index, which: Index, parts: Index) -> tuple[Index, Index]:
         if isinstance(parts, int):
@@ -211,6 +208,5 @@ class Frame:
         return self._argument("context", None)
 
     def _argument(self, argument: Argument, dtype: DType | None) -> LlvmValue:
-        return self.code.field(
-            self._table, 8 * self.arguments.setdefault(argument, len(self.arguments)), dtype
-        )
+        places = self.call.arguments
+        return self.code.field(self._table, 8 * places.setdefault(argument, len(places)), dtype)

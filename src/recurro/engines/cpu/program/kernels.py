@@ -108,17 +108,10 @@ class WrittenKernels:
         name = self._module.define(f"{kernel.kind}{next(self._numbers)}", frame.code)
         if has_denormals:
             name = self._module.define(f"{name}_with_denormals", _write_with_denormals(self._module, name))
-        own = KernelCall(
-            name,
-            tuple(frame.arguments),
-            frame.wanted_threads,
-            frame.cycles,
-            frame.has_barrier,
-            frame.may_fail,
-        )
+        frame.call.function = name
         packings = [packing for packing in frame.preparations if not self.setup.takes(packing)]
         before = (self._write_kernel(packing, has_denormals=has_denormals)[0] for packing in packings)
-        return [*itertools.chain.from_iterable(before), own], note
+        return [*itertools.chain.from_iterable(before), frame.call], note
 
     def arguments(self, step: Step) -> Iterator[Argument]:
         """The arguments of the kernels of a step, and of the steps inside it."""
