@@ -8,9 +8,10 @@ from recurro.frontends.onnx import import_model
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
 from recurro.ir.signature import Port
-from recurro.ir.text import from_text, to_text
+from recurro.ir.text import to_text
 from recurro.passes.specialise import specialise
 from support.ir import results_of
+from support.ir_parser import from_text
 from support.layers import Layer
 
 TEXT = """\

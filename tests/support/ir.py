@@ -7,8 +7,9 @@ import numpy as np
 from recurro.engines.reference import Interpreter
 from recurro.ir.dims import evaluate, symbols_of
 from recurro.ir.guards import Guards
-from recurro.ir.text import from_text, to_text
+from recurro.ir.text import to_text
 from recurro.ops.verify import verify
+from support.ir_parser import from_text
 
 
 def parsed(text):

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 from recurro.ir.dtype import DType
-from recurro.ir.graph import IRGraph, Node, Origin, Value
+from recurro.ir.graph import IRGraph, Node, Origin, Value, add_node
 from recurro.ir.source import Source, TensorInfo
 
 #: The activation of each gate, and for an LSTM that of the cell.
@@ -126,10 +127,7 @@ def layer_source(
     infos += [TensorInfo(f"mask_l{n}", data, shown) for n in range(config.layers - 1) if masks]
     inputs = {info.name: Value(name=info.name) for info in infos}
     nodes: list[Node] = []
-
-    def add(op: str, *operands: Value | None, **attributes: Any) -> Value:
-        nodes.append(Node(op, operands, (Value(),), attributes))
-        return nodes[-1].outputs[0]
+    add = partial(add_node, nodes)
 
     def recoded(op: str, x: Value) -> Value:
         return add(op, x, scale=int8.scale, shift=int8.shift) if int8 else x

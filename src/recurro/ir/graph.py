@@ -10,8 +10,8 @@ reference cycle and no long chain: it is freed, weights and all, as soon as it i
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from recurro.errors import UnsupportedError
@@ -114,6 +114,12 @@ class Node:
         """The inputs that are present."""
         return tuple(value for value in self.inputs if value is not None)
 
+    def copied(self, values: dict[Value, Value]) -> Node:
+        """A copy with new outputs and regions. `values` has the copies of its operands, and gets its own."""
+        values.update((x, Value(x.type, x.name)) for x in self.outputs)
+        inputs, outputs = tuple(x and values[x] for x in self.inputs), tuple(values[x] for x in self.outputs)
+        return replace(self, inputs=inputs, outputs=outputs, regions=tuple(x.copied() for x in self.regions))
+
     def __repr__(self) -> str:
         return f"<{self.op} node {self.name!r}>"
 
@@ -156,11 +162,48 @@ class IRGraph:
         """The values that a node of this graph reads, or that it returns."""
         return {*self.outputs, *(value for node in self.nodes for value in node.operands)}
 
-    def pruned(self) -> IRGraph:
-        """The graph without the nodes that no output needs."""
-        needed, kept = set(self.outputs), []
+    def values(self) -> list[Value]:
+        """The values that this graph defines, in order: its inputs, then the results of its nodes."""
+        return [*self.inputs, *(value for node in self.nodes for value in node.outputs)]
+
+    def following(self, roots: Iterable[Value]) -> set[Value]:
+        """The `roots`, and all the values of this graph that are computed from them."""
+        reached = set(roots)
+        for node in self.nodes:
+            if not reached.isdisjoint(node.operands):
+                reached.update(node.outputs)
+        return reached
+
+    def nodes_for(self, wanted: Iterable[Value], given: Container[Value] = ()) -> list[Node]:
+        """The nodes that compute `wanted` from `given` and the inputs, in order."""
+        needed, kept = {x for x in wanted if x not in given}, []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.outputs):
-                needed.update(node.operands)
+                needed.update(x for x in node.operands if x not in given)
                 kept.append(node)
-        return IRGraph(self.inputs, tuple(reversed(kept)), self.outputs)
+        return kept[::-1]
+
+    def pruned(self) -> IRGraph:
+        """The graph without the nodes that no output needs."""
+        return IRGraph(self.inputs, tuple(self.nodes_for(self.outputs)), self.outputs)
+
+    def copied(self) -> IRGraph:
+        """A copy that shares no node or value with this graph."""
+        values = {x: Value(x.type, x.name) for x in self.inputs}
+        nodes = tuple(node.copied(values) for node in self.nodes)
+        return IRGraph(tuple(values[x] for x in self.inputs), nodes, tuple(values[x] for x in self.outputs))
+
+    def closed(self) -> tuple[IRGraph, list[Value]]:
+        """A copy of a region that still uses values from around it, and those values, which it captures.
+
+        The copy's last inputs stand for them.
+        """
+        own, used = set(self.values()), (*(x for node in self.nodes for x in node.operands), *self.outputs)
+        captured = [x for x in dict.fromkeys(used) if x not in own]
+        return IRGraph((*self.inputs, *captured), self.nodes, self.outputs).copied(), captured
+
+
+def add_node(nodes: list[Node], op: str, /, *operands: Value | None, **attributes: Any) -> Value:
+    """Appends a source node with one result, and gives that."""
+    nodes.append(Node(op, operands, (Value(),), attributes))
+    return nodes[-1].outputs[0]

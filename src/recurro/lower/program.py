@@ -33,7 +33,7 @@ def translate_graph(graph: IRGraph, signature: Signature, options: LoweringOptio
         size = span(value.shape, port.strides)
         buffer = Buffer(value.dtype, size, "input" if position < count else "output", position)
         regions.append(Region.strided(buffer, value.shape, port.strides))
-    block = Block(habits=options)
+    block = Block(options=options)
     outputs = list(zip(graph.outputs, regions[count:], strict=True))
     homes = {value: region for value, region in outputs if is_written_in_chunks(value)}
     results = translate(graph, block, [region.view for region in regions[:count]], homes)

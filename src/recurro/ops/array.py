@@ -117,6 +117,13 @@ def join(stacked: Tensor, axis: int) -> Tensor:
     return reshape(move_axis(stacked, 0, axis), shape)
 
 
+def repeat_each(x: Tensor, axis: int, times: int) -> Tensor:
+    """`x` with each element along `axis` repeated in place, as NumPy's `repeat` does."""
+    column = unsqueeze(x, axis + 1)
+    copies = broadcast_to(column, replaced(column.shape, axis + 1, times))
+    return reshape(copies, replaced(x.shape, axis, x.shape[axis] * times))
+
+
 def pad(x: Tensor, before: Sequence[Dim], after: Sequence[Dim], value: float = 0) -> Tensor:
     """No amount is negative."""
     if all(amount == 0 for amount in (*before, *after)):

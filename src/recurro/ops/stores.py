@@ -33,7 +33,7 @@ def close_scan_with_stores(
         fed = dict(zip(body.inputs[count:], [*sequences, *captures], strict=True))
         moving = [value for value in body.inputs[count : count + len(sequences)] if value in used]
         fixed = [value for value in body.inputs[count + len(sequences) :] if value in used]
-        graph = _copied(replace(graph, inputs=(*(body.inputs[n] for n in states), *moving, *fixed)))
+        graph = replace(graph, inputs=(*(body.inputs[n] for n in states), *moving, *fixed)).copied()
         first = [carries[n] for n in states]
         return close_scan(builder, graph, first, [fed[x] for x in moving], [fed[x] for x in fixed], steps)
 
@@ -57,15 +57,3 @@ def _store(body: IRGraph, carry: int, carries: int) -> Node | None:
         return None
     read = IRGraph((), body.nodes, node.operands[2:]).pruned().used()
     return node if read.isdisjoint(body.inputs[:carries]) else None
-
-
-def _copied(graph: IRGraph) -> IRGraph:
-    fresh = {value: Value(value.type) for value in graph.inputs}
-    nodes = []
-    for node in graph.nodes:
-        fresh.update((value, Value(value.type)) for value in node.outputs)
-        inputs, outputs = (tuple(fresh[x] for x in values) for values in (node.operands, node.outputs))
-        nodes.append(replace(node, inputs=inputs, outputs=outputs, regions=tuple(map(_copied, node.regions))))
-    return IRGraph(
-        tuple(fresh[x] for x in graph.inputs), tuple(nodes), tuple(fresh[x] for x in graph.outputs)
-    )

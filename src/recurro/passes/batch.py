@@ -154,8 +154,5 @@ def _varying_results(op: p.Scan, body: IRGraph, batched: Collection[int]) -> set
 
 
 def _reached_outputs(graph: IRGraph, inputs: Iterable[int]) -> set[int]:
-    reached = {graph.inputs[n] for n in inputs}
-    for node in graph.nodes:
-        if not reached.isdisjoint(node.operands):
-            reached.update(node.outputs)
+    reached = graph.following(graph.inputs[n] for n in inputs)
     return {n for n, value in enumerate(graph.outputs) if value in reached}

@@ -127,8 +127,8 @@ def summed_product(a: Tensor, b: Tensor, axes: Sequence[int]) -> Tensor:
     return left @ reshape(transpose(b, (*kept, *axes, rows, columns)), (*batch, depth, b.shape[columns]))
 
 
-def _operands(x: Tensor, function: str, *, sole: bool = False) -> list[Tensor]:
-    found = made_by(x, p.Pointwise, sole=sole)
+def _operands(x: Tensor, function: str) -> list[Tensor]:
+    found = made_by(x, p.Pointwise)
     return list(found[1]) if found and found[0].function == function else []
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from recurro.ir.dtype import Array
-from recurro.ir.graph import IRGraph, Node, Value
+from recurro.ir.graph import IRGraph, Node, Value, add_node
 from recurro.ops import composites as _registers_the_builders  # noqa: F401
 from recurro.ops.composite import COMPOSITES
 
@@ -60,7 +60,7 @@ class _Keying:
         inputs, nodes = [*values.values(), *([key] if key else [])], list[Node]()
         if trip is not None:
             inputs[trip:trip] = [Value()] * is_new
-            key = _added(nodes, "derived_key", (key, inputs[trip]))
+            key = add_node(nodes, "derived_key", key, inputs[trip])
         for node in graph.nodes:
             operands = [x and values[x] for x in node.inputs]
             values.update((y, Value(name=y.name)) for y in node.outputs)
@@ -71,8 +71,8 @@ class _Keying:
                 self._through_regions(own, key, nodes)
             else:
                 self._seen[seed := node.attributes.get("seed")] += 1
-                number = _added(nodes, "constant", (), value=np.array(self._seen[seed]))
-                own.inputs, own.captures = (*operands, _added(nodes, "derived_key", (key, number))), 1
+                number = add_node(nodes, "constant", value=np.array(self._seen[seed]))
+                own.inputs, own.captures = (*operands, add_node(nodes, "derived_key", key, number)), 1
             nodes.append(own)
         return IRGraph(tuple(inputs), tuple(nodes), tuple(values[y] for y in graph.outputs))
 
@@ -83,7 +83,7 @@ class _Keying:
             own = len(operands) - node.captures
             trip = max(len(node.regions[0].inputs) - node.captures, 0)
             along, axes, node.attributes = _with_one_more_sequence(node, own)
-            operands.insert(own, _added(nodes, "step_numbers", (operands[along],), axes=axes))
+            operands.insert(own, add_node(nodes, "step_numbers", operands[along], axes=axes))
         node.regions = tuple(self.graph(region, Value(), trip, is_new=is_new) for region in node.regions)
         node.inputs, node.captures = (*operands, key), node.captures + 1
 
@@ -108,8 +108,3 @@ def _is_false(array: Array) -> bool:
 def _captured(node: Node, region: IRGraph) -> Iterator[tuple[Value, Value | None]]:
     """Each input of the region that stands for an outer value, with that value."""
     return zip(region.inputs[::-1][: node.captures], node.inputs[::-1], strict=False)
-
-
-def _added(nodes: list[Node], op: str, operands: tuple[Value | None, ...], **attributes: Any) -> Value:
-    nodes.append(Node(op, operands, (Value(),), attributes))
-    return nodes[-1].outputs[0]

@@ -69,8 +69,7 @@ class _Packer:
         self.scopes: dict[tuple[tuple[tuple[str, int], ...], tuple[bytes, ...]], int] = {}
 
     def graph(self, graph: IRGraph) -> Record:
-        values = (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))
-        numbers: dict[Value | None, int] = {None: -1} | {value: n for n, value in enumerate(values)}
+        numbers: dict[Value | None, int] = {None: -1} | {x: n for n, x in enumerate(graph.values())}
         return {
             "inputs": [value.name for value in graph.inputs],
             "nodes": [self._node(node, numbers) for node in graph.nodes],

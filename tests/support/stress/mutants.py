@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 
 import recurro
-from recurro.ir.text import from_text, to_text
+from recurro.ir.text import to_text
 from recurro.plan import container
 from recurro.plan.tables import decode, encode
 from support.graph_ops import EXAMPLES, example_graph
+from support.ir_parser import from_text
 from support.random_graphs import RandomGraph
 from support.stress.corpus import TESTS, pick, sound_model
 from support.stress.mutations import mutate_model, mutate_record, mutated_bytes, mutated_text

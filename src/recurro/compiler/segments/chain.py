@@ -232,7 +232,6 @@ class Chain:
 
 def _key_of(graph: IRGraph, outline: Outline) -> str:
     """A digest that tells a piece from the others of its source, and is the same in every process."""
-    values = (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))
-    numbers = {value: n for n, value in enumerate(values)}
+    numbers = {value: n for n, value in enumerate(graph.values())}
     nodes = [(sorted(node.sources), [numbers[x] for x in node.operands]) for node in graph.nodes]
     return digest_of(nodes, [numbers[x] for x in graph.outputs], outline.input_names, outline.output_names)

@@ -18,10 +18,10 @@ class FallbackSegment(HostSegment):
     """A segment of one node that falls back. Making it raises an UnsupportedError if that is not allowed."""
 
     def __init__(self, graph: IRGraph) -> None:
-        from recurro.frontends.onnx.reference import NetNode
+        from recurro.frontends.onnx.reference import ReferenceNode
 
         super().__init__(graph, "fallback", "fallback", "onnx.reference")
-        self._meaning = NetNode(self._node)
+        self._meaning = ReferenceNode(self._node)
 
     def run(self, inputs: Sequence[Any], call: ModelCall) -> list[Any]:
         operands, start = [on_host(x, call.stream) for x in inputs], time.perf_counter()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from recurro.errors import ModelError, NeedsDataError, ShapeError, UnsupportedError
 from recurro.frontends.graph.checks import label
 from recurro.frontends.graph.sizes import Sizes
-from recurro.frontends.graph.typed import TypedGraph, copied
+from recurro.frontends.graph.typed import TypedGraph
 from recurro.ir import graph as ir
 from recurro.ir.dtype import DType
 from recurro.ir.graph import Value
@@ -53,7 +53,9 @@ def _inline(graph: TypedGraph, model: ir.IRGraph, given: Mapping[Value, Value], 
     values = dict(given)
     for node in model.pruned().nodes:
         if given.keys().isdisjoint(node.outputs):
-            own = copied(node, values, prefix)
+            own = node.copied(values)
+            for inner in ir.IRGraph((), (own,), ()).walk():
+                inner.name = inner.name and prefix + inner.name
             try:
                 graph.add(own)
             except NeedsDataError:

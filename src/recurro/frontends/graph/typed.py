@@ -76,10 +76,7 @@ class TypedGraph:
 
     def closed(self, outputs: Sequence[Value]) -> tuple[IRGraph, list[Value]]:
         """The open subgraph, and the values from around it that its last inputs stand for."""
-        own = {*self.inputs, *(value for node in self.nodes for value in node.outputs)}
-        used = dict.fromkeys([*(value for node in self.nodes for value in node.operands), *outputs])
-        captured = [value for value in used if value not in own]
-        return copy_of(IRGraph((*self.inputs, *captured), tuple(self.nodes), tuple(outputs))), captured
+        return IRGraph(tuple(self.inputs), tuple(self.nodes), tuple(outputs)).closed()
 
 
 def authored(
@@ -88,24 +85,3 @@ def authored(
     """A node that `explain` lists, and a placement may name."""
     outputs = tuple(Value() for _ in range(results))
     return Node(op, tuple(operands), outputs, name=name, origin=Origin(title), **rest)
-
-
-def copy_of(graph: IRGraph, prefix: str = "") -> IRGraph:
-    values = {value: Value(name=value.name) for value in graph.inputs}
-    inputs = tuple(values.values())
-    nodes = tuple(copied(node, values, prefix) for node in graph.nodes)
-    return IRGraph(inputs, nodes, tuple(values[value] for value in graph.outputs))
-
-
-def copied(node: Node, values: dict[Value, Value], prefix: str) -> Node:
-    values.update((value, Value(name=value.name)) for value in node.outputs)
-    return Node(
-        node.op,
-        tuple(value and values[value] for value in node.inputs),
-        tuple(values[value] for value in node.outputs),
-        node.attributes,
-        tuple(copy_of(region, prefix) for region in node.regions),
-        node.name and prefix + node.name,
-        captures=node.captures,
-        origin=node.origin,
-    )

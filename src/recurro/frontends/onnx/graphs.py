@@ -29,7 +29,7 @@ from recurro.frontends.onnx.structure import captured_names, check_nesting, in_o
 from recurro.frontends.onnx.tensors import attribute_value, numpy_dtype, text, to_array, to_dense
 from recurro.frontends.onnx.versions import NEWEST_OPSET, OLDEST_OPSET, Draft, Input, LikeFirst, upgrade
 from recurro.ir.dtype import Array, DType
-from recurro.ir.graph import IRGraph, ItemType, Node, Origin, Value
+from recurro.ir.graph import IRGraph, ItemType, Node, Origin, Value, add_node
 from recurro.ops import composites as _registers_the_builders  # noqa: F401
 from recurro.ops.composite import COMPOSITES, DEFINED, FOREIGN, Composite
 
@@ -181,7 +181,8 @@ class Translator:
                 wanted = {
                     key: attributes[key] for key in COMPOSITES[sized_by].attributes if key in attributes
                 }
-                operands, names = [self._helper(sized_by, operands, wanted), *operands], [None, *names]
+                operands.insert(0, add_node(self.nodes, sized_by, *operands, **wanted))
+                names.insert(0, None)
             COMPOSITES[op].operand_specs([operand is not None for operand in operands])
         captured = captured_names(proto)
         regions = tuple(self._region(graph, captured) for graph in graphs)
@@ -202,7 +203,7 @@ class Translator:
     def _operand(self, source: Input, first: Input) -> Value | None:
         if isinstance(source, LikeFirst):
             like = self.values.get(first) if isinstance(first, str) else None
-            return self._helper("cast_like", [self._constant(source.value), like], {})
+            return add_node(self.nodes, "cast_like", self._constant(source.value), like)
         return self.values.get(source) if isinstance(source, str | bytes) else self._constant(source)
 
     def _region(self, proto: onnx.GraphProto, captured: Sequence[str]) -> IRGraph:
@@ -216,14 +217,9 @@ class Translator:
         return inner.graph(proto, inputs)
 
     def _constant(self, array: Array, name: str = "") -> Value:
-        value = self._helper("constant", [], {"value": array})
+        value = add_node(self.nodes, "constant", value=array)
         value.name = name
         return value
-
-    def _helper(self, op: str, operands: Sequence[Value | None], attributes: dict[str, Any]) -> Value:
-        """Adds a node that the file does not have."""
-        self.nodes.append(Node(op, tuple(operands), (Value(),), attributes))
-        return self.nodes[-1].outputs[0]
 
 
 def _named(names: Sequence[str]) -> list[str]:

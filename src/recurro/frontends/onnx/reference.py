@@ -19,7 +19,7 @@ from recurro.ir.graph import Node
 from recurro.ops.composite import display_op
 
 
-class NetNode:
+class ReferenceNode:
     """Making one raises an UnsupportedError unless the allow-list has the node's op and its form."""
 
     def __init__(self, node: Node) -> None:

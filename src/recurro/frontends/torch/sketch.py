@@ -296,7 +296,7 @@ class ClosedGraph:
     """A closed graph, whose last inputs stand for the `captured` values."""
 
     graph: IRGraph
-    captured: tuple[Value, ...]
+    captured: Sequence[Value]
 
 
 class OpenGraph:
@@ -310,13 +310,7 @@ class OpenGraph:
 
     def close(self, outputs: Sequence[Term]) -> ClosedGraph:
         graph = IRGraph(tuple(self._inputs), tuple(self._nodes), tuple(x.value for x in outputs)).pruned()
-        own = {*graph.inputs, *(value for node in graph.nodes for value in node.outputs)}
-        used = (*(value for node in graph.nodes for value in node.operands), *graph.outputs)
-        inside = {value: Value(name=value.name) for value in used if value not in own}
-        for node in graph.nodes:
-            node.inputs = tuple(x and inside.get(x, x) for x in node.inputs)
-        results = tuple(inside.get(x, x) for x in graph.outputs)
-        return ClosedGraph(IRGraph((*graph.inputs, *inside.values()), graph.nodes, results), tuple(inside))
+        return ClosedGraph(*graph.closed())
 
 
 def digest(source: Source) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from recurro.ir.dims import Dim, DimFunction, Expr, Symbol, bounds, stride_of, substitute, symbols_of
 from recurro.lower.kernels import Map
-from recurro.lower.offsets import calls_on, step_along
+from recurro.lower.offsets import calls_on, points, step_along
 from recurro.lower.scalar import Choose, Dot, Load, Position, Read, Rewriter, Scalar, extent, new_axis, walk
 
 
@@ -70,13 +70,7 @@ def joined(axes: Sequence[Symbol], indices: Sequence[Dim]) -> tuple[list[Symbol]
             runs[-1].append(axis)
         else:
             runs.append([axis])
-    wholes = []
-    for run in runs:
-        size: Dim = 1
-        for axis in run:
-            size = size * extent(axis)
-        wholes.append(new_axis(run[-1].name, size))
-    return wholes, runs
+    return [new_axis(run[-1].name, points(run)) for run in runs], runs
 
 
 def _continues(index: Dim, outer: Symbol, inner: Symbol) -> bool:

@@ -52,15 +52,15 @@ class Block:
     """
 
     row_major: bool = False
-    habits: LoweringOptions = field(default_factory=LoweringOptions)
+    options: LoweringOptions = field(default_factory=LoweringOptions)
     steps: list[Step] = field(default_factory=list)
     #: The source nodes being translated.
     sources: frozenset[int] = frozenset()
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
-    def inner(self, *, row_major: bool = False, habits: LoweringOptions | None = None) -> "Block":
-        habits = replace(habits or self.habits, integers=self.habits.integers)
-        return Block(row_major, habits, [], self.sources, self._numbers)
+    def inner(self, *, row_major: bool = False, options: LoweringOptions | None = None) -> "Block":
+        options = replace(options or self.options, integers=self.options.integers)
+        return Block(row_major, options, [], self.sources, self._numbers)
 
     def axis(self, extent: Dim, letter: str = "i") -> Symbol:
         return new_axis(f"{letter}{next(self._numbers)}", extent)

@@ -78,9 +78,9 @@ def scan(
                 raise Misfit(_NESTED.get(node.op, "it has a loop of its own"), node.sources)
         if not provably_nonnegative(op.steps - 1):
             raise Misfit("its number of steps may be zero")
-        # Over many steps, packing pays. The other habits would add stages.
-        habits = LoweringOptions(weights_in_place=block.habits.weights_in_place and op.steps == 1)
-        inner = block.inner(row_major=True, habits=habits)
+        # Over many steps, packing pays. The other options would add stages.
+        options = LoweringOptions(weights_in_place=block.options.weights_in_place and op.steps == 1)
+        inner = block.inner(row_major=True, options=options)
         step(inner, lambda _: 0 if op.steps == 1 else counter.dim, {})
         kernels = fused(inner.steps, kept, eagerly=True)
         block.steps += step_form(block, kernels, states, stacks, counter, op.reverse, lengths)

@@ -51,7 +51,7 @@ def as_bytes(
     """None unless both are bytes, and the zero point is the same along the axes `uniform` of `x`.
 
     `summed` are the axes of `weights` that the product sums over."""
-    dtype = block.habits.integers.bytes
+    dtype = block.options.integers.bytes
     if dtype is None or weights.dtype is not DType.I8 or x.dtype not in (*_BYTES, DType.I16):
         return None
     index = block.index(x.shape)
@@ -73,7 +73,7 @@ def as_bytes(
 
 def stored_as_bytes(block: Block, x: View) -> View | None:
     """An operand that several products share, with its codes stored in place of its 16 bits."""
-    dtype = block.habits.integers.bytes
+    dtype = block.options.integers.bytes
     if dtype is None or x.dtype is not DType.I16:
         return None
     codes, zero = _parts(x.at(block.index(x.shape)), dtype)

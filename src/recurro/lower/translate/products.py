@@ -65,7 +65,7 @@ def _matmul(block: Block, a: View, b: View, result: TensorType, order: Sequence[
         return transposed(_matmul(block, transposed(b, swap), transposed(a, swap), flipped), swap)
     sharing = product(result.shape[:-1]) if nominal(b.size) == nominal(product(b.shape[-2:])) else rows
     in_place = (
-        block.habits.weights_in_place and bounds(sharing)[1] <= _FEW_ROWS and not _is_constant(block, b)
+        block.options.weights_in_place and bounds(sharing)[1] <= _FEW_ROWS and not _is_constant(block, b)
     )
     spread, last = columns != 1 and not in_place, len(batch) + 1
     split = as_bytes(block, a, (last,), b, (last - 1,)) if spread and _is_deep(a.shape[-1]) else None
@@ -101,7 +101,7 @@ def conv(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View
     valid = tuple(c for c in within(at, x.shape[2:], op.before, op.after) if not provably_nonnegative(c))
 
     split = None
-    if spread and block.habits.integers.byte_convolutions and _is_deep(channels):
+    if spread and block.options.integers.byte_convolutions and _is_deep(channels):
         live = sliced(w, p.Slice((0, 0, *firsts), (outputs, channels, *counts), (1,) * (rank + 2)))
         split = as_bytes(block, x, tuple(range(rank + 2)), live, tuple(range(1, rank + 2)))
     x = split.codes if split else _widened(block, x, per_group)
@@ -195,9 +195,9 @@ def _widened(block: Block, x: View, results: Dim) -> View:
     dtype = x.dtype.accumulated_as
     if dtype is x.dtype:
         return x
-    if dtype is DType.I32 and block.habits.integers.words and x.dtype is not DType.U16:
+    if dtype is DType.I32 and block.options.integers.words and x.dtype is not DType.U16:
         return _converted(x, DType.I16)
-    return _converted(x, dtype) if block.habits.widened_operands and nominal(results) >= 2 * _NARROW else x
+    return _converted(x, dtype) if block.options.widened_operands and nominal(results) >= 2 * _NARROW else x
 
 
 def _converted(x: View, dtype: DType) -> View:
@@ -210,7 +210,7 @@ def _is_deep(depth: Dim) -> bool:
 
 def _is_grouped(block: Block, x: View) -> bool:
     """Whether the machine takes several neighbouring elements of this operand at a time."""
-    integers = block.habits.integers
+    integers = block.options.integers
     return x.dtype is integers.bytes or (integers.words and x.dtype is DType.I16)
 
 

@@ -107,7 +107,7 @@ def winograd(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> 
 def _chunk_tiles(block: Block, spectra: Sequence[int]) -> int:
     """So many that their transforms stay cached, but enough to pay for reading the filters again."""
     *spots, channels, outputs = spectra
-    fitting = block.habits.cached_bytes // 2 // (4 * math.prod(spots) * (channels + outputs))
+    fitting = block.options.cached_bytes // 2 // (4 * math.prod(spots) * (channels + outputs))
     return -(-max(fitting, channels * outputs // (channels + outputs), 1) // _LEAST_TILES) * _LEAST_TILES
 
 

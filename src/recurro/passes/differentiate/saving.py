@@ -50,7 +50,7 @@ def saved_values(
         room[start][end] = capacity
         room[end].setdefault(start, 0)
 
-    candidates = [x for x in _in_order(joint.inputs, joint.nodes) if x in joint.forward and x not in free]
+    candidates = [x for x in joint.values() if x in joint.forward and x not in free]
     for value in candidates:
         connect((value, "made"), (value, "had"), cost(value))
         for operand in value.producer.operands if value.producer else ():
@@ -73,10 +73,6 @@ def saved_values(
             room[start][end] -= flow
             room[end][start] += flow
     return [x for x in candidates if (x, "had") in toward and (x, "made") not in toward]
-
-
-def _in_order(inputs: Iterable[Value], nodes: Iterable[Node]) -> list[Value]:
-    return [*inputs, *(value for node in nodes for value in node.outputs)]
 
 
 def _ways_to_sink(room: dict[Hashable, dict[Hashable, float]]) -> dict[Hashable, Hashable]:

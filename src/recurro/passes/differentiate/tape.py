@@ -1,6 +1,6 @@
 """Builds a graph's forward pass while noting each node, and then its backward pass from the notes."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -21,34 +21,17 @@ Pullback: TypeAlias = Callable[[Sequence[Tensor | None]], Sequence[Share | None]
 ScanRule: TypeAlias = Callable[[Node, Sequence[Tensor], Collection[int]], tuple[list[Tensor], Pullback]]
 
 
-@dataclass(frozen=True)
-class Joint:
-    """A graph's forward and backward passes as one. `seeds` and `gradients` go by position in that graph."""
+@dataclass(eq=False)
+class Joint(IRGraph):
+    """A graph's forward and backward passes as one. Its inputs and outputs are those of the forward pass.
 
-    nodes: tuple[Node, ...]
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
+    `seeds` and `gradients` go by position in that graph.
+    """
+
     seeds: dict[int, Value]
     gradients: dict[int, Value]
     #: What the forward pass computes. The rest may be computed only where it is needed.
     forward: frozenset[Value]
-
-    def following(self, roots: Iterable[Value]) -> set[Value]:
-        """`roots`, and all that is computed from them."""
-        reached = set(roots)
-        for node in self.nodes:
-            if not reached.isdisjoint(node.operands):
-                reached.update(node.outputs)
-        return reached
-
-    def nodes_for(self, wanted: Iterable[Value], given: Collection[Value] = ()) -> list[Node]:
-        """Those that compute `wanted` from `given` and the inputs, in order."""
-        needed, kept = {x for x in wanted if x not in given}, []
-        for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.outputs):
-                needed.update(x for x in node.operands if x not in given)
-                kept.append(node)
-        return kept[::-1]
 
     def build(self, builder: Builder, wanted: Sequence[Value], given: dict[Value, Tensor]) -> list[Tensor]:
         part = IRGraph(tuple(given), tuple(self.nodes_for(wanted, given)), tuple(wanted))
@@ -72,8 +55,8 @@ def joint(graph: IRGraph, guards: Guards, active: Collection[int], scan: ScanRul
         whole = builder.finish([*tape.outputs, *gradients.values()])
     count = len(tape.outputs)
     return Joint(
-        whole.nodes,
         whole.inputs[: len(inputs)],
+        whole.nodes,
         whole.outputs[:count],
         {n: seed.value for n, seed in seeds.items()},
         dict(zip(gradients, whole.outputs[count:], strict=True)),

@@ -1,5 +1,7 @@
 """Finds the cycles of a body. Each becomes a scan, and all that lies around them is batched over time."""
 
+import functools
+import operator
 from collections.abc import Collection, Iterable, Sequence
 
 from recurro.ir.graph import IRGraph, Node, TensorType, Value
@@ -74,17 +76,8 @@ class _Fission:
         return [*self._carries, *self._stacked(self._body.outputs[count:])]
 
     def _stacked(self, values: Sequence[Value]) -> list[Tensor]:
-        self._batcher.nodes(self._missing(values), self._known)
+        self._batcher.nodes(self._body.nodes_for(values, self._known), self._known)
         return [self._known[x].along(0, self._steps) for x in values]
-
-    def _missing(self, values: Iterable[Value]) -> list[Node]:
-        """The nodes that are still to be built for them, in order."""
-        needed, nodes = set(values) - self._known.keys(), []
-        for node in reversed(self._body.nodes):
-            if not needed.isdisjoint(node.outputs):
-                nodes.append(node)
-                needed.update(x for x in node.operands if x not in self._known)
-        return nodes[::-1]
 
     def _delay(self, n: int) -> None:
         carry, fresh, shift = self._body.inputs[n], self._body.outputs[n], self._shifts[n]
@@ -106,7 +99,7 @@ class _Fission:
         if states == following and not any(self._shifts[n] for n in cycle):
             known.update((body.inputs[n], Members(self._carries[n])) for n in cycle)
             return
-        missing, bits = self._missing(following), _union(1 << n for n in cycle)
+        missing, bits = body.nodes_for(following, known), _union(1 << n for n in cycle)
         inside = {node for node in missing if self._reads[node.outputs[0]] & bits}
         inside |= self._projections(missing, inside)
         self._batcher.nodes((node for node in missing if node not in inside), known)
@@ -159,7 +152,4 @@ def _has_weights(node: Node) -> bool:
 
 
 def _union(sets: Iterable[int]) -> int:
-    result = 0
-    for bits in sets:
-        result |= bits
-    return result
+    return functools.reduce(operator.or_, sets, 0)

@@ -11,8 +11,8 @@ import numpy as np
 from recurro.errors import ModelError, ShapeError
 from recurro.ir.dims import Dim, ceil_divide, maximum
 from recurro.ir.dtype import DType
-from recurro.ops.array import axis_of, cast, iota, reduce, split, unsqueeze, where
-from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
+from recurro.ops.array import axis_of, cast, iota, reduce, repeat_each, split, unsqueeze, where
+from recurro.ops.builder import Tensor, pointwise, reshape
 from recurro.ops.composite import composite
 from recurro.ops.composites.elementary import ceil, equal, floor, round_to_even
 from recurro.ops.composites.images.sampling import (
@@ -26,7 +26,6 @@ from recurro.ops.composites.network.sliding import Ints
 from recurro.ops.composites.quantized.quantization import saturated
 from recurro.ops.composites.tensors.indexing import take
 from recurro.ops.composites.tensors.patterns import along
-from recurro.ops.primitives.views import replaced
 
 Policy: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
 #: "simple" is what opsets before 11 do: floor where the axis grows, and ceil where it shrinks.
@@ -106,7 +105,7 @@ def resize(
         if factor == 1 and crop is None:
             continue
         if factor and mode == "nearest" and (coordinates, nearest_mode) in _REPEATING:
-            y = _repeated(y, axis, factor)
+            y = repeat_each(y, axis, factor)
             continue
         up = cast(up, DType.F64) if isinstance(up, Tensor) else x.builder.constant(up, DType.F64)
         stretch = Stretch(axis, x.shape[axis], new, up, down)
@@ -139,12 +138,6 @@ _REPEATING = {
 def _whole_factor(old: Dim, new: Dim, up: Dim, down: Dim) -> int | None:
     factor = 1 if old == 0 else new // old
     return factor if isinstance(factor, int) and (new, up) == (factor * old, factor * down) else None
-
-
-def _repeated(x: Tensor, axis: int, times: int) -> Tensor:
-    column = unsqueeze(x, axis + 1)
-    copies = broadcast_to(column, replaced(column.shape, axis + 1, times))
-    return reshape(copies, replaced(x.shape, axis, x.shape[axis] * times))
 
 
 def _source_points(s: Stretch, coordinates: Coordinates, crop: tuple[Tensor, Tensor] | None) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from recurro.errors import ModelError, ShapeError
 from recurro.ir.dims import ceil_divide
 from recurro.ir.dtype import DType
-from recurro.ops.array import axis_of, cast, narrow, reduce, unsqueeze, where
+from recurro.ops.array import axis_of, cast, narrow, reduce, repeat_each, unsqueeze, where
 from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
 from recurro.ops.composite import OWN_DTYPE, Method, composite
 from recurro.ops.composites.elementary import equal, round_to_even
@@ -206,6 +206,4 @@ def _spread(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
         raise ShapeError(f"expected scales and zero points of shape {shapes}")
     if not block_size:
         return along(values, axis, x.rank)
-    values = unsqueeze(values, axis + 1)
-    repeated = broadcast_to(values, replaced(values.shape, axis + 1, block_size))
-    return narrow(reshape(repeated, replaced(x.shape, axis, blocks * block_size)), axis, 0, length)
+    return narrow(repeat_each(values, axis, block_size), axis, 0, length)
