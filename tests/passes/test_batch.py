@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from recurro.compiler.pipeline import generate
 from recurro.engines.reference import Interpreter, ReferenceEngine
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
@@ -50,7 +51,7 @@ def check_batched(draft, outputs, engine, count=3, axes=None):
     batched = builder.finish(batch(builder, graph, list(map(Members, inputs, axes)), MEMBERS.dim))
     verify(batched, builder.guards)
     results = tuple(Port(f"out{n}", y.dtype, y.shape) for n, y in enumerate(batched.outputs))
-    executable = engine.compile(batched, Signature(tuple(ports), results)).executable
+    executable = generate(batched, Signature(tuple(ports), results), engine).executable
     feeds = [
         xs[0] if axis is None else np.ascontiguousarray(np.stack(xs, axis))
         for xs, axis in zip(zip(*alone, strict=True), axes, strict=True)

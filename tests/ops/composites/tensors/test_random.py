@@ -62,7 +62,7 @@ def test_philox_gives_its_known_answers(any_device):
     inputs = [builder.input(TensorType(DType.U64, (21,))) for _ in range(3)]
     graph = builder.finish([builder.emit(Philox(half), *inputs) for half in (0, 1)])
     ports = tuple(Port(name, DType.U64, (21,)) for name in "abcde")
-    engine = Engines(Options(any_device, None, None, {}, (), False))[any_device]
+    engine = Engines(Options(any_device, None, None, {}, (), False)).open()
     executable = generate(graph, Signature(ports[:3], ports[3:]), engine).executable
     np.testing.assert_array_equal(executable.run([key, low, high], {}, [None, None], None), answers)
 
@@ -295,7 +295,7 @@ def test_an_object_for_c_is_refused_by_name():
 
 
 def test_a_plan_in_which_they_went_through_the_safety_net_still_runs():
-    model = recurro.load(Path(__file__).parents[2] / "plan/saved/safety-net-1.rcr")
+    model = recurro.load(Path(__file__).parents[3] / "plan/saved/safety-net-1.rcr")
     negated, noise = model.run({"s": [np.float32([1, 2]), np.float32([3])], "n": np.array(4)}).values()
     assert ([x.tolist() for x in negated], noise.shape) == ([[-1, -2], [-3]], (4, 3))
     assert_all_differ(noise)
