@@ -104,9 +104,9 @@ class OpMethods(NodeRecorder):
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
-        """As ONNX's AveragePool. ONNX's text does not say whether what `ceil_mode` adds is padding for
-        `count_include_pad`. Exported models follow PyTorch, where it is not. PyTorch has no dilated pool,
-        and in ONNX's test of one it is."""
+        """As ONNX's AveragePool. The mean of each window. ONNX's text does not say whether what `ceil_mode`
+        adds is padding for `count_include_pad`. Exported models follow PyTorch, where it is not. PyTorch
+        has no dilated pool, and in ONNX's test of one it is."""
         attributes = {
             "kernel_shape": kernel_shape,
             "auto_pad": auto_pad,
@@ -185,8 +185,8 @@ class OpMethods(NodeRecorder):
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
-        """As ONNX's Cast. `saturate` and `round_mode` apply only to 8-bit floats, which are not among our
-        dtypes."""
+        """As ONNX's Cast. Converts `x` to the dtype `to`. `saturate` and `round_mode` apply only to 8-bit
+        floats, which are not among our dtypes."""
         attributes = {"to": to, "saturate": saturate, "round_mode": round_mode}
         return self._apply("cast", [x], attributes, name, compute_dtype)[0]
 
@@ -303,7 +303,8 @@ class OpMethods(NodeRecorder):
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
-        """Of x [N, C, *space] with w [K, C / groups, *taps]. The mode "convolution" mirrors the taps."""
+        """Convolves x [N, C, *space] with w [K, C / groups, *taps]. The mode "convolution" mirrors the
+        taps."""
         attributes = {
             "pre_padding": pre_padding,
             "post_padding": post_padding,
@@ -473,7 +474,8 @@ class OpMethods(NodeRecorder):
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
-        """As ONNX's Dropout. Training mode is for ONNX models. In a `Graph` it keeps every element."""
+        """As ONNX's Dropout. Zeroes random elements in training mode. Training mode is for ONNX models. In
+        a `Graph` it keeps every element."""
         attributes = {"seed": seed}
         return self._apply("dropout", [x, ratio, training_mode], attributes, name, compute_dtype)[0]
 
@@ -611,7 +613,8 @@ class OpMethods(NodeRecorder):
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
-        """As ONNX's Gelu. 1 + erf and 1 + tanh would lose the negative tail of a float32."""
+        """As ONNX's Gelu. The Gaussian error linear unit. It avoids 1 + erf and 1 + tanh, which would lose
+        the negative tail of a float32."""
         attributes = {"approximate": approximate}
         return self._apply("gelu", [x], attributes, name, compute_dtype)[0]
 
@@ -1090,8 +1093,9 @@ class OpMethods(NodeRecorder):
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
-        """As ONNX's MelWeightMatrix. Mels are proportional to log(1 + hertz / 700). Each triangle's corners
-        are rounded down to bins."""
+        """As ONNX's MelWeightMatrix. The matrix of triangular filters that turns a spectrum into a mel
+        spectrum. Mels are proportional to log(1 + hertz / 700). Each triangle's corners are rounded down to
+        bins."""
         attributes = {"output_datatype": output_datatype}
         return self._apply(
             "mel_weight_matrix",
@@ -1173,7 +1177,8 @@ class OpMethods(NodeRecorder):
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
-        """As ONNX's Pad. A negative amount removes elements, before any are added."""
+        """As ONNX's Pad. Pads the ends of axes. A negative amount removes elements, before any are
+        added."""
         attributes = {"mode": mode}
         return self._apply("pad", [x, pads, constant_value, axes], attributes, name, compute_dtype)[0]
 
@@ -1185,7 +1190,8 @@ class OpMethods(NodeRecorder):
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
-        """As ONNX's Pow. The result has the dtype of `x`, whatever that of the exponent."""
+        """As ONNX's Pow. Raises `x` to a power. The result has the dtype of `x`, whatever that of the
+        exponent."""
         return self._apply("pow", [x, exponent], {}, name, compute_dtype)[0]
 
     def prelu(
@@ -1208,8 +1214,8 @@ class OpMethods(NodeRecorder):
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
-        """As ONNX's QuantizeLinear. `saturate` applies only to 8-bit floats, which are not among our
-        dtypes."""
+        """As ONNX's QuantizeLinear. Gives round(x / scale) + zero_point, saturated. `saturate` applies only
+        to 8-bit floats, which are not among our dtypes."""
         attributes = {
             "axis": axis,
             "block_size": block_size,
@@ -1455,7 +1461,8 @@ class OpMethods(NodeRecorder):
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
     ) -> Descriptor:
-        """As ONNX's Reshape. A size of -1 is inferred. One of 0 is the input's, unless `allowzero`."""
+        """As ONNX's Reshape. Gives `x` another shape. A size of -1 is inferred, and one of 0 is the input's
+        unless `allowzero`."""
         attributes = {"allowzero": allowzero}
         return self._apply("reshape", [x, shape], attributes, name, compute_dtype)[0]
 
@@ -1664,7 +1671,8 @@ class OpMethods(NodeRecorder):
     def sinh(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
-        """As ONNX's Sinh. Through the half angle, since exp(x) overflows before sinh(x) does."""
+        """As ONNX's Sinh. The hyperbolic sine. It goes through the half angle, since exp(x) overflows
+        before sinh(x) does."""
         return self._apply("sinh", [x], {}, name, compute_dtype)[0]
 
     def size(
@@ -1730,8 +1738,8 @@ class OpMethods(NodeRecorder):
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
     ) -> tuple[Descriptor, ...]:
-        """As ONNX's Split. Without `sizes` the parts are equal, but that the last may be smaller if
-        `num_outputs` is given."""
+        """As ONNX's Split. Splits `x` along `axis`. Without `sizes` the parts are equal, except that the
+        last may be smaller if `num_outputs` is given."""
         attributes = {"axis": axis, "num_outputs": num_outputs}
         return self._apply("split", [x, sizes], attributes, name, compute_dtype, outputs)
 
@@ -1855,8 +1863,8 @@ class OpMethods(NodeRecorder):
         name: str | None = None,
         compute_dtype: DTypeLike | None = None,
     ) -> tuple[Descriptor, Descriptor]:
-        """As ONNX's TopK. The result is always in order, which `sorted=0` allows. Gives (values,
-        indices)."""
+        """As ONNX's TopK. Gives the `k` largest or smallest elements and their indices. They are always in
+        order, which `sorted=0` allows. Gives (values, indices)."""
         attributes = {"axis": axis, "largest": largest, "sorted": sorted}
         results = self._apply("top_k", [x, k], attributes, name, compute_dtype, 2)
         return results[0], results[1]

@@ -10,7 +10,7 @@ from recurro.lower.scalar import Choose, Dot, Load, Position, Read, Rewriter, Sc
 
 
 def indices_in(scalars: Iterable[Scalar]) -> list[Expr]:
-    """The index expressions under `scalars`."""
+    """Gives the index expressions that occur in `scalars`."""
     found: list[Dim] = []
     for scalar in walk(scalars):
         match scalar:
@@ -26,7 +26,7 @@ def indices_of(kernel: Map) -> list[Dim]:
 
 
 def moved(kernel: Map, axes: Sequence[Symbol], places: Mapping[Symbol, Dim]) -> Map:
-    """The same kernel over other axes, in terms of which `places` gives the old ones."""
+    """Gives the same kernel over other axes. `places` expresses the old axes in the new ones."""
     rewrite = Rewriter(places)
     return replace(
         kernel, axes=tuple(axes), stores=tuple(store.rewritten(rewrite) for store in kernel.stores)

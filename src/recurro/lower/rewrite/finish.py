@@ -1,4 +1,6 @@
-"""Brings translated steps into the form that engines take."""
+"""The last rewrites of translated steps: fusion, the removal of copies, and the choice of each
+kernel's kind.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -12,7 +14,7 @@ from recurro.lower.scalar import Buffer, Convert
 
 
 def finished(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
-    """The steps that fill `kept`, in as few kernels as pays."""
+    """Gives the steps that fill the buffers `kept`, in as few kernels as pays."""
     steps = pruned(forwarded(fused(steps, kept), kept), kept)
     return [_kernel(step) if isinstance(step, Map) else step for step in steps]
 
@@ -23,6 +25,7 @@ def _kernel(kernel: Map) -> Step:
 
 
 def _rounded_once(store: Store) -> Store:
+    """Drops a conversion that the store would do anyway."""
     value = store.value
     if isinstance(value, Convert) and value.type is store.buffer.dtype and value.operand.dtype is value.dtype:
         return replace(store, value=value.operand)

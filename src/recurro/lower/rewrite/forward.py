@@ -1,4 +1,4 @@
-"""Removes copies, by having one of their two buffers lie inside the other."""
+"""Copy elimination: removes a copy by placing one of its two buffers inside the other."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -10,7 +10,7 @@ from recurro.lower.scalar import Buffer, Convert, Load
 
 
 def forwarded(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
-    """This reaches the copies that fusion cannot: those next to a concatenation or a recurrence."""
+    """Removes the copies that fusion cannot reach: those next to a concatenation or a recurrence."""
     result = dict(enumerate(steps))
     touching: defaultdict[Buffer, set[int]] = defaultdict(set)
     for n, step in result.items():
@@ -54,8 +54,11 @@ def _updates(step: Step) -> bool:
 def _moved_into(
     axes: Sequence[Symbol], guest: Load, host: Load, users: Mapping[int, Step]
 ) -> dict[int, Step]:
-    """The users of the guest's buffer, using the host's instead, which has each element at the same point of
-    `axes`. None of them, if that is unsafe or an access would get slower."""
+    """Rewrites the users of the guest's buffer to use the host's, which has each element at the same point of
+    `axes`.
+
+    It gives no steps if that is unsafe, or if an access would get slower.
+    """
     order = dense_order(guest.offset, axes)
     if order is None or points(order) != guest.buffer.size:
         return {}

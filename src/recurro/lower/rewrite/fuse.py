@@ -1,4 +1,4 @@
-"""Joins maps, so that a value goes from the one that computes it to those that use it in registers.
+"""Fusion: joins maps, so that a value goes in registers from the map that computes it to those that use it.
 
 A producer is rewritten in its consumer's axes by inverting its store. When the consumer loads several slices
 of a product, it gets one `Dot` for each, with the slice pushed into the weights: this is how gates are found.
@@ -38,7 +38,9 @@ _LANES = 8
 
 
 def fused(steps: Sequence[Step], kept: Collection[Buffer], *, eagerly: bool = False) -> list[Step]:
-    """The steps needed to fill `kept`, joined. `eagerly` also joins where that leaves vector lanes idle."""
+    """Fuses the steps that are needed to fill `kept`. With `eagerly`, it also does where that leaves vector
+    lanes idle.
+    """
     fusion = _Fusion(pruned(steps, kept), kept, eagerly)
     # Pointwise work first: a product can only be split into gates once their consumer is one kernel.
     for with_dots in (False, True):
@@ -51,7 +53,7 @@ def fused(steps: Sequence[Step], kept: Collection[Buffer], *, eagerly: bool = Fa
 
 
 def pruned(steps: Sequence[Step], kept: Iterable[Buffer]) -> list[Step]:
-    """Without the stores and steps that nothing reads."""
+    """Removes the stores and steps that `kept` does not need."""
     needed, result = set(kept), []
     for step in reversed(steps):
         if not needed.isdisjoint(stored(step)):
@@ -62,7 +64,10 @@ def pruned(steps: Sequence[Step], kept: Iterable[Buffer]) -> list[Step]:
 
 @dataclass(frozen=True)
 class _Facts:
-    """`open` are the loads that a value can replace: those made once at each point, whatever the data."""
+    """What fusion needs to know of one step.
+
+    `open` are the loads that a value can replace: those made once at each point, whatever the data.
+    """
 
     loads: frozenset[Buffer]
     stores: frozenset[Buffer]
@@ -86,9 +91,10 @@ class _Facts:
 
 
 class _Fusion:
-    """Every step that stores to a buffer comes before all that load it, unless it does both.
+    """The steps of one block while they are being fused.
 
-    Steps are ordered by their ranks, so that to move or replace one costs nothing for the others.
+    Every step that stores to a buffer comes before all that load it, unless it does both. Steps are ordered
+    by their ranks, so that to move or replace one costs nothing for the others.
     """
 
     def __init__(self, steps: list[Step], kept: Collection[Buffer], eagerly: bool) -> None:
@@ -156,7 +162,9 @@ class _Fusion:
         return []
 
     def _loads_from(self, producer: Map, consumer: Map) -> dict[Load, dict[Symbol, Dim]]:
-        """The producer's point that each load reads, or nothing if one of them cannot be replaced."""
+        """Finds the point of the producer that each load of the consumer reads, or nothing if a load cannot
+        be replaced.
+        """
         ours, theirs = self.facts[producer], self.facts[consumer]
         if (
             producer.ordered
@@ -176,7 +184,9 @@ class _Fusion:
         return found
 
     def _following(self, producer: Map, consumer: Map) -> list[Step] | None:
-        """The steps between the two that need the producer, or None if the consumer needs one of them."""
+        """Finds the steps between the two that need the producer. It gives None if the consumer needs one of
+        them.
+        """
         ranks, found, waiting = self._ranks, set[Step](), list[Step]([producer])
         while waiting:
             step = waiting.pop()
@@ -263,7 +273,9 @@ def _keeps_direction(producer: Map, kernel: Map) -> bool:
 
 
 def _tile_of(kernel: Map) -> tuple[float, int]:
-    """The share of vector lanes that its products would keep busy, and how many rows share a weight."""
+    """Gives the share of vector lanes that a kernel's products would keep busy, and how many rows share a
+    weight.
+    """
     roles = roles_of(kernel)
     width = nominal(extent(roles.unit))
     return width / (-(-width // _LANES) * _LANES), nominal(points(roles.rows))

@@ -1,4 +1,4 @@
-"""Takes the work on steady inputs out of a program, into one that runs only when they have changed.
+"""Moves the work that depends only on steady inputs into a setup program, which runs only when they change.
 
 That is how weights that arrive as inputs are packed once.
 """
@@ -14,7 +14,10 @@ from recurro.lower.scalar import Buffer
 
 
 class Setup:
-    """`program` is what is left for every call. An engine offers its own packing kernels to `takes`."""
+    """The split of a program into its setup and the `program` that is left for every call.
+
+    An engine offers its own packing kernels to `takes`.
+    """
 
     def __init__(self, program: Program, signature: Signature) -> None:
         self.signature, self._maps = signature, list[Map]()
@@ -33,6 +36,7 @@ class Setup:
         self.own: tuple[Program, Signature] | None = None
 
     def takes(self, step: Step) -> bool:
+        """Moves `step` into the setup if it depends on steady inputs alone, and tells whether it did."""
         if not self._inputs or not self._changing.isdisjoint(stored(step)):
             return False
         if not isinstance(step, Map) or not self._is_steady(step, self._steady.__contains__):
@@ -42,7 +46,9 @@ class Setup:
         return True
 
     def close(self, used: Iterable[object]) -> None:
-        """Those of its results that the kernels have `used` become the last inputs of `program`."""
+        """Ends the setup. Those of its results that the kernels have `used` become the last inputs of
+        `program`.
+        """
         results = [x for x in dict.fromkeys(used) if isinstance(x, Buffer) and x in self._steady]
         if not (results := [x for x in results if x not in self._inputs]):
             return

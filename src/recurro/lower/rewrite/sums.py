@@ -13,7 +13,9 @@ from recurro.lower.views import number
 
 @dataclass(frozen=True)
 class Roles:
-    """What each axis of a map is to its `Dot`s."""
+    """The axes of a map, sorted by their role in its products: batch axes, rows, and the unit that vectors
+    run along.
+    """
 
     batch: tuple[Symbol, ...]
     rows: tuple[Symbol, ...]
@@ -47,7 +49,11 @@ def contraction(kernel: Map) -> Contraction:
 
 
 def summed(stores: Sequence[Store], rows: Sequence[Symbol]) -> tuple[tuple[Product, ...], tuple[Store, ...]]:
-    """`Dot`s that are only added to each other share a sum, which starts at the terms alike in all `rows`."""
+    """Replaces the `Dot`s in `stores` by `Sum`s, and gives the products that feed those with the new stores.
+
+    `Dot`s that are only added to each other share a sum, which starts at the terms that are alike in all
+    `rows`.
+    """
     order = walk(store.value for store in stores)
     uses = Counter([*(store.value for store in stores), *(child for x in order for child in x.children)])
     varying: set[Scalar] = set()

@@ -1,4 +1,6 @@
-"""Collects the steps of one graph, and decides where the views that are stored lie in memory."""
+"""The block into which a graph is translated. It collects kernels, and lays out the tensors that
+they store.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +19,7 @@ from recurro.lower.views import Region, View
 
 @dataclass(frozen=True)
 class Integers:
-    """The operands that a machine's integer products take, where they lie side by side along the sum."""
+    """The operand types that a machine's integer products take, side by side along the summed axis."""
 
     #: The byte that it multiplies with signed bytes, if any.
     bytes: DType | None = None
@@ -29,7 +31,7 @@ class Integers:
 
 @dataclass(frozen=True)
 class LoweringOptions:
-    """Ways to write a product that suit a CPU."""
+    """An engine's choices of how to lower products and convolutions. Those that are on suit a CPU."""
 
     #: Large convolutions trade a little accuracy for fewer products.
     winograd: bool = False
@@ -45,7 +47,8 @@ class LoweringOptions:
 
 @dataclass
 class Block:
-    """Each kernel computes one tensor, or a part of one; fusion joins them later.
+    """A list of steps under construction. Each computes one tensor, or a part of one; fusion joins them
+    later.
 
     If `row_major`, what it stores keeps the order of its axes, as the step form needs. Otherwise a tensor
     takes the layout of the data that it is computed from.
@@ -59,6 +62,7 @@ class Block:
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def inner(self, *, row_major: bool = False, options: LoweringOptions | None = None) -> "Block":
+        """Makes an empty block for the body of a loop or a branch. Its axes get names of their own."""
         options = replace(options or self.options, integers=self.options.integers)
         return Block(row_major, options, [], self.sources, self._numbers)
 
@@ -66,10 +70,11 @@ class Block:
         return new_axis(f"{letter}{next(self._numbers)}", extent)
 
     def index(self, shape: Iterable[Dim]) -> Index:
-        """A new axis for each dim, or 0 for a dim of 1."""
+        """Makes an index into a tensor of this shape: a new axis for each dim, or 0 for a dim of 1."""
         return tuple(0 if size == 1 else self.axis(size).dim for size in shape)
 
     def fill(self, region: Region, view: View) -> None:
+        """Adds the kernel that stores `view` in `region`."""
         if view.size != 0:
             index = self.index(view.shape)
             self.add(index, Store(region.buffer, region.offset(index), view.at(index)), view.sources)
@@ -81,7 +86,11 @@ class Block:
         return Region.scratch(view.dtype, view.shape, None if self.row_major else order)
 
     def stored(self, view: View, order: Sequence[int] | None = None) -> View:
-        """`view`, loaded from a buffer with its axes in `order`. What only repeats is stored once."""
+        """Stores `view` in a buffer with its axes in `order`, and gives the view that loads from it.
+
+        An axis along which it only repeats is stored once. What is known now becomes a constant, with no
+        kernel.
+        """
         if view.size == 0:
             return Region.scratch(view.dtype, view.shape).view
         index = self.index(view.shape)
@@ -99,11 +108,13 @@ class Block:
         return region.view
 
     def settled(self, view: View) -> View:
-        """`view`, in a form that can be read many times for the price of a load."""
+        """Gives `view` in a form that costs only a load to read, by storing it if it does arithmetic."""
         return self.stored(view) if view.computes else view
 
     def strided(self, view: View, order: Sequence[int] | None = None) -> View:
-        """`view` as a load with a stride along each axis. If it must be stored for that, then in `order`."""
+        """Gives `view` as a load with a stride along each axis. If it must be stored for that, then in
+        `order`.
+        """
         index = self.index(view.shape)
         value = view.at(index)
         if isinstance(value, Load) and strides(value.offset, axes_of(index)) is not None:
@@ -112,7 +123,7 @@ class Block:
         return self.stored(view, order)
 
     def contents(self, view: View) -> Array | None:
-        """The elements of `view`, if they are known now."""
+        """Gives the elements of `view` if they are known at compile time, and else None."""
         index, region = self.index(view.shape), Region.scratch(view.dtype, view.shape)
         data = precompute(Map(axes_of(index), (Store(region.buffer, region.offset(index), view.at(index)),)))
         return None if data is None else data.reshape([nominal(size) for size in view.shape])
@@ -123,16 +134,20 @@ class Block:
 
 
 def axes_of(index: Iterable[Dim]) -> tuple[Symbol, ...]:
+    """Gives the axes in an index, without the zeros that stand for dims of 1."""
     return tuple(axis for position in index if (axis := as_symbol(position)) is not None)
 
 
 def bound_index(letter: str, shape: Shape) -> Index:
-    """Axes to sum over. Sums never nest, so equal names are safe, and they let equal sums be found."""
+    """Makes the axes that a sum runs over.
+
+    Sums never nest, so they can all use the same names, which lets equal sums be found.
+    """
     return tuple(0 if size == 1 else new_axis(f"{letter}{n}", size).dim for n, size in enumerate(shape))
 
 
 def layout_of(value: Scalar, index: Index) -> list[int]:
-    """The positions in `index`, from the coarsest stride to the finest in the main load of `value`."""
+    """Orders the positions in `index` from the coarsest stride to the finest in the main load of `value`."""
     axes = axes_of(index)
     loads = [x for x in walk([value]) if isinstance(x, Load) and x.buffer.role != "constant"]
     if not loads:

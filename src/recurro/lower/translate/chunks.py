@@ -1,4 +1,4 @@
-"""Translates a loop over chunks of rows."""
+"""Translates the `chunks` primitive, a loop that takes a few rows of its sequences at a time."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from recurro.ops import primitives as p
 
 
 def is_written_in_chunks(value: Value) -> bool:
-    """Whether it is a stack or a table, which is too large to be copied."""
+    """Tells whether `value` is a stack or a table of a `chunks` loop. Those are too large to be copied."""
     node = value.producer
     return (
         node is not None and node.op == p.Chunks.name and value in node.outputs[node.attributes["carries"] :]
@@ -28,7 +28,11 @@ def chunks(
     operands: Sequence[View],
     places: Sequence[Region],
 ) -> list[View]:
-    """`rows` is the body's symbol. `places` are those of the stacks, and then of the tables."""
+    """Adds the loop to `block`, and gives the views of its results.
+
+    `rows` is the body's symbol for the rows of a chunk. `places` are those of the stacks, and then of the
+    tables.
+    """
     initial, sequences, tables, invariants = op.split(operands)
     total, symbol = sequences[0].shape[0], as_symbol(rows)
     assert symbol is not None

@@ -20,14 +20,18 @@ _NESTED = {p.If.name: "it has a branch that the data chooses", p.Sort.name: "it 
 
 
 class BodyTranslator(Protocol):
+    """A function that translates one region into a block, as `translate` does."""
+
     def __call__(
         self, block: Block, inputs: Sequence[View], homes: Mapping[Value, Region] = ..., /
     ) -> list[View]: ...
 
 
 def updated_in_place(body: IRGraph, carries: int) -> dict[int, Value]:
-    """The carries that only a scatter reads and replaces, by position. Copying one in every pass would make
-    a loop that fills an array quadratic."""
+    """Finds, by position, the carries that only a scatter reads and replaces.
+
+    These are updated in place. Copying one in every pass would make a loop that fills an array quadratic.
+    """
     users, found = body.users(), {}
     for n, (before, after) in enumerate(zip(body.inputs[:carries], body.outputs, strict=False)):
         node = after.producer
@@ -45,8 +49,9 @@ def scan(
     operands: Sequence[View],
     graph: IRGraph,
 ) -> list[View]:
-    """Adds one recurrence if the body, whose `graph` this is, fits the step form, and else a loop around its
-    kernels."""
+    """Translates a scan whose body is `graph`: into one recurrence if that fits the step form, and else into
+    a loop around ordinary kernels.
+    """
     initial, sequences, invariants, lengths = op.split(operands)
     stacks = [Region.scratch(d, (op.steps, *s)) for d, s in zip(op.yield_dtypes, op.yields, strict=True)]
     if op.steps == 0:
@@ -133,8 +138,10 @@ def branch(
 
 
 def _blame(misfit: Misfit, body: IRGraph) -> tuple[str, frozenset[int]]:
-    """The reason to report, and the source nodes at fault. A kernel does the work of many nodes, so they are
-    narrowed down by their primitives."""
+    """Gives the reason to report for a misfit, and the source nodes at fault.
+
+    A kernel does the work of many nodes, so they are narrowed down by their primitives.
+    """
 
     def suspects(*ops: type[p.Primitive]) -> frozenset[int]:
         names = {op.name for op in ops}
@@ -147,7 +154,7 @@ def _blame(misfit: Misfit, body: IRGraph) -> tuple[str, frozenset[int]]:
 
 
 def _is_cast_load(block: Block, view: View) -> bool:
-    """Whether it only converts a strided array, which costs less in each step than a copy would."""
+    """Tells whether `view` only converts a strided array, which costs less in each step than a copy would."""
     index = block.index(view.shape)
     value = source = view.at(index)
     while isinstance(source, Convert):
@@ -174,7 +181,9 @@ def _homes(states: Sequence[State], updated: Mapping[int, Value]) -> dict[Value,
 def _one_pass(
     inner: Block, states: Sequence[State], updated: Mapping[int, Value], stacks: Sequence[Region] = ()
 ) -> tuple[Step, ...]:
-    """The body's steps, and then those that make each following state the current one."""
+    """Gives the steps of one pass of a loop: the body's, then those that make each following state the
+    current one.
+    """
     copies, copied = inner.inner(), [state for n, state in enumerate(states) if n not in updated]
     for state in copied:
         copies.fill(state.current, state.following.view)
@@ -186,7 +195,7 @@ def _one_pass(
 
 
 def _time(counter: Symbol, reverse: Sequence[bool], index: Index) -> Dim:
-    """The step that the group of `index` is at, in pass `counter`."""
+    """Gives the time step that the direction of `index` has reached in pass `counter`."""
     group = index[0] if len(reverse) > 1 else 0
     return counter.dim + is_reversed(reverse, group) * (counter.high - 2 * counter.dim)
 

@@ -1,4 +1,4 @@
-"""Walks a graph of primitives, and turns it into views and the kernels that store some of them."""
+"""Translates a graph of primitives, node by node, into views and the kernels that store some of them."""
 
 import functools
 from collections import Counter
@@ -32,7 +32,7 @@ _MAX_PARTS = 4
 def translate(
     graph: IRGraph, block: Block, inputs: Sequence[View], homes: Mapping[Value, Region] | None = None
 ) -> list[View]:
-    """The views of the graph's outputs. The steps that they rest on are added to `block`.
+    """Gives the views of the graph's outputs, and adds the steps that they rest on to `block`.
 
     `homes` has the places of the values that are written in chunks, or scattered in place.
     """
@@ -82,6 +82,7 @@ def _results(
 
 
 def _parts(value: Value) -> Sequence[Value]:
+    """Gives the operands of `value` if it is a short concatenation along its last axis."""
     node = value.producer
     if node is None or node.op != p.Concat.name or node.attributes["axis"] != len(value.shape) - 1:
         return ()
@@ -172,7 +173,9 @@ def _concat(block: Block, parts: Sequence[View], axis: int, result: TensorType) 
 def _chosen(
     block: Block, x: View, indices: Sequence[View], axis: int, at: Index
 ) -> tuple[Index, tuple[tuple[Symbol, Scalar], ...]]:
-    """The index in `x` that element `at` of a gather comes from, and what its symbols stand for."""
+    """Gives the index in `x` that element `at` of a gather comes from, and the values of that index's
+    symbols.
+    """
     end = axis + len(indices[0].shape)
     place: list[Dim] = []
     bindings = []
@@ -201,7 +204,9 @@ def _gather(block: Block, x: View, indices: Sequence[View], axis: int, result: T
 
 
 def _scatter(block: Block, op: p.Scatter, operands: Sequence[View], region: Region | None) -> View:
-    """A given `region` holds the first operand already, and nothing else reads that."""
+    """Adds a scatter's kernel. If `region` is given, it already holds the first operand, which nothing else
+    reads.
+    """
     x, updates, *indices = operands
     if region is None:
         region = block.scratch(x, block.layout(x))

@@ -22,7 +22,9 @@ LEAST_DEPTH = 4
 
 @dataclass(frozen=True)
 class Bytes:
-    """An operand is `codes` less `zero`, an int32 that is the same all along each sum."""
+    """An integer operand, split into its `codes` and a `zero` point: an int32 that is the same all along each
+    sum.
+    """
 
     codes: View
     zero: View
@@ -35,7 +37,9 @@ class Bytes:
         return Convert(self.zero.at((0,) * len(self.zero.shape)), self.codes.dtype)
 
     def compensated(self, value: Scalar, row: Index, column: Index) -> Scalar:
-        """The sum `value`, less the part of the zero point at `row` and the total at `column`."""
+        """Corrects the sum `value` for the zero point, which is read at `row`, by the weights' total at
+        `column`.
+        """
         if self.totals is None:
             return value
         zero = self.zero.at(row)
@@ -48,9 +52,11 @@ class Bytes:
 def as_bytes(
     block: Block, x: View, uniform: tuple[int, ...], weights: View, summed: tuple[int, ...]
 ) -> Bytes | None:
-    """None unless both are bytes, and the zero point is the same along the axes `uniform` of `x`.
+    """Splits the operand `x` of a product into bytes and a zero point, if the machine can multiply those.
 
-    `summed` are the axes of `weights` that the product sums over."""
+    It gives None unless both operands are bytes, and the zero point is the same along the axes `uniform` of
+    `x`. `summed` are the axes of `weights` that the product sums over.
+    """
     dtype = block.options.integers.bytes
     if dtype is None or weights.dtype is not DType.I8 or x.dtype not in (*_BYTES, DType.I16):
         return None
@@ -72,7 +78,9 @@ def as_bytes(
 
 
 def stored_as_bytes(block: Block, x: View) -> View | None:
-    """An operand that several products share, with its codes stored in place of its 16 bits."""
+    """Stores a 16-bit operand that several products share as its bytes, if it is bytes less a fixed zero
+    point.
+    """
     dtype = block.options.integers.bytes
     if dtype is None or x.dtype is not DType.I16:
         return None
@@ -87,7 +95,7 @@ def stored_as_bytes(block: Block, x: View) -> View | None:
 
 
 def _without_repeats(block: Block, x: View, kept: tuple[int, ...]) -> View:
-    """With size 1 along the other axes, where it does not vary."""
+    """Gives `x` with size 1 along each axis where it does not vary, except for the axes `kept`."""
     index = block.index(x.shape)
     symbols = x.at(index).symbols
     varies = [n in kept or not symbols.isdisjoint(axes_of([i])) for n, i in enumerate(index)]
@@ -95,7 +103,7 @@ def _without_repeats(block: Block, x: View, kept: tuple[int, ...]) -> View:
 
 
 def _parts(value: Scalar, dtype: DType) -> tuple[Scalar, Scalar]:
-    """Its codes, in `dtype` if they are bytes, and their zero point."""
+    """Splits an element into its code, which has `dtype` if it is a byte, and its zero point."""
     zero: Scalar = number(0, DType.I32)
     match value:
         case Apply("sub", (Convert(codes, DType.I16), point)):

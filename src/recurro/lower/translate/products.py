@@ -38,9 +38,11 @@ _FEW_ROWS = 2
 def matmul(
     block: Block, parts: Sequence[View], b: View, result: TensorType, order: Sequence[int] | None = None
 ) -> View:
-    """The product with `b` of `parts` joined along their last axis. They are never joined in memory.
+    """Translates the product of `parts`, joined along their last axis, with `b`. They are never joined in
+    memory.
 
-    The result's axes lie in `order`, if one is given."""
+    The result's axes lie in `order`, if one is given.
+    """
     terms, start, rank = [], total(()), len(b.shape)
     for part in parts:
         starts, shape = replaced((0,) * rank, rank - 2, start), replaced(b.shape, rank - 2, part.shape[-1])
@@ -84,7 +86,9 @@ def _matmul(block: Block, a: View, b: View, result: TensorType, order: Sequence[
 
 
 def conv(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View:
-    """Results lie channels-last, so that a vector runs along the output channels whatever the width."""
+    """Translates a convolution. Its result lies channels-last, so vectors run along the output channels
+    whatever the width.
+    """
     if x.size == 0 or w.size == 0:
         return filled(result.shape, 0, result.dtype)
     batch, outputs, *space = result.shape
@@ -129,7 +133,7 @@ def conv(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View
 
 
 def _live_taps(op: p.Conv, sizes: Shape, taps: Shape, space: Sequence[Dim]) -> tuple[list[Dim], list[Dim]]:
-    """Along each axis, the first tap that can meet the input, and how many can."""
+    """Gives, for each axis, the first tap that can meet the input and the number of taps that can."""
     firsts: list[Dim] = []
     counts: list[Dim] = []
     for size, count, positions, stride, dilation, before in zip(
@@ -155,8 +159,10 @@ def with_padding(
     order: Sequence[int],
     blank: Scalar | None = None,
 ) -> View:
-    """The borders are `blank`, or else zero. They are filled apart, so that the kernel that computes `x` can
-    store it in place."""
+    """Stores `x` with borders that hold `blank`, or else zero.
+
+    The borders have kernels of their own, so that the kernel that computes `x` can store it in place.
+    """
     element = blank or number(0, x.dtype)
     before, after = (0, 0, *before), (0, 0, *after)
     shape = tuple(map(total, zip(before, x.shape, after, strict=True)))
@@ -174,7 +180,9 @@ def with_padding(
 def _summed(
     axes: Sequence[Symbol], valid: Index, operand: Scalar, weight: Scalar, dtype: DType, *, spread: bool
 ) -> Scalar:
-    """A `Dot` if the operand is `spread` over many results, which is what makes tiles pay; else a `Fold`."""
+    """Writes a sum of products: as a `Dot` if the operand is `spread` over many results, which is what makes
+    tiles pay, and else as a `Fold`.
+    """
     assert isinstance(operand, Load)
     axes = sorted(axes, key=lambda axis: -abs(step_along(operand.offset, axis)))
     if not (spread and axes):
@@ -191,7 +199,9 @@ def _summed(
 
 
 def _widened(block: Block, x: View, results: Dim) -> View:
-    """`x` in the dtype of its sums, if each element serves enough `results` to pay for storing that."""
+    """Converts `x` to the dtype of its sums, if each element serves enough `results` to pay for
+    storing that.
+    """
     dtype = x.dtype.accumulated_as
     if dtype is x.dtype:
         return x
@@ -215,7 +225,9 @@ def _is_grouped(block: Block, x: View) -> bool:
 
 
 def _weights(block: Block, view: View) -> View:
-    """Weights stay an expression, which packing evaluates, unless they are gathered."""
+    """Prepares the weights of a product. They stay an expression, which packing evaluates, unless they are
+    gathered.
+    """
     gathered = any(isinstance(x, Let) for x in walk([view.at(block.index(view.shape))]))
     return block.stored(view) if gathered else view
 

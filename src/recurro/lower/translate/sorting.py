@@ -14,7 +14,7 @@ _MOST_COUNTED = 2048
 
 
 def sort_graph(operand: TensorType, descending: bool) -> IRGraph:
-    """The graph of `Sort`. Ties go by the original index, which makes it stable."""
+    """Builds a graph that does what `Sort` does. Ties go by the original index, which makes it stable."""
     builder = Builder(Guards())
     x = builder.input(operand)
     length, shape = x.shape[-1], (product(x.shape[:-1]), x.shape[-1])
@@ -26,7 +26,7 @@ def sort_graph(operand: TensorType, descending: bool) -> IRGraph:
 
 
 def _by_counting(x: Tensor, rows: Tensor, places: Tensor, descending: bool) -> Tensor:
-    """An element's place is the number of those that come before it."""
+    """Sorts by comparing all pairs: an element's place is the number of those that come before it."""
     builder, (count, length) = x.builder, x.shape
 
     def paired(y: Tensor, *, other: bool) -> Tensor:
@@ -47,8 +47,10 @@ def _by_counting(x: Tensor, rows: Tensor, places: Tensor, descending: bool) -> T
 
 
 def _by_network(x: Tensor, rows: Tensor, places: Tensor, descending: bool) -> Tensor:
-    """A bitonic network, in the form whose every comparator points the same way. A partner past the end then
-    acts as an element greater than all, so any length works."""
+    """Sorts by a bitonic network, in the form whose comparators all point the same way.
+
+    A partner past the end then acts as an element greater than all, so any length works.
+    """
     builder, shape, length = x.builder, x.shape, x.shape[-1]
 
     def spread(scalar: Tensor) -> Tensor:
@@ -81,7 +83,7 @@ def _by_network(x: Tensor, rows: Tensor, places: Tensor, descending: bool) -> Te
 
 
 def _less(a: Tensor, b: Tensor) -> Tensor:
-    """NaN is the greatest."""
+    """Compares with NaN as the greatest value."""
     return pointwise("or", a < b, pointwise("and", pointwise("eq", a, a), _is_nan(b)))
 
 

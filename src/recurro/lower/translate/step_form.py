@@ -35,10 +35,10 @@ _PRODUCTS = (p.Matmul, p.Conv)
 
 
 class Misfit(Exception):
-    """Says why a scan is not in the step form, in words for the author of the cell.
+    """The exception that says why a scan does not fit the step form, in words for the author of the cell.
 
-    `sources` numbers the source nodes of the kernel at fault. If only some kinds of primitive can be to
-    blame among those, `ops` has them.
+    `sources` numbers the source nodes of the kernel at fault. If only some kinds of primitive can be to blame
+    among those, `ops` has them.
     """
 
     def __init__(self, reason: str, sources: frozenset[int] = frozenset(), *ops: type[p.Primitive]) -> None:
@@ -47,12 +47,14 @@ class Misfit(Exception):
 
 
 class _RowsTooWide(Misfit):
-    """The cell might fit if one more axis of its state were counted as rows."""
+    """A misfit that might go away if one more axis of the state were counted as rows."""
 
 
 @dataclass(frozen=True)
 class State:
-    """A carry. A step reads `current` and fills `following`; after the last, `current` holds the result."""
+    """The buffers of one carry. A step reads `current` and fills `following`; after the last, `current` holds
+    the result.
+    """
 
     initial: View
     current: Region
@@ -68,7 +70,10 @@ def step_form(
     reverse: tuple[bool, ...],
     lengths: View | None,
 ) -> list[Step]:
-    """The steps that run `body` at every `time`: the work that needs no state, then the recurrence."""
+    """Gives the steps that run `body` at every `time`: the work that needs no state, then the recurrence.
+
+    It raises a `Misfit` if the body does not fit.
+    """
     states = [state for state in states if state.initial.size != 0]
     ahead, kernels = _hoisted(body, states, stacks, time)
     if not states:
@@ -138,7 +143,7 @@ def _most_telling(misfits: Mapping[int, Misfit], shape: Shape) -> Misfit:
 def _hoisted(
     body: Sequence[Step], states: Sequence[State], stacks: Sequence[Region], time: Symbol
 ) -> tuple[list[Step], list[Map]]:
-    """Parts the kernels that can be done for all times at once from those that need the state."""
+    """Separates the kernels that can run for all times at once from those that need the state."""
     recurrent = {region.buffer for state in states for region in (state.current, state.following)}
     kernels = [kernel for kernel in body if isinstance(kernel, Map) and not kernel.ordered]
     for other in (step for step in body if step not in kernels):
@@ -165,8 +170,10 @@ def _hoisted(
 
 
 def _splits(shape: Shape, directions: int) -> Iterator[tuple[int, int, Dim]]:
-    """The ways to read leading axes of a state as groups and rows, the most rows first. Each is the number
-    of those axes, of groups and of rows."""
+    """Yields the ways to read the leading axes of a state as groups and rows, with the most rows first.
+
+    Each is three numbers: of those axes, of groups and of rows.
+    """
     ends = [*reversed(range(len(shape))), len(shape)]
     for end in ends:
         for start in range(end + 1) if directions == 1 else range(1, min(end, 1) + 1):
@@ -223,7 +230,7 @@ class _Frame:
         return Carry(current, following, unit, state.initial.at(unravel(flat, state.initial.shape)), (final,))
 
     def per_row(self, view: View) -> Scalar | None:
-        """The element of `view` that covers the whole row, if one does."""
+        """Gives the element of `view` that applies to the whole row being computed, if there is one."""
         share = points((self.group, self.row)) // view.size
         if share * view.size != points((self.group, self.row)):
             return None
@@ -234,7 +241,9 @@ class _Frame:
         return unit, self._line * extent(unit) + position(unit)
 
     def _width(self, size: Dim, sources: frozenset[int]) -> int:
-        """The elements in each row of a value that `sources` compute, or without any, of a state."""
+        """Gives the number of elements in each row of a value that `sources` compute, or without any, of a
+        state.
+        """
         lines = points((self.group, self.row))
         width, what = size // lines, "a value" if sources else "a state"
         if width * lines != size:
@@ -246,7 +255,7 @@ class _Frame:
         return width
 
     def _within(self, access: Load | Store, kernel: Map) -> Dim:
-        """Where an access lies in the row that is being computed."""
+        """Gives the offset of an access within the row that is being computed."""
         width = self._slots[access.buffer].width
         unit = access.offset - self._line * width
         if symbols_of(unit).isdisjoint((self.group, self.row)):

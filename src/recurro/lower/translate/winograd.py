@@ -42,7 +42,7 @@ _CHANNELS_LAST = (0, 2, 3, 1)
 
 
 def winograd(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View | None:
-    """The convolution's result, or None if it is better done directly."""
+    """Translates a convolution by Winograd's transforms, or gives None if it is better done directly."""
     plain = op.groups == 1 and op.strides == (1, 1) and w.shape[2:] == (3, 3) and x.dtype is DType.F32
     lengths = _tile_lengths(op, x, result) if plain and x.size != 0 else None
     if lengths is None or (filters := block.contents(w)) is None or not can_check(filters):
@@ -105,13 +105,16 @@ def winograd(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> 
 
 
 def _chunk_tiles(block: Block, spectra: Sequence[int]) -> int:
-    """So many that their transforms stay cached, but enough to pay for reading the filters again."""
+    """Chooses how many tiles to take at a time: so few that their transforms stay cached, but enough to pay
+    for reading the filters again.
+    """
     *spots, channels, outputs = spectra
     fitting = block.options.cached_bytes // 2 // (4 * math.prod(spots) * (channels + outputs))
     return -(-max(fitting, channels * outputs // (channels + outputs), 1) // _LEAST_TILES) * _LEAST_TILES
 
 
 def _tile_lengths(op: p.Conv, x: View, result: TensorType) -> tuple[int, ...] | None:
+    """Chooses the height and width of the cheapest tile, or gives None if a direct convolution is cheaper."""
     batch, outputs, *space = map(nominal, result.shape)
     channels = nominal(x.shape[1])
     costs: dict[tuple[int, ...] | None, float] = {
@@ -137,14 +140,18 @@ def _roots(length: int) -> list[float]:
 
 
 def _filter_matrix(length: int) -> Array:
-    """It takes on the divisors of Lagrange's basis, so that the other two transforms need none."""
+    """Gives the matrix that transforms a filter. It takes on the divisors of Lagrange's basis, so that the
+    other two transforms need none.
+    """
     roots = _roots(length)
     scaled = [np.power(r, range(3)) / math.prod(r - other for other in roots if other != r) for r in roots]
     return np.array([*scaled, [0, 0, 1]])
 
 
 def _evaluate(inputs: Sequence[Scalar]) -> list[Scalar]:
-    """A point and its negative share their even and odd terms, but for the sign of one."""
+    """Transforms one line of an input tile. A point and its negative share their even and odd terms, but for
+    the sign of one.
+    """
     roots = _roots(len(inputs) - 2)
     results: list[Scalar] = []
     for left_out in (*roots, None):
@@ -159,6 +166,7 @@ def _evaluate(inputs: Sequence[Scalar]) -> list[Scalar]:
 
 
 def _interpolate(sums: Sequence[Scalar]) -> list[Scalar]:
+    """Transforms one line of sums back into results."""
     at_zero, *pairs, at_infinity = sums
     length = len(sums) - 2
     results = []

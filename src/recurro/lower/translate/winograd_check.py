@@ -39,8 +39,11 @@ Place = Callable[[Index, Dim, Sequence[Dim]], Index]
 
 
 def can_check(filters: Array) -> bool:
-    """Whether one energy for each pixel speaks for all outputs. It does not if some of them ignore a channel,
-    whose values could then hide a contrast in the channels that they do read."""
+    """Tells whether one measure of energy for each pixel is enough to check these filters' outputs.
+
+    It is not if some outputs ignore a channel, whose values could then hide a contrast in the channels that
+    they do read.
+    """
     if not np.isfinite(filters).all():
         return False
     heed = _heed(filters)
@@ -48,7 +51,9 @@ def can_check(filters: Array) -> bool:
 
 
 def _heed(filters: Array) -> Array:
-    """For each output that has weights, the size of each channel's, as a share of its largest."""
+    """Gives, for each output that has weights, the size of each channel's weights as a share of its
+    largest.
+    """
     sizes = np.abs(filters).max(axis=(2, 3)).astype(np.float64)
     sizes = sizes[sizes.any(axis=1)]
     shares: Array = sizes / sizes.max(axis=1, keepdims=True)
@@ -56,7 +61,9 @@ def _heed(filters: Array) -> Array:
 
 
 class TileCheck:
-    """Making one adds the steps that measure each window of the padded input `x`."""
+    """The check of one convolution's tiles. Making one adds the steps that measure each window of the padded
+    input `x`.
+    """
 
     def __init__(
         self, block: Block, x: View, filters: Array, dilations: Sequence[int], result: TensorType
@@ -77,7 +84,9 @@ class TileCheck:
         self._windows = block.stored(derived(DType.F32, shape, window, [pixels]))
 
     def repair(self, block: Block, tiles: Shape, lengths: Sequence[int], place: Place, whole: Region) -> None:
-        """Replaces the results of the unsafe ones among `tiles`, which `place` takes its first index from."""
+        """Adds the steps that convolve the unsafe ones among `tiles` directly. `place` takes an index into
+        `tiles` first.
+        """
         unsafe = block.stored(View(DType.BOOL, tiles, lambda tile: self._is_unsafe(tile, lengths, place)))
         counter, each = block.axis(product(tiles), "c"), block.inner()
         tile, direct = unravel(position(counter), tiles), each.inner()
@@ -89,7 +98,10 @@ class TileCheck:
         _when(block, Fold("max", axes_of(every), unsafe.at(every)), [loop])
 
     def _is_unsafe(self, tile: Index, lengths: Sequence[int], place: Place) -> Scalar:
-        """It is so for NaN, which `max` keeps. Results beyond the image count as its last ones."""
+        """Gives the test of one tile. A tile with NaN is unsafe, since `max` keeps NaN.
+
+        Results beyond the image count as its last ones.
+        """
         within = bound_index("f", tuple(lengths))
         n, _, *spot = place(tile, 0, within)
         window = self._windows.at(
@@ -113,7 +125,7 @@ class TileCheck:
 
 
 def _energies(block: Block, x: View, weights: Array) -> View:
-    """For each pixel, the sum of the squares of its channels, each times its weight."""
+    """Stores, for each pixel, the sum of the squares of its channels, each times its weight."""
     (channel,), factors = bound_index("f", x.shape[1:2]), views.constant(weights.astype(np.float32))
 
     def at(i: Index) -> Scalar:

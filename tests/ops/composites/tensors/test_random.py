@@ -282,7 +282,7 @@ def test_checking_and_quantizing_do_not_take_the_noise_for_an_error():
     rng = np.random.default_rng(0)
     proto = parse_model(graph, {"W": rng.standard_normal((6, 6), np.float32)})
     model, feeds = recurro.compile(proto), [{"x": x} for x in rng.standard_normal((9, 1, 6), np.float32)]
-    want = inspection.on_reference(model).run(feeds[0])["y"]
+    want = inspection.twin_of(model, **inspection.ON_REFERENCE).run(feeds[0])["y"]
     np.testing.assert_allclose(model.run(feeds[0])["y"], want, atol=1e-5)
     small = recurro.quantize(proto, feeds, verbose=False)
     assert "DequantizeLinear" in {node.op_type for node in small.graph.node}

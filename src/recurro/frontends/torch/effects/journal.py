@@ -1,4 +1,4 @@
-"""Keeps the contents that objects had before a run wrote to them, to compare them or to put them back."""
+"""The journal of a cell's writes. It keeps what objects held before, to compare them or to put them back."""
 
 import operator
 import sys
@@ -15,7 +15,9 @@ _PLAIN = (bool, int, float, str, bytes)
 
 @dataclass
 class Note:
-    """An object that a run has touched. `before` is None if its contents cannot be read."""
+    """The journal's entry for one object that a run has touched. `before` is None if its contents cannot be
+    read.
+    """
 
     target: Any
     line: Line
@@ -30,11 +32,15 @@ class Note:
         return vars(self.target) if self.of_attributes else self.target
 
     def has_changed(self, alike: Callable[[Any, Any], bool] = operator.is_) -> bool:
-        """`alike` tells whether one object serves as well as another in its place."""
+        """Tells whether the contents differ now. `alike` tells whether one object serves as well as another
+        in its place.
+        """
         return self.before is None or not _same(self.before, _contents(self.container), alike)
 
     def counts(self) -> bool:
-        """Whether a number has become another, as far as can be told."""
+        """Tells whether a plain value in the object has become another, as a counter's would, as far as can
+        be seen.
+        """
         if self.before is None or isinstance(self.before, np.ndarray):
             return self.has_changed()
         old, new = (
@@ -68,6 +74,8 @@ class Note:
 
 
 class Journal:
+    """The notes on all the objects that one run has touched."""
+
     def __init__(self) -> None:
         self.notes: dict[tuple[int, bool], Note] = {}
 

@@ -1,4 +1,4 @@
-"""Follows a route through `sys.monitoring`, on Python 3.12.
+"""Follows a cell's route through `sys.monitoring`, on Python 3.12 only.
 
 There, `sys.settrace` rewrites every instruction of every function that runs afterwards, both when it is
 turned on and off. That costs more than a rehearsal does. This has only the cell's own code rewritten. Later
@@ -20,7 +20,11 @@ _in_use = threading.Lock()
 
 
 class _MonitoredRoute(Route):
-    """One thread at a time has the events, which come from all threads."""
+    """A `Route` that gets its events from `sys.monitoring`.
+
+    The events come from all threads, so only one thread at a time can use them. The others use
+    `sys.settrace`.
+    """
 
     def _begin(self) -> None:
         self._thread: int | None = None
@@ -86,7 +90,7 @@ def _is_watched(frame: types.FrameType | None) -> bool:
 
 
 def route_through(tree: Tree) -> Route:
-    """The cheapest that this Python has."""
+    """Makes the cheapest kind of `Route` that this Python has."""
     if _MONITORING is not None and _MONITORING.get_tool(_TOOL) is None:
         with _in_use:
             if _MONITORING.get_tool(_TOOL) is None:

@@ -24,7 +24,9 @@ _ITERATORS = (iter, zip, map, filter, enumerate, reversed)
 
 
 class Operands:
-    """A copy of one frame's stack, in which whatever cannot be found without running code is UNKNOWN."""
+    """A copy of one frame's value stack, in which whatever cannot be found without running code is
+    UNKNOWN.
+    """
 
     def __init__(self, code: types.CodeType) -> None:
         #: The instruction that is about to run, or is running.
@@ -40,7 +42,7 @@ class Operands:
         return self._slots.get(self._depth - below, UNKNOWN)
 
     def call(self) -> tuple[Any, Any]:
-        """The function and the first argument of the instruction, which is a call."""
+        """Gives the function and the first argument of the current instruction, which must be a call."""
         base = self._depth + self._effect(False)
         first, second, argument = (self._slots.get(base + n, UNKNOWN) for n in range(3))
         return second if first is _NULL else first, argument
@@ -115,7 +117,9 @@ class Operands:
 
 @functools.lru_cache(1024)
 def _instructions(code: types.CodeType) -> dict[int, dis.Instruction]:
-    """The instructions by their offsets. A prefix stands for the instruction that it extends."""
+    """Gives the code's instructions by their offsets. An EXTENDED_ARG prefix stands for the instruction that
+    it extends.
+    """
     found: dict[int, dis.Instruction] = {}
     for each in reversed(list(dis.get_instructions(code))):
         found[each.offset] = found[each.offset + 2] if each.opname == "EXTENDED_ARG" else each

@@ -1,4 +1,4 @@
-"""Knows which functions without Python code give the same every time, and change nothing.
+"""Decides which functions without Python code are pure: they give the same every time, and change nothing.
 
 One that is not known here is taken to have effects, which costs time but never an answer.
 """
@@ -40,7 +40,9 @@ def owner_of(function: Any) -> Any:
 
 
 def changes_its_owner(method: Any) -> bool:
-    """Whether it is a method that may write to its container. Arrays are watched whatever is called."""
+    """Tells whether `method` may write to the container that it is bound to. Arrays are watched whatever is
+    called.
+    """
     owner = owner_of(method)
     return (
         isinstance(owner, CONTAINERS)
@@ -51,12 +53,16 @@ def changes_its_owner(method: Any) -> bool:
 
 
 def changes_unasked(value: Any) -> bool:
-    """Whether code that only seems to read it may write to it, as through `out=` or a missing key."""
+    """Tells whether code that only seems to read `value` may write to it, as through `out=` or a
+    missing key.
+    """
     return isinstance(value, np.ndarray | collections.defaultdict)
 
 
 def leaves_no_mark(function: Any) -> bool:
-    """Whether neither a route nor a script would show that another function has taken its place."""
+    """Tells whether another function could take the place of this one unseen, with the same route
+    and script.
+    """
     while isinstance(function, functools.partial):
         function = function.func
     if isinstance(function, type):
@@ -79,7 +85,9 @@ def is_iterator(value: Any) -> bool:
 
 
 def iterators_in(value: Any) -> list[Any]:
-    """The value if it is an iterator, or those in it if it is a container. C code may advance them unseen."""
+    """Gives `value` if it is an iterator, or those in it if it is a container. C code may advance them
+    unseen.
+    """
     found, waiting, seen = [], [value], set()
     while waiting:
         part = waiting.pop()
@@ -92,7 +100,9 @@ def iterators_in(value: Any) -> list[Any]:
 
 
 def is_transparent(function: Any) -> bool:
-    """Whether calling it has no effect beyond that of the Python code that it runs, and on its owner."""
+    """Tells whether a call of `function` has no effect except through the Python code that it runs, and on
+    its owner.
+    """
     while isinstance(function, functools.partial | types.MethodType):
         if isinstance(function, types.MethodType):
             function = function.__func__

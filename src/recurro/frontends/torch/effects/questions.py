@@ -15,7 +15,9 @@ _BY_NAME = (getattr, hasattr, setattr, delattr)
 
 
 def question(operands: Operands, is_stand_in: Callable[[Any], bool]) -> str | None:
-    """What the instruction that is about to run asks of a stand-in, if that cannot answer."""
+    """Names what the next instruction asks of a stand-in, if a stand-in cannot answer it. Otherwise gives
+    None.
+    """
     assert operands.instruction is not None
     name, attribute, owner = operands.instruction.opname, None, None
     if name == "IS_OP":
@@ -37,5 +39,7 @@ def question(operands: Operands, is_stand_in: Callable[[Any], bool]) -> str | No
 
 
 def names_a_subclass(value: Any) -> bool:
-    """Whether it is a class such as `nn.Parameter`, which a cell takes in hand to test a tensor against."""
+    """Tells whether `value` is a subclass of Tensor, such as `nn.Parameter`, which a cell loads to test a
+    tensor against.
+    """
     return isinstance(value, type) and value is not torch.Tensor and issubclass(value, torch.Tensor)

@@ -1,4 +1,4 @@
-"""Holds a run of a cell's Python to the routes that are known to have no effects.
+"""Checks that a run of a cell's Python follows a route that is known to have no effects.
 
 A route is a list of marks: the id of the code of each frame that starts, and the offset of each instruction
 that runs, in the user's code and in the standard library on its behalf.
@@ -29,14 +29,15 @@ _EXIT = re.compile("s*nnns*c")
 
 
 class Interrupted(BaseException):
-    """Stops a run that kernels may not stand for, past any `except Exception` of the cell's.
+    """The exception that stops a run which kernels may not stand for. It passes any `except Exception` of the
+    cell's.
 
     Its message, if it has one, says what the cell did.
     """
 
 
 def grown(tree: Tree, marks: Iterable[int]) -> Tree:
-    """Adds a route, and gives the place where it ends."""
+    """Adds a route to `tree`, and gives the place where it ends."""
     for mark in marks:
         tree = tree.setdefault(mark, {})
     return tree
@@ -86,7 +87,7 @@ class Watch:
 
 
 class Route(Watch):
-    """Interrupts a run at the first mark that is not in the `tree`."""
+    """A watch that interrupts the run at the first mark that is not in the `tree` of known routes."""
 
     def __init__(self, tree: Tree) -> None:
         super().__init__()
@@ -109,7 +110,9 @@ class Route(Watch):
                 self._pass(frame.f_lasti, frame.f_code)
 
     def _pass(self, mark: int, code: types.CodeType | None) -> None:
-        """`mark` is an offset in `code`, or else the id of one that starts."""
+        """Moves on by one `mark`: an offset in `code`, or without that, the id of a code object
+        that starts.
+        """
         if mark in self.place:
             self.place = self.place[mark]
             return
@@ -122,7 +125,9 @@ class Route(Watch):
 
 @functools.lru_cache(1024)
 def exits_of(code: types.CodeType) -> frozenset[int]:
-    """The offsets between a `with` block's end and its `__exit__`, which an exception there would skip."""
+    """Gives the offsets between a `with` block's end and its `__exit__`, which an exception there
+    would skip.
+    """
     instructions = list(dis.get_instructions(code))
     letters = "".join(
         "n" if x.opname == "LOAD_CONST" and x.argval is None else _LETTERS.get(x.opname, "-")
@@ -142,6 +147,9 @@ def origin_of(frame: types.FrameType) -> str:
 
 
 def is_watched(frame: types.FrameType) -> bool:
+    """Tells whether a frame belongs to the route: it runs the user's code, or the standard library's on its
+    behalf.
+    """
     origin, caller = origin_of(frame), frame.f_back
     if origin is STANDARD:
         return caller is not None and caller.f_trace_opcodes and caller.f_trace is not None

@@ -1,4 +1,4 @@
-"""Looks at what each instruction of a cell's step touches, to learn whether the next must do the same."""
+"""Finds the side effects of a cell's step, by looking at what each of its instructions touches."""
 
 from __future__ import annotations
 
@@ -53,18 +53,21 @@ def young_objects() -> dict[int, Any]:
 
 
 class Verdict(NamedTuple):
-    """`effect` names something by which a next step may differ. A step that only `writes` what was there
-    already has none."""
+    """What watching one step has found.
+
+    `effect` names something by which a next step may differ. A step that only `writes` what was there already
+    has none.
+    """
 
     effect: str | None
     writes: bool
 
 
 class Effects(Watch):
-    """Finds what a run does beside calling torch. If it is `tentative`, it is interrupted before any effect
-    that its `journal` could not take back.
+    """A watch that finds what a run does besides calling torch.
 
-    It is also interrupted before it asks of a `rehearsal`'s stand-in what that cannot answer.
+    If it is `tentative`, the run is interrupted before any effect that its `journal` could not take back. It
+    is also interrupted before it asks of a `rehearsal`'s stand-in what that cannot answer.
     """
 
     def __init__(self, rehearsal: Any = None, *, tentative: bool = False) -> None:
@@ -98,7 +101,9 @@ class Effects(Watch):
         self.is_repeatable &= not self.journal.notes
 
     def first_effect(self) -> int | None:
-        """The place on the route of a run that has ended before which it touched nothing."""
+        """Gives the place on a finished run's route before which it touched nothing, or None if it
+        never did.
+        """
         places = [note.position for note in self.journal.notes.values()]
         return min(places if self._stop is None else [*places, self._stop], default=None)
 
@@ -143,7 +148,7 @@ class Effects(Watch):
         return None if caller is None else _Frame(self, None, caller)
 
     def _importing(self, frame: types.FrameType, event: str, _: Any) -> Any:
-        """An import happens once, and must never be taken back."""
+        """Ignores the frames of an import, which happens once and must never be taken back."""
         self._is_importing = event != "return"
         return self._importing
 
@@ -174,7 +179,10 @@ class Effects(Watch):
         self._prepare(operands, frame)
 
     def _sees(self, value: Any, opname: str, frame: types.FrameType) -> None:
-        """A function counts as called once it is in hand, since `map` or `sorted` would call it unseen."""
+        """Judges a value that an instruction has loaded.
+
+        A function counts as called once it is loaded, since `map` or `sorted` would call it unseen.
+        """
         if value is UNKNOWN or value is FRESH or isinstance(value, torch.Tensor):
             return
         if opname == "LOAD_GLOBAL":
@@ -248,7 +256,9 @@ class Effects(Watch):
         self._note(target, _line(frame), readable=False)
 
     def _set_on_module(self, module: Any, name: Any, value: Any) -> None:
-        """torch's own code writes to modules too, as the hook of `weight_norm` does."""
+        """Notes a write to a module's attribute. torch's own code makes those too, as the hook of
+        `weight_norm` does.
+        """
         line, own = calling_line(None), vars(module)
         self._note(module, line, of_attributes=True)
         for table in (own, own.get("_buffers", {}), own.get("_parameters", {})):
@@ -262,7 +272,7 @@ class Effects(Watch):
         self.journal.add(target, line, len(self.marks) - 1, **how)
 
     def _is_own(self, value: Any) -> bool:
-        """Whether this tentative run has made it."""
+        """Tells whether this tentative run has made `value`."""
         return id(value) not in self._earlier and any(x is value for x in gc.get_objects(0))
 
     def _happens(self, what: str, frame: types.FrameType) -> None:
@@ -273,7 +283,9 @@ class Effects(Watch):
 
 
 class _Frame:
-    """The trace function of one frame. Of a library's frame, which has no `operands`, it takes the result."""
+    """The trace function of one frame. For a library's frame, which has no `operands`, it only takes the
+    result.
+    """
 
     def __init__(self, effects: Effects, operands: Operands | None, caller: Operands | None) -> None:
         self._effects, self.operands, self._caller = effects, operands, caller

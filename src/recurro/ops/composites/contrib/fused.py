@@ -72,7 +72,7 @@ def fused_conv(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Tensor:
-    """`z` is added before the activation."""
+    """A convolution and an activation. `z` is added before the activation."""
     names = _CONV_PARAMETERS.get(activation or "", ())
     if len(activation_params) != len(names):
         raise ModelError(
@@ -106,7 +106,10 @@ def fused_matmul(
     trans_batch_a: bool = False,
     trans_batch_b: bool = False,
 ) -> Tensor:
-    """With `trans_batch`, the rows of an operand are its first axis. A vector is not transposed."""
+    """A scaled product of operands that may be transposed.
+
+    With `trans_batch`, the rows of an operand are its first axis. A vector is not transposed.
+    """
     if (trans_batch_a or trans_batch_b) and not a.rank == b.rank >= 3:
         shapes = f"{a.guards.show(a.shape)} and {a.guards.show(b.shape)}"
         raise ShapeError(f"transBatchA and transBatchB need operands of one rank, at least 3, got {shapes}")
@@ -161,7 +164,9 @@ def skip_layer_norm(
     *,
     epsilon: float = 1e-12,
 ) -> list[Tensor]:
-    """The results of LayerNormalization, then the sum that it normalised."""
+    """LayerNormalization of x + skip + bias. It gives that op's results, and then the sum that it
+    normalised.
+    """
     total = _biased(_biased(widen(x), skip), bias)
     y, centre, factor = layer_norm(total, gamma, beta, epsilon=epsilon)
     return [cast(y, x.dtype), centre, factor, cast(total, x.dtype)]
@@ -171,7 +176,9 @@ def skip_layer_norm(
 def skip_simplified_layer_norm(
     x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
 ) -> list[Tensor]:
-    """Its results are those of SkipLayerNormalization. It takes away no mean, so that result is zero."""
+    """RMSNormalization of x + skip + bias, with the results of SkipLayerNormalization. The mean among them is
+    zero.
+    """
     total = _biased(_biased(widen(x), skip), bias)
     y, factor = simplified_layer_norm(total, gamma, epsilon=epsilon)
     centre = broadcast_to(x.builder.constant(0, factor.dtype), factor.shape)

@@ -47,9 +47,11 @@ def dynamic_quantized_lstm(
     activation_beta: tuple[float, ...] = (),
     input_forget: bool = False,
 ) -> list[Tensor]:
-    """Each row takes its scales from its own data: that of X from all its steps, that of h from each step.
+    """An LSTM on int8 weights, which quantizes its operands as it runs.
 
-    ONNX Runtime shares them among the rows of a batch, so its answer for a row depends on the others."""
+    Each row takes its scales from its own data: that of X from all its steps, that of h from each step. ONNX
+    Runtime shares them among the rows of a batch, so its answer for a row depends on the others.
+    """
     w, r = _layer_weights("W", w, w_scale, w_zero_point), _layer_weights("R", r, r_scale, r_zero_point)
     layer = LayerOperands.of(x, w, r, bias, 4, hidden_size, direction, 0)
     x = layer.x
@@ -99,7 +101,7 @@ def quantized_gemm(
     trans_a: bool = False,
     trans_b: bool = False,
 ) -> Tensor:
-    """`c` is int32, and has the scale of the sums."""
+    """Gemm on quantized operands. `c` is int32, and has the scale of the sums."""
     left = dequantize(a, a_scale, a_zero_point)
     right = dequantize(b, b_scale, b_zero_point, axis=0 if trans_b else 1)
     bias = None if c is None else cast(c, DType.F32) * (a_scale * b_scale)
@@ -176,7 +178,7 @@ def quantized_softmax(
     opset: int,
     axis: int = -1,
 ) -> Tensor:
-    """`opset` is that of the Softmax which it stands for."""
+    """Softmax between a quantized input and output. `opset` is that of the Softmax which it stands for."""
     function = softmax if opset >= 13 else COMPOSITES["flat_softmax"].build
     return _through(lambda x: function(x, axis=axis), x, x_scale, x_zero_point, y_scale, y_zero_point)
 
@@ -227,7 +229,7 @@ def quantized_average_pool(
 
 @composite("quantized_concat", onnx="com.microsoft.QLinearConcat", method=None)
 def quantized_concat(y_scale: Tensor, y_zero_point: Tensor, *parts: Tensor, axis: int) -> Tensor:
-    """Each part is followed by its scale and its zero point."""
+    """Concat of quantized parts, each of which is followed by its scale and its zero point."""
     if not parts or len(parts) % 3:
         raise ModelError(f"expected a scale and a zero point after each part, got {len(parts)} inputs in all")
     floats = [dequantize(*parts[n : n + 3]) for n in range(0, len(parts), 3)]
@@ -258,6 +260,7 @@ def _through(
     y_scale: Tensor | None,
     y_zero_point: Tensor | None,
 ) -> Tensor:
+    """Dequantizes `x`, applies `function`, and quantizes the result."""
     y = function(dequantize(x, x_scale, x_zero_point))
     return quantize(y, _given(y_scale, "Y_scale"), y_zero_point, output_dtype=x.dtype)
 
@@ -267,14 +270,16 @@ def _by_channel(pool: Callable[[Tensor], Tensor], channels_last: bool) -> Callab
 
 
 def _given(operand: Tensor | None, name: str) -> Tensor:
-    """A required input that follows an optional one."""
+    """Checks a required input, which the signature must call optional because it follows an optional one."""
     if operand is None:
         raise ModelError(f"the input {name} is missing")
     return operand
 
 
 def _layer_weights(name: Literal["W", "R"], w: Tensor, scale: Tensor | None, zero: Tensor | None) -> Tensor:
-    """They are stored as [directions, inputs, 4 * hidden], which is the transpose of LSTM's."""
+    """Dequantizes an LSTM's weights. They are stored as [directions, inputs, 4 * hidden], the transpose of
+    LSTM's.
+    """
     if w.rank != 3:
         raise ShapeError(f"{name}: expected rank 3, got shape {w.guards.show(w.shape)}")
     groups, _, units = w.shape

@@ -29,8 +29,9 @@ def matmul_n_bits(
     accuracy_level: Literal[0, 1, 2, 3, 4] = 0,
     weight_prepacked: Literal[0] = 0,
 ) -> Tensor:
-    """`accuracy_level` is the least that `x` may be rounded to. It is not rounded, which meets every level.
+    """A product with packed weights.
 
+    `accuracy_level` is the least that `x` may be rounded to. It is not rounded, which meets every level.
     `g_idx` gives the block of each of the `k` inputs. Packed weights without elements stand for zeros.
     """
     if min(k, n) < 1 or block_size < 16 or block_size & (block_size - 1):
@@ -81,9 +82,10 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Tensor:
-    """A table of uint8 is packed along its last axis. One of 4-bit integers arrives as int8.
+    """Gather from a table that is quantized in blocks.
 
-    An index that is out of range gives zeros, as ONNX Runtime specifies.
+    A table of uint8 is packed along its last axis. One of 4-bit integers arrives as int8. An index that is
+    out of range gives zeros, as ONNX Runtime specifies.
     """
     axis, blocked = (a.axis_of(n, table.rank) for n in (gather_axis, quantize_axis))
     if table.dtype is DType.U8:
@@ -107,7 +109,7 @@ def _unpacked_rows(packed: Tensor, what: str, count: int, bits: int) -> Tensor:
 
 
 def _unpacked(packed: Tensor, what: str, rows: int, count: int, bits: int) -> Tensor:
-    """The first `count` numbers of each row, of which the first lies in the low bits of a byte."""
+    """Unpacks the first `count` numbers of each row. The first number of a byte lies in its low bits."""
     if packed.dtype is not DType.U8:
         raise ModelError(f"{what}: expected dtype uint8, got {packed.dtype}")
     width = -(-count * bits // 8)
@@ -117,7 +119,7 @@ def _unpacked(packed: Tensor, what: str, rows: int, count: int, bits: int) -> Te
 
 
 def _shaped(x: Tensor, what: str, rows: int, columns: int) -> Tensor:
-    """Files have these flat, or in rows."""
+    """Reshapes `x` to a matrix. Files store such operands either flat or in rows."""
     if not x.guards.equal(x.type.size, rows * columns):
         raise ShapeError(f"{what}: expected {rows} by {columns} elements, got shape {x.guards.show(x.shape)}")
     return reshape(x, (rows, columns))

@@ -95,7 +95,10 @@ def packed_attention(
 
 
 def _masked(mask: Tensor, scores: Tensor) -> Tensor:
-    """From the end of each row, the ends and then the starts, or a 0 for each key that is left out."""
+    """Gives True for each key that the mask leaves out.
+
+    The mask holds the end of each row, or the ends and then the starts, or a 0 for each key that is left out.
+    """
     batch, guards = scores.shape[0], scores.guards
     if mask.rank in (2, 3):
         return broadcast_to(

@@ -1,4 +1,4 @@
-"""Sorts a Loop's carries by how its body changes them. Exporters carry much that is not state."""
+"""Classifies a Loop's carries by how its body changes them, since exporters carry much that is not state."""
 
 from collections import Counter as Tally
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from recurro.ops.items import Item, Subgraph, TensorList
 
 @dataclass(frozen=True)
 class LoopState:
-    """A sequence is carried as its runs, so it has to keep their shapes."""
+    """A carry that is true state. A sequence is carried as its runs, so it has to keep their shapes."""
 
     first: Item
 
@@ -37,6 +37,8 @@ class LoopState:
 
 @dataclass(frozen=True)
 class Invariant:
+    """A carry that the body passes on unchanged."""
+
     first: Item
 
     def at(self, trip: Tensor) -> Item:
@@ -45,7 +47,7 @@ class Invariant:
 
 @dataclass(frozen=True)
 class Counter:
-    """An integer that grows by `stride` with each trip."""
+    """An integer carry that grows by `stride` with each trip."""
 
     first: Tensor
     stride: int
@@ -56,14 +58,14 @@ class Counter:
 
 @dataclass(frozen=True)
 class Appended:
-    """The body only adds `part` to its end: to a sequence, or along `axis` of a tensor."""
+    """A carry to which the body only appends `part`: to a sequence, or along `axis` of a tensor."""
 
     first: Item
     part: Value
     axis: int
 
     def at(self, trip: Tensor) -> Item:
-        """The body does not read it."""
+        """Gives a placeholder, since the body does not read this carry."""
         return self.first
 
     def extended(self, parts: Tensor) -> Item:
@@ -78,6 +80,7 @@ Carry: TypeAlias = LoopState | Invariant | Counter | Appended
 
 
 def classify(body: Subgraph, initial: Sequence[Item]) -> list[Carry]:
+    """Gives the kind of each carry of a loop with this body."""
     graph = body.graph.pruned()
     captured = dict(zip(graph.inputs[body.arity :], body.captured, strict=True))
     uses = _uses(graph)
@@ -111,7 +114,9 @@ def classify(body: Subgraph, initial: Sequence[Item]) -> list[Carry]:
 
 
 def appended_to_sequences(body: IRGraph, carries: int) -> dict[int, Value]:
-    """By position, what a loop's body appends to each carried sequence that it does not otherwise use."""
+    """Finds, by position, what a loop's body appends to each carried sequence that it does not
+    otherwise use.
+    """
     uses, found = _uses(body.pruned()), {}
     for n, (before, after) in enumerate(
         zip(body.inputs[2 : 2 + carries], map(_origin, body.outputs[1:]), strict=False)

@@ -1,4 +1,4 @@
-"""Loop: a scan when its trip count is known before it starts, and otherwise a while.
+"""ONNX's Loop, which becomes a scan if its trip count is known before it starts, and otherwise a while.
 
 A loop whose shapes change from trip to trip, or with the data, raises a NeedsDataError.
 """
@@ -30,7 +30,7 @@ def loop(
     body: Subgraph,
     builder: Builder,
 ) -> list[Item]:
-    """body(trip, condition, *carries) -> (condition, *carries, *yields).
+    """Repeats body(trip, condition, *carries) -> (condition, *carries, *yields).
 
     A missing first `condition` is true, and the body's still ends the loop: that is how onnxscript writes
     `break`, and how ONNX Runtime runs it.
@@ -56,6 +56,7 @@ def loop(
 def _trip_count(
     builder: Builder, limit: Tensor | None, condition: Tensor, carries: Sequence[Carry], body: Subgraph
 ) -> Dim | None:
+    """Gives the number of trips, or None if the data decides it."""
     if any(x is not None and builder.resolve(x) is None for x in (limit, condition)):
         return None
     most = MAX_SIZE if limit is None else limit.dim("the trip count")
@@ -69,7 +70,7 @@ def _trip_count(
 
 
 def _last_trip(builder: Builder, latest: Dim, carries: Sequence[Carry], body: Subgraph) -> Dim | None:
-    """The trip whose condition stops the loop, if the data has no say in it."""
+    """Finds the trip whose condition stops the loop, or gives None if the data has a say in it."""
     test = IRGraph(body.graph.inputs, body.graph.nodes, body.graph.outputs[:1]).pruned()
     if any(node.regions for node in test.nodes):
         return None  # The test is expanded twice more, which for nested loops would multiply.
@@ -126,7 +127,11 @@ def _first_states(carries: Sequence[Carry]) -> list[Tensor]:
 def _trip(
     number: Tensor, states: Sequence[Tensor], carries: Sequence[Carry], body: Subgraph
 ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-    """The next condition and states, and the yields: what is appended to carries, then the body's own."""
+    """Expands the body for one trip.
+
+    It gives the next condition, the next states, and the yields: what is appended to carries, then the body's
+    own.
+    """
     remaining, graph = iter(states), body.graph
     values = [
         carry.take(remaining) if isinstance(carry, LoopState) else carry.at(number) for carry in carries

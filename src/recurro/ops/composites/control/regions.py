@@ -1,4 +1,4 @@
-"""If and Scan."""
+"""The ops with subgraphs other than Loop: If, and the forms of Scan."""
 
 from collections.abc import Sequence
 
@@ -36,7 +36,9 @@ def scan_axes(
     scan_output_axes: tuple[int, ...] = (),
     scan_output_directions: tuple[bool, ...] = (),
 ) -> list[Tensor]:
-    """The operands are the first carries, then the sequences. A direction is true for backward."""
+    """ONNX's Scan. The operands are the first carries, then the sequences. A direction is true for
+    backward.
+    """
     carries, sequences = _carries_and_sequences(operands, num_scan_inputs, body)
     yields = len(body.graph.outputs) - len(carries)
     axes = _one_each(scan_input_axes, len(sequences), "scan_input_axes")
@@ -60,7 +62,7 @@ def batched_scan(
     num_scan_inputs: int,
     directions: tuple[bool, ...] = (),
 ) -> list[Tensor]:
-    """Scans the second axis, for each entry of the first apart."""
+    """Scan as opset 8 has it, which scans the second axis separately for each entry of the first."""
     carries, sequences = _carries_and_sequences(operands, num_scan_inputs, body)
     backward = _one_each(directions, len(sequences), "directions")
     if sequences[0].rank < 2:
@@ -107,7 +109,7 @@ def masked_scan(
 
 @composite("assuming", method=None)
 def assuming(x: Tensor, condition: Tensor, *, expected: bool, what: str) -> Tensor:
-    """`x`, in a call in which `condition` is as `expected`. Any other call fails, and names `what`."""
+    """Gives `x` in a call in which `condition` is as `expected`. Any other call fails, and names `what`."""
     flag = a.bounded(as_scalar(condition, DType.BOOL, "the condition"), int(expected), int(expected), what)
     return a.where(flag >= 0, x, 0)
 
@@ -120,7 +122,7 @@ def as_scalar(x: Item, dtype: DType, what: str) -> Tensor:
 
 
 def tensors(items: Sequence[Item]) -> list[Tensor]:
-    """The results of a region that runs under the data's control."""
+    """Checks that the results of a region which the data steers are all tensors, and gives them."""
     found = [item for item in items if isinstance(item, Tensor)]
     if len(found) < len(items):
         raise NeedsDataError("a sequence or an optional depends on the path that the data takes")

@@ -1,4 +1,4 @@
-"""Sequences and optionals, which are resolved at compile time where they can be."""
+"""The ops on sequences and optionals, which are resolved at compile time where they can be."""
 
 import functools
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _FEW = 16
 
 @composite("sequence_empty", onnx="SequenceEmpty", method=None)
 def sequence_empty(*, dtype: DType = DType.F32) -> TensorList:
-    """Nothing can observe the `dtype` of a sequence without tensors."""
+    """Makes a sequence without tensors. Its `dtype` is ignored, since nothing can observe it."""
     return TensorList()
 
 
@@ -73,7 +73,7 @@ def sequence_erase(sequence: TensorList, position: Tensor | None = None, *, buil
 def split_to_sequence(
     x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: bool = True
 ) -> TensorList:
-    """`split` is the parts' sizes, or one size for all but the last.
+    """Splits `x` into a sequence. `split` is the parts' sizes, or one size for all but the last.
 
     ONNX ignores `keepdims` when `split` is given. PyTorch writes `unbind` with both and a size of 1, so we
     honour it there, as ONNX Runtime does.
@@ -106,7 +106,10 @@ def concat_from_sequence(sequence: TensorList, *, axis: int, new_axis: bool = Fa
 
 @composite("sequence_map", onnx="SequenceMap", method=None)
 def sequence_map(sequence: TensorList, *others: Item, body: Subgraph, builder: Builder) -> list[TensorList]:
-    """The body gets an entry of each sequence, and each tensor whole. Neighbours of one shape make a scan."""
+    """Applies the body to each entry of the sequences, with any tensor operand whole.
+
+    Neighbouring entries of one shape make a scan.
+    """
     operands, guards = (sequence, *others), builder.guards
     rests = [x for x in operands if isinstance(x, TensorList)]
     if not all(guards.equal(x.length, sequence.length) for x in rests):
@@ -128,7 +131,7 @@ def sequence_map(sequence: TensorList, *others: Item, body: Subgraph, builder: B
 
 @composite("optional", onnx="Optional", method=None)
 def optional(value: Item | None = None, *, type: str | None = None) -> Item:
-    """Nothing can observe the `type` of an optional without a value."""
+    """Makes an optional. The `type` of one without a value is ignored, since nothing can observe it."""
     return Nothing() if value is None else value
 
 
@@ -145,7 +148,9 @@ def optional_get_element(value: Item) -> Item:
 
 
 def _is_indexed(runs: Sequence[Tensor], position: Tensor) -> bool:
-    """Whether the entries make one tensor, into which a position that is no fixed number is an index."""
+    """Tells whether to look `position` up at run time: it is no fixed number, and the entries stack into one
+    tensor.
+    """
     is_fixed = position.known is not None and position.known.dtype != object
     return len({run.shape[1:] for run in runs}) == 1 and not is_fixed
 
@@ -166,7 +171,7 @@ def _place(sequence: TensorList, position: Tensor, last: Dim) -> Dim:
 
 
 def _cut(sequence: TensorList, place: Dim, builder: Builder) -> tuple[list[Tensor], list[Tensor]]:
-    """The runs before `place` and from it on. None of the latter is empty."""
+    """Cuts a sequence into the runs before `place` and those from it on. None of the latter is empty."""
     before, after = [], []
     for run in sequence.runs:
         length = run.shape[0]

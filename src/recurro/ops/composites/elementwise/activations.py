@@ -1,4 +1,4 @@
-"""Activation functions. Each keeps NaN."""
+"""The activation functions. Each gives NaN for NaN."""
 
 import functools
 import math
@@ -99,7 +99,9 @@ def mish(x: Tensor) -> Tensor:
 @composite("gelu", onnx="Gelu")
 @rounded_once
 def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    """1 + erf and 1 + tanh would lose the negative tail of a float32."""
+    """The Gaussian error linear unit. It avoids 1 + erf and 1 + tanh, which would lose the negative tail of a
+    float32.
+    """
     if approximate == "tanh":
         return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
     if x.dtype is DType.F64:
@@ -118,5 +120,7 @@ def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
 
 
 def _negative_part(x: Tensor) -> Tensor:
-    """An exponential that overflowed would make the gradient NaN, even where it is not chosen."""
+    """Clamps the argument of an exponential. One that overflowed would make the gradient NaN, even where it
+    is not chosen.
+    """
     return pointwise("min", x, 0)

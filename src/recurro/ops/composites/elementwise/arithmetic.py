@@ -1,4 +1,4 @@
-"""Elementwise arithmetic that takes more than one scalar function."""
+"""The elementwise arithmetic ops that take more than one scalar function."""
 
 import functools
 import math
@@ -75,7 +75,7 @@ def mod(a: Tensor, b: Tensor, *, fmod: bool = False) -> Tensor:
 
 @composite("pow", onnx="Pow", method=ELEMENTWISE)
 def power(x: Tensor, exponent: Tensor) -> Tensor:
-    """The result has the dtype of `x`, whatever that of the exponent."""
+    """Raises `x` to a power. The result has the dtype of `x`, whatever that of the exponent."""
     x = broadcast_to(x, common_shape(x.guards, x.shape, exponent.shape))
     fixed = _uniform(exponent)
     if fixed is not None and (x.dtype.is_float or fixed in range(1, MAX_MULTIPLIED + 1)):
@@ -88,6 +88,7 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
 
 @rounded_once
 def raised(x: Tensor, exponent: float) -> Tensor:
+    """Raises `x` to a fixed power, by products and square roots where those will do."""
     if exponent in (-0.5, -1):
         return 1 / raised(x, -exponent)
     if exponent == 0.5:
@@ -102,8 +103,11 @@ def raised(x: Tensor, exponent: float) -> Tensor:
 
 
 def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
-    """By squaring, since floats would round. Only -1, 0 and 1 have a power that fits beyond the 63rd, and
-    there the exponent's parity is all that counts."""
+    """Raises an integer to a power by squaring, since floats would round.
+
+    Only -1, 0 and 1 have a power that fits beyond the 63rd, and there the exponent's parity is all that
+    counts.
+    """
     n = cast(exponent, DType.I64)
     bits = where(absolute(n) > 63, 62 + bitwise_and(n, 1), absolute(n))
     result, square = full(x.builder, (), 1, x.dtype), x

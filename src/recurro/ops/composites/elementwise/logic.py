@@ -1,4 +1,4 @@
-"""Comparisons, tests of floats, choices and shifts."""
+"""The elementwise ops that compare, test floats, choose or shift bits."""
 
 import math
 from typing import Literal

@@ -1,4 +1,4 @@
-"""Trigonometric and hyperbolic functions, from the scalar ones, in forms that do not cancel."""
+"""The trigonometric and hyperbolic ops, built from the scalar functions in forms that avoid cancellation."""
 
 import math
 
@@ -43,7 +43,7 @@ def acos(x: Tensor) -> Tensor:
 @composite("sinh", onnx="Sinh")
 @rounded_once
 def sinh(x: Tensor) -> Tensor:
-    """Through the half angle, since exp(x) overflows before sinh(x) does."""
+    """The hyperbolic sine. It goes through the half angle, since exp(x) overflows before sinh(x) does."""
     return (expm1(x * 0.5) - expm1(x * -0.5)) * cosh(x * 0.5)
 
 

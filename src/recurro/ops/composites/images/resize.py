@@ -1,4 +1,4 @@
-"""Resizes a tensor, one axis at a time."""
+"""ONNX's Resize, which is done one axis at a time."""
 
 import itertools
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ Coordinates: TypeAlias = Literal[
 
 @dataclass(frozen=True)
 class Stretch:
-    """One axis goes from `old` elements to `new`, at the scale `up / down`."""
+    """The resizing of one axis, from `old` elements to `new`, at the scale `up / down`."""
 
     axis: int
     old: Dim
@@ -141,7 +141,7 @@ def _whole_factor(old: Dim, new: Dim, up: Dim, down: Dim) -> int | None:
 
 
 def _source_points(s: Stretch, coordinates: Coordinates, crop: tuple[Tensor, Tensor] | None) -> Tensor:
-    """Where each new element lies among the old. Dividing last, in float64, keeps ties exact."""
+    """Gives the position of each new element among the old. Dividing last, in float64, keeps ties exact."""
     index = cast(iota(s.up.builder, s.new), DType.F64)
     if coordinates in ("pytorch_half_pixel", "align_corners", "tf_crop_and_resize") and index.guards.equal(
         s.new, 1
@@ -178,7 +178,7 @@ def _filtered(
     antialias: bool,
     exclude_outside: bool,
 ) -> Tensor:
-    """Against aliasing, the filter is widened by as much as the axis shrinks."""
+    """Interpolates along one axis. With `antialias`, the filter is widened by as much as the axis shrinks."""
     radius: Dim = RADIUS[mode]
     if antialias:
         radius = maximum(radius, ceil_divide(2 * radius * s.old, maximum(2 * s.new - 1, 1)))
@@ -207,14 +207,14 @@ def _axes(x: Tensor, axes: Ints | None) -> list[int]:
 
 
 def _is_given(x: Tensor | None) -> bool:
-    """Opset 11 writes an absent operand as an empty one."""
+    """Tells whether an optional operand is present. Opset 11 writes an absent one as an empty tensor."""
     return x is not None and x.type.size != 0
 
 
 def _ratios(
     x: Tensor, axes: Sequence[int], scales: Tensor | None, sizes: Tensor | None, policy: Policy
 ) -> Tensor | list[tuple[Dim, Dim]]:
-    """Each axis's scale as a fraction, or `scales` itself if it is not known until run time."""
+    """Gives each axis's scale as a fraction, or `scales` itself if it is not known until run time."""
     guards = x.guards
     given = [operand for operand in (scales, sizes) if operand is not None and _is_given(operand)]
     if len(given) != 1:
@@ -236,8 +236,10 @@ def _ratios(
 
 
 def _fraction(scale: np.floating) -> tuple[int, int]:
-    """The simple fraction that a stored scale was rounded from. It keeps sizes symbolic, and makes 10 * 0.7
-    come to 7, as the float32 product does."""
+    """Finds the simple fraction that a stored scale was rounded from.
+
+    That keeps sizes symbolic, and makes 10 * 0.7 come to 7, as the float32 product does.
+    """
     if not 2**-20 <= scale <= 2**20:
         raise ModelError(f"scales: expected values from 2^-20 to 2^20, got {scale}")
     nearest = (Fraction(float(scale)).limit_denominator(1 << bits) for bits in itertools.count())

@@ -1,4 +1,4 @@
-"""Reads a tensor between its elements."""
+"""GridSample, and the interpolation filters that it shares with Resize."""
 
 from typing import Literal, TypeAlias
 
@@ -25,7 +25,7 @@ def neighbours(points: Tensor, radius: Dim) -> Tensor:
 
 
 def filter_weights(distance: Tensor, mode: Interpolation, a: float = -0.75) -> Tensor:
-    """A tent, or Keys's cubic with the coefficient `a`."""
+    """Gives the weight of a tap at each distance: a tent, or Keys's cubic with the coefficient `a`."""
     d = absolute(distance)
     if mode == "linear":
         return pointwise("max", 1 - d, 0)
@@ -74,7 +74,7 @@ def grid_sample(
 
 
 def _reflected(index: Tensor, size: Dim, align_corners: bool) -> Tensor:
-    """Mirrored at the centres of the outermost elements, or else at their outer edges."""
+    """Mirrors an index into range, at the centres of the outermost elements or else at their outer edges."""
     if index.guards.equal(size, 1):
         return index
     margin, span = (0.0, size - 1) if align_corners else (0.5, size)

@@ -1,4 +1,4 @@
-"""Convolutions, plain and transposed."""
+"""The convolution ops, plain and transposed."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +15,9 @@ from recurro.ops.scaled import BYTES, centred, find_scaled, mark_scaled, scaled_
 
 
 def per_channel(values: Tensor, x: Tensor, what: str) -> Tensor:
-    """A vector with a value for each channel of `x`, in its dtype and shaped to broadcast against it."""
+    """Checks that `values` has one for each channel of `x`, and gives it x's dtype and a shape that
+    broadcasts.
+    """
     guards = x.guards
     if x.rank < 2 or not guards.same_shape(values.shape, x.shape[1:2]):
         shapes = f"of shape {guards.show(x.shape)}, got shape {guards.show(values.shape)}"
@@ -69,7 +71,7 @@ def convolution(
     groups: int = 1,
     mode: Literal["cross_correlation", "convolution"] = "cross_correlation",
 ) -> Tensor:
-    """Of x [N, C, *space] with w [K, C / groups, *taps]. The mode "convolution" mirrors the taps."""
+    """Convolves x [N, C, *space] with w [K, C / groups, *taps]. The mode "convolution" mirrors the taps."""
     if x.rank < 3 or w.rank != x.rank:
         shapes = f"{x.guards.show(x.shape)} and {x.guards.show(w.shape)}"
         raise ShapeError(f"expected x and w of one rank, at least 3, got shapes {shapes}")
@@ -124,7 +126,7 @@ def conv_transpose(
 
 
 class _Phases(NamedTuple):
-    """Neighbouring phases of one axis that meet the same elements of x.
+    """A run of neighbouring phases of one axis of a transposed convolution that meet the same elements of x.
 
     The first of the `phases` has the taps `first`, `first + apart` and so on, and each next phase the taps
     after those. Its output j meets x[j - offset] at the first tap, and `dilation` less at each next one.
@@ -139,7 +141,10 @@ class _Phases(NamedTuple):
 
 
 def _phases(taps: int, stride: int, dilation: int) -> list[_Phases]:
-    """Tap k adds x[i] * w[k] to output i * stride + k * dilation, whose phase is that modulo the stride."""
+    """Groups the phases of one axis into runs.
+
+    Tap k adds x[i] * w[k] to output i * stride + k * dilation, whose phase is that modulo the stride.
+    """
     common = math.gcd(stride, dilation)
     apart = stride // common
     runs: list[_Phases] = []
@@ -159,8 +164,11 @@ def _phases(taps: int, stride: int, dilation: int) -> list[_Phases]:
 
 
 def _by_phases(x: Tensor, w: Tensor, window: Sliding, groups: int, sizes: Shape) -> Tensor:
-    """Each phase of the output is a plain convolution of x. Those that meet the same elements are the
-    channels of one. No taps of zero are added to make all alike, since a product with zero spreads NaN."""
+    """Builds a transposed convolution from plain ones.
+
+    Each phase of the output is a plain convolution of x, and phases that meet the same elements are the
+    channels of one. No taps of zero are added to make all alike, since a product with zero spreads NaN.
+    """
     strides, rank = window.strides, len(sizes)
     axes = list(map(_phases, window.sizes, strides, window.dilations))
     skipped = [start // by for start, by in zip(window.before, strides, strict=True)]
@@ -194,7 +202,7 @@ def _joined(
 def _convolved(
     x: Tensor, w: Tensor, runs: Sequence[_Phases], groups: int, skipped: Sequence[Dim], counts: Sequence[Dim]
 ) -> Tensor:
-    """Along each axis, `counts` outputs of each of these phases, from number `skipped` on."""
+    """Computes one run of phases for each axis: `counts` outputs of each phase, from number `skipped` on."""
     weights = _phase_weights(w, runs, groups)
     _keep_codes(weights, w, runs, groups)
     before, after, starts = [], [], []
@@ -211,7 +219,7 @@ def _convolved(
 
 
 def _keep_codes(phased: Tensor, w: Tensor, runs: Sequence[_Phases], groups: int) -> None:
-    """If `w` is bytes with a scale for each output channel, so are its `phased` weights."""
+    """Marks the `phased` weights as scaled bytes, if `w` is bytes with a scale for each output channel."""
     found = find_scaled(w)
     if found is None or not found.is_uniform([0, *range(2, w.rank)]):
         return
@@ -223,7 +231,7 @@ def _keep_codes(phased: Tensor, w: Tensor, runs: Sequence[_Phases], groups: int)
 
 
 def _phase_weights(w: Tensor, runs: Sequence[_Phases], groups: int) -> Tensor:
-    """[C, M, *sizes] as [groups * phases * M, C / groups, *taps]."""
+    """Rearranges weights [C, M, *sizes] as [groups * phases * M, C / groups, *taps]."""
     rank, inputs, outputs = len(runs), w.shape[0] // groups, w.shape[1]
     for axis, run in enumerate(runs, 2):
         w = narrow(w, axis, run.first, (run.taps - 1) * run.apart + run.phases)

@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with stored matrices.
+"""The Fourier transforms, which are built as products with stored matrices.
 
 A signal is [..., n, parts]: one part if it is real, and two if it is complex.
 """
@@ -80,7 +80,7 @@ def stft(
 
 
 def _transform(x: Tensor, bins: int, sign: int) -> Tensor:
-    """For k below `bins`, the sum over t of x[t] * exp(sign * 2 pi i * t * k / n)."""
+    """Gives, for each k below `bins`, the sum over t of x[t] * exp(sign * 2 pi i * t * k / n)."""
     n = x.guards.fix(x.shape[-2])
     factor = max(d for d in range(1, math.isqrt(n) + 1) if n % d == 0)
     if n <= (MAX_DIRECT_PRIME if factor == 1 else MAX_DIRECT):
@@ -97,7 +97,9 @@ def _direct(x: Tensor, n: int, bins: int, sign: int) -> Tensor:
 
 
 def _by_factors(x: Tensor, rows: int, columns: int, bins: int, sign: int) -> Tensor:
-    """Cooley and Tukey's: transform the columns of the signal as a table, twiddle, and transform the rows."""
+    """Transforms by Cooley and Tukey's method: the columns of the signal as a table, a twiddle, then the
+    rows.
+    """
     leading, n = x.shape[:-2], rows * columns
     y = _transform(move_axis(reshape(x, (*leading, rows, columns, x.shape[-1])), -2, -3), rows, sign)
     y = _times(y, _roots(sign * np.outer(np.arange(columns), np.arange(rows)), n))
@@ -106,7 +108,10 @@ def _by_factors(x: Tensor, rows: int, columns: int, bins: int, sign: int) -> Ten
 
 
 def _by_chirps(x: Tensor, n: int, bins: int, sign: int) -> Tensor:
-    """Bluestein's: 2tk = t^2 + k^2 - (k - t)^2 makes it a convolution, which any longer transform can do."""
+    """Transforms by Bluestein's method.
+
+    2tk = t^2 + k^2 - (k - t)^2 makes the sum a convolution, which any longer transform can do.
+    """
     size = 1 << (2 * n - 2).bit_length()
     chirp = _roots(sign * np.arange(n) ** 2, 2 * n)
     kernel = np.concatenate([chirp, np.zeros(size - 2 * n + 1), chirp[:0:-1]]).conj()
@@ -115,7 +120,7 @@ def _by_chirps(x: Tensor, n: int, bins: int, sign: int) -> Tensor:
 
 
 def _times(x: Tensor, factors: Array) -> Tensor:
-    """The product with stored complex numbers."""
+    """Multiplies a signal by stored complex numbers."""
     if x.shape[-1] == 1:
         return x * x.builder.constant(_pairs(factors), x.dtype)
     real, imaginary = factors.real[..., None], factors.imag[..., None] * [-1, 1]
@@ -123,8 +128,11 @@ def _times(x: Tensor, factors: Array) -> Tensor:
 
 
 def _roots(powers: Array, n: int) -> Array:
-    """exp(2 pi i * powers / n). The sine of pi is left at its 1e-16: vocoders take a phase as the arctangent
-    of imaginary / real, and would get 0 / 0 in the last bin whenever its real part cancels."""
+    """Gives the roots of unity exp(2 pi i * powers / n).
+
+    The sine of pi is left at its 1e-16. Vocoders take a phase as the arctangent of imaginary / real, and
+    would get 0 / 0 in the last bin whenever its real part cancels.
+    """
     return np.asarray(np.exp(2j * np.pi * (powers % n) / n))
 
 
@@ -133,7 +141,7 @@ def _pairs(numbers: Array) -> Array:
 
 
 def _fitted(x: Tensor, n: int) -> Tensor:
-    """Cut, or padded with zeros, to length `n`."""
+    """Cuts a signal, or pads it with zeros, to length `n`."""
     missing = maximum(n - x.shape[-2], 0)
     return narrow(pad(x, (0,) * x.rank, (*[0] * (x.rank - 2), missing, 0)), -2, 0, n)
 

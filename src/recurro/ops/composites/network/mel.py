@@ -18,7 +18,10 @@ def mel_weight_matrix(
     *,
     output_datatype: DType = DType.F32,
 ) -> Tensor:
-    """Mels are proportional to log(1 + hertz / 700). Each triangle's corners are rounded down to bins."""
+    """The matrix of triangular filters that turns a spectrum into a mel spectrum.
+
+    Mels are proportional to log(1 + hertz / 700). Each triangle's corners are rounded down to bins.
+    """
     builder, count, length = (
         sample_rate.builder,
         num_mel_bins.dim("num_mel_bins"),

@@ -31,7 +31,7 @@ def _standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tenso
 
 
 def _stashed(x: Tensor, stash_type: DType) -> Tensor:
-    """Statistics are kept in `stash_type`, or in the dtype of the data if that is more precise."""
+    """Casts `x` to the dtype of its statistics: `stash_type`, or that of the data if that is more precise."""
     return cast(x, DType.F64) if stash_type is DType.F64 else widen(x)
 
 
@@ -88,7 +88,7 @@ def group_norm(
 def group_norm_by_group(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
 ) -> Tensor:
-    """With a scale and a bias for each group, rather than for each channel."""
+    """GroupNormalization before opset 21, with a scale and a bias for each group rather than each channel."""
     return reshape(instance_norm(_grouped(x, num_groups), scale, bias, epsilon=epsilon), x.shape)
 
 
@@ -135,7 +135,10 @@ def spatial_batch_norm(
     momentum: float = 0.9,
     spatial: bool = True,
 ) -> list[Tensor]:
-    """Asking for the statistics selects training. Without `spatial`, each element of a sample has its own."""
+    """BatchNormalization before opset 14, where asking for the statistics selects training.
+
+    Without `spatial`, each element of a sample has statistics of its own.
+    """
     if outputs > 3:
         raise UnsupportedError("ONNX does not define the saved mean and variance of BatchNormalization")
     operands = [x, scale, bias, running_mean, running_variance]

@@ -1,4 +1,4 @@
-"""Pools: reductions over a sliding window, or over all the axes after the channels."""
+"""The pooling ops: reductions over a sliding window, or over all the axes after the channels."""
 
 from dataclasses import replace
 
@@ -62,8 +62,11 @@ def average_pool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Tensor:
-    """ONNX's text does not say whether what `ceil_mode` adds is padding for `count_include_pad`. Exported
-    models follow PyTorch, where it is not. PyTorch has no dilated pool, and in ONNX's test of one it is."""
+    """The mean of each window.
+
+    ONNX's text does not say whether what `ceil_mode` adds is padding for `count_include_pad`. Exported models
+    follow PyTorch, where it is not. PyTorch has no dilated pool, and in ONNX's test of one it is.
+    """
     given = sliding(x, kernel_shape, strides, dilations, pads, auto_pad).over(x.shape[2:], auto_pad)
     window = _rounded(given, ceil_mode, auto_pad)
     if any(dilation > 1 for dilation in window.dilations):
@@ -146,8 +149,11 @@ def _pool(function: Combiner, x: Tensor, window: Sliding) -> Tensor:
 
 
 def _rounded(window: Sliding, ceil_mode: bool, auto_pad: AutoPad) -> Sliding:
-    """`ceil_mode` as padding: enough for a last, partial window, unless that would start past the data.
-    ONNX's sizes for `auto_pad` are the same in both modes."""
+    """Turns `ceil_mode` into padding: enough for a last, partial window, unless that would start past the
+    data.
+
+    ONNX's sizes for `auto_pad` are the same in both modes.
+    """
     if not ceil_mode or auto_pad != "NOTSET":
         return window
     axes = zip(window.after, window.strides, window.spans, strict=True)

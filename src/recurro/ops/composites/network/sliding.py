@@ -1,4 +1,4 @@
-"""How a window slides over the axes after batch and channels, for convolutions and pools."""
+"""Sliding windows over the axes after batch and channels, which convolutions and pools share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +16,8 @@ Ints: TypeAlias = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Sliding:
+    """A sliding window: its size, stride, dilation and padding along each axis."""
+
     sizes: Ints
     strides: Ints
     dilations: Ints
@@ -33,20 +35,24 @@ class Sliding:
         )
 
     def padded_by(self, totals: Sequence[Dim], auto_pad: AutoPad) -> "Sliding":
-        """Each total is shared by the two ends. An odd element goes to the end only for SAME_UPPER."""
+        """Shares each axis's total padding between its two ends. An odd element goes last only for
+        SAME_UPPER.
+        """
         totals = [maximum(total, 0) for total in totals]
         before = tuple((total + int(auto_pad != "SAME_UPPER")) // 2 for total in totals)
         return replace(self, before=before, after=tuple(t - b for t, b in zip(totals, before, strict=True)))
 
     def over(self, space: Shape, auto_pad: AutoPad) -> "Sliding":
-        """With the padding that `auto_pad` asks for."""
+        """Gives the window with the padding that `auto_pad` asks for, over axes of the sizes `space`."""
         if not auto_pad.startswith("SAME"):
             return self
         axes = zip(space, self.strides, self.spans, strict=True)
         return self.padded_by([(ceil_divide(n, by) - 1) * by + span - n for n, by, span in axes], auto_pad)
 
     def windows(self, x: Tensor, fill: float) -> Tensor:
-        """[..., *space] as [..., *positions, *sizes]."""
+        """Gives all the windows of `x`, padded with `fill`: [..., *space] becomes [..., *positions,
+        *sizes].
+        """
         kept = (0,) * (x.rank - len(self.sizes))
         padded = pad(x, (*kept, *self.before), (*kept, *self.after), fill)
         return x.builder.emit(p.Window(self.sizes, self.strides, self.dilations), padded)
@@ -55,7 +61,9 @@ class Sliding:
 def sliding(
     x: Tensor, sizes: Ints, strides: Ints | None, dilations: Ints | None, pads: Ints | None, auto_pad: AutoPad
 ) -> Sliding:
-    """ONNX's attributes, checked against `x`, with their defaults. Only `pads` pads it so far."""
+    """Makes a window from ONNX's attributes, checked against `x`. It has `pads`, but `over` applies
+    `auto_pad`.
+    """
     rank = len(sizes)
     if not rank or x.rank != rank + 2:
         raise ShapeError(f"a window of {list(sizes)} cannot slide over shape {x.guards.show(x.shape)}")
@@ -72,7 +80,7 @@ def sliding(
 
 
 def per_axis(name: str, values: Ints | None, count: int, least: int) -> Ints:
-    """A list of `count` integers. `least` is their lower bound, and their default."""
+    """Checks a list of `count` integers. `least` is their lower bound, and their default."""
     values = values or (least,) * count
     if len(values) != count or any(value < least for value in values):
         raise ModelError(f"{name}: expected {count} values of at least {least}, got {list(values)}")

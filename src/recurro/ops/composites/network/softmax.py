@@ -1,4 +1,4 @@
-"""Softmax and its relatives."""
+"""The ops Softmax, LogSoftmax and Hardmax."""
 
 from collections.abc import Callable
 
@@ -32,7 +32,7 @@ def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
 
 
 def _register_flattened(name: str, onnx: str, along_rows: Callable[[Tensor], Tensor]) -> None:
-    """Before opset 13, these ops took all the axes from `axis` on as one."""
+    """Registers the form that an op had before opset 13, which took all the axes from `axis` on as one."""
 
     @composite(name, onnx=onnx, before=13)
     def build(x: Tensor, *, axis: int = 1) -> Tensor:

@@ -24,17 +24,20 @@ def data_values(codes: Tensor, *, scale: float, shift: int) -> Tensor:
 
 @dataclass(frozen=True)
 class DataCodes:
-    """A machine that multiplies `signed` bytes takes each code less 128."""
+    """The 8-bit coding of a layer's data. A machine that multiplies `signed` bytes takes each code
+    less 128.
+    """
 
     scale: float
     shift: int
     signed: bool
 
     def taken(self, codes: Tensor) -> Tensor:
+        """Gives the bytes that the machine multiplies for these codes."""
         return cast(cast(codes, DType.I32) - 128, DType.I8) if self.signed else cast(codes, DType.U8)
 
     def operand(self, taken: Tensor) -> Tensor:
-        """Floats whose products are done on these bytes. The shift is still in them."""
+        """Gives floats whose products will be done on the bytes `taken`. The shift is still in them."""
         return dequantized(taken, taken.builder.constant(_inverse(self.scale), DType.F32), None)
 
     def coded(self, x: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from recurro.ops.scaled import centred, mark_scaled
 
 
 def saturated(x: Tensor, dtype: DType) -> Tensor:
-    """Whole floats as the nearest integers that `dtype` holds."""
+    """Casts whole floats to the nearest integers that `dtype` holds."""
     if not dtype.is_integer:
         raise ModelError(f"expected to quantize to integers, got dtype {dtype}")
     limits, held = np.iinfo(dtype.numpy), x.dtype.numpy.type
@@ -44,7 +44,10 @@ def quantize(
     precision: DType | None = None,
     saturate: bool = True,
 ) -> Tensor:
-    """`saturate` applies only to 8-bit floats, which are not among our dtypes."""
+    """Gives round(x / scale) + zero_point, saturated.
+
+    `saturate` applies only to 8-bit floats, which are not among our dtypes.
+    """
     dtype = output_dtype or (DType.U8 if zero_point is None else zero_point.dtype)
     if zero_point is not None and zero_point.dtype is not dtype:
         raise ModelError(f"output_dtype is {dtype}, but the zero point has dtype {zero_point.dtype}")
@@ -73,7 +76,9 @@ def dequantize(
 def dequantized(
     codes: Tensor, scale: Tensor, zero_point: Tensor | None, dtype: DType | None = None
 ) -> Tensor:
-    """The scale and the zero point broadcast. A product with the result is done on the codes if it can be."""
+    """Gives (codes - zero_point) * scale, which broadcast. A product with the result uses the codes if it
+    can.
+    """
     y, scales = cast(codes, DType.I32), widen(scale)
     if zero_point is not None:
         y = y - cast(zero_point, DType.I32)
@@ -84,7 +89,9 @@ def dequantized(
 
 
 def fitted(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """The uint8 codes, scale and zero point that span zero and all the values along `axes`."""
+    """Quantizes to uint8 over a range that spans zero and the values along `axes`. Gives the codes, scale and
+    zero point.
+    """
     low = pointwise("min", reduce("min", x, axes), 0)
     high = pointwise("max", reduce("max", x, axes), 0)
     scale = where(equal(low, high), 1, (high - low) / 255)
@@ -183,7 +190,7 @@ def _requantized(sums: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
 
 
 def _shared(values: Tensor) -> Tensor:
-    """As a scalar, if it has one element."""
+    """Gives `values` as a scalar if it has one element, and else unchanged."""
     return reshape(values, ()) if values.type.size == 1 else values
 
 
@@ -193,7 +200,10 @@ def _per_row(values: Tensor) -> Tensor:
 
 
 def _spread(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
-    """Scales or zero points for a whole tensor, for each index along `axis`, or for each block along it."""
+    """Shapes scales or zero points to broadcast against `x`.
+
+    There is one for the whole tensor, one for each index along `axis`, or one for each block along it.
+    """
     values, guards = _shared(values), x.guards
     if values.rank == 0:
         return values

@@ -41,7 +41,8 @@ def gate_functions(
     betas: Sequence[float],
     groups: int,
 ) -> list[Function]:
-    """A function on [groups, batch, hidden] for each of `defaults`.
+    """Gives the activation that takes the place of each of `defaults`, as a function on [groups, batch,
+    hidden].
 
     The last name fills a short list, and a list no longer than one direction's serves both. `alphas` and
     `betas` are queues, from which only the activations that have such a parameter take.

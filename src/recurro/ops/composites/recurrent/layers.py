@@ -1,4 +1,6 @@
-"""One layer of the layer primitive, whose weights have torch.nn's layout and gate order."""
+"""The op behind `recurro.RNN` and the PyTorch layers: one layer, with torch.nn's weight layout and gate
+order.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -61,7 +63,7 @@ def layer(
     signed: bool = False,
     rounds_state: bool = False,
 ) -> list[Tensor]:
-    """y and the final states, which are in the dtype of sums.
+    """Runs one recurrent layer. It gives y, and the final states in the dtype of sums.
 
     x is [T, B, I], or [T, G, B, I] from a layer that did not merge its directions. The initial states are
     those of all the layers, of which this is number `index`. `weights` has each direction's, by `roles`.
@@ -123,7 +125,7 @@ def _check(
     activations: Sequence[str],
     scales: Sequence[float],
 ) -> None:
-    """The ops that it expands into check the sizes."""
+    """Checks a layer's ranks and options. The ops that it expands into check the sizes."""
     ranks = [2 if role in _MATRICES else 1 for role in roles] * groups
     if not set(_MATRICES[:2]) <= set(roles) or [w.rank for w in weights] != ranks:
         raise ModelError(f"weights: expected the matrices and vectors {list(roles)} for each direction")
@@ -135,7 +137,9 @@ def _check(
 
 
 def _stacked(directions: Sequence[Tensor], dtype: DType, in_bytes: bool) -> Tensor:
-    """Matrices take the `dtype` of the data unless they are `in_bytes`, and vectors that of sums."""
+    """Stacks one weight of all directions. Matrices get the data's `dtype` unless `in_bytes`, and vectors
+    that of sums.
+    """
     if directions[0].rank == 1:
         return unsqueeze(stack([cast(v, dtype.computed_as) for v in directions], 0), 1)
     return move_axis(stack([cast(w, DType.I8 if in_bytes else dtype) for w in directions], 0), 1, 2)

@@ -1,4 +1,4 @@
-"""RNN, LSTM and GRU. Each is one scan, whose first axis inside the body is the direction."""
+"""ONNX's RNN, LSTM and GRU. Each is one scan over a cell, in whose body the first axis is the direction."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -189,7 +189,9 @@ class LayerOperands:
         return len(self.reverse)
 
     def quantizing(self, scale: float | None, zero_point: int) -> "LayerOperands":
-        """With a `scale`, the state is multiplied as the uint8 round(h / scale) + zero_point."""
+        """Makes the state enter products as the uint8 round(h / scale) + zero_point, if there is a
+        `scale`.
+        """
         if scale is None:
             return self
         if not 0 < scale < math.inf or not 0 <= zero_point <= 255:
@@ -202,7 +204,7 @@ class LayerOperands:
         return replace(self, rounded=lambda h: dequantize(quantize(h, step, zero), step, zero))
 
     def rows(self, operand: Tensor, name: str, count: int) -> list[Tensor]:
-        """An operand [G, count * H], as that many of shape [G, 1, H]."""
+        """Splits an operand [G, count * H] into `count` of shape [G, 1, H]."""
         shape = (self.groups, count * self.hidden)
         return _rows(_expect(operand, self.x, name, shape, "for this direction and hidden_size"), count)
 
@@ -241,7 +243,9 @@ class LayerOperands:
         return [y, *finals]
 
     def _sequence(self) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """What the scan takes for X, and what makes floats of one step of that. Bytes stay bytes."""
+        """Gives what the scan takes for X, and the function that makes floats of one step of it. Bytes stay
+        bytes.
+        """
         found = find_scaled(self.x)
         if found is None or not found.is_uniform([0]):
             return self.x, lambda x: x
@@ -256,7 +260,7 @@ class LayerOperands:
         return transpose(state, (1, 0, 2)) if self.batch_first else state
 
     def lengths(self, given: Tensor | None) -> Tensor | None:
-        """[B], or None if every row is known to be whole."""
+        """Checks the rows' lengths, [B]. It gives None if every row is known to be whole."""
         if given is None:
             return None
         steps, batch, _ = self.x.shape

@@ -1,6 +1,7 @@
-"""Sequences that lie end to end, as the steps [N, *features] of all rows and the offsets [B + 1] of each.
+"""The ops that unpack and pack ragged tensors, whose rows lie end to end.
 
-Offsets count elements, of which a step takes `pitch`. `what` names the tensor in a fault.
+Such a tensor is the steps [N, *features] of all rows, with the offsets [B + 1] of each. Offsets count
+elements, of which a step takes `pitch`. `what` names the tensor in a fault.
 """
 
 from recurro.errors import ShapeError
@@ -21,7 +22,8 @@ MAX_ROWS = _RADIX**6
 def ragged_unpack(
     packed: Tensor, offsets: Tensor, steps: Tensor, lengths: Tensor | None = None, *, pitch: int, what: str
 ) -> list[Tensor]:
-    """The rows as [B, steps, *features], and their lengths. Past its length a row holds anything.
+    """Unpacks the rows as [B, steps, *features], and gives their lengths too. Past its length a row holds
+    anything.
 
     Given `lengths`, rows may end before the next begins.
     """
@@ -40,8 +42,10 @@ def ragged_unpack(
 def ragged_pack(
     rows: Tensor, offsets: Tensor, lengths: Tensor, before: Tensor, *, pitch: int, what: str, keep: bool
 ) -> Tensor:
-    """Rows [B, T, *features] in as many steps as `before` has. The steps outside every row are those of
-    `before` if `keep`, and else zero."""
+    """Packs rows [B, T, *features] into as many steps as `before` has.
+
+    The steps outside every row are those of `before` if `keep`, and else zero.
+    """
     (batch, longest, *features), count = rows.shape, before.shape[0]
     starts, room = _rows(offsets, before, pitch, what)
     lengths = _within(lengths, room, what)
@@ -93,7 +97,7 @@ def _last_at_most(rising: Tensor, values: Tensor) -> Tensor:
 
 
 def _taken(x: Tensor, *indices: Tensor) -> Tensor:
-    """A gather whose indices are clamped, since a GPU goes on after a check has failed."""
+    """Gathers with clamped indices, since a GPU goes on after a check has failed."""
     clamped = (
         broadcast_to(clamp(index, 0, size - 1), indices[0].shape)
         for index, size in zip(indices, x.shape, strict=False)

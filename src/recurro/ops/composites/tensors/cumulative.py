@@ -1,4 +1,4 @@
-"""Running sums and products, as scans."""
+"""The running sums and products, which are built as scans."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""Einstein sums, as matrix products of two operands at a time."""
+"""Einsum, which is built as matrix products of two operands at a time."""
 
 import re
 from collections import Counter
@@ -26,7 +26,7 @@ class Labelled:
         return self.tensor.shape[self.labels.index(label)]
 
     def arranged(self, *groups: Sequence[str]) -> Tensor:
-        """With one axis for each group of labels."""
+        """Transposes and reshapes the tensor to have one axis for each group of labels."""
         ordered = transpose(self.tensor, (self.labels.index(label) for group in groups for label in group))
         return reshape(ordered, [product(map(self.size, group)) for group in groups])
 
@@ -75,7 +75,7 @@ def _labels(text: str, unnamed: int) -> tuple[str, ...]:
 
 
 def _diagonal(term: Labelled) -> Labelled:
-    """With each label once."""
+    """Takes the diagonal of each repeated label, so that every label occurs once."""
     for label, count in Counter(term.labels).items():
         if count > 1:
             axes = sorted(range(len(term.labels)), key=lambda axis: term.labels[axis] != label)

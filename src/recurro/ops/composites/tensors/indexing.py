@@ -37,7 +37,9 @@ Reduction: TypeAlias = Literal["none", "add", "mul", "min", "max", "mean"]
 
 
 def take(x: Tensor, indices: Sequence[Tensor], axis: int) -> Tensor:
-    """`gather` for indices that a builder has computed. One out of range reads the nearest element."""
+    """Gathers by indices that a builder has computed. Unlike in `gather`, one out of range reads the nearest
+    element.
+    """
     axis, guards = axis_of(axis, x.rank), x.guards
     shape, sizes = (
         common_shape(guards, *(index.shape for index in indices)),
@@ -141,7 +143,9 @@ def _from_front(indices: Tensor, size: Dim) -> Tensor:
 
 
 def _places(x: Tensor, index: Tensor, axis: int) -> list[Tensor]:
-    """An index for every axis of `x`: `index` along `axis`, and its elements' own positions elsewhere."""
+    """Gives an index for every axis of `x`: `index` along `axis`, and its elements' own positions
+    elsewhere.
+    """
     axis, guards = axis_of(axis, x.rank), x.guards
     if index.rank != x.rank or not all(map(guards.at_least, x.shape, replaced(index.shape, axis, 0))):
         raise ShapeError(
@@ -151,7 +155,7 @@ def _places(x: Tensor, index: Tensor, axis: int) -> list[Tensor]:
 
 
 def _components(indices: Tensor, most: int) -> list[Tensor]:
-    """The tuples along the last axis, as a tensor for each of their positions."""
+    """Splits the tuples along the last axis of `indices` into a tensor for each of their positions."""
     guards = indices.guards
     if indices.rank == 0 or not guards.at_least(most, indices.shape[-1]):
         raise ShapeError(f"indices of shape {guards.show(indices.shape)} cannot index {most} axes")
@@ -176,8 +180,11 @@ def _scatter(x: Tensor, updates: Tensor, places: Sequence[Tensor], reduction: Re
 
 
 def _box(x: Tensor, indices: Tensor) -> tuple[list[int], list[int]] | None:
-    """The corner and the sizes of the block of `x` that stored indices list in row-major order, if they do.
-    Exporters write an assignment to a slice so."""
+    """Gives the corner and the sizes of the block of `x` that stored indices list in row-major order, if they
+    do.
+
+    That is how exporters write an assignment to a slice.
+    """
     known = indices.known
     if known is None or known.dtype.kind != "i" or known.size == 0:
         return None

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""The matrix products: MatMul and Gemm."""
 
 from recurro.errors import ShapeError
 from recurro.ir.dtype import DType

@@ -1,4 +1,4 @@
-"""Ops that sort."""
+"""The ops that sort: TopK and Unique."""
 
 import numpy as np
 
@@ -28,7 +28,9 @@ def arg_sort(x: Tensor, *, descending: bool = False) -> Tensor:
 def top_k(
     x: Tensor, k: Tensor, *, axis: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """The result is always in order, which `sorted=0` allows."""
+    """Gives the `k` largest or smallest elements and their indices. They are always in order, which
+    `sorted=0` allows.
+    """
     rows, count = move_axis(x, axis, -1), k.dim("k")
     if not (x.guards.at_least(count, 0) and x.guards.at_least(rows.shape[-1], count)):
         raise ShapeError(f"k is {x.guards.show([count])}, for axis {axis} of shape {x.guards.show(x.shape)}")
@@ -37,8 +39,11 @@ def top_k(
 
 
 def _best(x: Tensor, count: Dim, largest: bool) -> Tensor:
-    """The first `count` places of each row's order. They lie in the `count` groups whose best are best, so a
-    long row is narrowed to those before it is sorted."""
+    """Gives the indices of the `count` best elements of each row, in order.
+
+    They lie in the `count` groups whose best are best, so a long row is narrowed to those before it is
+    sorted.
+    """
     *leading, length = x.shape
     if not (x.guards.at_least(count, 1) and x.guards.at_least(length, 2 * _GROUP * count + _SHORT)):
         return narrow(arg_sort(x, descending=largest), -1, 0, count)
@@ -54,7 +59,7 @@ def _best(x: Tensor, count: Dim, largest: bool) -> Tensor:
 
 
 def _extreme(x: Tensor, largest: bool) -> Tensor:
-    """Along the last axis, with NaN as the greatest."""
+    """Gives the greatest or the least element along the last axis, with NaN as the greatest."""
     if largest or not x.dtype.is_float:
         return reduce("max" if largest else "min", x, [-1], keep=False)
     least = reduce("min", where(is_nan(x), np.inf, x), [-1], keep=False)

@@ -9,7 +9,7 @@ from recurro.ops.composites.elementary import equal
 
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
-    """`vector`, shaped to run along `axis` when it is broadcast to `rank`."""
+    """Reshapes `vector` so that it runs along `axis` when it is broadcast to `rank`."""
     return reshape(vector, (*vector.shape, *[1] * (rank - 1 - axis_of(axis, rank))))
 
 

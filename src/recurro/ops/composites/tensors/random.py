@@ -1,4 +1,4 @@
-"""The random ops, and those that bring each of them a key of its own."""
+"""The random ops, and the helper ops that derive a key of its own for each of them."""
 
 from typing import Any
 
@@ -77,7 +77,7 @@ def bernoulli(p: Tensor, *, draws: Draws, dtype: DType | None = None, seed: floa
 def multinomial(
     logits: Tensor, *, draws: Draws, dtype: DType = DType.I32, sample_size: int = 1, seed: float | None = None
 ) -> Tensor:
-    """A class whose logit is not finite is never drawn, as in ONNX Runtime."""
+    """Draws classes by their logits. A class whose logit is not finite is never drawn, as in ONNX Runtime."""
     if logits.rank != 2 or not logits.guards.at_least(logits.shape[1], 1):
         raise ShapeError(f"expected logits of shape [batch, classes], got {logits.guards.show(logits.shape)}")
     if sample_size < 1:
@@ -100,7 +100,10 @@ def dropout(
     draws: Draws,
     seed: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Training mode is for ONNX models. In a `Graph` it keeps every element."""
+    """Zeroes random elements in training mode.
+
+    Training mode is for ONNX models. In a `Graph` it keeps every element.
+    """
     builder = x.builder
     ratio = builder.constant(0.5, DType.F32) if ratio is None else reshape(ratio, ())
     training = builder.constant(False) if training_mode is None else reshape(training_mode, ())

@@ -23,7 +23,9 @@ def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _integer_mean(x: Tensor, axes: Sequence[int], count: Dim) -> Tensor:
-    """It is rounded toward zero, and exact even where the sum does not fit the dtype."""
+    """Gives the mean of integers, rounded toward zero. It is exact even where the sum does not fit
+    the dtype.
+    """
     if x.dtype.itemsize < 8:
         return cast(reduce("add", cast(x, DType.I64), axes) / count, x.dtype)
     rests = reduce("add", pointwise("rem", x, count), axes)
@@ -40,7 +42,10 @@ def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def log_sum_exp_below_zero(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """For elements whose greatest is 0. Its 1 is kept out of the sum, where it would swamp small terms."""
+    """Gives log(sum(exp(x))) of elements whose greatest is 0.
+
+    That element's 1 is kept out of the sum, where it would swamp small terms.
+    """
     is_peak = equal(x, 0)
     other_peaks = reduce("add", cast(is_peak, x.dtype), axes) - 1
     return log1p(reduce("add", where(is_peak, 0, exp(x)), axes) + other_peaks)

@@ -10,7 +10,7 @@ from recurro.ops.composites.tensors.cumulative import running
 
 
 def rows_of(x: Tensor, axis: int | None) -> Tensor:
-    """With `axis` first, or flattened if there is none."""
+    """Gives `x` with `axis` first, or flattened if there is no axis."""
     return reshape(x, (x.type.size,)) if axis is None else move_axis(x, axis, 0)
 
 

@@ -40,7 +40,10 @@ def stop_gradient(x: Tensor) -> Tensor:
 
 @composite("cast", onnx="Cast", method=OWN_DTYPE)
 def cast_to(x: Tensor, *, to: DType, saturate: bool = True, round_mode: Rounding = "up") -> Tensor:
-    """`saturate` and `round_mode` apply only to 8-bit floats, which are not among our dtypes."""
+    """Converts `x` to the dtype `to`.
+
+    `saturate` and `round_mode` apply only to 8-bit floats, which are not among our dtypes.
+    """
     return cast(x, to)
 
 

@@ -16,7 +16,7 @@ from recurro.ops.composite import Method, Outputs, composite
 
 @composite("reshape", onnx="Reshape")
 def reshape_to(x: Tensor, shape: Tensor, *, allowzero: bool = False) -> Tensor:
-    """A size of -1 is inferred. One of 0 is the input's, unless `allowzero`."""
+    """Gives `x` another shape. A size of -1 is inferred, and one of 0 is the input's unless `allowzero`."""
     guards, asked = x.guards, shape.dims("shape")
     refusal = f"shape {guards.show(x.shape)} cannot be reshaped to {guards.show(asked)}"
     sizes, free = list(asked), None
@@ -94,7 +94,10 @@ def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
 def split(
     x: Tensor, sizes: Tensor | None = None, *, outputs: Outputs, axis: int = 0, num_outputs: int | None = None
 ) -> list[Tensor]:
-    """Without `sizes` the parts are equal, but that the last may be smaller if `num_outputs` is given."""
+    """Splits `x` along `axis`.
+
+    Without `sizes` the parts are equal, except that the last may be smaller if `num_outputs` is given.
+    """
     parts = [] if sizes is None else sizes.sizes("split")
     if (len(parts) or num_outputs or outputs) != outputs:
         raise ModelError(f"it has {outputs} outputs for {len(parts) or num_outputs} parts")
@@ -134,7 +137,7 @@ def pad(
     *,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> Tensor:
-    """A negative amount removes elements, before any are added."""
+    """Pads the ends of axes. A negative amount removes elements, before any are added."""
     amounts = pads.dims("pads")
     chosen = _distinct(range(x.rank) if axes is None else axes.ints("axes"), x.rank)
     if len(amounts) != 2 * len(chosen):
@@ -178,7 +181,10 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 
 def _quotient(guards: Guards, whole: Dim, part: Dim) -> Dim:
-    """A size of `part` that `whole` lacks can only cancel one that it equals, so the two are tied."""
+    """Divides one size by another.
+
+    A symbol of `part` that `whole` lacks can only cancel one that it equals, so a guard ties the two.
+    """
     own, others = sorted(symbols_of(whole) - symbols_of(part), key=str), symbols_of(part) - symbols_of(whole)
     for symbol in sorted(others, key=str):
         twin = next((s for s in own if guards.hint(s.dim) == guards.hint(symbol.dim)), None)
@@ -196,7 +202,9 @@ def _distinct(axes: Sequence[int], rank: int) -> list[int]:
 
 
 def _clamp(guards: Guards, index: Dim, size: Dim, low: int, high: Dim) -> Dim:
-    """A Slice bound, counted from the front. Guards choose the case, which keeps the dims simple."""
+    """Clamps a bound of a Slice, and counts it from the front. Guards choose the case, which keeps the dims
+    simple.
+    """
     if not guards.at_least(index, 0):
         index = index + size
     if not guards.at_least(index, low):
