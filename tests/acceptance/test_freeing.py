@@ -134,7 +134,7 @@ def test_the_disk_cache_and_plans_leave_nothing_for_the_collector(cache, tmp_pat
         for _ in range(2):
             (model := recurro.compile(path)).run(LAYER.feeds(3, 2))
         model.save(tmp_path / "m.plan")
-        recurro.load(tmp_path / "m.plan").run(LAYER.feeds(3, 2))
+        recurro.load(tmp_path / "m.plan", trusted=True).run(LAYER.feeds(3, 2))
 
     (path := tmp_path / "m.onnx").write_bytes(LAYER.model().SerializeToString())
     assert not cyclic_garbage(use)
