@@ -12,7 +12,7 @@ import numpy as np
 
 from recurro.bench import ceilings
 from recurro.engines.cpu.contraction.schedule import Tiling, choose_tiling
-from recurro.engines.cpu.contraction.split_k import Slab
+from recurro.engines.cpu.contraction.split_k import PartialProduct
 from recurro.engines.cpu.engine import CpuEngine
 from recurro.engines.cpu.kernel.costs import VectorCosts
 from recurro.engines.cpu.kernel.map_schedule import MapSchedule, costed, schedule_map
@@ -88,7 +88,7 @@ def tiles(target: Target) -> Iterator[Probe]:
             kernel = _product(rows, units, depths, DType.F32)
             tiling = _tiling(kernel, target, height, width, target.costs)
             assert (tiling.height, tiling.width) == (height, width)
-            forced = Slab(*(getattr(kernel, field.name) for field in fields(kernel)), tiling=tiling)
+            forced = PartialProduct(*(getattr(kernel, field.name) for field in fields(kernel)), tiling=tiling)
             name = f"{rows} x {units} x {depths} in tiles of {height} x {width}"
             yield _repeated(name, forced, target, partial(_tile_cycles, kernel, target, height, width))
 

@@ -66,7 +66,7 @@ def test_results_and_gradients_are_torchs_over_a_sweep_of_the_options(seed, nati
         ("RNN", 96, {"num_layers": 2}),
     ],
 )
-def test_wide_layers_sum_their_weights_gradients_over_many_slabs(kind, hidden, options):
+def test_wide_layers_sum_their_weights_gradients_by_split_k(kind, hidden, options):
     torch.manual_seed(0)
     ours, theirs = pair(kind, 37, hidden, dtype=torch.float64, **options)
     for steps in (61, 2):

@@ -22,7 +22,7 @@ from recurro.ops.composite import describe
 
 @dataclass(frozen=True)
 class ObjectAndHeader:
-    """`fixed` names the inputs that became constants of the code."""
+    """A model compiled for C. `fixed` names the inputs that became constants of the code."""
 
     object: Standalone
     header: str
@@ -42,8 +42,11 @@ def compile_object(
     name: str,
     precision: str | None = None,
 ) -> ObjectAndHeader:
-    """The feeds give the shapes. The `fixed` ones become constants, as does one whose values shape the code,
-    unless those were `made_up`. `states` maps an output to the input that it feeds."""
+    """Compiles a source for the shapes of `feeds`.
+
+    The `fixed` feeds become constants, as does one whose values shape the code, unless those were `made_up`.
+    `states` maps an output to the input that it feeds.
+    """
     if not re.fullmatch(rf"[A-Za-z][A-Za-z0-9_]{{0,{MAX_IDENTIFIER - 1}}}", name):
         raise InputError(f"expected a C identifier of at most {MAX_IDENTIFIER} characters, got {name!r:.80}")
     _check_native(source)

@@ -25,7 +25,7 @@ _TYPES = {DType.F32: "float", DType.F64: "double", DType.BOOL: "uint8_t"}
 
 
 class HeaderTensor(NamedTuple):
-    """`role` is "input", "output" or "state". Only a state has an `offset`."""
+    """A tensor in the header. `role` is "input", "output" or "state". Only a state has an `offset`."""
 
     name: str
     role: str
@@ -35,7 +35,7 @@ class HeaderTensor(NamedTuple):
 
 
 def identifier(text: str) -> str:
-    """In lower case, since names in upper case are often macros."""
+    """A C identifier made from any text. It is in lower case, since names in upper case are often macros."""
     word = "_".join(re.findall("[a-z0-9]+", text.lower()))[:MAX_IDENTIFIER].rstrip("_")
     return word if word[:1].isalpha() else f"t{word}"
 
@@ -104,7 +104,7 @@ def _macros(prefix: str, tensor: HeaderTensor) -> Iterator[str]:
 
 
 def _identifiers(tensors: Sequence[HeaderTensor]) -> list[str]:
-    """Distinct, even in upper case. A state is no parameter, so it may be called `state`."""
+    """A name for each tensor, distinct even in upper case. Only a state may be called `state`."""
     words: dict[str, None] = {}
     for number, tensor in enumerate(tensors):
         word = identifier(tensor.name)
@@ -116,5 +116,5 @@ def _identifiers(tensors: Sequence[HeaderTensor]) -> list[str]:
 
 
 def _c_type(dtype: DType) -> str:
-    """16-bit floats pass as their bits."""
+    """The C type of an element. 16-bit floats pass as their bits."""
     return _TYPES.get(dtype) or ("uint16_t" if dtype.is_float else f"{dtype}_t")

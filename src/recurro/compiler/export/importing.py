@@ -50,6 +50,7 @@ class CachedImport:
         self.summary: Summary | None = None
         if self._cache and (entry := self._cache.get(self.digest)):
             self.summary = Summary(*Unpacker(WeightStore()).unpack(entry.root, entry))
+        #: The size of each file of its external data.
         self._sizes: dict[str, int] = {}
         #: The digest of each file of its external data, or "" for one that cannot be read or has changed.
         self.data_digests = self._data_digests()
@@ -81,6 +82,7 @@ class CachedImport:
         return plan
 
     def source(self) -> Source:
+        """Imports the model with onnx."""
         from recurro.frontends.onnx import import_model
         from recurro.frontends.onnx.files import external_files, load, load_external_data, summary_of
 
@@ -96,7 +98,7 @@ class CachedImport:
         return spilled(source) if self._is_large else source
 
     def keep(self, asked: Options, options: Options, runner: Runner) -> None:
-        """`asked` is what `find` will be given, and `options` is what came of that."""
+        """Caches the import. `asked` is what `find` will be given, and `options` is what came of that."""
 
         def pack(writer: SectionWriter) -> bytes:
             from recurro.compiler.export.saving import pack_plan

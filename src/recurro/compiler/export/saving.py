@@ -60,6 +60,8 @@ def _options(options: Options) -> Record:
 
 
 class _SegmentPacker:
+    """Makes the `PlanSegment` records of one plan, whose variants share their weights."""
+
     def __init__(self, writer: SectionWriter, options: Options, cpus: Sequence[Target]) -> None:
         self._writer, self._packer = writer, Packer(writer)
         self._engines = []

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from recurro.engines.cpu.contraction.panel_order import in_panel_order
-from recurro.engines.cpu.contraction.split_k import in_slabs
+from recurro.engines.cpu.contraction.split_k import split_deep_products
 from recurro.engines.cpu.llvm.assembler import assemble
 from recurro.engines.cpu.machine.target import Target, host_target
 from recurro.engines.cpu.program.entry import write_entry
@@ -95,7 +95,7 @@ def lowering_for(target: Target, threads: int = 1) -> LoweringOptions:
 def rewrites_for(target: Target) -> Rewrites:
     return {
         "interleave": lambda steps: interleaved(steps, target),
-        "split-k": lambda steps: in_slabs(steps, target),
+        "split-k": lambda steps: split_deep_products(steps, target),
         "panel-order": in_panel_order,
     }
 

@@ -7,7 +7,7 @@ import pytest
 
 import recurro
 from recurro.engines.cpu.contraction import panels
-from recurro.engines.cpu.contraction.split_k import Slab
+from recurro.engines.cpu.contraction.split_k import PartialProduct
 from support.compare import kernel_kinds
 from support.graphs import parse_model
 
@@ -143,7 +143,7 @@ def test_a_deep_product_with_a_transposed_operand_is_right_for_any_depth(threads
 
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize(("rows", "units"), [(32, 32), (33, 47), (101, 129), (48, 200)])
-def test_slabs_add_each_term_once_and_keep_nothing_from_the_call_before(rows, units, threads, small_l2):
+def test_split_k_adds_each_term_once_and_keeps_nothing_from_the_call_before(rows, units, threads, small_l2):
     text = f"""g (float[K, {rows}] a, float[K, {units}] b) => (float[{rows}, {units}] y) {{
         y = Gemm <transA = 1> (a, b)
     }}"""
@@ -174,4 +174,4 @@ def test_a_matrix_is_made_in_the_order_of_its_panels_if_its_other_users_can_foll
         got = model.run({"a": a, "b": b})
         assert relative_error(got["y"], a.T @ g) < 1e-6
         assert relative_error(got["z"], g[:, 5:] if is_packed else g @ w) < 1e-6
-    assert any(isinstance(kernel, Slab) for kernel in packings) == is_packed
+    assert any(isinstance(kernel, PartialProduct) for kernel in packings) == is_packed

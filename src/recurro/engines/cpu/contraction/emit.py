@@ -48,7 +48,10 @@ def emit_tiled(frame: Frame, kernel: Contraction, tiling: Tiling) -> str:
 
 
 class ContractionWriter:
-    """Making one packs the weights. It loops over those batch axes that the frame does not bind."""
+    """Writes one contraction into a frame, with a given tiling. Making it packs the weights.
+
+    It loops over those batch axes that the frame does not bind.
+    """
 
     def __init__(self, frame: Frame, kernel: Contraction, tiling: Tiling) -> None:
         self._frame, self._code, self._kernel, self._tiling = frame, frame.code, kernel, tiling
@@ -86,8 +89,10 @@ class ContractionWriter:
         backwards: LlvmValue | None = None,
         companion: Companion = lambda _: nullcontext(),
     ) -> None:
-        """This thread does only its part. Where `backwards` holds it takes the panels in
-        reverse, to meet those that are still cached."""
+        """Writes the loops over this thread's part of the work.
+
+        Where `backwards` holds, they take the panels in reverse, to meet those that are still cached.
+        """
         code, tiling, places = self._code, self._tiling, self._places
         shared = split if isinstance(self._frame.threads, LlvmValue) else None
         self._repeated_lanes = 0 if shared in (None, "rows") else places.repeated_lanes
@@ -229,7 +234,7 @@ class ContractionWriter:
         return [vector for row in rows for vector in self._places.vectors(row, panel)]
 
     def _room(self, product: int, tile: Index) -> LlvmValue:
-        """Of the expanded rows of a tile, which is counted within its block."""
+        """The address of the expanded rows of a tile, which is counted within its block."""
         multiplier, start = self._expanded[product]
         return self._code.at(start, tile * (self._tiling.height * multiplier.row_bytes))
 

@@ -29,7 +29,10 @@ _MAX_UNSHARED_BYTES = 32 << 10
 
 @dataclass(frozen=True)
 class Multiplier:
-    """Takes one element of the operand in each step. The weights are widened in registers, if need be."""
+    """Writes the loads and the multiply-add of one step of a tile.
+
+    This plain one takes one element of the operand in each step, and widens the weights in registers.
+    """
 
     operand: DType
     weights: DType
@@ -77,7 +80,7 @@ class Multiplier:
 
 
 class _Halves(Multiplier):
-    """Two bfloat16 weights share a word. A shift widens one and a mask the other, with no shuffle."""
+    """Multiplies by bfloat16 weights, two to a word. A shift widens one and a mask the other."""
 
     depth, spare_registers = 2, 2
 
@@ -101,7 +104,7 @@ class _Halves(Multiplier):
 
 
 class _Pairs(Multiplier):
-    """x86 multiplies 16-bit integers, and adds neighbouring products in 32 bits."""
+    """Multiplies 16-bit integers as x86 can, adding neighbouring products in 32 bits."""
 
     depth, spare_registers, has_latency = 2, 1, False
 
@@ -119,7 +122,7 @@ class _Pairs(Multiplier):
 
 
 class _FusedPairs(_Pairs):
-    """VNNI also adds them to the sum."""
+    """Multiplies pairs with VNNI, whose instruction also adds them to the sum."""
 
     spare_registers, has_latency = 0, True
 
@@ -129,7 +132,7 @@ class _FusedPairs(_Pairs):
 
 
 class _Quads(Multiplier):
-    """VNNI and NEON's `sdot` add four products of bytes to a sum."""
+    """Adds four products of bytes to a sum at once, with VNNI or NEON's `sdot`."""
 
     depth = 4
 
@@ -150,7 +153,7 @@ class _Quads(Multiplier):
 
 @dataclass(frozen=True)
 class Magnitudes(_Quads):
-    """Signed bytes without VNNI. |x| is at most 128, so a pair of its products fits 16 bits.
+    """Multiplies signed bytes without VNNI. |x| is at most 128, so a pair of its products fits 16 bits.
 
     Where x is negative the weight's bits are flipped: |x| (-w - 1) = x w - |x|. Each row is first `expand`ed
     into its magnitudes, its signs, and the sum of |x| that this loses.

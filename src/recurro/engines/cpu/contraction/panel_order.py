@@ -1,4 +1,4 @@
-"""Lays out a scratch matrix that slabs take as their weights in the order of their panels.
+"""Lays out a scratch matrix in the order of the panels of the split-K products that it feeds.
 
 The kernel that makes the matrix then packs it too. So a backward pass never copies its gates' gradients.
 """
@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from recurro.engines.cpu.contraction.split_k import Slab
+from recurro.engines.cpu.contraction.split_k import PartialProduct
 from recurro.ir.dims import Dim, stride_of
 from recurro.lower.kernels import (
     Contraction,
@@ -39,9 +39,9 @@ def in_panel_order(steps: Sequence[Step]) -> list[Step]:
 
 
 def _matrices(steps: Sequence[Step]) -> Iterator[tuple[Buffer, tuple[int, int]]]:
-    """Each with the length of its rows, and the width of a panel."""
-    for slab in (step for step in all_steps(steps) if isinstance(step, Slab)):
-        (term,), width = slab.products, extent(slab.unit)
+    """The matrices that could be reordered, each with the length of its rows and the width of a panel."""
+    for partial in (step for step in all_steps(steps) if isinstance(step, PartialProduct)):
+        (term,), width = partial.products, extent(partial.unit)
         (weight,) = term.weights.values()
         if isinstance(weight, Load) and weight.buffer.role == "scratch":
             columns = stride_of(weight.offset, term.axes[0])
@@ -55,6 +55,8 @@ def _matrices(steps: Sequence[Step]) -> Iterator[tuple[Buffer, tuple[int, int]]]
 
 
 class _Order:
+    """Rewrites the steps that touch one matrix, so that it lies panel by panel."""
+
     def __init__(self, buffer: Buffer, columns: int, width: int) -> None:
         self._buffer, self._columns, self._width = buffer, columns, width
 

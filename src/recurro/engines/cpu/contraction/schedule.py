@@ -23,7 +23,7 @@ _MAX_HEIGHT = 8
 _MAX_BLOCK = 64
 #: A product of one row waits for its weights, which come fastest in a few long streams.
 _MAX_STRIPS = 4
-#: Of the prefetching of a panel.
+#: At most this many tiles share the prefetching of a panel.
 MOST_SHARERS = 16
 _PIECE = 256
 #: An epilogue with more instructions than this over the whole tile is written once, as a loop over its rows.
@@ -38,7 +38,9 @@ Split: TypeAlias = Literal["rows", "panels", "units"]
 
 @dataclass(frozen=True)
 class Tiling:
-    """A tile holds every sum for `height` rows and `width` vectors of units. Those units make a panel.
+    """The schedule of a contraction: the shape of its register tile, and the order of its loops.
+
+    A tile holds every sum for `height` rows and `width` vectors of units. Those units make a panel.
 
     Where the units or the rows do not divide evenly, the last vector or tile overlaps the one before it. That
     is harmless, since a kernel loads nothing that it stores, and it needs neither masks nor a second body.
@@ -97,8 +99,11 @@ def choose_tiling(
     threads: int = 1,
     heights: Iterable[int] = (),
 ) -> Tiling:
-    """`likely_rows` stands in for a number of rows that is known only at run time, and may be small.
-    The tile has one of `widths` and `heights`, if any are given. `threads` share the panels."""
+    """The tiling that the cost model finds quickest.
+
+    `likely_rows` stands in for a number of rows that is known only at run time, and may be small.
+    The tile has one of `widths` and `heights`, if any are given. `threads` share the panels.
+    """
     sums, rows, units = len(sums_of(kernel.scalars)), points(kernel.rows), extent(kernel.unit)
     lanes = min(target.lanes(x.dtype) for x in sums_of(kernel.scalars))
     count, costs = _likely_rows(kernel, likely_rows), target.costs
@@ -161,7 +166,10 @@ def choose_tiling(
 
 
 def choose_split(kernel: Contraction, tiling: Tiling, target: Target, threads: int) -> Split:
-    """A thread with its own rows reads all the weights, and one with its own panels all the operands."""
+    """Chooses whether threads share out the rows or the panels.
+
+    A thread with its own rows reads all the weights, and one with its own panels all the operands.
+    """
     batch, rows = nominal(points(kernel.batch)), nominal(points(kernel.rows))
     row_bytes = _row_bytes(kernel)
     weights, operands = batch * weight_bytes(kernel, target), batch * rows * row_bytes
@@ -178,7 +186,7 @@ def choose_split(kernel: Contraction, tiling: Tiling, target: Target, threads: i
 
 
 def weight_bytes(kernel: Contraction, target: Target, likely_rows: int | None = None) -> int:
-    """Of one member of the batch."""
+    """The size of the packed weights of one member of the batch."""
     multipliers = _multipliers(kernel, target, _likely_rows(kernel, likely_rows))
     return nominal(extent(kernel.unit)) * _bytes_per_unit(kernel, multipliers)
 
@@ -215,7 +223,7 @@ def _evens_out(rows: Dim, height: int) -> bool:
 def _registers(
     kernel: Contraction, multipliers: Sequence[Multiplier], sums: int, height: int, width: int
 ) -> int:
-    """The sums, and either all the weights of a step with one operand, or all operands with one weight."""
+    """A tile's registers: its sums, and a step's weights with one operand, or operands with one weight."""
     return height * width * sums + max(
         (1 if x.reloads else min(height, width * len(term.weights))) + 1 + x.spare_registers
         for term, x in zip(kernel.products, multipliers, strict=True)
@@ -256,7 +264,7 @@ def _tile_cycles(
 
 
 def _block(kernel: Contraction, size: int, target: Target, height: int) -> int:
-    """If all weights stay in L1, rows are finished one tile at a time. Else a block's operands stay in L2."""
+    """How many tiles make a block: one if all weights stay in L1, or else as many as L2 has operands for."""
     if size <= target.l1_bytes // 2:
         return 1
     row_bytes = _row_bytes(kernel)
@@ -264,8 +272,9 @@ def _block(kernel: Contraction, size: int, target: Target, height: int) -> int:
 
 
 def _prefetched(size: int, target: Target, tiles: int, fewest_tiles: int) -> int:
-    """The first tile of a panel would wait for weights from afar while the others leave the memory idle.
+    """How many tiles share the prefetching of the next panel, or 0 if it is cached anyway.
 
+    The first tile of a panel would otherwise wait for weights while the others leave the memory idle.
     Weights that fill most of L2 lose lines to the operands, which matters where L3 is slow. A share is
     lost if a call has too few rows for its tile.
     """
@@ -275,7 +284,7 @@ def _prefetched(size: int, target: Target, tiles: int, fewest_tiles: int) -> int
 
 
 def _piece(kernel: Contraction, multipliers: Sequence[Multiplier], target: Target, units: int) -> int:
-    """A deep panel and the next one would push the block's operands out of L2."""
+    """The steps in a piece, or 0 unless a whole panel and the next would push the operands out of L2."""
     term, *others = kernel.products
     inner = points(term.axes[1:])
     if others or term.valid or multipliers[0].depth > 1 or not isinstance(inner, int):

@@ -1,4 +1,4 @@
-"""Rewrites a deep product whose operand is transposed as a loop over slabs of its depth.
+"""Rewrites a deep product whose operand is transposed as a loop over slices of its depth: split-K.
 
 A weight's gradient is such a product. Taken whole, neither a panel nor a tile's operands stay in a cache.
 """
@@ -29,26 +29,29 @@ from recurro.lower.scalar import (
 from recurro.lower.views import number
 from recurro.runtime.abi import LINE
 
-_SLAB = 256
+_SLICE = 256
 #: With fewer rows or units, an element serves too few results to pay for its copy.
 _LEAST_SIDE = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Slab(Contraction):
-    """It adds to sums in place, so no tiles may overlap: its rows and units are whole tiles of `tiling`."""
+class PartialProduct(Contraction):
+    """The product over one slice of the depth, which it adds to the sums in place.
+
+    So no tiles may overlap: its rows and units are whole tiles of `tiling`.
+    """
 
     tiling: Tiling = field(kw_only=True)
 
 
-def emit_slab(frame: Frame, kernel: Slab) -> str:
+def emit_partial_product(frame: Frame, kernel: PartialProduct) -> str:
     frame.changing.update(stored(kernel))
     return emit_tiled(frame, kernel, kernel.tiling)
 
 
-def in_slabs(steps: Sequence[Step], target: Target) -> Iterator[Step]:
+def split_deep_products(steps: Sequence[Step], target: Target) -> Iterator[Step]:
     for step in steps:
-        yield from _Slabs(step, target).steps() if isinstance(step, Contraction) and _gains(step) else [step]
+        yield from _SplitK(step, target).steps() if isinstance(step, Contraction) and _gains(step) else [step]
 
 
 def _gains(kernel: Contraction) -> bool:
@@ -59,15 +62,16 @@ def _gains(kernel: Contraction) -> bool:
         and isinstance(term.operand, Load)
         and step_along(term.operand.offset, term.axes[-1]) > 1
         and any(isinstance(x, Load) and x.buffer.role != "constant" for x in walk(term.weights.values()))
-        and bounds(points(term.axes))[1] > 2 * _SLAB
+        and bounds(points(term.axes))[1] > 2 * _SLICE
         and all(isinstance(n, int) and n >= _LEAST_SIDE for n in (points(kernel.rows), extent(kernel.unit)))
     )
 
 
-class _Slabs:
-    """A slab's operands are copied, and the sums lie, in the order in which tiles take them. A block of
-    tiles, whose copies stay in L2, meets every panel before the next block starts.
+class _SplitK:
+    """Makes the steps that take the place of one deep product.
 
+    A slice's operands are copied, and the sums lie, in the order in which tiles take them. A block of tiles,
+    whose copies stay in L2, meets every panel before the next block starts.
     Rows past the last hold anything, and their sums are never read.
     """
 
@@ -75,24 +79,24 @@ class _Slabs:
         (self._term,), (self._total,) = kernel.products, sums_of(kernel.scalars)
         self._kernel, self._rows = kernel, nominal(points(kernel.rows))
         dtype, depth, units = self._total.dtype, points(self._term.axes), nominal(extent(kernel.unit))
-        self._counter = new_axis("slab", ceil_divide(depth, _SLAB))
-        first, count = Symbol("first_of_slab", 0), Symbol("slab_depth", 1, _SLAB, likely=_SLAB)
-        self._chunk = Chunk(depth, _SLAB, first, count, independent=False)
+        self._counter = new_axis("slice", ceil_divide(depth, _SLICE))
+        first, count = Symbol("first_of_slice", 0), Symbol("slice_depth", 1, _SLICE, likely=_SLICE)
+        self._chunk = Chunk(depth, _SLICE, first, count, independent=False)
         self._k = new_axis("k", count.dim)
-        self._in_slab = locate(first.dim + self._k.dim, self._term.axes)
+        self._in_slice = locate(first.dim + self._k.dim, self._term.axes)
 
         # Whole vectors keep a panel within the units, so that the last one can step back.
         whole = new_axis("unit", units - units % target.lanes(dtype))
-        copied = Product((self._k,), Load(Buffer(dtype, _SLAB), self._k.dim), self._term.weights)
+        copied = Product((self._k,), Load(Buffer(dtype, _SLICE), self._k.dim), self._term.weights)
         self._tiling = tiling = _tiling(replace(kernel, unit=whole, products=(copied,)), target)
         width, tiles = tiling.width * tiling.lanes, -(-self._rows // tiling.height)
         # The extra line keeps the tiles' copies from falling in the same cache sets.
-        self._pitch = _SLAB * tiling.height + LINE // dtype.itemsize
+        self._pitch = _SLICE * tiling.height + LINE // dtype.itemsize
         most_tiles = max(1, target.l2_bytes // 2 // (self._pitch * dtype.itemsize))
         self._block = new_axis("block", ceil_divide(tiles, most_tiles))
         self._tile = new_axis("tile", ceil_divide(tiles, extent(self._block)))
         self._row, self._unit = new_axis("row", tiling.height), new_axis("unit", width)
-        self._panel = new_axis("slab_panel", -(-units // width))
+        self._panel = new_axis("slice_panel", -(-units // width))
         self._in_panel = {kernel.unit: minimum(position(self._panel) * width, units - width) + self._unit.dim}
 
         self._copies = Buffer(dtype, points((*kernel.batch, self._block, self._tile)) * self._pitch)
@@ -103,7 +107,7 @@ class _Slabs:
         height, sources = self._tiling.height, self._kernel.sources
         whole, rest = divmod(self._rows, height)
         copying = [self._copying(0, whole, height), *([self._copying(whole, 1, rest)] if rest else [])]
-        reason = f"it sums {_SLAB} terms at a time"
+        reason = f"it sums {_SLICE} terms at a time"
         loop = Loop(self._counter, None, (*copying, self._adding()), "split_k", reason, sources, self._chunk)
         size = nominal(points((self._tile, self._row)))
         starts = enumerate(range(0, self._rows, size))
@@ -124,19 +128,19 @@ class _Slabs:
         kernel, tile, row = self._kernel, new_axis("tile", tiles), new_axis("row", rows)
         which = first_tile + position(tile)
         in_rows = locate(which * self._tiling.height + position(row), kernel.rows)
-        operand = Rewriter(self._in_slab | in_rows)(self._term.operand)
+        operand = Rewriter(self._in_slice | in_rows)(self._term.operand)
         store = Store(self._copies, self._copy_at(which, position(row)), operand)
         return Map(moving(*kernel.batch, self._k, tile, row), (store,), kernel.sources)
 
-    def _adding(self) -> Slab:
+    def _adding(self) -> PartialProduct:
         rows, zero = (self._tile, self._row), number(0, self._total.dtype)
         operand = Load(self._copies, self._copy_at(_flat((self._block, self._tile)), position(self._row)))
-        weight = Rewriter(self._in_slab | self._in_panel)(self._term.weights[self._total.number])
+        weight = Rewriter(self._in_slice | self._in_panel)(self._term.weights[self._total.number])
         at = self._sum_at(position(self._block), _flat(rows))
         before = choose([self._counter.dim - 1], Load(self._sums, at), zero)
         tiles = nominal(extent(self._tile))
         sharers = min(1 << tiles.bit_length() - 1, MOST_SHARERS)
-        return Slab(
+        return PartialProduct(
             moving(*self._batch),
             moving(*rows),
             self._unit,

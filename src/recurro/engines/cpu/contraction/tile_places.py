@@ -17,7 +17,7 @@ from recurro.lower.scalar import extent, new_axis
 
 
 class TilePlaces:
-    """Rows are numbered in row-major order of the kernel's row axes."""
+    """Maps the numbers of tiles and panels to points. Rows count in row-major order of the row axes."""
 
     def __init__(self, frame: Frame, kernel: Contraction, tiling: Tiling) -> None:
         self._code, self._accesses, self._kernel, self._tiling = frame.code, Accesses(frame), kernel, tiling
@@ -88,7 +88,7 @@ class TilePlaces:
         return rows
 
     def vectors(self, row: Point, panel: Index) -> list[Point]:
-        """As `panels_of` lays them out."""
+        """The vectors of units that a panel covers in a row, as `panels_of` lays them out."""
         code, unit, lanes, width = self._code, self._kernel.unit, self._tiling.lanes, self._tiling.width
         units, vectors = self.index(extent(unit)), []
         for n in range(width):

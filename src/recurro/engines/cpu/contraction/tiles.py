@@ -67,7 +67,7 @@ def expand_rows(
 
 
 def _looked_up(frame: Frame, term: Product, rows: Sequence[Point]) -> tuple[Load, Sequence[Point]]:
-    """A row is looked up when a recurrence has put its rows in order."""
+    """The operand's load, and the rows with its indices bound. A recurrence that sorts rows needs those."""
     operand = term.operand
     while isinstance(operand, Let):
         found = ScalarEmitter(frame).values(operand.index, rows)

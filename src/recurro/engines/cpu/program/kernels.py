@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from recurro.engines.cpu.contraction.emit import emit_contraction
-from recurro.engines.cpu.contraction.split_k import Slab, emit_slab
+from recurro.engines.cpu.contraction.split_k import PartialProduct, emit_partial_product
 from recurro.engines.cpu.kernel.frame import Argument, Fault, Frame, KernelCall
 from recurro.engines.cpu.kernel.maps import emit_map
 from recurro.engines.cpu.llvm.system import flush_denormals, set_float_mode
@@ -33,7 +33,7 @@ EMITTERS: Mapping[type[Kernel], Emitter] = {
     Map: emit_map,
     Contraction: emit_contraction,
     Recurrence: emit_recurrence,
-    Slab: emit_slab,
+    PartialProduct: emit_partial_product,
 }
 
 
