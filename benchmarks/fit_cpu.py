@@ -24,8 +24,8 @@ from problems.cpu_probes import Probe
 from recurro.engines.cpu.machine.microarchitectures import Microarchitecture
 from recurro.engines.cpu.machine.target import Target, host_target
 from recurro.ir.dtype import Array, DType
+from recurro.runtime.os import available_threads
 from recurro.runtime.race import Call, Timer, race, wall_time
-from recurro.runtime.threads import available_threads
 
 #: These weigh a gain against a risk or against other programs, so no timing of an idle machine settles them.
 POLICY = (

@@ -16,7 +16,7 @@ from harness.scoreboard import Score, Scoreboard, Scores, speedups
 from problems.streams import StreamProblem, stream_problems
 from recurro.bench.agreement import Tolerance, compare
 from recurro.bench.contest import OWN, Contestant, contest
-from recurro.runtime.threads import available_threads
+from recurro.runtime.os import available_threads
 
 COUNTS = (64, 256, 2048)
 ONE_THREAD = "one thread"

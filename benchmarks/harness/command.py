@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from harness.page import PAGES, Page
+from recurro.runtime.os import available_threads
 from recurro.runtime.race import ROUNDS
-from recurro.runtime.threads import available_threads
 
 
 def argument_parser(

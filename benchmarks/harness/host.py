@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.page import Machine
 from recurro.bench import ceilings
 from recurro.engines.cpu.machine.target import host_target
-from recurro.runtime.threads import available_threads
+from recurro.runtime.os import available_threads
 
 
 def host_machine(packages: Iterable[str] = (), peak: float | None = None) -> Machine:

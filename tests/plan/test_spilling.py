@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import recurro
-from recurro.runtime.pages import drop_pages
+from recurro.runtime.os import drop_pages
 from support.plans import HEAVY_MODULES, bits, output_of, start
 from support.weights import SHAPES, layer, sequence
 

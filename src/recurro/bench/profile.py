@@ -10,8 +10,8 @@ from recurro.bench.ceilings import fma_rate
 from recurro.bench.floors import Floor, floor
 from recurro.compiler.segments.report import Explanation, KernelEntry
 from recurro.compiler.segments.segment import Spent
+from recurro.runtime.os import available_threads
 from recurro.runtime.race import race
-from recurro.runtime.threads import available_threads
 
 #: As short as the bursts that time the kernels, so that other processes disturb both equally seldom.
 _BURST_SECONDS = 5e-4

@@ -7,6 +7,7 @@ import numpy as np
 
 from recurro.ir.dtype import Array
 from recurro.ir.source import TensorInfo
+from recurro.runtime.os import register_at_fork
 
 KEY = TensorInfo("(random key)", np.dtype(np.uint64), (2,))
 #: Stands for the key in a call whose results nobody sees.
@@ -50,4 +51,4 @@ def _after_fork() -> None:
     _process_entropy = _fresh_entropy()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+register_at_fork(after_in_child=_after_fork)

@@ -6,15 +6,15 @@ cannot do that. So a writer also locks its draft, and removes from the folder th
 
 import contextlib
 import errno
-import fcntl
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from recurro.runtime.os import lock_file, name_file, open_itself, open_nameless
+
 _DRAFT_NAME = re.compile(r"\.[0-9a-f]{16}\.part")
-_DESCRIPTORS = Path("/proc/self/fd")
 
 
 @contextlib.contextmanager
@@ -29,27 +29,19 @@ def replacing(path: Path, *, cached: bool = False) -> Iterator[BinaryIO]:
     _remove_abandoned_drafts(target.parent)
     draft, mode = target.with_name(f".{os.urandom(8).hex()}.part"), 0o600 if cached else 0o666
     try:
-        nameless = _open_nameless(target.parent, mode)
-        with nameless or _open_named(draft, mode) as file:
+        nameless = open_nameless(target.parent, mode)
+        with _open_named(draft, mode) if nameless is None else _locked(nameless) as file:
             if not cached and target.exists():
                 os.fchmod(file.fileno(), target.stat().st_mode & 0o777)
             yield file
             file.flush()
             if not cached:
                 os.fsync(file.fileno())
-            if nameless:
-                # Python follows the link only if it is given a `dir_fd`, which an absolute path ignores.
-                os.link(_DESCRIPTORS / str(file.fileno()), draft, src_dir_fd=file.fileno())
+            if nameless is not None:
+                name_file(file, draft)
             draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def _open_nameless(folder: Path, mode: int) -> BinaryIO | None:
-    if hasattr(os, "O_TMPFILE") and _DESCRIPTORS.is_dir():
-        with contextlib.suppress(OSError):
-            return _locked(os.open(folder, os.O_WRONLY | os.O_TMPFILE, mode))
-    return None
 
 
 def _open_named(draft: Path, mode: int) -> BinaryIO:
@@ -64,7 +56,7 @@ def _open_named(draft: Path, mode: int) -> BinaryIO:
 def _locked(descriptor: int) -> BinaryIO:
     file = os.fdopen(descriptor, "wb")
     with contextlib.suppress(OSError):  # Where there are no locks, no writer removes a draft either.
-        fcntl.flock(file, fcntl.LOCK_EX)
+        lock_file(file)
     return file
 
 
@@ -72,10 +64,6 @@ def _remove_abandoned_drafts(folder: Path) -> None:
     with contextlib.suppress(OSError):
         for name in filter(_DRAFT_NAME.fullmatch, os.listdir(folder)):  # noqa: PTH208 - Path is slower
             draft = folder / name
-            with contextlib.suppress(OSError), open(draft, "rb", opener=_open_itself) as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            with contextlib.suppress(OSError), open(draft, "rb", opener=open_itself) as file:
+                lock_file(file, probe=True)
                 draft.unlink()
-
-
-def _open_itself(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)

@@ -11,6 +11,7 @@ from pathlib import Path
 from recurro.errors import PlanError
 from recurro.plan.container import Container, Kind, SectionWriter, open_regular, read_open_file
 from recurro.plan.release import release, tools
+from recurro.runtime.os import is_private, open_nameless, user_id
 
 #: Past either limit, the entries that were used longest ago are removed.
 MAX_BYTES = 4 << 30
@@ -38,7 +39,7 @@ class DiskCache:
     def get(self, key: str) -> Container | None:
         name = self._name(key)
         with contextlib.suppress(OSError, PlanError), open_regular(self.folder / name) as file:
-            if _is_private(os.fstat(file.fileno())):
+            if is_private(os.fstat(file.fileno())):
                 entry = read_open_file(file, Kind.CACHE_ENTRY)
                 if entry.section(0) == name.encode():
                     with contextlib.suppress(OSError):
@@ -91,21 +92,21 @@ def has_a_name(file: str | os.PathLike[str] | int) -> bool:
 
 def nameless_file() -> io.BufferedRandom:
     """A new file in the cache's folder, which nobody else can find and which ends with its last use."""
-    if not (hasattr(os, "O_TMPFILE") and _is_writable(folder := _folder())):
+    if not _is_writable(folder := _folder()) or (descriptor := open_nameless(folder, 0o600)) is None:
         raise PermissionError("the cache takes no file")
-    return os.fdopen(os.open(folder, os.O_RDWR | os.O_TMPFILE, 0o600), "r+b")
+    return os.fdopen(descriptor, "r+b")
 
 
 def _is_writable(folder: Path) -> bool:
     with contextlib.suppress(OSError):
         folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         folder.mkdir(0o700, exist_ok=True)
-        return _is_private(folder.lstat()) and os.access(folder, os.W_OK)
+        return is_private(folder.lstat()) and os.access(folder, os.W_OK)
     return False
 
 
 def _folder() -> Path:
-    return _root() / f"user-{os.getuid()}"
+    return _root() / f"user-{user_id()}"
 
 
 def _root() -> Path:
@@ -114,7 +115,3 @@ def _root() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("recurro")
-
-
-def _is_private(status: os.stat_result) -> bool:
-    return status.st_uid == os.getuid() and not status.st_mode & 0o022

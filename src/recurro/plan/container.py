@@ -27,7 +27,7 @@ import numpy as np
 from recurro.errors import PlanError
 from recurro.ir.dtype import Array
 from recurro.plan.atomic import replacing
-from recurro.runtime.pages import drop_pages, map_file
+from recurro.runtime.os import drop_pages, map_file
 from recurro.runtime.weights import aligned_bytes, flat_bytes
 
 MAGIC = b"\x89RCR\r\n\x1a\n"

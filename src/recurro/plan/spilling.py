@@ -16,7 +16,7 @@ from recurro.ir.graph import IRGraph, Node
 from recurro.ir.source import Source
 from recurro.plan.cache import nameless_file
 from recurro.plan.container import ALIGNMENT
-from recurro.runtime.pages import drop_pages, map_file
+from recurro.runtime.os import drop_pages, map_file
 from recurro.runtime.weights import flat_bytes
 
 

@@ -4,7 +4,6 @@ Small pages fall on the cache's sets by chance, so some sets overflow long befor
 same model runs up to twice as fast in one process as in the next.
 """
 
-import mmap
 import weakref
 from collections.abc import Sequence
 from itertools import accumulate
@@ -12,7 +11,7 @@ from itertools import accumulate
 import numpy as np
 
 from recurro.ir.dtype import Array
-from recurro.runtime.pages import prefer_huge_pages
+from recurro.runtime.os import HAS_HUGE_PAGES, new_pages, prefer_huge_pages
 
 _PAGE, _ALIGNMENT = 2 << 20, 64
 #: Less fits any L2 however it lies, and more fits none.
@@ -30,7 +29,7 @@ class HugePages:
         copies = {id(x): copy for x in weights if (copy := self._copies.get(id(x))) is not None}
         new = {id(x): x for x in weights if id(x) not in copies}
         *starts, size = accumulate((x.nbytes + -x.nbytes % _ALIGNMENT for x in new.values()), initial=0)
-        if hasattr(mmap, "MADV_HUGEPAGE") and _LEAST <= size <= _MOST:
+        if HAS_HUGE_PAGES and _LEAST <= size <= _MOST:
             block = _huge(size)
             for (key, x), start in zip(new.items(), starts, strict=True):
                 copies[key] = self._copies[key] = block[start : start + x.nbytes].view(x.dtype)
@@ -39,7 +38,6 @@ class HugePages:
 
 
 def _huge(size: int) -> Array:
-    memory = mmap.mmap(-1, size + -size % _PAGE + _PAGE, flags=mmap.MAP_PRIVATE)
-    block = np.frombuffer(memory, np.uint8)
+    block = np.frombuffer(memoryview(new_pages(size + -size % _PAGE + _PAGE)), np.uint8)
     prefer_huge_pages(block.ctypes.data, block.nbytes)
     return block[-block.ctypes.data % _PAGE :]

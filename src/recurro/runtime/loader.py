@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from recurro.runtime.elf import ObjectFile, is_x86_64_elf
-from recurro.runtime.pages import make_executable, new_pages
+from recurro.runtime.os import make_executable, new_pages
 from recurro.runtime.uninterrupted import uninterrupted
 
 #: Relocations, as the System V ABI for x86-64 numbers them.

@@ -5,12 +5,11 @@ inherit its locks, LLVM's and the importer's among them, with nobody left to rel
 """
 
 import operator
-import os
 import threading
 from collections.abc import Callable
 
 from recurro.runtime.interrupts import sure_exit
-from recurro.runtime.pages import trim_heap
+from recurro.runtime.os import register_at_fork, trim_heap
 from recurro.runtime.turns import Claim, Turn, Turns
 
 #: Each claim is a lock.
@@ -89,4 +88,4 @@ def _open_gate_in_child() -> None:
         turn.is_over = turn not in _thread.turns
 
 
-os.register_at_fork(before=_close_gate, after_in_parent=_open_gate, after_in_child=_open_gate_in_child)
+register_at_fork(before=_close_gate, after_in_parent=_open_gate, after_in_child=_open_gate_in_child)

@@ -17,7 +17,8 @@ from recurro.runtime import abi
 from recurro.runtime.huge_pages import HugePages
 from recurro.runtime.loader import Library
 from recurro.runtime.locks import CompileLock
-from recurro.runtime.threads import Team, available_threads
+from recurro.runtime.os import available_threads
+from recurro.runtime.threads import Team
 from recurro.runtime.weights import WeightStore
 
 _METH_FASTCALL = 0x80

@@ -15,7 +15,7 @@ from recurro.compiler.variants.training import Trainable
 from recurro.errors import InputError
 from recurro.ir.graph import TensorType
 from recurro.runtime.abi import OpenMP
-from recurro.runtime.pages import prefer_huge_pages
+from recurro.runtime.os import prefer_huge_pages
 
 #: Some are None where that is said.
 Tensors: TypeAlias = Sequence[Any]

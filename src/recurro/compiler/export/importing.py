@@ -25,7 +25,7 @@ from recurro.plan.cache import DiskCache, digest_of, has_a_name
 from recurro.plan.container import SectionWriter, open_regular
 from recurro.plan.disposable import Packer, Unpacker
 from recurro.plan.spilling import drop_stored, mapped_copies, spilled
-from recurro.runtime.pages import drop_pages
+from recurro.runtime.os import drop_pages
 from recurro.runtime.uninterrupted import import_whole
 from recurro.runtime.weights import WeightStore
 

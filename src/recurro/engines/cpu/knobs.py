@@ -16,7 +16,7 @@ from recurro.ir.signature import Signature
 from recurro.lower.kernels import Contraction, Program, Recurrence, all_steps
 from recurro.lower.program import lower
 from recurro.runtime.abi import MAX_THREADS
-from recurro.runtime.threads import available_threads
+from recurro.runtime.os import available_threads
 
 #: Those that change how the work is shared come before those that overrule the model of the registers.
 _SCHEDULES: Mapping[str, tuple[Choices, str]] = {

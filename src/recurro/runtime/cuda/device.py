@@ -17,6 +17,7 @@ from recurro.runtime.cuda.commands import Geometry, GpuTarget
 from recurro.runtime.cuda.handles import Allocation, Function, Mark, Owned, Recorded
 from recurro.runtime.cuda.leftovers import Leftovers
 from recurro.runtime.cuda.nvrtc import compile_cubin
+from recurro.runtime.os import TIME_FUNCTION
 
 #: The handles that the driver, DLPack and the CUDA array interface all give to the two default streams.
 LEGACY_STREAM, THREAD_STREAM = 1, 2
@@ -198,7 +199,7 @@ class Device(DriverContext):
             return
         self._tied[key] = (is_gone := ctypes.c_int64()), needed
         # A thread of the driver's calls this with the word's address, so it has to be C. It stores the time.
-        note = driver.CUhostFn(ctypes.cast(ctypes.CDLL(None).time, ctypes.c_void_p).value)
+        note = driver.CUhostFn(TIME_FUNCTION)
         unsynchronised = int(driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
         token = call(driver.cuUserObjectCreate, ctypes.addressof(is_gone), note, 1, unsynchronised)
         moved = int(driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)

@@ -4,7 +4,6 @@ import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -16,6 +15,7 @@ from recurro.errors import UnsupportedError
 from recurro.ir.dtype import DType
 from recurro.lower.translate.block import Integers
 from recurro.runtime.machine import PYTHON_BUILD, offers
+from recurro.runtime.os import cache_sizes
 from recurro.runtime.uninterrupted import uninterrupted
 
 #: What may follow the instruction set in a triple.
@@ -149,14 +149,5 @@ def _read_host() -> Target:
         options = ", or ".join(" with ".join([x.names[0], *sorted(x.required)]) for x in INSTRUCTION_SETS)
         raise UnsupportedError(f"the CPU engine needs {options}; this is {triple}")
     costs, absent = microarchitecture_of(cpu), frozenset(found) - features
-    return Target(isa, triple, cpu, features, offers(), costs, absent=absent, **_cache_sizes())
-
-
-def _cache_sizes() -> dict[str, Any]:
-    """Linux publishes the sizes of the caches. Elsewhere the defaults stand."""
-    sizes = {}
-    for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
-        level, kind = (size.with_name(name).read_text().strip() for name in ("level", "type"))
-        if level in ("1", "2") and kind != "Instruction":
-            sizes[f"l{level}_bytes"] = int(size.read_text().strip().removesuffix("K")) << 10
-    return sizes
+    caches: dict[str, Any] = {f"l{level}_bytes": size for level, size in cache_sizes().items() if level <= 2}
+    return Target(isa, triple, cpu, features, offers(), costs, absent=absent, **caches)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from recurro.runtime.threads import cpu_quotas
+from recurro.runtime.os import cpu_quotas
 
 SYSTEMS = {
     "version 2": ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, [2]),
