@@ -129,6 +129,11 @@ def test_a_session_leaves_nothing_for_the_collector():
     assert not cyclic_garbage(lambda: recurro.InferenceSession(model).run(None, LAYER.feeds(3, 2)))
 
 
+def test_quantizing_leaves_nothing_for_the_collector():
+    feeds = [{"X": normal(6, 3, 12)}]
+    assert not cyclic_garbage(lambda: recurro.quantize(float_models.scan(), feeds, verbose=False))
+
+
 def test_the_disk_cache_and_plans_leave_nothing_for_the_collector(cache, tmp_path):
     def use():
         for _ in range(2):

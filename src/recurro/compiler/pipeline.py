@@ -92,6 +92,7 @@ def run_passes(
     if isinstance(start, Request):
         graph, signature = specialise(*start)
         unit = watch.graph("specialise", Unit(graph, signature, Guards(start.hints, signature.guards)))
+        del graph  # Each graph is freed, with the weights that it folded, once the next pass has replaced it.
     else:
         unit = start
     if differentiate:

@@ -10,7 +10,8 @@ import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial, reduce
+from functools import cached_property, reduce
+from types import MethodType
 from typing import Any, Literal
 
 from recurro.ir.dims import Dim, Expr, Symbol, provably_nonnegative, substitute, symbols_of
@@ -65,6 +66,8 @@ class Slot:
 #: Not a WeakValueDictionary: its callback is Python code, in which a Ctrl-C is lost. These run none, since a
 #: frozenset keeps its hash.
 _INTERNED: dict[frozenset[tuple[Any, ...]], weakref.ref[Any]] = {}
+#: It is bound to each key as a method, which is one object for the collector to walk where a partial is two.
+_forget = _INTERNED.pop
 
 
 class _Interned(type):
@@ -73,7 +76,7 @@ class _Interned(type):
         key = frozenset([(cls, *(repr(part) if isinstance(part, float) else part for part in parts))])
         if (known := _INTERNED.get(key)) is None or (scalar := known()) is None:
             scalar = super().__call__(*parts)
-            _INTERNED[key] = weakref.ref(scalar, partial(_INTERNED.pop, key))
+            _INTERNED[key] = weakref.ref(scalar, MethodType(_forget, key))
         return scalar
 
 
@@ -156,6 +159,10 @@ class Apply(Scalar):
 
     function: str
     operands: tuple[Scalar, ...]
+
+    @cached_property
+    def children(self) -> tuple[Scalar, ...]:
+        return self.operands
 
     @cached_property
     def dtype(self) -> DType:

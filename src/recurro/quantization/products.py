@@ -71,19 +71,25 @@ def rewrite(
     """Replaces each node that has some of the `products` by the nodes that `edit` makes and keeps.
 
     `leading` has nodes to put before those at some places."""
-    by_place = grouped(products)
+    _rewrite(editor, editor.model.graph, (), grouped(products), edit, leading)
 
-    def visit(graph: onnx.GraphProto, place: Place) -> None:
-        nodes = list[onnx.NodeProto]()
-        for position, node in enumerate(graph.node):
-            for n, inner in enumerate(subgraphs(node)):
-                visit(inner, (*place, position, n))
-            if own := by_place.get((*place, position)):
-                edit(node, own)
-            nodes += [*leading.get((*place, position), ()), *(editor.take() or [node])]
-        replace_all(graph.node, nodes)
 
-    visit(editor.model.graph, ())
+def _rewrite(
+    editor: Editor,
+    graph: onnx.GraphProto,
+    place: Place,
+    by_place: Mapping[Place, list[WeightedNode]],
+    edit: Callable[[onnx.NodeProto, list[WeightedNode]], None],
+    leading: Mapping[Place, Sequence[onnx.NodeProto]],
+) -> None:
+    nodes = list[onnx.NodeProto]()
+    for position, node in enumerate(graph.node):
+        for n, inner in enumerate(subgraphs(node)):
+            _rewrite(editor, inner, (*place, position, n), by_place, edit, leading)
+        if own := by_place.get((*place, position)):
+            edit(node, own)
+        nodes += [*leading.get((*place, position), ()), *(editor.take() or [node])]
+    replace_all(graph.node, nodes)
 
 
 def grouped(products: Sequence[WeightedNode]) -> dict[Place, list[WeightedNode]]:

@@ -78,7 +78,7 @@ def loading(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, PlanError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
+        reason = error.strerror if isinstance(error, OSError) else str(error)
         raise PlanError(f"cannot load {name}: {reason}") from None
 
 
