@@ -32,7 +32,7 @@ class InputError(RecurroError):
 
 
 class PlanError(RecurroError):
-    """A saved plan cannot be read or used."""
+    """A plan or another saved file cannot be written, read or used."""
 
 
 class DeviceError(RecurroError):

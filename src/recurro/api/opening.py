@@ -45,12 +45,13 @@ def compile(
     placement: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     fallback: bool = True,
 ) -> Model:
-    """Checks an ONNX model or a `Graph`. Code is generated at the first call, or by `Model.prepare`.
+    """Reads and checks an ONNX model or a `Graph`, and returns a `Model` that runs it.
 
-    `device` is "cpu", "cuda", "cuda:N" or "reference". `threads=None` uses as many as help. `precision` is
-    None for the model's own, "fp32", "tf32", "fp16" or "bf16". A string in `shapes` is symbolic from the
-    start. `placement` sends nodes to other engines. `fallback=False` refuses a node that no engine takes,
-    where the default runs it through `onnx.reference`.
+    Code is generated at the first call, or by `Model.prepare`. `device` is "cpu", "cuda", "cuda:N" or
+    "reference". `threads=None` uses as many threads as make the model faster. `precision` is "fp32", "tf32",
+    "fp16", "bf16", or None for the model's own. `shapes` narrows the inputs' shapes, and a string in it makes
+    that size symbolic from the start. `placement` sends chosen nodes to other engines. A node that no engine
+    compiles runs through `onnx.reference`, or with `fallback=False` is refused.
     """
     require_flag("fallback", fallback)
     given = checked_shapes({} if shapes is None else shapes)

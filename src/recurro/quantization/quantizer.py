@@ -38,7 +38,7 @@ def quantize(
     threads: int | None = None,
     verbose: bool = True,
 ) -> onnx.ModelProto:
-    """A standard ONNX model with int8 weights and uint8 activations, which recurro runs in integers.
+    """Quantizes a model, and returns standard ONNX with int8 weights and uint8 activations.
 
     `calibration` holds feeds, or lists of feeds that are one recording each. The state of a stream model is
     carried from feed to feed; `state` and `context` are those of `Model.stream`. The layers that cost most

@@ -42,7 +42,11 @@ class GraphOptimizationLevel(enum.IntEnum):
 
 @dataclass(slots=True, kw_only=True)
 class SessionOptions:
-    """`intra_op_num_threads` and `session.intra_op.allow_spinning` take effect. The rest are accepted."""
+    """Options for a session, with the fields of ONNX Runtime's.
+
+    `intra_op_num_threads` and the config entry `session.intra_op.allow_spinning` take effect. The other
+    tuning options are accepted and ignored.
+    """
 
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
@@ -69,14 +73,14 @@ class SessionOptions:
         return _entry(self._entries, key)
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
-        """It has nothing to do: the first variant is compiled for the first call's sizes."""
+        """Does nothing, because the first variant is compiled for the first call's sizes anyway."""
 
     add_free_dimension_override_by_denotation = add_free_dimension_override_by_name
 
 
 @dataclass(slots=True, kw_only=True)
 class RunOptions:
-    """No call starts while `terminate` is set. The rest tune ONNX Runtime."""
+    """Options for one call. No call starts while `terminate` is set, and the other fields are ignored."""
 
     terminate: bool = False
     only_execute_path_to_fetches: bool = False

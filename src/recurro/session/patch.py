@@ -19,11 +19,11 @@ _in_force = contextlib.ExitStack()
 
 
 def patch_onnxruntime(only: Sequence[str] | None = None) -> contextlib.ExitStack:
-    """From now on, recurro runs the sessions that `onnxruntime.InferenceSession` opens.
+    """Makes recurro run the sessions that `onnxruntime.InferenceSession` opens from now on.
 
-    `only` holds shell patterns for a model's file name. A model that matches none, or that no engine takes
-    whole, stays ONNX Runtime's, with one log line. A second patch replaces the first. The result's `close()`
-    undoes the patch, as does the end of a `with` block.
+    `only` holds shell patterns for a model's file name. A model that matches none, or that recurro cannot
+    compile whole, stays with ONNX Runtime, and one log line says so. A second patch replaces the first. The
+    result's `close()` undoes the patch, as does the end of a `with` block.
     """
     global _in_force
     if only is not None and not (isinstance(only, list | tuple) and all(isinstance(x, str) for x in only)):

@@ -27,9 +27,10 @@ _BUFFERS = "session.model.run takes GPU arrays, and buffers to fill as out="
 
 
 class InferenceSession:
-    """It takes what `onnxruntime.InferenceSession` does. Sessions of one file share code and weights.
+    """A replacement for `onnxruntime.InferenceSession`, with the same arguments.
 
-    `model` is the `Model` that it runs, and the way to `explain` and `stream`.
+    Sessions of one file share their code and weights. The attribute `model` is the `Model` that the session
+    runs, and gives access to `explain` and `stream`.
     """
 
     #: Whether a node that no engine takes may run through `onnx.reference`.
@@ -55,7 +56,7 @@ class InferenceSession:
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
-        """The outputs that are named, or else all of them."""
+        """Runs the model, and returns the outputs that are named, or all of them if none is."""
         if run_options is not None and run_options.terminate:
             raise InputError("run_options: terminate is set")
         try:
@@ -98,7 +99,7 @@ class InferenceSession:
         self._open(self._file, device_for(listed(providers, provider_options)))
 
     def disable_fallback(self) -> None:
-        """It has nothing to do: a session never changes its provider after a failure."""
+        """Does nothing, because a session never changes its provider after a failure."""
 
     enable_fallback = disable_fallback
 

@@ -43,7 +43,7 @@ class _Layer(Scriptable, metaclass=Alike):
 
 
 class LSTM(_Layer, torch.nn.LSTM, of=torch.nn.LSTM):
-    """`torch.nn.LSTM`, compiled."""
+    """A drop-in `torch.nn.LSTM` whose forward and backward passes recurro compiles."""
 
     @internals.overload
     def forward(
@@ -69,7 +69,7 @@ class LSTM(_Layer, torch.nn.LSTM, of=torch.nn.LSTM):
 
 
 class GRU(_Layer, torch.nn.GRU, of=torch.nn.GRU):
-    """`torch.nn.GRU`, compiled."""
+    """A drop-in `torch.nn.GRU` whose forward and backward passes recurro compiles."""
 
     @internals.overload
     def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]: ...
@@ -86,7 +86,7 @@ class GRU(_Layer, torch.nn.GRU, of=torch.nn.GRU):
 
 
 class RNN(_Layer, torch.nn.RNN, of=torch.nn.RNN):
-    """`torch.nn.RNN`, compiled."""
+    """A drop-in `torch.nn.RNN` whose forward and backward passes recurro compiles."""
 
     @internals.overload
     def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]: ...
@@ -110,9 +110,10 @@ torch.serialization.add_safe_globals([(kind, f"{__name__}.{kind.__name__}") for 
 
 
 def replace(module: M) -> M:
-    """Has recurro compile each of torch.nn's LSTM, GRU and RNN in `module`, and returns `module`.
+    """Makes recurro compile each of torch.nn's LSTM, GRU and RNN in `module`, and returns `module`.
 
-    Each layer stays the same object, and its class becomes our subclass. Subclasses are left alone.
+    Each layer stays the same object, and its class becomes recurro's subclass of torch's. Layers of other
+    subclasses are left alone.
     """
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"module: expected a torch.nn.Module, got {type(module).__name__}")

@@ -55,7 +55,7 @@ class Recurrent(torch.nn.Module):
         self._traces = Traces()
 
     def forward(self, x: Any, state: Any = None, lengths: Any = None, static: Any = ()) -> tuple[Any, Any]:
-        """Gives `y` and the last state. `x`, `y` and `state` may be tuples of tensors.
+        """Runs the cell along `x`, and returns `y` and the last state. Each of the three may be a tuple.
 
         Without a `state`, it starts from `cell.initial_state(batch)`. Past its entry in `lengths`, a row
         keeps its state and yields zeros. `static` is the same at every step.

@@ -17,7 +17,10 @@ from recurro.ir.dims import MAX_SIZE
 
 
 class BuiltGraph:
-    """Made by `Graph.build`, with `schedule` and a value for each of its `knobs`. Threads may share it."""
+    """A compiled `Graph`, which runs in the caller's buffers. Threads may share it.
+
+    `Graph.build` makes one. Its attributes `schedule` and `knobs` tell what it was compiled with.
+    """
 
     def __init__(self, variants: GraphVariants, schedule: Schedule, knobs: Mapping[str, int]) -> None:
         self.schedule, self.knobs = schedule, {knob.name: knob.default for knob in schedule.knobs} | {**knobs}
@@ -38,7 +41,7 @@ class BuiltGraph:
         return self.workspace_size_for({})
 
     def workspace_size_for(self, sizes: Mapping[str, int]) -> int:
-        """The same, for these values of the named dims."""
+        """The bytes of scratch memory that `execute` needs when the named dims have these sizes."""
         names = list(self._translation.trial)
         if not isinstance(sizes, Mapping) or sizes.keys() != set(names):
             raise InputError(
@@ -53,11 +56,11 @@ class BuiltGraph:
 
     @property
     def kernels(self) -> tuple[KernelReport, ...]:
-        """Each has a `name`, a `kind`, and a `note` on how it is scheduled."""
+        """The kernels, each with a `name`, a `kind`, and a `note` on how it is scheduled."""
         return self._first.kernels
 
     def explain(self) -> Explanation:
-        """The report on those kernels, as `Model.explain` gives it."""
+        """Reports the kernels and where each node went, as `Model.explain` does."""
         kernels = [PlacedKernel(self._variants.store.engines.default, x) for x in self.kernels]
         return explain(self._translation.source.graph, kernels, {}, {})
 

@@ -47,9 +47,10 @@ if TYPE_CHECKING:
 
 
 class Graph(OpMethods):
-    """Tensor descriptors, and nodes between them. It has a method for each op.
+    """A computation that is built in Python from tensor descriptors and nodes, with a method for each op.
 
-    The three dtypes are defaults: for inputs and outputs, for virtual tensors, and for what nodes compute in.
+    The three dtypes are the defaults for floats: those of the inputs and outputs, those of the values between
+    nodes, and those that nodes compute in.
     """
 
     def __init__(
@@ -82,12 +83,12 @@ class Graph(OpMethods):
 
     @property
     def tensors(self) -> list[Descriptor]:
-        """The inputs, the constants, and then what the nodes give."""
+        """Every tensor of the graph: the inputs, the constants, and then the results of the nodes."""
         return self._description.tensors
 
     @property
     def nodes(self) -> list[DescriptorNode]:
-        """Each has an `op`, a `name`, `inputs`, `outputs` and `attributes`."""
+        """The nodes of the graph, each with an `op`, a `name`, `inputs`, `outputs` and `attributes`."""
         return list(self._description.main.nodes)
 
     @property
@@ -104,14 +105,14 @@ class Graph(OpMethods):
         dtype: DTypeLike | None = None,
         ragged_offsets: Descriptor | None = None,
     ) -> Descriptor:
-        """An input, whose buffer `execute` gets by `uid`. A dim may be a name. Strides count elements."""
+        """Adds an input, whose buffer is found by `uid`. Dims may be names; strides count elements."""
         tensor = Descriptor()
         _declare(tensor, uid, name, dims, strides, dtype, ragged_offsets)
         self._description.main.inputs.append(tensor)
         return tensor
 
     def constant(self, array: ArrayLike, *, name: str = "") -> Descriptor:
-        """A copy of `array`, in its own dtype. Weights that are given so are packed once."""
+        """Adds a copy of `array` as a constant, in its own dtype. Constant weights are packed once."""
         tensor = self._constant(array, "constant")
         tensor.name = name
         return tensor
@@ -127,7 +128,7 @@ class Graph(OpMethods):
         dtype: DTypeLike | None = None,
         ragged_offsets: Descriptor | None = None,
     ) -> Descriptor:
-        """Makes a tensor an output, and returns it. For one that has a uid already, it returns a copy."""
+        """Makes a tensor an output, and returns it. If it already has a uid, the output is a copy of it."""
         if not isinstance(tensor, Descriptor):
             raise ModelError(f"the output with uid {uid!r:.80}: expected a tensor, got {tensor!r:.80}")
         if len(self._open) > 1:
@@ -148,10 +149,11 @@ class Graph(OpMethods):
         *,
         name: str | None = None,
     ) -> tuple[Any, Any]:
-        """Runs body(x_t, carry) -> (y_t, carry) along the first axis of `xs`: gives (ys, the last carry).
+        """Adds a loop of `body(x_t, carry) -> (y_t, carry)` along the first axis of `xs`.
 
-        Each of those is a tensor, a tuple of tensors, or (but for `xs`) None. `body` is called once, now.
-        Past its entry in `lengths`, a row keeps its carry and yields zeros.
+        It returns the stacked `y_t` and the last carry. `xs`, the carry and `y_t` are each a tensor or a
+        tuple of tensors, and the last two may be None. `body` is called once, now. After as many steps as its
+        entry in `lengths`, a row keeps its carry and yields zeros.
         """
         name = self._named("scan", name)
         if not callable(body):
@@ -186,7 +188,7 @@ class Graph(OpMethods):
         *,
         name: str | None = None,
     ) -> dict[str, Descriptor]:
-        """A whole ONNX model as a node, which is compiled with the rest. It gives the outputs by name."""
+        """Adds a whole ONNX model, which is compiled with the rest, and returns its outputs by name."""
         from recurro.frontends.onnx import import_model
 
         name = self._named(CALL, name)
@@ -205,7 +207,7 @@ class Graph(OpMethods):
         translate(self._description, in_place=False)
 
     def to_bytes(self) -> bytes:
-        """FlatBuffers, with a format version and a checksum."""
+        """Serialises the graph as FlatBuffers, with a format version and a checksum."""
         check(self._description)
         self._infer_if_valid()
         return graph_to_bytes(self._description)
@@ -225,7 +227,7 @@ class Graph(OpMethods):
         return graph
 
     def schedules(self, device: str = "cpu") -> Schedules:
-        """Those that apply to this graph, with the most promising first."""
+        """Lists the schedules that give different code for this graph, with the cost model's choice first."""
         store = CodeStore(Options(device))
         return Schedules(offered_schedules(GraphVariants(translate(self._description, in_place=True), store)))
 
@@ -238,9 +240,10 @@ class Graph(OpMethods):
         knobs: Mapping[str, int] | None = None,
         tune: bool = False,
     ) -> BuiltGraph:
-        """Validates and compiles. `schedule` is one of `schedules()`, its id or its name. None is the first.
+        """Validates the graph, and compiles it for a device.
 
-        `tune` times the choices that are left open, and remembers the winner in the disk cache.
+        `schedule` is one of `schedules()`, or its id or name, and None means the first. `tune` times the
+        choices that are left open, and remembers the winner in the disk cache.
         """
         require_flag("tune", tune)
         check_device(device, None)

@@ -71,18 +71,18 @@ class RNN:
         return layer_config(vars(self) | {"int8": None}).weights
 
     def pack(self, weights: Mapping[str, Any], *, stream: Any = None) -> PackedWeights:
-        """Takes a copy, so pack again after changing a weight."""
+        """Copies the weights into the form that the kernels read. Pack again after changing a weight."""
         passes = _passes(self)
         return PackedWeights(passes.config, weights, CallMemory(passes.gpu, stream))
 
     def workspace_size(self, steps: int, batch: int) -> int:
-        """The bytes that `forward` keeps for `backward`."""
+        """The size in bytes of the workspace, in which `forward` keeps what `backward` needs."""
         self._check_training("workspace_size")
         sizes = _sizes(steps, batch)
         return max(size_for(_passes(self).kept_types(*sizes, masked)) for masked in (False, True))
 
     def scratch_size(self, steps: int, batch: int, *, lengths: bool = False) -> int:
-        """The bytes that any one pass uses meanwhile, on row-major arrays. It compiles them."""
+        """The bytes of temporary memory that one pass needs on row-major arrays. This compiles the passes."""
         require_flag("lengths", lengths)
         return max(
             _passes(self).job(kind, *_sizes(steps, batch), lengths).scratch_size for kind in self._kinds
@@ -100,7 +100,7 @@ class RNN:
         scratch: Any = None,
         stream: Any = None,
     ) -> tuple[Any, Any]:
-        """Gives (y, final). With a `workspace` it also keeps there what `backward` needs."""
+        """Runs the layers, and returns (y, final). A `workspace` receives what `backward` needs."""
         if workspace is not None:
             self._check_training("workspace")
         passes = _passes(self)
@@ -124,7 +124,10 @@ class RNN:
         scratch: Any = None,
         stream: Any = None,
     ) -> tuple[Any, Any, dict[str, Any]]:
-        """Gives (dx, dstate, grads). It adds to the `grads` that are given, unless told to `overwrite`."""
+        """Computes the gradients of an earlier `forward`, and returns (dx, dstate, grads).
+
+        If `grads` is given, it adds to those arrays, or with `overwrite` replaces their contents.
+        """
         self._check_training("backward")
         require_flag("overwrite", overwrite)
         passes, forward = _passes(self), (x, state, y, workspace)
@@ -132,7 +135,7 @@ class RNN:
         return passes.backward(memory, packed, forward, (dy, dfinal), out, grads, overwrite, scratch)
 
     def explain(self, steps: int, batch: int, *, lengths: bool = False) -> Explanation:
-        """The kernels of each pass, and how they are scheduled. It compiles them."""
+        """Reports the kernels of each pass, and how they are scheduled. This compiles the passes."""
         require_flag("lengths", lengths)
         passes = _passes(self)
         kernels = ((kind, passes.job(kind, *_sizes(steps, batch), lengths).kernels) for kind in self._kinds)
