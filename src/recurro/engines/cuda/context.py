@@ -1,4 +1,4 @@
-"""What all the kernels of one program are generated with."""
+"""The settings that all the kernels of one program are generated with."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,7 +18,10 @@ LOWERING_OPTIONS = LoweringOptions(integers=Integers(bytes=DType.I8))
 
 @dataclass(frozen=True)
 class CudaContext:
-    """`precision` is that of the operands of float32 products, or None for the model's own."""
+    """The GPU and the options that one program is generated for.
+
+    `precision` is that of the operands of float32 products, or None for the model's own.
+    """
 
     target: GpuTarget
     precision: str | None = None
@@ -44,6 +47,7 @@ class CudaContext:
 
 
 def typical(dim: Dim, size: int = _TYPICAL_SIZE) -> int:
+    """The value of `dim` to schedule for, where a symbol with no likely value is `size`."""
     sizes = {s: min(max(s.likely or size, s.low), bounds(s.dim)[1]) for s in symbols_of(dim)}
     return max(evaluate(dim, sizes), 1)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Job
-from recurro.engines.cuda.library import library_jobs, suits_library
+from recurro.engines.cuda.library import library_jobs, stores_with, suits_library
 from recurro.engines.cuda.long_folds import map_jobs
 from recurro.engines.cuda.packing import converted, flat, pack, zero
 from recurro.engines.cuda.tiles import choose_tiling, generate_tiles
@@ -14,7 +14,7 @@ from recurro.ir.dims import Symbol
 from recurro.lower.kernels import Contraction, Map, Product, sums_of
 from recurro.lower.offsets import points
 from recurro.lower.precompute import is_constant
-from recurro.lower.scalar import Apply, Fold, Load, Rewriter, Scalar, Sum, choose
+from recurro.lower.scalar import Apply, Fold, Load, Scalar, choose
 
 #: A tile wastes most of its work on fewer rows, or on a shallower product, than this.
 _THIN = 4
@@ -57,17 +57,10 @@ def _packed(kernel: Contraction, product: Product, depth_last: bool, context: Cu
 
 def _as_folds(kernel: Contraction) -> Map:
     dtypes = {total.number: total.dtype for total in sums_of(kernel.scalars)}
-
-    def unfolded(scalar: Scalar) -> Scalar:
-        if not isinstance(scalar, Sum):
-            return scalar
-        result, dtype = scalar.start, dtypes[scalar.number]
-        for product in kernel.products:
-            if (weight := product.weights.get(scalar.number)) is not None:
-                operand = choose(product.valid, converted(product.operand, dtype), zero(dtype))
-                term = Apply("mul", (operand, converted(weight, dtype)))
-                result = Apply("add", (result, Fold("add", product.axes, term)))
-        return result
-
-    rewrite = Rewriter(replace=unfolded)
-    return Map((*kernel.batch, *kernel.rows, kernel.unit), tuple(s.rewritten(rewrite) for s in kernel.stores))
+    terms: dict[int, list[Scalar]] = {number: [] for number in dtypes}
+    for product in kernel.products:
+        for number, weight in product.weights.items():
+            dtype = dtypes[number]
+            operand = choose(product.valid, converted(product.operand, dtype), zero(dtype))
+            terms[number].append(Fold("add", product.axes, Apply("mul", (operand, converted(weight, dtype)))))
+    return Map((*kernel.batch, *kernel.rows, kernel.unit), stores_with(kernel, terms))

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from recurro.ir.dims import Dim, Symbol
 from recurro.lower.kernels import Map
 from recurro.lower.scalar import Buffer
-from recurro.runtime.cuda.commands import Geometry, StepChunk
+from recurro.runtime.cuda.commands import BySize, Geometry, Multiply, Repeat, StepChunk
 
 
 @dataclass(frozen=True)
@@ -32,47 +32,6 @@ class Generated:
 
 
 @dataclass(frozen=True)
-class Strided:
-    """A stack of matrices in a buffer. `pitch` parts their rows, or if `transposed` their columns."""
-
-    buffer: Buffer
-    offset: Dim
-    pitch: Dim
-    batch_stride: Dim
-    transposed: bool = False
-
-
-@dataclass(frozen=True)
-class LibraryProduct:
-    """result[rows, columns] = operand[rows, depth] @ weights[columns, depth].T, for each of `batch`."""
-
-    batch: Dim
-    rows: Dim
-    columns: Dim
-    depth: Dim
-    operand: Strided
-    weights: Strided
-    result: Strided
-    tf32: bool
-
-
-@dataclass(frozen=True)
-class Alternatives:
-    """The same work, scheduled for several ranges of `size`. Each choice comes with its largest."""
-
-    size: Dim
-    choices: tuple[tuple[int, list[Job]], ...]
-
-
-@dataclass(frozen=True)
-class Repeated:
-    """Jobs for each value of `counter`."""
-
-    counter: Symbol
-    jobs: list[Job]
-
-
-@dataclass(frozen=True)
 class Chunked:
     """Lanes of jobs that become a `Pipeline`. Each has the number of its kernel within the wave."""
 
@@ -82,19 +41,19 @@ class Chunked:
     note: str
 
 
-Job: TypeAlias = Generated | LibraryProduct | Alternatives | Repeated | Chunked
+Job: TypeAlias = Generated | Multiply[Buffer] | BySize["Job"] | Repeat["Job"] | Chunked
 
 
 def parted(jobs: Iterable[Job]) -> tuple[list[Job], list[Job]]:
-    """Those that can be done ahead of a loop, and the rest."""
+    """Splits jobs into the packing of weights, which can be done ahead of a loop, and the rest."""
     ahead: list[Job] = []
     rest: list[Job] = []
     for job in jobs:
-        if isinstance(job, Alternatives):
+        if isinstance(job, BySize):
             choices = [(limit, parted(choice)) for limit, choice in job.choices]
             for side, into in enumerate((ahead, rest)):
                 if any(parts[side] for _, parts in choices):
-                    into.append(Alternatives(job.size, tuple((n, parts[side]) for n, parts in choices)))
+                    into.append(BySize(job.size, tuple((n, parts[side]) for n, parts in choices)))
         else:
             (ahead if isinstance(job, Generated) and job.packing else rest).append(job)
     return ahead, rest

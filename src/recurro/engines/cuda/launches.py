@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.contraction import contraction_jobs
-from recurro.engines.cuda.jobs import Alternatives, Chunked, Generated, Job, LibraryProduct, Repeated, Strided
+from recurro.engines.cuda.jobs import Chunked, Generated, Job
 from recurro.engines.cuda.long_folds import map_jobs
 from recurro.engines.cuda.recurrence.jobs import wave_jobs
 from recurro.engines.cuda.recurrence.waves import Wave, in_waves
@@ -36,7 +36,10 @@ _STEPWISE_REASON = f"the schedule launches {_STEPWISE}, at least for some batch 
 def list_launches(
     program: Program, context: CudaContext, setup: Setup | None = None
 ) -> tuple[LaunchList, tuple[KernelReport, ...]]:
-    """It needs no GPU, only the description of one. A `setup`, whose program this is, takes the packing."""
+    """Generates a program's kernels, and lists its commands and reports. It needs no GPU.
+
+    If the program is that of a `setup`, the packing of steady weights is moved there.
+    """
     lister = LaunchLister(context, setup)
     commands: list[Command] = []
     uses: list[list[Buffer]] = []
@@ -121,31 +124,27 @@ class LaunchLister:
         match job:
             case Generated():
                 self.sources[job.name] = job.source
-                places, stored, aligned = (
-                    tuple(map(self._place, x)) for x in (job.buffers, job.stored, job.aligned)
-                )
+                buffers = (job.buffers, job.stored, job.aligned)
+                places, stored, aligned = (tuple(map(self._place, x)) for x in buffers)
                 return Launch(kernel, job.name, job.geometry, job.blocks, places, stored, aligned, job.sizes)
-            case Alternatives(size, choices):
-                return BySize(
-                    size, tuple((limit, self.commands_for(jobs, kernel)) for limit, jobs in choices)
-                )
-            case Repeated(counter, jobs):
+            case BySize(size, choices):
+                return BySize(size, tuple((n, self.commands_for(jobs, kernel)) for n, jobs in choices))
+            case Repeat(counter, _, jobs):
                 return Repeat(counter, None, self.commands_for(jobs, kernel))
             case Chunked(chunk, length, lanes):
                 self.longest[chunk.steps] = substitute(chunk.steps.high, self.longest)
                 return Pipeline(chunk, length, tuple(self._lane(jobs, kernel + n) for n, jobs in lanes))
         operand, weights, result = map(self._matrix, (job.operand, job.weights, job.result))
         sizes = (job.batch, job.rows, job.columns, job.depth)
-        return Multiply(kernel, *sizes, operand, weights, result, self._place(self._workspace), job.tf32)
+        return Multiply(*sizes, operand, weights, result, job.tf32, kernel, self._place(self._workspace))
 
     def _lane(self, jobs: Iterable[Job], kernel: int) -> tuple[Command, ...]:
         """Lanes run at the same time, so each has a workspace of its own."""
         self._workspace = Buffer(DType.U8, WORKSPACE_BYTES)
         return self.commands_for(jobs, kernel)
 
-    def _matrix(self, strided: Strided) -> Matrix:
-        place, dtype = self._place(strided.buffer), strided.buffer.dtype
-        return Matrix(place, dtype, strided.offset, strided.pitch, strided.batch_stride, strided.transposed)
+    def _matrix(self, x: Matrix[Buffer]) -> Matrix[int]:
+        return Matrix(self._place(x.place), x.dtype, x.offset, x.pitch, x.batch_stride, x.transposed)
 
     def _place(self, buffer: Buffer) -> int:
         self.used.append(buffer)
@@ -155,13 +154,13 @@ class LaunchLister:
 def _note(jobs: Iterable[Job], kernel: int) -> str:
     def note(job: Job) -> str:
         match job:
-            case Alternatives(_, choices):
+            case BySize(_, choices):
                 return ", or ".join(filter(None, (_note(choice, kernel) for _, choice in choices)))
-            case Repeated(_, inner):
+            case Repeat(_, _, inner):
                 return f"{_STEPWISE} ({_note(inner, kernel) or 'maps'})"
             case Chunked(_, _, lanes, text):
                 own = _note((inner for n, lane in lanes if n == kernel for inner in lane), kernel)
                 return f"{own}; {text}" if text else own
-        return "cuBLASLt" if isinstance(job, LibraryProduct) else job.note
+        return "cuBLASLt" if isinstance(job, Multiply) else job.note
 
     return "; ".join(filter(None, dict.fromkeys(map(note, jobs))))

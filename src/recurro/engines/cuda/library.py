@@ -1,39 +1,43 @@
 """Turns a contraction into products of plain matrices for cuBLASLt, with maps before and after as needed."""
 
-from __future__ import annotations
+from collections.abc import Mapping, Sequence
 
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.gpus import costs_of
-from recurro.engines.cuda.jobs import Job, LibraryProduct, Strided
+from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.maps import generate_map
 from recurro.engines.cuda.matrices import Factor, as_matrices, pitch_for
 from recurro.engines.cuda.packing import flat, zero
 from recurro.ir.dims import provably_nonnegative, stride_of, symbols_of
 from recurro.ir.dtype import DType
-from recurro.lower.kernels import Contraction, Map, Product, sums_of
+from recurro.lower.kernels import Contraction, Map, Product, Store, sums_of
 from recurro.lower.offsets import points
 from recurro.lower.precompute import is_constant
 from recurro.lower.scalar import (
-    Apply,
     Buffer,
     Load,
     Number,
     Rewriter,
     Scalar,
     Sum,
+    added,
     choose,
     extent,
     new_axis,
     position,
     walk,
 )
+from recurro.runtime.cuda.commands import Matrix, Multiply
 
 #: Some of the library's kernels number their matrices by the grid's z, which goes no higher.
 _MAX_BATCH = 65535
 
 
 def suits_library(kernel: Contraction, context: CudaContext) -> bool:
-    """Large ones of floats or bytes do. Copying an operand to a plain matrix pays if it is much used."""
+    """Whether cuBLASLt should take it, as it does large products of floats or bytes.
+
+    An operand that is not a plain matrix must be copied to one, which pays only if it is much used.
+    """
     sums, gpu = sums_of(kernel.scalars), costs_of(context.target)
     if len({total.dtype for total in sums}) != 1:
         return False
@@ -60,7 +64,7 @@ def suits_library(kernel: Contraction, context: CudaContext) -> bool:
 
 
 def library_jobs(kernel: Contraction, context: CudaContext) -> list[Job]:
-    """The columns of a product are its units, with the sums of each side by side."""
+    """The jobs of a contraction by cuBLASLt. A product's columns are its units, each with its sums."""
     jobs: list[Job] = []
     results: dict[int, list[Scalar]] = {}
     sum_type = sums_of(kernel.scalars)[0].dtype
@@ -85,23 +89,33 @@ def library_jobs(kernel: Contraction, context: CudaContext) -> list[Job]:
         if result is None and _runs_along_rows(kernel):
             pitch = pitch_for(points(kernel.rows))
             buffer = Buffer(sum_type, points(kernel.batch) * columns * pitch)
-            result = Strided(buffer, 0, pitch, columns * pitch, transposed=True)
+            result = Matrix(buffer, buffer.dtype, 0, pitch, columns * pitch, transposed=True)
             place = flat((*kernel.batch, kernel.unit)) * pitch + flat(kernel.rows)
             results.setdefault(next(iter(product.weights)), []).append(Load(buffer, place))
         elif result is None:
             pitch = pitch_for(columns)
             buffer = Buffer(sum_type, points((*kernel.batch, *kernel.rows)) * pitch)
-            result = Strided(buffer, 0, pitch, points(kernel.rows) * pitch)
+            result = Matrix(buffer, buffer.dtype, 0, pitch, points(kernel.rows) * pitch)
             first = flat((*kernel.batch, *kernel.rows)) * pitch + position(kernel.unit) * len(product.weights)
             for n, number in enumerate(product.weights):
                 results.setdefault(number, []).append(Load(buffer, first + n))
         sizes = (points(kernel.batch), points(kernel.rows), columns, depth)
-        jobs.append(
-            LibraryProduct(
-                *sizes, operand, weights, result, context.precision == "tf32" and dtype is DType.F32
-            )
-        )
-    return [*jobs, generate_map(_epilogue(kernel, results), context)] if results else jobs
+        is_tf32 = context.precision == "tf32" and dtype is DType.F32
+        jobs.append(Multiply(*sizes, operand, weights, result, is_tf32))
+    if results:
+        axes = (kernel.unit, *kernel.rows) if _runs_along_rows(kernel) else (*kernel.rows, kernel.unit)
+        jobs.append(generate_map(Map((*kernel.batch, *axes), stores_with(kernel, results)), context))
+    return jobs
+
+
+def stores_with(kernel: Contraction, terms: Mapping[int, Sequence[Scalar]]) -> tuple[Store, ...]:
+    """The kernel's stores, in which each sum is its start plus the `terms` of its number."""
+
+    def added_up(x: Scalar) -> Scalar:
+        return added([x.start, *terms.get(x.number, ())]) if isinstance(x, Sum) else x
+
+    rewrite = Rewriter(replace=added_up)
+    return tuple(store.rewritten(rewrite) for store in kernel.stores)
 
 
 def _factor_type(product: Product, sum_type: DType, context: CudaContext) -> DType:
@@ -116,7 +130,7 @@ def _factors(kernel: Contraction, product: Product, dtype: DType) -> tuple[Facto
     )
 
 
-def _stored_directly(kernel: Contraction, factor_type: DType) -> Strided | None:
+def _stored_directly(kernel: Contraction, factor_type: DType) -> Matrix[Buffer] | None:
     """Where the library can put its result, if the kernel only stores its sums as they are."""
     (product, *others), first = kernel.products, kernel.stores[0]
     if others or len(kernel.stores) != len(product.weights):
@@ -144,20 +158,6 @@ def _stored_directly(kernel: Contraction, factor_type: DType) -> Strided | None:
         return None
     gate = new_axis("gate", len(kernel.stores))
     return as_matrices(first.buffer, first.offset + gate.dim, kernel.batch, kernel.rows, [kernel.unit, gate])
-
-
-def _epilogue(kernel: Contraction, results: dict[int, list[Scalar]]) -> Map:
-    def added_up(scalar: Scalar) -> Scalar:
-        if not isinstance(scalar, Sum):
-            return scalar
-        total = scalar.start
-        for result in results.get(scalar.number, ()):
-            total = Apply("add", (total, result))
-        return total
-
-    rewrite = Rewriter(replace=added_up)
-    axes = (kernel.unit, *kernel.rows) if _runs_along_rows(kernel) else (*kernel.rows, kernel.unit)
-    return Map((*kernel.batch, *axes), tuple(s.rewritten(rewrite) for s in kernel.stores))
 
 
 def _runs_along_rows(kernel: Contraction) -> bool:

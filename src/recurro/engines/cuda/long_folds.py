@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.gpus import costs_of
-from recurro.engines.cuda.jobs import Alternatives, Job
+from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.maps import generate_map
 from recurro.engines.cuda.packing import flat
 from recurro.engines.cuda.scalars import unconditional
@@ -16,7 +16,7 @@ from recurro.lower.kernels import Map, Store
 from recurro.lower.offsets import locate, points
 from recurro.lower.scalar import Buffer, Fold, Load, Number, Rewriter, Scalar, choose, moving, new_axis, walk
 from recurro.ops.primitives.reductions import identity
-from recurro.runtime.cuda.commands import GpuTarget
+from recurro.runtime.cuda.commands import BySize, GpuTarget
 
 #: No thread takes fewer elements than this.
 _SHORTEST = 16
@@ -32,11 +32,11 @@ def map_jobs(kernel: Map, context: CudaContext) -> list[Job]:
     if len(parts) == 1 or provably_nonnegative(most - results):
         return jobs
     # With more results than that the GPU is full, and their pieces would only take memory.
-    return [Alternatives(results, ((most, jobs), (MAX_SIZE, [generate_map(kernel, context)])))]
+    return [BySize(results, ((most, jobs), (MAX_SIZE, [generate_map(kernel, context)])))]
 
 
 def _in_pieces(kernel: Map, most: int, target: GpuTarget) -> list[Map]:
-    """For up to `most` results."""
+    """The maps that compute the kernel with its long folds in pieces, for up to `most` results."""
     if kernel.ordered or any(store.indices for store in kernel.stores):
         return [kernel]
     folds = [x for x in unconditional(kernel.scalars, lambda x: isinstance(x, Fold)) if isinstance(x, Fold)]
@@ -59,14 +59,12 @@ def _in_pieces(kernel: Map, most: int, target: GpuTarget) -> list[Map]:
             given[fold] = Fold(fold.function, (piece,), Load(partial, flat(order)))
         maps.append(Map(order, tuple(stores)))
     rewrite = Rewriter(given=given)
-    return [
-        *maps,
-        replace(kernel, stores=tuple(s.rewritten(rewrite) for s in kernel.stores)) if maps else kernel,
-    ]
+    stores = [store.rewritten(rewrite) for store in kernel.stores]
+    return [*maps, replace(kernel, stores=tuple(stores))] if maps else [kernel]
 
 
 def _pieces(kernel: Map, folds: list[Fold], target: GpuTarget) -> tuple[int, bool]:
-    """How many there should be, and whether neighbouring points of the map load neighbouring elements."""
+    """How many pieces the folds should have, and whether neighbouring points load neighbouring elements."""
     inner = walk(fold.body for fold in folds)
     results, length = typical(points(kernel.axes)), typical(points(folds[0].axes))
     if results * length < costs_of(target).long_fold or any(isinstance(x, Fold) for x in inner):

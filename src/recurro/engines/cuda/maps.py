@@ -19,8 +19,11 @@ _SCALARS_PER_THREAD = 200
 
 
 def threads_per_point(kernel: Map, target: GpuTarget) -> int:
-    """More than one where there are long folds, and either too few points to fill the GPU or loads that only
-    the threads of one point can coalesce."""
+    """How many threads share each point of a map.
+
+    It is more than one where there are long folds, and either too few points to fill the GPU or loads that
+    only the threads of one point can coalesce.
+    """
     folds = [x for x in walk(kernel.scalars) if isinstance(x, Fold) and x.axes]
     if not folds:
         return 1
@@ -37,7 +40,7 @@ def threads_per_point(kernel: Map, target: GpuTarget) -> int:
 
 
 def points_per_thread(kernel: Map, target: GpuTarget) -> int:
-    """In a large and simple map, one point's loads are too few bytes to keep the memory busy."""
+    """How many points each thread takes. In a large, simple map one is too few to keep memory busy."""
     scalars = walk(kernel.scalars)
     if kernel.ordered or any(s.indices for s in kernel.stores) or any(isinstance(x, Fold) for x in scalars):
         return 1
@@ -48,7 +51,7 @@ def points_per_thread(kernel: Map, target: GpuTarget) -> int:
 
 
 def independent_axes(kernel: Map) -> tuple[Symbol, ...]:
-    """Those along which no two points touch the same element.
+    """The axes along which no two points touch the same element.
 
     In an ordered map they are the axes that are digits of the one offset at which it stores and loads.
     """

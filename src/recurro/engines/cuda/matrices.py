@@ -4,19 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from recurro.engines.cuda.context import CudaContext
-from recurro.engines.cuda.jobs import Job, Strided
+from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.packing import flat, pack, zero
 from recurro.ir.dims import Dim, Symbol, ceil_divide, provably_nonnegative, stride_of, symbols_of
 from recurro.ir.dtype import DType
 from recurro.lower.offsets import locate, points
 from recurro.lower.scalar import Buffer, Convert, Load, Rewriter, Scalar, choose, moving, new_axis, walk
+from recurro.runtime.cuda.commands import Matrix
 
 #: The library's fastest kernels need rows whose starts and lengths are multiples of 16 bytes.
 _ROW_BYTES = 16
 
 
 def pitch_for(columns: Dim, dtype: DType = DType.F16) -> Dim:
-    """By default it suits every type of float."""
+    """The length of a row, rounded up to suit cuBLASLt. By default it suits every type of float."""
     multiple = _ROW_BYTES // min(dtype.itemsize, 2)
     return ceil_divide(columns, multiple) * multiple
 
@@ -25,19 +26,15 @@ def stride_along(offset: Dim, axes: Sequence[Symbol]) -> Dim | None:
     """How `offset` grows with the flat number of a point of `axes`, or None if it is not in proportion."""
     axes = moving(*axes)
     stride = stride_of(offset, axes[-1]) if axes else 0
-    if (
-        stride is None
-        or symbols_of(stride) & set(axes)
-        or symbols_of(offset - stride * flat(axes)) & set(axes)
-    ):
+    if stride is None or (symbols_of(stride) | symbols_of(offset - stride * flat(axes))) & set(axes):
         return None
     return stride
 
 
 def as_matrices(
     buffer: Buffer, offset: Dim, batch: Sequence[Symbol], rows: Sequence[Symbol], columns: Sequence[Symbol]
-) -> Strided | None:
-    """The elements at `offset`, if either their rows or their columns are runs."""
+) -> Matrix[Buffer] | None:
+    """The elements at `offset` as a stack of matrices, if their rows or their columns are contiguous."""
     axes = {*batch, *rows, *columns}
     for transposed, (across, along) in enumerate([(rows, columns), (columns, rows)]):
         length = points(along)
@@ -48,13 +45,16 @@ def as_matrices(
         is_run = length == 1 or stride_along(offset, along) == 1
         if is_run and provably_nonnegative(pitch - length) and provably_nonnegative(batch_stride):
             start = Rewriter(dict.fromkeys(axes, 0)).index(offset)
-            return Strided(buffer, start, pitch, batch_stride, bool(transposed))
+            return Matrix(buffer, buffer.dtype, start, pitch, batch_stride, bool(transposed))
     return None
 
 
 @dataclass(frozen=True)
 class Factor:
-    """For each point of `rows`, a row of each of `values`, along `depth`. They are multiplied as `dtype`."""
+    """One side of a product: for each point of `rows`, a row of each of `values`, along `depth`.
+
+    They are multiplied as `dtype`.
+    """
 
     batch: Sequence[Symbol]
     rows: Sequence[Symbol]
@@ -62,14 +62,14 @@ class Factor:
     values: Sequence[Scalar]
     dtype: DType
 
-    def in_place(self) -> Strided | None:
+    def in_place(self) -> Matrix[Buffer] | None:
         load, *others = self.values
         while isinstance(load, Convert) and load.type in (self.dtype, self.dtype.computed_as):
             load = load.operand
         if others or not isinstance(load, Load) or load.buffer.dtype is not self.dtype:
             return None
         found = as_matrices(load.buffer, load.offset, self.batch, self.rows, self.depth)
-        if found and self.dtype is DType.I8 and (found.transposed or found.buffer.role != "scratch"):
+        if found and self.dtype is DType.I8 and (found.transposed or found.place.role != "scratch"):
             return None  # The library takes bytes only in aligned rows.
         if found and self.dtype.itemsize < 4:
             starts = () if self.dtype.is_float else (found.offset, found.batch_stride)
@@ -88,7 +88,7 @@ class Factor:
 
         return self.dtype.is_float and is_run(self.rows) and not is_run(self.depth)
 
-    def copied(self, depth: Dim, context: CudaContext, are_weights: bool) -> tuple[Strided, list[Job]]:
+    def copied(self, depth: Dim, context: CudaContext, are_weights: bool) -> tuple[Matrix[Buffer], list[Job]]:
         """A copy whose rows are padded with zeros to `depth`, and the jobs that make it."""
         batch = self.batch if any(x.symbols & set(self.batch) for x in self.values) else ()
         along, count = new_axis("depth", depth), points(self.rows) * len(self.values)
@@ -103,4 +103,4 @@ class Factor:
             placed[flat(batch) * size + offset] = inside
         axes = (*batch, along, *self.rows) if transposed else (*batch, *self.rows, along)
         buffer, jobs = pack(axes, placed, self.dtype, points(batch) * size, context, are_weights)
-        return Strided(buffer, 0, pitch, size if batch else 0, transposed), jobs
+        return Matrix(buffer, buffer.dtype, 0, pitch, size if batch else 0, transposed), jobs

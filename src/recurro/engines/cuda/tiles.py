@@ -25,28 +25,19 @@ class ThreadTile:
     units: int
 
 
+#: From the largest to the smallest.
+_TILES = [ThreadTile(*x) for x in ((8, 4), (4, 4), (8, 2), (4, 2), (4, 1), (2, 2), (2, 1))]
+
+
 def choose_tiling(kernel: Contraction, target: GpuTarget) -> ThreadTile:
     """The largest tile that is not mostly padding, and that leaves enough blocks to fill the GPU."""
     batch, rows, units = (typical(points(axes)) for axes in (kernel.batch, kernel.rows, [kernel.unit]))
     gates = len(sums_of(kernel.scalars))
-    for tiling in (
-        ThreadTile(8, 4),
-        ThreadTile(4, 4),
-        ThreadTile(8, 2),
-        ThreadTile(4, 2),
-        ThreadTile(4, 1),
-        ThreadTile(2, 2),
-        ThreadTile(2, 1),
-    ):
+    for tiling in _TILES:
         down, across = -(-rows // (_SIDE * tiling.rows)), -(-units // (_SIDE * tiling.units))
         is_padding = tiling.units > 1 and across * _SIDE * tiling.units > 1.4 * units
-        fits = tiling.units * gates <= 4 or tiling.units == 1
-        if (
-            fits
-            and not is_padding
-            and rows >= _SIDE * tiling.rows
-            and batch * down * across >= target.processors
-        ):
+        fits = (tiling.units * gates <= 4 or tiling.units == 1) and rows >= _SIDE * tiling.rows
+        if fits and not is_padding and batch * down * across >= target.processors:
             return tiling
     return ThreadTile(1, 1)
 

@@ -153,9 +153,8 @@ class CudaWriter:
         """The kernel is named after its text, so that equal kernels are compiled once."""
         parameters = ["Fault* fault"]
         for buffer, name in self._buffers.items():
-            parameters.append(
-                f"{'const ' * (buffer not in self._stored)}{type_name(buffer.dtype)}* __restrict__ {name}"
-            )
+            qualifier = "const " * (buffer not in self._stored)
+            parameters.append(f"{qualifier}{type_name(buffer.dtype)}* __restrict__ {name}")
         parameters += (f"i64 {name}" for name in self._sizes.values())
         text = "({}) {{\n{}\n}}\n".format(", ".join(parameters), "\n".join(self._lines))
         name = f"{kind}_{hashlib.sha256(f'{geometry}{text}'.encode()).hexdigest()[:16]}"

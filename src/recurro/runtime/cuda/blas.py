@@ -47,7 +47,7 @@ class Problem(NamedTuple):
 
 
 class Blas:
-    """Threads may share it."""
+    """A handle of cuBLASLt, with the algorithms that it has chosen. Threads may share it."""
 
     def __init__(self) -> None:
         try:

@@ -33,7 +33,10 @@ _WIDEST_ACCESS = 16
 
 @dataclass
 class GpuCall:
-    """`addresses` has one for each place. With `seconds`, each kernel is timed, and its time added there."""
+    """One call's commands on their way to a stream.
+
+    `addresses` has one for each place. With `seconds`, each kernel is timed, and its time added there.
+    """
 
     device: Device
     function: Callable[[Launch, bool], Function]
@@ -82,9 +85,8 @@ class GpuCall:
         for command in commands:
             match command:
                 case Launch() | Multiply() if self.seconds is not None:
-                    self.seconds[command.kernel] += self.device.time(
-                        partial(self._start, command), self.stream
-                    )
+                    start = partial(self._start, command)
+                    self.seconds[command.kernel] += self.device.time(start, self.stream)
                 case Launch() | Multiply():
                     self._start(command, self.stream)
                 case Repeat(counter, condition, body):
@@ -106,9 +108,7 @@ class GpuCall:
         dims = (pipeline.chunk.total, pipeline.chunk.steps.high, pipeline.length)
         total, room, length = (evaluate(dim, self.sizes) for dim in dims)
         if 2 * length <= room and self.device.is_capturing(self.stream):
-            self._overlap(
-                pipeline, total, length, places=-(-total // length) if room == total else room // length
-            )
+            self._overlap(pipeline, total, length, -(-total // length) if room == total else room // length)
             return
         for number, first in enumerate(range(0, total, room)):
             self._enter(pipeline, number, first, min(room, total - first), place=0)
@@ -131,7 +131,7 @@ class GpuCall:
         chunk = pipeline.chunk
         self.sizes |= {chunk.number: number, chunk.first: first, chunk.steps: steps, chunk.place: place}
 
-    def _start(self, command: Launch | Multiply, stream: int) -> None:
+    def _start(self, command: Launch | Multiply[int], stream: int) -> None:
         if isinstance(command, Multiply):
             self._multiply(command, stream)
         elif (blocks := evaluate(command.blocks, self.sizes)) > 0:
@@ -140,7 +140,7 @@ class GpuCall:
             is_aligned = not any(self.addresses[place] % _WIDEST_ACCESS for place in command.aligned)
             self.device.launch(self.function(command, is_aligned), blocks, arguments, stream)
 
-    def _multiply(self, command: Multiply, stream: int) -> None:
+    def _multiply(self, command: Multiply[int], stream: int) -> None:
         dims = (command.batch, command.rows, command.columns, command.depth)
         batch, rows, columns, depth = (evaluate(dim, self.sizes) for dim in dims)
         if min(batch, rows, columns) <= 0:
@@ -153,16 +153,14 @@ class GpuCall:
         problem = Problem(batch, operand, weights, result, command.tf32)
         self.device.blas.multiply(problem, (a, b, c), self.addresses[command.workspace], stream)
 
-    def _locate(self, matrix: Matrix, rows: int, columns: int) -> tuple[int, BlasMatrix]:
+    def _locate(self, matrix: Matrix[int], rows: int, columns: int) -> tuple[int, BlasMatrix]:
         dims = (matrix.offset, matrix.pitch, matrix.batch_stride)
-        offset, row_stride, batch_stride = (evaluate(dim, self.sizes) for dim in dims)
+        offset, pitch, batch_stride = (evaluate(dim, self.sizes) for dim in dims)
         itemsize = matrix.dtype.itemsize
         address = self.addresses[matrix.place] + offset * itemsize
-        bits = address | row_stride * itemsize | batch_stride * itemsize | _FULL_ALIGNMENT
+        bits = address | pitch * itemsize | batch_stride * itemsize | _FULL_ALIGNMENT
         shape = (columns, rows) if matrix.transposed else (rows, columns)
-        return address, BlasMatrix(
-            matrix.dtype, *shape, row_stride, batch_stride, bits & -bits, matrix.transposed
-        )
+        return address, BlasMatrix(matrix.dtype, *shape, pitch, batch_stride, bits & -bits, matrix.transposed)
 
     def _read(self, place: int) -> bool:
         if self.device.is_capturing(self.stream):

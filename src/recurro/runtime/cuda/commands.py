@@ -1,21 +1,25 @@
 """What the CUDA engine hands to the runtime: source text, memory, and the commands of one call.
 
-Commands name a buffer by a number, its place.
+Commands name a buffer by a number, its place. While the engine generates them, the generic ones hold its
+own buffers and jobs instead.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
 from recurro.ir.dims import Dim, Symbol
 from recurro.ir.dtype import Array, DType
 
+Place = TypeVar("Place")
+Work = TypeVar("Work")
+
 
 @dataclass(frozen=True)
 class GpuTarget:
-    """What schedules need to know of a GPU."""
+    """The facts about a GPU that schedules depend on, as its driver gives them."""
 
     capability: int
     processors: int
@@ -27,8 +31,9 @@ class GpuTarget:
 
 @dataclass(frozen=True)
 class Geometry:
-    """The blocks of a `cooperative` grid wait for each other, so the driver starts them all or none.
+    """The shape of a kernel's blocks, and how they are started.
 
+    The blocks of a `cooperative` grid wait for each other, so the driver starts them all or none.
     `urgent` blocks are started before those of other kernels that are ready.
     """
 
@@ -41,8 +46,9 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Launch:
-    """The function's arguments are the fault record, the addresses of `places`, then the values of `sizes`.
+    """A command that starts a generated kernel.
 
+    The function's arguments are the fault record, the addresses of `places`, then the values of `sizes`.
     `kernel` numbers the reported kernel whose work this is. It writes only to the `stored` places.
     Unless all the `aligned` ones start at multiples of 16 bytes, it needs its `misaligned_source`.
     """
@@ -58,35 +64,36 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Matrix:
+class Matrix(Generic[Place]):
     """A stack of matrices, in elements. `pitch` parts their rows, or if `transposed` their columns."""
 
-    place: int
+    place: Place
     dtype: DType
     offset: Dim
     pitch: Dim
     batch_stride: Dim
-    transposed: bool
+    transposed: bool = False
 
 
 @dataclass(frozen=True)
-class Multiply:
+class Multiply(Generic[Place]):
     """result[rows, columns] = operand[rows, depth] @ weights[columns, depth].T, for each of `batch`."""
 
-    kernel: int
     batch: Dim
     rows: Dim
     columns: Dim
     depth: Dim
-    operand: Matrix
-    weights: Matrix
-    result: Matrix
-    workspace: int
+    operand: Matrix[Place]
+    weights: Matrix[Place]
+    result: Matrix[Place]
     tf32: bool
+    #: Both are set when the places are numbered: the reported kernel, and the place of cuBLASLt's scratch.
+    kernel: int = -1
+    workspace: int = -1
 
 
 @dataclass(frozen=True)
-class Repeat:
+class Repeat(Generic[Work]):
     """Runs its commands for each value of `counter`, while the bool at the place `condition` is true.
 
     Each pass first sets the `sizes`.
@@ -94,13 +101,13 @@ class Repeat:
 
     counter: Symbol
     condition: int | None
-    commands: tuple[Command, ...]
+    commands: Sequence[Work]
     sizes: tuple[tuple[Symbol, Dim], ...] = ()
 
 
 @dataclass(frozen=True)
 class Either:
-    """Chooses by the bool at the place `condition`."""
+    """Runs one of two lists of commands, chosen by the bool at the place `condition`."""
 
     condition: int
     then: tuple[Command, ...]
@@ -108,17 +115,18 @@ class Either:
 
 
 @dataclass(frozen=True)
-class BySize:
+class BySize(Generic[Work]):
     """Runs the commands of the first choice whose limit `size` does not exceed."""
 
     size: Dim
-    choices: tuple[tuple[int, tuple[Command, ...]], ...]
+    choices: tuple[tuple[int, Sequence[Work]], ...]
 
 
 @dataclass(frozen=True)
 class StepChunk:
-    """The chunk of that `number` is `steps` steps, from the one called `first`.
+    """The symbols that describe one chunk of a sequence's steps.
 
+    The chunk of that `number` is `steps` steps, from the one called `first`.
     There is room for the results of `steps.high` steps, in which this chunk's begin at step `place`.
     """
 
@@ -145,7 +153,7 @@ class Pipeline:
     lanes: tuple[tuple[Command, ...], ...]
 
 
-Command: TypeAlias = Launch | Multiply | Repeat | Either | BySize | Pipeline
+Command: TypeAlias = Launch | Multiply[int] | Repeat["Command"] | Either | BySize["Command"] | Pipeline
 
 #: The size of the place that a `Multiply` may use as it likes.
 WORKSPACE_BYTES = 4 << 20
@@ -153,8 +161,9 @@ WORKSPACE_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class LaunchList:
-    """`sources` are compiled apart, one for each function. `checks` names what each numbered check is of.
+    """A compiled program for the GPU: its source text, its memory and the commands of one call.
 
+    `sources` are compiled apart, one for each function. `checks` names what each numbered check is of.
     `homes` says where each place is, counting the inputs, the outputs, the constants, then the arena's bins.
     """
 
@@ -183,7 +192,7 @@ def misaligned_source(source: str) -> str:
 
 
 def places_of(command: Command) -> tuple[set[int], set[int]]:
-    """Those that it or a command inside it may use, and those among them that it may write."""
+    """The places that it or a command inside it may use, and those among them that it may write."""
     used: set[int] = set()
     written: set[int] = set()
     for inner in all_commands([command]):

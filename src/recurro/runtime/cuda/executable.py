@@ -41,9 +41,10 @@ _LARGE_SCRATCH_BYTES, _RECURRING_SECONDS = 64 << 20, 5
 
 
 class CudaExecutable:
-    """Calls on GPU arrays return at once. Calls on NumPy arrays wait. A call that recurs is one graph.
+    """One variant on a GPU, ready to run.
 
-    Each call takes its arena from a pool in the order of its stream, so threads and streams share nothing.
+    Calls on GPU arrays return at once, and calls on NumPy arrays wait. A call that recurs is one graph. Each
+    call takes its arena from a pool in the order of its stream, so threads and streams share nothing.
     """
 
     def __init__(

@@ -10,7 +10,7 @@ _REMEMBERED = 32
 
 
 class Graphs:
-    """Threads may share it."""
+    """The graphs of one executable's recent calls. Threads may share it."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._lock = device, Lock()

@@ -22,7 +22,7 @@ def offsets_of(layouts: Sequence[Layout]) -> list[int]:
 
 
 class Replay:
-    """Has memory of its own, so it serves one thread at a time.
+    """A recorded call with memory of its own, which so serves one thread at a time.
 
     `enqueue` takes the addresses of the inputs and outputs, that of the arena, and a stream.
     """

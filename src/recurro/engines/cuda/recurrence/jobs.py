@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.contraction import contraction_jobs
-from recurro.engines.cuda.jobs import Alternatives, Chunked, Job, parted
+from recurro.engines.cuda.jobs import Chunked, Job, parted
 from recurro.engines.cuda.recurrence.emit.emitter import generate_recurrence
 from recurro.engines.cuda.recurrence.rewrite.prepare import Prepared, prepared
 from recurro.engines.cuda.recurrence.rewrite.windows import new_chunk, window
@@ -16,6 +16,7 @@ from recurro.engines.cuda.recurrence.waves import Wave
 from recurro.ir.dims import MAX_SIZE, Dim, bounds, maximum, minimum, substitute, symbols_of
 from recurro.lower.kernels import Contraction, Recurrence, sums_of
 from recurro.lower.scalar import extent
+from recurro.runtime.cuda.commands import BySize
 
 #: When the number of rows is not known, each of these has a schedule, so that no batch compiles again.
 #: The last also takes all that are larger.
@@ -25,6 +26,7 @@ SCRATCH_BYTES = 1 << 30
 
 
 def wave_jobs(wave: Wave, context: CudaContext) -> list[Job]:
+    """The jobs of a wave's layers: their projections and recurrences, whole or in chunks of steps."""
     whole = [prepared(kernel, context) for kernel in wave.kernels]
     part, total = replace(context, target=wave.target), extent(wave.kernels[0].time)
     room = minimum(total, maximum(SCRATCH_BYTES // sum(map(_step_bytes, whole)), 1))
@@ -44,7 +46,7 @@ def wave_jobs(wave: Wave, context: CudaContext) -> list[Job]:
 
 
 def _step_bytes(layer: Prepared) -> Dim:
-    """Those of the projections."""
+    """The bytes of scratch memory that the projections take for each step."""
     kernel, size = layer.kernel, 1
     for projection in layer.projections:
         size += sum(s.buffer.dtype.itemsize for s in projection.stores) * width_of(projection.unit)
@@ -56,7 +58,10 @@ def _projection_jobs(layer: Prepared, context: CudaContext) -> list[Job]:
 
 
 def _recurrence_jobs(layer: Prepared, whole: Prepared, context: CudaContext) -> list[Job]:
-    """`layer` may be a chunk of `whole`, for which the schedules are chosen."""
+    """The jobs of a recurrence, with a schedule for each range of its number of rows.
+
+    `layer` may be a chunk of `whole`, for which the schedules are chosen.
+    """
     kernel, rows = layer.kernel, extent(layer.kernel.row)
     parts: list[Recurrence | Contraction] = [kernel, *layer.projections]
     if any(total.dtype.is_integer for part in parts for total in sums_of(part.scalars)):
@@ -69,7 +74,7 @@ def _recurrence_jobs(layer: Prepared, whole: Prepared, context: CudaContext) -> 
     schedules = sorted(limits, key=limits.__getitem__)
     limits[schedules[-1]] = MAX_SIZE
     choices = tuple((limits[schedule], scheduled_jobs(layer, schedule, context)) for schedule in schedules)
-    return choices[0][1] if len(choices) == 1 else [Alternatives(rows, choices)]
+    return choices[0][1] if len(choices) == 1 else [BySize(rows, choices)]
 
 
 def scheduled_jobs(layer: Prepared, schedule: GpuSchedule, context: CudaContext) -> list[Job]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from recurro.engines.cuda.context import HALVES, CudaContext
 from recurro.engines.cuda.contraction import contraction_jobs
-from recurro.engines.cuda.jobs import Job, Repeated, parted
+from recurro.engines.cuda.jobs import Job, parted
 from recurro.engines.cuda.maps import generate_map
 from recurro.engines.cuda.packing import converted, flat
 from recurro.ir.dims import Dim, Symbol
@@ -26,9 +26,11 @@ from recurro.lower.scalar import (
     new_axis,
     position,
 )
+from recurro.runtime.cuda.commands import Repeat
 
 
 def stepwise_jobs(kernel: Recurrence, cores: DType | None, context: CudaContext) -> list[Job]:
+    """The jobs that set the carries, run each stage of each step as a kernel, and store the final states."""
     places, step = _Places(kernel, cores), new_axis("step", extent(kernel.time))
     before, after = [], []
     for carry in kernel.carries:
@@ -39,11 +41,14 @@ def stepwise_jobs(kernel: Recurrence, cores: DType | None, context: CudaContext)
             finals = tuple(store.rewritten(places.rewriter(extent(step))) for store in carry.finals)
             after.append(generate_map(Map(axes, finals), context))
     ahead, each = parted(job for s in kernel.stages for job in _stage_jobs(kernel, s, step, places, context))
-    return [*ahead, *before, Repeated(step, each), *after]
+    return [*ahead, *before, Repeat(step, None, each), *after]
 
 
 class _Places:
-    """A carry has two copies, for even and odd steps. An operand may also be kept in 16 bits."""
+    """The buffers that hold a recurrence's slots between kernels.
+
+    A carry has two copies, for even and odd steps. An operand may also be kept in 16 bits.
+    """
 
     def __init__(self, kernel: Recurrence, cores: DType | None) -> None:
         self._lines = (kernel.group, kernel.row)
@@ -62,12 +67,12 @@ class _Places:
         return Load(*self._locate(read.slot, self._operand_type(read.slot), read.unit, step))
 
     def rewriter(self, step: Dim) -> Rewriter:
-        """Turns reads into loads."""
-        return Rewriter(
-            replace=lambda x: (
-                Load(*self._locate(x.slot, x.slot.dtype, x.unit, step)) if isinstance(x, Read) else x
-            )
-        )
+        """A rewriter that turns each read of a slot into a load from its buffer."""
+
+        def loaded(x: Scalar) -> Scalar:
+            return Load(*self._locate(x.slot, x.slot.dtype, x.unit, step)) if isinstance(x, Read) else x
+
+        return Rewriter(replace=loaded)
 
     def _home(self, slot: Slot) -> Slot:
         return self._current.get(slot, slot)

@@ -1,7 +1,7 @@
-"""Decides what runs at the same time.
+"""Decides which layers of a stack of recurrences run at the same time.
 
-A wave is some layers of a stack. They take the sequence in chunks, so that each layer, and each layer's
-projection, can work on another chunk.
+A wave is some consecutive layers. They take the sequence in chunks, so that each layer, and each layer's
+projection of its input, can work on another chunk.
 """
 
 import math
@@ -34,7 +34,10 @@ _GAIN = 0.98
 
 @dataclass(frozen=True)
 class Wave:
-    """`target` is the part of the GPU that each kernel may take. Without a `length`, nothing overlaps."""
+    """Layers that run at the same time, in chunks of `length` steps. Without a length, nothing overlaps.
+
+    `target` is the part of the GPU that each kernel may take.
+    """
 
     kernels: tuple[Recurrence, ...]
     target: GpuTarget
@@ -48,12 +51,16 @@ class _Layer(NamedTuple):
 
 
 def in_waves(steps: Sequence[Step], context: CudaContext) -> Iterator[Step | Wave]:
+    """The steps in order, with the recurrences among them grouped into waves."""
     for item in brought_together(steps, can_follow, _REACH):
         yield from _waves(item, context) if isinstance(item, list) else [item]
 
 
 def _waves(stack: Sequence[Recurrence], context: CudaContext) -> list[Wave]:
-    """The stack is cut into waves of one size, whichever is quickest. A chosen schedule has the whole GPU."""
+    """Cuts a stack into waves of whichever one size is quickest.
+
+    A recurrence whose schedule the user has chosen is a wave of its own, and so has the whole GPU.
+    """
     layers = [prepared(kernel, context) for kernel in stack]
     most = 1 if context.choices else _MOST_LAYERS
     sizes = dict.fromkeys(min(-(-len(stack) // cuts), most) for cuts in range(len(stack), 0, -1))
@@ -97,7 +104,10 @@ def _in_turn(layers: Sequence[_Layer], steps: int, target: GpuTarget) -> float:
 
 
 def _overlapped(layers: Sequence[_Layer], steps: int, length: int, target: GpuTarget) -> float:
-    """One chunk goes all the way through, and the others follow at the pace of the slowest lane."""
+    """The cycles of layers that overlap in chunks of `length` steps.
+
+    One chunk goes all the way through, and the others follow at the pace of the slowest lane.
+    """
     free = 1 - sum(x.recurrence.processors for x in layers) / target.processors
     if free <= 0 or any(not x.recurrence.is_persistent for x in layers):
         return math.inf

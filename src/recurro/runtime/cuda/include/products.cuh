@@ -3,7 +3,7 @@
 // LANES neighbouring lanes serve one unit, and each ends with every gate's sum for the rows
 // lane % LANES % ROWS + LANES * cell. A product takes one word of weights for each gate at a time, which make
 // one round along the state. Rounds take turns among CHAINS sets of sums, so that none waits for the last.
-// `place` is where in an image a thread starts to read, and `locate` makes that the product's `state`.
+// `place` is where in a replica a thread starts to read, and `locate` makes that the product's `state`.
 #pragma once
 #include <scalar.cuh>
 

@@ -23,7 +23,10 @@ class Pass(NamedTuple):
 
 @dataclass(frozen=True)
 class Cell:
-    """`row` counts within the tile. `index` picks from an array made by `Cells.array`."""
+    """The names by which code refers to one of a thread's cells.
+
+    `row` counts within the tile. `index` picks from an array made by `Cells.array`.
+    """
 
     number: str
     index: str
@@ -33,9 +36,10 @@ class Cell:
 
 @dataclass(frozen=True)
 class Cells:
-    """The text uses the variables that the emitter declares: `rank`, `worker`, `sharer` and `first_row`.
+    """Writes the loops over a thread's tiles, passes and cells, and binds the axes in them.
 
-    It also binds `last`, the team's last step.
+    The text uses the variables that the emitter declares: `rank`, `worker`, `sharer` and `first_row`. The
+    emitter also binds `last`, the team's last step.
     """
 
     code: CudaWriter
@@ -44,10 +48,8 @@ class Cells:
     last: Symbol
 
     def array(self, ctype: str, stem: str, width: int, zeroed: bool = False) -> str:
-        schedule = self.schedule
-        return self.code.array(
-            ctype, stem, schedule.tiles, schedule.passes(width), schedule.cells, zeroed=zeroed
-        )
+        shape = (self.schedule.tiles, self.schedule.passes(width), self.schedule.cells)
+        return self.code.array(ctype, stem, *shape, zeroed=zeroed)
 
     def tiles(self) -> contextlib.AbstractContextManager[str]:
         return self.code.loop("tile", self.schedule.tiles, unroll="all")
@@ -61,7 +63,7 @@ class Cells:
 
     @contextlib.contextmanager
     def of_pass(self, axis: Symbol, at: Pass) -> Iterator[Cell]:
-        """A thread that is past the last row or unit repeats that one's work, and stores nothing."""
+        """Loops over the cells of a pass. One past the last row or unit repeats it, and stores nothing."""
         code, lanes = self.code, self.schedule.lanes
         with code.loop("cell", self.schedule.cells, unroll="all") as number:
             row = code.let("u32", f"worker % {min(lanes, self.schedule.rows)} + {lanes} * {number}", "row")
@@ -70,12 +72,14 @@ class Cells:
             yield Cell(number, f"[{at.tile}][{at.number}][{number}]", row, should_store)
 
     @contextlib.contextmanager
-    def all(self, axis: Symbol) -> Iterator[tuple[Pass, Cell]]:
-        with self.tiles() as tile, self.passes(axis, tile) as at, self.of_pass(axis, at) as cell:
+    def all(self, axis: Symbol, tile: str = "") -> Iterator[tuple[Pass, Cell]]:
+        """Loops over the cells of every pass, in one tile if it is given, and else in every tile."""
+        tiles = contextlib.nullcontext(tile) if tile else self.tiles()
+        with tiles as each, self.passes(axis, each) as at, self.of_pass(axis, at) as cell:
             yield at, cell
 
     def bind_row(self, tile: str, row: str) -> str:
-        """Returns the condition that there is such a row."""
+        """Binds the kernel's row to that of a tile, and returns the condition that there is such a row."""
         ctype, last = index_type(extent(self.kernel.row)), self.code.index(self.kernel.row.high)
         wanted = self.code.let(ctype, f"first_row + {tile} * {self.schedule.rows} + {row}")
         self.code.bind(self.kernel.row, f"least<{ctype}>({wanted}, {last})")

@@ -8,9 +8,9 @@ from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.packing import converted, zero
 from recurro.engines.cuda.recurrence.emit.cells import Cell, Cells, Pass
-from recurro.engines.cuda.recurrence.emit.images import Images
 from recurro.engines.cuda.recurrence.emit.mailboxes import GridTeam
 from recurro.engines.cuda.recurrence.emit.multiplier import ProductWriter
+from recurro.engines.cuda.recurrence.emit.replicas import Replicas
 from recurro.engines.cuda.recurrence.emit.teams import BlockTeam, ClusterTeam
 from recurro.engines.cuda.recurrence.emit.traffic import Traffic
 from recurro.engines.cuda.recurrence.schedule.layout import SharedLayout
@@ -37,24 +37,21 @@ _TEAMS = {"block": BlockTeam, "cluster": ClusterTeam, "grid": GridTeam}
 
 
 def generate_recurrence(kernel: Recurrence, schedule: GpuSchedule, context: CudaContext) -> list[Job]:
+    """The jobs that pack a recurrence's weights and empty its mailboxes, and then its persistent kernel."""
     return _Emitter(kernel, schedule, context).generate()
 
 
 class _Emitter:
     def __init__(self, kernel: Recurrence, schedule: GpuSchedule, context: CudaContext) -> None:
         self.slots = StepSlots(kernel, schedule.cores, scattered=schedule.sections > 1)
-        self.kernel, self.schedule, self.context, self.code = (
-            self.slots.kernel,
-            schedule,
-            context,
-            CudaWriter(),
-        )
+        self.kernel, self.schedule, self.context = self.slots.kernel, schedule, context
+        self.code = CudaWriter()
         self.layout = SharedLayout(self.slots, schedule)
         self.last = Symbol("last", 0, kernel.time.high)
         self.cells = Cells(self.code, self.kernel, schedule, self.last)
-        self.images = Images(self.slots, schedule, self.layout)
-        self.multiplier = ProductWriter(self.code, self.images)
-        self.team = _TEAMS[schedule.exchange](self.cells, self.images, context)
+        self.replicas = Replicas(self.slots, schedule, self.layout)
+        self.multiplier = ProductWriter(self.code, self.replicas)
+        self.team = _TEAMS[schedule.exchange](self.cells, self.replicas, context)
         gates = dict.fromkeys(("sigmoid", "tanh"), "rough") if schedule.is_rough else {"sigmoid": "quick"}
         namespaces = {"mul": "quick", **gates} if context.fuses else context.namespaces
         namespaces = {**namespaces, "sigmoid": "op"} if context.exact_sigmoids else namespaces
@@ -76,7 +73,7 @@ class _Emitter:
             for stage in spread:
                 self.team.find_routes(stage)
             self.traffic.start(spread)
-            self._start_images()
+            self._start_replicas()
             self.team.start()
             self._run_steps()
             self._store_finals()
@@ -85,15 +82,10 @@ class _Emitter:
                 self._store_zeros()
 
         is_grid = schedule.exchange == "grid"
-        teams = (
-            minimum(self.team.items, self.context.target.processors // schedule.blocks)
-            if is_grid
-            else self.team.items
-        )
+        resident = self.context.target.processors // schedule.blocks
+        teams = minimum(self.team.items, resident) if is_grid else self.team.items
         cluster = schedule.blocks if schedule.exchange == "cluster" else 1
-        geometry = Geometry(
-            schedule.threads, self.layout.shared_bytes, cluster, cooperative=is_grid, urgent=True
-        )
+        geometry = Geometry(schedule.threads, self.layout.shared_bytes, cluster, is_grid, urgent=True)
         headers = ["products", "exchange"]
         return [*jobs, code.finish("recurrence", headers, geometry, teams * schedule.blocks, str(schedule))]
 
@@ -107,9 +99,8 @@ class _Emitter:
 
         # Unrolled, a step that begins by using its inputs would wait for the next step's as well.
         is_unrolled = self.schedule.is_quick or any(stage.products for stage in self.kernel.stages[:1])
-        with code.loop(
-            "step", self.last.dim + 1, unroll=self.schedule.unrolled_steps if is_unrolled else 1
-        ) as step:
+        unroll = self.schedule.unrolled_steps if is_unrolled else 1
+        with code.loop("step", self.last.dim + 1, unroll=unroll) as step:
             self.cells.bind_time(step)
             for phase in phases:
                 with self.cells.tiles() as tile:
@@ -131,7 +122,7 @@ class _Emitter:
             self.traffic.before(stage, tile, step)
 
     def _run_stages(self, phase: list[Stage], tile: str, step: str) -> None:
-        """The team waits for what the last stage sends, so nothing is stored before that."""
+        """Writes the stages of a phase. Their stores come last, since the team waits for what they send."""
         for stage in phase:
             n = self.kernel.stages.index(stage)
             self.multiplier.before_wait(stage, tile, step)
@@ -161,24 +152,27 @@ class _Emitter:
 
     @contextlib.contextmanager
     def _each_item(self) -> Iterator[None]:
-        """A grid holds only as many teams as can be resident, so they take the items in turn."""
+        """Opens the code of one item, which is a group and a team's rows.
+
+        A grid holds only as many teams as can be resident, so they take the items in turn.
+        """
         code, schedule, groups = self.code, self.schedule, width_of(self.kernel.group)
         code.line(f"u32 item = blockIdx.x / {schedule.blocks};")
         turns = f"for (; item < {code.index(self.team.items)}; item += gridDim.x / {schedule.blocks})"
         with code.block(turns if schedule.exchange == "grid" else ""):
             code.bind(self.kernel.group, f"item % {groups}")
-            ctype, rows = index_type(extent(self.kernel.row)), schedule.rows * schedule.tiles
+            ctype, rows = index_type(extent(self.kernel.row)), schedule.team_rows
             code.line(f"const {ctype} first_row = {ctype}(item / {groups}) * {rows};")
             yield
 
     def _find_last_step(self) -> bool:
-        """A team stops with its longest row. Returns whether that may be before the sequence ends."""
+        """Binds `last` to the end of the team's longest row. Returns whether that may be an early end."""
         code, kernel = self.code, self.kernel
         if kernel.lengths is None or any(store.indices for store in kernel.stores):
             code.bind(self.last, code.index(kernel.time.high))
             return False
         code.line("i64 longest = 1;")
-        with code.loop("row", self.schedule.rows * self.schedule.tiles, unroll=8) as row:
+        with code.loop("row", self.schedule.team_rows, unroll=8) as row:
             self.cells.bind_row("0", row)
             code.line(f"longest = greatest<i64>(longest, {self.scalars(kernel.lengths)});")
         code.bind(self.last, f"least<i64>(longest - 1, {code.index(kernel.time.high)})")
@@ -206,30 +200,27 @@ class _Emitter:
 
     def _advance_carries(self, tile: str) -> None:
         for register, carried in self.carried.items():
-            axis = own_axis(register.width)
-            with self.cells.passes(axis, tile) as at, self.cells.of_pass(axis, at) as cell:
+            with self.cells.all(own_axis(register.width), tile) as (_, cell):
                 self.code.line(f"{carried}{cell.index} = {self.written[register]}{cell.index};")
 
-    def _start_images(self) -> None:
+    def _start_replicas(self) -> None:
         code, schedule = self.code, self.schedule
-        code.line(f"clear<{schedule.threads}>(shared, {self.layout.image_bytes});")
+        code.line(f"clear<{schedule.threads}>(shared, {self.layout.replica_bytes});")
         code.line("__syncthreads();")
-        for image in self.slots.images:
-            if (carry := self.slots.carries.get(image.slot)) is None:
+        for replica in self.slots.replicas:
+            if (carry := self.slots.carries.get(replica.slot)) is None:
                 continue
-            width = image.slot.width
-            with code.loop(
-                "n", schedule.tiles * schedule.rows * width, "threadIdx.x", schedule.threads, 4
-            ) as n:
+            width = replica.slot.width
+            with code.loop("n", schedule.team_rows * width, "threadIdx.x", schedule.threads, unroll=4) as n:
                 tile, row = f"({n} / {width * schedule.rows})", f"({n} / {width} % {schedule.rows})"
                 self.cells.bind_row(tile, row)
                 code.bind(carry.unit, f"{n} % {width}")
-                initial = self.scalars(_rounded(carry.initial, image.slot))
-                self._set(image, tile, "0", self.images.offset(image, row, f"({n} % {width})"), initial)
+                initial = self.scalars(_rounded(carry.initial, replica.slot))
+                self._set(replica, tile, "0", self.replicas.offset(replica, row, f"({n} % {width})"), initial)
 
-    def _set(self, image: Replica, tile: str, version: str, offset: str, value: str) -> None:
-        place = self.images.element(image, tile, version, offset)
-        self.code.line(f"{place} = {self.images.converted(image, value)};")
+    def _set(self, replica: Replica, tile: str, version: str, offset: str, value: str) -> None:
+        place = self.replicas.element(replica, tile, version, offset)
+        self.code.line(f"{place} = {self.replicas.converted(replica, value)};")
 
     def _receive(self, stage: Stage, tile: str, step: str) -> None:
         if self.slots.filled[stage] and stage in self.slots.replicated:
@@ -254,7 +245,10 @@ class _Emitter:
                 self._update(stage, at, step, sums)
 
     def _forget_registers(self, stage: Stage, at: Pass) -> None:
-        """Only the first part writes them, so the compiler would keep the old values for the others."""
+        """Clears the registers that a stage is about to write.
+
+        Only the first part writes them, so the compiler would keep the old values for the others.
+        """
         registers = (self.slots.register(stage, write) for write in stage.writes)
         for register in (x for x in registers if x is not None and self.schedule.parts > 1):
             for cell in range(self.schedule.cells):
@@ -266,13 +260,13 @@ class _Emitter:
             has_row = self.cells.bind_row(tile, row)
             code.bind(stage.unit, "0")
             scalars = replace(self._reading(stage, tile, step, row), team=WARP)
-            for write, image in self.slots.sent[stage]:
-                offset = self.images.offset(image, row, code.index(write.unit))
-                self._set(image, tile, f"{step} + 1", offset, scalars(_rounded(write.value, write.slot)))
+            for write, replica in self.slots.sent[stage]:
+                offset = self.replicas.offset(replica, row, code.index(write.unit))
+                self._set(replica, tile, f"{step} + 1", offset, scalars(_rounded(write.value, write.slot)))
             scalars.store(stage.stores, has_row, "rank == 0", f"threadIdx.x % {WARP} == 0")
 
     def _update(self, stage: Stage, at: Pass, step: str, sums: dict[int, str]) -> None:
-        """The pointwise work."""
+        """Writes a stage's pointwise work for one pass, and sends its results."""
         code = self.code
         self.traffic.fetch(stage, at, step, after="wait")
         sent = [(w, x, unrounded(_rounded(w.value, w.slot), x.dtype)) for w, x in self.slots.sent[stage]]
@@ -287,22 +281,23 @@ class _Emitter:
                     code.line(f"{self.written[register]}{cell.index} = {rounded};")
             self.traffic.hold(stage, at, cell, scalars)
         self.traffic.fetch(stage, at, step, after="work")
-        for write, image, value in sent:
-            self.team.send(stage, at, step, write, image, results[value])
+        for write, replica, value in sent:
+            self.team.send(stage, at, step, write, replica, results[value])
 
     def _in_cell(self, stage: Stage, at: Pass, step: str, cell: Cell, sums: dict[int, str]) -> Scalars:
         self.traffic.in_cell(stage, at, cell)
         for fold in (x for x in walk(stage.scalars) if isinstance(x, Fold)):
             if isinstance(fold.body, Read) and isinstance(fold.body.slot, Terms):
-                image = self.slots.image(fold.body)
-                self.code.remember(fold, self._folded_totals(image, fold, at, step, cell))
+                replica = self.slots.replica(fold.body)
+                self.code.remember(fold, self._folded_totals(replica, fold, at, step, cell))
         totals = {total.number: literal(0, total.dtype) for total in sums_of(stage.scalars)}
         totals |= {number: f"{pointer}[{cell.number}]" for number, pointer in sums.items()}
         return replace(self._reading(stage, at.tile, step, cell.row, cell.index), sums=totals)
 
-    def _folded_totals(self, image: Replica, fold: Fold, at: Pass, step: str, cell: Cell) -> str:
-        first = self.images.element(image, at.tile, f"{step} + 1", self.images.offset(image, cell.row, "0"))
-        sizes = f"{self.schedule.width(image)}, {self.schedule.rows}, {self.schedule.lanes}"
+    def _folded_totals(self, replica: Replica, fold: Fold, at: Pass, step: str, cell: Cell) -> str:
+        offset = self.replicas.offset(replica, cell.row, "0")
+        first = self.replicas.element(replica, at.tile, f"{step} + 1", offset)
+        sizes = f"{self.schedule.width(replica)}, {self.schedule.rows}, {self.schedule.lanes}"
         nothing = literal(identity(fold.function, fold.dtype), fold.dtype)
         folded = f"fold_totals<{sizes}>(&{first}, {nothing}, {combiner(fold.function, fold.dtype)})"
         return self.code.let(type_name(fold.dtype), folded)
@@ -310,12 +305,11 @@ class _Emitter:
     def _reading(self, stage: Stage, tile: str, step: str, row: str, index: str = "") -> Scalars:
         def read(scalar: Read) -> str:
             if (register := self.slots.register(stage, scalar)) is not None:
-                return (self.carried if self.slots.is_current(scalar.slot) else self.written)[
-                    register
-                ] + index
-            image = self.slots.image(scalar)
-            offset = self.images.offset(image, row, self.code.index(scalar.unit))
-            return self.images.element(image, tile, self.images.version_read(scalar.slot, step), offset)
+                arrays = self.carried if self.slots.is_current(scalar.slot) else self.written
+                return arrays[register] + index
+            replica = self.slots.replica(scalar)
+            offset = self.replicas.offset(replica, row, self.code.index(scalar.unit))
+            return self.replicas.element(replica, tile, self.replicas.version_read(scalar.slot, step), offset)
 
         return replace(self.scalars, read=read)
 
@@ -325,9 +319,8 @@ class _Emitter:
             self._receive(self.kernel.stages[-1], tile, f"({steps} - 1)")
         for stage in self.slots.finals:
             with self.code.when("part == 0"), self.cells.all(stage.unit) as (at, cell):
-                self._reading(stage, at.tile, steps, cell.row, cell.index).store(
-                    stage.stores, cell.should_store
-                )
+                scalars = self._reading(stage, at.tile, steps, cell.row, cell.index)
+                scalars.store(stage.stores, cell.should_store)
 
 
 def _rounded(value: Scalar, slot: Slot) -> Scalar:

@@ -6,7 +6,7 @@ from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.maps import generate_map
 from recurro.engines.cuda.packing import flat
 from recurro.engines.cuda.recurrence.emit.cells import Cells
-from recurro.engines.cuda.recurrence.emit.images import Images
+from recurro.engines.cuda.recurrence.emit.replicas import Replicas
 from recurro.engines.cuda.recurrence.emit.teams import BlockTeam, Message
 from recurro.engines.cuda.recurrence.schedule.schedule import WORD_BYTES
 from recurro.engines.cuda.recurrence.schedule.slots import Replica
@@ -26,16 +26,19 @@ _RINGS, _RING_BYTES = (8, 16, 32, 64, 128), 1 << 15
 
 
 class GridTeam(BlockTeam):
-    """Blocks post to mailboxes in global memory, as [item][step][readers][tile], and copy them to images."""
+    """A team whose blocks post to mailboxes in global memory, and copy those to their replicas.
+
+    The mailboxes lie as [item][step][readers][tile].
+    """
 
     _sends_chunks = True
 
-    def __init__(self, cells: Cells, images: Images, context: CudaContext) -> None:
-        super().__init__(cells, images, context)
+    def __init__(self, cells: Cells, replicas: Replicas, context: CudaContext) -> None:
+        super().__init__(cells, replicas, context)
         stages = [stage for stage in self._kernel.stages if stage not in self._slots.replicated]
         self._posting = [stage for stage in stages if self._remote(stage)]
-        sizes = {x: self._schedule.image_bytes(x) for stage in self._posting for x in self._remote(stage)}
-        each = self._schedule.tiles * sum(size / self._readers(image) for image, size in sizes.items())
+        sizes = {x: self._schedule.replica_bytes(x) for stage in self._posting for x in self._remote(stage)}
+        each = self._schedule.tiles * sum(size / self._readers(replica) for replica, size in sizes.items())
         longest = 0 if self._schedule.looks_ahead else 2 * bounds(extent(self._kernel.time))[1]
         self._ring = max((n for n in _RINGS if n <= longest and n * each <= _RING_BYTES), default=_RINGS[0])
         self._mailboxes = {x: Buffer(DType.U32, self._count(x) * (size // 4)) for x, size in sizes.items()}
@@ -43,22 +46,22 @@ class GridTeam(BlockTeam):
     def jobs_before(self) -> list[Job]:
         """Empties the mailboxes, but for their padding, which no block will post."""
         jobs: list[Job] = []
-        for image, buffer in self._mailboxes.items():
-            schedule, box = self._schedule, new_axis("box", self._count(image))
-            rows, pitch = schedule.rows, schedule.pitch(image)
+        for replica, buffer in self._mailboxes.items():
+            schedule, box = self._schedule, new_axis("box", self._count(replica))
+            rows, pitch = schedule.rows, schedule.pitch(replica)
             unit: Dim
-            if image.kind in ("totals", "shares"):
+            if replica.kind in ("totals", "shares"):
                 axes = (box, new_axis("unit", pitch), new_axis("row", rows))
                 unit = axes[1].dim
-            elif schedule.is_in_words(image):
-                run = WORD_BYTES // image.dtype.itemsize
+            elif schedule.is_in_words(replica):
+                run = WORD_BYTES // replica.dtype.itemsize
                 axes = (box, new_axis("word", pitch // run), new_axis("part", rows * WORD_BYTES // 4))
-                unit = axes[1].dim * run + (0 if self._is_chunked(image) else axes[2].dim % run)
+                unit = axes[1].dim * run + (0 if self._is_chunked(replica) else axes[2].dim % run)
             else:
                 axes = (box, new_axis("row", rows), new_axis("unit", pitch))
                 unit = axes[2].dim
             empty, zero = Number(_EMPTY, DType.U32), Number(0, DType.U32)
-            value = choose([schedule.width(image) - 1 - unit], empty, zero)
+            value = choose([schedule.width(replica) - 1 - unit], empty, zero)
             jobs.append(generate_map(Map(axes, (Store(buffer, flat(axes), value),)), self._context))
         return jobs
 
@@ -85,7 +88,7 @@ class GridTeam(BlockTeam):
                 self._look(stage, f"({tile} + 1)", step)
 
     def finish(self) -> None:
-        """The block's next item starts by clearing the images."""
+        """Writes a barrier, since the block's next item starts by clearing the replicas."""
         self._code.line("__syncthreads();")
 
     def _look(self, stage: Stage, tile: str, step: str) -> None:
@@ -93,44 +96,42 @@ class GridTeam(BlockTeam):
             self._code.line(f"look_ahead<{sizes}>({arguments});")
 
     def _deliveries(self, stage: Stage, tile: str, step: str) -> list[tuple[str, str]]:
-        """For each image, the sizes and the arguments that the functions of exchange.cuh take."""
+        """For each replica, the sizes and the arguments that the functions of exchange.cuh take."""
         return [
             (
-                f"{self._schedule.threads}, {self._schedule.image_bytes(image)}",
-                f"shared + {self._images.start(image, tile, f'{step} + 1')}, "
-                f"{self._mailbox(image, 'rank', tile, step, '0')}, thread",
+                f"{self._schedule.threads}, {self._schedule.replica_bytes(replica)}",
+                f"shared + {self._replicas.start(replica, tile, f'{step} + 1')}, "
+                f"{self._mailbox(replica, 'rank', tile, step, '0')}, thread",
             )
-            for image in self._remote(stage)
+            for replica in self._remote(stage)
         ]
 
     def _deliver(self, stage: Stage, tile: str, step: str, message: Message) -> None:
-        image, (first, further) = message.image, message.receiver or ("rank", "0")
-        if self._schedule.is_local(image):
+        replica, (first, further) = message.replica, message.receiver or ("rank", "0")
+        if self._schedule.is_local(replica):
             super()._deliver(stage, tile, step, message)
             return
         tile = f"({further} * {self._schedule.tiles} + {tile})"
-        now, old = (
-            self._mailbox(image, first, tile, x, message.offset)
-            for x in (step, f"{step} + {self._ring - _LAG}")
-        )
-        has_unit = f"{message.offset} < {self._schedule.image_bytes(image)}"
-        with self._code.when(*[has_unit] * (image.kind == "whole"), f"{message.sharer} == 0"):
+        now = self._mailbox(replica, first, tile, step, message.offset)
+        old = self._mailbox(replica, first, tile, f"{step} + {self._ring - _LAG}", message.offset)
+        has_unit = f"{message.offset} < {self._schedule.replica_bytes(replica)}"
+        with self._code.when(*[has_unit] * (replica.kind == "whole"), f"{message.sharer} == 0"):
             self._code.line(f"post({now}, {message.value});")
             self._code.line(f"unpost({old}, {message.value});")
 
-    def _readers(self, image: Replica) -> int:
+    def _readers(self, replica: Replica) -> int:
         """How many blocks collect the same mail."""
-        return {"section": self._schedule.members, "shares": 1}.get(image.kind, self._schedule.blocks)
+        return {"section": self._schedule.members, "shares": 1}.get(replica.kind, self._schedule.blocks)
 
-    def _count(self, image: Replica) -> Dim:
-        return (
-            self.items * (self._schedule.blocks // self._readers(image)) * self._ring * self._schedule.tiles
-        )
+    def _count(self, replica: Replica) -> Dim:
+        of_step = self._schedule.blocks // self._readers(replica) * self._schedule.tiles
+        return self.items * self._ring * of_step
 
-    def _mailbox(self, image: Replica, rank: str, tile: str, step: str, offset: str) -> str:
-        """The tile comes last, so that it is a constant in the instruction and takes no register."""
-        schedule, readers, size = self._schedule, self._readers(image), self._schedule.image_bytes(image)
-        start = f"(char*){self._code.pointer(self._mailboxes[image], stored=True)}"
+    def _mailbox(self, replica: Replica, rank: str, tile: str, step: str, offset: str) -> str:
+        """An address in a mailbox. The tile is added last, as a constant that takes no register."""
+        schedule, readers = self._schedule, self._readers(replica)
+        size = schedule.replica_bytes(replica)
+        start = f"(char*){self._code.pointer(self._mailboxes[replica], stored=True)}"
         of_step = schedule.blocks // readers * schedule.tiles * size
         box = f"u32({step}) % {self._ring} * {of_step} + {rank} / {readers} * {schedule.tiles * size}"
         return f"({start} + i64(item) * {self._ring * of_step} + u32({box} + {offset}) + {tile} * {size})"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.recurrence.emit.cells import Pass
-from recurro.engines.cuda.recurrence.emit.images import Images
+from recurro.engines.cuda.recurrence.emit.replicas import Replicas
 from recurro.engines.cuda.recurrence.emit.weights import pack_weights
 from recurro.engines.cuda.recurrence.schedule.layout import batches, summed
 from recurro.engines.cuda.recurrence.schedule.slots import width_of
@@ -15,11 +15,14 @@ from recurro.lower.scalar import Read
 
 
 class ProductWriter:
-    """The text uses the emitter's variables `shared`, `rank`, `part` and `worker`."""
+    """Writes the loading of a step's weights, and its products.
 
-    def __init__(self, code: CudaWriter, images: Images) -> None:
-        self._code, self._images = code, images
-        self._slots, self._schedule, self._layout = images.slots, images.schedule, images.layout
+    The text uses the emitter's variables `shared`, `rank`, `part` and `worker`.
+    """
+
+    def __init__(self, code: CudaWriter, replicas: Replicas) -> None:
+        self._code, self._replicas = code, replicas
+        self._slots, self._schedule, self._layout = replicas.slots, replicas.schedule, replicas.layout
         self._weights: dict[Product, str] = {}
         self._places: dict[Product, str] = {}
         self._states: dict[Product, str] = {}
@@ -37,7 +40,7 @@ class ProductWriter:
             self._code.line(f"const u32 own_share = kept({holder});")
 
     def load_weights(self, context: CudaContext) -> list[Job]:
-        """Returns the jobs that pack those which are not constant."""
+        """Writes the loads of the weights. Returns the jobs that pack those which are not constant."""
         code, schedule, group = self._code, self._schedule, self._slots.kernel.group
         jobs: list[Job] = []
         for (product, operand), residence in zip(
@@ -55,11 +58,12 @@ class ProductWriter:
         return jobs
 
     def before_wait(self, stage: Stage, tile: str, step: str) -> None:
-        """The thread has nothing else to do, so it finds the states, and multiplies those that have come."""
+        """Writes what fills a stage's wait: finding the states, and multiplying those that have come."""
         for product in stage.products:
             assert isinstance(product.operand, Read)
             operand = self._slots.operands[product]
-            start = self._images.start(operand, tile, self._images.version_read(product.operand.slot, step))
+            version = self._replicas.version_read(product.operand.slot, step)
+            start = self._replicas.start(operand, tile, version)
             located = f"{self._template(product)}::locate(shared, {start} + {self._places[product]})"
             self._states[product] = self._code.let("auto", located, "state")
             if self._slots.is_early(stage, product) and self._schedule.passes(width_of(stage.unit)) == 1:
@@ -80,16 +84,17 @@ class ProductWriter:
     def added_shares(self, stage: Stage, tile: str, step: str) -> dict[int, str]:
         """As `multiply`, for a stage whose product was scattered."""
         code, schedule, sender = self._code, self._schedule, self._slots.scattered_by[stage]
-        image, sums = self._slots.shares[sender], {}
-        start, stride = self._images.start(image, tile, f"{step} + 1"), image.slot.width * schedule.units
+        replica, sums = self._slots.shares[sender], {}
+        start = self._replicas.start(replica, tile, f"{step} + 1")
+        stride = replica.slot.width * schedule.units
         for gate, number in enumerate(summed(sender)):
             sizes = f"{schedule.sections}, {schedule.cells}, {stride * schedule.rows // schedule.cells}"
-            first = f"shared + {start} + {self._images.share(image, '0', str(gate))}"
+            first = f"shared + {start} + {self._replicas.share(replica, '0', str(gate))}"
             sums[number] = code.let("auto", f"add_shares<{sizes}>({first})", "sum") + ".at"
         return sums
 
     def multiply(self, stage: Stage, at: Pass) -> dict[int, str]:
-        """For each sum, a pointer to what the products add to it in each cell."""
+        """Writes a stage's products. Returns for each sum a pointer to what they add to it in each cell."""
         code, schedule, numbers = self._code, self._schedule, summed(stage)
         terms: dict[int, list[list[str]]] = {number: [] for number in numbers}
         for product in stage.products:
@@ -112,7 +117,7 @@ class ProductWriter:
         return {number: f"({sums} + {n * schedule.cells})" for n, number in enumerate(numbers)}
 
     def _product(self, product: Product, pass_: str) -> list[list[str]]:
-        """Each gate's sum in each cell."""
+        """Writes one pass of a product, and returns the text of each gate's sum in each cell."""
         name, cells = self._code.name("product"), range(self._schedule.cells)
         self._code.line(f"{self._template(product)} {name}{{{self._states[product]}}};")
         self._code.line(f"{self._weights[product]}.multiply({name}, {pass_});")

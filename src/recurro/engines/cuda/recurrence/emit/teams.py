@@ -1,4 +1,4 @@
-"""Writes how the blocks of a team fill each other's images, and wait for them.
+"""Writes how the blocks of a team fill each other's replicas, and wait for them.
 
 The text uses the emitter's variables `shared`, `item`, `rank`, `thread`, `worker`, `sharer` and `patience`.
 """
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.recurrence.emit.cells import Cells, Pass
-from recurro.engines.cuda.recurrence.emit.images import Images
+from recurro.engines.cuda.recurrence.emit.replicas import Replicas
 from recurro.engines.cuda.recurrence.schedule.layout import BARRIER_PAIR_BYTES
 from recurro.engines.cuda.recurrence.schedule.schedule import WARP
 from recurro.engines.cuda.recurrence.schedule.slots import CHUNK, Replica, Terms, pieces_of, width_of
@@ -23,11 +23,11 @@ from recurro.ops.primitives.reductions import identity
 class Message(NamedTuple):
     """A value for the place `offset` in a tile. `sharers` threads have it, and this is number `sharer`.
 
-    It goes to all the blocks that have the same image, unless it is for one: the block of rank `receiver[0]`
-    plus `receiver[1]`. The second is known to the compiler.
+    It goes to all the blocks that have the same replica, unless it is for one: the block of rank
+    `receiver[0]` plus `receiver[1]`. The second is known to the compiler.
     """
 
-    image: Replica
+    replica: Replica
     offset: str
     value: str
     sharers: int
@@ -36,102 +36,97 @@ class Message(NamedTuple):
 
 
 class BlockTeam:
-    """A team whose blocks need nothing from each other."""
+    """A team whose blocks need nothing from each other, and the base of those that do exchange values."""
 
-    #: Whether a 16-bit image is sent a chunk at a time.
+    #: Whether a 16-bit replica is sent a chunk at a time.
     _sends_chunks = False
 
-    def __init__(self, cells: Cells, images: Images, context: CudaContext) -> None:
-        self._code, self._kernel, self._cells, self._images = cells.code, cells.kernel, cells, images
-        self._slots, self._schedule, self._layout = images.slots, images.schedule, images.layout
+    def __init__(self, cells: Cells, replicas: Replicas, context: CudaContext) -> None:
+        self._code, self._kernel, self._cells, self._replicas = cells.code, cells.kernel, cells, replicas
+        self._slots, self._schedule, self._layout = replicas.slots, replicas.schedule, replicas.layout
         self._context = context
         self._routes: dict[tuple[Write, Replica], str] = {}
-        rows = self._schedule.rows * self._schedule.tiles
+        groups, rows = extent(self._kernel.group), extent(self._kernel.row)
         #: How many times a team's work has to be done.
-        self.items = extent(self._kernel.group) * ceil_divide(extent(self._kernel.row), rows)
+        self.items = groups * ceil_divide(rows, self._schedule.team_rows)
 
     def jobs_before(self) -> list[Job]:
         return []
 
     def declare(self) -> None:
-        if any(map(self._is_chunked, self._slots.images)):
+        if any(map(self._is_chunked, self._slots.replicas)):
             self._code.line(f"const Gatherer<{self._schedule.rows}> gatherer({self._layout.chunks});")
 
     def find_routes(self, stage: Stage) -> None:
         """Works out once where in a tile a thread's messages go. With no unit, that is past its end."""
         code, schedule = self._code, self._schedule
-        for write, image in self._slots.sent[stage]:
+        for write, replica in self._slots.sent[stage]:
             route = code.array("u32", "route", schedule.passes(width_of(stage.unit)), schedule.cells)
-            self._routes[write, image] = route
-            with self._cells.passes(stage.unit, "0") as at, self._cells.of_pass(stage.unit, at) as cell:
+            self._routes[write, replica] = route
+            with self._cells.all(stage.unit, "0") as (at, cell):
                 unit, row = at.unit, cell.row
-                if self._is_chunked(image):
+                if self._is_chunked(replica):
                     unit, row = f"{unit} / {CHUNK} * {CHUNK}", f"worker % {schedule.rows}"
                 with code.block():
-                    offset = self._route(stage, write, image, at, row, unit)
+                    offset = self._route(stage, write, replica, at, row, unit)
                     code.line(f"{route}[{at.number}][{cell.number}] = kept({offset});")
 
-    def _route(self, stage: Stage, write: Write, image: Replica, at: Pass, row: str, unit: str) -> str:
+    def _route(self, stage: Stage, write: Write, replica: Replica, at: Pass, row: str, unit: str) -> str:
         code, schedule = self._code, self._schedule
-        if image.kind == "totals":
+        if replica.kind == "totals":
             warp = f"({at.number} * {schedule.blocks} + rank) * {schedule.workers // WARP} + worker / {WARP}"
-            return self._images.offset(image, row, warp)
-        if image.kind == "section":
-            pieces, first = pieces_of(self._slots.kernel, image.slot), write.unit - position(stage.unit)
+            return self._replicas.offset(replica, row, warp)
+        if replica.kind == "section":
+            pieces, first = pieces_of(self._slots.kernel, replica.slot), write.unit - position(stage.unit)
             assert pieces is not None and isinstance(first, int)
             units = schedule.members * schedule.units
-            return self._images.offset(image, row, f"({pieces.index(first) * units} + {unit} % {units})")
+            return self._replicas.offset(replica, row, f"({pieces.index(first) * units} + {unit} % {units})")
         code.bind(stage.unit, f"least<u32>({unit}, {stage.unit.high})")
-        offset = self._images.offset(image, row, code.index(write.unit))
-        return f"{unit} <= {stage.unit.high} ? {offset} : {schedule.image_bytes(image)}"
+        offset = self._replicas.offset(replica, row, code.index(write.unit))
+        return f"{unit} <= {stage.unit.high} ? {offset} : {schedule.replica_bytes(replica)}"
 
     def start(self) -> None:
-        """Follows the setting of the first images."""
+        """Writes the barrier that follows the setting of the replicas' initial values."""
         self._code.line("__syncthreads();")
 
-    def send(self, stage: Stage, at: Pass, step: str, write: Write, image: Replica, values: str) -> None:
-        """`values` is an array with an element for each cell."""
-        schedule, ctype = self._schedule, type_name(image.dtype)
-        routes, cells = f"{self._routes[write, image]}[{at.number}]", range(schedule.cells)
+    def send(self, stage: Stage, at: Pass, step: str, write: Write, replica: Replica, values: str) -> None:
+        """Sends the results of a write to a replica. `values` is an array with an element for each cell."""
+        schedule, ctype = self._schedule, type_name(replica.dtype)
+        routes, cells = f"{self._routes[write, replica]}[{at.number}]", range(schedule.cells)
         sharing, texts = (schedule.sharers, "sharer"), [f"{values}[{n}]" for n in cells]
-        if image.kind != "whole" or self._is_chunked(image):
-            slot, wide = image.slot, image.dtype.computed_as
+        if replica.kind != "whole" or self._is_chunked(replica):
+            slot, wide = replica.slot, replica.dtype.computed_as
             nothing = literal(identity(slot.function, wide) if isinstance(slot, Terms) else 0, wide)
             texts = [f"{at.unit} <= {stage.unit.high} ? {type_name(wide)}({x}) : {nothing}" for x in texts]
-        if isinstance(image.slot, Terms) or self._is_chunked(image):
-            rows = schedule.rows if self._is_chunked(image) else schedule.rows // schedule.cells
+        if isinstance(replica.slot, Terms) or self._is_chunked(replica):
+            rows = schedule.rows if self._is_chunked(replica) else schedule.rows // schedule.cells
             sharing = (WARP // rows, f"thread % {WARP} / {rows}")
-        if isinstance(image.slot, Terms):
-            combine = combiner(image.slot.function, image.dtype)
+        if isinstance(replica.slot, Terms):
+            combine = combiner(replica.slot.function, replica.dtype)
             texts = [f"combine_across<{WARP}, {schedule.lanes}>({x}, {combine})" for x in texts]
-        texts = [self._images.converted(image, x) for x in texts]
-        if self._is_chunked(image):
-            sent = [
-                self._code.let("Word", f"gatherer.gather(shared, {self._code.values(ctype, 'own', texts)})")
-            ]
-        else:
-            sent = [self._code.let(ctype, x) for x in texts]
-        for n, value in enumerate(sent):
-            self._deliver(stage, at.tile, step, Message(image, f"{routes}[{n}]", value, *sharing))
+        texts = [self._replicas.converted(replica, x) for x in texts]
+        if self._is_chunked(replica):
+            ctype, texts = "Word", [f"gatherer.gather(shared, {self._code.values(ctype, 'own', texts)})"]
+        for n, value in enumerate([self._code.let(ctype, x) for x in texts]):
+            self._deliver(stage, at.tile, step, Message(replica, f"{routes}[{n}]", value, *sharing))
 
     def send_share(self, stage: Stage, tile: str, step: str, section: str, gate: int, share: str) -> None:
-        """To the block of that section which has this one's place in it."""
-        image, schedule, members = self._slots.shares[stage], self._schedule, self._schedule.members
-        offset = self._images.share(image, f"rank / {members}", str(gate))
-        receiver = (
-            f"(part * {schedule.blocks // schedule.parts} + rank % {members})",
-            f"{section} * {members}",
-        )
-        self._deliver(stage, tile, step, Message(image, offset, share, schedule.sharers, "sharer", receiver))
+        """Sends a share of a sum to the block of that section which has this block's place in it."""
+        replica, schedule, members = self._slots.shares[stage], self._schedule, self._schedule.members
+        offset = self._replicas.share(replica, f"rank / {members}", str(gate))
+        first = f"(part * {schedule.blocks // schedule.parts} + rank % {members})"
+        receiver = (first, f"{section} * {members}")
+        message = Message(replica, offset, share, schedule.sharers, "sharer", receiver)
+        self._deliver(stage, tile, step, message)
 
     def expect(self, stage: Stage, tile: str, step: str) -> None:
-        """Comes once for all that a stage sends for a tile."""
+        """Writes what a block does once for all that a stage sends for a tile."""
 
     def before(self, stage: Stage, tile: str, step: str) -> None:
-        """Comes between a stage's wait and its work."""
+        """Writes what the team does between a stage's wait and its work."""
 
     def after(self, stage: Stage, tile: str, step: str) -> None:
-        """Comes after a stage's work."""
+        """Writes what the team does after a stage's work."""
 
     def receive(self, stage: Stage, tile: str, step: str) -> None:
         """Waits for what the whole team sent."""
@@ -140,21 +135,22 @@ class BlockTeam:
     def finish(self) -> None:
         pass
 
-    def _is_chunked(self, image: Replica) -> bool:
-        return self._sends_chunks and image.dtype.itemsize == 2 and not self._schedule.is_local(image)
+    def _is_chunked(self, replica: Replica) -> bool:
+        return self._sends_chunks and replica.dtype.itemsize == 2 and not self._schedule.is_local(replica)
 
     def _remote(self, stage: Stage) -> list[Replica]:
-        return [image for image in self._slots.filled[stage] if not self._schedule.is_local(image)]
+        return [replica for replica in self._slots.filled[stage] if not self._schedule.is_local(replica)]
 
     def _deliver(self, stage: Stage, tile: str, step: str, message: Message) -> None:
-        place = self._images.element(message.image, tile, f"{step} + 1", message.offset)
+        place = self._replicas.element(message.replica, tile, f"{step} + 1", message.offset)
         self._code.line(f"{place} = {message.value};")
 
 
 class ClusterTeam(BlockTeam):
-    """Blocks store into each other's shared memory, and a barrier in each counts the bytes.
+    """A team that is a cluster, whose blocks store into each other's shared memory.
 
-    Threads with no unit send too, so a finished exchange means that every warp of the team has come that far.
+    A barrier in each block counts the bytes. Threads with no unit send too, so a finished exchange means that
+    every warp of the team has come that far.
     """
 
     _sends_chunks = True
@@ -166,11 +162,11 @@ class ClusterTeam(BlockTeam):
         self._code.line("meet_cluster();")
 
     def expect(self, stage: Stage, tile: str, step: str) -> None:
-        schedule, images = self._schedule, self._remote(stage)
-        size = sum(schedule.width(image) * image.dtype.itemsize for image in images if image.kind != "whole")
+        schedule, replicas = self._schedule, self._remote(stage)
+        size = sum(schedule.width(x) * x.dtype.itemsize for x in replicas if x.kind != "whole")
         units = schedule.passes(width_of(stage.unit)) * schedule.blocks * schedule.units
         size += sum(units * x.dtype.itemsize for _, x in self._slots.sent[stage] if x.kind == "whole")
-        if images:
+        if replicas:
             barrier = f"barrier_of({self._barriers(stage, tile)}, {step})"
             self._code.line(f"if (thread == 0) barrier_expect({barrier}, {size * schedule.rows});")
 
@@ -184,18 +180,17 @@ class ClusterTeam(BlockTeam):
         self._code.line("meet_cluster();")
 
     def _deliver(self, stage: Stage, tile: str, step: str, message: Message) -> None:
-        if self._schedule.is_local(message.image):
+        if self._schedule.is_local(message.replica):
             super()._deliver(stage, tile, step, message)
             return
-        place = f"shared + {self._images.start(message.image, tile, f'{step} + 1')} + {message.offset}"
+        place = f"shared + {self._replicas.start(message.replica, tile, f'{step} + 1')} + {message.offset}"
         arguments = f"{place}, {message.value}, barrier_of({self._barriers(stage, tile)}, {step})"
         if message.receiver is None:
             sizes = f"{self._schedule.blocks}, {message.sharers}"
             self._code.line(f"send_to_cluster<{sizes}>({arguments}, {message.sharer});")
         else:
-            self._code.line(
-                f"send_to_block({arguments}, {' + '.join(message.receiver)}, {message.sharer} == 0);"
-            )
+            receiver = " + ".join(message.receiver)
+            self._code.line(f"send_to_block({arguments}, {receiver}, {message.sharer} == 0);")
 
     def _barriers(self, stage: Stage, tile: str) -> str:
         first = self._kernel.stages.index(stage) * self._schedule.tiles

@@ -9,7 +9,7 @@ from typing import Literal
 
 from recurro.engines.cuda.recurrence.emit.cells import Cell, Cells, Pass
 from recurro.engines.cuda.recurrence.schedule.prefetch import (
-    LoadRun,
+    Fetch,
     StageAccesses,
     Track,
     track_of,
@@ -33,10 +33,10 @@ Moment = Literal["early", "wait", "work"]
 
 @dataclass(frozen=True)
 class _Arrays:
-    """Those that hold, for each cell of a stage, what it has before its step and what it stores after."""
+    """A stage's register arrays, with what each cell has ready before its step and stores after it."""
 
     invariants: dict[Scalar, str] = field(default_factory=dict)
-    streams: dict[LoadRun, str] = field(default_factory=dict)
+    fetches: dict[Fetch, str] = field(default_factory=dict)
     early: dict[Scalar, str] = field(default_factory=dict)
     stored: dict[Store, str] = field(default_factory=dict)
     #: For each pass, a pointer to the first cell's place in the step last fetched, or next to be stored.
@@ -44,7 +44,10 @@ class _Arrays:
 
 
 class Traffic:
-    """A stage of too many passes has no arrays. It loads and stores in the middle of its work."""
+    """Writes each stage's loads a turn ahead of their use, and its stores after the exchange has begun.
+
+    A stage of too many passes has no arrays. It loads and stores in the middle of its work.
+    """
 
     def __init__(self, cells: Cells, scalars: Scalars) -> None:
         self._cells, self._scalars, self._code, self._schedule = cells, scalars, cells.code, cells.schedule
@@ -56,15 +59,14 @@ class Traffic:
         code, schedule = self._code, self._schedule
         left = f"{code.index(extent(self._kernel.row))} - first_row"
         own = f"i32(worker % {schedule.rows // schedule.cells})"
-        code.line(
-            f"const i32 rows_left = kept(i32(least<i64>({left}, {schedule.rows * schedule.tiles})) - {own});"
-        )
+        code.line(f"const i32 rows_left = kept(i32(least<i64>({left}, {schedule.team_rows})) - {own});")
         for stage in stages:
             if schedule.passes(width_of(stage.unit)) <= UNROLLED_PASSES:
                 self._start(stage)
 
     def before(self, stage: Stage, tile: str, step: str) -> None:
-        """Comes before the wait, which a stage with no product fills with the work that needs no state.
+        """Writes what comes before the wait, which a stage with no product fills with work that needs no
+        state.
 
         What lasts for one turn is cleared here, or the compiler would keep it for the parts that skip it.
         """
@@ -82,7 +84,7 @@ class Traffic:
         with code.when(*["part == 0"] * (not is_for_all)), cells.passes(stage.unit, tile) as at:
             with cells.of_pass(stage.unit, at) as cell:
                 self._remember(arrays.invariants, cell)
-                self._remember_streams(arrays, at, cell)
+                self._remember_fetches(arrays, at, cell)
                 for scalar, array in arrays.early.items():
                     code.line(f"{array}{cell.index} = {self._pin(stage, scalar)}({self._scalars(scalar)});")
             self.fetch(stage, at, step, after="early")
@@ -91,12 +93,12 @@ class Traffic:
         """Asks for the inputs of the stage's next turn, if this is its moment to."""
         if (arrays := self._arrays.get(stage)) is None or after != self._fetches_after(stage):
             return
-        tracks = {track_of(stream.loads[0]) for stream in arrays.streams}
+        tracks = {track_of(fetch.loads[0]) for fetch in arrays.fetches}
         self._advance(arrays, tracks, at, f"{self._steps_left(at, step)} >= 0")
-        for stream, queue, place in self._next_places(stage, at):
+        for fetch, queue, place in self._next_places(stage, at):
             for n in range(1, self._schedule.steps_ahead):
                 self._code.line(f"{queue}[{n - 1}] = {queue}[{n}];")
-            self._load(stream, f"{queue}[{self._schedule.steps_ahead - 1}]", place)
+            self._load(fetch, f"{queue}[{self._schedule.steps_ahead - 1}]", place)
         if after != "work":
             self._prefetch(stage, at, step)
 
@@ -105,7 +107,7 @@ class Traffic:
         if (arrays := self._arrays.get(stage)) is not None:
             self._remember(arrays.invariants | arrays.early, cell)
             if self._fetches_after(stage) == "work":
-                self._remember_streams(arrays, at, cell)
+                self._remember_fetches(arrays, at, cell)
 
     def hold(self, stage: Stage, at: Pass, cell: Cell, scalars: Scalars) -> None:
         """Keeps the values that can be stored later, and stores the others."""
@@ -118,7 +120,7 @@ class Traffic:
                 scalars.store([store], cell.should_store, *self._once(stage, store, at))
 
     def after(self, stage: Stage, tile: str, step: str) -> None:
-        """Comes when the phase has sent all that the team waits for."""
+        """Writes the stores that were put off until the phase had sent all that the team waits for."""
         if (arrays := self._arrays.get(stage)) is None:
             return
         code = self._code
@@ -136,8 +138,11 @@ class Traffic:
                 self._prefetch(stage, at, step)
 
     def _fetches_after(self, stage: Stage) -> Moment:
-        """Loads come back in order, so they must not be just ahead of a look into a mailbox. Nor should they
-        be just behind the last tile's stores. A product has no registers to spare for early work."""
+        """The moment at which a stage asks for its next inputs.
+
+        Loads come back in order, so they must not be just ahead of a look into a mailbox. Nor should they be
+        just behind the last tile's stores. A product has no registers to spare for early work.
+        """
         schedule = self._schedule
         if stage.products:
             return "work"
@@ -145,30 +150,33 @@ class Traffic:
         return "wait" if is_crowded and not schedule.looks_ahead else "early"
 
     def _pin(self, stage: Stage, early: Scalar) -> str:
-        """A bare input needs a true copy. Else the next is loaded elsewhere, and moving it is a wait."""
+        """The function that keeps the compiler from putting an early value off.
+
+        A bare input needs a true copy. Else the next is loaded elsewhere, and moving it is a wait.
+        """
         is_bare = isinstance(early, Load) and early.buffer.dtype is DType.F32 and not self._schedule.is_quick
         if is_bare and self._fetches_after(stage) == "early":
             return "kept"
         return "pinned" * early.dtype.is_float
 
-    def _next_places(self, stage: Stage, now: Pass) -> Iterator[tuple[LoadRun, str, str]]:
-        """Each stream, with each cell's queue and place. A cell that has no row takes the thread's first."""
+    def _next_places(self, stage: Stage, now: Pass) -> Iterator[tuple[Fetch, str, str]]:
+        """Each fetch, with each cell's queue and place. A cell that has no row takes the thread's first."""
         arrays, at = self._arrays[stage], now._replace(tile=f"(({now.tile} + 1) % {self._schedule.tiles})")
         with self._cells.of_pass(stage.unit, at) as cell:
             rows = f"({self._has_row(at, cell)} ? {self._rows_on(at, cell)} : 0)"
-            for stream, array in arrays.streams.items():
-                place = self._place(arrays, stream.loads[0], at, rows)
-                yield stream, f"{array}[{at.number}][{cell.number}]", place
+            for fetch, array in arrays.fetches.items():
+                place = self._place(arrays, fetch.loads[0], at, rows)
+                yield fetch, f"{array}[{at.number}][{cell.number}]", place
 
     def _steps_left(self, at: Pass, step: str) -> str:
-        """After the one whose inputs are fetched now. Past the end, the last step's are fetched again."""
+        """The steps after the one whose inputs are fetched now. Past the end, the last is fetched again."""
         ahead = f"({at.tile} + {self._schedule.steps_ahead}) / {self._schedule.tiles}"
         return f"{self._code.index(self._cells.last.dim)} - {step} - {ahead}"
 
     def _prefetch(self, stage: Stage, at: Pass, step: str) -> None:
         further = _PREFETCH_STEPS * self._schedule.steps_ahead
-        for stream, _, place in self._next_places(stage, at):
-            ahead = f"{place} + {further} * {self._stride(track_of(stream.loads[0]))}"
+        for fetch, _, place in self._next_places(stage, at):
+            ahead = f"{place} + {further} * {self._stride(track_of(fetch.loads[0]))}"
             self._code.line(f"prefetch({ahead}, part == 0 && {self._steps_left(at, step)} >= {further});")
 
     def _start(self, stage: Stage) -> None:
@@ -178,48 +186,47 @@ class Traffic:
         found = self._accesses[stage] = StageAccesses.of(stage, self._kernel)
         for scalar in found.invariants:
             arrays.invariants[scalar] = cells.array(type_name(scalar.dtype), "fixed", width)
-        for stream in found.streams:
-            ctype = f"Fetched<{type_name(stream.loads[0].buffer.dtype)}, {len(stream.loads)}, {stream.run}>"
-            arrays.streams[stream] = code.array(ctype, "next", passes, self._schedule.cells, ahead)
-        loaded = {track_of(stream.loads[0]) for stream in found.streams}
+        for fetch in found.fetches:
+            ctype = f"Fetched<{type_name(fetch.loads[0].buffer.dtype)}, {len(fetch.loads)}, {fetch.run}>"
+            arrays.fetches[fetch] = code.array(ctype, "next", passes, self._schedule.cells, ahead)
+        loaded = {track_of(fetch.loads[0]) for fetch in found.fetches}
         for track in found.tracks:
             ctype = f"{'const ' * (track in loaded)}{type_name(track.buffer.dtype)}*"
             arrays.cursors[track] = code.array(ctype, "cursor", passes)
         with cells.all(stage.unit) as (_, cell):
             for scalar, array in arrays.invariants.items():
                 code.line(f"{array}{cell.index} = {self._scalars(scalar)};")
-        with cells.passes(stage.unit, "0") as at, cells.of_pass(stage.unit, at) as cell:
+        with cells.all(stage.unit, "0") as (at, cell):
             for step in range(ahead):
                 with code.block():
                     cells.bind_time(f"least<i64>({step}, {code.index(cells.last.dim)})")
-                    for stream, array in arrays.streams.items():
-                        first = stream.loads[0]
+                    for fetch, array in arrays.fetches.items():
+                        first = fetch.loads[0]
                         place = f"{code.pointer(first.buffer)} + {code.index(first.offset)}"
-                        self._load(stream, f"{array}[{at.number}][{cell.number}][{step}]", place)
+                        self._load(fetch, f"{array}[{at.number}][{cell.number}][{step}]", place)
                     for track in (x for x in arrays.cursors if step == (ahead - 1) * (x in loaded)):
-                        place = (
-                            f"{code.pointer(track.buffer, track not in loaded)} + {code.index(track.offset)}"
-                        )
+                        start = code.pointer(track.buffer, stored=track not in loaded)
+                        place = f"{start} + {code.index(track.offset)}"
                         code.line(f"if ({cell.number} == 0) {arrays.cursors[track]}[{at.number}] = {place};")
 
     def _remember(self, arrays: dict[Scalar, str], cell: Cell) -> None:
         for scalar, array in arrays.items():
             self._code.remember(scalar, f"{array}{cell.index}")
 
-    def _remember_streams(self, arrays: _Arrays, at: Pass, cell: Cell) -> None:
-        for stream, array in arrays.streams.items():
-            for n, load in enumerate(stream.loads):
+    def _remember_fetches(self, arrays: _Arrays, at: Pass, cell: Cell) -> None:
+        for fetch, array in arrays.fetches.items():
+            for n, load in enumerate(fetch.loads):
                 self._code.remember(load, f"{array}[{at.number}][{cell.number}][0][{n}]")
 
-    def _load(self, stream: LoadRun, target: str, place: str) -> None:
-        self._code.line(f"{target}.load({place}, {self._is_aligned(stream.loads[0].buffer, stream.run)});")
+    def _load(self, fetch: Fetch, target: str, place: str) -> None:
+        self._code.line(f"{target}.load({place}, {self._is_aligned(fetch.loads[0].buffer, fetch.run)});")
 
     def _rows_on(self, at: Pass, cell: Cell) -> str:
         """How far the cell's row is from the thread's first."""
         return f"({at.tile} * {self._schedule.rows} + {cell.number} * {self._schedule.lanes})"
 
     def _has_row(self, at: Pass, cell: Cell) -> str:
-        is_full = extent(self._kernel.row) % (self._schedule.rows * self._schedule.tiles) == 0
+        is_full = extent(self._kernel.row) % self._schedule.team_rows == 0
         return "true" if is_full else f"{self._rows_on(at, cell)} < rows_left"
 
     def _place(self, arrays: _Arrays, access: Load | Store, at: Pass, rows: str) -> str:
@@ -228,7 +235,7 @@ class Traffic:
         return f"{cursor} + {rows} * {down} + {access.offset - track.offset}"
 
     def _stride(self, track: Track) -> str:
-        """From one step to the next."""
+        """The elements by which a track moves from one step to the next."""
         stride = self._along(track, self._kernel.time)
         return f"({self._cells.runs_backwards()} ? -{stride} : {stride})"
 
@@ -243,13 +250,13 @@ class Traffic:
             self._code.line(f"{arrays.cursors[track]}[{at.number}] += {moves} ? {self._stride(track)} : 0;")
 
     def _is_aligned(self, buffer: Buffer, run: int) -> str:
-        """The engine's own buffers are."""
+        """The condition that a buffer suits wide accesses. The engine's own buffers always do."""
         if run == 1 or buffer.role not in ("input", "output"):
             return "true"
         self._code.aligned[buffer] = None
         return "CALLERS_ALIGNED"
 
     def _once(self, stage: Stage, store: Store, at: Pass) -> Iterator[str]:
-        """What is the same for the whole row is stored by its first unit."""
+        """The condition, if any, that leaves a value of the whole row to be stored by its first unit."""
         if not store.indices and stage.unit not in symbols_of(store.offset):
             yield f"{at.unit} == 0"

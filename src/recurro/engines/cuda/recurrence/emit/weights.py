@@ -15,7 +15,10 @@ from recurro.lower.scalar import Buffer, Rewriter, Scalar, choose, new_axis, pos
 def pack_weights(
     slots: StepSlots, product: Product, schedule: GpuSchedule, context: CudaContext
 ) -> tuple[Buffer, list[Job]]:
-    """As [group][block][pass][round][gate][thread][element], where a thread is (part, unit, lane)."""
+    """A buffer with the product's weights in the order of use, and the jobs that fill it.
+
+    It lies as [group][block][pass][round][gate][thread][element], where a thread is (part, unit, lane).
+    """
     gates, operand, stage = list(product.weights.values()), slots.operands[product], slots.stage_of[product]
     rounds, (passes, words) = schedule.rounds(operand), batches(slots, schedule, product)
     section, member = new_axis("section", schedule.sections), new_axis("member", schedule.members)
@@ -61,10 +64,10 @@ def pack_weights(
 
 
 def _in_slot(
-    slots: StepSlots, image: Replica, schedule: GpuSchedule, section: Dim, k: Dim
+    slots: StepSlots, replica: Replica, schedule: GpuSchedule, section: Dim, k: Dim
 ) -> tuple[Dim, list[Dim]]:
-    """Which element of the slot is number `k` in a section's image, and what is negative if none is."""
-    pieces, (writer, _) = pieces_of(slots.kernel, image.slot), writes_to(slots.kernel, image.slot)[0]
+    """Which element of the slot is number `k` in a section's replica, and what is negative if none is."""
+    pieces, (writer, _) = pieces_of(slots.kernel, replica.slot), writes_to(slots.kernel, replica.slot)[0]
     assert pieces is not None
     units = schedule.members * schedule.units
     piece, unit = k // units, section * units + k % units

@@ -1,4 +1,4 @@
-"""Splits into gates the stages that are several times as wide as those that they trade values with.
+"""Splits a wide stage into one stage for each gate, where narrower stages read or write its parts.
 
 A thread then has all the gates of its unit, so the values pass in registers and need no exchange.
 """
@@ -23,12 +23,12 @@ def in_gates(kernel: Recurrence) -> Recurrence:
 
 
 def copies(stage: Stage, unit: Symbol, places: Iterable[Dim]) -> list[Stage]:
-    """A stage over `unit` for each of the `places` that it stands for among the units of `stage`."""
+    """Copies of a stage over the axis `unit`: one for each of `places`, which stands for its old unit."""
     return [replace(stage.rewritten(Rewriter({stage.unit: place})), unit=unit) for place in places]
 
 
 class _Splitter:
-    """Splits whatever runs along a slot of which some stage or fold of `width` units takes a gate."""
+    """Splits the stages and folds that run along a slot, if another of `width` units takes a gate of it."""
 
     def __init__(self, kernel: Recurrence, stages: tuple[Stage, ...], width: int) -> None:
         self._stages, self._width = stages, width
@@ -84,6 +84,7 @@ class _Splitter:
 
 
 def is_plain_fold(fold: Scalar) -> bool:
+    """Whether it is a reduction of floats along one axis of a fixed size, with no other inside it."""
     if not isinstance(fold, Fold) or len(fold.axes) != 1 or not isinstance(extent(fold.axes[0]), int):
         return False
     return fold.dtype.is_float and not any(isinstance(x, Fold) for x in walk([fold.body]))

@@ -17,7 +17,10 @@ _DEEPEST = 150
 
 
 def in_levels(kernel: Recurrence) -> Recurrence:
-    """A stage's level is how many exchanges it waits for. No two stages may share a sum's number."""
+    """The kernel with its stages of one width and level joined. No two may share a sum's number.
+
+    A stage's level is how many exchanges it waits for.
+    """
     levels: defaultdict[tuple[int, int, bool], list[Stage]] = defaultdict(list)
     #: The level by which all of a slot is written; and for each write, its level and the depth of its value.
     whole: dict[Slot, int] = {}
@@ -44,7 +47,7 @@ def in_levels(kernel: Recurrence) -> Recurrence:
 
 
 def over_common_axis(product: Product) -> Product:
-    """Products of equal operands then have the same one."""
+    """The product over the one axis that all of its depth use, so that equal operands compare equal."""
     (own,) = product.axes
     common = new_axis("inner", extent(own))
     return replace(product.rewritten(Rewriter({own: position(common)})), axes=(common,))

@@ -24,7 +24,10 @@ class _Piece(NamedTuple):
 
 
 def with_plain_operands(kernel: Recurrence, half: DType | None, in_chunks: bool) -> Recurrence:
-    """Operands are multiplied as `half`, if given. If they travel `in_chunks`, each write begins one."""
+    """The kernel, with a new slot for each operand that is not already one whole slot.
+
+    Operands are multiplied as `half`, if it is given. If they travel `in_chunks`, each write begins a chunk.
+    """
     kernel = in_levels(kernel)
     added: defaultdict[Stage, list[Write]] = defaultdict(list)
     copying: defaultdict[Stage, list[Stage]] = defaultdict(list)
@@ -55,7 +58,7 @@ def with_plain_operands(kernel: Recurrence, half: DType | None, in_chunks: bool)
 
 
 def _from_source(kernel: Recurrence, product: Product, half: DType | None) -> Product:
-    """An operand that is only another slot, rounded as the product would round it, is read from that one."""
+    """The product, reading another slot directly if its operand is only that slot, rounded as `half`."""
     match _pieces(kernel, product):
         case [_Piece(_, 0, writer, value)]:
             value = unrounded(value, half) if half else value
@@ -65,7 +68,7 @@ def _from_source(kernel: Recurrence, product: Product, half: DType | None) -> Pr
 
 
 def _pieces(kernel: Recurrence, product: Product) -> list[_Piece]:
-    """None, unless whole writes of one stage in this step make up the operand."""
+    """The whole writes of one stage in this step that make up the product's operand, if there are such."""
     read, (axis,) = product.operand, product.axes
     assert isinstance(read, Read)
     pieces = []
@@ -108,10 +111,8 @@ def _is_plain(kernel: Recurrence, product: Product, in_chunks: bool) -> bool:
         return False
     for stage, write in writes_to(kernel, read.slot) if in_chunks else ():
         first, units = write.unit - position(stage.unit), width_of(stage.unit)
-        if not is_replicated(stage) and not (
-            isinstance(first, int)
-            and first % CHUNK == 0
-            and (units % CHUNK == 0 or first + units == read.slot.width)
-        ):
+        starts_chunk = isinstance(first, int) and first % CHUNK == 0
+        ends_chunk = units % CHUNK == 0 or first + units == read.slot.width
+        if not is_replicated(stage) and not (starts_chunk and ends_chunk):
             return False
     return True

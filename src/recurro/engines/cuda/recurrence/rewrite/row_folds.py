@@ -17,7 +17,10 @@ _FEW_UNITS = 8
 
 
 def with_shared_folds(kernel: Recurrence) -> Recurrence:
-    """The kernel is unchanged unless all its folds, and all that use their results, are of one width."""
+    """The kernel with each reduction split into a stage that writes its terms, and a fold of those.
+
+    It is unchanged unless all its folds, and all that use their results, are of one width.
+    """
     found = [x for stage in kernel.stages for x in walk(stage.scalars) if isinstance(x, Fold)]
     if not found or not all(map(is_plain_fold, found)) or len({extent(x.axes[0]) for x in found}) > 1:
         return kernel
@@ -63,7 +66,7 @@ def _elements(carry: Carry) -> range:
 
 
 def _for_each_unit(carry: Carry, n: int, widened: dict[tuple[Slot, Dim], Slot], unit: Symbol) -> Carry:
-    """One element of a narrow carry. All the units store the same final."""
+    """A carry in which every unit holds element `n` of a narrow one. All the units store the same final."""
     current = widened[carry.current, n]
     rewrite = Rewriter({carry.unit: n}, lambda x: Read(current, position(unit)) if isinstance(x, Read) else x)
     finals = tuple(store.rewritten(rewrite) for store in carry.finals)
@@ -71,7 +74,7 @@ def _for_each_unit(carry: Carry, n: int, widened: dict[tuple[Slot, Dim], Slot], 
 
 
 def _in_terms(fold: Fold, unit: Symbol) -> tuple[Stage, Fold]:
-    """A stage that writes the terms, and the fold of what it writes."""
+    """Splits a fold into a stage that writes its terms, and the fold of what that stage writes."""
     slot, (axis,) = Terms(fold.dtype, width_of(unit), fold.function), fold.axes
     write = Write(slot, position(unit), Rewriter({axis: position(unit)})(fold.body))
     return Stage(unit, (), (write,), ()), Fold(fold.function, fold.axes, Read(slot, axis.dim))
@@ -84,6 +87,7 @@ def _can_widen(
     elements: dict[tuple[Slot, Dim], Slot],
     width: int,
 ) -> bool:
+    """Whether the narrow stages' results are used only in ways that a copy for each unit can serve."""
     slots = {slot for slot, _ in elements}
     if any(carry.following in slots for carry in carries):
         return False

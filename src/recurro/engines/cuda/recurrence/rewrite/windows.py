@@ -12,12 +12,13 @@ from recurro.runtime.cuda.commands import StepChunk
 
 
 def new_chunk(total: Dim, room: Dim) -> StepChunk:
+    """The symbols of a chunk of at most `room` steps, out of `total`."""
     number, first = new_axis("number", total), new_axis("first", total)
     return StepChunk(number, first, Symbol("steps", 1, room), new_axis("place", room))
 
 
 def window(kernel: Recurrence, chunk: StepChunk) -> Recurrence:
-    """A group that runs backwards takes its chunks from the end."""
+    """The recurrence over one chunk of its steps. A group that runs backwards takes chunks from the end."""
     time, first = new_axis("moment", chunk.steps.dim), chunk.first.dim
     start = first + is_reversed(kernel.reverse, position(kernel.group)) * (
         chunk.total - chunk.steps.dim - 2 * first
@@ -33,7 +34,10 @@ def window(kernel: Recurrence, chunk: StepChunk) -> Recurrence:
 
 
 def _resumed(kernel: Recurrence, carry: Carry, chunk: StepChunk) -> Carry:
-    """Chunks hand it on through two copies in turn, since no kernel may load what it stores."""
+    """The carry, made to start from the chunk before and to leave its value for the next.
+
+    Chunks hand it on through two copies in turn, since no kernel may load what it stores.
+    """
     axes, number = (kernel.group, kernel.row, carry.unit), chunk.number.dim
     handed = Buffer(carry.current.dtype, 2 * points(axes))
     earlier = Load(handed, (number + 1) % 2 * points(axes) + flat(axes))

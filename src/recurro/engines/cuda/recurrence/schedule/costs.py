@@ -57,12 +57,12 @@ class StepCostModel:
         self._held = {}
         for stage in kernel.stages:
             found = StageAccesses.of(stage, kernel)
-            self._accesses[stage] = 2 * len(found.streams) + len(found.stores)
+            self._accesses[stage] = 2 * len(found.fetches) + len(found.stores)
             per_row = sum(kernel.row in x.symbols for x in found.invariants)
             carried = sum(write.slot in slots.carries for write in stage.writes)
             self._held[stage] = (
                 carried + 2 * per_row,
-                sum(x.registers for x in found.streams),
+                sum(x.registers for x in found.fetches),
                 len(found.invariants) - per_row + 2 * len(found.tracks),
                 max(len(found.early) * (not stage.products), len(stage.stores)),
             )
@@ -88,7 +88,7 @@ class StepCostModel:
             return self._stepwise(rows)
         slots, target, gpu = self._slots, self._target, self.gpu
         groups = width_of(slots.kernel.group)
-        teams = groups * -(-rows // (schedule.rows * schedule.tiles))
+        teams = groups * -(-rows // schedule.team_rows)
         resident = max(target.processors // schedule.blocks, 1)
         if schedule.exchange == "cluster":
             resident = dict(target.clusters)[schedule.blocks]
@@ -107,7 +107,7 @@ class StepCostModel:
         return Estimate(gpu.launch + turns * start, turns * step, -(-teams // turns) * schedule.blocks)
 
     def _stepwise(self, rows: int) -> Estimate:
-        """Each step has kernels of its own, which take the whole GPU."""
+        """The estimate when each step has kernels of its own, which take the whole GPU."""
         kernel, cores, gpu = self._slots.kernel, self._slots.cores, self.gpu
         groups, processors, step = width_of(kernel.group), self._target.processors, 0.0
         for stage in kernel.stages:
@@ -121,7 +121,7 @@ class StepCostModel:
         return Estimate(2 * gpu.launch * len(kernel.carries), step, processors, is_persistent=False)
 
     def _phase(self, stages: list[Stage], schedule: GpuSchedule) -> float:
-        """While one tile waits for the exchange that ends it, the others do their work."""
+        """The cycles of a phase. While one tile waits for the exchange that ends it, the others work."""
         gpu, tile, last = self.gpu, sum(self._stage(stage, schedule) for stage in stages), stages[-1]
         if last in self._slots.replicated or all(map(schedule.is_local, self._slots.filled[last])):
             return schedule.tiles * tile
@@ -166,24 +166,24 @@ class StepCostModel:
 
     def _exchange(self, stage: Stage, schedule: GpuSchedule) -> float:
         """The time for which a block is busy with what the stage sends."""
-        images, gpu, cycles = self._slots.filled[stage], self.gpu, 0.0
-        remote = [image for image in images if not schedule.is_local(image)]
-        if remote != images:
+        replicas, gpu, cycles = self._slots.filled[stage], self.gpu, 0.0
+        remote = [replica for replica in replicas if not schedule.is_local(replica)]
+        if remote != replicas:
             cycles += gpu.block_latency + gpu.warp_latency * schedule.threads / WARP
-        for image in (image for image in images if image.kind == "totals"):
-            reads = schedule.cells * schedule.width(image) * schedule.lanes / WARP
+        for replica in (replica for replica in replicas if replica.kind == "totals"):
+            reads = schedule.cells * schedule.width(replica) * schedule.lanes / WARP
             cycles += 2 * gpu.total_latency * math.log2(WARP // schedule.lanes) + gpu.total * reads
-        for image in remote:
-            count, size = schedule.width(image) * schedule.rows, image.dtype.itemsize
-            pieces = sum(x == image for _, x in self._slots.sent[stage][1:])
+        for replica in remote:
+            count, size = schedule.width(replica) * schedule.rows, replica.dtype.itemsize
+            pieces = sum(x == replica for _, x in self._slots.sent[stage][1:])
             if pieces and size == 2:
                 messages = count / CHUNK * pieces / (pieces + 1) * (schedule.exchange == "cluster")
                 cycles += gpu.piece * pieces + gpu.piece_message * messages
             if schedule.exchange == "grid":
                 cycles += gpu.looked_latency if schedule.looks_ahead else gpu.collect_latency
                 cycles += gpu.collect_line * count * size / 128 / (1 + schedule.looks_ahead)
-                cycles += gpu.share_line * count * size / 128 * (image.kind == "shares")
-            elif image.kind == "shares":
+                cycles += gpu.share_line * count * size / 128 * (replica.kind == "shares")
+            elif replica.kind == "shares":
                 cycles += gpu.share_byte * count * size
             else:
                 cycles += count * (gpu.chunk_message / CHUNK if size == 2 else gpu.scalar_message)

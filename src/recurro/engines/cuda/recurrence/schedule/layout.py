@@ -1,4 +1,4 @@
-"""Lays out the memory of one block of a recurrence."""
+"""Lays out the shared memory of one block of a recurrence."""
 
 from recurro.engines.cuda.recurrence.schedule.schedule import WARP, WORD_BYTES, GpuSchedule
 from recurro.engines.cuda.recurrence.schedule.slots import StepSlots, width_of
@@ -9,18 +9,18 @@ BARRIER_PAIR_BYTES = 16
 
 
 class SharedLayout:
-    """Offsets in bytes, from the start of shared memory."""
+    """Where a block's replicas, barriers, partial sums and weights lie, in bytes from the start."""
 
     def __init__(self, slots: StepSlots, schedule: GpuSchedule) -> None:
         self._end = 0
         #: After each tile there is a word to which threads that have no unit write.
-        self.image_strides = {image: schedule.image_bytes(image) + WORD_BYTES for image in slots.images}
+        self.replica_strides = {x: schedule.replica_bytes(x) + WORD_BYTES for x in slots.replicas}
         #: As [copy][tile].
-        self.images = {
-            image: self._take(copies * schedule.tiles * self.image_strides[image])
-            for image, copies in slots.images.items()
+        self.replicas = {
+            replica: self._take(copies * schedule.tiles * self.replica_strides[replica])
+            for replica, copies in slots.replicas.items()
         }
-        self.image_bytes = self._end
+        self.replica_bytes = self._end
         stages = slots.kernel.stages
         #: As [stage][tile].
         self.barriers = self._take(len(stages) * schedule.tiles * BARRIER_PAIR_BYTES)

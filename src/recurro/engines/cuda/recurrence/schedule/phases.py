@@ -8,7 +8,7 @@ from recurro.lower.kernels import Stage
 
 
 class Phases(NamedTuple):
-    """Tiles take turns at each phase.
+    """The phases of a step, at each of which a team's tiles take turns.
 
     The stages after the last exchange are a `tail`, which is put off to the start of the next step. So what
     that step does before it needs the state fills the wait.

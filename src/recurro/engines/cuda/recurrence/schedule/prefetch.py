@@ -19,15 +19,15 @@ Access = TypeVar("Access", Load, Store)
 
 
 class Track(NamedTuple):
-    """Accesses that are a fixed distance apart follow the same track through the steps."""
+    """A path through a buffer, from step to step. Accesses that are a fixed distance apart share one."""
 
     buffer: Buffer
     offset: Dim
 
 
 @dataclass(frozen=True)
-class LoadRun:
-    """Loads of neighbouring elements, which are aligned to be fetched `run` at a time."""
+class Fetch:
+    """Loads of neighbouring elements that are made a step ahead. Their alignment allows `run` at a time."""
 
     loads: tuple[Load, ...]
     run: int
@@ -39,13 +39,16 @@ class LoadRun:
 
 @dataclass(frozen=True)
 class StageAccesses:
-    """`invariants` are the largest expressions that are the same at every step, and `early` the largest of
-    the others that need no state. Streams and `stores` have a stride along the steps and the rows, and one
-    instruction can make each run of stores."""
+    """The parts of a stage that need no state, and its loads and stores that follow a stride.
+
+    `invariants` are the largest expressions that are the same at every step, and `early` the largest of the
+    others that need no state. `fetches` and `stores` have a stride along the steps and the rows, and one
+    instruction can make each run of stores.
+    """
 
     invariants: list[Scalar]
     early: list[Scalar]
-    streams: list[LoadRun]
+    fetches: list[Fetch]
     stores: list[tuple[Store, ...]]
 
     @staticmethod
@@ -65,13 +68,13 @@ class StageAccesses:
         return StageAccesses(
             _largest(values, lambda x: kernel.time in x.symbols),
             early,
-            [LoadRun(x, _run(x)) for x in near],
+            [Fetch(x, _run(x)) for x in near],
             [x[n : n + _run(x)] for x in stores for n in range(0, len(x), _run(x))],
         )
 
     @property
     def tracks(self) -> list[Track]:
-        firsts: list[Load | Store] = [*(x.loads[0] for x in self.streams), *(run[0] for run in self.stores)]
+        firsts: list[Load | Store] = [*(x.loads[0] for x in self.fetches), *(run[0] for run in self.stores)]
         return list(dict.fromkeys(map(track_of, firsts)))
 
 
@@ -80,14 +83,14 @@ def track_of(access: Load | Store) -> Track:
 
 
 def unrounded(value: Scalar, dtype: DType) -> Scalar:
-    """What gives the same as `value` once it is stored as `dtype`."""
+    """`value` without its conversions to `dtype`, which storing it as that type makes needless."""
     while isinstance(value, Convert) and value.type is dtype and value.operand.dtype is value.dtype:
         value = value.operand
     return value
 
 
 def _largest(values: list[Scalar], is_barred: Callable[[Scalar], bool]) -> list[Scalar]:
-    """The expressions that hold no state, and nothing that is barred."""
+    """The largest expressions in `values` that hold no state, and nothing that is barred."""
     others: set[Scalar] = set()
     for x in walk(values):
         if isinstance(x, Read | Sum) or is_barred(x) or not others.isdisjoint(x.children):

@@ -1,7 +1,8 @@
-"""How a recurrence is spread over the GPU.
+"""The schedule of a recurrence, which says how it is spread over the GPU.
 
-A team of blocks takes one group and a few tiles of rows through every step, and splits the units among its
-threads. A stage with more units than the team serves at once takes several passes.
+A team is a set of blocks that takes one group (a direction) and a few tiles of rows through every step, and
+splits the units among its threads. A stage with more units than the team serves at once takes several passes.
+A product takes its depth in rounds, in each of which a thread loads one word of 16 bytes.
 """
 
 from dataclasses import dataclass
@@ -26,7 +27,10 @@ Exchange = Literal["block", "cluster", "grid", "launch"]
 
 
 class Residence(NamedTuple):
-    """The rounds of a pass that have their weights in registers, and in shared memory. L2 has the rest."""
+    """Where a product's weights stay: the rounds that have them in registers, and in shared memory.
+
+    The other rounds load theirs from L2 at every step.
+    """
 
     registers: int
     shared: int
@@ -34,6 +38,8 @@ class Residence(NamedTuple):
 
 @dataclass(frozen=True)
 class GpuSchedule:
+    """The choices by which a recurrence's kernel is written, and the sizes that follow from them."""
+
     #: Through what the team's blocks pass the state: nothing, each other's shared memory, or L2.
     #: With "launch" there is no team and no persistent kernel: each stage of each step is launched.
     exchange: Exchange
@@ -61,13 +67,18 @@ class GpuSchedule:
         return self.workers * self.parts
 
     @cached_property
+    def team_rows(self) -> int:
+        return self.rows * self.tiles
+
+    @cached_property
     def register_limit(self) -> int:
+        """The most registers that a thread can have when a block fills its processor."""
         warps_per_quarter = -(-self.threads // (4 * WARP))
         return min(_REGISTERS_PER_QUARTER // (warps_per_quarter * WARP) // 8 * 8, _REGISTERS_PER_THREAD)
 
     @cached_property
     def units(self) -> int:
-        """Those of one block in one pass."""
+        """The units that one block computes in one pass."""
         return self.workers // self.lanes
 
     @cached_property
@@ -87,7 +98,7 @@ class GpuSchedule:
 
     @cached_property
     def looks_ahead(self) -> bool:
-        """Whether a tile's mail is fetched during the tile before it. With fewer it has not come yet."""
+        """Whether a tile's mail is fetched during the tile before it. With two tiles it has not come yet."""
         return self.exchange == "grid" and self.tiles >= 3
 
     def receivers(self, gates: int) -> int:
@@ -96,31 +107,31 @@ class GpuSchedule:
         fitting = [n for n in range(2, total + 1) if total % n == 0 and n * gates <= _MOST_SUMS]
         return max(fitting, key=lambda n: (n * gates % 2 == 0, n), default=1)
 
-    def is_local(self, image: Replica) -> bool:
-        """Whether each block fills its own."""
-        return self.exchange == "block" or (image.kind == "section" and self.members == 1)
+    def is_local(self, replica: Replica) -> bool:
+        """Whether each block fills its own copy of the replica, so that it needs no exchange."""
+        return self.exchange == "block" or (replica.kind == "section" and self.members == 1)
 
-    def width(self, image: Replica) -> int:
-        """The elements that it has for each row."""
-        match image.kind:
+    def width(self, replica: Replica) -> int:
+        """The elements that a replica has for each row."""
+        match replica.kind:
             case "section":
-                return image.pieces * self.members * self.units
+                return replica.pieces * self.members * self.units
             case "totals":
-                return self.passes(image.slot.width) * self.blocks * self.workers // WARP
+                return self.passes(replica.slot.width) * self.blocks * self.workers // WARP
             case "shares":
-                return self.sections * image.slot.width * self.units
-        return image.slot.width
+                return self.sections * replica.slot.width * self.units
+        return replica.slot.width
 
     def passes(self, width: int) -> int:
         return -(-width // (self.blocks * self.units))
 
-    def is_in_words(self, image: Replica) -> bool:
-        """Whether it lies as tensor cores take it: as [word][row]."""
-        return image.dtype is carrier_of(self.cores) and image.kind in ("whole", "section")
+    def is_in_words(self, replica: Replica) -> bool:
+        """Whether a replica is laid out as tensor cores take it: as [word][row]."""
+        return replica.dtype is carrier_of(self.cores) and replica.kind in ("whole", "section")
 
-    def depth(self, image: Replica) -> int:
+    def depth(self, replica: Replica) -> int:
         """How much of a row one round of a product covers."""
-        dtype = self.cores if self.cores and self.is_in_words(image) else image.dtype
+        dtype = self.cores if self.cores and self.is_in_words(replica) else replica.dtype
         return self.lanes * WORD_BYTES // dtype.itemsize
 
     def rounds(self, operand: Replica) -> int:
@@ -130,7 +141,7 @@ class GpuSchedule:
         return 1 if operand.kind == "section" else self.parts
 
     def instructions(self, gates: int) -> int:
-        """Those of one round that do not wait for each other."""
+        """The multiplications of one round that do not wait for each other."""
         if not self.cores:
             return gates * self.rows
         return gates + gates % 2 if self.cells > 1 else gates
@@ -145,14 +156,14 @@ class GpuSchedule:
         """Whether the state is multiplied in 16 bits."""
         return self.cores is not None and self.cores.itemsize == 2
 
-    def pitch(self, image: Replica) -> int:
-        """The elements of one row of an image. Those past its width are zero."""
-        if image.kind in ("totals", "shares"):
-            return -(-self.width(image) // 4) * 4
-        return self.rounds(image) * self._depth_parts(image) * self.depth(image)
+    def pitch(self, replica: Replica) -> int:
+        """The elements of one row of a replica. Those past its width are zero."""
+        if replica.kind in ("totals", "shares"):
+            return -(-self.width(replica) // 4) * 4
+        return self.rounds(replica) * self._depth_parts(replica) * self.depth(replica)
 
-    def image_bytes(self, image: Replica) -> int:
-        return self.rows * self.pitch(image) * image.dtype.itemsize
+    def replica_bytes(self, replica: Replica) -> int:
+        return self.rows * self.pitch(replica) * replica.dtype.itemsize
 
     @cached_property
     def unrolled_steps(self) -> int:
@@ -170,4 +181,4 @@ class GpuSchedule:
         blocks = f"{self.blocks} blocks{team}" if self.blocks > 1 else "a block"
         cores = f", {'tf32' if self.cores is DType.F32 else self.cores} on tensor cores" if self.cores else ""
         sections = f", in {self.sections} sections" if self.sections > 1 else ""
-        return f"{blocks} of {self.threads} threads for every {self.rows * self.tiles} rows{sections}{cores}"
+        return f"{blocks} of {self.threads} threads for every {self.team_rows} rows{sections}{cores}"

@@ -39,6 +39,7 @@ _MMA_LANES = 4
 
 
 def choose_schedule(kernel: Recurrence, cores: DType | None, rows: int, context: CudaContext) -> GpuSchedule:
+    """The quickest schedule for that many rows, among those that have the context's `choices`."""
     for _, schedule in ranked_schedules(kernel, cores, rows, context.target):
         if all(getattr(schedule, name) == value for name, value in context.choices.items()):
             return schedule
@@ -49,7 +50,7 @@ def choose_schedule(kernel: Recurrence, cores: DType | None, rows: int, context:
 def ranked_schedules(
     kernel: Recurrence, cores: DType | None, rows: int, target: GpuTarget
 ) -> list[tuple[float, GpuSchedule]]:
-    """Every schedule that fits, after its expected cycles for that many rows. There is always one."""
+    """Every schedule that fits, with its expected cycles, from the quickest on. There is always one."""
     cores = cores if any(stage.products for stage in kernel.stages) else None
     steps = typical(extent(kernel.time), TYPICAL_STEPS)
     ranked: list[tuple[float, GpuSchedule]] = []
@@ -66,7 +67,7 @@ def ranked_schedules(
 
 
 def _shapes(slots: StepSlots, batch: int, target: GpuTarget) -> Iterator[GpuSchedule]:
-    """Schedules, before their weights are given a place."""
+    """The ways to spread the work over blocks and threads, as schedules whose weights have no place yet."""
     stages = [stage for stage in slots.kernel.stages if stage not in slots.replicated]
     widths = {width_of(stage.unit) for stage in stages} or {1}
     if slots.cores:
@@ -89,12 +90,15 @@ def _shapes(slots: StepSlots, batch: int, target: GpuTarget) -> Iterator[GpuSche
             for rows, tiles in itertools.product(_ROWS, _TILES if exchange != "block" else (1,)):
                 if rows < 2 * batch and rows <= 2 * lanes and (tiles == 1 or 4 <= rows < batch / (tiles - 1)):
                     shape = GpuSchedule(exchange, blocks, workers, lanes, rows, tiles, slots.cores, parts)
-                    yield shape if slots.images else replace(shape, is_quick=True)
+                    yield shape if slots.replicas else replace(shape, is_quick=True)
 
 
 def _in_sections(shape: GpuSchedule, slots: StepSlots) -> Iterator[GpuSchedule]:
-    """In a cluster each block is a section, which saves an exchange. In L2 that would be too much mail."""
-    operands = [image.slot for image in slots.images if image.kind == "section"]
+    """The ways to cut a team into sections for scattered products.
+
+    In a cluster each block is a section, which saves an exchange. In L2 that would be too much mail.
+    """
+    operands = [replica.slot for replica in slots.replicas if replica.kind == "section"]
     stages = [*slots.shares, *(stage for slot in operands for stage, _ in writes_to(slots.kernel, slot))]
     if shape.exchange != "block" and all(shape.passes(width_of(stage.unit)) == 1 for stage in stages):
         for sections in (shape.blocks,) if shape.exchange == "cluster" else _GRID_SECTIONS:
@@ -103,6 +107,7 @@ def _in_sections(shape: GpuSchedule, slots: StepSlots) -> Iterator[GpuSchedule]:
 
 
 def _teams(slots: StepSlots, warps: int, target: GpuTarget) -> Iterator[tuple[Exchange, int]]:
+    """The kinds and sizes of team that are worth trying for stages of that many warps."""
     yield "block", 1
     if not any(sent for stage, sent in slots.sent.items() if stage not in slots.replicated):
         yield "block", -(-warps // 4)
@@ -116,23 +121,30 @@ def _teams(slots: StepSlots, warps: int, target: GpuTarget) -> Iterator[tuple[Ex
 
 
 def _can_meet_in_l2(slots: StepSlots) -> bool:
-    """A mailbox needs a value that the data never has, and is collected all at once."""
-    for image in slots.images:
-        writes = writes_to(slots.kernel, image.slot)
+    """Whether every replica can go through a mailbox.
+
+    A mailbox needs a value that the data never has, and is collected all at once.
+    """
+    for replica in slots.replicas:
+        writes = writes_to(slots.kernel, replica.slot)
         writers = {stage for stage, _ in writes}
         if writers <= slots.replicated:
             continue
-        run = CHUNK if image.dtype.itemsize == 2 else 1
-        is_whole = sum(-(-width_of(stage.unit) // run) for stage, _ in writes) == -(-image.slot.width // run)
+        run = CHUNK if replica.dtype.itemsize == 2 else 1
+        written = sum(-(-width_of(stage.unit) // run) for stage, _ in writes)
+        is_whole = written == -(-replica.slot.width // run)
         is_shifted = all(isinstance(write.unit - position(stage.unit), int) for stage, write in writes)
-        has_spare_value = image.dtype.computed_as is DType.F32 or image.dtype is carrier_of(slots.cores)
+        has_spare_value = replica.dtype.computed_as is DType.F32 or replica.dtype is carrier_of(slots.cores)
         if len(writers) > 1 or not (is_whole and is_shifted) or not has_spare_value:
             return False
     return True
 
 
 def _fitted(shape: GpuSchedule, slots: StepSlots, registers: int, target: GpuTarget) -> GpuSchedule | None:
-    """Weights fill the registers that the rest of the kernel leaves, and then the shared memory."""
+    """The schedule with a place for its weights, or None if it does not fit in shared memory.
+
+    Weights fill the registers that the rest of the kernel leaves, and then the shared memory.
+    """
     room = target.shared_bytes - SharedLayout(slots, shape).shared_bytes
     if room < 0:
         return None

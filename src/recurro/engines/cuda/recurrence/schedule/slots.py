@@ -1,11 +1,12 @@
-"""Decides where each value of a step lives.
+"""Decides where each value of a step lives: in a thread's registers, or in shared memory.
 
 Every stage spreads its units over the threads in the same way. So a value that is read by the unit that wrote
-it stays in a register. Any other is put in an image: each block's copy of the whole slot, for a tile of rows.
+it stays in a register. Any other is put in a replica: each block's copy of the whole slot in its shared
+memory, for a tile of rows.
 
 A backward step multiplies all the gates' gradients, and gets one result for each unit. Such a product may be
-scattered: the team is cut in sections, each of which multiplies only what its own units wrote, and sends each
-block a share of that block's sums.
+scattered, which is split-K across blocks: the team is cut in sections, each of which multiplies only what its
+own units wrote, and sends each block a share of that block's sums.
 """
 
 from dataclasses import dataclass, replace
@@ -17,12 +18,15 @@ from recurro.ir.dtype import DType
 from recurro.lower.kernels import Carry, Product, Recurrence, Stage, Store, Write, sums_of
 from recurro.lower.scalar import Fold, Read, Rewriter, Slot, extent, new_axis, position, walk
 
-#: The units of a 16-bit image that lie together, which are those of one warp.
+#: The units of a 16-bit replica that lie together, which are those of one warp.
 CHUNK = 8
 
 
 class Register(NamedTuple):
-    """The element `unit` of a slot, in terms of `own_axis(width)`, held by each of `width` units."""
+    """A value that stays in the thread that wrote it.
+
+    Each of `width` units holds the element `unit` of the slot, which is in terms of `own_axis(width)`.
+    """
 
     slot: Slot
     width: int
@@ -38,7 +42,7 @@ class Terms(Slot):
 
 @dataclass(frozen=True)
 class Replica:
-    """What it holds depends on its kind.
+    """A block's copy of a slot in its shared memory. What it holds depends on its kind.
 
     whole: the slot. section: what one section wrote, as [piece][block][unit]. totals: each warp's total of
     some `Terms`. shares: each section's share of the block's sums, of which a unit has the slot's width.
@@ -47,7 +51,7 @@ class Replica:
     slot: Slot
     dtype: DType
     kind: Literal["whole", "section", "totals", "shares"] = "whole"
-    #: The writes that make up the slot, in a section's image.
+    #: The writes that make up the slot, in a section's replica.
     pieces: int = 1
 
 
@@ -58,21 +62,26 @@ def width_of(axis: Symbol) -> int:
 
 
 def carrier_of(cores: DType | None) -> DType | None:
-    """The type of the images that tensor cores multiply. Bytes travel as other factors do, in 16 bits."""
+    """The type of the replicas that tensor cores multiply. Bytes travel as other factors do, in 16 bits."""
     return DType.U16 if cores is DType.I8 else cores
 
 
 def own_axis(width: int) -> Symbol:
+    """The axis that stands for a thread's own unit, in every stage of that width."""
     return new_axis("own", width)
 
 
 def is_replicated(stage: Stage) -> bool:
-    """A reduction along the row is done by every block for itself, a warp to a row, and needs no exchange."""
+    """Whether the stage is a reduction along the row, which every block does for itself.
+
+    A warp takes each row, and no exchange is needed.
+    """
     has_fold = any(isinstance(x, Fold) for x in walk(stage.scalars))
     return extent(stage.unit) == 1 and not stage.products and has_fold
 
 
 def writes_to(kernel: Recurrence, slot: Slot) -> list[tuple[Stage, Write]]:
+    """The writes that give a slot its value. For a carry they are those of the step before."""
     slot = next((carry.following for carry in kernel.carries if carry.current is slot), slot)
     return [(stage, write) for stage in kernel.stages for write in stage.writes if write.slot is slot]
 
@@ -89,7 +98,7 @@ def pieces_of(kernel: Recurrence, slot: Slot) -> range | None:
 
 
 def can_scatter(kernel: Recurrence, stage: Stage) -> bool:
-    """Whether it has just one product, which takes more values than it gives."""
+    """Whether the stage has just one product, which takes more values than it gives."""
     dtypes = {total.dtype for total in sums_of(stage.scalars)}
     if len(stage.products) != 1 or dtypes != {DType.F32} or width_of(stage.unit) == 1:
         return False
@@ -100,10 +109,11 @@ def can_scatter(kernel: Recurrence, stage: Stage) -> bool:
 
 
 class StepSlots:
-    """A carry's two slots share their registers' names and their images, which are known by `following`.
+    """The registers and replicas of one recurrence, and what each stage reads from them and sends to them.
 
-    With `cores`, the operands of products are images of their carrier's type. If `scattered`, each stage that
-    can be becomes two in `kernel`: one with its product, and one with the rest.
+    A carry's two slots share their registers' names and their replicas, which are known by `following`. With
+    `cores`, the operands of products are replicas of their carrier's type. If `scattered`, each stage that
+    can be scattered becomes two in `kernel`: one with its product, and one with the rest.
     """
 
     def __init__(self, kernel: Recurrence, cores: DType | None, scattered: bool = False) -> None:
@@ -123,52 +133,46 @@ class StepSlots:
         self.carries = {carry.following: carry for carry in kernel.carries}
         self._following = {carry.current: carry.following for carry in kernel.carries}
         self.replicated = frozenset(filter(is_replicated, kernel.stages))
-        self.registers = dict.fromkeys(
-            register
-            for stage in kernel.stages
-            for write in stage.writes
-            if (register := self._as_register(stage, write)) is not None
-        )
+        written = (self._as_register(stage, write) for stage in kernel.stages for write in stage.writes)
+        self.registers = dict.fromkeys(register for register in written if register is not None)
         #: Stages that store the finals, after the last step.
         self.finals = tuple(stage for carry in kernel.carries for stage in self._final_stages(carry))
         self.stage_of = {product: stage for stage in kernel.stages for product in stage.products}
         self.operands = {product: self._operand(stage, product) for product, stage in self.stage_of.items()}
-        #: How many steps' worth of each image there is room for.
-        self.images = dict.fromkeys(self.shares.values(), 2)
+        #: How many steps' worth of each replica there is room for.
+        self.replicas = dict.fromkeys(self.shares.values(), 2)
         for stage in (*kernel.stages, *self.finals):
             parts: tuple[Write | Store, ...] = (*stage.writes, *stage.stores)
             for read in (x for x in walk(s for part in parts for s in part.scalars) if isinstance(x, Read)):
                 if self.register(stage, read) is None:
-                    self._add(self.image(read), stage, read)
+                    self._add(self.replica(read), stage, read)
             for product in stage.products:
                 assert isinstance(product.operand, Read)
                 self._add(self.operands[product], stage, product.operand)
-        #: What each stage puts in images.
+        #: What each stage puts in replicas.
         self.sent = {
-            stage: [
-                (write, image) for write in stage.writes for image in self.images if image.slot is write.slot
-            ]
+            stage: [(write, x) for write in stage.writes for x in self.replicas if x.slot is write.slot]
             for stage in kernel.stages
         }
-        #: The images that are filled after each stage.
+        #: The replicas that are filled after each stage.
         self.filled = {stage: list(dict.fromkeys(i for _, i in sent)) for stage, sent in self.sent.items()}
-        self.filled |= {stage: [image] for stage, image in self.shares.items()}
+        self.filled |= {stage: [replica] for stage, replica in self.shares.items()}
 
     def is_current(self, slot: Slot) -> bool:
         return slot in self._following
 
     def is_early(self, stage: Stage, product: Product) -> bool:
-        """Whether its operand is there before the exchange that the stage waits for."""
+        """Whether the product's operand is there before the exchange that the stage waits for."""
         awaited = self.filled[self.kernel.stages[self.kernel.stages.index(stage) - 1]]
-        is_there = bool(awaited) and all(image.slot is not self.operands[product].slot for image in awaited)
+        is_there = bool(awaited) and all(x.slot is not self.operands[product].slot for x in awaited)
         return is_there and stage not in self.shares
 
     def register(self, stage: Stage, access: Read | Write) -> Register | None:
         register = self._as_register(stage, access)
         return register if register in self.registers else None
 
-    def image(self, read: Read) -> Replica:
-        """Blocks send each other nothing narrower than 4 bytes."""
+    def replica(self, read: Read) -> Replica:
+        """The replica that holds what is read. Blocks send each other nothing narrower than 4 bytes."""
         dtype = read.dtype if read.dtype.itemsize >= 4 else DType.I32
         kind: Literal["totals", "whole"] = "totals" if isinstance(read.slot, Terms) else "whole"
         return Replica(self._following.get(read.slot, read.slot), dtype, kind)
@@ -187,29 +191,25 @@ class StepSlots:
             assert pieces is not None
             return Replica(product.operand.slot, self.cores or DType.F32, "section", len(pieces))
         dtype = next(total.dtype for total in sums_of(stage.scalars) if total.number in product.weights)
-        return Replica(self.image(product.operand).slot, carrier_of(self.cores) or dtype)
+        return Replica(self.replica(product.operand).slot, carrier_of(self.cores) or dtype)
 
-    def _add(self, image: Replica, reader: Stage, read: Read) -> None:
-        """A block may be a whole exchange ahead of another. If the other can then still be reading the last
-        step's value of a carry, two copies are not enough."""
+    def _add(self, replica: Replica, reader: Stage, read: Read) -> None:
+        """Makes room for a replica that a stage reads.
+
+        A block may be a whole exchange ahead of another. If the other can then still be reading the last
+        step's value of a carry, two copies are not enough.
+        """
         stages = self.kernel.stages
         written = min((stages.index(stage) for stage, _ in writes_to(self.kernel, read.slot)), default=0)
         is_late = self.is_current(read.slot) and reader in stages[written + 1 :]
-        self.images[image] = max(self.images.get(image, 2), 2 + is_late)
+        self.replicas[replica] = max(self.replicas.get(replica, 2), 2 + is_late)
 
     def _final_stages(self, carry: Carry) -> list[Stage]:
-        """Each element is stored by the unit that wrote it, which has it in a register."""
+        """The stages that store a carry's last value, where possible from the registers that hold it."""
         writes = writes_to(self.kernel, carry.following)
         if not carry.finals:
             return []
         if any(self._as_register(stage, write) is None for stage, write in writes):
             return [Stage(carry.unit, (), (), carry.finals)]
-        return [
-            Stage(
-                stage.unit,
-                (),
-                (),
-                tuple(s.rewritten(Rewriter({carry.unit: write.unit})) for s in carry.finals),
-            )
-            for stage, write in writes
-        ]
+        finals = [(stage.unit, Rewriter({carry.unit: write.unit})) for stage, write in writes]
+        return [Stage(unit, (), (), tuple(s.rewritten(at) for s in carry.finals)) for unit, at in finals]
