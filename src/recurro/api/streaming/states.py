@@ -1,5 +1,6 @@
 """What a stream or a pool keeps from frame to frame: the model's states, and the contexts of its inputs."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -147,8 +148,6 @@ def state_pairs(core: ModelCore, given: Any) -> dict[str, str]:
     if given is None and METADATA_KEY not in core.declared.metadata:
         return _matched(inputs, core.runner.inferred_outputs())
     if given is None:
-        import json
-
         what, given = f"the metadata {METADATA_KEY!r}", core.declared.metadata[METADATA_KEY]
         try:
             given = json.loads(given)
