@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from recurro.api.arrays import as_array, check_names, checked_input, require_dict, require_path
+from recurro.bounded import with_item
 from recurro.compiler.options import Options
 from recurro.compiler.random_keys import KEY, Keys
 from recurro.compiler.segments.lifted_segment import LiftedSegment
@@ -160,7 +161,7 @@ class ModelCore:
     def _add_runner(self, replaced: frozenset[str]) -> Runner:
         blueprint = lazy_source_of(with_defaults_fed(self.source, replaced))
         runner = Runner(blueprint, self.store, tuple(sorted(replaced)))
-        self.runners = dict([*self.runners.items(), (replaced, runner)][-MAX_OVERRIDE_SETS:])
+        self.runners = with_item(self.runners, replaced, runner, MAX_OVERRIDE_SETS)
         return runner
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from recurro.bounded import with_item
 from recurro.compiler.options import Options
 from recurro.compiler.segments.report import Explanation, explain_passes
 from recurro.compiler.store.code_store import CodeStore
@@ -54,7 +55,7 @@ class LayerProgram:
         key = (wrt, types_of(inputs), _threads(inputs))
         if (step := self._steps.get(key)) is None:
             step = Step(self._trainable(inputs, wrt), key[1])
-            self._steps = dict([*self._steps.items(), (key, step)][-_MAX_STEPS:])
+            self._steps = with_item(self._steps, key, step, _MAX_STEPS)
         self.latest = step
         return step
 

@@ -1,7 +1,6 @@
 """Runs the passes of a training step on torch's tensors, in torch's memory and on its current stream."""
 
 import ctypes
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -75,19 +74,12 @@ class Step:
         *self._offsets, size = itertools.accumulate(sizes, initial=0)
         packed = [*self._forward.outputs[: self.count], ((size,), torch.uint8, self.device)]
         self._results = {False: self._forward.outputs, True: packed}
-
-    @functools.cached_property
-    def unread(self) -> frozenset[int]:
-        """The positions of the results that no backward pass reads."""
-        return frozenset(n - len(self.types) for n in self._trainable.unread(self._shapes))
-
-    @functools.cached_property
-    def unread_outputs(self) -> frozenset[int]:
-        return self.unread & frozenset(range(self.count))
-
-    @functools.cached_property
-    def unread_inputs(self) -> list[int]:
-        return [n + len(self.types) for n in self.unread if n < 0]
+        # These are no cached properties, whose lock in Python 3.11 a fork can leave held.
+        unread = trainable.unread(self._shapes) if self.wrt else ()
+        #: The positions of the results, the outputs and the inputs that no backward pass reads.
+        self.unread = frozenset(n - len(types) for n in unread)
+        self.unread_outputs = self.unread & frozenset(range(self.count))
+        self.unread_inputs = [n for n in unread if n < len(types)]
 
     def forward(self, inputs: Tensors, packed: bool = False) -> list[torch.Tensor]:
         results = _allocated(self._results[packed])

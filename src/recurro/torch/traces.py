@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from recurro.bounded import with_item
 from recurro.errors import InputError
 from recurro.frontends.torch.cell import Arguments, Trace, trace_cell
 from recurro.frontends.torch.nests import Nest, constants, count
 from recurro.frontends.torch.rehearsal import CellCall, Rehearsal
 from recurro.frontends.torch.script import Script
 from recurro.frontends.torch.sketch import hint_of
-from recurro.frontends.torch.survey import Repertoire, Survey, with_item
+from recurro.frontends.torch.survey import Repertoire, Survey
 from recurro.torch.programs import LayerProgram, program_for
 from recurro.torch.sources import RELEASE
 

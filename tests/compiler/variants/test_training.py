@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ import pytest
 import recurro
 from recurro.api.rnn import rnn as module
 from recurro.compiler import pipeline
+from recurro.passes.differentiate import halves
+from recurro.passes.differentiate.saving import saved_values
 from support.rnn_calls import Call, leaves
 
 TRAINING = """
@@ -30,6 +33,28 @@ x, gru, own = torch.randn(7, 3, 6), recurro.torch.GRU(6, 6), recurro.torch.Recur
 own(gru(x)[0], torch.zeros(3, 6))[0].sum().backward()
 gradients = torch.cat([w.grad.ravel() for layer in (gru, own) for w in layer.parameters()])
 print(hashlib.sha256(gradients.numpy().tobytes()).hexdigest())
+"""
+FORKING = """
+import os, signal, threading, torch, recurro.torch
+from recurro.compiler.variants.training import Trainable
+torch.set_num_threads(1)
+layer, x, unread = recurro.torch.RNN(2, 2), torch.ones(3, 2, 2), Trainable.unread
+arrived, forked = threading.Event(), threading.Event()
+def held_up(*arguments):
+    arrived.set()
+    forked.wait()
+    return unread(*arguments)
+Trainable.unread = held_up
+threading.Thread(target=layer, args=(x,)).start()
+arrived.wait()
+child = os.fork()
+Trainable.unread = unread
+if not child:
+    signal.alarm(60)
+    layer(x)
+    os._exit(0)
+forked.set()
+assert os.waitpid(child, 0)[1] == 0
 """
 
 
@@ -87,6 +112,48 @@ def test_layers_that_differ_in_one_option_share_no_code(restart, other):
     assert "found in the cache" not in restart()
 
 
+def test_a_new_length_that_has_code_leaves_the_heap_alone(restart, monkeypatch):
+    rnn, trims = recurro.RNN("gru", 4, 8), []
+    Call.of(rnn, steps=5).trained()
+    call = Call.of(rnn, steps=9)
+    packed = rnn.pack(call.weights)
+    rnn.forward(packed, call.x[:5], call.state, None, call.workspace())
+    monkeypatch.setattr("recurro.runtime.locks.trim_heap", lambda: trims.append(None))
+    rnn.forward(packed, call.x, call.state, None, call.workspace())
+    assert not trims
+
+
+def test_a_pass_that_chooses_by_the_length_gets_its_own_code_whatever_the_cache_holds(restart, monkeypatch):
+    def pad_if_long(graph, guards):
+        spare = graph.nodes[-1].copied({x: x for x in graph.nodes[-1].operands})
+        return replace(graph, nodes=(*graph.nodes, spare)) if max(guards.hints.values()) > 5 else graph
+
+    monkeypatch.setitem(pipeline.GRAPH_PASSES, "combine", pad_if_long)
+    rnn = recurro.RNN("rnn", 4, 8)
+    Call.of(rnn, steps=5).trained()
+    restart()
+    call = Call.of(rnn, steps=9)
+    call.assert_close(call.trained(), call.expected())
+    assert " kernels, " in restart()
+
+
+def test_numpys_print_options_do_not_change_the_digest_of_a_forward_pass(restart):
+    call = Call.of(recurro.RNN("rnn", 4, 8, test_scales=[0.12345678]))
+    call.rnn.forward(call.rnn.pack(call.weights), call.x, call.state, None, call.workspace())
+    restart()
+    with np.printoptions(legacy="1.13"):
+        call.assert_close(call.trained(), call.expected())
+
+
+def test_a_cached_forward_pass_never_meets_a_backward_pass_that_reads_other_values(restart, monkeypatch):
+    call = Call.of(recurro.RNN("lstm", 4, 8))
+    call.rnn.forward(call.rnn.pack(call.weights), call.x, call.state, None, call.workspace())
+    restart()
+    monkeypatch.setattr(halves, "saved_values", lambda *given: saved_values(*given)[::-1])
+    with pytest.raises(recurro.RecurroError, match="delete the cache's folder"):
+        call.trained()
+
+
 def test_a_layers_weights_stay_out_of_the_cache(restart, cache):
     call = Call.of(recurro.RNN("gru", 4, 8))
     call.weights = {name: np.full_like(x, 0.1234) for name, x in call.weights.items()}
@@ -106,6 +173,10 @@ def test_a_second_process_of_torch_compiles_nothing_until_its_cell_changes(cache
     (first, _), second, (changed, compiled) = train("1.0", "1"), train("1.0", "2"), train("0.5", "3")
     assert second == (first, 0)
     assert (changed != first, compiled) == (True, 2)
+
+
+def test_a_child_that_is_forked_while_a_torch_layer_builds_its_backward_pass_can_train():
+    subprocess.run([sys.executable, "-c", FORKING], check=True)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from recurro.api.graph.buffers import BufferForm, Placing, has_own_shape, opened, placing, shape_in
+from recurro.bounded import with_item
 from recurro.compiler.variants.strided import GraphVariants
 from recurro.errors import InputError
 from recurro.frontends.graph.boundary import Longest, Terminal
@@ -121,5 +122,5 @@ class Binder:
         given = {x.name: np.array(sizes[x.name], np.int64) for x in self._longest}
         placings = [placed[x] for x in self.terminals]
         binding = Binding(executable, values, placings, given, executable.workspace_size(values))
-        self._bindings = dict([*self._bindings.items(), (key, binding)][-_MAX_BINDINGS:])
+        self._bindings = with_item(self._bindings, key, binding, _MAX_BINDINGS)
         return binding

@@ -11,7 +11,7 @@ from recurro.api.rnn.memory import CallMemory, StridedArray
 from recurro.api.rnn.packed import PackedWeights, type_of, weights_by_name
 from recurro.compiler.options import Options
 from recurro.compiler.store.code_store import CodeStore
-from recurro.compiler.variants.jobs import Job, Shapes, types_of
+from recurro.compiler.variants.jobs import Job, Shapes
 from recurro.compiler.variants.passes import Differentiation, PassKind
 from recurro.compiler.variants.training import Trainable
 from recurro.errors import InputError
@@ -51,8 +51,7 @@ class LayerPasses:
 
     def kept_types(self, steps: int, batch: int, has_lengths: bool) -> list[TensorType]:
         trainable = self._trainables[True, has_lengths]
-        derivative = trainable.derivative(shapes := self._shapes(trainable, steps, batch))
-        return kept.contents(batch, types_of(derivative.saved, derivative.sizes(shapes) or {}))
+        return kept.contents(batch, trainable.saved_types(self._shapes(trainable, steps, batch)))
 
     def forward(
         self,

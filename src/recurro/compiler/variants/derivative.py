@@ -3,11 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from recurro.compiler.pipeline import DEFAULT_PASSES, Request, Unit, graph_text, run_passes
+import numpy as np
+
+from recurro.compiler.devices import Engine
+from recurro.compiler.pipeline import DEFAULT_PASSES, Request, Unit, generate, graph_text, run_passes
 from recurro.compiler.variants.flops import product_flops
 from recurro.compiler.variants.key import VariantKey
 from recurro.compiler.variants.legality import needing_no_data
-from recurro.compiler.variants.passes import Derivative, Differentiation, PassKind
+from recurro.compiler.variants.passes import Derivative, Differentiation, PassInterface, PassKind, PassName
+from recurro.engines.engine import Compiled
 from recurro.ir.dims import Dim, Symbol, substitute, symbols_of
 from recurro.ir.graph import IRGraph, Value
 from recurro.ir.guards import Guards
@@ -29,7 +33,7 @@ class PassGraphs:
         with needing_no_data():
             self._unit = run_passes(Request(source, key.ports, key.hints), simplifying=_PASSES_BEFORE)
         graph, signature, guards = self._unit[:3]
-        self._wide, self._units = how.wide_gradients, dict[object, list[Unit]]()
+        self._wide, self._units = how.wide_gradients, dict[object, Unit]()
         self._halves = halves = (
             differentiate(graph, guards, how.wrt, recompute=how.recompute, for_gpu=for_gpu)
             if how.wrt
@@ -37,7 +41,7 @@ class PassGraphs:
         )
         #: The positions of the outputs whose copies are the last of the saved values.
         self._copied = self._outputs_read() if how.copies_outputs else []
-        forward = self._graph_of("forward", None, self._own_guards())
+        forward = self._graph_of("forward", None)
         scans = (node for node in graph.walk() if node.op == Scan.name)
         singles = [(), *((n,) for n in halves.joint.seeds)] if halves else []
         self.derivative = Derivative(
@@ -46,27 +50,30 @@ class PassGraphs:
             _ports_for("saved", forward.outputs[len(graph.outputs) :]),
             tuple(sorted({x.name for node in scans for x in symbols_of(node.attributes["steps"])})),
             {seeded: halves.unreached(seeded) for seeded in singles if halves},
-            digest_of(graph_text(forward), guards.recorded),
+            digest_of(_text_of(forward), guards.recorded),
         )
 
     def flops(self, seeded: tuple[int, ...] | None) -> Dim:
         """The arithmetic in the products of the forward pass, or of the backward pass for `seeded`."""
-        return product_flops(
-            self._graph_of("inference" if seeded is None else "backward", seeded, self._own_guards())
-        )
+        return product_flops(self._graph_of("inference" if seeded is None else "backward", seeded))
 
-    def unit(
-        self,
-        kind: PassKind,
-        seeded: tuple[int, ...] | None,
-        dims: Mapping[Symbol, Dim],
-        sizes: Mapping[Symbol, int],
-    ) -> Unit:
-        """One pass, ready for an engine. `dims` take the place of some symbols, and `sizes` has the values of
-        those that are then left. A pass may add guards of its own, but what is saved stays the same."""
+    def interface(self, key: VariantKey, name: PassName, sizes: Mapping[Symbol, int]) -> PassInterface:
+        """Describes one pass, as it is built for these values of its symbols."""
+        graph, signature = self._pass(name, sizes)[:2]
+        used = graph.used()
+        unread = frozenset(n for n, x in enumerate(graph.inputs) if x not in used)
+        return PassInterface(replace(key, hints=sizes), signature, unread, digest_of(_text_of(graph)))
+
+    def code(self, name: PassName, interface: PassInterface, laid: Signature, engine: Engine) -> Compiled:
+        """Compiles the pass that `interface` describes, for arrays with the strides of `laid`."""
+        return generate(self._pass(name, interface.key.hints).graph, laid, engine)
+
+    def _pass(self, name: PassName, sizes: Mapping[Symbol, int]) -> Unit:
+        """One pass, ready for an engine. It may add guards of its own, but what is saved stays the same."""
+        dims = dict(name.dims)
 
         def half(_: Unit) -> Unit:
-            graph = with_dims(self._graph_of(kind, seeded, self._own_guards()), dims)
+            graph = with_dims(self._graph_of(name.kind, name.seeded), dims)
             left = (replace(x, dim=substitute(x.dim, dims)) for x in self.derivative.signature.guards)
             own = zip(self.derivative.signature.inputs, graph.inputs, strict=False)
             inputs = tuple(replace(port, shape=value.shape) for port, value in own)
@@ -74,13 +81,12 @@ class PassGraphs:
             guards = Guards(sizes, [x for x in left if symbols_of(x.dim)])
             return Unit(graph, Signature(inputs, _ports_for("output", graph.outputs)), guards)
 
-        built = self._units.setdefault((kind, seeded, *dims.values()), [])
-        if (found := next((x for x in built if x.signature.holds(sizes)), None)) is None:
-            built.append(found := run_passes(self._unit, differentiate=half))
-        return found
+        if (key := (name, *sizes.values())) not in self._units:
+            self._units[key] = run_passes(self._unit, differentiate=half)
+        return self._units[key]
 
-    def _graph_of(self, kind: PassKind, seeded: tuple[int, ...] | None, guards: Guards) -> IRGraph:
-        whole = self._unit.graph
+    def _graph_of(self, kind: PassKind, seeded: tuple[int, ...] | None) -> IRGraph:
+        whole, guards = self._unit.graph, self._own_guards()
         if (halves := self._halves) is None or kind == "inference":
             return whole
         if kind == "forward":
@@ -107,6 +113,12 @@ class PassGraphs:
     def _own_guards(self) -> Guards:
         """A copy of the guards, for a graph that is made of nodes whose questions have all been asked."""
         return Guards(self._unit.guards.hints, self._unit.guards.recorded)
+
+
+def _text_of(graph: IRGraph) -> str:
+    """The graph's text, whatever the process has told NumPy about printing numbers."""
+    with np.printoptions(legacy=False):
+        return graph_text(graph)
 
 
 def _ports_for(word: str, values: Sequence[Value]) -> tuple[Port, ...]:

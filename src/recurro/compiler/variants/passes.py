@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from recurro.compiler.variants.key import VariantKey
-from recurro.ir.dims import Symbol
+from recurro.ir.dims import Dim, Symbol
 from recurro.ir.signature import Port, Signature
 
 #: An inference pass takes the inputs, and gives the outputs. A forward pass also gives the saved values. A
@@ -43,19 +43,31 @@ class Derivative:
     #: Names the forward graph, so that passes which save different values are never mixed.
     digest: str
 
-    def sizes(self, shapes: Sequence[tuple[int, ...]]) -> dict[Symbol, int] | None:
-        """The symbols' values, or None if it does not take inputs of these shapes."""
-        return self.signature.match(shapes, shapes.__getitem__)
-
     def unreached(self, seeded: tuple[int, ...]) -> frozenset[int]:
         """The positions of the inputs whose gradients are zero because only these outputs have any."""
         return self.unreached_by[()].intersection(*(self.unreached_by[n,] for n in seeded))
 
 
+class PassName(NamedTuple):
+    """Tells one pass of a derivative from the others."""
+
+    kind: PassKind
+    #: The outputs that have gradients, or None for all the floats.
+    seeded: tuple[int, ...] | None
+    #: The dims that take the place of some of the derivative's symbols.
+    dims: tuple[tuple[Symbol, Dim], ...]
+    #: The likely value of each symbol that is then left, which a symbol's text does not show.
+    likely: tuple[int | None, ...]
+
+
 @dataclass(frozen=True)
 class PassInterface:
-    """The signature of one pass on row-major arrays. It never looks at the inputs at `unread`."""
+    """The signature of one pass on row-major arrays. It never looks at the inputs at `unread`.
+
+    Its graph, which `digest` names, was built while its symbols had the values `key.hints`.
+    """
 
     key: VariantKey
     signature: Signature
     unread: frozenset[int]
+    digest: str

@@ -2,29 +2,34 @@
 
 Three things are looked up in turn, each in a variant cache: the `Derivative` for the shapes, the interface of
 one of its passes, and that pass's code for the arrays' strides. Graphs are built only if one is missing.
+
+Some passes choose by the sizes of the first call, so on disk the first two are named by those sizes. Code is
+named by the digest of its graph. A start with another length thus builds graphs, but seldom generates code.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
+from recurro.bounded import with_item
 from recurro.compiler.store.code_store import CodeStore
-from recurro.compiler.variants.cache import Sizes, VariantCache
-from recurro.compiler.variants.jobs import Job, Shapes, Strides, with_strides
+from recurro.compiler.variants.cache import MAX_VARIANTS, Sizes, VariantCache
+from recurro.compiler.variants.jobs import Job, Shapes, Strides, types_of, with_strides
 from recurro.compiler.variants.key import VariantKey
-from recurro.compiler.variants.passes import Derivative, Differentiation, PassInterface, PassKind
+from recurro.compiler.variants.passes import Derivative, Differentiation, PassInterface, PassKind, PassName
 from recurro.compiler.variants.policies import Declared
 from recurro.compiler.variants.variant import Variant
+from recurro.errors import RecurroError
 from recurro.ir.dims import Dim, Symbol, as_symbol, evaluate
 from recurro.ir.dtype import DType
+from recurro.ir.graph import TensorType
 from recurro.ir.signature import Port
 from recurro.ir.source import Source
 from recurro.runtime.uninterrupted import import_whole
 
 if TYPE_CHECKING:
-    from recurro.compiler.pipeline import Unit
     from recurro.compiler.variants.derivative import PassGraphs
 
 #: Past this many, the oldest of the jobs that are remembered by their sizes and strides is dropped.
@@ -32,11 +37,34 @@ _MAX_JOBS = 1024
 #: This many batch sizes get code of their own. Later ones share that of the next power of two.
 _FIXED_BATCHES = 4
 
-T = TypeVar("T")
+
+@dataclass
+class _Passes:
+    """What a process has found or made of one derivative's passes."""
+
+    derivative: Derivative
+    graphs: PassGraphs | None
+    fixed_batches: list[Sizes] = field(default_factory=list)
+    caches: dict[Hashable, VariantCache[Any]] = field(default_factory=dict)
+
+    def tuned_for(self, sizes: Mapping[Symbol, int]) -> dict[Symbol, Dim]:
+        """Gives the dims that replace all the symbols but the lengths, which change from call to call.
+
+        The other sizes seldom change, and schedules depend on them.
+        """
+        others = {x: size for x, size in sizes.items() if x.name not in self.derivative.lengths}
+        if others not in self.fixed_batches and len(self.fixed_batches) < _FIXED_BATCHES:
+            self.fixed_batches.append(others)
+        if others in self.fixed_batches:
+            return dict(others)
+        return {x: replace(x, likely=1 << (size - 1).bit_length()).dim for x, size in others.items()}
 
 
 class Trainable:
-    """A source graph whose weights are inputs, with the code of its passes. Threads may share it."""
+    """A source graph whose weights are inputs, with the code of its passes. Threads may share it.
+
+    A call whose code is in memory takes no lock, even if its shapes are new: leaving a lock trims the heap.
+    """
 
     def __init__(self, source: Source, how: Differentiation, store: CodeStore) -> None:
         self.source, self.wrt, self.gpu = source, how.wrt, store.engines.gpu
@@ -45,12 +73,16 @@ class Trainable:
         policy = Declared([info.shape for info in source.inputs], sizes_matter=True)
         self._derivatives = VariantCache[Derivative](store, store.engines.default, how, policy)
         self._jobs: dict[Hashable, Job] = {}
-        #: The graphs, the fixed batch sizes and the caches of each derivative, by its digest.
-        self._parts: dict[str, dict[Hashable, Any]] = {}
+        self._passes: dict[Derivative, _Passes] = {}
 
     def derivative(self, shapes: Shapes) -> Derivative:
         """The derivative for inputs of these shapes. Named dims are symbols in it, but for sizes 0 and 1."""
-        return self._select(shapes)[0]
+        return self._select(shapes)[0].derivative
+
+    def saved_types(self, shapes: Shapes) -> tuple[TensorType, ...]:
+        """The types of the values that the forward pass saves."""
+        passes, sizes = self._select(shapes)
+        return types_of(passes.derivative.saved, sizes)
 
     def job(
         self,
@@ -62,88 +94,86 @@ class Trainable:
         """The code of a pass. `seeded` are the outputs that have gradients: by default, all the floats."""
         call = (kind, shapes, strides, seeded)
         if (job := self._jobs.get(call)) is None:
-            with self._derivatives.lock:
-                interface, sizes, unit, cache = self._pass(kind, shapes, seeded)
-                laid = with_strides(interface, sizes, strides)
+            passes, name, interface, sizes = self._interface(kind, shapes, seeded)
+            laid = with_strides(interface, sizes, strides)
 
-                def build(key: VariantKey) -> Variant:
-                    from recurro.compiler.pipeline import generate
+            def build(key: VariantKey) -> Variant:
+                with self._derivatives.lock:
+                    graphs = self._graphs(passes)
+                    return Variant(graphs.code(name, interface, laid, self._store.engines.open()), key)
 
-                    return Variant(generate(unit().graph, laid, self._store.engines.open()), key)
-
-                variant, _ = cache(laid).select((), lambda _: sizes, build)
-                job = Job(variant.compiled, sizes, interface.unread)
-                self._jobs = dict([*self._jobs.items(), (call, job)][-_MAX_JOBS:])
+            variant, _ = self._cache(passes, name, interface.digest, laid).select((), lambda _: sizes, build)
+            job = Job(variant.compiled, sizes, interface.unread)
+            self._jobs = with_item(self._jobs, call, job, _MAX_JOBS)
         return job
 
     def unread(self, shapes: Shapes) -> frozenset[int]:
         """The positions of the backward pass's inputs that it never looks at. It generates no code."""
-        with self._derivatives.lock:
-            return self._pass("backward", shapes, None)[0].unread
+        return self._interface("backward", shapes, None)[2].unread
 
     def flops(self, shapes: Shapes, seeded: tuple[int, ...] | None) -> int:
         """The arithmetic in the products of the forward pass, or of the backward pass for `seeded`."""
+        passes, sizes = self._select(shapes)
         with self._derivatives.lock:
-            derivative, sizes = self._select(shapes)
-            return int(evaluate(self._graphs(derivative).flops(seeded), sizes))
+            return int(evaluate(self._graphs(passes).flops(seeded), sizes))
 
-    def _select(self, shapes: Shapes) -> tuple[Derivative, Sizes]:
+    def _select(self, shapes: Shapes) -> tuple[_Passes, Sizes]:
+        def match(derivative: Derivative) -> Sizes | None:
+            return derivative.signature.match(shapes, shapes.__getitem__)
+
         def build(key: VariantKey) -> Derivative:
             graphs = self._new_graphs(key)
-            self._part(graphs.derivative, "graphs", lambda: graphs)
-            return graphs.derivative
+            return self._add(graphs.derivative, graphs).derivative
 
-        call = [
+        cache = self._derivatives
+        derivative, sizes = cache.find(match) or cache.select(self._ports(shapes), match, build)
+        return self._passes.get(derivative) or self._add(derivative, None), sizes
+
+    def _interface(
+        self, kind: PassKind, shapes: Shapes, seeded: tuple[int, ...] | None
+    ) -> tuple[_Passes, PassName, PassInterface, Sizes]:
+        """Finds or builds the interface of a pass for these shapes, and gives its symbols' values."""
+        passes, given = self._select(shapes)
+        dims = passes.tuned_for(given)
+        sizes = {symbol: size for old, size in given.items() if (symbol := as_symbol(dims.get(old, old.dim)))}
+        name = PassName(kind, seeded, tuple(dims.items()), tuple(symbol.likely for symbol in sizes))
+
+        def match(interface: PassInterface) -> Sizes | None:
+            return sizes if interface.signature.holds(sizes) else None
+
+        def build(key: VariantKey) -> PassInterface:
+            with self._derivatives.lock:
+                return self._graphs(passes).interface(key, name, sizes)
+
+        cache = self._cache(passes, name, *passes.derivative.key.hints.values())
+        return passes, name, *(cache.find(match) or cache.select(self._ports(shapes), match, build))
+
+    def _ports(self, shapes: Shapes) -> list[Port]:
+        return [
             Port(info.name, DType.of(info.dtype), shape, steady=n in self._how.steady)
             for n, (info, shape) in enumerate(zip(self.source.inputs, shapes, strict=True))
         ]
-        return self._derivatives.select(call, lambda x: x.sizes(shapes), build)
 
-    def _pass(
-        self, kind: PassKind, shapes: Shapes, seeded: tuple[int, ...] | None
-    ) -> tuple[PassInterface, Sizes, Callable[[], Unit], Callable[[Hashable], VariantCache[Any]]]:
-        """A pass's interface and its symbols' values, and the ways to its graph and its caches by name."""
-        derivative, given = self._select(shapes)
-        dims = self._tuned_for(derivative, given)
-        sizes = {symbol: size for old, size in given.items() if (symbol := as_symbol(dims.get(old, old.dim)))}
+    def _add(self, derivative: Derivative, graphs: PassGraphs | None) -> _Passes:
+        with self._derivatives.lock:
+            passes = self._passes.get(derivative) or _Passes(derivative, graphs)
+            self._passes = with_item(self._passes, derivative, passes, MAX_VARIANTS)
+        return passes
 
-        def unit() -> Unit:
-            return self._graphs(derivative).unit(kind, seeded, dims, sizes)
-
-        def cache(name: Hashable) -> VariantCache[Any]:
-            likely = tuple(symbol.likely for symbol in sizes)  # A symbol's text leaves this out.
-            whole, store = (
-                (self._how, derivative.digest, kind, seeded, *dims.items(), likely, name),
-                self._store,
-            )
-            return self._part(derivative, whole, lambda: VariantCache(store, store.engines.default, whole))
-
-        def build(key: VariantKey) -> PassInterface:
-            graph, signature = unit()[:2]
-            used = graph.used()
-            return PassInterface(
-                key, signature, frozenset(n for n, x in enumerate(graph.inputs) if x not in used)
-            )
-
-        interface, _ = cache("interface").select(
-            (), lambda x: sizes if x.signature.holds(sizes) else None, build
+    def _cache(self, passes: _Passes, *name: Hashable) -> VariantCache[Any]:
+        whole, store = (self._how, passes.derivative.digest, *name), self._store
+        return passes.caches.get(name) or passes.caches.setdefault(
+            name, VariantCache(store, store.engines.default, whole)
         )
-        return interface, sizes, unit, cache
 
-    def _tuned_for(self, derivative: Derivative, sizes: Mapping[Symbol, int]) -> dict[Symbol, Dim]:
-        """Lengths change from call to call, but the other sizes seldom do, and schedules turn on them."""
-        others = {symbol: size for symbol, size in sizes.items() if symbol.name not in derivative.lengths}
-        fixed = self._part(derivative, "fixed", list[dict[Symbol, int]])
-        if others not in fixed and len(fixed) < _FIXED_BATCHES:
-            fixed.append(others)
-        if others in fixed:
-            return dict(others)
-        return {x: replace(x, likely=1 << (size - 1).bit_length()).dim for x, size in others.items()}
-
-    def _graphs(self, derivative: Derivative) -> PassGraphs:
-        graphs = self._part(derivative, "graphs", lambda: self._new_graphs(derivative.key))
-        if graphs.derivative.digest != derivative.digest:
-            raise AssertionError("the layer's forward pass is not the one that the disk cache describes")
+    def _graphs(self, passes: _Passes) -> PassGraphs:
+        """Builds the graphs again if the derivative came from the disk. The caller holds the lock."""
+        graphs = passes.graphs = passes.graphs or self._new_graphs(passes.derivative.key)
+        if graphs.derivative.digest != passes.derivative.digest:
+            raise RecurroError(
+                "the disk cache describes another forward pass for this layer than recurro builds now: "
+                "delete the cache's folder, or set RECURRO_CACHE to a new one, and start again"
+            )
         return graphs
 
     def _new_graphs(self, key: VariantKey) -> PassGraphs:
@@ -151,11 +181,3 @@ class Trainable:
         from recurro.compiler.variants.derivative import PassGraphs
 
         return PassGraphs(self.source, key, self._how, for_gpu=self.gpu is not None)
-
-    def _part(self, derivative: Derivative, name: Hashable, make: Callable[[], T]) -> T:
-        if derivative.digest not in self._parts:
-            live = {x.digest for x in self._derivatives.variants}
-            self._parts = {x: own for x, own in self._parts.items() if x in live} | {derivative.digest: {}}
-        parts = self._parts[derivative.digest]
-        found: T = parts[name] if name in parts else parts.setdefault(name, make())
-        return found

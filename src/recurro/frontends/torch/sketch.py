@@ -327,7 +327,7 @@ def _described(graph: IRGraph, numbers: dict[Value | None, int]) -> Iterator[tup
 
     yield (listed(graph.inputs),)
     for node in graph.nodes:
-        yield node.op, node.name, listed(node.inputs), listed(node.outputs)
+        yield node.op, node.name, listed(node.inputs), node.captures, listed(node.outputs)
         for name, x in node.attributes.items():
             yield name, *((x.dtype, x.shape, x.tobytes()) if isinstance(x, np.ndarray) else (x,))
         for region in node.regions:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from recurro.bounded import with_item
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch.effects.monitoring import route_through
 from recurro.frontends.torch.effects.routes import Interrupted, Tree, grown
@@ -61,11 +62,6 @@ class Repertoire:
             place = grown(place, [mark])
             place[_DEPTH] = depth
         return place
-
-
-def with_item(table: dict[Any, Any], key: Any, value: Any, most: int) -> dict[Any, Any]:
-    """A copy of a table that other threads may be reading, with one more item, less the oldest."""
-    return dict([*table.copy().items(), (key, value)][-most:])
 
 
 class Survey:
