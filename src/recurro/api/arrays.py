@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from recurro.errors import InputError
-from recurro.ir.source import TensorInfo
+from recurro.ir.source import TensorInfo, fits
 
 DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 
 
-def require_dict(what: str, given: Any) -> None:
+def require_dict(what: str, given: Any, items: str = "name to array") -> None:
     if not isinstance(given, Mapping):
-        raise InputError(f"{what}: expected a dict of name to array, got {type(given).__name__}")
+        raise InputError(f"{what}: expected a dict of {items}, got {type(given).__name__}")
 
 
 def require_flag(what: str, given: Any) -> None:
@@ -85,7 +85,7 @@ def show_shape(shape: Sequence[int | str | None]) -> str:
 
 
 def _wait_for_managed(given: Any, index: int, stream: int | None) -> None:
-    """It is then read as the host's memory."""
+    """Waits for the work on an array in managed memory, which the host can then read."""
     try:
         from recurro.runtime.cuda.arrays import wait_for_managed
     except ModuleNotFoundError:
@@ -99,10 +99,7 @@ def _conforming(what: str, info: TensorInfo, array: Any) -> Any:
         if not (is_text or (not array.dtype.isnative and array.dtype.newbyteorder() == info.dtype)):
             remedy = f": convert it with .astype({info.dtype.name!r})" * (array.dtype.kind == info.dtype.kind)
             raise InputError(f"{what}: expected dtype {info.dtype}, got {array.dtype}{remedy}")
-    if info.shape is not None and (
-        len(info.shape) != len(array.shape)
-        or any(isinstance(d, int) and d != size for d, size in zip(info.shape, array.shape, strict=True))
-    ):
+    if info.shape is not None and not fits(array.shape, info.shape):
         raise InputError(f"{what}: expected shape {show_shape(info.shape)}, got {show_shape(array.shape)}")
     if isinstance(array, np.ndarray) and not (array.dtype == info.dtype and array.flags.carray):
         return np.require(array, info.dtype, ["C", "A"])

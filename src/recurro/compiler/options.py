@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from recurro.errors import InputError
 from recurro.ir.dims import MAX_SIZE
-from recurro.ir.source import TensorInfo
+from recurro.ir.source import TensorInfo, fits
 
 ENGINES = ("cpu", "cuda", "reference", "fallback")
 #: The dims that the user has given for inputs, by name. A string is a symbol, and None says nothing.
@@ -66,10 +66,7 @@ def narrowed(inputs: Sequence[TensorInfo], shapes: Shapes) -> tuple[TensorInfo, 
         if name not in known:
             raise InputError(f"shapes names {name!r}, but the model's inputs are {list(known)}")
         declared = known[name].shape
-        if declared is not None and (
-            len(declared) != len(shape)
-            or any(isinstance(d, int) and d != own for d, own in zip(declared, shape, strict=True))
-        ):
+        if declared is not None and not fits(shape, declared):
             raise InputError(f"shapes: input {name!r} is declared as {list(declared)}, got {list(shape)}")
         known[name] = replace(known[name], shape=tuple(shape))
     return tuple(known.values())

@@ -8,6 +8,8 @@ from recurro.errors import InputError
 from recurro.ir.dtype import DType
 
 DTYPE_NAMES = frozenset(dtype.value for dtype in DType)
+#: NumPy gives up on the question whether two arrays share an element after this many candidates.
+_OVERLAP_WORK = 10_000
 
 
 def is_on_gpu(value: Any) -> bool:
@@ -33,10 +35,17 @@ def copied(value: Any, gpu: int | None, stream: int | None) -> Any:
     return copy_to_gpu(value, gpu, stream)
 
 
-def overlap(a: Any, b: Any) -> bool:
-    if is_on_gpu(a) and is_on_gpu(b):
-        return bool(a.address < b.address + b.nbytes and b.address < a.address + a.nbytes)
-    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b)
+def overlap(a: Any, b: Any, spans: tuple[int, int] | None = None) -> bool:
+    """Whether two values share memory. `spans` are the bytes that two strided arrays on a GPU reach over."""
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        try:
+            return np.may_share_memory(a, b) and np.shares_memory(a, b, _OVERLAP_WORK)  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            return True
+    if not (is_on_gpu(a) and is_on_gpu(b)):
+        return False
+    a_bytes, b_bytes = spans or (a.nbytes, b.nbytes)
+    return bool(max(a.address, b.address) < min(a.address + a_bytes, b.address + b_bytes))
 
 
 def check_buffer(name: str, buffer: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:

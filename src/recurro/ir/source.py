@@ -1,6 +1,6 @@
 """A model as a front end delivers it, before any shapes are known."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,13 @@ class TensorInfo:
     #: Whether it is a list of such tensors, and whether it may be None.
     sequence: bool = False
     optional: bool = False
+
+
+def fits(shape: Sequence[object], declared: Sequence[object]) -> bool:
+    """Whether a shape has the declared rank, and the declared dims that are numbers."""
+    return len(shape) == len(declared) and all(
+        size == dim for size, dim in zip(shape, declared, strict=True) if isinstance(dim, int)
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,7 +34,7 @@ _recent: deque[LayerProgram] = deque(maxlen=_KEPT_PROGRAMS)
 
 
 def program_for(key: str, source: Callable[[str], Source]) -> LayerProgram:
-    """`key` names the source, here and as the first argument of the ops."""
+    """Finds or makes the program that `key` names. The ops take that key as their first argument."""
     if (program := _programs.get(key)) is None:
         with _lock:
             program = _programs.setdefault(key, LayerProgram(key, source(key)))
@@ -43,6 +43,8 @@ def program_for(key: str, source: Callable[[str], Source]) -> LayerProgram:
 
 
 class LayerProgram:
+    """A layer's source graph, with a `Step` for each set of input types that it has met."""
+
     def __init__(self, key: str, source: Source) -> None:
         self.key, self.source = key, source
         #: The step that was last asked for.
@@ -51,7 +53,7 @@ class LayerProgram:
         self._steps: dict[tuple[Any, ...], Step] = {}
 
     def step(self, inputs: Tensors, wrt: tuple[int, ...]) -> Step:
-        """`wrt` are the positions of the inputs that get gradients."""
+        """The step for these inputs, of which those at the positions `wrt` get gradients."""
         key = (wrt, types_of(inputs), _threads(inputs))
         if (step := self._steps.get(key)) is None:
             step = Step(self._trainable(inputs, wrt), key[1])
@@ -60,7 +62,7 @@ class LayerProgram:
         return step
 
     def blank_results(self, inputs: Tensors, wrt: tuple[int, ...]) -> list[torch.Tensor]:
-        """Like those of the forward pass, for tensors whose sizes may be symbolic."""
+        """Empty tensors like the forward pass's results, for inputs whose sizes may be symbolic."""
         derivative = self._trainable(inputs, wrt).derivative(_hints(inputs))
         signature = derivative.signature
         dims = [

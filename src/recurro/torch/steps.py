@@ -16,7 +16,7 @@ from recurro.ir.graph import TensorType
 from recurro.runtime.abi import OpenMP
 from recurro.runtime.os import prefer_huge_pages
 
-#: Some are None where that is said.
+#: Tensors, of which some may be None where a function says so.
 Tensors: TypeAlias = Sequence[Any]
 #: A shape, a dtype and a device.
 Type: TypeAlias = tuple[tuple[int, ...], torch.dtype, torch.device]
@@ -27,7 +27,7 @@ _ALWAYS_FRESH = 32 << 20
 
 
 def _torchs_openmp() -> OpenMP | None:
-    """A library's handle finds the symbols of those that it needs, so this is the runtime that torch uses."""
+    """The OpenMP runtime that torch uses. A library's handle also finds the symbols of its dependencies."""
     if not torch.backends.openmp.is_available():
         return None
     library, names = (
@@ -90,7 +90,7 @@ class Step:
     def backward(
         self, inputs: Tensors, results: Tensors, seeds: Tensors, packed: bool = False
     ) -> list[torch.Tensor]:
-        """`seeds` are the outputs' gradients, or None. An output that is `unread` may be None too."""
+        """Gives the gradients. Each of the outputs' `seeds` may be None, and so may an `unread` result."""
         # Autograd has zeros that own no memory.
         seeded = tuple([n for n, seed in enumerate(seeds) if seed is not None and not seed._is_zerotensor()])
         if (found := self._backwards.get(seeded)) is None:
@@ -150,8 +150,7 @@ class _Pass:
 
 
 def _dense(x: torch.Tensor) -> torch.Tensor:
-    """The tensor with its values in its memory, in order. A view such as `z.conj().imag` holds their
-    negatives."""
+    """A row-major tensor whose memory holds its values. A view such as `z.conj().imag` holds them negated."""
     return (x.resolve_neg() if x.is_neg() else x).contiguous()
 
 

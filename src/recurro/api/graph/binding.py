@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from recurro.api.graph.buffers import BufferForm, Placing, has_own_shape, opened, placing, shape_in
+from recurro.api.arrays import require_dict
+from recurro.api.graph.buffers import BufferForm, Placing, opened, placing, shape_in
 from recurro.bounded import with_item
 from recurro.compiler.variants.strided import GraphVariants
 from recurro.errors import InputError
 from recurro.frontends.graph.boundary import Longest, Terminal
 from recurro.ir.dims import Symbol, evaluate
 from recurro.ir.dtype import Array
+from recurro.ir.source import fits
 from recurro.runtime.executable import Executable
 
 #: A built graph remembers its checks for this many different sets of buffer shapes.
@@ -31,7 +33,10 @@ class Binding:
 
 
 class Binder:
-    """Each of `terminals` has one buffer. The first `read` are the inputs."""
+    """Checks the buffers of a built graph's calls, and remembers the `Binding` for each set of their forms.
+
+    Each of `terminals` has one buffer. The first `read` of them are the inputs.
+    """
 
     def __init__(self, variants: GraphVariants) -> None:
         self._variants, self.translation = variants, variants.translation
@@ -59,8 +64,7 @@ class Binder:
         return self._bindings.get(key) or self._bind(key, forms, longest)
 
     def _check_uids(self, buffers: Any) -> None:
-        if not isinstance(buffers, Mapping):
-            raise InputError(f"buffers: expected a dict of uid to buffer, got {type(buffers).__name__}")
+        require_dict("buffers", buffers, "uid to buffer")
         for terminal, uid in zip(self.terminals, self._uids, strict=True):
             if uid not in buffers:
                 raise InputError(f"{terminal.tensor} is missing: the buffers have the uids {list(buffers)}")
@@ -71,7 +75,7 @@ class Binder:
             )
 
     def _longest_row(self, port: Longest, arrays: Sequence[Any]) -> int | None:
-        """None if the offsets cannot be read here. Faults in them are left to the generated code."""
+        """The steps in the longest row, or None if the host cannot read the offsets. The code checks them."""
         longest = 0
         for terminal in port.of:
             assert terminal.tensor.ragged_offsets is not None and terminal.given is not None
@@ -97,12 +101,12 @@ class Binder:
             if form.dtype != terminal.dtype.numpy:
                 raise InputError(f"{terminal.tensor}: expected dtype {terminal.dtype}, got {form.dtype}")
         inputs = [(x, form) for x, form in pairs if x in translation.inputs]
-        for terminal, form in sorted(inputs, key=lambda pair: not has_own_shape(*pair)):
+        for terminal, form in sorted(inputs, key=lambda pair: not fits(pair[1].shape, pair[0].dims)):
             shapes[terminal] = shape_in(terminal, form, sizes)
             named = zip(terminal.dims, shapes[terminal], strict=True)
             sizes |= {dim: size for dim, size in named if isinstance(dim, str) and dim not in sizes}
         for terminal, form in pairs[self.read :]:
-            if has_own_shape(terminal, form):
+            if fits(form.shape, terminal.dims):
                 named = zip(terminal.dims, form.shape, strict=True)
                 sizes = {dim: size for dim, size in named if isinstance(dim, str)} | sizes
         sizes = {**longest, **sizes}
@@ -113,12 +117,10 @@ class Binder:
         placed = {x: placing(x, form, shapes[x], written=False) for x, form in inputs}
         call = [(sizes[x.name],) if isinstance(x, Longest) else placed[x].shape for x in translation.inputs]
         compiled, values = self._variants.select(call)
-        for (terminal, form), result in zip(
-            pairs[self.read :], compiled.executable.signature.outputs, strict=True
-        ):
+        executable = compiled.executable
+        for (terminal, form), result in zip(pairs[self.read :], executable.signature.outputs, strict=True):
             shape = tuple(evaluate(dim, values) for dim in result.shape)
             placed[terminal] = placing(terminal, form, shape, written=True)
-        executable = compiled.executable
         given = {x.name: np.array(sizes[x.name], np.int64) for x in self._longest}
         placings = [placed[x] for x in self.terminals]
         binding = Binding(executable, values, placings, given, executable.workspace_size(values))

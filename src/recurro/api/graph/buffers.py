@@ -16,11 +16,12 @@ from recurro.errors import InputError
 from recurro.frontends.graph.boundary import Terminal
 from recurro.ir.dims import evaluate
 from recurro.ir.dtype import Array
+from recurro.ir.source import fits
 from recurro.ir.strides import keeps_apart, span
 
 
 class BufferForm(NamedTuple):
-    """All of a buffer but its address. `strides` count bytes."""
+    """Describes a buffer in everything but its address. `strides` count bytes."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -62,7 +63,7 @@ class Placing:
 def opened(
     what: object, given: Any, stream: int | None, has_gpu: bool, *, writable: bool
 ) -> tuple[Any, BufferForm]:
-    """A NumPy array, or a `DeviceArray` of which only the address counts. Neither is a copy."""
+    """Gives a buffer as an array, without a copy, and its form. On a GPU only the form has its strides."""
     if type(given) is not np.ndarray:
         if has_gpu and hasattr(given, "__dlpack_device__"):
             kind, index = given.__dlpack_device__()
@@ -87,7 +88,7 @@ def shape_in(terminal: Terminal, form: BufferForm, sizes: Mapping[str, int]) -> 
 
     if not unknown:
         return with_open(0)
-    if has_own_shape(terminal, form):
+    if fits(form.shape, terminal.dims):
         return tuple(d if isinstance(d, int) else n for d, n in zip(dims, form.shape, strict=True))
     if len(unknown) > 1:
         expected = f"expected shape {show_shape(dims)}, since plain memory cannot settle two dims"
@@ -96,13 +97,6 @@ def shape_in(terminal: Terminal, form: BufferForm, sizes: Mapping[str, int]) -> 
         range(form.size + 1), form.size, key=lambda n: _span(terminal, with_open(n))
     )
     return with_open(max(fitting - 1, 0))
-
-
-def has_own_shape(terminal: Terminal, form: BufferForm) -> bool:
-    """Whether the buffer has the tensor's rank, and the dims that are numbers."""
-    return len(form.shape) == len(terminal.dims) and all(
-        dim == size for dim, size in zip(terminal.dims, form.shape, strict=True) if isinstance(dim, int)
-    )
 
 
 def placing(terminal: Terminal, form: BufferForm, shape: tuple[int, ...], *, written: bool) -> Placing:

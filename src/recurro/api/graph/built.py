@@ -24,11 +24,8 @@ class BuiltGraph:
 
     def __init__(self, variants: GraphVariants, schedule: Schedule, knobs: Mapping[str, int]) -> None:
         self.schedule, self.knobs = schedule, {knob.name: knob.default for knob in schedule.knobs} | {**knobs}
-        self._variants, self._gpu, self._translation = (
-            variants,
-            variants.store.engines.gpu,
-            variants.translation,
-        )
+        self._variants, self._translation = variants, variants.translation
+        self._gpu = variants.store.engines.gpu
         self._binder = Binder(variants)
         self._first = variants.select()[0]
 

@@ -1,4 +1,4 @@
-"""The class `Graph`."""
+"""The class `Graph`, in which a user describes a computation node by node."""
 
 from __future__ import annotations
 
@@ -295,7 +295,7 @@ class Graph(OpMethods):
         return hashlib.sha256(graph_to_bytes(self._description)).hexdigest()
 
     def _infer_if_valid(self) -> None:
-        """A graph that cannot run is still saved and loaded. `validate` says what is wrong with it."""
+        """Validates without raising, since a graph that cannot run may still be saved and loaded."""
         with suppress(ModelError, UnsupportedError, InputError):
             self.validate()
 

@@ -53,7 +53,7 @@ class NodeRecorder:
         )
 
     def _constant(self, given: Any, what: str) -> Descriptor:
-        """It takes a copy, so that later changes to the array do not reach the graph."""
+        """Adds a copy of an array as a constant, so that later changes to it do not reach the graph."""
         try:
             array = np.array(given, order="C")
             array = array.astype(DType(array.dtype.name).numpy, copy=False)

@@ -1,11 +1,12 @@
 """The list of schedules that a device offers for a graph, and the checks of what a user chooses from it."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from numbers import Integral
 from typing import Any
 
+from recurro.api.arrays import require_dict
 from recurro.compiler.variants.cache import from_disk_or_built
 from recurro.compiler.variants.strided import GraphVariants
 from recurro.engines.schedule import AUTO, Knob, Schedule
@@ -15,7 +16,7 @@ from recurro.plan.tables import decode, encode
 
 
 class Schedules(list[Schedule]):
-    """Made by `Graph.schedules`, with the most promising first."""
+    """The schedules that `Graph.schedules` gives, with the most promising first."""
 
     def to_bytes(self) -> bytes:
         root = encode("ScheduleList", {"schedules": list(map(asdict, self))})
@@ -49,7 +50,7 @@ def offered_schedules(variants: GraphVariants, most: int | None = None) -> list[
 
 
 def chosen_schedule(offered: Sequence[Schedule], choice: Any) -> Schedule:
-    """`choice` is a schedule, its id or its name. None is the first."""
+    """Finds the offered schedule that `choice` is, or is the id or the name of. None is the first."""
     wanted = choice.id if isinstance(choice, Schedule) else choice
     for schedule in offered:
         if wanted is None or (isinstance(wanted, str | Integral) and wanted in (schedule.id, schedule.name)):
@@ -60,8 +61,7 @@ def chosen_schedule(offered: Sequence[Schedule], choice: Any) -> Schedule:
 
 
 def checked_knobs(schedule: Schedule, given: Any) -> dict[str, int]:
-    if not isinstance(given, Mapping):
-        raise InputError(f"knobs: expected a dict of name to value, got {type(given).__name__}")
+    require_dict("knobs", given, "name to value")
     knobs = {knob.name: knob for knob in schedule.knobs}
     for name, value in given.items():
         if name not in knobs:

@@ -7,12 +7,9 @@ import numpy as np
 
 from recurro.api.graph.binding import Binder, Binding
 from recurro.api.graph.buffers import BufferForm, opened
+from recurro.compiler.transfers import copied, overlap
 from recurro.errors import InputError
 from recurro.frontends.graph.boundary import Longest
-from recurro.ir.dtype import Array
-
-#: NumPy gives up on the question whether two arrays share an element after this many candidates.
-_OVERLAP_WORK = 10_000
 
 
 class Staging:
@@ -43,6 +40,7 @@ class Staging:
                 self._used[n] = self._copy(n)
 
     def ports(self) -> tuple[list[Any], list[Any]]:
+        """The arrays that the code takes as its inputs and as its outputs."""
         binder, used = self._binder, self._used
         inputs = [
             self._size(x.name) if isinstance(x, Longest) else used[binder.places[x.tensor]]
@@ -51,6 +49,7 @@ class Staging:
         return inputs, used[binder.read :]
 
     def workspace(self, given: Any) -> Any:
+        """Checks the caller's scratch memory, and gives it as an array."""
         needed = self._binding.workspace_size
         given = np.frombuffer(given, np.uint8) if isinstance(given, bytearray) else given
         memory, form = opened("workspace", given, self._stream, self._gpu is not None, writable=True)
@@ -62,7 +61,7 @@ class Staging:
                 f"workspace: expected {needed} contiguous bytes, got {size} in shape {list(form.shape)}"
             )
         for n, view in enumerate(self._views):
-            if overlap(memory, size, view, self._bytes(n)):
+            if overlap(memory, view, (size, self._bytes(n))):
                 raise InputError(f"workspace: it overlaps the buffer of {self._binder.terminals[n].tensor}")
         return memory
 
@@ -80,7 +79,7 @@ class Staging:
         views, terminals, found = self._views, self._binder.terminals, set()
         for n in range(self._binder.read, len(views)):
             for other in range(n):
-                if overlap(views[n], self._bytes(n), views[other], self._bytes(other)):
+                if overlap(views[n], views[other], (self._bytes(n), self._bytes(other))):
                     is_hosted = isinstance(views[n], np.ndarray)
                     # Outputs on a GPU may lie between one another's elements, which only their owner knows.
                     if is_hosted == (other >= self._binder.read):
@@ -97,25 +96,8 @@ class Staging:
         place, view = self._binding.placings[n], self._views[n]
         memory = np.zeros(place.span, view.dtype)
         np.copyto(place.within(memory), view)
-        return place.within(memory) if self._gpu is None else self._uploaded(memory)
+        return place.within(memory) if self._gpu is None else copied(memory, self._gpu, self._stream)
 
     def _size(self, name: str) -> Any:
-        """The code has it among its sizes, and does not read it."""
+        """The array for a `Longest` input. The code gets that value as a symbol, so a GPU takes any array."""
         return self._binding.longest[name] if self._gpu is None else self._used[-1]
-
-    def _uploaded(self, memory: Array) -> Any:
-        from recurro.runtime.cuda.arrays import copy_to_gpu
-
-        assert self._gpu is not None
-        return copy_to_gpu(memory, self._gpu, self._stream)
-
-
-def overlap(a: Any, a_bytes: int, b: Any, b_bytes: int) -> bool:
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        try:
-            return np.may_share_memory(a, b) and np.shares_memory(a, b, _OVERLAP_WORK)  # type: ignore[arg-type]
-        except np.exceptions.TooHardError:
-            return True
-    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) or not (a_bytes and b_bytes):
-        return False
-    return bool(a.address < b.address + b_bytes and b.address < a.address + a_bytes)

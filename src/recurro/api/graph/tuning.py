@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from recurro.api.graph.built import BuiltGraph
+from recurro.compiler.transfers import copied
 from recurro.compiler.variants.strided import GraphVariants, shapes_for
 from recurro.engines.schedule import Schedule
 from recurro.errors import InputError, UnsupportedError
@@ -121,8 +122,4 @@ def _made_up(variants: GraphVariants) -> dict[int, Any]:
             memory = np.arange(size) // max(size // math.prod(shape), 1) * rows[x.tensor]
         assert x.tensor.uid is not None
         buffers[x.tensor.uid] = memory.astype(x.dtype.numpy)
-    if (gpu := variants.store.engines.gpu) is None:
-        return buffers
-    from recurro.runtime.cuda.arrays import copy_to_gpu
-
-    return {uid: copy_to_gpu(memory, gpu, None) for uid, memory in buffers.items()}
+    return {uid: copied(memory, variants.store.engines.gpu, None) for uid, memory in buffers.items()}

@@ -9,9 +9,9 @@ import numpy as np
 
 from recurro.api.arrays import show_shape, stream_handle
 from recurro.api.graph.buffers import BufferForm, opened
-from recurro.api.graph.staging import overlap
 from recurro.compiler.options import Options
 from recurro.compiler.store.code_store import CodeStore
+from recurro.compiler.transfers import copied, overlap
 from recurro.compiler.variants.jobs import Job
 from recurro.compiler.variants.passes import Differentiation
 from recurro.compiler.variants.training import Trainable
@@ -24,8 +24,10 @@ from recurro.lower.arena import ALIGNMENT
 
 
 class StridedArray(NamedTuple):
-    """A NumPy array or a `DeviceArray` on the engine's device. `strides` count elements; None is
-    row-major."""
+    """A NumPy array or a `DeviceArray` on the engine's device, which messages call `what`.
+
+    `strides` count elements, and are None for row-major.
+    """
 
     what: str
     array: Any
@@ -38,12 +40,11 @@ class StridedArray(NamedTuple):
         """The bytes from its first element to the end of its last."""
         if self.strides is None or 0 in self.shape:
             return math.prod(self.shape) * self.dtype.itemsize
-        return (
-            1 + sum((n - 1) * by for n, by in zip(self.shape, self.strides, strict=True))
-        ) * self.dtype.itemsize
+        last = sum((n - 1) * by for n, by in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.itemsize
 
     def meets(self, other: "StridedArray") -> bool:
-        return overlap(self.array, self.bytes, other.array, other.bytes)
+        return overlap(self.array, other.array, (self.bytes, other.bytes))
 
 
 class CallMemory:
@@ -74,8 +75,10 @@ class CallMemory:
         return self._read[-1]
 
     def written(self, what: str, given: Any, type: TensorType, *, adds: bool = False) -> StridedArray:
-        """Where to compute an output. Call it after `read`. If it `adds`, the result goes onto what is
-        there."""
+        """Checks an output, and gives the array to compute it in. All inputs must have been `read` before.
+
+        If it `adds`, the result is added to what the output holds.
+        """
         array, form = self.opened(what, given, writable=True)
         target = self._in_place(what, array, form, type)
         if not keeps_apart(form.shape, [abs(by) // form.dtype.itemsize for by in form.strides]):
@@ -93,7 +96,7 @@ class CallMemory:
         return result
 
     def block(self, what: str, given: Any, *, writable: bool, kept: bool = True) -> StridedArray:
-        """Plain bytes. Those that are not `kept` hold nothing before or after the call."""
+        """Takes a buffer as plain bytes. One that is not `kept` is scratch, and is never copied to a GPU."""
         array, form = self.opened(what, given, writable=writable)
         if not form.is_contiguous or form.dtype.hasobject:
             raise InputError(
@@ -114,11 +117,11 @@ class CallMemory:
         return block
 
     def part(self, block: StridedArray, offset: int, type: TensorType, what: str = "") -> StridedArray:
-        return StridedArray(what, self._view(block.array, offset, type), type.dtype, _numbers(type))
+        return StridedArray(what, self._view(block.array, offset, type), type.dtype, fixed_shape(type))
 
     def new(self, type: TensorType, what: str = "") -> StridedArray:
         """Allocates an array on the engine's device, aligned as scratch memory is."""
-        shape = _numbers(type)
+        shape = fixed_shape(type)
         if self.gpu is None:
             raw = np.empty(math.prod(shape) * type.dtype.itemsize + ALIGNMENT, np.uint8)
             return StridedArray(what, self._view(raw, -address_of(raw) % ALIGNMENT, type), type.dtype, shape)
@@ -128,11 +131,8 @@ class CallMemory:
 
     def copy_of(self, what: str, array: Any) -> StridedArray:
         """Copies an array from the host to the engine's device."""
-        copy: Any = np.array(array, order="C")
-        if self.gpu is not None:
-            from recurro.runtime.cuda.arrays import copy_to_gpu
-
-            copy = copy_to_gpu(copy, self.gpu, self.stream)
+        own = np.array(array, order="C")
+        copy = own if self.gpu is None else copied(own, self.gpu, self.stream)
         return StridedArray(what, copy, DType.of(array.dtype), array.shape)
 
     def assign(self, target: StridedArray, source: StridedArray, *, adds: bool = False) -> None:
@@ -201,7 +201,7 @@ class CallMemory:
             self.assign(target, source, adds=adds)
 
     def _view(self, array: Any, offset: int, type: TensorType) -> Any:
-        shape = _numbers(type)
+        shape = fixed_shape(type)
         if isinstance(array, np.ndarray):
             end = offset + math.prod(shape) * type.dtype.itemsize
             return array[offset:end].view(type.dtype.numpy).reshape(shape)
@@ -212,12 +212,14 @@ def address_of(array: Any) -> int:
     return int(array.ctypes.data if isinstance(array, np.ndarray) else array.address)
 
 
-def _numbers(type: TensorType) -> tuple[int, ...]:
+def fixed_shape(type: TensorType) -> tuple[int, ...]:
+    """The shape of a type that has no symbols."""
     return tuple(size for size in type.shape if isinstance(size, int))
 
 
 @functools.cache
 def _mover(gpu: int, source: DType, target: DType, rank: int, adds: bool) -> Trainable:
+    """The program that copies or adds one strided array to another on a GPU."""
     dims = tuple(f"d{axis}" for axis in range(rank))
     inputs = tuple(Value() for _ in range(1 + adds))
     nodes = [Node("cast", inputs[:1], (Value(),), {"to": target})]

@@ -30,7 +30,7 @@ _CELLS_WITH: Mapping[str, Collection[str]] = {
 
 
 def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Equal configurations come out equal."""
+    """Checks the options and fills in their defaults, so that equal configurations compare equal."""
     options = dict(given)
     cell = _choice("cell", given["cell"], ("rnn", "lstm", "gru", "augru"))
     _choice("direction", given["direction"], REVERSE)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from recurro.api.arrays import require_dict
-from recurro.api.rnn.memory import CallMemory, StridedArray
+from recurro.api.rnn.memory import CallMemory, StridedArray, fixed_shape
 from recurro.api.rnn.quantizing import quantized_weights
 from recurro.compiler.variants.jobs import Job
 from recurro.errors import InputError
@@ -19,18 +19,16 @@ from recurro.runtime.locks import CompileLock
 
 
 class PackedWeights:
-    """Made by `RNN.pack`. It holds a copy of the weights, and reorders that once for each kernel that uses
-    it.
+    """A copy of a layer's weights, made by `RNN.pack`. Threads may share it.
 
-    Threads may share it.
+    It reorders the weights once for each kernel that uses them.
     """
 
     def __init__(self, config: LayerConfig, weights: Mapping[str, Any], memory: CallMemory) -> None:
         self._specs, self._gpu = (config.weights, config.int8), memory.gpu
         floats = replace(config, int8=None)
         self._plain = []
-        for given in weights_by_name("weights", weights, floats):
-            what, array, type = given
+        for what, array, type in weights_by_name("weights", weights, floats):
             self._plain.append(memory.new(type, what))
             memory.assign(self._plain[-1], memory.read(what, array, type))
         if config.int8:
@@ -53,12 +51,12 @@ class PackedWeights:
     def _zeros(self, type: TensorType, memory: CallMemory) -> StridedArray:
         zero = self._coded_zero if self._coded_zero and type.dtype is DType.U8 else self._zero
         one = memory.part(zero, 0, TensorType(type.dtype, ()))
-        shape = tuple(size for size in type.shape if isinstance(size, int))
+        shape = fixed_shape(type)
         array = np.broadcast_to(one.array, shape) if memory.gpu is None else one.array
         return StridedArray("zeros", array, type.dtype, shape, (0,) * len(shape))
 
     def _for(self, job: Job, memory: CallMemory) -> Sequence[StridedArray]:
-        """The job's last inputs."""
+        """The weights as the job's setup reorders them, which are the job's last inputs."""
         if job.setup is None:
             return ()
         if job.setup.executable in self._reordered:

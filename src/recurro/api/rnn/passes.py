@@ -7,7 +7,7 @@ import numpy as np
 
 from recurro.api.arrays import show_shape
 from recurro.api.rnn import workspace as kept
-from recurro.api.rnn.memory import CallMemory, StridedArray
+from recurro.api.rnn.memory import CallMemory, StridedArray, fixed_shape
 from recurro.api.rnn.packed import PackedWeights, type_of, weights_by_name
 from recurro.compiler.options import Options
 from recurro.compiler.store.code_store import CodeStore
@@ -45,7 +45,7 @@ class LayerPasses:
         self.graph = self._trainables[False, False].source.graph
 
     def job(self, kind: PassKind, steps: int, batch: int, has_lengths: bool) -> Job:
-        """For row-major arrays."""
+        """The code of a pass on row-major arrays."""
         trainable = self._trainables[kind != "inference", has_lengths]
         return trainable.job(kind, self._shapes(trainable, steps, batch))
 
@@ -100,7 +100,7 @@ class LayerPasses:
         overwrite: bool,
         scratch: Any,
     ) -> tuple[Any, Any, dict[str, Any]]:
-        """`forward` is x, the state, y and the workspace."""
+        """Runs the backward pass. `forward` holds the forward pass's x, state, y and workspace."""
         x, state, y, workspace = forward
         if workspace is None:
             raise InputError("workspace: backward() needs the one that forward() has filled, got None")
@@ -160,7 +160,7 @@ class LayerPasses:
     def _inputs(
         self, memory: CallMemory, packed: Any, x: Any, state: Any
     ) -> tuple[list[StridedArray], int, int]:
-        """Those that have gradients, then T and B."""
+        """Gives the inputs that have gradients (x, the states and the weights), and then T and B."""
         config = self.config
         if not isinstance(packed, PackedWeights):
             raise InputError(f"packed: expected what pack() returns, got {type(packed).__name__}")
@@ -196,8 +196,7 @@ class LayerPasses:
         return TensorType(type.dtype.computed_as, type.shape) if self._wide else type
 
     def _shapes(self, trainable: Trainable, steps: int, batch: int) -> Shapes:
-        types = (type_of(info, steps, batch) for info in trainable.source.inputs)
-        return tuple(tuple(size for size in type.shape if isinstance(size, int)) for type in types)
+        return tuple(fixed_shape(type_of(info, steps, batch)) for info in trainable.source.inputs)
 
 
 def _pair(what: str, given: Any, form: str) -> tuple[Any, Any]:
@@ -211,7 +210,7 @@ def _as_given(arrays: Sequence[Any]) -> Any:
 
 
 def _lengths(memory: CallMemory, given: Any, steps: int, batch: int) -> StridedArray:
-    """Those on the host are checked here, before anything is written."""
+    """Takes the rows' lengths. If they are on the host, it checks them before anything is written."""
     if isinstance(given, list | tuple):
         if others := [n for n in given if not isinstance(n, int | np.integer)]:
             raise InputError(f"lengths: expected integers, got {others[0]!r:.80}")

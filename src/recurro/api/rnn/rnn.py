@@ -1,4 +1,4 @@
-"""The class `RNN`."""
+"""The class `RNN`, which trains and runs standard recurrent layers on the caller's arrays."""
 
 import dataclasses
 import functools

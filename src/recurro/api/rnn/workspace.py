@@ -31,7 +31,7 @@ class Stamp(NamedTuple):
 
 
 def stamped(source: Source, layer: int, has_lengths: bool) -> Source:
-    """With the stamp as a last output."""
+    """The source with the stamp as one more output."""
     graph = source.graph
     fixed = Node("constant", (), (Value(),), {"value": np.array([layer, has_lengths], np.int64)})
     sizes = Node("shape", graph.inputs[:1], (Value(),), {"end": 2})
@@ -52,7 +52,7 @@ def size_for(types: Sequence[TensorType]) -> int:
 
 
 def parts(memory: CallMemory, block: StridedArray, types: Sequence[TensorType]) -> list[StridedArray]:
-    """Places count from its start, so a copy of a workspace is as good as the workspace."""
+    """Cuts a workspace into arrays. Offsets count from its start, so a copy of it serves as well."""
     *offsets, size = _offsets(types)
     if block.shape[0] < size:
         raise InputError(f"{block.what}: expected at least {size:,} bytes, got {block.shape[0]:,}")
@@ -62,6 +62,7 @@ def parts(memory: CallMemory, block: StridedArray, types: Sequence[TensorType]) 
 
 
 def note(block: StridedArray, stamp: Stamp) -> None:
+    """Remembers the stamp of a workspace on a GPU."""
     if not isinstance(block.array, np.ndarray):
         if len(_recent) >= _MAX_RECENT:
             _recent.clear()
@@ -69,7 +70,7 @@ def note(block: StridedArray, stamp: Stamp) -> None:
 
 
 def has_lengths(memory: CallMemory, block: StridedArray, layer: int, steps: int, batch: int) -> bool:
-    """Of the call that filled it, which must have been this layer's with these sizes."""
+    """Whether the call that filled a workspace had lengths. It must have had this layer and these sizes."""
     expected = (layer, steps, batch)
     stamp = _recent.get(address_of(block.array)) if memory.stays else None
     if stamp is None or (stamp.layer, stamp.steps, stamp.batch) != expected:

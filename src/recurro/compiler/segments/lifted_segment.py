@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,7 @@ from recurro.compiler.variants.refusal import TurnedAwayError
 from recurro.engines.engine import Compiled
 from recurro.errors import UnsupportedError
 from recurro.ir.dims import Symbol
-from recurro.ir.graph import IRGraph, Node
+from recurro.ir.graph import Node
 from recurro.ir.signature import Port
 from recurro.runtime.uninterrupted import import_whole
 
@@ -31,15 +31,13 @@ _ANY_COUNT = 2
 class LiftedSegment(EngineSegment):
     """The lifted form of a segment that is a whole model."""
 
-    def __init__(
-        self, whole: EngineSegment, lift: Lift, graph: Callable[[], IRGraph], store: CodeStore
-    ) -> None:
+    def __init__(self, whole: EngineSegment, lift: Lift, store: CodeStore) -> None:
         own = whole.outline
         tails = [f"{own.input_names[n]} (its context)" for n, _ in lift.context]
         rows = ["rows to read", "rows to write"] if lift.across == "streams" else []
         inputs, outputs = [*own.input_names, *tails, *rows], [*own.output_names, *tails]
         outline = Outline(distinct_names(inputs), distinct_names(outputs), own.declared)
-        super().__init__(Place(whole.place.replaced, repr(lift)), whole.engine, outline, graph, store)
+        super().__init__(Place(whole.place.replaced, repr(lift)), whole.engine, outline, whole._graph, store)
         self._lift, self._own, self.cache.policy = lift, own, History({})
         self._refusals: dict[tuple[Port, ...], str] = {}
 

@@ -107,7 +107,7 @@ class Runner:
         if lift not in self._lifted:
             with self._lock:
                 if lift not in self._lifted:
-                    segment = LiftedSegment(whole, lift, lambda: whole.graph, self._store)
+                    segment = LiftedSegment(whole, lift, self._store)
                     segment.restore()
                     self._lifted[lift] = segment
         return self._lifted[lift]

@@ -81,7 +81,7 @@ class VariantCache(Generic[V]):
     ) -> V:
         """A variant for the key's ports: one from the disk that `suits`, or else a new one.
 
-        A variant for other ports is never taken, so what the disk holds changes no schedule and no bit.
+        A variant for other ports is never taken, so the disk never decides which sizes are symbols.
         `reads` says whether the inputs' elements may shape the code.
         """
         if self._engine != "reference" and not self._store.jit:

@@ -10,7 +10,7 @@ from recurro.frontends.graph.typed import TypedGraph
 from recurro.ir import graph as ir
 from recurro.ir.dtype import DType
 from recurro.ir.graph import Value
-from recurro.ir.source import TensorInfo
+from recurro.ir.source import TensorInfo, fits
 from recurro.ops.composite import describe
 from recurro.ops.descriptors import DescriptorNode
 
@@ -18,7 +18,7 @@ from recurro.ops.descriptors import DescriptorNode
 def call(
     graph: TypedGraph, sizes: Sizes, node: DescriptorNode, operands: Sequence[Value | None]
 ) -> Sequence[Value]:
-    """The model computes in its own dtypes."""
+    """Adds the nodes of a called model, which computes in its own dtypes, and gives its results."""
     model = node.model
     assert model is not None
     places = {x.name: (x, value) for x, value in zip(model.inputs, model.graph.inputs, strict=True)}
@@ -33,10 +33,8 @@ def call(
             raise UnsupportedError(f"{label(node)}: its input {name!r} is a sequence, not a tensor")
         dtype, dims = DType.of(info.dtype), sizes.shown(type.shape)
         declared = dims if info.shape is None else info.shape
-        if (dtype is not type.dtype and not (dtype.is_float and type.dtype.is_float)) or not (
-            len(declared) == len(dims)
-            and all(a == b for a, b in zip(declared, dims, strict=True) if isinstance(a, int))
-        ):
+        converts = dtype is type.dtype or (dtype.is_float and type.dtype.is_float)
+        if not (converts and fits(dims, declared)):
             expected = f"expected {dtype}{list(declared)}, got {type.dtype}{list(dims)}"
             raise ModelError(f"{label(node)}: input {name!r}: {expected}")
         given[place] = graph.cast(operand, dtype)

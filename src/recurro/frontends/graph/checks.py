@@ -22,7 +22,7 @@ MAX_NESTING = 16
 
 
 def title_of(node: DescriptorNode) -> str:
-    """The method that made it."""
+    """The name of the `Graph` method that made a node."""
     return CALL if node.op == CALL else "scan" if node.op == SCAN else COMPOSITES[node.op].title
 
 
@@ -39,7 +39,7 @@ def blaming(culprit: str) -> Iterator[None]:
 
 
 def check(graph: Description) -> None:
-    """It leaves every attribute in its declared type."""
+    """Raises a ModelError for a malformed graph. It converts each attribute to its declared type."""
     if not graph.main.nodes:
         raise ModelError(f"the graph {graph.name!r} is empty: it has no nodes")
     known: ChainMap[Descriptor, None] = ChainMap(dict.fromkeys(graph.constants))
@@ -126,7 +126,7 @@ def _converted(spec: AttributeSpec, value: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """With NumPy's numbers as Python's."""
+    """The value with Python's numbers in place of NumPy's."""
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     return list(map(_plain, value)) if isinstance(value, list | tuple) else value

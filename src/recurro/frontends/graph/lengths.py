@@ -55,7 +55,7 @@ class Lengths:
 
 
 class RaggedFlow:
-    """`values` is the translation's own table, which grows as it goes."""
+    """Follows ragged tensors through a translation, whose growing table of values is `values`."""
 
     def __init__(self, graph: TypedGraph, sizes: Sizes, values: Mapping[Descriptor, Value]) -> None:
         self._graph, self._sizes, self._values = graph, sizes, values
@@ -91,7 +91,7 @@ class RaggedFlow:
         return found
 
     def leave(self, node: DescriptorNode, lengths: Lengths | None) -> None:
-        """A result keeps an operand's lengths for as long as it keeps its batch and time."""
+        """Passes an operand's lengths on to those results that keep its batch and its time."""
         if sequence_slots(node):
             results, axes = sequence_results(node)
             self.lengths.update((y, replace(lengths, axes=axes)) for y in results if lengths)
@@ -111,7 +111,7 @@ class RaggedFlow:
         return None if lengths is None or lengths.merged else lengths
 
     def pack(self, terminal: Terminal, before: Value | None) -> Value:
-        """Without the buffer's contents `before`, the result has as many steps as the ragged input had."""
+        """Packs a ragged output over the buffer's contents `before`, or into as many steps as came in."""
         graph, tensor = self._graph, terminal.tensor
         dense, lengths = self._values[tensor], self.lengths[tensor]
         assert terminal.given is not None
@@ -143,7 +143,7 @@ class RaggedFlow:
         return self._values[offsets]
 
     def _longest(self, terminal: Terminal, size: Dim) -> Value:
-        """A named dim is read off a dense input that has it, or else becomes an input of its own."""
+        """The longest row's length. A named one is read off a dense input, or becomes an input of its own."""
         graph, name = self._graph, terminal.extents[1]
         if isinstance(name, int):
             return graph.constant(np.array(name, np.int64))

@@ -31,7 +31,7 @@ def sequence_results(node: DescriptorNode) -> tuple[Sequence[Descriptor], Axes]:
 
 
 def axes_by_use(graph: Description) -> dict[Descriptor, Axes]:
-    """The first recurrent node that takes a ragged input says which of its axes is the batch."""
+    """The axes of each ragged input's batch and time, as the first recurrent node that takes it has them."""
     found: dict[Descriptor, Axes] = {}
     for node in graph.main.nodes:
         if slots := sequence_slots(node):
@@ -42,7 +42,7 @@ def axes_by_use(graph: Description) -> dict[Descriptor, Axes]:
 
 
 def packed_terminal(tensor: Descriptor, dtype: DType, shape: Sequence[int | str], axes: Axes) -> Terminal:
-    """The stride of its batch is not used: the offsets stand in for it."""
+    """The terminal of a ragged tensor. The offsets take the place of its batch's stride."""
     if len(shape) <= max(axes):
         raise ModelError(f"{tensor}: a ragged tensor needs a batch and a time among its dims")
     features = tuple(dim for n, dim in enumerate(shape) if n not in axes)

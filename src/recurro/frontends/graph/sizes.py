@@ -14,19 +14,21 @@ _TRIAL_STEPS = 256
 
 
 def named_dims(graph: Description) -> list[str]:
-    """The first dim of ragged offsets is B + 1, whatever it is called."""
+    """The names among the inputs' dims, but for those of ragged offsets, whose first dim is always B + 1."""
     offsets = {x.ragged_offsets for x in graph.tensors}
     dims = (dim for x in graph.main.inputs if x not in offsets for dim in x.declared.dims or ())
     return list(dict.fromkeys(dim for dim in dims if isinstance(dim, str)))
 
 
 def trials(names: Sequence[str]) -> Iterator[dict[str, int]]:
-    """Different names get different sizes, so that no node may take two of them for one."""
+    """Gives sets of sizes to try. Each name has its own size, so that no node takes two names for one."""
     for size in _TRIAL_SIZES[: None if names else 1]:
         yield {name: size * (n + 1) for n, name in enumerate(names)}
 
 
 class Sizes:
+    """The symbols of a graph's named dims, with their values in one trial."""
+
     def __init__(self, trial: Mapping[str, int]) -> None:
         self.trial = trial
         self._symbols = {name: Symbol(f"n{n}") for n, name in enumerate(trial)}
@@ -49,13 +51,13 @@ class Sizes:
         )
 
     def agrees(self, declared: Extent, dim: Dim) -> bool:
-        """A name that no input has stands for whatever is inferred, unless that is a number."""
+        """Whether a declared dim is the inferred one. A name that no input has fits any symbolic dim."""
         if isinstance(declared, str) and declared not in self._symbols:
             return not isinstance(dim, int)
         return self.shape([declared])[0] == dim
 
     def refuse_fixed(self, culprit: str) -> None:
-        """A node whose code is tied to one value of a dim would make the inferred dims those of the trial."""
+        """Refuses a node that ties a named dim to one value, since the inferred dims would be the trial's."""
         for guard in self.guards.recorded:
             symbols = symbols_of(guard.dim)
             is_linear = all(not m or as_symbol(m[0].dim) for m, _ in terms_of(guard.dim))

@@ -23,7 +23,7 @@ from recurro.ops.descriptors import CALL, SCAN, Description, Descriptor, Descrip
 
 @dataclass(frozen=True)
 class Translation:
-    """`inputs` and `outputs` go with the source's. It cannot run if there is a `refusal`.
+    """A graph's source, with how its inputs and outputs lie in buffers. It cannot run if it has a `refusal`.
 
     `trial` has sizes for the named dims that suit the graph, and `steps` the most that each input of lengths
     may then hold.
@@ -38,7 +38,10 @@ class Translation:
 
 
 def translate(graph: Description, *, in_place: bool) -> Translation:
-    """If `in_place`, a ragged output is an input too, so that the rest of its buffer keeps its contents."""
+    """Checks a description, and writes its source graph.
+
+    If `in_place`, a ragged output is an input too, so that the rest of its buffer keeps its contents.
+    """
     check(graph)
     failures = []
     for trial in trials(named_dims(graph)):
@@ -187,7 +190,7 @@ class _Translator:
         )
 
     def _scan(self, node: DescriptorNode, operands: Sequence[Value | None]) -> Sequence[Value]:
-        """Float carries are virtual tensors from the first step on."""
+        """Adds a scan and its body. Float carries have the dtype of virtual tensors from the first step."""
         graph, body, count = self._graph, node.body, len(node.inputs) - 1 - node.attributes.sequences
         assert body is not None
         given = [value for value in operands[1:] if value is not None]

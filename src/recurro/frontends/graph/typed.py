@@ -16,6 +16,8 @@ from recurro.ops.scaled import CompositeBuilder
 
 
 class TypedGraph:
+    """A source graph under construction, which knows the type of each of its values."""
+
     def __init__(self, guards: Guards) -> None:
         self.guards = guards
         self.inputs: list[Value] = []
@@ -54,7 +56,7 @@ class TypedGraph:
         return node.outputs
 
     def helper(self, op: str, *operands: Value | None, **attributes: Any) -> Value:
-        """A node that the author did not write."""
+        """Adds a node that the graph's author did not write, and gives its result."""
         return self.add(Node(op, operands, (Value(),), attributes))[0]
 
     def constant(self, array: Array) -> Value:
@@ -65,7 +67,7 @@ class TypedGraph:
 
     @contextmanager
     def region(self) -> Iterator[None]:
-        """Inside it, `inputs` and `nodes` are a subgraph's."""
+        """Opens a subgraph, to which `inputs` and `nodes` belong until the block ends."""
         outer = (self.inputs, self.nodes, self.in_region)
         self.inputs, self.nodes, self.in_region = [], [], True
         try:
