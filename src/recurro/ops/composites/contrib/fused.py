@@ -11,7 +11,7 @@ from recurro.ops.composite import COMPOSITES, composite
 from recurro.ops.composites.elementary import sqrt
 from recurro.ops.composites.elementwise.activations import gelu, swish
 from recurro.ops.composites.elementwise.arithmetic import clamp
-from recurro.ops.composites.network.convolution import conv
+from recurro.ops.composites.network.convolution import correlate, with_bias
 from recurro.ops.composites.network.normalization import layer_norm, rms_norm
 from recurro.ops.composites.network.sliding import AutoPad, Ints
 from recurro.ops.composites.precision import rounded_once, widen
@@ -78,17 +78,7 @@ def fused_conv(
         raise ModelError(
             f"activation_params: expected {len(names)} for {activation}, got {len(activation_params)}"
         )
-    y = conv(
-        x,
-        w,
-        bias,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    y = with_bias(correlate(x, w, auto_pad, dilations, group, kernel_shape, pads, strides), bias, x.dtype)
     y = y if z is None else y + broadcast_to(z, y.shape)
     if activation == "Clip":
         return clamp(y, *activation_params)

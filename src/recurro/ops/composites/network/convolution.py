@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from recurro.errors import ModelError, ShapeError
 from recurro.ir.dims import Dim, Shape, maximum
+from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, concat, flip, full, narrow, transpose
 from recurro.ops.builder import Tensor, broadcast_to, reshape
@@ -23,6 +24,11 @@ def per_channel(values: Tensor, x: Tensor, what: str) -> Tensor:
         shapes = f"of shape {guards.show(x.shape)}, got shape {guards.show(values.shape)}"
         raise ShapeError(f"{what}: expected a value for each channel {shapes}")
     return reshape(cast(values, x.dtype), (x.shape[1], *[1] * (x.rank - 2)))
+
+
+def with_bias(sums: Tensor, bias: Tensor | None, dtype: DType) -> Tensor:
+    """Adds a bias for each channel, if there is one, to a convolution's sums, and rounds them to `dtype`."""
+    return cast(sums if bias is None else sums + per_channel(bias, sums, "bias"), dtype)
 
 
 def correlate(
@@ -55,7 +61,7 @@ def conv(
     strides: Ints | None = None,
 ) -> Tensor:
     y = correlate(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
-    return cast(y if bias is None else y + per_channel(bias, y, "bias"), x.dtype)
+    return with_bias(y, bias, x.dtype)
 
 
 @composite("convolution", method=Method("conv"))
@@ -122,7 +128,7 @@ def conv_transpose(
     if not all(guards.at_least(size, 1) for size in sizes):
         raise ShapeError(f"the pads leave nothing of an output of size {guards.show(whole)}")
     y = _by_phases(x, w, window, group, sizes)
-    return cast(y if bias is None else y + per_channel(bias, y, "bias"), x.dtype)
+    return with_bias(y, bias, x.dtype)
 
 
 class _Phases(NamedTuple):

@@ -12,7 +12,7 @@ from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
 from recurro.ops.composite import OWN_DTYPE, Method, composite
 from recurro.ops.composites.elementary import equal, round_to_even
 from recurro.ops.composites.elementwise.arithmetic import clamp
-from recurro.ops.composites.network.convolution import correlate, per_channel
+from recurro.ops.composites.network.convolution import correlate, with_bias
 from recurro.ops.composites.network.sliding import AutoPad, Ints
 from recurro.ops.composites.precision import widen
 from recurro.ops.composites.tensors.linear import dot
@@ -171,8 +171,7 @@ def quantized_conv(
 ) -> Tensor:
     x, w = _centred(x, reshape(x_zero_point, ())), _centred(w, _spread(w_zero_point, w, 0, 0))
     sums = correlate(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
-    if bias is not None:
-        sums = sums + per_channel(bias, sums, "bias")
+    sums = with_bias(sums, bias, sums.dtype)
     scale = reshape(x_scale, ()) * _spread(w_scale, sums, 1, 0) / reshape(y_scale, ())
     return _requantized(sums, scale, reshape(y_zero_point, ()))
 
