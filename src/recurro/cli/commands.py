@@ -19,7 +19,7 @@ from recurro.bench.profile import profile
 from recurro.cli import reports
 from recurro.cli.archives import check_destination, write_arrays, write_text
 from recurro.cli.compiling import compile_command
-from recurro.cli.flags import Json, ModelFlags, is_plan, refuse, with_model_flags
+from recurro.cli.flags import Json, ModelFlags, is_plan, output_option, refuse, with_model_flags
 from recurro.cli.graphviz import dot_graph
 from recurro.cli.quantizing import quantize_command
 from recurro.cli.terminal import complain
@@ -62,9 +62,7 @@ def recurro_command(
 def run(
     flags: ModelFlags,
     seed: Seed = 0,
-    output: Annotated[
-        Path | None, Option("-o", "--output", metavar="FILE.npz", help="Save the outputs.")
-    ] = None,
+    output: Annotated[Path | None, output_option("FILE.npz", "Save the outputs.")] = None,
     as_json: Json = False,
 ) -> None:
     """Run a model once, and summarise its outputs."""
@@ -75,7 +73,7 @@ def run(
         outputs = flattened(model.run(feeds.arrays))
     if output:
         write_arrays(output, outputs)
-    reports.report_outputs(feeds, outputs, as_json)
+    reports.of_outputs(outputs).show(feeds, as_json)
 
 
 @app.command()
@@ -99,7 +97,7 @@ def verify(
     differences = compare(got, want, tolerance)
     agrees = all(difference.ok for difference in differences)
     culprit = _bisect(model, flags.path, feeds.arrays, against, tolerance) if bisect and not agrees else None
-    reports.report_verdict(feeds, differences, culprit, device, against, as_json)
+    reports.of_verdict(differences, culprit, device, against).show(feeds, as_json)
     if not agrees:
         raise typer.Exit(FAILED_VERIFICATION)
 
@@ -121,7 +119,7 @@ def bench(
     with flags.feeding(model, seed) as feeds:
         model.prepare(feeds.arrays)
         if by_kernel:
-            return reports.report_profile(feeds, profile(model, feeds.arrays, rounds), as_json)
+            return reports.of_profile(profile(model, feeds.arrays, rounds)).show(feeds, as_json)
         want = _right_answer(Authority.REFERENCE, model, flags.path, feeds.arrays)
     device, precision = inspection.device_and_precision(model)
     try:
@@ -135,7 +133,7 @@ def bench(
     except WrongAnswerError as wrong:
         complain(f"FAILED: {device} differs from reference, so it is not timed: {wrong}")
         raise typer.Exit(FAILED_VERIFICATION) from None
-    return reports.report_race(feeds, result, device, threads, as_json)
+    return reports.of_race(result, device, threads).show(feeds, as_json)
 
 
 @app.command()
@@ -151,10 +149,7 @@ def explain(
         str | None, Option(metavar="A,B", help="Run only these passes, and print the IR.")
     ] = None,
     output: Annotated[
-        Path | None,
-        Option(
-            "-o", "--output", metavar="FILE", help="A .dot graph for Graphviz, or an .html page with times."
-        ),
+        Path | None, output_option("FILE", "A .dot graph for Graphviz, or an .html page with times.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -177,7 +172,7 @@ def explain(
     with flags.feeding(model) as feeds:
         if passes is not None:
             names = [name.strip() for name in passes.split(",") if name.strip()]
-            return reports.report_graphs(feeds, inspection.graphs_after(model, feeds.arrays, names), as_json)
+            return reports.of_graphs(inspection.graphs_after(model, feeds.arrays, names)).show(feeds, as_json)
         model.prepare(feeds.arrays)
         if output and output.suffix.lower() == ".dot":
             write_text(output, dot_graph(inspection.flow(model)))
@@ -187,7 +182,7 @@ def explain(
     explanation = model.explain()
     if save_placement:
         write_text(save_placement, json.dumps(write_rules(explanation.to_dict()["nodes"]), indent=2) + "\n")
-    return reports.report_explanation(feeds, explanation, full, unsupported, as_json)
+    return reports.of_explanation(explanation, full, unsupported).show(feeds, as_json)
 
 
 app.command("compile")(compile_command)

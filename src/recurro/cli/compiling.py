@@ -13,7 +13,7 @@ from recurro.api.generating import DEFAULT_SIZE
 from recurro.cli import reports
 from recurro.cli.archives import check_destination
 from recurro.cli.feeds import assignments
-from recurro.cli.flags import Json, ModelFlags, States, is_plan, refuse, with_model_flags
+from recurro.cli.flags import Json, ModelFlags, States, is_plan, output_option, refuse, with_model_flags
 from recurro.errors import InputError
 from recurro.plan.atomic import replacing
 
@@ -26,9 +26,7 @@ class Emit(enum.StrEnum):
 @with_model_flags
 def compile_command(
     flags: ModelFlags,
-    output: Annotated[
-        Path | None, Option("-o", "--output", metavar="PATH", help="The plan, or the object's folder.")
-    ] = None,
+    output: Annotated[Path | None, output_option("PATH", "The plan, or the object's folder.")] = None,
     emit: Annotated[
         Emit, Option(help="A plan for Python, or an object file and a header for C.")
     ] = Emit.PLAN,
@@ -62,7 +60,7 @@ def compile_command(
             model.prepare(feeds.arrays)
         others = cpus if target or cpu else shipping.saved_cpus(model)
         shipping.save_for(model, output, others)
-        return reports.report_plan(feeds, output, [x.cpu for x in others], as_json)
+        return reports.of_plan(output, [x.cpu for x in others]).show(feeds, as_json)
 
     unsuited = {
         "--device": flags.device not in (None, "cpu"),
@@ -94,7 +92,7 @@ def compile_command(
     with replacing(files[0]) as code, replacing(files[1]) as header:
         code.write(built.object.code)
         header.write(built.header.encode())
-    return reports.report_object(feeds, built, files, as_json)
+    return reports.of_object(built, files).show(feeds, as_json)
 
 
 def _free_sizes(shapes: Sequence[str]) -> tuple[dict[str, list[int | str]], list[str]]:

@@ -89,6 +89,10 @@ class ModelFlags:
             raise
 
 
+def output_option(metavar: str, help: str) -> Any:
+    return Option("-o", "--output", metavar=metavar, help=help)
+
+
 def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Shows typer the fields of a command's first parameter, a `ModelFlags`, as parameters of the command.
 

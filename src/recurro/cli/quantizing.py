@@ -21,9 +21,7 @@ from recurro.quantization import DEFAULT_MAX_ERROR
 
 def quantize_command(
     path: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")],
-    output: Annotated[
-        Path | None, Option("-o", "--output", metavar="FILE.onnx", help="By default, MODEL.int8.onnx.")
-    ] = None,
+    output: Annotated[Path | None, flags.output_option("FILE.onnx", "By default, MODEL.int8.onnx.")] = None,
     inputs: Annotated[
         list[Path] | None,
         Option(

@@ -1,7 +1,7 @@
 """What each command reports, as a table for people or as JSON for programs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +26,26 @@ TIMING_HEADER = ["median, us", "share", "floor, us", "limit"]
 STATISTICS: dict[str, Callable[[NDArray[Any]], Any]] = {"min": np.min, "max": np.max, "mean": np.mean}
 
 
+@dataclass(frozen=True)
+class Printout:
+    """A printout is what a command found, both as a `document` for programs and as `lines` for people."""
+
+    document: Mapping[str, Any]
+    lines: Sequence[str]
+
+    def show(self, feeds: Feeds, as_json: bool) -> None:
+        """Prints one of the two forms. Either way it says which inputs were generated."""
+        if as_json:
+            inputs = [
+                _array_entry(n, x) | {"generated": n in feeds.generated} for n, x in feeds.arrays.items()
+            ]
+            say_json({"inputs": inputs, **self.document})
+        else:
+            say(
+                "\n".join([*self.lines, *[""] * bool(feeds.generated), *map(wrapped, generated_lines(feeds))])
+            )
+
+
 def generated_lines(feeds: Feeds) -> list[str]:
     return [
         f"generated {name!r}: {array_type(feeds.arrays[name])}, {values}"
@@ -33,24 +53,19 @@ def generated_lines(feeds: Feeds) -> list[str]:
     ]
 
 
-def report_outputs(feeds: Feeds, outputs: Arrays, as_json: bool) -> None:
+def of_outputs(outputs: Arrays) -> Printout:
     statistics = {name: _statistics(array) for name, array in outputs.items()}
     entries = [_array_entry(name, array) | statistics[name] for name, array in outputs.items()]
     rows = [
         [name, array_type(array), *("-" if v is None else f"{v:.6g}" for v in statistics[name].values())]
         for name, array in outputs.items()
     ]
-    _report(feeds, as_json, {"outputs": entries}, table(["output", "type", *STATISTICS], rows))
+    return Printout({"outputs": entries}, [table(["output", "type", *STATISTICS], rows)])
 
 
-def report_verdict(
-    feeds: Feeds,
-    differences: Sequence[Difference],
-    culprit: Culprit | None,
-    device: str,
-    against: str,
-    as_json: bool,
-) -> None:
+def of_verdict(
+    differences: Sequence[Difference], culprit: Culprit | None, device: str, against: str
+) -> Printout:
     ok = all(difference.ok for difference in differences)
     document = {"ok": ok, "device": device, "against": against, "first_node": culprit and asdict(culprit)}
     document["outputs"] = [asdict(d) | {"ok": d.ok} for d in differences]
@@ -65,10 +80,10 @@ def report_verdict(
         lines.append(
             f"the first node that differs is {culprit.name!r} ({printable(culprit.op)}): {culprit.difference}"
         )
-    _report(feeds, as_json, document, table(["output", "difference", "limit", "verdict"], rows), *lines)
+    return Printout(document, [table(["output", "difference", "limit", "verdict"], rows), *lines])
 
 
-def report_race(feeds: Feeds, result: Outcome, device: str, threads: int, as_json: bool) -> None:
+def of_race(result: Outcome, device: str, threads: int) -> Printout:
     race, entries, rows = result.race, [], []
     for name, samples in race.samples.items():
         median, best, error = race.median(name), min(samples), result.errors[name]
@@ -86,24 +101,20 @@ def report_race(feeds: Feeds, result: Outcome, device: str, threads: int, as_jso
     if result.fastest_peer:
         on = counted(threads, "thread")
         lines.append(f"{OWN} is {result.speedup:.2f}x as fast as {result.fastest_peer}, on {on}")
-    _report(
-        feeds, as_json, document, table(["runtime", "median, us", "best, us", "difference"], rows), *lines
-    )
+    return Printout(document, [table(["runtime", "median, us", "best, us", "difference"], rows), *lines])
 
 
-def report_explanation(
-    feeds: Feeds, explanation: Explanation, full: bool, unsupported: bool, as_json: bool
-) -> None:
+def of_explanation(explanation: Explanation, full: bool, unsupported: bool) -> Printout:
     shown = explanation.turned_away() if unsupported else explanation
     text = "no node was turned away" if unsupported and not shown.nodes else shown.text(full)
-    _report(feeds, as_json, shown.to_dict(), text)
+    return Printout(shown.to_dict(), [text])
 
 
-def report_graphs(feeds: Feeds, graphs: Sequence[str], as_json: bool) -> None:
-    _report(feeds, as_json, {"graphs": graphs}, "\n".join(graphs).rstrip())
+def of_graphs(graphs: Sequence[str]) -> Printout:
+    return Printout({"graphs": graphs}, ["\n".join(graphs).rstrip()])
 
 
-def report_profile(feeds: Feeds, profile: Profile, as_json: bool) -> None:
+def of_profile(profile: Profile) -> Printout:
     entries, rows = [], []
     for timed in sorted(profile.kernels, key=lambda x: -x.seconds):
         kernel, floor = timed.kernel, timed.floor
@@ -112,7 +123,7 @@ def report_profile(feeds: Feeds, profile: Profile, as_json: bool) -> None:
         rows.append([kernel.name, kernel.engine, *timing_cells(timed, profile), shortened(kernel.nodes, 34)])
     document = {"call_seconds": profile.call_seconds, "kernels": entries}
     kernels = table(["kernel", "engine", *TIMING_HEADER, "nodes"], rows)
-    _report(feeds, as_json, document, kernels, wrapped(profile_totals(profile)))
+    return Printout(document, [kernels, wrapped(profile_totals(profile))])
 
 
 def timing_cells(timed: TimedKernel, profile: Profile) -> list[str]:
@@ -135,13 +146,13 @@ def profile_totals(profile: Profile) -> str:
     )
 
 
-def report_plan(feeds: Feeds, path: Path, cpus: Sequence[str], as_json: bool) -> None:
+def of_plan(path: Path, cpus: Sequence[str]) -> Printout:
     size = path.stat().st_size
     text = f"wrote {printable(str(path))}: {size:,} bytes, for {', '.join(cpus) or 'this machine'}"
-    _report(feeds, as_json, {"plan": str(path), "bytes": size, "cpus": list(cpus)}, text)
+    return Printout({"plan": str(path), "bytes": size, "cpus": list(cpus)}, [text])
 
 
-def report_object(feeds: Feeds, built: "ObjectAndHeader", files: Sequence[Path], as_json: bool) -> None:
+def of_object(built: "ObjectAndHeader", files: Sequence[Path]) -> Printout:
     sizes = built.object
     rom, ram = sizes.rom_bytes, sizes.state_bytes + sizes.scratch_bytes
     document = {"object": str(files[0]), "header": str(files[1]), "machine": built.machine}
@@ -153,21 +164,7 @@ def report_object(feeds: Feeds, built: "ObjectAndHeader", files: Sequence[Path],
         f"ROM: {rom:,} bytes, of which {sizes.weight_bytes:,} are weights",
         f"RAM: {ram:,} bytes: {sizes.state_bytes:,} of state and {sizes.scratch_bytes:,} of scratch",
     ]
-    _report(
-        feeds,
-        as_json,
-        {**document, "fixed": built.fixed, "rom_bytes": rom, "ram_bytes": ram, **memory},
-        *lines,
-    )
-
-
-def _report(feeds: Feeds, as_json: bool, document: Mapping[str, Any], *lines: str) -> None:
-    """Prints the `document` or the `lines`. Either way it says which inputs were generated."""
-    if as_json:
-        inputs = [_array_entry(n, x) | {"generated": n in feeds.generated} for n, x in feeds.arrays.items()]
-        say_json({"inputs": inputs, **document})
-    else:
-        say("\n".join([*lines, *[""] * bool(feeds.generated), *map(wrapped, generated_lines(feeds))]))
+    return Printout({**document, "fixed": built.fixed, "rom_bytes": rom, "ram_bytes": ram, **memory}, lines)
 
 
 def _us(seconds: float) -> str:
