@@ -1,5 +1,6 @@
 """Walks and edits the graphs of an ONNX model."""
 
+import copy
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -10,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from recurro.frontends.onnx.functions import domain_of
 from recurro.frontends.onnx.names import Names
-from recurro.frontends.onnx.structure import captured_names, subgraphs
+from recurro.frontends.onnx.structure import captured_names, defined_names, subgraphs
 
 CONTROL = ("If", "Loop", "Scan")
 
@@ -57,18 +58,6 @@ def common_graph(nodes: Sequence[Place]) -> Place:
     return place
 
 
-def defined_names(graph: onnx.GraphProto) -> set[str]:
-    names = {x.name for x in itertools.chain(graph.input, graph.initializer)}
-    names.update(sparse.values.name for sparse in graph.sparse_initializer)
-    return names.union(*(node.output for node in graph.node))
-
-
-def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    return copy
-
-
 def replace_all(field: Any, messages: Iterable[Any]) -> None:
     """Sets a repeated field, whose own elements may be among the `messages`."""
     kept = list(messages)
@@ -106,7 +95,7 @@ class Editor:
     """
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        self.model = copy_of(model)
+        self.model = copy.deepcopy(model)
         self.name = Names(itertools.chain(*map(defined_names, graphs_of(model.graph))), first=2).fresh
         self._pending: list[onnx.NodeProto] = []
 
@@ -115,9 +104,6 @@ class Editor:
         name, tensors = self.name(stem), (graph or self.model.graph).initializer
         tensors.append(numpy_helper.from_array(np.asarray(array), name))
         return name
-
-    def declared(self, stem: str, dtype: Any, shape: Sequence[int]) -> onnx.ValueInfoProto:
-        return declaration(self.name(stem), dtype, shape)
 
     def node(self, op: str, inputs: Sequence[str], stem: str, **attributes: Any) -> str:
         """The name of its one result."""

@@ -1,5 +1,6 @@
 """Brings a model into a form whose weights can be found and replaced. It computes what it did before."""
 
+import copy
 from collections import Counter
 
 import onnx
@@ -7,12 +8,10 @@ from onnx import helper, inliner, version_converter
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.onnx.functions import opsets_of
-from recurro.frontends.onnx.structure import captured_names, in_order, subgraphs
+from recurro.frontends.onnx.structure import captured_names, defined_names, in_order, subgraphs
 from recurro.quantization.editing import (
     attribute,
     carry_offsets,
-    copy_of,
-    defined_names,
     graphs_of,
     keep_only,
     op_of,
@@ -28,7 +27,7 @@ _UNLISTED_SINCE = 4
 
 def prepared(original: onnx.ModelProto) -> onnx.ModelProto:
     """Of a model that the importer has accepted."""
-    model = copy_of(original)
+    model = copy.deepcopy(original)
     for graph in graphs_of(model.graph):
         _sort(graph)
     model = inliner.inline_local_functions(model) if model.functions else model

@@ -13,6 +13,8 @@ from recurro.quantization.products import INITIAL_H, WeightedNode, grouped
 
 #: The least and the greatest value of each product's operand.
 Ranges = Mapping[WeightedNode, tuple[float, float]]
+#: The names of some vectors in a graph, and the products whose ranges they hold, end to end.
+_Found = tuple[list[str], list[WeightedNode]]
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,8 @@ class _Prober:
         self.editor, self._by_place = Editor(model), grouped(products)
         self._flat = self.editor.stored("flat", np.array([-1]))
 
-    def visit(self, graph: onnx.GraphProto, place: Place) -> tuple[list[str], list[WeightedNode]]:
-        """Gives the graph vectors that, end to end, are the ranges of these products."""
+    def visit(self, graph: onnx.GraphProto, place: Place) -> _Found:
+        """Adds the nodes that find the ranges of the products in a graph, and in those inside it."""
         vectors: list[str] = []
         order: list[WeightedNode] = []
         added = []
@@ -86,12 +88,7 @@ class _Prober:
     def _unseen(self, count: int) -> str:
         return self.editor.stored("unseen", np.full(2 * count, -np.inf, np.float32))
 
-    def _branched(
-        self,
-        node: onnx.NodeProto,
-        inner: Sequence[tuple[list[str], list[WeightedNode]]],
-        inside: list[WeightedNode],
-    ) -> str:
+    def _branched(self, node: onnx.NodeProto, inner: Sequence[_Found], inside: list[WeightedNode]) -> str:
         (first, own), (second, other) = inner
         arms = [[*first, self._unseen(len(other))], [self._unseen(len(own)), *second]]
         for arm, vectors in zip(subgraphs(node), arms, strict=True):
@@ -99,16 +96,11 @@ class _Prober:
         node.output.append(name := self.editor.name("ranges"))
         return name
 
-    def _carried(
-        self,
-        node: onnx.NodeProto,
-        inner: Sequence[tuple[list[str], list[WeightedNode]]],
-        inside: list[WeightedNode],
-    ) -> str:
+    def _carried(self, node: onnx.NodeProto, inner: Sequence[_Found], inside: list[WeightedNode]) -> str:
         """The ranges are the loop's first carry."""
         (body,), ((vectors, _),) = subgraphs(node), inner
         skipped, flags = carry_offsets(node)
-        so_far = self.editor.declared("ranges", np.float32, [2 * len(inside)])
+        so_far = declaration(self.editor.name("ranges"), np.float32, [2 * len(inside)])
         body.input.insert(skipped, so_far)
         body.output.insert(flags, self.joined(body, vectors, inside, so_far.name))
         node.input.extend([""] * (skipped - len(node.input)))

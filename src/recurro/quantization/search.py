@@ -1,7 +1,7 @@
 """Chooses what stays in float, so that the error is within a bound and as many weights as can be are not."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from recurro.quantization.products import LAYERS, WeightedNode
 from recurro.quantization.writing import Level, Levels
@@ -15,13 +15,13 @@ Costs = Mapping[WeightedNode, Mapping[Level, float]]
 _RECURRENT_WORTH = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class _Step:
-    """Takes a product from the level below to this one."""
+    """Takes a product from the level below to this one. The cheapest step sorts first."""
 
-    product: WeightedNode
-    level: Level
     price: float
+    level: Level
+    product: WeightedNode = field(compare=False)
 
 
 def costs_of(highest: Levels, measure: Measure) -> Costs:
@@ -33,7 +33,7 @@ def costs_of(highest: Levels, measure: Measure) -> Costs:
 
 def chosen_levels(costs: Costs, measure: Measure, max_error: float) -> Levels:
     """Gives up the dearest steps until the error is met, and then takes back each one that still fits."""
-    steps = sorted((step for product in costs for step in _steps(product, costs[product])), key=_order)
+    steps = sorted(step for product in costs for step in _steps(product, costs[product]))
     levels = {product: max(own) for product, own in costs.items()}
     dropped = []
     while steps and measure(levels) > max_error:
@@ -52,10 +52,6 @@ def _steps(product: WeightedNode, costs: Mapping[Level, float]) -> list[_Step]:
     worth = product.weights.size * (_RECURRENT_WORTH if product.op in LAYERS else 1)
     for level, error in costs.items():
         price = max(price, (error * error - before) / worth)
-        steps.append(_Step(product, level, price))
+        steps.append(_Step(price, level, product))
         before = error * error
     return steps
-
-
-def _order(step: _Step) -> tuple[float, Level]:
-    return step.price, step.level

@@ -21,14 +21,19 @@ def check_nesting(depth: int) -> None:
         raise ModelError(f"subgraphs and functions nest deeper than the limit of {MAX_NESTING}")
 
 
+def defined_names(graph: onnx.GraphProto) -> set[str]:
+    """The values that a graph itself gives: its inputs, its stored tensors and its nodes' results."""
+    names = {value.name for value in (*graph.input, *graph.initializer)}
+    names.update(sparse.values.name for sparse in graph.sparse_initializer)
+    return names.union(*(node.output for node in graph.node))
+
+
 def captured_names(node: onnx.NodeProto, depth: int = 0) -> list[str]:
     """The values that a node's subgraphs use from outside it."""
     found: dict[str, None] = {}
     for graph in subgraphs(node):
         check_nesting(depth + 1)
-        own = {"", *(value.name for value in (*graph.input, *graph.initializer))}
-        own.update(sparse.values.name for sparse in graph.sparse_initializer)
-        own.update(name for inner in graph.node for name in inner.output)
+        own = {"", *defined_names(graph)}
         used = [name for inner in graph.node for name in (*inner.input, *captured_names(inner, depth + 1))]
         found.update((name, None) for name in (*used, *(y.name for y in graph.output)) if name not in own)
     return list(found)
