@@ -6,6 +6,7 @@ the same buffer as an input, and a failure changes nothing.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from recurro.engines.cpu.llvm.assembler import assemble
 from recurro.engines.cpu.llvm.types import POINTER, WORD
@@ -105,10 +106,8 @@ def _bytes(port: Port) -> int:
 
 def _laid_out(sizes: Iterable[Dim]) -> list[int]:
     """The aligned offset of each of `sizes`, then their total, which is never 0: C has no empty arrays."""
-    starts = [0]
-    for size in sizes:
-        starts.append(starts[-1] + -(-evaluate(size, {}) // ALIGNMENT) * ALIGNMENT)
-    return [*starts[:-1], max(starts[-1], ALIGNMENT)]
+    *starts, end = accumulate((-(-evaluate(n, {}) // ALIGNMENT) * ALIGNMENT for n in sizes), initial=0)
+    return [*starts, max(end, ALIGNMENT)]
 
 
 def _store_all(pointers: Iterable[LlvmValue], table: LlvmValue) -> None:

@@ -51,29 +51,7 @@ class Accesses:
 
         The mask is a scalar, or has the point's lanes.
         """
-        code, dtype, lanes = self._code, buffer.dtype, point.lanes
-        pointer, raw, fixed = (
-            self._frame.pointer(buffer),
-            stored_as(dtype),
-            buffer not in self._frame.changing,
-        )
-        stride = self._stride(offset, point)
-        if stride == 0:
-            live = None if mask is None else _any_within(mask, point.tail)
-            single = code.load(self.address(pointer, dtype, offset, point), raw, 1, live, fixed)
-            return widen(single if mask is None or mask.lanes == 1 else code.select(mask, single, 0), dtype)
-        mask = both(mask, point.tail)
-        if stride is None or (mask is not None and stride != 1):
-            return widen(
-                code.load(self._addresses(pointer, dtype, offset, point), raw, 1, mask, fixed), dtype
-            )
-        first = self.address(pointer, dtype, offset, point)
-        if stride == 1:
-            return widen(code.load(first, raw, lanes, mask, fixed), dtype)
-        if isinstance(stride, int) and abs(stride) <= min(SHUFFLED_STRIDE, lanes // 2):
-            return widen(self._shuffled(first, raw, stride, lanes, fixed), dtype)
-        singles = [code.load(each, raw, fixed=fixed) for each in self._steps(first, dtype, stride, point)]
-        return widen(code.vector(singles), dtype)
+        return widen(self._load_raw(buffer, offset, point, mask), buffer.dtype)
 
     def store(self, values: Sequence[LlvmValue], buffer: Buffer, offset: Dim, point: Point) -> None:
         """Stores one value, or the values of one of the groups that `interleavings` finds."""
@@ -92,6 +70,25 @@ class Accesses:
         else:
             for n, each in enumerate(self._steps(first, dtype, stride, point)):
                 code.store(code.lane(raw, n), each)
+
+    def _load_raw(self, buffer: Buffer, offset: Dim, point: Point, mask: LlvmValue | None) -> LlvmValue:
+        code, dtype, lanes = self._code, buffer.dtype, point.lanes
+        pointer, raw = self._frame.pointer(buffer), stored_as(dtype)
+        fixed = buffer not in self._frame.changing
+        stride = self._stride(offset, point)
+        if stride == 0:
+            live = None if mask is None else _any_within(mask, point.tail)
+            single = code.load(self.address(pointer, dtype, offset, point), raw, 1, live, fixed)
+            return single if mask is None or mask.lanes == 1 else code.select(mask, single, 0)
+        mask = both(mask, point.tail)
+        if stride is None or (mask is not None and stride != 1):
+            return code.load(self._addresses(pointer, dtype, offset, point), raw, 1, mask, fixed)
+        first = self.address(pointer, dtype, offset, point)
+        if stride == 1:
+            return code.load(first, raw, lanes, mask, fixed)
+        if isinstance(stride, int) and abs(stride) <= min(SHUFFLED_STRIDE, lanes // 2):
+            return self._shuffled(first, raw, stride, lanes, fixed)
+        return code.vector([code.load(x, raw, fixed=fixed) for x in self._steps(first, dtype, stride, point)])
 
     def _nonnegative(self, dim: Dim, point: Point) -> LlvmValue | bool:
         code, stride = self._code, self._stride(dim, point)

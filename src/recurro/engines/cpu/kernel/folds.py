@@ -74,20 +74,30 @@ class FoldWriter:
         return [results[place] for place in places]
 
     def _over(
-        self, axes: Sequence[Symbol], body: Scalar, points: Sequence[Point], totals: list[LlvmValue]
+        self,
+        axes: Sequence[Symbol],
+        body: Scalar,
+        points: Sequence[Point],
+        totals: list[LlvmValue],
+        vector: Symbol | None = None,
     ) -> list[LlvmValue]:
-        """Adds `body` at every value of `axes` to each point's total."""
+        """Adds `body` at every value of `axes` to the totals, of which each point has one.
+
+        If vectors run along the last axis, it is the `vector`, and one point has all the totals.
+        """
         code = self._code
         needed, body = self._shared_conditions(body, axes, points)
         if needed is False:
             return totals
         if needed is not True:
             with code.when(needed, totals) as results:
-                results[:] = self._over(axes, body, points, totals)
+                results[:] = self._over(axes, body, points, totals, vector)
             return results
         if not axes:
             return combine(self._evaluate, self._fold.function, totals, body, points)
         axis, *inner = axes
+        if axis == vector:
+            return self._along(axis, body, points[0], totals)
         count = self._accesses.index(extent(axis), points[0])
         short = isinstance(count, int) and count <= _UNROLLED_EXTENT and not inner
         if isinstance(count, int) and short and count * len(points) * weight([body]) <= _UNROLLED_WEIGHT:
@@ -95,9 +105,8 @@ class FoldWriter:
                 totals = self._over(inner, body, [point.bind({axis: n}) for point in points], totals)
             return totals
         with code.loop(0, count, 1, totals, provably_nonnegative(axis.high)) as each:
-            each.values = self._over(
-                inner, body, [point.bind({axis: each.index}) for point in points], each.values
-            )
+            at_index = [point.bind({axis: each.index}) for point in points]
+            each.values = self._over(inner, body, at_index, each.values, vector)
         return each.values
 
     def _shared_conditions(
@@ -139,26 +148,11 @@ class FoldWriter:
         if isinstance(size, int):
             lanes = min(lanes, size)
             count = min(count, max(1, size // (2 * lanes)))
-        outer = [other for other in fold.axes if other != axis]
-        totals = self._around(outer, axis, fold.body, point, [self._code.splat(self._start, lanes)] * count)
+        axes = [*(other for other in fold.axes if other != axis), axis]
+        totals = self._over(axes, fold.body, [point], [self._code.splat(self._start, lanes)] * count, axis)
         while len(totals) > 1:
             totals = [*totals[2:], apply(fold.function, *totals[:2])]
         return across_lanes(fold.function, totals[0])
-
-    def _around(
-        self, outer: Sequence[Symbol], axis: Symbol, body: Scalar, point: Point, totals: list[LlvmValue]
-    ) -> list[LlvmValue]:
-        code = self._code
-        needed, body = self._shared_conditions(body, [*outer, axis], [point])
-        with code.when(needed if isinstance(needed, LlvmValue) else code.flag(needed), totals) as results:
-            if outer:
-                count = self._accesses.index(extent(outer[0]), point)
-                with code.loop(0, count, 1, totals, provably_nonnegative(outer[0].high)) as each:
-                    each.values = self._around(
-                        outer[1:], axis, body, point.bind({outer[0]: each.index}), each.values
-                    )
-            results[:] = each.values if outer else self._along(axis, body, point, totals)
-        return results
 
     def _along(self, axis: Symbol, body: Scalar, point: Point, totals: list[LlvmValue]) -> list[LlvmValue]:
         """Adds `body` at every value of `axis`, a vector at a time, to some of `totals`."""

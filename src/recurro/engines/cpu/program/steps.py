@@ -3,6 +3,7 @@
 import copy
 import ctypes
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 from recurro.engines.cpu.kernel.frame import Argument, Fault, KernelCall
 from recurro.engines.cpu.llvm.indexes import index_of
@@ -106,11 +107,8 @@ class _Caller:
         code, passes = self.code, self._index(extent(loop.counter))
 
         def goes_on(counter: LlvmValue) -> LlvmValue:
-            return (
-                counter < passes
-                if loop.condition is None
-                else (counter < passes) & self._is_true(loop.condition)
-            )
+            has_more = counter < passes
+            return has_more if loop.condition is None else has_more & self._is_true(loop.condition)
 
         with code.when(goes_on(code.constant(0))), code.repeat([code.constant(0)]) as each:
             around, counter = self._counters, each.values[0]
@@ -275,7 +273,4 @@ def unpolled_context(code: Writer, poll: str) -> LlvmValue:
 
 def offsets(code: Writer, bins: Sequence[Dim], sizes: Callable[[Symbol], Index]) -> list[Index]:
     """Where each bin starts, and then where the last one ends."""
-    offsets: list[Index] = [0]
-    for size in bins:
-        offsets.append(offsets[-1] + index_of(code, size, sizes))
-    return offsets
+    return list(accumulate((index_of(code, size, sizes) for size in bins), initial=0))

@@ -5,7 +5,7 @@ Threads and locks are Python's portable ones, which need no GIL.
 
 import ctypes
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from recurro.engines.cpu.llvm.indexes import quotient
 from recurro.engines.cpu.llvm.system import clock, float_mode, flush_denormals, pause, set_float_mode
@@ -35,6 +35,14 @@ class _Region(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_int64) for name in (*GIVEN, "threads"))
 
 
+class _Task(NamedTuple):
+    """A task is a function that the threads of a team each call with the same arguments."""
+
+    team: LlvmValue
+    function: LlvmValue
+    arguments: LlvmValue
+
+
 def write_team(target: Target) -> str:
     module = Module(target)
     module.define("serve", _serve(Writer(module)))
@@ -46,13 +54,13 @@ def write_team(target: Target) -> str:
 
 def _spread(code: Writer) -> Writer:
     """Writes `spread`, which runs a task on the workers or on OpenMP's threads, or alone if they are busy."""
-    context, task, arguments = (code.parameter(POINTER) for _ in range(3))
+    context, function, arguments = (code.parameter(POINTER) for _ in range(3))
     wanted, cycles, meets = code.parameter(INDEX), code.parameter(INDEX), code.parameter(INDEX).differs(0)
     team = code.field(context, Context.team.offset, None)
     with code.when(~code.swap_if(_at(team, TeamRecord.busy), 0, 1)):
-        code.call_void(task, arguments, 0, 1)
+        code.call_void(function, arguments, 0, 1)
         code.leave()
-    start = clock(code)
+    task, start = _Task(team, function, arguments), clock(code)
     paused = start < code.load(_at(team, TeamRecord.paused_until), DType.I64)
     wanted = code.select(paused, 1, code.minimum(wanted, code.field(context, Context.thread_limit.offset)))
     with code.when(meets), code.loop(0, wanted) as each:
@@ -61,8 +69,8 @@ def _spread(code: Writer) -> Writer:
     openmp = code.field(context, Context.openmp.offset, None)
     threads, posted, excused = code.either(
         openmp.equals(code.constant(0, None)),
-        lambda: _on_workers(context, task, arguments, wanted, cycles, meets, start),
-        lambda: _on_openmp(team, openmp, task, arguments, wanted, cycles),
+        lambda: _on_workers(context, task, wanted, cycles, meets, start),
+        lambda: _on_openmp(openmp, task, wanted, cycles),
     )
     end = clock(code)
     code.store(end, _at(team, TeamRecord.last_used))
@@ -77,28 +85,21 @@ def _spread(code: Writer) -> Writer:
 
 
 def _on_workers(
-    context: LlvmValue,
-    task: LlvmValue,
-    arguments: LlvmValue,
-    wanted: LlvmValue,
-    cycles: LlvmValue,
-    meets: LlvmValue,
-    start: LlvmValue,
+    context: LlvmValue, task: _Task, wanted: LlvmValue, cycles: LlvmValue, meets: LlvmValue, start: LlvmValue
 ) -> list[LlvmValue]:
     """Runs a task on the team's workers.
 
     It gives how many threads took part, when they began, and the time allowed for waking them.
     """
-    code = context.code
-    team = code.field(context, Context.team.offset, None)
+    code, team = context.code, task.team
     running, roused = _muster(team, wanted - 1, cycles, start)
     threads = code.select(cycles >= code.target.costs.patient_cycles, roused, running) + 1
     with code.loop(1, threads) as each:
         worker = _worker(team, each.index - 1)
         job = {
             Worker.team: team,
-            Worker.task: task,
-            Worker.arguments: arguments,
+            Worker.task: task.function,
+            Worker.arguments: task.arguments,
             Worker.thread: each.index,
             Worker.threads: threads,
             Worker.frugal: code.field(context, Context.frugal.offset),
@@ -108,36 +109,31 @@ def _on_workers(
         code.update_atomic("xchg", _at(worker, Worker.state), _POSTED)
         _wake(worker)
     posted = clock(code)
-    _do_part(team, task, arguments, 0, threads)
+    _do_part(task, 0, threads)
     with code.loop(1, threads) as each:
         state = _at(_worker(team, each.index - 1), Worker.state)
         late = ~meets & code.load_atomic(state).equals(_POSTED)
         with code.when(late), code.when(code.swap_if(state, _POSTED, _IDLE)):
-            code.call_void(task, arguments, each.index, threads)
+            code.call_void(task.function, task.arguments, each.index, threads)
         _spin(code, lambda _: code.load_atomic(state).equals(_IDLE))
     return [threads, posted, code.select(threads > running + 1, _WAKING, 0)]
 
 
-def _on_openmp(
-    team: LlvmValue,
-    openmp: LlvmValue,
-    task: LlvmValue,
-    arguments: LlvmValue,
-    wanted: LlvmValue,
-    cycles: LlvmValue,
-) -> list[LlvmValue]:
+def _on_openmp(openmp: LlvmValue, task: _Task, wanted: LlvmValue, cycles: LlvmValue) -> list[LlvmValue]:
     """Runs a task on OpenMP's threads, and gives what `_on_workers` does.
 
     The region has its usual size, since libgomp ends the threads that one leaves out.
     """
-    code = team.code
+    code = openmp.code
     wanted = code.select(cycles < code.target.costs.cycles_per_region, 1, wanted)
     region, posted = code.stack(DType.U8, ctypes.sizeof(_Region), 8), clock(code)
-    for field, value in zip(_Region.GIVEN, (team, openmp, task, arguments, wanted), strict=True):
+    for field, value in zip(
+        _Region.GIVEN, (task.team, openmp, task.function, task.arguments, wanted), strict=True
+    ):
         code.store(value, _at(region, getattr(_Region, field)))
 
     def alone() -> list[LlvmValue]:
-        code.call_void(task, arguments, 0, 1)
+        code.call_void(task.function, task.arguments, 0, 1)
         return [code.constant(1)]
 
     def together() -> list[LlvmValue]:
@@ -151,7 +147,7 @@ def _on_openmp(
 def _take_part(code: Writer) -> Writer:
     """Writes what each thread of an OpenMP region does. Its floating-point mode is left as it was."""
     region = code.parameter(POINTER)
-    team, openmp, task, arguments = (
+    team, openmp, function, arguments = (
         code.field(region, getattr(_Region, field).offset, None) for field in _Region.GIVEN[:4]
     )
     thread, present = (
@@ -164,7 +160,7 @@ def _take_part(code: Writer) -> Writer:
     with code.when(thread < threads):
         mode = float_mode(code)
         flush_denormals(code)
-        _do_part(team, task, arguments, thread, threads)
+        _do_part(_Task(team, function, arguments), thread, threads)
         set_float_mode(code, mode)
     return code
 
@@ -195,12 +191,10 @@ def _muster(
     return each.values[0], each.values[1]
 
 
-def _do_part(
-    team: LlvmValue, task: LlvmValue, arguments: LlvmValue, thread: Index, threads: LlvmValue
-) -> None:
-    code, start = team.code, clock(team.code)
-    code.call_void(task, arguments, thread, threads)
-    code.store(clock(code) - start, _at(_arrivals(team, thread), Arrivals.took))
+def _do_part(task: _Task, thread: Index, threads: LlvmValue) -> None:
+    code, start = threads.code, clock(threads.code)
+    code.call_void(task.function, task.arguments, thread, threads)
+    code.store(clock(code) - start, _at(_arrivals(task.team, thread), Arrivals.took))
 
 
 def _least_busy(team: LlvmValue, threads: LlvmValue, own: LlvmValue) -> LlvmValue:
@@ -267,11 +261,9 @@ def _serve(code: Writer) -> Writer:
     code.store_atomic(_AWAKE, asleep)
 
     def work() -> None:
-        team, task, arguments = (
-            code.load(_at(worker, x), None) for x in (Worker.team, Worker.task, Worker.arguments)
-        )
+        task = _Task(*(code.load(_at(worker, x), None) for x in (Worker.team, Worker.task, Worker.arguments)))
         thread, threads = (code.load(_at(worker, x), DType.I64) for x in (Worker.thread, Worker.threads))
-        _do_part(team, task, arguments, thread, threads)
+        _do_part(task, thread, threads)
         code.store_atomic(_IDLE, state)
 
     def sleep() -> None:

@@ -119,7 +119,7 @@ class _RecurrenceWriter:
         frame, code, kernel, phases = self._frame, self._code, self._kernel, self._phases
         steps, chunk = self._index(extent(kernel.time)), self._index(self._schedule.chunk)
         whole = self._schedule.chunk in (1, extent(kernel.time))
-        state = [frame.pointer(buffer) for pair in phases.carries for buffer in pair]
+        state = [frame.pointer(buffer) for buffer in phases.state]
         with code.loop(0, quotient(code, steps + chunk - 1, chunk), 1, state, nonempty=True) as outer:
             done = outer.index * chunk
             count = chunk if whole else lesser(code, chunk, steps - done)
@@ -174,7 +174,7 @@ class _RecurrenceWriter:
                 member, column - member * panels, first_row, overlap.height, overlap.chains
             )
 
-        state = [frame.pointer(buffer) for pair in phases.carries for buffer in pair]
+        state = [frame.pointer(buffer) for buffer in phases.state]
         for start, stop in ((0, hidden), (hidden, steps)):
             with code.loop(start, stop, 1, state) as each:
                 frame.bind(self._kernel.time, self._directed(each.index, steps - 1 - each.index))
@@ -223,7 +223,7 @@ class _RecurrenceWriter:
             )
 
     def _bind_state(self, pointers: Sequence[LlvmValue]) -> None:
-        for buffer, pointer in zip((b for pair in self._phases.carries for b in pair), pointers, strict=True):
+        for buffer, pointer in zip(self._phases.state, pointers, strict=True):
             self._frame.bind(buffer, pointer)
 
     def _directed(self, forward: Index, backward: Index) -> Index:

@@ -51,8 +51,8 @@ class BlockKernels:
     ahead: Sequence[Part]
     step: Sequence[Part]
     closing: Sequence[Part]
-    #: Pairs of buffers that change places after each step.
-    carries: Sequence[tuple[Buffer, Buffer]]
+    #: Two buffers for each carry, which change places after each step.
+    state: Sequence[Buffer]
     first_time: Symbol
     times: Symbol
 
@@ -82,29 +82,21 @@ class _Rewrite:
         for stage in kernel.stages:
             self._add_stage(stage, ahead, step)
         for carry in kernel.carries:
+            unit = position(carry.unit)
             slots = (carry.current, carry.following) if block.ordered else (carry.current,)
-            opening.append(
-                self._map(
-                    carry.unit, [block.store(Write(s, position(carry.unit), carry.initial)) for s in slots]
-                )
-            )
+            opening.append(self._map(carry.unit, [block.store(Write(s, unit, carry.initial)) for s in slots]))
             if carry.finals:
-                last = Rewriter(
-                    given={
-                        Read(carry.current, position(carry.unit)): Read(carry.following, position(carry.unit))
-                    }
-                    if self._once
-                    else {}
-                )
+                last = Read(carry.following if self._once else carry.current, unit)
+                at_end = Rewriter(given={Read(carry.current, unit): last})
                 closing.append(
-                    self._map(carry.unit, [block.store(store.rewritten(last)) for store in carry.finals])
+                    self._map(carry.unit, [block.store(x.rewritten(at_end)) for x in carry.finals])
                 )
-        carries = [(block.buffer(carry.current), block.buffer(carry.following)) for carry in kernel.carries]
+        state = [block.buffer(slot) for carry in kernel.carries for slot in (carry.current, carry.following)]
         if self._once:
             # The state then needs no place of its own, and its copies fold into the stages.
             merged = forwarded([*opening, *step, *closing], [store.buffer for store in kernel.stores])
-            opening, step, closing, carries = [], [x for x in merged if isinstance(x, Part)], [], []
-        return BlockKernels(block, opening, ahead, step, closing, carries, self._first_time, self._times)
+            opening, step, closing, state = [], [x for x in merged if isinstance(x, Part)], [], []
+        return BlockKernels(block, opening, ahead, step, closing, state, self._first_time, self._times)
 
     def _add_stage(self, stage: Stage, ahead: list[Part], step: list[Part]) -> None:
         block = self._block
