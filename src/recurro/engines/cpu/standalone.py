@@ -86,7 +86,8 @@ def write_standalone(
     table, io, null = code.at(scratch, weights_start), code.at(scratch, io_start), code.constant(0, None)
     _store_all((code.address_of(weights[id(x)]) for x in emitter.constants.values()), table)
     _store_all([*(inputs.get(n, null) for n in range(len(signature.inputs))), *results], io)
-    status = code.call(code.address_of("run"), WORD, unpolled_context(code, "poll"), table, scratch, io, null)
+    context = unpolled_context(code, "poll")
+    status = code.call(code.address_of("run"), WORD, context.pointer, table, scratch, io, null)
     with code.when(status.equals(0)):
         for result, home, size in zip(results, homes, sizes, strict=True):
             _copy(result, home, size)

@@ -172,8 +172,8 @@ class ContractionWriter:
         numbered = {x.number: totals[x] for x in self._sums}
         for n, term in enumerate(self._kernel.products):
             cells = [(number, vector) for vector in range(len(vectors)) for number in term.weights]
-            held = len(vectors) * len(self._sums)
-            chains = 1 if companion else self._tiling.chains(n, len(cells), held, nominal(points(term.axes)))
+            held, depth = len(vectors) * len(self._sums), nominal(points(term.axes))
+            chains = 1 if companion else self._tiling.chains(n, len(cells), held, depth, self._frame.target)
             stream = self._weights[n].reader(place, panel, tile)
             sums = [numbered[s][v] for s, v in cells]
             if n in self._expanded:

@@ -61,23 +61,20 @@ class Tiling:
     direct: bool
     #: How many vectors go through the epilogue side by side.
     interleaved: int
-    registers: int
-    #: How many independent sums keep the core busy.
-    in_flight: int
     #: One for each product.
     multipliers: tuple[Multiplier, ...]
     #: Estimates: of a thread's time for its products, and of the time for all the work at one row and unit.
     product_cycles: float
     cycles_per_point: float
 
-    def chains(self, product: int, active: int, held: int, depth: int) -> int:
+    def chains(self, product: int, active: int, held: int, depth: int, target: Target) -> int:
         """How many partial sums to keep for each of `active` vectors, so that few still hide the latency."""
         chains, multiplier = 1, self.multipliers[product]
         while (
             multiplier.has_latency
-            and active * chains < self.in_flight
+            and active * chains < target.costs.fmas_in_flight
             and depth >= 8 * chains * multiplier.depth
-            and held + active * (2 * chains - 1) + 3 <= self.registers
+            and held + active * (2 * chains - 1) + 3 <= target.registers
         ):
             chains *= 2
         return chains
@@ -157,8 +154,6 @@ def choose_tiling(
         piece=_piece(kernel, multipliers, target, width * lanes) if min(tiles, block, height) > 1 else 0,
         direct=height == 1 or height * width * epilogue <= _MAX_EPILOGUE,
         interleaved=max(1, target.registers // 4 // sums),
-        registers=target.registers,
-        in_flight=costs.fmas_in_flight,
         multipliers=multipliers,
         product_cycles=cycles(height, width),
         cycles_per_point=(per_vector + epilogue / costs.instructions_per_cycle) / lanes,

@@ -25,6 +25,8 @@ _UNROLLED = 32
 #: parts, each started from zero, of about `_PART` steps.
 _LONGEST, _PART = 640, 256
 
+#: For each row of a tile, the pointer that its operands are found from, and its point.
+_Operands: TypeAlias = Sequence[tuple[LlvmValue, Point]]
 #: Adds the steps from a start to a stop to the sums.
 _Span: TypeAlias = Callable[[Index, Index, list[LlvmValue]], list[LlvmValue]]
 
@@ -205,11 +207,7 @@ class TileProduct:
         return [code.load(cell, dtype, lanes) for cell in cells]
 
     def _grouped_depth(
-        self,
-        count: int,
-        operands: Sequence[tuple[LlvmValue, Point]],
-        stream: WeightReader,
-        sums: list[LlvmValue],
+        self, count: int, operands: _Operands, stream: WeightReader, sums: list[LlvmValue]
     ) -> list[LlvmValue]:
         """Each step takes several of `count` elements. A last step that would pass the end moves back."""
         multiplier, columns = self._multiplier, self._count // len(operands)
@@ -224,11 +222,7 @@ class TileProduct:
         return sums
 
     def _depth(
-        self,
-        size: Index,
-        operands: Sequence[tuple[LlvmValue, Point]],
-        stream: WeightReader,
-        sums: list[LlvmValue],
+        self, size: Index, operands: _Operands, stream: WeightReader, sums: list[LlvmValue]
     ) -> list[LlvmValue]:
         code, first = self._code, self._done
         unroll = min(8, max(2, self._chains, 1 << (_UNROLLED // self._count - 1).bit_length()))
@@ -257,7 +251,7 @@ class TileProduct:
         self,
         k: Index,
         turn: int,
-        operands: Sequence[tuple[LlvmValue, Point]],
+        operands: _Operands,
         panels: Sequence[LlvmValue],
         sums: list[LlvmValue],
         back: int = 0,
@@ -291,8 +285,8 @@ class TileProduct:
         offset += axis.dim * (self._multiplier.depth - 1) - back
         return self._accesses.address(pointer, self._operand.buffer.dtype, offset, point.bind({axis: k}))
 
-    def _operands(self, rows: Sequence[Point]) -> list[tuple[LlvmValue, Point]]:
-        """For each row, the pointer that its operands are found from. In the padding that is to zeros."""
+    def _operands(self, rows: Sequence[Point]) -> _Operands:
+        """In the padding, a row's pointer is to zeros."""
         code, buffer = self._code, self._operand.buffer
         if isinstance(self._multiplier, Magnitudes):
             assert self._stream.expanded is not None

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from recurro.engines.cpu.llvm.indexes import index_of, lesser, quotient
+from recurro.engines.cpu.llvm.records import Record
 from recurro.engines.cpu.llvm.types import INDEX, POINTER
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Module, Writer
 from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, minimum
@@ -77,6 +78,10 @@ class Frame:
         """The value of one of the signature's symbols, or of the counter of a loop around the kernel."""
         return self._sizes[symbol] if symbol in self._sizes else self._argument(symbol, DType.I64)
 
+    def index(self, dim: Dim) -> Index:
+        """The value of an expression in the symbols that `size` knows."""
+        return index_of(self.code, dim, self.size)
+
     def binds(self, symbol: Symbol) -> bool:
         return symbol in self._sizes
 
@@ -109,7 +114,7 @@ class Frame:
             return self.scratch(dtype, size)
         stride = ceil_divide(size * dtype.itemsize, LINE) * LINE
         shares = self.scratch(DType.U8, stride * self._most_groups)
-        return self.code.at(shares, self._group * index_of(self.code, stride, self.size))
+        return self.code.at(shares, self._group * self.index(stride))
 
     def own(self, size: int) -> LlvmValue:
         """Memory that only this thread uses. `size` is a multiple of 64 bytes. Call `spread` first."""
@@ -176,8 +181,7 @@ class Frame:
     def meet(self, first: Index, member: Index, members: Index) -> None:
         """Waits at a barrier for `members` of the kernel's threads, from number `first` on."""
         self.call.has_barrier = True
-        barrier = self.code.member(self._context(), Context.barrier.offset)
-        self.code.call_void(barrier, self._context(), first, member, members)
+        self._context().call("barrier", first, member, members)
 
     def poll(self) -> None:
         """Leaves the kernel if the user has interrupted the call.
@@ -186,17 +190,16 @@ class Frame:
         """
         code, self.call.may_fail = self.code, True
         with code.when(code.flag(True) if self.call.threads == 1 else self._place[0].equals(0)):
-            code.call_void(code.member(self._context(), Context.poll.offset), self._context())
-        with code.when(code.load_atomic(code.at(self._context(), Context.status.offset)).equals(CANCELLED)):
+            self._context().call("poll")
+        with code.when(code.load_atomic(self._context().address("status")).equals(CANCELLED)):
             code.leave()
 
     def fail(self, what: str, value: Index, low: Index, high: Index) -> None:
         """Records the call's first fault. The kernel goes on, and the call ends after it."""
         code, context, self.call.may_fail = self.code, self._context(), True
         status = self._argument(Fault(what), DType.I64)
-        with code.when(code.swap_if(code.at(context, Context.status.offset), 0, status)):
-            for member, number in ((Context.value, value), (Context.low, low), (Context.high, high)):
-                code.store(code.value(number), code.at(context, member.offset))
+        with code.when(code.swap_if(context.address("status"), 0, status)):
+            context.store(value=value, low=low, high=high)
 
     def _part(self, count: Index, which: Index, parts: Index) -> tuple[Index, Index]:
         if isinstance(parts, int):
@@ -204,8 +207,8 @@ class Frame:
         start, stop = (quotient(self.code, count * n, parts) for n in (which, which + 1))
         return start, stop
 
-    def _context(self) -> LlvmValue:
-        return self._argument("context", None)
+    def _context(self) -> Record:
+        return Record(Context, self._argument("context", None))
 
     def _argument(self, argument: Argument, dtype: DType | None) -> LlvmValue:
         places = self.call.arguments

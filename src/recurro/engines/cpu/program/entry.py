@@ -7,6 +7,7 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from recurro.engines.cpu.llvm.records import Record
 from recurro.engines.cpu.llvm.system import float_mode, set_float_mode
 from recurro.engines.cpu.llvm.types import FLAG, INDEX, POINTER, WORD, type_of
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Module, Writer
@@ -48,11 +49,11 @@ def _try_run(code: Writer) -> Writer:
     variant, arguments, count = _method(code)
     with code.when(count.differs(1)):
         code.leave(_none(code))
-    ports = code.field(variant, EntryRecord.inputs.offset) + code.field(variant, EntryRecord.outputs.offset)
+    ports = variant.fixed("inputs") + variant.fixed("outputs")
     held = code.stack(DType.I64, ports + 1, 8)
     with code.loop(0, ports + 1) as each:
         code.store(_null(code), _slot(held, each.index))
-    result = code.call(code.address_of("answer"), POINTER, variant, code.load(arguments, None), held)
+    result = code.call(code.address_of("answer"), POINTER, variant.pointer, code.load(arguments, None), held)
     with code.repeat([held]) as release:
         array = code.load(release.values[0], None)
         code.call_void("Py_DecRef", array)
@@ -63,12 +64,10 @@ def _try_run(code: Writer) -> Writer:
 
 def _answer(code: Writer) -> Writer:
     """The work of `try_run`. It puts each array that it takes a reference to in `held`."""
-    variant, feeds, held = (code.parameter(POINTER) for _ in range(3))
-    inputs, outputs, symbols, extent_count = (
-        code.field(variant, field.offset)
-        for field in (EntryRecord.inputs, EntryRecord.outputs, EntryRecord.symbols, EntryRecord.extents)
-    )
-    array_type = code.field(variant, EntryRecord.array_type.offset, None)
+    variant = Record(EntryRecord, code.parameter(POINTER))
+    feeds, held = code.parameter(POINTER), code.parameter(POINTER)
+    inputs, outputs, symbols, extent_count = map(variant.fixed, ("inputs", "outputs", "symbols", "extents"))
+    array_type = variant.fixed("array_type")
     shapes, io, dims, extents = (
         code.stack(DType.I64, count, 8) for count in (inputs, inputs + outputs, symbols, extent_count)
     )
@@ -77,7 +76,7 @@ def _answer(code: Writer) -> Writer:
         with code.when(~condition):
             code.leave(_none(code))
 
-    decline_unless(_member(feeds, _TYPE).equals(code.field(variant, EntryRecord.dict_type.offset, None)))
+    decline_unless(code.member(feeds, _TYPE).equals(variant.fixed("dict_type")))
     decline_unless(code.call("PyDict_Size", INDEX, feeds).equals(inputs))
     with _ports(variant, 0, inputs) as (n, name, dtype, rank):
         # Without a GIL, a borrowed reference may be dead before it can be counted.
@@ -86,15 +85,17 @@ def _answer(code: Writer) -> Writer:
             code.call_void("PyErr_Clear")
             code.leave(_none(code))
         code.store(array, _slot(held, n))
-        decline_unless(_member(array, _TYPE).equals(array_type))
-        with code.when(_member(array, _DTYPE).differs(dtype)):
-            same = code.call("PyArray_EquivTypes", type_of(DType.U8, 1), _member(array, _DTYPE), dtype)
+        decline_unless(code.member(array, _TYPE).equals(array_type))
+        with code.when(code.member(array, _DTYPE).differs(dtype)):
+            same = code.call("PyArray_EquivTypes", type_of(DType.U8, 1), code.member(array, _DTYPE), dtype)
             decline_unless(same.differs(0))
-        flags = _member(array, _FLAGS, DType.I32) & _CONTIGUOUS_AND_ALIGNED
-        decline_unless(flags.equals(_CONTIGUOUS_AND_ALIGNED) & _member(array, _RANK, DType.I32).equals(rank))
-        code.store(_member(array, _SHAPE), _slot(shapes, n))
-        code.store(_member(array, _DATA), _slot(io, n))
-    match = code.field(variant, EntryRecord.match.offset, None)
+        flags = code.member(array, _FLAGS, DType.I32) & _CONTIGUOUS_AND_ALIGNED
+        decline_unless(
+            flags.equals(_CONTIGUOUS_AND_ALIGNED) & code.member(array, _RANK, DType.I32).equals(rank)
+        )
+        code.store(code.member(array, _SHAPE), _slot(shapes, n))
+        code.store(code.member(array, _DATA), _slot(io, n))
+    match = variant.fixed("match")
     decline_unless(code.call(match, WORD, shapes, io, dims, extents).differs(0))
 
     next_extents = code.stack(DType.I64, 1, 8)
@@ -107,9 +108,9 @@ def _answer(code: Writer) -> Writer:
         )
         _raise_if(_is_null(array))
         code.store(array, _slot(held, n))
-        code.store(_member(array, _DATA), _slot(io, n))
+        code.store(code.member(array, _DATA), _slot(io, n))
         code.store(_slot(shape, code.cast(rank, DType.I64)), next_extents)
-    _raise_if(~code.call(code.address_of("invoke"), FLAG, variant, io, dims, _null(code), _null(code)))
+    _invoke_or_raise(variant, io, dims, _null(code), _null(code))
     result = code.call("PyDict_New", POINTER)
     _raise_if(_is_null(result))
     with _ports(variant, inputs, inputs + outputs) as (n, name, _, _):
@@ -125,20 +126,10 @@ def _run(code: Writer, *, has_workspace: bool = False) -> Writer:
     variant, arguments, count = _method(code)
     data = code.stack(DType.I64, count, 8)
     with code.loop(0, count) as each:
-        code.store(_member(code.load(_slot(arguments, each.index), None), _DATA), _slot(data, each.index))
+        code.store(code.member(code.load(_slot(arguments, each.index), None), _DATA), _slot(data, each.index))
     workspace = code.load(data, None) if has_workspace else _null(code)
     dims = _slot(data, int(has_workspace))
-    _raise_if(
-        ~code.call(
-            code.address_of("invoke"),
-            FLAG,
-            variant,
-            _slot(dims, 1),
-            code.load(dims, None),
-            workspace,
-            _null(code),
-        )
-    )
+    _invoke_or_raise(variant, _slot(dims, 1), code.load(dims, None), workspace, _null(code))
     code.leave(_none(code))
     return code
 
@@ -150,27 +141,25 @@ def _run_at(code: Writer) -> Writer:
         word = code.call("PyLong_AsVoidPtr", POINTER, code.load(_slot(arguments, each.index), None))
         code.store(word, _slot(words, each.index))
     dims, given = _slot(words, 2), [code.load(_slot(words, n), None) for n in range(2)]
-    io = _slot(dims, code.field(variant, EntryRecord.symbols.offset))
-    _raise_if(~code.call(code.address_of("invoke"), FLAG, variant, io, dims, *given))
+    io = _slot(dims, variant.fixed("symbols"))
+    _invoke_or_raise(variant, io, dims, *given)
     code.leave(_none(code))
     return code
 
 
+def _invoke_or_raise(variant: Record, *arguments: LlvmValue) -> None:
+    _raise_if(~variant.code.call(variant.code.address_of("invoke"), FLAG, variant.pointer, *arguments))
+
+
 def _invoke(code: Writer) -> Writer:
     """Calls `run` without the GIL, in a workspace or else an arena of its own. False means an exception."""
-    variant, io, dims, workspace, openmp = (code.parameter(POINTER) for _ in range(5))
-    run, measure, weights, arenas, fail = (
-        code.field(variant, field.offset, None)
-        for field in (
-            EntryRecord.run,
-            EntryRecord.arena_bytes,
-            EntryRecord.weights,
-            EntryRecord.arenas,
-            EntryRecord.fail,
-        )
+    variant = Record(EntryRecord, code.parameter(POINTER))
+    io, dims, workspace, openmp = (code.parameter(POINTER) for _ in range(4))
+    run, measure, weights, arenas, fail = map(
+        variant.fixed, ("run", "arena_bytes", "weights", "arenas", "fail")
     )
     with code.when(_is_null(workspace), [_null(code), workspace, code.flag(False)]) as memory:
-        pop = code.field(variant, EntryRecord.pop_arena.offset, None)
+        pop = variant.fixed("pop_arena")
         taken = _take_arena(pop, code.call(measure, INDEX, dims) + ARENA_SLACK)
         with code.when(_is_null(taken)):
             code.leave(code.flag(False))
@@ -182,17 +171,13 @@ def _invoke(code: Writer) -> Writer:
     owner, start, in_demand = memory
     arena = code.at(start, -code.reinterpret(start, DType.I64) & ARENA_ALIGNMENT - 1)
 
-    context = code.stack(DType.U8, ctypes.sizeof(Context), 16)
+    context = Record(Context, code.stack(DType.U8, ctypes.sizeof(Context), 16))
     for name in ("spread", "barrier", "team", "thread_limit", "frugal"):
-        given = code.field(variant, getattr(EntryRecord, name).offset, None)
-        code.store(given, code.at(context, getattr(Context, name).offset))
-    for field in (Context.status, Context.polled_at):
-        code.store(code.constant(0), code.at(context, field.offset))
-    code.store(openmp, code.at(context, Context.openmp.offset))
-    code.store(code.address_of("poll"), code.at(context, Context.poll.offset))
+        code.store(variant.fixed(name), context.address(name))
+    context.store(status=0, polled_at=0, openmp=openmp, poll=code.address_of("poll"))
     thread = code.call("PyEval_SaveThread", POINTER)
-    code.store(thread, code.at(context, Context.python_thread.offset))
-    status = code.call(run, WORD, context, weights, arena, io, dims)
+    context.store(python_thread=thread)
+    status = code.call(run, WORD, context.pointer, weights, arena, io, dims)
     code.call_void("PyEval_RestoreThread", thread)
 
     with code.when(~_is_null(owner), [code.flag(True)]) as returned:
@@ -203,7 +188,7 @@ def _invoke(code: Writer) -> Writer:
         code.call_void("Py_DecRef", owner)
     (kept,) = returned
     with code.when(kept & (status > 0)):
-        fault = code.call("PyBytes_FromStringAndSize", POINTER, context, ctypes.sizeof(Context))
+        fault = code.call("PyBytes_FromStringAndSize", POINTER, context.pointer, ctypes.sizeof(Context))
         with code.when(~_is_null(fault)):
             code.call("PyObject_CallOneArg", POINTER, fail, fault)
             code.call_void("Py_DecRef", fault)
@@ -228,15 +213,15 @@ def _take_arena(pop: LlvmValue, size: LlvmValue) -> LlvmValue:
     return arena[0]
 
 
-def _is_in_demand(variant: LlvmValue, arena: LlvmValue, dims: LlvmValue) -> LlvmValue:
+def _is_in_demand(variant: Record, arena: LlvmValue, dims: LlvmValue) -> LlvmValue:
     """Whether an arena is small, or was needed lately. It notes the time if this call needs much of it."""
     code = variant.code
     size = code.call("PyByteArray_Size", INDEX, arena)
     with code.when(size > HUGE_ARENA, [code.flag(True)]) as answer:
-        stamp = code.field(variant, EntryRecord.huge_needed_at.offset, None)
+        stamp = variant.fixed("huge_needed_at")
         now = code.call("time", INDEX, _null(code))
         answer[0] = now - code.load_atomic(stamp) <= HUGE_ARENA_SECONDS
-        measure = code.field(variant, EntryRecord.arena_bytes.offset, None)
+        measure = variant.fixed("arena_bytes")
         with code.when(code.call(measure, INDEX, dims) * 4 > size):
             code.store_atomic(now, stamp)
     return answer[0]
@@ -244,48 +229,38 @@ def _is_in_demand(variant: LlvmValue, arena: LlvmValue, dims: LlvmValue) -> Llvm
 
 def _poll(code: Writer) -> Writer:
     """Lets Python handle signals each time the clock's second changes. A handler's error cancels the call."""
-    context = code.parameter(POINTER)
-    now, before = code.call("time", INDEX, _null(code)), _member(context, Context.polled_at.offset, DType.I64)
+    context = Record(Context, code.parameter(POINTER))
+    now, before = code.call("time", INDEX, _null(code)), context.load("polled_at")
     with code.when(now.equals(before)):
         code.leave()
-    code.store(now, code.at(context, Context.polled_at.offset))
+    context.store(polled_at=now)
     with code.when(before.differs(0)):
         own = float_mode(code)
-        set_float_mode(code, _member(context, Context.mode.offset, DType.I64))
-        code.call_void("PyEval_RestoreThread", _member(context, Context.python_thread.offset))
+        set_float_mode(code, context.load("mode"))
+        code.call_void("PyEval_RestoreThread", context.load("python_thread"))
         with code.when(code.call("PyErr_CheckSignals", WORD) < 0):
-            code.store_atomic(CANCELLED, code.at(context, Context.status.offset))
+            code.store_atomic(CANCELLED, context.address("status"))
         code.call("PyEval_SaveThread", POINTER)
         set_float_mode(code, own)
     return code
 
 
-def _method(code: Writer) -> tuple[LlvmValue, LlvmValue, LlvmValue]:
+def _method(code: Writer) -> tuple[Record, LlvmValue, LlvmValue]:
     """The variant, the arguments and their count."""
     owner, arguments, count = code.parameter(POINTER), code.parameter(POINTER), code.parameter(INDEX)
-    return (
-        code.call("PyLong_AsVoidPtr", POINTER, code.call("PyTuple_GetItem", POINTER, owner, 0)),
-        arguments,
-        count,
-    )
+    address = code.call("PyLong_AsVoidPtr", POINTER, code.call("PyTuple_GetItem", POINTER, owner, 0))
+    return Record(EntryRecord, address), arguments, count
 
 
 @contextmanager
 def _ports(
-    variant: LlvmValue, start: Index, stop: Index
+    variant: Record, start: Index, stop: Index
 ) -> Iterator[tuple[Index, LlvmValue, LlvmValue, LlvmValue]]:
     """A loop that gives each port's number, name, dtype and rank."""
     code = variant.code
     with code.loop(start, stop) as each:
-        port = code.at(
-            code.field(variant, EntryRecord.ports.offset, None), each.index * ctypes.sizeof(PortRecord)
-        )
-        name, dtype = _member(port, PortRecord.name.offset), _member(port, PortRecord.dtype.offset)
-        yield each.index, name, dtype, code.cast(_member(port, PortRecord.rank.offset, DType.I64), DType.I32)
-
-
-def _member(record: LlvmValue, offset: int, dtype: DType | None = None) -> LlvmValue:
-    return record.code.load(record.code.at(record, offset), dtype)
+        port = Record(PortRecord, code.at(variant.fixed("ports"), each.index * ctypes.sizeof(PortRecord)))
+        yield each.index, port.load("name"), port.load("dtype"), code.cast(port.load("rank"), DType.I32)
 
 
 def _slot(words: LlvmValue, n: Index) -> LlvmValue:

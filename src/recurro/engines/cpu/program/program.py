@@ -3,6 +3,7 @@
 import copy
 import functools
 
+from recurro.engines.cpu.llvm.records import Record
 from recurro.engines.cpu.llvm.system import float_mode, flush_denormals, set_float_mode
 from recurro.engines.cpu.llvm.types import INDEX, POINTER, WORD
 from recurro.engines.cpu.llvm.writer import Module, Writer
@@ -44,11 +45,11 @@ class ProgramEmitter(WrittenKernels):
 
 def _write_run(module: Module) -> Writer:
     code = Writer(module, WORD)
-    context, *others = (code.parameter(POINTER) for _ in range(5))
-    mode = float_mode(code)
-    code.store(mode, code.at(context, Context.mode.offset))
+    parameters = [code.parameter(POINTER) for _ in range(5)]
+    context, mode = Record(Context, parameters[0]), float_mode(code)
+    context.store(mode=mode)
     flush_denormals(code)
-    code.call_void(code.address_of("steps"), context, *others)
+    code.call_void(code.address_of("steps"), *parameters)
     set_float_mode(code, mode)
-    code.leave(code.cast(code.member(context, Context.status.offset, DType.I64), DType.I32))
+    code.leave(code.cast(context.load("status"), DType.I32))
     return code

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 from recurro.engines.cpu.kernel.frame import Argument, Fault, KernelCall
 from recurro.engines.cpu.llvm.indexes import index_of
+from recurro.engines.cpu.llvm.records import Record
 from recurro.engines.cpu.llvm.system import clock
 from recurro.engines.cpu.llvm.types import INDEX, POINTER
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Module, Writer
@@ -50,8 +51,8 @@ class _Caller:
     def _open(self, module: Module) -> None:
         code = self.code = Writer(module)
         self._parameters = [code.parameter(POINTER) for _ in range(_PARAMETERS)]
-        self._context, self._weights, self._arena, self._io, dims = self._parameters
-        self._sizes = self._source.sizes(dims)
+        context, self._weights, self._arena, self._io, dims = self._parameters
+        self._context, self._sizes = Record(Context, context), self._source.sizes(dims)
         self._arguments = code.stack(DType.I64, self._longest, 8)
 
     def _part(self, steps: Sequence[Step]) -> None:
@@ -116,7 +117,7 @@ class _Caller:
             self._counters |= {symbol: self._index(size) for symbol, size in loop.sizes}
             self._steps(loop.steps)
             self._counters = around
-            code.call_void(code.member(self._context, Context.poll.offset), self._context)
+            self._context.call("poll")
             self._leave_if_failed()
             each.values, each.again = [counter + 1], goes_on(counter + 1)
 
@@ -145,7 +146,7 @@ class _Caller:
                 return code.value(self._index(argument.dim))
             case Fault():
                 return code.constant(self._places[argument] + 1)
-        return self._context
+        return self._context.pointer
 
     def _index(self, dim: Dim) -> Index:
         return index_of(
@@ -156,9 +157,8 @@ class _Caller:
         return self.code.load(self._argument(condition), DType.U8).differs(0)
 
     def _leave_if_failed(self) -> None:
-        code = self.code
-        with code.when(code.member(self._context, Context.status.offset, DType.I64).differs(0)):
-            code.leave()
+        with self.code.when(self._context.load("status").differs(0)):
+            self.code.leave()
 
 
 class StepsEmitter(_Caller):
@@ -204,8 +204,7 @@ class StepsEmitter(_Caller):
     def _spread(
         self, task: LlvmValue, arguments: LlvmValue, threads: Index, cycles: Dim, meets: bool
     ) -> None:
-        job = (task, arguments, threads, self._index(cycles), int(meets))
-        self.code.call_void(self.code.member(self._context, Context.spread.offset), self._context, *job)
+        self._context.call("spread", task, arguments, threads, self._index(cycles), int(meets))
 
 
 class _ChunksEmitter(_Caller):
@@ -237,7 +236,7 @@ class _ChunksEmitter(_Caller):
             with code.when(each.again):
                 self._counters |= {chunk.first: first, chunk.rows: code.minimum(rows, total - first)}
                 self._steps(loop.steps)
-                code.call_void(code.member(self._context, Context.poll.offset), self._context)
+                self._context.call("poll")
 
 
 def _write_task(source: WrittenKernels, module: Module, loop: Loop, timed: bool) -> Writer:
@@ -247,27 +246,26 @@ def _write_task(source: WrittenKernels, module: Module, loop: Loop, timed: bool)
     """
     code = Writer(module)
     job, thread, _ = (code.parameter(type) for type in (POINTER, INDEX, INDEX))
-    context, *others = (code.field(job, 8 * n, None) for n in range(_PARAMETERS))
-    number, status = source.steps.index(loop), code.at(context, Context.status.offset)
+    pointer, *others = (code.field(job, 8 * n, None) for n in range(_PARAMETERS))
+    context = Record(Context, pointer)
+    number, status = source.steps.index(loop), context.address("status")
     take = code.address_of(module.define(f"take{number}", _ChunksEmitter(source, module, loop, timed).code))
 
     own = unpolled_context(code, "idle")
-    code.call_void(
-        take, code.select(thread.equals(0), context, own), *others, thread, code.at(job, LINE), status
-    )
-    fault = code.member(own, Context.status.offset, DType.I64)
+    chosen = code.select(thread.equals(0), context.pointer, own.pointer)
+    code.call_void(take, chosen, *others, thread, code.at(job, LINE), status)
+    fault = own.load("status")
     with code.when(fault.differs(0)), code.when(code.swap_if(status, 0, fault)):
-        for field in (Context.value, Context.low, Context.high):
-            code.store(code.member(own, field.offset, DType.I64), code.at(context, field.offset))
+        for name in ("value", "low", "high"):
+            code.store(own.load(name), context.address(name))
     return code
 
 
-def unpolled_context(code: Writer, poll: str) -> LlvmValue:
+def unpolled_context(code: Writer, poll: str) -> Record:
     """A new `Context` for one thread that nothing interrupts. `poll` names a function that does nothing."""
-    context, idle = code.stack(DType.U8, ctypes.sizeof(Context), 16), Writer(code.module)
+    context, idle = Record(Context, code.stack(DType.U8, ctypes.sizeof(Context), 16)), Writer(code.module)
     idle.parameter(POINTER)
-    code.store(code.constant(0), code.at(context, Context.status.offset))
-    code.store(code.address_of(code.module.define(poll, idle)), code.at(context, Context.poll.offset))
+    context.store(status=0, poll=code.address_of(code.module.define(poll, idle)))
     return context
 
 

@@ -5,15 +5,16 @@ Threads and locks are Python's portable ones, which need no GIL.
 
 import ctypes
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from recurro.engines.cpu.llvm.indexes import quotient
+from recurro.engines.cpu.llvm.records import Record
 from recurro.engines.cpu.llvm.system import clock, float_mode, flush_denormals, pause, set_float_mode
 from recurro.engines.cpu.llvm.types import INDEX, POINTER, WORD
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Module, Writer
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dtype import DType
-from recurro.runtime.abi import CANCELLED, Arrivals, Context, OpenMP, TeamRecord, Worker
+from recurro.runtime.abi import CANCELLED, Context, OpenMP, TeamRecord, Worker
 
 _IDLE, _POSTED, _RUNNING = range(3)
 _AWAKE, _ASLEEP, _ROUSED = range(3)
@@ -31,14 +32,16 @@ _PAUSE_PER_LOSS, _PAUSE_PER_REPEATED_LOSS = 4, 20
 class _Region(ctypes.Structure):
     """A region is a task for OpenMP's threads. The first of them records in it how many took part."""
 
-    GIVEN = ("team", "openmp", "task", "arguments", "wanted")
-    _fields_ = tuple((name, ctypes.c_int64) for name in (*GIVEN, "threads"))
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("team", "openmp", "task", "arguments")),
+        *((name, ctypes.c_int64) for name in ("wanted", "threads")),
+    )
 
 
 class _Task(NamedTuple):
     """A task is a function that the threads of a team each call with the same arguments."""
 
-    team: LlvmValue
+    team: Record
     function: LlvmValue
     arguments: LlvmValue
 
@@ -54,38 +57,38 @@ def write_team(target: Target) -> str:
 
 def _spread(code: Writer) -> Writer:
     """Writes `spread`, which runs a task on the workers or on OpenMP's threads, or alone if they are busy."""
-    context, function, arguments = (code.parameter(POINTER) for _ in range(3))
+    context = Record(Context, code.parameter(POINTER))
+    function, arguments = code.parameter(POINTER), code.parameter(POINTER)
     wanted, cycles, meets = code.parameter(INDEX), code.parameter(INDEX), code.parameter(INDEX).differs(0)
-    team = code.field(context, Context.team.offset, None)
-    with code.when(~code.swap_if(_at(team, TeamRecord.busy), 0, 1)):
+    team = Record(TeamRecord, context.fixed("team"))
+    with code.when(~code.swap_if(team.address("busy"), 0, 1)):
         code.call_void(function, arguments, 0, 1)
         code.leave()
     task, start = _Task(team, function, arguments), clock(code)
-    paused = start < code.load(_at(team, TeamRecord.paused_until), DType.I64)
-    wanted = code.select(paused, 1, code.minimum(wanted, code.field(context, Context.thread_limit.offset)))
+    paused = start < team.load("paused_until")
+    wanted = code.select(paused, 1, code.minimum(wanted, context.fixed("thread_limit")))
     with code.when(meets), code.loop(0, wanted) as each:
-        for field in (Arrivals.count, Arrivals.stalled):
-            code.store(code.constant(0), _at(_arrivals(team, each.index), field))
-    openmp = code.field(context, Context.openmp.offset, None)
+        team.element("arrivals", each.index).store(count=0, stalled=0)
+    openmp = context.fixed("openmp")
     threads, posted, excused = code.either(
         openmp.equals(code.constant(0, None)),
         lambda: _on_workers(context, task, wanted, cycles, meets, start),
         lambda: _on_openmp(openmp, task, wanted, cycles),
     )
     end = clock(code)
-    code.store(end, _at(team, TeamRecord.last_used))
+    team.store(last_used=end)
     with code.when(threads > 1):
-        own = code.load(_at(_arrivals(team, 0), Arrivals.took), DType.I64)
+        own = team.element("arrivals", 0).load("took")
         (part,) = code.either(meets, lambda: [_least_busy(team, threads, own)], lambda: [own])
         # Parts are uneven, and this may be the least.
         gain = (part * threads * 3 >> 1) - (end - posted)
         _account(team, gain + excused, end)
-    code.store_atomic(0, _at(team, TeamRecord.busy))
+    code.store_atomic(0, team.address("busy"))
     return code
 
 
 def _on_workers(
-    context: LlvmValue, task: _Task, wanted: LlvmValue, cycles: LlvmValue, meets: LlvmValue, start: LlvmValue
+    context: Record, task: _Task, wanted: LlvmValue, cycles: LlvmValue, meets: LlvmValue, start: LlvmValue
 ) -> list[LlvmValue]:
     """Runs a task on the team's workers.
 
@@ -95,23 +98,16 @@ def _on_workers(
     running, roused = _muster(team, wanted - 1, cycles, start)
     threads = code.select(cycles >= code.target.costs.patient_cycles, roused, running) + 1
     with code.loop(1, threads) as each:
-        worker = _worker(team, each.index - 1)
-        job = {
-            Worker.team: team,
-            Worker.task: task.function,
-            Worker.arguments: task.arguments,
-            Worker.thread: each.index,
-            Worker.threads: threads,
-            Worker.frugal: code.field(context, Context.frugal.offset),
-        }
-        for field, value in job.items():
-            code.store(code.value(value), _at(worker, field))
-        code.update_atomic("xchg", _at(worker, Worker.state), _POSTED)
+        worker = team.element("workers", each.index - 1)
+        frugal = context.fixed("frugal")
+        worker.store(team=team.pointer, task=task.function, arguments=task.arguments)
+        worker.store(thread=each.index, threads=threads, frugal=frugal)
+        code.update_atomic("xchg", worker.address("state"), _POSTED)
         _wake(worker)
     posted = clock(code)
     _do_part(task, 0, threads)
     with code.loop(1, threads) as each:
-        state = _at(_worker(team, each.index - 1), Worker.state)
+        state = team.element("workers", each.index - 1).address("state")
         late = ~meets & code.load_atomic(state).equals(_POSTED)
         with code.when(late), code.when(code.swap_if(state, _POSTED, _IDLE)):
             code.call_void(task.function, task.arguments, each.index, threads)
@@ -126,63 +122,60 @@ def _on_openmp(openmp: LlvmValue, task: _Task, wanted: LlvmValue, cycles: LlvmVa
     """
     code = openmp.code
     wanted = code.select(cycles < code.target.costs.cycles_per_region, 1, wanted)
-    region, posted = code.stack(DType.U8, ctypes.sizeof(_Region), 8), clock(code)
-    for field, value in zip(
-        _Region.GIVEN, (task.team, openmp, task.function, task.arguments, wanted), strict=True
-    ):
-        code.store(value, _at(region, getattr(_Region, field)))
+    region, posted = Record(_Region, code.stack(DType.U8, ctypes.sizeof(_Region), 8)), clock(code)
+    region.store(
+        team=task.team.pointer, openmp=openmp, task=task.function, arguments=task.arguments, wanted=wanted
+    )
 
     def alone() -> list[LlvmValue]:
         code.call_void(task.function, task.arguments, 0, 1)
         return [code.constant(1)]
 
     def together() -> list[LlvmValue]:
-        parallel, usual = code.field(openmp, OpenMP.parallel.offset, None), code.constant(0, DType.I32)
-        code.call_void(parallel, code.address_of("take_part"), region, usual, usual)
-        return [code.load(_at(region, _Region.threads), DType.I64)]
+        parallel, usual = Record(OpenMP, openmp).fixed("parallel"), code.constant(0, DType.I32)
+        code.call_void(parallel, code.address_of("take_part"), region.pointer, usual, usual)
+        return [region.load("threads")]
 
     return [*code.either(wanted > 1, together, alone), posted, code.constant(_WAKING)]
 
 
 def _take_part(code: Writer) -> Writer:
     """Writes what each thread of an OpenMP region does. Its floating-point mode is left as it was."""
-    region = code.parameter(POINTER)
-    team, openmp, function, arguments = (
-        code.field(region, getattr(_Region, field).offset, None) for field in _Region.GIVEN[:4]
-    )
+    region = Record(_Region, code.parameter(POINTER))
+    team, openmp, function, arguments = map(region.fixed, ("team", "openmp", "task", "arguments"))
     thread, present = (
-        code.cast(code.call(code.field(openmp, field.offset, None), WORD), DType.I64)
-        for field in (OpenMP.thread, OpenMP.threads)
+        code.cast(code.call(Record(OpenMP, openmp).fixed(name), WORD), DType.I64)
+        for name in ("thread", "threads")
     )
-    threads = code.minimum(present, code.field(region, _Region.wanted.offset))
+    threads = code.minimum(present, region.fixed("wanted"))
     with code.when(thread.equals(0)):
-        code.store(threads, _at(region, _Region.threads))
+        region.store(threads=threads)
     with code.when(thread < threads):
         mode = float_mode(code)
         flush_denormals(code)
-        _do_part(_Task(team, function, arguments), thread, threads)
+        _do_part(_Task(Record(TeamRecord, team), function, arguments), thread, threads)
         set_float_mode(code, mode)
     return code
 
 
 def _muster(
-    team: LlvmValue, wanted: LlvmValue, cycles: LlvmValue, now: LlvmValue
+    team: Record, wanted: LlvmValue, cycles: LlvmValue, now: LlvmValue
 ) -> tuple[LlvmValue, LlvmValue]:
     """How many of the first `wanted` workers are running, and how many are or soon will be.
 
     Waking one costs the caller microseconds, so that is done only as tasks in quick succession pay for it.
     """
-    code, demand = team.code, _at(team, TeamRecord.demand)
-    recent = now - code.load(_at(team, TeamRecord.last_used), DType.I64) < _QUICK_SUCCESSION
+    code, demand = team.code, team.address("demand")
+    recent = now - team.load("last_used") < _QUICK_SUCCESSION
     total = code.minimum(code.select(recent, code.load(demand, DType.I64), 0) + cycles, 1 << 60)
     code.store(total, demand)
     worth = code.minimum(wanted, quotient(code, total, code.target.costs.cycles_per_waking))
     workers = code.minimum(wanted, _hire(team, worth))
     with code.loop(0, workers, carried=[workers, workers]) as each:
-        worker, paid = _worker(team, each.index), each.index < worth
+        worker, paid = team.element("workers", each.index), each.index < worth
         with code.when(paid):
             _wake(worker)
-        sleep = code.load_atomic(_at(worker, Worker.sleep))
+        sleep = code.load_atomic(worker.address("sleep"))
         absent = (sleep.differs(_AWAKE), sleep.equals(_ASLEEP))
         each.values = [
             code.select(is_absent, code.minimum(count, each.index), count)
@@ -194,38 +187,35 @@ def _muster(
 def _do_part(task: _Task, thread: Index, threads: LlvmValue) -> None:
     code, start = threads.code, clock(threads.code)
     code.call_void(task.function, task.arguments, thread, threads)
-    code.store(clock(code) - start, _at(_arrivals(task.team, thread), Arrivals.took))
+    took = clock(code) - start
+    task.team.element("arrivals", thread).store(took=took)
 
 
-def _least_busy(team: LlvmValue, threads: LlvmValue, own: LlvmValue) -> LlvmValue:
+def _least_busy(team: Record, threads: LlvmValue, own: LlvmValue) -> LlvmValue:
     """The shortest time that one of the threads spent outside barriers.
 
     That thread had a processor, so its time was work.
     """
     code = team.code
     with code.loop(0, threads, carried=[own]) as each:
-        count, stalled, took = (
-            code.load(_at(_arrivals(team, each.index), field), DType.I64)
-            for field in (Arrivals.count, Arrivals.stalled, Arrivals.took)
-        )
+        count, stalled, took = map(team.element("arrivals", each.index).load, ("count", "stalled", "took"))
         each.values = [code.minimum(each.values[0], code.select(count > 0, took - stalled, own))]
     return each.values[0]
 
 
-def _account(team: LlvmValue, gain: LlvmValue, now: LlvmValue) -> None:
+def _account(team: Record, gain: LlvmValue, now: LlvmValue) -> None:
     """Adds the time that threads gained on a task to the team's credit, and pauses the team if that runs out.
 
     On a busy machine threads can be slower than one. When they have lost more than they recently gained,
     tasks run alone for a while: if that goes on, for so long that the next try costs little on average.
     """
     code = team.code
-    credit = code.minimum(code.load(_at(team, TeamRecord.credit), DType.I64) + gain, _MOST_CREDIT)
+    credit = code.minimum(team.load("credit") + gain, _MOST_CREDIT)
     with code.when(credit < 0):
-        lost_before = code.load(_at(team, TeamRecord.last_gain), DType.I64) < 0
+        lost_before = team.load("last_gain") < 0
         idle = credit * code.select(lost_before, -_PAUSE_PER_REPEATED_LOSS, -_PAUSE_PER_LOSS)
-        code.store(now + code.minimum(idle, _LONGEST_PAUSE), _at(team, TeamRecord.paused_until))
-    code.store(code.maximum(credit, 0), _at(team, TeamRecord.credit))
-    code.store(gain, _at(team, TeamRecord.last_gain))
+        team.store(paused_until=now + code.minimum(idle, _LONGEST_PAUSE))
+    team.store(credit=code.maximum(credit, 0), last_gain=gain)
 
 
 def _barrier(code: Writer) -> Writer:
@@ -233,21 +223,21 @@ def _barrier(code: Writer) -> Writer:
 
     Each thread writes a cache line of its own and reads the others', so no line waits for several writers.
     """
-    context = code.parameter(POINTER)
+    context = Record(Context, code.parameter(POINTER))
     first, member, members = (code.parameter(INDEX) for _ in range(3))
-    team = code.field(context, Context.team.offset, None)
-    own = _arrivals(team, first + member)
-    goal = code.load(_at(own, Arrivals.count), DType.I64) + 1
-    code.store_atomic(goal, _at(own, Arrivals.count))
+    team = Record(TeamRecord, context.fixed("team"))
+    own = team.element("arrivals", first + member)
+    goal = own.load("count") + 1
+    code.store_atomic(goal, own.address("count"))
 
     def is_over() -> LlvmValue:
         with code.loop(first, first + members, carried=[goal], nonempty=True) as each:
-            count = code.load_atomic(_at(_arrivals(team, each.index), Arrivals.count))
+            count = code.load_atomic(team.element("arrivals", each.index).address("count"))
             each.values = [code.minimum(each.values[0], count)]
-        return each.values[0].equals(goal) | code.load_atomic(_at(context, Context.status)).equals(CANCELLED)
+        return each.values[0].equals(goal) | code.load_atomic(context.address("status")).equals(CANCELLED)
 
     with code.when(~is_over()):
-        start, stalled = clock(code), _at(own, Arrivals.stalled)
+        start, stalled = clock(code), own.address("stalled")
         _spin(code, lambda _: is_over())
         code.store(code.load(stalled, DType.I64) + clock(code) - start, stalled)
     return code
@@ -255,15 +245,14 @@ def _barrier(code: Writer) -> Writer:
 
 def _serve(code: Writer) -> Writer:
     """Writes a worker's loop, which spins and then sleeps until it is given a task."""
-    worker = code.parameter(POINTER)
-    state, asleep = _at(worker, Worker.state), _at(worker, Worker.sleep)
+    worker = Record(Worker, code.parameter(POINTER))
+    state, asleep = worker.address("state"), worker.address("sleep")
     flush_denormals(code)
     code.store_atomic(_AWAKE, asleep)
 
     def work() -> None:
-        task = _Task(*(code.load(_at(worker, x), None) for x in (Worker.team, Worker.task, Worker.arguments)))
-        thread, threads = (code.load(_at(worker, x), DType.I64) for x in (Worker.thread, Worker.threads))
-        _do_part(task, thread, threads)
+        task = _Task(Record(TeamRecord, worker.load("team")), worker.load("task"), worker.load("arguments"))
+        _do_part(task, worker.load("thread"), worker.load("threads"))
         code.store_atomic(_IDLE, state)
 
     def sleep() -> None:
@@ -273,11 +262,11 @@ def _serve(code: Writer) -> Writer:
         with code.when(posted, [posted]) as stays_awake:
             stays_awake[0] = code.swap_if(asleep, _ASLEEP, _AWAKE)
         with code.when(~stays_awake[0]):
-            _take(code.load(_at(worker, Worker.lock), None))
+            _take(worker.load("lock"))
             code.store_atomic(_AWAKE, asleep)
 
     with code.repeat() as forever:
-        most = code.select(code.load_atomic(_at(worker, Worker.frugal)).equals(0), _SPINS_TO_SLEEP, 0)
+        most = code.select(code.load_atomic(worker.address("frugal")).equals(0), _SPINS_TO_SLEEP, 0)
         spins = _spin(code, lambda spins: code.load_atomic(state).equals(_POSTED) | (spins >= most))
         with code.when(spins >= most):
             sleep()
@@ -287,18 +276,18 @@ def _serve(code: Writer) -> Writer:
     return code
 
 
-def _hire(team: LlvmValue, wanted: LlvmValue) -> LlvmValue:
+def _hire(team: Record, wanted: LlvmValue) -> LlvmValue:
     """Starts workers until there are `wanted`, or the system refuses one. Returns how many there are."""
-    code, size = team.code, _at(team, TeamRecord.size)
+    code, size = team.code, team.address("size")
     with code.loop(code.load(size, DType.I64), wanted) as each:
         none_refused = code.load(size, DType.I64).equals(each.index)
         with code.when(none_refused):
-            worker, lock = _worker(team, each.index), code.call("PyThread_allocate_lock", POINTER)
+            worker, lock = team.element("workers", each.index), code.call("PyThread_allocate_lock", POINTER)
             with code.when(lock.differs(code.constant(0, None))):
                 _take(lock)
-                code.store(lock, _at(worker, Worker.lock))
-                code.store(code.constant(_ROUSED), _at(worker, Worker.sleep))
-                started = code.call("PyThread_start_new_thread", INDEX, code.address_of("serve"), worker)
+                worker.store(lock=lock, sleep=_ROUSED)
+                serve = code.address_of("serve")
+                started = code.call("PyThread_start_new_thread", INDEX, serve, worker.pointer)
                 code.either(
                     started.equals(-1),
                     lambda: code.call_void("PyThread_free_lock", lock),
@@ -307,11 +296,11 @@ def _hire(team: LlvmValue, wanted: LlvmValue) -> LlvmValue:
     return code.load(size, DType.I64)
 
 
-def _wake(worker: LlvmValue) -> None:
-    code, asleep = worker.code, _at(worker, Worker.sleep)
+def _wake(worker: Record) -> None:
+    code, asleep = worker.code, worker.address("sleep")
     sleeps = code.load_atomic(asleep, "seq_cst").equals(_ASLEEP)
     with code.when(sleeps), code.when(code.swap_if(asleep, _ASLEEP, _ROUSED)):
-        code.call_void("PyThread_release_lock", code.load(_at(worker, Worker.lock), None))
+        code.call_void("PyThread_release_lock", worker.load("lock"))
 
 
 def _spin(code: Writer, done: Callable[[LlvmValue], LlvmValue]) -> LlvmValue:
@@ -329,15 +318,3 @@ def _spin(code: Writer, done: Callable[[LlvmValue], LlvmValue]) -> LlvmValue:
 
 def _take(lock: LlvmValue) -> None:
     lock.code.call("PyThread_acquire_lock", WORD, lock, lock.code.constant(1, DType.I32))
-
-
-def _worker(team: LlvmValue, n: Index) -> LlvmValue:
-    return team.code.at(_at(team, TeamRecord.workers), n * ctypes.sizeof(Worker))
-
-
-def _arrivals(team: LlvmValue, thread: Index) -> LlvmValue:
-    return team.code.at(_at(team, TeamRecord.arrivals), thread * ctypes.sizeof(Arrivals))
-
-
-def _at(record: LlvmValue, field: Any) -> LlvmValue:
-    return record.code.at(record, field.offset)

@@ -13,7 +13,7 @@ from recurro.engines.cpu.kernel.map_schedule import schedule_map
 from recurro.engines.cpu.kernel.maps import write_map
 from recurro.engines.cpu.kernel.points import Point
 from recurro.engines.cpu.kernel.scalars import ScalarEmitter
-from recurro.engines.cpu.llvm.indexes import greater, index_of, lesser, quotient
+from recurro.engines.cpu.llvm.indexes import greater, lesser, quotient
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue
 from recurro.engines.cpu.recurrence.schedule import Overlap, RecurrenceSchedule, schedule_recurrence
 from recurro.engines.cpu.recurrence.stages import Part, phases_of
@@ -80,7 +80,7 @@ class _RecurrenceWriter:
         frame, code, kernel, schedule = self._frame, self._code, self._kernel, self._schedule
         threads = schedule.threads
         frame.changing.update(self._block.buffers, (store.buffer for store in kernel.stores))
-        blocks = self._index(schedule.blocks)
+        blocks = frame.index(schedule.blocks)
         first, end = frame.form_thread_groups(blocks * len(kernel.reverse), threads.groups, threads.members)
         for buffer in self._block.buffers:
             frame.bind(buffer, frame.private(buffer.dtype, buffer.size))
@@ -109,7 +109,7 @@ class _RecurrenceWriter:
 
     def _rows_of(self, block: Index, blocks: Index) -> tuple[Index, Index]:
         """The first row of a block, and how many it has."""
-        code, rows, whole = self._code, self._schedule.rows, self._index(extent(self._kernel.row))
+        code, rows, whole = self._code, self._schedule.rows, self._frame.index(extent(self._kernel.row))
         if rows is not None:
             return lesser(code, block * rows, whole - rows), rows
         first, end = (quotient(code, whole * n, blocks) for n in (block, block + 1))
@@ -117,7 +117,7 @@ class _RecurrenceWriter:
 
     def _chunks(self) -> None:
         frame, code, kernel, phases = self._frame, self._code, self._kernel, self._phases
-        steps, chunk = self._index(extent(kernel.time)), self._index(self._schedule.chunk)
+        steps, chunk = frame.index(extent(kernel.time)), frame.index(self._schedule.chunk)
         whole = self._schedule.chunk in (1, extent(kernel.time))
         state = [frame.pointer(buffer) for buffer in phases.state]
         with code.loop(0, quotient(code, steps + chunk - 1, chunk), 1, state, nonempty=True) as outer:
@@ -151,7 +151,7 @@ class _RecurrenceWriter:
         (early,), (late,) = phases.ahead, phases.step
         assert isinstance(early, Contraction) and isinstance(late, Contraction)
         ahead, now = self._writer(early, [overlap.width]), self._writer(late, [overlap.state_width])
-        steps = self._index(extent(self._kernel.time))
+        steps = frame.index(extent(self._kernel.time))
         hidden = greater(code, quotient(code, steps, chunk) - 1, 0) * chunk
         frame.bind(phases.first_time, self._directed(0, hidden))
         frame.bind(phases.times, steps - hidden)
@@ -227,10 +227,7 @@ class _RecurrenceWriter:
             self._frame.bind(buffer, pointer)
 
     def _directed(self, forward: Index, backward: Index) -> Index:
-        backwards = self._index(is_reversed(self._kernel.reverse, self._kernel.group.dim))
+        backwards = self._frame.index(is_reversed(self._kernel.reverse, self._kernel.group.dim))
         if isinstance(backwards, int):
             return backward if backwards else forward
         return self._code.select(backwards.differs(0), backward, forward)
-
-    def _index(self, dim: Dim) -> Index:
-        return index_of(self._code, dim, self._frame.size)
