@@ -15,7 +15,7 @@ from recurro.ir.dims import (
     terms_of,
     total,
 )
-from recurro.lower.scalar import extent
+from recurro.lower.scalar import extent, position
 
 Index: TypeAlias = tuple[Dim, ...]
 
@@ -44,18 +44,23 @@ def points(axes: Iterable[Symbol]) -> Dim:
 
 
 def ravel(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
-    flat: Dim = 0
-    for position, size in zip(index, shape, strict=True):
-        flat = flat * size + position
-    return flat
+    offset: Dim = 0
+    for place, size in zip(index, shape, strict=True):
+        offset = offset * size + place
+    return offset
 
 
-def unravel(flat: Dim, shape: Sequence[Dim]) -> Index:
+def flat(axes: Sequence[Symbol]) -> Dim:
+    """The number of a point of `axes`, counted in row-major order."""
+    return ravel([position(axis) for axis in axes], [extent(axis) for axis in axes])
+
+
+def unravel(offset: Dim, shape: Sequence[Dim]) -> Index:
     """The inverse of `ravel`, in a form whose divisions cancel when it is ravelled again."""
     index: list[Dim] = []
     coarser: Dim = 0
     for axis, size in enumerate(shape):
-        quotient = coarser if size == 1 else flat // product(shape[axis + 1 :])
+        quotient = coarser if size == 1 else offset // product(shape[axis + 1 :])
         index.append(quotient - coarser * size)
         coarser = quotient
     return tuple(index)

@@ -12,7 +12,7 @@ import numpy as np
 from recurro.ir.dims import MAX_SIZE, Dim, Shape, product, total
 from recurro.ir.dtype import Array, DType
 from recurro.lower.offsets import Index, ravel, reindex
-from recurro.lower.scalar import Buffer, Load, Number, Position, Scalar, choose
+from recurro.lower.scalar import Buffer, Convert, Load, Number, Position, Scalar, choose
 from recurro.ops import primitives as p
 from recurro.ops.primitives.pointwise import widened
 from recurro.ops.primitives.sources import without_repeats
@@ -96,6 +96,11 @@ def number(value: float, dtype: DType) -> Number:
     """`value` as `dtype` holds it."""
     with np.errstate(over="ignore"):
         return Number(widened(np.asarray(value).astype(dtype.numpy)).item(), dtype.computed_as)
+
+
+def converted(scalar: Scalar, dtype: DType) -> Scalar:
+    """`scalar` in `dtype`, which it may be in already."""
+    return scalar if scalar.dtype is dtype else Convert(scalar, dtype)
 
 
 def filled(shape: Shape, value: float, dtype: DType) -> View:

@@ -8,13 +8,14 @@ from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.library import library_jobs, stores_with, suits_library
 from recurro.engines.cuda.long_folds import map_jobs
-from recurro.engines.cuda.packing import converted, flat, pack, zero
+from recurro.engines.cuda.packing import pack, zero
 from recurro.engines.cuda.tiles import choose_tiling, generate_tiles
 from recurro.ir.dims import Symbol
 from recurro.lower.kernels import Contraction, Map, Product, sums_of
-from recurro.lower.offsets import points
+from recurro.lower.offsets import flat, points
 from recurro.lower.precompute import is_constant
 from recurro.lower.scalar import Apply, Fold, Load, Scalar, choose
+from recurro.lower.views import converted
 
 #: A tile wastes most of its work on fewer rows, or on a shallower product, than this.
 _THIN = 4

@@ -7,11 +7,11 @@ from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.maps import generate_map
 from recurro.engines.cuda.matrices import Factor, as_matrices, pitch_for
-from recurro.engines.cuda.packing import flat, zero
+from recurro.engines.cuda.packing import zero
 from recurro.ir.dims import provably_nonnegative, stride_of, symbols_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Product, Store, sums_of
-from recurro.lower.offsets import points
+from recurro.lower.offsets import flat, points
 from recurro.lower.precompute import is_constant
 from recurro.lower.scalar import (
     Buffer,

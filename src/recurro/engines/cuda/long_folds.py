@@ -9,11 +9,10 @@ from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.maps import generate_map
-from recurro.engines.cuda.packing import flat
 from recurro.engines.cuda.scalars import unconditional
 from recurro.ir.dims import MAX_SIZE, ceil_divide, minimum, provably_nonnegative, stride_of
 from recurro.lower.kernels import Map, Store
-from recurro.lower.offsets import locate, points
+from recurro.lower.offsets import flat, locate, points
 from recurro.lower.scalar import Buffer, Fold, Load, Number, Rewriter, Scalar, choose, moving, new_axis, walk
 from recurro.ops.primitives.reductions import identity
 from recurro.runtime.cuda.commands import BySize, GpuTarget

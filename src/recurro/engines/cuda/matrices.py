@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.jobs import Job
-from recurro.engines.cuda.packing import flat, pack, zero
+from recurro.engines.cuda.packing import pack, zero
 from recurro.ir.dims import Dim, Symbol, ceil_divide, provably_nonnegative, stride_of, symbols_of
 from recurro.ir.dtype import DType
-from recurro.lower.offsets import locate, points
+from recurro.lower.offsets import flat, locate, points
 from recurro.lower.scalar import Buffer, Convert, Load, Rewriter, Scalar, choose, moving, new_axis, walk
 from recurro.runtime.cuda.commands import Matrix
 

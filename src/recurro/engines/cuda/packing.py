@@ -9,22 +9,13 @@ from recurro.engines.cuda.maps import generate_map
 from recurro.ir.dims import Dim, Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map, Store
-from recurro.lower.offsets import ravel
 from recurro.lower.precompute import precompute
-from recurro.lower.scalar import Buffer, Convert, Number, Scalar, extent, position
+from recurro.lower.scalar import Buffer, Number, Scalar
+from recurro.lower.views import converted
 
 
 def zero(dtype: DType) -> Scalar:
     return Number(0.0 if dtype.is_float else 0, dtype)
-
-
-def converted(scalar: Scalar, dtype: DType) -> Scalar:
-    return scalar if scalar.dtype is dtype else Convert(scalar, dtype)
-
-
-def flat(axes: Sequence[Symbol]) -> Dim:
-    """The number of a point of `axes`, counted in row-major order."""
-    return ravel([position(axis) for axis in axes], [extent(axis) for axis in axes])
 
 
 def pack(

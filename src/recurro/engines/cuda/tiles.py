@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.jobs import Generated
-from recurro.engines.cuda.packing import converted
 from recurro.engines.cuda.scalars import Scalars
 from recurro.engines.cuda.writer import CudaWriter, index_type, type_name
 from recurro.ir.dims import ceil_divide
 from recurro.lower.kernels import Contraction, Product, sums_of
 from recurro.lower.offsets import points
 from recurro.lower.scalar import extent
+from recurro.lower.views import converted
 from recurro.runtime.cuda.commands import Geometry, GpuTarget
 
 #: `SIDE` of tiles.cuh: a block is this many threads across and down, and takes this much depth at a time.

@@ -24,7 +24,7 @@ from recurro.lower.scalar import (
 )
 from recurro.lower.translate.block import Block, axes_of, bound_index
 from recurro.lower.translate.integers import LEAST_DEPTH, as_bytes
-from recurro.lower.views import Region, View, derived, filled, number, sliced, transposed, within
+from recurro.lower.views import Region, View, converted, derived, filled, number, sliced, transposed, within
 from recurro.ops import primitives as p
 from recurro.ops.primitives.views import replaced
 
@@ -186,7 +186,7 @@ def _summed(
     assert isinstance(operand, Load)
     axes = sorted(axes, key=lambda axis: -abs(step_along(operand.offset, axis)))
     if not (spread and axes):
-        a, b = (x if x.dtype is dtype else Convert(x, dtype) for x in (operand, weight))
+        a, b = converted(operand, dtype), converted(weight, dtype)
         term = Apply("mul", (choose(valid, a, number(0, dtype)), b))
         return Fold("add", tuple(axes), term) if axes else term
     axes.sort(key=lambda axis: not any(step_along(condition, axis) for condition in valid))

@@ -9,19 +9,8 @@ from recurro.engines.cpu.contraction.schedule import Tiling
 from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, stride_of, substitute, symbols_of
 from recurro.lower.kernels import Contraction, Map, Product, Store
 from recurro.lower.offsets import points, ravel, strides
-from recurro.lower.scalar import (
-    Buffer,
-    Choose,
-    Convert,
-    Load,
-    Rewriter,
-    Scalar,
-    choose,
-    extent,
-    new_axis,
-    walk,
-)
-from recurro.lower.views import number
+from recurro.lower.scalar import Buffer, Choose, Load, Rewriter, Scalar, choose, extent, new_axis, walk
+from recurro.lower.views import converted, number
 
 #: Addresses this far apart share a set of L1. Five lines more spread a dozen streams over all its sets.
 _WAY_BYTES, _STAGGER_BYTES = 4096, 320
@@ -116,9 +105,8 @@ def packed_panels(
     for case in cases:
         rewrite = Rewriter({**case, kernel.unit: Rewriter(case).index(unit)})
         for column, n in itertools.product(range(len(weights)), range(depth)):
-            weight = rewrite(weights[column][n])
-            value = weight if weight.dtype is dtype else Convert(weight, dtype)
-            value = choose(map(rewrite.index, inside), value, number(0, dtype))
+            weight = converted(rewrite(weights[column][n]), dtype)
+            value = choose(map(rewrite.index, inside), weight, number(0, dtype))
             stores.append(Store(buffer, rewrite.index(offset) + column * tiling.lanes * depth + n, value))
     packing = Map(
         tuple(axis for axis in (*outer, lane) if axis not in cases[0]), tuple(stores), kernel.sources

@@ -12,7 +12,7 @@ from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, minimum
 from recurro.lower.kernels import Chunk, Contraction, Loop, Map, Product, Step, Store, stored, sums_of
-from recurro.lower.offsets import locate, nominal, points, ravel, step_along
+from recurro.lower.offsets import flat, locate, nominal, points, ravel, step_along
 from recurro.lower.scalar import (
     Buffer,
     Load,
@@ -134,9 +134,9 @@ class _SplitK:
 
     def _adding(self) -> PartialProduct:
         rows, zero = (self._tile, self._row), number(0, self._total.dtype)
-        operand = Load(self._copies, self._copy_at(_flat((self._block, self._tile)), position(self._row)))
+        operand = Load(self._copies, self._copy_at(flat((self._block, self._tile)), position(self._row)))
         weight = Rewriter(self._in_slice | self._in_panel)(self._term.weights[self._total.number])
-        at = self._sum_at(position(self._block), _flat(rows))
+        at = self._sum_at(position(self._block), flat(rows))
         before = choose([self._counter.dim - 1], Load(self._sums, at), zero)
         tiles = nominal(extent(self._tile))
         sharers = min(1 << tiles.bit_length() - 1, MOST_SHARERS)
@@ -164,11 +164,11 @@ class _SplitK:
         return Map(moving(*kernel.batch, panel, row, unit), stores, kernel.sources)
 
     def _copy_at(self, tile: Dim, row: Dim) -> Dim:
-        tile += _flat(self._kernel.batch) * points((self._block, self._tile))
+        tile += flat(self._kernel.batch) * points((self._block, self._tile))
         return tile * self._pitch + self._k.dim * self._tiling.height + row
 
     def _sum_at(self, block: Dim, row: Dim) -> Dim:
-        index = (_flat(self._kernel.batch), block, position(self._panel), row, self._unit.dim)
+        index = (flat(self._kernel.batch), block, position(self._panel), row, self._unit.dim)
         rows = points((self._tile, self._row))
         return ravel(index, (1, extent(self._block), extent(self._panel), rows, extent(self._unit)))
 
@@ -180,7 +180,3 @@ def _tiling(kernel: Contraction, target: Target) -> Tiling:
     even = choose_tiling(kernel, target, widths=[n for n in range(1, target.registers) if vectors % n == 0])
     is_close = even.product_cycles < 1.04 * best.product_cycles
     return even if is_close and target.choices.allows_tile(even.height, even.width) else best
-
-
-def _flat(axes: Sequence[Symbol]) -> Dim:
-    return ravel(list(map(position, axes)), list(map(extent, axes)))

@@ -14,7 +14,7 @@ from recurro.engines.cpu.kernel.points import Point
 from recurro.engines.cpu.llvm.indexes import lesser, quotient
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue
 from recurro.lower.kernels import Contraction, Product
-from recurro.lower.offsets import nominal, ravel
+from recurro.lower.offsets import flat, nominal
 from recurro.lower.precompute import is_constant
 from recurro.lower.scalar import extent
 
@@ -34,7 +34,7 @@ class TileWeights:
         else:
             found, selecting = [[panels_of(kernel, term, tiling, multiplier)]], {}
             self._width, self._count = 1, tiling.panels(extent(kernel.unit))
-        self._case = ravel([axis.dim for axis in selecting], [extent(axis) for axis in selecting])
+        self._case = flat(list(selecting))
         self._sums = [
             [replace(x, buffer=frame.packed(x.packing)) if x.packing else x for x in cases] for cases in found
         ]

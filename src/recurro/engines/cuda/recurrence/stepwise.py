@@ -9,11 +9,10 @@ from recurro.engines.cuda.context import HALVES, CudaContext
 from recurro.engines.cuda.contraction import contraction_jobs
 from recurro.engines.cuda.jobs import Job, parted
 from recurro.engines.cuda.maps import generate_map
-from recurro.engines.cuda.packing import converted, flat
 from recurro.ir.dims import Dim, Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Recurrence, Stage, Store, is_reversed
-from recurro.lower.offsets import points
+from recurro.lower.offsets import flat, points
 from recurro.lower.scalar import (
     Buffer,
     Load,
@@ -26,6 +25,7 @@ from recurro.lower.scalar import (
     new_axis,
     position,
 )
+from recurro.lower.views import converted
 from recurro.runtime.cuda.commands import Repeat
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.jobs import Job
-from recurro.engines.cuda.packing import converted, zero
+from recurro.engines.cuda.packing import zero
 from recurro.engines.cuda.recurrence.emit.cells import Cell, Cells, Pass
 from recurro.engines.cuda.recurrence.emit.mailboxes import GridTeam
 from recurro.engines.cuda.recurrence.emit.multiplier import ProductWriter
@@ -30,6 +30,7 @@ from recurro.engines.cuda.writer import CudaWriter, index_type, literal, type_na
 from recurro.ir.dims import Symbol, minimum
 from recurro.lower.kernels import Recurrence, Stage, sums_of
 from recurro.lower.scalar import Fold, Read, Rewriter, Scalar, Slot, extent, walk
+from recurro.lower.views import converted
 from recurro.ops.primitives.reductions import identity
 from recurro.runtime.cuda.commands import Geometry
 

@@ -4,7 +4,6 @@ from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.maps import generate_map
-from recurro.engines.cuda.packing import flat
 from recurro.engines.cuda.recurrence.emit.cells import Cells
 from recurro.engines.cuda.recurrence.emit.replicas import Replicas
 from recurro.engines.cuda.recurrence.emit.teams import BlockTeam, Message
@@ -13,6 +12,7 @@ from recurro.engines.cuda.recurrence.schedule.slots import Replica
 from recurro.ir.dims import Dim, bounds
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map, Stage, Store
+from recurro.lower.offsets import flat
 from recurro.lower.scalar import Buffer, Number, choose, extent, new_axis
 
 #: `EMPTY` of exchange.cuh.

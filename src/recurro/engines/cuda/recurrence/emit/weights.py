@@ -2,13 +2,13 @@
 
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.jobs import Job
-from recurro.engines.cuda.packing import flat, pack, zero
+from recurro.engines.cuda.packing import pack, zero
 from recurro.engines.cuda.recurrence.schedule.layout import batches
 from recurro.engines.cuda.recurrence.schedule.schedule import WORD_BYTES, GpuSchedule
 from recurro.engines.cuda.recurrence.schedule.slots import Replica, StepSlots, pieces_of, writes_to
 from recurro.ir.dims import Dim
 from recurro.lower.kernels import Product
-from recurro.lower.offsets import points
+from recurro.lower.offsets import flat, points
 from recurro.lower.scalar import Buffer, Rewriter, Scalar, choose, new_axis, position
 
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from recurro.engines.cuda.contraction import needed
-from recurro.engines.cuda.packing import converted
 from recurro.engines.cuda.recurrence.rewrite.gates import copies
 from recurro.engines.cuda.recurrence.schedule.slots import own_axis, width_of
 from recurro.ir.dims import Dim
 from recurro.lower.kernels import Product, Recurrence, Stage, Store, Write
 from recurro.lower.scalar import Read, Rewriter, Scalar, Slot, extent, new_axis, position, walk
+from recurro.lower.views import converted
 
 #: Stages are joined only while their expressions stay shallow enough to be walked.
 _DEEPEST = 150

@@ -5,13 +5,14 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from recurro.engines.cuda.packing import converted, zero
+from recurro.engines.cuda.packing import zero
 from recurro.engines.cuda.recurrence.rewrite.levels import in_levels
 from recurro.engines.cuda.recurrence.schedule.prefetch import unrounded
 from recurro.engines.cuda.recurrence.schedule.slots import CHUNK, is_replicated, width_of, writes_to
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product, Recurrence, Stage, Write
 from recurro.lower.scalar import Read, Rewriter, Scalar, Slot, choose, extent, new_axis, position
+from recurro.lower.views import converted
 
 
 class _Piece(NamedTuple):

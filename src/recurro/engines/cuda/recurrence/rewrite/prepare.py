@@ -8,7 +8,7 @@ from typing import NamedTuple
 from recurro.engines.cuda.context import HALVES, CudaContext
 from recurro.engines.cuda.contraction import needed
 from recurro.engines.cuda.matrices import pitch_for, stride_along
-from recurro.engines.cuda.packing import flat, zero
+from recurro.engines.cuda.packing import zero
 from recurro.engines.cuda.recurrence.rewrite.gates import in_gates
 from recurro.engines.cuda.recurrence.rewrite.levels import over_common_axis
 from recurro.engines.cuda.recurrence.rewrite.operands import with_plain_operands
@@ -16,7 +16,7 @@ from recurro.engines.cuda.recurrence.rewrite.row_folds import with_shared_folds
 from recurro.engines.cuda.recurrence.schedule.slots import width_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Product, Recurrence, Stage, Store, sums_of
-from recurro.lower.offsets import points
+from recurro.lower.offsets import flat, points
 from recurro.lower.recurrences.projections import needs_state, renumbered, resuming
 from recurro.lower.scalar import (
     Buffer,

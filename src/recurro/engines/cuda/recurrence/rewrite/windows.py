@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from recurro.engines.cuda.packing import converted, flat
 from recurro.ir.dims import Dim, Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Carry, Recurrence, Store, is_reversed
-from recurro.lower.offsets import points
+from recurro.lower.offsets import flat, points
 from recurro.lower.scalar import Apply, Buffer, Load, Position, Read, Rewriter, choose, new_axis, position
+from recurro.lower.views import converted
 from recurro.runtime.cuda.commands import StepChunk
 
 
