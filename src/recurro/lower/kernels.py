@@ -14,6 +14,9 @@ from recurro.ir.dims import Dim, Symbol, maximum, minimum, total
 from recurro.ir.dtype import Array
 from recurro.lower.scalar import Buffer, Load, Rewriter, Scalar, Slot, Sum, walk
 
+#: A program with more weights than this gives up some speed to hold few copies of them.
+LARGE_WEIGHT_BYTES = 16 << 20
+
 
 @dataclass(frozen=True)
 class Store:

@@ -11,6 +11,7 @@ from recurro.lower.scalar import Buffer
 from recurro.lower.translate.block import Block, LoweringOptions
 from recurro.lower.translate.chunks import is_written_in_chunks
 from recurro.lower.translate.graphs import translate
+from recurro.lower.translate.winograd import largest_filter
 from recurro.lower.views import Region
 
 
@@ -33,7 +34,7 @@ def translate_graph(graph: IRGraph, signature: Signature, options: LoweringOptio
         size = span(value.shape, port.strides)
         buffer = Buffer(value.dtype, size, "input" if position < count else "output", position)
         regions.append(Region.strided(buffer, value.shape, port.strides))
-    block = Block(options=options)
+    block = Block(options=replace(options, largest_filter=largest_filter(graph)))
     outputs = list(zip(graph.outputs, regions[count:], strict=True))
     homes = {value: region for value, region in outputs if is_written_in_chunks(value)}
     results = translate(graph, block, [region.view for region in regions[:count]], homes)

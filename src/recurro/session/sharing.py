@@ -39,14 +39,20 @@ class Shared:
     contents: bytes | None
     #: What ONNX Runtime has said of its inputs and outputs, by the options that it was given.
     ports: dict[str, bytes] = field(default_factory=dict)
+    _loose: list[ModelCore] = field(default_factory=list)
 
-    @functools.cached_property
+    @property
     def with_any_ranks(self) -> ModelCore:
         """The same model, but each input that it declares as a scalar may have any shape."""
-        source, options = self.model.core.source, self.model.core.options
-        inputs = tuple(replace(x, shape=None) if x.shape == () else x for x in source.inputs)
-        identity = self.identity and digest_of(self.identity, "any ranks")
-        return ModelCore(replace(source, inputs=inputs), options, CodeStore(options, identity))
+        # Python 3.11's cached_property holds a lock, which a forked child could inherit.
+        if not self._loose:
+            source, options = self.model.core.source, self.model.core.options
+            inputs = tuple(replace(x, shape=None) if x.shape == () else x for x in source.inputs)
+            identity = self.identity and digest_of(self.identity, "any ranks")
+            self._loose.append(
+                ModelCore(replace(source, inputs=inputs), options, CodeStore(options, identity))
+            )
+        return self._loose[0]
 
 
 _models: weakref.WeakValueDictionary[tuple[object, ...], Shared] = weakref.WeakValueDictionary()

@@ -7,6 +7,7 @@ import pytest
 
 from recurro import Graph, InputError, PlanError
 from recurro.api.graph import tuning
+from recurro.compiler.transfers import on_host
 
 RNG = np.random.default_rng(0)
 
@@ -167,5 +168,5 @@ def test_tuning_makes_up_offsets_and_lengths(native_device):
     knobs = {knob.name: knob.default for knob in (*others[1:], last)}
     plan = g.build(native_device, tune=True, schedule=schedule, knobs=knobs)
     assert plan.schedule == schedule
-    buffers = tuning._made_up(plan._variants)
+    buffers = {uid: on_host(x, None) for uid, x in tuning._made_up(plan._variants).items()}
     assert np.array_equal(np.diff(buffers[2]), 4 * buffers[3]) and buffers[2][-1] == buffers[1].size

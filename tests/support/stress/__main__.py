@@ -29,7 +29,7 @@ TRIALS = {
 TORCH_TRIALS = {"replace": "cpu", "cuda-replace": "cuda"}
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("kind", choices=[*TRIALS, *TORCH_TRIALS], help="see docs/limits.md")
+parser.add_argument("kind", choices=[*TRIALS, *TORCH_TRIALS], help="see CONTRIBUTING.md")
 parser.add_argument("count", type=int)
 parser.add_argument("--first", type=int, default=0, help="the first seed")
 parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")

@@ -15,13 +15,13 @@ from recurro.engines.cpu.program.work import work_of
 from recurro.engines.cpu.recurrence.interleave import interleaved
 from recurro.engines.engine import Compiled, KernelReport
 from recurro.ir.signature import Signature
-from recurro.lower.kernels import Program, Rewrites
+from recurro.lower.kernels import LARGE_WEIGHT_BYTES, Program, Rewrites
 from recurro.lower.translate.block import LoweringOptions
 from recurro.runtime.native import NativeImage, NativeLoader, NativeProgram
 from recurro.runtime.weights import array_digest
 
 #: Up to this size, a program's weights are packed as suits its own tiles. Larger ones are packed in strips.
-MAX_UNSHARED_BYTES = 16 << 20
+MAX_UNSHARED_BYTES = LARGE_WEIGHT_BYTES
 
 
 class CpuEngine:

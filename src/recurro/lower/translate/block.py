@@ -3,6 +3,7 @@ they store.
 """
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -43,6 +44,8 @@ class LoweringOptions:
     weights_in_place: bool = False
     #: These are the machine's, so they hold in inner blocks too.
     integers: Integers = field(default_factory=Integers)
+    #: The bytes of the largest filter that `winograd` applies to. The lowering sets it from the graph.
+    largest_filter: float = math.inf
 
 
 @dataclass

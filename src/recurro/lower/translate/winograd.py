@@ -7,6 +7,7 @@ Tiles whose values differ too much in size are then done again, directly.
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -14,9 +15,9 @@ from numpy.polynomial.polynomial import polyfromroots
 
 from recurro.ir.dims import Dim, Shape, Symbol, bounds, ceil_divide, product
 from recurro.ir.dtype import Array, DType
-from recurro.ir.graph import TensorType
+from recurro.ir.graph import IRGraph, TensorType
 from recurro.lower import views
-from recurro.lower.kernels import Chunk, Loop, Map, Store
+from recurro.lower.kernels import LARGE_WEIGHT_BYTES, Chunk, Loop, Map, Store
 from recurro.lower.offsets import Index, nominal, ravel, unravel
 from recurro.lower.rewrite.finish import finished
 from recurro.lower.scalar import Apply, Scalar, added
@@ -39,12 +40,30 @@ _TRANSFORM_COST = 16
 #: Up to this many sums stay cached, and lie tile by tile, as they are read. More lie as they are written.
 _CACHED = 1 << 20
 _CHANNELS_LAST = (0, 2, 3, 1)
+#: A model's variants may hold a filter transformed for long and for short tiles: six more copies of it.
+_COPIES = 6
+
+
+def largest_filter(graph: IRGraph) -> float:
+    """The bytes of the largest filter to transform, so that copies at most double a large model's weights.
+
+    The small filters go first: they meet the large images, and so gain the most.
+    """
+    weights = sum(node.attributes["value"].nbytes for node in graph.walk() if node.op == p.Constant.name)
+    filters = (node.operands[1] for node in graph.walk() if node.op == p.Conv.name)
+    sizes = Counter(nominal(product(w.shape)) * w.dtype.itemsize for w in filters if w.shape[2:] == (3, 3))
+    copies = 0
+    for size in sorted(sizes) if weights > LARGE_WEIGHT_BYTES else ():
+        if (copies := copies + _COPIES * size * sizes[size]) > weights:
+            return size - 1
+    return math.inf
 
 
 def winograd(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View | None:
     """Translates a convolution by Winograd's transforms, or gives None if it is better done directly."""
     plain = op.groups == 1 and op.strides == (1, 1) and w.shape[2:] == (3, 3) and x.dtype is DType.F32
-    lengths = _tile_lengths(op, x, result) if plain and x.size != 0 else None
+    fits = plain and x.size != 0 and nominal(w.size) * w.dtype.itemsize <= block.options.largest_filter
+    lengths = _tile_lengths(op, x, result) if fits else None
     if lengths is None or (filters := block.contents(w)) is None or not can_check(filters):
         return None
     batch, outputs, *space = result.shape

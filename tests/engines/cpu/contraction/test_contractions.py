@@ -106,6 +106,22 @@ def test_a_large_3x3_convolution_is_right_through_winograd(pad, dilation):
         assert kernel_kinds(model).count("map") >= 2, "the two transforms"
 
 
+@pytest.mark.parametrize(("large", "transformed"), [(1 << 24, [True, True]), (1 << 20, [True, False])])
+def test_a_large_model_transforms_only_the_filters_that_it_can_afford(monkeypatch, large, transformed):
+    monkeypatch.setattr("recurro.lower.translate.winograd.LARGE_WEIGHT_BYTES", large)
+    x, small, big = normal(0, 1, 64, 32, 32), normal(1, 64, 64, 3, 3), normal(2, 512, 64, 3, 3)
+    g = recurro.Graph()
+    image = g.tensor(1, x.shape, name="x")
+    for uid, w in enumerate((small, big), 2):
+        g.output(g.conv(image, w, pre_padding=(1, 1), post_padding=(1, 1)), uid, name=f"y{uid}")
+    model = recurro.compile(g, threads=1)
+    for y, w in zip(model.run({"x": x}).values(), (small, big), strict=True):
+        assert relative_error(y, convolved(x, w, 1, 1)) < 3e-6
+    (variant,) = model.core.runner.engine_segments()[0][0].cache.variants
+    held = [array.nbytes for array in variant.compiled.image().program.weights]
+    assert [4 * w.nbytes in held for w in (small, big)] == transformed
+
+
 def test_channels_that_an_output_ignores_hide_no_padding_from_it():
     w, x = normal(0, 64, 64, 3, 3), normal(1, 1, 64, 32, 32)
     w[:32, 32:] = 0
