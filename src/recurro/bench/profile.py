@@ -33,6 +33,8 @@ class Profile:
     explanation: Explanation
     kernels: list[TimedKernel]
     call_seconds: float
+    #: The CPU threads that the floors count on.
+    threads: int
 
     @property
     def kernel_seconds(self) -> float:
@@ -52,4 +54,4 @@ def profile(model: Model, feeds: Arrays, rounds: int) -> Profile:
     for kernel, *spent in zip(explanation.kernels, *samples, strict=False):
         seconds, work = statistics.median(x.seconds for x in spent), spent[0].work
         kernels.append(TimedKernel(kernel, seconds, floor(work, peak, threads) if work and seconds else None))
-    return Profile(explanation, kernels, call_seconds)
+    return Profile(explanation, kernels, call_seconds, threads)

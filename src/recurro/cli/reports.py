@@ -134,15 +134,13 @@ def timing_cells(timed: TimedKernel, profile: Profile) -> list[str]:
 
 def profile_totals(profile: Profile) -> str:
     """A sentence that accounts for the whole time of a call."""
-    rest, floors = (
-        profile.call_seconds - profile.kernel_seconds,
-        [x.floor for x in profile.kernels if x.floor],
-    )
+    rest, threads = profile.call_seconds - profile.kernel_seconds, counted(profile.threads, "thread")
+    floors = [x.floor for x in profile.kernels if x.floor]
     return (
         f"a call takes {_us(profile.call_seconds)} us; timed one by one, the kernels take "
         + f"{_us(profile.kernel_seconds)}, which "
         + (f"leaves {_us(rest)} for Python and copies" if rest >= 0 else f"is {_us(-rest)} more")
-        + f"; the floors add up to {_us(sum(x.seconds for x in floors))}" * bool(floors)
+        + f"; the floors for {threads} add up to {_us(sum(x.seconds for x in floors))}" * bool(floors)
     )
 
 

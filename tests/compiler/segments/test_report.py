@@ -27,6 +27,17 @@ def test_it_opens_with_the_engines_the_recurrences_and_what_was_turned_away():
     ]
 
 
+def test_a_kernel_that_finishes_the_layer_below_is_named_for_its_own():
+    text = """g (float[1, 1, 8] x) => (float[1, 1, 8] y) {
+        ys, h = RNN <hidden_size = 8> (x, w, w)
+        zs, y = RNN <hidden_size = 8> (h, w, w)
+    }"""
+    model = parse_model(text, {"w": np.full((1, 8, 8), 0.1, np.float32)})
+    for node, name in zip(model.graph.node, "ab", strict=True):
+        node.name = name
+    assert [x.name for x in recurro.compile(model).explain().recurrences] == ["a", "b"]
+
+
 def test_folded_nodes_are_listed_only_on_request():
     report = chain(2)
     assert "Identity" not in str(report) and "nIdentity1" in report.text(full=True)
@@ -35,7 +46,8 @@ def test_folded_nodes_are_listed_only_on_request():
 
 def test_a_large_model_has_a_short_report():
     report = chain(40)
-    assert len(str(report).splitlines()) < 10 and "not listed: 40 kernels and 81 nodes" in str(report)
+    assert len(str(report).splitlines()) < 10
+    assert "not listed: 40 kernels, 41 nodes, 40 folded nodes" in str(report)
     assert all(x.name in report.text(full=True) for x in (*report.kernels, *report.nodes))
 
 

@@ -121,8 +121,10 @@ class Explanation:
             )
         if nodes:
             parts.append(_node_table(nodes))
-        hidden = {"kernel": len(self.kernels) - len(kernels), "node": len(self.nodes) - len(nodes)}
-        if missing := " and ".join(counted(n, noun) for noun, n in hidden.items() if n):
+        folded = 0 if full else sum(x.engine == FOLDED for x in self.nodes)
+        others = len(self.nodes) - len(nodes) - folded
+        hidden = {"kernel": len(self.kernels) - len(kernels), "node": others, "folded node": folded}
+        if missing := ", ".join(counted(n, noun) for noun, n in hidden.items() if n):
             parts.append(f"not listed: {missing}; `explain --all`, or `text(full=True)`, lists everything")
         return "\n\n".join(parts)
 
@@ -168,7 +170,7 @@ def explain(
     """Reports on the `kernels` that the source `graph` became."""
     listed = listed_nodes(graph)
     work: dict[int, list[KernelEntry]] = {number: [] for number in listed}
-    entries, recurrences, uses = [], [], Counter[str]()
+    entries, recurrences, uses, named = [], [], Counter[str](), set[Node]()
     for engine, report in kernels:
         numbers = sorted(
             report.sources & listed.keys(), key=lambda n: (listed[n].op not in _RECURRENT_OPS, n)
@@ -185,7 +187,10 @@ def explain(
             if not reason and report.kind != "recurrence":
                 refusals = (x for cell in cells for x in reasons.get(cell, ()))
                 reason = "; ".join(refusals) or f"it runs on the {engine} engine"
-            title = shortened([*map(label, cells)] or labels) or name
+            # A layer's kernel may also finish the work of the layer below, which has its own entry.
+            own = [cell for cell in cells if cell not in named] or cells
+            named.update(own)
+            title = " + ".join(map(label, own)) or shortened(labels) or name
             blamed = (listed[n] for n in sorted(report.culprits & listed.keys()))
             culprits = dict.fromkeys(label(node) for node in blamed if node not in cells)
             recurrences.append(RecurrenceEntry(title, name, not reason, reason, list(culprits)))
