@@ -55,7 +55,7 @@ def pick(rng, options):
 def _cases_by_op():
     """The rows of the ops' own tests, but for the few that are large."""
     by_op = {}
-    for path in sorted((TESTS / "ops/composites").glob("test_*.py")):
+    for path in sorted((TESTS / "ops/composites").rglob("test_*.py")):
         marks = (mark for test in runpy.run_path(path).values() for mark in getattr(test, "pytestmark", ()))
         for case in (row for mark in marks if mark.args[:1] == ("case",) for row in mark.args[1]):
             if isinstance(case, Case) and sum(x.size for x in case.feeds(SIZES[0]).values()) < 2000:

@@ -22,7 +22,7 @@ class Pass(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cell:
+class CellNames:
     """The names by which code refers to one of a thread's cells.
 
     `row` counts within the tile. `index` picks from an array made by `Cells.array`.
@@ -62,17 +62,17 @@ class Cells:
             yield Pass(tile, number, self.code.let("u32", unit, "unit"))
 
     @contextlib.contextmanager
-    def of_pass(self, axis: Symbol, at: Pass) -> Iterator[Cell]:
+    def of_pass(self, axis: Symbol, at: Pass) -> Iterator[CellNames]:
         """Loops over the cells of a pass. One past the last row or unit repeats it, and stores nothing."""
         code, lanes = self.code, self.schedule.lanes
         with code.loop("cell", self.schedule.cells, unroll="all") as number:
             row = code.let("u32", f"worker % {min(lanes, self.schedule.rows)} + {lanes} * {number}", "row")
             code.bind(axis, f"least<u32>({at.unit}, {axis.high})")
             should_store = f"{self.bind_row(at.tile, row)} && {at.unit} <= {axis.high} && sharer == 0"
-            yield Cell(number, f"[{at.tile}][{at.number}][{number}]", row, should_store)
+            yield CellNames(number, f"[{at.tile}][{at.number}][{number}]", row, should_store)
 
     @contextlib.contextmanager
-    def all(self, axis: Symbol, tile: str = "") -> Iterator[tuple[Pass, Cell]]:
+    def all(self, axis: Symbol, tile: str = "") -> Iterator[tuple[Pass, CellNames]]:
         """Loops over the cells of every pass, in one tile if it is given, and else in every tile."""
         tiles = contextlib.nullcontext(tile) if tile else self.tiles()
         with tiles as each, self.passes(axis, each) as at, self.of_pass(axis, at) as cell:

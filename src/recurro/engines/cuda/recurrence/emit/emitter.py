@@ -7,7 +7,7 @@ from dataclasses import replace
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.packing import zero
-from recurro.engines.cuda.recurrence.emit.cells import Cell, Cells, Pass
+from recurro.engines.cuda.recurrence.emit.cells import CellNames, Cells, Pass
 from recurro.engines.cuda.recurrence.emit.mailboxes import GridTeam
 from recurro.engines.cuda.recurrence.emit.multiplier import ProductWriter
 from recurro.engines.cuda.recurrence.emit.replicas import Replicas
@@ -285,7 +285,7 @@ class _Emitter:
         for write, replica, value in sent:
             self.team.send(stage, at, step, write, replica, results[value])
 
-    def _in_cell(self, stage: Stage, at: Pass, step: str, cell: Cell, sums: dict[int, str]) -> Scalars:
+    def _in_cell(self, stage: Stage, at: Pass, step: str, cell: CellNames, sums: dict[int, str]) -> Scalars:
         self.traffic.in_cell(stage, at, cell)
         for fold in (x for x in walk(stage.scalars) if isinstance(x, Fold)):
             if isinstance(fold.body, Read) and isinstance(fold.body.slot, Terms):
@@ -295,7 +295,7 @@ class _Emitter:
         totals |= {number: f"{pointer}[{cell.number}]" for number, pointer in sums.items()}
         return replace(self._reading(stage, at.tile, step, cell.row, cell.index), sums=totals)
 
-    def _folded_totals(self, replica: Replica, fold: Fold, at: Pass, step: str, cell: Cell) -> str:
+    def _folded_totals(self, replica: Replica, fold: Fold, at: Pass, step: str, cell: CellNames) -> str:
         offset = self.replicas.offset(replica, cell.row, "0")
         first = self.replicas.element(replica, at.tile, f"{step} + 1", offset)
         sizes = f"{self.schedule.width(replica)}, {self.schedule.rows}, {self.schedule.lanes}"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from recurro.engines.cuda.recurrence.emit.cells import Cell, Cells, Pass
+from recurro.engines.cuda.recurrence.emit.cells import CellNames, Cells, Pass
 from recurro.engines.cuda.recurrence.schedule.prefetch import (
     Fetch,
     StageAccesses,
@@ -102,14 +102,14 @@ class Traffic:
         if after != "work":
             self._prefetch(stage, at, step)
 
-    def in_cell(self, stage: Stage, at: Pass, cell: Cell) -> None:
+    def in_cell(self, stage: Stage, at: Pass, cell: CellNames) -> None:
         """Makes what is ready known to the code of a cell."""
         if (arrays := self._arrays.get(stage)) is not None:
             self._remember(arrays.invariants | arrays.early, cell)
             if self._fetches_after(stage) == "work":
                 self._remember_fetches(arrays, at, cell)
 
-    def hold(self, stage: Stage, at: Pass, cell: Cell, scalars: Scalars) -> None:
+    def hold(self, stage: Stage, at: Pass, cell: CellNames, scalars: Scalars) -> None:
         """Keeps the values that can be stored later, and stores the others."""
         held = self._arrays.get(stage, _Arrays()).stored
         for store in stage.stores:
@@ -209,11 +209,11 @@ class Traffic:
                         place = f"{start} + {code.index(track.offset)}"
                         code.line(f"if ({cell.number} == 0) {arrays.cursors[track]}[{at.number}] = {place};")
 
-    def _remember(self, arrays: dict[Scalar, str], cell: Cell) -> None:
+    def _remember(self, arrays: dict[Scalar, str], cell: CellNames) -> None:
         for scalar, array in arrays.items():
             self._code.remember(scalar, f"{array}{cell.index}")
 
-    def _remember_fetches(self, arrays: _Arrays, at: Pass, cell: Cell) -> None:
+    def _remember_fetches(self, arrays: _Arrays, at: Pass, cell: CellNames) -> None:
         for fetch, array in arrays.fetches.items():
             for n, load in enumerate(fetch.loads):
                 self._code.remember(load, f"{array}[{at.number}][{cell.number}][0][{n}]")
@@ -221,11 +221,11 @@ class Traffic:
     def _load(self, fetch: Fetch, target: str, place: str) -> None:
         self._code.line(f"{target}.load({place}, {self._is_aligned(fetch.loads[0].buffer, fetch.run)});")
 
-    def _rows_on(self, at: Pass, cell: Cell) -> str:
+    def _rows_on(self, at: Pass, cell: CellNames) -> str:
         """How far the cell's row is from the thread's first."""
         return f"({at.tile} * {self._schedule.rows} + {cell.number} * {self._schedule.lanes})"
 
-    def _has_row(self, at: Pass, cell: Cell) -> str:
+    def _has_row(self, at: Pass, cell: CellNames) -> str:
         is_full = extent(self._kernel.row) % self._schedule.team_rows == 0
         return "true" if is_full else f"{self._rows_on(at, cell)} < rows_left"
 
