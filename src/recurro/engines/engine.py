@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from recurro.ir.dims import Symbol
 from recurro.ir.signature import Signature
@@ -30,8 +30,7 @@ class KernelReport:
     culprits: frozenset[int] = frozenset()
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(NamedTuple):
     """What a kernel must do in one call. A recurrence reads `bytes_per_step` in each of its `steps`."""
 
     flops: int
@@ -40,8 +39,7 @@ class Work:
     steps: int
 
 
-@dataclass(frozen=True)
-class Compiled:
+class Compiled(NamedTuple):
     """What an engine makes of one graph: the code to run, and what is known about it."""
 
     executable: Executable

@@ -1,15 +1,15 @@
 """Writes and reads the records that go with machine code, in a form that only the same release can read.
 
-They are recurro's own dataclasses, as JSON, with their bytes and arrays in sections. Like the code that they
+They are recurro's own classes, as JSON, with their bytes and arrays in sections. Like the code that they
 describe, they are read only from the cache or from a trusted plan.
 """
 
-import dataclasses
 import enum
 import importlib
 import json
 import math
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,8 @@ class Packer:
             return ["dict", *map(self._plain, value.items())]
         if kind in _COLLECTIONS.values():
             return [kind.__name__, *map(self._plain, sorted(value) if kind is frozenset else value)]
-        return [_name_of(kind), *(self._plain(getattr(value, x.name)) for x in dataclasses.fields(value))]
+        parts = value if isinstance(value, tuple) else (getattr(value, x.name) for x in fields(value))
+        return [_name_of(kind), *map(self._plain, parts)]
 
 
 class Unpacker:

@@ -4,8 +4,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -29,8 +28,7 @@ _METHODS = ("try_run", "run", "run_in", "run_at")
 _NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182}
 
 
-@dataclass(frozen=True)
-class NativeProgram:
+class NativeProgram(NamedTuple):
     """Object code that follows `abi`. `faults` names what each of its checks looks at."""
 
     code: bytes
@@ -38,8 +36,7 @@ class NativeProgram:
     faults: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class NativeImage:
+class NativeImage(NamedTuple):
     """A program, with the code of the entry from Python and, if it is threaded, of the team."""
 
     program: NativeProgram

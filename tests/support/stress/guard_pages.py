@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import dataclasses
 import mmap
 from unittest import mock
 
@@ -35,7 +34,7 @@ def guard_pages(at_end):
     def guarded_load(*arguments, **keywords):
         *rest, program = arguments
         weights = tuple(guarded(x, at_end, 64) for x in program.weights)
-        _, *functions = load(*rest, dataclasses.replace(program, weights=weights), **keywords)
+        _, *functions = load(*rest, program._replace(weights=weights), **keywords)
         return (lambda feeds: None), *functions
 
     def guarded_run(self, inputs, sizes, out, stream):

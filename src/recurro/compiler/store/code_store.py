@@ -2,8 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from recurro.compiler.devices import Engines
 from recurro.compiler.options import Options
@@ -21,8 +20,7 @@ from recurro.printable import printable
 from recurro.runtime.executable import Image
 
 
-@dataclass(frozen=True)
-class SavedCode:
+class SavedCode(NamedTuple):
     """A `Compiled` in the form that is written to disk."""
 
     signature: Signature

@@ -61,9 +61,14 @@ def _read_source(container: Container, section: int, declared: tuple[Any, ...]) 
 def open_plan(path: str | os.PathLike[str]) -> Plan:
     """Opens a plan so that nothing done to its file later matters."""
     with open_regular(path) as file:
-        if other := other_format(file.peek()):
-            raise PlanError(f"it is not a recurro plan but {other}")
-        if (size := checked_size(file, Kind.PLAN)) > MAX_HELD_BYTES and has_a_name(file.fileno()):
+        start = file.peek()
+        try:
+            size = checked_size(file, Kind.PLAN)
+        except PlanError:
+            if other := other_format(start):
+                raise PlanError(f"it is not a recurro plan but {other}") from None
+            raise
+        if size > MAX_HELD_BYTES and has_a_name(file.fileno()):
             with suppress(OSError), nameless_file() as copy:
                 done = 0
                 while done < size and (count := os.sendfile(copy.fileno(), file.fileno(), done, size - done)):

@@ -77,7 +77,7 @@ class VariantBuilder:
                 drop_stored(self._graph)
         ports = compiled.executable.signature.inputs
         pinned = {n: fetch(n).copy() for n, port in enumerate(ports) if fetch and port.values is not None}
-        return Variant(compiled, replace(key, elements=pinned | baked), baked)
+        return Variant(compiled, key._replace(elements=pinned | baked), baked)
 
     def lowered_for(self, variant: Variant, engine: Engine) -> Unit:
         """The variant's program again, as another engine takes it."""

@@ -62,7 +62,7 @@ class PassGraphs:
         graph, signature = self._pass(name, sizes)[:2]
         used = graph.used()
         unread = frozenset(n for n, x in enumerate(graph.inputs) if x not in used)
-        return PassInterface(replace(key, hints=sizes), signature, unread, digest_of(_text_of(graph)))
+        return PassInterface(key._replace(hints=sizes), signature, unread, digest_of(_text_of(graph)))
 
     def code(self, name: PassName, interface: PassInterface, laid: Signature, engine: Engine) -> Compiled:
         """Compiles the pass that `interface` describes, for arrays with the strides of `laid`."""

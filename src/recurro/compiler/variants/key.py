@@ -1,7 +1,7 @@
 """The key of a variant, and its form in a plan."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from recurro.compiler.transfers import elements_of
 from recurro.errors import PlanError
@@ -15,8 +15,7 @@ from recurro.plan.tensors import pack_array, unpack_array
 _FIXED = -1
 
 
-@dataclass(frozen=True)
-class VariantKey:
+class VariantKey(NamedTuple):
     """The call that a variant was compiled for. Plans save it, so any release can compile it again."""
 
     #: The inputs, with the sizes that they had.

@@ -1,8 +1,7 @@
 """A variant is one compiled form of a graph, with the calls that it accepts."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from recurro.compiler.store.code_store import CodeStore, SavedCode, saved_code
 from recurro.compiler.transfers import elements_of, on_host
@@ -11,8 +10,7 @@ from recurro.engines.engine import Compiled
 from recurro.ir.dims import Symbol
 
 
-@dataclass(frozen=True)
-class SavedVariant:
+class SavedVariant(NamedTuple):
     """A variant in the form that the disk cache and plans hold."""
 
     key: VariantKey

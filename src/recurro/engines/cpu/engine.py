@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 
 from recurro.engines.cpu.contraction.panel_order import in_panel_order
 from recurro.engines.cpu.contraction.split_k import split_deep_products
@@ -46,7 +45,7 @@ class CpuEngine:
         image = self._image(emitter, text)
 
         def timed() -> NativeProgram:
-            return replace(image.program, code=assemble(emitter.text(timed=True), self._target))
+            return image.program._replace(code=assemble(emitter.text(timed=True), self._target))
 
         executable = self._loader.load(emitter.signature, image, len(emitter.steps), timed)
         work = functools.partial(work_of, emitter.program.steps)
