@@ -159,8 +159,8 @@ class ModelCore:
         return pack_plan(writer, self.source, self.options, self.runners.values(), cpus)
 
     def _add_runner(self, replaced: frozenset[str]) -> Runner:
-        blueprint = lazy_source_of(with_defaults_fed(self.source, replaced))
-        runner = Runner(blueprint, self.store, tuple(sorted(replaced)))
+        declared = lazy_source_of(with_defaults_fed(self.source, replaced))
+        runner = Runner(declared, self.store, tuple(sorted(replaced)))
         self.runners = with_item(self.runners, replaced, runner, MAX_OVERRIDE_SETS)
         return runner
 
