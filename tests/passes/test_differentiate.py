@@ -11,7 +11,7 @@ from recurro.ir.signature import Port, Signature
 from recurro.ops import array as a
 from recurro.ops import primitives as p
 from recurro.ops.builder import pointwise
-from recurro.ops.composites.elementwise.activations import celu, elu, gelu, mish, softplus
+from recurro.ops.composites.activations import celu, elu, gelu, mish, softplus
 from recurro.ops.control import scan, while_loop
 from recurro.ops.verify import verify
 from recurro.passes.differentiate import differentiate

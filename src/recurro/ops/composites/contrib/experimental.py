@@ -3,8 +3,8 @@
 from recurro.errors import ShapeError
 from recurro.ops.builder import Tensor, reshape
 from recurro.ops.composite import composite
+from recurro.ops.composites.activations import softplus
 from recurro.ops.composites.elementary import tanh
-from recurro.ops.composites.elementwise.activations import softplus
 from recurro.ops.composites.precision import rounded_once
 
 

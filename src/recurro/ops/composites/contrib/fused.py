@@ -8,8 +8,8 @@ from recurro.ir.dtype import DType
 from recurro.ops.array import axis_of, cast, move_axis
 from recurro.ops.builder import Tensor, broadcast_to
 from recurro.ops.composite import COMPOSITES, composite
+from recurro.ops.composites.activations import gelu, swish
 from recurro.ops.composites.elementary import sqrt
-from recurro.ops.composites.elementwise.activations import gelu, swish
 from recurro.ops.composites.elementwise.arithmetic import clamp
 from recurro.ops.composites.network.convolution import correlate, with_bias
 from recurro.ops.composites.network.normalization import layer_norm, rms_norm

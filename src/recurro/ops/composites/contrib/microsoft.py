@@ -9,7 +9,7 @@ from recurro.ir.dtype import DType
 from recurro.ops.array import cast, concat, iota, move_axis, transpose, unsqueeze, where
 from recurro.ops.builder import Tensor, pointwise, reshape
 from recurro.ops.composite import COMPOSITES, composite
-from recurro.ops.composites.elementwise.activations import leaky_relu
+from recurro.ops.composites.activations import leaky_relu
 from recurro.ops.composites.network import pooling
 from recurro.ops.composites.network.sliding import AutoPad, Ints
 from recurro.ops.composites.network.softmax import softmax

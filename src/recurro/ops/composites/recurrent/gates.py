@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from recurro.errors import ModelError
 from recurro.ops.array import where
 from recurro.ops.builder import Tensor, pointwise
-from recurro.ops.composites.elementwise import activations as a
+from recurro.ops.composites import activations as a
 from recurro.ops.composites.recurrent.cells import Function
 
 #: Each function, and the default of each parameter that it takes; None where it has no default.
