@@ -14,7 +14,7 @@ from support.peer import onnxruntime_runner
 
 def small(path, feeds, recurrent):
     """`recurrent` is a part of the names of the products that must be in integers."""
-    model, report = quantized(path, feeds, "int8", DEFAULT_MAX_ERROR, False, None, None, 1, timed=False)
+    model, report = quantized(path, feeds, "int8", DEFAULT_MAX_ERROR, False, None, None, 1, measured=False)
     assert report.share(Level.WEIGHTS) >= 0.7
     assert {x.level for x in report.layers if x.runs and recurrent in x.name} == {Level.INTEGER}
     return model

@@ -63,7 +63,7 @@ def quantize_command(
     pairs = named_states(state, [y.name for y in source.outputs]) if state else None
     counts = {name: _count(name, text) for name, text in assignments("--context", context or ()).items()}
     result, report = quantized(
-        model, recordings, precision, max_error, weights_only, pairs, counts or None, threads, timed=True
+        model, recordings, precision, max_error, weights_only, pairs, counts or None, threads, measured=True
     )
     if (data := serialized(result)) is None:
         raise InputError(f"cannot write {output}: the model is still over protobuf's limit of 2 GiB")

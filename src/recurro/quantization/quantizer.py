@@ -48,7 +48,7 @@ def quantize(
     """
     require_flag("verbose", verbose)
     result, report = quantized(
-        model, calibration, precision, max_error, weights_only, state, context, threads, timed=verbose
+        model, calibration, precision, max_error, weights_only, state, context, threads, measured=verbose
     )
     if verbose:
         print(report)
@@ -64,9 +64,9 @@ def quantized(
     state: Mapping[str, str] | None,
     context: Mapping[str, int] | None,
     threads: int | None,
-    timed: bool,
+    measured: bool,
 ) -> tuple[onnx.ModelProto, Report]:
-    """What `quantize` returns, and its report."""
+    """What `quantize` returns, and its report, which has sizes and speeds only if it is `measured`."""
     if precision != "int8":
         raise InputError(
             f"precision: expected 'int8', got {precision!r:.80}; fp16 and bf16 are chosen when compiling"
@@ -86,9 +86,11 @@ def quantized(
         result, report = (
             job.without_data() if calibration is None else job.calibrated(judge, calibration, weights_only)
         )
+        if not measured:
+            return result, report
         report = replace(report, bytes_before=_size(original), bytes=_size(result))
         try:
-            if timed and report.layers:
+            if report.layers:
                 after = model_of(import_model(result), threads=threads)
                 report = replace(report, speed=speed_of(judge, after, calibration))
         except RecurroError as error:
