@@ -75,11 +75,11 @@ class ContractionWriter:
 
     @property
     def members(self) -> Index:
-        return self._places.index(points(self._batch))
+        return self._frame.index(points(self._batch))
 
     @property
     def panels(self) -> Index:
-        return self._places.index(self._tiling.panels(extent(self._kernel.unit)))
+        return self._frame.index(self._tiling.panels(extent(self._kernel.unit)))
 
     def write(
         self,
@@ -98,9 +98,9 @@ class ContractionWriter:
         self._repeated_lanes = 0 if shared in (None, "rows") else places.repeated_lanes
         tiles = ceil_divide(points(self._kernel.rows), tiling.height)
         first_tile, end_tile = (
-            self._frame.share(places.index(tiles), places.tiles_overlap)
+            self._frame.share(self._frame.index(tiles), places.tiles_overlap)
             if shared == "rows"
-            else (0, places.index(tiles))
+            else (0, self._frame.index(tiles))
         )
         some_tiles = shared != "rows" and provably_nonnegative(tiles - 1)
         some_panels = shared in (None, "rows") and provably_nonnegative(self._kernel.unit.high)
@@ -206,7 +206,10 @@ class ContractionWriter:
                     code.store(x, cell)
         depth, weights = extent(term.axes[0]), self._weights[0]
         whole = weights.starts(place, panel)
-        end, stride = places.index(depth), places.index(points(term.axes[1:])) * (line // len(whole))
+        end, stride = (
+            self._frame.index(depth),
+            self._frame.index(points(term.axes[1:])) * (line // len(whole)),
+        )
         with code.loop(0, end, tiling.piece) as each:
             starts, size = (
                 [code.at(x, each.index * stride, weights.dtype) for x in whole],

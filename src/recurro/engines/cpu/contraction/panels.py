@@ -79,13 +79,18 @@ def _in_place(kernel: Contraction, term: Product, tiling: Tiling, multiplier: Mu
     return Panels(weight.buffer, None, new_axis("panel", 1), start, size, size if pitch is None else pitch)
 
 
+def weight_batch(kernel: Contraction, term: Product) -> list[Symbol]:
+    """The batch axes along which a product's weights change."""
+    return [axis for axis in kernel.batch if any(axis in x.symbols for x in term.weights.values())]
+
+
 def packed_panels(
     kernel: Contraction, term: Product, tiling: Tiling, multiplier: Multiplier, *, staggered: bool = False
 ) -> Panels:
     """Panels that are read side by side are `staggered`, so that they do not fall in the same cache sets."""
     units, dtype, depth = extent(kernel.unit), multiplier.weights.computed_as, multiplier.depth
     axes, weights = _in_steps(term, depth)
-    batch = [axis for axis in kernel.batch if any(axis in x.symbols for x in term.weights.values())]
+    batch = weight_batch(kernel, term)
     panel, vector = new_axis("panel", tiling.panels(units)), new_axis("vector", tiling.width)
     lane = new_axis("lane", min(units, tiling.lanes) if isinstance(units, int) else tiling.lanes)
     outer = (*batch, panel, *axes, vector)

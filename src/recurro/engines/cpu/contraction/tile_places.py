@@ -10,7 +10,7 @@ from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point
 from recurro.engines.cpu.llvm.indexes import greater, lesser, quotient
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue
-from recurro.ir.dims import Dim, Symbol
+from recurro.ir.dims import Symbol
 from recurro.lower.kernels import Contraction
 from recurro.lower.offsets import points, unravel
 from recurro.lower.scalar import extent, new_axis
@@ -21,10 +21,11 @@ class TilePlaces:
 
     def __init__(self, frame: Frame, kernel: Contraction, tiling: Tiling) -> None:
         self._code, self._accesses, self._kernel, self._tiling = frame.code, Accesses(frame), kernel, tiling
+        self._frame = frame
 
     @property
     def row_count(self) -> Index:
-        return self.index(points(self._kernel.rows))
+        return self._frame.index(points(self._kernel.rows))
 
     @property
     def tiles_overlap(self) -> bool:
@@ -35,14 +36,11 @@ class TilePlaces:
     @property
     def repeated_lanes(self) -> int:
         """How many lanes of the last panel's vectors lie in the panel before it."""
-        units, lanes = self.index(extent(self._kernel.unit)), self._tiling.lanes
+        units, lanes = self._frame.index(extent(self._kernel.unit)), self._tiling.lanes
         if not isinstance(units, int) or units < self._tiling.width * lanes:
             return 0
         rest = units % (self._tiling.width * lanes)
         return lanes - rest if 0 < rest < lanes else 0
-
-    def index(self, dim: Dim) -> Index:
-        return self._accesses.index(dim, Point())
 
     def tiles(self, start: Index, stop: Index | None) -> Iterator[tuple[Index, Index, int]]:
         """Yields a tile's number, first row and height inside loops that together take the tiles from `start`
@@ -90,7 +88,7 @@ class TilePlaces:
     def vectors(self, row: Point, panel: Index) -> list[Point]:
         """The vectors of units that a panel covers in a row, as `panels_of` lays them out."""
         code, unit, lanes, width = self._code, self._kernel.unit, self._tiling.lanes, self._tiling.width
-        units, vectors = self.index(extent(unit)), []
+        units, vectors = self._frame.index(extent(unit)), []
         for n in range(width):
             first, tail = panel * (width * lanes) + n * lanes, None
             if isinstance(units, LlvmValue):
@@ -120,6 +118,6 @@ class TilePlaces:
         code, (coarsest, *finer), indices = self._code, self._kernel.rows, {}
         for axis in reversed(finer):
             index = carry + row.indices[axis]
-            wraps = index.equals(self.index(extent(axis)))
+            wraps = index.equals(self._frame.index(extent(axis)))
             indices[axis], carry = code.select(wraps, 0, index), code.select(wraps, 1, 0)
         return row.bind({**indices, coarsest: carry + row.indices[coarsest]})

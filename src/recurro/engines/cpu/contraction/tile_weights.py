@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from recurro.engines.cpu.contraction.multipliers import Multiplier, is_shared
-from recurro.engines.cpu.contraction.panels import Panels, cases_of, panels_of
+from recurro.engines.cpu.contraction.panels import Panels, cases_of, panels_of, weight_batch
 from recurro.engines.cpu.contraction.schedule import Tiling
 from recurro.engines.cpu.contraction.strips import strips_of
 from recurro.engines.cpu.contraction.tiles import WeightReader
@@ -27,13 +27,14 @@ class TileWeights:
     ) -> None:
         self._frame, self._accesses = frame, Accesses(frame)
         self._tiling, self._multiplier, self.dtype = tiling, multiplier, multiplier.weights
-        axes = (*(x for x in kernel.batch if any(x in y.symbols for y in term.weights.values())), *term.axes)
-        if is_shared(term) and is_constant(term.weights.values(), (*axes, kernel.unit)):
+        axes = (*weight_batch(kernel, term), *term.axes, kernel.unit)
+        if is_shared(term) and is_constant(term.weights.values(), axes):
             found, selecting = strips_of(kernel, term, tiling, multiplier), cases_of(kernel.batch, term)[0]
-            self._width, self._count = tiling.width, -(-extent(kernel.unit) // tiling.lanes)
+            self._width = tiling.width
         else:
             found, selecting = [[panels_of(kernel, term, tiling, multiplier)]], {}
-            self._width, self._count = 1, tiling.panels(extent(kernel.unit))
+            self._width = 1
+        self._vectors = -(-nominal(extent(kernel.unit)) // tiling.lanes)
         self._case = flat(list(selecting))
         self._sums = [
             [replace(x, buffer=frame.packed(x.packing)) if x.packing else x for x in cases] for cases in found
@@ -44,11 +45,10 @@ class TileWeights:
 
         Vectors past the last one repeat it."""
         code, width = self._frame.code, self._width
-        firsts = [self._start(cases, place, panel * width if width > 1 else panel) for cases in self._sums]
-        starts = list(firsts)
+        firsts = [self._start(cases, place, panel * width) for cases in self._sums]
+        starts, count, pitch = list(firsts), self._vectors, nominal(self._sums[0][0].pitch)
         for n in range(1, width):
-            count, pitch = (self._accesses.index(x, place) for x in (self._count, self._sums[0][0].pitch))
-            inside = self._count % width == 0 or n < nominal(self._count) % width
+            inside = count % width == 0 or n < count % width
             step = n if inside else lesser(code, count - 1 - panel * width, n)
             starts += [code.at(first, step * pitch, self.dtype) for first in firsts]
         return starts
@@ -57,7 +57,7 @@ class TileWeights:
         """For a tile that takes the whole depth. It prefetches a part of the next panel."""
         panels = self._sums[0][0]
         size = panels.size if self._width == 1 else panels.pitch * self._width
-        length, pitch = (self._accesses.index(x, Point()) for x in (size, panels.pitch * self._width))
+        length, pitch = map(self._frame.index, (size, panels.pitch * self._width))
         starts = self.starts(place, panel)
         return self.prefetching(starts, starts[: len(self._sums)], length, pitch, tile)
 
