@@ -1,10 +1,9 @@
 """Turns a source graph into a typed graph of primitives for inputs of given shapes, in one forward walk."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeAlias
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from recurro.ir.dims import Dim, Symbol, product, stride_of, substitute, symbols
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.guards import Guard, Guards
-from recurro.ir.signature import Port, Signature
+from recurro.ir.signature import Port, Read, Signature
 from recurro.ir.source import Source, TensorInfo
 from recurro.ops.builder import Tensor
 from recurro.ops.expansion import expand_node
@@ -22,14 +21,12 @@ from recurro.ops.items import Item
 from recurro.ops.primitives import Sort
 from recurro.ops.scaled import CompositeBuilder
 
-Reader: TypeAlias = Callable[[int], Sequence[int]]
-
 
 def specialise(
     source: Source,
     inputs: Sequence[Port],
     hints: Mapping[Symbol, int],
-    read: Reader | None,
+    read: Read | None,
     baked: Mapping[int, Array] | None = None,
     varying: Collection[int] = (),
 ) -> tuple[IRGraph, Signature]:

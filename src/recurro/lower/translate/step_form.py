@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from recurro.ir.dims import Dim, Shape, Symbol, product, provably_nonnegative, symbols_of
 from recurro.lower.kernels import Carry, Map, Recurrence, Stage, Step, Store, Write, loaded, relocated, stored
-from recurro.lower.offsets import locate, points, ravel, step_along, unravel
+from recurro.lower.offsets import flat, locate, points, step_along, unravel
 from recurro.lower.rewrite.sums import dots_of, summed
 from recurro.lower.scalar import (
     Buffer,
@@ -194,18 +194,18 @@ class _Frame:
     ) -> None:
         self.group, self.row = group, row
         self._block, self._time = block, time
-        self._line = ravel((position(group), position(row)), (extent(group), extent(row)))
+        self._line = flat((group, row))
         self._slots = {b: Slot(b.dtype, self._width(b.size, sources)) for b, sources in inner.items()}
 
     def stage(self, kernel: Map) -> Stage:
-        unit, flat = self._unit(points(kernel.axes), kernel.sources)
+        unit, offset = self._unit(points(kernel.axes), kernel.sources)
 
         def read(scalar: Scalar) -> Scalar:
             if isinstance(scalar, Load) and scalar.buffer in self._slots:
                 return Read(self._slots[scalar.buffer], self._within(scalar, kernel))
             return scalar
 
-        rewrite = Rewriter(locate(flat, kernel.axes), read)
+        rewrite = Rewriter(locate(offset, kernel.axes), read)
         products, stores = summed(
             [store.rewritten(rewrite) for store in kernel.stores], [self._time, self.row]
         )
@@ -225,9 +225,11 @@ class _Frame:
 
     def carry(self, state: State) -> Carry:
         current, following = self._slots[state.current.buffer], self._slots[state.following.buffer]
-        unit, flat = self._unit(state.initial.size, frozenset())
-        final = Store(state.current.buffer, flat, Read(current, position(unit)))
-        return Carry(current, following, unit, state.initial.at(unravel(flat, state.initial.shape)), (final,))
+        unit, offset = self._unit(state.initial.size, frozenset())
+        final = Store(state.current.buffer, offset, Read(current, position(unit)))
+        return Carry(
+            current, following, unit, state.initial.at(unravel(offset, state.initial.shape)), (final,)
+        )
 
     def per_row(self, view: View) -> Scalar | None:
         """Gives the element of `view` that applies to the whole row being computed, if there is one."""
