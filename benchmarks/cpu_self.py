@@ -10,7 +10,7 @@ from pathlib import Path
 
 import recurro
 from cpu_layers import SHAPES, layer_problems
-from harness.command import argument_parser, has_models, models_folder, publish, select
+from harness.command import argument_parser, optional_models, publish, select
 from harness.host import host_machine
 from harness.page import NO_LOSSES, Machine, Page, mean_speedup
 from harness.scoreboard import Score, Scoreboard, Scores, speedups
@@ -78,7 +78,7 @@ def main() -> None:
     parser = argument_parser(__doc__, "'scan-*'")
     parser.add_argument("--suite", choices=TITLES, help="run one suite only")
     arguments = parser.parse_args()
-    folder = models_folder() if has_models() or arguments.page else None
+    folder = optional_models(arguments)
     suites = {"threads": thread_rows(folder), "loops": loop_rows()}
     rows = {
         name: x for suite in suites if arguments.suite in (None, suite) for name, x in suites[suite].items()

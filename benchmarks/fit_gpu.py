@@ -35,6 +35,7 @@ from recurro.engines.cuda.recurrence.schedule.slots import StepSlots
 from recurro.errors import DeviceError, RecurroError
 from recurro.ir.dims import evaluate
 from recurro.ir.dtype import Array, DType
+from recurro.plan.atomic import replacing
 from recurro.runtime.cuda.commands import Command, GpuTarget, Launch, all_commands
 
 #: The fields that are fitted. The ints are capacities and thresholds.
@@ -161,9 +162,8 @@ def time_layers(path: Path, count: int) -> None:
 
 
 def write_times(path: Path, target: GpuTarget, times: Times) -> None:
-    draft = path.with_name(f"{path.name}.part")
-    draft.write_text(json.dumps({"target": asdict(target), "cycles": times}, indent=1))
-    draft.replace(path)
+    with replacing(path) as file:
+        file.write(json.dumps({"target": asdict(target), "cycles": times}, indent=1).encode())
 
 
 def read_times(path: Path) -> tuple[GpuTarget, Times]:

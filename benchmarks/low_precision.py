@@ -15,7 +15,7 @@ import onnx
 
 import recurro
 from cpu_layers import SHAPES, layer_problems
-from harness.command import announced, argument_parser, has_models, models_folder, publish, select
+from harness.command import announced, argument_parser, optional_models, publish, select
 from harness.host import host_machine
 from harness.page import Comparison, Machine, Page, markdown_table, mean_speedup, microseconds, times
 from problems import speech_and_text as tasks
@@ -180,7 +180,7 @@ def page(
 def main() -> None:
     arguments = argument_parser(__doc__, "'lstm-*' or 'dtln-*'").parse_args()
     logging.disable(logging.WARNING)  # ONNX Runtime's tool gives advice for each model.
-    folder = models_folder() if has_models() or arguments.page else None
+    folder = optional_models(arguments)
     layers, models, target = {}, {}, host_target()
     for row in announced(select([*LAYERS, *(MODELS if folder else ())], arguments.rows)):
         if row in LAYERS:

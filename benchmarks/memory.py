@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 import recurro
-from harness.command import argument_parser, has_models, models_folder, publish
+from harness.command import argument_parser, optional_models, publish
 from harness.host import host_machine
 from harness.page import Comparison, Machine, Page, markdown_table, relative_cost
 from problems.layers import CELLS, LayerProblem
@@ -143,7 +143,8 @@ def page(machine: Machine, scratch: Sequence[Row], peaks: Sequence[Row], large: 
 
 def main() -> None:
     arguments = argument_parser(__doc__, rounds=None).parse_args()
-    peaks = list(peak_rows(models_folder())) if has_models() or arguments.page else []
+    folder = optional_models(arguments)
+    peaks = list(peak_rows(folder)) if folder else []
     large = [seven_shapes(*layer) for layer in LARGE_LAYERS]
     publish(page(host_machine(["onnxruntime"]), list(scratch_rows()), peaks, large), arguments.page)
 

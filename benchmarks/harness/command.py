@@ -52,14 +52,15 @@ def thread_counts(arguments: argparse.Namespace) -> list[int]:
     return sorted({1, available_threads()}) if arguments.page else [arguments.threads]
 
 
-def has_models() -> bool:
-    return bool(os.environ.get("RECURRO_SHARED"))
-
-
 def models_folder() -> Path:
-    if not has_models():
+    if not os.environ.get("RECURRO_SHARED"):
         raise SystemExit("set RECURRO_SHARED to the folder that holds models/; see benchmarks/README.md")
     return Path(os.environ["RECURRO_SHARED"], "models")
+
+
+def optional_models(arguments: argparse.Namespace) -> Path | None:
+    """The folder of models for a suite that can run without it, though its page needs all the rows."""
+    return models_folder() if os.environ.get("RECURRO_SHARED") or arguments.page else None
 
 
 def select(names: Iterable[str], patterns: Sequence[str]) -> list[str]:

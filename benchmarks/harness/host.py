@@ -2,25 +2,23 @@
 
 import importlib.metadata
 import platform
-import re
 from collections.abc import Iterable
-from pathlib import Path
 
 from harness.page import Machine
 from recurro.bench import ceilings
 from recurro.engines.cpu.machine.target import host_target
-from recurro.runtime.os import available_threads
+from recurro.runtime.os import available_threads, cpu_description
 
 
 def host_machine(packages: Iterable[str] = (), peak: float | None = None) -> Machine:
     """Given a core's `peak` in FLOPs a second, it also measures how fast the core reads its caches."""
-    target, cpuinfo, limits = host_target(), Path("/proc/cpuinfo"), ""
-    name = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
+    target, limits = host_target(), ""
+    name = cpu_description().get("model name", "A processor")
     versions = [f"{package} {importlib.metadata.version(package)}" for package in packages]
     if peak:
         limits = core_limits(peak, [ceilings.read_rate(size << 10) for size in (16, 256, 4096)])
     return Machine(
-        f"{name[1] if name else 'A processor'} ({target.cpu}), {available_threads()} cores",
+        f"{name} ({target.cpu}), {available_threads()} cores",
         ", ".join([*versions, f"Python {platform.python_version()}"]),
         {16: "128-bit vectors", 32: "AVX2", 64: "AVX-512"}[target.vector_bytes],
         limits,

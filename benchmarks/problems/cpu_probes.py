@@ -31,6 +31,7 @@ from recurro.lower.scalar import Apply, Buffer, Fold, Load, Scalar, Sum, moving,
 from recurro.lower.views import number
 from recurro.runtime.abi import Context
 from recurro.runtime.threads import Team
+from recurro.runtime.weights import aligned_bytes
 
 #: A call takes about this long, so that its own cost vanishes.
 CYCLES_PER_CALL = 300_000
@@ -150,17 +151,12 @@ def _meeting(target: Target, team: Team, cores: Sequence[int], own_bytes: int) -
         code.call_void(barrier, context, 0, member, len(cores))
         with code.loop(0, whole, 64) as line:
             code.load_atomic(code.at(state, line.index), "monotonic")
-    function, record, memory = (
-        ceilings.linked(code),
-        Context(team=team.address),
-        np.zeros(2 * whole + 64, np.uint8),
-    )
+    function, record, memory = ceilings.linked(code), Context(team=team.address), aligned_bytes(2 * whole)
+    memory.fill(0)
 
     def take_part(member: int) -> None:
         os.sched_setaffinity(0, [cores[member]])
-        function(
-            ctypes.addressof(record), team.barrier, memory.ctypes.data + -memory.ctypes.data % 64, member
-        )
+        function(ctypes.addressof(record), team.barrier, memory.ctypes.data, member)
 
     def run() -> None:
         with ThreadPoolExecutor(len(cores)) as threads:
@@ -211,5 +207,6 @@ def _repeated(
 
 
 def _aligned(count: int) -> Array:
-    block = np.full(count + 16, 0.5, np.float32)
-    return block[-block.ctypes.data % 64 // 4 :][:count]
+    block = aligned_bytes(4 * count).view(np.float32)
+    block.fill(0.5)
+    return block
