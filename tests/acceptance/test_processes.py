@@ -4,16 +4,14 @@ import multiprocessing
 import resource
 import signal
 import sys
-import threading
-import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import recurro
-from recurro.compiler import pipeline
 from support.compare import assert_outputs_match
+from support.forking import exit_code_of_fork_while_compiling
 from support.graphs import parse_model
 from support.layers import Layer
 from support.stress import campaign
@@ -72,24 +70,11 @@ def test_a_new_process_runs_a_model_and_compiles_for_other_sizes(model, method):
 
 
 def test_a_child_that_is_forked_while_another_thread_compiles_can_compile(monkeypatch):
-    started, specialise = threading.Event(), pipeline.specialise
+    def in_child():
+        assert_right(model.run(CALLS[1]), CALLS[1])
 
-    def slowly(*arguments):
-        started.set()
-        time.sleep(0.2)
-        return specialise(*arguments)
-
-    monkeypatch.setattr(pipeline, "specialise", slowly)
     model = recurro.compile(LAYER.model())
-    compiling = threading.Thread(target=model.run, args=(CALLS[0],))
-    compiling.start()
-    started.wait()
-    work = lambda: assert_right(model.run(CALLS[1]), CALLS[1])  # noqa: E731
-    child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
-    child.start()
-    child.join(60)
-    compiling.join()
-    assert child.exitcode == 0
+    assert exit_code_of_fork_while_compiling(monkeypatch, lambda: model.run(CALLS[0]), in_child) == 0
 
 
 @pytest.mark.parametrize("calls", [3_000, 30_000, 100_000])

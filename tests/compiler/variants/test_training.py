@@ -1,11 +1,8 @@
 """Trainable layers find their code in the disk cache, as models do."""
 
-import multiprocessing
 import os
 import subprocess
 import sys
-import threading
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +13,7 @@ from recurro.api.rnn import rnn as module
 from recurro.compiler import pipeline
 from recurro.passes.differentiate import halves
 from recurro.passes.differentiate.saving import saved_values
+from support.forking import exit_code_of_fork_while_compiling
 from support.rnn_calls import Call, leaves
 
 TRAINING = """
@@ -181,23 +179,10 @@ def test_a_child_that_is_forked_while_a_torch_layer_builds_its_backward_pass_can
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_child_that_is_forked_while_a_layer_compiles_can_train_it(monkeypatch):
-    started, specialise = threading.Event(), pipeline.specialise
+    def in_child():
+        call.assert_close(call.trained(), expected)
 
-    def slowly(*arguments):
-        started.set()
-        time.sleep(0.2)
-        return specialise(*arguments)
-
-    monkeypatch.setattr(pipeline, "specialise", slowly)
     module._passes.cache_clear()
     call = Call.of(recurro.RNN("gru", 3, 5, threads=1))
-    expected, compiling = call.expected(), threading.Thread(target=call.trained)
-    compiling.start()
-    started.wait()
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: call.assert_close(call.trained(), expected), daemon=True
-    )
-    child.start()
-    child.join(60)
-    compiling.join()
-    assert child.exitcode == 0
+    expected = call.expected()
+    assert exit_code_of_fork_while_compiling(monkeypatch, call.trained, in_child) == 0
