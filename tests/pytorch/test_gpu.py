@@ -17,6 +17,12 @@ pytestmark = pytest.mark.gpu
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
 
+@pytest.fixture(autouse=True)
+def _exact_float32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
 def results(module, x, call=None):
     x = x.to(next(module.parameters())).detach().requires_grad_()
     return with_gradients(module(x) if call is None else call(module, x), [x, list(module.parameters())])
@@ -39,6 +45,22 @@ def test_a_replaced_layer_trains_on_the_weights_that_cudnn_flattened(kind, dtype
     assert_all_close(got, expected, TOLERANCES[dtype])
     for _ in range(20):
         assert_all_close(results(layer, x), got, 0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_each_call_follows_the_switch_for_tf32(compiled):
+    torch.manual_seed(0)
+    layer, x = nn.LSTM(64, 256), torch.randn(20, 48, 64)
+    expected = results(copy.deepcopy(layer).double(), x)
+    layer = recurro.torch.replace(layer.cuda())
+    layer = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+    exact = results(layer, x)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        rough = results(layer, x)
+    assert_all_close(exact, expected, TOLERANCES[torch.float32])
+    assert_all_close(rough, expected, TOLERANCES[torch.float16])
+    assert not torch.equal(rough[0], exact[0])
+    assert_all_close(results(layer, x), exact, 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

@@ -15,6 +15,7 @@ from recurro.errors import InputError
 from recurro.ir.graph import TensorType
 from recurro.runtime.abi import OpenMP
 from recurro.runtime.os import prefer_huge_pages
+from recurro.torch.precision import precision_by, switches_of
 
 #: Tensors, of which some may be None where a function says so.
 Tensors: TypeAlias = Sequence[Any]
@@ -59,11 +60,12 @@ class Step:
     def __init__(self, trainable: Trainable, types: tuple[Type, ...]) -> None:
         self.wrt, self.types, self.device = trainable.wrt, types, types[0][2]
         self._trainable, self._shapes = trainable, tuple(tuple(shape) for shape, _, _ in types)
-        kind: PassKind = "forward" if self.wrt else "inference"
-        self._forward = _Pass(trainable.job(kind, self._shapes), self.device)
+        self._switches = switches_of(trainable.source) if self.device.type == "cuda" else frozenset()
+        self._kind: PassKind = "forward" if self.wrt else "inference"
         #: The jobs that last ran.
-        self.jobs: dict[PassKind, Job] = {kind: self._forward.job}
-        self._backwards: dict[tuple[int, ...], _Pass] = {}
+        self.jobs: dict[PassKind, Job] = {}
+        self._passes: dict[tuple[tuple[int, ...] | None, str | None], _Pass] = {}
+        self._forward = self._pass(self._kind)
         self._derivative = trainable.derivative(self._shapes)
         for info, wanted, given in zip(trainable.source.inputs, self._forward.inputs, types, strict=True):
             _require(info.name, wanted, given)
@@ -84,7 +86,7 @@ class Step:
     def forward(self, inputs: Tensors, packed: bool = False) -> list[torch.Tensor]:
         results = _allocated(self._results[packed])
         inputs = list(map(_dense, inputs))
-        self._forward.run([x.data_ptr() for x in inputs] + self._addresses(results, packed))
+        self._pass(self._kind).run([x.data_ptr() for x in inputs] + self._addresses(results, packed))
         return results
 
     def backward(
@@ -93,10 +95,7 @@ class Step:
         """Gives the gradients. Each of the outputs' `seeds` may be None, and so may an `unread` result."""
         # Autograd has zeros that own no memory.
         seeded = tuple([n for n, seed in enumerate(seeds) if seed is not None and not seed._is_zerotensor()])
-        if (found := self._backwards.get(seeded)) is None:
-            job = self._trainable.job("backward", self._shapes, None, seeded)
-            found = self._backwards[seeded] = _Pass(job, self.device)
-        self.jobs["backward"] = found.job
+        found = self._pass("backward", seeded)
         given = [*inputs, *results, *[seeds[n] for n in seeded]]
         wanted = (*self.types, *self._results[packed], *found.inputs[len(found.inputs) - len(seeded) :])
         for n, (x, kind) in enumerate(zip(given, wanted, strict=True)):
@@ -115,6 +114,16 @@ class Step:
         saved = zip(self._offsets, self._forward.outputs[self.count :], strict=True)
         views = [results[-1][at : at + _bytes_of(x)].view(x[1]).view(x[0]) for at, x in saved]
         return [*results[:-1], *views]
+
+    def _pass(self, kind: PassKind, seeded: tuple[int, ...] | None = None) -> "_Pass":
+        """As in torch, each pass has the precision that the switches ask for when it runs."""
+        key = seeded, precision_by(self._switches)
+        if (found := self._passes.get(key)) is None:
+            found = self._passes[key] = _Pass(
+                self._trainable.job(kind, self._shapes, None, *key), self.device
+            )
+        self.jobs[kind] = found.job
+        return found
 
     def _addresses(self, tensors: Tensors, packed: bool) -> list[int]:
         addresses = [x.data_ptr() for x in tensors]

@@ -69,6 +69,7 @@ class Trainable:
     def __init__(self, source: Source, how: Differentiation, store: CodeStore) -> None:
         self.source, self.wrt, self.gpu = source, how.wrt, store.engines.gpu
         self._how, self._store = how, store
+        self._stores: dict[str | None, CodeStore] = {None: store}
         # What is saved is the smallest cut in bytes, so it depends on the sizes of the first call.
         policy = Declared([info.shape for info in source.inputs], sizes_matter=True)
         self._derivatives = VariantCache[Derivative](store, store.engines.default, how, policy)
@@ -90,19 +91,24 @@ class Trainable:
         shapes: Shapes,
         strides: Strides | None = None,
         seeded: tuple[int, ...] | None = None,
+        precision: str | None = None,
     ) -> Job:
-        """The code of a pass. `seeded` are the outputs that have gradients: by default, all the floats."""
-        call = (kind, shapes, strides, seeded)
+        """The code of a pass. `seeded` are the outputs that have gradients: by default, all the floats.
+
+        A GPU's `precision` changes nothing that is saved, so the passes of one step may differ in it.
+        """
+        call = (kind, shapes, strides, seeded, precision)
         if (job := self._jobs.get(call)) is None:
             passes, name, interface, sizes = self._interface(kind, shapes, seeded)
-            laid = with_strides(interface, sizes, strides)
+            laid, store = with_strides(interface, sizes, strides), self._store_for(precision)
 
             def build(key: VariantKey) -> Variant:
                 with self._derivatives.lock:
                     graphs = self._graphs(passes)
-                    return Variant(graphs.code(name, interface, laid, self._store.engines.open()), key)
+                    return Variant(graphs.code(name, interface, laid, store.engines.open()), key)
 
-            variant, _ = self._cache(passes, name, interface.digest, laid).select((), lambda _: sizes, build)
+            cache = self._cache(passes, name, interface.digest, laid, precision=precision)
+            variant, _ = cache.select((), lambda _: sizes, build)
             job = Job(variant.compiled, sizes, interface.unread)
             self._jobs = with_item(self._jobs, call, job, _MAX_JOBS)
         return job
@@ -160,11 +166,17 @@ class Trainable:
             self._passes = with_item(self._passes, derivative, passes, MAX_VARIANTS)
         return passes
 
-    def _cache(self, passes: _Passes, *name: Hashable) -> VariantCache[Any]:
-        whole, store = (self._how, passes.derivative.digest, *name), self._store
-        return passes.caches.get(name) or passes.caches.setdefault(
-            name, VariantCache(store, store.engines.default, whole)
+    def _cache(self, passes: _Passes, *name: Hashable, precision: str | None = None) -> VariantCache[Any]:
+        whole, store = (self._how, passes.derivative.digest, *name), self._store_for(precision)
+        return passes.caches.get((name, precision)) or passes.caches.setdefault(
+            (name, precision), VariantCache(store, store.engines.default, whole)
         )
+
+    def _store_for(self, precision: str | None) -> CodeStore:
+        if precision not in self._stores:
+            options = replace(self._store.options, precision=precision)
+            self._stores.setdefault(precision, CodeStore(options, self._store.identity))
+        return self._stores[precision]
 
     def _graphs(self, passes: _Passes) -> PassGraphs:
         """Builds the graphs again if the derivative came from the disk. The caller holds the lock."""
