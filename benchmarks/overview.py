@@ -11,7 +11,7 @@ from harness.page import NO_LOSSES, PAGES, Comparison, Summary, markdown_table, 
 SUITES = (
     *("cpu-models", "streams", "cpu-layers", "cpu-training", "low-precision", "cpu-self", "pool-threads"),
     *("ragged", "gpu-layers", "gpu-training", "gpu-int8", "gpu-streams", "startup", "sessions", "memory"),
-    "scaling",
+    *("scaling", "sweep"),
 )
 #: For each bar of the chart: its page, and the measure of a headline there.
 BARS = {

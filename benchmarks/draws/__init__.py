@@ -1,0 +1,1 @@
+"""The random uses of recurro that the sweep races, and the contestants of each."""
