@@ -2,22 +2,47 @@
 
 An expression is a polynomial over atoms in one normal form, so `==` proves two dims equal. An expression
 without symbols is always a plain `int`. Expressions have no `<`: ask `provably_nonnegative`, or the guards.
+
+A compilation asks the same few questions over and over, so the latest answers are remembered. Equal
+expressions are then mostly one object, which knows its hash, its symbols and its bounds.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeAlias
 
 #: No dim, and no tensor's element count, exceeds this.
 MAX_SIZE = 1 << 40
 
+_remembered = lru_cache(maxsize=2048)
 
-@dataclass(frozen=True, eq=False)
-class Atom:
+
+class _Hashed:
+    """An immutable value that hashes its fields once."""
+
+    _fields: tuple[object, ...]
+    _hash: int
+
+    def __post_init__(self) -> None:
+        fields = tuple(self.__dict__.values())
+        self.__dict__.update(_fields=fields, _hash=hash(fields))
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, _Hashed) and self._fields == other._fields)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Another process hashes strings differently."""
+        return type(self), self._fields
+
+
+class Atom(_Hashed):
     """A factor that arithmetic cannot open."""
 
     @cached_property
@@ -30,18 +55,8 @@ class Atom:
 
     @property
     def dim(self) -> Expr:
-        """Not cached, since the two would then form a reference cycle."""
-        return Expr((((self,), 1),))
-
-    @cached_property
-    def _fields(self) -> tuple[object, ...]:
-        return tuple(getattr(self, field.name) for field in fields(self))
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Atom) and self._fields == other._fields)
-
-    def __hash__(self) -> int:
-        return hash(self.text)
+        """The atom does not hold it, since the two would then form a reference cycle."""
+        return _alone(self)
 
     def __repr__(self) -> str:
         return self.text
@@ -86,25 +101,17 @@ class DimFunction(Atom):
         return symbols_of(self.left) | symbols_of(self.right)
 
 
-@dataclass(frozen=True, repr=False)
-class Expr:
+@dataclass(frozen=True, eq=False, repr=False)
+class Expr(_Hashed):
     """A sum of monomials with non-zero coefficients, of which at least one holds an atom."""
 
     terms: tuple[tuple[Monomial, int], ...]
 
     def __add__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Expr):
-            return NotImplemented
-        return self if other == 0 else _collect((*self.terms, *terms_of(other)))
+        return _sum(self, other) if isinstance(other, _DIMS) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        if isinstance(other, int):
-            return Expr(tuple((m, c * other) for m, c in self.terms)) if other else 0
-        if not isinstance(other, Expr):
-            return NotImplemented
-        return _collect(
-            (tuple(sorted(m + n, key=repr)), c * d) for m, c in self.terms for n, d in other.terms
-        )
+        return _product(self, other) if isinstance(other, _DIMS) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -113,7 +120,7 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other if isinstance(other, int | Expr) else NotImplemented
+        return _sum(self, -other) if isinstance(other, _DIMS) else NotImplemented
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
@@ -134,6 +141,10 @@ class Expr:
         raise TypeError(f"the truth of {self} is not known at compile time")
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         parts = []
         for monomial, coefficient in self.terms:
             factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not monomial)
@@ -152,6 +163,7 @@ class Expr:
 Dim: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Dim, ...]
 Monomial: TypeAlias = tuple[Atom, ...]
+_DIMS = (int, Expr)
 
 
 def terms_of(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
@@ -203,12 +215,19 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 
 def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
-    if isinstance(dim, int) or not any(symbol in values for symbol in dim.symbols):
+    if isinstance(dim, int):
         return dim
+    changes = [(symbol, values[symbol]) for symbol in dim.symbols if symbol in values]
+    return _substituted(dim, *changes) if changes else dim
+
+
+@_remembered
+def _substituted(dim: Expr, *changes: tuple[Symbol, Dim]) -> Dim:
+    values = dict(changes)
 
     def replaced(atom: Atom) -> Dim:
         if isinstance(atom, Symbol):
-            return values[atom] if atom in values else atom.dim  # noqa: SIM401 (`dim` is made on demand)
+            return values.get(atom, atom.dim)
         assert isinstance(atom, DimFunction)
         return FUNCTIONS[atom.function](substitute(atom.left, values), substitute(atom.right, values))
 
@@ -240,6 +259,7 @@ def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:
     return result
 
 
+@_remembered
 def stride_of(dim: Dim, symbol: Symbol) -> Dim | None:
     """How much `dim` grows with `symbol`, or None if it is not linear in it."""
     stride = []
@@ -256,8 +276,13 @@ def provably_nonnegative(dim: Dim) -> bool:
     low, high = bounds(dim)
     if low >= 0 or high < 0:
         return low >= 0
-    # Intervals forget that an index stays below a symbolic size, so move each symbol to its worst end,
-    # indices before the sizes that bound them.
+    return _nonnegative_at_worst(dim)
+
+
+@_remembered
+def _nonnegative_at_worst(dim: Dim) -> bool:
+    """Intervals forget that an index stays below a symbolic size, so this moves each symbol to its worst end,
+    indices before the sizes that bound them."""
     for symbol in sorted(symbols_of(dim), key=lambda s: (isinstance(s.high, int), s.name)):
         stride = stride_of(dim, symbol)
         if stride is not None and (bounds(stride)[0] >= 0 or bounds(stride)[1] <= 0):
@@ -273,16 +298,39 @@ FUNCTIONS: Mapping[str, Callable[[Dim, Dim], Dim]] = {
 }
 
 
+@_remembered
+def _alone(atom: Atom) -> Expr:
+    return _expression((((atom,), 1),))
+
+
+@_remembered
+def _expression(terms: tuple[tuple[Monomial, int], ...]) -> Expr:
+    return Expr(terms)
+
+
+@_remembered
+def _sum(a: Expr, b: Dim) -> Dim:
+    return a if b == 0 else _collect((*a.terms, *terms_of(b)))
+
+
+@_remembered
+def _product(a: Expr, b: Dim) -> Dim:
+    if isinstance(b, int):
+        return _expression(tuple([(m, c * b) for m, c in a.terms])) if b else 0
+    return _collect([(tuple(sorted(m + n, key=repr)), c * d) for m, c in a.terms for n, d in b.terms])
+
+
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     sums: dict[Monomial, int] = {}
     for monomial, coefficient in terms:
         sums[monomial] = sums.get(monomial, 0) + coefficient
     kept = [term for term in sums.items() if term[1]]
-    if not any(monomial for monomial, _ in kept):
-        return sums.get((), 0)
-    return Expr(tuple(sorted(kept, key=lambda term: (-len(term[0]), [atom.text for atom in term[0]]))))
+    if len(kept) > 1:
+        kept.sort(key=lambda term: (-len(term[0]), [atom.text for atom in term[0]]))
+    return _expression(tuple(kept)) if kept and kept[0][0] else sums.get((), 0)
 
 
+@_remembered
 def _floor_divide(numerator: Dim, divisor: Dim) -> Dim:
     if bounds(divisor)[1] < 0:
         return -numerator // -divisor
