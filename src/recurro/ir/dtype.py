@@ -2,7 +2,7 @@
 
 import enum
 import importlib
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,8 +30,13 @@ class DType(enum.Enum):
     F32 = "float32"
     F64 = "float64"
 
+    #: Enum's own is a Python function.
+    __hash__ = object.__hash__
+
     @staticmethod
+    @cache
     def of(dtype: np.dtype[Any]) -> "DType":
+        """Remembered, since NumPy takes microseconds to name a dtype."""
         try:
             return DType(dtype.name)
         except ValueError:
@@ -71,4 +76,4 @@ class DType(enum.Enum):
         return DType.I32 if self.is_integer and self.itemsize < 4 else self.computed_as
 
     def __str__(self) -> str:
-        return self.value
+        return str(self.value)

@@ -3,6 +3,7 @@
 The FlatBuffers runtime for Python has no verifier, so the reader is our own, and checks all that it touches.
 """
 
+import functools
 import struct
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -60,18 +61,21 @@ def _write(builder: Any, type: str, value: Any) -> int:
         for item in reversed(items):
             getattr(builder, f"Prepend{name}")(item)
         return int(builder.EndVector())
-    layout = LAYOUTS[type]
-    assert value.keys() <= {name for name, *_ in layout}, type
     slots = [
         (slot, kind, value[name] if kind in _SCALARS else _write(builder, kind, value[name]))
-        for slot, (name, kind, _) in enumerate(layout)
-        if value.get(name) is not None
+        for slot, name, kind in sorted(map(_slots(type).__getitem__, value))
+        if value[name] is not None
     ]
     builder.StartObject(slots[-1][0] + 1 if slots else 0)
     for slot, kind, item in slots:
         getattr(builder, f"Prepend{_SCALARS[kind][1] if kind in _SCALARS else 'UOffsetTRelative'}")(item)
         builder.Slot(slot)
     return int(builder.EndObject())
+
+
+@functools.cache
+def _slots(table: str) -> dict[str, tuple[int, str, str]]:
+    return {name: (slot, name, kind) for slot, (name, kind, _) in enumerate(LAYOUTS[table])}
 
 
 class _Reader:
