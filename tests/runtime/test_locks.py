@@ -1,5 +1,6 @@
 """Locks keep threads apart, and Ctrl-C leaves none of them held."""
 
+import gc
 import operator
 import os
 import threading
@@ -21,7 +22,7 @@ def forks():
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("kind", [Lock, CompileLock])
 def test_an_interrupt_leaves_no_lock_held(kind):
-    lock = kind()
+    lock, thresholds = kind(), gc.get_threshold()
 
     def nest():
         with lock, lock:
@@ -32,6 +33,7 @@ def test_an_interrupt_leaves_no_lock_held(kind):
             return True
 
     for place in at_every_place(lambda: nest):
+        assert gc.get_threshold() == thresholds, place
         assert in_another_thread(enter), place
     assert in_another_thread(forks)
 
@@ -73,3 +75,25 @@ def test_a_turn_waits_only_for_earlier_ones_that_clash_and_do_not_wait_for_its_o
     assert turns.join(Turn(0b1111)) == [first]
     first.is_over = behind.is_over = True
     assert [turn.claim for turn in turns.pending()] == [0b0110, 0b1111]
+
+
+def test_full_collections_wait_until_the_last_thread_has_compiled():
+    def compile_briefly():
+        with CompileLock():
+            return True
+
+    thresholds = gc.get_threshold()
+    try:
+        gc.set_threshold(5, 1, 1)
+        with CompileLock():
+            assert in_another_thread(compile_briefly)
+            full = gc.get_stats()[2]["collections"]
+            made = [[] for _ in range(200_000)]
+            assert gc.get_stats()[2]["collections"] == full
+            del made
+        assert gc.get_threshold()[:2] == (5, 1)
+        with CompileLock():
+            gc.set_threshold(900, 9)
+        assert gc.get_threshold()[:2] == (900, 9)
+    finally:
+        gc.set_threshold(*thresholds)

@@ -2,18 +2,27 @@
 
 `fork` waits for it. A child has only the thread that forked. Had another been compiling, the child would
 inherit its locks, LLVM's and the importer's among them, with nobody left to release them.
+
+The garbage collector puts off its full collections. Compiling makes enough objects to set off several, each
+of which would stop every thread for as long as it takes to walk all that the program holds.
 """
 
+import gc
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from recurro.runtime.interrupts import sure_exit
 from recurro.runtime.os import register_at_fork, trim_heap
 from recurro.runtime.turns import Claim, Turn, Turns
 
-#: Each claim is a lock.
-_holders = Turns[object](operator.is_)
+#: The collector's thresholds while any thread compiles. It still collects young objects, in a few
+#: milliseconds at a time. The first number is one that no program chooses.
+_THRESHOLDS = (10_007, 3, 1 << 30)
+#: Those of the program.
+_usual = list(gc.get_threshold())
+#: Each claim is the subject of a lock.
+_holders = Turns[Hashable](operator.eq)
 #: A claim is true for a fork, and false for a thread that holds or awaits a lock.
 _gate = Turns[bool](operator.or_)
 
@@ -30,13 +39,18 @@ _thread = _Thread()
 class CompileLock:
     """A reentrant lock that Ctrl-C never leaves held.
 
-    When a thread leaves its outermost one, the memory that compiling has freed goes back to the system.
+    Locks that are given an equal `subject` are one lock. When a thread leaves its outermost one, the memory
+    that compiling has freed goes back to the system.
     """
+
+    def __init__(self, subject: Hashable = None) -> None:
+        self._subject = object() if subject is None else subject
 
     def __enter__(self) -> None:
         if not _thread.turns:
             _wait(_take(_gate, False))
-        _wait(_take(_holders, self))
+            _put_off_collections()
+        _wait(_take(_holders, self._subject))
 
     @property
     def __exit__(self) -> Callable[..., None]:  # noqa: PLE0302
@@ -46,6 +60,7 @@ class CompileLock:
         def leave() -> None:
             _unwind(depth)
             if not depth:
+                _resume_collections()
                 trim_heap()
 
         return sure_exit(leave)
@@ -69,6 +84,19 @@ def _unwind(depth: int) -> None:
         del turns[-1]
 
 
+def _put_off_collections() -> None:
+    """A first threshold of 0 means that the program has turned the collector off."""
+    if (thresholds := gc.get_threshold())[0] not in (0, _THRESHOLDS[0]):
+        _usual[:] = thresholds
+        gc.set_threshold(*_THRESHOLDS)
+
+
+def _resume_collections() -> None:
+    """Thresholds that the program has set meanwhile stay."""
+    if gc.get_threshold()[0] == _THRESHOLDS[0] and all(turn.claim for turn in _gate.pending()):
+        gc.set_threshold(*_usual)
+
+
 def _close_gate() -> None:
     """It leaves the queue while it waits, since a thread that compiles may need one that has yet to start."""
     while compiling := _take(_gate, True):
@@ -86,6 +114,7 @@ def _open_gate_in_child() -> None:
     _open_gate()
     for turn in _gate.pending():
         turn.is_over = turn not in _thread.turns
+    _resume_collections()
 
 
 register_at_fork(before=_close_gate, after_in_parent=_open_gate, after_in_child=_open_gate_in_child)
