@@ -16,6 +16,7 @@ from recurro.ops.control import scan, while_loop
 from recurro.ops.verify import verify
 from recurro.passes.differentiate import differentiate
 from recurro.passes.differentiate.pointwise import PARTIALS
+from support.conv_cells import conv_gru
 from support.random_graphs import Draft, RandomGraph, engine_for, zero_padded
 
 STEP = 1e-6
@@ -135,6 +136,29 @@ def test_a_scan_that_nests_or_mixes_its_rows_has_its_slope(body, ragged):
         draft.builder, step, [first], [zero_padded(x, ends) if ragged else x], 4, lengths=ends
     )
     Problem(draft, [*last, *stacks]).check()
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_a_convolutional_cell_has_its_slope_and_keeps_only_its_cycle_in_the_reverse_scan(
+    ragged, native_device
+):
+    draft = WideDraft()
+    problem = Problem(draft, conv_gru(draft, (2, 3, 4, 5), 2, ragged=ragged))
+    problem.check()
+    backward = problem.halves.backward(problem.guards, list(problem.seeds))
+    (reverse,) = (node for node in backward.nodes if node.regions)
+    assert reverse.attributes["carries"] == 1
+    assert [node.op for node in reverse.regions[0].nodes if "conv" in node.op] == ["conv", "conv"]
+    engines = (engine_for(native_device), ReferenceEngine())
+    for got, want in zip(*map(problem.gradients, engines), strict=True):
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize(("stride", "dilation", "taps"), [(2, 1, 3), (3, 2, 2), (4, 2, 3), (3, 1, 1)])
+def test_a_strided_convolution_has_its_slope(stride, dilation, taps):
+    draft = WideDraft()
+    op = p.Conv((stride, 1), (dilation, 2), (3, 0), (1, 4), 2)
+    Problem(draft, [draft.builder.emit(op, draft.input(2, 4, 9, 3), draft.input(6, 2, taps, 2))]).check()
 
 
 def test_a_loop_that_ends_with_the_data_is_refused():

@@ -23,6 +23,7 @@ from recurro.lower.text import describe
 from recurro.lower.verify import verify_program
 from recurro.ops.verify import verify
 from recurro.passes.combine import COMBINE
+from recurro.passes.convolved import in_place_operands
 from recurro.passes.dead_code import remove_dead_code
 from recurro.passes.narrow import WEIGHT_DTYPES, narrow_weights
 from recurro.passes.simplify import SIMPLIFY
@@ -33,9 +34,10 @@ GRAPH_PASSES: Mapping[str, Callable[[IRGraph, Guards], IRGraph]] = {
     "simplify": SIMPLIFY.apply,
     "dead-code": remove_dead_code,
     "combine": COMBINE.apply,
+    "convolved": in_place_operands,
 }
 #: Combining comes after the passes that settle how often each value is used.
-DEFAULT_PASSES = ("simplify", "dead-code", "combine")
+DEFAULT_PASSES = ("simplify", "dead-code", "combine", "convolved")
 ELEMENTS_SHOWN = 8
 
 

@@ -74,7 +74,8 @@ def mark_scaled(x: Tensor, codes: Tensor, scale: Tensor, zero: Tensor | None) ->
 
 def find_scaled(x: Tensor) -> Scaled | None:
     """The bytes and scales that `x` stands for, if it was dequantized or is a view of such a tensor."""
-    assert isinstance(x.builder, CompositeBuilder)
+    if not isinstance(x.builder, CompositeBuilder):  # The passes keep no marks.
+        return None
     views, known = [], x.builder.scaled
     while isinstance(found := known.get(x), tuple):
         op, x = found

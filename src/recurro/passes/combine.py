@@ -10,7 +10,7 @@ import numpy as np
 from recurro.ir.dims import product, total
 from recurro.ir.dtype import Array, DType
 from recurro.ops import primitives as p
-from recurro.ops.array import transpose
+from recurro.ops.array import reduce, squeeze, transpose
 from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
 from recurro.passes.mirrored import folded_filters
 from recurro.passes.rewrite import Rules, emit, made_by
@@ -116,6 +116,16 @@ def sum_into_depth(op: p.Reduce, x: Tensor) -> Tensor | None:
     if not all(map(x.guards.has_hint, sizes)) or x.guards.hint(sizes[0] - sizes[1] - sizes[2]) <= 0:
         return None
     return reshape(summed_product(a, b, op.axes), [1 if n in op.axes else d for n, d in enumerate(x.shape)])
+
+
+@rule(p.Reduce)
+def sum_of_sums(op: p.Reduce, x: Tensor) -> Tensor | None:
+    """A sum of sums along the first axis is one sum, as the gradient of a bias over all steps is."""
+    squeezed = made_by(x, p.Reshape, sole=True) if op.function == "add" else None
+    found = made_by(squeezed[1][0], p.Reduce, sole=True) if squeezed else None
+    if not found or found[0] != p.Reduce("add", (0,)) or found[1][0].shape[1:] != x.shape:
+        return None
+    return squeeze(reduce("add", found[1][0], [0, *(axis + 1 for axis in op.axes)]), 0)
 
 
 def summed_product(a: Tensor, b: Tensor, axes: Sequence[int]) -> Tensor:

@@ -163,6 +163,14 @@ def cast_of_exact_cast(op: p.Cast, x: Tensor) -> Tensor | None:
     return emit(op, *inner[1]) if inner and _holds(x.dtype, inner[1][0].dtype) else None
 
 
+@rule(p.Conv)
+def conv_of_widened(op: p.Conv, x: Tensor, weights: Tensor) -> Tensor | None:
+    """A convolution widens its operands by itself, and a GPU multiplies two of 16 bits as they are."""
+    inner = made_by(x, p.Cast)
+    is_widened = inner and inner[1][0].dtype is weights.dtype and weights.dtype.computed_as is x.dtype
+    return emit(op, *inner[1], weights) if inner and is_widened else None
+
+
 @rule(p.Pointwise)
 def neutral_operand(op: p.Pointwise, *operands: Tensor) -> Tensor | None:
     """Adding +0.0 is not neutral: it turns -0.0 into +0.0."""

@@ -23,7 +23,7 @@ from recurro.passes.substitution import with_dims
 from recurro.plan.cache import digest_of
 
 #: Combining drops the marks that stop gradients.
-_PASSES_BEFORE = tuple(name for name in DEFAULT_PASSES if name != "combine")
+_PASSES_BEFORE = DEFAULT_PASSES[: DEFAULT_PASSES.index("combine")]
 
 
 class PassGraphs:

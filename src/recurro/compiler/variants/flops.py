@@ -16,6 +16,8 @@ def _flops(node: Node) -> Dim:
             return 2 * product(node.outputs[0].shape) * node.operands[0].shape[-1]
         case p.Conv():
             return 2 * product(node.outputs[0].shape) * product(node.operands[1].shape[1:])
+        case p.ConvGradient():
+            return 2 * product(node.operands[1].shape) * product(node.outputs[0].shape[1:])
         case p.Scan(steps=steps):
             return steps * product_flops(node.regions[0])
     return 0

@@ -42,6 +42,8 @@ class LoweringOptions:
     widened_operands: bool = False
     #: Fed weights that serve only a row or two are read where they lie, and not packed.
     weights_in_place: bool = False
+    #: Products test each element against an image's border as they gather it, so padding is never stored.
+    gathers: bool = False
     #: These are the machine's, so they hold in inner blocks too.
     integers: Integers = field(default_factory=Integers)
     #: The bytes of the largest filter that `winograd` applies to. The lowering sets it from the graph.
@@ -124,6 +126,19 @@ class Block:
             self.sources |= view.sources
             return replace(view, sources=frozenset())
         return self.stored(view, order)
+
+    def finest(self, view: View, order: Sequence[int]) -> View:
+        """Gives `view` as a strided load in which the last axis of `order` has a stride of 1."""
+        return (
+            self.strided(view, order) if self.has_unit_stride(view, order[-1]) else self.stored(view, order)
+        )
+
+    def has_unit_stride(self, view: View, axis: int) -> bool:
+        index = self.index(view.shape)
+        value = view.at(index)
+        return isinstance(value, Load) and all(
+            step_along(value.offset, a) == 1 for a in axes_of([index[axis]])
+        )
 
     def contents(self, view: View) -> Array | None:
         """Gives the elements of `view` if they are known at compile time, and else None."""

@@ -15,6 +15,7 @@ from recurro.lower.translate.block import Block, LoweringOptions, axes_of
 from recurro.lower.translate.step_form import CONVOLUTION, Misfit, State, step_form
 from recurro.lower.views import Region, View, derived, filled
 from recurro.ops import primitives as p
+from recurro.ops.images import channels_last, images_of
 
 _NESTED = {p.If.name: "it has a branch that the data chooses", p.Sort.name: "it sorts"}
 
@@ -90,6 +91,17 @@ def scan(
         kernels = fused(inner.steps, kept, eagerly=True)
         block.steps += step_form(block, kernels, states, stacks, counter, op.reverse, lengths)
     except Misfit as misfit:
+        if images := images_of(graph):
+            carried = zip(graph.inputs, graph.outputs[: op.carries], strict=False)
+            orders = [
+                None if images.isdisjoint(ends) else channels_last(len(ends[0].shape)) for ends in carried
+            ]
+            states = [_state(x, order) for x, order in zip(initial, orders, strict=True)]
+            stacks = [_stack(op.steps, y, y in images) for y in graph.outputs[op.carries :]]
+            if block.options.gathers:
+                fed = zip(sequences, graph.inputs[op.carries :], strict=False)
+                read = {node.operands[0] for node in graph.nodes if node.op == p.Conv.name}
+                sequences = [block.finest(x, _in_stack(len(y.shape))) if y in read else x for x, y in fed]
         inner, updated = block.inner(), updated_in_place(graph, op.carries) if lengths is None else {}
         step(inner, lambda i: _time(counter, op.reverse, i), updated)
         steps = _one_pass(inner, states, updated, stacks)
@@ -163,10 +175,20 @@ def _is_cast_load(block: Block, view: View) -> bool:
     return is_strided and source is not value
 
 
-def _state(initial: View) -> State:
-    return State(
-        initial, Region.scratch(initial.dtype, initial.shape), Region.scratch(initial.dtype, initial.shape)
+def _state(initial: View, order: Sequence[int] | None = None) -> State:
+    current, following = (Region.scratch(initial.dtype, initial.shape, order) for _ in range(2))
+    return State(initial, current, following)
+
+
+def _stack(steps: Dim, value: Value, is_image: bool) -> Region:
+    return Region.scratch(
+        value.dtype, (steps, *value.shape), _in_stack(len(value.shape)) if is_image else None
     )
+
+
+def _in_stack(rank: int) -> tuple[int, ...]:
+    """The order of the axes of a stack of images that have this rank."""
+    return (0, *(1 + axis for axis in channels_last(rank)))
 
 
 def _start(block: Block, states: Sequence[State]) -> None:

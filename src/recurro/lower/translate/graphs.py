@@ -109,6 +109,8 @@ def _result(block: Block, op: p.Primitive, operands: Sequence[View], result: Ten
         case p.Conv():
             fewer = winograd(block, op, operands[0], operands[1], result) if block.options.winograd else None
             return fewer or products.conv(block, op, operands[0], operands[1], result)
+        case p.ConvGradient():
+            return products.conv_gradient(block, op, operands[0], operands[1], result)
         case p.Gather(axis):
             return _gather(block, operands[0], operands[1:], axis, result)
     (x,) = operands

@@ -26,6 +26,7 @@ from recurro.lower.translate.block import Block, axes_of, bound_index
 from recurro.lower.translate.integers import LEAST_DEPTH, as_bytes
 from recurro.lower.views import Region, View, converted, derived, filled, number, sliced, transposed, within
 from recurro.ops import primitives as p
+from recurro.ops.images import channels_last
 from recurro.ops.primitives.views import replaced
 
 #: With fewer channels, testing a tap against the border costs more than its products, so padding is stored.
@@ -72,7 +73,7 @@ def _matmul(block: Block, a: View, b: View, result: TensorType, order: Sequence[
     spread, last = columns != 1 and not in_place, len(batch) + 1
     split = as_bytes(block, a, (last,), b, (last - 1,)) if spread and _is_deep(a.shape[-1]) else None
     a = split.codes if split else _widened(block, a, columns)
-    if spread and _is_grouped(block, a) and not _has_unit_stride(block, a, last):
+    if spread and _is_grouped(block, a) and not block.has_unit_stride(a, last):
         a = block.stored(a, range(last + 1))
     a, b = block.strided(a), _weights(block, b)
     index, (k,) = block.index(result.shape), bound_index("k", a.shape[-1:])
@@ -93,16 +94,14 @@ def conv(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View
         return filled(result.shape, 0, result.dtype)
     batch, outputs, *space = result.shape
     channels, per_group, rank = w.shape[1], outputs // op.groups, len(space)
-    channels_last = (0, *range(2, rank + 2), 1)
+    order = channels_last(rank + 2)
     depthwise = channels == 1 and op.groups > 1
     spread = per_group != 1 and not depthwise
     firsts, counts = _live_taps(op, x.shape[2:], w.shape[2:], space)
     taps = bound_index("k", (*counts, channels))
     n, group, output, *position = block.index((batch, op.groups, per_group, *space))
     tap = [first + k for first, k in zip(firsts, taps[:-1], strict=True)]
-    moving = zip(position, op.strides, tap, op.dilations, op.before, strict=True)
-    at = [i * stride + k * dilation - before for i, stride, k, dilation, before in moving]
-    valid = tuple(c for c in within(at, x.shape[2:], op.before, op.after) if not provably_nonnegative(c))
+    at, valid = _met(op, x, position, tap)
 
     split = None
     if spread and block.options.integers.byte_convolutions and _is_deep(channels):
@@ -112,11 +111,11 @@ def conv(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View
     wide = nominal(x.shape[1] if depthwise else channels) >= _CHANNELS_PER_TEST
     if valid and (not wide or (split and split.totals is not None)):
         blank = split.blank if split else None
-        x, valid = with_padding(block, x, op.before, op.after, channels_last, blank), ()
+        x, valid = with_padding(block, x, op.before, op.after, order, blank), ()
         at = [i + before for i, before in zip(at, op.before, strict=True)]
-    elif (wide or split) and not _has_unit_stride(block, x, 1):
-        x = block.stored(x, channels_last)
-    x = block.strided(x, channels_last)
+    elif (wide or split) and not block.has_unit_stride(x, 1):
+        x = block.stored(x, order)
+    x = block.strided(x, order)
     if w.dtype.is_integer and not spread:
         w = _converted(w, result.dtype)
     w = _weights(block, w) if spread else block.stored(w, (*range(2, rank + 2), 0, 1))
@@ -126,10 +125,43 @@ def conv(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View
     value = _summed(axes_of(taps), valid, operand, weight, result.dtype, spread=spread)
     if split:
         value = split.compensated(value, (0,) * (rank + 2), (group * per_group + output, *[0] * (rank + 1)))
-    region = Region.scratch(result.dtype, result.shape, channels_last)
+    region = Region.scratch(result.dtype, result.shape, order)
     store = Store(region.buffer, region.offset((n, group * per_group + output, *position)), value)
     block.add((n, *position, group, output), store, w.sources)
     return region.view
+
+
+def conv_gradient(block: Block, op: p.ConvGradient, x: View, g: View, result: TensorType) -> View:
+    """Translates the gradient of a convolution's weights.
+
+    The input is read where it lies, with its taps and channels as rows, and the result's gradient takes the
+    place of weights.
+    """
+    if x.size == 0 or g.size == 0:
+        return filled(result.shape, 0, result.dtype)
+    (batch, outputs, *space), channels, rank = g.shape, result.shape[1], len(result.shape)
+    per_group, order = outputs // op.groups, channels_last(rank)
+    n, *position = depth = bound_index("k", (batch, *space))
+    group, output, channel, *tap = block.index((op.groups, per_group, *result.shape[1:]))
+    at, valid = _met(op.conv, x, position, tap)
+    x, g = _widened(block, x, per_group), block.finest(g, order)
+    if valid and not block.options.gathers:
+        x, valid = with_padding(block, x, op.before, op.after, order), ()
+        at = [i + before for i, before in zip(at, op.before, strict=True)]
+    operand = block.finest(x, order).at((n, group * channels + channel, *at))
+    weight = g.at((n, group * per_group + output, *position))
+    value = _summed(axes_of(depth), valid, operand, weight, result.dtype, spread=per_group != 1)
+    region = Region.scratch(result.dtype, result.shape, (*range(2, rank), 1, 0))
+    store = Store(region.buffer, region.offset((group * per_group + output, channel, *tap)), value)
+    block.add((*tap, group, channel, output), store, g.sources)
+    return region.view
+
+
+def _met(op: p.Conv, x: View, position: Sequence[Dim], tap: Sequence[Dim]) -> tuple[list[Dim], Index]:
+    """Gives the place in `x` that a tap meets, and the dims that are negative if that is in the padding."""
+    moving = zip(position, op.strides, tap, op.dilations, op.before, strict=True)
+    at = [i * stride + k * dilation - before for i, stride, k, dilation, before in moving]
+    return at, tuple(c for c in within(at, x.shape[2:], op.before, op.after) if not provably_nonnegative(c))
 
 
 def _live_taps(op: p.Conv, sizes: Shape, taps: Shape, space: Sequence[Dim]) -> tuple[list[Dim], list[Dim]]:
@@ -235,9 +267,3 @@ def _weights(block: Block, view: View) -> View:
 def _is_constant(block: Block, view: View) -> bool:
     leaves = (x for x in walk([view.at(block.index(view.shape))]) if not x.children)
     return all(isinstance(x, Number) or (isinstance(x, Load) and x.buffer.role == "constant") for x in leaves)
-
-
-def _has_unit_stride(block: Block, view: View, axis: int) -> bool:
-    index = block.index(view.shape)
-    value = view.at(index)
-    return isinstance(value, Load) and all(step_along(value.offset, a) == 1 for a in axes_of([index[axis]]))

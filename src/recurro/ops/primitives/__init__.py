@@ -1,6 +1,6 @@
 """The ops that engines implement. Importing this package registers them all."""
 
-from recurro.ops.primitives.contractions import Conv, Matmul
+from recurro.ops.primitives.contractions import Conv, ConvGradient, Matmul
 from recurro.ops.primitives.control import Chunks, If, Scan, While
 from recurro.ops.primitives.indexing import Gather, Scatter, Sort
 from recurro.ops.primitives.pointwise import Bounded, Cast, Pointwise
@@ -20,6 +20,7 @@ __all__ = [
     "Concat",
     "Constant",
     "Conv",
+    "ConvGradient",
     "Dims",
     "Gather",
     "If",

@@ -66,15 +66,52 @@ class Conv(Primitive, name="conv"):
         return TensorType(_sum_dtype(x, w), (x.shape[0], w.shape[0], *space))
 
     def evaluate(self, x: Array, w: Array) -> Array:
-        rank, batch, depth = len(self.strides), len(x), math.prod(w.shape[1:])
-        windows = Window(w.shape[2:], self.strides, self.dilations).evaluate(self._padding.evaluate(x))
+        columns, space = self.unfolded(x, w.shape[2:])
+        rows = w.reshape(self.groups, len(w) // self.groups, columns.shape[2])
+        rows = rows.astype(DType.of(x.dtype).accumulated_as.numpy, copy=False)
+        return Matmul().evaluate(rows, columns).reshape(len(x), len(w), *space)
+
+    def unfolded(self, x: Array, taps: tuple[int, ...]) -> tuple[Array, tuple[int, ...]]:
+        """The windows of `x` as [N, groups, channels and taps, positions], and the shape of the positions."""
+        rank, depth = len(taps), x.shape[1] // self.groups * math.prod(taps)
+        windows = Window(taps, self.strides, self.dilations).evaluate(self._padding.evaluate(x))
         space = windows.shape[2:-rank]
         taps_first = np.moveaxis(windows, range(-rank, 0), range(2, 2 + rank))
-        columns = taps_first.reshape(batch, self.groups, depth, math.prod(space))
-        rows = w.reshape(self.groups, len(w) // self.groups, depth)
-        rows = rows.astype(DType.of(x.dtype).accumulated_as.numpy, copy=False)
-        return Matmul().evaluate(rows, columns).reshape(batch, len(w), *space)
+        return taps_first.reshape(len(x), self.groups, depth, math.prod(space)), space
 
     @property
     def _padding(self) -> Pad:
         return Pad((0, 0, *self.before), (0, 0, *self.after), 0)
+
+
+@dataclass(frozen=True)
+class ConvGradient(Primitive, name="conv_gradient"):
+    """The gradient of the weights of a `Conv`, from its input and the gradient of its result.
+
+    It sums over all images and positions. As a `Matmul` it would need a copy of the input for each tap.
+    """
+
+    taps: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Shape
+    after: Shape
+    groups: int
+
+    @property
+    def conv(self) -> Conv:
+        return Conv(self.strides, self.dilations, self.before, self.after, self.groups)
+
+    def infer(self, guards: Guards, x: TensorType, g: TensorType) -> TensorType:
+        w = TensorType(g.dtype, (g.shape[1], x.shape[1] // self.groups, *self.taps))
+        if not guards.same_shape((y := self.conv.infer(guards, x, w)).shape, g.shape):
+            raise ShapeError(
+                f"expected a gradient of shape {guards.show(y.shape)}, got {guards.show(g.shape)}"
+            )
+        return TensorType(y.dtype, w.shape)
+
+    def evaluate(self, x: Array, g: Array) -> Array:
+        columns, outputs = self.conv.unfolded(x, self.taps)[0], g.shape[1]
+        rows = g.reshape(len(g), self.groups, outputs // self.groups, columns.shape[3])
+        sums = Matmul().evaluate(rows, columns.swapaxes(2, 3)).sum(0)
+        return np.asarray(sums.reshape(outputs, x.shape[1] // self.groups, *self.taps))

@@ -1,7 +1,7 @@
 """Lays side by side the values that a step saves for one unit, so that a GPU's thread moves them at once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from recurro.ir.dims import Shape
@@ -18,12 +18,18 @@ _NARROWEST = 8
 
 @dataclass(frozen=True)
 class Bundle:
-    """Values of one dtype that are saved as [..., unit, part]. Each is cut in so many `parts`."""
+    """Values of one dtype that are saved as [..., unit, part]. Each is cut in so many `parts`.
+
+    An image is saved by itself, with its channels last.
+    """
 
     values: tuple[Value, ...]
     parts: tuple[int, ...]
+    is_image: bool = False
 
     def packed(self, tensors: Sequence[Tensor]) -> Tensor:
+        if self.is_image:
+            return move_axis(tensors[0], 1, -1)
         if self.parts == (1,):
             return tensors[0]
         pieces = [piece for x, count in zip(tensors, self.parts, strict=True) for piece in split(x, count)]
@@ -32,6 +38,7 @@ class Bundle:
     def unpacked(self, stacked: Tensor) -> Iterator[Tensor]:
         """The stack of each value, whose elements are in order but which may need reshaping."""
         start, last = 0, stacked.rank - 1
+        stacked = move_axis(stacked, last, 2) if self.is_image else stacked
         for count in self.parts:
             yield (
                 stacked
@@ -42,7 +49,7 @@ class Bundle:
 
 
 def bundles_of(
-    values: Sequence[Value], dtype: Callable[[Value], DType], widths: Sequence[int]
+    values: Sequence[Value], dtype: Callable[[Value], DType], widths: Sequence[int], images: Container[Value]
 ) -> list[Bundle]:
     """`widths` are the numbers of units that the step may have. With none, each value is saved by itself."""
     bundles = []
@@ -50,7 +57,9 @@ def bundles_of(
     for value in values:
         size = value.shape[-1] if len(value.shape) > 1 and isinstance(value.shape[-1], int) else 0
         most = _BYTES // dtype(value).itemsize
-        if units := max(
+        if value in images:
+            bundles.append(Bundle((value,), (1,), is_image=True))
+        elif units := max(
             (n for n in widths if n >= _NARROWEST and size in range(n, most * n + 1, n)), default=0
         ):
             alike[dtype(value), value.shape[:-1], units].append((value, size // units))

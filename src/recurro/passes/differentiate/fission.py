@@ -5,7 +5,7 @@ for all steps at once. An invariant's gradient is a sum over the steps, which is
 ops allow: in the depth of a product, or in a carry of the reverse scan.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from recurro.ir.graph import Node, Value
@@ -13,7 +13,7 @@ from recurro.ops import primitives as p
 from recurro.passes.differentiate.tape import Joint
 
 VIEWS = frozenset(op.name for op in (p.Reshape, p.Transpose, p.Slice, p.Broadcast))
-_WAITING = frozenset(op.name for op in (p.Matmul, p.Conv, p.Scatter))
+_WAITING = frozenset(op.name for op in (p.Matmul, p.Conv, p.ConvGradient, p.Scatter))
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Fission:
     stacked: tuple[Value, ...]
     accumulated: tuple[Value, ...]
     summed_later: tuple[Value, ...]
+    #: The terms that are summed from another stack, each with the stacked value: itself, or itself rounded.
+    images: Mapping[Value, Value]
 
 
 def fission(joint: Joint, op: p.Scan) -> Fission:
@@ -44,10 +46,16 @@ def fission(joint: Joint, op: p.Scan) -> Fission:
     awaited = (x for node in joint.nodes if late.intersection(node.outputs) for x in node.operands)
     in_loop = cycle.union(*(node.outputs for node in joint.nodes_for(x for x in awaited if x not in late)))
 
+    # An image is too large for a carry. A bias's gradient is summed from the stack that the weights need.
+    factors = (node.operands[1] for node in joint.nodes if node.op == p.ConvGradient.name)
+    images = {_unrounded(x): x for x in _behind_views(factors) if x in adjoint and x not in late}
+    images = {x: y for x, y in images.items() if x.producer is not None}
+
     terms: dict[Value, None] = {}
     pending = dict.fromkeys(g for n, g in joint.gradients.items() if n >= moving)
     for node in reversed(joint.nodes):
-        if node.outputs[0] in pending and _is_linear(node, varying, in_loop=node.outputs[0] in in_loop):
+        is_term = node.outputs[0] in pending and node.outputs[0] not in images
+        if is_term and _is_linear(node, varying, in_loop=node.outputs[0] in in_loop):
             del pending[node.outputs[0]]
             pending.update(dict.fromkeys(node.operands))
     terms.update((value, None) for value in pending if value in adjoint)
@@ -60,8 +68,9 @@ def fission(joint: Joint, op: p.Scan) -> Fission:
         tuple(
             x for x in dict.fromkeys(read) if x not in joint.seeds.values() or _is_carry_seed(joint, op, x)
         ),
-        tuple(x for x in terms if x not in late),
-        tuple(x for x in terms if x in late),
+        tuple(x for x in terms if x not in late and x not in images),
+        tuple(x for x in terms if x in late or x in images),
+        {x: images[x] for x in terms if x in images},
     )
 
 
@@ -85,6 +94,11 @@ def _is_linear(node: Node, varying: set[Value], *, in_loop: bool) -> bool:
         case p.Pointwise("mul"):
             return not in_loop and not varying.issuperset(node.operands)
     return node.op in VIEWS
+
+
+def _unrounded(value: Value) -> Value:
+    node = value.producer
+    return node.operands[0] if node is not None and node.op == p.Cast.name else value
 
 
 def _behind_views(values: Iterable[Value]) -> Iterable[Value]:

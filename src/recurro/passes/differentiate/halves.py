@@ -11,6 +11,7 @@ from recurro.ops import primitives as p
 from recurro.ops.array import cast, full, narrow
 from recurro.ops.builder import Builder, Tensor
 from recurro.passes.batch_rules import Members
+from recurro.passes.convolved import conv_for_each_part
 from recurro.passes.differentiate.rules import RULES
 from recurro.passes.differentiate.saving import lost_values, saved_values
 from recurro.passes.differentiate.scans import scan_rule
@@ -19,6 +20,7 @@ from recurro.passes.differentiate.unseeded import Zeroing, unseeded_values
 from recurro.passes.rewrite import Rules, made_by
 
 _PREPARE = Rules()
+_PREPARE.on(p.Conv)(conv_for_each_part)
 
 
 @dataclass(frozen=True)

@@ -43,5 +43,5 @@ def _axis_of_result(node: Node, operand: int, axis: int) -> int | None:
         case p.Sort():
             kept = axis < len(shape) - 1
         case _:
-            kept = not node.regions and not isinstance(op, p.Scatter)
+            kept = not node.regions and not isinstance(op, p.Scatter | p.ConvGradient)
     return axis if kept and result[axis] == shape[axis] else None

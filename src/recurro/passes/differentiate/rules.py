@@ -6,10 +6,13 @@ from typing import TypeAlias, TypeVar
 
 from recurro.errors import UnsupportedError
 from recurro.ir.dims import product
+from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
-from recurro.ops.array import cast, flip, full, iota, move_axis, narrow, pad, reduce, transpose, where
+from recurro.ops.array import cast, full, iota, move_axis, narrow, reduce, transpose, where
 from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
-from recurro.passes.differentiate.gradient import Share, SliceGradient, spread, wide, zeros_for
+from recurro.ops.composites.network.convolution import by_phases
+from recurro.ops.composites.network.sliding import Sliding
+from recurro.passes.differentiate.gradient import Share, SliceGradient, wide, zeros_for
 from recurro.passes.differentiate.pointwise import PARTIALS
 
 #: Takes the op, the position of an operand, the result's gradient, the result and the operands. Gives that
@@ -96,14 +99,19 @@ def _reduce(op: p.Reduce, n: int, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
 @rule(p.Matmul)
 def _matmul(op: p.Matmul, n: int, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """With a factor of 16 bits, so are both of each backward product."""
-    dtype = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+    dtype = _narrower(a, b)
     g, other = cast(g, dtype), move_axis(cast(a if n else b, dtype), -1, -2)
     return other @ g if n else g @ other
 
 
 @rule(p.Conv)
 def _conv(op: p.Conv, n: int, g: Tensor, y: Tensor, x: Tensor, w: Tensor) -> Tensor:
-    return (_conv_weights if n else _conv_input)(op, g, wide(x), wide(w))
+    """The input's gradient is the transposed convolution. Factors have 16 bits as those of a `Matmul` do."""
+    dtype, taps = _narrower(x, w), tuple(map(g.guards.fix, w.shape[2:]))
+    if n:
+        return g.builder.emit(p.ConvGradient(taps, **op.attributes), cast(x, dtype), cast(g, dtype))
+    window = Sliding(taps, op.strides, op.dilations, op.before, op.after)
+    return by_phases(cast(g, dtype), cast(w, dtype), window, op.groups, x.shape[2:])
 
 
 @rule(p.Gather)
@@ -122,27 +130,6 @@ def _scatter(
     return g if op.combine == "add" else g.builder.emit(op, g, zeros_for(updates), *indices)
 
 
-def _conv_input(op: p.Conv, g: Tensor, x: Tensor, w: Tensor) -> Tensor:
-    """A convolution with the weights turned round gives the padded input's gradient, as far as it was
-    read."""
-    (outputs, channels, *taps), rank = w.shape, len(op.strides)
-    turned = move_axis(reshape(w, (op.groups, outputs // op.groups, channels, *taps)), 1, 2)
-    turned = reshape(turned, (op.groups * channels, outputs // op.groups, *taps))
-    for axis, stride in enumerate(op.strides, 2):
-        g, turned = spread(g, axis, stride), flip(turned, axis)
-    reach = tuple((count - 1) * dilation for count, dilation in zip(taps, op.dilations, strict=True))
-    padded = zip(op.before, x.shape[2:], op.after, g.shape[2:], strict=True)
-    after = tuple(before + size + after - read for before, size, after, read in padded)
-    whole = g.builder.emit(p.Conv((1,) * rank, op.dilations, reach, after, op.groups), g, turned)
-    return g.builder.emit(p.Slice((0, 0, *op.before), x.shape, (1,) * x.rank), whole)
-
-
-def _conv_weights(op: p.Conv, g: Tensor, x: Tensor, w: Tensor) -> Tensor:
-    (batch, outputs, *space), (_, channels, *taps) = g.shape, w.shape
-    window = p.Window(tuple(map(g.guards.fix, taps)), op.strides, op.dilations)
-    windows = g.builder.emit(window, pad(x, (0, 0, *op.before), (0, 0, *op.after)))
-    area, size = product(space), product(taps)
-    windows = transpose(reshape(windows, (batch, op.groups, channels, area, size)), (1, 0, 3, 2, 4))
-    rows = transpose(reshape(g, (batch, op.groups, outputs // op.groups, area)), (1, 2, 0, 3))
-    rows = reshape(rows, (op.groups, outputs // op.groups, batch * area))
-    return reshape(rows @ reshape(windows, (op.groups, batch * area, channels * size)), w.shape)
+def _narrower(a: Tensor, b: Tensor) -> DType:
+    """That of the float factors of a product which has the fewest bits."""
+    return min((x.dtype for x in (a, b) if x.dtype.is_float), key=lambda dtype: dtype.itemsize)

@@ -12,6 +12,7 @@ from recurro.ops import control
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, narrow, reduce
 from recurro.ops.builder import Tensor, reshape
+from recurro.ops.images import images_of
 from recurro.passes.batch import Batcher
 from recurro.passes.batch_rules import Members
 from recurro.passes.combine import summed_product
@@ -54,16 +55,18 @@ class _Derivative:
         self._op, self._body, self._builder = op, body, operands[0].builder
         self._initial, self._sequences, self._invariants, self._lengths = op.split(operands)
         self._rows, self._parts = Rows(op, body, self._lengths), fission(body, op)
-        self._narrowed = _narrowed(body, varying_values(body, op))
+        self._narrowed, self._images = _narrowed(body, varying_values(body, op)), images_of(body)
         #: The values that a yield holds, and the carries that it holds a step later, with its position.
-        self._yielded = {x: n for n, y in enumerate(body.outputs[op.carries :]) for x in self._held_by(y)}
+        #: An image is saved again, in the layout that convolutions read.
+        yields = ((n, y) for n, y in enumerate(body.outputs[op.carries :]) if y not in self._images)
+        self._yielded = {x: n for n, y in yields for x in self._held_by(y)}
         following = zip(body.inputs[: op.carries], body.outputs, strict=False)
         self._delayed = {carry: self._yielded[new] for carry, new in following if new in self._yielded}
         lost = [*body.inputs[: op.carries], *([] if recompute else lost_values(body))]
         free = {*body.inputs[op.carries :], *self._yielded, *self._delayed}
         self._saved = saved_values(body, lost, free, self._cost)
         widths = [n for x in self._initial for n in x.shape[-1:] if isinstance(n, int) and for_gpu]
-        self._bundles = bundles_of(self._saved, self._dtype, widths)
+        self._bundles = bundles_of(self._saved, self._dtype, widths, self._images)
         self._stacks: list[Tensor] = []
         self._for_gpu = for_gpu
 
@@ -109,6 +112,7 @@ class _Derivative:
             {n: g for n, g in given.items() if n < op.carries}, stacks
         )
 
+        stacked |= {term: stacked[value] for term, value in parts.images.items()}
         later = _AllSteps(
             op, body, self._rows, stacks | stacked, self._fixed(), [*self._saved, *self._yielded, *stacked]
         )
@@ -223,6 +227,8 @@ class _Derivative:
     def _cost(self, value: Value) -> int:
         assert value.type is not None
         size = self._builder.guards.hint(value.type.size) * self._dtype(value).itemsize
+        # Of equal cuts, a whole image is better than its slices, each of which would be copied.
+        size += value in self._images
         return size if self._rows.lead(value) else size * _MISPLACED_COST
 
 
@@ -260,6 +266,9 @@ class _AllSteps:
             return reduce("add", self.stack(value), [0], keep=False)
         if node.op == p.Matmul.name:
             return summed_product(self.stack(factors[0]), self.stack(factors[1]), [0])
+        if node.op == p.ConvGradient.name:
+            x, g = (reshape(self.stack(y), (self._op.steps * y.shape[0], *y.shape[1:])) for y in factors)
+            return x.builder.emit(p.primitive_of(node), x, g)
         op, table = p.Scatter(**node.attributes), self._members(node.operands[0]).tensor
         updates, *indices = map(self.stack, factors)
         return table.builder.emit(op, table, Members(updates, 0).along(op.axis, self._op.steps), *indices)
@@ -274,7 +283,7 @@ def _factors(term: Value) -> tuple[Value, ...]:
     along."""
     node = term.producer
     assert node is not None
-    if node.op == p.Matmul.name:
+    if node.op in (p.Matmul.name, p.ConvGradient.name):
         return node.operands
     if node.op == p.Scatter.name and node.attributes["combine"] == "add":
         table = node.operands[0]

@@ -30,12 +30,15 @@ def _each(values: Sequence[int], count: int) -> tuple[int, ...]:
 
 @rule("convolution")
 def convolution(call: OpCall, x: Term, weight: Term, bias: Term | None, *settings: Any) -> Term:
+    """As in a matrix product, 16-bit operands are multiplied as such, and the sums are not rounded."""
     *lists, transposed, extra, group = settings
+    x, weight = (y.to(call.dtype if call.exports else dtype_of(call.result.dtype)) for y in (x, weight))
     strides, pads, dilations = (_each(values, x.rank - 2) for values in lists)
     more = {"output_padding": _each(extra, x.rank - 2)} if transposed else {}
     return x.wide().apply(
         "conv_transpose" if transposed else "conv",
-        *(y.wide() for y in (weight, bias) if y is not None),
+        weight,
+        *([] if bias is None else [bias.wide()]),
         strides=strides,
         pads=pads * 2,
         dilations=dilations,

@@ -127,7 +127,7 @@ def conv_transpose(
         window = window.padded_by([n - size for n, size in zip(whole, sizes, strict=True)], auto_pad)
     if not all(guards.at_least(size, 1) for size in sizes):
         raise ShapeError(f"the pads leave nothing of an output of size {guards.show(whole)}")
-    y = _by_phases(x, w, window, group, sizes)
+    y = by_phases(x, w, window, group, sizes)
     return with_bias(y, bias, x.dtype)
 
 
@@ -169,7 +169,7 @@ def _phases(taps: int, stride: int, dilation: int) -> list[_Phases]:
     return runs + [_Phases(stride - covered, 0)] * (covered < stride)
 
 
-def _by_phases(x: Tensor, w: Tensor, window: Sliding, groups: int, sizes: Shape) -> Tensor:
+def by_phases(x: Tensor, w: Tensor, window: Sliding, groups: int, sizes: Shape) -> Tensor:
     """Builds a transposed convolution from plain ones.
 
     Each phase of the output is a plain convolution of x, and phases that meet the same elements are the
