@@ -140,7 +140,8 @@ def _kind(rng: random.Random, pins: Pins) -> dict[str, Any]:
         return kind.setdefault(name, rng.choice(allowed))
 
     on_gpu = kind.setdefault("device", rng.choice(pins.get("device", ["cpu"]))) != "cpu"
-    interface = pick("interface", *INTERFACES, "torch", "torch")
+    # A session takes only arrays on the host, so on a GPU torch would be no fair peer for it.
+    interface = pick("interface", *(x for x in INTERFACES if x != "session" or not on_gpu), "torch", "torch")
     is_onnx, is_live = interface in ONNX_INTERFACES, interface in LIVE_INTERFACES
     has_onnx_peer, is_torch = is_onnx and not on_gpu, interface in ("torch", "recurrent")
     if interface == "recurrent":

@@ -15,8 +15,7 @@ def enter_session(problem: Problem, path: Path, runtime: Any = recurro) -> Entra
     """`runtime` is the module onnxruntime, or recurro in its place."""
     options = runtime.SessionOptions()
     options.intra_op_num_threads = problem.draw.threads
-    provider = "CPUExecutionProvider" if problem.draw.device == "cpu" else "CUDAExecutionProvider"
-    run = runtime.InferenceSession(str(path), options, providers=[provider]).run
+    run = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"]).run
     return _enter_feeds(problem, lambda feeds: run(None, feeds))
 
 
