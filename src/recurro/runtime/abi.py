@@ -121,7 +121,7 @@ class TeamRecord(ctypes.Structure):
 
 
 class PortRecord(ctypes.Structure):
-    _fields_ = (("name", py_object), ("dtype", py_object), ("rank", c_int64))
+    _fields_ = (("name", py_object), ("dtype", py_object), ("rank", c_int64), ("itemsize", c_int64))
 
 
 class EntryRecord(ctypes.Structure):
@@ -153,4 +153,5 @@ class EntryRecord(ctypes.Structure):
         ("fail", py_object),
         ("dict_type", py_object),
         ("array_type", py_object),
+        ("byte_dtype", py_object),
     )

@@ -23,7 +23,7 @@ from recurro.runtime.weights import WeightStore
 _METH_FASTCALL = 0x80
 #: A profile repeats a call for about this long, but at most so many times.
 _PROFILED_SECONDS, _MOST_PROFILED_CALLS = 2e-3, 32
-_METHODS = ("try_run", "run", "run_in", "run_at")
+_METHODS = ("try_run", "try_fill", "run", "run_in", "run_at")
 #: Places in NumPy's table of C functions, which is part of its ABI.
 _NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182}
 
@@ -120,7 +120,7 @@ class NativeLoader:
         placed = self._pages.placed(program.weights)
         weights = np.array([array.ctypes.data for array in placed], np.uintp)
         records = [
-            abi.PortRecord(sys.intern(p.name), p.dtype.numpy, len(p.shape))
+            abi.PortRecord(sys.intern(p.name), p.dtype.numpy, len(p.shape), p.dtype.itemsize)
             for p in (*signature.inputs, *signature.outputs)
         ]
         ports = (abi.PortRecord * len(records))(*records)
@@ -142,6 +142,7 @@ class NativeLoader:
             fail=functools.partial(_fail, program.faults),
             dict_type=dict,
             array_type=np.ndarray,
+            byte_dtype=np.dtype(np.uint8),
         )
         if team is not None:
             variant.spread, variant.barrier, variant.team = team.spread, team.barrier, team.address
@@ -152,7 +153,12 @@ class NativeLoader:
 
 class NativeExecutable:
     """`timed` makes the same program with a last output, in which it counts the time of each of its
-    `steps`. Saved code has none."""
+    `steps`. Saved code has none.
+
+    `try_fill(buffers, keys, workspace)` is the short way in for a caller that has the outputs' buffers too.
+    `keys` is a tuple with the key in `buffers` of each port, and `workspace` is None or an array of bytes. It
+    returns True, or None where `try_run` would decline, or if an array that it would write overlaps another.
+    """
 
     def __init__(
         self,
@@ -163,7 +169,7 @@ class NativeExecutable:
         steps: int,
     ) -> None:
         self.signature, self._load = signature, load
-        self.try_run, self._run, self._run_in, self._run_at, self._arena_bytes = load(program)
+        self.try_run, self.try_fill, self._run, self._run_in, self._run_at, self._arena_bytes = load(program)
         self._symbols = signature.symbols
         self._timed, self._steps = timed, steps
 
@@ -220,7 +226,7 @@ class NativeExecutable:
     @functools.cached_property
     def _run_timed(self) -> Callable[..., Any]:
         assert self._timed is not None
-        return self._load(self._timed(), imports={})[1]
+        return self._load(self._timed(), imports={})[_METHODS.index("run")]
 
     def _dims(self, sizes: Mapping[Symbol, int]) -> Array:
         return np.array([sizes[symbol] for symbol in self._symbols], np.int64)

@@ -109,6 +109,34 @@ def test_a_wrong_buffer_is_named(changes, message):
         doubling().build("reference").execute(buffers)
 
 
+def test_later_calls_skip_the_checks_in_python_and_refuse_the_same_buffers(monkeypatch):
+    g = Graph()
+    x = g.tensor(1, ("T", 40))
+    g.output(g.transpose(x), 2), g.output(g.neg(x), 3)
+    plan, x = g.build(), floats(40, 40)
+    good = {1: x, 2: np.empty_like(x), 3: np.empty_like(x)}
+    plan.execute(good)
+    longer = {1: floats(50, 40), 2: np.empty((40, 50), np.float32), 3: np.empty((50, 40), np.float32)}
+    workspace = np.empty(plan.workspace_size_for({"T": 50}), np.uint8)
+    with monkeypatch.context() as patched:
+        patched.delattr("recurro.api.graph.binding.Binder.opened")
+        plan.execute(longer), plan.execute(good, workspace)
+    assert np.array_equal(longer[2], longer[1].T) and np.array_equal(longer[3], -longer[1])
+
+    frozen, memory = np.empty_like(x), np.empty(2 * x.size, np.float32)
+    frozen.flags.writeable = False
+    halves = {2: memory[: x.size].reshape(x.shape), 3: memory[x.size - 1 : -1].reshape(x.shape)}
+    for wrong in ({2: frozen}, {3: longer[3]}, {3: x.astype(np.int32)}, halves, {4: x}):
+        with pytest.raises(InputError):
+            plan.execute(good | wrong)
+    for wrong in (workspace[:8], good[3].view(np.uint8).ravel()):
+        with pytest.raises(InputError, match="workspace"):
+            plan.execute(good, wrong)
+    before = x.copy()
+    plan.execute(good | {2: x})
+    assert np.array_equal(x, before.T) and np.array_equal(good[3], -before)
+
+
 def test_with_a_workspace_nothing_is_allocated_and_nothing_outside_it_is_written():
     g, oracle = two_layers(2000)
     plan, x, y = g.build(), floats(2000, 64), np.empty((2000, 64), np.float32)

@@ -1,6 +1,6 @@
 """Works out from the buffers of a call what sizes it has, which code runs it, and where its tensors lie."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +16,12 @@ from recurro.ir.dims import Symbol, evaluate
 from recurro.ir.dtype import Array
 from recurro.ir.source import fits
 from recurro.runtime.executable import Executable
+from recurro.runtime.native import NativeExecutable
 
 #: A built graph remembers its checks for this many different sets of buffer shapes.
 _MAX_BINDINGS = 256
+#: It tries the code of this many variants before it checks the buffers in Python.
+_MAX_FILLS = 8
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,12 @@ class Binder:
         self.terminals = (*(x for x in inputs if isinstance(x, Terminal) and x not in outputs), *outputs)
         self.read = len(self.terminals) - len(outputs)
         self.places = {x.tensor: n for n, x in enumerate(self.terminals)}
-        self._uids = tuple(x.tensor.uid for x in self.terminals)
+        self.uids = tuple(x.tensor.uid for x in self.terminals)
         self._longest = [x for x in inputs if isinstance(x, Longest)]
         self._bindings: dict[tuple[object, ...], Binding] = {}
+        #: The `try_fill` of each variant that has run, if it can take row-major buffers as they are.
+        self.fills: tuple[Callable[..., bool | None], ...] = ()
+        self._is_plain = self.read == len(inputs) and not any(x.is_ragged for x in self.terminals)
 
     def opened(
         self, buffers: Any, stream: int | None, has_gpu: bool
@@ -54,7 +60,7 @@ class Binder:
         self._check_uids(buffers)
         pairs = [
             opened(x.tensor, buffers[uid], stream, has_gpu, writable=n >= self.read)
-            for n, (x, uid) in enumerate(zip(self.terminals, self._uids, strict=True))
+            for n, (x, uid) in enumerate(zip(self.terminals, self.uids, strict=True))
         ]
         return [array for array, _ in pairs], [form for _, form in pairs]
 
@@ -65,13 +71,13 @@ class Binder:
 
     def _check_uids(self, buffers: Any) -> None:
         require_dict("buffers", buffers, "uid to buffer")
-        for terminal, uid in zip(self.terminals, self._uids, strict=True):
+        for terminal, uid in zip(self.terminals, self.uids, strict=True):
             if uid not in buffers:
                 raise InputError(f"{terminal.tensor} is missing: the buffers have the uids {list(buffers)}")
-        if len(buffers) > len(self._uids):
-            extra = next(uid for uid in buffers if uid not in self._uids)
+        if len(buffers) > len(self.uids):
+            extra = next(uid for uid in buffers if uid not in self.uids)
             raise InputError(
-                f"buffers: {extra!r:.80} is not among the graph's uids, which are {list(self._uids)}"
+                f"buffers: {extra!r:.80} is not among the graph's uids, which are {list(self.uids)}"
             )
 
     def _longest_row(self, port: Longest, arrays: Sequence[Any]) -> int | None:
@@ -125,4 +131,8 @@ class Binder:
         placings = [placed[x] for x in self.terminals]
         binding = Binding(executable, values, placings, given, executable.workspace_size(values))
         self._bindings = with_item(self._bindings, key, binding, _MAX_BINDINGS)
+        if self._is_plain and isinstance(executable, NativeExecutable):
+            ports = (*executable.signature.inputs, *executable.signature.outputs)
+            if executable.try_fill not in self.fills and not any(port.strides for port in ports):
+                self.fills = (executable.try_fill, *self.fills[: _MAX_FILLS - 1])
         return binding

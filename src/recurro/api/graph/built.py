@@ -67,10 +67,14 @@ class BuiltGraph:
 
         Given a `workspace`, it neither allocates nor waits. `stream` is the CUDA stream to work on.
         """
+        binder = self._binder
+        if stream is None:
+            for fill in binder.fills:
+                if fill(buffers, binder.uids, workspace):
+                    return
         handle, has_gpu = stream_handle(stream), self._gpu is not None
         if handle is not None and not has_gpu:
             raise InputError("stream: expected None, since the graph is not on a GPU")
-        binder = self._binder
         arrays, forms = binder.opened(buffers, handle, has_gpu)
         binding = binder.binding(arrays, forms)
         staging = Staging(binder, binding, arrays, forms, self._gpu, handle)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from recurro.engines.cpu.llvm.records import Record
 from recurro.engines.cpu.llvm.system import float_mode, set_float_mode
 from recurro.engines.cpu.llvm.types import FLAG, INDEX, POINTER, WORD, type_of
-from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Module, Writer
+from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Module, Operand, Writer
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dtype import DType
 from recurro.runtime.abi import (
@@ -27,33 +27,35 @@ from recurro.runtime.abi import (
 # The layout of an object, and of NumPy 2's PyArrayObject_fields.
 _TYPE = object.__basicsize__ - 8
 _DATA, _RANK, _SHAPE, _DTYPE, _FLAGS = (object.__basicsize__ + offset for offset in (0, 8, 16, 40, 48))
-_CONTIGUOUS_AND_ALIGNED = 0x101
+_CONTIGUOUS_AND_ALIGNED, _WRITABLE = 0x101, 0x400
 
 
 def write_entry(target: Target) -> str:
-    """`try_run(feeds)` is the executable's. `run(dims, *arrays)` trusts its arguments, and returns None.
-    So does `run_in(workspace, dims, *arrays)`, whose first array holds the arena, and
-    `run_at(workspace, openmp, *dims, *addresses)`, which takes only integers."""
+    """`try_run(feeds)` and `try_fill(buffers, keys, workspace)` are the executable's. `run(dims, *arrays)`
+    trusts its arguments, and returns None. So does `run_in(workspace, dims, *arrays)`, whose first array
+    holds the arena, and `run_at(workspace, openmp, *dims, *addresses)`, which takes only integers."""
     module = Module(target)
     module.define("poll", _poll(Writer(module)))
     module.define("invoke", _invoke(Writer(module, FLAG)))
     module.define("answer", _answer(Writer(module, POINTER)))
-    module.define("try_run", _try_run(Writer(module, POINTER)), exported=True)
+    module.define("fill", _fill(Writer(module, POINTER)))
+    module.define("try_run", _holding(Writer(module, POINTER), "answer", 1), exported=True)
+    module.define("try_fill", _holding(Writer(module, POINTER), "fill", 3), exported=True)
     module.define("run", _run(Writer(module, POINTER)), exported=True)
     module.define("run_in", _run(Writer(module, POINTER), has_workspace=True), exported=True)
     module.define("run_at", _run_at(Writer(module, POINTER)), exported=True)
     return module.text()
 
 
-def _try_run(code: Writer) -> Writer:
+def _holding(code: Writer, work: str, argument_count: int) -> Writer:
+    """A method that calls the function `work`, and then releases the arrays that its `_Call` holds."""
     variant, arguments, count = _method(code)
-    with code.when(count.differs(1)):
-        code.leave(_none(code))
+    _decline_unless(count.equals(argument_count))
     ports = variant.fixed("inputs") + variant.fixed("outputs")
     held = code.stack(DType.I64, ports + 1, 8)
     with code.loop(0, ports + 1) as each:
         code.store(_null(code), _slot(held, each.index))
-    result = code.call(code.address_of("answer"), POINTER, variant.pointer, code.load(arguments, None), held)
+    result = code.call(code.address_of(work), POINTER, variant.pointer, arguments, held)
     with code.repeat([held]) as release:
         array = code.load(release.values[0], None)
         code.call_void("Py_DecRef", array)
@@ -62,45 +64,96 @@ def _try_run(code: Writer) -> Writer:
     return code
 
 
-def _answer(code: Writer) -> Writer:
-    """The work of `try_run`. It puts each array that it takes a reference to in `held`."""
-    variant = Record(EntryRecord, code.parameter(POINTER))
-    feeds, held = code.parameter(POINTER), code.parameter(POINTER)
-    inputs, outputs, symbols, extent_count = map(variant.fixed, ("inputs", "outputs", "symbols", "extents"))
-    array_type = variant.fixed("array_type")
-    shapes, io, dims, extents = (
-        code.stack(DType.I64, count, 8) for count in (inputs, inputs + outputs, symbols, extent_count)
-    )
+class _Call:
+    """A call whose first argument is a user's dict of arrays. At any misfit, its function returns None.
 
-    def decline_unless(condition: LlvmValue) -> None:
-        with code.when(~condition):
-            code.leave(_none(code))
+    It puts each array that it takes a reference to in `held`.
+    """
 
-    decline_unless(code.member(feeds, _TYPE).equals(variant.fixed("dict_type")))
-    decline_unless(code.call("PyDict_Size", INDEX, feeds).equals(inputs))
-    with _ports(variant, 0, inputs) as (n, name, dtype, rank):
-        # Without a GIL, a borrowed reference may be dead before it can be counted.
-        array = code.call("PyObject_GetItem", POINTER, feeds, name)
-        with code.when(_is_null(array)):
-            code.call_void("PyErr_Clear")
-            code.leave(_none(code))
-        code.store(array, _slot(held, n))
-        decline_unless(code.member(array, _TYPE).equals(array_type))
+    def __init__(self, code: Writer) -> None:
+        self.variant = variant = Record(EntryRecord, code.parameter(POINTER))
+        self.arguments, self.held = code.parameter(POINTER), code.parameter(POINTER)
+        self.inputs, self.ports = variant.fixed("inputs"), variant.fixed("inputs") + variant.fixed("outputs")
+        counts = (self.ports, self.ports, variant.fixed("symbols"), variant.fixed("extents"))
+        self.shapes, self.io, self.dims, self.extents = (code.stack(DType.I64, n, 8) for n in counts)
+
+    def argument(self, n: int) -> LlvmValue:
+        return self.variant.code.load(_slot(self.arguments, n), None)
+
+    def take(self, count: LlvmValue, keys: LlvmValue | None = None) -> None:
+        """Takes the arrays of the first ports, by their names or a tuple of `keys`, and matches them."""
+        variant, code, given = self.variant, self.variant.code, self.argument(0)
+        _decline_unless(code.member(given, _TYPE).equals(variant.fixed("dict_type")))
+        _decline_unless(code.call("PyDict_Size", INDEX, given).equals(count))
+        with _ports(variant, 0, count) as (n, name, dtype, rank):
+            key = name if keys is None else code.call("PyTuple_GetItem", POINTER, keys, n)
+            # Without a GIL, a borrowed reference may be dead before it can be counted.
+            array = code.call("PyObject_GetItem", POINTER, given, key)
+            with code.when(_is_null(array)):
+                code.call_void("PyErr_Clear")
+                code.leave(_none(code))
+            code.store(array, _slot(self.held, n))
+            self.check(array, dtype, rank, is_written=code.value(n) >= self.inputs)
+            code.store(code.member(array, _SHAPE), _slot(self.shapes, n))
+            code.store(code.member(array, _DATA), _slot(self.io, n))
+        match = variant.fixed("match")
+        _decline_unless(code.call(match, WORD, self.shapes, self.io, self.dims, self.extents).differs(0))
+
+    def check(self, array: LlvmValue, dtype: LlvmValue, rank: Operand, is_written: LlvmValue) -> None:
+        code = self.variant.code
+        _decline_unless(code.member(array, _TYPE).equals(self.variant.fixed("array_type")))
         with code.when(code.member(array, _DTYPE).differs(dtype)):
             same = code.call("PyArray_EquivTypes", type_of(DType.U8, 1), code.member(array, _DTYPE), dtype)
-            decline_unless(same.differs(0))
-        flags = code.member(array, _FLAGS, DType.I32) & _CONTIGUOUS_AND_ALIGNED
-        decline_unless(
-            flags.equals(_CONTIGUOUS_AND_ALIGNED) & code.member(array, _RANK, DType.I32).equals(rank)
-        )
-        code.store(code.member(array, _SHAPE), _slot(shapes, n))
-        code.store(code.member(array, _DATA), _slot(io, n))
-    match = variant.fixed("match")
-    decline_unless(code.call(match, WORD, shapes, io, dims, extents).differs(0))
+            _decline_unless(same.differs(0))
+        needed = code.select(is_written, code.constant(_WRITABLE, DType.I32), 0) | _CONTIGUOUS_AND_ALIGNED
+        has_flags = (code.member(array, _FLAGS, DType.I32) & needed).equals(needed)
+        _decline_unless(has_flags & code.member(array, _RANK, DType.I32).equals(rank))
+
+
+def _fill(code: Writer) -> Writer:
+    """The work of `try_fill`."""
+    call = _Call(code)
+    variant, ends = call.variant, code.stack(DType.I64, call.ports, 8)
+    call.take(call.ports, keys=call.argument(1))
+
+    def decline_if_overlapped(start: LlvmValue, end: LlvmValue, ports: Index) -> None:
+        with code.loop(0, ports) as other:
+            their_start, their_end = (code.load(_slot(x, other.index), None) for x in (call.io, ends))
+            _decline_unless((end <= their_start) | (their_end <= start))
+
+    with code.loop(0, call.ports, 1, [call.extents]) as each:
+        n, port = code.value(each.index), _port(variant, each.index)
+        shape, start = (code.load(_slot(words, n), None) for words in (call.shapes, call.io))
+        with code.loop(0, port.load("rank"), 1, [port.load("itemsize"), *each.values]) as axis:
+            size, (total, extents) = code.load(_slot(shape, axis.index), DType.I64), axis.values
+            with code.when(n >= call.inputs, [extents]) as following:
+                _decline_unless(size.equals(code.load(extents, DType.I64)))
+                following[0] = _slot(extents, 1)
+            axis.values = [total * size, *following]
+        end, each.values = code.at(start, axis.values[0]), axis.values[1:]
+        code.store(end, _slot(ends, n))
+        decline_if_overlapped(start, end, code.select(n >= call.inputs, n, 0))
+
+    workspace, none = call.argument(2), code.address_of("_Py_NoneStruct", outside=True)
+    with code.when(workspace.differs(none), [_null(code)]) as memory:
+        call.check(workspace, variant.fixed("byte_dtype"), 1, is_written=code.flag(True))
+        memory[0], size = code.member(workspace, _DATA), code.load(code.member(workspace, _SHAPE), DType.I64)
+        _decline_unless(size >= code.call(variant.fixed("arena_bytes"), INDEX, call.dims) + ARENA_SLACK)
+        decline_if_overlapped(memory[0], code.at(memory[0], size), call.ports)
+    _invoke_or_raise(variant, call.io, call.dims, memory[0], _null(code))
+    code.leave(code.call("PyBool_FromLong", POINTER, 1))
+    return code
+
+
+def _answer(code: Writer) -> Writer:
+    """The work of `try_run`."""
+    call = _Call(code)
+    variant, held, io, array_type = call.variant, call.held, call.io, call.variant.fixed("array_type")
+    call.take(call.inputs)
 
     next_extents = code.stack(DType.I64, 1, 8)
-    code.store(extents, next_extents)
-    with _ports(variant, inputs, inputs + outputs) as (n, _, dtype, rank):
+    code.store(call.extents, next_extents)
+    with _ports(variant, call.inputs, call.ports) as (n, _, dtype, rank):
         shape, null, no_flags = code.load(next_extents, None), _null(code), code.constant(0, DType.I32)
         code.call_void("Py_IncRef", dtype)
         array = code.call(
@@ -110,10 +163,10 @@ def _answer(code: Writer) -> Writer:
         code.store(array, _slot(held, n))
         code.store(code.member(array, _DATA), _slot(io, n))
         code.store(_slot(shape, code.cast(rank, DType.I64)), next_extents)
-    _invoke_or_raise(variant, io, dims, _null(code), _null(code))
+    _invoke_or_raise(variant, io, call.dims, _null(code), _null(code))
     result = code.call("PyDict_New", POINTER)
     _raise_if(_is_null(result))
-    with _ports(variant, inputs, inputs + outputs) as (n, name, _, _):
+    with _ports(variant, call.inputs, call.ports) as (n, name, _, _):
         status = code.call("PyDict_SetItem", WORD, result, name, code.load(_slot(held, n), None))
         with code.when(status < 0):
             code.call_void("Py_DecRef", result)
@@ -259,8 +312,12 @@ def _ports(
     """A loop that gives each port's number, name, dtype and rank."""
     code = variant.code
     with code.loop(start, stop) as each:
-        port = Record(PortRecord, code.at(variant.fixed("ports"), each.index * ctypes.sizeof(PortRecord)))
+        port = _port(variant, each.index)
         yield each.index, port.load("name"), port.load("dtype"), code.cast(port.load("rank"), DType.I32)
+
+
+def _port(variant: Record, n: Index) -> Record:
+    return Record(PortRecord, variant.code.at(variant.fixed("ports"), n * ctypes.sizeof(PortRecord)))
 
 
 def _slot(words: LlvmValue, n: Index) -> LlvmValue:
@@ -280,6 +337,11 @@ def _none(code: Writer) -> LlvmValue:
     none = code.address_of("_Py_NoneStruct", outside=True)
     code.call_void("Py_IncRef", none)
     return none
+
+
+def _decline_unless(condition: LlvmValue) -> None:
+    with condition.code.when(~condition):
+        condition.code.leave(_none(condition.code))
 
 
 def _raise_if(failed: LlvmValue) -> None:
