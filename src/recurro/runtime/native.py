@@ -194,12 +194,12 @@ class NativeExecutable:
     ) -> None:
         self._run_in(workspace, self._dims(sizes), *inputs, *out)
 
-    def run_at(self, workspace: int, ports: list[int], sizes: Mapping[Symbol, int], openmp: int) -> None:
-        """As `run_in`, by the addresses of the inputs and outputs, and of an `abi.OpenMP`.
+    def bound_at(self, sizes: Mapping[Symbol, int], openmp: int) -> Callable[..., None]:
+        """A function that runs as `run` does, given the addresses of the inputs and outputs.
 
-        With 0 for the workspace or for that, it uses its own memory or threads.
+        `openmp` is the address of an `abi.OpenMP`, or 0 for recurro's own threads.
         """
-        self._run_at(workspace, openmp, *[sizes[symbol] for symbol in self._symbols], *ports)
+        return functools.partial(self._run_at, 0, openmp, *[sizes[symbol] for symbol in self._symbols])
 
     def profile(self, inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[float]:
         """A short call is repeated, so that the caches and the branch predictors are as warm as in a run of

@@ -9,13 +9,17 @@ from torch.nn.utils.rnn import PackedSequence
 
 from recurro.frontends.torch.internals import has_saved_tensor_hooks, is_in_forward_mode
 from recurro.torch.autocasting import autocast_dtype, result_dtypes
-from recurro.torch.eager import hold_their_elements, run
+from recurro.torch.eager import hold_their_elements, run, run_again
 from recurro.torch.packing import Padded, is_regular
 from recurro.torch.scripting import permuted
 from recurro.torch.sources import FLOATS, layer_key
 
 #: Autocast converts among these.
 _CAST = (torch.float32, torch.float16, torch.bfloat16)
+#: With the tensors' types, these decide a call's program.
+_options_of = operator.attrgetter(
+    "mode", "input_size", "hidden_size", "num_layers", "proj_size", "bias", "bidirectional"
+)
 
 
 def call_layer(layer: Any, input: Any, hx: Any) -> Any:
@@ -27,7 +31,7 @@ def call_layer(layer: Any, input: Any, hx: Any) -> Any:
         if not isinstance(given, Tensor):
             name = "input" if given is x else "hx"
             raise TypeError(f"{layer.mode}: expected {name} to be a tensor, got {type(given).__name__}")
-    if is_in_forward_mode() or x.ndim not in (2, 3) or x.shape[-1] != layer.input_size:
+    if is_in_forward_mode() or x.ndim not in (2, 3):
         return None
     if (results := (_packed if is_packed else _dense)(layer, input, states)) is None:
         return None
@@ -64,14 +68,19 @@ def _packed(layer: Any, sequence: PackedSequence, states: list[Tensor]) -> Any:
 
 def _time_first(layer: Any, x: Tensor, states: list[Tensor], padded: Padded | None) -> list[Tensor] | None:
     """y and the last states, for an x of [T, B, I]."""
-    count, ways = 2 if layer.mode == "LSTM" else 1, 2 if layer.bidirectional else 1
-    (steps, batch, _), sizes = x.shape, (layer.proj_size or layer.hidden_size, layer.hidden_size)
-    if steps == 0 or (states and len(states) != count):
+    count, weights, name = 2 if layer.mode == "LSTM" else 1, _weights(layer), None
+    drops = layer.training and layer.dropout > 0 and layer.num_layers > 1
+    if padded is None and not drops and x.layout is torch.strided and not torch.compiler.is_compiling():
+        x, name = x.contiguous(), (_options_of(layer), len(states))
+        if (results := run_again(name, [x, *states, *weights])) is not None:
+            return list(results[: 1 + count])
+    ways, sizes = 2 if layer.bidirectional else 1, (layer.proj_size or layer.hidden_size, layer.hidden_size)
+    steps, batch, width = x.shape
+    if steps == 0 or width != layer.input_size or (states and len(states) != count):
         return None
     for state, size in zip(states, sizes, strict=False):
         if state.shape != (layer.num_layers * ways, batch, size):
             return None
-    weights, is_packed = _weights(layer), padded is not None
     autocast = autocast_dtype(weights[0])
     if not _are_readable([x, *states], weights, autocast):
         return None
@@ -86,11 +95,12 @@ def _time_first(layer: Any, x: Tensor, states: list[Tensor], padded: Padded | No
         x = x.to(autocast if dtypes[0] == torch.float32 else dtypes[0], memory_format=torch.contiguous_format)
         states = [state.to(dtype) for state, dtype in zip(states, dtypes[1:], strict=False)]
     inputs = [x.contiguous(), *states, *weights, *([] if padded is None else [padded.lengths])]
-    drops = layer.training and layer.dropout > 0 and layer.num_layers > 1
     if drops:
         inputs += [_mask(layer.dropout, x, sizes[0] * ways, padded) for _ in range(layer.num_layers - 1)]
-    key = layer_key(layer, (x.dtype, weights[0].dtype, *dtypes[1:]), len(states) > 0, is_packed, drops)
-    y, *states = run(key, inputs)[: 1 + count]
+    key = layer_key(
+        layer, (x.dtype, weights[0].dtype, *dtypes[1:]), len(states) > 0, padded is not None, drops
+    )
+    y, *states = run(key, inputs, name if autocast is None else None)[: 1 + count]
     return [y if autocast is None else y.to(dtypes[0]), *states]
 
 

@@ -17,7 +17,7 @@ from recurro.errors import UnsupportedError
 from recurro.frontends.torch import internals
 from recurro.torch.programs import LayerProgram, program_for
 from recurro.torch.sources import source_of
-from recurro.torch.steps import Tensors
+from recurro.torch.tensors import Tensors
 
 _library = torch.library.Library("recurro", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)

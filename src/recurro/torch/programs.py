@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -22,7 +22,8 @@ from recurro.frontends.torch.sketch import hint_of
 from recurro.ir.dims import as_symbol, evaluate
 from recurro.ir.source import Source
 from recurro.runtime.locks import CompileLock
-from recurro.torch.steps import Step, Tensors, given_among, types_of
+from recurro.torch.steps import Step
+from recurro.torch.tensors import Tensors, given_among, types_of
 
 #: So many programs outlive their layers, for the next layer that is like one of them.
 _KEPT_PROGRAMS = 32
@@ -31,6 +32,8 @@ _MAX_STEPS = 1024
 _lock = CompileLock()
 _programs: weakref.WeakValueDictionary[str, LayerProgram] = weakref.WeakValueDictionary()
 _recent: deque[LayerProgram] = deque(maxlen=_KEPT_PROGRAMS)
+#: What eager calls remember, by name. A new program empties it, so that it keeps none that `_recent` drops.
+remembered: dict[Hashable, Any] = {}
 
 
 def program_for(key: str, source: Callable[[str], Source]) -> LayerProgram:
@@ -39,6 +42,7 @@ def program_for(key: str, source: Callable[[str], Source]) -> LayerProgram:
         with _lock:
             program = _programs.setdefault(key, LayerProgram(key, source(key)))
             _recent.append(program)
+            remembered.clear()
     return program
 
 

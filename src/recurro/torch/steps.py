@@ -2,9 +2,7 @@
 
 import ctypes
 import itertools
-import math
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -14,17 +12,11 @@ from recurro.compiler.variants.training import Trainable
 from recurro.errors import InputError
 from recurro.ir.graph import TensorType
 from recurro.runtime.abi import OpenMP
-from recurro.runtime.os import prefer_huge_pages
 from recurro.torch.precision import precision_by, switches_of
-
-#: Tensors, of which some may be None where a function says so.
-Tensors: TypeAlias = Sequence[Any]
-#: A shape, a dtype and a device.
-Type: TypeAlias = tuple[tuple[int, ...], torch.dtype, torch.device]
+from recurro.torch.tensors import Allocator, Tensors, Type, bytes_of, dense, given_among, require
 
 _ALIGNMENT = 256
-#: From this size on glibc reuses no memory, so each call pays for the first touch of every page.
-_ALWAYS_FRESH = 32 << 20
+_address_of = torch.Tensor.data_ptr
 
 
 def _torchs_openmp() -> OpenMP | None:
@@ -40,14 +32,6 @@ def _torchs_openmp() -> OpenMP | None:
 
 _OPENMP = _torchs_openmp()
 _OPENMP_AT = 0 if _OPENMP is None else ctypes.addressof(_OPENMP)
-
-
-def types_of(tensors: Tensors) -> tuple[Type, ...]:
-    return tuple([(x.shape, x.dtype, x.device) for x in tensors])
-
-
-def given_among(seeds: Tensors) -> tuple[int, ...]:
-    return tuple([n for n, seed in enumerate(seeds) if seed is not None])
 
 
 class Step:
@@ -68,14 +52,14 @@ class Step:
         self._forward = self._pass(self._kind)
         self._derivative = trainable.derivative(self._shapes)
         for info, wanted, given in zip(trainable.source.inputs, self._forward.inputs, types, strict=True):
-            _require(info.name, wanted, given)
+            require(info.name, wanted, given)
         self.count = len(trainable.source.outputs)
         saved = self._forward.outputs[self.count :]
         # The gaps keep arrays of one size from falling in the same cache sets.
-        sizes = (_bytes_of(x) + -_bytes_of(x) % _ALIGNMENT + _ALIGNMENT for x in saved)
+        sizes = (bytes_of(x) + -bytes_of(x) % _ALIGNMENT + _ALIGNMENT for x in saved)
         *self._offsets, size = itertools.accumulate(sizes, initial=0)
         packed = [*self._forward.outputs[: self.count], ((size,), torch.uint8, self.device)]
-        self._results = {False: self._forward.outputs, True: packed}
+        self._results = {False: self._forward.results, True: Allocator(packed, self.device)}
         # These are no cached properties, whose lock in Python 3.11 a fork can leave held.
         unread = trainable.unread(self._shapes) if self.wrt else ()
         #: The positions of the results, the outputs and the inputs that no backward pass reads.
@@ -83,10 +67,16 @@ class Step:
         self.unread_outputs = self.unread & frozenset(range(self.count))
         self.unread_inputs = [n for n in unread if n < len(types)]
 
-    def forward(self, inputs: Tensors, packed: bool = False) -> list[torch.Tensor]:
-        results = _allocated(self._results[packed])
-        inputs = list(map(_dense, inputs))
-        self._pass(self._kind).run([x.data_ptr() for x in inputs] + self._addresses(results, packed))
+    def forward(self, inputs: Tensors) -> list[torch.Tensor]:
+        return self.run_forward(list(map(dense, inputs)), False)
+
+    def run_forward(self, inputs: Tensors, packed: bool) -> list[torch.Tensor]:
+        """As `forward`, for inputs that are `dense` already."""
+        results = self._results[packed].allocate()
+        addresses = list(map(_address_of, (*inputs, *results)))
+        if packed:
+            self._unpack(addresses, len(addresses) - 1)
+        (self._pass(self._kind) if self._switches else self._forward).run(addresses)
         return results
 
     def backward(
@@ -97,14 +87,27 @@ class Step:
         seeded = tuple([n for n, seed in enumerate(seeds) if seed is not None and not seed._is_zerotensor()])
         found = self._pass("backward", seeded)
         given = [*inputs, *results, *[seeds[n] for n in seeded]]
-        wanted = (*self.types, *self._results[packed], *found.inputs[len(found.inputs) - len(seeded) :])
+        wanted = (*self.types, *self._results[packed].types, *found.inputs[len(found.inputs) - len(seeded) :])
         for n, (x, kind) in enumerate(zip(given, wanted, strict=True)):
             if x is not None or n - len(inputs) not in self.unread:
-                _require("a tensor for backward", kind, x if x is None else (x.shape, x.dtype, x.device))
-        given = [inputs[0] if x is None else _dense(x) for x in given]
-        gradients, last = _allocated(found.outputs), len(given) - len(seeded)
-        found.run(self._addresses(given[:last], packed) + [x.data_ptr() for x in given[last:] + gradients])
+                require("a tensor for backward", kind, x if x is None else (x.shape, x.dtype, x.device))
+        return self.run_backward([inputs[0] if x is None else dense(x) for x in given], seeded, packed)
+
+    def run_backward(self, given: Tensors, seeded: tuple[int, ...], packed: bool) -> list[torch.Tensor]:
+        """As `backward`, for the inputs, the results and the seeds at `seeded`, all checked and `dense`.
+
+        Any tensor may stand for one that is unread.
+        """
+        found = self._pass("backward", seeded)
+        gradients = found.results.allocate()
+        addresses = list(map(_address_of, (*given, *gradients)))
+        if packed:
+            self._unpack(addresses, len(self.types) + self.count)
+        found.run(addresses)
         return gradients
+
+    def result_count(self, packed: bool) -> int:
+        return len(self._results[packed].types)
 
     def unreached(self, seeds: Tensors) -> frozenset[int]:
         """The positions of the inputs that autograd would give no gradient."""
@@ -112,12 +115,12 @@ class Step:
 
     def unpacked(self, results: Tensors) -> list[torch.Tensor]:
         saved = zip(self._offsets, self._forward.outputs[self.count :], strict=True)
-        views = [results[-1][at : at + _bytes_of(x)].view(x[1]).view(x[0]) for at, x in saved]
+        views = [results[-1][at : at + bytes_of(x)].view(x[1]).view(x[0]) for at, x in saved]
         return [*results[:-1], *views]
 
     def _pass(self, kind: PassKind, seeded: tuple[int, ...] | None = None) -> "_Pass":
         """As in torch, each pass has the precision that the switches ask for when it runs."""
-        key = seeded, precision_by(self._switches)
+        key = seeded, precision_by(self._switches) if self._switches else None
         if (found := self._passes.get(key)) is None:
             found = self._passes[key] = _Pass(
                 self._trainable.job(kind, self._shapes, None, *key), self.device
@@ -125,12 +128,9 @@ class Step:
         self.jobs[kind] = found.job
         return found
 
-    def _addresses(self, tensors: Tensors, packed: bool) -> list[int]:
-        addresses = [x.data_ptr() for x in tensors]
-        if packed:
-            start = addresses.pop()
-            addresses += [start + offset for offset in self._offsets]
-        return addresses
+    def _unpack(self, addresses: list[int], at: int) -> None:
+        """Replaces the address of the packed tensor with those of its parts."""
+        addresses[at : at + 1] = map(addresses[at].__add__, self._offsets)
 
 
 class _Pass:
@@ -138,47 +138,30 @@ class _Pass:
         def typed(x: TensorType) -> Type:
             return tuple(map(int, x.shape)), getattr(torch, x.dtype.value), device  # type: ignore[arg-type]
 
-        self.job, self._gpu = job, device if device.type == "cuda" else None
+        self.job, self._gpu = job, device.index if device.type == "cuda" else None
         self.inputs, self.outputs = list(map(typed, job.inputs)), list(map(typed, job.outputs))
-        self._run_at = job.executable.run_at  # type: ignore[attr-defined]
+        self.results = Allocator(self.outputs, device)
+        executable: Any = job.executable
+        if self._gpu is None:
+            self._run = executable.bound_at(job.sizes, _OPENMP_AT)
+        else:
+            self._run, self._scratch = (
+                executable.run_at,
+                Allocator([((job.scratch_size,), torch.uint8, device)], device),
+            )
 
     def run(self, addresses: list[int]) -> None:
-        if 0 in addresses:
+        if not all(addresses):
             self._require_memory(addresses)
         if self._gpu is None:
-            self._run_at(0, addresses, self.job.sizes, _OPENMP_AT)
+            self._run(*addresses)
         else:
-            scratch = torch.empty(self.job.scratch_size, dtype=torch.uint8, device=self._gpu)
-            stream = torch._C._cuda_getCurrentRawStream(self._gpu.index)
-            self._run_at(scratch.data_ptr(), addresses, self.job.sizes, stream)
+            (scratch,) = self._scratch.allocate()
+            self._run(
+                scratch.data_ptr(), addresses, self.job.sizes, torch._C._cuda_getCurrentRawStream(self._gpu)
+            )
 
     def _require_memory(self, addresses: list[int]) -> None:
         for n, port in enumerate(self.job.executable.signature.inputs):
-            if not addresses[n] and _bytes_of(self.inputs[n]) and n not in self.job.unread:
+            if not addresses[n] and bytes_of(self.inputs[n]) and n not in self.job.unread:
                 raise InputError(f"{port.name}: expected a tensor with data, but its storage has been freed")
-
-
-def _dense(x: torch.Tensor) -> torch.Tensor:
-    """A row-major tensor whose memory holds its values. A view such as `z.conj().imag` holds them negated."""
-    return (x.resolve_neg() if x.is_neg() else x).contiguous()
-
-
-def _allocated(types: Sequence[Type]) -> list[torch.Tensor]:
-    tensors = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in types]
-    for x in tensors:
-        if x.is_cpu and x.nbytes >= _ALWAYS_FRESH:
-            prefer_huge_pages(x.data_ptr(), x.nbytes)
-    return tensors
-
-
-def _bytes_of(kind: Type) -> int:
-    return math.prod(kind[0]) * int(kind[1].itemsize)
-
-
-def _require(name: str, wanted: Type, given: Type | None) -> None:
-    if given == wanted:
-        return
-    if given is not None and given[2] != wanted[2]:
-        raise InputError(f"{name}: expected a tensor on {wanted[2]}, got one on {given[2]}")
-    expected, got = (x and f"{str(x[1]).removeprefix('torch.')}{list(x[0])}" for x in (wanted, given))
-    raise InputError(f"{name}: expected {expected}, got {got}")

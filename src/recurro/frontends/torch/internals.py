@@ -21,6 +21,8 @@ NEEDED = {
         _len_torch_dispatch_stack _get_graph_executor_optimize _set_graph_executor_optimize
         _AutoDispatchBelowAutograd _DisableFuncTorch _are_functorch_transforms_active
         _autograd._top_saved_tensors_default_hooks _get_cudnn_enabled _get_fp32_precision_getter""",
+    "torch._C._dynamo": """eval_frame.get_eval_frame_callback guards._empty_strided_cpu
+        guards._empty_strided_cuda""",
     "torch._C._functorch": "maybe_current_level is_functorch_wrapped_tensor is_legacy_batchedtensor",
     "torch._decomp": "decomposition_table",
     "torch._dispatch.python": "enable_python_dispatcher",

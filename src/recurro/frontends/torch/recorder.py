@@ -66,7 +66,12 @@ def is_exporting() -> bool:
     if torch.compiler.is_dynamo_compiling():
         return False
     is_recording = active.recorder is not None or active.is_rehearsing
-    return is_recording or torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()
+    # Asking `torch.onnx` costs as much as a small layer, and it exports only by these two means.
+    return (
+        is_recording
+        or torch.jit.is_tracing()
+        or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())
+    )
 
 
 class StateListener:

@@ -1,0 +1,70 @@
+"""A call that is like an earlier one skips the checks, and one that differs in anything does not."""
+
+import copy
+
+import pytest
+
+torch = pytest.importorskip("torch")
+from torch import nn  # noqa: E402
+
+from recurro.errors import InputError  # noqa: E402
+from recurro.torch import replace  # noqa: E402
+from recurro.torch.programs import LayerProgram  # noqa: E402
+from recurro.torch.steps import Step  # noqa: E402
+from support.torch_cells import assert_all_close, with_gradients  # noqa: E402
+
+
+def results(layer, x, h):
+    return with_gradients(layer(x, h), [x, h, list(layer.parameters())])
+
+
+@pytest.fixture
+def warm():
+    """Our layer, torch's, and inputs with which ours has been trained once."""
+    torch.manual_seed(0)
+    theirs = nn.RNN(3, 3)
+    ours, x, h = replace(copy.deepcopy(theirs)), torch.randn(1, 3, 3), torch.randn(1, 3, 3)
+    results(ours, x, h)
+    return ours, theirs, x, h
+
+
+def test_a_second_call_is_not_checked_again(warm, monkeypatch):
+    ours, theirs, x, h = warm
+    monkeypatch.delattr(LayerProgram, "step")
+    monkeypatch.delattr(Step, "backward")
+    assert_all_close(results(ours, 2 * x, 3 * h), results(theirs, 2 * x, 3 * h), 1e-5)
+
+
+CHANGES = {
+    "values": lambda layer, x, h: (layer.weight_hh_l0.data.add_(1), x, h)[1:],
+    "layout": lambda layer, x, h: setattr(layer.weight_hh_l0, "data", layer.weight_hh_l0.data.T) or (x, h),
+    "frozen": lambda layer, x, h: (layer.weight_hh_l0.requires_grad_(False), x, h)[1:],
+    "mode": lambda layer, x, h: setattr(layer, "mode", "RNN_RELU") or (x, h),
+    "negated": lambda layer, x, h: (torch._neg_view(x), h),
+    "strided": lambda layer, x, h: (x, h.transpose(1, 2)),
+    "twice": lambda layer, x, h: (x, x),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_after_the_first_call_counts(warm, change):
+    *layers, x, h = warm
+    assert_all_close(*[results(layer, *CHANGES[change](layer, x, h)) for layer in layers], 1e-5)
+
+
+def test_a_later_call_is_seen_by_a_profiler_and_has_no_history_without_gradients(warm):
+    ours, _, x, h = warm
+    with torch.profiler.profile() as profile:
+        results(ours, x, h)
+    assert {"recurro::forward", "recurro::backward"} <= {event.name for event in profile.events()}
+    with torch.no_grad():
+        assert not ours(x, h)[0].requires_grad
+
+
+def test_a_later_backward_pass_still_checks_its_tensors(warm):
+    ours, _, x, h = warm
+    y, last = ours(x.requires_grad_(), h)
+    torch.autograd.grad(y.sum() + last.sum(), x, retain_graph=True)
+    ours.weight_ih_l0.data = torch.zeros(2, 2)
+    with pytest.raises(InputError, match=r"expected float32\[3, 3\], got float32\[2, 2\]"):
+        torch.autograd.grad(y.sum() + last.sum(), x)
