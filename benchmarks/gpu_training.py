@@ -34,14 +34,15 @@ ROWS = {
 }
 #: The norm that an error may have, as a share of the right tensor's. An error of up to twice torch's passes
 #: too, since both are large at a ReLU's kink.
-TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2}
+TOLERANCES = {"tf32": 2e-3, "float16": 2e-3, "bfloat16": 2e-2}
 #: A layer-norm LSTM is chaotic: over hundreds of steps no two programs agree on it.
 CHECKED_STEPS = 16
 RUNS, LOOP_ROUNDS = 20, 3
 
 
 def score(problem: TrainingProblem, peer: str, rounds: int) -> Score:
-    errors = _checked(problem if peer == CUDNN else replace(problem, steps=CHECKED_STEPS))
+    short = problem if peer == CUDNN else replace(problem, steps=CHECKED_STEPS)
+    errors = checked_errors(short.own(), short.peer(), short.peer("float32"), problem.dtype)
     steps = {
         OWN: problem.own(),
         peer: replace(problem, cell="lstm").own() if peer == PLAIN else problem.peer(),
@@ -57,10 +58,10 @@ def score(problem: TrainingProblem, peer: str, rounds: int) -> Score:
     return Score(Outcome(times, errors, {}), extras, problem.steps)
 
 
-def _checked(problem: TrainingProblem) -> dict[str, float]:
-    want = problem.peer("float32")()
-    own, peer = (_error(step(), want) for step in (problem.own(), problem.peer()))
-    if not own <= max(TOLERANCES[problem.dtype], 2 * peer):
+def checked_errors(ours: Step, torchs: Step, exact: Step, precision: str) -> dict[str, float]:
+    want = exact()
+    own, peer = (_error(step(), want) for step in (ours, torchs))
+    if not own <= max(TOLERANCES[precision], 2 * peer):
         raise WrongAnswerError(f"its error is {own:.1e}, where torch's is {peer:.1e}")
     return {OWN: own, "torch": peer}
 

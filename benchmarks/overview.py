@@ -10,8 +10,8 @@ from harness.page import NO_LOSSES, PAGES, Comparison, Summary, markdown_table, 
 #: The order of the table. A page's name begins with the name of its suite.
 SUITES = (
     *("cpu-models", "streams", "cpu-layers", "cpu-training", "low-precision", "cpu-self", "pool-threads"),
-    *("ragged", "gpu-layers", "gpu-training", "gpu-int8", "gpu-streams", "startup", "sessions", "memory"),
-    *("scaling", "sweep"),
+    *("ragged", "gpu-layers", "gpu-training", "gpu-eager", "gpu-int8", "gpu-streams", "startup", "sessions"),
+    *("memory", "scaling", "sweep"),
 )
 #: For each bar of the chart: its page, and the measure of a headline there.
 BARS = {
