@@ -90,6 +90,11 @@ template <class T> auto share(T value) {
   };
 }
 inline void __syncwarp() { share(0); }
+inline int __all_sync(u32, int holds) {
+  const auto of = share(holds);
+  for (int lane = 0; lane < 32; lane++) holds = holds && of(lane);
+  return holds;
+}
 template <class T> T __shfl_sync(u32, T x, int lane) { return share(x)(lane); }
 template <class T> T __shfl_xor_sync(u32, T x, int mask) { return share(x)(threadIdx.x % 32 ^ mask); }
 

@@ -161,6 +161,8 @@ INLINE void look_ahead(char* to, const char* mailbox, int thread) {
   commit_copies();
 }
 
+// The lanes of a warp take every branch here together. If each left the wait by itself, NVRTC 13.0 might not join
+// them again before the block's barrier.
 template <int THREADS, int BYTES, bool HAS_LOOKED>
 INLINE void collect(Patience& patience, char* to, const char* mailbox, int thread) {
   if constexpr (HAS_LOOKED) {
@@ -169,12 +171,12 @@ INLINE void collect(Patience& patience, char* to, const char* mailbox, int threa
 #pragma unroll
     for (int first = 0; first < BYTES; first += THREADS * 16)
       if (const int at = first + thread * 16; at < BYTES) has_come &= is_full(*(const Word*)(to + at));
-    if (has_come) return;
+    if (__all_sync(ALL_LANES, has_come)) return;
   }
   constexpr int WORDS = BYTES / 16, BATCH = WORDS > 4 * THREADS ? 4 : (WORDS + THREADS - 1) / THREADS;
 #pragma unroll 1
-  for (int first = thread; first < WORDS; first += BATCH * THREADS) {
-    const auto index = [&](int i) { return first + i * THREADS < WORDS ? first + i * THREADS : first; };
+  for (int first = thread; first - thread % 32 < WORDS; first += BATCH * THREADS) {
+    const auto index = [&](int i) { return first + i * THREADS < WORDS ? first + i * THREADS : least(first, WORDS - 1); };
     Word words[BATCH];
     patience.wait_until([&] {
       bool full = true;
@@ -182,9 +184,10 @@ INLINE void collect(Patience& patience, char* to, const char* mailbox, int threa
       for (int i = 0; i < BATCH; i++) words[i] = load_relaxed((const Word*)mailbox + index(i));
 #pragma unroll
       for (int i = 0; i < BATCH; i++) full &= is_full(words[i]);
-      return full;
+      return bool(__all_sync(ALL_LANES, full));
     });
 #pragma unroll
-    for (int i = 0; i < BATCH; i++) ((Word*)to)[index(i)] = words[i];
+    for (int i = 0; i < BATCH; i++)
+      if (first + i * THREADS < WORDS) ((Word*)to)[first + i * THREADS] = words[i];
   }
 }
