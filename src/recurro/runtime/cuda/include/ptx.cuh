@@ -39,9 +39,14 @@ INLINE f64 pinned(f64 x) {
   return x;
 }
 
-// Tensor cores would cut off the last 13 bits of a float, where this rounds them.
+// Tensor cores would cut off the last 13 bits of a float, where this rounds them. Rounding ties to even needs sm_90,
+// where it is one instruction.
 INLINE u32 to_tf32(u32 bits) {
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(bit_cast<f32>(bits)));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(bit_cast<f32>(bits)));
+#endif
   return bits;
 }
 
