@@ -44,6 +44,9 @@ class LoweringOptions:
     weights_in_place: bool = False
     #: Products test each element against an image's border as they gather it, so padding is never stored.
     gathers: bool = False
+    #: A scan stacks the directions of each row side by side, so that one direction's rows of all the steps
+    #: are evenly spaced, and make a plain matrix.
+    directions_inside_rows: bool = False
     #: These are the machine's, so they hold in inner blocks too.
     integers: Integers = field(default_factory=Integers)
     #: The bytes of the largest filter that `winograd` applies to. The lowering sets it from the graph.

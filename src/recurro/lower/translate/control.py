@@ -54,7 +54,11 @@ def scan(
     a loop around ordinary kernels.
     """
     initial, sequences, invariants, lengths = op.split(operands)
-    stacks = [Region.scratch(d, (op.steps, *s)) for d, s in zip(op.yield_dtypes, op.yields, strict=True)]
+    is_swapped = block.options.directions_inside_rows and len(op.reverse) > 1
+    stacks = [
+        Region.scratch(d, (op.steps, *s), (0, 2, 1, *range(3, 1 + len(s))) if is_swapped and s[2:] else None)
+        for d, s in zip(op.yield_dtypes, op.yields, strict=True)
+    ]
     if op.steps == 0:
         return [*initial, *(stack.view for stack in stacks)]
     sequences = [x if _is_cast_load(block, x) else block.strided(x) for x in sequences]
