@@ -36,9 +36,9 @@ def _tanh(x: Tensor) -> Tensor:
 
 
 def _normalised(x: Tensor) -> Tensor:
-    width = evaluate(x.shape[1], {})
-    centred = x - reduce("add", x, [1]) / width
-    return centred / pointwise("sqrt", reduce("add", centred * centred, [1]) / width + 1e-5)
+    width = evaluate(x.shape[-1], {})
+    centred = x - reduce("add", x, [x.rank - 1]) / width
+    return centred / pointwise("sqrt", reduce("add", centred * centred, [x.rank - 1]) / width + 1e-5)
 
 
 def _lstm(x: Tensor, r: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
@@ -83,10 +83,11 @@ class FittedLayer(NamedTuple):
     steps: int
     rows: int
     hidden: int
+    directions: int = 1
 
     @property
     def name(self) -> str:
-        sizes = f"{self.steps}x{self.rows}x{self.hidden}"
+        sizes = f"{self.steps}x{self.rows}x{self.hidden}" + "-bidirectional" * (self.directions == 2)
         return f"{self.precision}-{self.cell}-{'backward-' * self.is_backward}{sizes}"
 
     def context(self, target: GpuTarget) -> CudaContext:
@@ -96,8 +97,9 @@ class FittedLayer(NamedTuple):
         """The layer's one recurrence, in the form for which the engine chooses a schedule."""
         (cell, gates, states), guards = CELLS[self.cell], Guards({})
         builder, dtype = Builder(guards), DType.F16 if self.precision == "fp16" else DType.F32
-        state, weights = (self.rows, self.hidden), (self.hidden, gates * self.hidden)
-        shapes = [(self.steps, *state), weights, weights, (gates * self.hidden,), *[state] * states]
+        groups, columns = (2,) * (self.directions == 2), gates * self.hidden
+        state, weights = (*groups, self.rows, self.hidden), (*groups, self.hidden, columns)
+        shapes = [(self.steps, *state), weights, weights, (*groups, 1, columns), *[state] * states]
         xs, w, r, *others = (builder.input(TensorType(dtype, shape)) for shape in shapes)
         bias, *first = (cast(x, DType.F32) for x in others)
 
@@ -105,7 +107,7 @@ class FittedLayer(NamedTuple):
             following = cell(now[0] @ w + bias, r, *carries)
             return following, [cast(following[0], dtype)]
 
-        last, ys = scan(builder, step, first, [xs], self.steps)
+        last, ys = scan(builder, step, first, [xs], self.steps, reverse=[False, True][: self.directions])
         graph = builder.finish([*ys, *(cast(x, dtype) for x in last)])
         if self.is_backward:
             graph = differentiate(graph, guards, range(len(shapes)), for_gpu=True).backward(guards, [0])
