@@ -85,3 +85,8 @@ def test_a_count_is_divided_after_it_is_summed(device):
     x[:, 0] += -x.sum(axis=1) % 41
     got = recurro.compile(proto, device=device).run({"x": x.astype(np.float32)})["y"]
     np.testing.assert_array_equal(got[:, 0], x.sum(axis=1) // 41)
+
+
+def test_equal_rows_are_multiplied_once():
+    body = "s = Shape(x) e = Expand(bias, s) p = MatMul(e, x) y = Add(p, x)"
+    assert counts(body, "1, 4] = matmul(") == [1]

@@ -128,6 +128,16 @@ def sum_of_sums(op: p.Reduce, x: Tensor) -> Tensor | None:
     return squeeze(reduce("add", found[1][0], [0, *(axis + 1 for axis in op.axes)]), 0)
 
 
+@rule(p.Matmul)
+def one_of_equal_rows(op: p.Matmul, a: Tensor, b: Tensor) -> Tensor | None:
+    """Equal rows have equal products, as those of a first state of zeros do."""
+    source = unrepeated(a)
+    if a.shape[-2] == 1 or source.rank != a.rank or source.shape[-2] != 1:
+        return None
+    row = broadcast_to(source, (*a.shape[:-2], 1, a.shape[-1]))
+    return broadcast_to(emit(op, row, b), (*a.shape[:-1], b.shape[-1]))
+
+
 def summed_product(a: Tensor, b: Tensor, axes: Sequence[int]) -> Tensor:
     """The sum of a @ b along some batch axes, which the result lacks."""
     rows, columns = a.rank - 2, a.rank - 1
