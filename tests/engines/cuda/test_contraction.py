@@ -9,6 +9,7 @@ from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, split, transpose
 from recurro.ops.builder import pointwise
+from recurro.runtime.cuda.commands import Multiply, all_commands
 from support.random_graphs import Draft
 
 
@@ -64,6 +65,42 @@ def test_a_deep_product_of_odd_sizes_is_right(rows, units, gpu):
     draft = Draft()
     y = transpose(halves(draft, 3401, rows), (1, 0)) @ halves(draft, 3401, units)
     assert "cuBLASLt" in notes(draft.check([y], CudaEngine()))
+
+
+def multiplies(compiled):
+    return [x for x in all_commands(compiled.executable._launches.commands) if isinstance(x, Multiply)]
+
+
+@pytest.mark.parametrize(("depth", "is_transposed"), [(4096, True), (4500, True), (4500, False)])
+def test_a_deep_product_of_few_results_is_split_and_keeps_its_rest(depth, is_transposed, gpu):
+    n = Symbol("n", likely=4096)
+    draft = Draft(sizes={n: depth})
+    x = transpose(draft.input(2, n.dim, 40), (0, 2, 1)) if is_transposed else draft.input(2, 40, n.dim)
+    compiled = draft.check(
+        [x @ (draft.input(2, n.dim, 24, values=draft.rng.random((2, depth, 24), "f") / 64))], CudaEngine()
+    )
+    assert 32 in [x.batch for x in multiplies(compiled)]
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_large_product_of_odd_sizes_reaches_tensor_cores_in_aligned_rows(is_transposed, gpu):
+    draft = Draft()
+    x, w = (
+        draft.input(*shape, values=draft.rng.integers(-2, 3, shape).astype(np.float32))
+        for shape in ((521, 130) if is_transposed else (130, 521), (521, 259))
+    )
+    y = transpose(transpose(x, (1, 0)) @ w, (1, 0)) if is_transposed else x @ w
+    (call,) = multiplies(draft.check([y], CudaEngine(precision="tf32")))
+    runs = [call.rows if is_transposed else call.depth, call.columns]
+    assert all(size % 4 == 0 for size in [*runs, call.operand.pitch, call.weights.pitch, call.result.pitch])
+
+
+def test_the_gates_of_fed_weights_are_multiplied_where_they_lie(gpu):
+    draft = Draft()
+    a, b, c = split(draft.input(128, 256) * 0.1 @ transpose(draft.input(768, 256), (1, 0)), 3)
+    compiled = draft.check([pointwise("tanh", c) * a + b], CudaEngine())
+    (call,) = multiplies(compiled)
+    assert compiled.executable._launches.homes[call.weights.place] == 1
 
 
 def test_a_padded_strided_convolution_is_right_in_tiles(gpu):

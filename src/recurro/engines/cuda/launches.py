@@ -155,7 +155,9 @@ def _note(jobs: Iterable[Job], kernel: int) -> str:
     def note(job: Job) -> str:
         match job:
             case BySize(_, choices):
-                return ", or ".join(filter(None, (_note(choice, kernel) for _, choice in choices)))
+                return ", or ".join(
+                    filter(None, dict.fromkeys(_note(choice, kernel) for _, choice in choices))
+                )
             case Repeat(_, _, inner):
                 return f"{_STEPWISE} ({_note(inner, kernel) or 'maps'})"
             case Chunked(_, _, lanes, text):

@@ -1,20 +1,23 @@
 """Turns a contraction into products of plain matrices for cuBLASLt, with maps before and after as needed."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from recurro.engines.cuda.context import CudaContext, typical
+from recurro.engines.cuda.context import HALVES, CudaContext, typical
 from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.maps import generate_map
-from recurro.engines.cuda.matrices import Factor, as_matrices, pitch_for
+from recurro.engines.cuda.matrices import Factor, as_matrices, fills_words, is_aligned, pitch_for
 from recurro.engines.cuda.packing import zero
-from recurro.ir.dims import provably_nonnegative, stride_of, symbols_of
+from recurro.ir.dims import MAX_SIZE, Dim, minimum, provably_nonnegative, stride_of, symbols_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Product, Store, sums_of
 from recurro.lower.offsets import flat, points
 from recurro.lower.precompute import is_constant
 from recurro.lower.scalar import (
     Buffer,
+    Fold,
     Load,
     Number,
     Rewriter,
@@ -27,10 +30,14 @@ from recurro.lower.scalar import (
     position,
     walk,
 )
-from recurro.runtime.cuda.commands import Matrix, Multiply
+from recurro.runtime.cuda.commands import BySize, Matrix, Multiply
 
 #: Some of the library's kernels number their matrices by the grid's z, which goes no higher.
 _MAX_BATCH = 65535
+#: The rows and the columns of results that a block of the library's is taken to have.
+_TILE = 128
+#: A product that is split has at most this many pieces. Each one in its batch costs a call of the library.
+_MAX_PIECES, _MAX_SPLIT_BATCH = 32, 8
 
 
 def suits_library(kernel: Contraction, context: CudaContext) -> bool:
@@ -64,48 +71,146 @@ def suits_library(kernel: Contraction, context: CudaContext) -> bool:
 
 
 def library_jobs(kernel: Contraction, context: CudaContext) -> list[Job]:
-    """The jobs of a contraction by cuBLASLt. A product's columns are its units, each with its sums."""
-    jobs: list[Job] = []
-    results: dict[int, list[Scalar]] = {}
-    sum_type = sums_of(kernel.scalars)[0].dtype
-    for product in kernel.products:
-        dtype, columns = _factor_type(product, sum_type, context), extent(kernel.unit) * len(product.weights)
-        left, right = _factors(kernel, product, dtype)
+    """The jobs of a contraction by cuBLASLt. Whether its depth is split depends on each call's sizes."""
+    products = [_LibraryProduct(kernel, product, context) for product in kernel.products]
+    copies = [job for product in products for job in product.copies]
+    deepest = max(products, key=lambda product: typical(product.depth))
+    pieces, longest = deepest.pieces(), costs_of(context.target).long_depth
+
+    def jobs(count: int) -> list[Job]:
+        found: list[Job] = []
+        terms: dict[int, list[Scalar]] = {}
+        for product in products:
+            multiplies, results = product.multiplied(count if product.depth == deepest.depth else 1)
+            found += multiplies
+            for number, result in results.items():
+                terms.setdefault(number, []).append(result)
+        if terms:
+            axes = (kernel.unit, *kernel.rows) if _runs_along_rows(kernel) else (*kernel.rows, kernel.unit)
+            found.append(generate_map(Map((*kernel.batch, *axes), stores_with(kernel, terms)), context))
+        return found
+
+    if pieces == 1 or provably_nonnegative(longest - deepest.depth):
+        return [*copies, *jobs(1)]
+    if provably_nonnegative(deepest.depth - longest):
+        return [*copies, *jobs(pieces)]
+    return [*copies, BySize(deepest.depth, ((longest, jobs(1)), (MAX_SIZE, jobs(pieces))))]
+
+
+class _LibraryProduct:
+    """One product of a contraction as two matrices, with the `copies` that make them.
+
+    It has a column for each sum of each unit.
+    """
+
+    def __init__(self, kernel: Contraction, product: Product, context: CudaContext) -> None:
+        self._kernel, self._context, self._sum_type = kernel, context, sums_of(kernel.scalars)[0].dtype
+        self._dtype = dtype = _factor_type(product, self._sum_type, context)
+        self._is_tf32, count = context.precision == "tf32" and dtype is DType.F32, len(product.weights)
+        self._rows, self._columns = points(kernel.rows), extent(kernel.unit) * count
+        self.depth = depth = points(product.axes)
+        shortest = min(map(typical, (self._rows, self._columns, depth)))
+        is_large = shortest >= costs_of(context.target).padded_product
+        aligns = is_large and (self._is_tf32 or dtype in HALVES)
+        left, right = (replace(x, aligns=aligns) for x in _factors(kernel, product, dtype))
+
+        self._result = _stored_directly(kernel, dtype)
+        if aligns and self._result and not is_aligned(self._result, self._rows, self._columns):
+            self._result = None
+        is_odd = not (self._result or _runs_along_rows(kernel) or fills_words(self._columns, dtype))
         are_constant = is_constant(right.values, (*kernel.batch, kernel.unit, *product.axes))
-        operand, weights = left.in_place(), None if are_constant else right.in_place()
+        operand, weights, places = left.in_place(), None, None
+        if not are_constant and not (aligns and is_odd):
+            weights = right.in_place()
+            if not (weights or self._result):
+                weights, places = right.in_place_by_value() or (None, None)
         # A copy that runs along the depth is padded, for which the other factor must be a copy too.
-        depth = points(product.axes)
-        if operand is None and (
-            weights is None or not (left.lies_transposed or depth == pitch_for(depth, dtype))
-        ):
-            depth, weights = pitch_for(depth, dtype), None
+        if operand is None and (weights is None or not (left.lies_transposed or fills_words(depth, dtype))):
+            self.depth, weights, places = pitch_for(depth, dtype), None, None
+        unit = position(kernel.unit)
+        self._column_of = {
+            number: places[n] * extent(kernel.unit) + unit if places else unit * count + n
+            for n, number in enumerate(product.weights)
+        }
+
+        self.copies: list[Job] = []
+        pads = aligns and not self._result
         if operand is None:
-            operand, copying = left.copied(depth, context, are_weights=False)
-            jobs += copying
+            operand, self.copies = left.copied(self.depth, context, are_weights=False)
+            self._rows = pitch_for(self._rows, dtype) if pads and operand.transposed else self._rows
         if weights is None:
-            weights, copying = right.copied(depth, context, are_weights=True)
-            jobs += copying
-        result = _stored_directly(kernel, dtype)
-        if result is None and _runs_along_rows(kernel):
-            pitch = pitch_for(points(kernel.rows))
-            buffer = Buffer(sum_type, points(kernel.batch) * columns * pitch)
-            result = Matrix(buffer, buffer.dtype, 0, pitch, columns * pitch, transposed=True)
-            place = flat((*kernel.batch, kernel.unit)) * pitch + flat(kernel.rows)
-            results.setdefault(next(iter(product.weights)), []).append(Load(buffer, place))
-        elif result is None:
-            pitch = pitch_for(columns)
-            buffer = Buffer(sum_type, points((*kernel.batch, *kernel.rows)) * pitch)
-            result = Matrix(buffer, buffer.dtype, 0, pitch, points(kernel.rows) * pitch)
-            first = flat((*kernel.batch, *kernel.rows)) * pitch + position(kernel.unit) * len(product.weights)
-            for n, number in enumerate(product.weights):
-                results.setdefault(number, []).append(Load(buffer, first + n))
-        sizes = (points(kernel.batch), points(kernel.rows), columns, depth)
-        is_tf32 = context.precision == "tf32" and dtype is DType.F32
-        jobs.append(Multiply(*sizes, operand, weights, result, is_tf32))
-    if results:
-        axes = (kernel.unit, *kernel.rows) if _runs_along_rows(kernel) else (*kernel.rows, kernel.unit)
-        jobs.append(generate_map(Map((*kernel.batch, *axes), stores_with(kernel, results)), context))
-    return jobs
+            weights, copying = right.copied(self.depth, context, are_weights=True)
+            self.copies += copying
+            self._columns = pitch_for(self._columns, dtype) if pads else self._columns
+        self._operand, self._weights = operand, weights
+
+    def pieces(self) -> int:
+        """In how many pieces to take a long depth, so that few results still fill the GPU.
+
+        The library does that by itself for 16 bits, but often not for wider types.
+        """
+        batch = points(self._kernel.batch)
+        if self._dtype.itemsize < 4 or not isinstance(batch, int) or batch > _MAX_SPLIT_BATCH:
+            return 1
+        tiles = math.prod(-(-typical(x) // _TILE) for x in (self._rows, self._columns))
+        pieces = min(2 * self._context.target.processors // tiles, _MAX_PIECES)
+        return pieces if pieces >= 4 else 1
+
+    def multiplied(self, pieces: int) -> tuple[list[Job], dict[int, Scalar]]:
+        """The calls of the library, and each sum's term unless they have stored the sums already."""
+        kernel, batch = self._kernel, points(self._kernel.batch)
+        whole = Multiply(
+            batch,
+            self._rows,
+            self._columns,
+            self.depth,
+            self._operand,
+            self._weights,
+            self._operand,
+            self._is_tf32,
+        )
+        if self._result and pieces == 1:
+            return [replace(whole, result=self._result)], {}
+        transposed = _runs_along_rows(kernel)
+        lines, run = (self._columns, self._rows) if transposed else (self._rows, self._columns)
+        pitch, slots = pitch_for(run), pieces + (pieces > 1)
+        buffer = Buffer(self._sum_type, batch * slots * lines * pitch)
+        whole = replace(
+            whole, result=Matrix(buffer, buffer.dtype, 0, pitch, slots * lines * pitch, transposed)
+        )
+        row, first = flat(kernel.rows), flat(kernel.batch) * whole.result.batch_stride
+        offsets = {
+            number: first + (column * pitch + row if transposed else row * pitch + column)
+            for number, column in self._column_of.items()
+        }
+        if pieces == 1:
+            return [whole], {number: Load(buffer, offset) for number, offset in offsets.items()}
+        multiplies, used = _split(whole, pieces, lines * pitch)
+        piece = new_axis("piece", used)
+        loads = {number: Load(buffer, x + piece.dim * lines * pitch) for number, x in offsets.items()}
+        return multiplies, {number: Fold("add", (piece,), load) for number, load in loads.items()}
+
+
+def _split(whole: Multiply[Buffer], pieces: int, gap: Dim) -> tuple[list[Job], Dim]:
+    """Each product as a batch of equal pieces of its depth, then the rest, whose results lie `gap` apart.
+
+    It also gives the number of results that each product then has.
+    """
+    factors = (whole.operand, whole.weights)
+    multiple = 1 if all(x.transposed for x in factors) else pitch_for(1, whole.operand.dtype)
+    length = whole.depth // (pieces * multiple) * multiple
+    rest = whole.depth - pieces * length
+
+    def part(member: int, first: int, count: Dim, depth: Dim) -> Multiply[Buffer]:
+        def moved(x: Matrix[Buffer], stride: Dim) -> Matrix[Buffer]:
+            return replace(x, offset=x.offset + member * x.batch_stride + first * stride, batch_stride=stride)
+
+        operand, weights = (moved(x, length * (x.pitch if x.transposed else 1)) for x in factors)
+        result = moved(whole.result, gap)
+        return replace(whole, batch=count, depth=depth, operand=operand, weights=weights, result=result)
+
+    parts = [(0, pieces, length), *[(pieces, minimum(rest, 1), rest)] * (rest != 0)]
+    return [part(n, *x) for n in range(typical(whole.batch)) for x in parts], pieces + minimum(rest, 1)
 
 
 def stores_with(kernel: Contraction, terms: Mapping[int, Sequence[Scalar]]) -> tuple[Store, ...]:

@@ -1,7 +1,7 @@
 """Gives cuBLASLt the factors of a product as plain matrices: where they lie if it can, and else as copies."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.jobs import Job
@@ -18,8 +18,17 @@ _ROW_BYTES = 16
 
 def pitch_for(columns: Dim, dtype: DType = DType.F16) -> Dim:
     """The length of a row, rounded up to suit cuBLASLt. By default it suits every type of float."""
-    multiple = _ROW_BYTES // min(dtype.itemsize, 2)
+    multiple = _ROW_BYTES // dtype.itemsize
     return ceil_divide(columns, multiple) * multiple
+
+
+def fills_words(size: Dim, dtype: DType) -> bool:
+    return size == pitch_for(size, dtype)
+
+
+def is_aligned(matrix: Matrix[Buffer], rows: Dim, columns: Dim) -> bool:
+    """Whether its contiguous lines, and the distance between them, are whole words."""
+    return all(fills_words(x, matrix.dtype) for x in (matrix.pitch, rows if matrix.transposed else columns))
 
 
 def stride_along(offset: Dim, axes: Sequence[Symbol]) -> Dim | None:
@@ -53,7 +62,7 @@ def as_matrices(
 class Factor:
     """One side of a product: for each point of `rows`, a row of each of `values`, along `depth`.
 
-    They are multiplied as `dtype`.
+    They are multiplied as `dtype`. If that is narrow, or if it `aligns`, only aligned rows serve in place.
     """
 
     batch: Sequence[Symbol]
@@ -61,22 +70,42 @@ class Factor:
     depth: Sequence[Symbol]
     values: Sequence[Scalar]
     dtype: DType
+    aligns: bool = False
 
     def in_place(self) -> Matrix[Buffer] | None:
-        load, *others = self.values
-        while isinstance(load, Convert) and load.type in (self.dtype, self.dtype.computed_as):
-            load = load.operand
-        if others or not isinstance(load, Load) or load.buffer.dtype is not self.dtype:
+        if len(self.values) > 1 or (load := self._load(self.values[0])) is None:
             return None
         found = as_matrices(load.buffer, load.offset, self.batch, self.rows, self.depth)
         if found and self.dtype is DType.I8 and (found.transposed or found.place.role != "scratch"):
             return None  # The library takes bytes only in aligned rows.
-        if found and self.dtype.itemsize < 4:
+        if found and (self.aligns or self.dtype.itemsize < 4):
             starts = () if self.dtype.is_float else (found.offset, found.batch_stride)
-            run = points(self.rows if found.transposed else self.depth)
-            if any(size != pitch_for(size, self.dtype) for size in (found.pitch, run, *starts)):
+            if not all(fills_words(x, self.dtype) for x in starts):
                 return None
+            return found if is_aligned(found, points(self.rows), points(self.depth)) else None
         return found
+
+    def in_place_by_value(self) -> tuple[Matrix[Buffer], list[int]] | None:
+        """The matrix in which all the rows of one value follow those of another, as a layer's gates do.
+
+        It also gives each value's place in that order.
+        """
+        loads = [load for value in self.values if (load := self._load(value))]
+        if len(loads) < max(len(self.values), 2) or any(x.buffer is not loads[0].buffer for x in loads):
+            return None
+        shifts = [shift for x in loads if isinstance(shift := x.offset - loads[0].offset, int)]
+        first, gap = min(shifts), (max(shifts) - min(shifts)) // (len(loads) - 1)
+        if not gap or sorted(shifts) != [first + n * gap for n in range(len(loads))]:
+            return None
+        gate = new_axis("gate", len(loads))
+        load = Load(loads[0].buffer, loads[0].offset + first + gate.dim * gap)
+        found = replace(self, rows=[gate, *self.rows], values=[load]).in_place()
+        return found and (found, [(shift - first) // gap for shift in shifts])
+
+    def _load(self, value: Scalar) -> Load | None:
+        while isinstance(value, Convert) and value.type in (self.dtype, self.dtype.computed_as):
+            value = value.operand
+        return value if isinstance(value, Load) and value.buffer.dtype is self.dtype else None
 
     @property
     def lies_transposed(self) -> bool:
@@ -89,12 +118,15 @@ class Factor:
         return self.dtype.is_float and is_run(self.rows) and not is_run(self.depth)
 
     def copied(self, depth: Dim, context: CudaContext, are_weights: bool) -> tuple[Matrix[Buffer], list[Job]]:
-        """A copy whose rows are padded with zeros to `depth`, and the jobs that make it."""
+        """A copy whose rows are padded with zeros to `depth`, and the jobs that make it.
+
+        If it `aligns`, it has room for `pitch_for` its rows. What lies there reaches only results as idle.
+        """
         batch = self.batch if any(x.symbols & set(self.batch) for x in self.values) else ()
         along, count = new_axis("depth", depth), points(self.rows) * len(self.values)
         transposed, unraveled = self.lies_transposed, Rewriter(locate(along.dim, self.depth))
         pitch = pitch_for(count if transposed else depth, self.dtype)
-        size = pitch * (depth if transposed else count)
+        size = pitch * (depth if transposed else pitch_for(count, self.dtype) if self.aligns else count)
         placed = {}
         for n, value in enumerate(self.values):
             row = flat(self.rows) * len(self.values) + n

@@ -18,7 +18,7 @@ _COMPUTE_TYPES, _COMPUTE_TF32 = {DType.F32: 68, DType.F64: 70, DType.I32: 72}, 7
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _TRANSPOSE_A, _TRANSPOSE_B = 3, 4
 _MAX_WORKSPACE, _REDUCTION_SCHEMES, _MIN_ALIGNMENT_A = 1, 3, 5
-_REDUCE_IN_COMPUTE_TYPE = 2
+_REDUCE_IN_COMPUTE_TYPE, _REDUCE_IN_ANY_WAY = 2, 7
 
 
 class BlasMatrix(NamedTuple):
@@ -101,7 +101,9 @@ class _Prepared:
         ]
         wishes: dict[int, Any] = {_MIN_ALIGNMENT_A + n: c_uint32(m.alignment) for n, m in enumerate(matrices)}
         wishes[_MAX_WORKSPACE] = c_uint64(WORKSPACE_BYTES)
-        wishes[_REDUCTION_SCHEMES] = c_uint32(_REDUCE_IN_COMPUTE_TYPE)
+        # The other ways keep partial sums in the result's type. All add them in a fixed order.
+        is_wide = problem.result.dtype is wide
+        wishes[_REDUCTION_SCHEMES] = c_uint32(_REDUCE_IN_ANY_WAY if is_wide else _REDUCE_IN_COMPUTE_TYPE)
         preference = self._create("MatmulPreference", wishes)
         # A cublasLtMatmulHeuristicResult_t, whose first field is the algorithm.
         self.algorithm, found = (c_uint64 * 12)(), c_int32()
