@@ -13,7 +13,9 @@ HALVES = (DType.F16, DType.BF16)
 #: A size that is not known is scheduled for as if it were this.
 _TYPICAL_SIZE = 64
 #: Tensor cores and cuBLASLt multiply signed bytes.
-LOWERING_OPTIONS = LoweringOptions(gathers=True, directions_inside_rows=True, integers=Integers(bytes=DType.I8))
+LOWERING_OPTIONS = LoweringOptions(
+    gathers=True, directions_inside_rows=True, integers=Integers(bytes=DType.I8)
+)
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ class Factor:
         gate = new_axis("gate", len(loads))
         load = Load(loads[0].buffer, loads[0].offset + first + gate.dim * gap)
         found = replace(self, rows=[gate, *self.rows], values=[load]).in_place()
-        return found and (found, [(shift - first) // gap for shift in shifts])
+        return (found, [(shift - first) // gap for shift in shifts]) if found else None
 
     def _load(self, value: Scalar) -> Load | None:
         while isinstance(value, Convert) and value.type in (self.dtype, self.dtype.computed_as):
