@@ -3,15 +3,15 @@
 import functools
 import hashlib
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from recurro.ir.dims import Dim, DimFunction, Symbol, symbols_of, terms_of
+from recurro.ir.dims import Dim, DimFunction, Symbol, evaluate, symbols_of, terms_of
 from recurro.ir.dtype import Array
 from recurro.lower.kernels import Map
-from recurro.lower.offsets import nominal
+from recurro.lower.offsets import nominal, strides
 from recurro.lower.scalar import Apply, Choose, Convert, Load, Number, Position, Scalar, extent, walk
 from recurro.ops.primitives import Cast, Pointwise
 from recurro.ops.primitives.pointwise import widened
@@ -34,24 +34,29 @@ def is_constant(scalars: Iterable[Scalar], axes: Iterable[Symbol]) -> bool:
     )
 
 
-def precompute(kernel: Map) -> Array | None:
+def precompute(kernel: Map, zeros: Callable[[int, np.dtype[Any]], Array] = np.zeros) -> Array | None:
     """The contents of the one buffer that `kernel` stores to, zero where it stores nothing, or None if they
-    depend on the inputs or would take too much memory."""
+    depend on the inputs or would take too much memory. `zeros` gives their memory."""
     (buffer,) = {store.buffer for store in kernel.stores}
     if not isinstance(buffer.size, int) or not is_constant(kernel.scalars, kernel.axes):
         return None
-    read = {x.buffer for x in walk(kernel.scalars) if isinstance(x, Load)}
+    scalars = walk(kernel.scalars)
+    read = {x.buffer for x in scalars if isinstance(x, Load)}
     if buffer.size > max(_MAX_ELEMENTS, _MAX_GROWTH * sum(nominal(x.size) for x in read)):
         return None
     assert all(symbols_of(store.offset) <= set(kernel.axes) for store in kernel.stores)
-    contents = np.zeros(buffer.size, buffer.dtype.numpy)
+    contents = zeros(buffer.size, buffer.dtype.numpy)
     for grid in _grids(kernel.axes):
         values: dict[Scalar, Any] = {}
-        for scalar in walk(kernel.scalars):
+        for scalar in scalars:
             values[scalar] = _value(scalar, grid, values)
         for store in kernel.stores:
-            offsets, value = np.broadcast_arrays(_index(store.offset, grid), values[store.value])
-            contents[offsets] = value
+            view, value = _strided(contents, store.offset, grid), values[store.value]
+            if view is not None and np.broadcast(view, value).shape == view.shape:
+                view[...] = value
+            else:
+                offsets, value = np.broadcast_arrays(_index(store.offset, grid), value)
+                contents[offsets] = value
     return contents
 
 
@@ -93,6 +98,23 @@ def _index(dim: Dim, grid: Mapping[Symbol, Array]) -> Any:
     return sum(functools.reduce(operator.mul, map(factor, monomial), c) for monomial, c in terms_of(dim))
 
 
+def _strided(data: Array, offset: Dim, grid: Mapping[Symbol, Array]) -> Array | None:
+    """The elements at `offset` as a view, if there is a stride along each axis and all are within `data`.
+
+    Copying a view is several times faster than indexing by an array.
+    """
+    along = strides(offset, list(grid))
+    if along is None or not (data.flags.c_contiguous and all(x.size for x in grid.values())):
+        return None
+    steps = list(map(nominal, along))
+    shape = [points.size if step else 1 for points, step in zip(grid.values(), steps, strict=True)]
+    first = evaluate(offset, {axis: points.item(0) for axis, points in grid.items()})
+    spans = [step * (size - 1) for step, size in zip(steps, shape, strict=True)]
+    if first + sum(x for x in spans if x < 0) < 0 or first + sum(x for x in spans if x > 0) >= data.size:
+        return None
+    return np.lib.stride_tricks.as_strided(data[first:], shape, [step * data.itemsize for step in steps])
+
+
 def _value(scalar: Scalar, grid: Mapping[Symbol, Array], values: Mapping[Scalar, Any]) -> Any:
     match scalar:
         case Number(value):
@@ -101,6 +123,8 @@ def _value(scalar: Scalar, grid: Mapping[Symbol, Array], values: Mapping[Scalar,
             return np.asarray(_index(index, grid), np.int64)
         case Load(buffer, offset):
             assert buffer.data is not None
+            if (view := _strided(buffer.data, offset, grid)) is not None:
+                return widened(view)
             # Both sides of a Choose are evaluated here, and the one not chosen may be out of bounds.
             return widened(np.asarray(buffer.data.take(_index(offset, grid), mode="clip")))
         case Apply(function, operands):

@@ -4,10 +4,14 @@ import functools
 import hashlib
 import weakref
 from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from recurro.ir.dtype import Array
+
+#: Makes a flat array of a size and a dtype.
+Allocator: TypeAlias = Callable[[int, np.dtype[Any]], Array]
 
 _ALIGNMENT = 64
 #: The digests of read-only arrays, by their places in memory, each with a watch on that memory's owner.
@@ -27,13 +31,16 @@ class WeightStore:
 
     def keep(self, contents: Array) -> Array:
         """The shared array that equals `contents`. It is read-only, and starts at a multiple of 64 bytes."""
-        return self.obtain(array_digest(contents), lambda: _aligned_copy(contents))
+        return self.obtain(array_digest(contents), lambda: aligned_copy(contents))
 
-    def packed(self, layout: str | None, pack: Callable[[], Array | None]) -> Array | None:
-        """Keeps what `pack` gives. If a `layout` names that and the store has it, `pack` is not called."""
+    def packed(self, layout: str | None, pack: Callable[[Allocator], Array | None]) -> Array | None:
+        """Keeps what `pack` gives, which is an array that it got from the function that it is given.
+
+        If a `layout` names that and the store has it, `pack` is not called.
+        """
         kept = self._arrays.get(self.layouts.get(layout or "", ""))
-        if kept is None and (contents := pack()) is not None:
-            kept = self.keep(contents)
+        if kept is None and (contents := pack(_aligned_zeros)) is not None:
+            kept = self.obtain(array_digest(contents), lambda: _read_only(contents, contents.dtype))
             if layout:
                 self.layouts[layout] = array_digest(kept)
         return kept
@@ -61,16 +68,25 @@ def flat_bytes(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def aligned_bytes(size: int) -> Array:
+def aligned_bytes(size: int, new: Allocator = np.empty) -> Array:
     """New memory that starts at a multiple of 64 bytes."""
-    room = np.empty(size + _ALIGNMENT, np.uint8)
+    room = new(size + _ALIGNMENT, np.dtype(np.uint8))
     return room[-room.ctypes.data % _ALIGNMENT :][:size]
 
 
-def _aligned_copy(array: Array) -> Array:
+def aligned_copy(array: Array) -> Array:
+    """A read-only copy that starts at a multiple of 64 bytes."""
     copy = aligned_bytes(array.nbytes)
     copy[:] = flat_bytes(array)
-    return np.frombuffer(copy.data.toreadonly(), array.dtype).reshape(array.shape)
+    return _read_only(copy, array.dtype).reshape(array.shape)
+
+
+def _aligned_zeros(size: int, dtype: np.dtype[Any]) -> Array:
+    return aligned_bytes(size * dtype.itemsize, np.zeros).view(dtype)
+
+
+def _read_only(array: Array, dtype: np.dtype[Any]) -> Array:
+    return np.frombuffer(flat_bytes(array).data.toreadonly(), dtype)
 
 
 def _remember(array: Array, digest: str) -> None:

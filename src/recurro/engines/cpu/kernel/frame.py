@@ -1,5 +1,6 @@
 """The frame of a kernel: its function while it is being written, with its arguments, memory and threads."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -99,7 +100,8 @@ class Frame:
         elements that it does not store hold anything.
         """
         buffer = packing.stores[0].buffer
-        if (contents := self._weights.packed(packing_name(packing), lambda: precompute(packing))) is None:
+        contents = self._weights.packed(packing_name(packing), functools.partial(precompute, packing))
+        if contents is None:
             self.preparations.append(packing)
             return buffer
         return Buffer(buffer.dtype, buffer.size, "constant", data=contents)
