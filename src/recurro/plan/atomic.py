@@ -21,12 +21,14 @@ _DRAFT_NAME = re.compile(r"\.[0-9a-f]{16}\.part")
 def replacing(path: Path, *, cached: bool = False) -> Iterator[BinaryIO]:
     """Gives a new file, which takes the place of `path` if the block ends well, with its permissions.
 
-    A `cached` file is its user's alone, follows no link, and need not survive a loss of power.
+    A `cached` file is its user's alone, follows no link, and need not survive a loss of power. The cache
+    removes its own abandoned drafts, once for many files.
     """
     target = path if cached else Path(os.path.realpath(path))
     if not cached and target.exists() and not target.is_file():
         raise FileExistsError(errno.EEXIST, "it is not a regular file", str(path))
-    _remove_abandoned_drafts(target.parent)
+    if not cached:
+        remove_abandoned_drafts(target.parent)
     draft, mode = target.with_name(f".{os.urandom(8).hex()}.part"), 0o600 if cached else 0o666
     try:
         nameless = open_nameless(target.parent, mode)
@@ -60,7 +62,7 @@ def _locked(descriptor: int) -> BinaryIO:
     return file
 
 
-def _remove_abandoned_drafts(folder: Path) -> None:
+def remove_abandoned_drafts(folder: Path) -> None:
     with contextlib.suppress(OSError):
         for name in filter(_DRAFT_NAME.fullmatch, os.listdir(folder)):  # noqa: PTH208 - Path is slower
             draft = folder / name

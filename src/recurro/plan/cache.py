@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from recurro.errors import PlanError
+from recurro.plan.atomic import remove_abandoned_drafts
 from recurro.plan.container import Container, Kind, SectionWriter, open_regular, read_open_file
 from recurro.plan.release import release, tools
 from recurro.runtime.os import is_private, open_nameless, user_id
@@ -54,22 +55,31 @@ class DiskCache:
             return True
         return False
 
-    def put(self, key: str, pack: Callable[[SectionWriter], bytes | memoryview], evicts: bool = True) -> None:
-        """`pack` adds the entry's sections, and gives its root. Of a batch, only the last `evicts` others."""
+    def put(
+        self, key: str, pack: Callable[[SectionWriter], bytes | memoryview], is_last: bool = True
+    ) -> None:
+        """`pack` adds the entry's sections, and gives its root.
+
+        Only the entry that `is_last` of a batch looks through the folder, and at recurro's own files. The
+        others must hold nothing that depends on the release.
+        """
         name, writer = self._name(key), SectionWriter(Kind.CACHE_ENTRY)
         writer.add(name.encode())
         with contextlib.suppress(OSError):
             if self.is_writable:
                 root = pack(writer)
-                if (size := writer.size(root)) <= MAX_BYTES // 2 and (release(), tools()) == self._build:
-                    if evicts:
-                        self._make_room(size)
-                    writer.save(self.folder / name, root, cached=True)
+                size = writer.size(root)
+                if size > MAX_BYTES // 2 or (is_last and (release(), tools()) != self._build):
+                    return
+                if is_last:
+                    self._make_room(size)
+                writer.save(self.folder / name, root, cached=True)
 
     def _name(self, key: str) -> str:
         return digest_of(*self._build, key)
 
     def _make_room(self, size: int) -> None:
+        remove_abandoned_drafts(self.folder)
         for count, (_, own, name) in enumerate(sorted(self._entries(), reverse=True), 2):
             size += own
             if size > MAX_BYTES or count > MAX_ENTRIES:

@@ -57,5 +57,5 @@ class RecordCache:
     def _write(self, cache: DiskCache, digest: str, array: Array) -> None:
         key = f"array {digest}"
         if not (cache.touch(key) if digest in self._sound else cache.get(key)):
-            cache.put(key, lambda _: flat_bytes(array).data, evicts=False)
+            cache.put(key, lambda _: flat_bytes(array).data, is_last=False)
         self._sound.add(digest)
