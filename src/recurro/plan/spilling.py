@@ -17,14 +17,19 @@ from recurro.ir.source import Source
 from recurro.plan.cache import nameless_file
 from recurro.plan.container import ALIGNMENT
 from recurro.runtime.os import drop_pages, map_file
-from recurro.runtime.weights import flat_bytes
+from recurro.runtime.weights import aligned_copy, flat_bytes
 
 
 def spilled(source: Source) -> Source:
-    """Replaces the source's stored tensors by mapped copies. Its nodes are changed in place."""
+    """Replaces the source's stored tensors by mapped copies. Its nodes are changed in place.
+
+    If the cache takes no file, the copies are in memory, so they never keep a model's bytes alive.
+    """
     nodes = list(_stored(source.graph))
     arrays = {id(x): x for x in (node.attributes["value"] for node in nodes)}
-    copies = dict(zip(arrays, mapped_copies(list(arrays.values())) or arrays.values(), strict=True))
+    copies = dict(
+        zip(arrays, mapped_copies(list(arrays.values())) or map(aligned_copy, arrays.values()), strict=True)
+    )
     for node in nodes:
         node.attributes = {**node.attributes, "value": copies[id(node.attributes["value"])]}
     return replace(source, defaults={name: copies.get(id(x), x) for name, x in source.defaults.items()})

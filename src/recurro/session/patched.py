@@ -30,8 +30,6 @@ _FROM_STUB = (
     "_sess_options",
     "_sess_options_initial",
 )
-#: A node's `op_type` in protobuf. A model without it cannot run for ever.
-_LOOP = b"\x22\x04Loop"
 
 
 def patched_init(original: Any, only: Sequence[str] | None) -> Callable[..., None]:
@@ -128,7 +126,7 @@ class PatchedSession:
         vars(self).update(attributes, _model_meta=InferenceSession.get_modelmeta(self))
         self._on_peer = vars(stub).keys() - vars(self).keys()
         self._is_handed_over, self._logged = False, set[str]()
-        self._heeds_run_options = bool(self._overridable_initializers) or _LOOP in contents
+        self._heeds_run_options = bool(self._overridable_initializers) or summary.may_loop
 
     def run(self: Any, output_names: Any, input_feed: Mapping[str, Any], run_options: Any = None) -> Any:
         """Whatever stops recurro, ONNX Runtime takes over, or else raises the error that is expected."""

@@ -27,7 +27,7 @@ from recurro.plan.disposable import Packer, Unpacker
 from recurro.plan.spilling import drop_stored, mapped_copies, spilled
 from recurro.runtime.os import drop_pages
 from recurro.runtime.uninterrupted import import_whole
-from recurro.runtime.weights import WeightStore
+from recurro.runtime.weights import WeightStore, aligned_copy
 
 #: The plain weights of a model whose files are larger than this are kept neither in memory nor in the cache.
 MAX_RESIDENT_BYTES = 16 << 20
@@ -84,17 +84,26 @@ class CachedImport:
     def source(self) -> Source:
         """Imports the model with onnx."""
         from recurro.frontends.onnx import import_model
-        from recurro.frontends.onnx.files import external_files, load, load_external_data, summary_of
+        from recurro.frontends.onnx.files import (
+            external_files,
+            load,
+            load_apart,
+            load_external_data,
+            summary_of,
+        )
 
-        proto = load(self.contents)
-        locations = external_files(proto, self.contents) if self._path else ()
-        self.summary = summary_of(proto, locations)
+        is_bytes = isinstance(self.contents, bytes)
+        proto, data, apart = load_apart(self.contents) if is_bytes else (load(self.contents), b"", {})
+        locations = external_files(proto, data) if self._path else ()
+        self.summary = summary_of(proto, locations, data)
         if self._path and locations:
             before = self._data_digests()
             load_external_data(proto, self._path)
             unchanged = self._data_digests() == before
             self.data_digests = before if unchanged else dict.fromkeys(before, "")
-        source = import_model(proto)
+        if not self._is_large:
+            apart = {position: aligned_copy(array) for position, array in apart.items()}
+        source = import_model(proto, apart)
         return spilled(source) if self._is_large else source
 
     def keep(self, asked: Options, options: Options, runner: Runner) -> None:
@@ -130,7 +139,9 @@ class CachedImport:
 def _imported_again(contents: Array, inputs: tuple[TensorInfo, ...]) -> Source:
     import_whole("recurro.frontends.onnx")
     from recurro.frontends.onnx import import_model
+    from recurro.frontends.onnx.files import load_apart
 
-    source = import_model(contents.tobytes())
+    proto, _, apart = load_apart(contents.data)
+    source = spilled(replace(import_model(proto, apart), inputs=inputs))
     drop_pages(contents)
-    return spilled(replace(source, inputs=inputs))
+    return source

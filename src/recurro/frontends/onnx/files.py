@@ -16,11 +16,15 @@ from recurro.errors import InputError, ModelError
 from recurro.frontends.external_data import data_file, pinned
 from recurro.frontends.model_file import GIT_LFS, Summary, other_format, read_model_file
 from recurro.frontends.onnx.structure import MAX_NESTING, check_nesting
-from recurro.frontends.onnx.tensors import text
+from recurro.frontends.onnx.tensors import text, viewed_as
+from recurro.frontends.onnx.wire import stripped
+from recurro.ir.dtype import Array
 
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 #: ONNX Runtime's version of a model that states none.
 _NO_VERSION = (1 << 63) - 1
+#: A Loop node's `op_type`, as protobuf writes it.
+_LOOP = b"\x22\x04Loop"
 
 
 def load(model: ModelLike) -> onnx.ModelProto:
@@ -35,6 +39,22 @@ def load(model: ModelLike) -> onnx.ModelProto:
     if external_files(proto, data):
         load_external_data(proto, path)
     return proto
+
+
+def load_apart(data: bytes | memoryview) -> tuple[onnx.ModelProto, bytes, dict[int, Array]]:
+    """Parses a model without copying its large stored tensors.
+
+    Gives the model and its bytes, in which those tensors are empty, and their elements by the initializers'
+    positions. The arrays are views of `data`, and may not be aligned.
+    """
+    rest, raw_data = stripped(data)
+    proto, arrays = _parse(rest), {}
+    for position, raw in raw_data.items():
+        if (array := viewed_as(tensor := proto.graph.initializer[position], raw)) is None:
+            tensor.raw_data = bytes(raw)
+        else:
+            arrays[position] = array
+    return proto, rest, arrays
 
 
 def load_external_data(proto: onnx.ModelProto, model: Path) -> None:
@@ -59,7 +79,8 @@ def external_files(proto: onnx.ModelProto, data: bytes) -> tuple[str, ...]:
     return tuple(sorted({text(entry.value) for entry in entries if entry.key == "location"}))
 
 
-def summary_of(proto: onnx.ModelProto, locations: tuple[str, ...]) -> Summary:
+def summary_of(proto: onnx.ModelProto, locations: tuple[str, ...], data: bytes) -> Summary:
+    """`data` is the model's bytes, which need not hold its weights, or is empty if they are not at hand."""
     graph = proto.graph
     header = {
         "producer_name": text(proto.producer_name),
@@ -75,7 +96,7 @@ def summary_of(proto: onnx.ModelProto, locations: tuple[str, ...]) -> Summary:
     ports = [*graph.input, helper.make_tensor_value_info("recurro.stub", onnx.TensorProto.FLOAT, [])]
     empty = helper.make_graph([], "stub", ports, ports[-1:])
     stub = helper.make_model(empty, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
-    return Summary(locations, names, header, stub.SerializeToString())
+    return Summary(locations, names, header, stub.SerializeToString(), not data or _LOOP in data)
 
 
 def serialized(model: object) -> bytes | None:

@@ -95,12 +95,16 @@ class Translator:
     #: The stored tensors of integers narrower than a byte that no feed may replace.
     narrow: dict[str, Array] = field(default_factory=dict)
 
-    def graph(self, proto: onnx.GraphProto, inputs: Sequence[str]) -> IRGraph:
-        """`inputs` names the graph's own inputs, then the values that it captures."""
+    def graph(self, proto: onnx.GraphProto, inputs: Sequence[str], apart: Mapping[int, Array]) -> IRGraph:
+        """`inputs` names the graph's own inputs, then the values that it captures.
+
+        `apart` has the elements of some initializers, by their positions.
+        """
         values = tuple(Value(name=text(name)) for name in inputs)
         self.values.update(reversed(list(zip(inputs, values, strict=True))))
-        for tensor in proto.initializer:
-            self.values[tensor.name] = self._constant(array := to_array(tensor), text(tensor.name))
+        for position, tensor in enumerate(proto.initializer):
+            array = apart[position] if position in apart else to_array(tensor)
+            self.values[tensor.name] = self._constant(array, text(tensor.name))
             if tensor.data_type in _NARROW and all(value.name != tensor.name for value in proto.input):
                 self.narrow[tensor.name] = array
         for sparse in proto.sparse_initializer:
@@ -214,7 +218,7 @@ class Translator:
             name: self.narrow[name] for name in captured if name in self.narrow and inputs.count(name) == 1
         }
         inner = Translator(self.functions, self.opsets, self.depth + 1, self.prefix, narrow=narrow)
-        return inner.graph(proto, inputs)
+        return inner.graph(proto, inputs, {})
 
     def _constant(self, array: Array, name: str = "") -> Value:
         value = add_node(self.nodes, "constant", value=array)

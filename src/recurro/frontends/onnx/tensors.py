@@ -1,6 +1,7 @@
 """Converts ONNX's tensors, attributes and declared types."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ from onnx import AttributeProto, helper, numpy_helper
 from onnx.external_data_helper import uses_external_data
 
 from recurro.errors import ModelError
-from recurro.ir.dtype import Array
+from recurro.ir.dtype import Array, DType
 from recurro.ir.source import TensorInfo
 
 #: A sparse tensor is made dense, and may then have this many elements.
 MAX_DENSE = 1 << 28
+#: The types whose `raw_data` is their elements as NumPy holds them.
+_WHOLE_BYTES = frozenset(helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType)
 
 
 def text(value: str | bytes) -> str:
@@ -42,6 +45,15 @@ def to_array(tensor: onnx.TensorProto) -> Array:
     except (ValueError, TypeError) as error:
         cause = str(error).partition(" Failed to ")[0].partition("\n")[0]
         raise ModelError(f"{what} of shape {list(tensor.dims)} is damaged: {cause}") from None
+
+
+def viewed_as(tensor: onnx.TensorProto, raw_data: memoryview) -> Array | None:
+    """What `to_array` would give if the tensor had this `raw_data`, or None unless that is a view of it."""
+    is_plain = not (uses_external_data(tensor) or tensor.HasField("segment"))
+    if is_plain and tensor.data_type in _WHOLE_BYTES and min(tensor.dims, default=0) >= 0:
+        with suppress(ValueError):
+            return np.frombuffer(raw_data, numpy_dtype(tensor.data_type)).reshape(tensor.dims)
+    return None
 
 
 def to_dense(sparse: onnx.SparseTensorProto) -> Array:
