@@ -1,6 +1,9 @@
 """Checks what a user passes to a call, and brings it into the form that executables take."""
 
+import functools
+import importlib
 import os
+import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -51,7 +54,7 @@ def as_array(what: str, given: Any, stream: int | None, has_gpu: bool, *, writab
     if not (hasattr(given, "__dlpack__") or hasattr(given, "__cuda_array_interface__")):
         raise InputError(f"{what}: expected a NumPy or DLPack array, got {type(given).__name__}")
     try:
-        kind, index = given.__dlpack_device__() if hasattr(given, "__dlpack_device__") else (None, 0)
+        kind, index = dlpack_device(given)
         if kind == _DLPACK_MANAGED:
             _wait_for_managed(given, index, stream)
         if kind not in (None, DLPACK_CUDA):
@@ -60,11 +63,22 @@ def as_array(what: str, given: Any, stream: int | None, has_gpu: bool, *, writab
             raise InputError("expected an array on the host, got one on a GPU")
         if kind is None:
             raise InputError("a GPU array must be shared through DLPack, but it has no __dlpack_device__")
-        from recurro.runtime.cuda.arrays import device_array
-
-        return device_array(given, index, stream, writable=writable)
+        return gpu_arrays().device_array(given, index, stream, writable=writable)
     except (InputError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{what}: {error}") from error
+
+
+def dlpack_device(given: Any) -> tuple[int | None, int]:
+    """DLPack's kind of device and its index, or no kind. torch takes microseconds to give those itself."""
+    if type(given) is getattr(sys.modules.get("torch"), "Tensor", None) and given.is_cuda:
+        return DLPACK_CUDA, given.get_device()
+    return given.__dlpack_device__() if hasattr(given, "__dlpack_device__") else (None, 0)
+
+
+@functools.cache
+def gpu_arrays() -> Any:
+    """The module that needs the cuda extra. An import statement in each call would cost a microsecond."""
+    return importlib.import_module("recurro.runtime.cuda.arrays")
 
 
 def stream_handle(stream: Any) -> int | None:

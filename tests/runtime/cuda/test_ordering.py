@@ -11,12 +11,14 @@ import numpy as np
 import pytest
 
 import recurro
+from recurro.compiler.transfers import copied
 from support import counters
 from support.graphs import parse_model
 from support.interrupting import at_every_place, in_another_thread
 
 fakes = pytest.importorskip("support.fake_driver")
 memory_of = pytest.importorskip("recurro.runtime.cuda.memory").memory_of
+Graphs = pytest.importorskip("recurro.runtime.cuda.graphs").Graphs
 ONES = np.ones(4, np.float32)
 
 
@@ -184,7 +186,7 @@ def test_a_torch_tensor_is_shared_with_its_own_gpu_current(fake, monkeypatch):
         current.pop()
 
     cuda = types.SimpleNamespace(current_device=lambda: current[-1], device=device)
-    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(Tensor=Tensor, cuda=cuda))
+    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(Tensor=fakes.Foreign, cuda=cuda))
     a = Tensor(fake, ONES, gpu=1)
     assert addition("cuda:1").run({"a": a, "b": a})["y"].to_host().tolist() == [2] * 4
     assert current == [0]
@@ -278,3 +280,25 @@ def test_large_scratch_is_kept_only_when_calls_recur(fake, monkeypatch):
         assert model.run({"a": ONES, "b": ONES}, stream=stream)["y"].tolist() == [2] * 4
         kept.append(fake.most_kept > 0)
     assert kept == [False, False, True]
+
+
+def test_calls_of_known_sizes_work_out_nothing_again_and_follow_their_addresses(fake, monkeypatch):
+    graph = "g (float[N] a, float[N] b) => (float[N] y, float[N] z) { y = Add(a, b) z = Mul(a, b) }"
+    model = recurro.compile(parse_model(graph), device="cuda", shapes={"a": ["N"], "b": ["N"]})
+    feeds = [{name: copied(np.full(4 + n % 2, n, "f"), 0, None) for name in "ab"} for n in range(6)]
+    results = [model.run(x) for x in feeds[:2]]
+    monkeypatch.setattr("recurro.runtime.cuda.executable.GpuCall", None)
+    results += [model.run(x) for x in feeds[2:]]
+    for n, got in enumerate(results):
+        assert [x.to_host().tolist() for x in got.values()] == [[x] * (4 + n % 2) for x in (2 * n, n * n)]
+    with pytest.raises(recurro.InputError, match="dtype"):
+        model.run(feeds[0] | {"b": copied(np.ones(4, np.int32), 0, None)})
+
+
+def test_work_that_recurs_only_by_chance_soon_stops_being_recorded():
+    recorded, keys = [], np.random.default_rng(0).integers(100, size=2000)
+    graphs = Graphs(types.SimpleNamespace(record=lambda work: recorded.append(work) or work))
+    for key in keys:
+        graphs.launch(key, abs, 0)
+    assert len(recorded) < 40
+    assert [graphs.launch("steady", abs, 0) for _ in range(10)][-1]

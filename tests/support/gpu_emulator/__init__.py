@@ -119,6 +119,9 @@ class EmulatedDevice:
         with self._lock:
             self._threads.launch(entry, values, blocks, gang, geometry.threads, geometry.shared_bytes)
 
+    def prepared(self, problem):
+        return functools.partial(self.multiply, problem)
+
     @_queued
     def multiply(self, problem, addresses, workspace, stream):
         def stack(matrix, address):

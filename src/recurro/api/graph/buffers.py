@@ -4,6 +4,7 @@ A buffer of the tensor's own shape is read by index. Any other is plain memory, 
 """
 
 import bisect
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recurro.api.arrays import DLPACK_CUDA, as_array, show_shape
+from recurro.api.arrays import DLPACK_CUDA, as_array, dlpack_device, gpu_arrays, show_shape
 from recurro.errors import InputError
 from recurro.frontends.graph.boundary import Terminal
 from recurro.ir.dims import evaluate
@@ -65,8 +66,8 @@ def opened(
 ) -> tuple[Any, BufferForm]:
     """Gives a buffer as an array, without a copy, and its form. On a GPU only the form has its strides."""
     if type(given) is not np.ndarray:
-        if has_gpu and hasattr(given, "__dlpack_device__"):
-            kind, index = given.__dlpack_device__()
+        if has_gpu:
+            kind, index = dlpack_device(given)
             if kind == DLPACK_CUDA:
                 return _on_gpu(what, given, index, stream)
         given = as_array(str(what), given, stream, False, writable=writable)
@@ -136,11 +137,14 @@ def _span(terminal: Terminal, shape: Sequence[int]) -> int:
 
 
 def _on_gpu(what: object, given: Any, index: int, stream: int | None) -> tuple[Any, BufferForm]:
-    from recurro.runtime.cuda.arrays import DeviceArray, borrowed
-
     try:
-        array, strides = (given, None) if isinstance(given, DeviceArray) else borrowed(given, index, stream)
+        array, strides = gpu_arrays().borrowed(given, index, stream)
     except InputError as error:
         raise InputError(f"{what}: {error}") from error
-    dense = tuple(math.prod(array.shape[n + 1 :]) * array.dtype.itemsize for n in range(len(array.shape)))
-    return array, BufferForm(array.dtype, array.shape, strides or dense, True)
+    return array, _gpu_form(array.dtype, array.shape, strides)
+
+
+@functools.lru_cache(1024)
+def _gpu_form(dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...] | None) -> BufferForm:
+    dense = tuple(math.prod(shape[n + 1 :]) * dtype.itemsize for n in range(len(shape)))
+    return BufferForm(dtype, shape, strides or dense, True)

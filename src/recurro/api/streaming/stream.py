@@ -58,7 +58,7 @@ class Stream:
         self._core, self._states, self._pairs = core, states, states.pairs
         self._run: Callable[[Mapping[str, Any]], dict[str, Any]] = core.run
         if core.has_gpu:
-            self._run = taking_memory(lambda feeds: core.run_checked(feeds, {}, CHECKED_STREAM))
+            self._run = taking_memory(lambda x: core.short_way(x) or core.run_checked(x, {}, CHECKED_STREAM))
         self._position = self._position_of(held)
         self._form: FrameForm | None = None
 

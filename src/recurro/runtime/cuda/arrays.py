@@ -12,7 +12,7 @@ from recurro.errors import InputError
 from recurro.ir.dtype import Array, DType
 from recurro.runtime.cuda.commands import Geometry
 from recurro.runtime.cuda.device import LEGACY_NUMBER, LEGACY_STREAM, THREAD_STREAM, Device, open_device
-from recurro.runtime.cuda.dlpack import CUDA, GpuView, read_capsule, write_capsule
+from recurro.runtime.cuda.dlpack import CUDA, DTYPES, GpuView, read_capsule, write_capsule
 from recurro.runtime.cuda.handles import Allocation, Function, Mark
 from recurro.runtime.cuda.memory import memory_of
 
@@ -158,28 +158,45 @@ class Lease:
     """Memory from the pool is held for as long as one of these lives."""
 
 
+def ready_array(given: Any, device: Device, stream: int | None) -> DeviceArray | None:
+    """`given` as it is, if it is ours, or a plain row-major torch tensor whose current stream is `stream`.
+
+    DLPack would say the same of such a tensor, but takes longer than a small model does.
+    """
+    if type(given) is DeviceArray:
+        return given
+    torch: Any = sys.modules.get("torch")
+    if type(given) is not getattr(torch, "Tensor", None) or given.layout is not torch.strided:
+        return None
+    if not given.is_cuda or given.get_device() != device.index or given.requires_grad:
+        return None
+    if (torch._C._cuda_getCurrentRawStream(device.index) or LEGACY_STREAM) != (stream or LEGACY_STREAM):
+        return None
+    dtype, address = _dtype_of(given.dtype), given.data_ptr()
+    if dtype is None or address % dtype.itemsize or not given.is_contiguous():
+        return None
+    return _foreign(device, GpuView(device.index, address, dtype, tuple(given.shape)), given, stream)
+
+
 def borrowed(given: Any, index: int, stream: int | None) -> tuple[DeviceArray, tuple[int, ...] | None]:
-    """Another library's array on GPU `index`, for one call on `stream`, and its strides, in bytes."""
+    """Any library's array on GPU `index`, for one call on `stream`, and its strides, in bytes."""
     device = open_device(index)
+    if (array := ready_array(given, device, stream)) is not None:
+        return array, None
     view = read_capsule(capsule := _capsule_of(given, device, stream))
     if view.address % view.dtype.itemsize:
         raise InputError("expected a GPU array that is aligned to the size of its elements")
-    block = Allocation(0, None)
-    block.written = int(stream or LEGACY_STREAM)
-    return DeviceArray(device, view, block, capsule), view.strides
+    return _foreign(device, view, capsule, stream), view.strides
 
 
 def device_array(given: Any, index: int, stream: int | None, writable: bool = False) -> DeviceArray:
     """`given`, ready for work on `stream`. One that is not row-major is copied, or if `writable`, refused."""
-    if isinstance(given, DeviceArray):
-        return given
     array, strides = borrowed(given, index, stream)
     device, view = array.device, array._view
-    if _is_row_major(view):
+    if strides is None or _is_row_major(view.shape, strides, view.dtype.itemsize):
         return array
     if writable:
         raise InputError(f"a GPU array to fill must be row-major, got strides of {strides} bytes")
-    assert strides is not None
     with device.current():
         work = StreamWork(device, stream, f"a GPU array must be row-major {_IN_CAPTURE}")
         copy, count = work.empty(view.dtype, view.shape), math.prod(view.shape)
@@ -218,6 +235,17 @@ def copy_to_gpu(source: Array | DeviceArray, index: int, stream: int | None) -> 
     return copy
 
 
+def _foreign(device: Device, view: GpuView, owner: object, stream: int | None) -> DeviceArray:
+    block = Allocation(0, None)
+    block.written = int(stream or LEGACY_STREAM)
+    return DeviceArray(device, view, block, owner)
+
+
+@functools.cache
+def _dtype_of(dtype: object) -> DType | None:
+    return DTYPES.get(str(dtype).removeprefix("torch."))
+
+
 def _capsule_of(given: Any, device: Device, stream: int | None) -> Any:
     """A library orders `stream` after its own stream on the current device, so that has to be the array's.
 
@@ -236,11 +264,9 @@ def _capsule_of(given: Any, device: Device, stream: int | None) -> Any:
         raise InputError(f"a GPU array must be shared through DLPack, which failed: {error}") from None
 
 
-def _is_row_major(view: GpuView) -> bool:
-    if view.strides is None or 0 in view.shape:
-        return True
-    dense = (math.prod(view.shape[axis + 1 :]) * view.dtype.itemsize for axis in range(len(view.shape)))
-    return all(size == 1 or a == b for size, a, b in zip(view.shape, view.strides, dense, strict=True))
+def _is_row_major(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
+    dense = (math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
+    return 0 in shape or all(size == 1 or a == b for size, a, b in zip(shape, strides, dense, strict=True))
 
 
 @functools.cache

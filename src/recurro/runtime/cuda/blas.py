@@ -56,26 +56,14 @@ class Blas:
             raise DeviceError("device 'cuda' needs cuBLAS: pip install 'recurro[cuda]'") from error
         self.handle = c_void_p()
         self.call("Create", byref(self.handle))
-        self._prepared = functools.lru_cache(maxsize=1024)(functools.partial(_Prepared, self))
+        self.matmul = self._library.cublasLtMatmul
+        self.matmul.argtypes = [*[c_void_p] * 14, c_size_t, c_void_p]
+        #: Gives the function that multiplies a `Problem`.
+        self.prepared = functools.lru_cache(maxsize=1024)(functools.partial(_Prepared, self))
 
     def call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._library, f"cublasLt{name}")(*arguments):
             raise DeviceError(f"cublasLt{name} failed with status {status}")
-
-    def multiply(
-        self, problem: Problem, addresses: tuple[int, int, int], workspace: int, stream: int
-    ) -> None:
-        """`addresses` are those of the operand, the weights and the result."""
-        prepared = self._prepared(problem)
-        operand, weights, result = map(c_void_p, addresses)
-        scalar: Any = {DType.F64: c_double, DType.I32: c_int32}.get(problem.result.dtype, c_float)
-        self.call(
-            "Matmul",
-            *(self.handle, prepared.description),
-            *(byref(scalar(1)), weights, prepared.layouts[0], operand, prepared.layouts[1]),
-            *(byref(scalar(0)), result, prepared.layouts[2], result, prepared.layouts[3]),
-            *(prepared.algorithm, c_void_p(workspace), c_size_t(WORKSPACE_BYTES), c_void_p(stream)),
-        )
 
 
 class _Prepared:
@@ -89,15 +77,15 @@ class _Prepared:
             _TRANSPOSE_A: c_int32(not problem.weights.transposed),
             _TRANSPOSE_B: c_int32(problem.operand.transposed),
         }
-        self.description = self._create("MatmulDesc", transposes, compute, _DATA_TYPES[wide])
+        self._description = self._create("MatmulDesc", transposes, compute, _DATA_TYPES[wide])
         matrices = (problem.weights, problem.operand, problem.result, problem.result)
-        self.layouts = [
+        self._layouts = [
             self._create(
                 "MatrixLayout",
                 {_BATCH_COUNT: c_int32(problem.batch), _BATCH_STRIDE: c_int64(m.batch_stride)},
                 *(_DATA_TYPES[m.dtype], c_uint64(m.columns), c_uint64(m.rows), c_int64(m.row_stride)),
             )
-            for m in matrices
+            for m in matrices[:3]
         ]
         wishes: dict[int, Any] = {_MIN_ALIGNMENT_A + n: c_uint32(m.alignment) for n, m in enumerate(matrices)}
         wishes[_MAX_WORKSPACE] = c_uint64(WORKSPACE_BYTES)
@@ -106,11 +94,22 @@ class _Prepared:
         wishes[_REDUCTION_SCHEMES] = c_uint32(_REDUCE_IN_ANY_WAY if is_wide else _REDUCE_IN_COMPUTE_TYPE)
         preference = self._create("MatmulPreference", wishes)
         # A cublasLtMatmulHeuristicResult_t, whose first field is the algorithm.
-        self.algorithm, found = (c_uint64 * 12)(), c_int32()
-        asked = (blas.handle, self.description, *self.layouts, preference)
-        blas.call("MatmulAlgoGetHeuristic", *asked, 1, self.algorithm, byref(found))
+        self._algorithm, found = (c_uint64 * 12)(), c_int32()
+        asked = (blas.handle, self._description, *self._layouts, self._layouts[2], preference)
+        blas.call("MatmulAlgoGetHeuristic", *asked, 1, self._algorithm, byref(found))
         if not found.value:
             raise DeviceError(f"cuBLASLt has no algorithm for {problem}")
+        scalar: Any = {DType.F64: c_double, DType.I32: c_int32}.get(wide, c_float)
+        self._one, self._zero = byref(scalar(1)), byref(scalar(0))
+
+    def __call__(self, addresses: tuple[int, int, int], workspace: int, stream: int) -> None:
+        """`addresses` are those of the operand, the weights and the result."""
+        (operand, weights, result), (a, b, c), blas = addresses, self._layouts, self._blas
+        if status := blas.matmul(
+            *(blas.handle, self._description, self._one, weights, a, operand, b),
+            *(self._zero, result, c, result, c, self._algorithm, workspace, WORKSPACE_BYTES, stream),
+        ):
+            raise DeviceError(f"cublasLtMatmul failed with status {status}")
 
     def _create(self, kind: str, attributes: dict[int, Any], *arguments: Any) -> c_void_p:
         handle = c_void_p()

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -27,8 +27,11 @@ from recurro.runtime.cuda.faults import FaultRecord
 from recurro.runtime.cuda.handles import Function
 
 #: cuBLASLt asks for no more alignment than this.
-_FULL_ALIGNMENT = 256
+FULL_ALIGNMENT = 256
 _WIDEST_ACCESS = 16
+
+#: Starts one kernel or product, given the address of each place, that of the fault record, and a stream.
+Start: TypeAlias = Callable[[Sequence[int], int, int], None]
 
 
 @dataclass
@@ -36,6 +39,7 @@ class GpuCall:
     """One call's commands on their way to a stream.
 
     `addresses` has one for each place. With `seconds`, each kernel is timed, and its time added there.
+    With a `tape`, all that it starts is added to that.
     """
 
     device: Device
@@ -45,6 +49,7 @@ class GpuCall:
     faults: FaultRecord
     stream: int
     seconds: list[float] | None = None
+    tape: list[Start] | None = None
 
     def enqueue(self, commands: Sequence[Command]) -> None:
         """In a graph, a command waits only for those whose memory it meets, so others run beside it."""
@@ -132,35 +137,45 @@ class GpuCall:
         self.sizes |= {chunk.number: number, chunk.first: first, chunk.steps: steps, chunk.place: place}
 
     def _start(self, command: Launch | Multiply[int], stream: int) -> None:
-        if isinstance(command, Multiply):
-            self._multiply(command, stream)
-        elif (blocks := evaluate(command.blocks, self.sizes)) > 0:
-            places = (self.addresses[place] for place in command.places)
-            arguments = [self.faults.address, *places, *(self.sizes[size] for size in command.sizes)]
-            is_aligned = not any(self.addresses[place] % _WIDEST_ACCESS for place in command.aligned)
-            self.device.launch(self.function(command, is_aligned), blocks, arguments, stream)
+        if start := self._multiply(command) if isinstance(command, Multiply) else self._launch(command):
+            start(self.addresses, self.faults.address, stream)
+            if self.tape is not None:
+                self.tape.append(start)
 
-    def _multiply(self, command: Multiply[int], stream: int) -> None:
+    def _launch(self, command: Launch) -> Start | None:
+        if (blocks := evaluate(command.blocks, self.sizes)) <= 0:
+            return None
+        is_aligned = not any(self.addresses[place] % _WIDEST_ACCESS for place in command.aligned)
+        device, function, places = self.device, self.function(command, is_aligned), command.places
+        sizes = [self.sizes[size] for size in command.sizes]
+        return lambda addresses, fault, stream: device.launch(
+            function, blocks, (fault, *map(addresses.__getitem__, places), *sizes), stream
+        )
+
+    def _multiply(self, command: Multiply[int]) -> Start | None:
         dims = (command.batch, command.rows, command.columns, command.depth)
-        batch, rows, columns, depth = (evaluate(dim, self.sizes) for dim in dims)
+        batch, rows, columns, depth = [evaluate(dim, self.sizes) for dim in dims]
         if min(batch, rows, columns) <= 0:
-            return
-        a, operand = self._locate(command.operand, rows, depth)
-        b, weights = self._locate(command.weights, columns, depth)
-        c, result = self._locate(command.result, rows, columns)
+            return None
+        a, i, operand = self._locate(command.operand, rows, depth)
+        b, j, weights = self._locate(command.weights, columns, depth)
+        c, k, result = self._locate(command.result, rows, columns)
         if result.transposed:
-            a, operand, b, weights = b, weights, a, operand
-        problem = Problem(batch, operand, weights, result, command.tf32)
-        self.device.blas.multiply(problem, (a, b, c), self.addresses[command.workspace], stream)
+            a, i, operand, b, j, weights = b, j, weights, a, i, operand
+        multiply = self.device.blas.prepared(Problem(batch, operand, weights, result, command.tf32))
+        workspace = command.workspace
+        return lambda at, _, stream: multiply((at[a] + i, at[b] + j, at[c] + k), at[workspace], stream)
 
-    def _locate(self, matrix: Matrix[int], rows: int, columns: int) -> tuple[int, BlasMatrix]:
+    def _locate(self, matrix: Matrix[int], rows: int, columns: int) -> tuple[int, int, BlasMatrix]:
+        """Its place, its offset there in bytes, and its layout."""
         dims = (matrix.offset, matrix.pitch, matrix.batch_stride)
-        offset, pitch, batch_stride = (evaluate(dim, self.sizes) for dim in dims)
+        offset, pitch, batch_stride = [evaluate(dim, self.sizes) for dim in dims]
         itemsize = matrix.dtype.itemsize
         address = self.addresses[matrix.place] + offset * itemsize
-        bits = address | pitch * itemsize | batch_stride * itemsize | _FULL_ALIGNMENT
+        bits = address | pitch * itemsize | batch_stride * itemsize | FULL_ALIGNMENT
         shape = (columns, rows) if matrix.transposed else (rows, columns)
-        return address, BlasMatrix(matrix.dtype, *shape, pitch, batch_stride, bits & -bits, matrix.transposed)
+        layout = BlasMatrix(matrix.dtype, *shape, pitch, batch_stride, bits & -bits, matrix.transposed)
+        return matrix.place, offset * itemsize, layout
 
     def _read(self, place: int) -> bool:
         if self.device.is_capturing(self.stream):

@@ -13,7 +13,11 @@ _DEFAULT_MODE = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
 
 
 def call(function: Any, *arguments: Any) -> Any:
-    return next(iter(results_of(function, *arguments)), None)
+    """The first of the function's results after its status, or None."""
+    results = function(*arguments)
+    if results[0]:
+        raise failure(function, results[0])
+    return results[1] if len(results) > 1 else None
 
 
 def results_of(function: Any, *arguments: Any) -> list[Any]:

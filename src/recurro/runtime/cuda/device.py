@@ -24,6 +24,7 @@ LEGACY_STREAM, THREAD_STREAM = 1, 2
 #: What `Device.number_of` gives for the legacy stream. The driver's own numbers are not negative.
 LEGACY_NUMBER = -1
 
+_NOT_CAPTURING = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 _CLUSTER_SIZES = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
 
 
@@ -189,8 +190,7 @@ class Device(DriverContext):
         return max(float(lap - gap), 0) / 1e3
 
     def is_capturing(self, stream: int) -> bool:
-        none = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
-        return bool(call(driver.cuStreamIsCapturing, stream) != none)
+        return stream != LEGACY_STREAM and bool(call(driver.cuStreamIsCapturing, stream) != _NOT_CAPTURING)
 
     def tie_to_graph(self, needed: object, stream: int) -> None:
         """Keeps an object until the graph that is captured on `stream` has gone, and `trim` is called."""

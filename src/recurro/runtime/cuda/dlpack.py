@@ -1,8 +1,7 @@
 """Reads and writes DLPack capsules of GPU memory."""
 
 import ctypes
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from recurro.errors import InputError
 from recurro.ir.dtype import DType
 
 CUDA = 2
+DTYPES = {dtype.value: dtype for dtype in DType}
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
 
 
@@ -35,8 +35,7 @@ _tensor_in = ctypes.PYFUNCTYPE(ctypes.POINTER(_Tensor), ctypes.py_object, ctypes
 )
 
 
-@dataclass(frozen=True)
-class GpuView:
+class GpuView(NamedTuple):
     """Elements in a GPU's memory. `strides` are in bytes, or None for row-major."""
 
     device: int
@@ -51,9 +50,8 @@ def read_capsule(capsule: Any) -> GpuView:
     tensor = _tensor_in(capsule, b"dltensor").contents
     kind = _KINDS.get(tensor.kind, f"kind {tensor.kind} of width ")
     name = kind if kind == "bool" else f"{kind}{tensor.bits}"
-    if tensor.lanes != 1 or name not in {dtype.value for dtype in DType}:
+    if tensor.lanes != 1 or (dtype := DTYPES.get(name)) is None:
         raise InputError(f"GPU arrays of dtype {name} are not supported")
-    dtype = DType(name)
     strides = tuple(s * dtype.itemsize for s in tensor.strides[: tensor.rank]) if tensor.strides else None
     shape = tuple(tensor.shape[: tensor.rank])
     return GpuView(tensor.device_id, tensor.data + tensor.byte_offset, dtype, shape, strides)

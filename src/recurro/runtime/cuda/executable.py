@@ -1,31 +1,31 @@
 """A launch list that has been loaded on a GPU, and is ready to be called."""
 
 import functools
-import itertools
 import math
 import os
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from recurro.errors import InputError
-from recurro.ir.dims import Symbol, evaluate
-from recurro.ir.dtype import Array
-from recurro.ir.signature import Port, Signature
-from recurro.runtime.cuda.arrays import DeviceArray, Lease, StreamWork
-from recurro.runtime.cuda.call import GpuCall
+from recurro.ir.dims import Symbol
+from recurro.ir.dtype import Array, DType
+from recurro.ir.signature import Signature
+from recurro.runtime.cuda.arrays import DeviceArray, Lease, StreamWork, ready_array
+from recurro.runtime.cuda.call import FULL_ALIGNMENT, GpuCall, Start
 from recurro.runtime.cuda.commands import Either, Launch, LaunchList, Repeat, all_commands, misaligned_source
 from recurro.runtime.cuda.device import LEGACY_STREAM, THREAD_STREAM, Device
 from recurro.runtime.cuda.faults import FaultRecord
+from recurro.runtime.cuda.footprints import Footprint, Footprints
 from recurro.runtime.cuda.graphs import Graphs
 from recurro.runtime.cuda.handles import Allocation, Function, Mark, Owned
 from recurro.runtime.cuda.memory import memory_of
-from recurro.runtime.cuda.replay import ALIGNMENT, Layout, Replay, offsets_of
+from recurro.runtime.cuda.replay import ALIGNMENT, Replay, offsets_of
 from recurro.runtime.executable import CHECKED_STREAM
 from recurro.runtime.interrupts import Lock
 
@@ -35,6 +35,8 @@ _REPLAYS = 4
 #: A graph is tied to addresses, and those of a stream's frames seldom recur. So where a graph saves this many
 #: launches for each array, small ones pass through the arena.
 _LAUNCHES_PER_COPY, _STAGED_BYTES = 4, 1 << 20
+#: Outputs that take no more than this together share one allocation, and so live as long as any of them.
+_JOINED_BYTES = 64 << 10
 #: Scratch memory beyond this size goes back to the driver, unless the last call that needed so much came
 #: within this many seconds. Getting it again takes longer than many a call.
 _LARGE_SCRATCH_BYTES, _RECURRING_SECONDS = 64 << 20, 5
@@ -56,7 +58,10 @@ class CudaExecutable:
         cubins: Mapping[str, bytes],
     ) -> None:
         self.signature = signature
+        self._input_names = [port.name for port in signature.inputs]
+        self._output_names = [port.name for port in signature.outputs]
         self._device, self._launches, self._constants = device, launches, constants
+        self._constant_addresses = [constant.handle for constant in constants]
         commands = list(all_commands(launches.commands))
         self._functions = self._load([command for command in commands if isinstance(command, Launch)], cubins)
         self._for_misaligned: dict[str, Function] = {}
@@ -64,7 +69,7 @@ class CudaExecutable:
         ports = (*signature.inputs, *signature.outputs)
         is_long = len(launches.commands) >= _LAUNCHES_PER_COPY * len(ports)
         self._stages = is_long and not self._reads_data and all(port.strides is None for port in ports)
-        self._graphs = Graphs(device)
+        self._graphs, self._footprints = Graphs(device), Footprints(signature, launches.bins)
         with device.current():
             self._late_faults = FaultRecord(device, launches.checks)
         self._idle_faults: deque[FaultRecord] = deque()
@@ -78,25 +83,33 @@ class CudaExecutable:
         self._last_large_call = -math.inf
         weakref.finalize(self, _trim, device).atexit = False
 
-    @property
-    def try_run(self) -> Callable[[Any], dict[str, Any] | None]:
-        """Checking the feeds costs less than one launch, so there is no short way in."""
-        return lambda feeds: None
+    def try_run(self, feeds: Any) -> dict[str, Any] | None:
+        """It takes arrays that are ready on the GPU, unless the kernels could find a fault in them."""
+        if type(feeds) is not dict or len(feeds) != len(self._input_names) or self._launches.checks:
+            return None
+        device = self._device
+        inputs: list[Any] = [ready_array(feeds.get(name), device, None) for name in self._input_names]
+        if not inputs or None in inputs or (footprint := self._footprints.for_inputs(inputs)) is None:
+            return None
+        self._late_faults.raise_any()
+        with device.current():
+            outputs = self._run(inputs, footprint, [None] * len(self._output_names), LEGACY_STREAM, True)
+        return dict(zip(self._output_names, outputs, strict=True))
 
     def run(
         self, inputs: Sequence[Any], sizes: Mapping[Symbol, int], out: Sequence[Any], stream: int | None
     ) -> list[Any]:
         self._late_faults.raise_any()
-        on_gpu = any(isinstance(array, DeviceArray) for array in (*inputs, *out))
+        on_gpu, footprint = DeviceArray in map(type, (*inputs, *out)), self._footprints.of(sizes)
         with self._device.current():
-            if not on_gpu and (stream is None or stream is CHECKED_STREAM):
-                replayed = self._replay(inputs, sizes, out)
-                return self._run(inputs, sizes, out, THREAD_STREAM, False) if replayed is None else replayed
-            return self._run(inputs, sizes, out, stream or LEGACY_STREAM, on_gpu)
+            if on_gpu or not (stream is None or stream is CHECKED_STREAM):
+                return self._run(inputs, footprint, out, stream or LEGACY_STREAM, on_gpu)
+            replayed = self._replay(inputs, footprint, out)
+            return self._run(inputs, footprint, out, THREAD_STREAM, False) if replayed is None else replayed
 
     def workspace_size(self, sizes: Mapping[Symbol, int]) -> int:
         """The bytes that `run_in` needs, wherever they start."""
-        size = self._bin_offsets(sizes)[-1]
+        size = self._footprints.of(sizes).arena_bytes
         return size and size + ALIGNMENT
 
     def run_in(
@@ -114,7 +127,8 @@ class CudaExecutable:
             work = StreamWork(self._device, stream)
             work.use([*ports, workspace])
             arena = workspace.address + -workspace.address % ALIGNMENT
-            self._start(sizes, self._late_faults, [array.address for array in ports], arena, work.stream)
+            addresses = [array.address for array in ports]
+            self._start(self._footprints.of(sizes), self._late_faults, addresses, arena, work.stream)
             self._finish(work, [*ports, workspace], [*out, workspace])
 
     def run_at(self, workspace: int, ports: list[int], sizes: Mapping[Symbol, int], stream: int) -> None:
@@ -123,7 +137,7 @@ class CudaExecutable:
         self._late_faults.raise_any()
         with self._device.current():
             arena = workspace + -workspace % ALIGNMENT
-            self._start(sizes, self._late_faults, ports, arena, stream or LEGACY_STREAM)
+            self._start(self._footprints.of(sizes), self._late_faults, ports, arena, stream or LEGACY_STREAM)
 
     def synchronize(self) -> None:
         """Waits for the whole GPU, since the caller may have replayed a captured call on any stream."""
@@ -136,7 +150,8 @@ class CudaExecutable:
         """Each kernel runs alone, though in a real call independent ones overlap."""
         seconds = [0.0] * self._launches.kernels
         with self._device.current():
-            self._run(inputs, sizes, [None] * len(self.signature.outputs), LEGACY_STREAM, False, seconds)
+            out = [None] * len(self.signature.outputs)
+            self._run(inputs, self._footprints.of(sizes), out, LEGACY_STREAM, False, seconds)
         return seconds
 
     def _load(self, commands: Sequence[Launch], cubins: Mapping[str, bytes]) -> dict[str, Function]:
@@ -160,38 +175,32 @@ class CudaExecutable:
     def _run(
         self,
         inputs: Sequence[Any],
-        sizes: Mapping[Symbol, int],
+        footprint: Footprint,
         out: Sequence[Any],
         stream: int,
         stays_on_gpu: bool,
         seconds: list[float] | None = None,
     ) -> list[Any]:
-        device, layouts = self._device, _layouts((*self.signature.inputs, *self.signature.outputs), sizes)
-        is_checked = stream is CHECKED_STREAM and bool(self._launches.checks)
+        device, is_checked = self._device, stream is CHECKED_STREAM and bool(self._launches.checks)
         work = StreamWork(device, stream)
         stream, capturing = work.stream, work.is_captured
         if capturing:
             self._check_capturable(inputs, out)
-        outputs = [
-            array if array is not None else work.empty(*layout) if stays_on_gpu else _empty(layout)
-            for array, layout in zip(out, layouts[len(inputs) :], strict=True)
-        ]
+        outputs = _outputs(out, footprint, work if stays_on_gpu else None)
         arrays: list[Any] = [*inputs, *outputs]
-        resident = [array for array in arrays if isinstance(array, DeviceArray)]
-        written = [array for array in outputs if isinstance(array, DeviceArray)]
+        written = [array for array in outputs if type(array) is DeviceArray]
+        resident = [array for array in inputs if type(array) is DeviceArray] + written
         work.use(resident)
         waits = is_checked or not stays_on_gpu or len(written) < len(outputs)
         faults = self._take_faults() if waits else self._late_faults
 
-        largest = _STAGED_BYTES if self._stages and not capturing else -1
-        in_place = set(map(id, inputs)) & set(map(id, outputs))
-        staged = [
-            n
-            for n, x in enumerate(arrays)
-            if not isinstance(x, DeviceArray) or (x.nbytes <= largest and id(x) not in in_place)
-        ]
-        *starts, end = offsets_of([layouts[n] for n in staged])
-        scratch, lease = self._scratch(end + self._bin_offsets(sizes)[-1], work), Lease()
+        staged = [n for n, x in enumerate(arrays) if type(x) is not DeviceArray]
+        if self._stages and not capturing:
+            in_place = set(map(id, inputs)) & set(map(id, outputs))
+            small = (n for n, size in enumerate(footprint.bytes) if size <= _STAGED_BYTES)
+            staged = sorted({*staged, *(n for n in small if id(arrays[n]) not in in_place)})
+        *starts, end = offsets_of([footprint.bytes[n] for n in staged]) if staged else [0]
+        scratch, lease = self._scratch(end + footprint.arena_bytes, work), Lease()
         try:
             # Without memory it is still not a null pointer.
             base = memory_of(device).allocate(lease, scratch, stream) if scratch.size else ALIGNMENT
@@ -207,9 +216,9 @@ class CudaExecutable:
                 else:
                     work.upload(places[n], arrays[n])
             if seconds is None:
-                self._start(sizes, faults, addresses, base + end, stream)
+                self._start(footprint, faults, addresses, base + end, stream)
             else:
-                self._enqueue(sizes, faults, addresses, base + end, stream, seconds)
+                self._enqueue(footprint, faults, addresses, base + end, stream, seconds)
             for n in staged:
                 if n >= len(inputs):
                     _copy_out(device, arrays[n], places[n], stream)
@@ -233,21 +242,27 @@ class CudaExecutable:
         return Allocation(size, work.number, is_rare=self._last_large_call - before > _RECURRING_SECONDS)
 
     def _start(
-        self, sizes: Mapping[Symbol, int], faults: FaultRecord, ports: list[int], arena: int, stream: int
+        self, footprint: Footprint, faults: FaultRecord, ports: list[int], arena: int, stream: int
     ) -> None:
-        work = functools.partial(self._enqueue, sizes, faults, ports, arena)
+        work = functools.partial(self._enqueue, footprint, faults, ports, arena)
         if self._device.is_capturing(stream):
             self._device.tie_to_graph(self._needed, stream)
             work(stream)
         elif self._reads_data:
             work(stream)
-        else:
-            self._graphs.enqueue((frozenset(sizes.items()), faults.address, arena, *ports), work, stream)
+        elif not self._graphs.launch((footprint, faults.address, arena, *ports), work, stream):
+            alignments = tuple([address % FULL_ALIGNMENT for address in ports])
+            if (tape := footprint.tapes.get(alignments)) is None:
+                work(stream, tape=(tape := []))
+                self._footprints.keep(footprint, alignments, tape)
+                return
+            addresses, fault = self._addresses(footprint, ports, arena), faults.address
+            for start in tape:
+                start(addresses, fault, stream)
 
-    def _replay(
-        self, inputs: Sequence[Array], sizes: Mapping[Symbol, int], out: Sequence[Any]
-    ) -> list[Any] | None:
+    def _replay(self, inputs: Sequence[Array], footprint: Footprint, out: Sequence[Any]) -> list[Any] | None:
         """Runs the call as a graph, unless its sizes are new or it does not suit one."""
+        sizes = footprint.sizes
         with self._lock:
             idle = next((entry for entry in self._idle_replays if entry[0] == sizes), None)
             if idle is not None:
@@ -255,7 +270,7 @@ class CudaExecutable:
             elif sizes not in self._recent_sizes:
                 self._recent_sizes.append(sizes)
                 return None
-        replay = self._record(sizes) if idle is None else idle[1]
+        replay = self._record(footprint) if idle is None else idle[1]
         if replay is None:
             return None
         results = []
@@ -266,32 +281,33 @@ class CudaExecutable:
             self._idle_replays.append((sizes, replay))
         return results
 
-    def _record(self, sizes: Mapping[Symbol, int]) -> Replay | None:
-        inputs, outputs = _layouts(self.signature.inputs, sizes), _layouts(self.signature.outputs, sizes)
-        arena_bytes = self._bin_offsets(sizes)[-1]
-        if self._reads_data or arena_bytes + offsets_of([*inputs, *outputs])[-1] > _REPLAY_BYTES:
+    def _record(self, footprint: Footprint) -> Replay | None:
+        if self._reads_data or footprint.arena_bytes + offsets_of(footprint.bytes)[-1] > _REPLAY_BYTES:
             return None
         faults = self._take_faults()
-        enqueue = functools.partial(self._enqueue, sizes, faults)
-        return Replay(self._device, inputs, outputs, arena_bytes, faults, enqueue)
+        enqueue = functools.partial(self._enqueue, footprint, faults)
+        return Replay(
+            self._device, footprint.inputs, footprint.outputs, footprint.arena_bytes, faults, enqueue
+        )
 
     def _enqueue(
         self,
-        sizes: Mapping[Symbol, int],
+        footprint: Footprint,
         faults: FaultRecord,
         ports: list[int],
         arena: int,
         stream: int,
         seconds: list[float] | None = None,
+        tape: list[Start] | None = None,
     ) -> None:
-        constants = (constant.handle for constant in self._constants)
-        homes = [*ports, *constants, *(arena + offset for offset in self._bin_offsets(sizes))]
-        addresses = [homes[home] for home in self._launches.homes]
-        call = GpuCall(self._device, self._function, addresses, dict(sizes), faults, stream, seconds)
+        addresses, sizes = self._addresses(footprint, ports, arena), dict(footprint.sizes)
+        call = GpuCall(self._device, self._function, addresses, sizes, faults, stream, seconds, tape)
         call.enqueue(self._launches.commands)
 
-    def _bin_offsets(self, sizes: Mapping[Symbol, int]) -> list[int]:
-        return [0, *itertools.accumulate(max(evaluate(size, sizes), 0) for size in self._launches.bins)]
+    def _addresses(self, footprint: Footprint, ports: list[int], arena: int) -> list[int]:
+        """The address of each place."""
+        homes = [*ports, *self._constant_addresses, *map(arena.__add__, footprint.bin_starts)]
+        return list(map(homes.__getitem__, self._launches.homes))
 
     def _take_faults(self) -> FaultRecord:
         """A record for one call that waits, so that its fault is not raised in another thread."""
@@ -321,18 +337,26 @@ class CudaExecutable:
                 )
 
 
-def _layouts(ports: Sequence[Port], sizes: Mapping[Symbol, int]) -> list[Layout]:
-    return [(port.dtype, tuple(evaluate(dim, sizes) for dim in port.shape)) for port in ports]
+def _outputs(out: Sequence[Any], footprint: Footprint, work: StreamWork | None) -> list[Any]:
+    """The given arrays, and new ones in the place of None: on the GPU if there is `work` to order them."""
+    layouts = footprint.outputs
+    if work is None:
+        return [
+            np.empty(shape, dtype.numpy) if x is None else x
+            for x, (dtype, shape) in zip(out, layouts, strict=True)
+        ]
+    if len(out) > 1 and footprint.outputs_end <= _JOINED_BYTES and not any(x is not None for x in out):
+        whole = work.empty(DType.U8, (footprint.outputs_end,))
+        return [
+            whole.part(start, *layout) for start, layout in zip(footprint.output_starts, layouts, strict=True)
+        ]
+    return [work.empty(*layout) if x is None else x for x, layout in zip(out, layouts, strict=True)]
 
 
 def _trim(device: Device) -> None:
     with device.current():
         memory_of(device).reclaim(device.drain)
         device.trim()
-
-
-def _empty(layout: Layout) -> Array:
-    return np.empty(layout[1], layout[0].numpy)
 
 
 def _copy_out(device: Device, array: Array | DeviceArray, address: int, stream: int) -> None:

@@ -2,29 +2,48 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 
 from recurro.runtime.cuda.device import Device
 from recurro.runtime.interrupts import Lock
 
 _REMEMBERED = 32
+#: Recording costs about as much as this many launches of the graph save.
+_PAYING_LAUNCHES = 8
+
+
+@dataclass(slots=True)
+class _Seen:
+    calls: int = 0
+    launch: Callable[[int], None] | None = None
 
 
 class Graphs:
-    """The graphs of one executable's recent calls. Threads may share it."""
+    """The graphs of one executable's recent calls. Threads may share it.
+
+    Work is recorded when it comes a second time. But calls of varied lengths recur by chance, and then not
+    again. So each graph that is dropped before it has paid makes the next wait for one more call.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device, self._lock = device, Lock()
-        self._recent: OrderedDict[Hashable, Callable[[int], None] | None] = OrderedDict()
+        self._recent: OrderedDict[Hashable, _Seen] = OrderedDict()
+        self._patience = 1
 
-    def enqueue(self, key: Hashable, work: Callable[[int], None], stream: int) -> None:
-        """`key` stands for all that `work` puts on a stream. It is recorded when it comes a second time."""
+    def launch(self, key: Hashable, work: Callable[[int], None], stream: int) -> bool:
+        """Launches the graph of `work`, for which `key` stands, if it is to have one, and says whether so."""
         with self._lock:
-            recurs, launch = key in self._recent, self._recent.pop(key, None)
-            if recurs:
-                launch = launch or self._device.record(work)
-                launch(stream)
-            self._recent[key] = launch
-            if len(self._recent) > _REMEMBERED:
-                self._recent.popitem(last=False)
-        if not recurs:
-            work(stream)
+            if (seen := self._recent.get(key)) is None:
+                seen = self._recent[key] = _Seen()
+                if len(self._recent) > _REMEMBERED:
+                    _, oldest = self._recent.popitem(last=False)
+                    if oldest.launch and oldest.calls < _PAYING_LAUNCHES:
+                        self._patience = min(self._patience + 1, _PAYING_LAUNCHES)
+            self._recent.move_to_end(key)
+            seen.calls += 1
+            if seen.launch is None:
+                if seen.calls <= self._patience:
+                    return False
+                seen.launch = self._device.record(work)
+            seen.launch(stream)
+            return True

@@ -1,5 +1,6 @@
 """The objects that stand for the driver's kernels, graphs, events, memory and other handles."""
 
+import functools
 import weakref
 from typing import Any
 
@@ -10,6 +11,7 @@ from recurro.runtime.cuda.commands import Geometry
 
 #: Streams have priority 0 unless they ask for a lower number.
 _HIGH_PRIORITY = -1
+_CONFIGURATIONS = 256
 _FunctionAttribute = driver.CUfunction_attribute
 
 
@@ -63,7 +65,6 @@ class Function:
 
     def __init__(self, module: Owned, name: str, geometry: Geometry) -> None:
         self._module = module
-        self._geometry = geometry
         self.handle = call(driver.cuModuleGetFunction, module.handle, name.encode())
         self._attributes: list[Any] = []
         if geometry.shared_bytes:
@@ -78,6 +79,10 @@ class Function:
             self._add_attribute("COOPERATIVE").cooperative = 1
         if geometry.urgent:
             self._add_attribute("PRIORITY").priority = _HIGH_PRIORITY
+        #: Gives the driver's description of a launch, from its blocks and its stream.
+        self.configuration = functools.lru_cache(_CONFIGURATIONS)(
+            functools.partial(_configuration, geometry, self._attributes)
+        )
 
     def _add_attribute(self, name: str) -> Any:
         attribute = driver.CUlaunchAttribute()
@@ -85,11 +90,12 @@ class Function:
         self._attributes.append(attribute)
         return attribute.value
 
-    def configuration(self, blocks: int, stream: int) -> Any:
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = self._geometry.threads, 1, 1
-        config.sharedMemBytes, config.hStream = self._geometry.shared_bytes, stream
-        if self._attributes:
-            config.attrs, config.numAttrs = self._attributes, len(self._attributes)
-        return config
+
+def _configuration(geometry: Geometry, attributes: list[Any], blocks: int, stream: int) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = geometry.threads, 1, 1
+    config.sharedMemBytes, config.hStream = geometry.shared_bytes, stream
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
+    return config

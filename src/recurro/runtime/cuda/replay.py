@@ -15,10 +15,9 @@ ALIGNMENT = 256
 Layout = tuple[DType, tuple[int, ...]]
 
 
-def offsets_of(layouts: Sequence[Layout]) -> list[int]:
-    """Where each array starts when they lie one after another, and where the last ends."""
-    sizes = (-(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT for dtype, shape in layouts)
-    return list(itertools.accumulate(sizes, initial=0))
+def offsets_of(sizes: Sequence[int]) -> list[int]:
+    """Where each array of so many bytes starts when they lie one after another, and where the last ends."""
+    return list(itertools.accumulate([size + -size % ALIGNMENT for size in sizes], initial=0))
 
 
 class Replay:
@@ -37,7 +36,7 @@ class Replay:
         enqueue: Callable[[list[int], int, int], None],
     ) -> None:
         layouts = [*inputs, *outputs]
-        *starts, end = offsets = offsets_of(layouts)
+        *starts, end = offsets = offsets_of([math.prod(shape) * x.itemsize for x, shape in layouts])
         split = offsets[len(inputs)]
         self._device, self._faults, self._stream = device, faults, device.create_stream()
         self._memory, staging = device.reserve(end + arena_bytes), device.pinned(end)

@@ -43,7 +43,7 @@ def test_ticks_of_nearly_the_same_size_run_as_one_size(model):
         totals[-count:] += frames[:count] @ W
         np.testing.assert_array_equal(y.to_host(), totals[-count:], strict=True)
         executable = model.core.runner.latest_lifted.cache.latest.compiled.executable
-        sizes |= {key[0] for key in executable._graphs._recent}
+        sizes |= {frozenset(key[0].sizes.items()) for key in executable._graphs._recent}
     assert len(sizes) == 1
     np.testing.assert_array_equal([pool.state(id)["total"][0] for id in ids], totals)
 
