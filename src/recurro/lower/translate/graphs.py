@@ -27,6 +27,9 @@ from recurro.ops.primitives.views import replaced
 _MAX_DEPTH = 32
 #: A product with a concatenation of up to this many parts is a sum of products.
 _MAX_PARTS = 4
+#: A value is computed again if it has this many elements, this many times those that it loads, and at most
+#: this many scalars in all its uses.
+_LARGE, _SPREAD, _MAX_REPEATED = 1 << 20, 8, 24
 
 
 def translate(
@@ -44,11 +47,22 @@ def translate(
         block.sources = node.sources or around
         for value, view in zip(node.outputs, _results(block, node, known, uses, homes or {}), strict=True):
             view = replace(view, sources=view.sources | node.sources)
-            if view.size == 0 or view.depth > _MAX_DEPTH or (view.computes and uses[value] > 1):
+            is_shared = view.computes and uses[value] > 1 and not _is_cheaper_again(block, view, uses[value])
+            if view.size == 0 or view.depth > _MAX_DEPTH or is_shared:
                 view = (view.size != 0 and stored_as_bytes(block, view)) or block.stored(view)
             known[value] = view
     block.sources = around
     return [known[value] for value in graph.outputs]
+
+
+def _is_cheaper_again(block: Block, view: View, uses: int) -> bool:
+    """Tells whether a large value is made from far smaller ones, with so little work that each of its users
+    had better compute it than load it."""
+    if (size := nominal(view.size)) < _LARGE:
+        return False
+    scalars = walk([view.at(block.index(view.shape))])
+    loaded = sum(nominal(x.buffer.size) for x in scalars if isinstance(x, Load))
+    return loaded * _SPREAD <= size and len(scalars) * uses <= _MAX_REPEATED
 
 
 def _results(

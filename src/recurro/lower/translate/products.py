@@ -66,6 +66,8 @@ def _matmul(block: Block, a: View, b: View, result: TensorType, order: Sequence[
         swap = (*range(len(batch)), len(batch) + 1, len(batch))
         flipped = TensorType(result.dtype, (*batch, columns, rows))
         return transposed(_matmul(block, transposed(b, swap), transposed(a, swap), flipped), swap)
+    if a.shape[-1] == 1 and order is None:
+        return _outer_product(block, a, b, result)
     sharing = product(result.shape[:-1]) if nominal(b.size) == nominal(product(b.shape[-2:])) else rows
     in_place = (
         block.options.weights_in_place and bounds(sharing)[1] <= _FEW_ROWS and not _is_constant(block, b)
@@ -75,7 +77,10 @@ def _matmul(block: Block, a: View, b: View, result: TensorType, order: Sequence[
     a = split.codes if split else _widened(block, a, columns)
     if spread and _is_grouped(block, a) and not block.has_unit_stride(a, last):
         a = block.stored(a, range(last + 1))
-    a, b = block.strided(a), _weights(block, b)
+    if columns == 1 and rows != 1:
+        b = block.settled(b)  # Each element of `a` is read once, so it is computed where it is used.
+    else:
+        a, b = block.strided(a), _weights(block, b)
     index, (k,) = block.index(result.shape), bound_index("k", a.shape[-1:])
     operand, weight = a.at((*index[:-1], k)), b.at((*index[:-2], k, index[-1]))
     value = _summed(axes_of([k]), (), operand, weight, result.dtype, spread=spread)
@@ -84,6 +89,17 @@ def _matmul(block: Block, a: View, b: View, result: TensorType, order: Sequence[
     region = Region.scratch(result.dtype, result.shape, order)
     block.add(index, Store(region.buffer, region.offset(index), value), b.sources)
     return region.view
+
+
+def _outer_product(block: Block, a: View, b: View, result: TensorType) -> View:
+    """Translates a product of depth 1, which is far larger than its factors, and so is not stored."""
+    a, b = block.settled(a), block.settled(b)
+
+    def at(i: Index) -> Scalar:
+        factors = a.at((*i[:-1], 0)), b.at((*i[:-2], 0, i[-1]))
+        return Apply("mul", tuple(converted(x, result.dtype) for x in factors))
+
+    return derived(result.dtype, result.shape, at, [a, b])
 
 
 def conv(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View:
@@ -215,13 +231,14 @@ def _summed(
     """Writes a sum of products: as a `Dot` if the operand is `spread` over many results, which is what makes
     tiles pay, and else as a `Fold`.
     """
-    assert isinstance(operand, Load)
-    axes = sorted(axes, key=lambda axis: -abs(step_along(operand.offset, axis)))
+    if isinstance(operand, Load):
+        axes = sorted(axes, key=lambda axis: -abs(step_along(operand.offset, axis)))
     if not (spread and axes):
         a, b = converted(operand, dtype), converted(weight, dtype)
         term = Apply("mul", (choose(valid, a, number(0, dtype)), b))
         return Fold("add", tuple(axes), term) if axes else term
-    axes.sort(key=lambda axis: not any(step_along(condition, axis) for condition in valid))
+    assert isinstance(operand, Load)
+    axes = sorted(axes, key=lambda axis: not any(step_along(condition, axis) for condition in valid))
     wholes, runs = joined(axes, [operand.offset, *valid])
     places = {
         a: i for whole, run in zip(wholes, runs, strict=True) for a, i in locate(whole.dim, run).items()

@@ -2,10 +2,11 @@
 
 Only the way from one step's state gradient to the next is a cycle. The products off it are done afterwards,
 for all steps at once. An invariant's gradient is a sum over the steps, which is taken as early as linear
-ops allow: in the depth of a product, or in a carry of the reverse scan.
+ops allow: in the depth of a product, or in a carry of the reverse scan. A term that is spread out from
+smaller gradients, as that of an attention's memory is, would make a large carry. It is computed again later.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from recurro.ir.graph import Node, Value
@@ -13,6 +14,7 @@ from recurro.ops import primitives as p
 from recurro.passes.differentiate.tape import Joint
 
 VIEWS = frozenset(op.name for op in (p.Reshape, p.Transpose, p.Slice, p.Broadcast))
+_ELEMENTWISE = frozenset(op.name for op in (p.Reshape, p.Transpose, p.Pointwise, p.Cast))
 _WAITING = frozenset(op.name for op in (p.Matmul, p.Conv, p.ConvGradient, p.Scatter))
 
 
@@ -62,14 +64,18 @@ def fission(joint: Joint, op: p.Scan) -> Fission:
 
     of_sequences = [g for n, g in joint.gradients.items() if op.carries <= n < moving]
     waiting = joint.nodes_for([x for x in (*terms, *of_sequences) if x in late], adjoint - late)
-    read = _behind_views(x for node in waiting for x in node.operands if x in adjoint and x not in late)
+    put_off = {*late, *images}
+    spread = {x: found for x in terms if x not in put_off and (found := _spread_from(x, adjoint))}
+    put_off.update(spread)
+    needed = (x for node in waiting for x in node.operands if x in adjoint and x not in late)
+    read = _behind_views([*needed, *(x for found in spread.values() for x in found)])
     return Fission(
         frozenset(late),
         tuple(
             x for x in dict.fromkeys(read) if x not in joint.seeds.values() or _is_carry_seed(joint, op, x)
         ),
-        tuple(x for x in terms if x not in late and x not in images),
-        tuple(x for x in terms if x in late or x in images),
+        tuple(x for x in terms if x not in put_off),
+        tuple(x for x in terms if x in put_off),
         {x: images[x] for x in terms if x in images},
     )
 
@@ -99,6 +105,22 @@ def _is_linear(node: Node, varying: set[Value], *, in_loop: bool) -> bool:
 def _unrounded(value: Value) -> Value:
     node = value.producer
     return node.operands[0] if node is not None and node.op == p.Cast.name else value
+
+
+def _spread_from(term: Value, adjoint: Collection[Value]) -> list[Value]:
+    """The smaller gradients from which pointwise work gives `term`, or none if it needs one of its size."""
+    found, pending = list[Value](), [term]
+    for value in pending:
+        if (node := value.producer) is None:
+            return []
+        gradients = [x for x in node.operands if x in adjoint]
+        if node.op == p.Broadcast.name or (node.op == p.Matmul.name and node.operands[0].shape[-1] == 1):
+            found += gradients
+        elif node.op in _ELEMENTWISE:
+            pending += (x for x in gradients if x not in pending)
+        else:
+            return []
+    return found
 
 
 def _behind_views(values: Iterable[Value]) -> Iterable[Value]:
