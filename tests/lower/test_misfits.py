@@ -57,7 +57,7 @@ def test_the_reason_names_the_obstacle_and_its_node(state, body, reason, batches
     assert not entry.fused and reason in entry.reason and "at" in entry.culprits
 
 
-def test_a_matrix_for_each_row_stands_in_the_way_only_when_the_batch_is_symbolic():
+def test_a_matrix_that_several_rows_share_stands_in_the_way_only_when_the_batch_is_symbolic():
     body = "both = Add(h, x) at = MatMul(both, first) next = Tanh(at)"
     assert recurrences(body, (8, 8))[0].fused
     assert "the number of rows is not fixed" in recurrences(body, (8, 8), (4, 5))[0].reason

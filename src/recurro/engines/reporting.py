@@ -26,7 +26,7 @@ def _shape(step: Step) -> str:
             sizes = {"batch": points(step.batch), "M": points(step.rows), "N": columns, "K": depth}
         case Recurrence():
             sizes = {"steps": extent(step.time), "groups": extent(step.group), "rows": extent(step.row)}
-            sizes["state"] = sum(carry.current.width for carry in step.carries)
+            sizes["state"] = total(carry.current.width for carry in step.carries)
         case Loop(condition=None):
             sizes = {"passes": extent(step.counter)}
     return " ".join(f"{name}={n}" for name, n in sizes.items() if n != 1 or name not in ("batch", "groups"))

@@ -116,12 +116,12 @@ class Write:
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """A part of a step, done for every group, row and `unit`. The unit's extent is an int.
+    """A part of a step, done for every group, row and `unit`.
 
-    Each product has one axis, whose extent is an int, and no `valid`. If its operand is a `Load`, it does not
-    depend on the state, and can be done ahead for many steps at once. A stage reads any unit of the carries,
-    and of the slots that earlier stages wrote. A reduction along the row is a `Fold` over `Read`s, as a rule
-    in a stage of one unit.
+    Each product has one axis and no `valid`. That axis and the stage's unit then have extents that are ints.
+    If its operand is a `Load`, it does not depend on the state, and can be done ahead for many steps at once.
+    A stage reads any unit of the carries, and of the slots that earlier stages wrote. A reduction along the
+    row is a `Fold` over `Read`s, as a rule in a stage of one unit. So is a product with a row's own matrix.
     """
 
     unit: Symbol
@@ -135,7 +135,7 @@ class Stage:
         return tuple(scalar for part in parts for scalar in part.scalars)
 
     def rewritten(self, rewrite: Rewriter) -> Stage:
-        return Stage(
+        return type(self)(
             self.unit,
             tuple(product.rewritten(rewrite) for product in self.products),
             tuple(write.rewritten(rewrite) for write in self.writes),

@@ -60,7 +60,7 @@ class Slot:
     """A value inside a recurrence: `width` elements for each group and row, written once in each step."""
 
     dtype: DType
-    width: int
+    width: Dim
 
 
 #: Not a WeakValueDictionary: its callback is Python code, in which a Ctrl-C is lost. These run none, since a

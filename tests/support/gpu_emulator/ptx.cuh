@@ -69,6 +69,7 @@ inline void copy_async(u32 to, const void* from) { fetch(at_address<Word>(to), f
 inline void commit_copies() {}
 inline void wait_for_copies() {}
 inline void prefetch(const void*, bool) {}
+inline void prefetch_near(const void*) {}
 inline void pause(u32) {}
 template <class T> void store_relaxed(void* to, T x) { store_whole(to, x); }
 inline Word load_relaxed(const Word* from) { return yield(), *from; }

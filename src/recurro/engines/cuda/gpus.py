@@ -97,7 +97,8 @@ class GpuCosts:
     launch: float = 3500.0
     #: What a persistent kernel does before its first step, apart from loading its weights.
     start: float = 4000.0
-    #: The bytes that one processor gets in a cycle, from L2 and from memory.
+    #: The bytes that one processor gets in a cycle, from L1, from L2 and from memory.
+    l1_rate: float = 100.0
     l2_rate: float = 32.0
     memory_rate: float = 12.0
     #: One processor's multiply-adds in a cycle of a large product: without tensor cores, in tf32, and in
@@ -114,9 +115,10 @@ class GpuCosts:
     # Capacities and thresholds.
     #: The bytes of weights that stay in L2 from step to step.
     l2_bytes: int = 32 << 20
-    #: A thread's registers for addresses, counters and temporaries, and for mailboxes.
+    #: A thread's registers for addresses, counters and temporaries, for mailboxes, and in a row stage.
     base_registers: int = 40
     mailbox_registers: int = 8
+    row_registers: int = 48
     #: The registers that a thread may lack before the compiler spills.
     slack_registers: int = 20
     #: The cycles for which a chunk waits, when a projection has taken the processors that the last one left.

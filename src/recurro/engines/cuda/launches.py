@@ -154,6 +154,8 @@ class LaunchLister:
 def _note(jobs: Iterable[Job], kernel: int) -> str:
     def note(job: Job) -> str:
         match job:
+            case BySize(_, [(0, usual), _]):  # The other is only for sizes far larger than those at hand.
+                return _note(usual, kernel)
             case BySize(_, choices):
                 return ", or ".join(
                     filter(None, dict.fromkeys(_note(choice, kernel) for _, choice in choices))

@@ -109,6 +109,13 @@ class CudaWriter:
             self._stored.add(buffer)
         return self._buffers.setdefault(buffer, f"buffer{len(self._buffers)}")
 
+    def is_aligned(self, buffer: Buffer, run: int) -> str:
+        """The condition that a buffer suits wide accesses. The engine's own buffers always do."""
+        if run == 1 or buffer.role not in ("input", "output"):
+            return "true"
+        self.aligned[buffer] = None
+        return "CALLERS_ALIGNED"
+
     def bind(self, symbol: Symbol, text: str) -> None:
         """Gives `symbol` a value, which must be within its bounds, until this block ends."""
         assert symbol not in self._scopes[-1].symbols

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from recurro.ir.dims import Dim, Symbol, symbols_of
 from recurro.lower.kernels import Contraction, Map, Product, Store
 from recurro.lower.offsets import nominal, step_along
-from recurro.lower.scalar import Apply, Dot, Read, Rewriter, Scalar, Sum, added, extent, new_axis, walk
-from recurro.lower.views import number
+from recurro.lower.scalar import Apply, Dot, Fold, Read, Rewriter, Scalar, Sum, added, extent, new_axis, walk
+from recurro.lower.views import converted, number
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,12 @@ class Roles:
 
 def dots_of(kernel: Map) -> list[Dot]:
     return [x for x in walk(kernel.scalars) if isinstance(x, Dot)]
+
+
+def as_fold(dot: Dot) -> Fold:
+    """The same sum of products, for where no tile would share its weights. It must have no `valid`."""
+    factors = (converted(x, dot.dtype) for x in (dot.operand, dot.weight))
+    return Fold("add", dot.axes, Apply("mul", tuple(factors)))
 
 
 def roles_of(kernel: Map) -> Roles:

@@ -2,15 +2,19 @@
 
 The body's buffers are row-major. It fits if they can all be read as [group, row, unit] in such a way that
 each kernel stays within the group and row that it computes.
+
+A product's matrix is as a rule the same for all the rows of a group, which share it as weights. A matrix that
+serves only one vector, as an attention's memory does, may also change with the row, and its sizes with the
+call. Such a product becomes a `Fold`.
 """
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from recurro.ir.dims import Dim, Shape, Symbol, product, provably_nonnegative, symbols_of
+from recurro.ir.dims import Dim, Shape, Symbol, product, provably_nonnegative, symbols_of, total
 from recurro.lower.kernels import Carry, Map, Recurrence, Stage, Step, Store, Write, loaded, relocated, stored
-from recurro.lower.offsets import flat, locate, points, step_along, unravel
-from recurro.lower.rewrite.sums import dots_of, summed
+from recurro.lower.offsets import flat, locate, nominal, points, step_along, unravel
+from recurro.lower.rewrite.sums import as_fold, dots_of, summed
 from recurro.lower.scalar import (
     Buffer,
     Dot,
@@ -84,19 +88,35 @@ def step_form(
     for kernel in kernels:
         _check_any_rows(kernel, inner, time)
     shape = max((state.initial.shape for state in states), key=len)
+    batch = frozenset.intersection(*(symbols_of(state.initial.size) for state in states))
+    sources = block.sources.union(*(k.sources for k in kernels), *(s.initial.sources for s in states))
     misfits: dict[int, Misfit] = {}
+    fits: list[tuple[int, Recurrence]] = []
     for axes, groups, rows in _splits(shape, len(reverse)):
         try:
-            frame = _Frame(block, time, block.axis(groups, "g"), block.axis(rows, "r"), inner)
-            stages, carries = tuple(map(frame.stage, kernels)), tuple(map(frame.carry, states))
+            frame = _Frame(block, time, block.axis(groups, "g"), block.axis(rows, "r"), inner, batch)
+            stages = tuple(stage for kernel in kernels for stage in frame.stages(kernel))
+            carries = tuple(map(frame.carry, states))
         except Misfit as misfit:
             misfits[axes] = misfit.with_traceback(None)
             continue
-        sources = block.sources.union(*(k.sources for k in kernels), *(s.initial.sources for s in states))
         directions = reverse * (groups // len(reverse))
         ends = None if lengths is None else frame.per_row(lengths)
-        return [*ahead, Recurrence(time, frame.group, frame.row, directions, carries, stages, sources, ends)]
-    raise _most_telling(misfits, shape)
+        found = Recurrence(time, frame.group, frame.row, directions, carries, stages, sources, ends)
+        fits.append((nominal(frame.folded + _weights_read(found)), found))
+        if frame.folded == 0:
+            break
+    if not fits:
+        raise _most_telling(misfits, shape)
+    # With fewer rows and more groups, a row's matrix becomes a group's weights. That is better, unless the
+    # groups would then read the same other weights, each for itself.
+    return [*ahead, min(reversed(fits), key=lambda fit: fit[0])[1]]
+
+
+def _weights_read(kernel: Recurrence) -> Dim:
+    """Gives the number of weights that all the groups read in one step."""
+    products = ((stage, term) for stage in kernel.stages for term in stage.products)
+    return total(points((kernel.group, stage.unit, *x.axes)) * len(x.weights) for stage, x in products)
 
 
 def _check_any_rows(kernel: Map, inner: Container[Buffer], time: Symbol) -> None:
@@ -113,11 +133,16 @@ def _check_any_rows(kernel: Map, inner: Container[Buffer], time: Symbol) -> None
             fault = "depends on the state"
         elif time in dot.weight.symbols:
             fault = "changes from step to step"
-        elif not isinstance(extent(dot.axes[0]), int):
+        elif not isinstance(extent(dot.axes[0]), int) and not _serves_one_vector(dot, kernel):
             fault = "has a depth that changes from call to call"
         else:
             continue
         raise Misfit(f"the right-hand matrix of a product {fault}", kernel.sources, *_PRODUCTS)
+
+
+def _serves_one_vector(dot: Dot, kernel: Map) -> bool:
+    """Whether a step uses each element of the product's matrix once, so that nothing is lost in a `Fold`."""
+    return dot.weight.symbols.issuperset(kernel.axes)
 
 
 def _most_telling(misfits: Mapping[int, Misfit], shape: Shape) -> Misfit:
@@ -186,18 +211,27 @@ class _Frame:
     """Rewrites a body in terms of one choice of groups and rows.
 
     `inner` has the buffers that become slots. With each come the source nodes that compute it, or none for a
-    state.
+    state. `batch` has the symbols in the sizes of all the states, which must be left to the rows.
     """
 
     def __init__(
-        self, block: Block, time: Symbol, group: Symbol, row: Symbol, inner: Mapping[Buffer, frozenset[int]]
+        self,
+        block: Block,
+        time: Symbol,
+        group: Symbol,
+        row: Symbol,
+        inner: Mapping[Buffer, frozenset[int]],
+        batch: frozenset[Symbol],
     ) -> None:
         self.group, self.row = group, row
-        self._block, self._time = block, time
+        #: The elements of all the matrices whose products have become folds.
+        self.folded: Dim = 0
+        self._block, self._time, self._batch = block, time, batch
         self._line = flat((group, row))
         self._slots = {b: Slot(b.dtype, self._width(b.size, sources)) for b, sources in inner.items()}
 
-    def stage(self, kernel: Map) -> Stage:
+    def stages(self, kernel: Map) -> Iterator[Stage]:
+        """Yields the kernel's stage. If it has both weights and folded products, those come before it."""
         unit, offset = self._unit(points(kernel.axes), kernel.sources)
 
         def read(scalar: Scalar) -> Scalar:
@@ -206,22 +240,37 @@ class _Frame:
             return scalar
 
         rewrite = Rewriter(locate(offset, kernel.axes), read)
-        products, stores = summed(
-            [store.rewritten(rewrite) for store in kernel.stores], [self._time, self.row]
-        )
+        stores = tuple(store.rewritten(rewrite) for store in kernel.stores)
+        dots = dots_of(kernel)
+        lone = (rewrite(dot) for dot in dots if _serves_one_vector(dot, kernel))
+        folds = {x: as_fold(x) for x in lone if isinstance(x, Dot) and not self._has_weights(x, unit)}
+        if folds:
+            self.folded += total(points((*kernel.axes, *dot.axes)) for dot in folds)
+            given = dict[Scalar, Scalar](folds.items())
+            for dot, fold in folds.items() if len(folds) < len(dots) else ():
+                slot = Slot(fold.dtype, extent(unit))
+                given[dot] = Read(slot, position(unit))
+                yield Stage(unit, (), (Write(slot, position(unit), fold),), ())
+            stores = tuple(store.rewritten(Rewriter(given=given)) for store in stores)
+        products, stores = summed(stores, [self._time, self.row])
+        if products and not isinstance(extent(unit), int):
+            reason = "the right-hand matrix of a product has a width that changes from call to call"
+            raise Misfit(reason, kernel.sources, *_PRODUCTS)
         for term in products:
             if unit in term.operand.symbols:
                 reason = "a product treats several parts of each row, such as heads, as separate vectors"
                 raise _RowsTooWide(reason, kernel.sources, *_PRODUCTS)
             if any(self.row in weight.symbols for weight in term.weights.values()):
-                reason = "a product has its own matrix for each row, and the number of rows is not fixed"
+                reason = (
+                    "a product's matrix serves only some of the rows, and the number of rows is not fixed"
+                )
                 raise Misfit(reason, kernel.sources, *_PRODUCTS)
         writes = (
             Write(self._slots[s.buffer], self._within(s, kernel), s.value)
             for s in stores
             if s.buffer in self._slots
         )
-        return Stage(unit, products, tuple(writes), tuple(s for s in stores if s.buffer not in self._slots))
+        yield Stage(unit, products, tuple(writes), tuple(s for s in stores if s.buffer not in self._slots))
 
     def carry(self, state: State) -> Carry:
         current, following = self._slots[state.current.buffer], self._slots[state.following.buffer]
@@ -238,11 +287,16 @@ class _Frame:
             return None
         return view.at(unravel(self._line // share, view.shape))
 
+    def _has_weights(self, dot: Dot, unit: Symbol) -> bool:
+        """Whether all rows multiply one vector each by the same matrix, whose sizes are fixed."""
+        is_fixed = isinstance(points((unit, *dot.axes)), int)
+        return is_fixed and self.row not in dot.weight.symbols and unit not in dot.operand.symbols
+
     def _unit(self, size: Dim, sources: frozenset[int]) -> tuple[Symbol, Dim]:
         unit = self._block.axis(self._width(size, sources), "u")
         return unit, self._line * extent(unit) + position(unit)
 
-    def _width(self, size: Dim, sources: frozenset[int]) -> int:
+    def _width(self, size: Dim, sources: frozenset[int]) -> Dim:
         """Gives the number of elements in each row of a value that `sources` compute, or without any, of a
         state.
         """
@@ -251,7 +305,7 @@ class _Frame:
         if width * lines != size:
             example = "a sum across rows" if sources else "a counter"
             raise Misfit(f"it has {what} that does not belong to one row, such as {example}", sources)
-        if not isinstance(width, int):
+        if not self._batch.isdisjoint(symbols_of(width)) or not provably_nonnegative(width - 1):
             reason = f"it has {what} whose size in each row changes from call to call"
             raise (Misfit if sources else _RowsTooWide)(reason, sources)
         return width
@@ -263,6 +317,6 @@ class _Frame:
         if symbols_of(unit).isdisjoint((self.group, self.row)):
             return unit
         folds = (x for x in walk(kernel.scalars) if isinstance(x, Fold | Dot))
-        if any(abs(step_along(unit, axis)) >= width for fold in folds for axis in fold.axes):
+        if any(abs(step_along(unit, axis)) >= nominal(width) for fold in folds for axis in fold.axes):
             raise Misfit("it sums or reduces across rows", kernel.sources, p.Reduce, p.ArgReduce, *_PRODUCTS)
         raise Misfit("it moves values between rows, or puts another axis before the rows", kernel.sources)

@@ -121,7 +121,7 @@ class RowBlock:
             for row, unit, result in work
         ]
 
-    def _pitch(self, slot: Slot) -> int:
+    def _pitch(self, slot: Slot) -> Dim:
         crowded = self.most_rows > 1 and slot.width * slot.dtype.itemsize % _CROWDING == 0
         return slot.width + crowded * LINE // slot.dtype.itemsize
 

@@ -10,7 +10,7 @@ from recurro.engines.cuda.recurrence.rewrite.prepare import Prepared, prepared
 from recurro.engines.cuda.recurrence.rewrite.windows import new_chunk, window
 from recurro.engines.cuda.recurrence.schedule.schedule import GpuSchedule
 from recurro.engines.cuda.recurrence.schedule.search import choose_schedule
-from recurro.engines.cuda.recurrence.schedule.slots import width_of
+from recurro.engines.cuda.recurrence.schedule.slots import excess_of, width_of
 from recurro.engines.cuda.recurrence.stepwise import stepwise_jobs
 from recurro.engines.cuda.recurrence.waves import Wave
 from recurro.ir.dims import MAX_SIZE, Dim, bounds, maximum, minimum, substitute, symbols_of
@@ -81,4 +81,7 @@ def scheduled_jobs(layer: Prepared, schedule: GpuSchedule, context: CudaContext)
     """The jobs that run the recurrence by that schedule, once its projections are done."""
     if schedule.exchange == "launch":
         return stepwise_jobs(layer.stepwise, schedule.cores, context)
-    return generate_recurrence(layer.kernel, schedule, context)
+    jobs = generate_recurrence(layer.kernel, schedule, context)
+    if (excess := excess_of(layer.kernel)) == 0:
+        return jobs
+    return [BySize(excess, ((0, jobs), (MAX_SIZE, stepwise_jobs(layer.stepwise, schedule.cores, context))))]

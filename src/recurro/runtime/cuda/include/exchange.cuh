@@ -52,6 +52,8 @@ INLINE u32 kept(u32 x) { return __shfl_xor_sync(ALL_LANES, x, 0); }
 INLINE i32 kept(i32 x) { return kept(u32(x)); }
 INLINE f32 kept(f32 x) { return bit_cast<f32>(kept(bit_cast<u32>(x))); }
 
+template <class T> INLINE void put(char* to, T x) { *(T*)to = x; }
+
 template <int THREADS>
 INLINE void clear(char* memory, int bytes) {
   for (int i = threadIdx.x; i < bytes / 16; i += THREADS) ((Word*)memory)[i] = Word{};

@@ -106,6 +106,8 @@ INLINE void prefetch(const void* from, bool condition) {
   asm volatile(WHEN("%1", "prefetch.global.L2 [%0]") ::"l"(from), "r"(u32(condition)));
 }
 
+INLINE void prefetch_near(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
+
 INLINE void pause(u32 cycles) {
   for (const u32 start = clock(); u32(clock()) - start < cycles;) {}
 }

@@ -101,12 +101,12 @@ INLINE f64 sigmoid_(f64 x) { return op::sigmoid_(x); }
 
 template <class T> INLINE T from_partner(T x, int mask) { return T(__shfl_xor_sync(ALL_LANES, +x, mask)); }
 
-// Combines the values of a warp, or of a whole block of THREADS. Every thread gets the same bits.
+// Combines the values of THREADS neighbours: a part of a warp, a warp or a whole block. All get the same bits.
 // Only lanes that are a multiple of APART apart are combined.
 template <int THREADS, int APART = 1, class T, class Combine>
 INLINE T combine_across(T x, Combine combine) {
 #pragma unroll
-  for (int mask = APART; mask < 32; mask *= 2) {
+  for (int mask = APART; mask < least(THREADS, 32); mask *= 2) {
     const T other = from_partner(x, mask);
     x = threadIdx.x & mask ? combine(other, x) : combine(x, other);
   }

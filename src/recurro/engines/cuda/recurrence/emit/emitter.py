@@ -11,6 +11,7 @@ from recurro.engines.cuda.recurrence.emit.cells import CellNames, Cells, Pass
 from recurro.engines.cuda.recurrence.emit.mailboxes import GridTeam
 from recurro.engines.cuda.recurrence.emit.multiplier import ProductWriter
 from recurro.engines.cuda.recurrence.emit.replicas import Replicas
+from recurro.engines.cuda.recurrence.emit.rows import RowWriter
 from recurro.engines.cuda.recurrence.emit.teams import BlockTeam, ClusterTeam
 from recurro.engines.cuda.recurrence.emit.traffic import Traffic
 from recurro.engines.cuda.recurrence.schedule.layout import SharedLayout
@@ -20,6 +21,7 @@ from recurro.engines.cuda.recurrence.schedule.schedule import WARP, GpuSchedule
 from recurro.engines.cuda.recurrence.schedule.slots import (
     Register,
     Replica,
+    RowStage,
     StepSlots,
     Terms,
     own_axis,
@@ -61,19 +63,19 @@ class _Emitter:
         self.written: dict[Register, str] = {}
         self.carried: dict[Register, str] = {}
         self.traffic = Traffic(self.cells, self.scalars)
+        self.rows = RowWriter(self.cells, self.replicas, self.team, self.scalars)
 
     def generate(self) -> list[Job]:
-        code, schedule, stages = self.code, self.schedule, self.kernel.stages
+        code, schedule = self.code, self.schedule
         jobs = self.team.jobs_before()
         self._declare_thread()
         with self._each_item():
             jobs += self.multiplier.load_weights(self.context)
             stops_early = self._find_last_step()
             self._start_registers()
-            spread = [stage for stage in stages if stage not in self.slots.replicated]
-            for stage in spread:
+            for stage in self.slots.spread:
                 self.team.find_routes(stage)
-            self.traffic.start(spread)
+            self.traffic.start(self.slots.spread)
             self._start_replicas()
             self.team.start()
             self._run_steps()
@@ -181,12 +183,11 @@ class _Emitter:
 
     def _store_zeros(self) -> None:
         code, time = self.code, self.kernel.time
-        with code.when("part == 0"), code.loop("t", extent(time), code.index(self.last.dim + 1)) as moment:
+        with code.loop("t", extent(time), code.index(self.last.dim + 1)) as moment:
             code.bind(time, moment)
             for stage in (stage for stage in self.kernel.stages if stage.stores):
                 zeros = [replace(store, value=zero(store.value.dtype)) for store in stage.stores]
-                with self.cells.all(stage.unit) as (_, cell):
-                    self.scalars.store(zeros, cell.should_store)
+                self._store(replace(stage, products=(), writes=(), stores=tuple(zeros)), moment)
 
     def _start_registers(self) -> None:
         for register in self.slots.registers:
@@ -209,11 +210,11 @@ class _Emitter:
         code.line(f"clear<{schedule.threads}>(shared, {self.layout.replica_bytes});")
         code.line("__syncthreads();")
         for replica in self.slots.replicas:
-            if (carry := self.slots.carries.get(replica.slot)) is None:
+            if (carry := self.slots.carries.get(replica.slot)) is None or replica.kind == "row":
                 continue
-            width = replica.slot.width
-            with code.loop("n", schedule.team_rows * width, "threadIdx.x", schedule.threads, unroll=4) as n:
-                tile, row = f"({n} / {width * schedule.rows})", f"({n} / {width} % {schedule.rows})"
+            count, width = schedule.team_rows * replica.slot.width, code.index(replica.slot.width)
+            with code.loop("n", count, "threadIdx.x", schedule.threads, unroll=4) as n:
+                tile, row = f"({n} / {width} / {schedule.rows})", f"({n} / {width} % {schedule.rows})"
                 self.cells.bind_row(tile, row)
                 code.bind(carry.unit, f"{n} % {width}")
                 initial = self.scalars(_rounded(carry.initial, replica.slot))
@@ -232,6 +233,9 @@ class _Emitter:
     def _run_stage(self, stage: Stage, tile: str, step: str) -> None:
         if stage in self.slots.replicated:
             self._run_replicated(stage, tile, step)
+            return
+        if stage in self.slots.by_row:
+            self.rows.run(stage, tile, step)
             return
         if stage in self.slots.shares:
             for share in self.multiplier.shares(stage):
@@ -289,7 +293,7 @@ class _Emitter:
         self.traffic.in_cell(stage, at, cell)
         for fold in (x for x in walk(stage.scalars) if isinstance(x, Fold)):
             if isinstance(fold.body, Read) and isinstance(fold.body.slot, Terms):
-                replica = self.slots.replica(fold.body)
+                replica = self.slots.replica(stage, fold.body)
                 self.code.remember(fold, self._folded_totals(replica, fold, at, step, cell))
         totals = {total.number: literal(0, total.dtype) for total in sums_of(stage.scalars)}
         totals |= {number: f"{pointer}[{cell.number}]" for number, pointer in sums.items()}
@@ -308,9 +312,7 @@ class _Emitter:
             if (register := self.slots.register(stage, scalar)) is not None:
                 arrays = self.carried if self.slots.is_current(scalar.slot) else self.written
                 return arrays[register] + index
-            replica = self.slots.replica(scalar)
-            offset = self.replicas.offset(replica, row, self.code.index(scalar.unit))
-            return self.replicas.element(replica, tile, self.replicas.version_read(scalar.slot, step), offset)
+            return self.replicas.read(stage, scalar, tile, step, row, self.code.index(scalar.unit))
 
         return replace(self.scalars, read=read)
 
@@ -319,9 +321,15 @@ class _Emitter:
         with self.cells.tiles() as tile:
             self._receive(self.kernel.stages[-1], tile, f"({steps} - 1)")
         for stage in self.slots.finals:
-            with self.code.when("part == 0"), self.cells.all(stage.unit) as (at, cell):
-                scalars = self._reading(stage, at.tile, steps, cell.row, cell.index)
-                scalars.store(stage.stores, cell.should_store)
+            self._store(stage, steps)
+
+    def _store(self, stage: Stage, step: str) -> None:
+        """Writes a stage that only stores, for every tile."""
+        if isinstance(stage, RowStage):
+            self.rows.store(stage, step)
+            return
+        with self.code.when("part == 0"), self.cells.all(stage.unit) as (at, cell):
+            self._reading(stage, at.tile, step, cell.row, cell.index).store(stage.stores, cell.should_store)
 
 
 def _rounded(value: Scalar, slot: Slot) -> Scalar:

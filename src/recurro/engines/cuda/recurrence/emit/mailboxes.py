@@ -106,10 +106,10 @@ class GridTeam(BlockTeam):
             for replica in self._remote(stage)
         ]
 
-    def _deliver(self, stage: Stage, tile: str, step: str, message: Message) -> None:
+    def deliver(self, stage: Stage, tile: str, step: str, message: Message) -> None:
         replica, (first, further) = message.replica, message.receiver or ("rank", "0")
         if self._schedule.is_local(replica):
-            super()._deliver(stage, tile, step, message)
+            super().deliver(stage, tile, step, message)
             return
         tile = f"({further} * {self._schedule.tiles} + {tile})"
         now = self._mailbox(replica, first, tile, step, message.offset)

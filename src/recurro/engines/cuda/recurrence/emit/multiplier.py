@@ -73,24 +73,30 @@ class ProductWriter:
                 self._early[product] = [self._code.values(ctype, "early", texts) for texts in sums]
 
     def shares(self, stage: Stage) -> Iterator[tuple[str, int, str]]:
-        """Multiplies a scattered product. Yields which of its part's sections, a gate, and their share."""
-        code, schedule, (product,) = self._code, self._schedule, stage.products
-        (passes, sums), gates = batches(self._slots, schedule, product), len(product.weights)
-        with code.loop("batch", passes, unroll="all") as batch:
-            for n, texts in enumerate(self._product(product, batch)):
-                share = code.let(f"Vector<f32, {schedule.cells}>", f"{{{', '.join(texts)}}}", "share")
-                yield f"({batch} * {sums // gates} + {n // gates})", n % gates, share
+        """Multiplies scattered products. Yields which of its part's sections, a gate, and their share."""
+        code, schedule, earlier = self._code, self._schedule, 0
+        for product in stage.products:
+            (passes, sums), gates = batches(self._slots, schedule, product), len(product.weights)
+            with code.loop("batch", passes, unroll="all") as batch:
+                for n, texts in enumerate(self._product(product, batch)):
+                    share = code.let(f"Vector<f32, {schedule.cells}>", f"{{{', '.join(texts)}}}", "share")
+                    yield f"({batch} * {sums // gates} + {n // gates})", earlier + n % gates, share
+            earlier += gates
 
     def added_shares(self, stage: Stage, tile: str, step: str) -> dict[int, str]:
-        """As `multiply`, for a stage whose product was scattered."""
+        """As `multiply`, for a stage whose products were scattered."""
         code, schedule, sender = self._code, self._schedule, self._slots.scattered_by[stage]
-        replica, sums = self._slots.shares[sender], {}
+        replica, sums = self._slots.shares[sender], dict[int, str]()
         start = self._replicas.start(replica, tile, f"{step} + 1")
-        stride = replica.slot.width * schedule.units
-        for gate, number in enumerate(summed(sender)):
+        stride = width_of(replica.slot) * schedule.units
+        for gate, number in enumerate(number for product in sender.products for number in product.weights):
             sizes = f"{schedule.sections}, {schedule.cells}, {stride * schedule.rows // schedule.cells}"
             first = f"shared + {start} + {self._replicas.share(replica, '0', str(gate))}"
-            sums[number] = code.let("auto", f"add_shares<{sizes}>({first})", "sum") + ".at"
+            added = code.let("auto", f"add_shares<{sizes}>({first})", "sum") + ".at"
+            if number in sums:
+                both = [f"{sums[number]}[{cell}] + {added}[{cell}]" for cell in range(schedule.cells)]
+                added = code.values("f32", "sum", both)
+            sums[number] = added
         return sums
 
     def multiply(self, stage: Stage, at: Pass) -> dict[int, str]:

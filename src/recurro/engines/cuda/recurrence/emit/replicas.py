@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from recurro.engines.cuda.recurrence.schedule.layout import SharedLayout
 from recurro.engines.cuda.recurrence.schedule.schedule import WORD_BYTES, GpuSchedule
-from recurro.engines.cuda.recurrence.schedule.slots import Replica, StepSlots
+from recurro.engines.cuda.recurrence.schedule.slots import Replica, StepSlots, width_of
 from recurro.engines.cuda.writer import type_name
-from recurro.lower.scalar import Slot
+from recurro.lower.kernels import Stage
+from recurro.lower.scalar import Read, Slot
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,18 @@ class Replicas:
     def share(self, replica: Replica, section: str, gate: str) -> str:
         """The offset within a tile of one sum for a thread's cells, which lie together."""
         size = self.schedule.units * self.schedule.rows * replica.dtype.itemsize
-        return f"own_share + {section} * {replica.slot.width * size} + {gate} * {size}"
+        return f"own_share + {section} * {width_of(replica.slot) * size} + {gate} * {size}"
 
     def converted(self, replica: Replica, value: str) -> str:
         is_byte = self.schedule.is_in_words(replica) and not replica.dtype.is_float
         return f"u16(u8({value}))" if is_byte else f"convert<{type_name(replica.dtype)}>({value})"
+
+    def read(self, stage: Stage, read: Read, tile: str, step: str, row: str, unit: str) -> str:
+        """The element that a stage reads, in the version that it has at `step`."""
+        replica = self.slots.replica(stage, read)
+        return self.element(
+            replica, tile, self.version_read(read.slot, step), self.offset(replica, row, unit)
+        )
 
     def element(self, replica: Replica, tile: str, version: str, offset: str) -> str:
         return f"*({type_name(replica.dtype)}*)(shared + {self.start(replica, tile, version)} + {offset})"

@@ -10,11 +10,11 @@ from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.recurrence.emit.cells import Cells, Pass
 from recurro.engines.cuda.recurrence.emit.replicas import Replicas
 from recurro.engines.cuda.recurrence.schedule.layout import BARRIER_PAIR_BYTES
-from recurro.engines.cuda.recurrence.schedule.schedule import WARP
+from recurro.engines.cuda.recurrence.schedule.schedule import WARP, WORD_BYTES
 from recurro.engines.cuda.recurrence.schedule.slots import CHUNK, Replica, Terms, pieces_of, width_of
 from recurro.engines.cuda.scalars import combiner
 from recurro.engines.cuda.writer import literal, type_name
-from recurro.ir.dims import ceil_divide
+from recurro.ir.dims import ceil_divide, total
 from recurro.lower.kernels import Stage, Write
 from recurro.lower.scalar import extent, position
 from recurro.ops.primitives.reductions import identity
@@ -108,7 +108,7 @@ class BlockTeam:
         if self._is_chunked(replica):
             ctype, texts = "Word", [f"gatherer.gather(shared, {self._code.values(ctype, 'own', texts)})"]
         for n, value in enumerate([self._code.let(ctype, x) for x in texts]):
-            self._deliver(stage, at.tile, step, Message(replica, f"{routes}[{n}]", value, *sharing))
+            self.deliver(stage, at.tile, step, Message(replica, f"{routes}[{n}]", value, *sharing))
 
     def send_share(self, stage: Stage, tile: str, step: str, section: str, gate: int, share: str) -> None:
         """Sends a share of a sum to the block of that section which has this block's place in it."""
@@ -117,7 +117,7 @@ class BlockTeam:
         first = f"(part * {schedule.blocks // schedule.parts} + rank % {members})"
         receiver = (first, f"{section} * {members}")
         message = Message(replica, offset, share, schedule.sharers, "sharer", receiver)
-        self._deliver(stage, tile, step, message)
+        self.deliver(stage, tile, step, message)
 
     def expect(self, stage: Stage, tile: str, step: str) -> None:
         """Writes what a block does once for all that a stage sends for a tile."""
@@ -141,9 +141,11 @@ class BlockTeam:
     def _remote(self, stage: Stage) -> list[Replica]:
         return [replica for replica in self._slots.filled[stage] if not self._schedule.is_local(replica)]
 
-    def _deliver(self, stage: Stage, tile: str, step: str, message: Message) -> None:
-        place = self._replicas.element(message.replica, tile, f"{step} + 1", message.offset)
-        self._code.line(f"{place} = {message.value};")
+    def deliver(self, stage: Stage, tile: str, step: str, message: Message) -> None:
+        self._code.line(f"put({self._place(message, tile, step)}, {message.value});")
+
+    def _place(self, message: Message, tile: str, step: str) -> str:
+        return f"shared + {self._replicas.start(message.replica, tile, f'{step} + 1')} + {message.offset}"
 
 
 class ClusterTeam(BlockTeam):
@@ -163,15 +165,22 @@ class ClusterTeam(BlockTeam):
 
     def expect(self, stage: Stage, tile: str, step: str) -> None:
         schedule, replicas = self._schedule, self._remote(stage)
-        size = sum(schedule.width(x) * x.dtype.itemsize for x in replicas if x.kind != "whole")
-        units = schedule.passes(width_of(stage.unit)) * schedule.blocks * schedule.units
-        size += sum(units * x.dtype.itemsize for _, x in self._slots.sent[stage] if x.kind == "whole")
+        if stage in self._slots.by_row:
+            size = WORD_BYTES * total(
+                ceil_divide(x.slot.width * x.dtype.itemsize, WORD_BYTES) for x in replicas
+            )
+        else:
+            size = sum(schedule.width(x) * x.dtype.itemsize for x in replicas if x.kind != "whole")
+            units = schedule.passes(width_of(stage.unit)) * schedule.blocks * schedule.units
+            size += sum(units * x.dtype.itemsize for _, x in self._slots.sent[stage] if x.kind == "whole")
         if replicas:
-            barrier = f"barrier_of({self._barriers(stage, tile)}, {step})"
-            self._code.line(f"if (thread == 0) barrier_expect({barrier}, {size * schedule.rows});")
+            barrier, count = f"barrier_of({self._barriers(stage, tile)}, {step})", size * schedule.rows
+            self._code.line(f"if (thread == 0) barrier_expect({barrier}, {self._code.index(count)});")
 
     def receive(self, stage: Stage, tile: str, step: str) -> None:
-        if self._remote(stage) != self._slots.filled[stage]:
+        # A row stage that sends has a barrier of its own.
+        is_met = stage in self._slots.by_row and self._remote(stage)
+        if self._remote(stage) != self._slots.filled[stage] and not is_met:
             super().receive(stage, tile, step)
         if self._remote(stage):
             self._code.line(f"wait_for_cluster(patience, {self._barriers(stage, tile)}, {step});")
@@ -179,11 +188,11 @@ class ClusterTeam(BlockTeam):
     def finish(self) -> None:
         self._code.line("meet_cluster();")
 
-    def _deliver(self, stage: Stage, tile: str, step: str, message: Message) -> None:
+    def deliver(self, stage: Stage, tile: str, step: str, message: Message) -> None:
         if self._schedule.is_local(message.replica):
-            super()._deliver(stage, tile, step, message)
+            super().deliver(stage, tile, step, message)
             return
-        place = f"shared + {self._replicas.start(message.replica, tile, f'{step} + 1')} + {message.offset}"
+        place = self._place(message, tile, step)
         arguments = f"{place}, {message.value}, barrier_of({self._barriers(stage, tile)}, {step})"
         if message.receiver is None:
             sizes = f"{self._schedule.blocks}, {message.sharers}"

@@ -3,7 +3,7 @@
 The text uses the emitter's variables `first_row`, `worker` and `sharer`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -22,7 +22,7 @@ from recurro.engines.cuda.writer import type_name
 from recurro.ir.dims import Symbol, stride_of, symbols_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Stage, Store
-from recurro.lower.scalar import Buffer, Load, Scalar, extent
+from recurro.lower.scalar import Load, Scalar, extent
 
 #: Inputs are brought into L2 this many times further ahead than into registers.
 _PREFETCH_STEPS = 7
@@ -55,7 +55,7 @@ class Traffic:
         self._accesses: dict[Stage, StageAccesses] = {}
         self._arrays: dict[Stage, _Arrays] = {}
 
-    def start(self, stages: list[Stage]) -> None:
+    def start(self, stages: Sequence[Stage]) -> None:
         code, schedule = self._code, self._schedule
         left = f"{code.index(extent(self._kernel.row))} - first_row"
         own = f"i32(worker % {schedule.rows // schedule.cells})"
@@ -130,7 +130,7 @@ class Traffic:
                 for run in self._accesses[stage].stores:
                     ctype, place = type_name(run[0].buffer.dtype), self._place(arrays, run[0], at, rows)
                     values = ", ".join(f"convert<{ctype}>({arrays.stored[x]}{cell.index})" for x in run)
-                    is_aligned = self._is_aligned(run[0].buffer, len(run))
+                    is_aligned = code.is_aligned(run[0].buffer, len(run))
                     with code.when(self._has_row(at, cell), has_unit, *self._once(stage, run[0], at)):
                         code.line(f"store_run<{ctype}, {len(run)}>({place}, {{{values}}}, {is_aligned});")
             self._advance(arrays, set(map(track_of, arrays.stored)), at)
@@ -219,7 +219,8 @@ class Traffic:
                 self._code.remember(load, f"{array}[{at.number}][{cell.number}][0][{n}]")
 
     def _load(self, fetch: Fetch, target: str, place: str) -> None:
-        self._code.line(f"{target}.load({place}, {self._is_aligned(fetch.loads[0].buffer, fetch.run)});")
+        is_aligned = self._code.is_aligned(fetch.loads[0].buffer, fetch.run)
+        self._code.line(f"{target}.load({place}, {is_aligned});")
 
     def _rows_on(self, at: Pass, cell: CellNames) -> str:
         """How far the cell's row is from the thread's first."""
@@ -248,13 +249,6 @@ class Traffic:
         moves = f"{at.tile} == {self._schedule.tiles - 1} && {condition}"
         for track in (track for track in arrays.cursors if track in tracks):
             self._code.line(f"{arrays.cursors[track]}[{at.number}] += {moves} ? {self._stride(track)} : 0;")
-
-    def _is_aligned(self, buffer: Buffer, run: int) -> str:
-        """The condition that a buffer suits wide accesses. The engine's own buffers always do."""
-        if run == 1 or buffer.role not in ("input", "output"):
-            return "true"
-        self._code.aligned[buffer] = None
-        return "CALLERS_ALIGNED"
 
     def _once(self, stage: Stage, store: Store, at: Pass) -> Iterator[str]:
         """The condition, if any, that leaves a value of the whole row to be stored by its first unit."""

@@ -6,7 +6,7 @@ A thread then has all the gates of its unit, so the values pass in registers and
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from recurro.engines.cuda.recurrence.schedule.slots import width_of
+from recurro.engines.cuda.recurrence.schedule.slots import RowStage, width_of
 from recurro.ir.dims import Dim, Symbol, stride_of, substitute
 from recurro.lower.kernels import Recurrence, Stage, Write
 from recurro.lower.scalar import Apply, Fold, Read, Rewriter, Scalar, Slot, extent, new_axis, walk
@@ -16,7 +16,9 @@ _MOST_GATES = 16
 
 def in_gates(kernel: Recurrence) -> Recurrence:
     stages = kernel.stages
-    for width in sorted({width_of(stage.unit) for stage in stages} - {0, 1}):
+    for width in sorted(
+        {width_of(stage.unit) for stage in stages if not isinstance(stage, RowStage)} - {0, 1}
+    ):
         while (split := _Splitter(kernel, stages, width).stages()) != stages:
             stages = split
     return replace(kernel, stages=stages)
@@ -33,8 +35,9 @@ class _Splitter:
     def __init__(self, kernel: Recurrence, stages: tuple[Stage, ...], width: int) -> None:
         self._stages, self._width = stages, width
         self._home = {carry.current: carry.following for carry in kernel.carries}
-        spans = [(stage.unit, _accesses(stage)) for stage in stages]
-        folds = (x for stage in stages for x in walk(stage.scalars) if isinstance(x, Fold))
+        ours = [stage for stage in stages if not isinstance(stage, RowStage)]
+        spans = [(stage.unit, _accesses(stage)) for stage in ours]
+        folds = (x for stage in ours for x in walk(stage.scalars) if isinstance(x, Fold))
         spans += ((fold.axes[0], _reads([fold])) for fold in folds if is_plain_fold(fold))
         #: How far apart in each such slot the units of a gate are.
         self._strides = {
@@ -45,9 +48,11 @@ class _Splitter:
         }
 
     def stages(self) -> tuple[Stage, ...]:
-        unit, result = new_axis("gate_unit", self._width), []
+        unit, result = new_axis("gate_unit", self._width), list[Stage]()
         for stage in self._stages:
-            if places := self._places(stage.unit, _accesses(stage), unit):
+            if isinstance(stage, RowStage):
+                result.append(stage)
+            elif places := self._places(stage.unit, _accesses(stage), unit):
                 result += copies(stage, unit, places)
             elif any(self._fold(x) is not x for x in walk(stage.scalars)):
                 result.append(stage.rewritten(Rewriter(replace=self._fold)))

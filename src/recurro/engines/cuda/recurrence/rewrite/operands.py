@@ -8,7 +8,7 @@ from typing import NamedTuple
 from recurro.engines.cuda.packing import zero
 from recurro.engines.cuda.recurrence.rewrite.levels import in_levels
 from recurro.engines.cuda.recurrence.schedule.prefetch import unrounded
-from recurro.engines.cuda.recurrence.schedule.slots import CHUNK, is_replicated, width_of, writes_to
+from recurro.engines.cuda.recurrence.schedule.slots import CHUNK, is_spread, width_of, writes_to
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product, Recurrence, Stage, Write
 from recurro.lower.scalar import Read, Rewriter, Scalar, Slot, choose, extent, new_axis, position
@@ -73,7 +73,7 @@ def _pieces(kernel: Recurrence, product: Product) -> list[_Piece]:
     read, (axis,) = product.operand, product.axes
     assert isinstance(read, Read)
     pieces = []
-    for stage in (stage for stage in kernel.stages if not is_replicated(stage)):
+    for stage in filter(is_spread, kernel.stages):
         for write in (write for write in stage.writes if write.slot is read.slot):
             first = write.unit - position(stage.unit) - (read.unit - position(axis))
             if isinstance(first, int) and 0 <= first <= width_of(axis) - width_of(stage.unit):
@@ -114,6 +114,6 @@ def _is_plain(kernel: Recurrence, product: Product, in_chunks: bool) -> bool:
         first, units = write.unit - position(stage.unit), width_of(stage.unit)
         starts_chunk = isinstance(first, int) and first % CHUNK == 0
         ends_chunk = units % CHUNK == 0 or first + units == read.slot.width
-        if not is_replicated(stage) and not (starts_chunk and ends_chunk):
+        if is_spread(stage) and not (starts_chunk and ends_chunk):
             return False
     return True

@@ -13,6 +13,7 @@ from recurro.engines.cuda.recurrence.rewrite.gates import in_gates
 from recurro.engines.cuda.recurrence.rewrite.levels import over_common_axis
 from recurro.engines.cuda.recurrence.rewrite.operands import with_plain_operands
 from recurro.engines.cuda.recurrence.rewrite.row_folds import with_shared_folds
+from recurro.engines.cuda.recurrence.rewrite.row_stages import with_row_stages
 from recurro.engines.cuda.recurrence.schedule.slots import width_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Product, Recurrence, Stage, Store, sums_of
@@ -51,7 +52,7 @@ def prepared(kernel: Recurrence, context: CudaContext, chunk: StepChunk | None =
     """
     cores = _cores(kernel, context)
     half = cores if cores in HALVES else None
-    kernel, projections = _with_projections(in_gates(kernel), half, chunk)
+    kernel, projections = _with_projections(in_gates(with_row_stages(kernel)), half, chunk)
     factors = [x for stage in kernel.stages for product in stage.products for x in product.scalars]
     if factors and context.multiplied_as(factors, DType.I32) is DType.I8:
         cores = DType.I8

@@ -7,7 +7,7 @@ computed by every unit for itself.
 from dataclasses import replace
 
 from recurro.engines.cuda.recurrence.rewrite.gates import copies, is_plain_fold
-from recurro.engines.cuda.recurrence.schedule.slots import Terms, width_of
+from recurro.engines.cuda.recurrence.schedule.slots import RowStage, Terms, width_of
 from recurro.ir.dims import Dim, Symbol
 from recurro.lower.kernels import Carry, Recurrence, Stage, Write
 from recurro.lower.scalar import Fold, Read, Rewriter, Scalar, Slot, extent, new_axis, position, walk
@@ -21,12 +21,13 @@ def with_shared_folds(kernel: Recurrence) -> Recurrence:
 
     It is unchanged unless all its folds, and all that use their results, are of one width.
     """
-    found = [x for stage in kernel.stages for x in walk(stage.scalars) if isinstance(x, Fold)]
+    ours = [stage for stage in kernel.stages if not isinstance(stage, RowStage)]
+    found = [x for stage in ours for x in walk(stage.scalars) if isinstance(x, Fold)]
     if not found or not all(map(is_plain_fold, found)) or len({extent(x.axes[0]) for x in found}) > 1:
         return kernel
     unit, stages, narrow = new_axis("sharing", extent(found[0].axes[0])), [], set()
     for stage in kernel.stages:
-        if stage.products or width_of(stage.unit) > min(_FEW_UNITS, width_of(unit) - 1):
+        if stage not in ours or stage.products or width_of(stage.unit) > min(_FEW_UNITS, width_of(unit) - 1):
             stages.append(stage)
         else:
             single = copies(stage, unit, range(width_of(stage.unit)))
@@ -62,7 +63,7 @@ def with_shared_folds(kernel: Recurrence) -> Recurrence:
 
 
 def _elements(carry: Carry) -> range:
-    return range(carry.current.width)
+    return range(width_of(carry.current))
 
 
 def _for_each_unit(carry: Carry, n: int, widened: dict[tuple[Slot, Dim], Slot], unit: Symbol) -> Carry:
@@ -99,7 +100,9 @@ def _can_widen(
         for x in walk(stage.scalars):
             is_foreign = isinstance(x, Read) and x.slot in slots
             if isinstance(x, Read) and (x.slot, x.unit) in elements:
-                is_foreign = width_of(stage.unit) != width
-            if is_foreign or (isinstance(x, Fold) and stage not in narrow):
+                is_foreign = extent(stage.unit) != width
+            if is_foreign or (
+                isinstance(x, Fold) and stage not in narrow and not isinstance(stage, RowStage)
+            ):
                 return False
     return True

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from recurro.engines.cuda.gpus import GpuCosts, costs_of
-from recurro.engines.cuda.recurrence.schedule.layout import batches
+from recurro.engines.cuda.recurrence.schedule.layout import SharedLayout, batches
 from recurro.engines.cuda.recurrence.schedule.phases import phases_of
 from recurro.engines.cuda.recurrence.schedule.prefetch import StageAccesses
+from recurro.engines.cuda.recurrence.schedule.row_work import RowWork, matrix_bytes
 from recurro.engines.cuda.recurrence.schedule.schedule import WARP, WORD_BYTES, GpuSchedule, Residence
 from recurro.engines.cuda.recurrence.schedule.slots import CHUNK, Replica, StepSlots, width_of
 from recurro.ir.dims import Symbol
@@ -55,7 +56,9 @@ class StepCostModel:
         #: The registers that a stage keeps: for each cell, each cell of the next tile, each unit, and each
         #: cell of the tile at work.
         self._held = {}
-        for stage in kernel.stages:
+        self._by_row = {stage: RowWork.of(stage) for stage in slots.by_row}
+        self._matrix_bytes = matrix_bytes(self._by_row.values())
+        for stage in (stage for stage in kernel.stages if stage not in self._by_row):
             found = StageAccesses.of(stage, kernel)
             self._accesses[stage] = 2 * len(found.fetches) + len(found.stores)
             per_row = sum(kernel.row in x.symbols for x in found.invariants)
@@ -75,7 +78,7 @@ class StepCostModel:
             each = schedule.tiles * per_cell + schedule.steps_ahead * fetched
             held += passes * (schedule.cells * each + per_unit)
             passing = max(passing, passes * schedule.cells * at_work)
-        sums = 0
+        sums = self.gpu.row_registers * bool(self._by_row)
         for product, operand in self._slots.operands.items():
             _, gates = batches(self._slots, schedule, product)
             in_flight = schedule.instructions(gates) * schedule.chains(gates, operand)
@@ -95,6 +98,7 @@ class StepCostModel:
         turns = -(-teams // resident)
         phases, tail = phases_of(slots, schedule)
         step = sum(self._phase(x, schedule) for x in [[*tail, *phases[0]], *phases[1:]])
+        step += self._row_stages(schedule)
         lacking = max(self.registers(schedule) - schedule.register_limit - gpu.slack_registers, 0)
         step += gpu.spill * lacking * schedule.threads / WARP
         near = far = 0
@@ -105,6 +109,14 @@ class StepCostModel:
             step = max(step, far * schedule.blocks * teams / turns / (gpu.memory_rate * target.processors))
         start = gpu.start + near / gpu.l2_rate
         return Estimate(gpu.launch + turns * start, turns * step, -(-teams // turns) * schedule.blocks)
+
+    def _row_stages(self, schedule: GpuSchedule) -> float:
+        """The cycles of a block's work on its own rows. L1 has what shared memory leaves."""
+        if not self._by_row:
+            return 0.0
+        room = self._target.shared_bytes - SharedLayout(self._slots, schedule).shared_bytes
+        is_cached = -(-schedule.team_rows // schedule.blocks) * self._matrix_bytes <= room
+        return schedule.tiles * sum(x.cycles(schedule, self.gpu, is_cached) for x in self._by_row.values())
 
     def _stepwise(self, rows: int) -> Estimate:
         """The estimate when each step has kernels of its own, which take the whole GPU."""
@@ -118,6 +130,7 @@ class StepCostModel:
             pointwise = groups * rows * width_of(stage.unit) * gpu.cell_bytes / gpu.l2_rate
             step += gpu.launch * (1 + gpu.product_launches * len(stage.products)) + pointwise / processors
             step += max(product * (1 if cores else gpu.small_product_factor), size / rate / processors)
+        step += groups * rows * self._matrix_bytes / gpu.l2_rate / processors
         return Estimate(2 * gpu.launch * len(kernel.carries), step, processors, is_persistent=False)
 
     def _phase(self, stages: list[Stage], schedule: GpuSchedule) -> float:
@@ -138,6 +151,8 @@ class StepCostModel:
         slots, gpu = self._slots, self.gpu
         if stage in slots.replicated:
             return gpu.row_fold * -(-schedule.rows * WARP // schedule.threads)
+        if stage in self._by_row:
+            return self._exchange(stage, schedule)
         products, residence = 0.0, dict(zip(slots.operands, schedule.residence, strict=True))
         for product in stage.products:
             is_hidden = schedule.tiles == 1 and slots.is_early(stage, product)
@@ -185,6 +200,8 @@ class StepCostModel:
                 cycles += gpu.share_line * count * size / 128 * (replica.kind == "shares")
             elif replica.kind == "shares":
                 cycles += gpu.share_byte * count * size
+            elif stage in self._by_row:
+                cycles += gpu.stage_latency + gpu.chunk_message * count * size / WORD_BYTES
             else:
                 cycles += count * (gpu.chunk_message / CHUNK if size == 2 else gpu.scalar_message)
         return cycles

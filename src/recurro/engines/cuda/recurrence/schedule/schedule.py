@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from recurro.engines.cuda.recurrence.schedule.slots import Replica, carrier_of
+from recurro.engines.cuda.recurrence.schedule.slots import CHUNK, Replica, carrier_of, width_of
 from recurro.ir.dtype import DType
 
 WARP = 32
@@ -92,6 +92,11 @@ class GpuSchedule:
         return max(self.lanes // self.rows, 1)
 
     @cached_property
+    def own_rows(self) -> int:
+        """The most rows of a tile whose row stages one block does."""
+        return -(-self.rows // self.blocks)
+
+    @cached_property
     def members(self) -> int:
         """The blocks of a section."""
         return self.blocks // self.sections
@@ -109,7 +114,8 @@ class GpuSchedule:
 
     def is_local(self, replica: Replica) -> bool:
         """Whether each block fills its own copy of the replica, so that it needs no exchange."""
-        return self.exchange == "block" or (replica.kind == "section" and self.members == 1)
+        is_own = replica.kind == "row" or (replica.kind == "section" and self.members == 1)
+        return self.exchange == "block" or is_own
 
     def width(self, replica: Replica) -> int:
         """The elements that a replica has for each row."""
@@ -117,10 +123,10 @@ class GpuSchedule:
             case "section":
                 return replica.pieces * self.members * self.units
             case "totals":
-                return self.passes(replica.slot.width) * self.blocks * self.workers // WARP
+                return self.passes(width_of(replica.slot)) * self.blocks * self.workers // WARP
             case "shares":
-                return self.sections * replica.slot.width * self.units
-        return replica.slot.width
+                return self.sections * width_of(replica.slot) * self.units
+        return width_of(replica.slot)
 
     def passes(self, width: int) -> int:
         return -(-width // (self.blocks * self.units))
@@ -158,12 +164,15 @@ class GpuSchedule:
 
     def pitch(self, replica: Replica) -> int:
         """The elements of one row of a replica. Those past its width are zero."""
+        if replica.kind == "row":
+            return -(-self.width(replica) // CHUNK) * CHUNK
         if replica.kind in ("totals", "shares"):
             return -(-self.width(replica) // 4) * 4
         return self.rounds(replica) * self._depth_parts(replica) * self.depth(replica)
 
     def replica_bytes(self, replica: Replica) -> int:
-        return self.rows * self.pitch(replica) * replica.dtype.itemsize
+        rows = self.own_rows if replica.kind == "row" else self.rows
+        return rows * self.pitch(replica) * replica.dtype.itemsize
 
     @cached_property
     def unrolled_steps(self) -> int:

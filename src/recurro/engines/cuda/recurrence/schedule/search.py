@@ -68,8 +68,10 @@ def ranked_schedules(
 
 def _shapes(slots: StepSlots, batch: int, target: GpuTarget) -> Iterator[GpuSchedule]:
     """The ways to spread the work over blocks and threads, as schedules whose weights have no place yet."""
-    stages = [stage for stage in slots.kernel.stages if stage not in slots.replicated]
-    widths = {width_of(stage.unit) for stage in stages} or {1}
+    if not slots.can_persist:
+        return
+    stages = slots.spread
+    widths = {width_of(stage.unit) for stage in stages} or {WARP if slots.by_row else 1}
     if slots.cores:
         splits = [(_MMA_LANES, parts) for parts in (1, 2, 4, 8)]
     else:
@@ -109,8 +111,9 @@ def _in_sections(shape: GpuSchedule, slots: StepSlots) -> Iterator[GpuSchedule]:
 def _teams(slots: StepSlots, warps: int, target: GpuTarget) -> Iterator[tuple[Exchange, int]]:
     """The kinds and sizes of team that are worth trying for stages of that many warps."""
     yield "block", 1
-    if not any(sent for stage, sent in slots.sent.items() if stage not in slots.replicated):
-        yield "block", -(-warps // 4)
+    # Only an exchange in which every block sends keeps a team together.
+    if not any(slots.sent[stage] for stage in slots.spread):
+        yield "block", 1 if slots.by_row else -(-warps // 4)
         return
     for size, _ in target.clusters:
         yield "cluster", size
@@ -128,11 +131,11 @@ def _can_meet_in_l2(slots: StepSlots) -> bool:
     for replica in slots.replicas:
         writes = writes_to(slots.kernel, replica.slot)
         writers = {stage for stage, _ in writes}
-        if writers <= slots.replicated:
+        if writers <= slots.replicated or replica.kind == "row":
             continue
         run = CHUNK if replica.dtype.itemsize == 2 else 1
         written = sum(-(-width_of(stage.unit) // run) for stage, _ in writes)
-        is_whole = written == -(-replica.slot.width // run)
+        is_whole = written == -(-replica.slot.width // run)  # never, if the width is not fixed
         is_shifted = all(isinstance(write.unit - position(stage.unit), int) for stage, write in writes)
         has_spare_value = replica.dtype.computed_as is DType.F32 or replica.dtype is carrier_of(slots.cores)
         if len(writers) > 1 or not (is_whole and is_shifted) or not has_spare_value:

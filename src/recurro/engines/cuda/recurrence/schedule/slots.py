@@ -7,19 +7,28 @@ memory, for a tile of rows.
 A backward step multiplies all the gates' gradients, and gets one result for each unit. Such a product may be
 scattered, which is split-K across blocks: the team is cut in sections, each of which multiplies only what its
 own units wrote, and sends each block a share of that block's sums.
+
+A row stage is not spread over the team. One block does all its units, for the rows that it owns.
 """
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from recurro.ir.dims import Dim, Symbol, substitute, symbols_of
+from recurro.ir.dims import Dim, Symbol, bounds, evaluate, maximum, substitute, symbols_of, total
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Carry, Product, Recurrence, Stage, Store, Write, sums_of
 from recurro.lower.scalar import Fold, Read, Rewriter, Slot, extent, new_axis, position, walk
 
 #: The units of a 16-bit replica that lie together, which are those of one warp.
 CHUNK = 8
+#: A size that is not fixed has room in shared memory for at least this, and this many times its likely value.
+_LEAST_ROOM, _SPARE_ROOM = 512, 2
+
+
+@dataclass(frozen=True, eq=False)
+class RowStage(Stage):
+    """A stage that the block which owns a row does alone. It has no products, and may be of any width."""
 
 
 class Register(NamedTuple):
@@ -46,19 +55,31 @@ class Replica:
 
     whole: the slot. section: what one section wrote, as [piece][block][unit]. totals: each warp's total of
     some `Terms`. shares: each section's share of the block's sums, of which a unit has the slot's width.
+    row: what row stages wrote, for the rows that the block owns.
     """
 
     slot: Slot
     dtype: DType
-    kind: Literal["whole", "section", "totals", "shares"] = "whole"
+    kind: Literal["whole", "section", "totals", "shares", "row"] = "whole"
     #: The writes that make up the slot, in a section's replica.
     pieces: int = 1
 
 
-def width_of(axis: Symbol) -> int:
-    width = extent(axis)
-    assert isinstance(width, int)
-    return width
+def width_of(x: Symbol | Slot) -> int:
+    """The elements of an axis or a slot. If their number is not fixed, the most that there is room for."""
+    width = x.width if isinstance(x, Slot) else extent(x)
+    return width if isinstance(width, int) else evaluate(width, {s: _room(s) for s in symbols_of(width)})
+
+
+def excess_of(kernel: Recurrence) -> Dim:
+    """By how much the sizes in the kernel's slots are more than there is room for, or else 0."""
+    slots = (write.slot for stage in kernel.stages for write in stage.writes)
+    sizes = {size for slot in slots for size in symbols_of(slot.width)}
+    return total(maximum(size.dim - _room(size), 0) for size in sizes)
+
+
+def _room(size: Symbol) -> int:
+    return min(max(_LEAST_ROOM, _SPARE_ROOM * (size.likely or size.low)), bounds(size.dim)[1])
 
 
 def carrier_of(cores: DType | None) -> DType | None:
@@ -66,7 +87,7 @@ def carrier_of(cores: DType | None) -> DType | None:
     return DType.U16 if cores is DType.I8 else cores
 
 
-def own_axis(width: int) -> Symbol:
+def own_axis(width: Dim) -> Symbol:
     """The axis that stands for a thread's own unit, in every stage of that width."""
     return new_axis("own", width)
 
@@ -77,7 +98,17 @@ def is_replicated(stage: Stage) -> bool:
     A warp takes each row, and no exchange is needed.
     """
     has_fold = any(isinstance(x, Fold) for x in walk(stage.scalars))
-    return extent(stage.unit) == 1 and not stage.products and has_fold
+    return extent(stage.unit) == 1 and not stage.products and has_fold and not isinstance(stage, RowStage)
+
+
+def is_spread(stage: Stage) -> bool:
+    """Whether the stage's units are spread over the team's threads."""
+    return not isinstance(stage, RowStage) and not is_replicated(stage)
+
+
+def is_whole(stage: Stage, write: Write) -> bool:
+    """Whether the write gives all of its slot, in order."""
+    return write.unit == position(stage.unit) and write.slot.width == extent(stage.unit)
 
 
 def writes_to(kernel: Recurrence, slot: Slot) -> list[tuple[Stage, Write]]:
@@ -94,18 +125,17 @@ def pieces_of(kernel: Recurrence, slot: Slot) -> range | None:
     gaps = {b - a for a, b in pairwise(firsts)} or {1}
     if len({stage for stage, _ in writes}) != 1 or len(firsts) < len(writes) or len(gaps) > 1:
         return None
-    return None if is_replicated(writes[0][0]) else range(firsts[0], firsts[-1] + 1, *gaps)
+    return range(firsts[0], firsts[-1] + 1, *gaps) if is_spread(writes[0][0]) else None
 
 
 def can_scatter(kernel: Recurrence, stage: Stage) -> bool:
-    """Whether the stage has just one product, which takes more values than it gives."""
+    """Whether the stage's products take more values than they give."""
     dtypes = {total.dtype for total in sums_of(stage.scalars)}
-    if len(stage.products) != 1 or dtypes != {DType.F32} or width_of(stage.unit) == 1:
+    if not stage.products or dtypes != {DType.F32} or width_of(stage.unit) == 1:
         return False
-    (product,) = stage.products
-    assert isinstance(product.operand, Read)
-    slot = product.operand.slot
-    return slot.width > width_of(stage.unit) * len(product.weights) and pieces_of(kernel, slot) is not None
+    slots = {product.operand.slot for product in stage.products if isinstance(product.operand, Read)}
+    given = width_of(stage.unit) * sum(len(product.weights) for product in stage.products)
+    return sum(map(width_of, slots)) > given and all(pieces_of(kernel, slot) is not None for slot in slots)
 
 
 class StepSlots:
@@ -113,7 +143,7 @@ class StepSlots:
 
     A carry's two slots share their registers' names and their replicas, which are known by `following`. With
     `cores`, the operands of products are replicas of their carrier's type. If `scattered`, each stage that
-    can be scattered becomes two in `kernel`: one with its product, and one with the rest.
+    can be scattered becomes two in `kernel`: one with its products, and one with the rest.
     """
 
     def __init__(self, kernel: Recurrence, cores: DType | None, scattered: bool = False) -> None:
@@ -124,7 +154,7 @@ class StepSlots:
         for stage in kernel.stages:
             if scattered and can_scatter(kernel, stage):
                 sender, stage = Stage(stage.unit, stage.products, (), ()), replace(stage, products=())
-                sums = Slot(DType.F32, len(sender.products[0].weights))
+                sums = Slot(DType.F32, sum(len(product.weights) for product in sender.products))
                 self.shares[sender], self.scattered_by[stage] = Replica(sums, DType.F32, "shares"), sender
                 stages.append(sender)
             stages.append(stage)
@@ -133,6 +163,11 @@ class StepSlots:
         self.carries = {carry.following: carry for carry in kernel.carries}
         self._following = {carry.current: carry.following for carry in kernel.carries}
         self.replicated = frozenset(filter(is_replicated, kernel.stages))
+        self.by_row = tuple(stage for stage in kernel.stages if isinstance(stage, RowStage))
+        self.spread = tuple(x for x in kernel.stages if x not in self.replicated and x not in self.by_row)
+        self._owned = {write.slot for stage in self.by_row for write in stage.writes}.difference(
+            write.slot for stage in (*self.spread, *self.replicated) for write in stage.writes
+        )
         written = (self._as_register(stage, write) for stage in kernel.stages for write in stage.writes)
         self.registers = dict.fromkeys(register for register in written if register is not None)
         #: Stages that store the finals, after the last step.
@@ -145,10 +180,16 @@ class StepSlots:
             parts: tuple[Write | Store, ...] = (*stage.writes, *stage.stores)
             for read in (x for x in walk(s for part in parts for s in part.scalars) if isinstance(x, Read)):
                 if self.register(stage, read) is None:
-                    self._add(self.replica(read), stage, read)
+                    self._add(self.replica(stage, read), stage, read)
             for product in stage.products:
                 assert isinstance(product.operand, Read)
                 self._add(self.operands[product], stage, product.operand)
+        #: Whether each row stage gives the team only whole slots, as it must in a persistent kernel.
+        self.can_persist = True
+        for stage, write in ((x, write) for x in self.by_row for write in x.writes):
+            if any(x.slot is write.slot and x.kind != "row" for x in self.replicas):
+                self.can_persist &= is_whole(stage, write)
+                self.replicas[self.replica(stage, Read(write.slot, 0))] = 2
         #: What each stage puts in replicas.
         self.sent = {
             stage: [(write, x) for write in stage.writes for x in self.replicas if x.slot is write.slot]
@@ -171,14 +212,20 @@ class StepSlots:
         register = self._as_register(stage, access)
         return register if register in self.registers else None
 
-    def replica(self, read: Read) -> Replica:
+    def replica(self, stage: Stage, read: Read) -> Replica:
         """The replica that holds what is read. Blocks send each other nothing narrower than 4 bytes."""
         dtype = read.dtype if read.dtype.itemsize >= 4 else DType.I32
+        if isinstance(stage, RowStage) and read.slot in self._owned:
+            return Replica(read.slot, dtype, "row")
         kind: Literal["totals", "whole"] = "totals" if isinstance(read.slot, Terms) else "whole"
         return Replica(self._following.get(read.slot, read.slot), dtype, kind)
 
     def _as_register(self, stage: Stage, access: Read | Write) -> Register | None:
-        if stage in self.replicated or not symbols_of(access.unit) <= {stage.unit}:
+        if (
+            stage in self.replicated
+            or isinstance(stage, RowStage)
+            or not symbols_of(access.unit) <= {stage.unit}
+        ):
             return None
         width = width_of(stage.unit)
         unit = substitute(access.unit, {stage.unit: own_axis(width).dim})
@@ -191,7 +238,7 @@ class StepSlots:
             assert pieces is not None
             return Replica(product.operand.slot, self.cores or DType.F32, "section", len(pieces))
         dtype = next(total.dtype for total in sums_of(stage.scalars) if total.number in product.weights)
-        return Replica(self.replica(product.operand).slot, carrier_of(self.cores) or dtype)
+        return Replica(self.replica(stage, product.operand).slot, carrier_of(self.cores) or dtype)
 
     def _add(self, replica: Replica, reader: Stage, read: Read) -> None:
         """Makes room for a replica that a stage reads.
@@ -210,6 +257,7 @@ class StepSlots:
         if not carry.finals:
             return []
         if any(self._as_register(stage, write) is None for stage, write in writes):
-            return [Stage(carry.unit, (), (), carry.finals)]
+            kind = Stage if isinstance(carry.current.width, int) else RowStage
+            return [kind(carry.unit, (), (), carry.finals)]
         finals = [(stage.unit, Rewriter({carry.unit: write.unit})) for stage, write in writes]
         return [Stage(unit, (), (), tuple(s.rewritten(at) for s in carry.finals)) for unit, at in finals]
