@@ -1,4 +1,7 @@
-"""Races a forward and a backward pass of recurro.torch's LSTM and GRU against torch.nn's, on the CPU."""
+"""Races a forward and a backward pass of recurro.torch's LSTM and GRU against torch.nn's, on the CPU.
+
+Decoders with attention race their own loops.
+"""
 
 from typing import Any
 
@@ -10,7 +13,9 @@ from harness.command import argument_parser, publish, select, thread_counts
 from harness.host import host_machine
 from harness.page import Machine, Page, markdown_table, times
 from harness.scoreboard import Runs, Score, Scoreboard, Scores, against_cpu_peers, matching
+from problems.attention import DecoderProblem, decoder_problems
 from problems.layers import CELLS, LayerProblem, Tensors
+from problems.training import Step
 from recurro.bench import ceilings
 from recurro.bench.agreement import Tolerance, compare
 from recurro.bench.contest import OWN, Contestant, contest
@@ -54,6 +59,22 @@ def score(problem: LayerProblem, threads: int, rounds: int) -> Score:
     return Score(result, {"floor": f"{floor * 1e6:.0f}", "reached": f"{floor / result.race.median(OWN):.0%}"})
 
 
+def score_decoder(problem: DecoderProblem, threads: int, rounds: int) -> Score:
+    def entered(step: Step) -> Contestant:
+        return Contestant(step, lambda: {name: x.float().numpy() for name, x in step().items()})
+
+    torch.set_num_threads(threads)
+    want = entered(problem.peer("float64")).answer()
+    result = contest(
+        entered(problem.own()),
+        {"torch": lambda: entered(problem.peer())},
+        lambda got: compare(got, want, Tolerance()),
+        rounds=rounds,
+        threads=threads,
+    )
+    return Score(result, dict.fromkeys(EXTRAS, ""))
+
+
 def page(machine: Machine, runs: Runs) -> Page:
     more = [threads for threads in runs if threads > 1]
     columns = ["row", OWN, "torch.nn", "speed-up", "of the peak", *(f"speed-up, {n} threads" for n in more)]
@@ -66,18 +87,25 @@ def page(machine: Machine, runs: Runs) -> Page:
         lines += against_cpu_peers(
             cell.upper(), {n: matching(scores, f"{cell}-*") for n, scores in runs.items()}
         )
+    decoders = {n: matching(scores, "attention-*") for n, scores in runs.items()}
+    lines += against_cpu_peers("decoders with attention", decoders)
     return Page("cpu-training", machine, lines, {"rows": markdown_table(columns, rows)})
 
 
 def main() -> None:
     arguments = argument_parser(__doc__, "'lstm-*'", threads=True).parse_args()
-    problems, board = layer_problems(SHAPES), Scoreboard()
+    problems, decoders, board = layer_problems(SHAPES), decoder_problems("cpu"), Scoreboard()
+
+    def score_row(row: str, threads: int) -> Score:
+        if row in decoders:
+            return score_decoder(decoders[row], threads, arguments.rounds)
+        return score(problems[row], threads, arguments.rounds)
 
     def run(threads: int) -> Scores:
         return board.run(
             f"float32, steps x batch x hidden, {threads} thread(s): microseconds for both passes",
-            select(problems, arguments.rows),
-            lambda row: score(problems[row], threads, arguments.rounds),
+            select({**problems, **decoders}, arguments.rows),
+            lambda row: score_row(row, threads),
             ["torch"],
             EXTRAS,
         )

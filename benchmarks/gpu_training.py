@@ -12,6 +12,7 @@ from harness.command import argument_parser, publish, select
 from harness.gpu import CUDNN, Capture, event_time, gpu_machine, race_on_gpu
 from harness.page import Comparison, Machine, Page, markdown_table, mean_speedup, relative_cost
 from harness.scoreboard import Score, Scores, matching, speedups
+from problems.attention import DecoderProblem, decoder_problems
 from problems.layers import Tensors
 from problems.training import EXAMPLES, LAYERS, Step, TrainingProblem
 from recurro.bench.contest import OWN, Outcome, WrongAnswerError
@@ -27,26 +28,27 @@ SUITES = {
     "cell": (list(EXAMPLES), "bfloat16", LOOP),
     "own": (["peephole"], "bfloat16", PLAIN),
 }
-ROWS = {
+ROWS: dict[str, tuple[TrainingProblem | DecoderProblem, str]] = {
     f"{suite}-{problem.name}": (problem, peer)
     for suite, (cells, dtype, peer) in SUITES.items()
     for problem in (TrainingProblem(cell, *shape, dtype) for cell in cells for shape in SHAPES)
 }
+ROWS |= {row: (problem, LOOP) for row, problem in decoder_problems("cuda").items()}
 #: The norm that an error may have, as a share of the right tensor's. An error of up to twice torch's passes
 #: too, since both are large at a ReLU's kink.
-TOLERANCES = {"tf32": 2e-3, "float16": 2e-3, "bfloat16": 2e-2}
+TOLERANCES = {"float32": 1e-4, "tf32": 2e-3, "float16": 2e-3, "bfloat16": 2e-2}
 #: A layer-norm LSTM is chaotic: over hundreds of steps no two programs agree on it.
 CHECKED_STEPS = 16
 RUNS, LOOP_ROUNDS = 20, 3
 
 
-def score(problem: TrainingProblem, peer: str, rounds: int) -> Score:
+def score(problem: TrainingProblem | DecoderProblem, peer: str, rounds: int) -> Score:
     short = problem if peer == CUDNN else replace(problem, steps=CHECKED_STEPS)
     errors = checked_errors(short.own(), short.peer(), short.peer("float32"), problem.dtype)
-    steps = {
-        OWN: problem.own(),
-        peer: replace(problem, cell="lstm").own() if peer == PLAIN else problem.peer(),
-    }
+    if peer == PLAIN and isinstance(problem, TrainingProblem):
+        steps = {OWN: problem.own(), peer: replace(problem, cell="lstm").own()}
+    else:
+        steps = {OWN: problem.own(), peer: problem.peer()}
     extras = {"memory": f"{_peak(steps[OWN]) / _peak(steps[peer]):.2f}"} if peer == CUDNN else {}
     captures = {name: Capture(step) for name, step in steps.items()}
     first = [_bits(x).clone() for x in captures[OWN].answer().values()]
@@ -104,16 +106,17 @@ def page(machine: Machine, scores: Scores) -> Page:
         compared("LSTM and GRU, fp16", CUDNN, "fp16-*"),
         compared("LSTM and GRU, bf16", CUDNN, "bf16-*"),
         compared("custom cells, bf16", "the cell in a torch loop", "cell-*", is_headline=True),
+        compared("decoders with attention, float32", "the cell in a torch loop", "attention-*"),
         compared("the peephole cell, bf16", PLAIN, "own-*"),
     ]
-    tables = {"layers": table("??16-*", "memory"), "cells": table("cell-*")}
+    tables = {"layers": table("??16-*", "memory"), "cells": table("cell-*"), "decoders": table("attention-*")}
     return Page("gpu-training", machine, [*lines, memory], {"steps": CHECKED_STEPS, "runs": RUNS, **tables})
 
 
 def main() -> None:
     arguments = argument_parser(__doc__, "'fp16-lstm-*' or 'cell-*-256x16x128'").parse_args()
     scores = race_on_gpu(
-        {f"{suite}-*": [peer] for suite, (_, _, peer) in SUITES.items()},
+        {f"{suite}-*": [peer] for suite, (_, _, peer) in SUITES.items()} | {"attention-*": [LOOP]},
         select(ROWS, arguments.rows),
         lambda row: score(*ROWS[row], arguments.rounds),
         cudnn_extras=["memory"],

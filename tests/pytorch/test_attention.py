@@ -1,0 +1,56 @@
+"""A decoder that attends over a memory is one recurrence in each pass, which keeps its batch as rows."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+from problems.attention import DECODERS, DecoderProblem  # noqa: E402
+from recurro.torch import Recurrent  # noqa: E402
+from support.schedules import force  # noqa: E402
+from support.torch_cells import check_cell, doubles  # noqa: E402
+
+
+def trained(problem, tolerance):
+    """The shapes of the recurrences, once the results are known to be those of a loop in float64."""
+    layers = []
+    got = problem.step(lambda cell: layers.append(Recurrent(cell)) or layers[0], problem.dtype)()
+    for name, want in problem.peer("float64")().items():
+        assert (got[name] - want).norm() <= tolerance * want.norm(), name
+    return [x["shape"] for x in layers[0].explain().to_dict()["kernels"] if x["kind"] == "recurrence"]
+
+
+@pytest.mark.parametrize("decoder", ["dot", "bahdanau"])
+def test_the_rows_share_their_weights_and_no_carry_holds_the_memory_s_gradient(decoder):
+    shapes = trained(DecoderProblem(decoder, 3, 5, 20, 4, "cpu", "float64"), 1e-9)
+    assert len(shapes) == 2
+    for shape in shapes:
+        assert "rows=5" in shape and int(shape.partition("state=")[2]) < 20 * 4
+
+
+def test_rows_may_end_early_while_a_state_as_long_as_the_memory_covers_it():
+    def cell(x, state, memory):
+        h, covered = state
+        weights = ((memory * h[:, None]).sum(-1) - covered).softmax(-1)
+        h = (x + (weights[..., None] * memory).sum(1)).tanh()
+        return h, (h, covered + weights)
+
+    state, lengths = (doubles(4, 3), doubles(4, 6)), torch.tensor([3, 0, 2, 1])
+    layer = check_cell(cell, doubles(3, 4, 3), state, lengths, static=(doubles(4, 6, 3),))
+    assert all(entry.fused for entry in layer.explain().recurrences)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("decoder", DECODERS)
+@pytest.mark.parametrize(
+    ("wanted", "dtype", "hidden"),
+    [
+        ({}, "float32", 128),
+        ({"exchange": "block", "rows": 4}, "float32", 37),
+        ({"exchange": "cluster", "rows": 8, "tiles": 2}, "bfloat16", 64),
+        ({"exchange": "grid", "rows": 4, "tiles": 3}, "float32", 72),
+    ],
+    ids=str,
+)
+def test_a_forced_schedule_trains_a_decoder(decoder, wanted, dtype, hidden, monkeypatch):
+    force(monkeypatch, **wanted)
+    problem = DecoderProblem(decoder, 12, 19, 45, hidden, "cuda", dtype)
+    assert len(trained(problem, 1e-4 if dtype == "float32" else 5e-2)) == 2
