@@ -59,7 +59,7 @@ MOST_ITERATIONS = 30
 L2_SHARES = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 #: Data still fits L2 while it is read at this share of L2's rate. L3 is quick if it has that share.
 STILL_IN_L2, QUICK_L3 = 0.8, 1 / 3
-#: Narrower vectors for float16 must take less than this share of the time.
+#: Narrower vectors for float16, and pairs of bfloat16, must take less than this share of the time.
 CLEAR_GAIN = 0.9
 #: The machine is busy if work takes this much longer than its own time on the core.
 BUSY = 1.2
@@ -139,7 +139,13 @@ def measure_core(target: Target) -> dict[str, float]:
     options = [n for n in (16, 8, 4) if n <= target.lanes(DType.F32)]
     whole, *narrower = cycles_of([cpu_probes.float16_product(target, n) for n in options], target)
     _, lanes = min([(CLEAR_GAIN * whole, 0), *zip(narrower, options[1:], strict=True)])
-    return {"fma_latency": latency, "fmas_per_cycle": chains / many, "float16_lanes": lanes}
+    paired, plain = cycles_of([cpu_probes.bfloat16_product(target, paired=x) for x in (True, False)], target)
+    return {
+        "fma_latency": latency,
+        "fmas_per_cycle": chains / many,
+        "float16_lanes": lanes,
+        "has_quick_bfloat16": paired < CLEAR_GAIN * plain,
+    }
 
 
 def measure_caches(target: Target) -> dict[str, float]:

@@ -102,6 +102,15 @@ def float16_product(target: Target, lanes: int) -> Probe:
     return _repeated(f"{lanes} lanes", kernel, target, lambda _: cycles)
 
 
+def bfloat16_product(target: Target, *, paired: bool) -> Probe:
+    """A product in L1: `paired` in bfloat16, with the machine's instruction if it has one, or else in float32."""
+    dtype = DType.BF16 if paired else DType.F32
+    kernel = _product(24, 64, [64], dtype, dtype)
+    target = replace(target, costs=replace(target.costs, has_quick_bfloat16=True))
+    cycles = choose_tiling(kernel, target).product_cycles
+    return _repeated(f"{dtype} product", kernel, target, lambda _: cycles)
+
+
 def maps(target: Target) -> Iterator[Probe]:
     """Maps in L1, each of which spends most of its time on one kind of work."""
     count, side = 512, 64
@@ -165,10 +174,12 @@ def _meeting(target: Target, team: Team, cores: Sequence[int], own_bytes: int) -
     return run
 
 
-def _product(rows: int, units: int, depths: Sequence[int], weights: DType) -> Contraction:
+def _product(
+    rows: int, units: int, depths: Sequence[int], weights: DType, operands: DType = DType.F32
+) -> Contraction:
     """A sum of matrix products, one for each of `depths`."""
     row, unit, products = new_axis("row", rows), new_axis("unit", units), []
-    x, y = Buffer(DType.F32, rows * sum(depths), "input", 0), Buffer(DType.F32, rows * units, "output", 1)
+    x, y = Buffer(operands, rows * sum(depths), "input", 0), Buffer(DType.F32, rows * units, "output", 1)
     for n, depth in enumerate(depths):
         k, data = new_axis("k", depth), np.full(depth * units, n + 1, weights.numpy)
         operand = Load(x, position(row) * sum(depths) + sum(depths[:n]) + k.dim)
@@ -196,11 +207,11 @@ def _map_cycles(schedule: MapSchedule, target: Target, costs: Microarchitecture)
 def _repeated(
     name: str, kernel: Map | Contraction, target: Target, predict: Callable[[Microarchitecture], float]
 ) -> Probe:
-    """Compiles a loop around a kernel that has one float32 input and one output."""
+    """Compiles a loop around a kernel that has one input and one float32 output."""
     repeats = max(2, int(CYCLES_PER_CALL / predict(target.costs)))
     (x,), y = (x for x in loaded(kernel) if x.role == "input"), kernel.stores[0].buffer
     program = Program((x,), (y,), (Loop(new_axis("repeat", repeats), None, (kernel,), "each", ""),))
-    signature = Signature((Port("x", DType.F32, (x.size,)),), (Port("y", DType.F32, (y.size,)),), ())
+    signature = Signature((Port("x", x.dtype, (x.size,)),), (Port("y", DType.F32, (y.size,)),), ())
     executable = CpuEngine(1, target).compile(program, signature).executable
     inputs, outputs = ([_aligned(nominal(buffer.size))] for buffer in (x, y))
     return Probe(name, partial(executable.run, inputs, {}, outputs, None), repeats, predict)

@@ -11,7 +11,7 @@ from recurro.compiler import pipeline
 from support.graphs import parse_model
 
 GRAPH_PASSES = ["simplify", "dead-code", "combine", "convolved"]
-CPU_PASSES = ["lower", "fuse", "interleave", "split-k", "panel-order", "cpu"]
+CPU_PASSES = ["lower", "fuse", "round-states", "interleave", "split-k", "panel-order", "cpu"]
 STEP = "g (float[4] x, float[4] h) => (float[4] y, float[4] next) { next = Add(x, h) y = Softmax(next) }"
 ONES = np.ones(4, np.float32)
 
@@ -32,7 +32,8 @@ def test_a_model_and_its_frames_go_through_the_same_passes(passes):
 
 def test_a_layer_is_differentiated_on_the_same_way(passes):
     recurro.RNN("rnn", 3, 7, threads=1, activation="relu", bias=False).explain(4, 2)
-    assert passes()[-11:] == ["differentiate", *GRAPH_PASSES, *CPU_PASSES]
+    last = ["differentiate", *GRAPH_PASSES, *CPU_PASSES]
+    assert passes()[-len(last) :] == last
 
 
 def test_a_lowering_that_loses_a_step_is_caught(monkeypatch):

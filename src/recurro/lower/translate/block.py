@@ -40,6 +40,8 @@ class LoweringOptions:
     cached_bytes: int = 1 << 20
     #: An operand of a narrow dtype is widened once, and not by each tile that reads it.
     widened_operands: bool = False
+    #: The machine multiplies neighbouring elements of two bfloat16 factors as they are.
+    bfloat16_pairs: bool = False
     #: Fed weights that serve only a row or two are read where they lie, and not packed.
     weights_in_place: bool = False
     #: Products test each element against an image's border as they gather it, so padding is never stored.

@@ -2,12 +2,14 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import recurro
 from recurro.engines.cpu.contraction import panels
 from recurro.engines.cpu.contraction.split_k import PartialProduct
+from recurro.engines.cpu.machine.target import host_target
 from support.compare import kernel_kinds
 from support.graphs import parse_model
 
@@ -65,6 +67,43 @@ def test_a_deep_panel_is_taken_in_pieces(depth, units, precision, threads, small
         u, v = np.split(x.astype(np.float64) @ w + b, 2, 1)
         assert relative_error(model.run({"x": x})["y"], u * np.tanh(v)) < 1e-6
         assert "a piece of the depth at a time" in str(model.explain())
+
+
+def check_exact_product(dtype, depth, units, *, fed=False):
+    """Small integers have exact products and sums. Row 0 has an infinity that a last step meets again."""
+    x, w = np.sign(normal(0, 13, depth)), np.sign(normal(1, depth, units))
+    x[0, -2] = np.inf
+    g = recurro.Graph(io_dtype=dtype, compute_dtype=dtype)
+    feeds = {"x": x.astype(dtype), **({"w": w.astype(dtype)} if fed else {})}
+    weights = g.tensor(2, w.shape, name="w") if fed else g.constant(w.astype(dtype))
+    g.output(g.matmul(g.tensor(1, x.shape, name="x"), weights), 3, name="y")
+    model = recurro.compile(g)
+    np.testing.assert_array_equal(model.run(feeds)["y"].astype(np.float32), x @ w)
+    return str(model.explain())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "units", "fed"),
+    [
+        ("float32", 1501, 2, False),
+        ("float32", 51, 2, True),
+        ("float16", 203, 3, True),
+        ("float64", 77, 2, False),
+    ],
+)
+def test_a_narrow_product_fills_its_vectors_along_the_depth(dtype, depth, units, fed):
+    notes = check_exact_product(dtype, depth, units, fed=fed)
+    assert ("along the depth" in notes) == (
+        host_target().vector_bytes >= 2 * units * max(4, np.dtype(dtype).itemsize)
+    )
+
+
+@pytest.mark.parametrize("is_quick", [False, True])
+@pytest.mark.parametrize(("depth", "fed"), [(37, False), (64, True)])
+def test_bfloat16_is_multiplied_in_pairs_where_that_is_quick(depth, fed, is_quick, set_costs):
+    set_costs(has_quick_bfloat16=is_quick)
+    notes = check_exact_product(ml_dtypes.bfloat16, depth, 40, fed=fed)
+    assert ("pairs of bfloat16" in notes) == (is_quick and "avx512bf16" in host_target().features)
 
 
 def test_pieces_follow_an_operand_whose_stride_is_known_only_at_run_time(small_l2):

@@ -3,6 +3,7 @@
 import pytest
 
 import recurro
+from recurro.engines.cpu.machine.target import host_target
 from support.compare import assert_outputs_match
 from support.layers import Layer
 
@@ -63,3 +64,27 @@ def test_each_direction_gets_a_thread_group_of_its_own(op, threads, set_costs):
 def test_deep_weights_are_taken_in_pieces(optional, threads, small_l2):
     layer = Layer("LSTM", 290, 270, {"direction": "bidirectional"}, optional)
     assert "of the depth at a time" in notes_after_checking(layer, [(4, 19), (3, 30), (5, 2)], threads)
+
+
+@pytest.mark.parametrize(("dtype", "hidden"), [("float32", 2), ("float16", 5), ("float16", 16)])
+@pytest.mark.parametrize("fed", [(), ("W", "R")])
+def test_a_narrow_state_takes_a_wide_input(fed, dtype, hidden):
+    layer = Layer("GRU", 131, hidden, optional=(*STATES, "sequence_lens"), fed=fed, dtype=dtype)
+    notes_after_checking(layer, [(23, 9)])
+
+
+@pytest.mark.parametrize(("op", "steps", "batch"), [("LSTM", 9, 7), ("GRU", 9, 3), ("LSTM", 1, 5)])
+def test_a_layer_in_bfloat16_multiplies_a_rounded_copy_of_its_state(op, steps, batch, set_costs):
+    set_costs(has_quick_bfloat16=True)
+    layer = Layer(op, 21, 35, {"direction": "bidirectional"}, (*STATES, "sequence_lens"), dtype="bfloat16")
+    model, feeds = recurro.compile(layer.model(), threads=1), layer.feeds(steps, batch)
+    assert_outputs_match(model.run(feeds), layer.expected(feeds), atol=1e-2, rtol=1e-2)
+    assert ("bfloat16 weights" in str(model.explain())) != ("avx512bf16" in host_target().features)
+
+
+def test_a_float32_layer_with_weights_in_bfloat16_rounds_no_state(set_costs):
+    set_costs(has_quick_bfloat16=True)
+    layer = Layer("LSTM", 32, 32)
+    model = recurro.compile(layer.model(), threads=1, precision="bf16")
+    model.run(layer.feeds(5, 4))
+    assert "bfloat16 weights" in str(model.explain()) and "pairs" not in str(model.explain())

@@ -3,7 +3,7 @@
 Every way is exact for integers. x86's `pmaddubsw` saturates, so it gets only factors with which it cannot.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from recurro.engines.cpu.llvm.conversions import convert, stored_as, widen
@@ -11,20 +11,22 @@ from recurro.engines.cpu.llvm.functions import across_lanes
 from recurro.engines.cpu.llvm.types import type_of
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue
 from recurro.engines.cpu.machine.target import Target
-from recurro.ir.dims import stride_of
+from recurro.ir.dims import Dim, stride_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product
 from recurro.lower.offsets import nominal
-from recurro.lower.scalar import Let, Load, Read, extent, walk
+from recurro.lower.scalar import Let, Load, Read, Scalar, extent, walk
 from recurro.lower.storage import storage_of
 from recurro.runtime.abi import LINE
 
-#: The integer instructions have no form with fewer lanes.
-LEAST_INTEGER_LANES = 4
+#: The instructions that add several products at once have no form with fewer lanes.
+LEAST_DOT_LANES = 4
 #: From this many rows on, widening the weights costs more than reading them wide.
 _MANY_ROWS = 16
 #: Even in a large model, weights that fit L1 are packed as suits each variant.
 _MAX_UNSHARED_BYTES = 32 << 10
+#: A product needs this many steps of `Runs` to pay for adding up their lanes.
+_LEAST_RUNS = 6
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,19 @@ class Multiplier:
     sums: DType
 
     #: How many neighbouring elements of the operand a step takes. A lane has as many weights, side by side.
-    depth: ClassVar[int] = 1
+    depth: int = 1
+
     #: The registers that a step needs besides those of a product of floats.
     spare_registers: ClassVar[int] = 0
     #: Whether the addition to a sum waits for the product, so that many sums must be in flight.
     has_latency: ClassVar[bool] = True
     #: Whether the weights are loaded again for each row, which takes fewer registers.
     reloads: ClassVar[bool] = False
+
+    @property
+    def widens_operand(self) -> bool:
+        """Whether it converts an operand of 16-bit floats an element at a time."""
+        return self.operand is not self.operand.computed_as and type(self) in (Multiplier, _Halves)
 
     def left(self, address: LlvmValue, lanes: int) -> tuple[LlvmValue, ...]:
         """A step's operand in one row."""
@@ -59,6 +67,18 @@ class Multiplier:
 
     def add(self, left: tuple[LlvmValue, ...], right: LlvmValue, total: LlvmValue) -> LlvmValue:
         return total.code.fma(left[0], right, total)
+
+    def without_first(self, left: tuple[LlvmValue, ...], count: int) -> tuple[LlvmValue, ...]:
+        """The operand of a last step that has moved back. The elements that it meets again have weights of
+        zero, which is enough for integers. An infinity would give NaN."""
+        return left
+
+    def opened(self, start: LlvmValue) -> LlvmValue:
+        """A vector's sums in the form that `add` takes."""
+        return start
+
+    def closed(self, total: LlvmValue) -> LlvmValue:
+        return total
 
     def operations(self, height: int, columns: int) -> float:
         """How many multiply-adds would take as long as one step's arithmetic."""
@@ -82,7 +102,7 @@ class Multiplier:
 class _Halves(Multiplier):
     """Multiplies by bfloat16 weights, two to a word. A shift widens one and a mask the other."""
 
-    depth, spare_registers = 2, 2
+    spare_registers = 2
 
     def left(self, address: LlvmValue, lanes: int) -> tuple[LlvmValue, ...]:
         following = address.code.at(address, 1, self.operand)
@@ -96,6 +116,9 @@ class _Halves(Multiplier):
             total = total.code.fma(x, total.code.reinterpret(bits, DType.F32), total)
         return total
 
+    def without_first(self, left: tuple[LlvmValue, ...], count: int) -> tuple[LlvmValue, ...]:
+        return left[0].code.constant(0, DType.F32), left[1]
+
     def operations(self, height: int, columns: int) -> float:
         return 2 * height * columns
 
@@ -103,10 +126,71 @@ class _Halves(Multiplier):
         return 2 * height + columns
 
 
+class _DottedHalves(Multiplier):
+    """Adds two products of bfloat16 to a sum at once."""
+
+    def left(self, address: LlvmValue, lanes: int) -> tuple[LlvmValue, ...]:
+        return (address.code.splat(address.code.load(address, DType.U32, aligned=False), lanes),)
+
+    def right(self, address: LlvmValue, lanes: int) -> LlvmValue:
+        return address.code.load(address, DType.U32, lanes)
+
+    def add(self, left: tuple[LlvmValue, ...], right: LlvmValue, total: LlvmValue) -> LlvmValue:
+        code = total.code
+        name = code.target.isa.bfloat16_dot.format(bits=32 * total.lanes)
+        return code.instruction(
+            name, total.type, total, *(code.regroup(x, DType.BF16) for x in (right, *left))
+        )
+
+    def without_first(self, left: tuple[LlvmValue, ...], count: int) -> tuple[LlvmValue, ...]:
+        return (left[0] & 0xFFFF0000,)
+
+    def operations(self, height: int, columns: int) -> float:
+        return height * columns
+
+    def __str__(self) -> str:
+        return "pairs of bfloat16"
+
+
+class Runs(Multiplier):
+    """Fills a vector that has room for more units than there are with a run of the depth for each unit.
+
+    Each unit then has as many partial sums, which are added at the end.
+    """
+
+    def left(self, address: LlvmValue, lanes: int) -> tuple[LlvmValue, ...]:
+        raw = address.code.load(address, stored_as(self.operand), self.depth)
+        run = convert(widen(raw, self.operand), self.sums)
+        return (address.code.shuffle(run, run, [*range(self.depth)] * lanes),)
+
+    def right(self, address: LlvmValue, lanes: int) -> LlvmValue:
+        return super().right(address, lanes * self.depth)
+
+    def without_first(self, left: tuple[LlvmValue, ...], count: int) -> tuple[LlvmValue, ...]:
+        code, lanes = left[0].code, left[0].lanes
+        return (
+            code.select(code.sequence([n % self.depth >= count for n in range(lanes)], DType.BOOL), *left, 0),
+        )
+
+    def opened(self, start: LlvmValue) -> LlvmValue:
+        code, lanes = start.code, start.lanes
+        picks = [lanes if n else unit for unit in range(lanes) for n in range(self.depth)]
+        return code.shuffle(start, code.constant(0, self.sums, lanes), picks)
+
+    def closed(self, total: LlvmValue) -> LlvmValue:
+        for _ in range(self.depth.bit_length() - 1):
+            even, odd = (total.code.shuffle(total, total, range(n, total.lanes, 2)) for n in (0, 1))
+            total = even + odd
+        return total
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, [super().__str__(), f"runs of {self.depth} along the depth"]))
+
+
 class _Pairs(Multiplier):
     """Multiplies 16-bit integers as x86 can, adding neighbouring products in 32 bits."""
 
-    depth, spare_registers, has_latency = 2, 1, False
+    spare_registers, has_latency = 1, False
 
     def left(self, address: LlvmValue, lanes: int) -> tuple[LlvmValue, ...]:
         return (self._spread(address, lanes),)
@@ -134,8 +218,6 @@ class _FusedPairs(_Pairs):
 class _Quads(Multiplier):
     """Adds four products of bytes to a sum at once, with VNNI or NEON's `sdot`."""
 
-    depth = 4
-
     def left(self, address: LlvmValue, lanes: int) -> tuple[LlvmValue, ...]:
         return (self._spread(address, lanes),)
 
@@ -159,7 +241,7 @@ class Magnitudes(_Quads):
     into its magnitudes, its signs, and the sum of |x| that this loses.
     """
 
-    count: int
+    count: int = field(kw_only=True)
 
     spare_registers, has_latency, reloads = 2, False, True
 
@@ -183,7 +265,7 @@ class Magnitudes(_Quads):
                 each.values = [each.values[0] + lost(run, each.index, width)]
             total = across_lanes("add", each.values[0])
         for k in range(whole, self.count, 4):
-            quad = self._spread(code.at(source, min(k, self.count - 4)), LEAST_INTEGER_LANES)
+            quad = self._spread(code.at(source, min(k, self.count - 4)), LEAST_DOT_LANES)
             total = total + code.lane(lost(quad, k, 4), 0)
         code.store(-total, code.at(row, 2 * self._padded))
 
@@ -216,36 +298,69 @@ def is_shared(term: Product) -> bool:
     )
 
 
-def multiplier_of(term: Product, sums: DType, target: Target, rows: int) -> Multiplier:
+def stored_dtype(operand: Scalar) -> DType:
+    """The dtype in which a product's operand lies in memory."""
+    return _access(operand)[0]
+
+
+def takes_pairs(term: Product, target: Target) -> bool:
+    """Whether a product multiplies bfloat16 as it is, if its operand has that dtype."""
+    return (
+        target.dots_bfloat16
+        and storage_of(term.weights.values(), DType.F32) is DType.BF16
+        and _run(term) >= 2
+    )
+
+
+def multiplier_of(term: Product, sums: DType, target: Target, rows: int, units: Dim) -> Multiplier:
     """The quickest way for a product that has about so many `rows`."""
-    operand = term.operand
+    dtype, run, weights = stored_dtype(term.operand), _run(term), storage_of(term.weights.values(), sums)
+    if weights is DType.F16 and not target.converts_float16:
+        weights = sums
+    lanes = lanes_for(units, target.lanes(sums))
+    is_dotted = sums is DType.F32 and dtype is DType.BF16 and takes_pairs(term, target)
+    if sums.is_float and dtype.is_float and weights.is_float:
+        depth = min(target.lanes(sums) // lanes, 1 << max(0, (run // _LEAST_RUNS).bit_length() - 1))
+        if depth > 1 + is_dotted:
+            return Runs(dtype, weights, sums, depth)
+    if is_dotted and lanes >= LEAST_DOT_LANES:
+        return _DottedHalves(dtype, weights, sums, 2)
+    if weights is DType.BF16 and sums is DType.F32 and run >= 2:
+        return _Halves(dtype, weights, sums, 2)
+    if sums is DType.I32 and weights is DType.I8 and run >= 4:
+        if dtype is target.dotted_bytes:
+            return _Quads(dtype, weights, sums, 4)
+        if dtype is DType.I8 and target.isa.multiplies_pairs and len(term.axes) == 1 and not term.valid:
+            return Magnitudes(dtype, weights, sums, 4, count=run)
+    if dtype is DType.I16 and weights.itemsize <= 2 and weights is not DType.U16 and run >= 2:
+        stored = DType.I16 if rows >= _MANY_ROWS and not is_shared(term) else weights
+        if target.dotted_bytes is DType.U8:
+            return _FusedPairs(dtype, stored, sums, 2)
+        if target.isa.multiplies_pairs:
+            return _Pairs(dtype, stored, sums, 2)
+    return Multiplier(dtype, weights, sums)
+
+
+def lanes_for(units: Dim, most: int) -> int:
+    """The lanes of the shortest vector that holds all the units, or else `most`."""
+    return min(most, 1 << (units - 1).bit_length()) if isinstance(units, int) else most
+
+
+def _access(operand: Scalar) -> tuple[DType, Dim]:
     while isinstance(operand, Let):
         operand = operand.body
     assert isinstance(operand, Load | Read)
-    dtype, offset = (
+    return (
         (operand.buffer.dtype, operand.offset)
         if isinstance(operand, Load)
         else (operand.slot.dtype, operand.unit)
     )
-    weights = storage_of(term.weights.values(), sums)
-    if weights is DType.F16 and not target.converts_float16:
-        weights = sums
-    count = extent(term.axes[-1])
-    run = count if isinstance(count, int) and stride_of(offset, term.axes[-1]) == 1 else 1
-    if weights is DType.BF16 and run % _Halves.depth == 0:
-        return _Halves(dtype, weights, sums)
-    if sums is DType.I32 and weights is DType.I8 and run >= _Quads.depth:
-        if dtype is target.dotted_bytes:
-            return _Quads(dtype, weights, sums)
-        if dtype is DType.I8 and target.isa.multiplies_pairs and len(term.axes) == 1 and not term.valid:
-            return Magnitudes(dtype, weights, sums, run)
-    if dtype is DType.I16 and weights.itemsize <= 2 and weights is not DType.U16:
-        stored = DType.I16 if rows >= _MANY_ROWS and not is_shared(term) else weights
-        if target.dotted_bytes is DType.U8 and run >= _Pairs.depth:
-            return _FusedPairs(dtype, stored, sums)
-        if target.isa.multiplies_pairs and run >= _Pairs.depth:
-            return _Pairs(dtype, stored, sums)
-    return Multiplier(dtype, weights, sums)
+
+
+def _run(term: Product) -> int:
+    """How many elements of the operand are known to lie side by side along the depth."""
+    count, offset = extent(term.axes[-1]), _access(term.operand)[1]
+    return count if isinstance(count, int) and stride_of(offset, term.axes[-1]) == 1 else 1
 
 
 def _pair_sums(a: LlvmValue, b: LlvmValue) -> LlvmValue:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from recurro.engines.cpu.contraction.multipliers import Multiplier
+from recurro.engines.cpu.contraction.multipliers import Multiplier, Runs
 from recurro.engines.cpu.contraction.schedule import Tiling
 from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, stride_of, substitute, symbols_of
 from recurro.lower.kernels import Contraction, Map, Product, Store
@@ -40,8 +40,10 @@ def _first_unit(vector: Dim, units: Dim, lanes: int) -> Dim:
     )
 
 
-def _in_steps(term: Product, depth: int) -> tuple[tuple[Symbol, ...], list[list[Scalar]]]:
-    """Its axes with the last one in steps, and for each sum the weights of one step.
+def _in_steps(
+    term: Product, depth: int, places: Sequence[Dim]
+) -> tuple[tuple[Symbol, ...], list[list[Scalar]]]:
+    """Its axes with the last one in steps, and for each sum the weights at some `places` of one step.
 
     A last step that would pass the end moves back, and has zeros for the elements that it meets again."""
     *taps, axis = term.axes
@@ -52,7 +54,7 @@ def _in_steps(term: Product, depth: int) -> tuple[tuple[Symbol, ...], list[list[
     return (*taps, step), [
         [
             choose([k - step.dim * depth], Rewriter({axis: k})(weight), number(0, weight.dtype))
-            for k in (first + n for n in range(depth))
+            for k in (first + n for n in places)
         ]
         for weight in term.weights.values()
     ]
@@ -89,7 +91,10 @@ def packed_panels(
 ) -> Panels:
     """Panels that are read side by side are `staggered`, so that they do not fall in the same cache sets."""
     units, dtype, depth = extent(kernel.unit), multiplier.weights.computed_as, multiplier.depth
-    axes, weights = _in_steps(term, depth)
+    # A long run is copied as a vector, and the weights of a short step are interleaved.
+    run = [new_axis("run", depth)] if isinstance(multiplier, Runs) else []
+    places = [run[0].dim] if run else range(depth)
+    axes, weights = _in_steps(term, depth, places)
     batch = weight_batch(kernel, term)
     panel, vector = new_axis("panel", tiling.panels(units)), new_axis("vector", tiling.width)
     lane = new_axis("lane", min(units, tiling.lanes) if isinstance(units, int) else tiling.lanes)
@@ -109,12 +114,12 @@ def packed_panels(
     cases = cases_of(batch, term, [axis for axis in (*outer, lane) if extent(axis) == 1])
     for case in cases:
         rewrite = Rewriter({**case, kernel.unit: Rewriter(case).index(unit)})
-        for column, n in itertools.product(range(len(weights)), range(depth)):
+        for column, (n, place) in itertools.product(range(len(weights)), enumerate(places)):
             weight = converted(rewrite(weights[column][n]), dtype)
             value = choose(map(rewrite.index, inside), weight, number(0, dtype))
-            stores.append(Store(buffer, rewrite.index(offset) + column * tiling.lanes * depth + n, value))
+            stores.append(Store(buffer, rewrite.index(offset) + column * tiling.lanes * depth + place, value))
     packing = Map(
-        tuple(axis for axis in (*outer, lane) if axis not in cases[0]), tuple(stores), kernel.sources
+        tuple(axis for axis in (*outer, lane, *run) if axis not in cases[0]), tuple(stores), kernel.sources
     )
     return Panels(buffer, packing, panel, start, size, pitch)
 

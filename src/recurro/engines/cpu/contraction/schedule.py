@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from recurro.engines.cpu.contraction.multipliers import (
-    LEAST_INTEGER_LANES,
+    LEAST_DOT_LANES,
     Multiplier,
     is_shared,
+    lanes_for,
     multiplier_of,
 )
 from recurro.engines.cpu.machine.target import Target
@@ -104,12 +105,12 @@ def choose_tiling(
     sums, rows, units = len(sums_of(kernel.scalars)), points(kernel.rows), extent(kernel.unit)
     lanes = min(target.lanes(x.dtype) for x in sums_of(kernel.scalars))
     count, costs = _likely_rows(kernel, likely_rows), target.costs
-    multipliers = _multipliers(kernel, target, count)
+    multipliers = multipliers_of(kernel, target, likely_rows)
     if count == 1 and all(x.weights is DType.F16 for x in multipliers):
         lanes = min(lanes, costs.float16_lanes or lanes)
     if isinstance(units, int):
-        least = LEAST_INTEGER_LANES if any(x.depth > 1 and x.sums.is_integer for x in multipliers) else 1
-        lanes = min(lanes, max(least, 1 << (units - 1).bit_length()))
+        least = LEAST_DOT_LANES if any(x.depth > 1 and x.sums.is_integer for x in multipliers) else 1
+        lanes = lanes_for(max(units, least), lanes)
     vectors = max(1, -(-nominal(units) // lanes))
     epilogue, batch = _epilogue_size(kernel), nominal(points(kernel.batch))
     size = weight_bytes(kernel, target, likely_rows)
@@ -182,7 +183,7 @@ def choose_split(kernel: Contraction, tiling: Tiling, target: Target, threads: i
 
 def weight_bytes(kernel: Contraction, target: Target, likely_rows: int | None = None) -> int:
     """The size of the packed weights of one member of the batch."""
-    multipliers = _multipliers(kernel, target, _likely_rows(kernel, likely_rows))
+    multipliers = multipliers_of(kernel, target, likely_rows)
     return nominal(extent(kernel.unit)) * _bytes_per_unit(kernel, multipliers)
 
 
@@ -191,10 +192,15 @@ def _likely_rows(kernel: Contraction, likely_rows: int | None) -> int:
     return rows if isinstance(rows, int) else min(likely_rows or 240, bounds(rows)[1])
 
 
-def _multipliers(kernel: Contraction, target: Target, rows: int) -> tuple[Multiplier, ...]:
+def multipliers_of(
+    kernel: Contraction, target: Target, likely_rows: int | None = None
+) -> tuple[Multiplier, ...]:
+    rows = _likely_rows(kernel, likely_rows)
     dtypes = {x.number: x.dtype for x in sums_of(kernel.scalars)}
     sums = (next(dtypes[n] for n in term.weights if n in dtypes) for term in kernel.products)
-    return tuple(multiplier_of(term, next(sums), target, rows) for term in kernel.products)
+    return tuple(
+        multiplier_of(term, next(sums), target, rows, extent(kernel.unit)) for term in kernel.products
+    )
 
 
 def _row_bytes(kernel: Contraction) -> int:

@@ -117,7 +117,11 @@ class TileProduct:
         #: The bytes that one step reads for a vector, and from one panel or strip.
         self._column = self._lanes * multiplier.depth * multiplier.weights.itemsize
         self._line = self._count // len(rows) // len(stream.weights) * self._column
-        self._sums = [*sums, *[self._code.constant(0, self._dtype, self._lanes)] * (len(sums) * (chains - 1))]
+        sums = list(map(multiplier.opened, sums))
+        self._sums = [
+            *sums,
+            *[self._code.constant(0, self._dtype, sums[0].lanes)] * (len(sums) * (chains - 1)),
+        ]
         self._done = 0
         self._parted = _parted_axis(term.axes, chains) if self._dtype.is_float else None
 
@@ -132,7 +136,7 @@ class TileProduct:
         while len(totals) > self._count:
             half = len(totals) // 2
             totals = [a + b for a, b in zip(totals[:half], totals[half:], strict=True)]
-        return totals
+        return list(map(self._multiplier.closed, totals))
 
     def piece(self, first: Index, count: Index) -> list[LlvmValue]:
         """The sums over a short span of the first axis. The stream starts where that does."""
@@ -192,7 +196,7 @@ class TileProduct:
         self, axis: Symbol, start: Index, stop: Index, length: int, span: _Span, sums: list[LlvmValue]
     ) -> list[LlvmValue]:
         """The totals wait on the stack, where they take no register from the parts."""
-        code, dtype, lanes = self._code, self._dtype, self._lanes
+        code, dtype, lanes = self._code, self._dtype, sums[0].lanes
         if axis is not self._parted:
             return span(start, stop, sums)
         stack = code.stack(dtype, len(sums) * lanes)
@@ -268,6 +272,7 @@ class TileProduct:
         for row, column in sorted(pairs, key=lambda pair: pair[::-1]) if by_column else pairs:
             if row not in left:
                 left[row] = multiplier.left(self._element(operands[row], k, back), self._lanes)
+                left[row] = multiplier.without_first(left[row], back) if back else left[row]
             if column not in right or multiplier.reloads:
                 line, offset = divmod(column * self._column, self._line)
                 right[column] = multiplier.right(code.at(lines[line], offset), self._lanes)

@@ -48,8 +48,11 @@ class Frame:
     function's text names no buffer and no size, so kernels that differ only in those share their code.
     """
 
-    def __init__(self, module: Module, weights: WeightStore, max_threads: int) -> None:
-        self.code, self.target = Writer(module), module.target
+    def __init__(
+        self, module: Module, weights: WeightStore, max_threads: int, *, has_denormals: bool = False
+    ) -> None:
+        self.code = Writer(module)
+        self.target = module.target.keeping_denormals() if has_denormals else module.target
         #: The engine's limit.
         self.max_threads = max_threads
         #: This thread's number in its thread group, and the group's size: 0 and 1 unless `spread` finds the

@@ -7,7 +7,7 @@ import numpy as np
 
 from recurro.ir.dtype import DType
 
-_FLOAT_NAMES = {DType.F16: "half", DType.F32: "float", DType.F64: "double"}
+_FLOAT_NAMES = {DType.F16: "half", DType.BF16: "bfloat", DType.F32: "float", DType.F64: "double"}
 
 
 class Type:

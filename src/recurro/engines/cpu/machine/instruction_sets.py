@@ -42,6 +42,10 @@ class InstructionSet:
     dot: str
     dot_operand: DType
     dot_takes_weights_first: bool
+    #: `bfloat16_feature` gives the intrinsic `bfloat16_dot`, which adds two products of bfloat16 to each lane
+    #: of a sum, and flushes denormals in any mode. Both are empty where the engine uses no such instruction.
+    bfloat16_feature: str = ""
+    bfloat16_dot: str = ""
 
 
 X86_64 = InstructionSet(
@@ -64,6 +68,8 @@ X86_64 = InstructionSet(
     dot="llvm.x86.avx512.vpdpbusd.{bits}",
     dot_operand=DType.U8,
     dot_takes_weights_first=False,
+    bfloat16_feature="avx512bf16",
+    bfloat16_dot="llvm.x86.avx512bf16.dpbf16ps.{bits}",
 )
 AARCH64 = InstructionSet(
     names=("aarch64", "arm64"),

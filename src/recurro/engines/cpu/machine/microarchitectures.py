@@ -25,6 +25,9 @@ class Microarchitecture:
     instructions_per_cycle: float = 2
     #: The most lanes at which a product of one row widens float16 weights fastest, or 0 for a whole vector.
     float16_lanes: int = 0
+    #: Whether the instruction that multiplies pairs of bfloat16, where there is one, is quicker than the two
+    #: multiply-adds that it stands for.
+    has_quick_bfloat16: bool = False
 
     # The caches.
 
@@ -96,8 +99,8 @@ class Microarchitecture:
 #: Each key is the start of LLVM's names for some processors, and the longest that matches is taken.
 MICROARCHITECTURES: Mapping[str, Microarchitecture] = {
     "": Microarchitecture(),
-    "znver": Microarchitecture(has_quick_l3=True),
-    "znver4": Microarchitecture(has_quick_l3=True, float16_lanes=8),
+    "znver": Microarchitecture(has_quick_l3=True, has_quick_bfloat16=True),
+    "znver4": Microarchitecture(has_quick_l3=True, has_quick_bfloat16=True, float16_lanes=8),
 }
 
 

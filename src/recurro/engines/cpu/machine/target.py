@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -61,6 +61,15 @@ class Target:
     def dotted_bytes(self) -> DType | None:
         """The operand of the instruction that adds four products with signed bytes, if there is one."""
         return self.isa.dot_operand if self.features & self.isa.dot_features else None
+
+    @property
+    def dots_bfloat16(self) -> bool:
+        """Whether products of two bfloat16 factors had better use their own instruction."""
+        return self.isa.bfloat16_feature in self.features and self.costs.has_quick_bfloat16
+
+    def keeping_denormals(self) -> "Target":
+        """The machine without the instructions that flush denormals in any mode."""
+        return replace(self, features=self.features - {self.isa.bfloat16_feature})
 
     @property
     def integers(self) -> Integers:

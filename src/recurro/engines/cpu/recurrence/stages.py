@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from recurro.engines.cpu.contraction.multipliers import is_shared
-from recurro.engines.cpu.contraction.schedule import choose_tiling
+from recurro.engines.cpu.contraction.schedule import choose_tiling, multipliers_of
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.recurrence.row_blocks import RowBlock
 from recurro.engines.cpu.recurrence.schedule import RecurrenceSchedule
 from recurro.ir.dims import Dim, Symbol, bounds
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Product, Recurrence, Stage, Store, Write, sums_of
-from recurro.lower.offsets import nominal, ravel
+from recurro.lower.offsets import flat, nominal, points, ravel
 from recurro.lower.recurrences.projections import needs_state, resuming
 from recurro.lower.rewrite.axes import coalesced, indices_in, joined, without_divisions
 from recurro.lower.rewrite.forward import forwarded
@@ -37,6 +37,7 @@ from recurro.lower.views import number
 
 Part = Map | Contraction
 _MANY_UNITS = 64
+_FEW_VECTORS = 2
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,9 @@ class _Rewrite:
             # The state then needs no place of its own, and its copies fold into the stages.
             merged = forwarded([*opening, *step, *closing], [store.buffer for store in kernel.stores])
             opening, step, closing, state = [], [x for x in merged if isinstance(x, Part)], [], []
+        if self._schedule.overlap is None:
+            ahead = self._with_wide_operands(ahead, self._schedule.most_chunk_rows)
+            step = self._with_wide_operands(step, self._schedule.most_rows)
         return BlockKernels(block, opening, ahead, step, closing, state, self._first_time, self._times)
 
     def _add_stage(self, stage: Stage, ahead: list[Part], step: list[Part]) -> None:
@@ -112,6 +116,26 @@ class _Rewrite:
 
     def _map(self, unit: Symbol, stores: Sequence[Store]) -> Map:
         return coalesced(without_divisions(Map(moving(self._block.row, unit), tuple(stores))))
+
+    def _with_wide_operands(self, parts: Sequence[Part], most_rows: int) -> list[Part]:
+        """Widens each operand of 16 bits by whole vectors. A tile would do that an element at a time."""
+        result: list[Part] = []
+        wide: dict[tuple[Scalar, tuple[Symbol, ...]], Load] = {}
+        for part in parts:
+            if isinstance(part, Contraction):
+                products = []
+                for term, multiplier in zip(part.products, multipliers_of(part, self._target), strict=True):
+                    if multiplier.widens_operand:
+                        axes = (*part.rows, *term.axes)
+                        if (term.operand, axes) not in wide:
+                            buffer = self._block.scratch(multiplier.sums, most_rows * points(term.axes))
+                            wide[term.operand, axes] = Load(buffer, flat(axes))
+                            result.append(Map(moving(*axes), (Store(buffer, flat(axes), term.operand),)))
+                        term = replace(term, operand=wide[term.operand, axes])
+                    products.append(term)
+                part = replace(part, products=tuple(products))
+            result.append(part)
+        return result
 
     def _gains_apart(self, whole: Contraction) -> bool:
         """Whether tiles of one sum, with the gates in a pass of their own, beat tiles of all the sums."""
@@ -175,7 +199,10 @@ class _Rewrite:
                 Sum(0, number(0, dtype)),
             )
             part = Contraction((*whole.batch, *moving(gate)), rows, unit, terms, (store,))
-            part = _with_gates_joined(part, gate) if self._joins_gates(part) else part
+            if self._joins_gates(part):
+                part = _with_gates_joined(part, gate)
+            elif self._is_narrow(part):
+                part = _with_gates_as_sums(part, gate)
             now = self._kept_at(time.dim) * timed
             yield (
                 _with_rows_joined(part),
@@ -192,6 +219,11 @@ class _Rewrite:
             and all(x.buffer.role == "constant" for x in loads)
             and not any(map(is_shared, part.products))
         )
+
+    def _is_narrow(self, part: Contraction) -> bool:
+        """Whether a gate alone has too few vectors for a tile."""
+        vectors = -(-nominal(extent(part.unit)) // self._target.lanes(part.stores[0].buffer.dtype))
+        return vectors <= _FEW_VECTORS and self._schedule.overlap is None
 
     def _kept_at(self, time: Dim) -> Dim:
         """The place of the sums that were done ahead for a time. With an overlap they go round a ring."""
@@ -222,11 +254,24 @@ def _with_gates_joined(kernel: Contraction, gate: Symbol) -> Contraction:
     return replace(kernel, batch=kernel.batch[:-1], unit=unit, products=products, stores=stores)
 
 
+def _with_gates_as_sums(kernel: Contraction, gate: Symbol) -> Contraction:
+    if gate not in kernel.batch:
+        return kernel
+    (store,), gates = kernel.stores, [Rewriter({gate: n}) for n in range(nominal(extent(gate)))]
+    products = tuple(
+        replace(x, weights={n: at(x.weights[0]) for n, at in enumerate(gates)}) for x in kernel.products
+    )
+    zero = number(0, store.buffer.dtype)
+    stores = tuple(Store(store.buffer, at.index(store.offset), Sum(n, zero)) for n, at in enumerate(gates))
+    return replace(kernel, batch=kernel.batch[:-1], products=products, stores=stores)
+
+
 def _with_rows_joined(kernel: Contraction) -> Contraction:
-    (store,) = kernel.stores
-    rows, runs = joined(kernel.rows, [store.offset, *indices_in(term.operand for term in kernel.products)])
+    offsets = [*(store.offset for store in kernel.stores), *indices_in(x.operand for x in kernel.products)]
+    rows, runs = joined(kernel.rows, offsets)
     if len(rows) == len(kernel.rows):
         return kernel
     rewrite = Rewriter({runs[0][0]: 0, runs[0][1]: rows[0].dim})
     products = tuple(term.rewritten(rewrite) for term in kernel.products)
-    return replace(kernel, rows=tuple(rows), products=products, stores=(store.rewritten(rewrite),))
+    stores = tuple(store.rewritten(rewrite) for store in kernel.stores)
+    return replace(kernel, rows=tuple(rows), products=products, stores=stores)
