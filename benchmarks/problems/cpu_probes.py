@@ -103,7 +103,7 @@ def float16_product(target: Target, lanes: int) -> Probe:
 
 
 def bfloat16_product(target: Target, *, paired: bool) -> Probe:
-    """A product in L1: `paired` in bfloat16, with the machine's instruction if it has one, or else in float32."""
+    """A product in L1, in float32 or `paired` in bfloat16, with the instruction for that if there is one."""
     dtype = DType.BF16 if paired else DType.F32
     kernel = _product(24, 64, [64], dtype, dtype)
     target = replace(target, costs=replace(target.costs, has_quick_bfloat16=True))
