@@ -167,10 +167,9 @@ class Runs(Multiplier):
         return super().right(address, lanes * self.depth)
 
     def without_first(self, left: tuple[LlvmValue, ...], count: int) -> tuple[LlvmValue, ...]:
-        code, lanes = left[0].code, left[0].lanes
-        return (
-            code.select(code.sequence([n % self.depth >= count for n in range(lanes)], DType.BOOL), *left, 0),
-        )
+        (x,), code = left, left[0].code
+        is_new = code.sequence([n % self.depth >= count for n in range(x.lanes)], DType.BOOL)
+        return (code.select(is_new, x, 0),)
 
     def opened(self, start: LlvmValue) -> LlvmValue:
         code, lanes = start.code, start.lanes

@@ -93,7 +93,7 @@ def packed_panels(
     units, dtype, depth = extent(kernel.unit), multiplier.weights.computed_as, multiplier.depth
     # A long run is copied as a vector, and the weights of a short step are interleaved.
     run = [new_axis("run", depth)] if isinstance(multiplier, Runs) else []
-    places = [run[0].dim] if run else range(depth)
+    places: Sequence[Dim] = [run[0].dim] if run else range(depth)
     axes, weights = _in_steps(term, depth, places)
     batch = weight_batch(kernel, term)
     panel, vector = new_axis("panel", tiling.panels(units)), new_axis("vector", tiling.width)
