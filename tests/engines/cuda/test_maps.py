@@ -15,7 +15,7 @@ from recurro.engines.reference import ReferenceEngine
 from recurro.ir.dims import Symbol, evaluate
 from recurro.ir.dtype import DType
 from recurro.lower.program import lower
-from recurro.ops.array import cast, gather, reduce, scatter
+from recurro.ops.array import cast, concat, gather, reduce, scatter
 from recurro.ops.builder import pointwise
 from recurro.ops.primitives.pointwise import SCALAR_FUNCTIONS
 from support.random_graphs import Draft
@@ -116,3 +116,12 @@ def test_pieces_take_no_more_memory_once_the_results_fill_the_gpu(columns, gpu, 
     few, many, more = (sum(evaluate(x, {count: n}) for x in launches.bins) for n in (64, 10**4, 10**6))
     assert 0 < few < many == more
     draft.check([total], CudaEngine())
+
+
+def test_small_maps_share_a_launch_unless_one_needs_the_other(gpu):
+    n = Symbol("n")
+    draft = Draft(sizes={n: 300})
+    x, y = draft.input(700, 3), draft.input(n.dim, 5)
+    peak = reduce("max", x, [0])
+    compiled = draft.check([concat([y, y * 2], 0), x - peak, x + 1, peak], CudaEngine())
+    assert len(compiled.kernels) > len(compiled.executable._launches.commands) == 2

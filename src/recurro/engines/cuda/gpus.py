@@ -142,6 +142,8 @@ class GpuCosts:
     #: The threads that keep one processor's memory busy, and the bytes that each should load at once.
     busy_threads: int = 2048
     bytes_per_thread: int = 32
+    #: A map of up to this many elements may share a launch with others.
+    small_map: int = 1 << 21
     #: On fewer elements than this, a second launch costs a reduction more than it saves.
     long_fold: int = 1 << 18
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from recurro.ir.dims import Dim, Symbol
 from recurro.lower.kernels import Map
@@ -17,6 +17,7 @@ class Generated:
     """A kernel's source text. `buffers` and `sizes` are its arguments. `note` is for `explain`.
 
     If it packs weights, which need be done only once however often they are used, `packing` is its map.
+    If it is a small, plain map, `write` writes it into another kernel, given the text of its block's number.
     """
 
     name: str
@@ -29,6 +30,7 @@ class Generated:
     sizes: tuple[Symbol, ...]
     note: str
     packing: Map | None = None
+    write: Callable[[Any, str], None] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Turns a program into a launch list: a job or several for each kernel, and a place for each buffer."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
+from recurro.engines.cuda.bundles import bundled
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.contraction import contraction_jobs
 from recurro.engines.cuda.jobs import Chunked, Generated, Job
@@ -43,9 +45,9 @@ def list_launches(
     lister = LaunchLister(context, setup)
     commands: list[Command] = []
     uses: list[list[Buffer]] = []
-    for step in in_waves(program.steps, context):
+    for step, jobs in lister.with_jobs(program.steps):
         lister.used = []
-        commands += lister.commands_of(step)
+        commands += lister.commands_of(step, *jobs)
         uses.append(lister.used)
     if setup:
         setup.close(lister.places)
@@ -82,9 +84,18 @@ class LaunchLister:
         self.reports: list[KernelReport] = []
 
     def commands(self, steps: Sequence[Step]) -> tuple[Command, ...]:
-        return tuple(c for together in in_waves(steps, self._context) for c in self.commands_of(together))
+        return tuple(c for step, jobs in self.with_jobs(steps) for c in self.commands_of(step, *jobs))
 
-    def commands_of(self, step: Step | Wave) -> list[Command]:
+    def with_jobs(self, steps: Sequence[Step]) -> Iterator[tuple[Step | Wave, tuple[list[Job], list[Job]]]]:
+        """Each step or wave, with its own jobs, and those that it launches once maps are bundled."""
+        waves = in_waves(steps, self._context)
+        for _, run in itertools.groupby(waves, lambda x: isinstance(x, Loop | Branch)):
+            found = list(run)
+            own = [[] if isinstance(x, Loop | Branch) else self._jobs(x) for x in found]
+            left = [[job for job in jobs if not self._is_set_up(job)] for jobs in own]
+            yield from zip(found, zip(own, bundled(left), strict=True), strict=True)
+
+    def commands_of(self, step: Step | Wave, jobs: list[Job], launched: list[Job]) -> list[Command]:
         if isinstance(step, Loop):
             self._report(step, step.reason)
             condition = None if step.condition is None else self._place(step.condition)
@@ -95,8 +106,7 @@ class LaunchLister:
             self._report(step, "chosen by the host")
             sides = self.commands(step.then), self.commands(step.otherwise)
             return [Either(self._place(step.condition), *sides)]
-        jobs = self._jobs(step)
-        commands = list(self.commands_for(jobs, len(self.reports)))
+        commands = list(self.commands_for(launched, len(self.reports)))
         for n, kernel in enumerate(step.kernels if isinstance(step, Wave) else [step]):
             self._report(kernel, _note(jobs, n))
         return commands

@@ -1,6 +1,7 @@
 """Schedules and writes the kernel of a map."""
 
 import contextlib
+from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.gpus import costs_of
@@ -78,23 +79,29 @@ def generate_map(kernel: Map, context: CudaContext) -> Generated:
     parallel = independent_axes(kernel)
     serial = [axis for axis in kernel.axes if axis not in parallel]
     threads, count, each = max(team, _BLOCK), points(parallel), points_per_thread(kernel, context.target)
-    code, ctype = CudaWriter(), index_type(count)
-    first = code.let(ctype, f"{ctype}(blockIdx.x) * {threads // team * each} + threadIdx.x / {team}", "point")
-    code.line(f"if ({first} >= {code.index(count)}) return;")
-    scalars = Scalars(code, context.checks, team, context.namespaces)
-    if each > 1:
-        _store_several(kernel, scalars, first, each)
-    else:
+    ctype, per_block = index_type(count), threads // team * each
+
+    def write(code: CudaWriter, block: str) -> None:
+        first = code.let(ctype, f"{ctype}({block}) * {per_block} + threadIdx.x / {team}", "point")
+        code.line(f"if ({first} >= {code.index(count)}) return;")
+        scalars = Scalars(code, context.checks, team, context.namespaces)
+        if each > 1:
+            _store_several(kernel, scalars, first, each)
+            return
         code.bind_flat(parallel, first)
         with contextlib.ExitStack() as loops:
             for axis in serial:
                 code.bind(axis, loops.enter_context(code.loop("n", extent(axis))))
             scalars.store(kernel.stores, *[f"threadIdx.x % {team} == 0"] * (team > 1))
+
+    write(code := CudaWriter(), "blockIdx.x")
     geometry = Geometry(threads, shared_bytes=8 * team // _WARP if team > _WARP else 0)
     note = f"{team} threads for each element" if team > 1 else ""
     if serial:
         note = f"{points(serial)} points in order on each thread"
-    return code.finish("map", ["scalar"], geometry, ceil_divide(count, threads // team * each), note)
+    job = code.finish("map", ["scalar"], geometry, ceil_divide(count, per_block), note)
+    is_small = typical(count) * team <= costs_of(context.target).small_map
+    return replace(job, write=write) if is_small and team <= _WARP and not kernel.ordered else job
 
 
 def _store_several(kernel: Map, scalars: Scalars, first: str, count: int) -> None:
