@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from recurro.ir.dims import Symbol, as_symbol
 from recurro.ir.dtype import Array
 from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ir.signature import Signature
-from recurro.ops.primitives import Constant, Dims, primitive_of
+from recurro.ops.primitives import Constant, Dims, Sized, primitive_of
 
 
 class ReferenceEngine:
@@ -71,10 +71,7 @@ class Interpreter:
     def __init__(self, graph: IRGraph, sizes: Mapping[Symbol, int]) -> None:
         self._graph = graph
         self._meanings: list[Callable[..., Array | list[Array]]] = [
-            partial(
-                primitive_of(node).with_sizes(sizes).evaluate,
-                *(_as_function(region, sizes) for region in node.regions),
-            )
+            partial(primitive_of(node).with_sizes(sizes).evaluate, *_regions_of(node, sizes))
             for node in graph.nodes
         ]
         last_user = {value: node for node in graph.nodes for value in node.operands}
@@ -93,6 +90,13 @@ class Interpreter:
             for value in spent:
                 del arrays[value]
         return [arrays[value] for value in self._graph.outputs]
+
+
+def _regions_of(node: Node, sizes: Mapping[Symbol, int]) -> list[Callable[..., Any]]:
+    if node.op == Sized.name:
+        symbol, (body,) = node.attributes["symbol"], node.regions
+        return [lru_cache(lambda size: Interpreter(body, {**sizes, symbol: size}))]
+    return [_as_function(region, sizes) for region in node.regions]
 
 
 def _as_function(region: IRGraph, sizes: Mapping[Symbol, int]) -> Callable[[Sequence[Array]], list[Array]]:

@@ -1,10 +1,11 @@
 """Places scratch buffers in one block of memory, so that those not needed at the same time overlap."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from recurro.ir.dims import Dim, Symbol, ceil_divide, provably_nonnegative, substitute
+from recurro.ir.extremes import greatest
 from recurro.lower.kernels import Loop, Step, all_steps
 from recurro.lower.offsets import nominal
 from recurro.lower.scalar import Buffer
@@ -25,7 +26,12 @@ def plan_steps(steps: Sequence[Step], touched: Callable[[Step], Iterable[Buffer]
     """`touched` gives the buffers of a step and of those inside it."""
     loops = (step for step in all_steps(steps) if isinstance(step, Loop))
     longest = {symbol: symbol.high for loop in loops for symbol, _ in loop.sizes}
-    return plan_arena(_uses(steps, touched, frozenset()), longest)
+    return plan_arena(_uses(steps, touched, frozenset()), longest, measured_in(steps))
+
+
+def measured_in(steps: Sequence[Step]) -> set[Symbol]:
+    """The symbols that the steps read from their own data."""
+    return {step.measured for step in all_steps(steps) if isinstance(step, Loop) and step.measured}
 
 
 def _uses(
@@ -44,8 +50,15 @@ def _uses(
     return uses
 
 
-def plan_arena(uses: Sequence[Iterable[Buffer]], longest: Mapping[Symbol, Dim] | None = None) -> Arena:
-    """`uses` lists the buffers that each step touches. `longest` bounds the sizes that loops set."""
+def plan_arena(
+    uses: Sequence[Iterable[Buffer]],
+    longest: Mapping[Symbol, Dim] | None = None,
+    measured: Collection[Symbol] = (),
+) -> Arena:
+    """`uses` lists the buffers that each step touches. `longest` bounds the sizes that loops set.
+
+    A buffer has room for any value of the `measured` symbols.
+    """
     touched = [[buffer for buffer in dict.fromkeys(step) if buffer.role == "scratch"] for step in uses]
     last = {buffer: n for n, step in enumerate(touched) for buffer in step}
     bins: list[Dim] = []
@@ -55,10 +68,8 @@ def plan_arena(uses: Sequence[Iterable[Buffer]], longest: Mapping[Symbol, Dim] |
         for buffer in step:
             if buffer in bin_of:
                 continue
-            size = (
-                ceil_divide(substitute(buffer.size, longest or {}) * buffer.dtype.itemsize, ALIGNMENT)
-                * ALIGNMENT
-            )
+            most = greatest(substitute(buffer.size, longest or {}), measured)
+            size = ceil_divide(most * buffer.dtype.itemsize, ALIGNMENT) * ALIGNMENT
             # The bin freed last is the likeliest to be in the cache.
             fitting = (b for b in reversed(free) if provably_nonnegative(bins[b] - size))
             growing = (b for b in reversed(free) if provably_nonnegative(size - bins[b]))

@@ -208,7 +208,8 @@ class Chunk:
 class Loop:
     """Runs its steps for each value of `counter`, which they use as they use a size.
 
-    With a `condition`, a buffer of one bool, it stops before the first pass at which that is false.
+    With a `condition`, a buffer of one bool, it stops before the first pass at which that is false. If it
+    has a `measured` symbol, that buffer holds an int64 instead, which the symbol stands for in its one pass.
 
     The rest is for reports. Only a recurrence that is not fused has the `kind` "loop". Its `reason` then says
     why, and `culprits` numbers the source nodes at fault. Any other kind's `reason` says what a pass does.
@@ -217,11 +218,12 @@ class Loop:
     counter: Symbol
     condition: Buffer | None
     steps: tuple[Step, ...]
-    kind: Literal["loop", "chunks", "split_k", "each"]
+    kind: Literal["loop", "chunks", "split_k", "each", "sized"]
     reason: str
     sources: frozenset[int] = frozenset()
     chunk: Chunk | None = None
     culprits: frozenset[int] = frozenset()
+    measured: Symbol | None = None
 
     @property
     def sizes(self) -> tuple[tuple[Symbol, Dim], ...]:

@@ -44,7 +44,8 @@ class _Printer:
             yield f"contraction batch {_axes(step.batch)} rows {_axes(step.rows)} unit {_axes([step.unit])}"
             yield from _indented(self._body(step.products, step.stores))
         elif isinstance(step, Loop):
-            condition = f" while {self._name(step.condition)}" if step.condition else ""
+            use = f"with {step.measured} =" if step.measured else "while"
+            condition = f" {use} {self._name(step.condition)}" if step.condition else ""
             yield f"loop {_axes([step.counter])}{condition}: {step.reason}"
             yield from _indented(self.steps(step.steps))
         elif isinstance(step, Branch):

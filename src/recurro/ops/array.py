@@ -11,6 +11,7 @@ from recurro.ir.dims import Dim, product
 from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
 from recurro.ops.builder import Builder, Operand, Tensor, broadcast_to, common_shape, pointwise, reshape
+from recurro.ops.measuring import is_empty
 from recurro.ops.primitives.reductions import Combiner
 from recurro.ops.primitives.views import replaced
 
@@ -68,7 +69,7 @@ def narrow(x: Tensor, axis: int, start: Dim, size: Dim, step: int = 1) -> Tensor
     if (start, size, step) == (0, x.shape[axis], 1):
         return x
     ends = (start, start + (size - 1) * step)[:: 1 if step > 0 else -1]
-    if guards.equal(size, 0):
+    if is_empty(x.builder, size):
         start = size = 0
     elif not (
         guards.at_least(size, 0)
@@ -165,9 +166,11 @@ def scatter(
 
 
 def _checked(x: Tensor, indices: Sequence[Tensor], axis: int, what: str) -> list[Tensor]:
-    shape, guards = common_shape(x.guards, *(index.shape for index in indices)), x.guards
+    shape, guards, builder = common_shape(x.guards, *(index.shape for index in indices)), x.guards, x.builder
     sizes = x.shape[axis : axis + len(indices)]
-    if len(sizes) < len(indices) or (guards.equal(product(sizes), 0) and not guards.equal(product(shape), 0)):
+    if len(sizes) < len(indices) or (
+        is_empty(builder, product(sizes)) and not guards.equal(product(shape), 0)
+    ):
         raise ShapeError(
             f"{what}: no element of shape {guards.show(x.shape)} can be indexed from axis {axis}"
         )

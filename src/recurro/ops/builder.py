@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from recurro.errors import ModelError, NeedsDataError, ShapeError
-from recurro.ir.dims import Dim, Expr, Shape, Symbol, stride_of
+from recurro.ir.dims import Dim, Expr, Shape, Symbol, stride_of, symbols_of
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.guards import Guards
@@ -28,6 +28,7 @@ from recurro.ops.primitives import (
     Pointwise,
     Primitive,
     Reshape,
+    Sized,
     primitive_of,
 )
 from recurro.ops.primitives.sources import without_repeats
@@ -57,6 +58,10 @@ class Scope:
     #: The tensors of outer scopes that it uses, each with the input that stands for it here.
     captures: dict[Tensor, Value] = field(default_factory=dict)
     literals: dict[Tensor, Value] = field(default_factory=dict)
+    #: In the region of a `Sized`: its symbol, and the scalar that the symbol stands for.
+    measured: tuple[Symbol, Tensor] | None = None
+    #: What composites have noted about its tensors, which holds for as long as it is open.
+    notes: dict[Hashable, Any] = field(default_factory=dict)
 
     def contains(self, tensor: Tensor) -> bool:
         """Whether `tensor` is computed in this graph, or in a region of it."""
@@ -213,6 +218,7 @@ class Builder:
         self._folder, self._scope = Folder(), Scope(None)
         self._outside: dict[Value, Value] = {}
         self._ratios: dict[Value, Array] = {}
+        self._measures = 0
 
     def input(self, type: TensorType, name: str = "") -> Tensor:
         """A new input of the innermost open graph."""
@@ -261,9 +267,7 @@ class Builder:
         seen, pending = {tensor.value}, [tensor.value]
         while pending:
             value = pending.pop()
-            fresh = (
-                set(value.producer.operands if value.producer else [self._outside.get(value, value)]) - seen
-            )
+            fresh = set(value.producer.operands if value.producer else [self.origin(value)]) - seen
             seen |= fresh
             pending += fresh
         return seen
@@ -305,6 +309,8 @@ class Builder:
         operands = list(map(self._at_run_time, operands))
         scope = self._scope
         while scope.hoists and scope.parent is not None and all(x.scope is not scope for x in operands):
+            if scope.measured and (regions or _holds(scope.measured[0], op, operands)):
+                break
             scope = scope.parent
         inputs = tuple(self._bring(x, scope) for x in operands)
         outputs = tuple(map(Value, types))
@@ -329,7 +335,50 @@ class Builder:
             self._scope = outer
 
     def finish(self, outputs: Sequence[Tensor]) -> IRGraph:
-        """The innermost open graph. Its inputs are those it was given, then its captures."""
+        """The innermost open graph. Its inputs are those it was given, then its captures.
+
+        The sizes that were measured in it end here.
+        """
+        while self._scope.measured:
+            outputs = self.unbind(outputs)
+        return self._graph(outputs)
+
+    def measure(self, size: Tensor, low: int, high: Dim) -> Dim:
+        """A new symbol for an int64 scalar from `low` to `high`, until the open graph is finished."""
+        self._measures += 1
+        self.bind(symbol := Symbol(f"n{self._measures}", low, high), size)
+        return symbol.dim
+
+    def bind(self, symbol: Symbol, size: Tensor) -> None:
+        """Opens the region of a `Sized`."""
+        self._scope = Scope(self._scope, True, self._scope.counters, measured=(symbol, size))
+
+    def unbind(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        """Closes the region of a `Sized`, and gives its `outputs` as they are seen from outside."""
+        scope = self._scope
+        assert scope.measured and scope.parent is not None
+        symbol, size = scope.measured
+        own = list(dict.fromkeys(x for x in outputs if x.scope is scope or _holds(symbol, None, [x])))
+        if any(symbol in symbols_of(dim) for x in own for dim in x.shape):
+            raise NeedsDataError("the shape of a result depends on the data")
+        graph, self._scope = self._graph(own), scope.parent
+        results = self.emit_many(Sized(symbol), [size, *scope.captures], [graph]) if own else []
+        seen = dict(zip(own, results, strict=True))
+        return [seen.get(x, x) for x in outputs]
+
+    @property
+    def scopes(self) -> list[Scope]:
+        """The open graphs, from the innermost to the outermost."""
+        scopes = [self._scope]
+        while scopes[-1].parent is not None:
+            scopes.append(scopes[-1].parent)
+        return scopes
+
+    def origin(self, value: Value) -> Value:
+        """The value of an outer graph that a captured one stands for. Any other is its own origin."""
+        return self._outside.get(value, value)
+
+    def _graph(self, outputs: Sequence[Tensor]) -> IRGraph:
         scope = self._scope
         values = tuple(self._bring(self._at_run_time(x), scope) for x in outputs)
         return IRGraph((*scope.inputs, *scope.captures.values()), tuple(scope.nodes), values).pruned()
@@ -376,6 +425,12 @@ class Builder:
             scope.literals[tensor] = Value(tensor.type)
             scope.nodes.append(Node(template.op, (), (scope.literals[tensor],), template.attributes))
         return scope.literals[tensor]
+
+
+def _holds(symbol: Symbol, op: Primitive | None, operands: Sequence[Tensor]) -> bool:
+    """Whether the symbol is in the op's attributes, or among the elements of a known operand."""
+    known = (primitive_of(x.literal) for x in operands if x.literal and x.literal.op == Dims.name)
+    return any(symbol in each.symbols for each in (op, *known) if each)
 
 
 def common_shape(guards: Guards, *shapes: Shape) -> Shape:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import TypeAlias
 
 import numpy as np
@@ -109,6 +110,9 @@ class _Counter:
         self._made: dict[tuple[object, ...], Tensor] = {}
 
     def emit(self, op: p.Primitive, operands: Sequence[Tensor]) -> Tensor:
+        inner = takewhile(lambda scope: scope is not self.scope, self._builder.scopes)
+        if any(scope.measured and scope.measured[0] in op.symbols for scope in inner):
+            raise NeedsDataError("a size depends on both the step and the data")
         if isinstance(op, p.Slice) and not any(self.symbol in symbols_of(size) for size in op.shape):
             return self._slice(op, *operands)
         if not isinstance(op, p.Dims):

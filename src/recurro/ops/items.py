@@ -14,9 +14,16 @@ from recurro.ops.builder import Tensor
 
 @dataclass(frozen=True, eq=False)
 class TensorList:
-    """A sequence of tensors. Each run stacks neighbours of one shape, so the length may be symbolic."""
+    """A sequence of tensors. Each run stacks neighbours of one shape, so the length may be symbolic.
+
+    One that grows in a loop has a `store`, of which its first run is the beginning.
+    """
 
     runs: tuple[Tensor, ...] = ()
+    store: Tensor | None = None
+
+    def extended(self, run: Tensor) -> "TensorList":
+        return TensorList((*self.runs, run), self.store)
 
     @property
     def length(self) -> Dim:

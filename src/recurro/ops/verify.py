@@ -38,7 +38,7 @@ def _region_inputs(op: p.Primitive, region: IRGraph, operands: Sequence[TensorTy
             *tables,
             *invariants,
         ]
-    return operands[1:] if isinstance(op, p.If) else operands
+    return operands[1:] if isinstance(op, p.If | p.Sized) else operands
 
 
 def _require(

@@ -33,7 +33,7 @@ def _trimmed_node(node: Node, results: list[int]) -> Node:
         )
     regions = [_trimmed(region, _picked(region.outputs, results)) for region in node.regions]
     used = {n for region in regions for n in _used_inputs(region)}
-    if isinstance(op, p.If):
+    if isinstance(op, p.If | p.Sized):
         inputs = sorted(used)
         operands = [0, *(n + 1 for n in inputs)]
     else:

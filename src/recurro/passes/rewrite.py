@@ -151,6 +151,9 @@ class _Rewriter(Builder):
                 return control.while_loop(
                     lambda state: self.rebuild(body, [*state, *invariants]), operands[:count]
                 )
+            case p.Sized(symbol):
+                self.bind(symbol, operands[0])
+                return self.unbind(self.rebuild(node.regions[0], operands[1:]))
             case p.If():
                 (then, otherwise), rest = node.regions, operands[1:]
                 if (known := operands[0].known) is not None:

@@ -14,7 +14,8 @@ from recurro.engines.engine import KernelReport
 from recurro.engines.reporting import report_of
 from recurro.ir.dims import Dim, Symbol, substitute
 from recurro.ir.dtype import DType
-from recurro.lower.arena import plan_arena
+from recurro.ir.extremes import greatest
+from recurro.lower.arena import measured_in, plan_arena
 from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Program, Step
 from recurro.lower.rewrite.setup import Setup
 from recurro.lower.scalar import Buffer
@@ -53,7 +54,7 @@ def list_launches(
         setup.close(lister.places)
         program = setup.program
 
-    arena = plan_arena(uses)
+    arena, measured = plan_arena(uses), measured_in(program.steps)
     constants = {buffer: buffer.data for buffer in lister.places if buffer.data is not None}
     ports = len(program.inputs) + len(program.outputs)
     homes = {buffer: ports + n for n, buffer in enumerate(constants)}
@@ -62,7 +63,7 @@ def list_launches(
         sources=lister.sources,
         homes=tuple(homes.get(buffer, buffer.position) for buffer in lister.places),
         constants=tuple(constants.values()),
-        bins=tuple(substitute(size, lister.longest) for size in arena.bins),
+        bins=tuple(greatest(substitute(size, lister.longest), measured) for size in arena.bins),
         commands=tuple(commands),
         checks=tuple(context.checks),
         kernels=len(lister.reports),
@@ -101,7 +102,7 @@ class LaunchLister:
             condition = None if step.condition is None else self._place(step.condition)
             first = self.longest | {step.counter: 0}
             self.longest |= {symbol: substitute(size, first) for symbol, size in step.sizes}
-            return [Repeat(step.counter, condition, self.commands(step.steps), step.sizes)]
+            return [Repeat(step.counter, condition, self.commands(step.steps), step.sizes, step.measured)]
         if isinstance(step, Branch):
             self._report(step, "chosen by the host")
             sides = self.commands(step.then), self.commands(step.otherwise)

@@ -5,9 +5,9 @@ kernel's kind.
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from recurro.lower.kernels import Map, Step, Store
+from recurro.lower.kernels import Map, Step, Store, loaded, stored
 from recurro.lower.rewrite.axes import coalesced
-from recurro.lower.rewrite.forward import forwarded
+from recurro.lower.rewrite.forward import forwarded, updates
 from recurro.lower.rewrite.fuse import fused, pruned
 from recurro.lower.rewrite.sums import contraction, dots_of
 from recurro.lower.scalar import Buffer, Convert
@@ -15,8 +15,24 @@ from recurro.lower.scalar import Buffer, Convert
 
 def finished(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
     """Gives the steps that fill the buffers `kept`, in as few kernels as pays."""
-    steps = pruned(forwarded(fused(steps, kept), kept), kept)
-    return [_kernel(step) if isinstance(step, Map) else step for step in steps]
+    result: list[Step] = []
+    for stretch in reversed(_stretches(steps)):
+        needed = {*kept, *(buffer for step in result for buffer in loaded(step))}
+        result[:0] = pruned(forwarded(fused(stretch, needed), needed), needed)
+    return [_kernel(step) if isinstance(step, Map) else step for step in result]
+
+
+def _stretches(steps: Sequence[Step]) -> list[list[Step]]:
+    """Cuts the steps before each update in place of a buffer that was read, so that no read moves past it."""
+    stretches: list[list[Step]] = [[]]
+    read: set[Buffer] = set()
+    for step in steps if any(map(updates, steps)) else ():
+        if updates(step) and not read.isdisjoint(stored(step)):
+            stretches.append([])
+            read.clear()
+        stretches[-1].append(step)
+        read.update(loaded(step))
+    return stretches if stretches[0] else [list(steps)]
 
 
 def _kernel(kernel: Map) -> Step:

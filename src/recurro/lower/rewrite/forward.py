@@ -36,7 +36,7 @@ def forwarded(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
             and (value is source or value is Convert(source, buffer.dtype))
             and not any(source.buffer in loaded(step) for step in users[source].values())
         )
-        if not (is_copy or is_rounding) or any(map(_updates, writers)):
+        if not (is_copy or is_rounding) or any(map(updates, writers)):
             continue
         for guest, host in [(source, target)] + [(target, source)] * (is_copy and not writers):
             if guest.buffer in local and (moved := _moved_into(axes, guest, host, users[guest])):
@@ -47,7 +47,8 @@ def forwarded(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
     return list(result.values())
 
 
-def _updates(step: Step) -> bool:
+def updates(step: Step) -> bool:
+    """Whether it may change a buffer that an earlier step filled."""
     return isinstance(step, Loop | Branch) or (isinstance(step, Map) and step.ordered)
 
 

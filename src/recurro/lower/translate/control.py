@@ -1,23 +1,29 @@
-"""Translates the primitives of control flow, `scan`, `while` and `if`, to steps."""
+"""Translates the primitives of control flow, `scan`, `while`, `if` and `sized`, to steps."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Protocol
 
 from recurro.ir.dims import MAX_SIZE, Dim, Symbol, provably_nonnegative
-from recurro.ir.dtype import DType
-from recurro.ir.graph import IRGraph, TensorType, Value
+from recurro.ir.graph import IRGraph, Node, Value
 from recurro.lower.kernels import Branch, Loop, Step, is_reversed
 from recurro.lower.offsets import Index, strides
 from recurro.lower.rewrite.finish import finished
 from recurro.lower.rewrite.fuse import fused
 from recurro.lower.scalar import Apply, Convert, Load, Position, Scalar
 from recurro.lower.translate.block import Block, LoweringOptions, axes_of
+from recurro.lower.translate.in_place import homes_in, updated_in_place
+from recurro.lower.translate.sized import with_size
 from recurro.lower.translate.step_form import CONVOLUTION, Misfit, State, step_form
 from recurro.lower.views import Region, View, derived, filled
 from recurro.ops import primitives as p
 from recurro.ops.images import channels_last, images_of
 
-_NESTED = {p.If.name: "it has a branch that the data chooses", p.Sort.name: "it sorts"}
+_NESTED = {
+    p.If.name: "it has a branch that the data chooses",
+    p.Sized.name: "it has a size that the data sets",
+    p.Sort.name: "it sorts",
+}
 
 
 class BodyTranslator(Protocol):
@@ -28,30 +34,16 @@ class BodyTranslator(Protocol):
     ) -> list[View]: ...
 
 
-def updated_in_place(body: IRGraph, carries: int) -> dict[int, Value]:
-    """Finds, by position, the carries that only a scatter reads and replaces.
-
-    These are updated in place. Copying one in every pass would make a loop that fills an array quadratic.
-    """
-    users, found = body.users(), {}
-    for n, (before, after) in enumerate(zip(body.inputs[:carries], body.outputs, strict=False)):
-        node = after.producer
-        if node is None or node.op != p.Scatter.name or users[before] != [node]:
-            continue
-        if before not in (*node.operands[1:], *body.outputs):
-            found[n] = after
-    return found
-
-
 def scan(
     block: Block,
     op: p.Scan,
     body: BodyTranslator,
     operands: Sequence[View],
     graph: IRGraph,
+    homes: Mapping[int, Region],
 ) -> list[View]:
     """Translates a scan whose body is `graph`: into one recurrence if that fits the step form, and else into
-    a loop around ordinary kernels.
+    a loop around ordinary kernels. The carries at `homes` already lie there, and stay there.
     """
     initial, sequences, invariants, lengths = op.split(operands)
     is_swapped = block.options.directions_inside_rows and len(op.reverse) > 1
@@ -66,10 +58,10 @@ def scan(
     lengths = lengths and block.settled(lengths)
     counter = block.axis(op.steps, "t")
 
-    def step(inner: Block, time: Callable[[Index], Dim], updated: Mapping[int, Value]) -> None:
+    def step(inner: Block, time: Callable[[Index], Dim], updated: Mapping[int, Region]) -> None:
         now = [x.moved(x.shape[1:], lambda i: (time(i), *i)) for x in sequences]
         results = body(
-            inner, [*(state.current.view for state in states), *now, *invariants], _homes(states, updated)
+            inner, [*(state.current.view for state in states), *now, *invariants], homes_in(graph, updated)
         )
         past_end = [
             *(state.current.view for state in states),
@@ -80,12 +72,14 @@ def scan(
             if n not in updated:
                 inner.fill(place, result if lengths is None else _masked(result, other, lengths, time))
 
-    states = [_state(x) for x in initial]
+    states = _states(initial, homes)
     kept = [*(state.following.buffer for state in states), *(stack.buffer for stack in stacks)]
     try:
         for node in graph.nodes:
             if node.regions or node.op == p.Sort.name:
                 raise Misfit(_NESTED.get(node.op, "it has a loop of its own"), node.sources)
+        if homes:
+            raise Misfit("it updates a state of the loop around it")
         if not provably_nonnegative(op.steps - 1):
             raise Misfit("its number of steps may be zero")
         # Over many steps, packing pays. The other options would add stages.
@@ -100,16 +94,16 @@ def scan(
             orders = [
                 None if images.isdisjoint(ends) else channels_last(len(ends[0].shape)) for ends in carried
             ]
-            states = [_state(x, order) for x, order in zip(initial, orders, strict=True)]
+            states = _states(initial, homes, orders)
             stacks = [_stack(op.steps, y, y in images) for y in graph.outputs[op.carries :]]
             if block.options.gathers:
                 fed = zip(sequences, graph.inputs[op.carries :], strict=False)
                 read = {node.operands[0] for node in graph.nodes if node.op == p.Conv.name}
                 sequences = [block.finest(x, _in_stack(len(y.shape))) if y in read else x for x, y in fed]
-        inner, updated = block.inner(), updated_in_place(graph, op.carries) if lengths is None else {}
+        inner, updated = block.inner(), _updated(graph, states) if lengths is None else {}
         step(inner, lambda i: _time(counter, op.reverse, i), updated)
         steps = _one_pass(inner, states, updated, stacks)
-        _start(block, states)
+        _start(block, states, homes)
         if states:
             reason, culprits = _blame(misfit, graph)
             block.steps.append(Loop(counter, None, steps, "loop", reason, block.sources, culprits=culprits))
@@ -120,17 +114,22 @@ def scan(
 
 
 def while_loop(
-    block: Block, op: p.While, body: BodyTranslator, operands: Sequence[View], updated: Mapping[int, Value]
+    block: Block,
+    op: p.While,
+    body: BodyTranslator,
+    operands: Sequence[View],
+    graph: IRGraph,
+    homes: Mapping[int, Region],
 ) -> list[View]:
-    states = [_state(x) for x in operands[: op.carries]]
+    states = _states(operands[: op.carries], homes)
     invariants = [block.settled(x) for x in operands[op.carries :]]
-    inner = block.inner()
-    results = body(inner, [*(state.current.view for state in states), *invariants], _homes(states, updated))
+    inner, updated = block.inner(), _updated(graph, states)
+    results = body(inner, [*(state.current.view for state in states), *invariants], homes_in(graph, updated))
     for n, (state, result) in enumerate(zip(states, results, strict=True)):
         if n not in updated:
             inner.fill(state.following, result)
     steps = _one_pass(inner, states, updated)
-    _start(block, states)
+    _start(block, states, homes)
     reason = "its number of steps is not known until it runs"
     condition = states[0].current.buffer
     block.steps.append(Loop(block.axis(MAX_SIZE, "t"), condition, steps, "loop", reason, block.sources))
@@ -138,18 +137,27 @@ def while_loop(
 
 
 def branch(
-    block: Block, arms: Sequence[BodyTranslator], operands: Sequence[View], types: Sequence[TensorType]
+    block: Block,
+    node: Node,
+    arms: Sequence[BodyTranslator],
+    operands: Sequence[View],
+    homes: Mapping[int, Region],
 ) -> list[View]:
-    condition = Region.scratch(DType.BOOL, ())
-    block.fill(condition, operands[0])
-    places = [Region.scratch(result.dtype, result.shape) for result in types]
+    """Translates an `if` or a `sized`. Each runs one region once, after it has read its first operand."""
+    scalar = Region.scratch(operands[0].dtype, ())
+    block.fill(scalar, operands[0])
+    places = [homes.get(n) or Region.scratch(y.dtype, y.shape) for n, y in enumerate(node.outputs)]
     steps = []
-    for arm in arms:
+    for arm, graph in zip(arms, node.regions, strict=True):
         inner = block.inner()
-        for place, result in zip(places, arm(inner, operands[1:]), strict=True):
-            inner.fill(place, result)
+        for n, result in enumerate(arm(inner, operands[1:], homes_in(graph, homes))):
+            if n not in homes:
+                inner.fill(places[n], result)
         steps.append(tuple(finished(inner.steps, [place.buffer for place in places])))
-    block.steps.append(Branch(condition.buffer, steps[0], steps[1], block.sources))
+    if node.op == p.Sized.name:
+        block.steps.append(with_size(block, node.attributes["symbol"], scalar.buffer, steps[0]))
+    else:
+        block.steps.append(Branch(scalar.buffer, steps[0], steps[1], block.sources))
     return [place.view for place in places]
 
 
@@ -179,9 +187,14 @@ def _is_cast_load(block: Block, view: View) -> bool:
     return is_strided and source is not value
 
 
-def _state(initial: View, order: Sequence[int] | None = None) -> State:
-    current, following = (Region.scratch(initial.dtype, initial.shape, order) for _ in range(2))
-    return State(initial, current, following)
+def _states(
+    initial: Sequence[View], homes: Mapping[int, Region], orders: Sequence[Sequence[int] | None] = ()
+) -> list[State]:
+    states = []
+    for n, (x, order) in enumerate(zip_longest(initial, orders)):
+        current, following = (Region.scratch(x.dtype, x.shape, order) for _ in range(2))
+        states.append(State(x, homes.get(n, current), following))
+    return states
 
 
 def _stack(steps: Dim, value: Value, is_image: bool) -> Region:
@@ -195,17 +208,18 @@ def _in_stack(rank: int) -> tuple[int, ...]:
     return (0, *(1 + axis for axis in channels_last(rank)))
 
 
-def _start(block: Block, states: Sequence[State]) -> None:
-    for state in states:
-        block.fill(state.current, state.initial)
+def _start(block: Block, states: Sequence[State], homes: Mapping[int, Region]) -> None:
+    for n, state in enumerate(states):
+        if n not in homes:
+            block.fill(state.current, state.initial)
 
 
-def _homes(states: Sequence[State], updated: Mapping[int, Value]) -> dict[Value, Region]:
-    return {value: states[n].current for n, value in updated.items()}
+def _updated(body: IRGraph, states: Sequence[State]) -> dict[int, Region]:
+    return {n: states[n].current for n in updated_in_place(body, len(states))}
 
 
 def _one_pass(
-    inner: Block, states: Sequence[State], updated: Mapping[int, Value], stacks: Sequence[Region] = ()
+    inner: Block, states: Sequence[State], updated: Mapping[int, Region], stacks: Sequence[Region] = ()
 ) -> tuple[Step, ...]:
     """Gives the steps of one pass of a loop: the body's, then those that make each following state the
     current one.

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from recurro.ir.dims import Dim, Symbol, total
@@ -15,6 +15,7 @@ from recurro.lower.scalar import Apply, Check, Convert, Fold, Let, Load, Number,
 from recurro.lower.translate import control, products
 from recurro.lower.translate.block import Block, axes_of, bound_index
 from recurro.lower.translate.chunks import chunks
+from recurro.lower.translate.in_place import replaced_operand
 from recurro.lower.translate.integers import stored_as_bytes
 from recurro.lower.translate.sorting import sort_graph
 from recurro.lower.translate.winograd import winograd
@@ -37,15 +38,23 @@ def translate(
 ) -> list[View]:
     """Gives the views of the graph's outputs, and adds the steps that they rest on to `block`.
 
-    `homes` has the places of the values that are written in chunks, or scattered in place.
+    `homes` has the places of the values that are written in chunks, or updated in place.
     """
     known = dict(zip(graph.inputs, inputs, strict=True))
     uses = Counter(graph.outputs)
     uses.update(value for node in graph.nodes for value in dict.fromkeys(node.operands))
     around = block.sources
-    for node in graph.nodes:
+    for number, node in enumerate(graph.nodes):
         block.sources = node.sources or around
-        for value, view in zip(node.outputs, _results(block, node, known, uses, homes or {}), strict=True):
+        places = {n: homes[y] for n, y in enumerate(node.outputs) if y in homes} if homes else {}
+        operands = [known[value] for value in node.operands]
+        if places and node.op != p.Chunks.name:
+            later = IRGraph((), graph.nodes[number + 1 :], graph.outputs).used()
+            later.update([part for value in later for part in _parts(value)])
+            operands = _before_update(block, node, places, known, later)
+        for value, view in zip(
+            node.outputs, _results(block, node, operands, known, uses, places), strict=True
+        ):
             view = replace(view, sources=view.sources | node.sources)
             is_shared = view.computes and uses[value] > 1 and not _is_cheaper_again(block, view, uses[value])
             if view.size == 0 or view.depth > _MAX_DEPTH or is_shared:
@@ -65,29 +74,51 @@ def _is_cheaper_again(block: Block, view: View, uses: int) -> bool:
     return loaded * _SPREAD <= size and len(scalars) * uses <= _MAX_REPEATED
 
 
-def _results(
-    block: Block, node: Node, known: Mapping[Value, View], uses: Counter[Value], homes: Mapping[Value, Region]
+def _before_update(
+    block: Block, node: Node, homes: Mapping[int, Region], known: dict[Value, View], later: Container[Value]
 ) -> list[View]:
-    op, operands = p.primitive_of(node), [known[value] for value in node.operands]
+    """Gives the operands of a node that writes to `homes`.
+
+    Any view that reads those places, and that the node or a `later` one needs, is stored first.
+    """
+    buffers = {region.buffer for region in homes.values()}
+    own = {replaced_operand(node, n): region.view for n, region in homes.items()}
+    read = {value for n, value in enumerate(node.operands) if n not in own}
+    for value, view in known.items():
+        if (value in later or value in read) and view.size != 0:
+            scalars = walk([view.at(block.index(view.shape))])
+            if any(isinstance(x, Load) and x.buffer in buffers for x in scalars):
+                known[value] = block.stored(view)
+    return [own.get(n) or known[value] for n, value in enumerate(node.operands)]
+
+
+def _results(
+    block: Block,
+    node: Node,
+    operands: Sequence[View],
+    known: Mapping[Value, View],
+    uses: Counter[Value],
+    homes: Mapping[int, Region],
+) -> list[View]:
+    op = p.primitive_of(node)
     bodies = [functools.partial(translate, region) for region in node.regions]
     types = [TensorType(value.dtype, value.shape) for value in node.outputs]
     match op:
         case p.Scan():
-            return control.scan(block, op, bodies[0], operands, node.regions[0])
+            return control.scan(block, op, bodies[0], operands, node.regions[0], homes)
         case p.Chunks():
             rows = node.regions[0].inputs[op.carries].shape[0]
-            places = [homes.get(x) or Region.scratch(x.dtype, x.shape) for x in node.outputs[op.carries :]]
-            assert all(table in homes for table in op.split_results(node.outputs)[2])
-            return chunks(block, op, bodies[0], rows, operands, places)
+            places = [homes.get(n) or Region.scratch(y.dtype, y.shape) for n, y in enumerate(types)]
+            assert all(n in homes for n in op.split_results(range(len(types)))[2])
+            return chunks(block, op, bodies[0], rows, operands, places[op.carries :])
         case p.While():
-            updated = control.updated_in_place(node.regions[0], op.carries)
-            return control.while_loop(block, op, bodies[0], operands, updated)
-        case p.If():
-            return control.branch(block, bodies, operands, types)
+            return control.while_loop(block, op, bodies[0], operands, node.regions[0], homes)
+        case p.If() | p.Sized():
+            return control.branch(block, node, bodies, operands, homes)
     if types[0].size == 0:
         return [filled(types[0].shape, 0, types[0].dtype)]
     if isinstance(op, p.Scatter):
-        return [_scatter(block, op, operands, homes.get(node.outputs[0]))]
+        return [_scatter(block, op, operands, homes.get(0))]
     if isinstance(op, p.Matmul):
         left = node.operands[0]
         parts = [known[part] for part in _parts(left)] if uses[left] == 1 else []

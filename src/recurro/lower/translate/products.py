@@ -2,7 +2,18 @@
 
 from collections.abc import Sequence
 
-from recurro.ir.dims import Dim, Shape, Symbol, bounds, product, provably_nonnegative, substitute, total
+from recurro.ir.dims import (
+    Dim,
+    Shape,
+    Symbol,
+    bounds,
+    maximum,
+    product,
+    provably_nonnegative,
+    substitute,
+    symbols_of,
+    total,
+)
 from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
 from recurro.lower.kernels import Store
@@ -58,6 +69,10 @@ def _matmul(block: Block, a: View, b: View, result: TensorType, order: Sequence[
     *batch, rows, columns = result.shape
     if a.shape[-1] == 0:
         return filled(result.shape, 0, result.dtype)
+    if bounds(depth := a.shape[-1])[0] < 1 and any(symbol.low == 0 for symbol in symbols_of(depth)):
+        # A product has at least one term.
+        extra, rank = maximum(1 - depth, 0), len(a.shape)
+        a, b = (_with_zeros(block, x, axis, extra) for x, axis in ((a, rank - 1), (b, rank - 2)))
     if (
         _is_constant(block, a)
         and not _is_constant(block, b)
@@ -102,6 +117,16 @@ def _outer_product(block: Block, a: View, b: View, result: TensorType) -> View:
         return Apply("mul", tuple(converted(x, result.dtype) for x in factors))
 
     return derived(result.dtype, result.shape, at, [a, b])
+
+
+def _with_zeros(block: Block, x: View, axis: int, count: Dim) -> View:
+    """Stores `x` with so many zeros after it along an axis."""
+    origin, size = (0,) * len(x.shape), x.shape[axis]
+    whole = Region.scratch(x.dtype, replaced(x.shape, axis, size + count))
+    zeros = filled(replaced(x.shape, axis, count), 0, x.dtype)
+    block.fill(whole.part(origin, x.shape), x)
+    block.fill(whole.part(replaced(origin, axis, size), zeros.shape), zeros)
+    return whole.view
 
 
 def conv(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View:

@@ -1,7 +1,7 @@
 """The ops that engines implement. Importing this package registers them all."""
 
 from recurro.ops.primitives.contractions import Conv, ConvGradient, Matmul
-from recurro.ops.primitives.control import Chunks, If, Scan, While
+from recurro.ops.primitives.control import Chunks, If, Scan, Sized, While
 from recurro.ops.primitives.indexing import Gather, Scatter, Sort
 from recurro.ops.primitives.pointwise import Bounded, Cast, Pointwise
 from recurro.ops.primitives.random import Philox
@@ -34,6 +34,7 @@ __all__ = [
     "Reshape",
     "Scan",
     "Scatter",
+    "Sized",
     "Slice",
     "Sort",
     "Transpose",

@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar, cast
 import numpy as np
 
 from recurro.errors import ModelError, ShapeError
-from recurro.ir.dims import Dim, Shape
+from recurro.ir.dims import Dim, Shape, Symbol
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import IRGraph, TensorType, Value
 from recurro.ir.guards import Guards
@@ -170,6 +170,27 @@ class If(Primitive, name="if"):
 
     def evaluate(self, then: Region, otherwise: Region, condition: Array, *operands: Array) -> list[Array]:
         return (then if condition else otherwise)(operands)
+
+
+@dataclass(frozen=True)
+class Sized(Primitive, name="sized"):
+    """Runs its region on the other operands, with `symbol` standing for the first, an int64 scalar.
+
+    That is how a size may depend on the data. Its builder keeps the scalar within the symbol's bounds, which
+    set the memory that the region takes. The shapes of the results do not hold the symbol.
+    """
+
+    symbol: Symbol
+
+    def infer(
+        self, guards: Guards, body: IRGraph, size: TensorType, *operands: TensorType
+    ) -> list[TensorType]:
+        assert size == TensorType(DType.I64, ())
+        return [TensorType(value.dtype, value.shape) for value in body.outputs]
+
+    def evaluate(self, body: Callable[[int], Region], size: Array, *operands: Array) -> list[Array]:
+        """`body` gives the region for a value of the symbol."""
+        return body(int(size))(operands)
 
 
 def _leading(array: Array, rank: int) -> Array:

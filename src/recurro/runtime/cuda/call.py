@@ -94,6 +94,9 @@ class GpuCall:
                     self.seconds[command.kernel] += self.device.time(start, self.stream)
                 case Launch() | Multiply():
                     self._start(command, self.stream)
+                case Repeat(_, int(place), body, measured=Symbol() as size):
+                    self.sizes[size] = self._read(place, np.int64)
+                    self._in_turn(body)
                 case Repeat(counter, condition, body):
                     for count in range(evaluate(counter.high, self.sizes) + 1):
                         if condition is not None and not self._read(condition):
@@ -177,11 +180,11 @@ class GpuCall:
         layout = BlasMatrix(matrix.dtype, *shape, pitch, batch_stride, bits & -bits, matrix.transposed)
         return matrix.place, offset * itemsize, layout
 
-    def _read(self, place: int) -> bool:
+    def _read(self, place: int, dtype: type[np.generic] = np.bool_) -> int:
         if self.device.is_capturing(self.stream):
             raise InputError("a model whose loops or branches depend on data cannot be captured in a graph")
-        flag = np.empty((), np.bool_)
-        self.device.download(flag, self.addresses[place], self.stream)
+        scalar = np.empty((), dtype)
+        self.device.download(scalar, self.addresses[place], self.stream)
         self.device.wait(self.stream)
         self.faults.raise_any()
-        return bool(flag)
+        return int(scalar)

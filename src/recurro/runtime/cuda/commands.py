@@ -96,13 +96,14 @@ class Multiply(Generic[Place]):
 class Repeat(Generic[Work]):
     """Runs its commands for each value of `counter`, while the bool at the place `condition` is true.
 
-    Each pass first sets the `sizes`.
+    Each pass first sets the `sizes`. With a `measured` symbol, that place holds its value, as an int64.
     """
 
     counter: Symbol
     condition: int | None
     commands: Sequence[Work]
     sizes: tuple[tuple[Symbol, Dim], ...] = ()
+    measured: Symbol | None = None
 
 
 @dataclass(frozen=True)

@@ -247,12 +247,11 @@ def test_outputs_whose_length_the_data_decides_are_still_right():
     np.testing.assert_array_equal(got["ys"], [x / 2, x / 4, x / 8])
 
 
-def test_a_size_that_grows_with_the_counter_is_still_right():
+def test_a_size_that_grows_with_the_counter_needs_no_host():
     read = """a = Unsqueeze(t, first)  b = Add(a, one)  w = Slice(x, first, b)
         x_t = ReduceMax<keepdims=0, axes=[0]>(w)"""
     model, x = walking(read), floats(4, 3)
-    with pytest.raises(NeedsDataError, match="from step to step"):
-        Variant(model, x)
+    Variant(model, x).assert_agrees_with_onnxruntime(x)
     h = CONSTANTS["h0"]
     for running in np.maximum.accumulate(x):
         h = np.tanh(h + running)

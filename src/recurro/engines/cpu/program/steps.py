@@ -105,6 +105,8 @@ class _Caller:
         self.code.either(self._is_true(branch.condition), then, otherwise)
 
     def _loop(self, loop: Loop) -> None:
+        if loop.kind == "sized":
+            return self._sized(loop)
         code, passes = self.code, self._index(extent(loop.counter))
 
         def goes_on(counter: LlvmValue) -> LlvmValue:
@@ -120,6 +122,18 @@ class _Caller:
             self._context.call("poll")
             self._leave_if_failed()
             each.values, each.again = [counter + 1], goes_on(counter + 1)
+        return None
+
+    def _sized(self, loop: Loop) -> None:
+        """Writes a loop of at most one pass, which need not poll."""
+        code, around = self.code, self._counters
+        with code.when(code.value(self._index(extent(loop.counter))) > 0):
+            if loop.measured and loop.condition:
+                self._counters = around | {
+                    loop.measured: code.load(self._argument(loop.condition), DType.I64)
+                }
+            self._steps(loop.steps)
+            self._counters = around
 
     def _calls(self, kernel: Kernel) -> None:
         code = self.code

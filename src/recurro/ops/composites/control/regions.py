@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 
 from recurro.errors import ModelError, NeedsDataError, ShapeError
+from recurro.ir.dims import Dim
 from recurro.ir.dtype import DType
 from recurro.ops import array as a
 from recurro.ops.builder import Tensor, reshape
 from recurro.ops.composite import composite
 from recurro.ops.control import branch, scan
-from recurro.ops.items import Item, Subgraph
+from recurro.ops.items import Item, Subgraph, TensorList
+from recurro.ops.lists import committed, stored_list
+from recurro.ops.measuring import measure
+
+_DEPENDS_ON_PATH = "a sequence or an optional depends on the path that the data takes"
 
 
 @composite("if", onnx="If", method=None)
@@ -20,7 +25,7 @@ def if_then_else(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgr
     if known is not None:
         return (then_branch if known else else_branch)()
     try:
-        return [*branch(condition, lambda: tensors(then_branch()), lambda: tensors(else_branch()))]
+        return _branch(condition, then_branch, else_branch)
     except ShapeError as error:
         # The arms disagree, or one does not suit these inputs; that is a fault only if it is taken.
         raise NeedsDataError(f"its shapes depend on a condition that the data decides: {error}") from None
@@ -121,12 +126,38 @@ def as_scalar(x: Item, dtype: DType, what: str) -> Tensor:
     return reshape(x, ())
 
 
+def as_tensor(item: Item) -> Tensor:
+    """Checks that a result of a region which the data steers is a tensor, and gives it."""
+    if not isinstance(item, Tensor):
+        raise NeedsDataError(_DEPENDS_ON_PATH)
+    return item
+
+
 def tensors(items: Sequence[Item]) -> list[Tensor]:
-    """Checks that the results of a region which the data steers are all tensors, and gives them."""
-    found = [item for item in items if isinstance(item, Tensor)]
-    if len(found) < len(items):
-        raise NeedsDataError("a sequence or an optional depends on the path that the data takes")
-    return found
+    return list(map(as_tensor, items))
+
+
+def _branch(condition: Tensor, *arms: Subgraph) -> list[Item]:
+    """A sequence in a store leaves an arm as that store and its length."""
+    lengths: list[list[Dim | None]] = []
+
+    def run(arm: Subgraph) -> list[Tensor]:
+        items = arm()
+        lengths.append([x.length if isinstance(x, TensorList) else None for x in items])
+        if [n is None for n in lengths[0]] != [n is None for n in lengths[-1]]:
+            raise NeedsDataError(_DEPENDS_ON_PATH)
+        counts = (condition.builder.constant(n, DType.I64) for n in lengths[-1] if n is not None)
+        return [*(committed(x) if isinstance(x, TensorList) else as_tensor(x) for x in items), *counts]
+
+    results = branch(condition, lambda: run(arms[0]), lambda: run(arms[1]))
+    counts, items = iter(results[len(lengths[0]) :]), list[Item]()
+    for x, length, other in zip(results, *lengths, strict=False):
+        if length is None:
+            items.append(x)
+        else:
+            count = next(counts)
+            items.append(stored_list(x, length if length == other else measure(count, 0, x.shape[0])))
+    return items
 
 
 def _scan_region(

@@ -2,17 +2,21 @@
 
 import functools
 from collections.abc import Sequence
+from contextlib import suppress
 
-from recurro.errors import ModelError, ShapeError
-from recurro.ir.dims import Dim
+from recurro.errors import ModelError, NeedsDataError, ShapeError
+from recurro.ir.dims import Dim, total
 from recurro.ir.dtype import DType
+from recurro.ir.guards import UndecidedError
 from recurro.ops import array as a
 from recurro.ops.builder import Builder, Tensor, reshape
 from recurro.ops.composite import composite
 from recurro.ops.composites.control.regions import tensors
+from recurro.ops.composites.tensors.indexing import take
 from recurro.ops.composites.tensors.views import gather
 from recurro.ops.control import scan
 from recurro.ops.items import Item, Nothing, Subgraph, TensorList
+from recurro.ops.measuring import may_vanish, unless_empty
 
 #: A tensor split into up to this many parts is sliced for each, as Split does.
 _FEW = 16
@@ -36,6 +40,8 @@ def sequence_length(sequence: TensorList, *, builder: Builder) -> Tensor:
 
 @composite("sequence_at", onnx="SequenceAt", method=None)
 def sequence_at(sequence: TensorList, position: Tensor) -> Tensor:
+    if sequence.store is not None or not position.guards.has_hint(sequence.length):
+        return _entry_of_growing(sequence, position)
     if _is_indexed(sequence.runs, position):
         return gather(a.concat(sequence.runs, 0), reshape(position, ()))
     _, after = _cut(sequence, _place(sequence, position, sequence.length - 1), position.builder)
@@ -47,7 +53,7 @@ def sequence_insert(sequence: TensorList, x: Tensor, position: Tensor | None = N
     if sequence.runs and sequence.runs[0].dtype is not x.dtype:
         raise ModelError(f"expected a tensor of dtype {sequence.runs[0].dtype}, got {x.dtype}")
     if position is None:
-        return TensorList((*sequence.runs, a.unsqueeze(x, 0)))
+        return sequence.extended(a.unsqueeze(x, 0))
     if _is_indexed(runs := (*sequence.runs, a.unsqueeze(x, 0)), position):
         numbers, at = a.iota(x.builder, sequence.length + 1), _place_at_run_time(sequence, position, 0)
         order = a.where(numbers < at, numbers, a.where(numbers > at, numbers - 1, sequence.length))
@@ -97,11 +103,13 @@ def split_to_sequence(
 
 @composite("concat_from_sequence", onnx="ConcatFromSequence", method=None)
 def concat_from_sequence(sequence: TensorList, *, axis: int, new_axis: bool = False) -> Tensor:
-    if not sequence.runs:
+    if not sequence.runs or (sequence.length == 0 and not sequence.runs[0].guards.is_idle):
         raise ShapeError("the sequence is empty")
     if new_axis:
-        return a.move_axis(a.concat(sequence.runs, 0), 0, axis)
-    return a.concat([a.join(run, axis) for run in sequence.runs], axis)
+        joined = a.move_axis(a.concat(sequence.runs, 0), 0, axis)
+    else:
+        joined = a.concat([a.join(run, axis) for run in sequence.runs], axis)
+    return unless_empty(joined, sequence.length, "the length of the sequence")
 
 
 @composite("sequence_map", onnx="SequenceMap", method=None)
@@ -145,6 +153,29 @@ def optional_get_element(value: Item) -> Item:
     if isinstance(value, Nothing):
         raise ShapeError("the optional holds nothing")
     return value
+
+
+def _entry_of_growing(sequence: TensorList, position: Tensor) -> Tensor:
+    """Reads a sequence whose length changes with the trips, at a cost that does not."""
+    guards, start = position.guards, total(())
+    if position.known is not None:
+        with suppress(UndecidedError, ShapeError):
+            place = _place(sequence, position, sequence.length - 1)
+            for run in reversed(sequence.runs):
+                start += run.shape[0]
+                if guards.at_least(inner := place - sequence.length + start, 0):
+                    return a.squeeze(a.narrow(run, 0, inner, 1), 0)
+    store, (first, *added) = sequence.store, sequence.runs
+    if store is None or any(
+        x.shape[1:] != first.shape[1:] or may_vanish(x.builder, x.shape[0]) for x in added
+    ):
+        raise NeedsDataError("it reads a sequence that grows")
+    index, start = _place_at_run_time(sequence, position, 1), first.shape[0]
+    entry = take(store, [index], 0)
+    for run in added:
+        entry = a.where(index < start, entry, take(run, [index - start], 0))
+        start += run.shape[0]
+    return entry
 
 
 def _is_indexed(runs: Sequence[Tensor], position: Tensor) -> bool:

@@ -30,7 +30,9 @@ from recurro.ops.builder import Tensor, broadcast_to, common_shape, pointwise, r
 from recurro.ops.composite import composite
 from recurro.ops.composites.elementwise.arithmetic import clamp, mod
 from recurro.ops.composites.precision import widen
+from recurro.ops.composites.tensors.masks import rows_named_by
 from recurro.ops.composites.tensors.patterns import along, positions
+from recurro.ops.measuring import is_empty
 from recurro.ops.primitives.views import replaced
 
 Reduction: TypeAlias = Literal["none", "add", "mul", "min", "max", "mean"]
@@ -45,7 +47,7 @@ def take(x: Tensor, indices: Sequence[Tensor], axis: int) -> Tensor:
         common_shape(guards, *(index.shape for index in indices)),
         x.shape[axis : axis + len(indices)],
     )
-    if guards.equal(product(sizes), 0) and not guards.equal(product(shape), 0):
+    if is_empty(x.builder, product(sizes)) and not guards.equal(product(shape), 0):
         raise ShapeError(f"shape {guards.show(x.shape)} has no element to read")
     inside = (
         broadcast_to(clamp(index, 0, size - 1), shape) for index, size in zip(indices, sizes, strict=True)
@@ -68,6 +70,9 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     guards = x.guards
     if not 0 <= batch_dims < min(x.rank, indices.rank):
         raise ShapeError(f"batch_dims is {batch_dims}, but the ranks are {x.rank} and {indices.rank}")
+    if not batch_dims and (rows := rows_named_by(indices, x)):
+        picked = x.builder.emit(p.Gather(0), x, *rows.indices)
+        return reshape(picked, (indices.shape[0], *x.shape[len(rows.shape) :]))
     common_shape(guards, x.shape[:batch_dims], indices.shape[:batch_dims])
     batch = [along(iota(x.builder, x.shape[axis]), axis, indices.rank - 1) for axis in range(batch_dims)]
     components = _components(indices, x.rank - batch_dims)
@@ -85,6 +90,10 @@ def scatter_elements(
 
 @composite("scatter_nd", onnx="ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none") -> Tensor:
+    rows = rows_named_by(indices, x) if reduction == "none" else None
+    if rows and updates.shape == (indices.shape[0], *x.shape[len(rows.shape) :]):
+        whole_rows = reshape(updates, (*rows.indices[0].shape, *x.shape[len(rows.indices) :]))
+        return x.builder.emit(p.Scatter(0, "set"), x, whole_rows, *rows.indices)
     components = _components(indices, x.rank)
     if not components:
         whole = full(x.builder, indices.shape[:-1], 0, DType.I64)

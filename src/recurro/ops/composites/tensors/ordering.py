@@ -13,14 +13,17 @@ from recurro.ops.composites.elementary import equal, logical_and, logical_not, l
 from recurro.ops.composites.elementwise.logic import is_nan
 from recurro.ops.composites.tensors.cumulative import running
 from recurro.ops.composites.tensors.indexing import take, take_along
-from recurro.ops.composites.tensors.selection import count_true, rows_of, true_positions
+from recurro.ops.composites.tensors.masks import count_of, true_positions
+from recurro.ops.composites.tensors.selection import rows_of
 from recurro.ops.control import scan
+from recurro.ops.measuring import refuse_measured
 from recurro.ops.primitives.reductions import identity
 
 _GROUP, _SHORT = 8, 32
 
 
 def arg_sort(x: Tensor, *, descending: bool = False) -> Tensor:
+    refuse_measured(x.builder, x.type.size, "the size of what it sorts")
     return x.builder.emit(p.Sort(descending), x)
 
 
@@ -69,7 +72,7 @@ def _extreme(x: Tensor, largest: bool) -> Tensor:
 @composite("unique_count", method=None)
 def unique_count(x: Tensor, *, axis: int | None = None) -> Tensor:
     _, starts = _runs(rows_of(x, axis))
-    return count_true(starts)
+    return count_of(starts)
 
 
 @composite(

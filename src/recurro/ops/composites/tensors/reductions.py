@@ -12,6 +12,7 @@ from recurro.ops.builder import Tensor, pointwise, reshape
 from recurro.ops.composite import composite
 from recurro.ops.composites.elementary import absolute, equal, exp, log, log1p, sqrt
 from recurro.ops.composites.precision import widen
+from recurro.ops.measuring import unless_empty
 
 #: Reduces a tensor along some axes, which stay with size 1.
 Reduction: TypeAlias = Callable[[Tensor, Sequence[int]], Tensor]
@@ -88,5 +89,6 @@ def arg_max(x: Tensor, *, axis: int = 0, keepdims: bool = True, select_last_inde
 
 def _arg_reduce(function: Literal["min", "max"], x: Tensor, axis: int, keep: bool, last: bool) -> Tensor:
     op = p.ArgReduce(function, axis_of(axis, x.rank))
+    x = unless_empty(x, x.shape[axis], f"the size of axis {axis}")
     index = x.shape[axis] - 1 - x.builder.emit(op, flip(x, axis)) if last else x.builder.emit(op, x)
     return index if keep else squeeze(index, axis)

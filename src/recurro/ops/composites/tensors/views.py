@@ -6,12 +6,23 @@ from typing import Literal
 import numpy as np
 
 from recurro.errors import ModelError, ShapeError
-from recurro.ir.dims import Dim, ceil_divide, product, substitute, symbols_of
+from recurro.ir.dims import Dim, ceil_divide, maximum, minimum, product, substitute, symbols_of
 from recurro.ir.dtype import DType
 from recurro.ir.guards import Guards, UndecidedError
 from recurro.ops import array as a
-from recurro.ops.builder import Tensor, broadcast_to, common_shape, reshape
+from recurro.ops import primitives as p
+from recurro.ops.builder import Tensor, broadcast_to, common_shape, pointwise, reshape
 from recurro.ops.composite import Method, Outputs, composite
+from recurro.ops.measuring import (
+    can_measure,
+    expression,
+    is_empty,
+    is_measured,
+    may_vanish,
+    measure_once,
+    unless_empty,
+)
+from recurro.ops.primitives.views import replaced
 
 
 @composite("reshape", onnx="Reshape")
@@ -21,6 +32,11 @@ def reshape_to(x: Tensor, shape: Tensor, *, allowzero: bool = False) -> Tensor:
     refusal = f"shape {guards.show(x.shape)} cannot be reshaped to {guards.show(asked)}"
     sizes, free = list(asked), None
     for axis, size in enumerate(asked):
+        if may_vanish(x.builder, size) and guards.at_least(size, 0):
+            # A 0 would ask for the input's size. That is the same only if it is 0 too.
+            if not (allowzero or (axis < x.rank and x.shape[axis] % size == 0)):
+                x = unless_empty(x, size, f"size {axis} of the new shape")
+            continue
         if guards.at_least(size, 1) or (allowzero and guards.equal(size, 0)):
             continue
         if guards.equal(size, 0) and axis < x.rank:
@@ -31,7 +47,7 @@ def reshape_to(x: Tensor, shape: Tensor, *, allowzero: bool = False) -> Tensor:
             raise ShapeError(refusal)
     if free is not None:
         rest = product(sizes)
-        if not guards.equal(rest, 0):
+        if not is_empty(x.builder, rest):
             sizes[free] = _quotient(guards, x.type.size, rest)
         elif guards.equal(x.type.size, 0) and not allowzero:
             # An empty tensor keeps what its other axes had.
@@ -112,13 +128,18 @@ def split(
 def strided_slice(
     x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
 ) -> Tensor:
-    firsts, lasts = starts.dims("starts"), ends.dims("ends")
-    chosen = _distinct(range(len(firsts)) if axes is None else axes.ints("axes"), x.rank)
-    strides = [1] * len(firsts) if steps is None else steps.ints("steps")
+    number = x.guards.fix(starts.type.size)
+    chosen = _distinct(range(number) if axes is None else axes.ints("axes"), x.rank)
+    strides = [1] * number if steps is None else steps.ints("steps")
+    sizes = [x.shape[axis] for axis in chosen] if min(strides, default=0) > 0 else []
+    firsts, lasts = _bounds(starts, sizes, "starts"), _bounds(ends, sizes, "ends")
     if not len(firsts) == len(lasts) == len(chosen) == len(strides) or 0 in strides:
         raise ShapeError("starts, ends, axes and steps must have one length, and no step may be 0")
     for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
         size, guards = x.shape[axis], x.guards
+        if step > 0 and any(is_measured(x.builder, dim) for dim in (start, end, size)):
+            x = _measured_slice(x, axis, start, end, step)
+            continue
         if step > 0:
             start, end = _clamp(guards, start, size, 0, size), _clamp(guards, end, size, 0, size)
         else:
@@ -210,6 +231,37 @@ def _clamp(guards: Guards, index: Dim, size: Dim, low: int, high: Dim) -> Dim:
     if not guards.at_least(index, low):
         index = low
     return index if guards.at_least(high, index) else high
+
+
+def _bounds(given: Tensor, sizes: Sequence[Dim], what: str) -> list[Dim]:
+    """The starts or the ends of a Slice. One that goes forwards has the `sizes` of its axes to bound them."""
+    builder = given.builder
+    is_bounded = given.shape == (len(sizes),) and given.dtype.is_integer and can_measure(builder)
+    if not is_bounded or builder.resolve(given) is not None:
+        return given.dims(what)
+    found = []
+    for n, size in enumerate(sizes):
+        index = a.cast(reshape(a.narrow(given, 0, n, 1), ()), DType.I64)
+        inside = pointwise("min", pointwise("max", a.where(index < 0, index + size, index), 0), size)
+        found.append(measure_once(inside, size, (expression(builder, index.value), size)))
+    return found
+
+
+def _measured_slice(x: Tensor, axis: int, start: Dim, end: Dim, step: int) -> Tensor:
+    """Slices forwards where no guard can choose a case of the clamping, which is then left to run time."""
+    size = x.shape[axis]
+
+    def clamped(index: Dim) -> Dim:
+        return minimum(index, size) if x.guards.at_least(index, 0) else maximum(index + size, 0)
+
+    first, ones = clamped(start), (1,) * x.rank
+    count = maximum(ceil_divide(clamped(end) - first, step), 0)
+    op = p.Slice(
+        replaced((0,) * x.rank, axis, first),
+        replaced(x.shape, axis, count),
+        (*ones[:axis], step, *ones[axis + 1 :]),
+    )
+    return x if op.shape == x.shape else x.builder.emit(op, x)
 
 
 def _repeat(x: Tensor, axis: int, count: Dim) -> Tensor:

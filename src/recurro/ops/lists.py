@@ -1,0 +1,54 @@
+"""Keeps a sequence that grows in a loop in a store: a tensor with room for more, written in place."""
+
+from collections.abc import Sequence
+
+from recurro.errors import NeedsDataError
+from recurro.ir.dims import Dim
+from recurro.ir.dtype import DType
+from recurro.ops import primitives as p
+from recurro.ops.array import bounded, iota, narrow
+from recurro.ops.builder import Tensor
+from recurro.ops.items import TensorList
+
+#: Names the check that fails when a loop has outgrown its room. The host then runs it again with more.
+NO_ROOM = "the room for a loop's sequences"
+
+
+def stored_list(store: Tensor, length: Dim) -> TensorList:
+    """The first `length` entries of a store. Each was checked as it was put there, so they all fit."""
+    rank = store.rank
+    prefix = store.builder.emit(p.Slice((0,) * rank, (length, *store.shape[1:]), (1,) * rank), store)
+    return TensorList((prefix,), store)
+
+
+def committed(sequence: TensorList) -> Tensor:
+    """The sequence's store, once all that was appended has been put there."""
+    if sequence.store is None:
+        raise NeedsDataError("a sequence depends on the path that the data takes")
+    return put(sequence.store, sequence.runs[1:], sequence.runs[0].shape[0])
+
+
+def put(store: Tensor, runs: Sequence[Tensor], start: Dim) -> Tensor:
+    """The store with these runs of entries in it, from `start` on."""
+    builder = store.builder
+    for run in runs:
+        places = iota(builder, run.shape[0]) + builder.constant(start, DType.I64)
+        store = builder.emit(p.Scatter(0, "set"), store, run, bounded(places, 0, store.shape[0] - 1, NO_ROOM))
+        start += run.shape[0]
+    return store
+
+
+def last_entries(sequence: TensorList, most: int) -> tuple[TensorList, list[Tensor]]:
+    """Splits a sequence into its beginning and up to `most` last entries that are sure to exist.
+
+    Each of those is a run of its own.
+    """
+    runs, last = list(sequence.runs), list[Tensor]()
+    while runs and len(last) < most:
+        run = runs[-1]
+        count = run.shape[0]
+        if not (run.guards.has_hint(count) and run.guards.at_least(count, 1)):
+            break
+        last.insert(0, narrow(run, 0, count - 1, 1))
+        runs[-1:] = [] if count == 1 else [narrow(run, 0, 0, count - 1)]
+    return TensorList(tuple(runs)), last
