@@ -1,5 +1,6 @@
 """Moves values between the host, a GPU and the user's buffers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,13 @@ DTYPE_NAMES = frozenset(dtype.value for dtype in DType)
 _OVERLAP_WORK = 10_000
 
 
+def is_sequence(value: Any) -> bool:
+    """Whether it is a caller's list, or the `Entries` that a model made."""
+    return isinstance(value, Sequence)
+
+
 def is_on_gpu(value: Any) -> bool:
-    return not (value is None or isinstance(value, np.ndarray | list))
+    return not (value is None or isinstance(value, np.ndarray) or is_sequence(value))
 
 
 def on_host(value: Any, stream: int | None) -> Any:
@@ -26,8 +32,10 @@ def elements_of(value: Any, stream: int | None) -> list[int]:
 
 def copied(value: Any, gpu: int | None, stream: int | None) -> Any:
     """A copy that aliases nothing: on that GPU, if one is given and can hold the value."""
-    if value is None or isinstance(value, list):
-        return value and [copied(element, None, stream) for element in value]
+    if value is None:
+        return None
+    if is_sequence(value):
+        return [copied(element, None, stream) for element in value]
     if gpu is None or value.dtype.name not in DTYPE_NAMES:
         return value.to_host(stream) if is_on_gpu(value) else value.copy()
     from recurro.runtime.cuda.arrays import copy_to_gpu
@@ -57,7 +65,7 @@ def check_buffer(name: str, buffer: Any, dtype: np.dtype[Any], shape: tuple[int,
 
 def fill(name: str, buffer: Any, result: Any, stream: int | None) -> None:
     """Copies an output into the user's buffer for it."""
-    if result is None or isinstance(result, list):
+    if result is None or is_sequence(result):
         raise InputError(f"out {name!r}: expected no buffer, since the output is not a tensor")
     check_buffer(name, buffer, result.dtype, result.shape)
     if is_on_gpu(buffer):

@@ -4,29 +4,34 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from recurro.compiler.segments.engine_segment import EngineSegment
 from recurro.compiler.segments.fallback import FallbackSegment
-from recurro.compiler.segments.host_control import HOST_DRIVEN, HostDriven
+from recurro.compiler.segments.host_control import HOST_DRIVEN, HostDriven, HostLoop
 from recurro.compiler.segments.host_sequences import HOST_OPS, HostOp
 from recurro.compiler.segments.placement import eliminate_transfers
+from recurro.compiler.segments.roomy_loop import ROOM, RoomyLoop
 from recurro.compiler.segments.segment import ModelCall, Outline, PlacedKernel, Segment, distinct_names
 from recurro.compiler.store.code_store import CodeStore
 from recurro.compiler.store.plans import Place
-from recurro.compiler.transfers import DTYPE_NAMES, copied, is_on_gpu
+from recurro.compiler.transfers import DTYPE_NAMES, copied, is_on_gpu, is_sequence
 from recurro.compiler.variants.legality import fault_of_declared, fault_of_value, reasons_against
 from recurro.compiler.variants.partition import (
     FALLBACK,
     HOST,
     Piece,
     cut_before,
+    fixed_values,
     is_stored,
     partition,
     reads_only_inputs,
+    with_constants_inside,
 )
+from recurro.compiler.variants.policies import History
 from recurro.compiler.variants.refusal import TurnedAwayError
 from recurro.errors import PlanError, UnsupportedError
 from recurro.ir.graph import IRGraph, Node, Value
@@ -44,7 +49,7 @@ class ChainContext:
     store: CodeStore
     replaced: tuple[str, ...]
     #: The engine of each node that the user's placement names.
-    chosen: Mapping[Node, str]
+    chosen: dict[Node, str]
     declared: Mapping[Value, TensorInfo]
     #: Why each node that the default engine does not run was turned away.
     reasons: dict[Node, list[str]] = field(default_factory=dict)
@@ -55,6 +60,27 @@ class ChainContext:
 
     def object_to(self, node: Node, reasons: Sequence[str]) -> None:
         self.reasons[node] = list(dict.fromkeys([*self.reasons.get(node, ()), *reasons]))
+
+    def engine_segment(self, engine: str, graph: IRGraph) -> EngineSegment:
+        outline = Outline(
+            distinct_names([x.name for x in graph.inputs]),
+            distinct_names([x.name for x in graph.outputs]),
+            {n: self.declared[x] for n, x in enumerate(graph.inputs) if x in self.declared},
+        )
+        return EngineSegment(
+            Place(self.replaced, _key_of(graph, outline)), engine, outline, lambda: graph, self.store
+        )
+
+    def roomy_segment(self, engine: str, graph: IRGraph) -> EngineSegment:
+        """The segment of a `RoomyLoop`, which is never cut."""
+        segment = self.engine_segment(engine, graph)
+        segment.cache.policy = History({**self.store.options.shapes, segment.outline.input_names[0]: (ROOM,)})
+        self.segments.append(segment)
+        if self.store.split(segment.place) is None:
+            segment.restore()
+        else:
+            self.refusals[segment] = TurnedAwayError({})
+        return segment
 
 
 class Chain:
@@ -78,7 +104,7 @@ class Chain:
         places = {node: place for node in graph.nodes if (place := self._chosen_place(node)) != default}
         places |= self._turn_away(reasons_against(graph, faults))
         is_whole = not places and not any(faults.values())
-        self.whole = (whole or self._engine_segment(Piece(default, graph))) if is_whole else None
+        self.whole = (whole or context.engine_segment(default, graph)) if is_whole else None
         self._segments: list[Segment]
         if self.whole:
             self._segments = [self.whole]
@@ -150,7 +176,7 @@ class Chain:
     def _operand(self, segment: Segment, copies: list[Any], call: ModelCall) -> Any:
         """Finds or makes the copy that suits a segment. Integers often set sizes, so none goes to the GPU."""
         first = copies[0]
-        if isinstance(segment, HostDriven) or first is None or isinstance(first, list):
+        if isinstance(segment, HostDriven) or first is None or is_sequence(first):
             return first
         to_gpu = isinstance(segment, EngineSegment) and segment.engine == "cuda"
         if is_on_gpu(first) == to_gpu or (
@@ -189,9 +215,9 @@ class Chain:
             engine = self._default if engine == FALLBACK else engine
             if node.op in HOST_OPS:
                 return HostOp(piece.graph, engine)
-            return HOST_DRIVEN[node.op](piece.graph, engine, lambda body: Chain(body, engine, context))
+            return self._driven(piece.graph, engine)
         if piece.place != FALLBACK:
-            segment = self._engine_segment(piece)
+            segment = context.engine_segment(piece.place, piece.graph)
             context.segments.append(segment)
             self._resume(segment)
             return segment
@@ -208,15 +234,23 @@ class Chain:
             warnings.warn(printable(f"{cause}. {advice}"), stacklevel=1)
         return fallback
 
-    def _engine_segment(self, piece: Piece) -> EngineSegment:
-        context, graph = self.context, piece.graph
-        outline = Outline(
-            distinct_names([x.name for x in graph.inputs]),
-            distinct_names([x.name for x in graph.outputs]),
-            {n: context.declared[x] for n, x in enumerate(graph.inputs) if x in context.declared},
+    def _driven(self, graph: IRGraph, engine: str) -> HostDriven:
+        context, (original,) = self.context, graph.nodes
+        usable = (
+            n
+            for n in self.graph.nodes
+            if n.op in HOST_OPS or not (n in context.reasons or n in context.chosen)
         )
-        place = Place(context.replaced, _key_of(graph, outline))
-        return EngineSegment(place, piece.place, outline, lambda: graph, context.store)
+        node = with_constants_inside(original, fixed_values(usable))
+        inside = [inner for region in original.regions for inner in region.walk()]
+        placed = {inner.sources: context.chosen[inner] for inner in inside if inner in context.chosen}
+        copies = (inner for region in node.regions for inner in region.walk())
+        context.chosen |= {inner: placed[inner.sources] for inner in copies if inner.sources in placed}
+        piece = IRGraph(node.operands, (node,), graph.outputs)
+        segment = HOST_DRIVEN[node.op](piece, engine, lambda body: Chain(body, engine, context))
+        if isinstance(segment, HostLoop) and set(placed.values()) <= {engine}:
+            segment.whole = RoomyLoop(node, partial(context.roomy_segment, engine), context.refusals)
+        return segment
 
     def _resume(self, segment: EngineSegment) -> None:
         """Brings a new segment to where it was when the plan was saved."""

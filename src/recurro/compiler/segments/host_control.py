@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from recurro.compiler.segments.roomy_loop import RoomyLoop
 from recurro.compiler.segments.segment import HostSegment, ModelCall, PlacedKernel, Segment
-from recurro.compiler.transfers import on_host
+from recurro.compiler.transfers import is_sequence, on_host
 from recurro.errors import InputError, ModelError
 from recurro.ir.dtype import Array
 from recurro.ir.graph import IRGraph
@@ -84,7 +85,19 @@ class HostIf(HostDriven):
 
 
 class HostLoop(HostDriven):
-    """Drives a Loop. If its body only appends to a sequence, it is made to give just the new element."""
+    """Drives a Loop. If its body only appends to a sequence, it is made to give just the new element.
+
+    It does so only for calls that `whole` cannot run.
+    """
+
+    whole: RoomyLoop | None = None
+
+    def run(self, inputs: Sequence[Any], call: ModelCall) -> list[Any]:
+        results = self.whole.run(inputs, call) if self.whole else None
+        return super().run(inputs, call) if results is None else results
+
+    def kernels(self) -> Iterator[PlacedKernel]:
+        return self.whole.latest.kernels() if self.whole and self.whole.latest else super().kernels()
 
     def _bodies(self) -> Sequence[IRGraph]:
         from recurro.ops.composites.control.carries import appended_to_sequences
@@ -98,7 +111,7 @@ class HostLoop(HostDriven):
         limit, condition, *carries = operands + [None] * (2 - len(operands))
         trips = count() if limit is None else range(self._scalar(limit, "trip count", call))
         going = condition is None or bool(self._scalar(condition, "condition", call))
-        if not all(isinstance(carries[n], list) for n in self._appended):
+        if not all(is_sequence(carries[n]) for n in self._appended):
             raise self._malformed("its body inserts into a carry that is no sequence")
         sequences, yielded = {n: list(carries[n]) for n in self._appended}, []
 
@@ -164,13 +177,13 @@ class HostScan(HostDriven):
 
 class HostMap(HostDriven):
     def _drive(self, operands: list[Any], captured: list[Any], call: ModelCall) -> list[Any]:
-        if not isinstance(operands[0], list):
+        if not is_sequence(operands[0]):
             raise self._malformed("expected a sequence as its first input")
         rows = [
-            self._call(0, [*(x[n] if isinstance(x, list) else x for x in operands), *captured], call)
-            for n in range(self._length([x for x in operands if isinstance(x, list)]))
+            self._call(0, [*(x[n] if is_sequence(x) else x for x in operands), *captured], call)
+            for n in range(self._length([x for x in operands if is_sequence(x)]))
         ]
-        if any(y is None or isinstance(y, list) for row in rows for y in row):
+        if any(y is None or is_sequence(y) for row in rows for y in row):
             raise self._malformed("its body gives something other than a tensor")
         count = len(self._node.regions[0].outputs)
         return [[on_host(row[n], call.stream) for row in rows] for n in range(count)]

@@ -1,17 +1,18 @@
 """Runs the ops on sequences and optionals that have to exist at run time.
 
-On the host a sequence is a list of arrays, and an optional that holds nothing is None.
+On the host a sequence is a list of arrays or an `Entries`, and an optional that holds nothing is None.
 """
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import numpy as np
 
+from recurro.compiler.segments.entries import Entries, appended, stacked
 from recurro.compiler.segments.segment import HostSegment, ModelCall
-from recurro.compiler.transfers import on_host
+from recurro.compiler.transfers import is_sequence, on_host
 from recurro.errors import InputError, ModelError, ShapeError
 from recurro.ir.dtype import Array
 from recurro.ir.graph import IRGraph
@@ -23,6 +24,7 @@ from recurro.ops.items import Nothing, TensorList
 _KINDS: Mapping[type, tuple[type, str]] = {
     np.ndarray: (Tensor, "a tensor"),
     list: (TensorList, "a sequence"),
+    Entries: (TensorList, "a sequence"),
     type(None): (Nothing, "an optional that holds nothing"),
 }
 
@@ -61,15 +63,20 @@ def _construct(*tensors: Array) -> list[Array]:
     return list(tensors)
 
 
-def _insert(sequence: list[Array], x: Array, position: Array | None = None) -> list[Array]:
-    _construct(*sequence[:1], x)
+def _insert(sequence: Sequence[Array], x: Array, position: Array | None = None) -> Sequence[Array]:
+    _construct(*islice(sequence, 1), x)
     place = len(sequence) if position is None else _place(sequence, position, len(sequence))
-    return [*sequence[:place], x, *sequence[place:]]
+    if place == len(sequence):
+        return appended(sequence, x)
+    entries = list(sequence)
+    entries.insert(place, x)
+    return entries
 
 
-def _erase(sequence: list[Array], position: Array | None = None) -> list[Array]:
-    place = _place(sequence, np.array(-1) if position is None else position, len(sequence) - 1)
-    return [*sequence[:place], *sequence[place + 1 :]]
+def _erase(sequence: Sequence[Array], position: Array | None = None) -> list[Array]:
+    entries = list(sequence)
+    del entries[_place(sequence, np.array(-1) if position is None else position, len(sequence) - 1)]
+    return entries
 
 
 def _split(x: Array, split: Array | None = None, *, axis: int = 0, keepdims: bool = True) -> list[Array]:
@@ -83,12 +90,17 @@ def _split(x: Array, split: Array | None = None, *, axis: int = 0, keepdims: boo
     return [part.squeeze(axis) for part in parts] if is_one_size and sizes == [1] and not keepdims else parts
 
 
-def _concat(sequence: list[Array], *, axis: int, new_axis: bool = False) -> Array:
+def _concat(sequence: Sequence[Array], *, axis: int, new_axis: bool = False) -> Array:
     if not sequence:
         raise ShapeError("the sequence is empty")
     axis = axis_of(axis, sequence[0].ndim + new_axis)
     try:
-        return np.ascontiguousarray((np.stack if new_axis else np.concatenate)(sequence, axis))
+        if new_axis:
+            return np.ascontiguousarray(np.moveaxis(stacked(sequence), 0, axis))
+        if isinstance(sequence, Entries) and (whole := sequence.stacked) is not None:
+            shape = (*whole.shape[1 : axis + 1], len(whole) * whole.shape[axis + 1], *whole.shape[axis + 2 :])
+            return np.ascontiguousarray(np.moveaxis(whole, 0, axis)).reshape(shape)
+        return np.ascontiguousarray(np.concatenate(list(sequence), axis))
     except ValueError:
         shapes = " and ".join(str(list(shape)) for shape in sorted({x.shape for x in sequence})[:4])
         raise ShapeError(f"cannot join shapes {shapes} along axis {axis}") from None
@@ -100,7 +112,7 @@ def _element(value: Any) -> Any:
     return value
 
 
-def _place(sequence: list[Array], position: Array, last: int) -> int:
+def _place(sequence: Sequence[Array], position: Array, last: int) -> int:
     given = _integers(position, "position")
     if len(given) != 1 or not -len(sequence) <= given[0] <= last:
         raise ShapeError(f"position {given} is outside a sequence of {[len(sequence)]}")
@@ -114,7 +126,7 @@ def _integers(x: Array, what: str) -> list[int]:
 
 
 def _step_numbers(x: Any, *, axes: tuple[int, ...]) -> Any:
-    if isinstance(x, list):
+    if is_sequence(x):
         return list(map(np.array, range(len(x))))
     shape = [_element(x).shape[axis_of(axis, x.ndim)] for axis in axes]
     return np.arange(np.prod(shape, dtype=np.int64)).reshape(shape)

@@ -169,6 +169,11 @@ def explain(
 ) -> Explanation:
     """Reports on the `kernels` that the source `graph` became."""
     listed = listed_nodes(graph)
+    # The body of a loop that the host drives is a copy, whose nodes have the sources of the originals.
+    why, remarks = (
+        {x.sources: texts for x, texts in reasons.items()},
+        {x.sources: y for x, y in notes.items()},
+    )
     work: dict[int, list[KernelEntry]] = {number: [] for number in listed}
     entries, recurrences, uses, named = [], [], Counter[str](), set[Node]()
     for engine, report in kernels:
@@ -185,7 +190,7 @@ def explain(
         if report.kind in _RECURRENT_KINDS or (cells and report.kind in ("host", "fallback")):
             reason = report.obstacle
             if not reason and report.kind != "recurrence":
-                refusals = (x for cell in cells for x in reasons.get(cell, ()))
+                refusals = (x for cell in cells for x in why.get(cell.sources, ()))
                 reason = "; ".join(refusals) or f"it runs on the {engine} engine"
             # A layer's kernel may also finish the work of the layer below, which has its own entry.
             own = [cell for cell in cells if cell not in named] or cells
@@ -200,8 +205,8 @@ def explain(
             display_op(node),
             work[number][0].engine if work[number] else FOLDED,
             [kernel.name for kernel in work[number]],
-            list(reasons.get(node, ())),
-            notes.get(node, ""),
+            list(why.get(node.sources, ())),
+            remarks.get(node.sources, ""),
         )
         for number, node in listed.items()
     ]

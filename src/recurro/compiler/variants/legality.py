@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from recurro.compiler.transfers import DTYPE_NAMES
+from recurro.compiler.transfers import DTYPE_NAMES, is_sequence
 from recurro.errors import NeedsDataError, UnsupportedError
 from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ir.source import TensorInfo
@@ -27,7 +27,7 @@ def reasons_against(graph: IRGraph, faults: Mapping[Value, str | None]) -> dict[
 
 def fault_of_value(value: Any) -> str | None:
     """Says why no engine can hold a value, or gives None if one can."""
-    if value is None or isinstance(value, list):
+    if value is None or is_sequence(value):
         return "is an empty optional" if value is None else "is a sequence"
     return None if value.dtype.name in DTYPE_NAMES else f"has dtype {value.dtype.name}"
 

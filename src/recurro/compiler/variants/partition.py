@@ -1,7 +1,7 @@
 """Cuts a source graph into pieces that run one after another, each in one place."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from recurro.ir.graph import IRGraph, Node, Value
 
@@ -62,6 +62,33 @@ def fixed_values(nodes: Iterable[Node]) -> dict[Value, Node]:
         if all(value in fixed for value in node.operands):
             fixed.update(dict.fromkeys(node.outputs, node))
     return fixed
+
+
+def with_constants_inside(node: Node, fixed: Mapping[Value, Node]) -> Node:
+    """A copy of a node whose regions compute for themselves the `fixed` values that it captures.
+
+    Those that are weights then stay constants, though the host calls the regions.
+    """
+    own = len(node.inputs) - node.captures
+    captured, regions = [x for x in node.inputs[own:] if x], []
+    for region in node.regions:
+        places = dict(zip(region.inputs[len(region.inputs) - len(captured) :], captured, strict=False))
+        given = {x: outer for x, outer in places.items() if outer in fixed}
+        values = {x: given.get(x) or Value(name=x.name) for x in region.inputs}
+        inputs = tuple(values[x] for x in region.inputs if x not in given)
+        nodes = (*_computing(given.values(), fixed), *(inner.copied(values) for inner in region.nodes))
+        regions.append(IRGraph(inputs, nodes, tuple(values[y] for y in region.outputs)))
+    kept = [x for x in captured if x not in fixed]
+    outputs = tuple(Value(name=y.name) for y in node.outputs)
+    return replace(
+        node, inputs=(*node.inputs[:own], *kept), outputs=outputs, regions=tuple(regions), captures=len(kept)
+    )
+
+
+def _computing(values: Iterable[Value], fixed: Mapping[Value, Node]) -> list[Node]:
+    """The nodes that compute some fixed values, in order."""
+    needed = _with_ancestors([fixed[x] for x in values], fixed)
+    return [node for node in dict.fromkeys(fixed.values()) if node in needed]
 
 
 def _pieces(
