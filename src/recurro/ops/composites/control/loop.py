@@ -18,7 +18,7 @@ from recurro.ir.guards import UndecidedError
 from recurro.ops.array import bounded, full
 from recurro.ops.builder import Builder, Tensor, pointwise
 from recurro.ops.composite import composite
-from recurro.ops.composites.control.carries import Appended, LoopCarry, Counter, Tail, classify, reads_earlier
+from recurro.ops.composites.control.carries import Appended, Counter, LoopCarry, Tail, classify, reads_earlier
 from recurro.ops.composites.control.growing import FirstEntryError, Growing, Untyped, growing, room_in
 from recurro.ops.composites.control.regions import as_scalar
 from recurro.ops.control import while_loop
