@@ -74,6 +74,16 @@ def test_wide_layers_sum_their_weights_gradients_by_split_k(kind, hidden, option
         assert_all_close(*(results(layer, lambda layer, x=x: layer(x), x) for layer in (ours, theirs)))
 
 
+def test_large_weights_serve_short_and_long_calls_and_a_nan_among_them_meets_a_state_of_zeros():
+    torch.manual_seed(0)
+    ours, theirs = pair("RNN", 131, 133, dtype=torch.float64, bidirectional=True)
+    for steps in (3, 200, 1):
+        x = doubles(steps, 3, 131)
+        assert_all_close(*(results(layer, lambda layer, x=x: layer(x), x) for layer in (ours, theirs)))
+    ours.weight_hh_l0.data[5, 7] = theirs.weight_hh_l0.data[5, 7] = torch.nan
+    assert ours(x)[0].isnan().equal(theirs(x)[0].isnan())
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_seed_gives_torchs_parameters_and_repr(kind):
     torch.manual_seed(0)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from recurro.engines.cpu.contraction.panel_order import in_panel_order
 from recurro.engines.cpu.contraction.split_k import split_deep_products
+from recurro.engines.cpu.contraction.unstacking import unstacked
 from recurro.engines.cpu.llvm.assembler import assemble
 from recurro.engines.cpu.machine.target import Target, host_target
 from recurro.engines.cpu.program.entry import write_entry
@@ -95,6 +96,7 @@ def lowering_for(target: Target, threads: int = 1) -> LoweringOptions:
 
 def rewrites_for(target: Target) -> Rewrites:
     return {
+        "unstack": unstacked,
         "round-states": lambda steps: with_rounded_states(steps, target),
         "interleave": lambda steps: interleaved(steps, target),
         "split-k": lambda steps: split_deep_products(steps, target),

@@ -35,11 +35,15 @@ class Setup:
         #: The program that fills the inputs that `close` has added, from the steady ones.
         self.own: tuple[Program, Signature] | None = None
 
+    def holds(self, buffer: Buffer) -> bool:
+        """Whether a buffer is a steady input, or is filled in the setup."""
+        return buffer in self._steady
+
     def takes(self, step: Step) -> bool:
         """Moves `step` into the setup if it depends on steady inputs alone, and tells whether it did."""
         if not self._inputs or not self._changing.isdisjoint(stored(step)):
             return False
-        if not isinstance(step, Map) or not self._is_steady(step, self._steady.__contains__):
+        if not isinstance(step, Map) or not self._is_steady(step, self.holds):
             return False
         self._maps.append(step)
         self._steady.update(stored(step))

@@ -42,7 +42,7 @@ class LoweringOptions:
     widened_operands: bool = False
     #: The machine multiplies neighbouring elements of two bfloat16 factors as they are.
     bfloat16_pairs: bool = False
-    #: Fed weights that serve only a row or two are read where they lie, and not packed.
+    #: A product with fed weights that serve too few rows for a tile is a plain sum, which packs nothing.
     weights_in_place: bool = False
     #: Products test each element against an image's border as they gather it, so padding is never stored.
     gathers: bool = False

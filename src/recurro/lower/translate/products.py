@@ -1,11 +1,13 @@
 """Translates matrix products and convolutions into sums over index maps."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from recurro.ir.dims import (
     Dim,
     Shape,
     Symbol,
+    as_symbol,
     bounds,
     maximum,
     product,
@@ -35,7 +37,18 @@ from recurro.lower.scalar import (
 )
 from recurro.lower.translate.block import Block, axes_of, bound_index
 from recurro.lower.translate.integers import LEAST_DEPTH, as_bytes
-from recurro.lower.views import Region, View, converted, derived, filled, number, sliced, transposed, within
+from recurro.lower.views import (
+    Region,
+    View,
+    broadcast,
+    converted,
+    derived,
+    filled,
+    number,
+    sliced,
+    transposed,
+    within,
+)
 from recurro.ops import primitives as p
 from recurro.ops.images import channels_last
 from recurro.ops.primitives.views import replaced
@@ -73,6 +86,13 @@ def _matmul(block: Block, a: View, b: View, result: TensorType, order: Sequence[
         # A product has at least one term.
         extra, rank = maximum(1 - depth, 0), len(a.shape)
         a, b = (_with_zeros(block, x, axis, extra) for x, axis in ((a, rank - 1), (b, rank - 2)))
+    # A factor that is one number, as a first state of zeros is, makes all the rows or the columns alike.
+    if rows != 1 and _is_number(block, a):
+        row, one = replace(a, shape=(*batch, 1, a.shape[-1])), TensorType(result.dtype, (*batch, 1, columns))
+        return broadcast(_matmul(block, row, b, one), result.shape)
+    if columns != 1 and _is_number(block, b):
+        column, one = replace(b, shape=(*b.shape[:-1], 1)), TensorType(result.dtype, (*batch, rows, 1))
+        return broadcast(_matmul(block, a, column, one), result.shape)
     if (
         _is_constant(block, a)
         and not _is_constant(block, b)
@@ -83,10 +103,7 @@ def _matmul(block: Block, a: View, b: View, result: TensorType, order: Sequence[
         return transposed(_matmul(block, transposed(b, swap), transposed(a, swap), flipped), swap)
     if a.shape[-1] == 1 and order is None:
         return _outer_product(block, a, b, result)
-    sharing = product(result.shape[:-1]) if nominal(b.size) == nominal(product(b.shape[-2:])) else rows
-    in_place = (
-        block.options.weights_in_place and bounds(sharing)[1] <= _FEW_ROWS and not _is_constant(block, b)
-    )
+    in_place = block.options.weights_in_place and not _is_constant(block, b) and _has_few_rows(block, b, rows)
     spread, last = columns != 1 and not in_place, len(batch) + 1
     split = as_bytes(block, a, (last,), b, (last - 1,)) if spread and _is_deep(a.shape[-1]) else None
     is_paired = block.options.bfloat16_pairs and a.dtype is b.dtype is DType.BF16
@@ -306,6 +323,22 @@ def _weights(block: Block, view: View) -> View:
     """
     gathered = any(isinstance(x, Let) for x in walk([view.at(block.index(view.shape))]))
     return block.stored(view) if gathered else view
+
+
+def _has_few_rows(block: Block, b: View, rows: Dim) -> bool:
+    """Whether so few rows meet each matrix of `b` that a tile would gain nothing.
+
+    A tile reads weights where they lie only if their sizes are fixed. Others it packs, which takes more rows.
+    """
+    index = block.index(b.shape)
+    varying = b.at(index).symbols
+    repeats = (size for at, size in zip(index[:-2], b.shape, strict=False) if as_symbol(at) not in varying)
+    is_fixed = isinstance(product(b.shape[-2:]), int)
+    return bounds(product((rows, *repeats)))[1] <= (1 if is_fixed else _FEW_ROWS)
+
+
+def _is_number(block: Block, view: View) -> bool:
+    return isinstance(view.at(block.index(view.shape)), Number)
 
 
 def _is_constant(block: Block, view: View) -> bool:

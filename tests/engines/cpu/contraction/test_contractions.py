@@ -171,15 +171,30 @@ def test_channels_that_an_output_ignores_hide_no_padding_from_it():
 
 
 @pytest.mark.parametrize("transposed", [0, 1])
-def test_fed_weights_are_packed_only_for_more_than_two_rows(transposed):
+def test_fed_weights_are_packed_only_for_many_rows(transposed):
     text = (
         f"g (float[M, K] x, float[A, B] w) => (float[M, N] y) {{ y = Gemm <transB = {transposed}> (x, w) }}"
     )
-    for rows, kinds in [(1, ["map"]), (2, ["map"]), (3, ["contraction"])]:
-        model, x, w = recurro.compile(parse_model(text)), normal(0, rows, 70), normal(1, 70, 45)
+    model, w = recurro.compile(parse_model(text), threads=2), normal(1, 270, 75)
+    notes = []
+    for rows in (7, 1, 2, 3, 21, 500):
+        x = normal(0, rows, 270)
         y = model.run({"x": x, "w": w.T.copy() if transposed else w})["y"]
         assert relative_error(y, x.astype(np.float64) @ w) < 1e-6
-        assert kernel_kinds(model) == kinds
+        notes += [kernel["note"] for kernel in model.explain().to_dict()["kernels"]]
+    assert notes[0].endswith("where they lie") and notes[-1].endswith("where they lie in short calls")
+
+
+def test_a_shallow_product_is_turned_to_store_whole_vectors():
+    text = """g (float[K, 130] a, float[K, 141] b) => (float[141, 130] y) {
+        p = Gemm <transA = 1> (a, b) y = Transpose(p)
+    }"""
+    model, kinds = recurro.compile(parse_model(text)), []
+    for depth in (5, 2, 512, 513):
+        a, b = np.rint(4 * normal(0, depth, 130)), np.rint(4 * normal(1, depth, 141))
+        np.testing.assert_array_equal(model.run({"a": a, "b": b})["y"], b.T @ a)
+        kinds.append(kernel_kinds(model))
+    assert kinds[0] == ["contraction"] and kinds[-1].count("by_depth") == 2
 
 
 @pytest.mark.parametrize("threads", [1, 2])

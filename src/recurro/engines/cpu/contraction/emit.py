@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -12,6 +13,8 @@ from recurro.engines.cpu.contraction.schedule import Split, Tiling, choose_split
 from recurro.engines.cpu.contraction.tile_places import TilePlaces
 from recurro.engines.cpu.contraction.tile_weights import TileWeights
 from recurro.engines.cpu.contraction.tiles import TileProduct, WeightReader, expand_rows, zeros_for
+from recurro.engines.cpu.contraction.unpacked import Uses, choose_unpacked
+from recurro.engines.cpu.contraction.unpacked_tiles import UnpackedProduct
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point
 from recurro.engines.cpu.kernel.scalars import ScalarEmitter, Skip
@@ -31,10 +34,10 @@ Companion: TypeAlias = Callable[[Index], AbstractContextManager[TileProduct | No
 
 
 def emit_contraction(frame: Frame, kernel: Contraction) -> str:
-    return emit_tiled(frame, kernel, choose_tiling(kernel, frame.target))
+    return emit_tiled(frame, kernel, choose_tiling(kernel, frame.target), Uses(points(kernel.rows)))
 
 
-def emit_tiled(frame: Frame, kernel: Contraction, tiling: Tiling) -> str:
+def emit_tiled(frame: Frame, kernel: Contraction, tiling: Tiling, uses: Uses | None = None) -> str:
     size = points((*kernel.batch, *kernel.rows, kernel.unit))
     split = choose_split(kernel, tiling, frame.target, frame.max_threads)
     parts = {
@@ -43,27 +46,36 @@ def emit_tiled(frame: Frame, kernel: Contraction, tiling: Tiling) -> str:
     }
     frame.spread(parts[split], size * max(1, int(16 * tiling.cycles_per_point)) // 16)
     long = not isinstance(size, int) or size * tiling.cycles_per_point > _POLLED_CYCLES
-    ContractionWriter(frame, kernel, tiling).write(split, polls=long and tiling.block > 1)
-    return str(tiling)
+    writer = ContractionWriter(frame, kernel, tiling, uses)
+    writer.write(split, polls=long and tiling.block > 1)
+    return str(writer)
 
 
 class ContractionWriter:
-    """Writes one contraction into a frame, with a given tiling. Making it packs the weights.
+    """Writes one contraction into a frame, with a given tiling. Making it packs the weights, unless their
+    `uses` are known to be too few.
 
     It loops over those batch axes that the frame does not bind.
     """
 
-    def __init__(self, frame: Frame, kernel: Contraction, tiling: Tiling) -> None:
+    def __init__(self, frame: Frame, kernel: Contraction, tiling: Tiling, uses: Uses | None) -> None:
+        self._unpacked = [
+            choose_unpacked(kernel, term, tiling, frame.target, uses, frame.is_steady)
+            for term in kernel.products
+        ]
+        tiling = replace(tiling, piece=0) if any(self._unpacked) else tiling
         self._frame, self._code, self._kernel, self._tiling = frame, frame.code, kernel, tiling
         self._scalars, self._places = ScalarEmitter(frame, fused=True), TilePlaces(frame, kernel, tiling)
         self._batch = [axis for axis in kernel.batch if not frame.binds(axis)]
         self._sums = sums_of(kernel.scalars)
         #: The lanes that the last panel leaves out, since another thread may have the panel that stores them.
         self._repeated_lanes = 0
-        self._weights = [
-            TileWeights(frame, kernel, term, tiling, multiplier)
-            for term, multiplier in zip(kernel.products, tiling.multipliers, strict=True)
-        ]
+        ways = enumerate(zip(kernel.products, tiling.multipliers, self._unpacked, strict=True))
+        self._weights = {
+            n: TileWeights(frame, kernel, term, tiling, multiplier, way)
+            for n, (term, multiplier, way) in ways
+            if not (way and way.is_certain)
+        }
         self._zeros = [zeros_for(frame, term) for term in kernel.products]
         self._block_tiles = min(tiling.block, -(-bounds(points(kernel.rows))[1] // tiling.height))
         #: For the products whose operands are expanded, room for a block of rows.
@@ -72,6 +84,9 @@ class ContractionWriter:
             for n, x in enumerate(tiling.multipliers)
             if isinstance(x, Magnitudes)
         }
+
+    def __str__(self) -> str:
+        return ", ".join(dict.fromkeys(map(str, filter(None, (self._tiling, *self._unpacked)))))
 
     @property
     def members(self) -> Index:
@@ -172,19 +187,49 @@ class ContractionWriter:
         numbered = {x.number: totals[x] for x in self._sums}
         for n, term in enumerate(self._kernel.products):
             cells = [(number, vector) for vector in range(len(vectors)) for number in term.weights]
-            held, depth = len(vectors) * len(self._sums), nominal(points(term.axes))
-            chains = 1 if companion else self._tiling.chains(n, len(cells), held, depth, self._frame.target)
-            stream = self._weights[n].reader(place, panel, tile)
             sums = [numbered[s][v] for s, v in cells]
-            if n in self._expanded:
-                stream = replace(stream, expanded=self._room(n, tile - first_tile))
-            product = TileProduct(self._frame, term, rows, stream, sums, chains, self._zeros[n])
-            for (number, vector), result in zip(cells, product.finish(companion), strict=True):
+            packed = functools.partial(
+                self._packed_product, n, place, panel, tile, first_tile, rows, sums, companion
+            )
+            if (way := None if companion else self._unpacked[n]) is None:
+                results = packed()
+            else:
+                product = UnpackedProduct(
+                    self._frame, term, way, rows, vectors[: self._tiling.width], self._kernel.unit
+                )
+                unpacked = functools.partial(product.added_to, sums)
+                results = (
+                    unpacked()
+                    if way.is_certain
+                    else self._code.either(
+                        self._code.value(self._frame.index(way.slack)) >= 0, unpacked, packed
+                    )
+                )
+            for (number, vector), result in zip(cells, results, strict=True):
                 numbered[number][vector] = result
         if self._tiling.direct:
             self._finish(vectors, panel, totals)
         else:
             self._finish_by_rows(place, panel, first_row, height, totals)
+
+    def _packed_product(
+        self,
+        n: int,
+        place: Point,
+        panel: Index,
+        tile: Index,
+        first_tile: Index,
+        rows: Sequence[Point],
+        sums: list[LlvmValue],
+        companion: TileProduct | None,
+    ) -> list[LlvmValue]:
+        term, tiling = self._kernel.products[n], self._tiling
+        held, depth = len(rows) * tiling.width * len(self._sums), nominal(points(term.axes))
+        chains = 1 if companion else tiling.chains(n, len(sums), held, depth, self._frame.target)
+        stream = self._weights[n].reader(place, panel, tile)
+        if n in self._expanded:
+            stream = replace(stream, expanded=self._room(n, tile - first_tile))
+        return TileProduct(self._frame, term, rows, stream, sums, chains, self._zeros[n]).finish(companion)
 
     def _in_pieces(self, place: Point, panel: Index, first_tile: Index, stop: Index | None) -> None:
         """Takes a block's tiles through a panel a piece at a time, while their sums wait in memory."""

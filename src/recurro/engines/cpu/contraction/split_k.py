@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from recurro.engines.cpu.contraction.emit import emit_tiled
 from recurro.engines.cpu.contraction.schedule import MOST_SHARERS, Tiling, choose_tiling
+from recurro.engines.cpu.contraction.turning import SHALLOW, turned
+from recurro.engines.cpu.contraction.unpacked import LEAST_FOR_TWO_WAYS, once_if
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, minimum
@@ -51,7 +53,31 @@ def emit_partial_product(frame: Frame, kernel: PartialProduct) -> str:
 
 def split_deep_products(steps: Sequence[Step], target: Target) -> Iterator[Step]:
     for step in steps:
-        yield from _SplitK(step, target).steps() if isinstance(step, Contraction) and _gains(step) else [step]
+        yield from _by_depth(step, target) if isinstance(step, Contraction) else [step]
+
+
+def _by_depth(kernel: Contraction, target: Target) -> list[Step]:
+    """A shallow product is `turned` instead. One whose depth is known only at run time may get both forms."""
+    slack, other = SHALLOW - points(kernel.products[0].axes), turned(kernel, target)
+    if other and bounds(slack)[0] >= 0:
+        return other
+    if not _gains(kernel):
+        return [kernel]
+    steps = _SplitK(kernel, target).steps()
+    if not other or bounds(slack)[1] < 0 or nominal(points((*kernel.rows, kernel.unit))) < LEAST_FOR_TWO_WAYS:
+        return steps
+    ways = (("shallow", slack, other, "at most"), ("deep", -1 - slack, steps, "more than"))
+    return [
+        Loop(
+            once_if(name, left),
+            None,
+            tuple(inner),
+            "by_depth",
+            f"it runs for {words} {SHALLOW} terms",
+            kernel.sources,
+        )
+        for name, left, inner, words in ways
+    ]
 
 
 def _gains(kernel: Contraction) -> bool:
@@ -161,7 +187,8 @@ class _SplitK:
         finish = Rewriter(given={total: value})
         place = Rewriter(self._in_panel | locate(first_row + position(row), kernel.rows))
         stores = tuple(store.rewritten(finish).rewritten(place).rewritten(within) for store in kernel.stores)
-        return Map(moving(*kernel.batch, panel, row, unit), stores, kernel.sources)
+        inner = sorted((row, unit), key=lambda axis: -step_along(stores[0].offset, axis))
+        return Map(moving(*kernel.batch, panel, *inner), stores, kernel.sources)
 
     def _copy_at(self, tile: Dim, row: Dim) -> Dim:
         tile += flat(self._kernel.batch) * points((self._block, self._tile))

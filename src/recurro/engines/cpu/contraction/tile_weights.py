@@ -8,6 +8,7 @@ from recurro.engines.cpu.contraction.panels import Panels, cases_of, panels_of, 
 from recurro.engines.cpu.contraction.schedule import Tiling
 from recurro.engines.cpu.contraction.strips import strips_of
 from recurro.engines.cpu.contraction.tiles import WeightReader
+from recurro.engines.cpu.contraction.unpacked import Unpacked
 from recurro.engines.cpu.kernel.accesses import Accesses
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point
@@ -20,10 +21,16 @@ from recurro.lower.scalar import extent
 
 
 class TileWeights:
-    """The weights of one product. Making it packs them."""
+    """The weights of one product. Making it packs them, in the calls that do not read them `unpacked`."""
 
     def __init__(
-        self, frame: Frame, kernel: Contraction, term: Product, tiling: Tiling, multiplier: Multiplier
+        self,
+        frame: Frame,
+        kernel: Contraction,
+        term: Product,
+        tiling: Tiling,
+        multiplier: Multiplier,
+        unpacked: Unpacked | None,
     ) -> None:
         self._frame, self._accesses = frame, Accesses(frame)
         self._tiling, self._multiplier, self.dtype = tiling, multiplier, multiplier.weights
@@ -36,6 +43,8 @@ class TileWeights:
             self._width = 1
         self._vectors = -(-nominal(extent(kernel.unit)) // tiling.lanes)
         self._case = flat(list(selecting))
+        if unpacked:
+            found = [[replace(x, packing=x.packing and unpacked.otherwise(x.packing)) for x in found[0]]]
         self._sums = [
             [replace(x, buffer=frame.packed(x.packing)) if x.packing else x for x in cases] for cases in found
         ]

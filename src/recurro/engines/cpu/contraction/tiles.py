@@ -15,15 +15,15 @@ from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, provably_nonnegati
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map, Product, Store
 from recurro.lower.offsets import nominal, points
-from recurro.lower.scalar import Buffer, Let, Load, extent, new_axis
+from recurro.lower.scalar import Buffer, Let, Load, extent, new_axis, walk
 from recurro.lower.views import number
 from recurro.runtime.abi import LINE
 
 #: A pass of the innermost loop has about this many multiply-adds, and at least two steps.
 _UNROLLED = 32
 #: Rounding error grows with the length of a running sum, so a sum of more steps than `_LONGEST` is made of
-#: parts, each started from zero, of about `_PART` steps.
-_LONGEST, _PART = 640, 256
+#: parts, each started from zero, of about `PART` steps.
+_LONGEST, PART = 640, 256
 
 #: For each row of a tile, the pointer that its operands are found from, and its point.
 _Operands: TypeAlias = Sequence[tuple[LlvmValue, Point]]
@@ -61,14 +61,14 @@ def expand_rows(
     frame: Frame, term: Product, multiplier: Magnitudes, rows: Sequence[Point], into: LlvmValue, lanes: int
 ) -> None:
     """Puts the operands of a tile's rows in the form that the multiplier reads."""
-    operand, rows = _looked_up(frame, term, rows)
+    operand, rows = looked_up(frame, term, rows)
     for n, row in enumerate(rows):
         first = row.bind({term.axes[-1]: 0})
         source = Accesses(frame).address(frame.pointer(operand.buffer), DType.I8, operand.offset, first)
         multiplier.expand(source, frame.code.at(into, n * multiplier.row_bytes), lanes)
 
 
-def _looked_up(frame: Frame, term: Product, rows: Sequence[Point]) -> tuple[Load, Sequence[Point]]:
+def looked_up(frame: Frame, term: Product, rows: Sequence[Point]) -> tuple[Load, Sequence[Point]]:
     """The operand's load, and the rows with its indices bound. A recurrence that sorts rows needs those."""
     operand = term.operand
     while isinstance(operand, Let):
@@ -77,6 +77,11 @@ def _looked_up(frame: Frame, term: Product, rows: Sequence[Point]) -> tuple[Load
         operand = operand.body
     assert isinstance(operand, Load)
     return operand, rows
+
+
+def operand_load(term: Product) -> Load:
+    (load,) = [x for x in walk([term.operand]) if isinstance(x, Load)][-1:]
+    return load
 
 
 def _stride(operand: Load, last_axis: Symbol) -> Dim:
@@ -89,7 +94,7 @@ def _parted_axis(axes: Sequence[Symbol], chains: int) -> Symbol | None:
     """The axis along which a long sum is cut: the innermost that, with those inside it, is long enough."""
     if bounds(points(axes))[1] <= _LONGEST * chains:
         return None
-    long = (axis for n, axis in reversed(list(enumerate(axes))) if bounds(points(axes[n:]))[1] > 2 * _PART)
+    long = (axis for n, axis in reversed(list(enumerate(axes))) if bounds(points(axes[n:]))[1] > 2 * PART)
     return next(long)
 
 
@@ -111,7 +116,7 @@ class TileProduct:
     ) -> None:
         self._frame, self._code, self._accesses = frame, frame.code, Accesses(frame)
         self._term, self._stream, self._chains, self._zeros = term, stream, chains, zeros
-        self._operand, self._rows = _looked_up(frame, term, rows)
+        self._operand, self._rows = looked_up(frame, term, rows)
         self._dtype, self._lanes, self._count = sums[0].dtype, sums[0].lanes, len(sums)
         self._multiplier = multiplier = stream.multiplier
         #: The bytes that one step reads for a vector, and from one panel or strip.
@@ -190,7 +195,7 @@ class TileProduct:
                 tap.values = self._taps(inner, at_tap, self._advanced(stream, tap.index * steps), tap.values)
             return tap.values
 
-        return self._in_parts(axis, 0, count, max(1, _PART // nominal(points(inner))), span, sums)
+        return self._in_parts(axis, 0, count, max(1, PART // nominal(points(inner))), span, sums)
 
     def _in_parts(
         self, axis: Symbol, start: Index, stop: Index, length: int, span: _Span, sums: list[LlvmValue]
@@ -242,7 +247,7 @@ class TileProduct:
             return each.values
 
         if isinstance(end, LlvmValue) or end > first:
-            sums = self._in_parts(self._term.axes[-1], first, end, _PART * self._chains, span, sums)
+            sums = self._in_parts(self._term.axes[-1], first, end, PART * self._chains, span, sums)
         if isinstance(size, int) and isinstance(end, int):
             for k in range(end, size):
                 self._step(k, k, operands, stream.weights, sums)

@@ -1,6 +1,7 @@
 """The frame of a kernel: its function while it is being written, with its arguments, memory and threads."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -49,12 +50,20 @@ class Frame:
     """
 
     def __init__(
-        self, module: Module, weights: WeightStore, max_threads: int, *, has_denormals: bool = False
+        self,
+        module: Module,
+        weights: WeightStore,
+        max_threads: int,
+        is_steady: Callable[[Buffer], bool],
+        *,
+        has_denormals: bool = False,
     ) -> None:
         self.code = Writer(module)
         self.target = module.target.keeping_denormals() if has_denormals else module.target
         #: The engine's limit.
         self.max_threads = max_threads
+        #: Whether what is packed from a buffer lasts from call to call.
+        self.is_steady = is_steady
         #: This thread's number in its thread group, and the group's size: 0 and 1 unless `spread` finds the
         #: kernel worth more. All its threads are one group, unless `form_thread_groups` says otherwise.
         self.thread: Index = 0

@@ -19,6 +19,20 @@ def transpose(rows: Sequence[LlvmValue]) -> list[LlvmValue]:
     return result
 
 
+def lane_totals(vectors: Sequence[LlvmValue]) -> list[LlvmValue]:
+    """The sum of each vector's lanes, in order, in the lanes of as few vectors as hold them.
+
+    Each round adds neighbouring lanes, and so puts two vectors into one.
+    """
+    code, lanes, result = vectors[0].code, vectors[0].lanes, list(vectors)
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(result[::2], [*result[1::2], result[-1]], strict=False)
+        result = [
+            code.shuffle(*x, range(0, 2 * lanes, 2)) + code.shuffle(*x, range(1, 2 * lanes, 2)) for x in pairs
+        ]
+    return result
+
+
 def interleave(parts: Sequence[LlvmValue]) -> LlvmValue:
     """One vector with the first lane of each part, then the second of each, and so on."""
     code, count, lanes, joined = parts[0].code, len(parts), parts[0].lanes, list(parts)

@@ -103,7 +103,9 @@ class WrittenKernels:
     def _write_kernel(
         self, kernel: Kernel, emit: Emitter | None = None, *, has_denormals: bool = False
     ) -> tuple[list[KernelCall], str]:
-        frame = Frame(self._module, self._weights, self._max_threads, has_denormals=has_denormals)
+        frame = Frame(
+            self._module, self._weights, self._max_threads, self.setup.holds, has_denormals=has_denormals
+        )
         note = (emit or EMITTERS[type(kernel)])(frame, kernel)
         name = self._module.define(f"{kernel.kind}{next(self._numbers)}", frame.code)
         if has_denormals:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from recurro.engines.cpu.contraction.emit import ContractionWriter
 from recurro.engines.cpu.contraction.schedule import choose_tiling, weight_bytes
 from recurro.engines.cpu.contraction.tiles import TileProduct
+from recurro.engines.cpu.contraction.unpacked import Uses
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.map_schedule import schedule_map
 from recurro.engines.cpu.kernel.maps import write_map
@@ -213,8 +214,13 @@ class _RecurrenceWriter:
     def _writer(self, part: Contraction, widths: Sequence[int] = ()) -> ContractionWriter:
         threads = self._schedule.threads.members * len(self._kernel.reverse)
         tiling = choose_tiling(part, self._frame.target, self._schedule.likely_rows, widths, threads)
-        self._tiles.append(str(tiling))
-        return ContractionWriter(self._frame, part, tiling)
+        kernel, overlap = self._kernel, self._schedule.overlap
+        uses = Uses(extent(kernel.time) * extent(kernel.row))
+        # Steps that hide a product need both packed.
+        uses = uses if overlap is None else replace(uses, most=2 * overlap.chunk - 1)
+        writer = ContractionWriter(self._frame, part, tiling, uses)
+        self._tiles.append(str(writer))
+        return writer
 
     def _count_running(self, symbol: Symbol, time: Dim) -> None:
         if self._block.ordered:

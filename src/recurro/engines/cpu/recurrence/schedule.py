@@ -107,9 +107,7 @@ def _choose_overlap(kernel: Recurrence, rows: Dim, target: Target) -> Overlap | 
     products = {needs_state(term): term for term in stage.products}
     if rows != 1 or others or len(stage.products) != 2 or len(products) != 2:
         return None
-    if (isinstance(steps, int) and steps < 2 * chunk) or any(
-        x.dtype is not DType.F32 for x in sums_of(stage.scalars)
-    ):
+    if bounds(steps)[1] < 2 * chunk or any(x.dtype is not DType.F32 for x in sums_of(stage.scalars)):
         return None
     if any(storage_of(term.weights.values(), DType.F32) is not DType.F32 for term in stage.products):
         return None  # Widening the weights leaves no time idle.
