@@ -541,6 +541,11 @@ class Writer:
                 passes.index = index
                 yield passes
                 following = self._effect(INDEX, f"add nsw {index.typed}, {step}")
+                if self.target.vector_bytes == 64:
+                    # This hides the counter from LLVM's strength reduction, which takes a third of its time
+                    # to save one scalar instruction in a pass. That matters only beside narrow vectors.
+                    hiding = f'call i64 asm "", "=r,0"({following.typed}) memory(none)'
+                    following = self._effect(INDEX, hiding)
                 inner.values, inner.again = [following, *passes.values], following < stop
             guarded[:] = inner.values[1:]
         passes.values = guarded
