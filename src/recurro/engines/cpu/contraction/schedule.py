@@ -12,12 +12,13 @@ from recurro.engines.cpu.contraction.multipliers import (
     lanes_for,
     multiplier_of,
 )
+from recurro.engines.cpu.kernel.costs import VectorCosts
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, bounds, ceil_divide
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Product, sums_of
 from recurro.lower.offsets import nominal, points
-from recurro.lower.scalar import Apply, extent, walk
+from recurro.lower.scalar import Apply, Load, extent, walk
 
 #: Each row of a tile may need a pointer of its own, and x86-64 has 16 registers for those.
 _MAX_HEIGHT = 8
@@ -153,7 +154,8 @@ def choose_tiling(
         block=block,
         prefetched=_prefetched(size * batch // threads, target, min(tiles, block), fewest_tiles),
         piece=_piece(kernel, multipliers, target, width * lanes) if min(tiles, block, height) > 1 else 0,
-        direct=height == 1 or height * width * epilogue <= _MAX_EPILOGUE,
+        direct=height == 1
+        or height * width * (epilogue + _scattered(kernel, target, lanes)) <= _MAX_EPILOGUE,
         interleaved=max(1, target.registers // 4 // sums),
         multipliers=multipliers,
         product_cycles=cycles(height, width),
@@ -291,6 +293,14 @@ def _piece(kernel: Contraction, multipliers: Sequence[Multiplier], target: Targe
     if others or term.valid or multipliers[0].depth > 1 or not isinstance(inner, int):
         return 0
     return _PIECE // inner if units * _bytes_per_unit(kernel, multipliers) > target.l2_bytes // 8 else 0
+
+
+def _scattered(kernel: Contraction, target: Target, lanes: int) -> int:
+    """The further instructions for one vector, where the epilogue loads or stores it a lane at a time."""
+    costs, values = VectorCosts((), target), walk(store.value for store in kernel.stores)
+    accesses = [(x.offset, False) for x in values if isinstance(x, Load)]
+    accesses += [(store.offset, True) for store in kernel.stores]
+    return sum(costs.access(offset, kernel.unit, lanes, set(), store) - 1 for offset, store in accesses)
 
 
 def _epilogue_size(kernel: Contraction) -> int:
