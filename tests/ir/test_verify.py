@@ -15,7 +15,7 @@ TEXT = """
         def step(old: float32[3], now: float32[3]):
             return now
         b: float32[3] = scan(step, h, a, steps=s0, carries=1, sequences=1, reverse=(False,), masked=False,
-            yields=(), yield_dtypes=())
+            yields=(), yield_dtypes=(), longest=0)
         return b
 """
 

@@ -17,7 +17,7 @@ def test_a_scan_keeps_only_the_carries_that_reach_a_used_result():
             us: float32[s0]
             ys: float32[s0]
             p, q, r, us, ys = scan(step, a, b, c, xs, zs, w, steps=s0, carries=3, sequences=2,
-                reverse=(True,), masked=False, yields=((), ()), yield_dtypes=(float32, float32))
+                reverse=(True,), masked=False, yields=((), ()), yield_dtypes=(float32, float32), longest=0)
             return ys
     """
     after = """
@@ -28,7 +28,7 @@ def test_a_scan_keeps_only_the_carries_that_reach_a_used_result():
             r: float32
             ys: float32[s0]
             p, r, ys = scan(step, a, c, xs, steps=s0, carries=2, sequences=1,
-                reverse=(True,), masked=False, yields=((),), yield_dtypes=(float32,))
+                reverse=(True,), masked=False, yields=((),), yield_dtypes=(float32,), longest=0)
             return ys
     """
     assert_same_text(rewritten(parsed(before), remove_dead_code), after)

@@ -88,7 +88,8 @@ def test_merged_and_shared_nodes_keep_all_their_sources():
 
 
 def test_an_unchanged_carry_and_its_work_leave_a_scan_of_one_step_which_stays_a_scan():
-    rest = "steps=1, {}, sequences=0, reverse=(False,), masked=False, yields=(), yield_dtypes=()".format
+    options = "sequences=0, reverse=(False,), masked=False, yields=(), yield_dtypes=(), longest=0"
+    rest = f"steps=1, {{}}, {options}".format
     before = f"""
         def main(h: float32[3], w: float32[3]):
             def step(old: float32[3], same: float32[3]):

@@ -113,17 +113,31 @@ class LayerConfig:
 
 
 def layer_source(
-    config: LayerConfig, *, states: bool, lengths: DType | None = None, masks: bool = False
+    config: LayerConfig,
+    *,
+    states: bool,
+    lengths: DType | None = None,
+    masks: bool = False,
+    packed: bool = False,
 ) -> Source:
     """Its outputs are y and the final states. Its inputs, of those that it has, are x [T, B, I], an AUGRU's
     attention [T, B], the initial states, the weights, the lengths [B], and for each layer but the last a mask
-    that multiplies its merged output."""
-    data, shown = config.dtype.numpy, ("T", "B", config.output_size)
+    that multiplies its merged output.
+
+    If it is `packed`, its sequences are [N, 1, ...], and in place of the lengths it takes the spans of a
+    packed scan and a tensor [T] as long as the longest row."""
+    leading: tuple[str | int, ...] = ("N", 1) if packed else ("T", "B")
+    data, shown = config.dtype.numpy, (*leading, config.output_size)
     int8, coded = config.int8, DType.U8.numpy
-    infos = [TensorInfo("x", coded if int8 else data, ("T", "B", config.input_size))]
+    infos = [TensorInfo("x", coded if int8 else data, (*leading, config.input_size))]
     infos += [TensorInfo("attention", data, ("T", "B"))] * (config.cell == "augru")
     infos += [*(config.states if states else ()), *config.weights]
     infos += [TensorInfo("lengths", lengths.numpy, ("B",))] if lengths else []
+    if packed:
+        infos += [
+            TensorInfo("lengths", DType.I64.numpy, (2, "B")),
+            TensorInfo("longest", DType.I64.numpy, ("T",)),
+        ]
     infos += [TensorInfo(f"mask_l{n}", data, shown) for n in range(config.layers - 1) if masks]
     inputs = {info.name: Value(name=info.name) for info in infos}
     nodes: list[Node] = []
@@ -137,7 +151,11 @@ def layer_source(
     y, finals, count = inputs["x"], [], len(config.weights) // config.layers
     weights = [inputs[info.name] for info in config.weights]
     for n in range(config.layers):
-        operands = (y, *map(first.get, ("lengths", "attention", "h", "c")), *weights[n * count :][:count])
+        operands = (
+            y,
+            *map(first.get, ("lengths", "longest", "attention", "h", "c")),
+            *weights[n * count :][:count],
+        )
         y, *last = outputs = tuple(Value() for _ in range(1 + len(config.states)))
         origin = Origin(config.cell.upper())
         nodes.append(Node("layer", operands, outputs, _attributes(config, n), name=f"l{n}", origin=origin))

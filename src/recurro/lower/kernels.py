@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from recurro.ir.dims import Dim, Symbol, maximum, minimum, total
 from recurro.ir.dtype import Array
-from recurro.lower.scalar import Buffer, Load, Rewriter, Scalar, Slot, Sum, walk
+from recurro.lower.scalar import Buffer, Load, Rewriter, Scalar, Slot, Sum, position, walk
 
 #: A program with more weights than this gives up some speed to hold few copies of them.
 LARGE_WEIGHT_BYTES = 16 << 20
@@ -158,6 +158,23 @@ class Carry:
     finals: tuple[Store, ...]
 
 
+@dataclass(frozen=True)
+class Packing:
+    """Says where the rows of a recurrence lie in sequences that hold them end to end.
+
+    The stages load and store by `entry`, which is a row's `start` plus the time. Past a row's length they may
+    load, but must store nothing. An engine may name the start by the symbol `first`.
+    """
+
+    entry: Symbol
+    first: Symbol
+    start: Scalar
+
+    def at(self, time: Symbol) -> Dim:
+        """The entry in terms of `first`."""
+        return self.first.dim + position(time)
+
+
 @dataclass(frozen=True, eq=False)
 class Recurrence:
     """A scan in step form. Groups and rows never meet. There is at least one step, group and row.
@@ -177,6 +194,7 @@ class Recurrence:
     #: The length of each group's row. From there on its carries stay and its stores are zero, so an engine
     #: may skip its stages.
     lengths: Scalar | None = None
+    packing: Packing | None = None
 
     @property
     def stores(self) -> tuple[Store, ...]:
@@ -186,8 +204,8 @@ class Recurrence:
     @property
     def scalars(self) -> tuple[Scalar, ...]:
         ends = (x for c in self.carries for x in (c.initial, *(store.value for store in c.finals)))
-        lengths = [] if self.lengths is None else [self.lengths]
-        return (*ends, *lengths, *(scalar for stage in self.stages for scalar in stage.scalars))
+        spans = ([self.lengths] if self.lengths else []) + ([self.packing.start] if self.packing else [])
+        return (*ends, *spans, *(scalar for stage in self.stages for scalar in stage.scalars))
 
 
 @dataclass(frozen=True)
@@ -337,6 +355,7 @@ def rebuilt(step: S, change: Callable[[tuple[Store, ...]], tuple[Store, ...]], r
         changes["products"] = tuple(product.rewritten(rewrite) for product in step.products)
     if isinstance(step, Recurrence):
         changes["lengths"] = step.lengths and rewrite(step.lengths)
+        changes["packing"] = step.packing and replace(step.packing, start=rewrite(step.packing.start))
         changes["carries"] = tuple(
             replace(carry, initial=rewrite(carry.initial), finals=change(carry.finals))
             for carry in step.carries

@@ -55,6 +55,8 @@ class _Printer:
             yield from _indented(self.steps(step.otherwise))
         else:
             yield f"recurrence {_axes([step.time, step.group, step.row])} reverse {list(step.reverse)}"
+            if packing := step.packing:
+                yield f"  packed {_axes([packing.entry])}"
             for carry in step.carries:
                 slots = f"{self._name(carry.following)} to {self._name(carry.current)}"
                 yield f"  carry {slots} {_axes([carry.unit])}"

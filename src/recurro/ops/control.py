@@ -23,17 +23,18 @@ def scan(
     *,
     reverse: Sequence[bool] = (False,),
     lengths: Tensor | None = None,
+    longest: Dim = 0,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The last carries and stacked yields of step(carries, a step of each sequence) -> (carries, yields).
 
-    `lengths` has been through `bounded`. The `Scan` primitive says what it and `reverse` mean.
+    `lengths` has been through `bounded`. The `Scan` primitive says what it, `reverse` and `longest` mean.
     """
     with builder.region(hoists=True) as scope:
-        state = [builder.input(x.type) for x in carries]
+        state = [builder.input(TensorType(x.dtype, x.shape[longest != 0 :])) for x in carries]
         current = [builder.input(TensorType(x.dtype, x.shape[1:])) for x in sequences]
         following, yields = step(state, current)
         body = builder.finish([*following, *yields])
-    return close_scan(builder, body, carries, sequences, scope.captures, steps, reverse, lengths)
+    return close_scan(builder, body, carries, sequences, scope.captures, steps, reverse, lengths, longest)
 
 
 def close_scan(
@@ -45,11 +46,14 @@ def close_scan(
     steps: Dim,
     reverse: Sequence[bool] = (False,),
     lengths: Tensor | None = None,
+    longest: Dim = 0,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Emits the scan of a finished body."""
     yields = body.outputs[len(carries) :]
     shapes, dtypes = tuple(y.shape for y in yields), tuple(y.dtype for y in yields)
-    op = p.Scan(steps, len(carries), len(sequences), tuple(reverse), lengths is not None, shapes, dtypes)
+    op = p.Scan(
+        steps, len(carries), len(sequences), tuple(reverse), lengths is not None, shapes, dtypes, longest
+    )
     operands = [*carries, *sequences, *captures, *([] if lengths is None else [lengths])]
     results = builder.emit_many(op, operands, [body])
     return results[: len(carries)], results[len(carries) :]

@@ -27,8 +27,7 @@ def verify(graph: IRGraph, guards: Guards) -> None:
 
 def _region_inputs(op: p.Primitive, region: IRGraph, operands: Sequence[TensorType]) -> Sequence[TensorType]:
     if isinstance(op, p.Scan):
-        carries, sequences, invariants, _ = op.split(operands)
-        return [*carries, *(TensorType(x.dtype, x.shape[1:]) for x in sequences), *invariants]
+        return op.body_inputs(operands)
     if isinstance(op, p.Chunks):
         carries, sequences, tables, invariants = op.split(operands)
         rows = region.inputs[op.carries].shape[0]

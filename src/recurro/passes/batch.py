@@ -50,7 +50,7 @@ class Batcher:
                 return [Members(builder.constant(known_value(node.outputs[0]), node.outputs[0].dtype))]
             case p.Scan(steps=1, masked=False):
                 return self._one_step(op, node.regions[0], operands)
-            case p.Scan():
+            case p.Scan() if is_shared or not op.is_packed:
                 return self._scan(op, node.regions[0], operands)
             case p.If() if operands[0].axis is None:
                 return self._branch(node, operands[0].tensor, operands[1:])
@@ -134,6 +134,7 @@ class Batcher:
             op.steps,
             reverse=op.reverse,
             lengths=ends,
+            longest=op.longest,
         )
         return [
             Members(x, axis + (n >= op.carries) if n in varying else None)

@@ -164,9 +164,9 @@ class _Rewriter(Builder):
         return self.emit_many(op, operands)
 
     def _rebuild_scan(self, op: p.Scan, body: IRGraph, operands: Sequence[Tensor]) -> list[Tensor]:
-        """A carry that the body passes on unchanged becomes an invariant."""
+        """A carry that the body passes on unchanged becomes an invariant, unless each row has its own."""
         carries, sequences, invariants, lengths = op.split(operands)
-        moving = [n for n in range(op.carries) if body.outputs[n] is not body.inputs[n]]
+        moving = [n for n in range(op.carries) if op.is_packed or body.outputs[n] is not body.inputs[n]]
 
         def with_moving(values: Sequence[Tensor]) -> list[Tensor]:
             changed = dict(zip(moving, values, strict=True))
@@ -178,6 +178,6 @@ class _Rewriter(Builder):
 
         start = [carries[n] for n in moving]
         last, stacks = control.scan(
-            self, step, start, sequences, op.steps, reverse=op.reverse, lengths=lengths
+            self, step, start, sequences, op.steps, reverse=op.reverse, lengths=lengths, longest=op.longest
         )
         return [*with_moving(last), *stacks]

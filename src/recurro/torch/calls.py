@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from recurro.frontends.torch.internals import has_saved_tensor_hooks, is_in_forward_mode
 from recurro.torch.autocasting import autocast_dtype, result_dtypes
 from recurro.torch.eager import hold_their_elements, run, run_again
-from recurro.torch.packing import Padded, is_regular
+from recurro.torch.packing import Arrangement, is_regular, unpadded
 from recurro.torch.scripting import permuted
 from recurro.torch.sources import FLOATS, layer_key
 
@@ -58,24 +58,25 @@ def _packed(layer: Any, sequence: PackedSequence, states: list[Tensor]) -> Any:
     if sequence.data.ndim != 2 or any(state.ndim != 3 for state in states) or not is_regular(sequence):
         return None
     states = [permuted(state, sequence.sorted_indices) for state in states]
-    padded = Padded(sequence, False, states, keeps_sorted=True)
-    results = _time_first(layer, padded.data, states, padded)
+    rows = unpadded(sequence, states)
+    results = _time_first(layer, rows.spread(sequence.data), states, rows)
     return results and [
-        padded.packed(results[0]),
+        rows.packed(results[0]),
         *[permuted(y, sequence.unsorted_indices) for y in results[1:]],
     ]
 
 
-def _time_first(layer: Any, x: Tensor, states: list[Tensor], padded: Padded | None) -> list[Tensor] | None:
-    """y and the last states, for an x of [T, B, I]."""
+def _time_first(layer: Any, x: Tensor, states: list[Tensor], rows: Arrangement | None) -> list[Tensor] | None:
+    """y and the last states, for an x of [T, B, I], or one that `rows` has arranged."""
     count, weights, name = 2 if layer.mode == "LSTM" else 1, _weights(layer), None
     drops = layer.training and layer.dropout > 0 and layer.num_layers > 1
-    if padded is None and not drops and x.layout is torch.strided and not torch.compiler.is_compiling():
+    if rows is None and not drops and x.layout is torch.strided and not torch.compiler.is_compiling():
         x, name = x.contiguous(), (_options_of(layer), len(states))
         if (results := run_again(name, [x, *states, *weights])) is not None:
             return list(results[: 1 + count])
     ways, sizes = 2 if layer.bidirectional else 1, (layer.proj_size or layer.hidden_size, layer.hidden_size)
     steps, batch, width = x.shape
+    batch, tables = (batch, ()) if rows is None else (rows.batch, rows.tables)
     if steps == 0 or width != layer.input_size or (states and len(states) != count):
         return None
     for state, size in zip(states, sizes, strict=False):
@@ -90,16 +91,14 @@ def _time_first(layer: Any, x: Tensor, states: list[Tensor], padded: Padded | No
         if any(w.dtype != weights[0].dtype for w in weights):
             weights = [w.float() for w in weights]
         given = [weights[0].dtype, x.dtype, *([state.dtype for state in states] or [x.dtype] * count)]
-        is_ragged = None if padded is None else bool(padded.count < steps * batch)
+        is_ragged = None if rows is None else len(tables) > 0
         dtypes = result_dtypes(layer.mode, layer.proj_size > 0, is_ragged, x.device, autocast, *given)
         x = x.to(autocast if dtypes[0] == torch.float32 else dtypes[0], memory_format=torch.contiguous_format)
         states = [state.to(dtype) for state, dtype in zip(states, dtypes[1:], strict=False)]
-    inputs = [x.contiguous(), *states, *weights, *([] if padded is None else [padded.lengths])]
+    inputs = [x.contiguous(), *states, *weights, *tables]
     if drops:
-        inputs += [_mask(layer.dropout, x, sizes[0] * ways, padded) for _ in range(layer.num_layers - 1)]
-    key = layer_key(
-        layer, (x.dtype, weights[0].dtype, *dtypes[1:]), len(states) > 0, padded is not None, drops
-    )
+        inputs += [_mask(layer.dropout, x, sizes[0] * ways, rows) for _ in range(layer.num_layers - 1)]
+    key = layer_key(layer, (x.dtype, weights[0].dtype, *dtypes[1:]), len(states) > 0, len(tables) > 0, drops)
     y, *states = run(key, inputs, name if autocast is None else None)[: 1 + count]
     return [y if autocast is None else y.to(dtypes[0]), *states]
 
@@ -124,8 +123,7 @@ def _are_readable(data: list[Tensor], weights: list[Tensor], autocast: torch.dty
     return is_known and dtype in FLOATS and hold_their_elements(data + weights)
 
 
-def _mask(rate: float, x: Tensor, width: int, padded: Padded | None) -> Tensor:
+def _mask(rate: float, x: Tensor, width: int, rows: Arrangement | None) -> Tensor:
     """Dropout's factors between two layers. They are drawn in the layout in which torch draws them."""
-    if padded is None:
-        return torch.dropout(x.new_ones(x.shape[0], x.shape[1], width), rate, True)
-    return padded.spread(torch.dropout(x.new_ones(padded.count, width), rate, True))
+    mask = torch.dropout(x.new_ones(x.shape[0], x.shape[1], width), rate, True)
+    return mask if rows is None else rows.spread(mask.flatten(0, 1))

@@ -27,7 +27,7 @@ from recurro.torch.compiling import EAGER, UNROLLED, compiled_calls, trace_for_d
 from recurro.torch.eager import run
 from recurro.torch.keeping import fill_kept, leaving_copiable, take_back
 from recurro.torch.layers import GRU, LSTM, RNN
-from recurro.torch.packing import Padded
+from recurro.torch.packing import padded
 from recurro.torch.scanning import looped, scanned
 from recurro.torch.traces import KeptTrace, Traces
 
@@ -165,9 +165,9 @@ class Recurrent(torch.nn.Module):
     def _packed(self, x: PackedSequence, state: Any, lengths: Any, static: Any) -> tuple[Any, Any]:
         if lengths is not None:
             raise InputError("lengths: expected None, since a PackedSequence has its own")
-        padded = Padded(x, self.batch_first)
-        y, state = self.forward(padded.data, state, padded.lengths, static)
-        return replacing(y, [padded.packed(part) for part in tensors_in(y)]), state
+        rows = padded(x, self.batch_first)
+        y, state = self.forward(rows.spread(x.data), state, rows.tables[0], static)
+        return replacing(y, [rows.packed(part) for part in tensors_in(y)]), state
 
 
 def _results(key: str, results: Nest, inputs: list[torch.Tensor]) -> tuple[Any, Any]:

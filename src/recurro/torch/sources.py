@@ -20,10 +20,10 @@ FLOATS = {getattr(torch, dtype.value): dtype.value for dtype in DType if dtype.i
 _MODES = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "rnn", "RNN_RELU": "rnn"}
 
 
-def layer_key(layer: Any, dtypes: Sequence[torch.dtype], states: bool, lengths: bool, masks: bool) -> str:
+def layer_key(layer: Any, dtypes: Sequence[torch.dtype], states: bool, packed: bool, masks: bool) -> str:
     """`dtypes` are those of x, the weights and each state."""
     sizes = f"{layer.input_size} {layer.hidden_size} {layer.num_layers} {layer.proj_size}"
-    flags = (layer.bias, layer.bidirectional, False, states, lengths, masks)
+    flags = (layer.bias, layer.bidirectional, False, states, False, masks, packed)
     options = "".join(["1" if x else "0" for x in flags])
     data = ",".join([FLOATS[dtype] for dtype in (dtypes[0], *dtypes[2:])])
     return f"{layer.mode} {data} {FLOATS[dtypes[1]]} {sizes} {options} {RELEASE}"
@@ -36,7 +36,7 @@ def source_of(key: str) -> Source:
         raise InputError(f"the program {key!r:.80} is a cell that was traced in another process")
     (data, *carried), weights = map(DType, words[0].split(",")), DType(words[1])
     inputs, hidden, layers, projection = map(int, words[2:6])
-    bias, bidirectional, batch_first, states, lengths, masks = (flag == "1" for flag in words[6])
+    bias, bidirectional, batch_first, states, lengths, masks, packed = (x == "1" for x in words[6].ljust(7))
     cell: Any = _MODES[mode]
     config = LayerConfig(
         cell,
@@ -53,7 +53,9 @@ def source_of(key: str) -> Source:
         state_dtype=carried[0] if carried else None,
         cell_dtype=carried[1] if carried[1:] else None,
     )
-    source = layer_source(config, states=states, lengths=DType.I64 if lengths else None, masks=masks)
+    source = layer_source(
+        config, states=states, lengths=DType.I64 if lengths else None, masks=masks, packed=packed
+    )
     return _batch_first(source) if batch_first else source
 
 

@@ -42,13 +42,13 @@ class PassGraphs:
         #: The positions of the outputs whose copies are the last of the saved values.
         self._copied = self._outputs_read() if how.copies_outputs else []
         forward = self._graph_of("forward", None)
-        scans = (node for node in graph.walk() if node.op == Scan.name)
+        scans = (Scan(**node.attributes) for node in graph.walk() if node.op == Scan.name)
         singles = [(), *((n,) for n in halves.joint.seeds)] if halves else []
         self.derivative = Derivative(
             key,
             replace(signature, guards=guards.recorded),
             _ports_for("saved", forward.outputs[len(graph.outputs) :]),
-            tuple(sorted({x.name for node in scans for x in symbols_of(node.attributes["steps"])})),
+            tuple(sorted({x.name for op in scans for x in symbols_of(op.steps + op.longest)})),
             {seeded: halves.unreached(seeded) for seeded in singles if halves},
             digest_of(_text_of(forward), guards.recorded),
         )

@@ -17,6 +17,7 @@ def can_follow(layer: Recurrence, stack: Sequence[Recurrence]) -> bool:
         strides = [*_shared_strides(below, layer), *_shared_strides(layer, below)]
         if (
             extent(layer.time) != extent(below.time)
+            or (layer.packing or below.packing)
             or (strides and len({*below.reverse, *layer.reverse}) > 1)
             or any(stored is None or stored != loaded for stored, loaded in strides)
         ):

@@ -10,9 +10,10 @@ from recurro.lower.kernels import Branch, Loop, Step, is_reversed
 from recurro.lower.offsets import Index, strides
 from recurro.lower.rewrite.finish import finished
 from recurro.lower.rewrite.fuse import fused
-from recurro.lower.scalar import Apply, Convert, Load, Position, Scalar
+from recurro.lower.scalar import Apply, Convert, Load, Position, Scalar, position
 from recurro.lower.translate.block import Block, LoweringOptions, axes_of
 from recurro.lower.translate.in_place import homes_in, updated_in_place
+from recurro.lower.translate.packed import PackedRows
 from recurro.lower.translate.sized import with_size
 from recurro.lower.translate.step_form import CONVOLUTION, Misfit, State, step_form
 from recurro.lower.views import Region, View, derived, filled
@@ -57,6 +58,16 @@ def scan(
     invariants = [block.settled(x) for x in invariants]
     lengths = lengths and block.settled(lengths)
     counter = block.axis(op.steps, "t")
+    rows = PackedRows(block, op, lengths) if lengths and op.is_packed else None
+
+    def masked(n: int, result: View, past_end: View, time: Callable[[Index], Dim]) -> View:
+        if rows is not None:
+            return (
+                _masked(result, past_end, rows.length, lambda _: position(rows.time))
+                if n < op.carries
+                else result
+            )
+        return result if lengths is None else _masked(result, past_end, lengths, time)
 
     def step(inner: Block, time: Callable[[Index], Dim], updated: Mapping[int, Region]) -> None:
         now = [x.moved(x.shape[1:], lambda i: (time(i), *i)) for x in sequences]
@@ -70,9 +81,9 @@ def scan(
         places = [*(state.following for state in states), *(_at_time(stack, time) for stack in stacks)]
         for n, (place, result, other) in enumerate(zip(places, results, past_end, strict=True)):
             if n not in updated:
-                inner.fill(place, result if lengths is None else _masked(result, other, lengths, time))
+                inner.fill(place, masked(n, result, other, time))
 
-    states = _states(initial, homes)
+    states = _states([rows.own(x) for x in initial] if rows else initial, homes)
     kept = [*(state.following.buffer for state in states), *(stack.buffer for stack in stacks)]
     try:
         for node in graph.nodes:
@@ -87,8 +98,10 @@ def scan(
         inner = block.inner(row_major=True, options=options)
         step(inner, lambda _: 0 if op.steps == 1 else counter.dim, {})
         kernels = fused(inner.steps, kept, eagerly=True)
-        block.steps += step_form(block, kernels, states, stacks, counter, op.reverse, lengths)
+        found = step_form(block, kernels, states, stacks, counter, op.reverse, None if rows else lengths)
+        block.steps += rows.spread(found) if rows else found
     except Misfit as misfit:
+        assert rows is None, "only the standard cells are packed"
         if images := images_of(graph):
             carried = zip(graph.inputs, graph.outputs[: op.carries], strict=False)
             orders = [
@@ -110,7 +123,7 @@ def scan(
         else:
             reason = "it takes independent items one at a time"
             block.steps.append(Loop(counter, None, steps, "each", reason, block.sources))
-    return [*(state.current.view for state in states), *(stack.view for stack in stacks)]
+    return [*(rows.finals(x) if rows else x.current.view for x in states), *(stack.view for stack in stacks)]
 
 
 def while_loop(

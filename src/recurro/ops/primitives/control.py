@@ -1,7 +1,7 @@
 """Primitives that run regions."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -37,6 +37,11 @@ class Scan(Primitive, name="scan"):
     `reverse` has an entry for each group. With more than one, the first axis of every carry, step and yield
     is the group, and the body keeps groups apart. The int64 lengths, from 0 to `steps`, have the shape
     of the leading axes of every carry and yield. Past its length a row keeps its carries and yields zeros.
+
+    With a `longest`, the scan is packed: its steps are the entries of several rows that lie end to end, and
+    the body is that of one row. Its first and last carries have one more axis in front, for the rows. In
+    place of the lengths stand the spans [2, rows]: each row's first entry, and its length from 1 to
+    `longest`. The rows fill the entries, and none starts later than `longest` before the end.
     """
 
     steps: Dim
@@ -46,6 +51,11 @@ class Scan(Primitive, name="scan"):
     masked: bool
     yields: tuple[Shape, ...]
     yield_dtypes: tuple[DType, ...]
+    longest: Dim = 0
+
+    @property
+    def is_packed(self) -> bool:
+        return self.longest != 0
 
     def split(self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T], T | None]:
         """The carries, sequences, invariants and lengths among `operands`."""
@@ -53,9 +63,15 @@ class Scan(Primitive, name="scan"):
         lengths = operands[-1] if self.masked else None
         return operands[: self.carries], operands[self.carries : moving], operands[moving:end], lengths
 
+    def body_inputs(self, operands: Sequence[TensorType]) -> list[TensorType]:
+        carries, sequences, invariants, _ = self.split(operands)
+        state = (TensorType(x.dtype, x.shape[self.is_packed :]) for x in carries)
+        return [*state, *(TensorType(x.dtype, x.shape[1:]) for x in sequences), *invariants]
+
     def infer(self, guards: Guards, body: IRGraph, *operands: TensorType) -> list[TensorType]:
         carries, sequences, _, _ = self.split(operands)
-        _check_alike(guards, "carry", carries, body.outputs[: self.carries])
+        state = self.body_inputs(operands)[: self.carries]
+        _check_alike(guards, "carry", state, body.outputs[: self.carries])
         for sequence in sequences:
             if not guards.equal(sequence.shape[0], self.steps):
                 shapes = f"{guards.show([self.steps])}, got shape {guards.show(sequence.shape)}"
@@ -69,6 +85,19 @@ class Scan(Primitive, name="scan"):
         carries, sequences, invariants, lengths = self.split(operands)
         steps, shapes = cast(int, self.steps), cast(tuple[tuple[int, ...], ...], self.yields)
         stacks = [np.zeros((steps, *s), d.numpy) for s, d in zip(shapes, self.yield_dtypes, strict=True)]
+        if lengths is not None and self.is_packed:
+            finals = [x.copy() for x in carries]
+            for row, (start, length) in enumerate(lengths.T.tolist()):
+                own, alone = (
+                    slice(start, start + length),
+                    replace(self, steps=length, masked=False, longest=0),
+                )
+                results = alone.evaluate(
+                    body, *(x[row] for x in carries), *(x[own] for x in sequences), *invariants
+                )
+                for n, (whole, result) in enumerate(zip((*finals, *stacks), results, strict=True)):
+                    whole[row if n < self.carries else own] = result
+            return [*finals, *stacks]
         for step in range(steps):
             times = np.where(self.reverse, steps - 1 - step, step)
             place = (times[0], ...) if len(times) == 1 else (times, np.arange(len(times)))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from recurro.ir.graph import Node, TensorType, Value
 from recurro.ops import primitives as p
-from recurro.ops.array import cast, concat, iota, narrow, transpose, unsqueeze, where
+from recurro.ops.array import cast, concat, iota, narrow, split, squeeze, transpose, unsqueeze, where
 from recurro.ops.builder import Builder, Tensor, broadcast_to, pointwise, reshape
 from recurro.passes.batch import inline
 from recurro.passes.differentiate.gradient import Share
@@ -18,6 +18,7 @@ class Rows:
     lengths."""
 
     def __init__(self, op: p.Scan, body: Joint, lengths: Tensor | None) -> None:
+        lengths = None if op.is_packed else lengths  # It has no padding, and its body has one row.
         self._op, self._lengths = op, lengths
         self._shape = () if lengths is None else lengths.shape
         if not self._shape and len(op.reverse) > 1:
@@ -52,16 +53,19 @@ class Rows:
 def previous_states(op: p.Scan, initial: Tensor, states: Tensor, lengths: Tensor | None) -> Tensor:
     """The state that each step began with, from the stack of those that the steps ended with."""
     if len(op.reverse) > 1:
+        is_shared = lengths is None or op.is_packed or not lengths.rank
         groups = [
             previous_states(
                 replace(op, reverse=(reverse,)),
-                narrow(initial, 0, n, 1),
+                narrow(initial, int(op.is_packed), n, 1),
                 narrow(states, 1, n, 1),
-                narrow(lengths, 0, n, 1) if lengths is not None and lengths.rank else lengths,
+                lengths if lengths is None or is_shared else narrow(lengths, 0, n, 1),
             )
             for n, reverse in enumerate(op.reverse)
         ]
         return concat(groups, 1)
+    if lengths is not None and op.is_packed:
+        return _previous_entries(op, cast(initial, states.dtype), states, lengths)
     first = unsqueeze(cast(initial, states.dtype), 0)
     if not op.reverse[0]:
         return concat([first, narrow(states, 0, 0, op.steps - 1)], 0)
@@ -71,6 +75,14 @@ def previous_states(op: p.Scan, initial: Tensor, states: Tensor, lengths: Tensor
         if lengths is None
         else where(_leading(_running(op, lengths - 1), states.rank), shifted, first)
     )
+
+
+def _previous_entries(op: p.Scan, initial: Tensor, states: Tensor, spans: Tensor) -> Tensor:
+    """Shifts all the entries by one, and puts each row's initial state at the entry that it begins with."""
+    shifted = previous_states(replace(op, longest=0), squeeze(narrow(initial, 0, 0, 1), 0), states, None)
+    starts, lengths = (squeeze(part, 0) for part in split(spans, 2, 0))
+    first = starts + lengths - 1 if op.reverse[0] else starts
+    return states.builder.emit(p.Scatter(0, "set"), shifted, initial, first)
 
 
 def unmasked(

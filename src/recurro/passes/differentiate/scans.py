@@ -10,7 +10,7 @@ from recurro.ir.dtype import DType
 from recurro.ir.graph import Node, Value
 from recurro.ops import control
 from recurro.ops import primitives as p
-from recurro.ops.array import cast, narrow, reduce
+from recurro.ops.array import cast, full, narrow, reduce
 from recurro.ops.builder import Tensor, reshape
 from recurro.ops.images import images_of
 from recurro.passes.batch import Batcher
@@ -43,7 +43,7 @@ def scan_rule(
     derivative = _Derivative(op, body, operands, recompute, for_gpu)
     if derivative.keeps_rows_apart():
         return derivative.forward(), derivative.backward
-    if not op.masked:
+    if op.is_packed or not op.masked:
         raise UnsupportedError("a scan whose body moves its directions from the first axis has no gradient")
     return unmasked(node, operands, active, inner)
 
@@ -99,6 +99,7 @@ class _Derivative:
             op.steps,
             reverse=op.reverse,
             lengths=self._lengths,
+            longest=op.longest,
         )
         return [*finals, *self._stacks[: len(op.yields)]]
 
@@ -178,14 +179,27 @@ class _Derivative:
             rounded = [cast(built[ours[n]], body.inputs[n].dtype) for n in yielded]
             return [*passed, *sums], [*(built[x] for x in parts.stacked), *rounded]
 
-        start = [*seeds.values(), *(zeros_for(Tensor(builder, x, None)) for x in parts.accumulated)]
+        # Each row of a packed scan has sums of its own.
+        rows = self._initial[0].shape[: op.is_packed] if op.carries else ()
+        start = [
+            *seeds.values(),
+            *(full(builder, (*rows, *x.shape), 0, x.dtype.computed_as) for x in parts.accumulated),
+        ]
         backwards = [not reverse for reverse in op.reverse]
         last, yields = control.scan(
-            builder, step, start, list(stacks.values()), op.steps, reverse=backwards, lengths=self._lengths
+            builder,
+            step,
+            start,
+            list(stacks.values()),
+            op.steps,
+            reverse=backwards,
+            lengths=self._lengths,
+            longest=op.longest,
         )
+        sums = [reduce("add", x, [0], keep=False) if rows else x for x in last[len(seeds) :]]
         return (
             dict(zip(seeds, last, strict=False)),
-            dict(zip(parts.accumulated, last[len(seeds) :], strict=True)),
+            dict(zip(parts.accumulated, sums, strict=True)),
             dict(zip(parts.stacked, yields, strict=False)),
             dict(zip(yielded, yields[len(parts.stacked) :], strict=True)),
         )

@@ -21,7 +21,7 @@ from recurro.engines.cpu.recurrence.stages import Part, phases_of
 from recurro.engines.cpu.recurrence.wavefronts import Wavefront
 from recurro.ir.dims import Dim, Symbol, total
 from recurro.lower.kernels import Contraction, Map, Recurrence, is_reversed
-from recurro.lower.scalar import extent
+from recurro.lower.scalar import Scalar, extent
 
 _POLLED_STEPS = 128
 
@@ -120,6 +120,8 @@ class _RecurrenceWriter:
         frame, code, kernel, phases = self._frame, self._code, self._kernel, self._phases
         steps, chunk = frame.index(extent(kernel.time)), frame.index(self._schedule.chunk)
         whole = self._schedule.chunk in (1, extent(kernel.time))
+        if kernel.packing:  # Nothing is stored past a row's end, so the block stops with its longest row.
+            steps, whole = self._value(self._block.longest), self._schedule.chunk == 1
         state = [frame.pointer(buffer) for buffer in phases.state]
         with code.loop(0, quotient(code, steps + chunk - 1, chunk), 1, state, nonempty=True) as outer:
             done = outer.index * chunk
@@ -224,9 +226,10 @@ class _RecurrenceWriter:
 
     def _count_running(self, symbol: Symbol, time: Dim) -> None:
         if self._block.ordered:
-            self._frame.bind(
-                symbol, ScalarEmitter(self._frame).values(self._block.running(time), [Point()])[0]
-            )
+            self._frame.bind(symbol, self._value(self._block.running(time)))
+
+    def _value(self, scalar: Scalar) -> LlvmValue:
+        return ScalarEmitter(self._frame).values(scalar, [Point()])[0]
 
     def _bind_state(self, pointers: Sequence[LlvmValue]) -> None:
         for buffer, pointer in zip(self._phases.state, pointers, strict=True):

@@ -39,6 +39,7 @@ def _joins(target: Target, kernel: Recurrence, others: Sequence[Recurrence]) -> 
         isinstance(rows, int)
         and rows * vectors <= _MOST_VECTORS
         and steps != 1
+        and kernel.packing is None
         and sum(len(x.reverse) for x in (kernel, *others)) <= _MOST_CHAINS
         and all((extent(x.time), extent(x.row)) == (steps, rows) for x in others)
         and not Footprint(*others).conflicts(kernel)

@@ -48,13 +48,17 @@ class RowBlock:
         self.first, self.size = Symbol("first_row", 0), Symbol("block_rows", 1, most)
         #: How many rows are running at this time, and how many were at the time before.
         self.live, self.recent = Symbol("live_rows", 0, most), Symbol("recent_rows", 0, most)
-        self.ordered = kernel.lengths is not None and most >= _LEAST_ORDERED
+        self.ordered = kernel.lengths is not None and (most >= _LEAST_ORDERED or bool(kernel.packing))
         self.rows: Dim = schedule.rows or self.size.dim
         self.row = new_axis("row", self.live.dim if self.ordered else self.rows)
         self.buffers: list[Buffer] = []
         self._kernel, self._slots = kernel, dict[Slot, Buffer]()
         self._first: Dim = 0 if schedule.blocks == 1 else self.first.dim
-        self._origins, self._lengths = (Buffer(DType.I64, most) for _ in range(2))
+        self._origins, self._lengths, self._starts = (Buffer(DType.I64, most) for _ in range(3))
+        #: What each row has in a list of its own, by the symbol that stands for it.
+        self._listed = {kernel.row: self._origins} | (
+            {kernel.packing.first: self._starts} if kernel.packing else {}
+        )
         self._rewritten: dict[Scalar, Scalar] = {}
 
     @property
@@ -78,23 +82,29 @@ class RowBlock:
             offset = row * self._pitch(result.slot) + rewrite.index(result.unit)
             return Store(self.buffer(result.slot), offset, rewrite(result.value))
         store = result.rewritten(rewrite)
-        if self._kernel.row not in symbols_of(store.offset):
-            return store
-        return replace(store, indices=((self._kernel.row, Load(self._origins, row)), *store.indices))
+        used = symbols_of(store.offset)
+        indices = ((x, Load(buffer, row)) for x, buffer in self._listed.items() if x in used)
+        return replace(store, indices=(*indices, *store.indices))
 
     def ordering(self) -> list[Map]:
         """The maps that put the rows in order. Each row finds its place by counting those before it."""
         if not self.ordered or (lengths := self._kernel.lengths) is None:
             return []
-        self.buffers += (self._origins, self._lengths)
+        self.buffers += (self._lengths, *self._listed.values())
         row, other, place = (new_axis(name, self.rows) for name in ("row", "other", "place"))
-        own, theirs = (Rewriter({self._kernel.row: self._first + axis.dim})(lengths) for axis in (row, other))
+        in_row, in_other = (Rewriter({self._kernel.row: self._first + axis.dim}) for axis in (row, other))
+        own, theirs = in_row(lengths), in_other(lengths)
         tie_first = Apply(
             "and", (Apply("eq", (own, theirs)), Apply("lt", (Position(other.dim), Position(row.dim))))
         )
         rank = Fold("add", (other,), Convert(Apply("or", (Apply("lt", (own, theirs)), tie_first)), DType.I64))
         values = {self._origins: Position(self._first + row.dim), self._lengths: own}
+        values |= {self._starts: in_row(packing.start)} if (packing := self._kernel.packing) else {}
         return [Map((row,), tuple(Store(to, place.dim, x, ((place, rank),)) for to, x in values.items()))]
+
+    @property
+    def longest(self) -> Scalar:
+        return Load(self._lengths, 0)
 
     def running(self, time: Dim) -> Scalar:
         """How many rows are longer than `time`."""
@@ -105,7 +115,8 @@ class RowBlock:
     def idling(self) -> list[Map]:
         """The maps that a step runs for the rows that have ended.
 
-        Those yield zeros, and one that has just ended has its state put in both of a carry's buffers.
+        Those yield zeros unless they are packed, and one that has just ended has its state put in both of a
+        carry's buffers.
         """
         if not self.ordered:
             return []
@@ -114,7 +125,7 @@ class RowBlock:
             (ended, c.unit, Write(c.following, position(c.unit), Read(c.current, position(c.unit))))
             for c in self._kernel.carries
         ]
-        for stage in self._kernel.stages:
+        for stage in () if self._kernel.packing else self._kernel.stages:
             work += ((idle, stage.unit, replace(s, value=number(0, s.buffer.dtype))) for s in stage.stores)
         return [
             coalesced(Map(moving(row, unit), (self.store(result, self.live.dim + row.dim),)))
@@ -126,13 +137,15 @@ class RowBlock:
         return slot.width + crowded * LINE // slot.dtype.itemsize
 
     def _at(self, row: Dim, done: dict[Scalar, Scalar] | None = None) -> Rewriter:
-        origin = self._kernel.row
+        listed, fixed = self._listed, {} if self.ordered else {self._kernel.row: self._first + row}
+        if packing := self._kernel.packing:
+            fixed[packing.entry] = packing.at(self._kernel.time)
 
         def placed(x: Scalar) -> Scalar:
             if isinstance(x, Read):
                 return Load(self.buffer(x.slot), row * self._pitch(x.slot) + x.unit)
-            if isinstance(x, Load | Position | Choose) and origin in x.symbols:
-                return Let(origin, Load(self._origins, row), x)
+            for symbol in x.symbols & listed.keys() if isinstance(x, Load | Position | Choose) else ():
+                x = Let(symbol, Load(listed[symbol], row), x)
             return x
 
-        return Rewriter({} if self.ordered else {origin: self._first + row}, placed, done)
+        return Rewriter(fixed, placed, done)

@@ -105,7 +105,7 @@ def _choose_overlap(kernel: Recurrence, rows: Dim, target: Target) -> Overlap | 
     steps, (stage, *others) = extent(kernel.time), kernel.stages
     chunk = _SHORT_CHUNK if isinstance(steps, int) and steps < _LONG_STEPS else _LONG_CHUNK
     products = {needs_state(term): term for term in stage.products}
-    if rows != 1 or others or len(stage.products) != 2 or len(products) != 2:
+    if rows != 1 or kernel.packing or others or len(stage.products) != 2 or len(products) != 2:
         return None
     if bounds(steps)[1] < 2 * chunk or any(x.dtype is not DType.F32 for x in sums_of(stage.scalars)):
         return None

@@ -65,12 +65,12 @@ def phases_of(kernel: Recurrence, schedule: RecurrenceSchedule, target: Target) 
 
 class _Rewrite:
     def __init__(self, kernel: Recurrence, schedule: RecurrenceSchedule, target: Target) -> None:
-        self._once = extent(kernel.time) == 1
+        self._once = extent(kernel.time) == 1 and kernel.packing is None
         self._kernel, self._schedule, self._target = kernel, schedule, target
         self._block = RowBlock(replace(kernel, lengths=None) if self._once else kernel, schedule)
         self._first_time = Symbol("first_time", 0)
         self._times = Symbol("chunk_steps", 1, schedule.most_chunk_rows)
-        steps, chunk = extent(kernel.time), schedule.chunk
+        steps, chunk = None if kernel.packing else extent(kernel.time), schedule.chunk
         even = isinstance(chunk, int) and (chunk == 1 or (isinstance(steps, int) and steps % chunk == 0))
         self._step = new_axis("step", chunk if even and not schedule.overlap else self._times.dim)
 

@@ -30,7 +30,7 @@ def wave_jobs(wave: Wave, context: CudaContext) -> list[Job]:
     whole = [prepared(kernel, context) for kernel in wave.kernels]
     part, total = replace(context, target=wave.target), extent(wave.kernels[0].time)
     room = minimum(total, maximum(SCRATCH_BYTES // sum(map(_step_bytes, whole)), 1))
-    if room == total and wave.length is None and len(whole) == 1:
+    if wave.kernels[0].packing or (room == total and wave.length is None and len(whole) == 1):
         return [*_projection_jobs(whole[0], context), *_recurrence_jobs(whole[0], whole[0], part)]
 
     chunk, jobs, lanes = new_chunk(total, room), [], []

@@ -14,18 +14,22 @@ from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Recurrence, Stage, Store, is_reversed
 from recurro.lower.offsets import flat, points
 from recurro.lower.scalar import (
+    Apply,
     Buffer,
+    Let,
     Load,
+    Position,
     Read,
     Rewriter,
     Scalar,
     Slot,
+    added,
     extent,
     moving,
     new_axis,
     position,
 )
-from recurro.lower.views import converted
+from recurro.lower.views import converted, number
 from recurro.runtime.cuda.commands import Repeat
 
 
@@ -87,6 +91,26 @@ class _Places:
         return buffer, (step + (slot is not home)) % copies * size + flat(self._lines) * slot.width + unit
 
 
+def _in_entries(kernel: Recurrence, stage: Stage) -> Stage:
+    """Finds a packed row's entry. Past its length the row stays at its last, and stores what is there."""
+    if (packing := kernel.packing) is None or kernel.lengths is None:
+        return stage
+    time, one = Position(position(kernel.time)), number(1, DType.I64)
+    entry = added([packing.start, Apply("min", (time, Apply("sub", (kernel.lengths, one))))])
+    running = Apply("lt", (time, kernel.lengths))
+
+    def found(x: Scalar) -> Scalar:
+        return Let(packing.entry, entry, x) if isinstance(x, Load) and packing.entry in x.symbols else x
+
+    def kept(store: Store) -> Store:
+        before = converted(Load(store.buffer, store.offset), store.value.dtype)
+        value = Apply("select", (running, store.value, before))
+        return replace(store, value=value, indices=((packing.entry, entry),))
+
+    stage = stage.rewritten(Rewriter(replace=found))
+    return replace(stage, stores=tuple(map(kept, stage.stores)))
+
+
 def _stage_jobs(
     kernel: Recurrence, stage: Stage, step: Symbol, places: _Places, context: CudaContext
 ) -> list[Job]:
@@ -97,7 +121,9 @@ def _stage_jobs(
         for p in stage.products
         if isinstance(p.operand, Read)
     )
-    stage = stage.rewritten(Rewriter({kernel.time: time})).rewritten(places.rewriter(now))
+    stage = (
+        _in_entries(kernel, stage).rewritten(Rewriter({kernel.time: time})).rewritten(places.rewriter(now))
+    )
     stores = (*(s for w in stage.writes for s in places.stores(w.slot, w.unit, w.value, now)), *stage.stores)
     if not stores:
         return []

@@ -78,7 +78,7 @@ def _best_wave(
     wave = Wave(tuple(kernels), whole if len(kernels) == 1 else _part_of(whole, _SHARE / len(kernels)))
     estimates = [_estimate(layer, wave.target, context) for layer in layers]
     options = [(_in_turn(estimates, steps, whole) if len(kernels) == 1 else math.inf, wave)]
-    for length in (n for n in _CHUNK_LENGTHS if 2 * n <= steps):
+    for length in (n for n in _CHUNK_LENGTHS if 2 * n <= steps and not kernels[0].packing):
         options.append((_overlapped(estimates, steps, length, whole) / _GAIN, replace(wave, length=length)))
     return min(options, key=lambda option: option[0])
 

@@ -10,6 +10,7 @@ from recurro.ir.dtype import DType
 from recurro.ops.array import (
     bounded,
     cast,
+    concat,
     full,
     join,
     move_axis,
@@ -47,6 +48,7 @@ _FUNCTIONS: Mapping[str, cells.Function] = {
 def layer(
     x: Tensor,
     lengths: Tensor | None = None,
+    longest: Tensor | None = None,
     attention: Tensor | None = None,
     initial_h: Tensor | None = None,
     initial_c: Tensor | None = None,
@@ -69,6 +71,9 @@ def layer(
     those of all the layers, of which this is number `index`. `weights` has each direction's, by `roles`.
     `scales` take the place of the activations.
 
+    With `longest`, which is as long as the longest row, the scan is packed: x is [N, 1, I], and `lengths` are
+    its spans.
+
     With a `data_scale`, x is `data_codes` and y is float32. Matrices are int8, and each has a role "step_"
     for its channels. Products take codes with their shift left in, less 128 if `signed`; the biases make up
     for that. If it `rounds_state`, h is kept as what its code stands for.
@@ -83,6 +88,7 @@ def layer(
     functions = [_scaling(scale) for scale in scales] or [_FUNCTIONS[name] for name in activations]
     hidden = p["weight_hr"].shape[1] if "weight_hr" in p else p["weight_hh"].shape[1]
     widths = [p["weight_hh"].shape[1], *[hidden] * (cell == "lstm")]
+    batch = batch if longest is None or lengths is None else lengths.shape[-1]
     states = [
         full(x.builder, (groups, batch, width), 0, wide)
         if given is None
@@ -94,7 +100,6 @@ def layer(
     sequences = [x, *([] if attention is None else [unsqueeze(attention, 2)])]
     sequences = [s if s.rank == 4 else unsqueeze(s, 1) for s in sequences]
     sequences = [broadcast_to(s, (steps, groups, *s.shape[2:])) for s in sequences]
-    ends = None if lengths is None else broadcast_to(bounded(lengths, 0, steps, "lengths"), (groups, batch))
     equations, order = _CELLS[cell]
     own = cells.Cell(
         *(p["weight_ih"], p["weight_hh"], p.get("bias_ih"), p.get("bias_hh"), order, functions),
@@ -108,7 +113,19 @@ def layer(
         h, *others = equations(own, codes.operand(now[0]) if codes else now[0], *state, *now[1:])
         return [codes.rounded(h) if codes and rounds_state else h, *others], [cast(h, dtype)]
 
-    finals, (y,) = scan(x.builder, step, states, sequences, steps, reverse=reverse, lengths=ends)
+    if longest is None or lengths is None:
+        ends = (
+            None if lengths is None else broadcast_to(bounded(lengths, 0, steps, "lengths"), (groups, batch))
+        )
+        finals, (y,) = scan(x.builder, step, states, sequences, steps, reverse=reverse, lengths=ends)
+    else:
+        most, (starts, counts) = longest.shape[0], split(lengths, 2, 0)
+        spans = concat([bounded(starts, 0, steps - most, "starts"), bounded(counts, 1, most, "lengths")], 0)
+        states = [unsqueeze(move_axis(state, 1, 0), 2) for state in states]
+        finals, (y,) = scan(
+            x.builder, step, states, sequences, steps, reverse=reverse, lengths=spans, longest=most
+        )
+        finals = [move_axis(squeeze(state, 2), 0, 1) for state in finals]
     if merge == "sum":
         forward, backward = (cast(squeeze(part, 1), wide) for part in split(y, 2, 1))
         y = cast(forward + backward, dtype)

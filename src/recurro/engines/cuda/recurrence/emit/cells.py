@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from recurro.engines.cuda.recurrence.schedule.schedule import UNROLLED_PASSES, GpuSchedule
 from recurro.engines.cuda.recurrence.schedule.slots import width_of
+from recurro.engines.cuda.scalars import Scalars
 from recurro.engines.cuda.writer import CudaWriter, index_type
 from recurro.ir.dims import Symbol
 from recurro.lower.kernels import Recurrence
@@ -83,7 +84,15 @@ class Cells:
         ctype, last = index_type(extent(self.kernel.row)), self.code.index(self.kernel.row.high)
         wanted = self.code.let(ctype, f"first_row + {tile} * {self.schedule.rows} + {row}")
         self.code.bind(self.kernel.row, f"least<{ctype}>({wanted}, {last})")
+        if packing := self.kernel.packing:
+            self.code.bind(packing.first, Scalars(self.code, {})(packing.start))
         return f"{wanted} <= {last}"
+
+    def within_row(self, scalars: Scalars) -> list[str]:
+        """The condition, if any, on the stores of a step. A packed row has no place past its length."""
+        if self.kernel.packing is None or self.kernel.lengths is None:
+            return []
+        return [f"{self.code.index(self.kernel.time.dim)} < {scalars(self.kernel.lengths)}"]
 
     def runs_backwards(self) -> str:
         group, flags = self.code.index(self.kernel.group.dim), self.kernel.reverse

@@ -169,7 +169,7 @@ class _Emitter:
             yield
 
     def _find_last_step(self) -> bool:
-        """Binds `last` to the end of the team's longest row. Returns whether that may be an early end."""
+        """Binds `last` to the end of the team's longest row. Returns whether later steps need zeros."""
         code, kernel = self.code, self.kernel
         if kernel.lengths is None or any(store.indices for store in kernel.stores):
             code.bind(self.last, code.index(kernel.time.high))
@@ -179,7 +179,7 @@ class _Emitter:
             self.cells.bind_row("0", row)
             code.line(f"longest = greatest<i64>(longest, {self.scalars(kernel.lengths)});")
         code.bind(self.last, f"least<i64>(longest - 1, {code.index(kernel.time.high)})")
-        return True
+        return kernel.packing is None
 
     def _store_zeros(self) -> None:
         code, time = self.code, self.kernel.time
@@ -268,7 +268,13 @@ class _Emitter:
             for write, replica in self.slots.sent[stage]:
                 offset = self.replicas.offset(replica, row, code.index(write.unit))
                 self._set(replica, tile, f"{step} + 1", offset, scalars(_rounded(write.value, write.slot)))
-            scalars.store(stage.stores, has_row, "rank == 0", f"threadIdx.x % {WARP} == 0")
+            scalars.store(
+                stage.stores,
+                has_row,
+                *self.cells.within_row(scalars),
+                "rank == 0",
+                f"threadIdx.x % {WARP} == 0",
+            )
 
     def _update(self, stage: Stage, at: Pass, step: str, sums: dict[int, str]) -> None:
         """Writes a stage's pointwise work for one pass, and sends its results."""

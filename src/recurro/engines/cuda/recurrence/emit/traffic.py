@@ -117,7 +117,8 @@ class Traffic:
                 value = unrounded(store.value, store.buffer.dtype)
                 self._code.line(f"{held[store]}{cell.index} = {scalars(value)};")
             else:
-                scalars.store([store], cell.should_store, *self._once(stage, store, at))
+                within = self._cells.within_row(scalars)
+                scalars.store([store], cell.should_store, *within, *self._once(stage, store, at))
 
     def after(self, stage: Stage, tile: str, step: str) -> None:
         """Writes the stores that were put off until the phase had sent all that the team waits for."""
@@ -127,11 +128,13 @@ class Traffic:
         with code.when("part == 0"), self._cells.passes(stage.unit, tile) as at:
             with self._cells.of_pass(stage.unit, at) as cell:
                 has_unit, rows = f"{at.unit} <= {stage.unit.high} && sharer == 0", self._rows_on(at, cell)
+                self._remember(arrays.invariants, cell)
+                wanted = [self._has_row(at, cell), has_unit, *self._cells.within_row(self._scalars)]
                 for run in self._accesses[stage].stores:
-                    ctype, place = type_name(run[0].buffer.dtype), self._place(arrays, run[0], at, rows)
+                    ctype, place = type_name(run[0].buffer.dtype), self._place(arrays, run[0], at, cell, rows)
                     values = ", ".join(f"convert<{ctype}>({arrays.stored[x]}{cell.index})" for x in run)
                     is_aligned = code.is_aligned(run[0].buffer, len(run))
-                    with code.when(self._has_row(at, cell), has_unit, *self._once(stage, run[0], at)):
+                    with code.when(*wanted, *self._once(stage, run[0], at)):
                         code.line(f"store_run<{ctype}, {len(run)}>({place}, {{{values}}}, {is_aligned});")
             self._advance(arrays, set(map(track_of, arrays.stored)), at)
             if self._fetches_after(stage) == "work":
@@ -165,7 +168,7 @@ class Traffic:
         with self._cells.of_pass(stage.unit, at) as cell:
             rows = f"({self._has_row(at, cell)} ? {self._rows_on(at, cell)} : 0)"
             for fetch, array in arrays.fetches.items():
-                place = self._place(arrays, fetch.loads[0], at, rows)
+                place = self._place(arrays, fetch.loads[0], at, cell, rows)
                 yield fetch, f"{array}[{at.number}][{cell.number}]", place
 
     def _steps_left(self, at: Pass, step: str) -> str:
@@ -230,9 +233,12 @@ class Traffic:
         is_full = extent(self._kernel.row) % self._schedule.team_rows == 0
         return "true" if is_full else f"{self._rows_on(at, cell)} < rows_left"
 
-    def _place(self, arrays: _Arrays, access: Load | Store, at: Pass, rows: str) -> str:
-        track = track_of(access)
-        cursor, down = f"{arrays.cursors[track]}[{at.number}]", self._along(track, self._kernel.row)
+    def _place(self, arrays: _Arrays, access: Load | Store, at: Pass, cell: CellNames, rows: str) -> str:
+        track, axis = track_of(access), self._kernel.row
+        if packing := self._kernel.packing:
+            starts = arrays.invariants[packing.start]
+            axis, rows = packing.first, f"({starts}[{at.tile}][0][{cell.number}] - {starts}[0][0][0])"
+        cursor, down = f"{arrays.cursors[track]}[{at.number}]", self._along(track, axis)
         return f"{cursor} + {rows} * {down} + {access.offset - track.offset}"
 
     def _stride(self, track: Track) -> str:

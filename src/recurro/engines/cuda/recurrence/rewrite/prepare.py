@@ -15,6 +15,7 @@ from recurro.engines.cuda.recurrence.rewrite.operands import with_plain_operands
 from recurro.engines.cuda.recurrence.rewrite.row_folds import with_shared_folds
 from recurro.engines.cuda.recurrence.rewrite.row_stages import with_row_stages
 from recurro.engines.cuda.recurrence.schedule.slots import width_of
+from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Product, Recurrence, Stage, Store, sums_of
 from recurro.lower.offsets import flat, points
@@ -57,8 +58,16 @@ def prepared(kernel: Recurrence, context: CudaContext, chunk: StepChunk | None =
     if factors and context.multiplied_as(factors, DType.I32) is DType.I8:
         cores = DType.I8
     in_chunks = cores is not None and cores.itemsize < 4
-    persistent = with_plain_operands(with_shared_folds(kernel), half, in_chunks)
+    persistent = with_plain_operands(with_shared_folds(_by_time(kernel)), half, in_chunks)
     return Prepared(persistent, with_plain_operands(kernel, half, in_chunks=False), cores, projections)
+
+
+def _by_time(kernel: Recurrence) -> Recurrence:
+    """A packed recurrence's accesses get a stride along the time, from a start that each row has."""
+    if (packing := kernel.packing) is None:
+        return kernel
+    rewrite = Rewriter({packing.entry: packing.at(kernel.time)})
+    return replace(kernel, stages=tuple(stage.rewritten(rewrite) for stage in kernel.stages))
 
 
 def _cores(kernel: Recurrence, context: CudaContext) -> DType | None:
@@ -111,7 +120,8 @@ def _projection(
             for number, w in product.weights.items()
         }
         products.append(replace(alike[0], weights=weights))
-    operand, rows = products[0].operand, (kernel.time, kernel.row)
+    operand = products[0].operand
+    rows: tuple[Symbol, ...] = (kernel.packing.entry,) if kernel.packing else (kernel.time, kernel.row)
     if isinstance(operand, Load) and stride_along(operand.offset, rows) is None:
         rows = rows[::-1] if stride_along(operand.offset, rows[::-1]) is not None else rows
     dtypes = {total.number: total.dtype for stage in ahead for total in sums_of(stage.scalars)}

@@ -65,8 +65,9 @@ class StageAccesses:
         loads = (x for x in unconditional(early, lambda x: isinstance(x, Load)) if isinstance(x, Load))
         near = _neighbours(x for x in loads if kernel.time in x.symbols and is_regular(x))
         stores = _neighbours(x for x in stage.stores if not x.indices and is_regular(x))
+        spans = [kernel.packing.start, kernel.lengths] if kernel.packing and kernel.lengths else []
         return StageAccesses(
-            _largest(values, lambda x: kernel.time in x.symbols),
+            _largest([*values, *spans], lambda x: kernel.time in x.symbols),
             early,
             [Fetch(x, _run(x)) for x in near],
             [x[n : n + _run(x)] for x in stores for n in range(0, len(x), _run(x))],
