@@ -6,12 +6,14 @@ import pytest
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from recurro.errors import InputError  # noqa: E402
-from recurro.torch import replace  # noqa: E402
+from recurro.frontends.torch.survey import Survey  # noqa: E402
+from recurro.torch import Recurrent, replace  # noqa: E402
 from recurro.torch.programs import LayerProgram  # noqa: E402
 from recurro.torch.steps import Step  # noqa: E402
-from support.torch_cells import assert_all_close, with_gradients  # noqa: E402
+from support.torch_cells import assert_all_close, loop, with_gradients  # noqa: E402
 
 
 def results(layer, x, h):
@@ -68,3 +70,34 @@ def test_a_later_backward_pass_still_checks_its_tensors(warm):
     ours.weight_ih_l0.data = torch.zeros(2, 2)
     with pytest.raises(InputError, match=r"expected float32\[3, 3\], got float32\[2, 2\]"):
         torch.autograd.grad(y.sum() + last.sum(), x)
+
+
+@torch.no_grad()
+def test_torchs_cell_is_rehearsed_again_only_once_it_has_changed(monkeypatch):
+    cell, x, h = nn.RNNCell(3, 3), torch.randn(2, 3, 3), torch.randn(3, 3)
+    layer = Recurrent(cell)
+
+    def check():
+        assert_all_close(layer(x, h), loop(lambda x, h: [cell(x, h)] * 2, x, h), 1e-5)
+
+    check()
+    with monkeypatch.context() as patch:
+        patch.delattr(Survey, "run")
+        cell.weight_hh = nn.Parameter(torch.randn(3, 3))
+        check()
+    cell.nonlinearity = "relu"
+    check()
+    cell.register_forward_hook(lambda *arguments: -arguments[-1])
+    check()
+
+
+def test_short_calls_go_to_a_plain_loop_after_their_trial_but_not_in_a_checkpoint():
+    def cell(x, h):
+        return 2 * h, x * h
+
+    layer, x, h = Recurrent(cell, reverse=True), torch.randn(2, 3, requires_grad=True), torch.randn(3)
+    expected, reasons = with_gradients(loop(cell, x, h, reverse=True), x), []
+    for call in [layer] * 18 + [lambda *given: checkpoint(layer, *given, use_reentrant=False)]:
+        assert_all_close(with_gradients(call(x, h), x), expected, 1e-6)
+        reasons.append("too few steps" in str(layer.explain()))
+    assert reasons == [False] * 17 + [True, False]

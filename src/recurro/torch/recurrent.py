@@ -29,6 +29,7 @@ from recurro.torch.keeping import fill_kept, leaving_copiable, take_back
 from recurro.torch.layers import GRU, LSTM, RNN
 from recurro.torch.packing import padded
 from recurro.torch.scanning import looped, scanned
+from recurro.torch.short_calls import ShortCalls
 from recurro.torch.traces import KeptTrace, Traces
 
 LOG = logging.getLogger("recurro")
@@ -68,13 +69,17 @@ class Recurrent(torch.nn.Module):
             raise InputError(f"x: expected a tensor with a time axis and a batch axis, got {got}")
         if state is None:
             state = initial_state(self.cell, sequences[0].shape[0 if self.batch_first else 1])
-        require_tensors(state)
         device = sequences[0].device
         if lengths is not None:
             lengths = _checked(torch.as_tensor(lengths), sequences[0].shape[self.batch_first], device)
         static = tuple(static) if isinstance(static, (tuple, list)) else (static,)
+        given, is_exported = (x, state, static, lengths), is_exporting()
+        is_eager = not (is_exported or torch.compiler.is_compiling())
+        if is_eager and (results := self._unrehearsed(sequences[0], given)) is not None:
+            return results[0], results[1]
+        require_tensors(state)
         tensors: list[torch.Tensor] = []
-        nest = flatten((x, state, static, lengths), tensors)
+        nest = flatten(given, tensors)
         if torch.compiler.is_dynamo_compiling():
             comptime(trace_for_dynamo)
             name = traced_for_dynamo()
@@ -86,7 +91,7 @@ class Recurrent(torch.nn.Module):
                 assert self.reverse == call.reverse and self.batch_first == call.batch_first
                 if (held := call.tensors(self)) is not None:
                     return _results(call.key, call.results, tensors + held)
-        elif is_exporting():
+        elif is_exported:
             loop = self._loop(x, state, lengths, static)
             if active.is_rehearsing:
                 return looped(loop)
@@ -109,6 +114,17 @@ class Recurrent(torch.nn.Module):
         return ", ".join(f"{name}=True" for name in ("reverse", "batch_first") if getattr(self, name))
 
     @torch.compiler.disable
+    def _unrehearsed(self, first: torch.Tensor, given: tuple[Any, ...]) -> Any:
+        """The results of a call that is better off without a rehearsal, and else None."""
+        traces, (x, state, static, lengths) = self._traces, given
+        if (results := traces.short_calls.repeat(self, given)) is not None:
+            traces.obstacle = None
+        elif lengths is None and traces.short_calls.prefers_loop(first, self.batch_first):
+            traces.obstacle = "a call with too few steps to pay for the check of its cell"
+            results = looped(self._loop(x, state, None, static), checks=False)
+        return results
+
+    @torch.compiler.disable
     def _eager(self, nest: Nest, tensors: list[torch.Tensor], given: tuple[Any, ...]) -> tuple[Any, Any]:
         self._initialise(nest, tensors)
         # Under torch.export the tensors are fake, and so would be any that the cell kept.
@@ -118,9 +134,14 @@ class Recurrent(torch.nn.Module):
                 entry, chosen = self._traced(nest, tensors, is_fake)
         except Interrupted as interruption:
             obstacle = self._traces.obstacle = str(interruption)
+            self._traces.short_calls = ShortCalls()
         else:
             self._traces.obstacle, held = None, [chosen.held[n] for n in entry.trace.places]
             y, last = _results(entry.program.key, entry.trace.results, tensors + held)
+            if not is_fake:
+                self._traces.short_calls.note(
+                    self, nest, entry.program.key, entry.trace.results, tensors, held
+                )
             return y, overwritten(given[1], last) if chosen.updates_state else last
         if not (loop := self._loop(*given)).steps:
             raise InputError(f"x: expected at least one step, since {obstacle} needs a plain loop")

@@ -1,6 +1,6 @@
 """Runs a cell without our kernels: as a plain loop, or as the `scan` that `torch.onnx.export` can write."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,21 +21,30 @@ def scanned(loop: CellLoop) -> tuple[Any, Any]:
     return _run(loop, scan)
 
 
-def looped(loop: CellLoop) -> tuple[Any, Any]:
-    """Without `lengths`, the cell gets the caller's own state, and then just what it has returned."""
+def looped(loop: CellLoop, *, checks: bool = True) -> tuple[Any, Any]:
+    """Without `lengths`, the cell gets the caller's own state, and then just what it has returned.
+
+    To cost no more than the user's own loop, it `checks` at most the first step. That names a mistake.
+    """
     if loop.lengths is not None:
         return _run(loop, _unrolled)
-
-    nest = flatten(loop.x, [])
-    first, *others = [rebuild(nest, iter(x)) for x in _frames(loop.sequences, loop.reverse)]
-    # Once is enough to name a mistake, and this is to cost no more than the user's own loop.
-    y, state = results = call_cell(loop.cell, first, loop.state, loop.static)
-    checked_results(loop.state, results)
-    ys, cell, static = [y], standard.as_step(loop.cell), loop.static
-    for x in others:
-        y, state = cell(x, state, *static)
+    frames: Sequence[Any]
+    if isinstance(loop.x, torch.Tensor):
+        frames = loop.x.unbind(int(loop.batch_first))
+    else:
+        nest = flatten(loop.x, [])
+        frames = [rebuild(nest, iter(x)) for x in _frames(loop.sequences, False)]
+    ys, cell, state, static = list[Any](), standard.as_step(loop.cell), loop.state, loop.static
+    for x in frames[::-1] if loop.reverse else frames:
+        y, state = _checked_step(loop, x) if checks and not ys else cell(x, state, *static)
         ys.append(y)
     return loop.stacked(y, _stacks(ys, loop.reverse)), state
+
+
+def _checked_step(loop: CellLoop, x: Any) -> Any:
+    results = call_cell(loop.cell, x, loop.state, loop.static)
+    checked_results(loop.state, results)
+    return results
 
 
 def _frames(sequences: list[torch.Tensor], reverse: bool) -> list[tuple[torch.Tensor, ...]]:

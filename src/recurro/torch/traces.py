@@ -16,6 +16,7 @@ from recurro.frontends.torch.script import Script
 from recurro.frontends.torch.sketch import hint_of
 from recurro.frontends.torch.survey import Repertoire, Survey
 from recurro.torch.programs import LayerProgram, program_for
+from recurro.torch.short_calls import ShortCalls
 from recurro.torch.sources import RELEASE
 
 _MAX_TRACES, _MAX_SERVED = 32, 1024
@@ -39,6 +40,7 @@ class Traces:
         self.logged: set[str] = set()
         #: For each piece of code that `torch.compile` has made, the cell's tensors that no module names.
         self.loose: dict[str, list[torch.Tensor]] = {}
+        self.short_calls = ShortCalls()
         self._served: dict[tuple[Script, Arguments], KeptTrace] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -91,4 +91,4 @@ def tensors_in(given: Any) -> list[torch.Tensor]:
 
 def replacing(given: Any, tensors: list[Any]) -> Any:
     """`given`, with these in place of its own tensors."""
-    return rebuild(flatten(given, []), iter(tensors))
+    return tensors[0] if isinstance(given, torch.Tensor) else rebuild(flatten(given, []), iter(tensors))

@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.nn.modules import module as _module
 
 from recurro.errors import InputError
 from recurro.frontends.torch.nests import replacing, tensors_in
+
+#: Each with the number of tensors in its state.
+_CELLS = {torch.nn.LSTMCell: 2, torch.nn.GRUCell: 1, torch.nn.RNNCell: 1}
 
 
 def step(cell: Any, x: Any, state: Any, static: Sequence[Any]) -> Any:
@@ -32,9 +36,24 @@ def initial_state(cell: Any, batch: int) -> Any:
     return tuple([cell.weight_ih.new_zeros(batch, cell.hidden_size) for _ in range(_states(cell))])
 
 
+def is_untouched(cell: Any) -> bool:
+    """Whether it is one of torch's cells, and calling it runs no code but torch's `forward`."""
+    kind = type(cell)
+    return (
+        kind in _CELLS
+        and getattr(kind.forward, "__globals__", None) is vars(torch.nn.modules.rnn)
+        and "forward" not in vars(cell)
+        and cell._compiled_call_impl is None
+        and not (
+            cell._forward_hooks or cell._forward_pre_hooks or cell._backward_hooks or cell._backward_pre_hooks
+        )
+        and not _module._has_any_global_hook()
+    )
+
+
 def _states(cell: Any) -> int:
     """Zero for a cell of the user's, which a subclass with its own `forward` is."""
-    for kind, count in ((torch.nn.LSTMCell, 2), (torch.nn.GRUCell, 1), (torch.nn.RNNCell, 1)):
+    for kind, count in _CELLS.items():
         if isinstance(cell, kind) and type(cell).forward is kind.forward:
             return count
     return 0
