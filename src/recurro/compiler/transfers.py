@@ -1,7 +1,7 @@
 """Moves values between the host, a GPU and the user's buffers."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from recurro.ir.dtype import DType
 DTYPE_NAMES = frozenset(dtype.value for dtype in DType)
 #: NumPy gives up on the question whether two arrays share an element after this many candidates.
 _OVERLAP_WORK = 10_000
+
+T = TypeVar("T")
 
 
 def is_sequence(value: Any) -> bool:
@@ -43,8 +45,8 @@ def copied(value: Any, gpu: int | None, stream: int | None) -> Any:
     return copy_to_gpu(value, gpu, stream)
 
 
-def overlap(a: Any, b: Any, spans: tuple[int, int] | None = None) -> bool:
-    """Whether two values share memory. `spans` are the bytes that two strided arrays on a GPU reach over."""
+def overlap(a: Any, b: Any) -> bool:
+    """Whether two values share memory."""
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         try:
             return np.may_share_memory(a, b) and np.shares_memory(a, b, _OVERLAP_WORK)  # type: ignore[arg-type]
@@ -52,8 +54,33 @@ def overlap(a: Any, b: Any, spans: tuple[int, int] | None = None) -> bool:
             return True
     if not (is_on_gpu(a) and is_on_gpu(b)):
         return False
-    a_bytes, b_bytes = spans or (a.nbytes, b.nbytes)
-    return bool(max(a.address, b.address) < min(a.address + a_bytes, b.address + b_bytes))
+    return bool(max(a.address, b.address) < min(a.address + a.nbytes, b.address + b.nbytes))
+
+
+class Overlaps(Generic[T]):
+    """Some arrays, each with a label, that others are checked against.
+
+    An array's `span` is the bytes that it reaches over. On a GPU only that is known of its strides.
+    """
+
+    def __init__(self) -> None:
+        self._on_host: list[tuple[Any, T]] = []
+        self._on_gpu: list[tuple[int, int, T]] = []
+
+    def add(self, array: Any, span: int, label: T) -> None:
+        if isinstance(array, np.ndarray):
+            self._on_host.append((array, label))
+        elif span:
+            self._on_gpu.append((array.address, array.address + span, label))
+
+    def met_by(self, array: Any, span: int) -> list[T]:
+        """The labels of those that share memory with `array`."""
+        if isinstance(array, np.ndarray):
+            return [
+                label for x, label in self._on_host if np.may_share_memory(x, array) and overlap(x, array)
+            ]
+        first, end = array.address, array.address + span
+        return [label for start, stop, label in self._on_gpu if start < end and first < stop] if span else []
 
 
 def check_buffer(name: str, buffer: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:

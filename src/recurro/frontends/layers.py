@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from recurro.ir.dtype import DType
@@ -71,7 +71,7 @@ class LayerConfig:
     def output_size(self) -> int:
         return (self.projection_size or self.hidden_size) * (2 if self.direction == "bi_concat" else 1)
 
-    @property
+    @cached_property
     def states(self) -> tuple[TensorInfo, ...]:
         count, sizes = self.layers * self.groups, (self.projection_size or self.hidden_size, self.hidden_size)
         state_dtype = DType.U8 if self.int8 and self.int8.coded_state else self.state_dtype
@@ -81,7 +81,7 @@ class LayerConfig:
         ]
         return tuple(infos[: 2 if self.cell == "lstm" else 1])
 
-    @property
+    @cached_property
     def weights(self) -> tuple[TensorInfo, ...]:
         """With torch.nn's names and order. Peepholes are those of the gates i, f and o.
 

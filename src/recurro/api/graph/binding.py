@@ -31,6 +31,8 @@ class Binding:
     executable: Executable
     sizes: Mapping[Symbol, int]
     placings: Sequence[Placing]
+    #: The bytes that each terminal reaches over.
+    spans: Sequence[int]
     longest: Mapping[str, Array]
     workspace_size: int
 
@@ -129,7 +131,8 @@ class Binder:
             placed[terminal] = placing(terminal, form, shape, written=True)
         given = {x.name: np.array(sizes[x.name], np.int64) for x in self._longest}
         placings = [placed[x] for x in self.terminals]
-        binding = Binding(executable, values, placings, given, executable.workspace_size(values))
+        spans = [placed[x].span * x.dtype.itemsize for x in self.terminals]
+        binding = Binding(executable, values, placings, spans, given, executable.workspace_size(values))
         self._bindings = with_item(self._bindings, key, binding, _MAX_BINDINGS)
         if self._is_plain and isinstance(executable, NativeExecutable):
             ports = (*executable.signature.inputs, *executable.signature.outputs)

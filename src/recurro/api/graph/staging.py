@@ -7,7 +7,7 @@ import numpy as np
 
 from recurro.api.graph.binding import Binder, Binding
 from recurro.api.graph.buffers import BufferForm, opened
-from recurro.compiler.transfers import copied, overlap
+from recurro.compiler.transfers import Overlaps, copied
 from recurro.errors import InputError
 from recurro.frontends.graph.boundary import Longest
 
@@ -33,7 +33,7 @@ class Staging:
             place.within(x) if place.is_flat and not form.on_gpu else x
             for x, form, place in zip(arrays, forms, binding.placings, strict=True)
         ]
-        self._used = list(self._views)
+        self._used, self._taken = list(self._views), Overlaps[int]()
         overwritten = self._overwritten()
         for n, (form, place) in enumerate(zip(forms, binding.placings, strict=True)):
             if not form.on_gpu and (place.is_staged or n in overwritten or gpu is not None):
@@ -60,9 +60,8 @@ class Staging:
             raise InputError(
                 f"workspace: expected {needed} contiguous bytes, got {size} in shape {list(form.shape)}"
             )
-        for n, view in enumerate(self._views):
-            if overlap(memory, view, (size, self._bytes(n))):
-                raise InputError(f"workspace: it overlaps the buffer of {self._binder.terminals[n].tensor}")
+        for n in self._taken.met_by(memory, size):
+            raise InputError(f"workspace: it overlaps the buffer of {self._binder.terminals[n].tensor}")
         return memory
 
     def finish(self) -> None:
@@ -76,21 +75,17 @@ class Staging:
 
     def _overwritten(self) -> set[int]:
         """The inputs that share an element with an output."""
-        views, terminals, found = self._views, self._binder.terminals, set()
-        for n in range(self._binder.read, len(views)):
-            for other in range(n):
-                if overlap(views[n], views[other], (self._bytes(n), self._bytes(other))):
-                    is_hosted = isinstance(views[n], np.ndarray)
-                    # Outputs on a GPU may lie between one another's elements, which only their owner knows.
-                    if is_hosted == (other >= self._binder.read):
-                        raise InputError(
-                            f"{terminals[n].tensor}: its buffer overlaps that of {terminals[other].tensor}"
-                        )
-                    found.add(other)
+        terminals, read, found = self._binder.terminals, self._binder.read, set()
+        for n, (view, span) in enumerate(zip(self._views, self._binding.spans, strict=True)):
+            for other in self._taken.met_by(view, span) if n >= read else ():
+                # Outputs on a GPU may lie between one another's elements, which only their owner knows.
+                if isinstance(view, np.ndarray) == (other >= read):
+                    raise InputError(
+                        f"{terminals[n].tensor}: its buffer overlaps that of {terminals[other].tensor}"
+                    )
+                found.add(other)
+            self._taken.add(view, span, n)
         return found
-
-    def _bytes(self, n: int) -> int:
-        return self._binding.placings[n].span * self._binder.terminals[n].dtype.itemsize
 
     def _copy(self, n: int) -> Any:
         place, view = self._binding.placings[n], self._views[n]

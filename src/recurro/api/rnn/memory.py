@@ -3,15 +3,16 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from recurro.api.arrays import show_shape, stream_handle
+from recurro.api.arrays import gpu_arrays, show_shape, stream_handle
 from recurro.api.graph.buffers import BufferForm, opened
 from recurro.compiler.options import Options
 from recurro.compiler.store.code_store import CodeStore
-from recurro.compiler.transfers import copied, overlap
+from recurro.compiler.transfers import Overlaps, copied
 from recurro.compiler.variants.jobs import Job
 from recurro.compiler.variants.passes import Differentiation
 from recurro.compiler.variants.training import Trainable
@@ -22,11 +23,15 @@ from recurro.ir.source import Source, TensorInfo
 from recurro.ir.strides import keeps_apart
 from recurro.lower.arena import ALIGNMENT
 
+#: One program on a GPU copies up to this many arrays.
+_MOST_MOVES = 12
+
 
 class StridedArray(NamedTuple):
     """A NumPy array or a `DeviceArray` on the engine's device, which messages call `what`.
 
-    `strides` count elements, and are None for row-major.
+    `strides` count elements, and are None for row-major. The `array` of an output that is yet to be made is
+    None.
     """
 
     what: str
@@ -43,8 +48,13 @@ class StridedArray(NamedTuple):
         last = sum((n - 1) * by for n, by in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize
 
-    def meets(self, other: "StridedArray") -> bool:
-        return overlap(self.array, other.array, (self.bytes, other.bytes))
+
+class Move(NamedTuple):
+    """Copies or adds one array to another, and converts its dtype."""
+
+    target: StridedArray
+    source: StridedArray
+    adds: bool = False
 
 
 class CallMemory:
@@ -59,9 +69,10 @@ class CallMemory:
             raise InputError("stream: expected None, since the layer is not on a GPU")
         #: Whether the caller has given an array on the GPU, and so wants the results there.
         self.stays = False
-        self._read: list[StridedArray] = []
-        self._written: list[StridedArray] = []
-        self._pending: list[tuple[StridedArray, StridedArray, bool]] = []
+        self._read, self._written = Overlaps[StridedArray](), Overlaps[StridedArray]()
+        #: The outputs that are computed elsewhere, with their places in the job, and likewise the blocks.
+        self._pending: list[tuple[StridedArray, int, bool]] = []
+        self._blocks: list[Move] = []
         self._jobs: list[Job] = []
 
     def opened(self, what: str, given: Any, *, writable: bool = False) -> tuple[Any, BufferForm]:
@@ -69,31 +80,32 @@ class CallMemory:
         return opened(what, given, self.stream, self.gpu is not None, writable=writable)
 
     def read(self, what: str, given: Any, type: TensorType) -> StridedArray:
-        array, form = self.opened(what, given)
-        operand = self._in_place(what, array, form, type)
-        self._read.append(self.copy_of(what, array) if operand is None else operand)
-        return self._read[-1]
+        return self.read_opened(what, *self.opened(what, given), type)
 
-    def written(self, what: str, given: Any, type: TensorType, *, adds: bool = False) -> StridedArray:
-        """Checks an output, and gives the array to compute it in. All inputs must have been `read` before.
+    def read_opened(self, what: str, array: Any, form: BufferForm, type: TensorType) -> StridedArray:
+        if (operand := self._in_place(what, array, form, type)) is None:
+            return self.copy_of(what, array)
+        self._read.add(array, operand.bytes, operand)
+        return operand
 
-        If it `adds`, the result is added to what the output holds.
+    def outputs(
+        self, given: Sequence[tuple[str, Any]], types: Sequence[TensorType], adding: int = 0
+    ) -> list[StridedArray]:
+        """Checks a job's first outputs, and gives what to compute them in. All inputs must have been `read`.
+
+        The last `adding` results are added to what their outputs hold.
         """
-        array, form = self.opened(what, given, writable=True)
-        target = self._in_place(what, array, form, type)
-        if not keeps_apart(form.shape, [abs(by) // form.dtype.itemsize for by in form.strides]):
-            raise InputError(f"{what}: with the strides {form.strides}, its elements overlap")
-        own = target or StridedArray(what, array, type.dtype, form.shape)
-        # Outputs on a GPU may lie between one another's elements, which only their owner knows.
-        for other in self._written:
-            if own.meets(other) and not (form.on_gpu and (own.strides or other.strides)):
-                raise InputError(f"{what}: it overlaps {other.what}")
-        self._written.append(own)
-        if target is not None and not adds and not any(map(target.meets, self._read)):
-            return target
-        result = self.new(type, what)
-        self._pending.append((own, result, adds))
-        return result
+        found = []
+        for n, ((what, array), type) in enumerate(zip(given, types, strict=True)):
+            adds, direct = n >= len(given) - adding, None
+            if array is not None:
+                own, direct = self._written_in(what, *self.opened(what, array, writable=True), type)
+                if adds or direct is None:
+                    self._pending.append((own, n, adds))
+            found.append(
+                StridedArray(what, None, type.dtype, fixed_shape(type)) if adds or not direct else direct
+            )
+        return found
 
     def block(self, what: str, given: Any, *, writable: bool, kept: bool = True) -> StridedArray:
         """Takes a buffer as plain bytes. One that is not `kept` is scratch, and is never copied to a GPU."""
@@ -104,30 +116,39 @@ class CallMemory:
             )
         type = TensorType(DType.U8, (form.size * form.dtype.itemsize,))
         if form.on_gpu:
-            array = self._view(array, 0, type)
+            array = _view(array, 0, type)
         elif self.gpu is not None and not kept:
             raise InputError(f"{what}: expected memory on the GPU, got an array on the host")
         else:
             array = array.reshape(-1).view(np.uint8)
-        own = StridedArray(what, array, DType.U8, array.shape)
-        if writable and (other := next(filter(own.meets, self._read), None)):
+        form = BufferForm(array.dtype, array.shape, (1,), form.on_gpu)
+        if not writable:
+            self._written.add(array, form.size, StridedArray(what, array, DType.U8, array.shape))
+            return self.read_opened(what, array, form, type)
+        for other in self._read.met_by(array, form.size):
             raise InputError(f"{what}: it overlaps {other.what}")
-        block = self.written(what, array, type) if writable else self.read(what, array, type)
-        self._written += [] if writable else [own]
-        return block
+        own, direct = self._written_in(what, array, form, type)
+        if direct is None:
+            (direct,) = self.new([type], what)
+            self._blocks.append(Move(own, direct))
+        return direct
 
-    def part(self, block: StridedArray, offset: int, type: TensorType, what: str = "") -> StridedArray:
-        return StridedArray(what, self._view(block.array, offset, type), type.dtype, fixed_shape(type))
+    def parts(
+        self, memory: Any, offsets: Sequence[int], types: Sequence[TensorType], what: str = ""
+    ) -> list[StridedArray]:
+        """Cuts an array of bytes into others."""
+        pairs = zip(offsets, types, strict=True)
+        return [StridedArray(what, _view(memory, at, x), x.dtype, fixed_shape(x)) for at, x in pairs]
 
-    def new(self, type: TensorType, what: str = "") -> StridedArray:
-        """Allocates an array on the engine's device, aligned as scratch memory is."""
-        shape = fixed_shape(type)
+    def new(self, types: Sequence[TensorType], what: str = "") -> list[StridedArray]:
+        """Allocates arrays in one piece of the engine's device, each aligned as scratch memory is."""
+        *offsets, size = offsets_of(types)
         if self.gpu is None:
-            raw = np.empty(math.prod(shape) * type.dtype.itemsize + ALIGNMENT, np.uint8)
-            return StridedArray(what, self._view(raw, -address_of(raw) % ALIGNMENT, type), type.dtype, shape)
-        from recurro.runtime.cuda.arrays import empty_on_gpu
-
-        return StridedArray(what, empty_on_gpu(type.dtype, shape, self.gpu, self.stream), type.dtype, shape)
+            whole = np.empty(size + ALIGNMENT, np.uint8)
+            whole = whole[-address_of(whole) % ALIGNMENT :]
+        else:
+            whole = gpu_arrays().empty_on_gpu(DType.U8, (size,), self.gpu, self.stream)
+        return self.parts(whole, offsets, types, what)
 
     def copy_of(self, what: str, array: Any) -> StridedArray:
         """Copies an array from the host to the engine's device."""
@@ -135,21 +156,22 @@ class CallMemory:
         copy = own if self.gpu is None else copied(own, self.gpu, self.stream)
         return StridedArray(what, copy, DType.of(array.dtype), array.shape)
 
-    def assign(self, target: StridedArray, source: StridedArray, *, adds: bool = False) -> None:
-        """Copies or adds one array on the engine's device to another, converting its dtype."""
+    def move(self, moves: Sequence[Move]) -> None:
+        """Their arrays are on the engine's device."""
         if self.gpu is None:
-            if adds:
-                np.add(target.array, source.array, out=target.array)
-            else:
-                np.copyto(target.array, source.array)
+            for target, source, adds in moves:
+                if adds:
+                    np.add(target.array, source.array, out=target.array)
+                else:
+                    np.copyto(target.array, source.array)
             return
-        # A map on the GPU takes each element once, so it may store where it has loaded.
-        inputs = [source, *[target] * adds]
-        mover = _mover(self.gpu, source.dtype, target.dtype, len(source.shape), adds)
-        job = mover.job(
-            "inference", tuple(x.shape for x in inputs), tuple(x.strides for x in (*inputs, target))
-        )
-        self.run(job, inputs, [target], None)
+        for some in (moves[n : n + _MOST_MOVES] for n in range(0, len(moves), _MOST_MOVES)):
+            # A map on the GPU takes each element once, so it may store where it has loaded.
+            inputs = [x for move in some for x in (move.source, move.target)[: 1 + move.adds]]
+            kinds = tuple([(x.source.dtype, x.target.dtype, len(x.source.shape), x.adds) for x in some])
+            targets = [move.target for move in some]
+            shapes, strides = tuple([x.shape for x in inputs]), tuple([x.strides for x in inputs + targets])
+            self.run(_mover(self.gpu, kinds).job("inference", shapes, strides), inputs, targets, None)
 
     def run(
         self,
@@ -157,55 +179,91 @@ class CallMemory:
         inputs: Sequence[StridedArray],
         outputs: Sequence[StridedArray],
         scratch: StridedArray | None,
-    ) -> None:
-        if scratch is None or scratch.shape[0] < job.scratch_size:
-            has_none = outputs and not job.scratch_size
-            scratch = outputs[0] if has_none else self.new(TensorType(DType.U8, (job.scratch_size,)))
-        job.run([x.array for x in inputs], [x.array for x in outputs], scratch.array, self.stream)
+    ) -> list[Any]:
+        """Gives the outputs' arrays. The engine makes those that are None, unless it is given `scratch`."""
+        arrays, out = [x.array for x in inputs], [x.array for x in outputs]
         self._jobs.append(job)
+        if scratch is None or scratch.shape[0] < job.scratch_size:
+            return job.executable.run(arrays, job.sizes, out, self.stream)
+        out = [
+            self.new([type])[0].array if x is None else x for x, type in zip(out, job.outputs, strict=True)
+        ]
+        job.run(arrays, out, scratch.array, self.stream)
+        return out
 
-    def finish(self) -> None:
-        for target, source, adds in self._pending:
-            self._fill(target, source, adds)
+    def finish(self, results: Sequence[Any]) -> None:
+        """Fills the outputs that were computed elsewhere, given the `results` of the job."""
+        if not (self._blocks or self._pending):
+            return
+        moves = list(self._blocks)
+        for own, n, adds in self._pending:
+            moves.append(Move(own, StridedArray(own.what, results[n], own.dtype, own.shape), adds))
+        if self.gpu is not None:
+            self.move([x for x in moves if not isinstance(x.target.array, np.ndarray)])
+            hosted = [x for x in moves if isinstance(x.target.array, np.ndarray)]
+            moves = [x._replace(source=x.source._replace(array=self.on_host(x.source.array))) for x in hosted]
+        CallMemory(None, None).move(moves)
 
-    def result(self, operand: StridedArray) -> Any:
-        """Gives the caller an array that `new` made: on the GPU if the call had arrays there."""
-        return operand.array if self.stays else self.on_host(operand)
+    def result(self, array: Any) -> Any:
+        """Gives the caller an array that the call made: on the GPU if the call had arrays there."""
+        return array if self.stays else self.on_host(array)
 
-    def on_host(self, operand: StridedArray) -> Any:
-        """Waits for the work so far, and gives an array that `new` made as a NumPy array."""
+    def on_host(self, array: Any) -> Any:
+        """Waits for the work so far, and gives a row-major array of the engine's as a NumPy array."""
         if self.gpu is None:
-            return operand.array
+            return array
         while self._jobs:
             self._jobs.pop().executable.synchronize()
-        return operand.array.to_host(self.stream)
+        return array.to_host(self.stream)
+
+    def _written_in(
+        self, what: str, array: Any, form: BufferForm, type: TensorType
+    ) -> tuple[StridedArray, StridedArray | None]:
+        """Checks an output. Gives it, and gives it again if it can be computed where it lies."""
+        target = self._in_place(what, array, form, type)
+        own = target or StridedArray(what, array, type.dtype, form.shape)
+        is_dense = target is not None and target.strides is None
+        if not (is_dense or keeps_apart(form.shape, [abs(by) // form.dtype.itemsize for by in form.strides])):
+            raise InputError(f"{what}: with the strides {form.strides}, its elements overlap")
+        span = own.bytes
+        # Outputs on a GPU may lie between one another's elements, which only their owner knows.
+        for other in self._written.met_by(array, span):
+            if not (form.on_gpu and (own.strides or other.strides)):
+                raise InputError(f"{what}: it overlaps {other.what}")
+        self._written.add(array, span, own)
+        return own, None if self._read.met_by(array, span) else target
 
     def _in_place(self, what: str, array: Any, form: BufferForm, type: TensorType) -> StridedArray | None:
         if form.dtype != type.dtype.numpy:
             raise InputError(f"{what}: expected dtype {type.dtype}, got {form.dtype}")
         if form.shape != type.shape:
             raise InputError(f"{what}: expected shape {list(type.shape)}, got {show_shape(form.shape)}")
-        is_forward = all(by >= 0 or size < 2 for size, by in zip(form.shape, form.strides, strict=True))
+        is_forward, strides = _strides_of(form)
         if form.on_gpu and not is_forward:
             raise InputError(f"{what}: expected no negative stride on a GPU, got {form.strides}")
         self.stays |= form.on_gpu
         if not form.on_gpu and (self.gpu is not None or not is_forward):
             return None
-        strides = None if form.is_contiguous else tuple(by // form.dtype.itemsize for by in form.strides)
         return StridedArray(what, array, type.dtype, form.shape, strides)
 
-    def _fill(self, target: StridedArray, source: StridedArray, adds: bool) -> None:
-        if self.gpu is not None and isinstance(target.array, np.ndarray):
-            CallMemory(None, None).assign(target, source._replace(array=self.on_host(source)), adds=adds)
-        else:
-            self.assign(target, source, adds=adds)
 
-    def _view(self, array: Any, offset: int, type: TensorType) -> Any:
-        shape = fixed_shape(type)
-        if isinstance(array, np.ndarray):
-            end = offset + math.prod(shape) * type.dtype.itemsize
-            return array[offset:end].view(type.dtype.numpy).reshape(shape)
-        return array.part(offset, type.dtype, shape)
+@functools.lru_cache(1024)
+def _strides_of(form: BufferForm) -> tuple[bool, tuple[int, ...] | None]:
+    """Whether no stride that counts is negative, and the strides in elements unless they are row-major."""
+    is_forward = all(by >= 0 or size < 2 for size, by in zip(form.shape, form.strides, strict=True))
+    return is_forward, None if form.is_contiguous else tuple(by // form.dtype.itemsize for by in form.strides)
+
+
+def _view(memory: Any, offset: int, type: TensorType) -> Any:
+    if isinstance(memory, np.ndarray):
+        return np.ndarray(fixed_shape(type), type.dtype.numpy, memory, offset)
+    return memory.part(offset, type.dtype, type.shape)
+
+
+def offsets_of(types: Sequence[TensorType]) -> list[int]:
+    """Where arrays start that lie one after another, and where the last one ends."""
+    sizes = [math.prod(fixed_shape(type)) * type.dtype.itemsize for type in types]
+    return list(accumulate([size + -size % ALIGNMENT for size in sizes], initial=0))
 
 
 def address_of(array: Any) -> int:
@@ -214,17 +272,25 @@ def address_of(array: Any) -> int:
 
 def fixed_shape(type: TensorType) -> tuple[int, ...]:
     """The shape of a type that has no symbols."""
-    return tuple(size for size in type.shape if isinstance(size, int))
+    return cast("tuple[int, ...]", type.shape)
 
 
 @functools.cache
-def _mover(gpu: int, source: DType, target: DType, rank: int, adds: bool) -> Trainable:
-    """The program that copies or adds one strided array to another on a GPU."""
-    dims = tuple(f"d{axis}" for axis in range(rank))
-    inputs = tuple(Value() for _ in range(1 + adds))
-    nodes = [Node("cast", inputs[:1], (Value(),), {"to": target})]
-    nodes += [Node("add", (nodes[0].outputs[0], inputs[-1]), (Value(),))] if adds else []
-    infos = (TensorInfo("source", source.numpy, dims), TensorInfo("target", target.numpy, dims))
-    graph = IRGraph(inputs, tuple(nodes), nodes[-1].outputs)
-    store = CodeStore(Options(f"cuda:{gpu}"), f"move {source} {target} {rank} {adds}")
-    return Trainable(Source(graph, infos[: len(inputs)], infos[1:]), Differentiation(()), store)
+def _mover(gpu: int, kinds: tuple[tuple[DType, DType, int, bool], ...]) -> Trainable:
+    """The program for some moves on a GPU. Each kind is the two dtypes, the rank and whether it adds."""
+    inputs: dict[Value, TensorInfo] = {}
+    outputs: dict[Value, TensorInfo] = {}
+    nodes = []
+    for n, (source, target, rank, adds) in enumerate(kinds):
+        dims, given, held = tuple(f"d{n}_{axis}" for axis in range(rank)), Value(), Value()
+        inputs[given] = TensorInfo(f"source{n}", source.numpy, dims)
+        nodes.append(Node("cast", (given,), (Value(),), {"to": target}))
+        if adds:
+            inputs[held] = TensorInfo(f"held{n}", target.numpy, dims)
+            nodes.append(Node("add", (*nodes[-1].outputs, held), (Value(),)))
+        outputs[nodes[-1].outputs[0]] = TensorInfo(f"target{n}", target.numpy, dims)
+    graph = IRGraph(tuple(inputs), tuple(nodes), tuple(outputs))
+    store = CodeStore(Options(f"cuda:{gpu}"), f"move {kinds}")
+    return Trainable(
+        Source(graph, tuple(inputs.values()), tuple(outputs.values())), Differentiation(()), store
+    )

@@ -1,14 +1,15 @@
 """Runs a layer's inference, forward and backward passes on a caller's arrays."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from recurro.api.arrays import show_shape
 from recurro.api.rnn import workspace as kept
-from recurro.api.rnn.memory import CallMemory, StridedArray, fixed_shape
-from recurro.api.rnn.packed import PackedWeights, type_of, weights_by_name
+from recurro.api.rnn.memory import CallMemory, Move, StridedArray, fixed_shape
+from recurro.api.rnn.packed import PackedWeights, type_of, weight_types, weights_by_name
+from recurro.bounded import with_item
 from recurro.compiler.options import Options
 from recurro.compiler.store.code_store import CodeStore
 from recurro.compiler.variants.jobs import Job, Shapes
@@ -19,6 +20,22 @@ from recurro.frontends.layers import LayerConfig, layer_source
 from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
 from recurro.plan.cache import digest_of
+
+#: The types of this many pairs of T and B are remembered.
+_MAX_SIZES = 1024
+
+
+class _Types(NamedTuple):
+    """The types in the calls that have one T and B."""
+
+    steps: int
+    batch: int
+    #: Those of x and the states, and of y and the final states.
+    inputs: Sequence[TensorType]
+    outputs: Sequence[TensorType]
+    #: Those of the gradients of the inputs and the weights, and of the outputs.
+    gradients: Sequence[TensorType]
+    seeds: Sequence[TensorType]
 
 
 class LayerPasses:
@@ -43,15 +60,20 @@ class LayerPasses:
         self.gpu = self._trainables[False, False].gpu
         #: The layers are numbered alike in the source graphs of all the passes.
         self.graph = self._trainables[False, False].source.graph
+        self._types: dict[tuple[int, int], _Types] = {}
+        self._layouts: dict[tuple[int, int, bool], kept.WorkspaceLayout] = {}
 
     def job(self, kind: PassKind, steps: int, batch: int, has_lengths: bool) -> Job:
         """The code of a pass on row-major arrays."""
         trainable = self._trainables[kind != "inference", has_lengths]
         return trainable.job(kind, self._shapes(trainable, steps, batch))
 
-    def kept_types(self, steps: int, batch: int, has_lengths: bool) -> list[TensorType]:
-        trainable = self._trainables[True, has_lengths]
-        return kept.contents(batch, trainable.saved_types(self._shapes(trainable, steps, batch)))
+    def layout(self, steps: int, batch: int, has_lengths: bool) -> kept.WorkspaceLayout:
+        if (found := self._layouts.get(key := (steps, batch, has_lengths))) is None:
+            trainable = self._trainables[True, has_lengths]
+            found = kept.layout_for(batch, trainable.saved_types(self._shapes(trainable, steps, batch)))
+            self._layouts = with_item(self._layouts, key, found, _MAX_SIZES)
+        return found
 
     def forward(
         self,
@@ -64,29 +86,27 @@ class LayerPasses:
         out: Any,
         scratch: Any,
     ) -> tuple[Any, Any]:
-        inputs, steps, batch = self._inputs(memory, packed, x, state)
-        has_lengths = lengths is not None
+        inputs, types = self._inputs(memory, packed, x, state)
+        has_lengths, steps, batch = lengths is not None, types.steps, types.batch
         trainable = self._trainables[workspace is not None, has_lengths]
         ends = [_lengths(memory, lengths, steps, batch)] if has_lengths else []
-        types = [type_of(info, steps, batch) for info in trainable.source.outputs]
         y, final = _pair("out", out, "(y, final)")
         given = [("out: y", y), *self._each_state("out: final", final)]
-        outputs = _outputs(memory, given, types)
-        own: list[StridedArray] = []
+        outputs = memory.outputs(given, types.outputs)
         if workspace is not None:
             block = memory.block("workspace", workspace, writable=True)
-            stamp, room, *saved = kept.parts(memory, block, self.kept_types(steps, batch, has_lengths))
-            own = [stamp, *saved]
+            stamp, room, *saved = self.layout(steps, batch, has_lengths).parts(memory, block)
+            outputs += [stamp, *saved]
         spare = _scratch(memory, scratch)
         if has_lengths and (workspace is not None or ends[0].dtype is not DType.I64):
-            room = memory.new(TensorType(DType.I64, (batch,))) if workspace is None else room
-            memory.assign(room, ends[0])
+            room = memory.new([TensorType(DType.I64, (batch,))])[0] if workspace is None else room
+            memory.move([Move(room, ends[0])])
             ends = [room]
         kind: PassKind = "inference" if workspace is None else "forward"
-        self._run(memory, trainable, kind, packed, [*inputs, *ends], [*outputs, *own], spare)
+        results = self._run(memory, trainable, kind, packed, inputs + ends, outputs, spare)
         if workspace is not None:
             kept.note(block, kept.Stamp(self._layer, has_lengths, steps, batch))
-        y, *finals = _results(memory, given, outputs)
+        y, *finals = _results(memory, given, results)
         return y, _as_given(finals)
 
     def backward(
@@ -104,37 +124,31 @@ class LayerPasses:
         x, state, y, workspace = forward
         if workspace is None:
             raise InputError("workspace: backward() needs the one that forward() has filled, got None")
-        inputs, steps, batch = self._inputs(memory, packed, x, state)
+        inputs, types = self._inputs(memory, packed, x, state)
         block = memory.block("workspace", workspace, writable=False)
-        has_lengths = kept.has_lengths(memory, block, self._layer, steps, batch)
+        has_lengths = kept.has_lengths(memory, block, self._layer, types.steps, types.batch)
         trainable = self._trainables[True, has_lengths]
-        stamp, ends, *saved = kept.parts(memory, block, self.kept_types(steps, batch, has_lengths))
-        y_type, *final_types = (type_of(info, steps, batch) for info in trainable.source.outputs[:-1])
+        stamp, ends, *saved = self.layout(types.steps, types.batch, has_lengths).parts(memory, block)
+        y_type, *final_types = types.outputs
         # The final states' gradients do not depend on those states.
-        results = [memory.read("y", y, y_type), *(packed._zeros(type, memory) for type in final_types), stamp]
+        results = [memory.read("y", y, y_type), *[packed._zeros(x) for x in final_types], stamp]
         offered = [("dy", seeds[0]), *self._each_state("dfinal", seeds[1])]
         seeded = {
-            n: memory.read(what, given, self._gradient(type))
-            for n, ((what, given), type) in enumerate(zip(offered, [y_type, *final_types], strict=True))
+            n: memory.read(what, given, types.seeds[n])
+            for n, (what, given) in enumerate(offered)
             if given is not None
         }
 
         dx, dstate = _pair("out", out, "(dx, dstate)")
         names = [info.name for info in self.config.weights]
         given = [*self._each_sequence("out: dx", dx), *self._each_state("out: dstate", dstate)]
-        types = [self._gradient(TensorType(x.dtype, x.shape)) for x in inputs]
-        outputs = _outputs(memory, given, types)
-        targets = [(name, None) for name in names]
-        if grads is not None:
-            targets = [(what, array) for what, array, _ in weights_by_name("grads", grads, self.config)]
-        outputs += _outputs(memory, targets, types[len(given) :], adds=not overwrite)
-        operands = [*inputs, *[ends] * has_lengths, *results, *saved, *seeded.values()]
-        self._run(
-            memory, trainable, "backward", packed, operands, outputs, _scratch(memory, scratch), tuple(seeded)
-        )
-
-        found = _results(memory, [*given, *targets], outputs)
         count, first = self._sequences, len(given)
+        given += [(x, None) for x in names] if grads is None else weights_by_name("grads", grads, self.config)
+        outputs = memory.outputs(given, types.gradients, adding=0 if overwrite else len(names))
+        operands = [*inputs, *[ends] * has_lengths, *results, *saved, *seeded.values()]
+        spare = _scratch(memory, scratch)
+        found = self._run(memory, trainable, "backward", packed, operands, outputs, spare, tuple(seeded))
+        found = _results(memory, given, found)
         return (
             _as_given(found[:count]),
             _as_given(found[count:first]),
@@ -147,20 +161,21 @@ class LayerPasses:
         trainable: Trainable,
         kind: PassKind,
         packed: PackedWeights,
-        inputs: Sequence[StridedArray],
-        outputs: Sequence[StridedArray],
+        inputs: list[StridedArray],
+        outputs: list[StridedArray],
         scratch: StridedArray | None,
         seeded: tuple[int, ...] | None = None,
-    ) -> None:
-        shapes = tuple(x.shape for x in inputs[: len(trainable.source.inputs)])
-        job = trainable.job(kind, shapes, tuple(x.strides for x in (*inputs, *outputs)), seeded)
-        memory.run(job, [*inputs, *packed._for(job, memory)], outputs, scratch)
-        memory.finish()
+    ) -> list[Any]:
+        shapes = tuple([x.shape for x in inputs[: len(trainable.source.inputs)]])
+        job = trainable.job(kind, shapes, tuple([x.strides for x in inputs + outputs]), seeded)
+        results = memory.run(job, [*inputs, *packed._for(job, memory)], outputs, scratch)
+        memory.finish(results)
+        return results
 
     def _inputs(
         self, memory: CallMemory, packed: Any, x: Any, state: Any
-    ) -> tuple[list[StridedArray], int, int]:
-        """Gives the inputs that have gradients (x, the states and the weights), and then T and B."""
+    ) -> tuple[list[StridedArray], _Types]:
+        """Gives the inputs that have gradients (x, the states and the weights), and the call's types."""
         config = self.config
         if not isinstance(packed, PackedWeights):
             raise InputError(f"packed: expected what pack() returns, got {type(packed).__name__}")
@@ -168,19 +183,30 @@ class LayerPasses:
             raise InputError(
                 "packed: these weights were packed for a layer with other weights, or another device"
             )
-        given = [*self._each_sequence("x", x), *self._each_state("state", state)]
-        shape = memory.opened(*given[0])[1].shape
-        if len(shape) != 3:
-            raise InputError(f"x: expected shape [T, B, {config.input_size}], got {show_shape(shape)}")
-        steps, batch, _ = shape
-        types = (type_of(info, steps, batch) for info in self._trainables[False, False].source.inputs)
-        inputs = [
-            packed._zeros(type, memory)
-            if array is None and n >= self._sequences
-            else memory.read(what, array, type)
-            for n, ((what, array), type) in enumerate(zip(given, types, strict=False))
-        ]
-        return [*inputs, *packed._plain], steps, batch
+        (_, first), *others = *self._each_sequence("x", x), *self._each_state("state", state)
+        first, form = memory.opened("x", first)
+        if len(form.shape) != 3:
+            raise InputError(f"x: expected shape [T, B, {config.input_size}], got {show_shape(form.shape)}")
+        types = self._types.get(form.shape[:2]) or self._add_types(*form.shape[:2])
+        inputs = [memory.read_opened("x", first, form, types.inputs[0])]
+        for n, (what, array) in enumerate(others, 1):
+            is_zero = array is None and n >= self._sequences
+            inputs.append(
+                packed._zeros(types.inputs[n]) if is_zero else memory.read(what, array, types.inputs[n])
+            )
+        return inputs + packed._plain, types
+
+    def _add_types(self, steps: int, batch: int) -> _Types:
+        source, count = self._trainables[False, False].source, self._sequences + len(self.config.states)
+        inputs, outputs = (
+            [type_of(x, steps, batch) for x in side] for side in (source.inputs[:count], source.outputs)
+        )
+        gradients, seeds = (
+            list(map(self._gradient, x)) for x in ([*inputs, *weight_types(self.config)], outputs)
+        )
+        types = _Types(steps, batch, inputs, outputs, gradients, seeds)
+        self._types = with_item(self._types, (steps, batch), types, _MAX_SIZES)
+        return types
 
     def _each_sequence(self, what: str, given: Any) -> list[tuple[str, Any]]:
         if self._sequences == 1:
@@ -190,7 +216,8 @@ class LayerPasses:
     def _each_state(self, what: str, given: Any) -> list[tuple[str, Any]]:
         if len(self.config.states) == 1:
             return [(what, given[0] if isinstance(given, tuple | list) and len(given) == 1 else given)]
-        return list(zip((f"{what} h", f"{what} c"), _pair(what, given, "(h, c)"), strict=True))
+        h, c = _pair(what, given, "(h, c)")
+        return [(f"{what} h", h), (f"{what} c", c)]
 
     def _gradient(self, type: TensorType) -> TensorType:
         return TensorType(type.dtype.computed_as, type.shape) if self._wide else type
@@ -224,22 +251,9 @@ def _lengths(memory: CallMemory, given: Any, steps: int, batch: int) -> StridedA
     return memory.read("lengths", array, TensorType(DType.of(array.dtype), (batch,)))
 
 
-def _outputs(
-    memory: CallMemory, given: Sequence[tuple[str, Any]], types: Sequence[TensorType], *, adds: bool = False
-) -> list[StridedArray]:
-    return [
-        memory.new(type) if array is None else memory.written(what, array, type, adds=adds)
-        for (what, array), type in zip(given, types, strict=False)
-    ]
-
-
 def _scratch(memory: CallMemory, given: Any) -> StridedArray | None:
     return None if given is None else memory.block("scratch", given, writable=True, kept=False)
 
 
-def _results(
-    memory: CallMemory, given: Sequence[tuple[str, Any]], outputs: Sequence[StridedArray]
-) -> list[Any]:
-    return [
-        memory.result(own) if array is None else array for (_, array), own in zip(given, outputs, strict=True)
-    ]
+def _results(memory: CallMemory, given: Sequence[tuple[str, Any]], results: Sequence[Any]) -> list[Any]:
+    return [memory.result(results[n]) if array is None else array for n, (_, array) in enumerate(given)]

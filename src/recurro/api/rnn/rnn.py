@@ -14,7 +14,6 @@ from recurro.api.rnn.memory import CallMemory
 from recurro.api.rnn.options import NO_INT8_TRAINING, checked_options, checked_size, layer_config
 from recurro.api.rnn.packed import PackedWeights
 from recurro.api.rnn.passes import LayerPasses
-from recurro.api.rnn.workspace import size_for
 from recurro.compiler.devices import check_device
 from recurro.compiler.segments.report import Explanation, explain_passes
 from recurro.compiler.variants.passes import PassKind
@@ -79,7 +78,7 @@ class RNN:
         """The size in bytes of the workspace, in which `forward` keeps what `backward` needs."""
         self._check_training("workspace_size")
         sizes = _sizes(steps, batch)
-        return max(size_for(_passes(self).kept_types(*sizes, masked)) for masked in (False, True))
+        return max(_passes(self).layout(*sizes, masked).size for masked in (False, True))
 
     def scratch_size(self, steps: int, batch: int, *, lengths: bool = False) -> int:
         """The bytes of temporary memory that one pass needs on row-major arrays. This compiles the passes."""

@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from recurro.api.rnn.memory import CallMemory, StridedArray, address_of
+from recurro.api.rnn.memory import CallMemory, StridedArray, address_of, offsets_of
+from recurro.compiler.transfers import on_host
 from recurro.errors import InputError
-from recurro.ir.dims import evaluate
 from recurro.ir.dtype import DType
 from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.source import Source, TensorInfo
-from recurro.lower.arena import ALIGNMENT
 
 _STAMP = TensorType(DType.I64, (4,))
 #: The stamps last written on a GPU, by address, so that reading one need not wait for the GPU.
@@ -43,22 +41,31 @@ def stamped(source: Source, layer: int, has_lengths: bool) -> Source:
     )
 
 
-def contents(batch: int, saved: Sequence[TensorType]) -> list[TensorType]:
-    return [_STAMP, TensorType(DType.I64, (batch,)), *saved]
+class WorkspaceLayout(NamedTuple):
+    """The arrays in a workspace. Their offsets count from its start, so a copy of it serves as well."""
+
+    types: Sequence[TensorType]
+    offsets: Sequence[int]
+    size: int
+
+    @staticmethod
+    def of(types: Sequence[TensorType]) -> "WorkspaceLayout":
+        *offsets, size = offsets_of(types)
+        return WorkspaceLayout(types, offsets, size)
+
+    def parts(self, memory: CallMemory, block: StridedArray) -> list[StridedArray]:
+        if block.shape[0] < self.size:
+            raise InputError(f"{block.what}: expected at least {self.size:,} bytes, got {block.shape[0]:,}")
+        if address_of(block.array) % 16:
+            raise InputError(f"{block.what}: expected memory that starts at a multiple of 16 bytes")
+        return memory.parts(block.array, self.offsets, self.types)
 
 
-def size_for(types: Sequence[TensorType]) -> int:
-    return _offsets(types)[-1]
+_STAMP_ALONE = WorkspaceLayout.of([_STAMP])
 
 
-def parts(memory: CallMemory, block: StridedArray, types: Sequence[TensorType]) -> list[StridedArray]:
-    """Cuts a workspace into arrays. Offsets count from its start, so a copy of it serves as well."""
-    *offsets, size = _offsets(types)
-    if block.shape[0] < size:
-        raise InputError(f"{block.what}: expected at least {size:,} bytes, got {block.shape[0]:,}")
-    if address_of(block.array) % 16:
-        raise InputError(f"{block.what}: expected memory that starts at a multiple of 16 bytes")
-    return [memory.part(block, offset, type) for offset, type in zip(offsets, types, strict=True)]
+def layout_for(batch: int, saved: Sequence[TensorType]) -> WorkspaceLayout:
+    return WorkspaceLayout.of([_STAMP, TensorType(DType.I64, (batch,)), *saved])
 
 
 def note(block: StridedArray, stamp: Stamp) -> None:
@@ -74,16 +81,11 @@ def has_lengths(memory: CallMemory, block: StridedArray, layer: int, steps: int,
     expected = (layer, steps, batch)
     stamp = _recent.get(address_of(block.array)) if memory.stays else None
     if stamp is None or (stamp.layer, stamp.steps, stamp.batch) != expected:
-        found = parts(memory, block, [_STAMP])[0].array
-        stamp = Stamp(*map(int, found if isinstance(found, np.ndarray) else found.to_host(memory.stream)))
+        found = _STAMP_ALONE.parts(memory, block)[0].array
+        stamp = Stamp(*on_host(found, memory.stream).tolist())
     if stamp.layer != layer:
         raise InputError("workspace: it was not filled by forward() of a layer with this configuration")
     if (stamp.steps, stamp.batch) != (steps, batch):
         sizes = f"T={stamp.steps} and B={stamp.batch}, but x has T={steps} and B={batch}"
         raise InputError(f"workspace: it was filled for {sizes}")
     return bool(stamp.has_lengths)
-
-
-def _offsets(types: Sequence[TensorType]) -> list[int]:
-    sizes = (evaluate(type.size, {}) * type.dtype.itemsize for type in types)
-    return list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
