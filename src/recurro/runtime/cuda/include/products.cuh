@@ -174,6 +174,8 @@ struct Weights {
   }
 
   INLINE void multiply(Product& product, int pass) const {
+    // The assembler would keep all that plain loads gave one pass for the next, and spill it.
+    if constexpr (PASSES > 1 && !same<decltype(product.state), u32>) __syncwarp();
     if constexpr (IN_REGISTERS > 0) {
 #pragma unroll
       for (int round = 0; round < IN_REGISTERS; round++) product.add(round, round, held[pass][round]);
