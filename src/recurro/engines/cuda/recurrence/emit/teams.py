@@ -83,7 +83,9 @@ class BlockTeam:
             return self._replicas.offset(replica, row, f"({pieces.index(first) * units} + {unit} % {units})")
         code.bind(stage.unit, f"least<u32>({unit}, {stage.unit.high})")
         offset = self._replicas.offset(replica, row, code.index(write.unit))
-        return f"{unit} <= {stage.unit.high} ? {offset} : {schedule.replica_bytes(replica)}"
+        size = WORD_BYTES if self._is_chunked(replica) else replica.dtype.itemsize
+        sink = f"{schedule.replica_bytes(replica)} + thread * {size} % {self._layout.sink_bytes}"
+        return f"{unit} <= {stage.unit.high} ? {offset} : {sink}"
 
     def start(self) -> None:
         """Writes the barrier that follows the setting of the replicas' initial values."""

@@ -13,8 +13,10 @@ class SharedLayout:
 
     def __init__(self, slots: StepSlots, schedule: GpuSchedule) -> None:
         self._end = 0
-        #: After each tile there is a word to which threads that have no unit write.
-        self.replica_strides = {x: schedule.replica_bytes(x) + WORD_BYTES for x in slots.replicas}
+        #: After each tile are so many bytes to which threads that have no unit write. In a cluster, stores to
+        #: one address would arrive one at a time.
+        self.sink_bytes = 4 * WARP if schedule.exchange == "cluster" else WORD_BYTES
+        self.replica_strides = {x: schedule.replica_bytes(x) + self.sink_bytes for x in slots.replicas}
         #: As [copy][tile].
         self.replicas = {
             replica: self._take(copies * schedule.tiles * self.replica_strides[replica])
