@@ -69,7 +69,7 @@ def checked_errors(ours: Step, torchs: Step, exact: Step, precision: str) -> dic
 
 
 def _error(got: Tensors, want: Tensors) -> float:
-    errors = (((got[name] - right).norm() / right.norm()).item() for name, right in want.items())
+    errors = (((got[name] - x).norm() / x.norm().clamp(1e-30)).item() for name, x in want.items())
     return float(max(math.inf if math.isnan(error) else error for error in errors))
 
 
