@@ -19,6 +19,7 @@ _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _TRANSPOSE_A, _TRANSPOSE_B = 3, 4
 _MAX_WORKSPACE, _REDUCTION_SCHEMES, _MIN_ALIGNMENT_A = 1, 3, 5
 _REDUCE_IN_COMPUTE_TYPE, _REDUCE_IN_ANY_WAY = 2, 7
+_DEEP = 2048
 
 
 class BlasMatrix(NamedTuple):
@@ -89,9 +90,11 @@ class _Prepared:
         ]
         wishes: dict[int, Any] = {_MIN_ALIGNMENT_A + n: c_uint32(m.alignment) for n, m in enumerate(matrices)}
         wishes[_MAX_WORKSPACE] = c_uint64(WORKSPACE_BYTES)
-        # The other ways keep partial sums in the result's type. All add them in a fixed order.
-        is_wide = problem.result.dtype is wide
-        wishes[_REDUCTION_SCHEMES] = c_uint32(_REDUCE_IN_ANY_WAY if is_wide else _REDUCE_IN_COMPUTE_TYPE)
+        # All ways add in a fixed order. The others keep their sums in the result's type, and need a launch
+        # that clears counters, which the library would spend on the shallowest products too.
+        depth = problem.operand.rows if problem.operand.transposed else problem.operand.columns
+        any_way = problem.result.dtype is wide and depth >= _DEEP
+        wishes[_REDUCTION_SCHEMES] = c_uint32(_REDUCE_IN_ANY_WAY if any_way else _REDUCE_IN_COMPUTE_TYPE)
         preference = self._create("MatmulPreference", wishes)
         # A cublasLtMatmulHeuristicResult_t, whose first field is the algorithm.
         self._algorithm, found = (c_uint64 * 12)(), c_int32()
