@@ -18,7 +18,15 @@ from recurro.ir.dtype import Array, DType
 from recurro.ir.signature import Signature
 from recurro.runtime.cuda.arrays import DeviceArray, Lease, StreamWork, ready_array
 from recurro.runtime.cuda.call import FULL_ALIGNMENT, GpuCall, Start
-from recurro.runtime.cuda.commands import Either, Launch, LaunchList, Repeat, all_commands, misaligned_source
+from recurro.runtime.cuda.commands import (
+    Either,
+    Launch,
+    LaunchList,
+    Multiply,
+    Repeat,
+    all_commands,
+    misaligned_source,
+)
 from recurro.runtime.cuda.device import LEGACY_STREAM, THREAD_STREAM, Device
 from recurro.runtime.cuda.faults import FaultRecord
 from recurro.runtime.cuda.footprints import Footprint, Footprints
@@ -35,6 +43,8 @@ _REPLAYS = 4
 #: A graph is tied to addresses, and those of a stream's frames seldom recur. So where a graph saves this many
 #: launches for each array, small ones pass through the arena.
 _LAUNCHES_PER_COPY, _STAGED_BYTES = 4, 1 << 20
+#: A call of cuBLASLt takes the host as long as this many launches.
+_LAUNCHES_PER_PRODUCT = 3
 #: Outputs that take no more than this together share one allocation, and so live as long as any of them.
 _JOINED_BYTES = 64 << 10
 #: Scratch memory beyond this size goes back to the driver, unless the last call that needed so much came
@@ -66,9 +76,12 @@ class CudaExecutable:
         self._functions = self._load([command for command in commands if isinstance(command, Launch)], cubins)
         self._for_misaligned: dict[str, Function] = {}
         self._reads_data = any(isinstance(c, Either | Repeat) and c.condition is not None for c in commands)
-        ports = (*signature.inputs, *signature.outputs)
-        is_long = len(launches.commands) >= _LAUNCHES_PER_COPY * len(ports)
-        self._stages = is_long and not self._reads_data and all(port.strides is None for port in ports)
+        can_stage = not self._reads_data and all(
+            x.strides is None for x in (*signature.inputs, *signature.outputs)
+        )
+        count = sum({Launch: 1, Multiply: _LAUNCHES_PER_PRODUCT}.get(type(c), 0) for c in commands)
+        #: The most arrays that are worth passing through the arena.
+        self._most_staged = count // _LAUNCHES_PER_COPY if can_stage else 0
         self._graphs, self._footprints = Graphs(device), Footprints(signature, launches.bins)
         with device.current():
             self._late_faults = FaultRecord(device, launches.checks)
@@ -195,10 +208,11 @@ class CudaExecutable:
         faults = self._take_faults() if waits else self._late_faults
 
         staged = [n for n, x in enumerate(arrays) if type(x) is not DeviceArray]
-        if self._stages and not capturing:
+        if self._most_staged and not capturing:
             in_place = set(map(id, inputs)) & set(map(id, outputs))
-            small = (n for n, size in enumerate(footprint.bytes) if size <= _STAGED_BYTES)
-            staged = sorted({*staged, *(n for n in small if id(arrays[n]) not in in_place)})
+            if len(resident) - 2 * len(in_place) <= self._most_staged:
+                small = (n for n, size in enumerate(footprint.bytes) if size <= _STAGED_BYTES)
+                staged = sorted({*staged, *(n for n in small if id(arrays[n]) not in in_place)})
         *starts, end = offsets_of([footprint.bytes[n] for n in staged]) if staged else [0]
         scratch, lease = self._scratch(end + footprint.arena_bytes, work), Lease()
         try:
