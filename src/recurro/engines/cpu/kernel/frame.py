@@ -47,6 +47,7 @@ class Frame:
 
     The emitter writes into `code`, and asks the frame for all that comes from outside the kernel. The
     function's text names no buffer and no size, so kernels that differ only in those share their code.
+    It is written only once for each form of kernel, so an emitter must not look at a constant's elements.
     """
 
     def __init__(
@@ -70,8 +71,8 @@ class Frame:
         self.threads: Index = 1
 
         self.call = KernelCall()
-        #: The maps that must run before the kernel in every call.
-        self.preparations: list[Map] = []
+        #: What `packed` was given, and what it gave.
+        self.packings: list[tuple[Map, Buffer]] = []
         #: The buffers that the function may load after it has stored to them.
         self.changing: set[Buffer] = set()
 
@@ -82,6 +83,11 @@ class Frame:
         self._pointers: dict[Buffer, LlvmValue] = {}
         self._sizes: dict[Symbol, Index] = {}
         self._table, *self._place = (self.code.parameter(type) for type in (POINTER, INDEX, INDEX))
+
+    @property
+    def preparations(self) -> list[Map]:
+        """The maps that must run before the kernel in every call."""
+        return [packing for packing, buffer in self.packings if buffer.data is None]
 
     def pointer(self, buffer: Buffer) -> LlvmValue:
         """The address of a buffer's first element. Constants and scratch start at a multiple of 64 bytes."""
@@ -113,10 +119,10 @@ class Frame:
         """
         buffer = packing.stores[0].buffer
         contents = self._weights.packed(packing_name(packing), functools.partial(precompute, packing))
-        if contents is None:
-            self.preparations.append(packing)
-            return buffer
-        return Buffer(buffer.dtype, buffer.size, "constant", data=contents)
+        if contents is not None:
+            buffer = Buffer(buffer.dtype, buffer.size, "constant", data=contents)
+        self.packings.append((packing, buffer))
+        return buffer
 
     def scratch(self, dtype: DType, size: Dim) -> LlvmValue:
         """Memory that the kernel's threads share. It starts with anything in it."""

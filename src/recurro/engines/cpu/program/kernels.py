@@ -1,7 +1,7 @@
 """Writes a function for each kernel of a program, and works out the memory and threads that they need."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from recurro.engines.cpu.contraction.emit import emit_contraction
@@ -14,6 +14,7 @@ from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Module, Writer
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.program.chunks import Sharing, choose_sharing
 from recurro.engines.cpu.program.denormals import with_denormals
+from recurro.engines.cpu.program.twins import WrittenKernel
 from recurro.engines.cpu.recurrence.emit import emit_recurrence, emit_wavefront
 from recurro.engines.cpu.recurrence.wavefronts import Wavefront, wavefronts
 from recurro.engines.engine import KernelReport
@@ -22,6 +23,7 @@ from recurro.ir.dims import Symbol
 from recurro.ir.dtype import Array
 from recurro.ir.signature import Signature
 from recurro.lower.arena import plan_steps
+from recurro.lower.forms import form_of
 from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Program, Recurrence, Step, all_steps
 from recurro.lower.rewrite.setup import Setup
 from recurro.lower.scalar import Buffer
@@ -61,10 +63,12 @@ class WrittenKernels:
         self.calls: dict[Step, list[KernelCall]] = {}
         self._module, self._weights, self._max_threads = Module(target), weights, max_threads
         self._numbers = itertools.count()
+        self._written: dict[Hashable, WrittenKernel] = {}
         fronts = wavefronts(program.steps, target, max_threads)
         fronts = (x for x in fronts if not any(layer in self._with_denormals for layer in x.layers))
         self._wavefronts: dict[Step, Wavefront] = {layer: x for x in fronts for layer in x.layers}
         self.reports = tuple(self._report(n, step) for n, step in enumerate(self.steps))
+        self._written.clear()
 
         used = dict.fromkeys(x for step in program.steps for x in self.arguments(step))
         self.setup.close(used)
@@ -106,14 +110,23 @@ class WrittenKernels:
         frame = Frame(
             self._module, self._weights, self._max_threads, self.setup.holds, has_denormals=has_denormals
         )
-        note = (emit or EMITTERS[type(kernel)])(frame, kernel)
-        name = self._module.define(f"{kernel.kind}{next(self._numbers)}", frame.code)
-        if has_denormals:
-            name = self._module.define(f"{name}_with_denormals", _write_with_denormals(self._module, name))
-        frame.call.function = name
+        form, buffers = form_of(kernel)
+        key = (form, emit, has_denormals, *map(self.setup.holds, buffers))
+        name = f"{kernel.kind}{next(self._numbers)}"
+        if written := self._written.get(key):
+            written.repeat(frame, buffers)
+        else:
+            note = (emit or EMITTERS[type(kernel)])(frame, kernel)
+            name = self._module.define(name, frame.code)
+            if has_denormals:
+                name = self._module.define(
+                    f"{name}_with_denormals", _write_with_denormals(self._module, name)
+                )
+            frame.call.function = name
+            written = self._written[key] = WrittenKernel(buffers, frame.call, frame.packings, note)
         packings = [packing for packing in frame.preparations if not self.setup.takes(packing)]
         before = (self._write_kernel(packing, has_denormals=has_denormals)[0] for packing in packings)
-        return [*itertools.chain.from_iterable(before), frame.call], note
+        return [*itertools.chain.from_iterable(before), frame.call], written.note
 
     def arguments(self, step: Step) -> Iterator[Argument]:
         """The arguments of the kernels of a step, and of the steps inside it."""
