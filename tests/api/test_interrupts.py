@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-import recurro
 from support.counters import CONTEXT, PAIRS, SPLIT, compiled, frames_after, output_after, state_after
 from support.interrupting import at_every_place, in_another_thread
 
@@ -103,10 +102,9 @@ def test_an_interrupted_pool_is_as_it_was_and_serves_other_threads(models, kind,
 def test_a_signal_s_handler_reads_the_streams_of_the_push_that_it_interrupts(models, monkeypatch):
     pool, seen = models["whole"].pool(1, PAIRS, context=CONTEXT), []
     pool.push([id := pool.open()], {"x": frames_after(0, 1)})
-    run = recurro.api.streaming.frames.Frames.run
+    run = pool._short_way._try_run
     monkeypatch.setattr(
-        "recurro.api.streaming.frames.Frames.run",
-        lambda *given: (run(*given), signal.raise_signal(signal.SIGUSR1))[0],
+        pool._short_way, "_try_run", lambda feeds: (run(feeds), signal.raise_signal(signal.SIGUSR1))[0]
     )
     usual = signal.signal(signal.SIGUSR1, lambda *_: seen.append(pool.state(id)))
     try:

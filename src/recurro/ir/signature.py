@@ -20,7 +20,8 @@ class Port:
     `values` is set on a small integer or bool input that the code was specialised on: its elements in
     row-major order, each fixed or symbolic. `strides` count elements, and are None for row-major. A `steady`
     input seldom changes, so an engine may move the work on it to a setup of its own. An output that is
-    `passed_on` is read by another part of the same model.
+    `passed_on` is read by another part of the same model. One that `updates` the input at that position is
+    the same array, changed in place.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Port:
     strides: Shape | None = None
     steady: bool = False
     passed_on: bool = False
+    updates: int | None = None
 
     @property
     def dims(self) -> tuple[Dim, ...]:

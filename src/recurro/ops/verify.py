@@ -33,8 +33,7 @@ def _region_inputs(op: p.Primitive, region: IRGraph, operands: Sequence[TensorTy
         rows = region.inputs[op.carries].shape[0]
         return [
             *carries,
-            *(TensorType(x.dtype, (rows, *x.shape[1:])) for x in sequences),
-            *tables,
+            *(TensorType(x.dtype, (rows, *x.shape[1:])) for x in (*sequences, *tables)),
             *invariants,
         ]
     return operands[1:] if isinstance(op, p.If | p.Sized) else operands

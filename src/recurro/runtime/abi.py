@@ -121,7 +121,12 @@ class TeamRecord(ctypes.Structure):
 
 
 class PortRecord(ctypes.Structure):
-    _fields_ = (("name", py_object), ("dtype", py_object), ("rank", c_int64), ("itemsize", c_int64))
+    """`updates` is the position of the input that an output changes in place, or else -1."""
+
+    _fields_ = (
+        *((name, py_object) for name in ("name", "dtype")),
+        *((name, c_int64) for name in ("rank", "itemsize", "updates")),
+    )
 
 
 class EntryRecord(ctypes.Structure):

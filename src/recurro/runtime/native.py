@@ -120,7 +120,13 @@ class NativeLoader:
         placed = self._pages.placed(program.weights)
         weights = np.array([array.ctypes.data for array in placed], np.uintp)
         records = [
-            abi.PortRecord(sys.intern(p.name), p.dtype.numpy, len(p.shape), p.dtype.itemsize)
+            abi.PortRecord(
+                sys.intern(p.name),
+                p.dtype.numpy,
+                len(p.shape),
+                p.dtype.itemsize,
+                -1 if p.updates is None else p.updates,
+            )
             for p in (*signature.inputs, *signature.outputs)
         ]
         ports = (abi.PortRecord * len(records))(*records)

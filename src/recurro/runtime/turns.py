@@ -34,16 +34,28 @@ class Turns(Generic[Claim]):
     def __init__(self, clash: Callable[[Claim, Claim], bool]) -> None:
         self._clash = clash
         self._queue: dict[Turn, None] = {}
+        #: A turn that no other call has seen. Taking it again is several times as quick as making one.
+        self._unused: list[Turn] = []
 
     def run(self, claim: Claim, work: Callable[[], Result]) -> Result:
         """Calls `work` when its turn has come. Nothing is interrupted between its return and this one's."""
-        turn = Turn(claim)
+        queue = self._queue
         try:
-            for earlier in self.join(turn):
-                earlier.wait()
+            turn = self._unused.pop()
+            turn.claim, turn.thread = claim, get_ident()
+        except IndexError:
+            turn = Turn(claim)
+        try:
+            queue[turn] = None
+            if len(queue) > 1:
+                for earlier in self.join(turn):
+                    earlier.wait()
             result = work()
-            del self._queue[turn]
-            turn.is_over = turn.wakes = True
+            del queue[turn]
+            if queue:
+                turn.is_over = turn.wakes = True
+            else:
+                self._unused[:] = (turn,)  # Whoever had seen it would be in the queue.
             return result
         except BaseException:
             turn.is_over = turn.wakes = True

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import recurro
+from support.compare import kernel_kinds
 from support.graphs import parse_model
 from support.running_total import PAIRS, W, compiled, frames_of
 
@@ -38,6 +39,22 @@ def test_any_subset_advances_in_any_order_with_its_own_context(batch, device):
         tails[chosen] = frames[..., -2:]
         np.testing.assert_array_equal(tick(pool, ids[chosen].tolist(), frames), totals[chosen], strict=True)
     np.testing.assert_equal(pool.state(ids[7]), {"total": totals[7][None], "x": tails[7]})
+
+
+@pytest.mark.parametrize(("rows", "loops"), [(1, 2), (64, 1)], ids=["waits-for-weights", "busy-alone"])
+def test_streams_go_together_only_where_that_pays_and_agree_either_way(rows, loops):
+    weights, rng = np.random.default_rng(0).normal(size=(96, 96)).astype("f") / 8, np.random.default_rng(1)
+    ports = f"(float[{rows}, 96] x, float[{rows}, 96] h) => (float[{rows}, 96] y, float[{rows}, 96] n)"
+    text = f"g {ports} {{ p = MatMul(h, W)  s = Add(p, x)  n = Tanh(s)  y = Sub(n, h) }}"
+    model = recurro.compile(parse_model(text, {"W": weights}))
+    pool, states = model.pool(20, {"n": "h"}), np.zeros((20, rows, 96))
+    ids = np.array(opened(pool, 20))
+    for count in (1, 2, 1, 3, 17, 5):
+        chosen, x = rng.permutation(20)[:count], rng.normal(size=(count, rows, 96)).astype("f")
+        following = np.tanh(states[chosen] @ weights + x)
+        np.testing.assert_allclose(tick(pool, ids[chosen], x), following - states[chosen], atol=1e-5)
+        states[chosen] = following
+    assert kernel_kinds(model).count("chunks") == loops
 
 
 def test_no_count_and_no_capacity_compiles_again(compilations):

@@ -41,6 +41,11 @@ class FormVariant(NamedTuple):
     #: The position, shape and dtype of one frame of each output that is not a state.
     frames: Mapping[str, tuple[int, tuple[int, ...], Any]]
 
+    @property
+    def is_baked(self) -> bool:
+        """Whether some inputs' elements are constants of the code, which its native entry does not check."""
+        return any(variant.baked for variant in self.segment.cache.variants)
+
 
 class FrameForm:
     """What is worked out once for all the lifted calls whose feeds differ only in their number of frames.
@@ -71,7 +76,8 @@ class FrameForm:
         #: The position of each state's output.
         self.following = dict(zip(states.names, results, strict=True))
         self._outputs = {name: n for name, n in outputs.items() if n not in results}
-        self._code: FormVariant | None = None
+        #: The code that the latest call chose.
+        self.latest: FormVariant | None = None
 
     def code(self, inputs: list[Any], held: Mapping[str, Any]) -> FormVariant:
         """Finds the code for the lifted call's `inputs`. Raises an UnsupportedError if there can be none."""
@@ -81,7 +87,7 @@ class FrameForm:
             elements = [inputs[n].tobytes() if type(inputs[n]) is np.ndarray else object() for n in shaping]
             return elements, [held[name].shape for name in self.following]
 
-        if (code := self._code) is None or code.key != key(code.shaping):
+        if (code := self.latest) is None or code.key != key(code.shaping):
             segment, first = self.runner.lifted(self.lift), self.lift.frames[0]
             if self.runner.is_random:
                 inputs.insert(len(self.inputs), np.tile(BLANK_KEY, (inputs[first].shape[0], 1)))
@@ -94,7 +100,7 @@ class FrameForm:
                 frames[name] = n, tuple(evaluate(dim, sizes) for dim in port.shape[1:]), port.dtype.numpy
             shaping = {n for variant in segment.cache.variants for n in variant.shaping}
             code = FormVariant(key(shaping), shaping, segment, compiled.executable, sizes, count, frames)
-            self._code = code
+            self.latest = code
         self.core.follow(self.runner, code.segment)
         return code
 

@@ -8,7 +8,17 @@ import numpy as np
 from recurro.api.arrays import show_shape
 from recurro.api.core import ModelCore
 from recurro.api.streaming.frames import FrameForm, Frames
-from recurro.api.streaming.slots import INITIAL_ROW, Claim, Slots, checked_ids, read_row, write_row
+from recurro.api.streaming.short_way import ShortWay
+from recurro.api.streaming.slots import (
+    INITIAL_ROW,
+    Claim,
+    Ids,
+    Slots,
+    checked_ids,
+    pushed_ids,
+    read_row,
+    write_row,
+)
 from recurro.api.streaming.states import States
 from recurro.api.streaming.stream import Stream
 from recurro.errors import InputError, UnsupportedError, out_of_memory
@@ -35,7 +45,8 @@ class Pool:
             raise InputError(f"capacity: expected an int from 1 to {MAX_CAPACITY:,}, got {capacity!r:.80}")
         self._core, self._states, self._slots = core, states, Slots(int(capacity))
         self._form: FrameForm | None = None
-        self._turns = Turns(Claim.clashes)
+        self._short_way: ShortWay | None = None
+        self._turns = Turns[Claim | Ids](self._slots.clash)
         #: A state has its table once its shape is known, which may be only at the first push.
         self._tables: dict[str, Any] = self._new_tables(states.initial)
 
@@ -102,7 +113,12 @@ class Pool:
         `frames` and the outputs have a leading axis, in the order of `ids`. All streams share `fixed`.
         """
         try:
-            checked = checked_ids(ids)
+            checked, short_way = pushed_ids(ids), self._short_way
+            if short_way is not None:
+                claim = checked if type(checked) is tuple else Claim(self._slots, checked)
+                outputs = self._turns.run(claim, lambda: short_way.advance(checked, frames, fixed))
+                if outputs is not None:
+                    return outputs
             tick = Frames(self._core, self._states, "streams", frames, fixed, self._form)
             self._form = tick.form
             if tick.count != len(checked):
@@ -129,12 +145,10 @@ class Pool:
         id, self._tables = books.open(row), tables
         return id
 
-    def _advance(self, ids: Array, tick: Frames) -> dict[str, Any]:
+    def _advance(self, ids: Ids, tick: Frames) -> dict[str, Any]:
         """Writes each stream's spare rows, and as its last act makes those the ones that count."""
         books, held = self._slots, self._tables
-        slots = books.find(ids)
-        read = books.rows.take(slots)
-        written = books.spare_rows(slots, read)
+        slots, read, written = books.locate(ids)
 
         def attempt(zeros: dict[str, Array]) -> tuple[dict[str, Any], dict[str, Any]]:
             tables = held | self._new_tables(zeros) if zeros else held
@@ -146,8 +160,16 @@ class Pool:
         shapes = {name: table.shape[1:] for name, table in held.items()}
         outputs, tables = self._states.settle(tick.form.shapes, shapes, attempt)
         if tick.count:
-            self._tables, books.rows[slots] = tables, written
+            short_way = self._short_way_for(tick.form, tables)
+            self._tables, self._short_way, books.rows[slots] = tables, short_way, written
         return outputs
+
+    def _short_way_for(self, form: FrameForm, tables: Mapping[str, Any]) -> ShortWay | None:
+        """The short way for pushes like the one that has just run. A GPU has none, nor has baked code."""
+        code, known = form.latest, self._short_way
+        if code is None or self._core.has_gpu or form.runner.is_random or code.is_baked:
+            return None
+        return known if known and known.code is code else ShortWay(form, code, self._slots, tables)
 
     def _padded(self, read: Array, written: Array) -> tuple[Array, Array]:
         """Rounds a tick on a GPU up to one of a few sizes, since a GPU replays the launches of a known size.

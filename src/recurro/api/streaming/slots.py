@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,11 @@ from recurro.ir.dtype import Array, DType
 
 #: The row of every table that holds the initial state. It is never written, so a new stream needs no copy.
 INITIAL_ROW = 0
+#: Up to this many ids are quicker to look up one by one than by NumPy.
+_FEW = 16
+
+#: The ids of a call's streams: a few as a tuple of ints, or any number as an array.
+Ids: TypeAlias = tuple[int, ...] | Array
 
 
 class Slots:
@@ -39,6 +44,7 @@ class Slots:
         #: comes first, since its rows are the likeliest to be cached.
         self._next_ids = np.arange(capacity)
         self._numbers, self._places = np.arange(capacity, dtype=np.int32), np.zeros(capacity, np.int32)
+        self._views = self._ids.data, self.rows.data
 
     def next_id(self) -> int:
         if (count := self.open_count) == self.capacity:
@@ -77,6 +83,30 @@ class Slots:
                 raise InputError(f"id {ids[repeated][0]} is repeated")
         return slots
 
+    def locate(self, ids: Ids) -> tuple[Array, Array, Array]:
+        """The slots of the streams of a push, the rows that it reads, and the rows that it writes."""
+        slots = self.find(np.asarray(ids))
+        read = self.rows.take(slots)
+        return slots, read, self.spare_rows(slots, read)
+
+    def locate_few(self, ids: tuple[int, ...], into: tuple[memoryview, ...]) -> None:
+        """As `locate`, into the caller's memory."""
+        (slots, read, written), (open_ids, rows), mask, n = into, self._views, self._period - 1, 0
+        for id in ids:
+            slots[n] = slot = id & mask
+            if open_ids[slot] != id:
+                break
+            read[n] = row = rows[slot]
+            written[n] = (row & 1) + 1 + slot + slot
+            n += 1
+        if n < len(ids) or (n > 1 and len(set(ids)) < n):
+            self.find(np.array(ids))  # It raises the error.
+
+    def clash(self, *claims: Claim | Ids) -> bool:
+        """Whether two calls must not run at the same time. Plain ids claim just their streams."""
+        first, second = (x if isinstance(x, Claim) else Claim(self, x) for x in claims)
+        return first.clashes(second)
+
     def new_table(self, name: str, initial: Array, gpu: int | None) -> Any:
         """Makes the table of a state, on the host or on a GPU. Every open stream has `initial` in it."""
         shape = (self.row_count, *initial.shape)
@@ -103,7 +133,7 @@ class Claim:
 
     __slots__ = ("_bits", "_books", "_ids", "_slots")
 
-    def __init__(self, slots: Slots, ids: Array | None, books: bool = False) -> None:
+    def __init__(self, slots: Slots, ids: Ids | None, books: bool = False) -> None:
         self._slots, self._ids, self._books = slots, ids, books
         self._bits: int | None = None
 
@@ -112,10 +142,10 @@ class Claim:
             return True
         return bool(self._mask(self._ids) & other._mask(other._ids))
 
-    def _mask(self, ids: Array) -> int:
+    def _mask(self, ids: Ids) -> int:
         """A bit for each slot. It is worked out only when calls overlap in time."""
         if self._bits is None:
-            slots = self._slots.slot_of(ids)
+            slots = self._slots.slot_of(np.asarray(ids))
             marks = np.zeros(int(slots.max(initial=0)) + 1, bool)
             marks[slots] = True
             self._bits = int.from_bytes(np.packbits(marks, bitorder="little").data, "little")
@@ -131,6 +161,20 @@ def write_row(table: Any, row: int, state: Array) -> None:
         table.row(row).assign(state, None)
     else:
         table[row] = state
+
+
+def pushed_ids(given: Any) -> Ids:
+    """As `checked_ids`, but a few ids become a tuple."""
+    kind = type(given)
+    if (kind is list or kind is tuple) and 0 < len(given) <= _FEW:
+        for id in (ids := tuple(given)):
+            if type(id) is not int or id >> 63:
+                break
+        else:
+            return ids
+    elif kind is np.ndarray and given.ndim == 1 and 0 < len(given) <= _FEW and given.dtype.kind == "i":
+        return tuple(given.tolist())
+    return checked_ids(given)
 
 
 def checked_ids(given: Any) -> Array:

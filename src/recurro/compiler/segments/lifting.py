@@ -15,8 +15,7 @@ from recurro.ir.dtype import Array
 from recurro.ir.graph import IRGraph, TensorType
 from recurro.ir.guards import Guards
 from recurro.ir.signature import Port, Read, Signature
-from recurro.ops import primitives as p
-from recurro.ops.array import concat, narrow
+from recurro.ops.array import concat, narrow, squeeze, unsqueeze
 from recurro.ops.builder import Builder, Tensor, reshape
 from recurro.passes.batch import batch, inline
 from recurro.passes.batch_rules import Members
@@ -26,7 +25,7 @@ from recurro.passes.untangle import untangled
 
 #: A CPU's chunk stays in its cache. A GPU's only has to fill the GPU, and to leave it memory.
 CHUNKINGS = {
-    "cpu": Chunking(value_bytes=1 << 18, most_rows=96),
+    "cpu": Chunking(value_bytes=1 << 18, most_rows=96, takes_single_rows=True),
     "cuda": Chunking(value_bytes=1 << 27, most_rows=16384),
     "reference": Chunking(value_bytes=1 << 22, most_rows=1024),
 }
@@ -73,7 +72,9 @@ class LiftBuilder(VariantBuilder):
             rows = _CAPACITY if any(n == x for _, x in self._states) else _COUNT
             ports[n] = replace(ports[n], shape=(rows.dim, *ports[n].shape))
         graph = self._lifted(step, ports, guards)
-        outputs = (Port(name, y.dtype, y.shape) for name, y in zip(self._names, graph.outputs, strict=True))
+        tables = dict(self._states) if lift.across == "streams" else {}
+        named = enumerate(zip(self._names, graph.outputs, strict=True))
+        outputs = (Port(name, y.dtype, y.shape, updates=tables.get(n)) for n, (name, y) in named)
         return Unit(graph, Signature(tuple(ports), tuple(outputs)), guards)
 
     def _step(self, frame: IRGraph, ports: Sequence[Port], guards: Guards) -> IRGraph:
@@ -132,12 +133,17 @@ def _across_streams(
 
     def chunk(inner: Builder, inputs: list[Tensor]) -> list[Tensor]:
         *frames, rows, _ = inputs[:moving]
-        states = [inner.emit(p.Gather(0), table, rows) for table in inputs[moving : moving + count]]
-        members = [*(Members(x, 0) for x in (*states, *frames)), *map(Members, inputs[moving + count :])]
-        results = batch(inner, step, members, rows.shape[0])
+        own, shared = (*inputs[moving : moving + count], *frames), inputs[moving + count :]
+        if rows.shape[0] == 1:
+            results = [unsqueeze(y, 0) for y in inline(inner, step, [*(squeeze(x, 0) for x in own), *shared])]
+        else:
+            results = batch(
+                inner, step, [*(Members(x, 0) for x in own), *map(Members, shared)], rows.shape[0]
+            )
         return [*results[count:], *results[:count]]
 
-    results = in_chunks(builder, chunk, chunking.rows(step), (), sequences, tables, fixed)
+    most, least = chunking.streams(step)
+    results = in_chunks(builder, chunk, most, (), sequences, tables, fixed, least)
     return results[len(results) - count :], results[: len(results) - count]
 
 

@@ -110,7 +110,7 @@ def _results(
             rows = node.regions[0].inputs[op.carries].shape[0]
             places = [homes.get(n) or Region.scratch(y.dtype, y.shape) for n, y in enumerate(types)]
             assert all(n in homes for n in op.split_results(range(len(types)))[2])
-            return chunks(block, op, bodies[0], rows, operands, places[op.carries :])
+            return chunks(block, op, bodies, rows, operands, places[op.carries :])
         case p.While():
             return control.while_loop(block, op, bodies[0], operands, node.regions[0], homes)
         case p.If() | p.Sized():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -117,18 +117,23 @@ class Chunks(Primitive, name="chunks"):
     """Runs its body on one chunk of rows after another, so that memory does not grow with their number.
 
     Operands are the first carries, the sequences [total, ...], the tables and the invariants. The body takes
-    them with the sequences cut to at most `most` rows, which a symbol of its own counts. It gives the next
-    carries, its rows of each stack, and rows for each table. Results are the last carries, the stacks
-    [total, ...], and the tables with those rows put where the last sequence says.
+    them with the sequences cut to at most `most` rows, which a symbol of its own counts unless `most` is 1.
+    Of each table it takes the rows that the last sequence but one names. It gives the next carries, its rows
+    of each stack, and rows for each table. Results are the last carries, the stacks [total, ...], and the
+    tables with those rows put where the last sequence says.
 
     A table is changed in place: it is an input and an output of the outermost graph, and the caller gives
     one array for both. So its builder keeps the rows that are read apart from those that are written.
+
+    If `least` is above 1, a second region does the same for exactly one row. Fewer rows than that in all are
+    taken by it, one at a time.
     """
 
     most: int
     carries: int
     sequences: int
     tables: int
+    least: int = 1
 
     def split(self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T], Sequence[T]]:
         """The carries, sequences, tables and invariants among `operands`."""
@@ -141,8 +146,8 @@ class Chunks(Primitive, name="chunks"):
         end = len(results) - self.tables
         return results[: self.carries], results[self.carries : end], results[end:]
 
-    def infer(self, guards: Guards, body: IRGraph, *operands: TensorType) -> list[TensorType]:
-        carries, sequences, tables, _ = self.split(operands)
+    def infer(self, guards: Guards, body: IRGraph, *rest: Any) -> list[TensorType]:
+        carries, sequences, tables, _ = self.split(rest[self.least > 1 :])
         following, yields, rows = self.split_results(body.outputs)
         _check_alike(guards, "carry", carries, following)
         count = body.inputs[self.carries].shape[0]
@@ -151,13 +156,15 @@ class Chunks(Primitive, name="chunks"):
         assert all(x.shape[0] == total for x in sequences) and all(y.shape[0] == count for y in yields)
         return [*carries, *(TensorType(y.dtype, (total, *y.shape[1:])) for y in yields), *tables]
 
-    def evaluate(self, body: Region, *operands: Array) -> list[Array]:
+    def evaluate(self, body: Region, *rest: Any) -> list[Array]:
         """There is at least one row."""
-        carries, sequences, tables, invariants = self.split(operands)
+        carries, sequences, tables, invariants = self.split(rest[self.least > 1 :])
+        body, most = (rest[0], 1) if len(sequences[0]) < self.least else (body, self.most)
         changed, chunks = [table.copy() for table in tables], []
-        for first in range(0, len(sequences[0]), self.most):
-            chunk = [x[first : first + self.most] for x in sequences]
-            carries, yields, rows = self.split_results(body([*carries, *chunk, *tables, *invariants]))
+        for first in range(0, len(sequences[0]), most):
+            chunk = [x[first : first + most] for x in sequences]
+            read = (table[chunk[-2]] for table in tables)
+            carries, yields, rows = self.split_results(body([*carries, *chunk, *read, *invariants]))
             chunks.append(yields)
             for table, new in zip(changed, rows, strict=True):
                 table[chunk[-1]] = new

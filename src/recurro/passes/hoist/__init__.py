@@ -25,5 +25,5 @@ def hoist(
     def chunk(inner: Builder, inputs: list[Tensor]) -> list[Tensor]:
         return fission(inner, body, inputs[:count], inputs[count:moving], inputs[moving:])
 
-    results = in_chunks(builder, chunk, chunking.rows(body), pieces, sequences, (), invariants)
+    results = in_chunks(builder, chunk, max(chunking.rows(body), 2), pieces, sequences, (), invariants)
     return packing.pack(results[:count]), results[count:]

@@ -28,6 +28,9 @@ _MAX_STRIPS = 4
 #: At most this many tiles share the prefetching of a panel.
 MOST_SHARERS = 16
 _PIECE = 256
+#: The heights of the last tile, where there are often fewer rows than a whole tile has.
+_FEW_ROWS = (6, 4, 2, 1)
+_MAX_CHUNK = 128
 #: An epilogue with more instructions than this over the whole tile is written once, as a loop over its rows.
 _MAX_EPILOGUE = 260
 _CHEAP = frozenset(
@@ -143,6 +146,8 @@ def choose_tiling(
     shorter: tuple[int, ...] = (height - 1,) * _evens_out(rows, height)
     if likely_rows and not isinstance(rows, int):
         shorter = tuple(sorted({math.ceil(height * n / 3) for n in (1, 2)} - {height}, reverse=True))
+    elif _are_often_few(rows) and size > target.l1_bytes // 4:
+        shorter = tuple(n for n in _FEW_ROWS if n < height)
     tiles, fewest_tiles = -(-count // height), -(-bounds(rows)[0] // height)
     block = _block(kernel, size, target, height) if vectors > width else _MAX_BLOCK
     per_vector = cycles(height, width) * threads / (batch * count * vectors)
@@ -221,6 +226,14 @@ def _depth(term: Product) -> int:
 def _evens_out(rows: Dim, height: int) -> bool:
     """Whether overlapping tiles would waste enough to pay for a second height."""
     return isinstance(rows, int) and -rows % height > 0.03 * rows
+
+
+def _are_often_few(rows: Dim) -> bool:
+    """Whether the rows are those of a chunk, such as a pool's streams, or those that a mask has picked."""
+    fewest, most = bounds(rows)
+    return not isinstance(rows, int) and (
+        fewest == 0 or (fewest < _MAX_HEIGHT and most <= fewest * _MAX_CHUNK)
+    )
 
 
 def _registers(

@@ -146,7 +146,7 @@ def _fill(code: Writer) -> Writer:
 
 
 def _answer(code: Writer) -> Writer:
-    """The work of `try_run`."""
+    """The work of `try_run`. Its result leaves out the outputs that update an input."""
     call = _Call(code)
     variant, held, io, array_type = call.variant, call.held, call.io, call.variant.fixed("array_type")
     call.take(call.inputs)
@@ -155,10 +155,18 @@ def _answer(code: Writer) -> Writer:
     code.store(call.extents, next_extents)
     with _ports(variant, call.inputs, call.ports) as (n, _, dtype, rank):
         shape, null, no_flags = code.load(next_extents, None), _null(code), code.constant(0, DType.I32)
-        code.call_void("Py_IncRef", dtype)
-        array = code.call(
-            "PyArray_NewFromDescr", POINTER, array_type, dtype, rank, shape, null, null, no_flags, null
-        )
+        updates = _port(variant, n).load("updates")
+
+        def given() -> list[LlvmValue]:
+            code.call_void("Py_IncRef", array := code.load(_slot(held, updates), None))
+            return [array]
+
+        def new() -> list[LlvmValue]:
+            code.call_void("Py_IncRef", dtype)
+            arguments = (array_type, dtype, rank, shape, null, null, no_flags, null)
+            return [code.call("PyArray_NewFromDescr", POINTER, *arguments)]
+
+        (array,) = code.either(updates >= 0, given, new)
         _raise_if(_is_null(array))
         code.store(array, _slot(held, n))
         code.store(code.member(array, _DATA), _slot(io, n))
@@ -166,7 +174,10 @@ def _answer(code: Writer) -> Writer:
     _invoke_or_raise(variant, io, call.dims, _null(code), _null(code))
     result = code.call("PyDict_New", POINTER)
     _raise_if(_is_null(result))
-    with _ports(variant, call.inputs, call.ports) as (n, name, _, _):
+    with (
+        _ports(variant, call.inputs, call.ports) as (n, name, _, _),
+        code.when(_port(variant, n).load("updates") < 0),
+    ):
         status = code.call("PyDict_SetItem", WORD, result, name, code.load(_slot(held, n), None))
         with code.when(status < 0):
             code.call_void("Py_DecRef", result)

@@ -12,7 +12,7 @@ from itertools import zip_longest
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.recurrence.threads import StepWork
 from recurro.ir.dtype import DType
-from recurro.lower.kernels import Carry, Recurrence, Stage, Step, Write, sums_of
+from recurro.lower.kernels import Carry, Loop, Recurrence, Stage, Step, Write, sums_of
 from recurro.lower.offsets import nominal
 from recurro.lower.recurrences.ordering import Footprint, brought_together
 from recurro.lower.recurrences.projections import renumbered
@@ -28,7 +28,11 @@ _REACH = 32
 def interleaved(steps: Sequence[Step], target: Target) -> list[Step]:
     """The steps, with small independent recurrences merged into one."""
     found = brought_together(steps, functools.partial(_joins, target), _REACH, past_recurrences=True)
-    return [_in_one_loop(x, target) if isinstance(x, list) else x for x in found]
+    return [_in_one_loop(x, target) if isinstance(x, list) else _inside(x, target) for x in found]
+
+
+def _inside(step: Step, target: Target) -> Step:
+    return replace(step, steps=tuple(interleaved(step.steps, target))) if isinstance(step, Loop) else step
 
 
 def _joins(target: Target, kernel: Recurrence, others: Sequence[Recurrence]) -> bool:
