@@ -22,11 +22,13 @@ class Arena:
     bin_of: Mapping[Buffer, int]
 
 
-def plan_steps(steps: Sequence[Step], touched: Callable[[Step], Iterable[Buffer]]) -> Arena:
-    """`touched` gives the buffers of a step and of those inside it."""
+def plan_steps(
+    steps: Sequence[Step], touched: Callable[[Step], Iterable[Buffer]], lasting: Iterable[Buffer] = ()
+) -> Arena:
+    """`touched` gives the buffers of a step and of those inside it. `lasting` ones outlive a pass."""
     loops = (step for step in all_steps(steps) if isinstance(step, Loop))
     longest = {symbol: symbol.high for loop in loops for symbol, _ in loop.sizes}
-    return plan_arena(_uses(steps, touched, frozenset()), longest, measured_in(steps))
+    return plan_arena(_uses(steps, touched, frozenset(lasting)), longest, measured_in(steps))
 
 
 def measured_in(steps: Sequence[Step]) -> set[Symbol]:

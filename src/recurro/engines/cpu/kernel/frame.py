@@ -114,8 +114,8 @@ class Frame:
     def packed(self, packing: Map) -> Buffer:
         """A buffer that holds what `packing` stores to its one scratch buffer.
 
-        That is worked out now if it is constant. If not, `packing` runs before this kernel in every call, and
-        elements that it does not store hold anything.
+        That is worked out now if it is constant. If not, `packing` runs in every call, before this kernel or
+        a loop around it, and elements that it does not store hold anything.
         """
         buffer = packing.stores[0].buffer
         contents = self._weights.packed(packing_name(packing), functools.partial(precompute, packing))

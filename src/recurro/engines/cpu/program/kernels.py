@@ -24,7 +24,19 @@ from recurro.ir.dtype import Array
 from recurro.ir.signature import Signature
 from recurro.lower.arena import plan_steps
 from recurro.lower.forms import form_of
-from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Program, Recurrence, Step, all_steps
+from recurro.lower.invariance import loop_to_precede
+from recurro.lower.kernels import (
+    Branch,
+    Contraction,
+    Kernel,
+    Loop,
+    Map,
+    Program,
+    Recurrence,
+    Step,
+    all_steps,
+    stored,
+)
 from recurro.lower.rewrite.setup import Setup
 from recurro.lower.scalar import Buffer
 from recurro.runtime.weights import WeightStore
@@ -60,7 +72,9 @@ class WrittenKernels:
         self.setup = Setup(program, signature)
         program = self.setup.program
         self.steps = list(all_steps(program.steps))
+        #: Those of a loop come before its first pass, and fill the buffers `_packed_ahead`.
         self.calls: dict[Step, list[KernelCall]] = {}
+        self._packed_ahead: set[Buffer] = set()
         self._module, self._weights, self._max_threads = Module(target), weights, max_threads
         self._numbers = itertools.count()
         self._written: dict[Hashable, WrittenKernel] = {}
@@ -78,7 +92,9 @@ class WrittenKernels:
         }
         self.faults = [x for x in used if isinstance(x, Fault)]
         self.arena = plan_steps(
-            program.steps, lambda step: (x for x in self.arguments(step) if isinstance(x, Buffer))
+            program.steps,
+            lambda step: (x for x in self.arguments(step) if isinstance(x, Buffer)),
+            self._packed_ahead,
         )
         self.shared_loops = dict(self._shared_loops(program.steps))
         self.threaded = bool(self.shared_loops) or any(
@@ -124,16 +140,21 @@ class WrittenKernels:
                 )
             frame.call.function = name
             written = self._written[key] = WrittenKernel(buffers, frame.call, frame.packings, note)
-        packings = [packing for packing in frame.preparations if not self.setup.takes(packing)]
-        before = (self._write_kernel(packing, has_denormals=has_denormals)[0] for packing in packings)
-        return [*itertools.chain.from_iterable(before), frame.call], written.note
+        before: list[KernelCall] = []
+        for packing in [packing for packing in frame.preparations if not self.setup.takes(packing)]:
+            calls, _ = self._write_kernel(packing, has_denormals=has_denormals)
+            if loop := loop_to_precede(packing, kernel, self.steps):
+                self.calls.setdefault(loop, []).extend(calls)
+                self._packed_ahead.update(stored(packing))
+            else:
+                before += calls
+        return [*before, frame.call], written.note
 
     def arguments(self, step: Step) -> Iterator[Argument]:
         """The arguments of the kernels of a step, and of the steps inside it."""
         for inner in all_steps([step]):
-            if not isinstance(inner, Loop | Branch):
-                yield from (argument for call in self.calls[inner] for argument in call.arguments)
-            elif inner.condition is not None:
+            yield from (argument for call in self.calls.get(inner, ()) for argument in call.arguments)
+            if isinstance(inner, Loop | Branch) and inner.condition is not None:
                 yield inner.condition
 
     def _shared_loops(self, steps: Sequence[Step]) -> Iterator[tuple[Loop, SharedLoop]]:

@@ -14,7 +14,7 @@ from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Module, Writer
 from recurro.engines.cpu.program.kernels import WrittenKernels
 from recurro.ir.dims import Dim, Symbol
 from recurro.ir.dtype import DType
-from recurro.lower.kernels import Branch, Kernel, Loop, Step
+from recurro.lower.kernels import Branch, Loop, Step
 from recurro.lower.scalar import Buffer, extent
 from recurro.runtime.abi import FIRST_STEP, IDLE, LATEST_READING, LINE, Context
 
@@ -81,12 +81,11 @@ class _Caller:
                 self._part(steps[first : first + _MOST_STEPS])
             return
         for step in steps:
+            self._calls(step)
             if isinstance(step, Loop):
                 self._loop(step)
             elif isinstance(step, Branch):
                 self._branch(step)
-            else:
-                self._calls(step)
             if self._rows:
                 self._lap(self._rows[step])
 
@@ -135,9 +134,9 @@ class _Caller:
             self._steps(loop.steps)
             self._counters = around
 
-    def _calls(self, kernel: Kernel) -> None:
+    def _calls(self, step: Step) -> None:
         code = self.code
-        for call in self._source.calls[kernel]:
+        for call in self._source.calls.get(step, ()):
             for n, argument in enumerate(call.arguments):
                 code.store(self._argument(argument), code.at(self._arguments, n, DType.I64))
             self._start(call)
