@@ -9,7 +9,8 @@ from harness.page import NO_LOSSES, PAGES, Comparison, Summary, markdown_table, 
 
 #: The order of the table. A page's name begins with the name of its suite.
 SUITES = (
-    *("cpu-models", "streams", "cpu-layers", "cpu-training", "low-precision", "cpu-self", "pool-threads"),
+    *("cpu-models", "varied-lengths", "streams", "cpu-layers", "cpu-training", "low-precision"),
+    *("cpu-self", "pool-threads"),
     *("ragged", "gpu-layers", "gpu-training", "gpu-eager", "gpu-int8", "gpu-streams", "startup", "sessions"),
     *("memory", "scaling", "sweep"),
 )

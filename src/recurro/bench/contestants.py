@@ -49,8 +49,10 @@ def onnxruntime_inner_values(path: Path, feeds: Arrays, names: Sequence[str]) ->
     )
 
 
-def openvino_request(source: Path | bytes, feeds: Arrays, threads: int) -> tuple[Any, list[str]]:
-    """Compiled for the shapes of `feeds`. With it come the names of its inputs, in its own order."""
+def openvino_request(
+    source: Path | bytes, feeds: Arrays, threads: int, *, reshapes: bool = True
+) -> tuple[Any, list[str]]:
+    """Compiled for the shapes of `feeds`, if it `reshapes`. With it come its inputs' names, in its order."""
     # OpenVINO imports its converter if it can, and the converter sends telemetry.
     sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
     import openvino
@@ -58,7 +60,10 @@ def openvino_request(source: Path | bytes, feeds: Arrays, threads: int) -> tuple
     core = openvino.Core()
     model = core.read_model(source)
     names = [min(port.names & feeds.keys()) for port in model.inputs]
-    model.reshape({index: openvino.PartialShape(list(feeds[name].shape)) for index, name in enumerate(names)})
+    if reshapes:
+        model.reshape(
+            {index: openvino.PartialShape(list(feeds[name].shape)) for index, name in enumerate(names)}
+        )
     settings = {
         "INFERENCE_PRECISION_HINT": "f32",  # on some CPUs the default is bf16
         "PERFORMANCE_HINT": "LATENCY",
