@@ -38,6 +38,22 @@ def test_rows_may_end_early_while_a_state_as_long_as_the_memory_covers_it():
     assert all(entry.fused for entry in layer.explain().recurrences)
 
 
+def test_a_memory_of_a_new_length_compiles_nothing(compilations):
+    def cell(x, h, memory, bias):
+        weights = (torch.bmm(memory, h[..., None])[..., 0] + bias).softmax(-1)
+        h = (x + (weights[..., None] * memory).sum(1)).tanh()
+        return h, h
+
+    layer = None
+    for length in (4, 7, 2, 19):
+        static = doubles(4, length, 3), doubles(4, length)
+        is_first, layer = (
+            layer is None,
+            check_cell(cell, doubles(3, 4, 3), doubles(4, 3), static=static, layer=layer),
+        )
+        assert bool(compilations()) == is_first
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("decoder", DECODERS)
 @pytest.mark.parametrize(

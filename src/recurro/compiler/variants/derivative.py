@@ -42,13 +42,18 @@ class PassGraphs:
         #: The positions of the outputs whose copies are the last of the saved values.
         self._copied = self._outputs_read() if how.copies_outputs else []
         forward = self._graph_of("forward", None)
-        scans = (Scan(**node.attributes) for node in graph.walk() if node.op == Scan.name)
+        scans = [node for node in graph.walk() if node.op == Scan.name]
+        ops = (Scan(**node.attributes) for node in scans)
+        lengths = {x.name for op in ops for x in symbols_of(op.steps + op.longest)}
+        rows = (x.shape[:-1] for node in scans for x in node.outputs[: node.attributes["carries"]])
+        held = {x.name for shape in (graph.inputs[0].shape, *rows) for dim in shape for x in symbols_of(dim)}
         singles = [(), *((n,) for n in halves.joint.seeds)] if halves else []
         self.derivative = Derivative(
             key,
             replace(signature, guards=guards.recorded),
             _ports_for("saved", forward.outputs[len(graph.outputs) :]),
-            tuple(sorted({x.name for op in scans for x in symbols_of(op.steps + op.longest)})),
+            tuple(sorted(lengths)),
+            tuple(x.name for x in signature.symbols if x.name not in held | lengths),
             {seeded: halves.unreached(seeded) for seeded in singles if halves},
             digest_of(_text_of(forward), guards.recorded),
         )

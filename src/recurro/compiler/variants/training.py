@@ -50,14 +50,24 @@ class _Passes:
     def tuned_for(self, sizes: Mapping[Symbol, int]) -> dict[Symbol, Dim]:
         """Gives the dims that replace all the symbols but the lengths, which change from call to call.
 
-        The other sizes seldom change, and schedules depend on them.
+        So do the sizes of memories, which stay symbols and are tuned for the first call. The other sizes
+        seldom change, and schedules depend on them.
         """
-        others = {x: size for x, size in sizes.items() if x.name not in self.derivative.lengths}
+        derivative = self.derivative
+        firsts = {x: size for x, size in derivative.key.hints.items() if x.name in derivative.memories}
+        free: dict[Symbol, Dim] = {x: replace(x, likely=_power_of_two(n)).dim for x, n in firsts.items()}
+        others = {x: n for x, n in sizes.items() if x.name not in derivative.lengths and x not in free}
         if others not in self.fixed_batches and len(self.fixed_batches) < _FIXED_BATCHES:
             self.fixed_batches.append(others)
         if others in self.fixed_batches:
-            return dict(others)
-        return {x: replace(x, likely=1 << (size - 1).bit_length()).dim for x, size in others.items()}
+            return {**free, **others}
+        for x, size in others.items():
+            free[x] = replace(x, high=_power_of_two(size), likely=_power_of_two(size)).dim
+        return free
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
 
 
 class Trainable:

@@ -69,17 +69,32 @@ class Trace:
 
 
 def trace_cell(rehearsal: Rehearsal, is_pure: bool, arguments: Arguments, varying: Axes) -> Trace:
-    """The length and the batch are free, and so are the `varying` axes, as far as the cell allows.
+    """The length and the batch are free, and so are the `varying` axes and those of a memory, as far as the
+    cell allows.
 
     A script has numbers where the cell passed on a size. So a cell that `is_pure` runs again to see symbols.
     """
-    for runs_again in (True, False) if is_pure else (False,):
+    choices = dict.fromkeys([varying | _memory_axes(arguments), varying])
+    for free, runs_again in itertools.product(choices, (True, False) if is_pure else (False,)):
         # Some of torch's ops take only fixed sizes, and with those its messages are plainer too.
         with contextlib.suppress(Exception, Interrupted):
-            trace = _trace(rehearsal, runs_again, arguments, varying)
+            trace = _trace(rehearsal, runs_again, arguments, free)
             if trace.script_for(arguments).says_the_same_as(rehearsal.script):
                 return trace
     return _trace(rehearsal, False, arguments, None)
+
+
+def _memory_axes(arguments: Arguments) -> Axes:
+    """The axes of each static tensor that has a part for each row, but for the batch's own."""
+    first, batch = sum(arguments.counts[:2]), arguments.shapes[0][0]
+    static = enumerate(arguments.shapes[first : first + arguments.counts[2]], first)
+    return frozenset(
+        (n, axis)
+        for n, shape in static
+        if batch in shape[:2]
+        for axis in range(len(shape))
+        if axis != shape.index(batch)
+    )
 
 
 def _trace(rehearsal: Rehearsal, runs_again: bool, arguments: Arguments, free: Axes | None) -> Trace:
