@@ -123,7 +123,7 @@ def test_no_name_reaches_generated_code_and_no_index_goes_unchecked(device, requ
         for segment, _ in compiled.core.runner.engine_segments()
         for variant in segment.cache.variants
     ]
-    assert len(codes) == 2 and all(code and not re.search("(?i)evil", code) for code in codes)
+    assert codes and all(code and not re.search("(?i)evil", code) for code in codes)
     assert "\x1b" not in str(compiled.explain())
     for wrong in (4, -5, 2**62):
         with pytest.raises(recurro.InputError, match="expected values from -4 to 3"):

@@ -22,7 +22,9 @@ def layer(op, size, **attributes):
         f"{name} = {x!r}".replace("'", '"') for name, x in {"hidden_size": size, **attributes}.items()
     )
     text = f"g (float[T, B, I] x) => (float[T, D, B, H] y) {{ y = {op} <{given}> (x, w, r) }}"
-    return parse_model(text, {"w": weight(*shape, seed=2), "r": weight(*shape, seed=3)})
+    model = parse_model(text, {"w": weight(*shape, seed=2), "r": weight(*shape, seed=3)})
+    model.graph.input[0].type.tensor_type.ClearField("shape")  # So that new sizes get new variants.
+    return model
 
 
 def held_bytes(model):

@@ -14,7 +14,7 @@ from recurro.ir.dims import Symbol
 from recurro.ir.dtype import Array
 from recurro.ir.graph import IRGraph
 from recurro.ir.guards import Guards
-from recurro.ir.signature import Port, Read, Signature
+from recurro.ir.signature import Port, ReadDims, Signature
 from recurro.ir.source import Source
 from recurro.ir.text import to_text
 from recurro.lower.kernels import Program, all_steps
@@ -26,6 +26,7 @@ from recurro.passes.combine import COMBINE
 from recurro.passes.convolved import in_place_operands
 from recurro.passes.dead_code import remove_dead_code
 from recurro.passes.narrow import WEIGHT_DTYPES, narrow_weights
+from recurro.passes.ranges import narrow_ranges
 from recurro.passes.simplify import SIMPLIFY
 from recurro.passes.specialise import specialise
 
@@ -47,7 +48,7 @@ class Request(NamedTuple):
     source: Source
     ports: Sequence[Port]
     hints: Mapping[Symbol, int]
-    read: Read | None = None
+    read: ReadDims | None = None
     baked: Mapping[int, Array] | None = None
     varying: Collection[int] = ()
 
@@ -76,6 +77,7 @@ Pass: TypeAlias = Callable[[Unit], Unit]
 def run_passes(
     start: Request | Unit,
     *,
+    ranges: bool = False,
     differentiate: Pass | None = None,
     simplifying: Sequence[str] | None = None,
     precision: str | None = None,
@@ -86,6 +88,7 @@ def run_passes(
 ) -> Unit:
     """Takes a request through the passes that the arguments ask for. A `Unit` goes on from an earlier run.
 
+    With `ranges`, the signature has new symbols, whose ranges are as narrow as the guards allow.
     `simplifying` names graph passes in place of the usual ones. A `precision` of 16 bits rounds the weights.
     `lift` is `hoist` or `batch`, with its name. `lay_out` says how the caller holds the inputs and outputs.
     Without an `engine` the run ends with the graph, and unless it `emits` code, with the lowered program.
@@ -97,6 +100,8 @@ def run_passes(
         del graph  # Each graph is freed, with the weights that it folded, once the next pass has replaced it.
     else:
         unit = start
+    if ranges and unit.signature.symbols:
+        unit = watch.graph("ranges", Unit(*narrow_ranges(*unit[:3])))
     if differentiate:
         unit = watch.graph("differentiate", differentiate(unit))
     for name in DEFAULT_PASSES if simplifying is None else simplifying:

@@ -17,6 +17,8 @@ from typing import Any, Literal, TypeAlias
 
 #: No dim, and no tensor's element count, exceeds this.
 MAX_SIZE = 1 << 40
+#: Tensors of dims, such as shapes, are followed up to this many elements.
+MAX_DIMS = 64
 
 _remembered = lru_cache(maxsize=2048)
 
@@ -66,7 +68,7 @@ class Atom(_Hashed):
 class Symbol(Atom):
     """An unknown integer from `low` to `high`. recurro makes its name; it never comes from a model.
 
-    Sizes 0 and 1 change what ops do, so they get their own variants and a size symbol starts at 2.
+    Sizes 0 and 1 change what some ops do, so by default they get their own variants.
     Schedules are tuned for the `likely` value, where one is known.
     """
 

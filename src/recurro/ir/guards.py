@@ -23,6 +23,16 @@ class Guard:
         value = evaluate(self.dim, sizes)
         return value >= 0 if self.relation == ">=" else (value == 0) == (self.relation == "==")
 
+    @property
+    def truth(self) -> bool | None:
+        """Whether it holds, if that is provably the same for all values of its symbols."""
+        above, below = provably_nonnegative(self.dim), provably_nonnegative(-self.dim - 1)
+        if self.relation == ">=":
+            return above if above or below else None
+        is_zero = above and provably_nonnegative(-self.dim)
+        is_known = is_zero or below or provably_nonnegative(self.dim - 1)
+        return is_zero == (self.relation == "==") if is_known else None
+
     def __str__(self) -> str:
         return f"{self.dim} {self.relation} 0"
 
@@ -73,6 +83,10 @@ class Guards:
         if not self.has_hint(dim):
             raise UndecidedError(f"the size {dim} is not known at compile time")
         return evaluate(dim, self.hints)
+
+    def agree(self, a: Dim, b: Dim) -> bool:
+        """Whether the two are known to be equal in this call. It records nothing."""
+        return a == b or (self.has_hint(a - b) and self.hint(a - b) == 0)
 
     def has_hint(self, dim: Dim) -> bool:
         return symbols_of(dim) <= self.hints.keys()

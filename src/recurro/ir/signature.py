@@ -1,16 +1,18 @@
 """The calls that one compiled variant accepts, and what it returns for them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
-from recurro.ir.dims import Dim, Shape, Symbol, as_symbol, evaluate
+from recurro.ir.dims import Dim, Shape, Symbol, as_symbol, evaluate, substitute
 from recurro.ir.dtype import DType
 from recurro.ir.guards import Guard
 
 #: Gives the elements of the input at a position, in row-major order.
 Read: TypeAlias = Callable[[int], Sequence[int]]
+#: The same, where symbols may stand for some of them.
+ReadDims: TypeAlias = Callable[[int], Sequence[Dim]]
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,8 @@ class Port:
     """An input or output of a variant.
 
     `values` is set on a small integer or bool input that the code was specialised on: its elements in
-    row-major order, each fixed or symbolic. `strides` count elements, and are None for row-major. A `steady`
+    row-major order, each fixed or symbolic. An output has them if they follow from the sizes alone.
+    `strides` count elements, and are None for row-major. A `steady`
     input seldom changes, so an engine may move the work on it to a setup of its own. An output that is
     `passed_on` is read by another part of the same model. One that `updates` the input at that position is
     the same array, changed in place.
@@ -36,6 +39,10 @@ class Port:
     @property
     def dims(self) -> tuple[Dim, ...]:
         return (*self.shape, *(self.values or ()))
+
+    def substituted(self, dims: Mapping[Symbol, Dim]) -> "Port":
+        values = self.values and tuple(substitute(dim, dims) for dim in self.values)
+        return replace(self, shape=tuple(substitute(dim, dims) for dim in self.shape), values=values)
 
 
 @dataclass(frozen=True)

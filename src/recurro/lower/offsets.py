@@ -24,7 +24,8 @@ _NOMINAL_SIZE = 64
 
 class _NominalSizes(dict[Symbol, int]):
     def __missing__(self, symbol: Symbol) -> int:
-        return max(symbol.low, min(symbol.likely or _NOMINAL_SIZE, evaluate(symbol.high, self)))
+        # At 1, an axis's stride would tie with the next one's, and their order would be lost.
+        return max(symbol.low, min(max(symbol.likely or _NOMINAL_SIZE, 2), evaluate(symbol.high, self)))
 
 
 def nominal(dim: Dim) -> int:

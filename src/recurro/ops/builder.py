@@ -11,11 +11,11 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from recurro.errors import ModelError, NeedsDataError, ShapeError
-from recurro.ir.dims import Dim, Expr, Shape, Symbol, stride_of, symbols_of
+from recurro.ir.dims import MAX_DIMS, Dim, Expr, Shape, Symbol, stride_of, symbols_of
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.guards import Guards
-from recurro.ops.folding import MAX_DIMS, Folder, known_value
+from recurro.ops.folding import Folder, known_value
 from recurro.ops.limits import check_size
 from recurro.ops.primitives import (
     Broadcast,
@@ -439,7 +439,8 @@ def common_shape(guards: Guards, *shapes: Shape) -> Shape:
     result = []
     for dims in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
         sizes = list(dict.fromkeys(dim for dim in dims if dim != 1))
-        if len(sizes) > 1:
+        # Sizes that are all 1 in this call are taken to be equal, and not to stay 1.
+        if len(sizes) > 1 and not all(guards.agree(dim, sizes[0]) for dim in sizes):
             sizes = [dim for dim in sizes if not guards.equal(dim, 1)]
         if not all(guards.equal(dim, sizes[0]) for dim in sizes):
             raise ShapeError(f"shapes {' and '.join(map(guards.show, shapes))} do not broadcast together")
@@ -454,7 +455,10 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     own = (1,) * (len(shape) - x.rank) + x.shape
     if len(own) == len(shape):
-        own = tuple(a if a == b or not x.guards.equal(a, 1) else 1 for a, b in zip(own, shape, strict=True))
+        own = tuple(
+            a if x.guards.agree(a, b) or not x.guards.equal(a, 1) else 1
+            for a, b in zip(own, shape, strict=True)
+        )
     x = reshape(x, own)
     return x if own == tuple(shape) else x.builder.emit(Broadcast(tuple(shape)), x)
 

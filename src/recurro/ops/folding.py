@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from recurro.ir.dims import Dim, maximum, minimum, provably_nonnegative
+from recurro.ir.dims import MAX_DIMS, Dim, maximum, minimum, provably_nonnegative
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import TensorType, Value
 from recurro.ir.guards import Guards, UndecidedError
@@ -19,9 +19,8 @@ from recurro.ops.primitives.sources import without_repeats
 MAX_FOLDED = 1 << 20
 #: In one graph it makes at most this many, and so many times the stored elements that it reads.
 MAX_FOLDED_IN_ALL, _FOLDS_OF_A_WEIGHT = 1 << 24, 16
-#: Tensors of dims are followed up to this many elements.
-MAX_DIMS = 64
-#: And while the formula of each has at most this many characters, since one product can square its length.
+#: Tensors of dims are followed only while the formula of each has at most this many characters, since one
+#: product can square its length.
 MAX_FORMULA = 2000
 #: A convolution is folded only if it needs no more multiplications than this.
 _MAX_PRODUCTS = 1 << 26

@@ -8,13 +8,13 @@ from collections.abc import Hashable
 from typing import Any
 
 from recurro.errors import NeedsDataError
-from recurro.ir.dims import Dim, Symbol, provably_nonnegative, symbols_of
+from recurro.ir.dims import MAX_DIMS, Dim, Symbol, provably_nonnegative, symbols_of
 from recurro.ir.dtype import DType
 from recurro.ir.extremes import greatest
 from recurro.ir.graph import Value
 from recurro.ops import primitives as p
 from recurro.ops.builder import Builder, Tensor, pointwise
-from recurro.ops.folding import MAX_DIMS, known_value
+from recurro.ops.folding import known_value
 
 #: Two values are the same if they were computed alike from the same values, in up to this many ops.
 _COMPARED_OPS = 6

@@ -1,22 +1,22 @@
 """Turns a source graph into a typed graph of primitives for inputs of given shapes, in one forward walk."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from recurro.errors import InputError, ShapeError, UnsupportedError
-from recurro.ir.dims import Dim, Symbol, product, stride_of, substitute, symbols_of, terms_of
+from recurro.ir.dims import MAX_DIMS, Dim, Expr, Symbol, product, stride_of, substitute, symbols_of, terms_of
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.guards import Guard, Guards
-from recurro.ir.signature import Port, Read, Signature
+from recurro.ir.signature import Port, ReadDims, Signature
 from recurro.ir.source import Source, TensorInfo
 from recurro.ops.builder import Tensor
 from recurro.ops.expansion import expand_node
-from recurro.ops.folding import MAX_DIMS
+from recurro.ops.folding import known_value
 from recurro.ops.items import Item
 from recurro.ops.primitives import Sort
 from recurro.ops.scaled import CompositeBuilder
@@ -26,7 +26,7 @@ def specialise(
     source: Source,
     inputs: Sequence[Port],
     hints: Mapping[Symbol, int],
-    read: Read | None,
+    read: ReadDims | None,
     baked: Mapping[int, Array] | None = None,
     varying: Collection[int] = (),
 ) -> tuple[IRGraph, Signature]:
@@ -34,6 +34,7 @@ def specialise(
 
     The signature's ports may be narrower than those given. Dims that an op needs to be equal are made one.
     A small integer input that shapes the code is pinned to `read(its position)`, unless it has `values`.
+    `read` may give symbols, whose values it adds to `hints`.
     The inputs at the positions in `baked` are taken as those constants, which the signature does not check.
     Those at the positions in `varying` are never pinned.
     An error's `nodes` are the source nodes at fault, outermost first.
@@ -57,9 +58,9 @@ def specialise(
         solved = _solve(walk.guards.recorded, Signature(ports).symbols)
         if not solved:
             break
-        ports = tuple(_substituted(port, solved) for port in ports)
+        ports = tuple(port.substituted(solved) for port in ports)
     results = zip(source.outputs, graph.outputs, strict=True)
-    outputs = tuple(Port(info.name, value.dtype, value.shape) for info, value in results)
+    outputs = tuple(Port(info.name, value.dtype, value.shape, _sizes_in(value)) for info, value in results)
     return graph, Signature(ports, outputs, walk.guards.recorded)
 
 
@@ -153,8 +154,18 @@ class _Walk(CompositeBuilder):
         )
 
 
-def _pinned(port: Port, values: Sequence[int], guards: Guards) -> Port:
-    return replace(port, shape=tuple(map(guards.hint, port.shape)), values=tuple(map(int, values)))
+def _pinned(port: Port, values: Sequence[Dim], guards: Guards) -> Port:
+    return replace(port, shape=tuple(map(guards.hint, port.shape)), values=_dims(values))
+
+
+def _sizes_in(value: Value) -> tuple[Dim, ...] | None:
+    """The elements of a small integer tensor that is known at compile time, as a shape is."""
+    known = known_value(value) if value.dtype.is_integer else None
+    return None if known is None or known.size > MAX_DIMS else _dims(known.flat)
+
+
+def _dims(elements: Iterable[Dim]) -> tuple[Dim, ...]:
+    return tuple(x if isinstance(x, Expr) else int(x) for x in elements)
 
 
 def _solve(guards: Sequence[Guard], symbols: Sequence[Symbol]) -> dict[Symbol, Dim]:
@@ -170,11 +181,6 @@ def _solve(guards: Sequence[Guard], symbols: Sequence[Symbol]) -> dict[Symbol, D
                 solved = {known: substitute(dim, solution) for known, dim in solved.items()} | solution
                 break
     return solved
-
-
-def _substituted(port: Port, solved: Mapping[Symbol, Dim]) -> Port:
-    values = port.values and tuple(substitute(dim, solved) for dim in port.values)
-    return replace(port, shape=tuple(substitute(dim, solved) for dim in port.shape), values=values)
 
 
 def _feeds_chose_sizes(source: Source, ports: Sequence[Port], node: Node) -> bool:

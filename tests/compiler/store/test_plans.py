@@ -68,12 +68,12 @@ def test_a_plan_gives_the_same_bits_with_its_code_and_without(make, native_devic
     assert (bits(pickle.loads(pickle.dumps(model)), calls), compilations()) == (want, 0)
 
 
-def test_a_loaded_model_goes_on_generalising_where_the_saved_one_stopped(saved, compilations):
+def test_a_plan_has_code_for_other_values_of_the_free_dims(saved, compilations):
     model = recurro.load(saved[0], trusted=True)
-    for steps in (6, 7, 8):
-        feeds = LAYER.feeds(steps=steps, batch=2)
+    for steps, batch in [(6, 2), (1, 3), (8, 1)]:
+        feeds = LAYER.feeds(steps=steps, batch=batch)
         assert_outputs_match(model.run(feeds), LAYER.expected(feeds))
-    assert compilations() == 1
+    assert compilations() == 0
 
 
 def test_a_plan_keeps_its_metadata_and_options(tmp_path):
@@ -102,8 +102,8 @@ def test_without_jit_nothing_is_ever_compiled(saved, cache, compilations):
     compilations()
     with pytest.raises(recurro.PlanError, match=r"layer.rcr: .*trusted=True, and jit=False"):
         recurro.load(saved[0], jit=False)
-    with pytest.raises(recurro.PlanError, match=r"no code for these feeds \('X': float32\[5, 2, 5\]"):
-        recurro.load(saved[0], trusted=True, jit=False).run(LAYER.feeds(steps=5, batch=2))
+    with pytest.raises(recurro.PlanError, match=r"no code for these feeds \('X': float32\[0, 2, 5\]"):
+        recurro.load(saved[0], trusted=True, jit=False).run(LAYER.feeds(steps=0, batch=2))
     assert compilations() == 0
 
 

@@ -8,6 +8,7 @@ from support.graphs import parse_model
 
 ADD = "g (float[T, B, 2] x, float[B, 2] h) => (float[T, B, 2] y) { y = Add(x, h) }"
 HEAD = "g (float[50] x, int64[1] n) => (float[?] y) { y = Slice(x, zero, n) }"
+SCALED = 'g (float[1, 3] x, float[2] scales) => (float[?, ?] y) { y = Resize(x, "", scales) }'
 
 
 def assert_adds(model, steps, batch):
@@ -15,14 +16,15 @@ def assert_adds(model, steps, batch):
     np.testing.assert_array_equal(model.run({"x": x, "h": np.ones((batch, 2), "f")})["y"], x + 1)
 
 
-def test_a_hundred_lengths_and_batches_make_a_few_variants(compilations, device):
+@pytest.mark.parametrize("first", [(1, 1), (7, 7)])
+def test_the_first_call_compiles_for_all_lengths_and_batches_but_empty_ones(compilations, device, first):
     model = recurro.compile(parse_model(ADD), device=device)
-    for steps, batch in np.random.default_rng(0).integers(2, 40, (100, 2)).tolist():
-        assert_adds(model, steps, batch)
-    assert compilations() <= 3
-    for sizes in [(1, 5), (0, 5), (1, 9), (0, 7)]:
+    for sizes in [first, (1, 5), (5, 1), *np.random.default_rng(0).integers(1, 40, (10, 2)).tolist()]:
         assert_adds(model, *sizes)
-    assert compilations() == 2
+    assert compilations() == 1
+    for sizes in [(0, 5), (0, 7)]:
+        assert_adds(model, *sizes)
+    assert compilations() == 1
 
 
 def test_a_named_dim_is_symbolic_from_the_start_in_every_input_that_has_it(compilations):
@@ -51,15 +53,14 @@ def test_an_integer_that_sets_a_size_becomes_a_symbol(compilations, device):
 
 def test_the_oldest_variant_makes_room(compilations, monkeypatch):
     monkeypatch.setattr("recurro.compiler.variants.cache.MAX_VARIANTS", 2)
-    model = recurro.compile(parse_model(ADD), device="reference")
-    for sizes in [(0, 0), (0, 1), (1, 1), (0, 1), (0, 0)]:
-        assert_adds(model, *sizes)
+    model = recurro.compile(parse_model(SCALED), device="reference")
+    for scale in (1, 2, 3, 2, 1):
+        model.run({"x": np.float32([[1, 2, 3]]), "scales": np.float32([1, scale])})
     assert compilations() == 4
 
 
 def test_fed_scales_are_baked_into_a_variant_and_checked_at_each_call(device):
-    graph = 'g (float[1, 3] x, float[2] scales) => (float[?, ?] y) { y = Resize(x, "", scales) }'
-    model, x = recurro.compile(parse_model(graph), device=device, fallback=False), np.float32([[1, 2, 3]])
+    model, x = recurro.compile(parse_model(SCALED), device=device, fallback=False), np.float32([[1, 2, 3]])
     for scale in (2, 3, 2):
         np.testing.assert_array_equal(
             model.run({"x": x, "scales": np.float32([1, scale])})["y"], x.repeat(scale, 1)

@@ -27,6 +27,7 @@ from recurro.errors import InputError, ModelError, PlanError, UnsupportedError, 
 from recurro.frontends.graph.checks import MAX_NESTING, check
 from recurro.frontends.graph.translate import translate
 from recurro.frontends.origin import OnnxOrigin
+from recurro.ir.dims import MAX_DIMS
 from recurro.ir.source import Source
 from recurro.ops.composite import COMPOSITES
 from recurro.ops.descriptors import (
@@ -39,7 +40,6 @@ from recurro.ops.descriptors import (
     TensorLayout,
     dtype_of,
 )
-from recurro.ops.folding import MAX_DIMS
 from recurro.plan.graph import graph_from_bytes, graph_to_bytes
 
 if TYPE_CHECKING:

@@ -93,7 +93,7 @@ class _SegmentPacker:
                 "needs": sorted(code.image.needs),
                 "threads": code.image.threads,
                 "section": self._writer.add(
-                    self._packer.pack(SavedVariant(variant.key, variant.baked, code))
+                    self._packer.pack(SavedVariant(variant.key, variant.baked, code, variant.companion))
                 ),
             }
             for code in self._codes(segment, variant)

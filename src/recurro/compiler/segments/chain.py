@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from recurro.compiler.options import Shapes
 from recurro.compiler.segments.engine_segment import EngineSegment
 from recurro.compiler.segments.fallback import FallbackSegment
 from recurro.compiler.segments.host_control import HOST_DRIVEN, HostDriven, HostLoop
@@ -19,6 +20,7 @@ from recurro.compiler.segments.segment import ModelCall, Outline, PlacedKernel, 
 from recurro.compiler.store.code_store import CodeStore
 from recurro.compiler.store.plans import Place
 from recurro.compiler.transfers import DTYPE_NAMES, copied, is_on_gpu, is_sequence
+from recurro.compiler.variants.free_sizes import FreeSizes, Handover, Link, has_free_dims
 from recurro.compiler.variants.legality import fault_of_declared, fault_of_value, reasons_against
 from recurro.compiler.variants.partition import (
     FALLBACK,
@@ -31,7 +33,6 @@ from recurro.compiler.variants.partition import (
     reads_only_inputs,
     with_constants_inside,
 )
-from recurro.compiler.variants.policies import History
 from recurro.compiler.variants.refusal import TurnedAwayError
 from recurro.errors import PlanError, UnsupportedError
 from recurro.ir.graph import IRGraph, Node, Value
@@ -57,24 +58,31 @@ class ChainContext:
     segments: list[EngineSegment] = field(default_factory=list)
     refusals: dict[Segment, TurnedAwayError] = field(default_factory=dict)
     warned: bool = False
+    handover: Handover = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.handover = Handover(has_free_dims(self.declared.values()))
 
     def object_to(self, node: Node, reasons: Sequence[str]) -> None:
         self.reasons[node] = list(dict.fromkeys([*self.reasons.get(node, ()), *reasons]))
 
-    def engine_segment(self, engine: str, graph: IRGraph) -> EngineSegment:
+    def engine_segment(self, engine: str, graph: IRGraph, shapes: Shapes | None = None) -> EngineSegment:
+        """`shapes` names dims of its inputs, as the user's do."""
         outline = Outline(
             distinct_names([x.name for x in graph.inputs]),
             distinct_names([x.name for x in graph.outputs]),
             {n: self.declared[x] for n, x in enumerate(graph.inputs) if x in self.declared},
         )
-        return EngineSegment(
-            Place(self.replaced, _key_of(graph, outline)), engine, outline, lambda: graph, self.store
-        )
+        place = Place(self.replaced, _key_of(graph, outline))
+        link = Link(self.handover, place, graph.inputs, graph.outputs)
+        policy = FreeSizes(outline.declared, {**self.store.options.shapes, **(shapes or {})}, link)
+        return EngineSegment(place, engine, outline, lambda: graph, self.store, policy)
 
     def roomy_segment(self, engine: str, graph: IRGraph) -> EngineSegment:
         """The segment of a `RoomyLoop`, which is never cut."""
-        segment = self.engine_segment(engine, graph)
-        segment.cache.policy = History({**self.store.options.shapes, segment.outline.input_names[0]: (ROOM,)})
+        segment = self.engine_segment(
+            engine, graph, {distinct_names([x.name for x in graph.inputs])[0]: (ROOM,)}
+        )
         self.segments.append(segment)
         if self.store.split(segment.place) is None:
             segment.restore()

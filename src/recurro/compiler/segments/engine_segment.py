@@ -12,7 +12,7 @@ from recurro.compiler.store.plans import Place
 from recurro.compiler.transfers import DTYPE_NAMES, check_buffer, elements_of, on_host
 from recurro.compiler.variants.cache import VariantCache
 from recurro.compiler.variants.key import VariantKey, unpack_key
-from recurro.compiler.variants.policies import History
+from recurro.compiler.variants.policies import Policy
 from recurro.compiler.variants.refusal import TurnedAwayError
 from recurro.compiler.variants.variant import Variant
 from recurro.engines.engine import Compiled
@@ -31,10 +31,16 @@ class EngineSegment:
     """A piece of a model that one engine compiles, with its variants. Threads may share it."""
 
     def __init__(
-        self, place: Place, engine: str, outline: Outline, graph: Callable[[], IRGraph], store: CodeStore
+        self,
+        place: Place,
+        engine: str,
+        outline: Outline,
+        graph: Callable[[], IRGraph],
+        store: CodeStore,
+        policy: Policy,
     ) -> None:
         self.place, self.engine, self.outline = place, engine, outline
-        self.cache = VariantCache[Variant](store, engine, place, History(store.options.shapes))
+        self.cache = VariantCache[Variant](store, engine, place, policy)
         self._graph, self._store = graph, store
         self._is_restored = False
 
@@ -108,7 +114,7 @@ class EngineSegment:
             return
         self._is_restored = True
         for inputs, container, saved in self._store.planned(self.place, self.engine):
-            key = unpack_key(inputs, self.outline.input_names, container)
+            key = unpack_key(inputs, self.outline.input_names, container, self.cache.policy.new_symbol)
             # This release or engine may treat the call in another way. The call will then show how.
             with suppress(TurnedAwayError, _UnsavedElementsError, InputError, ModelError, UnsupportedError):
                 self.cache.add(saved.loaded(self._store, self.engine) if saved else self._rebuild(key))

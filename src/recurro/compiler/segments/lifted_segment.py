@@ -37,8 +37,10 @@ class LiftedSegment(EngineSegment):
         rows = ["rows to read", "rows to write"] if lift.across == "streams" else []
         inputs, outputs = [*own.input_names, *tails, *rows], [*own.output_names, *tails]
         outline = Outline(distinct_names(inputs), distinct_names(outputs), own.declared)
-        super().__init__(Place(whole.place.replaced, repr(lift)), whole.engine, outline, whole._graph, store)
-        self._lift, self._own, self.cache.policy = lift, own, History({})
+        super().__init__(
+            Place(whole.place.replaced, repr(lift)), whole.engine, outline, whole._graph, store, History()
+        )
+        self._lift, self._own = lift, own
         self._refusals: dict[tuple[Port, ...], str] = {}
 
     def select(self, inputs: Sequence[Any], stream: int | None) -> tuple[Compiled, dict[Symbol, int]]:

@@ -14,7 +14,7 @@ from recurro.ir.dims import Symbol
 from recurro.ir.dtype import Array
 from recurro.ir.graph import IRGraph, TensorType
 from recurro.ir.guards import Guards
-from recurro.ir.signature import Port, Read, Signature
+from recurro.ir.signature import Port, ReadDims, Signature
 from recurro.ops.array import concat, narrow, squeeze, unsqueeze
 from recurro.ops.builder import Builder, Tensor, reshape
 from recurro.passes.batch import batch, inline
@@ -35,6 +35,8 @@ _COUNT, _CAPACITY = Symbol("count", 1), Symbol("capacity", 1)
 class LiftBuilder(VariantBuilder):
     """Builds the variants of a lifted call. `own` outlines the model's call, and `lifted` the lifted one."""
 
+    _narrows = False  # A lift adds ports in terms of the key's symbols, and symbols of its own.
+
     def __init__(
         self, graph: IRGraph, own: Outline, lifted: Outline, lift: Lift, options: Options, engine: str
     ) -> None:
@@ -45,7 +47,7 @@ class LiftBuilder(VariantBuilder):
         self._fixed = [n for n in range(self._count) if n not in {*lift.frames, *(x for _, x in lift.pairs)}]
 
     def _request(
-        self, key: VariantKey, read: Read | None, baked: Mapping[int, Array]
+        self, key: VariantKey, read: ReadDims | None, baked: Mapping[int, Array]
     ) -> tuple[Request, tuple[str, Pass]]:
         lift, stacked, counts = self._lift, self._lift.stacked(self._count), dict(self._lift.context)
         varying = [n for n in range(self._count) if n not in self._fixed or n in counts]

@@ -19,6 +19,7 @@ from recurro.compiler.store.code_store import CodeStore
 from recurro.compiler.store.lazy_source import LazySource, once
 from recurro.compiler.store.plans import Place
 from recurro.compiler.transfers import copied, fill, is_on_gpu
+from recurro.compiler.variants.free_sizes import FreeSizes
 from recurro.compiler.variants.refusal import TurnedAwayError
 from recurro.compiler.variants.variant import no_short_way
 from recurro.errors import InputError, UnsupportedError
@@ -73,7 +74,8 @@ class Runner:
         self.latest_lifted: LiftedSegment | None = None
         graph = functools.cache(lambda: source().graph.pruned())
         place = Place(replaced, _WHOLE_AND_RANDOM if self.is_random else _WHOLE)
-        self._first = EngineSegment(place, store.engines.default, outline, graph, store)
+        policy = FreeSizes(outline.declared, store.options.shapes)
+        self._first = EngineSegment(place, store.engines.default, outline, graph, store, policy)
         if store.is_known_whole(self._first.place):
             self._first.restore()
         else:
@@ -120,9 +122,13 @@ class Runner:
 
     @property
     def short_way(self) -> Callable[[Any], dict[str, Any] | None]:
-        """The `try_run` of the latest variant, if one segment is the whole model."""
+        """The `try_run` of the latest variant, if one segment is the whole model.
+
+        A variant with a companion has none, since it would take the companion's calls too.
+        """
         whole = self._whole
-        return whole.cache.latest.try_run if whole and whole.cache.latest else no_short_way
+        latest = whole.cache.latest if whole else None
+        return latest.try_run if latest and latest.companion is None else no_short_way
 
     def try_run(self, feeds: Any) -> dict[str, Any] | None:
         whole = self._whole

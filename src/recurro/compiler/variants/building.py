@@ -11,17 +11,18 @@ from recurro.compiler.devices import Engine
 from recurro.compiler.options import Options
 from recurro.compiler.pipeline import Pass, Request, Unit, run_passes
 from recurro.compiler.transfers import elements_of
+from recurro.compiler.variants.companions import companion_symbols
 from recurro.compiler.variants.key import VariantKey
 from recurro.compiler.variants.legality import fault_of_value, reason_in, reasons_against
 from recurro.compiler.variants.partition import is_stored, reads_only_inputs
 from recurro.compiler.variants.refusal import TurnedAwayError
 from recurro.compiler.variants.variant import Variant
 from recurro.errors import NeedsDataError, UnsupportedError
+from recurro.ir.dims import MAX_DIMS, MAX_SIZE, Dim
 from recurro.ir.dtype import Array
 from recurro.ir.graph import IRGraph
-from recurro.ir.signature import Port, Read, Signature
+from recurro.ir.signature import Port, ReadDims, Signature
 from recurro.ir.source import Source, TensorInfo
-from recurro.ops.folding import MAX_DIMS
 from recurro.plan.spilling import drop_stored
 
 #: Gives input n of the call, on the host.
@@ -35,6 +36,9 @@ class VariantBuilder:
     only a part of the model, its outputs are `passed_on`.
     """
 
+    #: Whether the symbols' ranges are narrowed to what the guards allow.
+    _narrows = True
+
     def __init__(
         self,
         graph: IRGraph,
@@ -47,6 +51,9 @@ class VariantBuilder:
     ) -> None:
         self._graph, self._declared, self._passed_on = graph, declared, passed_on
         self._passes, self._precision = options.passes, options.precision_on(engine)
+        # The user's names ask for symbols, and a part of a model seldom sees the same sizes twice.
+        is_named = any(isinstance(dim, str) for shape in options.shapes.values() for dim in shape)
+        self._may_have_companion = self._narrows and not (passed_on or is_named)
         self._outputs = tuple(TensorInfo(name, np.dtype(object), None) for name in output_names)
 
     def check_values(self, inputs: Sequence[Any]) -> None:
@@ -58,10 +65,25 @@ class VariantBuilder:
     def build(self, key: VariantKey, fetch: Fetch | None, engine: Callable[[], Engine]) -> Variant:
         """Compiles a variant. Without `fetch`, no input's elements shape it. A refusal opens no engine."""
         baked = dict[int, Array]()
-        read = (lambda position: elements_of(fetch(position), None)) if fetch else None
+        hints, ports = dict(key.hints), list(key.ports)
+
+        def read(position: int) -> list[Dim]:
+            """The input's elements, or the symbols that are on offer for them."""
+            assert fetch is not None
+            elements = elements_of(fetch(position), None)
+            dims = [
+                x.dim if x and x.low <= n <= MAX_SIZE and hints.setdefault(x, n) == n else n
+                for x, n in zip(key.offers.get(position, [None] * len(elements)), elements, strict=True)
+            ]
+            if dims != elements:
+                ports[position] = replace(key.call[position], values=tuple(dims))
+            return dims
+
         while True:
             try:
-                compiled = self._run(key, read, baked, engine, emits=True).code
+                unit = self._run(
+                    key._replace(hints=hints), read if fetch else None, baked, engine, emits=True
+                )
                 break
             except UnsupportedError as error:
                 if not error.nodes or is_stored(error.nodes[0]):
@@ -75,9 +97,12 @@ class VariantBuilder:
                 baked |= {position: fetch(position).copy() for position in wanted}
             finally:
                 drop_stored(self._graph)
-        ports = compiled.executable.signature.inputs
-        pinned = {n: fetch(n).copy() for n, port in enumerate(ports) if fetch and port.values is not None}
-        return Variant(compiled, key._replace(elements=pinned | baked), baked)
+        own = unit.code.executable.signature.inputs
+        pinned = {n: fetch(n).copy() for n, port in enumerate(own) if fetch and port.values is not None}
+        built = VariantKey(key.call, ports, hints, pinned | baked)
+        return Variant(
+            unit.code, built, baked, companion_symbols(unit, built) if self._may_have_companion else None
+        )
 
     def lowered_for(self, variant: Variant, engine: Engine) -> Unit:
         """The variant's program again, as another engine takes it."""
@@ -89,7 +114,7 @@ class VariantBuilder:
     def _run(
         self,
         key: VariantKey,
-        read: Read | None,
+        read: ReadDims | None,
         baked: Mapping[int, Array],
         engine: Callable[[], Engine],
         *,
@@ -102,6 +127,7 @@ class VariantBuilder:
         request, lift = self._request(key, read, baked)
         return run_passes(
             request,
+            ranges=self._narrows,
             simplifying=self._passes,
             precision=self._precision,
             lift=lift,
@@ -111,7 +137,7 @@ class VariantBuilder:
         )
 
     def _request(
-        self, key: VariantKey, read: Read | None, baked: Mapping[int, Array]
+        self, key: VariantKey, read: ReadDims | None, baked: Mapping[int, Array]
     ) -> tuple[Request, tuple[str, Pass] | None]:
         """What the pipeline starts from, and the pass that lifts it to many frames, if any."""
         return Request(self._source(key.call), key.ports, key.hints, read, baked), None

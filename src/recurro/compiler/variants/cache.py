@@ -2,6 +2,7 @@
 
 A call first looks among the variants in memory, with no lock. If none accepts it, the call takes the lock,
 asks the policy which of its sizes become symbols, looks on disk for such a variant, and else builds one.
+Where symbols cost speed, it also gets a companion: a variant in which more of its sizes are fixed.
 """
 
 from collections.abc import Callable, Sequence
@@ -71,7 +72,7 @@ class VariantCache(Generic[V]):
             with self.lock:
                 if not (found := self.find(match)):
                     key = self.policy.key_for(call, read)
-                    self.add(self.obtain(key, build, lambda x: match(x) is not None, read is not None))
+                    self._add_for(key, build, lambda x: match(x) is not None, read is not None)
                     found = self.find(match)
         assert found is not None
         return found
@@ -89,12 +90,23 @@ class VariantCache(Generic[V]):
             raise PlanError(
                 f"the plan has no code for these feeds ({shapes}), and jit=False forbids compiling"
             )
-        family = self._name, key.ports, key.hints if self.policy.sizes_matter else None, reads
+        sizes = key.hints if self.policy.sizes_matter else [(x.low, x.likely) for x in key.hints]
+        family = self._name, key.ports, sizes, key.offers, reads
         return from_disk_or_built(self._store, self._engine, family, lambda: build(key), suits)
 
-    def add(self, variant: V) -> None:
-        self.policy.record(variant.key, variant.signature)
-        self.variants, self.latest = (*self.variants, variant)[-MAX_VARIANTS:], variant
+    def add(self, *variants: V) -> None:
+        for variant in variants:
+            self.policy.record(variant.key, variant.signature)
+        self.variants, self.latest = (*self.variants, *variants)[-MAX_VARIANTS:], variants[0]
+
+    def _add_for(
+        self, key: VariantKey, build: Callable[[VariantKey], V], suits: Callable[[V], bool], reads: bool
+    ) -> None:
+        """Obtains a variant and any companion, which goes first so that calls find it first."""
+        general = self.obtain(key, build, suits, reads)
+        kept = general.companion if isinstance(general, Variant) else None
+        companions = [] if kept is None else [self.obtain(key.fixing_all_but(kept), build, suits, reads)]
+        self.add(*companions, general)
 
 
 def from_disk_or_built(

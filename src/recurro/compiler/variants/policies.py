@@ -1,17 +1,15 @@
 """The policies that choose which of a call's sizes are symbols in the variant that is compiled for it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from recurro.compiler.options import Shapes
-from recurro.compiler.variants.key import VariantKey
+from recurro.compiler.variants.key import Site, VariantKey, sites
 from recurro.ir.dims import MAX_SIZE, Dim, Symbol, product
 from recurro.ir.signature import Port, Read, Signature
 
-#: Where a size stands: an input's position, whether the size is one of its elements, its rank or its count of
-#: elements, and an index.
-Site: TypeAlias = tuple[int, bool, int, int]
+#: The symbols of one key, by what each is known by and by its size.
+Symbols: TypeAlias = dict[tuple[Hashable, int], Symbol]
 
 
 class Policy:
@@ -24,26 +22,32 @@ class Policy:
         self.sizes_matter = sizes_matter
 
     def key_for(self, call: Sequence[Port], read: Read | None) -> VariantKey:
-        """Sites of one name and size share a symbol. Sizes 0 and 1 change what ops do, so they stay fixed."""
-        symbols: dict[tuple[Hashable, int], Symbol] = {}
+        """Sites of one name and size share a symbol."""
+        symbols: Symbols = {}
 
         def general(port: Port, site: Site, size: Dim) -> Dim:
             name = self._name_of(port, site, size)
-            if name is None or not (isinstance(size, int) and 2 <= size <= MAX_SIZE):
+            if name is None or not isinstance(size, int):
                 return size
-            return symbols.setdefault((name, size), Symbol(f"s{len(symbols)}")).dim
+            symbol = self.new_symbol(len(symbols), site, size)
+            return symbols.setdefault((name, size), symbol).dim if symbol.low <= size <= MAX_SIZE else size
 
         ports = []
         for n, port in enumerate(call):
-            shape, values = tuple(general(port, *x) for x in _sites(n, False, port.shape)), port.values
+            shape, values = tuple(general(port, *x) for x in sites(n, False, port.shape)), port.values
             elements = read(n) if read and shape == port.shape and self._was_read(n, port) else values or ()
-            dims = tuple(general(port, *x) for x in _sites(n, True, elements))
+            dims = tuple(general(port, *x) for x in sites(n, True, elements))
             is_fixed = values is None and all(isinstance(dim, int) for dim in dims)
             ports.append(replace(port, shape=shape, values=None if is_fixed else dims))
-        return VariantKey(call, ports, {symbol: size for (_, size), symbol in symbols.items()}, {})
+        hints = {symbol: size for (_, size), symbol in symbols.items()}
+        return VariantKey(call, ports, hints, {}, self._offers(call, symbols))
 
     def record(self, key: VariantKey, compiled: Signature) -> None:
         """Hears of each variant that the cache gains."""
+
+    def new_symbol(self, number: int, site: Site, size: int) -> Symbol:
+        """A new symbol for a site. A size below its range stays fixed."""
+        return Symbol(f"s{number}")
 
     def _name_of(self, port: Port, site: Site, size: Dim) -> Hashable:
         """What the symbol at a site is known by, or None if the size is to be fixed."""
@@ -53,9 +57,13 @@ class Policy:
         """Whether the input's elements have shaped earlier code, so that they count as sizes."""
         return False
 
+    def _offers(self, call: Sequence[Port], symbols: Symbols) -> Mapping[int, Sequence[Symbol | None]]:
+        """The `offers` of a key that has these `symbols`."""
+        return {}
+
 
 class Declared(Policy):
-    """Every dim that was not declared as a number is a symbol from the first call on.
+    """Every dim that was not declared as a number is a symbol from the first call on, but for 0 and 1.
 
     `dims` has each input's declared dims, or None if it has none. If it has `values`, they name those.
     """
@@ -73,28 +81,21 @@ class Declared(Policy):
 
 
 class History(Policy):
-    """A size is fixed until it has changed, and then a symbol. A string in `named` is one from the start."""
+    """A size is fixed until it has changed, and then a symbol."""
 
-    def __init__(self, named: Shapes) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._named, self._first, self._changed = named, dict[Site, Dim](), set[Site]()
+        self._first, self._changed = dict[Site, Dim](), set[Site]()
 
     def record(self, key: VariantKey, compiled: Signature) -> None:
         for n, (port, own) in enumerate(zip(key.call, compiled.inputs, strict=True)):
             elements = () if own.values is None else key.read(n)
-            for site, size in (*_sites(n, False, port.shape), *_sites(n, True, elements)):
+            for site, size in (*sites(n, False, port.shape), *sites(n, True, elements)):
                 if self._first.setdefault(site, size) != size:
                     self._changed.add(site)
 
     def _name_of(self, port: Port, site: Site, size: Dim) -> Hashable:
-        (_, is_element, rank, axis), shape = site, self._named.get(port.name, ())
-        if not is_element and len(shape) == rank and isinstance(shape[axis], str):
-            return shape[axis]
         return site if site in self._changed or self._first.get(site, size) != size else None
 
     def _was_read(self, position: int, port: Port) -> bool:
         return (position, True, product(port.shape), 0) in self._first
-
-
-def _sites(position: int, are_elements: bool, sizes: Sequence[Dim]) -> list[tuple[Site, Dim]]:
-    return [((position, are_elements, len(sizes), index), size) for index, size in enumerate(sizes)]

@@ -16,16 +16,26 @@ class SavedVariant(NamedTuple):
     key: VariantKey
     baked: list[int]
     code: SavedCode
+    companion: tuple[str, ...] | None = None
 
     def loaded(self, store: CodeStore, engine: str) -> "Variant":
-        return Variant(store.load(engine, self.code), self.key, self.baked)
+        return Variant(store.load(engine, self.code), self.key, self.baked, self.companion)
 
 
 class Variant:
-    """Compiled code and its key. The elements of the inputs at `baked` are constants of the code."""
+    """Compiled code and its key. The elements of the inputs at `baked` are constants of the code.
 
-    def __init__(self, compiled: Compiled, key: VariantKey, baked: Collection[int] = ()) -> None:
-        self.compiled, self.key, self.baked = compiled, key, sorted(baked)
+    If code for a call's own sizes would be clearly faster, `companion` names the symbols that it can keep.
+    """
+
+    def __init__(
+        self,
+        compiled: Compiled,
+        key: VariantKey,
+        baked: Collection[int] = (),
+        companion: tuple[str, ...] | None = None,
+    ) -> None:
+        self.compiled, self.key, self.baked, self.companion = compiled, key, sorted(baked), companion
         self.signature = compiled.executable.signature
         self.try_run = no_short_way if baked else compiled.executable.try_run
         self._dtypes = [port.dtype.numpy for port in key.call]
@@ -36,7 +46,7 @@ class Variant:
         self._remembered: tuple[Any, dict[Symbol, int] | None] = (None, None)
 
     def saved(self) -> SavedVariant:
-        return SavedVariant(self.key, self.baked, saved_code(self.compiled))
+        return SavedVariant(self.key, self.baked, saved_code(self.compiled), self.companion)
 
     def match(self, inputs: Sequence[Any], stream: int | None) -> dict[Symbol, int] | None:
         """Gives its symbols' values for these inputs, or None if it does not accept them."""

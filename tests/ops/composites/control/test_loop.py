@@ -306,7 +306,7 @@ def test_a_loop_that_fills_an_array_copies_it_only_if_it_reads_the_old_rows(nati
     for _ in range(2):
         np.testing.assert_allclose(compiled.run(feeds)["filled"], filled, atol=1e-5)
     (text,) = inspection.graphs_after(compiled, feeds, ["simplify", "dead-code", "lower"])
-    copies_in_the_loop = re.findall(r"(?m)^ +map \(\w+ < 150\)", text)
+    copies_in_the_loop = re.findall(r"(?m)^ +map \(\w+ < (150|3\*s0)\)", text)
     assert bool(copies_in_the_loop) == (read == "rows"), text
 
 

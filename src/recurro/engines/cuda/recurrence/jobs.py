@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from recurro.engines.cuda.context import CudaContext
+from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.contraction import contraction_jobs
 from recurro.engines.cuda.jobs import Chunked, Job, parted
 from recurro.engines.cuda.recurrence.emit.emitter import generate_recurrence
@@ -13,7 +13,7 @@ from recurro.engines.cuda.recurrence.schedule.search import choose_schedule
 from recurro.engines.cuda.recurrence.schedule.slots import excess_of, width_of
 from recurro.engines.cuda.recurrence.stepwise import stepwise_jobs
 from recurro.engines.cuda.recurrence.waves import Wave
-from recurro.ir.dims import MAX_SIZE, Dim, bounds, maximum, minimum, substitute, symbols_of
+from recurro.ir.dims import MAX_SIZE, Dim, bounds, maximum, minimum, symbols_of
 from recurro.lower.kernels import Contraction, Recurrence, sums_of
 from recurro.lower.scalar import extent
 from recurro.runtime.cuda.commands import BySize
@@ -67,14 +67,24 @@ def _recurrence_jobs(layer: Prepared, whole: Prepared, context: CudaContext) -> 
     if any(total.dtype.is_integer for part in parts for total in sums_of(part.scalars)):
         # Such sums are exact, so a row has the same bits in every schedule if all round alike between them.
         context = replace(context, namespaces={"sigmoid": "quick"}, fuses=False)
-    least, most = bounds(substitute(rows, {x: x.likely for x in symbols_of(rows) if x.likely}))
-    limits = {}
-    for typical in dict.fromkeys(min(max(n, least), most) for n in _TYPICAL_ROWS):
-        limits[choose_schedule(whole.kernel, whole.cores, typical, context)] = typical
+    limits = {choose_schedule(whole.kernel, whole.cores, n, context): n for n in _typical_rows(rows)}
     schedules = sorted(limits, key=limits.__getitem__)
     limits[schedules[-1]] = MAX_SIZE
     choices = tuple((limits[schedule], scheduled_jobs(layer, schedule, context)) for schedule in schedules)
     return choices[0][1] if len(choices) == 1 else [BySize(rows, choices)]
+
+
+def _typical_rows(rows: Dim) -> list[int]:
+    """The numbers of rows to choose schedules for, in order. A likely one replaces the next above it."""
+    least, most = bounds(rows)
+    counts = set(_TYPICAL_ROWS)
+    if all(x.likely for x in symbols_of(rows)):
+        likely = typical(rows)
+        if likely == most:
+            return [most]
+        counts ^= {next((n for n in _TYPICAL_ROWS if n >= likely), _TYPICAL_ROWS[-1])}
+        counts.add(likely)
+    return sorted({min(max(n, least), most) for n in counts})
 
 
 def scheduled_jobs(layer: Prepared, schedule: GpuSchedule, context: CudaContext) -> list[Job]:

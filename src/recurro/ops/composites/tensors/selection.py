@@ -35,7 +35,7 @@ def count_true(x: Tensor) -> Tensor:
 @composite("nonzero", onnx="NonZero", sized_by="count_true")
 def nonzero(size: Tensor, x: Tensor) -> Tensor:
     count = size.count("the number of non-zero elements")
-    if x.rank == 0 or is_empty(x.builder, count):
+    if x.rank == 0 or count == 0:
         return full(x.builder, (x.rank, count), 0, DType.I64)
     selection = _selection(x, count)
     indices = stack(unravelled(_flat_places(selection), x.shape), 0)

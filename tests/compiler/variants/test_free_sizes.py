@@ -1,0 +1,81 @@
+"""After a model's first call, new values of its free sizes compile nothing."""
+
+import numpy as np
+import pytest
+
+import recurro
+from support.compare import assert_outputs_match
+from support.graphs import parse_model
+from support.peer import onnxruntime_runner
+
+RANDOM = np.random.default_rng(0)
+
+
+def floats(*shape):
+    return RANDOM.standard_normal(shape).astype(np.float32) / 4
+
+
+#: A window of 5 and a pool of 3 leave one frame of 7 to 9 samples, and none of fewer.
+FRAMES = """g (float[?, 1, ?] x) => (float[?, 2, ?, 4] y) {
+    c = Conv(x, filters)
+    p = MaxPool<kernel_shape = [3], strides = [3]>(c)
+    t = Transpose<perm = [2, 0, 1]>(p)
+    y = LSTM<hidden_size = 4, direction = "bidirectional">(t, W, R)
+}"""
+#: The shape of x, and the number of its positive elements, both cross the cut.
+POSITIVE = """g (float[B, 3, T] x) => (float[?] y, float[B, 3, T] z) {
+    shape = Shape(x)
+    flat = Reshape(x, any)
+    mask = Greater(flat, zero)
+    y = Compress(flat, mask)
+    total = ReduceSum<keepdims = 0>(y)
+    moved = Add(flat, total)
+    z = Reshape(moved, shape)
+}"""
+CELL = "g (float[T, B, 32] x) => (float[T, 1, B, 32] y) { y = GRU<hidden_size = 32>(x, W, R) }"
+GRU = {"W": floats(1, 96, 32), "R": floats(1, 96, 32)}
+
+
+def follow(proto, inputs, compilations, device="cpu"):
+    """The model, and the number of variants that each call compiled."""
+    model, peer = recurro.compile(proto, device=device), onnxruntime_runner(proto.SerializeToString())
+    counts = []
+    for x in inputs:
+        assert_outputs_match(model.run({"x": x}), peer({"x": x}))
+        counts.append(compilations())
+    return model, counts
+
+
+@pytest.mark.parametrize("first", [(1, 1, 7), (3, 1, 40)])
+def test_a_batch_or_a_derived_length_may_be_one_in_any_call(compilations, first):
+    weights = {"filters": floats(3, 1, 5), "W": floats(2, 16, 3), "R": floats(2, 16, 4)}
+    shapes = [first, (4, 1, 9), (1, 1, 10), (2, 1, 101), (1, 1, 7)]
+    model, counts = follow(parse_model(FRAMES, weights), [floats(*x) for x in shapes], compilations)
+    assert counts == [1, 0, 0, 0, 0]
+    (kernel,) = [x for x in model.explain().to_dict()["kernels"] if x["kind"] == "recurrence"]
+    assert "1 stage;" in kernel["note"]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_size_from_the_data_may_be_zero_in_any_call(compilations, any_device, sign):
+    proto = parse_model(POSITIVE, {"any": [-1], "zero": np.float32(0)})
+    inputs = [sign * abs(floats(1, 3, 1)), floats(2, 3, 5), -abs(floats(4, 3, 2)), floats(1, 3, 9)]
+    assert follow(proto, inputs, compilations, any_device)[1] == [2, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("steps", "shape"), [(1, "steps=1 rows=2"), (9, "steps=s0 rows=2")])
+def test_a_companion_keeps_serving_the_sizes_of_the_first_call(compilations, steps, shape):
+    inputs = [floats(steps, 2, 32), floats(5, 7, 32), floats(steps, 2, 32)]
+    model, counts = follow(parse_model(CELL, GRU), inputs, compilations)
+    assert counts == [2, 0, 0]
+    assert shape in model.explain().to_dict()["kernels"][0]["shape"]
+
+
+def test_the_disk_cache_serves_a_first_call_of_another_length(compilations, tmp_path, monkeypatch):
+    monkeypatch.setenv("RECURRO_CACHE", str(tmp_path / "cache"))
+    path = tmp_path / "model.onnx"
+    path.write_bytes(parse_model("g (float[T, 2] x) => (float[T, 2] y) { y = Relu(x) }").SerializeToString())
+    for length, count in [(40, 1), (99, 0)]:
+        x = floats(length, 2)
+        np.testing.assert_array_equal(recurro.compile(path).run({"x": x})["y"], np.maximum(x, 0))
+        assert compilations() == count
