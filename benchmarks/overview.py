@@ -11,7 +11,17 @@ from harness.page import NO_LOSSES, PAGES, Comparison, Summary, markdown_table, 
 SUITES = (
     *("cpu-models", "varied-lengths", "streams", "cpu-layers", "cpu-training", "low-precision"),
     *("cpu-self", "pool-threads"),
-    *("ragged", "gpu-layers", "gpu-training", "gpu-eager", "gpu-int8", "gpu-streams", "startup", "sessions"),
+    *(
+        "ragged",
+        "packed",
+        "gpu-layers",
+        "gpu-training",
+        "gpu-eager",
+        "gpu-int8",
+        "gpu-streams",
+        "startup",
+        "sessions",
+    ),
     *("memory", "scaling", "sweep"),
 )
 #: For each bar of the chart: its page, and the measure of a headline there.
