@@ -18,7 +18,7 @@ from recurro.runtime.turns import Claim, Turn, Turns
 
 #: The collector's thresholds while any thread compiles. It still collects young objects, in a few
 #: milliseconds at a time. The first number is one that no program chooses.
-_THRESHOLDS = (10_007, 3, 1 << 30)
+_THRESHOLDS = (7001, 2, 1 << 30)
 #: Those of the program.
 _usual = list(gc.get_threshold())
 #: Each claim is the subject of a lock.
