@@ -190,10 +190,7 @@ def bounds(dim: Dim) -> tuple[int, int]:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result = result * dim
-    return result
+    return math.prod(dims)
 
 
 def total(dims: Iterable[Dim]) -> Dim:

@@ -19,8 +19,10 @@ from recurro.ir.dims import Dim, Shape, product
 from recurro.ir.dtype import DType
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class TensorType:
+    """It is never changed. A frozen class would take several times as long to make."""
+
     dtype: DType
     shape: Shape
 
@@ -32,7 +34,7 @@ class TensorType:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Value:
     """A tensor, defined once. `name` is the model's own, for messages only."""
 
@@ -112,7 +114,7 @@ class Node:
     @property
     def operands(self) -> tuple[Value, ...]:
         """The inputs that are present."""
-        return tuple(value for value in self.inputs if value is not None)
+        return tuple(filter(None, self.inputs))
 
     def copied(self, values: dict[Value, Value]) -> Node:
         """A copy with new outputs and regions. `values` has the copies of its operands, and gets its own."""
@@ -179,7 +181,7 @@ class IRGraph:
         needed, kept = {x for x in wanted if x not in given}, []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.outputs):
-                needed.update(x for x in node.operands if x not in given)
+                needed.update([x for x in node.operands if x not in given] if given else node.operands)
                 kept.append(node)
         return kept[::-1]
 

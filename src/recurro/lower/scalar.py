@@ -6,13 +6,12 @@ A 16-bit float is held as float32. Loading widens it, storing rounds it, and so 
 
 from __future__ import annotations
 
-import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from types import MethodType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from recurro.ir.dims import Dim, Expr, Symbol, provably_nonnegative, substitute, symbols_of
 from recurro.ir.dtype import Array, DType
@@ -73,16 +72,26 @@ _forget = _INTERNED.pop
 class _Interned(type):
     def __call__(cls, *parts: Any) -> Any:
         # 0.0 equals -0.0, and NaN does not equal itself, so floats are told apart by their text.
-        key = frozenset([(cls, *(repr(part) if isinstance(part, float) else part for part in parts))])
+        key = frozenset([(cls, *[repr(part) if isinstance(part, float) else part for part in parts])])
         if (known := _INTERNED.get(key)) is None or (scalar := known()) is None:
             scalar = super().__call__(*parts)
+            children = tuple([item for item in _flat(parts) if isinstance(item, Scalar)])
+            vars(scalar).update(parts=parts, children=children)
             _INTERNED[key] = weakref.ref(scalar, MethodType(_forget, key))
         return scalar
 
 
 @dataclass(frozen=True, eq=False)
 class Scalar(metaclass=_Interned):
-    """Its fields are given by position."""
+    """Its fields are its `parts`, given by position. The expressions among them are its `children`."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def parts(self) -> tuple[Any, ...]: ...
+
+        @property
+        def children(self) -> tuple[Scalar, ...]: ...
 
     @cached_property
     def dtype(self) -> DType:
@@ -90,20 +99,13 @@ class Scalar(metaclass=_Interned):
         return self.children[-1].dtype
 
     @cached_property
-    def parts(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, f.name) for f in dataclasses.fields(self))
-
-    @cached_property
-    def children(self) -> tuple[Scalar, ...]:
-        return tuple(item for item in _flat(self.parts) if isinstance(item, Scalar))
-
-    @cached_property
     def symbols(self) -> frozenset[Symbol]:
         """The axes and sizes that its value depends on."""
-        items = list(_flat(self.parts))
-        used = frozenset().union(*(item.symbols for item in items if isinstance(item, Scalar | Expr)))
+        items = _flat(self.parts)
+        sets = [item.symbols for item in items if isinstance(item, (Scalar, Expr))]
+        used = sets[0] if len(sets) == 1 else frozenset().union(*sets)
         bound = [item for item in items if isinstance(item, Symbol)]
-        return used.difference(bound).union(*(symbols_of(symbol.high) for symbol in bound))
+        return used.difference(bound).union(*(symbols_of(x.high) for x in bound)) if bound else used
 
     @cached_property
     def depth(self) -> int:
@@ -159,10 +161,6 @@ class Apply(Scalar):
 
     function: str
     operands: tuple[Scalar, ...]
-
-    @cached_property
-    def children(self) -> tuple[Scalar, ...]:
-        return self.operands
 
     @cached_property
     def dtype(self) -> DType:
@@ -257,7 +255,7 @@ def walk(roots: Iterable[Scalar]) -> list[Scalar]:
 def _visit(scalars: Iterable[Scalar], done: dict[Scalar, None]) -> dict[Scalar, None]:
     for scalar in scalars:
         if scalar not in done:
-            _visit(scalar.children, done)[scalar] = None
+            (_visit(scalar.children, done) if scalar.children else done)[scalar] = None
     return done
 
 
@@ -279,7 +277,8 @@ class Rewriter:
         if scalar not in self._done:
             for child in scalar.children:
                 self(child)
-            rebuilt = type(scalar)(*map(self._part, scalar.parts))
+            parts = tuple(map(self._part, scalar.parts))
+            rebuilt = scalar if parts == scalar.parts else type(scalar)(*parts)
             if isinstance(rebuilt, Choose) and rebuilt is not scalar:
                 rebuilt = choose(rebuilt.conditions, rebuilt.inside, rebuilt.outside)
             self._done[scalar] = rebuilt if self._replace is None else self._replace(rebuilt)
@@ -296,9 +295,8 @@ class Rewriter:
         return self._done[part] if isinstance(part, Scalar) else part
 
 
-def _flat(parts: tuple[Any, ...]) -> Iterable[Any]:
-    for part in parts:
-        yield from part if isinstance(part, tuple) else (part,)
+def _flat(parts: tuple[Any, ...]) -> list[Any]:
+    return [item for part in parts for item in (part if isinstance(part, tuple) else (part,))]
 
 
 def added(terms: Iterable[Scalar]) -> Scalar:

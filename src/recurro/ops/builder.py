@@ -71,7 +71,7 @@ class Scope:
         return scope is self
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Tensor:
     """A value, as op builders handle it. Its operators broadcast as NumPy's do, and never promote dtypes.
 
@@ -100,7 +100,8 @@ class Tensor:
 
     @property
     def type(self) -> TensorType:
-        return TensorType(self.dtype, self.shape)
+        assert self.value.type is not None
+        return self.value.type
 
     @property
     def guards(self) -> Guards:
@@ -234,9 +235,11 @@ class Builder:
             if dtype is not None and not dtype.is_integer:
                 return self.emit(Cast(dtype), self.constant(array))
             op: Primitive = Dims(values, array.shape, dtype or DType.I64)
+        elif dtype is None or array.dtype == dtype.numpy:
+            op = Constant(array)
         else:
             with np.errstate(over="ignore"):
-                op = Constant(array if dtype is None else array.astype(dtype.numpy, copy=False))
+                op = Constant(array.astype(dtype.numpy))
         type = op.infer(self.guards)
         assert isinstance(type, TensorType)
         literal = Node(op.name, (), (Value(type),), op.attributes)
@@ -292,7 +295,7 @@ class Builder:
     def emit_many(
         self, op: Primitive, operands: Sequence[Tensor], regions: Sequence[IRGraph] = ()
     ) -> list[Tensor]:
-        inferred = op.infer(self.guards, *regions, *(x.type for x in operands))
+        inferred = op.infer(self.guards, *regions, *[x.type for x in operands])
         types = inferred if isinstance(inferred, list) else [inferred]
         for type in types:
             check_size(type, self.guards)
@@ -435,6 +438,8 @@ def _holds(symbol: Symbol, op: Primitive | None, operands: Sequence[Tensor]) -> 
 
 def common_shape(guards: Guards, *shapes: Shape) -> Shape:
     """The shape that all of `shapes` broadcast to."""
+    if shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
     rank = max(map(len, shapes))
     result = []
     for dims in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
@@ -453,6 +458,8 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 
 def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    if x.shape == shape:
+        return x
     own = (1,) * (len(shape) - x.rank) + x.shape
     if len(own) == len(shape):
         own = tuple(

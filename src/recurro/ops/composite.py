@@ -184,8 +184,8 @@ class Composite:
                 raise ModelError(
                     f"{spec.name}: expected a {spec.kinds[0].__name__}, got {type(item).__name__}"
                 )
-        given = ((Builder, builder), (Outputs, outputs), (Draws, Draws(key)))
-        context = {p.name: x for p, hint in self._parameters for kind, x in given if hint is kind}
+        given = {Builder: builder, Outputs: outputs, Draws: Draws(key)}
+        context = {name: given[kind] for name, kind in self._context}
         built = self.build(
             *operands, **attributes, **context, **dict(zip(self.regions, regions, strict=True))
         )
@@ -193,6 +193,10 @@ class Composite:
         if len(results) < outputs:
             raise ModelError(f"expected at most {len(results)} outputs, got {outputs}")
         return results[:outputs]
+
+    @cached_property
+    def _context(self) -> list[tuple[str, Any]]:
+        return [(p.name, hint) for p, hint in self._parameters if hint in (Builder, Outputs, Draws)]
 
     @cached_property
     def _parameters(self) -> list[tuple[inspect.Parameter, Any]]:

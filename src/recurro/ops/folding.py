@@ -32,7 +32,8 @@ def known_value(value: Value) -> Array | None:
     """The elements of a `constant`, or those of `dims` as objects."""
     node = value.producer
     if node is not None and node.op == p.Constant.name:
-        return p.Constant(**node.attributes).value
+        array: Array = node.attributes["value"]
+        return array
     if node is not None and node.op == p.Dims.name:
         return np.array(node.attributes["values"], object).reshape(node.attributes["shape"])
     return None
@@ -48,7 +49,7 @@ class Folder:
     def fold(
         self, op: p.Primitive, operands: Sequence[Value], result: TensorType, guards: Guards
     ) -> Array | None:
-        if not isinstance(result.size, int) or result.size <= MAX_DIMS or isinstance(op, _VIEWS):
+        if not isinstance(size := result.size, int) or size <= MAX_DIMS or isinstance(op, _VIEWS):
             return fold(op, operands, result, guards)
         for array in (array for value in operands if (array := known_value(value)) is not None):
             if (owner := _owner(array)) not in self._seen:
@@ -63,7 +64,7 @@ class Folder:
 
 def fold(op: p.Primitive, operands: Sequence[Value], result: TensorType, guards: Guards) -> Array | None:
     """The elements of the op's result, or None if they are left to run time."""
-    shape = tuple(dim for dim in result.shape if isinstance(dim, int))
+    shape = tuple([dim for dim in result.shape if isinstance(dim, int)])
     if len(shape) < len(result.shape):
         return None
     if 0 in shape:
@@ -88,6 +89,8 @@ def fold(op: p.Primitive, operands: Sequence[Value], result: TensorType, guards:
 
 def held(array: Array) -> int:
     """How many elements it has in memory. A broadcast or a window shows more."""
+    if array.flags.c_contiguous:
+        return array.size
     low, high = np.lib.array_utils.byte_bounds(array)
     return min(without_repeats(array).size, (high - low) // array.itemsize)
 

@@ -14,12 +14,15 @@ MAX_CONSTANT_BYTES = 1 << 36
 def check_size(type: TensorType, guards: Guards) -> None:
     if len(type.shape) > MAX_RANK:
         raise ShapeError(f"a tensor of {len(type.shape)} dims is over the limit of {MAX_RANK}")
-    if any(isinstance(dim, int) and dim < 0 for dim in type.shape):
-        raise ShapeError(f"a tensor cannot have the shape {guards.show(type.shape)}")
     # NumPy also refuses an empty array whose other dims are too large.
     elements = 1
     for dim in type.shape:
-        elements *= max(1, dim if isinstance(dim, int) else guards.hint(dim) if guards.has_hint(dim) else 1)
+        if not isinstance(dim, int):
+            elements *= max(1, guards.hint(dim)) if guards.has_hint(dim) else 1
+        elif dim < 0:
+            raise ShapeError(f"a tensor cannot have the shape {guards.show(type.shape)}")
+        else:
+            elements *= dim or 1
     if elements > MAX_SIZE:
         shape = guards.show(type.shape)
         raise ShapeError(f"a tensor of shape {shape} is over the limit of {MAX_SIZE:,} elements")

@@ -54,5 +54,7 @@ class Iota(Primitive, name="iota"):
 
 
 def without_repeats(array: Array) -> Array:
-    """A view of `array` with length 1 along each axis of stride 0."""
+    """`array`, or a view of it with length 1 along each axis of stride 0."""
+    if 0 not in array.strides:
+        return array
     return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]

@@ -64,7 +64,7 @@ def _terms(code: Writer, dim: Dim, bindings: Bindings) -> tuple[list[LlvmValue],
         if not factors or not coefficient:
             constant += coefficient
             continue
-        *outer, inner = sorted(factors, key=_place)
+        *outer, inner = sorted(factors, key=_place) if len(factors) > 1 else factors
         scale: Index = functools.reduce(operator.mul, outer, coefficient)
         if inner.sum is not None:
             inner, addend = inner.sum

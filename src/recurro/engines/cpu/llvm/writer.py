@@ -68,10 +68,11 @@ class _Scope:
 class LlvmValue:
     """A value is the result of an instruction, or a constant, whose `number` is then set."""
 
-    __slots__ = ("name", "number", "scope", "sum", "type", "typed")
+    __slots__ = ("lanes", "name", "number", "scope", "sum", "type", "typed")
 
     def __init__(self, type: Type, name: str, scope: _Scope, number: float | None = None) -> None:
         self.type, self.name, self.scope, self.number = type, name, scope, number
+        self.lanes = type.lanes
         self.typed = f"{type.text} {name}"
         #: Set on an index that is another plus a constant, so that the constant can move into addresses.
         self.sum: tuple[LlvmValue, int] | None = None
@@ -84,10 +85,6 @@ class LlvmValue:
     def dtype(self) -> DType:
         assert self.type.dtype is not None
         return self.type.dtype
-
-    @property
-    def lanes(self) -> int:
-        return self.type.lanes
 
     def __add__(self, other: Operand) -> LlvmValue:
         if self.type is not INDEX or not isinstance(other, int):
