@@ -23,10 +23,17 @@ _IN_CAPTURE = "while a graph is being captured"
 class DeviceArray:
     """A row-major array on a GPU. Other libraries take it with their `from_dlpack`."""
 
-    def __init__(self, device: Device, view: GpuView, block: Allocation, owner: object = None) -> None:
-        self.device, self.address, self.shape = device, view.address, view.shape
-        self.dtype = view.dtype.numpy
-        self._view, self._block, self._owner = view, block, owner
+    def __init__(
+        self,
+        device: Device,
+        address: int,
+        dtype: DType,
+        shape: tuple[int, ...],
+        block: Allocation,
+        owner: object,
+    ) -> None:
+        self.device, self.address, self.shape, self.dtype = device, address, shape, dtype.numpy
+        self._dtype, self._block, self._owner = dtype, block, owner
 
     @property
     def nbytes(self) -> int:
@@ -34,12 +41,11 @@ class DeviceArray:
 
     def row(self, number: int) -> "DeviceArray":
         """One entry of the first axis, in this array's memory."""
-        return self.part(number * (self.nbytes // self.shape[0]), self._view.dtype, self.shape[1:])
+        return self.part(number * (self.nbytes // self.shape[0]), self._dtype, self.shape[1:])
 
     def part(self, offset: int, dtype: DType, shape: tuple[int, ...]) -> "DeviceArray":
         """Its memory from byte `offset` on, as another array. The two keep one order of streams."""
-        view = GpuView(self.device.index, self.address + offset, dtype, shape)
-        return DeviceArray(self.device, view, self._block, self)
+        return DeviceArray(self.device, self.address + offset, dtype, shape, self._block, self)
 
     def assign(self, source: "Array | DeviceArray", stream: int | None) -> None:
         """Copies in a row-major array of the same dtype and shape. One on the host is read at once."""
@@ -80,7 +86,7 @@ class DeviceArray:
             raise BufferError("a DeviceArray is shared where it lies, and is not copied")
         if stream != -1:  # DLPack's request for no ordering.
             self._lend(stream)
-        return write_capsule(self._view, self)
+        return write_capsule(GpuView(self.device.index, self.address, self._dtype, self.shape), self)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -121,17 +127,19 @@ class StreamWork:
         """A new array. Other streams may use it once it has been given to `wrote`."""
         device, block = self._device, Allocation(math.prod(shape) * dtype.itemsize, self.number)
         address = memory_of(device).allocate(lease := Lease(), block, self.stream)
-        return DeviceArray(device, GpuView(device.index, address, dtype, shape), block, lease)
+        return DeviceArray(device, address, dtype, shape, block, lease)
 
     def use(self, arrays: Sequence[DeviceArray]) -> None:
         """Makes the stream wait for the elements, and the memory's next user wait for the stream."""
-        for array in arrays:
-            if array.device is not self._device:
-                places = f"cuda:{self._device.index}, got one on cuda:{array.device.index}"
-                raise InputError(f"expected arrays on {places}")
+        for block, device in {array._block: array.device for array in arrays}.items():
+            if device is not self._device:
+                raise InputError(
+                    f"expected arrays on cuda:{self._device.index}, got one on cuda:{device.index}"
+                )
             if self.number is not None:
-                self.follow(array._block)
-                array._block.users.add(self.number)
+                if block.written != self.stream:
+                    self.follow(block)
+                block.users.add(self.number)
 
     def follow(self, block: Allocation) -> None:
         if isinstance(written := block.written, int):
@@ -175,7 +183,7 @@ def ready_array(given: Any, device: Device, stream: int | None) -> DeviceArray |
     dtype, address = _dtype_of(given.dtype), given.data_ptr()
     if dtype is None or address % dtype.itemsize or not given.is_contiguous():
         return None
-    return _foreign(device, GpuView(device.index, address, dtype, tuple(given.shape)), given, stream)
+    return DeviceArray(device, address, dtype, tuple(given.shape), _foreign(stream), given)
 
 
 def borrowed(given: Any, index: int, stream: int | None) -> tuple[DeviceArray, tuple[int, ...] | None]:
@@ -186,22 +194,22 @@ def borrowed(given: Any, index: int, stream: int | None) -> tuple[DeviceArray, t
     view = read_capsule(capsule := _capsule_of(given, device, stream))
     if view.address % view.dtype.itemsize:
         raise InputError("expected a GPU array that is aligned to the size of its elements")
-    return _foreign(device, view, capsule, stream), view.strides
+    return DeviceArray(device, view.address, view.dtype, view.shape, _foreign(stream), capsule), view.strides
 
 
 def device_array(given: Any, index: int, stream: int | None, writable: bool = False) -> DeviceArray:
     """`given`, ready for work on `stream`. One that is not row-major is copied, or if `writable`, refused."""
     array, strides = borrowed(given, index, stream)
-    device, view = array.device, array._view
-    if strides is None or _is_row_major(view.shape, strides, view.dtype.itemsize):
+    device, shape, itemsize = array.device, array.shape, array.dtype.itemsize
+    if strides is None or _is_row_major(shape, strides, itemsize):
         return array
     if writable:
         raise InputError(f"a GPU array to fill must be row-major, got strides of {strides} bytes")
     with device.current():
         work = StreamWork(device, stream, f"a GPU array must be row-major {_IN_CAPTURE}")
-        copy, count = work.empty(view.dtype, view.shape), math.prod(view.shape)
-        arguments = [copy.address, view.address, count, *view.shape, *strides]
-        gather = _gather_kernel(device, len(view.shape), view.dtype.itemsize)
+        copy, count = work.empty(array._dtype, shape), math.prod(shape)
+        arguments = [copy.address, array.address, count, *shape, *strides]
+        gather = _gather_kernel(device, len(shape), itemsize)
         device.launch(gather, -(-count // _GATHER_THREADS), arguments, work.stream)
         work.wrote([copy])
     copy._owner = copy._owner, array
@@ -235,10 +243,11 @@ def copy_to_gpu(source: Array | DeviceArray, index: int, stream: int | None) -> 
     return copy
 
 
-def _foreign(device: Device, view: GpuView, owner: object, stream: int | None) -> DeviceArray:
+def _foreign(stream: int | None) -> Allocation:
+    """Stands for another library's memory, which is ready for work on `stream`."""
     block = Allocation(0, None)
     block.written = int(stream or LEGACY_STREAM)
-    return DeviceArray(device, view, block, owner)
+    return block
 
 
 @functools.cache

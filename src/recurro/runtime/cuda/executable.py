@@ -45,8 +45,8 @@ _REPLAYS = 4
 _LAUNCHES_PER_COPY, _STAGED_BYTES = 4, 1 << 20
 #: A call of cuBLASLt takes the host as long as this many launches.
 _LAUNCHES_PER_PRODUCT = 3
-#: Outputs that take no more than this together share one allocation, and so live as long as any of them.
-_JOINED_BYTES = 64 << 10
+#: A call's outputs of up to this size share one allocation, and so live as long as any of them.
+_JOINED_BYTES = 32 << 10
 #: Scratch memory beyond this size goes back to the driver, unless the last call that needed so much came
 #: within this many seconds. Getting it again takes longer than many a call.
 _LARGE_SCRATCH_BYTES, _RECURRING_SECONDS = 64 << 20, 5
@@ -359,12 +359,14 @@ def _outputs(out: Sequence[Any], footprint: Footprint, work: StreamWork | None) 
             np.empty(shape, dtype.numpy) if x is None else x
             for x, (dtype, shape) in zip(out, layouts, strict=True)
         ]
-    if len(out) > 1 and footprint.outputs_end <= _JOINED_BYTES and not any(x is not None for x in out):
-        whole = work.empty(DType.U8, (footprint.outputs_end,))
-        return [
-            whole.part(start, *layout) for start, layout in zip(footprint.output_starts, layouts, strict=True)
-        ]
-    return [work.empty(*layout) if x is None else x for x, layout in zip(out, layouts, strict=True)]
+    outputs, sizes = list(out), footprint.output_bytes
+    small = [n for n, x in enumerate(out) if x is None and sizes[n] <= _JOINED_BYTES]
+    if len(small) > 1:
+        *starts, end = offsets_of([sizes[n] for n in small])
+        whole = work.empty(DType.U8, (end,))
+        for n, start in zip(small, starts, strict=True):
+            outputs[n] = whole.part(start, *layouts[n])
+    return [work.empty(*layout) if x is None else x for x, layout in zip(outputs, layouts, strict=True)]
 
 
 def _trim(device: Device) -> None:

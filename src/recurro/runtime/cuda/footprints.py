@@ -8,7 +8,7 @@ from recurro.ir.dims import Dim, Symbol, evaluate
 from recurro.ir.signature import Signature
 from recurro.runtime.cuda.arrays import DeviceArray
 from recurro.runtime.cuda.call import Start
-from recurro.runtime.cuda.replay import Layout, offsets_of
+from recurro.runtime.cuda.replay import Layout
 from recurro.runtime.interrupts import Lock
 
 #: An executable remembers this many sets of sizes, and this many launches over all of them.
@@ -28,8 +28,7 @@ class Footprint:
         )
         #: The bytes of each input and then each output.
         self.bytes = [math.prod(shape) * dtype.itemsize for dtype, shape in self.inputs + self.outputs]
-        #: Where each output starts if they lie one after another, and where the last ends.
-        *self.output_starts, self.outputs_end = offsets_of(self.bytes[len(self.inputs) :])
+        self.output_bytes = self.bytes[len(self.inputs) :]
         #: Where each bin of the arena starts, and where the last ends.
         *self.bin_starts, self.arena_bytes = itertools.accumulate(
             (max(evaluate(size, sizes), 0) for size in bins), initial=0
