@@ -123,8 +123,10 @@ class FittedLayer(NamedTuple):
 def spread_of_layers(count: int) -> list[FittedLayer]:
     """A fixed sample of cells, precisions, directions and sizes. A larger one begins with a smaller one."""
     cells = ["lstm", "lstm", "gru", "gru", "classic_gru", "layer_norm_lstm"]
-    kinds = itertools.product(cells, ["fp16", "fp16", "fp16", "fp32", "fp32", "tf32"], [False, False, True])
-    sizes = itertools.product([32, 256, 256], [1, 4, 16, 64, 256], [64, 128, 256, 384, 512, 1024, 2048])
+    kinds = itertools.product(cells, ["fp16", "fp16", "fp32", "tf32", "tf32"], [False, True])
+    sizes = itertools.product(
+        [32, 256, 256], [1, 4, 16, 64, 256], [64, 128, 256, 384, 512, 1024, 2048], [1, 1, 2]
+    )
     layers = [FittedLayer(*kind, *size) for kind, size in itertools.product(kinds, sizes)]
     random.Random(0).shuffle(layers)
     return [x for x in dict.fromkeys(layers) if x.steps * x.rows * x.hidden <= MOST_CELLS][:count]
