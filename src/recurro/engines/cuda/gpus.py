@@ -107,9 +107,11 @@ class GpuCosts:
     tf32_rate: float = 650.0
     narrow_rate: float = 1300.0
     #: Where each step has kernels of its own: a product's overhead, counted in launches; how many times
-    #: slower than `plain_rate` so small a product is; and the bytes that are moved for each unit and row.
-    product_launches: float = 1.5
-    small_product_factor: float = 2.2
+    #: slower than its rate so small a product is, without tensor cores and on them; and the bytes that are
+    #: moved for each unit and row.
+    product_launches: float = 3.5
+    small_product_factor: float = 1.6
+    small_product_on_cores_factor: float = 1.5
     cell_bytes: float = 40.0
 
     # Capacities and thresholds.

@@ -129,7 +129,10 @@ class StepCostModel:
             product = product_cycles(groups * rows, stage.unit, stage.products, cores, gpu) / processors
             pointwise = groups * rows * width_of(stage.unit) * gpu.cell_bytes / gpu.l2_rate
             step += gpu.launch * (1 + gpu.product_launches * len(stage.products)) + pointwise / processors
-            step += max(product * (1 if cores else gpu.small_product_factor), size / rate / processors)
+            step += max(
+                product * (gpu.small_product_on_cores_factor if cores else gpu.small_product_factor),
+                size / rate / processors,
+            )
         step += groups * rows * self._matrix_bytes / gpu.l2_rate / processors
         return Estimate(2 * gpu.launch * len(kernel.carries), step, processors, is_persistent=False)
 
