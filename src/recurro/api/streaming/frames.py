@@ -104,6 +104,18 @@ class FrameForm:
         self.core.follow(self.runner, code.segment)
         return code
 
+    def inputs_of(self, feeds: Mapping[str, Any], held: Mapping[str, Any]) -> list[Any]:
+        """The lifted call's inputs, up to its keys and rows."""
+        inputs = [feeds[name] if name in feeds else held.get(name) for name in self.inputs]
+        return inputs + [held[name] for name in self.states.context]
+
+    def out_for(self, code: FormVariant, tables: Mapping[str, Any]) -> list[Any]:
+        """For each of the lifted call's outputs, the table that it fills, or else None."""
+        out: list[Any] = [None] * (len(code.frames) + len(self.following))
+        for name, table in tables.items():
+            out[self.following[name]] = table
+        return out
+
     def _checked(self, info: TensorInfo, given: Any) -> Any:
         name, shape, has_gpu = info.name, info.shape, self.core.has_gpu
         if shape and name in self.states.context and isinstance(shape[-1], int):
@@ -134,7 +146,7 @@ class Frames:
             require_dict("fixed", fixed)
         if not frames:
             raise InputError("frames: expected at least one input with a leading axis of frames, got none")
-        self._feeds = feeds = {**frames, **fixed}
+        self.feeds = feeds = {**frames, **fixed}
         key, self._is_on_gpu = list[object](), False
         if len(feeds) < len(frames) + len(fixed):
             name = next(name for name in frames if name in fixed)
@@ -159,21 +171,18 @@ class Frames:
         With `rows` to read and to write, the states are tables. On a GPU there may be more rows than frames.
         Outputs lie where the feeds do.
         """
-        form, feeds, count = self.form, self._feeds, self.count
+        form, feeds, count = self.form, self.feeds, self.count
         if not count:
             feeds = feeds | {x: np.zeros((1, *form.shapes[x]), feeds[x].dtype) for x in form.framed}
             rows = [np.zeros(1, np.int64) for _ in rows]
-        inputs = [feeds[name] if name in feeds else held.get(name) for name in form.inputs]
-        inputs += [held[name] for name in form.states.context]
+        inputs = form.inputs_of(feeds, held)
         code = form.code([*inputs, *(x[: count or 1] for x in rows)], held)
         inputs += rows
         if count and rows and len(rows[0]) > count:
             count = len(rows[0])
             for n in form.lift.frames:
                 inputs[n] = _padded(inputs[n], count, form.core.gpu)
-        out: list[Any] = [None] * (len(code.frames) + len(held))
-        for name in held if rows else ():
-            out[form.following[name]] = held[name]
+        out = form.out_for(code, held if rows else {})
         for n, shape, dtype in () if count and self._is_on_gpu else code.frames.values():
             out[n] = np.empty((count, *shape), dtype)
         if not count:
@@ -190,7 +199,7 @@ class Frames:
         self, push: Callable[[int, dict[str, Any]], Mapping[str, Any]], reason: Exception
     ) -> dict[str, Any]:
         """Stacks the outputs of `push(n, the feeds of frame n)`, for a model that cannot be lifted."""
-        feeds = {name: on_host(x, None) for name, x in self._feeds.items()}
+        feeds = {name: on_host(x, None) for name, x in self.feeds.items()}
         if not self.count:
             raise InputError(f"frames: expected at least one, since they run one at a time: {reason}")
         stacks: dict[str, Array] = {}

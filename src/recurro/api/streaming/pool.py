@@ -8,6 +8,7 @@ import numpy as np
 from recurro.api.arrays import show_shape
 from recurro.api.core import ModelCore
 from recurro.api.streaming.frames import FrameForm, Frames
+from recurro.api.streaming.gpu_short_way import GpuShortWay
 from recurro.api.streaming.short_way import ShortWay
 from recurro.api.streaming.slots import (
     INITIAL_ROW,
@@ -21,6 +22,7 @@ from recurro.api.streaming.slots import (
 )
 from recurro.api.streaming.states import States
 from recurro.api.streaming.stream import Stream
+from recurro.compiler.transfers import is_on_gpu
 from recurro.errors import InputError, UnsupportedError, out_of_memory
 from recurro.ir.dtype import Array
 from recurro.runtime.turns import Turns
@@ -45,7 +47,7 @@ class Pool:
             raise InputError(f"capacity: expected an int from 1 to {MAX_CAPACITY:,}, got {capacity!r:.80}")
         self._core, self._states, self._slots = core, states, Slots(int(capacity))
         self._form: FrameForm | None = None
-        self._short_way: ShortWay | None = None
+        self._short_way: ShortWay | GpuShortWay | None = None
         self._turns = Turns[Claim | Ids](self._slots.clash)
         #: A state has its table once its shape is known, which may be only at the first push.
         self._tables: dict[str, Any] = self._new_tables(states.initial)
@@ -160,15 +162,18 @@ class Pool:
         shapes = {name: table.shape[1:] for name, table in held.items()}
         outputs, tables = self._states.settle(tick.form.shapes, shapes, attempt)
         if tick.count:
-            short_way = self._short_way_for(tick.form, tables)
+            short_way = self._short_way_for(tick, tables)
             self._tables, self._short_way, books.rows[slots] = tables, short_way, written
         return outputs
 
-    def _short_way_for(self, form: FrameForm, tables: Mapping[str, Any]) -> ShortWay | None:
-        """The short way for pushes like the one that has just run. A GPU has none, nor has baked code."""
-        code, known = form.latest, self._short_way
-        if code is None or self._core.has_gpu or form.runner.is_random or code.is_baked:
+    def _short_way_for(self, tick: Frames, tables: Mapping[str, Any]) -> ShortWay | GpuShortWay | None:
+        """The short way for pushes like the one that has just run. Baked code has none."""
+        form, known = tick.form, self._short_way
+        if (code := form.latest) is None or form.runner.is_random or code.is_baked:
             return None
+        if self._core.has_gpu:
+            is_plain = not code.shaping and all(map(is_on_gpu, tick.feeds.values()))
+            return GpuShortWay(tick, code, self._slots, tables) if is_plain else None
         return known if known and known.code is code else ShortWay(form, code, self._slots, tables)
 
     def _padded(self, read: Array, written: Array) -> tuple[Array, Array]:

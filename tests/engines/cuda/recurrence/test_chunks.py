@@ -35,6 +35,20 @@ def test_a_tick_changes_the_states_of_its_streams_and_no_others(model):
     np.testing.assert_array_equal([pool.state(id)["total"][0] for id in ids], want)
 
 
+def test_ticks_that_are_alike_skip_the_checks_and_keep_their_streams_apart(model, monkeypatch):
+    pool, frames, totals = model.pool(5, PAIRS), frames_of(3, 1), np.zeros((5, 1, 2), "f")
+    ids, feeds = [pool.open() for _ in range(5)], {"x": copied(frames, 0, None)}
+    with monkeypatch.context() as patch:
+        for chosen in [[0, 1, 2]] * 7 + [[4, 1, 0], [0, 1, 2]]:
+            totals[chosen] += frames @ W
+            np.testing.assert_array_equal(pool.push(chosen, feeds)["y"].to_host(), totals[chosen])
+            patch.setattr("recurro.api.streaming.pool.Frames", None)
+    for wrong, message in (([0, 1], "one for each"), ([0, 1, 1], "repeated")):
+        with pytest.raises(recurro.InputError, match=message):
+            pool.push(wrong, feeds)
+    np.testing.assert_array_equal([pool.state(id)["total"][0] for id in ids], totals)
+
+
 def test_ticks_of_nearly_the_same_size_run_as_one_size(model):
     pool, frames, totals = model.pool(20, PAIRS), frames_of(20, 1), np.zeros((20, 1, 2), "f")
     ids, sizes = [pool.open() for _ in range(20)], set()
