@@ -52,7 +52,8 @@ class LayerPasses:
         def trainable(trains: bool, has_lengths: bool) -> Trainable:
             source = layer_source(config, states=True, lengths=DType.I64 if has_lengths else None)
             source, wrt = (kept.stamped(source, layer, has_lengths), floats) if trains else (source, range(0))
-            how = Differentiation(tuple(wrt), recompute, wide, tuple(floats[first:]))
+            # Training changes the weights at every step, so reordering them ahead would only add to its work.
+            how = Differentiation(tuple(wrt), recompute, wide, () if trains else tuple(floats[first:]))
             identity = digest_of(config, layer, trains, has_lengths)
             return Trainable(source, how, CodeStore(Options(device, threads), identity))
 

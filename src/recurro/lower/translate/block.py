@@ -40,7 +40,7 @@ class LoweringOptions:
     cached_bytes: int = 1 << 20
     #: An operand of a narrow dtype is widened once, and not by each tile that reads it.
     widened_operands: bool = False
-    #: The machine multiplies neighbouring elements of two bfloat16 factors as they are.
+    #: The engine may multiply two bfloat16 factors as they are, and widens them itself where it does not.
     bfloat16_pairs: bool = False
     #: A product with fed weights that serve too few rows for a tile is a plain sum, which packs nothing.
     weights_in_place: bool = False

@@ -106,8 +106,7 @@ def _matmul(block: Block, a: View, b: View, result: TensorType, order: Sequence[
     in_place = block.options.weights_in_place and not _is_constant(block, b) and _has_few_rows(block, b, rows)
     spread, last = columns != 1 and not in_place, len(batch) + 1
     split = as_bytes(block, a, (last,), b, (last - 1,)) if spread and _is_deep(a.shape[-1]) else None
-    is_paired = block.options.bfloat16_pairs and a.dtype is b.dtype is DType.BF16
-    if not (is_paired and isinstance(a.shape[-1], int) and block.has_unit_stride(a, last)):
+    if not (block.options.bfloat16_pairs and a.dtype is b.dtype is DType.BF16):
         a = split.codes if split else _widened(block, a, columns)
     if spread and _is_grouped(block, a) and not block.has_unit_stride(a, last):
         a = block.stored(a, range(last + 1))

@@ -106,6 +106,20 @@ def test_bfloat16_is_multiplied_in_pairs_where_that_is_quick(depth, fed, is_quic
     assert ("pairs of bfloat16" in notes) == (is_quick and "avx512bf16" in host_target().features)
 
 
+def test_a_transposed_operand_in_bfloat16_is_right_for_any_depth(set_costs):
+    set_costs(has_quick_bfloat16=True)
+    g = recurro.Graph(io_dtype="bfloat16", compute_dtype="bfloat16")
+    a, b = g.tensor(1, ("K", 131), name="a"), g.tensor(2, ("K", 130), name="b")
+    g.output(g.transpose(g.matmul(g.transpose(a), b)), 3, name="y")
+    model = recurro.compile(g, shapes={"a": ("K", 131), "b": ("K", 130)})
+    for depth in (514, 513, 97, 40):
+        a, b = np.sign(normal(0, depth, 131)), np.sign(normal(1, depth, 130))
+        model.run({"a": (a * np.nan).astype("bfloat16"), "b": (b * np.nan).astype("bfloat16")})
+        y = model.run({"a": a[1:].astype("bfloat16"), "b": b[1:].astype("bfloat16")})["y"]
+        np.testing.assert_array_equal(y.astype(np.float32), b[1:].T @ a[1:])
+    assert "split_k" in kernel_kinds(model)
+
+
 def test_pieces_follow_an_operand_whose_stride_is_known_only_at_run_time(small_l2):
     w, text = normal(0, 600, 40), "g (float[K, M] x) => (float[M, N] y) { y = Gemm <transA = 1> (x, w) }"
     model = recurro.compile(parse_model(text, {"w": w}))

@@ -7,18 +7,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from recurro.engines.cpu.contraction.emit import emit_tiled
+from recurro.engines.cpu.contraction.multipliers import stored_dtype
 from recurro.engines.cpu.contraction.schedule import MOST_SHARERS, Tiling, choose_tiling
 from recurro.engines.cpu.contraction.turning import SHALLOW, turned
 from recurro.engines.cpu.contraction.unpacked import LEAST_FOR_TWO_WAYS, once_if
+from recurro.engines.cpu.contraction.widening import with_wide_operands
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, minimum
+from recurro.ir.dtype import DType
 from recurro.lower.kernels import Chunk, Contraction, Loop, Map, Product, Step, Store, stored, sums_of
 from recurro.lower.offsets import flat, locate, nominal, points, ravel, step_along
 from recurro.lower.scalar import (
     Buffer,
     Load,
     Rewriter,
+    Scalar,
     Sum,
     added,
     choose,
@@ -28,12 +32,15 @@ from recurro.lower.scalar import (
     position,
     walk,
 )
+from recurro.lower.storage import storage_of
 from recurro.lower.views import number
 from recurro.runtime.abi import LINE
 
 _SLICE = 256
 #: With fewer rows or units, an element serves too few results to pay for its copy.
 _LEAST_SIDE = 32
+#: Only the copies let bfloat16 be multiplied in pairs, so for it they pay beyond this depth.
+_SHALLOW_PAIRS = 96
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,11 +65,15 @@ def split_deep_products(steps: Sequence[Step], target: Target) -> Iterator[Step]
 
 def _by_depth(kernel: Contraction, target: Target) -> list[Step]:
     """A shallow product is `turned` instead. One whose depth is known only at run time may get both forms."""
-    slack, other = SHALLOW - points(kernel.products[0].axes), turned(kernel, target)
+    shallow = _SHALLOW_PAIRS if _is_paired(kernel, target) else SHALLOW
+    slack, other = (
+        shallow - points(kernel.products[0].axes),
+        _widened(turned(kernel, target), target, shallow),
+    )
     if other and bounds(slack)[0] >= 0:
         return other
-    if not _gains(kernel):
-        return [kernel]
+    if not _gains(kernel, shallow):
+        return _widened([kernel], target)
     steps = _SplitK(kernel, target).steps()
     if not other or bounds(slack)[1] < 0 or nominal(points((*kernel.rows, kernel.unit))) < LEAST_FOR_TWO_WAYS:
         return steps
@@ -73,14 +84,27 @@ def _by_depth(kernel: Contraction, target: Target) -> list[Step]:
             None,
             tuple(inner),
             "by_depth",
-            f"it runs for {words} {SHALLOW} terms",
+            f"it runs for {words} {shallow} terms",
             kernel.sources,
         )
         for name, left, inner, words in ways
     ]
 
 
-def _gains(kernel: Contraction) -> bool:
+def _widened(steps: Sequence[Step], target: Target, deepest: int | None = None) -> list[Step]:
+    def room(rows: Dim, depth: Dim) -> Buffer:
+        return Buffer(DType.F32, rows * (minimum(depth, deepest) if deepest else depth))
+
+    return with_wide_operands(steps, target, room)
+
+
+def _is_paired(kernel: Contraction, target: Target) -> bool:
+    term = kernel.products[0]
+    factors = {stored_dtype(term.operand), storage_of(term.weights.values(), DType.F32)}
+    return target.dots_bfloat16 and factors == {DType.BF16}
+
+
+def _gains(kernel: Contraction, shallow: int) -> bool:
     (term, *others), sums = kernel.products, sums_of(kernel.scalars)
     return (
         not (others or term.valid or sums[1:])
@@ -88,7 +112,7 @@ def _gains(kernel: Contraction) -> bool:
         and isinstance(term.operand, Load)
         and step_along(term.operand.offset, term.axes[-1]) > 1
         and any(isinstance(x, Load) and x.buffer.role != "constant" for x in walk(term.weights.values()))
-        and bounds(points(term.axes))[1] > 2 * _SLICE
+        and bounds(points(term.axes))[1] > shallow
         and all(isinstance(n, int) and n >= _LEAST_SIDE for n in (points(kernel.rows), extent(kernel.unit)))
     )
 
@@ -98,7 +122,8 @@ class _SplitK:
 
     A slice's operands are copied, and the sums lie, in the order in which tiles take them. A block of tiles,
     whose copies stay in L2, meets every panel before the next block starts.
-    Rows past the last hold anything, and their sums are never read.
+    Rows past the last hold anything, and their sums are never read. Where bfloat16 is multiplied in pairs,
+    the two terms of a pair lie side by side in the copies, and an odd slice ends with a zero.
     """
 
     def __init__(self, kernel: Contraction, target: Target) -> None:
@@ -108,24 +133,27 @@ class _SplitK:
         self._counter = new_axis("slice", ceil_divide(depth, _SLICE))
         first, count = Symbol("first_of_slice", 0), Symbol("slice_depth", 1, _SLICE, likely=_SLICE)
         self._chunk = Chunk(depth, _SLICE, first, count, independent=False)
-        self._k = new_axis("k", count.dim)
-        self._in_slice = locate(first.dim + self._k.dim, self._term.axes)
+        is_paired = _is_paired(kernel, target)
+        copied_as, self._count = DType.BF16 if is_paired else dtype, count.dim
+        self._half = new_axis("half", 1 + is_paired)
+        self._k = new_axis("k", ceil_divide(count.dim, extent(self._half)))
+        self._axes, self._first = (self._k, *moving(self._half)), first.dim
 
         # Whole vectors keep a panel within the units, so that the last one can step back.
         whole = new_axis("unit", units - units % target.lanes(dtype))
-        copied = Product((self._k,), Load(Buffer(dtype, _SLICE), self._k.dim), self._term.weights)
+        copied = Product(self._axes, Load(Buffer(copied_as, _SLICE), flat(self._axes)), self._term.weights)
         self._tiling = tiling = _tiling(replace(kernel, unit=whole, products=(copied,)), target)
         width, tiles = tiling.width * tiling.lanes, -(-self._rows // tiling.height)
         # The extra line keeps the tiles' copies from falling in the same cache sets.
-        self._pitch = _SLICE * tiling.height + LINE // dtype.itemsize
-        most_tiles = max(1, target.l2_bytes // 2 // (self._pitch * dtype.itemsize))
+        self._pitch = _SLICE * tiling.height + LINE // copied_as.itemsize
+        most_tiles = max(1, target.l2_bytes // 2 // (self._pitch * copied_as.itemsize))
         self._block = new_axis("block", ceil_divide(tiles, most_tiles))
         self._tile = new_axis("tile", ceil_divide(tiles, extent(self._block)))
         self._row, self._unit = new_axis("row", tiling.height), new_axis("unit", width)
         self._panel = new_axis("slice_panel", -(-units // width))
         self._in_panel = {kernel.unit: minimum(position(self._panel) * width, units - width) + self._unit.dim}
 
-        self._copies = Buffer(dtype, points((*kernel.batch, self._block, self._tile)) * self._pitch)
+        self._copies = Buffer(copied_as, points((*kernel.batch, self._block, self._tile)) * self._pitch)
         self._batch = (*kernel.batch, self._block, self._panel)
         self._sums = Buffer(dtype, points((*self._batch, self._tile, self._row, self._unit)))
 
@@ -154,14 +182,21 @@ class _SplitK:
         kernel, tile, row = self._kernel, new_axis("tile", tiles), new_axis("row", rows)
         which = first_tile + position(tile)
         in_rows = locate(which * self._tiling.height + position(row), kernel.rows)
-        operand = Rewriter(self._in_slice | in_rows)(self._term.operand)
-        store = Store(self._copies, self._copy_at(which, position(row)), operand)
-        return Map(moving(*kernel.batch, self._k, tile, row), (store,), kernel.sources)
+        operand, at = Rewriter(in_rows)(self._term.operand), self._copy_at(which, position(row))
+        halves = range(nominal(extent(self._half)))
+        stores = tuple(Store(self._copies, at + half, self._in_slice(operand, half)) for half in halves)
+        return Map(moving(*kernel.batch, self._k, tile, row), stores, kernel.sources)
+
+    def _in_slice(self, factor: Scalar, half: Dim) -> Scalar:
+        k = self._k.dim * extent(self._half) + half
+        there = Rewriter(locate(self._first + k, self._term.axes))(factor)
+        return there if half == 0 else choose([self._count - 1 - k], there, number(0, there.dtype))
 
     def _adding(self) -> PartialProduct:
         rows, zero = (self._tile, self._row), number(0, self._total.dtype)
-        operand = Load(self._copies, self._copy_at(flat((self._block, self._tile)), position(self._row)))
-        weight = Rewriter(self._in_slice | self._in_panel)(self._term.weights[self._total.number])
+        copy, half = self._copy_at(flat((self._block, self._tile)), position(self._row)), position(self._half)
+        operand = Load(self._copies, copy + half)
+        weight = self._in_slice(Rewriter(self._in_panel)(self._term.weights[self._total.number]), half)
         at = self._sum_at(position(self._block), flat(rows))
         before = choose([self._counter.dim - 1], Load(self._sums, at), zero)
         tiles = nominal(extent(self._tile))
@@ -170,7 +205,7 @@ class _SplitK:
             moving(*self._batch),
             moving(*rows),
             self._unit,
-            (Product((self._k,), operand, {0: weight}),),
+            (Product(self._axes, operand, {0: weight}),),
             (Store(self._sums, at, added([Sum(0, zero), before])),),
             self._kernel.sources,
             tiling=replace(self._tiling, shorter=(), block=tiles, prefetched=sharers, piece=0, direct=True),
@@ -192,7 +227,7 @@ class _SplitK:
 
     def _copy_at(self, tile: Dim, row: Dim) -> Dim:
         tile += flat(self._kernel.batch) * points((self._block, self._tile))
-        return tile * self._pitch + self._k.dim * self._tiling.height + row
+        return tile * self._pitch + (self._k.dim * self._tiling.height + row) * extent(self._half)
 
     def _sum_at(self, block: Dim, row: Dim) -> Dim:
         index = (flat(self._kernel.batch), block, position(self._panel), row, self._unit.dim)

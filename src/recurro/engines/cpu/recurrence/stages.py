@@ -8,14 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from recurro.engines.cpu.contraction.multipliers import is_shared
-from recurro.engines.cpu.contraction.schedule import choose_tiling, multipliers_of
+from recurro.engines.cpu.contraction.schedule import choose_tiling
+from recurro.engines.cpu.contraction.widening import with_wide_operands
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.recurrence.row_blocks import RowBlock
 from recurro.engines.cpu.recurrence.schedule import RecurrenceSchedule
 from recurro.ir.dims import Dim, Symbol, bounds
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Product, Recurrence, Stage, Store, Write, sums_of
-from recurro.lower.offsets import flat, nominal, points, ravel
+from recurro.lower.offsets import nominal, ravel
 from recurro.lower.recurrences.projections import needs_state, resuming
 from recurro.lower.rewrite.axes import coalesced, indices_in, joined, without_divisions
 from recurro.lower.rewrite.forward import forwarded
@@ -118,24 +119,10 @@ class _Rewrite:
         return coalesced(without_divisions(Map(moving(self._block.row, unit), tuple(stores))))
 
     def _with_wide_operands(self, parts: Sequence[Part], most_rows: int) -> list[Part]:
-        """Widens each operand of 16 bits by whole vectors. A tile would do that an element at a time."""
-        result: list[Part] = []
-        wide: dict[tuple[Scalar, tuple[Symbol, ...]], Load] = {}
-        for part in parts:
-            if isinstance(part, Contraction):
-                products = []
-                for term, multiplier in zip(part.products, multipliers_of(part, self._target), strict=True):
-                    if multiplier.widens_operand:
-                        axes = (*part.rows, *term.axes)
-                        if (term.operand, axes) not in wide:
-                            buffer = self._block.scratch(multiplier.sums, most_rows * points(term.axes))
-                            wide[term.operand, axes] = Load(buffer, flat(axes))
-                            result.append(Map(moving(*axes), (Store(buffer, flat(axes), term.operand),)))
-                        term = replace(term, operand=wide[term.operand, axes])
-                    products.append(term)
-                part = replace(part, products=tuple(products))
-            result.append(part)
-        return result
+        def room(_: Dim, depth: Dim) -> Buffer:
+            return self._block.scratch(DType.F32, most_rows * depth)
+
+        return with_wide_operands(parts, self._target, room, bound=[self._kernel.group])
 
     def _gains_apart(self, whole: Contraction) -> bool:
         """Whether tiles of one sum, with the gates in a pass of their own, beat tiles of all the sums."""
