@@ -226,7 +226,7 @@ def test_a_deep_product_with_a_transposed_operand_is_right_for_any_depth(threads
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize(("rows", "units"), [(32, 32), (33, 47), (101, 129), (48, 200)])
+@pytest.mark.parametrize(("rows", "units"), [(32, 32), (33, 47), (101, 129), (48, 200), (259, 7)])
 def test_split_k_adds_each_term_once_and_keeps_nothing_from_the_call_before(rows, units, threads, small_l2):
     text = f"""g (float[K, {rows}] a, float[K, {units}] b) => (float[{rows}, {units}] y) {{
         y = Gemm <transA = 1> (a, b)

@@ -28,6 +28,7 @@ _MAX_STRIPS = 4
 #: At most this many tiles share the prefetching of a panel.
 MOST_SHARERS = 16
 _PIECE = 256
+_SHALLOW_BYTES = 128
 #: The heights of the last tile, where there are often fewer rows than a whole tile has.
 _FEW_ROWS = (6, 4, 2, 1)
 _MAX_CHUNK = 128
@@ -281,9 +282,10 @@ def _tile_cycles(
 
 def _block(kernel: Contraction, size: int, target: Target, height: int) -> int:
     """How many tiles make a block: one if all weights stay in L1, or else as many as L2 has operands for."""
-    if size <= target.l1_bytes // 2:
-        return 1
     row_bytes = _row_bytes(kernel)
+    # The time of a shallow product is that of its stores, which had better run along whole rows.
+    if size <= (target.l2_bytes // 4 if row_bytes <= _SHALLOW_BYTES else target.l1_bytes // 2):
+        return 1
     return min(max(target.l2_bytes // 2 // (height * row_bytes), 8), _MAX_BLOCK)
 
 

@@ -39,6 +39,8 @@ from recurro.runtime.abi import LINE
 _SLICE = 256
 #: With fewer rows or units, an element serves too few results to pay for its copy.
 _LEAST_SIDE = 32
+#: With this many rows it pays even so, since a tile would find each of its terms in another page.
+_MANY_ROWS = 256
 #: Only the copies let bfloat16 be multiplied in pairs, so for it they pay beyond this depth.
 _SHALLOW_PAIRS = 96
 
@@ -106,6 +108,7 @@ def _is_paired(kernel: Contraction, target: Target) -> bool:
 
 def _gains(kernel: Contraction, shallow: int) -> bool:
     (term, *others), sums = kernel.products, sums_of(kernel.scalars)
+    rows, units = points(kernel.rows), extent(kernel.unit)
     return (
         not (others or term.valid or sums[1:])
         and sums[0].dtype.is_float
@@ -113,7 +116,9 @@ def _gains(kernel: Contraction, shallow: int) -> bool:
         and step_along(term.operand.offset, term.axes[-1]) > 1
         and any(isinstance(x, Load) and x.buffer.role != "constant" for x in walk(term.weights.values()))
         and bounds(points(term.axes))[1] > shallow
-        and all(isinstance(n, int) and n >= _LEAST_SIDE for n in (points(kernel.rows), extent(kernel.unit)))
+        and isinstance(rows, int)
+        and isinstance(units, int)
+        and (min(rows, units) >= _LEAST_SIDE or (rows >= _MANY_ROWS and units > 1))
     )
 
 
@@ -140,7 +145,7 @@ class _SplitK:
         self._axes, self._first = (self._k, *moving(self._half)), first.dim
 
         # Whole vectors keep a panel within the units, so that the last one can step back.
-        whole = new_axis("unit", units - units % target.lanes(dtype))
+        whole = new_axis("unit", units - units % min(target.lanes(dtype), 1 << units.bit_length() - 1))
         copied = Product(self._axes, Load(Buffer(copied_as, _SLICE), flat(self._axes)), self._term.weights)
         self._tiling = tiling = _tiling(replace(kernel, unit=whole, products=(copied,)), target)
         width, tiles = tiling.width * tiling.lanes, -(-self._rows // tiling.height)

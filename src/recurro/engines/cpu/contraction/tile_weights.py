@@ -9,6 +9,7 @@ from recurro.engines.cpu.contraction.schedule import Tiling
 from recurro.engines.cpu.contraction.strips import strips_of
 from recurro.engines.cpu.contraction.tiles import WeightReader
 from recurro.engines.cpu.contraction.unpacked import Unpacked
+from recurro.engines.cpu.contraction.words import in_words
 from recurro.engines.cpu.kernel.accesses import Accesses
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point
@@ -45,9 +46,7 @@ class TileWeights:
         self._case = flat(list(selecting))
         if unpacked:
             found = [[replace(x, packing=x.packing and unpacked.otherwise(x.packing)) for x in found[0]]]
-        self._sums = [
-            [replace(x, buffer=frame.packed(x.packing)) if x.packing else x for x in cases] for cases in found
-        ]
+        self._sums = [[self._packed(x) for x in cases] for cases in found]
 
     def starts(self, place: Point, panel: Index) -> list[LlvmValue]:
         """The address of a panel, or that of the strip of each of its columns.
@@ -80,6 +79,11 @@ class TileWeights:
             return WeightReader(starts, self._multiplier)
         ahead = pitch + (tile & (share - 1)) * quotient(code, size, share)
         return WeightReader(starts, self._multiplier, [code.at(x, ahead, self.dtype) for x in runs], share)
+
+    def _packed(self, panels: Panels) -> Panels:
+        if panels.packing is None:
+            return panels
+        return replace(panels, buffer=self._frame.packed(in_words(panels.packing, self._frame.is_steady)))
 
     def _start(self, cases: Sequence[Panels], place: Point, panel: Index) -> LlvmValue:
         code, address = self._frame.code, self._accesses.address

@@ -42,6 +42,13 @@ class KernelCall:
     may_fail: bool = False
 
 
+@dataclass(eq=False)
+class Alias(Buffer):
+    """The memory `of` another buffer, as elements of another dtype."""
+
+    of: Buffer = field(kw_only=True)
+
+
 class Frame:
     """A frame is the function of one kernel while an emitter writes it.
 
@@ -91,6 +98,7 @@ class Frame:
 
     def pointer(self, buffer: Buffer) -> LlvmValue:
         """The address of a buffer's first element. Constants and scratch start at a multiple of 64 bytes."""
+        buffer = buffer.of if isinstance(buffer, Alias) else buffer
         return self._pointers[buffer] if buffer in self._pointers else self._argument(buffer, None)
 
     def size(self, symbol: Symbol) -> Index:

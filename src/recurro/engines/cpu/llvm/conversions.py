@@ -20,7 +20,9 @@ def widen(raw: LlvmValue, dtype: DType) -> LlvmValue:
     if dtype is DType.BOOL:
         return raw.differs(0)
     if dtype is DType.BF16:
-        return code.reinterpret(code.cast(raw, DType.U32) << 16, DType.F32)
+        wide = code.reinterpret(code.cast(raw, DType.U32) << 16, DType.F32)
+        wide.narrow = raw
+        return wide
     if dtype is not DType.F16:
         return raw
     if code.target.converts_float16:
@@ -43,6 +45,8 @@ def narrow(x: LlvmValue, dtype: DType) -> LlvmValue:
         return x
     if dtype is DType.F16 and code.target.converts_float16:
         return code.reinterpret(code.cast(x, DType.F16), DType.U16)
+    if dtype is DType.BF16 and x.narrow is not None:
+        return x.narrow
     bits = code.reinterpret(x, DType.U32)
     if dtype is DType.BF16:
         return code.cast(code.select(x.differs(x), 0x7FC0, _rounded_shift(bits, 16)), DType.U16)

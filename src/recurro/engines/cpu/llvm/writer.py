@@ -68,7 +68,7 @@ class _Scope:
 class LlvmValue:
     """A value is the result of an instruction, or a constant, whose `number` is then set."""
 
-    __slots__ = ("lanes", "name", "number", "scope", "sum", "type", "typed")
+    __slots__ = ("lanes", "name", "narrow", "number", "scope", "sum", "type", "typed")
 
     def __init__(self, type: Type, name: str, scope: _Scope, number: float | None = None) -> None:
         self.type, self.name, self.scope, self.number = type, name, scope, number
@@ -76,6 +76,8 @@ class LlvmValue:
         self.typed = f"{type.text} {name}"
         #: Set on an index that is another plus a constant, so that the constant can move into addresses.
         self.sum: tuple[LlvmValue, int] | None = None
+        #: Set on a float32 that was widened from bfloat16, to those bits, which then need no rounding again.
+        self.narrow: LlvmValue | None = None
 
     @property
     def code(self) -> Writer:
