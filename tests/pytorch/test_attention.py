@@ -29,7 +29,7 @@ def test_the_rows_share_their_weights_and_no_carry_holds_the_memory_s_gradient(d
 def test_rows_may_end_early_while_a_state_as_long_as_the_memory_covers_it():
     def cell(x, state, memory):
         h, covered = state
-        weights = ((memory * h[:, None]).sum(-1) - covered).softmax(-1)
+        weights = ((memory * h[:, None]).sum(-1) - covered).log_softmax(-1).exp()
         h = (x + (weights[..., None] * memory).sum(1)).tanh()
         return h, (h, covered + weights)
 

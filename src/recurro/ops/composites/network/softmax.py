@@ -15,25 +15,21 @@ from recurro.ops.composites.tensors.reductions import arg_max, log_sum_exp_below
 @composite("softmax", onnx="Softmax")
 @rounded_once
 def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    weights = exp(_shifted(x, axis))
+    # No result depends on the shift, so no gradient need pass through it.
+    weights = exp(x - pointwise("detach", reduce("max", x, [axis])))
     return weights / reduce("add", weights, [axis])
 
 
 @composite("log_softmax", onnx="LogSoftmax")
 @rounded_once
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    shifted = _shifted(x, axis)
+    shifted = x - reduce("max", x, [axis])
     return shifted - log_sum_exp_below_zero(shifted, [axis])
 
 
 @composite("hardmax", onnx="Hardmax")
 def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     return cast(equal(positions(x, axis_of(axis, x.rank)), arg_max(x, axis=axis)), x.dtype)
-
-
-def _shifted(x: Tensor, axis: int) -> Tensor:
-    """`x` less its maximum. No result depends on that shift, so no gradient need pass through it."""
-    return x - pointwise("detach", reduce("max", x, [axis]))
 
 
 def _register_flattened(name: str, onnx: str, along_rows: Callable[[Tensor], Tensor]) -> None:
