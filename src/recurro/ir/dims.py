@@ -20,7 +20,8 @@ MAX_SIZE = 1 << 40
 #: Tensors of dims, such as shapes, are followed up to this many elements.
 MAX_DIMS = 64
 
-_remembered = lru_cache(maxsize=2048)
+#: More would gain little, and lengthen the garbage collector's pauses.
+_remembered = lru_cache(maxsize=512)
 
 
 class _Hashed:

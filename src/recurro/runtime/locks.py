@@ -3,8 +3,8 @@
 `fork` waits for it. A child has only the thread that forked. Had another been compiling, the child would
 inherit its locks, LLVM's and the importer's among them, with nobody left to release them.
 
-The garbage collector puts off its full collections. Compiling makes enough objects to set off several, each
-of which would stop every thread for as long as it takes to walk all that the program holds.
+The garbage collector looks only at the youngest objects. Compiling makes enough of them to set off several
+full collections, each of which would stop every thread while it walks all that the program holds.
 """
 
 import gc
@@ -16,9 +16,8 @@ from recurro.runtime.interrupts import sure_exit
 from recurro.runtime.os import register_at_fork, trim_heap
 from recurro.runtime.turns import Claim, Turn, Turns
 
-#: The collector's thresholds while any thread compiles. It still collects young objects, in a few
-#: milliseconds at a time. The first number is one that no program chooses.
-_THRESHOLDS = (7001, 2, 1 << 30)
+#: The collector's thresholds while any thread compiles. The first is one that no program chooses.
+_THRESHOLDS = (10_007, 1 << 30, 1 << 30)
 #: Those of the program.
 _usual = list(gc.get_threshold())
 #: Each claim is the subject of a lock.
