@@ -97,3 +97,21 @@ def test_full_collections_wait_until_the_last_thread_has_compiled():
         assert gc.get_threshold()[:2] == (900, 9)
     finally:
         gc.set_threshold(*thresholds)
+
+
+def test_only_locks_of_one_subject_keep_threads_apart():
+    def is_free(subject):
+        def enter():
+            with CompileLock(subject):
+                entered.append(subject)
+
+        threads.append(thread := threading.Thread(target=enter))
+        thread.start()
+        thread.join(0.05 if subject == ("a", 1) else None)
+        return subject in entered
+
+    entered, threads = [], []
+    with CompileLock(("a", 1)):
+        assert [is_free(("b", 1)), is_free(("a", 1))] == [True, False]
+    threads[-1].join()
+    assert ("a", 1) in entered

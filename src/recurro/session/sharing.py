@@ -57,7 +57,7 @@ class Shared:
 
 _models: weakref.WeakValueDictionary[tuple[object, ...], Shared] = weakref.WeakValueDictionary()
 _recent: deque[Shared] = deque(maxlen=KEPT_MODELS)
-_lock = CompileLock()
+_recent_lock = CompileLock()
 
 
 def shared_model(model: Path | bytes, options: Options, *, with_contents: bool) -> Shared:
@@ -70,7 +70,7 @@ def shared_model(model: Path | bytes, options: Options, *, with_contents: bool) 
     else:
         raise InputError(f"expected a path or the bytes of a model, got {type(model).__name__}")
     choices = (folder, options.device, options.threads, options.spinning, options.fallback, with_contents)
-    with _lock:
+    with CompileLock((digest, *choices)):
         shared = _models.get((digest, *choices))
         if shared is None or any(_digest(path) != known for path, known in shared.external.items()):
             importing = CachedImport(model)
@@ -80,6 +80,7 @@ def shared_model(model: Path | bytes, options: Options, *, with_contents: bool) 
             contents = importing.contents if with_contents else None
             shared = Shared(compiled, importing.summary, importing.identity, external, contents)
             _models[importing.digest or digest, *choices] = shared
+    with _recent_lock:
         if shared in _recent:
             _recent.remove(shared)
         _recent.append(shared)
