@@ -1,10 +1,16 @@
-"""Measures what must grow no faster than the job: compiling, long sequences, memory in use, and starting."""
+"""Measures what must grow no faster than the job: compiling, long sequences, memory in use, and starting.
 
+With RECURRO_SHARED it also times each real model's first call, and how long that stops another thread.
+"""
+
+import json
 import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -16,10 +22,11 @@ import onnx
 from onnx import helper, numpy_helper
 
 import recurro
-from harness.command import announced, argument_parser, publish, select
+from harness.command import announced, argument_parser, optional_models, publish, select
 from harness.host import host_machine
 from harness.page import Comparison, Machine, Page, markdown_table, span
 from problems.layers import LayerProblem
+from problems.real_models import model_feeds, model_path
 
 WIDTH = 16
 #: The nodes that are repeated. `x` is the last block's result, `first` the model's input, and `w` and `b` are
@@ -71,6 +78,28 @@ def compiling(block: list[str], count: int) -> tuple[float, float]:
     return time.process_time() - start, memory("VmHWM") - before
 
 
+def first_call_of(path: Path, feeds: dict[str, Any], ticks: bool) -> float:
+    """The seconds from opening a file to its first result, with an empty cache and after the imports.
+
+    If it `ticks`, it gives instead the most by which another thread's sleep of a millisecond is lengthened.
+    """
+    first_call(repeated(BLOCKS["pointwise"], 2))
+    pauses = [0.0]
+
+    def tick() -> None:
+        while True:
+            pauses.append(timed(time.sleep, 1e-3) - 1e-3)
+
+    with tempfile.TemporaryDirectory() as os.environ["RECURRO_CACHE"]:
+        if ticks:
+            threading.Thread(target=tick, daemon=True).start()
+        start = time.perf_counter()
+        (model := recurro.compile(path, threads=1)).run(feeds)
+        seconds = time.perf_counter() - start
+        model.run(feeds)
+        return max(pauses) if ticks else seconds
+
+
 def growth_over_calls() -> float:
     problem = LayerProblem("lstm", 1, 1, 8)
     model, feeds = recurro.compile(problem.onnx_model(), threads=1), problem.arrays()
@@ -109,6 +138,16 @@ def compile_rows(name: str) -> Iterator[Row]:
         )
 
 
+def first_call_rows(name: str, path: Path, feeds: dict[str, Any]) -> Iterator[Row]:
+    seconds, pause = (alone(first_call_of, path, feeds, ticks) for ticks in (False, True))
+    yield (
+        f"{name}: the first call, s, and another thread's longest pause, ms",
+        f"{seconds:.2f}",
+        f"{pause * 1e3:.0f}",
+        "",
+    )
+
+
 def length_rows() -> Iterator[Row]:
     seconds = []
     for steps in (10_000, 1_000_000):
@@ -141,6 +180,15 @@ def timed(function: Callable[[Any], object], argument: Any) -> float:
     return time.perf_counter() - start
 
 
+def real_models(folder: Path | None, other: Path | None) -> Iterator[tuple[str, Path, dict[str, Any]]]:
+    """The name, file and feeds of each model that is at hand."""
+    for entry in json.loads((folder / "manifest.json").read_text()) if folder else ():
+        if folder and (path := model_path(folder, entry)).exists():
+            yield entry["name"], path, model_feeds(folder, entry)
+    if other:
+        yield other.stem, other, dict(np.load(other.with_name("inputs.npz")))
+
+
 def page(machine: Machine, rows: Sequence[Row]) -> Page:
     def growth(unit: str, cost: str) -> Comparison:
         ratios = [float(row[-1].removesuffix("x")) for row in rows if row[0].endswith(f"), {unit}")]
@@ -155,7 +203,11 @@ def page(machine: Machine, rows: Sequence[Row]) -> Page:
 def main() -> None:
     suites = {f"compile-{name}": compile_rows(name) for name in BLOCKS}
     suites |= {"length": length_rows(), "growth": growth_rows(), "import": import_rows()}
-    arguments = argument_parser(__doc__, ", ".join(suites), rounds=None).parse_args()
+    parser = argument_parser(__doc__, ", ".join([*suites, "'first-*'"]), rounds=None)
+    parser.add_argument("--model", type=Path, help="one more ONNX file, with inputs.npz beside it")
+    arguments = parser.parse_args()
+    for name, path, feeds in real_models(optional_models(arguments), arguments.model):
+        suites[f"first-{name}"] = first_call_rows(name, path, feeds)
     os.environ["RECURRO_CACHE"] = os.devnull
     rows = [row for name in announced(select(suites, arguments.rows)) for row in suites[name]]
     publish(page(host_machine(), rows), arguments.page)
