@@ -69,13 +69,13 @@ def test_a_deep_panel_is_taken_in_pieces(depth, units, precision, threads, small
         assert "a piece of the depth at a time" in str(model.explain())
 
 
-def check_exact_product(dtype, depth, units, *, fed=False):
+def check_exact_product(dtype, depth, units, *, fed=False, rows=13):
     """Small integers have exact products and sums. Row 0 has an infinity that a last step meets again."""
-    x, w = np.sign(normal(0, 13, depth)), np.sign(normal(1, depth, units))
+    x, w = np.sign(normal(0, rows, depth)), np.sign(normal(1, depth, units))
     x[0, -2] = np.inf
     g = recurro.Graph(io_dtype=dtype, compute_dtype=dtype)
-    feeds = {"x": x.astype(dtype), **({"w": w.astype(dtype)} if fed else {})}
-    weights = g.tensor(2, w.shape, name="w") if fed else g.constant(w.astype(dtype))
+    feeds = {"x": x.astype(dtype), **({"w": w.T.astype(dtype)} if fed else {})}
+    weights = g.transpose(g.tensor(2, w.T.shape, name="w")) if fed else g.constant(w.astype(dtype))
     g.output(g.matmul(g.tensor(1, x.shape, name="x"), weights), 3, name="y")
     model = recurro.compile(g)
     np.testing.assert_array_equal(model.run(feeds)["y"].astype(np.float32), x @ w)
@@ -99,10 +99,10 @@ def test_a_narrow_product_fills_its_vectors_along_the_depth(dtype, depth, units,
 
 
 @pytest.mark.parametrize("is_quick", [False, True])
-@pytest.mark.parametrize(("depth", "fed"), [(37, False), (64, True)])
-def test_bfloat16_is_multiplied_in_pairs_where_that_is_quick(depth, fed, is_quick, set_costs):
+@pytest.mark.parametrize(("depth", "fed", "rows"), [(37, False, 13), (64, True, 300), (70, True, 3)])
+def test_bfloat16_is_multiplied_in_pairs_where_that_is_quick(depth, fed, rows, is_quick, set_costs):
     set_costs(has_quick_bfloat16=is_quick)
-    notes = check_exact_product(ml_dtypes.bfloat16, depth, 40, fed=fed)
+    notes = check_exact_product(ml_dtypes.bfloat16, depth, 40, fed=fed, rows=rows)
     assert ("pairs of bfloat16" in notes) == (is_quick and "avx512bf16" in host_target().features)
 
 

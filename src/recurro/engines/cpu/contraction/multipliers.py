@@ -20,7 +20,7 @@ from recurro.lower.storage import storage_of
 from recurro.runtime.abi import LINE
 
 #: The instructions that add several products at once have no form with fewer lanes.
-LEAST_DOT_LANES = 4
+_LEAST_DOT_LANES = 4
 #: From this many rows on, widening the weights costs more than reading them wide.
 _MANY_ROWS = 16
 #: Even in a large model, weights that fit L1 are packed as suits each variant.
@@ -49,6 +49,10 @@ class Multiplier:
     has_latency: ClassVar[bool] = True
     #: Whether the weights are loaded again for each row, which takes fewer registers.
     reloads: ClassVar[bool] = False
+
+    @property
+    def least_lanes(self) -> int:
+        return _LEAST_DOT_LANES if self.depth > 1 and self.sums.is_integer else 1
 
     @property
     def widens_operand(self) -> bool:
@@ -126,8 +130,12 @@ class _Halves(Multiplier):
         return 2 * height + columns
 
 
-class _DottedHalves(Multiplier):
+class DottedHalves(Multiplier):
     """Adds two products of bfloat16 to a sum at once."""
+
+    @property
+    def least_lanes(self) -> int:
+        return _LEAST_DOT_LANES
 
     def left(self, address: LlvmValue, lanes: int) -> tuple[LlvmValue, ...]:
         return (address.code.splat(address.code.load(address, DType.U32, aligned=False), lanes),)
@@ -264,7 +272,7 @@ class Magnitudes(_Quads):
                 each.values = [each.values[0] + lost(run, each.index, width)]
             total = across_lanes("add", each.values[0])
         for k in range(whole, self.count, 4):
-            quad = self._spread(code.at(source, min(k, self.count - 4)), LEAST_DOT_LANES)
+            quad = self._spread(code.at(source, min(k, self.count - 4)), _LEAST_DOT_LANES)
             total = total + code.lane(lost(quad, k, 4), 0)
         code.store(-total, code.at(row, 2 * self._padded))
 
@@ -322,8 +330,8 @@ def multiplier_of(term: Product, sums: DType, target: Target, rows: int, units: 
         depth = min(target.lanes(sums) // lanes, 1 << max(0, (run // _LEAST_RUNS).bit_length() - 1))
         if depth > 1 + is_dotted:
             return Runs(dtype, weights, sums, depth)
-    if is_dotted and lanes >= LEAST_DOT_LANES:
-        return _DottedHalves(dtype, weights, sums, 2)
+    if is_dotted:
+        return DottedHalves(dtype, weights, sums, 2)
     if weights is DType.BF16 and sums is DType.F32 and run >= 2:
         return _Halves(dtype, weights, sums, 2)
     if sums is DType.I32 and weights is DType.I8 and run >= 4:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from recurro.engines.cpu.contraction.multipliers import (
-    LEAST_DOT_LANES,
     Multiplier,
     is_shared,
     lanes_for,
@@ -114,8 +113,7 @@ def choose_tiling(
     if count == 1 and all(x.weights is DType.F16 for x in multipliers):
         lanes = min(lanes, costs.float16_lanes or lanes)
     if isinstance(units, int):
-        least = LEAST_DOT_LANES if any(x.depth > 1 and x.sums.is_integer for x in multipliers) else 1
-        lanes = lanes_for(max(units, least), lanes)
+        lanes = lanes_for(max(units, *(x.least_lanes for x in multipliers)), lanes)
     vectors = max(1, -(-nominal(units) // lanes))
     epilogue, batch = _epilogue_size(kernel), nominal(points(kernel.batch))
     size = weight_bytes(kernel, target, likely_rows)

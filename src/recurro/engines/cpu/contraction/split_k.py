@@ -42,7 +42,7 @@ _LEAST_SIDE = 32
 #: With this many rows it pays even so, since a tile would find each of its terms in another page.
 _MANY_ROWS = 256
 #: Only the copies let bfloat16 be multiplied in pairs, so for it they pay beyond this depth.
-_SHALLOW_PAIRS = 96
+_SHALLOW_PAIRS = 48
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,10 +145,10 @@ class _SplitK:
         self._axes, self._first = (self._k, *moving(self._half)), first.dim
 
         # Whole vectors keep a panel within the units, so that the last one can step back.
-        whole = new_axis("unit", units - units % min(target.lanes(dtype), 1 << units.bit_length() - 1))
+        whole = new_axis("unit", units - units % target.lanes(dtype) or units)
         copied = Product(self._axes, Load(Buffer(copied_as, _SLICE), flat(self._axes)), self._term.weights)
         self._tiling = tiling = _tiling(replace(kernel, unit=whole, products=(copied,)), target)
-        width, tiles = tiling.width * tiling.lanes, -(-self._rows // tiling.height)
+        width, tiles = min(tiling.width * tiling.lanes, units), -(-self._rows // tiling.height)
         # The extra line keeps the tiles' copies from falling in the same cache sets.
         self._pitch = _SLICE * tiling.height + LINE // copied_as.itemsize
         most_tiles = max(1, target.l2_bytes // 2 // (self._pitch * copied_as.itemsize))
@@ -243,7 +243,7 @@ class _SplitK:
 def _tiling(kernel: Contraction, target: Target) -> Tiling:
     """Panels that divide the units are worth a little, since the weights may then need no packing."""
     best = choose_tiling(kernel, target)
-    vectors = nominal(extent(kernel.unit)) // best.lanes
+    vectors = -(-nominal(extent(kernel.unit)) // best.lanes)
     even = choose_tiling(kernel, target, widths=[n for n in range(1, target.registers) if vectors % n == 0])
     is_close = even.product_cycles < 1.04 * best.product_cycles
     return even if is_close and target.choices.allows_tile(even.height, even.width) else best

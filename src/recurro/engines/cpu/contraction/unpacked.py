@@ -6,10 +6,12 @@ Packing costs as much as dozens of rows' products, in every call. So it pays onl
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from recurro.engines.cpu.contraction.multipliers import DottedHalves
 from recurro.engines.cpu.contraction.schedule import Tiling
 from recurro.engines.cpu.contraction.tiles import operand_load
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, Symbol, bounds, maximum, minimum, stride_of, symbols_of, total
+from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Product, sums_of
 from recurro.lower.offsets import nominal, points, strides
 from recurro.lower.scalar import Buffer, Choose, Convert, Load, Scalar, extent, new_axis, walk
@@ -45,6 +47,8 @@ class Unpacked:
     along_depth: bool
     prefetched: bool
     slack: Dim
+    #: What multiplies whole vectors of pairs along the depth, if both factors lie in bfloat16.
+    pairs: DottedHalves | None
 
     @property
     def is_certain(self) -> bool:
@@ -95,16 +99,22 @@ def choose_unpacked(
     if along_depth and not (len(term.axes) == 1 == depth_step and operand_step in (0, 1) and depth >= lanes):
         return None
 
+    multiplier = tiling.multipliers[kernel.products.index(term)]
+    is_paired = along_depth and operand_step == 1 and matrix.dtype is DType.BF16 and depth % 2 == 0
+    pairs = multiplier if isinstance(multiplier, DottedHalves) and is_paired and depth >= 2 * lanes else None
+
     # In cycles for one vector of weights. A sum along the depth ends with two shuffles and an addition.
     costs = target.costs
-    packing = 3 * target.vector_bytes / costs.l3_rate + along_depth * costs.transposed_vector
-    multiplier = tiling.multipliers[kernel.products.index(term)]
+    packing = (
+        3 * target.vector_bytes / costs.l3_rate + along_depth * costs.transposed_vector
+    ) / multiplier.depth
     # Packed weights may let one instruction do the work of two.
     saved = max(0, 1 - multiplier.operations(tiling.height, 1) / (tiling.height * multiplier.depth))
-    lost = (_SLOWDOWN + saved + along_depth * 4 * lanes / depth) / costs.fmas_per_cycle
+    lost = (_SLOWDOWN / 2 if pairs else _SLOWDOWN + saved) + along_depth * 4 * lanes / depth
+    most = min(int(packing * costs.fmas_per_cycle / lost), uses.most)
     size = units * depth * len(term.weights) * nominal(points(kernel.batch))
     is_far = size * matrix.dtype.itemsize > _NEAR * target.l2_bytes
-    found = Unpacked(form, matrix, along_depth, is_far, min(int(packing / lost), uses.most) - uses.rows)
+    found = Unpacked(form, matrix, along_depth, is_far, most - uses.rows, pairs)
     return found if found.is_certain or (bounds(found.slack)[1] >= 0 and size >= LEAST_FOR_TWO_WAYS) else None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import product
 
 from recurro.engines.cpu.contraction.tiles import PART, looked_up
 from recurro.engines.cpu.contraction.unpacked import Unpacked
@@ -101,27 +102,39 @@ class UnpackedProduct:
         depth, address = nominal(extent(axis)), self._scalars.accesses.address
         start = address(start, matrix.dtype, self._load.offset, Point({self._unit: first, axis: 0}))
         following = self._load.offset + width * step_along(self._load.offset, self._unit)
+        per_lane = pairs.depth if (pairs := self._way.pairs) else 1
 
         def step(k: Index, sums: Sequence[LlvmValue]) -> list[LlvmValue]:
             units = [Point({self._unit: n}).along(axis, k, lanes) for n in range(width)]
             for unit in units if self._way.prefetched else ():
                 code.prefetch(address(start, matrix.dtype, following, unit))
-            operands = self._scalars.values(self._operand, [x.along(axis, k, lanes) for x in self._rows])
-            return self._multiplied(operands, self._weights(start, units), sums)
+            rows = [x.along(axis, k, lanes) for x in self._rows]
+            if pairs is None:
+                operands = self._scalars.values(self._operand, rows)
+                return self._multiplied(operands, self._weights(start, units), sums)
+            buffer, offset = self._operand.buffer, self._operand.offset
+            left = [
+                pairs.right(address(self._frame.pointer(buffer), buffer.dtype, offset, x), lanes)
+                for x in rows
+            ]
+            right = [pairs.right(address(start, matrix.dtype, self._load.offset, x), lanes) for x in units]
+            return [
+                pairs.add((x,), w, total) for (x, w), total in zip(product(left, right), sums, strict=True)
+            ]
 
-        zeros = [code.constant(0, dtype, lanes)] * (len(self._rows) * width)
-        with code.loop(0, depth - lanes + 1, lanes, zeros) as each:
+        zeros, span = [code.constant(0, dtype, lanes)] * (len(self._rows) * width), lanes * per_lane
+        with code.loop(0, depth - span + 1, span, zeros) as each:
             each.values = step(each.index, each.values)
-        if not (rest := depth % lanes):
+        if not (rest := depth % span):
             return each.values
         # The last vector steps back to stay within the row, and its first lanes are left out.
-        repeated, last = code.first_lanes(lanes - rest, lanes), step(depth - lanes, each.values)
+        repeated, last = code.first_lanes(lanes - rest // per_lane, lanes), step(depth - span, each.values)
         return [code.select(repeated, old, new) for old, new in zip(each.values, last, strict=True)]
 
     def _multiplied(
         self, operands: Sequence[LlvmValue], weights: Sequence[LlvmValue], sums: Sequence[LlvmValue]
     ) -> list[LlvmValue]:
-        pairs = [(x, w) for x in operands for w in weights]
+        pairs = product(operands, weights)
         return [self._code.fma(x, w, total) for (x, w), total in zip(pairs, sums, strict=True)]
 
     def _weights(self, start: LlvmValue, points: Sequence[Point]) -> list[LlvmValue]:
