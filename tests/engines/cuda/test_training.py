@@ -1,10 +1,16 @@
 """The two passes that `differentiate` makes are right in every family of schedules."""
 
+import numpy as np
 import pytest
 
 import recurro
+from recurro.compiler.options import Options
+from recurro.compiler.store.code_store import CodeStore
 from recurro.compiler.variants import derivative
+from recurro.compiler.variants.passes import Differentiation
+from recurro.compiler.variants.training import Trainable
 from recurro.engines.cuda import CudaEngine
+from recurro.frontends.layers import LayerConfig, layer_source
 from recurro.ops.array import reduce
 from recurro.ops.builder import pointwise
 from recurro.ops.control import scan
@@ -92,3 +98,14 @@ def test_twenty_runs_of_a_large_layer_give_the_same_bits(hidden, batch):
     first = trained()
     for _ in range(20):
         assert all(map(torch.equal, trained(), first))
+
+
+@on_both
+def test_one_step_on_fed_weights_is_plain_kernels(any_device):
+    source = layer_source(LayerConfig("rnn", 8, 8), states=True, lengths=None)
+    shapes = ((1, 3, 8), (1, 3, 8), (8, 8), (8, 8), (8,), (8,))
+    job = Trainable(source, Differentiation(()), CodeStore(Options("cuda"))).job("inference", shapes)
+    assert "recurrence" not in [kernel.kind for kernel in job.kernels]
+    x, h, w, r, b, c = inputs = [np.random.default_rng(n).random(s, "f") - 0.5 for n, s in enumerate(shapes)]
+    for result in job.executable.run(inputs, job.sizes, [None, None], None):
+        np.testing.assert_allclose(result, np.tanh(x @ w.T + h @ r.T + b + c), atol=1e-6)

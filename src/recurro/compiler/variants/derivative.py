@@ -13,11 +13,13 @@ from recurro.compiler.variants.legality import needing_no_data
 from recurro.compiler.variants.passes import Derivative, Differentiation, PassInterface, PassKind, PassName
 from recurro.engines.engine import Compiled
 from recurro.ir.dims import Dim, Symbol, substitute, symbols_of
-from recurro.ir.graph import IRGraph, Value
+from recurro.ir.graph import IRGraph, TensorType, Value
 from recurro.ir.guards import Guards
 from recurro.ir.signature import Port, Signature
 from recurro.ir.source import Source
+from recurro.ops.builder import Builder
 from recurro.ops.primitives import Scan
+from recurro.passes.batch import inline
 from recurro.passes.differentiate import differentiate
 from recurro.passes.substitution import with_dims
 from recurro.plan.cache import digest_of
@@ -32,6 +34,8 @@ class PassGraphs:
     def __init__(self, source: Source, key: VariantKey, how: Differentiation, *, for_gpu: bool) -> None:
         with needing_no_data():
             self._unit = run_passes(Request(source, key.ports, key.hints), simplifying=_PASSES_BEFORE)
+        if for_gpu and not how.wrt and not how.steady:
+            self._unit = self._unit._replace(graph=_with_single_steps_inlined(self._unit))
         graph, signature, guards = self._unit[:3]
         self._wide, self._units = how.wide_gradients, dict[object, Unit]()
         self._halves = halves = (
@@ -118,6 +122,15 @@ class PassGraphs:
     def _own_guards(self) -> Guards:
         """A copy of the guards, for a graph that is made of nodes whose questions have all been asked."""
         return Guards(self._unit.guards.hints, self._unit.guards.recorded)
+
+
+def _with_single_steps_inlined(unit: Unit) -> IRGraph:
+    """A GPU's recurrence would reorder its weights and load them on the chip, all for one step."""
+    if not any(node.op == Scan.name and node.attributes["steps"] == 1 for node in unit.graph.nodes):
+        return unit.graph
+    builder = Builder(unit.guards)
+    inputs = [builder.input(TensorType(x.dtype, x.shape)) for x in unit.graph.inputs]
+    return builder.finish(inline(builder, unit.graph, inputs))
 
 
 def _text_of(graph: IRGraph) -> str:
