@@ -6,9 +6,14 @@ import pytest
 import recurro
 from recurro.api.inspection import graphs_after
 from recurro.compiler.pipeline import DEFAULT_PASSES
+from recurro.ir.dtype import DType
+from recurro.ops import primitives as p
+from recurro.ops.array import cast
+from recurro.passes.combine import COMBINE
 from support.compare import assert_outputs_match
 from support.graphs import parse_model
 from support.peer import onnxruntime_runner
+from support.random_graphs import Draft
 
 RNG = np.random.default_rng(0)
 WEIGHTS = {
@@ -90,3 +95,12 @@ def test_a_count_is_divided_after_it_is_summed(device):
 def test_equal_rows_are_multiplied_once():
     body = "s = Shape(x) e = Expand(bias, s) p = MatMul(e, x) y = Add(p, x)"
     assert counts(body, "1, 4] = matmul(") == [1]
+
+
+def test_a_widened_operand_meets_weights_of_its_own_type_as_it_was():
+    draft = Draft()
+    x, w = (draft.input(*s, values=draft.rng.integers(-3, 4, s).astype(np.float16)) for s in ((3, 4), (4, 5)))
+    graph = draft.builder.finish([draft.builder.emit(p.Matmul(), cast(x, DType.F32), w)])
+    (node,) = COMBINE.apply(graph, draft.builder.guards).pruned().nodes
+    assert (node.op, node.outputs[0].dtype) == ("matmul", DType.F32)
+    assert [x.dtype for x in node.operands] == [DType.F16] * 2

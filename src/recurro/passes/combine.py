@@ -138,6 +138,13 @@ def one_of_equal_rows(op: p.Matmul, a: Tensor, b: Tensor) -> Tensor | None:
     return broadcast_to(emit(op, row, b), (*a.shape[:-1], b.shape[-1]))
 
 
+@rule(p.Matmul)
+def operand_stays_narrow(op: p.Matmul, a: Tensor, b: Tensor) -> Tensor | None:
+    """An operand that was widened from the weights' own 16 bits is multiplied as it was, which is exact."""
+    found = made_by(a, p.Cast) if a.dtype is b.dtype.computed_as is not b.dtype else None
+    return emit(op, found[1][0], b) if found and found[1][0].dtype is b.dtype else None
+
+
 def summed_product(a: Tensor, b: Tensor, axes: Sequence[int]) -> Tensor:
     """The sum of a @ b along some batch axes, which the result lacks."""
     rows, columns = a.rank - 2, a.rank - 1
