@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from recurro.engines.cuda.bundles import bundled
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.contraction import contraction_jobs
+from recurro.engines.cuda.horizontal_fusion import with_shared_launches
 from recurro.engines.cuda.jobs import Chunked, Generated, Job
 from recurro.engines.cuda.long_folds import map_jobs
 from recurro.engines.cuda.recurrence.jobs import wave_jobs
@@ -88,13 +88,13 @@ class LaunchLister:
         return tuple(c for step, jobs in self.with_jobs(steps) for c in self.commands_of(step, *jobs))
 
     def with_jobs(self, steps: Sequence[Step]) -> Iterator[tuple[Step | Wave, tuple[list[Job], list[Job]]]]:
-        """Each step or wave, with its own jobs, and those that it launches once maps are bundled."""
+        """Each step or wave, with its own jobs, and those that it launches once maps share launches."""
         waves = in_waves(steps, self._context)
         for _, run in itertools.groupby(waves, lambda x: isinstance(x, Loop | Branch)):
             found = list(run)
             own = [[] if isinstance(x, Loop | Branch) else self._jobs(x) for x in found]
             left = [[job for job in jobs if not self._is_set_up(job)] for jobs in own]
-            yield from zip(found, zip(own, bundled(left), strict=True), strict=True)
+            yield from zip(found, zip(own, with_shared_launches(left), strict=True), strict=True)
 
     def commands_of(self, step: Step | Wave, jobs: list[Job], launched: list[Job]) -> list[Command]:
         if isinstance(step, Loop):

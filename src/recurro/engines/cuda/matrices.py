@@ -120,7 +120,7 @@ class Factor:
     def copied(self, depth: Dim, context: CudaContext, are_weights: bool) -> tuple[Matrix[Buffer], list[Job]]:
         """A copy whose rows are padded with zeros to `depth`, and the jobs that make it.
 
-        If it `aligns`, it has room for `pitch_for` its rows. What lies there reaches only results as idle.
+        If it `aligns`, it has room for more rows, up to a whole word of them. Their results are never read.
         """
         batch = self.batch if any(x.symbols & set(self.batch) for x in self.values) else ()
         along, count = new_axis("depth", depth), points(self.rows) * len(self.values)

@@ -39,7 +39,7 @@ class GpuCall:
     """One call's commands on their way to a stream.
 
     `addresses` has one for each place. With `seconds`, each kernel is timed, and its time added there.
-    With a `tape`, all that it starts is added to that.
+    With `started`, all that it starts is added to that list.
     """
 
     device: Device
@@ -49,7 +49,7 @@ class GpuCall:
     faults: FaultRecord
     stream: int
     seconds: list[float] | None = None
-    tape: list[Start] | None = None
+    started: list[Start] | None = None
 
     def enqueue(self, commands: Sequence[Command]) -> None:
         """In a graph, a command waits only for those whose memory it meets, so others run beside it."""
@@ -142,8 +142,8 @@ class GpuCall:
     def _start(self, command: Launch | Multiply[int], stream: int) -> None:
         if start := self._multiply(command) if isinstance(command, Multiply) else self._launch(command):
             start(self.addresses, self.faults.address, stream)
-            if self.tape is not None:
-                self.tape.append(start)
+            if self.started is not None:
+                self.started.append(start)
 
     def _launch(self, command: Launch) -> Start | None:
         if (blocks := evaluate(command.blocks, self.sizes)) <= 0:

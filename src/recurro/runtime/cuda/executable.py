@@ -266,12 +266,12 @@ class CudaExecutable:
             work(stream)
         elif not self._graphs.launch((footprint, faults.address, arena, *ports), work, stream):
             alignments = tuple([address % FULL_ALIGNMENT for address in ports])
-            if (tape := footprint.tapes.get(alignments)) is None:
-                work(stream, tape=(tape := []))
-                self._footprints.keep(footprint, alignments, tape)
+            if (starts := footprint.starts.get(alignments)) is None:
+                work(stream, started=(starts := []))
+                self._footprints.keep(footprint, alignments, starts)
                 return
             addresses, fault = self._addresses(footprint, ports, arena), faults.address
-            for start in tape:
+            for start in starts:
                 start(addresses, fault, stream)
 
     def _replay(self, inputs: Sequence[Array], footprint: Footprint, out: Sequence[Any]) -> list[Any] | None:
@@ -312,10 +312,10 @@ class CudaExecutable:
         arena: int,
         stream: int,
         seconds: list[float] | None = None,
-        tape: list[Start] | None = None,
+        started: list[Start] | None = None,
     ) -> None:
         addresses, sizes = self._addresses(footprint, ports, arena), dict(footprint.sizes)
-        call = GpuCall(self._device, self._function, addresses, sizes, faults, stream, seconds, tape)
+        call = GpuCall(self._device, self._function, addresses, sizes, faults, stream, seconds, started)
         call.enqueue(self._launches.commands)
 
     def _addresses(self, footprint: Footprint, ports: list[int], arena: int) -> list[int]:

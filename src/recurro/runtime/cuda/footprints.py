@@ -33,9 +33,9 @@ class Footprint:
         *self.bin_starts, self.arena_bytes = itertools.accumulate(
             (max(evaluate(size, sizes), 0) for size in bins), initial=0
         )
-        #: A tape is all of a call's launches, ready but for their addresses. Kernels are chosen by how the
-        #: caller's arrays are aligned, so that is the key.
-        self.tapes: dict[tuple[int, ...], list[Start]] = {}
+        #: All of a call's launches, ready but for their addresses. Kernels are chosen by how the caller's
+        #: arrays are aligned, so that is the key.
+        self.starts: dict[tuple[int, ...], list[Start]] = {}
 
 
 class Footprints:
@@ -45,13 +45,13 @@ class Footprints:
         self._signature, self._bins, self._lock = signature, bins, Lock()
         self._known: dict[frozenset[tuple[Symbol, int]], Footprint] = {}
         self._by_types: dict[object, Footprint] = {}
-        self._starts = 0
+        self._count = 0
 
     def of(self, sizes: Mapping[Symbol, int]) -> Footprint:
         if (found := self._known.get(key := frozenset(sizes.items()))) is None:
             with self._lock:
                 if len(self._known) >= _MOST_FOOTPRINTS:
-                    self._known, self._by_types, self._starts = {}, {}, 0
+                    self._known, self._by_types, self._count = {}, {}, 0
                 found = self._known.setdefault(key, Footprint(self._signature, self._bins, sizes))
         return found
 
@@ -66,12 +66,12 @@ class Footprints:
                 found = self._by_types[key] = self.of(sizes)
         return found
 
-    def keep(self, footprint: Footprint, alignments: tuple[int, ...], tape: list[Start]) -> None:
+    def keep(self, footprint: Footprint, alignments: tuple[int, ...], starts: list[Start]) -> None:
         with self._lock:
-            if self._starts + len(tape) > _MOST_STARTS:
-                self._starts = 0
+            if self._count + len(starts) > _MOST_STARTS:
+                self._count = 0
                 for other in self._known.values():
-                    other.tapes = {}
-            if len(tape) <= _MOST_STARTS:
-                self._starts += len(tape)
-                footprint.tapes[alignments] = tape
+                    other.starts = {}
+            if len(starts) <= _MOST_STARTS:
+                self._count += len(starts)
+                footprint.starts[alignments] = starts

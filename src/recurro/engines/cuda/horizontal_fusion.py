@@ -19,31 +19,31 @@ _REACH = 48
 
 @dataclass
 class _Launch:
-    """One job or a bundle of maps, with the number of its step and the buffers that it uses."""
+    """The jobs of one launch, with the number of its step. If it `is_shared`, they are small maps."""
 
     step: int
     jobs: list[Job]
     loaded: set[Buffer]
     stored: set[Buffer]
-    is_bundle: bool
+    is_shared: bool
 
     def must_precede(self, later: "_Launch") -> bool:
         """Plain maps that store to one buffer fill different parts of it."""
-        is_overwritten = not self.is_bundle and not self.stored.isdisjoint(later.stored)
+        is_overwritten = not self.is_shared and not self.stored.isdisjoint(later.stored)
         return is_overwritten or bool(self.stored & later.loaded or self.loaded & later.stored)
 
 
-def bundled(steps: Sequence[Sequence[Job]]) -> list[list[Job]]:
-    """The jobs of each step, where each small map has joined the earliest bundle that it can."""
+def with_shared_launches(steps: Sequence[Sequence[Job]]) -> list[list[Job]]:
+    """The jobs of each step, where each small map has joined the earliest launch of such maps that it can."""
     launches: list[_Launch] = []
     for step, job in ((n, job) for n, jobs in enumerate(steps) for job in jobs):
         new, chosen = _launch_of(step, job), None
-        if isinstance(job, Generated) and new.is_bundle:
+        if isinstance(job, Generated) and new.is_shared:
             # A size that is not known may turn out large.
             for earlier in reversed(launches[-_REACH if isinstance(job.blocks, int) else -1 :]):
                 if earlier.must_precede(new):
                     break
-                chosen = earlier if earlier.is_bundle and len(earlier.jobs) < _MOST_MAPS else chosen
+                chosen = earlier if earlier.is_shared and len(earlier.jobs) < _MOST_MAPS else chosen
         if chosen is None:
             launches.append(new)
         else:
