@@ -71,7 +71,9 @@ def multiplies(compiled):
     return [x for x in all_commands(compiled.executable._launches.commands) if isinstance(x, Multiply)]
 
 
-@pytest.mark.parametrize(("depth", "is_transposed"), [(4096, True), (4500, True), (4500, False)])
+@pytest.mark.parametrize(
+    ("depth", "is_transposed"), [(4096, True), (4160, True), (4500, True), (4500, False)]
+)
 def test_a_deep_product_of_few_results_is_split_and_keeps_its_rest(depth, is_transposed, gpu):
     n = Symbol("n", likely=4096)
     draft = Draft(sizes={n: depth})
@@ -80,6 +82,15 @@ def test_a_deep_product_of_few_results_is_split_and_keeps_its_rest(depth, is_tra
         [x @ (draft.input(2, n.dim, 24, values=draft.rng.random((2, depth, 24), "f") / 64))], CudaEngine()
     )
     assert 32 in [x.batch for x in multiplies(compiled)]
+
+
+def test_a_deep_product_of_any_number_of_rows_is_not_split(gpu):
+    n = Symbol("n")
+    draft = Draft(sizes={n: 3})
+    x, w = (
+        draft.input(*s, values=np.ones((k, s[1]), "f")) for s, k in (((n.dim, 5000), 3), ((5000, 64), 5000))
+    )
+    assert [call.batch for call in multiplies(draft.check([x @ w], CudaEngine()))] == [1]
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])

@@ -1,6 +1,5 @@
 """Turns a contraction into products of plain matrices for cuBLASLt, with maps before and after as needed."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -75,7 +74,7 @@ def library_jobs(kernel: Contraction, context: CudaContext) -> list[Job]:
     products = [_LibraryProduct(kernel, product, context) for product in kernel.products]
     copies = [job for product in products for job in product.copies]
     deepest = max(products, key=lambda product: typical(product.depth))
-    pieces, longest = deepest.pieces(), costs_of(context.target).long_depth
+    pieces, longest = deepest.pieces()
 
     def jobs(count: int) -> list[Job]:
         found: list[Job] = []
@@ -92,7 +91,7 @@ def library_jobs(kernel: Contraction, context: CudaContext) -> list[Job]:
 
     if pieces == 1 or provably_nonnegative(longest - deepest.depth):
         return [*copies, *jobs(1)]
-    if provably_nonnegative(deepest.depth - longest):
+    if provably_nonnegative(deepest.depth - longest - 1):
         return [*copies, *jobs(pieces)]
     return [*copies, BySize(deepest.depth, ((longest, jobs(1)), (MAX_SIZE, jobs(pieces))))]
 
@@ -144,41 +143,33 @@ class _LibraryProduct:
             self._columns = pitch_for(self._columns, dtype) if pads else self._columns
         self._operand, self._weights = operand, weights
 
-    def pieces(self) -> int:
-        """In how many pieces to take a long depth, so that few results still fill the GPU.
+    def pieces(self) -> tuple[int, int]:
+        """In how many pieces to take a long depth, so that few results fill the GPU, and what depth is long.
 
-        The library does that by itself for 16 bits, but often not for wider types.
+        The library does that by itself for 16 bits, and for depths that are not far beyond the other sizes.
         """
-        batch = points(self._kernel.batch)
-        if self._dtype.itemsize < 4 or not isinstance(batch, int) or batch > _MAX_SPLIT_BATCH:
-            return 1
-        tiles = math.prod(-(-typical(x) // _TILE) for x in (self._rows, self._columns))
-        pieces = min(2 * self._context.target.processors // tiles, _MAX_PIECES)
-        return pieces if pieces >= 4 else 1
+        batch, rows, columns = points(self._kernel.batch), self._rows, self._columns
+        if not (isinstance(batch, int) and isinstance(rows, int) and isinstance(columns, int)):
+            return 1, 0
+        target, tiles = self._context.target, -(-rows // _TILE) * -(-columns // _TILE)
+        pieces = min(2 * target.processors // max(tiles, 1), _MAX_PIECES)
+        if self._dtype.itemsize < 4 or batch > _MAX_SPLIT_BATCH or pieces < 4:
+            return 1, 0
+        return pieces, max(costs_of(target).long_depth, 4 * rows, 4 * columns)
 
     def multiplied(self, pieces: int) -> tuple[list[Job], dict[int, Scalar]]:
         """The calls of the library, and each sum's term unless they have stored the sums already."""
         kernel, batch = self._kernel, points(self._kernel.batch)
-        whole = Multiply(
-            batch,
-            self._rows,
-            self._columns,
-            self.depth,
-            self._operand,
-            self._weights,
-            self._operand,
-            self._is_tf32,
-        )
+        factors = (batch, self._rows, self._columns, self.depth, self._operand, self._weights)
         if self._result and pieces == 1:
-            return [replace(whole, result=self._result)], {}
+            return [Multiply(*factors, self._result, self._is_tf32)], {}
         transposed = _runs_along_rows(kernel)
         lines, run = (self._columns, self._rows) if transposed else (self._rows, self._columns)
         pitch, slots = pitch_for(run), pieces + (pieces > 1)
         buffer = Buffer(self._sum_type, batch * slots * lines * pitch)
-        whole = replace(
-            whole, result=Matrix(buffer, buffer.dtype, 0, pitch, slots * lines * pitch, transposed)
-        )
-        row, first = flat(kernel.rows), flat(kernel.batch) * whole.result.batch_stride
+        result = Matrix(buffer, buffer.dtype, 0, pitch, slots * lines * pitch, transposed)
+        whole = Multiply(*factors, result, self._is_tf32)
+        row, first = flat(kernel.rows), flat(kernel.batch) * result.batch_stride
         offsets = {
             number: first + (column * pitch + row if transposed else row * pitch + column)
             for number, column in self._column_of.items()
