@@ -2,22 +2,21 @@
 
 import argparse
 import itertools
-import multiprocessing
 import random
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from draws import racing
 from draws.draw import INTERFACES, Draw, draws, read_pins
+from draws.running import FAILED, Timing, run, run_in_processes
 from harness.command import argument_parser, positive, publish
 from harness.gpu import gpu_machine
 from harness.host import host_machine
-from harness.page import Machine, Page, markdown_table, mean_speedup, microseconds, times
-from harness.scoreboard import CPU_PEERS, REASON_WIDTH, Score
-from recurro.bench.contest import failure_reason
-from recurro.runtime.race import Timer, wall_time
+from harness.page import Machine, Page, markdown_table, mean_speedup
+from harness.scoreboard import CPU_PEERS, Score
+from recurro.runtime.race import wall_time
 
 WORST = 15
 MEASURES = {
@@ -30,22 +29,6 @@ MEASURES = {
     "torch": "`replace`",
     "recurrent": "`Recurrent`",
 }
-
-
-def run(chosen: Sequence[Draw], rounds: int, timer: Timer, seconds: float) -> tuple[dict[Draw, Score], int]:
-    """Prints each draw's result as it ends. Gives the scores, and the number of draws that recurro failed."""
-    scores, failures, deadline = {}, 0, time.monotonic() + seconds
-    for draw in itertools.takewhile(lambda _: time.monotonic() < deadline, chosen):
-        try:
-            scores[draw] = score = racing.score(draw, rounds, timer)
-            own, peer = (microseconds(score.seconds(name)) for name in score.result.race.samples)
-            print(f"{times(score.speedup()):>8} {own:>7} us against {peer:>7}  {draw}", flush=True)
-        except racing.NoPeerError as refusal:
-            print(f" no peer  {draw}: {str(refusal)[:REASON_WIDTH]}", flush=True)
-        except Exception as failure:  # noqa: BLE001 - whatever recurro raises, the other draws go on
-            failures += 1
-            print(f"  FAILED  {draw}: {failure_reason(failure)[:REASON_WIDTH]}", flush=True)
-    return scores, failures
 
 
 def page(machine: Machine, scores: Mapping[Draw, Score], seed: int) -> Page:
@@ -77,7 +60,7 @@ def parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=random.randrange(10**6), help="by default a fresh one")
     add("--seconds", type=float, default=float("inf"), help="start no draw after this time")
     add("--cpu-time", action="store_true", help="for a busy machine: draw one thread, and count its CPU time")
-    add("--warm", type=positive, metavar="PROCESSES", help="first fill the disk cache, in parallel")
+    add("--processes", type=positive, help="compile all the draws in this many, and then time them in turn")
     return parser
 
 
@@ -95,15 +78,16 @@ def main() -> None:
     except ValueError as error:
         raise SystemExit(str(error)) from None
     warnings.filterwarnings("ignore", category=UserWarning, module="torch")  # that a layer has no fast kernel
-    if arguments.warm:
-        with multiprocessing.get_context("fork").Pool(arguments.warm) as pool:
-            pool.map(racing.warm, chosen, chunksize=1)
-    machine = replace(gpu_machine(), vectors="CUDA") if on_gpu else host_machine(["onnxruntime", "torch"])
     if not arguments.one:
         print(f"Seed {arguments.seed}. To repeat a row, put its words after --one.", flush=True)
     timer = racing.gpu_time if on_gpu else racing.cpu_time if arguments.cpu_time else wall_time
-    scores, failures = run(chosen, arguments.rounds, timer, arguments.seconds)
+    timing, count = Timing(arguments.rounds, timer, time.monotonic() + arguments.seconds), arguments.processes
+    results = run_in_processes(chosen, timing, count) if count else run(chosen, timing)
+    scores = {draw: x for draw, x in results.items() if isinstance(x, Score)}
+    failures = list(results.values()).count(FAILED)
     if scores and not arguments.one:
+        # A process that has touched the GPU cannot fork, so this comes last.
+        machine = replace(gpu_machine(), vectors="CUDA") if on_gpu else host_machine(["onnxruntime", "torch"])
         publish(page(machine, scores, arguments.seed), None if failures else arguments.page)
     if failures:
         raise SystemExit(f"recurro failed {failures} draws")

@@ -1,12 +1,11 @@
 """Checks recurro's answer to a draw, and races it against the draw's peer."""
 
-import contextlib
 import importlib
 import math
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,10 +23,10 @@ from recurro.bench.agreement import Tolerance
 from recurro.bench.contest import OWN, Outcome, WrongAnswerError, failure_reason
 from recurro.runtime.race import Call, Race, Timer, race
 
-#: A row under this speed-up is raced again, for more rounds.
-CLOSE = 1.25
+#: A row under the first speed-up is raced again. A slow one over the second is timed only once.
+_CLOSE, _CLEAR = 1.25, 4
 #: About how long the first race of a row may last, which leaves slow rows fewer rounds.
-_SECONDS = 1.0
+_SECONDS, _FEWEST_ROUNDS = 1.0, 3
 _DEFAULT_THREADS = torch.get_num_threads()
 
 
@@ -51,50 +50,58 @@ def gpu_time(call: Call, count: int) -> float:
     return time.perf_counter() - start
 
 
-@contextlib.contextmanager
-def entrants(draw: Draw) -> Iterator[tuple[Callable[[], Entrant], Callable[[], Entrant], Problem]]:
-    """What enters recurro, and what enters its peer."""
-    problem = Problem(draw)
+class Heat:
+    """A draw that is ready to be timed. Making it compiles, and checks recurro's answer."""
+
+    def __init__(self, draw: Draw) -> None:
+        self._draw, problem = draw, Problem(draw)
+        with tempfile.TemporaryDirectory() as folder, settings_of(draw):
+            enter_own, enter_peer = entries(problem, Path(folder))
+            try:
+                peer = enter_peer()
+                want = theirs = peer.results(peer.run())
+            except Exception as failure:  # noqa: BLE001 - the peers' errors share no base class
+                raise NoPeerError(failure_reason(failure)) from None
+            if draw.peer == "torch":
+                exact = enter_torch(problem, exact=True)
+                want = exact.results(exact.run())
+            own = enter_own()
+            self._error = _checked_error(draw, own.results(own.run()), theirs, want)
+        self._calls = {OWN: own.run, draw.peer: peer.run}
+
+    def score(self, rounds: int, timer: Timer) -> Score:
+        calls, peer, settle = self._calls, self._draw.peer, self._draw.threads != 1
+        with settings_of(self._draw):
+            result = Race({name: [timer(call, 1)] for name, call in calls.items()})
+            seconds = 2 * sum(map(result.median, calls))
+            if seconds * _FEWEST_ROUNDS < _SECONDS or result.speedup(OWN, peer) < _CLEAR:
+                rounds = min(rounds, max(_FEWEST_ROUNDS, int(_SECONDS / seconds)))
+                result = race(calls, rounds=rounds, timer=timer, settle=settle)
+            if result.speedup(OWN, peer) < _CLOSE:
+                again = race(calls, rounds=2 * rounds, timer=timer, settle=settle)
+                result = Race({name: result.samples[name] + again.samples[name] for name in calls})
+        return Score(Outcome(result, {OWN: self._error}, {}))
+
+
+def settings_of(draw: Draw) -> Any:
+    """Sets torch's threads, and gives the context that sets whether it records gradients."""
     torch.set_num_threads(draw.threads or _DEFAULT_THREADS)
-    own, peer = partial(enter_torch, problem, replaced=True), partial(enter_torch, problem)
-    with tempfile.TemporaryDirectory() as folder, torch.set_grad_enabled(bool(draw.training)):
-        if draw.interface in ONNX_INTERFACES:
-            path = Path(folder, "model.onnx")  # only a model that has a path is kept in the disk cache
-            path.write_bytes(onnx_model(problem))
-            own = partial(getattr(in_onnx, f"enter_{draw.interface}"), problem, path)
-            if draw.peer == "onnxruntime":
-                os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-                peer = partial(in_onnx.enter_session, problem, path, importlib.import_module(draw.peer))
-        yield partial(enter_rnn, problem) if draw.interface == "rnn" else own, peer, problem
+    return torch.set_grad_enabled(bool(draw.training))
 
 
-def warm(draw: Draw) -> None:
-    """Leaves the draw's code in the disk cache. A failure is left for `score` to report."""
-    with contextlib.suppress(Exception), entrants(draw) as (enter, _, _):
-        enter().run()
-
-
-def score(draw: Draw, rounds: int, timer: Timer) -> Score:
-    with entrants(draw) as (enter_own, enter_peer, problem):
-        try:
-            peer = enter_peer()
-            theirs = peer.results(peer.run())
-        except Exception as failure:  # noqa: BLE001 - the peers' errors share no base class
-            raise NoPeerError(failure_reason(failure)) from None
-        exact = enter_torch(problem, exact=True) if draw.peer == "torch" else None
-        own = enter_own()
-        error = _checked_error(
-            draw, own.results(own.run()), theirs, exact.results(exact.run()) if exact else theirs
-        )
-        del exact, theirs
-        calls = {OWN: own.run, draw.peer: peer.run}
-        seconds = 2 * sum(timer(call, 1) for call in calls.values())
-        rounds = max(min(rounds, 3), min(rounds, int(_SECONDS / seconds)))
-        result = race(calls, rounds=rounds, timer=timer, settle=draw.threads != 1)
-        if result.speedup(OWN, draw.peer) < CLOSE:
-            again = race(calls, rounds=2 * rounds, timer=timer, settle=draw.threads != 1)
-            result = Race({name: result.samples[name] + again.samples[name] for name in calls})
-    return Score(Outcome(result, {OWN: error}, {}))
+def entries(problem: Problem, folder: Path) -> tuple[Callable[[], Entrant], Callable[[], Entrant]]:
+    """What enters recurro, and what enters its peer. An ONNX file is written into `folder`."""
+    draw, in_torch, path = problem.draw, partial(enter_torch, problem), folder / "model.onnx"
+    if draw.interface not in ONNX_INTERFACES:
+        return partial(enter_rnn, problem) if draw.interface == "rnn" else partial(
+            in_torch, replaced=True
+        ), in_torch
+    path.write_bytes(onnx_model(problem))
+    own = partial(getattr(in_onnx, f"enter_{draw.interface}"), problem, path)
+    if draw.peer == "torch":
+        return own, in_torch
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    return own, partial(in_onnx.enter_session, problem, path, importlib.import_module(draw.peer))
 
 
 def _checked_error(draw: Draw, ours: Sequence[Any], theirs: Sequence[Any], want: Sequence[Any]) -> float:
