@@ -16,6 +16,8 @@ from recurro.torch.sources import FLOATS, layer_key
 
 #: Autocast converts among these.
 _CAST = (torch.float32, torch.float16, torch.bfloat16)
+#: For one step of at most so many rows, a CPU would lose more by rounding the weights than it gains after.
+_WIDE_ROWS = 256
 #: With the tensors' types, these decide a call's program.
 _options_of = operator.attrgetter(
     "mode", "input_size", "hidden_size", "num_layers", "proj_size", "bias", "bidirectional"
@@ -93,7 +95,9 @@ def _time_first(layer: Any, x: Tensor, states: list[Tensor], rows: Arrangement |
         given = [weights[0].dtype, x.dtype, *([state.dtype for state in states] or [x.dtype] * count)]
         is_ragged = None if rows is None else len(tables) > 0
         dtypes = result_dtypes(layer.mode, layer.proj_size > 0, is_ragged, x.device, autocast, *given)
-        x = x.to(autocast if dtypes[0] == torch.float32 else dtypes[0], memory_format=torch.contiguous_format)
+        narrow = autocast if dtypes[0] == torch.float32 else dtypes[0]
+        stays_wide = steps == 1 and x.is_cpu and weights[0].dtype == torch.float32 and batch <= _WIDE_ROWS
+        x = x.to(torch.float32 if stays_wide else narrow, memory_format=torch.contiguous_format)
         states = [state.to(dtype) for state, dtype in zip(states, dtypes[1:], strict=False)]
     inputs = [x.contiguous(), *states, *weights, *tables]
     if drops:
