@@ -20,6 +20,8 @@ from recurro.lower.scalar import Buffer, Choose, Convert, Load, Scalar, extent, 
 LEAST_FOR_TWO_WAYS = 1 << 14
 #: The share of its time that a tile loses on weights that are not packed.
 _SLOWDOWN = 0.25
+#: The instructions that round a vector, which each tile does again to weights that are not packed.
+_ROUNDING = 6
 #: Weights of up to so many times the size of L2 come in time, and prefetching them only costs loads.
 _NEAR = 3.5
 
@@ -47,7 +49,7 @@ class Unpacked:
     along_depth: bool
     prefetched: bool
     slack: Dim
-    #: What multiplies whole vectors of pairs along the depth, if both factors lie in bfloat16.
+    #: What multiplies two steps of the depth at once, if both factors are bfloat16.
     pairs: DottedHalves | None
 
     @property
@@ -100,17 +102,28 @@ def choose_unpacked(
         return None
 
     multiplier = tiling.multipliers[kernel.products.index(term)]
-    is_paired = along_depth and operand_step == 1 and matrix.dtype is DType.BF16 and depth % 2 == 0
-    pairs = multiplier if isinstance(multiplier, DottedHalves) and is_paired and depth >= 2 * lanes else None
+    is_rounded = isinstance(form, Convert) and form.type.itemsize < matrix.dtype.itemsize
+    is_paired = extent(term.axes[-1]) % 2 == 0 and not (
+        along_depth and (matrix.dtype is not DType.BF16 or depth < 2 * lanes)
+    )
+    pairs = multiplier if isinstance(multiplier, DottedHalves) and is_paired else None
 
     # In cycles for one vector of weights. A sum along the depth ends with two shuffles and an addition.
     costs = target.costs
+    moved = (
+        target.vector_bytes
+        * (matrix.dtype.itemsize + 2 * multiplier.weights.itemsize)
+        / loads[0].dtype.itemsize
+    )
     packing = (
-        3 * target.vector_bytes / costs.l3_rate + along_depth * costs.transposed_vector
-    ) / multiplier.depth
+        moved / costs.l3_rate
+        + along_depth * costs.transposed_vector
+        + is_rounded * _ROUNDING / costs.fmas_per_cycle
+    )
     # Packed weights may let one instruction do the work of two.
     saved = max(0, 1 - multiplier.operations(tiling.height, 1) / (tiling.height * multiplier.depth))
-    lost = (_SLOWDOWN / 2 if pairs else _SLOWDOWN + saved) + along_depth * 4 * lanes / depth
+    lost = (_SLOWDOWN / (1 + along_depth) if pairs else _SLOWDOWN + saved) + along_depth * 4 * lanes / depth
+    lost += is_rounded * _ROUNDING / tiling.height
     most = min(int(packing * costs.fmas_per_cycle / lost), uses.most)
     size = units * depth * len(term.weights) * nominal(points(kernel.batch))
     is_far = size * matrix.dtype.itemsize > _NEAR * target.l2_bytes

@@ -1,8 +1,8 @@
 """Writes the products of one register tile whose weights are read where they lie."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from itertools import product
 
 from recurro.engines.cpu.contraction.tiles import PART, looked_up
 from recurro.engines.cpu.contraction.unpacked import Unpacked
@@ -38,6 +38,8 @@ class UnpackedProduct:
     ) -> None:
         self._frame, self._code, self._scalars = frame, frame.code, ScalarEmitter(frame)
         self._term, self._way, self._unit, self._lanes = term, way, unit, vectors[0].lanes
+        #: The steps of the depth that one instruction takes in each lane.
+        self._span = 2 if way.pairs else 1
         self._operand, self._rows = looked_up(frame, term, rows)
         (self._load,) = (x for x in walk([way.form]) if isinstance(x, Load))
         firsts = (Point(x.indices).bind(dict.fromkeys(term.axes, 0)) for x in vectors)
@@ -60,22 +62,34 @@ class UnpackedProduct:
     def _lines(self, cells: Sequence[LlvmValue], dtype: DType) -> None:
         """Adds to the cells as a packed tile does, a part of the depth at a time."""
         code, lanes, (*outer, axis) = self._code, self._lanes, self._term.axes
-        depth, matrix = nominal(extent(axis)), self._way.matrix
-        ahead = self._load.offset + _STEPS_AHEAD * step_along(self._load.offset, axis)
+        depth = nominal(extent(axis))
         with ExitStack() as loops:
             at = {x: loops.enter_context(code.loop(0, nominal(extent(x)))).index for x in outer}
             first = loops.enter_context(code.loop(0, depth, PART)).index
             zeros = [code.constant(0, dtype, lanes)] * len(cells)
-            with code.loop(first, lesser(code, first + PART, depth), 1, zeros, nonempty=True) as each:
-                at[axis] = each.index
-                line = Point().bind(at).along(self._unit, 0, lanes)
-                for start in self._columns if self._way.prefetched else ():
-                    code.prefetch(self._scalars.accesses.address(start, matrix.dtype, ahead, line))
-                weights = [self._weights(start, [line.bind({})])[0] for start in self._columns]
-                operands = self._scalars.values(self._operand, [row.bind(at) for row in self._rows])
-                each.values = self._multiplied(operands, weights, each.values)
+            with code.loop(
+                first, lesser(code, first + PART, depth), self._span, zeros, nonempty=True
+            ) as each:
+                each.values = self._line(at | {axis: each.index}, each.values)
             for x, cell in zip(each.values, cells, strict=True):
                 code.store(code.load(cell, dtype, lanes) + x, cell)
+
+    def _line(self, at: Mapping[Symbol, Index], sums: Sequence[LlvmValue]) -> list[LlvmValue]:
+        """Adds the products with one line of the weights, or with a pair of lines."""
+        code, way, axis = self._code, self._way, self._term.axes[-1]
+        ahead = self._load.offset + _STEPS_AHEAD * step_along(self._load.offset, axis)
+        lines = [
+            Point({**at, axis: at[axis] + n}).along(self._unit, 0, self._lanes) for n in range(self._span)
+        ]
+        for start, line in itertools.product(self._columns if way.prefetched else (), lines):
+            code.prefetch(self._scalars.accesses.address(start, way.matrix.dtype, ahead, line))
+        columns = [self._weights(start, [line.bind({}) for line in lines]) for start in self._columns]
+        rows = [row.bind(at) for row in self._rows]
+        if way.pairs is None:
+            return self._multiplied(self._scalars.values(self._operand, rows), [x for (x,) in columns], sums)
+        bits = [[code.reinterpret(x, DType.U32) for x in pair] for pair in columns]
+        operands = [way.pairs.left(self._address(self._operand, row), self._lanes)[0] for row in rows]
+        return self._multiplied(operands, [low >> 16 | high for low, high in bits], sums)
 
     def _dots(self, stack: LlvmValue, dtype: DType) -> None:
         """Stores the sums of each row with a few units at a time, whose vectors run along the depth."""
@@ -102,58 +116,57 @@ class UnpackedProduct:
         depth, address = nominal(extent(axis)), self._scalars.accesses.address
         start = address(start, matrix.dtype, self._load.offset, Point({self._unit: first, axis: 0}))
         following = self._load.offset + width * step_along(self._load.offset, self._unit)
-        per_lane = pairs.depth if (pairs := self._way.pairs) else 1
 
         def step(k: Index, sums: Sequence[LlvmValue]) -> list[LlvmValue]:
             units = [Point({self._unit: n}).along(axis, k, lanes) for n in range(width)]
             for unit in units if self._way.prefetched else ():
                 code.prefetch(address(start, matrix.dtype, following, unit))
             rows = [x.along(axis, k, lanes) for x in self._rows]
-            if pairs is None:
-                operands = self._scalars.values(self._operand, rows)
-                return self._multiplied(operands, self._weights(start, units), sums)
-            buffer, offset = self._operand.buffer, self._operand.offset
-            left = [
-                pairs.right(address(self._frame.pointer(buffer), buffer.dtype, offset, x), lanes)
-                for x in rows
-            ]
-            right = [pairs.right(address(start, matrix.dtype, self._load.offset, x), lanes) for x in units]
-            return [
-                pairs.add((x,), w, total) for (x, w), total in zip(product(left, right), sums, strict=True)
-            ]
+            if self._way.pairs is None:
+                return self._multiplied(
+                    self._scalars.values(self._operand, rows), self._weights(start, units), sums
+                )
+            self._frame.bind(matrix, start)
+            operands, weights = (
+                [code.load(self._address(load, x), DType.U32, lanes, aligned=False) for x in points]
+                for load, points in ((self._operand, rows), (self._load, units))
+            )
+            return self._multiplied(operands, weights, sums)
 
-        zeros, span = [code.constant(0, dtype, lanes)] * (len(self._rows) * width), lanes * per_lane
-        with code.loop(0, depth - span + 1, span, zeros) as each:
+        zeros, run = [code.constant(0, dtype, lanes)] * (len(self._rows) * width), lanes * self._span
+        with code.loop(0, depth - run + 1, run, zeros) as each:
             each.values = step(each.index, each.values)
-        if not (rest := depth % span):
+        if not (rest := depth % run):
             return each.values
         # The last vector steps back to stay within the row, and its first lanes are left out.
-        repeated, last = code.first_lanes(lanes - rest // per_lane, lanes), step(depth - span, each.values)
+        repeated, last = code.first_lanes(lanes - rest // self._span, lanes), step(depth - run, each.values)
         return [code.select(repeated, old, new) for old, new in zip(each.values, last, strict=True)]
 
     def _multiplied(
         self, operands: Sequence[LlvmValue], weights: Sequence[LlvmValue], sums: Sequence[LlvmValue]
     ) -> list[LlvmValue]:
-        pairs = product(operands, weights)
-        return [self._code.fma(x, w, total) for (x, w), total in zip(pairs, sums, strict=True)]
+        pairs, terms = self._way.pairs, zip(itertools.product(operands, weights), sums, strict=True)
+        return [
+            pairs.add((x,), w, total) if pairs else self._code.fma(x, w, total) for (x, w), total in terms
+        ]
+
+    def _address(self, load: Load, point: Point) -> LlvmValue:
+        return self._scalars.accesses.address(
+            self._frame.pointer(load.buffer), load.buffer.dtype, load.offset, point
+        )
 
     def _weights(self, start: LlvmValue, points: Sequence[Point]) -> list[LlvmValue]:
         self._frame.bind(self._way.matrix, start)
         return self._scalars.values(self._way.form, points)
 
     def _start(self, weight: Scalar, point: Point) -> LlvmValue:
-        accesses = self._scalars.accesses
         if isinstance(weight, Convert):
             return self._start(weight.operand, point)
-        if isinstance(weight, Choose):
-            inside, outside = (self._start(side, point) for side in (weight.inside, weight.outside))
-            holds = accesses.all_nonnegative(weight.conditions, point)
-            return (
-                self._code.select(holds, inside, outside)
-                if isinstance(holds, LlvmValue)
-                else inside
-                if holds
-                else outside
-            )
-        assert isinstance(weight, Load)
-        return accesses.address(self._frame.pointer(weight.buffer), weight.buffer.dtype, weight.offset, point)
+        if isinstance(weight, Load):
+            return self._address(weight, point)
+        assert isinstance(weight, Choose)
+        inside, outside = (self._start(side, point) for side in (weight.inside, weight.outside))
+        holds = self._scalars.accesses.all_nonnegative(weight.conditions, point)
+        return self._code.select(
+            holds if isinstance(holds, LlvmValue) else self._code.flag(holds), inside, outside
+        )
