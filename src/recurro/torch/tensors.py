@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch._C._dynamo import guards
 
@@ -19,6 +20,8 @@ Guard: TypeAlias = Callable[..., bool]
 
 #: From this size on glibc reuses no memory, so each call pays for the first touch of every page.
 _ALWAYS_FRESH = 32 << 20
+#: From this size on it maps a block anew, until it has seen a larger one freed.
+_OFTEN_FRESH = 128 << 10
 
 
 def types_of(tensors: Tensors) -> tuple[Type, ...]:
@@ -80,6 +83,10 @@ class Allocator:
             for shape in self._shapes
         ]
         self._huge = [n for n, x in enumerate(types) if bytes_of(x) >= _ALWAYS_FRESH]
+        if self._gpu is None and (size := sum(map(bytes_of, types))) > _OFTEN_FRESH:
+            # glibc keeps free memory up to twice the largest block that it has unmapped. Without this one,
+            # which nobody touches, it may give back all the tensors of a call, and map them for the next.
+            np.empty(min(size, _ALWAYS_FRESH - _OFTEN_FRESH), np.uint8)
 
     def allocate(self) -> list[torch.Tensor]:
         if self._gpu is None:
