@@ -1,14 +1,17 @@
 """Races a forward and a backward pass of recurro.torch's LSTM and GRU against torch.nn's, on the CPU.
 
-Decoders with attention race their own loops.
+Decoders with attention race their own loops. Other rows call a layer a step at a time.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 import recurro.torch
 from cpu_layers import EXTRAS, flops, layer_problems
+from draws.draw import Draw
+from draws.racing import Heat
 from harness.command import argument_parser, publish, select, thread_counts
 from harness.host import host_machine
 from harness.page import Machine, Page, markdown_table, times
@@ -19,8 +22,16 @@ from problems.training import Step
 from recurro.bench import ceilings
 from recurro.bench.agreement import Tolerance, compare
 from recurro.bench.contest import OWN, Contestant, contest
+from recurro.runtime.race import wall_time
 
 SHAPES = [(100, 8, 128), (100, 32, 256), (50, 64, 512)]
+STEPWISE = {
+    f"stepwise-{cell}-32x{batch}x{hidden}": Draw(
+        cell=cell, steps=32, batch=batch, inputs=64, hidden=hidden, use="stepwise", training=1
+    )
+    for cell in CELLS
+    for batch, hidden in ((8, 512), (1, 64))
+}
 
 
 def enter(problem: LayerProblem, module: Any, feeds: Tensors) -> Contestant:
@@ -89,6 +100,8 @@ def page(machine: Machine, runs: Runs) -> Page:
         )
     decoders = {n: matching(scores, "attention-*") for n, scores in runs.items()}
     lines += against_cpu_peers("decoders with attention", decoders)
+    stepwise = {n: matching(scores, "stepwise-*") for n, scores in runs.items()}
+    lines += against_cpu_peers("a step a call", stepwise)
     return Page("cpu-training", machine, lines, {"rows": markdown_table(columns, rows)})
 
 
@@ -99,12 +112,15 @@ def main() -> None:
     def score_row(row: str, threads: int) -> Score:
         if row in decoders:
             return score_decoder(decoders[row], threads, arguments.rounds)
+        if row in STEPWISE:
+            found = Heat(replace(STEPWISE[row], threads=threads)).score(arguments.rounds, wall_time)
+            return Score(found.result, dict.fromkeys(EXTRAS, ""))
         return score(problems[row], threads, arguments.rounds)
 
     def run(threads: int) -> Scores:
         return board.run(
             f"float32, steps x batch x hidden, {threads} thread(s): microseconds for both passes",
-            select({**problems, **decoders}, arguments.rows),
+            select({**problems, **decoders, **STEPWISE}, arguments.rows),
             lambda row: score_row(row, threads),
             ["torch"],
             EXTRAS,
