@@ -4,6 +4,7 @@ import functools
 import gc
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,13 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_is_present():
         pytest.skip("no NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _exact_float32(request):
+    """On a GPU, torch's layers and ours use tf32 unless they are told not to."""
+    if request.node.get_closest_marker("gpu") and "torch" in sys.modules:
+        request.getfixturevalue("monkeypatch").setattr("torch.backends.cudnn.allow_tf32", False)
 
 
 @pytest.fixture(scope="session")

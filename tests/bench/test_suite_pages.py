@@ -89,6 +89,13 @@ def test_the_gpu_training_page_has_times_and_memory(tmp_path):
     assert "| cell-slstm-256x16x128 | 1.00 | 4.0x |" in text
 
 
+def test_the_gpu_eager_page_has_both_times_of_each_row(tmp_path):
+    eager = suite("gpu_eager")
+    text, found = written(eager.page(MACHINE, {row: score(4, "cuDNN") for row in eager.ROWS}), tmp_path)
+    assert found["LSTM, float32, eager", "cuDNN"][2:4] == (7, "4.00x")
+    assert "| 48x32x8x64x2x1 | 1.00 | 4.00 | 4.00x |" in text
+
+
 def test_the_gpu_int8_page_names_its_losses(tmp_path):
     page = suite("gpu_int8").page(MACHINE, {"small": score(0.5, "fp16"), "large": score(2, "fp16")})
     text, found = written(page, tmp_path)

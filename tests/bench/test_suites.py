@@ -75,6 +75,14 @@ def test_the_gpu_training_suite_races_cudnn_and_a_loop():
         assert all(float(rows[row][column]) > 0 for column in ("recurro", peer))
 
 
+@pytest.mark.gpu
+def test_the_eager_suite_races_cudnn():
+    pytest.importorskip("torch")
+    status, output, rows = run_suite("gpu_eager.py", "1x*")
+    assert status == 0, output
+    assert float(rows["1x64x128x128x1x1"]["error"]) < 2e-3 < float(rows["1x64x128x128x1x1"]["cuDNN"])
+
+
 def test_the_model_suite_goes_on_past_a_failure_and_then_fails(tmp_path):
     layer = Layer("GRU")
     for name, model in [("broken", onnx.ModelProto()), ("sound", layer.model())]:

@@ -17,12 +17,6 @@ pytestmark = pytest.mark.gpu
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
 
-@pytest.fixture(autouse=True)
-def _exact_float32():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
-
-
 def results(module, x, call=None):
     x = x.to(next(module.parameters())).detach().requires_grad_()
     return with_gradients(module(x) if call is None else call(module, x), [x, list(module.parameters())])
