@@ -31,5 +31,5 @@ def _machine(target: Target) -> llvm.TargetMachine:
         *(f"-{name}" for name in sorted(target.absent)),
     ]
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=",".join(flags), opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=",".join(flags), opt=target.isa.codegen_level, reloc="pic", codemodel="small"
     )

@@ -23,6 +23,9 @@ class InstructionSet:
     #: The number of vector registers, unless vectors have 64 bytes, and inline assembly's letter for one.
     registers: int
     register_constraint: str
+    #: LLVM's level of code generation. On x86-64 the next adds only a second scheduling of the instructions,
+    #: which takes a tenth of the time and which the processor does anyway.
+    codegen_level: int
     #: The intrinsic that marks a spin loop, and its int32 arguments.
     pause: str
     pause_arguments: tuple[int, ...]
@@ -56,6 +59,7 @@ X86_64 = InstructionSet(
     float16_features=frozenset({"f16c"}),
     registers=16,
     register_constraint="v",
+    codegen_level=1,
     pause="llvm.x86.sse2.pause",
     pause_arguments=(),
     read_mode="llvm.x86.sse.stmxcsr",
@@ -79,6 +83,7 @@ AARCH64 = InstructionSet(
     float16_features=frozenset(),
     registers=32,
     register_constraint="w",
+    codegen_level=2,
     pause="llvm.aarch64.isb",
     pause_arguments=(15,),
     read_mode="llvm.aarch64.get.fpcr",

@@ -21,7 +21,7 @@ from recurro.runtime.abi import FIRST_STEP, IDLE, LATEST_READING, LINE, Context
 #: The parameters of `run`.
 _PARAMETERS = 5
 #: LLVM's time grows with the square of a function's length, so a longer list is called in parts.
-_MOST_STEPS = 256
+_MOST_STEPS = 64
 #: A timed program first reads the clock this many times with nothing between, to learn what that costs.
 _IDLE_LAPS = 8
 #: Stands for the number of a thread that takes chunks.
