@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from recurro.errors import ShapeError
-from recurro.ir.dims import Dim, product, provably_nonnegative
+from recurro.ir.dims import Dim, product
 from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
 from recurro.ops.builder import Builder, Operand, Tensor, broadcast_to, common_shape, pointwise, reshape
@@ -69,18 +69,16 @@ def narrow(x: Tensor, axis: int, start: Dim, size: Dim, step: int = 1) -> Tensor
     if (start, size, step) == (0, x.shape[axis], 1):
         return x
     ends = (start, start + (size - 1) * step)[:: 1 if step > 0 else -1]
-    # A run that lies inside the axis even where it is empty needs no guard.
-    is_inside = step == 1 and all(map(provably_nonnegative, (start, size, x.shape[axis] - start - size)))
-    if size == 0 or (not is_inside and is_empty(x.builder, size)):
-        start = size = 0
-    elif not (
+    # A run that lies inside the axis may be empty in some calls, with no guard.
+    if size == 0 or not (
         guards.at_least(size, 0)
         and guards.at_least(ends[0], 0)
         and guards.at_least(x.shape[axis] - 1, ends[1])
     ):
-        raise ShapeError(
-            f"elements {guards.show(ends)} lie outside axis {axis} of shape {guards.show(x.shape)}"
-        )
+        if not is_empty(x.builder, size):
+            shape = guards.show(x.shape)
+            raise ShapeError(f"elements {guards.show(ends)} lie outside axis {axis} of shape {shape}")
+        start = size = 0
     steps = tuple(step if n == axis and size != 1 else 1 for n in range(x.rank))
     return x.builder.emit(
         p.Slice(replaced((0,) * x.rank, axis, start), replaced(x.shape, axis, size), steps), x

@@ -14,7 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from recurro.errors import NeedsDataError
-from recurro.ir.dims import MAX_SIZE, Dim, Symbol, stride_of, substitute, symbols_of
+from recurro.ir.dims import MAX_SIZE, Dim, Symbol, provably_nonnegative, stride_of, substitute, symbols_of
 from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
 from recurro.ir.guards import Guards, UndecidedError
@@ -51,9 +51,11 @@ def first_false(builder: Builder, condition: Callable[[Dim], Tensor], limit: Dim
             change = builder.guards.steps
     except (UndecidedError, NeedsDataError):
         return None
-    if early is None or not early:
-        return None if early is None else 0
-    if change == limit:
+    if early is None:
+        return None
+    if not early:
+        change = 0
+    elif change == limit:
         return limit
     late = condition(change).known
     return None if late is None or late else change
@@ -83,18 +85,25 @@ class _EveryStep(Guards):
     def _stays_nonnegative(self, first: Dim, stride: Dim) -> bool:
         if self.steps == 0:
             return True
-        answer = self.outer.at_least(first, 0)
-        if answer != self.outer.at_least(first + stride * (self.steps - 1), 0):
+        last = first + stride * (self.steps - 1)
+        # What turns at the last step is alike for all only if there is one, and that is not worth a guard.
+        turns = isinstance(last, int) and isinstance(stride, int) and (last >= 0) != (last - stride >= 0)
+        if (turns and self.steps != 1) or self.outer.at_least(first, 0) != self.outer.at_least(last, 0):
             raise UndecidedError("a size or a choice changes from step to step")
-        return answer
+        return self.outer.at_least(first, 0)
 
 
 class _FirstSteps(_EveryStep):
     """Answers as for step 0, and lowers `steps` to the number for which its answers hold."""
 
     def _stays_nonnegative(self, first: Dim, stride: Dim) -> bool:
-        answer = self.outer.at_least(first, 0)
-        margin, loss = (first, -stride) if answer else (-first - 1, stride)
+        ways = {True: (first, -stride), False: (-first - 1, stride)}
+        # An answer that is wrong at step 0 by at most one step's loss holds for no steps. It needs no guard.
+        sure = [
+            x for x, (m, n) in ways.items() if provably_nonnegative(n - 1) and provably_nonnegative(m + n)
+        ]
+        answer = sure[0] if sure and not isinstance(first, int) else self.outer.at_least(first, 0)
+        margin, loss = ways[answer]
         if self.outer.at_least(loss, 1) and self.outer.at_least(self.steps, margin // loss + 1):
             self.steps = margin // loss + 1
         return answer

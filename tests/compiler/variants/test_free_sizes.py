@@ -1,5 +1,7 @@
 """After a model's first call, new values of its free sizes compile nothing."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -32,6 +34,24 @@ POSITIVE = """g (float[B, 3, T] x) => (float[?] y, float[B, 3, T] z) {
     moved = Add(flat, total)
     z = Reshape(moved, shape)
 }"""
+CONSTANTS = {"zero": [0], "one": [1], "two": [2], "tail": [-32], "end": [2**63 - 1], "none": [0, 0, 0]}
+CONSTANTS |= {"start": np.int64(0), "step": np.int64(1), "yes": np.True_}
+ALONG_THE_LENGTH = {
+    "odd": "y = Slice(x, one, end, one, two)",
+    "tail": "y = Slice(x, tail, end, one)",
+    "best": "y, at = TopK(x, one)",
+    "reflected": """n = Shape<start = 1>(x) odd = Mod(n, two) pads = Concat<axis = 0>(none, odd)
+        y = Pad<mode = "reflect">(x, pads)""",
+    "resized": """shape = Shape(x) half = Slice(x, zero, end, one, two)
+        y = Resize<mode = "linear", coordinate_transformation_mode = "pytorch_half_pixel">
+            (half, "", "", shape)""",
+    "counted": """shape = Shape(x) n = Gather(shape, step) h = Gather<axis = 1>(x, start)
+        last, y = Loop("", yes, h)
+        <body = b (int64 t, bool go, float[2] s) => (bool on, float[2] u, float[2] v) {
+            column = Gather<axis = 1>(x, t) u = Add(s, column) v = Tanh(u)
+            next = Add(t, step) on = Less(next, n)
+        }>""",
+}
 CELL = "g (float[T, B, 32] x) => (float[T, 1, B, 32] y) { y = GRU<hidden_size = 32>(x, W, R) }"
 GRU = {"W": floats(1, 96, 32), "R": floats(1, 96, 32)}
 
@@ -54,6 +74,14 @@ def test_a_batch_or_a_derived_length_may_be_one_in_any_call(compilations, first)
     assert counts == [1, 0, 0, 0, 0]
     (kernel,) = [x for x in model.explain().to_dict()["kernels"] if x["kind"] == "recurrence"]
     assert "1 stage;" in kernel["note"]
+
+
+@pytest.mark.parametrize("name", ALONG_THE_LENGTH)
+def test_no_parity_or_threshold_of_a_length_compiles(compilations, name):
+    graph = f"g (float[2, T] x) => (float[?, ?] y) {{ {ALONG_THE_LENGTH[name]} }}"
+    proto = parse_model(graph, {x: value for x, value in CONSTANTS.items() if re.search(rf"\b{x}\b", graph)})
+    inputs = [floats(2, n) for n in (60, 61, 15, 2, 1, 300) if n > 1 or name != "reflected"]
+    assert sum(follow(proto, inputs, compilations)[1]) == 1
 
 
 @pytest.mark.parametrize("sign", [1, -1])

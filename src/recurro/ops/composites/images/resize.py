@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from recurro.errors import ModelError, ShapeError
-from recurro.ir.dims import Dim, ceil_divide, maximum
+from recurro.ir.dims import Dim, ceil_divide, maximum, minimum
 from recurro.ir.dtype import DType
 from recurro.ops.array import axis_of, cast, iota, reduce, repeat_each, split, unsqueeze, where
 from recurro.ops.builder import Tensor, pointwise, reshape
@@ -143,16 +143,16 @@ def _whole_factor(old: Dim, new: Dim, up: Dim, down: Dim) -> int | None:
 def _source_points(s: Stretch, coordinates: Coordinates, crop: tuple[Tensor, Tensor] | None) -> Tensor:
     """Gives the position of each new element among the old. Dividing last, in float64, keeps ties exact."""
     index = cast(iota(s.up.builder, s.new), DType.F64)
-    if coordinates in ("pytorch_half_pixel", "align_corners", "tf_crop_and_resize") and index.guards.equal(
-        s.new, 1
-    ):
-        return index if crop is None else index + (crop[0] + crop[1]) / 2 * (s.old - 1)
     if crop is not None:
         start, end = crop
+        if index.guards.equal(s.new, 1):
+            return index + (start + end) / 2 * (s.old - 1)
         return start * (s.old - 1) + index * (end - start) * (s.old - 1) / (s.new - 1)
     match coordinates:
         case "align_corners":
-            return index * (s.old - 1) / (s.new - 1)
+            return index * (s.old - 1) / maximum(s.new - 1, 1)
+        case "pytorch_half_pixel" if (is_long := minimum(s.new - 1, 1)) != 1:
+            return ((index + 0.5) * s.down / s.up - 0.5) * is_long
         case "asymmetric":
             return index * s.down / s.up
         case "tf_half_pixel_for_nn":

@@ -3,7 +3,7 @@
 import numpy as np
 
 from recurro.errors import ShapeError
-from recurro.ir.dims import Dim, ceil_divide, product
+from recurro.ir.dims import Dim, ceil_divide, maximum, product
 from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, full, iota, move_axis, narrow, pad, reduce, scatter, unsqueeze, where
@@ -48,9 +48,10 @@ def _best(x: Tensor, count: Dim, largest: bool) -> Tensor:
     sorted.
     """
     *leading, length = x.shape
-    if not (x.guards.at_least(count, 1) and x.guards.at_least(length, 2 * _GROUP * count + _SHORT)):
+    # Both ways are right for any length, so the choice needs no guard.
+    if not x.guards.at_least(count, 1) or x.guards.hint(length - 2 * _GROUP * count) < _SHORT:
         return narrow(arg_sort(x, descending=largest), -1, 0, count)
-    groups = ceil_divide(length, _GROUP)
+    groups = maximum(ceil_divide(length, _GROUP), count)
     worst = np.nan if x.dtype.is_float and not largest else identity("max" if largest else "min", x.dtype)
     padded = pad(x, (0,) * x.rank, (*[0] * len(leading), groups * _GROUP - length), worst)
     chosen = _best(_extreme(reshape(padded, (*leading, groups, _GROUP)), largest), count, largest)

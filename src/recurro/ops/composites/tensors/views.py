@@ -24,6 +24,8 @@ from recurro.ops.measuring import (
 )
 from recurro.ops.primitives.views import replaced
 
+_LEAST_THRESHOLD, _MOST_THRESHOLD = 16, 1 << 16
+
 
 @composite("reshape", onnx="Reshape")
 def reshape_to(x: Tensor, shape: Tensor, *, allowzero: bool = False) -> Tensor:
@@ -137,8 +139,9 @@ def strided_slice(
         raise ShapeError("starts, ends, axes and steps must have one length, and no step may be 0")
     for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
         size, guards = x.shape[axis], x.guards
-        if step > 0 and any(is_measured(x.builder, dim) for dim in (start, end, size)):
-            x = _measured_slice(x, axis, start, end, step)
+        is_cut = not isinstance(size, int) and any(map(_is_threshold, (start, end)))
+        if step > 0 and (is_cut or any(is_measured(x.builder, dim) for dim in (start, end, size))):
+            x = _clamping_slice(x, axis, start, end, step)
             continue
         if step > 0:
             start, end = _clamp(guards, start, size, 0, size), _clamp(guards, end, size, 0, size)
@@ -247,8 +250,13 @@ def _bounds(given: Tensor, sizes: Sequence[Dim], what: str) -> list[Dim]:
     return found
 
 
-def _measured_slice(x: Tensor, axis: int, start: Dim, end: Dim, step: int) -> Tensor:
-    """Slices forwards where no guard can choose a case of the clamping, which is then left to run time."""
+def _is_threshold(bound: Dim) -> bool:
+    """Whether lengths lie on both sides of it. A lesser bound takes a fixed part, and a greater one all."""
+    return isinstance(bound, int) and _LEAST_THRESHOLD <= abs(bound) <= _MOST_THRESHOLD
+
+
+def _clamping_slice(x: Tensor, axis: int, start: Dim, end: Dim, step: int) -> Tensor:
+    """Slices forwards with no guard to choose a case of the clamping, which is left to run time."""
     size = x.shape[axis]
 
     def clamped(index: Dim) -> Dim:
