@@ -261,19 +261,23 @@ def _invoke(code: Writer) -> Writer:
 
 
 def _take_arena(pop: LlvmValue, size: LlvmValue) -> LlvmValue:
-    """A new reference to the last free bytearray, or to a new one in its place if that is too small."""
+    """A new reference to the last free bytearray, or else to a new one. It is null if memory has run out.
+
+    One that is too small is resized, which keeps its pages: fresh ones would each cost the call a fault.
+    """
     code = pop.code
-    last = code.call("PyObject_CallNoArgs", POINTER, pop)
-    with code.when(_is_null(last)):
+    # The slack spares inputs that keep growing a new size on every call.
+    roomy, last = size + (size >> 3), code.call("PyObject_CallNoArgs", POINTER, pop)
+    with code.when(_is_null(last), [last]) as taken:
         code.call_void("PyErr_Clear")
-    with code.when(~_is_null(last), [last]) as taken:
-        with code.when(code.call("PyByteArray_Size", INDEX, last) < size, [last]) as fitting:
-            code.call_void("Py_DecRef", last)
-            fitting[0] = _null(code)
-        taken[:] = fitting
-    with code.when(_is_null(taken[0]), taken) as arena:
-        # The slack spares inputs that keep growing a new arena on every call.
-        arena[0] = code.call("PyByteArray_FromStringAndSize", POINTER, _null(code), size + (size >> 3))
+        taken[0] = code.call("PyByteArray_FromStringAndSize", POINTER, _null(code), roomy)
+    with code.when(~_is_null(last), [code.flag(False)]) as is_small:
+        is_small[0] = code.call("PyByteArray_Size", INDEX, last) < size
+    with code.when(is_small[0], [code.flag(False)]) as failed:
+        failed[0] = code.call("PyByteArray_Resize", WORD, last, roomy).differs(0)
+    with code.when(failed[0], taken) as arena:
+        code.call_void("Py_DecRef", last)
+        arena[0] = _null(code)
     return arena[0]
 
 
