@@ -26,8 +26,8 @@ class Chunking:
 
     value_bytes: int
     most_rows: int
-    #: Whether rows that gain nothing from one another are better taken one at a time, as on a CPU.
-    takes_single_rows: bool = False
+    #: Whether rows run side by side anyway, as on a GPU, so that two always gain from going together.
+    is_parallel: bool = False
 
     def rows(self, graph: IRGraph) -> int:
         """For a graph that computes one row. Many weights take more rows to pay for reading them."""
@@ -38,11 +38,11 @@ class Chunking:
     def streams(self, graph: IRGraph) -> tuple[int, int]:
         """The `most` and the `least` of a `Chunks` whose rows are streams, for a graph that steps one.
 
-        Code for one stream knows all its sizes, and is the quicker for it. Streams gain from going together
-        only where a few rows wait for their weights, or where each has too little work to fill a vector.
+        Code for one stream knows all its sizes, and is the quicker for it. On a CPU, streams gain from going
+        together only where a few rows wait for their weights, or where each has little work.
         """
-        if not self.takes_single_rows:
-            return self.rows(graph), 1
+        if self.is_parallel:
+            return max(self.rows(graph), 2), 2
         waiting, working = _cycles(graph)
         if working > _LONG_CYCLES and waiting < working * _WAITING_SHARE:
             return 1, 1

@@ -57,6 +57,17 @@ def test_streams_go_together_only_where_that_pays_and_agree_either_way(rows, loo
     assert kernel_kinds(model).count("chunks") == loops
 
 
+def test_ticks_that_recur_keep_two_pools_apart(any_device):
+    """A GPU replays such a tick as a graph, which holds the addresses of one pool's tables."""
+    model = compiled(any_device)
+    pools = [model.pool(20, PAIRS) for _ in range(2)]
+    ids, totals = [opened(pool, 20) for pool in pools], np.zeros((2, 20, 1, 2), "f")
+    for seed, count in enumerate([3, 3, 3, 3, 3, 3, 17, 17, 17, 17]):
+        frames, n = frames_of(count, 1, seed=seed), seed % 2
+        totals[n, :count] += frames @ W
+        np.testing.assert_array_equal(tick(pools[n], ids[n][:count], frames), totals[n, :count])
+
+
 def test_no_count_and_no_capacity_compiles_again(compilations):
     model = compiled("cpu")
     for capacity, count in ((4, 1), (4, 3), (500, 0), (500, 499), (1, 1), (9, 2)):

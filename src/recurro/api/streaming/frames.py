@@ -253,7 +253,9 @@ def _is_ready(x: Any) -> bool:
 
 
 def _padded(frames: Any, count: int, gpu: int | None) -> Any:
-    """Copies frames to the GPU, and repeats the first ones at the end to make up `count`."""
+    """Copies frames, and repeats the first ones at the end to make up `count`."""
+    if not is_on_gpu(frames):
+        return np.concatenate([frames, frames[: count - len(frames)]])
     from recurro.runtime.cuda.arrays import empty_on_gpu
 
     assert gpu is not None

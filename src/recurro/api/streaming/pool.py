@@ -30,6 +30,8 @@ from recurro.runtime.turns import Turns
 MAX_CAPACITY = 1 << 24
 #: So many more streams take a GPU next to no time. Above it, a tick grows by at most a sixteenth.
 _FREE_STREAMS = 512
+#: A tick of up to this many streams is not rounded up.
+_EXACT_STREAMS = 16
 _NO_IDS = np.zeros(0, np.int64)
 
 
@@ -181,7 +183,7 @@ class Pool:
 
         The tick's first streams run twice, so it stays below twice its size.
         """
-        if not self._core.has_gpu:
+        if not self._core.has_gpu or len(read) <= _EXACT_STREAMS:
             return read, written
         count = len(read)
         power = 1 << count.bit_length() >> 1

@@ -25,8 +25,8 @@ from recurro.passes.untangle import untangled
 
 #: A CPU's chunk stays in its cache. A GPU's only has to fill the GPU, and to leave it memory.
 CHUNKINGS = {
-    "cpu": Chunking(value_bytes=1 << 18, most_rows=96, takes_single_rows=True),
-    "cuda": Chunking(value_bytes=1 << 27, most_rows=16384),
+    "cpu": Chunking(value_bytes=1 << 18, most_rows=96),
+    "cuda": Chunking(value_bytes=1 << 27, most_rows=16384, is_parallel=True),
     "reference": Chunking(value_bytes=1 << 22, most_rows=1024),
 }
 _COUNT, _CAPACITY = Symbol("count", 1), Symbol("capacity", 1)

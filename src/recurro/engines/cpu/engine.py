@@ -90,6 +90,7 @@ def lowering_for(target: Target, threads: int = 1) -> LoweringOptions:
         widened_operands=True,
         bfloat16_pairs=target.dots_bfloat16,
         weights_in_place=True,
+        measures_freely=True,
         integers=target.integers,
     )
 

@@ -49,6 +49,8 @@ class LoweringOptions:
     #: A scan stacks the directions of each row side by side, so that one direction's rows of all the steps
     #: are evenly spaced, and make a plain matrix.
     directions_inside_rows: bool = False
+    #: Reading a size from the data between two kernels costs next to nothing.
+    measures_freely: bool = False
     #: These are the machine's, so they hold in inner blocks too.
     integers: Integers = field(default_factory=Integers)
     #: The bytes of the largest filter that `winograd` applies to. The lowering sets it from the graph.

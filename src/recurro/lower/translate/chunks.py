@@ -50,7 +50,9 @@ def chunks(
         counter = block.axis(ceil_divide(chunk.total, chunk.most), "c")
         cut = [x.moved((rows, *x.shape[1:]), lambda i: (first + i[0], *i[1:])) for x in sequences]
         inner, copies = block.inner(), block.inner()
-        table_rows = (_OneRow if rows == 1 else _TableRows)(inner, cut[-2:], tables)
+        table_rows = (_OneRow if rows == 1 and block.options.measures_freely else _TableRows)(
+            inner, cut[-2:], tables
+        )
         results = body(inner, [*(x.view for x in current), *cut, *map(table_rows.read, tables), *invariants])
         carries, yields, new_rows = op.split_results(results)
         for old, new, view in zip(current, following, carries, strict=True):

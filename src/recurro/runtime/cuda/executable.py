@@ -40,6 +40,8 @@ from recurro.runtime.interrupts import Lock
 #: A recorded call keeps its memory. Past this size the launches that it would save hardly matter.
 _REPLAY_BYTES = 64 << 20
 _REPLAYS = 4
+#: A pool has a size for each number of streams, so it keeps more and smaller ones.
+_REPLAYS_OF_A_POOL = 32
 #: A graph is tied to addresses, and those of a stream's frames seldom recur. So where a graph saves this many
 #: launches for each array, small ones pass through the arena.
 _LAUNCHES_PER_COPY, _STAGED_BYTES = 4, 1 << 20
@@ -91,8 +93,11 @@ class CudaExecutable:
         self._lock = Lock()
         #: The arrays of calls that may still be running, so that their owners do not reuse the memory.
         self._in_flight: deque[tuple[Mark, list[DeviceArray]]] = deque()
-        self._idle_replays: deque[tuple[Mapping[Symbol, int], Replay]] = deque(maxlen=_REPLAYS)
-        self._recent_sizes: deque[Mapping[Symbol, int]] = deque(maxlen=_REPLAYS)
+        #: The input that each output changes in place, if any.
+        self._tables = {n: y.updates for n, y in enumerate(signature.outputs) if y.updates is not None}
+        replays = _REPLAYS_OF_A_POOL if self._tables else _REPLAYS
+        self._idle_replays: deque[tuple[object, Replay]] = deque(maxlen=replays)
+        self._recent_keys: deque[object] = deque(maxlen=replays)
         self._last_large_call = -math.inf
         weakref.finalize(self, _trim, device).atexit = False
 
@@ -113,12 +118,14 @@ class CudaExecutable:
         self, inputs: Sequence[Any], sizes: Mapping[Symbol, int], out: Sequence[Any], stream: int | None
     ) -> list[Any]:
         self._late_faults.raise_any()
-        on_gpu, footprint = DeviceArray in map(type, (*inputs, *out)), self._footprints.of(sizes)
+        on_gpu, footprint = [*map(type, (*inputs, *out))].count(DeviceArray), self._footprints.of(sizes)
+        is_hosted = on_gpu == 2 * len(self._tables) and (stream is None or stream is CHECKED_STREAM)
         with self._device.current():
-            if on_gpu or not (stream is None or stream is CHECKED_STREAM):
-                return self._run(inputs, footprint, out, stream or LEGACY_STREAM, on_gpu)
-            replayed = self._replay(inputs, footprint, out)
-            return self._run(inputs, footprint, out, THREAD_STREAM, False) if replayed is None else replayed
+            if is_hosted and (replayed := self._replay(inputs, footprint, out)) is not None:
+                return replayed
+            if is_hosted and not on_gpu:
+                return self._run(inputs, footprint, out, THREAD_STREAM, False)
+            return self._run(inputs, footprint, out, stream or LEGACY_STREAM, on_gpu > 0)
 
     def workspace_size(self, sizes: Mapping[Symbol, int]) -> int:
         """The bytes that `run_in` needs, wherever they start."""
@@ -274,34 +281,46 @@ class CudaExecutable:
             for start in starts:
                 start(addresses, fault, stream)
 
-    def _replay(self, inputs: Sequence[Array], footprint: Footprint, out: Sequence[Any]) -> list[Any] | None:
-        """Runs the call as a graph, unless its sizes are new or it does not suit one."""
-        sizes = footprint.sizes
+    def _replay(self, inputs: Sequence[Any], footprint: Footprint, out: Sequence[Any]) -> list[Any] | None:
+        """Runs the call as a graph, unless its sizes are new or it does not suit one.
+
+        Its arrays are on the host, but for any tables, which it changes in place.
+        """
+        tables = [inputs[n] for n in self._tables.values()]
+        key = footprint.sizes, [table.address for table in tables]
         with self._lock:
-            idle = next((entry for entry in self._idle_replays if entry[0] == sizes), None)
+            idle = next((entry for entry in self._idle_replays if entry[0] == key), None)
             if idle is not None:
                 self._idle_replays.remove(idle)
-            elif sizes not in self._recent_sizes:
-                self._recent_sizes.append(sizes)
+            elif key not in self._recent_keys:
+                self._recent_keys.append(key)
                 return None
-        replay = self._record(footprint) if idle is None else idle[1]
+        replay = self._record(footprint, inputs) if idle is None else idle[1]
         if replay is None:
             return None
-        results = []
-        for view, array in zip(replay.run(inputs), out, strict=True):
-            results.append(np.empty_like(view) if array is None else array)
-            results[-1][...] = view
+        if tables:
+            StreamWork(self._device, LEGACY_STREAM).use(tables)
+        results = replay.run(inputs, out, LEGACY_STREAM if tables else None)
         with self._lock:
-            self._idle_replays.append((sizes, replay))
+            self._idle_replays.append((key, replay))
         return results
 
-    def _record(self, footprint: Footprint) -> Replay | None:
-        if self._reads_data or footprint.arena_bytes + offsets_of(footprint.bytes)[-1] > _REPLAY_BYTES:
+    def _record(self, footprint: Footprint, inputs: Sequence[Any]) -> Replay | None:
+        resident = {n: inputs[x].address for y, x in self._tables.items() for n in (x, len(inputs) + y)}
+        copied = [size for n, size in enumerate(footprint.bytes) if n not in resident]
+        most = _REPLAY_BYTES * _REPLAYS // (self._idle_replays.maxlen or 1)
+        if self._reads_data or footprint.arena_bytes + offsets_of(copied)[-1] > most:
             return None
         faults = self._take_faults()
         enqueue = functools.partial(self._enqueue, footprint, faults)
         return Replay(
-            self._device, footprint.inputs, footprint.outputs, footprint.arena_bytes, faults, enqueue
+            self._device,
+            footprint.inputs,
+            footprint.outputs,
+            resident,
+            footprint.arena_bytes,
+            faults,
+            enqueue,
         )
 
     def _enqueue(

@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from recurro.ir.dtype import Array, DType
+from recurro.ir.dtype import DType
 from recurro.runtime.cuda.device import Device
 from recurro.runtime.cuda.faults import FaultRecord
 
@@ -23,7 +24,8 @@ def offsets_of(sizes: Sequence[int]) -> list[int]:
 class Replay:
     """A recorded call with memory of its own, which so serves one thread at a time.
 
-    `enqueue` takes the addresses of the inputs and outputs, that of the arena, and a stream.
+    `enqueue` takes the addresses of the inputs and outputs, that of the arena, and a stream. The ports at
+    the positions in `resident` stay on the GPU at those addresses, and are not copied.
     """
 
     def __init__(
@@ -31,11 +33,12 @@ class Replay:
         device: Device,
         inputs: Sequence[Layout],
         outputs: Sequence[Layout],
+        resident: Mapping[int, int],
         arena_bytes: int,
         faults: FaultRecord,
         enqueue: Callable[[list[int], int, int], None],
     ) -> None:
-        layouts = [*inputs, *outputs]
+        layouts = [(x[0], (0,)) if n in resident else x for n, x in enumerate([*inputs, *outputs])]
         *starts, end = offsets = offsets_of([math.prod(shape) * x.itemsize for x, shape in layouts])
         split = offsets[len(inputs)]
         self._device, self._faults, self._stream = device, faults, device.create_stream()
@@ -44,21 +47,29 @@ class Replay:
             np.ndarray(shape, dtype.numpy, staging, start)
             for (dtype, shape), start in zip(layouts, starts, strict=True)
         ]
-        self._inputs, self._outputs = views[: len(inputs)], views[len(inputs) :]
+        copied = [(n, view) for n, view in enumerate(views) if n not in resident]
+        self._inputs = [(n, view) for n, view in copied if n < len(inputs)]
+        self._outputs = [(n - len(inputs), view) for n, view in copied if n >= len(inputs)]
         base = self._memory.handle
 
         def whole_call(stream: int) -> None:
             device.upload(base, staging[:split], stream)
-            enqueue([base + start for start in starts], base + end, stream)
+            enqueue([resident.get(n, base + start) for n, start in enumerate(starts)], base + end, stream)
             device.download(staging[split:], base + split, stream)
 
         self._launch = device.record(whole_call)
 
-    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        """The outputs, which the next run overwrites."""
-        for view, array in zip(self._inputs, inputs, strict=True):
-            view[...] = array
-        self._launch(self._stream.handle)
-        self._device.wait(self._stream.handle)
+    def run(self, inputs: Sequence[Any], out: Sequence[Any], stream: int | None) -> list[Any]:
+        """Fills `out`, with new arrays in the place of None. Without a `stream` it uses one of its own."""
+        for n, view in self._inputs:
+            view[...] = inputs[n]
+        self._launch(stream := stream or self._stream.handle)
+        self._device.wait(stream)
         self._faults.raise_any()
-        return self._outputs
+        results = list(out)
+        for n, view in self._outputs:
+            if results[n] is None:
+                results[n] = view.copy()
+            else:
+                results[n][...] = view
+        return results
