@@ -114,7 +114,9 @@ class TeamRecord(ctypes.Structure):
         # When the last task ended, and the cycles of all those that led up to it in quick succession.
         ("last_used", c_int64),
         ("demand", c_int64),
-        ("_padding", ctypes.c_char * (LINE - 56)),
+        # Those of the burst of tasks before that.
+        ("earlier_demand", c_int64),
+        ("_padding", ctypes.c_char * (LINE - 64)),
         ("arrivals", Arrivals * MAX_THREADS),
         ("workers", Worker * (MAX_THREADS - 1)),
     )

@@ -76,10 +76,10 @@ class Microarchitecture:
     line_cycles: int = 8
     #: Cycles of work that pay for one more thread, for waking a worker, and for a region of OpenMP's.
     cycles_per_thread: int = 30_000
-    cycles_per_waking: int = 150_000
+    cycles_per_waking: int = 75_000
     cycles_per_region: int = 30_000
-    #: Cycles of work from which a task waits for the workers that are waking up.
-    patient_cycles: int = 1_000_000
+    #: Cycles of work from which workers are woken, and a task waits for them.
+    patient_cycles: int = 300_000
     #: The share of a recurrence's time that each thread must save to be used.
     least_saving: float = 0.01
     #: The factor by which short chunks and waiting slow the stacked layers that have a thread each.

@@ -25,6 +25,8 @@ _QUICK_SUCCESSION, _WAKING = 150_000, 300_000
 _SPINS_TO_YIELD = 128
 #: A worker sleeps after this many, which is some hundreds of microseconds.
 _SPINS_TO_SLEEP = 8192
+#: A burst of tasks is long once it has this many times the work that one task waits for.
+_LONG_BURST = 16
 _MOST_CREDIT, _LONGEST_PAUSE = 2 * 10**7, 10**9
 _PAUSE_PER_LOSS, _PAUSE_PER_REPEATED_LOSS = 4, 20
 
@@ -96,10 +98,12 @@ def _on_workers(
     """
     code, team = context.code, task.team
     running, roused = _muster(team, wanted - 1, cycles, start)
-    threads = code.select(cycles >= code.target.costs.patient_cycles, roused, running) + 1
+    # Workers that a long burst of tasks never waited for could fall asleep again during each of them.
+    patient, frugal = code.target.costs.patient_cycles, context.fixed("frugal")
+    waits = (cycles >= patient) | ((team.load("demand") >= _LONG_BURST * patient) & frugal.equals(0))
+    threads = code.select(waits, roused, running) + 1
     with code.loop(1, threads) as each:
         worker = team.element("workers", each.index - 1)
-        frugal = context.fixed("frugal")
         worker.store(team=team.pointer, task=task.function, arguments=task.arguments)
         worker.store(thread=each.index, threads=threads, frugal=frugal)
         code.update_atomic("xchg", worker.address("state"), _POSTED)
@@ -163,13 +167,18 @@ def _muster(
 ) -> tuple[LlvmValue, LlvmValue]:
     """How many of the first `wanted` workers are running, and how many are or soon will be.
 
-    Waking one costs the caller microseconds, so that is done only as tasks in quick succession pay for it.
+    Waking one costs the caller microseconds, and it comes late. So that is done only for a burst of tasks in
+    quick succession that is long enough to pay for it, or that follows such a burst.
     """
     code, demand = team.code, team.address("demand")
     recent = now - team.load("last_used") < _QUICK_SUCCESSION
-    total = code.minimum(code.select(recent, code.load(demand, DType.I64), 0) + cycles, 1 << 60)
-    code.store(total, demand)
-    worth = code.minimum(wanted, quotient(code, total, code.target.costs.cycles_per_waking))
+    before, costs = code.load(demand, DType.I64), code.target.costs
+    total = code.minimum(code.select(recent, before, 0) + cycles, 1 << 60)
+    earlier = code.select(recent, team.load("earlier_demand"), before)
+    team.store(demand=total, earlier_demand=earlier)
+    expected = code.maximum(total, earlier)
+    worth = code.select(expected < costs.patient_cycles, 0, quotient(code, expected, costs.cycles_per_waking))
+    worth = code.minimum(wanted, worth)
     workers = code.minimum(wanted, _hire(team, worth))
     with code.loop(0, workers, carried=[workers, workers]) as each:
         worker, paid = team.element("workers", each.index), each.index < worth
