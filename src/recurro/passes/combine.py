@@ -12,12 +12,16 @@ from recurro.ir.dtype import Array, DType
 from recurro.ops import primitives as p
 from recurro.ops.array import reduce, squeeze, transpose
 from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
+from recurro.ops.measuring import measured_symbols
 from recurro.passes.mirrored import folded_filters
 from recurro.passes.rewrite import Rules, emit, made_by
 from recurro.passes.simplify import slice_of_concat, slice_of_everything, unrepeated
 
 COMBINE = Rules()
 rule = COMBINE.on
+
+#: The most elements in a table of products that takes the place of a table and its weights.
+_LARGEST_TABLE = 1 << 22
 
 
 @rule(p.Pointwise)
@@ -143,6 +147,31 @@ def operand_stays_narrow(op: p.Matmul, a: Tensor, b: Tensor) -> Tensor | None:
     """An operand that was widened from the weights' own 16 bits is multiplied as it was, which is exact."""
     found = made_by(a, p.Cast) if a.dtype is b.dtype.computed_as is not b.dtype else None
     return emit(op, found[1][0], b) if found and found[1][0].dtype is b.dtype else None
+
+
+@rule(p.Matmul)
+def product_of_a_table(op: p.Matmul, a: Tensor, b: Tensor) -> Tensor | None:
+    """table[i] W = (table W)[i], where a decoder looks up an embedding for each of its live rows."""
+    if not (measured_symbols(a.builder) and a.dtype is b.dtype is DType.F32):
+        return None
+    rows, (depth, width) = a, b.shape[-2:]
+    while reshaped := made_by(rows, p.Reshape):
+        (rows,) = reshaped[1]
+    if not (found := made_by(rows, p.Gather)) or found[0].axis != 0 or len(found[1]) != 2:
+        return None
+    table, weights = found[1][0].known, unrepeated(b).known
+    if (
+        table is None
+        or weights is None
+        or table.shape[1:] != (depth,)
+        or weights.shape[-2:] != (depth, width)
+    ):
+        return None
+    if weights.size != depth * width or len(table) * weights.shape[-1] > _LARGEST_TABLE:
+        return None
+    with np.errstate(all="ignore"):
+        products = a.builder.constant(table @ weights.reshape(weights.shape[-2:]))
+    return reshape(emit(found[0], products, found[1][1]), (*a.shape[:-1], width))
 
 
 def summed_product(a: Tensor, b: Tensor, axes: Sequence[int]) -> Tensor:

@@ -13,7 +13,7 @@ from recurro.engines.cpu.contraction.multipliers import (
 )
 from recurro.engines.cpu.kernel.costs import VectorCosts
 from recurro.engines.cpu.machine.target import Target
-from recurro.ir.dims import Dim, bounds, ceil_divide
+from recurro.ir.dims import Dim, bounds, ceil_divide, symbols_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Product, sums_of
 from recurro.lower.offsets import nominal, points
@@ -229,10 +229,9 @@ def _evens_out(rows: Dim, height: int) -> bool:
 
 def _are_often_few(rows: Dim) -> bool:
     """Whether the rows are those of a chunk, such as a pool's streams, or those that a mask has picked."""
-    fewest, most = bounds(rows)
-    return not isinstance(rows, int) and (
-        fewest == 0 or (fewest < _MAX_HEIGHT and most <= fewest * _MAX_CHUNK)
-    )
+    (fewest, most), symbols = bounds(rows), symbols_of(rows)
+    is_picked = fewest == 0 and any(symbol.low == 0 and symbol.likely is None for symbol in symbols)
+    return is_picked or (bool(symbols) and fewest < _MAX_HEIGHT and most <= fewest * _MAX_CHUNK)
 
 
 def _registers(

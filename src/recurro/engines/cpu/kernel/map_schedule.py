@@ -10,7 +10,7 @@ from recurro.engines.cpu.kernel.accesses import SHUFFLED_STRIDE, interleavings
 from recurro.engines.cpu.kernel.costs import VectorCosts, outside_folds, weight
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, Symbol, ceil_divide, stride_of, symbols_of
-from recurro.lower.kernels import Map, Store
+from recurro.lower.kernels import Map, Store, loaded
 from recurro.lower.offsets import calls_on, nominal, points
 from recurro.lower.rewrite.axes import indices_of, moved
 from recurro.lower.scalar import Apply, Convert, Fold, Let, Load, Scalar, extent, new_axis, walk
@@ -69,9 +69,13 @@ class MapSchedule:
 
 
 def schedule_map(kernel: Map, target: Target) -> MapSchedule:
-    if kernel.ordered:
-        return MapSchedule(kernel)
     costs = VectorCosts(kernel.scalars, target)
+    if kernel.ordered:
+        if not _puts_whole_rows(kernel):
+            return MapSchedule(kernel)
+        last = kernel.axes[-1]
+        rows = MapSchedule(kernel, last, min(costs.most, nominal(extent(last))))
+        return min((costed(x, costs) for x in (MapSchedule(kernel), rows)), key=lambda x: x.likely_cost)
     options = (option for form in _forms(kernel, costs.most) for option in _options(form, costs))
     schedule = min(options, key=lambda option: option.likely_cost)
     if schedule.vector is not None and not schedule.transposed:
@@ -82,6 +86,17 @@ def schedule_map(kernel: Map, target: Target) -> MapSchedule:
         a: min(n, _ENOUGH_PASSES) if isinstance(n, int) else _ENOUGH_PASSES - 1 for a, n in passes.items()
     }
     return replace(schedule, shared=max(worth, key=worth.__getitem__, default=None))
+
+
+def _puts_whole_rows(kernel: Map) -> bool:
+    """Whether an ordered map overwrites runs of neighbours along its last axis, which vectors can do."""
+    if len(kernel.stores) != 1 or not kernel.axes:
+        return False
+    (store,), last = kernel.stores, kernel.axes[-1]
+    is_run = stride_of(store.offset, last) == 1 and all(
+        last not in index.symbols for _, index in store.indices
+    )
+    return is_run and nominal(extent(last)) > 1 and store.buffer not in loaded(kernel)
 
 
 def _forms(kernel: Map, most: int) -> Iterator[Map]:
