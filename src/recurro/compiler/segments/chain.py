@@ -1,7 +1,7 @@
 """A source graph as a sequence of segments, which is cut further whenever an engine turns a node away."""
 
 import warnings
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -41,6 +41,9 @@ from recurro.ops.composite import describe
 from recurro.plan.cache import digest_of
 from recurro.printable import printable
 from recurro.runtime.locks import CompileLock
+
+#: A segment, its inputs and outputs, and the values that nothing after it needs.
+_Stage = tuple[Segment, Sequence[Value], Sequence[Value], set[Value]]
 
 
 @dataclass
@@ -105,6 +108,7 @@ class Chain:
         self.graph, self.context = graph, context
         self._stored = {n.outputs[0]: n.attributes["value"] for n in graph.nodes if is_stored(n)}
         self._parts: dict[Segment, list[Segment]] = {}
+        self._stages: tuple[_Stage, ...] = ()
         self._lock = CompileLock()
         self._default = default
         faults = {x: fault_of_value(array) for x, array in self._stored.items()}
@@ -124,28 +128,24 @@ class Chain:
     def run(self, inputs: Sequence[Any], call: ModelCall) -> list[Any]:
         """Gives the graph's outputs, which may alias the inputs, the stored tensors and each other."""
         values = {x: [given] for x, given in zip(self.graph.inputs, inputs, strict=True)}
-        pending = deque(self._segments)
-        uses = Counter([*self.graph.outputs, *(x for segment in pending for x in segment.graph.inputs)])
+        moves = self.context.store.engines.gpu is not None
+        self._stages = self._stages or self._staged(self._segments)
+        pending = list(self._stages)
         while pending:
-            segment = pending.popleft()
-            if segment not in self._parts:
-                try:
-                    operands = [
-                        self._operand(segment, self._copies(values, x), call) for x in segment.graph.inputs
-                    ]
-                    results = segment.run(operands, call)
-                    values.update((x, [y]) for x, y in zip(segment.graph.outputs, results, strict=True))
-                except TurnedAwayError as refusal:
-                    self.split(segment, refusal)
-                    pending.appendleft(segment)
-                    continue
-            else:
-                pending.extendleft(reversed(self._parts[segment]))
-                uses.update(x for part in self._parts[segment] for x in part.graph.inputs)
-            uses.subtract(segment.graph.inputs)
-            for value in segment.graph.inputs:
-                if not uses[value]:
-                    values.pop(value, None)
+            segment, taken, made, spent = pending.pop()
+            try:
+                copies = [values.get(x) or self._copies(values, x) for x in taken]
+                results = segment.run(
+                    [self._operand(segment, x, call) if moves else x[0] for x in copies], call
+                )
+            except TurnedAwayError as refusal:
+                self.split(segment, refusal)
+                self._stages, pending = (), list(self._staged([segment, *(x[0] for x in reversed(pending))]))
+                continue
+            for value, result in zip(made, results, strict=True):
+                values[value] = [result]
+            for value in spent:
+                del values[value]
         return [self._copies(values, x)[0] for x in self.graph.outputs]
 
     def split(self, segment: Segment, refusal: TurnedAwayError) -> None:
@@ -165,15 +165,29 @@ class Chain:
             kept = TurnedAwayError(refusal.reasons, needs_data=refusal.needs_data)  # It has no traceback.
             # One statement, so that no Ctrl-C comes between its stores.
             self._parts[segment], self.context.refusals[segment], self.whole = parts, kept, None
+            self._stages = ()
 
     def kernels(self) -> Iterator[PlacedKernel]:
-        pending = deque(self._segments)
+        return (kernel for segment in self._uncut(self._segments) for kernel in segment.kernels())
+
+    def _uncut(self, segments: Sequence[Segment]) -> Iterator[Segment]:
+        """The segments in order, with its parts in the place of each that has been split."""
+        pending = deque(segments)
         while pending:
             segment = pending.popleft()
             if segment in self._parts:
                 pending.extendleft(reversed(self._parts[segment]))
             else:
-                yield from segment.kernels()
+                yield segment
+
+    def _staged(self, segments: Sequence[Segment]) -> tuple[_Stage, ...]:
+        """The stages that run these segments, from the last to the first."""
+        needed, stages = set(self.graph.outputs), []
+        for segment in reversed(list(self._uncut(segments))):
+            graph = segment.graph
+            stages.append((segment, graph.inputs, graph.outputs, set(graph.inputs) - needed))
+            needed.update(graph.inputs)
+        return tuple(stages)
 
     def _copies(self, values: dict[Value, list[Any]], value: Value) -> list[Any]:
         """Lists the copies of a value: the one that was made, then any that a transfer made of it."""
