@@ -56,6 +56,20 @@ class Halting(Looping):
         return h
 
 
+class Shrinking(Looping):
+    """Drops the rows that have ended."""
+
+    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+        h, last, rows = torch.zeros_like(x[0]), torch.zeros_like(x[0]), torch.arange(x.size(1))
+        for t in range(x.size(0)):
+            keep = lengths[rows] > t
+            if not bool(keep.all()):
+                h, rows = h[keep], rows[keep]
+            h = self.cell(x[t][rows], h)
+            last[rows] = h
+        return last
+
+
 class Transducer(nn.Module):
     """Batched greedy decoding of an RNN-T, with up to three tokens for each frame."""
 
@@ -144,6 +158,7 @@ LOOPS: dict[str, tuple[Callable[[int], nn.Module], int, int, int]] = {
     "rows-masked-wide": (MaskedRows, 100, 64, 256),
     "rows-indexed": (IndexedRows, 200, 16, 64),
     "rows-halting": (Halting, 2, 16, 64),
+    "rows-shrinking": (Shrinking, 200, 16, 64),
     "rows-transducer": (Transducer, 100, 16, 320),
     "list-last": (LastEntry, 500, 2, 16),
     "list-last-wide": (LastEntry, 500, 8, 256),

@@ -173,5 +173,18 @@ OPEN_ENDED = {
         }}>""",
         after="y = ConcatFromSequence<axis=1>(final)",
     ),
+    "drops-finished-rows": loop_model(
+        """ends = Gather(lens, rows)  keep = Less(t, ends)  x_rows = Gather(x_t, rows)
+        s = Add(h, x_rows)  new = Tanh(s)  places = Unsqueeze(rows, at1)
+        next_all = ScatterND(all, places, new)
+        kept = Cast<to=7>(keep)  count = ReduceSum<keepdims=0>(kept)  size = Size(keep)
+        some = Less(count, size)
+        next, next_rows = If(some) <
+            then_branch = a () => (a1, a2) { a1 = Compress<axis=0>(new, keep)  a2 = Compress(rows, keep) },
+            else_branch = c () => (c1, c2) { c1 = Identity(new)  c2 = Identity(rows) }>""",
+        before="B = Gather(shape, one)  numbers = Range(zero, B, one)",
+        more=["rows = numbers", "all = h0"],
+        after="y = Concat<axis=0>(final_all, final)",
+    ),
     "collects-live-rows": loop_model("rows = Compress<axis=0>(x_t, live)  next = Concat<axis=0>(h, rows)"),
 }

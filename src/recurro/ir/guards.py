@@ -60,6 +60,10 @@ class Guards:
             return gap == 0
         if provably_nonnegative(gap - 1) or provably_nonnegative(-gap - 1):
             return False
+        for symbol in gap.symbols - self.hints.keys():
+            # Multiples of a size that has no value yet are equal if their other factors are.
+            if gap % symbol.dim == 0 and self.equal(gap // symbol.dim, 0):
+                return True
         return self._decide(Guard(gap, "=="), Guard(gap, "!="))
 
     def at_least(self, a: Dim, b: Dim) -> bool:

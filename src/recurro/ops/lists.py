@@ -7,18 +7,28 @@ from recurro.ir.dims import Dim
 from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
 from recurro.ops.array import bounded, iota, narrow
-from recurro.ops.builder import Tensor
+from recurro.ops.builder import Builder, Tensor
 from recurro.ops.items import TensorList
+from recurro.ops.measuring import noted
+from recurro.ops.varying import beginning
 
 #: Names the check that fails when a loop has outgrown its room. The host then runs it again with more.
 NO_ROOM = "the room for a loop's sequences"
+#: The key of the builder's note of that room.
+ROOM_NOTE = "room"
+
+
+def room_in(builder: Builder) -> Dim:
+    """How many entries the host lets a loop add, if it takes results whose sizes the data decides."""
+    room: Dim | None = noted(builder, ROOM_NOTE)
+    if room is None:
+        raise NeedsDataError("the length of a sequence or an output depends on the data")
+    return room
 
 
 def stored_list(store: Tensor, length: Dim) -> TensorList:
     """The first `length` entries of a store. Each was checked as it was put there, so they all fit."""
-    rank = store.rank
-    prefix = store.builder.emit(p.Slice((0,) * rank, (length, *store.shape[1:]), (1,) * rank), store)
-    return TensorList((prefix,), store)
+    return TensorList((beginning(store, (length, *store.shape[1:])),), store)
 
 
 def committed(sequence: TensorList) -> Tensor:

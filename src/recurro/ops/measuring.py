@@ -18,6 +18,7 @@ from recurro.ops.folding import known_value
 
 #: Two values are the same if they were computed alike from the same values, in up to this many ops.
 _COMPARED_OPS = 6
+_DEEPEST_RETRY = 4
 
 
 def measured_symbols(builder: Builder) -> set[Symbol]:
@@ -31,6 +32,11 @@ def is_measured(builder: Builder, size: Dim) -> bool:
 def can_measure(builder: Builder) -> bool:
     """Whether a region is open. Outside one, the host reads a size between two segments, once in a call."""
     return len(builder.scopes) > 1
+
+
+def may_retry(builder: Builder) -> bool:
+    """Whether a region may be expanded again in another way. In nested ones that multiplies, so few may."""
+    return sum(not scope.measured for scope in builder.scopes) <= _DEEPEST_RETRY
 
 
 def bound(builder: Builder, size: Dim) -> Dim:
@@ -85,8 +91,10 @@ def noted(builder: Builder, key: Hashable) -> Any:
     return next((scope.notes[key] for scope in builder.scopes if key in scope.notes), None)
 
 
-def note(builder: Builder, key: Hashable, fact: Any) -> None:
-    builder.scopes[0].notes[key] = fact
+def note(builder: Builder, key: Hashable, fact: Any) -> Any:
+    """Notes a fact in the innermost graph, unless an open one has one for `key`. Gives the one that holds."""
+    known = noted(builder, key)
+    return builder.scopes[0].notes.setdefault(key, fact) if known is None else known
 
 
 def expression(builder: Builder, value: Value, depth: int = _COMPARED_OPS) -> Hashable:

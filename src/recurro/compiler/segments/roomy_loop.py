@@ -59,11 +59,11 @@ class RoomyLoop:
                 results = segment.run([np.empty(room, np.bool_), *operands], call)
                 shapes = [on_host(x, call.stream).tolist() for x in results[1::2]]
                 break
-            except TurnedAwayError:
-                self._refusals[segment] = TurnedAwayError({})
+            except (TurnedAwayError, ModelError) as refusal:
+                # Whether a fault of the model matters depends on the trips that are made.
+                reasons = refusal.reasons if isinstance(refusal, TurnedAwayError) else {}
+                self._refusals[segment] = TurnedAwayError(reasons)  # It has no traceback.
                 return None
-            except ModelError:
-                return None  # Whether the fault matters depends on the trips that are made.
             except InputError as error:
                 if not str(error).startswith(NO_ROOM):
                     raise
@@ -78,26 +78,28 @@ class RoomyLoop:
     def _with_room(self, kinds: _Kinds) -> IRGraph:
         """The graph that takes the room, and a tensor for each input that is no empty sequence."""
         loop, nodes, tensors, values = self._loop, list[Node](), [], {}
+        inputs = [Value(name=ROOM)]
         for value, kind in zip(loop.operands, kinds, strict=True):
             if kind is False:
                 values[value] = add_node(nodes, "sequence_empty")
                 continue
+            # What is known of a tensor's sizes is found by its value.
+            inputs.append(Value(name=value.name) if kind or value in inputs else value)
             tensors.append(x := Value(name=value.name))
             values[value] = add_node(nodes, "split_to_sequence", x, keepdims=False) if kind else x
         nodes.append(loop.copied(values))
         body = IRGraph(tuple(tensors), tuple(nodes), tuple(values[y] for y in loop.outputs))
-        inputs = (Value(name=ROOM), *(Value(name=x.name) for x in tensors))
         outputs = tuple(Value(name=f"{n} {kinds}") for n in range(2 * len(loop.outputs)))
         around = replace(
             loop,
             op="with_room",
-            inputs=inputs,
+            inputs=tuple(inputs),
             outputs=outputs,
             attributes={},
             regions=(body,),
             captures=len(tensors),
         )
-        return IRGraph(inputs, (around,), outputs)
+        return IRGraph(tuple(inputs), (around,), outputs)
 
 
 def _as_tensors(inputs: Sequence[Any], engine: str, call: ModelCall) -> list[Any] | None:

@@ -239,7 +239,14 @@ class Runner:
         from recurro.compiler.segments.report import explain
 
         context = self._chain().context
-        return explain(self._compiled_source().graph, kernels, context.reasons, context.notes)
+        # A loop that was refused even with room for its sequences has its last reason there.
+        last = {
+            x: why
+            for refusal in context.refusals.values()
+            for x, why in refusal.reasons.items()
+            if x.op == "with_room"
+        }
+        return explain(self._compiled_source().graph, kernels, {**context.reasons, **last}, context.notes)
 
     def _prepare_without_feeds(self) -> None:
         advice = "explain() needs run() or prepare() first, or shapes="

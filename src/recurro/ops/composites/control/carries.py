@@ -14,7 +14,9 @@ from recurro.ops.array import cast, concat, join, split
 from recurro.ops.builder import Tensor
 from recurro.ops.composites.control.regions import as_tensor
 from recurro.ops.items import Item, Subgraph, TensorList
-from recurro.ops.lists import last_entries
+from recurro.ops.lists import last_entries, room_in
+from recurro.ops.measuring import can_measure
+from recurro.ops.varying import VaryingAxis, extents_of, padded, unpadded, varying_axes
 
 #: A loop that reads only this many of the last entries of its sequence can keep them as states.
 _LONGEST_TAIL = 8
@@ -104,6 +106,9 @@ class LoopState(LoopCarry):
         return next(states)
 
     def revised(self, given: Item, result: Item) -> LoopCarry:
+        if isinstance(given, Tensor) and isinstance(result, Tensor) and not self.appended:
+            axes = varying_axes(given.builder, extents_of(given), extents_of(result))
+            return Varying(self.first, self.result, axes) if axes else self
         added = _added_runs(given, result)
         return Tail(self.first, self.result, TensorList(added).length) if added else self
 
@@ -116,6 +121,25 @@ class LoopState(LoopCarry):
             case TensorList(first), TensorList((whole,)) if first:
                 return split(whole, [run.shape[0] for run in first], 0), ()
         raise NeedsDataError("a sequence or an optional changes from trip to trip")
+
+
+@dataclass(frozen=True)
+class Varying(LoopCarry):
+    """A tensor whose size along some `axes` is measured, as when finished rows are dropped."""
+
+    axes: tuple[VaryingAxis, ...] = ()
+
+    def start(self) -> Sequence[Tensor]:
+        first = as_tensor(self.first)
+        if not can_measure(first.builder):
+            room_in(first.builder)  # Only then will the host cut the last value to its size.
+        return padded(first, self.axes, object())
+
+    def enter(self, trip: Tensor, states: Iterator[Tensor]) -> Item:
+        return unpadded(states, self.axes, trip)
+
+    def leave(self, given: Item, result: Item) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        return padded(as_tensor(result), self.axes, Varying), ()
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,8 @@ from recurro.ops.composite import composite
 from recurro.ops.composites.control.carries import Appended, LoopCarry, LoopState
 from recurro.ops.composites.control.regions import as_tensor
 from recurro.ops.items import Item, Subgraph, TensorList
-from recurro.ops.lists import committed, put, stored_list
-from recurro.ops.measuring import bound, is_measured, measure, note, noted
-
-_ROOM = "room"
+from recurro.ops.lists import ROOM_NOTE, committed, put, room_in, stored_list
+from recurro.ops.measuring import bound, is_measured, measure, note
 
 
 @composite("with_room", method=None)
@@ -29,7 +27,7 @@ def with_room(room: Tensor, *, body: Subgraph) -> list[Tensor]:
     That starts with 1 for a sequence, whose entries are stacked, and with 0 for a tensor.
     """
     builder, results = room.builder, []
-    note(builder, _ROOM, room.shape[0])
+    note(builder, ROOM_NOTE, room.shape[0])
     try:
         for item in body():
             is_list = isinstance(item, TensorList)
@@ -39,13 +37,6 @@ def with_room(room: Tensor, *, body: Subgraph) -> list[Tensor]:
     except ShapeError as error:
         raise NeedsDataError(str(error)) from None
     return results
-
-
-def room_in(builder: Builder) -> Dim:
-    room: Dim | None = noted(builder, _ROOM)
-    if room is None:
-        raise NeedsDataError("the length of a sequence or an output depends on the data")
-    return room
 
 
 class FirstEntryError(Exception):

@@ -19,17 +19,13 @@ from recurro.ops.array import bounded, full
 from recurro.ops.builder import Builder, Tensor, pointwise
 from recurro.ops.composite import composite
 from recurro.ops.composites.control.carries import Appended, Counter, LoopCarry, Tail, classify, reads_earlier
-from recurro.ops.composites.control.growing import FirstEntryError, Growing, Untyped, growing, room_in
+from recurro.ops.composites.control.growing import FirstEntryError, Growing, Untyped, growing
 from recurro.ops.composites.control.regions import as_scalar
 from recurro.ops.control import while_loop
 from recurro.ops.counting import counted_scan, first_false
 from recurro.ops.items import Item, Subgraph, TensorList
-from recurro.ops.lists import NO_ROOM
-from recurro.ops.measuring import is_measured, measure
-
-#: A body is expanded again for each way of carrying that is tried, which in nested loops multiplies. So a
-#: loop that lies in more regions than this gets one try.
-_DEEPEST_RETRY = 4
+from recurro.ops.lists import NO_ROOM, room_in
+from recurro.ops.measuring import is_measured, may_retry, measure
 
 
 class _RevisedError(Exception):
@@ -76,7 +72,6 @@ def _expand(
     builder: Builder, limit: Tensor | None, condition: Tensor, carries: list[LoopCarry], body: Subgraph
 ) -> list[Item]:
     trips = _trip_count(builder, limit, condition, carries, body)
-    may_retry = sum(not scope.measured for scope in builder.scopes) <= _DEEPEST_RETRY
 
     def plainly(carries: list[LoopCarry]) -> list[Item]:
         if trips is None:
@@ -87,13 +82,11 @@ def _expand(
         return _grow(builder, limit, condition, carries, body, trips)
 
     try:
-        return _revising(builder, plainly, carries, carries, may_retry)
+        return _revising(builder, plainly, carries, carries)
     except (NeedsDataError, ShapeError, UndecidedError):
-        if may_retry:
+        if may_retry(builder):
             with suppress(NeedsDataError, ShapeError, UndecidedError):
-                return _revising(
-                    builder, in_stores, [growing(carry, trips) for carry in carries], carries, True
-                )
+                return _revising(builder, in_stores, [growing(carry, trips) for carry in carries], carries)
         raise
 
 
@@ -102,10 +95,9 @@ def _revising(
     attempt: Callable[[list[LoopCarry]], list[Item]],
     carries: list[LoopCarry],
     given: Sequence[LoopCarry],
-    may_retry: bool,
 ) -> list[Item]:
     """Expands the loop until its carries suit its body. Any `Untyped` in `given` is an outer loop's."""
-    for _ in range(1 + may_retry * 3 * len(carries)):
+    for _ in range(1 + may_retry(builder) * 3 * len(carries)):
         try:
             return attempt(carries)
         except _RevisedError as revision:

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from recurro.errors import ModelError, NeedsDataError, ShapeError
 from recurro.ir.dims import Dim
 from recurro.ir.dtype import DType
+from recurro.ir.guards import UndecidedError
 from recurro.ops import array as a
 from recurro.ops.builder import Tensor, reshape
 from recurro.ops.composite import composite
 from recurro.ops.control import branch, scan
 from recurro.ops.items import Item, Subgraph, TensorList
 from recurro.ops.lists import committed, stored_list
-from recurro.ops.measuring import measure
+from recurro.ops.measuring import can_measure, may_retry, measure
+from recurro.ops.varying import VaryingAxis, extents_of, padded, unpadded, varying_axes
 
 _DEPENDS_ON_PATH = "a sequence or an optional depends on the path that the data takes"
 
@@ -138,25 +140,48 @@ def tensors(items: Sequence[Item]) -> list[Tensor]:
 
 
 def _branch(condition: Tensor, *arms: Subgraph) -> list[Item]:
-    """A sequence in a store leaves an arm as that store and its length."""
+    """Builds the arms as they are, and if that fails, again with room for the sizes that they measure."""
+    builder = condition.builder
+    try:
+        return _joined(condition, arms, [()] * len(arms[0].graph.outputs))
+    except (NeedsDataError, ShapeError, UndecidedError):
+        if not (can_measure(builder) and may_retry(builder)):
+            raise
+        extents = []
+        for arm in arms:
+            with builder.region(hoists=False):
+                extents.append([extents_of(x) if isinstance(x, Tensor) else [] for x in arm()])
+        axes = [varying_axes(builder, *pair) for pair in zip(*extents, strict=True)]
+        if not any(axes):
+            raise
+        return _joined(condition, arms, axes)
+
+
+def _joined(
+    condition: Tensor, arms: Sequence[Subgraph], axes: Sequence[tuple[VaryingAxis, ...]]
+) -> list[Item]:
+    """A tensor leaves an arm padded along its `axes`, and a sequence as its store and its length."""
     lengths: list[list[Dim | None]] = []
+
+    def parts_of(x: Item, own: tuple[VaryingAxis, ...], arm: Subgraph) -> list[Tensor]:
+        if isinstance(x, TensorList):
+            return [committed(x), condition.builder.constant(x.length, DType.I64)]
+        return padded(as_tensor(x), own, arm)
 
     def run(arm: Subgraph) -> list[Tensor]:
         items = arm()
         lengths.append([x.length if isinstance(x, TensorList) else None for x in items])
         if [n is None for n in lengths[0]] != [n is None for n in lengths[-1]]:
             raise NeedsDataError(_DEPENDS_ON_PATH)
-        counts = (condition.builder.constant(n, DType.I64) for n in lengths[-1] if n is not None)
-        return [*(committed(x) if isinstance(x, TensorList) else as_tensor(x) for x in items), *counts]
+        return [part for x, own in zip(items, axes, strict=True) for part in parts_of(x, own, arm)]
 
-    results = branch(condition, lambda: run(arms[0]), lambda: run(arms[1]))
-    counts, items = iter(results[len(lengths[0]) :]), list[Item]()
-    for x, length, other in zip(results, *lengths, strict=False):
+    parts, items = iter(branch(condition, lambda: run(arms[0]), lambda: run(arms[1]))), list[Item]()
+    for own, length, other in zip(axes, *lengths, strict=True):
         if length is None:
-            items.append(x)
+            items.append(unpadded(parts, own, arms))
         else:
-            count = next(counts)
-            items.append(stored_list(x, length if length == other else measure(count, 0, x.shape[0])))
+            store, count = next(parts), next(parts)
+            items.append(stored_list(store, length if length == other else measure(count, 0, store.shape[0])))
     return items
 
 

@@ -70,8 +70,8 @@ def note_rows(indices: Tensor, selection: Selection, shape: Shape) -> None:
     for axis in range(1, len(shape) + 1):
         if product(shape[axis:]) == selection.run:
             rows = PickedRows(shape, unravelled(selection.places, shape[:axis]))
-            return note(indices.builder, (PickedRows, indices.value), rows)
-    return None
+            note(indices.builder, (PickedRows, indices.value), rows)
+            return
 
 
 def rows_named_by(tuples: Tensor, x: Tensor) -> PickedRows | None:
