@@ -26,8 +26,8 @@ def tick(pool, ids, frames):
 
 
 @pytest.mark.parametrize("batch", [1, 3])
-def test_any_subset_advances_in_any_order_with_its_own_context(batch, device):
-    pool, rng = compiled(device).pool(150, PAIRS, context={"x": 2}), np.random.default_rng(0)
+def test_any_subset_advances_in_any_order_with_its_own_context(batch, any_device):
+    pool, rng = compiled(any_device).pool(150, PAIRS, context={"x": 2}), np.random.default_rng(0)
     ids, tails, totals = (
         np.array(opened(pool, 150)),
         np.zeros((150, batch, 2), "f"),

@@ -15,6 +15,9 @@ from recurro.lower.translate.sized import with_size
 from recurro.lower.views import Region, View, derived
 from recurro.ops import primitives as p
 
+#: Counts the rows of a chunk of one. An engine sizes a loop's memory by its symbol, so two loops share none.
+_ONE_ROW = Symbol("one_row", 1, 1)
+
 
 def is_written_in_chunks(value: Value) -> bool:
     """Tells whether `value` is a stack or a table of a `chunks` loop. Those are too large to be copied."""
@@ -38,7 +41,7 @@ def chunks(
     the tables.
     """
     initial, sequences, tables, invariants = op.split(operands)
-    total, symbol = sequences[0].shape[0], as_symbol(rows) or Symbol("rows", 1, 1)
+    total, symbol = sequences[0].shape[0], as_symbol(rows) or _ONE_ROW
     current, following = ([Region.scratch(x.dtype, x.shape) for x in initial] for _ in range(2))
     for region, view in zip(current, initial, strict=True):
         block.fill(region, view)
@@ -72,7 +75,7 @@ def chunks(
     add_loop(bodies[0], replace(chunk, total=together), rows, f"it takes at most {op.most} rows at a time")
     if op.least > 1:
         reason = f"it takes fewer than {op.least} rows one at a time"
-        add_loop(bodies[1], replace(chunk, total=total - together, most=1), 1, reason)
+        add_loop(bodies[1], replace(chunk, total=total - together, most=1, rows=_ONE_ROW), 1, reason)
     return [x.view for x in (*current, *places)]
 
 
