@@ -57,6 +57,17 @@ def test_streams_go_together_only_where_that_pays_and_agree_either_way(rows, loo
     assert kernel_kinds(model).count("chunks") == loops
 
 
+@pytest.mark.parametrize(
+    "any_device", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+def test_the_code_for_one_stream_has_scratch_memory_though_that_for_many_does_not_run(any_device):
+    ports = "(float[1, 4096] x, float[1, 4096] h) => (float[1, 4096] y, float[1, 4096] n)"
+    text = f"g {ports} {{ s = Add(x, h)  e = Exp(s)  t = ReduceSum(e)  n = Div(e, t)  y = Sub(n, h) }}"
+    pool = recurro.compile(parse_model(text), device=any_device).pool(2, {"n": "h"})
+    y = tick(pool, opened(pool, 1), np.ones((1, 1, 4096), "f"))
+    np.testing.assert_allclose(y, 1 / 4096, rtol=1e-5)
+
+
 def test_ticks_that_recur_keep_two_pools_apart(any_device):
     """A GPU replays such a tick as a graph, which holds the addresses of one pool's tables."""
     model = compiled(any_device)

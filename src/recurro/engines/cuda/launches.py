@@ -12,7 +12,7 @@ from recurro.engines.cuda.recurrence.jobs import wave_jobs
 from recurro.engines.cuda.recurrence.waves import Wave, in_waves
 from recurro.engines.engine import KernelReport
 from recurro.engines.reporting import report_of
-from recurro.ir.dims import Dim, Symbol, substitute
+from recurro.ir.dims import Dim, Symbol, maximum, substitute
 from recurro.ir.dtype import DType
 from recurro.ir.extremes import greatest
 from recurro.lower.arena import measured_in, plan_arena
@@ -101,7 +101,8 @@ class LaunchLister:
             self._report(step, step.reason)
             condition = None if step.condition is None else self._place(step.condition)
             first = self.longest | {step.counter: 0}
-            self.longest |= {symbol: substitute(size, first) for symbol, size in step.sizes}
+            # A loop may make no pass, but buffers outside it share bins that its symbols size.
+            self.longest |= {x: maximum(substitute(size, first), x.low) for x, size in step.sizes}
             return [Repeat(step.counter, condition, self.commands(step.steps), step.sizes, step.measured)]
         if isinstance(step, Branch):
             self._report(step, "chosen by the host")
