@@ -117,11 +117,12 @@ class _Fusion:
         if len(producer.stores) > 1 or buffer in self._kept:
             return []
         consumers = [step for step in self._readers[buffer] if isinstance(step, Map)]
-        loads = [self._loads_from(producer, consumer) for consumer in consumers]
-        if len(consumers) < len(self._readers[buffer]) or not all(loads):
+        if len(consumers) < len(self._readers[buffer]):
             return []
-        demand = total(len(found) * points(c.axes) for c, found in zip(consumers, loads, strict=True))
+        demand = total(len(self._open_loads(producer, c)) * points(c.axes) for c in consumers)
         if not provably_nonnegative(points(producer.axes) - demand):
+            return []
+        if not all(loads := [self._loads_from(producer, consumer) for consumer in consumers]):
             return []
         joined = []
         for consumer, found in zip(consumers, loads, strict=True):
@@ -138,7 +139,9 @@ class _Fusion:
         """Moves a producer, stores and all, into a consumer that loads each of its points once."""
         readers = {reader for buffer in self.facts[producer].stores for reader in self._readers[buffer]}
         for consumer in sorted(readers, key=self._ranks.__getitem__):
-            if not isinstance(consumer, Map) or not (loads := self._loads_from(producer, consumer)):
+            if not isinstance(consumer, Map) or not self._may_cover(producer, consumer):
+                continue
+            if not (loads := self._loads_from(producer, consumer)):
                 continue
             first = next(store for store in producer.stores if store.buffer is next(iter(loads)).buffer)
             offsets = list(dict.fromkeys(substitute(first.offset, point) for point in loads.values()))
@@ -161,26 +164,37 @@ class _Fusion:
                 return [kernel]
         return []
 
+    def _open_loads(self, producer: Map, consumer: Map) -> list[Load]:
+        stores = self.facts[producer].stores
+        return [load for load in self.facts[consumer].open if load.buffer in stores]
+
+    def _may_cover(self, producer: Map, consumer: Map) -> bool:
+        """Whether the counts of their points allow a merge. That is much quicker than locating the loads."""
+        ours, theirs = points(producer.axes), points(consumer.axes)
+        return any(theirs * n == ours for n in range(1, len(self._open_loads(producer, consumer)) + 1))
+
     def _loads_from(self, producer: Map, consumer: Map) -> dict[Load, dict[Symbol, Dim]]:
         """Finds the point of the producer that each load of the consumer reads, or nothing if a load cannot
         be replaced.
         """
         ours, theirs = self.facts[producer], self.facts[consumer]
+        loads = self._open_loads(producer, consumer)
         if (
             producer.ordered
+            or (ours.dots and len(loads) > _MAX_DOTS)
             or ours.stores & theirs.closed
             or (ours.folds and theirs.dots)
             or (ours.dots and theirs.folds)
         ):
             return {}
         found = {}
-        for load in theirs.open:
-            if load.buffer in ours.stores:
-                store, *others = (store for store in producer.stores if store.buffer is load.buffer)
-                order = dense_order(store.offset, producer.axes)
-                if order is None or others or len(self._writers[load.buffer]) > 1:
-                    return {}
-                found[load] = locate(load.offset, order)
+        for load in loads:
+            store, *others = (store for store in producer.stores if store.buffer is load.buffer)
+            if others or len(self._writers[load.buffer]) > 1:
+                return {}
+            if (order := dense_order(store.offset, producer.axes)) is None:
+                return {}
+            found[load] = locate(load.offset, order)
         return found
 
     def _following(self, producer: Map, consumer: Map) -> list[Step] | None:
