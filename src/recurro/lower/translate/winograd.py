@@ -5,6 +5,7 @@ multiplies the two and sums over the channels, and the tile of results is interp
 Tiles whose values differ too much in size are then done again, directly.
 """
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -80,11 +81,8 @@ def winograd(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> 
         along = zip(rest[::2], lengths, at, op.dilations, rest[1::2], strict=True)
         return (n, channel, *((count * m + i) * d + phase for count, m, i, d, phase in along))
 
-    first, second = map(_filter_matrix, lengths)
-    spectra = np.einsum("ai,bj,ocij->abco", first, second, widened(filters), optimize=True).astype(
-        np.float32, order="C"
-    )
-    weights = views.constant(spectra.reshape(len(spots), *spectra.shape[2:]))
+    spectra = _spectra(filters, lengths)
+    weights = views.constant(spectra)
     whole = Region.scratch(DType.F32, (batch, outputs, *covered), _CHANNELS_LAST)
     check = TileCheck(block, x, filters, op.dilations, result)
 
@@ -167,20 +165,35 @@ def _filter_matrix(length: int) -> Array:
     return np.array([*scaled, [0, 0, 1]])
 
 
+def _spectra(filters: Array, lengths: Sequence[int]) -> Array:
+    """The transformed filters as [spot][channel][output], worked out in float64 a channel at a time."""
+    transform, (outputs, channels) = np.kron(*map(_filter_matrix, lengths)), filters.shape[:2]
+    taps = widened(filters).reshape(outputs, channels, -1)
+    spectra = np.empty((len(transform), channels, outputs), np.float32)
+    for channel in range(channels):
+        spectra[:, channel] = transform @ taps[:, channel].T
+    return spectra
+
+
+@functools.cache
+def _basis(length: int, left_out: float | None) -> Array:
+    """The coefficients of the polynomial that has all the roots but one."""
+    return polyfromroots([r for r in _roots(length) if r != left_out])
+
+
 def _evaluate(inputs: Sequence[Scalar]) -> list[Scalar]:
     """Transforms one line of an input tile. A point and its negative share their even and odd terms, but for
     the sign of one.
     """
-    roots = _roots(len(inputs) - 2)
+    length = len(inputs) - 2
     results: list[Scalar] = []
-    for left_out in (*roots, None):
-        weights = polyfromroots([r for r in roots if r != left_out])
+    for left_out in (*_roots(length), None):
         if left_out:
-            mirrored = polyfromroots([r for r in roots if r != abs(left_out)])
+            mirrored = _basis(length, abs(left_out))
             even, odd = (_combined(mirrored[n::2], inputs[n::2]) for n in (0, 1))
             results.append(Apply("add" if left_out > 0 else "sub", (even, odd)))
         else:
-            results.append(_combined(weights, inputs))
+            results.append(_combined(_basis(length, left_out), inputs))
     return results
 
 
