@@ -84,6 +84,16 @@ def _atom(code: Writer, atom: Atom, bindings: Bindings) -> Index:
     if isinstance(atom, Symbol):
         return bindings(atom)
     assert isinstance(atom, DimFunction)
+    # The accesses of a tile share their divisions, and those nest.
+    values = [bindings(symbol) for symbol in sorted(atom.symbols, key=repr)]
+    key = (atom, *[x if isinstance(x, int) else x.typed for x in values])
+    known = code.indexes.get(key)
+    if known is None or (isinstance(known, LlvmValue) and not known.scope.open):
+        known = code.indexes[key] = _function(code, atom, bindings)
+    return known
+
+
+def _function(code: Writer, atom: DimFunction, bindings: Bindings) -> Index:
     a, b = index_of(code, atom.left, bindings), index_of(code, atom.right, bindings)
     if atom.function != "div":
         return (lesser if atom.function == "min" else greater)(code, a, b)

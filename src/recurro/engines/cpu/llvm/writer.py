@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import re
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -222,6 +222,8 @@ class Writer:
         self._constants: dict[tuple[Type, str], LlvmValue] = {}
         self._first_lanes: dict[str, int] = {}
         self._count = 0
+        #: The values of functions of dims that `indexes.py` has written, by what they were written from.
+        self.indexes: dict[Hashable, Index] = {}
 
     def parameter(self, type: Type) -> LlvmValue:
         """Adds a parameter, at any time."""
