@@ -33,6 +33,12 @@ def nominal(dim: Dim) -> int:
     return dim if isinstance(dim, int) else evaluate(dim, _NominalSizes())
 
 
+def expected(dim: Dim) -> int | None:
+    """The value of a symbolic `dim` in calls like the first, or None if a symbol has no likely value."""
+    sizes = {symbol: symbol.likely for symbol in symbols_of(dim) if symbol.likely}
+    return evaluate(dim, sizes) if sizes and len(sizes) == len(symbols_of(dim)) else None
+
+
 def step_along(offset: Dim, axis: Symbol) -> int:
     """How far `offset` is likely to move when `axis` goes from 0 to 1."""
     if axis not in symbols_of(offset):

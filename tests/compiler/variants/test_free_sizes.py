@@ -56,9 +56,9 @@ CELL = "g (float[T, B, 32] x) => (float[T, 1, B, 32] y) { y = GRU<hidden_size = 
 GRU = {"W": floats(1, 96, 32), "R": floats(1, 96, 32)}
 
 
-def follow(proto, inputs, compilations, device="cpu"):
+def follow(proto, inputs, compilations, **options):
     """The model, and the number of variants that each call compiled."""
-    model, peer = recurro.compile(proto, device=device), onnxruntime_runner(proto.SerializeToString())
+    model, peer = recurro.compile(proto, **options), onnxruntime_runner(proto.SerializeToString())
     counts = []
     for x in inputs:
         assert_outputs_match(model.run({"x": x}), peer({"x": x}))
@@ -88,7 +88,7 @@ def test_no_parity_or_threshold_of_a_length_compiles(compilations, name):
 def test_a_size_from_the_data_may_be_zero_in_any_call(compilations, any_device, sign):
     proto = parse_model(POSITIVE, {"any": [-1], "zero": np.float32(0)})
     inputs = [sign * abs(floats(1, 3, 1)), floats(2, 3, 5), -abs(floats(4, 3, 2)), floats(1, 3, 9)]
-    assert follow(proto, inputs, compilations, any_device)[1] == [2, 0, 0, 0]
+    assert follow(proto, inputs, compilations, device=any_device)[1] == [2, 0, 0, 0]
 
 
 @pytest.mark.parametrize(("steps", "shape"), [(1, "steps=1 rows=2"), (9, "steps=s0 rows=2")])
@@ -97,6 +97,15 @@ def test_a_companion_keeps_serving_the_sizes_of_the_first_call(compilations, ste
     model, counts = follow(parse_model(CELL, GRU), inputs, compilations)
     assert counts == [2, 0, 0]
     assert shape in model.explain().to_dict()["kernels"][0]["shape"]
+
+
+def test_threads_share_the_units_of_one_row_and_the_rows_of_a_later_batch(compilations):
+    graph = """g (float[T, B, 256] x) => (float[T, 1, B, 256] y) {
+        u = MatMul(x, V) v = MatMul(u, V) y = RNN<hidden_size = 256>(v, W, R)
+    }"""
+    weights = {"V": floats(256, 256) / 4, "W": floats(1, 256, 256) / 4, "R": floats(1, 256, 256) / 8}
+    inputs = [floats(*shape, 256) for shape in [(200, 1), (1, 1), (150, 2), (90, 7), (3, 140)]]
+    assert follow(parse_model(graph, weights), inputs, compilations, threads=4)[1] == [1, 0, 0, 0, 0]
 
 
 def test_the_disk_cache_serves_a_first_call_of_another_length(compilations, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, bounds, ceil_divide, symbols_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Product, sums_of
-from recurro.lower.offsets import nominal, points
+from recurro.lower.offsets import expected, nominal, points
 from recurro.lower.scalar import Apply, Load, extent, walk
 
 #: Each row of a tile may need a pointer of its own, and x86-64 has 16 registers for those.
@@ -142,11 +142,7 @@ def choose_tiling(
     ]
     height, width = min(shapes or [(1, 1)], key=lambda shape: cycles(*shape))
 
-    shorter: tuple[int, ...] = (height - 1,) * _evens_out(rows, height)
-    if likely_rows and not isinstance(rows, int):
-        shorter = tuple(sorted({math.ceil(height * n / 3) for n in (1, 2)} - {height}, reverse=True))
-    elif _are_often_few(rows) and size > target.l1_bytes // 4:
-        shorter = tuple(n for n in _FEW_ROWS if n < height)
+    shorter = _shorter(rows, height, likely_rows is not None, size > target.l1_bytes // 4)
     tiles, fewest_tiles = -(-count // height), -(-bounds(rows)[0] // height)
     block = _block(kernel, size, target, height) if vectors > width else _MAX_BLOCK
     per_vector = cycles(height, width) * threads / (batch * count * vectors)
@@ -225,6 +221,20 @@ def _depth(term: Product) -> int:
 def _evens_out(rows: Dim, height: int) -> bool:
     """Whether overlapping tiles would waste enough to pay for a second height."""
     return isinstance(rows, int) and -rows % height > 0.03 * rows
+
+
+def _shorter(rows: Dim, height: int, may_be_few: bool, has_large_weights: bool) -> tuple[int, ...]:
+    """The lesser heights for the last rows. Each costs another copy of the tile's code."""
+    likely = expected(rows)
+    if isinstance(rows, int):
+        heights = {height - 1} if _evens_out(rows, height) else set()
+    elif likely == 1:
+        heights = {height // 2 * may_be_few, 1}
+    elif may_be_few or (likely and likely <= 2 * _MAX_HEIGHT and not _are_often_few(rows)):
+        heights = {math.ceil(height * n / 3) for n in (1, 2)}
+    else:
+        heights = set(_FEW_ROWS) if _are_often_few(rows) and has_large_weights else set()
+    return tuple(sorted((n for n in heights if 0 < n < height), reverse=True))
 
 
 def _are_often_few(rows: Dim) -> bool:

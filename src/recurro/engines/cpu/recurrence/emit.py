@@ -19,7 +19,7 @@ from recurro.engines.cpu.llvm.writer import Index, LlvmValue
 from recurro.engines.cpu.recurrence.schedule import Overlap, RecurrenceSchedule, schedule_recurrence
 from recurro.engines.cpu.recurrence.stages import Part, phases_of
 from recurro.engines.cpu.recurrence.wavefronts import Wavefront
-from recurro.ir.dims import Dim, Symbol, total
+from recurro.ir.dims import Dim, Symbol, minimum, total
 from recurro.lower.kernels import Contraction, Map, Recurrence, is_reversed
 from recurro.lower.scalar import Scalar, extent
 
@@ -29,7 +29,8 @@ _POLLED_STEPS = 128
 def emit_recurrence(frame: Frame, kernel: Recurrence) -> str:
     """Schedules and writes a recurrence, and describes its schedule."""
     schedule = schedule_recurrence(kernel, frame.target, frame.max_threads)
-    frame.spread(schedule.threads.total, schedule.cycles)
+    groups = minimum(schedule.threads.groups, schedule.blocks * len(kernel.reverse))
+    frame.spread(groups * schedule.threads.members, schedule.cycles)
     return _RecurrenceWriter(frame, kernel, schedule).write()
 
 

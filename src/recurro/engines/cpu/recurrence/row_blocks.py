@@ -10,6 +10,7 @@ from recurro.engines.cpu.recurrence.schedule import RecurrenceSchedule
 from recurro.ir.dims import Dim, Symbol, symbols_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map, Recurrence, Store, Write
+from recurro.lower.offsets import expected
 from recurro.lower.rewrite.axes import coalesced
 from recurro.lower.scalar import (
     Apply,
@@ -24,6 +25,7 @@ from recurro.lower.scalar import (
     Rewriter,
     Scalar,
     Slot,
+    extent,
     moving,
     new_axis,
     position,
@@ -45,7 +47,8 @@ class RowBlock:
 
     def __init__(self, kernel: Recurrence, schedule: RecurrenceSchedule) -> None:
         most = self.most_rows = schedule.most_rows
-        self.first, self.size = Symbol("first_row", 0), Symbol("block_rows", 1, most)
+        likely = 1 if expected(extent(kernel.row)) == 1 else None
+        self.first, self.size = Symbol("first_row", 0), Symbol("block_rows", 1, most, likely)
         #: How many rows are running at this time, and how many were at the time before.
         self.live, self.recent = Symbol("live_rows", 0, most), Symbol("recent_rows", 0, most)
         self.ordered = kernel.lengths is not None and (most >= _LEAST_ORDERED or bool(kernel.packing))

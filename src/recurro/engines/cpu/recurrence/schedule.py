@@ -1,12 +1,13 @@
 """Chooses how a recurrence is cut into blocks of rows and chunks of steps, and if its products overlap."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.recurrence.threads import StepWork, ThreadGroups, choose_thread_groups
 from recurro.ir.dims import Dim, bounds, ceil_divide, maximum, minimum
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Recurrence, sums_of
+from recurro.lower.offsets import expected
 from recurro.lower.recurrences.projections import needs_state
 from recurro.lower.scalar import extent
 from recurro.lower.storage import storage_of
@@ -70,6 +71,10 @@ def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> Rec
     cycles = step_cycles * steps * len(kernel.reverse)
     threads = max(1, min(threads, bounds(cycles)[1] // target.costs.cycles_per_thread))
     sharing = choose_thread_groups(work, len(kernel.reverse), likely, target, threads)
+    if expected(rows) == 1:
+        # One row makes few groups, and the threads that they leave can share its units.
+        alone = choose_thread_groups(work, len(kernel.reverse), 1, target, threads)
+        sharing = replace(sharing, members=max(sharing.members, alone.members))
 
     blocks = ceil_divide(rows, target.choices.block_rows or _MOST_ROWS)
     blocks = maximum(blocks, minimum(rows, sharing.row_blocks))
