@@ -21,6 +21,9 @@ from recurro.ops.items import Item
 from recurro.ops.primitives import Sort
 from recurro.ops.scaled import CompositeBuilder
 
+#: Within one part in so many of a graph's nodes, starting again at once costs less than a second whole walk.
+_EARLY_PART = 8
+
 
 def specialise(
     source: Source,
@@ -51,6 +54,8 @@ def specialise(
                 for n, port in enumerate(ports)
             )
             continue
+        except _SolveSizes:
+            pass
         except ShapeError as error:
             if not _feeds_chose_sizes(source, ports, error.nodes[0]):
                 raise
@@ -88,6 +93,10 @@ class _PinInputs(Exception):
         self.positions = positions
 
 
+class _SolveSizes(Exception):
+    """Abandons a walk that has hardly begun, for one in which the sizes that it has equated are one."""
+
+
 class _Walk(CompositeBuilder):
     """The builder for one walk over a source graph."""
 
@@ -108,10 +117,16 @@ class _Walk(CompositeBuilder):
                 tensor = self.constant(elements, port.dtype)
             items[value] = tensor
         items.update((source.inputs[n], self.constant(array)) for n, array in baked.items())
-        for node in source.pruned().nodes:
+        nodes, symbols, seen = source.pruned().nodes, Signature(tuple(self._ports)).symbols, 0
+        for number, node in enumerate(nodes):
             self._direct = {x.value for value in node.operands if isinstance(x := items[value], Tensor)}
             self._position = min(node.sources, default=0)
             expand_node(self, node, items)
+            if symbols and number < len(nodes) // _EARLY_PART:
+                guards = self.guards.recorded
+                if _solve(guards[seen:], symbols):
+                    raise _SolveSizes
+                seen = len(guards)
         outputs = []
         for value in source.outputs:
             item = items[value]
