@@ -91,6 +91,24 @@ def test_a_size_from_the_data_may_be_zero_in_any_call(compilations, any_device, 
     assert follow(proto, inputs, compilations, device=any_device)[1] == [2, 0, 0, 0]
 
 
+def test_a_layer_that_the_data_leaves_no_steps_has_zero_final_states():
+    graph = """g (float[T, 1, 32] x, bool[T] kept, float[1, 1, 32] first) => (float[1, 1, 32] last) {
+        some = Compress<axis = 0>(x, kept)
+        y, last = GRU<hidden_size = 32>(some, W, R, "", "", first)
+    }"""
+    model = recurro.compile(parse_model(graph, GRU), device="reference")
+    for count in (3, 0, 2):
+        feeds = {"x": floats(4, 1, 32), "kept": np.arange(4) < count, "first": floats(1, 1, 32)}
+        assert model.run(feeds)["last"].any() == bool(count)
+
+
+def test_a_fed_scale_of_a_free_size_serves_the_whole_tensor_or_each_row():
+    graph = "g (int8[2, 3] x, float[N] scale) => (float[2, 3] y) { y = DequantizeLinear<axis = 0>(x, scale) }"
+    model, x = recurro.compile(parse_model(graph), device="reference"), np.ones((2, 3), np.int8)
+    for scale in (floats(1), floats(2)):
+        np.testing.assert_array_equal(model.run({"x": x, "scale": scale})["y"], x * scale[:, None])
+
+
 @pytest.mark.parametrize(("steps", "shape"), [(1, "steps=1 rows=2"), (9, "steps=s0 rows=2")])
 def test_a_companion_keeps_serving_the_sizes_of_the_first_call(compilations, steps, shape):
     inputs = [floats(steps, 2, 32), floats(5, 7, 32), floats(steps, 2, 32)]

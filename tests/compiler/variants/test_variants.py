@@ -8,7 +8,6 @@ from support.graphs import parse_model
 
 ADD = "g (float[T, B, 2] x, float[B, 2] h) => (float[T, B, 2] y) { y = Add(x, h) }"
 HEAD = "g (float[50] x, int64[1] n) => (float[?] y) { y = Slice(x, zero, n) }"
-SCALED = 'g (float[1, 3] x, float[2] scales) => (float[?, ?] y) { y = Resize(x, "", scales) }'
 
 
 def assert_adds(model, steps, batch):
@@ -53,14 +52,15 @@ def test_an_integer_that_sets_a_size_becomes_a_symbol(compilations, device):
 
 def test_the_oldest_variant_makes_room(compilations, monkeypatch):
     monkeypatch.setattr("recurro.compiler.variants.cache.MAX_VARIANTS", 2)
-    model = recurro.compile(parse_model(SCALED), device="reference")
-    for scale in (1, 2, 3, 2, 1):
-        model.run({"x": np.float32([[1, 2, 3]]), "scales": np.float32([1, scale])})
+    model = recurro.compile(parse_model(ADD), device="reference")
+    for sizes in [(0, 0), (0, 1), (1, 1), (0, 1), (0, 0)]:
+        assert_adds(model, *sizes)
     assert compilations() == 4
 
 
 def test_fed_scales_are_baked_into_a_variant_and_checked_at_each_call(device):
-    model, x = recurro.compile(parse_model(SCALED), device=device, fallback=False), np.float32([[1, 2, 3]])
+    graph = 'g (float[1, 3] x, float[2] scales) => (float[?, ?] y) { y = Resize(x, "", scales) }'
+    model, x = recurro.compile(parse_model(graph), device=device, fallback=False), np.float32([[1, 2, 3]])
     for scale in (2, 3, 2):
         np.testing.assert_array_equal(
             model.run({"x": x, "scales": np.float32([1, scale])})["y"], x.repeat(scale, 1)

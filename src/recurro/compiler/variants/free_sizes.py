@@ -65,7 +65,7 @@ class FreeSizes(History):
             return _from_data(number)
         made = self._made(position)
         may_be_empty = made and len(made[1].shape) == rank and bounds(made[1].shape[axis])[0] < 1
-        return Symbol(f"s{number}", 0 if may_be_empty or not size else 1, likely=_order_of(size))
+        return Symbol(f"s{number}", 0 if may_be_empty else 1, likely=_order_of(size))
 
     def _name_of(self, port: Port, site: Site, size: Dim) -> Hashable:
         return (None if site[1] else self._free(port, site)) or super()._name_of(port, site, size)

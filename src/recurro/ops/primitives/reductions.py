@@ -54,7 +54,8 @@ class ArgReduce(Primitive, name="arg_reduce"):
     axis: int
 
     def infer(self, guards: Guards, x: TensorType) -> TensorType:
-        if x.shape[self.axis] == 0:
+        size = x.shape[self.axis]
+        if guards.has_hint(size) and guards.equal(size, 0):
             raise ShapeError(f"axis {self.axis} of shape {guards.show(x.shape)} has no element to choose")
         return TensorType(DType.I64, replaced(x.shape, self.axis, 1))
 

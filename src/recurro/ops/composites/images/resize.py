@@ -208,7 +208,7 @@ def _axes(x: Tensor, axes: Ints | None) -> list[int]:
 
 def _is_given(x: Tensor | None) -> bool:
     """Tells whether an optional operand is present. Opset 11 writes an absent one as an empty tensor."""
-    return x is not None and x.type.size != 0
+    return x is not None and not x.guards.equal(x.type.size, 0)
 
 
 def _ratios(

@@ -190,7 +190,7 @@ def _requantized(sums: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
 
 def _shared(values: Tensor) -> Tensor:
     """Gives `values` as a scalar if it has one element, and else unchanged."""
-    return reshape(values, ()) if values.type.size == 1 else values
+    return reshape(values, ()) if values.guards.equal(values.type.size, 1) else values
 
 
 def _per_row(values: Tensor) -> Tensor:

@@ -227,7 +227,7 @@ class LayerOperands:
         # A row of length 0 has zero final states.
         if lengths is not None:
             states = [where(unsqueeze(lengths, 2) > 0, state, 0) for state in states]
-        elif steps == 0:
+        elif states[0].guards.equal(steps, 0):
             states = [self._state(None, name) for name in initial]
 
         def step(states: list[Tensor], inputs: list[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:

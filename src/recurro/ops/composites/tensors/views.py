@@ -179,7 +179,7 @@ def pad(
         for axis in chosen:
             x = _extend(x, axis, before[axis], after[axis], mode)
         return x
-    if constant_value is None or constant_value.type.size == 0:
+    if constant_value is None or x.guards.equal(constant_value.type.size, 0):
         return a.pad(x, before, after)
     fill = reshape(constant_value, ())
     if fill.known is not None and fill.known.dtype != object:
