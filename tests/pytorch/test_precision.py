@@ -45,6 +45,8 @@ def test_each_kind_of_product_follows_its_own_switch(settings, allowed, sources,
         request.addfinalizer(functools.partial(setattr, owner, name, getattr(owner, name)))
         setattr(owner, name, value)
     assert [name for name, x in sources.items() if precision_by(switches_of(x)) == "tf32"] == allowed.split()
+    if "conv" in allowed and "both" not in allowed:
+        assert precision_by(switches_of(sources["both"])) == "tf32-conv"
 
 
 def test_nvidia_s_override_turns_tf32_off(sources, monkeypatch):

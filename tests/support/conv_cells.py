@@ -34,7 +34,7 @@ def conv_gru(draft, shape, hidden, dtype=None, *, ragged=False):
         h = (1 - z) * h + z * pointwise("tanh", new(x_t, r * h))
         return [h], [h]
 
-    lengths = np.arange(batch) % STEPS + 1
+    lengths = np.arange(draft.size(batch)) % STEPS + 1
     ends = a.bounded(draft.input(batch, values=lengths), 0, STEPS, "lengths") if ragged else None
     last, stacks = scan(
         draft.builder, step, [first], [zero_padded(x, ends) if ragged else x], STEPS, lengths=ends

@@ -47,16 +47,17 @@ class Draft:
         ports = tuple(Port(f"out{n}", x.dtype, x.shape) for n, x in enumerate(outputs))
         return self.builder.finish(outputs), Signature(tuple(self.ports), ports, self.builder.guards.recorded)
 
-    def check(self, outputs, engine):
-        """The engine gives what NumPy does. Returns what it compiled."""
+    def check(self, outputs, engine, tolerance=2e-5, rewrite=lambda graph, guards: graph):
+        """The engine gives what NumPy does. It compiles the graph after `rewrite`. Returns its code."""
         graph, signature = self.finish(outputs)
-        reference, compiled = (generate(graph, signature, e) for e in (ReferenceEngine(), engine))
+        reference = generate(graph, signature, ReferenceEngine())
+        compiled = generate(rewrite(graph, self.builder.guards), signature, engine)
         sizes = {symbol: self.sizes[symbol] for symbol in signature.symbols}
         want, got = (
             x.executable.run(self.feeds, sizes, [None] * len(outputs), None) for x in (reference, compiled)
         )
         for actual, expected in zip(got, want, strict=True):
-            atol = 2e-5 * np.abs(expected).max(initial=1)
+            atol = tolerance * np.abs(expected).max(initial=1)
             np.testing.assert_allclose(actual, expected, rtol=0, atol=atol, strict=True)
         return compiled
 

@@ -49,8 +49,8 @@ def compile(
 
     Code is generated at the first call, or by `Model.prepare`. `device` is "cpu", "cuda", "cuda:N" or
     "reference". `threads=None` uses as many threads as make the model faster. `precision` is "fp32", "tf32",
-    "fp16", "bf16", or None for the model's own. `shapes` narrows the inputs' shapes, where a string leaves
-    that size symbolic. `placement` sends chosen nodes to other engines. A node that no engine
+    "tf32-conv", "fp16", "bf16", or None for the model's own. `shapes` narrows the inputs' shapes, where a
+    string leaves that size symbolic. `placement` sends chosen nodes to other engines. A node that no engine
     compiles runs through `onnx.reference`, or with `fallback=False` is refused.
     """
     require_flag("fallback", fallback)

@@ -18,7 +18,13 @@ TOLERANCES = {
     "bfloat16": (1e-2, 5e-2),
 }
 # The dtype whose significand each precision has.
-PRECISION_DTYPES = {"fp32": "float32", "tf32": "float16", "fp16": "float16", "bf16": "bfloat16"}
+PRECISION_DTYPES = {
+    "fp32": "float32",
+    "tf32": "float16",
+    "tf32-conv": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+}
 # A model that rounds activations to bytes may round a near tie either way, and later layers amplify that. So
 # single values say little, and its differences and magnitudes are RMS.
 QUANTIZED, _QUANTIZED_TOLERANCE = "int8", (1e-5, 5e-2)

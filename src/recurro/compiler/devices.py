@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from recurro.engines.schedule import Scheduler
 
 Engine: TypeAlias = "NativeEngine | ReferenceEngine"
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
+PRECISIONS = ("fp32", "tf32", "tf32-conv", "fp16", "bf16")
 MAX_THREADS = 1024
 
 
@@ -38,9 +38,9 @@ class Engines:
         names = {self.default, *(rule.engine for rule in options.placement)}
         #: The index of the GPU, if any node may go to one.
         self.gpu = index if "cuda" in names else None
-        if precision == "tf32" and self.gpu is None:
+        if precision in ("tf32", "tf32-conv") and self.gpu is None:
             raise UnsupportedError(
-                f"precision 'tf32' is for a GPU's tensor cores, and not supported on {device}"
+                f"precision {precision!r} is for a GPU's tensor cores, and not supported on {device}"
             )
         #: The CPU threads that the user has asked for, or 0.
         self.chosen_threads = min(threads or 0, abi.MAX_THREADS)

@@ -1,7 +1,7 @@
 """What `lower` hands to an engine: steps over flat buffers, in an order in which they can run.
 
 Within a kernel, elements may be computed in any order and at the same time, unless it says otherwise. No
-kernel loads what it stores, but for an ordered map. An axis has extent 1 only where one is required.
+kernel loads an element that it stores, but for an ordered map. An axis has extent 1 only where it must.
 """
 
 from __future__ import annotations
@@ -58,14 +58,16 @@ class Product:
 
     The operand is a `Load`, or in a recurrence a `Read`. It does not depend on the unit, and is linear in the
     last of `axes`. It counts as zero, and must not be loaded, where one of `valid` is negative; those do not
-    depend on the last axis. A weight is any expression that depends on no row and no time. Operand and
-    weights are converted to the sum's dtype.
+    depend on the last axis, unless the engine `gathers`. A weight is any expression that depends on no row
+    and no time. Operand and weights are converted to the sum's dtype.
     """
 
     axes: tuple[Symbol, ...]
     operand: Scalar
     weights: Mapping[int, Scalar]
     valid: tuple[Dim, ...] = ()
+    #: Whether it is a convolution, or the gradient of a convolution's weights.
+    convolves: bool = False
 
     @property
     def scalars(self) -> tuple[Scalar, ...]:
@@ -73,7 +75,8 @@ class Product:
 
     def rewritten(self, rewrite: Rewriter) -> Product:
         weights = {number: rewrite(weight) for number, weight in self.weights.items()}
-        return Product(self.axes, rewrite(self.operand), weights, tuple(map(rewrite.index, self.valid)))
+        valid = tuple(map(rewrite.index, self.valid))
+        return Product(self.axes, rewrite(self.operand), weights, valid, self.convolves)
 
 
 @dataclass(frozen=True, eq=False)

@@ -46,6 +46,11 @@ def step_along(offset: Dim, axis: Symbol) -> int:
     return evaluate(offset, _NominalSizes({axis: 1})) - evaluate(offset, _NominalSizes({axis: 0}))
 
 
+def is_multiple(dim: Dim, of: int) -> bool:
+    """Whether that is plain from its terms."""
+    return all(coefficient % of == 0 for _, coefficient in terms_of(dim))
+
+
 def points(axes: Iterable[Symbol]) -> Dim:
     return product(map(extent, axes))
 

@@ -222,6 +222,7 @@ class Dot(Scalar):
     valid: tuple[Dim, ...]
     operand: Scalar
     weight: Scalar
+    convolves: bool
 
     @cached_property
     def dtype(self) -> DType:

@@ -42,8 +42,7 @@ def conv_for_each_part(op: p.Conv, x: Tensor, weights: Tensor) -> Tensor | None:
     """
     rounded = made_by(x, p.Cast)
     found = made_by(rounded[1][0] if rounded else x, p.Concat)
-    is_in_loop = x.scope is not None and x.scope.hoists
-    if not (found and is_in_loop and found[0].axis == op.groups == 1 and len(found[1]) <= _MAX_PARTS):
+    if not (found and _is_in_loop(x) and found[0].axis == op.groups == 1 and len(found[1]) <= _MAX_PARTS):
         return None
     if all(part.scope is x.scope and _uncast(part).value.producer for part in found[1]):
         return None
@@ -53,6 +52,19 @@ def conv_for_each_part(op: p.Conv, x: Tensor, weights: Tensor) -> Tensor | None:
         for part, start in zip(found[1], starts, strict=False)
     )
     return functools.reduce(operator.add, terms)
+
+
+@_IN_PARTS.on(p.Cast)
+def round_before_joining(op: p.Cast, x: Tensor) -> Tensor | None:
+    """In a loop, each part is then stored once, and in 16 bits."""
+    found = made_by(x, p.Concat, sole=True)
+    if not (found and _is_in_loop(x) and op.dtype.itemsize < x.dtype.itemsize):
+        return None
+    return emit(found[0], *(_rounded(part, op.dtype) for part in found[1]))
+
+
+def _is_in_loop(x: Tensor) -> bool:
+    return x.scope is not None and x.scope.hoists
 
 
 def _uncast(x: Tensor) -> Tensor:

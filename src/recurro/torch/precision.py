@@ -21,7 +21,7 @@ _SWITCHES = {
 
 
 def switches_of(source: Source) -> frozenset[str]:
-    """The switches that must all be on for the source to use tf32. If there are none, it never does."""
+    """The switches that govern the source's products. If there are none, it never uses tf32."""
     if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # NVIDIA's libraries then ignore torch's switches.
         return frozenset()
     return frozenset(_SWITCHES[node.op] for node in source.graph.walk() if node.op in _SWITCHES)
@@ -29,8 +29,12 @@ def switches_of(source: Source) -> frozenset[str]:
 
 def precision_by(switches: frozenset[str]) -> str | None:
     """The precision that they now ask for. torch's getter also sees its older and its broader settings."""
-    for switch in switches:
-        governing = switch if torch._C._get_cudnn_enabled() else "matmul"
-        if torch._C._get_fp32_precision_getter("cuda", governing) != "tf32":
-            return None
-    return "tf32" if switches else None
+    allowed = {switch for switch in switches if _allows(switch)}
+    if allowed and allowed == switches:
+        return "tf32"
+    return "tf32-conv" if "conv" in allowed else None
+
+
+def _allows(switch: str) -> bool:
+    governing = switch if torch._C._get_cudnn_enabled() else "matmul"
+    return bool(torch._C._get_fp32_precision_getter("cuda", governing) == "tf32")

@@ -6,7 +6,6 @@ import pytest
 from recurro.engines.cuda import CudaEngine
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
-from recurro.ops import primitives as p
 from recurro.ops.array import cast, split, transpose
 from recurro.ops.builder import pointwise
 from recurro.runtime.cuda.commands import Multiply, all_commands
@@ -112,23 +111,6 @@ def test_the_gates_of_fed_weights_are_multiplied_where_they_lie(gpu):
     compiled = draft.check([pointwise("tanh", c) * a + b], CudaEngine())
     (call,) = multiplies(compiled)
     assert compiled.executable._launches.homes[call.weights.place] == 1
-
-
-def test_a_padded_strided_convolution_is_right_in_tiles(gpu):
-    draft = Draft()
-    y = draft.builder.emit(
-        p.Conv((2, 1), (1, 2), (1, 2), (1, 0), 2), draft.input(2, 6, 40, 33), draft.weights(34, 3, 3, 2)
-    )
-    assert "tiles" in notes(draft.check([pointwise("max", y, 0)], CudaEngine()))
-
-
-def test_a_large_16_bit_convolution_is_right_on_tensor_cores(gpu):
-    draft = Draft()
-    x, w = (draft.rng.integers(-2, 3, shape).astype(np.float16) for shape in ((2, 33, 700), (130, 33, 3)))
-    y = draft.builder.emit(
-        p.Conv((1,), (1,), (1,), (1,), 1), draft.input(*x.shape, values=x), draft.builder.constant(w)
-    )
-    assert "cuBLASLt" in notes(draft.check([y], CudaEngine()))
 
 
 @pytest.mark.parametrize("dtype", [DType.I32, DType.I64, DType.F64], ids=str)

@@ -4,9 +4,13 @@ import numpy as np
 import pytest
 
 import recurro
+from recurro.compiler.pipeline import generate
 from recurro.engines.cuda import CudaEngine
 from recurro.ir.dims import Symbol
+from recurro.ir.dtype import DType
+from recurro.ops.array import cast
 from recurro.ops.builder import pointwise
+from recurro.ops.primitives import Conv
 from recurro.runtime.cuda.commands import GpuTarget
 from recurro.runtime.cuda.nvrtc import compile_cubin
 from support.gpu_emulator import H100, EmulatedDevice
@@ -39,6 +43,9 @@ def test_kernels_compile_without_a_gpu(target, emulator, monkeypatch):
         recurro.compile(layer.model(), device="cuda").prepare(layer.feeds(steps=20, batch=16))
     layer = Layer("RNN", 8, 32)
     recurro.compile(layer.model(), device="cuda", precision="tf32").prepare(layer.feeds(steps=20, batch=2))
+    draft = Draft()
+    x, w = (cast(draft.input(*shape), DType.F16) for shape in ((4, 32, 64), (64, 32, 3)))
+    generate(*draft.finish([draft.builder.emit(Conv((1,), (1,), (1,), (1,), 1), x, w)]), CudaEngine())
     assert len(cubins) >= 4 and all(cubin.startswith(b"\x7fELF") for cubin in cubins)
 
 

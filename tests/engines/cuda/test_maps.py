@@ -15,7 +15,7 @@ from recurro.engines.reference import ReferenceEngine
 from recurro.ir.dims import Symbol, evaluate
 from recurro.ir.dtype import DType
 from recurro.lower.program import lower
-from recurro.ops.array import cast, concat, gather, reduce, scatter
+from recurro.ops.array import cast, concat, gather, reduce, scatter, transpose
 from recurro.ops.builder import pointwise
 from recurro.ops.primitives.pointwise import SCALAR_FUNCTIONS
 from support.random_graphs import Draft
@@ -125,3 +125,11 @@ def test_small_maps_share_a_launch_unless_one_needs_the_other(gpu):
     peak = reduce("max", x, [0])
     compiled = draft.check([concat([y, y * 2], 0), x - peak, x + 1, peak], CudaEngine())
     assert len(compiled.kernels) > len(compiled.executable._launches.commands) == 2
+
+
+def test_a_large_map_is_right_where_it_loads_along_one_axis_and_stores_along_another(gpu, monkeypatch):
+    """Neither axis ends with a whole warp's share."""
+    monkeypatch.setattr("recurro.engines.cuda.maps.points_per_thread", lambda kernel, target: 8)
+    draft = Draft()
+    y = transpose(draft.input(2, 36, 131), (0, 2, 1)) + draft.input(2, 131, 36)
+    assert "Run<f32, 4>" in draft.check([y], CudaEngine()).code

@@ -67,7 +67,11 @@ template <class T> void store_whole(void* to, T x) {
 inline void fence() {}
 inline void copy_async(u32 to, const void* from) { fetch(at_address<Word>(to), from); }
 inline void commit_copies() {}
-inline void wait_for_copies() {}
+inline void copy_async(u32 to, const void* from, u32 bytes) {
+  if (bytes && u64(from) % 16) __builtin_trap();
+  memcpy(&(at_address<Word>(to) = {}), from, bytes);
+}
+template <int LEFT = 0> void wait_for_copies() {}
 inline void prefetch(const void*, bool) {}
 inline void prefetch_near(const void*) {}
 inline void pause(u32) {}
@@ -105,6 +109,12 @@ template <int COUNT> void load_matrices(Vector<u32, COUNT>& x, u32 row) {
   for (int m = 0; m < COUNT; m++) x.at[m] = rows(8 * m + lane / 4).at[lane % 4];
 }
 
+inline void load_transposed_matrices(Word& x, u32 row) {
+  const auto rows = share(at_address<Vector<u16, 8>>(row));
+  const int lane = threadIdx.x % 32;
+  for (int m = 0; m < 4; m++) x.at[m] = rows(8 * m + lane % 4 * 2).at[lane / 4] | u32(rows(8 * m + lane % 4 * 2 + 1).at[lane / 4]) << 16;
+}
+
 inline f32 widen(bf16 x);
 inline f32 widen(f32 x) { return x; }
 inline i32 widen(i8 x) { return x; }
@@ -112,12 +122,32 @@ template <class T, class Sum> void mma(Sum (&sums)[4], Word a, u32 b0, u32 b1) {
   constexpr int N = 4 / sizeof(T);
   struct Fragments { T a[4][N], b[2][N]; };
   struct Registers { u32 at[6]; };
+  if constexpr (same<T, f32>)
+    for (int n = 0; n < 6; n++) (n < 4 ? a.at[n] : n == 4 ? b0 : b1) &= ~0x1FFF;
   const auto of = share(bit_cast<Fragments>(Registers{a.at[0], a.at[1], a.at[2], a.at[3], b0, b1}));
   const int lane = threadIdx.x % 32;
   for (int n = 0; n < 4; n++)
     for (int q = 0; q < 4; q++) {
       const Fragments row = of(lane / 4 * 4 + q), column = of((lane % 4 * 2 + n % 2) * 4 + q);
       for (int k = 0; k < 2 * N; k++) sums[n] += widen(row.a[k / N * 2 + n / 2][k % N]) * widen(column.b[k / N][k % N]);
+    }
+}
+
+inline void publish_to_groups() {}
+inline void begin_group_products() {}
+inline void commit_group_products() {}
+inline void wait_for_group_products() {}
+template <class T, int COLUMNS, bool TRANSPOSED> void group_mma(f32 (*sums)[4], Word a, u32 b) {
+  constexpr int N = 4 / sizeof(T);
+  const int lane = threadIdx.x % 32;
+  const auto of = share(bit_cast<Vector<T, 4 * N>>(a));
+  const auto exact = [](T x) { return bit_cast<f32>(bit_cast<u32>(widen(x)) & ~0x1FFF); };
+  for (int n = 0; n < COLUMNS / 2; n++)
+    for (int k = 0; k < 8 * N; k++) {
+      const int column = n / 4 * 8 + lane % 4 * 2 + n % 2;
+      const u32 plain = 16 * b + (TRANSPOSED ? 128 * k + sizeof(T) * column : 128 * column + sizeof(T) * k);
+      const T left = of(lane / 4 * 4 + k / N % 4).at[(k / N / 4 * 2 + n % 4 / 2) * N + k % N];
+      sums[n / 4][n % 4] += exact(left) * exact(at_address<T>(plain ^ (plain >> 3 & 0x70)));
     }
 }
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from recurro.ir.dims import Dim, bounds, evaluate, symbols_of
 from recurro.ir.dtype import DType
+from recurro.lower.kernels import Product
 from recurro.lower.scalar import Choose, Convert, Load, Number, Scalar
 from recurro.lower.translate.block import Integers, LoweringOptions
 from recurro.runtime.cuda.commands import GpuTarget
@@ -35,6 +36,8 @@ class CudaContext:
     fuses: bool = True
     #: Whether a recurrence's sigmoid reaches a logarithm or a divisor, which a quick one's zeros would spoil.
     exact_sigmoids: bool = False
+    #: The same for the sigmoids after a loop's products.
+    exact_loop_sigmoids: bool = False
     #: The number of each thing whose range is checked.
     checks: dict[str, int] = field(default_factory=dict)
 
@@ -46,6 +49,9 @@ class CudaContext:
             return dtype
         asked = {"fp32": DType.F32, "fp16": DType.F16, "bf16": DType.BF16}.get(self.precision or "")
         return asked or _common(factors, dtype)
+
+    def allows_tf32(self, product: Product) -> bool:
+        return self.precision == "tf32" or (self.precision == "tf32-conv" and product.convolves)
 
 
 def typical(dim: Dim, size: int = _TYPICAL_SIZE) -> int:

@@ -1,10 +1,11 @@
-"""Sends each contraction one of three ways: to cuBLASLt, to a tiled kernel, or if it is small, to a map."""
+"""Sends each contraction to an implicit product, to cuBLASLt, to a tiled kernel, or if small, to a map."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.gpus import costs_of
+from recurro.engines.cuda.implicit.jobs import implicit_jobs, suits_implicit
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.library import library_jobs, stores_with, suits_library
 from recurro.engines.cuda.long_folds import map_jobs
@@ -30,6 +31,8 @@ def needed(products: Iterable[Product], scalars: Iterable[Scalar]) -> tuple[Prod
 
 def contraction_jobs(kernel: Contraction, context: CudaContext) -> list[Job]:
     kernel = replace(kernel, products=needed(kernel.products, kernel.scalars))
+    if suits_implicit(kernel, context):
+        return implicit_jobs(kernel, context)
     if suits_library(kernel, context):
         return library_jobs(kernel, context)
     rows, results = typical(points(kernel.rows)), typical(points((*kernel.batch, *kernel.rows, kernel.unit)))

@@ -12,7 +12,7 @@ from recurro.errors import UnsupportedError
 from recurro.ir.dtype import Array
 from recurro.ir.signature import Signature
 from recurro.lower.denormals import Denormals
-from recurro.lower.kernels import Program, Recurrence, Rewrites
+from recurro.lower.kernels import Contraction, Program, Recurrence, Rewrites
 from recurro.lower.rewrite.setup import Setup
 from recurro.runtime.cuda.commands import CudaImage, LaunchList
 from recurro.runtime.cuda.device import open_device
@@ -21,7 +21,7 @@ from recurro.runtime.cuda.handles import Owned
 from recurro.runtime.cuda.nvrtc import compile_cubin
 from recurro.runtime.weights import WeightStore, array_digest
 
-_PRECISIONS = (None, "fp32", "tf32", "fp16", "bf16")
+_PRECISIONS = (None, "fp32", "tf32", "tf32-conv", "fp16", "bf16")
 
 
 class CudaEngine:
@@ -47,8 +47,14 @@ class CudaEngine:
         self._uploaded: weakref.WeakValueDictionary[str, Owned] = weakref.WeakValueDictionary()
 
     def compile(self, program: Program, signature: Signature) -> Compiled:
-        exact = Denormals(program, signature).keeps("sigmoid", Recurrence)
-        context = CudaContext(self._device.target, self._precision, self._choices, exact_sigmoids=exact)
+        denormals = Denormals(program, signature)
+        context = CudaContext(
+            self._device.target,
+            self._precision,
+            self._choices,
+            exact_sigmoids=denormals.keeps("sigmoid", Recurrence),
+            exact_loop_sigmoids=denormals.keeps("sigmoid", Contraction),
+        )
         setup = Setup(program, signature)
         launches, kernels = list_launches(setup.program, context, setup)
         launches = replace(launches, constants=tuple(map(self._weights.keep, launches.constants)))

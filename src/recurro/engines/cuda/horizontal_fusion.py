@@ -88,4 +88,4 @@ def _joined(jobs: Sequence[Job]) -> Generated:
             job.write(code, f"(blockIdx.x - {code.index(first)})")
             code.line("return;")
         first, geometry = end, job.geometry
-    return code.finish("maps", ["scalar"], geometry, first, "")
+    return code.finish("maps", ["runs"], geometry, first, "")

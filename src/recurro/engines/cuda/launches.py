@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.contraction import contraction_jobs
@@ -16,7 +17,7 @@ from recurro.ir.dims import Dim, Symbol, maximum, substitute
 from recurro.ir.dtype import DType
 from recurro.ir.extremes import greatest
 from recurro.lower.arena import measured_in, plan_arena
-from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Program, Step
+from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Program, Step, stored
 from recurro.lower.rewrite.setup import Setup
 from recurro.lower.scalar import Buffer
 from recurro.runtime.cuda.commands import (
@@ -81,6 +82,8 @@ class LaunchLister:
         self.places: dict[Buffer, int] = {}
         #: The most steps or rows that each kind of chunk can have.
         self.longest: dict[Symbol, Dim] = {}
+        #: The loops around the present step, each with what it stores and the jobs that go before it.
+        self._loops: list[tuple[set[Buffer], list[Job]]] = []
         self.used: list[Buffer] = []
         self.reports: list[KernelReport] = []
 
@@ -93,7 +96,7 @@ class LaunchLister:
         for _, run in itertools.groupby(waves, lambda x: isinstance(x, Loop | Branch)):
             found = list(run)
             own = [[] if isinstance(x, Loop | Branch) else self._jobs(x) for x in found]
-            left = [[job for job in jobs if not self._is_set_up(job)] for jobs in own]
+            left = [self._left_in_loop([job for job in jobs if not self._is_set_up(job)]) for jobs in own]
             yield from zip(found, zip(own, with_shared_launches(left), strict=True), strict=True)
 
     def commands_of(self, step: Step | Wave, jobs: list[Job], launched: list[Job]) -> list[Command]:
@@ -103,7 +106,11 @@ class LaunchLister:
             first = self.longest | {step.counter: 0}
             # A loop may make no pass, but buffers outside it share bins that its symbols size.
             self.longest |= {x: maximum(substitute(size, first), x.low) for x, size in step.sizes}
-            return [Repeat(step.counter, condition, self.commands(step.steps), step.sizes, step.measured)]
+            self._loops.append((set(stored(step)), ahead := list[Job]()))
+            number, body = len(self.reports) - 1, self.commands(step.steps)
+            self._loops.pop()
+            packing = self.commands_for(with_shared_launches([ahead])[0], number)
+            return [*packing, Repeat(step.counter, condition, body, step.sizes, step.measured)]
         if isinstance(step, Branch):
             self._report(step, "chosen by the host")
             sides = self.commands(step.then), self.commands(step.otherwise)
@@ -113,6 +120,24 @@ class LaunchLister:
             self._report(kernel, _note(jobs, n))
         return commands
 
+    def _left_in_loop(self, jobs: list[Job]) -> list[Job]:
+        """Weights that the loop around them does not change are packed ahead of it."""
+        if not self._loops:
+            return jobs
+        (changed, ahead), left = self._loops[-1], list[Job]()
+        for job in jobs:
+            if (
+                isinstance(job, Generated)
+                and job.packing
+                and not job.sizes
+                and changed.isdisjoint(job.buffers)
+            ):
+                ahead.append(job)
+            else:
+                left.append(job)
+                changed.update(job.stored if isinstance(job, Generated) else ())
+        return left
+
     def _report(self, step: Step, note: str) -> None:
         obstacle = _STEPWISE_REASON if _STEPWISE in note else ""
         self.reports.append(report_of(step, f"{step.kind}_{len(self.reports)}", note, obstacle))
@@ -121,7 +146,9 @@ class LaunchLister:
         if isinstance(kernel, Map):
             return map_jobs(kernel, self._context)
         if isinstance(kernel, Contraction):
-            return contraction_jobs(kernel, self._context)
+            is_quick = self._loops and not self._context.exact_loop_sigmoids
+            context = replace(self._context, namespaces={"sigmoid": "quick"}) if is_quick else self._context
+            return contraction_jobs(kernel, context)
         assert isinstance(kernel, Wave)
         return wave_jobs(kernel, self._context)
 
@@ -137,8 +164,8 @@ class LaunchLister:
             case Generated():
                 self.sources[job.name] = job.source
                 buffers = (job.buffers, job.stored, job.aligned)
-                places, stored, aligned = (tuple(map(self._place, x)) for x in buffers)
-                return Launch(kernel, job.name, job.geometry, job.blocks, places, stored, aligned, job.sizes)
+                places, written, aligned = (tuple(map(self._place, x)) for x in buffers)
+                return Launch(kernel, job.name, job.geometry, job.blocks, places, written, aligned, job.sizes)
             case BySize(size, choices):
                 return BySize(size, tuple((n, self.commands_for(jobs, kernel)) for n, jobs in choices))
             case Repeat(counter, _, jobs):

@@ -124,6 +124,12 @@ class CudaWriter:
     def bind_flat(self, axes: Sequence[Symbol], flat: str) -> None:
         """Binds the axes to their point number `flat`, counted in row-major order."""
         ctype = index_type(points(axes))
+        if ctype == "i64" and len(axes) > 2 and index_type(inner := points(axes[1:])) == "i32":
+            # As a rule only the first is unbounded, and the others can do with narrow divisions.
+            outer = self.let(ctype, f"quotient<{ctype}>({flat}, {self.index(inner)})")
+            self.bind(axes[0], outer)
+            self.bind_flat(axes[1:], self.let("i32", f"{flat} - {outer} * {self.index(inner)}"))
+            return
         for axis in reversed(axes[1:]):
             size = self.index(extent(axis))
             outer = self.let(ctype, f"quotient<{ctype}>({flat}, {size})")
@@ -155,20 +161,22 @@ class CudaWriter:
         return terms[0] if terms[0].isidentifier() and len(terms) == 1 else f"({' + '.join(terms)})"
 
     def finish(
-        self, kind: str, headers: Sequence[str], geometry: Geometry, blocks: Dim, note: str
+        self, kind: str, headers: Sequence[str], geometry: Geometry, blocks: Dim, note: str, resident: int = 1
     ) -> Generated:
-        """The kernel is named after its text, so that equal kernels are compiled once."""
+        """The kernel is named after its text, so that equal kernels are compiled once.
+
+        Its registers leave room for `resident` blocks on a processor.
+        """
         parameters = ["Fault* fault"]
         for buffer, name in self._buffers.items():
             qualifier = "const " * (buffer not in self._stored)
             parameters.append(f"{qualifier}{type_name(buffer.dtype)}* __restrict__ {name}")
         parameters += (f"i64 {name}" for name in self._sizes.values())
         text = "({}) {{\n{}\n}}\n".format(", ".join(parameters), "\n".join(self._lines))
-        name = f"{kind}_{hashlib.sha256(f'{geometry}{text}'.encode()).hexdigest()[:16]}"
+        name = f"{kind}_{hashlib.sha256(f'{geometry}{resident}{text}'.encode()).hexdigest()[:16]}"
         includes = "".join(f"#include <{header}.cuh>\n" for header in headers)
-        source = (
-            f'{includes}extern "C" __global__ void __launch_bounds__({geometry.threads}, 1)\n{name}{text}'
-        )
+        limits = f"__launch_bounds__({geometry.threads}, {resident})"
+        source = f'{includes}extern "C" __global__ void {limits}\n{name}{text}'
         buffers, stored = tuple(self._buffers), tuple(b for b in self._buffers if b in self._stored)
         return Generated(
             name, source, geometry, blocks, buffers, stored, tuple(self.aligned), tuple(self._sizes), note

@@ -88,7 +88,9 @@ def summed(stores: Sequence[Store], rows: Sequence[Symbol]) -> tuple[tuple[Produ
         rest = [rewrite(part) for part in parts if part in varying and part not in dots]
         done[x] = added([Sum(count, added(start)), *rest])
         count += 1
-    found = tuple(Product(dot.axes, dot.operand, weights, dot.valid) for dot, weights in products)
+    found = tuple(
+        Product(dot.axes, dot.operand, weights, dot.valid, dot.convolves) for dot, weights in products
+    )
     return found, tuple(store.rewritten(rewrite) for store in stores)
 
 

@@ -134,12 +134,6 @@ class Block:
             return replace(view, sources=frozenset())
         return self.stored(view, order)
 
-    def finest(self, view: View, order: Sequence[int]) -> View:
-        """Gives `view` as a strided load in which the last axis of `order` has a stride of 1."""
-        return (
-            self.strided(view, order) if self.has_unit_stride(view, order[-1]) else self.stored(view, order)
-        )
-
     def has_unit_stride(self, view: View, axis: int) -> bool:
         index = self.index(view.shape)
         value = view.at(index)

@@ -1,7 +1,6 @@
 """Translates the primitives of control flow, `scan`, `while`, `if` and `sized`, to steps."""
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import zip_longest
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
 from recurro.ir.dims import MAX_SIZE, Dim, Symbol, provably_nonnegative
@@ -14,11 +13,13 @@ from recurro.lower.scalar import Apply, Convert, Load, Position, Scalar, positio
 from recurro.lower.translate.block import Block, LoweringOptions, axes_of
 from recurro.lower.translate.in_place import homes_in, updated_in_place
 from recurro.lower.translate.packed import PackedRows
+from recurro.lower.translate.pixels import as_image, image_region
 from recurro.lower.translate.sized import with_size
 from recurro.lower.translate.step_form import CONVOLUTION, Misfit, State, step_form
+from recurro.lower.translate.turns import in_turns
 from recurro.lower.views import Region, View, derived, filled
 from recurro.ops import primitives as p
-from recurro.ops.images import channels_last, images_of
+from recurro.ops.images import images_of
 
 _NESTED = {
     p.If.name: "it has a branch that the data chooses",
@@ -103,20 +104,15 @@ def scan(
     except Misfit as misfit:
         assert rows is None, "only the standard cells are packed"
         if images := images_of(graph):
-            carried = zip(graph.inputs, graph.outputs[: op.carries], strict=False)
-            orders = [
-                None if images.isdisjoint(ends) else channels_last(len(ends[0].shape)) for ends in carried
-            ]
-            states = _states(initial, homes, orders)
-            stacks = [_stack(op.steps, y, y in images) for y in graph.outputs[op.carries :]]
-            if block.options.gathers:
-                fed = zip(sequences, graph.inputs[op.carries :], strict=False)
-                read = {node.operands[0] for node in graph.nodes if node.op == p.Conv.name}
-                sequences = [block.finest(x, _in_stack(len(y.shape))) if y in read else x for x, y in fed]
+            laid, stacks, sequences = _as_images(block, op, graph, images, states, stacks, sequences)
+            states = [states[n] if n in homes else state for n, state in enumerate(laid)]
         inner, updated = block.inner(), _updated(graph, states) if lengths is None else {}
         step(inner, lambda i: _time(counter, op.reverse, i), updated)
-        steps = _one_pass(inner, states, updated, stacks)
-        _start(block, states, homes)
+        if images and block.options.gathers and not (updated or homes or any(x.regions for x in graph.nodes)):
+            steps, states = in_turns(block, inner.steps, states, stacks, counter)
+        else:
+            steps = _one_pass(inner, states, updated, stacks)
+            _start(block, states, homes)
         if states:
             reason, culprits = _blame(misfit, graph)
             block.steps.append(Loop(counter, None, steps, "loop", reason, block.sources, culprits=culprits))
@@ -200,25 +196,39 @@ def _is_cast_load(block: Block, view: View) -> bool:
     return is_strided and source is not value
 
 
-def _states(
-    initial: Sequence[View], homes: Mapping[int, Region], orders: Sequence[Sequence[int] | None] = ()
-) -> list[State]:
+def _states(initial: Sequence[View], homes: Mapping[int, Region]) -> list[State]:
     states = []
-    for n, (x, order) in enumerate(zip_longest(initial, orders)):
-        current, following = (Region.scratch(x.dtype, x.shape, order) for _ in range(2))
+    for n, x in enumerate(initial):
+        current, following = (Region.scratch(x.dtype, x.shape) for _ in range(2))
         states.append(State(x, homes.get(n, current), following))
     return states
 
 
-def _stack(steps: Dim, value: Value, is_image: bool) -> Region:
-    return Region.scratch(
-        value.dtype, (steps, *value.shape), _in_stack(len(value.shape)) if is_image else None
-    )
+def _as_images(
+    block: Block,
+    op: p.Scan,
+    body: IRGraph,
+    images: Collection[Value],
+    states: Sequence[State],
+    stacks: Sequence[Region],
+    sequences: Sequence[View],
+) -> tuple[list[State], list[Region], list[View]]:
+    """Lays out the images among a scan's states and stacks as convolutions read them.
 
-
-def _in_stack(rank: int) -> tuple[int, ...]:
-    """The order of the axes of a stack of images that have this rank."""
-    return (0, *(1 + axis for axis in channels_last(rank)))
+    For an engine that gathers, so are the sequences that they read, which saves a kernel in each step.
+    """
+    carried = zip(states, body.inputs, body.outputs, strict=False)
+    states = [
+        State(x.initial, *(image_region(block, old.dtype, old.shape) for _ in range(2)))
+        if old in images or new in images
+        else x
+        for x, old, new in carried
+    ]
+    yielded = zip(stacks, body.outputs[op.carries :], strict=True)
+    stacks = [image_region(block, y.dtype, x.shape, 2) if y in images else x for x, y in yielded]
+    read = {node.operands[0] for node in body.nodes if node.op == p.Conv.name and block.options.gathers}
+    fed = zip(sequences, body.inputs[op.carries :], strict=False)
+    return states, stacks, [as_image(block, x, 2) if y in read else x for x, y in fed]
 
 
 def _start(block: Block, states: Sequence[State], homes: Mapping[int, Region]) -> None:

@@ -15,6 +15,7 @@ from recurro.lower.scalar import Apply, Check, Convert, Fold, Let, Load, Number,
 from recurro.lower.translate import control, products
 from recurro.lower.translate.block import Block, axes_of, bound_index
 from recurro.lower.translate.chunks import chunks
+from recurro.lower.translate.convolutions import conv, conv_gradient
 from recurro.lower.translate.in_place import replaced_operand
 from recurro.lower.translate.integers import stored_as_bytes
 from recurro.lower.translate.sorting import sort_graph
@@ -153,9 +154,9 @@ def _result(block: Block, op: p.Primitive, operands: Sequence[View], result: Ten
             return _concat(block, operands, axis, result)
         case p.Conv():
             fewer = winograd(block, op, operands[0], operands[1], result) if block.options.winograd else None
-            return fewer or products.conv(block, op, operands[0], operands[1], result)
+            return fewer or conv(block, op, operands[0], operands[1], result)
         case p.ConvGradient():
-            return products.conv_gradient(block, op, operands[0], operands[1], result)
+            return conv_gradient(block, op, operands[0], operands[1], result)
         case p.Gather(axis):
             return _gather(block, operands[0], operands[1:], axis, result)
     (x,) = operands

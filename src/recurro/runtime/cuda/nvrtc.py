@@ -21,7 +21,8 @@ def compile_cubin(source: str, capability: int) -> bytes:
         raise DeviceError("device 'cuda' needs NVRTC: pip install 'recurro[cuda]'") from error
     try:
         options = [
-            f"-arch=sm_{capability}".encode(),
+            # Only the target with an "a" has the products of warp groups.
+            f"-arch=sm_{capability}{'a' * (capability == 90)}".encode(),
             # NVRTC's own cache would write the code to disk, with the small weights that are part of it.
             b"--no-cache",
             b"-std=c++20",

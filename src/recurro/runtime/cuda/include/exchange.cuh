@@ -1,14 +1,6 @@
 // How the blocks of a recurrence fetch their inputs and pass each other the state.
 #pragma once
-#include <scalar.cuh>
-
-template <int BYTES> struct Raw { using Type = Vector<u32, BYTES / 4>; };
-template <> struct Raw<2> { using Type = u16; };
-
-// The caller's arrays may start anywhere. For those that suit no wide access, the kernel is compiled again.
-#ifndef CALLERS_ALIGNED
-#define CALLERS_ALIGNED true
-#endif
+#include <runs.cuh>
 
 // COUNT neighbouring elements of a sequence, loaded RUN at a time. They stay as they came until they are used,
 // since to unpack them sooner would be to wait for them.
@@ -36,15 +28,6 @@ struct Fetched {
     return bit_cast<Run>(run);
   }
 };
-
-template <class T, int RUN>
-INLINE void store_run(T* to, Vector<T, RUN> run, bool is_aligned) {
-  if constexpr (RUN == 1) *to = run.at[0];
-  else if (is_aligned) store_whole(to, bit_cast<typename Raw<sizeof(run)>::Type>(run));
-  else
-#pragma unroll
-    for (int i = 0; i < RUN; i++) to[i] = run.at[i];
-}
 
 // The assembler would sooner compute a value again than keep it, even in the middle of a step's critical path.
 // It cannot do so with the result of a shuffle.

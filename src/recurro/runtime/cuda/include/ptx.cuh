@@ -30,6 +30,10 @@ INLINE u32 pinned(u32 x) {
   return x;
 }
 
+template <class T> INLINE const T* pinned(const T* x) {
+  asm volatile("" : "+l"(x));
+  return x;
+}
 INLINE f32 pinned(f32 x) {
   asm volatile("" : "+f"(x));
   return x;
@@ -136,9 +140,14 @@ INLINE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 INLINE void copy_async(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
+// Reads only the first `bytes`, and fills the rest with zeros.
+INLINE void copy_async(u32 to, const void* from, u32 bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
 // The wait is also for the loads that the thread started before it committed the copies.
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-INLINE void wait_for_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+// The last LEFT groups that were committed may still be under way.
+template <int LEFT = 0> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(LEFT) : "memory"); }
 
 // Waits for `threads` of the block's threads. Barrier 0 is __syncthreads.
 INLINE void meet(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
@@ -150,6 +159,11 @@ INLINE void load_matrices(Vector<u32, 2>& x, u32 row) {
 }
 INLINE void load_matrices(Word& x, u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3]) : "r"(row) : "memory");
+}
+
+INLINE void load_transposed_matrices(Word& x, u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3]) : "r"(row) : "memory");
 }
 
@@ -171,6 +185,42 @@ INLINE void mma(i32 (&sums)[4], Word a, u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
       : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1));
+}
+
+// The products of a group of four warps, which only sm_90 has. They read shared memory by a way of their own, which
+// sees a thread's stores and copies once it has published them.
+INLINE void publish_to_groups() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE void begin_group_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_group_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void wait_for_group_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// As `mma` for each 8 of COLUMNS, which are 32 or 64. `b` lies in a `Tile` of implicit.cuh, and is the address that its
+// first element would have without the swizzle, in units of 16 bytes.
+template <class T, int COLUMNS, bool TRANSPOSED>
+INLINE void group_mma(f32 (*sums)[4], Word a, u32 b) {
+  // Swizzled in 128 bytes, with 1024 from each eight lines to the next.
+  const u64 descriptor = 1ull << 62 | 64ull << 32 | (b + (64 << 16));
+#define SUMS(n) "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3])
+#define FACTORS "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(descriptor)
+#define SIXTEEN "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define MMA(k, type, rest)                                                                                        \
+  if constexpr (COLUMNS == 32)                                                                                    \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32" k ".f32." type "." type " {" SIXTEEN "}, "                 \
+                 "{%16, %17, %18, %19}, %20, 1, 1, 1" rest ";" : SUMS(0), SUMS(1), SUMS(2), SUMS(3) : FACTORS);   \
+  else                                                                                                            \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64" k ".f32." type "." type " {" SIXTEEN ", %16, %17, %18, "   \
+                 "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, "  \
+                 "1, 1, 1" rest ";"                                                                               \
+                 : SUMS(0), SUMS(1), SUMS(2), SUMS(3), SUMS(4), SUMS(5), SUMS(6), SUMS(7) : FACTORS)
+  if constexpr (same<T, f32>) { MMA("k8", "tf32", ""); }
+  else if constexpr (same<T, f16> && TRANSPOSED) { MMA("k16", "f16", ", 1"); }
+  else if constexpr (same<T, f16>) { MMA("k16", "f16", ", 0"); }
+  else if constexpr (TRANSPOSED) { MMA("k16", "bf16", ", 1"); }
+  else { MMA("k16", "bf16", ", 0"); }
+#undef MMA
+#undef SIXTEEN
+#undef FACTORS
+#undef SUMS
 }
 
 // The rest needs clusters.

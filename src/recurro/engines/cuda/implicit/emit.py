@@ -1,0 +1,232 @@
+"""Writes the kernel of an implicit product.
+
+A block sums a tile of rows by units, with all their gates. It goes through the depth in stages, each of which
+is loaded some stages ahead of its products. The sums then pass through shared memory, so that each thread has
+neighbouring units of one row for the pointwise work, whichever way they were multiplied.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, groupby
+from typing import TypeAlias
+
+from recurro.engines.cuda.context import CudaContext
+from recurro.engines.cuda.implicit.factors import LINE, ImplicitProduct, Term
+from recurro.engines.cuda.implicit.loads import Loader, TileRows
+from recurro.engines.cuda.implicit.schedule import Blocking
+from recurro.engines.cuda.jobs import Generated
+from recurro.engines.cuda.runs import WIDEST, Place, crossing, store_runs
+from recurro.engines.cuda.scalars import Scalars
+from recurro.engines.cuda.writer import CudaWriter, index_type, type_name
+from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, total
+from recurro.lower.offsets import is_multiple, points
+from recurro.lower.scalar import extent, walk
+from recurro.runtime.cuda.commands import Geometry
+
+#: The slices of a stage, each of which is the depth of one instruction of the tensor cores.
+_SLICES = 4
+#: The most code that is unrolled, so that a thread has several loads under way in the pointwise work.
+_UNROLLED_SCALARS = 400
+_HELD = ("held_operand", "held_weights")
+
+_Pair: TypeAlias = tuple[Loader, Loader]
+
+
+def generate_implicit(
+    product: ImplicitProduct, blocking: Blocking, part: Symbol, context: CudaContext
+) -> Generated:
+    """The kernel's stores may depend on `part`, which numbers the parts of the depth."""
+    return _Emitter(product, blocking, part, context).generate()
+
+
+class _Emitter:
+    def __init__(
+        self, product: ImplicitProduct, blocking: Blocking, part: Symbol, context: CudaContext
+    ) -> None:
+        self.product, self.kernel, self.blocking, self.part = product, product.kernel, blocking, part
+        self.code = CudaWriter()
+        self.scalars = Scalars(self.code, context.checks, namespaces=context.namespaces)
+        self.rows, self.units = points(product.rows), extent(self.kernel.unit)
+        lines = blocking.stage_lines(product)
+        self.weights_at, self.stage_bytes = LINE * lines[0], LINE * sum(lines)
+
+    def generate(self) -> Generated:
+        product, blocking, code = self.product, self.blocking, self.code
+        down, across = (
+            ceil_divide(self.rows, blocking.tile_rows),
+            ceil_divide(self.units, blocking.tile_units),
+        )
+        code.line(f"const u32 blocks_across = {code.index(across)}, blocks_down = {code.index(down)};")
+        unit_block = f"{index_type(self.units)}(blockIdx.x % blocks_across)"
+        code.line(f"const auto first_unit = {unit_block} * {blocking.tile_units};")
+        row_block = f"{index_type(self.rows)}(blockIdx.x / blocks_across % blocks_down)"
+        code.line(f"const auto first_row = {row_block} * {blocking.tile_rows};")
+        code.bind_flat((self.part, *self.kernel.batch), "(blockIdx.x / blocks_across / blocks_down)")
+        code.line("const int line = threadIdx.x / 8, chunk = threadIdx.x % 8, warp = threadIdx.x / 32;")
+        code.line(
+            f"const int down = warp % {blocking.down}, across = warp / {blocking.down} % {blocking.across};"
+        )
+        code.line("const u32 room = aligned_shared_memory();")
+        columns = len(product.gates) * blocking.units
+        code.line(f"Sums<{type_name(product.dtype)}, {blocking.rows // 16}, {columns // 8}> sums;")
+        self._multiply()
+        self._store()
+
+        cores = (
+            ""
+            if blocking.by == "threads"
+            else f", {'tf32' if product.tf32 else product.dtype} on tensor cores"
+        )
+        parts = f", the depth in {blocking.parts} parts" * (blocking.parts > 1)
+        note = f"tiles of {blocking.tile_rows} rows by {blocking.tile_units} units{cores}{parts}"
+        geometry = Geometry(blocking.threads, blocking.shared_bytes(product))
+        blocks = points((self.part, *self.kernel.batch)) * down * across
+        return code.finish("contraction", ["implicit"], geometry, blocks, note, blocking.resident)
+
+    def _multiply(self) -> None:
+        """The terms' stages are numbered through, so that loads run ahead from one into the next."""
+        product, blocking, code = self.product, self.blocking, self.code
+        edges = list(accumulate(map(product.stages, product.terms), initial=total(())))
+        each = code.index(ceil_divide(edges[-1], blocking.parts))
+        code.line(f"const int first = {code.index(self.part.dim) if blocking.parts > 1 else 0} * {each};")
+        code.line(f"const int end = least<int>(first + {each}, {code.index(edges[-1])});")
+        loaders = list(map(self._loaders, product.terms))
+        for held, side in zip(_HELD, zip(*loaders, strict=True), strict=True):
+            count, chunk = max(x.held_chunks for x in side), WIDEST // product.dtype.itemsize
+            code.line(f"Run<{type_name(product.dtype)}, {chunk}> {held}[{max(count, 1)}];")
+        with self._function("fetch", "int stage"):
+            for (operand, weights), stage in self._by_stage(loaders, edges):
+                operand.fetch(stage)
+                weights.fetch(stage)
+        with self._function("fill", "int stage, u32 slot"):
+            for (operand, weights), stage in self._by_stage(loaders, edges):
+                operand.fill("slot", stage)
+                weights.fill(f"slot + {self.weights_at}", stage)
+            code.line("commit_copies();")
+        with code.loop("s", blocking.stages - 1) as s:
+            code.line(f"fetch_stage(first + {s});")
+            code.line(f"fill_stage(first + {s}, room + {s} * {self.stage_bytes});")
+        code.line(f"u32 slot = room, spare = room + {(blocking.stages - 1) * self.stage_bytes};")
+        code.line("int stage = first;")
+        additions = [self._addition(term, *pair) for term, pair in zip(product.terms, loaders, strict=True)]
+        for addition, alike in groupby(enumerate(additions, 1), lambda pair: pair[1]):
+            self._stages(addition, edges[list(alike)[-1][0]])
+
+    @contextlib.contextmanager
+    def _function(self, verb: str, parameters: str) -> Iterator[None]:
+        with self.code.block(f"const auto {verb}_stage = [&]({parameters}) __attribute__((always_inline))"):
+            yield
+        self.code.line(";")
+
+    def _by_stage(self, loaders: Sequence[_Pair], edges: Sequence[Dim]) -> Iterator[tuple[_Pair, str]]:
+        """Opens a branch for each term, and gives its loaders and the number of the stage within it."""
+        code = self.code
+        for n, pair in enumerate(loaders):
+            last = "end" if n == len(loaders) - 1 else f"least<int>(end, {code.index(edges[n + 1])})"
+            with code.block(f"{'else ' * (n > 0)}if (stage < {last})"):
+                yield pair, f"stage - {code.index(edges[n])}"
+
+    def _stages(self, addition: str, end: Dim) -> None:
+        """A stage's products hide the wait for what is fetched. Those of groups also hide the filling."""
+        blocking, code = self.blocking, self.code
+        ahead, by_groups = f"stage + {blocking.stages - 1}", blocking.by == "groups"
+        code.line("#pragma unroll 1")
+        with code.block(f"for (; stage < least<int>(end, {code.index(end)}); stage++)"):
+            code.line(f"wait_for_copies<{blocking.stages - 2}>();")
+            if by_groups:
+                code.line("publish_to_groups();")
+            for statement in (
+                "__syncthreads();",
+                f"fetch_stage({ahead});",
+                addition,
+                f"fill_stage({ahead}, spare);",
+            ):
+                code.line(statement)
+            if by_groups:
+                code.line("sums.wait_for_groups();")
+            code.line("spare = slot;")
+            last = f"room + {(blocking.stages - 1) * self.stage_bytes}"
+            code.line(f"slot = slot == {last} ? room : slot + {self.stage_bytes};")
+
+    def _addition(self, term: Term, operand: Loader, weights: Loader) -> str:
+        """The statement that adds one stage of a term to the sums."""
+        blocking, depth = self.blocking, points(term.operand.depth)
+        slices = (
+            min(-(-depth * _SLICES // self.product.stage_depth), _SLICES)
+            if isinstance(depth, int)
+            else _SLICES
+        )
+        first, count = (n * blocking.units for n in (term.gates.start, len(term.gates)))
+        left = f"{operand.tile_type}{{slot}}, down * {blocking.rows}"
+        right = f"{weights.tile_type}{{slot + {self.weights_at}}}, across * {count}"
+        return f"sums.add_by_{blocking.by}<{first // 8}, {count // 8}, {slices}>({left}, {right});"
+
+    def _loaders(self, term: Term) -> _Pair:
+        blocking, code, gates = self.blocking, self.code, len(term.gates)
+
+        def bind_row(row: str, run: int) -> None:
+            code.bind_flat(self.product.rows, self._within(f"first_row + {row}", self.rows, run))
+
+        def bind_column(column: str, run: int) -> None:
+            """Each warp's units lie together, gate after gate."""
+            gate, unit = term.weights.rows
+            units, number = blocking.units, f"u32({column})"
+            code.bind(gate, f"{number} / {units} % {gates}")
+            own = f"first_unit + int({number} / {gates * units} * {units} + {number} % {units})"
+            code.bind(unit, self._within(own, self.units, run))
+
+        rows, columns = (
+            TileRows(blocking.tile_rows, bind_row),
+            TileRows(gates * blocking.tile_units, bind_column),
+        )
+        return (
+            Loader(self.scalars, self.product, term.operand, rows, blocking.threads, _HELD[0]),
+            Loader(self.scalars, self.product, term.weights, columns, blocking.threads, _HELD[1]),
+        )
+
+    def _within(self, number: str, size: Dim, run: int) -> str:
+        """The number, or if it is past `size`, the start of the last run that is not."""
+        return self.code.let(
+            "auto", f"least<{index_type(size)}>({number}, {self.code.index((size - 1) // run * run)})"
+        )
+
+    def _store(self) -> None:
+        kernel, blocking, code = self.kernel, self.blocking, self.code
+        pitch, tile_rows = blocking.pitch(self.product), blocking.tile_rows
+        code.line("f32* const totals = (f32*)at_shared(room);")
+        code.line("__syncthreads();")
+        corner = f"totals + down * {blocking.rows * pitch} + across * {blocking.units}"
+        code.line(f"sums.store<{pitch}, {blocking.units}, {blocking.tile_units}>({corner});")
+        code.line("__syncthreads();")
+
+        width = next(n for n in (4, 2, 1) if is_multiple(self.units, n))
+        runs = blocking.tile_units // width
+        lanes = min(runs, 4) if crossing(kernel.stores, (*kernel.rows, kernel.unit)) else runs
+        each = tile_rows * runs // blocking.threads
+        affordable = _UNROLLED_SCALARS // (width * len(walk(x.value for x in kernel.stores)))
+        count = next(n for n in (4, 2, 1) if each % n == 0 and (n <= affordable or n == 1))
+
+        def locate(n: str) -> Place:
+            number = code.let("u32", f"({batch} * {count} + {n}) * {blocking.threads} + threadIdx.x")
+            row = code.let("int", f"{number} / {lanes} % {tile_rows}")
+            unit = code.let(
+                "int", f"({number} / {lanes * tile_rows} * {lanes} + {number} % {lanes}) * {width}"
+            )
+            code.bind_flat(self.product.rows, self._within(f"first_row + {row}", self.rows, 1))
+            lengthened = [(a, b) for a, b in zip(kernel.rows, self.product.rows, strict=True) if a != b]
+            for axis, longer in lengthened:
+                code.bind(axis, code.index(minimum(longer.dim, axis.high)))
+            sums = {number: code.array(f"Run<f32, {width}>", "total") for number in self.product.gates}
+            for gate, run in enumerate(sums.values()):
+                code.line(
+                    f"{run}.load(totals + {row} * {pitch} + {gate * blocking.tile_units} + {unit}, true);"
+                )
+            inside = [
+                f"first_row + {row} < {code.index(self.rows)}",
+                f"first_unit + {unit} < {code.index(self.units)}",
+            ]
+            inside += (f"{code.index(longer.dim)} <= {axis.high}" for axis, longer in lengthened)
+            return Place(self._within(f"first_unit + {unit}", self.units, width), inside, sums)
+
+        with code.loop("b", each // count) as batch:
+            store_runs(self.scalars, kernel.stores, kernel.unit, width, count, locate)

@@ -1,0 +1,66 @@
+"""Finishes the pass of a loop over images for an engine that pays for each launch."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from recurro.ir.dims import Dim, Symbol, symbols_of
+from recurro.lower.kernels import Map, Step, loaded, relocated, stored
+from recurro.lower.rewrite.axes import indices_of
+from recurro.lower.rewrite.finish import finished
+from recurro.lower.rewrite.forward import forwarded
+from recurro.lower.rewrite.fuse import fused
+from recurro.lower.rewrite.siblings import with_siblings_joined
+from recurro.lower.scalar import Buffer, extent
+from recurro.lower.translate.block import Block
+from recurro.lower.translate.step_form import State
+from recurro.lower.views import Region
+
+
+def in_turns(
+    block: Block, steps: Sequence[Step], states: Sequence[State], stacks: Sequence[Region], counter: Symbol
+) -> tuple[tuple[Step, ...], list[State]]:
+    """Gives the steps of a pass, and the states as they lie after the last. It adds their start to `block`.
+
+    No state is copied. Each has a buffer of two halves, and a pass reads one while it writes the other.
+    """
+    homes: dict[Buffer, tuple[Buffer, Dim]] = {}
+    ends = []
+    for state in states:
+        size = state.current.buffer.size
+        both = Buffer(state.current.buffer.dtype, 2 * size)
+        for turn, region in enumerate((state.current, state.following)):
+            homes[region.buffer] = both, (counter.dim + turn) % 2 * size
+        block.fill(_shifted(state.current, both, 0), state.initial)
+        ends.append(replace(state, current=_shifted(state.current, both, extent(counter) % 2 * size)))
+
+    def place(buffer: Buffer, offset: Dim) -> tuple[Buffer, Dim]:
+        home, start = homes.get(buffer, (buffer, 0))
+        return home, start + offset
+
+    kept = [region.buffer for region in (*(state.following for state in states), *stacks)]
+    ahead, steps = _invariant_first(steps, states, counter)
+    block.steps += ahead
+    kernels = finished(with_siblings_joined(forwarded(fused(steps, kept), kept)), kept)
+    return tuple(relocated(kernel, place) for kernel in kernels), ends
+
+
+def _invariant_first(
+    steps: Sequence[Step], states: Sequence[State], counter: Symbol
+) -> tuple[list[Step], list[Step]]:
+    """Splits off the maps that would store the same in every pass, such as those that lay out weights."""
+    changing = {region.buffer for state in states for region in (state.current, state.following)}
+    writers = Counter(buffer for step in steps for buffer in stored(step))
+    ahead: list[Step] = []
+    for step in steps:
+        is_alone = all(writers[x] == 1 for x in stored(step))
+        moves = not isinstance(step, Map) or any(counter in symbols_of(x) for x in indices_of(step))
+        if is_alone and not moves and changing.isdisjoint((*loaded(step), *stored(step))):
+            ahead.append(step)
+        else:
+            changing.update(stored(step))
+    return ahead, [step for step in steps if step not in ahead]
+
+
+def _shifted(region: Region, buffer: Buffer, start: Dim) -> Region:
+    return Region(buffer, region.shape, lambda i: start + region.offset(i))
