@@ -17,6 +17,7 @@ SUITES = (
         "gpu-layers",
         "gpu-training",
         "gpu-eager",
+        "gpu-convolutions",
         "gpu-int8",
         "gpu-streams",
         "startup",

@@ -18,6 +18,7 @@ import cells
 
 LAYERS = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}
 EXAMPLES = {name.removesuffix(" LSTM").lower().replace("-", ""): cell for name, cell in cells.CELLS.items()}
+looped = cells.looped
 
 Step = Callable[[], Tensors]
 
@@ -44,7 +45,7 @@ class TrainingProblem:
     def peer(self, dtype: str | None = None) -> Step:
         """torch's own layer, which calls cuDNN, or else the cell in a loop."""
         module = self._copy(dtype or self.dtype)
-        layer = module if self.cell in LAYERS else partial(cells.looped, module)
+        layer = module if self.cell in LAYERS else partial(looped, module)
         return self._step(layer, module, dtype or self.dtype)
 
     @cached_property
