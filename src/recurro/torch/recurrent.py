@@ -140,7 +140,13 @@ class Recurrent(torch.nn.Module):
             y, last = _results(entry.program.key, entry.trace.results, tensors + held)
             if not is_fake:
                 self._traces.short_calls.note(
-                    self, nest, entry.program.key, entry.trace.results, tensors, held
+                    self,
+                    nest,
+                    entry.program.key,
+                    entry.trace.results,
+                    tensors,
+                    held,
+                    len(chosen.script.calls),
                 )
             return y, overwritten(given[1], last) if chosen.updates_state else last
         if not (loop := self._loop(*given)).steps:

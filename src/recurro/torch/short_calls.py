@@ -15,8 +15,9 @@ from recurro.frontends.torch.script import autocast_of
 from recurro.frontends.torch.standard import is_untouched
 from recurro.torch.eager import run_again
 
-#: A call is short if it has at most so many steps: without gradients, and with them.
-_SHORT_STEPS = {False: 4, True: 2}
+#: A call is short if its loop makes at most so many calls of torch. Without gradients it may have a few steps
+#: more, since the rehearsal spends that long on each of one step's calls.
+_SHORT_CALLS, _SHORT_STEPS = 40, {False: 6, True: 0}
 #: It must also have at most about so many multiply-adds. Fewer rows than `_LEAST_ROWS` take no less time.
 _SHORT_WORK, _LEAST_ROWS = 1 << 23, 8
 #: So many short calls get kernels all the same: those that try a cell out, or warm it up for a CUDA graph.
@@ -29,6 +30,8 @@ class _Rehearsed(NamedTuple):
     key: str
     results: Nest
     weights: int
+    #: The calls of torch in one step.
+    calls: int
     #: For one of torch's own cells: the call's `_form_of`, and the names of the parameters that it takes.
     form: object
     names: Sequence[str]
@@ -42,7 +45,14 @@ class ShortCalls:
         self._trials = 0
 
     def note(
-        self, layer: Any, nest: Nest, key: str, results: Nest, tensors: Sequence[Any], held: Sequence[Any]
+        self,
+        layer: Any,
+        nest: Nest,
+        key: str,
+        results: Nest,
+        tensors: Sequence[Any],
+        held: Sequence[Any],
+        calls: int,
     ) -> None:
         """Hears of a rehearsed call. Its program takes the `tensors` of `nest`, and then those `held`."""
         form, names = _form_of(layer, nest, tensors[0]), []
@@ -53,7 +63,7 @@ class ShortCalls:
             form = form if len(set(names)) == len(held) == 2 + 2 * layer.cell.bias else None
         if self._latest is None or self._latest.key != key:
             self._trials = 0
-        self._latest = _Rehearsed(key, results, sum(x.numel() for x in held), form, names)
+        self._latest = _Rehearsed(key, results, sum(x.numel() for x in held), max(calls, 1), form, names)
 
     def repeat(self, layer: Any, given: tuple[Any, ...]) -> Any:
         """The results of a call of one of torch's cells, if it is like an earlier one. If not, None.
@@ -75,10 +85,8 @@ class ShortCalls:
         if latest is None or latest.form is not None or type(x) is not torch.Tensor:
             return False
         steps, rows = x.shape[batch_first], max(x.shape[not batch_first], _LEAST_ROWS)
-        if (
-            not 0 < steps <= _SHORT_STEPS[torch.is_grad_enabled()]
-            or steps * rows * latest.weights > _SHORT_WORK
-        ):
+        most = max(1, _SHORT_STEPS[torch.is_grad_enabled()] + _SHORT_CALLS // latest.calls)
+        if not 0 < steps <= most or steps * rows * latest.weights > _SHORT_WORK:
             return False
         if self._trials < _TRIAL_CALLS:
             self._trials += 1
