@@ -139,8 +139,9 @@ class GpuCosts:
     wide_product_on_tensor_cores: int = 32
     #: A product on tensor cores whose three sizes are all at least this is padded to aligned rows.
     padded_product: int = 128
-    #: A product of few results that is deeper than this is split along its depth.
+    #: A product of few results that is deeper than this is split along its depth: in tf32, and otherwise.
     long_depth: int = 4096
+    long_plain_depth: int = 768
     #: The threads that keep one processor's memory busy, and the bytes that each should load at once.
     busy_threads: int = 2048
     bytes_per_thread: int = 32

@@ -146,7 +146,7 @@ class _LibraryProduct:
     def pieces(self) -> tuple[int, int]:
         """In how many pieces to take a long depth, so that few results fill the GPU, and what depth is long.
 
-        The library does that by itself for 16 bits, and for depths that are not far beyond the other sizes.
+        The library does that by itself for 16 bits, and in tf32 for depths not far beyond the other sizes.
         """
         batch, rows, columns = points(self._kernel.batch), self._rows, self._columns
         if not (isinstance(batch, int) and isinstance(rows, int) and isinstance(columns, int)):
@@ -155,6 +155,8 @@ class _LibraryProduct:
         pieces = min(2 * target.processors // max(tiles, 1), _MAX_PIECES)
         if self._dtype.itemsize < 4 or batch > _MAX_SPLIT_BATCH or pieces < 4:
             return 1, 0
+        if not self._is_tf32:
+            return pieces, costs_of(target).long_plain_depth
         return pieces, max(costs_of(target).long_depth, 4 * rows, 4 * columns)
 
     def multiplied(self, pieces: int) -> tuple[list[Job], dict[int, Scalar]]:
