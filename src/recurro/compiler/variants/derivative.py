@@ -52,9 +52,12 @@ class PassGraphs:
         rows = (x.shape[:-1] for node in scans for x in node.outputs[: node.attributes["carries"]])
         held = {x.name for shape in (graph.inputs[0].shape, *rows) for dim in shape for x in symbols_of(dim)}
         singles = [(), *((n,) for n in halves.joint.seeds)] if halves else []
+        signature = replace(signature, guards=guards.recorded)
+        # Guards may pin a size that has no single value, such as a width that is divided among heads.
+        held |= {x.name for x, n in key.hints.items() if not signature.holds({**key.hints, x: 2 * n})}
         self.derivative = Derivative(
             key,
-            replace(signature, guards=guards.recorded),
+            signature,
             _ports_for("saved", forward.outputs[len(graph.outputs) :]),
             tuple(sorted(lengths)),
             tuple(x.name for x in signature.symbols if x.name not in held | lengths),
