@@ -14,6 +14,7 @@ from recurro.ops.array import reduce, squeeze, transpose
 from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
 from recurro.ops.measuring import measured_symbols
 from recurro.passes.mirrored import folded_filters
+from recurro.passes.parted import repeated_part_once
 from recurro.passes.rewrite import Rules, emit, made_by
 from recurro.passes.simplify import slice_of_concat, slice_of_everything, unrepeated
 
@@ -58,6 +59,7 @@ def pad_into_conv(op: p.Conv, x: Tensor, weights: Tensor) -> Tensor | None:
 
 
 rule(p.Conv)(folded_filters)
+rule(p.Matmul)(repeated_part_once)
 # Its two parts are as a rule taken apart again.
 rule(p.Slice)(slice_of_everything)
 rule(p.Slice)(slice_of_concat)

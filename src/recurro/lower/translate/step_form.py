@@ -8,6 +8,7 @@ serves only one vector, as an attention's memory does, may also change with the 
 call. Such a product becomes a `Fold`.
 """
 
+import contextlib
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -31,6 +32,7 @@ from recurro.lower.scalar import (
     walk,
 )
 from recurro.lower.translate.block import Block
+from recurro.lower.translate.row_order import with_rows_first
 from recurro.lower.views import Region, View
 from recurro.ops import primitives as p
 
@@ -87,6 +89,26 @@ def step_form(
     inner |= {buffer: k.sources for k in kernels for buffer in stored(k) if buffer not in outer}
     for kernel in kernels:
         _check_any_rows(kernel, inner, time)
+    try:
+        return [*ahead, _recurrence(block, kernels, states, inner, time, reverse, lengths)]
+    except Misfit as misfit:
+        rows = next((size for size in states[0].initial.shape if size != 1), 1)
+        turned = with_rows_first(kernels, rows, outer.intersection(inner), outer)
+        with contextlib.suppress(Misfit):
+            return [*ahead, _recurrence(block, turned, states, inner, time, reverse, lengths)]
+        raise misfit from None
+
+
+def _recurrence(
+    block: Block,
+    kernels: Sequence[Map],
+    states: Sequence[State],
+    inner: Mapping[Buffer, frozenset[int]],
+    time: Symbol,
+    reverse: tuple[bool, ...],
+    lengths: View | None,
+) -> Recurrence:
+    """Tries the ways to read the state as groups and rows, and gives the recurrence of the best that fits."""
     shape = max((state.initial.shape for state in states), key=len)
     batch = frozenset.intersection(*(symbols_of(state.initial.size) for state in states))
     sources = block.sources.union(*(k.sources for k in kernels), *(s.initial.sources for s in states))
@@ -110,7 +132,7 @@ def step_form(
         raise _most_telling(misfits, shape)
     # With fewer rows and more groups, a row's matrix becomes a group's weights. That is better, unless the
     # groups would then read the same other weights, each for itself.
-    return [*ahead, min(reversed(fits), key=lambda fit: fit[0])[1]]
+    return min(reversed(fits), key=lambda fit: fit[0])[1]
 
 
 def _weights_read(kernel: Recurrence) -> Dim:

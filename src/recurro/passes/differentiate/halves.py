@@ -8,7 +8,7 @@ from recurro.ir.dtype import DType
 from recurro.ir.graph import IRGraph, TensorType, Value
 from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
-from recurro.ops.array import cast, full, narrow
+from recurro.ops.array import cast, full
 from recurro.ops.builder import Builder, Tensor
 from recurro.passes.batch_rules import Members
 from recurro.passes.convolved import conv_for_each_part
@@ -17,7 +17,8 @@ from recurro.passes.differentiate.saving import lost_values, saved_values
 from recurro.passes.differentiate.scans import scan_rule
 from recurro.passes.differentiate.tape import Joint, joint
 from recurro.passes.differentiate.unseeded import Zeroing, unseeded_values
-from recurro.passes.rewrite import Rules, made_by
+from recurro.passes.parted import product_for_each_part
+from recurro.passes.rewrite import Rules
 
 _PREPARE = Rules()
 _PREPARE.on(p.Conv)(conv_for_each_part)
@@ -88,19 +89,7 @@ def differentiate(
     return Halves(whole, tuple(wrt), tuple(saved_values(whole, lost_values(whole), free, cost)))
 
 
-@_PREPARE.on(p.Matmul)
-def _product_for_each_part(op: p.Matmul, a: Tensor, b: Tensor) -> Tensor | None:
-    """A cell that joins its input and its state before their product would keep both gradients in the
-    loop."""
-    rounded = made_by(a, p.Cast)
-    found = made_by(rounded[1][0] if rounded else a, p.Concat)
-    if not found or found[0].axis != a.rank - 1:
-        return None
-    total, start = None, a.shape[-1] * 0
-    for part in found[1]:
-        term = cast(part, a.dtype) @ narrow(b, -2, start, part.shape[-1])
-        total, start = term if total is None else total + term, start + part.shape[-1]
-    return total
+_PREPARE.on(p.Matmul)(product_for_each_part)
 
 
 def _inputs(builder: Builder, values: Sequence[Value]) -> dict[Value, Tensor]:
