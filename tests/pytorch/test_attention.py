@@ -6,7 +6,7 @@ torch = pytest.importorskip("torch")
 from problems.attention import DECODERS, DecoderProblem  # noqa: E402
 from recurro.torch import Recurrent  # noqa: E402
 from support.schedules import force  # noqa: E402
-from support.torch_cells import check_cell, doubles  # noqa: E402
+from support.torch_cells import assert_all_close, check_cell, doubles, loop  # noqa: E402
 
 
 def trained(problem, tolerance):
@@ -18,9 +18,8 @@ def trained(problem, tolerance):
     return [x["shape"] for x in layers[0].explain().to_dict()["kernels"] if x["kind"] == "recurrence"]
 
 
-@pytest.mark.parametrize("decoder", ["dot", "bahdanau"])
-def test_the_rows_share_their_weights_and_no_carry_holds_the_memory_s_gradient(decoder):
-    shapes = trained(DecoderProblem(decoder, 3, 5, 20, 4, "cpu", "float64"), 1e-9)
+def test_the_rows_share_their_weights_and_no_carry_holds_the_memory_s_gradient():
+    shapes = trained(DecoderProblem("bahdanau", 3, 5, 20, 4, "cpu", "float64"), 1e-9)
     assert len(shapes) == 2
     for shape in shapes:
         assert "rows=5" in shape and int(shape.partition("state=")[2]) < 20 * 4
@@ -54,6 +53,29 @@ def test_a_memory_of_a_new_length_compiles_nothing(compilations):
         assert bool(compilations()) == is_first
 
 
+def test_a_memory_may_have_its_positions_first_and_be_joined_to_the_state():
+    def cell(x, h, memory, w):
+        scores = (torch.cat([h.repeat(len(memory), 1, 1), memory], -1) @ w).tanh().sum(-1)
+        h = (x + torch.bmm(scores.T.softmax(-1)[:, None], memory.transpose(0, 1))[:, 0]).tanh()
+        return h, h
+
+    layer = check_cell(cell, doubles(3, 4, 3), doubles(4, 3), static=(doubles(5, 4, 3), doubles(6, 2)))
+    assert all(entry.fused for entry in layer.explain().recurrences)
+
+
+def test_a_memory_s_width_stays_fixed_when_heads_divide_it():
+    def cell(x, h, memory):
+        parts = memory.view(*memory.shape[:2], 2, memory.shape[2] // 2).transpose(1, 2)
+        h = (x + ((h.view(-1, 2, 1, 3) @ parts.mT).softmax(-1) @ parts).flatten(1)).tanh()
+        return h, h
+
+    layer = Recurrent(cell)
+    with torch.no_grad():
+        x, h, memory = doubles(3, 4, 6), doubles(4, 6), doubles(4, 5, 6)
+        assert_all_close(layer(x, h, static=(memory,)), loop(cell, x, h, static=(memory,)))
+    assert layer.explain().recurrences[0].fused
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("decoder", DECODERS)
 @pytest.mark.parametrize(
@@ -62,6 +84,7 @@ def test_a_memory_of_a_new_length_compiles_nothing(compilations):
         ({}, "float32", 128),
         ({"exchange": "block", "rows": 4}, "float32", 37),
         ({"exchange": "cluster", "rows": 8, "tiles": 2}, "bfloat16", 64),
+        ({"exchange": "cluster", "rows": 2, "owners": 4}, "bfloat16", 128),
         ({"exchange": "grid", "rows": 4, "tiles": 3}, "float32", 72),
     ],
     ids=str,

@@ -73,7 +73,7 @@ inline void copy_async(u32 to, const void* from, u32 bytes) {
 }
 template <int LEFT = 0> void wait_for_copies() {}
 inline void prefetch(const void*, bool) {}
-inline void prefetch_near(const void*) {}
+inline void bring_near(const void* from, char* spare) { *spare = *(const char*)from; }
 inline void pause(u32) {}
 template <class T> void store_relaxed(void* to, T x) { store_whole(to, x); }
 inline Word load_relaxed(const Word* from) { return yield(), *from; }

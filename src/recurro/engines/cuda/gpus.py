@@ -51,6 +51,8 @@ class GpuCosts:
     access_row: float = 1.0
     #: A warp's reduction along one row, in a stage that every block computes for itself.
     row_fold: float = 400.0
+    #: The wait in each pass of a row stage.
+    row_latency: float = 400.0
     #: Each shuffle at either end of a reduction's exchange, and each warp's total that a thread reads.
     total_latency: float = 25.0
     total: float = 4.0

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from recurro.engines.cuda import CudaEngine
+from recurro.engines.cuda.recurrence import jobs
 from recurro.engines.cuda.recurrence.schedule import slots
 from recurro.ir.dims import Symbol
 from recurro.ops.array import reduce, transpose
@@ -16,7 +17,7 @@ LENGTH = Symbol("length")
 
 
 def attend(length, hidden, rows=7, steps=5):
-    """Checks a cell with an attention that also adds its weights up in a state, and returns its code."""
+    """Checks a cell whose attention adds its weights up in a state, on rows of several lengths."""
     draft = Draft(sizes={LENGTH: 45})
     memory, weights = draft.input(rows, length, hidden), draft.weights(hidden, hidden, scale=0.2)
     covered = draft.input(rows, length, values=np.zeros((rows, draft.size(length)), np.float32))
@@ -31,7 +32,8 @@ def attend(length, hidden, rows=7, steps=5):
         return [h, covered + shares], [h, shares]
 
     carries = [draft.input(rows, hidden) * 0.3, covered]
-    finals, stacks = scan(draft.builder, step, carries, [draft.input(steps, rows, hidden)], steps)
+    xs, ends = draft.input(steps, rows, hidden), draft.input(rows, values=np.arange(rows) % (steps + 1))
+    finals, stacks = scan(draft.builder, step, carries, [xs], steps, lengths=ends)
     return draft.check([*finals, *stacks], CudaEngine())
 
 
@@ -39,12 +41,15 @@ def attend(length, hidden, rows=7, steps=5):
     ("length", "hidden", "wanted"),
     [
         (13, 18, {"exchange": "grid", "rows": 4, "blocks": 3}),
-        pytest.param(LENGTH.dim, 24, {"exchange": "cluster", "rows": 4, "tiles": 2}, id="symbolic"),
+        pytest.param(LENGTH.dim, 24, {"exchange": "cluster", "rows": 2, "owners": 3}, id="symbolic"),
+        pytest.param(LENGTH.dim, 64, {"exchange": "grid", "rows": 2, "owners": 4}, marks=pytest.mark.gpu),
+        pytest.param(200, 40, {"exchange": "cluster", "rows": 4, "tiles": 2}, marks=pytest.mark.gpu),
     ],
     ids=str,
 )
 def test_an_attention_is_part_of_the_persistent_kernel(length, hidden, wanted, gpu, monkeypatch):
     force(monkeypatch, **wanted)
+    monkeypatch.setattr(jobs, "stepwise_jobs", lambda *_: [])
     (kernel,) = (x for x in attend(length, hidden).kernels if x.kind == "recurrence")
     assert "rows=7" in kernel.shape and not kernel.obstacle
 

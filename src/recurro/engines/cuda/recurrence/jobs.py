@@ -10,7 +10,7 @@ from recurro.engines.cuda.recurrence.rewrite.prepare import Prepared, prepared
 from recurro.engines.cuda.recurrence.rewrite.windows import new_chunk, window
 from recurro.engines.cuda.recurrence.schedule.schedule import GpuSchedule
 from recurro.engines.cuda.recurrence.schedule.search import choose_schedule
-from recurro.engines.cuda.recurrence.schedule.slots import excess_of, width_of
+from recurro.engines.cuda.recurrence.schedule.slots import rooms_of, width_of
 from recurro.engines.cuda.recurrence.stepwise import stepwise_jobs
 from recurro.engines.cuda.recurrence.waves import Wave
 from recurro.ir.dims import MAX_SIZE, Dim, bounds, maximum, minimum, symbols_of
@@ -92,6 +92,7 @@ def scheduled_jobs(layer: Prepared, schedule: GpuSchedule, context: CudaContext)
     if schedule.exchange == "launch":
         return stepwise_jobs(layer.stepwise, schedule.cores, context)
     jobs = generate_recurrence(layer.kernel, schedule, context)
-    if (excess := excess_of(layer.kernel)) == 0:
+    excess = sum(maximum(size.dim - room, 0) for size, room in rooms_of(layer.kernel).items())
+    if excess == 0:
         return jobs
     return [BySize(excess, ((0, jobs), (MAX_SIZE, stepwise_jobs(layer.stepwise, schedule.cores, context))))]

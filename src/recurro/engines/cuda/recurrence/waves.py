@@ -14,7 +14,6 @@ from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.recurrence.rewrite.prepare import Prepared, prepared
 from recurro.engines.cuda.recurrence.schedule.costs import Estimate, StepCostModel, product_cycles
 from recurro.engines.cuda.recurrence.schedule.search import choose_schedule
-from recurro.engines.cuda.recurrence.schedule.slots import StepSlots
 from recurro.lower.kernels import Recurrence, Step
 from recurro.lower.recurrences.ordering import brought_together
 from recurro.lower.recurrences.stacks import can_follow
@@ -95,7 +94,7 @@ def _estimate(layer: Prepared, part: GpuTarget, context: CudaContext) -> _Layer:
     lines = rows * typical(extent(kernel.group))
     gpu, processors = costs_of(part), context.target.processors
     costs = (product_cycles(lines, p.unit, p.products, layer.cores, gpu) for p in layer.projections)
-    model = StepCostModel(StepSlots(kernel, schedule.cores, schedule.sections > 1), part)
+    model = StepCostModel(schedule.slots_of(kernel), part)
     return _Layer(model.estimate(schedule, rows), sum(cycles / processors for cycles in costs))
 
 

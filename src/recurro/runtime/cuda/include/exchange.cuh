@@ -116,6 +116,27 @@ INLINE T fold_totals(const T* totals, T nothing, Combine combine) {
   return combine_across<32, LANES>(x, combine);
 }
 
+// Combines the values of the LANES threads that are SPAN apart, and leaves them in the first. The whole block comes.
+template <int SPAN, int LANES, class T, int COUNT, class Combine>
+INLINE void combine_columns(T (&values)[COUNT], char* room, Combine combine) {
+  if constexpr (LANES > 1) {
+    Vector<T, COUNT>* const own = (Vector<T, COUNT>*)room + threadIdx.x;
+    Vector<T, COUNT> together;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) together.at[i] = values[i];
+    __syncthreads();
+    *own = together;
+    __syncthreads();
+    if (threadIdx.x < SPAN)
+#pragma unroll 8
+      for (int n = 1; n < LANES; n++) {
+        const Vector<T, COUNT> other = own[n * SPAN];
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) values[i] = combine(values[i], other.at[i]);
+      }
+  }
+}
+
 // Blocks that are not a cluster meet in L2. An empty mailbox is all ones, so the data is its own flag and needs
 // no fence. All ones is a NaN that conversion to 16 bits never makes.
 constexpr u32 EMPTY = ~0u;

@@ -110,7 +110,10 @@ INLINE void prefetch(const void* from, bool condition) {
   asm volatile(WHEN("%1", "prefetch.global.L2 [%0]") ::"l"(from), "r"(u32(condition)));
 }
 
-INLINE void prefetch_near(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
+// Brings an element into L1, by copying its word to a spare one. A prefetch goes no further than L2.
+INLINE void bring_near(const void* from, char* spare) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(spare)), "l"(u64(from) & ~3ull));
+}
 
 INLINE void pause(u32 cycles) {
   for (const u32 start = clock(); u32(clock()) - start < cycles;) {}

@@ -17,12 +17,11 @@ from recurro.engines.cuda.recurrence.emit.traffic import Traffic
 from recurro.engines.cuda.recurrence.schedule.layout import SharedLayout
 from recurro.engines.cuda.recurrence.schedule.phases import phases_of
 from recurro.engines.cuda.recurrence.schedule.prefetch import unrounded
+from recurro.engines.cuda.recurrence.schedule.row_stage import RowStage
 from recurro.engines.cuda.recurrence.schedule.schedule import WARP, GpuSchedule
 from recurro.engines.cuda.recurrence.schedule.slots import (
     Register,
     Replica,
-    RowStage,
-    StepSlots,
     Terms,
     own_axis,
     width_of,
@@ -46,7 +45,7 @@ def generate_recurrence(kernel: Recurrence, schedule: GpuSchedule, context: Cuda
 
 class _Emitter:
     def __init__(self, kernel: Recurrence, schedule: GpuSchedule, context: CudaContext) -> None:
-        self.slots = StepSlots(kernel, schedule.cores, scattered=schedule.sections > 1)
+        self.slots = schedule.slots_of(kernel)
         self.kernel, self.schedule, self.context = self.slots.kernel, schedule, context
         self.code = CudaWriter()
         self.layout = SharedLayout(self.slots, schedule)
@@ -139,6 +138,8 @@ class _Emitter:
         self.code.line("__syncwarp();")  # It keeps the compiler from putting what follows first.
         for stage in phase:
             self.traffic.after(stage, tile, step)
+            if isinstance(stage, RowStage):
+                self.rows.prefetch(stage, tile, step)
 
     def _declare_thread(self) -> None:
         code, schedule = self.code, self.schedule
@@ -152,6 +153,7 @@ class _Emitter:
         code.line("char* const shared = at_shared(kept(shared_address(shared_memory())));")
         self.team.declare()
         self.multiplier.declare()
+        self.rows.declare()
 
     @contextlib.contextmanager
     def _each_item(self) -> Iterator[None]:
@@ -234,7 +236,7 @@ class _Emitter:
         if stage in self.slots.replicated:
             self._run_replicated(stage, tile, step)
             return
-        if stage in self.slots.by_row:
+        if isinstance(stage, RowStage):
             self.rows.run(stage, tile, step)
             return
         if stage in self.slots.shares:
@@ -318,7 +320,8 @@ class _Emitter:
             if (register := self.slots.register(stage, scalar)) is not None:
                 arrays = self.carried if self.slots.is_current(scalar.slot) else self.written
                 return arrays[register] + index
-            return self.replicas.read(stage, scalar, tile, step, row, self.code.index(scalar.unit))
+            replica = self.slots.replica(stage, scalar)
+            return self.replicas.read(replica, scalar, tile, step, row, self.code.index(scalar.unit))
 
         return replace(self.scalars, read=read)
 

@@ -65,6 +65,10 @@ class GridTeam(BlockTeam):
             jobs.append(generate_map(Map(axes, (Store(buffer, flat(axes), value),)), self._context))
         return jobs
 
+    def words_sent(self, replica: Replica) -> Dim:
+        """A mailbox is collected whole, so one for a width that is not fixed is filled with zeros."""
+        return -(-self._schedule.width(replica) * replica.dtype.itemsize // WORD_BYTES)
+
     def before(self, stage: Stage, tile: str, step: str) -> None:
         if self._schedule.looks_ahead and stage in self._posting:
             with self._code.when(f"{tile} == {self._schedule.tiles - 1}"):

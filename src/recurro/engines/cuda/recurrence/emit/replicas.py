@@ -6,7 +6,6 @@ from recurro.engines.cuda.recurrence.schedule.layout import SharedLayout
 from recurro.engines.cuda.recurrence.schedule.schedule import WORD_BYTES, GpuSchedule
 from recurro.engines.cuda.recurrence.schedule.slots import Replica, StepSlots, width_of
 from recurro.engines.cuda.writer import type_name
-from recurro.lower.kernels import Stage
 from recurro.lower.scalar import Read, Slot
 
 
@@ -49,9 +48,8 @@ class Replicas:
         is_byte = self.schedule.is_in_words(replica) and not replica.dtype.is_float
         return f"u16(u8({value}))" if is_byte else f"convert<{type_name(replica.dtype)}>({value})"
 
-    def read(self, stage: Stage, read: Read, tile: str, step: str, row: str, unit: str) -> str:
-        """The element that a stage reads, in the version that it has at `step`."""
-        replica = self.slots.replica(stage, read)
+    def read(self, replica: Replica, read: Read, tile: str, step: str, row: str, unit: str) -> str:
+        """The element that is read, in the version that it has at `step`."""
         return self.element(
             replica, tile, self.version_read(read.slot, step), self.offset(replica, row, unit)
         )

@@ -14,7 +14,7 @@ from recurro.engines.cuda.recurrence.schedule.schedule import WARP, WORD_BYTES
 from recurro.engines.cuda.recurrence.schedule.slots import CHUNK, Replica, Terms, pieces_of, width_of
 from recurro.engines.cuda.scalars import combiner
 from recurro.engines.cuda.writer import literal, type_name
-from recurro.ir.dims import ceil_divide, total
+from recurro.ir.dims import Dim, ceil_divide, total
 from recurro.lower.kernels import Stage, Write
 from recurro.lower.scalar import extent, position
 from recurro.ops.primitives.reductions import identity
@@ -121,6 +121,10 @@ class BlockTeam:
         message = Message(replica, offset, share, schedule.sharers, "sharer", receiver)
         self.deliver(stage, tile, step, message)
 
+    def words_sent(self, replica: Replica) -> Dim:
+        """The words in which a row stage sends each row of a replica. They end in zeros."""
+        return ceil_divide(replica.slot.width * replica.dtype.itemsize, WORD_BYTES)
+
     def expect(self, stage: Stage, tile: str, step: str) -> None:
         """Writes what a block does once for all that a stage sends for a tile."""
 
@@ -168,9 +172,7 @@ class ClusterTeam(BlockTeam):
     def expect(self, stage: Stage, tile: str, step: str) -> None:
         schedule, replicas = self._schedule, self._remote(stage)
         if stage in self._slots.by_row:
-            size = WORD_BYTES * total(
-                ceil_divide(x.slot.width * x.dtype.itemsize, WORD_BYTES) for x in replicas
-            )
+            size = WORD_BYTES * total(map(self.words_sent, replicas))
         else:
             size = sum(schedule.width(x) * x.dtype.itemsize for x in replicas if x.kind != "whole")
             units = schedule.passes(width_of(stage.unit)) * schedule.blocks * schedule.units

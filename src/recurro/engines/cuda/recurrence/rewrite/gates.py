@@ -6,7 +6,8 @@ A thread then has all the gates of its unit, so the values pass in registers and
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from recurro.engines.cuda.recurrence.schedule.slots import RowStage, width_of
+from recurro.engines.cuda.recurrence.schedule.row_stage import RowStage
+from recurro.engines.cuda.recurrence.schedule.slots import width_of
 from recurro.ir.dims import Dim, Symbol, stride_of, substitute
 from recurro.lower.kernels import Recurrence, Stage, Write
 from recurro.lower.scalar import Apply, Fold, Read, Rewriter, Scalar, Slot, extent, new_axis, walk

@@ -7,7 +7,8 @@ computed by every unit for itself.
 from dataclasses import replace
 
 from recurro.engines.cuda.recurrence.rewrite.gates import copies, is_plain_fold
-from recurro.engines.cuda.recurrence.schedule.slots import RowStage, Terms, width_of
+from recurro.engines.cuda.recurrence.schedule.row_stage import RowStage
+from recurro.engines.cuda.recurrence.schedule.slots import Terms, width_of
 from recurro.ir.dims import Dim, Symbol
 from recurro.lower.kernels import Carry, Recurrence, Stage, Write
 from recurro.lower.scalar import Fold, Read, Rewriter, Scalar, Slot, extent, new_axis, position, walk

@@ -4,16 +4,21 @@ A row's own matrix gains nothing from a tile of rows, and a team that shared it 
 each product and each reduction. Within one block those cost only a barrier.
 """
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from recurro.engines.cuda.recurrence.schedule.row_work import folds_of, matrices_of
-from recurro.engines.cuda.recurrence.schedule.slots import RowStage, is_whole
+from recurro.engines.cuda.context import typical
+from recurro.engines.cuda.recurrence.schedule.row_stage import RowStage, folds_of, is_whole, matrices_of
+from recurro.ir.dims import Symbol
 from recurro.lower.kernels import Recurrence, Stage, Write
 from recurro.lower.offsets import points
 from recurro.lower.scalar import Read, Rewriter, Scalar, Slot, extent, position, walk
 from recurro.lower.views import converted
+
+#: The expressions of light stages are joined only while they are this shallow, and their folds this short.
+_DEEPEST, _LONGEST = 40, 128
 
 
 def with_row_stages(kernel: Recurrence) -> Recurrence:
@@ -22,7 +27,7 @@ def with_row_stages(kernel: Recurrence) -> Recurrence:
     stages = [part for stage in kernel.stages for part in _with_folds_apart(stage)]
     if not any(isinstance(stage, RowStage) for stage in stages):
         return kernel
-    stages = _with_followers(stages)
+    stages = _with_light_inlined(_with_followers(stages))
     shared = {carry.following for carry in kernel.carries}
     for stage in (stage for stage in stages if not isinstance(stage, RowStage)):
         shared |= _slots_read(stage) | {write.slot for write in stage.writes}
@@ -57,6 +62,39 @@ def _with_followers(stages: Sequence[Stage]) -> list[Stage]:
             by_row[write.slot].add(isinstance(stage, RowStage))
         result.append(stage)
     return result
+
+
+def _with_light_inlined(stages: Sequence[Stage]) -> list[Stage]:
+    """Lets each light stage compute for itself what it would read from earlier ones, which saves barriers.
+
+    A softmax so becomes one stage, in which every warp finds the maximum and the sum.
+    """
+    light = [stage for stage in stages if isinstance(stage, RowStage) and stage.is_light]
+    if any(typical(points(fold.axes)) > _LONGEST for stage in light for fold in stage.folds):
+        return list(stages)
+    known: dict[Slot, tuple[Symbol, Scalar]] = {}
+    readers: dict[Slot, Symbol] = {}
+    result = []
+    for stage in stages:
+        if stage in light:
+            readers |= {slot: stage.unit for slot in _slots_read(stage) if extent(stage.unit) != 1}
+            stage = stage.rewritten(Rewriter(replace=functools.partial(_inlined, known)))
+            for write in (w for w in stage.writes if is_whole(stage, w) and w.value.depth <= _DEEPEST):
+                known[write.slot] = stage.unit, converted(write.value, write.slot.dtype)
+        result.append(stage)
+    # What a stage of one unit stores is then left to its reader's, which has the value anyway.
+    for n, stage in reversed(list(enumerate(result))):
+        unit = next((readers[w.slot] for w in stage.writes if w.slot in readers and w.slot in known), None)
+        if unit and extent(stage.unit) == 1 and stage.stores:
+            result[n : n + 1] = replace(stage, stores=()), RowStage(unit, (), (), stage.stores)
+    return result
+
+
+def _inlined(known: Mapping[Slot, tuple[Symbol, Scalar]], x: Scalar) -> Scalar:
+    if not isinstance(x, Read) or x.slot not in known:
+        return x
+    unit, value = known[x.slot]
+    return Rewriter({unit: x.unit})(value)
 
 
 def _with_whole_writes(stage: Stage, shared: set[Slot]) -> Iterator[Stage]:

@@ -57,7 +57,6 @@ class StepCostModel:
         #: cell of the tile at work.
         self._held = {}
         self._by_row = {stage: RowWork.of(stage) for stage in slots.by_row}
-        self._matrix_bytes = matrix_bytes(self._by_row.values())
         for stage in (stage for stage in kernel.stages if stage not in self._by_row):
             found = StageAccesses.of(stage, kernel)
             self._accesses[stage] = 2 * len(found.fetches) + len(found.stores)
@@ -115,7 +114,8 @@ class StepCostModel:
         if not self._by_row:
             return 0.0
         room = self._target.shared_bytes - SharedLayout(self._slots, schedule).shared_bytes
-        is_cached = -(-schedule.team_rows // schedule.blocks) * self._matrix_bytes <= room
+        rows = -(-schedule.team_rows // schedule.blocks)
+        is_cached = rows * matrix_bytes(self._by_row.values(), schedule.owners) <= room
         return schedule.tiles * sum(x.cycles(schedule, self.gpu, is_cached) for x in self._by_row.values())
 
     def _stepwise(self, rows: int) -> Estimate:
@@ -133,7 +133,7 @@ class StepCostModel:
                 product * (gpu.small_product_on_cores_factor if cores else gpu.small_product_factor),
                 size / rate / processors,
             )
-        step += groups * rows * self._matrix_bytes / gpu.l2_rate / processors
+        step += groups * rows * matrix_bytes(self._by_row.values(), 1) / gpu.l2_rate / processors
         return Estimate(2 * gpu.launch * len(kernel.carries), step, processors, is_persistent=False)
 
     def _phase(self, stages: list[Stage], schedule: GpuSchedule) -> float:

@@ -28,6 +28,9 @@ class SharedLayout:
         self.barriers = self._take(len(stages) * schedule.tiles * BARRIER_PAIR_BYTES)
         #: Where each warp puts its chunks together.
         self.chunks = self._take(schedule.workers // WARP * schedule.rows * WORD_BYTES)
+        #: Where the threads of a row stage add up their columns, and a word for each lane that is never read.
+        self.columns = self._take(schedule.threads * WORD_BYTES * bool(slots.by_row))
+        self.spare = self._take(WARP * 4 * bool(slots.by_row))
         self.partial_bytes = {s: 0 if s in slots.shares else _partial_bytes(s, schedule) for s in stages}
         #: As [tile][pass].
         self.partials = {

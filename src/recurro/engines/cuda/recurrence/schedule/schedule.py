@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from recurro.engines.cuda.recurrence.schedule.slots import CHUNK, Replica, carrier_of, width_of
+from recurro.engines.cuda.recurrence.schedule.slots import CHUNK, Replica, StepSlots, carrier_of, width_of
 from recurro.ir.dtype import DType
+from recurro.lower.kernels import Recurrence
 
 WARP = 32
 WORD_BYTES = 16
@@ -57,10 +58,15 @@ class GpuSchedule:
     parts: int = 1
     #: If more than one, products that can be are scattered. `parts` warps then split their receivers.
     sections: int = 1
+    #: The blocks that own each row. If more than one, they divide its matrices.
+    owners: int = 1
     #: Whether a step has neither a product nor an exchange.
     is_quick: bool = False
     #: For each product, in the order of the stages.
     residence: tuple[Residence, ...] = ()
+
+    def slots_of(self, kernel: Recurrence) -> StepSlots:
+        return StepSlots(kernel, self.cores, scattered=self.sections > 1, divided=self.owners > 1)
 
     @cached_property
     def threads(self) -> int:
@@ -190,4 +196,5 @@ class GpuSchedule:
         blocks = f"{self.blocks} blocks{team}" if self.blocks > 1 else "a block"
         cores = f", {'tf32' if self.cores is DType.F32 else self.cores} on tensor cores" if self.cores else ""
         sections = f", in {self.sections} sections" if self.sections > 1 else ""
-        return f"{blocks} of {self.threads} threads for every {self.team_rows} rows{sections}{cores}"
+        owners = f", {self.owners} to each row" if self.owners > 1 else ""
+        return f"{blocks} of {self.threads} threads for every {self.team_rows} rows{sections}{owners}{cores}"

@@ -7,6 +7,7 @@ from dataclasses import replace
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.recurrence.schedule.costs import StepCostModel
 from recurro.engines.cuda.recurrence.schedule.layout import SharedLayout, batches
+from recurro.engines.cuda.recurrence.schedule.row_stage import RowStage
 from recurro.engines.cuda.recurrence.schedule.schedule import (
     UNROLLED_PASSES,
     WARP,
@@ -54,13 +55,18 @@ def ranked_schedules(
     cores = cores if any(stage.products for stage in kernel.stages) else None
     steps = typical(extent(kernel.time), TYPICAL_STEPS)
     ranked: list[tuple[float, GpuSchedule]] = []
-    for scattered in dict.fromkeys([False, any(can_scatter(kernel, stage) for stage in kernel.stages)]):
-        slots = StepSlots(kernel, cores, scattered)
+    scatterings = dict.fromkeys([False, any(can_scatter(kernel, stage) for stage in kernel.stages)])
+    divisions = dict.fromkeys([False, any(isinstance(x, RowStage) and x.matrices for x in kernel.stages)])
+    for scattered, divided in itertools.product(scatterings, divisions):
+        slots = StepSlots(kernel, cores, scattered, divided)
         costs, shapes = StepCostModel(slots, target), _shapes(slots, rows, target)
         if scattered:
             shapes = (cut for shape in shapes for cut in _in_sections(shape, slots))
+        if divided:
+            spare = (x for x in shapes if x.blocks > x.team_rows and x.blocks % x.team_rows == 0)
+            shapes = (replace(x, owners=x.blocks // x.team_rows) for x in spare)
         fitted = [s for shape in shapes if (s := _fitted(shape, slots, costs.registers(shape), target))]
-        if not scattered:
+        if not (scattered or divided):
             fitted.append(GpuSchedule("launch", blocks=0, workers=0, lanes=0, rows=0, cores=cores))
         ranked += ((costs.estimate(s, rows).merit(steps), s) for s in fitted)
     return sorted(ranked, key=lambda pair: pair[0])
@@ -135,7 +141,7 @@ def _can_meet_in_l2(slots: StepSlots) -> bool:
             continue
         run = CHUNK if replica.dtype.itemsize == 2 else 1
         written = sum(-(-width_of(stage.unit) // run) for stage, _ in writes)
-        is_whole = written == -(-replica.slot.width // run)  # never, if the width is not fixed
+        is_whole = written == -(-width_of(replica.slot) // run)
         is_shifted = all(isinstance(write.unit - position(stage.unit), int) for stage, write in writes)
         has_spare_value = replica.dtype.computed_as is DType.F32 or replica.dtype is carrier_of(slots.cores)
         if len(writers) > 1 or not (is_whole and is_shifted) or not has_spare_value:

@@ -8,27 +8,24 @@ A backward step multiplies all the gates' gradients, and gets one result for eac
 scattered, which is split-K across blocks: the team is cut in sections, each of which multiplies only what its
 own units wrote, and sends each block a share of that block's sums.
 
-A row stage is not spread over the team. One block does all its units, for the rows that it owns.
+A row stage is not spread over the team. Each row has one block, or a few, that own it and do its units.
 """
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from recurro.ir.dims import Dim, Symbol, bounds, evaluate, maximum, substitute, symbols_of, total
+from recurro.engines.cuda.recurrence.schedule.row_stage import RowStage, is_whole
+from recurro.ir.dims import Dim, Symbol, bounds, evaluate, substitute, symbols_of, total
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Carry, Product, Recurrence, Stage, Store, Write, sums_of
+from recurro.lower.offsets import points
 from recurro.lower.scalar import Fold, Read, Rewriter, Slot, extent, new_axis, position, walk
 
 #: The units of a 16-bit replica that lie together, which are those of one warp.
 CHUNK = 8
 #: A size that is not fixed has room in shared memory for at least this, and this many times its likely value.
 _LEAST_ROOM, _SPARE_ROOM = 512, 2
-
-
-@dataclass(frozen=True, eq=False)
-class RowStage(Stage):
-    """A stage that the block which owns a row does alone. It has no products, and may be of any width."""
 
 
 class Register(NamedTuple):
@@ -71,11 +68,12 @@ def width_of(x: Symbol | Slot) -> int:
     return width if isinstance(width, int) else evaluate(width, {s: _room(s) for s in symbols_of(width)})
 
 
-def excess_of(kernel: Recurrence) -> Dim:
-    """By how much the sizes in the kernel's slots are more than there is room for, or else 0."""
-    slots = (write.slot for stage in kernel.stages for write in stage.writes)
-    sizes = {size for slot in slots for size in symbols_of(slot.width)}
-    return total(maximum(size.dim - _room(size), 0) for size in sizes)
+def rooms_of(kernel: Recurrence) -> dict[Symbol, int]:
+    """The sizes in the kernel's row stages that are not fixed, with the most that there is room for."""
+    stages = [stage for stage in kernel.stages if isinstance(stage, RowStage)]
+    widths = [write.slot.width for stage in stages for write in stage.writes]
+    widths += (points(axes) for x in stages for axes in ((x.unit,), *(fold.axes for fold in x.folds)))
+    return {size: _room(size) for size in sorted(symbols_of(total(widths)), key=str)}
 
 
 def _room(size: Symbol) -> int:
@@ -106,11 +104,6 @@ def is_spread(stage: Stage) -> bool:
     return not isinstance(stage, RowStage) and not is_replicated(stage)
 
 
-def is_whole(stage: Stage, write: Write) -> bool:
-    """Whether the write gives all of its slot, in order."""
-    return write.unit == position(stage.unit) and write.slot.width == extent(stage.unit)
-
-
 def writes_to(kernel: Recurrence, slot: Slot) -> list[tuple[Stage, Write]]:
     """The writes that give a slot its value. For a carry they are those of the step before."""
     slot = next((carry.following for carry in kernel.carries if carry.current is slot), slot)
@@ -138,15 +131,24 @@ def can_scatter(kernel: Recurrence, stage: Stage) -> bool:
     return sum(map(width_of, slots)) > given and all(pieces_of(kernel, slot) is not None for slot in slots)
 
 
+def _sent_as(slot: Slot) -> DType:
+    """Blocks send each other nothing narrower than 4 bytes, but for the operands of tensor cores."""
+    dtype = slot.dtype.computed_as
+    return dtype if dtype.itemsize >= 4 else DType.I32
+
+
 class StepSlots:
     """The registers and replicas of one recurrence, and what each stage reads from them and sends to them.
 
     A carry's two slots share their registers' names and their replicas, which are known by `following`. With
     `cores`, the operands of products are replicas of their carrier's type. If `scattered`, each stage that
-    can be scattered becomes two in `kernel`: one with its products, and one with the rest.
+    can be scattered becomes two in `kernel`: one with its products, and one with the rest. If rows are
+    `divided` among several owners, those exchange what they make of a row's matrices.
     """
 
-    def __init__(self, kernel: Recurrence, cores: DType | None, scattered: bool = False) -> None:
+    def __init__(
+        self, kernel: Recurrence, cores: DType | None, scattered: bool = False, divided: bool = False
+    ) -> None:
         #: The stages that send shares, and with each that receives them, the one that sent them.
         self.shares: dict[Stage, Replica] = {}
         self.scattered_by: dict[Stage, Stage] = {}
@@ -165,8 +167,10 @@ class StepSlots:
         self.replicated = frozenset(filter(is_replicated, kernel.stages))
         self.by_row = tuple(stage for stage in kernel.stages if isinstance(stage, RowStage))
         self.spread = tuple(x for x in kernel.stages if x not in self.replicated and x not in self.by_row)
+        parted = (stage for stage in self.by_row if divided and stage.matrices)
+        #: The slots of which a row's owner has all that was written, with no exchange.
         self._owned = {write.slot for stage in self.by_row for write in stage.writes}.difference(
-            write.slot for stage in (*self.spread, *self.replicated) for write in stage.writes
+            write.slot for stage in (*self.spread, *self.replicated, *parted) for write in stage.writes
         )
         written = (self._as_register(stage, write) for stage in kernel.stages for write in stage.writes)
         self.registers = dict.fromkeys(register for register in written if register is not None)
@@ -189,7 +193,7 @@ class StepSlots:
         for stage, write in ((x, write) for x in self.by_row for write in x.writes):
             if any(x.slot is write.slot and x.kind != "row" for x in self.replicas):
                 self.can_persist &= is_whole(stage, write)
-                self.replicas[self.replica(stage, Read(write.slot, 0))] = 2
+                self.replicas[Replica(write.slot, _sent_as(write.slot), "row")] = 2
         #: What each stage puts in replicas.
         self.sent = {
             stage: [(write, x) for write in stage.writes for x in self.replicas if x.slot is write.slot]
@@ -213,8 +217,8 @@ class StepSlots:
         return register if register in self.registers else None
 
     def replica(self, stage: Stage, read: Read) -> Replica:
-        """The replica that holds what is read. Blocks send each other nothing narrower than 4 bytes."""
-        dtype = read.dtype if read.dtype.itemsize >= 4 else DType.I32
+        """The replica that holds what is read."""
+        dtype = _sent_as(read.slot)
         if isinstance(stage, RowStage) and read.slot in self._owned:
             return Replica(read.slot, dtype, "row")
         kind: Literal["totals", "whole"] = "totals" if isinstance(read.slot, Terms) else "whole"
