@@ -94,9 +94,10 @@ def first_call_of(path: Path, feeds: dict[str, Any], ticks: bool) -> float:
         if ticks:
             threading.Thread(target=tick, daemon=True).start()
         start = time.perf_counter()
-        (model := recurro.compile(path, threads=1)).run(feeds)
-        seconds = time.perf_counter() - start
+        model = recurro.compile(path, threads=1)
         model.run(feeds)
+        seconds = time.perf_counter() - start
+        time.sleep(0.01)  # The other thread notes its last pause.
         return max(pauses) if ticks else seconds
 
 

@@ -1,7 +1,6 @@
 """Takes the large stored tensors out of a model's bytes, so that protobuf parses only the rest.
 
-Protobuf would copy each of them twice, and holds the GIL for a whole file. The format is described at
-https://protobuf.dev/programming-guides/encoding/.
+Protobuf would copy each of them twice, and holds the GIL for a whole file.
 """
 
 import itertools
