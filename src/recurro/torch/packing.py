@@ -23,8 +23,12 @@ class Arrangement(NamedTuple):
 
     def spread(self, data: Tensor) -> Tensor:
         """Arranges a tensor that is laid out as the sequence's data. Places without an entry get zeros."""
-        if self.places is not None:
-            size = self.shape[0] * self.shape[1]
+        size = self.shape[0] * self.shape[1]
+        if self.places is not None and size == data.shape[0] and data.is_cpu:
+            # This copies whole rows, where `index_copy_` takes an element at a time.
+            entries = torch.arange(size, device=data.device)
+            data = data.index_select(0, entries.index_copy(0, self.places, entries))
+        elif self.places is not None:
             new = data.new_empty if size == data.shape[0] else data.new_zeros
             data = new(size, *data.shape[1:]).index_copy_(0, self.places, data)
         return data.unflatten(0, self.shape)
