@@ -101,3 +101,13 @@ def test_short_calls_go_to_a_plain_loop_after_their_trial_but_not_in_a_checkpoin
         assert_all_close(with_gradients(call(x, h), x), expected, 1e-6)
         reasons.append("too few steps" in str(layer.explain()))
     assert reasons == [False] * 17 + [True, False]
+
+
+@torch.no_grad()
+def test_a_batch_first_input_is_read_in_whichever_order_it_lies():
+    theirs, x = nn.RNN(3, 2, batch_first=True), torch.randn(4, 4, 3)
+    ours = replace(copy.deepcopy(theirs))
+    for given in (x, x.transpose(0, 1), x, x[:, :3]):
+        got, expected = ours(given), theirs(given)
+        assert_all_close(got, expected, 1e-5)
+        assert got[0].stride() == expected[0].stride()

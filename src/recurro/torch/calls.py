@@ -72,9 +72,13 @@ def _time_first(layer: Any, x: Tensor, states: list[Tensor], rows: Arrangement |
     """y and the last states, for an x of [T, B, I], or one that `rows` has arranged."""
     count, weights, name = 2 if layer.mode == "LSTM" else 1, _weights(layer), None
     drops = layer.training and layer.dropout > 0 and layer.num_layers > 1
-    if rows is None and not drops and x.layout is torch.strided and not torch.compiler.is_compiling():
-        x, name = x.contiguous(), (_options_of(layer), len(states))
-        if (results := run_again(name, [x, *states, *weights])) is not None:
+    is_eager = rows is None and x.layout is torch.strided and not torch.compiler.is_compiling()
+    is_turned = is_eager and _lies_batch_first(layer, x)
+    if is_eager and not drops:
+        x, name = x if is_turned else x.contiguous(), (_options_of(layer), len(states), is_turned)
+        if (
+            results := run_again(name, [x.transpose(0, 1) if is_turned else x, *states, *weights])
+        ) is not None:
             return list(results[: 1 + count])
     ways, sizes = 2 if layer.bidirectional else 1, (layer.proj_size or layer.hidden_size, layer.hidden_size)
     steps, batch, width = x.shape
@@ -97,14 +101,28 @@ def _time_first(layer: Any, x: Tensor, states: list[Tensor], rows: Arrangement |
         dtypes = result_dtypes(layer.mode, layer.proj_size > 0, is_ragged, x.device, autocast, *given)
         narrow = autocast if dtypes[0] == torch.float32 else dtypes[0]
         stays_wide = steps == 1 and x.is_cpu and weights[0].dtype == torch.float32 and batch <= _WIDE_ROWS
-        x = x.to(torch.float32 if stays_wide else narrow, memory_format=torch.contiguous_format)
+        layout = torch.preserve_format if is_turned else torch.contiguous_format
+        x = x.to(torch.float32 if stays_wide else narrow, memory_format=layout)
         states = [state.to(dtype) for state, dtype in zip(states, dtypes[1:], strict=False)]
-    inputs = [x.contiguous(), *states, *weights, *tables]
+    inputs = [x.transpose(0, 1) if is_turned else x.contiguous(), *states, *weights, *tables]
     if drops:
         inputs += [_mask(layer.dropout, x, sizes[0] * ways, rows) for _ in range(layer.num_layers - 1)]
-    key = layer_key(layer, (x.dtype, weights[0].dtype, *dtypes[1:]), len(states) > 0, len(tables) > 0, drops)
+    key = layer_key(
+        layer, (x.dtype, weights[0].dtype, *dtypes[1:]), len(states) > 0, len(tables) > 0, drops, is_turned
+    )
     y, *states = run(key, inputs, name if autocast is None else None)[: 1 + count]
     return [y if autocast is None else y.to(dtypes[0]), *states]
+
+
+def _lies_batch_first(layer: Any, x: Tensor) -> bool:
+    """Whether the kernels should read an x of [T, B, I] from memory that is [B, T, I], which saves a copy.
+
+    A backward pass would lose more than that, since it takes steps and rows as one axis.
+    """
+    if not (layer.batch_first and x.is_cpu) or torch.is_grad_enabled() or x.is_contiguous():
+        return False
+    steps, _, width = x.shape
+    return bool(x.stride() == (width, steps * width, 1))
 
 
 def _weights(layer: Any) -> list[Tensor]:

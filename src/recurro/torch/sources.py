@@ -11,7 +11,7 @@ from recurro.errors import InputError
 from recurro.frontends.layers import LayerConfig, layer_source
 from recurro.ir.dtype import DType
 from recurro.ir.graph import IRGraph, Node, Value
-from recurro.ir.source import Source
+from recurro.ir.source import Source, TensorInfo
 from recurro.plan.release import release
 
 #: Each key ends with this, since torch's caches on disk hold the shapes of what a program saves.
@@ -20,10 +20,12 @@ FLOATS = {getattr(torch, dtype.value): dtype.value for dtype in DType if dtype.i
 _MODES = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "rnn", "RNN_RELU": "rnn"}
 
 
-def layer_key(layer: Any, dtypes: Sequence[torch.dtype], states: bool, packed: bool, masks: bool) -> str:
-    """`dtypes` are those of x, the weights and each state."""
+def layer_key(
+    layer: Any, dtypes: Sequence[torch.dtype], states: bool, packed: bool, masks: bool, turned: bool = False
+) -> str:
+    """`dtypes` are those of x, the weights and each state. If x is `turned` it is [B, T, I], though y is not."""
     sizes = f"{layer.input_size} {layer.hidden_size} {layer.num_layers} {layer.proj_size}"
-    flags = (layer.bias, layer.bidirectional, False, states, False, masks, packed)
+    flags = (layer.bias, layer.bidirectional, False, states, False, masks, packed, turned)
     options = "".join(["1" if x else "0" for x in flags])
     data = ",".join([FLOATS[dtype] for dtype in (dtypes[0], *dtypes[2:])])
     return f"{layer.mode} {data} {FLOATS[dtypes[1]]} {sizes} {options} {RELEASE}"
@@ -36,7 +38,9 @@ def source_of(key: str) -> Source:
         raise InputError(f"the program {key!r:.80} is a cell that was traced in another process")
     (data, *carried), weights = map(DType, words[0].split(",")), DType(words[1])
     inputs, hidden, layers, projection = map(int, words[2:6])
-    bias, bidirectional, batch_first, states, lengths, masks, packed = (x == "1" for x in words[6].ljust(7))
+    bias, bidirectional, batch_first, states, lengths, masks, packed, turned = (
+        x == "1" for x in words[6].ljust(8)
+    )
     cell: Any = _MODES[mode]
     config = LayerConfig(
         cell,
@@ -56,18 +60,19 @@ def source_of(key: str) -> Source:
     source = layer_source(
         config, states=states, lengths=DType.I64 if lengths else None, masks=masks, packed=packed
     )
-    return _batch_first(source) if batch_first else source
+    return _batch_first(source, batch_first) if batch_first or turned else source
 
 
-def _batch_first(source: Source) -> Source:
-    """With the first two axes of x and of y swapped."""
-    graph, x, y = source.graph, Value(name="x"), Value()
+def _batch_first(source: Source, with_y: bool) -> Source:
+    """With the first two axes of x swapped, and if asked those of y."""
+
+    def swapped(infos: Sequence[TensorInfo]) -> tuple[TensorInfo, ...]:
+        return replace(infos[0], shape=("B", "T", *(infos[0].shape or ())[2:])), *infos[1:]
+
+    graph, x = source.graph, Value(name="x")
     swap = functools.partial(Node, "transpose", attributes={"perm": (1, 0, 2)})
-    nodes = (swap((x,), graph.inputs[:1]), *graph.nodes, swap(graph.outputs[:1], (y,)))
+    y = Value() if with_y else graph.outputs[0]
+    nodes = (swap((x,), graph.inputs[:1]), *graph.nodes, *([swap(graph.outputs[:1], (y,))] if with_y else []))
     graph = IRGraph((x, *graph.inputs[1:]), nodes, (y, *graph.outputs[1:]))
     graph.number_sources()
-    inputs, outputs = (
-        (replace(side[0], shape=("B", "T", *(side[0].shape or ())[2:])), *side[1:])
-        for side in (source.inputs, source.outputs)
-    )
-    return Source(graph, inputs, outputs)
+    return Source(graph, swapped(source.inputs), swapped(source.outputs) if with_y else source.outputs)
