@@ -205,7 +205,7 @@ class NativeExecutable:
 
         `openmp` is the address of an `abi.OpenMP`, or 0 for recurro's own threads.
         """
-        return functools.partial(self._run_at, 0, openmp, *[sizes[symbol] for symbol in self._symbols])
+        return functools.partial(self._run_at, openmp, *[sizes[symbol] for symbol in self._symbols])
 
     def profile(self, inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[float]:
         """A short call is repeated, so that the caches and the branch predictors are as warm as in a run of

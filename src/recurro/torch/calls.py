@@ -73,11 +73,11 @@ def _time_first(layer: Any, x: Tensor, states: list[Tensor], rows: Arrangement |
     count, weights, name = 2 if layer.mode == "LSTM" else 1, _weights(layer), None
     drops = layer.training and layer.dropout > 0 and layer.num_layers > 1
     is_eager = rows is None and x.layout is torch.strided and not torch.compiler.is_compiling()
-    is_turned = is_eager and _lies_batch_first(layer, x)
+    is_swapped = is_eager and _lies_batch_first(layer, x)
     if is_eager and not drops:
-        x, name = x if is_turned else x.contiguous(), (_options_of(layer), len(states), is_turned)
+        x, name = x if is_swapped else x.contiguous(), (_options_of(layer), len(states), is_swapped)
         if (
-            results := run_again(name, [x.transpose(0, 1) if is_turned else x, *states, *weights])
+            results := run_again(name, [x.transpose(0, 1) if is_swapped else x, *states, *weights])
         ) is not None:
             return list(results[: 1 + count])
     ways, sizes = 2 if layer.bidirectional else 1, (layer.proj_size or layer.hidden_size, layer.hidden_size)
@@ -99,16 +99,16 @@ def _time_first(layer: Any, x: Tensor, states: list[Tensor], rows: Arrangement |
         given = [weights[0].dtype, x.dtype, *([state.dtype for state in states] or [x.dtype] * count)]
         is_ragged = None if rows is None else len(tables) > 0
         dtypes = result_dtypes(layer.mode, layer.proj_size > 0, is_ragged, x.device, autocast, *given)
-        narrow = autocast if dtypes[0] == torch.float32 else dtypes[0]
-        stays_wide = steps == 1 and x.is_cpu and weights[0].dtype == torch.float32 and batch <= _WIDE_ROWS
-        layout = torch.preserve_format if is_turned else torch.contiguous_format
-        x = x.to(torch.float32 if stays_wide else narrow, memory_format=layout)
+        operands = autocast if dtypes[0] == torch.float32 else dtypes[0]
+        if is_eager and x.is_cpu and steps == 1 and batch <= _WIDE_ROWS and weights[0].dtype == torch.float32:
+            operands = torch.float32
+        x = x.to(operands, memory_format=torch.preserve_format if is_swapped else torch.contiguous_format)
         states = [state.to(dtype) for state, dtype in zip(states, dtypes[1:], strict=False)]
-    inputs = [x.transpose(0, 1) if is_turned else x.contiguous(), *states, *weights, *tables]
+    inputs = [x.transpose(0, 1) if is_swapped else x.contiguous(), *states, *weights, *tables]
     if drops:
         inputs += [_mask(layer.dropout, x, sizes[0] * ways, rows) for _ in range(layer.num_layers - 1)]
     key = layer_key(
-        layer, (x.dtype, weights[0].dtype, *dtypes[1:]), len(states) > 0, len(tables) > 0, drops, is_turned
+        layer, (x.dtype, weights[0].dtype, *dtypes[1:]), len(states) > 0, len(tables) > 0, drops, is_swapped
     )
     y, *states = run(key, inputs, name if autocast is None else None)[: 1 + count]
     return [y if autocast is None else y.to(dtypes[0]), *states]

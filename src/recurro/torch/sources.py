@@ -21,11 +21,11 @@ _MODES = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "rnn", "RNN_RELU": "rnn"}
 
 
 def layer_key(
-    layer: Any, dtypes: Sequence[torch.dtype], states: bool, packed: bool, masks: bool, turned: bool = False
+    layer: Any, dtypes: Sequence[torch.dtype], states: bool, packed: bool, masks: bool, swapped: bool = False
 ) -> str:
-    """`dtypes` are those of x, the weights and each state. If x is `turned` it is [B, T, I], though y is not."""
+    """`dtypes` are those of x, the weights and each state. A `swapped` x is [B, T, I], unlike y."""
     sizes = f"{layer.input_size} {layer.hidden_size} {layer.num_layers} {layer.proj_size}"
-    flags = (layer.bias, layer.bidirectional, False, states, False, masks, packed, turned)
+    flags = (layer.bias, layer.bidirectional, False, states, False, masks, packed, swapped)
     options = "".join(["1" if x else "0" for x in flags])
     data = ",".join([FLOATS[dtype] for dtype in (dtypes[0], *dtypes[2:])])
     return f"{layer.mode} {data} {FLOATS[dtypes[1]]} {sizes} {options} {RELEASE}"
@@ -38,7 +38,7 @@ def source_of(key: str) -> Source:
         raise InputError(f"the program {key!r:.80} is a cell that was traced in another process")
     (data, *carried), weights = map(DType, words[0].split(",")), DType(words[1])
     inputs, hidden, layers, projection = map(int, words[2:6])
-    bias, bidirectional, batch_first, states, lengths, masks, packed, turned = (
+    bias, bidirectional, batch_first, states, lengths, masks, packed, swapped = (
         x == "1" for x in words[6].ljust(8)
     )
     cell: Any = _MODES[mode]
@@ -60,13 +60,13 @@ def source_of(key: str) -> Source:
     source = layer_source(
         config, states=states, lengths=DType.I64 if lengths else None, masks=masks, packed=packed
     )
-    return _batch_first(source, batch_first) if batch_first or turned else source
+    return _batch_first(source, batch_first) if batch_first or swapped else source
 
 
 def _batch_first(source: Source, with_y: bool) -> Source:
     """With the first two axes of x swapped, and if asked those of y."""
 
-    def swapped(infos: Sequence[TensorInfo]) -> tuple[TensorInfo, ...]:
+    def with_batch_first(infos: Sequence[TensorInfo]) -> tuple[TensorInfo, ...]:
         return replace(infos[0], shape=("B", "T", *(infos[0].shape or ())[2:])), *infos[1:]
 
     graph, x = source.graph, Value(name="x")
@@ -75,4 +75,6 @@ def _batch_first(source: Source, with_y: bool) -> Source:
     nodes = (swap((x,), graph.inputs[:1]), *graph.nodes, *([swap(graph.outputs[:1], (y,))] if with_y else []))
     graph = IRGraph((x, *graph.inputs[1:]), nodes, (y, *graph.outputs[1:]))
     graph.number_sources()
-    return Source(graph, swapped(source.inputs), swapped(source.outputs) if with_y else source.outputs)
+    return Source(
+        graph, with_batch_first(source.inputs), with_batch_first(source.outputs) if with_y else source.outputs
+    )

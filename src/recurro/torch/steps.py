@@ -145,10 +145,8 @@ class _Pass:
         if self._gpu is None:
             self._run = executable.bound_at(job.sizes, _OPENMP_AT)
         else:
-            self._run, self._scratch = (
-                executable.run_at,
-                Allocator([((job.scratch_size,), torch.uint8, device)], device),
-            )
+            self._run = executable.run_at
+            self._scratch = Allocator([((job.scratch_size,), torch.uint8, device)], device)
 
     def run(self, addresses: list[int]) -> None:
         if not all(addresses):
@@ -156,10 +154,8 @@ class _Pass:
         if self._gpu is None:
             self._run(*addresses)
         else:
-            (scratch,) = self._scratch.allocate()
-            self._run(
-                scratch.data_ptr(), addresses, self.job.sizes, torch._C._cuda_getCurrentRawStream(self._gpu)
-            )
+            (scratch,), stream = self._scratch.allocate(), torch._C._cuda_getCurrentRawStream(self._gpu)
+            self._run(scratch.data_ptr(), addresses, self.job.sizes, stream)
 
     def _require_memory(self, addresses: list[int]) -> None:
         for n, port in enumerate(self.job.executable.signature.inputs):

@@ -33,7 +33,7 @@ _CONTIGUOUS_AND_ALIGNED, _WRITABLE = 0x101, 0x400
 def write_entry(target: Target) -> str:
     """`try_run(feeds)` and `try_fill(buffers, keys, workspace)` are the executable's. `run(dims, *arrays)`
     trusts its arguments, and returns None. So does `run_in(workspace, dims, *arrays)`, whose first array
-    holds the arena, and `run_at(workspace, openmp, *dims, *addresses)`, which takes only integers."""
+    holds the arena, and `run_at(openmp, *dims, *addresses)`, which takes only integers."""
     module = Module(target)
     module.define("poll", _poll(Writer(module)))
     module.define("invoke", _invoke(Writer(module, FLAG)))
@@ -204,9 +204,9 @@ def _run_at(code: Writer) -> Writer:
     with code.loop(0, count) as each:
         word = code.call("PyLong_AsVoidPtr", POINTER, code.load(_slot(arguments, each.index), None))
         code.store(word, _slot(words, each.index))
-    dims, given = _slot(words, 2), [code.load(_slot(words, n), None) for n in range(2)]
+    dims = _slot(words, 1)
     io = _slot(dims, variant.fixed("symbols"))
-    _invoke_or_raise(variant, io, dims, *given)
+    _invoke_or_raise(variant, io, dims, _null(code), code.load(words, None))
     code.leave(_none(code))
     return code
 
