@@ -215,7 +215,7 @@ class _RecurrenceWriter:
             write_map(frame, schedule, fused=True)
 
     def _writer(self, part: Contraction, widths: Sequence[int] = ()) -> ContractionWriter:
-        threads = self._schedule.threads.members * len(self._kernel.reverse)
+        threads = self._schedule.tiled_for * len(self._kernel.reverse)
         tiling = choose_tiling(part, self._frame.target, self._schedule.likely_rows, widths, threads)
         kernel, overlap = self._kernel, self._schedule.overlap
         uses = Uses(extent(kernel.time) * extent(kernel.row))

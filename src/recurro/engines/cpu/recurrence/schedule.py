@@ -22,6 +22,8 @@ _SHORT_CHUNK, _LONG_CHUNK, _LONG_STEPS = 12, 24, 96
 #: The sums in an overlap's tile, for each size of vector. With fewer, the loads become the limit.
 #: More leave the cache idle for all of a longer epilogue.
 _LEAST_SUMS = {16: 6, 32: 6, 64: 4}
+#: With this many rows, a block fills its tiles.
+_TILE_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class RecurrenceSchedule:
     most_rows: int
     most_chunk_rows: int
     threads: ThreadGroups
+    #: The number of threads sharing the units that its tiles are chosen for.
+    tiled_for: int
     #: An estimate of one core's time.
     cycles: Dim
     overlap: Overlap | None
@@ -70,10 +74,15 @@ def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> Rec
     step_cycles = (rows - 1) * work.row_cycles(target) + round(work.cycles(target, 1, 1))
     cycles = step_cycles * steps * len(kernel.reverse)
     threads = max(1, min(threads, bounds(cycles)[1] // target.costs.cycles_per_thread))
-    sharing = choose_thread_groups(work, len(kernel.reverse), likely, target, threads)
+    # After a pause a short task runs alone, so its schedule must suit one thread as well.
+    shortest = 0 if target.choices.split else target.costs.patient_cycles
+    is_short, directions = expected(cycles) < shortest, len(kernel.reverse)
+    if bounds(cycles)[1] < shortest and target.choices.overlap and _choose_overlap(kernel, rows, target):
+        threads = min(threads, directions)
+    sharing = choose_thread_groups(work, directions, likely, target, threads, _TILE_ROWS if is_short else 1)
     if expected(rows) == 1:
         # One row makes few groups, and the threads that they leave can share its units.
-        alone = choose_thread_groups(work, len(kernel.reverse), 1, target, threads)
+        alone = choose_thread_groups(work, directions, 1, target, threads)
         sharing = replace(sharing, members=max(sharing.members, alone.members))
 
     blocks = ceil_divide(rows, target.choices.block_rows or _MOST_ROWS)
@@ -101,6 +110,7 @@ def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> Rec
         most_rows,
         most_chunk_rows,
         sharing,
+        1 if is_short else sharing.members,
         cycles,
         overlap,
     )

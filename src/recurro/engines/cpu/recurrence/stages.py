@@ -133,7 +133,7 @@ class _Rewrite:
         if len(totals) == 1 or bounds(extent(self._block.row))[1] < 4:
             return False
         parts = [part for part, _ in self._bundles(whole, whole.products, timed=False)]
-        members, groups = self._schedule.threads.members, len(self._kernel.reverse)
+        members, groups = self._schedule.tiled_for, len(self._kernel.reverse)
         together, *apart = (
             choose_tiling(
                 x, self._target, self._schedule.likely_rows, threads=members * groups

@@ -84,8 +84,10 @@ class ThreadGroups:
 
 
 def choose_thread_groups(
-    work: StepWork, directions: int, rows: int, target: Target, threads: int
+    work: StepWork, directions: int, rows: int, target: Target, threads: int, least_rows: int = 1
 ) -> ThreadGroups:
+    """The quickest way to share a recurrence, without cutting its rows into blocks of under `least_rows`."""
+
     def timed(blocks: int, members: int) -> ThreadGroups:
         groups = min(threads // members, directions * blocks)
         turns = -(-directions * blocks // groups)
@@ -98,6 +100,6 @@ def choose_thread_groups(
     options = (
         timed(blocks, members)
         for members in range(1, threads + 1)
-        for blocks in range(1, min(rows, threads // members) + 1)
+        for blocks in range(1, min(max(rows // least_rows, 1), threads // members) + 1)
     )
     return min(options, key=lambda x: x.cycles * (1 + target.costs.least_saving * x.groups * x.members))
