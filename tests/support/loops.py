@@ -173,6 +173,16 @@ OPEN_ENDED = {
         }}>""",
         after="y = ConcatFromSequence<axis=1>(final)",
     ),
+    "a-list-in-each-trip": list_model(
+        """start = SequenceConstruct(x_t)
+        halves = Loop(never, yes, start) <body = c (int64 k, bool more, g) => (bool still, longer) {
+            previous = SequenceAt(g, last)  new = Mul(previous, half)  longer = SequenceInsert(g, new)
+            square = Mul(new, new)  most = ReduceMax<keepdims=0>(square)  tinier = Pow(tiny, four)
+            still = Greater(most, tinier)
+        }>
+        all = ConcatFromSequence<axis=0, new_axis=1>(halves)  mean = ReduceMean<axes=[0], keepdims=0>(all)
+        next = SequenceInsert(h, mean)"""
+    ),
     "drops-finished-rows": loop_model(
         """ends = Gather(lens, rows)  keep = Less(t, ends)  x_rows = Gather(x_t, rows)
         s = Add(h, x_rows)  new = Tanh(s)  places = Unsqueeze(rows, at1)

@@ -3,27 +3,38 @@
 from collections.abc import Sequence
 
 from recurro.errors import NeedsDataError
-from recurro.ir.dims import Dim
+from recurro.ir.dims import Dim, Shape, symbols_of
 from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
 from recurro.ops.array import bounded, iota, narrow
 from recurro.ops.builder import Builder, Tensor
 from recurro.ops.items import TensorList
-from recurro.ops.measuring import noted
+from recurro.ops.measuring import depth_of, noted
 from recurro.ops.varying import beginning
 
-#: Names the check that fails when a loop has outgrown its room. The host then runs it again with more.
-NO_ROOM = "the room for a loop's sequences"
-#: The key of the builder's note of that room.
+#: Starts the name of the check that fails when a loop has outgrown its room. The depths whose room was too
+#: small follow it, and the host then runs the loop again with more.
+NO_ROOM = "the room for the sequences at depths "
+#: The key of the builder's note of the room at each depth.
 ROOM_NOTE = "room"
 
 
 def room_in(builder: Builder) -> Dim:
-    """How many entries the host lets a loop add, if it takes results whose sizes the data decides."""
-    room: Dim | None = noted(builder, ROOM_NOTE)
-    if room is None:
+    """How many entries the host lets a loop add, if it takes results whose sizes the data decides.
+
+    Each depth of nesting has its own, or an inner loop's short sequences would cost as much as a long one.
+    """
+    rooms: Shape | None = noted(builder, ROOM_NOTE)
+    if rooms is None:
         raise NeedsDataError("the length of a sequence or an output depends on the data")
-    return room
+    return rooms[min(depth_of(builder), len(rooms) - 1)]
+
+
+def within_room(places: Tensor, size: Dim) -> Tensor:
+    """`places`, in a call in which they lie below a size that rests on the room."""
+    rooms = enumerate(noted(places.builder, ROOM_NOTE) or ())
+    depths = "".join(str(n) for n, room in rooms if not symbols_of(room).isdisjoint(symbols_of(size)))
+    return bounded(places, 0, size - 1, NO_ROOM + depths)
 
 
 def stored_list(store: Tensor, length: Dim) -> TensorList:
@@ -43,7 +54,7 @@ def put(store: Tensor, runs: Sequence[Tensor], start: Dim) -> Tensor:
     builder = store.builder
     for run in runs:
         places = iota(builder, run.shape[0]) + builder.constant(start, DType.I64)
-        store = builder.emit(p.Scatter(0, "set"), store, run, bounded(places, 0, store.shape[0] - 1, NO_ROOM))
+        store = builder.emit(p.Scatter(0, "set"), store, run, within_room(places, store.shape[0]))
         start += run.shape[0]
     return store
 

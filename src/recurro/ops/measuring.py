@@ -7,8 +7,7 @@ UndecidedError, and the host then drives the loop around it. It may be 0, which 
 from collections.abc import Hashable
 from typing import Any
 
-from recurro.errors import NeedsDataError
-from recurro.ir.dims import MAX_DIMS, Dim, Symbol, provably_nonnegative, symbols_of
+from recurro.ir.dims import MAX_DIMS, Dim, Symbol, provably_nonnegative
 from recurro.ir.dtype import DType
 from recurro.ir.extremes import greatest
 from recurro.ir.graph import Value
@@ -34,9 +33,14 @@ def can_measure(builder: Builder) -> bool:
     return len(builder.scopes) > 1
 
 
+def depth_of(builder: Builder) -> int:
+    """How many loops and branches are open."""
+    return sum(not scope.measured for scope in builder.scopes) - 1
+
+
 def may_retry(builder: Builder) -> bool:
     """Whether a region may be expanded again in another way. In nested ones that multiplies, so few may."""
-    return sum(not scope.measured for scope in builder.scopes) <= _DEEPEST_RETRY
+    return depth_of(builder) < _DEEPEST_RETRY
 
 
 def bound(builder: Builder, size: Dim) -> Dim:
@@ -79,11 +83,6 @@ def unless_empty(x: Tensor, size: Dim, what: str) -> Tensor:
         return x
     checked = builder.emit(p.Bounded(1, bound(builder, size), what), builder.constant(size, DType.I64))
     return pointwise("select", checked > 0, x, 0)
-
-
-def refuse_measured(builder: Builder, size: Dim, what: str) -> None:
-    if not symbols_of(size).isdisjoint(measured_symbols(builder)):
-        raise NeedsDataError(f"{what} depends on the data")
 
 
 def noted(builder: Builder, key: Hashable) -> Any:

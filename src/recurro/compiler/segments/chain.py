@@ -15,7 +15,7 @@ from recurro.compiler.segments.fallback import FallbackSegment
 from recurro.compiler.segments.host_control import HOST_DRIVEN, HostDriven, HostLoop
 from recurro.compiler.segments.host_sequences import HOST_OPS, HostOp
 from recurro.compiler.segments.placement import eliminate_transfers
-from recurro.compiler.segments.roomy_loop import ROOM, RoomyLoop
+from recurro.compiler.segments.roomy_loop import ROOM_SHAPE, RoomyLoop
 from recurro.compiler.segments.segment import ModelCall, Outline, PlacedKernel, Segment, distinct_names
 from recurro.compiler.store.code_store import CodeStore
 from recurro.compiler.store.plans import Place
@@ -84,7 +84,7 @@ class ChainContext:
     def roomy_segment(self, engine: str, graph: IRGraph) -> EngineSegment:
         """The segment of a `RoomyLoop`, which is never cut."""
         segment = self.engine_segment(
-            engine, graph, {distinct_names([x.name for x in graph.inputs])[0]: (ROOM,)}
+            engine, graph, {distinct_names([x.name for x in graph.inputs])[0]: ROOM_SHAPE}
         )
         self.segments.append(segment)
         if self.store.split(segment.place) is None:

@@ -20,8 +20,8 @@ from recurro.errors import InputError, ModelError
 from recurro.ir.graph import IRGraph, Node, Value, add_node
 from recurro.ops.lists import NO_ROOM
 
-#: The name of the input whose length is the room. That length is a symbol from the first call on.
-ROOM = "room for its loop"
+#: The shape of the first input: the room at each depth of nesting, as symbols from the first call on.
+ROOM_SHAPE = (0, "room of its loop", "room inside its loop", "room further inside")
 _FIRST_ROOM, _GROWTH = 16, 4
 #: In each call that uses little of it, the room shrinks by one part in so many.
 _DECAY = 8
@@ -41,7 +41,7 @@ class RoomyLoop:
     ) -> None:
         self._loop, self._compiled, self._refusals = loop, compiled, refusals
         self._segments: dict[_Kinds, EngineSegment] = {}
-        self._room = _FIRST_ROOM
+        self._rooms = [_FIRST_ROOM for _ in ROOM_SHAPE[1:]]
         #: The segment that ran the latest call, if one did.
         self.latest: EngineSegment | None = None
 
@@ -53,10 +53,10 @@ class RoomyLoop:
         segment, self.latest = self._segments[kinds], None
         if segment in self._refusals or (operands := _as_tensors(inputs, segment.engine, call)) is None:
             return None
-        room = self._room
+        rooms = list(self._rooms)
         while True:
             try:
-                results = segment.run([np.empty(room, np.bool_), *operands], call)
+                results = segment.run([np.empty((0, *rooms), np.bool_), *operands], call)
                 shapes = [on_host(x, call.stream).tolist() for x in results[1::2]]
                 break
             except (TurnedAwayError, ModelError) as refusal:
@@ -65,12 +65,14 @@ class RoomyLoop:
                 self._refusals[segment] = TurnedAwayError(reasons)  # It has no traceback.
                 return None
             except InputError as error:
-                if not str(error).startswith(NO_ROOM):
+                what = str(error).partition(":")[0]
+                if not (what.startswith(NO_ROOM) and (depths := what.removeprefix(NO_ROOM))):
                     raise
-                room *= _GROWTH
-        if room > _FIRST_ROOM and _is_roomy(room, results, shapes):
-            room -= room // _DECAY
-        self._room, self.latest = room, segment
+                for depth in map(int, depths):
+                    rooms[depth] *= _GROWTH
+        if rooms[0] > _FIRST_ROOM and _is_roomy(rooms[0], results, shapes):
+            rooms[0] -= rooms[0] // _DECAY
+        self._rooms, self.latest = rooms, segment
         return [
             _cut(x, bool(kind), shape, call) for x, (kind, *shape) in zip(results[::2], shapes, strict=True)
         ]
@@ -78,7 +80,7 @@ class RoomyLoop:
     def _with_room(self, kinds: _Kinds) -> IRGraph:
         """The graph that takes the room, and a tensor for each input that is no empty sequence."""
         loop, nodes, tensors, values = self._loop, list[Node](), [], {}
-        inputs = [Value(name=ROOM)]
+        inputs = [Value(name="room for its loop")]
         for value, kind in zip(loop.operands, kinds, strict=True):
             if kind is False:
                 values[value] = add_node(nodes, "sequence_empty")

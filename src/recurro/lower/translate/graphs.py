@@ -16,7 +16,7 @@ from recurro.lower.translate import control, products
 from recurro.lower.translate.block import Block, axes_of, bound_index
 from recurro.lower.translate.chunks import chunks
 from recurro.lower.translate.convolutions import conv, conv_gradient
-from recurro.lower.translate.in_place import replaced_operand
+from recurro.lower.translate.in_place import replaced_operand, with_updates_last
 from recurro.lower.translate.integers import stored_as_bytes
 from recurro.lower.translate.sorting import sort_graph
 from recurro.lower.translate.winograd import winograd
@@ -45,12 +45,13 @@ def translate(
     uses = Counter(graph.outputs)
     uses.update(value for node in graph.nodes for value in dict.fromkeys(node.operands))
     around = block.sources
-    for number, node in enumerate(graph.nodes):
+    nodes = with_updates_last(graph.nodes, homes) if homes else graph.nodes
+    for number, node in enumerate(nodes):
         block.sources = node.sources or around
         places = {n: homes[y] for n, y in enumerate(node.outputs) if y in homes} if homes else {}
         operands = [known[value] for value in node.operands]
         if places and node.op != p.Chunks.name:
-            later = IRGraph((), graph.nodes[number + 1 :], graph.outputs).used()
+            later = IRGraph((), tuple(nodes[number + 1 :]), graph.outputs).used()
             later.update([part for value in later for part in _parts(value)])
             operands = _before_update(block, node, places, known, later)
         for value, view in zip(

@@ -4,7 +4,7 @@ Copying one in every pass would make a loop that fills an array quadratic. Such 
 input to its output through scatters alone, which may be inside branches and further loops.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 
 from recurro.ir.graph import IRGraph, Node, Value
 from recurro.lower.views import Region
@@ -19,6 +19,21 @@ def updated_in_place(body: IRGraph, carries: int) -> list[int]:
 def homes_in(graph: IRGraph, places: Mapping[int, Region]) -> dict[Value, Region]:
     """The place of each update that leads to one of these outputs, which are given by position."""
     return {value: region for n, region in places.items() for value in _trace(graph.outputs[n])[1]}
+
+
+def with_updates_last(nodes: Sequence[Node], homes: Container[Value]) -> list[Node]:
+    """Puts each update after the nodes that do not need it, which then need no copy of the old value."""
+    ordered: list[Node] = []
+    while nodes:
+        late, waiting = set[Value](), []
+        for node in nodes:
+            if any(y in homes for y in node.outputs) or not late.isdisjoint(node.operands):
+                late.update(node.outputs)
+                waiting.append(node)
+            else:
+                ordered.append(node)
+        ordered, nodes = ordered + waiting[:1], waiting[1:]
+    return ordered
 
 
 def replaced_operand(node: Node, result: int) -> int | None:

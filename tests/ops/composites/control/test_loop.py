@@ -294,7 +294,7 @@ COUNTED, UNTIL_LARGE = "on = Identity(go)", "top = ReduceMax <keepdims = 0> (nex
 
 @pytest.mark.parametrize("test", [COUNTED, UNTIL_LARGE], ids=["counted", "while"])
 @pytest.mark.parametrize("read", ["more", "rows"])
-def test_a_loop_that_fills_an_array_copies_it_only_if_it_reads_the_old_rows(native_device, test, read):
+def test_a_loop_that_fills_an_array_never_copies_it(native_device, test, read):
     stored = CONSTANTS | {"corner": [1, 1], "far": np.float32(9)}
     model = parse_model(FILLING % (f"seen = Gather({read}, t)", test), stored, opset=18)
     compiled, x = recurro.compile(model, device=native_device), floats(50, 3)
@@ -307,7 +307,7 @@ def test_a_loop_that_fills_an_array_copies_it_only_if_it_reads_the_old_rows(nati
         np.testing.assert_allclose(compiled.run(feeds)["filled"], filled, atol=1e-5)
     (text,) = inspection.graphs_after(compiled, feeds, ["simplify", "dead-code", "lower"])
     copies_in_the_loop = re.findall(r"(?m)^ +map \(\w+ < (150|3\*s0)\)", text)
-    assert bool(copies_in_the_loop) == (read == "rows"), text
+    assert not copies_in_the_loop, text
 
 
 def test_a_loop_that_the_data_ends_appends_to_a_sequence_without_passing_it_around(device):

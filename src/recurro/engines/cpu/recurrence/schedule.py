@@ -76,7 +76,7 @@ def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> Rec
     threads = max(1, min(threads, bounds(cycles)[1] // target.costs.cycles_per_thread))
     # After a pause a short task runs alone, so its schedule must suit one thread as well.
     shortest = 0 if target.choices.split else target.costs.patient_cycles
-    is_short, directions = expected(cycles) < shortest, len(kernel.reverse)
+    is_short, directions = (expected(cycles) or bounds(cycles)[1]) < shortest, len(kernel.reverse)
     if bounds(cycles)[1] < shortest and target.choices.overlap and _choose_overlap(kernel, rows, target):
         threads = min(threads, directions)
     sharing = choose_thread_groups(work, directions, likely, target, threads, _TILE_ROWS if is_short else 1)

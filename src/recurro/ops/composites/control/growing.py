@@ -21,13 +21,14 @@ from recurro.ops.measuring import bound, is_measured, measure, note
 
 @composite("with_room", method=None)
 def with_room(room: Tensor, *, body: Subgraph) -> list[Tensor]:
-    """Runs a body whose loops may add as many entries, or make as many trips, as `room` is long.
+    """Runs a body whose loops may add only so many entries, or make so many trips.
 
+    `room` is empty, and its other dims are those numbers, one for each depth of nesting.
     Each of the body's results becomes two: its elements, padded to the most that there can be, and its shape.
     That starts with 1 for a sequence, whose entries are stacked, and with 0 for a tensor.
     """
     builder, results = room.builder, []
-    note(builder, ROOM_NOTE, room.shape[0])
+    note(builder, ROOM_NOTE, room.shape[1:])
     try:
         for item in body():
             is_list = isinstance(item, TensorList)

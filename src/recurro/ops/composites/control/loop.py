@@ -15,7 +15,7 @@ from recurro.ir.dims import MAX_SIZE, Dim, maximum
 from recurro.ir.dtype import DType
 from recurro.ir.graph import IRGraph
 from recurro.ir.guards import UndecidedError
-from recurro.ops.array import bounded, full
+from recurro.ops.array import full
 from recurro.ops.builder import Builder, Tensor, pointwise
 from recurro.ops.composite import composite
 from recurro.ops.composites.control.carries import Appended, Counter, LoopCarry, Tail, classify, reads_earlier
@@ -24,7 +24,7 @@ from recurro.ops.composites.control.regions import as_scalar
 from recurro.ops.control import while_loop
 from recurro.ops.counting import counted_scan, first_false
 from recurro.ops.items import Item, Subgraph, TensorList
-from recurro.ops.lists import NO_ROOM, room_in
+from recurro.ops.lists import room_in, within_room
 from recurro.ops.measuring import is_measured, may_retry, measure
 
 
@@ -213,7 +213,7 @@ def _grow(
     most = room_in(builder) if trips is None else trips
 
     def as_trip(number: Tensor) -> Tensor:
-        checked = bounded(number, 0, most - 1, NO_ROOM) if trips is None else number
+        checked = within_room(number, most) if trips is None else number
         return builder.constant(measure(checked, 0, maximum(most - 1, 0)), DType.I64)
 
     def as_trips(number: Tensor) -> Tensor:

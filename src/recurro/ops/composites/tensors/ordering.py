@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from recurro.errors import ShapeError
+from recurro.errors import NeedsDataError, ShapeError
 from recurro.ir.dims import Dim, ceil_divide, maximum, product
 from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
@@ -16,14 +16,15 @@ from recurro.ops.composites.tensors.indexing import take, take_along
 from recurro.ops.composites.tensors.masks import count_of, true_positions
 from recurro.ops.composites.tensors.selection import rows_of
 from recurro.ops.control import scan
-from recurro.ops.measuring import refuse_measured
+from recurro.ops.measuring import is_measured
 from recurro.ops.primitives.reductions import identity
 
 _GROUP, _SHORT = 8, 32
 
 
 def arg_sort(x: Tensor, *, descending: bool = False) -> Tensor:
-    refuse_measured(x.builder, x.type.size, "the size of what it sorts")
+    if is_measured(x.builder, x.type.size):
+        raise NeedsDataError("the size of what it sorts depends on the data")
     return x.builder.emit(p.Sort(descending), x)
 
 
