@@ -92,7 +92,8 @@ def test_few_outputs_are_sums_of_the_products_of_all_taps(gpu):
 
 
 @pytest.mark.gpu
-def test_tf32_errors_have_no_bias(blocking):
+def test_tf32_errors_have_no_bias(blocking, gpu):
+    """Cut-off bits would make these sums of positive numbers too small by 7e-4."""
     draft = Draft()
     x, w = (draft.input(*s, values=np.abs(draft.numbers(s))) for s in ((2, 256, 9, 7), (64, 128, 3, 2)))
     draft.check([narrow(draft.builder.emit(OP, x, w), 2, 1, 3)], CudaEngine(0, "tf32"), tolerance=1e-4)
