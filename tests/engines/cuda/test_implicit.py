@@ -25,9 +25,10 @@ def blocking(monkeypatch):
     monkeypatch.setattr("recurro.engines.cuda.implicit.jobs._FEWEST_PRODUCTS", 1)
 
     def narrow_to(**fields):
-        def choose(product, target):
+        def choose(product, target, may_cut):
             offered = (x for x in candidates(product, target) if x.by == fields["by"])
-            return replace(min(offered, key=lambda x: x.tile_rows * x.tile_units), **fields)
+            chosen = replace(min(offered, key=lambda x: x.tile_rows * x.tile_units), **fields)
+            return chosen if may_cut else replace(chosen, parts=1)
 
         monkeypatch.setattr("recurro.engines.cuda.implicit.jobs.choose_blocking", choose)
 
@@ -51,9 +52,9 @@ def whole(draft, dtype, *shape):
     ],
 )
 def test_the_gates_of_two_convolutions_of_odd_sizes_are_right(dtype, precision, by, parts, blocking, gpu):
-    """One has too few channels to be copied, and adds to one gate only."""
+    """One has too few channels to be copied, and adds to one gate only. A batch of 6 is not cut in parts."""
     blocking(by=by, parts=parts)
-    draft = Draft(sizes={(n := Symbol("n")): 2})
+    draft = Draft(sizes={(n := Symbol("n", likely=2)): 2 * parts})
     wide, thin = (
         draft.builder.emit(
             op, whole(draft, dtype, n.dim, c, 9, 7), whole(draft, dtype, 76, c // op.groups, 3, 2)

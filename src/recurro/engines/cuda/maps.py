@@ -144,7 +144,7 @@ def _generate_runs(kernel: Map, each: int, context: CudaContext) -> Generated:
     count, runs, other = each // width, extent(last) // width, crossing(kernel.stores, kernel.axes)
     # Where accesses cross, neighbouring blocks finish a band of the other axis before they take the next.
     lanes, across = (_LANES, extent(other)) if other else (1, 1)
-    side = across if isinstance(across, int) and across <= 2 * _BAND else _BAND
+    side = typical(across) if typical(across) <= 2 * _BAND else _BAND
     band, within = new_axis("band", ceil_divide(across, side)), new_axis("within", side)
     coarse, fine = new_axis("coarse", ceil_divide(runs, lanes)), new_axis("fine", lanes)
     order = moving(*(axis for axis in others if axis != other), band, coarse, within, fine)

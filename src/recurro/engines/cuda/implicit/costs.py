@@ -45,9 +45,9 @@ class ImplicitCosts:
 _FITTED = ImplicitCosts()
 
 
-def choose_blocking(product: ImplicitProduct, target: GpuTarget) -> Blocking:
-    estimate = Estimate(product, target)
-    return min(candidates(product, target), key=estimate.cycles)
+def choose_blocking(product: ImplicitProduct, target: GpuTarget, may_cut: bool) -> Blocking:
+    offered = (x for x in candidates(product, target) if may_cut or x.parts == 1)
+    return min(offered, key=Estimate(product, target).cycles)
 
 
 class Estimate:

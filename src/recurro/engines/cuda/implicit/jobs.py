@@ -5,15 +5,18 @@ from dataclasses import replace
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.implicit.costs import choose_blocking
 from recurro.engines.cuda.implicit.emit import generate_implicit
-from recurro.engines.cuda.implicit.factors import implicit_product
+from recurro.engines.cuda.implicit.factors import ImplicitProduct, implicit_product
+from recurro.engines.cuda.implicit.schedule import Blocking
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.library import stores_with
 from recurro.engines.cuda.long_folds import map_jobs
 from recurro.engines.cuda.packing import zero
+from recurro.ir.dims import MAX_SIZE, minimum, provably_nonnegative
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Store, sums_of
 from recurro.lower.offsets import flat, points
 from recurro.lower.scalar import Buffer, Fold, Load, Sum, new_axis
+from recurro.runtime.cuda.commands import BySize
 
 #: A tile wastes most of its work on fewer rows than this.
 _FEWEST_ROWS = 8
@@ -35,16 +38,28 @@ def suits_implicit(kernel: Contraction, context: CudaContext) -> bool:
 
 
 def implicit_jobs(kernel: Contraction, context: CudaContext) -> list[Job]:
-    """If the depth is cut in parts, a map adds their sums in order, so every run gives the same bits."""
-    product, jobs = implicit_product(kernel, context)
-    blocking = choose_blocking(product, context.target)
-    part, axes = new_axis("part", blocking.parts), (*kernel.batch, *kernel.rows, kernel.unit)
+    product, packing = implicit_product(kernel, context)
+    results = points((*kernel.batch, *kernel.rows, kernel.unit))
+    blocking, most = choose_blocking(product, context.target, may_cut=True), 2 * typical(results)
+    jobs = _jobs(product, blocking, most, context)
+    if blocking.parts == 1 or provably_nonnegative(most - results):
+        return [*packing, *jobs]
+    # With more results than that the GPU is full, and their parts would only take memory.
+    whole = _jobs(product, choose_blocking(product, context.target, may_cut=False), most, context)
+    return [*packing, BySize(results, ((most, jobs), (MAX_SIZE, whole)))]
+
+
+def _jobs(product: ImplicitProduct, blocking: Blocking, most: int, context: CudaContext) -> list[Job]:
+    """If the depth is cut, for up to `most` results, a map adds the parts in an order that never changes."""
+    kernel, part = product.kernel, new_axis("part", blocking.parts)
     if blocking.parts == 1:
-        return [*jobs, generate_implicit(product, blocking, part, context)]
-    place = flat((part, *axes))
-    shares = {number: Buffer(DType.F32, points((part, *axes))) for number in product.gates}
+        return [generate_implicit(product, blocking, part, context)]
+    axes = (*kernel.batch, *kernel.rows, kernel.unit)
+    place, size = flat((part, *axes)), blocking.parts * minimum(points(axes), most)
+    shares = {number: Buffer(DType.F32, size) for number in product.gates}
     stores = tuple(Store(buffer, place, Sum(number, zero(DType.F32))) for number, buffer in shares.items())
-    product = replace(product, kernel=replace(product.kernel, stores=stores))
     terms = {number: [Fold("add", (part,), Load(buffer, place))] for number, buffer in shares.items()}
-    adding = map_jobs(Map(axes, stores_with(kernel, terms)), context)
-    return [*jobs, generate_implicit(product, blocking, part, context), *adding]
+    summing = generate_implicit(
+        replace(product, kernel=replace(kernel, stores=stores)), blocking, part, context
+    )
+    return [summing, *map_jobs(Map(axes, stores_with(kernel, terms)), context)]

@@ -7,8 +7,6 @@ from typing import Literal
 
 from recurro.engines.cuda.context import typical
 from recurro.engines.cuda.implicit.factors import LINE, Gathered, ImplicitProduct
-from recurro.ir.dims import bounds
-from recurro.lower.offsets import points
 from recurro.runtime.cuda.commands import GpuTarget
 
 #: Tiles start at a multiple of the first, and the driver keeps the second of each block's shared memory.
@@ -93,11 +91,8 @@ class Blocking:
 
 def candidates(product: ImplicitProduct, target: GpuTarget) -> Iterator[Blocking]:
     """The blockings that fit the GPU. A cut depth gives the processors whole waves of blocks."""
-    kernel = product.kernel
-    results = points((*kernel.batch, *kernel.rows, kernel.unit))
     stages = sum(typical(product.stages(term)) for term in product.terms)
-    # The sums of the parts take memory, which must not grow with a free size.
-    most = stages // _FEWEST_STAGES if bounds(results)[1] <= 2 * typical(results) else 1
+    most = stages // _FEWEST_STAGES
     for shape in _shapes(product, target):
         blocks = shape.blocks(product)
         counts = (min(waves * target.processors // blocks, most) for waves in (1, 2, 3, 4, 6))
@@ -114,9 +109,8 @@ def _fitted(
     most = min(wanted, _MOST_RESIDENT, _REGISTERS // (shape.registers(product) * shape.threads))
     for resident, count in itertools.product(range(most, 0, -1), (4, 3)):
         fitted = replace(shape, stages=min(count, stages + 1), resident=resident)
-        if (
-            fitted.shared_bytes(product) + _RESERVED_BYTES
-        ) * resident <= target.shared_bytes + _RESERVED_BYTES:
+        each = fitted.shared_bytes(product) + _RESERVED_BYTES
+        if each * resident <= target.shared_bytes + _RESERVED_BYTES:
             return fitted
     return None
 
