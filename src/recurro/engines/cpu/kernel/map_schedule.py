@@ -196,6 +196,8 @@ def _tiled(schedule: MapSchedule, vector: Symbol, target: Target) -> MapSchedule
         return replace(schedule, width=_even_share(size, schedule.lanes, 2 if copies >= 32 else 1))
     sums = max(1, min(target.registers // 2 // len(folds), copies, 8))
     loads = [x for x in walk(folds) if isinstance(x, Load)]
+    if not isinstance(size, int) and any(stride_of(x.offset, vector) is None for x in loads):
+        return schedule  # Gathers gain nothing from a tile, and their copies are slow to compile.
     for row in reversed(kernel.axes):
         reuses = any(row not in x.symbols for x in loads) or nominal(size) <= 2 * schedule.lanes
         if row != vector and reuses and all(row in x.symbols for x in folds) and _can_tile(kernel, row):
