@@ -73,7 +73,7 @@ class SessionOptions:
         return _entry(self._entries, key)
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
-        """Does nothing, because the first variant is compiled for the first call's sizes anyway."""
+        """Does nothing, because the first call compiles for every size, and tunes the code for its own."""
 
     add_free_dimension_override_by_denotation = add_free_dimension_override_by_name
 
