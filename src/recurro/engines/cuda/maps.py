@@ -7,7 +7,7 @@ from dataclasses import replace
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Generated
-from recurro.engines.cuda.runs import WIDEST, Place, accesses, crossing, is_run, store_runs
+from recurro.engines.cuda.runs import WIDEST, RunPlace, accesses, crossing, is_run, store_runs
 from recurro.engines.cuda.scalars import Scalars
 from recurro.engines.cuda.writer import CudaWriter, index_type
 from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, provably_nonnegative, stride_of, symbols_of
@@ -153,14 +153,14 @@ def _generate_runs(kernel: Map, each: int, context: CudaContext) -> Generated:
     ctype = index_type(total)
 
     def write(code: CudaWriter, block: str) -> None:
-        def locate(n: str) -> Place:
+        def locate(n: str) -> RunPlace:
             number = code.let(ctype, f"({ctype}({block}) * {count} + {n}) * {_BLOCK} + threadIdx.x")
             code.bind_flat(order, code.let(ctype, f"least<{ctype}>({number}, {code.index(total - 1)})"))
             if other:
                 code.bind(other, code.index(minimum(point, across - 1)))
             limits = (x for x in (runs - 1 - run, across - 1 - point) if not provably_nonnegative(x))
             inside = [f"{number} < {code.index(total)}", *(f"{code.index(x)} >= 0" for x in limits)]
-            return Place(code.index(minimum(run, runs - 1) * width), inside)
+            return RunPlace(code.index(minimum(run, runs - 1) * width), inside)
 
         scalars = Scalars(code, context.checks, namespaces=context.namespaces)
         store_runs(scalars, kernel.stores, last, width, count, locate)

@@ -37,7 +37,7 @@ def crossing(stores: Sequence[Store], axes: Sequence[Symbol]) -> Symbol | None:
 
 
 @dataclass(frozen=True)
-class Place:
+class RunPlace:
     """Where a run lies: its first point on the axis, and the conditions under which it is stored."""
 
     first: str
@@ -52,7 +52,7 @@ def store_runs(
     axis: Symbol,
     width: int,
     count: int,
-    locate: Callable[[str], Place],
+    locate: Callable[[str], RunPlace],
 ) -> None:
     """Writes the code for `count` runs of `width` points of `axis`, whose extent is a multiple of that.
 

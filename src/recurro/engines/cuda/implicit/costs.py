@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from recurro.engines.cuda.context import typical
-from recurro.engines.cuda.implicit.factors import ImplicitProduct, Term
+from recurro.engines.cuda.implicit.factors import GateTerm, ImplicitProduct
 from recurro.engines.cuda.implicit.schedule import Blocking, candidates
 from recurro.lower.scalar import walk
 from recurro.runtime.cuda.commands import GpuTarget
@@ -47,10 +47,10 @@ _FITTED = ImplicitCosts()
 
 def choose_blocking(product: ImplicitProduct, target: GpuTarget, may_cut: bool) -> Blocking:
     offered = (x for x in candidates(product, target) if may_cut or x.parts == 1)
-    return min(offered, key=Estimate(product, target).cycles)
+    return min(offered, key=_Estimate(product, target).cycles)
 
 
-class Estimate:
+class _Estimate:
     """The cost model of one product."""
 
     def __init__(self, product: ImplicitProduct, target: GpuTarget) -> None:
@@ -76,7 +76,7 @@ class Estimate:
         return time + costs.block + units * operations * costs.operation * math.sqrt(blocks)
 
 
-def _stage(term: Term, blocking: Blocking, blocks: int, costs: ImplicitCosts) -> float:
+def _stage(term: GateTerm, blocking: Blocking, blocks: int, costs: ImplicitCosts) -> float:
     """It takes a little more than the longest of: one block's chain of waits, all products, and all loads."""
     own, columns = len(term.gates) * blocking.units, len(term.gates) * blocking.tile_units
     by_groups = costs.by_narrow_groups if own % 64 else costs.by_groups

@@ -11,11 +11,11 @@ from itertools import accumulate, groupby
 from typing import TypeAlias
 
 from recurro.engines.cuda.context import CudaContext
-from recurro.engines.cuda.implicit.factors import LINE, ImplicitProduct, Term
+from recurro.engines.cuda.implicit.factors import LINE, GateTerm, ImplicitProduct
 from recurro.engines.cuda.implicit.loads import Loader, TileRows
 from recurro.engines.cuda.implicit.schedule import Blocking
 from recurro.engines.cuda.jobs import Generated
-from recurro.engines.cuda.runs import WIDEST, Place, crossing, store_runs
+from recurro.engines.cuda.runs import WIDEST, RunPlace, crossing, store_runs
 from recurro.engines.cuda.scalars import Scalars
 from recurro.engines.cuda.writer import CudaWriter, index_type, type_name
 from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, total
@@ -148,7 +148,7 @@ class _Emitter:
             last = f"room + {(blocking.stages - 1) * self.stage_bytes}"
             code.line(f"slot = slot == {last} ? room : slot + {self.stage_bytes};")
 
-    def _addition(self, term: Term, operand: Loader, weights: Loader) -> str:
+    def _addition(self, term: GateTerm, operand: Loader, weights: Loader) -> str:
         """The statement that adds one stage of a term to the sums."""
         blocking, depth = self.blocking, points(term.operand.depth)
         slices = (
@@ -161,7 +161,7 @@ class _Emitter:
         right = f"{weights.tile_type}{{slot + {self.weights_at}}}, across * {count}"
         return f"sums.add_by_{blocking.by}<{first // 8}, {count // 8}, {slices}>({left}, {right});"
 
-    def _loaders(self, term: Term) -> _Pair:
+    def _loaders(self, term: GateTerm) -> _Pair:
         blocking, code, gates = self.blocking, self.code, len(term.gates)
 
         def bind_row(row: str, run: int) -> None:
@@ -206,7 +206,7 @@ class _Emitter:
         affordable = _UNROLLED_SCALARS // (width * len(walk(x.value for x in kernel.stores)))
         count = next(n for n in (4, 2, 1) if each % n == 0 and (n <= affordable or n == 1))
 
-        def locate(n: str) -> Place:
+        def locate(n: str) -> RunPlace:
             number = code.let("u32", f"({batch} * {count} + {n}) * {blocking.threads} + threadIdx.x")
             row = code.let("int", f"{number} / {lanes} % {tile_rows}")
             unit = code.let(
@@ -226,7 +226,7 @@ class _Emitter:
                 f"first_unit + {unit} < {code.index(self.units)}",
             ]
             inside += (f"{code.index(longer.dim)} <= {axis.high}" for axis, longer in lengthened)
-            return Place(self._within(f"first_unit + {unit}", self.units, width), inside, sums)
+            return RunPlace(self._within(f"first_unit + {unit}", self.units, width), inside, sums)
 
         with code.loop("b", each // count) as batch:
             store_runs(self.scalars, kernel.stores, kernel.unit, width, count, locate)

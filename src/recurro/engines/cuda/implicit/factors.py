@@ -62,7 +62,7 @@ class Gathered:
 
 
 @dataclass(frozen=True)
-class Term:
+class GateTerm:
     """A product that adds to the `gates`, which number the kernel's sums in order.
 
     The rows of its weights are a gate and a unit.
@@ -83,7 +83,7 @@ class ImplicitProduct:
 
     kernel: Contraction
     rows: tuple[Symbol, ...]
-    terms: tuple[Term, ...]
+    terms: tuple[GateTerm, ...]
     dtype: DType
     tf32: bool
 
@@ -102,7 +102,7 @@ class ImplicitProduct:
     def stage_depth(self) -> int:
         return LINE // self.dtype.itemsize
 
-    def stages(self, term: Term) -> Dim:
+    def stages(self, term: GateTerm) -> Dim:
         return ceil_divide(points(term.operand.depth), self.stage_depth)
 
 
@@ -128,7 +128,7 @@ def implicit_product(kernel: Contraction, context: CudaContext) -> tuple[Implici
             values = [product.weights[whole.gates[gate]] for gate in gates]
             values = values if left is None else [choose([left - 1], x, zero(x.dtype)) for x in values]
             weights, packing = _weights(whole, depth, values, context)
-            terms.append(Term(operand, weights, gates))
+            terms.append(GateTerm(operand, weights, gates))
             jobs += packing
     return replace(whole, terms=tuple(terms)), jobs
 
