@@ -202,6 +202,11 @@ def ceil_divide(a: Dim, b: Dim) -> Dim:
     return (a + b - 1) // b
 
 
+def power_of_two(least: int) -> int:
+    """The smallest power of two that is at least that."""
+    return 1 << (least - 1).bit_length()
+
+
 def minimum(a: Dim, b: Dim) -> Dim:
     if provably_nonnegative(b - a):
         return a

@@ -22,7 +22,7 @@ from recurro.compiler.variants.passes import Derivative, Differentiation, PassIn
 from recurro.compiler.variants.policies import Declared
 from recurro.compiler.variants.variant import Variant
 from recurro.errors import RecurroError
-from recurro.ir.dims import Dim, Symbol, as_symbol, evaluate
+from recurro.ir.dims import Dim, Symbol, as_symbol, evaluate, power_of_two
 from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
 from recurro.ir.signature import Port
@@ -55,19 +55,15 @@ class _Passes:
         """
         derivative = self.derivative
         firsts = {x: size for x, size in derivative.key.hints.items() if x.name in derivative.memories}
-        free: dict[Symbol, Dim] = {x: replace(x, likely=_power_of_two(n)).dim for x, n in firsts.items()}
+        free: dict[Symbol, Dim] = {x: replace(x, likely=power_of_two(n)).dim for x, n in firsts.items()}
         others = {x: n for x, n in sizes.items() if x.name not in derivative.lengths and x not in free}
         if others not in self.fixed_batches and len(self.fixed_batches) < _FIXED_BATCHES:
             self.fixed_batches.append(others)
         if others in self.fixed_batches:
             return {**free, **others}
         for x, size in others.items():
-            free[x] = replace(x, high=_power_of_two(size), likely=_power_of_two(size)).dim
+            free[x] = replace(x, high=power_of_two(size), likely=power_of_two(size)).dim
         return free
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
 
 
 class Trainable:

@@ -1,4 +1,4 @@
-"""Picks the stages that one block does for a whole row, as it does an attention over that row's memory.
+"""Picks the stages that a row's owners do for that row alone, such as an attention over its memory.
 
 A row's own matrix gains nothing from a tile of rows, and a team that shared it would need an exchange for
 each product and each reduction. Within one block those cost only a barrier.

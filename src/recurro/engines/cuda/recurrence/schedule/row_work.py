@@ -13,7 +13,7 @@ from recurro.engines.cuda.gpus import GpuCosts
 from recurro.engines.cuda.recurrence.schedule.row_stage import RowStage
 from recurro.engines.cuda.recurrence.schedule.schedule import WARP, WORD_BYTES, GpuSchedule
 from recurro.engines.cuda.recurrence.schedule.slots import CHUNK
-from recurro.ir.dims import Dim, ceil_divide
+from recurro.ir.dims import Dim, ceil_divide, power_of_two
 from recurro.lower.offsets import points, step_along
 from recurro.lower.scalar import Apply, Buffer, Scalar, extent, walk
 
@@ -110,8 +110,8 @@ class RowWork:
             )
         own = schedule.own_rows * -(-self.units // owners)
         lanes = WARP if own * WARP <= schedule.threads else WARP // 2
-        lanes = min(lanes, _power_of_two(-(-self.depth // self.run)))
-        units = min(_power_of_two(-(-own * lanes // schedule.threads)), _MOST_UNITS)
+        lanes = min(lanes, power_of_two(-(-self.depth // self.run)))
+        units = min(power_of_two(-(-own * lanes // schedule.threads)), _MOST_UNITS)
         span = WARP // lanes
         return RowTiling(units, lanes, span, False, owners, max(span, CHUNK // units) if owners > 1 else span)
 
@@ -136,10 +136,6 @@ def matrix_bytes(stages: Iterable[RowWork], owners: int) -> int:
         (x, owners > 1 and work.along_units): size for work in stages for x, size in work.matrices.items()
     }
     return sum(sizes.values()) // owners
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def _instructions(scalars: Iterable[Scalar]) -> int:
