@@ -162,7 +162,7 @@ class Carry:
 
 
 @dataclass(frozen=True)
-class Packing:
+class EndToEnd:
     """Says where the rows of a recurrence lie in sequences that hold them end to end.
 
     The stages load and store by `entry`, which is a row's `start` plus the time. Past a row's length they may
@@ -197,7 +197,7 @@ class Recurrence:
     #: The length of each group's row. From there on its carries stay and its stores are zero, so an engine
     #: may skip its stages.
     lengths: Scalar | None = None
-    packing: Packing | None = None
+    packing: EndToEnd | None = None
 
     @property
     def stores(self) -> tuple[Store, ...]:

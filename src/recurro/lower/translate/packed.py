@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from recurro.ir.dims import Symbol
-from recurro.lower.kernels import Carry, Packing, Recurrence, Step
+from recurro.lower.kernels import Carry, EndToEnd, Recurrence, Step
 from recurro.lower.scalar import Buffer, extent, position
 from recurro.lower.translate.block import Block
 from recurro.lower.translate.step_form import State
@@ -42,7 +42,7 @@ class PackedRows:
             row=self.row,
             carries=tuple(map(self._carry, kernel.carries)),
             lengths=self.length.at(()),
-            packing=Packing(kernel.time, first, self._spans.at((0, position(self.row)))),
+            packing=EndToEnd(kernel.time, first, self._spans.at((0, position(self.row)))),
         )
 
     def _carry(self, carry: Carry) -> Carry:
