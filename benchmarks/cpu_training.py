@@ -1,6 +1,7 @@
 """Races a forward and a backward pass of recurro.torch's LSTM and GRU against torch.nn's, on the CPU.
 
-Decoders with attention race their own loops. Other rows call a layer a step at a time.
+Decoders with attention and convolutional cells race their own loops. Other rows call a layer a step at a
+time.
 """
 
 from dataclasses import replace
@@ -17,6 +18,7 @@ from harness.host import host_machine
 from harness.page import Machine, Page, markdown_table, times
 from harness.scoreboard import Runs, Score, Scoreboard, Scores, against_cpu_peers, matching
 from problems.attention import DecoderProblem, decoder_problems
+from problems.conv_cells import ConvProblem
 from problems.layers import CELLS, LayerProblem, Tensors
 from problems.training import Step
 from recurro.bench import ceilings
@@ -32,6 +34,11 @@ STEPWISE = {
     for cell in CELLS
     for batch, hidden in ((8, 512), (1, 64))
 }
+CONVOLUTIONAL = [
+    ConvProblem("gru", True, "float32", 4, 32, 32, (32, 32), device="cpu"),
+    ConvProblem("lstm", True, "float32", 2, 128, 128, (8, 8), device="cpu"),
+    ConvProblem("lstm", True, "float32", 8, 5, 24, (100,), taps=5, device="cpu"),
+]
 
 
 def enter(problem: LayerProblem, module: Any, feeds: Tensors) -> Contestant:
@@ -70,7 +77,7 @@ def score(problem: LayerProblem, threads: int, rounds: int) -> Score:
     return Score(result, {"floor": f"{floor * 1e6:.0f}", "reached": f"{floor / result.race.median(OWN):.0%}"})
 
 
-def score_decoder(problem: DecoderProblem, threads: int, rounds: int) -> Score:
+def score_cell(problem: DecoderProblem | ConvProblem, threads: int, rounds: int) -> Score:
     def entered(step: Step) -> Contestant:
         return Contestant(step, lambda: {name: x.float().numpy() for name, x in step().items()})
 
@@ -100,6 +107,8 @@ def page(machine: Machine, runs: Runs) -> Page:
         )
     decoders = {n: matching(scores, "attention-*") for n, scores in runs.items()}
     lines += against_cpu_peers("decoders with attention", decoders)
+    convolutional = {n: matching(scores, "conv-*") for n, scores in runs.items()}
+    lines += against_cpu_peers("convolutional cells", convolutional)
     stepwise = {n: matching(scores, "stepwise-*") for n, scores in runs.items()}
     lines += against_cpu_peers("a step a call", stepwise)
     return Page("cpu-training", machine, lines, {"rows": markdown_table(columns, rows)})
@@ -107,11 +116,13 @@ def page(machine: Machine, runs: Runs) -> Page:
 
 def main() -> None:
     arguments = argument_parser(__doc__, "'lstm-*'", threads=True).parse_args()
-    problems, decoders, board = layer_problems(SHAPES), decoder_problems("cpu"), Scoreboard()
+    problems, board = layer_problems(SHAPES), Scoreboard()
+    cells: dict[str, DecoderProblem | ConvProblem] = {**decoder_problems("cpu")}
+    cells |= {x.name.replace("train", "conv"): x for x in CONVOLUTIONAL}
 
     def score_row(row: str, threads: int) -> Score:
-        if row in decoders:
-            return score_decoder(decoders[row], threads, arguments.rounds)
+        if row in cells:
+            return score_cell(cells[row], threads, arguments.rounds)
         if row in STEPWISE:
             found = Heat(replace(STEPWISE[row], threads=threads)).score(arguments.rounds, wall_time)
             return Score(found.result, dict.fromkeys(EXTRAS, ""))
@@ -120,7 +131,7 @@ def main() -> None:
     def run(threads: int) -> Scores:
         return board.run(
             f"float32, steps x batch x hidden, {threads} thread(s): microseconds for both passes",
-            select({**problems, **decoders, **STEPWISE}, arguments.rows),
+            select({**problems, **cells, **STEPWISE}, arguments.rows),
             lambda row: score_row(row, threads),
             ["torch"],
             EXTRAS,

@@ -35,7 +35,7 @@ ROWS = {problem.name: problem for problem in PROBLEMS}
 def score(problem: ConvProblem, rounds: int) -> Score:
     steps = {OWN: problem.own(), LOOP: problem.peer()}
     precision = "float16" if problem.precision == "autocast" else problem.precision
-    errors = checked_errors(steps[OWN], steps[LOOP], problem.peer(exact=True), precision)
+    errors = checked_errors(steps[OWN], steps[LOOP], problem.peer("float64"), precision)
     calls = {name: Capture(step).replay for name, step in steps.items()}
     return Score(Outcome(race(calls, rounds=rounds, timer=event_time), errors, {}), {}, problem.steps)
 

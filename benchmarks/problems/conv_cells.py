@@ -52,7 +52,7 @@ _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 @dataclass(frozen=True)
 class ConvProblem:
     """`precision` is "float16" or "bfloat16" for a cell of that dtype, "autocast" for a float32 cell under
-    float16 autocast, or "tf32" for one at torch's defaults.
+    float16 autocast, or for one at torch's defaults "tf32" on a GPU and "float32" on a CPU.
     """
 
     cell: str
@@ -66,6 +66,7 @@ class ConvProblem:
     dilation: int = 1
     groups: int = 1
     steps: int = 10
+    device: str = "cuda"
 
     @property
     def name(self) -> str:
@@ -78,12 +79,12 @@ class ConvProblem:
         return f"{'train' if self.trains else 'run'}-{self.cell}-{self.precision}-{sizes}-{options}"
 
     def own(self) -> Step:
-        module = copy.deepcopy(self._module).cuda()
+        module = copy.deepcopy(self._module).to(self.device)
         return self._step(recurro.torch.Recurrent(module), module)
 
-    def peer(self, exact: bool = False) -> Step:
-        """The cell in a loop. The `exact` one is in float64."""
-        module = copy.deepcopy(self._module).to("cuda", torch.float64 if exact else None)
+    def peer(self, dtype: str | None = None) -> Step:
+        """The cell in a loop, in its own dtype unless one is given."""
+        module = copy.deepcopy(self._module).to(self.device, dtype and getattr(torch, dtype))
         return self._step(partial(looped, module), module)
 
     @cached_property
@@ -98,10 +99,10 @@ class ConvProblem:
         )
 
     def _step(self, layer: Callable[..., Any], module: Any) -> Step:
-        generator, like = torch.Generator("cuda").manual_seed(1), next(module.parameters())
+        generator, like = torch.Generator(self.device).manual_seed(1), next(module.parameters())
 
         def drawn(*shape: int, scale: float = 1) -> Any:
-            values = torch.randn(*shape, *self.space, generator=generator, device="cuda") * scale
+            values = torch.randn(*shape, *self.space, generator=generator, device=self.device) * scale
             return values.to(next(self._module.parameters()).dtype).to(like.dtype)
 
         x = drawn(self.steps, self.batch, self.inputs).requires_grad_(self.trains)
@@ -112,7 +113,7 @@ class ConvProblem:
         )
 
         def step() -> Tensors:
-            autocast = torch.autocast("cuda", enabled=self.precision == "autocast")
+            autocast = torch.autocast(self.device, enabled=self.precision == "autocast")
             with autocast, torch.set_grad_enabled(self.trains):
                 y, _ = layer(x, state)
             gradients = torch.autograd.grad(y, list(leaves.values()), seed.to(y.dtype)) if self.trains else ()

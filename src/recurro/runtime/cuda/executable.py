@@ -29,7 +29,7 @@ from recurro.runtime.cuda.commands import (
 )
 from recurro.runtime.cuda.device import LEGACY_STREAM, THREAD_STREAM, Device
 from recurro.runtime.cuda.faults import FaultRecord
-from recurro.runtime.cuda.footprints import Footprint, Footprints
+from recurro.runtime.cuda.footprints import CallFootprint, Footprints
 from recurro.runtime.cuda.graphs import Graphs
 from recurro.runtime.cuda.handles import Allocation, Function, Mark, Owned
 from recurro.runtime.cuda.memory import memory_of
@@ -195,7 +195,7 @@ class CudaExecutable:
     def _run(
         self,
         inputs: Sequence[Any],
-        footprint: Footprint,
+        footprint: CallFootprint,
         out: Sequence[Any],
         stream: int,
         stays_on_gpu: bool,
@@ -263,7 +263,7 @@ class CudaExecutable:
         return Allocation(size, work.number, is_rare=self._last_large_call - before > _RECURRING_SECONDS)
 
     def _start(
-        self, footprint: Footprint, faults: FaultRecord, ports: list[int], arena: int, stream: int
+        self, footprint: CallFootprint, faults: FaultRecord, ports: list[int], arena: int, stream: int
     ) -> None:
         work = functools.partial(self._enqueue, footprint, faults, ports, arena)
         if self._device.is_capturing(stream):
@@ -281,7 +281,9 @@ class CudaExecutable:
             for start in starts:
                 start(addresses, fault, stream)
 
-    def _replay(self, inputs: Sequence[Any], footprint: Footprint, out: Sequence[Any]) -> list[Any] | None:
+    def _replay(
+        self, inputs: Sequence[Any], footprint: CallFootprint, out: Sequence[Any]
+    ) -> list[Any] | None:
         """Runs the call as a graph, unless its sizes are new or it does not suit one.
 
         Its arrays are on the host, but for any tables, which it changes in place.
@@ -305,7 +307,7 @@ class CudaExecutable:
             self._idle_replays.append((key, replay))
         return results
 
-    def _record(self, footprint: Footprint, inputs: Sequence[Any]) -> Replay | None:
+    def _record(self, footprint: CallFootprint, inputs: Sequence[Any]) -> Replay | None:
         resident = {n: inputs[x].address for y, x in self._tables.items() for n in (x, len(inputs) + y)}
         copied = [size for n, size in enumerate(footprint.bytes) if n not in resident]
         most = _REPLAY_BYTES * _REPLAYS // (self._idle_replays.maxlen or 1)
@@ -325,7 +327,7 @@ class CudaExecutable:
 
     def _enqueue(
         self,
-        footprint: Footprint,
+        footprint: CallFootprint,
         faults: FaultRecord,
         ports: list[int],
         arena: int,
@@ -337,7 +339,7 @@ class CudaExecutable:
         call = GpuCall(self._device, self._function, addresses, sizes, faults, stream, seconds, started)
         call.enqueue(self._launches.commands)
 
-    def _addresses(self, footprint: Footprint, ports: list[int], arena: int) -> list[int]:
+    def _addresses(self, footprint: CallFootprint, ports: list[int], arena: int) -> list[int]:
         """The address of each place."""
         homes = [*ports, *self._constant_addresses, *map(arena.__add__, footprint.bin_starts)]
         return list(map(homes.__getitem__, self._launches.homes))
@@ -370,7 +372,7 @@ class CudaExecutable:
                 )
 
 
-def _outputs(out: Sequence[Any], footprint: Footprint, work: StreamWork | None) -> list[Any]:
+def _outputs(out: Sequence[Any], footprint: CallFootprint, work: StreamWork | None) -> list[Any]:
     """The given arrays, and new ones in the place of None: on the GPU if there is `work` to order them."""
     layouts = footprint.outputs
     if work is None:

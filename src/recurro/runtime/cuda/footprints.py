@@ -15,7 +15,7 @@ from recurro.runtime.interrupts import Lock
 _MOST_FOOTPRINTS, _MOST_STARTS = 1024, 1 << 15
 
 
-class Footprint:
+class CallFootprint:
     """The memory of the calls that have these `sizes`, and the launches that they make."""
 
     def __init__(self, signature: Signature, bins: Sequence[Dim], sizes: Mapping[Symbol, int]) -> None:
@@ -43,19 +43,19 @@ class Footprints:
 
     def __init__(self, signature: Signature, bins: Sequence[Dim]) -> None:
         self._signature, self._bins, self._lock = signature, bins, Lock()
-        self._known: dict[frozenset[tuple[Symbol, int]], Footprint] = {}
-        self._by_types: dict[object, Footprint] = {}
+        self._known: dict[frozenset[tuple[Symbol, int]], CallFootprint] = {}
+        self._by_types: dict[object, CallFootprint] = {}
         self._count = 0
 
-    def of(self, sizes: Mapping[Symbol, int]) -> Footprint:
+    def of(self, sizes: Mapping[Symbol, int]) -> CallFootprint:
         if (found := self._known.get(key := frozenset(sizes.items()))) is None:
             with self._lock:
                 if len(self._known) >= _MOST_FOOTPRINTS:
                     self._known, self._by_types, self._count = {}, {}, 0
-                found = self._known.setdefault(key, Footprint(self._signature, self._bins, sizes))
+                found = self._known.setdefault(key, CallFootprint(self._signature, self._bins, sizes))
         return found
 
-    def for_inputs(self, inputs: Sequence[DeviceArray]) -> Footprint | None:
+    def for_inputs(self, inputs: Sequence[DeviceArray]) -> CallFootprint | None:
         """The footprint of a call on these arrays, or None unless their dtypes and shapes alone suit it."""
         key = tuple([(x.dtype, x.shape) for x in inputs])
         if (found := self._by_types.get(key)) is None:
@@ -66,7 +66,7 @@ class Footprints:
                 found = self._by_types[key] = self.of(sizes)
         return found
 
-    def keep(self, footprint: Footprint, alignments: tuple[int, ...], starts: list[Start]) -> None:
+    def keep(self, footprint: CallFootprint, alignments: tuple[int, ...], starts: list[Start]) -> None:
         with self._lock:
             if self._count + len(starts) > _MOST_STARTS:
                 self._count = 0
