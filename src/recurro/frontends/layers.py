@@ -153,12 +153,14 @@ def layer_source(
     for n in range(config.layers):
         operands = (
             y,
-            *map(first.get, ("lengths", "longest", "attention", "h", "c")),
+            *map(first.get, ("lengths", "attention", "h", "c")),
             *weights[n * count :][:count],
+            *([inputs["longest"]] if packed else []),
         )
         y, *last = outputs = tuple(Value() for _ in range(1 + len(config.states)))
         origin = Origin(config.cell.upper())
-        nodes.append(Node("layer", operands, outputs, _attributes(config, n), name=f"l{n}", origin=origin))
+        attributes = _attributes(config, n) | {"packed": packed}
+        nodes.append(Node("layer", operands, outputs, attributes, name=f"l{n}", origin=origin))
         finals.append(last)
         y = add("mul", y, inputs[f"mask_l{n}"]) if f"mask_l{n}" in inputs else y
         y = recoded("data_codes", y) if coded_y or n < config.layers - 1 else y

@@ -116,7 +116,7 @@ LAYOUTS: dict[str, tuple[tuple[str, str, Any], ...]] = {
     'IsInfAttributes': (('detect_negative', 'bool', None), ('detect_positive', 'bool', None)),
     'IsNanAttributes': (),
     'Knob': (('name', 'string', ...), ('default', 'long', 0), ('values', '[long]', ...), ('description', 'string', ...)),
-    'LayerAttributes': (('cell', 'string', None), ('roles', '[string]', None), ('reverse', '[bool]', None), ('merge', 'string', None), ('index', 'long', None), ('activations', '[string]', None), ('scales', '[double]', None), ('data_scale', 'double', None), ('data_shift', 'long', 0), ('signed', 'bool', False), ('rounds_state', 'bool', False)),
+    'LayerAttributes': (('cell', 'string', None), ('roles', '[string]', None), ('reverse', '[bool]', None), ('merge', 'string', None), ('index', 'long', None), ('activations', '[string]', None), ('scales', '[double]', None), ('data_scale', 'double', None), ('data_shift', 'long', 0), ('signed', 'bool', False), ('rounds_state', 'bool', False), ('packed', 'bool', False)),
     'LayerNormAttributes': (('axis', 'long', None), ('epsilon', 'double', None), ('stash_type', 'string', None)),
     'LeakyReluAttributes': (('alpha', 'double', None),),
     'LessAttributes': (),

@@ -48,7 +48,6 @@ _FUNCTIONS: Mapping[str, cells.Function] = {
 def layer(
     x: Tensor,
     lengths: Tensor | None = None,
-    longest: Tensor | None = None,
     attention: Tensor | None = None,
     initial_h: Tensor | None = None,
     initial_c: Tensor | None = None,
@@ -64,6 +63,7 @@ def layer(
     data_shift: int = 0,
     signed: bool = False,
     rounds_state: bool = False,
+    packed: bool = False,
 ) -> list[Tensor]:
     """Runs one recurrent layer. It gives y, and the final states in the dtype of sums.
 
@@ -71,13 +71,14 @@ def layer(
     those of all the layers, of which this is number `index`. `weights` has each direction's, by `roles`.
     `scales` take the place of the activations.
 
-    With `longest`, which is as long as the longest row, the scan is packed: x is [N, 1, I], and `lengths` are
-    its spans.
+    If its scan is `packed`, x is [N, 1, I] and `lengths` are the spans. After the weights then comes a tensor
+    that is as long as the longest row.
 
     With a `data_scale`, x is `data_codes` and y is float32. Matrices are int8, and each has a role "step_"
     for its channels. Products take codes with their shift left in, less 128 if `signed`; the biases make up
     for that. If it `rounds_state`, h is kept as what its code stands for.
     """
+    weights, longest = (weights[:-1], weights[-1]) if packed else (weights, None)
     _check(x, weights, cell, roles, len(reverse), merge, activations, scales)
     codes = None if data_scale is None else DataCodes(data_scale, data_shift, signed)
     dtype = DType.F32 if codes else x.dtype
