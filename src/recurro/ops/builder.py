@@ -60,8 +60,6 @@ class Scope:
     literals: dict[Tensor, Value] = field(default_factory=dict)
     #: In the region of a `Sized`: its symbol, and the scalar that the symbol stands for.
     measured: tuple[Symbol, Tensor] | None = None
-    #: What composites have noted about its tensors, which holds for as long as it is open.
-    notes: dict[Hashable, Any] = field(default_factory=dict)
 
     def contains(self, tensor: Tensor) -> bool:
         """Whether `tensor` is computed in this graph, or in a region of it."""
@@ -220,6 +218,8 @@ class Builder:
         self._outside: dict[Value, Value] = {}
         self._ratios: dict[Value, Array] = {}
         self._measures = 0
+        #: What composites have noted in each scope. A scope that held its own tensors would be a cycle.
+        self.notes: dict[tuple[Scope, Hashable], Any] = {}
 
     def input(self, type: TensorType, name: str = "") -> Tensor:
         """A new input of the innermost open graph."""

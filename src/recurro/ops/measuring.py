@@ -87,13 +87,13 @@ def unless_empty(x: Tensor, size: Dim, what: str) -> Tensor:
 
 def noted(builder: Builder, key: Hashable) -> Any:
     """What an open graph has among its notes for `key`, or None."""
-    return next((scope.notes[key] for scope in builder.scopes if key in scope.notes), None)
+    return next((builder.notes[x, key] for x in builder.scopes if (x, key) in builder.notes), None)
 
 
 def note(builder: Builder, key: Hashable, fact: Any) -> Any:
     """Notes a fact in the innermost graph, unless an open one has one for `key`. Gives the one that holds."""
     known = noted(builder, key)
-    return builder.scopes[0].notes.setdefault(key, fact) if known is None else known
+    return builder.notes.setdefault((builder.scopes[0], key), fact) if known is None else known
 
 
 def expression(builder: Builder, value: Value, depth: int = _COMPARED_OPS) -> Hashable:

@@ -50,9 +50,9 @@ def test_ticks_that_are_alike_skip_the_checks_and_keep_their_streams_apart(model
 
 
 def test_ticks_of_nearly_the_same_size_run_as_one_size(model):
-    pool, frames, totals = model.pool(20, PAIRS), frames_of(20, 1), np.zeros((20, 1, 2), "f")
-    ids, sizes = [pool.open() for _ in range(20)], set()
-    for count in (9, 16, 11, 13, 15, 10):
+    pool, frames, totals = model.pool(40, PAIRS), frames_of(40, 1), np.zeros((40, 1, 2), "f")
+    ids, sizes = [pool.open() for _ in range(40)], set()
+    for count in (17, 32, 21, 27, 31, 18):
         y = pool.push(ids[-count:], {"x": copied(frames[:count], 0, None)})["y"]
         totals[-count:] += frames[:count] @ W
         np.testing.assert_array_equal(y.to_host(), totals[-count:], strict=True)
