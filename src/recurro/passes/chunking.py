@@ -17,6 +17,8 @@ _LIKELY_SIZE = 64
 _PRODUCTS_PER_CYCLE, _BYTES_PER_CYCLE = 32, 16
 #: A stream that works for longer than this, and waits for less than this part of that time, goes alone.
 _LONG_CYCLES, _WAITING_SHARE = 10_000, 0.75
+#: A chunk's largest value may always take this part of the weights that each chunk reads again.
+_WEIGHTS_PER_VALUE = 8
 _VIEWS = frozenset(op.name for op in (p.Broadcast, p.Reshape, p.Slice, p.Transpose, p.Window, p.Constant))
 
 
@@ -32,7 +34,8 @@ class Chunking:
     def rows(self, graph: IRGraph) -> int:
         """For a graph that computes one row. Many weights take more rows to pay for reading them."""
         largest = max((_bytes(x) for n in graph.nodes if n.op not in _VIEWS for x in n.outputs), default=1)
-        rows = self.value_bytes // max(largest, 1)
+        waited_for = int(_cycles(graph)[0] * _BYTES_PER_CYCLE)
+        rows = max(self.value_bytes, waited_for // _WEIGHTS_PER_VALUE) // max(largest, 1)
         return max(1, min(rows, self.most_rows))
 
     def streams(self, graph: IRGraph) -> tuple[int, int]:
