@@ -76,6 +76,21 @@ def test_a_memory_s_width_stays_fixed_when_heads_divide_it():
     assert layer.explain().recurrences[0].fused
 
 
+def test_a_reshape_into_heads_leaves_the_memory_s_length_free(compilations):
+    def cell(x, h, memory):
+        parts = memory.unflatten(-1, (2, -1))
+        weights = torch.einsum("bsnh,bnh->bns", parts, h.unflatten(-1, (2, -1))).softmax(-1)
+        h = (x + torch.einsum("bns,bsnh->bnh", weights, parts).flatten(1)).tanh()
+        return h, h
+
+    layer = Recurrent(cell)
+    for length in (5, 9, 2, 6):
+        with torch.no_grad():
+            x, h, memory = doubles(3, 4, 6), doubles(4, 6), doubles(4, length, 6)
+            assert_all_close(layer(x, h, static=(memory,)), loop(cell, x, h, static=(memory,)))
+        assert bool(compilations()) == (length == 5)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("decoder", DECODERS)
 @pytest.mark.parametrize(

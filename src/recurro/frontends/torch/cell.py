@@ -134,9 +134,8 @@ def _trace(rehearsal: Rehearsal, runs_again: bool, arguments: Arguments, free: A
     outputs = [TensorInfo(f"result_{n}", dtype_of(y.dtype).numpy, None) for n, y in enumerate(results)]
     source = Source(graph, tuple(inputs), tuple(outputs))
     places = tuple(map(list(map(id, rehearsal.held)).index, recorder.held))
-    accepted = tuple(map(sizes.accepted, sizes.shapes))
     script = rehearsal.script, sizes.of_a_step, tuple(dtype for _, dtype in step.kinds)
-    return Trace(source, digest(source), arguments, accepted, *script, places, nest)
+    return Trace(source, digest(source), arguments, sizes.accepted(), *script, places, nest)
 
 
 def _following(rehearsal: Rehearsal, device: str) -> Callable[..., Any]:
@@ -176,13 +175,29 @@ class _Sizes:
         names = {str(size): name for name, size in reversed(self._named.items()) if not is_fixed(size)}
         return tuple(names.get(str(size)) or hint_of(size) for size in shape)
 
-    def accepted(self, shape: Sequence[Size]) -> Dims:
-        """A size that the cell has compared with anything is accepted only as it was."""
-        compared = {s for guard in self._shapes.get_nontrivial_guards() for s in guard.free_symbols}
-        compared |= {
-            s for s, span in self._shapes.var_to_range.items() if span.lower > 2 or span.upper.is_Integer
-        }
+    def accepted(self) -> tuple[Dims, ...]:
+        """The shapes, in which a size that the cell has compared with anything is only as it was."""
+        pinned = self._pinned()
         return tuple(
-            hint_of(size) if isinstance(name, str) and name != "T" and size.node.expr in compared else name
-            for size, name in zip(shape, self.declared(shape), strict=True)
+            tuple(
+                hint_of(size) if isinstance(name, str) and name != "T" and size.node.expr in pinned else name
+                for size, name in zip(shape, self.declared(shape), strict=True)
+            )
+            for shape in self.shapes
         )
+
+    def _pinned(self) -> dict[Any, Any]:
+        """Values for some symbols, with which torch's guards hold whatever the others are.
+
+        A reshape compares products of all its sizes, but only some of them matter, such as a width that is
+        divided among heads. So the guards with the fewest symbols go first, and may settle the rest.
+        """
+        shapes, sizes = self._shapes, itertools.chain(*self.shapes)
+        hints = {size.node.expr: hint_of(size) for size in sizes if not is_fixed(size)}
+        narrowed = {s for s, span in shapes.var_to_range.items() if span.lower > 2 or span.upper.is_Integer}
+        pinned = {s: hints[s] for s in narrowed & hints.keys()}
+        for guard in sorted(shapes.get_nontrivial_guards(), key=lambda guard: len(guard.free_symbols)):
+            left = guard.subs(pinned)
+            if left.free_symbols and not shapes.bound_sympy(left).lower:
+                pinned |= {s: hints[s] for s in left.free_symbols & hints.keys()}
+        return pinned
