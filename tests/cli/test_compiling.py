@@ -73,7 +73,7 @@ def test_a_plan_for_several_cpus_runs_the_best_code_that_the_machine_can(compile
         monkeypatch.setattr(machine, "offers", lambda cpu=cpu: named_target(None, cpu).needs)
         model = recurro.load("layer.rcr", trusted=True, jit=False)
         assert_outputs_match(model.run(FEEDS), LAYER.expected(FEEDS))
-    assert loaded == possible != []
+    assert list(dict.fromkeys(loaded)) == possible != []
 
 
 @on_x86

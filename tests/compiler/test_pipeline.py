@@ -11,7 +11,7 @@ from recurro.compiler import pipeline
 from support.graphs import parse_model
 
 GRAPH_PASSES = ["simplify", "dead-code", "combine", "convolved"]
-CPU_PASSES = ["lower", "fuse", "round-states", "interleave", "split-k", "panel-order", "cpu"]
+CPU_PASSES = ["lower", "fuse", "unstack", "round-states", "interleave", "split-k", "panel-order", "cpu"]
 STEP = "g (float[4] x, float[4] h) => (float[4] y, float[4] next) { next = Add(x, h) y = Softmax(next) }"
 ONES = np.ones(4, np.float32)
 

@@ -34,7 +34,8 @@ def looped(loop: CellLoop, *, checks: bool = True) -> tuple[Any, Any]:
     else:
         nest = flatten(loop.x, [])
         frames = [rebuild(nest, iter(x)) for x in _frames(loop.sequences, False)]
-    ys, cell, state, static = list[Any](), standard.as_step(loop.cell), loop.state, loop.static
+    ys: list[Any] = []
+    cell, state, static = standard.as_step(loop.cell), loop.state, loop.static
     for x in frames[::-1] if loop.reverse else frames:
         y, state = _checked_step(loop, x) if checks and not ys else cell(x, state, *static)
         ys.append(y)

@@ -72,7 +72,7 @@ def test_each_schedule_has_code_of_its_own_and_the_same_answer(native_device, pr
 
 
 def test_each_knob_changes_the_code_and_not_the_answer():
-    g, x, shape = layer(20, 9, 64)
+    g, x, shape = layer(20, 17, 64)
     usual = g.build()
     for knob in usual.schedule.knobs:
         value = min(filter(None, knob.values))

@@ -28,7 +28,7 @@ def stores_of(monkeypatch, set_costs):
     monkeypatch.setattr(StepsEmitter, "_spread", one_part)
     monkeypatch.setattr("recurro.api.model._is_small", lambda out: False)
     monkeypatch.setattr(Frame, "meet", lambda *_: None)
-    set_costs(cycles_per_thread=1)
+    set_costs(cycles_per_thread=1, patient_cycles=0)
 
     def count(model, feeds, threads):
         place[:] = 0, 1

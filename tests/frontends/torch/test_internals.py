@@ -25,5 +25,5 @@ def test_every_private_part_that_the_source_names_is_listed():
     used |= set(re.findall(r"(?<![\w.])torch\.[\w.]*\w", source))
     private = {re.sub(r"\.__\w+", "", name) for name in used if re.search(r"\._[^_]", name)}
     missing = {name for name in private if not any(f"{x}.".startswith(f"{name}.") for x in listed)}
-    # Only a torch that was built for CUDA has this one.
-    assert missing == {"torch._C._cuda_getCurrentRawStream"}
+    # Only a torch that was built for CUDA has these.
+    assert missing == {"torch._C._cuda_getCurrentRawStream", "torch._C._cuda_getDevice"}

@@ -79,14 +79,18 @@ def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> Rec
     is_short, directions = (expected(cycles) or bounds(cycles)[1]) < shortest, len(kernel.reverse)
     if bounds(cycles)[1] < shortest and target.choices.overlap and _choose_overlap(kernel, rows, target):
         threads = min(threads, directions)
-    sharing = choose_thread_groups(work, directions, likely, target, threads, _TILE_ROWS if is_short else 1)
+    least_rows = _TILE_ROWS if is_short and isinstance(rows, int) else 1
+    sharing = choose_thread_groups(work, directions, likely, target, threads, least_rows)
     if expected(rows) == 1:
         # One row makes few groups, and the threads that they leave can share its units.
         alone = choose_thread_groups(work, directions, 1, target, threads)
         sharing = replace(sharing, members=max(sharing.members, alone.members))
 
     blocks = ceil_divide(rows, target.choices.block_rows or _MOST_ROWS)
-    blocks = maximum(blocks, minimum(rows, sharing.row_blocks))
+    most_blocks = rows
+    if shortest and not isinstance(rows, int):  # Each call finds out for itself whether it is short.
+        most_blocks = maximum(ceil_divide(rows, _TILE_ROWS), rows * minimum(cycles // shortest, 1))
+    blocks = maximum(blocks, minimum(most_blocks, sharing.row_blocks))
     height = ceil_divide(rows, blocks)
     most_rows = height if isinstance(height, int) else _MOST_ROWS
 
