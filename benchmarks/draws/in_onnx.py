@@ -57,7 +57,7 @@ def enter_graph(problem: Problem, path: Path) -> Entrant:
     for uid, output in enumerate(graph.call(path, inputs).values(), len(inputs) + 1):
         graph.output(output, uid)
     execute = graph.build(
-        draw.device, knobs={"threads": draw.threads} if draw.device == "cpu" else None
+        draw.device, knobs={"threads": draw.threads} if draw.device == "cpu" and draw.threads else None
     ).execute
 
     calls, ys = [], []
