@@ -47,7 +47,10 @@ def page(machine: Machine, scores: Scores) -> Page:
     ]
     lines = [
         mean_speedup(
-            f"convolutional cells, {what}", "the cell in a torch loop", speedups(matching(scores, pattern))
+            f"convolutional cells, {what}",
+            "the cell in a torch loop",
+            speedups(matching(scores, pattern)),
+            is_headline=True,
         )
         for what, pattern in (("inference", "run-*"), ("training", "train-*"))
     ]
