@@ -7,7 +7,7 @@ A 16-bit float is held as float32. Loading widens it, storing rounds it, and so 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from types import MethodType
@@ -246,6 +246,14 @@ def choose(conditions: Iterable[Dim], inside: Scalar, outside: Scalar) -> Scalar
     if any(provably_nonnegative(-1 - condition) for condition in undecided):
         return outside
     return Choose(undecided, inside, outside) if undecided and inside is not outside else inside
+
+
+def choose_among(index: Dim, values: Sequence[Scalar]) -> Scalar:
+    """The value at that index."""
+    *others, result = values
+    for n, other in reversed(list(enumerate(others))):
+        result = choose([n - index], other, result)
+    return result
 
 
 def walk(roots: Iterable[Scalar]) -> list[Scalar]:

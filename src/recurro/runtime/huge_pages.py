@@ -6,11 +6,11 @@ same model runs up to twice as fast in one process as in the next.
 
 import weakref
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 
 from recurro.ir.dtype import Array
+from recurro.runtime.alignment import aligned_offsets
 from recurro.runtime.os import HAS_HUGE_PAGES, new_pages, prefer_huge_pages
 
 _PAGE, _ALIGNMENT = 2 << 20, 64
@@ -28,7 +28,7 @@ class HugePages:
         """The caller keeps `weights` for as long as it keeps the results."""
         copies = {id(x): copy for x in weights if (copy := self._copies.get(id(x))) is not None}
         new = {id(x): x for x in weights if id(x) not in copies}
-        *starts, size = accumulate((x.nbytes + -x.nbytes % _ALIGNMENT for x in new.values()), initial=0)
+        *starts, size = aligned_offsets((x.nbytes for x in new.values()), _ALIGNMENT)
         if HAS_HUGE_PAGES and _LEAST <= size <= _MOST:
             block = _huge(size)
             for (key, x), start in zip(new.items(), starts, strict=True):

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -22,6 +21,7 @@ from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.source import Source, TensorInfo
 from recurro.ir.strides import keeps_apart
 from recurro.lower.arena import ALIGNMENT
+from recurro.runtime.alignment import aligned_offsets
 
 #: One program on a GPU copies up to this many arrays.
 _MOST_MOVES = 12
@@ -263,7 +263,7 @@ def _view(memory: Any, offset: int, type: TensorType) -> Any:
 def offsets_of(types: Sequence[TensorType]) -> list[int]:
     """Where arrays start that lie one after another, and where the last one ends."""
     sizes = [math.prod(fixed_shape(type)) * type.dtype.itemsize for type in types]
-    return list(accumulate([size + -size % ALIGNMENT for size in sizes], initial=0))
+    return aligned_offsets(sizes, ALIGNMENT)
 
 
 def address_of(array: Any) -> int:

@@ -6,7 +6,6 @@ the same buffer as an input, and a failure changes nothing.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 from recurro.engines.cpu.llvm.assembler import assemble
 from recurro.engines.cpu.llvm.types import POINTER, WORD
@@ -19,6 +18,7 @@ from recurro.ir.dims import Dim, evaluate, product
 from recurro.ir.dtype import DType
 from recurro.ir.signature import Port, Signature
 from recurro.lower.kernels import Program
+from recurro.runtime.alignment import aligned_offsets
 from recurro.runtime.elf import ObjectFile
 from recurro.runtime.weights import WeightStore
 
@@ -107,7 +107,7 @@ def _bytes(port: Port) -> int:
 
 def _laid_out(sizes: Iterable[Dim]) -> list[int]:
     """The aligned offset of each of `sizes`, then their total, which is never 0: C has no empty arrays."""
-    *starts, end = accumulate((-(-evaluate(n, {}) // ALIGNMENT) * ALIGNMENT for n in sizes), initial=0)
+    *starts, end = aligned_offsets((evaluate(n, {}) for n in sizes), ALIGNMENT)
     return [*starts, max(end, ALIGNMENT)]
 
 

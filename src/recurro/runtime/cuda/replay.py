@@ -1,6 +1,5 @@
 """A whole call on NumPy arrays, recorded as one CUDA graph, so that it costs the host one launch."""
 
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from recurro.ir.dtype import DType
+from recurro.runtime.alignment import aligned_offsets
 from recurro.runtime.cuda.device import Device
 from recurro.runtime.cuda.faults import FaultRecord
 
@@ -18,7 +18,7 @@ Layout = tuple[DType, tuple[int, ...]]
 
 def offsets_of(sizes: Sequence[int]) -> list[int]:
     """Where each array of so many bytes starts when they lie one after another, and where the last ends."""
-    return list(itertools.accumulate([size + -size % ALIGNMENT for size in sizes], initial=0))
+    return aligned_offsets(sizes, ALIGNMENT)
 
 
 class Replay:

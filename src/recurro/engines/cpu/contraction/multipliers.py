@@ -11,7 +11,7 @@ from recurro.engines.cpu.llvm.functions import across_lanes
 from recurro.engines.cpu.llvm.types import type_of
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue
 from recurro.engines.cpu.machine.target import Target
-from recurro.ir.dims import Dim, stride_of
+from recurro.ir.dims import Dim, power_of_two, stride_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product
 from recurro.lower.offsets import nominal
@@ -350,7 +350,7 @@ def multiplier_of(term: Product, sums: DType, target: Target, rows: int, units: 
 
 def lanes_for(units: Dim, most: int) -> int:
     """The lanes of the shortest vector that holds all the units, or else `most`."""
-    return min(most, 1 << (units - 1).bit_length()) if isinstance(units, int) else most
+    return min(most, power_of_two(units)) if isinstance(units, int) else most
 
 
 def _access(operand: Scalar) -> tuple[DType, Dim]:

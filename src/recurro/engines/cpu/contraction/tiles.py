@@ -11,7 +11,7 @@ from recurro.engines.cpu.kernel.points import Point
 from recurro.engines.cpu.kernel.scalars import ScalarEmitter
 from recurro.engines.cpu.llvm.indexes import lesser
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue
-from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, provably_nonnegative, stride_of
+from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, power_of_two, provably_nonnegative, stride_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map, Product, Store
 from recurro.lower.offsets import nominal, points
@@ -234,7 +234,7 @@ class TileProduct:
         self, size: Index, operands: _Operands, stream: WeightReader, sums: list[LlvmValue]
     ) -> list[LlvmValue]:
         code, first = self._code, self._done
-        unroll = min(8, max(2, self._chains, 1 << (_UNROLLED // self._count - 1).bit_length()))
+        unroll = min(8, max(2, self._chains, power_of_two(_UNROLLED // self._count)))
         end = size - (size - first) % unroll if isinstance(size, int) else size & -unroll
 
         def span(start: Index, stop: Index, sums: list[LlvmValue]) -> list[LlvmValue]:

@@ -12,7 +12,7 @@ from recurro.engines.cpu.contraction.unpacked import LEAST_FOR_TWO_WAYS
 from recurro.ir.dims import Dim, as_symbol
 from recurro.lower.kernels import Contraction, Map, Product, Recurrence, Step, Store, loaded, stored
 from recurro.lower.offsets import nominal
-from recurro.lower.scalar import Buffer, Convert, Load, Rewriter, Scalar, choose, extent
+from recurro.lower.scalar import Buffer, Convert, Load, Rewriter, Scalar, choose_among, extent
 
 
 def unstacked(steps: Sequence[Step]) -> Sequence[Step]:
@@ -64,10 +64,7 @@ def _from_parts(copies: Sequence[Map], x: Scalar) -> Scalar:
     values = [Rewriter({copy.axes[0]: x.offset - part * size})(copy.stores[0].value) for copy in copies]
     # Storing to the stack would have rounded them.
     values = [y if isinstance(y, Load) and y.buffer.dtype is dtype else Convert(y, dtype) for y in values]
-    *others, result = values
-    for n, other in reversed(list(enumerate(others))):
-        result = choose([n - part], other, result)
-    return result
+    return choose_among(part, values)
 
 
 def _with_weights(step: Step, rewrite: Rewriter) -> Step:

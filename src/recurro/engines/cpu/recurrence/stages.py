@@ -27,7 +27,7 @@ from recurro.lower.scalar import (
     Rewriter,
     Scalar,
     Sum,
-    choose,
+    choose_among,
     extent,
     moving,
     new_axis,
@@ -224,10 +224,7 @@ class _Rewrite:
 
 
 def _selected(gate: Symbol, term: Product, numbers: Sequence[int]) -> Scalar:
-    *others, weight = (term.weights[n] for n in numbers)
-    for n, other in reversed(list(enumerate(others))):
-        weight = choose([n - gate.dim], other, weight)
-    return weight
+    return choose_among(gate.dim, [term.weights[n] for n in numbers])
 
 
 def _with_gates_joined(kernel: Contraction, gate: Symbol) -> Contraction:

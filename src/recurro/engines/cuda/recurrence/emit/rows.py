@@ -19,8 +19,8 @@ from recurro.engines.cuda.recurrence.schedule.schedule import WARP, WORD_BYTES
 from recurro.engines.cuda.recurrence.schedule.slots import Replica, own_axis, rooms_of
 from recurro.engines.cuda.scalars import Scalars, combiner, unconditional
 from recurro.engines.cuda.writer import index_type, literal, type_name
-from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, substitute, symbols_of, terms_of
-from recurro.lower.offsets import points
+from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, substitute, symbols_of
+from recurro.lower.offsets import is_multiple, points
 from recurro.lower.scalar import Fold, Load, Read, Rewriter, Scalar, extent, new_axis, position
 from recurro.lower.views import converted
 from recurro.ops.primitives.reductions import identity
@@ -295,5 +295,5 @@ def _is_run(accesses: Sequence[Scalar], first: Dim, itemsize: int) -> bool:
     """Whether loads or reads are of neighbouring elements from `first` on, which one instruction can take."""
     offsets = [x.offset if isinstance(x, Load) else x.unit for x in accesses if isinstance(x, Load | Read)]
     run = len(offsets)
-    is_aligned = all(coefficient % run == 0 for _, coefficient in terms_of(first))
+    is_aligned = is_multiple(first, run)
     return 1 < run <= WORD_BYTES // itemsize and is_aligned and offsets == [first + n for n in range(run)]
