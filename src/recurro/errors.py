@@ -31,6 +31,12 @@ class InputError(RecurroError):
     """An argument or a fed array does not suit the model."""
 
 
+class OutOfRangeError(InputError):
+    """A length or an index failed the check that is named `what`."""
+
+    what = ""
+
+
 class PlanError(RecurroError):
     """A plan or another saved file cannot be written, read or used."""
 
@@ -77,6 +83,8 @@ def taking_memory(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def out_of_range(what: str, value: int, low: int, high: int) -> InputError:
+def out_of_range(what: str, value: int, low: int, high: int) -> OutOfRangeError:
     """The fault of a length or an index, in the same words on every engine."""
-    return InputError(f"{what}: expected values from {low} to {high}, got {value}")
+    error = OutOfRangeError(f"{what}: expected values from {low} to {high}, got {value}")
+    error.what = what
+    return error

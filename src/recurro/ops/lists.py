@@ -3,38 +3,14 @@
 from collections.abc import Sequence
 
 from recurro.errors import NeedsDataError
-from recurro.ir.dims import Dim, Shape, symbols_of
+from recurro.ir.dims import Dim
 from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
-from recurro.ops.array import bounded, iota, narrow
-from recurro.ops.builder import Builder, Tensor
+from recurro.ops.array import iota, narrow
+from recurro.ops.builder import Tensor
 from recurro.ops.items import TensorList
-from recurro.ops.measuring import depth_of, noted
+from recurro.ops.room import within_room
 from recurro.ops.varying import beginning
-
-#: Starts the name of the check that fails when a loop has outgrown its room. The depths whose room was too
-#: small follow it, and the host then runs the loop again with more.
-NO_ROOM = "the room for the sequences at depths "
-#: The key of the builder's note of the room at each depth.
-ROOM_NOTE = "room"
-
-
-def room_in(builder: Builder) -> Dim:
-    """How many entries the host lets a loop add, if it takes results whose sizes the data decides.
-
-    Each depth of nesting has its own, or an inner loop's short sequences would cost as much as a long one.
-    """
-    rooms: Shape | None = noted(builder, ROOM_NOTE)
-    if rooms is None:
-        raise NeedsDataError("the length of a sequence or an output depends on the data")
-    return rooms[min(depth_of(builder), len(rooms) - 1)]
-
-
-def within_room(places: Tensor, size: Dim) -> Tensor:
-    """`places`, in a call in which they lie below a size that rests on the room."""
-    rooms = enumerate(noted(places.builder, ROOM_NOTE) or ())
-    depths = "".join(str(n) for n, room in rooms if not symbols_of(room).isdisjoint(symbols_of(size)))
-    return bounded(places, 0, size - 1, NO_ROOM + depths)
 
 
 def stored_list(store: Tensor, length: Dim) -> TensorList:

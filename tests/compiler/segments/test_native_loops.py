@@ -89,6 +89,25 @@ def test_what_is_not_there_cannot_be_read(source, message):
         recurro.compile(source, device="reference").run(feeds())
 
 
+@pytest.mark.parametrize(("x", "shape"), [("across", "count, flat"), ("rows", "at1, count, flat")])
+def test_a_reshape_to_a_measured_0_copies_the_size_of_its_input(x, shape, device):
+    body = f"""rows = Compress<axis=0>(x_t, live)  count = Shape<end=1>(rows)  across = Transpose(rows)
+        sizes = Concat<axis=0>({shape})  shaped = Reshape({x}, sizes)  sums = ReduceSum(shaped, flat)
+        ones = Exp(sums)  total = ReduceSum<keepdims=0>(ones)  next = Add(h, total)"""
+    model = check(loop_model(body), device, feeds(lens=(5, 2, 0, 1)), feeds(), feeds(lens=(1, 5, 5, 1)))
+    assert not host_loops(model)
+
+
+def test_a_reshape_to_a_measured_0_that_cannot_fit_needs_no_host():
+    body = """rows = Compress<axis=0>(x_t, live)  count = Shape<end=1>(rows)  width = Shape<start=1>(rows)
+        sizes = Concat<axis=0>(width, count)  shaped = Reshape(rows, sizes)  total = ReduceSum(shaped)
+        next = Add(h, total)"""
+    model = check(loop_model(body), "reference", feeds(lens=(5, 2, 0, 1)))
+    assert "host" not in kernel_kinds(model)
+    with pytest.raises(recurro.InputError, match="size 1 of the new shape"):
+        model.run(feeds())
+
+
 def test_a_size_that_nothing_bounds_is_left_to_the_host():
     body = """count = Gather(lens, zero)  numbers = Range(zero, count, one)  total = ReduceSum(numbers)
         scale = Cast<to=1>(total)  entry = SequenceAt(h, last)  previous = Mul(entry, scale)"""

@@ -16,12 +16,12 @@ from recurro.compiler.segments.entries import Entries, stacked
 from recurro.compiler.segments.segment import ModelCall, Segment
 from recurro.compiler.transfers import DTYPE_NAMES, is_sequence, on_host
 from recurro.compiler.variants.refusal import TurnedAwayError
-from recurro.errors import InputError, ModelError
+from recurro.errors import ModelError, OutOfRangeError
 from recurro.ir.graph import IRGraph, Node, Value, add_node
-from recurro.ops.lists import NO_ROOM
+from recurro.ops.room import ASSUMPTION, OUTGROWN, ROOMS
 
 #: The shape of the first input: the room at each depth of nesting, as symbols from the first call on.
-ROOM_SHAPE = (0, "room of its loop", "room inside its loop", "room further inside")
+ROOM_SHAPE = (0, *ROOMS)
 _FIRST_ROOM, _GROWTH = 16, 4
 #: In each call that uses little of it, the room shrinks by one part in so many.
 _DECAY = 8
@@ -41,12 +41,12 @@ class RoomyLoop:
     ) -> None:
         self._loop, self._compiled, self._refusals = loop, compiled, refusals
         self._segments: dict[_Kinds, EngineSegment] = {}
-        self._rooms = [_FIRST_ROOM for _ in ROOM_SHAPE[1:]]
+        self._rooms = [_FIRST_ROOM for _ in ROOMS]
         #: The segment that ran the latest call, if one did.
         self.latest: EngineSegment | None = None
 
     def run(self, inputs: Sequence[Any], call: ModelCall) -> list[Any] | None:
-        """Gives the loop's results, or None if no engine can take it whole."""
+        """Gives the loop's results, or None if no engine can take it whole in this call."""
         kinds = tuple(bool(len(x)) if is_sequence(x) else None for x in inputs)
         if kinds not in self._segments:
             self._segments.setdefault(kinds, self._compiled(self._with_room(kinds)))
@@ -64,12 +64,13 @@ class RoomyLoop:
                 reasons = refusal.reasons if isinstance(refusal, TurnedAwayError) else {}
                 self._refusals[segment] = TurnedAwayError(reasons)  # It has no traceback.
                 return None
-            except InputError as error:
-                what = str(error).partition(":")[0]
-                if not (what.startswith(NO_ROOM) and (depths := what.removeprefix(NO_ROOM))):
+            except OutOfRangeError as fault:
+                if fault.what == ASSUMPTION:
+                    return None
+                if fault.what not in OUTGROWN:
                     raise
-                for depth in map(int, depths):
-                    rooms[depth] *= _GROWTH
+                for n in OUTGROWN[fault.what]:
+                    rooms[n] *= _GROWTH
         if rooms[0] > _FIRST_ROOM and _is_roomy(rooms[0], results, shapes):
             rooms[0] -= rooms[0] // _DECAY
         self._rooms, self.latest = rooms, segment

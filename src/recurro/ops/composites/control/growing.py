@@ -15,8 +15,9 @@ from recurro.ops.composite import composite
 from recurro.ops.composites.control.carries import Appended, LoopCarry, LoopState
 from recurro.ops.composites.control.regions import as_tensor
 from recurro.ops.items import Item, Subgraph, TensorList
-from recurro.ops.lists import ROOM_NOTE, committed, put, room_in, stored_list
-from recurro.ops.measuring import bound, is_measured, measure, note
+from recurro.ops.lists import committed, put, stored_list
+from recurro.ops.measuring import bound, is_measured, measure
+from recurro.ops.room import give_room, room_in
 
 
 @composite("with_room", method=None)
@@ -28,7 +29,7 @@ def with_room(room: Tensor, *, body: Subgraph) -> list[Tensor]:
     That starts with 1 for a sequence, whose entries are stacked, and with 0 for a tensor.
     """
     builder, results = room.builder, []
-    note(builder, ROOM_NOTE, room.shape[1:])
+    give_room(builder, room.shape[1:])
     try:
         for item in body():
             is_list = isinstance(item, TensorList)

@@ -24,8 +24,8 @@ from recurro.ops.composites.control.regions import as_scalar
 from recurro.ops.control import while_loop
 from recurro.ops.counting import counted_scan, first_false
 from recurro.ops.items import Item, Subgraph, TensorList
-from recurro.ops.lists import room_in, within_room
 from recurro.ops.measuring import is_measured, may_retry, measure
+from recurro.ops.room import room_in, within_room
 
 
 class _RevisedError(Exception):

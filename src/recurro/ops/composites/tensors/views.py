@@ -6,7 +6,17 @@ from typing import Literal
 import numpy as np
 
 from recurro.errors import ModelError, ShapeError
-from recurro.ir.dims import Dim, ceil_divide, maximum, minimum, product, substitute, symbols_of
+from recurro.ir.dims import (
+    Dim,
+    Shape,
+    ceil_divide,
+    maximum,
+    minimum,
+    product,
+    provably_nonnegative,
+    substitute,
+    symbols_of,
+)
 from recurro.ir.dtype import DType
 from recurro.ir.guards import Guards, UndecidedError
 from recurro.ops import array as a
@@ -23,6 +33,7 @@ from recurro.ops.measuring import (
     unless_empty,
 )
 from recurro.ops.primitives.views import replaced
+from recurro.ops.room import assuming_some
 
 _LEAST_THRESHOLD, _MOST_THRESHOLD = 16, 1 << 16
 
@@ -32,12 +43,12 @@ def reshape_to(x: Tensor, shape: Tensor, *, allowzero: bool = False) -> Tensor:
     """Gives `x` another shape. A size of -1 is inferred, and one of 0 is the input's unless `allowzero`."""
     guards, asked = x.guards, shape.dims("shape")
     refusal = f"shape {guards.show(x.shape)} cannot be reshaped to {guards.show(asked)}"
-    sizes, free = list(asked), None
+    sizes, free, vanishing = list(asked), None, []
     for axis, size in enumerate(asked):
         if may_vanish(x.builder, size) and guards.at_least(size, 0):
             # A 0 would ask for the input's size. That is the same only if it is 0 too.
             if not (allowzero or (axis < x.rank and x.shape[axis] % size == 0)):
-                x = unless_empty(x, size, f"size {axis} of the new shape")
+                vanishing.append(axis)
             continue
         if guards.at_least(size, 1) or (allowzero and guards.equal(size, 0)):
             continue
@@ -56,6 +67,12 @@ def reshape_to(x: Tensor, shape: Tensor, *, allowzero: bool = False) -> Tensor:
             sizes[free] = product(n for n in x.shape if n != 0) // product(n for n in sizes if n != 0)
         if not guards.equal(product(sizes), x.type.size):
             raise ShapeError(refusal)
+    for axis in vanishing:
+        what = f"size {axis} of the new shape"
+        if axis >= x.rank or (free is None and _cannot_copy(x, tuple(sizes), axis)):
+            x = unless_empty(x, sizes[axis], what)
+        else:
+            x = assuming_some(x, sizes[axis], f"{what} may be 0, which stands for the input's size")
     return reshape(x, sizes)
 
 
@@ -202,6 +219,12 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     start, step = run
     picked = a.narrow(x, axis, start, indices.type.size, step)
     return reshape(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+def _cannot_copy(x: Tensor, shape: Shape, axis: int) -> bool:
+    """Whether `x` is empty if the size at `axis` is 0, while a shape with its own size there never is."""
+    copied = product(replaced(shape, axis, x.shape[axis]))
+    return x.type.size % shape[axis] == 0 and provably_nonnegative(copied - 1)
 
 
 def _quotient(guards: Guards, whole: Dim, part: Dim) -> Dim:
