@@ -152,6 +152,16 @@ class SomeEntries(Looping):
         return torch.stack(ys)
 
 
+class UnequalEntries(Looping):
+    """Lists the results of the live rows, and feeds each step the sum of the entry before."""
+
+    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+        ys = [torch.zeros_like(x[0])]
+        for t in range(x.size(0)):
+            ys.append(self.cell(x[t][lengths > t], ys[-1].sum(0, keepdim=True) / x.size(1)))
+        return torch.cat(ys)
+
+
 #: Each row's module, and its steps, batch and hidden size.
 LOOPS: dict[str, tuple[Callable[[int], nn.Module], int, int, int]] = {
     "rows-masked": (MaskedRows, 200, 16, 64),
@@ -160,6 +170,8 @@ LOOPS: dict[str, tuple[Callable[[int], nn.Module], int, int, int]] = {
     "rows-halting": (Halting, 2, 16, 64),
     "rows-shrinking": (Shrinking, 200, 16, 64),
     "rows-transducer": (Transducer, 100, 16, 320),
+    "rows-listed": (UnequalEntries, 300, 4, 16),
+    "rows-listed-wide": (UnequalEntries, 100, 64, 256),
     "list-last": (LastEntry, 500, 2, 16),
     "list-last-wide": (LastEntry, 500, 8, 256),
     "list-any": (AnyEntry, 500, 2, 16),

@@ -198,3 +198,45 @@ OPEN_ENDED = {
     ),
     "collects-live-rows": loop_model("rows = Compress<axis=0>(x_t, live)  next = Concat<axis=0>(h, rows)"),
 }
+
+_JOINED = "y = ConcatFromSequence<axis=0>(final)"
+_PICKED = """rows = Compress<axis=0>(x_t, live)  total = ReduceSum(previous, at0)  p = MatMul(total, W)
+    s = Add(rows, p)  new = Tanh(s)"""
+
+#: Loops over lists whose entries differ in size along one axis.
+UNEVEN = {
+    "reads-its-last-rows": list_model(
+        f"previous = SequenceAt(h, last)  {_PICKED}  next = SequenceInsert(h, new)", after=_JOINED
+    ),
+    "appends-columns-sometimes": list_model(
+        f"""{ROWS} {INDEX}  columns = Transpose(x_rows)
+        {branch("next", "some", "out = SequenceInsert(h, columns)", "out = Identity(h)")}""".replace(
+            "rows = GatherND(h, at)", ""
+        ),
+        before="start = Transpose(h0)  l0 = SequenceConstruct(start)",
+        after="y = ConcatFromSequence<axis=-1>(final)",
+    ),
+    "starts-empty-and-reads-what-it-added": list_model(
+        """rows = Compress<axis=0>(x_t, live)  next = SequenceInsert(h, rows)  place = Div(t, two)
+        entry = SequenceAt(next, place)  all = ConcatFromSequence<axis=0>(next)  total = ReduceSum(entry, at0)
+        whole = ReduceSum(all, at0)  both = Mul(total, whole)  next_sum = Add(sum, both)""",
+        before="l0 = SequenceEmpty()",
+        more=["sum = h0"],
+        after="second = SequenceAt(final, one)  y = Concat<axis=0>(second, final_sum)",
+    ),
+    "starts-unequal-and-grows-inside": list_model(
+        f"""next = Loop(two, yes, h) <body = c (int64 k, bool more, g) => (bool still, longer) {{
+            previous = SequenceAt(g, t)  {_PICKED}  longer = SequenceInsert(g, new)  still = Identity(more)
+        }}>""",
+        before="row = Slice(h0, at0, at1)  l0 = SequenceConstruct(row, h0)",
+        after=_JOINED,
+    ),
+    "reads-a-split": loop_model(
+        """entry = SequenceAt(parts, t)  total = ReduceSum<keepdims=0>(entry, at1)  p = MatMul(h, W)
+        s = Add(p, total)  next = Tanh(s)""",
+        before="""steps = Range(zero, T, one)  column = Unsqueeze(steps, at1)  within = Less(column, lens)
+        ones = Cast<to=7>(within)  sizes = ReduceSum<keepdims=0>(ones, at1)  all = Flatten<axis=2>(x)
+        chosen = Reshape(within, flat)  rows = Compress<axis=0>(all, chosen)  columns = Transpose(rows)
+        parts = SplitToSequence<axis=1>(columns, sizes)""",
+    ),
+}

@@ -29,6 +29,20 @@ class TensorList:
     def length(self) -> Dim:
         return total(run.shape[0] for run in self.runs)
 
+    @property
+    def parts(self) -> tuple["TensorList", ...]:
+        """The sequences of equal entries that it is made of. The first has its elements."""
+        return (self,)
+
+    def with_parts(self, *parts: "TensorList") -> "TensorList":
+        """A sequence of the same kind, with other `parts`."""
+        return parts[0]
+
+    @property
+    def uneven_axis(self) -> int | None:
+        """The axis along which the data sets the sizes of its entries, if it does."""
+        return None
+
 
 @dataclass(frozen=True)
 class Nothing:

@@ -5,12 +5,36 @@ from collections.abc import Sequence
 from recurro.errors import NeedsDataError
 from recurro.ir.dims import Dim
 from recurro.ir.dtype import DType
+from recurro.ir.graph import TensorType
 from recurro.ops import primitives as p
 from recurro.ops.array import iota, narrow
 from recurro.ops.builder import Tensor
 from recurro.ops.items import TensorList
 from recurro.ops.room import within_room
 from recurro.ops.varying import beginning
+
+
+class UnequalEntryError(NeedsDataError):
+    """An entry was appended that differs along one `axis` from the `entry` that its store has room for."""
+
+    def __init__(self, entry: TensorType, axis: int) -> None:
+        super().__init__("the entries of a sequence differ in shape")
+        self.entry, self.axis = entry, axis
+
+
+def differing_axis(runs: Sequence[Tensor]) -> int | None:
+    """The axis along which the entries of these runs may differ, if any. There must not be two."""
+    guards, shapes = runs[0].guards, [run.shape[1:] for run in runs]
+    if len(set(map(len, shapes))) > 1:
+        raise NeedsDataError("the entries of a sequence differ in rank")
+    axes = [
+        axis
+        for axis, (first, *others) in enumerate(zip(*shapes, strict=True))
+        if not all(guards.has_hint(size - first) and guards.equal(size, first) for size in others)
+    ]
+    if axes[1:]:
+        raise NeedsDataError("the entries of a sequence differ along several axes")
+    return axes[0] if axes else None
 
 
 def stored_list(store: Tensor, length: Dim) -> TensorList:
@@ -29,6 +53,8 @@ def put(store: Tensor, runs: Sequence[Tensor], start: Dim) -> Tensor:
     """The store with these runs of entries in it, from `start` on."""
     builder = store.builder
     for run in runs:
+        if (axis := differing_axis([store, run])) is not None:
+            raise UnequalEntryError(TensorType(store.dtype, store.shape[1:]), axis)
         places = iota(builder, run.shape[0]) + builder.constant(start, DType.I64)
         store = builder.emit(p.Scatter(0, "set"), store, run, within_room(places, store.shape[0]))
         start += run.shape[0]

@@ -12,7 +12,8 @@ from recurro.ops.builder import Builder, Tensor
 from recurro.ops.measuring import depth_of, note, noted, unless_empty
 
 #: Each depth of nesting has its own, or an inner loop's short sequences would cost as much as a long one.
-ROOMS = ("room of its loop", "room inside its loop", "room further inside")
+#: The last is for one entry of a sequence whose entries differ in size.
+ROOMS = ("room of its loop", "room inside its loop", "room further inside", "room of an entry")
 #: The name of the check on a size that rests on some of the rooms, which are given by position.
 _CHECKS = {
     rooms: " and ".join(ROOMS[n] for n in rooms) or "the length of a sequence"
@@ -33,7 +34,12 @@ def give_room(builder: Builder, rooms: Shape) -> None:
 def room_in(builder: Builder) -> Dim:
     """How many entries the host lets a loop add, if it takes results whose sizes the data decides."""
     rooms = _rooms(builder, "the length of a sequence or an output depends on the data")
-    return rooms[min(depth_of(builder), len(rooms) - 1)]
+    return rooms[min(depth_of(builder), len(rooms) - 2)]
+
+
+def room_of_entry(builder: Builder) -> Dim:
+    """How long the host lets an entry be that is read from a sequence of unequal ones."""
+    return _rooms(builder, "the entries of a sequence differ in shape")[-1]
 
 
 def within_room(places: Tensor, size: Dim) -> Tensor:

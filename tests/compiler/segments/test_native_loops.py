@@ -6,7 +6,18 @@ import pytest
 import recurro
 from recurro.compiler.segments.entries import appended
 from support.compare import assert_outputs_match, kernel_kinds
-from support.loops import COUNTED, HALVE, MASKED, OPEN_ENDED, ROWS, STEP, feeds, list_model, loop_model
+from support.loops import (
+    COUNTED,
+    HALVE,
+    MASKED,
+    OPEN_ENDED,
+    ROWS,
+    STEP,
+    UNEVEN,
+    feeds,
+    list_model,
+    loop_model,
+)
 from support.peer import onnxruntime_runner
 
 LOOPS = MASKED | COUNTED | OPEN_ENDED
@@ -30,6 +41,23 @@ def test_a_loop_with_bounded_sizes_is_one_native_call(name, native_device):
     )
     assert not host_loops(model)
     assert name in OPEN_ENDED or "host" not in kernel_kinds(model)
+
+
+@pytest.mark.parametrize("name", UNEVEN)
+def test_a_loop_over_entries_of_unequal_sizes_is_one_native_call(name):
+    calls = feeds(), feeds(lens=(0, 0, 0, 0), seed=1), feeds(9, (9, 2, 7) * 7), feeds(lens=(4, 1, 2, 2))
+    assert not host_loops(check(UNEVEN[name], "reference", *calls))
+
+
+def test_generated_code_reads_entries_of_unequal_sizes(native_device):
+    calls = feeds(), feeds(9, (9, 2, 7) * 7)
+    assert not host_loops(check(UNEVEN["reads-its-last-rows"], native_device, *calls))
+
+
+def test_entries_that_differ_along_two_axes_are_left_to_the_host():
+    body = """rows = Compress<axis=0>(x_t, live)  across = Transpose(rows)  gram = MatMul(rows, across)
+        next = SequenceInsert(h, gram)"""
+    assert host_loops(check(list_model(body, after="y = SequenceAt(final, two)"), "reference", feeds()))
 
 
 @pytest.mark.parametrize("any_device", ["emulated"], indirect=True)

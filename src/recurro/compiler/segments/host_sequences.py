@@ -1,6 +1,7 @@
 """Runs the ops on sequences and optionals that have to exist at run time.
 
-On the host a sequence is a list of arrays or an `Entries`, and an optional that holds nothing is None.
+On the host a sequence is a list of arrays or one of the classes in `entries`. An optional that holds nothing
+is None.
 """
 
 import time
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from recurro.compiler.segments.entries import Entries, appended, stacked
+from recurro.compiler.segments.entries import Entries, JoinedEntries, appended, stacked
 from recurro.compiler.segments.segment import HostSegment, ModelCall
 from recurro.compiler.transfers import is_sequence, on_host
 from recurro.errors import InputError, ModelError, ShapeError
@@ -25,6 +26,7 @@ _KINDS: Mapping[type, tuple[type, str]] = {
     np.ndarray: (Tensor, "a tensor"),
     list: (TensorList, "a sequence"),
     Entries: (TensorList, "a sequence"),
+    JoinedEntries: (TensorList, "a sequence"),
     type(None): (Nothing, "an optional that holds nothing"),
 }
 
@@ -79,12 +81,14 @@ def _erase(sequence: Sequence[Array], position: Array | None = None) -> list[Arr
     return entries
 
 
-def _split(x: Array, split: Array | None = None, *, axis: int = 0, keepdims: bool = True) -> list[Array]:
+def _split(x: Array, split: Array | None = None, *, axis: int = 0, keepdims: bool = True) -> Sequence[Array]:
     """Splits a tensor into a sequence. The builder `split_to_sequence` explains `keepdims` and `split`."""
     axis, sizes = axis_of(axis, x.ndim), [1] if split is None else _integers(split, "split")
     length, is_one_size = x.shape[axis], split is None or not split.ndim
     if min(sizes, default=0) < is_one_size or not (is_one_size or sum(sizes) == length):
         raise ShapeError(f"cannot split axis {axis} of shape {list(x.shape)} into sizes {sizes}")
+    if len(set(sizes)) > 1:
+        return JoinedEntries(np.ascontiguousarray(np.moveaxis(x, axis, 0)), np.cumsum([0, *sizes]), axis)
     ends = [*range(0, length, sizes[0]), length] if is_one_size else accumulate(sizes, initial=0)
     parts = [x[(slice(None),) * axis + (slice(*span),)].copy() for span in pairwise(ends)]
     return [part.squeeze(axis) for part in parts] if is_one_size and sizes == [1] and not keepdims else parts
@@ -97,6 +101,8 @@ def _concat(sequence: Sequence[Array], *, axis: int, new_axis: bool = False) -> 
     try:
         if new_axis:
             return np.ascontiguousarray(np.moveaxis(stacked(sequence), 0, axis))
+        if isinstance(sequence, JoinedEntries) and sequence.axis == axis:
+            return sequence.whole
         if isinstance(sequence, Entries) and (whole := sequence.stacked) is not None:
             shape = (*whole.shape[1 : axis + 1], len(whole) * whole.shape[axis + 1], *whole.shape[axis + 2 :])
             return np.ascontiguousarray(np.moveaxis(whole, 0, axis)).reshape(shape)
@@ -122,7 +128,7 @@ def _place(sequence: Sequence[Array], position: Array, last: int) -> int:
 def _integers(x: Array, what: str) -> list[int]:
     if x.dtype.kind not in "iu":
         raise ModelError(f"{what}: expected integers, got dtype {x.dtype}")
-    return list(map(int, x.flat))
+    return list(x.ravel().tolist())
 
 
 def _step_numbers(x: Any, *, axes: tuple[int, ...]) -> Any:

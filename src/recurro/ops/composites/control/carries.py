@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter as Tally
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 
 from recurro.errors import ModelError, NeedsDataError
 from recurro.ir.dims import Dim
@@ -157,7 +157,7 @@ class Tail(LoopCarry):
         assert isinstance(self.first, TensorList)
         if not (last := last_entries(self.first, _LONGEST_TAIL)[1]):
             raise NeedsDataError("a sequence that it reads starts empty")
-        return last
+        return list(takewhile(lambda x: x.shape == last[-1].shape, reversed(last)))[::-1]
 
     def enter(self, trip: Tensor, states: Iterator[Tensor]) -> Item:
         assert isinstance(self.first, TensorList)

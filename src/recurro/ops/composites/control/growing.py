@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 
 from recurro.errors import NeedsDataError, ShapeError
 from recurro.ir.dims import Dim, maximum, provably_nonnegative
@@ -14,28 +15,43 @@ from recurro.ops.builder import Builder, Tensor
 from recurro.ops.composite import composite
 from recurro.ops.composites.control.carries import Appended, LoopCarry, LoopState
 from recurro.ops.composites.control.regions import as_tensor
+from recurro.ops.composites.control.uneven import UnevenList, as_uneven, empty_uneven
 from recurro.ops.items import Item, Subgraph, TensorList
-from recurro.ops.lists import committed, put, stored_list
+from recurro.ops.lists import UnequalEntryError, committed, put, stored_list
 from recurro.ops.measuring import bound, is_measured, measure
 from recurro.ops.room import give_room, room_in
+
+
+class Form(IntEnum):
+    """How a value passes between the host and a loop. A number from 0 on is the axis of an `UnevenList`."""
+
+    TENSOR = -1
+    #: A sequence whose entries are stacked.
+    STACKED = -2
+    #: A sequence without entries, which the loop is not given.
+    EMPTY = -3
 
 
 @composite("with_room", method=None)
 def with_room(room: Tensor, *, body: Subgraph) -> list[Tensor]:
     """Runs a body whose loops may add only so many entries, or make so many trips.
 
-    `room` is empty, and its other dims are those numbers, one for each depth of nesting.
-    Each of the body's results becomes two: its elements, padded to the most that there can be, and its shape.
-    That starts with 1 for a sequence, whose entries are stacked, and with 0 for a tensor.
+    `room` is empty, and its other dims are the sizes of the `ROOMS`.
+    Each of the body's results becomes three: its elements, padded to the most that there can be; its `Form`,
+    the number of its bounds and the shape of its elements; and its bounds, if it is uneven, padded too.
     """
     builder, results = room.builder, []
     give_room(builder, room.shape[1:])
     try:
         for item in body():
-            is_list = isinstance(item, TensorList)
-            x = _stacked(item, builder) if isinstance(item, TensorList) else as_tensor(item)
-            results.append(pad(x, [0] * x.rank, [bound(builder, size) - size for size in x.shape]))
-            results.append(builder.constant([int(is_list), *x.shape], DType.I64))
+            if isinstance(item, UnevenList):
+                form, (x, bounds) = item.axis, (_stacked(part, builder) for part in item.parts)
+            else:
+                form = Form.STACKED if isinstance(item, TensorList) else Form.TENSOR
+                x = _stacked(item, builder) if isinstance(item, TensorList) else as_tensor(item)
+                bounds = full(builder, (0,), 0, DType.I64)
+            sizes = builder.constant([int(form), bounds.shape[0], *x.shape], DType.I64)
+            results += [_with_all_room(x), sizes, _with_all_room(bounds)]
     except ShapeError as error:
         raise NeedsDataError(str(error)) from None
     return results
@@ -47,13 +63,21 @@ class FirstEntryError(Exception):
     def __init__(self, sequence: Untyped, entry: TensorType) -> None:
         self.sequence, self.entry = sequence, entry
 
+    def typed(self, builder: Builder) -> TensorList:
+        """The empty sequence that takes such entries."""
+        shape = self.entry.shape
+        match [axis for axis, size in enumerate(shape) if not builder.guards.has_hint(size)]:
+            case []:
+                return TensorList((full(builder, (0, *shape), 0, self.entry.dtype),))
+            case [axis]:
+                return empty_uneven(builder, self.entry, axis)
+        raise NeedsDataError("the entries of a sequence differ along several axes")
+
 
 class Untyped(TensorList):
     """An empty sequence that can have no store yet. Appending to it tells the loop that made it its type."""
 
     def extended(self, run: Tensor) -> TensorList:
-        if not all(map(run.guards.has_hint, run.shape[1:])):
-            raise NeedsDataError("the entries of a sequence change their shape")
         raise FirstEntryError(self, TensorType(run.dtype, run.shape[1:]))
 
 
@@ -77,27 +101,30 @@ class Growing(LoopCarry):
         return self.growth is not None
 
     def start(self) -> Sequence[Tensor]:
-        if not (first := self.first).runs:
-            return ()
-        some, builder = first.runs[0], first.runs[0].builder
-        if first.store is not None:
-            store = committed(first)
-        else:
-            if self.growth is None:
-                more = room_in(builder)
-            else:
-                more = self.growth * (room_in(builder) if self.trips is None else self.trips)
-            shape = (maximum(bound(builder, first.length + more), 1), *some.shape[1:])
-            store = put(full(builder, shape, 0, some.dtype), first.runs, 0)
-        return self._states(store, first.length)
+        return [
+            x for part in self.first.parts if part.runs for x in self._states(self._store_for(part), part)
+        ]
 
     def enter(self, trip: Tensor, states: Iterator[Tensor]) -> Item:
-        if not self.first.runs:
-            return self.first
-        store = next(states)
-        if self.growth is None:
-            return stored_list(store, measure(next(states), 0, store.shape[0]))
-        return stored_list(store, self.first.length + self.growth * trip.dim("the trip"))
+        def entered(first: TensorList) -> TensorList:
+            store = next(states)
+            if self.growth is None:
+                return stored_list(store, measure(next(states), 0, store.shape[0]))
+            return stored_list(store, first.length + self.growth * trip.dim("the trip"))
+
+        return self.first.with_parts(*(entered(part) if part.runs else part for part in self.first.parts))
+
+    def starting_from(self, first: TensorList) -> Growing:
+        """The carry for another first sequence. The length of an uneven one's parts is a state."""
+        return replace(self, first=first, growth=self.growth if first.uneven_axis is None else None)
+
+    def admitting(self, found: UnequalEntryError) -> Growing:
+        """The carry that also takes such an entry, if it may have been appended to a store of this one's."""
+        first = self.first
+        if self.axis is not None or first.uneven_axis is not None or first.store is not None:
+            return self
+        is_like = any(TensorType(x.dtype, x.shape[1:]) == found.entry for x in first.runs)
+        return self.starting_from(as_uneven(first, found.axis)) if is_like else self
 
     def shown(self, given: Item) -> Item:
         assert isinstance(given, TensorList)
@@ -106,7 +133,7 @@ class Growing(LoopCarry):
     def revised(self, given: Item, result: Item) -> LoopCarry:
         assert isinstance(given, TensorList)
         following = self._following(given, result)
-        if not given.runs:
+        if not given.parts[0].runs:
             for run in following.runs:
                 given.extended(run)
             return self
@@ -120,17 +147,31 @@ class Growing(LoopCarry):
 
     def leave(self, given: Item, result: Item) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         assert isinstance(given, TensorList)
-        if given.store is None:
-            raise NeedsDataError("the type of a sequence depends on the data")
-        following = self._following(given, result)
-        store = put(given.store, following.runs, 0) if following.store is None else committed(following)
-        return self._states(store, following.length), ()
+        following, states = self._following(given, result), list[Tensor]()
+        if following.uneven_axis != given.uneven_axis:
+            raise NeedsDataError("a sequence is replaced by one of other entries")
+        for old, new in zip(given.parts, following.parts, strict=True):
+            if old.store is None:
+                raise NeedsDataError("the type of a sequence depends on the data")
+            states += self._states(put(old.store, new.runs, 0) if new.store is None else committed(new), new)
+        return states, ()
 
     def last(self, trips: Tensor, states: Iterator[Tensor], stacks: Iterator[Tensor]) -> Item:
         return self.shown(self.enter(trips, states))
 
-    def _states(self, store: Tensor, length: Dim) -> list[Tensor]:
-        return [store] if self.is_regular else [store, store.builder.constant(length, DType.I64)]
+    def _store_for(self, first: TensorList) -> Tensor:
+        if first.store is not None:
+            return committed(first)
+        some, builder = first.runs[0], first.runs[0].builder
+        if self.growth is None:
+            more = room_in(builder)
+        else:
+            more = self.growth * (room_in(builder) if self.trips is None else self.trips)
+        shape = (maximum(bound(builder, first.length + more), 1), *some.shape[1:])
+        return put(full(builder, shape, 0, some.dtype), first.runs, 0)
+
+    def _states(self, store: Tensor, held: TensorList) -> list[Tensor]:
+        return [store] if self.is_regular else [store, store.builder.constant(held.length, DType.I64)]
 
     def _following(self, given: TensorList, result: Item) -> TensorList:
         if self.is_part:
@@ -149,15 +190,15 @@ def growing(carry: LoopCarry, trips: Dim | None) -> LoopCarry:
         return Growing(
             TensorList((move_axis(first, carry.axis, 0),)), carry.result, True, carry.axis, trips=trips
         )
-    if (
-        carry.result is None
-        or not isinstance(first, TensorList)
-        or len({x.shape[1:] for x in first.runs}) > 1
-    ):
+    if carry.result is None or not isinstance(first, TensorList):
         return carry
-    return Growing(
-        first if first.runs or isinstance(first, Untyped) else Untyped(), carry.result, is_part, trips=trips
-    )
+    if not first.parts[0].runs:
+        first = first if isinstance(first, Untyped) else Untyped()
+    return Growing(first, carry.result, is_part, trips=trips).starting_from(first)
+
+
+def _with_all_room(x: Tensor) -> Tensor:
+    return pad(x, [0] * x.rank, [bound(x.builder, size) - size for size in x.shape])
 
 
 def _stacked(sequence: TensorList, builder: Builder) -> Tensor:

@@ -6,6 +6,7 @@ whose shapes change in any other way raises a NeedsDataError.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,15 +16,23 @@ from recurro.ir.dims import MAX_SIZE, Dim, maximum
 from recurro.ir.dtype import DType
 from recurro.ir.graph import IRGraph
 from recurro.ir.guards import UndecidedError
-from recurro.ops.array import full
 from recurro.ops.builder import Builder, Tensor, pointwise
 from recurro.ops.composite import composite
-from recurro.ops.composites.control.carries import Appended, Counter, LoopCarry, Tail, classify, reads_earlier
+from recurro.ops.composites.control.carries import (
+    Appended,
+    Counter,
+    LoopCarry,
+    LoopState,
+    Tail,
+    classify,
+    reads_earlier,
+)
 from recurro.ops.composites.control.growing import FirstEntryError, Growing, Untyped, growing
 from recurro.ops.composites.control.regions import as_scalar
 from recurro.ops.control import while_loop
 from recurro.ops.counting import counted_scan, first_false
 from recurro.ops.items import Item, Subgraph, TensorList
+from recurro.ops.lists import UnequalEntryError
 from recurro.ops.measuring import is_measured, may_retry, measure
 from recurro.ops.room import room_in, within_room
 
@@ -84,10 +93,24 @@ def _expand(
     try:
         return _revising(builder, plainly, carries, carries)
     except (NeedsDataError, ShapeError, UndecidedError):
-        if may_retry(builder):
-            with suppress(NeedsDataError, ShapeError, UndecidedError):
-                return _revising(builder, in_stores, [growing(carry, trips) for carry in carries], carries)
+        stored = [growing(carry, trips) for carry in carries]
+        # A sequence that starts with unequal entries is more often a list of states than one that grows.
+        kept = [x if _is_list_of_states(x) else y for x, y in zip(carries, stored, strict=True)]
+        choices = [stored] if all(map(operator.is_, kept, stored)) else [kept, stored]
+        for choice in choices if may_retry(builder) else ():
+            try:
+                return _revising(builder, in_stores, choice, carries)
+            except (NeedsDataError, ShapeError, UndecidedError) as error:
+                if isinstance(error, UnequalEntryError) and choice is choices[-1]:
+                    raise  # The store may be an outer loop's.
         raise
+
+
+def _is_list_of_states(carry: LoopCarry) -> bool:
+    first = carry.first
+    if not (isinstance(carry, LoopState) and isinstance(first, TensorList) and first.uneven_axis is None):
+        return False
+    return len({x.shape[1:] for x in first.runs}) > 1
 
 
 def _revising(
@@ -106,8 +129,16 @@ def _revising(
             owners = [any(x.first is found.sequence for x in group) for group in (carries, given)]
             if owners != [True, False]:
                 raise
-            typed = TensorList((full(builder, (0, *found.entry.shape), 0, found.entry.dtype),))
-            carries = [replace(x, first=typed) if x.first is found.sequence else x for x in carries]
+            typed = found.typed(builder)
+            carries = [
+                x.starting_from(typed) if isinstance(x, Growing) and x.first is found.sequence else x
+                for x in carries
+            ]
+        except UnequalEntryError as found:
+            uneven = [x.admitting(found) if isinstance(x, Growing) else x for x in carries]
+            if all(map(operator.is_, uneven, carries)):
+                raise
+            carries = uneven
     raise NeedsDataError("a sequence changes from trip to trip")
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from recurro.errors import ModelError, NeedsDataError, ShapeError
-from recurro.ir.dims import Dim
 from recurro.ir.dtype import DType
 from recurro.ir.guards import UndecidedError
 from recurro.ops import array as a
@@ -160,29 +159,36 @@ def _branch(condition: Tensor, *arms: Subgraph) -> list[Item]:
 def _joined(
     condition: Tensor, arms: Sequence[Subgraph], axes: Sequence[tuple[VaryingAxis, ...]]
 ) -> list[Item]:
-    """A tensor leaves an arm padded along its `axes`, and a sequence as its store and its length."""
-    lengths: list[list[Dim | None]] = []
+    """A tensor leaves an arm padded along its `axes`, and each part of a sequence as its store and length."""
+    results: list[list[Item]] = []
 
     def parts_of(x: Item, own: tuple[VaryingAxis, ...], arm: Subgraph) -> list[Tensor]:
         if isinstance(x, TensorList):
-            return [committed(x), condition.builder.constant(x.length, DType.I64)]
+            return [
+                y for z in x.parts for y in (committed(z), condition.builder.constant(z.length, DType.I64))
+            ]
         return padded(as_tensor(x), own, arm)
 
     def run(arm: Subgraph) -> list[Tensor]:
-        items = arm()
-        lengths.append([x.length if isinstance(x, TensorList) else None for x in items])
-        if [n is None for n in lengths[0]] != [n is None for n in lengths[-1]]:
+        results.append(items := arm())
+        if list(map(_form_of, items)) != list(map(_form_of, results[0])):
             raise NeedsDataError(_DEPENDS_ON_PATH)
         return [part for x, own in zip(items, axes, strict=True) for part in parts_of(x, own, arm)]
 
     parts, items = iter(branch(condition, lambda: run(arms[0]), lambda: run(arms[1]))), list[Item]()
-    for own, length, other in zip(axes, *lengths, strict=True):
-        if length is None:
-            items.append(unpadded(parts, own, arms))
-        else:
-            store, count = next(parts), next(parts)
-            items.append(stored_list(store, length if length == other else measure(count, 0, store.shape[0])))
+
+    def list_of(x: TensorList, y: TensorList) -> TensorList:
+        store, count = next(parts), next(parts)
+        return stored_list(store, x.length if x.length == y.length else measure(count, 0, store.shape[0]))
+
+    for own, x, y in zip(axes, *results, strict=True):
+        is_list = isinstance(x, TensorList)
+        items.append(x.with_parts(*map(list_of, x.parts, y.parts)) if is_list else unpadded(parts, own, arms))
     return items
+
+
+def _form_of(x: Item) -> tuple[bool, int | None]:
+    return (True, x.uneven_axis) if isinstance(x, TensorList) else (False, None)
 
 
 def _scan_region(

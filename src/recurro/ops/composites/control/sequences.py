@@ -5,18 +5,22 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from recurro.errors import ModelError, NeedsDataError, ShapeError
-from recurro.ir.dims import Dim, total
+from recurro.ir.dims import Dim, provably_nonnegative, total
 from recurro.ir.dtype import DType
+from recurro.ir.graph import TensorType
 from recurro.ir.guards import UndecidedError
 from recurro.ops import array as a
 from recurro.ops.builder import Builder, Tensor, reshape
 from recurro.ops.composite import composite
 from recurro.ops.composites.control.regions import tensors
+from recurro.ops.composites.control.uneven import UnevenList
 from recurro.ops.composites.tensors.indexing import take
 from recurro.ops.composites.tensors.views import gather
 from recurro.ops.control import scan
 from recurro.ops.items import Item, Nothing, Subgraph, TensorList
-from recurro.ops.measuring import may_vanish, unless_empty
+from recurro.ops.lists import UnequalEntryError, differing_axis
+from recurro.ops.measuring import expression, measure_once, unless_empty
+from recurro.ops.room import room_of_entry, within_room
 
 #: A tensor split into up to this many parts is sliced for each, as Split does.
 _FEW = 16
@@ -40,6 +44,8 @@ def sequence_length(sequence: TensorList, *, builder: Builder) -> Tensor:
 
 @composite("sequence_at", onnx="SequenceAt", method=None)
 def sequence_at(sequence: TensorList, position: Tensor) -> Tensor:
+    if isinstance(sequence, UnevenList):
+        return _entry_of_uneven(sequence, position)
     if sequence.store is not None or not position.guards.has_hint(sequence.length):
         return _entry_of_growing(sequence, position)
     if _is_indexed(sequence.runs, position):
@@ -50,8 +56,8 @@ def sequence_at(sequence: TensorList, position: Tensor) -> Tensor:
 
 @composite("sequence_insert", onnx="SequenceInsert", method=None)
 def sequence_insert(sequence: TensorList, x: Tensor, position: Tensor | None = None) -> TensorList:
-    if sequence.runs and sequence.runs[0].dtype is not x.dtype:
-        raise ModelError(f"expected a tensor of dtype {sequence.runs[0].dtype}, got {x.dtype}")
+    if (elements := sequence.parts[0].runs) and elements[0].dtype is not x.dtype:
+        raise ModelError(f"expected a tensor of dtype {elements[0].dtype}, got {x.dtype}")
     if position is None:
         return sequence.extended(a.unsqueeze(x, 0))
     if _is_indexed(runs := (*sequence.runs, a.unsqueeze(x, 0)), position):
@@ -103,9 +109,12 @@ def split_to_sequence(
 
 @composite("concat_from_sequence", onnx="ConcatFromSequence", method=None)
 def concat_from_sequence(sequence: TensorList, *, axis: int, new_axis: bool = False) -> Tensor:
-    if not sequence.runs or (sequence.length == 0 and not sequence.runs[0].guards.is_idle):
+    elements = sequence.parts[0].runs
+    if not elements or (sequence.length == 0 and not elements[0].guards.is_idle):
         raise ShapeError("the sequence is empty")
-    if new_axis:
+    if not new_axis and sequence.uneven_axis in (axis, axis + elements[0].rank):
+        joined = a.move_axis(a.concat(elements, 0), 0, axis)
+    elif new_axis:
         joined = a.move_axis(a.concat(sequence.runs, 0), 0, axis)
     else:
         joined = a.concat([a.join(run, axis) for run in sequence.runs], axis)
@@ -165,17 +174,37 @@ def _entry_of_growing(sequence: TensorList, position: Tensor) -> Tensor:
                 start += run.shape[0]
                 if guards.at_least(inner := place - sequence.length + start, 0):
                     return a.squeeze(a.narrow(run, 0, inner, 1), 0)
-    store, (first, *added) = sequence.store, sequence.runs
-    if store is None or any(
-        x.shape[1:] != first.shape[1:] or may_vanish(x.builder, x.shape[0]) for x in added
-    ):
+    if sequence.store is None:
         raise NeedsDataError("it reads a sequence that grows")
-    index, start = _place_at_run_time(sequence, position, 1), first.shape[0]
-    entry = take(store, [index], 0)
+    return _entries_at(sequence, _place_at_run_time(sequence, position, 1))
+
+
+def _entry_of_uneven(sequence: UnevenList, position: Tensor) -> Tensor:
+    """Its size is measured, once for all reads of that entry."""
+    builder, most = position.builder, room_of_entry(position.builder)
+    place = _place_at_run_time(sequence, position, 1)
+    start, end = (_entries_at(sequence.bounds, n) for n in (place, place + 1))
+    key = (*sequence.bounds.runs, expression(builder, position.value))
+    size = measure_once(within_room(end - start, most + 1), most, key)
+    return a.move_axis(_entries_at(sequence.slices, a.iota(builder, size) + start), 0, sequence.axis)
+
+
+def _entries_at(sequence: TensorList, places: Tensor) -> Tensor:
+    """Reads the entries where they lie: in the store, or in a run that has not been put there yet."""
+    (first, *added), start = sequence.runs, sequence.runs[0].shape[0]
+    if (axis := differing_axis(sequence.runs)) is not None:
+        raise UnequalEntryError(TensorType(first.dtype, first.shape[1:]), axis)
+    entries = take(_never_empty(first) if sequence.store is None else sequence.store, [places], 0)
     for run in added:
-        entry = a.where(index < start, entry, take(run, [index - start], 0))
+        is_earlier = reshape(places < start, (*places.shape, *[1] * (run.rank - 1)))
+        entries = a.where(is_earlier, entries, take(_never_empty(run), [places - start], 0))
         start += run.shape[0]
-    return entry
+    return entries
+
+
+def _never_empty(run: Tensor) -> Tensor:
+    is_short = not provably_nonnegative(run.shape[0] - 1)
+    return a.pad(run, [0] * run.rank, [int(is_short), *[0] * (run.rank - 1)])
 
 
 def _is_indexed(runs: Sequence[Tensor], position: Tensor) -> bool:
