@@ -12,9 +12,11 @@ from recurro.engines.cpu import CpuEngine
 from recurro.engines.cpu.llvm.assembler import assemble
 from recurro.engines.cpu.machine.instruction_sets import X86_64
 from recurro.engines.cpu.machine.target import TARGETS, host_target
+from recurro.engines.cpu.program.program import ProgramEmitter
 from recurro.frontends.onnx import import_model
 from recurro.ir.dtype import DType
 from recurro.ir.signature import Port
+from recurro.runtime.weights import WeightStore
 from support.c_programs import stepped
 from support.compare import assert_outputs_match
 from support.quantized import LAYERS, integer_products
@@ -91,17 +93,11 @@ def test_a_quantized_layer_rounds_as_it_says(run_object, tmp_path):
     ("name", "instructions"),
     [("avx2-vnni", "vpdpbusd"), ("avx512-vnni", "vpdpbusd"), ("avx2", "pmadd.ub"), ("neon-dot", "sdot")],
 )
-def test_bytes_are_multiplied_four_at_a_time(name, instructions, monkeypatch):
-    texts = []
-
-    def assembled(text, target):
-        texts.append(text)
-        return assemble(text, target)
-
-    monkeypatch.setattr("recurro.engines.cpu.engine.assemble", assembled)
+def test_bytes_are_multiplied_four_at_a_time(name, instructions):
     model, feeds, _ = integer_products()
     ports = [Port(name, DType.of(x.dtype), x.shape) for name, x in feeds.items()]
     engine = CpuEngine(1, TARGETS[name])
     unit = run_passes(Request(import_model(model), ports, {}), engine=lambda: engine, emits=False)
-    engine.cross_compile(unit.program, unit.signature)
-    assert instructions in texts[0]
+    text = ProgramEmitter(unit.program, unit.signature, TARGETS[name], WeightStore(), 1).whole().text()
+    assert instructions in text
+    assert assemble(text, TARGETS[name])

@@ -3,6 +3,7 @@
 import gc
 import operator
 import os
+import sys
 import threading
 
 import pytest
@@ -22,7 +23,7 @@ def forks():
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("kind", [Lock, CompileLock])
 def test_an_interrupt_leaves_no_lock_held(kind):
-    lock, thresholds = kind(), gc.get_threshold()
+    lock, settings = kind(), (gc.get_threshold(), sys.getswitchinterval())
 
     def nest():
         with lock, lock:
@@ -33,7 +34,7 @@ def test_an_interrupt_leaves_no_lock_held(kind):
             return True
 
     for place in at_every_place(lambda: nest):
-        assert gc.get_threshold() == thresholds, place
+        assert (gc.get_threshold(), sys.getswitchinterval()) == settings, place
         assert in_another_thread(enter), place
     assert in_another_thread(forks)
 
@@ -97,6 +98,22 @@ def test_full_collections_wait_until_the_last_thread_has_compiled():
         assert gc.get_threshold()[:2] == (900, 9)
     finally:
         gc.set_threshold(*thresholds)
+
+
+@pytest.mark.parametrize("microseconds", [7, 1001, 20_000])
+def test_the_gil_changes_hands_sooner_only_while_a_thread_compiles(microseconds):
+    usual = sys.getswitchinterval()
+    try:
+        sys.setswitchinterval((microseconds + 0.5) / 1e6)
+        own = sys.getswitchinterval()
+        with CompileLock():
+            assert sys.getswitchinterval() <= min(own, 1e-3)
+        assert sys.getswitchinterval() == own
+        with CompileLock():
+            sys.setswitchinterval(0.25)
+        assert sys.getswitchinterval() == 0.25
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def test_only_locks_of_one_subject_keep_threads_apart():

@@ -2,10 +2,12 @@
 
 import signal
 import threading
+import time
 
 import pytest
 
-from recurro.runtime.uninterrupted import uninterrupted
+from recurro.runtime.uninterrupted import Background, uninterrupted
+from support.interrupting import at_every_place
 
 
 def test_the_result_and_the_error_reach_the_caller():
@@ -33,3 +35,40 @@ def test_an_interrupt_waits_for_the_work():
     finally:
         signal.signal(signal.SIGUSR1, usual)
     assert steps == ["finished"]
+
+
+def test_background_work_runs_in_order_beside_the_caller():
+    added, steps = threading.Event(), []
+    with Background() as background:
+        background.add(lambda: added.wait(60) and steps.append(0))
+        for n in (1, 2):
+            background.add(lambda n=n: steps.append(n) or n)
+        added.set()
+        assert background.results() == [None, 1, 2]
+        background.add(lambda: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            background.results()
+    assert steps == [0, 1, 2]
+
+
+def test_no_background_work_outlives_an_interrupt():
+    def attempt():
+        def work():
+            steps.append("begun")
+            time.sleep(1e-3)
+            steps.append("ended")
+
+        def add_twice():
+            with Background() as background:
+                background.add(work)
+                background.add(work)
+                background.results()
+
+        steps.clear()
+        return add_twice
+
+    steps = []
+    for place in at_every_place(attempt):
+        seen = list(steps)
+        time.sleep(2e-3)
+        assert steps == seen == ["begun", "ended"] * (len(seen) // 2), place

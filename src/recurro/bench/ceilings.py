@@ -60,7 +60,7 @@ def reading(size: int) -> tuple[Call, int]:
 def linked(code: Writer) -> Callable[..., None]:
     """A written function whose arguments are pointers and int64s. It runs without the GIL."""
     code.module.define("probe", code, exported=True)
-    library = Library(assemble(code.module.text(), code.target), ["probe"])
+    library = Library([assemble(code.module.text(), code.target)], ["probe"])
     return lambda *words: ctypes.CFUNCTYPE(None)(library["probe"])(*map(ctypes.c_void_p, words))
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 _SYMTAB, _RELA = 2, 4
 _ALLOC = 2
+_LOCAL = 0
 _X86_64 = 62
 
 
@@ -28,6 +29,8 @@ class ElfSymbol(NamedTuple):
     name: str
     section: int
     offset: int
+    #: Whether other objects may refer to it.
+    is_global: bool
 
 
 class Relocation(NamedTuple):
@@ -54,8 +57,8 @@ class ObjectFile:
         table = next(section for section in self._sections if section.type == _SYMTAB)
         names = self.contents(self._sections[table.link])
         self.symbols = [
-            ElfSymbol(names[name : names.index(0, name)].decode(), section, offset)
-            for name, section, offset in struct.iter_unpack("<I2xHQ8x", self.contents(table))
+            ElfSymbol(names[name : names.index(0, name)].decode(), section, offset, info >> 4 != _LOCAL)
+            for name, info, section, offset in struct.iter_unpack("<IBxHQ8x", self.contents(table))
         ]
 
     @property

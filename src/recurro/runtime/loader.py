@@ -8,7 +8,7 @@ import ctypes
 import functools
 import itertools
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from recurro.runtime.elf import ObjectFile, is_x86_64_elf
@@ -25,17 +25,19 @@ _numbers = itertools.count()
 
 
 class Library:
-    """Machine code, which is unloaded when this object goes.
+    """The machine code of some objects, which may call each other. It is unloaded when this goes.
 
-    With `imports` it may use those and the process's own symbols, and without it nothing at all.
+    With `imports` it may use those and the process's own symbols, and without it nothing else.
     """
 
-    def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> None:
-        if is_x86_64_elf(code):
-            self._addresses, self._memory = _link_x86_64(code, list(exports), imports)
+    def __init__(
+        self, objects: Sequence[bytes], exports: Iterable[str], imports: Mapping[str, int] | None = None
+    ) -> None:
+        if is_x86_64_elf(objects[0]):
+            self._addresses, self._memory = _link_x86_64(objects, list(exports), imports)
         else:
             self._addresses, self._memory = uninterrupted(
-                lambda: _link_with_llvm(code, list(exports), imports)
+                lambda: _link_with_llvm(objects, list(exports), imports)
             )
 
     def __getitem__(self, name: str) -> int:
@@ -43,33 +45,35 @@ class Library:
 
 
 def _link_x86_64(
-    code: bytes, exports: list[str], imports: Mapping[str, int] | None
+    objects: Sequence[bytes], exports: list[str], imports: Mapping[str, int] | None
 ) -> tuple[dict[str, int], object]:
-    file, starts = ObjectFile(code), {}
-    stubs = {symbol: n * _STUB.size for n, symbol in enumerate(file.symbols)}
-    end = len(file.symbols) * _STUB.size
-    for number, section in file.loaded.items():
-        starts[number] = end + -end % max(section.alignment, 1)
-        end = starts[number] + section.size
+    files, starts = list(map(ObjectFile, objects)), {}
+    symbols = [(file, symbol) for file in files for symbol in file.symbols]
+    stubs = {key: n * _STUB.size for n, key in enumerate(symbols)}
+    end = len(symbols) * _STUB.size
+    for file in files:
+        for number, section in file.loaded.items():
+            starts[file, number] = end + -end % max(section.alignment, 1)
+            end = starts[file, number] + section.size
+    defined = {x.name: starts[file, x.section] + x.offset for file, x in symbols if x.is_global and x.section}
     pages = new_pages(end)
     base = ctypes.addressof(pages)
-    for number, section in file.loaded.items():
-        struct.pack_into(f"{section.size}s", pages, starts[number], file.contents(section))
-    for section_number, offset, type, symbol, addend in file.relocations():
-        place, stub = starts[section_number] + offset, stubs[symbol]
-        if symbol.section:
-            near = starts[symbol.section] + symbol.offset
-            address = base + near
-        else:
-            near, address = stub, _imported(symbol.name, imports)
-        _STUB.pack_into(pages, stub, _JUMP, address)
-        if type in _ABSOLUTE:
-            struct.pack_into("<Q", pages, place, address + addend)
-        else:
-            assert type in _RELATIVE + _THROUGH_TABLE, f"relocation {type}"
-            struct.pack_into("<i", pages, place, (near if type in _RELATIVE else stub + 8) + addend - place)
+    for file in files:
+        for number, section in file.loaded.items():
+            struct.pack_into(f"{section.size}s", pages, starts[file, number], file.contents(section))
+        for section_number, offset, type, symbol, addend in file.relocations():
+            place, stub = starts[file, section_number] + offset, stubs[file, symbol]
+            own = starts[file, symbol.section] + symbol.offset if symbol.section else defined.get(symbol.name)
+            near, address = (stub, _imported(symbol.name, imports)) if own is None else (own, base + own)
+            _STUB.pack_into(pages, stub, _JUMP, address)
+            if type in _ABSOLUTE:
+                struct.pack_into("<Q", pages, place, address + addend)
+            else:
+                assert type in _RELATIVE + _THROUGH_TABLE, f"relocation {type}"
+                target = near if type in _RELATIVE else stub + 8
+                struct.pack_into("<i", pages, place, target + addend - place)
     make_executable(pages)
-    return {x.name: base + starts[x.section] + x.offset for x in file.symbols if x.name in exports}, pages
+    return {name: base + defined[name] for name in exports}, pages
 
 
 def _imported(name: str, imports: Mapping[str, int] | None) -> int:
@@ -78,11 +82,13 @@ def _imported(name: str, imports: Mapping[str, int] | None) -> int:
 
 
 def _link_with_llvm(
-    code: bytes, exports: list[str], imports: Mapping[str, int] | None
+    objects: Sequence[bytes], exports: list[str], imports: Mapping[str, int] | None
 ) -> tuple[dict[str, int], object]:
     import llvmlite.binding as llvm
 
-    builder = llvm.JITLibraryBuilder().add_object_img(code)
+    builder = llvm.JITLibraryBuilder()
+    for code in objects:
+        builder.add_object_img(code)
     for name in exports:
         builder.export_symbol(name)
     if imports is not None:

@@ -5,10 +5,14 @@ inherit its locks, LLVM's and the importer's among them, with nobody left to rel
 
 The garbage collector looks only at the youngest objects. Compiling makes enough of them to set off several
 full collections, each of which would stop every thread while it walks all that the program holds.
+
+The GIL changes hands sooner. Compiling never gives it up by itself, so any other thread would wait 5 ms each
+time that it wants it. So would those that run LLVM and write the cache, which want it after every call.
 """
 
 import gc
 import operator
+import sys
 import threading
 from collections.abc import Callable, Hashable
 
@@ -18,8 +22,10 @@ from recurro.runtime.turns import Claim, Turn, Turns
 
 #: The collector's thresholds while any thread compiles. The first is one that no program chooses.
 _THRESHOLDS = (10_007, 1 << 30, 1 << 30)
+#: How long a thread then waits for the GIL before it asks for it. No program chooses that either.
+_SWITCH_MICROSECONDS = 251
 #: Those of the program.
-_usual = list(gc.get_threshold())
+_usual_thresholds, _usual_interval = list(gc.get_threshold()), [round(sys.getswitchinterval() * 1e6)]
 #: Each claim is the subject of a lock.
 _holders = Turns[Hashable](operator.eq)
 #: A claim is true for a fork, and false for a thread that holds or awaits a lock.
@@ -48,7 +54,7 @@ class CompileLock:
     def __enter__(self) -> None:
         if not _thread.turns:
             _wait(_take(_gate, False))
-            _put_off_collections()
+            _make_way()
         _wait(_take(_holders, self._subject))
 
     @property
@@ -59,7 +65,7 @@ class CompileLock:
         def leave() -> None:
             _unwind(depth)
             if not depth:
-                _resume_collections()
+                _restore_settings()
                 trim_heap()
 
         return sure_exit(leave)
@@ -83,17 +89,32 @@ def _unwind(depth: int) -> None:
         del turns[-1]
 
 
-def _put_off_collections() -> None:
+def _make_way() -> None:
     """A first threshold of 0 means that the program has turned the collector off."""
     if (thresholds := gc.get_threshold())[0] not in (0, _THRESHOLDS[0]):
-        _usual[:] = thresholds
+        _usual_thresholds[:] = thresholds
         gc.set_threshold(*_THRESHOLDS)
+    if (interval := _switch_microseconds()) > _SWITCH_MICROSECONDS:
+        _usual_interval[:] = [interval]
+        _set_switch_microseconds(_SWITCH_MICROSECONDS)
 
 
-def _resume_collections() -> None:
-    """Thresholds that the program has set meanwhile stay."""
-    if gc.get_threshold()[0] == _THRESHOLDS[0] and all(turn.claim for turn in _gate.pending()):
-        gc.set_threshold(*_usual)
+def _restore_settings() -> None:
+    """Those that the program has set meanwhile stay."""
+    if all(turn.claim for turn in _gate.pending()):
+        if gc.get_threshold()[0] == _THRESHOLDS[0]:
+            gc.set_threshold(*_usual_thresholds)
+        if _switch_microseconds() == _SWITCH_MICROSECONDS:
+            _set_switch_microseconds(*_usual_interval)
+
+
+def _switch_microseconds() -> int:
+    return round(sys.getswitchinterval() * 1e6)
+
+
+def _set_switch_microseconds(count: int) -> None:
+    """Python rounds the interval down to whole microseconds."""
+    sys.setswitchinterval((count + 0.5) / 1e6)
 
 
 def _close_gate() -> None:
@@ -113,7 +134,7 @@ def _open_gate_in_child() -> None:
     _open_gate()
     for turn in _gate.pending():
         turn.is_over = turn not in _thread.turns
-    _resume_collections()
+    _restore_settings()
 
 
 register_at_fork(before=_close_gate, after_in_parent=_open_gate, after_in_child=_open_gate_in_child)

@@ -29,9 +29,9 @@ _NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182}
 
 
 class NativeProgram(NamedTuple):
-    """Object code that follows `abi`. `faults` names what each of its checks looks at."""
+    """Objects that, linked, follow `abi`. `faults` names what each of their checks looks at."""
 
-    code: bytes
+    objects: tuple[bytes, ...]
     weights: tuple[Array, ...]
     faults: tuple[str, ...]
 
@@ -67,7 +67,7 @@ class Entry:
             ctypes.py_object(capsule), None
         )
         imports = {name: table[place] for name, place in _NUMPY_FUNCTIONS.items()}
-        library = Library(code, _METHODS, imports)
+        library = Library([code], _METHODS, imports)
         self._methods = {n: _MethodDef(n.encode(), library[n], _METH_FASTCALL, None) for n in _METHODS}
         # A builtin function reads its definition even as it is freed, which may be as the interpreter ends.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, self._methods)))
@@ -116,7 +116,7 @@ class NativeLoader:
         """Gives the entry's methods bound to the program, and then its `arena_bytes`."""
         entry, team, arenas = self._entry, self._team, self._arenas
         assert entry is not None
-        library = Library(program.code, ("run", "arena_bytes", "match"), imports)
+        library = Library(program.objects, ("run", "arena_bytes", "match"), imports)
         placed = self._pages.placed(program.weights)
         weights = np.array([array.ctypes.data for array in placed], np.uintp)
         records = [

@@ -14,7 +14,7 @@ class Team:
     """
 
     def __init__(self, code: bytes) -> None:
-        library, size = Library(code, ("spread", "barrier"), imports={}), ctypes.sizeof(abi.TeamRecord)
+        library, size = Library([code], ("spread", "barrier"), imports={}), ctypes.sizeof(abi.TeamRecord)
         record = new_pages(size)
         self.spread, self.barrier = library["spread"], library["barrier"]
         self.address = ctypes.addressof(record)

@@ -8,8 +8,9 @@ import importlib
 import sys
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Generic, Self, TypeVar, cast
 
+from recurro.runtime.interrupts import sure_exit
 from recurro.runtime.turns import Turn
 
 Result = TypeVar("Result")
@@ -22,38 +23,93 @@ _start = ctypes.PYFUNCTYPE(ctypes.c_long, _Main, ctypes.py_object)(
 )
 _REFUSED = -1
 #: A new thread does not own its argument.
-_tasks: dict[Turn, Callable[[], None]] = {}
+_running: dict[Turn, Callable[[], None]] = {}
+
+
+class Task(Generic[Result]):
+    """Work for a thread of its own."""
+
+    def __init__(self, work: Callable[[], Result]) -> None:
+        self._work, self._turn, self._thread = [work], Turn(None), _REFUSED
+        self._results, self._errors = list[Result](), list[BaseException]()
+
+    def start(self) -> None:
+        """If the process has all the threads that it may, the caller does the work."""
+        _running[self._turn] = run = self._run
+        [self._thread] = map(_start, [_MAIN], [run])
+        if self._thread == _REFUSED:
+            run()
+
+    def wait(self) -> None:
+        """Returns once no thread is at the work."""
+        if self._thread != _REFUSED:
+            self._turn.wait()
+
+    def result(self) -> Result:
+        self.wait()
+        if self._errors:
+            raise self._errors.pop()
+        return self._results[0]
+
+    def _run(self) -> None:
+        try:
+            self._results.append(self._work.pop()())
+        except BaseException as error:  # noqa: BLE001 - `result` raises it
+            self._errors.append(error)
+        del _running[self._turn]
+        self._turn.is_over = self._turn.wakes = True
+
+
+class Background(Generic[Result]):
+    """Does work that releases the GIL while the caller goes on, one piece after another.
+
+    No piece outlives the `with` statement, so a fork or an exit never finds one half done. Those that have
+    not begun by its end are dropped.
+    """
+
+    def __init__(self) -> None:
+        self._tasks: list[Task[Result]] = []
+        self._is_open = True
+
+    def add(self, work: Callable[[], Result]) -> None:
+        earlier = self._tasks[-1:]
+
+        def in_turn() -> Result:
+            for task in earlier:
+                task.wait()
+            return work() if self._is_open else cast(Result, None)
+
+        self._tasks.append(Task(in_turn))
+        self._tasks[-1].start()
+
+    def results(self) -> list[Result]:
+        return [task.result() for task in self._tasks]
+
+    def __enter__(self) -> Self:
+        return self
+
+    @property
+    def __exit__(self) -> Callable[..., None]:  # noqa: PLE0302
+        def leave() -> None:
+            self._is_open = False
+            for task in self._tasks:
+                task.wait()
+
+        return sure_exit(leave)
 
 
 def uninterrupted(work: Callable[[], Result]) -> Result:
     """What `work` gives. A KeyboardInterrupt is raised once it has finished, or at a second Ctrl-C."""
     if threading.get_ident() != threading.main_thread().ident:
         return work()
-    turn, results, errors = Turn(None), list[Result](), list[BaseException]()
-
-    def task() -> None:
-        try:
-            results.append(work())
-        except BaseException as error:  # noqa: BLE001 - the caller raises it
-            errors.append(error)
-        del _tasks[turn]
-        turn.is_over = turn.wakes = True
-
-    thread, starting = _REFUSED, map(_start, [_MAIN], [task])
+    task = Task(work)
     try:
-        _tasks[turn] = task
-        [thread] = starting
-        if thread != _REFUSED:
-            turn.wait()
+        task.start()
+        task.wait()
     except BaseException:
-        if thread != _REFUSED:
-            turn.wait()
+        task.wait()
         raise
-    if thread == _REFUSED:  # The process has all the threads that it may.
-        task()
-    if errors:
-        raise errors.pop()
-    return results[0]
+    return task.result()
 
 
 def import_whole(module: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from recurro.engines.cpu.contraction.panel_order import in_panel_order
 from recurro.engines.cpu.contraction.split_k import split_deep_products
 from recurro.engines.cpu.contraction.unstacking import unstacked
-from recurro.engines.cpu.llvm.assembler import assemble
+from recurro.engines.cpu.llvm.assembler import Assembler, assemble
 from recurro.engines.cpu.machine.target import Target, host_target
 from recurro.engines.cpu.program.entry import write_entry
 from recurro.engines.cpu.program.program import ProgramEmitter
@@ -42,12 +42,10 @@ class CpuEngine:
         self.rewrites = rewrites_for(self._target)
 
     def compile(self, program: Program, signature: Signature) -> Compiled:
-        emitter = self._emitter(program, signature)
-        text = emitter.text()
-        image = self._image(emitter, text)
+        emitter, text, image = self._generate(program, signature)
 
         def timed() -> NativeProgram:
-            return image.program._replace(code=assemble(emitter.text(timed=True), self._target))
+            return image.program._replace(objects=(assemble(emitter.whole(timed=True).text(), self._target),))
 
         executable = self._loader.load(emitter.signature, image, len(emitter.steps), timed)
         work = functools.partial(work_of, emitter.program.steps)
@@ -58,29 +56,33 @@ class CpuEngine:
         self, program: Program, signature: Signature
     ) -> tuple[tuple[KernelReport, ...], NativeImage]:
         """As `compile`, but it loads nothing, so the target may be any machine."""
-        emitter = self._emitter(program, signature)
-        return emitter.reports, self._image(emitter, emitter.text())
+        emitter, _, image = self._generate(program, signature)
+        return emitter.reports, image
 
-    def _emitter(self, program: Program, signature: Signature) -> ProgramEmitter:
-        constants = program.constants
-        if sum({data.ctypes.data: data.nbytes for data in constants.values()}.values()) > MAX_UNSHARED_BYTES:
-            for buffer, data in constants.items():
-                buffer.digest = buffer.digest or array_digest(data)
-        return ProgramEmitter(program, signature, self._target, self._loader.weights, self._loader.threads)
-
-    def _image(self, emitter: ProgramEmitter, text: str) -> NativeImage:
-        target = self._target
-        weights, faults = tuple(emitter.constants.values()), tuple(fault.what for fault in emitter.faults)
-        layouts, digests = sorted(self._loader.weights.layouts.items()), set(map(array_digest, weights))
-        return NativeImage(
-            NativeProgram(assemble(text, target), weights, faults),
-            _assembled(write_entry, target),
-            _assembled(write_team, target) if emitter.threaded else None,
-            target.cpu,
-            target.needs,
-            self._loader.threads,
-            {name: digest for name, digest in layouts if digest in digests},
+    def _generate(self, program: Program, signature: Signature) -> tuple[ProgramEmitter, str, NativeImage]:
+        target, store, threads = self._target, self._loader.weights, self._loader.threads
+        _name_large_weights(program)
+        with Assembler() as assembler:
+            emitter = ProgramEmitter(program, signature, target, store, threads, assembler.keep_up_with)
+            assembler.take_from(module := emitter.whole())
+            weights, faults = tuple(emitter.constants.values()), tuple(x.what for x in emitter.faults)
+            digests = set(map(array_digest, weights))
+            layouts = {name: digest for name, digest in sorted(store.layouts.items()) if digest in digests}
+            entry = _assembled(write_entry, target)
+            team = _assembled(write_team, target) if emitter.threaded else None
+            native = NativeProgram(tuple(assembler.results()), weights, faults)
+        return (
+            emitter,
+            module.text(),
+            NativeImage(native, entry, team, target.cpu, target.needs, threads, layouts),
         )
+
+
+def _name_large_weights(program: Program) -> None:
+    constants = program.constants
+    if sum({data.ctypes.data: data.nbytes for data in constants.values()}.values()) > MAX_UNSHARED_BYTES:
+        for buffer, data in constants.items():
+            buffer.digest = buffer.digest or array_digest(data)
 
 
 def lowering_for(target: Target, threads: int = 1) -> LoweringOptions:

@@ -176,7 +176,7 @@ def test_no_target_needs_a_library(name):
     ]
     for build, dtype, count in cases:
         sketch, steps = build(dtype, count)
-        text = ProgramEmitter(*sketch.program(*steps), TARGETS[name], WeightStore(), 1).text()
+        text = ProgramEmitter(*sketch.program(*steps), TARGETS[name], WeightStore(), 1).whole().text()
         assert undefined_symbols(assemble(text, TARGETS[name])) == []
 
 

@@ -147,3 +147,22 @@ def test_a_long_list_of_steps_is_called_in_parts_that_see_sizes_counters_and_fau
     assert segment.cache.latest.compiled.code.count("define internal void @steps_from") > 2
     with pytest.raises(InputError, match="got 20"):
         own.run(feeds | {"at": np.array([20])})
+
+
+@pytest.mark.parametrize("linker", ["own", "llvm"])
+def test_a_program_in_many_pieces_calls_the_kernels_of_earlier_ones(linker, monkeypatch):
+    monkeypatch.setattr("recurro.engines.cpu.llvm.assembler.Assembler._least_lines", 1)
+    if linker == "llvm":
+        monkeypatch.setattr("recurro.runtime.loader.is_x86_64_elf", lambda _: False)
+    model = parse_model("""g (float[5, 5] x) => (float[5, 5] y) {
+        a = MatMul(x, x)
+        b = Softmax(a)
+        c = MatMul(b, b)
+        d = Softmax(c)
+        y = Log(d)
+    }""")
+    feeds = {"x": np.random.default_rng(0).random((5, 5), np.float32)}
+    own, reference = (recurro.compile(model, device=x) for x in ("cpu", "reference"))
+    np.testing.assert_allclose(own.run(feeds)["y"], reference.run(feeds)["y"], rtol=1e-5)
+    ((segment, _),) = own.core.runner.engine_segments()
+    assert len(segment.cache.latest.compiled.image().program.objects) > 3

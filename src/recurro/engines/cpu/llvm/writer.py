@@ -28,7 +28,7 @@ Ordering: TypeAlias = Literal["monotonic", "acquire", "release", "seq_cst"]
 #: `Writer.zeros` points to this many zero bytes.
 ZERO_BYTES = 256
 
-_NAME = re.compile(r"%v\d+")
+_NAME, _GLOBAL = re.compile(r"%v\d+"), re.compile(r"@(\w+)")
 #: For floats, signed integers and unsigned integers.
 _OPCODES = {
     "+": ("fadd", "add", "add"),
@@ -179,13 +179,21 @@ class OpenLoop:
 
 
 class Module:
-    """A module is some functions for one target, with the declarations that they need."""
+    """A module is some functions for one target, with the declarations that they need.
+
+    Its text is taken whole, or in pieces that are assembled apart and linked.
+    """
 
     def __init__(self, target: Target) -> None:
         self.target = target
         self.declarations: dict[str, None] = {}
         self._definitions: list[str] = []
         self._names: dict[str, str] = {}
+        #: The number of definitions in the pieces so far, and how later pieces declare their functions.
+        self._taken = 0
+        self._earlier: dict[str, str] = {}
+        #: The lines of the functions that are in no piece yet.
+        self.waiting_lines = 0
 
     def define(self, name: str, code: Writer, exported: bool = False) -> str:
         """Adds a function and returns its name, which is an earlier function's if that has the same text."""
@@ -193,6 +201,7 @@ class Module:
         if not exported and text in self._names:
             return self._names[text]
         self._names[text] = name
+        self.waiting_lines += text.count("\n")
         result = code.result.text if code.result else "void"
         self._definitions.append(f"define {'' if exported else 'internal '}{result} @{name}{text}")
         return name
@@ -204,11 +213,22 @@ class Module:
         return name
 
     def text(self) -> str:
+        return self._text_of(self._definitions)
+
+    def next_piece(self) -> str:
+        """The text of a module with the functions since the last piece. Later pieces may call them."""
+        own = [x.replace("define internal ", "define hidden ", 1) for x in self._definitions[self._taken :]]
+        named = dict.fromkeys(name for definition in own for name in _GLOBAL.findall(definition))
+        declared = [self._earlier[name] for name in named if name in self._earlier]
+        for head in (x[len("define") : x.index(" {\n")] for x in own):
+            self._earlier[_GLOBAL.findall(head)[0]] = f"declare{head}"
+        self._taken, self.waiting_lines = len(self._definitions), 0
+        return self._text_of([*own, *declared])
+
+    def _text_of(self, parts: Sequence[str]) -> str:
         # Without this, LLVM splits 512-bit vectors on the processors that it thinks are slowed by them.
         width = f'"prefer-vector-width"="{8 * self.target.vector_bytes}"'
-        return "\n".join(
-            [*self._definitions, *self.declarations, f"attributes #0 = {{ nounwind {width} }}", ""]
-        )
+        return "\n".join([*parts, *self.declarations, f"attributes #0 = {{ nounwind {width} }}", ""])
 
 
 class Writer:

@@ -63,10 +63,19 @@ class SharedLoop(NamedTuple):
 
 
 class WrittenKernels:
-    """A program's kernels as functions of a module, with the tables that the code which calls them needs."""
+    """A program's kernels as functions of a module, with the tables that the code which calls them needs.
+
+    `on_written` is given the module after each step.
+    """
 
     def __init__(
-        self, program: Program, signature: Signature, target: Target, weights: WeightStore, max_threads: int
+        self,
+        program: Program,
+        signature: Signature,
+        target: Target,
+        weights: WeightStore,
+        max_threads: int,
+        on_written: Callable[[Module], None] = lambda _: None,
     ) -> None:
         program, self._with_denormals = with_denormals(program, signature)
         self.setup = Setup(program, signature)
@@ -81,7 +90,11 @@ class WrittenKernels:
         fronts = wavefronts(program.steps, target, max_threads)
         fronts = (x for x in fronts if not any(layer in self._with_denormals for layer in x.layers))
         self._wavefronts: dict[Step, Wavefront] = {layer: x for x in fronts for layer in x.layers}
-        self.reports = tuple(self._report(n, step) for n, step in enumerate(self.steps))
+        reports = []
+        for number, step in enumerate(self.steps):
+            reports.append(self._report(number, step))
+            on_written(self._module)
+        self.reports = tuple(reports)
         self._written.clear()
 
         used = dict.fromkeys(x for step in program.steps for x in self.arguments(step))

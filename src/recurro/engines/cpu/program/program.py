@@ -18,12 +18,12 @@ from recurro.runtime.abi import Context
 class ProgramEmitter(WrittenKernels):
     """Writes the module of a whole program, around its written kernels."""
 
-    def text(self, timed: bool = False) -> str:
-        """The module's text. If `timed`, `run` times its steps, in a table that follows the outputs."""
+    def whole(self, timed: bool = False) -> Module:
+        """The program's module. If `timed`, `run` times its steps, in a table that follows the outputs."""
         module = self.module(timed, exported=True)
         module.define("arena_bytes", self._write_arena_bytes(module), exported=True)
         module.define("match", write_match(module, self.signature), exported=True)
-        return module.text()
+        return module
 
     def module(self, timed: bool = False, exported: bool = False) -> Module:
         """A new module with the kernels and `run`, to which a caller may add."""
