@@ -8,6 +8,7 @@ from recurro.frontends.onnx import import_model
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
 from recurro.ir.signature import Port
+from recurro.ir.text import to_text
 from recurro.passes.specialise import check_declared, specialise
 from support.graphs import parse_model
 from support.variants import Variant, floats
@@ -100,3 +101,12 @@ def test_the_trial_refuses_only_what_no_sizes_could_mend():
     check_declared(import_model(parse_model(graph.format("good"), constants)))
     with pytest.raises(ModelError, match="MatMul node that gives 'z'"):
         check_declared(import_model(parse_model(graph.format("bad"), constants)))
+
+
+@pytest.mark.parametrize(("declared", "rows", "is_reused"), [(2, 2, True), (2, 3, False), ("n", 2, False)])
+def test_the_trials_graph_serves_only_the_call_that_it_was_made_for(declared, rows, is_reused):
+    graph = f"g (float[{declared}, 4] x) => (float[] y, int64[] z) {{ y = MatMul(x, w)  z = Shape(y) }}"
+    source, ports = import_model(parse_model(graph, {"w": floats(4, 2)})), [Port("x", DType.F32, (rows, 4))]
+    checked = check_declared(source)
+    got, want = (specialise(source, ports, {}, None, checked=x) for x in ([checked] if checked else [], []))
+    assert (got[0] is checked, to_text(got[0]), got[1]) == (is_reused, to_text(want[0]), want[1])

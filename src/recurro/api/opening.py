@@ -75,9 +75,11 @@ def compile_import(importing: CachedImport, asked: Options) -> Model:
     options = replace(asked, shapes=spread(source.inputs, asked.shapes))
     source = replace(source, inputs=narrowed(source.inputs, asked.shapes))
     store = CodeStore(options, importing.identity)
-    check_declared(source)
+    checked = check_declared(source)
     check_range(source.graph, options.precision)
     core = ModelCore(source, options, store)
+    if checked:
+        core.runner.offer(checked)
     importing.keep(asked, options, core.runner)
     return Model(core)
 

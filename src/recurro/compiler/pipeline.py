@@ -51,6 +51,7 @@ class Request(NamedTuple):
     read: ReadDims | None = None
     baked: Mapping[int, Array] | None = None
     varying: Collection[int] = ()
+    checked: list[IRGraph] | None = None
 
 
 class Unit(NamedTuple):

@@ -32,6 +32,7 @@ def specialise(
     read: ReadDims | None,
     baked: Mapping[int, Array] | None = None,
     varying: Collection[int] = (),
+    checked: list[IRGraph] | None = None,
 ) -> tuple[IRGraph, Signature]:
     """The graph has one input for each port. `hints` are the symbols' values in the call being compiled for.
 
@@ -40,9 +41,14 @@ def specialise(
     `read` may give symbols, whose values it adds to `hints`.
     The inputs at the positions in `baked` are taken as those constants, which the signature does not check.
     Those at the positions in `varying` are never pinned.
+    What `check_declared` gave is taken out of `checked`, and spares the walk if it was for the same inputs.
     An error's `nodes` are the source nodes at fault, outermost first.
     """
     ports = tuple(inputs)
+    if checked:
+        graph, types = checked.pop(), [TensorType(port.dtype, port.shape) for port in ports]
+        if not baked and types == [x.type for x in graph.inputs]:
+            return graph, Signature(ports, _outputs(source, graph))
     while True:
         walk = _Walk(ports, Guards(hints), () if read is None else set(range(len(ports))) - set(varying))
         try:
@@ -64,26 +70,29 @@ def specialise(
         if not solved:
             break
         ports = tuple(port.substituted(solved) for port in ports)
-    results = zip(source.outputs, graph.outputs, strict=True)
-    outputs = tuple(Port(info.name, value.dtype, value.shape, _sizes_in(value)) for info, value in results)
-    return graph, Signature(ports, outputs, walk.guards.recorded)
+    return graph, Signature(ports, _outputs(source, graph), walk.guards.recorded)
 
 
-def check_declared(source: Source) -> None:
+def check_declared(source: Source) -> IRGraph | None:
     """Raises the ModelError that the model would give for any inputs of its declared shapes, if it finds one.
 
     It passes over each node that turns on a size not yet known, and over all that follows from that node.
+    If the inputs are floats of fixed shapes and it has passed over nothing, it gives the specialised graph.
     """
     walk = _Walk((), Guards(), ())
     items: dict[Value, Item] = {}
     for position, (info, value) in enumerate(zip(source.inputs, source.graph.inputs, strict=True)):
         if info.shape is not None and not (info.sequence or info.optional):
             with suppress(UnsupportedError):
-                items[value] = walk.input(_declared_type(info, position))
+                items[value] = walk.input(_declared_type(info, position), info.name)
     for node in source.graph.pruned().nodes:
         if all(value in items for value in node.operands):
             with suppress(UnsupportedError):
                 expand_node(walk, node, items)
+    ends = [items.get(value) for value in (*source.graph.inputs, *source.graph.outputs)]
+    tensors, count = [x for x in ends if isinstance(x, Tensor)], len(source.inputs)
+    is_fixed = all(x.dtype.is_float and all(isinstance(d, int) for d in x.shape) for x in tensors[:count])
+    return walk.finish(tensors[count:]) if is_fixed and len(tensors) == len(ends) else None
 
 
 class _PinInputs(Exception):
@@ -167,6 +176,11 @@ class _Walk(CompositeBuilder):
             and self.guards.hint(size) <= MAX_DIMS
             and (isinstance(size, int) or tensor.value in self._direct)
         )
+
+
+def _outputs(source: Source, graph: IRGraph) -> tuple[Port, ...]:
+    results = zip(source.outputs, graph.outputs, strict=True)
+    return tuple(Port(info.name, value.dtype, value.shape, _sizes_in(value)) for info, value in results)
 
 
 def _pinned(port: Port, values: Sequence[Dim], guards: Guards) -> Port:

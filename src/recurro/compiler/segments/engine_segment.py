@@ -41,6 +41,8 @@ class EngineSegment:
     ) -> None:
         self.place, self.engine, self.outline = place, engine, outline
         self.cache = VariantCache[Variant](store, engine, place, policy)
+        #: The graph as opening the model has specialised it, if it has, until the first variant takes it.
+        self.checked: list[IRGraph] = []
         self._graph, self._store = graph, store
         self._is_restored = False
 
@@ -55,7 +57,13 @@ class EngineSegment:
 
         (_, outputs, declared), options = self.outline, self._store.options
         return VariantBuilder(
-            self.graph, declared, outputs, options, self.engine, passed_on=bool(self.place.key)
+            self.graph,
+            declared,
+            outputs,
+            options,
+            self.engine,
+            passed_on=bool(self.place.key),
+            checked=self.checked,
         )
 
     def run(self, inputs: Sequence[Any], call: ModelCall, out: Sequence[Any] | None = None) -> list[Any]:

@@ -40,7 +40,7 @@ class LiftedSegment(EngineSegment):
         super().__init__(
             Place(whole.place.replaced, repr(lift)), whole.engine, outline, whole._graph, store, History()
         )
-        self._lift, self._own = lift, own
+        self._lift, self._own, self.checked = lift, own, whole.checked
         self._refusals: dict[tuple[Port, ...], str] = {}
 
     def select(self, inputs: Sequence[Any], stream: int | None) -> tuple[Compiled, dict[Symbol, int]]:
@@ -61,7 +61,9 @@ class LiftedSegment(EngineSegment):
         import_whole("recurro.compiler.segments.lifting")
         from recurro.compiler.segments.lifting import LiftBuilder
 
-        return LiftBuilder(self.graph, self._own, self.outline, self._lift, self._store.options, self.engine)
+        return LiftBuilder(
+            self.graph, self._own, self.outline, self._lift, self._store.options, self.engine, self.checked
+        )
 
     def _ports(self, inputs: Sequence[Any]) -> list[Port]:
         ports = super()._ports(inputs)

@@ -38,9 +38,16 @@ class LiftBuilder(VariantBuilder):
     _narrows = False  # A lift adds ports in terms of the key's symbols, and symbols of its own.
 
     def __init__(
-        self, graph: IRGraph, own: Outline, lifted: Outline, lift: Lift, options: Options, engine: str
+        self,
+        graph: IRGraph,
+        own: Outline,
+        lifted: Outline,
+        lift: Lift,
+        options: Options,
+        engine: str,
+        checked: list[IRGraph],
     ) -> None:
-        super().__init__(graph, own.declared, own.output_names, options, engine)
+        super().__init__(graph, own.declared, own.output_names, options, engine, checked=checked)
         self._lift, self._names, self._chunking = lift, lifted.output_names, CHUNKINGS[engine]
         self._count = len(own.input_names)
         self._states = lift.states(self._count, len(own.output_names))

@@ -86,6 +86,11 @@ class Runner:
     def source(self) -> Source:
         return self._declared.source()
 
+    def offer(self, checked: IRGraph) -> None:
+        """Takes what `check_declared` has made of the source, so that the first call need not make it."""
+        if self._whole and not self.is_random:
+            self._whole.checked.append(checked)
+
     def engine_segments(self) -> list[tuple[EngineSegment, TurnedAwayError | None]]:
         """Its segments that run on engines, each with the reason why it was cut up, if it was."""
         lifted = [(segment, None) for segment in tuple(self._lifted.values())]

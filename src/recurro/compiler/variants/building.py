@@ -33,7 +33,7 @@ class VariantBuilder:
     """Takes one segment's graph through the pipeline, for an engine of that name.
 
     `declared` describes those of the graph's inputs that are the model's own, by position. If the graph is
-    only a part of the model, its outputs are `passed_on`.
+    only a part of the model, its outputs are `passed_on`. `checked` is for `specialise`.
     """
 
     #: Whether the symbols' ranges are narrowed to what the guards allow.
@@ -48,8 +48,9 @@ class VariantBuilder:
         engine: str,
         *,
         passed_on: bool = False,
+        checked: list[IRGraph] | None = None,
     ) -> None:
-        self._graph, self._declared, self._passed_on = graph, declared, passed_on
+        self._graph, self._declared, self._passed_on, self._checked = graph, declared, passed_on, checked
         self._passes, self._precision = options.passes, options.precision_on(engine)
         # The user's names ask for symbols, and a part of a model seldom sees the same sizes twice.
         is_named = any(isinstance(dim, str) for shape in options.shapes.values() for dim in shape)
@@ -126,7 +127,7 @@ class VariantBuilder:
 
         request, lift = self._request(key, read, baked)
         return run_passes(
-            request,
+            request._replace(checked=self._checked),
             ranges=self._narrows,
             simplifying=self._passes,
             precision=self._precision,
