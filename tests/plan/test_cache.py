@@ -3,6 +3,7 @@
 import errno
 import os
 import pickle
+import shutil
 import weakref
 from pathlib import Path
 
@@ -67,6 +68,19 @@ def test_a_symbolic_variant_is_found_for_another_size(cache, compilations):
             LAYER.feeds(steps=steps, batch=2)
         )
         assert compilations() == compiled
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_second_start_compiles_for_new_shapes_when_the_files_and_the_cache_have_gone(
+    cache, tmp_path, external
+):
+    (folder := tmp_path / "model").mkdir()
+    onnx.save(scaling(3), folder / "m.onnx", save_as_external_data=external, size_threshold=0)
+    for _ in range(2):
+        model = recurro.compile(folder / "m.onnx")
+    shutil.rmtree(folder)
+    shutil.rmtree(cache)
+    assert model.run(ONES)["y"].tolist() == [3] * 4
 
 
 def test_two_processes_fill_it_at_once_and_a_third_imports_nothing_heavy(cache, tmp_path):

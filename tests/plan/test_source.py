@@ -13,7 +13,14 @@ from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
 from recurro.ops.composite import COMPOSITES
 from recurro.plan.container import Kind, SectionWriter, from_bytes
-from recurro.plan.source import pack_source, source_from, source_record, unpack_source
+from recurro.plan.source import (
+    pack_cached_source,
+    pack_source,
+    source_from,
+    source_record,
+    unpack_cached_source,
+    unpack_source,
+)
 from recurro.plan.tables import decode, encode
 from support.shared_cases import index_of
 
@@ -38,6 +45,12 @@ def reloaded(source):
     writer = SectionWriter(Kind.PLAN)
     container = from_bytes(writer.to_bytes(pack_source(writer, source)), Kind.PLAN)
     return unpack_source(container.root, container, OnnxOrigin)
+
+
+def from_the_cache(source):
+    writer = SectionWriter(Kind.CACHE_ENTRY)
+    entry = from_bytes(writer.to_bytes(pack_cached_source(writer, source)), Kind.CACHE_ENTRY)
+    return unpack_cached_source(entry, OnnxOrigin)
 
 
 def plain(value):
@@ -70,7 +83,7 @@ def test_subgraphs_functions_defaults_and_ops_without_a_spec_come_back():
     source = import_model(onnx.parser.parse_model(MODEL))
     again = reloaded(source)
     assert {"if", "defined", "foreign"} <= {node.op for node in source.graph.walk()}
-    assert fields_of(again) == fields_of(source)
+    assert fields_of(again) == fields_of(from_the_cache(source)) == fields_of(source)
     defined, foreign = again.graph.nodes[-2:]
     assert defined.origin.body([TensorType(DType.F32, (2, 3)), TensorType(DType.I64, (2,))]).nodes
     assert stored_form(foreign) == stored_form(source.graph.nodes[-1])
@@ -83,13 +96,13 @@ def test_a_stored_tensor_of_any_dtype_comes_back(code, shape):
     outputs = [helper.make_tensor_value_info("w", code, shape)]
     graph = helper.make_graph([], "stored", [], outputs, [numpy_helper.from_array(array, "w")])
     source = import_model(helper.make_model(graph))
-    assert fields_of(reloaded(source)) == fields_of(source)
+    assert fields_of(reloaded(source)) == fields_of(from_the_cache(source)) == fields_of(source)
 
 
 @pytest.mark.parametrize("case", index_of("cases"))
 def test_every_reference_case_comes_back(case, shared):
     source = import_model(shared / "cases" / case["name"] / "model.onnx")
-    assert fields_of(reloaded(source)) == fields_of(source)
+    assert fields_of(reloaded(source)) == fields_of(from_the_cache(source)) == fields_of(source)
 
 
 def packed_model():

@@ -40,8 +40,8 @@ class Summary(NamedTuple):
     header: dict[str, Any]
     #: An ONNX model with the same inputs, and no nodes or weights.
     stub: bytes
-    #: False if it has no Loop node, and so cannot run for ever.
-    may_loop: bool
+    #: Whether it has a Loop node, without which it cannot run for ever.
+    has_loop: bool
 
 
 def other_format(data: bytes) -> str | None:

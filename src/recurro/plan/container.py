@@ -60,11 +60,11 @@ class SectionWriter:
 
     def add(self, data: bytes | Array) -> int:
         """The number of the section that holds these bytes, or this array's elements in row-major order."""
-        flat = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else flat_bytes(data)
-        place = (flat.ctypes.data, flat.size)
+        flat = data if isinstance(data, bytes) else flat_bytes(data)
+        place = (id(flat) if isinstance(flat, bytes) else flat.ctypes.data, len(flat))
         if place not in self._numbers:
             self._numbers[place] = len(self._sections)
-            self._sections.append(flat.data)
+            self._sections.append(memoryview(flat) if isinstance(flat, bytes) else flat.data)
         return self._numbers[place]
 
     def size(self, root: bytes | memoryview) -> int:
@@ -79,7 +79,8 @@ class SectionWriter:
         with replacing(Path(path), cached=cached) as file:
             file.writelines(self._pieces(root))
         for section in self._sections:
-            drop_pages(np.asarray(section))
+            if isinstance(section.obj, np.ndarray):
+                drop_pages(section.obj)
 
     def _pieces(self, root: bytes | bytearray | memoryview) -> list[bytes | memoryview]:
         sections = [*self._sections, memoryview(root)]

@@ -1,5 +1,6 @@
 """Packs and unpacks a graph of the Graph API."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 
 from recurro.errors import PlanError
@@ -26,14 +27,13 @@ _DEFAULTS = ("io_dtype", "intermediate_dtype", "compute_dtype")
 def graph_to_bytes(graph: Description) -> bytes:
     """`graph` has been checked. What is inferred is left out."""
     writer = SectionWriter(Kind.GRAPH)
-    numbers: dict[Descriptor | None, int] = {None: -1} | {x: n for n, x in enumerate(graph.tensors)}
-    record = {
-        "name": graph.name,
-        **{name: str(getattr(graph, name)) for name in _DEFAULTS},
-        "tensors": [_pack_tensor(writer, x, numbers) for x in graph.tensors],
-        "main": _pack_body(writer, graph.main, numbers),
-    }
-    return writer.to_bytes(encode("DescribedGraph", record))
+    return writer.to_bytes(encode("DescribedGraph", _record(writer, graph)))
+
+
+def graph_identity(graph: Description) -> str:
+    """Names all that `graph_to_bytes` would hold, in a fraction of its time. Releases may differ in it."""
+    writer = SectionWriter(Kind.GRAPH)
+    return hashlib.sha256(writer.to_bytes(ascii(_record(writer, graph)).encode())).hexdigest()
 
 
 def graph_from_bytes(data: bytes | bytearray | memoryview, origin: type[Origin]) -> Description:
@@ -44,6 +44,16 @@ def graph_from_bytes(data: bytes | bytearray | memoryview, origin: type[Origin])
     io, intermediate, compute = (_dtype(record[name]) for name in _DEFAULTS)
     constants = [x for x in unpacker.tensors if x.value is not None]
     return Description(record["name"], io, intermediate, compute, unpacker.body(record["main"]), constants)
+
+
+def _record(writer: SectionWriter, graph: Description) -> Record:
+    numbers: dict[Descriptor | None, int] = {None: -1} | {x: n for n, x in enumerate(graph.tensors)}
+    return {
+        "name": graph.name,
+        **{name: str(getattr(graph, name)) for name in _DEFAULTS},
+        "tensors": [_pack_tensor(writer, x, numbers) for x in graph.tensors],
+        "main": _pack_body(writer, graph.main, numbers),
+    }
 
 
 def _pack_tensor(

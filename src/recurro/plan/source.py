@@ -1,5 +1,6 @@
 """Packs and unpacks a source graph."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -23,6 +24,19 @@ def pack_source(writer: SectionWriter, source: Source) -> bytes:
 def unpack_source(buffer: memoryview, container: Container, origin: type[Origin]) -> Source:
     """`origin` is the class that knows what to do with a node's ONNX form."""
     return source_from(decode("Source", buffer), container, origin)
+
+
+def pack_cached_source(writer: SectionWriter, source: Source) -> bytes:
+    """The same record as JSON, for the disk cache. A FlatBuffer would take longer than the import itself."""
+    return json.dumps(source_record(writer, source), separators=(",", ":"), check_circular=False).encode()
+
+
+def unpack_cached_source(entry: Container, origin: type[Origin]) -> Source:
+    """Only the release that has packed it may read it."""
+    record = json.loads(
+        bytes(entry.root), object_hook=lambda x: {k: v for k, v in x.items() if v is not None}
+    )
+    return source_from(record, entry, origin)
 
 
 def pack_interface(source: Source) -> Record:
@@ -130,7 +144,7 @@ class _Unpacker:
             {"reason": record["reason"]} if "reason" in record else {},
             tuple(map(self.graph, record.get("regions", ()))),
             record["name"],
-            captures=record["captures"],
+            captures=record.get("captures", 0),
             origin=self._origin(record["origin"], len(record["inputs"])) if "origin" in record else None,
         )
         own = len(node.inputs) - node.captures

@@ -1,13 +1,12 @@
 """Writes and reads FlatBuffers as nested dicts and lists, following the schemas' layouts.
 
 The FlatBuffers runtime for Python has no verifier, so the reader is our own, and checks all that it touches.
-So is the writer, since the runtime's takes ten times as long.
 """
 
 import functools
 import struct
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from recurro.errors import PlanError
 from recurro.plan.layouts import LAYOUTS
@@ -18,27 +17,28 @@ Record: TypeAlias = dict[str, Any]
 #: Tables nest two deep for each level of subgraphs.
 MAX_DEPTH = 160
 
-#: Each scalar type's code in `struct`.
+#: Each scalar type's code in `struct`, and its name in the FlatBuffers runtime.
 _SCALARS = {
-    "bool": "?",
-    "byte": "b",
-    "ubyte": "B",
-    "short": "h",
-    "ushort": "H",
-    "int": "i",
-    "uint": "I",
-    "long": "q",
-    "ulong": "Q",
-    "float": "f",
-    "double": "d",
+    "bool": ("?", "Bool"),
+    "byte": ("b", "Int8"),
+    "ubyte": ("B", "Uint8"),
+    "short": ("h", "Int16"),
+    "ushort": ("H", "Uint16"),
+    "int": ("i", "Int32"),
+    "uint": ("I", "Uint32"),
+    "long": ("q", "Int64"),
+    "ulong": ("Q", "Uint64"),
+    "float": ("f", "Float32"),
+    "double": ("d", "Float64"),
 }
-_OFFSET = struct.Struct("<I")
 
 
 def encode(root: str, record: Mapping[str, Any]) -> bytes:
-    writer = _Writer()
-    writer.link(0, root, record)
-    return bytes(writer.data)
+    import flatbuffers
+
+    builder = flatbuffers.Builder()
+    builder.Finish(_write(builder, root, record))
+    return bytes(builder.Output())
 
 
 def decode(root: str, buffer: bytes | memoryview) -> Record:
@@ -47,73 +47,35 @@ def decode(root: str, buffer: bytes | memoryview) -> Record:
     return record
 
 
-class _Shape(NamedTuple):
-    """How the tables of one type are laid out that have the same fields."""
-
-    vtable: bytes
-    #: Packs the distance to the vtable and then the `scalars`, with room for the `links`.
-    fields: struct.Struct
-    scalars: list[str]
-    #: The name, type and place of each field that holds an offset.
-    links: list[tuple[str, str, int]]
-
-
-@functools.lru_cache(maxsize=1024)
-def _shape(table: str, names: tuple[str, ...]) -> _Shape:
-    """The widest fields come first, so that all are aligned if the first is."""
-    present = [(n, name, kind) for n, (name, kind, _) in enumerate(LAYOUTS[table]) if name in names]
-    assert len(present) == len(names), table
-    places = [0] * (present[-1][0] + 1 if present else 0)
-    codes, scalars, links = "<i", [], []
-    for slot, name, kind in sorted(present, key=lambda field: -struct.calcsize(_SCALARS.get(field[2], "I"))):
-        places[slot] = struct.calcsize(codes)
-        codes += _SCALARS.get(kind, "4x")
-        if kind in _SCALARS:
-            scalars.append(name)
-        else:
-            links.append((name, kind, places[slot]))
-    vtable = struct.pack(f"<{len(places) + 2}H", 2 * len(places) + 4, struct.calcsize(codes), *places)
-    return _Shape(vtable, struct.Struct(codes), scalars, links)
+def _write(builder: Any, type: str, value: Any) -> int:
+    """Writes a string, a vector or a table, and gives its offset."""
+    if type == "string":
+        return int(builder.CreateString(value, errors="surrogatepass"))
+    if type == "[ubyte]":
+        return int(builder.CreateByteVector(bytes(value)))
+    if type.startswith("["):
+        element = type[1:-1]
+        code, name = _SCALARS.get(element, ("I", "UOffsetTRelative"))
+        items = list(value) if element in _SCALARS else [_write(builder, element, x) for x in value]
+        builder.StartVector(struct.calcsize(code), len(items), struct.calcsize(code))
+        for item in reversed(items):
+            getattr(builder, f"Prepend{name}")(item)
+        return int(builder.EndVector())
+    slots = [
+        (slot, kind, value[name] if kind in _SCALARS else _write(builder, kind, value[name]))
+        for slot, name, kind in sorted(map(_slots(type).__getitem__, value))
+        if value[name] is not None
+    ]
+    builder.StartObject(slots[-1][0] + 1 if slots else 0)
+    for slot, kind, item in slots:
+        getattr(builder, f"Prepend{_SCALARS[kind][1] if kind in _SCALARS else 'UOffsetTRelative'}")(item)
+        builder.Slot(slot)
+    return int(builder.EndObject())
 
 
-class _Writer:
-    """Writes from front to back, each part after the one that leads to it."""
-
-    def __init__(self) -> None:
-        self.data = bytearray(_OFFSET.size)
-        self._vtables: dict[bytes, int] = {}
-
-    def link(self, place: int, type: str, value: Any) -> None:
-        """Writes a string, a vector or a table, and at `place` the offset that leads to it."""
-        if type in LAYOUTS:
-            start = self._table(type, value)
-        elif type == "string":
-            text = value.encode(errors="surrogatepass")
-            start = self._add(_OFFSET.pack(len(text)) + text + b"\0")
-        elif type == "[ubyte]":
-            start = self._add(_OFFSET.pack(len(raw := bytes(value))) + raw)
-        elif (element := type[1:-1]) in _SCALARS:
-            start = self._add(struct.pack(f"<I{len(value)}{_SCALARS[element]}", len(value), *value))
-        else:
-            start = self._add(_OFFSET.pack(len(value)) + bytes(4 * len(value)))
-            for n, item in enumerate(value, 1):
-                self.link(start + 4 * n, element, item)
-        _OFFSET.pack_into(self.data, place, start - place)
-
-    def _table(self, type: str, record: Mapping[str, Any]) -> int:
-        shape = _shape(type, tuple([name for name, value in record.items() if value is not None]))
-        if shape.vtable not in self._vtables:
-            self._vtables[shape.vtable] = self._add(shape.vtable)
-        start = self._add(b"")
-        self.data += shape.fields.pack(start - self._vtables[shape.vtable], *map(record.get, shape.scalars))
-        for name, kind, place in shape.links:
-            self.link(start + place, kind, record[name])
-        return start
-
-    def _add(self, part: bytes) -> int:
-        """Gives its place, from which what follows its first 4 bytes is aligned for any scalar."""
-        self.data += bytes((4 - len(self.data)) % 8) + part
-        return len(self.data) - len(part)
+@functools.cache
+def _slots(table: str) -> dict[str, tuple[int, str, str]]:
+    return {name: (slot, name, kind) for slot, (name, kind, _) in enumerate(LAYOUTS[table])}
 
 
 class _Reader:
@@ -138,7 +100,7 @@ class _Reader:
                 raise _malformed("a string is not UTF-8") from None
         element = type[1:-1]
         if element in _SCALARS:
-            code = _SCALARS[element]
+            code = _SCALARS[element][0]
             return list(struct.unpack(f"<{count}{code}", self._take(first, count * struct.calcsize(code))))
         self._take(first, 4 * count)
         return [self.follow(first + 4 * n, element, depth) for n in range(count)]
@@ -165,7 +127,7 @@ class _Reader:
                 if default is not None:
                     record[name] = default
             elif kind in _SCALARS:
-                (record[name],) = self._numbers(start + places[slot], _SCALARS[kind])
+                (record[name],) = self._numbers(start + places[slot], _SCALARS[kind][0])
             else:
                 record[name] = self.follow(start + places[slot], kind, depth)
         return record

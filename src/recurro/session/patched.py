@@ -126,7 +126,7 @@ class PatchedSession:
         vars(self).update(attributes, _model_meta=InferenceSession.get_modelmeta(self))
         self._on_peer = vars(stub).keys() - vars(self).keys()
         self._is_handed_over, self._logged = False, set[str]()
-        self._heeds_run_options = bool(self._overridable_initializers) or summary.may_loop
+        self._heeds_run_options = bool(self._overridable_initializers) or summary.has_loop
 
     def run(self: Any, output_names: Any, input_feed: Mapping[str, Any], run_options: Any = None) -> Any:
         """Whatever stops recurro, ONNX Runtime takes over, or else raises the error that is expected."""

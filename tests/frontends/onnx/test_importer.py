@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 
 from recurro.errors import ModelError, UnsupportedError
 from recurro.frontends.onnx import import_model
+from recurro.frontends.onnx.files import summary_of
 from recurro.frontends.onnx.structure import MAX_NESTING
 from support.graphs import parse_model
 from support.variants import Variant, floats
@@ -139,3 +140,23 @@ def test_a_path_that_is_no_file_is_refused(tmp_path):
     for path in (tmp_path, tmp_path / "missing.onnx"):
         with pytest.raises(ModelError, match="cannot read"):
             import_model(path)
+
+
+LOOP = "y = Loop(n, , x) <body = b (int64 t, bool on, float a) => (bool on, float c) { c = Neg(a) }>"
+BRANCH = "y = If(flag) <then_branch = t () => (float y) {{ {} }}, else_branch = e () => (float x) {{}}>"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "function", "has_loop"),
+    [
+        (LOOP, "y = Neg(x)", True),
+        (BRANCH.format(LOOP), "y = Neg(x)", True),
+        ("y = own.F(n, x)", LOOP, True),
+        ('y = Constant <value_string = "Loop"> ()', "y = Neg(x)", False),
+    ],
+)
+def test_the_summary_finds_a_loop_wherever_it_stands(nodes, function, has_loop):
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21, "own": 1]>
+        g (int64 n, bool flag, float x) => (float y) {{ {nodes} }}
+        <domain: "own", opset_import: ["": 21]> F (n, x) => (y) {{ {function} }}""")
+    assert summary_of(model, ()).has_loop == has_loop

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -40,7 +39,7 @@ from recurro.ops.descriptors import (
     TensorLayout,
     dtype_of,
 )
-from recurro.plan.graph import graph_from_bytes, graph_to_bytes
+from recurro.plan.graph import graph_from_bytes, graph_identity, graph_to_bytes
 
 if TYPE_CHECKING:
     import onnx
@@ -261,7 +260,7 @@ class Graph(OpMethods):
         choice = chosen, checked_knobs(chosen, {} if knobs is None else knobs)
         if tune:
             engines, candidates = variants.store.engines, offered if schedule is None else [chosen]
-            name = self._digest(), engines.description(engines.default)
+            name = graph_identity(self._description), engines.description(engines.default)
             choice = tuned(name, candidates, choice[1], lambda x: BuiltGraph(variants_for(x, None), *x))
         return BuiltGraph(variants_for(choice), *choice)
 
@@ -289,10 +288,7 @@ class Graph(OpMethods):
             has_weights = any(x.size > (MAX_DIMS if x.dtype == np.int64 else 1) for x in arrays)
             if has_weights or (node.origin and node.origin.serialized):
                 return None
-        return self._digest()
-
-    def _digest(self) -> str:
-        return hashlib.sha256(graph_to_bytes(self._description)).hexdigest()
+        return graph_identity(self._description)
 
     def _infer_if_valid(self) -> None:
         """Validates without raising, since a graph that cannot run may still be saved and loaded."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,9 +21,9 @@ from recurro.errors import ModelError, PlanError
 from recurro.frontends.external_data import data_file, pinned
 from recurro.frontends.model_file import Summary, read_model_file
 from recurro.ir.dtype import Array
-from recurro.ir.source import Source, TensorInfo
+from recurro.ir.source import Source
 from recurro.plan.cache import DiskCache, digest_of, has_a_name
-from recurro.plan.container import SectionWriter, open_regular
+from recurro.plan.container import Container, SectionWriter, open_regular
 from recurro.plan.disposable import Packer, Unpacker
 from recurro.plan.spilling import drop_stored, mapped_copies, spilled
 from recurro.runtime.os import drop_pages
@@ -66,19 +67,13 @@ class CachedImport:
         return self._cache is not None and len(self.contents) + sum(self._sizes.values()) > MAX_RESIDENT_BYTES
 
     def find(self, options: Options) -> Plan | None:
-        """The plan, with no code in it, that `keep` left.
-
-        A large model's plan has no graph either, since the cache would then hold its weights twice. Its graph
-        is imported when it is needed, from a private copy of the file. With external data it is imported now.
-        """
+        """The plan that `keep` left. It holds no code, and its graph is read only when it is needed."""
         entry = self._cache.get(self._key(options)) if self._cache and self.identity else None
-        plan = Plan(entry, "the cached model") if entry else None
-        if plan and self._is_large:
-            copies = None if self.data_digests else mapped_copies([np.frombuffer(self.contents, np.uint8)])
-            if copies is None:
-                return None
-            read = functools.partial(_imported_again, copies[0], plan.declared.inputs)
-            plan.declared = plan.declared._replace(source=once(read))
+        if entry is None or (read := self._graph_reader()) is None:
+            return None
+        plan = Plan(entry, "the cached model")
+        inputs = plan.declared.inputs
+        plan.declared = plan.declared._replace(source=once(lambda: replace(read(), inputs=inputs)))
         return plan
 
     def source(self) -> Source:
@@ -95,7 +90,7 @@ class CachedImport:
         is_bytes = isinstance(self.contents, bytes)
         proto, data, apart = load_apart(self.contents) if is_bytes else (load(self.contents), b"", {})
         locations = external_files(proto, data) if self._path else ()
-        self.summary = summary_of(proto, locations, data)
+        self.summary = summary_of(proto, locations)
         if self._path and locations:
             before = self._data_digests()
             load_external_data(proto, self._path)
@@ -112,12 +107,39 @@ class CachedImport:
         def pack(writer: SectionWriter) -> bytes:
             from recurro.compiler.export.saving import pack_plan
 
-            return pack_plan(writer, runner.source, options, [runner], with_graph=not self._is_large)
+            return pack_plan(writer, runner.source, options, [runner], with_graph=False)
+
+        def pack_graph(writer: SectionWriter) -> bytes:
+            from recurro.plan.source import pack_cached_source
+
+            return pack_cached_source(writer, runner.source)
 
         drop_stored(runner.source.graph)
         if self._cache and self.identity:
+            if not self._is_large:
+                self._cache.put(self._graph_key, pack_graph)
             self._cache.put(self._key(asked), pack)
             self._cache.put(self.digest, lambda writer: Packer(writer).pack(tuple(self.summary or ())))
+
+    def _graph_reader(self) -> Callable[[], Source] | None:
+        """A function that gives the graph whatever happens to the model's files and to the cache meanwhile.
+
+        The cache has no graph of a large model, since it would then hold the weights twice. That graph is
+        imported again, from a private copy of the file. External data would have to be copied too.
+        """
+        assert self._cache is not None
+        cache, key, contents = self._cache, self._graph_key, self.contents
+        if self._is_large:
+            copies = None if self.data_digests else mapped_copies([np.frombuffer(contents, np.uint8)])
+            return None if copies is None else functools.partial(_spilled_again, copies[0])
+        if self.data_digests:
+            entry = cache.get(key)
+            return None if entry is None else functools.partial(_cached_source, entry)
+        return lambda: _cached_source(found) if (found := cache.get(key)) else _imported_again(contents)
+
+    @property
+    def _graph_key(self) -> str:
+        return digest_of(self.identity, "graph")
 
     def _key(self, options: Options) -> str:
         return digest_of(self.identity, options.device, options.shapes, options.placement, options.fallback)
@@ -136,12 +158,26 @@ class CachedImport:
         return ""
 
 
-def _imported_again(contents: Array, inputs: tuple[TensorInfo, ...]) -> Source:
+def _cached_source(entry: Container) -> Source:
+    from recurro.frontends.origin import OnnxOrigin
+    from recurro.plan.source import unpack_cached_source
+
+    return unpack_cached_source(entry, OnnxOrigin)
+
+
+def _imported_again(contents: bytes) -> Source:
+    import_whole("recurro.frontends.onnx")
+    from recurro.frontends.onnx import import_model
+
+    return import_model(contents)
+
+
+def _spilled_again(contents: Array) -> Source:
     import_whole("recurro.frontends.onnx")
     from recurro.frontends.onnx import import_model
     from recurro.frontends.onnx.files import load_apart
 
     proto, _, apart = load_apart(contents.data)
-    source = spilled(replace(import_model(proto, apart), inputs=inputs))
+    source = spilled(import_model(proto, apart))
     drop_pages(contents)
     return source

@@ -15,7 +15,7 @@ from onnx.external_data_helper import load_external_data_for_tensor, uses_extern
 from recurro.errors import InputError, ModelError
 from recurro.frontends.external_data import data_file, pinned
 from recurro.frontends.model_file import GIT_LFS, Summary, other_format, read_model_file
-from recurro.frontends.onnx.structure import MAX_NESTING, check_nesting
+from recurro.frontends.onnx.structure import MAX_NESTING, check_nesting, has_loop
 from recurro.frontends.onnx.tensors import text, viewed_as
 from recurro.frontends.onnx.wire import stripped
 from recurro.ir.dtype import Array
@@ -23,8 +23,6 @@ from recurro.ir.dtype import Array
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 #: ONNX Runtime's version of a model that states none.
 _NO_VERSION = (1 << 63) - 1
-#: A Loop node's `op_type`, as protobuf writes it.
-_LOOP = b"\x22\x04Loop"
 
 
 def load(model: ModelLike) -> onnx.ModelProto:
@@ -79,8 +77,7 @@ def external_files(proto: onnx.ModelProto, data: bytes) -> tuple[str, ...]:
     return tuple(sorted({text(entry.value) for entry in entries if entry.key == "location"}))
 
 
-def summary_of(proto: onnx.ModelProto, locations: tuple[str, ...], data: bytes) -> Summary:
-    """`data` is the model's bytes, which need not hold its weights, or is empty if they are not at hand."""
+def summary_of(proto: onnx.ModelProto, locations: tuple[str, ...]) -> Summary:
     graph = proto.graph
     header = {
         "producer_name": text(proto.producer_name),
@@ -96,7 +93,8 @@ def summary_of(proto: onnx.ModelProto, locations: tuple[str, ...], data: bytes) 
     ports = [*graph.input, helper.make_tensor_value_info("recurro.stub", onnx.TensorProto.FLOAT, [])]
     empty = helper.make_graph([], "stub", ports, ports[-1:])
     stub = helper.make_model(empty, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
-    return Summary(locations, names, header, stub.SerializeToString(), not data or _LOOP in data)
+    loops = any(map(has_loop, (graph.node, *(function.node for function in proto.functions))))
+    return Summary(locations, names, header, stub.SerializeToString(), loops)
 
 
 def serialized(model: object) -> bytes | None:

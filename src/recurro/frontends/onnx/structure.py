@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import onnx
 
@@ -10,15 +10,26 @@ from recurro.errors import ModelError
 
 #: Subgraphs and function calls may nest this deep.
 MAX_NESTING = 32
+#: Protobuf looks up an enum's member slowly.
+_GRAPH = onnx.AttributeProto.GRAPH
 
 
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH)
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.type == _GRAPH]
 
 
 def check_nesting(depth: int) -> None:
     if depth > MAX_NESTING:
         raise ModelError(f"subgraphs and functions nest deeper than the limit of {MAX_NESTING}")
+
+
+def has_loop(nodes: Iterable[onnx.NodeProto], depth: int = 0) -> bool:
+    """Whether one of the nodes, or of those in their subgraphs, is a Loop."""
+    check_nesting(depth)
+    return any(
+        node.op_type == "Loop" or any(has_loop(graph.node, depth + 1) for graph in subgraphs(node))
+        for node in nodes
+    )
 
 
 def defined_names(graph: onnx.GraphProto) -> set[str]:
