@@ -17,7 +17,8 @@ from recurro.ir.dims import Dim, Symbol, maximum, substitute
 from recurro.ir.dtype import DType
 from recurro.ir.extremes import greatest
 from recurro.lower.arena import measured_in, plan_arena
-from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Program, Step, stored
+from recurro.lower.invariance import Changes
+from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Program, Step
 from recurro.lower.rewrite.setup import Setup
 from recurro.lower.scalar import Buffer
 from recurro.runtime.cuda.commands import (
@@ -82,8 +83,8 @@ class LaunchLister:
         self.places: dict[Buffer, int] = {}
         #: The most steps or rows that each kind of chunk can have.
         self.longest: dict[Symbol, Dim] = {}
-        #: The loops around the present step, each with what it stores and the jobs that go before it.
-        self._loops: list[tuple[set[Buffer], list[Job]]] = []
+        #: The loops around the present step, each with what it changes and the jobs that go before it.
+        self._loops: list[tuple[Changes, list[Job]]] = []
         self.used: list[Buffer] = []
         self.reports: list[KernelReport] = []
 
@@ -106,7 +107,7 @@ class LaunchLister:
             first = self.longest | {step.counter: 0}
             # A loop may make no pass, but buffers outside it share bins that its symbols size.
             self.longest |= {x: maximum(substitute(size, first), x.low) for x, size in step.sizes}
-            self._loops.append((set(stored(step)), ahead := list[Job]()))
+            self._loops.append((Changes.inside(step), ahead := list[Job]()))
             number, body = len(self.reports) - 1, self.commands(step.steps)
             self._loops.pop()
             packing = self.commands_for(with_shared_launches([ahead])[0], number)
@@ -124,18 +125,13 @@ class LaunchLister:
         """Weights that the loop around them does not change are packed ahead of it."""
         if not self._loops:
             return jobs
-        (changed, ahead), left = self._loops[-1], list[Job]()
+        (changes, ahead), left = self._loops[-1], list[Job]()
         for job in jobs:
-            if (
-                isinstance(job, Generated)
-                and job.packing
-                and not job.sizes
-                and changed.isdisjoint(job.buffers)
-            ):
+            if isinstance(job, Generated) and job.packing and changes.spare(job.packing):
                 ahead.append(job)
             else:
                 left.append(job)
-                changed.update(job.stored if isinstance(job, Generated) else ())
+                changes.buffers.update(job.stored if isinstance(job, Generated) else ())
         return left
 
     def _report(self, step: Step, note: str) -> None:

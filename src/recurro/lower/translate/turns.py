@@ -1,12 +1,11 @@
 """Finishes the pass of a loop over images for an engine that pays for each launch."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from recurro.ir.dims import Dim, Symbol, symbols_of
-from recurro.lower.kernels import Map, Step, loaded, relocated, stored
-from recurro.lower.rewrite.axes import indices_of
+from recurro.ir.dims import Dim, Symbol
+from recurro.lower.invariance import invariant_first
+from recurro.lower.kernels import Step, relocated
 from recurro.lower.rewrite.finish import finished
 from recurro.lower.rewrite.forward import forwarded
 from recurro.lower.rewrite.fuse import fused
@@ -39,27 +38,10 @@ def in_turns(
         return home, start + offset
 
     kept = [region.buffer for region in (*(state.following for state in states), *stacks)]
-    ahead, steps = _invariant_first(steps, states, counter)
+    ahead, steps = invariant_first(steps, counter, homes)
     block.steps += ahead
     kernels = finished(with_siblings_joined(forwarded(fused(steps, kept), kept)), kept)
     return tuple(relocated(kernel, place) for kernel in kernels), ends
-
-
-def _invariant_first(
-    steps: Sequence[Step], states: Sequence[State], counter: Symbol
-) -> tuple[list[Step], list[Step]]:
-    """Splits off the maps that would store the same in every pass, such as those that lay out weights."""
-    changing = {region.buffer for state in states for region in (state.current, state.following)}
-    writers = Counter(buffer for step in steps for buffer in stored(step))
-    ahead: list[Step] = []
-    for step in steps:
-        is_alone = all(writers[x] == 1 for x in stored(step))
-        moves = not isinstance(step, Map) or any(counter in symbols_of(x) for x in indices_of(step))
-        if is_alone and not moves and changing.isdisjoint((*loaded(step), *stored(step))):
-            ahead.append(step)
-        else:
-            changing.update(stored(step))
-    return ahead, [step for step in steps if step not in ahead]
 
 
 def _shifted(region: Region, buffer: Buffer, start: Dim) -> Region:
