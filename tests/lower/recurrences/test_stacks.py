@@ -3,8 +3,9 @@
 import pytest
 
 from recurro.ir.dtype import DType
+from recurro.lower.footprint import Footprint
 from recurro.lower.kernels import Map, Recurrence, Stage, Store
-from recurro.lower.recurrences.ordering import Footprint, brought_together
+from recurro.lower.recurrences.ordering import brought_together
 from recurro.lower.recurrences.stacks import can_follow
 from recurro.lower.scalar import Buffer, Load, new_axis
 
@@ -61,7 +62,7 @@ def test_layers_stay_apart_if_a_step_must_come_between_or_they_are_out_of_reach(
 
 def test_the_search_passes_a_recurrence_that_cannot_join_only_if_asked():
     def is_independent(kernel, others):
-        return not Footprint(*others).conflicts(kernel)
+        return not Footprint.of(*others).conflicts(Footprint.of(kernel))
 
     steps = first, above, beside = layer(A, B), layer(B, C), layer(A, D)
     assert list(brought_together(steps, is_independent, 2)) == [[first], [above, beside]]

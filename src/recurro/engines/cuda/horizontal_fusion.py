@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from recurro.engines.cuda.jobs import Chunked, Generated, Job
 from recurro.engines.cuda.writer import CudaWriter
 from recurro.ir.dims import Dim, maximum
+from recurro.lower.footprint import Footprint
 from recurro.lower.scalar import Buffer
 from recurro.runtime.cuda.commands import BySize, Multiply, Repeat
 
@@ -23,14 +24,13 @@ class _Launch:
 
     step: int
     jobs: list[Job]
-    loaded: set[Buffer]
-    stored: set[Buffer]
+    footprint: Footprint
     is_shared: bool
 
     def must_precede(self, later: "_Launch") -> bool:
         """Plain maps that store to one buffer fill different parts of it."""
-        is_overwritten = not self.is_shared and not self.stored.isdisjoint(later.stored)
-        return is_overwritten or bool(self.stored & later.loaded or self.loaded & later.stored)
+        ours, theirs = self.footprint, later.footprint
+        return (ours.feeds(theirs) or theirs.feeds(ours)) if self.is_shared else ours.conflicts(theirs)
 
 
 def with_shared_launches(steps: Sequence[Sequence[Job]]) -> list[list[Job]]:
@@ -48,8 +48,7 @@ def with_shared_launches(steps: Sequence[Sequence[Job]]) -> list[list[Job]]:
             launches.append(new)
         else:
             chosen.jobs.append(job)
-            chosen.loaded |= new.loaded
-            chosen.stored |= new.stored
+            chosen.footprint.add(new.footprint)
     result: list[list[Job]] = [[] for _ in steps]
     for launch in launches:
         result[launch.step].append(_joined(launch.jobs) if launch.jobs[1:] else launch.jobs[0])
@@ -57,14 +56,12 @@ def with_shared_launches(steps: Sequence[Sequence[Job]]) -> list[list[Job]]:
 
 
 def _launch_of(step: int, job: Job) -> _Launch:
-    launch = _Launch(step, [job], set(), set(), isinstance(job, Generated) and job.write is not None)
+    launch = _Launch(step, [job], Footprint(), isinstance(job, Generated) and job.write is not None)
     for inner in _leaves(job):
         if isinstance(inner, Generated):
-            launch.loaded.update(set(inner.buffers).difference(inner.stored))
-            launch.stored.update(inner.stored)
+            launch.footprint.add(Footprint(set(inner.buffers).difference(inner.stored), inner.stored))
         else:
-            launch.loaded.update((inner.operand.place, inner.weights.place))
-            launch.stored.add(inner.result.place)
+            launch.footprint.add(Footprint((inner.operand.place, inner.weights.place), [inner.result.place]))
     return launch
 
 

@@ -3,29 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-from recurro.lower.kernels import Recurrence, Step, loaded, stored
-from recurro.lower.scalar import Buffer
+from recurro.lower.footprint import Footprint
+from recurro.lower.kernels import Recurrence, Step
 
 #: Says whether a recurrence may join some earlier ones. Given none, it says whether one may be the first.
 Joins: TypeAlias = Callable[[Recurrence, Sequence[Recurrence]], bool]
-
-
-class Footprint:
-    """A footprint is the buffers that some steps load, and those that they store to."""
-
-    def __init__(self, *steps: Step) -> None:
-        self._loaded, self._stored = set[Buffer](), set[Buffer]()
-        for step in steps:
-            self.add(step)
-
-    def add(self, step: Step) -> None:
-        self._loaded.update(loaded(step))
-        self._stored.update(stored(step))
-
-    def conflicts(self, step: Step) -> bool:
-        """Whether the order of `step` and these steps may matter."""
-        stores = stored(step)
-        return not (self._stored.isdisjoint(stores + loaded(step)) and self._loaded.isdisjoint(stores))
 
 
 def brought_together(
@@ -56,17 +38,18 @@ def _next_member(
     members: Sequence[Recurrence], steps: Sequence[Step], joins: Joins, past_recurrences: bool
 ) -> tuple[list[Step], Recurrence, list[Step]] | None:
     """The first of `steps` that can join, between those passed that go before all members and after them."""
-    before, after, of_members, of_after = list[Step](), list[Step](), Footprint(*members), Footprint()
+    before, after, of_members, of_after = list[Step](), list[Step](), Footprint.of(*members), Footprint()
     for step in steps:
-        is_held = of_after.conflicts(step)
+        own = Footprint.of(step)
+        is_held = of_after.conflicts(own)
         if isinstance(step, Recurrence):
             if not is_held and joins(step, members):
                 return before, step, after
             if not past_recurrences:
                 break
-        if is_held or of_members.conflicts(step):
+        if is_held or of_members.conflicts(own):
             after.append(step)
-            of_after.add(step)
+            of_after.add(own)
         else:
             before.append(step)
     return None

@@ -1,10 +1,14 @@
-"""Joins maps that have the same points and do not need each other, for engines that pay for each launch."""
+"""Joins maps that have the same points and do not need each other, for engines that pay for each launch.
+
+One thread then does the work of both at each point, so a map can join a product's pointwise work.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from recurro.ir.dims import Symbol
-from recurro.lower.kernels import Map, Step, loaded, stored
+from recurro.lower.footprint import Footprint
+from recurro.lower.kernels import Map, Step
 from recurro.lower.offsets import calls_on, flat, locate, points, step_along
 from recurro.lower.rewrite.axes import indices_of, moved
 from recurro.lower.scalar import Dot, Fold, walk
@@ -17,10 +21,10 @@ def with_siblings_joined(steps: Sequence[Step]) -> list[Step]:
         if guest not in result or not _is_plain(guest, Fold, Dot):
             continue
         assert isinstance(guest, Map)
-        at = result.index(guest)
+        at, own = result.index(guest), Footprint.of(guest)
         for n in sorted(range(len(result)), key=lambda n: abs(n - at))[1:]:
             passed = result[n:at] if n < at else result[at + 1 : n + 1]
-            if not any(_meet(guest, step) for step in passed) and (joined := _joined(result[n], guest)):
+            if not own.conflicts(Footprint.of(*passed)) and (joined := _joined(result[n], guest)):
                 result[n] = joined
                 del result[at]
                 break
@@ -31,11 +35,6 @@ def _is_plain(step: Step, *unwanted: type) -> bool:
     if not isinstance(step, Map) or step.ordered or any(store.indices for store in step.stores):
         return False
     return not any(isinstance(x, unwanted) for x in walk(step.scalars))
-
-
-def _meet(a: Step, b: Step) -> bool:
-    """Whether their order matters."""
-    return any(not set(stored(x)).isdisjoint((*loaded(y), *stored(y))) for x, y in ((a, b), (b, a)))
 
 
 def _joined(host: Step, guest: Map) -> Map | None:

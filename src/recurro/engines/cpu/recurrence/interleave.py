@@ -12,9 +12,10 @@ from itertools import zip_longest
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.recurrence.threads import StepWork
 from recurro.ir.dtype import DType
+from recurro.lower.footprint import Footprint
 from recurro.lower.kernels import Carry, Loop, Recurrence, Stage, Step, Write, sums_of
 from recurro.lower.offsets import nominal
-from recurro.lower.recurrences.ordering import Footprint, brought_together
+from recurro.lower.recurrences.ordering import brought_together
 from recurro.lower.recurrences.projections import renumbered
 from recurro.lower.scalar import Read, Rewriter, Slot, extent, new_axis, position
 
@@ -46,7 +47,7 @@ def _joins(target: Target, kernel: Recurrence, others: Sequence[Recurrence]) -> 
         and kernel.packing is None
         and sum(len(x.reverse) for x in (kernel, *others)) <= _MOST_CHAINS
         and all((extent(x.time), extent(x.row)) == (steps, rows) for x in others)
-        and not Footprint(*others).conflicts(kernel)
+        and not Footprint.of(*others).conflicts(Footprint.of(kernel))
     )
 
 
