@@ -1,6 +1,7 @@
 """Builds a graph of primitives again, so that it does its work for every member of a batch."""
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 
 from recurro.ir.dims import Dim
 from recurro.ir.graph import IRGraph, Node, Value
@@ -48,8 +49,8 @@ class Batcher:
         match op := p.primitive_of(node):
             case p.Constant() | p.Dims():
                 return [Members(builder.constant(known_value(node.outputs[0]), node.outputs[0].dtype))]
-            case p.Scan(steps=1, masked=False):
-                return self._one_step(op, node.regions[0], operands)
+            case p.Scan(is_single_step=True):
+                return op.single_step(partial(self.graph, node.regions[0]), operands, self._reshaped)
             case p.Scan() if is_shared or not op.is_packed:
                 return self._scan(op, node.regions[0], operands)
             case p.If() if operands[0].axis is None:
@@ -86,12 +87,6 @@ class Batcher:
 
         results = control.branch(condition, lambda: arm(node.regions[0]), lambda: arm(node.regions[1]))
         return [Members(x, 0 if n in varying else None) for n, x in enumerate(results)]
-
-    def _one_step(self, op: p.Scan, body: IRGraph, operands: Sequence[Members]) -> list[Members]:
-        carries, sequences, invariants, _ = op.split(operands)
-        step = [self._reshaped(x, x.shape[1:]) for x in sequences]
-        results = self.graph(body, [*carries, *step, *invariants])
-        return [*results[: op.carries], *(self._reshaped(y, (1, *y.shape)) for y in results[op.carries :])]
 
     def _reshaped(self, x: Members, shape: tuple[Dim, ...]) -> Members:
         op = p.Reshape(shape)

@@ -5,6 +5,7 @@ What a rule emits is offered in turn. Constants fold, equal nodes are shared, an
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from recurro.ir.dtype import DType
@@ -12,8 +13,7 @@ from recurro.ir.graph import IRGraph, Node, TensorType
 from recurro.ir.guards import Guards
 from recurro.ops import control
 from recurro.ops import primitives as p
-from recurro.ops.array import squeeze, unsqueeze
-from recurro.ops.builder import Builder, Scope, Tensor
+from recurro.ops.builder import Builder, Scope, Tensor, reshape
 from recurro.ops.folding import known_value
 from recurro.ops.measuring import measured_symbols
 from recurro.ops.primitives.sources import without_repeats
@@ -146,12 +146,9 @@ class _Rewriter(Builder):
         match op := p.primitive_of(node):
             case p.Constant() | p.Dims():
                 return [self.constant(known_value(node.outputs[0]), node.outputs[0].dtype)]
-            case p.Scan(steps=1, masked=False) if not op.is_packed and measured_symbols(self):
+            case p.Scan(is_single_step=True) if measured_symbols(self):
                 # One step over measured rows is no recurrence, and joins the loop around it.
-                carries, sequences, invariants, _ = op.split(operands)
-                step = (squeeze(x, 0) for x in sequences)
-                results = self.rebuild(node.regions[0], [*carries, *step, *invariants])
-                return [*results[: op.carries], *(unsqueeze(y, 0) for y in results[op.carries :])]
+                return op.single_step(partial(self.rebuild, node.regions[0]), operands, reshape)
             case p.Scan():
                 return self._rebuild_scan(op, node.regions[0], operands)
             case p.While(count):

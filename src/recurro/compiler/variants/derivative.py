@@ -18,7 +18,7 @@ from recurro.ir.guards import Guards
 from recurro.ir.signature import Port, Signature
 from recurro.ir.source import Source
 from recurro.ops.builder import Builder
-from recurro.ops.primitives import Scan
+from recurro.ops.primitives import Scan, primitive_of
 from recurro.passes.batch import inline
 from recurro.passes.differentiate import differentiate
 from recurro.passes.substitution import with_dims
@@ -129,7 +129,7 @@ class PassGraphs:
 
 def _with_single_steps_inlined(unit: Unit) -> IRGraph:
     """A GPU's recurrence would reorder its weights and load them on the chip, all for one step."""
-    if not any(node.op == Scan.name and node.attributes["steps"] == 1 for node in unit.graph.nodes):
+    if not any(isinstance(op := primitive_of(node), Scan) and op.is_single_step for node in unit.graph.nodes):
         return unit.graph
     builder = Builder(unit.guards)
     inputs = [builder.input(TensorType(x.dtype, x.shape)) for x in unit.graph.inputs]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -14,7 +14,15 @@ from recurro.ir.guards import Guards
 from recurro.ops.primitives.spec import Primitive
 
 Region: TypeAlias = Callable[[Sequence[Array]], list[Array]]
+
+
+class _Shaped(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+
 T = TypeVar("T")
+S = TypeVar("S", bound=_Shaped)
 
 
 def _check_alike(guards: Guards, what: str, a: Sequence[TensorType], b: Sequence[Value]) -> None:
@@ -56,6 +64,19 @@ class Scan(Primitive, name="scan"):
     @property
     def is_packed(self) -> bool:
         return self.longest != 0
+
+    @property
+    def is_single_step(self) -> bool:
+        """Whether it does no more than its body."""
+        return self.steps == 1 and not self.masked
+
+    def single_step(
+        self, body: Callable[[list[S]], Sequence[S]], operands: Sequence[S], reshape: Callable[[S, Shape], S]
+    ) -> list[S]:
+        """The results of such a scan, from one call of its body."""
+        carries, sequences, invariants, _ = self.split(operands)
+        results = body([*carries, *(reshape(x, x.shape[1:]) for x in sequences), *invariants])
+        return [*results[: self.carries], *(reshape(y, (1, *y.shape)) for y in results[self.carries :])]
 
     def split(self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T], T | None]:
         """The carries, sequences, invariants and lengths among `operands`."""
