@@ -9,9 +9,9 @@ from recurro.lower.kernels import Program
 from recurro.lower.rewrite.finish import finished
 from recurro.lower.scalar import Buffer
 from recurro.lower.translate.block import Block, LoweringOptions
-from recurro.lower.translate.chunks import is_written_in_chunks
 from recurro.lower.translate.graphs import translate
-from recurro.lower.translate.winograd import largest_filter
+from recurro.lower.translate.loops.chunks import is_written_in_chunks
+from recurro.lower.translate.products.winograd import largest_filter
 from recurro.lower.views import Region
 
 

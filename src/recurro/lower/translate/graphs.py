@@ -12,14 +12,15 @@ from recurro.lower import views
 from recurro.lower.kernels import Map, Store
 from recurro.lower.offsets import Index, nominal, step_along
 from recurro.lower.scalar import Apply, Check, Convert, Fold, Let, Load, Number, Position, Scalar, walk
-from recurro.lower.translate import control, products
 from recurro.lower.translate.block import Block, axes_of, bound_index
-from recurro.lower.translate.chunks import chunks
-from recurro.lower.translate.convolutions import conv, conv_gradient
-from recurro.lower.translate.in_place import replaced_operand, with_updates_last
-from recurro.lower.translate.integers import stored_as_bytes
+from recurro.lower.translate.loops import scans as control
+from recurro.lower.translate.loops.chunks import chunks
+from recurro.lower.translate.loops.in_place import replaced_operand, with_updates_last
+from recurro.lower.translate.products import matmul as products
+from recurro.lower.translate.products.convolutions import conv, conv_gradient
+from recurro.lower.translate.products.integers import stored_as_bytes
+from recurro.lower.translate.products.winograd import winograd
 from recurro.lower.translate.sorting import sort_graph
-from recurro.lower.translate.winograd import winograd
 from recurro.lower.views import Region, View, derived, filled
 from recurro.ops import primitives as p
 from recurro.ops.primitives.reductions import identity

@@ -161,7 +161,7 @@ def test_a_large_3x3_convolution_is_right_through_winograd(pad, dilation):
 
 @pytest.mark.parametrize(("large", "transformed"), [(1 << 24, [True, True]), (1 << 20, [True, False])])
 def test_a_large_model_transforms_only_the_filters_that_it_can_afford(monkeypatch, large, transformed):
-    monkeypatch.setattr("recurro.lower.translate.winograd.LARGE_WEIGHT_BYTES", large)
+    monkeypatch.setattr("recurro.lower.translate.products.winograd.LARGE_WEIGHT_BYTES", large)
     x, small, big = normal(0, 1, 64, 32, 32), normal(1, 64, 64, 3, 3), normal(2, 512, 64, 3, 3)
     g = recurro.Graph()
     image = g.tensor(1, x.shape, name="x")

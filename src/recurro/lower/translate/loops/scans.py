@@ -11,12 +11,12 @@ from recurro.lower.rewrite.finish import finished
 from recurro.lower.rewrite.fuse import fused
 from recurro.lower.scalar import Apply, Convert, Load, Position, Scalar, position
 from recurro.lower.translate.block import Block, LoweringOptions, axes_of
-from recurro.lower.translate.in_place import homes_in, updated_in_place
-from recurro.lower.translate.packed import PackedRows
-from recurro.lower.translate.pixels import as_image, image_region
-from recurro.lower.translate.sized import with_size
-from recurro.lower.translate.step_form import CONVOLUTION, Misfit, State, step_form
-from recurro.lower.translate.turns import in_turns
+from recurro.lower.translate.loops.images import in_turns
+from recurro.lower.translate.loops.in_place import homes_in, updated_in_place
+from recurro.lower.translate.loops.scan_rows import PackedRows
+from recurro.lower.translate.loops.sized import with_size
+from recurro.lower.translate.loops.step_form import CONVOLUTION, Misfit, State, step_form
+from recurro.lower.translate.products.pixels import as_image, image_region
 from recurro.lower.views import Region, View, derived, filled
 from recurro.ops import primitives as p
 from recurro.ops.images import images_of

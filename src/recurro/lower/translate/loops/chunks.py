@@ -10,8 +10,8 @@ from recurro.lower.offsets import Index
 from recurro.lower.rewrite.finish import finished
 from recurro.lower.scalar import Let, Scalar
 from recurro.lower.translate.block import Block
-from recurro.lower.translate.control import BodyTranslator
-from recurro.lower.translate.sized import with_size
+from recurro.lower.translate.loops.scans import BodyTranslator
+from recurro.lower.translate.loops.sized import with_size
 from recurro.lower.views import Region, View, derived
 from recurro.ops import primitives as p
 

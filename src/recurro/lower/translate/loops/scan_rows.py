@@ -7,7 +7,7 @@ from recurro.ir.dims import Symbol
 from recurro.lower.kernels import Carry, EndToEnd, Recurrence, Step
 from recurro.lower.scalar import Buffer, extent, position
 from recurro.lower.translate.block import Block
-from recurro.lower.translate.step_form import State
+from recurro.lower.translate.loops.step_form import State
 from recurro.lower.views import Region, View
 from recurro.ops import primitives as p
 

@@ -12,7 +12,7 @@ from recurro.lower.rewrite.fuse import fused
 from recurro.lower.rewrite.siblings import with_siblings_joined
 from recurro.lower.scalar import Buffer, extent
 from recurro.lower.translate.block import Block
-from recurro.lower.translate.step_form import State
+from recurro.lower.translate.loops.step_form import State
 from recurro.lower.views import Region
 
 

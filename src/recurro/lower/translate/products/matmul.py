@@ -34,7 +34,7 @@ from recurro.lower.scalar import (
     walk,
 )
 from recurro.lower.translate.block import Block, axes_of, bound_index
-from recurro.lower.translate.integers import LEAST_DEPTH, as_bytes
+from recurro.lower.translate.products.integers import LEAST_DEPTH, as_bytes
 from recurro.lower.views import (
     Region,
     View,

@@ -19,7 +19,7 @@ from recurro.lower.offsets import Index, unravel
 from recurro.lower.rewrite.finish import finished
 from recurro.lower.scalar import Apply, Fold, Scalar, position
 from recurro.lower.translate.block import Block, axes_of, bound_index
-from recurro.lower.translate.convolutions import conv
+from recurro.lower.translate.products.convolutions import conv
 from recurro.lower.views import Region, View, derived, number
 from recurro.ops import primitives as p
 

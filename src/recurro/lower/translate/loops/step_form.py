@@ -32,7 +32,7 @@ from recurro.lower.scalar import (
     walk,
 )
 from recurro.lower.translate.block import Block
-from recurro.lower.translate.row_order import with_rows_first
+from recurro.lower.translate.loops.row_order import with_rows_first
 from recurro.lower.views import Region, View
 from recurro.ops import primitives as p
 

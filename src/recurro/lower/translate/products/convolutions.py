@@ -20,9 +20,8 @@ from recurro.lower.scalar import (
     choose,
 )
 from recurro.lower.translate.block import Block, axes_of, bound_index
-from recurro.lower.translate.integers import as_bytes
-from recurro.lower.translate.pixels import as_image
-from recurro.lower.translate.products import (
+from recurro.lower.translate.products.integers import as_bytes
+from recurro.lower.translate.products.matmul import (
     NARROW,
     converted_view,
     is_deep,
@@ -30,6 +29,7 @@ from recurro.lower.translate.products import (
     sum_of_products,
     widened_operand,
 )
+from recurro.lower.translate.products.pixels import as_image
 from recurro.lower.views import (
     Region,
     View,

@@ -23,9 +23,9 @@ from recurro.lower.offsets import Index, nominal, ravel, unravel
 from recurro.lower.rewrite.finish import finished
 from recurro.lower.scalar import Apply, Scalar, added
 from recurro.lower.translate.block import Block, axes_of
-from recurro.lower.translate.convolutions import with_padding
-from recurro.lower.translate.products import matmul
-from recurro.lower.translate.winograd_check import TileCheck, can_check
+from recurro.lower.translate.products.convolutions import with_padding
+from recurro.lower.translate.products.matmul import matmul
+from recurro.lower.translate.products.winograd_check import TileCheck, can_check
 from recurro.lower.views import Region, View, number
 from recurro.ops import primitives as p
 from recurro.ops.primitives.pointwise import widened

@@ -1,0 +1,1 @@
+"""Translates the primitives that have regions: scans, loops, branches and measured sizes."""

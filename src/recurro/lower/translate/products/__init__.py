@@ -1,0 +1,1 @@
+"""Translates products and convolutions."""
