@@ -13,12 +13,13 @@ from recurro.lower.kernels import Map, Store
 from recurro.lower.offsets import Index, nominal, step_along
 from recurro.lower.scalar import Apply, Check, Convert, Fold, Let, Load, Number, Position, Scalar, walk
 from recurro.lower.translate.block import Block, axes_of, bound_index
-from recurro.lower.translate.loops import scans as control
 from recurro.lower.translate.loops.chunks import chunks
 from recurro.lower.translate.loops.in_place import replaced_operand, with_updates_last
-from recurro.lower.translate.products import matmul as products
+from recurro.lower.translate.loops.regions import branch, while_loop
+from recurro.lower.translate.loops.scans import scan
 from recurro.lower.translate.products.convolutions import conv, conv_gradient
 from recurro.lower.translate.products.integers import stored_as_bytes
+from recurro.lower.translate.products.matmul import matmul
 from recurro.lower.translate.products.winograd import winograd
 from recurro.lower.translate.sorting import sort_graph
 from recurro.lower.views import Region, View, derived, filled
@@ -108,16 +109,16 @@ def _results(
     types = [TensorType(value.dtype, value.shape) for value in node.outputs]
     match op:
         case p.Scan():
-            return control.scan(block, op, bodies[0], operands, node.regions[0], homes)
+            return scan(block, op, bodies[0], operands, node.regions[0], homes)
         case p.Chunks():
             rows = node.regions[0].inputs[op.carries].shape[0]
             places = [homes.get(n) or Region.scratch(y.dtype, y.shape) for n, y in enumerate(types)]
             assert all(n in homes for n in op.split_results(range(len(types)))[2])
             return chunks(block, op, bodies, rows, operands, places[op.carries :])
         case p.While():
-            return control.while_loop(block, op, bodies[0], operands, node.regions[0], homes)
+            return while_loop(block, op, bodies[0], operands, node.regions[0], homes)
         case p.If() | p.Sized():
-            return control.branch(block, node, bodies, operands, homes)
+            return branch(block, node, bodies, operands, homes)
     if types[0].size == 0:
         return [filled(types[0].shape, 0, types[0].dtype)]
     if isinstance(op, p.Scatter):
@@ -125,7 +126,7 @@ def _results(
     if isinstance(op, p.Matmul):
         left = node.operands[0]
         parts = [known[part] for part in _parts(left)] if uses[left] == 1 else []
-        return [products.matmul(block, parts or operands[:1], operands[1], types[0])]
+        return [matmul(block, parts or operands[:1], operands[1], types[0])]
     return [_result(block, op, operands, types[0])]
 
 

@@ -10,7 +10,7 @@ from recurro.lower.offsets import Index
 from recurro.lower.rewrite.finish import finished
 from recurro.lower.scalar import Let, Scalar
 from recurro.lower.translate.block import Block
-from recurro.lower.translate.loops.scans import BodyTranslator
+from recurro.lower.translate.loops.bodies import BodyTranslator
 from recurro.lower.translate.loops.sized import with_size
 from recurro.lower.views import Region, View, derived
 from recurro.ops import primitives as p

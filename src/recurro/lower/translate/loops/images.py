@@ -1,9 +1,10 @@
-"""Finishes the pass of a loop over images for an engine that pays for each launch."""
+"""Lays out the states of a loop over images, and finishes its pass for an engine that pays for launches."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from recurro.ir.dims import Dim, Symbol
+from recurro.ir.graph import IRGraph, Value
 from recurro.lower.invariance import invariant_first
 from recurro.lower.kernels import Step, relocated
 from recurro.lower.rewrite.finish import finished
@@ -13,7 +14,36 @@ from recurro.lower.rewrite.siblings import with_siblings_joined
 from recurro.lower.scalar import Buffer, extent
 from recurro.lower.translate.block import Block
 from recurro.lower.translate.loops.step_form import State
-from recurro.lower.views import Region
+from recurro.lower.translate.products.pixels import as_image, image_region
+from recurro.lower.views import Region, View
+from recurro.ops import primitives as p
+
+
+def as_images(
+    block: Block,
+    op: p.Scan,
+    body: IRGraph,
+    images: Collection[Value],
+    states: Sequence[State],
+    stacks: Sequence[Region],
+    sequences: Sequence[View],
+) -> tuple[list[State], list[Region], list[View]]:
+    """Lays out the images among a scan's states and stacks as convolutions read them.
+
+    For an engine that gathers, so are the sequences that they read, which saves a kernel in each step.
+    """
+    carried = zip(states, body.inputs, body.outputs, strict=False)
+    states = [
+        State(x.initial, *(image_region(block, old.dtype, old.shape) for _ in range(2)))
+        if old in images or new in images
+        else x
+        for x, old, new in carried
+    ]
+    yielded = zip(stacks, body.outputs[op.carries :], strict=True)
+    stacks = [image_region(block, y.dtype, x.shape, 2) if y in images else x for x, y in yielded]
+    read = {node.operands[0] for node in body.nodes if node.op == p.Conv.name and block.options.gathers}
+    fed = zip(sequences, body.inputs[op.carries :], strict=False)
+    return states, stacks, [as_image(block, x, 2) if y in read else x for x, y in fed]
 
 
 def in_turns(
