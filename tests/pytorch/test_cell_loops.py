@@ -98,8 +98,9 @@ def test_a_function_that_takes_the_place_of_a_pure_one_is_called_at_every_step()
 
 def test_a_module_whose_function_turns_random_is_refused_once_it_has_drawn():
     library = types.ModuleType("library")
-    library.noise, layer, inputs = float, Recurrent(cell := Cell(lambda *_: library.noise())), given()
-    layer(*inputs)
+    cell = Cell(lambda *_: torch.get_num_threads() and library.noise())  # It needs a rehearsal in each call.
+    library.noise, layer, inputs = float, Recurrent(cell), given()
+    layer(*inputs), layer(*inputs)
     library.noise = random.random
     with pytest.raises(recurro.UnsupportedError, match="had no effect before"):
         layer(*inputs)

@@ -138,7 +138,7 @@ def test_a_changed_value_is_seen_however_the_cell_reaches_it(route, mode, monkey
         assert_is_the_loop(layer, cell, x, h)
     rehearsals()
     assert_is_the_loop(layer, cell, x, h)
-    assert rehearsals() == 1 or "array" in route
+    assert rehearsals() <= 1 or "array" in route
     assert mode == "compiled" or is_fused(layer)
 
 

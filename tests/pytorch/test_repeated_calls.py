@@ -91,9 +91,9 @@ def test_torchs_cell_is_rehearsed_again_only_once_it_has_changed(monkeypatch):
     check()
 
 
-def test_short_calls_go_to_a_plain_loop_after_their_trial_but_not_in_a_checkpoint():
+def test_short_calls_that_need_a_rehearsal_go_to_a_plain_loop_after_a_trial_but_not_in_a_checkpoint():
     def cell(x, h):
-        return 2 * h, x * h
+        return (2 if x.requires_grad else 3) * h, x * h
 
     layer, x, h = Recurrent(cell, reverse=True), torch.randn(2, 3, requires_grad=True), torch.randn(3)
     expected, reasons = with_gradients(loop(cell, x, h, reverse=True), x), []

@@ -28,7 +28,7 @@ from recurro.frontends.torch.script import autocast_of, autocast_to
 from recurro.frontends.torch.survey import Survey
 from recurro.torch.keeping import fill_kept, take_back
 from recurro.torch.pending_writes import has_pending_writes
-from recurro.torch.traces import KeptTrace
+from recurro.torch.repeats import KeptTrace
 
 #: In place of a name: the layer is to run outside the graph, or where no break is allowed, as a plain loop.
 EAGER, UNROLLED = "", "unrolled"

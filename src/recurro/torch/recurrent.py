@@ -1,10 +1,11 @@
 """The layer that runs a cell of the user's own."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._dynamo.comptime import comptime
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.rnn import PackedSequence
@@ -24,13 +25,14 @@ from recurro.frontends.torch.sketch import hint_of
 from recurro.frontends.torch.standard import initial_state
 from recurro.frontends.torch.survey import Survey
 from recurro.torch.compiling import EAGER, UNROLLED, compiled_calls, trace_for_dynamo, traced_for_dynamo
-from recurro.torch.eager import run
+from recurro.torch.eager import run, run_again
 from recurro.torch.keeping import fill_kept, leaving_copiable, take_back
 from recurro.torch.layers import GRU, LSTM, RNN
 from recurro.torch.packing import padded
+from recurro.torch.repeats import KeptTrace, Repeat, form_of
 from recurro.torch.scanning import looped, scanned
 from recurro.torch.short_calls import ShortCalls
-from recurro.torch.traces import KeptTrace, Traces
+from recurro.torch.traces import Traces, arguments_of
 
 LOG = logging.getLogger("recurro")
 
@@ -38,7 +40,7 @@ LOG = logging.getLogger("recurro")
 class Recurrent(torch.nn.Module):
     """Runs `cell(x_t, state, *static) -> (y_t, state)` along a sequence, compiled forward and backward.
 
-    Each call runs the cell's Python on tensors without data, and traces it again if its calls have changed.
+    Each call checks whether anything that the cell reads has changed, and if so traces it again.
     A cell with side effects runs as a plain loop.
     """
 
@@ -75,8 +77,9 @@ class Recurrent(torch.nn.Module):
         static = tuple(static) if isinstance(static, (tuple, list)) else (static,)
         given, is_exported = (x, state, static, lengths), is_exporting()
         is_eager = not (is_exported or torch.compiler.is_compiling())
-        if is_eager and (results := self._unrehearsed(sequences[0], given)) is not None:
-            return results[0], results[1]
+        # Where Dynamo has left a frame to Python, it would still compile those that the frame calls.
+        if is_eager and get_eval_frame_callback() is None and (results := self._quick(sequences[0], given)):
+            return results
         require_tensors(state)
         tensors: list[torch.Tensor] = []
         nest = flatten(given, tensors)
@@ -96,7 +99,7 @@ class Recurrent(torch.nn.Module):
             if active.is_rehearsing:
                 return looped(loop)
             return scanned(loop) if active.recorder is None else record_checked(active.recorder, loop)
-        y, state = self._eager(nest, tensors, (x, state, lengths, static))
+        y, state = self._eager(nest, tensors, given)
         return y, state
 
     def explain(self) -> Explanation:
@@ -113,43 +116,66 @@ class Recurrent(torch.nn.Module):
     def extra_repr(self) -> str:
         return ", ".join(f"{name}=True" for name in ("reverse", "batch_first") if getattr(self, name))
 
-    @torch.compiler.disable
-    def _unrehearsed(self, first: torch.Tensor, given: tuple[Any, ...]) -> Any:
-        """The results of a call that is better off without a rehearsal, and else None."""
-        traces, (x, state, static, lengths) = self._traces, given
-        if (results := traces.short_calls.repeat(self, given)) is not None:
-            traces.obstacle = None
-        elif lengths is None and traces.short_calls.prefers_loop(first, self.batch_first):
+    def _quick(self, first: torch.Tensor, given: tuple[Any, ...]) -> tuple[Any, Any] | None:
+        """The results of a call that is just like an earlier one, or is better off in a plain loop."""
+        traces = self._traces
+        cell = self._modules.get("cell")
+        cell = self.cell if cell is None else cell
+        for repeat in traces.repeats.known:
+            if not (inputs := repeat.test(cell, given)):
+                continue
+            name = self._name(repeat)
+            if results := run_again(name, inputs) or run_again(name, _distinct(inputs)):
+                traces.use(repeat.entry)
+                return rebuild(repeat.entry.trace.results, iter(results))  # type: ignore[no-any-return]
+        x, state, static, lengths = given
+        if (
+            lengths is None
+            and traces.short_calls
+            and traces.short_calls.prefers_loop(first, self.batch_first)
+        ):
             traces.obstacle = "a call with too few steps to pay for the check of its cell"
-            results = looped(self._loop(x, state, None, static), checks=False)
-        return results
+            return looped(self._loop(x, state, None, static), checks=False)
+        return None
+
+    def _name(self, repeat: Repeat) -> Hashable:
+        """With the types of its tensors, this decides the form of a call."""
+        autocast = torch.get_autocast_dtype(repeat.device)
+        return repeat.token, self.reverse, self.batch_first, torch.get_default_dtype(), autocast
+
+    def _repeated(self, repeat: Repeat, inputs: list[torch.Tensor]) -> tuple[Any, Any]:
+        self._traces.use(repeat.entry)
+        self._traces.short_calls = None
+        return _results(
+            repeat.entry.program.key, repeat.entry.trace.results, _distinct(inputs), self._name(repeat)
+        )
 
     @torch.compiler.disable
     def _eager(self, nest: Nest, tensors: list[torch.Tensor], given: tuple[Any, ...]) -> tuple[Any, Any]:
+        traces, (x, state, static, lengths) = self._traces, given
+        form = form_of(arguments_of(self, nest, tensors), tensors, self.batch_first)
+        if (found := traces.repeats.find(self.cell, given, form)) is not None:
+            return self._repeated(*found)
         self._initialise(nest, tensors)
         # Under torch.export the tensors are fake, and so would be any that the cell kept.
         is_fake = isinstance(tensors[0], internals.TRACED)
         try:
             with parametrized(self.cell):
-                entry, chosen = self._traced(nest, tensors, is_fake)
-        except Interrupted as interruption:
-            obstacle = self._traces.obstacle = str(interruption)
-            self._traces.short_calls = ShortCalls()
-        else:
-            self._traces.obstacle, held = None, [chosen.held[n] for n in entry.trace.places]
-            y, last = _results(entry.program.key, entry.trace.results, tensors + held)
-            if not is_fake:
-                self._traces.short_calls.note(
-                    self,
-                    nest,
-                    entry.program.key,
-                    entry.trace.results,
-                    tensors,
-                    held,
-                    len(chosen.script.calls),
+                survey, entry, chosen = self._traced(
+                    nest, tensors, is_fake, traces.repeats.wants_a_look(form)
                 )
-            return y, overwritten(given[1], last) if chosen.updates_state else last
-        if not (loop := self._loop(*given)).steps:
+        except Interrupted as interruption:
+            obstacle = traces.obstacle = str(interruption)
+            traces.short_calls = None
+        else:
+            held = [chosen.held[n] for n in entry.trace.places]
+            if repeat := traces.repeats.note(self.cell, given, form, survey, entry, held):
+                return self._repeated(repeat, tensors + held)
+            if not is_fake and (traces.short_calls is None or traces.short_calls.key != entry.program.key):
+                traces.short_calls = ShortCalls(entry.program.key, held, len(chosen.script.calls))
+            y, last = _results(entry.program.key, entry.trace.results, tensors + held)
+            return y, overwritten(state, last) if chosen.updates_state else last
+        if not (loop := self._loop(x, state, lengths, static)).steps:
             raise InputError(f"x: expected at least one step, since {obstacle} needs a plain loop")
         if obstacle not in self._traces.logged:
             self._traces.logged.add(obstacle)
@@ -157,11 +183,13 @@ class Recurrent(torch.nn.Module):
         with taken_back() if is_fake else leaving_copiable():
             return looped(loop)
 
-    def _traced(self, nest: Nest, tensors: list[torch.Tensor], is_fake: bool) -> tuple[KeptTrace, Rehearsal]:
+    def _traced(
+        self, nest: Nest, tensors: list[torch.Tensor], is_fake: bool, looks: bool
+    ) -> tuple[Survey, KeptTrace, Rehearsal]:
         steps = hint_of(tensors[0].shape[self.batch_first])
         # Once a cache is filled the cell reads from it, as it will if a checkpoint runs this call again.
         for _ in range(2):
-            survey = Survey(self._traces.repertoire, careful=is_fake)
+            survey = Survey(self._traces.repertoire, careful=is_fake or looks)
             try:
                 found = self._traces.find(self, nest, tensors, survey, steps)
             except BaseException:
@@ -173,7 +201,7 @@ class Recurrent(torch.nn.Module):
             fill_kept(survey.rehearsals)
             if is_fake or not survey.has_filled_a_cache:
                 break
-        return found
+        return survey, *found
 
     def _loop(self, x: Any, state: Any, lengths: Any, static: Any) -> CellLoop:
         return CellLoop(self.cell, x, state, static, lengths, self.reverse, self.batch_first)
@@ -197,11 +225,17 @@ class Recurrent(torch.nn.Module):
         return replacing(y, [rows.packed(part) for part in tensors_in(y)]), state
 
 
-def _results(key: str, results: Nest, inputs: list[torch.Tensor]) -> tuple[Any, Any]:
+def _results(key: str, results: Nest, inputs: list[torch.Tensor], name: Hashable = None) -> tuple[Any, Any]:
     # As in torch's own ops, a scalar on the host may meet tensors anywhere.
     device = inputs[0].device
-    y, state = rebuild(results, iter(run(key, [x if x.ndim else x.to(device) for x in inputs])))
+    y, state = rebuild(results, iter(run(key, [x if x.ndim else x.to(device) for x in inputs], name)))
     return y, state
+
+
+def _distinct(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A call is remembered only if no tensor comes twice, as one often does in a first state."""
+    first = {id(x): n for n, x in reversed(list(enumerate(tensors)))}
+    return [x if first[id(x)] == n else x.view_as(x) for n, x in enumerate(tensors)]
 
 
 def _checked(lengths: torch.Tensor, steps: int, device: torch.device) -> torch.Tensor:

@@ -1,7 +1,6 @@
 """Keeps the traces of one layer's cell, and finds the one that serves a call."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,17 +14,12 @@ from recurro.frontends.torch.rehearsal import CellCall, Rehearsal
 from recurro.frontends.torch.script import Script
 from recurro.frontends.torch.sketch import hint_of
 from recurro.frontends.torch.survey import Repertoire, Survey
-from recurro.torch.programs import LayerProgram, program_for
+from recurro.torch.programs import program_for
+from recurro.torch.repeats import KeptTrace, Repeats
 from recurro.torch.short_calls import ShortCalls
 from recurro.torch.sources import RELEASE
 
 _MAX_TRACES, _MAX_SERVED = 32, 1024
-
-
-@dataclass(frozen=True)
-class KeptTrace:
-    trace: Trace
-    program: LayerProgram
 
 
 class Traces:
@@ -40,7 +34,9 @@ class Traces:
         self.logged: set[str] = set()
         #: For each piece of code that `torch.compile` has made, the cell's tensors that no module names.
         self.loose: dict[str, list[torch.Tensor]] = {}
-        self.short_calls = ShortCalls()
+        self.repeats = Repeats()
+        #: There are such calls only while the cell needs a rehearsal in each.
+        self.short_calls: ShortCalls | None = None
         self._served: dict[tuple[Script, Arguments], KeptTrace] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -50,7 +46,7 @@ class Traces:
         self, layer: Any, nest: Nest, tensors: Sequence[torch.Tensor], survey: Survey, steps: int
     ) -> tuple[KeptTrace, Rehearsal]:
         """`nest` holds (x, state, static, lengths). Symbolic sizes get the guards that the trace needs."""
-        arguments = _arguments(layer, nest, tensors)
+        arguments = arguments_of(layer, nest, tensors)
         given = sum(arguments.counts[:3])
         kinds = tuple(zip(arguments.shapes[:given], arguments.dtypes, strict=False))
         flags = tuple([x.requires_grad for x in tensors[:given]])
@@ -66,9 +62,14 @@ class Traces:
         if any(type(x) is not torch.Tensor for x in tensors):
             is_accepted = _accepts(entry.trace, tensors)
             assert is_accepted
+        self.use(entry)
+        return entry, chosen
+
+    def use(self, entry: KeptTrace) -> None:
+        """Hears that this trace serves the latest call."""
+        self.obstacle = None
         if not self.entries or entry is not self.entries[0]:
             self.entries = [entry, *(x for x in self.entries if x is not entry)][:_MAX_TRACES]
-        return entry, chosen
 
     def _prepare(self, step: CellCall, arguments: Arguments, tensors: Sequence[torch.Tensor]) -> None:
         """For new sizes, the traces that have them free tell the scripts to expect."""
@@ -104,7 +105,7 @@ class Traces:
         )
 
 
-def _arguments(layer: Any, nest: Nest, tensors: Sequence[torch.Tensor]) -> Arguments:
+def arguments_of(layer: Any, nest: Nest, tensors: Sequence[torch.Tensor]) -> Arguments:
     counts, time = tuple(map(count, nest[2])), int(layer.batch_first)
     shapes = [tuple(x.shape if type(x) is torch.Tensor else map(hint_of, x.shape)) for x in tensors]
     sequences = shapes[: counts[0]]

@@ -12,14 +12,14 @@ from recurro.errors import UnsupportedError
 
 #: By module, the paths of attributes in it.
 NEEDED = {
-    "torch": """_add_batch_dim _remove_batch_dim _assert_async _is_functional_tensor
+    "torch": """_add_batch_dim _remove_batch_dim _assert_async _VF _is_functional_tensor
         Tensor._make_wrapper_subclass Tensor._is_zerotensor nn.Module._call_impl
-        nn.Module._compiled_call_impl nn.modules.module._has_any_global_hook
         nn.RNNBase._update_flat_weights autograd._profiler_enabled autograd.forward_ad._current_level""",
     "torch._C": """_is_fwd_grad_enabled _is_any_autocast_enabled _set_grad_enabled _is_alias_of
         DisableTorchFunction _EnableTorchFunction _disabled_torch_function_impl
         _is_torch_function_mode_enabled _push_on_torch_dispatch_stack _pop_torch_dispatch_stack
         _len_torch_dispatch_stack _get_graph_executor_optimize _set_graph_executor_optimize
+        TensorBase _VariableFunctions _nn _special _get_tracing_state
         _AutoDispatchBelowAutograd _DisableFuncTorch _are_functorch_transforms_active
         _autograd._top_saved_tensors_default_hooks _get_cudnn_enabled _get_fp32_precision_getter""",
     "torch._C._dynamo": """eval_frame.get_eval_frame_callback guards._empty_strided_cpu

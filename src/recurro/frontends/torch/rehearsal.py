@@ -128,6 +128,8 @@ class Rehearsal(TorchFunctionMode):
         self.following = step
         #: Whether the cell has put the next state into the list or the dict that it was given.
         self.updates_state = False
+        #: Whether it has asked about any tensor's memory or its place in autograd.
+        self.is_curious = False
         self.script = Script((), None)
         self.step, self._device, self._device_type, self._asks = step, step.device, step.device.type, False
         #: Stand-ins are slow to make, so those of the last run serve while the calls are the same.
@@ -319,6 +321,7 @@ class Rehearsal(TorchFunctionMode):
     @torch.compiler.disable
     def _of_memory(self, function: Any, args: Any, kwargs: Any) -> Any:
         """A real tensor answers for itself."""
+        self.is_curious = True
         with unwatched(), unrecorded_calls():
             if any(map(self.is_stand_in, args)) or function is torch.Tensor.__deepcopy__:
                 self._interrupt(f"the look at a tensor's memory at {self._line()}")
@@ -367,7 +370,7 @@ class Rehearsal(TorchFunctionMode):
 
     @torch.compiler.disable
     def _of_autograd(self, name: str, tensor: torch.Tensor) -> Any:
-        number = self._numbers.get(id(tensor))
+        number, self.is_curious = self._numbers.get(id(tensor)), True
         with unwatched(), unrecorded_calls():
             if number is None or not self.is_stand_in(tensor):
                 return getattr(tensor, name)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.nn.modules import module as _module
 
 from recurro.errors import InputError
 from recurro.frontends.torch.nests import replacing, tensors_in
@@ -34,21 +33,6 @@ def initial_state(cell: Any, batch: int) -> Any:
     if not _states(cell):
         raise InputError("state: expected a tuple of tensors, since the cell has no initial_state(batch)")
     return tuple([cell.weight_ih.new_zeros(batch, cell.hidden_size) for _ in range(_states(cell))])
-
-
-def is_untouched(cell: Any) -> bool:
-    """Whether it is one of torch's cells, and calling it runs no code but torch's `forward`."""
-    kind = type(cell)
-    return (
-        kind in _CELLS
-        and getattr(kind.forward, "__globals__", None) is vars(torch.nn.modules.rnn)
-        and "forward" not in vars(cell)
-        and cell._compiled_call_impl is None
-        and not (
-            cell._forward_hooks or cell._forward_pre_hooks or cell._backward_hooks or cell._backward_pre_hooks
-        )
-        and not _module._has_any_global_hook()
-    )
 
 
 def _states(cell: Any) -> int:

@@ -86,6 +86,12 @@ class Survey:
         """Whether an early step had effects and the last had none, so that a new survey may find none."""
         return not all(self.purities) and self.purities[-1]
 
+    @property
+    def has_seen_all(self) -> bool:
+        """Whether it has watched every rehearsal closely, and none had effects or was curious."""
+        is_whole = len(self.purities) == len(self.rehearsals) > 0 and all(self.purities)
+        return is_whole and not any(x.is_curious or x.updates_state for x in self.rehearsals)
+
     def run(self, step: CellCall, steps: int) -> Rehearsal:
         """Gives the rehearsal that stands for all, or raises `Interrupted` with the reason that none does."""
         if not self._is_careful and (now := self._quick(step, steps)) is not None:

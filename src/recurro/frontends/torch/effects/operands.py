@@ -34,7 +34,7 @@ class Operands:
         #: What the last Python function that it called has returned, and whether it called one.
         self.returned: Any = UNKNOWN
         self.has_called = False
-        self._instructions = _instructions(code)
+        self._instructions = instructions_of(code)
         self._slots: dict[int, Any] = {}
         self._depth = 0
 
@@ -116,7 +116,7 @@ class Operands:
 
 
 @functools.lru_cache(1024)
-def _instructions(code: types.CodeType) -> dict[int, dis.Instruction]:
+def instructions_of(code: types.CodeType) -> dict[int, dis.Instruction]:
     """Gives the code's instructions by their offsets. An EXTENDED_ARG prefix stands for the instruction that
     it extends.
     """

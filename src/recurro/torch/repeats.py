@@ -1,0 +1,129 @@
+"""Spares a call of a `Recurrent` its rehearsal, if nothing that the cell can read has changed since one."""
+
+import operator
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from recurro.bounded import with_item
+from recurro.frontends.torch.cell import Arguments, Trace
+from recurro.frontends.torch.effects.footprint import (
+    Codes,
+    FootprintTest,
+    UnboundedError,
+    codes_of,
+    footprint_test,
+)
+from recurro.frontends.torch.nests import flatten
+from recurro.frontends.torch.script import autocast_of
+from recurro.frontends.torch.survey import Survey
+from recurro.torch.programs import LayerProgram
+from recurro.torch.tensors import types_of
+
+_MAX_REPEATS, _MAX_FORMS = 8, 1024
+#: A close look at a cell costs as much as dozens of rehearsals. Where looks have not helped, the rehearsals
+#: between two of them double up to this many.
+_LONGEST_WAIT = 1024
+#: The dtypes of a state settle within this many steps.
+_STEPS = 4
+
+
+@dataclass(frozen=True)
+class KeptTrace:
+    trace: Trace
+    program: LayerProgram
+
+
+@dataclass(eq=False)
+class Repeat:
+    """While its `test` passes, the trace serves the calls that have one of the `forms`."""
+
+    entry: KeptTrace
+    test: FootprintTest
+    #: The code that the test covers.
+    codes: Codes
+    device: str
+    #: Each with the types of the tensors that the cell held.
+    forms: dict[Hashable, Any] = field(default_factory=dict)
+    #: It names the calls for `run_again`, whose table must not keep the cell alive.
+    token: object = field(default_factory=object)
+
+    def finds(self, cell: Any, given: Any, held: list[torch.Tensor]) -> bool:
+        """Whether the test passes, and comes by these very tensors."""
+        inputs = self.test(cell, given)
+        return inputs is not None and all(map(operator.is_, reversed(inputs), reversed(held)))
+
+
+class Repeats:
+    """What close looks at one layer's cell have shown about its later calls."""
+
+    def __init__(self) -> None:
+        #: The most recently used first.
+        self.known: list[Repeat] = []
+        self._misses: dict[Hashable, int] = {}
+
+    def find(self, cell: Any, given: Any, form: Hashable) -> tuple[Repeat, list[torch.Tensor]] | None:
+        """The repeat that serves a call, and the inputs of its program."""
+        for repeat in self.known:
+            held = repeat.forms.get(form)
+            inputs = None if held is None else repeat.test(cell, given)
+            if held is not None and inputs and types_of(inputs[len(inputs) - len(held) :]) == held:
+                self._prefer(repeat)
+                return repeat, inputs
+        return None
+
+    def wants_a_look(self, form: Hashable) -> bool:
+        """Counts a call that no repeat serves, and tells whether its survey should be a careful one."""
+        if form is None:
+            return False
+        count = self._misses.get(form, 0) + 1
+        if count == 1:
+            self._misses = with_item(self._misses, form, count, _MAX_FORMS)
+        self._misses[form] = count
+        return (count > 1 and count.bit_count() == 1) or count % _LONGEST_WAIT == 0
+
+    def note(
+        self,
+        cell: Any,
+        given: Any,
+        form: Hashable,
+        survey: Survey,
+        entry: KeptTrace,
+        held: list[torch.Tensor],
+    ) -> Repeat | None:
+        """Hears of a rehearsed call, and gives the repeat for those like it, if there can be one."""
+        if form is None or not survey.has_seen_all:
+            return None
+        codes = codes_of(survey.routes)
+        device = survey.rehearsals[0].step.device.type
+        alike = (x for x in self.known if x.entry is entry and x.device == device)
+        repeat = next(
+            (x for x in alike if x.codes.keys() >= codes.keys() and x.finds(cell, given, held)), None
+        )
+        if repeat is None:
+            called = [call.key.function for x in survey.rehearsals for call in x.script.calls]
+            try:
+                test = footprint_test(cell, flatten(given, []), held, survey.routes, called)
+            except UnboundedError:
+                return None
+            repeat = Repeat(entry, test, codes, device)
+            if not repeat.finds(cell, given, held):
+                return None
+        repeat.forms = with_item(repeat.forms, form, types_of(held), _MAX_FORMS)
+        self._prefer(repeat)
+        return repeat
+
+    def _prefer(self, repeat: Repeat) -> None:
+        self.known = [repeat, *(x for x in self.known if x is not repeat)][:_MAX_REPEATS]
+
+
+def form_of(arguments: Arguments, tensors: Sequence[torch.Tensor], batch_first: bool) -> Hashable:
+    """All that decides what a cell does beside its footprint, or None for tensors that are not real."""
+    device, kinds = tensors[0].device, tuple(map(type, tensors))
+    if device.type not in ("cpu", "cuda") or not {torch.Tensor, torch.nn.Parameter}.issuperset(kinds):
+        return None
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_of(device.type)
+    steps = min(tensors[0].shape[batch_first], _STEPS)
+    return arguments, kinds, device, steps, modes, torch.get_autocast_dtype(device.type)
