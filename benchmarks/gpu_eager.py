@@ -8,13 +8,13 @@ import torch
 import recurro.torch
 from gpu_training import checked_errors
 from harness.command import argument_parser, publish, select
-from harness.gpu import CUDNN, gpu_machine
+from harness.gpu import CUDNN, gpu_machine, host_time
 from harness.page import Machine, Page, markdown_table, mean_speedup, microseconds, times
 from harness.scoreboard import Score, Scoreboard, Scores, speedups
 from problems.layers import Tensors
 from problems.training import Step
 from recurro.bench.contest import OWN, Outcome
-from recurro.runtime.race import Call, race, wall_time
+from recurro.runtime.race import race
 
 
 class EagerProblem(NamedTuple):
@@ -59,12 +59,6 @@ SHAPES = [
 ]
 ROWS = {"x".join(map(str, shape)): EagerProblem(*shape) for shape in SHAPES}
 BURST_SECONDS = 0.02
-
-
-def host_time(call: Call, count: int) -> float:
-    """The seconds by the host's clock until the GPU has done the calls."""
-    torch.cuda.synchronize()
-    return wall_time(call, count) + wall_time(torch.cuda.synchronize, 1)
 
 
 def score(problem: EagerProblem, rounds: int) -> Score:

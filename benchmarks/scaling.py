@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from harness.host import host_machine
 from harness.page import Comparison, Machine, Page, markdown_table, span
 from problems.layers import LayerProblem
 from problems.real_models import model_feeds, model_path
+from recurro.runtime.race import wall_time
 
 WIDTH = 16
 #: The nodes that are repeated. `x` is the last block's result, `first` the model's input, and `w` and `b` are
@@ -88,7 +90,7 @@ def first_call_of(path: Path, feeds: dict[str, Any], ticks: bool) -> float:
 
     def tick() -> None:
         while True:
-            pauses.append(timed(time.sleep, 1e-3) - 1e-3)
+            pauses.append(wall_time(partial(time.sleep, 1e-3), 1) - 1e-3)
 
     with tempfile.TemporaryDirectory() as os.environ["RECURRO_CACHE"]:
         if ticks:
@@ -154,7 +156,7 @@ def length_rows() -> Iterator[Row]:
     for steps in (10_000, 1_000_000):
         problem = LayerProblem("lstm", steps, 1, 32)
         model, feeds = recurro.compile(problem.onnx_model(), threads=1), problem.arrays()
-        seconds.append(min(timed(model.run, feeds) for _ in range(4)) / steps * 1e9)
+        seconds.append(min(wall_time(partial(model.run, feeds), 1) for _ in range(4)) / steps * 1e9)
     yield (
         "an LSTM of 10,000 and of 1,000,000 steps, ns a step",
         f"{seconds[0]:.0f}",
@@ -170,15 +172,11 @@ def growth_rows() -> Iterator[Row]:
 
 def import_rows() -> Iterator[Row]:
     commands = [[sys.executable, "-c", f"import {name}"] for name in ("numpy", "recurro")]
-    rounds = [[timed(subprocess.check_call, command) for command in commands] for _ in range(15)]
+    rounds = [
+        [wall_time(partial(subprocess.check_call, command), 1) for command in commands] for _ in range(15)
+    ]
     numpy, own = (statistics.median(side) for side in zip(*rounds, strict=True))
     yield "importing numpy and recurro, s", f"{numpy:.3f}", f"{own:.3f}", f"{own - numpy:+.3f}"
-
-
-def timed(function: Callable[[Any], object], argument: Any) -> float:
-    start = time.perf_counter()
-    function(argument)
-    return time.perf_counter() - start
 
 
 def real_models(folder: Path | None, other: Path | None) -> Iterator[tuple[str, Path, dict[str, Any]]]:

@@ -12,7 +12,7 @@ from draws import racing
 from draws.draw import INTERFACES, Draw, draws, read_pins
 from draws.running import FAILED, Timing, run, run_in_processes
 from harness.command import argument_parser, positive, publish
-from harness.gpu import gpu_machine
+from harness.gpu import gpu_machine, host_time
 from harness.host import host_machine
 from harness.page import Machine, Page, markdown_table, mean_speedup
 from harness.scoreboard import CPU_PEERS, Score
@@ -80,7 +80,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", category=UserWarning, module="torch")  # that a layer has no fast kernel
     if not arguments.one:
         print(f"Seed {arguments.seed}. To repeat a row, put its words after --one.", flush=True)
-    timer = racing.gpu_time if on_gpu else racing.cpu_time if arguments.cpu_time else wall_time
+    timer = host_time if on_gpu else racing.cpu_time if arguments.cpu_time else wall_time
     timing, count = Timing(arguments.rounds, timer, time.monotonic() + arguments.seconds), arguments.processes
     results = run_in_processes(chosen, timing, count) if count else run(chosen, timing)
     scores = {draw: x for draw, x in results.items() if isinstance(x, Score)}

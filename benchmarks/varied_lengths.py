@@ -23,6 +23,7 @@ from problems.real_models import Entry, is_quantized, model_feeds, model_path
 from recurro.bench.agreement import Tolerance, compare
 from recurro.bench.contest import Contestant, contest
 from recurro.bench.contestants import onnxruntime_session, openvino_request
+from recurro.runtime.race import wall_time
 
 #: The lengths that are raced, and those that are only checked for stalls, as parts of the model's own feed's.
 RACED, OTHERS = (0.53, 1.31, 0.77, 1.49, 0.61, 1.13, 0.89, 1.0), (0.1, 0.21, 2.3)
@@ -61,12 +62,6 @@ def openvino_run(path: Path, feeds: Feeds, threads: int) -> Run:
     return lambda feeds: request.infer([feeds[name] for name in names], share_inputs=True).to_tuple()
 
 
-def seconds(run: Run, feeds: Feeds) -> float:
-    start = time.perf_counter()
-    run(feeds)
-    return time.perf_counter() - start
-
-
 def score(folder: Path, entry: Entry, threads: int, rounds: int) -> Score:
     path, feeds = model_path(folder, entry), model_feeds(folder, entry)
     calls, others = ([stretched(entry, feeds, part) for part in parts] for parts in (RACED, OTHERS))
@@ -76,7 +71,8 @@ def score(folder: Path, entry: Entry, threads: int, rounds: int) -> Score:
     )
     run(feeds)
     first_call = time.perf_counter() - start
-    stall = max(0, *(seconds(run, x) - seconds(run, x) for x in (*calls, *others)))
+    later = (partial(run, x) for x in (*calls, *others))
+    stall = max(0, *(wall_time(x, 1) - wall_time(x, 1) for x in later))
 
     peer = enter(partial(onnxruntime_session(path, threads).run, None), calls)
     peers: Mapping[str, Callable[[], Contestant]] = {

@@ -41,15 +41,6 @@ def cpu_time(call: Call, count: int) -> float:
     return time.process_time() - start
 
 
-def gpu_time(call: Call, count: int) -> float:
-    """By the host's clock, so that the time to launch counts as it does for an eager user."""
-    start = time.perf_counter()
-    for _ in range(count):
-        call()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
 class Heat:
     """A draw that is ready to be timed. Making it compiles, and checks recurro's answer."""
 

@@ -15,7 +15,7 @@ from problems.layers import LayerProblem, Tensors
 from problems.networks import Network
 from recurro.bench.agreement import Difference, Tolerance
 from recurro.bench.contest import Contestant, Outputs
-from recurro.runtime.race import Call, race
+from recurro.runtime.race import Call, race, wall_time
 
 Problem = LayerProblem | Network
 
@@ -60,6 +60,12 @@ def event_time(call: Call, count: int) -> float:
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end)) / 1e3
+
+
+def host_time(call: Call, count: int) -> float:
+    """The seconds by the host's clock until the GPU has done the calls, as an eager user waits for them."""
+    torch.cuda.synchronize()
+    return wall_time(call, count) + wall_time(torch.cuda.synchronize, 1)
 
 
 class Capture:
