@@ -5,8 +5,8 @@ import pytest
 
 from recurro.compiler.options import Options
 from recurro.compiler.store.code_store import CodeStore
-from recurro.compiler.variants.passes import Differentiation
-from recurro.compiler.variants.training import Trainable
+from recurro.compiler.training.passes import Differentiation
+from recurro.compiler.training.trainable import Trainable
 from recurro.frontends.layers import LayerConfig, layer_source
 from support.schedules import force
 

@@ -68,7 +68,7 @@ def compile_import(importing: CachedImport, asked: Options) -> Model:
         store = CodeStore(options, importing.identity, plan, trusted=True)
         return Model(ModelCore(plan.declared, options, store))
 
-    from recurro.passes.narrow import check_range
+    from recurro.passes.rules.narrow import check_range
     from recurro.passes.specialise import check_declared
 
     source = importing.source()
@@ -117,7 +117,7 @@ def load(
 
 def _compile_graph(graph: Describing, asked: Options) -> Model:
     """Compiles a graph with its named dims symbolic."""
-    from recurro.passes.narrow import check_range
+    from recurro.passes.rules.narrow import check_range
 
     source = graph._as_source()
     check_range(source.graph, asked.precision)

@@ -22,12 +22,12 @@ from recurro.lower.program import fuse, translate_graph
 from recurro.lower.text import describe
 from recurro.lower.verify import verify_program
 from recurro.ops.verify import verify
-from recurro.passes.combine import COMBINE
 from recurro.passes.convolved import in_place_operands
 from recurro.passes.dead_code import remove_dead_code
-from recurro.passes.narrow import WEIGHT_DTYPES, narrow_weights
 from recurro.passes.ranges import narrow_ranges
-from recurro.passes.simplify import SIMPLIFY
+from recurro.passes.rules.combine import COMBINE
+from recurro.passes.rules.narrow import WEIGHT_DTYPES, narrow_weights
+from recurro.passes.rules.simplify import SIMPLIFY
 from recurro.passes.specialise import specialise
 
 #: The passes that take a graph of primitives to a simpler one, by the names that `--passes` takes.

@@ -9,7 +9,7 @@ from recurro.ops import primitives as p
 from recurro.ops.builder import Builder, Tensor
 from recurro.ops.folding import held, known_value
 from recurro.passes.dead_code import remove_dead_code
-from recurro.passes.simplify import SIMPLIFY
+from recurro.passes.rules.simplify import SIMPLIFY
 
 #: What a size that is known only at run time is taken for.
 _LIKELY_SIZE = 64

@@ -18,7 +18,7 @@ from recurro.ops.array import cast, narrow
 from recurro.ops.builder import Builder, Tensor
 from recurro.passes.batch import Batcher, inline
 from recurro.passes.batch_rules import Members
-from recurro.passes.rewrite import Rules, emit, made_by
+from recurro.passes.rules.driver import Rules, emit, made_by
 
 #: More parts than this are joined.
 _MAX_PARTS = 4

@@ -14,9 +14,9 @@ from recurro.bounded import with_item
 from recurro.compiler.options import Options
 from recurro.compiler.segments.report import Explanation, explain_passes
 from recurro.compiler.store.code_store import CodeStore
-from recurro.compiler.variants.jobs import Shapes
-from recurro.compiler.variants.passes import Differentiation
-from recurro.compiler.variants.training import Trainable
+from recurro.compiler.training.jobs import Shapes
+from recurro.compiler.training.passes import Differentiation
+from recurro.compiler.training.trainable import Trainable
 from recurro.errors import InputError
 from recurro.frontends.torch.sketch import hint_of
 from recurro.ir.dims import as_symbol, evaluate

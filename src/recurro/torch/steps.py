@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from recurro.compiler.variants.jobs import Job
-from recurro.compiler.variants.passes import PassKind
-from recurro.compiler.variants.training import Trainable
+from recurro.compiler.training.jobs import Job
+from recurro.compiler.training.passes import PassKind
+from recurro.compiler.training.trainable import Trainable
 from recurro.errors import InputError
 from recurro.ir.graph import TensorType
 from recurro.runtime.abi import OpenMP

@@ -108,7 +108,7 @@ def test_twenty_deterministic_runs_give_the_same_bits(native_device):
 
 
 def test_long_sequences_and_many_batch_sizes_keep_their_gradients_right(native_device, monkeypatch):
-    monkeypatch.setattr("recurro.compiler.variants.training._FIXED_BATCHES", 1)
+    monkeypatch.setattr("recurro.compiler.training.trainable._FIXED_BATCHES", 1)
     rnn = recurro.RNN("gru", 33, 40, direction="bi_sum", device=native_device)
     for steps, batch in [(130, 9), (90, 13), (2, 11)]:
         call = Call.of(rnn, steps, batch)

@@ -6,9 +6,9 @@ import pytest
 import recurro
 from recurro.compiler.options import Options
 from recurro.compiler.store.code_store import CodeStore
-from recurro.compiler.variants import derivative
-from recurro.compiler.variants.passes import Differentiation
-from recurro.compiler.variants.training import Trainable
+from recurro.compiler.training import derivative
+from recurro.compiler.training.passes import Differentiation
+from recurro.compiler.training.trainable import Trainable
 from recurro.engines.cuda import CudaEngine
 from recurro.frontends.layers import LayerConfig, layer_source
 from recurro.ops.array import reduce

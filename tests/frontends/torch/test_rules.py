@@ -10,8 +10,8 @@ import torch.nn.functional as F  # noqa: E402
 
 from recurro.compiler.options import Options  # noqa: E402
 from recurro.compiler.store.code_store import CodeStore  # noqa: E402
-from recurro.compiler.variants.passes import Differentiation  # noqa: E402
-from recurro.compiler.variants.training import Trainable  # noqa: E402
+from recurro.compiler.training.passes import Differentiation  # noqa: E402
+from recurro.compiler.training.trainable import Trainable  # noqa: E402
 from recurro.frontends.torch.module import trace_module  # noqa: E402
 from support.torch_cells import assert_all_close, check_cell, with_gradients  # noqa: E402
 

@@ -11,10 +11,10 @@ from recurro.api.arrays import gpu_arrays, show_shape, stream_handle
 from recurro.api.graph.buffers import BufferForm, opened
 from recurro.compiler.options import Options
 from recurro.compiler.store.code_store import CodeStore
+from recurro.compiler.training.jobs import Job
+from recurro.compiler.training.passes import Differentiation
+from recurro.compiler.training.trainable import Trainable
 from recurro.compiler.transfers import Overlaps, copied
-from recurro.compiler.variants.jobs import Job
-from recurro.compiler.variants.passes import Differentiation
-from recurro.compiler.variants.training import Trainable
 from recurro.errors import InputError
 from recurro.ir.dtype import DType
 from recurro.ir.graph import IRGraph, Node, TensorType, Value

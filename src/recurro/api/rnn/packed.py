@@ -10,8 +10,8 @@ import numpy as np
 from recurro.api.arrays import require_dict
 from recurro.api.rnn.memory import CallMemory, Move, StridedArray, fixed_shape
 from recurro.api.rnn.quantizing import quantized_weights
+from recurro.compiler.training.jobs import Job
 from recurro.compiler.transfers import fill
-from recurro.compiler.variants.jobs import Job
 from recurro.errors import InputError
 from recurro.frontends.layers import LayerConfig
 from recurro.ir.dtype import DType

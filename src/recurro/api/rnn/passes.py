@@ -12,9 +12,9 @@ from recurro.api.rnn.packed import PackedWeights, type_of, weight_types, weights
 from recurro.bounded import with_item
 from recurro.compiler.options import Options
 from recurro.compiler.store.code_store import CodeStore
-from recurro.compiler.variants.jobs import Job, Shapes
-from recurro.compiler.variants.passes import Differentiation, PassKind
-from recurro.compiler.variants.training import Trainable
+from recurro.compiler.training.jobs import Job, Shapes
+from recurro.compiler.training.passes import Differentiation, PassKind
+from recurro.compiler.training.trainable import Trainable
 from recurro.errors import InputError
 from recurro.frontends.layers import LayerConfig, layer_source
 from recurro.ir.dtype import DType

@@ -16,7 +16,7 @@ from recurro.api.rnn.packed import PackedWeights
 from recurro.api.rnn.passes import LayerPasses
 from recurro.compiler.devices import check_device
 from recurro.compiler.segments.report import Explanation, explain_passes
-from recurro.compiler.variants.passes import PassKind
+from recurro.compiler.training.passes import PassKind
 from recurro.errors import InputError, UnsupportedError
 from recurro.ir.dims import MAX_SIZE
 from recurro.ir.source import TensorInfo

@@ -11,11 +11,11 @@ import numpy as np
 
 from recurro.compiler.options import Shapes
 from recurro.compiler.segments.engine_segment import EngineSegment
-from recurro.compiler.segments.fallback import FallbackSegment
-from recurro.compiler.segments.host_control import HOST_DRIVEN, HostDriven, HostLoop
-from recurro.compiler.segments.host_sequences import HOST_OPS, HostOp
+from recurro.compiler.segments.host.control import HOST_DRIVEN, HostDriven, HostLoop
+from recurro.compiler.segments.host.fallback import FallbackSegment
+from recurro.compiler.segments.host.roomy_loop import ROOM_SHAPE, RoomyLoop
+from recurro.compiler.segments.host.sequences import HOST_OPS, HostOp
 from recurro.compiler.segments.placement import eliminate_transfers
-from recurro.compiler.segments.roomy_loop import ROOM_SHAPE, RoomyLoop
 from recurro.compiler.segments.segment import ModelCall, Outline, PlacedKernel, Segment, distinct_names
 from recurro.compiler.store.code_store import CodeStore
 from recurro.compiler.store.plans import Place

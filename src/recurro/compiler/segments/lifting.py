@@ -21,7 +21,7 @@ from recurro.passes.batch import batch, inline
 from recurro.passes.batch_rules import Members
 from recurro.passes.chunking import Chunking, in_chunks
 from recurro.passes.hoist import hoist
-from recurro.passes.untangle import untangled
+from recurro.passes.rules.untangle import untangled
 
 #: A CPU's chunk stays in its cache. A GPU's only has to fill the GPU, and to leave it memory.
 CHUNKINGS = {

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext
-from recurro.engines.cuda.contraction import contraction_jobs
+from recurro.engines.cuda.contraction.jobs import contraction_jobs
 from recurro.engines.cuda.horizontal_fusion import with_shared_launches
 from recurro.engines.cuda.jobs import Chunked, Generated, Job
-from recurro.engines.cuda.long_folds import map_jobs
+from recurro.engines.cuda.maps.long_folds import map_jobs
 from recurro.engines.cuda.recurrence.jobs import wave_jobs
 from recurro.engines.cuda.recurrence.waves import Wave, in_waves
 from recurro.engines.engine import KernelReport

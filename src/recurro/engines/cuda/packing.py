@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.jobs import Job
-from recurro.engines.cuda.maps import generate_map
+from recurro.engines.cuda.maps.emit import generate_map
 from recurro.ir.dims import Dim, Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map, Store

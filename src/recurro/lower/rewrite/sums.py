@@ -1,7 +1,7 @@
 """Turns the `Dot`s of a fused map into accumulators and the products that feed them."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from recurro.ir.dims import Dim, Symbol, symbols_of
@@ -106,3 +106,13 @@ def _terms(x: Scalar, uses: Counter[Scalar]) -> Iterator[Scalar]:
 def _same_operand(a: Dot, b: Dot) -> bool:
     parts: list[tuple[object, Sequence[Dim], Scalar]] = [(x.axes, x.valid, x.operand) for x in (a, b)]
     return parts[0] == parts[1] and a.dtype is b.dtype
+
+
+def stores_with(kernel: Contraction, terms: Mapping[int, Sequence[Scalar]]) -> tuple[Store, ...]:
+    """The kernel's stores, in which each sum is its start plus the `terms` of its number."""
+
+    def added_up(x: Scalar) -> Scalar:
+        return added([x.start, *terms.get(x.number, ())]) if isinstance(x, Sum) else x
+
+    rewrite = Rewriter(replace=added_up)
+    return tuple(store.rewritten(rewrite) for store in kernel.stores)

@@ -17,8 +17,8 @@ from recurro.passes.differentiate.saving import lost_values, saved_values
 from recurro.passes.differentiate.scans import scan_rule
 from recurro.passes.differentiate.tape import Joint, joint
 from recurro.passes.differentiate.unseeded import Zeroing, unseeded_values
-from recurro.passes.parted import product_for_each_part
-from recurro.passes.rewrite import Rules
+from recurro.passes.rules.driver import Rules
+from recurro.passes.rules.parted import product_for_each_part
 
 _PREPARE = Rules()
 _PREPARE.on(p.Conv)(conv_for_each_part)

@@ -15,13 +15,13 @@ from recurro.ops.builder import Tensor, reshape
 from recurro.ops.images import images_of
 from recurro.passes.batch import Batcher
 from recurro.passes.batch_rules import Members
-from recurro.passes.combine import summed_product
 from recurro.passes.differentiate.bundles import bundles_of
 from recurro.passes.differentiate.fission import VIEWS, fission, varying_values
 from recurro.passes.differentiate.gradient import wide, zeros_for
 from recurro.passes.differentiate.lengths import Rows, previous_states, unmasked
 from recurro.passes.differentiate.saving import lost_values, saved_values
 from recurro.passes.differentiate.tape import Joint, Pullback, joint
+from recurro.passes.rules.combine import summed_product
 
 #: A value whose rows do not lead cannot be stacked under lengths, so nearly any other is a better one to
 #: save.

@@ -13,7 +13,7 @@ from recurro.ops.builder import Builder, Tensor
 from recurro.passes.batch import inline
 from recurro.passes.differentiate.gradient import Share, added, wide, zeros_for
 from recurro.passes.differentiate.rules import RULES
-from recurro.passes.simplify import SIMPLIFY
+from recurro.passes.rules.simplify import SIMPLIFY
 
 #: From the gradients of a node's results to those of its operands. None is zero.
 Pullback: TypeAlias = Callable[[Sequence[Tensor | None]], Sequence[Share | None]]

@@ -15,7 +15,7 @@ from recurro.ops.array import concat, split, transpose
 from recurro.ops.builder import Builder, Tensor, reshape
 from recurro.passes.batch import inline
 from recurro.passes.hoist.delays import shift_of
-from recurro.passes.untangle import untangled
+from recurro.passes.rules.untangle import untangled
 
 #: Each round takes one view or one axis off every carry.
 MAX_ROUNDS = 16

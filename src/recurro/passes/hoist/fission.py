@@ -12,7 +12,7 @@ from recurro.ops.builder import Builder, Tensor
 from recurro.passes.batch import Batcher, inline
 from recurro.passes.batch_rules import Members
 from recurro.passes.hoist.delays import Shift, delayed, shift_of
-from recurro.passes.untangle import untangled
+from recurro.passes.rules.untangle import untangled
 
 _AFTER_A_PROJECTION = (p.Pointwise.name, p.Reshape.name, p.Slice.name)
 

@@ -8,8 +8,8 @@ from typing import Literal
 
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.jobs import Job
+from recurro.engines.cuda.maps.runs import WIDEST
 from recurro.engines.cuda.packing import pack, zero
-from recurro.engines.cuda.runs import WIDEST
 from recurro.ir.dims import Dim, Expr, Symbol, ceil_divide, stride_of, symbols_of, terms_of, total
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Product, sums_of

@@ -8,13 +8,13 @@ from recurro.engines.cuda.implicit.emit import generate_implicit
 from recurro.engines.cuda.implicit.factors import ImplicitProduct, implicit_product
 from recurro.engines.cuda.implicit.schedule import Blocking
 from recurro.engines.cuda.jobs import Job
-from recurro.engines.cuda.library import stores_with
-from recurro.engines.cuda.long_folds import map_jobs
+from recurro.engines.cuda.maps.long_folds import map_jobs
 from recurro.engines.cuda.packing import zero
 from recurro.ir.dims import MAX_SIZE, minimum, provably_nonnegative
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Store, sums_of
 from recurro.lower.offsets import flat, points
+from recurro.lower.rewrite.sums import stores_with
 from recurro.lower.scalar import Buffer, Fold, Load, Sum, new_axis
 from recurro.runtime.cuda.commands import BySize
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from recurro.engines.cuda.implicit.factors import Gathered, ImplicitProduct, parted
-from recurro.engines.cuda.runs import WIDEST
+from recurro.engines.cuda.maps.runs import WIDEST
 from recurro.engines.cuda.scalars import Scalars
 from recurro.engines.cuda.writer import index_type, type_name
 from recurro.ir.dims import Dim, minimum, provably_nonnegative, symbols_of

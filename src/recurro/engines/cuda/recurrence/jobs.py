@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext, typical
-from recurro.engines.cuda.contraction import contraction_jobs
+from recurro.engines.cuda.contraction.jobs import contraction_jobs
 from recurro.engines.cuda.jobs import Chunked, Job, parted
 from recurro.engines.cuda.recurrence.emit.emitter import generate_recurrence
 from recurro.engines.cuda.recurrence.rewrite.prepare import Prepared, prepared

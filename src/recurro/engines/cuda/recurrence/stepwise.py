@@ -6,9 +6,9 @@ Each weight is then read once a step for all the rows, which wins when there are
 from dataclasses import replace
 
 from recurro.engines.cuda.context import HALVES, CudaContext
-from recurro.engines.cuda.contraction import contraction_jobs
+from recurro.engines.cuda.contraction.jobs import contraction_jobs
 from recurro.engines.cuda.jobs import Job, parted
-from recurro.engines.cuda.maps import generate_map
+from recurro.engines.cuda.maps.emit import generate_map
 from recurro.ir.dims import Dim, Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Recurrence, Stage, Store, is_reversed

@@ -14,10 +14,10 @@ from recurro.ops.array import cast, concat, join, split
 from recurro.ops.builder import Tensor
 from recurro.ops.composites.control.regions import as_tensor
 from recurro.ops.items import Item, Subgraph, TensorList
-from recurro.ops.lists import last_entries
+from recurro.ops.loops.lists import last_entries
+from recurro.ops.loops.room import room_in
+from recurro.ops.loops.varying import VaryingAxis, extents_of, padded, unpadded, varying_axes
 from recurro.ops.measuring import can_measure
-from recurro.ops.room import room_in
-from recurro.ops.varying import VaryingAxis, extents_of, padded, unpadded, varying_axes
 
 #: A loop that reads only this many of the last entries of its sequence can keep them as states.
 _LONGEST_TAIL = 8

@@ -17,9 +17,9 @@ from recurro.ops.composites.control.carries import Appended, LoopCarry, LoopStat
 from recurro.ops.composites.control.regions import as_tensor
 from recurro.ops.composites.control.uneven import UnevenList, as_uneven, empty_uneven
 from recurro.ops.items import Item, Subgraph, TensorList
-from recurro.ops.lists import UnequalEntryError, committed, put, stored_list
+from recurro.ops.loops.lists import UnequalEntryError, committed, put, stored_list
+from recurro.ops.loops.room import give_room, room_in
 from recurro.ops.measuring import bound, is_measured, measure
-from recurro.ops.room import give_room, room_in
 
 
 class Form(IntEnum):

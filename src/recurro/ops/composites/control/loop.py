@@ -30,11 +30,11 @@ from recurro.ops.composites.control.carries import (
 from recurro.ops.composites.control.growing import FirstEntryError, Growing, Untyped, growing
 from recurro.ops.composites.control.regions import as_scalar
 from recurro.ops.control import while_loop
-from recurro.ops.counting import counted_scan, first_false
 from recurro.ops.items import Item, Subgraph, TensorList
-from recurro.ops.lists import UnequalEntryError
+from recurro.ops.loops.counting import counted_scan, first_false
+from recurro.ops.loops.lists import UnequalEntryError
+from recurro.ops.loops.room import room_in, within_room
 from recurro.ops.measuring import is_measured, may_retry, measure
-from recurro.ops.room import room_in, within_room
 
 
 class _RevisedError(Exception):

@@ -10,9 +10,9 @@ from recurro.ops.builder import Tensor, reshape
 from recurro.ops.composite import composite
 from recurro.ops.control import branch, scan
 from recurro.ops.items import Item, Subgraph, TensorList
-from recurro.ops.lists import committed, stored_list
+from recurro.ops.loops.lists import committed, stored_list
+from recurro.ops.loops.varying import VaryingAxis, extents_of, padded, unpadded, varying_axes
 from recurro.ops.measuring import can_measure, may_retry, measure
-from recurro.ops.varying import VaryingAxis, extents_of, padded, unpadded, varying_axes
 
 _DEPENDS_ON_PATH = "a sequence or an optional depends on the path that the data takes"
 

@@ -18,9 +18,9 @@ from recurro.ops.composites.tensors.indexing import take
 from recurro.ops.composites.tensors.views import gather
 from recurro.ops.control import scan
 from recurro.ops.items import Item, Nothing, Subgraph, TensorList
-from recurro.ops.lists import UnequalEntryError, differing_axis
+from recurro.ops.loops.lists import UnequalEntryError, differing_axis
+from recurro.ops.loops.room import room_of_entry, within_room
 from recurro.ops.measuring import expression, measure_once, unless_empty
-from recurro.ops.room import room_of_entry, within_room
 
 #: A tensor split into up to this many parts is sliced for each, as Split does.
 _FEW = 16

@@ -12,7 +12,7 @@ from recurro.ops import array as a
 from recurro.ops.builder import Builder, Tensor
 from recurro.ops.composite import composite
 from recurro.ops.items import TensorList
-from recurro.ops.lists import differing_axis
+from recurro.ops.loops.lists import differing_axis
 
 
 class UnevenList(TensorList):

@@ -23,6 +23,7 @@ from recurro.ops import array as a
 from recurro.ops import primitives as p
 from recurro.ops.builder import Tensor, broadcast_to, common_shape, pointwise, reshape
 from recurro.ops.composite import Method, Outputs, composite
+from recurro.ops.loops.room import assuming_some
 from recurro.ops.measuring import (
     can_measure,
     expression,
@@ -33,7 +34,6 @@ from recurro.ops.measuring import (
     unless_empty,
 )
 from recurro.ops.primitives.views import replaced
-from recurro.ops.room import assuming_some
 
 _LEAST_THRESHOLD, _MOST_THRESHOLD = 16, 1 << 16
 

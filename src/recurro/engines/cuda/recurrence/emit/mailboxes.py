@@ -3,7 +3,7 @@
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Job
-from recurro.engines.cuda.maps import generate_map
+from recurro.engines.cuda.maps.emit import generate_map
 from recurro.engines.cuda.recurrence.emit.cells import Cells
 from recurro.engines.cuda.recurrence.emit.replicas import Replicas
 from recurro.engines.cuda.recurrence.emit.teams import BlockTeam, Message

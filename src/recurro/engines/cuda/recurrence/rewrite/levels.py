@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from recurro.engines.cuda.contraction import needed
+from recurro.engines.cuda.contraction.jobs import needed
 from recurro.engines.cuda.recurrence.rewrite.gates import copies
 from recurro.engines.cuda.recurrence.schedule.slots import own_axis
 from recurro.ir.dims import Dim

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from recurro.engines.cuda.context import HALVES, CudaContext
-from recurro.engines.cuda.contraction import needed
-from recurro.engines.cuda.matrices import pitch_for, stride_along
+from recurro.engines.cuda.contraction.jobs import needed
+from recurro.engines.cuda.contraction.matrices import pitch_for, stride_along
 from recurro.engines.cuda.packing import zero
 from recurro.engines.cuda.recurrence.rewrite.gates import in_gates
 from recurro.engines.cuda.recurrence.rewrite.levels import over_common_axis

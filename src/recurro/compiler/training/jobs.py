@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from recurro.compiler.variants.passes import PassInterface
+from recurro.compiler.training.passes import PassInterface
 from recurro.engines.engine import Compiled
 from recurro.ir.dims import Dim, Shape, Symbol, evaluate
 from recurro.ir.graph import TensorType

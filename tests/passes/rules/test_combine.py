@@ -9,7 +9,7 @@ from recurro.compiler.pipeline import DEFAULT_PASSES
 from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
 from recurro.ops.array import cast
-from recurro.passes.combine import COMBINE
+from recurro.passes.rules.combine import COMBINE
 from support.compare import assert_outputs_match
 from support.graphs import parse_model
 from support.peer import onnxruntime_runner

@@ -7,7 +7,7 @@ from dataclasses import replace
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Generated
-from recurro.engines.cuda.runs import WIDEST, RunPlace, accesses, crossing, is_run, store_runs
+from recurro.engines.cuda.maps.runs import WIDEST, RunPlace, accesses, crossing, is_run, store_runs
 from recurro.engines.cuda.scalars import Scalars
 from recurro.engines.cuda.writer import CudaWriter, index_type
 from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, provably_nonnegative, stride_of, symbols_of

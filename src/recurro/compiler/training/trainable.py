@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 from recurro.bounded import with_item
 from recurro.compiler.store.code_store import CodeStore
+from recurro.compiler.training.jobs import Job, Shapes, Strides, types_of, with_strides
+from recurro.compiler.training.passes import Derivative, Differentiation, PassInterface, PassKind, PassName
 from recurro.compiler.variants.cache import MAX_VARIANTS, Sizes, VariantCache
-from recurro.compiler.variants.jobs import Job, Shapes, Strides, types_of, with_strides
 from recurro.compiler.variants.key import VariantKey
-from recurro.compiler.variants.passes import Derivative, Differentiation, PassInterface, PassKind, PassName
 from recurro.compiler.variants.policies import Declared
 from recurro.compiler.variants.variant import Variant
 from recurro.errors import RecurroError
@@ -30,7 +30,7 @@ from recurro.ir.source import Source
 from recurro.runtime.uninterrupted import import_whole
 
 if TYPE_CHECKING:
-    from recurro.compiler.variants.derivative import PassGraphs
+    from recurro.compiler.training.derivative import PassGraphs
 
 #: Past this many, the oldest of the jobs that are remembered by their sizes and strides is dropped.
 _MAX_JOBS = 1024
@@ -195,7 +195,7 @@ class Trainable:
         return graphs
 
     def _new_graphs(self, key: VariantKey) -> PassGraphs:
-        import_whole("recurro.compiler.variants.derivative")
-        from recurro.compiler.variants.derivative import PassGraphs
+        import_whole("recurro.compiler.training.derivative")
+        from recurro.compiler.training.derivative import PassGraphs
 
         return PassGraphs(self.source, key, self._how, for_gpu=self.gpu is not None)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from recurro.compiler.segments.roomy_loop import RoomyLoop
+from recurro.compiler.segments.host.roomy_loop import RoomyLoop
 from recurro.compiler.segments.segment import HostSegment, ModelCall, PlacedKernel, Segment
 from recurro.compiler.transfers import is_sequence, on_host
 from recurro.errors import InputError, ModelError

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import recurro
-from recurro.compiler.segments.entries import appended
+from recurro.compiler.segments.host.entries import appended
 from support.compare import assert_outputs_match, kernel_kinds
 from support.loops import (
     COUNTED,

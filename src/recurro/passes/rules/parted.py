@@ -13,8 +13,8 @@ from recurro.ir.dims import product
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, narrow
 from recurro.ops.builder import Tensor, broadcast_to, reshape
-from recurro.passes.rewrite import made_by
-from recurro.passes.simplify import unrepeated
+from recurro.passes.rules.driver import made_by
+from recurro.passes.rules.simplify import unrepeated
 
 
 def product_for_each_part(op: p.Matmul, a: Tensor, b: Tensor) -> Tensor | None:

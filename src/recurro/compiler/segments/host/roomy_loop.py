@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from recurro.compiler.segments.engine_segment import EngineSegment
-from recurro.compiler.segments.entries import Entries, JoinedEntries, joined, stacked
+from recurro.compiler.segments.host.entries import Entries, JoinedEntries, joined, stacked
 from recurro.compiler.segments.segment import ModelCall, Segment
 from recurro.compiler.transfers import DTYPE_NAMES, is_sequence, on_host
 from recurro.compiler.variants.refusal import TurnedAwayError
 from recurro.errors import ModelError, OutOfRangeError
 from recurro.ir.graph import IRGraph, Node, Value, add_node
 from recurro.ops.composites.control.growing import Form
-from recurro.ops.room import ASSUMPTION, OUTGROWN, ROOMS
+from recurro.ops.loops.room import ASSUMPTION, OUTGROWN, ROOMS
 
 #: The shape of the first input: the size of each room, as symbols from the first call on.
 ROOM_SHAPE = (0, *ROOMS)

@@ -7,10 +7,11 @@ import pytest
 
 import recurro
 from recurro.compiler.pipeline import generate
-from recurro.engines.cuda import CudaEngine, engine, long_folds
+from recurro.engines.cuda import CudaEngine, engine
 from recurro.engines.cuda.context import LOWERING_OPTIONS, CudaContext
 from recurro.engines.cuda.gpus import GpuCosts
 from recurro.engines.cuda.launches import list_launches
+from recurro.engines.cuda.maps import long_folds
 from recurro.engines.reference import ReferenceEngine
 from recurro.ir.dims import Symbol, evaluate
 from recurro.ir.dtype import DType
@@ -129,7 +130,7 @@ def test_small_maps_share_a_launch_unless_one_needs_the_other(gpu):
 
 def test_a_large_map_is_right_where_it_loads_along_one_axis_and_stores_along_another(gpu, monkeypatch):
     """Neither axis ends with a whole warp's share."""
-    monkeypatch.setattr("recurro.engines.cuda.maps.points_per_thread", lambda kernel, target: 8)
+    monkeypatch.setattr("recurro.engines.cuda.maps.emit.points_per_thread", lambda kernel, target: 8)
     draft = Draft()
     y = transpose(draft.input(2, 36, 131), (0, 2, 1)) + draft.input(2, 131, 36)
     assert "Run<f32, 4>" in draft.check([y], CudaEngine()).code

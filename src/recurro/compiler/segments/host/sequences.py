@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from recurro.compiler.segments.entries import Entries, JoinedEntries, appended, stacked
+from recurro.compiler.segments.host.entries import Entries, JoinedEntries, appended, stacked
 from recurro.compiler.segments.segment import HostSegment, ModelCall
 from recurro.compiler.transfers import is_sequence, on_host
 from recurro.errors import InputError, ModelError, ShapeError

@@ -13,7 +13,7 @@ from recurro.ops.builder import Tensor, reshape
 from recurro.ops.primitives.reductions import identity
 from recurro.ops.primitives.sources import without_repeats
 from recurro.ops.primitives.views import replaced
-from recurro.passes.rewrite import Rules, emit, made_by
+from recurro.passes.rules.driver import Rules, emit, made_by
 
 SIMPLIFY = Rules()
 rule = SIMPLIFY.on

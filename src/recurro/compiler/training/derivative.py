@@ -7,10 +7,10 @@ import numpy as np
 
 from recurro.compiler.devices import Engine
 from recurro.compiler.pipeline import DEFAULT_PASSES, Request, Unit, generate, graph_text, run_passes
+from recurro.compiler.training.passes import Derivative, Differentiation, PassInterface, PassKind, PassName
 from recurro.compiler.variants.flops import product_flops
 from recurro.compiler.variants.key import VariantKey
 from recurro.compiler.variants.legality import needing_no_data
-from recurro.compiler.variants.passes import Derivative, Differentiation, PassInterface, PassKind, PassName
 from recurro.engines.engine import Compiled
 from recurro.ir.dims import Dim, Symbol, substitute, symbols_of
 from recurro.ir.graph import IRGraph, TensorType, Value

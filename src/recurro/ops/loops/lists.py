@@ -10,8 +10,8 @@ from recurro.ops import primitives as p
 from recurro.ops.array import iota, narrow
 from recurro.ops.builder import Tensor
 from recurro.ops.items import TensorList
-from recurro.ops.room import within_room
-from recurro.ops.varying import beginning
+from recurro.ops.loops.room import within_room
+from recurro.ops.loops.varying import beginning
 
 
 class UnequalEntryError(NeedsDataError):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Job
-from recurro.engines.cuda.maps import generate_map
+from recurro.engines.cuda.maps.emit import generate_map
 from recurro.engines.cuda.scalars import unconditional
 from recurro.ir.dims import MAX_SIZE, ceil_divide, minimum, provably_nonnegative, stride_of
 from recurro.lower.kernels import Map, Store

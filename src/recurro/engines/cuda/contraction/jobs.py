@@ -4,17 +4,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext, typical
+from recurro.engines.cuda.contraction.library import library_jobs, suits_library
+from recurro.engines.cuda.contraction.tiles import choose_tiling, generate_tiles
 from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.implicit.jobs import implicit_jobs, suits_implicit
 from recurro.engines.cuda.jobs import Job
-from recurro.engines.cuda.library import library_jobs, stores_with, suits_library
-from recurro.engines.cuda.long_folds import map_jobs
+from recurro.engines.cuda.maps.long_folds import map_jobs
 from recurro.engines.cuda.packing import pack, zero
-from recurro.engines.cuda.tiles import choose_tiling, generate_tiles
 from recurro.ir.dims import Symbol
 from recurro.lower.kernels import Contraction, Map, Product, sums_of
 from recurro.lower.offsets import flat, points
 from recurro.lower.precompute import is_constant
+from recurro.lower.rewrite.sums import stores_with
 from recurro.lower.scalar import Apply, Fold, Load, Scalar, choose
 from recurro.lower.views import converted
 

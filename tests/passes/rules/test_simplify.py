@@ -9,7 +9,7 @@ from recurro.ir.graph import TensorType
 from recurro.ir.guards import Guards
 from recurro.ops import array as a
 from recurro.ops.builder import Builder, broadcast_to, pointwise, reshape
-from recurro.passes.simplify import SIMPLIFY
+from recurro.passes.rules.simplify import SIMPLIFY
 from support.ir import assert_same_text, ops_of, parsed, rewritten
 
 T = Symbol("s0")

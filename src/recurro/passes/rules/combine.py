@@ -13,10 +13,10 @@ from recurro.ops import primitives as p
 from recurro.ops.array import reduce, squeeze, transpose
 from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
 from recurro.ops.measuring import measured_symbols
-from recurro.passes.mirrored import folded_filters
-from recurro.passes.parted import repeated_part_once
-from recurro.passes.rewrite import Rules, emit, made_by
-from recurro.passes.simplify import slice_of_concat, slice_of_everything, unrepeated
+from recurro.passes.rules.driver import Rules, emit, made_by
+from recurro.passes.rules.mirrored import folded_filters
+from recurro.passes.rules.parted import repeated_part_once
+from recurro.passes.rules.simplify import slice_of_concat, slice_of_everything, unrepeated
 
 COMBINE = Rules()
 rule = COMBINE.on

@@ -34,7 +34,7 @@ print(hashlib.sha256(gradients.numpy().tobytes()).hexdigest())
 """
 FORKING = """
 import os, signal, threading, torch, recurro.torch
-from recurro.compiler.variants.training import Trainable
+from recurro.compiler.training.trainable import Trainable
 torch.set_num_threads(1)
 layer, x, unread = recurro.torch.RNN(2, 2), torch.ones(3, 2, 2), Trainable.unread
 arrived, forked = threading.Event(), threading.Event()

@@ -1,28 +1,26 @@
 """Turns a contraction into products of plain matrices for cuBLASLt, with maps before and after as needed."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from recurro.engines.cuda.context import HALVES, CudaContext, typical
+from recurro.engines.cuda.contraction.matrices import Factor, as_matrices, fills_words, is_aligned, pitch_for
 from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Job
-from recurro.engines.cuda.maps import generate_map
-from recurro.engines.cuda.matrices import Factor, as_matrices, fills_words, is_aligned, pitch_for
+from recurro.engines.cuda.maps.emit import generate_map
 from recurro.engines.cuda.packing import zero
 from recurro.ir.dims import MAX_SIZE, Dim, minimum, provably_nonnegative, stride_of, symbols_of
 from recurro.ir.dtype import DType
-from recurro.lower.kernels import Contraction, Map, Product, Store, sums_of
+from recurro.lower.kernels import Contraction, Map, Product, sums_of
 from recurro.lower.offsets import flat, points
 from recurro.lower.precompute import is_constant
+from recurro.lower.rewrite.sums import stores_with
 from recurro.lower.scalar import (
     Buffer,
     Fold,
     Load,
     Number,
-    Rewriter,
     Scalar,
     Sum,
-    added,
     choose,
     extent,
     new_axis,
@@ -204,16 +202,6 @@ def _split(whole: Multiply[Buffer], pieces: int, gap: Dim) -> tuple[list[Job], D
 
     parts = [(0, pieces, length), *[(pieces, minimum(rest, 1), rest)] * (rest != 0)]
     return [part(n, *x) for n in range(typical(whole.batch)) for x in parts], pieces + minimum(rest, 1)
-
-
-def stores_with(kernel: Contraction, terms: Mapping[int, Sequence[Scalar]]) -> tuple[Store, ...]:
-    """The kernel's stores, in which each sum is its start plus the `terms` of its number."""
-
-    def added_up(x: Scalar) -> Scalar:
-        return added([x.start, *terms.get(x.number, ())]) if isinstance(x, Sum) else x
-
-    rewrite = Rewriter(replace=added_up)
-    return tuple(store.rewritten(rewrite) for store in kernel.stores)
 
 
 def _factor_type(product: Product, sum_type: DType, context: CudaContext) -> DType:

@@ -21,7 +21,7 @@ from recurro.ir.guards import Guards, UndecidedError
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, iota, move_axis, narrow, unsqueeze
 from recurro.ops.builder import Builder, Scope, Tensor, reshape
-from recurro.ops.stores import close_scan_with_stores
+from recurro.ops.loops.scatters import close_scan_with_stores
 
 Body: TypeAlias = Callable[[Dim, list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 

@@ -13,8 +13,8 @@ from recurro.ops.array import concat, narrow
 from recurro.ops.builder import Tensor, reshape
 from recurro.ops.primitives.views import replaced
 from recurro.passes.dead_code import remove_dead_code
-from recurro.passes.rewrite import Rules, emit, made_by
-from recurro.passes.simplify import SIMPLIFY
+from recurro.passes.rules.driver import Rules, emit, made_by
+from recurro.passes.rules.simplify import SIMPLIFY
 
 UNTANGLE = Rules()
 UNTANGLE.by_op = {op: list(rules) for op, rules in SIMPLIFY.by_op.items()}

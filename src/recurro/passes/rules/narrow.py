@@ -11,8 +11,8 @@ from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
 from recurro.ops.builder import Tensor, broadcast_to
 from recurro.ops.composite import describe
-from recurro.passes.rewrite import Rules, emit
-from recurro.passes.simplify import unrepeated
+from recurro.passes.rules.driver import Rules, emit
+from recurro.passes.rules.simplify import unrepeated
 
 #: For each precision that has them, the dtype of the weights.
 WEIGHT_DTYPES: Mapping[str | None, DType] = {"fp16": DType.F16, "bf16": DType.BF16}

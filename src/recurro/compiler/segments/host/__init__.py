@@ -1,0 +1,1 @@
+"""The segments in which Python runs a node: control flow, sequences and the fallback."""

@@ -1,0 +1,1 @@
+"""Finds or compiles the passes of trainable layers."""

@@ -1,0 +1,1 @@
+"""Turns contractions into calls of cuBLASLt, or into tiled kernels."""

@@ -1,0 +1,1 @@
+"""Schedules and writes the kernels of maps."""

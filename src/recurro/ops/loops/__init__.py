@@ -1,0 +1,1 @@
+"""What the builders of loops share: counters, lists that grow, and sizes that vary."""
