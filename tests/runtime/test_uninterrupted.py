@@ -45,10 +45,18 @@ def test_background_work_runs_in_order_beside_the_caller():
             background.add(lambda n=n: steps.append(n) or n)
         added.set()
         assert background.results() == [None, 1, 2]
-        background.add(lambda: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            background.results()
     assert steps == [0, 1, 2]
+    with pytest.raises(ZeroDivisionError), Background() as background:
+        background.add(lambda: 1 / 0)
+        background.results()
+
+
+def test_a_process_that_may_start_no_thread_does_the_work_itself(monkeypatch):
+    monkeypatch.setattr("recurro.runtime.uninterrupted._start", lambda *_: -1)
+    with Background() as background:
+        background.add(threading.get_ident)
+        background.add(lambda: 2)
+        assert background.results() == [uninterrupted(threading.get_ident), 2] == [threading.get_ident(), 2]
 
 
 def test_no_background_work_outlives_an_interrupt():

@@ -6,17 +6,21 @@ It is an entry like any other, and is evicted like one. A record whose array has
 
 import contextlib
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from recurro.errors import PlanError
 from recurro.ir.dtype import Array
 from recurro.plan.cache import MAX_BYTES, DiskCache
 from recurro.plan.container import SectionWriter
 from recurro.plan.disposable import Packer, Unpacker
-from recurro.runtime.weights import WeightStore, flat_bytes
+from recurro.runtime.uninterrupted import Background
+from recurro.runtime.weights import WeightStore, array_digest, flat_bytes
 
 #: An array up to this size lies in its record's own file.
 MAX_INLINE_BYTES = 32 << 10
+
+T = TypeVar("T")
 
 
 class RecordCache:
@@ -35,8 +39,14 @@ class RecordCache:
             return (entry := cache.get(key)) and unpacker.unpack(entry.root, entry)
         return None
 
-    def put(self, key: str, record: Any) -> None:
-        cache = DiskCache()
+    def put(self, key: str, build: Callable[[], T], record_of: Callable[[T], Any]) -> T:
+        """Gives what `build` gives, and keeps its record. The weights that it packs are written meanwhile."""
+        cache, listener, sizes = DiskCache(), self._weights.listener, list[int]()
+
+        def write_early(array: Array) -> None:
+            sizes.append(array.nbytes)
+            if array.nbytes > MAX_INLINE_BYTES and sum(sizes) <= MAX_BYTES // 2:
+                writing.add(functools.partial(self._write, cache, array_digest(array), array))
 
         def pack(writer: SectionWriter) -> bytes:
             root = (packer := Packer(writer, MAX_INLINE_BYTES)).pack(record)
@@ -45,7 +55,16 @@ class RecordCache:
                     self._write(cache, digest, array)
             return root
 
+        with Background[None]() as writing:
+            outer = listener.on_packed
+            try:
+                listener.on_packed = write_early
+                record = record_of(built := build())
+            finally:
+                listener.on_packed = outer
+            writing.results()
         cache.put(key, pack)
+        return built
 
     def _read(self, cache: DiskCache, digest: str) -> memoryview:
         self._sound.discard(digest)

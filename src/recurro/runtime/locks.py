@@ -21,7 +21,7 @@ from recurro.runtime.os import register_at_fork, trim_heap
 from recurro.runtime.turns import Claim, Turn, Turns
 
 #: The collector's thresholds while any thread compiles. The first is one that no program chooses.
-_THRESHOLDS = (10_007, 1 << 30, 1 << 30)
+_THRESHOLDS = (1_009, 1 << 30, 1 << 30)
 #: How long a thread then waits for the GIL before it asks for it. No program chooses that either.
 _SWITCH_MICROSECONDS = 251
 #: Those of the program.

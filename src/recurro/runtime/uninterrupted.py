@@ -7,8 +7,9 @@ import ctypes
 import importlib
 import sys
 import threading
+from _queue import SimpleQueue
 from collections.abc import Callable
-from typing import Generic, Self, TypeVar, cast
+from typing import Generic, Self, TypeVar
 
 from recurro.runtime.interrupts import sure_exit
 from recurro.runtime.turns import Turn
@@ -26,27 +27,27 @@ _REFUSED = -1
 _running: dict[Turn, Callable[[], None]] = {}
 
 
-class Task(Generic[Result]):
-    """Work for a thread of its own."""
+class _Task(Generic[Result]):
+    """Work for a thread of its own. If the process has all the threads that it may, `result` does it."""
 
     def __init__(self, work: Callable[[], Result]) -> None:
         self._work, self._turn, self._thread = [work], Turn(None), _REFUSED
         self._results, self._errors = list[Result](), list[BaseException]()
 
     def start(self) -> None:
-        """If the process has all the threads that it may, the caller does the work."""
         _running[self._turn] = run = self._run
         [self._thread] = map(_start, [_MAIN], [run])
-        if self._thread == _REFUSED:
-            run()
 
     def wait(self) -> None:
         """Returns once no thread is at the work."""
         if self._thread != _REFUSED:
             self._turn.wait()
+        _running.pop(self._turn, None)
 
     def result(self) -> Result:
         self.wait()
+        if self._work:
+            self._run()
         if self._errors:
             raise self._errors.pop()
         return self._results[0]
@@ -56,34 +57,31 @@ class Task(Generic[Result]):
             self._results.append(self._work.pop()())
         except BaseException as error:  # noqa: BLE001 - `result` raises it
             self._errors.append(error)
-        del _running[self._turn]
         self._turn.is_over = self._turn.wakes = True
 
 
 class Background(Generic[Result]):
-    """Does work that releases the GIL while the caller goes on, one piece after another.
+    """A thread that does work which releases the GIL, one piece after another, while the caller goes on.
 
-    No piece outlives the `with` statement, so a fork or an exit never finds one half done. Those that have
-    not begun by its end are dropped.
+    It never outlives the `with` statement, so a fork or an exit finds no piece half done. Pieces that have
+    not begun by the statement's end are dropped.
     """
 
     def __init__(self) -> None:
-        self._tasks: list[Task[Result]] = []
-        self._is_open = True
+        pieces, is_left = SimpleQueue[Callable[[], Result] | None](), list[bool]()
+        self._pieces, self._is_left, self._is_started = pieces, is_left, False
+        self._task = _Task(lambda: [work() for work in iter(pieces.get, None) if not is_left])
 
     def add(self, work: Callable[[], Result]) -> None:
-        earlier = self._tasks[-1:]
-
-        def in_turn() -> Result:
-            for task in earlier:
-                task.wait()
-            return work() if self._is_open else cast(Result, None)
-
-        self._tasks.append(Task(in_turn))
-        self._tasks[-1].start()
+        self._pieces.put(work)
+        if not self._is_started:
+            self._is_started = True
+            self._task.start()
 
     def results(self) -> list[Result]:
-        return [task.result() for task in self._tasks]
+        """Waits for all the pieces, after which no more may be added."""
+        self._pieces.put(None)
+        return self._task.result()
 
     def __enter__(self) -> Self:
         return self
@@ -91,9 +89,9 @@ class Background(Generic[Result]):
     @property
     def __exit__(self) -> Callable[..., None]:  # noqa: PLE0302
         def leave() -> None:
-            self._is_open = False
-            for task in self._tasks:
-                task.wait()
+            self._is_left.append(True)
+            self._pieces.put(None)
+            self._task.wait()
 
         return sure_exit(leave)
 
@@ -102,7 +100,7 @@ def uninterrupted(work: Callable[[], Result]) -> Result:
     """What `work` gives. A KeyboardInterrupt is raised once it has finished, or at a second Ctrl-C."""
     if threading.get_ident() != threading.main_thread().ident:
         return work()
-    task = Task(work)
+    task = _Task(work)
     try:
         task.start()
         task.wait()

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -18,6 +19,11 @@ _ALIGNMENT = 64
 _DIGESTS: dict[tuple[object, ...], tuple[str, object]] = {}
 
 
+class _Listener(threading.local):
+    #: It is given each array that the thread packs.
+    on_packed: Callable[[Array], None] | None = None
+
+
 class WeightStore:
     """Finds arrays by the digests of their contents, for as long as some variant uses them.
 
@@ -27,6 +33,7 @@ class WeightStore:
 
     def __init__(self) -> None:
         self.layouts: dict[str, str] = {}
+        self.listener = _Listener()
         self._arrays: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
 
     def keep(self, contents: Array) -> Array:
@@ -43,6 +50,8 @@ class WeightStore:
             kept = self.obtain(array_digest(contents), lambda: _read_only(contents, contents.dtype))
             if layout:
                 self.layouts[layout] = array_digest(kept)
+            if self.listener.on_packed:
+                self.listener.on_packed(kept)
         return kept
 
     def obtain(self, digest: str, read: Callable[[], Array]) -> Array:

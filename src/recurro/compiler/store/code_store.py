@@ -1,8 +1,8 @@
 """Finds code that was compiled before: in the plan that a model was loaded from, or in the disk cache."""
 
 import warnings
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from recurro.compiler.devices import Engines
 from recurro.compiler.options import Options
@@ -18,6 +18,8 @@ from recurro.plan.release import release
 from recurro.plan.tables import Record
 from recurro.printable import printable
 from recurro.runtime.executable import Image
+
+T = TypeVar("T")
 
 
 class SavedCode(NamedTuple):
@@ -98,9 +100,14 @@ class CodeStore:
         """The record that `write` has put in the disk cache for this engine and machine, or None."""
         return self._cache.get(self._key(engine, family, slot))
 
-    def write(self, engine: str, family: object, slot: int, record: object) -> None:
-        """The `repr` of `family` must say all that shapes the record, besides the source and options."""
-        self._cache.put(self._key(engine, family, slot), record)
+    def write(
+        self, engine: str, family: object, slot: int, build: Callable[[], T], record_of: Callable[[T], object]
+    ) -> T:
+        """Builds something, and puts its record in the disk cache.
+
+        The `repr` of `family` must say all that shapes the record, besides the source and options.
+        """
+        return self._cache.put(self._key(engine, family, slot), build, record_of)
 
     def load(self, engine: str, code: SavedCode) -> Compiled:
         executable = self.engines.load(engine, code.signature, code.image, len(code.kernels))

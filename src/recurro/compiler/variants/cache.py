@@ -126,6 +126,4 @@ def from_disk_or_built(
         if suits(found):
             trace(PASSES, lambda: f"recurro: {engine}: found in the cache")
             return cast(T, found)
-    built = build()
-    store.write(engine, family, slot, built.saved() if isinstance(built, Variant) else built)
-    return built
+    return store.write(engine, family, slot, build, lambda x: x.saved() if isinstance(x, Variant) else x)
