@@ -49,6 +49,10 @@ class Alias(Buffer):
     of: Buffer = field(kw_only=True)
 
 
+def unaliased(buffer: Buffer) -> Buffer:
+    return buffer.of if isinstance(buffer, Alias) else buffer
+
+
 class Frame:
     """A frame is the function of one kernel while an emitter writes it.
 
@@ -98,7 +102,7 @@ class Frame:
 
     def pointer(self, buffer: Buffer) -> LlvmValue:
         """The address of a buffer's first element. Constants and scratch start at a multiple of 64 bytes."""
-        buffer = buffer.of if isinstance(buffer, Alias) else buffer
+        buffer = unaliased(buffer)
         return self._pointers[buffer] if buffer in self._pointers else self._argument(buffer, None)
 
     def size(self, symbol: Symbol) -> Index:

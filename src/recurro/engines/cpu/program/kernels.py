@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from recurro.engines.cpu.contraction.emit import emit_contraction
 from recurro.engines.cpu.contraction.split_k import PartialProduct, emit_partial_product
-from recurro.engines.cpu.kernel.frame import Argument, Fault, Frame, KernelCall
+from recurro.engines.cpu.kernel.frame import Argument, Fault, Frame, KernelCall, unaliased
 from recurro.engines.cpu.kernel.maps import emit_map
 from recurro.engines.cpu.llvm.system import flush_denormals, set_float_mode
 from recurro.engines.cpu.llvm.types import INDEX, POINTER
@@ -35,6 +35,7 @@ from recurro.lower.kernels import (
     Recurrence,
     Step,
     all_steps,
+    relocated,
     stored,
 )
 from recurro.lower.rewrite.setup import Setup
@@ -156,7 +157,8 @@ class WrittenKernels:
         before: list[KernelCall] = []
         for packing in [packing for packing in frame.preparations if not self.setup.takes(packing)]:
             calls, _ = self._write_kernel(packing, has_denormals=has_denormals)
-            if loop := loop_to_precede(packing, kernel, self.steps):
+            by_memory = relocated(packing, lambda buffer, at: (unaliased(buffer), at))
+            if loop := loop_to_precede(by_memory, kernel, self.steps):
                 self.calls.setdefault(loop, []).extend(calls)
                 self._packed_ahead.update(stored(packing))
             else:
