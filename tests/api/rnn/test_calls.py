@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import recurro
+from recurro.compiler.transfers import copied, on_host
 from support.rnn_calls import Call, leaves, mapped, torch
 
 
@@ -102,6 +103,21 @@ def test_absent_states_and_gradients_are_zero(device):
     expected = call.expected()
     call.state, call.dy, call.dfinal = (None, call.state[1]), None, (None, call.dfinal[1])
     call.assert_close(call.trained(), expected)
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+def test_repeated_inferences_follow_their_arrays_and_still_check_them(any_device, has_state):
+    rnn, gpu = lstm(any_device), 0 if any_device == "cuda" else None
+    first = Call.of(rnn, steps=2)
+    packed = rnn.pack(first.weights)
+    for seed in range(3):
+        call = dataclasses.replace(Call.of(rnn, steps=2, seed=seed), weights=first.weights)
+        call.state = call.state if has_state else mapped(np.zeros_like, call.state)
+        x, state = mapped(lambda x: copied(x, gpu, None), (call.x, call.state))
+        got = rnn.forward(packed, x, state if has_state else None)
+        call.assert_close(mapped(lambda x: on_host(x, None), got), call.expected()[0])
+    with pytest.raises(recurro.InputError, match="state c: expected shape"):
+        rnn.forward(packed, x, (state[0], x))
 
 
 def test_a_state_can_be_advanced_in_place(device):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import recurro
+from recurro.compiler.transfers import copied, on_host
 from support.compare import kernel_kinds
 from support.graphs import parse_model
 from support.running_total import PAIRS, W, compiled, frames_of
@@ -77,6 +78,20 @@ def test_ticks_that_recur_keep_two_pools_apart(any_device):
         frames, n = frames_of(count, 1, seed=seed), seed % 2
         totals[n, :count] += frames @ W
         np.testing.assert_array_equal(tick(pools[n], ids[n][:count], frames), totals[n, :count])
+
+
+def test_many_streams_that_recur_follow_their_ids_until_one_is_closed(any_device):
+    pool, gpu = compiled(any_device).pool(20, PAIRS), 0 if any_device == "cuda" else None
+    ids, totals = opened(pool, 20), np.zeros((20, 1, 2), "f")
+    for seed in range(6):
+        frames = frames_of(20, 1, seed=seed)
+        if seed == 4:
+            ids.reverse()
+        totals[ids] += frames @ W
+        np.testing.assert_array_equal(on_host(tick(pool, ids, copied(frames, gpu, None)), None), totals[ids])
+    pool.close(ids[3])
+    with pytest.raises(recurro.InputError, match=f"id {ids[3]} is closed"):
+        tick(pool, ids, copied(frames, gpu, None))
 
 
 def test_no_count_and_no_capacity_compiles_again(compilations):
@@ -298,7 +313,7 @@ def test_frames_on_the_gpu_give_outputs_there():
     np.testing.assert_array_equal(torch.from_dlpack(stream.push({"x": on_gpu[39]})["y"]).cpu(), want[39])
 
 
-@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy, pickle.dumps])
-def test_a_pool_is_not_copied_and_says_how_streams_move(copied):
+@pytest.mark.parametrize("copying", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_a_pool_is_not_copied_and_says_how_streams_move(copying):
     with pytest.raises(recurro.UnsupportedError, match=r"open\(pool.state\(id\)\)"):
-        copied(compiled("cpu").pool(2, PAIRS))
+        copying(compiled("cpu").pool(2, PAIRS))

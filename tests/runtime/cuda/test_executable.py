@@ -102,7 +102,7 @@ def test_calls_on_gpu_arrays_are_replayed_as_one_graph(size, monkeypatch):
         launches.clear()
         model.run({"x0": want if size == 8 else x.copy_(want)}, out={"x9": y})
         torch.testing.assert_close(y, functools.reduce(lambda x, _: x + x.softmax(1), range(9), want))
-        assert bool(launches) == (n < 2)
+        assert (len(launches) > 1) == (n < 2 + (size == 8))
 
 
 def test_threads_share_a_model_and_each_gets_its_own_faults():

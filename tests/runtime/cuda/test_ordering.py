@@ -256,6 +256,8 @@ def test_an_interrupt_on_the_gpu_changes_no_state_leaks_no_memory_and_restores_t
         for _ in range(3):
             prepare()()
             model.synchronize()
+        with (device := fakes.real.open_device(0)).current():
+            memory_of(device).reclaim(device.drain)
         return len(fake.taken)
 
     push, taken = prepare(), memory_at_rest()
@@ -293,6 +295,66 @@ def test_calls_of_known_sizes_work_out_nothing_again_and_follow_their_addresses(
         assert [x.to_host().tolist() for x in got.values()] == [[x] * (4 + n % 2) for x in (2 * n, n * n)]
     with pytest.raises(recurro.InputError, match="dtype"):
         model.run(feeds[0] | {"b": copied(np.ones(4, np.int32), 0, None)})
+
+
+def chain():
+    """A model of three launches, whose ports end in bytes that fill no word."""
+    graph = """g (float[3, 5] x, uint8[7] k) => (float[3, 5] y, uint8[7] l) {
+        a = Softmax<axis = 0>(x)  b = Softmax<axis = 1>(a)  y = Softmax<axis = 0>(b)  l = Add(k, k)
+    }"""
+    return [recurro.compile(parse_model(graph), device=device) for device in ("cuda", "reference")]
+
+
+def test_arrays_that_move_share_one_graph(fake, monkeypatch):
+    (model, reference), rng, recorded, record = (
+        chain(),
+        np.random.default_rng(0),
+        [],
+        fakes.real.Device.record,
+    )
+    monkeypatch.setattr(fakes.real.Device, "record", lambda *x: recorded.append(1) or record(*x))
+    x, k = rng.standard_normal((12, 3, 5), np.float32), rng.integers(100, size=(12, 7), dtype=np.uint8)
+    xs, ks = copied(x, 0, None), copied(k, 0, None)
+    # The last calls mix arrays on the host with those on the GPU.
+    results = [model.run({"x": xs.row(n), "k": ks.row(n) if n < 10 else k[n]}) for n in range(12)]
+    for n, got in enumerate(results):
+        want = reference.run({"x": x[n], "k": k[n]})
+        np.testing.assert_allclose(got["y"].to_host(), want["y"], rtol=1e-5)
+        np.testing.assert_array_equal(got["l"].to_host(), want["l"])
+    assert 1 <= len(recorded) <= 2
+
+
+def test_a_dropped_result_serves_the_next_call_unless_another_stream_may_read_it(fake):
+    model, a, consumer, seen = addition(), copied(ONES, 0, None), fake.new_stream(), []
+    addresses = [model.run({"a": a, "b": a})["y"].address for _ in range(3)]
+    assert len(set(addresses)) == 1
+    y = model.run({"a": a, "b": a})["y"]
+    y.__dlpack__(stream=consumer)
+    fake.queue(consumer, lambda at=y.address: seen.append(ctypes.c_float.from_address(at).value))
+    del y
+    kept = model.run({"a": a, "b": copied(4 * ONES, 0, None)})["y"]
+    np.testing.assert_array_equal(kept.to_host(), 5 * ONES)
+    fake.finish_all()
+    assert seen == [2]
+
+
+def test_recycled_memory_is_given_up_when_the_gpu_is_full(fake):
+    fake.room = 6000
+    for size in (1000, 900, 1100):
+        assert copied(np.ones(size, np.float32), 0, None).to_host().sum() == size
+
+
+def test_repeated_executions_still_refuse_buffers_that_overlap_or_have_another_shape(fake):
+    graph, memory = recurro.Graph(), copied(np.arange(12, dtype=np.float32).reshape(3, 4), 0, None)
+    graph.output(graph.add(graph.tensor(uid=1, dims=(4,)), graph.tensor(uid=2, dims=(4,))), uid=3)
+    built, (a, b, y) = graph.build(device="cuda"), map(memory.row, range(3))
+    for first in (a, b):
+        built.execute({1: first, 2: b, 3: y})
+    assert y.to_host().tolist() == [8, 10, 12, 14]
+    with pytest.raises(recurro.InputError, match="overlaps"):
+        built.execute({1: a, 2: b, 3: memory.part(24, a._dtype, (4,))})
+    with pytest.raises(recurro.InputError, match="expected a buffer of shape"):
+        built.execute({1: a, 2: b, 3: memory.part(32, a._dtype, (3,))})
 
 
 def test_work_that_recurs_only_by_chance_soon_stops_being_recorded():

@@ -16,7 +16,6 @@ from recurro.ir.dims import Symbol, evaluate
 from recurro.ir.dtype import Array
 from recurro.ir.source import fits
 from recurro.runtime.executable import Executable
-from recurro.runtime.native import NativeExecutable
 
 #: A built graph remembers its checks for this many different sets of buffer shapes.
 _MAX_BINDINGS = 256
@@ -134,8 +133,8 @@ class Binder:
         spans = [placed[x].span * x.dtype.itemsize for x in self.terminals]
         binding = Binding(executable, values, placings, spans, given, executable.workspace_size(values))
         self._bindings = with_item(self._bindings, key, binding, _MAX_BINDINGS)
-        if self._is_plain and isinstance(executable, NativeExecutable):
+        if self._is_plain and (fill := getattr(executable, "try_fill", None)):
             ports = (*executable.signature.inputs, *executable.signature.outputs)
-            if executable.try_fill not in self.fills and not any(port.strides for port in ports):
-                self.fills = (executable.try_fill, *self.fills[: _MAX_FILLS - 1])
+            if fill not in self.fills and not any(port.strides for port in ports):
+                self.fills = (fill, *self.fills[: _MAX_FILLS - 1])
         return binding

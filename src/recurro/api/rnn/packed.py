@@ -10,6 +10,7 @@ import numpy as np
 from recurro.api.arrays import require_dict
 from recurro.api.rnn.memory import CallMemory, Move, StridedArray, fixed_shape
 from recurro.api.rnn.quantizing import quantized_weights
+from recurro.api.rnn.short_way import ZEROS, ShortInference
 from recurro.compiler.training.jobs import Job
 from recurro.compiler.transfers import fill
 from recurro.errors import InputError
@@ -45,6 +46,8 @@ class PackedWeights:
             self._plain = [memory.copy_of("weights", x) for x in quantized_weights(config, plain)]
         self._reordered: dict[object, list[StridedArray]] = {}
         self._lock = CompileLock()
+        #: For each layer, shape of x, and whether a state is given: the way of the last such inference.
+        self._short_ways: dict[object, ShortInference] = {}
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("packed weights do not pickle: send the plain ones, and pack them again")
@@ -61,8 +64,8 @@ class PackedWeights:
         if self._gpu is None:
             array = np.ndarray(shape, type.dtype.numpy, self._zero, offset, strides)
         else:
-            array = self._zero.part(offset, type.dtype, ())
-        return StridedArray("zeros", array, type.dtype, shape, strides)
+            array = self._zero.part(offset, type.dtype, shape)
+        return StridedArray(ZEROS, array, type.dtype, shape, strides)
 
     def _for(self, job: Job, memory: CallMemory) -> Sequence[StridedArray]:
         """The weights as the job's setup reorders them, which are the job's last inputs."""

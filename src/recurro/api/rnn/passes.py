@@ -9,6 +9,7 @@ from recurro.api.arrays import show_shape
 from recurro.api.rnn import workspace as kept
 from recurro.api.rnn.memory import CallMemory, Move, StridedArray, fixed_shape
 from recurro.api.rnn.packed import PackedWeights, type_of, weight_types, weights_by_name
+from recurro.api.rnn.short_way import short_way_for
 from recurro.bounded import with_item
 from recurro.compiler.options import Options
 from recurro.compiler.store.code_store import CodeStore
@@ -75,6 +76,13 @@ class LayerPasses:
             found = kept.layout_for(batch, trainable.saved_types(self._shapes(trainable, steps, batch)))
             self._layouts = with_item(self._layouts, key, found, _MAX_SIZES)
         return found
+
+    def try_forward(self, packed: Any, x: Any, state: Any) -> tuple[Any, Any] | None:
+        """Runs an inference that is like an earlier one with these weights, and else gives None."""
+        if type(packed) is not PackedWeights or not isinstance(shape := getattr(x, "shape", None), tuple):
+            return None
+        short_way = packed._short_ways.get((self._trainables[False, False], shape, state is None))
+        return None if short_way is None else short_way.run(x, state)
 
     def forward(
         self,
@@ -169,8 +177,13 @@ class LayerPasses:
     ) -> list[Any]:
         shapes = tuple([x.shape for x in inputs[: len(trainable.source.inputs)]])
         job = trainable.job(kind, shapes, tuple([x.strides for x in inputs + outputs]), seeded)
-        results = memory.run(job, [*inputs, *packed._for(job, memory)], outputs, scratch)
+        inputs = [*inputs, *packed._for(job, memory)]
+        results = memory.run(job, inputs, outputs, scratch)
         memory.finish(results)
+        is_plain = trainable is self._trainables[False, False] and self._sequences == 1
+        if is_plain and (short_way := short_way_for(job, inputs, outputs, len(self.config.states))):
+            key = trainable, shapes[0], short_way.is_from_zero
+            packed._short_ways = with_item(packed._short_ways, key, short_way, _MAX_SIZES)
         return results
 
     def _inputs(

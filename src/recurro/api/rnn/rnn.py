@@ -103,6 +103,11 @@ class RNN:
         if workspace is not None:
             self._check_training("workspace")
         passes = _passes(self)
+        is_plain = (
+            lengths is None and workspace is None and out is None and scratch is None and stream is None
+        )
+        if is_plain and (results := passes.try_forward(packed, x, state)):
+            return results
         return passes.forward(
             CallMemory(passes.gpu, stream), packed, x, state, lengths, workspace, out, scratch
         )

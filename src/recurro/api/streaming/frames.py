@@ -104,6 +104,23 @@ class FrameForm:
         self.core.follow(self.runner, code.segment)
         return code
 
+    def try_run(
+        self, frames: Any, fixed: Any, held: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]] | None:
+        """As `Frames.run` for a recording, if the latest code's entry takes these feeds as they are."""
+        code, fixed = self.latest, {} if fixed is None else fixed
+        if code is None or code.shaping or self.runner.is_random or self.states.context:
+            return None
+        if type(frames) is not dict or type(fixed) is not dict or frames.keys() != self.framed:
+            return None
+        feeds = {**frames, **fixed, **held}
+        if len(feeds) < len(frames) + len(fixed) + len(held) or len(held) < len(self.following):
+            return None
+        if (outputs := code.executable.try_run(feeds)) is None:
+            return None
+        self.core.follow(self.runner, code.segment)
+        return outputs, {name: outputs.pop(output) for output, name in self.states.pairs}
+
     def inputs_of(self, feeds: Mapping[str, Any], held: Mapping[str, Any]) -> list[Any]:
         """The lifted call's inputs, up to its keys and rows."""
         inputs = [feeds[name] if name in feeds else held.get(name) for name in self.inputs]

@@ -8,7 +8,7 @@ import numpy as np
 from recurro.api.arrays import show_shape
 from recurro.api.core import ModelCore
 from recurro.api.streaming.frames import FrameForm, Frames
-from recurro.api.streaming.gpu_short_way import GpuShortWay
+from recurro.api.streaming.gpu_rows import GpuRows
 from recurro.api.streaming.short_way import ShortWay
 from recurro.api.streaming.slots import (
     INITIAL_ROW,
@@ -16,7 +16,6 @@ from recurro.api.streaming.slots import (
     Ids,
     Slots,
     checked_ids,
-    pushed_ids,
     read_row,
     write_row,
 )
@@ -49,7 +48,7 @@ class Pool:
             raise InputError(f"capacity: expected an int from 1 to {MAX_CAPACITY:,}, got {capacity!r:.80}")
         self._core, self._states, self._slots = core, states, Slots(int(capacity))
         self._form: FrameForm | None = None
-        self._short_way: ShortWay | GpuShortWay | None = None
+        self._short_way: ShortWay | None = None
         self._turns = Turns[Claim | Ids](self._slots.clash)
         #: A state has its table once its shape is known, which may be only at the first push.
         self._tables: dict[str, Any] = self._new_tables(states.initial)
@@ -117,7 +116,7 @@ class Pool:
         `frames` and the outputs have a leading axis, in the order of `ids`. All streams share `fixed`.
         """
         try:
-            checked, short_way = pushed_ids(ids), self._short_way
+            checked, short_way = self._slots.pushed_ids(ids), self._short_way
             if short_way is not None:
                 claim = checked if type(checked) is tuple else Claim(self._slots, checked)
                 outputs = self._turns.run(claim, lambda: short_way.advance(checked, frames, fixed))
@@ -168,14 +167,15 @@ class Pool:
             self._tables, self._short_way, books.rows[slots] = tables, short_way, written
         return outputs
 
-    def _short_way_for(self, tick: Frames, tables: Mapping[str, Any]) -> ShortWay | GpuShortWay | None:
+    def _short_way_for(self, tick: Frames, tables: Mapping[str, Any]) -> ShortWay | None:
         """The short way for pushes like the one that has just run. Baked code has none."""
         form, known = tick.form, self._short_way
         if (code := form.latest) is None or form.runner.is_random or code.is_baked:
             return None
-        if self._core.has_gpu:
-            is_plain = not code.shaping and all(map(is_on_gpu, tick.feeds.values()))
-            return GpuShortWay(tick, code, self._slots, tables) if is_plain else None
+        if (gpu := self._core.gpu) is not None:
+            if code.shaping or not all(map(is_on_gpu, tick.feeds.values())):
+                return None
+            return ShortWay(form, code, self._slots, tables, GpuRows(gpu, _EXACT_STREAMS, tick.count))
         return known if known and known.code is code else ShortWay(form, code, self._slots, tables)
 
     def _padded(self, read: Array, written: Array) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""The way from a pool's push straight to the native entry of its code, which checks the arrays itself."""
+"""The way from a pool's push straight to the entry of its code, which checks the arrays itself."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from recurro.api.streaming.frames import FormVariant, FrameForm
+from recurro.api.streaming.gpu_rows import GpuRows
 from recurro.api.streaming.slots import Ids, Slots
 from recurro.ir.dtype import Array
 
@@ -15,14 +16,21 @@ _NO_FEEDS: dict[str, Any] = {}
 
 
 class ShortWay:
-    """Advances streams whose feeds have the `form` for which `code` was chosen."""
+    """Advances streams whose feeds have the `form` for which `code` was chosen. A GPU needs `gpu_rows`."""
 
-    def __init__(self, form: FrameForm, code: FormVariant, books: Slots, tables: Mapping[str, Array]) -> None:
+    def __init__(
+        self,
+        form: FrameForm,
+        code: FormVariant,
+        books: Slots,
+        tables: Mapping[str, Any],
+        gpu_rows: GpuRows | None = None,
+    ) -> None:
         self.code, self._form, self._books, self._try_run = code, form, books, code.executable.try_run
         *names, self._read, self._written = (port.name for port in code.executable.signature.inputs)
         places = [x for _, x in form.lift.states(len(form.inputs), 0)]
         self._tables = {names[n]: tables[name] for n, name in zip(places, form.states.names, strict=True)}
-        self._feed_count = len(names) - len(tables)
+        self._feed_count, self._gpu_rows = len(names) - len(tables), gpu_rows
         #: For each number of streams, memory that no push is using.
         self._spare: dict[int, _Places | None] = {}
 
@@ -39,6 +47,10 @@ class ShortWay:
         else:
             slots, read, written = books.locate(ids)
             own, places, spare = self._own_feeds(read, written), None, {}
+        if self._gpu_rows is not None:
+            if (rows := self._gpu_rows.placed(own[self._read], written)) is None:
+                return None
+            own = self._own_feeds(*rows)
         if (
             len(frames) + len(fixed) != self._feed_count
             or (outputs := self._try_run({**own, **frames, **fixed})) is None

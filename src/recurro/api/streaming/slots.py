@@ -45,6 +45,9 @@ class Slots:
         self._next_ids = np.arange(capacity)
         self._numbers, self._places = np.arange(capacity, dtype=np.int32), np.zeros(capacity, np.int32)
         self._views = self._ids.data, self.rows.data
+        #: The latest long list of ids with its array, and the bytes of the latest open ids with their slots.
+        self._listed: tuple[list[int], Array] | None = None
+        self._found: tuple[bytes, Array] | None = None
 
     def next_id(self) -> int:
         if (count := self.open_count) == self.capacity:
@@ -63,7 +66,7 @@ class Slots:
     def close(self, slots: Array) -> None:
         ids, left = self._ids.take(slots), self.open_count - len(slots)
         self._next_ids[left : left + len(slots)] = ids[::-1] + self._period
-        self._ids[slots], self.open_count = ids + 1, left
+        self._ids[slots], self.open_count, self._found = ids + 1, left, None
 
     def spare_rows(self, slots: Any, rows: Any) -> Any:
         """The rows that a push may write, for slots whose states are in `rows`."""
@@ -83,9 +86,34 @@ class Slots:
                 raise InputError(f"id {ids[repeated][0]} is repeated")
         return slots
 
+    def pushed_ids(self, given: Any) -> Ids:
+        """As `checked_ids`, but a few ids become a tuple, and a list like the last is not converted again."""
+        kind = type(given)
+        if (kind is list or kind is tuple) and 0 < len(given) <= _FEW:
+            for id in (ids := tuple(given)):
+                if type(id) is not int or id >> 63:
+                    break
+            else:
+                return ids
+        elif kind is np.ndarray and given.ndim == 1 and 0 < len(given) <= _FEW and given.dtype.kind == "i":
+            return tuple(given.tolist())
+        elif kind is list and given and type(given[0]) is int:
+            listed = self._listed
+            try:
+                is_new = listed is None or listed[0] != given
+            except ValueError:  # It holds an array.
+                is_new = True
+            if listed is None or is_new:
+                listed = self._listed = (own := given.copy()), checked_ids(own)
+            return listed[1]
+        return checked_ids(given)
+
     def locate(self, ids: Ids) -> tuple[Array, Array, Array]:
         """The slots of the streams of a push, the rows that it reads, and the rows that it writes."""
-        slots = self.find(np.asarray(ids))
+        ids, found = np.asarray(ids), self._found
+        if found is None or found[0] != ids.tobytes():
+            found = self._found = ids.tobytes(), self.find(ids)
+        slots = found[1]
         read = self.rows.take(slots)
         return slots, read, self.spare_rows(slots, read)
 
@@ -161,20 +189,6 @@ def write_row(table: Any, row: int, state: Array) -> None:
         table.row(row).assign(state, None)
     else:
         table[row] = state
-
-
-def pushed_ids(given: Any) -> Ids:
-    """As `checked_ids`, but a few ids become a tuple."""
-    kind = type(given)
-    if (kind is list or kind is tuple) and 0 < len(given) <= _FEW:
-        for id in (ids := tuple(given)):
-            if type(id) is not int or id >> 63:
-                break
-        else:
-            return ids
-    elif kind is np.ndarray and given.ndim == 1 and 0 < len(given) <= _FEW and given.dtype.kind == "i":
-        return tuple(given.tolist())
-    return checked_ids(given)
 
 
 def checked_ids(given: Any) -> Array:

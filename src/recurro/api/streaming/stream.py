@@ -169,6 +169,8 @@ class Stream:
 
         Work of several steps is done on a draft of the stream, which may be dropped at any of them.
         """
+        if (form := self._form) is not None and (ran := form.try_run(frames, fixed, self._held())):
+            return ran[0], self._position_of(ran[1])
         if length := piece_length(frames):
             draft = Stream(self._core, self._states, self._held())
             return in_pieces(lambda piece: draft.push_many(piece, fixed), frames, length), draft._position

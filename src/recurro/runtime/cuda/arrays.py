@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from recurro.runtime.cuda.commands import Geometry
 from recurro.runtime.cuda.device import LEGACY_NUMBER, LEGACY_STREAM, THREAD_STREAM, Device, open_device
 from recurro.runtime.cuda.dlpack import CUDA, DTYPES, GpuView, read_capsule, write_capsule
 from recurro.runtime.cuda.handles import Allocation, Function, Mark
-from recurro.runtime.cuda.memory import memory_of
+from recurro.runtime.cuda.memory import Lease, memory_of
 
 _GATHER_THREADS = 256
 _IN_CAPTURE = "while a graph is being captured"
@@ -22,6 +22,8 @@ _IN_CAPTURE = "while a graph is being captured"
 
 class DeviceArray:
     """A row-major array on a GPU. Other libraries take it with their `from_dlpack`."""
+
+    __slots__ = ("__weakref__", "_block", "_dtype", "_owner", "address", "device", "dtype", "shape")
 
     def __init__(
         self,
@@ -120,26 +122,32 @@ class StreamWork:
         self._device, self.stream = device, int(stream or LEGACY_STREAM)
         self.number = device.number_of(self.stream)
         self.is_captured = self.number is None
+        #: Whether it uses an array whose owner has to outlive the work.
+        self.borrows = False
         if self.is_captured and if_captured:
             raise InputError(if_captured)
 
     def empty(self, dtype: DType, shape: tuple[int, ...]) -> DeviceArray:
         """A new array. Other streams may use it once it has been given to `wrote`."""
-        device, block = self._device, Allocation(math.prod(shape) * dtype.itemsize, self.number)
-        address = memory_of(device).allocate(lease := Lease(), block, self.stream)
-        return DeviceArray(device, address, dtype, shape, block, lease)
+        device, size = self._device, math.prod(shape) * dtype.itemsize
+        block = memory_of(device).block(lease := Lease(), size, self.stream, self.number)
+        return DeviceArray(device, block.address, dtype, shape, block, lease)
 
     def use(self, arrays: Sequence[DeviceArray]) -> None:
         """Makes the stream wait for the elements, and the memory's next user wait for the stream."""
-        for block, device in {array._block: array.device for array in arrays}.items():
-            if device is not self._device:
+        device, number, stream, last = self._device, self.number, self.stream, None
+        for array in arrays:
+            if array.device is not device:
                 raise InputError(
-                    f"expected arrays on cuda:{self._device.index}, got one on cuda:{device.index}"
+                    f"expected arrays on cuda:{device.index}, got one on cuda:{array.device.index}"
                 )
-            if self.number is not None:
-                if block.written != self.stream:
+            if (block := array._block) is not last and number is not None:
+                if block.written != stream:
                     self.follow(block)
-                block.users.add(self.number)
+                block.users.add(number)
+                last = block
+                if block.is_borrowed:
+                    self.borrows = True
 
     def follow(self, block: Allocation) -> None:
         if isinstance(written := block.written, int):
@@ -148,10 +156,10 @@ class StreamWork:
         elif written is not None and block.writer != self.number:
             self._device.follow(written, self.stream)
 
-    def upload(self, address: int, array: Array) -> None:
-        """The array has been read when this returns, so its owner may fill it again."""
+    def upload(self, address: int, array: Array, is_awaited: bool = False) -> None:
+        """The array has been read when this returns, unless the caller waits for the stream anyway."""
         self._device.upload(address, array, self.stream)
-        if not self._device.is_pageable(array):
+        if not (is_awaited or self._device.is_pageable(array)):
             self._device.wait(self.stream)
 
     def wrote(self, arrays: Sequence[DeviceArray], end: Mark | None = None) -> None:
@@ -162,10 +170,6 @@ class StreamWork:
                 array._block.writer, array._block.written = self.number, written
 
 
-class Lease:
-    """Memory from the pool is held for as long as one of these lives."""
-
-
 def ready_array(given: Any, device: Device, stream: int | None) -> DeviceArray | None:
     """`given` as it is, if it is ours, or a plain row-major torch tensor whose current stream is `stream`.
 
@@ -173,17 +177,45 @@ def ready_array(given: Any, device: Device, stream: int | None) -> DeviceArray |
     """
     if type(given) is DeviceArray:
         return given
+    if (found := ready_places([given], device, stream)) is None or (dtype := dtype_of(given.dtype)) is None:
+        return None
+    block = _IN_LEGACY_ORDER if (stream or LEGACY_STREAM) == LEGACY_STREAM else _foreign(stream)
+    return DeviceArray(device, found[0][0], dtype, tuple(given.shape), block, given)
+
+
+def ready_places(
+    arrays: Iterable[Any], device: Device, stream: int | None = None
+) -> tuple[list[int], tuple[Any, ...]] | None:
+    """The arrays' addresses, and their dtypes and shapes in one tuple, if work on `stream` needs no more.
+
+    That holds for torch's tensors as in `ready_array`, and for ours that lie in the legacy stream's order.
+    """
     torch: Any = sys.modules.get("torch")
-    if type(given) is not getattr(torch, "Tensor", None) or given.layout is not torch.strided:
+    tensor, index, has_tensor = getattr(torch, "Tensor", None), device.index, False
+    addresses: list[int] = []
+    types: list[Any] = []
+    for x in arrays:
+        if type(x) is DeviceArray:
+            if (
+                x._block.written != LEGACY_STREAM
+                or LEGACY_NUMBER not in x._block.users
+                or x.device is not device
+            ):
+                return None
+            addresses.append(x.address)
+        elif type(x) is tensor and x.layout is torch.strided and x.is_cuda and x.get_device() == index:
+            if x.requires_grad or not x.is_contiguous() or (address := x.data_ptr()) % x.itemsize:
+                return None
+            addresses.append(address)
+            has_tensor = True
+        else:
+            return None
+        types += x.dtype, x.shape
+    if has_tensor and (torch._C._cuda_getCurrentRawStream(index) or LEGACY_STREAM) != (
+        stream or LEGACY_STREAM
+    ):
         return None
-    if not given.is_cuda or given.get_device() != device.index or given.requires_grad:
-        return None
-    if (torch._C._cuda_getCurrentRawStream(device.index) or LEGACY_STREAM) != (stream or LEGACY_STREAM):
-        return None
-    dtype, address = _dtype_of(given.dtype), given.data_ptr()
-    if dtype is None or address % dtype.itemsize or not given.is_contiguous():
-        return None
-    return DeviceArray(device, address, dtype, tuple(given.shape), _foreign(stream), given)
+    return addresses, tuple(types)
 
 
 def borrowed(given: Any, index: int, stream: int | None) -> tuple[DeviceArray, tuple[int, ...] | None]:
@@ -212,7 +244,7 @@ def device_array(given: Any, index: int, stream: int | None, writable: bool = Fa
         gather = _gather_kernel(device, len(shape), itemsize)
         device.launch(gather, -(-count // _GATHER_THREADS), arguments, work.stream)
         work.wrote([copy])
-    copy._owner = copy._owner, array
+    copy._owner, copy._block.is_borrowed = (copy._owner, array), True
     return copy
 
 
@@ -243,15 +275,20 @@ def copy_to_gpu(source: Array | DeviceArray, index: int, stream: int | None) -> 
     return copy
 
 
-def _foreign(stream: int | None) -> Allocation:
+def _foreign(stream: int | None, is_borrowed: bool = True) -> Allocation:
     """Stands for another library's memory, which is ready for work on `stream`."""
     block = Allocation(0, None)
-    block.written = int(stream or LEGACY_STREAM)
+    block.written, block.is_borrowed = int(stream or LEGACY_STREAM), is_borrowed
     return block
 
 
-@functools.cache
-def _dtype_of(dtype: object) -> DType | None:
+#: Stands for torch's tensors on the legacy stream. torch itself reuses their memory in that stream's order.
+_IN_LEGACY_ORDER = _foreign(LEGACY_STREAM, is_borrowed=False)
+
+
+@functools.lru_cache(typed=True)
+def dtype_of(dtype: object) -> DType | None:
+    """Ours for one of NumPy's or of torch's."""
     return DTYPES.get(str(dtype).removeprefix("torch."))
 
 

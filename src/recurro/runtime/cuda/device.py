@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import weakref
+from array import array as typed_array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -70,8 +71,12 @@ class Device(DriverContext):
 
     def launch(self, function: Function, blocks: int, arguments: Sequence[int], stream: int) -> None:
         """Every argument is a pointer or an int64."""
-        typed = (tuple(arguments), (ctypes.c_longlong,) * len(arguments))
-        call(driver.cuLaunchKernelEx, function.configuration(blocks, stream), function.handle, typed, 0)
+        # The bindings would convert the arguments one by one, which takes as long as the launch.
+        values = typed_array("q", arguments)
+        start, count = values.buffer_info()
+        pointers = typed_array("q", range(start, start + 8 * count, 8))
+        configuration = function.configuration(blocks, stream)
+        call(driver.cuLaunchKernelEx, configuration, function.handle, pointers.buffer_info()[0], 0)
 
     def allocate(self, block: Allocation, stream: int) -> int:
         """Gives a block memory for work that is queued on `stream` from now on, and returns its address."""

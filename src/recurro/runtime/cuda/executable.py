@@ -6,7 +6,7 @@ import os
 import time
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,9 +14,8 @@ import numpy as np
 
 from recurro.errors import InputError
 from recurro.ir.dims import Symbol
-from recurro.ir.dtype import Array, DType
 from recurro.ir.signature import Signature
-from recurro.runtime.cuda.arrays import DeviceArray, Lease, StreamWork, ready_array
+from recurro.runtime.cuda.arrays import DeviceArray, StreamWork, ready_places
 from recurro.runtime.cuda.call import FULL_ALIGNMENT, GpuCall, Start
 from recurro.runtime.cuda.commands import (
     Either,
@@ -27,13 +26,14 @@ from recurro.runtime.cuda.commands import (
     all_commands,
     misaligned_source,
 )
-from recurro.runtime.cuda.device import LEGACY_STREAM, THREAD_STREAM, Device
+from recurro.runtime.cuda.device import LEGACY_NUMBER, LEGACY_STREAM, THREAD_STREAM, Device
 from recurro.runtime.cuda.faults import FaultRecord
 from recurro.runtime.cuda.footprints import CallFootprint, Footprints
 from recurro.runtime.cuda.graphs import Graphs
-from recurro.runtime.cuda.handles import Allocation, Function, Mark, Owned
-from recurro.runtime.cuda.memory import memory_of
+from recurro.runtime.cuda.handles import Function, Mark, Owned
+from recurro.runtime.cuda.memory import Lease, memory_of
 from recurro.runtime.cuda.replay import ALIGNMENT, Replay, offsets_of
+from recurro.runtime.cuda.staging import StagedPorts
 from recurro.runtime.executable import CHECKED_STREAM
 from recurro.runtime.interrupts import Lock
 
@@ -42,13 +42,10 @@ _REPLAY_BYTES = 64 << 20
 _REPLAYS = 4
 #: A pool has a size for each number of streams, so it keeps more and smaller ones.
 _REPLAYS_OF_A_POOL = 32
-#: A graph is tied to addresses, and those of a stream's frames seldom recur. So where a graph saves this many
-#: launches for each array, small ones pass through the arena.
-_LAUNCHES_PER_COPY, _STAGED_BYTES = 4, 1 << 20
+#: Where a call has this many launches, those of its moving arrays that have up to this size are staged.
+_STAGING_LAUNCHES, _STAGED_BYTES = 3, 4 << 20
 #: A call of cuBLASLt takes the host as long as this many launches.
 _LAUNCHES_PER_PRODUCT = 3
-#: A call's outputs of up to this size share one allocation, and so live as long as any of them.
-_JOINED_BYTES = 32 << 10
 #: Scratch memory beyond this size goes back to the driver, unless the last call that needed so much came
 #: within this many seconds. Getting it again takes longer than many a call.
 _LARGE_SCRATCH_BYTES, _RECURRING_SECONDS = 64 << 20, 5
@@ -78,23 +75,22 @@ class CudaExecutable:
         self._functions = self._load([command for command in commands if isinstance(command, Launch)], cubins)
         self._for_misaligned: dict[str, Function] = {}
         self._reads_data = any(isinstance(c, Either | Repeat) and c.condition is not None for c in commands)
-        can_stage = not self._reads_data and all(
-            x.strides is None for x in (*signature.inputs, *signature.outputs)
-        )
+        #: The input that each output changes in place, if any.
+        self._tables = {n: y.updates for n, y in enumerate(signature.outputs) if y.updates is not None}
+        self._made = tuple(n for n in range(len(signature.outputs)) if n not in self._tables)
         count = sum({Launch: 1, Multiply: _LAUNCHES_PER_PRODUCT}.get(type(c), 0) for c in commands)
-        #: The most arrays that are worth passing through the arena.
-        self._most_staged = count // _LAUNCHES_PER_COPY if can_stage else 0
+        #: The ports that are worth staging if their arrays move.
+        self._movable = self._plain_ports() if count >= _STAGING_LAUNCHES and not self._reads_data else []
         self._graphs, self._footprints = Graphs(device), Footprints(signature, launches.bins)
+        self._memory = memory_of(device)
         with device.current():
             self._late_faults = FaultRecord(device, launches.checks)
         self._idle_faults: deque[FaultRecord] = deque()
         #: All that a graph of the caller's points to.
         self._needed = (constants, self._functions, self._for_misaligned, self._late_faults)
         self._lock = Lock()
-        #: The arrays of calls that may still be running, so that their owners do not reuse the memory.
+        #: The borrowed arrays of calls that may still be running, whose owners must not reuse them yet.
         self._in_flight: deque[tuple[Mark, list[DeviceArray]]] = deque()
-        #: The input that each output changes in place, if any.
-        self._tables = {n: y.updates for n, y in enumerate(signature.outputs) if y.updates is not None}
         replays = _REPLAYS_OF_A_POOL if self._tables else _REPLAYS
         self._idle_replays: deque[tuple[object, Replay]] = deque(maxlen=replays)
         self._recent_keys: deque[object] = deque(maxlen=replays)
@@ -102,17 +98,43 @@ class CudaExecutable:
         weakref.finalize(self, _trim, device).atexit = False
 
     def try_run(self, feeds: Any) -> dict[str, Any] | None:
-        """It takes arrays that are ready on the GPU, unless the kernels could find a fault in them."""
+        """It takes arrays that are ready for the legacy stream, unless kernels could find a fault in them."""
         if type(feeds) is not dict or len(feeds) != len(self._input_names) or self._launches.checks:
             return None
-        device = self._device
-        inputs: list[Any] = [ready_array(feeds.get(name), device, None) for name in self._input_names]
-        if not inputs or None in inputs or (footprint := self._footprints.for_inputs(inputs)) is None:
+        device, outputs = self._device, list[Any](self._output_names)
+        if not (feeds and (ready := ready_places(map(feeds.get, self._input_names), device))):
+            return None
+        addresses, types = ready
+        if (footprint := self._footprints.for_types(types)) is None:
             return None
         self._late_faults.raise_any()
+        results = {}
         with device.current():
-            outputs = self._run(inputs, footprint, [None] * len(self._output_names), LEGACY_STREAM, True)
-        return dict(zip(self._output_names, outputs, strict=True))
+            footprint.new_outputs(self._made).fill(
+                outputs, device, self._memory, LEGACY_STREAM, LEGACY_NUMBER
+            )
+            for n, name in enumerate(self._output_names):
+                if n in self._tables:
+                    addresses.append(addresses[self._tables[n]])
+                else:
+                    results[name] = array = outputs[n]
+                    addresses.append(array.address)
+            self._launch(footprint, addresses, self._late_faults, LEGACY_STREAM, LEGACY_NUMBER)
+        return results
+
+    def try_fill(self, buffers: Any, keys: Sequence[object], workspace: Any) -> bool | None:
+        """As that of a `NativeExecutable`, for arrays that are ready for the legacy stream."""
+        if type(buffers) is not dict or len(buffers) != len(keys) or workspace is not None:
+            return None
+        if (ready := ready_places(map(buffers.get, keys), self._device)) is None:
+            return None
+        addresses, types = ready
+        if (footprint := self._footprints.for_types(types)) is None or footprint.has_overlap(addresses):
+            return None
+        self._late_faults.raise_any()
+        with self._device.current():
+            self._launch(footprint, addresses, self._late_faults, LEGACY_STREAM, LEGACY_NUMBER)
+        return True
 
     def run(
         self, inputs: Sequence[Any], sizes: Mapping[Symbol, int], out: Sequence[Any], stream: int | None
@@ -174,6 +196,12 @@ class CudaExecutable:
             self._run(inputs, self._footprints.of(sizes), out, LEGACY_STREAM, False, seconds)
         return seconds
 
+    def _plain_ports(self) -> list[int]:
+        """The row-major inputs and outputs that kernels use, but for weights and what changes in place."""
+        inputs, outputs, tables = self.signature.inputs, self.signature.outputs, self._tables
+        used = set(self._launches.homes) - {*tables.values(), *(len(inputs) + n for n in tables)}
+        return [n for n, x in enumerate((*inputs, *outputs)) if n in used and not (x.strides or x.steady)]
+
     def _load(self, commands: Sequence[Launch], cubins: Mapping[str, bytes]) -> dict[str, Function]:
         geometries = {launch.function: launch.geometry for launch in commands}
 
@@ -206,7 +234,11 @@ class CudaExecutable:
         stream, capturing = work.stream, work.is_captured
         if capturing:
             self._check_capturable(inputs, out)
-        outputs = _outputs(out, footprint, work if stays_on_gpu else None)
+        outputs, missing = list(out), tuple([n for n, x in enumerate(out) if x is None])
+        if stays_on_gpu:
+            footprint.new_outputs(missing).fill(outputs, device, self._memory, stream, work.number)
+        for n in () if stays_on_gpu else missing:
+            outputs[n] = np.empty(footprint.outputs[n][1], footprint.outputs[n][0].numpy)
         arrays: list[Any] = [*inputs, *outputs]
         written = [array for array in outputs if type(array) is DeviceArray]
         resident = [array for array in inputs if type(array) is DeviceArray] + written
@@ -214,38 +246,24 @@ class CudaExecutable:
         waits = is_checked or not stays_on_gpu or len(written) < len(outputs)
         faults = self._take_faults() if waits else self._late_faults
 
-        staged = [n for n, x in enumerate(arrays) if type(x) is not DeviceArray]
-        if self._most_staged and not capturing:
-            in_place = set(map(id, inputs)) & set(map(id, outputs))
-            if len(resident) - 2 * len(in_place) <= self._most_staged:
-                small = (n for n, size in enumerate(footprint.bytes) if size <= _STAGED_BYTES)
-                staged = sorted({*staged, *(n for n in small if id(arrays[n]) not in in_place)})
-        *starts, end = offsets_of([footprint.bytes[n] for n in staged]) if staged else [0]
-        scratch, lease = self._scratch(end + footprint.arena_bytes, work), Lease()
-        try:
-            # Without memory it is still not a null pointer.
-            base = memory_of(device).allocate(lease, scratch, stream) if scratch.size else ALIGNMENT
-            places = {n: base + start for n, start in zip(staged, starts, strict=True)}
-            addresses = [places.get(n) or array.address for n, array in enumerate(arrays)]
-            for n in staged:
-                if n >= len(inputs):
-                    break
-                if isinstance(arrays[n], DeviceArray):
-                    device.copy(places[n], arrays[n].address, arrays[n].nbytes, stream)
-                elif waits:
-                    device.upload(places[n], arrays[n], stream)
-                else:
-                    work.upload(places[n], arrays[n])
-            if seconds is None:
-                self._start(footprint, faults, addresses, base + end, stream)
-            else:
-                self._enqueue(footprint, faults, addresses, base + end, stream, seconds)
-            for n in staged:
-                if n >= len(inputs):
-                    _copy_out(device, arrays[n], places[n], stream)
-        finally:
-            device.free(scratch, stream)
+        hosted = [n for n, x in enumerate(arrays) if type(x) is not DeviceArray]
+        *starts, end = offsets_of([footprint.bytes[n] for n in hosted]) if hosted else [0]
 
+        def start(places: list[int], scratch: int) -> None:
+            for n, offset in zip(hosted, starts, strict=True):
+                places[n] = scratch + offset
+                if n < len(inputs):
+                    work.upload(places[n], arrays[n], is_awaited=waits)
+            if seconds is None:
+                self._start(footprint, faults, places, scratch + end, stream)
+            else:
+                self._enqueue(footprint, faults, places, scratch + end, stream, seconds)
+            for n in hosted:
+                if n >= len(inputs):
+                    device.download(arrays[n], places[n], stream)
+
+        addresses = [array.address if type(array) is DeviceArray else 0 for array in arrays]
+        self._launch(footprint, addresses, faults, stream, work.number, start, end)
         if not waits:
             self._finish(work, resident, written)
             return outputs
@@ -256,11 +274,44 @@ class CudaExecutable:
         self._idle_faults.append(faults)
         return outputs
 
-    def _scratch(self, size: int, work: StreamWork) -> Allocation:
-        if size <= _LARGE_SCRATCH_BYTES:
-            return Allocation(size, work.number)
-        before, self._last_large_call = self._last_large_call, time.monotonic()
-        return Allocation(size, work.number, is_rare=self._last_large_call - before > _RECURRING_SECONDS)
+    def _launch(
+        self,
+        footprint: CallFootprint,
+        addresses: list[int],
+        faults: FaultRecord,
+        stream: int,
+        number: int | None,
+        start: Callable[[list[int], int], None] | None = None,
+        extra: int = 0,
+    ) -> None:
+        """Starts a call in scratch memory of its own, through which the arrays that move are staged.
+
+        A caller's `start` is given the ports' addresses, and that of `extra` bytes which the arena follows.
+        """
+        device, is_captured = self._device, number is None
+        if is_captured or (staged := footprint.staged) is None:
+            small = [n for n in self._movable if 0 < footprint.bytes[n] <= _STAGED_BYTES]
+            staged = StagedPorts(footprint.bytes, len(footprint.inputs), small, addresses)
+        if not is_captured:
+            staged = footprint.staged = staged.after(addresses)
+        size, is_rare, block = staged.bytes + extra + footprint.arena_bytes, False, None
+        if size > _LARGE_SCRATCH_BYTES:
+            before, self._last_large_call = self._last_large_call, time.monotonic()
+            is_rare = self._last_large_call - before > _RECURRING_SECONDS
+        lease, scratch = Lease(), ALIGNMENT  # Without memory it is still not a null pointer.
+        if size:
+            block = self._memory.block(lease, size, stream, number, True, is_rare)
+            scratch = block.address
+        try:
+            places = staged.copy_in(device, addresses, scratch, stream)
+            if start is None:
+                self._start(footprint, faults, places, scratch + staged.bytes, stream)
+            else:
+                start(places, scratch + staged.bytes)
+            staged.copy_out(device, addresses, scratch, stream)
+        finally:
+            if block is not None:
+                self._memory.release(block, stream)
 
     def _start(
         self, footprint: CallFootprint, faults: FaultRecord, ports: list[int], arena: int, stream: int
@@ -353,10 +404,13 @@ class CudaExecutable:
 
     def _finish(self, work: StreamWork, used: list[DeviceArray], written: Sequence[DeviceArray]) -> None:
         """Ends a call that does not wait."""
-        if not work.is_captured:
+        if self._in_flight and not work.is_captured:
             self._forget_finished()
+        if work.borrows:
             self._in_flight.append((end := self._device.mark(work.stream), used))
             work.wrote(written, end)
+        else:
+            work.wrote(written)
 
     def _forget_finished(self) -> None:
         with self._lock:
@@ -372,32 +426,7 @@ class CudaExecutable:
                 )
 
 
-def _outputs(out: Sequence[Any], footprint: CallFootprint, work: StreamWork | None) -> list[Any]:
-    """The given arrays, and new ones in the place of None: on the GPU if there is `work` to order them."""
-    layouts = footprint.outputs
-    if work is None:
-        return [
-            np.empty(shape, dtype.numpy) if x is None else x
-            for x, (dtype, shape) in zip(out, layouts, strict=True)
-        ]
-    outputs, sizes = list(out), footprint.output_bytes
-    small = [n for n, x in enumerate(out) if x is None and sizes[n] <= _JOINED_BYTES]
-    if len(small) > 1:
-        *starts, end = offsets_of([sizes[n] for n in small])
-        whole = work.empty(DType.U8, (end,))
-        for n, start in zip(small, starts, strict=True):
-            outputs[n] = whole.part(start, *layouts[n])
-    return [work.empty(*layout) if x is None else x for x, layout in zip(outputs, layouts, strict=True)]
-
-
 def _trim(device: Device) -> None:
     with device.current():
         memory_of(device).reclaim(device.drain)
         device.trim()
-
-
-def _copy_out(device: Device, array: Array | DeviceArray, address: int, stream: int) -> None:
-    if isinstance(array, DeviceArray):
-        device.copy(array.address, address, array.nbytes, stream)
-    else:
-        device.download(array, address, stream)

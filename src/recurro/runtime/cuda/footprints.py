@@ -3,12 +3,15 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from recurro.ir.dims import Dim, Symbol, evaluate
 from recurro.ir.signature import Signature
-from recurro.runtime.cuda.arrays import DeviceArray
+from recurro.runtime.cuda.arrays import dtype_of
 from recurro.runtime.cuda.call import Start
+from recurro.runtime.cuda.outputs import NewOutputs
 from recurro.runtime.cuda.replay import Layout
+from recurro.runtime.cuda.staging import StagedPorts
 from recurro.runtime.interrupts import Lock
 
 #: An executable remembers this many sets of sizes, and this many launches over all of them.
@@ -28,7 +31,6 @@ class CallFootprint:
         )
         #: The bytes of each input and then each output.
         self.bytes = [math.prod(shape) * dtype.itemsize for dtype, shape in self.inputs + self.outputs]
-        self.output_bytes = self.bytes[len(self.inputs) :]
         #: Where each bin of the arena starts, and where the last ends.
         *self.bin_starts, self.arena_bytes = itertools.accumulate(
             (max(evaluate(size, sizes), 0) for size in bins), initial=0
@@ -36,6 +38,23 @@ class CallFootprint:
         #: All of a call's launches, ready but for their addresses. Kernels are chosen by how the caller's
         #: arrays are aligned, so that is the key.
         self.starts: dict[tuple[int, ...], list[Start]] = {}
+        #: The ports that pass through scratch memory, once there has been a call.
+        self.staged: StagedPorts | None = None
+        self._new_outputs: dict[tuple[int, ...], NewOutputs] = {}
+
+    def new_outputs(self, missing: tuple[int, ...]) -> NewOutputs:
+        known = self._new_outputs
+        return known.get(missing) or known.setdefault(missing, NewOutputs(self.outputs, missing))
+
+    def has_overlap(self, addresses: Sequence[int]) -> bool:
+        """Whether an output would overlap another array, if the ports had these addresses."""
+        reach = written = 0
+        for start, size, n in sorted(zip(addresses, self.bytes, itertools.count())):
+            is_output, end = n >= len(self.inputs), start + size
+            if size and start < (reach if is_output else written):
+                return True
+            reach, written = end if end > reach else reach, end if is_output and size else written
+        return False
 
 
 class Footprints:
@@ -55,15 +74,25 @@ class Footprints:
                 found = self._known.setdefault(key, CallFootprint(self._signature, self._bins, sizes))
         return found
 
-    def for_inputs(self, inputs: Sequence[DeviceArray]) -> CallFootprint | None:
-        """The footprint of a call on these arrays, or None unless their dtypes and shapes alone suit it."""
-        key = tuple([(x.dtype, x.shape) for x in inputs])
-        if (found := self._by_types.get(key)) is None:
-            pairs = zip(self._signature.inputs, inputs, strict=True)
-            if any(port.values is not None or port.dtype.numpy != x.dtype for port, x in pairs):
+    def for_types(self, types: tuple[Any, ...]) -> CallFootprint | None:
+        """The footprint of a call, or None unless its dtypes and shapes alone suit it.
+
+        `types` has the dtype, NumPy's or torch's, and the shape of each input, and perhaps of each output.
+        """
+        if (found := self._by_types.get(types)) is None:
+            ports, count = self._signature.inputs, len(self._signature.inputs)
+            layouts = [(dtype_of(x), tuple(shape)) for x, shape in zip(types[::2], types[1::2], strict=True)]
+            if any(
+                x.values is not None or x.dtype is not own
+                for x, (own, _) in zip(ports, layouts, strict=False)
+            ):
                 return None
-            if (sizes := self._signature.match([x.shape for x in inputs], lambda _: ())) is not None:
-                found = self._by_types[key] = self.of(sizes)
+            if (
+                sizes := self._signature.match([shape for _, shape in layouts[:count]], lambda _: ())
+            ) is None:
+                return None
+            if layouts[count:] in ([], self.of(sizes).outputs):
+                found = self._by_types[types] = self.of(sizes)
         return found
 
     def keep(self, footprint: CallFootprint, alignments: tuple[int, ...], starts: list[Start]) -> None:

@@ -47,13 +47,25 @@ class Allocation:
 
     `writer` is the stream that wrote it last. `written` passes when that work is done, or is the handle of a
     stream that outlives the block. If it `is_rare`, the pool does not keep its memory for later calls.
+    If it `is_borrowed`, its owner may reuse it for other streams' work, and so has to outlive ours.
     """
 
-    __slots__ = ("home", "is_rare", "marks", "pointer", "size", "users", "writer", "written")
+    __slots__ = (
+        "address",
+        "home",
+        "is_borrowed",
+        "is_rare",
+        "marks",
+        "pointer",
+        "size",
+        "users",
+        "writer",
+        "written",
+    )
 
     def __init__(self, size: int, number: int | None, is_rare: bool = False) -> None:
         self.size, self.home, self.writer, self.users = size, number, number, {number}
-        self.is_rare = is_rare
+        self.is_rare, self.is_borrowed, self.address = is_rare, False, 0
         self.pointer: object = None
         self.written: Mark | int | None = None
         #: The ends of the work of the streams that have been struck from `users`.

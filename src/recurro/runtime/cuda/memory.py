@@ -8,12 +8,17 @@ If too much piles up, one wait for the whole GPU frees it all.
 from collections.abc import Callable
 
 from recurro.errors import DeviceError
-from recurro.runtime.cuda.device import Device
+from recurro.runtime.cuda.device import LEGACY_NUMBER, LEGACY_STREAM, Device
 from recurro.runtime.cuda.handles import Allocation
 from recurro.runtime.cuda.leftovers import Leftovers
+from recurro.runtime.cuda.recycling import RECYCLED_BYTES, Recycler, kind_of
 from recurro.runtime.interrupts import Lock
 
 _MOST_WAITING_BLOCKS, _MOST_WAITING_BYTES = 256, 1 << 30
+
+
+class Lease:
+    """Memory from the pool is held for as long as one of these lives."""
 
 
 class GpuMemory:
@@ -23,20 +28,37 @@ class GpuMemory:
         self._device, self._lock = device, Lock()
         self._dead = Leftovers[Allocation]()
         self._waiting: dict[Allocation, None] = {}
+        self._recycler = Recycler(self._waiting)
 
-    def allocate(self, owner: object, block: Allocation, stream: int) -> int:
-        """The address of memory for work on `stream`, the block's home. It is held while `owner` lives."""
-        device = self._device
-        if block.home is None:  # The graph that is being captured owns it.
-            return device.allocate(block, stream)
-        self._dead.watch(owner, block)
-        self.collect(stream, block.home)
-        try:
-            return device.allocate(block, stream)
-        except DeviceError:
-            if not self.reclaim(device.wait_for_all):
-                raise
-        return device.allocate(block, stream)
+    def recycled(self, owner: object, kind: int) -> Allocation:
+        """A block of that kind for work on the legacy stream. It is held while `owner` lives."""
+        if self._waiting:
+            self.collect(LEGACY_STREAM, LEGACY_NUMBER)
+        return self._recycler.take(owner, kind, self._allocate)
+
+    def block(
+        self,
+        owner: object,
+        size: int,
+        stream: int,
+        number: int | None,
+        is_scratch: bool = False,
+        is_rare: bool = False,
+    ) -> Allocation:
+        """A block for work on `stream`, which has that number. It is held while `owner` lives."""
+        if number == LEGACY_NUMBER and size <= RECYCLED_BYTES and not is_rare:
+            return self.recycled(owner, kind_of(size, is_scratch))
+        block = Allocation(size, number, is_rare)
+        block.written = LEGACY_STREAM if number == LEGACY_NUMBER else None
+        if number is not None:  # Or else the graph that is being captured owns it.
+            self._dead.watch(owner, block)
+        block.address = self._allocate(block, stream)
+        return block
+
+    def release(self, block: Allocation, stream: int) -> None:
+        """Frees a block that only `stream` has used, unless it is recycled once its owner has died."""
+        if not self._recycler.has(block):
+            self._device.free(block, stream)
 
     def collect(self, stream: int, number: int) -> None:
         """Strikes a stream from the dead blocks, and frees those that wait for nothing but it, their home."""
@@ -58,6 +80,7 @@ class GpuMemory:
 
     def reclaim(self, wait_for_all: Callable[[], None]) -> bool:
         """Frees all the dead blocks, after calling `wait_for_all`. It says whether there were any."""
+        self._recycler.abandon_idle()
         if not self._gather():
             return False
         blocks, stream = list(self._waiting.copy()), self._device.own_stream.handle
@@ -67,6 +90,18 @@ class GpuMemory:
                 self._free(block, stream)
         self._device.wait(stream)
         return True
+
+    def _allocate(self, block: Allocation, stream: int) -> int:
+        device = self._device
+        if block.home is None:
+            return device.allocate(block, stream)
+        self.collect(stream, block.home)
+        try:
+            return device.allocate(block, stream)
+        except DeviceError:
+            if not self.reclaim(device.wait_for_all):
+                raise
+        return device.allocate(block, stream)
 
     def _gather(self) -> bool:
         """Whether any dead block waits."""
