@@ -47,7 +47,7 @@ class Sketch:
         return Program(tuple(self.inputs), tuple(self.outputs), steps), signature
 
     def compile(self, *steps, guards=(), threads=1, target=None):
-        return CpuEngine(threads, target).compile(*self.program(*steps, guards=guards))
+        return CpuEngine(threads, target, profiled=True).compile(*self.program(*steps, guards=guards))
 
 
 def run(compiled, *arrays):

@@ -43,7 +43,7 @@ class Profile:
 
 def profile(model: Model, feeds: Arrays, rounds: int) -> Profile:
     """Ordinary calls and timed ones take turns, so that the machine's drift falls on both alike."""
-    fresh = twin_of(model)  # Saved or cached code has no clocks.
+    fresh = twin_of(model, profiled=True)  # Saved or cached code has no clocks.
     runner, inputs = fresh.core.checked_feeds(feeds, None)
     explanation, _ = runner.profile(inputs)  # The first one compiles the code with clocks.
     samples: list[list[Spent]] = []

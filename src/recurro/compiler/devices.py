@@ -47,7 +47,7 @@ class Engines:
         self._loader = NativeLoader(threads, options.spinning)
         self.weights = self._loader.weights
         self._cuda = None if self.gpu is None else _open_cuda(self.gpu, precision, self.weights)
-        self._schedule, self._open = options.schedule, dict[str, Engine]()
+        self._schedule, self._profiled, self._open = options.schedule, options.profiled, dict[str, Engine]()
 
     def open(self, name: str | None = None) -> Engine:
         """The engine of that name, or by default the device's."""
@@ -91,7 +91,7 @@ class Engines:
         if name == "cpu":
             from recurro.engines.cpu import CpuEngine
 
-            return CpuEngine(loader=self._loader)
+            return CpuEngine(loader=self._loader, profiled=self._profiled)
         from recurro.engines.reference import ReferenceEngine
 
         return ReferenceEngine()

@@ -41,6 +41,8 @@ class Options:
     schedule: tuple[str, Mapping[str, int]] | None = None
     #: Whether idle workers spin for a moment before they sleep. It shapes no code, so it is in no cache key.
     spinning: bool = field(default=True, repr=False)
+    #: Whether the CPU's code keeps its kernels, as a profile needs. They are many objects for the collector.
+    profiled: bool = field(default=False, repr=False)
 
     def precision_on(self, engine: str) -> str | None:
         """The precision that the passes round weights to. A GPU's engine decides for each product."""

@@ -1,4 +1,4 @@
-"""The form of a kernel: all that it says, but for the names of its axes and which buffers it works on.
+"""The form of a kernel: all that it says, but for the names of its axes and the memory that it works on.
 
 The layers of a network repeat, so most of its kernels have the form of an earlier one.
 """
@@ -8,19 +8,24 @@ import functools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from recurro.ir.dims import DimFunction, Expr, Symbol
-from recurro.lower.kernels import Kernel
-from recurro.lower.scalar import Buffer, Scalar, Slot
+from recurro.ir.dims import DimFunction, Expr, Symbol, terms_of
+from recurro.lower.kernels import Kernel, Product, Store
+from recurro.lower.scalar import Buffer, Load, Scalar, Slot, walk
 
 
-def form_of(kernel: Kernel) -> tuple[Hashable, list[Buffer]]:
+def form_of(kernel: Kernel) -> tuple[Hashable, dict[Buffer, int]]:
     """Gives the form, and the kernel's buffers in an order in which those of equal forms correspond.
 
-    Of a constant, the form says nothing that depends on its elements.
+    Each buffer comes with its origin: the form counts offsets from there, so that it is the same for work on
+    another slice. It does hold the origins of constants and weights, since their packing may depend on them.
+    Of a constant, it says nothing that depends on the elements.
     """
     reader = _Reader()
     reader.read(kernel)
-    return tuple(reader.words), [x for x in reader.numbers if isinstance(x, Buffer)]
+    origins = {x: reader.origins.get(x, 0) for x in reader.numbers if isinstance(x, Buffer)}
+    weights = {x.buffer for x in walk(reader.weights) if isinstance(x, Load)}
+    held = [origin if x.data is not None or x in weights else None for x, origin in origins.items()]
+    return (*reader.words, *held), origins
 
 
 class _Reader:
@@ -29,6 +34,8 @@ class _Reader:
     def __init__(self) -> None:
         self.words: list[object] = []
         self.numbers: dict[Hashable, int] = {}
+        self.origins: dict[Buffer, int] = {}
+        self.weights: list[Scalar] = []
         self._named: set[Hashable] = set()
 
     def read(self, item: Any) -> None:
@@ -66,7 +73,12 @@ class _Reader:
         elif isinstance(item, Buffer):
             words += (item.data is None, not item.digest)
             self._fields(item)
+        elif isinstance(item, Load | Store):
+            constant = dict(terms_of(item.offset)).get((), 0)
+            self.read(item.offset - self.origins.setdefault(item.buffer, constant))
+            self._fields(item)
         elif dataclasses.is_dataclass(item):
+            self.weights += item.weights.values() if isinstance(item, Product) else ()
             self._fields(item)
         elif isinstance(item, Mapping):
             self.read(list(item.items()))
@@ -81,7 +93,12 @@ class _Reader:
 
 #: What a kernel may hold in several places.
 _SHARED = (Scalar, Expr, Symbol, DimFunction, Buffer, Slot)
-_UNSPELLED = {Symbol: ("name",), Buffer: ("position", "data", "digest")}
+_UNSPELLED = {
+    Symbol: ("name",),
+    Buffer: ("position", "data", "digest"),
+    Load: ("offset",),
+    Store: ("offset",),
+}
 
 
 @functools.cache

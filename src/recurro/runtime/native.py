@@ -159,7 +159,7 @@ class NativeLoader:
 
 class NativeExecutable:
     """`timed` makes the same program with a last output, in which it counts the time of each of its
-    `steps`. Saved code has none.
+    `steps`. Only code that was compiled for a profile has it.
 
     `try_fill(buffers, keys, workspace)` is the short way in for a caller that has the outputs' buffers too.
     `keys` is a tuple with the key in `buffers` of each port, and `workspace` is None or an array of bytes. It

@@ -29,15 +29,21 @@ class CpuEngine:
     """Compiles for `target`, by default this machine, and for up to `threads`, by default as many as it may.
 
     A `loader` brings its own threads, and the weights and arenas of the variants that it has loaded.
+    Only code that is `profiled` can time its kernels and count their work.
     """
 
     name = "cpu"
 
     def __init__(
-        self, threads: int | None = None, target: Target | None = None, loader: NativeLoader | None = None
+        self,
+        threads: int | None = None,
+        target: Target | None = None,
+        loader: NativeLoader | None = None,
+        *,
+        profiled: bool = False,
     ) -> None:
         self._loader = loader or NativeLoader(threads)
-        self._target = target or host_target()
+        self._target, self._profiled = target or host_target(), profiled
         self.lowering = lowering_for(self._target, self._loader.threads)
         self.rewrites = rewrites_for(self._target)
 
@@ -47,8 +53,10 @@ class CpuEngine:
         def timed() -> NativeProgram:
             return image.program._replace(objects=(assemble(emitter.whole(timed=True).text(), self._target),))
 
-        executable = self._loader.load(emitter.signature, image, len(emitter.steps), timed)
-        work = functools.partial(work_of, emitter.program.steps)
+        executable = self._loader.load(
+            emitter.signature, image, len(emitter.steps), timed if self._profiled else None
+        )
+        work = functools.partial(work_of, emitter.program.steps if self._profiled else ())
         setup = emitter.setup.own and self.compile(*emitter.setup.own)
         return Compiled(executable, emitter.reports, text, lambda: image, work, setup)
 

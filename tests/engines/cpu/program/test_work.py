@@ -9,7 +9,7 @@ from support.layers import Layer
 
 
 def works(source, *calls):
-    model = twin_of(recurro.compile(source, threads=1))
+    model = twin_of(recurro.compile(source, threads=1), profiled=True)
     for feeds in calls:
         runner, inputs = model.core.checked_feeds(feeds, None)
         _, spent = runner.profile(inputs)

@@ -1,7 +1,7 @@
 """The frame of a kernel: its function while it is being written, with its arguments, memory and threads."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -35,6 +35,8 @@ class KernelCall:
     function: str = ""
     #: Each with its place in the table that the function is given.
     arguments: dict[Argument, int] = field(default_factory=dict)
+    #: The bytes to add to the addresses of some, if the function was written for another slice of them.
+    shifts: Mapping[Argument, int] = field(default_factory=dict)
     #: The threads that the kernel is worth, and an estimate of the time that one would take.
     threads: Dim = 1
     cycles: Dim = 0
@@ -47,10 +49,6 @@ class Alias(Buffer):
     """The memory `of` another buffer, as elements of another dtype."""
 
     of: Buffer = field(kw_only=True)
-
-
-def unaliased(buffer: Buffer) -> Buffer:
-    return buffer.of if isinstance(buffer, Alias) else buffer
 
 
 class Frame:
@@ -86,6 +84,8 @@ class Frame:
         self.packings: list[tuple[Map, Buffer]] = []
         #: The buffers that the function may load after it has stored to them.
         self.changing: set[Buffer] = set()
+        #: The buffers of which it could not take another slice, since it relies on where they start or end.
+        self.anchored: set[Buffer] = set()
 
         self._weights = weights
         self._group: Index = 0
@@ -102,7 +102,9 @@ class Frame:
 
     def pointer(self, buffer: Buffer) -> LlvmValue:
         """The address of a buffer's first element. Constants and scratch start at a multiple of 64 bytes."""
-        buffer = unaliased(buffer)
+        if isinstance(buffer, Alias):
+            self.anchored.add(buffer)
+            self.anchored.add(buffer := buffer.of)
         return self._pointers[buffer] if buffer in self._pointers else self._argument(buffer, None)
 
     def size(self, symbol: Symbol) -> Index:

@@ -88,6 +88,8 @@ class ScalarEmitter:
                 safe = (
                     chosen and provably_nonnegative(offset) and provably_nonnegative(buffer.size - 1 - offset)
                 )
+                if safe:
+                    self._frame.anchored.add(buffer)
                 return [accesses.load(buffer, offset, p, None if safe else p.chosen) for p in points]
             case Number(number):
                 return [code.constant(number, scalar.dtype)] * len(points)

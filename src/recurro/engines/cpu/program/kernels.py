@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from recurro.engines.cpu.contraction.emit import emit_contraction
 from recurro.engines.cpu.contraction.split_k import PartialProduct, emit_partial_product
-from recurro.engines.cpu.kernel.frame import Argument, Fault, Frame, KernelCall, unaliased
+from recurro.engines.cpu.kernel.frame import Alias, Argument, Fault, Frame, KernelCall
 from recurro.engines.cpu.kernel.maps import emit_map
 from recurro.engines.cpu.llvm.system import flush_denormals, set_float_mode
 from recurro.engines.cpu.llvm.types import INDEX, POINTER
@@ -140,11 +140,12 @@ class WrittenKernels:
         frame = Frame(
             self._module, self._weights, self._max_threads, self.setup.holds, has_denormals=has_denormals
         )
-        form, buffers = form_of(kernel)
-        key = (form, emit, has_denormals, *map(self.setup.holds, buffers))
+        form, origins = form_of(kernel)
+        key = (form, emit, has_denormals, *map(self.setup.holds, origins))
         name = f"{kernel.kind}{next(self._numbers)}"
-        if written := self._written.get(key):
-            written.repeat(frame, buffers)
+        placed = (key, *origins.values())
+        if (written := self._written.get(placed) or self._written.get(key)) and written.serves(origins):
+            written.repeat(frame, origins)
         else:
             note = (emit or EMITTERS[type(kernel)])(frame, kernel)
             name = self._module.define(name, frame.code)
@@ -153,11 +154,12 @@ class WrittenKernels:
                     f"{name}_with_denormals", _write_with_denormals(self._module, name)
                 )
             frame.call.function = name
-            written = self._written[key] = WrittenKernel(buffers, frame.call, frame.packings, note)
+            written = WrittenKernel(origins, frame.call, frame.packings, frame.anchored, note)
+            self._written[key] = self._written[placed] = written
         before: list[KernelCall] = []
         for packing in [packing for packing in frame.preparations if not self.setup.takes(packing)]:
             calls, _ = self._write_kernel(packing, has_denormals=has_denormals)
-            by_memory = relocated(packing, lambda buffer, at: (unaliased(buffer), at))
+            by_memory = relocated(packing, lambda x, at: (x.of if isinstance(x, Alias) else x, at))
             if loop := loop_to_precede(by_memory, kernel, self.steps):
                 self.calls.setdefault(loop, []).extend(calls)
                 self._packed_ahead.update(stored(packing))

@@ -138,7 +138,8 @@ class _Caller:
         code = self.code
         for call in self._source.calls.get(step, ()):
             for n, argument in enumerate(call.arguments):
-                code.store(self._argument(argument), code.at(self._arguments, n, DType.I64))
+                shifted = code.at(self._argument(argument), call.shifts.get(argument, 0))
+                code.store(shifted, code.at(self._arguments, n, DType.I64))
             self._start(call)
             if call.may_fail:
                 self._leave_if_failed()
