@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from recurro.api.model import Model
 from recurro.api.opening import compile, load
-from recurro.api.streaming.pool import Pool
-from recurro.api.streaming.stream import Stream
 from recurro.errors import DeviceError, InputError, ModelError, PlanError, RecurroError, UnsupportedError
 
 if TYPE_CHECKING:
     from recurro.api.graph.graph import Graph
     from recurro.api.rnn.rnn import RNN
+    from recurro.api.streaming.pool import Pool
+    from recurro.api.streaming.stream import Stream
     from recurro.quantization.quantizer import quantize
     from recurro.session.options import ExecutionMode, GraphOptimizationLevel, RunOptions, SessionOptions
     from recurro.session.patch import patch_onnxruntime
@@ -50,6 +50,8 @@ __all__ = [
 _LATE = {
     "RNN": "api.rnn.rnn",
     "Graph": "api.graph.graph",
+    "Pool": "api.streaming.pool",
+    "Stream": "api.streaming.stream",
     "quantize": "quantization.quantizer",
     "ExecutionMode": "session.options",
     "GraphOptimizationLevel": "session.options",

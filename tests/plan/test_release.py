@@ -73,6 +73,14 @@ swap = lambda: (os.rename(old, old + "er"), os.rename(new, old))
     assert not taken & set(own_names(old, script))
 
 
+@pytest.mark.parametrize("then", ["import recurro.generator", "recurro.plan.release.look_again()"])
+def test_a_later_upgrade_is_seen_after_an_import_and_before_saving(tmp_path, then):
+    old, new = install(tmp_path / "old"), install(tmp_path / "new", "2", "2")
+    upgrade = f"shutil.copytree({str(new)!r}, {str(old)!r}, dirs_exist_ok=True)"
+    found = own_names(old, f"import shutil, recurro\n{NAMES}{upgrade}\n{then}\n{NAMES}")
+    assert len(set(found)) == 4
+
+
 def test_the_whole_package_works_from_a_zip_with_its_cuda_headers(tmp_path):
     pytest.importorskip("cuda.bindings")
     package = Path(recurro.__file__).parent

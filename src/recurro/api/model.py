@@ -10,16 +10,16 @@ import numpy as np
 
 from recurro.api.arrays import check_names, stream_handle
 from recurro.api.core import ModelCore
-from recurro.api.streaming.pool import Pool
-from recurro.api.streaming.states import States
-from recurro.api.streaming.stream import Stream
 from recurro.compiler.random_keys import Keys
 from recurro.compiler.transfers import fill
 from recurro.errors import out_of_memory, taking_memory
 from recurro.ir.dtype import Array
 from recurro.ir.source import TensorInfo
+from recurro.runtime.uninterrupted import import_whole
 
 if TYPE_CHECKING:
+    from recurro.api.streaming.pool import Pool
+    from recurro.api.streaming.stream import Stream
     from recurro.compiler.segments.report import Explanation
 
 #: Copying this much into the user's buffers takes less time than the checks for writing straight into them.
@@ -96,6 +96,10 @@ class Model:
         States start at zero, or at `initial`. For each input named in `context`, that many trailing values of
         its last axis are put before the next frame.
         """
+        import_whole("recurro.api.streaming.stream")
+        from recurro.api.streaming.states import States
+        from recurro.api.streaming.stream import Stream
+
         states = States(self.core, state, initial, context)
         return Stream(self.core, states, states.initial)
 
@@ -112,6 +116,10 @@ class Model:
 
         The other arguments are those of `stream`.
         """
+        import_whole("recurro.api.streaming.pool")
+        from recurro.api.streaming.pool import Pool
+        from recurro.api.streaming.states import States
+
         return Pool(self.core, States(self.core, state, initial, context), capacity)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from recurro.errors import PlanError
 from recurro.plan.atomic import remove_abandoned_drafts
 from recurro.plan.container import Container, Kind, SectionWriter, open_regular, read_open_file
-from recurro.plan.release import release, tools
+from recurro.plan.release import look_again, release, tools
 from recurro.runtime.os import is_private, open_nameless, user_id
 
 #: Past either limit, the entries that were used longest ago are removed.
@@ -69,6 +69,8 @@ class DiskCache:
             if self.is_writable:
                 root = pack(writer)
                 size = writer.size(root)
+                if is_last:
+                    look_again()
                 if size > MAX_BYTES // 2 or (is_last and (release(), tools()) != self._build):
                     return
                 if is_last:

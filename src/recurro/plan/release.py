@@ -27,13 +27,24 @@ _DISTRIBUTIONS = (*(f"{name}-" for name in _TOOLS), "nvidia_cuda_")
 def release() -> str:
     """Names recurro's build. It differs between any two code generators, whatever their version numbers."""
     digest = _own_digest()
-    return digest if digest and _stamps(_OWN_FILES) == _OWN_STAMPS else _unique()
+    return digest if digest and _are_unchanged(len(sys.modules))[0] else _unique()
 
 
 def tools() -> str:
     """Names the builds of recurro's tools without importing them, which is slow."""
     digest = _tools_digest()
-    return digest if _tool_stamps() == _TOOL_STAMPS else _unique()
+    return digest if _are_unchanged(len(sys.modules))[1] else _unique()
+
+
+def look_again() -> None:
+    """Call it before naming anything that is saved, since compiling also reads files that are no modules."""
+    _are_unchanged.cache_clear()
+
+
+@functools.lru_cache(maxsize=1)
+def _are_unchanged(modules: int) -> tuple[bool, bool]:
+    """For recurro's files and its tools'. A change cannot matter until the number of `modules` has grown."""
+    return _stamps(_OWN_FILES) == _OWN_STAMPS, _tool_stamps() == _TOOL_STAMPS
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from recurro.compiler.variants.variant import SavedVariant, Variant
 from recurro.ir.source import Source
 from recurro.plan.container import SectionWriter
 from recurro.plan.disposable import Packer
-from recurro.plan.release import release
+from recurro.plan.release import look_again, release
 from recurro.plan.source import pack_interface, pack_source
 from recurro.plan.tables import Record, encode
 from recurro.plan.tensors import pack_extents
@@ -38,6 +38,7 @@ def pack_plan(
     Code for `cpus`, if any are given, takes the place of this processor's.
     """
     packer = _SegmentPacker(writer, options, cpus)
+    look_again()
     record = {
         "source": writer.add(pack_source(writer, source) if with_graph else b""),
         **pack_interface(source),
