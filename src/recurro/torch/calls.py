@@ -17,7 +17,7 @@ from recurro.torch.sources import FLOATS, layer_key
 #: Autocast converts among these.
 _CAST = (torch.float32, torch.float16, torch.bfloat16)
 #: For one step of at most so many rows, a CPU would lose more by rounding the weights than it gains after.
-_WIDE_ROWS = 48
+_WIDE_ROWS = 12
 #: With the tensors' types, these decide a call's program.
 _options_of = operator.attrgetter(
     "mode", "input_size", "hidden_size", "num_layers", "proj_size", "bias", "bidirectional"

@@ -9,11 +9,19 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from recurro.engines.cpu.contraction.multipliers import Magnitudes
-from recurro.engines.cpu.contraction.schedule import Split, Tiling, choose_split, choose_tiling
+from recurro.engines.cpu.contraction.schedule import (
+    MOST_TILES,
+    Split,
+    Tiling,
+    choose_split,
+    choose_tiling,
+    rows_at_once,
+)
+from recurro.engines.cpu.contraction.sweeps import Sweep
 from recurro.engines.cpu.contraction.tile_places import TilePlaces
 from recurro.engines.cpu.contraction.tile_weights import TileWeights
 from recurro.engines.cpu.contraction.tiles import TileProduct, WeightReader, expand_rows, zeros_for
-from recurro.engines.cpu.contraction.unpacked import Uses, choose_unpacked
+from recurro.engines.cpu.contraction.unpacked import Unpacked, Uses, choose_unpacked
 from recurro.engines.cpu.contraction.unpacked_tiles import UnpackedProduct
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point
@@ -34,7 +42,12 @@ Companion: TypeAlias = Callable[[Index], AbstractContextManager[TileProduct | No
 
 
 def emit_contraction(frame: Frame, kernel: Contraction) -> str:
-    return emit_tiled(frame, kernel, choose_tiling(kernel, frame.target), Uses(points(kernel.rows)))
+    return emit_tiled(
+        frame,
+        kernel,
+        choose_tiling(kernel, frame.target),
+        Uses(points(kernel.rows), rows_at_once(kernel, None)),
+    )
 
 
 def emit_tiled(frame: Frame, kernel: Contraction, tiling: Tiling, uses: Uses | None = None) -> str:
@@ -63,7 +76,8 @@ class ContractionWriter:
             choose_unpacked(kernel, term, tiling, frame.target, uses, frame.is_steady)
             for term in kernel.products
         ]
-        tiling = replace(tiling, piece=0) if any(self._unpacked) else tiling
+        for way in filter(None, self._unpacked):
+            tiling = replace(tiling, block=MOST_TILES) if way.by_panels else replace(tiling, piece=0)
         self._frame, self._code, self._kernel, self._tiling = frame, frame.code, kernel, tiling
         self._scalars, self._places = ScalarEmitter(frame, fused=True), TilePlaces(frame, kernel, tiling)
         self._batch = [axis for axis in kernel.batch if not frame.binds(axis)]
@@ -74,10 +88,15 @@ class ContractionWriter:
         self._weights = {
             n: TileWeights(frame, kernel, term, tiling, multiplier, way)
             for n, (term, multiplier, way) in ways
-            if not (way and way.is_certain)
+            if not way or way.by_panels or not way.is_certain
         }
         self._zeros = [zeros_for(frame, term) for term in kernel.products]
         self._block_tiles = min(tiling.block, -(-bounds(points(kernel.rows))[1] // tiling.height))
+        self._swept = {
+            n: Sweep(frame, kernel, n, tiling, way, self._block_tiles)
+            for n, way in enumerate(self._unpacked)
+            if way and not way.by_panels and not way.matrix.along_depth
+        }
         #: For the products whose operands are expanded, room for a block of rows.
         self._expanded = {
             n: (x, frame.own(self._block_tiles * tiling.height * x.row_bytes))
@@ -129,10 +148,14 @@ class ContractionWriter:
                 for n, (multiplier, _) in self._expanded.items():
                     rows, into = places.rows(place, first_row, height), self._room(n, tile - block.index)
                     expand_rows(self._frame, self._kernel.products[n], multiplier, rows, into, tiling.lanes)
+            for sweep in self._swept.values():
+                sweep.write(place, first_panel, end_panel, block.index, stop)
             with code.loop(first_panel, end_panel, nonempty=some_panels) as each:
                 panel = each.index
                 if backwards is not None and isinstance(panel, LlvmValue) and not tiling.prefetched:
                     panel = code.select(backwards, first_panel + end_panel - 1 - panel, panel)
+                for weights in self._weights.values():
+                    weights.prepare(place, panel)
                 if tiling.piece:
                     self._in_pieces(place, panel, block.index, stop)
                 else:
@@ -191,19 +214,16 @@ class ContractionWriter:
             packed = functools.partial(
                 self._packed_product, n, place, panel, tile, first_tile, rows, sums, companion
             )
-            if (way := None if companion else self._unpacked[n]) is None:
+            if (way := None if companion else self._unpacked[n]) is None or way.by_panels:
                 results = packed()
             else:
-                product = UnpackedProduct(
-                    self._frame, term, way, rows, vectors[: self._tiling.width], self._kernel.unit
+                unpacked = functools.partial(
+                    self._unpacked_product, n, way, rows, panel, tile - first_tile, sums
                 )
-                unpacked = functools.partial(product.added_to, sums)
                 results = (
                     unpacked()
                     if way.is_certain
-                    else self._code.either(
-                        self._code.value(self._frame.index(way.slack)) >= 0, unpacked, packed
-                    )
+                    else self._code.either(way.applies(self._frame), unpacked, packed)
                 )
             for (number, vector), result in zip(cells, results, strict=True):
                 numbered[number][vector] = result
@@ -230,6 +250,17 @@ class ContractionWriter:
         if n in self._expanded:
             stream = replace(stream, expanded=self._room(n, tile - first_tile))
         return TileProduct(self._frame, term, rows, stream, sums, chains, self._zeros[n]).finish(companion)
+
+    def _unpacked_product(
+        self, n: int, way: Unpacked, rows: Sequence[Point], panel: Index, tile: Index, sums: list[LlvmValue]
+    ) -> list[LlvmValue]:
+        if n in self._swept:
+            found = self._swept[n].sums(panel, tile, len(rows))
+        else:
+            found = UnpackedProduct(
+                self._frame, self._kernel.products[n], way, rows, self._places.vectors(rows[0], panel)
+            ).dots(sums[0].dtype)
+        return [total + x for total, x in zip(sums, found, strict=True)]
 
     def _in_pieces(self, place: Point, panel: Index, first_tile: Index, stop: Index | None) -> None:
         """Takes a block's tiles through a panel a piece at a time, while their sums wait in memory."""

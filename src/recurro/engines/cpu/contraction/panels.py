@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from recurro.engines.cpu.contraction.matrices import Matrix, matrix_of
 from recurro.engines.cpu.contraction.multipliers import Multiplier, Runs
 from recurro.engines.cpu.contraction.schedule import Tiling
 from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, stride_of, substitute, symbols_of
 from recurro.lower.kernels import Contraction, Map, Product, Store
-from recurro.lower.offsets import points, ravel, strides
+from recurro.lower.offsets import nominal, points, ravel, strides
 from recurro.lower.scalar import Buffer, Choose, Load, Rewriter, Scalar, choose, extent, new_axis, walk
 from recurro.lower.views import converted, number
 
@@ -31,6 +32,31 @@ class Panels:
     start: Dim
     size: Dim
     pitch: Dim
+
+
+@dataclass(frozen=True, eq=False)
+class Repacking(Map):
+    """The packing of a matrix. Its axes end with the product's, the vector and the lane, and it has `span`
+    stores for each sum."""
+
+    matrix: Matrix = field(kw_only=True)
+    span: int = field(kw_only=True)
+
+    @property
+    def outer(self) -> tuple[Symbol, ...]:
+        """The axes that choose a panel."""
+        return self.axes[: -2 - len(self.matrix.summed)]
+
+
+def repacked_matrix(
+    kernel: Contraction, term: Product, tiling: Tiling, multiplier: Multiplier
+) -> Matrix | None:
+    """The weights' matrix, if they are packed by a `Repacking`."""
+    matrix = matrix_of(kernel, term, tiling.lanes)
+    if matrix is None or isinstance(multiplier, Runs):
+        return None
+    is_short = matrix.along_depth and nominal(extent(term.axes[-1])) < tiling.lanes * multiplier.depth
+    return None if is_short else matrix
 
 
 def _first_unit(vector: Dim, units: Dim, lanes: int) -> Dim:
@@ -73,7 +99,7 @@ def _in_place(kernel: Contraction, term: Product, tiling: Tiling, multiplier: Mu
     if (
         weight.buffer.dtype is not multiplier.weights
         or extent(kernel.unit) != width
-        or strides(weight.offset, axes) != [width, 1]
+        or strides(weight.offset, axes) != [points(axes[n + 1 :]) for n in range(len(axes))]
     ):
         return None
     size, pitch = points(axes), stride_of(weight.offset, kernel.batch[-1]) if kernel.batch else None
@@ -111,16 +137,20 @@ def packed_panels(
     unit = _first_unit(panel.dim * tiling.width + vector.dim, units, tiling.lanes) + lane.dim
     inside = [] if isinstance(units, int) else [units - 1 - unit]
     stores = []
-    cases = cases_of(batch, term, [axis for axis in (*outer, lane) if extent(axis) == 1])
+    matrix, trivial = repacked_matrix(kernel, term, tiling, multiplier), [x for x in outer if extent(x) == 1]
+    cases = [{}] if matrix else cases_of(batch, term, trivial + [lane] * (extent(lane) == 1))
     for case in cases:
         rewrite = Rewriter({**case, kernel.unit: Rewriter(case).index(unit)})
         for column, (n, place) in itertools.product(range(len(weights)), enumerate(places)):
             weight = converted(rewrite(weights[column][n]), dtype)
             value = choose(map(rewrite.index, inside), weight, number(0, dtype))
             stores.append(Store(buffer, rewrite.index(offset) + column * tiling.lanes * depth + place, value))
-    packing = Map(
-        tuple(axis for axis in (*outer, lane, *run) if axis not in cases[0]), tuple(stores), kernel.sources
+    parts = (
+        tuple(axis for axis in (*outer, lane, *run) if axis not in cases[0]),
+        tuple(stores),
+        kernel.sources,
     )
+    packing = Repacking(*parts, matrix=matrix, span=depth) if matrix else Map(*parts)
     return Panels(buffer, packing, panel, start, size, pitch)
 
 

@@ -21,7 +21,8 @@ from recurro.lower.scalar import Apply, Load, extent, walk
 
 #: Each row of a tile may need a pointer of its own, and x86-64 has 16 registers for those.
 _MAX_HEIGHT = 8
-_MAX_BLOCK = 64
+#: The most tiles in a block.
+MOST_TILES = 64
 #: A product of one row waits for its weights, which come fastest in a few long streams.
 _MAX_STRIPS = 4
 #: At most this many tiles share the prefetching of a panel.
@@ -108,7 +109,7 @@ def choose_tiling(
     """
     sums, rows, units = len(sums_of(kernel.scalars)), points(kernel.rows), extent(kernel.unit)
     lanes = min(target.lanes(x.dtype) for x in sums_of(kernel.scalars))
-    count, costs = _likely_rows(kernel, likely_rows), target.costs
+    count, costs = rows_at_once(kernel, likely_rows), target.costs
     multipliers = multipliers_of(kernel, target, likely_rows)
     if count == 1 and all(x.weights is DType.F16 for x in multipliers):
         lanes = min(lanes, costs.float16_lanes or lanes)
@@ -144,7 +145,7 @@ def choose_tiling(
 
     shorter = _shorter(rows, height, likely_rows is not None, size > target.l1_bytes // 4)
     tiles, fewest_tiles = -(-count // height), -(-bounds(rows)[0] // height)
-    block = _block(kernel, size, target, height) if vectors > width else _MAX_BLOCK
+    block = _block(kernel, size, target, height) if vectors > width else MOST_TILES
     per_vector = cycles(height, width) * threads / (batch * count * vectors)
     return Tiling(
         lanes=lanes,
@@ -189,7 +190,7 @@ def weight_bytes(kernel: Contraction, target: Target, likely_rows: int | None = 
     return nominal(extent(kernel.unit)) * _bytes_per_unit(kernel, multipliers)
 
 
-def _likely_rows(kernel: Contraction, likely_rows: int | None) -> int:
+def rows_at_once(kernel: Contraction, likely_rows: int | None) -> int:
     rows = points(kernel.rows)
     return rows if isinstance(rows, int) else min(likely_rows or 240, bounds(rows)[1])
 
@@ -197,7 +198,7 @@ def _likely_rows(kernel: Contraction, likely_rows: int | None) -> int:
 def multipliers_of(
     kernel: Contraction, target: Target, likely_rows: int | None = None
 ) -> tuple[Multiplier, ...]:
-    rows = _likely_rows(kernel, likely_rows)
+    rows = rows_at_once(kernel, likely_rows)
     dtypes = {x.number: x.dtype for x in sums_of(kernel.scalars)}
     sums = (next(dtypes[n] for n in term.weights if n in dtypes) for term in kernel.products)
     return tuple(
@@ -293,7 +294,7 @@ def _block(kernel: Contraction, size: int, target: Target, height: int) -> int:
     # The time of a shallow product is that of its stores, which had better run along whole rows.
     if size <= (target.l2_bytes // 4 if row_bytes <= _SHALLOW_BYTES else target.l1_bytes // 2):
         return 1
-    return min(max(target.l2_bytes // 2 // (height * row_bytes), 8), _MAX_BLOCK)
+    return min(max(target.l2_bytes // 2 // (height * row_bytes), 8), MOST_TILES)
 
 
 def _prefetched(size: int, target: Target, tiles: int, fewest_tiles: int) -> int:

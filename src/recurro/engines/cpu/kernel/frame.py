@@ -44,13 +44,6 @@ class KernelCall:
     may_fail: bool = False
 
 
-@dataclass(eq=False)
-class Alias(Buffer):
-    """The memory `of` another buffer, as elements of another dtype."""
-
-    of: Buffer = field(kw_only=True)
-
-
 class Frame:
     """A frame is the function of one kernel while an emitter writes it.
 
@@ -102,9 +95,6 @@ class Frame:
 
     def pointer(self, buffer: Buffer) -> LlvmValue:
         """The address of a buffer's first element. Constants and scratch start at a multiple of 64 bytes."""
-        if isinstance(buffer, Alias):
-            self.anchored.add(buffer)
-            self.anchored.add(buffer := buffer.of)
         return self._pointers[buffer] if buffer in self._pointers else self._argument(buffer, None)
 
     def size(self, symbol: Symbol) -> Index:

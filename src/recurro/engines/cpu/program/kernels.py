@@ -5,8 +5,10 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from typing import Any, NamedTuple, TypeAlias
 
 from recurro.engines.cpu.contraction.emit import emit_contraction
+from recurro.engines.cpu.contraction.panels import Repacking
+from recurro.engines.cpu.contraction.repacking import emit_repacking
 from recurro.engines.cpu.contraction.split_k import PartialProduct, emit_partial_product
-from recurro.engines.cpu.kernel.frame import Alias, Argument, Fault, Frame, KernelCall
+from recurro.engines.cpu.kernel.frame import Argument, Fault, Frame, KernelCall
 from recurro.engines.cpu.kernel.maps import emit_map
 from recurro.engines.cpu.llvm.system import flush_denormals, set_float_mode
 from recurro.engines.cpu.llvm.types import INDEX, POINTER
@@ -35,7 +37,6 @@ from recurro.lower.kernels import (
     Recurrence,
     Step,
     all_steps,
-    relocated,
     stored,
 )
 from recurro.lower.rewrite.setup import Setup
@@ -49,6 +50,7 @@ EMITTERS: Mapping[type[Kernel], Emitter] = {
     Contraction: emit_contraction,
     Recurrence: emit_recurrence,
     PartialProduct: emit_partial_product,
+    Repacking: emit_repacking,
 }
 
 
@@ -159,8 +161,7 @@ class WrittenKernels:
         before: list[KernelCall] = []
         for packing in [packing for packing in frame.preparations if not self.setup.takes(packing)]:
             calls, _ = self._write_kernel(packing, has_denormals=has_denormals)
-            by_memory = relocated(packing, lambda x, at: (x.of if isinstance(x, Alias) else x, at))
-            if loop := loop_to_precede(by_memory, kernel, self.steps):
+            if loop := loop_to_precede(packing, kernel, self.steps):
                 self.calls.setdefault(loop, []).extend(calls)
                 self._packed_ahead.update(stored(packing))
             else:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from recurro.engines.cpu.kernel.frame import Alias, Argument, Frame, KernelCall
+from recurro.engines.cpu.kernel.frame import Argument, Frame, KernelCall
 from recurro.lower.kernels import Map, relocated
 from recurro.lower.scalar import Buffer
 
@@ -31,11 +31,7 @@ class WrittenKernel(NamedTuple):
 
         def moved(buffer: Buffer) -> Buffer:
             """One that is not the kernel's was made by its emitter."""
-            if buffer not in places:
-                places[buffer] = (
-                    replace(buffer, of=places[buffer.of]) if isinstance(buffer, Alias) else replace(buffer)
-                )
-            return places[buffer]
+            return places.get(buffer) or places.setdefault(buffer, replace(buffer))
 
         for packing, packed in self.packings:
             places[packed] = frame.packed(relocated(packing, lambda x, at: (moved(x), at + shifts.get(x, 0))))

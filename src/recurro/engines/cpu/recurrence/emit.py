@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from recurro.engines.cpu.contraction.emit import ContractionWriter
-from recurro.engines.cpu.contraction.schedule import choose_tiling, weight_bytes
+from recurro.engines.cpu.contraction.schedule import choose_tiling, rows_at_once, weight_bytes
 from recurro.engines.cpu.contraction.tiles import TileProduct
 from recurro.engines.cpu.contraction.unpacked import Uses
 from recurro.engines.cpu.kernel.frame import Frame
@@ -218,7 +218,7 @@ class _RecurrenceWriter:
         threads = self._schedule.tiled_for * len(self._kernel.reverse)
         tiling = choose_tiling(part, self._frame.target, self._schedule.likely_rows, widths, threads)
         kernel, overlap = self._kernel, self._schedule.overlap
-        uses = Uses(extent(kernel.time) * extent(kernel.row))
+        uses = Uses(extent(kernel.time) * extent(kernel.row), rows_at_once(part, self._schedule.likely_rows))
         # Steps that hide a product need both packed.
         uses = uses if overlap is None else replace(uses, most=2 * overlap.chunk - 1)
         writer = ContractionWriter(self._frame, part, tiling, uses)

@@ -15,6 +15,8 @@ from recurro.lower.storage import storage_of
 #: This many rows amortise the reading of the weights, and their projected inputs still stay in the cache.
 _ROWS = 96
 _MOST_ROWS = _ROWS + _ROWS // 3
+#: A single step projects nothing ahead, and each of its blocks reads all the weights.
+_MOST_ROWS_ONCE = 384
 #: What a batch whose size is known only at run time is tuned for.
 _LIKELY_ROWS = 12
 #: The chunks of an overlap. Each reads the input's weights, and up to two at the start are not hidden.
@@ -86,18 +88,19 @@ def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> Rec
         alone = choose_thread_groups(work, directions, 1, target, threads)
         sharing = replace(sharing, members=max(sharing.members, alone.members))
 
-    blocks = ceil_divide(rows, target.choices.block_rows or _MOST_ROWS)
+    limit = _MOST_ROWS_ONCE if steps == 1 and kernel.packing is None else _MOST_ROWS
+    blocks = ceil_divide(rows, target.choices.block_rows or limit)
     most_blocks = rows
     if shortest and not isinstance(rows, int):  # Each call finds out for itself whether it is short.
         most_blocks = maximum(ceil_divide(rows, _TILE_ROWS), rows * minimum(cycles // shortest, 1))
     blocks = maximum(blocks, minimum(most_blocks, sharing.row_blocks))
     height = ceil_divide(rows, blocks)
-    most_rows = height if isinstance(height, int) else _MOST_ROWS
+    most_rows = height if isinstance(height, int) else limit
 
     chunk = minimum(steps, maximum(1, _ROWS // height))
     if isinstance(steps, int) and isinstance(height, int) and steps * height <= _MOST_ROWS:
         chunk = steps
-    most_chunk_rows = min(bounds(chunk * height)[1], _MOST_ROWS)
+    most_chunk_rows = min(bounds(chunk * height)[1], limit)
     # Where threads share units, each step would wait for sums that another core had made.
     overlap = (
         _choose_overlap(kernel, height, target) if target.choices.overlap and sharing.members == 1 else None

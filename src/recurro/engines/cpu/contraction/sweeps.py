@@ -1,0 +1,66 @@
+"""Multiplies by a matrix that lies along its units, a few lines at a time, without packing it.
+
+A tile that took the whole depth would read a few bytes of every page. So all the tiles of a block take some
+lines in turn, while their sums wait in memory.
+"""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+from recurro.engines.cpu.contraction.schedule import Tiling
+from recurro.engines.cpu.contraction.tile_places import TilePlaces
+from recurro.engines.cpu.contraction.unpacked import Unpacked
+from recurro.engines.cpu.contraction.unpacked_tiles import UnpackedProduct
+from recurro.engines.cpu.kernel.frame import Frame
+from recurro.engines.cpu.kernel.points import Point
+from recurro.engines.cpu.llvm.indexes import lesser
+from recurro.engines.cpu.llvm.writer import Index, LlvmValue
+from recurro.lower.kernels import Contraction, sums_of
+from recurro.lower.offsets import nominal
+from recurro.lower.scalar import extent
+from recurro.runtime.abi import LINE
+
+
+class Sweep:
+    """Product number `n` of a kernel, for a block of up to so many `tiles` of rows."""
+
+    def __init__(
+        self, frame: Frame, kernel: Contraction, n: int, tiling: Tiling, way: Unpacked, tiles: int
+    ) -> None:
+        self._frame, self._code, self._places = frame, frame.code, TilePlaces(frame, kernel, tiling)
+        self._term, self._way, self._lanes = kernel.products[n], way, tiling.lanes
+        self._dtype, self._columns = sums_of(kernel.scalars)[0].dtype, tiling.width * len(self._term.weights)
+        self._tiles = min(tiles, -(-way.most // min((tiling.height, *tiling.shorter))))
+        self._pitch = -(-tiling.height * self._columns * self._lanes * self._dtype.itemsize // LINE) * LINE
+        self._room = frame.own(nominal(tiling.panels(extent(kernel.unit))) * self._tiles * self._pitch)
+
+    def write(
+        self, place: Point, first_panel: Index, end_panel: Index, first: Index, stop: Index | None
+    ) -> None:
+        """Works out the sums of the tiles from `first` to `stop`, in the calls in which the way applies."""
+        code, places, (*outer, axis) = self._code, self._places, self._term.axes
+        depth = nominal(extent(axis))
+        with code.when(self._way.applies(self._frame)), ExitStack() as loops:
+            taps = {x: loops.enter_context(code.loop(0, nominal(extent(x)))).index for x in outer}
+            line = loops.enter_context(code.loop(0, depth, self._way.lines)).index
+            panel = loops.enter_context(code.loop(first_panel, end_panel)).index
+            is_later = code.value(sum(taps.values(), line)).differs(0)
+            for tile, first_row, height in places.tiles(first, stop):
+                rows = places.rows(place, first_row, height)
+                product = UnpackedProduct(
+                    self._frame, self._term, self._way, rows, places.vectors(rows[0], panel)
+                )
+                found = product.lines(self._dtype, taps, line, lesser(code, line + self._way.lines, depth))
+                with code.when(is_later, found) as totals:
+                    totals[:] = map(LlvmValue.__add__, self.sums(panel, tile - first, height), found)
+                for total, cell in zip(totals, self._cells(panel, tile - first, height), strict=True):
+                    code.store(total, cell)
+
+    def sums(self, panel: Index, tile: Index, height: int) -> list[LlvmValue]:
+        """Those of a tile, which is counted within its block, row by row."""
+        return [self._code.load(x, self._dtype, self._lanes) for x in self._cells(panel, tile, height)]
+
+    def _cells(self, panel: Index, tile: Index, height: int) -> list[LlvmValue]:
+        start = self._code.at(self._room, (panel * self._tiles + tile) * self._pitch)
+        return [self._code.at(start, n * self._lanes, self._dtype) for n in range(height * self._columns)]
