@@ -44,7 +44,7 @@ def _matrices(steps: Sequence[Step]) -> Iterator[tuple[Buffer, tuple[int, int]]]
         (term,), width = partial.products, extent(partial.unit)
         (weight,) = term.weights.values()
         if isinstance(weight, Load) and weight.buffer.role == "scratch":
-            columns = stride_of(weight.offset, term.axes[0])
+            columns = stride_of(weight.offset, term.axes[-1])
             assert isinstance(width, int)
             if (
                 isinstance(columns, int)

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from recurro.engines.cpu.contraction.emit import emit_tiled
-from recurro.engines.cpu.contraction.multipliers import stored_dtype
+from recurro.engines.cpu.contraction.pairs import Terms, is_paired
 from recurro.engines.cpu.contraction.schedule import MOST_SHARERS, Tiling, choose_tiling
 from recurro.engines.cpu.contraction.turning import SHALLOW, turned
 from recurro.engines.cpu.contraction.unpacked import LEAST_FOR_TWO_WAYS, once_if
 from recurro.engines.cpu.contraction.widening import with_wide_operands
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.machine.target import Target
-from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, minimum
+from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, minimum, stride_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Chunk, Contraction, Loop, Map, Product, Step, Store, stored, sums_of
 from recurro.lower.offsets import flat, locate, nominal, points, ravel, step_along
@@ -32,11 +32,12 @@ from recurro.lower.scalar import (
     position,
     walk,
 )
-from recurro.lower.storage import storage_of
 from recurro.lower.views import number
 from recurro.runtime.abi import LINE
 
 _SLICE = 256
+#: An operand is not copied for so few panels, if its terms come in long runs, at most so many bytes apart.
+_FEW_PANELS, _LEAST_RUN, _CLOSE_BYTES = 2, 8, 512
 #: With fewer rows or units, an element serves too few results to pay for its copy.
 _LEAST_SIDE = 32
 #: With this many rows it pays even so, since a tile would find each of its terms in another page.
@@ -67,14 +68,13 @@ def split_deep_products(steps: Sequence[Step], target: Target) -> Iterator[Step]
 
 def _by_depth(kernel: Contraction, target: Target) -> list[Step]:
     """A shallow product is `turned` instead. One whose depth is known only at run time may get both forms."""
-    shallow = _SHALLOW_PAIRS if _is_paired(kernel, target) else SHALLOW
     slack, other = (
-        shallow - points(kernel.products[0].axes),
-        _widened(turned(kernel, target), target, shallow),
+        SHALLOW - points(kernel.products[0].axes),
+        _widened(turned(kernel, target), target, SHALLOW),
     )
     if other and bounds(slack)[0] >= 0:
         return other
-    if not _gains(kernel, shallow):
+    if not _gains(kernel, _SHALLOW_PAIRS if is_paired(kernel.products[0], target) else SHALLOW):
         return _widened([kernel], target)
     steps = _SplitK(kernel, target).steps()
     if not other or bounds(slack)[1] < 0 or nominal(points((*kernel.rows, kernel.unit))) < LEAST_FOR_TWO_WAYS:
@@ -86,7 +86,7 @@ def _by_depth(kernel: Contraction, target: Target) -> list[Step]:
             None,
             tuple(inner),
             "by_depth",
-            f"it runs for {words} {shallow} terms",
+            f"it runs for {words} {SHALLOW} terms",
             kernel.sources,
         )
         for name, left, inner, words in ways
@@ -98,12 +98,6 @@ def _widened(steps: Sequence[Step], target: Target, deepest: int | None = None) 
         return Buffer(DType.F32, rows * (minimum(depth, deepest) if deepest else depth))
 
     return with_wide_operands(steps, target, room)
-
-
-def _is_paired(kernel: Contraction, target: Target) -> bool:
-    term = kernel.products[0]
-    factors = {stored_dtype(term.operand), storage_of(term.weights.values(), DType.F32)}
-    return target.dots_bfloat16 and factors == {DType.BF16}
 
 
 def _gains(kernel: Contraction, shallow: int) -> bool:
@@ -122,32 +116,54 @@ def _gains(kernel: Contraction, shallow: int) -> bool:
     )
 
 
+def _slice_depth(most: int) -> Symbol:
+    return Symbol("slice_depth", 1, most, likely=most)
+
+
+def _is_read_in_place(term: Product, dtype: DType, panels: int) -> bool:
+    """Whether a copy of the operand would serve too few panels, and its terms lie close as they are."""
+    assert isinstance(term.operand, Load)
+    stride, run = stride_of(term.operand.offset, term.axes[-1]), extent(term.axes[-1])
+    return (
+        term.operand.buffer.dtype is dtype
+        and panels <= _FEW_PANELS
+        and isinstance(stride, int)
+        and stride * dtype.itemsize <= _CLOSE_BYTES
+        and (len(term.axes) == 1 or (isinstance(run, int) and _LEAST_RUN <= run <= _SLICE))
+    )
+
+
 class _SplitK:
     """Makes the steps that take the place of one deep product.
 
-    A slice's operands are copied, and the sums lie, in the order in which tiles take them. A block of tiles,
-    whose copies stay in L2, meets every panel before the next block starts.
-    Rows past the last hold anything, and their sums are never read. Where bfloat16 is multiplied in pairs,
-    the two terms of a pair lie side by side in the copies, and an odd slice ends with a zero.
+    The sums lie in the order in which tiles take them, and so does the copy of a slice's operands, if that
+    pays. A block of tiles, whose operands stay in L2, meets every panel before the next block starts.
+    Rows past the last hold anything, and their sums are never read.
     """
 
     def __init__(self, kernel: Contraction, target: Target) -> None:
         (self._term,), (self._total,) = kernel.products, sums_of(kernel.scalars)
         self._kernel, self._rows = kernel, nominal(points(kernel.rows))
-        dtype, depth, units = self._total.dtype, points(self._term.axes), nominal(extent(kernel.unit))
-        self._counter = new_axis("slice", ceil_divide(depth, _SLICE))
-        first, count = Symbol("first_of_slice", 0), Symbol("slice_depth", 1, _SLICE, likely=_SLICE)
-        self._chunk = Chunk(depth, _SLICE, first, count, independent=False)
-        is_paired = _is_paired(kernel, target)
-        copied_as, self._count = DType.BF16 if is_paired else dtype, count.dim
-        self._half = new_axis("half", 1 + is_paired)
-        self._k = new_axis("k", ceil_divide(count.dim, extent(self._half)))
-        self._axes, self._first = (self._k, *moving(self._half)), first.dim
+        dtype, units, paired = self._total.dtype, nominal(extent(kernel.unit)), is_paired(self._term, target)
+        copied_as, last = DType.BF16 if paired else dtype, self._term.axes[-1]
 
         # Whole vectors keep a panel within the units, so that the last one can step back.
         whole = new_axis("unit", units - units % target.lanes(dtype) or units)
-        copied = Product(self._axes, Load(Buffer(copied_as, _SLICE), flat(self._axes)), self._term.weights)
+        steps = Terms((), 0, _slice_depth(_SLICE).dim, paired=paired).axes
+        copied = Product(steps, Load(Buffer(copied_as, _SLICE), flat(steps)), self._term.weights)
         self._tiling = tiling = _tiling(replace(kernel, unit=whole, products=(copied,)), target)
+
+        self._is_copied = paired or not _is_read_in_place(self._term, dtype, nominal(tiling.panels(units)))
+        # An operand must be linear in its last axis, so one that is not copied keeps that axis whole.
+        kept = () if self._is_copied or self._term.axes == (last,) else (last,)
+        cut, most = self._term.axes[: len(self._term.axes) - len(kept)], _SLICE // nominal(points(kept))
+        self._counter = new_axis("slice", ceil_divide(points(cut), most))
+        self._chunk = Chunk(
+            points(cut), most, Symbol("first_of_slice", 0), _slice_depth(most), independent=False
+        )
+        self._terms = Terms(cut, self._chunk.first.dim, self._chunk.rows.dim, paired=paired)
+        self._axes = (*self._terms.axes, *kept)
+
         width, tiles = min(tiling.width * tiling.lanes, units), -(-self._rows // tiling.height)
         # The extra line keeps the tiles' copies from falling in the same cache sets.
         self._pitch = _SLICE * tiling.height + LINE // copied_as.itemsize
@@ -166,7 +182,8 @@ class _SplitK:
         height, sources = self._tiling.height, self._kernel.sources
         whole, rest = divmod(self._rows, height)
         copying = [self._copying(0, whole, height), *([self._copying(whole, 1, rest)] if rest else [])]
-        reason = f"it sums {_SLICE} terms at a time"
+        copying *= self._is_copied
+        reason = f"it sums {nominal(points(self._axes))} terms at a time"
         loop = Loop(self._counter, None, (*copying, self._adding()), "split_k", reason, sources, self._chunk)
         size = nominal(points((self._tile, self._row)))
         starts = enumerate(range(0, self._rows, size))
@@ -188,20 +205,18 @@ class _SplitK:
         which = first_tile + position(tile)
         in_rows = locate(which * self._tiling.height + position(row), kernel.rows)
         operand, at = Rewriter(in_rows)(self._term.operand), self._copy_at(which, position(row))
-        halves = range(nominal(extent(self._half)))
-        stores = tuple(Store(self._copies, at + half, self._in_slice(operand, half)) for half in halves)
-        return Map(moving(*kernel.batch, self._k, tile, row), stores, kernel.sources)
-
-    def _in_slice(self, factor: Scalar, half: Dim) -> Scalar:
-        k = self._k.dim * extent(self._half) + half
-        there = Rewriter(locate(self._first + k, self._term.axes))(factor)
-        return there if half == 0 else choose([self._count - 1 - k], there, number(0, there.dtype))
+        halves = range(self._terms.width)
+        stores = tuple(Store(self._copies, at + half, self._terms.of(operand, half)) for half in halves)
+        return Map(moving(*kernel.batch, self._terms.k, tile, row), stores, kernel.sources)
 
     def _adding(self) -> PartialProduct:
         rows, zero = (self._tile, self._row), number(0, self._total.dtype)
-        copy, half = self._copy_at(flat((self._block, self._tile)), position(self._row)), position(self._half)
-        operand = Load(self._copies, copy + half)
-        weight = self._in_slice(Rewriter(self._in_panel)(self._term.weights[self._total.number]), half)
+        tile, half = flat((self._block, self._tile)), position(self._terms.half)
+        operand: Scalar = Load(self._copies, self._copy_at(tile, position(self._row)) + half)
+        if not self._is_copied:
+            row = minimum(tile * self._tiling.height + position(self._row), self._rows - 1)
+            operand = self._terms.of(Rewriter(locate(row, self._kernel.rows))(self._term.operand), 0)
+        weight = self._terms.of(Rewriter(self._in_panel)(self._term.weights[self._total.number]), half)
         at = self._sum_at(position(self._block), flat(rows))
         before = choose([self._counter.dim - 1], Load(self._sums, at), zero)
         tiles = nominal(extent(self._tile))
@@ -232,7 +247,7 @@ class _SplitK:
 
     def _copy_at(self, tile: Dim, row: Dim) -> Dim:
         tile += flat(self._kernel.batch) * points((self._block, self._tile))
-        return tile * self._pitch + (self._k.dim * self._tiling.height + row) * extent(self._half)
+        return tile * self._pitch + (self._terms.k.dim * self._tiling.height + row) * self._terms.width
 
     def _sum_at(self, block: Dim, row: Dim) -> Dim:
         index = (flat(self._kernel.batch), block, position(self._panel), row, self._unit.dim)

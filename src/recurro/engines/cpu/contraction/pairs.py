@@ -1,0 +1,37 @@
+"""Takes the depth of a product two terms at a time, as products of bfloat16 need their factors."""
+
+from collections.abc import Sequence
+
+from recurro.engines.cpu.contraction.multipliers import stored_dtype
+from recurro.engines.cpu.machine.target import Target
+from recurro.ir.dims import Dim, Symbol, ceil_divide
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import Product
+from recurro.lower.offsets import locate
+from recurro.lower.scalar import Rewriter, Scalar, choose, extent, moving, new_axis
+from recurro.lower.storage import storage_of
+from recurro.lower.views import number
+
+
+def is_paired(term: Product, target: Target) -> bool:
+    """Whether copies of the factors would let the machine multiply them in pairs."""
+    factors = {stored_dtype(term.operand), storage_of(term.weights.values(), DType.F32)}
+    return target.dots_bfloat16 and factors == {DType.BF16}
+
+
+class Terms:
+    """So many points of the `summed` axes from the `first`, in steps `k` of one or, if `paired`, two halves.
+
+    An odd count then ends with a zero.
+    """
+
+    def __init__(self, summed: Sequence[Symbol], first: Dim, count: Dim, *, paired: bool) -> None:
+        self._summed, self._first, self._count = summed, first, count
+        self.width = 1 + paired
+        self.k, self.half = new_axis("k", ceil_divide(count, self.width)), new_axis("half", self.width)
+        self.axes = (self.k, *moving(self.half))
+
+    def of(self, factor: Scalar, half: Dim) -> Scalar:
+        k = self.k.dim * extent(self.half) + half
+        there = Rewriter(locate(self._first + k, self._summed))(factor)
+        return there if half == 0 else choose([self._count - 1 - k], there, number(0, there.dtype))
