@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+from recurro.engines.cpu.contraction.crowding import without_crowded_stores
 from recurro.engines.cpu.contraction.panel_order import in_panel_order
 from recurro.engines.cpu.contraction.split_k import split_deep_products
 from recurro.engines.cpu.contraction.unstacking import unstacked
@@ -112,6 +113,7 @@ def rewrites_for(target: Target) -> Rewrites:
         "interleave": lambda steps: interleaved(steps, target),
         "split-k": lambda steps: split_deep_products(steps, target),
         "panel-order": in_panel_order,
+        "uncrowd": without_crowded_stores,
     }
 
 

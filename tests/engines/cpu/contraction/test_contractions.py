@@ -259,3 +259,14 @@ def test_a_matrix_is_made_in_the_order_of_its_panels_if_its_other_users_can_foll
         assert relative_error(got["y"], a.T @ g) < 1e-6
         assert relative_error(got["z"], g[:, 5:] if is_packed else g @ w) < 1e-6
     assert any(isinstance(kernel, PartialProduct) for kernel in packings) == is_packed
+
+
+@pytest.mark.parametrize(("rows", "depth", "units"), [(256, 5, 24), (512, 40, 13)])
+def test_a_result_whose_units_would_share_cache_sets_is_transposed_by_a_map(rows, depth, units):
+    text = (
+        f"g (float[{rows}, {depth}] x) => (float[{units}, {rows}] y) {{ p = MatMul(x, w) y = Transpose(p) }}"
+    )
+    x, w = np.rint(4 * normal(0, rows, depth)), np.rint(4 * normal(1, depth, units))
+    model = recurro.compile(parse_model(text, {"w": w}))
+    np.testing.assert_array_equal(model.run({"x": x})["y"], (x @ w).T)
+    assert kernel_kinds(model) == ["contraction", "map"]
