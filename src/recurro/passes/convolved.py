@@ -111,7 +111,7 @@ class _RoundingAhead(Batcher):
 
         first, fed = with_casts(carries, of_carries), with_casts(sequences, of_sequences)
         last, stacks = control.scan(
-            self._builder, step, first, fed, op.steps, reverse=op.reverse, lengths=lengths
+            self._builder, step, first, fed, op.steps, reverse=op.reverse, lengths=lengths, longest=op.longest
         )
         return [*last[: op.carries], *stacks]
 

@@ -174,7 +174,9 @@ class _Derivative:
             given = {v: cast(reshape(x, v.shape), v.dtype) for v, x in zip(stacks, current, strict=True)}
             given |= {body.seeds[n]: g for n, g in zip(seeds, state, strict=False)} | self._fixed()
             built = dict(zip(wanted, body.build(builder, wanted, given), strict=True))
-            passed = [built[ours[n]] if n in ours else zeros_for(g) for n, g in seeds.items()]
+            passed = [
+                built[ours[n]] if n in ours else zeros_for(g) for n, g in zip(seeds, state, strict=False)
+            ]
             sums = [total + built[x] for total, x in zip(state[len(seeds) :], parts.accumulated, strict=True)]
             rounded = [cast(built[ours[n]], body.inputs[n].dtype) for n in yielded]
             return [*passed, *sums], [*(built[x] for x in parts.stacked), *rounded]

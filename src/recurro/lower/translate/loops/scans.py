@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from recurro.errors import UnsupportedError
 from recurro.ir.dims import Dim, Symbol, provably_nonnegative
 from recurro.ir.graph import IRGraph
 from recurro.lower.kernels import Loop, is_reversed
@@ -47,7 +48,8 @@ def scan(
     try:
         translation.as_recurrence()
     except Misfit as misfit:
-        assert not op.is_packed, "only the standard cells are packed"
+        if op.is_packed:
+            raise UnsupportedError(f"a packed scan must be fused, but {misfit}") from None
         translation.as_loop(misfit)
     return translation.results()
 
