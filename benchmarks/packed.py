@@ -1,4 +1,4 @@
-"""Races replaced layers against torch's own on a PackedSequence, and against a dense batch."""
+"""Races replaced layers and a `Recurrent` against torch's layer on a PackedSequence, and a dense batch."""
 
 import copy
 from typing import Any, NamedTuple
@@ -27,6 +27,8 @@ class PackedProblem(NamedTuple):
     lengths: list[int]
     layer: Any
     trains: bool
+    #: Whether ours is a `Recurrent` of the layer's cell.
+    is_cell: bool = False
 
     def enter(self, layer: Any, x: Any) -> Contestant:
         is_packed, like = isinstance(x, PackedSequence), next(layer.parameters())
@@ -47,7 +49,7 @@ class PackedProblem(NamedTuple):
 
     def score(self, device: str, rounds: int) -> Score:
         theirs, batch, width = self.layer.to(device), len(self.lengths), self.layer.input_size
-        ours = recurro.torch.replace(copy.deepcopy(theirs))
+        ours = as_recurrent(theirs) if self.is_cell else recurro.torch.replace(copy.deepcopy(theirs))
         x = pack_sequence([torch.randn(n, width) for n in self.lengths], enforce_sorted=False)
         want, own = self.enter(copy.deepcopy(theirs).double(), x).answer(), self.enter(ours, x)
         tolerance = Tolerance(precision="fp32" if device == "cpu" else "tf32")
@@ -58,14 +60,21 @@ class PackedProblem(NamedTuple):
         return Score(result, {"of dense": times(cost)})
 
 
+def as_recurrent(layer: torch.nn.LSTM) -> Any:
+    cell = torch.nn.LSTMCell(layer.input_size, layer.hidden_size, device=layer.weight_ih_l0.device)
+    cell.load_state_dict({name.removesuffix("_l0"): x for name, x in layer.state_dict().items()})
+    return recurro.torch.Recurrent(cell)
+
+
 def problems() -> dict[str, PackedProblem]:
     torch.manual_seed(0)
     layers = {
         "lstm-64x128": torch.nn.LSTM(64, 128),
+        "lstmcell-64x128": torch.nn.LSTM(64, 128),
         "bigru-256x384": torch.nn.GRU(256, 384, bidirectional=True),
     }
     return {
-        f"{use}-{layer}-{spread}": PackedProblem(lengths, layers[layer], use == "train")
+        f"{use}-{layer}-{spread}": PackedProblem(lengths, layers[layer], use == "train", "cell" in layer)
         for use in ("run", "train")
         for layer in layers
         for spread, lengths in LENGTHS.items()

@@ -63,7 +63,7 @@ def _packed(layer: Any, sequence: PackedSequence, states: list[Tensor]) -> Any:
     rows = unpadded(sequence, states)
     results = _time_first(layer, rows.spread(sequence.data), states, rows)
     return results and [
-        rows.packed(results[0]),
+        rows.packed(results[0], sequence),
         *[permuted(y, sequence.unsorted_indices) for y in results[1:]],
     ]
 

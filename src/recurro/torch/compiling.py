@@ -28,12 +28,10 @@ from recurro.frontends.torch.script import autocast_of, autocast_to
 from recurro.frontends.torch.survey import Survey
 from recurro.torch.keeping import fill_kept, take_back
 from recurro.torch.pending_writes import has_pending_writes
-from recurro.torch.repeats import KeptTrace
+from recurro.torch.repeats import SETTLING_STEPS, KeptTrace
 
 #: In place of a name: the layer is to run outside the graph, or where no break is allowed, as a plain loop.
 EAGER, UNROLLED = "", "unrolled"
-#: The dtypes of a state settle within this many steps.
-_STEPS = 4
 #: Names of attributes, each of the value before it.
 Path: TypeAlias = tuple[str, ...]
 
@@ -191,7 +189,7 @@ def _surveyed(layer: Any, nest: Nest, tensors: list[torch.Tensor], surveys: list
     try:
         for _ in range(2):
             surveys.append(survey := Survey(layer._traces.repertoire, careful=True))
-            entry, chosen = layer._traces.find(layer, nest, tensors, survey, _STEPS)
+            entry, chosen = layer._traces.find(layer, nest, tensors, survey, SETTLING_STEPS)
             if all(survey.purities) and all(route.is_repeatable for route in survey.routes):
                 return CompiledCall(f"call_{next(_numbers)}", layer, entry, survey, chosen)
             if not survey.has_filled_a_cache:

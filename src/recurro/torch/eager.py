@@ -25,7 +25,9 @@ _MAX_NAMES, _MAX_CALLS = 4096, 8
 def run(key: str, inputs: list[torch.Tensor], name: Hashable = None) -> Tensors:
     """The outputs of a program. Other tensors may follow them. A `name` is one for `run_again`."""
     results: Tensors = (
-        ops.FORWARD(key, inputs, _wrt(inputs)) if torch.compiler.is_compiling() else _eager(key, inputs, name)
+        ops.FORWARD(key, inputs, wrt_of(inputs))
+        if torch.compiler.is_compiling()
+        else _eager(key, inputs, name)
     )
     return results
 
@@ -51,7 +53,7 @@ def _eager(key: str, inputs: list[torch.Tensor], name: Hashable) -> Any:
     if name is None and (results := run_again(key, inputs)) is not None:
         return results
     if inputs[0].is_meta or not _are_plain(inputs):
-        return ops.tracked_forward(key, inputs, _wrt(inputs))
+        return ops.tracked_forward(key, inputs, wrt_of(inputs))
     call = _Call(ops.program_of(key), inputs)
     if (guard := guard_for(inputs)) is not None:
         if len(remembered) >= _MAX_NAMES:
@@ -62,7 +64,8 @@ def _eager(key: str, inputs: list[torch.Tensor], name: Hashable) -> Any:
     return _apply(call, *inputs) if call.step.wrt else call.step.forward(inputs)
 
 
-def _wrt(inputs: Tensors) -> list[int]:
+def wrt_of(inputs: Tensors) -> list[int]:
+    """The positions of those that get gradients."""
     return [n for n, x in enumerate(inputs) if x.requires_grad] if torch.is_grad_enabled() else []
 
 
@@ -76,7 +79,7 @@ class _Call:
     """A plain call's step, and which of its inputs and results it keeps for the backward pass."""
 
     def __init__(self, program: LayerProgram, inputs: Tensors) -> None:
-        self.program, self.step = program, program.step(inputs, tuple(_wrt(inputs)))
+        self.program, self.step = program, program.step(inputs, tuple(wrt_of(inputs)))
         self.is_dense = False
         step, first = self.step, len(inputs)
         # A checkpoint may run one of its two passes through the ops, so its hooks must see what those save.

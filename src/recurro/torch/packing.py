@@ -12,46 +12,45 @@ from torch.nn.utils.rnn import PackedSequence
 class Arrangement(NamedTuple):
     """Puts each entry of a sequence at its place among two leading axes. Without `places`, none moves.
 
-    `tables` tell the kernels where the rows are.
+    `tables` tell the kernels where the rows are. If every place has an entry, `sources` may say which.
     """
 
-    sequence: PackedSequence
     batch: int
     shape: tuple[int, int]
     places: Tensor | None = None
     tables: tuple[Tensor, ...] = ()
+    sources: Tensor | None = None
 
     def spread(self, data: Tensor) -> Tensor:
-        """Arranges a tensor that is laid out as the sequence's data. Places without an entry get zeros."""
-        size = self.shape[0] * self.shape[1]
-        if self.places is not None and size == data.shape[0] and data.is_cpu:
-            # This copies whole rows, where `index_copy_` takes an element at a time.
-            entries = torch.arange(size, device=data.device)
-            data = data.index_select(0, entries.index_copy(0, self.places, entries))
+        """Arranges a tensor that has the entries along its first axis. Places without an entry get zeros."""
+        if self.sources is not None:
+            data = data.index_select(0, self.sources)
         elif self.places is not None:
-            new = data.new_empty if size == data.shape[0] else data.new_zeros
-            data = new(size, *data.shape[1:]).index_copy_(0, self.places, data)
+            data = data.new_zeros(self.shape[0] * self.shape[1], *data.shape[1:]).index_copy_(
+                0, self.places, data
+            )
         return data.unflatten(0, self.shape)
 
-    def packed(self, arranged: Tensor) -> PackedSequence:
+    def taken(self, arranged: Tensor) -> Tensor:
         data = arranged.flatten(0, 1)
-        return PackedSequence(
-            data if self.places is None else data.index_select(0, self.places), *self.sequence[1:]
-        )
+        return data if self.places is None else data.index_select(0, self.places)
+
+    def packed(self, arranged: Tensor, like: PackedSequence) -> PackedSequence:
+        return PackedSequence(self.taken(arranged), *like[1:])
 
 
 def padded(sequence: PackedSequence, batch_first: bool) -> Arrangement:
     """Pads the rows, in the batch's own order. The one table has their lengths."""
     _, sizes, order, back = sequence
     steps, batch = sizes.shape[0], _batch_of(sequence, ())
-    (starts, lengths), entries = _end_to_end(sequence, batch)
+    (starts, lengths), entries, _ = _end_to_end(sequence, batch)
     rows = torch.searchsorted(-starts, -entries)
     times = entries - starts[rows]
     if back is not None:
         rows, lengths = (back.argsort() if order is None else order)[rows], lengths[back]
     if batch_first:
-        return Arrangement(sequence, batch, (batch, steps), rows * steps + times, (lengths,))
-    return Arrangement(sequence, batch, (steps, batch), times * batch + rows, (lengths,))
+        return Arrangement(batch, (batch, steps), rows * steps + times, (lengths,))
+    return Arrangement(batch, (steps, batch), times * batch + rows, (lengths,))
 
 
 def unpadded(sequence: PackedSequence, states: Sequence[Tensor]) -> Arrangement:
@@ -61,9 +60,28 @@ def unpadded(sequence: PackedSequence, states: Sequence[Tensor]) -> Arrangement:
     """
     count, steps, batch = sequence.data.shape[0], sequence.batch_sizes.shape[0], _batch_of(sequence, states)
     if count == steps * batch:
-        return Arrangement(sequence, batch, (steps, batch))
-    spans, entries = _end_to_end(sequence, batch)
-    return Arrangement(sequence, batch, (count, 1), entries, (spans, entries[:steps]))
+        return Arrangement(batch, (steps, batch))
+    spans, entries, sources = _end_to_end(sequence, batch)
+    return Arrangement(batch, (count, 1), entries, (spans, entries[:steps]), sources)
+
+
+def compacted(
+    lengths: list[int], shape: tuple[int, int], batch_first: bool, device: torch.device
+) -> tuple[Arrangement, tuple[Tensor, Tensor]]:
+    """Takes the real steps of padded rows end to end, with the tables that `unpadded` gives.
+
+    It also gives the order in which the tables have the rows, and its inverse.
+    """
+    given, batch = np.array(lengths), len(lengths)
+    order = np.argsort(-given, kind="stable")
+    counts = given[order]
+    starts = counts.sum() - counts.cumsum()
+    rows, firsts = (x[::-1].repeat(counts[::-1]) for x in (order, starts))
+    times = np.arange(len(rows)) - firsts
+    places = rows * shape[1] + times if batch_first else times * batch + rows
+    table = _moved(torch.from_numpy(np.concatenate([starts, counts, order, order.argsort(), places])), device)
+    spans, ordered, back, entries = table.split_with_sizes([2 * batch, batch, batch, len(places)])
+    return Arrangement(batch, shape, entries, (spans.view(2, batch), entries[: counts[0]])), (ordered, back)
 
 
 def _batch_of(sequence: PackedSequence, states: Sequence[Tensor]) -> int:
@@ -76,12 +94,13 @@ def _batch_of(sequence: PackedSequence, states: Sequence[Tensor]) -> int:
     return batch
 
 
-def _end_to_end(sequence: PackedSequence, batch: int) -> tuple[Tensor, Tensor]:
-    """The rows' starts and lengths [2, B], and the place of each entry, if the longest row lies last."""
+def _end_to_end(sequence: PackedSequence, batch: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows' starts and lengths [2, B] if the longest lies last, each entry's place, and the inverse."""
     data, sizes = sequence[:2]
     find = torch.ops.recurro.end_to_end if torch.compiler.is_compiling() else _table
     table = _moved(find(sizes, data.shape[0], batch), data.device)
-    return table[: 2 * batch].view(2, batch), table[2 * batch :]
+    spans, places, sources = table.split_with_sizes([2 * batch, data.shape[0], data.shape[0]])
+    return spans.view(2, batch), places, sources
 
 
 def _table(batch_sizes: Tensor, count: int, batch: int) -> Tensor:
@@ -90,13 +109,13 @@ def _table(batch_sizes: Tensor, count: int, batch: int) -> Tensor:
     rows = np.arange(count) - (sizes.cumsum() - sizes).repeat(sizes)
     lengths = np.bincount(rows)
     starts = count - lengths.cumsum()
-    return torch.from_numpy(
-        np.concatenate([starts, lengths, starts[rows] + np.arange(len(sizes)).repeat(sizes)])
-    )
+    places, sources = starts[rows] + np.arange(len(sizes)).repeat(sizes), np.empty(count, np.int64)
+    sources[places] = np.arange(count)
+    return torch.from_numpy(np.concatenate([starts, lengths, places, sources]))
 
 
 _op = torch.library.custom_op("recurro::end_to_end", _table, mutates_args=())
-_op.register_fake(lambda sizes, count, batch: sizes.new_empty(2 * batch + count))
+_op.register_fake(lambda sizes, count, batch: sizes.new_empty(2 * batch + 2 * count))
 
 
 def is_regular(sequence: PackedSequence) -> bool:

@@ -27,13 +27,17 @@ _MAX_REPEATS, _MAX_FORMS = 8, 1024
 #: between two of them double up to this many.
 _LONGEST_WAIT = 1024
 #: The dtypes of a state settle within this many steps.
-_STEPS = 4
+SETTLING_STEPS = 4
 
 
 @dataclass(frozen=True)
 class KeptTrace:
     trace: Trace
     program: LayerProgram
+    #: Once it has been asked for, the program for rows that lie end to end, or None if there is none.
+    packed: list[LayerProgram | None] = field(default_factory=list)
+    #: Whether that program compiles, by the inputs that get gradients and their device.
+    fits: dict[Hashable, bool] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -125,5 +129,5 @@ def form_of(arguments: Arguments, tensors: Sequence[torch.Tensor], batch_first: 
     if device.type not in ("cpu", "cuda") or not {torch.Tensor, torch.nn.Parameter}.issuperset(kinds):
         return None
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_of(device.type)
-    steps = min(tensors[0].shape[batch_first], _STEPS)
+    steps = min(tensors[0].shape[batch_first], SETTLING_STEPS)
     return arguments, kinds, device, steps, modes, torch.get_autocast_dtype(device.type)

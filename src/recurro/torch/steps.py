@@ -106,6 +106,11 @@ class Step:
         found.run(addresses)
         return gradients
 
+    def compile_backward(self) -> None:
+        """Compiles now the backward pass in which every output has a gradient, if there is such a pass."""
+        if self.wrt:
+            self._trainable.job("backward", self._shapes)
+
     def result_count(self, packed: bool) -> int:
         return len(self._results[packed].types)
 

@@ -14,7 +14,7 @@ from recurro.frontends.torch.rehearsal import CellCall, Rehearsal
 from recurro.frontends.torch.script import Script
 from recurro.frontends.torch.sketch import hint_of
 from recurro.frontends.torch.survey import Repertoire, Survey
-from recurro.torch.programs import program_for
+from recurro.torch.programs import LayerProgram, program_for
 from recurro.torch.repeats import KeptTrace, Repeats
 from recurro.torch.short_calls import ShortCalls
 from recurro.torch.sources import RELEASE
@@ -28,6 +28,8 @@ class Traces:
     def __init__(self) -> None:
         #: The most recently used first.
         self.entries: list[KeptTrace] = []
+        #: The program of the latest call that had one.
+        self.program: LayerProgram | None = None
         self.repertoire = Repertoire()
         #: Why the latest call ran as a plain loop, if it did, and the reasons that have been logged.
         self.obstacle: str | None = None
@@ -67,7 +69,7 @@ class Traces:
 
     def use(self, entry: KeptTrace) -> None:
         """Hears that this trace serves the latest call."""
-        self.obstacle = None
+        self.obstacle, self.program = None, entry.program
         if not self.entries or entry is not self.entries[0]:
             self.entries = [entry, *(x for x in self.entries if x is not entry)][:_MAX_TRACES]
 

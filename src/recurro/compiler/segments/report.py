@@ -17,7 +17,7 @@ FOLDED = "folded"
 MOST_ROWS, MOST_CAUSES = 30, 5
 #: The source ops that expand into a scan or a while.
 _RECURRENT_OPS = {"rnn", "lstm", "gru", "dynamic_quantized_lstm", "layer", "cumsum", "cumprod"}
-_RECURRENT_OPS |= {"scan", "batched_scan", "masked_scan", "loop"}
+_RECURRENT_OPS |= {"scan", "batched_scan", "masked_scan", "packed_scan", "loop"}
 #: The kinds that only a recurrence has. The last two are the reference engine's.
 _RECURRENT_KINDS = ("recurrence", "loop", "scan", "while")
 

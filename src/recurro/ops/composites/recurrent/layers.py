@@ -10,7 +10,6 @@ from recurro.ir.dtype import DType
 from recurro.ops.array import (
     bounded,
     cast,
-    concat,
     full,
     join,
     move_axis,
@@ -26,6 +25,7 @@ from recurro.ops.composite import composite
 from recurro.ops.composites.quantized.data_codes import DataCodes
 from recurro.ops.composites.quantized.quantization import dequantized
 from recurro.ops.composites.recurrent import cells
+from recurro.ops.composites.recurrent.packed import checked_spans
 from recurro.ops.control import scan
 
 #: Each cell's step, and the order of its gates in torch.nn.
@@ -120,8 +120,8 @@ def layer(
         )
         finals, (y,) = scan(x.builder, step, states, sequences, steps, reverse=reverse, lengths=ends)
     else:
-        most, (starts, counts) = longest.shape[0], split(lengths, 2, 0)
-        spans = concat([bounded(starts, 0, steps - most, "starts"), bounded(counts, 1, most, "lengths")], 0)
+        most = longest.shape[0]
+        spans = checked_spans(lengths, steps, most)
         states = [unsqueeze(move_axis(state, 1, 0), 2) for state in states]
         finals, (y,) = scan(
             x.builder, step, states, sequences, steps, reverse=reverse, lengths=spans, longest=most
