@@ -2,13 +2,14 @@
 
 import functools
 import hashlib
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from recurro.ir.dims import Dim, DimFunction, Symbol, evaluate, symbols_of, terms_of
+from recurro.ir.dims import Dim, DimFunction, Symbol, evaluate, stride_of, substitute, symbols_of, terms_of
 from recurro.ir.dtype import Array
 from recurro.lower.kernels import Map
 from recurro.lower.offsets import nominal, strides
@@ -81,11 +82,12 @@ def _grids(axes: tuple[Symbol, ...]) -> Iterable[dict[Symbol, Array]]:
     ranges = [np.arange(_index(extent(axis), {})) for axis in axes]
     if not axes:
         return [{}]
-    longest = max(range(len(axes)), key=lambda n: len(ranges[n]))
-    pieces = min(len(ranges[longest]), 1 + int(np.prod(list(map(len, ranges)))) // _POINTS)
+    wanted = 1 + math.prod(map(len, ranges)) // _POINTS
+    # The coarsest axis that is long enough is cut, so that each piece of the result lies together.
+    cut = max(range(len(axes)), key=lambda n: min(len(ranges[n]), wanted))
     return (
-        dict(zip(axes, np.ix_(*ranges[:longest], piece, *ranges[longest + 1 :]), strict=True))
-        for piece in np.array_split(ranges[longest], max(pieces, 1))
+        dict(zip(axes, np.ix_(*ranges[:cut], piece, *ranges[cut + 1 :]), strict=True))
+        for piece in np.array_split(ranges[cut], max(min(len(ranges[cut]), wanted), 1))
     )
 
 
@@ -115,6 +117,21 @@ def _strided(data: Array, offset: Dim, grid: Mapping[Symbol, Array]) -> Array | 
     return np.lib.stride_tricks.as_strided(data[first:], shape, [step * data.itemsize for step in steps])
 
 
+def _by_rows(data: Array, offset: Dim, grid: Mapping[Symbol, Array]) -> Array | None:
+    """The elements at `offset`, if only one axis has no stride, as where the last panel steps back."""
+    uneven = [axis for axis in grid if stride_of(offset, axis) is None]
+    if len(uneven) != 1 or not grid[axis := uneven[0]].size:
+        return None
+    rest = substitute(offset, {axis: 0})
+    if symbols_of(offset - rest) != {axis}:
+        return None
+    starts = _index(offset - rest, grid).reshape(-1)
+    low, high = int(starts.min()), int(starts.max())
+    # A view needs only the first point of an axis, and their number.
+    view = _strided(data, rest + axis.dim, {**grid, axis: np.broadcast_to(low, high + 1 - low)})
+    return None if view is None else view[(*[slice(None)] * list(grid).index(axis), starts - low)]
+
+
 def _value(scalar: Scalar, grid: Mapping[Symbol, Array], values: Mapping[Scalar, Any]) -> Any:
     match scalar:
         case Number(value):
@@ -125,8 +142,11 @@ def _value(scalar: Scalar, grid: Mapping[Symbol, Array], values: Mapping[Scalar,
             assert buffer.data is not None
             if (view := _strided(buffer.data, offset, grid)) is not None:
                 return widened(view)
+            if (rows := _by_rows(buffer.data, offset, grid)) is not None:
+                return widened(rows)
             # Both sides of a Choose are evaluated here, and the one not chosen may be out of bounds.
-            return widened(np.asarray(buffer.data.take(_index(offset, grid), mode="clip")))
+            # `take` could clip, but it would copy the whole of an array that is not aligned.
+            return widened(np.asarray(buffer.data[np.clip(_index(offset, grid), 0, buffer.data.size - 1)]))
         case Apply(function, operands):
             return Pointwise(function).evaluate(*(values[x] for x in operands))
         case Convert(operand, dtype):
