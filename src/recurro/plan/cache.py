@@ -109,6 +109,16 @@ def nameless_file() -> io.BufferedRandom:
     return os.fdopen(descriptor, "r+b")
 
 
+def nameless_copy(file: io.BufferedReader, size: int) -> io.BufferedRandom:
+    """A `nameless_file` with the first `size` bytes of another, which never enter this process's memory."""
+    with contextlib.ExitStack() as closing:
+        copy, done = closing.enter_context(nameless_file()), 0
+        while done < size and (count := os.sendfile(copy.fileno(), file.fileno(), done, size - done)):
+            done += count
+        closing.pop_all()
+        return copy
+
+
 def _is_writable(folder: Path) -> bool:
     with contextlib.suppress(OSError):
         folder.parent.mkdir(0o700, parents=True, exist_ok=True)

@@ -16,26 +16,26 @@ from recurro.ir.graph import IRGraph, Node
 from recurro.ir.source import Source
 from recurro.plan.cache import nameless_file
 from recurro.plan.container import ALIGNMENT
-from recurro.runtime.os import drop_pages, map_file
+from recurro.runtime.os import drop_pages, is_mapped, map_file
 from recurro.runtime.weights import aligned_copy, flat_bytes
 
 
 def spilled(source: Source) -> Source:
-    """Replaces the source's stored tensors by mapped copies. Its nodes are changed in place.
+    """Replaces the source's stored tensors by mapped copies, unless they are. Its nodes are changed in place.
 
     If the cache takes no file, the copies are in memory, so they never keep a model's bytes alive.
     """
-    nodes = list(_stored(source.graph))
+    nodes = [node for node in _stored(source.graph) if not is_mapped(node.attributes["value"])]
     arrays = {id(x): x for x in (node.attributes["value"] for node in nodes)}
     copies = dict(
-        zip(arrays, mapped_copies(list(arrays.values())) or map(aligned_copy, arrays.values()), strict=True)
+        zip(arrays, _mapped_copies(list(arrays.values())) or map(aligned_copy, arrays.values()), strict=True)
     )
     for node in nodes:
         node.attributes = {**node.attributes, "value": copies[id(node.attributes["value"])]}
     return replace(source, defaults={name: copies.get(id(x), x) for name, x in source.defaults.items()})
 
 
-def mapped_copies(arrays: Sequence[Array]) -> list[Array] | None:
+def _mapped_copies(arrays: Sequence[Array]) -> list[Array] | None:
     """Read-only copies that take memory only while they are in use, or None if the cache takes no file."""
     with contextlib.suppress(OSError), nameless_file() as file:
         starts = []
@@ -50,9 +50,14 @@ def mapped_copies(arrays: Sequence[Array]) -> list[Array] | None:
 
 
 def drop_stored(graph: IRGraph) -> None:
-    """Gives back the memory of those stored tensors that are mapped from a file."""
-    for node in _stored(graph):
-        drop_pages(node.attributes["value"])
+    """Gives back the memory of its `mapped_weights`."""
+    for array in mapped_weights(graph):
+        drop_pages(array)
+
+
+def mapped_weights(graph: IRGraph) -> list[Array]:
+    """The stored tensors that are mapped from a file."""
+    return [x for x in (node.attributes["value"] for node in _stored(graph)) if is_mapped(x)]
 
 
 def _stored(graph: IRGraph) -> Iterator[Node]:

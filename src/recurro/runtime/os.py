@@ -45,12 +45,17 @@ def map_file(descriptor: int, size: int) -> memoryview:
     return memoryview(pages).cast("B").toreadonly()
 
 
-def drop_pages(array: Array) -> None:
-    """Frees the memory under an array, if that lies in a view from `map_file`. It is read again on use."""
+def is_mapped(array: Array) -> bool:
+    """Whether an array lies in a view from `map_file`."""
     owner: object = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if getattr(owner, "is_of_a_file", False):
+    return getattr(owner, "is_of_a_file", False)
+
+
+def drop_pages(array: Array) -> None:
+    """Frees the memory under an array, if that `is_mapped`. It is read again on use."""
+    if is_mapped(array):
         start, end = np.lib.array_utils.byte_bounds(array)
         _libc.madvise(start - start % mmap.PAGESIZE, end - start + start % mmap.PAGESIZE, mmap.MADV_DONTNEED)
 

@@ -77,7 +77,7 @@ def shared_model(model: Path | bytes, options: Options, *, with_contents: bool) 
             compiled = compile_import(importing, options)
             assert importing.summary is not None
             external = {folder / name: known for name, known in importing.data_digests.items() if folder}
-            contents = importing.contents if with_contents else None
+            contents = bytes(importing.contents) if with_contents else None
             shared = Shared(compiled, importing.summary, importing.identity, external, contents)
             _models[importing.digest or digest, *choices] = shared
     with _recent_lock:

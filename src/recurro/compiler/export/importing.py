@@ -19,14 +19,13 @@ from recurro.compiler.store.lazy_source import once
 from recurro.compiler.store.plans import Plan
 from recurro.errors import ModelError, PlanError
 from recurro.frontends.external_data import data_file, pinned
-from recurro.frontends.model_file import Summary, read_model_file
-from recurro.ir.dtype import Array
+from recurro.frontends.model_file import MAX_BYTES, Summary, read_model_file
 from recurro.ir.source import Source
-from recurro.plan.cache import DiskCache, digest_of, has_a_name
+from recurro.plan.cache import DiskCache, digest_of, has_a_name, nameless_copy
 from recurro.plan.container import Container, SectionWriter, open_regular
 from recurro.plan.disposable import Packer, Unpacker
-from recurro.plan.spilling import drop_stored, mapped_copies, spilled
-from recurro.runtime.os import drop_pages
+from recurro.plan.spilling import drop_stored, spilled
+from recurro.runtime.os import drop_pages, map_file
 from recurro.runtime.uninterrupted import import_whole
 from recurro.runtime.weights import WeightStore, aligned_copy
 
@@ -43,8 +42,8 @@ class CachedImport:
 
     def __init__(self, model: Any) -> None:
         self._path = pinned(Path(model)) if isinstance(model, str | os.PathLike) else None
-        #: The bytes of the file, or else the model as it was given.
-        self.contents = read_model_file(self._path) if self._path else model
+        #: The bytes of the file, which are mapped if it is large, or else the model as it was given.
+        self.contents: Any = _contents_of(self._path) if self._path else model
         self._cache = DiskCache() if self._path and has_a_name(self._path) else None
         self.digest = hashlib.sha256(self.contents).hexdigest() if self._path else ""
         #: It is known once the model has been found or imported.
@@ -87,7 +86,7 @@ class CachedImport:
             summary_of,
         )
 
-        is_bytes = isinstance(self.contents, bytes)
+        is_bytes = isinstance(self.contents, bytes) or self._path is not None
         proto, data, apart = load_apart(self.contents) if is_bytes else (load(self.contents), b"", {})
         locations = external_files(proto, data) if self._path else ()
         self.summary = summary_of(proto, locations)
@@ -115,6 +114,7 @@ class CachedImport:
             return pack_cached_source(writer, runner.source)
 
         drop_stored(runner.source.graph)
+        _drop(self.contents)
         if self._cache and self.identity:
             if not self._is_large:
                 self._cache.put(self._graph_key, pack_graph)
@@ -125,13 +125,14 @@ class CachedImport:
         """A function that gives the graph whatever happens to the model's files and to the cache meanwhile.
 
         The cache has no graph of a large model, since it would then hold the weights twice. That graph is
-        imported again, from a private copy of the file. External data would have to be copied too.
+        imported again, from the private copy of the file. External data would have to be copied too.
         """
         assert self._cache is not None
         cache, key, contents = self._cache, self._graph_key, self.contents
         if self._is_large:
-            copies = None if self.data_digests else mapped_copies([np.frombuffer(contents, np.uint8)])
-            return None if copies is None else functools.partial(_spilled_again, copies[0])
+            _drop(contents)
+            is_whole = isinstance(contents, memoryview) and not self.data_digests
+            return functools.partial(_spilled_again, contents) if is_whole else None
         if self.data_digests:
             entry = cache.get(key)
             return None if entry is None else functools.partial(_cached_source, entry)
@@ -158,6 +159,20 @@ class CachedImport:
         return ""
 
 
+def _contents_of(path: Path) -> bytes | memoryview:
+    """If a large file cannot be mapped it is read, and so is a file that may have to be refused."""
+    with suppress(OSError, ValueError, PlanError), open_regular(path) as file:
+        if MAX_RESIDENT_BYTES < (size := os.fstat(file.fileno()).st_size) <= MAX_BYTES and has_a_name(path):
+            with nameless_copy(file, size) as copy:
+                return map_file(copy.fileno(), os.fstat(copy.fileno()).st_size)
+    return read_model_file(path)
+
+
+def _drop(contents: object) -> None:
+    if isinstance(contents, memoryview):
+        drop_pages(np.asarray(contents))
+
+
 def _cached_source(entry: Container) -> Source:
     from recurro.frontends.origin import OnnxOrigin
     from recurro.plan.source import unpack_cached_source
@@ -172,12 +187,12 @@ def _imported_again(contents: bytes) -> Source:
     return import_model(contents)
 
 
-def _spilled_again(contents: Array) -> Source:
+def _spilled_again(contents: memoryview) -> Source:
     import_whole("recurro.frontends.onnx")
     from recurro.frontends.onnx import import_model
     from recurro.frontends.onnx.files import load_apart
 
-    proto, _, apart = load_apart(contents.data)
+    proto, _, apart = load_apart(contents)
     source = spilled(import_model(proto, apart))
-    drop_pages(contents)
+    _drop(contents)
     return source

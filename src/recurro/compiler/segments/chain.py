@@ -192,7 +192,8 @@ class Chain:
     def _copies(self, values: dict[Value, list[Any]], value: Value) -> list[Any]:
         """Lists the copies of a value: the one that was made, then any that a transfer made of it."""
         if value not in values:
-            values[value] = [np.require(self._stored[value], requirements=["C", "A"])]
+            self._stored[value] = np.require(self._stored[value], requirements=["C", "A"])
+            values[value] = [self._stored[value]]
         return values[value]
 
     def _operand(self, segment: Segment, copies: list[Any], call: ModelCall) -> Any:

@@ -10,7 +10,7 @@ from recurro.compiler.store.lazy_source import LazySource, once
 from recurro.errors import PlanError
 from recurro.frontends.model_file import other_format
 from recurro.ir.source import Source
-from recurro.plan.cache import has_a_name, nameless_file
+from recurro.plan.cache import has_a_name, nameless_copy
 from recurro.plan.container import Container, Kind, checked_size, map_open_file, open_regular, read_open_file
 from recurro.plan.tables import Record, decode
 from recurro.plan.tensors import unpack_extents, unpack_info
@@ -69,10 +69,7 @@ def open_plan(path: str | os.PathLike[str]) -> Plan:
                 raise PlanError(f"it is not a recurro plan but {other}") from None
             raise
         if size > MAX_HELD_BYTES and has_a_name(file.fileno()):
-            with suppress(OSError), nameless_file() as copy:
-                done = 0
-                while done < size and (count := os.sendfile(copy.fileno(), file.fileno(), done, size - done)):
-                    done += count
+            with suppress(OSError), nameless_copy(file, size) as copy:
                 return Plan(map_open_file(copy, Kind.PLAN), os.fspath(path))
         return Plan(read_open_file(file, Kind.PLAN), os.fspath(path))
 

@@ -1,5 +1,6 @@
 """Compiles the variants of a segment. Nothing imports it until some code is neither loaded nor cached."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -23,7 +24,9 @@ from recurro.ir.dtype import Array
 from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Port, ReadDims, Signature
 from recurro.ir.source import Source, TensorInfo
-from recurro.plan.spilling import drop_stored
+from recurro.plan.spilling import drop_stored, mapped_weights
+from recurro.runtime.uninterrupted import Background
+from recurro.runtime.weights import array_digest
 
 #: Gives input n of the call, on the host.
 Fetch = Callable[[int], Array]
@@ -51,7 +54,7 @@ class VariantBuilder:
         checked: list[IRGraph] | None = None,
     ) -> None:
         self._graph, self._declared, self._passed_on, self._checked = graph, declared, passed_on, checked
-        self._passes, self._precision = options.passes, options.precision_on(engine)
+        self._engine, self._passes, self._precision = engine, options.passes, options.precision_on(engine)
         # The user's names ask for symbols, and a part of a model seldom sees the same sizes twice.
         is_named = any(isinstance(dim, str) for shape in options.shapes.values() for dim in shape)
         self._may_have_companion = self._narrows and not (passed_on or is_named)
@@ -82,9 +85,13 @@ class VariantBuilder:
 
         while True:
             try:
-                unit = self._run(
-                    key._replace(hints=hints), read if fetch else None, baked, engine, emits=True
-                )
+                with Background[str]() as hashing:
+                    # The CPU engine will ask for these digests, by which it finds what it has packed before.
+                    for weights in mapped_weights(self._graph) if self._engine == "cpu" else ():
+                        hashing.add(functools.partial(array_digest, weights.reshape(-1)))
+                    unit = self._run(
+                        key._replace(hints=hints), read if fetch else None, baked, engine, emits=True
+                    )
                 break
             except UnsupportedError as error:
                 if not error.nodes or is_stored(error.nodes[0]):
