@@ -23,8 +23,21 @@ def gpu_is_present():
     return Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()
 
 
+def pytest_collection():
+    gc.disable()
+
+
 def pytest_collection_finish():
     """A full collection need not walk the tests and all that they import."""
+    gc.freeze()
+    gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_what_is_left():
+    """Nor need it walk what earlier modules have left in caches."""
+    yield
+    gc.collect()
     gc.freeze()
 
 
@@ -41,6 +54,28 @@ def _exact_float32(request):
 
 
 @pytest.fixture(scope="session")
+def common_folder(tmp_path_factory):
+    """A temporary folder that all the workers of this run share."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "common"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _quick_compiling(request, common_folder):
+    """Unless a test needs `plain_compiling`, equal functions are assembled once, and no heap is trimmed."""
+    from recurro.engines.cpu.llvm import assembler
+    from support.remembering import remembering_assembler
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("plain_compiling"):
+            patch.setattr(assembler, "_assemble", remembering_assembler(assembler._assemble, common_folder))
+            patch.setattr("recurro.runtime.locks.trim_heap", lambda: None)
+        yield
+
+
+@pytest.fixture(scope="session")
 def shared():
     """The folder of third-party models and reference cases, which the repository does not hold."""
     folder = os.environ.get("RECURRO_SHARED")
@@ -50,13 +85,13 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def emulator(tmp_path_factory):
+def emulator(common_folder):
     pytest.importorskip("cuda.bindings")
     from support.gpu_emulator import EmulatedDevice
 
     if not shutil.which("g++"):
         pytest.skip("the GPU emulator needs g++")
-    return EmulatedDevice(tmp_path_factory.mktemp("emulator"))
+    return EmulatedDevice(common_folder)
 
 
 @pytest.fixture
@@ -64,6 +99,12 @@ def cache(tmp_path, monkeypatch):
     """An empty disk cache. Other tests have none, so that each compiles what it checks."""
     monkeypatch.setenv("RECURRO_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def warm_cache(common_folder, monkeypatch):
+    """A disk cache that tests of the real models share, so that each variant is compiled once in a run."""
+    monkeypatch.setenv("RECURRO_CACHE", str(common_folder / "cache"))
 
 
 @pytest.fixture

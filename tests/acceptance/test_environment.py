@@ -8,6 +8,8 @@ import pytest
 
 from support.layers import Layer
 
+pytestmark = pytest.mark.plain_compiling
+
 ASK_FOR_CUDA = """
 import recurro
 try:

@@ -67,7 +67,7 @@ def test_a_random_layer_agrees_with_the_oracle(run_object, seed, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["deepfilternet3-erb-dec", "fastenhancer-b"])
-def test_a_real_model_gives_what_it_gives_on_this_machine(run_object, shared, name):
+def test_a_real_model_gives_what_it_gives_on_this_machine(run_object, shared, name, warm_cache):
     path, feeds = (find(shared / "models", {"name": name}) for find in (model_path, model_feeds))
     want = recurro.compile(path).run(feeds)
     assert_outputs_match(run_object(path, feeds, want), want, atol=1e-4, rtol=1e-4)

@@ -16,7 +16,7 @@ from support.graphs import parse_model
 from support.layers import Layer
 from support.stress import campaign
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+pytestmark = [pytest.mark.plain_compiling, pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")]
 
 LAYER = Layer("LSTM", 32, 128)
 CALLS = [LAYER.feeds(steps, batch) for steps, batch in [(40, 8), (9, 8), (25, 8), (3, 8)]]

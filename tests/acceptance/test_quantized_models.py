@@ -11,6 +11,8 @@ from recurro.quantization.quantizer import quantized
 from recurro.quantization.writing import Level
 from support.peer import onnxruntime_runner
 
+pytestmark = pytest.mark.usefixtures("warm_cache")
+
 
 def small(path, feeds, recurrent):
     """`recurrent` is a part of the names of the products that must be in integers."""

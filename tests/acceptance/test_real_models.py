@@ -36,7 +36,7 @@ def outputs_over_frames(run, entry, feeds):
 
 
 @pytest.mark.parametrize("entry", entries())
-def test_a_real_model_follows_onnx_runtime(shared, entry, native_device):
+def test_a_real_model_follows_onnx_runtime(shared, entry, native_device, warm_cache):
     path = model_path(shared / "models", entry)
     if not path.exists():
         pytest.skip("not downloaded; benchmarks/models.py --fetch does that")

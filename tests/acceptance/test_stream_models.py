@@ -12,7 +12,7 @@ from recurro.bench.contestants import onnxruntime_session
 MODELS = ["dtln-1", "dtln-2", "fastenhancer-b", "fastenhancer-t", "gtcrn", "silero-vad", "silero-vad-6-2"]
 FRAMES, STREAMS = 150, 5
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("warm_cache")]
 
 
 class Recordings:

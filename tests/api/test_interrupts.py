@@ -11,7 +11,7 @@ import pytest
 from support.counters import CONTEXT, PAIRS, SPLIT, compiled, frames_after, output_after, state_after
 from support.interrupting import at_every_place, in_another_thread
 
-pytestmark = pytest.mark.filterwarnings("ignore:the frames run one at a time")
+pytestmark = [pytest.mark.plain_compiling, pytest.mark.filterwarnings("ignore:the frames run one at a time")]
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,8 @@ import recurro
 from support import counters
 from support.graphs import parse_model
 
+pytestmark = pytest.mark.plain_compiling
+
 THREADS = 4
 HAS_GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")
 ROUNDS = 100 if HAS_GIL else 20_000

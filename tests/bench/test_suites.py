@@ -29,26 +29,20 @@ def run_suite(script, *arguments):
     )
 
 
-def test_the_cpu_layer_suite_races_the_rows_asked_for():
-    pytest.importorskip("torch")
-    status, output, rows = run_suite("cpu_layers.py", "*-1x33x16")
-    assert status == 0, output
-    assert "Geometric mean of 2 rows" in output
-    for row in ("lstm-1x33x16", "gru-1x33x16"):
-        assert all(float(rows[row][column]) > 0 for column in ("recurro", "onnxruntime", "torch", "floor"))
-
-
-def test_a_suite_replaces_its_whole_page_and_shows_the_command(tmp_path):
+def test_the_cpu_layer_suite_races_the_rows_asked_for_and_replaces_its_whole_page(tmp_path):
     pytest.importorskip("torch")
     pytest.importorskip("matplotlib")
     stale = tmp_path / f"cpu-layers-{re.sub(r'[ -]', '', host_machine().vectors.lower())}.md"
     stale.write_text("An old figure.")
-    status, output, _ = run_suite("cpu_layers.py", "gru-1x33x16", "--page", tmp_path)
+    status, output, rows = run_suite("cpu_layers.py", "*-1x33x16", "--page", tmp_path)
     assert status == 0, output
+    assert "Geometric mean of 2 rows" in output
+    for row in ("lstm-1x33x16", "gru-1x33x16"):
+        assert all(float(rows[row][column]) > 0 for column in ("recurro", "onnxruntime", "torch", "floor"))
     text = stale.read_text(encoding="utf-8")
-    assert "\n    python benchmarks/cpu_layers.py --rounds 1 gru-1x33x16 --page\n" in text
+    assert "\n    python benchmarks/cpu_layers.py --rounds 1 '*-1x33x16' --page\n" in text
     assert "\n| gru-1x33x16 | " in text and "An old figure" not in text
-    assert read_summary(stale).comparisons[0].rows == 1 and stale.with_suffix(".svg").exists()
+    assert read_summary(stale).comparisons[0].rows == 2 and stale.with_suffix(".svg").exists()
 
 
 def test_a_pattern_after_page_is_refused_before_anything_is_measured():

@@ -13,6 +13,8 @@ from recurro.runtime.locks import CompileLock
 from recurro.runtime.turns import Turn, Turns
 from support.interrupting import at_every_place, in_another_thread
 
+pytestmark = pytest.mark.plain_compiling
+
 
 def forks():
     if (child := os.fork()) == 0:

@@ -6,7 +6,6 @@ It checks indices, layouts and the protocols between blocks. It says nothing of 
 import contextlib
 import ctypes
 import functools
-import hashlib
 import subprocess
 import threading
 import time
@@ -17,6 +16,7 @@ import numpy as np
 from recurro.runtime.cuda.commands import GpuTarget
 from recurro.runtime.cuda.device import LEGACY_NUMBER
 from recurro.runtime.cuda.nvrtc import INCLUDE
+from support.remembering import remembered
 
 HERE = Path(__file__).parent
 H100 = GpuTarget(
@@ -56,11 +56,10 @@ class EmulatedDevice:
         self._recording = threading.local()
         if self._threads is None:
             source = (HERE / "threads.cpp").read_text()
-            EmulatedDevice._threads = self._build("threads", source, ctypes.RTLD_GLOBAL)
+            EmulatedDevice._threads = self._build(source, ctypes.RTLD_GLOBAL)
 
-    def _build(self, name, source, mode=ctypes.RTLD_LOCAL):
-        library = self._folder / f"{name}-{hashlib.sha256(source.encode()).hexdigest()[:16]}.so"
-        if not library.exists():
+    def _build(self, source, mode=ctypes.RTLD_LOCAL):
+        def make(library):
             flags = [
                 "-std=c++20",
                 "-O1",
@@ -73,12 +72,13 @@ class EmulatedDevice:
             command = ["g++", *flags, f"-I{HERE}", f"-I{INCLUDE}", "-xc++", "-", "-o", library]
             done = subprocess.run(command, input=source, text=True, capture_output=True)
             assert done.returncode == 0, done.stderr
-        return ctypes.CDLL(str(library), mode)
+
+        return ctypes.CDLL(str(remembered(self._folder, source, make)), mode)
 
     def load(self, source, name, geometry, cubin=None):
         assert geometry.threads <= 1024 and geometry.shared_bytes <= self.target.shared_bytes
         entry = f'extern "C" void entry(const i64* values) {{ call({name}, values); }}'
-        return self._build(name, f"#include <ptx.cuh>\n{source}\n{entry}").entry, geometry
+        return self._build(f"#include <ptx.cuh>\n{source}\n{entry}").entry, geometry
 
     def _queued(method):
         @functools.wraps(method)

@@ -18,12 +18,13 @@ def mentions(text):
     """The strings in some code that name a vendor or a processor, and its tests of any `cpu` attribute."""
     names = {name for x in TARGETS.values() for name in x.serves}
     named = re.compile(rf"\b({VENDORS}|{'|'.join(names)})\b", re.IGNORECASE)
+    has_attribute = re.search(r"\.(cpu|triple)\b", text)
     nodes = list(ast.walk(ast.parse(text)))
     docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
     for node in nodes:
         if isinstance(node, ast.Constant) and node not in docstrings and named.search(str(node.value)):
             yield node.value
-        elif isinstance(node, ast.Compare | ast.Call):
+        elif has_attribute and isinstance(node, ast.Compare | ast.Call):
             code = ast.unparse(node)
             if re.match(r"[\w.()]+\.(cpu|triple)(\.(startswith|endswith)\(| (==|!=|in|not in) [('{])", code):
                 yield code
