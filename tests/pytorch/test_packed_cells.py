@@ -8,8 +8,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence  # noqa
 from cells import CELLS  # noqa: E402
 from recurro.frontends.torch.nests import flatten  # noqa: E402
 from recurro.torch import Recurrent, packed_cells  # noqa: E402
-from recurro.torch.packed_sources import packed_source  # noqa: E402
-from recurro.torch.serving import serve  # noqa: E402
+from recurro.torch.cells.packed_sources import packed_source  # noqa: E402
+from recurro.torch.cells.serving import serve  # noqa: E402
 from support.torch_cells import assert_all_close, doubles, loop, with_gradients  # noqa: E402
 
 LENGTHS = torch.tensor([2, 9, 1, 2, 1, 1])

@@ -8,8 +8,8 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
 import recurro.torch  # noqa: E402
-from recurro.torch.precision import precision_by, switches_of  # noqa: E402
-from recurro.torch.sources import layer_key, source_of  # noqa: E402
+from recurro.torch.running.precision import precision_by, switches_of  # noqa: E402
+from recurro.torch.running.sources import layer_key, source_of  # noqa: E402
 
 CUDNN, MATMUL = torch.backends.cudnn, torch.backends.cuda.matmul
 

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 from recurro.errors import InputError  # noqa: E402
 from recurro.frontends.torch.survey import Survey  # noqa: E402
 from recurro.torch import Recurrent, replace  # noqa: E402
-from recurro.torch.programs import LayerProgram  # noqa: E402
-from recurro.torch.steps import Step  # noqa: E402
+from recurro.torch.running.programs import LayerProgram  # noqa: E402
+from recurro.torch.running.steps import Step  # noqa: E402
 from support.torch_cells import assert_all_close, loop, with_gradients  # noqa: E402
 
 

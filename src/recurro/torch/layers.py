@@ -14,9 +14,9 @@ from torch.nn.utils.rnn import PackedSequence
 from recurro.errors import InputError
 from recurro.frontends.torch import internals
 from recurro.frontends.torch.recorder import is_exporting
-from recurro.torch.calls import call_layer
-from recurro.torch.likeness import Alike, let_compile_read, make_leaf
-from recurro.torch.scripting import Scriptable
+from recurro.torch.standard.calls import call_layer
+from recurro.torch.standard.likeness import Alike, let_compile_read, make_leaf
+from recurro.torch.standard.scripting import Scriptable
 
 M = TypeVar("M", bound=torch.nn.Module)
 

@@ -19,13 +19,13 @@ from recurro.frontends.torch.nests import Nest, flatten, overwritten, replacing,
 from recurro.frontends.torch.recorder import active, is_exporting
 from recurro.frontends.torch.scans import CellLoop, require_tensors
 from recurro.frontends.torch.standard import initial_state
-from recurro.torch.compiling import EAGER, UNROLLED, compiled_calls, trace_for_dynamo, traced_for_dynamo
-from recurro.torch.keeping import leaving_copiable
+from recurro.torch.cells.compiling import EAGER, UNROLLED, compiled_calls, trace_for_dynamo, traced_for_dynamo
+from recurro.torch.cells.keeping import leaving_copiable
+from recurro.torch.cells.packed import run_compacted, run_packed
+from recurro.torch.cells.scanning import looped, scanned
+from recurro.torch.cells.serving import repeated, results_of, serve
 from recurro.torch.layers import GRU, LSTM, RNN
-from recurro.torch.packed_cells import run_compacted, run_packed
 from recurro.torch.packing import padded
-from recurro.torch.scanning import looped, scanned
-from recurro.torch.serving import repeated, results_of, serve
 from recurro.torch.traces import Traces
 
 LOG = logging.getLogger("recurro")

@@ -19,8 +19,8 @@ from recurro.frontends.torch.effects.footprint import (
 from recurro.frontends.torch.nests import flatten
 from recurro.frontends.torch.script import autocast_of
 from recurro.frontends.torch.survey import Survey
-from recurro.torch.programs import LayerProgram
-from recurro.torch.tensors import types_of
+from recurro.torch.running.programs import LayerProgram
+from recurro.torch.running.tensors import types_of
 
 _MAX_REPEATS, _MAX_FORMS = 8, 1024
 #: A close look at a cell costs as much as dozens of rehearsals. Where looks have not helped, the rehearsals

@@ -14,10 +14,10 @@ from recurro.frontends.torch.rehearsal import CellCall, Rehearsal
 from recurro.frontends.torch.script import Script
 from recurro.frontends.torch.sketch import hint_of
 from recurro.frontends.torch.survey import Repertoire, Survey
-from recurro.torch.programs import LayerProgram, program_for
 from recurro.torch.repeats import KeptTrace, Repeats
+from recurro.torch.running.programs import LayerProgram, program_for
+from recurro.torch.running.sources import RELEASE
 from recurro.torch.short_calls import ShortCalls
-from recurro.torch.sources import RELEASE
 
 _MAX_TRACES, _MAX_SERVED = 32, 1024
 

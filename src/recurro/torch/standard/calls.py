@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from recurro.frontends.torch.internals import has_saved_tensor_hooks, is_in_forward_mode
-from recurro.torch.autocasting import autocast_dtype, result_dtypes
-from recurro.torch.eager import hold_their_elements, run, run_again
 from recurro.torch.packing import Arrangement, is_regular, unpadded
-from recurro.torch.scripting import permuted
-from recurro.torch.sources import FLOATS, layer_key
+from recurro.torch.running.eager import hold_their_elements, run, run_again
+from recurro.torch.running.sources import FLOATS, layer_key
+from recurro.torch.standard.autocasting import autocast_dtype, result_dtypes
+from recurro.torch.standard.scripting import permuted
 
 #: Autocast converts among these.
 _CAST = (torch.float32, torch.float16, torch.bfloat16)

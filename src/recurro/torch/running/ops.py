@@ -15,9 +15,9 @@ from torch.utils.flop_counter import register_flop_formula
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch import internals
-from recurro.torch.programs import LayerProgram, program_for
-from recurro.torch.sources import source_of
-from recurro.torch.tensors import Tensors
+from recurro.torch.running.programs import LayerProgram, program_for
+from recurro.torch.running.sources import source_of
+from recurro.torch.running.tensors import Tensors
 
 _library = torch.library.Library("recurro", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)

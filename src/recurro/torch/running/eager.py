@@ -13,9 +13,9 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedtensor
 
 from recurro.frontends.torch import internals
-from recurro.torch import ops
-from recurro.torch.programs import LayerProgram, remembered
-from recurro.torch.tensors import Guard, Tensors, dense, given_among, guard_for
+from recurro.torch.running import ops
+from recurro.torch.running.programs import LayerProgram, remembered
+from recurro.torch.running.tensors import Guard, Tensors, dense, given_among, guard_for
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 #: So many names are remembered, each with so many calls whose tensors differ.

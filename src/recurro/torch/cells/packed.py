@@ -11,12 +11,12 @@ from recurro.errors import UnsupportedError
 from recurro.frontends.torch.effects.routes import Interrupted
 from recurro.frontends.torch.nests import flatten, replacing, tensors_in
 from recurro.frontends.torch.scans import require_tensors
-from recurro.torch.eager import wrt_of
-from recurro.torch.packed_sources import packed_source
+from recurro.torch.cells.packed_sources import packed_source
+from recurro.torch.cells.serving import results_of, serve
 from recurro.torch.packing import Arrangement, compacted, is_regular, unpadded
-from recurro.torch.programs import LayerProgram, program_for
 from recurro.torch.repeats import SETTLING_STEPS, KeptTrace
-from recurro.torch.serving import results_of, serve
+from recurro.torch.running.eager import wrt_of
+from recurro.torch.running.programs import LayerProgram, program_for
 
 #: Rows with `lengths` are laid end to end if their real steps are at most this part of the padded ones. The
 #: padding of x and the states must also have so many elements on each type of device, to pay for the copies.

@@ -22,8 +22,8 @@ from recurro.frontends.torch.sketch import hint_of
 from recurro.ir.dims import as_symbol, evaluate
 from recurro.ir.source import Source
 from recurro.runtime.locks import CompileLock
-from recurro.torch.steps import Step
-from recurro.torch.tensors import Tensors, given_among, types_of
+from recurro.torch.running.steps import Step
+from recurro.torch.running.tensors import Tensors, given_among, types_of
 
 #: So many programs outlive their layers, for the next layer that is like one of them.
 _KEPT_PROGRAMS = 32

@@ -12,8 +12,8 @@ from recurro.compiler.training.trainable import Trainable
 from recurro.errors import InputError
 from recurro.ir.graph import TensorType
 from recurro.runtime.abi import OpenMP
-from recurro.torch.precision import precision_by, switches_of
-from recurro.torch.tensors import Allocator, Tensors, Type, bytes_of, dense, given_among, require
+from recurro.torch.running.precision import precision_by, switches_of
+from recurro.torch.running.tensors import Allocator, Tensors, Type, bytes_of, dense, given_among, require
 
 _ALIGNMENT = 256
 _address_of = torch.Tensor.data_ptr

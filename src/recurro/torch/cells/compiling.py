@@ -26,8 +26,8 @@ from recurro.frontends.torch.parametrizations import parametrized, parametrized_
 from recurro.frontends.torch.rehearsal import Rehearsal
 from recurro.frontends.torch.script import autocast_of, autocast_to
 from recurro.frontends.torch.survey import Survey
-from recurro.torch.keeping import fill_kept, take_back
-from recurro.torch.pending_writes import has_pending_writes
+from recurro.torch.cells.keeping import fill_kept, take_back
+from recurro.torch.cells.pending_writes import has_pending_writes
 from recurro.torch.repeats import SETTLING_STEPS, KeptTrace
 
 #: In place of a name: the layer is to run outside the graph, or where no break is allowed, as a plain loop.

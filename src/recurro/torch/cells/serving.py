@@ -13,9 +13,9 @@ from recurro.frontends.torch.parametrizations import parametrized
 from recurro.frontends.torch.rehearsal import Rehearsal
 from recurro.frontends.torch.sketch import hint_of
 from recurro.frontends.torch.survey import Survey
-from recurro.torch.eager import run, run_again
-from recurro.torch.keeping import fill_kept, take_back
+from recurro.torch.cells.keeping import fill_kept, take_back
 from recurro.torch.repeats import KeptTrace, Repeat, form_of
+from recurro.torch.running.eager import run, run_again
 from recurro.torch.short_calls import ShortCalls
 from recurro.torch.traces import Traces, arguments_of
 

@@ -1,0 +1,1 @@
+"""What LSTM, GRU and RNN need in order to pass for torch's own."""
