@@ -128,7 +128,7 @@ class Stopwatch:
 
 def time_layers(path: Path, count: int) -> None:
     """Other processes compile while the GPU times. The file is saved after each layer."""
-    from recurro.runtime.cuda.device import open_device
+    from recurro.runtime.cuda.driver.device import open_device
     from recurro.runtime.cuda.nvrtc import compile_cubin
 
     device, layers = open_device(0), spread_of_layers(count)

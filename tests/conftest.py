@@ -131,7 +131,7 @@ def any_device(request, monkeypatch):
     if request.param != "emulated":
         return request.param
     device = request.getfixturevalue("emulator")
-    for module in ("engines.cuda.engine", "engines.cuda.knobs", "runtime.cuda.arrays"):
+    for module in ("engines.cuda.engine", "engines.cuda.knobs", "runtime.cuda.memory.arrays"):
         monkeypatch.setattr(f"recurro.{module}.open_device", lambda index: device)
     return "cuda"
 

@@ -14,8 +14,8 @@ import numpy as np
 from cuda.bindings import driver
 
 from recurro.ir.dtype import DType
-from recurro.runtime.cuda import device as real
-from recurro.runtime.cuda.dlpack import GpuView, _tensor_in, write_capsule
+from recurro.runtime.cuda.driver import device as real
+from recurro.runtime.cuda.memory.dlpack import GpuView, _tensor_in, write_capsule
 
 Status = driver.CUresult
 OK = Status.CUDA_SUCCESS

@@ -78,7 +78,7 @@ def dlpack_device(given: Any) -> tuple[int | None, int]:
 @functools.cache
 def gpu_arrays() -> Any:
     """The module that needs the cuda extra. An import statement in each call would cost a microsecond."""
-    return importlib.import_module("recurro.runtime.cuda.arrays")
+    return importlib.import_module("recurro.runtime.cuda.memory.arrays")
 
 
 def stream_handle(stream: Any) -> int | None:
@@ -101,7 +101,7 @@ def show_shape(shape: Sequence[int | str | None]) -> str:
 def _wait_for_managed(given: Any, index: int, stream: int | None) -> None:
     """Waits for the work on an array in managed memory, which the host can then read."""
     try:
-        from recurro.runtime.cuda.arrays import wait_for_managed
+        from recurro.runtime.cuda.memory.arrays import wait_for_managed
     except ModuleNotFoundError:
         raise InputError("managed memory needs the cuda extra: pip install 'recurro[cuda]'") from None
     wait_for_managed(given, index, stream)

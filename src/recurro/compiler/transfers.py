@@ -40,7 +40,7 @@ def copied(value: Any, gpu: int | None, stream: int | None) -> Any:
         return [copied(element, None, stream) for element in value]
     if gpu is None or value.dtype.name not in DTYPE_NAMES:
         return value.to_host(stream) if is_on_gpu(value) else value.copy()
-    from recurro.runtime.cuda.arrays import copy_to_gpu
+    from recurro.runtime.cuda.memory.arrays import copy_to_gpu
 
     return copy_to_gpu(value, gpu, stream)
 

@@ -17,8 +17,8 @@ from support.graphs import parse_model
 from support.layers import Layer
 
 torch = pytest.importorskip("torch")
-Device = pytest.importorskip("recurro.runtime.cuda.device").Device
-open_device = pytest.importorskip("recurro.runtime.cuda.device").open_device
+Device = pytest.importorskip("recurro.runtime.cuda.driver.device").Device
+open_device = pytest.importorskip("recurro.runtime.cuda.driver.device").open_device
 pytestmark = pytest.mark.gpu
 
 #: About 50 ms, which is long enough for the host to queue everything that follows.

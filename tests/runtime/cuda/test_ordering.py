@@ -17,7 +17,7 @@ from support.graphs import parse_model
 from support.interrupting import at_every_place, in_another_thread
 
 fakes = pytest.importorskip("support.fake_driver")
-memory_of = pytest.importorskip("recurro.runtime.cuda.memory").memory_of
+memory_of = pytest.importorskip("recurro.runtime.cuda.memory.allocations").memory_of
 Graphs = pytest.importorskip("recurro.runtime.cuda.graphs").Graphs
 ONES = np.ones(4, np.float32)
 
@@ -149,7 +149,7 @@ def test_memory_is_not_freed_while_a_consumer_may_read_it(fake, is_destroyed):
 
 @pytest.mark.parametrize("room", [1 << 40, 1024], ids=["plenty", "little"])
 def test_a_new_stream_for_each_call_holds_bounded_memory(fake, room, monkeypatch):
-    monkeypatch.setattr("recurro.runtime.cuda.memory._MOST_WAITING_BLOCKS", 100)
+    monkeypatch.setattr("recurro.runtime.cuda.memory.allocations._MOST_WAITING_BLOCKS", 100)
     model, a, fake.room = addition(), fakes.Foreign(fake, ONES), room
     for _ in range(300):
         y = model.run({"a": a, "b": a}, stream=(stream := fake.new_stream()))["y"]

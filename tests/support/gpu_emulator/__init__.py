@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from recurro.runtime.cuda.commands import GpuTarget
-from recurro.runtime.cuda.device import LEGACY_NUMBER
+from recurro.runtime.cuda.driver.device import LEGACY_NUMBER
 from recurro.runtime.cuda.nvrtc import INCLUDE
 from support.remembering import remembered
 

@@ -273,7 +273,7 @@ def _padded(frames: Any, count: int, gpu: int | None) -> Any:
     """Copies frames, and repeats the first ones at the end to make up `count`."""
     if not is_on_gpu(frames):
         return np.concatenate([frames, frames[: count - len(frames)]])
-    from recurro.runtime.cuda.arrays import empty_on_gpu
+    from recurro.runtime.cuda.memory.arrays import empty_on_gpu
 
     assert gpu is not None
     dtype, (given, *shape) = DType.of(frames.dtype), frames.shape

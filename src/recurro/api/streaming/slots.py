@@ -139,7 +139,7 @@ class Slots:
         """Makes the table of a state, on the host or on a GPU. Every open stream has `initial` in it."""
         shape = (self.row_count, *initial.shape)
         if gpu is not None and initial.dtype.name in DTYPE_NAMES:
-            from recurro.runtime.cuda.arrays import empty_on_gpu
+            from recurro.runtime.cuda.memory.arrays import empty_on_gpu
 
             table: Any = empty_on_gpu(DType.of(initial.dtype), shape, gpu)
         else:

@@ -15,9 +15,9 @@ from recurro.lower.denormals import Denormals
 from recurro.lower.kernels import Contraction, Program, Recurrence, Rewrites
 from recurro.lower.rewrite.setup import Setup
 from recurro.runtime.cuda.commands import CudaImage, LaunchList
-from recurro.runtime.cuda.device import open_device
+from recurro.runtime.cuda.driver.device import open_device
+from recurro.runtime.cuda.driver.handles import Owned
 from recurro.runtime.cuda.executable import CudaExecutable
-from recurro.runtime.cuda.handles import Owned
 from recurro.runtime.cuda.nvrtc import compile_cubin
 from recurro.runtime.weights import WeightStore, array_digest
 

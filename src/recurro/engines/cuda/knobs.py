@@ -11,7 +11,7 @@ from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Signature
 from recurro.lower.kernels import Recurrence, all_steps
 from recurro.lower.program import lower
-from recurro.runtime.cuda.device import open_device
+from recurro.runtime.cuda.driver.device import open_device
 
 #: Each is named for the exchange that it asks of every recurrence. They go from the quickest to the slowest.
 _EXCHANGES = {

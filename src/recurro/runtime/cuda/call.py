@@ -10,7 +10,6 @@ import numpy as np
 
 from recurro.errors import InputError
 from recurro.ir.dims import Symbol, evaluate
-from recurro.runtime.cuda.blas import BlasMatrix, Problem
 from recurro.runtime.cuda.commands import (
     BySize,
     Command,
@@ -22,9 +21,10 @@ from recurro.runtime.cuda.commands import (
     Repeat,
     places_of,
 )
-from recurro.runtime.cuda.device import Device
+from recurro.runtime.cuda.driver.blas import BlasMatrix, Problem
+from recurro.runtime.cuda.driver.device import Device
+from recurro.runtime.cuda.driver.handles import Function
 from recurro.runtime.cuda.faults import FaultRecord
-from recurro.runtime.cuda.handles import Function
 
 #: cuBLASLt asks for no more alignment than this.
 FULL_ALIGNMENT = 256

@@ -15,7 +15,6 @@ import numpy as np
 from recurro.errors import InputError
 from recurro.ir.dims import Symbol
 from recurro.ir.signature import Signature
-from recurro.runtime.cuda.arrays import DeviceArray, StreamWork, ready_places
 from recurro.runtime.cuda.call import FULL_ALIGNMENT, GpuCall, Start
 from recurro.runtime.cuda.commands import (
     Either,
@@ -26,12 +25,13 @@ from recurro.runtime.cuda.commands import (
     all_commands,
     misaligned_source,
 )
-from recurro.runtime.cuda.device import LEGACY_NUMBER, LEGACY_STREAM, THREAD_STREAM, Device
+from recurro.runtime.cuda.driver.device import LEGACY_NUMBER, LEGACY_STREAM, THREAD_STREAM, Device
+from recurro.runtime.cuda.driver.handles import Function, Mark, Owned
 from recurro.runtime.cuda.faults import FaultRecord
 from recurro.runtime.cuda.footprints import CallFootprint, Footprints
 from recurro.runtime.cuda.graphs import Graphs
-from recurro.runtime.cuda.handles import Function, Mark, Owned
-from recurro.runtime.cuda.memory import Lease, memory_of
+from recurro.runtime.cuda.memory.allocations import Lease, memory_of
+from recurro.runtime.cuda.memory.arrays import DeviceArray, StreamWork, ready_places
 from recurro.runtime.cuda.replay import ALIGNMENT, Replay, offsets_of
 from recurro.runtime.cuda.staging import StagedPorts
 from recurro.runtime.executable import CHECKED_STREAM

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from recurro.errors import DeviceError, out_of_range
-from recurro.runtime.cuda.device import Device
+from recurro.runtime.cuda.driver.device import Device
 
 _TIMED_OUT = -1
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from recurro.ir.dims import Dim, Symbol, evaluate
 from recurro.ir.signature import Signature
-from recurro.runtime.cuda.arrays import dtype_of
 from recurro.runtime.cuda.call import Start
+from recurro.runtime.cuda.memory.arrays import dtype_of
 from recurro.runtime.cuda.outputs import NewOutputs
 from recurro.runtime.cuda.replay import Layout
 from recurro.runtime.cuda.staging import StagedPorts

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from recurro.runtime.cuda.device import Device
+from recurro.runtime.cuda.driver.device import Device
 from recurro.runtime.interrupts import Lock
 
 _REMEMBERED = 32

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from recurro.runtime.cuda.arrays import DeviceArray
-from recurro.runtime.cuda.device import LEGACY_NUMBER, Device
-from recurro.runtime.cuda.memory import GpuMemory, Lease
-from recurro.runtime.cuda.recycling import RECYCLED_BYTES, kind_of
+from recurro.runtime.cuda.driver.device import LEGACY_NUMBER, Device
+from recurro.runtime.cuda.memory.allocations import GpuMemory, Lease
+from recurro.runtime.cuda.memory.arrays import DeviceArray
+from recurro.runtime.cuda.memory.recycling import RECYCLED_BYTES, kind_of
 from recurro.runtime.cuda.replay import Layout, offsets_of
 
 #: A call's outputs of up to this size share one allocation, and so live as long as any of them.

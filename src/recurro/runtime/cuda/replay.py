@@ -8,7 +8,7 @@ import numpy as np
 
 from recurro.ir.dtype import DType
 from recurro.runtime.alignment import aligned_offsets
-from recurro.runtime.cuda.device import Device
+from recurro.runtime.cuda.driver.device import Device
 from recurro.runtime.cuda.faults import FaultRecord
 
 ALIGNMENT = 256

@@ -10,8 +10,8 @@ from operator import itemgetter
 from typing import Any
 
 from recurro.runtime.cuda.commands import Geometry
-from recurro.runtime.cuda.device import Device
-from recurro.runtime.cuda.handles import Function
+from recurro.runtime.cuda.driver.device import Device
+from recurro.runtime.cuda.driver.handles import Function
 from recurro.runtime.cuda.replay import offsets_of
 
 #: One launch copies this many arrays. A block has that many threads, and is given about that many bytes.

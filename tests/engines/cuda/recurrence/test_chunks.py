@@ -16,7 +16,7 @@ def model(gpu, request, monkeypatch):
     monkeypatch.setitem(lifting.CHUNKINGS, "cuda", Chunking(1 << 20, most_rows=4))
     if gpu == "emulated":
         device = request.getfixturevalue("emulator")
-        monkeypatch.setattr("recurro.runtime.cuda.arrays.open_device", lambda index: device)
+        monkeypatch.setattr("recurro.runtime.cuda.memory.arrays.open_device", lambda index: device)
     return compiled("cuda")
 
 

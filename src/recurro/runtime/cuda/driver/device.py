@@ -12,11 +12,11 @@ from cuda.bindings import driver
 
 from recurro.errors import DeviceError, InputError
 from recurro.ir.dtype import Array
-from recurro.runtime.cuda.blas import Blas
-from recurro.runtime.cuda.calling import RELAXED, DriverContext, call, failure, results_of
 from recurro.runtime.cuda.commands import Geometry, GpuTarget
-from recurro.runtime.cuda.handles import Allocation, Function, Mark, Owned, Recorded
-from recurro.runtime.cuda.leftovers import Leftovers
+from recurro.runtime.cuda.driver.blas import Blas
+from recurro.runtime.cuda.driver.calling import RELAXED, DriverContext, call, failure, results_of
+from recurro.runtime.cuda.driver.handles import Allocation, Function, Mark, Owned, Recorded
+from recurro.runtime.cuda.driver.leftovers import Leftovers
 from recurro.runtime.cuda.nvrtc import compile_cubin
 from recurro.runtime.os import TIME_FUNCTION
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from recurro.runtime.cuda.calling import DriverContext, call
 from recurro.runtime.cuda.commands import Geometry
+from recurro.runtime.cuda.driver.calling import DriverContext, call
 
 #: Streams have priority 0 unless they ask for a lower number.
 _HIGH_PRIORITY = -1

@@ -8,10 +8,10 @@ If too much piles up, one wait for the whole GPU frees it all.
 from collections.abc import Callable
 
 from recurro.errors import DeviceError
-from recurro.runtime.cuda.device import LEGACY_NUMBER, LEGACY_STREAM, Device
-from recurro.runtime.cuda.handles import Allocation
-from recurro.runtime.cuda.leftovers import Leftovers
-from recurro.runtime.cuda.recycling import RECYCLED_BYTES, Recycler, kind_of
+from recurro.runtime.cuda.driver.device import LEGACY_NUMBER, LEGACY_STREAM, Device
+from recurro.runtime.cuda.driver.handles import Allocation
+from recurro.runtime.cuda.driver.leftovers import Leftovers
+from recurro.runtime.cuda.memory.recycling import RECYCLED_BYTES, Recycler, kind_of
 from recurro.runtime.interrupts import Lock
 
 _MOST_WAITING_BLOCKS, _MOST_WAITING_BYTES = 256, 1 << 30

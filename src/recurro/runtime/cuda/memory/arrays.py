@@ -11,10 +11,16 @@ import numpy as np
 from recurro.errors import InputError
 from recurro.ir.dtype import Array, DType
 from recurro.runtime.cuda.commands import Geometry
-from recurro.runtime.cuda.device import LEGACY_NUMBER, LEGACY_STREAM, THREAD_STREAM, Device, open_device
-from recurro.runtime.cuda.dlpack import CUDA, DTYPES, GpuView, read_capsule, write_capsule
-from recurro.runtime.cuda.handles import Allocation, Function, Mark
-from recurro.runtime.cuda.memory import Lease, memory_of
+from recurro.runtime.cuda.driver.device import (
+    LEGACY_NUMBER,
+    LEGACY_STREAM,
+    THREAD_STREAM,
+    Device,
+    open_device,
+)
+from recurro.runtime.cuda.driver.handles import Allocation, Function, Mark
+from recurro.runtime.cuda.memory.allocations import Lease, memory_of
+from recurro.runtime.cuda.memory.dlpack import CUDA, DTYPES, GpuView, read_capsule, write_capsule
 
 _GATHER_THREADS = 256
 _IN_CAPTURE = "while a graph is being captured"

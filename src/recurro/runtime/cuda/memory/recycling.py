@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from recurro.runtime.cuda.device import LEGACY_NUMBER, LEGACY_STREAM
-from recurro.runtime.cuda.handles import Allocation
+from recurro.runtime.cuda.driver.device import LEGACY_NUMBER, LEGACY_STREAM
+from recurro.runtime.cuda.driver.handles import Allocation
 
 #: No larger block is recycled.
 RECYCLED_BYTES = 32 << 20

@@ -7,7 +7,7 @@ import pytest
 
 import recurro
 from recurro.ir.dtype import DType
-from recurro.runtime.cuda.dlpack import GpuView, read_capsule, write_capsule
+from recurro.runtime.cuda.memory.dlpack import GpuView, read_capsule, write_capsule
 
 
 class Owner:

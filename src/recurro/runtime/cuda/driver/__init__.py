@@ -1,0 +1,1 @@
+"""All that recurro asks of the GPU's driver and of cuBLASLt."""

@@ -1,0 +1,1 @@
+"""Arrays on a GPU, and the memory that they hold."""
