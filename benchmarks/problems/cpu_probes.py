@@ -11,8 +11,8 @@ from functools import partial
 import numpy as np
 
 from recurro.bench import ceilings
+from recurro.engines.cpu.contraction.rewrite.split_k import PartialProduct
 from recurro.engines.cpu.contraction.schedule import Tiling, choose_tiling
-from recurro.engines.cpu.contraction.split_k import PartialProduct
 from recurro.engines.cpu.engine import CpuEngine
 from recurro.engines.cpu.kernel.costs import VectorCosts
 from recurro.engines.cpu.kernel.map_schedule import MapSchedule, costed, schedule_map

@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Callable
 
-from recurro.engines.cpu.contraction.crowding import without_crowded_stores
-from recurro.engines.cpu.contraction.panel_order import in_panel_order
-from recurro.engines.cpu.contraction.split_k import split_deep_products
-from recurro.engines.cpu.contraction.unstacking import unstacked
+from recurro.engines.cpu.contraction.rewrite.crowding import without_crowded_stores
+from recurro.engines.cpu.contraction.rewrite.panel_order import in_panel_order
+from recurro.engines.cpu.contraction.rewrite.split_k import split_deep_products
+from recurro.engines.cpu.contraction.rewrite.unstacking import unstacked
 from recurro.engines.cpu.llvm.assembler import Assembler, assemble
 from recurro.engines.cpu.machine.target import Target, host_target
 from recurro.engines.cpu.program.entry import write_entry

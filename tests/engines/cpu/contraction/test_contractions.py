@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import recurro
-from recurro.engines.cpu.contraction import panels
-from recurro.engines.cpu.contraction.split_k import PartialProduct
+from recurro.engines.cpu.contraction.rewrite.split_k import PartialProduct
+from recurro.engines.cpu.contraction.weights import panels
 from recurro.engines.cpu.machine.target import host_target
 from support.compare import kernel_kinds
 from support.graphs import parse_model

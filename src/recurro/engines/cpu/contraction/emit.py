@@ -19,10 +19,10 @@ from recurro.engines.cpu.contraction.schedule import (
 )
 from recurro.engines.cpu.contraction.sweeps import Sweep
 from recurro.engines.cpu.contraction.tile_places import TilePlaces
-from recurro.engines.cpu.contraction.tile_weights import TileWeights
 from recurro.engines.cpu.contraction.tiles import TileProduct, WeightReader, expand_rows, zeros_for
-from recurro.engines.cpu.contraction.unpacked import Unpacked, Uses, choose_unpacked
 from recurro.engines.cpu.contraction.unpacked_tiles import UnpackedProduct
+from recurro.engines.cpu.contraction.weights.tile_weights import TileWeights
+from recurro.engines.cpu.contraction.weights.unpacked import Unpacked, Uses, choose_unpacked
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point
 from recurro.engines.cpu.kernel.scalars import ScalarEmitter, Skip

@@ -10,8 +10,8 @@ from contextlib import ExitStack
 
 from recurro.engines.cpu.contraction.schedule import Tiling
 from recurro.engines.cpu.contraction.tile_places import TilePlaces
-from recurro.engines.cpu.contraction.unpacked import Unpacked
 from recurro.engines.cpu.contraction.unpacked_tiles import UnpackedProduct
+from recurro.engines.cpu.contraction.weights.unpacked import Unpacked
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point
 from recurro.engines.cpu.llvm.indexes import lesser

@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-from recurro.engines.cpu.contraction.matrices import address_of_weight, each_address
 from recurro.engines.cpu.contraction.tiles import looked_up
-from recurro.engines.cpu.contraction.unpacked import Unpacked
+from recurro.engines.cpu.contraction.weights.matrices import address_of_weight, each_address
+from recurro.engines.cpu.contraction.weights.unpacked import Unpacked
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point
 from recurro.engines.cpu.kernel.scalars import ScalarEmitter

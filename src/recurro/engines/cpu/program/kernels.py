@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from typing import Any, NamedTuple, TypeAlias
 
 from recurro.engines.cpu.contraction.emit import emit_contraction
-from recurro.engines.cpu.contraction.panels import Repacking
-from recurro.engines.cpu.contraction.repacking import emit_repacking
-from recurro.engines.cpu.contraction.split_k import PartialProduct, emit_partial_product
+from recurro.engines.cpu.contraction.rewrite.split_k import PartialProduct, emit_partial_product
+from recurro.engines.cpu.contraction.weights.panels import Repacking
+from recurro.engines.cpu.contraction.weights.repacking import emit_repacking
 from recurro.engines.cpu.kernel.frame import Argument, Fault, Frame, KernelCall
 from recurro.engines.cpu.kernel.maps import emit_map
 from recurro.engines.cpu.llvm.system import flush_denormals, set_float_mode

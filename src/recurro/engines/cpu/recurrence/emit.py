@@ -8,7 +8,7 @@ from dataclasses import replace
 from recurro.engines.cpu.contraction.emit import ContractionWriter
 from recurro.engines.cpu.contraction.schedule import choose_tiling, rows_at_once, weight_bytes
 from recurro.engines.cpu.contraction.tiles import TileProduct
-from recurro.engines.cpu.contraction.unpacked import Uses
+from recurro.engines.cpu.contraction.weights.unpacked import Uses
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.map_schedule import schedule_map
 from recurro.engines.cpu.kernel.maps import write_map

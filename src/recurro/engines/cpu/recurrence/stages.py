@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from recurro.engines.cpu.contraction.multipliers import is_shared
+from recurro.engines.cpu.contraction.rewrite.widening import with_wide_operands
 from recurro.engines.cpu.contraction.schedule import choose_tiling
-from recurro.engines.cpu.contraction.widening import with_wide_operands
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.recurrence.row_blocks import RowBlock
 from recurro.engines.cpu.recurrence.schedule import RecurrenceSchedule

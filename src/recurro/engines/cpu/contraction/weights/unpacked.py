@@ -6,11 +6,11 @@ That costs as much as dozens of rows' products, in every call. So it pays only i
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from recurro.engines.cpu.contraction.matrices import Matrix, matrix_of
 from recurro.engines.cpu.contraction.multipliers import DottedHalves, Multiplier
-from recurro.engines.cpu.contraction.panels import repacked_matrix
 from recurro.engines.cpu.contraction.schedule import MOST_TILES, Tiling
 from recurro.engines.cpu.contraction.tiles import PART, operand_load
+from recurro.engines.cpu.contraction.weights.matrices import Matrix, matrix_of
+from recurro.engines.cpu.contraction.weights.panels import repacked_matrix
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.llvm.writer import LlvmValue
 from recurro.engines.cpu.machine.target import Target

@@ -6,7 +6,7 @@ takes whole vectors only if they run along the result's own finest axis.
 
 from dataclasses import replace
 
-from recurro.engines.cpu.contraction.pairs import Terms, is_paired
+from recurro.engines.cpu.contraction.rewrite.pairs import Terms, is_paired
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import ceil_divide, minimum, stride_of
 from recurro.ir.dtype import DType

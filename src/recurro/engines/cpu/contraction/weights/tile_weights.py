@@ -5,12 +5,18 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from recurro.engines.cpu.contraction.multipliers import Multiplier, is_shared
-from recurro.engines.cpu.contraction.panels import Panels, Repacking, cases_of, panels_of, weight_batch
-from recurro.engines.cpu.contraction.repacking import PanelPacker
 from recurro.engines.cpu.contraction.schedule import Tiling
-from recurro.engines.cpu.contraction.strips import strips_of
 from recurro.engines.cpu.contraction.tiles import WeightReader
-from recurro.engines.cpu.contraction.unpacked import Unpacked
+from recurro.engines.cpu.contraction.weights.panels import (
+    Panels,
+    Repacking,
+    cases_of,
+    panels_of,
+    weight_batch,
+)
+from recurro.engines.cpu.contraction.weights.repacking import PanelPacker
+from recurro.engines.cpu.contraction.weights.strips import strips_of
+from recurro.engines.cpu.contraction.weights.unpacked import Unpacked
 from recurro.engines.cpu.kernel.accesses import Accesses
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point

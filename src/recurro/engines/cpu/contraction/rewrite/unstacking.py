@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from recurro.engines.cpu.contraction.unpacked import LEAST_FOR_TWO_WAYS
+from recurro.engines.cpu.contraction.weights.unpacked import LEAST_FOR_TWO_WAYS
 from recurro.ir.dims import Dim, as_symbol
 from recurro.lower.kernels import Contraction, Map, Product, Recurrence, Step, Store, loaded, stored
 from recurro.lower.offsets import nominal

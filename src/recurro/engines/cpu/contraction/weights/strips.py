@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from recurro.engines.cpu.contraction.multipliers import Multiplier
-from recurro.engines.cpu.contraction.panels import Panels, cases_of, packed_panels
 from recurro.engines.cpu.contraction.schedule import Tiling
+from recurro.engines.cpu.contraction.weights.panels import Panels, cases_of, packed_panels
 from recurro.ir.dims import Dim, Symbol, substitute
 from recurro.lower.kernels import Contraction, Product
 from recurro.lower.offsets import nominal, strides

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from recurro.engines.cpu.contraction.emit import emit_tiled
-from recurro.engines.cpu.contraction.pairs import Terms, is_paired
+from recurro.engines.cpu.contraction.rewrite.pairs import Terms, is_paired
+from recurro.engines.cpu.contraction.rewrite.turning import SHALLOW, turned
+from recurro.engines.cpu.contraction.rewrite.widening import with_wide_operands
 from recurro.engines.cpu.contraction.schedule import MOST_SHARERS, Tiling, choose_tiling
-from recurro.engines.cpu.contraction.turning import SHALLOW, turned
-from recurro.engines.cpu.contraction.unpacked import LEAST_FOR_TWO_WAYS, once_if
-from recurro.engines.cpu.contraction.widening import with_wide_operands
+from recurro.engines.cpu.contraction.weights.unpacked import LEAST_FOR_TWO_WAYS, once_if
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, minimum, stride_of

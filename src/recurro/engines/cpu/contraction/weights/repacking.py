@@ -6,8 +6,8 @@ A plain map would gather the weights that it has to pair, or to move back from t
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from recurro.engines.cpu.contraction.matrices import address_of_weight, each_address
-from recurro.engines.cpu.contraction.panels import Repacking
+from recurro.engines.cpu.contraction.weights.matrices import address_of_weight, each_address
+from recurro.engines.cpu.contraction.weights.panels import Repacking
 from recurro.engines.cpu.kernel.accesses import Accesses
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point

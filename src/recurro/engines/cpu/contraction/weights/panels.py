@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from recurro.engines.cpu.contraction.matrices import Matrix, matrix_of
 from recurro.engines.cpu.contraction.multipliers import Multiplier, Runs
 from recurro.engines.cpu.contraction.schedule import Tiling
+from recurro.engines.cpu.contraction.weights.matrices import Matrix, matrix_of
 from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, stride_of, substitute, symbols_of
 from recurro.lower.kernels import Contraction, Map, Product, Store
 from recurro.lower.offsets import nominal, points, ravel, strides

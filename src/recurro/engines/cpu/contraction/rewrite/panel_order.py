@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from recurro.engines.cpu.contraction.split_k import PartialProduct
+from recurro.engines.cpu.contraction.rewrite.split_k import PartialProduct
 from recurro.ir.dims import Dim, stride_of
 from recurro.lower.kernels import (
     Contraction,

@@ -1,0 +1,1 @@
+"""Rewrites contractions into forms that tiles take faster, before any is scheduled."""

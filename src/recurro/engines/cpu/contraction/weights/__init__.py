@@ -1,0 +1,1 @@
+"""Lays out a product's weights as its tiles read them, or finds them where they lie."""
