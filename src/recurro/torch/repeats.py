@@ -41,7 +41,7 @@ class KeptTrace:
 
 
 @dataclass(eq=False)
-class Repeat:
+class KnownCall:
     """While its `test` passes, the trace serves the calls that have one of the `forms`."""
 
     entry: KeptTrace
@@ -65,10 +65,10 @@ class Repeats:
 
     def __init__(self) -> None:
         #: The most recently used first.
-        self.known: list[Repeat] = []
+        self.known: list[KnownCall] = []
         self._misses: dict[Hashable, int] = {}
 
-    def find(self, cell: Any, given: Any, form: Hashable) -> tuple[Repeat, list[torch.Tensor]] | None:
+    def find(self, cell: Any, given: Any, form: Hashable) -> tuple[KnownCall, list[torch.Tensor]] | None:
         """The repeat that serves a call, and the inputs of its program."""
         for repeat in self.known:
             held = repeat.forms.get(form)
@@ -96,7 +96,7 @@ class Repeats:
         survey: Survey,
         entry: KeptTrace,
         held: list[torch.Tensor],
-    ) -> Repeat | None:
+    ) -> KnownCall | None:
         """Hears of a rehearsed call, and gives the repeat for those like it, if there can be one."""
         if form is None or not survey.has_seen_all:
             return None
@@ -112,14 +112,14 @@ class Repeats:
                 test = footprint_test(cell, flatten(given, []), held, survey.routes, called)
             except UnboundedError:
                 return None
-            repeat = Repeat(entry, test, codes, device)
+            repeat = KnownCall(entry, test, codes, device)
             if not repeat.finds(cell, given, held):
                 return None
         repeat.forms = with_item(repeat.forms, form, types_of(held), _MAX_FORMS)
         self._prefer(repeat)
         return repeat
 
-    def _prefer(self, repeat: Repeat) -> None:
+    def _prefer(self, repeat: KnownCall) -> None:
         self.known = [repeat, *(x for x in self.known if x is not repeat)][:_MAX_REPEATS]
 
 

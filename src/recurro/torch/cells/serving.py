@@ -14,7 +14,7 @@ from recurro.frontends.torch.rehearsal import Rehearsal
 from recurro.frontends.torch.sketch import hint_of
 from recurro.frontends.torch.survey import Survey
 from recurro.torch.cells.keeping import fill_kept, take_back
-from recurro.torch.repeats import KeptTrace, Repeat, form_of
+from recurro.torch.repeats import KeptTrace, KnownCall, form_of
 from recurro.torch.running.eager import run, run_again
 from recurro.torch.short_calls import ShortCalls
 from recurro.torch.traces import Traces, arguments_of
@@ -77,13 +77,13 @@ def results_of(key: str, results: Nest, inputs: list[torch.Tensor], name: Hashab
     return y, state
 
 
-def _service_of(layer: Any, repeat: Repeat, inputs: list[torch.Tensor]) -> Service:
+def _service_of(layer: Any, repeat: KnownCall, inputs: list[torch.Tensor]) -> Service:
     layer._traces.use(repeat.entry)
     layer._traces.short_calls = None
     return Service(repeat.entry, _distinct(inputs), _name_of(layer, repeat))
 
 
-def _name_of(layer: Any, repeat: Repeat) -> Hashable:
+def _name_of(layer: Any, repeat: KnownCall) -> Hashable:
     """With the types of its tensors, this decides the form of a call."""
     autocast = torch.get_autocast_dtype(repeat.device)
     return repeat.token, layer.reverse, layer.batch_first, torch.get_default_dtype(), autocast

@@ -19,7 +19,7 @@ def is_paired(term: Product, target: Target) -> bool:
     return target.dots_bfloat16 and factors == {DType.BF16}
 
 
-class Terms:
+class TermRange:
     """So many points of the `summed` axes from the `first`, in steps `k` of one or, if `paired`, two halves.
 
     An odd count then ends with a zero.

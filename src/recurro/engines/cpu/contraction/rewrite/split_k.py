@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from recurro.engines.cpu.contraction.emit import emit_tiled
-from recurro.engines.cpu.contraction.rewrite.pairs import Terms, is_paired
+from recurro.engines.cpu.contraction.rewrite.pairs import TermRange, is_paired
 from recurro.engines.cpu.contraction.rewrite.turning import SHALLOW, turned
 from recurro.engines.cpu.contraction.rewrite.widening import with_wide_operands
 from recurro.engines.cpu.contraction.schedule import MOST_SHARERS, Tiling, choose_tiling
@@ -149,7 +149,7 @@ class _SplitK:
 
         # Whole vectors keep a panel within the units, so that the last one can step back.
         whole = new_axis("unit", units - units % target.lanes(dtype) or units)
-        steps = Terms((), 0, _slice_depth(_SLICE).dim, paired=paired).axes
+        steps = TermRange((), 0, _slice_depth(_SLICE).dim, paired=paired).axes
         copied = Product(steps, Load(Buffer(copied_as, _SLICE), flat(steps)), self._term.weights)
         self._tiling = tiling = _tiling(replace(kernel, unit=whole, products=(copied,)), target)
 
@@ -161,7 +161,7 @@ class _SplitK:
         self._chunk = Chunk(
             points(cut), most, Symbol("first_of_slice", 0), _slice_depth(most), independent=False
         )
-        self._terms = Terms(cut, self._chunk.first.dim, self._chunk.rows.dim, paired=paired)
+        self._terms = TermRange(cut, self._chunk.first.dim, self._chunk.rows.dim, paired=paired)
         self._axes = (*self._terms.axes, *kept)
 
         width, tiles = min(tiling.width * tiling.lanes, units), -(-self._rows // tiling.height)

@@ -6,7 +6,7 @@ takes whole vectors only if they run along the result's own finest axis.
 
 from dataclasses import replace
 
-from recurro.engines.cpu.contraction.rewrite.pairs import Terms, is_paired
+from recurro.engines.cpu.contraction.rewrite.pairs import TermRange, is_paired
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import ceil_divide, minimum, stride_of
 from recurro.ir.dtype import DType
@@ -49,7 +49,7 @@ def turned(kernel: Contraction, target: Target) -> list[Step]:
 def _in_pairs(kernel: Contraction, term: Product, number: int) -> list[Step]:
     """`kernel` has been turned, but for its product. An extra line spreads the copy over the cache."""
     (row,), depth = kernel.rows, points(term.axes)
-    terms, pitch = Terms(term.axes, 0, depth, paired=True), 2 * extent(row) + LINE // 2
+    terms, pitch = TermRange(term.axes, 0, depth, paired=True), 2 * extent(row) + LINE // 2
     copy = Buffer(DType.BF16, points(kernel.batch) * ceil_divide(minimum(depth, SHALLOW), 2) * pitch)
     at = flat((*kernel.batch, terms.k)) * pitch + 2 * position(row)
     stores = tuple(Store(copy, at + half, terms.of(term.weights[number], half)) for half in range(2))

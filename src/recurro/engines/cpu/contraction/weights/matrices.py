@@ -17,7 +17,7 @@ from recurro.lower.scalar import Buffer, Choose, Convert, Load, Scalar, extent, 
 
 
 @dataclass(frozen=True)
-class Matrix:
+class FedMatrix:
     """How the weights of each of a product's sums lie.
 
     Every weight is `form`: the `load`, perhaps converted, whose buffer stands for the address of the first
@@ -44,7 +44,7 @@ class Matrix:
         return ScalarEmitter(frame).values(self.form, at)
 
 
-def matrix_of(kernel: Contraction, term: Product, lanes: int) -> Matrix | None:
+def matrix_of(kernel: Contraction, term: Product, lanes: int) -> FedMatrix | None:
     """None unless the weights are floats, of which whole vectors lie along the units or along the depth."""
     loads = [x for x in walk(term.weights.values()) if isinstance(x, Load)]
     units, depth = extent(kernel.unit), points(term.axes)
@@ -62,7 +62,7 @@ def matrix_of(kernel: Contraction, term: Product, lanes: int) -> Matrix | None:
     if form is None or others:
         return None
     (load,) = (x for x in walk([form]) if isinstance(x, Load))
-    matrix = Matrix(form, load, term.axes, kernel.unit)
+    matrix = FedMatrix(form, load, term.axes, kernel.unit)
     has_runs = len(term.axes) == 1 == stride_of(load.offset, term.axes[-1]) and depth >= lanes
     return matrix if has_runs or not matrix.along_depth else None
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from recurro.engines.cpu.contraction.multipliers import Multiplier, Runs
 from recurro.engines.cpu.contraction.schedule import Tiling
-from recurro.engines.cpu.contraction.weights.matrices import Matrix, matrix_of
+from recurro.engines.cpu.contraction.weights.matrices import FedMatrix, matrix_of
 from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, stride_of, substitute, symbols_of
 from recurro.lower.kernels import Contraction, Map, Product, Store
 from recurro.lower.offsets import nominal, points, ravel, strides
@@ -39,7 +39,7 @@ class Repacking(Map):
     """The packing of a matrix. Its axes end with the product's, the vector and the lane, and it has `span`
     stores for each sum."""
 
-    matrix: Matrix = field(kw_only=True)
+    matrix: FedMatrix = field(kw_only=True)
     span: int = field(kw_only=True)
 
     @property
@@ -50,7 +50,7 @@ class Repacking(Map):
 
 def repacked_matrix(
     kernel: Contraction, term: Product, tiling: Tiling, multiplier: Multiplier
-) -> Matrix | None:
+) -> FedMatrix | None:
     """The weights' matrix, if they are packed by a `Repacking`."""
     matrix = matrix_of(kernel, term, tiling.lanes)
     if matrix is None or isinstance(multiplier, Runs):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from recurro.engines.cpu.contraction.multipliers import DottedHalves, Multiplier
 from recurro.engines.cpu.contraction.schedule import MOST_TILES, Tiling
 from recurro.engines.cpu.contraction.tiles import PART, operand_load
-from recurro.engines.cpu.contraction.weights.matrices import Matrix, matrix_of
+from recurro.engines.cpu.contraction.weights.matrices import FedMatrix, matrix_of
 from recurro.engines.cpu.contraction.weights.panels import repacked_matrix
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.llvm.writer import LlvmValue
@@ -47,7 +47,7 @@ class Unpacked:
     """The way in which a product does without packed weights, in the calls in which `slack` is not
     negative."""
 
-    matrix: Matrix
+    matrix: FedMatrix
     #: Whether each panel is packed just before its tiles read it, and so never leaves the cache. If not, the
     #: tiles read the matrix itself.
     by_panels: bool
@@ -122,14 +122,14 @@ def choose_unpacked(
     return found if found.is_certain or (bounds(found.slack)[1] >= 0 and size >= LEAST_FOR_TWO_WAYS) else None
 
 
-def _pairs(term: Product, matrix: Matrix, multiplier: Multiplier, lanes: int) -> DottedHalves | None:
+def _pairs(term: Product, matrix: FedMatrix, multiplier: Multiplier, lanes: int) -> DottedHalves | None:
     depth = nominal(extent(term.axes[-1]))
     lacks_runs = matrix.along_depth and (matrix.load.buffer.dtype is not DType.BF16 or depth < 2 * lanes)
     return multiplier if isinstance(multiplier, DottedHalves) and depth % 2 == 0 and not lacks_runs else None
 
 
 def _slowdown(
-    term: Product, matrix: Matrix, multiplier: Multiplier, tiling: Tiling, is_paired: bool
+    term: Product, matrix: FedMatrix, multiplier: Multiplier, tiling: Tiling, is_paired: bool
 ) -> float:
     """What a tile loses on a vector of weights that it reads where it lies, in multiply-adds for each row."""
     # Packed weights may let one instruction do the work of two.
