@@ -11,6 +11,7 @@ from recurro.ops.builder import Builder, Tensor
 from recurro.ops.composite import COMPOSITES, DEFINED, FOREIGN, describe
 from recurro.ops.items import Item, Subgraph, type_of
 from recurro.ops.limits import check_constant
+from recurro.ops.loops.room import keeping_checks
 
 
 def expand_node(builder: Builder, node: Node, items: dict[Value, Item]) -> None:
@@ -46,9 +47,13 @@ def _expand_graph(builder: Builder, graph: IRGraph, inputs: Sequence[Item]) -> l
         extra = len(graph.inputs) - len(inputs)
         raise ModelError(f"its subgraph has {abs(extra)} inputs too {'many' if extra > 0 else 'few'}")
     items = dict(zip(graph.inputs, inputs, strict=True))
-    for node in graph.pruned().nodes:
-        expand_node(builder, node, items)
-    return [items[value] for value in graph.outputs]
+
+    def expand() -> list[Item]:
+        for node in graph.pruned().nodes:
+            expand_node(builder, node, items)
+        return [items[value] for value in graph.outputs]
+
+    return keeping_checks(builder, expand)
 
 
 @contextmanager

@@ -52,6 +52,12 @@ class Nothing:
 Item: TypeAlias = Tensor | TensorList | Nothing
 
 
+def tensors_in(item: Item) -> list[Tensor]:
+    if isinstance(item, TensorList):
+        return [run for part in item.parts for run in part.runs]
+    return [item] if isinstance(item, Tensor) else []
+
+
 def type_of(item: Item | None) -> ItemType:
     if isinstance(item, TensorList):
         return [TensorType(run.dtype, run.shape[1:]) for run in item.runs]

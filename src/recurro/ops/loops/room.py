@@ -3,12 +3,15 @@
 If such a check fails, the host runs the loop again: with more room, or a trip at a time.
 """
 
+from collections.abc import Callable
 from itertools import combinations
 
 from recurro.errors import NeedsDataError
 from recurro.ir.dims import Dim, Shape, symbols_of
+from recurro.ir.graph import Value
 from recurro.ops.array import bounded
 from recurro.ops.builder import Builder, Tensor
+from recurro.ops.items import Item, tensors_in
 from recurro.ops.measuring import depth_of, note, noted, unless_empty
 
 #: Each depth of nesting has its own, or an inner loop's short sequences would cost as much as a long one.
@@ -29,6 +32,7 @@ ASSUMPTION = "a size that was assumed not to be 0"
 def give_room(builder: Builder, rooms: Shape) -> None:
     """Sets the size of each of the `ROOMS`, for the open graph."""
     note(builder, ROOMS, rooms)
+    note(builder, ASSUMPTION, list[Value]())
 
 
 def room_in(builder: Builder) -> Dim:
@@ -52,7 +56,24 @@ def within_room(places: Tensor, size: Dim) -> Tensor:
 def assuming_some(x: Tensor, size: Dim, reason: str) -> Tensor:
     """`x`, in a call in which `size` is not 0. The host drives the loop in any other call, for `reason`."""
     _rooms(x.builder, reason)
-    return unless_empty(x, size, ASSUMPTION)
+    checked = unless_empty(x, size, ASSUMPTION)
+    noted(x.builder, ASSUMPTION).append(checked.value)
+    return checked
+
+
+def keeping_checks(builder: Builder, expand: Callable[[], list[Item]]) -> list[Item]:
+    """Expands a subgraph. A check runs only if a result needs its tensor, and not merely that one's shape."""
+    if (pending := noted(builder, ASSUMPTION)) is None:
+        return expand()
+    count = len(pending)
+    try:
+        results = expand()
+        needed = (builder.lineage(x) for item in results for x in tensors_in(item))
+        if pending[count:] and not set(pending[count:]) <= set().union(*needed):
+            raise NeedsDataError("it uses only the shape of a tensor whose size may be 0")
+        return results
+    finally:
+        del pending[count:]
 
 
 def _rooms(builder: Builder, reason: str) -> Shape:

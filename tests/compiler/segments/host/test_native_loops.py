@@ -126,6 +126,13 @@ def test_a_reshape_to_a_measured_0_copies_the_size_of_its_input(x, shape, device
     assert not host_loops(model)
 
 
+def test_a_reshape_to_a_measured_0_gives_that_size_to_a_shape_too():
+    body = """rows = Compress<axis=0>(x_t, live)  count = Shape<end=1>(rows)  across = Transpose(rows)
+        sizes = Concat<axis=0>(count, flat)  shaped = Reshape(across, sizes)  size = Shape<end=1>(shaped)
+        number = Cast<to=1>(size)  next = Add(h, number)"""
+    check(loop_model(body), "reference", feeds())
+
+
 def test_a_reshape_to_a_measured_0_that_cannot_fit_needs_no_host():
     body = """rows = Compress<axis=0>(x_t, live)  count = Shape<end=1>(rows)  width = Shape<start=1>(rows)
         sizes = Concat<axis=0>(width, count)  shaped = Reshape(rows, sizes)  total = ReduceSum(shaped)
