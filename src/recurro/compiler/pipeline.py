@@ -10,7 +10,7 @@ from recurro.compiler.debug import CODE, GRAPHS, PASSES, trace
 from recurro.compiler.devices import Engine
 from recurro.engines.engine import Compiled
 from recurro.engines.reference import ReferenceEngine
-from recurro.ir.dims import Symbol
+from recurro.ir.dims import Symbol, forget_answers
 from recurro.ir.dtype import Array
 from recurro.ir.graph import IRGraph
 from recurro.ir.guards import Guards
@@ -130,6 +130,7 @@ def run_passes(
     # The kernels are kept for profiling, but not their plain constants, which folding makes for each variant.
     for buffer in program.constants:
         buffer.data = None
+    forget_answers()
     return watch.code(target, unit, compiled)
 
 

@@ -13,15 +13,21 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 #: No dim, and no tensor's element count, exceeds this.
 MAX_SIZE = 1 << 40
 #: Tensors of dims, such as shapes, are followed up to this many elements.
 MAX_DIMS = 64
 
-#: More would gain little, and lengthen the garbage collector's pauses.
-_remembered = lru_cache(maxsize=512)
+_Answer = TypeVar("_Answer")
+_QUESTIONS: list[Any] = []
+
+
+def _remembered(question: Callable[..., _Answer]) -> Callable[..., _Answer]:
+    """More answers would gain little."""
+    _QUESTIONS.append(remembering := lru_cache(maxsize=512)(question))
+    return remembering
 
 
 class _Hashed:
@@ -301,6 +307,12 @@ FUNCTIONS: Mapping[str, Callable[[Dim, Dim], Dim]] = {
     "min": minimum,
     "max": maximum,
 }
+
+
+def forget_answers() -> None:
+    """Frees the expressions that only the remembered answers hold, which the collector would have to walk."""
+    for question in _QUESTIONS:
+        question.cache_clear()
 
 
 @_remembered
