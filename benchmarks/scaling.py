@@ -80,10 +80,11 @@ def compiling(block: list[str], count: int) -> tuple[float, float]:
     return time.process_time() - start, memory("VmHWM") - before
 
 
-def first_call_of(path: Path, feeds: dict[str, Any], ticks: bool) -> float:
+def first_call_of(path: Path, feeds: dict[str, Any], ticks: bool) -> tuple[float, float, float]:
     """The seconds from opening a file to its first result, with an empty cache and after the imports.
 
-    If it `ticks`, it gives instead the most by which another thread's sleep of a millisecond is lengthened.
+    Then come those of all its threads' processor time. Last is the most by which another thread's sleep of a
+    millisecond is lengthened, if one `ticks`.
     """
     first_call(repeated(BLOCKS["pointwise"], 2))
     pauses = [0.0]
@@ -95,12 +96,12 @@ def first_call_of(path: Path, feeds: dict[str, Any], ticks: bool) -> float:
     with tempfile.TemporaryDirectory() as os.environ["RECURRO_CACHE"]:
         if ticks:
             threading.Thread(target=tick, daemon=True).start()
-        start = time.perf_counter()
+        start, spent = time.perf_counter(), time.process_time()
         model = recurro.compile(path, threads=1)
         model.run(feeds)
-        seconds = time.perf_counter() - start
+        seconds, spent = time.perf_counter() - start, time.process_time() - spent
         time.sleep(0.01)  # The other thread notes its last pause.
-        return max(pauses) if ticks else seconds
+        return seconds, spent, max(pauses)
 
 
 def growth_over_calls() -> float:
@@ -142,12 +143,12 @@ def compile_rows(name: str) -> Iterator[Row]:
 
 
 def first_call_rows(name: str, path: Path, feeds: dict[str, Any]) -> Iterator[Row]:
-    seconds, pause = (alone(first_call_of, path, feeds, ticks) for ticks in (False, True))
+    (seconds, spent, _), (*_, pause) = (alone(first_call_of, path, feeds, ticks) for ticks in (False, True))
     yield (
         f"{name}: the first call, s, and another thread's longest pause, ms",
         f"{seconds:.2f}",
         f"{pause * 1e3:.0f}",
-        "",
+        f"{spent:.2f} s of processor time",
     )
 
 
