@@ -36,7 +36,12 @@ def score(
     want = enter(ONE_THREAD).answer()
     rivals = {ONE_THREAD: functools.partial(enter, ONE_THREAD)}
     result = contest(
-        enter(OWN), rivals, lambda got: compare(got, want, Tolerance()), rounds=rounds, timer=timer
+        enter(OWN),
+        rivals,
+        lambda got: compare(got, want, Tolerance()),
+        rounds=rounds,
+        threads=available_threads(),
+        timer=timer,
     )
     return Score(result, steps=count)
 

@@ -12,7 +12,7 @@ from recurro.engines.cpu.machine.target import host_target
 from recurro.runtime.os import available_threads, cpu_description
 from recurro.runtime.race import Call, wall_time
 
-PAUSE_SECONDS, _PAUSED_CALLS = 1e-3, 3
+PAUSE_SECONDS, _PAUSED_CALLS = 1e-3, 7
 
 
 def host_machine(packages: Iterable[str] = (), peak: float | None = None) -> Machine:
