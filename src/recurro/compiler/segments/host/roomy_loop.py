@@ -19,7 +19,7 @@ from recurro.compiler.transfers import DTYPE_NAMES, is_sequence, on_host
 from recurro.compiler.variants.refusal import TurnedAwayError
 from recurro.errors import ModelError, OutOfRangeError
 from recurro.ir.graph import IRGraph, Node, Value, add_node
-from recurro.ops.composites.control.growing import Form
+from recurro.ops.composites.control.with_room import Form
 from recurro.ops.loops.room import ASSUMPTION, OUTGROWN, ROOMS
 
 #: The shape of the first input: the size of each room, as symbols from the first call on.
