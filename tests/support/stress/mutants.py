@@ -131,5 +131,5 @@ def _with_changed_field(rng, root, data):
         mutate_record(rng, record)
         try:
             return encode(root, record)
-        except (TypeError, AttributeError, AssertionError, OverflowError, struct.error):
+        except (TypeError, KeyError, AttributeError, AssertionError, OverflowError, struct.error):
             continue  # The schema cannot hold the change.
