@@ -137,6 +137,15 @@ def concat_of_fewer_parts(op: p.Concat, *parts: Tensor) -> Tensor | None:
     return None if [x.value for x in kept] == [x.value for x in parts] else emit(op, *kept)
 
 
+@rule(p.Matmul)
+def operand_as_narrow_as_its_weights(op: p.Matmul, x: Tensor, weights: Tensor) -> Tensor | None:
+    """A product widens its factors itself, and matrix instructions need both in 16 bits."""
+    if x.dtype is not DType.F32 or weights.dtype not in (DType.F16, DType.BF16):
+        return None
+    inner = made_by(x, p.Cast)
+    return emit(op, inner[1][0], weights) if inner and inner[1][0].dtype is weights.dtype else None
+
+
 @rule(p.Pad)
 def pad_by_nothing(op: p.Pad, x: Tensor) -> Tensor | None:
     return x if all(amount == 0 for amount in (*op.before, *op.after)) else None
