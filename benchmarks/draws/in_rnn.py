@@ -24,7 +24,8 @@ def enter_rnn(problem: Problem) -> Entrant:
     )
     weights = {name: native(x) for name, x in problem.module("cpu", problem.dtype).state_dict().items()}
     xs, first = [native(x) for x in problem.xs], tuple(native(x) for x in problem.state)
-    lengths, is_pair = None if problem.lengths is None else native(problem.lengths), len(first) == 2
+    # torch takes the lengths on the host too.
+    lengths, is_pair = None if problem.lengths is None else problem.lengths.numpy(), len(first) == 2
     if not draw.training:
         packed = rnn.pack(weights)
 

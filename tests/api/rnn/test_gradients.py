@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import recurro
+from recurro.api.rnn.workspace import Rows
 from support.rnn_calls import Call, leaves, torch
 
 
@@ -64,6 +65,30 @@ def test_the_weights_of_a_torch_module_give_its_results_and_gradients(device, ce
     results, (dx, _, grads) = call.trained()
     expected = [y, final, x.grad, [w.grad for w in module.parameters()]]
     call.assert_close((results, dx, grads), [t.detach().numpy() for t in leaves(expected)])
+
+
+@pytest.mark.parametrize(
+    ("device", "lengths"),
+    [
+        ("reference", [1, 1, 1, 1]),
+        ("cpu", [2, 6, 1, 3]),
+        pytest.param("cuda", [2, 6, 1, 3], marks=pytest.mark.gpu),
+    ],
+)
+def test_a_batch_of_mostly_padding_is_trained_on_its_real_steps(device, lengths, monkeypatch):
+    for name in ("_LEAST_WEIGHTS", "_LEAST_SAVED"):
+        monkeypatch.setattr(f"recurro.api.rnn.unpadded.{name}", (0, 0))
+    call = Call.of(recurro.RNN("gru", 5, 4, direction="bi_concat", device=device), steps=7, batch=4)
+    call.lengths, rnn, workspace = np.array(lengths), call.rnn, call.workspace()
+    for array in (call.x, call.dy):
+        array[np.arange(7)[:, None] >= call.lengths] = np.nan
+    packed, y = rnn.pack(call.weights), np.full_like(call.dy, np.nan)
+    results = rnn.forward(packed, call.x, call.state, call.lengths, workspace, out=(y, None))
+    assert workspace.view(np.int64)[1] == Rows.UNPADDED
+    gradients = rnn.backward(packed, call.x, call.state, y, call.dy, call.dfinal, workspace.copy())
+    call.assert_close((results, gradients), expected := call.expected())
+    if device == "cuda":
+        call.assert_close(rnn.forward(packed, call.x, call.state, call.lengths), expected[0])
 
 
 def test_inference_gives_what_the_training_pass_does(device):

@@ -1,5 +1,6 @@
 """Runs a layer's inference, forward and backward passes on a caller's arrays."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,15 +11,18 @@ from recurro.api.rnn import workspace as kept
 from recurro.api.rnn.memory import CallMemory, Move, StridedArray, fixed_shape
 from recurro.api.rnn.packed import PackedWeights, type_of, weight_types, weights_by_name
 from recurro.api.rnn.short_way import short_way_for
+from recurro.api.rnn.unpadded import Unpadded, pays
+from recurro.api.rnn.workspace import Rows
 from recurro.bounded import with_item
 from recurro.compiler.options import Options
 from recurro.compiler.store.code_store import CodeStore
 from recurro.compiler.training.jobs import Job, Shapes
 from recurro.compiler.training.passes import Differentiation, PassKind
 from recurro.compiler.training.trainable import Trainable
+from recurro.compiler.transfers import fill
 from recurro.errors import InputError
 from recurro.frontends.layers import LayerConfig, layer_source
-from recurro.ir.dtype import DType
+from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import TensorType
 from recurro.plan.cache import digest_of
 
@@ -50,29 +54,35 @@ class LayerPasses:
         first = self._sequences + len(config.states)
         floats = range(first + len(config.weights))
 
-        def trainable(trains: bool, has_lengths: bool) -> Trainable:
-            source = layer_source(config, states=True, lengths=DType.I64 if has_lengths else None)
-            source, wrt = (kept.stamped(source, layer, has_lengths), floats) if trains else (source, range(0))
+        def trainable(trains: bool, rows: Rows) -> Trainable:
+            lengths = DType.I64 if rows is Rows.PADDED else None
+            source = layer_source(config, states=True, lengths=lengths, packed=rows is Rows.UNPADDED)
+            # Unpadded code does not know the sizes for a stamp.
+            source = kept.stamped(source, layer, rows) if trains and rows is not Rows.UNPADDED else source
             # Training changes the weights at every step, so reordering them ahead would only add to its work.
-            how = Differentiation(tuple(wrt), recompute, wide, () if trains else tuple(floats[first:]))
-            identity = digest_of(config, layer, trains, has_lengths)
-            return Trainable(source, how, CodeStore(Options(device, threads), identity))
+            wrt, steady = (tuple(floats), ()) if trains else ((), tuple(floats[first:]))
+            store = CodeStore(Options(device, threads), digest_of(config, layer, trains, int(rows)))
+            return Trainable(source, Differentiation(wrt, recompute, wide, steady), store)
 
-        self._trainables = {(a, b): trainable(a, b) for a in (False, True) for b in (False, True)}
-        self.gpu = self._trainables[False, False].gpu
+        self._trainables = {
+            (trains, rows): trainable(trains, rows) for trains in (False, True) for rows in Rows
+        }
+        self._plain = self._trainables[False, Rows.WHOLE]
         #: The layers are numbered alike in the source graphs of all the passes.
-        self.graph = self._trainables[False, False].source.graph
+        self.gpu, self.graph = self._plain.gpu, self._plain.source.graph
+        can_unpad = self._sequences == 1 and not config.int8
+        self._unpadded_weights = sum(math.prod(fixed_shape(x)) for x in weight_types(config)) * can_unpad
         self._types: dict[tuple[int, int], _Types] = {}
         self._layouts: dict[tuple[int, int, bool], kept.WorkspaceLayout] = {}
 
     def job(self, kind: PassKind, steps: int, batch: int, has_lengths: bool) -> Job:
         """The code of a pass on row-major arrays."""
-        trainable = self._trainables[kind != "inference", has_lengths]
+        trainable = self._trainables[kind != "inference", Rows(has_lengths)]
         return trainable.job(kind, self._shapes(trainable, steps, batch))
 
     def layout(self, steps: int, batch: int, has_lengths: bool) -> kept.WorkspaceLayout:
         if (found := self._layouts.get(key := (steps, batch, has_lengths))) is None:
-            trainable = self._trainables[True, has_lengths]
+            trainable = self._trainables[True, Rows(has_lengths)]
             found = kept.layout_for(batch, trainable.saved_types(self._shapes(trainable, steps, batch)))
             self._layouts = with_item(self._layouts, key, found, _MAX_SIZES)
         return found
@@ -81,7 +91,7 @@ class LayerPasses:
         """Runs an inference that is like an earlier one with these weights, and else gives None."""
         if type(packed) is not PackedWeights or not isinstance(shape := getattr(x, "shape", None), tuple):
             return None
-        short_way = packed._short_ways.get((self._trainables[False, False], shape, state is None))
+        short_way = packed._short_ways.get((self._plain, shape, state is None))
         return None if short_way is None else short_way.run(x, state)
 
     def forward(
@@ -96,25 +106,30 @@ class LayerPasses:
         scratch: Any,
     ) -> tuple[Any, Any]:
         inputs, types = self._inputs(memory, packed, x, state)
-        has_lengths, steps, batch = lengths is not None, types.steps, types.batch
-        trainable = self._trainables[workspace is not None, has_lengths]
-        ends = [_lengths(memory, lengths, steps, batch)] if has_lengths else []
+        steps, batch, trains = types.steps, types.batch, workspace is not None
+        ends, hosted = (None, None) if lengths is None else _lengths(memory, lengths, steps, batch)
         y, final = _pair("out", out, "(y, final)")
         given = [("out: y", y), *self._each_state("out: final", final)]
         outputs = memory.outputs(given, types.outputs)
-        if workspace is not None:
-            block = memory.block("workspace", workspace, writable=True)
-            stamp, room, *saved = self.layout(steps, batch, has_lengths).parts(memory, block)
-            outputs += [stamp, *saved]
+        block = memory.block("workspace", workspace, writable=True) if trains else None
         spare = _scratch(memory, scratch)
-        if has_lengths and (workspace is not None or ends[0].dtype is not DType.I64):
-            room = memory.new([TensorType(DType.I64, (batch,))])[0] if workspace is None else room
-            memory.move([Move(room, ends[0])])
-            ends = [room]
-        kind: PassKind = "inference" if workspace is None else "forward"
-        results = self._run(memory, trainable, kind, packed, inputs + ends, outputs, spare)
-        if workspace is not None:
-            kept.note(block, kept.Stamp(self._layer, has_lengths, steps, batch))
+        unpadded = None if hosted is None or spare else self._unpadded(memory, inputs, hosted, block)
+        rows, room = Rows.UNPADDED if unpadded else Rows(ends is not None), None
+        stamp = kept.Stamp(self._layer, rows, steps, batch)
+        if block is not None:
+            place, room, *saved = self._layout_for(rows, inputs, unpadded).parts(memory, block)
+            outputs += saved if unpadded else [place, *saved]
+            if unpadded:
+                fill("workspace", place.array, np.array(stamp), memory.stream)
+        if ends is not None and (trains or ends.dtype is not DType.I64):
+            room = room or memory.new([TensorType(DType.I64, (batch,))])[0]
+            memory.move([Move(room, ends)])
+            ends = room
+        inputs += unpadded.tables if unpadded else [ends] if ends else []
+        kind: PassKind = "forward" if trains else "inference"
+        results = self._run(memory, rows, kind, packed, inputs, outputs, spare, unpadded)
+        if block is not None:
+            kept.note(block, stamp, hosted if unpadded else None)
         y, *finals = _results(memory, given, results)
         return y, _as_given(finals)
 
@@ -135,12 +150,12 @@ class LayerPasses:
             raise InputError("workspace: backward() needs the one that forward() has filled, got None")
         inputs, types = self._inputs(memory, packed, x, state)
         block = memory.block("workspace", workspace, writable=False)
-        has_lengths = kept.has_lengths(memory, block, self._layer, types.steps, types.batch)
-        trainable = self._trainables[True, has_lengths]
-        stamp, ends, *saved = self.layout(types.steps, types.batch, has_lengths).parts(memory, block)
+        rows, lengths = kept.rows_in(memory, block, self._layer, types.steps, types.batch)
+        unpadded = None if lengths is None else Unpadded(memory, lengths, types.steps)
+        stamp, ends, *saved = self._layout_for(rows, inputs, unpadded).parts(memory, block)
         y_type, *final_types = types.outputs
         # The final states' gradients do not depend on those states.
-        results = [memory.read("y", y, y_type), *[packed._zeros(x) for x in final_types], stamp]
+        results = [memory.read("y", y, y_type), *[packed._zeros(x) for x in final_types]]
         offered = [("dy", seeds[0]), *self._each_state("dfinal", seeds[1])]
         seeded = {
             n: memory.read(what, given, types.seeds[n])
@@ -154,9 +169,13 @@ class LayerPasses:
         count, first = self._sequences, len(given)
         given += [(x, None) for x in names] if grads is None else weights_by_name("grads", grads, self.config)
         outputs = memory.outputs(given, types.gradients, adding=0 if overwrite else len(names))
-        operands = [*inputs, *[ends] * has_lengths, *results, *saved, *seeded.values()]
+        if unpadded:
+            results[0] = unpadded.gathered(results[0])
+            seeded |= {0: unpadded.gathered(seeded[0])} if 0 in seeded else {}
+        own = [*unpadded.tables, *results] if unpadded else [*[ends] * bool(rows), *results, stamp]
+        operands = [*inputs, *own, *saved, *seeded.values()]
         spare = _scratch(memory, scratch)
-        found = self._run(memory, trainable, "backward", packed, operands, outputs, spare, tuple(seeded))
+        found = self._run(memory, rows, "backward", packed, operands, outputs, spare, unpadded, tuple(seeded))
         found = _results(memory, given, found)
         return (
             _as_given(found[:count]),
@@ -167,24 +186,58 @@ class LayerPasses:
     def _run(
         self,
         memory: CallMemory,
-        trainable: Trainable,
+        rows: Rows,
         kind: PassKind,
         packed: PackedWeights,
         inputs: list[StridedArray],
         outputs: list[StridedArray],
         scratch: StridedArray | None,
+        unpadded: Unpadded | None,
         seeded: tuple[int, ...] | None = None,
     ) -> list[Any]:
+        """The first input and the first output are padded sequences, even if the code is `unpadded`."""
+        trainable, first = self._trainables[kind != "inference", rows], outputs[0]
+        if unpadded:
+            inputs, outputs = (
+                [unpadded.gathered(inputs[0]), *inputs[1:]],
+                [unpadded.room_for(first), *outputs[1:]],
+            )
         shapes = tuple([x.shape for x in inputs[: len(trainable.source.inputs)]])
         job = trainable.job(kind, shapes, tuple([x.strides for x in inputs + outputs]), seeded)
         inputs = [*inputs, *packed._for(job, memory)]
         results = memory.run(job, inputs, outputs, scratch)
+        if unpadded:
+            results[0] = unpadded.spread(results[0], first)
         memory.finish(results)
-        is_plain = trainable is self._trainables[False, False] and self._sequences == 1
+        is_plain = trainable is self._plain and self._sequences == 1
         if is_plain and (short_way := short_way_for(job, inputs, outputs, len(self.config.states))):
             key = trainable, shapes[0], short_way.is_from_zero
             packed._short_ways = with_item(packed._short_ways, key, short_way, _MAX_SIZES)
         return results
+
+    def _unpadded(
+        self,
+        memory: CallMemory,
+        inputs: Sequence[StridedArray],
+        lengths: Array,
+        workspace: StridedArray | None,
+    ) -> Unpadded | None:
+        """The rows end to end, if that pays and needs no more workspace. A CPU's inference skips padding."""
+        (steps, batch, _), on_gpu = inputs[0].shape, self.gpu is not None
+        if not ((workspace or on_gpu) and pays(lengths, steps, self._unpadded_weights, on_gpu)):
+            return None
+        unpadded = Unpadded(memory, lengths, steps)
+        needed = self._layout_for(Rows.UNPADDED, inputs, unpadded).size if workspace else 0
+        return None if needed and needed > self.layout(steps, batch, True).size else unpadded
+
+    def _layout_for(
+        self, rows: Rows, inputs: Sequence[StridedArray], unpadded: Unpadded | None
+    ) -> kept.WorkspaceLayout:
+        steps, batch, _ = inputs[0].shape
+        if unpadded is None:
+            return self.layout(steps, batch, rows is Rows.PADDED)
+        shapes = tuple([x.shape for x in (unpadded.room_for(inputs[0]), *inputs[1:], *unpadded.tables)])
+        return kept.layout_for(batch, self._trainables[True, rows].saved_types(shapes))
 
     def _inputs(
         self, memory: CallMemory, packed: Any, x: Any, state: Any
@@ -211,7 +264,7 @@ class LayerPasses:
         return inputs + packed._plain, types
 
     def _add_types(self, steps: int, batch: int) -> _Types:
-        source, count = self._trainables[False, False].source, self._sequences + len(self.config.states)
+        source, count = self._plain.source, self._sequences + len(self.config.states)
         inputs, outputs = (
             [type_of(x, steps, batch) for x in side] for side in (source.inputs[:count], source.outputs)
         )
@@ -250,8 +303,8 @@ def _as_given(arrays: Sequence[Any]) -> Any:
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
-def _lengths(memory: CallMemory, given: Any, steps: int, batch: int) -> StridedArray:
-    """Takes the rows' lengths. If they are on the host, it checks them before anything is written."""
+def _lengths(memory: CallMemory, given: Any, steps: int, batch: int) -> tuple[StridedArray, Array | None]:
+    """Takes the rows' lengths. If they are on the host, it checks them at once, and also gives a copy."""
     if isinstance(given, list | tuple):
         if others := [n for n in given if not isinstance(n, int | np.integer)]:
             raise InputError(f"lengths: expected integers, got {others[0]!r:.80}")
@@ -262,7 +315,9 @@ def _lengths(memory: CallMemory, given: Any, steps: int, batch: int) -> StridedA
     if not form.on_gpu and (outside := array[(array < 0) | (array > steps)]).size:
         raise InputError(f"lengths: expected values from 0 to {steps}, got {outside[0]}")
     array = array if form.on_gpu else array.astype(np.int64)
-    return memory.read("lengths", array, TensorType(DType.of(array.dtype), (batch,)))
+    return memory.read(
+        "lengths", array, TensorType(DType.of(array.dtype), (batch,))
+    ), None if form.on_gpu else array
 
 
 def _scratch(memory: CallMemory, given: Any) -> StridedArray | None:

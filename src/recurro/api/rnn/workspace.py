@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -9,29 +10,38 @@ import numpy as np
 from recurro.api.rnn.memory import CallMemory, StridedArray, address_of, offsets_of
 from recurro.compiler.transfers import on_host
 from recurro.errors import InputError
-from recurro.ir.dtype import DType
+from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.source import Source, TensorInfo
 
 _STAMP = TensorType(DType.I64, (4,))
-#: The stamps last written on a GPU, by address, so that reading one need not wait for the GPU.
-_recent: dict[int, "Stamp"] = {}
+#: The stamps last written on a GPU, by address, so that reading one need not wait for the GPU. Those of
+#: unpadded rows have their lengths.
+_recent: dict[int, tuple["Stamp", Array | None]] = {}
 _MAX_RECENT = 4096
+
+
+class Rows(IntEnum):
+    """How a call's rows lie: all of one length, padded, or end to end."""
+
+    WHOLE = 0
+    PADDED = 1
+    UNPADDED = 2
 
 
 class Stamp(NamedTuple):
     """Says which call filled a workspace. `layer` is a digest of the configuration."""
 
     layer: int
-    has_lengths: int
+    rows: int
     steps: int
     batch: int
 
 
-def stamped(source: Source, layer: int, has_lengths: bool) -> Source:
+def stamped(source: Source, layer: int, rows: Rows) -> Source:
     """The source with the stamp as one more output."""
     graph = source.graph
-    fixed = Node("constant", (), (Value(),), {"value": np.array([layer, has_lengths], np.int64)})
+    fixed = Node("constant", (), (Value(),), {"value": np.array([layer, rows], np.int64)})
     sizes = Node("shape", graph.inputs[:1], (Value(),), {"end": 2})
     whole = Node("concat", (*fixed.outputs, *sizes.outputs), (Value(),), {"axis": 0})
     return replace(
@@ -68,24 +78,33 @@ def layout_for(batch: int, saved: Sequence[TensorType]) -> WorkspaceLayout:
     return WorkspaceLayout.of([_STAMP, TensorType(DType.I64, (batch,)), *saved])
 
 
-def note(block: StridedArray, stamp: Stamp) -> None:
+def note(block: StridedArray, stamp: Stamp, lengths: Array | None) -> None:
     """Remembers the stamp of a workspace on a GPU."""
     if not isinstance(block.array, np.ndarray):
         if len(_recent) >= _MAX_RECENT:
             _recent.clear()
-        _recent[address_of(block.array)] = stamp
+        _recent[address_of(block.array)] = stamp, lengths
 
 
-def has_lengths(memory: CallMemory, block: StridedArray, layer: int, steps: int, batch: int) -> bool:
-    """Whether the call that filled a workspace had lengths. It must have had this layer and these sizes."""
+def rows_in(
+    memory: CallMemory, block: StridedArray, layer: int, steps: int, batch: int
+) -> tuple[Rows, Array | None]:
+    """The rows of the call that filled a workspace, with their lengths if they were unpadded.
+
+    That call must have had this layer and these sizes.
+    """
     expected = (layer, steps, batch)
-    stamp = _recent.get(address_of(block.array)) if memory.stays else None
+    stamp, lengths = _recent.get(address_of(block.array), (None, None)) if memory.stays else (None, None)
     if stamp is None or (stamp.layer, stamp.steps, stamp.batch) != expected:
         found = _STAMP_ALONE.parts(memory, block)[0].array
-        stamp = Stamp(*on_host(found, memory.stream).tolist())
-    if stamp.layer != layer:
+        stamp, lengths = Stamp(*on_host(found, memory.stream).tolist()), None
+    if stamp.layer != layer or stamp.rows not in tuple(Rows):
         raise InputError("workspace: it was not filled by forward() of a layer with this configuration")
     if (stamp.steps, stamp.batch) != (steps, batch):
         sizes = f"T={stamp.steps} and B={stamp.batch}, but x has T={steps} and B={batch}"
         raise InputError(f"workspace: it was filled for {sizes}")
-    return bool(stamp.has_lengths)
+    if stamp.rows == Rows.UNPADDED and lengths is None:
+        lengths = on_host(layout_for(batch, []).parts(memory, block)[1].array, memory.stream)
+        if not ((lengths > 0) & (lengths <= steps)).all():
+            raise InputError("workspace: it has been changed since forward() filled it")
+    return Rows(stamp.rows), lengths
