@@ -64,6 +64,7 @@ template <class T> void store_whole(void* to, T x) {
   if (u64(to) % sizeof(T)) __builtin_trap();
   memcpy(to, &x, sizeof(T));
 }
+inline void store_shared(u32 to, Word x) { at_address<Word>(to) = x; }
 inline void fence() {}
 inline void copy_async(u32 to, const void* from) { fetch(at_address<Word>(to), from); }
 inline void commit_copies() {}
@@ -80,6 +81,16 @@ inline Word load_relaxed(const Word* from) { return yield(), *from; }
 
 inline void meet(int barrier, int threads) { arrive_and_wait(&this_thread()->block->barriers[barrier], threads); }
 inline void __syncthreads() { meet(0, blockDim.x); }
+inline int __syncthreads_and(int holds) {
+  int& votes = this_thread()->block->votes;
+  votes = 0;
+  __syncthreads();
+  votes += holds != 0;
+  __syncthreads();
+  holds = votes == int(blockDim.x);
+  __syncthreads();
+  return holds;
+}
 inline void meet_cluster() { meet_all(); }
 
 // Every lane brings a value, and can then look at any lane's.

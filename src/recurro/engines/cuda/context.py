@@ -50,6 +50,11 @@ class CudaContext:
         asked = {"fp32": DType.F32, "fp16": DType.F16, "bf16": DType.BF16}.get(self.precision or "")
         return asked or _common(factors, dtype)
 
+    @property
+    def splits(self) -> bool:
+        """Whether float32 products may go to tensor cores in parts. That takes sm_90's groups of warps."""
+        return self.precision in (None, "tf32-conv") and self.target.capability == 90
+
     def allows_tf32(self, product: Product) -> bool:
         return self.precision == "tf32" or (self.precision == "tf32-conv" and product.convolves)
 

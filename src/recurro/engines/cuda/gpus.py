@@ -115,6 +115,9 @@ class GpuCosts:
     small_product_factor: float = 1.6
     small_product_on_cores_factor: float = 1.5
     cell_bytes: float = 40.0
+    #: The same overhead, and the rate, of a step whose float32 products are split.
+    split_launches: float = 0.8
+    split_rate: float = 175.0
 
     # Capacities and thresholds.
     #: The bytes of weights that stay in L2 from step to step.
@@ -136,6 +139,12 @@ class GpuCosts:
     #: second is for products that need no kernel but the library's.
     large_product: int = 1 << 24
     large_plain_product: int = 1 << 21
+    #: A float32 product is split, and not left to cuBLASLt, from this many multiply-adds and weights on.
+    split_product: int = 1 << 26
+    split_weights: int = 1 << 15
+    #: The rows that it needs, and those that it needs if its weights have to be packed for it alone.
+    split_rows: int = 40
+    packed_split_rows: int = 256
     #: From this many columns on, copying an operand costs less than cuBLASLt saves.
     wide_product: int = 256
     wide_product_on_tensor_cores: int = 32

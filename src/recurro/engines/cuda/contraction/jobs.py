@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.contraction.library import library_jobs, suits_library
+from recurro.engines.cuda.contraction.split import split_jobs, suits_split
 from recurro.engines.cuda.contraction.tiles import choose_tiling, generate_tiles
 from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.implicit.jobs import implicit_jobs, suits_implicit
@@ -30,10 +31,13 @@ def needed(products: Iterable[Product], scalars: Iterable[Scalar]) -> tuple[Prod
     return tuple(product for product in pruned if product.weights and points(product.axes) != 0)
 
 
-def contraction_jobs(kernel: Contraction, context: CudaContext) -> list[Job]:
+def contraction_jobs(kernel: Contraction, context: CudaContext, is_repeated: bool = False) -> list[Job]:
+    """If it `is_repeated`, the jobs that pack its weights run once for many of the others."""
     kernel = replace(kernel, products=needed(kernel.products, kernel.scalars))
     if suits_implicit(kernel, context):
         return implicit_jobs(kernel, context)
+    if suits_split(kernel, context, is_repeated):
+        return split_jobs(kernel, context)
     if suits_library(kernel, context):
         return library_jobs(kernel, context)
     rows, results = typical(points(kernel.rows)), typical(points((*kernel.batch, *kernel.rows, kernel.unit)))

@@ -54,7 +54,7 @@ def suits_library(kernel: Contraction, context: CudaContext) -> bool:
         if not provably_nonnegative(points(product.axes) - 1) or not (dtype.is_float or dtype is DType.I8):
             return False
         on_tensor_cores = dtype.itemsize < 4 or context.precision == "tf32"
-        is_plain = _factors(kernel, product, dtype)[0].in_place() is not None
+        is_plain = factors_of(kernel, product, dtype)[0].in_place() is not None
         columns = typical(extent(kernel.unit)) * len(product.weights)
         if dtype is DType.I8 and extent(kernel.unit) * len(product.weights) % 4 != 0:
             return False
@@ -62,7 +62,7 @@ def suits_library(kernel: Contraction, context: CudaContext) -> bool:
             gpu.wide_product_on_tensor_cores if on_tensor_cores else gpu.wide_product
         ):
             return False
-        if not is_plain or _stored_directly(kernel, dtype) is None:
+        if not is_plain or stored_directly(kernel, dtype) is None:
             least = gpu.large_product
     return results * sum(typical(points(p.axes)) * len(p.weights) for p in kernel.products) >= least
 
@@ -109,9 +109,9 @@ class _LibraryProduct:
         shortest = min(map(typical, (self._rows, self._columns, depth)))
         is_large = shortest >= costs_of(context.target).padded_product
         aligns = is_large and (self._is_tf32 or dtype in HALVES)
-        left, right = (replace(x, aligns=aligns) for x in _factors(kernel, product, dtype))
+        left, right = (replace(x, aligns=aligns) for x in factors_of(kernel, product, dtype))
 
-        self._result = _stored_directly(kernel, dtype)
+        self._result = stored_directly(kernel, dtype)
         if aligns and self._result and not is_aligned(self._result, self._rows, self._columns):
             self._result = None
         is_odd = not (self._result or _runs_along_rows(kernel) or fills_words(self._columns, dtype))
@@ -208,7 +208,8 @@ def _factor_type(product: Product, sum_type: DType, context: CudaContext) -> DTy
     return context.multiplied_as(list(product.scalars), sum_type)
 
 
-def _factors(kernel: Contraction, product: Product, dtype: DType) -> tuple[Factor, Factor]:
+def factors_of(kernel: Contraction, product: Product, dtype: DType) -> tuple[Factor, Factor]:
+    """The operand and the weights."""
     operand = choose(product.valid, product.operand, zero(product.operand.dtype))
     return (
         Factor(kernel.batch, kernel.rows, product.axes, [operand], dtype),
@@ -216,7 +217,7 @@ def _factors(kernel: Contraction, product: Product, dtype: DType) -> tuple[Facto
     )
 
 
-def _stored_directly(kernel: Contraction, factor_type: DType) -> Matrix[Buffer] | None:
+def stored_directly(kernel: Contraction, factor_type: DType) -> Matrix[Buffer] | None:
     """Where the library can put its result, if the kernel only stores its sums as they are."""
     (product, *others), first = kernel.products, kernel.stores[0]
     if others or len(kernel.stores) != len(product.weights):

@@ -43,6 +43,21 @@ class ImplicitCosts:
 
 
 _FITTED = ImplicitCosts()
+#: The same for split products, which only groups multiply.
+_SPLIT = ImplicitCosts(
+    by_narrow_groups=0.072,
+    by_groups=0.071,
+    copied_line=5.6,
+    computed_line=7.4,
+    stage=650.0,
+    warp=32.0,
+    block=430.0,
+    operation=11.0,
+    launch=8600.0,
+    adding=3800.0,
+    part_sum=0.45,
+    map_operation=0.0062,
+)
 
 
 def choose_blocking(product: ImplicitProduct, target: GpuTarget, may_cut: bool) -> Blocking:
@@ -50,17 +65,22 @@ def choose_blocking(product: ImplicitProduct, target: GpuTarget, may_cut: bool) 
     return min(offered, key=_Estimate(product, target).cycles)
 
 
+def expected_cycles(product: ImplicitProduct, blocking: Blocking, target: GpuTarget) -> float:
+    return _Estimate(product, target).cycles(blocking)
+
+
 class _Estimate:
     """The cost model of one product."""
 
     def __init__(self, product: ImplicitProduct, target: GpuTarget) -> None:
         self._product, self._processors = product, target.processors
+        self._costs = _SPLIT if product.split else _FITTED
         self._stages = [typical(product.stages(term)) for term in product.terms]
         self._operations = len(walk(store.value for store in product.kernel.stores))
 
-    def cycles(self, blocking: Blocking, costs: ImplicitCosts = _FITTED) -> float:
+    def cycles(self, blocking: Blocking) -> float:
         """Each processor takes its blocks in waves of as many as are resident."""
-        each = -(-blocking.blocks(self._product) // self._processors)
+        each, costs = -(-blocking.blocks(self._product) // self._processors), self._costs
         waves, rest = divmod(each, blocking.resident)
         time = costs.launch + waves * self._wave(blocking, blocking.resident, costs)
         time += self._wave(blocking, rest, costs) if rest else 0

@@ -3,12 +3,15 @@
 A block sums a tile of rows by units, with all their gates. It goes through the depth in stages, each of which
 is loaded some stages ahead of its products. The sums then pass through shared memory, so that each thread has
 neighbouring units of one row for the pointwise work, whichever way they were multiplied.
+
+The parts of a split product would turn an infinity into NaN. So a block with a sum that is not finite starts
+again, with multiply-adds.
 """
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.implicit.factors import LINE, GateTerm, ImplicitProduct
@@ -30,6 +33,18 @@ _UNROLLED_SCALARS = 400
 _HELD = ("held_operand", "held_weights")
 
 _Pair: TypeAlias = tuple[Loader, Loader]
+
+
+class _Factors(NamedTuple):
+    """How a warp adds one stage of a term: to `columns` of fragments from `first` on, from `tiles`."""
+
+    first: int
+    columns: int
+    slices: int
+    tiles: str
+
+    def addition(self, by: str) -> str:
+        return f"sums.add_by_{by}<{self.first}, {self.columns}, {self.slices}>({self.tiles});"
 
 
 def generate_implicit(
@@ -72,11 +87,8 @@ class _Emitter:
         self._multiply()
         self._store()
 
-        cores = (
-            ""
-            if blocking.by == "threads"
-            else f", {'tf32' if product.tf32 else product.dtype} on tensor cores"
-        )
+        kind = "float32 in parts" if product.split else "tf32" if product.tf32 else product.dtype
+        cores = f", {kind} on tensor cores" * product.is_on_cores
         parts = f", the depth in {blocking.parts} parts" * (blocking.parts > 1)
         note = f"tiles of {blocking.tile_rows} rows by {blocking.tile_units} units{cores}{parts}"
         geometry = Geometry(blocking.threads, blocking.shared_bytes(product))
@@ -108,9 +120,33 @@ class _Emitter:
             code.line(f"fill_stage(first + {s}, room + {s} * {self.stage_bytes});")
         code.line(f"u32 slot = room, spare = room + {(blocking.stages - 1) * self.stage_bytes};")
         code.line("int stage = first;")
-        additions = [self._addition(term, *pair) for term, pair in zip(product.terms, loaders, strict=True)]
-        for addition, alike in groupby(enumerate(additions, 1), lambda pair: pair[1]):
-            self._stages(addition, edges[list(alike)[-1][0]])
+        if lines := blocking.low_lines(product):
+            code.line(f"const u32 lows = room + {blocking.stages * self.stage_bytes};")
+            with self._function("split", "int stage, u32 slot"):
+                code.line(f"wait_for_copies<{blocking.stages - 2}>();")
+                low = f"lows + stage % 2 * {lines * LINE}"
+                code.line(f"store_low_parts<{lines}, {blocking.threads}>({low}, slot + {self.weights_at});")
+            code.line("split_stage(first, room);")
+        factors = [self._factors(term, *pair) for term, pair in zip(product.terms, loaders, strict=True)]
+        runs = [(x, edges[list(alike)[-1][0]]) for x, alike in groupby(enumerate(factors, 1), lambda x: x[1])]
+        for run in runs:
+            self._stages(*run)
+        if product.split:
+            self._multiply_again(runs)
+
+    def _multiply_again(self, runs: Sequence[tuple[_Factors, Dim]]) -> None:
+        code = self.code
+        with code.when("!__syncthreads_and(sums.is_finite())"):
+            code.line("sums = {}, slot = room;")
+            code.line("#pragma unroll 1")
+            with code.block("for (stage = first; stage < end; stage++)"):
+                for statement in ("fetch_stage(stage)", "fill_stage(stage, slot)", "wait_for_copies()"):
+                    code.line(f"{statement};")
+                code.line("__syncthreads();")
+                for n, (factors, end) in enumerate(runs):
+                    with code.block(f"{'else ' * (n > 0)}if (stage < {code.index(end)})"):
+                        code.line(factors.addition("threads"))
+                code.line("__syncthreads();")
 
     @contextlib.contextmanager
     def _function(self, verb: str, parameters: str) -> Iterator[None]:
@@ -126,7 +162,7 @@ class _Emitter:
             with code.block(f"{'else ' * (n > 0)}if (stage < {last})"):
                 yield pair, f"stage - {code.index(edges[n])}"
 
-    def _stages(self, addition: str, end: Dim) -> None:
+    def _stages(self, factors: _Factors, end: Dim) -> None:
         """A stage's products hide the wait for what is fetched. Those of groups also hide the filling."""
         blocking, code = self.blocking, self.code
         ahead, by_groups = f"stage + {blocking.stages - 1}", blocking.by == "groups"
@@ -135,21 +171,33 @@ class _Emitter:
             code.line(f"wait_for_copies<{blocking.stages - 2}>();")
             if by_groups:
                 code.line("publish_to_groups();")
-            for statement in (
-                "__syncthreads();",
-                f"fetch_stage({ahead});",
-                addition,
-                f"fill_stage({ahead}, spare);",
-            ):
-                code.line(statement)
-            if by_groups:
-                code.line("sums.wait_for_groups();")
-            code.line("spare = slot;")
+            code.line("__syncthreads();")
+            code.line(f"fetch_stage({ahead});")
             last = f"room + {(blocking.stages - 1) * self.stage_bytes}"
-            code.line(f"slot = slot == {last} ? room : slot + {self.stage_bytes};")
+            code.line(f"const u32 next = slot == {last} ? room : slot + {self.stage_bytes};")
+            if self.product.split:
+                self._split_stage(factors, ahead)
+            else:
+                code.line(factors.addition(blocking.by))
+                code.line(f"fill_stage({ahead}, spare);")
+                if by_groups:
+                    code.line("sums.wait_for_groups();")
+            code.line("spare = slot, slot = next;")
 
-    def _addition(self, term: GateTerm, operand: Loader, weights: Loader) -> str:
-        """The statement that adds one stage of a term to the sums."""
+    def _split_stage(self, factors: _Factors, ahead: str) -> None:
+        """Two groups take turns: while one multiplies, the other prepares its share of the later stages."""
+        blocking, code = self.blocking, self.code
+        prepare = f"fill_stage({ahead}, spare), split_stage(stage + 1, next);"
+        takes_turns = blocking.down > 4
+        if takes_turns:
+            code.line(f"if (warp >= 4) {prepare}")
+        code.line(f"Sums<f32, {blocking.rows // 16}, {factors.columns}> part;")
+        low = f"lows + stage % 2 * {blocking.low_lines(self.product) * LINE}"
+        code.line(f"part.start_split_by_groups<{factors.slices}>({factors.tiles}, {low});")
+        code.line(f"if (warp < 4) {prepare}" if takes_turns else prepare)
+        code.line(f"sums.add_split_stage<{factors.first}>(part);")
+
+    def _factors(self, term: GateTerm, operand: Loader, weights: Loader) -> _Factors:
         blocking, depth = self.blocking, points(term.operand.depth)
         slices = (
             min(-(-depth * _SLICES // self.product.stage_depth), _SLICES)
@@ -159,7 +207,7 @@ class _Emitter:
         first, count = (n * blocking.units for n in (term.gates.start, len(term.gates)))
         left = f"{operand.tile_type}{{slot}}, down * {blocking.rows}"
         right = f"{weights.tile_type}{{slot + {self.weights_at}}}, across * {count}"
-        return f"sums.add_by_{blocking.by}<{first // 8}, {count // 8}, {slices}>({left}, {right});"
+        return _Factors(first // 8, count // 8, slices, f"{left}, {right}")
 
     def _loaders(self, term: GateTerm) -> _Pair:
         blocking, code, gates = self.blocking, self.code, len(term.gates)

@@ -77,6 +77,8 @@ class GateTerm:
 class ImplicitProduct:
     """A contraction whose factors are held as `dtype`. For `tf32` that is float32.
 
+    If it is `split`, tensor cores multiply each float32 in two parts, with the accuracy of multiply-adds.
+
     Its `rows` are the kernel's in the order of the operand's strides. The last may be longer, to end with
     a whole chunk.
     """
@@ -86,6 +88,9 @@ class ImplicitProduct:
     terms: tuple[GateTerm, ...]
     dtype: DType
     tf32: bool
+    split: bool = False
+    #: The number of rows to choose a blocking for, if that is not their typical number.
+    likely_rows: int = 0
 
     @cached_property
     def gates(self) -> list[int]:
@@ -96,7 +101,15 @@ class ImplicitProduct:
     def sizes(self) -> tuple[int, int, int]:
         """The typical numbers of matrices, of rows and of units."""
         kernel = self.kernel
-        return typical(points(kernel.batch)), typical(points(self.rows)), typical(extent(kernel.unit))
+        return (
+            typical(points(kernel.batch)),
+            self.likely_rows or typical(points(self.rows)),
+            typical(extent(kernel.unit)),
+        )
+
+    @property
+    def is_on_cores(self) -> bool:
+        return self.tf32 or self.split or self.dtype.itemsize == 2
 
     @property
     def stage_depth(self) -> int:
@@ -106,14 +119,16 @@ class ImplicitProduct:
         return ceil_divide(points(term.operand.depth), self.stage_depth)
 
 
-def implicit_product(kernel: Contraction, context: CudaContext) -> tuple[ImplicitProduct, list[Job]]:
+def implicit_product(
+    kernel: Contraction, context: CudaContext, split: bool = False
+) -> tuple[ImplicitProduct, list[Job]]:
     """Describes a contraction with float32 sums, and gives the jobs that pack its weights."""
     dtypes = {context.multiplied_as(list(x.scalars), DType.F32) for x in kernel.products}
     dtype = dtypes.pop() if len(dtypes) == 1 else DType.F32
     tf32 = dtype is DType.F32 and all(map(context.allows_tf32, kernel.products))
     kernel = replace(kernel, rows=_by_stride(kernel.rows, kernel.products[0].operand))
     rows = _lengthened(kernel.rows, kernel.products, dtype)
-    whole, terms, jobs = ImplicitProduct(kernel, rows, (), dtype, tf32), [], []
+    whole, terms, jobs = ImplicitProduct(kernel, rows, (), dtype, tf32, split), [], []
     for product in kernel.products:
         axes = _by_stride(product.axes, product.operand)
         depth = _lengthened(axes, [product], dtype)
@@ -218,7 +233,9 @@ def _weights(
     kernel, dtype, gate = whole.kernel, whole.dtype, new_axis("gate", len(values))
     rows = (gate, kernel.unit)
     found = _gathered(rows, depth, values[0], (), dtype)
-    is_coalesced = found.copied or found.along == "rows"
+    if whole.split and len(values) == 1 and found.copied and found.along == "depth":
+        return found, []
+    is_coalesced = not whole.split and (found.copied or found.along == "rows")
     if len(values) == 1 and is_coalesced and not is_constant(values, (*kernel.batch, kernel.unit, *depth)):
         # Tensor cores take weights of 32 bits only along their depth.
         is_copied = found.copied and not whole.tf32 and (dtype.itemsize == 2 or found.along == "depth")

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext, typical
-from recurro.engines.cuda.implicit.costs import choose_blocking
+from recurro.engines.cuda.implicit.costs import choose_blocking, expected_cycles
 from recurro.engines.cuda.implicit.emit import generate_implicit
 from recurro.engines.cuda.implicit.factors import ImplicitProduct, implicit_product
 from recurro.engines.cuda.implicit.schedule import Blocking
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.maps.long_folds import map_jobs
 from recurro.engines.cuda.packing import zero
-from recurro.ir.dims import MAX_SIZE, minimum, provably_nonnegative
+from recurro.ir.dims import MAX_SIZE, bounds, minimum, provably_nonnegative
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Store, sums_of
 from recurro.lower.offsets import flat, points
@@ -22,6 +22,8 @@ from recurro.runtime.cuda.commands import BySize
 _FEWEST_ROWS = 8
 #: With fewer multiply-adds than this, a warp or a thread for each result is as quick.
 _FEWEST_PRODUCTS = 1 << 19
+#: Another blocking takes time to compile, so a split product gets it only if it is this much quicker.
+_WORTHWHILE = 1.3
 
 
 def suits_implicit(kernel: Contraction, context: CudaContext) -> bool:
@@ -37,22 +39,41 @@ def suits_implicit(kernel: Contraction, context: CudaContext) -> bool:
     )
 
 
-def implicit_jobs(kernel: Contraction, context: CudaContext) -> list[Job]:
-    product, packing = implicit_product(kernel, context)
-    results = points((*kernel.batch, *kernel.rows, kernel.unit))
-    blocking, most = choose_blocking(product, context.target, may_cut=True), 2 * typical(results)
-    jobs = _jobs(product, blocking, most, context)
-    if blocking.parts == 1 or provably_nonnegative(most - results):
-        return [*packing, *jobs]
-    # With more results than that the GPU is full, and their parts would only take memory.
-    whole = _jobs(product, choose_blocking(product, context.target, may_cut=False), most, context)
-    return [*packing, BySize(results, ((most, jobs), (MAX_SIZE, whole)))]
+def implicit_jobs(kernel: Contraction, context: CudaContext, split: bool = False) -> list[Job]:
+    """Each call takes the last of some blockings that is meant for as many results as it has.
+
+    The first takes any number. It does not cut the depth, since a full GPU has no use for parts.
+    """
+    (product, packing), target = implicit_product(kernel, context, split), context.target
+    results, rows = points((*kernel.batch, *kernel.rows, kernel.unit)), product.sizes[1]
+    counts = _row_counts(product) if split else [rows]
+    choices = [(MAX_SIZE, choose_blocking(replace(product, likely_rows=counts[0]), target, may_cut=False))]
+    for count in counts:
+        likely, most = replace(product, likely_rows=count), 2 * typical(results) * count // rows
+        best = choose_blocking(likely, target, may_cut=True)
+        new, old = (expected_cycles(likely, x, target) for x in (best, choices[-1][1]))
+        if provably_nonnegative(most - results):
+            choices = [(most, best)]
+        elif best != choices[-1][1] and (not split or new * _WORTHWHILE < old):
+            choices.append((most, best))
+    jobs = [(most, _jobs(product, blocking, most, context)) for most, blocking in reversed(choices)]
+    return [*packing, *(jobs[0][1] if len(jobs) == 1 else [BySize(results, tuple(jobs))])]
+
+
+def _row_counts(product: ImplicitProduct) -> list[int]:
+    """The numbers of rows to choose blockings for, from a few times the typical number down."""
+    (least, most), rows = bounds(points(product.rows)), product.sizes[1]
+    counts = (min(max(4 * rows >> n, least), most) for n in range(0, rows.bit_length() - 2, 2))
+    return list(dict.fromkeys(counts)) or [rows]
 
 
 def _jobs(product: ImplicitProduct, blocking: Blocking, most: int, context: CudaContext) -> list[Job]:
-    """If the depth is cut, for up to `most` results, a map adds the parts in an order that never changes."""
+    """If the depth is cut, for up to `most` results, a map adds the parts in an order that never changes.
+
+    Such a map also makes the stores whose places depend on data.
+    """
     kernel, part = product.kernel, new_axis("part", blocking.parts)
-    if blocking.parts == 1:
+    if blocking.parts == 1 and not any(store.indices for store in kernel.stores):
         return [generate_implicit(product, blocking, part, context)]
     axes = (*kernel.batch, *kernel.rows, kernel.unit)
     place, size = flat((part, *axes)), blocking.parts * minimum(points(axes), most)

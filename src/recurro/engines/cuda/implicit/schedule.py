@@ -68,8 +68,12 @@ class Blocking:
         """How far apart the rows of the block's sums lie, so that a warp stores them in different banks."""
         return len(product.gates) * self.tile_units | 8
 
+    def low_lines(self, product: ImplicitProduct) -> int:
+        """The room for the low parts of one stage's weights, which groups can read only from a tile."""
+        return self.stage_lines(product)[1] if product.split else 0
+
     def shared_bytes(self, product: ImplicitProduct) -> int:
-        stages = self.stages * LINE * sum(self.stage_lines(product))
+        stages = LINE * (self.stages * sum(self.stage_lines(product)) + 2 * self.low_lines(product))
         return _ALIGNMENT + max(stages, 4 * self.tile_rows * self.pitch(product))
 
     def blocks(self, product: ImplicitProduct) -> int:
@@ -86,6 +90,8 @@ class Blocking:
             max(sum(lines * (16 if x.copied else 32) for lines, x in pair) for pair in factors)
             // self.threads
         )
+        if product.split:
+            sums += self.rows * self.units * max(len(x.gates) for x in product.terms) // 32 + 2 * self.rows
         return sums + self.rows + loads + _OTHER_REGISTERS
 
 
@@ -117,12 +123,14 @@ def _fitted(
 
 def _shapes(product: ImplicitProduct, target: GpuTarget) -> Iterator[Blocking]:
     """The smallest is always among them, and always fits."""
-    by: Literal["threads", "warps"] = "warps" if product.tf32 or product.dtype.itemsize == 2 else "threads"
+    by: Literal["threads", "warps"] = "warps" if product.is_on_cores else "threads"
     for (down, across), rows, units in itertools.product(_WARPS, (16, 32, 64), (8, 16, 32, 64, 128, 256)):
         is_wide = all(len(term.gates) * units % 32 == 0 for term in product.terms)
         by_groups = by == "warps" and target.capability == 90 and across == 1 and rows < 64 and is_wide
         shape = Blocking("groups" if by_groups else by, down, across, rows, units)
-        is_padding = units > 8 and shape.tile_units >= 2 * product.sizes[2]
+        if product.split and not (by_groups and rows == 16):
+            continue
+        is_padding = units > (32 if product.split else 8) and shape.tile_units >= 2 * product.sizes[2]
         is_lopsided = not by_groups and units > 8 and units * len(product.gates) > 64
         if not (is_padding or is_lopsided or shape.registers(product) > _THREAD_REGISTERS):
             yield shape

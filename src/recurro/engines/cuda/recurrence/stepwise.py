@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from recurro.engines.cuda.context import HALVES, CudaContext
 from recurro.engines.cuda.contraction.jobs import contraction_jobs
+from recurro.engines.cuda.contraction.matrices import pitch_for
 from recurro.engines.cuda.jobs import Job, parted
 from recurro.engines.cuda.maps.emit import generate_map
 from recurro.ir.dims import Dim, Symbol
@@ -58,8 +59,9 @@ class _Places:
         self._lines = (kernel.group, kernel.row)
         self._current = {carry.following: carry.current for carry in kernel.carries}
         products = (product for stage in kernel.stages for product in stage.products)
-        operands = (p.operand.slot for p in products if isinstance(p.operand, Read))
-        self._narrow = {self._home(slot): cores for slot in operands if cores in HALVES}
+        #: Their rows start at whole words.
+        self._operands = {self._home(p.operand.slot) for p in products if isinstance(p.operand, Read)}
+        self._narrow = {slot: cores for slot in self._operands if cores in HALVES}
         self._buffers: dict[tuple[Slot, DType], Buffer] = {}
 
     def stores(self, slot: Slot, unit: Dim, value: Scalar, step: Dim) -> tuple[Store, ...]:
@@ -85,10 +87,14 @@ class _Places:
         return self._narrow.get(self._home(slot)) or slot.dtype
 
     def _locate(self, slot: Slot, dtype: DType, unit: Dim, step: Dim) -> tuple[Buffer, Dim]:
-        home, size = self._home(slot), points(self._lines) * slot.width
+        home, pitch = (
+            self._home(slot),
+            pitch_for(slot.width, dtype) if self._home(slot) in self._operands else slot.width,
+        )
+        size = points(self._lines) * pitch
         copies = 2 if home in self._current.values() else 1
         buffer = self._buffers.setdefault((home, dtype), Buffer(dtype, copies * size))
-        return buffer, (step + (slot is not home)) % copies * size + flat(self._lines) * slot.width + unit
+        return buffer, (step + (slot is not home)) % copies * size + flat(self._lines) * pitch + unit
 
 
 def _in_entries(kernel: Recurrence, stage: Stage) -> Stage:
@@ -128,5 +134,5 @@ def _stage_jobs(
     if not stores:
         return []
     return contraction_jobs(
-        Contraction((kernel.group,), (kernel.row,), stage.unit, products, stores), context
+        Contraction((kernel.group,), (kernel.row,), stage.unit, products, stores), context, is_repeated=True
     )

@@ -6,6 +6,47 @@
 // no bias, and a value that fits keeps its bits. `TF32_NUDGE` in Python has the same value.
 constexpr f32 TF32_NUDGE = 1.000352f;
 
+// A split product takes each float32 as a high part, which tensor cores hold whole, and the low part that is left. It
+// sums high * high, high * low and low * high. Each of those has one factor that is scaled by this, so that the low
+// part of a tiny value keeps its bits.
+constexpr f32 SPLIT_SCALE = 8192;
+
+// The low part of a weight, whose high part is what tensor cores make of it.
+INLINE u32 low_part(u32 bits) {
+  return bit_cast<u32>((bit_cast<f32>(bits) - bit_cast<f32>(bits & ~0x1FFFu)) * (SPLIT_SCALE * TF32_NUDGE));
+}
+
+// An operand's high part is rounded. So its low part has either sign, and the product that is left out has no bias.
+struct Parts {
+  Word high, scaled, low;
+  Parts() = default;
+  INLINE Parts(Word x) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const f32 rounded = bit_cast<f32>(high.at[i] = (x.at[i] + 0x1000) & ~0x1FFFu);
+      scaled.at[i] = bit_cast<u32>(rounded * SPLIT_SCALE);
+      low.at[i] = bit_cast<u32>((bit_cast<f32>(x.at[i]) - rounded) * (SPLIT_SCALE * TF32_NUDGE));
+    }
+  }
+};
+
+// Writes the low parts of the chunks of a tile that this thread has filled to the same places in another.
+template <int LINES, int THREADS>
+INLINE void store_low_parts(u32 to, u32 tile) {
+  constexpr int STEP = THREADS / 8, COUNT = (LINES + STEP - 1) / STEP;
+  const u32 line = threadIdx.x / 8, place = 128 * line + 16 * (threadIdx.x % 8 ^ line % 8);
+  Word chunks[COUNT];
+#pragma unroll
+  for (int n = 0; n < COUNT; n++)
+    if (LINES % STEP == 0 || n * STEP + line < LINES) chunks[n] = *(const Word*)at_shared(tile + place + 128 * STEP * n);
+#pragma unroll
+  for (int n = 0; n < COUNT; n++) {
+#pragma unroll
+    for (u32& bits : chunks[n].at) bits = low_part(bits);
+    if (LINES % STEP == 0 || n * STEP + line < LINES) store_shared(to + place + 128 * STEP * n, chunks[n]);
+  }
+}
+
 // The swizzle of a tile repeats after 1024 bytes, and starts at a multiple of that.
 INLINE u32 aligned_shared_memory() { return (shared_address(shared_memory()) + 1023) & ~1023u; }
 
@@ -31,7 +72,7 @@ struct Tile {
     if constexpr (NUDGED)
 #pragma unroll
       for (int i = 0; i < CHUNK; i++) run[i] *= TF32_NUDGE;
-    *(Word*)at_shared(chunk_at(line, chunk)) = bit_cast<Word>(run);
+    store_shared(chunk_at(line, chunk), bit_cast<Word>(run));
   }
   // Fills a chunk with `count` neighbouring elements, and then zeros. Unless that is none, all CHUNK can be read.
   template <bool ALIGNED, class Source>
@@ -116,6 +157,49 @@ struct Sums {
           for (int m = 0; m < DOWN; m++) mma<T>(at[m][FIRST + n + half], left[m], right.at[half], right.at[half + 2]);
       }
     }
+  }
+
+  // As `add_by_groups`, where `low` has the low parts of `b`. Tensor cores round their sums towards zero. So these are
+  // the sums of one stage alone, which `add_split_stage` adds to the rest, and the small terms come first.
+  template <int SLICES, class A, class B>
+  INLINE void start_split_by_groups(A a, u32 row, B b, u32 column, u32 low) {
+    constexpr int WIDE = ACROSS % 8 ? 4 : 8;
+    Parts left[SLICES][DOWN];
+#pragma unroll
+    for (int i = 0; i < SLICES * DOWN; i++) {
+      Parts& x = left[i / DOWN][i % DOWN] = a.fragment(row + 16 * (i % DOWN), i / DOWN);
+#pragma unroll
+      for (int k = 0; k < 4; k++)
+        x.high.at[k] = pinned(x.high.at[k]), x.scaled.at[k] = pinned(x.scaled.at[k]), x.low.at[k] = pinned(x.low.at[k]);
+    }
+    pin();
+    begin_group_products();
+#pragma unroll
+    for (int term = 0; term < 3; term++)
+#pragma unroll
+      for (int slice = 0; slice < SLICES; slice++)
+#pragma unroll
+        for (int n = 0; n < ACROSS; n += WIDE)
+#pragma unroll
+          for (int m = 0; m < DOWN; m++) {
+            const Parts& x = left[slice][m];
+            const u32 start = (term == 1 ? low : b.start) % (1 << 18) / 16, place = 8 * (column + 8 * n) + 2 * slice;
+            group_mma<T, 8 * WIDE, false>(at[m] + n, term == 0 ? x.low : term == 1 ? x.high : x.scaled, start + place);
+          }
+    commit_group_products();
+  }
+  template <int FIRST, int COUNT>
+  INLINE void add_split_stage(Sums<T, DOWN, COUNT>& part) {
+    part.wait_for_groups();
+#pragma unroll
+    for (int i = 0; i < DOWN * COUNT * 4; i++)
+      at[i / 4 / COUNT][FIRST + i / 4 % COUNT][i % 4] += part.at[i / 4 / COUNT][i / 4 % COUNT][i % 4] * (1 / SPLIT_SCALE);
+  }
+  INLINE bool is_finite() const {
+    f32 zero = 0;
+#pragma unroll
+    for (int i = 0; i < DOWN * ACROSS * 4; i++) zero += at[i / 4 / ACROSS][i / 4 % ACROSS][i % 4] * 0.0f;
+    return zero == 0;
   }
 
   // Only starts the products. The sums must not be touched until `wait_for_groups`.

@@ -105,6 +105,10 @@ INLINE void store_whole(void* to, Word x) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
                ::"l"(to), "r"(x.at[0]), "r"(x.at[1]), "r"(x.at[2]), "r"(x.at[3]));
 }
+INLINE void store_shared(u32 to, Word x) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+               ::"r"(to), "r"(x.at[0]), "r"(x.at[1]), "r"(x.at[2]), "r"(x.at[3]) : "memory");
+}
 
 INLINE void prefetch(const void* from, bool condition) {
   asm volatile(WHEN("%1", "prefetch.global.L2 [%0]") ::"l"(from), "r"(u32(condition)));

@@ -13,7 +13,7 @@ from recurro.engines.cuda.recurrence.schedule.schedule import WARP, WORD_BYTES, 
 from recurro.engines.cuda.recurrence.schedule.slots import CHUNK, Replica, StepSlots, width_of
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
-from recurro.lower.kernels import Product, Stage
+from recurro.lower.kernels import Product, Stage, sums_of
 from recurro.lower.scalar import Apply, walk
 from recurro.runtime.cuda.commands import GpuTarget
 
@@ -91,7 +91,11 @@ class StepCostModel:
         slots, target, gpu = self._slots, self._target, self.gpu
         groups = width_of(slots.kernel.group)
         teams = groups * -(-rows // schedule.team_rows)
-        resident = max(target.processors // schedule.blocks, 1)
+        sharing = 1
+        if schedule.exchange == "block":  # Small blocks take different quarters of one processor.
+            fitting = target.shared_bytes // max(SharedLayout(slots, schedule).shared_bytes, 1)
+            sharing = max(min(4 * WARP // schedule.threads, fitting), 1)
+        resident = max(sharing * target.processors // schedule.blocks, 1)
         if schedule.exchange == "cluster":
             resident = dict(target.clusters)[schedule.blocks]
         turns = -(-teams // resident)
@@ -107,7 +111,12 @@ class StepCostModel:
         if far * schedule.blocks * groups > gpu.l2_bytes:
             step = max(step, far * schedule.blocks * teams / turns / (gpu.memory_rate * target.processors))
         start = gpu.start + near / gpu.l2_rate
-        return Estimate(gpu.launch + turns * start, turns * step, -(-teams // turns) * schedule.blocks)
+        blocks = -(-teams // turns) * schedule.blocks
+        return Estimate(
+            gpu.launch + turns * start,
+            turns * step,
+            min(blocks, target.processors) if sharing > 1 else blocks,
+        )
 
     def _row_stages(self, schedule: GpuSchedule) -> float:
         """The cycles of a block's work on its own rows. L1 has what shared memory leaves."""
@@ -128,6 +137,12 @@ class StepCostModel:
             rate = gpu.l2_rate if size <= gpu.l2_bytes else gpu.memory_rate
             product = product_cycles(groups * rows, stage.unit, stage.products, cores, gpu) / processors
             pointwise = groups * rows * width_of(stage.unit) * gpu.cell_bytes / gpu.l2_rate
+            is_single = all(total.dtype is DType.F32 for total in sums_of(stage.scalars)) and cores is None
+            is_large = rows >= gpu.split_rows and groups * rows * weights >= gpu.split_product
+            if is_single and is_large and self._target.capability == 90:
+                work = max(groups * rows * weights / gpu.split_rate, size / rate)
+                step += gpu.launch * (1 + gpu.split_launches) + (pointwise + work) / processors
+                continue
             step += gpu.launch * (1 + gpu.product_launches * len(stage.products)) + pointwise / processors
             step += max(
                 product * (gpu.small_product_on_cores_factor if cores else gpu.small_product_factor),
