@@ -175,7 +175,9 @@ class Pool:
         if (gpu := self._core.gpu) is not None:
             if code.shaping or not all(map(is_on_gpu, tick.feeds.values())):
                 return None
-            return ShortWay(form, code, self._slots, tables, GpuRows(gpu, _EXACT_STREAMS, tick.count))
+            return ShortWay(
+                form, code, self._slots, tables, GpuRows(self._slots, gpu, _EXACT_STREAMS, tick.count)
+            )
         return known if known and known.code is code else ShortWay(form, code, self._slots, tables)
 
     def _padded(self, read: Array, written: Array) -> tuple[Array, Array]:

@@ -41,16 +41,16 @@ class ShortWay:
             fixed = _NO_FEEDS
         if type(frames) is not dict or type(fixed) is not dict or frames.keys() != form.framed:
             return None
-        if type(ids) is tuple:
+        if self._gpu_rows is not None:
+            if (found := self._gpu_rows.find(slots := books.slots_of(ids))) is None:
+                return None
+            written, own, places, spare = found[0], self._own_feeds(*found[1]), None, {}
+        elif type(ids) is tuple:
             slots, written, views, own = places = spare.pop(count, None) or self._new_places(count)
             books.locate_few(ids, views)
         else:
             slots, read, written = books.locate(ids)
             own, places, spare = self._own_feeds(read, written), None, {}
-        if self._gpu_rows is not None:
-            if (rows := self._gpu_rows.placed(own[self._read], written)) is None:
-                return None
-            own = self._own_feeds(*rows)
         if (
             len(frames) + len(fixed) != self._feed_count
             or (outputs := self._try_run({**own, **frames, **fixed})) is None

@@ -108,13 +108,16 @@ class Slots:
             return listed[1]
         return checked_ids(given)
 
-    def locate(self, ids: Ids) -> tuple[Array, Array, Array]:
-        """The slots of the streams of a push, the rows that it reads, and the rows that it writes."""
+    def slots_of(self, ids: Ids) -> Array:
+        """As `find`, and quick if they are the ids of the last push."""
         ids, found = np.asarray(ids), self._found
         if found is None or found[0] != ids.tobytes():
             found = self._found = ids.tobytes(), self.find(ids)
-        slots = found[1]
-        read = self.rows.take(slots)
+        return found[1]
+
+    def locate(self, ids: Ids) -> tuple[Array, Array, Array]:
+        """The slots of the streams of a push, the rows that it reads, and the rows that it writes."""
+        read = self.rows.take(slots := self.slots_of(ids))
         return slots, read, self.spare_rows(slots, read)
 
     def locate_few(self, ids: tuple[int, ...], into: tuple[memoryview, ...]) -> None:

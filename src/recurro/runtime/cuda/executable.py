@@ -6,7 +6,7 @@ import os
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -26,14 +26,14 @@ from recurro.runtime.cuda.commands import (
     misaligned_source,
 )
 from recurro.runtime.cuda.driver.device import LEGACY_NUMBER, LEGACY_STREAM, THREAD_STREAM, Device
-from recurro.runtime.cuda.driver.handles import Function, Mark, Owned
+from recurro.runtime.cuda.driver.handles import Allocation, Function, Mark, Owned
 from recurro.runtime.cuda.faults import FaultRecord
 from recurro.runtime.cuda.footprints import CallFootprint, Footprints
 from recurro.runtime.cuda.graphs import Graphs
 from recurro.runtime.cuda.memory.allocations import Lease, memory_of
 from recurro.runtime.cuda.memory.arrays import DeviceArray, StreamWork, ready_places
 from recurro.runtime.cuda.replay import ALIGNMENT, Replay, offsets_of
-from recurro.runtime.cuda.staging import StagedPorts
+from recurro.runtime.cuda.staging import HostCopies, StagedPorts
 from recurro.runtime.executable import CHECKED_STREAM
 from recurro.runtime.interrupts import Lock
 
@@ -246,24 +246,10 @@ class CudaExecutable:
         waits = is_checked or not stays_on_gpu or len(written) < len(outputs)
         faults = self._take_faults() if waits else self._late_faults
 
-        hosted = [n for n, x in enumerate(arrays) if type(x) is not DeviceArray]
-        *starts, end = offsets_of([footprint.bytes[n] for n in hosted]) if hosted else [0]
-
-        def start(places: list[int], scratch: int) -> None:
-            for n, offset in zip(hosted, starts, strict=True):
-                places[n] = scratch + offset
-                if n < len(inputs):
-                    work.upload(places[n], arrays[n], is_awaited=waits)
-            if seconds is None:
-                self._start(footprint, faults, places, scratch + end, stream)
-            else:
-                self._enqueue(footprint, faults, places, scratch + end, stream, seconds)
-            for n in hosted:
-                if n >= len(inputs):
-                    device.download(arrays[n], places[n], stream)
-
         addresses = [array.address if type(array) is DeviceArray else 0 for array in arrays]
-        self._launch(footprint, addresses, faults, stream, work.number, start, end)
+        hosted = {n: x for n, x in enumerate(arrays) if type(x) is not DeviceArray}
+        copies = HostCopies(work, hosted, footprint.bytes, len(inputs), waits) if hosted else None
+        self._launch(footprint, addresses, faults, stream, work.number, copies, seconds)
         if not waits:
             self._finish(work, resident, written)
             return outputs
@@ -281,56 +267,76 @@ class CudaExecutable:
         faults: FaultRecord,
         stream: int,
         number: int | None,
-        start: Callable[[list[int], int], None] | None = None,
-        extra: int = 0,
+        hosted: HostCopies | None = None,
+        seconds: list[float] | None = None,
     ) -> None:
-        """Starts a call in scratch memory of its own, through which the arrays that move are staged.
-
-        A caller's `start` is given the ports' addresses, and that of `extra` bytes which the arena follows.
-        """
+        """Starts a call in scratch memory of its own, through which moving and `hosted` arrays pass."""
         device, is_captured = self._device, number is None
         if is_captured or (staged := footprint.staged) is None:
             small = [n for n in self._movable if 0 < footprint.bytes[n] <= _STAGED_BYTES]
             staged = StagedPorts(footprint.bytes, len(footprint.inputs), small, addresses)
         if not is_captured:
             staged = footprint.staged = staged.after(addresses)
-        size, is_rare, block = staged.bytes + extra + footprint.arena_bytes, False, None
+        end = staged.bytes + (hosted.bytes if hosted else 0)
+        block = self._scratch(lease := Lease(), end + footprint.arena_bytes, stream, number)
+        scratch = block.address if block else ALIGNMENT  # Without memory it is still not a null pointer.
+        try:
+            places = staged.copy_in(device, addresses, scratch, stream)
+            if hosted:
+                hosted.copy_in(places, scratch + staged.bytes)
+            if seconds is None:
+                self._start(footprint, faults, places, scratch + end, stream, staged, scratch)
+            else:
+                self._enqueue(footprint, faults, places, scratch + end, stream, seconds)
+            if hosted:
+                hosted.copy_out(device, places)
+        finally:
+            if block:
+                self._memory.release(block, stream)
+            del lease
+
+    def _scratch(self, owner: Lease, size: int, stream: int, number: int | None) -> Allocation | None:
+        is_rare = False
         if size > _LARGE_SCRATCH_BYTES:
             before, self._last_large_call = self._last_large_call, time.monotonic()
             is_rare = self._last_large_call - before > _RECURRING_SECONDS
-        lease, scratch = Lease(), ALIGNMENT  # Without memory it is still not a null pointer.
-        if size:
-            block = self._memory.block(lease, size, stream, number, True, is_rare)
-            scratch = block.address
-        try:
-            places = staged.copy_in(device, addresses, scratch, stream)
-            if start is None:
-                self._start(footprint, faults, places, scratch + staged.bytes, stream)
-            else:
-                start(places, scratch + staged.bytes)
-            staged.copy_out(device, addresses, scratch, stream)
-        finally:
-            if block is not None:
-                self._memory.release(block, stream)
+        return self._memory.block(owner, size, stream, number, True, is_rare) if size else None
 
     def _start(
-        self, footprint: CallFootprint, faults: FaultRecord, ports: list[int], arena: int, stream: int
+        self,
+        footprint: CallFootprint,
+        faults: FaultRecord,
+        ports: list[int],
+        arena: int,
+        stream: int,
+        staged: StagedPorts | None = None,
+        scratch: int = 0,
     ) -> None:
-        work = functools.partial(self._enqueue, footprint, faults, ports, arena)
+        """Launches the commands, and then copies out what is `staged` in the memory at `scratch`."""
+
+        def work(stream: int, started: list[Start] | None = None) -> None:
+            self._enqueue(footprint, faults, ports, arena, stream, None, started)
+            if staged:
+                staged.copy_out(self._device, scratch, stream)
+
         if self._device.is_capturing(stream):
             self._device.tie_to_graph(self._needed, stream)
             work(stream)
         elif self._reads_data:
             work(stream)
-        elif not self._graphs.launch((footprint, faults.address, arena, *ports), work, stream):
+        elif not self._graphs.launch(
+            (footprint, staged, scratch, faults.address, arena, *ports), work, stream
+        ):
             alignments = tuple([address % FULL_ALIGNMENT for address in ports])
             if (starts := footprint.starts.get(alignments)) is None:
-                work(stream, started=(starts := []))
+                work(stream, starts := [])
                 self._footprints.keep(footprint, alignments, starts)
                 return
             addresses, fault = self._addresses(footprint, ports, arena), faults.address
             for start in starts:
                 start(addresses, fault, stream)
+            if staged:
+                staged.copy_out(self._device, scratch, stream)
 
     def _replay(
         self, inputs: Sequence[Any], footprint: CallFootprint, out: Sequence[Any]
