@@ -31,6 +31,11 @@ class Table(dict):
     __getattr__ = dict.__getitem__
 
 
+class Width:
+    def __index__(self):
+        return self.value
+
+
 def enclosing(value):
     return lambda default=0.5, *, keyword=0.5: min(value, default, keyword)
 
@@ -152,6 +157,16 @@ def test_a_change_is_seen_at_the_next_call(name, monkeypatch):
     change(cell, monkeypatch)
     assert ask(cell) == 0.25
     assert_all_close(layer(x, h), loop(cell, x, h))
+
+
+@torch.no_grad()
+def test_a_change_in_an_operand_that_only_torch_reads_is_seen():
+    def cell(x, h):
+        return x.narrow(1, 0, width), h
+
+    width, layer, x, h = Width(), Recurrent(cell), doubles(4, 2, 4), doubles(2, 4)
+    for width.value in (1, 1, 2):
+        assert_all_close(layer(x, h), loop(cell, x, h))
 
 
 @torch.no_grad()

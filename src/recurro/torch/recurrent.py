@@ -60,7 +60,7 @@ class Recurrent(torch.nn.Module):
         static = tuple(static) if isinstance(static, (tuple, list)) else (static,)
         if isinstance(x, PackedSequence):
             return self._packed(x, state, lengths, static)
-        sequences = tensors_in(x)
+        sequences = [x] if isinstance(x, torch.Tensor) else tensors_in(x)
         if not sequences or sequences[0].ndim < 2:
             got = list(sequences[0].shape) if sequences else type(x).__name__
             raise InputError(f"x: expected a tensor with a time axis and a batch axis, got {got}")

@@ -69,7 +69,7 @@ class Repeats:
         self._misses: dict[Hashable, int] = {}
 
     def find(self, cell: Any, given: Any, form: Hashable) -> tuple[KnownCall, list[torch.Tensor]] | None:
-        """The repeat that serves a call, and the inputs of its program."""
+        """The known call that serves a call, and the inputs of its program."""
         for repeat in self.known:
             held = repeat.forms.get(form)
             inputs = None if held is None else repeat.test(cell, given)
@@ -79,7 +79,7 @@ class Repeats:
         return None
 
     def wants_a_look(self, form: Hashable) -> bool:
-        """Counts a call that no repeat serves, and tells whether its survey should be a careful one."""
+        """Counts a call that no known one serves, and tells whether its survey should be a careful one."""
         if form is None:
             return False
         count = self._misses.get(form, 0) + 1
@@ -97,7 +97,7 @@ class Repeats:
         entry: KeptTrace,
         held: list[torch.Tensor],
     ) -> KnownCall | None:
-        """Hears of a rehearsed call, and gives the repeat for those like it, if there can be one."""
+        """Hears of a rehearsed call, and gives what is then known of those like it, if anything."""
         if form is None or not survey.has_seen_all:
             return None
         codes = codes_of(survey.routes)

@@ -30,7 +30,9 @@ def rebuild(nest: Nest, tensors: Iterator[Any]) -> Any:
     kind, keys, children = nest
     if kind is None:
         return keys
-    parts = [rebuild(child, tensors) for child in children]
+    parts = [next(tensors) if child is None else rebuild(child, tensors) for child in children]
+    if kind is tuple:
+        return tuple(parts)
     return dict(zip(keys, parts, strict=True)) if kind is dict else sequence_of(kind, parts)
 
 

@@ -1,5 +1,6 @@
 """Runs a `Recurrent` on the real steps of its rows alone, if its cell allows that."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from recurro.frontends.torch.effects.routes import Interrupted
 from recurro.frontends.torch.nests import flatten, replacing, tensors_in
 from recurro.frontends.torch.scans import require_tensors
 from recurro.torch.cells.packed_sources import packed_source
-from recurro.torch.cells.serving import results_of, serve
+from recurro.torch.cells.serving import on_one_device, results_of, serve
 from recurro.torch.packing import Arrangement, compacted, is_regular, unpadded
 from recurro.torch.repeats import SETTLING_STEPS, KeptTrace
 from recurro.torch.running.eager import wrt_of
@@ -25,19 +26,17 @@ _MOST_FILLED, _LEAST_PADDING = 0.3, {"cpu": 1 << 17, "cuda": 1 << 23}
 
 def run_packed(layer: Any, x: PackedSequence, state: Any, static: tuple[Any, ...]) -> Any:
     """The results for a PackedSequence, or None if it has to be padded, or needs no padding."""
-    if not is_regular(x) or not (rows := unpadded(x, ())).tables:
+    if x.data.is_meta or not is_regular(x) or not (rows := unpadded(x, ())).tables:
         return None
     data, steps, time = x.data, min(len(x.batch_sizes), SETTLING_STEPS), int(layer.batch_first)
     sample = torch.stack([data[: rows.batch]] * steps, time)
     _, _, order, back = x
     orders = None if back is None else (back.argsort() if order is None else order, back)
-    results = _run(
-        layer, (sample, state, static, None), rows, orders, lambda: [rows.spread(data).flatten(0, 1)]
-    )
-    return results and (
-        replacing(results[0], [rows.packed(y, x) for y in tensors_in(results[0])]),
-        results[1],
-    )
+    given = sample, state, static, None
+    if (results := _run(layer, given, rows, orders, lambda: [rows.spread(data).flatten(0, 1)])) is None:
+        return None
+    y, state = results
+    return replacing(y, [rows.packed(part, x) for part in tensors_in(y)]), state
 
 
 def run_compacted(layer: Any, x: Any, state: Any, static: tuple[Any, ...], lengths: Tensor) -> Any:
@@ -58,16 +57,20 @@ def run_compacted(layer: Any, x: Any, state: Any, static: tuple[Any, ...], lengt
         return None
     rows, orders = compacted(listed, (leading[0], leading[1]), layer.batch_first, device)
     sample = replacing(x, [y.narrow(time, 0, SETTLING_STEPS) for y in sequences])
-    results = _run(
-        layer, (sample, state, static, None), rows, orders, lambda: list(map(rows.taken, sequences))
-    )
-    return results and (
-        replacing(results[0], [rows.spread(y.flatten(0, 1)) for y in tensors_in(results[0])]),
-        results[1],
-    )
+    given = sample, state, static, None
+    if (results := _run(layer, given, rows, orders, lambda: list(map(rows.taken, sequences)))) is None:
+        return None
+    y, state = results
+    return replacing(y, [rows.spread(part.flatten(0, 1)) for part in tensors_in(y)]), state
 
 
-def _run(layer: Any, sample: tuple[Any, ...], rows: Arrangement, orders: Any, entries: Any) -> Any:
+def _run(
+    layer: Any,
+    sample: tuple[Any, ...],
+    rows: Arrangement,
+    orders: tuple[Tensor, Tensor] | None,
+    entries: Callable[[], list[Tensor]],
+) -> Any:
     """A few steps of a `sample` call find the trace. `entries` gives the tensors of x, laid end to end.
 
     The two `orders` sort the rows by their lengths, and take them back.
@@ -85,15 +88,13 @@ def _run(layer: Any, sample: tuple[Any, ...], rows: Arrangement, orders: Any, en
     axes = [shape.index("B") for shape in trace.shapes[first:end]]
 
     def permuted(states: list[Tensor], which: int) -> list[Tensor]:
-        return (
-            states
-            if orders is None
-            else [x.index_select(n, orders[which]) for x, n in zip(states, axes, strict=True)]
-        )
+        if orders is None:
+            return states
+        return [x.index_select(n, orders[which]) for x, n in zip(states, axes, strict=True)]
 
     xs = [x.unsqueeze(1 - layer.batch_first) for x in entries()]
     inputs = [*xs, *permuted(service.inputs[first:end], 0), *service.inputs[end:], *rows.tables]
-    if not _fits(entry, program, inputs):
+    if not _fits(entry, program, on_one_device(inputs)):
         return None
     layer._traces.program = program
     y, state = results_of(program.key, trace.results, inputs)

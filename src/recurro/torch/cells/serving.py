@@ -71,10 +71,14 @@ def serve(layer: Any, given: tuple[Any, ...], nest: Nest, tensors: list[torch.Te
 
 def results_of(key: str, results: Nest, inputs: list[torch.Tensor], name: Hashable = None) -> tuple[Any, Any]:
     """Runs a program whose outputs are the tensors of `results`, and gives y and the last state."""
-    # As in torch's own ops, a scalar on the host may meet tensors anywhere.
-    device = inputs[0].device
-    y, state = rebuild(results, iter(run(key, [x if x.ndim else x.to(device) for x in inputs], name)))
+    y, state = rebuild(results, iter(run(key, on_one_device(inputs), name)))
     return y, state
+
+
+def on_one_device(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """As in torch's own ops, a scalar on the host may meet tensors anywhere."""
+    device = inputs[0].device
+    return [x if x.ndim else x.to(device) for x in inputs]
 
 
 def _service_of(layer: Any, repeat: KnownCall, inputs: list[torch.Tensor]) -> Service:

@@ -24,6 +24,8 @@ from recurro.frontends.torch.nests import Nest
 
 #: More tests than these would take about as long as a rehearsal.
 _MOST_TESTS = 4096
+#: A namespace of more names than these, as torch's base classes have, is not listed in each call.
+_MOST_LISTED = 64
 _CONTAINERS = (collections.OrderedDict, dict, list, tuple, collections.deque, set, frozenset)
 _BASES = frozenset([*_CONTAINERS, object, type, int, float, str, types.SimpleNamespace])
 #: The attributes of each kind of wrapper that lead to what it calls.
@@ -37,6 +39,8 @@ _PARTS: dict[type, tuple[str, ...]] = {
 }
 #: `Module.__getattr__` looks in these.
 _TABLES = ("_parameters", "_buffers", "_modules")
+#: Torch reads an operand that has one of these, where no run is watched.
+_CONVERSIONS = ("__getitem__", "__index__", "__float__", "__array__")
 _REFLECTION = frozenset(["__globals__", "__builtins__", "__subclasses__", "__closure__", "__getattribute__"])
 _PLAIN = frozenset([torch.Tensor, torch.nn.Parameter])
 _SOURCE = """
@@ -76,9 +80,12 @@ def footprint_test(
     names = _Names(set(), set())
     while True:  # Code that is reached brings names, by which more is reached.
         walk = _Walk(codes, leaves, set(places), names)
-        walk.value("cell", cell)
-        walk.inside(torch.Tensor)
-        given = walk.arguments("given", nest)
+        try:
+            walk.value("cell", cell)
+            walk.inside(torch.Tensor)
+            given = walk.arguments("given", nest)
+        except (RecursionError, ReferenceError):
+            raise UnboundedError from None
         if walk.found == names:
             break
         names = walk.found
@@ -281,9 +288,10 @@ class _Walk:
                     self.value(f"{self._pin(slot)}.__get__({at})", slot.__get__(value))
         if not kind.__dictoffset__:
             return
-        own, is_whole = vars(value), self._is_whole or isinstance(value, types.SimpleNamespace)
+        own, tables = vars(value), _TABLES if isinstance(value, torch.nn.Module) else ()
         self._test(f"{at}.__dict__ is {self._pin(own)}")
-        tables = _TABLES if isinstance(value, torch.nn.Module) else ()
+        is_operand = not tables and any(hasattr(kind, name) for name in _CONVERSIONS)
+        is_whole = self._is_whole or is_operand or isinstance(value, types.SimpleNamespace)
         names = own.keys() if is_whole else self._names
         self._attributes(self._pin(own), own, names)
         for name in tables:
@@ -308,7 +316,10 @@ class _Walk:
 
     def _attributes(self, at: str, space: Mapping[str, Any], names: Iterable[str]) -> None:
         """Also tests that no attribute has come or gone, since a new one may hide another."""
-        self._test(f"[*{at}] == {self._pin(list(space))}" if space else f"not {at}")
+        if len(space) > _MOST_LISTED:  # A new attribute would come last.
+            self._test(f"len({at}) == {len(space)} and next(reversed({at})) is {self._pin([*space][-1])}")
+        else:
+            self._test(f"[*{at}] == {self._pin(list(space))}" if space else f"not {at}")
         self._entries(at, space, names)
 
     def _entries(self, at: str, space: Mapping[str, Any], names: Iterable[str]) -> None:
