@@ -7,7 +7,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence  # noqa
 
 from cells import CELLS  # noqa: E402
 from recurro.frontends.torch.nests import flatten  # noqa: E402
-from recurro.torch import Recurrent, packed_cells  # noqa: E402
+from recurro.torch import Recurrent  # noqa: E402
+from recurro.torch.cells import packed  # noqa: E402
 from recurro.torch.cells.packed_sources import packed_source  # noqa: E402
 from recurro.torch.cells.serving import serve  # noqa: E402
 from support.torch_cells import assert_all_close, doubles, loop, with_gradients  # noqa: E402
@@ -34,7 +35,7 @@ def check_both_forms(layer, x, state, lengths, tolerance=1e-9):
 @pytest.fixture(autouse=True)
 def _any_padding_counts(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(packed_cells, "_LEAST_PADDING", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr(packed, "_LEAST_PADDING", {"cpu": 0, "cuda": 0})
 
 
 def test_rows_of_very_different_lengths_are_not_padded():
