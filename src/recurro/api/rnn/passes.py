@@ -73,7 +73,7 @@ class LayerPasses:
         can_unpad = self._sequences == 1 and not config.int8
         self._unpadded_weights = sum(math.prod(fixed_shape(x)) for x in weight_types(config)) * can_unpad
         self._types: dict[tuple[int, int], _Types] = {}
-        self._layouts: dict[tuple[int, int, bool], kept.WorkspaceLayout] = {}
+        self._layouts: dict[object, kept.WorkspaceLayout] = {}
 
     def job(self, kind: PassKind, steps: int, batch: int, has_lengths: bool) -> Job:
         """The code of a pass on row-major arrays."""
@@ -224,7 +224,7 @@ class LayerPasses:
     ) -> Unpadded | None:
         """The rows end to end, if that pays and needs no more workspace. A CPU's inference skips padding."""
         (steps, batch, _), on_gpu = inputs[0].shape, self.gpu is not None
-        if not ((workspace or on_gpu) and pays(lengths, steps, self._unpadded_weights, on_gpu)):
+        if not ((workspace or on_gpu) and pays(lengths, steps, self._unpadded_weights, bool(workspace), on_gpu)):
             return None
         unpadded = Unpadded(memory, lengths, steps)
         needed = self._layout_for(Rows.UNPADDED, inputs, unpadded).size if workspace else 0
@@ -236,8 +236,11 @@ class LayerPasses:
         steps, batch, _ = inputs[0].shape
         if unpadded is None:
             return self.layout(steps, batch, rows is Rows.PADDED)
-        shapes = tuple([x.shape for x in (unpadded.room_for(inputs[0]), *inputs[1:], *unpadded.tables)])
-        return kept.layout_for(batch, self._trainables[True, rows].saved_types(shapes))
+        if (found := self._layouts.get(key := (unpadded.count, *(x.shape for x in unpadded.tables)))) is None:
+            shapes = tuple([x.shape for x in (unpadded.room_for(inputs[0]), *inputs[1:], *unpadded.tables)])
+            found = kept.layout_for(batch, self._trainables[True, rows].saved_types(shapes))
+            self._layouts = with_item(self._layouts, key, found, _MAX_SIZES)
+        return found
 
     def _inputs(
         self, memory: CallMemory, packed: Any, x: Any, state: Any

@@ -16,13 +16,14 @@ from recurro.ir.source import Source, TensorInfo
 #: The most of a batch that may be real steps.
 _REAL_SHARE = 0.7
 #: On a CPU and on a GPU: the fewest weights, and multiply-adds on padding, that pay for the copies.
-_LEAST_WEIGHTS, _LEAST_SAVED = (1 << 11, 1 << 16), (1 << 22, 1 << 31)
+_LEAST_WEIGHTS, _LEAST_SAVED = (1 << 11, 1 << 16), (1 << 26, 1 << 35)
 
 
-def pays(lengths: Array, steps: int, weights: int, on_gpu: bool) -> bool:
+def pays(lengths: Array, steps: int, weights: int, trains: bool, on_gpu: bool) -> bool:
     """Whether a layer with so many weights should leave out the padding. A packed scan has no empty row."""
     real, whole = int(lengths.sum()), steps * len(lengths)
-    is_large = weights >= _LEAST_WEIGHTS[on_gpu] and (whole - real) * weights >= _LEAST_SAVED[on_gpu]
+    saved = (whole - real) * weights * (3 if trains else 1)
+    is_large = weights >= _LEAST_WEIGHTS[on_gpu] and saved >= _LEAST_SAVED[on_gpu]
     return is_large and real <= _REAL_SHARE * whole and bool(lengths.all())
 
 
