@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from recurro.ir.dims import bounds, product
+from recurro.ir.dims import Dim, bounds, product
 from recurro.ir.dtype import DType
 from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
@@ -44,6 +44,8 @@ class CompositeBuilder(Builder):
         super().__init__(guards)
         #: The tensors that were dequantized, and each view of one with the op and the operand that made it.
         self.scaled: dict[Tensor, Scaled | tuple[p.Primitive, Tensor]] = {}
+        #: For the lengths of a ragged tensor's rows: the first step of each, and the steps in its buffer.
+        self.ragged: dict[Tensor, tuple[Tensor, Dim]] = {}
 
     def emit(self, op: p.Primitive, *operands: Tensor) -> Tensor:
         result = super().emit(op, *operands)

@@ -93,6 +93,25 @@ def test_a_ragged_batch_goes_in_and_out_packed(any_device, op, direction, layout
     assert g.has_ragged_tensors and np.all(out[[0, -2, -1]] == 7)
 
 
+@pytest.mark.parametrize(("op", "direction"), [("lstm", "bidirectional"), ("gru", "forward")])
+def test_a_batch_of_nearly_all_padding_runs_its_real_steps_in_the_stated_workspace(
+    device, op, direction, compilations
+):
+    lengths = np.array([1, 0, 70, 2, 0, *[1] * 55])
+    g, given, (y, y_h, *_) = ragged_layer(op, (60, 70, WIDTH), 61, direction=direction, layout=1)
+    g.output(y, 3, ragged_offsets=g.tensor(4, (61,), dtype="int64")), g.output(y_h, 5), g.output(g.neg(y), 6)
+    x, plan = floats(60, 70, WIDTH), g.build(device)
+    operands = {"X": x, **given, "sequence_lens": lengths}
+    want, want_h, *_ = evaluate_layer(op.upper(), {"direction": direction, "layout": 1}, operands)
+    (steps, offsets), (want_steps, out_offsets) = packed(x, lengths), packed(want, lengths)
+    out, h, dense = (np.full(x.shape, np.nan, np.float32) for x in (want_steps, want_h, want))
+    workspace = np.full(plan.workspace_size, 255, np.uint8) if device == "cpu" else None
+    compilations()
+    plan.execute({1: steps, 2: offsets, 3: out, 4: out_offsets, 5: h, 6: dense}, workspace)
+    close(out, want_steps), close(h, want_h), close(dense, -want)
+    assert compilations() == 1
+
+
 def test_lengths_follow_a_ragged_batch_through_a_stack_of_layers(device):
     g, first, (y, _) = ragged_layer("gru", ("B", "T", WIDTH), "B + 1")
     second, head = weights("lstm", width=HIDDEN), floats(HIDDEN, 2)

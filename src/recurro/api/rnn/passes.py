@@ -224,7 +224,9 @@ class LayerPasses:
     ) -> Unpadded | None:
         """The rows end to end, if that pays and needs no more workspace. A CPU's inference skips padding."""
         (steps, batch, _), on_gpu = inputs[0].shape, self.gpu is not None
-        if not ((workspace or on_gpu) and pays(lengths, steps, self._unpadded_weights, bool(workspace), on_gpu)):
+        if not (
+            (workspace or on_gpu) and pays(lengths, steps, self._unpadded_weights, bool(workspace), on_gpu)
+        ):
             return None
         unpadded = Unpadded(memory, lengths, steps)
         needed = self._layout_for(Rows.UNPADDED, inputs, unpadded).size if workspace else 0

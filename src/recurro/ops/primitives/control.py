@@ -49,7 +49,8 @@ class Scan(Primitive, name="scan"):
     With a `longest`, the scan is packed: its steps are the entries of several rows that lie end to end, and
     the body is that of one row. Its first and last carries have one more axis in front, for the rows. In
     place of the lengths stand the spans [2, rows]: each row's first entry, and its length from 1 to
-    `longest`. The rows fill the entries, and none starts later than `longest` before the end.
+    `longest`. No row starts later than `longest` before the end. The yields of an entry that is in no row, or
+    in several, are undefined, and a scan that has such entries cannot be differentiated.
     """
 
     steps: Dim

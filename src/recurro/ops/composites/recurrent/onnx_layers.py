@@ -16,6 +16,7 @@ from recurro.ops.composites.elementwise.arithmetic import clamp
 from recurro.ops.composites.quantized.quantization import dequantize, dequantized, quantize
 from recurro.ops.composites.recurrent import cells
 from recurro.ops.composites.recurrent.gates import gate_functions
+from recurro.ops.composites.recurrent.ragged import scan_real_steps, sparse_rows
 from recurro.ops.control import scan
 from recurro.ops.scaled import find_scaled
 
@@ -222,8 +223,8 @@ class LayerOperands:
         """Runs the cell over X, and gives Y and the final states. The first state is the one that Y shows."""
         (steps, batch, width), dtype = self.x.shape, self.x.dtype
         states = [self._state(state, name) for name, state in initial.items()]
-        lengths = self.lengths(sequence_lens)
-        lengths = None if lengths is None else broadcast_to(lengths, (self.groups, batch))
+        own = self.lengths(sequence_lens)
+        lengths = None if own is None else broadcast_to(own, (self.groups, batch))
         # A row of length 0 has zero final states.
         if lengths is not None:
             states = [where(unsqueeze(lengths, 2) > 0, state, 0) for state in states]
@@ -235,8 +236,11 @@ class LayerOperands:
             return following, [cast(following[0], dtype)]
 
         x, restored = self._sequence()
-        x = broadcast_to(unsqueeze(x, 1), (steps, self.groups, batch, width))
-        finals, (y,) = scan(x.builder, step, states, [x], steps, reverse=self.reverse, lengths=lengths)
+        if own is not None and (rows := sparse_rows(sequence_lens, steps)):
+            finals, y = scan_real_steps(step, states, x, own, rows, self.reverse)
+        else:
+            x = broadcast_to(unsqueeze(x, 1), (steps, self.groups, batch, width))
+            finals, (y,) = scan(x.builder, step, states, [x], steps, reverse=self.reverse, lengths=lengths)
         finals = [cast(state, dtype) for state in finals]
         if self.batch_first:
             return [transpose(y, (2, 0, 1, 3)), *(transpose(state, (1, 0, 2)) for state in finals)]

@@ -1,21 +1,40 @@
-"""The ops that unpack and pack ragged tensors, whose rows lie end to end.
+"""The ops that unpack and pack ragged tensors, whose rows lie end to end, and the scan of their real steps.
 
 Such a tensor is the steps [N, *features] of all rows, with the offsets [B + 1] of each. Offsets count
 elements, of which a step takes `pitch`. `what` names the tensor in a fault.
 """
 
+from collections.abc import Sequence
+
 from recurro.errors import ShapeError
-from recurro.ir.dims import bounds
+from recurro.ir.dims import Dim, bounds
 from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
-from recurro.ops.array import bounded, cast, full, iota, narrow, reduce, unsqueeze, where
+from recurro.ops.array import (
+    bounded,
+    cast,
+    concat,
+    full,
+    iota,
+    move_axis,
+    narrow,
+    reduce,
+    squeeze,
+    unsqueeze,
+    where,
+)
 from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
 from recurro.ops.composite import composite
 from recurro.ops.composites.elementwise.arithmetic import clamp
+from recurro.ops.control import Step, scan
+from recurro.ops.scaled import CompositeBuilder
 
 #: The search for the row of a step tries this many at a time.
 _RADIX = 16
 MAX_ROWS = _RADIX**6
+#: A layer packs its rows if padding would make them this many times as large, and that many steps more. It
+#: then needs no more workspace than with padding, for which the caller has made room.
+_SPARSE, _FEW_STEPS = 6, 2048
 
 
 @composite("ragged_unpack", method=None)
@@ -31,6 +50,8 @@ def ragged_unpack(
     starts, room = _rows(offsets, packed, pitch, what)
     room = bounded(room, 0, longest, f"{what}: the lengths between its offsets")
     lengths = room if lengths is None else _within(lengths, room, what)
+    if isinstance(packed.builder, CompositeBuilder):
+        packed.builder.ragged[lengths] = starts, count
     if count == 0:
         return [full(packed.builder, (*room.shape, longest, *packed.shape[1:]), 0, packed.dtype), lengths]
     time = iota(packed.builder, longest)
@@ -58,6 +79,49 @@ def ragged_pack(
     return where(
         reshape(inside, (count, *[1] * len(features))), _taken(rows, row, time), before if keep else 0
     )
+
+
+def sparse_rows(lengths: Tensor | None, steps: Dim) -> tuple[Tensor, Dim] | None:
+    """The rows' starts and the steps of the ragged tensor with these lengths, if it is nearly all padding."""
+    if lengths is None or not isinstance(lengths.builder, CompositeBuilder):
+        return None
+    if (found := lengths.builder.ragged.get(lengths)) is None or bounds(steps)[1] < 2:
+        return None
+    is_sparse = lengths.guards.at_least(lengths.shape[0] * steps, _SPARSE * (found[1] + steps) + _FEW_STEPS)
+    return found if is_sparse else None
+
+
+def scan_real_steps(
+    step: Step,
+    states: Sequence[Tensor],
+    x: Tensor,
+    lengths: Tensor,
+    rows: tuple[Tensor, Dim],
+    reverse: Sequence[bool],
+) -> tuple[list[Tensor], Tensor]:
+    """Gives the last states [G, B, H] and the yields [T, G, B, H] of a packed scan over x [T, B, I].
+
+    The padded x and yields are only views. Rows of length 0 take one spare step, and end with states of zero.
+    """
+    (starts, count), (longest, batch, width), groups = rows, x.shape, len(reverse)
+    entries, is_real = iota(x.builder, count + longest), lengths > 0
+    row = _last_at_most(starts, entries)
+    packed = reshape(_taken(x, entries - _taken(starts, row), row), (count + longest, 1, 1, width))
+    spans = [where(is_real, clamp(starts, 0, count), count), clamp(lengths, 1, longest)]
+    finals, (y,) = scan(
+        x.builder,
+        step,
+        [unsqueeze(move_axis(state, 1, 0), 2) for state in states],
+        [broadcast_to(packed, (count + longest, groups, 1, width))],
+        count + longest,
+        reverse=reverse,
+        lengths=concat([unsqueeze(part, 0) for part in spans], 0),
+        longest=longest,
+    )
+    time = unsqueeze(iota(x.builder, longest), 1)
+    y = where(reshape(time < lengths, (longest, batch, 1, 1)), _taken(squeeze(y, 2), starts + time), 0)
+    finals = [where(unsqueeze(is_real, 1), move_axis(squeeze(state, 2), 0, 1), 0) for state in finals]
+    return finals, move_axis(y, 2, 1)
 
 
 def _rows(offsets: Tensor, packed: Tensor, pitch: int, what: str) -> tuple[Tensor, Tensor]:
