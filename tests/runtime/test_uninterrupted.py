@@ -51,6 +51,15 @@ def test_background_work_runs_in_order_beside_the_caller():
         background.results()
 
 
+def test_with_one_processor_the_work_waits_for_the_caller_and_still_has_its_own_thread(monkeypatch):
+    monkeypatch.setattr("recurro.runtime.uninterrupted.available_threads", lambda: 1)
+    with Background() as background:
+        background.add(lambda: (has_asked, threading.get_ident() == threading.main_thread().ident))
+        time.sleep(0.01)
+        has_asked = True
+        assert background.results() == [(True, False)]
+
+
 def test_a_process_that_may_start_no_thread_does_the_work_itself(monkeypatch):
     monkeypatch.setattr("recurro.runtime.uninterrupted._start", lambda *_: -1)
     with Background() as background:

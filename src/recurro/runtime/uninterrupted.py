@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Generic, Self, TypeVar
 
 from recurro.runtime.interrupts import sure_exit
+from recurro.runtime.os import available_threads
 from recurro.runtime.turns import Turn
 
 Result = TypeVar("Result")
@@ -64,23 +65,27 @@ class Background(Generic[Result]):
     """A thread that does work which releases the GIL, one piece after another, while the caller goes on.
 
     It never outlives the `with` statement, so a fork or an exit finds no piece half done. Pieces that have
-    not begun by the statement's end are dropped.
+    not begun by the statement's end are dropped. With one processor they all wait for `results`, since
+    threads that took turns would only spoil each other's caches.
     """
 
     def __init__(self) -> None:
         pieces, is_left = SimpleQueue[Callable[[], Result] | None](), list[bool]()
-        self._pieces, self._is_left, self._is_started = pieces, is_left, False
+        self._pieces, self._is_left, self._is_empty, self._is_started = pieces, is_left, True, False
         self._task = _Task(lambda: [work() for work in iter(pieces.get, None) if not is_left])
 
     def add(self, work: Callable[[], Result]) -> None:
         self._pieces.put(work)
-        if not self._is_started:
-            self._is_started = True
-            self._task.start()
+        if self._is_empty:
+            self._is_empty, self._is_started = False, available_threads() > 1
+            if self._is_started:
+                self._task.start()
 
     def results(self) -> list[Result]:
         """Waits for all the pieces, after which no more may be added."""
         self._pieces.put(None)
+        if not (self._is_empty or self._is_started):
+            self._task.start()
         return self._task.result()
 
     def __enter__(self) -> Self:
