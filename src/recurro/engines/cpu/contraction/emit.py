@@ -21,6 +21,7 @@ from recurro.engines.cpu.contraction.sweeps import Sweep
 from recurro.engines.cpu.contraction.tile_places import TilePlaces
 from recurro.engines.cpu.contraction.tiles import TileProduct, WeightReader, expand_rows, zeros_for
 from recurro.engines.cpu.contraction.unpacked_tiles import UnpackedProduct
+from recurro.engines.cpu.contraction.waiting import WaitingSums
 from recurro.engines.cpu.contraction.weights.tile_weights import TileWeights
 from recurro.engines.cpu.contraction.weights.unpacked import Unpacked, Uses, choose_unpacked
 from recurro.engines.cpu.kernel.frame import Frame
@@ -39,6 +40,8 @@ _POLLED_CYCLES = 50_000_000
 
 #: Given a panel's number, opens a tile of another kernel to be computed alongside it.
 Companion: TypeAlias = Callable[[Index], AbstractContextManager[TileProduct | None]]
+#: Adds a product to a tile's sums.
+_Adding: TypeAlias = Callable[[list[LlvmValue]], list[LlvmValue]]
 
 
 def emit_contraction(frame: Frame, kernel: Contraction) -> str:
@@ -212,18 +215,16 @@ class ContractionWriter:
             cells = [(number, vector) for vector in range(len(vectors)) for number in term.weights]
             sums = [numbered[s][v] for s, v in cells]
             packed = functools.partial(
-                self._packed_product, n, place, panel, tile, first_tile, rows, sums, companion
+                self._packed_product, n, place, panel, tile, first_tile, rows, companion
             )
             if (way := None if companion else self._unpacked[n]) is None or way.by_panels:
-                results = packed()
+                results = packed(sums)
             else:
-                unpacked = functools.partial(
-                    self._unpacked_product, n, way, rows, panel, tile - first_tile, sums
-                )
+                unpacked = functools.partial(self._unpacked_product, n, way, rows, panel, tile - first_tile)
                 results = (
-                    unpacked()
+                    unpacked(sums)
                     if way.is_certain
-                    else self._code.either(way.applies(self._frame), unpacked, packed)
+                    else _either(way.applies(self._frame), unpacked, packed, sums)
                 )
             for (number, vector), result in zip(cells, results, strict=True):
                 numbered[number][vector] = result
@@ -240,8 +241,8 @@ class ContractionWriter:
         tile: Index,
         first_tile: Index,
         rows: Sequence[Point],
-        sums: list[LlvmValue],
         companion: TileProduct | None,
+        sums: list[LlvmValue],
     ) -> list[LlvmValue]:
         term, tiling = self._kernel.products[n], self._tiling
         held, depth = len(rows) * tiling.width * len(self._sums), nominal(points(term.axes))
@@ -255,7 +256,7 @@ class ContractionWriter:
         self, n: int, way: Unpacked, rows: Sequence[Point], panel: Index, tile: Index, sums: list[LlvmValue]
     ) -> list[LlvmValue]:
         if n in self._swept:
-            found = self._swept[n].sums(panel, tile, len(rows))
+            found = self._swept[n].sums(panel, tile, len(rows)).taken()
         else:
             found = UnpackedProduct(
                 self._frame, self._kernel.products[n], way, rows, self._places.vectors(rows[0], panel)
@@ -269,17 +270,16 @@ class ContractionWriter:
         dtype, lanes, count = sums[0].dtype, tiling.lanes, len(sums)
         line = tiling.width * count * lanes
         pitch = -(-tiling.height * line * dtype.itemsize // LINE) * LINE
-        waiting = self._frame.own(self._block_tiles * pitch)
+        room = self._frame.own(self._block_tiles * pitch)
 
-        def cells(tile: Index, height: int) -> list[LlvmValue]:
-            start = code.at(waiting, (tile - first_tile) * pitch)
-            return [code.at(start, n, dtype) for n in range(0, height * line, lanes)]
+        def waiting(tile: Index, height: int) -> WaitingSums:
+            start = code.at(room, (tile - first_tile) * pitch)
+            return WaitingSums(start, dtype, lanes, height * tiling.width * count)
 
         for tile, first_row, height in places.tiles(first_tile, stop):
             vectors = self._vectors(places.rows(place, first_row, height), panel)
-            for n, total in enumerate(sums):
-                for x, cell in zip(self._starts(total, vectors), cells(tile, height)[n::count], strict=True):
-                    code.store(x, cell)
+            columns = zip(*(self._starts(total, vectors) for total in sums), strict=True)
+            waiting(tile, height).put([x for column in columns for x in column])
         depth, weights = extent(term.axes[0]), self._weights[0]
         whole = weights.starts(place, panel)
         end, stride = (
@@ -299,10 +299,9 @@ class ContractionWriter:
                 stream = weights.prefetching(starts, starts, size, size, tile)
                 zeros = [code.constant(0, dtype, lanes)] * (height * tiling.width * count)
                 found = TileProduct(self._frame, term, rows, stream, zeros, 1, None).piece(each.index, steps)
-                for x, cell in zip(found, cells(tile, height), strict=True):
-                    code.store(code.load(cell, dtype, lanes) + x, cell)
+                waiting(tile, height).add(found)
         for tile, first_row, height in places.tiles(first_tile, stop):
-            found = [code.load(cell, dtype, lanes) for cell in cells(tile, height)]
+            found = waiting(tile, height).taken()
             totals = {total: found[n::count] for n, total in enumerate(sums)}
             if tiling.direct:
                 self._finish(self._vectors(places.rows(place, first_row, height), panel), panel, totals)
@@ -334,16 +333,25 @@ class ContractionWriter:
     ) -> None:
         code, lanes, rows = self._code, self._tiling.lanes, self._places.row_count
         line = self._tiling.width * lanes
-        spilled = {x: code.stack(x.dtype, height * line) for x in totals}
-        for x, values in totals.items():
-            for n, value in enumerate(values):
-                code.store(value, code.at(spilled[x], n * lanes, x.dtype))
+        spilled = {x: WaitingSums.holding(values).start for x, values in totals.items()}
         count = height if isinstance(rows, int) else lesser(code, rows - first_row, height)
         with code.loop(0, count, nonempty=True) as each:
             row = self._places.at(place, self._kernel.rows, first_row + each.index)
-            offsets = [each.index * line + n for n in range(0, line, lanes)]
+            starts = {x: code.at(start, each.index * line, x.dtype) for x, start in spilled.items()}
             reloaded = {
-                x: [code.load(code.at(spilled[x], n, x.dtype), x.dtype, lanes) for n in offsets]
-                for x in totals
+                x: WaitingSums(start, x.dtype, lanes, self._tiling.width).taken()
+                for x, start in starts.items()
             }
             self._finish(self._places.vectors(row, panel), panel, reloaded)
+
+
+def _either(
+    condition: LlvmValue, then: _Adding, otherwise: _Adding, sums: list[LlvmValue]
+) -> list[LlvmValue]:
+    """The sums go in and out through the stack. Were they held across both ways, LLVM would spill them in the
+    innermost loop."""
+    waiting = WaitingSums.holding(sums)
+    condition.code.either(
+        condition, lambda: waiting.put(then(waiting.taken())), lambda: waiting.put(otherwise(waiting.taken()))
+    )
+    return waiting.taken()

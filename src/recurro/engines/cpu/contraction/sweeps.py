@@ -7,15 +7,17 @@ lines in turn, while their sums wait in memory.
 from __future__ import annotations
 
 from contextlib import ExitStack
+from functools import partial
 
 from recurro.engines.cpu.contraction.schedule import Tiling
 from recurro.engines.cpu.contraction.tile_places import TilePlaces
 from recurro.engines.cpu.contraction.unpacked_tiles import UnpackedProduct
+from recurro.engines.cpu.contraction.waiting import WaitingSums
 from recurro.engines.cpu.contraction.weights.unpacked import Unpacked
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point
 from recurro.engines.cpu.llvm.indexes import lesser
-from recurro.engines.cpu.llvm.writer import Index, LlvmValue
+from recurro.engines.cpu.llvm.writer import Index
 from recurro.lower.kernels import Contraction, sums_of
 from recurro.lower.offsets import nominal
 from recurro.lower.scalar import extent
@@ -52,15 +54,10 @@ class Sweep:
                     self._frame, self._term, self._way, rows, places.vectors(rows[0], panel)
                 )
                 found = product.lines(self._dtype, taps, line, lesser(code, line + self._way.lines, depth))
-                with code.when(is_later, found) as totals:
-                    totals[:] = map(LlvmValue.__add__, self.sums(panel, tile - first, height), found)
-                for total, cell in zip(totals, self._cells(panel, tile - first, height), strict=True):
-                    code.store(total, cell)
+                sums = self.sums(panel, tile - first, height)
+                code.either(is_later, partial(sums.add, found), partial(sums.put, found))
 
-    def sums(self, panel: Index, tile: Index, height: int) -> list[LlvmValue]:
+    def sums(self, panel: Index, tile: Index, height: int) -> WaitingSums:
         """Those of a tile, which is counted within its block, row by row."""
-        return [self._code.load(x, self._dtype, self._lanes) for x in self._cells(panel, tile, height)]
-
-    def _cells(self, panel: Index, tile: Index, height: int) -> list[LlvmValue]:
         start = self._code.at(self._room, (panel * self._tiles + tile) * self._pitch)
-        return [self._code.at(start, n * self._lanes, self._dtype) for n in range(height * self._columns)]
+        return WaitingSums(start, self._dtype, self._lanes, height * self._columns)

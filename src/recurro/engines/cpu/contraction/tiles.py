@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from recurro.engines.cpu.contraction.multipliers import Magnitudes, Multiplier
+from recurro.engines.cpu.contraction.waiting import WaitingSums
 from recurro.engines.cpu.kernel.accesses import Accesses
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point
@@ -204,16 +205,11 @@ class TileProduct:
         code, dtype, lanes = self._code, self._dtype, sums[0].lanes
         if axis is not self._parted:
             return span(start, stop, sums)
-        stack = code.stack(dtype, len(sums) * lanes)
-        cells = [code.at(stack, n * lanes, dtype) for n in range(len(sums))]
-        for total, cell in zip(sums, cells, strict=True):
-            code.store(total, cell)
+        totals = WaitingSums.holding(sums)
         with code.loop(start, stop, length) as part:
             zeros = [code.constant(0, dtype, lanes)] * len(sums)
-            found = span(part.index, lesser(code, part.index + length, stop), zeros)
-            for addend, cell in zip(found, cells, strict=True):
-                code.store(code.load(cell, dtype, lanes) + addend, cell)
-        return [code.load(cell, dtype, lanes) for cell in cells]
+            totals.add(span(part.index, lesser(code, part.index + length, stop), zeros))
+        return totals.taken()
 
     def _grouped_depth(
         self, count: int, operands: _Operands, stream: WeightReader, sums: list[LlvmValue]

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from recurro.engines.cpu.contraction.tiles import looked_up
+from recurro.engines.cpu.contraction.waiting import WaitingSums
 from recurro.engines.cpu.contraction.weights.matrices import address_of_weight, each_address
 from recurro.engines.cpu.contraction.weights.unpacked import Unpacked
 from recurro.engines.cpu.kernel.frame import Frame
@@ -46,10 +47,9 @@ class UnpackedProduct:
 
     def dots(self, dtype: DType) -> list[LlvmValue]:
         """The products with a matrix that lies along its depth, row by row."""
-        code, lanes, count = self._code, self._lanes, len(self._rows) * len(self._columns)
-        stack = code.stack(dtype, count * lanes)
-        self._dots(stack, dtype)
-        return [code.load(code.at(stack, n * lanes, dtype), dtype, lanes) for n in range(count)]
+        found = WaitingSums.on_stack(self._code, dtype, self._lanes, len(self._rows) * len(self._columns))
+        self._dots(found.start, dtype)
+        return found.taken()
 
     def lines(self, dtype: DType, taps: Mapping[Symbol, Index], first: Index, end: Index) -> list[LlvmValue]:
         """The products with some lines of a matrix that lies along its units, row by row."""
