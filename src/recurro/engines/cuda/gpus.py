@@ -143,7 +143,7 @@ class GpuCosts:
     split_product: int = 1 << 26
     split_weights: int = 1 << 15
     #: The rows that it needs, and those that it needs if its weights have to be packed for it alone.
-    split_rows: int = 40
+    split_rows: int = 16
     packed_split_rows: int = 256
     #: From this many columns on, copying an operand costs less than cuBLASLt saves.
     wide_product: int = 256

@@ -17,6 +17,9 @@ from recurro.lower.kernels import Product, Stage, sums_of
 from recurro.lower.scalar import Apply, walk
 from recurro.runtime.cuda.commands import GpuTarget
 
+#: The rows that a group of warps multiplies, however few it needs.
+_GROUP_ROWS = 64
+
 
 class Estimate(NamedTuple):
     """A recurrence's cycles before its first step and for each step, and the processors that it holds."""
@@ -140,7 +143,9 @@ class StepCostModel:
             is_single = all(total.dtype is DType.F32 for total in sums_of(stage.scalars)) and cores is None
             is_large = rows >= gpu.split_rows and groups * rows * weights >= gpu.split_product
             if is_single and is_large and self._target.capability == 90:
-                work = max(groups * rows * weights / gpu.split_rate, size / rate)
+                work = max(
+                    groups * -(-rows // _GROUP_ROWS) * _GROUP_ROWS * weights / gpu.split_rate, size / rate
+                )
                 step += gpu.launch * (1 + gpu.split_launches) + (pointwise + work) / processors
                 continue
             step += gpu.launch * (1 + gpu.product_launches * len(stage.products)) + pointwise / processors
