@@ -105,19 +105,19 @@ def test_absent_states_and_gradients_are_zero(device):
     call.assert_close(call.trained(), expected)
 
 
-@pytest.mark.parametrize("has_state", [False, True])
-def test_repeated_inferences_follow_their_arrays_and_still_check_them(any_device, has_state):
+@pytest.mark.parametrize(("has_state", "ragged"), [(False, False), (True, True)])
+def test_repeated_inferences_follow_their_arrays_and_still_check_them(any_device, has_state, ragged):
     rnn, gpu = lstm(any_device), 0 if any_device == "cuda" else None
     first = Call.of(rnn, steps=2)
     packed = rnn.pack(first.weights)
     for seed in range(3):
-        call = dataclasses.replace(Call.of(rnn, steps=2, seed=seed), weights=first.weights)
+        call = dataclasses.replace(Call.of(rnn, steps=2, ragged=ragged, seed=seed), weights=first.weights)
         call.state = call.state if has_state else mapped(np.zeros_like, call.state)
         x, state = mapped(lambda x: copied(x, gpu, None), (call.x, call.state))
-        got = rnn.forward(packed, x, state if has_state else None)
+        got = rnn.forward(packed, x, state if has_state else None, call.lengths)
         call.assert_close(mapped(lambda x: on_host(x, None), got), call.expected()[0])
     with pytest.raises(recurro.InputError, match="state c: expected shape"):
-        rnn.forward(packed, x, (state[0], x))
+        rnn.forward(packed, x, (state[0], x), call.lengths)
 
 
 def test_a_state_can_be_advanced_in_place(device):

@@ -10,7 +10,7 @@ from recurro.api.arrays import show_shape
 from recurro.api.rnn import workspace as kept
 from recurro.api.rnn.memory import CallMemory, Move, StridedArray, fixed_shape
 from recurro.api.rnn.packed import PackedWeights, type_of, weight_types, weights_by_name
-from recurro.api.rnn.short_way import short_way_for
+from recurro.api.rnn.short_way import ZEROS, short_way_for
 from recurro.api.rnn.unpadded import Unpadded, pays
 from recurro.api.rnn.workspace import Rows
 from recurro.bounded import with_item
@@ -87,12 +87,19 @@ class LayerPasses:
             self._layouts = with_item(self._layouts, key, found, _MAX_SIZES)
         return found
 
-    def try_forward(self, packed: Any, x: Any, state: Any) -> tuple[Any, Any] | None:
+    def try_forward(self, packed: Any, x: Any, state: Any, lengths: Any) -> tuple[Any, Any] | None:
         """Runs an inference that is like an earlier one with these weights, and else gives None."""
         if type(packed) is not PackedWeights or not isinstance(shape := getattr(x, "shape", None), tuple):
             return None
-        short_way = packed._short_ways.get((self._plain, shape, state is None))
-        return None if short_way is None else short_way.run(x, state)
+        trainable = self._plain if lengths is None else self._trainables[False, Rows.PADDED]
+        if (short_way := packed._short_ways.get((trainable, shape, state is None))) is None:
+            return None
+        if lengths is None:
+            return short_way.run(x, state, None)
+        ends, hosted = _lengths(CallMemory(self.gpu, None), lengths, *shape[:2])
+        if ends.strides or (hosted is not None and self._should_unpad(hosted, shape[0], trains=False)):
+            return None
+        return short_way.run(x, state, ends.array)
 
     def forward(
         self,
@@ -209,9 +216,10 @@ class LayerPasses:
         if unpadded:
             results[0] = unpadded.spread(results[0], first)
         memory.finish(results)
-        is_plain = trainable is self._plain and self._sequences == 1
-        if is_plain and (short_way := short_way_for(job, inputs, outputs, len(self.config.states))):
-            key = trainable, shapes[0], short_way.is_from_zero
+        key = trainable, shapes[0], inputs[self._sequences].what == ZEROS
+        is_plain = kind == "inference" and not unpadded and self._sequences == 1
+        is_new = is_plain and key not in packed._short_ways
+        if is_new and (short_way := short_way_for(job, inputs, outputs, len(self.config.states), self.gpu)):
             packed._short_ways = with_item(packed._short_ways, key, short_way, _MAX_SIZES)
         return results
 
@@ -222,15 +230,18 @@ class LayerPasses:
         lengths: Array,
         workspace: StridedArray | None,
     ) -> Unpadded | None:
-        """The rows end to end, if that pays and needs no more workspace. A CPU's inference skips padding."""
-        (steps, batch, _), on_gpu = inputs[0].shape, self.gpu is not None
-        if not (
-            (workspace or on_gpu) and pays(lengths, steps, self._unpadded_weights, bool(workspace), on_gpu)
-        ):
+        """The rows end to end, if that pays and needs no more workspace."""
+        steps, batch, _ = inputs[0].shape
+        if not self._should_unpad(lengths, steps, trains=workspace is not None):
             return None
         unpadded = Unpadded(memory, lengths, steps)
         needed = self._layout_for(Rows.UNPADDED, inputs, unpadded).size if workspace else 0
         return None if needed and needed > self.layout(steps, batch, True).size else unpadded
+
+    def _should_unpad(self, lengths: Array, steps: int, trains: bool) -> bool:
+        """On a CPU, inference skips the padding anyway."""
+        on_gpu = self.gpu is not None
+        return (trains or on_gpu) and pays(lengths, steps, self._unpadded_weights, trains, on_gpu)
 
     def _layout_for(
         self, rows: Rows, inputs: Sequence[StridedArray], unpadded: Unpadded | None

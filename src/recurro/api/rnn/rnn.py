@@ -103,10 +103,8 @@ class RNN:
         if workspace is not None:
             self._check_training("workspace")
         passes = _passes(self)
-        is_plain = (
-            lengths is None and workspace is None and out is None and scratch is None and stream is None
-        )
-        if is_plain and (results := passes.try_forward(packed, x, state)):
+        is_plain = workspace is None and out is None and scratch is None and stream is None
+        if is_plain and (results := passes.try_forward(packed, x, state, lengths)):
             return results
         return passes.forward(
             CallMemory(passes.gpu, stream), packed, x, state, lengths, workspace, out, scratch

@@ -97,9 +97,14 @@ class CudaExecutable:
         self._last_large_call = -math.inf
         weakref.finalize(self, _trim, device).atexit = False
 
-    def try_run(self, feeds: Any) -> dict[str, Any] | None:
-        """It takes arrays that are ready for the legacy stream, unless kernels could find a fault in them."""
-        if type(feeds) is not dict or len(feeds) != len(self._input_names) or self._launches.checks:
+    def try_run(self, feeds: Any, raises_late: bool = False) -> dict[str, Any] | None:
+        """It takes arrays that are ready for the legacy stream.
+
+        If kernels could find a fault in them, it does so only for a caller that `raises_late`.
+        """
+        if type(feeds) is not dict or len(feeds) != len(self._input_names):
+            return None
+        if self._launches.checks and not raises_late:
             return None
         device, outputs = self._device, list[Any](self._output_names)
         if not (feeds and (ready := ready_places(map(feeds.get, self._input_names), device))):

@@ -62,7 +62,7 @@ def implicit_jobs(kernel: Contraction, context: CudaContext, split: bool = False
 
 
 def typical_rows(kernel: Contraction) -> int:
-    """Those of a split product. Rows that are one size with no likely value are the steps of a whole batch."""
+    """Those of a split product. One size with no likely value is taken for the steps of a whole batch."""
     rows = points(kernel.rows)
     return typical(rows, _BATCH_STEPS) if as_symbol(rows) else typical(rows)
 
