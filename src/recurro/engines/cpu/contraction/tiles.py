@@ -12,10 +12,19 @@ from recurro.engines.cpu.kernel.points import Point
 from recurro.engines.cpu.kernel.scalars import ScalarEmitter
 from recurro.engines.cpu.llvm.indexes import lesser
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue
-from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, power_of_two, provably_nonnegative, stride_of
+from recurro.ir.dims import (
+    Dim,
+    Symbol,
+    bounds,
+    ceil_divide,
+    power_of_two,
+    provably_nonnegative,
+    stride_of,
+    symbols_of,
+)
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map, Product, Store
-from recurro.lower.offsets import nominal, points
+from recurro.lower.offsets import nominal, points, step_along
 from recurro.lower.scalar import Buffer, Let, Load, extent, new_axis, walk
 from recurro.lower.views import number
 from recurro.runtime.abi import LINE
@@ -25,6 +34,7 @@ _UNROLLED = 32
 #: Rounding error grows with the length of a running sum, so a sum of more steps than `_LONGEST` is made of
 #: parts, each started from zero, of about `PART` steps.
 _LONGEST, PART = 640, 256
+_PAGE = 4096
 
 #: For each row of a tile, the pointer that its operands are found from, and its point.
 _Operands: TypeAlias = Sequence[tuple[LlvmValue, Point]]
@@ -91,6 +101,22 @@ def _stride(operand: Load, last_axis: Symbol) -> Dim:
     return stride
 
 
+def _lies_in_panels(term: Product, operand: Load) -> bool:
+    """Whether each row of the operand is in short runs, with those of the other rows between them.
+
+    The processor's own prefetcher does not foresee such reads.
+    """
+    *taps, axis = term.axes
+    others = symbols_of(operand.offset).difference(term.axes)
+    return (
+        bool(taps)
+        and not term.valid
+        and stride_of(operand.offset, axis) == 1
+        and step_along(operand.offset, taps[-1]) * operand.buffer.dtype.itemsize >= _PAGE
+        and any(stride_of(operand.offset, row) == extent(axis) for row in others)
+    )
+
+
 def _parted_axis(axes: Sequence[Symbol], chains: int) -> Symbol | None:
     """The axis along which a long sum is cut: the innermost that, with those inside it, is long enough."""
     if bounds(points(axes))[1] <= _LONGEST * chains:
@@ -128,7 +154,7 @@ class TileProduct:
             *sums,
             *[self._code.constant(0, self._dtype, sums[0].lanes)] * (len(sums) * (chains - 1)),
         ]
-        self._done = 0
+        self._done, self._lies_in_panels = 0, _lies_in_panels(term, self._operand)
         self._parted = _parted_axis(term.axes, chains) if self._dtype.is_float else None
 
     def finish(self, companion: "TileProduct | None" = None) -> list[LlvmValue]:
@@ -238,6 +264,8 @@ class TileProduct:
                 for ahead in self._advanced(stream, each.index).ahead:
                     for offset in range(0, self._prefetched(unroll), LINE):
                         code.prefetch(code.at(ahead, offset))
+                if self._lies_in_panels:
+                    self._prefetch_rows(operands, each.index, unroll)
                 for n in range(unroll):
                     self._step(each.index + n, n, operands, stream.weights, each.values)
             return each.values
@@ -251,6 +279,18 @@ class TileProduct:
         with code.loop(end, size, 1, sums) as each:
             self._step(each.index, 0, operands, stream.weights, each.values)
         return each.values
+
+    def _prefetch_rows(self, operands: _Operands, k: Index, steps: int) -> None:
+        """Asks for as much of the next tile's operands as these steps read of this one's."""
+        code, size, run = (
+            self._code,
+            self._operand.buffer.dtype.itemsize,
+            nominal(extent(self._term.axes[-1])),
+        )
+        pace = len(operands) * self._multiplier.depth * size
+        following = code.at(self._element(operands[0], 0), k * pace + len(operands) * run * size)
+        for offset in range(0, steps * pace, LINE):
+            code.prefetch(code.at(following, offset))
 
     def _step(
         self,
