@@ -40,8 +40,6 @@ _POLLED_CYCLES = 50_000_000
 
 #: Given a panel's number, opens a tile of another kernel to be computed alongside it.
 Companion: TypeAlias = Callable[[Index], AbstractContextManager[TileProduct | None]]
-#: Adds a product to a tile's sums.
-_Adding: TypeAlias = Callable[[list[LlvmValue]], list[LlvmValue]]
 
 
 def emit_contraction(frame: Frame, kernel: Contraction) -> str:
@@ -80,7 +78,10 @@ class ContractionWriter:
             for term in kernel.products
         ]
         for way in filter(None, self._unpacked):
-            tiling = replace(tiling, block=MOST_TILES) if way.by_panels else replace(tiling, piece=0)
+            if way.by_panels:
+                tiling = replace(tiling, block=MOST_TILES)
+            elif way.is_certain:
+                tiling = replace(tiling, piece=0)
         self._frame, self._code, self._kernel, self._tiling = frame, frame.code, kernel, tiling
         self._scalars, self._places = ScalarEmitter(frame, fused=True), TilePlaces(frame, kernel, tiling)
         self._batch = [axis for axis in kernel.batch if not frame.binds(axis)]
@@ -221,17 +222,32 @@ class ContractionWriter:
                 results = packed(sums)
             else:
                 unpacked = functools.partial(self._unpacked_product, n, way, rows, panel, tile - first_tile)
-                results = (
-                    unpacked(sums)
-                    if way.is_certain
-                    else _either(way.applies(self._frame), unpacked, packed, sums)
-                )
+                results = self._in_either_way(way, unpacked, packed, sums)
             for (number, vector), result in zip(cells, results, strict=True):
                 numbered[number][vector] = result
         if self._tiling.direct:
             self._finish(vectors, panel, totals)
         else:
             self._finish_by_rows(place, panel, first_row, height, totals)
+
+    def _in_either_way(
+        self,
+        way: Unpacked,
+        unpacked: Callable[[], list[LlvmValue]],
+        packed: Callable[[list[LlvmValue]], list[LlvmValue]],
+        sums: list[LlvmValue],
+    ) -> list[LlvmValue]:
+        """The sums wait on the stack. Were they held across two ways, LLVM would spill them in the loops."""
+        waiting = WaitingSums.holding(sums)
+        if way.is_certain:
+            waiting.add(unpacked())
+        else:
+            self._code.either(
+                way.applies(self._frame),
+                lambda: waiting.add(unpacked()),
+                lambda: waiting.put(packed(waiting.taken())),
+            )
+        return waiting.taken()
 
     def _packed_product(
         self,
@@ -253,15 +269,14 @@ class ContractionWriter:
         return TileProduct(self._frame, term, rows, stream, sums, chains, self._zeros[n]).finish(companion)
 
     def _unpacked_product(
-        self, n: int, way: Unpacked, rows: Sequence[Point], panel: Index, tile: Index, sums: list[LlvmValue]
+        self, n: int, way: Unpacked, rows: Sequence[Point], panel: Index, tile: Index
     ) -> list[LlvmValue]:
         if n in self._swept:
-            found = self._swept[n].sums(panel, tile, len(rows)).taken()
-        else:
-            found = UnpackedProduct(
-                self._frame, self._kernel.products[n], way, rows, self._places.vectors(rows[0], panel)
-            ).dots(sums[0].dtype)
-        return [total + x for total, x in zip(sums, found, strict=True)]
+            return self._swept[n].sums(panel, tile, len(rows)).taken()
+        vectors = self._places.vectors(rows[0], panel)
+        return UnpackedProduct(self._frame, self._kernel.products[n], way, rows, vectors).dots(
+            self._sums[0].dtype
+        )
 
     def _in_pieces(self, place: Point, panel: Index, first_tile: Index, stop: Index | None) -> None:
         """Takes a block's tiles through a panel a piece at a time, while their sums wait in memory."""
@@ -280,11 +295,40 @@ class ContractionWriter:
             vectors = self._vectors(places.rows(place, first_row, height), panel)
             columns = zip(*(self._starts(total, vectors) for total in sums), strict=True)
             waiting(tile, height).put([x for column in columns for x in column])
+        pieces = functools.partial(self._add_pieces, place, panel, first_tile, stop, waiting)
+        if (way := self._unpacked[0]) is None or way.by_panels:
+            pieces()
+        else:
+
+            def unpacked() -> None:
+                for tile, first_row, height in places.tiles(first_tile, stop):
+                    rows = places.rows(place, first_row, height)
+                    waiting(tile, height).add(self._unpacked_product(0, way, rows, panel, tile - first_tile))
+
+            code.either(way.applies(self._frame), unpacked, pieces)
+        for tile, first_row, height in places.tiles(first_tile, stop):
+            found = waiting(tile, height).taken()
+            totals = {total: found[n::count] for n, total in enumerate(sums)}
+            if tiling.direct:
+                self._finish(self._vectors(places.rows(place, first_row, height), panel), panel, totals)
+            else:
+                self._finish_by_rows(place, panel, first_row, height, totals)
+
+    def _add_pieces(
+        self,
+        place: Point,
+        panel: Index,
+        first_tile: Index,
+        stop: Index | None,
+        waiting: Callable[[Index, int], WaitingSums],
+    ) -> None:
+        code, tiling, places, (term,) = self._code, self._tiling, self._places, self._kernel.products
+        dtype, lanes, count = self._sums[0].dtype, tiling.lanes, len(self._sums)
         depth, weights = extent(term.axes[0]), self._weights[0]
         whole = weights.starts(place, panel)
         end, stride = (
             self._frame.index(depth),
-            self._frame.index(points(term.axes[1:])) * (line // len(whole)),
+            self._frame.index(points(term.axes[1:])) * (tiling.width * count * lanes // len(whole)),
         )
         with code.loop(0, end, tiling.piece) as each:
             starts, size = (
@@ -300,13 +344,6 @@ class ContractionWriter:
                 zeros = [code.constant(0, dtype, lanes)] * (height * tiling.width * count)
                 found = TileProduct(self._frame, term, rows, stream, zeros, 1, None).piece(each.index, steps)
                 waiting(tile, height).add(found)
-        for tile, first_row, height in places.tiles(first_tile, stop):
-            found = waiting(tile, height).taken()
-            totals = {total: found[n::count] for n, total in enumerate(sums)}
-            if tiling.direct:
-                self._finish(self._vectors(places.rows(place, first_row, height), panel), panel, totals)
-            else:
-                self._finish_by_rows(place, panel, first_row, height, totals)
 
     def _vectors(self, rows: Sequence[Point], panel: Index) -> list[Point]:
         return [vector for row in rows for vector in self._places.vectors(row, panel)]
@@ -343,15 +380,3 @@ class ContractionWriter:
                 for x, start in starts.items()
             }
             self._finish(self._places.vectors(row, panel), panel, reloaded)
-
-
-def _either(
-    condition: LlvmValue, then: _Adding, otherwise: _Adding, sums: list[LlvmValue]
-) -> list[LlvmValue]:
-    """The sums go in and out through the stack. Were they held across both ways, LLVM would spill them in the
-    innermost loop."""
-    waiting = WaitingSums.holding(sums)
-    condition.code.either(
-        condition, lambda: waiting.put(then(waiting.taken())), lambda: waiting.put(otherwise(waiting.taken()))
-    )
-    return waiting.taken()
