@@ -136,7 +136,7 @@ class LayerPasses:
         kind: PassKind = "forward" if trains else "inference"
         results = self._run(memory, rows, kind, packed, inputs, outputs, spare, unpadded)
         if block is not None:
-            kept.note(block, stamp, hosted if unpadded else None)
+            kept.note(block, stamp)
         y, *finals = _results(memory, given, results)
         return y, _as_given(finals)
 

@@ -15,9 +15,11 @@ from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.source import Source, TensorInfo
 
 _STAMP = TensorType(DType.I64, (4,))
-#: The stamps last written on a GPU, by address, so that reading one need not wait for the GPU. Those of
-#: unpadded rows have their lengths.
-_recent: dict[int, tuple["Stamp", Array | None]] = {}
+#: The stamps last written on a GPU, by address, so that reading one need not wait for the GPU.
+_recent: dict[int, "Stamp"] = {}
+#: The layers that have left out padding. Their stamps are always read, since a workspace with other rows may
+#: have been copied to a known address.
+_unpadding: set[int] = set()
 _MAX_RECENT = 4096
 
 
@@ -78,12 +80,14 @@ def layout_for(batch: int, saved: Sequence[TensorType]) -> WorkspaceLayout:
     return WorkspaceLayout.of([_STAMP, TensorType(DType.I64, (batch,)), *saved])
 
 
-def note(block: StridedArray, stamp: Stamp, lengths: Array | None) -> None:
+def note(block: StridedArray, stamp: Stamp) -> None:
     """Remembers the stamp of a workspace on a GPU."""
     if not isinstance(block.array, np.ndarray):
         if len(_recent) >= _MAX_RECENT:
             _recent.clear()
-        _recent[address_of(block.array)] = stamp, lengths
+        _recent[address_of(block.array)] = stamp
+        if stamp.rows == Rows.UNPADDED:
+            _unpadding.add(stamp.layer)
 
 
 def rows_in(
@@ -94,17 +98,18 @@ def rows_in(
     That call must have had this layer and these sizes.
     """
     expected = (layer, steps, batch)
-    stamp, lengths = _recent.get(address_of(block.array), (None, None)) if memory.stays else (None, None)
+    stamp = _recent.get(address_of(block.array)) if memory.stays and layer not in _unpadding else None
     if stamp is None or (stamp.layer, stamp.steps, stamp.batch) != expected:
         found = _STAMP_ALONE.parts(memory, block)[0].array
-        stamp, lengths = Stamp(*on_host(found, memory.stream).tolist()), None
+        stamp = Stamp(*on_host(found, memory.stream).tolist())
     if stamp.layer != layer or stamp.rows not in tuple(Rows):
         raise InputError("workspace: it was not filled by forward() of a layer with this configuration")
     if (stamp.steps, stamp.batch) != (steps, batch):
         sizes = f"T={stamp.steps} and B={stamp.batch}, but x has T={steps} and B={batch}"
         raise InputError(f"workspace: it was filled for {sizes}")
-    if stamp.rows == Rows.UNPADDED and lengths is None:
-        lengths = on_host(layout_for(batch, []).parts(memory, block)[1].array, memory.stream)
-        if not ((lengths > 0) & (lengths <= steps)).all():
-            raise InputError("workspace: it has been changed since forward() filled it")
-    return Rows(stamp.rows), lengths
+    if stamp.rows != Rows.UNPADDED:
+        return Rows(stamp.rows), None
+    lengths = on_host(layout_for(batch, []).parts(memory, block)[1].array, memory.stream)
+    if not ((lengths > 0) & (lengths <= steps)).all():
+        raise InputError("workspace: it has been changed since forward() filled it")
+    return Rows.UNPADDED, lengths

@@ -94,7 +94,7 @@ def _estimate(layer: Prepared, part: GpuTarget, context: CudaContext) -> _Layer:
     lines = rows * typical(extent(kernel.group))
     gpu, processors = costs_of(part), context.target.processors
     costs = (product_cycles(lines, p.unit, p.products, layer.cores, gpu) for p in layer.projections)
-    model = StepCostModel(schedule.slots_of(kernel), part)
+    model = StepCostModel(schedule.slots_of(kernel), part, context.splits)
     return _Layer(model.estimate(schedule, rows), sum(cycles / processors for cycles in costs))
 
 

@@ -48,10 +48,13 @@ def product_cycles(
 
 
 class StepCostModel:
-    """Estimates the schedules of one recurrence on one GPU. Set `gpu` to try other constants."""
+    """Estimates the schedules of one recurrence on one GPU. Set `gpu` to try other constants.
 
-    def __init__(self, slots: StepSlots, target: GpuTarget) -> None:
-        self._slots, self._target, self.gpu = slots, target, costs_of(target)
+    `splits` says whether large float32 products go to tensor cores.
+    """
+
+    def __init__(self, slots: StepSlots, target: GpuTarget, splits: bool = False) -> None:
+        self._slots, self._target, self._splits, self.gpu = slots, target, splits, costs_of(target)
         kernel = slots.kernel
         self._operations = {s: sum(isinstance(x, Apply) for x in walk(s.scalars)) for s in kernel.stages}
         #: The loads and stores of each cell.
@@ -140,13 +143,11 @@ class StepCostModel:
             rate = gpu.l2_rate if size <= gpu.l2_bytes else gpu.memory_rate
             product = product_cycles(groups * rows, stage.unit, stage.products, cores, gpu) / processors
             pointwise = groups * rows * width_of(stage.unit) * gpu.cell_bytes / gpu.l2_rate
-            is_single = all(total.dtype is DType.F32 for total in sums_of(stage.scalars)) and cores is None
-            is_large = rows >= gpu.split_rows and groups * rows * weights >= gpu.split_product
-            if is_single and is_large and self._target.capability == 90:
-                work = max(
-                    groups * -(-rows // _GROUP_ROWS) * _GROUP_ROWS * weights / gpu.split_rate, size / rate
+            if self._is_split(stage, rows, groups * weights):
+                work = groups * weights * -(-rows // _GROUP_ROWS) * _GROUP_ROWS / gpu.split_rate
+                step += (
+                    gpu.launch * (1 + gpu.split_launches) + (pointwise + max(work, size / rate)) / processors
                 )
-                step += gpu.launch * (1 + gpu.split_launches) + (pointwise + work) / processors
                 continue
             step += gpu.launch * (1 + gpu.product_launches * len(stage.products)) + pointwise / processors
             step += max(
@@ -155,6 +156,15 @@ class StepCostModel:
             )
         step += groups * rows * matrix_bytes(self._by_row.values(), 1) / gpu.l2_rate / processors
         return Estimate(2 * gpu.launch * len(kernel.carries), step, processors, is_persistent=False)
+
+    def _is_split(self, stage: Stage, rows: int, weights: int) -> bool:
+        is_single = self._slots.cores is None and all(x.dtype is DType.F32 for x in sums_of(stage.scalars))
+        return (
+            self._splits
+            and is_single
+            and rows >= self.gpu.split_rows
+            and rows * weights >= self.gpu.split_product
+        )
 
     def _phase(self, stages: list[Stage], schedule: GpuSchedule) -> float:
         """The cycles of a phase. While one tile waits for the exchange that ends it, the others work."""

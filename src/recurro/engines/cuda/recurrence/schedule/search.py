@@ -41,7 +41,7 @@ _MMA_LANES = 4
 
 def choose_schedule(kernel: Recurrence, cores: DType | None, rows: int, context: CudaContext) -> GpuSchedule:
     """The quickest schedule for that many rows, among those that have the context's `choices`."""
-    for _, schedule in ranked_schedules(kernel, cores, rows, context.target):
+    for _, schedule in ranked_schedules(kernel, cores, rows, context.target, context.splits):
         if all(getattr(schedule, name) == value for name, value in context.choices.items()):
             return schedule
     wanted = ", ".join(f"{name} {value}" for name, value in context.choices.items())
@@ -49,7 +49,7 @@ def choose_schedule(kernel: Recurrence, cores: DType | None, rows: int, context:
 
 
 def ranked_schedules(
-    kernel: Recurrence, cores: DType | None, rows: int, target: GpuTarget
+    kernel: Recurrence, cores: DType | None, rows: int, target: GpuTarget, splits: bool = False
 ) -> list[tuple[float, GpuSchedule]]:
     """Every schedule that fits, with its expected cycles, from the quickest on. There is always one."""
     cores = cores if any(stage.products for stage in kernel.stages) else None
@@ -59,7 +59,7 @@ def ranked_schedules(
     divisions = dict.fromkeys([False, any(isinstance(x, RowStage) and x.matrices for x in kernel.stages)])
     for scattered, divided in itertools.product(scatterings, divisions):
         slots = StepSlots(kernel, cores, scattered, divided)
-        costs, shapes = StepCostModel(slots, target), _shapes(slots, rows, target)
+        costs, shapes = StepCostModel(slots, target, splits), _shapes(slots, rows, target)
         if scattered:
             shapes = (cut for shape in shapes for cut in _in_sections(shape, slots))
         if divided:
