@@ -14,10 +14,17 @@ from draws.problem import Entrant, Layer, Problem, State, joined
 _TORCH_CELLS = (torch.nn.LSTMCell, torch.nn.GRUCell)
 
 
-def enter_torch(problem: Problem, *, replaced: bool = False, exact: bool = False) -> Entrant:
-    """With `replaced` it uses recurro. With `exact` it computes in float64, to give the right answer."""
+def enter_torch(
+    problem: Problem, *, replaced: bool = False, exact: bool = False, nudge: float = 0
+) -> Entrant:
+    """With `replaced` it uses recurro. With `exact` it computes in float64, to give the right answer.
+
+    The `nudge` is added to a layer's input biases.
+    """
     draw, dtype = problem.draw, torch.float64 if exact else problem.dtype
     module, is_cell = problem.module(draw.device, dtype), draw.interface == "recurrent"
+    for name, parameter in module.named_parameters():
+        parameter.data += nudge * name.startswith("bias_ih")
     is_packed = problem.lengths is not None and not is_cell
 
     def given(tensor: Any) -> Any:

@@ -27,6 +27,8 @@ from recurro.runtime.race import Call, Race, Timer, race
 _CLOSE, _CLEAR = 1.25, 4
 #: About how long the first race of a row may last, which leaves slow rows fewer rounds.
 _SECONDS, _FEWEST_ROUNDS = 1.0, 3
+#: Rounding may put a ReLU's input on either side of 0 if it is this near, and so change the gradients.
+_KINK = 2e-7
 _DEFAULT_THREADS = torch.get_num_threads()
 
 
@@ -56,8 +58,10 @@ class Heat:
             if draw.peer == "torch":
                 exact = enter_torch(problem, exact=True)
                 want = exact.results(exact.run())
-            own = enter_own()
-            self._error = _checked_error(draw, own.results(own.run()), theirs, want)
+            own, nudges = enter_own(), (-_KINK, _KINK) if draw.cell == "rnn-relu" and draw.training else ()
+            sides = (enter_torch(problem, exact=True, nudge=x) for x in nudges)
+            others = [theirs, *(side.results(side.run()) for side in sides)]
+            self._error = _checked_error(draw, own.results(own.run()), others, want)
         self._calls = {OWN: own.run, draw.peer: peer.run}
 
     def score(self, rounds: int, timer: Timer) -> Score:
@@ -95,15 +99,18 @@ def entries(problem: Problem, folder: Path) -> tuple[Callable[[], Entrant], Call
     return own, partial(in_onnx.enter_session, problem, path, importlib.import_module(draw.peer))
 
 
-def _checked_error(draw: Draw, ours: Sequence[Any], theirs: Sequence[Any], want: Sequence[Any]) -> float:
-    """An error may pass the dtype's tolerance only if the peer's is as large, as in a chaotic recurrence."""
+def _checked_error(
+    draw: Draw, ours: Sequence[Any], others: Sequence[Sequence[Any]], want: Sequence[Any]
+) -> float:
+    """An error may pass the dtype's tolerance only if another answer's is as large, as the peer's is in a
+    chaotic recurrence."""
     tolerance = Tolerance(precision="tf32" if draw.device != "cpu" and draw.dtype == "float32" else None)
     errors = []
     # A stream or a pool gives no states, since it keeps them.
-    for n, (own, peer, right) in enumerate(zip(ours, theirs, want, strict=False)):
+    for n, (own, right, *theirs) in enumerate(zip(ours, want, *others, strict=False)):
         right = as_tensor(right).double()
-        error, peers = (_distance(as_tensor(x).to(right), right) for x in (own, peer))
-        limit = max(tolerance.limit(draw.dtype, right.abs().max().item()), 4 * peers)
+        error, *peers = (_distance(as_tensor(x).to(right), right) for x in (own, *theirs))
+        limit = max(tolerance.limit(draw.dtype, right.abs().max().item()), 4 * max(peers))
         if not error <= limit or math.isinf(error):
             raise WrongAnswerError(f"result {n} differs by {error:.2g}, where {limit:.2g} is allowed")
         errors.append(error)
