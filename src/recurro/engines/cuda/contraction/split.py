@@ -6,7 +6,7 @@ from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.contraction.library import factors_of, stored_directly, suits_library
 from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.implicit.factors import LINE
-from recurro.engines.cuda.implicit.jobs import implicit_jobs, typical_rows
+from recurro.engines.cuda.implicit.jobs import implicit_jobs
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.packing import zero
 from recurro.ir.dims import ceil_divide, stride_of
@@ -33,7 +33,7 @@ def suits_split(kernel: Contraction, context: CudaContext, is_repeated: bool) ->
         return False
     if not all(_is_plain(x, context) for x in products):
         return False
-    rows, depths = typical_rows(kernel), [typical(points(x.axes)) for x in products]
+    rows, depths = typical(points(kernel.rows)), [typical(points(x.axes)) for x in products]
     weights = typical(extent(kernel.unit)) * sum(
         n * len(x.weights) for n, x in zip(depths, products, strict=True)
     )

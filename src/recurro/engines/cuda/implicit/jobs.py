@@ -10,7 +10,7 @@ from recurro.engines.cuda.implicit.schedule import Blocking
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.maps.long_folds import map_jobs
 from recurro.engines.cuda.packing import zero
-from recurro.ir.dims import MAX_SIZE, as_symbol, bounds, minimum, provably_nonnegative
+from recurro.ir.dims import MAX_SIZE, bounds, minimum, provably_nonnegative
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Store, sums_of
 from recurro.lower.offsets import flat, points
@@ -24,7 +24,6 @@ _FEWEST_ROWS = 8
 _FEWEST_PRODUCTS = 1 << 19
 #: Another blocking takes time to compile, so a split product gets it only if it is this much quicker.
 _WORTHWHILE = 1.3
-_BATCH_STEPS = 4096
 
 
 def suits_implicit(kernel: Contraction, context: CudaContext) -> bool:
@@ -47,7 +46,7 @@ def implicit_jobs(kernel: Contraction, context: CudaContext, split: bool = False
     """
     (product, packing), target = implicit_product(kernel, context, split), context.target
     results, rows = points((*kernel.batch, *kernel.rows, kernel.unit)), product.sizes[1]
-    counts = _row_counts(kernel) if split else [rows]
+    counts = _row_counts(product) if split else [rows]
     choices = [(MAX_SIZE, choose_blocking(replace(product, likely_rows=counts[0]), target, may_cut=False))]
     for count in counts:
         likely, most = replace(product, likely_rows=count), 2 * typical(results) * count // rows
@@ -61,15 +60,9 @@ def implicit_jobs(kernel: Contraction, context: CudaContext, split: bool = False
     return [*packing, *(jobs[0][1] if len(jobs) == 1 else [BySize(results, tuple(jobs))])]
 
 
-def typical_rows(kernel: Contraction) -> int:
-    """Those of a split product. One size with no likely value is taken for the steps of a whole batch."""
-    rows = points(kernel.rows)
-    return typical(rows, _BATCH_STEPS) if as_symbol(rows) else typical(rows)
-
-
-def _row_counts(kernel: Contraction) -> list[int]:
+def _row_counts(product: ImplicitProduct) -> list[int]:
     """The numbers of rows to choose blockings for, from a few times the typical number down."""
-    (least, most), rows = bounds(points(kernel.rows)), typical_rows(kernel)
+    (least, most), rows = bounds(points(product.rows)), product.sizes[1]
     counts = (min(max(4 * rows >> n, least), most) for n in range(0, rows.bit_length() - 2, 2))
     return list(dict.fromkeys(counts)) or [rows]
 
