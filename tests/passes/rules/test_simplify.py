@@ -9,6 +9,7 @@ from recurro.ir.graph import TensorType
 from recurro.ir.guards import Guards
 from recurro.ops import array as a
 from recurro.ops.builder import Builder, broadcast_to, pointwise, reshape
+from recurro.ops.primitives import Matmul
 from recurro.passes.rules.simplify import SIMPLIFY
 from support.ir import assert_same_text, ops_of, parsed, rewritten
 
@@ -168,3 +169,11 @@ def test_random_chains_of_views_keep_their_bits(seed):
 
     for _ in range(20):
         assert len(simplified(build).outputs) == 3
+
+
+@pytest.mark.parametrize(("weights", "ops"), [(DType.F16, ["matmul"]), (DType.BF16, ["cast", "matmul"])])
+def test_an_operand_is_not_widened_for_weights_that_are_as_narrow(weights, ops):
+    builder = Builder(Guards())
+    x, w = builder.input(TensorType(DType.F16, (2, 6))), builder.input(TensorType(weights, (6, 3)))
+    y = builder.emit(Matmul(), a.cast(x, DType.F32), w)
+    assert ops_of(rewritten(builder.finish([y]), SIMPLIFY.apply)) == ops
