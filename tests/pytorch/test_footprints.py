@@ -1,6 +1,7 @@
 """A cell is not rehearsed while all that it can read stays the same, and any change is seen at once."""
 
 import collections
+import dataclasses
 import enum
 import functools
 import gc
@@ -24,7 +25,7 @@ Pair = collections.namedtuple("Pair", "first second")
 
 
 class Slotted:
-    __slots__ = ("leak",)
+    __slots__ = __match_args__ = ("leak",)
 
 
 class Table(dict):
@@ -71,6 +72,12 @@ def imported(_):
     return string.__dict__.get("LEAK", 0.5)
 
 
+def matched(cell):
+    match cell.slotted:
+        case Slotted(value):
+            return value
+
+
 def setting(path, value=0.25):
     *owners, name = path.split(".")
     return lambda cell, patch: patch.setattr(functools.reduce(getattr, owners, cell), name, value, False)
@@ -106,6 +113,7 @@ TESTED = {
     "a function's new attribute": (lambda c: getattr(c.function, "leak", 0.5), setting("function.leak")),
     "the mode": (lambda c: 0.5 if c.training else 0.25, lambda c, _: c.eval()),
     "a slot": (lambda c: c.slotted.leak, setting("slotted.leak")),
+    "a pattern": (matched, setting("slotted.leak")),
     "an enum": (lambda c: 0.5 if c.speed is Speed.SLOW else 0.25, setting("speed", Speed.FAST)),
     "a set": (lambda c: 0.25 if "on" in c.flags else 0.5, lambda c, _: c.flags.add("on")),
     "a list in a tuple": (lambda c: c.pair.first[-1], lambda c, _: c.pair.first.append(0.25)),
@@ -167,6 +175,46 @@ def test_a_change_in_an_operand_that_only_torch_reads_is_seen():
     width, layer, x, h = Width(), Recurrent(cell), doubles(4, 2, 4), doubles(2, 4)
     for width.value in (1, 1, 2):
         assert_all_close(layer(x, h), loop(cell, x, h))
+
+
+@torch.no_grad()
+def test_a_change_behind_a_weak_reference_is_seen():
+    @dataclasses.dataclass
+    class Unhashable:
+        leak: float = 0.5
+
+    settings, x, h = Unhashable(), doubles(4, 2, 4), doubles(2, 4)
+    reference = weakref.ref(settings)
+    layer = Recurrent(Asking(lambda _: reference().leak))
+    for settings.leak in (0.5, 0.25):
+        assert_all_close(layer(x, h), loop(layer.cell, x, h))
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (nn.functional, "relu"),
+        (torch, "relu"),
+        (torch.Tensor, "softmax"),
+        (torch.Tensor, "tanh"),
+        (torch.Tensor, "__rsub__"),
+    ],
+)
+@torch.no_grad()
+def test_a_wrapper_around_a_function_of_torchs_runs_once_until_it_is_removed(
+    owner, name, is_early, monkeypatch
+):
+    def cell(x, h):
+        return 1 - nn.functional.softmax(nn.functional.relu(x + h), -1).tanh(), x
+
+    layer, x, h, original = Recurrent(cell), doubles(4, 2, 4), doubles(2, 4), getattr(owner, name)
+    if not is_early:
+        layer(x, h)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: 2 * original(*args, **kwargs))
+    assert_all_close(layer(x, h), loop(cell, x, h))
+    monkeypatch.undo()
+    assert_all_close(layer(x, h), loop(cell, x, h))
 
 
 @torch.no_grad()

@@ -21,6 +21,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from recurro.errors import UnsupportedError
+from recurro.frontends.torch.effects.patches import callees_of, require_unpatched
 from recurro.frontends.torch.effects.routes import Interrupted, Watch
 from recurro.frontends.torch.lines import Line, calling_line, in_autograd_function
 from recurro.frontends.torch.nests import Nest, count, flatten, matches, rebuild, tensors_in
@@ -177,6 +178,7 @@ class Rehearsal(TorchFunctionMode):
             self._end(returned, route)
         if self._failure is not None:
             raise Interrupted(*self._failure)
+        require_unpatched(self.script.callees)
 
     def _returned(self, route: Watch) -> Code:
         step = self.step
@@ -351,6 +353,10 @@ class Rehearsal(TorchFunctionMode):
     @torch.compiler.disable
     def _recorded(self, key: Key, recorder: Callable[[], Recorder]) -> TorchCall:
         with unwatched():
+            try:
+                require_unpatched(callees_of(key.function))
+            except Interrupted as interruption:
+                self._interrupt(*interruption.args)
             line = self._error = self._line()
             if maybe_current_level() != self._level:
                 what, why = "a transform of torch.func", "write the batched op or the derivative out"

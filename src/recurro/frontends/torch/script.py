@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from recurro.frontends.torch.effects.patches import Callee, callees_of
 from recurro.frontends.torch.lines import Line
 from recurro.frontends.torch.nests import sequence_of, tensors_in
 from recurro.frontends.torch.recorder import active
@@ -128,6 +129,11 @@ class Script:
     def spares(self) -> dict[Any, list[Any]]:
         """The stand-ins of rehearsals that have followed it, which later ones take in place of new ones."""
         return {}
+
+    @functools.cached_property
+    def callees(self) -> list[Callee]:
+        """What its functions may call in turn."""
+        return [x for function in {call.key.function for call in self.calls} for x in callees_of(function)]
 
     @functools.cached_property
     def reshapes(self) -> bool:

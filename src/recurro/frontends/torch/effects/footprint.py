@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from recurro.frontends.torch.effects.mentions import ATOMS, BY_ANY_NAME, is_fixed, is_python, mentions_of
+from recurro.frontends.torch.effects.patches import callees_of
 from recurro.frontends.torch.effects.watcher import Effects
 from recurro.frontends.torch.lines import LIBRARY, USER, origins
 from recurro.frontends.torch.nests import Nest
@@ -69,7 +70,7 @@ def codes_of(runs: Sequence[Effects]) -> Codes:
 
 
 def footprint_test(
-    cell: Any, nest: Nest, held: Sequence[torch.Tensor], runs: Sequence[Effects], called: Iterable[Any]
+    cell: Any, nest: Nest, held: Sequence[torch.Tensor], runs: Sequence[Effects], called: Sequence[Any]
 ) -> FootprintTest:
     """Writes the test for these runs, which were given the cell and the arguments in `nest`.
 
@@ -83,6 +84,7 @@ def footprint_test(
         try:
             walk.value("cell", cell)
             walk.inside(torch.Tensor)
+            walk.callees(called)
             given = walk.arguments("given", nest)
         except (RecursionError, ReferenceError):
             raise UnboundedError from None
@@ -147,6 +149,12 @@ class _Walk:
             for n, child in zip(places, children, strict=True)
             for x in self.arguments(f"{variable}[{n}]", child)
         ]
+
+    def callees(self, called: Sequence[Any]) -> None:
+        """Tests that nothing beneath the script's functions has been patched."""
+        for function in called:
+            for space, name, value in callees_of(function):
+                self._test(f"{self._pin(space)}.get({self._pin(name)}) is {self._pin(value)}")
 
     def value(self, at: str, value: Any) -> None:
         """Tests that the expression `at` still gives this value, and that nothing inside it has changed."""
@@ -249,7 +257,8 @@ class _Walk:
         at = self._pin(kind)
         self._test(f"{at}.__bases__ is {self._pin(kind.__bases__)}")
         if kind is torch.Tensor:
-            self._attributes(self._pin(vars(kind)), vars(kind), self._own_names)
+            called = {name for name, x in vars(kind).items() if id(x) in self._called}
+            self._attributes(self._pin(vars(kind)), vars(kind), self._own_names | called)
             return
         if not is_python(kind) or "__getattribute__" in vars(kind):
             raise UnboundedError

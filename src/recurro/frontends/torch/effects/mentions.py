@@ -14,7 +14,9 @@ import torch
 from recurro.frontends.torch.effects.operands import instructions_of
 
 #: Code that has one of these may read an attribute that it does not name, or ask for one that is missing.
-BY_ANY_NAME = frozenset("getattr hasattr vars __dict__ format format_map AttributeError".split())  # noqa: SIM905
+BY_ANY_NAME = frozenset(
+    ["getattr", "hasattr", "vars", "__dict__", "__match_args__", "format", "format_map", "AttributeError"]
+)
 #: Their values are all that there is to them, and never change.
 ATOMS = (bool, int, float, complex, str, bytes, range, torch.Size, torch.device)
 _SINGLE = (types.NoneType, types.EllipsisType, types.NotImplementedType, torch.dtype, torch.layout)
@@ -49,7 +51,7 @@ _FIXED_IDS = frozenset(map(id, _FIXED))
 #: The functions of these modules depend on their arguments alone, or are calls in a script.
 _OF_ARGUMENTS = ("math", "cmath", "_operator", "_warnings", "torch._C._nn", "torch._C._special")
 _TENSOR_METHODS = torch.Tensor.__deepcopy__.__code__.co_filename
-_BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
 
 
@@ -63,7 +65,10 @@ class Mentions(NamedTuple):
 
 @functools.lru_cache(1024)
 def mentions_of(code: types.CodeType) -> Mentions:
-    named = [(x.opname, x.argval) for x in instructions_of(code).values() if isinstance(x.argval, str)]
+    instructions = instructions_of(code).values()
+    named = [(x.opname, x.argval) for x in instructions if isinstance(x.argval, str)]
+    if any(x.opname == "MATCH_CLASS" and x.arg for x in instructions):  # a pattern with positional parts
+        named.append(("LOAD_ATTR", "__match_args__"))
     return Mentions(
         frozenset(name for op, name in named if op in ("LOAD_GLOBAL", "LOAD_NAME")),
         frozenset(
@@ -92,14 +97,14 @@ def is_fixed(value: Any) -> bool:
     if isinstance(value, types.BuiltinFunctionType):
         is_op = value is getattr(torch._C._VariableFunctions, value.__name__, None)
         return is_op or (value.__module__ in _OF_ARGUMENTS and value is not operator.call)
-    owner = getattr(value, "__objclass__", None) if isinstance(value, _BUILT_IN) else None
+    owner = getattr(value, "__objclass__", None) if isinstance(value, BUILT_IN) else None
     return owner in (torch._C.TensorBase, dict, list, tuple, str)
 
 
 def is_python(kind: type) -> bool:
     """Tells whether a class adds no code in C to its bases, so that all its state lies in attributes."""
     return not any(
-        isinstance(value, (*_BUILT_IN, types.GetSetDescriptorType))
+        isinstance(value, (*BUILT_IN, types.GetSetDescriptorType))
         and getattr(value, "__objclass__", getattr(value, "__self__", None)) is kind
         for name, value in vars(kind).items()
         if name not in ("__dict__", "__weakref__")

@@ -16,6 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from recurro.frontends.torch.effects.mentions import BUILT_IN
+
 #: Their contents can be copied, compared and put back.
 CONTAINERS = (dict, list, set, collections.deque, bytearray, array.array, np.ndarray)
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
@@ -129,4 +131,4 @@ def is_transparent(function: Any) -> bool:
         return bool(_OPERATORS.match(getattr(function, "__name__", "get")))
     if module.partition(".")[0] in _MODULES:
         return not module.startswith("numpy.random")
-    return issubclass(kind, _IMMUTABLE) or (type(function).__hash__ is not None and function in _PURE)
+    return issubclass(kind, _IMMUTABLE) or (isinstance(function, BUILT_IN) and function in _PURE)
