@@ -12,7 +12,7 @@ from recurro.api.rnn.memory import CallMemory, Move, StridedArray, fixed_shape
 from recurro.api.rnn.packed import PackedWeights, type_of, weight_types, weights_by_name
 from recurro.api.rnn.short_way import ZEROS, short_way_for
 from recurro.api.rnn.unpadded import Unpadded, pays
-from recurro.api.rnn.workspace import Rows
+from recurro.api.rnn.workspace import RowLayout
 from recurro.bounded import with_item
 from recurro.compiler.options import Options
 from recurro.compiler.store.code_store import CodeStore
@@ -54,20 +54,22 @@ class LayerPasses:
         first = self._sequences + len(config.states)
         floats = range(first + len(config.weights))
 
-        def trainable(trains: bool, rows: Rows) -> Trainable:
-            lengths = DType.I64 if rows is Rows.PADDED else None
-            source = layer_source(config, states=True, lengths=lengths, packed=rows is Rows.UNPADDED)
+        def trainable(trains: bool, rows: RowLayout) -> Trainable:
+            lengths = DType.I64 if rows is RowLayout.PADDED else None
+            source = layer_source(config, states=True, lengths=lengths, packed=rows is RowLayout.UNPADDED)
             # Unpadded code does not know the sizes for a stamp.
-            source = kept.stamped(source, layer, rows) if trains and rows is not Rows.UNPADDED else source
+            source = (
+                kept.stamped(source, layer, rows) if trains and rows is not RowLayout.UNPADDED else source
+            )
             # Training changes the weights at every step, so reordering them ahead would only add to its work.
             wrt, steady = (tuple(floats), ()) if trains else ((), tuple(floats[first:]))
             store = CodeStore(Options(device, threads), digest_of(config, layer, trains, int(rows)))
             return Trainable(source, Differentiation(wrt, recompute, wide, steady), store)
 
         self._trainables = {
-            (trains, rows): trainable(trains, rows) for trains in (False, True) for rows in Rows
+            (trains, rows): trainable(trains, rows) for trains in (False, True) for rows in RowLayout
         }
-        self._plain = self._trainables[False, Rows.WHOLE]
+        self._plain = self._trainables[False, RowLayout.WHOLE]
         #: The layers are numbered alike in the source graphs of all the passes.
         self.gpu, self.graph = self._plain.gpu, self._plain.source.graph
         can_unpad = self._sequences == 1 and not config.int8
@@ -77,12 +79,12 @@ class LayerPasses:
 
     def job(self, kind: PassKind, steps: int, batch: int, has_lengths: bool) -> Job:
         """The code of a pass on row-major arrays."""
-        trainable = self._trainables[kind != "inference", Rows(has_lengths)]
+        trainable = self._trainables[kind != "inference", RowLayout(has_lengths)]
         return trainable.job(kind, self._shapes(trainable, steps, batch))
 
     def layout(self, steps: int, batch: int, has_lengths: bool) -> kept.WorkspaceLayout:
         if (found := self._layouts.get(key := (steps, batch, has_lengths))) is None:
-            trainable = self._trainables[True, Rows(has_lengths)]
+            trainable = self._trainables[True, RowLayout(has_lengths)]
             found = kept.layout_for(batch, trainable.saved_types(self._shapes(trainable, steps, batch)))
             self._layouts = with_item(self._layouts, key, found, _MAX_SIZES)
         return found
@@ -91,7 +93,7 @@ class LayerPasses:
         """Runs an inference that is like an earlier one with these weights, and else gives None."""
         if type(packed) is not PackedWeights or not isinstance(shape := getattr(x, "shape", None), tuple):
             return None
-        trainable = self._plain if lengths is None else self._trainables[False, Rows.PADDED]
+        trainable = self._plain if lengths is None else self._trainables[False, RowLayout.PADDED]
         if (short_way := packed._short_ways.get((trainable, shape, state is None))) is None:
             return None
         if lengths is None:
@@ -121,7 +123,7 @@ class LayerPasses:
         block = memory.block("workspace", workspace, writable=True) if trains else None
         spare = _scratch(memory, scratch)
         unpadded = None if hosted is None or spare else self._unpadded(memory, inputs, hosted, block)
-        rows, room = Rows.UNPADDED if unpadded else Rows(ends is not None), None
+        rows, room = RowLayout.UNPADDED if unpadded else RowLayout(ends is not None), None
         stamp = kept.Stamp(self._layer, rows, steps, batch)
         if block is not None:
             place, room, *saved = self._layout_for(rows, inputs, unpadded).parts(memory, block)
@@ -193,7 +195,7 @@ class LayerPasses:
     def _run(
         self,
         memory: CallMemory,
-        rows: Rows,
+        rows: RowLayout,
         kind: PassKind,
         packed: PackedWeights,
         inputs: list[StridedArray],
@@ -235,7 +237,7 @@ class LayerPasses:
         if not self._should_unpad(lengths, steps, trains=workspace is not None):
             return None
         unpadded = Unpadded(memory, lengths, steps)
-        needed = self._layout_for(Rows.UNPADDED, inputs, unpadded).size if workspace else 0
+        needed = self._layout_for(RowLayout.UNPADDED, inputs, unpadded).size if workspace else 0
         return None if needed and needed > self.layout(steps, batch, True).size else unpadded
 
     def _should_unpad(self, lengths: Array, steps: int, trains: bool) -> bool:
@@ -244,11 +246,11 @@ class LayerPasses:
         return (trains or on_gpu) and pays(lengths, steps, self._unpadded_weights, trains, on_gpu)
 
     def _layout_for(
-        self, rows: Rows, inputs: Sequence[StridedArray], unpadded: Unpadded | None
+        self, rows: RowLayout, inputs: Sequence[StridedArray], unpadded: Unpadded | None
     ) -> kept.WorkspaceLayout:
         steps, batch, _ = inputs[0].shape
         if unpadded is None:
-            return self.layout(steps, batch, rows is Rows.PADDED)
+            return self.layout(steps, batch, rows is RowLayout.PADDED)
         if (found := self._layouts.get(key := (unpadded.count, *(x.shape for x in unpadded.tables)))) is None:
             shapes = tuple([x.shape for x in (unpadded.room_for(inputs[0]), *inputs[1:], *unpadded.tables)])
             found = kept.layout_for(batch, self._trainables[True, rows].saved_types(shapes))

@@ -23,7 +23,7 @@ _unpadding: set[int] = set()
 _MAX_RECENT = 4096
 
 
-class Rows(IntEnum):
+class RowLayout(IntEnum):
     """How a call's rows lie: all of one length, padded, or end to end."""
 
     WHOLE = 0
@@ -40,7 +40,7 @@ class Stamp(NamedTuple):
     batch: int
 
 
-def stamped(source: Source, layer: int, rows: Rows) -> Source:
+def stamped(source: Source, layer: int, rows: RowLayout) -> Source:
     """The source with the stamp as one more output."""
     graph = source.graph
     fixed = Node("constant", (), (Value(),), {"value": np.array([layer, rows], np.int64)})
@@ -86,13 +86,13 @@ def note(block: StridedArray, stamp: Stamp) -> None:
         if len(_recent) >= _MAX_RECENT:
             _recent.clear()
         _recent[address_of(block.array)] = stamp
-        if stamp.rows == Rows.UNPADDED:
+        if stamp.rows == RowLayout.UNPADDED:
             _unpadding.add(stamp.layer)
 
 
 def rows_in(
     memory: CallMemory, block: StridedArray, layer: int, steps: int, batch: int
-) -> tuple[Rows, Array | None]:
+) -> tuple[RowLayout, Array | None]:
     """The rows of the call that filled a workspace, with their lengths if they were unpadded.
 
     That call must have had this layer and these sizes.
@@ -102,14 +102,14 @@ def rows_in(
     if stamp is None or (stamp.layer, stamp.steps, stamp.batch) != expected:
         found = _STAMP_ALONE.parts(memory, block)[0].array
         stamp = Stamp(*on_host(found, memory.stream).tolist())
-    if stamp.layer != layer or stamp.rows not in tuple(Rows):
+    if stamp.layer != layer or stamp.rows not in tuple(RowLayout):
         raise InputError("workspace: it was not filled by forward() of a layer with this configuration")
     if (stamp.steps, stamp.batch) != (steps, batch):
         sizes = f"T={stamp.steps} and B={stamp.batch}, but x has T={steps} and B={batch}"
         raise InputError(f"workspace: it was filled for {sizes}")
-    if stamp.rows != Rows.UNPADDED:
-        return Rows(stamp.rows), None
+    if stamp.rows != RowLayout.UNPADDED:
+        return RowLayout(stamp.rows), None
     lengths = on_host(layout_for(batch, []).parts(memory, block)[1].array, memory.stream)
     if not ((lengths > 0) & (lengths <= steps)).all():
         raise InputError("workspace: it has been changed since forward() filled it")
-    return Rows.UNPADDED, lengths
+    return RowLayout.UNPADDED, lengths
