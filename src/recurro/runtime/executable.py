@@ -7,13 +7,12 @@ from recurro.ir.dims import Symbol
 from recurro.ir.signature import Signature
 
 
-class _CheckedStream(int):
-    pass
+class CheckedStream(int):
+    """A CUDA stream on which a call that could find a fault in the data waits, and so raises it itself."""
 
 
-#: The legacy CUDA stream, for a caller that keeps the results as a state. A call on it that could find a
-#: fault in the data waits, and so raises the fault itself.
-CHECKED_STREAM = _CheckedStream(1)
+#: The legacy stream, for a caller that keeps the results as a state.
+CHECKED_STREAM = CheckedStream(1)
 
 
 class Image(Protocol):

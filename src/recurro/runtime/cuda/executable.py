@@ -34,7 +34,7 @@ from recurro.runtime.cuda.memory.allocations import Lease, memory_of
 from recurro.runtime.cuda.memory.arrays import DeviceArray, StreamWork, ready_places
 from recurro.runtime.cuda.replay import ALIGNMENT, Replay, offsets_of
 from recurro.runtime.cuda.staging import HostCopies, StagedPorts
-from recurro.runtime.executable import CHECKED_STREAM
+from recurro.runtime.executable import CHECKED_STREAM, CheckedStream
 from recurro.runtime.interrupts import Lock
 
 #: A recorded call keeps its memory. Past this size the launches that it would save hardly matter.
@@ -234,7 +234,7 @@ class CudaExecutable:
         stays_on_gpu: bool,
         seconds: list[float] | None = None,
     ) -> list[Any]:
-        device, is_checked = self._device, stream is CHECKED_STREAM and bool(self._launches.checks)
+        device, is_checked = self._device, isinstance(stream, CheckedStream) and bool(self._launches.checks)
         work = StreamWork(device, stream)
         stream, capturing = work.stream, work.is_captured
         if capturing:

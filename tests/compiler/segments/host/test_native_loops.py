@@ -126,6 +126,14 @@ def test_a_reshape_to_a_measured_0_copies_the_size_of_its_input(x, shape, device
     assert not host_loops(model)
 
 
+@pytest.mark.parametrize("any_device", ["emulated"], indirect=True)
+def test_a_check_that_fails_in_the_last_trip_on_a_gpu_is_acted_on_in_that_call(any_device):
+    body = """rows = Compress<axis=0>(x_t, live)  count = Shape<end=1>(rows)  across = Transpose(rows)
+        sizes = Concat<axis=0>(count, flat)  shaped = Reshape(across, sizes)  sums = ReduceSum(shaped, flat)
+        ones = Exp(sums)  total = ReduceSum<keepdims=0>(ones)  next = Add(h, total)"""
+    assert host_loops(check(loop_model(body), any_device, feeds(lens=(3, 0, 1, 4))))
+
+
 def test_a_reshape_to_a_measured_0_gives_that_size_to_a_shape_too():
     body = """rows = Compress<axis=0>(x_t, live)  count = Shape<end=1>(rows)  across = Transpose(rows)
         sizes = Concat<axis=0>(count, flat)  shaped = Reshape(across, sizes)  size = Shape<end=1>(shaped)

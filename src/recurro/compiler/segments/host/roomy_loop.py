@@ -21,6 +21,7 @@ from recurro.errors import ModelError, OutOfRangeError
 from recurro.ir.graph import IRGraph, Node, Value, add_node
 from recurro.ops.composites.control.with_room import Form
 from recurro.ops.loops.room import ASSUMPTION, OUTGROWN, ROOMS
+from recurro.runtime.executable import CHECKED_STREAM, CheckedStream
 
 #: The shape of the first input: the size of each room, as symbols from the first call on.
 ROOM_SHAPE = (0, *ROOMS)
@@ -60,7 +61,9 @@ class RoomyLoop:
         segment = self._segments[forms]
         if segment in self._refusals or any(x is None or x.dtype.name not in DTYPE_NAMES for x in operands):
             return None
-        if segment.engine != "cuda":
+        if segment.engine == "cuda":  # It would raise its faults only in a later call.
+            call = call._replace(stream=CheckedStream(call.stream) if call.stream else CHECKED_STREAM)
+        else:
             operands = [on_host(x, call.stream) for x in operands]
         rooms = list(self._rooms)
         while True:
