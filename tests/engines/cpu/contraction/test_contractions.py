@@ -106,6 +106,22 @@ def test_bfloat16_is_multiplied_in_pairs_where_that_is_quick(depth, fed, rows, i
     assert ("pairs of bfloat16" in notes) == (is_quick and "avx512bf16" in host_target().features)
 
 
+@pytest.mark.parametrize(("channels", "dilation"), [(9, 1), (3, 2), (1, 2)])
+def test_a_convolution_in_bfloat16_takes_its_channels_in_pairs(channels, dilation, set_costs):
+    set_costs(has_quick_bfloat16=True)
+    x, w = np.sign(normal(0, 2, channels, 7, 6)), np.sign(normal(1, 20, channels, 3, 3))
+    x[0, channels // 2 * 2 - 1, 3, 3] = np.inf
+    g = recurro.Graph(io_dtype="bfloat16", compute_dtype="bfloat16")
+    image, filters = g.tensor(1, x.shape, name="x"), g.constant(w.astype("bfloat16"))
+    sides = {"pre_padding": (1, 1), "post_padding": (1, 1), "dilation": (dilation, dilation)}
+    g.output(g.conv(image, filters, **sides), 2, name="y")
+    model = recurro.compile(g)
+    y = model.run({"x": x.astype("bfloat16")})["y"]
+    np.testing.assert_array_equal(y.astype(np.float32), convolved(x, w, 1, dilation))
+    can_pair = channels > 1 and "avx512bf16" in host_target().features
+    assert ("pairs of bfloat16" in str(model.explain())) == can_pair
+
+
 def test_a_transposed_operand_in_bfloat16_is_right_for_any_depth(set_costs):
     set_costs(has_quick_bfloat16=True)
     g = recurro.Graph(io_dtype="bfloat16", compute_dtype="bfloat16")

@@ -76,7 +76,7 @@ def conv(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View
     if spread and block.options.integers.byte_convolutions and is_deep(channels):
         live = sliced(w, p.Slice((0, 0, *firsts), (outputs, channels, *counts), (1,) * (rank + 2)))
         split = as_bytes(block, x, tuple(range(rank + 2)), live, tuple(range(1, rank + 2)))
-    x = split.codes if split else widened_operand(block, x, per_group)
+    x = split.codes if split else widened_operand(block, x, w, per_group)
     wide = nominal(x.shape[1] if depthwise else channels) >= _CHANNELS_PER_TEST
     if valid and (not (wide or block.options.gathers) or (split and split.totals is not None)):
         blank = split.blank if split else None
@@ -145,7 +145,7 @@ def conv_gradient(block: Block, op: p.ConvGradient, x: View, g: View, result: Te
     n, *position = depth = bound_index("k", (batch, *space))
     group, output, channel, *tap = block.index((op.groups, per_group, *result.shape[1:]))
     at, valid = _met(op.conv, x, position, tap)
-    x, g = widened_operand(block, x, per_group), as_image(block, g, groups=op.groups)
+    x, g = widened_operand(block, x, g, per_group), as_image(block, g, groups=op.groups)
     if valid and not block.options.gathers:
         x, valid = with_padding(block, x, op.before, op.after, order), ()
         at = [i + before for i, before in zip(at, op.before, strict=True)]

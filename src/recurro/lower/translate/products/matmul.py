@@ -100,8 +100,7 @@ def _matmul(block: Block, a: View, b: View, result: TensorType, order: Sequence[
     in_place = block.options.weights_in_place and not _is_constant(block, b) and _has_few_rows(block, b, rows)
     spread, last = columns != 1 and not in_place, len(batch) + 1
     split = as_bytes(block, a, (last,), b, (last - 1,)) if spread and is_deep(a.shape[-1]) else None
-    if not (block.options.bfloat16_pairs and a.dtype is b.dtype is DType.BF16):
-        a = split.codes if split else widened_operand(block, a, columns)
+    a = split.codes if split else widened_operand(block, a, b, columns)
     if spread and _is_grouped(block, a) and not block.has_unit_stride(a, last):
         a = block.stored(a, range(last + 1))
     if columns == 1 and rows != 1:
@@ -174,12 +173,12 @@ def sum_of_products(
     )
 
 
-def widened_operand(block: Block, x: View, results: Dim) -> View:
+def widened_operand(block: Block, x: View, weights: View, results: Dim) -> View:
     """Converts `x` to the dtype of its sums, if each element serves enough `results` to pay for
-    storing that.
+    storing that, and the machine does not multiply it by these `weights` as it is.
     """
     dtype = x.dtype.accumulated_as
-    if dtype is x.dtype:
+    if dtype is x.dtype or (block.options.bfloat16_pairs and x.dtype is weights.dtype is DType.BF16):
         return x
     if dtype is DType.I32 and block.options.integers.words and x.dtype is not DType.U16:
         return converted_view(x, DType.I16)
