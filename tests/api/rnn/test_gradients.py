@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import recurro
-from recurro.api.rnn.workspace import Rows
+from recurro.api.rnn.workspace import RowLayout
 from support.rnn_calls import Call, leaves, torch
 
 
@@ -84,7 +84,7 @@ def test_a_batch_of_mostly_padding_is_trained_on_its_real_steps(device, lengths,
         array[np.arange(7)[:, None] >= call.lengths] = np.nan
     packed, y = rnn.pack(call.weights), np.full_like(call.dy, np.nan)
     results = rnn.forward(packed, call.x, call.state, call.lengths, workspace, out=(y, None))
-    assert workspace.view(np.int64)[1] == Rows.UNPADDED
+    assert workspace.view(np.int64)[1] == RowLayout.UNPADDED
     gradients = rnn.backward(packed, call.x, call.state, y, call.dy, call.dfinal, workspace.copy())
     call.assert_close((results, gradients), expected := call.expected())
     if device == "cuda":

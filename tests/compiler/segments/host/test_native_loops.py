@@ -120,7 +120,8 @@ def test_what_is_not_there_cannot_be_read(source, message):
 @pytest.mark.parametrize(("x", "shape"), [("across", "count, flat"), ("rows", "at1, count, flat")])
 def test_a_reshape_to_a_measured_0_copies_the_size_of_its_input(x, shape, device):
     body = f"""rows = Compress<axis=0>(x_t, live)  count = Shape<end=1>(rows)  across = Transpose(rows)
-        sizes = Concat<axis=0>({shape})  shaped = Reshape({x}, sizes)  sums = ReduceSum(shaped, flat)
+        sizes = Concat<axis=0>({shape})  shaped = Reshape({x}, sizes)
+        rank = Size(sizes)  axis = Sub(rank, at1)  sums = ReduceSum(shaped, axis)
         ones = Exp(sums)  total = ReduceSum<keepdims=0>(ones)  next = Add(h, total)"""
     model = check(loop_model(body), device, feeds(lens=(5, 2, 0, 1)), feeds(), feeds(lens=(1, 5, 5, 1)))
     assert not host_loops(model)
@@ -129,7 +130,7 @@ def test_a_reshape_to_a_measured_0_copies_the_size_of_its_input(x, shape, device
 @pytest.mark.parametrize("any_device", ["emulated"], indirect=True)
 def test_a_check_that_fails_in_the_last_trip_on_a_gpu_is_acted_on_in_that_call(any_device):
     body = """rows = Compress<axis=0>(x_t, live)  count = Shape<end=1>(rows)  across = Transpose(rows)
-        sizes = Concat<axis=0>(count, flat)  shaped = Reshape(across, sizes)  sums = ReduceSum(shaped, flat)
+        sizes = Concat<axis=0>(count, flat)  shaped = Reshape(across, sizes)  sums = ReduceSum(shaped, at1)
         ones = Exp(sums)  total = ReduceSum<keepdims=0>(ones)  next = Add(h, total)"""
     assert host_loops(check(loop_model(body), any_device, feeds(lens=(3, 0, 1, 4))))
 
