@@ -1,5 +1,6 @@
 """Lays out the data of a PackedSequence as the kernels take it, and takes results back."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+
+from recurro.ir.dtype import Array
+
+#: The tables of batches this small are remembered. Their sizes recur, and a table costs as much as the layer.
+_FEW_ENTRIES = 256
 
 
 class Arrangement(NamedTuple):
@@ -29,7 +35,7 @@ class Arrangement(NamedTuple):
             data = data.new_zeros(self.shape[0] * self.shape[1], *data.shape[1:]).index_copy_(
                 0, self.places, data
             )
-        return data.unflatten(0, self.shape)
+        return torch.unflatten(data, 0, self.shape)
 
     def taken(self, arranged: Tensor) -> Tensor:
         data = arranged.flatten(0, 1)
@@ -88,7 +94,7 @@ def _batch_of(sequence: PackedSequence, states: Sequence[Tensor]) -> int:
     """`torch.compile` cannot read a size from data, so it takes the batch from an order or the `states`."""
     _, sizes, _, back = sequence
     if not torch.compiler.is_compiling() or (back is None and not states):
-        return int(sizes[0])
+        return int(sizes[0] if torch.compiler.is_compiling() else sizes.tolist()[0])
     batch: int = states[0].shape[-2] if back is None else back.shape[0]
     torch._assert_async(sizes[0] == batch, "the PackedSequence has another batch than its state")
     return batch
@@ -105,15 +111,21 @@ def _end_to_end(sequence: PackedSequence, batch: int) -> tuple[Tensor, Tensor, T
 
 def _table(batch_sizes: Tensor, count: int, batch: int) -> Tensor:
     """NumPy does this in a fifth of the time that torch's ops take, and a GPU then needs just one copy."""
-    sizes = np.array(batch_sizes.tolist())
-    rows = np.arange(count) - (sizes.cumsum() - sizes).repeat(sizes)
+    find = _remembered_table if count <= _FEW_ENTRIES else _table_for
+    return torch.from_numpy(find(tuple(batch_sizes.tolist()), count).copy())
+
+
+def _table_for(batch_sizes: tuple[int, ...], count: int) -> Array:
+    sizes, numbers = np.array(batch_sizes), np.arange(count)
+    rows = numbers - (sizes.cumsum() - sizes).repeat(sizes)
     lengths = np.bincount(rows)
     starts = count - lengths.cumsum()
     places, sources = starts[rows] + np.arange(len(sizes)).repeat(sizes), np.empty(count, np.int64)
-    sources[places] = np.arange(count)
-    return torch.from_numpy(np.concatenate([starts, lengths, places, sources]))
+    sources[places] = numbers
+    return np.concatenate([starts, lengths, places, sources])
 
 
+_remembered_table = functools.lru_cache(256)(_table_for)
 _op = torch.library.custom_op("recurro::end_to_end", _table, mutates_args=())
 _op.register_fake(lambda sizes, count, batch: sizes.new_empty(2 * batch + 2 * count))
 

@@ -72,17 +72,22 @@ def _time_first(layer: Any, x: Tensor, states: list[Tensor], rows: Arrangement |
     """y and the last states, for an x of [T, B, I], or one that `rows` has arranged."""
     count, weights, name = 2 if layer.mode == "LSTM" else 1, _weights(layer), None
     drops = layer.training and layer.dropout > 0 and layer.num_layers > 1
-    is_eager = rows is None and x.layout is torch.strided and not torch.compiler.is_compiling()
-    is_swapped = is_eager and _lies_batch_first(layer, x)
+    is_eager = x.layout is torch.strided and not torch.compiler.is_compiling()
+    is_swapped, tables = (
+        is_eager and rows is None and _lies_batch_first(layer, x),
+        rows.tables if rows else (),
+    )
     if is_eager and not drops:
-        x, name = x if is_swapped else x.contiguous(), (_options_of(layer), len(states), is_swapped)
-        if (
-            results := run_again(name, [x.transpose(0, 1) if is_swapped else x, *states, *weights])
-        ) is not None:
+        x, name = (
+            x if is_swapped else x.contiguous(),
+            (_options_of(layer), len(states), is_swapped, len(tables)),
+        )
+        results = run_again(name, [x.transpose(0, 1) if is_swapped else x, *states, *weights, *tables])
+        if results is not None:
             return list(results[: 1 + count])
     ways, sizes = 2 if layer.bidirectional else 1, (layer.proj_size or layer.hidden_size, layer.hidden_size)
     steps, batch, width = x.shape
-    batch, tables = (batch, ()) if rows is None else (rows.batch, rows.tables)
+    batch = rows.batch if rows else batch
     if steps == 0 or width != layer.input_size or (states and len(states) != count):
         return None
     for state, size in zip(states, sizes, strict=False):
@@ -100,7 +105,8 @@ def _time_first(layer: Any, x: Tensor, states: list[Tensor], rows: Arrangement |
         is_ragged = None if rows is None else len(tables) > 0
         dtypes = result_dtypes(layer.mode, layer.proj_size > 0, is_ragged, x.device, autocast, *given)
         operands = autocast if dtypes[0] == torch.float32 else dtypes[0]
-        if is_eager and x.is_cpu and steps == 1 and batch <= _WIDE_ROWS and weights[0].dtype == torch.float32:
+        is_short = is_eager and rows is None and steps == 1 and batch <= _WIDE_ROWS
+        if is_short and x.is_cpu and weights[0].dtype == torch.float32:
             operands = torch.float32
         x = x.to(operands, memory_format=torch.preserve_format if is_swapped else torch.contiguous_format)
         states = [state.to(dtype) for state, dtype in zip(states, dtypes[1:], strict=False)]
