@@ -21,7 +21,7 @@ from recurro.engines.cpu.contraction.sweeps import Sweep
 from recurro.engines.cpu.contraction.tile_places import TilePlaces
 from recurro.engines.cpu.contraction.tiles import TileProduct, WeightReader, expand_rows, zeros_for
 from recurro.engines.cpu.contraction.unpacked_tiles import UnpackedProduct
-from recurro.engines.cpu.contraction.waiting import WaitingSums
+from recurro.engines.cpu.contraction.waiting import WaitingSums, WaitingTiles
 from recurro.engines.cpu.contraction.weights.tile_weights import TileWeights
 from recurro.engines.cpu.contraction.weights.unpacked import Unpacked, Uses, choose_unpacked
 from recurro.engines.cpu.kernel.frame import Frame
@@ -33,7 +33,6 @@ from recurro.ir.dims import bounds, ceil_divide, provably_nonnegative
 from recurro.lower.kernels import Contraction, sums_of
 from recurro.lower.offsets import nominal, points
 from recurro.lower.scalar import Sum, extent
-from recurro.runtime.abi import LINE
 
 #: A kernel that takes longer than this looks for an interrupt after each panel.
 _POLLED_CYCLES = 50_000_000
@@ -282,19 +281,12 @@ class ContractionWriter:
         """Takes a block's tiles through a panel a piece at a time, while their sums wait in memory."""
         code, tiling, places, (term,) = self._code, self._tiling, self._places, self._kernel.products
         sums = sorted(self._sums, key=lambda x: list(term.weights).index(x.number))
-        dtype, lanes, count = sums[0].dtype, tiling.lanes, len(sums)
-        line = tiling.width * count * lanes
-        pitch = -(-tiling.height * line * dtype.itemsize // LINE) * LINE
-        room = self._frame.own(self._block_tiles * pitch)
-
-        def waiting(tile: Index, height: int) -> WaitingSums:
-            start = code.at(room, (tile - first_tile) * pitch)
-            return WaitingSums(start, dtype, lanes, height * tiling.width * count)
-
+        count = len(sums)
+        waiting = WaitingTiles(self._frame, tiling, sums[0].dtype, count, self._block_tiles)
         for tile, first_row, height in places.tiles(first_tile, stop):
             vectors = self._vectors(places.rows(place, first_row, height), panel)
             columns = zip(*(self._starts(total, vectors) for total in sums), strict=True)
-            waiting(tile, height).put([x for column in columns for x in column])
+            waiting.of(tile - first_tile, height).put([x for column in columns for x in column])
         pieces = functools.partial(self._add_pieces, place, panel, first_tile, stop, waiting)
         if (way := self._unpacked[0]) is None or way.by_panels:
             pieces()
@@ -303,11 +295,13 @@ class ContractionWriter:
             def unpacked() -> None:
                 for tile, first_row, height in places.tiles(first_tile, stop):
                     rows = places.rows(place, first_row, height)
-                    waiting(tile, height).add(self._unpacked_product(0, way, rows, panel, tile - first_tile))
+                    waiting.of(tile - first_tile, height).add(
+                        self._unpacked_product(0, way, rows, panel, tile - first_tile)
+                    )
 
             code.either(way.applies(self._frame), unpacked, pieces)
         for tile, first_row, height in places.tiles(first_tile, stop):
-            found = waiting(tile, height).taken()
+            found = waiting.of(tile - first_tile, height).taken()
             totals = {total: found[n::count] for n, total in enumerate(sums)}
             if tiling.direct:
                 self._finish(self._vectors(places.rows(place, first_row, height), panel), panel, totals)
@@ -315,12 +309,7 @@ class ContractionWriter:
                 self._finish_by_rows(place, panel, first_row, height, totals)
 
     def _add_pieces(
-        self,
-        place: Point,
-        panel: Index,
-        first_tile: Index,
-        stop: Index | None,
-        waiting: Callable[[Index, int], WaitingSums],
+        self, place: Point, panel: Index, first_tile: Index, stop: Index | None, waiting: WaitingTiles
     ) -> None:
         code, tiling, places, (term,) = self._code, self._tiling, self._places, self._kernel.products
         dtype, lanes, count = self._sums[0].dtype, tiling.lanes, len(self._sums)
@@ -343,7 +332,7 @@ class ContractionWriter:
                 stream = weights.prefetching(starts, starts, size, size, tile)
                 zeros = [code.constant(0, dtype, lanes)] * (height * tiling.width * count)
                 found = TileProduct(self._frame, term, rows, stream, zeros, 1, None).piece(each.index, steps)
-                waiting(tile, height).add(found)
+                waiting.of(tile - first_tile, height).add(found)
 
     def _vectors(self, rows: Sequence[Point], panel: Index) -> list[Point]:
         return [vector for row in rows for vector in self._places.vectors(row, panel)]

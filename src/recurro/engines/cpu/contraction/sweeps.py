@@ -12,7 +12,7 @@ from functools import partial
 from recurro.engines.cpu.contraction.schedule import Tiling
 from recurro.engines.cpu.contraction.tile_places import TilePlaces
 from recurro.engines.cpu.contraction.unpacked_tiles import UnpackedProduct
-from recurro.engines.cpu.contraction.waiting import WaitingSums
+from recurro.engines.cpu.contraction.waiting import WaitingSums, WaitingTiles
 from recurro.engines.cpu.contraction.weights.unpacked import Unpacked
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point
@@ -21,7 +21,6 @@ from recurro.engines.cpu.llvm.writer import Index
 from recurro.lower.kernels import Contraction, sums_of
 from recurro.lower.offsets import nominal
 from recurro.lower.scalar import extent
-from recurro.runtime.abi import LINE
 
 
 class Sweep:
@@ -31,11 +30,10 @@ class Sweep:
         self, frame: Frame, kernel: Contraction, n: int, tiling: Tiling, way: Unpacked, tiles: int
     ) -> None:
         self._frame, self._code, self._places = frame, frame.code, TilePlaces(frame, kernel, tiling)
-        self._term, self._way, self._lanes = kernel.products[n], way, tiling.lanes
-        self._dtype, self._columns = sums_of(kernel.scalars)[0].dtype, tiling.width * len(self._term.weights)
+        self._term, self._way, self._dtype = kernel.products[n], way, sums_of(kernel.scalars)[0].dtype
         self._tiles = min(tiles, -(-way.most // min((tiling.height, *tiling.shorter))))
-        self._pitch = -(-tiling.height * self._columns * self._lanes * self._dtype.itemsize // LINE) * LINE
-        self._room = frame.own(nominal(tiling.panels(extent(kernel.unit))) * self._tiles * self._pitch)
+        count = nominal(tiling.panels(extent(kernel.unit))) * self._tiles
+        self._waiting = WaitingTiles(frame, tiling, self._dtype, len(self._term.weights), count)
 
     def write(
         self, place: Point, first_panel: Index, end_panel: Index, first: Index, stop: Index | None
@@ -59,5 +57,4 @@ class Sweep:
 
     def sums(self, panel: Index, tile: Index, height: int) -> WaitingSums:
         """Those of a tile, which is counted within its block, row by row."""
-        start = self._code.at(self._room, (panel * self._tiles + tile) * self._pitch)
-        return WaitingSums(start, self._dtype, self._lanes, height * self._columns)
+        return self._waiting.of(panel * self._tiles + tile, height)

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import Self
 
-from recurro.engines.cpu.llvm.writer import LlvmValue, Writer
+from recurro.engines.cpu.contraction.schedule import Tiling
+from recurro.engines.cpu.kernel.frame import Frame
+from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Writer
 from recurro.ir.dtype import DType
+from recurro.runtime.abi import LINE
 
 
 class WaitingSums:
@@ -34,3 +37,18 @@ class WaitingSums:
 
     def taken(self) -> list[LlvmValue]:
         return [self._code.load(cell, self._dtype, self._lanes) for cell in self._cells]
+
+
+class WaitingTiles:
+    """A thread's room for so many `tiles`, with so many `sums` for each of their vectors."""
+
+    def __init__(self, frame: Frame, tiling: Tiling, dtype: DType, sums: int, tiles: int) -> None:
+        self._code, self._dtype, self._lanes = frame.code, dtype, tiling.lanes
+        self._columns = tiling.width * sums
+        self._pitch = -(-tiling.height * self._columns * tiling.lanes * dtype.itemsize // LINE) * LINE
+        self._room = frame.own(tiles * self._pitch)
+
+    def of(self, tile: Index, height: int) -> WaitingSums:
+        """The sums of a tile, row by row."""
+        start = self._code.at(self._room, tile * self._pitch)
+        return WaitingSums(start, self._dtype, self._lanes, height * self._columns)
