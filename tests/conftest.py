@@ -5,6 +5,7 @@ import gc
 import os
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -141,3 +142,16 @@ def every_model_is_large(monkeypatch):
     """Small models then have their weights packed in strips, and their plain ones moved out of memory."""
     monkeypatch.setattr("recurro.engines.cpu.engine.MAX_UNSHARED_BYTES", 0)
     monkeypatch.setattr("recurro.compiler.export.importing.MAX_RESIDENT_BYTES", 0)
+
+
+@pytest.fixture
+def set_costs(monkeypatch):
+    """Changes some of this machine's costs, so that a schedule is chosen wherever the test runs."""
+    from recurro.engines.cpu import engine
+
+    def change(**costs):
+        host = engine.host_target()
+        target = replace(host, costs=replace(host.costs, **costs))
+        monkeypatch.setattr(engine, "host_target", lambda: target)
+
+    return change

@@ -1,5 +1,6 @@
 """ONNX's RNN, LSTM and GRU in float64, one row and one step at a time, sharing no code with recurro."""
 
+import ml_dtypes
 import numpy as np
 
 OPERANDS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
@@ -74,13 +75,22 @@ def _lstm_step(x, state, weights, activations, clip, attributes):
 STEPS = {"RNN": _rnn_step, "GRU": _gru_step, "LSTM": _lstm_step}
 
 
-def evaluate_layer(op, attributes, operands):
+class _Rounding(np.ndarray):
+    """A matrix that rounds the vectors that it multiplies to bfloat16."""
+
+    def __matmul__(self, vector):
+        return np.asarray(self) @ vector.astype(ml_dtypes.bfloat16).astype(np.float64)
+
+
+def evaluate_layer(op, attributes, operands, rounds_vectors=False):
     """Y, Y_h and, for an LSTM, Y_c. `operands` holds those of `OPERANDS` that are present."""
     given = {name: np.asarray(value, np.float64) for name, value in operands.items()}
     batch_first = attributes.get("layout", 0) == 1
     if batch_first:
         given |= {name: given[name].swapaxes(0, 1) for name in {"X", "initial_h", "initial_c"} & set(given)}
     x, w, r = given["X"], given["W"], given["R"]
+    if rounds_vectors:
+        w, r = w.view(_Rounding), r.view(_Rounding)
     (steps, batch, _), (directions, gate_rows, hidden) = x.shape, r.shape
     bias = given.get("B", np.zeros((directions, 2 * gate_rows)))
     peepholes = given.get("P", np.zeros((directions, 3 * hidden)))

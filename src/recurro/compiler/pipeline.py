@@ -11,7 +11,7 @@ from recurro.compiler.devices import Engine
 from recurro.engines.engine import Compiled
 from recurro.engines.reference import ReferenceEngine
 from recurro.ir.dims import Symbol, forget_answers
-from recurro.ir.dtype import Array
+from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import IRGraph
 from recurro.ir.guards import Guards
 from recurro.ir.signature import Port, ReadDims, Signature
@@ -25,6 +25,7 @@ from recurro.ops.verify import verify
 from recurro.passes.convolved import in_place_operands
 from recurro.passes.dead_code import remove_dead_code
 from recurro.passes.ranges import narrow_ranges
+from recurro.passes.rounding import has_bfloat16_factors, round_factors
 from recurro.passes.rules.combine import COMBINE
 from recurro.passes.rules.narrow import WEIGHT_DTYPES, narrow_weights
 from recurro.passes.rules.simplify import SIMPLIFY
@@ -110,14 +111,17 @@ def run_passes(
     if precision in WEIGHT_DTYPES and isinstance(start, Request):
         graph = narrow_weights(unit.graph, unit.guards, WEIGHT_DTYPES[precision], start.source.graph)
         unit = watch.graph("narrow", unit._replace(graph=graph))
+    target = engine() if engine else None
+    lowering = None if target is None or isinstance(target, ReferenceEngine) else target.lowering
+    if lowering and lowering.keeps_narrow(DType.BF16) and has_bfloat16_factors(unit.graph):
+        unit = watch.graph("round", unit._replace(graph=round_factors(unit.graph, unit.guards)))
     if lift:
         unit = watch.graph(lift[0], lift[1](unit))
     if lay_out:
         unit = unit._replace(signature=lay_out(unit.signature))
-    if engine is None:
+    if target is None:
         return unit
 
-    target = engine()
     if isinstance(target, ReferenceEngine):
         return watch.code(target, unit, target.compile(unit.graph, unit.signature))
     program = watch.program("lower", translate_graph(unit.graph, unit.signature, target.lowering))

@@ -6,18 +6,15 @@ cost every step one more kernel, and one more copy of an image.
 
 import functools
 import operator
-from collections.abc import Iterable
 from itertools import accumulate
 
 from recurro.ir.dtype import DType
-from recurro.ir.graph import IRGraph, Node, TensorType, Value
+from recurro.ir.graph import IRGraph, Node
 from recurro.ir.guards import Guards
-from recurro.ops import control
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, narrow
-from recurro.ops.builder import Builder, Tensor
-from recurro.passes.batch import Batcher, inline
-from recurro.passes.batch_rules import Members
+from recurro.ops.builder import Tensor
+from recurro.passes.casts_ahead import with_casts_ahead
 from recurro.passes.rules.driver import Rules, emit, made_by
 
 #: More parts than this are joined.
@@ -29,9 +26,8 @@ def in_place_operands(graph: IRGraph, guards: Guards) -> IRGraph:
     """Convolves the parts of a concatenation one by one, and rounds carries and sequences ahead of a step."""
     if not any(map(_convolves, graph.walk())):
         return graph
-    graph, builder = _IN_PARTS.apply(graph, guards), Builder(guards)
-    inputs = [Members(builder.input(TensorType(x.dtype, x.shape), x.name)) for x in graph.inputs]
-    return builder.finish([x.tensor for x in _RoundingAhead(builder, 1).graph(graph, inputs)])
+    graph = _IN_PARTS.apply(graph, guards)
+    return with_casts_ahead(graph, guards, lambda node: node.operands[: node.op == p.Conv.name])
 
 
 @_IN_PARTS.on(p.Conv)
@@ -78,50 +74,5 @@ def _rounded(part: Tensor, dtype: DType) -> Tensor:
     return source if source.dtype is dtype and dtype.computed_as is part.dtype else cast(part, dtype)
 
 
-class _RoundingAhead(Batcher):
-    """Builds a graph again. A cast that a convolution reads becomes a carry or a sequence of its own."""
-
-    def nodes(self, nodes: Iterable[Node], known: dict[Value, Members]) -> None:
-        outer = self._builder.sources
-        for node in nodes:
-            if _convolves(node):
-                self._builder.sources = node.sources or outer
-                results = self._with_casts(node, [known[x].tensor for x in node.operands])
-                known.update(zip(node.outputs, map(Members, results), strict=True))
-                self._builder.sources = outer
-            else:
-                super().nodes([node], known)
-
-    def _with_casts(self, node: Node, operands: list[Tensor]) -> list[Tensor]:
-        op, (body,) = p.Scan(**node.attributes), node.regions
-        carries, sequences, invariants, lengths = op.split(operands)
-        of_carries = _casts(body, body.inputs[: op.carries])
-        of_sequences = _casts(body, body.inputs[op.carries : op.carries + op.sequences])
-        moving = (*body.inputs[: op.carries], *of_carries, *body.inputs[op.carries :][: op.sequences])
-        given = (*moving, *of_sequences, *body.inputs[op.carries + op.sequences :])
-        rest = IRGraph(given, tuple(body.nodes_for(body.outputs, set(given))), body.outputs)
-
-        def with_casts(values: Iterable[Tensor], casts: dict[Value, int]) -> list[Tensor]:
-            plain = list(values)
-            return [*plain, *(cast(plain[n], value.dtype) for value, n in casts.items())]
-
-        def step(state: list[Tensor], current: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            results = inline(self._builder, rest, [*state, *current, *invariants])
-            return with_casts(results[: op.carries], of_carries), results[op.carries :]
-
-        first, fed = with_casts(carries, of_carries), with_casts(sequences, of_sequences)
-        last, stacks = control.scan(
-            self._builder, step, first, fed, op.steps, reverse=op.reverse, lengths=lengths, longest=op.longest
-        )
-        return [*last[: op.carries], *stacks]
-
-
 def _convolves(node: Node) -> bool:
     return node.op == p.Scan.name and any(inner.op == p.Conv.name for inner in node.regions[0].nodes)
-
-
-def _casts(body: IRGraph, inputs: tuple[Value, ...]) -> dict[Value, int]:
-    """The operands of convolutions that are casts of `inputs`, each with the position of its source."""
-    operands = (node.operands[0] for node in body.nodes if node.op == p.Conv.name)
-    casts = (x.producer for x in operands if x.producer and x.producer.op == p.Cast.name)
-    return {x.outputs[0]: inputs.index(x.operands[0]) for x in casts if x.operands[0] in inputs}

@@ -12,15 +12,3 @@ def small_l2(monkeypatch):
     """Small sizes then get the schedules of large ones."""
     target = replace(engine.host_target(), l2_bytes=32 << 10)
     monkeypatch.setattr(engine, "host_target", lambda: target)
-
-
-@pytest.fixture
-def set_costs(monkeypatch):
-    """Changes some of this machine's costs, so that a schedule is chosen wherever the test runs."""
-
-    def change(**costs):
-        host = engine.host_target()
-        target = replace(host, costs=replace(host.costs, **costs))
-        monkeypatch.setattr(engine, "host_target", lambda: target)
-
-    return change

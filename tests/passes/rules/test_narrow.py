@@ -1,4 +1,5 @@
-"""With a precision of 16 bits, a model is the one whose weights were rounded, and no other."""
+"""With a precision of 16 bits, a model is the one whose weights were rounded, unless the machine has
+instructions for two factors in bfloat16."""
 
 from dataclasses import replace
 
@@ -25,7 +26,8 @@ def normal(*shape):
 
 @pytest.mark.parametrize("precision", DTYPES)
 @pytest.mark.parametrize(("op", "steps", "batch"), [("LSTM", 50, 1), ("GRU", 4, 11), ("LSTM", 1, 1)])
-def test_a_layer_has_rounded_weights_and_float32_all_else(precision, op, steps, batch):
+def test_a_layer_has_rounded_weights_and_float32_all_else(precision, op, steps, batch, set_costs):
+    set_costs(has_quick_bfloat16=False)
     layer = replace(LAYER, op=op)
     feeds, weights = layer.feeds(steps, batch), layer.stored_weights()
     weights |= {name: weights[name].astype(DTYPES[precision]) for name in "WR"}

@@ -14,7 +14,6 @@ from recurro.engines.cpu.program.program import ProgramEmitter
 from recurro.engines.cpu.program.team import write_team
 from recurro.engines.cpu.program.work import work_of
 from recurro.engines.cpu.recurrence.interleave import interleaved
-from recurro.engines.cpu.recurrence.rounding import with_rounded_states
 from recurro.engines.engine import Compiled, KernelReport
 from recurro.ir.signature import Signature
 from recurro.lower.kernels import LARGE_WEIGHT_BYTES, Program, Rewrites
@@ -99,7 +98,7 @@ def lowering_for(target: Target, threads: int = 1) -> LoweringOptions:
         target.choices.winograd,
         cached_bytes=target.l2_bytes * threads,
         widened_operands=True,
-        bfloat16_pairs=target.dots_bfloat16,
+        bfloat16_speedup=2 if target.dots_bfloat16 else 1,
         weights_in_place=True,
         measures_freely=True,
         integers=target.integers,
@@ -109,7 +108,6 @@ def lowering_for(target: Target, threads: int = 1) -> LoweringOptions:
 def rewrites_for(target: Target) -> Rewrites:
     return {
         "unstack": unstacked,
-        "round-states": lambda steps: with_rounded_states(steps, target),
         "interleave": lambda steps: interleaved(steps, target),
         "split-k": lambda steps: split_deep_products(steps, target),
         "panel-order": in_panel_order,

@@ -40,8 +40,8 @@ class LoweringOptions:
     cached_bytes: int = 1 << 20
     #: An operand of a narrow dtype is widened once, and not by each tile that reads it.
     widened_operands: bool = False
-    #: The engine may multiply two bfloat16 factors as they are, and widens them itself where it does not.
-    bfloat16_pairs: bool = False
+    #: How many times as fast as float32 the engine multiplies two bfloat16 factors.
+    bfloat16_speedup: float = 1
     #: A product with fed weights that serve too few rows for a tile is a plain sum, which packs nothing.
     weights_in_place: bool = False
     #: Products test each element against an image's border as they gather it, so padding is never stored.
@@ -55,6 +55,10 @@ class LoweringOptions:
     integers: Integers = field(default_factory=Integers)
     #: The bytes of the largest filter that `winograd` applies to. The lowering sets it from the graph.
     largest_filter: float = math.inf
+
+    def keeps_narrow(self, *factors: DType) -> bool:
+        """Whether the engine takes such factors as they are. It widens them itself where that is better."""
+        return self.bfloat16_speedup > 1 and all(dtype is DType.BF16 for dtype in factors)
 
 
 @dataclass

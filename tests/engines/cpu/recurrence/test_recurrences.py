@@ -80,11 +80,3 @@ def test_a_layer_in_bfloat16_multiplies_a_rounded_copy_of_its_state(op, steps, b
     model, feeds = recurro.compile(layer.model(), threads=1), layer.feeds(steps, batch)
     assert_outputs_match(model.run(feeds), layer.expected(feeds), atol=1e-2, rtol=1e-2)
     assert ("bfloat16 weights" in str(model.explain())) != ("avx512bf16" in host_target().features)
-
-
-def test_a_float32_layer_with_weights_in_bfloat16_rounds_no_state(set_costs):
-    set_costs(has_quick_bfloat16=True)
-    layer = Layer("LSTM", 32, 32)
-    model = recurro.compile(layer.model(), threads=1, precision="bf16")
-    model.run(layer.feeds(5, 4))
-    assert "bfloat16 weights" in str(model.explain()) and "pairs" not in str(model.explain())

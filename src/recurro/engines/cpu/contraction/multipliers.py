@@ -310,22 +310,13 @@ def stored_dtype(operand: Scalar) -> DType:
     return _access(operand)[0]
 
 
-def takes_pairs(term: Product, target: Target) -> bool:
-    """Whether a product multiplies bfloat16 as it is, if its operand has that dtype."""
-    return (
-        target.dots_bfloat16
-        and storage_of(term.weights.values(), DType.F32) is DType.BF16
-        and _run(term) >= 2
-    )
-
-
 def multiplier_of(term: Product, sums: DType, target: Target, rows: int, units: Dim) -> Multiplier:
     """The quickest way for a product that has about so many `rows`."""
     dtype, run, weights = stored_dtype(term.operand), _run(term), storage_of(term.weights.values(), sums)
     if weights is DType.F16 and not target.converts_float16:
         weights = sums
     lanes = lanes_for(units, target.lanes(sums))
-    is_dotted = sums is DType.F32 and dtype is DType.BF16 and takes_pairs(term, target)
+    is_dotted = target.dots_bfloat16 and sums is DType.F32 and dtype is weights is DType.BF16 and run >= 2
     if sums.is_float and dtype.is_float and weights.is_float:
         depth = min(target.lanes(sums) // lanes, 1 << max(0, (run // _LEAST_RUNS).bit_length() - 1))
         if depth > 1 + is_dotted:

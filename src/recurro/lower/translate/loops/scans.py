@@ -158,13 +158,16 @@ def _blame(misfit: Misfit, body: IRGraph) -> tuple[str, frozenset[int]]:
 
 
 def _is_cast_load(block: Block, view: View) -> bool:
-    """Tells whether `view` only converts a strided array, which costs less in each step than a copy would."""
+    """Tells whether `view` only converts a strided array, which costs less in each step than a copy would.
+
+    A factor that products read as it is has to be in memory anyway.
+    """
     index = block.index(view.shape)
     value = source = view.at(index)
     while isinstance(source, Convert):
         source = source.operand
     is_strided = isinstance(source, Load) and strides(source.offset, axes_of(index)) is not None
-    return is_strided and source is not value
+    return is_strided and source is not value and not block.options.keeps_narrow(view.dtype)
 
 
 def _time(counter: Symbol, reverse: Sequence[bool], index: Index) -> Dim:

@@ -101,7 +101,7 @@ def _matmul(block: Block, a: View, b: View, result: TensorType, order: Sequence[
     spread, last = columns != 1 and not in_place, len(batch) + 1
     split = as_bytes(block, a, (last,), b, (last - 1,)) if spread and is_deep(a.shape[-1]) else None
     a = split.codes if split else widened_operand(block, a, b, columns)
-    if spread and _is_grouped(block, a) and not block.has_unit_stride(a, last):
+    if spread and _is_grouped(block, a, b) and not block.has_unit_stride(a, last):
         a = block.stored(a, range(last + 1))
     if columns == 1 and rows != 1:
         b = block.settled(b)  # Each element of `a` is read once, so it is computed where it is used.
@@ -178,7 +178,7 @@ def widened_operand(block: Block, x: View, weights: View, results: Dim) -> View:
     storing that, and the machine does not multiply it by these `weights` as it is.
     """
     dtype = x.dtype.accumulated_as
-    if dtype is x.dtype or (block.options.bfloat16_pairs and x.dtype is weights.dtype is DType.BF16):
+    if dtype is x.dtype or block.options.keeps_narrow(x.dtype, weights.dtype):
         return x
     if dtype is DType.I32 and block.options.integers.words and x.dtype is not DType.U16:
         return converted_view(x, DType.I16)
@@ -195,8 +195,13 @@ def is_deep(depth: Dim) -> bool:
     return isinstance(depth, int) and depth >= LEAST_DEPTH
 
 
-def _is_grouped(block: Block, x: View) -> bool:
-    """Whether the machine takes several neighbouring elements of this operand at a time."""
+def _is_grouped(block: Block, x: View, weights: View) -> bool:
+    """Whether the machine takes several neighbouring elements of this operand at a time.
+
+    With other weights than constants, the engine has its own ways to bring bfloat16 side by side.
+    """
+    if block.options.keeps_narrow(x.dtype, weights.dtype):
+        return _is_constant(block, weights)
     integers = block.options.integers
     return x.dtype is integers.bytes or (integers.words and x.dtype is DType.I16)
 

@@ -63,9 +63,10 @@ def largest_filter(graph: IRGraph) -> float:
 
 def winograd(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View | None:
     """Translates a convolution by Winograd's transforms, or gives None if it is better done directly."""
-    plain = op.groups == 1 and op.strides == (1, 1) and w.shape[2:] == (3, 3) and x.dtype is DType.F32
+    plain = op.groups == 1 and op.strides == (1, 1) and w.shape[2:] == (3, 3) and result.dtype is DType.F32
     fits = plain and x.size != 0 and nominal(w.size) * w.dtype.itemsize <= block.options.largest_filter
-    lengths = _tile_lengths(op, x, result) if fits else None
+    speedup = block.options.bfloat16_speedup if block.options.keeps_narrow(x.dtype, w.dtype) else 1
+    lengths = _tile_lengths(op, x, result, speedup) if fits else None
     if lengths is None or (filters := block.contents(w)) is None or not can_check(filters):
         return None
     batch, outputs, *space = result.shape
@@ -131,12 +132,15 @@ def _chunk_tiles(block: Block, spectra: Sequence[int]) -> int:
     return -(-max(fitting, channels * outputs // (channels + outputs), 1) // _LEAST_TILES) * _LEAST_TILES
 
 
-def _tile_lengths(op: p.Conv, x: View, result: TensorType) -> tuple[int, ...] | None:
-    """Chooses the height and width of the cheapest tile, or gives None if a direct convolution is cheaper."""
+def _tile_lengths(op: p.Conv, x: View, result: TensorType, speedup: float) -> tuple[int, ...] | None:
+    """Chooses the height and width of the cheapest tile, or gives None if a direct convolution is cheaper.
+
+    The products of that are `speedup` times as fast as those of the transforms, which are in float32.
+    """
     batch, outputs, *space = map(nominal, result.shape)
     channels = nominal(x.shape[1])
     costs: dict[tuple[int, ...] | None, float] = {
-        None: 0.8 * 9 * batch * math.prod(space) * channels * outputs
+        None: 0.8 * 9 * batch * math.prod(space) * channels * outputs / speedup
     }
     for lengths in itertools.product(_POINTS, repeat=2) if costs[None] >= _LEAST_PRODUCTS else ():
         tiles = batch * math.prod(

@@ -1,0 +1,66 @@
+"""Rounds the float32 factor of a product whose other factor is bfloat16, for machines that multiply two such
+factors more quickly. Sums stay float32, and so do the states of a scan: its products read rounded copies."""
+
+from collections.abc import Sequence
+
+from recurro.ir.dims import Dim, bounds, product
+from recurro.ir.dtype import DType
+from recurro.ir.graph import IRGraph, Node, Value
+from recurro.ir.guards import Guards
+from recurro.ops import primitives as p
+from recurro.ops.array import cast
+from recurro.ops.builder import Tensor
+from recurro.passes.casts_ahead import with_casts_ahead
+from recurro.passes.dead_code import remove_dead_code
+from recurro.passes.rules.driver import Rules, emit, made_by
+
+#: With fewer terms in a sum, or fewer results for an element, rounding takes longer than it saves.
+_LEAST_DEPTH, _LEAST_RESULTS = 32, 8
+_PRODUCTS = frozenset({p.Matmul.name, p.Conv.name, p.ConvGradient.name})
+_ROUNDING = Rules()
+
+
+def has_bfloat16_factors(graph: IRGraph) -> bool:
+    return any(map(_bfloat16_factors, graph.walk()))
+
+
+def round_factors(graph: IRGraph, guards: Guards) -> IRGraph:
+    graph = with_casts_ahead(_ROUNDING.apply(graph, guards), guards, _bfloat16_factors)
+    return remove_dead_code(graph, guards)
+
+
+def _bfloat16_factors(node: Node) -> Sequence[Value]:
+    return [x for x in node.operands if x.dtype is DType.BF16] if node.op in _PRODUCTS else ()
+
+
+@_ROUNDING.on(p.Matmul)
+def round_for_matmul(op: p.Matmul, a: Tensor, b: Tensor) -> Tensor | None:
+    return _both_rounded(op, a, b, a.shape[-1], b.shape[-1] if a.dtype is DType.F32 else a.shape[-2])
+
+
+@_ROUNDING.on(p.Conv)
+def round_for_conv(op: p.Conv, x: Tensor, w: Tensor) -> Tensor | None:
+    return _both_rounded(op, x, w, product(w.shape[1:]), w.shape[0] // op.groups)
+
+
+@_ROUNDING.on(p.ConvGradient)
+def round_for_conv_gradient(op: p.ConvGradient, x: Tensor, g: Tensor) -> Tensor | None:
+    return _both_rounded(op, x, g, g.type.size // g.shape[1], g.shape[1] // op.groups)
+
+
+def _both_rounded(op: p.Primitive, a: Tensor, b: Tensor, depth: Dim, results: Dim) -> Tensor | None:
+    pays = bounds(depth)[1] >= _LEAST_DEPTH and bounds(results)[1] >= _LEAST_RESULTS
+    is_mixed = {a.dtype, b.dtype} == {DType.F32, DType.BF16}
+    return emit(op, _rounded(a), _rounded(b)) if pays and is_mixed else None
+
+
+def _rounded(x: Tensor) -> Tensor:
+    """Rounds beneath the views that made `x`, so that all views of a value share one copy of it."""
+    if x.dtype is DType.BF16:
+        return x
+    if (widened := made_by(x, p.Cast)) and widened[1][0].dtype is DType.BF16:
+        return widened[1][0]
+    for kind in (p.Reshape, p.Transpose, p.Concat):
+        if view := made_by(x, kind, sole=kind is p.Concat):
+            return emit(view[0], *map(_rounded, view[1]))
+    return cast(x, DType.BF16)

@@ -1,0 +1,61 @@
+"""A machine with instructions for bfloat16 rounds both factors of a product, and nothing else."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import recurro
+from recurro.engines.cpu.machine.target import host_target
+from support.compare import assert_outputs_match
+from support.graphs import parse_model
+from support.layer_oracle import evaluate_layer
+from support.layers import Layer
+
+pytestmark = pytest.mark.skipif(not host_target().dots_bfloat16, reason="the CPU does not multiply bfloat16")
+
+
+def normal(*shape):
+    return np.random.default_rng(sum(shape)).standard_normal(shape, np.float32)
+
+
+def rounded(x):
+    return x.astype(ml_dtypes.bfloat16).astype(np.float32)
+
+
+@pytest.mark.parametrize(("op", "steps", "batch"), [("LSTM", 6, 1), ("GRU", 4, 5), ("GRU", 1, 1)])
+def test_a_layer_rounds_its_input_and_a_copy_of_its_state(op, steps, batch):
+    layer = Layer(op, 40, 35, {"direction": "bidirectional"})
+    feeds, weights = layer.feeds(steps, batch), layer.stored_weights()
+    weights |= {name: rounded(weights[name]) for name in "WR"}
+    model = recurro.compile(layer.model(), precision="bf16")
+    got = model.run(feeds)
+    for name, want in evaluate_layer(op, layer.attributes, weights | feeds, rounds_vectors=True).items():
+        # A state that lies at a tie may round the other way than in float64, which shows in its row alone.
+        errors = np.abs(got[name] - want)
+        assert np.median(errors) < 1e-6 and errors.max() < 2e-3
+    assert "bfloat16 weights" not in str(model.explain())
+
+
+@pytest.mark.parametrize(
+    ("node", "x", "w"),
+    [
+        ("MatMul(x, w)", (3, 45), (45, 20)),
+        ("MatMul(w, x)", (45, 19), (20, 45)),
+        ("Conv <pads = [1, 1]> (x, w)", (2, 13, 6), (20, 13, 3)),
+        ("Conv <pads = [1, 1, 1, 1]> (x, w)", (1, 128, 20, 20), (128, 128, 3, 3)),
+    ],
+)
+def test_a_product_rounds_both_factors(node, x, w):
+    text, x, w = f"g (float{list(x)} x) => (float[?] y) {{ y = {node} }}", normal(*x), normal(*w) / 8
+    exact = recurro.compile(parse_model(text, {"w": rounded(w)}), device="reference")
+    model = recurro.compile(parse_model(text, {"w": w}), precision="bf16")
+    assert_outputs_match(model.run({"x": x}), exact.run({"x": rounded(x)}), atol=1e-4)
+    assert "bfloat16 weights" not in str(model.explain()) or "tiles" in str(model.explain())
+
+
+def test_a_float32_model_that_widens_its_weights_rounds_nothing():
+    text = """g (float[9, 40] x, bfloat16[40, 24] w) => (float[9, 24] y) {
+        wide = Cast <to = 1> (w) y = MatMul(x, wide) }"""
+    x, w = normal(9, 40), normal(40, 24).astype(ml_dtypes.bfloat16)
+    y = recurro.compile(parse_model(text)).run({"x": x, "w": w})["y"]
+    np.testing.assert_allclose(y, x.astype(np.float64) @ w.astype(np.float64), atol=1e-5)
