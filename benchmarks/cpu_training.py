@@ -4,7 +4,9 @@ Decoders with attention and convolutional cells race their own loops. Other rows
 time.
 """
 
+import contextlib
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,8 +25,8 @@ from problems.layers import CELLS, LayerProblem, Tensors
 from problems.training import Step
 from recurro.bench import ceilings
 from recurro.bench.agreement import Tolerance, compare
-from recurro.bench.contest import OWN, Contestant, contest
-from recurro.runtime.race import wall_time
+from recurro.bench.contest import OWN, Contestant, Outcome, contest
+from recurro.runtime.race import Timer, wall_time
 
 SHAPES = [(100, 8, 128), (100, 32, 256), (50, 64, 512)]
 STEPWISE = {
@@ -39,21 +41,30 @@ CONVOLUTIONAL = [
     ConvProblem("lstm", True, "float32", 2, 128, 128, (8, 8), device="cpu"),
     ConvProblem("lstm", True, "float32", 8, 5, 24, (100,), taps=5, device="cpu"),
 ]
+LAYERS = layer_problems(SHAPES)
+CELL_PROBLEMS: dict[str, DecoderProblem | ConvProblem] = {
+    **decoder_problems("cpu"),
+    **{x.name.replace("train", "conv"): x for x in CONVOLUTIONAL},
+}
+ROWS = [*LAYERS, *CELL_PROBLEMS, *STEPWISE]
 
 
-def enter(problem: LayerProblem, module: Any, feeds: Tensors) -> Contestant:
+def enter(problem: LayerProblem, module: Any, feeds: Tensors, autocast: bool = False) -> Contestant:
     """Every output gets a gradient, and every input and weight is given one."""
     module.train().requires_grad_(True)
     like = next(module.parameters())
     inputs = {name: tensor.to(like).requires_grad_() for name, tensor in feeds.items()}
     leaves = inputs | dict(module.named_parameters())
+
+    def forward() -> tuple[Any, ...]:
+        with torch.autocast("cpu") if autocast else contextlib.nullcontext():
+            return problem.call(module, *inputs.values())
+
     generator = torch.Generator().manual_seed(2)
-    seeds = [
-        torch.randn(y.shape, generator=generator).to(like) for y in problem.call(module, *inputs.values())
-    ]
+    seeds = [torch.randn(y.shape, generator=generator).to(y.dtype) for y in forward()]
 
     def call() -> tuple[Any, ...]:
-        outputs = problem.call(module, *inputs.values())
+        outputs = forward()
         return (*outputs, *torch.autograd.grad(outputs, list(leaves.values()), seeds))
 
     names = (*problem.output_shapes, *leaves)
@@ -62,35 +73,43 @@ def enter(problem: LayerProblem, module: Any, feeds: Tensors) -> Contestant:
     )
 
 
-def score(problem: LayerProblem, threads: int, rounds: int) -> Score:
-    torch.set_num_threads(threads)
-    feeds = problem.feeds()
-    want = enter(problem, problem.module(dtype=torch.float64), feeds).answer()
-    result = contest(
-        enter(problem, recurro.torch.replace(torch.nn.Sequential(problem.module()))[0], feeds),
-        {"torch": lambda: enter(problem, problem.module(), feeds)},
-        lambda got: compare(got, want, Tolerance()),
-        rounds=rounds,
-        threads=threads,
-    )
-    floor = 3 * flops(problem) / (ceilings.fma_rate() * threads)
-    return Score(result, {"floor": f"{floor * 1e6:.0f}", "reached": f"{floor / result.race.median(OWN):.0%}"})
+def entries(row: str, autocast: bool) -> tuple[Contestant, Contestant, Contestant]:
+    """recurro, torch, and torch in float64."""
+    if layer := LAYERS.get(row):
+        replaced, feeds = recurro.torch.replace(torch.nn.Sequential(layer.module()))[0], layer.feeds()
+        own, peer = (enter(layer, module, feeds, autocast) for module in (replaced, layer.module()))
+        return own, peer, enter(layer, layer.module(dtype=torch.float64), feeds)
 
-
-def score_cell(problem: DecoderProblem | ConvProblem, threads: int, rounds: int) -> Score:
     def entered(step: Step) -> Contestant:
         return Contestant(step, lambda: {name: x.float().numpy() for name, x in step().items()})
 
+    cell = CELL_PROBLEMS[row]
+    if autocast:
+        cell = (
+            replace(cell, precision="autocast")
+            if isinstance(cell, ConvProblem)
+            else replace(cell, autocast=True)
+        )
+    return entered(cell.own()), entered(cell.peer()), entered(cell.peer("float64"))
+
+
+def outcome(row: str, threads: int, rounds: int, timer: Timer = wall_time, autocast: bool = False) -> Outcome:
+    """Races a row in float32, or under `autocast` to bfloat16."""
+    if draw := STEPWISE.get(row):
+        draw = replace(draw, dtype="bfloat16", autocast=1) if autocast else draw
+        return Heat(replace(draw, threads=threads)).score(rounds, timer).result
     torch.set_num_threads(threads)
-    want = entered(problem.peer("float64")).answer()
-    result = contest(
-        entered(problem.own()),
-        {"torch": lambda: entered(problem.peer())},
-        lambda got: compare(got, want, Tolerance()),
-        rounds=rounds,
-        threads=threads,
-    )
-    return Score(result, dict.fromkeys(EXTRAS, ""))
+    own, peer, exact = entries(row, autocast)
+    judge = partial(compare, want=exact.answer(), tolerance=Tolerance(precision="bf16" if autocast else None))
+    return contest(own, {"torch": lambda: peer}, judge, rounds=rounds, threads=threads, timer=timer)
+
+
+def score(row: str, threads: int, rounds: int) -> Score:
+    result = outcome(row, threads, rounds)
+    if row not in LAYERS:
+        return Score(result, dict.fromkeys(EXTRAS, ""))
+    floor = 3 * flops(LAYERS[row]) / (ceilings.fma_rate() * threads)
+    return Score(result, {"floor": f"{floor * 1e6:.0f}", "reached": f"{floor / result.race.median(OWN):.0%}"})
 
 
 def page(machine: Machine, runs: Runs) -> Page:
@@ -116,23 +135,13 @@ def page(machine: Machine, runs: Runs) -> Page:
 
 def main() -> None:
     arguments = argument_parser(__doc__, "'lstm-*'", threads=True).parse_args()
-    problems, board = layer_problems(SHAPES), Scoreboard()
-    cells: dict[str, DecoderProblem | ConvProblem] = {**decoder_problems("cpu")}
-    cells |= {x.name.replace("train", "conv"): x for x in CONVOLUTIONAL}
-
-    def score_row(row: str, threads: int) -> Score:
-        if row in cells:
-            return score_cell(cells[row], threads, arguments.rounds)
-        if row in STEPWISE:
-            found = Heat(replace(STEPWISE[row], threads=threads)).score(arguments.rounds, wall_time)
-            return Score(found.result, dict.fromkeys(EXTRAS, ""))
-        return score(problems[row], threads, arguments.rounds)
+    board = Scoreboard()
 
     def run(threads: int) -> Scores:
         return board.run(
             f"float32, steps x batch x hidden, {threads} thread(s): microseconds for both passes",
-            select({**problems, **cells, **STEPWISE}, arguments.rows),
-            lambda row: score_row(row, threads),
+            select(ROWS, arguments.rows),
+            lambda row: score(row, threads, arguments.rounds),
             ["torch"],
             EXTRAS,
         )

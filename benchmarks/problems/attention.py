@@ -78,6 +78,8 @@ class DecoderProblem:
     hidden: int
     device: str
     dtype: str = "float32"
+    #: Whether the forward pass runs under autocast, at the device's default dtype.
+    autocast: bool = False
 
     @property
     def name(self) -> str:
@@ -113,9 +115,11 @@ class DecoderProblem:
 
         def step() -> Tensors:
             static = [memory] if self.decoder == "dot" else [memory, is_padding]
-            static += [module.key(memory)] if self.decoder == "bahdanau" else []
-            ys, _ = layer(x, states, static=static)
-            gradients = torch.autograd.grad(ys, list(leaves.values()), seeds[: len(ys)])
+            with torch.autocast(self.device, enabled=self.autocast):
+                static += [module.key(memory)] if self.decoder == "bahdanau" else []
+                ys, _ = layer(x, states, static=static)
+            given = [seed.to(y.dtype) for seed, y in zip(seeds, ys, strict=False)]
+            gradients = torch.autograd.grad(ys, list(leaves.values()), given)
             results = {f"output {n}": y for n, y in enumerate(ys)}
             results |= {f"gradient of {name}": g for name, g in zip(leaves, gradients, strict=True)}
             return {name: result.detach() for name, result in results.items()}

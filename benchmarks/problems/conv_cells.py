@@ -52,7 +52,7 @@ _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 @dataclass(frozen=True)
 class ConvProblem:
     """`precision` is "float16" or "bfloat16" for a cell of that dtype, "autocast" for a float32 cell under
-    float16 autocast, or for one at torch's defaults "tf32" on a GPU and "float32" on a CPU.
+    autocast, or for one at torch's defaults "tf32" on a GPU and "float32" on a CPU.
     """
 
     cell: str

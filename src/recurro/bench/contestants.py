@@ -50,9 +50,12 @@ def onnxruntime_inner_values(path: Path, feeds: Arrays, names: Sequence[str]) ->
 
 
 def openvino_request(
-    source: Path | bytes, feeds: Arrays, threads: int, *, reshapes: bool = True
+    source: Path | bytes, feeds: Arrays, threads: int, *, reshapes: bool = True, exact: bool = True
 ) -> tuple[Any, list[str]]:
-    """Compiled for the shapes of `feeds`, if it `reshapes`. With it come its inputs' names, in its order."""
+    """Compiled for the shapes of `feeds`, if it `reshapes`. With it come its inputs' names, in its order.
+
+    Unless it is `exact` it has its default precision, which on some CPUs is bf16.
+    """
     # OpenVINO imports its converter if it can, and the converter sends telemetry.
     sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
     import openvino
@@ -65,7 +68,7 @@ def openvino_request(
             {index: openvino.PartialShape(list(feeds[name].shape)) for index, name in enumerate(names)}
         )
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # on some CPUs the default is bf16
+        **({"INFERENCE_PRECISION_HINT": "f32"} if exact else {}),
         "PERFORMANCE_HINT": "LATENCY",
         "NUM_STREAMS": 1,
         "INFERENCE_NUM_THREADS": threads,
@@ -74,8 +77,8 @@ def openvino_request(
     return core.compile_model(model, "CPU", settings).create_infer_request(), names
 
 
-def enter_openvino(source: Path | bytes, feeds: Arrays, threads: int) -> Contestant:
-    request, names = openvino_request(source, feeds, threads)
+def enter_openvino(source: Path | bytes, feeds: Arrays, threads: int, *, exact: bool = True) -> Contestant:
+    request, names = openvino_request(source, feeds, threads, exact=exact)
     call = partial(request.infer, {index: feeds[name] for index, name in enumerate(names)}, share_inputs=True)
     return Contestant(call, lambda: {name: array for port, array in call().items() for name in port.names})
 
