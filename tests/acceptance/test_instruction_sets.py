@@ -1,5 +1,6 @@
 """The code for each instruction set is right. Objects for aarch64 run under qemu."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -19,22 +20,26 @@ from recurro.ir.signature import Port
 from recurro.runtime.weights import WeightStore
 from support.c_programs import stepped
 from support.compare import assert_outputs_match
+from support.graphs import parse_model
+from support.layer_oracle import evaluate_layer
+from support.layers import Layer
 from support.quantized import LAYERS, integer_products
 from support.random_layers import random_layer
 
 
 def x86(name):
-    runs = TARGETS[name].features <= host_target().features
+    runs = TARGETS[name].needs <= host_target().needs
     marks = pytest.mark.skipif(not runs, reason=f"needs {name}")
     return pytest.param((None, "--cpu", TARGETS[name].cpu), id=name, marks=marks)
 
 
 NEON = pytest.param(("aarch64", "--target", "aarch64"), id="neon")
 NEON_DOT = pytest.param(("aarch64", "--target", "aarch64", "--cpu", "neoverse-n1"), id="neon-dot")
+NEON_BF16 = pytest.param(("aarch64", "--target", "aarch64", "--cpu", "neoverse-v1"), id="neon-bf16")
 #: These differ in their integer products too.
 every_set = pytest.mark.parametrize(
     "run_object",
-    [*(x86(name) for name, x in TARGETS.items() if x.isa is X86_64), NEON, NEON_DOT],
+    [*(x86(name) for name, x in TARGETS.items() if x.isa is X86_64 and not x.dots_bfloat16), NEON, NEON_DOT],
     indirect=True,
 )
 
@@ -44,9 +49,19 @@ def run_object(request, tmp_path, capfd):
     """Compiles a model for the shapes of its feeds, and gives its outputs, which are shaped as `like`."""
     emulated, *flags = request.param
 
-    def run(path, feeds, like):
+    def run(path, feeds, like, *options):
         np.savez(tmp_path / "feeds.npz", **feeds)
-        arguments = [path, "--inputs", tmp_path / "feeds.npz", "--emit", "object", "--name", "net", *flags]
+        arguments = [
+            path,
+            "--inputs",
+            tmp_path / "feeds.npz",
+            "--emit",
+            "object",
+            "--name",
+            "net",
+            *flags,
+            *options,
+        ]
         with pytest.raises(SystemExit) as stop:
             main(["compile", *map(str, arguments), "-o", str(tmp_path)])
         assert stop.value.code == 0, capfd.readouterr().err
@@ -87,6 +102,34 @@ def test_a_quantized_layer_rounds_as_it_says(run_object, tmp_path):
     like = recurro.compile(layer.model(), device="reference").run(feeds)
     y = run_object(tmp_path / "layer.onnx", feeds, like)["Y"]
     np.testing.assert_allclose(y, layer.expected(feeds, y), atol=1e-5)
+
+
+def rounded(x):
+    return x.astype(ml_dtypes.bfloat16).astype(np.float64)
+
+
+@pytest.mark.parametrize("run_object", [x86("avx512-bf16"), NEON_BF16], indirect=True)
+def test_a_layer_in_bf16_rounds_both_factors(run_object, tmp_path):
+    layer = Layer("GRU", 33, 37)
+    feeds, weights = layer.feeds(3, 5), layer.stored_weights()
+    weights |= {name: rounded(weights[name]) for name in "WR"}
+    want = evaluate_layer(layer.op, layer.attributes, weights | feeds, rounds_vectors=True)
+    onnx.save(layer.model(), tmp_path / "layer.onnx")
+    like = {name: y.astype(np.float32) for name, y in want.items()}
+    errors = np.abs(run_object(tmp_path / "layer.onnx", feeds, like, "--precision", "bf16")["Y"] - want["Y"])
+    assert np.median(errors) < 1e-6 and errors.max() < 2e-3  # A state at a tie may round the other way.
+
+
+@pytest.mark.parametrize("run_object", [NEON_BF16], indirect=True)
+def test_bfdot_rounds_its_sums_to_odd_and_flushes_denormals(run_object, tmp_path):
+    """Each row's sum has two terms that are not zero, so its value does not depend on their order."""
+    x, w = np.zeros((5, 35), np.float32), np.ones((35, 9), np.float32)
+    x[:, 0], x[:, -1] = [1, -1, 3, 0, 1], [2**-30, -(2**-30), 2**-7, 2**-130, np.inf]
+    want = np.float32([1 + 2**-23, -1 - 2**-23, 3 + 2**-7, 0, np.inf])[:, None] * w[:1]
+    model = parse_model("g (float[5, 35] x) => (float[5, 9] y) { y = MatMul(x, w) }", {"w": w})
+    onnx.save(model, tmp_path / "product.onnx")
+    y = run_object(tmp_path / "product.onnx", {"x": x}, {"y": want}, "--precision", "bf16")["y"]
+    np.testing.assert_array_equal(y, want)
 
 
 @pytest.mark.parametrize(

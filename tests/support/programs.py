@@ -11,7 +11,7 @@ from recurro.ir.signature import Port, Signature
 from recurro.lower.kernels import Program
 from recurro.lower.scalar import Apply, Buffer
 
-#: Every named target, each skipped where its code cannot run.
+#: The named targets, each skipped where its code cannot run. Those for bf16 differ only in products.
 RUNNABLE_TARGETS = [
     pytest.param(
         target,
@@ -19,6 +19,7 @@ RUNNABLE_TARGETS = [
         marks=pytest.mark.skipif(not target.features <= host_target().features, reason=f"needs {name}"),
     )
     for name, target in TARGETS.items()
+    if not target.dots_bfloat16
 ]
 
 

@@ -24,6 +24,7 @@ _BYTES = """%x = load <16 x i8>, ptr %a
     %v = sext <16 x i8> %y to <16 x i32>
     %m = mul <16 x i32> %u, %v
     %r = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %m)"""
+_ROUNDING = "%r = fptrunc <{0} x float> %a to <{0} x bfloat>"
 #: An instruction; the feature that it needs; and the operands' type, the result's and the code that LLVM
 #: turns into it on a CPU that has it.
 PROBES = {
@@ -38,9 +39,11 @@ PROBES = {
         ("gf2p8", "gfni", "<16 x i8>", "<16 x i8>", "%r = call <16 x i8> @llvm.bitreverse(<16 x i8> %a)"),
         ("vpsraq", "AVX512VL", "<2 x i64>", "<2 x i64>", "%r = ashr <2 x i64> %a, <i64 3, i64 3>"),
         ("vpdpbusd", "avx_vnni AVX512_CLX", "ptr", "i32", _BYTES.format("zext")),
+        ("vcvtneps2bf16", "avx512_bf16", "<16 x float>", "<16 x bfloat>", _ROUNDING.format(16)),
     ],
     "aarch64": [
         ("\tsdot", "ASIMDDP", "ptr", "i32", _BYTES.format("sext")),
+        ("bfcvtn", "bf16", "<4 x float>", "<4 x bfloat>", _ROUNDING.format(4)),
         ("fadd\th", "ASIMDHP", "half", "half", "%r = fadd half %a, %b"),
         ("ldapr", "lrcpc", "ptr", "i64", "%r = load atomic i64, ptr %a acquire, align 8"),
         ("swp", "atomics", "ptr", "i64", "%r = atomicrmw xchg ptr %a, i64 1 seq_cst"),

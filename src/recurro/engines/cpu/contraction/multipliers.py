@@ -10,6 +10,7 @@ from recurro.engines.cpu.llvm.conversions import convert, stored_as, widen
 from recurro.engines.cpu.llvm.functions import across_lanes
 from recurro.engines.cpu.llvm.types import type_of
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue
+from recurro.engines.cpu.machine.instruction_sets import DotInstruction
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, power_of_two, stride_of
 from recurro.ir.dtype import DType
@@ -97,11 +98,6 @@ class Multiplier:
             return f"{self.weights} in integers"
         return "" if self.weights is self.sums else f"{self.weights} weights"
 
-    def _spread(self, address: LlvmValue, lanes: int) -> LlvmValue:
-        """The four bytes at `address`, in every lane."""
-        code = address.code
-        return code.regroup(code.splat(code.load(address, DType.I32, aligned=False), lanes), self.operand)
-
 
 class _Halves(Multiplier):
     """Multiplies by bfloat16 weights, two to a word. A shift widens one and a mask the other."""
@@ -130,34 +126,46 @@ class _Halves(Multiplier):
         return 2 * height + columns
 
 
-class DottedHalves(Multiplier):
-    """Adds two products of bfloat16 to a sum at once."""
+@dataclass(frozen=True)
+class Dotted(Multiplier):
+    """Adds several products to each sum at once, by following the record of an instruction for that.
+
+    Weights may be stored narrower than the instruction takes them.
+    """
+
+    instruction: DotInstruction = field(kw_only=True)
+
+    @staticmethod
+    def of(instruction: DotInstruction, weights: DType) -> "Dotted":
+        return Dotted(
+            instruction.operand, weights, instruction.sums, instruction.depth, instruction=instruction
+        )
 
     @property
     def least_lanes(self) -> int:
         return _LEAST_DOT_LANES
 
     def left(self, address: LlvmValue, lanes: int) -> tuple[LlvmValue, ...]:
-        return (address.code.splat(address.code.load(address, DType.U32, aligned=False), lanes),)
+        return (_spread(address, lanes, DType.U32),)
 
     def right(self, address: LlvmValue, lanes: int) -> LlvmValue:
-        return address.code.load(address, DType.U32, lanes)
+        raw = address.code.load(address, stored_as(self.weights), self.depth * lanes)
+        return address.code.cast(raw, stored_as(self.instruction.weights))
 
     def add(self, left: tuple[LlvmValue, ...], right: LlvmValue, total: LlvmValue) -> LlvmValue:
-        code = total.code
-        name = code.target.isa.bfloat16_dot.format(bits=32 * total.lanes)
-        return code.instruction(
-            name, total.type, total, *(code.regroup(x, DType.BF16) for x in (right, *left))
-        )
+        code, dot = total.code, self.instruction
+        x, w = code.regroup(left[0], dot.operand), code.regroup(right, dot.weights)
+        name = dot.intrinsic.format(bits=32 * total.lanes)
+        return code.instruction(name, total.type, total, *((w, x) if dot.takes_weights_first else (x, w)))
 
     def without_first(self, left: tuple[LlvmValue, ...], count: int) -> tuple[LlvmValue, ...]:
-        return (left[0] & 0xFFFF0000,)
+        return left if self.sums.is_integer else (left[0] & 0xFFFF0000,)
 
     def operations(self, height: int, columns: int) -> float:
-        return height * columns
+        return (height + (self.weights is not self.instruction.weights) / 2) * columns
 
     def __str__(self) -> str:
-        return "pairs of bfloat16"
+        return super().__str__() if self.sums.is_integer else f"pairs of {self.operand}"
 
 
 class Runs(Multiplier):
@@ -200,7 +208,7 @@ class _Pairs(Multiplier):
     spare_registers, has_latency = 1, False
 
     def left(self, address: LlvmValue, lanes: int) -> tuple[LlvmValue, ...]:
-        return (self._spread(address, lanes),)
+        return (_spread(address, lanes, self.operand),)
 
     def right(self, address: LlvmValue, lanes: int) -> LlvmValue:
         return address.code.cast(address.code.load(address, self.weights, 2 * lanes), DType.I16)
@@ -212,36 +220,8 @@ class _Pairs(Multiplier):
         return (2 * height + (self.weights is not DType.I16)) * columns / 2
 
 
-class _FusedPairs(_Pairs):
-    """Multiplies pairs with VNNI, whose instruction also adds them to the sum."""
-
-    spare_registers, has_latency = 0, True
-
-    def add(self, left: tuple[LlvmValue, ...], right: LlvmValue, total: LlvmValue) -> LlvmValue:
-        name = f"llvm.x86.avx512.vpdpwssd.{32 * total.lanes}"
-        return total.code.instruction(name, total.type, total, left[0], right)
-
-
-class _Quads(Multiplier):
-    """Adds four products of bytes to a sum at once, with VNNI or NEON's `sdot`."""
-
-    def left(self, address: LlvmValue, lanes: int) -> tuple[LlvmValue, ...]:
-        return (self._spread(address, lanes),)
-
-    def right(self, address: LlvmValue, lanes: int) -> LlvmValue:
-        return address.code.load(address, DType.I8, 4 * lanes)
-
-    def add(self, left: tuple[LlvmValue, ...], right: LlvmValue, total: LlvmValue) -> LlvmValue:
-        isa = total.code.target.isa
-        factors = (right, left[0]) if isa.dot_takes_weights_first else (left[0], right)
-        return total.code.instruction(isa.dot.format(bits=32 * total.lanes), total.type, total, *factors)
-
-    def operations(self, height: int, columns: int) -> float:
-        return height * columns
-
-
 @dataclass(frozen=True)
-class Magnitudes(_Quads):
+class Magnitudes(Multiplier):
     """Multiplies signed bytes without VNNI. |x| is at most 128, so a pair of its products fits 16 bits.
 
     Where x is negative the weight's bits are flipped: |x| (-w - 1) = x w - |x|. Each row is first `expand`ed
@@ -272,7 +252,7 @@ class Magnitudes(_Quads):
                 each.values = [each.values[0] + lost(run, each.index, width)]
             total = across_lanes("add", each.values[0])
         for k in range(whole, self.count, 4):
-            quad = self._spread(code.at(source, min(k, self.count - 4)), _LEAST_DOT_LANES)
+            quad = _spread(code.at(source, min(k, self.count - 4)), _LEAST_DOT_LANES, DType.I8)
             total = total + code.lane(lost(quad, k, 4), 0)
         code.store(-total, code.at(row, 2 * self._padded))
 
@@ -281,7 +261,10 @@ class Magnitudes(_Quads):
         return row.code.load(row.code.at(row, 2 * self._padded), DType.I32)
 
     def left(self, address: LlvmValue, lanes: int) -> tuple[LlvmValue, ...]:
-        return self._spread(address, lanes), self._spread(address.code.at(address, self._padded), lanes)
+        return tuple(_spread(address.code.at(address, at), lanes, DType.I8) for at in (0, self._padded))
+
+    def right(self, address: LlvmValue, lanes: int) -> LlvmValue:
+        return address.code.load(address, DType.I8, 4 * lanes)
 
     def add(self, left: tuple[LlvmValue, ...], right: LlvmValue, total: LlvmValue) -> LlvmValue:
         return total.code.settled(total + _quad_sums(left[0], right ^ left[1]))
@@ -322,18 +305,18 @@ def multiplier_of(term: Product, sums: DType, target: Target, rows: int, units: 
         if depth > 1 + is_dotted:
             return Runs(dtype, weights, sums, depth)
     if is_dotted:
-        return DottedHalves(dtype, weights, sums, 2)
+        return Dotted.of(target.dots[dtype], weights)
     if weights is DType.BF16 and sums is DType.F32 and run >= 2:
         return _Halves(dtype, weights, sums, 2)
     if sums is DType.I32 and weights is DType.I8 and run >= 4:
         if dtype is target.dotted_bytes:
-            return _Quads(dtype, weights, sums, 4)
+            return Dotted.of(target.dots[dtype], weights)
         if dtype is DType.I8 and target.isa.multiplies_pairs and len(term.axes) == 1 and not term.valid:
             return Magnitudes(dtype, weights, sums, 4, count=run)
     if dtype is DType.I16 and weights.itemsize <= 2 and weights is not DType.U16 and run >= 2:
         stored = DType.I16 if rows >= _MANY_ROWS and not is_shared(term) else weights
-        if target.dotted_bytes is DType.U8:
-            return _FusedPairs(dtype, stored, sums, 2)
+        if dtype in target.dots:
+            return Dotted.of(target.dots[dtype], stored)
         if target.isa.multiplies_pairs:
             return _Pairs(dtype, stored, sums, 2)
     return Multiplier(dtype, weights, sums)
@@ -359,6 +342,12 @@ def _run(term: Product) -> int:
     """How many elements of the operand are known to lie side by side along the depth."""
     count, offset = extent(term.axes[-1]), _access(term.operand)[1]
     return count if isinstance(count, int) and stride_of(offset, term.axes[-1]) == 1 else 1
+
+
+def _spread(address: LlvmValue, lanes: int, dtype: DType) -> LlvmValue:
+    """The four bytes at `address` in each of so many 32-bit lanes, as elements of `dtype`."""
+    code = address.code
+    return code.regroup(code.splat(code.load(address, DType.U32, aligned=False), lanes), dtype)
 
 
 def _pair_sums(a: LlvmValue, b: LlvmValue) -> LlvmValue:

@@ -352,7 +352,10 @@ class Writer:
     def regroup(self, x: LlvmValue, dtype: DType) -> LlvmValue:
         """The same bits, cut into lanes of another width."""
         new = type_of(dtype, x.lanes * x.dtype.itemsize // dtype.itemsize)
-        return self.pure(new, f"bitcast {x.typed} to {new.text}", x)
+        is_same = new.element == x.type.element
+        return (
+            self.reinterpret(x, dtype) if is_same else self.pure(new, f"bitcast {x.typed} to {new.text}", x)
+        )
 
     # Lanes.
 

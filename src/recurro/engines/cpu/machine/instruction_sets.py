@@ -6,6 +6,30 @@ from recurro.ir.dtype import DType
 
 
 @dataclass(frozen=True)
+class DotInstruction:
+    """A vector instruction that adds a short dot product to each 32-bit lane of a sum.
+
+    In both factors, the terms of a lane lie side by side, and fill it.
+    """
+
+    #: Any of the `features` gives the `intrinsic`, in which `{bits}` stands for the vector's width.
+    features: frozenset[str]
+    intrinsic: str
+    operand: DType
+    weights: DType
+    takes_weights_first: bool = False
+
+    @property
+    def depth(self) -> int:
+        """The number of terms in a lane."""
+        return 4 // self.operand.itemsize
+
+    @property
+    def sums(self) -> DType:
+        return self.operand.accumulated_as
+
+
+@dataclass(frozen=True)
 class InstructionSet:
     """An instruction set is a family of processors that one back end of LLVM writes code for.
 
@@ -39,17 +63,21 @@ class InstructionSet:
     keeping_denormals: int
     #: Whether it has `pmaddwd` and `pmaddubsw`, which multiply integers and add neighbouring products.
     multiplies_pairs: bool
-    #: Any of `dot_features` gives the intrinsic `dot`, which adds four products of `dot_operand`s and signed
-    #: bytes to each lane of a sum. `{bits}` stands for the vector's width.
-    dot_features: frozenset[str]
-    dot: str
-    dot_operand: DType
-    dot_takes_weights_first: bool
-    #: `bfloat16_feature` gives the intrinsic `bfloat16_dot`, which adds two products of bfloat16 to each lane
-    #: of a sum, and flushes denormals in any mode. Both are empty where the engine uses no such instruction.
-    bfloat16_feature: str = ""
-    bfloat16_dot: str = ""
+    #: Its instructions for dot products, with at most one for operands of each size.
+    dots: tuple[DotInstruction, ...]
 
+
+_VNNI = frozenset({"avx512vnni", "avxvnni"})
+VPDPBUSD = DotInstruction(_VNNI, "llvm.x86.avx512.vpdpbusd.{bits}", DType.U8, DType.I8)
+VPDPWSSD = DotInstruction(_VNNI, "llvm.x86.avx512.vpdpwssd.{bits}", DType.I16, DType.I16)
+SDOT = DotInstruction(frozenset({"dotprod"}), "llvm.aarch64.neon.sdot.v4i32.v16i8", DType.I8, DType.I8, True)
+#: Both of these flush denormals in any mode. x86's rounds each sum to the nearest, and Arm's to odd.
+VDPBF16PS = DotInstruction(
+    frozenset({"avx512bf16"}), "llvm.x86.avx512bf16.dpbf16ps.{bits}", DType.BF16, DType.BF16, True
+)
+BFDOT = DotInstruction(
+    frozenset({"bf16"}), "llvm.aarch64.neon.bfdot.v4f32.v8bf16", DType.BF16, DType.BF16, True
+)
 
 X86_64 = InstructionSet(
     names=("x86-64", "x86_64", "amd64"),
@@ -68,12 +96,7 @@ X86_64 = InstructionSet(
     flushing_denormals=0x9FC0,
     keeping_denormals=0x1F80,
     multiplies_pairs=True,
-    dot_features=frozenset({"avx512vnni", "avxvnni"}),
-    dot="llvm.x86.avx512.vpdpbusd.{bits}",
-    dot_operand=DType.U8,
-    dot_takes_weights_first=False,
-    bfloat16_feature="avx512bf16",
-    bfloat16_dot="llvm.x86.avx512bf16.dpbf16ps.{bits}",
+    dots=(VPDPBUSD, VPDPWSSD, VDPBF16PS),
 )
 AARCH64 = InstructionSet(
     names=("aarch64", "arm64"),
@@ -92,9 +115,6 @@ AARCH64 = InstructionSet(
     flushing_denormals=1 << 24,
     keeping_denormals=0,
     multiplies_pairs=False,
-    dot_features=frozenset({"dotprod"}),
-    dot="llvm.aarch64.neon.sdot.v4i32.v16i8",
-    dot_operand=DType.I8,
-    dot_takes_weights_first=True,
+    dots=(SDOT, BFDOT),
 )
 INSTRUCTION_SETS = (X86_64, AARCH64)

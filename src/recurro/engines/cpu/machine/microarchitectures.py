@@ -101,6 +101,9 @@ MICROARCHITECTURES: Mapping[str, Microarchitecture] = {
     "": Microarchitecture(),
     "znver": Microarchitecture(has_quick_l3=True, has_quick_bfloat16=True),
     "znver4": Microarchitecture(has_quick_l3=True, has_quick_bfloat16=True, float16_lanes=8),
+    # These are not measured. LLVM's models of the cores start as many `bfdot`s in a cycle as multiply-adds.
+    "neoverse-v": Microarchitecture(has_quick_bfloat16=True),
+    "neoverse-n2": Microarchitecture(has_quick_bfloat16=True),
 }
 
 

@@ -9,7 +9,13 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from recurro.engines.cpu.machine.choices import Choices
-from recurro.engines.cpu.machine.instruction_sets import AARCH64, INSTRUCTION_SETS, X86_64, InstructionSet
+from recurro.engines.cpu.machine.instruction_sets import (
+    AARCH64,
+    INSTRUCTION_SETS,
+    X86_64,
+    DotInstruction,
+    InstructionSet,
+)
 from recurro.engines.cpu.machine.microarchitectures import Microarchitecture, microarchitecture_of
 from recurro.errors import UnsupportedError
 from recurro.ir.dtype import DType
@@ -57,19 +63,25 @@ class Target:
     def converts_float16(self) -> bool:
         return self.isa.float16_features <= self.features
 
+    @functools.cached_property
+    def dots(self) -> Mapping[DType, DotInstruction]:
+        """Its instructions for dot products, by the dtype of their operand."""
+        return {x.operand: x for x in self.isa.dots if x.features & self.features}
+
     @property
     def dotted_bytes(self) -> DType | None:
         """The operand of the instruction that adds four products with signed bytes, if there is one."""
-        return self.isa.dot_operand if self.features & self.isa.dot_features else None
+        return next((dtype for dtype in self.dots if dtype.itemsize == 1), None)
 
     @property
     def dots_bfloat16(self) -> bool:
         """Whether products of two bfloat16 factors had better use their own instruction."""
-        return self.isa.bfloat16_feature in self.features and self.costs.has_quick_bfloat16
+        return DType.BF16 in self.dots and self.costs.has_quick_bfloat16
 
     def keeping_denormals(self) -> "Target":
         """The machine without the instructions that flush denormals in any mode."""
-        return replace(self, features=self.features - {self.isa.bfloat16_feature})
+        flushing = (x.features for x in self.isa.dots if x.sums.is_float)
+        return replace(self, features=self.features.difference(*flushing))
 
     @property
     def integers(self) -> Integers:
@@ -96,6 +108,7 @@ _AVX2 = "sse4.2 avx2 fma f16c"
 _V2 = "linux-x86_64 SSSE3 SSE42 POPCNT"
 _V3 = f"{_V2} AVX2 FMA3 F16C bmi1 bmi2 abm movbe"
 _V4 = f"{_V3} AVX512_SKX AVX512F AVX512BW AVX512DQ AVX512VL"
+_ARM82 = "linux-aarch64 ASIMD ASIMDHP ASIMDDP atomics lrcpc"
 #: The levels that code can be shipped for. The needs of one are all that LLVM may use for it, by NumPy's
 #: names or Linux's. A faster level has more of them, since that is how a plan's code is chosen.
 TARGETS: Mapping[str, Target] = {
@@ -110,15 +123,30 @@ TARGETS: Mapping[str, Target] = {
         "cascadelake",
         f"{_AVX2} avx512vl avx512vnni",
         f"{_V4} AVX512_CLX",
-        "icelake-server sapphirerapids znver4 znver5",
+        "icelake-server sapphirerapids",
+    ),
+    # It is tuned for AMD's cores. Others lack SSE4a, so a plan gives them the level above.
+    "avx512-bf16": replace(
+        _level(
+            X86_64,
+            "znver4",
+            f"{_AVX2} avx512vl avx512vnni avx512bf16",
+            f"{_V4} AVX512_CLX AVX512_ICL gfni sse4a avx512_bf16",
+            "znver5",
+        ),
+        costs=microarchitecture_of("znver"),
     ),
     "neon": _level(AARCH64, "generic", "neon", "linux-aarch64 ASIMD", "cortex-a53 cortex-a57 cortex-a72"),
-    "neon-dot": _level(
-        AARCH64,
-        "neoverse-n1",
-        "neon dotprod",
-        "linux-aarch64 ASIMD ASIMDHP ASIMDDP atomics lrcpc",
-        "neoverse-n2 neoverse-v1 neoverse-v2 cortex-a55 cortex-a76 cortex-a78",
+    "neon-dot": _level(AARCH64, "neoverse-n1", "neon dotprod", _ARM82, "cortex-a55 cortex-a76 cortex-a78"),
+    "neon-bf16": replace(
+        _level(
+            AARCH64,
+            "neoverse-v1",
+            "neon dotprod bf16",
+            f"{_ARM82} ASIMDFHM fcma flagm ilrcpc i8mm bf16",
+            "neoverse-n2 neoverse-v2",
+        ),
+        absent=frozenset({"sve", "sha3"}),  # A machine with one of these cores may lack them.
     ),
 }
 

@@ -6,7 +6,7 @@ That costs as much as dozens of rows' products, in every call. So it pays only i
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from recurro.engines.cpu.contraction.multipliers import DottedHalves, Multiplier
+from recurro.engines.cpu.contraction.multipliers import Dotted, Multiplier
 from recurro.engines.cpu.contraction.schedule import MOST_TILES, Tiling
 from recurro.engines.cpu.contraction.tiles import PART, operand_load
 from recurro.engines.cpu.contraction.weights.matrices import FedMatrix, matrix_of
@@ -56,7 +56,7 @@ class Unpacked:
     most: int
     slack: Dim
     #: What multiplies two steps of the depth at once, if both factors are bfloat16.
-    pairs: DottedHalves | None
+    pairs: Dotted | None
 
     @property
     def is_certain(self) -> bool:
@@ -122,10 +122,10 @@ def choose_unpacked(
     return found if found.is_certain or (bounds(found.slack)[1] >= 0 and size >= LEAST_FOR_TWO_WAYS) else None
 
 
-def _pairs(term: Product, matrix: FedMatrix, multiplier: Multiplier, lanes: int) -> DottedHalves | None:
+def _pairs(term: Product, matrix: FedMatrix, multiplier: Multiplier, lanes: int) -> Dotted | None:
     depth = nominal(extent(term.axes[-1]))
     lacks_runs = matrix.along_depth and (matrix.load.buffer.dtype is not DType.BF16 or depth < 2 * lanes)
-    return multiplier if isinstance(multiplier, DottedHalves) and depth % 2 == 0 and not lacks_runs else None
+    return multiplier if isinstance(multiplier, Dotted) and depth % 2 == 0 and not lacks_runs else None
 
 
 def _slowdown(
