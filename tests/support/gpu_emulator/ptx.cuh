@@ -81,16 +81,17 @@ inline Word load_relaxed(const Word* from) { return yield(), *from; }
 
 inline void meet(int barrier, int threads) { arrive_and_wait(&this_thread()->block->barriers[barrier], threads); }
 inline void __syncthreads() { meet(0, blockDim.x); }
-inline int __syncthreads_and(int holds) {
-  int& votes = this_thread()->block->votes;
-  votes = 0;
-  __syncthreads();
-  votes += holds != 0;
-  __syncthreads();
-  holds = votes == int(blockDim.x);
-  __syncthreads();
-  return holds;
+inline bool meet_and_vote(int barrier, int threads, bool condition) {
+  bool& any = this_thread()->block->votes[barrier];
+  any = false;
+  meet(barrier, threads);
+  any |= condition;
+  meet(barrier, threads);
+  condition = any;
+  meet(barrier, threads);
+  return condition;
 }
+inline int __syncthreads_and(int holds) { return !meet_and_vote(0, blockDim.x, !holds); }
 inline void meet_cluster() { meet_all(); }
 
 // Every lane brings a value, and can then look at any lane's.
@@ -147,7 +148,9 @@ template <class T, class Sum> void mma(Sum (&sums)[4], Word a, u32 b0, u32 b1) {
 inline void publish_to_groups() {}
 inline void begin_group_products() {}
 inline void commit_group_products() {}
-inline void wait_for_group_products() {}
+template <int LEFT = 0> void wait_for_group_products() {}
+template <int COUNT> void keep_registers() {}
+template <int COUNT> void take_registers() {}
 template <class T, int COLUMNS, bool TRANSPOSED> void group_mma(f32 (*sums)[4], Word a, u32 b) {
   constexpr int N = 4 / sizeof(T);
   const int lane = threadIdx.x % 32;
@@ -162,19 +165,32 @@ template <class T, int COLUMNS, bool TRANSPOSED> void group_mma(f32 (*sums)[4], 
     }
 }
 
+inline void wait_for_earlier_kernels() {}
+
 struct ByteCount {
   i32 missing;
-  u16 is_expected, phase;
+  u32 arrivals : 12, arrived : 12, phase : 8;
   void add(i32 bytes) {
-    if ((missing += bytes) == 0 && is_expected) is_expected = false, phase++;
+    if ((missing += bytes) == 0 && arrived == arrivals) arrived = 0, phase++;
   }
 };
-inline void barrier_init(u32 barrier) { at_address<ByteCount>(barrier) = {}; }
+inline void barrier_init(u32 barrier, u32 arrivals = 1) { at_address<ByteCount>(barrier) = {0, arrivals}; }
 inline void barrier_expect(u32 barrier, u32 bytes) {
   ByteCount& count = at_address<ByteCount>(barrier);
-  if (count.is_expected) __builtin_trap();
-  count.is_expected = true;
+  if (count.arrived++ == count.arrivals) __builtin_trap();
   count.add(bytes);
+}
+inline void barrier_arrive(u32 barrier, bool condition = true) {
+  if (condition) barrier_expect(barrier, 0);
+}
+inline void copy_bulk(u32 to, const void* from, u32 bytes, u32 barrier) {
+  if (!bytes || (u64(from) | bytes) % 16) __builtin_trap();
+  memcpy(&at_address<Word>(to), from, bytes);
+  at_address<ByteCount>(barrier).add(-i32(bytes));
+}
+inline void copy_bulk_to(u16 ranks, u32 to, const void* from, u32 bytes, u32 barrier) {
+  for (u32 rank = 0; ranks >> rank; rank++)
+    if (ranks >> rank & 1) copy_bulk(in_block(to, rank), from, bytes, in_block(barrier, rank));
 }
 inline bool barrier_try_wait(u32 barrier, u32 parity) { return yield(), at_address<ByteCount>(barrier).phase % 2 != parity; }
 template <class T> void store_async(bool condition, u32 to, T x, u32 barrier) {

@@ -4,7 +4,7 @@
 struct Index { unsigned x; };
 struct Barrier { unsigned waiting, phase; };
 struct Warp { Barrier barrier; unsigned values[2][32][6]; };
-struct Block { char* shared; Barrier barriers[16]; int votes; };
+struct Block { char* shared; Barrier barriers[16]; bool votes[16]; };
 
 struct Thread {
   Index index, block_index, block_size, grid_size;

@@ -165,12 +165,14 @@ class CudaWriter:
     ) -> Generated:
         """The kernel is named after its text, so that equal kernels are compiled once.
 
-        Its registers leave room for `resident` blocks on a processor.
+        Its registers leave room for `resident` blocks on a processor. An early kernel's pointers are not
+        restricted, or the compiler might move their loads ahead of its wait.
         """
         parameters = ["Fault* fault"]
         for buffer, name in self._buffers.items():
             qualifier = "const " * (buffer not in self._stored)
-            parameters.append(f"{qualifier}{type_name(buffer.dtype)}* __restrict__ {name}")
+            restricted = "" if geometry.early else "__restrict__ "
+            parameters.append(f"{qualifier}{type_name(buffer.dtype)}* {restricted}{name}")
         parameters += (f"i64 {name}" for name in self._sizes.values())
         text = "({}) {{\n{}\n}}\n".format(", ".join(parameters), "\n".join(self._lines))
         name = f"{kind}_{hashlib.sha256(f'{geometry}{resident}{text}'.encode()).hexdigest()[:16]}"

@@ -34,7 +34,8 @@ class Geometry:
     """The shape of a kernel's blocks, and how they are started.
 
     The blocks of a `cooperative` grid wait for each other, so the driver starts them all or none.
-    `urgent` blocks are started before those of other kernels that are ready.
+    `urgent` blocks are started before those of other kernels that are ready. `early` ones may start
+    while the kernel before them still runs, and then wait for it by themselves.
     """
 
     threads: int
@@ -42,6 +43,7 @@ class Geometry:
     cluster: int = 1
     cooperative: bool = False
     urgent: bool = False
+    early: bool = False
 
 
 @dataclass(frozen=True)

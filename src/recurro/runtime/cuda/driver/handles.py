@@ -91,6 +91,10 @@ class Function:
             self._add_attribute("COOPERATIVE").cooperative = 1
         if geometry.urgent:
             self._add_attribute("PRIORITY").priority = _HIGH_PRIORITY
+        if geometry.early:
+            self._add_attribute(
+                "PROGRAMMATIC_STREAM_SERIALIZATION"
+            ).programmaticStreamSerializationAllowed = 1
         #: Gives the driver's description of a launch, from its blocks and its stream.
         self.configuration = functools.lru_cache(_CONFIGURATIONS)(
             functools.partial(_configuration, geometry, self._attributes)

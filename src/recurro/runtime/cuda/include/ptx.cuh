@@ -38,6 +38,7 @@ INLINE f32 pinned(f32 x) {
   asm volatile("" : "+f"(x));
   return x;
 }
+INLINE i32 pinned(i32 x) { return pinned(u32(x)); }
 INLINE f64 pinned(f64 x) {
   asm volatile("" : "+d"(x));
   return x;
@@ -158,6 +159,13 @@ template <int LEFT = 0> INLINE void wait_for_copies() { asm volatile("cp.async.w
 
 // Waits for `threads` of the block's threads. Barrier 0 is __syncthreads.
 INLINE void meet(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+// The same, and tells whether the condition holds in any of them.
+INLINE bool meet_and_vote(int barrier, int threads, bool condition) {
+  u32 any;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
+               : "=r"(any) : "r"(barrier), "r"(threads), "r"(u32(condition)) : "memory");
+  return any;
+}
 
 // Lanes 8m to 8m + 7 give the rows of matrix m, of 16 bytes each.
 INLINE void load_matrices(Vector<u32, 2>& x, u32 row) {
@@ -199,7 +207,13 @@ INLINE void mma(i32 (&sums)[4], Word a, u32 b0, u32 b1) {
 INLINE void publish_to_groups() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void begin_group_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit_group_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-INLINE void wait_for_group_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+// The last LEFT batches that were committed may still be under way.
+template <int LEFT = 0> INLINE void wait_for_group_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT) : "memory");
+}
+// A group keeps only so many registers for each thread, so that another can take more.
+template <int COUNT> INLINE void keep_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // As `mma` for each 8 of COLUMNS, which are 32 or 64. `b` lies in a `Tile` of implicit.cuh, and is the address that its
 // first element would have without the swizzle, in units of 16 bytes.
@@ -234,9 +248,17 @@ INLINE void group_mma(f32 (*sums)[4], Word a, u32 b) {
 
 INLINE void meet_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// A phase of this barrier ends when one thread has said how many bytes to expect, and they have come.
-INLINE void barrier_init(u32 barrier) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(barrier) : "memory");
+// A kernel that is launched early waits here until those before it have ended, and then lets the next one start.
+INLINE void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
+
+// A phase of this barrier ends when so many threads have arrived, and the bytes that they expect have come.
+INLINE void barrier_init(u32 barrier, u32 arrivals = 1) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
+               ::"r"(barrier), "r"(arrivals) : "memory");
+}
+// The barrier may be that of another block.
+INLINE void barrier_arrive(u32 barrier, bool condition = true) {
+  asm volatile(WHEN("%1", "mbarrier.arrive.shared::cluster.b64 _, [%0]") ::"r"(barrier), "r"(u32(condition)) : "memory");
 }
 INLINE void barrier_expect(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
@@ -252,6 +274,18 @@ INLINE u32 in_block(u32 address, u32 rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
 }
+
+// Starts to copy a multiple of 16 bytes to shared memory, and counts them on the barrier.
+#define COPY_BULK "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+INLINE void copy_bulk(u32 to, const void* from, u32 bytes, u32 barrier) {
+  asm volatile(COPY_BULK " [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+// The same in each block of the cluster that has a bit in `ranks`.
+INLINE void copy_bulk_to(u16 ranks, u32 to, const void* from, u32 bytes, u32 barrier) {
+  asm volatile(COPY_BULK ".multicast::cluster [%0], [%1], %2, [%3], %4;"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"(ranks) : "memory");
+}
+#undef COPY_BULK
 
 // Stores to the shared memory of a block of the cluster, and counts the bytes on that block's barrier.
 #define STORE_ASYNC(rest) WHEN("%0", "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes" rest ", [%2]")

@@ -30,4 +30,10 @@ template <class T> concept Real = same<T, f32> || same<T, f64>;
 
 template <class To, class From> INLINE To bit_cast(From from) { return __builtin_bit_cast(To, from); }
 
+// Describes a factor in shared memory to a group's tensor cores. Each 16 bytes of depth of eight rows lie together. From
+// there it is `deeper` bytes to their next 16, and `lower` to the next eight rows. Adding 1 moves it by 16 bytes.
+INLINE u64 described(u32 address, u32 deeper = 128, u32 lower = 1024) {
+  return u64(lower / 16) << 32 | (deeper / 16 << 16 | address % (1 << 18) / 16);
+}
+
 constexpr u32 ALL_LANES = ~0u;

@@ -1,0 +1,30 @@
+// Stands in for the engine's groups.cuh.
+#pragma once
+#include <ptx.cuh>
+
+template <class T, int COLUMNS, class Sum> void shared_group_mma(Sum (*sums)[4], u64 a, u64 b, bool adds = true) {
+  constexpr int CHUNK = 16 / sizeof(T);
+  const auto load = [](Sum* to, u64 factor, int line) {
+    const T* const from = (const T*)(shared_memory() + 16 * (u16(factor) + line / 8 * (factor >> 32) + line % 8));
+    for (int k = 0; k < 2 * CHUNK; k++) {
+      to[k] = widen(from[k / CHUNK * u16(factor >> 16) * CHUNK + k % CHUNK]);
+      if constexpr (same<T, f32>) to[k] = bit_cast<f32>(bit_cast<u32>(to[k]) & ~0x1FFF);
+    }
+  };
+  const int lane = threadIdx.x % 32;
+  Sum rows[2][2 * CHUNK], column[2 * CHUNK];
+  for (int m = 0; m < 2; m++) load(rows[m], a, threadIdx.x % 128 / 32 * 16 + 8 * m + lane / 4);
+  for (int n = 0; n < COLUMNS / 4; n++) {
+    load(column, b, n / 2 * 8 + lane % 4 * 2 + n % 2);
+    for (int m = 0; m < 2; m++) {
+      Sum& sum = sums[n / 2][2 * m + n % 2];
+      f64 exact = adds ? sum : 0;
+      for (int k = 0; k < 2 * CHUNK; k++) exact += f64(rows[m][k]) * column[k];
+      sum = exact;
+      // Tensor cores round towards zero.
+      if constexpr (same<Sum, f32>)
+        if (fabs(sum) > fabs(exact)) sum = bit_cast<f32>(bit_cast<u32>(sum) - 1);
+    }
+  }
+  __syncwarp();
+}
