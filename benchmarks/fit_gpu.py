@@ -9,6 +9,7 @@ Keep a file to one model of GPU: only their capabilities, processors and shared 
 """
 
 import argparse
+import itertools
 import json
 import math
 import multiprocessing
@@ -66,7 +67,9 @@ class Trial(NamedTuple):
 
 def worth_timing(ranked: Sequence[tuple[float, GpuSchedule]]) -> list[GpuSchedule]:
     schedules = [schedule for _, schedule in ranked]
-    of_kind = {(x.exchange, x.sections > 1): x for cycles, x in ranked[::-1] if cycles < 8 * ranked[0][0]}
+    of_kind = {
+        (x.exchange, x.sections > 1, x.is_split): x for cycles, x in ranked[::-1] if cycles < 8 * ranked[0][0]
+    }
     near = [x for cycles, x in ranked[BEST:] if cycles < FARTHEST * ranked[0][0]]
     sample = random.Random(0).sample(near, min(SAMPLED, len(near)))
     return list(dict.fromkeys([*schedules[:BEST], *of_kind.values(), *sample]))
@@ -75,7 +78,8 @@ def worth_timing(ranked: Sequence[tuple[float, GpuSchedule]]) -> list[GpuSchedul
 def trials_of(layer: FittedLayer, target: GpuTarget, known: Container[str]) -> Iterator[Trial]:
     """The layer's schedules that are worth timing, apart from those whose `repr` is `known`."""
     recurrence, context = layer.recurrence(target), layer.context(target)
-    for schedule in worth_timing(ranked_schedules(recurrence.kernel, recurrence.cores, layer.rows, target)):
+    ranked = ranked_schedules(recurrence.kernel, recurrence.cores, layer.rows, target, context.splits)
+    for schedule in worth_timing(ranked):
         if repr(schedule) not in known:
             _, jobs = parted(scheduled_jobs(recurrence, schedule, context))
             lister = LaunchLister(context, None)
@@ -91,10 +95,11 @@ class Stopwatch:
         self._device, self._stream = device, device.own_stream.handle
         values = np.random.default_rng(0).uniform(-1 / 32, 1 / 32, NOISE_ELEMENTS)
         self._noise = {}
-        for dtype in (DType.F16, DType.F32):
-            array = values.astype(dtype.numpy)
-            self._noise[dtype] = device.reserve(array.nbytes), array.nbytes
-            device.upload(self._noise[dtype][0].handle, array, self._stream)
+        # The parts of split weights fill the range of float16. Smaller ones would be multiplied again.
+        for dtype, is_split in itertools.product((DType.F16, DType.F32), (False, True)):
+            array = (values * (2**20 if is_split and dtype is DType.F16 else 1)).astype(dtype.numpy)
+            self._noise[dtype, is_split] = device.reserve(array.nbytes), array.nbytes
+            device.upload(self._noise[dtype, is_split][0].handle, array, self._stream)
             device.wait(self._stream)
 
     def seconds(self, trial: Trial, cubins: Mapping[str, bytes]) -> float:
@@ -106,7 +111,7 @@ class Stopwatch:
         for launch in (x for x in all_commands(trial.commands) if isinstance(x, Launch)):
             name = launch.function
             loaded[name] = device.load(trial.sources[name], name, launch.geometry, cubins.get(name))
-        memory = [self._filled(dtype, size) for dtype, size in trial.places]
+        memory = [self._filled(dtype, size, trial.schedule.is_split) for dtype, size in trial.places]
 
         def enqueue(stream: int) -> None:
             addresses = [x.handle for x in memory]
@@ -119,8 +124,9 @@ class Stopwatch:
             faults.raise_any()
         return float(np.median(times[1:]))
 
-    def _filled(self, dtype: DType, size: int) -> Any:
-        memory, (noise, length) = self._device.reserve(size), self._noise.get(dtype, self._noise[DType.F32])
+    def _filled(self, dtype: DType, size: int, is_split: bool) -> Any:
+        memory = self._device.reserve(size)
+        noise, length = self._noise[DType.F16 if dtype is DType.F16 else DType.F32, is_split]
         for start in range(0, size, length):
             self._device.copy(memory.handle + start, noise.handle, min(length, size - start), self._stream)
         return memory
@@ -188,8 +194,9 @@ class TimedLayer:
     @staticmethod
     def of(layer: FittedLayer, target: GpuTarget, cycles: dict[str, float]) -> "TimedLayer":
         kernel, _, cores, _ = layer.recurrence(target)
-        schedules = [schedule for _, schedule in ranked_schedules(kernel, cores, layer.rows, target)]
-        models = {x: StepCostModel(StepSlots(kernel, cores, x), target) for x in (False, True)}
+        splits = layer.context(target).splits
+        schedules = [x for _, x in ranked_schedules(kernel, cores, layer.rows, target, splits)]
+        models = {x: StepCostModel(StepSlots(kernel, cores, x), target, splits) for x in (False, True)}
         return TimedLayer(
             layer, schedules, {x: cycles[repr(x)] for x in schedules if repr(x) in cycles}, models
         )

@@ -13,9 +13,10 @@ from recurro.ir.dims import Dim, DimFunction, Symbol, evaluate, stride_of, subst
 from recurro.ir.dtype import Array
 from recurro.lower.kernels import Map
 from recurro.lower.offsets import nominal, strides
-from recurro.lower.scalar import Apply, Choose, Convert, Load, Number, Position, Scalar, extent, walk
+from recurro.lower.scalar import Apply, Choose, Convert, Fold, Load, Number, Position, Scalar, extent, walk
 from recurro.ops.primitives import Cast, Pointwise
 from recurro.ops.primitives.pointwise import widened
+from recurro.ops.primitives.reductions import identity
 
 #: The map is evaluated this many points at a time, which keeps its index arrays in the cache.
 _POINTS = 1 << 17
@@ -26,12 +27,16 @@ _FUNCTIONS = {"div": np.floor_divide, "min": np.minimum, "max": np.maximum}
 
 def is_constant(scalars: Iterable[Scalar], axes: Iterable[Symbol]) -> bool:
     """Whether the expressions can be worked out now, at every point of `axes`."""
-    known = frozenset(axes)
+    found = walk(scalars)
+    known = frozenset((*axes, *_folded_axes(found)))
     return all(isinstance(extent(axis), int) for axis in known) and all(
         x.symbols <= known
         and (x.buffer.data is not None if isinstance(x, Load) else True)
-        and isinstance(x, Load | Number | Position | Apply | Convert | Choose)
-        for x in walk(scalars)
+        and (
+            isinstance(x, Load | Number | Position | Apply | Convert | Choose)
+            or (isinstance(x, Fold) and x.function in ("min", "max"))
+        )
+        for x in found
     )
 
 
@@ -47,7 +52,7 @@ def precompute(kernel: Map, zeros: Callable[[int, np.dtype[Any]], Array] = np.ze
         return None
     assert all(symbols_of(store.offset) <= set(kernel.axes) for store in kernel.stores)
     contents = zeros(buffer.size, buffer.dtype.numpy)
-    for grid in _grids(kernel.axes):
+    for grid in _grids(kernel.axes, _folded_axes(scalars)):
         values: dict[Scalar, Any] = {}
         for scalar in scalars:
             values[scalar] = _value(scalar, grid, values)
@@ -78,15 +83,20 @@ def _own_parts(scalar: Scalar) -> object:
     return [part for part in scalar.parts if not isinstance(part, Scalar)]
 
 
-def _grids(axes: tuple[Symbol, ...]) -> Iterable[dict[Symbol, Array]]:
-    ranges = [np.arange(_index(extent(axis), {})) for axis in axes]
+def _folded_axes(scalars: Iterable[Scalar]) -> tuple[Symbol, ...]:
+    return tuple(dict.fromkeys(axis for x in scalars if isinstance(x, Fold) for axis in x.axes))
+
+
+def _grids(axes: tuple[Symbol, ...], folded: tuple[Symbol, ...]) -> Iterable[dict[Symbol, Array]]:
+    """Pieces of the points of `axes`, each with all the points of `folded`."""
+    ranges = [np.arange(_index(extent(axis), {})) for axis in (*axes, *folded)]
     if not axes:
-        return [{}]
+        return [dict(zip(folded, np.ix_(*ranges), strict=True))]
     wanted = 1 + math.prod(map(len, ranges)) // _POINTS
     # The coarsest axis that is long enough is cut, so that each piece of the result lies together.
     cut = max(range(len(axes)), key=lambda n: min(len(ranges[n]), wanted))
     return (
-        dict(zip(axes, np.ix_(*ranges[:cut], piece, *ranges[cut + 1 :]), strict=True))
+        dict(zip((*axes, *folded), np.ix_(*ranges[:cut], piece, *ranges[cut + 1 :]), strict=True))
         for piece in np.array_split(ranges[cut], max(min(len(ranges[cut]), wanted), 1))
     )
 
@@ -151,6 +161,11 @@ def _value(scalar: Scalar, grid: Mapping[Symbol, Array], values: Mapping[Scalar,
             return Pointwise(function).evaluate(*(values[x] for x in operands))
         case Convert(operand, dtype):
             return widened(Cast(dtype).evaluate(values[operand]))
+        case Fold(function, axes, body):
+            terms = np.broadcast_arrays(values[body], *(grid[axis] for axis in axes))[0]
+            along = tuple(list(grid).index(axis) for axis in axes)
+            nothing = identity(function, scalar.dtype)
+            return _FUNCTIONS[function].reduce(terms, along, keepdims=True, initial=nothing)
     assert isinstance(scalar, Choose)
     inside = functools.reduce(operator.and_, (_index(c, grid) >= 0 for c in scalar.conditions))
     return np.where(inside, values[scalar.inside], values[scalar.outside])

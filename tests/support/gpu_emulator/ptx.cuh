@@ -21,6 +21,7 @@ UNARY(tanh) UNARY(erf) UNARY(erfc) UNARY(sin) UNARY(cos) UNARY(atan)
 #define pow(a, b) __builtin_pow(a, b)
 #define fmod(a, b) __builtin_fmod(a, b)
 #define fmaf __builtin_fmaf
+#define fmaxf __builtin_fmaxf
 inline f32 __fmul_rn(f32 a, f32 b) { return a * b; }
 inline f64 __dmul_rn(f64 a, f64 b) { return a * b; }
 inline u64 atomicCAS(u64* at, u64 expected, u64 value) { return __sync_val_compare_and_swap(at, expected, value); }
@@ -33,6 +34,7 @@ inline void __threadfence_system() {}
 
 inline f32 widen(f16 x) { return bit_cast<_Float16>(x); }
 inline f16 to_f16(f64 x) { return x != x ? f16{0x7FFF} : bit_cast<f16>(_Float16(x)); }
+inline u32 to_f16_pair(f32 first, f32 second) { return to_f16(first).bits | u32(to_f16(second).bits) << 16; }
 inline bf16 to_bf16(f32 x) {
   const u32 bits = bit_cast<u32>(x);
   return {u16(x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
@@ -112,6 +114,11 @@ inline int __all_sync(u32, int holds) {
   for (int lane = 0; lane < 32; lane++) holds = holds && of(lane);
   return holds;
 }
+inline u32 __reduce_max_sync(u32, u32 x) {
+  const auto of = share(x);
+  for (int lane = 0; lane < 32; lane++) x = of(lane) > x ? of(lane) : x;
+  return x;
+}
 template <class T> T __shfl_sync(u32, T x, int lane) { return share(x)(lane); }
 template <class T> T __shfl_xor_sync(u32, T x, int mask) { return share(x)(threadIdx.x % 32 ^ mask); }
 
@@ -138,11 +145,16 @@ template <class T, class Sum> void mma(Sum (&sums)[4], Word a, u32 b0, u32 b1) {
     for (int n = 0; n < 6; n++) (n < 4 ? a.at[n] : n == 4 ? b0 : b1) &= ~0x1FFF;
   const auto of = share(bit_cast<Fragments>(Registers{a.at[0], a.at[1], a.at[2], a.at[3], b0, b1}));
   const int lane = threadIdx.x % 32;
-  for (int n = 0; n < 4; n++)
+  for (int n = 0; n < 4; n++) {
+    f64 sum = sums[n];
     for (int q = 0; q < 4; q++) {
       const Fragments row = of(lane / 4 * 4 + q), column = of((lane % 4 * 2 + n % 2) * 4 + q);
-      for (int k = 0; k < 2 * N; k++) sums[n] += widen(row.a[k / N * 2 + n / 2][k % N]) * widen(column.b[k / N][k % N]);
+      for (int k = 0; k < 2 * N; k++) sum += f64(widen(row.a[k / N * 2 + n / 2][k % N])) * widen(column.b[k / N][k % N]);
     }
+    // Tensor cores round towards zero.
+    if constexpr (same<Sum, f32>) sums[n] = bit_cast<f64>(bit_cast<u64>(sum) >> 29 << 29);
+    else sums[n] = i64(sum);
+  }
 }
 
 inline void publish_to_groups() {}

@@ -39,6 +39,17 @@ class GpuCosts:
     #: The fraction of a product that the exchange hides, if the product need not wait for it.
     early_fraction: float = 0.13
 
+    # The float32 products of a step that are split for tensor cores.
+    #: As `mma` and `state_load`.
+    split_mma: float = 9.0
+    split_load: float = 4.0
+    #: The wait to scale a pass's sums back and check them, and a warp's work for each.
+    split_latency: float = 260.0
+    split_sum: float = 8.0
+    #: The wait to split a tile of the state, and a warp's work for each word of a thread.
+    splitting_latency: float = 260.0
+    splitting_word: float = 52.0
+
     # The pointwise work of a step.
     #: The wait in each pass of a stage.
     stage_latency: float = 58.0

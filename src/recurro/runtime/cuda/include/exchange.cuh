@@ -168,8 +168,8 @@ INLINE void look_ahead(char* to, const char* mailbox, int thread) {
 }
 
 // The lanes of a warp take every branch here together. If each left the wait by itself, NVRTC 13.0 might not join
-// them again before the block's barrier.
-template <int THREADS, int BYTES, bool HAS_LOOKED>
+// them again before the block's barrier. A thread has up to MOST loads under way.
+template <int THREADS, int BYTES, bool HAS_LOOKED, int MOST>
 INLINE void collect(Patience& patience, char* to, const char* mailbox, int thread) {
   if constexpr (HAS_LOOKED) {
     bool has_come = true;
@@ -179,7 +179,7 @@ INLINE void collect(Patience& patience, char* to, const char* mailbox, int threa
       if (const int at = first + thread * 16; at < BYTES) has_come &= is_full(*(const Word*)(to + at));
     if (__all_sync(ALL_LANES, has_come)) return;
   }
-  constexpr int WORDS = BYTES / 16, BATCH = WORDS > 4 * THREADS ? 4 : (WORDS + THREADS - 1) / THREADS;
+  constexpr int WORDS = BYTES / 16, BATCH = WORDS > MOST * THREADS ? MOST : (WORDS + THREADS - 1) / THREADS;
 #pragma unroll 1
   for (int first = thread; first - thread % 32 < WORDS; first += BATCH * THREADS) {
     const auto index = [&](int i) { return first + i * THREADS < WORDS ? first + i * THREADS : least(first, WORDS - 1); };

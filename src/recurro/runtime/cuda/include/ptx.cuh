@@ -7,12 +7,13 @@ INLINE f32 widen(f16 x) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
   return y;
 }
-// The conversion of a pair is several times quicker than that of one value.
-INLINE f16 to_f16(f32 x) {
+INLINE u32 to_f16_pair(f32 first, f32 second) {
   u32 pair;
-  asm("cvt.rn.f16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(x));
-  return {u16(pair)};
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
 }
+// The conversion of a pair is several times quicker than that of one value.
+INLINE f16 to_f16(f32 x) { return {u16(to_f16_pair(x, x))}; }
 INLINE f16 to_f16(f64 x) {
   f16 y;
   asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y.bits) : "d"(x));

@@ -88,7 +88,7 @@ class _Emitter:
         teams = minimum(self.team.items, resident) if is_grid else self.team.items
         cluster = schedule.blocks if schedule.exchange == "cluster" else 1
         geometry = Geometry(schedule.threads, self.layout.shared_bytes, cluster, is_grid, urgent=True)
-        headers = ["products", "exchange"]
+        headers = ["split_products" if schedule.is_split else "products", "exchange"]
         return [*jobs, code.finish("recurrence", headers, geometry, teams * schedule.blocks, str(schedule))]
 
     def _run_steps(self) -> None:
@@ -239,6 +239,7 @@ class _Emitter:
         if isinstance(stage, RowStage):
             self.rows.run(stage, tile, step)
             return
+        self.multiplier.after_wait(stage)
         if stage in self.slots.shares:
             for share in self.multiplier.shares(stage):
                 self.team.send_share(stage, tile, step, *share)
@@ -329,6 +330,8 @@ class _Emitter:
         steps = self.code.index(self.last.dim + 1)
         with self.cells.tiles() as tile:
             self._receive(self.kernel.stages[-1], tile, f"({steps} - 1)")
+        if self.schedule.is_split:  # A stage's products would have the block meet here.
+            self.code.line("__syncthreads();")
         for stage in self.slots.finals:
             self._store(stage, steps)
 

@@ -9,6 +9,7 @@ from recurro.engines.cuda.recurrence.emit.replicas import Replicas
 from recurro.engines.cuda.recurrence.emit.teams import BlockTeam, Message
 from recurro.engines.cuda.recurrence.schedule.schedule import WORD_BYTES
 from recurro.engines.cuda.recurrence.schedule.slots import Replica
+from recurro.engines.cuda.recurrence.schedule.split import first_splitter
 from recurro.ir.dims import Dim, bounds
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map, Stage, Store
@@ -23,6 +24,8 @@ _EMPTY = 2**32 - 1
 _LAG = 2
 #: A fence costs most of a short step, which so gets as long a ring as these bytes for each block allow.
 _RINGS, _RING_BYTES = (8, 16, 32, 64, 128), 1 << 15
+#: A barrier that `add_parts` leaves free.
+_COLLECTORS = 15
 
 
 class GridTeam(BlockTeam):
@@ -77,16 +80,23 @@ class GridTeam(BlockTeam):
     def after(self, stage: Stage, tile: str, step: str) -> None:
         if stage is self._posting[0]:
             half = self._ring // 2
-            self._code.line(f"if ({tile} == 0 && {step} % {half} == {half - 1}) fence();")
+            # Threads that only collect would keep the next tile waiting.
+            posts = ["part == 0"] * bool(self._first_collector(stage) and len(self._posting) == 1)
+            with self._code.when(*posts, f"{tile} == 0 && {step} % {half} == {half - 1}"):
+                self._code.line("fence();")
 
     def receive(self, stage: Stage, tile: str, step: str) -> None:
         code, schedule = self._code, self._schedule
         if schedule.tiles == 1 and self._remote(stage):
             code.line("__syncthreads();")
             code.line(f"pause({costs_of(self._context.target).mailbox_pause});")
-        for sizes, arguments in self._deliveries(stage, tile, step):
-            code.line(f"collect<{sizes}, {int(schedule.looks_ahead)}>(patience, {arguments});")
-        code.line("__syncthreads();")
+        first = self._first_collector(stage)
+        with code.when(*["part > 0"] * bool(first)):
+            for sizes, arguments in self._deliveries(stage, tile, step):
+                options = f"{int(schedule.looks_ahead)}, {8 if schedule.is_split else 4}"
+                code.line(f"collect<{sizes}, {options}>(patience, {arguments});")
+            # The first part meets the others once they have split the state.
+            code.line(f"meet({_COLLECTORS}, {schedule.threads - first});" if first else "__syncthreads();")
         if schedule.looks_ahead:
             with code.when(f"{tile} < {schedule.tiles - 1}"):
                 self._look(stage, f"({tile} + 1)", step)
@@ -95,17 +105,23 @@ class GridTeam(BlockTeam):
         """Writes a barrier, since the block's next item starts by clearing the replicas."""
         self._code.line("__syncthreads();")
 
+    def _first_collector(self, stage: Stage) -> int:
+        stages = self._kernel.stages
+        return first_splitter(self._slots, self._schedule, stages[(stages.index(stage) + 1) % len(stages)])
+
     def _look(self, stage: Stage, tile: str, step: str) -> None:
-        for sizes, arguments in self._deliveries(stage, tile, step):
-            self._code.line(f"look_ahead<{sizes}>({arguments});")
+        with self._code.when(*["part > 0"] * bool(self._first_collector(stage))):
+            for sizes, arguments in self._deliveries(stage, tile, step):
+                self._code.line(f"look_ahead<{sizes}>({arguments});")
 
     def _deliveries(self, stage: Stage, tile: str, step: str) -> list[tuple[str, str]]:
         """For each replica, the sizes and the arguments that the functions of exchange.cuh take."""
+        first = self._first_collector(stage)
         return [
             (
-                f"{self._schedule.threads}, {self._schedule.replica_bytes(replica)}",
+                f"{self._schedule.threads - first}, {self._schedule.replica_bytes(replica)}",
                 f"shared + {self._replicas.start(replica, tile, f'{step} + 1')}, "
-                f"{self._mailbox(replica, 'rank', tile, step, '0')}, thread",
+                f"{self._mailbox(replica, 'rank', tile, step, '0')}, thread - {first}",
             )
             for replica in self._remote(stage)
         ]

@@ -6,9 +6,10 @@ from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.recurrence.emit.cells import Pass
 from recurro.engines.cuda.recurrence.emit.replicas import Replicas
-from recurro.engines.cuda.recurrence.emit.weights import pack_weights
+from recurro.engines.cuda.recurrence.emit.weights import pack_weights, split_weights
 from recurro.engines.cuda.recurrence.schedule.layout import batches, summed
 from recurro.engines.cuda.recurrence.schedule.slots import width_of
+from recurro.engines.cuda.recurrence.schedule.split import first_splitter
 from recurro.engines.cuda.writer import CudaWriter, type_name
 from recurro.lower.kernels import Product, Stage, sums_of
 from recurro.lower.scalar import Read
@@ -26,13 +27,14 @@ class ProductWriter:
         self._weights: dict[Product, str] = {}
         self._places: dict[Product, str] = {}
         self._states: dict[Product, str] = {}
+        #: For split products: the statement that splits the state, once it has come.
+        self._splitting: dict[Product, str] = {}
         #: For products done before the wait: an array for each gate, with its sum in each cell.
         self._early: dict[Product, list[str]] = {}
 
     def declare(self) -> None:
-        for product, operand in self._slots.operands.items():
-            rounds = 0 if operand.kind == "section" else self._schedule.rounds(operand)
-            place = f"kept({self._template(product)}::place(part * {rounds}))"
+        for product in self._slots.operands:
+            place = f"kept({self._template(product)}::place({self._first_round(product)}))"
             self._places[product] = self._code.let("u32", place, "place")
         if self._slots.shares:
             schedule, rows = self._schedule, self._schedule.rows // self._schedule.cells
@@ -52,9 +54,14 @@ class ProductWriter:
             counts = (gates, passes, schedule.rounds(operand))
             sizes = ", ".join(map(str, (self._template(product), *counts, *residence, schedule.threads)))
             block = f"(i64({code.index(group.dim)}) * {schedule.blocks} + rank)"
-            start = f"{code.pointer(packed)} + {block} * {packed.size // (width_of(group) * schedule.blocks)}"
+            kind, buffers = "Weights", [packed]
+            if schedule.is_split:
+                *split, splitting = split_weights(packed, gates, counts[-1], schedule, context)
+                kind, buffers, jobs = "SplitWeights", [packed, *split], jobs + splitting
+            blocks = width_of(group) * schedule.blocks
+            starts = ", ".join(f"{code.pointer(x)} + {block} * {x.size // blocks}" for x in buffers)
             self._weights[product] = name = code.name("weights")
-            code.line(f"const Weights<{sizes}> {name}({start}, shared + {self._layout.weights[product]});")
+            code.line(f"const {kind}<{sizes}> {name}({starts}, shared + {self._layout.weights[product]});")
         return jobs
 
     def before_wait(self, stage: Stage, tile: str, step: str) -> None:
@@ -64,13 +71,18 @@ class ProductWriter:
             operand = self._slots.operands[product]
             version = self._replicas.version_read(product.operand.slot, step)
             start = self._replicas.start(operand, tile, version)
-            located = f"{self._template(product)}::locate(shared, {start} + {self._places[product]})"
-            self._states[product] = self._code.let("auto", located, "state")
+            self._locate(product, start, f"u32(({step}) * {self._schedule.tiles} + {tile})")
             if self._slots.is_early(stage, product) and self._schedule.passes(width_of(stage.unit)) == 1:
+                self._split_state(product)
                 dtype = self._schedule.cores.accumulated_as if self._schedule.cores else operand.dtype
                 ctype, pin = type_name(dtype), "pinned" * dtype.is_float
                 sums = ([f"{pin}({text})" for text in gate] for gate in self._product(product, "0"))
                 self._early[product] = [self._code.values(ctype, "early", texts) for texts in sums]
+
+    def after_wait(self, stage: Stage) -> None:
+        """Writes what the whole block does once for the products of all of a stage's passes."""
+        for product in stage.products:
+            self._split_state(product)
 
     def shares(self, stage: Stage) -> Iterator[tuple[str, int, str]]:
         """Multiplies scattered products. Yields which of its part's sections, a gate, and their share."""
@@ -122,6 +134,30 @@ class ProductWriter:
         code.line(f"add_parts<{schedule.parts}, {schedule.workers}>({sums}, {room}, part, worker);")
         return {number: f"({sums} + {n * schedule.cells})" for n, number in enumerate(numbers)}
 
+    def _first_round(self, product: Product) -> str:
+        operand = self._slots.operands[product]
+        return f"part * {0 if operand.kind == 'section' else self._schedule.rounds(operand)}"
+
+    def _locate(self, product: Product, start: str, turn: str) -> None:
+        """Writes where a thread finds a product's state, whose tile begins at `start`, in a numbered turn."""
+        schedule, operand, place = self._schedule, self._slots.operands[product], self._places[product]
+        arguments = f"shared, {start} + {place}"
+        if schedule.is_split:
+            # A lone tile needs one copy, since an exchange lies between its product and its next filling.
+            copy = f"{turn} % {min(schedule.tiles, 2)} * {schedule.split_bytes(operand)}"
+            tile = f"shared + {self._layout.split_tiles[product]} + {copy}"
+            arguments = f"{tile}, {place}, shared + {start}, {self._first_round(product)}"
+        located = f"{self._template(product)}::locate({arguments})"
+        self._states[product] = state = self._code.let("auto", located, "state")
+        if schedule.is_split:
+            first = first_splitter(self._slots, schedule, self._slots.stage_of[product])
+            sizes = f"{first}, {schedule.threads}, {schedule.pitch(operand)}"
+            self._splitting[product] = f"{state}.tile.fill<{sizes}>(shared + {start}, thread);"
+
+    def _split_state(self, product: Product) -> None:
+        if product in self._splitting:
+            self._code.line(self._splitting.pop(product))
+
     def _product(self, product: Product, pass_: str) -> list[list[str]]:
         """Writes one pass of a product, and returns the text of each gate's sum in each cell."""
         name, cells = self._code.name("product"), range(self._schedule.cells)
@@ -134,6 +170,9 @@ class ProductWriter:
 
     def _template(self, product: Product) -> str:
         schedule, operand, gates = self._schedule, self._slots.operands[product], self._sums(product)
+        if schedule.is_split:
+            words = schedule.split_words(operand)
+            return f"SplitProduct<{gates}, {schedule.rows}, {words}, {schedule.pitch(operand)}>"
         first = f"{type_name(schedule.cores or operand.dtype)}, {gates}"
         chains = schedule.chains(gates, operand)
         if not schedule.cores:

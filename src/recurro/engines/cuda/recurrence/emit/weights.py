@@ -6,10 +6,15 @@ from recurro.engines.cuda.packing import pack, zero
 from recurro.engines.cuda.recurrence.schedule.layout import batches
 from recurro.engines.cuda.recurrence.schedule.schedule import WORD_BYTES, GpuSchedule
 from recurro.engines.cuda.recurrence.schedule.slots import Replica, StepSlots, pieces_of, writes_to
+from recurro.engines.cuda.splitting import parts_of, row_scale
 from recurro.ir.dims import Dim
+from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product
 from recurro.lower.offsets import flat, points
-from recurro.lower.scalar import Buffer, Rewriter, Scalar, choose, new_axis, position
+from recurro.lower.scalar import Buffer, Load, Rewriter, Scalar, choose, extent, moving, new_axis, position
+
+#: By how much a sum of two `mma` is too small on average.
+_SHRINKAGE = 6e-8
 
 
 def pack_weights(
@@ -61,6 +66,39 @@ def pack_weights(
                 values[place] = weight(gate, near + quarter * held_run)
     size = points(outer) * words * schedule.threads * run
     return pack((*outer, *thread, element), values, dtype, size, context)
+
+
+def split_weights(
+    packed: Buffer, gates: int, rounds: int, schedule: GpuSchedule, context: CudaContext
+) -> tuple[Buffer, Buffer, list[Job]]:
+    """The parts and the scales of weights that are packed for multiply-adds, and the jobs that make them.
+
+    A word of parts lies where the word of weights does. The scales lie as [group][block][pass][gate][unit],
+    where each of a block's parts has units of its own.
+    """
+    unit, lane = new_axis("held", schedule.threads // schedule.lanes), new_axis("lane", schedule.lanes)
+    pass_ = new_axis("pass", packed.size // (rounds * gates * schedule.threads * 4))
+    round_, gate = new_axis("round", rounds), new_axis("gate", gates)
+    half, element = new_axis("half", 2), new_axis("element", 2)
+
+    def word(number: Dim) -> Dim:
+        return (flat((pass_, round_)) * gates + number) * schedule.threads + flat((unit, lane))
+
+    def weight(number: Dim) -> Scalar:
+        return Load(packed, word(number) * 4 + flat((half, element)))
+
+    rows, scale = (pass_, gate, unit), row_scale(weight(position(gate)), moving(round_, lane, half, element))
+    scales, jobs = pack(moving(*rows), {flat(rows): scale}, DType.F32, points(rows), context)
+    values: dict[Dim, Scalar] = {}
+    for n in range(gates):
+        scale = Load(scales, (position(pass_) * gates + n) * extent(unit) + unit.dim)
+        is_paired = schedule.cells > 1 and n < gates // 2 * 2
+        for part, value in enumerate(parts_of(weight(n), scale, _SHRINKAGE)):
+            number, lower = (n // 2 * 2 + part, n % 2) if is_paired else (n, part)
+            values[word(number) * 8 + (2 * half.dim + lower) * 2 + element.dim] = value
+    axes = moving(pass_, round_, unit, lane, half, element)
+    parts, splitting = pack(axes, values, DType.F16, 2 * packed.size, context)
+    return parts, scales, [*jobs, *splitting]
 
 
 def _in_slot(

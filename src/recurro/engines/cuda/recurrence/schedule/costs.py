@@ -11,6 +11,12 @@ from recurro.engines.cuda.recurrence.schedule.prefetch import StageAccesses
 from recurro.engines.cuda.recurrence.schedule.row_work import RowWork, matrix_bytes
 from recurro.engines.cuda.recurrence.schedule.schedule import WARP, WORD_BYTES, GpuSchedule, Residence
 from recurro.engines.cuda.recurrence.schedule.slots import CHUNK, Replica, StepSlots, width_of
+from recurro.engines.cuda.recurrence.schedule.split import (
+    first_splitter,
+    split_instructions,
+    split_registers,
+    splitting_cycles,
+)
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product, Stage, sums_of
@@ -85,7 +91,10 @@ class StepCostModel:
             passing = max(passing, passes * schedule.cells * at_work)
         sums = self.gpu.row_registers * bool(self._by_row)
         for product, operand in self._slots.operands.items():
-            _, gates = batches(self._slots, schedule, product)
+            passes, gates = batches(self._slots, schedule, product)
+            if schedule.is_split:
+                sums = max(sums, split_registers(schedule, passes, gates))
+                continue
             in_flight = schedule.instructions(gates) * schedule.chains(gates, operand)
             sums = max(sums, 4 * in_flight if schedule.cores else in_flight + 2 * gates)
         fixed = self.gpu.base_registers + self.gpu.mailbox_registers * (schedule.exchange == "grid")
@@ -191,7 +200,9 @@ class StepCostModel:
             is_hidden = schedule.tiles == 1 and slots.is_early(stage, product)
             passes, gates = batches(slots, schedule, product)
             each = self._product(slots.operands[product], gates, schedule, residence[product])
-            products += passes * each * (1 - gpu.early_fraction * is_hidden)
+            first = first_splitter(slots, schedule, stage)
+            splitting = splitting_cycles(schedule, slots.operands[product], first, gpu) * schedule.is_split
+            products += (splitting + passes * each) * (1 - gpu.early_fraction * is_hidden)
         exchange = self._exchange(stage, schedule)
         if stage in slots.shares:
             sends = gpu.share * schedule.sections * -(-schedule.workers // (4 * WARP))
@@ -245,6 +256,10 @@ class StepCostModel:
         if schedule.cores:
             issue = rounds * schedule.instructions(gates) * gpu.mma
             shared = rounds * schedule.cells * gpu.state_load
+        elif schedule.is_split:
+            issue = rounds * split_instructions(schedule, gates) * gpu.split_mma
+            issue += gates * schedule.cells * gpu.split_sum
+            shared, latency = rounds * schedule.cells * gpu.split_load, gpu.split_latency
         else:
             shuffles = gates * (schedule.rows - schedule.cells + math.log2(schedule.sharers))
             issue = rounds * schedule.rows * (4 * gates + 1) * gpu.fma + shuffles * gpu.shuffle

@@ -37,6 +37,12 @@ class SharedLayout:
             stage: self._take(schedule.tiles * schedule.passes(width_of(stage.unit)) * size)
             for stage, size in self.partial_bytes.items()
         }
+        #: The operands of split products, of which tiles take turns at two.
+        self.split_tiles = {
+            product: self._take(min(schedule.tiles, 2) * schedule.split_bytes(x))
+            for product, x in slots.operands.items()
+            if schedule.is_split
+        }
         self.weights: dict[Product, int] = {}
         for product, residence in zip(slots.operands, schedule.residence, strict=False):
             passes, gates = batches(slots, schedule, product)

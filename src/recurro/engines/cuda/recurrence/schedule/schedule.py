@@ -64,6 +64,9 @@ class GpuSchedule:
     is_quick: bool = False
     #: For each product, in the order of the stages.
     residence: tuple[Residence, ...] = ()
+    #: Whether float32 products go to tensor cores in two parts each, with their accuracy. There are no
+    #: `cores` then, since the replicas and the packed weights are those of multiply-adds.
+    is_split: bool = False
 
     def slots_of(self, kernel: Recurrence) -> StepSlots:
         return StepSlots(kernel, self.cores, scattered=self.sections > 1, divided=self.owners > 1)
@@ -176,6 +179,14 @@ class GpuSchedule:
             return -(-self.width(replica) // 4) * 4
         return self.rounds(replica) * self._depth_parts(replica) * self.depth(replica)
 
+    def split_words(self, operand: Replica) -> int:
+        """The words of each row of an operand that a block splits."""
+        return self.rounds(operand) * self._depth_parts(operand) * self.lanes
+
+    def split_bytes(self, operand: Replica) -> int:
+        """The size of a `SplitTile` of split_products.cuh."""
+        return self.rows * ((self.split_words(operand) + 4) // 8 * 8 + 4) * WORD_BYTES
+
     def replica_bytes(self, replica: Replica) -> int:
         rows = self.own_rows if replica.kind == "row" else self.rows
         return rows * self.pitch(replica) * replica.dtype.itemsize
@@ -195,6 +206,7 @@ class GpuSchedule:
         team = {"block": "", "cluster": " in a cluster", "grid": " that meet in L2"}[self.exchange]
         blocks = f"{self.blocks} blocks{team}" if self.blocks > 1 else "a block"
         cores = f", {'tf32' if self.cores is DType.F32 else self.cores} on tensor cores" if self.cores else ""
+        cores = ", float32 in parts on tensor cores" if self.is_split else cores
         sections = f", in {self.sections} sections" if self.sections > 1 else ""
         owners = f", {self.owners} to each row" if self.owners > 1 else ""
         return f"{blocks} of {self.threads} threads for every {self.team_rows} rows{sections}{owners}{cores}"

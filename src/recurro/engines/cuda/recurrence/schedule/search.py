@@ -24,6 +24,7 @@ from recurro.engines.cuda.recurrence.schedule.slots import (
     width_of,
     writes_to,
 )
+from recurro.engines.cuda.recurrence.schedule.split import can_split, suits_split
 from recurro.errors import UnsupportedError
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Recurrence
@@ -59,7 +60,9 @@ def ranked_schedules(
     divisions = dict.fromkeys([False, any(isinstance(x, RowStage) and x.matrices for x in kernel.stages)])
     for scattered, divided in itertools.product(scatterings, divisions):
         slots = StepSlots(kernel, cores, scattered, divided)
-        costs, shapes = StepCostModel(slots, target, splits), _shapes(slots, rows, target)
+        costs, shapes = StepCostModel(slots, target, splits), _shapes(slots, rows, target, False)
+        if splits and can_split(slots):
+            shapes = itertools.chain(shapes, _shapes(slots, rows, target, True))
         if scattered:
             shapes = (cut for shape in shapes for cut in _in_sections(shape, slots))
         if divided:
@@ -72,13 +75,13 @@ def ranked_schedules(
     return sorted(ranked, key=lambda pair: pair[0])
 
 
-def _shapes(slots: StepSlots, batch: int, target: GpuTarget) -> Iterator[GpuSchedule]:
+def _shapes(slots: StepSlots, batch: int, target: GpuTarget, is_split: bool) -> Iterator[GpuSchedule]:
     """The ways to spread the work over blocks and threads, as schedules whose weights have no place yet."""
     if not slots.can_persist:
         return
     stages = slots.spread
     widths = {width_of(stage.unit) for stage in stages} or {WARP if slots.by_row else 1}
-    if slots.cores:
+    if slots.cores or is_split:
         splits = [(_MMA_LANES, parts) for parts in (1, 2, 4, 8)]
     else:
         splits = [(lanes, 1) for lanes in (1, 2, 4, 8, 16, 32)]
@@ -98,7 +101,7 @@ def _shapes(slots: StepSlots, batch: int, target: GpuTarget) -> Iterator[GpuSche
             for rows, tiles in itertools.product(_ROWS, _TILES if exchange != "block" else (1,)):
                 if rows < 2 * batch and rows <= 2 * lanes and (tiles == 1 or 4 <= rows < batch / (tiles - 1)):
                     shape = GpuSchedule(exchange, blocks, workers, lanes, rows, tiles, slots.cores, parts)
-                    yield shape if slots.replicas else replace(shape, is_quick=True)
+                    yield replace(shape, is_quick=not slots.replicas, is_split=is_split)
 
 
 def _in_sections(shape: GpuSchedule, slots: StepSlots) -> Iterator[GpuSchedule]:
@@ -167,4 +170,5 @@ def _fitted(shape: GpuSchedule, slots: StepSlots, registers: int, target: GpuTar
         shared = min(free_shared // words, rounds - held)
         free_registers, free_shared = free_registers - held * words, free_shared - shared * words
         residence.append(Residence(held, shared))
-    return replace(shape, residence=tuple(residence))
+    fitted = replace(shape, residence=tuple(residence))
+    return None if shape.is_split and not suits_split(slots, fitted) else fitted
