@@ -59,3 +59,23 @@ def test_a_float32_model_that_widens_its_weights_rounds_nothing():
     x, w = normal(9, 40), normal(40, 24).astype(ml_dtypes.bfloat16)
     y = recurro.compile(parse_model(text)).run({"x": x, "w": w})["y"]
     np.testing.assert_allclose(y, x.astype(np.float64) @ w.astype(np.float64), atol=1e-5)
+
+
+def test_a_sequence_that_lies_channels_first_is_rounded_into_whole_vectors():
+    text = """g (float[40, 2, 7] x) => (float[7, 1, 2, 32] y) {
+        t = Transpose <perm = [2, 1, 0]> (x) y = RNN <hidden_size = 32> (t, w, r) }"""
+    x, w, r = normal(40, 2, 7), normal(1, 32, 40) / 8, normal(1, 32, 32) / 8
+    model = recurro.compile(parse_model(text, {"w": w, "r": r}), precision="bf16")
+    want = evaluate_layer("RNN", {}, {"X": x.T, "W": rounded(w), "R": rounded(r)}, rounds_vectors=True)
+    assert np.median(np.abs(model.run({"x": x})["y"] - want["Y"])) < 1e-6
+    assert "bfloat16 weights" not in str(model.explain())
+
+
+def test_rounding_keeps_the_denormals_that_reach_a_logarithm():
+    text = "g (float[16, 40] x) => (float[16, 24] y) { m = MatMul(x, w) y = Log(m) }"
+    x, w = (
+        np.full((16, 40), 2**-130, np.float32),
+        np.full((40, 24), 2, np.float32) ** np.arange(24, dtype="f"),
+    )
+    y = recurro.compile(parse_model(text, {"w": w}), precision="bf16").run({"x": x})["y"]
+    np.testing.assert_allclose(y, np.log(x.astype(np.float64) @ w), rtol=1e-6)

@@ -178,6 +178,11 @@ class Convert(Scalar):
 
 
 @dataclass(frozen=True, eq=False)
+class Widened(Convert):
+    """A conversion of weights that are packed in the wide type, though the narrow one would hold them."""
+
+
+@dataclass(frozen=True, eq=False)
 class Choose(Scalar):
     """`inside` where no condition is negative, else `outside`. The other one must not touch memory."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from recurro.ir.dtype import DType
-from recurro.lower.scalar import Choose, Convert, Load, Number, Scalar
+from recurro.lower.scalar import Choose, Convert, Load, Number, Scalar, Widened
 
 
 def storage_of(scalars: Iterable[Scalar], otherwise: DType) -> DType:
@@ -17,6 +17,8 @@ def _storage(scalar: Scalar) -> DType:
     match scalar:
         case Load(buffer):
             return buffer.dtype
+        case Widened(_, dtype):
+            return dtype
         case Convert(operand, dtype):
             return storage_of([operand], dtype) if dtype is DType.F32 else dtype
         case Choose(_, inside, outside):

@@ -75,3 +75,13 @@ def test_a_weight_too_large_for_fp16_is_refused_by_name():
     with pytest.raises(recurro.ModelError, match="the weight 'big' holds 70000, which is too large for fp16"):
         recurro.compile(model, precision="fp16")
     recurro.compile(model, precision="bf16")
+
+
+@pytest.mark.parametrize(("rows", "is_wide"), [(1, False), (40, True)])
+def test_weights_that_serve_many_rows_are_rounded_but_packed_wide(rows, is_wide):
+    x, w = normal(rows, 300), normal(300, 100) / 16
+    text = f"g (float[{rows}, 300] x) => (float[{rows}, 100] y) {{ y = MatMul(x, w) }}"
+    model = recurro.compile(parse_model(text, {"w": w}), precision="fp16")
+    want = x.astype(np.float64) @ w.astype(np.float16).astype(np.float64)
+    np.testing.assert_allclose(model.run({"x": x})["y"], want, atol=1e-5)
+    assert ("float16 weights, packed as float32" in str(model.explain())) == is_wide

@@ -7,6 +7,7 @@ from recurro.engines.cpu.contraction.rewrite.crowding import without_crowded_sto
 from recurro.engines.cpu.contraction.rewrite.panel_order import in_panel_order
 from recurro.engines.cpu.contraction.rewrite.split_k import split_deep_products
 from recurro.engines.cpu.contraction.rewrite.unstacking import unstacked
+from recurro.engines.cpu.contraction.rewrite.wide_weights import with_wide_weights
 from recurro.engines.cpu.llvm.assembler import Assembler, assemble
 from recurro.engines.cpu.machine.target import Target, host_target
 from recurro.engines.cpu.program.entry import write_entry
@@ -16,7 +17,7 @@ from recurro.engines.cpu.program.work import work_of
 from recurro.engines.cpu.recurrence.interleave import interleaved
 from recurro.engines.engine import Compiled, KernelReport
 from recurro.ir.signature import Signature
-from recurro.lower.kernels import LARGE_WEIGHT_BYTES, Program, Rewrites
+from recurro.lower.kernels import LARGE_WEIGHT_BYTES, Program, Rewrites, distinct_bytes
 from recurro.lower.translate.block import LoweringOptions
 from recurro.runtime.native import NativeImage, NativeLoader, NativeProgram
 from recurro.runtime.weights import array_digest
@@ -88,7 +89,7 @@ class CpuEngine:
 
 def _name_large_weights(program: Program) -> None:
     constants = program.constants
-    if sum({data.ctypes.data: data.nbytes for data in constants.values()}.values()) > MAX_UNSHARED_BYTES:
+    if distinct_bytes(constants.values()) > MAX_UNSHARED_BYTES:
         for buffer, data in constants.items():
             buffer.digest = buffer.digest or array_digest(data)
 
@@ -112,6 +113,7 @@ def rewrites_for(target: Target) -> Rewrites:
         "split-k": lambda steps: split_deep_products(steps, target),
         "panel-order": in_panel_order,
         "uncrowd": without_crowded_stores,
+        "wide-weights": lambda steps: with_wide_weights(steps, target),
     }
 
 

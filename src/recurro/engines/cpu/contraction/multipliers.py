@@ -16,7 +16,7 @@ from recurro.ir.dims import Dim, power_of_two, stride_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product
 from recurro.lower.offsets import nominal
-from recurro.lower.scalar import Let, Load, Read, Scalar, extent, walk
+from recurro.lower.scalar import Let, Load, Read, Scalar, Widened, extent, walk
 from recurro.lower.storage import storage_of
 from recurro.runtime.abi import LINE
 
@@ -43,6 +43,8 @@ class Multiplier:
 
     #: How many neighbouring elements of the operand a step takes. A lane has as many weights, side by side.
     depth: int = 1
+    #: The model's own dtype of the weights, if they are packed in a wider one.
+    origin: DType | None = None
 
     #: The registers that a step needs besides those of a product of floats.
     spare_registers: ClassVar[int] = 0
@@ -58,7 +60,7 @@ class Multiplier:
     @property
     def widens_operand(self) -> bool:
         """Whether it converts an operand of 16-bit floats an element at a time."""
-        return self.operand is not self.operand.computed_as and type(self) in (Multiplier, _Halves)
+        return self.operand is not self.operand.computed_as and type(self) in (Multiplier, _Widening, _Halves)
 
     def left(self, address: LlvmValue, lanes: int) -> tuple[LlvmValue, ...]:
         """A step's operand in one row."""
@@ -96,7 +98,18 @@ class Multiplier:
         """Empty for a plain product of floats."""
         if self.sums.is_integer:
             return f"{self.weights} in integers"
+        if self.origin:
+            return f"{self.origin} weights, packed as {self.weights}"
         return "" if self.weights is self.sums else f"{self.weights} weights"
+
+
+class _Widening(Multiplier):
+    """Multiplies floats by narrow weights, whose loads cannot be folded into the multiply-adds."""
+
+    spare_registers = 1
+
+    def operations(self, height: int, columns: int) -> float:
+        return columns * max(height + 0.5, 2)
 
 
 class _Halves(Multiplier):
@@ -298,12 +311,13 @@ def multiplier_of(term: Product, sums: DType, target: Target, rows: int, units: 
     dtype, run, weights = stored_dtype(term.operand), _run(term), storage_of(term.weights.values(), sums)
     if weights is DType.F16 and not target.converts_float16:
         weights = sums
-    lanes = lanes_for(units, target.lanes(sums))
+    widened = [x.operand for x in walk(term.weights.values()) if isinstance(x, Widened)]
+    lanes, origin = lanes_for(units, target.lanes(sums)), storage_of(widened, sums) if widened else None
     is_dotted = target.dots_bfloat16 and sums is DType.F32 and dtype is weights is DType.BF16 and run >= 2
     if sums.is_float and dtype.is_float and weights.is_float:
         depth = min(target.lanes(sums) // lanes, 1 << max(0, (run // _LEAST_RUNS).bit_length() - 1))
         if depth > 1 + is_dotted:
-            return Runs(dtype, weights, sums, depth)
+            return Runs(dtype, weights, sums, depth, origin)
     if is_dotted:
         return Dotted.of(target.dots[dtype], weights)
     if weights is DType.BF16 and sums is DType.F32 and run >= 2:
@@ -319,7 +333,9 @@ def multiplier_of(term: Product, sums: DType, target: Target, rows: int, units: 
             return Dotted.of(target.dots[dtype], stored)
         if target.isa.multiplies_pairs:
             return _Pairs(dtype, stored, sums, 2)
-    return Multiplier(dtype, weights, sums)
+    return (_Widening if sums.is_float and weights is not sums else Multiplier)(
+        dtype, weights, sums, 1, origin
+    )
 
 
 def lanes_for(units: Dim, most: int) -> int:

@@ -7,6 +7,8 @@ _STORED_AS = {DType.BOOL: DType.U8, DType.F16: DType.U16, DType.BF16: DType.U16}
 #: The difference between the exponent biases of float32 and float16, in float32's exponent field.
 _REBIAS = (127 - 15) << 23
 _SMALLEST_NORMAL_HALF = 2.0**-14
+#: Machines that multiply bfloat16 also round vectors of so many lanes to it, but flush denormals.
+_LEAST_ROUNDED_LANES = 4
 
 
 def stored_as(dtype: DType) -> DType:
@@ -47,6 +49,13 @@ def narrow(x: LlvmValue, dtype: DType) -> LlvmValue:
         return code.reinterpret(code.cast(x, DType.F16), DType.U16)
     if dtype is DType.BF16 and x.narrow is not None:
         return x.narrow
+    if (
+        dtype is DType.BF16
+        and code.may_flush
+        and dtype in code.target.dots
+        and x.lanes >= _LEAST_ROUNDED_LANES
+    ):
+        return code.reinterpret(code.cast(x, dtype), DType.U16)
     bits = code.reinterpret(x, DType.U32)
     if dtype is DType.BF16:
         return code.cast(code.select(x.differs(x), 0x7FC0, _rounded_shift(bits, 16)), DType.U16)

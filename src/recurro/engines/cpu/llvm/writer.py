@@ -236,6 +236,8 @@ class Writer:
 
     def __init__(self, module: Module, result: Type | None = None) -> None:
         self.module, self.target, self.result = module, module.target, result
+        #: Whether rounding to bfloat16 may flush denormals to zero.
+        self.may_flush = False
         self._root = self._scope = _Scope(self, "start")
         self._parameters: list[LlvmValue] = []
         self._known: dict[str, LlvmValue] = {}

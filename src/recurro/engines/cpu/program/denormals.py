@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from recurro.ir.dtype import DType
 from recurro.ir.signature import Signature
 from recurro.lower.denormals import Computed, Denormals, smallest_normal
 from recurro.lower.kernels import Branch, Kernel, Loop, Program, Recurrence, Step, Store, rebuilt
@@ -21,10 +22,17 @@ def with_denormals(program: Program, signature: Signature) -> tuple[Program, Col
     """The program rewritten for denormals, and those of its kernels that must run with them."""
     denormals = Denormals(program, signature)
     computed = (x for x in (*denormals.kept, *denormals.readers) if isinstance(x, Computed))
-    chosen = {x.kernel for x in computed if isinstance(x.scalar, Apply | Convert | Fold | Sum)}
+    chosen = {
+        x.kernel for x in computed if isinstance(x.scalar, Apply | Convert | Fold | Sum) or _rounds(x.kernel)
+    }
     in_order = (kernel for kernel in denormals.kernels if kernel in chosen)
     changed: dict[Step, Kernel] = {kernel: _rewritten(kernel, denormals) for kernel in in_order}
     return replace(program, steps=tuple(_replaced(program.steps, changed))), set(changed.values())
+
+
+def _rounds(kernel: Kernel) -> bool:
+    """Whether it stores bfloat16. The instruction that rounds to that would flush even a plain copy."""
+    return any(store.buffer.dtype is DType.BF16 for store in kernel.stores)
 
 
 def _replaced(steps: Sequence[Step], changed: dict[Step, Kernel]) -> Iterator[Step]:

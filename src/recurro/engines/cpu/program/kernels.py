@@ -142,6 +142,8 @@ class WrittenKernels:
         frame = Frame(
             self._module, self._weights, self._max_threads, self.setup.holds, has_denormals=has_denormals
         )
+        is_result = isinstance(kernel, Map) and any(x.buffer.role == "output" for x in kernel.stores)
+        frame.code.may_flush = not (has_denormals or is_result)
         form, origins = form_of(kernel)
         key = (form, emit, has_denormals, *map(self.setup.holds, origins))
         name = f"{kernel.kind}{next(self._numbers)}"

@@ -69,7 +69,7 @@ class _Scan:
         self._block, self._op, self._body, self._graph, self._homes = block, op, body, graph, homes
         initial, sequences, invariants, lengths = op.split(operands)
         self._stacks = _stacks_of(block, op)
-        self._sequences = [x if _is_cast_load(block, x) else block.strided(x) for x in sequences]
+        self._sequences = [_in_memory(block, x, graph) for x in sequences]
         self._invariants = [block.settled(x) for x in invariants]
         lengths = lengths and block.settled(lengths)
         self._counter = block.axis(op.steps, "t")
@@ -157,17 +157,23 @@ def _blame(misfit: Misfit, body: IRGraph) -> tuple[str, frozenset[int]]:
     return (CONVOLUTION, convolutions) if convolutions else (str(misfit), culprits)
 
 
-def _is_cast_load(block: Block, view: View) -> bool:
-    """Tells whether `view` only converts a strided array, which costs less in each step than a copy would.
+def _in_memory(block: Block, sequence: View, body: IRGraph) -> View:
+    """Gives a sequence in a form that a step can read. Products of bfloat16 want each vector in one piece."""
+    if not block.options.keeps_narrow(sequence.dtype):
+        return sequence if _is_cast_load(block, sequence) else block.strided(sequence)
+    rank = len(sequence.shape)
+    is_scattered = not (images_of(body) or block.has_unit_stride(sequence, rank - 1))
+    return block.stored(sequence, range(rank)) if is_scattered else block.strided(sequence)
 
-    A factor that products read as it is has to be in memory anyway.
-    """
+
+def _is_cast_load(block: Block, view: View) -> bool:
+    """Tells whether `view` only converts a strided array, which costs less in each step than a copy would."""
     index = block.index(view.shape)
     value = source = view.at(index)
     while isinstance(source, Convert):
         source = source.operand
     is_strided = isinstance(source, Load) and strides(source.offset, axes_of(index)) is not None
-    return is_strided and source is not value and not block.options.keeps_narrow(view.dtype)
+    return is_strided and source is not value
 
 
 def _time(counter: Symbol, reverse: Sequence[bool], index: Index) -> Dim:

@@ -36,7 +36,8 @@ class FedMatrix:
 
     @property
     def is_rounded(self) -> bool:
-        return isinstance(self.form, Convert) and self.form.type.itemsize < self.load.buffer.dtype.itemsize
+        size = self.load.buffer.dtype.itemsize
+        return any(isinstance(x, Convert) and x.type.itemsize < size for x in walk([self.form]))
 
     def values(self, frame: Frame, start: LlvmValue, at: Sequence[Point]) -> list[LlvmValue]:
         """The weights at some points, which are counted from the element at `start`."""
