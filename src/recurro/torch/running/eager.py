@@ -52,7 +52,7 @@ def run_again(name: Hashable, inputs: list[torch.Tensor]) -> Tensors | None:
 def _eager(key: str, inputs: list[torch.Tensor], name: Hashable) -> Any:
     if name is None and (results := run_again(key, inputs)) is not None:
         return results
-    if inputs[0].is_meta or not _are_plain(inputs):
+    if inputs[0].is_meta or not are_plain(inputs):
         return ops.tracked_forward(key, inputs, wrt_of(inputs))
     call = _Call(ops.program_of(key), inputs)
     if (guard := guard_for(inputs)) is not None:
@@ -118,7 +118,7 @@ class _Call:
         inputs, results = tensors[: len(step.types)], tensors[len(step.types) :]
         if (
             torch.is_grad_enabled()
-            or not _are_plain([*saved, *given])
+            or not are_plain([*saved, *given])
             or any(map(is_legacy_batchedtensor, given))
         ):
             results = step.unpacked(results) if self.packed else results
@@ -173,7 +173,7 @@ def _has_own_ops(kind: Any) -> bool:
     return not is_traced and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def _are_plain(tensors: Tensors) -> bool:
+def are_plain(tensors: Tensors) -> bool:
     """Whether no mode, transform, subclass or profiler wants to hear of the op."""
     if _is_watched() or torch._C._are_functorch_transforms_active():
         return False

@@ -30,8 +30,12 @@ def result_dtypes(
 
     `is_ragged` says whether the rows of a PackedSequence differ in length, and is None for a tensor.
     """
-    settings = torch.is_grad_enabled(), torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
-    return _asked(mode, is_projected, is_ragged, device, autocast, given, settings)
+    return _asked(mode, is_projected, is_ragged, device, autocast, given, settings())
+
+
+def settings() -> tuple[bool, ...]:
+    """torch's switches that the dtypes may depend on."""
+    return torch.is_grad_enabled(), torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
 
 
 @functools.cache
@@ -42,7 +46,7 @@ def _asked(
     device: torch.device,
     autocast: torch.dtype,
     given: tuple[torch.dtype, ...],
-    settings: tuple[bool, ...],
+    switches: tuple[bool, ...],
 ) -> tuple[torch.dtype, ...]:
     def run() -> tuple[torch.dtype, ...]:
         def zeros(dtype: torch.dtype, *shape: int) -> torch.Tensor:
@@ -57,7 +61,7 @@ def _asked(
             x, options = [zeros(given[1], 2, 2, 1)], [*options, False]
         else:
             x = [zeros(given[1], 4 - is_ragged, 1), torch.tensor([2, 2 - is_ragged], device="cpu")]
-        with torch.autocast(device.type, autocast), torch.set_grad_enabled(settings[0]):
+        with torch.autocast(device.type, autocast), torch.set_grad_enabled(switches[0]):
             results = getattr(torch, mode.lower())(*x, states if states[1:] else states[0], weights, *options)
         return tuple(y.dtype for y in results)
 

@@ -1,7 +1,8 @@
 """Runs one call of an LSTM, GRU or RNN on compiled code, and gives its results the form that torch's have."""
 
 import operator
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,17 +12,41 @@ from recurro.frontends.torch.internals import has_saved_tensor_hooks, is_in_forw
 from recurro.torch.packing import Arrangement, is_regular, unpadded
 from recurro.torch.running.eager import hold_their_elements, run, run_again
 from recurro.torch.running.sources import FLOATS, layer_key
-from recurro.torch.standard.autocasting import autocast_dtype, result_dtypes
+from recurro.torch.standard.autocasting import autocast_dtype, result_dtypes, settings
+from recurro.torch.standard.rounded_weights import kept_weights, may_keep
 from recurro.torch.standard.scripting import permuted
 
 #: Autocast converts among these.
 _CAST = (torch.float32, torch.float16, torch.bfloat16)
 #: For one step of at most so many rows, a CPU would lose more by rounding the weights than it gains after.
 _WIDE_ROWS = 12
+_MAX_CASTS = 4096
 #: With the tensors' types, these decide a call's program.
 _options_of = operator.attrgetter(
     "mode", "input_size", "hidden_size", "num_layers", "proj_size", "bias", "bidirectional"
 )
+
+
+class _Casts(NamedTuple):
+    """How a call under autocast ran: its program, the dtype that it gave x, and those of the results."""
+
+    key: str
+    x: torch.dtype
+    results: tuple[torch.dtype, ...]
+
+    def run_again(self, x: Tensor, states: list[Tensor], weights: list[Tensor]) -> list[Tensor] | None:
+        inputs = map(_cast, (x, *states), (self.x, *self.results[1:]))
+        if (found := run_again(self.key, [*inputs, *weights])) is None:
+            return None
+        return [_cast(found[0], self.results[0]), *found[1 : len(self.results)]]
+
+
+#: By all that decides them. The program's own guard checks the rest of a call.
+_casts: dict[Hashable, _Casts] = {}
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype is dtype else x.to(dtype)
 
 
 def call_layer(layer: Any, input: Any, hx: Any) -> Any:
@@ -85,6 +110,18 @@ def _time_first(layer: Any, x: Tensor, states: list[Tensor], rows: Arrangement |
         results = run_again(name, [x.transpose(0, 1) if is_swapped else x, *states, *weights, *tables])
         if results is not None:
             return list(results[: 1 + count])
+    autocast, casting = autocast_dtype(weights[0]), None
+    if autocast and name and rows is None and not is_swapped:
+        casting = (
+            name,
+            x.shape,
+            x.device,
+            *[t.dtype for t in (x, *states, weights[0])],
+            autocast,
+            settings(),
+        )
+        if (casts := _casts.get(casting)) and (results := casts.run_again(x, states, weights)):
+            return results
     ways, sizes = 2 if layer.bidirectional else 1, (layer.proj_size or layer.hidden_size, layer.hidden_size)
     steps, batch, width = x.shape
     batch = rows.batch if rows else batch
@@ -93,7 +130,6 @@ def _time_first(layer: Any, x: Tensor, states: list[Tensor], rows: Arrangement |
     for state, size in zip(states, sizes, strict=False):
         if state.shape != (layer.num_layers * ways, batch, size):
             return None
-    autocast = autocast_dtype(weights[0])
     if not _are_readable([x, *states], weights, autocast):
         return None
     if autocast is None:
@@ -106,6 +142,8 @@ def _time_first(layer: Any, x: Tensor, states: list[Tensor], rows: Arrangement |
         dtypes = result_dtypes(layer.mode, layer.proj_size > 0, is_ragged, x.device, autocast, *given)
         operands = autocast if dtypes[0] == torch.float32 else dtypes[0]
         is_short = is_eager and rows is None and steps == 1 and batch <= _WIDE_ROWS
+        if is_eager and may_keep(x, states, weights):
+            weights, casting = kept_weights(weights, states[0], operands), None
         if is_short and x.is_cpu and weights[0].dtype == torch.float32:
             operands = torch.float32
         x = x.to(operands, memory_format=torch.preserve_format if is_swapped else torch.contiguous_format)
@@ -116,6 +154,10 @@ def _time_first(layer: Any, x: Tensor, states: list[Tensor], rows: Arrangement |
     key = layer_key(
         layer, (x.dtype, weights[0].dtype, *dtypes[1:]), len(states) > 0, len(tables) > 0, drops, is_swapped
     )
+    if casting:
+        if len(_casts) >= _MAX_CASTS:
+            _casts.clear()
+        _casts[casting] = _Casts(key, x.dtype, dtypes)
     y, *states = run(key, inputs, name if autocast is None else None)[: 1 + count]
     return [y if autocast is None else y.to(dtypes[0]), *states]
 
