@@ -20,14 +20,15 @@ from recurro.ir.text import to_text
 from recurro.lower.kernels import Program, all_steps
 from recurro.lower.program import fuse, translate_graph
 from recurro.lower.text import describe
+from recurro.lower.translate.block import LoweringOptions
 from recurro.lower.verify import verify_program
 from recurro.ops.verify import verify
 from recurro.passes.convolved import in_place_operands
 from recurro.passes.dead_code import remove_dead_code
 from recurro.passes.ranges import narrow_ranges
-from recurro.passes.rounding import has_bfloat16_factors, round_factors
 from recurro.passes.rules.combine import COMBINE
 from recurro.passes.rules.narrow import WEIGHT_DTYPES, narrow_weights
+from recurro.passes.rules.rounding import has_bfloat16_factors, round_factors
 from recurro.passes.rules.simplify import SIMPLIFY
 from recurro.passes.specialise import specialise
 
@@ -91,7 +92,8 @@ def run_passes(
     """Takes a request through the passes that the arguments ask for. A `Unit` goes on from an earlier run.
 
     With `ranges`, the signature has new symbols, whose ranges are as narrow as the guards allow.
-    `simplifying` names graph passes in place of the usual ones. A `precision` of 16 bits rounds the weights.
+    `simplifying` names graph passes in place of the usual ones. A `precision` of 16 bits rounds the weights,
+    and an engine that multiplies bfloat16 faster has the other factor of such weights rounded too.
     `lift` is `hoist` or `batch`, with its name. `lay_out` says how the caller holds the inputs and outputs.
     Without an `engine` the run ends with the graph, and unless it `emits` code, with the lowered program.
     """
@@ -108,12 +110,13 @@ def run_passes(
         unit = watch.graph("differentiate", differentiate(unit))
     for name in DEFAULT_PASSES if simplifying is None else simplifying:
         unit = watch.graph(name, unit._replace(graph=GRAPH_PASSES[name](unit.graph, unit.guards)))
-    if precision in WEIGHT_DTYPES and isinstance(start, Request):
-        graph = narrow_weights(unit.graph, unit.guards, WEIGHT_DTYPES[precision], start.source.graph)
-        unit = watch.graph("narrow", unit._replace(graph=graph))
     target = engine() if engine else None
-    lowering = None if target is None or isinstance(target, ReferenceEngine) else target.lowering
-    if lowering and lowering.keeps_narrow(DType.BF16) and has_bfloat16_factors(unit.graph):
+    lowering = LoweringOptions() if target is None or isinstance(target, ReferenceEngine) else target.lowering
+    if (dtype := WEIGHT_DTYPES.get(precision)) and isinstance(start, Request):
+        fed = lowering.keeps_narrow(dtype)
+        graph = narrow_weights(unit.graph, unit.guards, dtype, start.source.graph, fed=fed)
+        unit = watch.graph("narrow", unit._replace(graph=graph))
+    if lowering.keeps_narrow(DType.BF16) and has_bfloat16_factors(unit.graph):
         unit = watch.graph("round", unit._replace(graph=round_factors(unit.graph, unit.guards)))
     if lift:
         unit = watch.graph(lift[0], lift[1](unit))

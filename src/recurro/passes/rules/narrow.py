@@ -1,17 +1,20 @@
-"""Rounds the constant weights of float32 products to 16 bits, which engines then keep as they are."""
+"""Rounds the weights of float32 products to 16 bits, which engines then keep as they are."""
 
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from recurro.errors import ModelError
+from recurro.ir.dims import Dim, bounds, evaluate, product, symbols_of
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import IRGraph, Value
 from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
+from recurro.ops.array import cast
 from recurro.ops.builder import Tensor, broadcast_to
 from recurro.ops.composite import describe
 from recurro.passes.rules.driver import Rules, emit
+from recurro.passes.rules.rounding import gains_by_rounding
 from recurro.passes.rules.simplify import unrepeated
 
 #: For each precision that has them, the dtype of the weights.
@@ -29,11 +32,18 @@ _MOVING = frozenset(
 )
 #: The constants of these are formulas, and not weights.
 _EXACT = frozenset({"dft", "stft", "resize"})
+#: Weights that are not constant are rounded in every call, which pays if each then serves this many rows.
+_LEAST_ROWS = 16
 
 
-def narrow_weights(graph: IRGraph, guards: Guards, dtype: DType, source: IRGraph) -> IRGraph:
-    """A weight that folding has made too large for `dtype` stays float32."""
+def narrow_weights(graph: IRGraph, guards: Guards, dtype: DType, source: IRGraph, *, fed: bool) -> IRGraph:
+    """A weight that folding has made too large for `dtype` stays float32.
+
+    With `fed`, the engine multiplies `dtype` faster, and so gains by rounding weights that are not constant.
+    """
     exact = frozenset().union(*(node.sources for node in source.walk() if node.op in _EXACT))
+    scans = [node for node in graph.walk() if node.op == p.Scan.name] if fed else []
+    steps = {n: x.attributes["steps"] for x in scans for inner in x.regions[0].nodes for n in inner.sources}
     rules = Rules()
 
     @rules.on(p.Matmul, p.Conv)
@@ -45,9 +55,20 @@ def narrow_weights(graph: IRGraph, guards: Guards, dtype: DType, source: IRGraph
             if x.dtype is DType.F32 and known is not None and _fits(known, dtype):
                 small = broadcast_to(x.builder.constant(known, dtype), x.shape)
                 return emit(op, *operands[:n], small, *operands[n + 1 :])
-        return None
+        x, weights = operands
+        if not fed or any(y.dtype is not DType.F32 or unrepeated(y).known is not None for y in operands):
+            return None
+        rows = x.shape[-2] if isinstance(op, p.Matmul) else product((x.shape[0], *x.shape[2:]))
+        if weights.scope is not x.scope:
+            rows *= max((_likely(steps.get(n, 1)) for n in x.builder.sources), default=1)
+        is_worth = _likely(rows) >= _LEAST_ROWS and gains_by_rounding(op, x, weights)
+        return emit(op, x, cast(weights, dtype)) if is_worth else None
 
     return rules.apply(graph, guards)
+
+
+def _likely(size: Dim) -> int:
+    return evaluate(size, {x: x.likely or bounds(x.dim)[1] for x in symbols_of(size)})
 
 
 def check_range(source: IRGraph, precision: str | None) -> None:

@@ -42,7 +42,7 @@ def test_a_layer_rounds_its_input_and_a_copy_of_its_state(op, steps, batch):
         ("MatMul(x, w)", (3, 45), (45, 20)),
         ("MatMul(w, x)", (45, 19), (20, 45)),
         ("Conv <pads = [1, 1]> (x, w)", (2, 13, 6), (20, 13, 3)),
-        ("Conv <pads = [1, 1, 1, 1]> (x, w)", (1, 128, 20, 20), (128, 128, 3, 3)),
+        ("Conv <pads = [1, 1, 1, 1]> (x, w)", (1, 64, 20, 20), (64, 64, 3, 3)),
     ],
 )
 def test_a_product_rounds_both_factors(node, x, w):
@@ -50,7 +50,15 @@ def test_a_product_rounds_both_factors(node, x, w):
     exact = recurro.compile(parse_model(text, {"w": rounded(w)}), device="reference")
     model = recurro.compile(parse_model(text, {"w": w}), precision="bf16")
     assert_outputs_match(model.run({"x": x}), exact.run({"x": rounded(x)}), atol=1e-4)
-    assert "bfloat16 weights" not in str(model.explain()) or "tiles" in str(model.explain())
+    assert "bfloat16 weights" not in str(model.explain())
+
+
+@pytest.mark.parametrize("rows", [2, 20])
+def test_two_inputs_are_rounded_if_enough_rows_pay_for_that(rows):
+    text = f"g (float[{rows}, 40] x, float[40, 24] w) => (float[{rows}, 24] y) {{ y = MatMul(x, w) }}"
+    x, w = normal(rows, 40), normal(40, 24)
+    y = recurro.compile(parse_model(text), precision="bf16").run({"x": x, "w": w})["y"]
+    np.testing.assert_allclose(y, rounded(x) @ rounded(w) if rows > 2 else x @ w, atol=1e-5)
 
 
 def test_a_float32_model_that_widens_its_weights_rounds_nothing():

@@ -3,7 +3,7 @@ factors more quickly. Sums stay float32, and so do the states of a scan: its pro
 
 from collections.abc import Sequence
 
-from recurro.ir.dims import Dim, bounds, product
+from recurro.ir.dims import bounds, product
 from recurro.ir.dtype import DType
 from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ir.guards import Guards
@@ -33,25 +33,21 @@ def _bfloat16_factors(node: Node) -> Sequence[Value]:
     return [x for x in node.operands if x.dtype is DType.BF16] if node.op in _PRODUCTS else ()
 
 
-@_ROUNDING.on(p.Matmul)
-def round_for_matmul(op: p.Matmul, a: Tensor, b: Tensor) -> Tensor | None:
-    return _both_rounded(op, a, b, a.shape[-1], b.shape[-1] if a.dtype is DType.F32 else a.shape[-2])
+def gains_by_rounding(op: p.Primitive, a: Tensor, b: Tensor) -> bool:
+    """Whether a product is deep and wide enough to pay for rounding its float32 factor, by default `a`."""
+    if isinstance(op, p.Conv):
+        depth, results = product(b.shape[1:]), b.shape[0] // op.groups
+    elif isinstance(op, p.ConvGradient):
+        depth, results = product((b.shape[0], *b.shape[2:])), b.shape[1] // op.groups
+    else:
+        depth, results = a.shape[-1], b.shape[-1] if a.dtype is DType.F32 else a.shape[-2]
+    return bounds(depth)[1] >= _LEAST_DEPTH and bounds(results)[1] >= _LEAST_RESULTS
 
 
-@_ROUNDING.on(p.Conv)
-def round_for_conv(op: p.Conv, x: Tensor, w: Tensor) -> Tensor | None:
-    return _both_rounded(op, x, w, product(w.shape[1:]), w.shape[0] // op.groups)
-
-
-@_ROUNDING.on(p.ConvGradient)
-def round_for_conv_gradient(op: p.ConvGradient, x: Tensor, g: Tensor) -> Tensor | None:
-    return _both_rounded(op, x, g, g.type.size // g.shape[1], g.shape[1] // op.groups)
-
-
-def _both_rounded(op: p.Primitive, a: Tensor, b: Tensor, depth: Dim, results: Dim) -> Tensor | None:
-    pays = bounds(depth)[1] >= _LEAST_DEPTH and bounds(results)[1] >= _LEAST_RESULTS
+@_ROUNDING.on(p.Matmul, p.Conv, p.ConvGradient)
+def round_the_other_factor(op: p.Primitive, a: Tensor, b: Tensor) -> Tensor | None:
     is_mixed = {a.dtype, b.dtype} == {DType.F32, DType.BF16}
-    return emit(op, _rounded(a), _rounded(b)) if pays and is_mixed else None
+    return emit(op, _rounded(a), _rounded(b)) if is_mixed and gains_by_rounding(op, a, b) else None
 
 
 def _rounded(x: Tensor) -> Tensor:
