@@ -97,14 +97,14 @@ struct SplitTile {
 
 // One pass of a product. A word of the weights has 4 elements of a gate, and a word of the state the same 4 of a row.
 //
-// With 8 rows, the upper and lower 8 rows of `mma` are two gates, and three `mma` give all but the low parts' product.
-// For a gate without a partner they are its high and low parts. With up to 4 rows they always are, and the even and odd
-// columns are the state's high and low parts, so that one `mma` gives all four products.
+// The upper and lower 8 rows of `mma` are the same part of two gates, or the two parts of a gate without a partner. With
+// up to 4 rows, its even and odd columns are the state's two parts. With 8, those take turns, and the product of two
+// gates' low parts with the state's is left out.
 template <int GATES, int ROWS, int WORDS, int PITCH>
 struct SplitProduct {
   using Tile = SplitTile<ROWS, WORDS>;
   using Plain = LaneProduct<f32, 1, ROWS, 4, PITCH, 2>;
-  static constexpr int CELLS = ROWS == 8 ? 2 : 1, PAIRS = ROWS == 8 ? GATES / 2 : 0;
+  static constexpr int CELLS = ROWS == 8 ? 2 : 1, PAIRS = GATES / 2;
   using Column = Vector<u32, 2 * CELLS>;
 
   struct State {
@@ -115,8 +115,9 @@ struct SplitProduct {
   } state;
   // Those of the thread's rows.
   f32 binades[CELLS];
-  // The products of high parts, and those with a low part. `sums` ends with the result.
-  f32 sums[GATES][CELLS] = {}, lows[GATES][CELLS] = {}, paired_lows[2][PAIRS ? PAIRS : 1][4] = {};
+  // The products of high parts, which end as the results, and the products with a low part. Of those, tensor cores keep
+  // the ones of the pairs' low parts, and of their high parts if they come alone. They are too small for rounding to show.
+  f32 sums[GATES][CELLS], lows[GATES][CELLS], of_lows[PAIRS + 1][4] = {}, of_highs[PAIRS + 1][4] = {};
 
   static INLINE u32 place(int round) {
     const u32 column = threadIdx.x % 32 / 4, line = ROWS == 8 ? column : column / 2 % ROWS;
@@ -134,35 +135,43 @@ struct SplitProduct {
   // Adds a group of rounds. `weight` gives the word of a round and a gate.
   template <class Source>
   INLINE void add(int first, int count, Source weight) {
-    f32 highs[PAIRS ? PAIRS : 1][4] = {}, single[GATES][CELLS][4] = {};
+    f32 paired[PAIRS + 1][4] = {}, single[CELLS][4] = {};
 #pragma unroll
     for (int round = first; round < first + count; round++) {
       const Column x = state.column[round * (64 / sizeof(Column))];
 #pragma unroll
       for (int pair = 0; pair < PAIRS; pair++) {
         const Word high = weight(round, 2 * pair), low = weight(round, 2 * pair + 1);
-        mma<f16>(highs[pair], high, x.at[0], x.at[1]);
-        mma<f16>(paired_lows[0][pair], high, x.at[2 * CELLS - 2], x.at[2 * CELLS - 1]);
-        mma<f16>(paired_lows[1][pair], low, x.at[0], x.at[1]);
+        mma<f16>(paired[pair], high, x.at[0], x.at[1]);
+        if constexpr (ROWS == 8) mma<f16>(of_highs[pair], high, x.at[2], x.at[3]);
+        mma<f16>(of_lows[pair], low, x.at[0], x.at[1]);
       }
+      if constexpr (GATES % 2) {
+        const Word both = weight(round, GATES - 1);
 #pragma unroll
-      for (int gate = 2 * PAIRS; gate < GATES; gate++) {
-        const Word both = weight(round, gate);
-#pragma unroll
-        for (int part = 0; part < CELLS; part++) mma<f16>(single[gate][part], both, x.at[2 * part], x.at[2 * part + 1]);
+        for (int part = 0; part < CELLS; part++) mma<f16>(single[part], both, x.at[2 * part], x.at[2 * part + 1]);
       }
     }
+    const auto add_to = [&](f32& sum, f32 term) { sum = first ? sum + term : term; };
 #pragma unroll
     for (int i = 0; i < GATES * CELLS; i++) {
-      const int gate = i / CELLS, cell = i % CELLS;
-      // The product of the weights' part `w` and the state's part `x`.
-      const auto term = [&](int w, int x) { return single[gate][x % CELLS][2 * w + (ROWS == 8 ? cell : x)]; };
-      const f32 high = gate < 2 * PAIRS ? highs[gate / 2][i % 4] : term(0, 0);
-      sums[gate][cell] = first ? sums[gate][cell] + high : high;
-      if (gate < 2 * PAIRS) continue;
-      const f32 low = fmaf(term(1, 1), 1 / LOW_SCALE, term(0, 1)) + term(1, 0);
-      lows[gate][cell] = first ? lows[gate][cell] + low : low;
+      const int gate = i / CELLS, cell = i % CELLS, own = gate % 2 * 2 + cell;
+      if (gate < 2 * PAIRS) {
+        add_to(sums[gate][cell], paired[gate / 2][own]);
+        if constexpr (ROWS < 8) add_to(lows[gate][cell], paired[gate / 2][own | 1]);
+      } else {
+        const f32* const of_low_state = ROWS == 8 ? single[CELLS - 1] + cell : single[0] + 1;
+        add_to(sums[gate][cell], single[0][cell]);
+        add_to(lows[gate][cell], fmaf(of_low_state[2], 1 / LOW_SCALE, of_low_state[0]) + single[0][2 + cell]);
+      }
     }
+  }
+
+  INLINE f32 low_sum(int gate, int cell) const {
+    const int pair = gate / 2, own = gate % 2 * 2 + cell;
+    if (pair == PAIRS) return lows[gate][cell];
+    if (ROWS == 8) return of_highs[pair][own] + of_lows[pair][own];
+    return fmaf(of_lows[pair][own | 1], 1 / LOW_SCALE, of_lows[pair][own]) + lows[gate][cell];
   }
 
   // What a sum is multiplied by to undo both scales, apart from 2^-28.
@@ -175,8 +184,7 @@ struct SplitProduct {
 #pragma unroll
     for (int i = 0; i < GATES * CELLS; i++) {
       const int gate = i / CELLS, cell = i % CELLS;
-      const f32 high = sums[gate][cell], both = binade(scales[gate], cell);
-      const f32 low = gate < 2 * PAIRS ? paired_lows[0][gate / 2][i % 4] + paired_lows[1][gate / 2][i % 4] : lows[gate][cell];
+      const f32 high = sums[gate][cell], low = low_sum(gate, cell), both = binade(scales[gate], cell);
       sums[gate][cell] = fmaf(low, 1 / LOW_SCALE, high) * 0x1p-28f * both;
       margins[i] = fmaf(fmaf(fabs(high) + fabs(low), 0x1p-28f, 8 * DEPTH * -0x1p-28f), both, 0);
     }

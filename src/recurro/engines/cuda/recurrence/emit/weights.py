@@ -92,7 +92,7 @@ def split_weights(
     values: dict[Dim, Scalar] = {}
     for n in range(gates):
         scale = Load(scales, (position(pass_) * gates + n) * extent(unit) + unit.dim)
-        is_paired = schedule.cells > 1 and n < gates // 2 * 2
+        is_paired = n < gates // 2 * 2
         for part, value in enumerate(parts_of(weight(n), scale, _SHRINKAGE)):
             number, lower = (n // 2 * 2 + part, n % 2) if is_paired else (n, part)
             values[word(number) * 8 + (2 * half.dim + lower) * 2 + element.dim] = value
