@@ -103,7 +103,7 @@ struct SplitTile {
 template <int GATES, int ROWS, int WORDS, int PITCH>
 struct SplitProduct {
   using Tile = SplitTile<ROWS, WORDS>;
-  using Plain = LaneProduct<f32, 1, ROWS, 4, PITCH, 2>;
+  using Plain = LaneProduct<f32, 1, ROWS, 4, PITCH, 1>;
   static constexpr int CELLS = ROWS == 8 ? 2 : 1, PAIRS = GATES / 2;
   using Column = Vector<u32, 2 * CELLS>;
 
@@ -245,13 +245,15 @@ struct SplitWeights {
   }
 
   INLINE void multiply(Product& product, int pass) const {
-    if constexpr (PASSES > 1) __syncwarp();  // As in `Weights`.
     const auto weight = [&](int round, int gate) {
       return is_shared(round) ? *in_shared(pass, round, gate) : held[pass][round - shared_before(round)][gate];
     };
     product.start();
 #pragma unroll
-    for (int first = 0; first < ROUNDS; first += GROUP) product.add(first, least(GROUP, ROUNDS - first), weight);
+    for (int first = 0; first < ROUNDS; first += GROUP) {
+      product.add(first, least(GROUP, ROUNDS - first), weight);
+      __syncwarp();  // Or the assembler would load too far ahead, keep what one pass loaded for the next, and spill.
+    }
     f32 margins[GATES * CELLS];
     product.template finish<16 * ROUNDS>(scales[pass], margins);
     u32 worst = 0;  // As bits, a margin that is negative or not finite is larger than any other.
@@ -280,13 +282,16 @@ struct SplitWeights {
     for (int gate = 0; gate < GATES; gate++) {
       const u32 wanted = doubtful & ((1 << CELLS) - 1) << gate * CELLS;
       if (__all_sync(ALL_LANES, !wanted)) continue;
+      const auto load = [&](int round) { return own[place(pass, least(round, ROUNDS - 1), gate)]; };
       typename Product::Plain plain{product.state.replica + thread % 4};
+      Word now[1] = {load(0)}, next = load(1);
+      // Unrolled, this would take the registers of values that every step needs.
 #pragma unroll 1
-      for (int round = 0; round < ROUNDS; round += 2) {
-        const bool has_next = ROUNDS % 2 == 0 || round + 1 < ROUNDS;
-        const Word first[1] = {own[place(pass, round, gate)]}, next[1] = {own[place(pass, round + has_next, gate)]};
-        plain.add(round, 0, first);
-        if (has_next) plain.add(round + 1, 1, next);
+      for (int round = 0; round < ROUNDS; round++) {
+        typename Product::Plain terms{plain.state};
+        terms.add(round, 0, now);
+        now[0] = next, next = load(round + 2);
+        for (int row = 0; f32& sum : plain.sums[0][0]) sum += terms.sums[0][0][row++];
       }
       plain.finish();
 #pragma unroll
