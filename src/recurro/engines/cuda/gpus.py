@@ -82,6 +82,11 @@ class GpuCosts:
     #: Each message that a block of a cluster receives: a chunk of 16-bit values, or one wider value.
     chunk_message: float = 0.84
     scalar_message: float = 0.36
+    #: Where products are exact, in place of that: each packet, which has neighbouring values from one warp,
+    #: each value in it, and the wait for a block to gather its values first.
+    packet: float = 2.6
+    packet_value: float = 0.24
+    gather_latency: float = 90.0
     #: Each 16-bit value that a warp sends after its first, and each message of those that a block receives.
     piece: float = 64.0
     piece_message: float = 0.5

@@ -84,9 +84,9 @@ def error(got, h, w):
 @pytest.mark.parametrize(
     ("hidden", "wanted"),
     [
-        (50, {"exchange": "cluster", "rows": 8, "parts": 1}),
+        (50, {"exchange": "cluster", "rows": 8, "parts": 1, "gathers": True}),
         pytest.param(64, {"exchange": "block", "rows": 4}, marks=on_gpu),
-        pytest.param(333, {"exchange": "cluster", "rows": 2, "parts": 2}, marks=on_gpu),
+        pytest.param(333, {"exchange": "cluster", "rows": 4, "parts": 2}, marks=on_gpu),
         pytest.param(512, {"exchange": "cluster", "rows": 4, "tiles": 2}, marks=on_gpu),
         pytest.param(1024, {"exchange": "grid", "rows": 8}, marks=on_gpu),
     ],

@@ -167,9 +167,24 @@ INLINE void look_ahead(char* to, const char* mailbox, int thread) {
   commit_copies();
 }
 
-// The lanes of a warp take every branch here together. If each left the wait by itself, NVRTC 13.0 might not join
-// them again before the block's barrier. A thread has up to MOST loads under way.
-template <int THREADS, int BYTES, bool HAS_LOOKED, int MOST>
+// Waits for some words of a mailbox, and copies those that are the thread's own. The lanes of a warp take every branch
+// here together. If each left the wait by itself, NVRTC 13.0 might not join them again before the block's barrier.
+template <int COUNT, class Place, class IsOwn>
+INLINE void collect_words(Patience& patience, Word (&words)[COUNT], char* to, const char* mailbox, Place place, IsOwn is_own) {
+  patience.wait_until([&] {
+    bool full = true;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) words[i] = load_relaxed((const Word*)mailbox + place(i));
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) full &= is_full(words[i]);
+    return bool(__all_sync(ALL_LANES, full));
+  });
+#pragma unroll
+  for (int i = 0; i < COUNT; i++)
+    if (is_own(i)) ((Word*)to)[place(i)] = words[i];
+}
+
+template <int THREADS, int BYTES, bool HAS_LOOKED>
 INLINE void collect(Patience& patience, char* to, const char* mailbox, int thread) {
   if constexpr (HAS_LOOKED) {
     bool has_come = true;
@@ -179,21 +194,12 @@ INLINE void collect(Patience& patience, char* to, const char* mailbox, int threa
       if (const int at = first + thread * 16; at < BYTES) has_come &= is_full(*(const Word*)(to + at));
     if (__all_sync(ALL_LANES, has_come)) return;
   }
-  constexpr int WORDS = BYTES / 16, BATCH = WORDS > MOST * THREADS ? MOST : (WORDS + THREADS - 1) / THREADS;
+  constexpr int WORDS = BYTES / 16, BATCH = WORDS > 4 * THREADS ? 4 : (WORDS + THREADS - 1) / THREADS;
 #pragma unroll 1
   for (int first = thread; first - thread % 32 < WORDS; first += BATCH * THREADS) {
-    const auto index = [&](int i) { return first + i * THREADS < WORDS ? first + i * THREADS : least(first, WORDS - 1); };
+    const auto is_own = [&](int i) { return first + i * THREADS < WORDS; };
+    const auto place = [&](int i) { return is_own(i) ? first + i * THREADS : least(first, WORDS - 1); };
     Word words[BATCH];
-    patience.wait_until([&] {
-      bool full = true;
-#pragma unroll
-      for (int i = 0; i < BATCH; i++) words[i] = load_relaxed((const Word*)mailbox + index(i));
-#pragma unroll
-      for (int i = 0; i < BATCH; i++) full &= is_full(words[i]);
-      return bool(__all_sync(ALL_LANES, full));
-    });
-#pragma unroll
-    for (int i = 0; i < BATCH; i++)
-      if (first + i * THREADS < WORDS) ((Word*)to)[first + i * THREADS] = words[i];
+    collect_words(patience, words, to, mailbox, place, is_own);
   }
 }

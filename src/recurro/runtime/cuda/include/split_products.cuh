@@ -61,26 +61,45 @@ struct SplitTile {
   INLINE Scale& scale(int line) const { return *(Scale*)(lines + line * LINE + WORDS); }
 
   // The whole block comes. Its threads from FIRST on do the work, and a warp takes each row.
-  template <int FIRST, int THREADS, int PITCH>
+  template <int FIRST, int THREADS>
   INLINE void fill(const char* replica, u32 thread) const {
+    fill_with<FIRST, THREADS>(thread, [&](auto& words, auto place) { load(words, replica, place); });
+  }
+
+  // The same, for a replica that is still in a mailbox if it `is_mailed`. That spares the state a trip through it.
+  template <int FIRST, int THREADS>
+  INLINE void fill(char* replica, u32 thread, Patience& patience, const char* mailbox, bool is_mailed) const {
+    fill_with<FIRST, THREADS>(thread, [&](auto& words, auto place) {
+      if (is_mailed) collect_words(patience, words, replica, mailbox, place, [](int) { return true; });
+      else load(words, replica, place);
+    });
+  }
+
+  template <int COUNT, class Place>
+  static INLINE void load(Word (&words)[COUNT], const char* replica, Place place) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) words[i] = ((const Word*)replica)[place(i)];
+  }
+
+  template <int FIRST, int THREADS, class Source>
+  INLINE void fill_with(u32 thread, Source source) const {
     constexpr int WARPS = (THREADS - FIRST) / 32, TURNS = (ROWS + WARPS - 1) / WARPS, EACH = (WORDS + 31) / 32;
-    constexpr int BATCH = TURNS * EACH <= 8 ? TURNS : 1;
+    constexpr int BATCH = TURNS * EACH <= 12 ? TURNS : 1;
     const u32 warp = (thread - FIRST) / 32, lane = thread % 32;
     if ((FIRST == 0 && WARPS <= ROWS) || warp < least(WARPS, ROWS))
 #pragma unroll 1
       for (int first = 0; first < TURNS; first += BATCH) {
-        Floats held[BATCH][EACH];
         const auto row_of = [&](int turn) { return least<u32>(warp + (first + turn) * WARPS, ROWS - 1); };
         const auto index = [&](int i) { return 32 * i + 32 <= WORDS ? 32 * i + lane : least<u32>(32 * i + lane, WORDS - 1); };
-#pragma unroll
-        for (int i = 0; i < BATCH * EACH; i++)
-          held[i / EACH][i % EACH] = ((const Floats*)replica)[row_of(i / EACH) * (PITCH / 4) + index(i % EACH)];
+        Word words[BATCH * EACH];
+        source(words, [&](int i) { return row_of(i / EACH) * WORDS + index(i % EACH); });
+        const auto held = [&](int turn, int i) { return bit_cast<Floats>(words[turn * EACH + i]); };
         Scale scales[BATCH];
 #pragma unroll
         for (int turn = 0; turn < BATCH; turn++) {
           f32 largest = 0;
 #pragma unroll
-          for (const Floats x : held[turn]) largest = fmaxf(largest, largest_of(x));
+          for (int i = 0; i < EACH; i++) largest = fmaxf(largest, largest_of(held(turn, i)));
           scales[turn] = Scale::of(bit_cast<f32>(__reduce_max_sync(ALL_LANES, bit_cast<u32>(largest))));
         }
 #pragma unroll
@@ -88,7 +107,7 @@ struct SplitTile {
           const int line = line_of(row_of(turn));
           scale(line) = scales[turn];
 #pragma unroll
-          for (int i = 0; i < EACH; i++) lines[line * LINE + index(i)] = scales[turn].split(held[turn][i]);
+          for (int i = 0; i < EACH; i++) lines[line * LINE + index(i)] = scales[turn].split(held(turn, i));
         }
       }
     __syncthreads();
@@ -98,12 +117,12 @@ struct SplitTile {
 // One pass of a product. A word of the weights has 4 elements of a gate, and a word of the state the same 4 of a row.
 //
 // The upper and lower 8 rows of `mma` are the same part of two gates, or the two parts of a gate without a partner. With
-// up to 4 rows, its even and odd columns are the state's two parts. With 8, those take turns, and the product of two
+// 4 rows, its even and odd columns are the state's two parts. With 8, those take turns, and the product of two
 // gates' low parts with the state's is left out.
-template <int GATES, int ROWS, int WORDS, int PITCH>
+template <int GATES, int ROWS, int WORDS>
 struct SplitProduct {
   using Tile = SplitTile<ROWS, WORDS>;
-  using Plain = LaneProduct<f32, 1, ROWS, 4, PITCH, 1>;
+  using Plain = LaneProduct<f32, 1, ROWS, 4, 4 * WORDS, 1>;
   static constexpr int CELLS = ROWS == 8 ? 2 : 1, PAIRS = GATES / 2;
   using Column = Vector<u32, 2 * CELLS>;
 
@@ -120,7 +139,7 @@ struct SplitProduct {
   f32 sums[GATES][CELLS], lows[GATES][CELLS], of_lows[PAIRS + 1][4] = {}, of_highs[PAIRS + 1][4] = {};
 
   static INLINE u32 place(int round) {
-    const u32 column = threadIdx.x % 32 / 4, line = ROWS == 8 ? column : column / 2 % ROWS;
+    const u32 column = threadIdx.x % 32 / 4, line = ROWS == 8 ? column : column / 2;
     return (line * Tile::LINE + 4 * round + threadIdx.x % 4) * 16 + (ROWS == 8 ? 0 : column % 2 * 8);
   }
   static INLINE State locate(char* tile, u32 place, const char* replica, int round) {
@@ -190,7 +209,7 @@ struct SplitProduct {
     }
   }
 
-  static INLINE int row_of(int cell) { return threadIdx.x % 4 % ROWS + 4 * cell; }
+  static INLINE int row_of(int cell) { return threadIdx.x % 4 + 4 * cell; }
 
   // A bit for each row that loses bits in this warp's ROUNDS.
   template <int ROUNDS>
@@ -201,7 +220,7 @@ struct SplitProduct {
     for (int row = 0; row < ROWS; row++) {
       const Scale scale = state.tile.scale(Tile::line_of(row));
       bool loses = false;
-      for (int i = lane; i < 4 * ROUNDS; i += 32) loses |= scale.loses_bits(state.replica[row * (PITCH / 4) + i]);
+      for (int i = lane; i < 4 * ROUNDS; i += 32) loses |= scale.loses_bits(state.replica[row * WORDS + i]);
       rows |= u32(!__all_sync(ALL_LANES, !loses)) << row;
     }
     return rows;

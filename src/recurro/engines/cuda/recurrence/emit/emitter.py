@@ -130,9 +130,15 @@ class _Emitter:
             self.multiplier.before_wait(stage, tile, step)
             if stage not in self.slots.replicated:
                 self.team.expect(stage, tile, step)
-            with self.code.when(*[f"{step} > 0"] * (n == 0)):
-                self._receive(self.kernel.stages[n - 1], tile, step if n else f"({step} - 1)")
+            sender, sent, has_sent = self.kernel.stages[n - 1], step if n else f"({step} - 1)", f"{step} > 0"
+            mail = self.team.mail(sender, tile, sent)
+            with self.code.when(*[has_sent] * (n == 0)):
+                if mail:
+                    self.team.pause(sender)
+                else:
+                    self._receive(sender, tile, sent)
             self.team.before(stage, tile, step)
+            self.multiplier.after_wait(stage, ["patience", mail, "true" if n else has_sent] if mail else [])
             self._run_stage(stage, tile, step)
             self.team.after(stage, tile, step)
         self.code.line("__syncwarp();")  # It keeps the compiler from putting what follows first.
@@ -239,7 +245,6 @@ class _Emitter:
         if isinstance(stage, RowStage):
             self.rows.run(stage, tile, step)
             return
-        self.multiplier.after_wait(stage)
         if stage in self.slots.shares:
             for share in self.multiplier.shares(stage):
                 self.team.send_share(stage, tile, step, *share)

@@ -6,10 +6,10 @@ from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.maps.emit import generate_map
 from recurro.engines.cuda.recurrence.emit.cells import Cells
 from recurro.engines.cuda.recurrence.emit.replicas import Replicas
-from recurro.engines.cuda.recurrence.emit.teams import BlockTeam, Message
+from recurro.engines.cuda.recurrence.emit.teams import HELPERS_BARRIER, BlockTeam, Message
 from recurro.engines.cuda.recurrence.schedule.schedule import WORD_BYTES
 from recurro.engines.cuda.recurrence.schedule.slots import Replica
-from recurro.engines.cuda.recurrence.schedule.split import first_splitter
+from recurro.engines.cuda.recurrence.schedule.split import collected_operand, first_splitter
 from recurro.ir.dims import Dim, bounds
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map, Stage, Store
@@ -24,8 +24,6 @@ _EMPTY = 2**32 - 1
 _LAG = 2
 #: A fence costs most of a short step, which so gets as long a ring as these bytes for each block allow.
 _RINGS, _RING_BYTES = (8, 16, 32, 64, 128), 1 << 15
-#: A barrier that `add_parts` leaves free.
-_COLLECTORS = 15
 
 
 class GridTeam(BlockTeam):
@@ -85,18 +83,26 @@ class GridTeam(BlockTeam):
             with self._code.when(*posts, f"{tile} == 0 && {step} % {half} == {half - 1}"):
                 self._code.line("fence();")
 
+    def mail(self, stage: Stage, tile: str, step: str) -> str | None:
+        replica = collected_operand(self._slots, self._schedule, stage)
+        return self._mailbox(replica, "rank", tile, step, "0") if replica else None
+
+    def pause(self, stage: Stage) -> None:
+        if self._schedule.tiles == 1 and self._remote(stage):
+            self._code.line("__syncthreads();")
+            self._code.line(f"pause({costs_of(self._context.target).mailbox_pause});")
+
     def receive(self, stage: Stage, tile: str, step: str) -> None:
         code, schedule = self._code, self._schedule
-        if schedule.tiles == 1 and self._remote(stage):
-            code.line("__syncthreads();")
-            code.line(f"pause({costs_of(self._context.target).mailbox_pause});")
+        self.pause(stage)
         first = self._first_collector(stage)
         with code.when(*["part > 0"] * bool(first)):
             for sizes, arguments in self._deliveries(stage, tile, step):
-                options = f"{int(schedule.looks_ahead)}, {8 if schedule.is_split else 4}"
-                code.line(f"collect<{sizes}, {options}>(patience, {arguments});")
+                code.line(f"collect<{sizes}, {int(schedule.looks_ahead)}>(patience, {arguments});")
             # The first part meets the others once they have split the state.
-            code.line(f"meet({_COLLECTORS}, {schedule.threads - first});" if first else "__syncthreads();")
+            code.line(
+                f"meet({HELPERS_BARRIER}, {schedule.threads - first});" if first else "__syncthreads();"
+            )
         if schedule.looks_ahead:
             with code.when(f"{tile} < {schedule.tiles - 1}"):
                 self._look(stage, f"({tile} + 1)", step)
@@ -106,8 +112,7 @@ class GridTeam(BlockTeam):
         self._code.line("__syncthreads();")
 
     def _first_collector(self, stage: Stage) -> int:
-        stages = self._kernel.stages
-        return first_splitter(self._slots, self._schedule, stages[(stages.index(stage) + 1) % len(stages)])
+        return first_splitter(self._slots, self._schedule, self._slots.after(stage))
 
     def _look(self, stage: Stage, tile: str, step: str) -> None:
         with self._code.when(*["part > 0"] * bool(self._first_collector(stage))):

@@ -1,6 +1,6 @@
 """Writes the products of a step, with the templates of products.cuh."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.jobs import Job
@@ -27,8 +27,8 @@ class ProductWriter:
         self._weights: dict[Product, str] = {}
         self._places: dict[Product, str] = {}
         self._states: dict[Product, str] = {}
-        #: For split products: the statement that splits the state, once it has come.
-        self._splitting: dict[Product, str] = {}
+        #: For split products: the function that splits the state once it has come, and its replica.
+        self._splitting: dict[Product, tuple[str, str]] = {}
         #: For products done before the wait: an array for each gate, with its sum in each cell.
         self._early: dict[Product, list[str]] = {}
 
@@ -79,10 +79,10 @@ class ProductWriter:
                 sums = ([f"{pin}({text})" for text in gate] for gate in self._product(product, "0"))
                 self._early[product] = [self._code.values(ctype, "early", texts) for texts in sums]
 
-    def after_wait(self, stage: Stage) -> None:
-        """Writes what the whole block does once for the products of all of a stage's passes."""
+    def after_wait(self, stage: Stage, mail: Sequence[str]) -> None:
+        """Writes what the whole block does once for all of a stage's passes. `mail` is the team's."""
         for product in stage.products:
-            self._split_state(product)
+            self._split_state(product, mail)
 
     def shares(self, stage: Stage) -> Iterator[tuple[str, int, str]]:
         """Multiplies scattered products. Yields which of its part's sections, a gate, and their share."""
@@ -151,12 +151,12 @@ class ProductWriter:
         self._states[product] = state = self._code.let("auto", located, "state")
         if schedule.is_split:
             first = first_splitter(self._slots, schedule, self._slots.stage_of[product])
-            sizes = f"{first}, {schedule.threads}, {schedule.pitch(operand)}"
-            self._splitting[product] = f"{state}.tile.fill<{sizes}>(shared + {start}, thread);"
+            self._splitting[product] = f"{state}.tile.fill<{first}, {schedule.threads}>", f"shared + {start}"
 
-    def _split_state(self, product: Product) -> None:
+    def _split_state(self, product: Product, mail: Sequence[str] = ()) -> None:
         if product in self._splitting:
-            self._code.line(self._splitting.pop(product))
+            fill, replica = self._splitting.pop(product)
+            self._code.line(f"{fill}({', '.join([replica, 'thread', *mail])});")
 
     def _product(self, product: Product, pass_: str) -> list[list[str]]:
         """Writes one pass of a product, and returns the text of each gate's sum in each cell."""
@@ -171,8 +171,7 @@ class ProductWriter:
     def _template(self, product: Product) -> str:
         schedule, operand, gates = self._schedule, self._slots.operands[product], self._sums(product)
         if schedule.is_split:
-            words = schedule.split_words(operand)
-            return f"SplitProduct<{gates}, {schedule.rows}, {words}, {schedule.pitch(operand)}>"
+            return f"SplitProduct<{gates}, {schedule.rows}, {schedule.pitch(operand) // 4}>"
         first = f"{type_name(schedule.cores or operand.dtype)}, {gates}"
         chains = schedule.chains(gates, operand)
         if not schedule.cores:

@@ -25,7 +25,7 @@ class Replicas:
 
     def start(self, replica: Replica, tile: str, version: str) -> str:
         """The offset in `shared` of one tile."""
-        copy = f"u32({version}) % {self.slots.replicas[replica]}"
+        copy = f"u32({version}) % {self.layout.copies[replica]}"
         stride = self.layout.replica_strides[replica]
         return f"({self.layout.replicas[replica]} + ({copy} * {self.schedule.tiles} + {tile}) * {stride})"
 

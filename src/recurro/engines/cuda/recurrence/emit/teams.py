@@ -19,6 +19,9 @@ from recurro.lower.kernels import Stage, Write
 from recurro.lower.scalar import extent, position
 from recurro.ops.primitives.reductions import identity
 
+#: Barriers that `add_parts` leaves free: for the threads of a block's first part, and for the others.
+WORKERS_BARRIER, HELPERS_BARRIER = 14, 15
+
 
 class Message(NamedTuple):
     """A value for the place `offset` in a tile. `sharers` threads have it, and this is number `sharer`.
@@ -46,6 +49,7 @@ class BlockTeam:
         self._slots, self._schedule, self._layout = replicas.slots, replicas.schedule, replicas.layout
         self._context = context
         self._routes: dict[tuple[Write, Replica], str] = {}
+        self._words: dict[Stage, str] = {}
         groups, rows = extent(self._kernel.group), extent(self._kernel.row)
         #: How many times a team's work has to be done.
         self.items = groups * ceil_divide(rows, self._schedule.team_rows)
@@ -71,7 +75,9 @@ class BlockTeam:
                     offset = self._route(stage, write, replica, at, row, unit)
                     code.line(f"{route}[{at.number}][{cell.number}] = kept({offset});")
 
-    def _route(self, stage: Stage, write: Write, replica: Replica, at: Pass, row: str, unit: str) -> str:
+    def _route(
+        self, stage: Stage, write: Write, replica: Replica, at: Pass, row: str, unit: str, size: int = 0
+    ) -> str:
         code, schedule = self._code, self._schedule
         if replica.kind == "totals":
             warp = f"({at.number} * {schedule.blocks} + rank) * {schedule.workers // WARP} + worker / {WARP}"
@@ -83,7 +89,7 @@ class BlockTeam:
             return self._replicas.offset(replica, row, f"({pieces.index(first) * units} + {unit} % {units})")
         code.bind(stage.unit, f"least<u32>({unit}, {stage.unit.high})")
         offset = self._replicas.offset(replica, row, code.index(write.unit))
-        size = WORD_BYTES if self._is_chunked(replica) else replica.dtype.itemsize
+        size = size or (WORD_BYTES if self._is_chunked(replica) else replica.dtype.itemsize)
         sink = f"{schedule.replica_bytes(replica)} + thread * {size} % {self._layout.sink_bytes}"
         return f"{unit} <= {stage.unit.high} ? {offset} : {sink}"
 
@@ -138,6 +144,13 @@ class BlockTeam:
         """Waits for what the whole team sent."""
         self._code.line("__syncthreads();")
 
+    def mail(self, stage: Stage, tile: str, step: str) -> str | None:
+        """The mailbox with all that a stage sent, if the next stage's product collects that for itself."""
+        return None
+
+    def pause(self, stage: Stage) -> None:
+        """Writes what comes before the first look at what a stage sent."""
+
     def finish(self) -> None:
         pass
 
@@ -162,6 +175,39 @@ class ClusterTeam(BlockTeam):
     """
 
     _sends_chunks = True
+
+    def find_routes(self, stage: Stage) -> None:
+        """If the block gathers its results, each thread also gets one word of them to send on."""
+        super().find_routes(stage)
+        if not self._gathers(stage):
+            return
+        code, schedule, ((write, replica),) = self._code, self._schedule, self._slots.sent[stage]
+        self._words[stage] = route = code.array("u32", "route", schedule.passes(width_of(stage.unit)))
+        with self._cells.passes(stage.unit, "0") as at:
+            first, words = f"{at.unit} - worker / {schedule.lanes}", schedule.units // 4
+            row, unit = f"worker / {words} % {schedule.rows}", f"({first} + worker % {words} * 4)"
+            offset = self._route(stage, write, replica, at, row, unit, WORD_BYTES)
+            code.line(f"{route}[{at.number}] = kept({offset});")
+
+    def send(self, stage: Stage, at: Pass, step: str, write: Write, replica: Replica, values: str) -> None:
+        """A packet holds only neighbours from one warp. So a block may gather them in its own replica."""
+        if not self._gathers(stage):
+            super().send(stage, at, step, write, replica, values)
+            return
+        code, schedule, routes = self._code, self._schedule, f"{self._routes[write, replica]}[{at.number}]"
+        for n in range(schedule.cells):
+            own = Message(replica, f"{routes}[{n}]", f"f32({values}[{n}])", 1, "0")
+            super().deliver(stage, at.tile, step, own)
+        code.line(f"meet({WORKERS_BARRIER}, {schedule.workers});")
+        words = schedule.rows * schedule.units // 4
+        word = Message(
+            replica, f"{self._words[stage]}[{at.number}]", "", schedule.workers // words, f"worker / {words}"
+        )
+        value = code.let("Word", f"*(const Word*)({self._place(word, at.tile, step)})")
+        self.deliver(stage, at.tile, step, word._replace(value=value))
+
+    def _gathers(self, stage: Stage) -> bool:
+        return self._schedule.gathers and self._slots.can_gather(stage)
 
     def start(self) -> None:
         barriers = 2 * len(self._kernel.stages) * self._schedule.tiles

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from recurro.engines.cuda.packing import zero
 from recurro.engines.cuda.recurrence.rewrite.levels import in_levels
 from recurro.engines.cuda.recurrence.schedule.prefetch import unrounded
-from recurro.engines.cuda.recurrence.schedule.slots import CHUNK, is_spread, width_of, writes_to
+from recurro.engines.cuda.recurrence.schedule.slots import CHUNK, fills_runs, is_spread, width_of, writes_to
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product, Recurrence, Stage, Write
 from recurro.lower.scalar import Read, Rewriter, Scalar, Slot, choose, extent, new_axis, position
@@ -110,10 +110,5 @@ def _is_plain(kernel: Recurrence, product: Product, in_chunks: bool) -> bool:
     assert isinstance(read, Read)
     if read.unit != position(axis) or read.slot.width != extent(axis):
         return False
-    for stage, write in writes_to(kernel, read.slot) if in_chunks else ():
-        first, units = write.unit - position(stage.unit), width_of(stage.unit)
-        starts_chunk = isinstance(first, int) and first % CHUNK == 0
-        ends_chunk = units % CHUNK == 0 or first + units == read.slot.width
-        if is_spread(stage) and not (starts_chunk and ends_chunk):
-            return False
-    return True
+    writes = writes_to(kernel, read.slot) if in_chunks else ()
+    return all(fills_runs(stage, write, CHUNK) for stage, write in writes if is_spread(stage))

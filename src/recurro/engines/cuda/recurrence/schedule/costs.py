@@ -246,6 +246,10 @@ class StepCostModel:
                 cycles += gpu.share_byte * count * size
             elif stage in self._by_row:
                 cycles += gpu.stage_latency + gpu.chunk_message * count * size / WORD_BYTES
+            elif schedule.cores is None and replica.kind == "whole":
+                gathers = schedule.gathers and self._slots.can_gather(stage)
+                run = schedule.units if gathers else WARP // schedule.lanes
+                cycles += count * (gpu.packet / run + gpu.packet_value) + gpu.gather_latency * gathers
             else:
                 cycles += count * (gpu.chunk_message / CHUNK if size == 2 else gpu.scalar_message)
         return cycles

@@ -17,10 +17,18 @@ class SharedLayout:
         #: one address would arrive one at a time.
         self.sink_bytes = 4 * WARP if schedule.exchange == "cluster" else WORD_BYTES
         self.replica_strides = {x: schedule.replica_bytes(x) + self.sink_bytes for x in slots.replicas}
+        #: How many steps' worth of each replica there is room for. A block that splits one tile at a time
+        #: from its own mail is done with the last by then.
+        is_alone = schedule.is_split and schedule.exchange == "grid" and schedule.tiles == 1
+        mailed = {
+            x for stage in slots.spread for x in slots.filled[stage] if is_alone and not schedule.is_local(x)
+        }
+        mailed -= {x for stage in slots.replicated for x in slots.filled[stage]}
+        self.copies = {x: copies - (x in mailed) for x, copies in slots.replicas.items()}
         #: As [copy][tile].
         self.replicas = {
             replica: self._take(copies * schedule.tiles * self.replica_strides[replica])
-            for replica, copies in slots.replicas.items()
+            for replica, copies in self.copies.items()
         }
         self.replica_bytes = self._end
         stages = slots.kernel.stages

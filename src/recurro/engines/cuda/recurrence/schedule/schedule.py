@@ -67,6 +67,8 @@ class GpuSchedule:
     #: Whether float32 products go to tensor cores in two parts each, with their accuracy. There are no
     #: `cores` then, since the replicas and the packed weights are those of multiply-adds.
     is_split: bool = False
+    #: Whether a block of a cluster puts its float32 results together first, to send them in fewer packets.
+    gathers: bool = False
 
     def slots_of(self, kernel: Recurrence) -> StepSlots:
         return StepSlots(kernel, self.cores, scattered=self.sections > 1, divided=self.owners > 1)
@@ -179,13 +181,9 @@ class GpuSchedule:
             return -(-self.width(replica) // 4) * 4
         return self.rounds(replica) * self._depth_parts(replica) * self.depth(replica)
 
-    def split_words(self, operand: Replica) -> int:
-        """The words of each row of an operand that a block splits."""
-        return self.rounds(operand) * self._depth_parts(operand) * self.lanes
-
     def split_bytes(self, operand: Replica) -> int:
         """The size of a `SplitTile` of split_products.cuh."""
-        return self.rows * ((self.split_words(operand) + 4) // 8 * 8 + 4) * WORD_BYTES
+        return self.rows * ((self.pitch(operand) // 4 + 4) // 8 * 8 + 4) * WORD_BYTES
 
     def replica_bytes(self, replica: Replica) -> int:
         rows = self.own_rows if replica.kind == "row" else self.rows

@@ -1,7 +1,7 @@
 """Chooses the schedule of a recurrence: the one that a model of the GPU expects to finish first."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext, typical
@@ -33,7 +33,8 @@ from recurro.runtime.cuda.commands import GpuTarget
 
 #: A sequence whose length is not known is scheduled for as if it had this many.
 TYPICAL_STEPS = 384
-_ROWS = (1, 2, 4, 8)
+_ROWS, _SPLIT_ROWS = (1, 2, 4, 8), (4, 8)
+_GRID_TEAMS = (1, 2, 3, 4, 6, 8, 16)
 _TILES = (1, 2, 3, 4)
 _THREAD_LIMITS = (256, 512)
 _GRID_SECTIONS = (2, 3, 4, 6, 8, 16)
@@ -61,8 +62,10 @@ def ranked_schedules(
     for scattered, divided in itertools.product(scatterings, divisions):
         slots = StepSlots(kernel, cores, scattered, divided)
         costs, shapes = StepCostModel(slots, target, splits), _shapes(slots, rows, target, False)
-        if splits and can_split(slots):
+        if splits and rows > 2 and can_split(slots):
             shapes = itertools.chain(shapes, _shapes(slots, rows, target, True))
+        if cores is None and any(map(slots.can_gather, slots.kernel.stages)):
+            shapes = (x for shape in shapes for x in _gathering_or_not(shape))
         if scattered:
             shapes = (cut for shape in shapes for cut in _in_sections(shape, slots))
         if divided:
@@ -85,10 +88,13 @@ def _shapes(slots: StepSlots, batch: int, target: GpuTarget, is_split: bool) -> 
         splits = [(_MMA_LANES, parts) for parts in (1, 2, 4, 8)]
     else:
         splits = [(lanes, 1) for lanes in (1, 2, 4, 8, 16, 32)]
+    # Split tiles are slow enough that it pays to have just the teams that the batch needs.
+    needed = (width_of(slots.kernel.group) * -(-batch // (8 * tiles)) for tiles in _TILES if is_split)
+    counts = (*_GRID_TEAMS, *(teams for teams in needed if 2 * teams <= target.processors))
     seen, widest_sender = set(), max((width_of(s.unit) for s in stages if slots.sent[s]), default=0)
     for width, (lanes, parts), limit in itertools.product(widths, splits, _THREAD_LIMITS):
         warps = -(-width * lanes // WARP)
-        for exchange, blocks in _teams(slots, warps, target):
+        for exchange, blocks in _teams(slots, warps, counts, target):
             each = -(-warps // blocks)
             passes = -(-each * WARP * parts // limit)
             workers = min(-(-each // passes), limit // parts // WARP) * WARP
@@ -98,10 +104,18 @@ def _shapes(slots: StepSlots, batch: int, target: GpuTarget, is_split: bool) -> 
             # A block that posts nothing could fall behind, and find its mailboxes in use for later steps.
             if exchange == "grid" and (blocks - 1) * (workers // lanes) >= widest_sender:
                 continue
-            for rows, tiles in itertools.product(_ROWS, _TILES if exchange != "block" else (1,)):
+            for rows, tiles in itertools.product(
+                _SPLIT_ROWS if is_split else _ROWS, _TILES if exchange != "block" else (1,)
+            ):
                 if rows < 2 * batch and rows <= 2 * lanes and (tiles == 1 or 4 <= rows < batch / (tiles - 1)):
                     shape = GpuSchedule(exchange, blocks, workers, lanes, rows, tiles, slots.cores, parts)
                     yield replace(shape, is_quick=not slots.replicas, is_split=is_split)
+
+
+def _gathering_or_not(shape: GpuSchedule) -> Iterator[GpuSchedule]:
+    yield shape
+    if shape.exchange == "cluster" and shape.workers > WARP and shape.units % 4 == 0:
+        yield replace(shape, gathers=True)
 
 
 def _in_sections(shape: GpuSchedule, slots: StepSlots) -> Iterator[GpuSchedule]:
@@ -117,8 +131,13 @@ def _in_sections(shape: GpuSchedule, slots: StepSlots) -> Iterator[GpuSchedule]:
                 yield replace(shape, sections=sections)
 
 
-def _teams(slots: StepSlots, warps: int, target: GpuTarget) -> Iterator[tuple[Exchange, int]]:
-    """The kinds and sizes of team that are worth trying for stages of that many warps."""
+def _teams(
+    slots: StepSlots, warps: int, counts: Sequence[int], target: GpuTarget
+) -> Iterator[tuple[Exchange, int]]:
+    """The kinds and sizes of team that are worth trying for stages of that many warps.
+
+    The GPU is divided among each of `counts` teams that meet in L2.
+    """
     yield "block", 1
     # Only an exchange in which every block sends keeps a team together.
     if not any(slots.sent[stage] for stage in slots.spread):
@@ -127,7 +146,7 @@ def _teams(slots: StepSlots, warps: int, target: GpuTarget) -> Iterator[tuple[Ex
     for size, _ in target.clusters:
         yield "cluster", size
     if _can_meet_in_l2(slots):
-        for teams in (1, 2, 3, 4, 6, 8, 16):
+        for teams in counts:
             each = -(-warps // max(target.processors // teams, 1))
             yield "grid", -(-warps // each)
 

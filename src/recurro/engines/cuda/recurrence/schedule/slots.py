@@ -110,6 +110,13 @@ def writes_to(kernel: Recurrence, slot: Slot) -> list[tuple[Stage, Write]]:
     return [(stage, write) for stage in kernel.stages for write in stage.writes if write.slot is slot]
 
 
+def fills_runs(stage: Stage, write: Write, run: int) -> bool:
+    """Whether the write begins a run of that many elements of its slot, and ends one or the slot."""
+    first, units = write.unit - position(stage.unit), width_of(stage.unit)
+    starts_run = isinstance(first, int) and first % run == 0
+    return starts_run and (units % run == 0 or first + units == write.slot.width)
+
+
 def pieces_of(kernel: Recurrence, slot: Slot) -> range | None:
     """Where each write to the slot begins, if one stage makes them all and they are evenly spaced."""
     writes = [(stage, w) for stage in kernel.stages for w in stage.writes if w.slot is slot]
@@ -205,6 +212,17 @@ class StepSlots:
 
     def is_current(self, slot: Slot) -> bool:
         return slot in self._following
+
+    def after(self, stage: Stage) -> Stage:
+        """The stage that waits for what this one sends."""
+        return self.kernel.stages[(self.kernel.stages.index(stage) + 1) % len(self.kernel.stages)]
+
+    def can_gather(self, stage: Stage) -> bool:
+        """Whether all that a stage sends is one float32 for each unit, and those fill whole words."""
+        match self.sent[stage]:
+            case [(write, Replica(_, DType.F32, "whole"))]:
+                return is_spread(stage) and fills_runs(stage, write, 4) and width_of(stage.unit) > 1
+        return False
 
     def is_early(self, stage: Stage, product: Product) -> bool:
         """Whether the product's operand is there before the exchange that the stage waits for."""

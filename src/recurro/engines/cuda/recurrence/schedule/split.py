@@ -48,6 +48,15 @@ def first_splitter(slots: StepSlots, schedule: GpuSchedule, stage: Stage) -> int
     return 0 if is_busy or is_local else schedule.workers
 
 
+def collected_operand(slots: StepSlots, schedule: GpuSchedule, sender: Stage) -> Replica | None:
+    """The replica that a stage sends through L2, if it is all its mail, and is split as it is collected."""
+    operands = [slots.operands[product] for product in slots.after(sender).products]
+    is_mailed = schedule.exchange == "grid" and not schedule.looks_ahead and sender not in slots.replicated
+    if not (schedule.is_split and is_mailed and len(operands) == 1 and operands == slots.filled[sender]):
+        return None
+    return None if schedule.is_local(operands[0]) else operands[0]
+
+
 def split_registers(schedule: GpuSchedule, passes: int, gates: int) -> int:
     """The registers of a product's sums, and of its weights' scales."""
     return passes * gates + gates * (5 + 4 * (schedule.cells - 1)) + 4 * schedule.cells
@@ -61,5 +70,5 @@ def split_instructions(schedule: GpuSchedule, gates: int) -> int:
 def splitting_cycles(schedule: GpuSchedule, operand: Replica, first: int, gpu: GpuCosts) -> float:
     """The cycles in which a block splits a tile of an operand, with its threads from `first` on."""
     warps = min((schedule.threads - first) // WARP, schedule.rows)
-    words = -(-schedule.rows // warps) * -(-schedule.split_words(operand) // WARP)
+    words = -(-schedule.rows // warps) * -(-schedule.pitch(operand) // (4 * WARP))
     return gpu.splitting_latency + gpu.splitting_word * words * -(-warps // 4)
