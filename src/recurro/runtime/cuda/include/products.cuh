@@ -25,14 +25,17 @@ struct LaneProduct {
   static INLINE Word prepared(Word weights) { return weights; }
 
   INLINE void add(int round, int chain, const Word (&weights)[GATES]) {
+    // With a cast for each multiply-add, NVRTC can take minutes.
+    Vector<T, RUN> w[GATES];
+#pragma unroll
+    for (int gate = 0; gate < GATES; gate++) w[gate] = bit_cast<Vector<T, RUN>>(weights[gate]);
 #pragma unroll
     for (int row = 0; row < ROWS; row++) {
       const Vector<T, RUN> x = state[row * (PITCH / RUN) + round * LANES];
 #pragma unroll
       for (int k = 0; k < RUN; k++)
 #pragma unroll
-        for (int gate = 0; gate < GATES; gate++)
-          sums[chain % CHAINS][gate][row] += bit_cast<Vector<T, RUN>>(weights[gate]).at[k] * x.at[k];
+        for (int gate = 0; gate < GATES; gate++) sums[chain % CHAINS][gate][row] += w[gate].at[k] * x.at[k];
     }
   }
 
