@@ -20,8 +20,8 @@ class GpuCosts:
     # The products of a step.
     #: For how long a warp's `mma`, multiply-add or shuffle holds its quarter.
     mma: float = 5.4
-    fma: float = 1.0
-    shuffle: float = 5.7
+    fma: float = 1.2
+    shuffle: float = 6.7
     #: For how long a warp's load of 16 bytes a thread holds the shared memory: of the state, and of weights.
     state_load: float = 1.2
     weight_load: float = 4.8
@@ -29,8 +29,12 @@ class GpuCosts:
     #: where each quarter has only one warp.
     unhidden_fraction: float = 0.27
     unhidden_alone_fraction: float = 0.63
+    #: As `state_load`, where multiply-adds read the state.
+    lane_load: float = 2.9
+    #: Each multiply-add of a step that is fetched from beyond the cache of instructions.
+    fetch: float = 2.0
     #: The wait for each round of shuffles that adds up the sums of a unit's lanes.
-    shuffle_latency: float = 3.4
+    shuffle_latency: float = 5.1
     #: The wait to add up the sums of warps that split the depth: once, and for each warp and cell.
     parts_latency: float = 130.0
     part_latency: float = 13.0
@@ -41,14 +45,18 @@ class GpuCosts:
 
     # The float32 products of a step that are split for tensor cores.
     #: As `mma` and `state_load`.
-    split_mma: float = 9.0
-    split_load: float = 4.0
+    split_mma: float = 10.5
+    split_load: float = 3.7
     #: The wait to scale a pass's sums back and check them, and a warp's work for each.
-    split_latency: float = 260.0
-    split_sum: float = 8.0
+    split_latency: float = 81.0
+    split_sum: float = 12.0
     #: The wait to split a tile of the state, and a warp's work for each word of a thread.
-    splitting_latency: float = 260.0
-    splitting_word: float = 52.0
+    splitting_latency: float = 280.0
+    splitting_word: float = 50.0
+    #: The fraction of that which the first part's pointwise work hides, where the other parts split.
+    helped_fraction: float = 0.22
+    #: The fraction of the time to collect a mailbox that is saved where it is split at once.
+    collected_fraction: float = 0.26
 
     # The pointwise work of a step.
     #: The wait in each pass of a stage.
@@ -82,11 +90,12 @@ class GpuCosts:
     #: Each message that a block of a cluster receives: a chunk of 16-bit values, or one wider value.
     chunk_message: float = 0.84
     scalar_message: float = 0.36
-    #: Where products are exact, in place of that: each packet, which has neighbouring values from one warp,
-    #: each value in it, and the wait for a block to gather its values first.
-    packet: float = 2.6
-    packet_value: float = 0.24
-    gather_latency: float = 90.0
+    #: In place of that where products are exact: each packet, which has neighbouring values from one warp, and
+    #: each value in it. Then each store of a thread after its first, or each warp that gathers its values.
+    packet: float = 1.0
+    packet_value: float = 0.13
+    packet_store: float = 9.4
+    gather: float = 12.0
     #: Each 16-bit value that a warp sends after its first, and each message of those that a block receives.
     piece: float = 64.0
     piece_message: float = 0.5
@@ -142,6 +151,10 @@ class GpuCosts:
     base_registers: int = 40
     mailbox_registers: int = 8
     row_registers: int = 48
+    #: Those that a step of one stage does without, if it has multiply-adds for no more than two rows.
+    lean_registers: int = 12
+    #: The instructions of a step that stay in a processor's cache.
+    cached_instructions: int = 1600
     #: The registers that a thread may lack before the compiler spills.
     slack_registers: int = 20
     #: The cycles for which a chunk waits, when a projection has taken the processors that the last one left.

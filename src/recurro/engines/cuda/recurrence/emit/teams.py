@@ -75,9 +75,7 @@ class BlockTeam:
                     offset = self._route(stage, write, replica, at, row, unit)
                     code.line(f"{route}[{at.number}][{cell.number}] = kept({offset});")
 
-    def _route(
-        self, stage: Stage, write: Write, replica: Replica, at: Pass, row: str, unit: str, size: int = 0
-    ) -> str:
+    def _route(self, stage: Stage, write: Write, replica: Replica, at: Pass, row: str, unit: str) -> str:
         code, schedule = self._code, self._schedule
         if replica.kind == "totals":
             warp = f"({at.number} * {schedule.blocks} + rank) * {schedule.workers // WARP} + worker / {WARP}"
@@ -89,8 +87,10 @@ class BlockTeam:
             return self._replicas.offset(replica, row, f"({pieces.index(first) * units} + {unit} % {units})")
         code.bind(stage.unit, f"least<u32>({unit}, {stage.unit.high})")
         offset = self._replicas.offset(replica, row, code.index(write.unit))
-        size = size or (WORD_BYTES if self._is_chunked(replica) else replica.dtype.itemsize)
-        sink = f"{schedule.replica_bytes(replica)} + thread * {size} % {self._layout.sink_bytes}"
+        # Neighbouring units stay neighbours in the sink, so that they share a packet.
+        place = f"({unit} + ({row}) * {CHUNK}) * {replica.dtype.itemsize}"
+        place = f"thread * {WORD_BYTES}" if self._is_chunked(replica) else place
+        sink = f"{schedule.replica_bytes(replica)} + {place} % {self._layout.sink_bytes}"
         return f"{unit} <= {stage.unit.high} ? {offset} : {sink}"
 
     def start(self) -> None:
@@ -186,7 +186,7 @@ class ClusterTeam(BlockTeam):
         with self._cells.passes(stage.unit, "0") as at:
             first, words = f"{at.unit} - worker / {schedule.lanes}", schedule.units // 4
             row, unit = f"worker / {words} % {schedule.rows}", f"({first} + worker % {words} * 4)"
-            offset = self._route(stage, write, replica, at, row, unit, WORD_BYTES)
+            offset = self._route(stage, write, replica, at, row, unit)
             code.line(f"{route}[{at.number}] = kept({offset});")
 
     def send(self, stage: Stage, at: Pass, step: str, write: Write, replica: Replica, values: str) -> None:

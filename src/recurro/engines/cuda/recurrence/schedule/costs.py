@@ -9,9 +9,16 @@ from recurro.engines.cuda.recurrence.schedule.layout import SharedLayout, batche
 from recurro.engines.cuda.recurrence.schedule.phases import phases_of
 from recurro.engines.cuda.recurrence.schedule.prefetch import StageAccesses
 from recurro.engines.cuda.recurrence.schedule.row_work import RowWork, matrix_bytes
-from recurro.engines.cuda.recurrence.schedule.schedule import WARP, WORD_BYTES, GpuSchedule, Residence
+from recurro.engines.cuda.recurrence.schedule.schedule import (
+    UNROLLED_PASSES,
+    WARP,
+    WORD_BYTES,
+    GpuSchedule,
+    Residence,
+)
 from recurro.engines.cuda.recurrence.schedule.slots import CHUNK, Replica, StepSlots, width_of
 from recurro.engines.cuda.recurrence.schedule.split import (
+    collected_operand,
     first_splitter,
     split_instructions,
     split_registers,
@@ -98,6 +105,8 @@ class StepCostModel:
             in_flight = schedule.instructions(gates) * schedule.chains(gates, operand)
             sums = max(sums, 4 * in_flight if schedule.cores else in_flight + 2 * gates)
         fixed = self.gpu.base_registers + self.gpu.mailbox_registers * (schedule.exchange == "grid")
+        is_lean = schedule.cores is None and schedule.rows <= 2 and len(self._slots.kernel.stages) == 1
+        fixed -= self.gpu.lean_registers * is_lean
         return fixed + held + passing + sums
 
     def estimate(self, schedule: GpuSchedule, rows: int) -> Estimate:
@@ -119,6 +128,7 @@ class StepCostModel:
         step += self._row_stages(schedule)
         lacking = max(self.registers(schedule) - schedule.register_limit - gpu.slack_registers, 0)
         step += gpu.spill * lacking * schedule.threads / WARP
+        step += gpu.fetch * max(self._multiply_adds(schedule) - gpu.cached_instructions, 0)
         near = far = 0
         for (product, operand), place in zip(slots.operands.items(), schedule.residence, strict=True):
             size = math.prod(batches(slots, schedule, product)) * schedule.threads * WORD_BYTES
@@ -132,6 +142,18 @@ class StepCostModel:
             turns * step,
             min(blocks, target.processors) if sharing > 1 else blocks,
         )
+
+    def _multiply_adds(self, schedule: GpuSchedule) -> int:
+        """Those in the code of a step, where a loop has four rounds of weights that are not in registers."""
+        if schedule.cores or schedule.is_split:
+            return 0
+        words = 0
+        for (product, operand), place in zip(self._slots.operands.items(), schedule.residence, strict=True):
+            rest = schedule.rounds(operand) - place.registers
+            passes, gates = batches(self._slots, schedule, product)
+            rounds = place.registers + (rest if rest < 12 else 4 + rest % 4)
+            words += rounds * gates * (passes if passes <= UNROLLED_PASSES else 1)
+        return 4 * words * schedule.team_rows
 
     def _row_stages(self, schedule: GpuSchedule) -> float:
         """The cycles of a block's work on its own rows. L1 has what shared memory leaves."""
@@ -239,20 +261,33 @@ class StepCostModel:
                 messages = count / CHUNK * pieces / (pieces + 1) * (schedule.exchange == "cluster")
                 cycles += gpu.piece * pieces + gpu.piece_message * messages
             if schedule.exchange == "grid":
-                cycles += gpu.looked_latency if schedule.looks_ahead else gpu.collect_latency
-                cycles += gpu.collect_line * count * size / 128 / (1 + schedule.looks_ahead)
+                collect = gpu.looked_latency if schedule.looks_ahead else gpu.collect_latency
+                collect += gpu.collect_line * count * size / 128 / (1 + schedule.looks_ahead)
+                is_direct = collected_operand(self._slots, schedule, stage) is not None
+                cycles += collect * (1 - gpu.collected_fraction * is_direct)
                 cycles += gpu.share_line * count * size / 128 * (replica.kind == "shares")
             elif replica.kind == "shares":
                 cycles += gpu.share_byte * count * size
             elif stage in self._by_row:
                 cycles += gpu.stage_latency + gpu.chunk_message * count * size / WORD_BYTES
             elif schedule.cores is None and replica.kind == "whole":
-                gathers = schedule.gathers and self._slots.can_gather(stage)
-                run = schedule.units if gathers else WARP // schedule.lanes
-                cycles += count * (gpu.packet / run + gpu.packet_value) + gpu.gather_latency * gathers
+                cycles += self._packets(stage, count, schedule)
             else:
                 cycles += count * (gpu.chunk_message / CHUNK if size == 2 else gpu.scalar_message)
         return cycles
+
+    def _packets(self, stage: Stage, values: int, schedule: GpuSchedule) -> float:
+        """The cycles in which a block of a cluster gets so many exact values from a stage."""
+        gpu = self.gpu
+        if schedule.gathers and self._slots.can_gather(stage):
+            return (
+                values * (gpu.packet / schedule.units + gpu.packet_value)
+                + gpu.gather * schedule.workers / WARP
+            )
+        stores = schedule.cells * -(-schedule.blocks // schedule.sharers)
+        return values * (gpu.packet * schedule.lanes / WARP + gpu.packet_value) + gpu.packet_store * (
+            stores - 1
+        )
 
     def _product(self, operand: Replica, gates: int, schedule: GpuSchedule, place: Residence) -> float:
         """The cycles of one pass of a product over one tile."""
@@ -267,7 +302,7 @@ class StepCostModel:
         else:
             shuffles = gates * (schedule.rows - schedule.cells + math.log2(schedule.sharers))
             issue = rounds * schedule.rows * (4 * gates + 1) * gpu.fma + shuffles * gpu.shuffle
-            shared = rounds * schedule.rows * max(schedule.lanes / 16, 1) * gpu.state_load + shuffles
+            shared = rounds * schedule.rows * max(schedule.lanes / 16, 1) * gpu.lane_load + shuffles
             latency = gpu.shuffle_latency * math.log2(schedule.lanes)
         issue, shared = issue * -(-warps // 4), (shared + place.shared * gates * gpu.weight_load) * warps
         far = rounds - sum(place)

@@ -24,7 +24,7 @@ from recurro.engines.cuda.recurrence.schedule.slots import (
     width_of,
     writes_to,
 )
-from recurro.engines.cuda.recurrence.schedule.split import can_split, suits_split
+from recurro.engines.cuda.recurrence.schedule.split import can_split, packing_cycles, suits_split
 from recurro.errors import UnsupportedError
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Recurrence
@@ -74,7 +74,8 @@ def ranked_schedules(
         fitted = [s for shape in shapes if (s := _fitted(shape, slots, costs.registers(shape), target))]
         if not (scattered or divided):
             fitted.append(GpuSchedule("launch", blocks=0, workers=0, lanes=0, rows=0, cores=cores))
-        ranked += ((costs.estimate(s, rows).merit(steps), s) for s in fitted)
+        packing = packing_cycles(slots, costs.gpu, target.processors) if splits else 0
+        ranked += ((costs.estimate(s, rows).merit(steps) + packing * s.is_split, s) for s in fitted)
     return sorted(ranked, key=lambda pair: pair[0])
 
 

@@ -8,6 +8,7 @@ from recurro.engines.cuda.recurrence.schedule.schedule import WARP, GpuSchedule
 from recurro.engines.cuda.recurrence.schedule.slots import Replica, StepSlots, width_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Stage
+from recurro.lower.precompute import is_constant
 
 #: A shallower sum of multiply-adds is more accurate than the parts are.
 _LEAST_DEPTH = 48
@@ -67,8 +68,20 @@ def split_instructions(schedule: GpuSchedule, gates: int) -> int:
     return gates if schedule.cells == 1 else gates // 2 * 3 + gates % 2 * 2
 
 
+def packing_cycles(slots: StepSlots, gpu: GpuCosts, processors: int) -> float:
+    """What splitting the weights adds to each call, unless they are constant: two kernels for a product."""
+    cycles, group = 0.0, slots.kernel.group
+    for product, stage in slots.stage_of.items():
+        axes = (group, stage.unit, *product.axes)
+        if not is_constant(product.weights.values(), axes):
+            size = math.prod(map(width_of, axes)) * len(product.weights) * DType.F32.itemsize
+            cycles += 2 * gpu.launch + 3 * size / (gpu.memory_rate * processors)
+    return cycles
+
+
 def splitting_cycles(schedule: GpuSchedule, operand: Replica, first: int, gpu: GpuCosts) -> float:
     """The cycles in which a block splits a tile of an operand, with its threads from `first` on."""
     warps = min((schedule.threads - first) // WARP, schedule.rows)
     words = -(-schedule.rows // warps) * -(-schedule.pitch(operand) // (4 * WARP))
-    return gpu.splitting_latency + gpu.splitting_word * words * -(-warps // 4)
+    cycles = gpu.splitting_latency + gpu.splitting_word * words * -(-warps // 4)
+    return cycles * (1 - gpu.helped_fraction * bool(first))
