@@ -90,8 +90,8 @@ class GpuCosts:
     #: Each message that a block of a cluster receives: a chunk of 16-bit values, or one wider value.
     chunk_message: float = 0.84
     scalar_message: float = 0.36
-    #: In place of that where products are exact: each packet, which has neighbouring values from one warp, and
-    #: each value in it. Then each store of a thread after its first, or each warp that gathers its values.
+    #: In place of that where products are exact: each packet, which has neighbouring values from one warp,
+    #: and each value in it. Then each store of a thread after its first, or each warp that gathers.
     packet: float = 1.0
     packet_value: float = 0.13
     packet_store: float = 9.4

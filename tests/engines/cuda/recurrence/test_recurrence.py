@@ -37,7 +37,7 @@ CASES = [
     (HALF_GRU, {"exchange": "cluster", "rows": 1}),
     (HALF_GRU, {"exchange": "grid", "rows": 2, "parts": 2}),
     (Layer("GRU", 8, 64, dtype="float16", **LINEAR_GRU), {"exchange": "cluster", "rows": 8, "in_l2": True}),
-    (Layer("LSTM", 8, 70, **MASKED), {"exchange": "cluster", "rows": 8, "lanes": 4}),
+    (Layer("LSTM", 8, 70, **MASKED), {"gathers": True, "is_split": False, "rows": 8, "lanes": 4}),
     (Layer("LSTM", 8, 37, fed=("W", "R")), {"exchange": "grid", "rows": 4, "lanes": 16, "tiles": 3}),
     (Layer("GRU", 8, 150, dtype="float64"), {"exchange": "block", "lanes": 32}),
     (Layer("RNN", 8, 33, dtype="float64"), {"exchange": "cluster", "rows": 2}),

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import recurro
+from support.compare import assert_outputs_match
 from support.graphs import parse_model
+from support.layers import Layer
 from support.scan_layers import ScanLayer
 from support.schedules import force
 
@@ -84,9 +86,9 @@ def error(got, h, w):
 @pytest.mark.parametrize(
     ("hidden", "wanted"),
     [
-        (50, {"exchange": "cluster", "rows": 8, "parts": 1, "gathers": True}),
+        (50, {"exchange": "grid", "rows": 8, "parts": 1}),
         pytest.param(64, {"exchange": "block", "rows": 4}, marks=on_gpu),
-        pytest.param(333, {"exchange": "cluster", "rows": 4, "parts": 2}, marks=on_gpu),
+        pytest.param(333, {"exchange": "cluster", "rows": 4, "parts": 2, "gathers": True}, marks=on_gpu),
         pytest.param(512, {"exchange": "cluster", "rows": 4, "tiles": 2}, marks=on_gpu),
         pytest.param(1024, {"exchange": "grid", "rows": 8}, marks=on_gpu),
     ],
@@ -143,3 +145,19 @@ def test_gradients_of_any_size_are_as_exact_as_with_multiply_adds(scale, wanted,
     plain = distance(precision="fp32")
     force(monkeypatch, is_split=True, **wanted)
     assert distance() <= 2 * plain
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    "layer",
+    [Layer("GRU", 8, 202, fed=("W", "R")), ScanLayer("layer_norm_lstm", 6, 130)],
+    ids=["classic_gru", "layer_norm_lstm"],
+)
+@pytest.mark.parametrize("tiles", [1, 2, 3])
+@pytest.mark.parametrize("exchange", ["cluster", "grid"])
+def test_steps_of_several_stages_are_split_in_any_number_of_tiles(layer, tiles, exchange, monkeypatch):
+    force(monkeypatch, is_split=True, exchange=exchange, tiles=tiles, parts=2)
+    feeds = layer.feeds(21, 43)
+    shapes = {name: x.shape for name, x in feeds.items()}
+    model = recurro.compile(layer.model(), device="cuda", fallback=False, shapes=shapes)
+    assert_outputs_match(model.run(feeds), layer.expected(feeds))
