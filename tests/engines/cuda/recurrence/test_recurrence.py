@@ -12,6 +12,7 @@ from recurro.ops.array import concat, flip, split, squeeze, stack, where
 from recurro.ops.builder import pointwise
 from recurro.ops.control import scan
 from support.compare import assert_outputs_match
+from support.graphs import parse_model
 from support.layers import Layer
 from support.random_graphs import Draft
 from support.scan_layers import ScanLayer
@@ -206,3 +207,20 @@ def test_neighbouring_inputs_and_outputs_may_start_at_any_element(shift, gpu):
         device.wait(stream)
     assert compiled.code.count("CALLERS_ALIGNED") > 1
     np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.gpu
+def test_a_step_s_tanh_is_exact_to_its_last_bits_at_every_size():
+    graph = """g (float[4, 512] first, float[2, 4, 512] xs) => (float[4, 512] last, float[2, 4, 512] ys) {
+        last, ys = Scan<num_scan_inputs = 1, body = step (float[4, 512] h, float[4, 512] x)
+                => (float[4, 512] next, float[4, 512] y) {
+            y = Tanh(h)
+            next = Add(y, x)
+        }>(first, xs)
+    }"""
+    sizes = np.concatenate([[0, np.inf, np.nan], np.logspace(-44, 38, 221), np.linspace(0.01, 10, 800)])
+    first = np.float32([sizes, -sizes]).reshape(4, 512)
+    model = recurro.compile(parse_model(graph), device="cuda")
+    got = model.run({"first": first, "xs": np.zeros((2, 4, 512), np.float32)})["ys"][0]
+    np.testing.assert_allclose(got, np.tanh(first.astype(np.float64)), rtol=3 * 2**-23)
+    assert np.signbit(got[first == 0]).tolist() == [False, True] and model.explain().recurrences

@@ -89,6 +89,15 @@ namespace quick {
 template <class T> INLINE T mul_(T a, T b) { return wrapping(a) * wrapping(b); }
 INLINE f32 sigmoid_(f32 x) { return approximate_reciprocal(1 + approximate_exp2(x * -1.44269504f)); }
 INLINE f64 sigmoid_(f64 x) { return op::sigmoid_(x); }
+// As exact as the library's, which clamps its result and copies the sign after the reciprocal.
+INLINE f32 tanh_(f32 x) {
+  const f32 one = bit_cast<f32>(bit_cast<u32>(x) & 0x80000000 | 0x3F800000), square = x * x;
+  const f32 series = fmaf(fmaf(fmaf(0.0156126255f, square, -0.052211802f), square, 0.13313116f), square, -0.33332598f);
+  const f32 near = pinned(fmaf(fmaf(series, square, 0), x, x));
+  const f32 rest = pinned(approximate_reciprocal(1 + approximate_exp2(fabs(x) * 2.88539008f)));
+  return fabs(x) >= 0.6f ? fmaf(rest, -2 * one, one) : near;
+}
+INLINE f64 tanh_(f64 x) { return op::tanh_(x); }
 }  // namespace quick
 
 // As exact as the 16-bit state that they feed.

@@ -54,7 +54,7 @@ class _Emitter:
         self.replicas = Replicas(self.slots, schedule, self.layout)
         self.multiplier = ProductWriter(self.code, self.replicas)
         self.team = _TEAMS[schedule.exchange](self.cells, self.replicas, context)
-        gates = dict.fromkeys(("sigmoid", "tanh"), "rough") if schedule.is_rough else {"sigmoid": "quick"}
+        gates = dict.fromkeys(("sigmoid", "tanh"), "rough" if schedule.is_rough else "quick")
         namespaces = {"mul": "quick", **gates} if context.fuses else context.namespaces
         namespaces = {**namespaces, "sigmoid": "op"} if context.exact_sigmoids else namespaces
         self.scalars = Scalars(self.code, context.checks, namespaces=namespaces)
