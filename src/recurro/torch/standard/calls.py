@@ -107,11 +107,11 @@ def _time_first(layer: Any, x: Tensor, states: list[Tensor], rows: Arrangement |
             x if is_swapped else x.contiguous(),
             (_options_of(layer), len(states), is_swapped, len(tables)),
         )
-        results = run_again(name, [x.transpose(0, 1) if is_swapped else x, *states, *weights, *tables])
-        if results is not None:
+        laid = x.transpose(0, 1) if is_swapped else x
+        if (results := run_again(name, [laid, *states, *weights, *tables])) is not None:
             return list(results[: 1 + count])
     autocast, casting = autocast_dtype(weights[0]), None
-    if autocast and name and rows is None and not is_swapped:
+    if autocast and name and rows is None:
         casting = (
             name,
             x.shape,
@@ -120,7 +120,7 @@ def _time_first(layer: Any, x: Tensor, states: list[Tensor], rows: Arrangement |
             autocast,
             settings(),
         )
-        if (casts := _casts.get(casting)) and (results := casts.run_again(x, states, weights)):
+        if (casts := _casts.get(casting)) and (results := casts.run_again(laid, states, weights)):
             return results
     ways, sizes = 2 if layer.bidirectional else 1, (layer.proj_size or layer.hidden_size, layer.hidden_size)
     steps, batch, width = x.shape
