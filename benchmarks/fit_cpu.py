@@ -42,6 +42,7 @@ FITTED = {
         *("tile_cycles", "product_cycles", "fetch_rate", "contention", "stall_cycles"),
         *("wide_load_cycles", "wide_loads_per_fma"),
     ),
+    "matrix_tiles": ("matrix_product_cycles", "matrix_store_cycles", "matrix_switch_cycles"),
     "maps": (
         *("instructions_per_cycle", "gathered_lane", "strided_lane", "shuffled_load"),
         *("transposed_vector", "halving"),
@@ -174,6 +175,7 @@ def measure(target: Target) -> tuple[Microarchitecture, dict[str, str]]:
     cores = sorted(os.sched_getaffinity(0))[: available_threads()] if sys.platform == "linux" else []
     kinds = {
         "tiles": cpu_probes.tiles(target),
+        "matrix_tiles": cpu_probes.matrix_tiles(target),
         "maps": cpu_probes.maps(target),
         "meetings": cpu_probes.meetings(target, cores),
     }

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from recurro.bench import ceilings
+from recurro.engines.cpu.contraction.matrix.schedule import matrix_tiling
 from recurro.engines.cpu.contraction.rewrite.split_k import PartialProduct
 from recurro.engines.cpu.contraction.schedule import Tiling, choose_tiling
 from recurro.engines.cpu.engine import CpuEngine
@@ -94,6 +95,18 @@ def tiles(target: Target) -> Iterator[Probe]:
             yield _repeated(name, forced, target, partial(_tile_cycles, kernel, target, height, width))
 
 
+def matrix_tiles(target: Target) -> Iterator[Probe]:
+    """Products of bfloat16 on the matrix unit, if there is one: shallow and deep, with few sums and many."""
+
+    def cycles(kernel: Contraction, costs: Microarchitecture) -> float:
+        machine = replace(target, costs=costs)
+        return (matrix_tiling(kernel, machine) or choose_tiling(kernel, machine)).product_cycles
+
+    for rows, units, depth in itertools.product((16, 96), (64, 512), (32, 128, 512)):
+        if matrix_tiling(kernel := _product(rows, units, [depth], DType.BF16, DType.BF16), target):
+            yield _repeated(f"{rows} x {units} x {depth}", kernel, target, partial(cycles, kernel))
+
+
 def float16_product(target: Target, lanes: int) -> Probe:
     """A product of one row with float16 weights in L2, in vectors of so many lanes."""
     kernel = _product(1, 256, [target.l2_bytes // 2048], DType.F16)
@@ -106,7 +119,7 @@ def bfloat16_product(target: Target, *, paired: bool) -> Probe:
     """A product in L1, in float32 or `paired` in bfloat16, with the instruction for that if there is one."""
     dtype = DType.BF16 if paired else DType.F32
     kernel = _product(24, 64, [64], dtype, dtype)
-    target = replace(target, costs=replace(target.costs, has_quick_bfloat16=True))
+    target = replace(target.without_matrix_unit(), costs=replace(target.costs, has_quick_bfloat16=True))
     cycles = choose_tiling(kernel, target).product_cycles
     return _repeated(f"{dtype} product", kernel, target, lambda _: cycles)
 

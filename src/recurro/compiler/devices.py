@@ -45,7 +45,7 @@ class Engines:
         #: The CPU threads that the user has asked for, or 0.
         self.chosen_threads = min(threads or 0, abi.MAX_THREADS)
         self._loader = NativeLoader(threads, options.spinning)
-        self.weights = self._loader.weights
+        self.weights, self._precision = self._loader.weights, precision
         self._cuda = None if self.gpu is None else _open_cuda(self.gpu, precision, self.weights)
         self._schedule, self._profiled, self._open = options.schedule, options.profiled, dict[str, Engine]()
 
@@ -91,7 +91,7 @@ class Engines:
         if name == "cpu":
             from recurro.engines.cpu import CpuEngine
 
-            return CpuEngine(loader=self._loader, profiled=self._profiled)
+            return CpuEngine(loader=self._loader, precision=self._precision, profiled=self._profiled)
         from recurro.engines.reference import ReferenceEngine
 
         return ReferenceEngine()

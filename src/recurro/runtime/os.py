@@ -112,6 +112,16 @@ def cpu_description() -> Mapping[str, str]:
     return {}
 
 
+def ask_for_matrix_registers() -> bool:
+    """Asks that all threads of the process, and of its forks, may use AMX. Gives whether they may.
+
+    Linux can grant that from 5.16 on. It refuses if some thread's signal stack could not hold the registers.
+    """
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    call = map(ctypes.c_long, (arch_prctl, request_permission, tile_data))
+    return PLATFORM == "linux-x86_64" and _libc.syscall(*call) == 0
+
+
 def cache_sizes() -> dict[int, int]:
     """The bytes of the first processor's data caches, by level. Only Linux publishes them."""
     return {

@@ -52,6 +52,7 @@ def compile_object(
     _check_native(source)
     names = [info.name for info in source.inputs]
     baked = {n: feeds[name] for n, name in enumerate(names) if name in fixed}
+    target = target.without_matrix_unit()  # An object cannot ask the operating system for it.
     _, signature, _, program, _ = _lowered(source, feeds, baked, made_up, precision, target)
     assert program is not None
     constants = [n for n, port in enumerate(signature.inputs) if n in baked or port.values is not None]

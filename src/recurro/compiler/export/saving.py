@@ -68,8 +68,11 @@ class _SegmentPacker:
         self._engines = []
         if cpus:
             from recurro.engines.cpu import CpuEngine
+            from recurro.engines.cpu.machine.target import with_stand_ins
 
-            self._engines = [CpuEngine(options.threads, cpu) for cpu in cpus]
+            self._engines = [
+                CpuEngine(options.threads, x, precision=options.precision) for x in with_stand_ins(cpus)
+            ]
 
     def segment(self, segment: EngineSegment, refusal: TurnedAwayError | None) -> Record:
         record: Record = {

@@ -16,6 +16,7 @@ from recurro.engines.cpu.program.team import write_team
 from recurro.engines.cpu.program.work import work_of
 from recurro.engines.cpu.recurrence.interleave import interleaved
 from recurro.engines.engine import Compiled, KernelReport
+from recurro.ir.dtype import DType
 from recurro.ir.signature import Signature
 from recurro.lower.kernels import LARGE_WEIGHT_BYTES, Program, Rewrites, distinct_bytes
 from recurro.lower.translate.block import LoweringOptions
@@ -24,6 +25,8 @@ from recurro.runtime.weights import array_digest
 
 #: Up to this size, a program's weights are packed as suits its own tiles. Larger ones are packed in strips.
 MAX_UNSHARED_BYTES = LARGE_WEIGHT_BYTES
+#: How many times as fast as float32 a matrix unit multiplies bfloat16, with the copying that it needs.
+_MATRIX_SPEEDUP = 6
 
 
 class CpuEngine:
@@ -41,10 +44,11 @@ class CpuEngine:
         target: Target | None = None,
         loader: NativeLoader | None = None,
         *,
+        precision: str | None = None,
         profiled: bool = False,
     ) -> None:
         self._loader = loader or NativeLoader(threads)
-        self._target, self._profiled = target or host_target(), profiled
+        self._target, self._profiled = (target or host_target()).for_precision(precision), profiled
         self.lowering = lowering_for(self._target, self._loader.threads)
         self.rewrites = rewrites_for(self._target)
 
@@ -99,7 +103,9 @@ def lowering_for(target: Target, threads: int = 1) -> LoweringOptions:
         target.choices.winograd,
         cached_bytes=target.l2_bytes * threads,
         widened_operands=True,
-        bfloat16_speedup=2 if target.dots_bfloat16 else 1,
+        bfloat16_speedup=_MATRIX_SPEEDUP
+        if DType.BF16 in target.matrix_products
+        else 1 + target.dots_bfloat16,
         weights_in_place=True,
         measures_freely=True,
         integers=target.integers,

@@ -4,12 +4,13 @@ import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from recurro.engines.cpu.contraction.matrix.schedule import matrix_tiling
 from recurro.engines.cpu.contraction.schedule import choose_tiling
 from recurro.engines.cpu.engine import CpuEngine, lowering_for, rewrites_for
 from recurro.engines.cpu.machine.choices import Choices
 from recurro.engines.cpu.machine.target import Target, host_target
 from recurro.engines.cpu.recurrence.schedule import schedule_recurrence
-from recurro.engines.cpu.recurrence.stages import phases_of
+from recurro.engines.cpu.recurrence.stages import matrix_tiling_of, phases_of
 from recurro.engines.schedule import AUTO, Knob, Schedule
 from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Signature
@@ -25,6 +26,7 @@ _SCHEDULES: Mapping[str, tuple[Choices, str]] = {
     "shared-units": (Choices(split="units"), "threads share a recurrence's units, and meet at each step"),
     "chunked": (Choices(overlap=False), "a recurrence's product with its input is not hidden in the steps"),
     "direct-convolution": (Choices(winograd=False), "3 x 3 convolutions do without Winograd's transform"),
+    "vector-tiles": (Choices(matrix_unit=False), "products do without the matrix unit"),
     "tall-tiles": (Choices(tile_vectors=1), "register tiles are one vector wide"),
     "wide-tiles": (Choices(tile_rows=2), "register tiles are at most two rows high"),
 }
@@ -61,13 +63,15 @@ class CpuScheduler:
     def _decisions(self, program: Program, target: Target) -> Iterator[object]:
         for step in all_steps(program.steps):
             if isinstance(step, Contraction):
-                yield choose_tiling(step, target)
+                yield matrix_tiling(step, target) or choose_tiling(step, target)
             elif isinstance(step, Recurrence):
                 yield (schedule := schedule_recurrence(step, target, self._threads))
                 phases = phases_of(step, schedule, target)
                 parts = (x for x in (*phases.ahead, *phases.step) if isinstance(x, Contraction))
                 if schedule.overlap is None:
-                    yield from (choose_tiling(part, target, schedule.likely_rows) for part in parts)
+                    for part in parts:
+                        on_unit = matrix_tiling_of(part, step, schedule, target)
+                        yield on_unit or choose_tiling(part, target, schedule.likely_rows)
 
     def _knobs(self, program: Program, choices: Choices) -> Iterator[Knob]:
         kinds = {step.kind for step in all_steps(program.steps)}

@@ -8,7 +8,9 @@ import llvmlite.binding as llvm
 import pytest
 
 import recurro
+from recurro.engines.cpu.machine import target
 from recurro.engines.cpu.machine.target import TARGETS, named_target
+from recurro.runtime import machine as this_machine
 from support.pages import ROOT
 
 #: For each row: its target, and its names.
@@ -90,3 +92,22 @@ def test_a_plan_prefers_the_code_of_a_later_row():
         assert machine != other or len(named_target(None, slower[0]).needs) < len(
             named_target(None, faster[0]).needs
         )
+
+
+@pytest.mark.parametrize("is_granted", [False, True])
+def test_amx_is_used_only_if_the_operating_system_grants_it(monkeypatch, is_granted):
+    requests, features = [], llvm.get_host_cpu_features()
+    features.update({"amx-tile": True, "amx-bf16": True, "amx-int8": True})
+    monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: features)
+    monkeypatch.setattr(this_machine, "cpu_description", lambda: {"flags": "bmi2 amx_tile amx_bf16 amx_int8"})
+    monkeypatch.setattr(this_machine, "ask_for_matrix_registers", lambda: requests.append(1) or is_granted)
+    monkeypatch.setattr(target, "offers", functools.cache(this_machine.offers.__wrapped__))
+    hosts = [target.host_target.__wrapped__() for _ in range(2)]
+    assert len(requests) == 1
+    assert all(bool(x.matrix_products) == (is_granted and x.isa.matrix_unit is not None) for x in hosts)
+    assert ("amx_bf16" in hosts[0].needs) == is_granted and "bmi2" in hosts[0].needs
+
+
+def test_a_plan_for_amx_has_code_for_where_that_is_refused():
+    refused = {word for word in TARGETS["amx"].needs if not word.startswith("amx")}
+    assert [x.needs <= refused for x in target.with_stand_ins([TARGETS["amx"]])] == [False, True]

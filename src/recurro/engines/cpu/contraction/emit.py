@@ -1,53 +1,25 @@
-"""Writes the loops that take a contraction's tile over its batch, rows and panels, and its epilogue."""
+"""Schedules and writes a contraction that is a kernel of its own."""
 
-from __future__ import annotations
-
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
-from typing import TypeAlias
-
-from recurro.engines.cpu.contraction.multipliers import Magnitudes
-from recurro.engines.cpu.contraction.schedule import (
-    MOST_TILES,
-    Split,
-    Tiling,
-    choose_split,
-    choose_tiling,
-    rows_at_once,
-)
-from recurro.engines.cpu.contraction.sweeps import Sweep
-from recurro.engines.cpu.contraction.tile_places import TilePlaces
-from recurro.engines.cpu.contraction.tiles import TileProduct, WeightReader, expand_rows, zeros_for
-from recurro.engines.cpu.contraction.unpacked_tiles import UnpackedProduct
-from recurro.engines.cpu.contraction.waiting import WaitingSums, WaitingTiles
-from recurro.engines.cpu.contraction.weights.tile_weights import TileWeights
-from recurro.engines.cpu.contraction.weights.unpacked import Unpacked, Uses, choose_unpacked
+from recurro.engines.cpu.contraction.loops import ContractionWriter
+from recurro.engines.cpu.contraction.matrix.schedule import MatrixTiling, matrix_tiling
+from recurro.engines.cpu.contraction.matrix.writer import MatrixWriter
+from recurro.engines.cpu.contraction.schedule import Tiling, choose_split, choose_tiling, rows_at_once
+from recurro.engines.cpu.contraction.vector_writer import VectorWriter
+from recurro.engines.cpu.contraction.weights.unpacked import Uses, arrive_in_each_call
 from recurro.engines.cpu.kernel.frame import Frame
-from recurro.engines.cpu.kernel.points import Point
-from recurro.engines.cpu.kernel.scalars import ScalarEmitter, Skip
-from recurro.engines.cpu.llvm.indexes import greater, lesser, quotient
-from recurro.engines.cpu.llvm.writer import Index, LlvmValue
-from recurro.ir.dims import bounds, ceil_divide, provably_nonnegative
-from recurro.lower.kernels import Contraction, sums_of
-from recurro.lower.offsets import nominal, points
-from recurro.lower.scalar import Sum, extent
+from recurro.ir.dims import ceil_divide
+from recurro.lower.kernels import Contraction
+from recurro.lower.offsets import points
+from recurro.lower.scalar import extent
 
 #: A kernel that takes longer than this looks for an interrupt after each panel.
 _POLLED_CYCLES = 50_000_000
 
-#: Given a panel's number, opens a tile of another kernel to be computed alongside it.
-Companion: TypeAlias = Callable[[Index], AbstractContextManager[TileProduct | None]]
-
 
 def emit_contraction(frame: Frame, kernel: Contraction) -> str:
-    return emit_tiled(
-        frame,
-        kernel,
-        choose_tiling(kernel, frame.target),
-        Uses(points(kernel.rows), rows_at_once(kernel, None)),
-    )
+    is_fed = any(arrive_in_each_call(term, frame.is_steady) for term in kernel.products)
+    tiling = matrix_tiling(kernel, frame.target, used_once=is_fed) or choose_tiling(kernel, frame.target)
+    return emit_tiled(frame, kernel, tiling, Uses(points(kernel.rows), rows_at_once(kernel, None)))
 
 
 def emit_tiled(frame: Frame, kernel: Contraction, tiling: Tiling, uses: Uses | None = None) -> str:
@@ -59,313 +31,12 @@ def emit_tiled(frame: Frame, kernel: Contraction, tiling: Tiling, uses: Uses | N
     }
     frame.spread(parts[split], size * max(1, int(16 * tiling.cycles_per_point)) // 16)
     long = not isinstance(size, int) or size * tiling.cycles_per_point > _POLLED_CYCLES
-    writer = ContractionWriter(frame, kernel, tiling, uses)
+    writer = writer_for(frame, kernel, tiling, uses)
     writer.write(split, polls=long and tiling.block > 1)
     return str(writer)
 
 
-class ContractionWriter:
-    """Writes one contraction into a frame, with a given tiling. Making it packs the weights, unless their
-    `uses` are known to be too few.
-
-    It loops over those batch axes that the frame does not bind.
-    """
-
-    def __init__(self, frame: Frame, kernel: Contraction, tiling: Tiling, uses: Uses | None) -> None:
-        self._unpacked = [
-            choose_unpacked(kernel, term, tiling, frame.target, uses, frame.is_steady)
-            for term in kernel.products
-        ]
-        for way in filter(None, self._unpacked):
-            if way.by_panels:
-                tiling = replace(tiling, block=MOST_TILES)
-            elif way.is_certain:
-                tiling = replace(tiling, piece=0)
-        self._frame, self._code, self._kernel, self._tiling = frame, frame.code, kernel, tiling
-        self._scalars, self._places = ScalarEmitter(frame, fused=True), TilePlaces(frame, kernel, tiling)
-        self._batch = [axis for axis in kernel.batch if not frame.binds(axis)]
-        self._sums = sums_of(kernel.scalars)
-        #: The lanes that the last panel leaves out, since another thread may have the panel that stores them.
-        self._repeated_lanes = 0
-        ways = enumerate(zip(kernel.products, tiling.multipliers, self._unpacked, strict=True))
-        self._weights = {
-            n: TileWeights(frame, kernel, term, tiling, multiplier, way)
-            for n, (term, multiplier, way) in ways
-            if not way or way.by_panels or not way.is_certain
-        }
-        self._zeros = [zeros_for(frame, term) for term in kernel.products]
-        self._block_tiles = min(tiling.block, -(-bounds(points(kernel.rows))[1] // tiling.height))
-        self._swept = {
-            n: Sweep(frame, kernel, n, tiling, way, self._block_tiles)
-            for n, way in enumerate(self._unpacked)
-            if way and not way.by_panels and not way.matrix.along_depth
-        }
-        #: For the products whose operands are expanded, room for a block of rows.
-        self._expanded = {
-            n: (x, frame.own(self._block_tiles * tiling.height * x.row_bytes))
-            for n, x in enumerate(tiling.multipliers)
-            if isinstance(x, Magnitudes)
-        }
-
-    def __str__(self) -> str:
-        return ", ".join(dict.fromkeys(map(str, filter(None, (self._tiling, *self._unpacked)))))
-
-    @property
-    def members(self) -> Index:
-        return self._frame.index(points(self._batch))
-
-    @property
-    def panels(self) -> Index:
-        return self._frame.index(self._tiling.panels(extent(self._kernel.unit)))
-
-    def write(
-        self,
-        split: Split = "panels",
-        *,
-        polls: bool = False,
-        backwards: LlvmValue | None = None,
-        companion: Companion = lambda _: nullcontext(),
-    ) -> None:
-        """Writes the loops over this thread's part of the work.
-
-        Where `backwards` holds, they take the panels in reverse, to meet those that are still cached.
-        """
-        code, tiling, places = self._code, self._tiling, self._places
-        shared = split if isinstance(self._frame.threads, LlvmValue) else None
-        self._repeated_lanes = 0 if shared in (None, "rows") else places.repeated_lanes
-        tiles = ceil_divide(points(self._kernel.rows), tiling.height)
-        first_tile, end_tile = (
-            self._frame.share(self._frame.index(tiles), places.tiles_overlap)
-            if shared == "rows"
-            else (0, self._frame.index(tiles))
-        )
-        some_tiles = shared != "rows" and provably_nonnegative(tiles - 1)
-        some_panels = shared in (None, "rows") and provably_nonnegative(self._kernel.unit.high)
-        with (
-            self._members(shared) as (member, first_panel, end_panel),
-            code.loop(first_tile, end_tile, tiling.block, nonempty=some_tiles) as block,
-        ):
-            place = places.at(Point(), self._batch, member)
-            stop = None if tiling.block == 1 else lesser(code, block.index + tiling.block, end_tile)
-            for tile, first_row, height in places.tiles(block.index, stop) if self._expanded else ():
-                for n, (multiplier, _) in self._expanded.items():
-                    rows, into = places.rows(place, first_row, height), self._room(n, tile - block.index)
-                    expand_rows(self._frame, self._kernel.products[n], multiplier, rows, into, tiling.lanes)
-            for sweep in self._swept.values():
-                sweep.write(place, first_panel, end_panel, block.index, stop)
-            with code.loop(first_panel, end_panel, nonempty=some_panels) as each:
-                panel = each.index
-                if backwards is not None and isinstance(panel, LlvmValue) and not tiling.prefetched:
-                    panel = code.select(backwards, first_panel + end_panel - 1 - panel, panel)
-                for weights in self._weights.values():
-                    weights.prepare(place, panel)
-                if tiling.piece:
-                    self._in_pieces(place, panel, block.index, stop)
-                else:
-                    for tile, first_row, height in places.tiles(block.index, stop):
-                        with companion(each.index) as other:
-                            self._tile(place, panel, tile, block.index, first_row, height, other)
-                if polls:
-                    self._frame.poll()
-
-    @contextmanager
-    def _members(self, shared: Split | None) -> Iterator[tuple[Index, Index, Index]]:
-        """Loops over the batch. With a member come the start and the stop of this thread's panels of it."""
-        code, panels = self._code, self.panels
-        if shared != "panels" or not self._batch:
-            start, stop = (0, panels) if shared in (None, "rows") else self._frame.share(panels)
-            with code.loop(0, self.members, nonempty=provably_nonnegative(points(self._batch) - 1)) as each:
-                yield each.index, start, stop
-        else:
-            (start, stop), length = self._frame.share(self.members * panels), greater(code, panels, 1)
-            with code.loop(quotient(code, start, length), quotient(code, stop + length - 1, length)) as each:
-                before = each.index * panels
-                yield each.index, greater(code, start - before, 0), lesser(code, stop - before, panels)
-
-    @contextmanager
-    def as_companion(
-        self, member: Index, panel: Index, first_row: Index, height: int, chains: int
-    ) -> Iterator[TileProduct]:
-        """Opens one tile of a kernel that has one product and one sum, and finishes it on leaving."""
-        place, (total,) = self._places.at(Point(), self._batch, member), self._sums
-        rows = self._places.rows(place, first_row, height)
-        vectors = self._vectors(rows, panel)
-        stream = WeightReader(self._weights[0].starts(place, panel), self._tiling.multipliers[0])
-        product = TileProduct(
-            self._frame, self._kernel.products[0], rows, stream, self._starts(total, vectors), chains, None
-        )
-        yield product
-        self._finish(vectors, panel, {total: product.finish()})
-
-    def _tile(
-        self,
-        place: Point,
-        panel: Index,
-        tile: Index,
-        first_tile: Index,
-        first_row: Index,
-        height: int,
-        companion: TileProduct | None,
-    ) -> None:
-        rows = self._places.rows(place, first_row, height)
-        vectors = self._vectors(rows, panel)
-        totals = {x: self._starts(x, vectors) for x in self._sums}
-        numbered = {x.number: totals[x] for x in self._sums}
-        for n, term in enumerate(self._kernel.products):
-            cells = [(number, vector) for vector in range(len(vectors)) for number in term.weights]
-            sums = [numbered[s][v] for s, v in cells]
-            packed = functools.partial(
-                self._packed_product, n, place, panel, tile, first_tile, rows, companion
-            )
-            if (way := None if companion else self._unpacked[n]) is None or way.by_panels:
-                results = packed(sums)
-            else:
-                unpacked = functools.partial(self._unpacked_product, n, way, rows, panel, tile - first_tile)
-                results = self._in_either_way(way, unpacked, packed, sums)
-            for (number, vector), result in zip(cells, results, strict=True):
-                numbered[number][vector] = result
-        if self._tiling.direct:
-            self._finish(vectors, panel, totals)
-        else:
-            self._finish_by_rows(place, panel, first_row, height, totals)
-
-    def _in_either_way(
-        self,
-        way: Unpacked,
-        unpacked: Callable[[], list[LlvmValue]],
-        packed: Callable[[list[LlvmValue]], list[LlvmValue]],
-        sums: list[LlvmValue],
-    ) -> list[LlvmValue]:
-        """The sums wait on the stack. Were they held across two ways, LLVM would spill them in the loops."""
-        waiting = WaitingSums.holding(sums)
-        if way.is_certain:
-            waiting.add(unpacked())
-        else:
-            self._code.either(
-                way.applies(self._frame),
-                lambda: waiting.add(unpacked()),
-                lambda: waiting.put(packed(waiting.taken())),
-            )
-        return waiting.taken()
-
-    def _packed_product(
-        self,
-        n: int,
-        place: Point,
-        panel: Index,
-        tile: Index,
-        first_tile: Index,
-        rows: Sequence[Point],
-        companion: TileProduct | None,
-        sums: list[LlvmValue],
-    ) -> list[LlvmValue]:
-        term, tiling = self._kernel.products[n], self._tiling
-        held, depth = len(rows) * tiling.width * len(self._sums), nominal(points(term.axes))
-        chains = 1 if companion else tiling.chains(n, len(sums), held, depth, self._frame.target)
-        stream = self._weights[n].reader(place, panel, tile)
-        if n in self._expanded:
-            stream = replace(stream, expanded=self._room(n, tile - first_tile))
-        return TileProduct(self._frame, term, rows, stream, sums, chains, self._zeros[n]).finish(companion)
-
-    def _unpacked_product(
-        self, n: int, way: Unpacked, rows: Sequence[Point], panel: Index, tile: Index
-    ) -> list[LlvmValue]:
-        if n in self._swept:
-            return self._swept[n].sums(panel, tile, len(rows)).taken()
-        vectors = self._places.vectors(rows[0], panel)
-        return UnpackedProduct(self._frame, self._kernel.products[n], way, rows, vectors).dots(
-            self._sums[0].dtype
-        )
-
-    def _in_pieces(self, place: Point, panel: Index, first_tile: Index, stop: Index | None) -> None:
-        """Takes a block's tiles through a panel a piece at a time, while their sums wait in memory."""
-        code, tiling, places, (term,) = self._code, self._tiling, self._places, self._kernel.products
-        sums = sorted(self._sums, key=lambda x: list(term.weights).index(x.number))
-        count = len(sums)
-        waiting = WaitingTiles(self._frame, tiling, sums[0].dtype, count, self._block_tiles)
-        for tile, first_row, height in places.tiles(first_tile, stop):
-            vectors = self._vectors(places.rows(place, first_row, height), panel)
-            columns = zip(*(self._starts(total, vectors) for total in sums), strict=True)
-            waiting.of(tile - first_tile, height).put([x for column in columns for x in column])
-        pieces = functools.partial(self._add_pieces, place, panel, first_tile, stop, waiting)
-        if (way := self._unpacked[0]) is None or way.by_panels:
-            pieces()
-        else:
-
-            def unpacked() -> None:
-                for tile, first_row, height in places.tiles(first_tile, stop):
-                    rows = places.rows(place, first_row, height)
-                    waiting.of(tile - first_tile, height).add(
-                        self._unpacked_product(0, way, rows, panel, tile - first_tile)
-                    )
-
-            code.either(way.applies(self._frame), unpacked, pieces)
-        for tile, first_row, height in places.tiles(first_tile, stop):
-            found = waiting.of(tile - first_tile, height).taken()
-            totals = {total: found[n::count] for n, total in enumerate(sums)}
-            if tiling.direct:
-                self._finish(self._vectors(places.rows(place, first_row, height), panel), panel, totals)
-            else:
-                self._finish_by_rows(place, panel, first_row, height, totals)
-
-    def _add_pieces(
-        self, place: Point, panel: Index, first_tile: Index, stop: Index | None, waiting: WaitingTiles
-    ) -> None:
-        code, tiling, places, (term,) = self._code, self._tiling, self._places, self._kernel.products
-        dtype, lanes, count = self._sums[0].dtype, tiling.lanes, len(self._sums)
-        depth, weights = extent(term.axes[0]), self._weights[0]
-        whole = weights.starts(place, panel)
-        end, stride = (
-            self._frame.index(depth),
-            self._frame.index(points(term.axes[1:])) * (tiling.width * count * lanes // len(whole)),
-        )
-        with code.loop(0, end, tiling.piece) as each:
-            starts, size = (
-                [code.at(x, each.index * stride, weights.dtype) for x in whole],
-                tiling.piece * stride,
-            )
-            steps = (
-                tiling.piece if depth % tiling.piece == 0 else lesser(code, tiling.piece, end - each.index)
-            )
-            for tile, first_row, height in places.tiles(first_tile, stop):
-                rows = places.rows(place, first_row, height)
-                stream = weights.prefetching(starts, starts, size, size, tile)
-                zeros = [code.constant(0, dtype, lanes)] * (height * tiling.width * count)
-                found = TileProduct(self._frame, term, rows, stream, zeros, 1, None).piece(each.index, steps)
-                waiting.of(tile - first_tile, height).add(found)
-
-    def _vectors(self, rows: Sequence[Point], panel: Index) -> list[Point]:
-        return [vector for row in rows for vector in self._places.vectors(row, panel)]
-
-    def _room(self, product: int, tile: Index) -> LlvmValue:
-        """The address of the expanded rows of a tile, which is counted within its block."""
-        multiplier, start = self._expanded[product]
-        return self._code.at(start, tile * (self._tiling.height * multiplier.row_bytes))
-
-    def _starts(self, total: Sum, vectors: Sequence[Point]) -> list[LlvmValue]:
-        return [self._code.splat(x, self._tiling.lanes) for x in self._scalars.values(total.start, vectors)]
-
-    def _finish(self, vectors: Sequence[Point], panel: Index, totals: dict[Sum, list[LlvmValue]]) -> None:
-        for x, values in totals.items():
-            for vector, value in zip(vectors, values, strict=True):
-                vector.known[x] = value
-        lanes = self._repeated_lanes
-        skip = Skip(self._code.value(panel).equals(self.panels - 1), lanes) if lanes else None
-        for n in range(0, len(vectors), self._tiling.interleaved):
-            self._scalars.store(self._kernel.stores, vectors[n : n + self._tiling.interleaved], skip)
-
-    def _finish_by_rows(
-        self, place: Point, panel: Index, first_row: Index, height: int, totals: dict[Sum, list[LlvmValue]]
-    ) -> None:
-        code, lanes, rows = self._code, self._tiling.lanes, self._places.row_count
-        line = self._tiling.width * lanes
-        spilled = {x: WaitingSums.holding(values).start for x, values in totals.items()}
-        count = height if isinstance(rows, int) else lesser(code, rows - first_row, height)
-        with code.loop(0, count, nonempty=True) as each:
-            row = self._places.at(place, self._kernel.rows, first_row + each.index)
-            starts = {x: code.at(start, each.index * line, x.dtype) for x, start in spilled.items()}
-            reloaded = {
-                x: WaitingSums(start, x.dtype, lanes, self._tiling.width).taken()
-                for x, start in starts.items()
-            }
-            self._finish(self._places.vectors(row, panel), panel, reloaded)
+def writer_for(frame: Frame, kernel: Contraction, tiling: Tiling, uses: Uses | None) -> ContractionWriter:
+    if isinstance(tiling, MatrixTiling):
+        return MatrixWriter(frame, kernel, tiling, uses)
+    return VectorWriter(frame, kernel, tiling, uses)

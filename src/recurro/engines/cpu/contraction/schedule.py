@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 from recurro.engines.cpu.contraction.multipliers import (
     Multiplier,
@@ -73,6 +73,9 @@ class Tiling:
     product_cycles: float
     cycles_per_point: float
 
+    #: Whether a panel has each column's whole depth together, and not each step's columns.
+    by_columns: ClassVar[bool] = False
+
     def chains(self, product: int, active: int, held: int, depth: int, target: Target) -> int:
         """How many partial sums to keep for each of `active` vectors, so that few still hide the latency."""
         chains, multiplier = 1, self.multipliers[product]
@@ -116,7 +119,7 @@ def choose_tiling(
     if isinstance(units, int):
         lanes = lanes_for(max(units, *(x.least_lanes for x in multipliers)), lanes)
     vectors = max(1, -(-nominal(units) // lanes))
-    epilogue, batch = _epilogue_size(kernel), nominal(points(kernel.batch))
+    epilogue, batch = epilogue_size(kernel), nominal(points(kernel.batch))
     size = weight_bytes(kernel, target, likely_rows)
     waits_for_strips = count == 1 and any(map(is_shared, kernel.products))
     held = size // -(-threads // batch)
@@ -326,7 +329,7 @@ def _scattered(kernel: Contraction, target: Target, lanes: int) -> int:
     return sum(costs.access(offset, kernel.unit, lanes, set(), store) - 1 for offset, store in accesses)
 
 
-def _epilogue_size(kernel: Contraction) -> int:
+def epilogue_size(kernel: Contraction) -> int:
     """Roughly, the instructions for one vector."""
     scalars = walk(store.value for store in kernel.stores)
     costly = sum(isinstance(x, Apply) and x.function not in _CHEAP for x in scalars)

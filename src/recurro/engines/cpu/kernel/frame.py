@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from recurro.engines.cpu.llvm.indexes import index_of, lesser, quotient
+from recurro.engines.cpu.llvm.matrix_registers import MatrixRegisters
 from recurro.engines.cpu.llvm.records import Record
 from recurro.engines.cpu.llvm.types import INDEX, POINTER
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Module, Writer
@@ -79,6 +80,9 @@ class Frame:
         self.changing: set[Buffer] = set()
         #: The buffers of which it could not take another slice, since it relies on where they start or end.
         self.anchored: set[Buffer] = set()
+
+        #: Whether the function must be called with the matrix unit's registers open.
+        self.uses_matrix_unit = False
 
         self._weights = weights
         self._group: Index = 0
@@ -215,6 +219,8 @@ class Frame:
         code, self.call.may_fail = self.code, True
         with code.when(code.flag(True) if self.call.threads == 1 else self._place[0].equals(0)):
             self._context().call("poll")
+            if self.uses_matrix_unit:  # A signal's handler may have used the registers, and released them.
+                MatrixRegisters(code).open()
         with code.when(code.load_atomic(self._context().address("status")).equals(CANCELLED)):
             code.leave()
 

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from recurro.ir.dtype import DType
 
+#: The size of a row of a matrix unit's register, which is also that of a line of the cache.
+ROW_BYTES = 64
+
 
 @dataclass(frozen=True)
 class DotInstruction:
@@ -27,6 +30,30 @@ class DotInstruction:
     @property
     def sums(self) -> DType:
         return self.operand.accumulated_as
+
+
+@dataclass(frozen=True)
+class MatrixUnit:
+    """A matrix unit has so many `registers`, each of which holds a square of 32-bit words.
+
+    One of its `products` does the work of a `DotInstruction` for each row and each word of an operand's
+    square, with a row of the weights' square for each word. The other strings name intrinsics.
+    """
+
+    registers: int
+    products: tuple[DotInstruction, ...]
+    #: The bytes that `configure` is given, so that every register has its full size.
+    shapes: tuple[int, ...]
+    configure: str
+    release: str
+    zero: str
+    load: str
+    load_passing: str
+    store: str
+
+    @property
+    def side(self) -> int:
+        return ROW_BYTES // 4
 
 
 @dataclass(frozen=True)
@@ -65,6 +92,7 @@ class InstructionSet:
     multiplies_pairs: bool
     #: Its instructions for dot products, with at most one for operands of each size.
     dots: tuple[DotInstruction, ...]
+    matrix_unit: MatrixUnit | None = None
 
 
 _VNNI = frozenset({"avx512vnni", "avxvnni"})
@@ -77,6 +105,23 @@ VDPBF16PS = DotInstruction(
 )
 BFDOT = DotInstruction(
     frozenset({"bf16"}), "llvm.aarch64.neon.bfdot.v4f32.v8bf16", DType.BF16, DType.BF16, True
+)
+#: Its product of bfloat16 flushes denormals in any mode too, and rounds each sum to the nearest.
+AMX = MatrixUnit(
+    registers=8,
+    products=(
+        DotInstruction(frozenset({"amx-bf16"}), "llvm.x86.tdpbf16ps", DType.BF16, DType.BF16),
+        DotInstruction(frozenset({"amx-int8"}), "llvm.x86.tdpbusd", DType.U8, DType.I8),
+        DotInstruction(frozenset({"amx-int8"}), "llvm.x86.tdpbssd", DType.I8, DType.I8),
+    ),
+    # Palette 1. Then come the bytes in a row of each of 16 registers, as uint16, and the rows of each.
+    shapes=(1, *[0] * 15, *[ROW_BYTES, 0] * 8, *[0] * 16, *[16] * 8, *[0] * 8),
+    configure="llvm.x86.ldtilecfg",
+    release="llvm.x86.tilerelease",
+    zero="llvm.x86.tilezero",
+    load="llvm.x86.tileloadd64",
+    load_passing="llvm.x86.tileloaddt164",
+    store="llvm.x86.tilestored64",
 )
 
 X86_64 = InstructionSet(
@@ -97,6 +142,7 @@ X86_64 = InstructionSet(
     keeping_denormals=0x1F80,
     multiplies_pairs=True,
     dots=(VPDPBUSD, VPDPWSSD, VDPBF16PS),
+    matrix_unit=AMX,
 )
 AARCH64 = InstructionSet(
     names=("aarch64", "arm64"),

@@ -55,6 +55,15 @@ class Microarchitecture:
     wide_load_cycles: float = 0.25
     wide_loads_per_fma: float = 0.4
 
+    # The matrix unit.
+
+    #: Cycles of one product of two registers, with its share of the loads, and of storing a register.
+    matrix_product_cycles: int = 23
+    matrix_store_cycles: int = 20
+    #: Cycles that are lost whenever vector arithmetic follows the unit's products. It runs at half speed for
+    #: a while, so interleaving the two gains nothing.
+    matrix_switch_cycles: int = 550
+
     # The vectors of a map, in instructions.
 
     #: For each lane of an access whose offsets are irregular, and of one whose stride is long.

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -68,6 +68,12 @@ class Target:
         """Its instructions for dot products, by the dtype of their operand."""
         return {x.operand: x for x in self.isa.dots if x.features & self.features}
 
+    @functools.cached_property
+    def matrix_products(self) -> Mapping[DType, DotInstruction]:
+        """The instructions of its matrix unit, by the dtype of their operand."""
+        products = self.isa.matrix_unit.products if self.isa.matrix_unit else ()
+        return {x.operand: x for x in products if x.features & self.features}
+
     @property
     def dotted_bytes(self) -> DType | None:
         """The operand of the instruction that adds four products with signed bytes, if there is one."""
@@ -80,8 +86,21 @@ class Target:
 
     def keeping_denormals(self) -> "Target":
         """The machine without the instructions that flush denormals in any mode."""
-        flushing = (x.features for x in self.isa.dots if x.sums.is_float)
+        flushing = (
+            x.features for x in (*self.dots.values(), *self.matrix_products.values()) if x.sums.is_float
+        )
         return replace(self, features=self.features.difference(*flushing))
+
+    def without_matrix_unit(self) -> "Target":
+        """The machine as it is for code that has not asked the operating system for the unit."""
+        own = {feature for x in self.matrix_products.values() for feature in x.features}
+        return replace(self, features=self.features - own)
+
+    def for_precision(self, precision: str | None) -> "Target":
+        """With "fp32", every product of float32 is done by plain multiply-adds."""
+        return (
+            replace(self, choices=replace(self.choices, split_floats=False)) if precision == "fp32" else self
+        )
 
     @property
     def integers(self) -> Integers:
@@ -123,7 +142,7 @@ TARGETS: Mapping[str, Target] = {
         "cascadelake",
         f"{_AVX2} avx512vl avx512vnni",
         f"{_V4} AVX512_CLX",
-        "icelake-server sapphirerapids",
+        "icelake-server",
     ),
     # It is tuned for AMD's cores. Others lack SSE4a, so a plan gives them the level above.
     "avx512-bf16": replace(
@@ -135,6 +154,17 @@ TARGETS: Mapping[str, Target] = {
             "znver5",
         ),
         costs=microarchitecture_of("znver"),
+    ),
+    "amx": replace(
+        _level(
+            X86_64,
+            "sapphirerapids",
+            f"{_AVX2} avx512vl avx512vnni avx512bf16 amx-tile amx-bf16 amx-int8",
+            f"{_V4} AVX512_CLX AVX512_ICL gfni avx512_bf16 avx512_fp16 amx_tile amx_bf16 amx_int8",
+            "emeraldrapids graniterapids",
+        ),
+        l1_bytes=48 << 10,
+        l2_bytes=2 << 20,
     ),
     "neon": _level(AARCH64, "generic", "neon", "linux-aarch64 ASIMD", "cortex-a53 cortex-a57 cortex-a72"),
     "neon-dot": _level(AARCH64, "neoverse-n1", "neon dotprod", _ARM82, "cortex-a55 cortex-a76 cortex-a78"),
@@ -149,6 +179,11 @@ TARGETS: Mapping[str, Target] = {
         absent=frozenset({"sve", "sha3"}),  # A machine with one of these cores may lack them.
     ),
 }
+
+
+def with_stand_ins(targets: Sequence[Target]) -> list[Target]:
+    """The targets, and a level for where the operating system refuses AMX if one of them is for that."""
+    return list(dict.fromkeys([*targets, *[TARGETS["avx512-vnni"]] * (TARGETS["amx"] in targets)]))
 
 
 def named_target(machine: str | None, cpu: str | None) -> Target:
@@ -187,4 +222,5 @@ def _read_host() -> Target:
         raise UnsupportedError(f"the CPU engine needs {options}; this is {triple}")
     costs, absent = microarchitecture_of(cpu), frozenset(found) - features
     caches: dict[str, Any] = {f"l{level}_bytes": size for level, size in cache_sizes().items() if level <= 2}
-    return Target(isa, triple, cpu, features, offers(), costs, absent=absent, **caches)
+    host = Target(isa, triple, cpu, features, offers(), costs, absent=absent, **caches)
+    return host if "amx_tile" in host.needs else host.without_matrix_unit()

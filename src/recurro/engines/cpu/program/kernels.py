@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 from recurro.engines.cpu.contraction.emit import emit_contraction
@@ -10,6 +11,7 @@ from recurro.engines.cpu.contraction.weights.panels import Repacking
 from recurro.engines.cpu.contraction.weights.repacking import emit_repacking
 from recurro.engines.cpu.kernel.frame import Argument, Fault, Frame, KernelCall
 from recurro.engines.cpu.kernel.maps import emit_map
+from recurro.engines.cpu.llvm.matrix_registers import MatrixRegisters
 from recurro.engines.cpu.llvm.system import flush_denormals, set_float_mode
 from recurro.engines.cpu.llvm.types import INDEX, POINTER
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Module, Writer
@@ -154,9 +156,9 @@ class WrittenKernels:
             note = (emit or EMITTERS[type(kernel)])(frame, kernel)
             name = self._module.define(name, frame.code)
             if has_denormals:
-                name = self._module.define(
-                    f"{name}_with_denormals", _write_with_denormals(self._module, name)
-                )
+                name = _define_around(self._module, name, "denormals", _keeping_denormals)
+            if frame.uses_matrix_unit:
+                name = _define_around(self._module, name, "matrix_unit", _using_matrix_unit)
             frame.call.function = name
             written = WrittenKernel(origins, frame.call, frame.packings, frame.anchored, note)
             self._written[key] = self._written[placed] = written
@@ -186,10 +188,26 @@ class WrittenKernels:
                 yield loop, SharedLoop(sharing, own, sorted({self.arena.bin_of[x] for x in own}))
 
 
-def _write_with_denormals(module: Module, task: str) -> Writer:
+def _define_around(
+    module: Module, task: str, what: str, around: Callable[[Writer], AbstractContextManager[None]]
+) -> str:
+    """Defines a function that calls a kernel's in a special mode, and gives its name."""
     code = Writer(module)
     arguments = [code.parameter(type) for type in (POINTER, INDEX, INDEX)]
-    set_float_mode(code, module.target.isa.keeping_denormals)
-    code.call_void(code.address_of(task), *arguments)
+    with around(code):
+        code.call_void(code.address_of(task), *arguments)
+    return module.define(f"{task}_with_{what}", code)
+
+
+@contextmanager
+def _keeping_denormals(code: Writer) -> Iterator[None]:
+    set_float_mode(code, code.target.isa.keeping_denormals)
+    yield
     flush_denormals(code)
-    return code
+
+
+@contextmanager
+def _using_matrix_unit(code: Writer) -> Iterator[None]:
+    MatrixRegisters(code).open()
+    yield
+    MatrixRegisters(code).release()

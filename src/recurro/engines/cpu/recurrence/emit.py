@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from recurro.engines.cpu.contraction.emit import ContractionWriter
+from recurro.engines.cpu.contraction.emit import writer_for
+from recurro.engines.cpu.contraction.loops import ContractionWriter
 from recurro.engines.cpu.contraction.schedule import choose_tiling, rows_at_once, weight_bytes
 from recurro.engines.cpu.contraction.tiles import TileProduct
-from recurro.engines.cpu.contraction.weights.unpacked import Uses
+from recurro.engines.cpu.contraction.vector_writer import VectorWriter
+from recurro.engines.cpu.contraction.weights.unpacked import Uses, arrive_in_each_call
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.map_schedule import schedule_map
 from recurro.engines.cpu.kernel.maps import write_map
@@ -17,7 +19,7 @@ from recurro.engines.cpu.kernel.scalars import ScalarEmitter
 from recurro.engines.cpu.llvm.indexes import greater, lesser, quotient
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue
 from recurro.engines.cpu.recurrence.schedule import Overlap, RecurrenceSchedule, schedule_recurrence
-from recurro.engines.cpu.recurrence.stages import Part, phases_of
+from recurro.engines.cpu.recurrence.stages import Part, matrix_tiling_of, phases_of
 from recurro.engines.cpu.recurrence.wavefronts import Wavefront
 from recurro.ir.dims import Dim, Symbol, minimum, total
 from recurro.lower.kernels import Contraction, Map, Recurrence, is_reversed
@@ -154,7 +156,7 @@ class _RecurrenceWriter:
         frame, code, phases, chunk = self._frame, self._code, self._phases, overlap.chunk
         (early,), (late,) = phases.ahead, phases.step
         assert isinstance(early, Contraction) and isinstance(late, Contraction)
-        ahead, now = self._writer(early, [overlap.width]), self._writer(late, [overlap.state_width])
+        ahead, now = self._overlapping(early, overlap.width), self._overlapping(late, overlap.state_width)
         steps = frame.index(extent(self._kernel.time))
         hidden = greater(code, quotient(code, steps, chunk) - 1, 0) * chunk
         frame.bind(phases.first_time, self._directed(0, hidden))
@@ -214,16 +216,30 @@ class _RecurrenceWriter:
         with self._code.when(self._code.value(frame.thread).equals(0) if alone else self._code.flag(True)):
             write_map(frame, schedule, fused=True)
 
-    def _writer(self, part: Contraction, widths: Sequence[int] = ()) -> ContractionWriter:
-        threads = self._schedule.tiled_for * len(self._kernel.reverse)
-        tiling = choose_tiling(part, self._frame.target, self._schedule.likely_rows, widths, threads)
-        kernel, overlap = self._kernel, self._schedule.overlap
-        uses = Uses(extent(kernel.time) * extent(kernel.row), rows_at_once(part, self._schedule.likely_rows))
-        # Steps that hide a product need both packed.
-        uses = uses if overlap is None else replace(uses, most=2 * overlap.chunk - 1)
-        writer = ContractionWriter(self._frame, part, tiling, uses)
+    def _writer(self, part: Contraction) -> ContractionWriter:
+        frame, kernel, schedule = self._frame, self._kernel, self._schedule
+        is_fed = any(arrive_in_each_call(term, frame.is_steady) for term in part.products)
+        tiling = matrix_tiling_of(part, kernel, schedule, frame.target, is_fed=is_fed) or choose_tiling(
+            part, frame.target, schedule.likely_rows, threads=schedule.tiled_for * len(kernel.reverse)
+        )
+        writer = writer_for(frame, part, tiling, self._uses(part))
         self._tiles.append(str(writer))
         return writer
+
+    def _overlapping(self, part: Contraction, width: int) -> VectorWriter:
+        """Steps that hide a product need both packed."""
+        frame, schedule = self._frame, self._schedule
+        assert schedule.overlap is not None
+        tiling = choose_tiling(part, frame.target, schedule.likely_rows, [width], len(self._kernel.reverse))
+        writer = VectorWriter(
+            frame, part, tiling, replace(self._uses(part), most=2 * schedule.overlap.chunk - 1)
+        )
+        self._tiles.append(str(writer))
+        return writer
+
+    def _uses(self, part: Contraction) -> Uses:
+        kernel = self._kernel
+        return Uses(extent(kernel.time) * extent(kernel.row), rows_at_once(part, self._schedule.likely_rows))
 
     def _count_running(self, symbol: Symbol, time: Dim) -> None:
         if self._block.ordered:

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from recurro.engines.cpu.contraction.matrix.schedule import MatrixTiling, matrix_tiling
 from recurro.engines.cpu.contraction.multipliers import is_shared
 from recurro.engines.cpu.contraction.rewrite.widening import with_wide_operands
 from recurro.engines.cpu.contraction.schedule import choose_tiling
@@ -16,7 +17,7 @@ from recurro.engines.cpu.recurrence.schedule import RecurrenceSchedule
 from recurro.ir.dims import Dim, Symbol, bounds
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Product, Recurrence, Stage, Store, Write, sums_of
-from recurro.lower.offsets import nominal, ravel
+from recurro.lower.offsets import expected, nominal, ravel
 from recurro.lower.recurrences.projections import needs_state, resuming
 from recurro.lower.rewrite.axes import coalesced, indices_in, joined, without_divisions
 from recurro.lower.rewrite.forward import forwarded
@@ -39,6 +40,9 @@ from recurro.lower.views import number
 Part = Map | Contraction
 _MANY_UNITS = 64
 _FEW_VECTORS = 2
+#: With this many rows, the matrix unit has whole tiles in each step.
+_MANY_ROWS = 12
+_FIRST_TIME = Symbol("first_time", 0)
 
 
 @dataclass(frozen=True)
@@ -64,12 +68,28 @@ def phases_of(kernel: Recurrence, schedule: RecurrenceSchedule, target: Target) 
     return _Rewrite(kernel, schedule, target).phases()
 
 
+def matrix_tiling_of(
+    part: Contraction,
+    kernel: Recurrence,
+    schedule: RecurrenceSchedule,
+    target: Target,
+    *,
+    is_fed: bool = False,
+) -> MatrixTiling | None:
+    """The `matrix_tiling` of one of a recurrence's kernels, whose weights may be fed anew in each call."""
+    steps, rows = (expected(x) or nominal(x) for x in (extent(kernel.time), extent(kernel.row)))
+    is_ahead = any(_FIRST_TIME in term.operand.symbols for term in part.products)
+    rows = min(rows * steps, schedule.most_chunk_rows) if is_ahead else min(rows, schedule.most_rows)
+    threads, used_once = schedule.tiled_for * len(kernel.reverse), is_fed and extent(kernel.time) == 1
+    return matrix_tiling(part, target, rows, threads, used_once=used_once)
+
+
 class _Rewrite:
     def __init__(self, kernel: Recurrence, schedule: RecurrenceSchedule, target: Target) -> None:
         self._once = extent(kernel.time) == 1 and kernel.packing is None
         self._kernel, self._schedule, self._target = kernel, schedule, target
         self._block = RowBlock(replace(kernel, lengths=None) if self._once else kernel, schedule)
-        self._first_time = Symbol("first_time", 0)
+        self._first_time = _FIRST_TIME
         self._times = Symbol("chunk_steps", 1, schedule.most_chunk_rows)
         steps, chunk = None if kernel.packing else extent(kernel.time), schedule.chunk
         even = isinstance(chunk, int) and (chunk == 1 or (isinstance(steps, int) and steps % chunk == 0))
@@ -109,7 +129,7 @@ class _Rewrite:
         stores = (*map(block.store, stage.writes), *map(block.store, stage.stores))
         whole = Contraction(moving(self._kernel.group), moving(block.row), stage.unit, products, stores)
         early = [term for term, was in zip(products, stage.products, strict=True) if not needs_state(was)]
-        if early and not self._once:
+        if early and not self._once and not self._takes_all_at_once(whole):
             whole = self._without(whole, early, ahead, timed=True)
         if whole.products and self._gains_apart(whole):
             whole = self._without(whole, whole.products, step, timed=False)
@@ -127,6 +147,8 @@ class _Rewrite:
     def _gains_apart(self, whole: Contraction) -> bool:
         """Whether tiles of one sum, with the gates in a pass of their own, beat tiles of all the sums."""
         totals = sums_of(whole.scalars)
+        if self._is_for_matrix_unit(whole):
+            return False
         if len(totals) > 1 and self._schedule.threads.members == 1 and totals[0].dtype.is_integer:
             # A tile of bytes keeps the arithmetic busy, so nothing would hide the latency of its few gates.
             return nominal(extent(whole.unit)) >= _MANY_UNITS
@@ -142,6 +164,18 @@ class _Rewrite:
         )
         sums = nominal(self._block.rows * extent(whole.unit)) * len(sums_of(whole.scalars))
         return sum(apart) + self._target.costs.meeting_cycles(members, sums) < 0.97 * together
+
+    def _takes_all_at_once(self, whole: Contraction) -> bool:
+        """Whether each step had better multiply its own input. Storing the sums would cost more than the
+        matrix unit could gain by taking a few steps together."""
+        rows = extent(self._block.row)
+        likely = min(expected(extent(self._kernel.row)) or nominal(rows), self._schedule.most_rows)
+        return likely >= _MANY_ROWS and not self._block.ordered and self._is_for_matrix_unit(whole)
+
+    def _is_for_matrix_unit(self, part: Contraction) -> bool:
+        """Its tiles take any number of sums, which then share one copy of the operand."""
+        schedule = self._schedule
+        return not schedule.overlap and bool(matrix_tiling_of(part, self._kernel, schedule, self._target))
 
     def _without(
         self, whole: Contraction, moved: Sequence[Product], earlier: list[Part], *, timed: bool
@@ -188,7 +222,7 @@ class _Rewrite:
             part = Contraction((*whole.batch, *moving(gate)), rows, unit, terms, (store,))
             if self._joins_gates(part):
                 part = _with_gates_joined(part, gate)
-            elif self._is_narrow(part):
+            elif self._is_narrow(part) or self._is_for_matrix_unit(_with_gates_as_sums(part, gate)):
                 part = _with_gates_as_sums(part, gate)
             now = self._kept_at(time.dim) * timed
             yield (

@@ -7,6 +7,8 @@ they must meet after every stage.
 
 from dataclasses import dataclass
 
+from recurro.engines.cpu.contraction.matrix.schedule import cycles_per_weight
+from recurro.engines.cpu.contraction.multipliers import stored_dtype
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Recurrence
@@ -14,6 +16,9 @@ from recurro.lower.offsets import nominal
 from recurro.lower.recurrences.projections import needs_state
 from recurro.lower.scalar import extent, walk
 from recurro.lower.storage import storage_of
+
+#: So many rows fill any tile.
+_MANY_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -31,29 +36,36 @@ class StepWork:
     stages: int
     #: The size of the weights that every step reads.
     recurrent_bytes: int
-    #: How many times as many products an instruction does as one of float32.
-    density: int
+    #: The narrowest dtype among the products' operands.
+    operand: DType
 
     @staticmethod
     def of(kernel: Recurrence) -> "StepWork":
-        weights, held, integers = {True: 0, False: 0}, 0, False
+        weights, held, operands = {True: 0, False: 0}, 0, [DType.F32]
         for stage in kernel.stages:
             for term in stage.products:
                 each_step = needs_state(term) or extent(kernel.time) == 1
                 count = nominal(extent(stage.unit) * extent(term.axes[0])) * len(term.weights)
                 weights[each_step] += count
                 held += each_step * count * storage_of(term.weights.values(), DType.F32).itemsize
-                integers |= term.operand.dtype.is_integer
+                operands.append(stored_dtype(term.operand))
         widths = [nominal(extent(stage.unit)) for stage in kernel.stages]
         pointwise = sum(n * len(walk(stage.scalars)) for n, stage in zip(widths, kernel.stages, strict=True))
-        return StepWork(
-            weights[True], weights[False], pointwise, max(widths), len(widths), held, 1 + integers
-        )
+        operand = min(operands, key=lambda dtype: dtype.itemsize)
+        return StepWork(weights[True], weights[False], pointwise, max(widths), len(widths), held, operand)
 
     def row_cycles(self, target: Target) -> int:
-        """The time of one step of one row, if it never waits for weights."""
-        products = (self.recurrent + self.ahead) // self.density
-        return (products + 2 * self.pointwise) // (target.costs.fmas_per_cycle * target.lanes(DType.F32)) + 1
+        """The time of one step of one row among many, if it never waits for weights."""
+        pointwise = 2 * self.pointwise / (target.costs.fmas_per_cycle * target.lanes(DType.F32))
+        return (
+            int((self.recurrent + self.ahead) * self._per_weight(target, _MANY_ROWS) / _MANY_ROWS + pointwise)
+            + 1
+        )
+
+    def _per_weight(self, target: Target, rows: int) -> float:
+        """The cycles in which so many rows are multiplied by one weight."""
+        per_cycle = target.costs.fmas_per_cycle * target.lanes(DType.F32) * (1 + self.operand.is_integer)
+        return min(rows / per_cycle, cycles_per_weight(self.operand, rows, target))
 
     def cycles(self, target: Target, rows: int, members: int) -> float:
         """The time of one step of a block of `rows`, whose units are shared by `members`."""
@@ -61,8 +73,9 @@ class StepWork:
         vectors = -(-self.units // lanes)
         share = -(-vectors // members) / vectors
         held = self.recurrent_bytes * share
-        multiplying = rows * self.recurrent * share / (target.costs.fmas_per_cycle * lanes * self.density)
-        waiting = max(0.0, held / target.read_rate(held) - multiplying)
+        at_best = self.recurrent * share * rows * self._per_weight(target, _MANY_ROWS) / _MANY_ROWS
+        multiplying = self.recurrent * share * self._per_weight(target, rows)
+        waiting = max(held / target.read_rate(held), multiplying) - at_best
         meeting = self.stages * target.costs.meeting_cycles(members, rows * self.units)
         return rows * self.row_cycles(target) * share + waiting + meeting
 

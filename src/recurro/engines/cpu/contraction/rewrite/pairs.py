@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from recurro.engines.cpu.contraction.multipliers import stored_dtype
 from recurro.engines.cpu.machine.target import Target
-from recurro.ir.dims import Dim, Symbol, ceil_divide
+from recurro.ir.dims import Dim, Symbol, ceil_divide, stride_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product
 from recurro.lower.offsets import locate
-from recurro.lower.scalar import Rewriter, Scalar, choose, extent, moving, new_axis
+from recurro.lower.scalar import Load, Rewriter, Scalar, choose, extent, moving, new_axis
 from recurro.lower.storage import storage_of
 from recurro.lower.views import number
 
@@ -30,6 +30,13 @@ class TermRange:
         self.width = 1 + paired
         self.k, self.half = new_axis("k", ceil_divide(count, self.width)), new_axis("half", self.width)
         self.axes = (self.k, *moving(self.half))
+
+    def product(self, term: Product) -> Product | None:
+        """The part of a product over this range, or None if its operand would not be linear in `k`."""
+        operand = self.of(term.operand, 0)
+        is_linear = isinstance(operand, Load) and stride_of(operand.offset, self.k) is not None
+        weights = {number: self.of(x, 0) for number, x in term.weights.items()}
+        return Product((self.k,), operand, weights) if is_linear else None
 
     def of(self, factor: Scalar, half: Dim) -> Scalar:
         k = self.k.dim * extent(self.half) + half

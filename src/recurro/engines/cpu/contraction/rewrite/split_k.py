@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from recurro.engines.cpu.contraction.emit import emit_tiled
+from recurro.engines.cpu.contraction.matrix.schedule import matrix_tiling
 from recurro.engines.cpu.contraction.rewrite.pairs import TermRange, is_paired
 from recurro.engines.cpu.contraction.rewrite.turning import SHALLOW, turned
 from recurro.engines.cpu.contraction.rewrite.widening import with_wide_operands
@@ -35,7 +36,8 @@ from recurro.lower.scalar import (
 from recurro.lower.views import number
 from recurro.runtime.abi import LINE
 
-_SLICE = 256
+#: The terms in a slice. A matrix unit needs more, or its time would be that of adding to the sums.
+_SLICE, _MATRIX_SLICE = 256, 1024
 #: An operand is not copied for so few panels, if its terms come in long runs, at most so many bytes apart.
 _FEW_PANELS, _LEAST_RUN, _CLOSE_BYTES = 2, 8, 512
 #: With fewer rows or units, an element serves too few results to pay for its copy.
@@ -50,7 +52,7 @@ _SHALLOW_PAIRS = 48
 class PartialProduct(Contraction):
     """The product over one slice of the depth, which it adds to the sums in place.
 
-    So no tiles may overlap: its rows and units are whole tiles of `tiling`.
+    So no tiles may overlap: in vector registers, its rows and units are whole tiles of `tiling`.
     """
 
     tiling: Tiling = field(kw_only=True)
@@ -76,7 +78,7 @@ def _by_depth(kernel: Contraction, target: Target) -> list[Step]:
         return other
     if not _gains(kernel, _SHALLOW_PAIRS if is_paired(kernel.products[0], target) else SHALLOW):
         return _widened([kernel], target)
-    steps = _SplitK(kernel, target).steps()
+    steps = _on_matrix_unit(kernel, target) or _SplitK(kernel, target).steps()
     if not other or bounds(slack)[1] < 0 or nominal(points((*kernel.rows, kernel.unit))) < LEAST_FOR_TWO_WAYS:
         return steps
     ways = (("shallow", slack, other, "at most"), ("deep", -1 - slack, steps, "more than"))
@@ -120,6 +122,48 @@ def _slice_depth(most: int) -> Symbol:
     return Symbol("slice_depth", 1, most, likely=most)
 
 
+def _slices(summed: Sequence[Symbol], most: int) -> tuple[Symbol, Chunk]:
+    """The counter of the loop over slices of at most so many terms, and its chunk."""
+    chunk = Chunk(points(summed), most, Symbol("first_of_slice", 0), _slice_depth(most), independent=False)
+    return new_axis("slice", ceil_divide(points(summed), most)), chunk
+
+
+def _finished(kernel: Contraction, counter: Symbol, last: Load) -> tuple[Store, ...]:
+    """The kernel's stores, given what the last slice has left of its sum."""
+    (total,) = sums_of(kernel.scalars)
+    value = added([total.start, choose([counter.high], last, number(0, total.dtype))])
+    return tuple(store.rewritten(Rewriter(given={total: value})) for store in kernel.stores)
+
+
+def _adding_to(sums: Load, counter: Symbol) -> Store:
+    zero = number(0, sums.dtype)
+    return Store(sums.buffer, sums.offset, added([Sum(0, zero), choose([counter.dim - 1], sums, zero)]))
+
+
+def _on_matrix_unit(kernel: Contraction, target: Target) -> list[Step]:
+    """The steps for a matrix unit, or none if it is no quicker. Its tiles copy their operands themselves."""
+    (term,), (total,), axes = (
+        kernel.products,
+        sums_of(kernel.scalars),
+        (*kernel.batch, *kernel.rows, kernel.unit),
+    )
+    counter, chunk = _slices(term.axes, _MATRIX_SLICE)
+    terms = TermRange(term.axes, chunk.first.dim, chunk.rows.dim, paired=False)
+    if (part := terms.product(replace(term, weights={0: term.weights[total.number]}))) is None:
+        return []
+    sums = Load(Buffer(total.dtype, points(axes)), flat(axes))
+    adding = replace(kernel, products=(part,), stores=(_adding_to(sums, counter),))
+    if (tiling := matrix_tiling(adding, target, used_once=True)) is None:
+        return []
+    inner = (PartialProduct(**vars(adding), tiling=tiling),)
+    reason, stores = f"it sums {_MATRIX_SLICE} terms at a time", _finished(kernel, counter, sums)
+    ordered = sorted(moving(*axes), key=lambda axis: -step_along(stores[0].offset, axis))
+    return [
+        Loop(counter, None, inner, "split_k", reason, kernel.sources, chunk),
+        Map(tuple(ordered), stores, kernel.sources),
+    ]
+
+
 def _is_read_in_place(term: Product, dtype: DType, panels: int) -> bool:
     """Whether a copy of the operand would serve too few panels, and its terms lie close as they are."""
     assert isinstance(term.operand, Load)
@@ -157,10 +201,7 @@ class _SplitK:
         # An operand must be linear in its last axis, so one that is not copied keeps that axis whole.
         kept = () if self._is_copied or self._term.axes == (last,) else (last,)
         cut, most = self._term.axes[: len(self._term.axes) - len(kept)], _SLICE // nominal(points(kept))
-        self._counter = new_axis("slice", ceil_divide(points(cut), most))
-        self._chunk = Chunk(
-            points(cut), most, Symbol("first_of_slice", 0), _slice_depth(most), independent=False
-        )
+        self._counter, self._chunk = _slices(cut, most)
         self._terms = TermRange(cut, self._chunk.first.dim, self._chunk.rows.dim, paired=paired)
         self._axes = (*self._terms.axes, *kept)
 
@@ -210,15 +251,14 @@ class _SplitK:
         return Map(moving(*kernel.batch, self._terms.k, tile, row), stores, kernel.sources)
 
     def _adding(self) -> PartialProduct:
-        rows, zero = (self._tile, self._row), number(0, self._total.dtype)
+        rows = (self._tile, self._row)
         tile, half = flat((self._block, self._tile)), position(self._terms.half)
         operand: Scalar = Load(self._copies, self._copy_at(tile, position(self._row)) + half)
         if not self._is_copied:
             row = minimum(tile * self._tiling.height + position(self._row), self._rows - 1)
             operand = self._terms.of(Rewriter(locate(row, self._kernel.rows))(self._term.operand), 0)
         weight = self._terms.of(Rewriter(self._in_panel)(self._term.weights[self._total.number]), half)
-        at = self._sum_at(position(self._block), flat(rows))
-        before = choose([self._counter.dim - 1], Load(self._sums, at), zero)
+        sums = Load(self._sums, self._sum_at(position(self._block), flat(rows)))
         tiles = nominal(extent(self._tile))
         sharers = min(1 << tiles.bit_length() - 1, MOST_SHARERS)
         return PartialProduct(
@@ -226,7 +266,7 @@ class _SplitK:
             moving(*rows),
             self._unit,
             (Product(self._axes, operand, {0: weight}),),
-            (Store(self._sums, at, added([Sum(0, zero), before])),),
+            (_adding_to(sums, self._counter),),
             self._kernel.sources,
             tiling=replace(self._tiling, shorter=(), block=tiles, prefetched=sharers, piece=0, direct=True),
         )
@@ -234,14 +274,12 @@ class _SplitK:
     def _finishing(
         self, block: int, first_row: int, rows: int, first_panel: int, panels: int, skipped: int
     ) -> Map:
-        kernel, total, row = self._kernel, self._total, new_axis("row", rows)
+        kernel, row = self._kernel, new_axis("row", rows)
         panel, unit = new_axis("done_panel", panels), new_axis("done_unit", extent(self._unit) - skipped)
         within = Rewriter({self._panel: first_panel + position(panel), self._unit: skipped + position(unit)})
         last = Load(self._sums, self._sum_at(block, position(row)))
-        value = added([total.start, choose([self._counter.high], last, number(0, total.dtype))])
-        finish = Rewriter(given={total: value})
         place = Rewriter(self._in_panel | locate(first_row + position(row), kernel.rows))
-        stores = tuple(store.rewritten(finish).rewritten(place).rewritten(within) for store in kernel.stores)
+        stores = tuple(x.rewritten(place).rewritten(within) for x in _finished(kernel, self._counter, last))
         inner = sorted((row, unit), key=lambda axis: -step_along(stores[0].offset, axis))
         return Map(moving(*kernel.batch, panel, *inner), stores, kernel.sources)
 

@@ -6,6 +6,7 @@ takes whole vectors only if they run along the result's own finest axis.
 
 from dataclasses import replace
 
+from recurro.engines.cpu.contraction.matrix.schedule import matrix_tiling
 from recurro.engines.cpu.contraction.rewrite.pairs import TermRange, is_paired
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import ceil_divide, minimum, stride_of
@@ -36,6 +37,11 @@ def turned(kernel: Contraction, target: Target) -> list[Step]:
         and all(stride_of(store.offset, row) == 1 for store in kernel.stores)
     ):
         return []
+    swapped = Product(term.axes, weight, {total.number: term.operand})
+    if whole := TermRange(term.axes, 0, minimum(points(term.axes), SHALLOW), paired=False).product(swapped):
+        plain = replace(kernel, rows=(kernel.unit,), unit=row, products=(whole,))
+        if matrix_tiling(plain, target, used_once=True):
+            return [plain]
     if is_paired(term, target) and nominal(points(term.axes)) > _FEW_TERMS:
         return _in_pairs(replace(kernel, rows=(kernel.unit,), unit=row), term, total.number)
     if stride_of(weight.offset, term.axes[-1]) is None:  # An operand needs that stride.

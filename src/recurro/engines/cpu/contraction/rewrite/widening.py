@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from recurro.engines.cpu.contraction.matrix.schedule import matrix_tiling
 from recurro.engines.cpu.contraction.schedule import multipliers_of
 from recurro.engines.cpu.contraction.tiles import operand_load
 from recurro.engines.cpu.machine.target import Target
@@ -35,7 +36,7 @@ def with_wide_operands(
         return replace(term, operand=copies[term.operand, axes])
 
     for step in steps:
-        if isinstance(step, Contraction):
+        if isinstance(step, Contraction) and not matrix_tiling(step, target, used_once=True):
             pairs = zip(step.products, multipliers_of(step, target), strict=True)
             products = tuple(
                 widened(step, x) if way.widens_operand and not x.valid else x for x, way in pairs

@@ -21,7 +21,8 @@ _WAY_BYTES, _STAGGER_BYTES = 4096, 320
 class Panels:
     """Weights as [batch][panel][the product's axes][vector][sum][lane][depth], which `packing` stores.
 
-    The last of the product's axes counts the multiplier's steps.
+    The last of the product's axes counts the multiplier's steps. For a tiling that goes `by_columns`, the
+    vector and the sum come before the product's axes.
     `start` is the offset of a panel, in terms of the kernel's batch axes and `panel`, `size` its length, and
     `pitch` the distance to the next. Panels that already lie in that order need no packing.
     """
@@ -41,6 +42,8 @@ class Repacking(Map):
 
     matrix: FedMatrix = field(kw_only=True)
     span: int = field(kw_only=True)
+    #: The distances between the vectors of successive steps, and between those of a step.
+    pitches: tuple[Dim, Dim] = field(kw_only=True)
 
     @property
     def outer(self) -> tuple[Symbol, ...]:
@@ -95,6 +98,8 @@ def _in_place(kernel: Contraction, term: Product, tiling: Tiling, multiplier: Mu
     (weight, *others), width = term.weights.values(), tiling.width * tiling.lanes
     if others or not isinstance(weight, Load) or weight.buffer.role != "scratch" or multiplier.depth > 1:
         return None
+    if tiling.by_columns and tiling.width > 1:
+        return None
     axes = (*term.axes, kernel.unit)
     if (
         weight.buffer.dtype is not multiplier.weights
@@ -131,7 +136,11 @@ def packed_panels(
     if staggered and size * multiplier.weights.itemsize % _WAY_BYTES == 0:
         pitch += _STAGGER_BYTES // multiplier.weights.itemsize
     start = _number((*batch, panel)) * pitch
-    offset = start + _number((*axes, vector)) * columns + lane.dim * depth
+    cell = tiling.lanes * depth
+    step_pitch, column_pitch = (
+        (cell, points(axes) * cell) if tiling.by_columns else (tiling.width * columns, cell)
+    )
+    offset = start + _number(axes) * step_pitch + vector.dim * len(weights) * column_pitch + lane.dim * depth
     buffer = Buffer(multiplier.weights, points((*batch, panel)) * pitch)
 
     unit = _first_unit(panel.dim * tiling.width + vector.dim, units, tiling.lanes) + lane.dim
@@ -144,13 +153,17 @@ def packed_panels(
         for column, (n, place) in itertools.product(range(len(weights)), enumerate(places)):
             weight = converted(rewrite(weights[column][n]), dtype)
             value = choose(map(rewrite.index, inside), weight, number(0, dtype))
-            stores.append(Store(buffer, rewrite.index(offset) + column * tiling.lanes * depth + place, value))
+            stores.append(Store(buffer, rewrite.index(offset) + column * column_pitch + place, value))
     parts = (
         tuple(axis for axis in (*outer, lane, *run) if axis not in cases[0]),
         tuple(stores),
         kernel.sources,
     )
-    packing = Repacking(*parts, matrix=matrix, span=depth) if matrix else Map(*parts)
+    packing = (
+        Repacking(*parts, matrix=matrix, span=depth, pitches=(step_pitch, column_pitch))
+        if matrix
+        else Map(*parts)
+    )
     return Panels(buffer, packing, panel, start, size, pitch)
 
 

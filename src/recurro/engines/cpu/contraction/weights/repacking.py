@@ -52,7 +52,6 @@ class PanelPacker:
             kernel.stores[0].buffer.dtype,
         )
         self._weights = [store.value for store in kernel.stores[:: self._span]]
-        self._columns = nominal(extent(self._vector)) * len(self._weights)
         self.steps, self._depth = nominal(extent(step)), nominal(extent(self._matrix.summed[-1]))
 
     def at(self, place: Point) -> Point:
@@ -110,4 +109,5 @@ class PanelPacker:
                 code.store(vector, self._cell(into, line, column))
 
     def _cell(self, panel: LlvmValue, step: Index, column: Index) -> LlvmValue:
-        return self._code.at(panel, (step * self._columns + column) * (self._lanes * self._span), self._dtype)
+        down, across = map(nominal, self._kernel.pitches)
+        return self._code.at(panel, step * down + column * across, self._dtype)

@@ -59,6 +59,7 @@ class TileWeights:
             found, selecting = [[panels_of(kernel, term, tiling, multiplier)]], {}
             self._width = 1
         self._vectors = -(-nominal(extent(kernel.unit)) // tiling.lanes)
+        self._columns = tiling.width * len(term.weights)
         self._case = flat(list(selecting))
         self._single = None
         if unpacked and (packing := (panels := found[0][0]).packing):
@@ -92,6 +93,14 @@ class TileWeights:
             step = n if inside else lesser(code, count - 1 - panel * width, n)
             starts += [code.at(first, step * pitch, self.dtype) for first in firsts]
         return starts
+
+    def columns(self, place: Point, panel: Index) -> list[LlvmValue]:
+        """For a tiling that goes `by_columns`, the address of each column."""
+        starts, size = self.starts(place, panel), self._sums[0][0].size
+        if len(starts) == self._columns:
+            return starts
+        pitch = self._frame.index(size // self._columns)
+        return [self._frame.code.at(starts[0], n * pitch, self.dtype) for n in range(self._columns)]
 
     def reader(self, place: Point, panel: Index, tile: Index) -> WeightReader:
         """For a tile that takes the whole depth. It prefetches a part of the next panel."""

@@ -84,6 +84,12 @@ def once_if(name: str, slack: Dim) -> Symbol:
     return new_axis(name, minimum(maximum(slack + 1, 0), 1))
 
 
+def arrive_in_each_call(term: Product, is_steady: Callable[[Buffer], bool]) -> bool:
+    """Whether a product's weights are neither constant nor steady."""
+    buffers = [x.buffer for x in walk(term.weights.values()) if isinstance(x, Load)]
+    return not any(is_steady(x) or x.role == "constant" for x in buffers)
+
+
 def choose_unpacked(
     kernel: Contraction,
     term: Product,
@@ -91,10 +97,11 @@ def choose_unpacked(
     target: Target,
     uses: Uses | None,
     is_steady: Callable[[Buffer], bool],
+    *,
+    in_place: bool = True,
 ) -> Unpacked | None:
-    """None if the weights are always packed beforehand, as they are if they are constant or `is_steady`."""
-    loads = (x for x in walk(term.weights.values()) if isinstance(x, Load))
-    if uses is None or term.valid or any(is_steady(x.buffer) for x in loads):
+    """None if the weights are always packed beforehand. Only tiles that can read them `in_place` ever do."""
+    if uses is None or term.valid or not arrive_in_each_call(term, is_steady):
         return None
     if (matrix := matrix_of(kernel, term, tiling.lanes)) is None:
         return None
@@ -110,10 +117,12 @@ def choose_unpacked(
     )
     arranging /= costs.instructions_per_cycle
     lost = {}
-    if not matrix.along_depth or stride_of(operand_load(term).offset, term.axes[-1]) in (0, 1):
+    if in_place and (not matrix.along_depth or stride_of(operand_load(term).offset, term.axes[-1]) in (0, 1)):
         lost[False] = _slowdown(term, matrix, multiplier, tiling, bool(pairs)) / costs.fmas_per_cycle
     if size * stored.itemsize > target.l2_bytes and repacked_matrix(kernel, term, tiling, multiplier):
-        lost[True] = (reading + arranging) / min(uses.at_once, MOST_TILES * tiling.height)
+        lost[True] = (reading + arranging) / min(
+            uses.at_once, (MOST_TILES if in_place else tiling.block) * tiling.height
+        )
     if not lost:
         return None
     by_panels = min(lost, key=lost.__getitem__)
