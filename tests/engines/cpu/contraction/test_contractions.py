@@ -9,7 +9,7 @@ import pytest
 import recurro
 from recurro.engines.cpu.contraction.rewrite.split_k import PartialProduct
 from recurro.engines.cpu.contraction.weights import panels
-from recurro.engines.cpu.machine.target import host_target
+from recurro.engines.cpu.machine.target import TARGETS, host_target
 from support.compare import kernel_kinds
 from support.graphs import parse_model
 
@@ -173,6 +173,20 @@ def test_a_large_3x3_convolution_is_right_through_winograd(pad, dilation):
         x = normal(6, *shape)
         assert relative_error(model.run({"x": x})["y"], convolved(x, w, pad, dilation)) < 3e-6
         assert kernel_kinds(model).count("map") >= 2, "the two transforms"
+
+
+@pytest.mark.skipif(not host_target().isa.multiplies_pairs, reason="the CPU does not multiply 16-bit pairs")
+@pytest.mark.parametrize(("channels", "height", "zero"), [(114, 20, 255), (115, 20, 0), (64, 2, 7)])
+def test_winograd_is_exact_for_the_largest_bytes_whose_sums_fit(channels, height, zero, monkeypatch):
+    monkeypatch.setattr("recurro.engines.cpu.engine.host_target", lambda: TARGETS["sse"])
+    x = (255 * (normal(0, 1, channels, height, 400 // height) > 0)).astype(np.uint8)
+    w = np.where(normal(1, 64, channels, 3, 3) > 0, 127, -128).astype(np.int8)
+    x[..., :6], w[0] = 255 - zero, -128
+    text = f"""g (uint8{list(x.shape)} x) => (int32[1, 64, H, W] y) {{
+        y = ConvInteger <pads = [1, 1, 1, 1]> (x, w, zero) }}"""
+    model = recurro.compile(parse_model(text, {"w": w, "zero": np.uint8(zero)}), threads=1)
+    np.testing.assert_array_equal(model.run({"x": x})["y"], convolved(x.astype(int) - zero, w, 1, 1))
+    assert ("batch=" in str(model.explain())) == (channels != 115), "a product for each of a tile's spots"
 
 
 @pytest.mark.parametrize(("large", "transformed"), [(1 << 24, [True, True]), (1 << 20, [True, False])])

@@ -94,6 +94,16 @@ def stored_as_bytes(block: Block, x: View) -> View | None:
     )
 
 
+def is_difference_of_bytes(block: Block, x: View) -> bool:
+    """Whether it is bytes, or bytes less a fixed zero point, and so lies within 255 of zero."""
+    match x.at(block.index(x.shape)):
+        case Apply("sub", (Convert(codes, DType.I16), Number(zero))) if codes.dtype in _BYTES:
+            limits = np.iinfo(codes.dtype.numpy)
+            return bool(limits.min <= zero <= limits.max)
+        case Convert(codes, DType.I16) | codes:
+            return codes.dtype in _BYTES
+
+
 def _without_repeats(block: Block, x: View, kept: tuple[int, ...]) -> View:
     """Gives `x` with size 1 along each axis where it does not vary, except for the axes `kept`."""
     index = block.index(x.shape)
