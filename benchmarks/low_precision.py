@@ -1,6 +1,6 @@
 """Races fp16, bf16 and int8 on the CPU against recurro's float32, and int8 against ONNX Runtime's.
 
-The rows are the layers with 256 units or more, and with RECURRO_SHARED set, the real models.
+The rows are wide layers, small and odd ones, and with RECURRO_SHARED set, the real models.
 """
 
 import logging
@@ -31,7 +31,9 @@ PEER = "onnxruntime int8"
 PRECISIONS = ("fp16", "bf16", "int8")
 #: The relative RMS error that a layer may have.
 BOUNDS = {"float32": 1e-5, "fp16": 1e-3, "bf16": 1e-2, "int8": 3e-2, PEER: math.inf}
-LAYERS = layer_problems([shape for shape in SHAPES if shape[2] >= 256])
+WIDE = layer_problems([shape for shape in SHAPES if shape[2] >= 256])
+SMALL = layer_problems([(1, 1, 64), (1, 33, 16), (100, 1, 32), (100, 1, 64), (100, 3, 100), (100, 7, 33)])
+LAYERS = WIDE | SMALL
 MODELS = ("silero-vad", "dtln-1", "dtln-2", "nakdimon", "ppocr-v2-rec", "ddddocr", "ddddocr-int8")
 
 
@@ -121,7 +123,7 @@ def model_race(folder: Path, name: str, rounds: int) -> ModelResult:
         small, rival, entered = path, PEER, {PEER: enter_onnxruntime(path, feeds, 1)}
     else:
         small, rival = recurro.quantize(path, calibration(folder, name), threads=1, verbose=False), "float32"
-        entered = {rival: own(path, feeds), "fp16": own(path, feeds, "fp16")}
+        entered = {rival: own(path, feeds)} | {x: own(path, feeds, x) for x in ("fp16", "bf16")}
     result = race({k: x.call for k, x in (entered | {"int8": own(small, feeds)}).items()}, rounds=rounds)
     return ModelResult(result, rival, quality(folder, name, small))
 
@@ -132,20 +134,21 @@ def comparisons(layers: Mapping[str, Race], models: Mapping[str, Race], has_vnni
         peer = "ONNX Runtime in int8" if over == PEER else "recurro in float32"
         return mean_speedup(measure, peer, ratios, is_headline=headline)
 
+    wide, small = ({row: x for row, x in layers.items() if row in rows} for rows in (WIDE, SMALL))
     batches = {
-        "batch 1": {row: x for row, x in layers.items() if LAYERS[row].batch == 1},
-        "batch 8 and up": {row: x for row, x in layers.items() if LAYERS[row].batch > 1},
+        "batch 1": {row: x for row, x in wide.items() if WIDE[row].batch == 1},
+        "batch 8 and up": {row: x for row, x in wide.items() if WIDE[row].batch > 1},
     }
     # Without VNNI, an exact product takes twice the instructions of the peer's, which shows at large batches.
-    against_peer = {"int8 LSTM": layers} if has_vnni else {f"int8 LSTM, {k}": x for k, x in batches.items()}
+    against_peer = {"int8 LSTM": wide} if has_vnni else {f"int8 LSTM, {k}": x for k, x in batches.items()}
     return [
         *(line(measure, races, "int8", PEER, True) for measure, races in against_peer.items()),
         *(
             line(f"{name} layers, {batch}", races, name, "float32", False)
-            for batch, races in batches.items()
+            for batch, races in (batches | {"small": small}).items()
             for name in PRECISIONS
         ),
-        *(line(f"{name} models", models, name, "float32", name == "int8") for name in ("fp16", "int8")),
+        *(line(f"{name} models", models, name, "float32", name == "int8") for name in PRECISIONS),
     ]
 
 
@@ -163,13 +166,13 @@ def page(
         time = microseconds(result.median("float32"))
         layer_rows.append([row, time, *gains, ours, gain(result, "int8", PEER), theirs])
     for row, (result, rival, judged) in models.items():
-        gains = [gain(result, name, rival) for name in ("fp16", "int8")]
+        gains = [gain(result, name, rival) for name in PRECISIONS]
         model_rows.append([row, f"{microseconds(result.median(rival))}, {rival}", *gains, judged])
     columns = ["row", "float32", *PRECISIONS, "int8's error", "int8 against ONNX Runtime's", "its error"]
     fields = {
         "vnni": " and VNNI" * has_vnni,
         "layers": markdown_table(columns, layer_rows),
-        "models": markdown_table(["model", "against", "fp16", "int8", "int8's quality"], model_rows),
+        "models": markdown_table(["model", "against", *PRECISIONS, "int8's quality"], model_rows),
     }
     lines = comparisons(
         {k: x.race for k, x in layers.items()}, {k: x.race for k, x in models.items()}, has_vnni
