@@ -22,7 +22,7 @@ def rounded(x):
     return x.astype(ml_dtypes.bfloat16).astype(np.float32)
 
 
-@pytest.mark.parametrize(("op", "steps", "batch"), [("LSTM", 6, 1), ("GRU", 4, 5), ("GRU", 1, 1)])
+@pytest.mark.parametrize(("op", "steps", "batch"), [("LSTM", 6, 3), ("GRU", 1, 1)])
 def test_a_layer_rounds_its_input_and_a_copy_of_its_state(op, steps, batch):
     layer = Layer(op, 40, 35, {"direction": "bidirectional"})
     feeds, weights = layer.feeds(steps, batch), layer.stored_weights()

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from recurro.errors import ModelError
-from recurro.ir.dims import Dim, bounds, evaluate, product, symbols_of
+from recurro.ir.dims import product
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import IRGraph, Value
 from recurro.ir.guards import Guards
@@ -14,7 +14,7 @@ from recurro.ops.array import cast
 from recurro.ops.builder import Tensor, broadcast_to
 from recurro.ops.composite import describe
 from recurro.passes.rules.driver import Rules, emit
-from recurro.passes.rules.rounding import gains_by_rounding
+from recurro.passes.rules.rounding import gains_by_rounding, likely_size
 from recurro.passes.rules.simplify import unrepeated
 
 #: For each precision that has them, the dtype of the weights.
@@ -60,15 +60,11 @@ def narrow_weights(graph: IRGraph, guards: Guards, dtype: DType, source: IRGraph
             return None
         rows = x.shape[-2] if isinstance(op, p.Matmul) else product((x.shape[0], *x.shape[2:]))
         if weights.scope is not x.scope:
-            rows *= max((_likely(steps.get(n, 1)) for n in x.builder.sources), default=1)
-        is_worth = _likely(rows) >= _LEAST_ROWS and gains_by_rounding(op, x, weights)
+            rows *= max((likely_size(steps.get(n, 1)) for n in x.builder.sources), default=1)
+        is_worth = likely_size(rows) >= _LEAST_ROWS and gains_by_rounding(op, x, weights)
         return emit(op, x, cast(weights, dtype)) if is_worth else None
 
     return rules.apply(graph, guards)
-
-
-def _likely(size: Dim) -> int:
-    return evaluate(size, {x: x.likely or bounds(x.dim)[1] for x in symbols_of(size)})
 
 
 def check_range(source: IRGraph, precision: str | None) -> None:

@@ -3,7 +3,7 @@ factors more quickly. Sums stay float32, and so do the states of a scan: its pro
 
 from collections.abc import Sequence
 
-from recurro.ir.dims import bounds, product
+from recurro.ir.dims import Dim, bounds, evaluate, product, symbols_of
 from recurro.ir.dtype import DType
 from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ir.guards import Guards
@@ -15,7 +15,9 @@ from recurro.passes.dead_code import remove_dead_code
 from recurro.passes.rules.driver import Rules, emit, made_by
 
 #: With fewer terms in a sum, or fewer results for an element, rounding takes longer than it saves.
-_LEAST_DEPTH, _LEAST_RESULTS = 32, 8
+_LEAST_DEPTH, _LEAST_RESULTS = 32, 9
+#: The rounded copy of an input with more elements than this goes through memory, and must serve more.
+_CACHED, _LEAST_FAR_RESULTS = 1 << 19, 64
 _PRODUCTS = frozenset({p.Matmul.name, p.Conv.name, p.ConvGradient.name})
 _ROUNDING = Rules()
 
@@ -40,8 +42,15 @@ def gains_by_rounding(op: p.Primitive, a: Tensor, b: Tensor) -> bool:
     elif isinstance(op, p.ConvGradient):
         depth, results = product((b.shape[0], *b.shape[2:])), b.shape[1] // op.groups
     else:
-        depth, results = a.shape[-1], b.shape[-1] if a.dtype is DType.F32 else a.shape[-2]
+        wide, results = (a, b.shape[-1]) if a.dtype is DType.F32 else (b, a.shape[-2])
+        depth, is_far = a.shape[-1], wide.value.producer is None and likely_size(wide.type.size) > _CACHED
+        if is_far and bounds(results)[1] < _LEAST_FAR_RESULTS:
+            return False
     return bounds(depth)[1] >= _LEAST_DEPTH and bounds(results)[1] >= _LEAST_RESULTS
+
+
+def likely_size(size: Dim) -> int:
+    return evaluate(size, {x: x.likely or bounds(x.dim)[1] for x in symbols_of(size)})
 
 
 @_ROUNDING.on(p.Matmul, p.Conv, p.ConvGradient)

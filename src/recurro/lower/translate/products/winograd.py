@@ -38,7 +38,7 @@ from recurro.lower.views import Region, View
 from recurro.ops import primitives as p
 
 #: Smaller convolutions gain too little to be worth any accuracy.
-_LEAST_PRODUCTS = 10_000_000
+_LEAST_PRODUCTS = 12_500_000
 #: The transformed filter is up to four times as large, and needs this many tiles to pay for being read.
 _LEAST_TILES = 24
 #: What moving a value through a transform costs, in multiply-adds.
@@ -162,10 +162,10 @@ def _tile_lengths(op: p.Conv, x: View, result: TensorType, speedup: float) -> tu
     """
     batch, outputs, *space = map(nominal, result.shape)
     channels = nominal(x.shape[1])
-    costs: dict[tuple[int, ...] | None, float] = {
-        None: 0.8 * 9 * batch * math.prod(space) * channels * outputs / speedup
-    }
-    for lengths in itertools.product(LENGTHS, repeat=2) if costs[None] >= _LEAST_PRODUCTS else ():
+    direct = 9 * batch * math.prod(space) * channels * outputs
+    # Transforms must gain a clear fifth to be worth any of float32's accuracy.
+    costs: dict[tuple[int, ...] | None, float] = {None: direct * (0.8 if speedup == 1 else 1.1 / speedup)}
+    for lengths in itertools.product(LENGTHS, repeat=2) if direct >= _LEAST_PRODUCTS else ():
         tiles = batch * math.prod(
             -(-n // (m * d)) * d for n, m, d in zip(space, lengths, op.dilations, strict=True)
         )
