@@ -47,7 +47,7 @@ class PassGraphs:
         self._copied = self._outputs_read() if how.copies_outputs else []
         forward = self._graph_of("forward", None)
         scans = [node for node in graph.walk() if node.op == Scan.name]
-        ops = (Scan(**node.attributes) for node in scans)
+        ops = [Scan(**node.attributes) for node in scans]
         lengths = {x.name for op in ops for x in symbols_of(op.steps + op.longest)}
         rows = (x.shape[:-1] for node in scans for x in node.outputs[: node.attributes["carries"]])
         held = {x.name for shape in (graph.inputs[0].shape, *rows) for dim in shape for x in symbols_of(dim)}
@@ -60,6 +60,7 @@ class PassGraphs:
             signature,
             _ports_for("saved", forward.outputs[len(graph.outputs) :]),
             tuple(sorted(lengths)),
+            tuple(x.name for op in ops if for_gpu and op.is_packed for x in symbols_of(op.steps)),
             tuple(x.name for x in signature.symbols if x.name not in held | lengths),
             {seeded: halves.unreached(seeded) for seeded in singles if halves},
             digest_of(_text_of(forward), guards.recorded),

@@ -38,6 +38,8 @@ class Derivative:
     saved: tuple[Port, ...]
     #: The names of the symbols that count the steps of a scan.
     lengths: tuple[str, ...]
+    #: Those among them that count the steps of all rows, if the code is to be tuned to the batch by them.
+    entries: tuple[str, ...]
     #: The names of those that size neither the first input nor a state's rows, as a memory's length does.
     memories: tuple[str, ...]
     #: The result of `unreached` for no output, and for each float output alone.

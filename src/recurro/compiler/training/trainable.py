@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 _MAX_JOBS = 1024
 #: This many batch sizes get code of their own. Later ones share that of the next power of two.
 _FIXED_BATCHES = 4
+#: Packed rows are tuned for this many steps each, as padded ones are.
+_LIKELY_STEPS = 64
 
 
 @dataclass
@@ -59,6 +61,8 @@ class _Passes:
         others = {x: n for x, n in sizes.items() if x.name not in derivative.lengths and x not in free}
         if others not in self.fixed_batches and len(self.fixed_batches) < _FIXED_BATCHES:
             self.fixed_batches.append(others)
+        entries = _LIKELY_STEPS * max(map(power_of_two, others.values()), default=1)
+        free |= {x: replace(x, likely=entries).dim for x in sizes if x.name in derivative.entries}
         if others in self.fixed_batches:
             return {**free, **others}
         for x, size in others.items():
