@@ -21,6 +21,7 @@ UNARY(tanh) UNARY(erf) UNARY(erfc) UNARY(sin) UNARY(cos) UNARY(atan)
 #define pow(a, b) __builtin_pow(a, b)
 #define fmod(a, b) __builtin_fmod(a, b)
 #define fmaf __builtin_fmaf
+#define fminf __builtin_fminf
 #define fmaxf __builtin_fmaxf
 inline f32 __fmul_rn(f32 a, f32 b) { return a * b; }
 inline f64 __dmul_rn(f64 a, f64 b) { return a * b; }
@@ -95,6 +96,7 @@ inline bool meet_and_vote(int barrier, int threads, bool condition) {
 }
 inline int __syncthreads_and(int holds) { return !meet_and_vote(0, blockDim.x, !holds); }
 inline void meet_cluster() { meet_all(); }
+inline void meet_cluster_after_init() { meet_all(); }
 
 // Every lane brings a value, and can then look at any lane's.
 template <class T> auto share(T value) {

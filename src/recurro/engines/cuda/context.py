@@ -55,6 +55,12 @@ class CudaContext:
         """Whether float32 products may go to tensor cores in parts. That takes sm_90's groups of warps."""
         return self.precision in (None, "tf32-conv") and self.target.capability == 90
 
+    def recurrence_namespaces(self, cores: DType | None) -> Mapping[str, str]:
+        """Where a recurrence whose state is multiplied as `cores` finds its scalar functions."""
+        gates = dict.fromkeys(("sigmoid", "tanh"), "rough" if cores in HALVES else "quick")
+        namespaces = {"mul": "quick", **gates} if self.fuses else self.namespaces
+        return {**namespaces, "sigmoid": "op"} if self.exact_sigmoids else namespaces
+
     def allows_tf32(self, product: Product) -> bool:
         return self.precision == "tf32" or (self.precision == "tf32-conv" and product.convolves)
 

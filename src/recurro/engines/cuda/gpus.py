@@ -141,8 +141,10 @@ class GpuCosts:
     small_product_on_cores_factor: float = 1.5
     cell_bytes: float = 40.0
     #: The same overhead, and the rate, of a step whose float32 products are split.
-    split_launches: float = 0.8
-    split_rate: float = 175.0
+    split_launches: float = 2.5
+    split_rate: float = 250.0
+    #: The rate of a float32 product that is large enough to be split ahead of it, with that splitting.
+    bulk_split_rate: float = 400.0
 
     # Capacities and thresholds.
     #: The bytes of weights that stay in L2 from step to step.
@@ -174,6 +176,8 @@ class GpuCosts:
     #: The rows that it needs, and those that it needs if its weights have to be packed for it alone.
     split_rows: int = 16
     packed_split_rows: int = 256
+    #: Below this many multiply-adds it never pays to pack the factors for a bulk product.
+    bulk_product: int = 1 << 28
     #: From this many columns on, copying an operand costs less than cuBLASLt saves.
     wide_product: int = 256
     wide_product_on_tensor_cores: int = 32

@@ -16,7 +16,7 @@ from recurro.runtime.cuda.commands import BySize, Geometry, Multiply, Repeat, St
 class Generated:
     """A kernel's source text. `buffers` and `sizes` are its arguments. `note` is for `explain`.
 
-    If it packs weights, which need be done only once however often they are used, `packing` is its map.
+    If it packs weights, which need be done only once however often they are used, `packing` has its maps.
     If it is a small, plain map, `write` writes it into another kernel, given the text of its block's number.
     """
 
@@ -29,7 +29,7 @@ class Generated:
     aligned: tuple[Buffer, ...]
     sizes: tuple[Symbol, ...]
     note: str
-    packing: Map | None = None
+    packing: tuple[Map, ...] = ()
     write: Callable[[Any, str], None] | None = None
 
 

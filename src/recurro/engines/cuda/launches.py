@@ -127,7 +127,7 @@ class LaunchLister:
             return jobs
         (changes, ahead), left = self._loops[-1], list[Job]()
         for job in jobs:
-            if isinstance(job, Generated) and job.packing and changes.spare(job.packing):
+            if isinstance(job, Generated) and job.packing and all(map(changes.spare, job.packing)):
                 ahead.append(job)
             else:
                 left.append(job)
@@ -152,8 +152,8 @@ class LaunchLister:
         return tuple(self._command(job, kernel) for job in jobs if not self._is_set_up(job))
 
     def _is_set_up(self, job: Job) -> bool:
-        packing = job.packing if isinstance(job, Generated) else None
-        return bool(self._setup and packing and self._setup.takes(packing))
+        packing = job.packing if isinstance(job, Generated) else ()
+        return bool(self._setup and packing and all(map(self._setup.takes, packing)))
 
     def _command(self, job: Job, kernel: int) -> Command:
         match job:

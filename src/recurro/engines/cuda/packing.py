@@ -32,4 +32,4 @@ def pack(
     kernel = Map(tuple(axes), stores)
     if (data := precompute(kernel)) is not None:
         return Buffer(dtype, size, "constant", data=data), []
-    return buffer, [replace(generate_map(kernel, context), packing=kernel if are_weights else None)]
+    return buffer, [replace(generate_map(kernel, context), packing=(kernel,) * are_weights)]

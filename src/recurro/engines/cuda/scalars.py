@@ -20,11 +20,30 @@ from recurro.lower.scalar import (
     Number,
     Position,
     Read,
+    Rewriter,
     Scalar,
     Sum,
     extent,
 )
 from recurro.ops.primitives.reductions import identity
+
+
+@dataclass(frozen=True)
+class GuardedStore(Store):
+    """A store that is made only where none of its `guards` is negative."""
+
+    guards: tuple[Dim, ...] = ()
+
+    def rewritten(self, rewrite: Rewriter) -> Store:
+        return guarded(super().rewritten(rewrite), *map(rewrite.index, self.guards))
+
+
+def guards_of(access: Load | Store) -> tuple[Dim, ...]:
+    return access.guards if isinstance(access, GuardedStore) else ()
+
+
+def guarded(store: Store, *guards: Dim) -> Store:
+    return GuardedStore(store.buffer, store.offset, store.value, store.indices, (*guards_of(store), *guards))
 
 
 def unconditional(roots: Iterable[Scalar], stop: Callable[[Scalar], bool]) -> list[Scalar]:
@@ -80,7 +99,8 @@ class Scalars:
                     self.code.bind(symbol, position)
                 value = f"convert<{type_name(store.buffer.dtype)}>({self(store.value)})"
                 place = f"{self.code.pointer(store.buffer, stored=True)}[{self.code.index(store.offset)}]"
-                statements.append(f"{place} = {value};")
+                tests = "".join(f"if ({self.code.index(x)} >= 0) " for x in guards_of(store))
+                statements.append(f"{tests}{place} = {value};")
             with self.code.when(*conditions):
                 for statement in statements:
                     self.code.line(statement)

@@ -9,6 +9,8 @@ from recurro.lower.scalar import Apply, Convert, Fold, Scalar
 from recurro.lower.views import number
 
 _LEAST_BINADE, _LOW_SCALE = 2.0**-112, 2.0**11
+#: By how much a sum of two instructions of the tensor cores is too small on average.
+SHRINKAGE = 6e-8
 
 
 def row_scale(weight: Scalar, depth: Sequence[Symbol]) -> Scalar:
@@ -16,8 +18,9 @@ def row_scale(weight: Scalar, depth: Sequence[Symbol]) -> Scalar:
     size = _apply("abs", weight)
     largest = Fold("max", tuple(depth), size)
     smallest = Fold("min", tuple(depth), _apply("select", _apply("eq", size, 0), math.inf, size))
-    exponent = _apply("add", _apply("div", _apply("log", Convert(largest, DType.F64)), math.log(2)), 1e-9)
-    power = Convert(_apply("pow", 2, _apply("floor", exponent)), DType.F32)
+    # Rump's "unit in the first place": these two products differ by the power of two at or below a number.
+    spread = _apply("mul", Convert(largest, DType.F64), 2.0**52 + 1)
+    power = Convert(_apply("sub", spread, _apply("mul", spread, 1 - 2.0**-53)), DType.F32)
     binade = _apply("select", _apply("eq", largest, 0), 0, _apply("max", power, _LEAST_BINADE))
     has_room = _apply("le", binade, 2.0**-100)
     is_whole = _apply("or", has_room, _apply("le", _apply("mul", binade, 2.0**-26), smallest))
@@ -31,11 +34,12 @@ def parts_of(weight: Scalar, scale: Scalar, shrinkage: float) -> tuple[Scalar, S
     makes up for that, or the error of a state that lasts would grow with the steps and not with their root.
     A weight of a few bits is left as it is, since its sums tend to be exact.
     """
-    scaled = _apply("mul", _apply("div", weight, _apply("max", _apply("abs", scale), _LEAST_BINADE)), 2.0**14)
-    is_short = _apply("eq", Convert(scaled, DType.BF16), scaled)
-    extra = _apply("select", is_short, 0, _apply("mul", scaled, shrinkage))
+    scaled = _apply("mul", weight, _apply("div", 2.0**14, _apply("max", _apply("abs", scale), _LEAST_BINADE)))
     rest = _apply("sub", scaled, Convert(scaled, DType.F16))
-    return scaled, _apply("mul", _apply("add", rest, extra), _LOW_SCALE)
+    if shrinkage:
+        is_short = _apply("eq", Convert(scaled, DType.BF16), scaled)
+        rest = _apply("add", rest, _apply("select", is_short, 0, _apply("mul", scaled, shrinkage)))
+    return scaled, _apply("mul", rest, _LOW_SCALE)
 
 
 def _apply(function: str, *operands: Scalar | float) -> Scalar:

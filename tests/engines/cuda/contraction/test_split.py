@@ -1,5 +1,6 @@
 """Large float32 products keep float32's accuracy on tensor cores, whatever their data is like."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -9,20 +10,25 @@ import recurro
 from recurro.engines.cuda import gpus
 from recurro.engines.cuda.implicit.schedule import candidates
 from support.graphs import parse_model
+from support.schedules import force_bulk
 
 ROWS, COLUMNS = 70, 40
 on_gpu = pytest.mark.gpu
 
 
 @pytest.fixture
-def warps(request, monkeypatch):
-    """Splits small products too, in the smallest tiles of that many warps."""
+def way(request, monkeypatch):
+    """Splits small products too: as tf32 in the smallest tiles of that many warps, or in such bulk tiles."""
 
     def choose(product, target, may_cut):
         offered = (x for x in candidates(product, target) if x.down == request.param and x.parts == 1)
         return min(offered, key=lambda x: x.tile_units)
 
-    thresholds = ("large_product", "split_product", "split_weights", "split_rows", "packed_split_rows")
+    thresholds = ["large_product", "split_product", "split_weights", "split_rows", "packed_split_rows"]
+    if isinstance(request.param, dict):
+        thresholds.append("bulk_product")
+        monkeypatch.setattr("recurro.engines.cuda.contraction.large.least_cycles", lambda *_: -math.inf)
+        force_bulk(monkeypatch, **request.param)
     monkeypatch.setitem(gpus._FITTED, 90, replace(gpus.GpuCosts(), **dict.fromkeys(thresholds, 1)))
     monkeypatch.setattr("recurro.engines.cuda.implicit.jobs.choose_blocking", choose)
 
@@ -51,11 +57,16 @@ def in_order(x, w):
 
 
 @pytest.mark.parametrize(
-    ("warps", "depth"),
-    [(8, 67), *(pytest.param(*x, marks=on_gpu) for x in ((4, 64), (4, 67), (8, 2048)))],
-    indirect=["warps"],
+    ("way", "depth"),
+    [
+        (8, 67),
+        ({"rows": 128}, 67),
+        *(pytest.param(*x, marks=on_gpu) for x in ((4, 64), (4, 67), (8, 2048))),
+        *(pytest.param(*x, marks=on_gpu) for x in (({"rows": 64}, 64), ({"parts": 2}, 1000), ({}, 4100))),
+    ],
+    indirect=["way"],
 )
-def test_the_error_is_at_most_twice_that_of_multiply_adds_and_infinities_are_theirs(warps, depth, gpu):
+def test_the_error_is_at_most_twice_that_of_multiply_adds_and_infinities_are_theirs(way, depth, gpu):
     rng, multiply = np.random.default_rng(0), product(depth)
     x, w = rng.standard_normal((ROWS, depth), np.float32), rng.standard_normal((depth, COLUMNS), np.float32)
     scales = np.float32(10.0 ** rng.uniform(-15, 15, depth))
@@ -76,8 +87,8 @@ def test_the_error_is_at_most_twice_that_of_multiply_adds_and_infinities_are_the
     np.testing.assert_allclose(multiply(x, w), in_order(x, w), rtol=1e-4, atol=1e-3)
 
 
-@pytest.mark.parametrize("warps", [4, pytest.param(8, marks=on_gpu)], indirect=True)
-def test_the_projection_and_the_steps_of_a_layer_are_split(warps, gpu, monkeypatch):
+@pytest.mark.parametrize("way", [4, {}, pytest.param(8, marks=on_gpu)], indirect=True)
+def test_the_projection_and_the_steps_of_a_layer_are_split(way, gpu, monkeypatch):
     rng, choose = np.random.default_rng(0), recurro.engines.cuda.recurrence.jobs.choose_schedule
     monkeypatch.setattr(
         "recurro.engines.cuda.recurrence.jobs.choose_schedule",

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext, typical
+from recurro.engines.cuda.contraction.large import large_jobs, suits_bulk
 from recurro.engines.cuda.contraction.library import library_jobs, suits_library
 from recurro.engines.cuda.contraction.split import split_jobs, suits_split
 from recurro.engines.cuda.contraction.tiles import choose_tiling, generate_tiles
@@ -12,7 +13,7 @@ from recurro.engines.cuda.implicit.jobs import implicit_jobs, suits_implicit
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.maps.long_folds import map_jobs
 from recurro.engines.cuda.packing import pack, zero
-from recurro.ir.dims import Symbol
+from recurro.ir.dims import Dim, Symbol
 from recurro.lower.kernels import Contraction, Map, Product, sums_of
 from recurro.lower.offsets import flat, points
 from recurro.lower.precompute import is_constant
@@ -31,12 +32,14 @@ def needed(products: Iterable[Product], scalars: Iterable[Scalar]) -> tuple[Prod
     return tuple(product for product in pruned if product.weights and points(product.axes) != 0)
 
 
-def contraction_jobs(kernel: Contraction, context: CudaContext, is_repeated: bool = False) -> list[Job]:
-    """If it `is_repeated`, the jobs that pack its weights run once for many of the others."""
+def contraction_jobs(kernel: Contraction, context: CudaContext, step: Dim | None = None) -> list[Job]:
+    """With a `step`, it is the step of that number in a loop, ahead of which its weights are packed."""
     kernel = replace(kernel, products=needed(kernel.products, kernel.scalars))
     if suits_implicit(kernel, context):
         return implicit_jobs(kernel, context)
-    if suits_split(kernel, context, is_repeated):
+    if suits_bulk(kernel, context, step is not None):
+        return large_jobs(kernel, context, step)
+    if suits_split(kernel, context, step is not None):
         return split_jobs(kernel, context)
     if suits_library(kernel, context):
         return library_jobs(kernel, context)

@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext, typical
+from recurro.engines.cuda.contraction.bulk.schedule import GROUP_ROWS, BulkShape
 from recurro.engines.cuda.contraction.library import factors_of, stored_directly, suits_library
-from recurro.engines.cuda.gpus import costs_of
+from recurro.engines.cuda.gpus import GpuCosts, costs_of
 from recurro.engines.cuda.implicit.factors import LINE
-from recurro.engines.cuda.implicit.jobs import implicit_jobs
+from recurro.engines.cuda.implicit.jobs import LEAST_SPLIT_DEPTH, MOST_SPLIT_SUMS, implicit_jobs
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.packing import zero
 from recurro.ir.dims import ceil_divide, stride_of
@@ -16,10 +17,6 @@ from recurro.lower.offsets import flat, points
 from recurro.lower.precompute import is_constant
 from recurro.lower.scalar import Load, Sum, extent, new_axis
 
-#: A shallower sum of multiply-adds is more accurate than the parts are.
-_LEAST_DEPTH = 64
-#: A thread has the registers for a tile of this many sums of each unit.
-_MOST_SUMS = 4
 #: The depth of a stage. Weights load quickest if their rows start at a multiple of it.
 _STAGE = LINE // DType.F32.itemsize
 
@@ -29,7 +26,7 @@ def suits_split(kernel: Contraction, context: CudaContext, is_repeated: bool) ->
     rows to pay for, unless they are constant or the kernel `is_repeated` with them.
     """
     gpu, products, sums = costs_of(context.target), kernel.products, sums_of(kernel.scalars)
-    if not (context.splits and len(sums) <= _MOST_SUMS and all(x.dtype is DType.F32 for x in sums)):
+    if not (context.splits and len(sums) <= MOST_SPLIT_SUMS and all(x.dtype is DType.F32 for x in sums)):
         return False
     if not all(_is_plain(x, context) for x in products):
         return False
@@ -37,15 +34,26 @@ def suits_split(kernel: Contraction, context: CudaContext, is_repeated: bool) ->
     weights = typical(extent(kernel.unit)) * sum(
         n * len(x.weights) for n, x in zip(depths, products, strict=True)
     )
-    is_free = is_repeated or all(
-        is_constant(list(x.weights.values()), (*kernel.batch, kernel.unit, *x.axes)) for x in products
-    )
-    if sum(depths) < _LEAST_DEPTH or rows < (gpu.split_rows if is_free else gpu.packed_split_rows):
+    is_free = is_repeated or has_free_weights(kernel)
+    if sum(depths) < LEAST_SPLIT_DEPTH or rows < (gpu.split_rows if is_free else gpu.packed_split_rows):
         return False
     work = typical(points(kernel.batch)) * rows * weights
     if suits_library(kernel, context):
         return work >= gpu.split_product and weights >= gpu.split_weights
     return work >= gpu.large_product
+
+
+def has_free_weights(kernel: Contraction) -> bool:
+    """Whether they are constant, and so cost nothing to pack."""
+    axes = (*kernel.batch, kernel.unit)
+    return all(is_constant(list(x.weights.values()), (*axes, *x.axes)) for x in kernel.products)
+
+
+def split_cycles(shape: BulkShape, gpu: GpuCosts, processors: int) -> float:
+    """About how long such a product takes."""
+    work = replace(shape, rows=-(-shape.rows // GROUP_ROWS) * GROUP_ROWS).work / gpu.split_rate
+    moved = shape.matrices * shape.rows * shape.units * shape.moved / gpu.memory_rate
+    return gpu.launch * (1 + gpu.split_launches) + (work + moved) / processors
 
 
 def split_jobs(kernel: Contraction, context: CudaContext) -> list[Job]:

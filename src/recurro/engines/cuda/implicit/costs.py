@@ -69,6 +69,10 @@ def expected_cycles(product: ImplicitProduct, blocking: Blocking, target: GpuTar
     return _Estimate(product, target).cycles(blocking)
 
 
+def least_cycles(product: ImplicitProduct, target: GpuTarget) -> float:
+    return min(map(_Estimate(product, target).cycles, candidates(product, target)), default=math.inf)
+
+
 class _Estimate:
     """The cost model of one product."""
 

@@ -18,7 +18,7 @@ from recurro.engines.cuda.implicit.factors import LINE, GateTerm, ImplicitProduc
 from recurro.engines.cuda.implicit.loads import Loader, TileRows
 from recurro.engines.cuda.implicit.schedule import Blocking
 from recurro.engines.cuda.jobs import Generated
-from recurro.engines.cuda.maps.runs import WIDEST, RunPlace, crossing, store_runs
+from recurro.engines.cuda.maps.runs import WIDEST, RunPlace, Runs, crossing
 from recurro.engines.cuda.scalars import Scalars
 from recurro.engines.cuda.writer import CudaWriter, index_type, type_name
 from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, total
@@ -277,4 +277,4 @@ class _Emitter:
             return RunPlace(self._within(f"first_unit + {unit}", self.units, width), inside, sums)
 
         with code.loop("b", each // count) as batch:
-            store_runs(self.scalars, kernel.stores, kernel.unit, width, count, locate)
+            Runs(self.scalars, kernel.stores, kernel.unit, width, count).write(locate)

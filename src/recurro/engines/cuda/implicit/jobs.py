@@ -3,20 +3,20 @@
 from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext, typical
-from recurro.engines.cuda.implicit.costs import choose_blocking, expected_cycles
+from recurro.engines.cuda.implicit.costs import choose_blocking, expected_cycles, least_cycles
 from recurro.engines.cuda.implicit.emit import generate_implicit
 from recurro.engines.cuda.implicit.factors import ImplicitProduct, implicit_product
 from recurro.engines.cuda.implicit.schedule import Blocking
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.maps.long_folds import map_jobs
 from recurro.engines.cuda.packing import zero
-from recurro.ir.dims import MAX_SIZE, bounds, minimum, provably_nonnegative
+from recurro.ir.dims import MAX_SIZE, Symbol, bounds, minimum, provably_nonnegative
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Store, sums_of
 from recurro.lower.offsets import flat, points
 from recurro.lower.rewrite.sums import stores_with
-from recurro.lower.scalar import Buffer, Fold, Load, Sum, new_axis
-from recurro.runtime.cuda.commands import BySize
+from recurro.lower.scalar import Buffer, Fold, Load, Sum, extent, new_axis
+from recurro.runtime.cuda.commands import BySize, GpuTarget
 
 #: A tile wastes most of its work on fewer rows than this.
 _FEWEST_ROWS = 8
@@ -24,6 +24,10 @@ _FEWEST_ROWS = 8
 _FEWEST_PRODUCTS = 1 << 19
 #: Another blocking takes time to compile, so a split product gets it only if it is this much quicker.
 _WORTHWHILE = 1.3
+#: A shallower sum of multiply-adds is more accurate than the parts of a split product are.
+LEAST_SPLIT_DEPTH = 64
+#: A thread has the registers for a split tile of this many sums of each unit.
+MOST_SPLIT_SUMS = 4
 
 
 def suits_implicit(kernel: Contraction, context: CudaContext) -> bool:
@@ -45,8 +49,10 @@ def implicit_jobs(kernel: Contraction, context: CudaContext, split: bool = False
     The first takes any number. It does not cut the depth, since a full GPU has no use for parts.
     """
     (product, packing), target = implicit_product(kernel, context, split), context.target
+    if not product.is_on_cores and context.splits and _pays_to_split(product, target):
+        return implicit_jobs(kernel, context, split=True)
     results, rows = points((*kernel.batch, *kernel.rows, kernel.unit)), product.sizes[1]
-    counts = _row_counts(product) if split else [rows]
+    counts = [rows] if any(x.convolves for x in kernel.products) else _row_counts(product)
     choices = [(MAX_SIZE, choose_blocking(replace(product, likely_rows=counts[0]), target, may_cut=False))]
     for count in counts:
         likely, most = replace(product, likely_rows=count), 2 * typical(results) * count // rows
@@ -58,6 +64,14 @@ def implicit_jobs(kernel: Contraction, context: CudaContext, split: bool = False
             choices.append((most, best))
     jobs = [(most, _jobs(product, blocking, most, context)) for most, blocking in reversed(choices)]
     return [*packing, *(jobs[0][1] if len(jobs) == 1 else [BySize(results, tuple(jobs))])]
+
+
+def _pays_to_split(product: ImplicitProduct, target: GpuTarget) -> bool:
+    depth = sum(typical(points(x.axes)) for x in product.kernel.products)
+    if depth < LEAST_SPLIT_DEPTH or len(product.gates) > MOST_SPLIT_SUMS:
+        return False
+    plain, split = (least_cycles(x, target) for x in (product, replace(product, split=True)))
+    return split * _WORTHWHILE < plain
 
 
 def _row_counts(product: ImplicitProduct) -> list[int]:
@@ -75,12 +89,17 @@ def _jobs(product: ImplicitProduct, blocking: Blocking, most: int, context: Cuda
     kernel, part = product.kernel, new_axis("part", blocking.parts)
     if blocking.parts == 1 and not any(store.indices for store in kernel.stores):
         return [generate_implicit(product, blocking, part, context)]
-    axes = (*kernel.batch, *kernel.rows, kernel.unit)
-    place, size = flat((part, *axes)), blocking.parts * minimum(points(axes), most)
-    shares = {number: Buffer(DType.F32, size) for number in product.gates}
-    stores = tuple(Store(buffer, place, Sum(number, zero(DType.F32))) for number, buffer in shares.items())
-    terms = {number: [Fold("add", (part,), Load(buffer, place))] for number, buffer in shares.items()}
-    summing = generate_implicit(
-        replace(product, kernel=replace(kernel, stores=stores)), blocking, part, context
-    )
-    return [summing, *map_jobs(Map(axes, stores_with(kernel, terms)), context)]
+    stores, adding = added_in_parts(kernel, part, most, context)
+    summing = replace(product, kernel=replace(kernel, stores=stores))
+    return [generate_implicit(summing, blocking, part, context), *adding]
+
+
+def added_in_parts(
+    kernel: Contraction, part: Symbol, most: int, context: CudaContext
+) -> tuple[tuple[Store, ...], list[Job]]:
+    """The stores of each part's sums, for up to `most` results, and the jobs that do the rest."""
+    axes, sums = (*kernel.batch, *kernel.rows, kernel.unit), sums_of(kernel.scalars)
+    place, size = flat((part, *axes)), extent(part) * minimum(points(axes), most)
+    stores = {x.number: Store(Buffer(x.dtype, size), place, Sum(x.number, zero(x.dtype))) for x in sums}
+    terms = {number: [Fold("add", (part,), Load(x.buffer, place))] for number, x in stores.items()}
+    return tuple(stores.values()), map_jobs(Map(axes, stores_with(kernel, terms)), context)

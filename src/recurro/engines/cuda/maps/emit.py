@@ -7,7 +7,7 @@ from dataclasses import replace
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Generated
-from recurro.engines.cuda.maps.runs import WIDEST, RunPlace, accesses, crossing, is_run, store_runs
+from recurro.engines.cuda.maps.runs import WIDEST, RunPlace, Runs, accesses, crossing, is_run
 from recurro.engines.cuda.scalars import Scalars
 from recurro.engines.cuda.writer import CudaWriter, index_type
 from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, provably_nonnegative, stride_of, symbols_of
@@ -163,7 +163,7 @@ def _generate_runs(kernel: Map, each: int, context: CudaContext) -> Generated:
             return RunPlace(code.index(minimum(run, runs - 1) * width), inside)
 
         scalars = Scalars(code, context.checks, namespaces=context.namespaces)
-        store_runs(scalars, kernel.stores, last, width, count, locate)
+        Runs(scalars, kernel.stores, last, width, count).write(locate)
 
     is_small = typical(points(kernel.axes)) <= costs_of(context.target).small_map
     return _job(write, Geometry(_BLOCK), ceil_divide(total, _BLOCK * count), "", is_small)

@@ -1,14 +1,16 @@
 """Computes and stores several runs of neighbouring points on each thread, with wide loads and stores."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from recurro.engines.cuda.scalars import Scalars, unconditional
-from recurro.engines.cuda.writer import type_name
+from recurro.engines.cuda.scalars import Scalars, guards_of, unconditional
+from recurro.engines.cuda.writer import CudaWriter, type_name
 from recurro.ir.dims import Dim, Symbol, stride_of
 from recurro.lower.kernels import Store
 from recurro.lower.offsets import is_multiple
-from recurro.lower.scalar import Buffer, Load, extent
+from recurro.lower.scalar import Load, Scalar, extent
 
 #: The bytes of the widest access.
 WIDEST = 16
@@ -23,10 +25,15 @@ def is_run(offset: Dim, axis: Symbol, count: int) -> bool:
     )
 
 
+def loads_along(values: Iterable[Scalar], *axes: Symbol) -> list[Load]:
+    """The loads that every point makes, and that move with all of `axes`."""
+    loads = unconditional(values, lambda x: isinstance(x, Load))
+    return [x for x in loads if isinstance(x, Load) and x.symbols.issuperset(axes)]
+
+
 def accesses(stores: Sequence[Store]) -> list[Load | Store]:
     """The loads that every point makes, and then the stores."""
-    loads = unconditional((store.value for store in stores), lambda x: isinstance(x, Load))
-    return [*(x for x in loads if isinstance(x, Load)), *stores]
+    return [*loads_along(store.value for store in stores), *stores]
 
 
 def crossing(stores: Sequence[Store], axes: Sequence[Symbol]) -> Symbol | None:
@@ -46,56 +53,99 @@ class RunPlace:
     sums: Mapping[int, str] = field(default_factory=dict)
 
 
-def store_runs(
-    scalars: Scalars,
-    stores: Sequence[Store],
-    axis: Symbol,
-    width: int,
-    count: int,
-    locate: Callable[[str], RunPlace],
-) -> None:
-    """Writes the code for `count` runs of `width` points of `axis`, whose extent is a multiple of that.
+class _Group(NamedTuple):
+    """One access, or several that take turns in memory, as the gates of a projection do."""
 
-    `locate` binds the other axes for the run of a number, within their bounds even if it is not stored. All
-    the loads come first, so that they are under way together.
+    members: tuple[Load | Store, ...]
+    array: str
+
+
+class RunArrays:
+    """Registers for `count` runs of `width` points of `axis`, whose extent is a multiple of that."""
+
+    def __init__(
+        self, code: CudaWriter, held: Sequence[Load | Store], axis: Symbol, width: int, count: int = 1
+    ) -> None:
+        self._code, self._axis, self._width = code, axis, width
+        self._groups = [
+            _Group(x, code.array(f"Run<{type_name(x[0].buffer.dtype)}, {width * len(x)}>", "run", count))
+            for x in _interleaved(held, axis)
+        ]
+
+    def elements(self, n: str, e: str) -> Iterator[tuple[Load | Store, str]]:
+        """Each access, with its register for point `e` of run `n`."""
+        for members, array in self._groups:
+            yield from ((x, f"{array}[{n}][{e} * {len(members)} + {k}]") for k, x in enumerate(members))
+
+    def remember(self, n: str, e: str) -> None:
+        for load, element in self.elements(n, e):
+            assert isinstance(load, Load)
+            self._code.remember(load, f"widen({element})")
+
+    def move(self, n: str, first: str) -> None:
+        """Loads or stores run `n`, which begins at the point `first`."""
+        code, axis, width = self._code, self._axis, self._width
+        for (access, *others), array in self._groups:
+            is_store, buffer, step = isinstance(access, Store), access.buffer, 1 + len(others)
+            pointer, verb = code.pointer(buffer, stored=is_store), "store" if is_store else "load"
+            piece = math.gcd(width * step, WIDEST // buffer.dtype.itemsize)
+            is_aligned = is_multiple(access.offset - step * axis.dim, piece)
+            is_whole = others or (piece > 1 and is_aligned and stride_of(access.offset, axis) == 1)
+            with code.when(*(f"{code.index(x)} >= 0" for x in guards_of(access))):
+                if is_whole:
+                    code.bind(axis, first)
+                    aligned = code.is_aligned(buffer, piece) if is_aligned else "false"
+                    code.line(f"{array}[{n}].{verb}({pointer} + {code.index(access.offset)}, {aligned});")
+                    continue
+                with code.loop("e", width, unroll="all") as e:
+                    code.bind(axis, f"{first} + {e}")
+                    sides = [f"{array}[{n}][{e}]", f"{pointer}[{code.index(access.offset)}]"]
+                    code.line("{} = {};".format(*reversed(sides) if is_store else sides))
+
+
+def _interleaved(held: Sequence[Load | Store], axis: Symbol) -> Iterator[tuple[Load | Store, ...]]:
+    left = {(x.buffer, x.offset, guards_of(x)): x for x in held}
+    for x in held:
+        if isinstance(step := stride_of(x.offset, axis), int) and 1 < step <= len(left):
+            places = [(x.buffer, x.offset + n, guards_of(x)) for n in range(step)]
+            if all(place in left for place in places):
+                yield tuple(map(left.pop, places))
+    yield from ((x,) for x in left.values())
+
+
+class Runs:
+    """Writes the code that does some stores at `count` runs of `width` points of `axis`.
+
+    All the loads come first, so that they are under way together. A `locate` binds the other axes for the run
+    of a number, within their bounds even if it is not stored.
     """
-    code = scalars.code
-    loads = [x for x in accesses(stores) if isinstance(x, Load)]
-    loaded = {x: code.array(_run_of(x.buffer, width), "loaded", count) for x in loads if axis in x.symbols}
 
-    def move(run: str, access: Load | Store, first: str) -> None:
-        is_store, buffer = isinstance(access, Store), access.buffer
-        pointer, verb = code.pointer(buffer, stored=is_store), "store" if is_store else "load"
-        piece = min(width, WIDEST // buffer.dtype.itemsize)
-        is_wide = width > 1 and is_run(access.offset, axis, piece)
-        with code.block() if is_wide else code.loop("e", width, unroll="all") as e:
-            code.bind(axis, first if is_wide else f"{first} + {e}")
-            offset = code.index(access.offset)
-            if is_wide:
-                code.line(f"{run}.{verb}({pointer} + {offset}, {code.is_aligned(buffer, width)});")
-            else:
-                code.line(
-                    f"{pointer}[{offset}] = {run}[{e}];" if is_store else f"{run}[{e}] = {pointer}[{offset}];"
-                )
+    def __init__(
+        self, scalars: Scalars, stores: Sequence[Store], axis: Symbol, width: int, count: int
+    ) -> None:
+        self._scalars, self._stores, self._axis = scalars, stores, axis
+        self._width, self._count = width, count
+        loads = loads_along((store.value for store in stores), axis)
+        self._loaded = RunArrays(scalars.code, loads, axis, width, count)
 
-    with code.loop("n", count, unroll="all") as n:
-        first = locate(n).first
-        for load, array in loaded.items():
-            move(f"{array}[{n}]", load, first)
-    with code.loop("n", count, unroll="all") as n:
-        place = locate(n)
-        results = [code.array(_run_of(store.buffer, width), "result") for store in stores]
-        with code.loop("e", width, unroll="all") as e:
-            code.bind(axis, f"{place.first} + {e}")
-            for load, array in loaded.items():
-                code.remember(load, f"widen({array}[{n}][{e}])")
-            own = replace(scalars, sums={number: f"{run}[{e}]" for number, run in place.sums.items()})
-            for result, store in zip(results, stores, strict=True):
-                code.line(f"{result}[{e}] = convert<{type_name(store.buffer.dtype)}>({own(store.value)});")
-        with code.when(*place.conditions):
-            for result, store in zip(results, stores, strict=True):
-                move(result, store, place.first)
+    def write(self, locate: Callable[[str], RunPlace]) -> None:
+        self.load(locate)
+        self.store(locate)
 
+    def load(self, locate: Callable[[str], RunPlace]) -> None:
+        with self._scalars.code.loop("n", self._count, unroll="all") as n:
+            self._loaded.move(n, locate(n).first)
 
-def _run_of(buffer: Buffer, width: int) -> str:
-    return f"Run<{type_name(buffer.dtype)}, {width}>"
+    def store(self, locate: Callable[[str], RunPlace]) -> None:
+        code = self._scalars.code
+        with code.loop("n", self._count, unroll="all") as n:
+            place, results = locate(n), RunArrays(code, self._stores, self._axis, self._width)
+            with code.loop("e", self._width, unroll="all") as e:
+                code.bind(self._axis, f"{place.first} + {e}")
+                self._loaded.remember(n, e)
+                own = replace(self._scalars, sums={k: f"{run}[{e}]" for k, run in place.sums.items()})
+                for store, result in results.elements("0", e):
+                    assert isinstance(store, Store)
+                    code.line(f"{result} = convert<{type_name(store.buffer.dtype)}>({own(store.value)});")
+            with code.when(*place.conditions):
+                results.move("0", place.first)

@@ -5,25 +5,25 @@ Each weight is then read once a step for all the rows, which wins when there are
 
 from dataclasses import replace
 
-from recurro.engines.cuda.context import HALVES, CudaContext
+from recurro.engines.cuda.context import CudaContext, typical
+from recurro.engines.cuda.contraction.bulk.jobs import bulk_jobs
 from recurro.engines.cuda.contraction.jobs import contraction_jobs
-from recurro.engines.cuda.contraction.matrices import pitch_for
 from recurro.engines.cuda.jobs import Job, parted
 from recurro.engines.cuda.maps.emit import generate_map
-from recurro.ir.dims import Dim, Symbol
+from recurro.engines.cuda.recurrence.schedule.launched import is_bulk, is_rotated, shapes_of
+from recurro.engines.cuda.recurrence.step_places import StepPlaces
+from recurro.engines.cuda.scalars import guarded
+from recurro.ir.dims import Dim, minimum
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Recurrence, Stage, Store, is_reversed
-from recurro.lower.offsets import flat, points
 from recurro.lower.scalar import (
     Apply,
-    Buffer,
     Let,
     Load,
     Position,
     Read,
     Rewriter,
     Scalar,
-    Slot,
     added,
     extent,
     moving,
@@ -36,65 +36,76 @@ from recurro.runtime.cuda.commands import Repeat
 
 def stepwise_jobs(kernel: Recurrence, cores: DType | None, context: CudaContext) -> list[Job]:
     """The jobs that set the carries, run each stage of each step as a kernel, and store the final states."""
-    places, step = _Places(kernel, cores), new_axis("step", extent(kernel.time))
-    before, after = [], []
+    steps = _Steps(kernel, cores, context)
+    before = [generate_map(x, context) for x in steps.places.paddings()]
+    after = []
     for carry in kernel.carries:
         axes = moving(kernel.group, kernel.row, carry.unit)
-        initial = places.stores(carry.current, position(carry.unit), carry.initial, step=0)
-        before.append(generate_map(Map(axes, initial), context))
+        if initial := tuple(steps.places.stores(carry.current, position(carry.unit), carry.initial, step=0)):
+            before.append(generate_map(Map(axes, initial), context))
         if carry.finals:
-            finals = tuple(store.rewritten(places.rewriter(extent(step))) for store in carry.finals)
-            after.append(generate_map(Map(axes, finals), context))
-    ahead, each = parted(job for s in kernel.stages for job in _stage_jobs(kernel, s, step, places, context))
-    return [*ahead, *before, Repeat(step, None, each), *after]
+            finals = (store.rewritten(steps.places.rewriter(extent(kernel.time))) for store in carry.finals)
+            after.append(generate_map(Map(axes, tuple(finals)), context))
+    ahead, each = steps.jobs()
+    return [*ahead, *before, *each, *after]
 
 
-class _Places:
-    """The buffers that hold a recurrence's slots between kernels.
+class _Steps:
+    def __init__(self, kernel: Recurrence, cores: DType | None, context: CudaContext) -> None:
+        self._kernel, self._cores = kernel, cores
+        self._context = replace(context, namespaces=context.recurrence_namespaces(cores))
+        shapes = shapes_of(kernel, cores, typical(extent(kernel.row)))
+        self._bulk = {stage for stage, x in shapes.items() if is_bulk(stage, x, context.target)}
+        self._is_rotated = is_rotated(kernel)
+        self.places = StepPlaces(kernel, cores, self._bulk, self._is_rotated)
 
-    A carry has two copies, for even and odd steps. An operand may also be kept in 16 bits.
-    """
+    def jobs(self) -> tuple[list[Job], list[Job]]:
+        """Those that pack weights, and the rest.
 
-    def __init__(self, kernel: Recurrence, cores: DType | None) -> None:
-        self._lines = (kernel.group, kernel.row)
-        self._current = {carry.following: carry.current for carry in kernel.carries}
-        products = (product for stage in kernel.stages for product in stage.products)
-        #: Their rows start at whole words.
-        self._operands = {self._home(p.operand.slot) for p in products if isinstance(p.operand, Read)}
-        self._narrow = {slot: cores for slot in self._operands if cores in HALVES}
-        self._buffers: dict[tuple[Slot, DType], Buffer] = {}
+        If the loop is rotated, each step's first stage is done in the last kernel of the step before it.
+        """
+        stages, step = self._kernel.stages, new_axis("step", extent(self._kernel.time))
+        first, rest = (stages[0], stages[1:]) if self._is_rotated else (None, stages)
+        jobs = (self._jobs(x, position(step), first if x is stages[-1] else None) for x in rest)
+        ahead, each = parted(job for own in jobs for job in own)
+        return ahead, [*(self._jobs(first, 0) if first else ()), Repeat(step, None, each)]
 
-    def stores(self, slot: Slot, unit: Dim, value: Scalar, step: Dim) -> tuple[Store, ...]:
-        rounded = converted(value, slot.dtype)
-        dtypes = dict.fromkeys((slot.dtype, self._operand_type(slot)))
-        return tuple(Store(*self._locate(slot, dtype, unit, step), rounded) for dtype in dtypes)
-
-    def operand(self, read: Read, step: Dim) -> Scalar:
-        return Load(*self._locate(read.slot, self._operand_type(read.slot), read.unit, step))
-
-    def rewriter(self, step: Dim) -> Rewriter:
-        """A rewriter that turns each read of a slot into a load from its buffer."""
-
-        def loaded(x: Scalar) -> Scalar:
-            return Load(*self._locate(x.slot, x.slot.dtype, x.unit, step)) if isinstance(x, Read) else x
-
-        return Rewriter(replace=loaded)
-
-    def _home(self, slot: Slot) -> Slot:
-        return self._current.get(slot, slot)
-
-    def _operand_type(self, slot: Slot) -> DType:
-        return self._narrow.get(self._home(slot)) or slot.dtype
-
-    def _locate(self, slot: Slot, dtype: DType, unit: Dim, step: Dim) -> tuple[Buffer, Dim]:
-        home, pitch = (
-            self._home(slot),
-            pitch_for(slot.width, dtype) if self._home(slot) in self._operands else slot.width,
+    def _jobs(self, stage: Stage, step: Dim, following: Stage | None = None) -> list[Job]:
+        kernel, places = self._kernel, self.places
+        own = self._at(stage, step).rewritten(places.rewriter(step))
+        stores = self._stores(own, step)
+        if following:
+            current = {carry.following: carry.current for carry in kernel.carries}
+            given: dict[Scalar, Scalar] = {
+                Read(current[x.slot], x.unit): converted(x.value, x.slot.dtype)
+                for x in own.writes
+                if x.slot in current
+            }
+            later = self._at(following, minimum(step + 1, kernel.time.high))
+            later = later.rewritten(places.rewriter(step + 1, given))
+            stores += tuple(guarded(x, kernel.time.high - 1 - step) for x in self._stores(later, step + 1))
+        if not stores:
+            return []
+        reads = [x.operand for x in stage.products if isinstance(x.operand, Read)]
+        products = tuple(
+            replace(x, operand=places.operand(read, step, stage in self._bulk))
+            for x, read in zip(stage.products, reads, strict=True)
         )
-        size = points(self._lines) * pitch
-        copies = 2 if home in self._current.values() else 1
-        buffer = self._buffers.setdefault((home, dtype), Buffer(dtype, copies * size))
-        return buffer, (step + (slot is not home)) % copies * size + flat(self._lines) * pitch + unit
+        contraction = Contraction((kernel.group,), (kernel.row,), stage.unit, products, stores)
+        if stage not in self._bulk:
+            return contraction_jobs(contraction, self._context, step)
+        operands = [places.tiled(read.slot, step) for read in reads]
+        return bulk_jobs(contraction, self._cores, self._context, step, operands)
+
+    def _at(self, stage: Stage, step: Dim) -> Stage:
+        """The stage's pointwise work in that step."""
+        kernel = self._kernel
+        time = step + is_reversed(kernel.reverse, position(kernel.group)) * (kernel.time.high - 2 * step)
+        return _in_entries(kernel, replace(stage, products=())).rewritten(Rewriter({kernel.time: time}))
+
+    def _stores(self, stage: Stage, step: Dim) -> tuple[Store, ...]:
+        writes = (self.places.stores(x.slot, x.unit, x.value, step) for x in stage.writes)
+        return (*(store for stores in writes for store in stores), *stage.stores)
 
 
 def _in_entries(kernel: Recurrence, stage: Stage) -> Stage:
@@ -115,24 +126,3 @@ def _in_entries(kernel: Recurrence, stage: Stage) -> Stage:
 
     stage = stage.rewritten(Rewriter(replace=found))
     return replace(stage, stores=tuple(map(kept, stage.stores)))
-
-
-def _stage_jobs(
-    kernel: Recurrence, stage: Stage, step: Symbol, places: _Places, context: CudaContext
-) -> list[Job]:
-    now = position(step)
-    time = now + is_reversed(kernel.reverse, position(kernel.group)) * (step.high - 2 * now)
-    products = tuple(
-        replace(p, operand=places.operand(p.operand, now))
-        for p in stage.products
-        if isinstance(p.operand, Read)
-    )
-    stage = (
-        _in_entries(kernel, stage).rewritten(Rewriter({kernel.time: time})).rewritten(places.rewriter(now))
-    )
-    stores = (*(s for w in stage.writes for s in places.stores(w.slot, w.unit, w.value, now)), *stage.stores)
-    if not stores:
-        return []
-    return contraction_jobs(
-        Contraction((kernel.group,), (kernel.row,), stage.unit, products, stores), context, is_repeated=True
-    )

@@ -93,7 +93,9 @@ def _estimate(layer: Prepared, part: GpuTarget, context: CudaContext) -> _Layer:
     schedule = choose_schedule(kernel, layer.cores, rows, replace(context, target=part))
     lines = rows * typical(extent(kernel.group))
     gpu, processors = costs_of(part), context.target.processors
-    costs = (product_cycles(lines, p.unit, p.products, layer.cores, gpu) for p in layer.projections)
+    costs = (
+        product_cycles(lines, p.unit, p.products, layer.cores, gpu, context.splits) for p in layer.projections
+    )
     model = StepCostModel(schedule.slots_of(kernel), part, context.splits)
     return _Layer(model.estimate(schedule, rows), sum(cycles / processors for cycles in costs))
 

@@ -119,7 +119,8 @@ struct Tile {
 // from FIRST on. It takes the rows of `a` from `row` on and those of `b` from `column` on, SLICES times 32 bytes deep.
 template <class T, int DOWN, int ACROSS>
 struct Sums {
-  f32 at[DOWN][ACROSS][4] = {};
+  using Sum = decltype(+widen(T()));
+  Sum at[DOWN][ACROSS][4] = {};
 
   // With multiply-adds.
   template <int FIRST, int COUNT, int SLICES, class A, class B>
@@ -195,6 +196,10 @@ struct Sums {
     for (int i = 0; i < DOWN * COUNT * 4; i++)
       at[i / 4 / COUNT][FIRST + i / 4 % COUNT][i % 4] += part.at[i / 4 / COUNT][i / 4 % COUNT][i % 4] * (1 / SPLIT_SCALE);
   }
+  INLINE void add(const Sums& other) {
+#pragma unroll
+    for (int i = 0; i < DOWN * ACROSS * 4; i++) at[i / 4 / ACROSS][i / 4 % ACROSS][i % 4] += other.at[i / 4 / ACROSS][i / 4 % ACROSS][i % 4];
+  }
   INLINE bool is_finite() const {
     f32 zero = 0;
 #pragma unroll
@@ -237,7 +242,7 @@ struct Sums {
   INLINE void pin() {
 #pragma unroll
     for (int i = 0; i < DOWN * ACROSS * 4; i++) {
-      f32& sum = at[i / 4 / ACROSS][i / 4 % ACROSS][i % 4];
+      Sum& sum = at[i / 4 / ACROSS][i / 4 % ACROSS][i % 4];
       sum = pinned(sum);
     }
   }

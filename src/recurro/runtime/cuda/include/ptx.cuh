@@ -248,6 +248,8 @@ INLINE void group_mma(f32 (*sums)[4], Word a, u32 b) {
 // The rest needs clusters.
 
 INLINE void meet_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// This is quicker, since it makes sure of no store but those of `barrier_init`.
+INLINE void meet_cluster_after_init() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
 // A kernel that is launched early waits here until those before it have ended, and then lets the next one start.
 INLINE void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }

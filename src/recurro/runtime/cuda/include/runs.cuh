@@ -20,10 +20,10 @@ INLINE void store_run(T* to, Vector<T, RUN> run, bool is_aligned) {
     for (int i = 0; i < RUN; i++) to[i] = run.at[i];
 }
 
-// COUNT elements, which move 16 bytes at a time, or all at once if they are fewer.
+// COUNT elements, which move in equal pieces of up to 16 bytes.
 template <class T, int COUNT>
 struct Run {
-  static constexpr int WIDTH = sizeof(T) * COUNT < 16 ? COUNT : 16 / sizeof(T);
+  static constexpr int WIDTH = sizeof(T) * (COUNT & -COUNT) < 16 ? COUNT & -COUNT : 16 / sizeof(T);
   using Piece = Vector<T, WIDTH>;
   using Bits = typename Raw<sizeof(Piece)>::Type;
   Piece pieces[COUNT / WIDTH];

@@ -129,3 +129,13 @@ INLINE T combine_across(T x, Combine combine) {
   }
   return x;
 }
+
+// The least or greatest of a block's values that are a multiple of 8 threads apart. Each `use` has THREADS bytes of room.
+template <int THREADS, class Combine>
+INLINE f32 combine_lines(f32 x, int use, Combine combine) {
+  f32* const of_warps = (f32*)(shared_memory() + use * THREADS) + threadIdx.x % 8;
+  of_warps[threadIdx.x / 32 * 8] = combine_across<32, 8>(x, combine);
+  __syncthreads();
+  for (int warp = threadIdx.x % 32 / 8; warp < THREADS / 32; warp += 4) x = combine(x, of_warps[8 * warp]);
+  return combine_across<32, 8>(x, combine);
+}

@@ -54,9 +54,7 @@ class _Emitter:
         self.replicas = Replicas(self.slots, schedule, self.layout)
         self.multiplier = ProductWriter(self.code, self.replicas)
         self.team = _TEAMS[schedule.exchange](self.cells, self.replicas, context)
-        gates = dict.fromkeys(("sigmoid", "tanh"), "rough" if schedule.is_rough else "quick")
-        namespaces = {"mul": "quick", **gates} if context.fuses else context.namespaces
-        namespaces = {**namespaces, "sigmoid": "op"} if context.exact_sigmoids else namespaces
+        namespaces = context.recurrence_namespaces(schedule.cores)
         self.scalars = Scalars(self.code, context.checks, namespaces=namespaces)
         #: The arrays of the registers: those that a step writes, and those that it finds.
         self.written: dict[Register, str] = {}

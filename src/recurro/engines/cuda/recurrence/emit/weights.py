@@ -6,15 +6,12 @@ from recurro.engines.cuda.packing import pack, zero
 from recurro.engines.cuda.recurrence.schedule.layout import batches
 from recurro.engines.cuda.recurrence.schedule.schedule import WORD_BYTES, GpuSchedule
 from recurro.engines.cuda.recurrence.schedule.slots import Replica, StepSlots, pieces_of, writes_to
-from recurro.engines.cuda.splitting import parts_of, row_scale
+from recurro.engines.cuda.splitting import SHRINKAGE, parts_of, row_scale
 from recurro.ir.dims import Dim
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product
 from recurro.lower.offsets import flat, points
 from recurro.lower.scalar import Buffer, Load, Rewriter, Scalar, choose, extent, moving, new_axis, position
-
-#: By how much a sum of two `mma` is too small on average.
-_SHRINKAGE = 6e-8
 
 
 def pack_weights(
@@ -93,7 +90,7 @@ def split_weights(
     for n in range(gates):
         scale = Load(scales, (position(pass_) * gates + n) * extent(unit) + unit.dim)
         is_paired = n < gates // 2 * 2
-        for part, value in enumerate(parts_of(weight(n), scale, _SHRINKAGE)):
+        for part, value in enumerate(parts_of(weight(n), scale, SHRINKAGE)):
             number, lower = (n // 2 * 2 + part, n % 2) if is_paired else (n, part)
             values[word(number) * 8 + (2 * half.dim + lower) * 2 + element.dim] = value
     axes = moving(pass_, round_, unit, lane, half, element)

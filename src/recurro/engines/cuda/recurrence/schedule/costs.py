@@ -4,7 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from recurro.engines.cuda.contraction.bulk.costs import least_cycles
+from recurro.engines.cuda.contraction.bulk.jobs import fits_bulk
+from recurro.engines.cuda.contraction.bulk.schedule import BulkShape
+from recurro.engines.cuda.contraction.large import packing_cycles
+from recurro.engines.cuda.contraction.split import split_cycles
 from recurro.engines.cuda.gpus import GpuCosts, costs_of
+from recurro.engines.cuda.implicit.factors import LINE
+from recurro.engines.cuda.recurrence.schedule.launched import is_bulk, shapes_of
 from recurro.engines.cuda.recurrence.schedule.layout import SharedLayout, batches
 from recurro.engines.cuda.recurrence.schedule.phases import phases_of
 from recurro.engines.cuda.recurrence.schedule.prefetch import StageAccesses
@@ -30,9 +37,6 @@ from recurro.lower.kernels import Product, Stage, sums_of
 from recurro.lower.scalar import Apply, walk
 from recurro.runtime.cuda.commands import GpuTarget
 
-#: The rows that a group of warps multiplies, however few it needs.
-_GROUP_ROWS = 64
-
 
 class Estimate(NamedTuple):
     """A recurrence's cycles before its first step and for each step, and the processors that it holds."""
@@ -51,12 +55,19 @@ class Estimate(NamedTuple):
 
 
 def product_cycles(
-    rows: int, unit: Symbol, products: Sequence[Product], cores: DType | None, gpu: GpuCosts
+    rows: int,
+    unit: Symbol,
+    products: Sequence[Product],
+    cores: DType | None,
+    gpu: GpuCosts,
+    splits: bool = False,
 ) -> float:
     """The cycles that the rows add to a large product, summed over all the processors that share it."""
     results = rows * width_of(unit) * sum(len(product.weights) for product in products)
     work = rows * width_of(unit) * sum(width_of(p.axes[0]) * len(p.weights) for p in products)
-    rate = {None: gpu.plain_rate, DType.F32: gpu.tf32_rate}.get(cores, gpu.narrow_rate)
+    rate = {None: gpu.bulk_split_rate if splits else gpu.plain_rate, DType.F32: gpu.tf32_rate}.get(
+        cores, gpu.narrow_rate
+    )
     return max(work / rate, results * (cores or DType.F32).itemsize / gpu.memory_rate)
 
 
@@ -168,34 +179,36 @@ class StepCostModel:
         """The estimate when each step has kernels of its own, which take the whole GPU."""
         kernel, cores, gpu = self._slots.kernel, self._slots.cores, self.gpu
         groups, processors, step = width_of(kernel.group), self._target.processors, 0.0
-        for stage in kernel.stages:
-            weights = width_of(stage.unit) * sum(width_of(p.axes[0]) * len(p.weights) for p in stage.products)
-            size = groups * weights * (cores or DType.F32).itemsize
-            rate = gpu.l2_rate if size <= gpu.l2_bytes else gpu.memory_rate
-            product = product_cycles(groups * rows, stage.unit, stage.products, cores, gpu) / processors
-            pointwise = groups * rows * width_of(stage.unit) * gpu.cell_bytes / gpu.l2_rate
-            if self._is_split(stage, rows, groups * weights):
-                work = groups * weights * -(-rows // _GROUP_ROWS) * _GROUP_ROWS / gpu.split_rate
-                step += (
-                    gpu.launch * (1 + gpu.split_launches) + (pointwise + max(work, size / rate)) / processors
+        for stage, shape in shapes_of(kernel, cores, rows).items():
+            size = shape.weight_lines * LINE
+            streaming = size / (gpu.l2_rate if size <= gpu.l2_bytes else gpu.memory_rate) / processors
+            if is_bulk(stage, shape, self._target):
+                step += least_cycles(shape, self._target)
+            elif self._is_split(stage, shape):
+                step += max(self._split_step(stage, shape), streaming)
+            else:
+                product = product_cycles(groups * rows, stage.unit, stage.products, cores, gpu) / processors
+                product *= gpu.small_product_on_cores_factor if cores else gpu.small_product_factor
+                step += gpu.launch * (1 + gpu.product_launches * len(stage.products)) + max(
+                    product, streaming
                 )
-                continue
-            step += gpu.launch * (1 + gpu.product_launches * len(stage.products)) + pointwise / processors
-            step += max(
-                product * (gpu.small_product_on_cores_factor if cores else gpu.small_product_factor),
-                size / rate / processors,
-            )
+                step += groups * rows * width_of(stage.unit) * gpu.cell_bytes / gpu.l2_rate / processors
         step += groups * rows * matrix_bytes(self._by_row.values(), 1) / gpu.l2_rate / processors
         return Estimate(2 * gpu.launch * len(kernel.carries), step, processors, is_persistent=False)
 
-    def _is_split(self, stage: Stage, rows: int, weights: int) -> bool:
+    def _is_split(self, stage: Stage, shape: BulkShape) -> bool:
         is_single = self._slots.cores is None and all(x.dtype is DType.F32 for x in sums_of(stage.scalars))
-        return (
-            self._splits
-            and is_single
-            and rows >= self.gpu.split_rows
-            and rows * weights >= self.gpu.split_product
-        )
+        is_large = shape.rows >= self.gpu.split_rows and shape.work >= self.gpu.split_product
+        return self._splits and is_single and is_large
+
+    def _split_step(self, stage: Stage, shape: BulkShape) -> float:
+        """The operand is split by the product's own kernel, or ahead of a bulk product if that is quicker."""
+        target, cycles = self._target, split_cycles(shape, self.gpu, self._target.processors)
+        if not fits_bulk(stage, target, split=True):
+            return cycles
+        lines = (shape.matrices * shape.rows * stages for _, stages in shape.terms)
+        packing = sum(packing_cycles(x, False, self.gpu, target.processors) for x in lines)
+        return min(cycles, packing + least_cycles(shape, target))
 
     def _phase(self, stages: list[Stage], schedule: GpuSchedule) -> float:
         """The cycles of a phase. While one tile waits for the exchange that ends it, the others work."""

@@ -168,11 +168,6 @@ class GpuSchedule:
         wanted = -(-_IN_FLIGHT // self.instructions(gates))
         return max(min(wanted, self.rounds(operand) // 2), 1)
 
-    @cached_property
-    def is_rough(self) -> bool:
-        """Whether the state is multiplied in 16 bits."""
-        return self.cores is not None and self.cores.itemsize == 2
-
     def pitch(self, replica: Replica) -> int:
         """The elements of one row of a replica. Those past its width are zero."""
         if replica.kind == "row":

@@ -1,0 +1,1 @@
+"""Products whose factors lie in the order of their tiles, and come to tensor cores by bulk copies."""
