@@ -16,17 +16,20 @@ import multiprocessing
 import os
 import random
 import sys
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from problems.gpu_recurrences import FittedLayer, spread_of_layers
+from recurro.engines.cuda.context import CudaContext
+from recurro.engines.cuda.contraction.bulk.costs import BulkCosts
 from recurro.engines.cuda.gpus import GpuCosts, costs_of
-from recurro.engines.cuda.jobs import parted
+from recurro.engines.cuda.jobs import Job, parted
 from recurro.engines.cuda.launches import LaunchLister
 from recurro.engines.cuda.recurrence.jobs import scheduled_jobs
 from recurro.engines.cuda.recurrence.schedule.costs import Estimate, StepCostModel
@@ -53,16 +56,26 @@ NOISE_ELEMENTS = 1 << 22
 
 #: For each layer's name, the cycles of each schedule, by its `repr`.
 Times = dict[str, dict[str, float]]
+Record = TypeVar("Record", GpuCosts, BulkCosts)
 
 
 class Trial(NamedTuple):
     """A schedule's commands without the projections and packing before them."""
 
-    schedule: GpuSchedule
+    schedule: object
     commands: tuple[Command, ...]
     #: The type and the bytes of each place.
     places: list[tuple[DType, int]]
     sources: dict[str, str]
+    #: Whether its float16 are the parts of split factors.
+    is_split: bool
+
+    @staticmethod
+    def of(schedule: object, jobs: Sequence[Job], context: CudaContext, is_split: bool) -> "Trial":
+        lister = LaunchLister(context, None)
+        commands = lister.commands_for(jobs, 0)
+        places = [(x.dtype, evaluate(x.size, {}) * x.dtype.itemsize) for x in lister.places]
+        return Trial(schedule, commands, places, lister.sources, is_split)
 
 
 def worth_timing(ranked: Sequence[tuple[float, GpuSchedule]]) -> list[GpuSchedule]:
@@ -82,10 +95,7 @@ def trials_of(layer: FittedLayer, target: GpuTarget, known: Container[str]) -> I
     for schedule in worth_timing(ranked):
         if repr(schedule) not in known:
             _, jobs = parted(scheduled_jobs(recurrence, schedule, context))
-            lister = LaunchLister(context, None)
-            commands = lister.commands_for(jobs, 0)
-            places = [(x.dtype, evaluate(x.size, {}) * x.dtype.itemsize) for x in lister.places]
-            yield Trial(schedule, commands, places, lister.sources)
+            yield Trial.of(schedule, jobs, context, schedule.cores is None)
 
 
 class Stopwatch:
@@ -111,7 +121,7 @@ class Stopwatch:
         for launch in (x for x in all_commands(trial.commands) if isinstance(x, Launch)):
             name = launch.function
             loaded[name] = device.load(trial.sources[name], name, launch.geometry, cubins.get(name))
-        memory = [self._filled(dtype, size, trial.schedule.is_split) for dtype, size in trial.places]
+        memory = [self._filled(dtype, size, trial.is_split) for dtype, size in trial.places]
 
         def enqueue(stream: int) -> None:
             addresses = [x.handle for x in memory]
@@ -133,20 +143,26 @@ class Stopwatch:
 
 
 def time_layers(path: Path, count: int) -> None:
+    time_trials(path, {layer.name: partial(trials_of, layer) for layer in spread_of_layers(count)})
+
+
+def time_trials(
+    path: Path, layers: Mapping[str, Callable[[GpuTarget, Container[str]], Iterator[Trial]]]
+) -> None:
     """Other processes compile while the GPU times. The file is saved after each layer."""
     from recurro.runtime.cuda.driver.device import open_device
     from recurro.runtime.cuda.nvrtc import compile_cubin
 
-    device, layers = open_device(0), spread_of_layers(count)
+    device = open_device(0)
     target, times = read_times(path) if path.exists() else (device.target, {})
     if target != device.target:
         raise SystemExit(f"{path} has the timings of another GPU: {target}")
     compilers = ProcessPoolExecutor(min(os.cpu_count() or 1, COMPILERS), multiprocessing.get_context("spawn"))
     try:
         trials, cubins, failures = {}, {}, 0
-        for layer in layers:
-            trials[layer.name] = list(trials_of(layer, target, times.setdefault(layer.name, {})))
-            for name, source in (x for trial in trials[layer.name] for x in trial.sources.items()):
+        for layer, untimed in layers.items():
+            trials[layer] = list(untimed(target, times.setdefault(layer, {})))
+            for name, source in (x for trial in trials[layer] for x in trial.sources.items()):
                 if name not in cubins:
                     cubins[name] = compilers.submit(compile_cubin, source, target.capability)
         with device.current():
@@ -220,20 +236,28 @@ class TimedLayer:
 
 
 def fit(layers: Sequence[TimedLayer], start: GpuCosts, stiffness: float = STIFFNESS) -> GpuCosts:
-    """Least squares on the logs of the times, by Gauss-Newton steps in the logs of the constants."""
+    return least_squares(start, FITTED, lambda gpu: [x for y in layers for x in y.errors(gpu)], stiffness)
 
-    def record(logs: Array) -> GpuCosts:
+
+def least_squares(
+    start: Record,
+    names: Sequence[str],
+    errors: Callable[[Record], Sequence[float]],
+    stiffness: float = STIFFNESS,
+) -> Record:
+    """Fits those fields of a record, by Gauss-Newton steps in their logs."""
+
+    def record(logs: Array) -> Record:
         values: dict[str, Any] = {}
-        for name, log in zip(FITTED, logs, strict=True):
+        for name, log in zip(names, logs, strict=True):
             most = 1.0 if name.endswith("_fraction") else math.inf
             values[name] = min(getattr(start, name) * math.exp(log), most)
         return replace(start, **values)
 
     def residuals(logs: Array) -> Array:
-        gpu = record(logs)
-        return np.concatenate([*(layer.errors(gpu) for layer in layers), stiffness * logs])
+        return np.concatenate([errors(record(logs)), stiffness * logs])
 
-    logs, nudge = np.zeros(len(FITTED)), 1e-3
+    logs, nudge = np.zeros(len(names)), 1e-3
     for _ in range(20):
         now = residuals(logs)
         slopes = np.transpose([(now - residuals(logs - nudge * x)) / nudge for x in np.eye(len(logs))])
@@ -244,7 +268,7 @@ def fit(layers: Sequence[TimedLayer], start: GpuCosts, stiffness: float = STIFFN
         if loss >= 0.998 * np.sum(now**2):
             break
     fitted = record(logs)
-    rounded: dict[str, Any] = {name: float(f"{getattr(fitted, name):.3g}") for name in FITTED}
+    rounded: dict[str, Any] = {name: float(f"{getattr(fitted, name):.3g}") for name in names}
     return replace(start, **rounded)
 
 
@@ -281,8 +305,10 @@ def fit_layers(path: Path, count: int) -> None:
     print(*report(layers, costs_of(target)), sep="\n")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def run_command(
+    description: str, timing: Callable[[Path, int], None], fitting: Callable[[Path, int], None]
+) -> None:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("command", choices=["time", "fit"])
     parser.add_argument("file", type=Path, help="the timings, as JSON")
     parser.add_argument("--layers", type=int, default=96, help="how many layers to take (default: 96)")
@@ -290,10 +316,10 @@ def main() -> None:
     if given.layers < 2:
         parser.error("--layers: expected at least 2")
     try:
-        (time_layers if given.command == "time" else fit_layers)(given.file, given.layers)
+        (timing if given.command == "time" else fitting)(given.file, given.layers)
     except (OSError, RecurroError) as error:
         raise SystemExit(str(error)) from None
 
 
 if __name__ == "__main__":
-    main()
+    run_command(__doc__, time_layers, fit_layers)
