@@ -25,7 +25,6 @@ from recurro.lower.scalar import Fold, Let, Load, walk
 
 #: The rows of a tile in vector registers.
 _FEW_ROWS = 4
-PF = 1
 
 
 class MatrixWriter(ContractionWriter):
@@ -201,8 +200,7 @@ class MatrixWriter(ContractionWriter):
                 numbers[1:] = [lesser(code, x, count - 1) for x in numbers[1:]]
             points_of_rows = [self._places.at(block.place, self._kernel.rows, first + x) for x in numbers]
             vectors, totals = self._vectors(points_of_rows, panel), {}
-            if PF:
-                self._prefetch_results(vectors, later - panel)
+            self._prefetch_results(vectors, later - panel)
             for n, total in enumerate(self._sums):
                 cells = (
                     _cell(sums, x, place)
