@@ -14,7 +14,7 @@ from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, narrow
 from recurro.ops.builder import Tensor
-from recurro.passes.casts_ahead import with_casts_ahead
+from recurro.passes.rules.casts_ahead import with_casts_ahead
 from recurro.passes.rules.driver import Rules, emit, made_by
 
 #: More parts than this are joined.

@@ -10,8 +10,8 @@ from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
 from recurro.ops.array import cast
 from recurro.ops.builder import Tensor
-from recurro.passes.casts_ahead import with_casts_ahead
 from recurro.passes.dead_code import remove_dead_code
+from recurro.passes.rules.casts_ahead import with_casts_ahead
 from recurro.passes.rules.driver import Rules, emit, made_by
 
 #: With fewer terms in a sum, or fewer results for an element, rounding takes longer than it saves.

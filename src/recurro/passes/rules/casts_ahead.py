@@ -10,11 +10,18 @@ from recurro.ops.array import cast
 from recurro.ops.builder import Builder, Tensor
 from recurro.passes.batch import Batcher
 from recurro.passes.batch_rules import Members
+from recurro.passes.rules.driver import Rules
+from recurro.passes.rules.simplify import cast_of_exact_cast, cast_to_the_same
+
+#: A first state that was widened from 16 bits needs no rounding.
+_SHORTER = Rules()
+_SHORTER.on(p.Cast)(cast_to_the_same)
+_SHORTER.on(p.Cast)(cast_of_exact_cast)
 
 
 def with_casts_ahead(graph: IRGraph, guards: Guards, factors: Callable[[Node], Iterable[Value]]) -> IRGraph:
     """Where one of a node's `factors` is a cast of a carry or a sequence, it becomes one of its own."""
-    builder = Builder(guards)
+    builder = _SHORTER.builder(guards)
     inputs = [Members(builder.input(TensorType(x.dtype, x.shape), x.name)) for x in graph.inputs]
     return builder.finish([x.tensor for x in _CastingAhead(builder, factors).graph(graph, inputs)])
 
