@@ -25,7 +25,7 @@ def on_gpu(*values):
         (LSTM, 70, {"rows": 64, "units": 16, "common": "weights"}),
         (BACKWARD, 11, {"rows": 64, "units": 48, "parts": 2}),
         on_gpu(LSTM, 300, {"rows": 128, "units": 32, "common": "operand"}),
-        on_gpu(LSTM, 9000, {"rows": 128, "units": 16, "common": "weights"}),
+        on_gpu(LSTM, 4500, {"rows": 64, "units": 16, "common": "weights"}),
         on_gpu(Layer("LSTM", 8, 333, dtype="float16", fed=("W", "R")), 200, {"rows": 128, "units": 64}),
         on_gpu(Layer("GRU", 8, 601, dtype="float16", **MASKED), 3, {"parts": 2}),
         on_gpu(Layer("RNN", 8, 1100, dtype="bfloat16"), 130, {"rows": 128, "parts": 4}),

@@ -9,7 +9,7 @@ from recurro.engines.cuda.contraction.bulk.packing import within
 from recurro.engines.cuda.contraction.bulk.schedule import BulkShape
 from recurro.engines.cuda.contraction.bulk.tile_order import SPLIT_DEPTH
 from recurro.engines.cuda.contraction.library import factors_of, stored_directly
-from recurro.engines.cuda.contraction.split import has_free_weights, split_cycles, suits_split
+from recurro.engines.cuda.contraction.split import as_one_matrix, has_free_weights, split_cycles, suits_split
 from recurro.engines.cuda.gpus import GpuCosts, costs_of
 from recurro.engines.cuda.implicit.factors import LINE
 from recurro.engines.cuda.implicit.jobs import LEAST_SPLIT_DEPTH, added_in_parts
@@ -63,10 +63,11 @@ def packing_cycles(lines: int, is_transposed: bool, gpu: GpuCosts, processors: i
 
 def large_jobs(kernel: Contraction, context: CudaContext, step: Dim | None) -> list[Job]:
     cores = _cores(kernel, context)
+    kernel, packing = (kernel, []) if cores else as_one_matrix(kernel, context)
     if (pieces := _in_pieces(kernel, context)) is None:
-        return bulk_jobs(kernel, cores, context, step)
+        return [*packing, *bulk_jobs(kernel, cores, context, step)]
     stores, adding = added_in_parts(kernel, pieces.batch[0], MAX_SIZE, context)
-    return [*bulk_jobs(replace(pieces, stores=stores), cores, context, step), *adding]
+    return [*packing, *bulk_jobs(replace(pieces, stores=stores), cores, context, step), *adding]
 
 
 def _cores(kernel: Contraction, context: CudaContext) -> DType | None:

@@ -57,10 +57,18 @@ def split_cycles(shape: BulkShape, gpu: GpuCosts, processors: int) -> float:
 
 
 def split_jobs(kernel: Contraction, context: CudaContext) -> list[Job]:
-    """Sums that are only stored side by side become the columns of one matrix, which is stored in runs."""
+    plain, packing = as_one_matrix(kernel, context)
+    return [*packing, *implicit_jobs(plain, context, split=True)]
+
+
+def as_one_matrix(kernel: Contraction, context: CudaContext) -> tuple[Contraction, list[Job]]:
+    """Sums that are only stored side by side become the columns of one matrix, which is stored in runs.
+
+    It also gives the jobs that put their weights in that order.
+    """
     result = stored_directly(kernel, DType.F32) if kernel.stores[1:] else None
     if result is None or result.transposed:
-        return implicit_jobs(kernel, context, split=True)
+        return kernel, []
     (product,) = kernel.products
     right = factors_of(kernel, product, DType.F32)[1]
     weights, packing = right.copied(
@@ -74,7 +82,7 @@ def split_jobs(kernel: Contraction, context: CudaContext) -> list[Job]:
     offset = result.offset + batch * result.batch_stride + flat(kernel.rows) * result.pitch + column.dim
     store = Store(result.place, offset, Sum(0, zero(DType.F32)))
     plain = replace(kernel, unit=column, products=(replace(product, weights={0: weight}),), stores=(store,))
-    return [*packing, *implicit_jobs(plain, context, split=True)]
+    return plain, packing
 
 
 def _is_plain(product: Product, context: CudaContext) -> bool:
