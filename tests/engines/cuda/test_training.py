@@ -15,6 +15,7 @@ from recurro.ops.array import reduce
 from recurro.ops.builder import pointwise
 from recurro.ops.control import scan
 from recurro.passes.differentiate import differentiate, scans
+from recurro.passes.differentiate.fission import fission
 from support.random_graphs import Draft
 from support.rnn_calls import Call, torch
 from support.schedules import force
@@ -67,6 +68,20 @@ def test_a_weight_s_gradient_may_take_the_first_step_apart(direction, options, m
     rnn = recurro.RNN("lstm", 5, 8, direction=direction, **options, device="reference")
     for steps in (6, 2, 1):
         check(Call.of(rnn, steps))
+
+
+@pytest.mark.parametrize(("cell", "dtype"), [("lstm", "float32"), ("gru", "float16")])
+def test_a_wide_layer_s_bias_gradient_is_summed_after_the_steps(cell, dtype, monkeypatch):
+    found = []
+    monkeypatch.setattr(scans, "_LARGE_STEP", 2)
+    monkeypatch.setattr(scans, "_WIDE_GATES", 2)
+    monkeypatch.setattr(scans, "fission", lambda *given: found.append(fission(*given)) or found[-1])
+    monkeypatch.setattr(
+        derivative, "differentiate", lambda *a, **k: differentiate(*a, **k | {"for_gpu": True})
+    )
+    rnn = recurro.RNN(cell, 5, 8, direction="bi_concat", dtype=dtype, device="reference")
+    check(Call.of(rnn, steps=6, batch=3, ragged=True))
+    assert found and all(x.images and not x.accumulated for x in found)
 
 
 @pytest.mark.parametrize("exchange", ["block", "cluster"])

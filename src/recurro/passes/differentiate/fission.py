@@ -6,7 +6,7 @@ ops allow: in the depth of a product, or in a carry of the reverse scan. A term 
 smaller gradients, as that of an attention's memory is, would make a large carry. It is computed again later.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from recurro.ir.graph import Node, Value
@@ -32,7 +32,8 @@ class Fission:
     images: Mapping[Value, Value]
 
 
-def fission(joint: Joint, op: p.Scan) -> Fission:
+def fission(joint: Joint, op: p.Scan, is_large: Callable[[Value], bool]) -> Fission:
+    """A gradient that `is_large` is not summed in a carry, if a product needs its stack anyway."""
     adjoint, varying = joint.following(joint.seeds.values()), varying_values(joint, op)
     moving = op.carries + op.sequences
     of_carries = [g for n, g in joint.gradients.items() if n < op.carries]
@@ -45,11 +46,12 @@ def fission(joint: Joint, op: p.Scan) -> Fission:
         if value in adjoint and value not in cycle
     )
 
-    awaited = (x for node in joint.nodes if late.intersection(node.outputs) for x in node.operands)
+    awaited = [x for node in joint.nodes if late.intersection(node.outputs) for x in node.operands]
     in_loop = cycle.union(*(node.outputs for node in joint.nodes_for(x for x in awaited if x not in late)))
 
     # An image is too large for a carry. A bias's gradient is summed from the stack that the weights need.
-    factors = (node.operands[1] for node in joint.nodes if node.op == p.ConvGradient.name)
+    factors = [node.operands[1] for node in joint.nodes if node.op == p.ConvGradient.name]
+    factors += filter(is_large, awaited)
     images = {_unrounded(x): x for x in _behind_views(factors) if x in adjoint and x not in late}
     images = {x: y for x, y in images.items() if x.producer is not None}
 

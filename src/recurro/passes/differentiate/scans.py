@@ -28,6 +28,9 @@ from recurro.passes.rules.combine import summed_product
 _MISPLACED_COST = 1 << 20
 #: On a GPU, a copy of a stack of this many elements costs more than a second product does.
 _LARGE_STACK = 1 << 24
+#: Gates that are this wide, with this many elements in a step, do not stay on a GPU's chip. A carry of their
+#: sums would pass through memory in every step.
+_WIDE_GATES, _LARGE_STEP = 3072, 1 << 20
 
 
 def scan_rule(
@@ -54,7 +57,8 @@ class _Derivative:
     ) -> None:
         self._op, self._body, self._builder = op, body, operands[0].builder
         self._initial, self._sequences, self._invariants, self._lengths = op.split(operands)
-        self._rows, self._parts = Rows(op, body, self._lengths), fission(body, op)
+        self._rows = Rows(op, body, self._lengths)
+        self._parts = fission(body, op, self._is_off_chip if for_gpu else lambda _: False)
         self._narrowed, self._images = _narrowed(body, varying_values(body, op)), images_of(body)
         #: The values that a yield holds, and the carries that it holds a step later, with its position.
         #: An image is saved again, in the layout that convolutions read.
@@ -69,6 +73,11 @@ class _Derivative:
         self._bundles = bundles_of(self._saved, self._dtype, widths, self._images)
         self._stacks: list[Tensor] = []
         self._for_gpu = for_gpu
+
+    def _is_off_chip(self, value: Value) -> bool:
+        guards, size = self._builder.guards, product(value.shape)
+        is_large = guards.has_hint(size) and guards.hint(size) >= _LARGE_STEP
+        return is_large and guards.hint(value.shape[-1]) >= _WIDE_GATES
 
     def keeps_rows_apart(self) -> bool:
         body, parts, rows = self._body, self._parts, self._rows
