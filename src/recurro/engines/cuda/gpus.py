@@ -141,10 +141,10 @@ class GpuCosts:
     small_product_on_cores_factor: float = 1.5
     cell_bytes: float = 40.0
     #: The same overhead, and the rate, of a step whose float32 products are split.
-    split_launches: float = 2.5
-    split_rate: float = 250.0
+    split_launches: float = 3.0
+    split_rate: float = 225.0
     #: The rate of a float32 product that is large enough to be split ahead of it, with that splitting.
-    bulk_split_rate: float = 400.0
+    bulk_split_rate: float = 330.0
 
     # Capacities and thresholds.
     #: The bytes of weights that stay in L2 from step to step.

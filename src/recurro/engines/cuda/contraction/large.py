@@ -57,8 +57,8 @@ def suits_bulk(kernel: Contraction, context: CudaContext, is_repeated: bool) -> 
 
 
 def packing_cycles(lines: int, is_transposed: bool, gpu: GpuCosts, processors: int) -> float:
-    """The cycles to pack so many lines of stages. A transposed factor comes from memory twice."""
-    return gpu.launch + lines * LINE * (2 + is_transposed) / (gpu.memory_rate * processors)
+    """The cycles to pack so many lines of stages. A transposed factor takes twice as long."""
+    return 2 * gpu.launch + lines * LINE * (2 + 2 * is_transposed) / (gpu.memory_rate * processors)
 
 
 def large_jobs(kernel: Contraction, context: CudaContext, step: Dim | None) -> list[Job]:

@@ -4,7 +4,6 @@ import functools
 from dataclasses import dataclass
 
 from recurro.engines.cuda.contraction.bulk.schedule import GROUP_ROWS, BulkBlocking, BulkShape, candidates
-from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.implicit.factors import LINE
 from recurro.runtime.cuda.commands import GpuTarget
 
@@ -14,29 +13,34 @@ class BulkCosts:
     """Clock cycles, fitted to the times of steps and of products in many blockings on an H100."""
 
     #: From the end of one kernel to the first products of the next, and what a cluster adds.
-    launch: float = 3600.0
-    cluster: float = 310.0
+    launch: float = 5300.0
+    cluster: float = 340.0
     #: In a stage: the tensor cores' work for each column of a group, the shared memory's for each line that
     #: is read or written, the wait of a group, and that for a copy, which the slots of the ring share.
-    column: float = 2.4
-    line: float = 0.79
-    stage: float = 230.0
+    column: float = 2.6
+    line: float = 0.89
+    stage: float = 250.0
     copy: float = 1600.0
     #: Each line that a block receives, that all blocks together get from L2, and that they get from memory.
-    received_line: float = 1.8
-    cached_line: float = 0.02
-    far_line: float = 0.074
+    received_line: float = 1.1
+    cached_line: float = 0.021
+    far_line: float = 0.12
     #: A tile's pointwise work: its wait, and each operation of a thread.
-    tile: float = 320.0
-    operation: float = 2.5
-    #: Each byte that it moves: in one block, and in all.
-    moved_byte: float = 0.019
-    all_moved_byte: float = 0.00014
+    tile: float = 130.0
+    operation: float = 5.3
+    #: Each byte that it moves: in one block, and in each of all.
+    moved_byte: float = 0.015
+    all_moved_byte: float = 0.00021
+    #: What all blocks add for a byte that misses L2, and for a store that fills part of a sector.
+    far_byte: float = 0.00038
+    ragged_store: float = 0.0049
+    #: The bytes that L2 keeps from one kernel to the next.
+    cached_bytes: float = 33000000.0
     #: Adding the parts of a cluster: the wait, and each byte that a block is sent.
-    parts: float = 810.0
-    part_byte: float = 0.083
+    parts: float = 730.0
+    part_byte: float = 0.095
     #: Each sum of a thread, for the scales of a split product.
-    scaling: float = 8.4
+    scaling: float = 4.8
 
 
 FITTED = BulkCosts()
@@ -71,10 +75,14 @@ def expected_cycles(
             blocks * fetched * costs.cached_line,
         )
         rest += shape.split * groups * columns / 2 * costs.scaling
-    moved = rows * shape.moved * (costs.moved_byte + blocks * costs.all_moved_byte)
+    footprint = shape.weight_lines * LINE + shape.matrices * shape.rows * shape.units * shape.moved
+    missed = max(1 - costs.cached_bytes / footprint, 0)
+    shared = shape.moved * (costs.all_moved_byte + missed * costs.far_byte)
+    shared += missed * shape.ragged * costs.ragged_store
+    moved = rows * (shape.moved * costs.moved_byte + blocks * shared)
     rest += blocking.own_units * (shape.operations / 2 * costs.operation + moved)
     rest += (blocking.parts > 1) * (costs.parts + costs.part_byte * blocking.parts_bytes(shape))
-    far = shape.weight_lines * costs.far_line * (shape.weight_lines * LINE > costs_of(target).l2_bytes)
+    far = shape.weight_lines * costs.far_line * missed
     start = costs.launch + costs.cluster * (blocking.cluster > 1) * (waves if blocking.parts > 1 else 1)
     return start + _longest(waves * products, far) + waves * rest
 

@@ -18,12 +18,13 @@ from recurro.engines.cuda.maps.runs import accesses
 from recurro.ir.dims import MAX_SIZE, Dim, bounds, provably_nonnegative
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Stage
-from recurro.lower.offsets import points
+from recurro.lower.offsets import is_multiple, points
 from recurro.lower.scalar import Apply, Fold, extent, walk
 from recurro.runtime.cuda.commands import BySize, GpuTarget
 
 #: Another blocking takes time to compile, so a size gets its own only if that is this much quicker.
 _WORTHWHILE = 1.25
+_SECTOR = 32
 #: A thread has the registers for the smallest tile of this many sums of each unit.
 _MOST_SUMS, _MOST_SPLIT_SUMS = 12, 6
 
@@ -52,6 +53,9 @@ def shape_of(kernel: Contraction, cores: DType | None) -> BulkShape:
         split=cores is None,
         operations=sum(isinstance(x, Apply) for x in walk(store.value for store in kernel.stores)),
         moved=sum(x.buffer.dtype.itemsize for x in accesses(kernel.stores)),
+        ragged=sum(
+            not is_multiple(extent(kernel.unit) * x.buffer.dtype.itemsize, _SECTOR) for x in kernel.stores
+        ),
     )
 
 

@@ -34,9 +34,11 @@ class BulkShape:
     terms: tuple[tuple[tuple[int, ...], int], ...]
     dtype: DType
     split: bool
-    #: The operations of the pointwise work for one unit, and the bytes that it moves.
+    #: The pointwise work for one unit: its operations, the bytes that it moves, and those of its stores whose
+    #: rows do not begin with a sector of memory.
     operations: int
     moved: int
+    ragged: int
 
     @cached_property
     def gates(self) -> list[tuple[int, ...]]:

@@ -10,6 +10,9 @@ from recurro.lower.kernels import Contraction, Recurrence, Stage, Store
 from recurro.lower.scalar import Buffer, Fold, Read, new_axis, position, walk
 from recurro.runtime.cuda.commands import GpuTarget
 
+#: A step by cuBLASLt takes this much longer than a large product at its rate would.
+_STEP_FACTOR = 1.15
+
 
 def is_bulk(stage: Stage, shape: BulkShape, target: GpuTarget) -> bool:
     """Whether the stage is a bulk product, whose operands the stages before it store in tile order.
@@ -18,7 +21,8 @@ def is_bulk(stage: Stage, shape: BulkShape, target: GpuTarget) -> bool:
     """
     if shape.split or not fits_bulk(stage, target, split=False):
         return False
-    return least_cycles(shape, target) < library_cycles(shape, True, costs_of(target), target.processors)
+    other = library_cycles(shape, True, costs_of(target), target.processors)
+    return least_cycles(shape, target) < other * _STEP_FACTOR
 
 
 def is_rotated(kernel: Recurrence) -> bool:
