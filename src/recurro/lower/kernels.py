@@ -290,11 +290,6 @@ def constants_of(steps: Iterable[Step]) -> dict[Buffer, Array]:
     return {x: x.data for step in steps for x in loaded(step) if x.data is not None}
 
 
-def distinct_bytes(arrays: Iterable[Array]) -> int:
-    """Their size, in which those that start at the same address count once."""
-    return sum({data.ctypes.data: data.nbytes for data in arrays}.values())
-
-
 def is_reversed(reverse: Sequence[bool], group: Dim) -> Dim:
     """1 in a group that runs backwards, and else 0."""
     turns = (

@@ -1,7 +1,7 @@
 """Compiles a graph of primitives into one native call."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from recurro.engines.cpu.contraction.rewrite.crowding import without_crowded_stores
 from recurro.engines.cpu.contraction.rewrite.panel_order import in_panel_order
@@ -18,7 +18,7 @@ from recurro.engines.cpu.recurrence.interleave import interleaved
 from recurro.engines.engine import Compiled, KernelReport
 from recurro.ir.dtype import DType
 from recurro.ir.signature import Signature
-from recurro.lower.kernels import LARGE_WEIGHT_BYTES, Program, Rewrites, distinct_bytes
+from recurro.lower.kernels import LARGE_WEIGHT_BYTES, Program, Rewrites, Step, constants_of
 from recurro.lower.translate.block import LoweringOptions
 from recurro.runtime.native import NativeImage, NativeLoader, NativeProgram
 from recurro.runtime.weights import array_digest
@@ -91,10 +91,14 @@ class CpuEngine:
         )
 
 
+def _is_large(steps: Sequence[Step]) -> bool:
+    distinct = {data.ctypes.data: data.nbytes for data in constants_of(steps).values()}
+    return sum(distinct.values()) > MAX_UNSHARED_BYTES
+
+
 def _name_large_weights(program: Program) -> None:
-    constants = program.constants
-    if distinct_bytes(constants.values()) > MAX_UNSHARED_BYTES:
-        for buffer, data in constants.items():
+    if _is_large(program.steps):
+        for buffer, data in program.constants.items():
             buffer.digest = buffer.digest or array_digest(data)
 
 
@@ -119,7 +123,7 @@ def rewrites_for(target: Target) -> Rewrites:
         "split-k": lambda steps: split_deep_products(steps, target),
         "panel-order": in_panel_order,
         "uncrowd": without_crowded_stores,
-        "wide-weights": lambda steps: with_wide_weights(steps, target),
+        "wide-weights": lambda steps: with_wide_weights(steps, target, is_large=_is_large(steps)),
     }
 
 

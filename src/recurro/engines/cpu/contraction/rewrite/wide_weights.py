@@ -11,7 +11,6 @@ from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, Symbol, bounds
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import (
-    LARGE_WEIGHT_BYTES,
     Branch,
     Contraction,
     Loop,
@@ -20,8 +19,6 @@ from recurro.lower.kernels import (
     Stage,
     Step,
     all_steps,
-    constants_of,
-    distinct_bytes,
 )
 from recurro.lower.offsets import expected, nominal, points
 from recurro.lower.recurrences.projections import needs_state
@@ -42,16 +39,14 @@ _TINY = 4
 _LONG = 24
 
 
-def with_wide_weights(steps: Sequence[Step], target: Target) -> list[Step]:
-    return _Widening(steps, target).steps(steps)
-
-
-class _Widening:
+def with_wide_weights(steps: Sequence[Step], target: Target, *, is_large: bool) -> list[Step]:
     """A large program's constants stay narrow, so that all its variants share one copy of them."""
+    return _WideWeights(steps, target, is_large).steps(steps)
 
-    def __init__(self, steps: Sequence[Step], target: Target) -> None:
-        self._target = target
-        self._is_large = distinct_bytes(constants_of(steps).values()) > LARGE_WEIGHT_BYTES
+
+class _WideWeights:
+    def __init__(self, steps: Sequence[Step], target: Target, is_large: bool) -> None:
+        self._target, self._is_large = target, is_large
         self._size = sum(_wide_bytes(_products(step)) for step in all_steps(steps))
 
     def steps(self, steps: Iterable[Step]) -> list[Step]:
