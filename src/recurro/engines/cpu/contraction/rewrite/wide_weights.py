@@ -31,6 +31,8 @@ _SOME_ROWS = 4
 _FED_ROWS = 64
 #: The cycles that widening adds to the arithmetic on a vector of floats, and on one of integers.
 _WIDENING = (0.25, 0.75)
+#: The share of the peak rate at which a tile of few rows multiplies.
+_BUSY = 0.85
 #: Weights of up to so many times the size of L1 are mostly found there.
 _NEAR = 1.5
 #: A cell is tiny if all its weights take at most so many times the size of L1.
@@ -94,7 +96,8 @@ class _WideWeights:
             not self._is_large if all(x.buffer.role == "constant" for x in loads) else total >= _FED_ROWS
         )
         waiting = target.vector_bytes / target.read_rate(size) if size > _NEAR * target.l1_bytes else 0
-        if not may_grow or waiting > rows / target.costs.fmas_per_cycle + _WIDENING[weights.is_integer]:
+        working = rows / (_BUSY * target.costs.fmas_per_cycle) + _WIDENING[weights.is_integer]
+        if not may_grow or waiting > working:
             return term
         return replace(term, weights={n: Widened(x, DType.F32) for n, x in term.weights.items()})
 
