@@ -1,10 +1,12 @@
 """Races the work that a CPU's dot-product and matrix instructions speed up, on one thread.
 
-A row's name starts with its kind: bf16, autocast, int8 or float32. A peer that is missing is left out.
+A row's name starts with its kind: bf16, autocast, int8, float32, split or loaded. A peer that is missing is
+left out.
 """
 
 import logging
 import math
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -26,13 +28,17 @@ from recurro.bench.agreement import QUANTIZED, Tolerance, compare
 from recurro.bench.contest import OWN, Contestant, Outcome, contest
 from recurro.bench.contestants import enter_onnxruntime, enter_openvino, onnx_peers
 from recurro.engines.cpu.machine.target import host_target
-from recurro.runtime.race import Timer, wall_time
+from recurro.runtime.race import Call, Timer, wall_time
 
 BATCHED = layer_problems(
     [(steps, batch, hidden) for steps, batch, hidden in SHAPES if steps > 1 and batch >= 8]
 )
-AUTOCAST = "torch's autocast"
-PEER_NAMES = CPU_PEERS | {AUTOCAST: AUTOCAST}
+WIDE = [row for row, problem in BATCHED.items() if problem.batch >= 32]
+AUTOCAST, PLAIN, SPLIT = "torch's autocast", "recurro's multiply-adds", "fp32-split"
+PEER_NAMES = CPU_PEERS | {AUTOCAST: AUTOCAST, PLAIN: PLAIN}
+HAS_MATRIX_UNIT = bool(host_target().matrix_products)
+#: A processor may slow its matrix unit down after less work than this.
+LOAD_SECONDS = 1.0
 #: The first of these features that the CPU has gives the page its name.
 UNITS = {"amx-bf16": "AMX", "avx512bf16": "AVX-512 BF16", "bf16": "NEON BF16"}
 
@@ -78,8 +84,25 @@ def race_training(row: str, rounds: int, timer: Timer) -> Outcome:
     return cpu_training.outcome(row, 1, rounds, timer, autocast=True)
 
 
+def race_under_load(row: str, rounds: int, timer: Timer) -> Outcome:
+    """Races split products against multiply-adds, each after it has run for a while."""
+    source, feeds = BATCHED[row].onnx_model(), BATCHED[row].arrays()
+    ours, plain = own(source, feeds, SPLIT), own(source, feeds, None)
+
+    def after_a_while(call: Call, count: int) -> float:
+        start = time.perf_counter()
+        while (
+            time.perf_counter() < start + LOAD_SECONDS / 2
+        ):  # A turn times two bursts, and counts the second.
+            call()
+        return timer(call, count)
+
+    judge = partial(compare, want=plain.answer(), tolerance=Tolerance())
+    return contest(ours, {PLAIN: lambda: plain}, judge, rounds=min(rounds, 3), timer=after_a_while)
+
+
 KINDS = {
-    "bf16": Kind("batched layers, bf16", list(BATCHED), list(PEER_NAMES), partial(race_layer, "bf16")),
+    "bf16": Kind("batched layers, bf16", list(BATCHED), [*CPU_PEERS, AUTOCAST], partial(race_layer, "bf16")),
     "autocast": Kind("training under autocast", cpu_training.ROWS, ["torch"], race_training),
     "int8": Kind(
         "batched LSTM, int8",
@@ -89,10 +112,12 @@ KINDS = {
     ),
     "float32": Kind(
         "float32 layers, batch 32 and up",
-        [row for row, problem in BATCHED.items() if problem.batch >= 32],
+        WIDE,
         list(CPU_PEERS),
         partial(race_layer, None),
     ),
+    "split": Kind("the same, split", WIDE * HAS_MATRIX_UNIT, list(CPU_PEERS), partial(race_layer, SPLIT)),
+    "loaded": Kind("the same, split, under load", WIDE[:1] * HAS_MATRIX_UNIT, [PLAIN], race_under_load),
 }
 
 
@@ -101,7 +126,7 @@ def page(machine: Machine, scores: Mapping[str, Scores]) -> Page:
     for name, kind in KINDS.items():
         raced = {peer for score in scores[name].values() for peer in score.result.race.samples}
         peers = ", ".join(PEER_NAMES[peer] for peer in kind.peers if peer in raced)
-        lines.append(mean_speedup(kind.measure, peers, speedups(scores[name]), is_headline=True))
+        lines.append(mean_speedup(kind.measure, peers, speedups(scores[name]), is_headline=name == "bf16"))
         rows = [[row, *score.against_fastest()] for row, score in scores[name].items()]
         fields[name] = markdown_table(["row", OWN, "fastest peer", "speed-up"], rows)
     results = (score.result for rows in scores.values() for score in rows.values())

@@ -48,10 +48,10 @@ def compile(
     """Reads and checks an ONNX model or a `Graph`, and returns a `Model` that runs it.
 
     Code is generated at the first call, or by `Model.prepare`. `device` is "cpu", "cuda", "cuda:N" or
-    "reference". `threads=None` uses as many threads as make the model faster. `precision` is "fp32", "tf32",
-    "tf32-conv", "fp16", "bf16", or None for the model's own. `shapes` narrows the inputs' shapes, where a
-    string leaves that size symbolic. `placement` sends chosen nodes to other engines. A node that no engine
-    compiles runs through `onnx.reference`, or with `fallback=False` is refused.
+    "reference". `threads=None` uses as many threads as make the model faster. `precision` is "fp32",
+    "fp32-split", "tf32", "tf32-conv", "fp16", "bf16", or None for the model's own. `shapes` narrows the
+    inputs' shapes, where a string leaves that size symbolic. `placement` sends chosen nodes to other engines.
+    A node that no engine compiles runs through `onnx.reference`, or with `fallback=False` is refused.
     """
     require_flag("fallback", fallback)
     given = checked_shapes({} if shapes is None else shapes)

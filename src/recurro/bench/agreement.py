@@ -20,6 +20,7 @@ TOLERANCES = {
 # The dtype whose significand each precision has.
 PRECISION_DTYPES = {
     "fp32": "float32",
+    "fp32-split": "float32",
     "tf32": "float16",
     "tf32-conv": "float16",
     "fp16": "float16",

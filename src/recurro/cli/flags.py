@@ -43,7 +43,8 @@ class ModelFlags:
     ] = None
     threads: Threads = None
     precision: Annotated[
-        str | None, Option(help="fp32, tf32, tf32-conv, fp16 or bf16. By default, the model's own.")
+        str | None,
+        Option(help="fp32, fp32-split, tf32, tf32-conv, fp16 or bf16. By default, the model's own."),
     ] = None
     placement: Annotated[Path | None, Option(metavar="FILE.json", help="Sends nodes to other engines.")] = (
         None

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from recurro.engines.schedule import Scheduler
 
 Engine: TypeAlias = "NativeEngine | ReferenceEngine"
-PRECISIONS = ("fp32", "tf32", "tf32-conv", "fp16", "bf16")
+PRECISIONS = ("fp32", "fp32-split", "tf32", "tf32-conv", "fp16", "bf16")
 MAX_THREADS = 1024
 
 
@@ -46,7 +46,8 @@ class Engines:
         self.chosen_threads = min(threads or 0, abi.MAX_THREADS)
         self._loader = NativeLoader(threads, options.spinning)
         self.weights, self._precision = self._loader.weights, precision
-        self._cuda = None if self.gpu is None else _open_cuda(self.gpu, precision, self.weights)
+        on_gpu = None if precision == "fp32-split" else precision  # A GPU splits unless it is told not to.
+        self._cuda = None if self.gpu is None else _open_cuda(self.gpu, on_gpu, self.weights)
         self._schedule, self._profiled, self._open = options.schedule, options.profiled, dict[str, Engine]()
 
     def open(self, name: str | None = None) -> Engine:

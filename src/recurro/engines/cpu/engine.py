@@ -14,6 +14,7 @@ from recurro.engines.cpu.program.entry import write_entry
 from recurro.engines.cpu.program.program import ProgramEmitter
 from recurro.engines.cpu.program.team import write_team
 from recurro.engines.cpu.program.work import work_of
+from recurro.engines.cpu.recurrence.conversions import with_conversions_in_steps
 from recurro.engines.cpu.recurrence.interleave import interleaved
 from recurro.engines.engine import Compiled, KernelReport
 from recurro.ir.dtype import DType
@@ -50,7 +51,7 @@ class CpuEngine:
         self._loader = loader or NativeLoader(threads)
         self._target, self._profiled = (target or host_target()).for_precision(precision), profiled
         self.lowering = lowering_for(self._target, self._loader.threads)
-        self.rewrites = rewrites_for(self._target)
+        self.rewrites = rewrites_for(self._target, self._loader.threads)
 
     def compile(self, program: Program, signature: Signature) -> Compiled:
         emitter, text, image = self._generate(program, signature)
@@ -103,22 +104,22 @@ def _name_large_weights(program: Program) -> None:
 
 
 def lowering_for(target: Target, threads: int = 1) -> LoweringOptions:
+    speedup = _MATRIX_SPEEDUP if DType.BF16 in target.matrix_products else 1 + target.dots_bfloat16
     return LoweringOptions(
         target.choices.winograd,
         cached_bytes=target.l2_bytes * threads,
         widened_operands=True,
-        bfloat16_speedup=_MATRIX_SPEEDUP
-        if DType.BF16 in target.matrix_products
-        else 1 + target.dots_bfloat16,
+        bfloat16_speedup=speedup,
         weights_in_place=True,
         measures_freely=True,
         integers=target.integers,
     )
 
 
-def rewrites_for(target: Target) -> Rewrites:
+def rewrites_for(target: Target, threads: int = 1) -> Rewrites:
     return {
         "unstack": unstacked,
+        "convert-in-steps": lambda steps: with_conversions_in_steps(steps, target, threads),
         "interleave": lambda steps: interleaved(steps, target),
         "split-k": lambda steps: split_deep_products(steps, target),
         "panel-order": in_panel_order,

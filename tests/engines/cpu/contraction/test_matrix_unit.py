@@ -19,9 +19,10 @@ from support.layers import Layer
 from support.quantized import LAYERS, extreme_bytes, integer_convolution, integer_products, model_of
 
 SPLIT, HALVES = "on the matrix unit, float32 in parts", "on the matrix unit, bfloat16"
+IN_PARTS = "fp32-split"
 PRODUCT = "g (float[M, K] x) => (float[M, N] y) { y = MatMul(x, w) }"
 FED_PRODUCT = "g (float[{0}, {1}] x, float[{2}, {1}] w) => (float[M, N] y) {{ y = Gemm <transB = 1> (x, w) }}"
-either_precision = pytest.mark.parametrize(("precision", "note"), [(None, SPLIT), ("bf16", HALVES)])
+either_precision = pytest.mark.parametrize(("precision", "note"), [(IN_PARTS, SPLIT), ("bf16", HALVES)])
 
 
 def normal(seed, *shape):
@@ -33,14 +34,14 @@ def whole(seed, *shape):
     return np.rint(4 * normal(seed, *shape))
 
 
-def product_of(w, *, rows=None, precision=None):
+def product_of(w, *, rows=None, precision=IN_PARTS):
     """A function that multiplies by `w`. Given the `rows`, it feeds the weights, which are split in use."""
     source = parse_model(FED_PRODUCT.format(rows, *w.shape)) if rows else parse_model(PRODUCT, {"w": w})
     model = recurro.compile(source, precision=precision)
 
     def multiply(x):
         y = model.run({"x": x, **({"w": w.T.copy()} if rows else {})})["y"]
-        assert (SPLIT in str(model.explain())) == (precision is None)
+        assert (SPLIT in str(model.explain())) == (precision == IN_PARTS)
         return y
 
     return multiply
@@ -85,7 +86,7 @@ def test_a_transposed_operand_is_right_for_any_depth(matrix_unit, precision, not
 
 def test_fed_weights_are_packed_a_panel_at_a_time(matrix_unit, small_l2):
     x, w = whole(0, 20, 100), whole(1, 100, 150)
-    model = recurro.compile(parse_model(FED_PRODUCT.format(20, 100, 150)))
+    model = recurro.compile(parse_model(FED_PRODUCT.format(20, 100, 150)), precision=IN_PARTS)
     x[3, 5] = 2.0**110
     np.testing.assert_array_equal(
         model.run({"x": x, "w": w.T.copy()})["y"], (x.astype(np.float64) @ w).astype("f")
@@ -103,7 +104,7 @@ def test_integer_products_are_exact(matrix_unit):
 @pytest.mark.parametrize(("dtype", "depth"), [("uint8", 131), ("int8", 64)])
 def test_bytes_are_exact_for_any_number_of_rows(matrix_unit, dtype, depth):
     rng, node = np.random.default_rng(0), helper.make_node("MatMulInteger", ["x", "w"], ["y"])
-    w, *feeds = (extreme_bytes(rng, (n, depth), dtype if n != 41 else "int8") for n in (41, 1, 3, 4, 70))
+    w, *feeds = (extreme_bytes(rng, (n, depth), dtype if n != 41 else "int8") for n in (41, 1, 5, 6, 70))
     source = model_of([node], {"x": feeds[0]}, {"y": "int32"}, {"w": w.T}, free=True)
     model = recurro.compile(source, shapes={"x": ("M", depth)})
     for x in feeds:
@@ -123,7 +124,7 @@ def test_a_quantized_layer_rounds_as_it_says(matrix_unit, batch):
 @pytest.mark.parametrize(("optional", "fed"), [((), ("W", "R")), (("sequence_lens",), ())])
 def test_a_layer_in_float32_is_right_for_any_batch(matrix_unit, optional, fed):
     layer = Layer("LSTM", 21, 35, {"direction": "bidirectional"}, ("B", "initial_h", *optional), fed=fed)
-    model = recurro.compile(layer.model(), threads=2)
+    model = recurro.compile(layer.model(), threads=2, precision=IN_PARTS)
     for steps, batch in [(3, 40), (4, 1), (2, 13), (5, 7)]:
         feeds = layer.feeds(steps, batch)
         assert_outputs_match(model.run(feeds), layer.expected(feeds))
@@ -142,6 +143,17 @@ def test_a_layer_in_bf16_rounds_both_factors(matrix_unit, batch, every_model_is_
     assert HALVES in str(model.explain())
 
 
+def test_a_long_input_is_rounded_in_the_steps_that_multiply_it(matrix_unit, small_l2):
+    layer = Layer("RNN", 70, 40, {"direction": "reverse"})
+    feeds, weights = layer.feeds(5, 18), layer.stored_weights()
+    weights |= {name: weights[name].astype(ml_dtypes.bfloat16).astype(np.float64) for name in "WR"}
+    want = evaluate_layer(layer.op, layer.attributes, weights | feeds, rounds_vectors=True)
+    model = recurro.compile(layer.model(), precision="bf16", threads=1, shapes={"X": feeds["X"].shape})
+    errors = np.abs(model.run(feeds)["Y"] - want["Y"])
+    assert np.median(errors) < 1e-6 and errors.max() < 5e-3
+    assert kernel_kinds(model) == ["recurrence"]
+
+
 def decades(seed, low, high, *shape):
     return (10 ** np.random.default_rng(seed).uniform(low, high, shape)).astype(np.float32)
 
@@ -157,7 +169,7 @@ def test_the_error_of_a_split_product_is_at_most_twice_that_of_multiply_adds(mat
     )
     w[:, 64:80] *= decades(3, -8, 8, depth, 16)
     w[:, 80:] *= np.eye(depth, 16)
-    split, plain = (product_of(w, rows=fed and 32, precision=precision) for precision in (None, "fp32"))
+    split, plain = (product_of(w, rows=fed and 32, precision=precision) for precision in (IN_PARTS, None))
     kinds = [x, abs(x), x * along, x * decades(4, -8, 8, *x.shape), x * 1e-33, x * 1e22]
     for operand in kinds[: 6 if depth < 100 else 2]:
         want, scale = operand.astype(np.float64) @ w, abs(operand).astype(np.float64) @ abs(w)
@@ -176,7 +188,7 @@ def test_a_split_product_treats_extreme_values_as_multiply_adds_do(matrix_unit, 
     x[::2, 7], x[1::2, 39], w[7, ::2], w[39, 1::2] = (values,) * 4
     for columns in (np.isfinite(w).all(0) & (abs(w).max(0) < 2), slice(None)):
         some = np.tile(w[:, columns], 2)
-        got, want = (product_of(some, rows=fed and len(x), precision=p)(x) for p in (None, "fp32"))
+        got, want = (product_of(some, rows=fed and len(x), precision=p)(x) for p in (IN_PARTS, None))
         np.testing.assert_allclose(got, want, rtol=info.eps)
 
 
@@ -189,26 +201,31 @@ def test_a_row_that_is_not_finite_changes_no_bit_of_the_others(matrix_unit):
     np.testing.assert_array_equal(np.delete(spoiled, 9, 0), np.delete(clean, 9, 0))
 
 
-def test_weights_in_float16_have_two_terms(matrix_unit):
-    x, w = (
-        normal(0, 20, 50),
-        (normal(1, 50, 20) * decades(2, -7, 3, 20)).astype(np.float16).astype(np.float32),
+def test_weights_in_float16_are_split_exactly(matrix_unit):
+    x, w = normal(0, 20, 50), (normal(1, 50, 20) * decades(2, -7, 3, 20)).astype(np.float16)
+    text = (
+        "g (float[20, 50] x, float16[50, 20] w) => (float[M, N] y) { v = Cast <to = 1> (w) y = MatMul(x, v) }"
     )
-    model = recurro.compile(parse_model(PRODUCT, {"w": w}), precision="fp16")
-    errors = abs(model.run({"x": x})["y"] - x.astype(np.float64) @ w) / (abs(x) @ abs(w))
+    model = recurro.compile(parse_model(text), precision=IN_PARTS)
+    errors = abs(model.run({"x": x, "w": w})["y"] - x.astype(np.float64) @ w) / (abs(x) @ abs(w))
     assert errors.max() < 1e-7 and SPLIT in str(model.explain())
 
 
-def test_the_level_with_amx_has_its_instructions_and_small_products_do_without():
-    def text_for(rows):
+def test_the_level_with_amx_has_its_instructions_for_what_gains_by_them():
+    def text_for(rows, precision):
         source = import_model(parse_model(PRODUCT, {"w": normal(0, 128, 128)}))
-        compiler = CpuEngine(1, TARGETS["amx"])
+        compiler = CpuEngine(1, TARGETS["amx"], precision=precision)
         request = Request(source, [Port("x", DType.F32, (rows, 128))], {})
-        unit = run_passes(request, engine=lambda: compiler, emits=False)
-        (report,), image = compiler.cross_compile(unit.program, unit.signature)
+        unit = run_passes(request, precision=precision, engine=lambda: compiler, emits=False)
+        (*_, report), image = compiler.cross_compile(unit.program, unit.signature)
         return report.note, b"".join(image.program.objects)
 
     tile_release = bytes.fromhex("c4e27849c0")
-    (few, plain), (many, code) = text_for(4), text_for(64)
-    assert SPLIT in many and tile_release in code
-    assert "matrix unit" not in few and tile_release not in plain
+    for rows, precision, gains in [
+        (64, IN_PARTS, True),
+        (4, IN_PARTS, False),
+        (64, None, False),
+        (8, "bf16", True),
+    ]:
+        note, code = text_for(rows, precision)
+        assert ("matrix unit" in note) == (tile_release in code) == gains, (rows, precision, note)

@@ -5,7 +5,7 @@ from recurro.engines.cpu.contraction.matrix.schedule import MatrixTiling, matrix
 from recurro.engines.cpu.contraction.matrix.writer import MatrixWriter
 from recurro.engines.cpu.contraction.schedule import Tiling, choose_split, choose_tiling, rows_at_once
 from recurro.engines.cpu.contraction.vector_writer import VectorWriter
-from recurro.engines.cpu.contraction.weights.unpacked import Uses, arrive_in_each_call
+from recurro.engines.cpu.contraction.weights.unpacked import Uses
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.ir.dims import ceil_divide
 from recurro.lower.kernels import Contraction
@@ -17,8 +17,7 @@ _POLLED_CYCLES = 50_000_000
 
 
 def emit_contraction(frame: Frame, kernel: Contraction) -> str:
-    is_fed = any(arrive_in_each_call(term, frame.is_steady) for term in kernel.products)
-    tiling = matrix_tiling(kernel, frame.target, used_once=is_fed) or choose_tiling(kernel, frame.target)
+    tiling = matrix_tiling(kernel, frame.target) or choose_tiling(kernel, frame.target)
     return emit_tiled(frame, kernel, tiling, Uses(points(kernel.rows), rows_at_once(kernel, None)))
 
 

@@ -99,7 +99,6 @@ class ContractionWriter(ABC):
         Where `backwards` holds, they take the panels in reverse, to meet those that are still cached.
         """
         code, tiling, places = self._code, self._tiling, self._places
-        backwards = None if tiling.prefetched else backwards
         shared = split if isinstance(self._frame.threads, LlvmValue) else None
         # Another thread may have the panel before the last, and sums that are added in place count only once.
         may_repeat = shared in (None, "rows") and set(loaded(self._kernel)).isdisjoint(stored(self._kernel))

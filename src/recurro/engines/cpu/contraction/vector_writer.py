@@ -61,6 +61,7 @@ class VectorWriter(ContractionWriter):
                 expand_rows(self._frame, self._kernel.products[n], multiplier, rows, into, self._tiling.lanes)
         for sweep in self._swept.values():
             sweep.write(block.place, panels.first, panels.end, block.first, block.stop)
+        panels = panels._replace(backwards=None) if self._tiling.prefetched else panels
         with self._code.loop(panels.first, panels.end, nonempty=panels.nonempty) as each:
             panel = panels.at(each.index)
             self._prepare(block, panel)

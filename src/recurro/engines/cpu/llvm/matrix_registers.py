@@ -1,6 +1,6 @@
 """Writes the instructions of a matrix unit, by following its record. Registers are named by number."""
 
-from recurro.engines.cpu.llvm.writer import LlvmValue, Writer
+from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Writer
 from recurro.engines.cpu.machine.instruction_sets import DotInstruction
 from recurro.ir.dtype import DType
 
@@ -30,7 +30,7 @@ class MatrixRegisters:
         name = self.unit.load_passing if passing else self.unit.load
         self._code.call_void(name, self._name(register), start, pitch)
 
-    def store(self, register: int, start: LlvmValue, pitch: int) -> None:
+    def store(self, register: int, start: LlvmValue, pitch: Index) -> None:
         self._code.call_void(self.unit.store, self._name(register), start, pitch)
 
     def multiply(self, instruction: DotInstruction, sums: int, operand: int, weights: int) -> None:

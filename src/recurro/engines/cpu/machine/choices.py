@@ -13,9 +13,9 @@ class Choices:
     #: Whether a recurrence of one row may hide its product with the input inside its steps.
     overlap: bool = True
     winograd: bool = True
-    #: Whether the matrix unit may be used, and whether it may take float32 in parts.
     matrix_unit: bool = True
-    split_floats: bool = True
+    #: Whether it may take float32 in parts. That keeps it so busy that a processor may soon slow it down.
+    split_floats: bool = False
     #: Upper bounds, or 0 for none: on a register tile, and on the rows that go through all steps together.
     tile_rows: int = 0
     tile_vectors: int = 0

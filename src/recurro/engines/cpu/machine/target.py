@@ -97,10 +97,8 @@ class Target:
         return replace(self, features=self.features - own)
 
     def for_precision(self, precision: str | None) -> "Target":
-        """With "fp32", every product of float32 is done by plain multiply-adds."""
-        return (
-            replace(self, choices=replace(self.choices, split_floats=False)) if precision == "fp32" else self
-        )
+        splitting = replace(self.choices, split_floats=True)
+        return replace(self, choices=splitting) if precision == "fp32-split" else self
 
     @property
     def integers(self) -> Integers:

@@ -10,7 +10,7 @@ from recurro.engines.cpu.contraction.loops import ContractionWriter
 from recurro.engines.cpu.contraction.schedule import choose_tiling, rows_at_once, weight_bytes
 from recurro.engines.cpu.contraction.tiles import TileProduct
 from recurro.engines.cpu.contraction.vector_writer import VectorWriter
-from recurro.engines.cpu.contraction.weights.unpacked import Uses, arrive_in_each_call
+from recurro.engines.cpu.contraction.weights.unpacked import Uses
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.map_schedule import schedule_map
 from recurro.engines.cpu.kernel.maps import write_map
@@ -218,8 +218,7 @@ class _RecurrenceWriter:
 
     def _writer(self, part: Contraction) -> ContractionWriter:
         frame, kernel, schedule = self._frame, self._kernel, self._schedule
-        is_fed = any(arrive_in_each_call(term, frame.is_steady) for term in part.products)
-        tiling = matrix_tiling_of(part, kernel, schedule, frame.target, is_fed=is_fed) or choose_tiling(
+        tiling = matrix_tiling_of(part, kernel, schedule, frame.target) or choose_tiling(
             part, frame.target, schedule.likely_rows, threads=schedule.tiled_for * len(kernel.reverse)
         )
         writer = writer_for(frame, part, tiling, self._uses(part))

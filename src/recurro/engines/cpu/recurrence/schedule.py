@@ -15,6 +15,7 @@ from recurro.lower.storage import storage_of
 #: This many rows amortise the reading of the weights, and their projected inputs still stay in the cache.
 _ROWS = 96
 _MOST_ROWS = _ROWS + _ROWS // 3
+_MATRIX_ROWS = 32
 #: A single step projects nothing ahead, and each of its blocks reads all the weights.
 _MOST_ROWS_ONCE = 384
 #: What a batch whose size is known only at run time is tuned for.
@@ -97,7 +98,7 @@ def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> Rec
     height = ceil_divide(rows, blocks)
     most_rows = height if isinstance(height, int) else limit
 
-    chunk = minimum(steps, maximum(1, _ROWS // height))
+    chunk = minimum(steps, maximum(1, _rows_ahead(work, height, target) // height))
     if isinstance(steps, int) and isinstance(height, int) and steps * height <= _MOST_ROWS:
         chunk = steps
     most_chunk_rows = min(bounds(chunk * height)[1], limit)
@@ -121,6 +122,14 @@ def schedule_recurrence(kernel: Recurrence, target: Target, threads: int) -> Rec
         cycles,
         overlap,
     )
+
+
+def _rows_ahead(work: StepWork, height: Dim, target: Target) -> int:
+    """The rows of a chunk. A matrix unit reads cached weights so quickly that the sums' room matters more."""
+    is_cached = (work.recurrent + work.ahead) * work.operand.itemsize <= target.l2_bytes // 2
+    fills_a_tile = isinstance(height, int) and height > 1 and _MATRIX_ROWS % height == 0
+    is_quick = work.operand in target.matrix_products
+    return _MATRIX_ROWS if is_cached and fills_a_tile and is_quick else _ROWS
 
 
 def _choose_overlap(kernel: Recurrence, rows: Dim, target: Target) -> Overlap | None:

@@ -11,13 +11,14 @@ from recurro.engines.cpu.contraction.matrix.schedule import MatrixTiling, matrix
 from recurro.engines.cpu.contraction.multipliers import is_shared
 from recurro.engines.cpu.contraction.rewrite.widening import with_wide_operands
 from recurro.engines.cpu.contraction.schedule import choose_tiling
+from recurro.engines.cpu.machine.instruction_sets import ROW_BYTES
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.recurrence.row_blocks import RowBlock
 from recurro.engines.cpu.recurrence.schedule import RecurrenceSchedule
-from recurro.ir.dims import Dim, Symbol, bounds
+from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Product, Recurrence, Stage, Store, Write, sums_of
-from recurro.lower.offsets import expected, nominal, ravel
+from recurro.lower.offsets import expected, nominal
 from recurro.lower.recurrences.projections import needs_state, resuming
 from recurro.lower.rewrite.axes import coalesced, indices_in, joined, without_divisions
 from recurro.lower.rewrite.forward import forwarded
@@ -40,7 +41,7 @@ from recurro.lower.views import number
 Part = Map | Contraction
 _MANY_UNITS = 64
 _FEW_VECTORS = 2
-#: With this many rows, the matrix unit has whole tiles in each step.
+#: With this many rows, the matrix unit has nearly whole tiles in each step.
 _MANY_ROWS = 12
 _FIRST_TIME = Symbol("first_time", 0)
 
@@ -68,20 +69,31 @@ def phases_of(kernel: Recurrence, schedule: RecurrenceSchedule, target: Target) 
     return _Rewrite(kernel, schedule, target).phases()
 
 
+def has_many_rows(kernel: Recurrence, schedule: RecurrenceSchedule) -> bool:
+    """Whether every call has rows enough for a matrix unit in each step."""
+    return min(bounds(extent(kernel.row))[0], _likely_rows(kernel, schedule)) >= _MANY_ROWS
+
+
+def _likely_rows(kernel: Recurrence, schedule: RecurrenceSchedule) -> int:
+    rows = ceil_divide(extent(kernel.row), schedule.blocks)
+    return min(expected(rows) or nominal(rows), schedule.most_rows)
+
+
 def matrix_tiling_of(
     part: Contraction,
     kernel: Recurrence,
     schedule: RecurrenceSchedule,
     target: Target,
-    *,
-    is_fed: bool = False,
 ) -> MatrixTiling | None:
-    """The `matrix_tiling` of one of a recurrence's kernels, whose weights may be fed anew in each call."""
-    steps, rows = (expected(x) or nominal(x) for x in (extent(kernel.time), extent(kernel.row)))
+    """The `matrix_tiling` of one of a recurrence's kernels."""
+    steps, rows = (
+        expected(extent(kernel.time)) or nominal(extent(kernel.time)),
+        _likely_rows(kernel, schedule),
+    )
     is_ahead = any(_FIRST_TIME in term.operand.symbols for term in part.products)
-    rows = min(rows * steps, schedule.most_chunk_rows) if is_ahead else min(rows, schedule.most_rows)
-    threads, used_once = schedule.tiled_for * len(kernel.reverse), is_fed and extent(kernel.time) == 1
-    return matrix_tiling(part, target, rows, threads, used_once=used_once)
+    rows = min(rows * steps, schedule.most_chunk_rows) if is_ahead else rows
+    threads = schedule.tiled_for * len(kernel.reverse)
+    return matrix_tiling(part, target, rows, threads, reused=extent(kernel.time) != 1)
 
 
 class _Rewrite:
@@ -142,7 +154,9 @@ class _Rewrite:
         def room(_: Dim, depth: Dim) -> Buffer:
             return self._block.scratch(DType.F32, most_rows * depth)
 
-        return with_wide_operands(parts, self._target, room, bound=[self._kernel.group])
+        return with_wide_operands(
+            parts, self._target, room, self._is_for_matrix_unit, bound=[self._kernel.group]
+        )
 
     def _gains_apart(self, whole: Contraction) -> bool:
         """Whether tiles of one sum, with the gates in a pass of their own, beat tiles of all the sums."""
@@ -168,9 +182,8 @@ class _Rewrite:
     def _takes_all_at_once(self, whole: Contraction) -> bool:
         """Whether each step had better multiply its own input. Storing the sums would cost more than the
         matrix unit could gain by taking a few steps together."""
-        rows = extent(self._block.row)
-        likely = min(expected(extent(self._kernel.row)) or nominal(rows), self._schedule.most_rows)
-        return likely >= _MANY_ROWS and not self._block.ordered and self._is_for_matrix_unit(whole)
+        is_full = has_many_rows(self._kernel, self._schedule) and not self._block.ordered
+        return is_full and self._is_for_matrix_unit(whole)
 
     def _is_for_matrix_unit(self, part: Contraction) -> bool:
         """Its tiles take any number of sums, which then share one copy of the operand."""
@@ -209,8 +222,12 @@ class _Rewrite:
         most_rows = schedule.most_chunk_rows if timed else schedule.most_rows
         for (feeding, dtype), numbers in bundles.items():
             gate = new_axis("gate", len(numbers))
-            buffer = Buffer(dtype, most_rows * len(numbers) * extent(unit))
-            offset = functools.partial(self._sum_offset, gate, unit)
+            # A matrix unit stores many rows at once, which must not all fall in the same sets of the cache.
+            pitch = (
+                len(numbers) * extent(unit) + bool(self._target.matrix_products) * ROW_BYTES // dtype.itemsize
+            )
+            buffer = Buffer(dtype, most_rows * pitch)
+            offset = functools.partial(self._sum_offset, pitch, unit)
             terms = tuple(
                 Product(t.axes, at_step(t.operand), {0: _selected(gate, t, numbers)}) for t in feeding
             )
@@ -252,9 +269,12 @@ class _Rewrite:
             time % self._schedule.most_chunk_rows if self._schedule.overlap else time - self._first_time.dim
         )
 
-    def _sum_offset(self, gate: Symbol, unit: Symbol, step: Dim, which: Dim) -> Dim:
-        index = (step, position(self._block.row), which, position(unit))
-        return ravel(index, (1, self._block.rows, extent(gate), extent(unit)))
+    def _sum_offset(self, pitch: Dim, unit: Symbol, step: Dim, which: Dim) -> Dim:
+        return (
+            (step * self._block.rows + position(self._block.row)) * pitch
+            + which * extent(unit)
+            + position(unit)
+        )
 
 
 def _selected(gate: Symbol, term: Product, numbers: Sequence[int]) -> Scalar:

@@ -21,7 +21,7 @@ from recurro.ir.dims import bounds, ceil_divide, stride_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Product, sums_of
 from recurro.lower.offsets import expected, nominal, points
-from recurro.lower.scalar import Widened, extent
+from recurro.lower.scalar import Load, Widened, extent, walk
 from recurro.lower.storage import storage_of
 
 #: How many terms of bfloat16 hold a number of each dtype exactly. Any other is a float32 first.
@@ -39,7 +39,7 @@ _DEEPEST = 1 << 14
 _DEEPEST_SPLIT = 2048
 #: The unit takes as long for one row as for 16. Vector registers are quicker below so many rows, by whether
 #: the product is split and the dtype of its sums.
-_LEAST_ROWS = {(True, DType.F32): 12, (False, DType.F32): 2, (False, DType.I32): 4}
+_LEAST_ROWS = {(True, DType.F32): 12, (False, DType.F32): 4, (False, DType.I32): 6}
 #: What stands for a number of rows that may be any.
 _SOME_ROWS = 16
 #: From this many tiles, a block gains by asking for the next panel as it goes.
@@ -109,13 +109,17 @@ class MatrixTiling(Tiling):
 
 
 def matrix_tiling(
-    kernel: Contraction, target: Target, rows: int | None = None, threads: int = 1, *, used_once: bool = False
+    kernel: Contraction, target: Target, rows: int | None = None, threads: int = 1, *, reused: bool = False
 ) -> MatrixTiling | None:
     """The tiling for the matrix unit, or None unless that is quicker than vector registers are.
 
     `rows` stands in for a number that is known only at run time, and `threads` share the panels. Weights that
-    are `used_once` have to be packed for just these rows.
+    arrive at run time are packed for just these rows, unless they are `reused` by many steps.
     """
+    if not (target.matrix_products and target.choices.matrix_unit):
+        return None
+    loads = (x for term in kernel.products for x in walk(term.weights.values()) if isinstance(x, Load))
+    used_once = not reused and any(x.buffer.role != "constant" for x in loads)
     if not (products := _products(kernel, target, used_once)):
         return None
     size, least = points(kernel.rows), _LEAST_ROWS[products[0].is_split, products[0].instruction.sums]
@@ -145,8 +149,6 @@ def cycles_per_weight(operand: DType, rows: int, target: Target) -> float:
 
 def _products(kernel: Contraction, target: Target, used_once: bool) -> list[MatrixProduct]:
     """Empty unless the unit can do all the kernel's products, in one way."""
-    if not (target.matrix_products and target.choices.matrix_unit):
-        return []
     sums, *others = {x.dtype for x in sums_of(kernel.scalars)}
     depths = [bounds(points(term.axes))[1] for term in kernel.products]
     if others or max(depths) > _DEEPEST:

@@ -73,7 +73,8 @@ class SquareSums:
             if meanwhile:
                 meanwhile(each.index)
 
-    def store(self, columns: Sequence[Squares]) -> None:
-        """In each column, a strip's sums are one `step` after those of the strip before."""
+    def store(self, columns: Sequence[LlvmValue], pitch: Index) -> None:
+        """Stores each column from its address on, with rows `pitch` bytes apart."""
         for n, (strip, column) in enumerate(self._cells):
-            self._registers.store(n, columns[column].after(strip).start, columns[column].pitch)
+            start = self._code.at(columns[column], strip * self._registers.unit.side * pitch)
+            self._registers.store(n, start, pitch)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from recurro.engines.cpu.contraction.loops import Block, Companion, ContractionWriter, PanelRange
 from recurro.engines.cpu.contraction.matrix.operands import StagedOperand
+from recurro.engines.cpu.contraction.matrix.results import Results
 from recurro.engines.cpu.contraction.matrix.schedule import MatrixTiling
 from recurro.engines.cpu.contraction.matrix.splitting import SCALE
 from recurro.engines.cpu.contraction.matrix.squares import Squares, SquareSums
@@ -14,14 +15,12 @@ from recurro.engines.cpu.contraction.matrix.weights import WeightSquares
 from recurro.engines.cpu.contraction.tiles import TileProduct, WeightReader, zeros_for
 from recurro.engines.cpu.contraction.weights.unpacked import Uses, choose_unpacked
 from recurro.engines.cpu.kernel.frame import Frame
-from recurro.engines.cpu.kernel.points import Point
 from recurro.engines.cpu.llvm.indexes import lesser, quotient
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue
 from recurro.engines.cpu.machine.instruction_sets import ROW_BYTES
-from recurro.ir.dims import bounds, stride_of, symbols_of
-from recurro.lower.kernels import Contraction, Store
+from recurro.ir.dims import bounds
+from recurro.lower.kernels import Contraction
 from recurro.lower.offsets import nominal, points
-from recurro.lower.scalar import Fold, Let, Load, walk
 
 #: The rows of a tile in vector registers.
 _FEW_ROWS = 4
@@ -48,6 +47,7 @@ class MatrixWriter(ContractionWriter):
         self._run = 1 if tiling.is_split and any(ways) else tiling.run
         self._columns = tiling.width * len(self._sums)
         pitch = self._columns * (len(ways) if tiling.is_split else 1) * ROW_BYTES
+        self._results = Results(frame, kernel, tiling)
         self._room = Squares(frame.own(self._run * rows * pitch), pitch, self._side * pitch)
 
     def _block(self, block: Block, panels: PanelRange, companion: Companion) -> None:
@@ -68,15 +68,16 @@ class MatrixWriter(ContractionWriter):
             for turn, sums in turns(start.index):
                 self._prepare(block, panels.at(turn))
                 with code.when(enough):
-                    self._products(block, panels.at(turn), sums)
+                    self._products(block, panels.at(turn), panels.at(turn + 1), sums)
                 if enough.number is None:
                     with code.when(~enough):
                         self._few_rows(block, panels.at(turn), sums)
-            for turn, sums in turns(start.index):
-                if self._tiling.is_split:
-                    with code.when(enough):
-                        self._settle(block, panels.at(turn), sums)
-                self._finish_rows(block, panels.at(turn), panels.at(turn + run), sums)
+            with code.when(self._results.need_epilogue(self._rows_of(block)[1])):
+                for turn, sums in turns(start.index):
+                    if self._tiling.is_split:
+                        with code.when(enough):
+                            self._settle(block, panels.at(turn), sums)
+                    self._finish_rows(block, panels.at(turn), panels.at(turn + run), sums)
             if panels.polls:
                 self._frame.poll()
 
@@ -95,7 +96,7 @@ class MatrixWriter(ContractionWriter):
         first = apart * n * self._columns
         return [first + v * len(numbers) + numbers.index(x) for v in range(self._tiling.width) for x in own]
 
-    def _products(self, block: Block, panel: Index, sums: Squares) -> None:
+    def _products(self, block: Block, panel: Index, following: Index, sums: Squares) -> None:
         """All the block's tiles take a group of columns before any takes the next."""
         code, tiling, begun = self._code, self._tiling, set[int]()
         for n, (operand, weights) in enumerate(zip(self._operands, self._squares, strict=True)):
@@ -111,14 +112,16 @@ class MatrixWriter(ContractionWriter):
                     tile.begin([cell if x in begun else None for x, cell in cells.items()])
                     rows = [operand.strip(row + x * self._side) for x in range(strips)]
                     (count, columns), *endings = spans
-                    prefetch = self._prefetching(n, block, panel, group, row)
+                    prefetch = self._prefetching(n, block, following - 1, group, row)
                     # The small products come first, so that they are not rounded to the size of the large.
                     for pairs in filter(None, (product.corrections, [(0, 0)])):
                         tile.add(rows, columns, count, pairs, prefetch)
                         for more, last in endings:
                             tile.add([x.after(count) for x in rows], last, more, pairs)
                         prefetch = None
-                    tile.store(list(cells.values()))
+                    first_row, height = self._rows_of(block)
+                    corner = self._places.at(block.place, self._kernel.rows, first_row + row)
+                    tile.store(*self._results.homes(cells, self._places.vectors(corner, panel), height))
             begun.update(places)
 
     def _tiles(self, block: Block) -> Iterator[tuple[Index, int]]:
@@ -200,7 +203,7 @@ class MatrixWriter(ContractionWriter):
                 numbers[1:] = [lesser(code, x, count - 1) for x in numbers[1:]]
             points_of_rows = [self._places.at(block.place, self._kernel.rows, first + x) for x in numbers]
             vectors, totals = self._vectors(points_of_rows, panel), {}
-            self._prefetch_results(vectors, later - panel)
+            self._results.prefetch(vectors, later - panel)
             for n, total in enumerate(self._sums):
                 cells = (
                     _cell(sums, x, place)
@@ -213,29 +216,6 @@ class MatrixWriter(ContractionWriter):
                 )
                 totals[total] = [x if y.number == 0 else x + y for x, y in zip(found, starts, strict=True)]
             self._finish(vectors, panel, totals)
-
-    def _prefetch_results(self, vectors: Sequence[Point], panels: Index) -> None:
-        """Asks for the lines that the epilogue will load and store so many `panels` on, in large buffers.
-
-        Each row's are far from the next row's, so the processor would not foresee them.
-        """
-        code, frame, stores = self._code, self._frame, self._kernel.stores
-        scalars = walk(x for store in stores for x in store.scalars)
-        inner = {x.symbol for x in scalars if isinstance(x, Let)}
-        inner |= {axis for x in scalars if isinstance(x, Fold) for axis in x.axes}
-        inner |= {symbol for store in stores for symbol, _ in store.indices}
-        accesses: list[Load | Store] = [*(x for x in scalars if isinstance(x, Load)), *stores]
-        for x in accesses:
-            dtype = x.buffer.dtype
-            is_far = nominal(x.buffer.size) * dtype.itemsize > frame.target.l2_bytes // 4
-            if (
-                is_far
-                and stride_of(x.offset, self._kernel.unit) == 1
-                and inner.isdisjoint(symbols_of(x.offset))
-            ):
-                for vector in vectors:
-                    now = self._scalars.accesses.address(frame.pointer(x.buffer), dtype, x.offset, vector)
-                    code.prefetch(code.at(now, panels * (self._tiling.width * self._side), dtype))
 
 
 def _cell(sums: Squares, row: Index, place: int) -> LlvmValue:

@@ -99,7 +99,7 @@ def _widened(steps: Sequence[Step], target: Target, deepest: int | None = None) 
     def room(rows: Dim, depth: Dim) -> Buffer:
         return Buffer(DType.F32, rows * (minimum(depth, deepest) if deepest else depth))
 
-    return with_wide_operands(steps, target, room)
+    return with_wide_operands(steps, target, room, lambda step: matrix_tiling(step, target))
 
 
 def _gains(kernel: Contraction, shallow: int) -> bool:
@@ -153,7 +153,7 @@ def _on_matrix_unit(kernel: Contraction, target: Target) -> list[Step]:
         return []
     sums = Load(Buffer(total.dtype, points(axes)), flat(axes))
     adding = replace(kernel, products=(part,), stores=(_adding_to(sums, counter),))
-    if (tiling := matrix_tiling(adding, target, used_once=True)) is None:
+    if (tiling := matrix_tiling(adding, target)) is None:
         return []
     inner = (PartialProduct(**vars(adding), tiling=tiling),)
     reason, stores = f"it sums {_MATRIX_SLICE} terms at a time", _finished(kernel, counter, sums)

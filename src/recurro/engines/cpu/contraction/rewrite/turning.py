@@ -40,7 +40,7 @@ def turned(kernel: Contraction, target: Target) -> list[Step]:
     swapped = Product(term.axes, weight, {total.number: term.operand})
     if whole := TermRange(term.axes, 0, minimum(points(term.axes), SHALLOW), paired=False).product(swapped):
         plain = replace(kernel, rows=(kernel.unit,), unit=row, products=(whole,))
-        if matrix_tiling(plain, target, used_once=True):
+        if matrix_tiling(plain, target):
             return [plain]
     if is_paired(term, target) and nominal(points(term.axes)) > _FEW_TERMS:
         return _in_pairs(replace(kernel, rows=(kernel.unit,), unit=row), term, total.number)

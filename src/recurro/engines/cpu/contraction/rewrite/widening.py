@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from recurro.engines.cpu.contraction.matrix.schedule import matrix_tiling
 from recurro.engines.cpu.contraction.schedule import multipliers_of
 from recurro.engines.cpu.contraction.tiles import operand_load
 from recurro.engines.cpu.machine.target import Target
@@ -17,7 +16,11 @@ S = TypeVar("S", bound=Step)
 
 
 def with_wide_operands(
-    steps: Sequence[S], target: Target, room: Callable[[Dim, Dim], Buffer], bound: Sequence[Symbol] = ()
+    steps: Sequence[S],
+    target: Target,
+    room: Callable[[Dim, Dim], Buffer],
+    is_for_matrix_unit: Callable[[Contraction], object],
+    bound: Sequence[Symbol] = (),
 ) -> list[S | Map | Contraction]:
     """`room` gives a float32 buffer for so many rows of such a depth. Outer loops take the `bound` axes."""
     result: list[S | Map | Contraction] = []
@@ -36,7 +39,7 @@ def with_wide_operands(
         return replace(term, operand=copies[term.operand, axes])
 
     for step in steps:
-        if isinstance(step, Contraction) and not matrix_tiling(step, target, used_once=True):
+        if isinstance(step, Contraction) and not is_for_matrix_unit(step):
             pairs = zip(step.products, multipliers_of(step, target), strict=True)
             products = tuple(
                 widened(step, x) if way.widens_operand and not x.valid else x for x, way in pairs

@@ -84,12 +84,6 @@ def once_if(name: str, slack: Dim) -> Symbol:
     return new_axis(name, minimum(maximum(slack + 1, 0), 1))
 
 
-def arrive_in_each_call(term: Product, is_steady: Callable[[Buffer], bool]) -> bool:
-    """Whether a product's weights are neither constant nor steady."""
-    buffers = [x.buffer for x in walk(term.weights.values()) if isinstance(x, Load)]
-    return not any(is_steady(x) or x.role == "constant" for x in buffers)
-
-
 def choose_unpacked(
     kernel: Contraction,
     term: Product,
@@ -100,8 +94,12 @@ def choose_unpacked(
     *,
     in_place: bool = True,
 ) -> Unpacked | None:
-    """None if the weights are always packed beforehand. Only tiles that can read them `in_place` ever do."""
-    if uses is None or term.valid or not arrive_in_each_call(term, is_steady):
+    """None if the weights are always packed beforehand, as they are if they are constant or `is_steady`.
+
+    Tiles that cannot read them `in_place` can still have them packed a panel at a time.
+    """
+    loads = (x for x in walk(term.weights.values()) if isinstance(x, Load))
+    if uses is None or term.valid or any(is_steady(x.buffer) for x in loads):
         return None
     if (matrix := matrix_of(kernel, term, tiling.lanes)) is None:
         return None
