@@ -70,6 +70,9 @@ template <class T> void store_whole(void* to, T x) {
 inline void store_shared(u32 to, Word x) { at_address<Word>(to) = x; }
 inline void fence() {}
 inline void copy_async(u32 to, const void* from) { fetch(at_address<Word>(to), from); }
+inline void copy_async_if(bool condition, u32 to, const void* from) {
+  if (condition) copy_async(to, from);
+}
 inline void commit_copies() {}
 inline void copy_async(u32 to, const void* from, u32 bytes) {
   if (bytes && u64(from) % 16) __builtin_trap();

@@ -84,6 +84,15 @@ template <class T> INLINE T select_(bool condition, T a, T b) { return condition
 
 }  // namespace op
 
+// round_(div_(x, scale)) + point, kept within the limits, with no branch and no slow instruction. The remainder makes the
+// product with the reciprocal an exact quotient, and adding 1.5 * 2^23 rounds that into the last bits. NaN gives 0.
+template <class T>
+INLINE T quantized(f32 x, f32 scale, f32 point, f32 low, f32 high) {
+  const f32 within = fminf(fmaxf(x, (low - point) * scale), (high - point) * scale), near = op::mul_(within, 1 / scale);
+  const f32 exact = fmaf(fmaf(-near, scale, within), 1 / scale, near);
+  return low != 0 && x != x ? T(0) : T(bit_cast<i32>(exact + 12582912.0f) + i32(point));
+}
+
 // In a recurrence each step waits for its gates, so these trade the last bit or two for a shorter path.
 namespace quick {
 template <class T> INLINE T mul_(T a, T b) { return wrapping(a) * wrapping(b); }
