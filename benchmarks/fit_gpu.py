@@ -81,7 +81,9 @@ class Trial(NamedTuple):
 def worth_timing(ranked: Sequence[tuple[float, GpuSchedule]]) -> list[GpuSchedule]:
     schedules = [schedule for _, schedule in ranked]
     of_kind = {
-        (x.exchange, x.sections > 1, x.is_split): x for cycles, x in ranked[::-1] if cycles < 8 * ranked[0][0]
+        (x.exchange, x.sections > 1, x.is_split, x.is_grouped, x.has_couriers): x
+        for cycles, x in ranked[::-1]
+        if cycles < 8 * ranked[0][0]
     }
     near = [x for cycles, x in ranked[BEST:] if cycles < FARTHEST * ranked[0][0]]
     sample = random.Random(0).sample(near, min(SAMPLED, len(near)))
@@ -91,7 +93,8 @@ def worth_timing(ranked: Sequence[tuple[float, GpuSchedule]]) -> list[GpuSchedul
 def trials_of(layer: FittedLayer, target: GpuTarget, known: Container[str]) -> Iterator[Trial]:
     """The layer's schedules that are worth timing, apart from those whose `repr` is `known`."""
     recurrence, context = layer.recurrence(target), layer.context(target)
-    ranked = ranked_schedules(recurrence.kernel, recurrence.cores, layer.rows, target, context.splits)
+    kernel = recurrence.form(layer.feeds).kernel
+    ranked = ranked_schedules(kernel, recurrence.cores, layer.rows, target, context.splits)
     for schedule in worth_timing(ranked):
         if repr(schedule) not in known:
             _, jobs = parted(scheduled_jobs(recurrence, schedule, context))
@@ -209,7 +212,8 @@ class TimedLayer:
 
     @staticmethod
     def of(layer: FittedLayer, target: GpuTarget, cycles: dict[str, float]) -> "TimedLayer":
-        kernel, _, cores, _ = layer.recurrence(target)
+        recurrence = layer.recurrence(target)
+        kernel, cores = recurrence.form(layer.feeds).kernel, recurrence.cores
         splits = layer.context(target).splits
         schedules = [x for _, x in ranked_schedules(kernel, cores, layer.rows, target, splits)]
         models = {x: StepCostModel(StepSlots(kernel, cores, x), target, splits) for x in (False, True)}

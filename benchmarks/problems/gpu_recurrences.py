@@ -84,10 +84,13 @@ class FittedLayer(NamedTuple):
     rows: int
     hidden: int
     directions: int = 1
+    #: Whether its persistent kernel multiplies the input too.
+    feeds: bool = False
 
     @property
     def name(self) -> str:
         sizes = f"{self.steps}x{self.rows}x{self.hidden}" + "-bidirectional" * (self.directions == 2)
+        sizes += "-fed" * self.feeds
         return f"{self.precision}-{self.cell}-{'backward-' * self.is_backward}{sizes}"
 
     def context(self, target: GpuTarget) -> CudaContext:
@@ -125,8 +128,10 @@ def spread_of_layers(count: int) -> list[FittedLayer]:
     cells = ["lstm", "lstm", "gru", "gru", "classic_gru", "layer_norm_lstm"]
     kinds = itertools.product(cells, ["fp16", "fp16", "fp32", "tf32", "tf32"], [False, True])
     sizes = itertools.product(
-        [32, 256, 256], [1, 4, 16, 64, 256], [64, 128, 256, 384, 512, 1024, 2048], [1, 1, 2]
+        [32, 256, 256], [1, 4, 16, 64, 256, 1024], [64, 128, 256, 384, 512, 1024, 2048], [1, 1, 2]
     )
     layers = [FittedLayer(*kind, *size) for kind, size in itertools.product(kinds, sizes)]
+    small = (x for x in layers if x.precision == "fp16" and not x.is_backward and x.hidden <= 256)
+    layers += [x._replace(feeds=True) for x in small]
     random.Random(0).shuffle(layers)
     return [x for x in dict.fromkeys(layers) if x.steps * x.rows * x.hidden <= MOST_CELLS][:count]

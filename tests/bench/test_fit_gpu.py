@@ -15,8 +15,8 @@ from support.gpu_emulator import H100
 TRUTH = GpuCosts(mma=9.0, cluster_latency=500.0, grid_latency=300.0, start=7000.0)
 LAYERS = [
     FittedLayer("lstm", "fp16", False, 256, 4, 256),
-    FittedLayer("gru", "fp16", False, 32, 16, 512),
     FittedLayer("gru", "fp32", False, 32, 1, 128),
+    FittedLayer("gru", "tf32", False, 32, 16, 512),
     FittedLayer("lstm", "fp16", True, 256, 1, 128),
 ]
 

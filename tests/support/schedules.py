@@ -6,21 +6,26 @@ from dataclasses import replace
 from recurro.engines.cuda.contraction.bulk.costs import choose_blocking
 from recurro.engines.cuda.contraction.bulk.schedule import candidates
 from recurro.engines.cuda.recurrence import jobs
+from recurro.engines.cuda.recurrence.choice import choose_schedule
 from recurro.engines.cuda.recurrence.emit import mailboxes
+from recurro.engines.cuda.recurrence.schedule import wide
 from recurro.engines.cuda.recurrence.schedule.schedule import Residence
-from recurro.engines.cuda.recurrence.schedule.search import choose_schedule
 
 
-def force(monkeypatch, in_l2=False, **wanted):
-    """Makes the engine take the best schedule whose fields are as wanted."""
+def force(monkeypatch, in_l2=False, in_shared=False, **wanted):
+    """Makes the engine take the best schedule whose fields are as wanted. By default it is a plain one."""
+    wanted |= {name: False for name in ("feeds", "has_couriers") if name not in wanted}
 
-    def choose(kernel, cores, rows, context):
-        schedule = choose_schedule(kernel, cores, rows, replace(context, choices=wanted))
+    def choose(layer, part, rows, context):
+        schedule = choose_schedule(layer, part, rows, replace(context, choices=wanted))
         if in_l2:
             return replace(schedule, residence=tuple(Residence(0, 0) for _ in schedule.residence))
+        if in_shared:
+            return replace(schedule, residence=tuple(Residence(0, sum(x)) for x in schedule.residence))
         return schedule
 
     monkeypatch.setattr(jobs, "choose_schedule", choose)
+    monkeypatch.setattr(wide, "_BUSY", 0)  # so that a few rows can have wide tiles
     monkeypatch.setattr(mailboxes, "_RINGS", (8,))  # so that a few steps go round one
 
 

@@ -2,7 +2,7 @@
 #pragma once
 #include <ptx.cuh>
 
-template <class T, int COLUMNS, class Sum> void shared_group_mma(Sum (*sums)[4], u64 a, u64 b, bool adds = true) {
+template <class T, int COLUMNS, class Sum, class First> void shared_group_mma(Sum (*sums)[4], First a, u64 b, bool adds = true) {
   constexpr int CHUNK = 16 / sizeof(T);
   const auto load = [](Sum* to, u64 factor, int line) {
     const T* const from = (const T*)(shared_memory() + 16 * (u16(factor) + line / 8 * (factor >> 32) + line % 8));
@@ -13,7 +13,13 @@ template <class T, int COLUMNS, class Sum> void shared_group_mma(Sum (*sums)[4],
   };
   const int lane = threadIdx.x % 32;
   Sum rows[2][2 * CHUNK], column[2 * CHUNK];
-  for (int m = 0; m < 2; m++) load(rows[m], a, threadIdx.x % 128 / 32 * 16 + 8 * m + lane / 4);
+  if constexpr (same<First, Word>) {
+    const auto of = share(bit_cast<Vector<T, CHUNK>>(a));
+    constexpr int N = CHUNK / 4;
+    for (int m = 0; m < 2; m++)
+      for (int k = 0; k < 2 * CHUNK; k++) rows[m][k] = widen(of(lane / 4 * 4 + k / N % 4).at[(k / CHUNK * 2 + m) * N + k % N]);
+  } else
+    for (int m = 0; m < 2; m++) load(rows[m], a, threadIdx.x % 128 / 32 * 16 + 8 * m + lane / 4);
   for (int n = 0; n < COLUMNS / 4; n++) {
     load(column, b, n / 2 * 8 + lane % 4 * 2 + n % 2);
     for (int m = 0; m < 2; m++) {

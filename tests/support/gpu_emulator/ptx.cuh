@@ -86,6 +86,10 @@ template <class T> void store_relaxed(void* to, T x) { store_whole(to, x); }
 inline Word load_relaxed(const Word* from) { return yield(), *from; }
 
 inline void meet(int barrier, int threads) { arrive_and_wait(&this_thread()->block->barriers[barrier], threads); }
+inline void arrive(int barrier, int threads) {
+  Barrier& at = this_thread()->block->barriers[barrier];
+  if (++at.waiting == threads) at.waiting = 0, at.phase++;
+}
 inline void __syncthreads() { meet(0, blockDim.x); }
 inline bool meet_and_vote(int barrier, int threads, bool condition) {
   bool& any = this_thread()->block->votes[barrier];
@@ -200,16 +204,20 @@ inline void barrier_expect(u32 barrier, u32 bytes) {
 inline void barrier_arrive(u32 barrier, bool condition = true) {
   if (condition) barrier_expect(barrier, 0);
 }
+inline void arrive_after_copies(u32 barrier, bool condition) { barrier_arrive(barrier, condition); }
+inline void barrier_drop(u32) {}
 inline void copy_bulk(u32 to, const void* from, u32 bytes, u32 barrier) {
   if (!bytes || (u64(from) | bytes) % 16) __builtin_trap();
   memcpy(&at_address<Word>(to), from, bytes);
   at_address<ByteCount>(barrier).add(-i32(bytes));
 }
+inline void copy_bulk_between(u32 to, u32 from, u32 bytes, u32 barrier) { copy_bulk(to, at_shared(from), bytes, barrier); }
 inline void copy_bulk_to(u16 ranks, u32 to, const void* from, u32 bytes, u32 barrier) {
   for (u32 rank = 0; ranks >> rank; rank++)
     if (ranks >> rank & 1) copy_bulk(in_block(to, rank), from, bytes, in_block(barrier, rank));
 }
 inline bool barrier_try_wait(u32 barrier, u32 parity) { return yield(), at_address<ByteCount>(barrier).phase % 2 != parity; }
+inline bool barrier_has_passed(u32 barrier, u32 parity) { return barrier_try_wait(barrier, parity); }
 template <class T> void store_async(bool condition, u32 to, T x, u32 barrier) {
   if (!condition) return;
   at_address<T>(to) = x;

@@ -58,6 +58,31 @@ class GpuCosts:
     #: The fraction of the time to collect a mailbox that is saved where it is split at once.
     collected_fraction: float = 0.26
 
+    # Wide tiles, and the products of groups of warps.
+    #: As `mma`, in a wide tile.
+    wide_mma: float = 5.9
+    #: What each of its cells adds to a warp's work, and the same where no other warp fills its waits.
+    wide_cell: float = 8.9
+    lone_wide_cell: float = 34.0
+    #: For how long a `wgmma` holds the tensor cores: at least, and for each row of a tile.
+    group_mma: float = 14.0
+    group_row: float = 0.89
+    #: For how long it holds the shared memory if its weights are there: for them, and for each row.
+    group_weight_load: float = 19.0
+    group_state_load: float = 0.5
+    #: The wait for a product's sums.
+    group_latency: float = 12.0
+    #: The fraction of the shorter of the products and the rest of a turn that is hidden if groups take turns.
+    staggered_fraction: float = 1.0
+
+    # The input, where the kernel multiplies it.
+    #: The copy of a tile and the wait for it.
+    feed: float = 170.0
+    #: How much of a cluster's latency that work and the product can fill.
+    cluster_feed_fraction: float = 0.5
+    #: What each 16 bytes add where a grid's blocks all ask L2 for them, times the root of their number.
+    grid_feed_word: float = 0.18
+
     # The pointwise work of a step.
     #: The wait in each pass of a stage.
     stage_latency: float = 58.0
@@ -65,6 +90,9 @@ class GpuCosts:
     pointwise: float = 7.5
     cell: float = 9.3
     operation: float = 1.7
+    #: What sums that are integers add: to the wait of a lone tile, and to the work of a cell.
+    byte_latency: float = 34.0
+    byte_cell: float = 24.0
     #: Each load or store of a warp after its third, and each row that it touches.
     access: float = 3.0
     access_row: float = 1.0
@@ -107,6 +135,24 @@ class GpuCosts:
     looked_latency: float = 120.0
     collect_line: float = 5.0
 
+    #: What couriers add to a tile's turn, and their own time for a tile: once, and for each 128 bytes.
+    courier_turn: float = 375.0
+    courier_collect: float = 86.0
+    courier_line: float = 8.3
+
+    # What differs with factors of 16 or 8 bits.
+    #: The bytes of mail that one processor gets in a cycle when all want some.
+    mail_rate: float = 23.0
+    #: A processor's time for each load or store of a cell.
+    cell_access: float = 0.32
+    #: As `weight_load`, the fraction of a block's barrier that is felt, and what collecting mail adds
+    #: where tiles take turns.
+    narrow_weight_load: float = 5.1
+    narrow_block_fraction: float = 0.28
+    narrow_collect: float = 270.0
+    #: What a cluster's exchange takes longer for tiles of two rows.
+    pair_latency: float = 70.0
+
     # Scattered products, whose blocks send each other shares of their sums.
     #: Each share that a warp sends or adds.
     share: float = 0.4
@@ -122,6 +168,13 @@ class GpuCosts:
     # Whole kernels.
     #: From the end of one kernel in a graph to the work of the next.
     launch: float = 3500.0
+    #: What a projection costs however small it is, counted in launches, and the bytes that are moved for each
+    #: element of an input that is copied for the persistent kernel.
+    projection_launches: float = 2.0
+    copy_bytes: float = 5.0
+    #: How many times those launches, and how many times its estimate, a projection of bytes takes.
+    byte_launches_factor: float = 3.0
+    byte_product_factor: float = 1.3
     #: What a persistent kernel does before its first step, apart from loading its weights.
     start: float = 4000.0
     #: The bytes that one processor gets in a cycle, from L1, from L2 and from memory.
@@ -161,9 +214,15 @@ class GpuCosts:
     slack_registers: int = 20
     #: The cycles for which a chunk waits, when a projection has taken the processors that the last one left.
     handover: int = 20_000
+    #: The cycles that each chunk costs beyond its kernels' launches, since it waits for another lane.
+    chunk: int = 7000
     #: The cycles by which a look into a mailbox is put off. One that comes too early costs a whole trip to
     #: L2, and slows the posts.
     mailbox_pause: int = 200
+    #: The same for couriers, and for factors of 16 or 8 bits, less a cycle for so many bytes of their mail.
+    courier_pause: int = 280
+    narrow_pause: int = 170
+    asked_bytes: int = 100
     #: Up to this many results of a product, a warp for each keeps more of the GPU busy than tiles would.
     few_results: int = 16384
     #: Below this many multiply-adds a generated kernel, with its epilogue fused, is as quick as cuBLASLt. The

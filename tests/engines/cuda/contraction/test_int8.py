@@ -7,6 +7,7 @@ import recurro
 from recurro.compiler.pipeline import generate
 from recurro.engines.cuda import CudaEngine
 from support.compare import assert_outputs_match
+from support.graphs import parse_model
 from support.quantized import LAYERS, QuantizedLayer, integer_products
 from support.random_graphs import Draft
 from support.schedules import force
@@ -26,7 +27,11 @@ def test_a_quantized_layer_rounds_as_it_says(gpu, name):
 
 @pytest.mark.parametrize(
     "wanted",
-    [{"exchange": "cluster", "rows": 8}, {"exchange": "grid", "rows": 2, "parts": 2}, {"exchange": "launch"}],
+    [
+        {"exchange": "cluster", "rows": 16, "feeds": True, "is_grouped": True, "in_shared": True},
+        {"exchange": "grid", "rows": 2, "parts": 2},
+        {"exchange": "launch"},
+    ],
     ids=lambda wanted: wanted["exchange"],
 )
 def test_every_family_of_schedules_multiplies_bytes(gpu, wanted, monkeypatch):
@@ -36,6 +41,21 @@ def test_every_family_of_schedules_multiplies_bytes(gpu, wanted, monkeypatch):
     y = model.run(feeds := layer.feeds(4, 9))["Y"]
     np.testing.assert_allclose(y, layer.expected(feeds, y), atol=1e-5)
     assert wanted["exchange"] == "launch" or "int8 on tensor cores" in str(model.explain())
+
+
+@pytest.mark.parametrize(("dtype", "point"), [(np.uint8, 127), (np.int8, -3)])
+def test_quantizing_rounds_the_exact_quotient_beside_every_tie(gpu, dtype, point):
+    scale, limits = np.float32(0.0088235298), np.iinfo(dtype)
+    ties = (np.arange(-300, 300, dtype=np.float32) + 0.5) * scale
+    beside = [(ties.view(np.int32) + n).view(np.float32) for n in range(-2, 3)]
+    x = np.concatenate([*beside, np.float32([np.inf, -np.inf, 3e38, 1e-44, -0.0])])
+    text = f"g (float[{x.size}] x) => ({np.dtype(dtype)}[{x.size}] y) {{ y = QuantizeLinear(x, s, p) }}"
+    model = recurro.compile(
+        parse_model(text, {"s": np.array(scale), "p": np.array(point, dtype)}), device="cuda"
+    )
+    with np.errstate(over="ignore"):
+        want = np.clip(np.rint(x / scale) + point, limits.min, limits.max).astype(dtype)
+    np.testing.assert_array_equal(model.run({"x": x})["y"], want)
 
 
 def test_a_row_has_the_same_bits_in_every_family_of_schedules(gpu, monkeypatch):

@@ -5,15 +5,15 @@ import pytest
 from onnx import compose, helper, numpy_helper
 
 import recurro
-from recurro.engines.cuda.recurrence import jobs, waves
+from recurro.engines.cuda.recurrence import choice, jobs
 from support.compare import assert_outputs_match
 from support.layers import Layer, optional_operands
 
 
 @pytest.fixture
 def tiny_chunks(monkeypatch):
-    monkeypatch.setattr(waves, "_CHUNK_LENGTHS", (3,))
-    monkeypatch.setattr(waves, "_GAIN", 1e6)
+    monkeypatch.setattr(choice, "_CHUNK_LENGTHS", (3,))
+    monkeypatch.setattr(choice, "_GAIN", 1e6)
 
 
 def check(model, feeds, want):

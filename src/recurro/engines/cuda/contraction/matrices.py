@@ -31,6 +31,13 @@ def is_aligned(matrix: Matrix[Buffer], rows: Dim, columns: Dim) -> bool:
     return all(fills_words(x, matrix.dtype) for x in (matrix.pitch, rows if matrix.transposed else columns))
 
 
+def plain_load(value: Scalar, dtype: DType) -> Load | None:
+    """The load of that type that `value` is, apart from conversions that change nothing."""
+    while isinstance(value, Convert) and value.type in (dtype, dtype.computed_as):
+        value = value.operand
+    return value if isinstance(value, Load) and value.buffer.dtype is dtype else None
+
+
 def stride_along(offset: Dim, axes: Sequence[Symbol]) -> Dim | None:
     """How `offset` grows with the flat number of a point of `axes`, or None if it is not in proportion."""
     axes = moving(*axes)
@@ -73,7 +80,7 @@ class Factor:
     aligns: bool = False
 
     def in_place(self) -> Matrix[Buffer] | None:
-        if len(self.values) > 1 or (load := self._load(self.values[0])) is None:
+        if len(self.values) > 1 or (load := plain_load(self.values[0], self.dtype)) is None:
             return None
         found = as_matrices(load.buffer, load.offset, self.batch, self.rows, self.depth)
         if found and self.dtype is DType.I8 and (found.transposed or found.place.role != "scratch"):
@@ -90,7 +97,7 @@ class Factor:
 
         It also gives each value's place in that order.
         """
-        loads = [load for value in self.values if (load := self._load(value))]
+        loads = [load for value in self.values if (load := plain_load(value, self.dtype))]
         if len(loads) < max(len(self.values), 2) or any(x.buffer is not loads[0].buffer for x in loads):
             return None
         shifts = [shift for x in loads if isinstance(shift := x.offset - loads[0].offset, int)]
@@ -101,11 +108,6 @@ class Factor:
         load = Load(loads[0].buffer, loads[0].offset + first + gate.dim * gap)
         found = replace(self, rows=[gate, *self.rows], values=[load]).in_place()
         return (found, [(shift - first) // gap for shift in shifts]) if found else None
-
-    def _load(self, value: Scalar) -> Load | None:
-        while isinstance(value, Convert) and value.type in (self.dtype, self.dtype.computed_as):
-            value = value.operand
-        return value if isinstance(value, Load) and value.buffer.dtype is self.dtype else None
 
     @property
     def lies_transposed(self) -> bool:

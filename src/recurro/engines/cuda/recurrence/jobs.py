@@ -5,18 +5,19 @@ from dataclasses import replace
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.contraction.jobs import contraction_jobs
 from recurro.engines.cuda.jobs import Chunked, Job, parted
+from recurro.engines.cuda.maps.long_folds import map_jobs
+from recurro.engines.cuda.recurrence.choice import choose_schedule
 from recurro.engines.cuda.recurrence.emit.emitter import generate_recurrence
-from recurro.engines.cuda.recurrence.rewrite.prepare import Prepared, prepared
+from recurro.engines.cuda.recurrence.rewrite.prepare import Form, Prepared, prepared
 from recurro.engines.cuda.recurrence.rewrite.windows import new_chunk, window
 from recurro.engines.cuda.recurrence.schedule.schedule import GpuSchedule
-from recurro.engines.cuda.recurrence.schedule.search import choose_schedule
 from recurro.engines.cuda.recurrence.schedule.slots import rooms_of, width_of
 from recurro.engines.cuda.recurrence.stepwise import stepwise_jobs
 from recurro.engines.cuda.recurrence.waves import Wave
 from recurro.ir.dims import MAX_SIZE, Dim, bounds, maximum, minimum, symbols_of
-from recurro.lower.kernels import Contraction, Recurrence, sums_of
+from recurro.lower.kernels import Contraction, sums_of
 from recurro.lower.scalar import extent
-from recurro.runtime.cuda.commands import BySize
+from recurro.runtime.cuda.commands import BySize, GpuTarget
 
 #: When the number of rows is not known, each of these has a schedule, so that no batch compiles again.
 #: The last also takes all that are larger.
@@ -24,19 +25,27 @@ _TYPICAL_ROWS = (8, 64, 512)
 #: A longer sequence than has room in about this much scratch memory goes in chunks.
 SCRATCH_BYTES = 1 << 30
 
+#: The schedules of a recurrence, each with the most rows that it takes, in order.
+_Schedules = dict[GpuSchedule, int]
+
 
 def wave_jobs(wave: Wave, context: CudaContext) -> list[Job]:
     """The jobs of a wave's layers: their projections and recurrences, whole or in chunks of steps."""
-    whole = [prepared(kernel, context) for kernel in wave.kernels]
-    part, total = replace(context, target=wave.target), extent(wave.kernels[0].time)
-    room = minimum(total, maximum(SCRATCH_BYTES // sum(map(_step_bytes, whole)), 1))
+    whole = wave.layers
+    schedules = [_schedules(layer, wave.target, context) for layer in whole]
+    total, step_bytes = extent(wave.kernels[0].time), sum(map(_step_bytes, whole, schedules))
+    room = total if step_bytes == 0 else minimum(total, maximum(SCRATCH_BYTES // step_bytes, 1))
     if wave.kernels[0].packing or (room == total and wave.length is None and len(whole) == 1):
-        return [*_projection_jobs(whole[0], context), *_recurrence_jobs(whole[0], whole[0], part)]
+        return [
+            job
+            for lane in _lanes(whole[0], schedules[0], wave.target, context, is_whole=True)
+            for job in lane
+        ]
 
     chunk, jobs, lanes = new_chunk(total, room), [], []
     for n, kernel in enumerate(wave.kernels):
         layer = prepared(window(kernel, chunk), context, chunk)
-        for lane in (_projection_jobs(layer, context), _recurrence_jobs(layer, whole[n], part)):
+        for lane in _lanes(layer, schedules[n], wave.target, context):
             ahead, each = parted(lane)
             jobs += ahead
             lanes += [(n, each)] * bool(each)
@@ -45,33 +54,48 @@ def wave_jobs(wave: Wave, context: CudaContext) -> list[Job]:
     return [*jobs, Chunked(chunk, wave.length or room, tuple(lanes), note)]
 
 
-def _step_bytes(layer: Prepared) -> Dim:
-    """The bytes of scratch memory that the projections take for each step."""
-    kernel, size = layer.kernel, 1
-    for projection in layer.projections:
-        size += sum(s.buffer.dtype.itemsize for s in projection.stores) * width_of(projection.unit)
+def _schedules(layer: Prepared, part: GpuTarget, context: CudaContext) -> _Schedules:
+    rows = _typical_rows(extent(layer.kernel.row))
+    limits = {choose_schedule(layer, part, n, context): n for n in rows}
+    *others, (last, _) = sorted(limits.items(), key=lambda pair: pair[1])
+    return {**dict(others), last: MAX_SIZE}
+
+
+def _step_bytes(layer: Prepared, schedules: _Schedules) -> Dim:
+    """The bytes of scratch memory that the kernels ahead take for each step."""
+    kernel, size = layer.kernel, 0
+    for ahead in (x for feeds in {x.feeds for x in schedules} for x in layer.form(feeds).ahead):
+        unit = ahead.unit if isinstance(ahead, Contraction) else ahead.axes[-1]
+        size += sum(store.buffer.dtype.itemsize for store in ahead.stores) * width_of(unit)
     return size * extent(kernel.group) * extent(kernel.row)
 
 
-def _projection_jobs(layer: Prepared, context: CudaContext) -> list[Job]:
-    return [job for projection in layer.projections for job in contraction_jobs(projection, context)]
-
-
-def _recurrence_jobs(layer: Prepared, whole: Prepared, context: CudaContext) -> list[Job]:
-    """The jobs of a recurrence, with a schedule for each range of its number of rows.
-
-    `layer` may be a chunk of `whole`, for which the schedules are chosen.
-    """
-    kernel, rows = layer.kernel, extent(layer.kernel.row)
-    parts: list[Recurrence | Contraction] = [kernel, *layer.projections]
-    if any(total.dtype.is_integer for part in parts for total in sums_of(part.scalars)):
+def _lanes(
+    layer: Prepared, schedules: _Schedules, part: GpuTarget, context: CudaContext, is_whole: bool = False
+) -> list[list[Job]]:
+    """The jobs ahead of a recurrence, and its own. It has `part` of the GPU."""
+    rows, own = extent(layer.kernel.row), replace(context, target=part)
+    parts = [layer.kernel, *layer.projected.ahead]
+    if any(total.dtype.is_integer for x in parts for total in sums_of(x.scalars)):
         # Such sums are exact, so a row has the same bits in every schedule if all round alike between them.
-        context = replace(context, namespaces={"sigmoid": "quick"}, fuses=False)
-    limits = {choose_schedule(whole.kernel, whole.cores, n, context): n for n in _typical_rows(rows)}
-    schedules = sorted(limits, key=limits.__getitem__)
-    limits[schedules[-1]] = MAX_SIZE
-    choices = tuple((limits[schedule], scheduled_jobs(layer, schedule, context)) for schedule in schedules)
-    return choices[0][1] if len(choices) == 1 else [BySize(rows, choices)]
+        own = replace(own, namespaces=dict.fromkeys(("sigmoid", "tanh"), "quick"), fuses=False)
+    ahead = {
+        feeds: jobs_ahead(layer.form(feeds), context) for feeds in dict.fromkeys(x.feeds for x in schedules)
+    }
+    before = [(limit, ahead[x.feeds]) for x, limit in schedules.items()]
+    recurrences = [(limit, scheduled_jobs(layer, x, own, is_whole)) for x, limit in schedules.items()]
+    return [
+        before[0][1] if len(ahead) == 1 else [BySize(rows, tuple(before))],
+        recurrences[0][1] if len(schedules) == 1 else [BySize(rows, tuple(recurrences))],
+    ]
+
+
+def jobs_ahead(form: Form, context: CudaContext) -> list[Job]:
+    return [
+        job
+        for x in form.ahead
+        for job in (contraction_jobs(x, context) if isinstance(x, Contraction) else map_jobs(x, context))
+    ]
 
 
 def _typical_rows(rows: Dim) -> list[int]:
@@ -87,11 +111,13 @@ def _typical_rows(rows: Dim) -> list[int]:
     return sorted({min(max(n, least), most) for n in counts})
 
 
-def scheduled_jobs(layer: Prepared, schedule: GpuSchedule, context: CudaContext) -> list[Job]:
+def scheduled_jobs(
+    layer: Prepared, schedule: GpuSchedule, context: CudaContext, is_whole: bool = False
+) -> list[Job]:
     """The jobs that run the recurrence by that schedule, once its projections are done."""
     if schedule.exchange == "launch":
         return stepwise_jobs(layer.stepwise, schedule.cores, context)
-    jobs = generate_recurrence(layer.kernel, schedule, context)
+    jobs = generate_recurrence(layer.form(schedule.feeds).kernel, schedule, context, is_whole)
     excess = sum(maximum(size.dim - room, 0) for size, room in rooms_of(layer.kernel).items())
     if excess == 0:
         return jobs

@@ -21,6 +21,9 @@ struct Fetched {
   }
   INLINE auto operator[](int i) const { return widen(bit_cast<Elements>(runs[i / RUN]).at[i % RUN]); }
 
+  // Gives `nothing`, which is zero, once the elements have come.
+  INLINE u32 arrival(u32 nothing) const { return runs[0].at[0] & nothing; }
+
   static INLINE Run misaligned(const T* from) {
     Elements run = {};
 #pragma unroll
@@ -42,24 +45,24 @@ INLINE void clear(char* memory, int bytes) {
   for (int i = threadIdx.x; i < bytes / 16; i += THREADS) ((Word*)memory)[i] = Word{};
 }
 
-// Gives each lane the warp's 8 units of the row lane % ROWS. Lane 4u + q brings unit u of the rows q and q + 4.
-template <int ROWS>
+// Gives each lane the warp's 8 units of a row. Lane 4u + q brings unit u of the rows q, q + 4 and so on.
+template <int ROWS, int BYTES>
 struct Gatherer {
   u32 brought, taken;
 
-  INLINE Gatherer(u32 room) {
+  INLINE Gatherer(u32 room, u32 row) {
     const u32 rows = room + threadIdx.x / 32 * ROWS * 16;
-    brought = kept(rows + threadIdx.x % 4 % ROWS * 16 + threadIdx.x % 32 / 4 * 2);
-    taken = kept(rows + threadIdx.x % ROWS * 16);
+    brought = kept(rows + threadIdx.x % 4 % ROWS * 16 + threadIdx.x % 32 / 4 * BYTES);
+    taken = kept(rows + row * 16);
   }
 
   template <class T, int CELLS>
-  INLINE Word gather(char* shared, const T (&cells)[CELLS]) const {
+  INLINE auto gather(char* shared, const T (&cells)[CELLS]) const {
     __syncwarp();
 #pragma unroll
     for (int cell = 0; cell < CELLS; cell++) *(T*)(shared + brought + cell * 4 * 16) = cells[cell];
     __syncwarp();
-    return *(const Word*)(shared + taken);
+    return *(const Vector<u32, 2 * BYTES>*)(shared + taken);
   }
 };
 
@@ -88,6 +91,23 @@ INLINE void wait_for_cluster(Patience& patience, const char* pair, u32 step) {
   patience.wait_until([&] { return barrier_try_wait(barrier_of(pair, step), step / 2 % 2); });
 }
 
+// Where a block has couriers, each exchange has one barrier for them to wait at, and one for the other warps.
+INLINE void start_pair(const char* pair, u32 first_warps, u32 second_warps) {
+  barrier_init(shared_address(pair), first_warps), barrier_init(shared_address(pair) + 8, second_warps);
+}
+INLINE void drop_pair(const char* pair) { barrier_drop(shared_address(pair)), barrier_drop(shared_address(pair) + 8); }
+INLINE void signal(const char* pair, u32 which) {
+  __syncwarp();
+  barrier_arrive(shared_address(pair) + which * 8, threadIdx.x % 32 == 0);
+}
+// Returns whether it had to wait.
+INLINE bool wait_for_signal(Patience& patience, const char* pair, u32 which, u32 step) {
+  const u32 barrier = shared_address(pair) + which * 8;
+  const bool is_early = !barrier_has_passed(barrier, step % 2);
+  if (is_early) patience.wait_until([&] { return barrier_try_wait(barrier, step % 2); });
+  return is_early;
+}
+
 template <class T>
 INLINE void send_to_block(char* to, T message, u32 barrier, int rank, bool condition) {
   const auto words = bit_cast<Vector<u32, sizeof(T) / 4>>(message);
@@ -102,6 +122,19 @@ INLINE void send_to_cluster(char* to, T message, u32 barrier, int sharer) {
     const int rank = first + sharer;
     send_to_block(to, message, barrier, rank, first + SHARERS <= BLOCKS || rank < BLOCKS);
   }
+}
+
+// Sends a warp's 8 units of all the rows of a tile to each block, in the order in which groups of warps take them. The
+// lanes bring what they would bring a `Gatherer`.
+template <int BLOCKS, class T, int CELLS>
+INLINE void send_in_bulk(char* to, char* outbox, const T (&cells)[CELLS], u32 barrier) {
+  const u32 lane = threadIdx.x % 32;
+#pragma unroll
+  for (int cell = 0; cell < CELLS; cell++) ((T*)outbox)[(cell / 2 * 8 + lane % 4 * 2 + cell % 2) * 8 + lane / 4] = cells[cell];
+  publish_to_groups();
+  __syncwarp();
+  const u32 rank = (lane + blockIdx.x) % BLOCKS;
+  if (lane < BLOCKS) copy_bulk_between(in_block(shared_address(to), rank), shared_address(outbox), CELLS * 64, in_block(barrier, rank));
 }
 
 // The fold of the COUNT totals of a row, which lie ROWS apart. The lanes that serve the row share the work.
@@ -171,10 +204,13 @@ INLINE void look_ahead(char* to, const char* mailbox, int thread) {
 // here together. If each left the wait by itself, NVRTC 13.0 might not join them again before the block's barrier.
 template <int COUNT, class Place, class IsOwn>
 INLINE void collect_words(Patience& patience, Word (&words)[COUNT], char* to, const char* mailbox, Place place, IsOwn is_own) {
+#pragma unroll
+  for (Word& word : words) word = {EMPTY};
   patience.wait_until([&] {
     bool full = true;
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) words[i] = load_relaxed((const Word*)mailbox + place(i));
+    for (int i = 0; i < COUNT; i++)
+      if (!is_full(words[i])) words[i] = load_relaxed((const Word*)mailbox + place(i));
 #pragma unroll
     for (int i = 0; i < COUNT; i++) full &= is_full(words[i]);
     return bool(__all_sync(ALL_LANES, full));
@@ -184,7 +220,8 @@ INLINE void collect_words(Patience& patience, Word (&words)[COUNT], char* to, co
     if (is_own(i)) ((Word*)to)[place(i)] = words[i];
 }
 
-template <int THREADS, int BYTES, bool HAS_LOOKED>
+// A thread has up to MOST loads under way.
+template <int THREADS, int BYTES, bool HAS_LOOKED, int MOST = 4>
 INLINE void collect(Patience& patience, char* to, const char* mailbox, int thread) {
   if constexpr (HAS_LOOKED) {
     bool has_come = true;
@@ -194,10 +231,12 @@ INLINE void collect(Patience& patience, char* to, const char* mailbox, int threa
       if (const int at = first + thread * 16; at < BYTES) has_come &= is_full(*(const Word*)(to + at));
     if (__all_sync(ALL_LANES, has_come)) return;
   }
-  constexpr int WORDS = BYTES / 16, BATCH = WORDS > 4 * THREADS ? 4 : (WORDS + THREADS - 1) / THREADS;
+  constexpr int WORDS = BYTES / 16, BATCH = WORDS > MOST * THREADS ? MOST : (WORDS + THREADS - 1) / THREADS;
 #pragma unroll 1
   for (int first = thread; first - thread % 32 < WORDS; first += BATCH * THREADS) {
-    const auto is_own = [&](int i) { return first + i * THREADS < WORDS; };
+    // Most words are there whichever the thread and the batch, and so need no register for their address.
+    constexpr int LAST = (WORDS - 1) / (BATCH * THREADS) * BATCH * THREADS;
+    const auto is_own = [&](int i) { return LAST + (i + 1) * THREADS <= WORDS || first + i * THREADS < WORDS; };
     const auto place = [&](int i) { return is_own(i) ? first + i * THREADS : least(first, WORDS - 1); };
     Word words[BATCH];
     collect_words(patience, words, to, mailbox, place, is_own);

@@ -1,4 +1,4 @@
-// The products of a group of four warps whose factors are both in shared memory. Like ptx.cuh, this is spelled in PTX.
+// The products of a group of four warps whose second factor, or both, are in shared memory. Like ptx.cuh, this is spelled in PTX.
 #pragma once
 #include <ptx.cuh>
 
@@ -43,4 +43,25 @@ INLINE void shared_group_mma(Sum (*sums)[4], u64 a, u64 b, bool adds = true) {
   WIDEST(256) WIDEST(192) WIDEST(128) WIDEST(96) WIDEST(64) WIDEST(48) WIDEST(32) WIDEST(16) static_assert(COLUMNS == 0);
 }
 #undef WIDEST
+#undef MMA
+
+// The first operand is spare, and `a` follows the sums.
+#define MMA(N, a_places, kind, types, rest)                                                                          \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" #N types " {" PLACES_##N     \
+               "}, {" a_places "}, %1, p" rest ";}" : "=r"(spare), "+l"(b), "+r"(keeps), SUMS_##N(kind, 0)           \
+               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]))
+#define EXACTLY(N, a_places)                                                                \
+  if constexpr (COLUMNS == N) {                                                             \
+    if constexpr (same<T, f16>) MMA(N, a_places, "+f", "k16.f32.f16.f16", ", 1, 1, 0");     \
+    if constexpr (same<T, bf16>) MMA(N, a_places, "+f", "k16.f32.bf16.bf16", ", 1, 1, 0");  \
+    if constexpr (same<T, i8>) MMA(N, a_places, "+r", "k32.s32.s8.s8", "");                 \
+  } else
+
+// The same for 16 or 32 columns, where `a` is in registers as for `mma`.
+template <class T, int COLUMNS, class Sum>
+INLINE void shared_group_mma(Sum (*sums)[4], Word a, u64 b, bool adds = true) {
+  u32 spare, keeps = adds;
+  EXACTLY(16, "%11, %12, %13, %14") EXACTLY(32, "%19, %20, %21, %22") static_assert(COLUMNS == 0);
+}
+#undef EXACTLY
 #undef MMA

@@ -64,9 +64,11 @@ struct LaneProduct {
 // On tensor cores the weights are the operand of 16 rows and a warp serves 8 units, so LANES is 4.
 // A round is 4 words deep. The state lies as [word][row].
 
-template <class T> constexpr int WIDENING = same<T, i8> ? 2 : 1;
-template <class T> struct Summed { using Type = f32; };
-template <> struct Summed<i8> { using Type = i32; };
+// T is the type in which the state lies. u16 stands for bytes that have 16 bits each.
+template <class T> constexpr int WIDENING = same<T, u16> ? 2 : 1;
+template <class T> struct Summed { using Factor = T; using Type = f32; };
+template <> struct Summed<i8> { using Factor = i8; using Type = i32; };
+template <> struct Summed<u16> : Summed<i8> {};
 
 template <class T, int N>
 INLINE Vector<u32, N> as_factors(Vector<u32, N> x) {
@@ -75,13 +77,13 @@ INLINE Vector<u32, N> as_factors(Vector<u32, N> x) {
   return x;
 }
 
-// The state's part in a round. Bytes lie in 16 bits each, so their rounds are twice as many words deep.
-template <class T, int N, int ROWS>
+// The state's part in a round. Where bytes have 16 bits each, it is twice as many words deep.
+template <class T, int N, int PITCH>
 INLINE Vector<u32, N> load_state(u32 state, int round) {
-  constexpr int ROUND = 4 * ROWS * 16;
+  constexpr int ROUND = 4 * PITCH * 16;
   Vector<u32, N> x, next;
   load_matrices(x, state + round * WIDENING<T> * ROUND);
-  if constexpr (same<T, i8>) {
+  if constexpr (same<T, u16>) {
     load_matrices(next, state + (2 * round + 1) * ROUND);
 #pragma unroll
     for (int i = 0; i < N; i++) x.at[i] = __byte_perm(x.at[i], next.at[i], 0x6420);
@@ -107,7 +109,8 @@ struct FoldedProduct {
   INLINE void add(int round, int chain, const Word (&weights)[GATES]) {
     const auto x = load_state<T, 2, ROWS>(state, round);
 #pragma unroll
-    for (int gate = 0; gate < GATES; gate++) mma<T>(sums[chain % CHAINS][gate], weights[gate], x.at[0], x.at[1]);
+    for (int gate = 0; gate < GATES; gate++)
+      mma<typename Summed<T>::Factor>(sums[chain % CHAINS][gate], weights[gate], x.at[0], x.at[1]);
   }
 
   INLINE void finish() {}
@@ -116,36 +119,45 @@ struct FoldedProduct {
   }
 };
 
-// For 8 rows. The upper and lower 8 rows of the weights are two gates, for one half of the round. For a gate
-// without a partner they are the two halves.
-template <class T, int GATES, int CHAINS>
+// For bands of 8 rows. The upper and lower 8 rows of the weights are two gates, for one half of the round. For a gate
+// without a partner they are the two halves. The words of a row of the state are PITCH words apart.
+template <class T, int GATES, int ROWS, int PITCH, int CHAINS>
 struct PairedProduct {
-  static constexpr int PAIRS = GATES / 2;
+  static constexpr int PAIRS = GATES / 2, BANDS = ROWS / 8;
   u32 state;
-  typename Summed<T>::Type sums[CHAINS][2][PAIRS + GATES % 2][4] = {};
+  typename Summed<T>::Type sums[CHAINS][2][PAIRS + GATES % 2][BANDS][4] = {};
 
   static INLINE u32 locate(const char* memory, u32 offset) { return pinned(shared_address(memory) + offset); }
   static INLINE u32 place(int round) {
     const u32 word = 4 * WIDENING<T> * round + threadIdx.x / 8 % 4, column = threadIdx.x % 8;
-    return (word * 8 + column / 2 + column % 2 * 4) * 16;
+    return (word * PITCH + column / 2 + column % 2 * 4) * 16;
   }
   static INLINE Word prepared(Word weights) { return as_factors<T>(weights); }
+  // Which of a round's words has the pair's weights for that half, and which of the two sets of sums it adds to.
+  static INLINE int word_of(int half, int pair) { return pair < PAIRS ? half * PAIRS + pair : GATES - 1; }
+  static INLINE int set_of(int half, int pair) { return BANDS == 1 || pair == PAIRS ? half : 0; }
 
   INLINE void add(int round, int chain, const Word (&weights)[GATES]) {
-    const Word x = load_state<T, 4, 8>(state, round);
 #pragma unroll
-    for (int half = 0; half < 2; half++)
+    for (int band = 0; band < BANDS; band++) {
+      const Word x = load_state<T, 4, PITCH>(state + band * 8 * 16, round);
 #pragma unroll
-      for (int pair = 0; pair < PAIRS + GATES % 2; pair++) {
-        const Word& word = weights[pair < PAIRS ? half * PAIRS + pair : GATES - 1];
-        mma<T>(sums[chain % CHAINS][half][pair], word, x.at[2 * half], x.at[2 * half + 1]);
-      }
+      for (int half = 0; half < 2; half++)
+#pragma unroll
+        for (int pair = 0; pair < PAIRS + GATES % 2; pair++) {
+          auto& sum = sums[chain % CHAINS][set_of(half, pair)][pair][band];
+          mma<typename Summed<T>::Factor>(sum, weights[word_of(half, pair)], x.at[2 * half], x.at[2 * half + 1]);
+        }
+    }
   }
 
   INLINE void finish() {}
   INLINE auto sum(int gate, int cell) const {
-    const int pair = gate / 2, first = gate % 2 * 2 + cell, second = pair < PAIRS ? first : 2 + cell;
-    return add_up<CHAINS>([&](int chain) { return sums[chain][0][pair][first] + sums[chain][1][pair][second]; });
+    const int pair = gate / 2, band = cell / 2, first = gate % 2 * 2 + cell % 2, second = pair < PAIRS ? first : 2 + cell % 2;
+    return add_up<CHAINS>([&](int chain) {
+      const auto sum = sums[chain][0][pair][band][first];
+      return set_of(1, pair) ? sum + sums[chain][1][pair][band][second] : sum;
+    });
   }
 };
 

@@ -149,6 +149,9 @@ INLINE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 INLINE void copy_async(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
+INLINE void copy_async_if(bool condition, u32 to, const void* from) {
+  asm volatile(WHEN("%2", "cp.async.cg.shared.global [%0], [%1], 16") ::"r"(to), "l"(from), "r"(u32(condition)) : "memory");
+}
 // Reads only the first `bytes`, and fills the rest with zeros.
 INLINE void copy_async(u32 to, const void* from, u32 bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
@@ -167,6 +170,8 @@ INLINE bool meet_and_vote(int barrier, int threads, bool condition) {
                : "=r"(any) : "r"(barrier), "r"(threads), "r"(u32(condition)) : "memory");
   return any;
 }
+// Counts as one of them, and goes on.
+INLINE void arrive(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 
 // Lanes 8m to 8m + 7 give the rows of matrix m, of 16 bytes each.
 INLINE void load_matrices(Vector<u32, 2>& x, u32 row) {
@@ -263,12 +268,26 @@ INLINE void barrier_init(u32 barrier, u32 arrivals = 1) {
 INLINE void barrier_arrive(u32 barrier, bool condition = true) {
   asm volatile(WHEN("%1", "mbarrier.arrive.shared::cluster.b64 _, [%0]") ::"r"(barrier), "r"(u32(condition)) : "memory");
 }
+// Arrives once all the thread's calls of `copy_async` so far have ended.
+INLINE void arrive_after_copies(u32 barrier, bool condition) {
+  asm volatile(WHEN("%1", "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0]") ::"r"(barrier), "r"(u32(condition)) : "memory");
+}
+// It must come before the memory has another use, or another `barrier_init`.
+INLINE void barrier_drop(u32 barrier) { asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(barrier) : "memory"); }
 INLINE void barrier_expect(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 INLINE bool barrier_try_wait(u32 barrier, u32 parity) {
   u32 done;
   asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+               : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
+  return done;
+}
+
+// The same, with no wait at all.
+INLINE bool barrier_has_passed(u32 barrier, u32 parity) {
+  u32 done;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
   return done;
 }
@@ -289,6 +308,11 @@ INLINE void copy_bulk_to(u16 ranks, u32 to, const void* from, u32 bytes, u32 bar
                ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"(ranks) : "memory");
 }
 #undef COPY_BULK
+// The same from the block's shared memory to that of another.
+INLINE void copy_bulk_between(u32 to, u32 from, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(to), "r"(from), "r"(bytes), "r"(barrier) : "memory");
+}
 
 // Stores to the shared memory of a block of the cluster, and counts the bytes on that block's barrier.
 #define STORE_ASYNC(rest) WHEN("%0", "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes" rest ", [%2]")

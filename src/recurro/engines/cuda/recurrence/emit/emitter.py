@@ -8,6 +8,8 @@ from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.packing import zero
 from recurro.engines.cuda.recurrence.emit.cells import CellNames, Cells, Pass
+from recurro.engines.cuda.recurrence.emit.couriers import CourierTeam
+from recurro.engines.cuda.recurrence.emit.feeds import Feeders
 from recurro.engines.cuda.recurrence.emit.mailboxes import GridTeam
 from recurro.engines.cuda.recurrence.emit.multiplier import ProductWriter
 from recurro.engines.cuda.recurrence.emit.replicas import Replicas
@@ -18,7 +20,11 @@ from recurro.engines.cuda.recurrence.schedule.layout import SharedLayout
 from recurro.engines.cuda.recurrence.schedule.phases import phases_of
 from recurro.engines.cuda.recurrence.schedule.prefetch import unrounded
 from recurro.engines.cuda.recurrence.schedule.row_stage import RowStage
-from recurro.engines.cuda.recurrence.schedule.schedule import WARP, GpuSchedule
+from recurro.engines.cuda.recurrence.schedule.schedule import (
+    GROUP_THREADS,
+    WARP,
+    GpuSchedule,
+)
 from recurro.engines.cuda.recurrence.schedule.slots import (
     Register,
     Replica,
@@ -38,9 +44,14 @@ from recurro.runtime.cuda.commands import Geometry
 _TEAMS = {"block": BlockTeam, "cluster": ClusterTeam, "grid": GridTeam}
 
 
-def generate_recurrence(kernel: Recurrence, schedule: GpuSchedule, context: CudaContext) -> list[Job]:
-    """The jobs that pack a recurrence's weights and empty its mailboxes, and then its persistent kernel."""
-    return _Emitter(kernel, schedule, context).generate()
+def generate_recurrence(
+    kernel: Recurrence, schedule: GpuSchedule, context: CudaContext, is_whole: bool
+) -> list[Job]:
+    """The jobs that pack a recurrence's weights and empty its mailboxes, and then its persistent kernel.
+
+    Unless it `is_whole` it is a chunk, which must not take its processors before it can use them.
+    """
+    return _Emitter(kernel, schedule, context).generate(is_whole)
 
 
 class _Emitter:
@@ -53,21 +64,30 @@ class _Emitter:
         self.cells = Cells(self.code, self.kernel, schedule, self.last)
         self.replicas = Replicas(self.slots, schedule, self.layout)
         self.multiplier = ProductWriter(self.code, self.replicas)
-        self.team = _TEAMS[schedule.exchange](self.cells, self.replicas, context)
+        kind = CourierTeam if schedule.has_couriers else _TEAMS[schedule.exchange]
+        self.team = kind(self.cells, self.replicas, context)
         namespaces = context.recurrence_namespaces(schedule.cores)
         self.scalars = Scalars(self.code, context.checks, namespaces=namespaces)
         #: The arrays of the registers: those that a step writes, and those that it finds.
         self.written: dict[Register, str] = {}
         self.carried: dict[Register, str] = {}
+        self.feeders = Feeders(self.cells, self.replicas)
         self.traffic = Traffic(self.cells, self.scalars)
         self.rows = RowWriter(self.cells, self.replicas, self.team, self.scalars)
 
-    def generate(self) -> list[Job]:
+    def generate(self, is_whole: bool) -> list[Job]:
         code, schedule = self.code, self.schedule
         jobs = self.team.jobs_before()
+        code.line(f"const u32 rank = blockIdx.x % {schedule.blocks};")
+        code.line("Patience patience{fault};")
+        code.line("char* const shared = at_shared(kept(shared_address(shared_memory())));")
+        if isinstance(self.team, CourierTeam):
+            self._run_couriers(self.team)
         self._declare_thread()
         with self._each_item():
             jobs += self.multiplier.load_weights(self.context)
+            if is_early := is_whole and self._can_start_early():
+                code.line("wait_for_earlier_kernels();")
             stops_early = self._find_last_step()
             self._start_registers()
             for stage in self.slots.spread:
@@ -78,6 +98,8 @@ class _Emitter:
             self._run_steps()
             self._store_finals()
             self.team.finish()
+            if schedule.exchange == "grid":
+                self.feeders.finish()
             if stops_early:
                 self._store_zeros()
 
@@ -85,9 +107,22 @@ class _Emitter:
         resident = self.context.target.processors // schedule.blocks
         teams = minimum(self.team.items, resident) if is_grid else self.team.items
         cluster = schedule.blocks if schedule.exchange == "cluster" else 1
-        geometry = Geometry(schedule.threads, self.layout.shared_bytes, cluster, is_grid, urgent=True)
+        threads = schedule.threads + GROUP_THREADS * schedule.has_couriers
+        geometry = Geometry(threads, self.layout.shared_bytes, cluster, is_grid, urgent=True, early=is_early)
         headers = ["split_products" if schedule.is_split else "products", "exchange"]
+        headers += ["group_products"] * schedule.is_grouped + ["feeds"] * schedule.feeds
         return [*jobs, code.finish("recurrence", headers, geometry, teams * schedule.blocks, str(schedule))]
+
+    def _can_start_early(self) -> bool:
+        """Whether it loads its weights while the kernel before it runs. That would slow row stages."""
+        is_plain = self.schedule.exchange != "grid" and not self.slots.by_row
+        return is_plain and self.multiplier.has_constant_weights and self.context.target.capability >= 90
+
+    def _run_couriers(self, team: CourierTeam) -> None:
+        """Writes all that the couriers do. They pass the same barriers of the block as its other threads."""
+        with team.in_couriers(), self._each_item():
+            self._find_last_step()
+            team.collect_all()
 
     def _run_steps(self) -> None:
         code, (phases, tail) = self.code, phases_of(self.slots, self.schedule)
@@ -110,6 +145,7 @@ class _Emitter:
                             finish(tile, f"({step} - 1)")
                         self._advance_carries(tile)
                     self._run_stages(phase, tile, step)
+                    self.feeders.copy_next(phase, tile, step)
                     if not tail and phase is phases[-1]:
                         self._advance_carries(tile)
         if tail:
@@ -125,6 +161,7 @@ class _Emitter:
         """Writes the stages of a phase. Their stores come last, since the team waits for what they send."""
         for stage in phase:
             n = self.kernel.stages.index(stage)
+            self.feeders.wait(stage, tile, step)
             self.multiplier.before_wait(stage, tile, step)
             if stage not in self.slots.replicated:
                 self.team.expect(stage, tile, step)
@@ -149,12 +186,10 @@ class _Emitter:
         code, schedule = self.code, self.schedule
         code.line("const u32 thread = kept(threadIdx.x);")
         code.line(f"__builtin_assume(thread < {schedule.threads});")
-        code.line(f"const u32 rank = blockIdx.x % {schedule.blocks}, worker = thread % {schedule.workers};")
+        code.line(f"const u32 worker = thread % {schedule.workers};")
         # The shuffle shows the compiler that a warp's threads all take the same branches.
         part = f"__shfl_sync(ALL_LANES, threadIdx.x / {schedule.workers}, 0)" if schedule.parts > 1 else "0"
         code.line(f"const u32 part = {part}, sharer = worker % {schedule.lanes} / {schedule.rows};")
-        code.line("Patience patience{fault};")
-        code.line("char* const shared = at_shared(kept(shared_address(shared_memory())));")
         self.team.declare()
         self.multiplier.declare()
         self.rows.declare()
@@ -214,7 +249,9 @@ class _Emitter:
     def _start_replicas(self) -> None:
         code, schedule = self.code, self.schedule
         code.line(f"clear<{schedule.threads}>(shared, {self.layout.replica_bytes});")
+        self.feeders.declare()
         code.line("__syncthreads();")
+        self.feeders.start()
         for replica in self.slots.replicas:
             if (carry := self.slots.carries.get(replica.slot)) is None or replica.kind == "row":
                 continue

@@ -7,7 +7,7 @@ from recurro.engines.cuda.maps.emit import generate_map
 from recurro.engines.cuda.recurrence.emit.cells import Cells
 from recurro.engines.cuda.recurrence.emit.replicas import Replicas
 from recurro.engines.cuda.recurrence.emit.teams import HELPERS_BARRIER, BlockTeam, Message
-from recurro.engines.cuda.recurrence.schedule.schedule import WORD_BYTES
+from recurro.engines.cuda.recurrence.schedule.schedule import WARP, WORD_BYTES
 from recurro.engines.cuda.recurrence.schedule.slots import Replica
 from recurro.engines.cuda.recurrence.schedule.split import collected_operand, first_splitter
 from recurro.ir.dims import Dim, bounds
@@ -90,11 +90,14 @@ class GridTeam(BlockTeam):
     def pause(self, stage: Stage) -> None:
         if self._schedule.tiles == 1 and self._remote(stage):
             self._code.line("__syncthreads();")
-            self._code.line(f"pause({costs_of(self._context.target).mailbox_pause});")
+            self._code.line(f"pause({self._pause_cycles(stage)});")
 
     def receive(self, stage: Stage, tile: str, step: str) -> None:
         code, schedule = self._code, self._schedule
         self.pause(stage)
+        if self._is_collected_in_parts(stage):
+            self._receive_in_parts(stage, step)
+            return
         first = self._first_collector(stage)
         with code.when(*["part > 0"] * bool(first)):
             for sizes, arguments in self._deliveries(stage, tile, step):
@@ -111,8 +114,42 @@ class GridTeam(BlockTeam):
         """Writes a barrier, since the block's next item starts by clearing the replicas."""
         self._code.line("__syncthreads();")
 
+    def _pause_cycles(self, stage: Stage) -> int:
+        """The product of the input fills the pause, and so does asking for much mail."""
+        schedule, gpu = self._schedule, costs_of(self._context.target)
+        if not schedule.is_narrow:
+            return gpu.mailbox_pause
+        asking = sum(map(schedule.replica_bytes, self._remote(stage))) // gpu.asked_bytes
+        return 0 if schedule.feeds else max(gpu.narrow_pause - asking, 0)
+
+    def _is_collected_in_parts(self, stage: Stage) -> bool:
+        """Whether the stage posts only operands of the next, whose warps split their depth."""
+        schedule, slots = self._schedule, self._slots
+        operands = {slots.operands[x] for x in slots.after(stage).products}
+        are_operands = all(
+            x in operands and x.kind == "whole" and self._is_chunked(x) for x in slots.filled[stage]
+        )
+        return are_operands and schedule.tiles == 1 and schedule.parts > 1
+
+    def _receive_in_parts(self, stage: Stage, step: str) -> None:
+        """Each part collects the depth that it multiplies, and starts while the others' is on its way."""
+        code, schedule = self._code, self._schedule
+        for replica in self._remote(stage):
+            size = schedule.replica_bytes(replica) // schedule.parts
+            to = f"shared + {self._replicas.start(replica, '0', f'{step} + 1')} + part * {size}"
+            mailbox = self._mailbox(replica, "rank", "0", step, f"part * {size}")
+            code.line(f"collect<{schedule.workers}, {size}, false>(patience, {to}, {mailbox}, worker);")
+        # The barriers before these are those of `add_parts`.
+        meeting = f"meet({1 + schedule.workers // WARP} + part, {schedule.workers});"
+        code.line(meeting if schedule.workers > WARP else "__syncwarp();")
+
     def _first_collector(self, stage: Stage) -> int:
         return first_splitter(self._slots, self._schedule, self._slots.after(stage))
+
+    def _collectors(self, stage: Stage) -> tuple[int, str]:
+        """How many threads collect what the stage posts, and this one's number among them."""
+        first = self._first_collector(stage)
+        return self._schedule.threads - first, f"thread - {first}"
 
     def _look(self, stage: Stage, tile: str, step: str) -> None:
         with self._code.when(*["part > 0"] * bool(self._first_collector(stage))):
@@ -121,12 +158,12 @@ class GridTeam(BlockTeam):
 
     def _deliveries(self, stage: Stage, tile: str, step: str) -> list[tuple[str, str]]:
         """For each replica, the sizes and the arguments that the functions of exchange.cuh take."""
-        first = self._first_collector(stage)
+        count, thread = self._collectors(stage)
         return [
             (
-                f"{self._schedule.threads - first}, {self._schedule.replica_bytes(replica)}",
+                f"{count}, {self._schedule.replica_bytes(replica)}",
                 f"shared + {self._replicas.start(replica, tile, f'{step} + 1')}, "
-                f"{self._mailbox(replica, 'rank', tile, step, '0')}, thread - {first}",
+                f"{self._mailbox(replica, 'rank', tile, step, '0')}, {thread}",
             )
             for replica in self._remote(stage)
         ]

@@ -8,9 +8,11 @@ from recurro.engines.cuda.recurrence.emit.cells import Pass
 from recurro.engines.cuda.recurrence.emit.replicas import Replicas
 from recurro.engines.cuda.recurrence.emit.weights import pack_weights, split_weights
 from recurro.engines.cuda.recurrence.schedule.layout import batches, summed
+from recurro.engines.cuda.recurrence.schedule.schedule import GROUP_THREADS
 from recurro.engines.cuda.recurrence.schedule.slots import width_of
 from recurro.engines.cuda.recurrence.schedule.split import first_splitter
 from recurro.engines.cuda.writer import CudaWriter, type_name
+from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product, Stage, sums_of
 from recurro.lower.scalar import Read
 
@@ -24,6 +26,7 @@ class ProductWriter:
     def __init__(self, code: CudaWriter, replicas: Replicas) -> None:
         self._code, self._replicas = code, replicas
         self._slots, self._schedule, self._layout = replicas.slots, replicas.schedule, replicas.layout
+        self.has_constant_weights = True
         self._weights: dict[Product, str] = {}
         self._places: dict[Product, str] = {}
         self._states: dict[Product, str] = {}
@@ -34,8 +37,12 @@ class ProductWriter:
 
     def declare(self) -> None:
         for product in self._slots.operands:
-            place = f"kept({self._template(product)}::place({self._first_round(product)}))"
+            place = f"{self._template(product)}::place({self._first_round(product)})"
+            place = place if self._schedule.is_grouped else f"kept({place})"
             self._places[product] = self._code.let("u32", place, "place")
+        if self._schedule.is_grouped:
+            groups = self._schedule.threads // GROUP_THREADS if self._schedule.is_staggered else 1
+            self._code.line(f"const Turns<{groups}> turns;")
         if self._slots.shares:
             schedule, rows = self._schedule, self._schedule.rows // self._schedule.cells
             holder = f"(worker / {schedule.lanes} * {rows} + worker % {rows}) * {4 * schedule.cells}"
@@ -54,10 +61,11 @@ class ProductWriter:
             counts = (gates, passes, schedule.rounds(operand))
             sizes = ", ".join(map(str, (self._template(product), *counts, *residence, schedule.threads)))
             block = f"(i64({code.index(group.dim)}) * {schedule.blocks} + rank)"
-            kind, buffers = "Weights", [packed]
+            kind, buffers = "GroupWeights" if schedule.is_grouped else "Weights", [packed]
             if schedule.is_split:
                 *split, splitting = split_weights(packed, gates, counts[-1], schedule, context)
                 kind, buffers, jobs = "SplitWeights", [packed, *split], jobs + splitting
+            self.has_constant_weights &= all(x.data is not None for x in buffers)
             blocks = width_of(group) * schedule.blocks
             starts = ", ".join(f"{code.pointer(x)} + {block} * {x.size // blocks}" for x in buffers)
             self._weights[product] = name = code.name("weights")
@@ -72,10 +80,10 @@ class ProductWriter:
             version = self._replicas.version_read(product.operand.slot, step)
             start = self._replicas.start(operand, tile, version)
             self._locate(product, start, f"u32(({step}) * {self._schedule.tiles} + {tile})")
-            if self._slots.is_early(stage, product) and self._schedule.passes(width_of(stage.unit)) == 1:
+            if self._schedule.is_early(self._slots, stage, product):
                 self._split_state(product)
                 dtype = self._schedule.cores.accumulated_as if self._schedule.cores else operand.dtype
-                ctype, pin = type_name(dtype), "pinned" * dtype.is_float
+                ctype, pin = type_name(dtype), "pinned" * (dtype.is_float or dtype is DType.I32)
                 sums = ([f"{pin}({text})" for text in gate] for gate in self._product(product, "0"))
                 self._early[product] = [self._code.values(ctype, "early", texts) for texts in sums]
 
@@ -115,9 +123,10 @@ class ProductWriter:
         """Writes a stage's products. Returns for each sum a pointer to what they add to it in each cell."""
         code, schedule, numbers = self._code, self._schedule, summed(stage)
         terms: dict[int, list[list[str]]] = {number: [] for number in numbers}
+        late = self._products([x for x in stage.products if x not in self._early], at.number)
         for product in stage.products:
             early = [[f"{x}[{cell}]" for cell in range(schedule.cells)] for x in self._early.get(product, ())]
-            gates = early or self._product(product, at.number)
+            gates = early or late[product]
             for number, texts in zip(product.weights, gates, strict=True):
                 terms[number].append(texts)
 
@@ -160,10 +169,26 @@ class ProductWriter:
 
     def _product(self, product: Product, pass_: str) -> list[list[str]]:
         """Writes one pass of a product, and returns the text of each gate's sum in each cell."""
-        name, cells = self._code.name("product"), range(self._schedule.cells)
-        self._code.line(f"{self._template(product)} {name}{{{self._states[product]}}};")
-        self._code.line(f"{self._weights[product]}.multiply({name}, {pass_});")
-        return [[f"{name}.sum({gate}, {cell})" for cell in cells] for gate in range(self._sums(product))]
+        return self._products([product], pass_)[product]
+
+    def _products(self, products: list[Product], pass_: str) -> dict[Product, list[list[str]]]:
+        """The same for several. Groups of warps start them all before they wait for any."""
+        code, schedule = self._code, self._schedule
+        names, cells = {x: code.name("product") for x in products}, range(schedule.cells)
+        for product, name in names.items():
+            code.line(f"{self._template(product)} {name}{{{self._states[product]}}};")
+        if schedule.is_grouped and products:
+            if schedule.feeds or not schedule.sends_in_bulk:
+                code.line("publish_to_groups();")
+            code.line("turns.take(), begin_group_products();")
+        for product, name in names.items():
+            code.line(f"{self._weights[product]}.multiply({name}, {pass_});")
+        if schedule.is_grouped and products:
+            code.line(f"end_products(turns, {', '.join(names.values())});")
+        return {
+            x: [[f"{name}.sum({gate}, {cell})" for cell in cells] for gate in range(self._sums(x))]
+            for x, name in names.items()
+        }
 
     def _sums(self, product: Product) -> int:
         return batches(self._slots, self._schedule, product)[1]
@@ -172,11 +197,13 @@ class ProductWriter:
         schedule, operand, gates = self._schedule, self._slots.operands[product], self._sums(product)
         if schedule.is_split:
             return f"SplitProduct<{gates}, {schedule.rows}, {schedule.pitch(operand) // 4}>"
-        first = f"{type_name(schedule.cores or operand.dtype)}, {gates}"
+        first = f"{type_name(operand.dtype)}, {gates}"
         chains = schedule.chains(gates, operand)
         if not schedule.cores:
             pitch = schedule.pitch(operand)
             return f"LaneProduct<{first}, {schedule.rows}, {schedule.lanes}, {pitch}, {chains}>"
+        if schedule.is_grouped:
+            return f"GroupProduct<{first}, {schedule.rows}, {schedule.word_pitch(operand)}>"
         if schedule.cells > 1:
-            return f"PairedProduct<{first}, {chains}>"
+            return f"PairedProduct<{first}, {schedule.rows}, {schedule.word_pitch(operand)}, {chains}>"
         return f"FoldedProduct<{first}, {schedule.rows}, {chains}>"

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from recurro.engines.cuda.recurrence.schedule.layout import SharedLayout
 from recurro.engines.cuda.recurrence.schedule.schedule import WORD_BYTES, GpuSchedule
-from recurro.engines.cuda.recurrence.schedule.slots import Replica, StepSlots, width_of
+from recurro.engines.cuda.recurrence.schedule.slots import Feed, Replica, StepSlots, width_of
 from recurro.engines.cuda.writer import type_name
+from recurro.ir.dtype import DType
 from recurro.lower.scalar import Read, Slot
 
 
@@ -21,7 +22,7 @@ class Replicas:
     layout: SharedLayout
 
     def version_read(self, slot: Slot, step: str) -> str:
-        return step if self.slots.is_current(slot) else f"{step} + 1"
+        return step if self.slots.is_current(slot) or isinstance(slot, Feed) else f"{step} + 1"
 
     def start(self, replica: Replica, tile: str, version: str) -> str:
         """The offset in `shared` of one tile."""
@@ -35,7 +36,9 @@ class Replicas:
             return f"(({unit}) * {self.schedule.rows} + {row}) * {replica.dtype.itemsize}"
         if self.schedule.is_in_words(replica):
             size = replica.dtype.itemsize
-            word = f"{unit} / {WORD_BYTES // size} * {self.schedule.rows} + {row}"
+            if self.schedule.is_grouped:  # A thread gets the sums of two neighbours, and has rows 4 apart.
+                row = f"(({row}) / 8 * 8 + ({row}) % 4 * 2 + ({row}) % 8 / 4)"
+            word = f"{unit} / {WORD_BYTES // size} * {self.schedule.word_pitch(replica)} + {row}"
             return f"(({word}) * {WORD_BYTES} + {unit} % {WORD_BYTES // size} * {size})"
         return f"({row} * {self.schedule.pitch(replica)} + {unit}) * {replica.dtype.itemsize}"
 
@@ -45,7 +48,7 @@ class Replicas:
         return f"own_share + {section} * {width_of(replica.slot) * size} + {gate} * {size}"
 
     def converted(self, replica: Replica, value: str) -> str:
-        is_byte = self.schedule.is_in_words(replica) and not replica.dtype.is_float
+        is_byte = self.schedule.is_in_words(replica) and replica.dtype is DType.U16
         return f"u16(u8({value}))" if is_byte else f"convert<{type_name(replica.dtype)}>({value})"
 
     def read(self, replica: Replica, read: Read, tile: str, step: str, row: str, unit: str) -> str:

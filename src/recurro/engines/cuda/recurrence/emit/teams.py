@@ -38,10 +38,15 @@ class Message(NamedTuple):
     receiver: tuple[str, str] | None = None
 
 
+def _lanes_sharing(rows: int) -> tuple[int, str]:
+    """The lanes that have the same message if a warp has one for each row, and this one's number."""
+    return WARP // rows, f"thread % {WARP} / {rows}"
+
+
 class BlockTeam:
     """A team whose blocks need nothing from each other, and the base of those that do exchange values."""
 
-    #: Whether a 16-bit replica is sent a chunk at a time.
+    #: Whether a replica of 16 or 8 bits is sent a chunk at a time.
     _sends_chunks = False
 
     def __init__(self, cells: Cells, replicas: Replicas, context: CudaContext) -> None:
@@ -58,8 +63,10 @@ class BlockTeam:
         return []
 
     def declare(self) -> None:
-        if any(map(self._is_chunked, self._slots.replicas)):
-            self._code.line(f"const Gatherer<{self._schedule.rows}> gatherer({self._layout.chunks});")
+        sent = (x for replicas in self._slots.filled.values() for x in replicas)
+        for size in {x.dtype.itemsize for x in sent if self._is_chunked(x)}:
+            arguments = f"{self._layout.chunks}, {self._sent_row()}"
+            self._code.line(f"const Gatherer<{self._schedule.rows}, {size}> gatherer({arguments});")
 
     def find_routes(self, stage: Stage) -> None:
         """Works out once where in a tile a thread's messages go. With no unit, that is past its end."""
@@ -70,7 +77,7 @@ class BlockTeam:
             with self._cells.all(stage.unit, "0") as (at, cell):
                 unit, row = at.unit, cell.row
                 if self._is_chunked(replica):
-                    unit, row = f"{unit} / {CHUNK} * {CHUNK}", f"worker % {schedule.rows}"
+                    unit, row = f"{unit} / {CHUNK} * {CHUNK}", self._sent_row()
                 with code.block():
                     offset = self._route(stage, write, replica, at, row, unit)
                     code.line(f"{route}[{at.number}][{cell.number}] = kept({offset});")
@@ -89,7 +96,8 @@ class BlockTeam:
         offset = self._replicas.offset(replica, row, code.index(write.unit))
         # Neighbouring units stay neighbours in the sink, so that they share a packet.
         place = f"({unit} + ({row}) * {CHUNK}) * {replica.dtype.itemsize}"
-        place = f"thread * {WORD_BYTES}" if self._is_chunked(replica) else place
+        if self._is_chunked(replica):
+            place = "0" if schedule.sends_in_bulk else f"thread * {CHUNK * replica.dtype.itemsize}"
         sink = f"{schedule.replica_bytes(replica)} + {place} % {self._layout.sink_bytes}"
         return f"{unit} <= {stage.unit.high} ? {offset} : {sink}"
 
@@ -106,17 +114,25 @@ class BlockTeam:
             slot, wide = replica.slot, replica.dtype.computed_as
             nothing = literal(identity(slot.function, wide) if isinstance(slot, Terms) else 0, wide)
             texts = [f"{at.unit} <= {stage.unit.high} ? {type_name(wide)}({x}) : {nothing}" for x in texts]
-        if isinstance(replica.slot, Terms) or self._is_chunked(replica):
-            rows = schedule.rows if self._is_chunked(replica) else schedule.rows // schedule.cells
-            sharing = (WARP // rows, f"thread % {WARP} / {rows}")
         if isinstance(replica.slot, Terms):
+            sharing = _lanes_sharing(schedule.rows // schedule.cells)
             combine = combiner(replica.slot.function, replica.dtype)
             texts = [f"combine_across<{WARP}, {schedule.lanes}>({x}, {combine})" for x in texts]
         texts = [self._replicas.converted(replica, x) for x in texts]
         if self._is_chunked(replica):
-            ctype, texts = "Word", [f"gatherer.gather(shared, {self._code.values(ctype, 'own', texts)})"]
+            self._send_chunks(stage, at, step, write, replica, self._code.values(ctype, "own", texts))
+            return
         for n, value in enumerate([self._code.let(ctype, x) for x in texts]):
             self.deliver(stage, at.tile, step, Message(replica, f"{routes}[{n}]", value, *sharing))
+
+    def _send_chunks(
+        self, stage: Stage, at: Pass, step: str, write: Write, replica: Replica, cells: str
+    ) -> None:
+        route = f"{self._routes[write, replica]}[{at.number}][0]"
+        chunk = self._code.let("auto", f"gatherer.gather(shared, {cells})")
+        self.deliver(
+            stage, at.tile, step, Message(replica, route, chunk, *_lanes_sharing(self._schedule.rows))
+        )
 
     def send_share(self, stage: Stage, tile: str, step: str, section: str, gate: int, share: str) -> None:
         """Sends a share of a sum to the block of that section which has this block's place in it."""
@@ -154,8 +170,15 @@ class BlockTeam:
     def finish(self) -> None:
         pass
 
+    def _sent_row(self) -> str:
+        """The row from which a lane sends chunks. Neighbouring lanes send to neighbouring places."""
+        place = "0" if self._schedule.sends_in_bulk else f"(worker % {self._schedule.rows})"
+        return (
+            f"({place} / 8 * 8 + {place} % 8 / 2 + {place} % 2 * 4)" if self._schedule.is_grouped else place
+        )
+
     def _is_chunked(self, replica: Replica) -> bool:
-        return self._sends_chunks and replica.dtype.itemsize == 2 and not self._schedule.is_local(replica)
+        return self._sends_chunks and replica.dtype.itemsize <= 2 and not self._schedule.is_local(replica)
 
     def _remote(self, stage: Stage) -> list[Replica]:
         return [replica for replica in self._slots.filled[stage] if not self._schedule.is_local(replica)]
@@ -165,6 +188,10 @@ class BlockTeam:
 
     def _place(self, message: Message, tile: str, step: str) -> str:
         return f"shared + {self._replicas.start(message.replica, tile, f'{step} + 1')} + {message.offset}"
+
+    def _barriers(self, stage: Stage, tile: str) -> str:
+        first = self._kernel.stages.index(stage) * self._schedule.tiles
+        return f"shared + {self._layout.barriers} + ({first} + {tile}) * {BARRIER_PAIR_BYTES}"
 
 
 class ClusterTeam(BlockTeam):
@@ -213,6 +240,8 @@ class ClusterTeam(BlockTeam):
         barriers = 2 * len(self._kernel.stages) * self._schedule.tiles
         with self._code.loop("b", barriers, "threadIdx.x", self._schedule.threads) as n:
             self._code.line(f"barrier_init(shared_address(shared) + {self._layout.barriers} + {n} * 8);")
+        if self._schedule.sends_in_bulk:
+            self._code.line("publish_to_groups();")
         self._code.line("meet_cluster();")
 
     def expect(self, stage: Stage, tile: str, step: str) -> None:
@@ -251,6 +280,17 @@ class ClusterTeam(BlockTeam):
             receiver = " + ".join(message.receiver)
             self._code.line(f"send_to_block({arguments}, {receiver}, {message.sharer} == 0);")
 
-    def _barriers(self, stage: Stage, tile: str) -> str:
-        first = self._kernel.stages.index(stage) * self._schedule.tiles
-        return f"shared + {self._layout.barriers} + ({first} + {tile}) * {BARRIER_PAIR_BYTES}"
+    def _send_chunks(
+        self, stage: Stage, at: Pass, step: str, write: Write, replica: Replica, cells: str
+    ) -> None:
+        schedule, size = self._schedule, self._schedule.rows * WORD_BYTES
+        if not schedule.sends_in_bulk:
+            super()._send_chunks(stage, at, step, write, replica, cells)
+            return
+        turn = f"(u32({step}) % 2 * {schedule.tiles} + {at.tile})"
+        box = f"({turn} * {schedule.workers // WARP} + worker / {WARP})"
+        outbox = f"shared + {self._layout.outboxes[write]} + {box} * {size}"
+        start = self._replicas.start(replica, at.tile, f"{step} + 1")
+        to = f"shared + {start} + {self._routes[write, replica]}[0][0]"
+        barrier = f"barrier_of({self._barriers(stage, at.tile)}, {step})"
+        self._code.line(f"send_in_bulk<{schedule.blocks}>({to}, {outbox}, {cells}, {barrier});")

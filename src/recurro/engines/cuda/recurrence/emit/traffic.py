@@ -51,7 +51,8 @@ class Traffic:
 
     def __init__(self, cells: Cells, scalars: Scalars) -> None:
         self._cells, self._scalars, self._code, self._schedule = cells, scalars, cells.code, cells.schedule
-        self._kernel = cells.kernel
+        self._kernel, schedule = cells.kernel, cells.schedule
+        self._is_delayed = schedule.tiles > 1 and schedule.parts == 1 and not schedule.is_grouped
         self._accesses: dict[Stage, StageAccesses] = {}
         self._arrays: dict[Stage, _Arrays] = {}
 
@@ -60,6 +61,8 @@ class Traffic:
         left = f"{code.index(extent(self._kernel.row))} - first_row"
         own = f"i32(worker % {schedule.rows // schedule.cells})"
         code.line(f"const i32 rows_left = kept(i32(least<i64>({left}, {schedule.team_rows})) - {own});")
+        if self._is_delayed:
+            code.line("const u32 nothing = pinned(u32(u64(fault))) % 2;")  # No compiler can tell.
         for stage in stages:
             if schedule.passes(width_of(stage.unit)) <= UNROLLED_PASSES:
                 self._start(stage)
@@ -95,10 +98,11 @@ class Traffic:
             return
         tracks = {track_of(fetch.loads[0]) for fetch in arrays.fetches}
         self._advance(arrays, tracks, at, f"{self._steps_left(at, step)} >= 0")
+        delay = self._delay(arrays, at) if after == "work" else ""
         for fetch, queue, place in self._next_places(stage, at):
             for n in range(1, self._schedule.steps_ahead):
                 self._code.line(f"{queue}[{n - 1}] = {queue}[{n}];")
-            self._load(fetch, f"{queue}[{self._schedule.steps_ahead - 1}]", place)
+            self._load(fetch, f"{queue}[{self._schedule.steps_ahead - 1}]", place + delay)
         if after != "work":
             self._prefetch(stage, at, step)
 
@@ -152,6 +156,16 @@ class Traffic:
         is_crowded = schedule.tiles > 1 or schedule.exchange == "grid"
         return "wait" if is_crowded and not schedule.looks_ahead else "early"
 
+    def _delay(self, arrays: _Arrays, at: Pass) -> str:
+        """A term that adds zero to an address, once this turn's inputs have come.
+
+        The assembler would start the next tile's loads first, and can then wait only for both.
+        """
+        if not (arrays.fetches and self._is_delayed):
+            return ""
+        array = next(iter(arrays.fetches.values()))
+        return " + " + self._code.let("u32", f"{array}[{at.number}][0][0].arrival(nothing)", "delay")
+
     def _pin(self, stage: Stage, early: Scalar) -> str:
         """The function that keeps the compiler from putting an early value off.
 
@@ -177,6 +191,8 @@ class Traffic:
         return f"{self._code.index(self._cells.last.dim)} - {step} - {ahead}"
 
     def _prefetch(self, stage: Stage, at: Pass, step: str) -> None:
+        if self._schedule.bands > 1 and self._schedule.exchange != "grid":
+            return  # The turn of a wide tile is as long as a load from memory.
         further = _PREFETCH_STEPS * self._schedule.steps_ahead
         for fetch, _, place in self._next_places(stage, at):
             ahead = f"{place} + {further} * {self._stride(track_of(fetch.loads[0]))}"

@@ -9,15 +9,17 @@ from recurro.engines.cuda.context import HALVES, CudaContext
 from recurro.engines.cuda.contraction.jobs import needed
 from recurro.engines.cuda.contraction.matrices import pitch_for, stride_along
 from recurro.engines.cuda.packing import zero
+from recurro.engines.cuda.recurrence.rewrite.feeds import can_feed, with_feeds
 from recurro.engines.cuda.recurrence.rewrite.gates import in_gates
 from recurro.engines.cuda.recurrence.rewrite.levels import over_common_axis
 from recurro.engines.cuda.recurrence.rewrite.operands import with_plain_operands
 from recurro.engines.cuda.recurrence.rewrite.row_folds import with_shared_folds
 from recurro.engines.cuda.recurrence.rewrite.row_stages import with_row_stages
+from recurro.engines.cuda.recurrence.schedule.schedule import GpuSchedule
 from recurro.engines.cuda.recurrence.schedule.slots import width_of
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
-from recurro.lower.kernels import Contraction, Product, Recurrence, Stage, Store, sums_of
+from recurro.lower.kernels import Contraction, Map, Product, Recurrence, Stage, Store, sums_of
 from recurro.lower.offsets import flat, points
 from recurro.lower.recurrences.projections import needs_state, renumbered, resuming
 from recurro.lower.scalar import (
@@ -30,20 +32,41 @@ from recurro.lower.scalar import (
     new_axis,
     position,
 )
-from recurro.runtime.cuda.commands import StepChunk
+from recurro.runtime.cuda.commands import GpuTarget, StepChunk
+
+
+class Form(NamedTuple):
+    """A recurrence that suits a persistent kernel, and the kernels that must run ahead of it."""
+
+    kernel: Recurrence
+    ahead: Sequence[Contraction | Map]
 
 
 class Prepared(NamedTuple):
-    """A prepared recurrence is its `projections`, which run first, and what is left of it in two forms.
+    """A recurrence in the forms that schedules take.
 
-    `kernel` suits a persistent kernel, and `stepwise` suits a launch for each step. `cores` is the type of
-    the factors if they go to tensor cores.
+    If it is `projected`, its input is multiplied ahead, and `stepwise` is what is left for a launch in each
+    step. If it is `fed`, the persistent kernel multiplies the input too. `cores` is the type of the factors
+    if they go to tensor cores.
     """
 
-    kernel: Recurrence
+    projected: Form
+    fed: Form | None
     stepwise: Recurrence
     cores: DType | None
-    projections: list[Contraction]
+    #: The schedules ranked so far: for a form's kernel, a number of rows and a part of the GPU.
+    rankings: dict[tuple[Recurrence, int, GpuTarget], list[tuple[float, GpuSchedule]]]
+
+    @property
+    def kernel(self) -> Recurrence:
+        return self.projected.kernel
+
+    @property
+    def forms(self) -> list[Form]:
+        return [self.projected, *filter(None, [self.fed])]
+
+    def form(self, feeds: bool) -> Form:
+        return self.forms[feeds]
 
 
 def prepared(kernel: Recurrence, context: CudaContext, chunk: StepChunk | None = None) -> Prepared:
@@ -53,13 +76,28 @@ def prepared(kernel: Recurrence, context: CudaContext, chunk: StepChunk | None =
     """
     cores = _cores(kernel, context)
     half = cores if cores in HALVES else None
-    kernel, projections = _with_projections(in_gates(with_row_stages(kernel)), half, chunk)
+    whole = _with_own_sums(in_gates(with_row_stages(kernel)))
+    kernel, projections = _with_projections(whole, half, chunk)
     factors = [x for stage in kernel.stages for product in stage.products for x in product.scalars]
     if factors and context.multiplied_as(factors, DType.I32) is DType.I8:
         cores = DType.I8
-    in_chunks = cores is not None and cores.itemsize < 4
-    persistent = with_plain_operands(with_shared_folds(_by_time(kernel)), half, in_chunks)
-    return Prepared(persistent, with_plain_operands(kernel, half, in_chunks=False), cores, projections)
+
+    def persistent(kernel: Recurrence) -> Recurrence:
+        in_chunks = cores is not None and cores.itemsize < 4
+        return with_plain_operands(with_shared_folds(_by_time(kernel)), half, in_chunks)
+
+    fed = None
+    if cores and can_feed(whole, cores, context):
+        whole, copies = with_feeds(whole, cores, chunk)
+        fed = Form(persistent(whole), copies)
+    stepwise = with_plain_operands(kernel, half, in_chunks=False)
+    return Prepared(Form(persistent(kernel), projections), fed, stepwise, cores, {})
+
+
+def _with_own_sums(kernel: Recurrence) -> Recurrence:
+    """The kernel without empty stages and needless products, and with no number of a sum in two stages."""
+    stages = (renumbered(x, len(kernel.stages), n) for n, x in enumerate(kernel.stages) if width_of(x.unit))
+    return replace(kernel, stages=tuple(replace(x, products=needed(x.products, x.scalars)) for x in stages))
 
 
 def _by_time(kernel: Recurrence) -> Recurrence:
@@ -86,13 +124,12 @@ def _with_projections(
     The stages' sums start from the results. Stages of one width that multiply the same inputs share a
     projection.
     """
-    stages = [renumbered(x, len(kernel.stages), n) for n, x in enumerate(kernel.stages) if width_of(x.unit)]
+    stages = list(kernel.stages)
     alike: defaultdict[Hashable, list[int]] = defaultdict(list)
     ahead: list[list[Product]] = []
     for n, stage in enumerate(stages):
-        products = needed(stage.products, stage.scalars)
-        ahead.append([product for product in products if not needs_state(product)])
-        stages[n] = replace(stage, products=tuple(p for p in products if p not in ahead[n]))
+        ahead.append([product for product in stage.products if not needs_state(product)])
+        stages[n] = replace(stage, products=tuple(p for p in stage.products if p not in ahead[n]))
         if ahead[n]:
             alike[width_of(stage.unit), *(over_common_axis(p).operand for p in ahead[n])].append(n)
     projections = []

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from recurro.engines.cuda.context import HALVES
 from recurro.engines.cuda.contraction.bulk.costs import least_cycles
 from recurro.engines.cuda.contraction.bulk.jobs import fits_bulk
 from recurro.engines.cuda.contraction.bulk.schedule import BulkShape
@@ -17,6 +18,7 @@ from recurro.engines.cuda.recurrence.schedule.phases import phases_of
 from recurro.engines.cuda.recurrence.schedule.prefetch import StageAccesses
 from recurro.engines.cuda.recurrence.schedule.row_work import RowWork, matrix_bytes
 from recurro.engines.cuda.recurrence.schedule.schedule import (
+    GROUP_THREADS,
     UNROLLED_PASSES,
     WARP,
     WORD_BYTES,
@@ -31,6 +33,7 @@ from recurro.engines.cuda.recurrence.schedule.split import (
     split_registers,
     splitting_cycles,
 )
+from recurro.engines.cuda.recurrence.schedule.wide import group_cycles
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product, Stage, sums_of
@@ -68,7 +71,7 @@ def product_cycles(
     rate = {None: gpu.bulk_split_rate if splits else gpu.plain_rate, DType.F32: gpu.tf32_rate}.get(
         cores, gpu.narrow_rate
     )
-    return max(work / rate, results * (cores or DType.F32).itemsize / gpu.memory_rate)
+    return max(work / rate, results * (2 if cores in HALVES else 4) / gpu.memory_rate)
 
 
 class StepCostModel:
@@ -107,18 +110,24 @@ class StepCostModel:
             each = schedule.tiles * per_cell + schedule.steps_ahead * fetched
             held += passes * (schedule.cells * each + per_unit)
             passing = max(passing, passes * schedule.cells * at_work)
-        sums = self.gpu.row_registers * bool(self._by_row)
+        sums, fed = self.gpu.row_registers * bool(self._by_row), 0
         for product, operand in self._slots.operands.items():
             passes, gates = batches(self._slots, schedule, product)
             if schedule.is_split:
                 sums = max(sums, split_registers(schedule, passes, gates))
                 continue
             in_flight = schedule.instructions(gates) * schedule.chains(gates, operand)
+            if operand in self._slots.feeds:  # Its sums wait for the others.
+                fed = max(fed, 4 * in_flight // 2 if schedule.is_staggered else gates * schedule.cells)
+                held += 4 + 2 * schedule.tiles
+            if schedule.bands > 1:
+                in_flight = (gates // 2 + gates % 2 * 2) * schedule.bands + (not schedule.is_grouped)
             sums = max(sums, 4 * in_flight if schedule.cores else in_flight + 2 * gates)
-        fixed = self.gpu.base_registers + self.gpu.mailbox_registers * (schedule.exchange == "grid")
+        collects = schedule.exchange == "grid" and not schedule.has_couriers
+        fixed = self.gpu.base_registers + self.gpu.mailbox_registers * collects
         is_lean = schedule.cores is None and schedule.rows <= 2 and len(self._slots.kernel.stages) == 1
         fixed -= self.gpu.lean_registers * is_lean
-        return fixed + held + passing + sums
+        return fixed + held + passing + sums + fed
 
     def estimate(self, schedule: GpuSchedule, rows: int) -> Estimate:
         if schedule.exchange == "launch":
@@ -148,11 +157,22 @@ class StepCostModel:
             step = max(step, far * schedule.blocks * teams / turns / (gpu.memory_rate * target.processors))
         start = gpu.start + near / gpu.l2_rate
         blocks = -(-teams // turns) * schedule.blocks
+        if schedule.is_narrow:
+            step = self._crowded(step, schedule, blocks)
         return Estimate(
             gpu.launch + turns * start,
             turns * step,
             min(blocks, target.processors) if sharing > 1 else blocks,
         )
+
+    def _crowded(self, step: float, schedule: GpuSchedule, blocks: int) -> float:
+        """A step's cycles when so many blocks share L2 and memory. Only narrow products near their limits."""
+        gpu, slots, share = self.gpu, self._slots, blocks / self._target.processors
+        mailed = (x for xs in slots.filled.values() for x in xs if not schedule.is_local(x))
+        mail = schedule.tiles * sum(map(schedule.replica_bytes, mailed)) * (schedule.exchange == "grid")
+        accesses = sum(self._accesses[x] * schedule.passes(width_of(x.unit)) for x in slots.spread)
+        traffic = accesses * schedule.units * schedule.team_rows * gpu.cell_access
+        return math.cbrt(sum(x**3 for x in (step, mail * share / gpu.mail_rate, traffic)))
 
     def _multiply_adds(self, schedule: GpuSchedule) -> int:
         """Those in the code of a step, where a loop has four rounds of weights that are not in registers."""
@@ -215,13 +235,34 @@ class StepCostModel:
         gpu, tile, last = self.gpu, sum(self._stage(stage, schedule) for stage in stages), stages[-1]
         if last in self._slots.replicated or all(map(schedule.is_local, self._slots.filled[last])):
             return schedule.tiles * tile
-        latency = gpu.cluster_latency + gpu.cluster_member_latency * schedule.blocks
-        if schedule.exchange == "grid":
-            latency = gpu.grid_latency + gpu.grid_member_latency * schedule.blocks
+        latency = self._latency(schedule)
+        if schedule.has_couriers:
+            turn, collecting = tile + gpu.courier_turn, self._collecting(last, schedule)
+            return max(schedule.tiles * max(turn, collecting), turn + latency + collecting)
         if schedule.tiles == 1:
             return tile + latency
         turn = tile + gpu.turn_latency * (schedule.exchange == "cluster")
         return max(schedule.tiles * turn, tile + latency)
+
+    def _latency(self, schedule: GpuSchedule) -> float:
+        """The time from a block's last message to its first from the whole team."""
+        if schedule.exchange == "grid":
+            return self.gpu.grid_latency + self.gpu.grid_member_latency * schedule.blocks
+        latency = self.gpu.cluster_latency + self.gpu.cluster_member_latency * schedule.blocks
+        return latency if schedule.exchange == "cluster" else 0.0
+
+    def _collecting(self, stage: Stage, schedule: GpuSchedule) -> float:
+        """The time that couriers take for what a stage posts for one tile."""
+        lines = (schedule.replica_bytes(x) / 128 for x in self._slots.filled[stage])
+        return sum(self.gpu.courier_collect + self.gpu.courier_line * n for n in lines)
+
+    def _feed(self, operand: Replica, product: float, is_hidden: bool, schedule: GpuSchedule) -> float:
+        """What a tile's input adds to its turn, where its product takes so many cycles."""
+        gpu, wait = self.gpu, self._latency(schedule) * is_hidden
+        if schedule.exchange != "grid":
+            return max(product + gpu.feed - gpu.cluster_feed_fraction * wait, 0)
+        words = schedule.replica_bytes(operand) / WORD_BYTES
+        return max(product + gpu.feed + gpu.grid_feed_word * words * math.sqrt(schedule.blocks) - wait, 0)
 
     def _stage(self, stage: Stage, schedule: GpuSchedule) -> float:
         """The cycles of a stage's work for one tile."""
@@ -235,6 +276,11 @@ class StepCostModel:
             is_hidden = schedule.tiles == 1 and slots.is_early(stage, product)
             passes, gates = batches(slots, schedule, product)
             each = self._product(slots.operands[product], gates, schedule, residence[product])
+            if slots.operands[product] in slots.feeds:
+                products += self._feed(
+                    slots.operands[product], passes * each, is_hidden and passes == 1, schedule
+                )
+                continue
             first = first_splitter(slots, schedule, stage)
             splitting = splitting_cycles(schedule, slots.operands[product], first, gpu) * schedule.is_split
             products += (splitting + passes * each) * (1 - gpu.early_fraction * is_hidden)
@@ -244,11 +290,14 @@ class StepCostModel:
             hidden = gpu.shares_hidden_fraction * min(products, exchange) * (schedule.exchange == "cluster")
             sends += gpu.idle_part * (schedule.parts - 1)
             return gpu.stage_latency + products + sends + exchange - hidden
-        latency = gpu.stage_latency
+        latency = gpu.stage_latency + gpu.byte_latency * (schedule.cores is DType.I8 and schedule.tiles == 1)
         if stage.products and schedule.parts > 1:
             latency += gpu.parts_latency + gpu.part_latency * schedule.parts * schedule.cells
         accesses = max(self._accesses[stage] - 3, 0)
         cell = gpu.cell + gpu.operation * self._operations[stage] + gpu.access * accesses
+        cell += gpu.byte_cell * (schedule.cores is DType.I8)
+        is_alone = schedule.workers <= GROUP_THREADS or schedule.is_staggered
+        cell += (gpu.lone_wide_cell if is_alone else gpu.wide_cell) * (schedule.bands > 1)
         each = (
             gpu.pointwise
             + schedule.cells * cell
@@ -256,14 +305,16 @@ class StepCostModel:
         )
         lines = schedule.workers // WARP * schedule.rows * accesses * gpu.access_row
         work = max(-(-schedule.workers // (4 * WARP)) * each, lines)
-        return products + schedule.passes(width_of(stage.unit)) * (latency + work) + exchange
+        rest = schedule.passes(width_of(stage.unit)) * (latency + work) + exchange
+        return products + rest - gpu.staggered_fraction * min(products, rest) * schedule.is_staggered
 
     def _exchange(self, stage: Stage, schedule: GpuSchedule) -> float:
         """The time for which a block is busy with what the stage sends."""
         replicas, gpu, cycles = self._slots.filled[stage], self.gpu, 0.0
         remote = [replica for replica in replicas if not schedule.is_local(replica)]
         if remote != replicas:
-            cycles += gpu.block_latency + gpu.warp_latency * schedule.threads / WARP
+            meeting = gpu.block_latency + gpu.warp_latency * schedule.threads / WARP
+            cycles += meeting * (gpu.narrow_block_fraction if schedule.is_narrow else 1)
         for replica in (replica for replica in replicas if replica.kind == "totals"):
             reads = schedule.cells * schedule.width(replica) * schedule.lanes / WARP
             cycles += 2 * gpu.total_latency * math.log2(WARP // schedule.lanes) + gpu.total * reads
@@ -276,8 +327,9 @@ class StepCostModel:
             if schedule.exchange == "grid":
                 collect = gpu.looked_latency if schedule.looks_ahead else gpu.collect_latency
                 collect += gpu.collect_line * count * size / 128 / (1 + schedule.looks_ahead)
+                collect += gpu.narrow_collect * (schedule.is_narrow and schedule.tiles > 1)
                 is_direct = collected_operand(self._slots, schedule, stage) is not None
-                cycles += collect * (1 - gpu.collected_fraction * is_direct)
+                cycles += collect * (1 - gpu.collected_fraction * is_direct) * (not schedule.has_couriers)
                 cycles += gpu.share_line * count * size / 128 * (replica.kind == "shares")
             elif replica.kind == "shares":
                 cycles += gpu.share_byte * count * size
@@ -286,7 +338,8 @@ class StepCostModel:
             elif schedule.cores is None and replica.kind == "whole":
                 cycles += self._packets(stage, count, schedule)
             else:
-                cycles += count * (gpu.chunk_message / CHUNK if size == 2 else gpu.scalar_message)
+                cycles += count * (gpu.chunk_message / CHUNK if size <= 2 else gpu.scalar_message)
+                cycles += gpu.pair_latency * (size <= 2 and schedule.rows == 2)
         return cycles
 
     def _packets(self, stage: Stage, values: int, schedule: GpuSchedule) -> float:
@@ -305,8 +358,10 @@ class StepCostModel:
     def _product(self, operand: Replica, gates: int, schedule: GpuSchedule, place: Residence) -> float:
         """The cycles of one pass of a product over one tile."""
         gpu, rounds, warps, latency = self.gpu, schedule.rounds(operand), schedule.threads // WARP, 0.0
+        if schedule.is_grouped:
+            return group_cycles(schedule, gates, place, gpu)
         if schedule.cores:
-            issue = rounds * schedule.instructions(gates) * gpu.mma
+            issue = rounds * schedule.instructions(gates) * (gpu.mma if schedule.bands == 1 else gpu.wide_mma)
             shared = rounds * schedule.cells * gpu.state_load
         elif schedule.is_split:
             issue = rounds * split_instructions(schedule, gates) * gpu.split_mma
@@ -317,7 +372,8 @@ class StepCostModel:
             issue = rounds * schedule.rows * (4 * gates + 1) * gpu.fma + shuffles * gpu.shuffle
             shared = rounds * schedule.rows * max(schedule.lanes / 16, 1) * gpu.lane_load + shuffles
             latency = gpu.shuffle_latency * math.log2(schedule.lanes)
-        issue, shared = issue * -(-warps // 4), (shared + place.shared * gates * gpu.weight_load) * warps
+        weight_load = gpu.narrow_weight_load if schedule.is_narrow else gpu.weight_load
+        issue, shared = issue * -(-warps // 4), (shared + place.shared * gates * weight_load) * warps
         far = rounds - sum(place)
         latency += far * gates * schedule.threads * WORD_BYTES / gpu.l2_rate + gpu.l2_latency * -(-far // 4)
         unhidden = gpu.unhidden_fraction if warps > 4 else gpu.unhidden_alone_fraction

@@ -6,6 +6,8 @@ from recurro.lower.kernels import Product, Stage
 
 #: Two barriers of 8 bytes, for even and odd steps.
 BARRIER_PAIR_BYTES = 16
+#: What one access to shared memory can read.
+_LINE_BYTES = 128
 
 
 class SharedLayout:
@@ -15,7 +17,9 @@ class SharedLayout:
         self._end = 0
         #: After each tile are so many bytes to which threads that have no unit write. In a cluster, stores to
         #: one address would arrive one at a time.
-        self.sink_bytes = 4 * WARP if schedule.exchange == "cluster" else WORD_BYTES
+        self.sink_bytes = 4 * WARP if schedule.exchange == "cluster" or schedule.bands > 1 else WORD_BYTES
+        if schedule.sends_in_bulk:
+            self.sink_bytes = schedule.rows * WORD_BYTES
         self.replica_strides = {x: schedule.replica_bytes(x) + self.sink_bytes for x in slots.replicas}
         #: How many steps' worth of each replica there is room for. A block that splits one tile at a time
         #: from its own mail is done with the last by then.
@@ -25,6 +29,7 @@ class SharedLayout:
         }
         mailed -= {x for stage in slots.replicated for x in slots.filled[stage]}
         self.copies = {x: copies - (x in mailed) for x, copies in slots.replicas.items()}
+        self.copies |= {x: schedule.feed_copies(x) for x in slots.feeds}
         #: As [copy][tile].
         self.replicas = {
             replica: self._take(copies * schedule.tiles * self.replica_strides[replica])
@@ -34,6 +39,17 @@ class SharedLayout:
         stages = slots.kernel.stages
         #: As [stage][tile].
         self.barriers = self._take(len(stages) * schedule.tiles * BARRIER_PAIR_BYTES)
+        #: From where the warps copy their chunks in bulk, as [even or odd step][tile][warp].
+        self.outboxes = {
+            write: self._take(2 * schedule.tiles * schedule.workers // WARP * schedule.rows * WORD_BYTES)
+            for sent in slots.sent.values()
+            for write, replica in sent
+            if schedule.sends_in_bulk and schedule.is_in_words(replica)
+        }
+        #: As [copy][tile].
+        self.feed_barriers = {
+            x: self._take(-(-self.copies[x] * schedule.tiles // 2) * BARRIER_PAIR_BYTES) for x in slots.feeds
+        }
         #: Where each warp puts its chunks together.
         self.chunks = self._take(schedule.workers // WARP * schedule.rows * WORD_BYTES)
         #: Where the threads of a row stage add up their columns, and a word for each lane that is never read.
@@ -52,6 +68,7 @@ class SharedLayout:
             if schedule.is_split
         }
         self.weights: dict[Product, int] = {}
+        self._take(-self._end % _LINE_BYTES * schedule.is_grouped)
         for product, residence in zip(slots.operands, schedule.residence, strict=False):
             passes, gates = batches(slots, schedule, product)
             words = passes * residence.shared * gates * schedule.threads

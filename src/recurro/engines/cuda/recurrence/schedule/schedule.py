@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from recurro.engines.cuda.recurrence.schedule.slots import CHUNK, Replica, StepSlots, carrier_of, width_of
 from recurro.ir.dtype import DType
-from recurro.lower.kernels import Recurrence
+from recurro.lower.kernels import Product, Recurrence, Stage
 
 WARP = 32
 WORD_BYTES = 16
@@ -22,6 +22,10 @@ _IN_FLIGHT = 4
 #: The most sums for each unit that a scattered product works on at once.
 _MOST_SUMS = 6
 _QUICK_STEPS = 4
+#: The rows of the state in one `mma`, and the threads of a group of warps, which multiply together.
+MMA_ROWS, GROUP_THREADS = 8, 4 * WARP
+#: How one group of couriers and two other groups share a processor's registers.
+COURIER_REGISTERS, WORKER_REGISTERS = 56, 224
 _REGISTERS_PER_QUARTER, _REGISTERS_PER_THREAD = 16384, 255
 
 Exchange = Literal["block", "cluster", "grid", "launch"]
@@ -62,6 +66,12 @@ class GpuSchedule:
     owners: int = 1
     #: Whether a step has neither a product nor an exchange.
     is_quick: bool = False
+    #: Whether the kernel multiplies the input too, so that no projection runs ahead of it.
+    feeds: bool = False
+    #: Whether groups of four warps multiply together, by `wgmma`.
+    is_grouped: bool = False
+    #: Whether a block has one more group of warps, which only collects the mail.
+    has_couriers: bool = False
     #: For each product, in the order of the stages.
     residence: tuple[Residence, ...] = ()
     #: Whether float32 products go to tensor cores in two parts each, with their accuracy. There are no
@@ -71,7 +81,7 @@ class GpuSchedule:
     gathers: bool = False
 
     def slots_of(self, kernel: Recurrence) -> StepSlots:
-        return StepSlots(kernel, self.cores, scattered=self.sections > 1, divided=self.owners > 1)
+        return StepSlots(kernel, self.cores, self.sections > 1, self.owners > 1, self.exchange == "grid")
 
     @cached_property
     def threads(self) -> int:
@@ -82,8 +92,15 @@ class GpuSchedule:
         return self.rows * self.tiles
 
     @cached_property
+    def yields_registers(self) -> bool:
+        """Whether couriers give registers to the other threads."""
+        return self.has_couriers and self.threads > GROUP_THREADS
+
+    @cached_property
     def register_limit(self) -> int:
         """The most registers that a thread can have when a block fills its processor."""
+        if self.yields_registers:
+            return WORKER_REGISTERS
         warps_per_quarter = -(-self.threads // (4 * WARP))
         return min(_REGISTERS_PER_QUARTER // (warps_per_quarter * WARP) // 8 * 8, _REGISTERS_PER_THREAD)
 
@@ -115,7 +132,36 @@ class GpuSchedule:
     @cached_property
     def looks_ahead(self) -> bool:
         """Whether a tile's mail is fetched during the tile before it. With two tiles it has not come yet."""
-        return self.exchange == "grid" and self.tiles >= 3
+        return self.exchange == "grid" and self.tiles >= 3 and not self.has_couriers
+
+    @cached_property
+    def bands(self) -> int:
+        """The times that one `mma` has room for the rows of a tile."""
+        return -(-self.rows // MMA_ROWS)
+
+    @cached_property
+    def is_staggered(self) -> bool:
+        """Whether groups take turns at the tensor cores, so that one multiplies while others do the rest."""
+        has_other_work = self.exchange == "cluster" and self.tiles > 1
+        return self.is_grouped and has_other_work and self.parts == 1 and self.threads > GROUP_THREADS
+
+    @cached_property
+    def sends_in_bulk(self) -> bool:
+        """Whether a warp sends its chunks of a tile to each block by a bulk copy, which starts slowly."""
+        return self.is_staggered and self.cores is not DType.I8 and self.rows == WARP
+
+    def is_early(self, slots: StepSlots, stage: Stage, product: Product) -> bool:
+        """Whether the product is done before the stage's wait."""
+        return (
+            slots.is_early(stage, product)
+            and self.passes(width_of(stage.unit)) == 1
+            and not self.is_staggered
+        )
+
+    def feed_copies(self, feed: Replica) -> int:
+        """For how many steps of the input there is room. All but one are on their way."""
+        size = self.tiles * self.replica_bytes(feed)
+        return 8 if size <= 2304 else 4 if size <= 9216 else 3 if self.tiles == 1 else 2
 
     def receivers(self, gates: int) -> int:
         """The blocks whose shares a warp works out at once. It sends them while it works on the next."""
@@ -144,7 +190,8 @@ class GpuSchedule:
 
     def is_in_words(self, replica: Replica) -> bool:
         """Whether a replica is laid out as tensor cores take it: as [word][row]."""
-        return replica.dtype is carrier_of(self.cores) and replica.kind in ("whole", "section")
+        is_factor = replica.dtype in (self.cores, carrier_of(self.cores))
+        return is_factor and replica.kind in ("whole", "section", "input")
 
     def depth(self, replica: Replica) -> int:
         """How much of a row one round of a product covers."""
@@ -161,12 +208,17 @@ class GpuSchedule:
         """The multiplications of one round that do not wait for each other."""
         if not self.cores:
             return gates * self.rows
-        return gates + gates % 2 if self.cells > 1 else gates
+        return (gates + gates % 2) * self.bands if self.cells > 1 else gates
 
     def chains(self, gates: int, operand: Replica) -> int:
         """How many sets of sums the rounds take turns at."""
         wanted = -(-_IN_FLIGHT // self.instructions(gates))
-        return max(min(wanted, self.rounds(operand) // 2), 1)
+        return max(min(wanted, self.rounds(operand) // 2), 1) if self.bands == 1 else 1
+
+    @cached_property
+    def is_narrow(self) -> bool:
+        """Whether the state is multiplied in 16 or 8 bits."""
+        return self.cores is not None and self.cores.itemsize <= 2
 
     def pitch(self, replica: Replica) -> int:
         """The elements of one row of a replica. Those past its width are zero."""
@@ -180,14 +232,18 @@ class GpuSchedule:
         """The size of a `SplitTile` of split_products.cuh."""
         return self.rows * ((self.pitch(operand) // 4 + 4) // 8 * 8 + 4) * WORD_BYTES
 
+    def word_pitch(self, replica: Replica) -> int:
+        """The words from one word of a row to its next. An input's come together, and need other banks."""
+        return self.rows + (replica.kind == "input" and self.rows >= MMA_ROWS)
+
     def replica_bytes(self, replica: Replica) -> int:
-        rows = self.own_rows if replica.kind == "row" else self.rows
+        rows = self.own_rows if replica.kind == "row" else self.word_pitch(replica)
         return rows * self.pitch(replica) * replica.dtype.itemsize
 
     @cached_property
     def unrolled_steps(self) -> int:
         """A lone block has no wait in which to hide its address arithmetic, which unrolling halves."""
-        has_room = not any(place.shared for place in self.residence)
+        has_room = self.bands == 1 and not any(place.shared for place in self.residence)
         return 2 if self.exchange == "block" and has_room and self.residence else self.steps_ahead
 
     @cached_property
@@ -200,6 +256,8 @@ class GpuSchedule:
         blocks = f"{self.blocks} blocks{team}" if self.blocks > 1 else "a block"
         cores = f", {'tf32' if self.cores is DType.F32 else self.cores} on tensor cores" if self.cores else ""
         cores = ", float32 in parts on tensor cores" if self.is_split else cores
+        cores += " in groups of warps" * self.is_grouped + ", for the input too" * self.feeds
+        cores += ", with couriers" * self.has_couriers
         sections = f", in {self.sections} sections" if self.sections > 1 else ""
         owners = f", {self.owners} to each row" if self.owners > 1 else ""
         return f"{blocks} of {self.threads} threads for every {self.team_rows} rows{sections}{owners}{cores}"

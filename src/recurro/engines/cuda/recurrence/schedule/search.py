@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from recurro.engines.cuda.context import CudaContext, typical
+from recurro.engines.cuda.context import typical
 from recurro.engines.cuda.recurrence.schedule.costs import StepCostModel
 from recurro.engines.cuda.recurrence.schedule.layout import SharedLayout, batches
 from recurro.engines.cuda.recurrence.schedule.row_stage import RowStage
@@ -25,7 +25,7 @@ from recurro.engines.cuda.recurrence.schedule.slots import (
     writes_to,
 )
 from recurro.engines.cuda.recurrence.schedule.split import can_split, packing_cycles, suits_split
-from recurro.errors import UnsupportedError
+from recurro.engines.cuda.recurrence.schedule.wide import widened, with_couriers
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Recurrence
 from recurro.lower.scalar import extent, position
@@ -41,38 +41,36 @@ _GRID_SECTIONS = (2, 3, 4, 6, 8, 16)
 _MMA_LANES = 4
 
 
-def choose_schedule(kernel: Recurrence, cores: DType | None, rows: int, context: CudaContext) -> GpuSchedule:
-    """The quickest schedule for that many rows, among those that have the context's `choices`."""
-    for _, schedule in ranked_schedules(kernel, cores, rows, context.target, context.splits):
-        if all(getattr(schedule, name) == value for name, value in context.choices.items()):
-            return schedule
-    wanted = ", ".join(f"{name} {value}" for name, value in context.choices.items())
-    raise UnsupportedError(f"no schedule with {wanted} fits this recurrence and this GPU")
-
-
 def ranked_schedules(
     kernel: Recurrence, cores: DType | None, rows: int, target: GpuTarget, splits: bool = False
 ) -> list[tuple[float, GpuSchedule]]:
-    """Every schedule that fits, with its expected cycles, from the quickest on. There is always one."""
+    """Every schedule that fits, with its expected cycles, from the quickest on. With feeds none may."""
     cores = cores if any(stage.products for stage in kernel.stages) else None
     steps = typical(extent(kernel.time), TYPICAL_STEPS)
     ranked: list[tuple[float, GpuSchedule]] = []
     scatterings = dict.fromkeys([False, any(can_scatter(kernel, stage) for stage in kernel.stages)])
     divisions = dict.fromkeys([False, any(isinstance(x, RowStage) and x.matrices for x in kernel.stages)])
-    for scattered, divided in itertools.product(scatterings, divisions):
-        slots = StepSlots(kernel, cores, scattered, divided)
+    carriers = dict.fromkeys([False, carrier_of(cores) is not cores])
+    for scattered, divided, mailed in itertools.product(scatterings, divisions, carriers):
+        slots = StepSlots(kernel, cores, scattered, divided, mailed)
         costs, shapes = StepCostModel(slots, target, splits), _shapes(slots, rows, target, False)
         if splits and rows > 2 and can_split(slots):
             shapes = itertools.chain(shapes, _shapes(slots, rows, target, True))
         if cores is None and any(map(slots.can_gather, slots.kernel.stages)):
             shapes = (x for shape in shapes for x in _gathering_or_not(shape))
+        if slots.feeds:
+            shapes = (replace(x, feeds=True) for x in shapes if _may_hold_weights(x, slots, target))
+        shapes = iter(dict.fromkeys(x for s in shapes for x in (s, *widened(s, slots, rows, target))))
+        if len(carriers) > 1:
+            shapes = (x for x in shapes if (x.exchange == "grid") == mailed)
         if scattered:
             shapes = (cut for shape in shapes for cut in _in_sections(shape, slots))
+        shapes = (x for shape in shapes for x in (shape, *with_couriers(shape, slots, target)))
         if divided:
             spare = (x for x in shapes if x.blocks > x.team_rows and x.blocks % x.team_rows == 0)
             shapes = (replace(x, owners=x.blocks // x.team_rows) for x in spare)
         fitted = [s for shape in shapes if (s := _fitted(shape, slots, costs.registers(shape), target))]
-        if not (scattered or divided):
+        if not (scattered or divided or mailed or slots.feeds):
             fitted.append(GpuSchedule("launch", blocks=0, workers=0, lanes=0, rows=0, cores=cores))
         packing = packing_cycles(slots, costs.gpu, target.processors) if splits else 0
         ranked += ((costs.estimate(s, rows).merit(steps) + packing * s.is_split, s) for s in fitted)
@@ -119,6 +117,13 @@ def _gathering_or_not(shape: GpuSchedule) -> Iterator[GpuSchedule]:
         yield replace(shape, gathers=True)
 
 
+def _may_hold_weights(shape: GpuSchedule, slots: StepSlots, target: GpuTarget) -> bool:
+    """A quick test, which spares the layouts of many shapes that cannot."""
+    depths = (len(p.weights) * width_of(x.slot) for p, x in slots.operands.items())
+    size = shape.units * sum(depths) * (shape.cores or DType.F32).itemsize
+    return size <= target.shared_bytes + 4 * shape.threads * shape.register_limit
+
+
 def _in_sections(shape: GpuSchedule, slots: StepSlots) -> Iterator[GpuSchedule]:
     """The ways to cut a team into sections for scattered products.
 
@@ -126,7 +131,12 @@ def _in_sections(shape: GpuSchedule, slots: StepSlots) -> Iterator[GpuSchedule]:
     """
     operands = [replica.slot for replica in slots.replicas if replica.kind == "section"]
     stages = [*slots.shares, *(stage for slot in operands for stage, _ in writes_to(slots.kernel, slot))]
-    if shape.exchange != "block" and all(shape.passes(width_of(stage.unit)) == 1 for stage in stages):
+    if (
+        shape.cells <= 4
+        and not shape.is_grouped
+        and shape.exchange != "block"
+        and all(shape.passes(width_of(stage.unit)) == 1 for stage in stages)
+    ):
         for sections in (shape.blocks,) if shape.exchange == "cluster" else _GRID_SECTIONS:
             if shape.blocks % sections == 0 and sections % shape.parts == 0:
                 yield replace(shape, sections=sections)
@@ -182,13 +192,15 @@ def _fitted(shape: GpuSchedule, slots: StepSlots, registers: int, target: GpuTar
         return None
     free_registers = max(shape.register_limit - registers, 0) // 4
     free_shared = room // (shape.threads * WORD_BYTES)
-    residence = []
-    for product, operand in slots.operands.items():
+    residence = {}
+    for product, operand in sorted(slots.operands.items(), key=lambda pair: pair[1] in slots.feeds):
         passes, gates = batches(slots, shape, product)
         words, rounds = passes * gates, shape.rounds(operand)
         held = min(free_registers // words, rounds) if passes <= UNROLLED_PASSES else 0
         shared = min(free_shared // words, rounds - held)
         free_registers, free_shared = free_registers - held * words, free_shared - shared * words
-        residence.append(Residence(held, shared))
-    fitted = replace(shape, residence=tuple(residence))
+        residence[product] = Residence(held, shared)
+        if held + shared < rounds and (shape.feeds or shape.is_grouped):
+            return None
+    fitted = replace(shape, residence=tuple(residence[product] for product in slots.operands))
     return None if shape.is_split and not suits_split(slots, fitted) else fitted

@@ -20,7 +20,7 @@ from recurro.ir.dims import Dim, Symbol, bounds, evaluate, substitute, symbols_o
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Carry, Product, Recurrence, Stage, Store, Write, sums_of
 from recurro.lower.offsets import points
-from recurro.lower.scalar import Fold, Read, Rewriter, Slot, extent, new_axis, position, walk
+from recurro.lower.scalar import Buffer, Fold, Read, Rewriter, Slot, extent, new_axis, position, walk
 
 #: The units of a 16-bit replica that lie together, which are those of one warp.
 CHUNK = 8
@@ -46,18 +46,26 @@ class Terms(Slot):
     function: str
 
 
+@dataclass(eq=False)
+class Feed(Slot):
+    """A slot that no stage writes: the input of a step and a row, which lies in `buffer` from `start` on."""
+
+    buffer: Buffer
+    start: Dim
+
+
 @dataclass(frozen=True)
 class Replica:
     """A block's copy of a slot in its shared memory. What it holds depends on its kind.
 
     whole: the slot. section: what one section wrote, as [piece][block][unit]. totals: each warp's total of
     some `Terms`. shares: each section's share of the block's sums, of which a unit has the slot's width.
-    row: what row stages wrote, for the rows that the block owns.
+    row: what row stages wrote, for the rows that the block owns. input: a `Feed`.
     """
 
     slot: Slot
     dtype: DType
-    kind: Literal["whole", "section", "totals", "shares", "row"] = "whole"
+    kind: Literal["whole", "section", "totals", "shares", "row", "input"] = "whole"
     #: The writes that make up the slot, in a section's replica.
     pieces: int = 1
 
@@ -81,7 +89,7 @@ def _room(size: Symbol) -> int:
 
 
 def carrier_of(cores: DType | None) -> DType | None:
-    """The type of the replicas that tensor cores multiply. Bytes travel as other factors do, in 16 bits."""
+    """The type in which tensor cores' factors go through L2. A byte has no value to spare for empty mail."""
     return DType.U16 if cores is DType.I8 else cores
 
 
@@ -148,13 +156,18 @@ class StepSlots:
     """The registers and replicas of one recurrence, and what each stage reads from them and sends to them.
 
     A carry's two slots share their registers' names and their replicas, which are known by `following`. With
-    `cores`, the operands of products are replicas of their carrier's type. If `scattered`, each stage that
-    can be scattered becomes two in `kernel`: one with its products, and one with the rest. If rows are
-    `divided` among several owners, those exchange what they make of a row's matrices.
+    `cores`, the operands of products are replicas of that type, or of its carrier's if they are `mailed`. If
+    `scattered`, each stage that can be scattered becomes two in `kernel`: one with its products, and one with
+    the rest. If rows are `divided` among several owners, those exchange what they make of a row's matrices.
     """
 
     def __init__(
-        self, kernel: Recurrence, cores: DType | None, scattered: bool = False, divided: bool = False
+        self,
+        kernel: Recurrence,
+        cores: DType | None,
+        scattered: bool = False,
+        divided: bool = False,
+        mailed: bool = False,
     ) -> None:
         #: The stages that send shares, and with each that receives them, the one that sent them.
         self.shares: dict[Stage, Replica] = {}
@@ -168,7 +181,7 @@ class StepSlots:
                 stages.append(sender)
             stages.append(stage)
         self.kernel = kernel = replace(kernel, stages=tuple(stages))
-        self.cores = cores
+        self.cores, self._carrier = cores, carrier_of(cores) if mailed else cores
         self.carries = {carry.following: carry for carry in kernel.carries}
         self._following = {carry.current: carry.following for carry in kernel.carries}
         self.replicated = frozenset(filter(is_replicated, kernel.stages))
@@ -185,6 +198,10 @@ class StepSlots:
         self.finals = tuple(stage for carry in kernel.carries for stage in self._final_stages(carry))
         self.stage_of = {product: stage for stage in kernel.stages for product in stage.products}
         self.operands = {product: self._operand(stage, product) for product, stage in self.stage_of.items()}
+        #: The replicas of the input, each with the stages that multiply it.
+        self.feeds: dict[Replica, list[Stage]] = {}
+        for product, operand in (pair for pair in self.operands.items() if pair[1].kind == "input"):
+            self.feeds.setdefault(operand, []).append(self.stage_of[product])
         #: How many steps' worth of each replica there is room for.
         self.replicas = dict.fromkeys(self.shares.values(), 2)
         for stage in (*kernel.stages, *self.finals):
@@ -255,12 +272,14 @@ class StepSlots:
 
     def _operand(self, stage: Stage, product: Product) -> Replica:
         assert isinstance(product.operand, Read)
+        if isinstance(feed := product.operand.slot, Feed):
+            return Replica(feed, feed.dtype, "input")
         if stage in self.shares:
             pieces = pieces_of(self.kernel, product.operand.slot)
             assert pieces is not None
             return Replica(product.operand.slot, self.cores or DType.F32, "section", len(pieces))
         dtype = next(total.dtype for total in sums_of(stage.scalars) if total.number in product.weights)
-        return Replica(self.replica(stage, product.operand).slot, carrier_of(self.cores) or dtype)
+        return Replica(self.replica(stage, product.operand).slot, self._carrier or dtype)
 
     def _add(self, replica: Replica, reader: Stage, read: Read) -> None:
         """Makes room for a replica that a stage reads.
