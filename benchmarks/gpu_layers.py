@@ -19,7 +19,7 @@ from harness.gpu import (
 from harness.page import Machine, Page, markdown_table, mean_speedup, times
 from harness.scoreboard import Score, Scores, matching, speedups
 from problems.layers import CELLS, LayerProblem
-from problems.networks import Network, OtherCell
+from problems.networks import BASECALLER_BATCH, Network, OtherCell
 from recurro.bench.contest import OWN, Contestant, contest
 
 TORCH, PLAIN = "torch", "plain cell"
@@ -42,7 +42,7 @@ SUITES: dict[str, tuple[list[Problem], tuple[str, ...]]] = {
             LayerProblem("lstm", 1024, 16, 768, "float16"),
             LayerProblem("lstm", 64, 256, 2048, "float16"),
             Network(3, 1000, 16, 256),
-            Network(5, 1000, 256, 384, is_basecaller=True),
+            *(Network(5, 1000, batch, 384, is_basecaller=True) for batch in (256, BASECALLER_BATCH)),
         ],
         (TORCH,),
     ),
@@ -77,6 +77,13 @@ def error_against_cudnn(scores: Scores) -> str:
     return f"In fp16, recurro's largest error in a row is at most {max(ratios):.2f} times cuDNN's."
 
 
+def basecaller_rate(scores: Scores) -> str:
+    """A sentence on the basecaller's time at its best batch, if that was run."""
+    best = matching(scores, f"large-basecaller-*x{BASECALLER_BATCH}x*").values()
+    rates = (score.seconds(OWN) * 1e9 / BASECALLER_BATCH for score in best)
+    return "".join(f"That is {rate:.1f} ns for each row and step." for rate in rates)
+
+
 def page(machine: Machine, scores: Scores) -> Page:
     def suite(name: str) -> Scores:
         return {row.partition("-")[2]: score for row, score in matching(scores, f"{name}-*").items()}
@@ -99,8 +106,9 @@ def page(machine: Machine, scores: Scores) -> Page:
         mean_speedup("the classic GRU, fp16", "recurro's plain GRU", speedups(suite("other-gru"))),
     ]
     tables = {name: table(name) for name in ("fp16", "fp32", "odd", "large")}
+    sentences = {"error": error_against_cudnn(scores), "basecaller": basecaller_rate(scores)}
     chart = {"fp16: speed-up over cuDNN": fp16, "fp32: speed-up over cuDNN": fp32}
-    return Page("gpu-layers", machine, lines, {"error": error_against_cudnn(scores), **tables}, chart)
+    return Page("gpu-layers", machine, lines, {**sentences, **tables}, chart)
 
 
 def main() -> None:

@@ -16,6 +16,8 @@ CLIP = 3.0
 #: Bonito's front end, as (channels, taps, stride). The last gives the hidden size.
 BASECALLER_CONVOLUTIONS = ((4, 5, 1), (16, 5, 1), (384, 19, 5))
 BASECALLER_SCORES = 1024
+#: The batch at which it takes the least time for each row, on an H100.
+BASECALLER_BATCH = 1088
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def _gru_step(start: Any, r: Any, h: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class Network:
-    """A stack of LSTMs in fp16. A basecaller has convolutions before them and a linear layer after them, and
+    """A stack of LSTMs. A basecaller has convolutions before them and a linear layer after them, and
     its LSTMs alternate in direction."""
 
     layers: int
@@ -96,7 +98,11 @@ class Network:
 
     def feeds(self, device: str) -> Tensors:
         generator = torch.Generator(device).manual_seed(1)
-        return {"X": torch.randn(self.input_shape, generator=generator, device=device).half()}
+        return {
+            "X": torch.randn(self.input_shape, generator=generator, device=device).to(
+                getattr(torch, self.dtype)
+            )
+        }
 
     def module(self, device: str, dtype: Any = None) -> Any:
         modules = copy.deepcopy(self._modules).to(device, dtype)
@@ -140,7 +146,7 @@ class Network:
         if self.is_basecaller:
             chain.add("MatMul", self._modules["linear"].weight.T.numpy())
             chain.add("Add", self._modules["linear"].bias.numpy())
-        return chain.model(self.input_shape, self.output_shapes["Y"])
+        return chain.model(self.dtype, self.input_shape, self.output_shapes["Y"])
 
     @cached_property
     def _modules(self) -> Any:
@@ -156,11 +162,11 @@ class Network:
             modules["linear"] = nn.Linear(hidden, BASECALLER_SCORES)
         else:
             modules["lstms"].append(nn.LSTM(hidden, hidden, self.layers))
-        return modules.half().eval().requires_grad_(False)
+        return modules.to(getattr(torch, self.dtype)).eval().requires_grad_(False)
 
 
 class _Chain:
-    """An fp16 model from X to Y, in which each node's first operand is the result of the node before."""
+    """A model from X to Y, in which each node's first operand is the result of the node before."""
 
     def __init__(self) -> None:
         self._nodes: list[Any] = []
@@ -175,9 +181,10 @@ class _Chain:
         self._nodes.append(helper.make_node(op, names, [result], **attributes))
         return result
 
-    def model(self, *shapes: tuple[int, ...]) -> bytes:
+    def model(self, dtype: str, *shapes: tuple[int, ...]) -> bytes:
         self._nodes[-1].output[0] = "Y"
-        x, y = map(helper.make_tensor_value_info, "XY", [onnx.TensorProto.FLOAT16] * 2, shapes)
+        element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        x, y = map(helper.make_tensor_value_info, "XY", [element] * 2, shapes)
         graph = helper.make_graph(self._nodes, "chain", [x], [y], self._stored)
         model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
         return bytes(model.SerializeToString())
