@@ -80,7 +80,7 @@ def _lanes(
         # Such sums are exact, so a row has the same bits in every schedule if all round alike between them.
         own = replace(own, namespaces=dict.fromkeys(("sigmoid", "tanh"), "quick"), fuses=False)
     ahead = {
-        feeds: jobs_ahead(layer.form(feeds), context) for feeds in dict.fromkeys(x.feeds for x in schedules)
+        feeds: _jobs_ahead(layer.form(feeds), context) for feeds in dict.fromkeys(x.feeds for x in schedules)
     }
     before = [(limit, ahead[x.feeds]) for x, limit in schedules.items()]
     recurrences = [(limit, scheduled_jobs(layer, x, own, is_whole)) for x, limit in schedules.items()]
@@ -90,7 +90,7 @@ def _lanes(
     ]
 
 
-def jobs_ahead(form: Form, context: CudaContext) -> list[Job]:
+def _jobs_ahead(form: Form, context: CudaContext) -> list[Job]:
     return [
         job
         for x in form.ahead
