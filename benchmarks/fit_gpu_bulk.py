@@ -26,6 +26,7 @@ from recurro.engines.cuda.contraction.bulk.schedule import BulkBlocking, BulkSha
 from recurro.engines.cuda.jobs import Generated, Job
 from recurro.engines.cuda.packing import zero
 from recurro.engines.cuda.recurrence import stepwise
+from recurro.engines.cuda.recurrence.schedule.launched import LaunchedSteps
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Product, Store
 from recurro.lower.offsets import flat, points
@@ -60,9 +61,7 @@ class Problem(NamedTuple):
 
         with (
             mock.patch.object(bulk, "choose_blocking", choose),
-            mock.patch.object(
-                stepwise, "is_bulk", lambda stage, shape, _: stage.products and not shape.split
-            ),
+            mock.patch.object(LaunchedSteps, "is_bulk", lambda _, x, shape: x.products and not shape.split),
             mock.patch.object(contractions, "suits_bulk", lambda kernel, *_: kernel.products),
         ):
             loop = self._loop(target)

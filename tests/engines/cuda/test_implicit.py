@@ -106,3 +106,15 @@ def test_a_cell_has_two_kernels_in_a_step_and_packs_its_weights_once(blocking, g
     compiled = draft.check(conv_gru(draft, (2, 3, 4, 5), 6), CudaEngine(), rewrite=in_place_operands)
     (loop,) = (x for x in compiled.executable._launches.commands if isinstance(x, Repeat))
     assert len(loop.commands) == 2
+
+
+@pytest.mark.gpu
+def test_a_float32_convolution_and_its_weights_gradient_may_be_split(gpu, monkeypatch):
+    monkeypatch.setattr("recurro.engines.cuda.implicit.jobs._pays_to_split", lambda *_: True)
+    draft = Draft()
+    x, g, w = draft.input(3, 38, 19, 7), draft.input(3, 42, 10, 7), draft.input(76, 19, 3, 2)
+    results = [
+        draft.builder.emit(p.ConvGradient((3, 2), **OP.attributes), x, g),
+        draft.builder.emit(OP, x, w),
+    ]
+    assert sum("float32 in parts" in x.note for x in draft.check(results, CudaEngine()).kernels) == 2

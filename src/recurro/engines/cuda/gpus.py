@@ -193,9 +193,10 @@ class GpuCosts:
     small_product_factor: float = 1.6
     small_product_on_cores_factor: float = 1.5
     cell_bytes: float = 40.0
-    #: The same overhead, and the rate, of a step whose float32 products are split.
+    #: The same overhead of a kernel that splits its float32 factors, its rate, and its bytes in a cycle.
     split_launches: float = 3.0
     split_rate: float = 225.0
+    split_memory_rate: float = 8.0
     #: The rate of a float32 product that is large enough to be split ahead of it, with that splitting.
     bulk_split_rate: float = 330.0
 

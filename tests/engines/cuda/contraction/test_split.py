@@ -10,7 +10,7 @@ import recurro
 from recurro.engines.cuda import gpus
 from recurro.engines.cuda.implicit.schedule import candidates
 from support.graphs import parse_model
-from support.schedules import force_bulk
+from support.schedules import force, force_bulk
 
 ROWS, COLUMNS = 70, 40
 on_gpu = pytest.mark.gpu
@@ -31,6 +31,7 @@ def way(request, monkeypatch):
         force_bulk(monkeypatch, **request.param)
     monkeypatch.setitem(gpus._FITTED, 90, replace(gpus.GpuCosts(), **dict.fromkeys(thresholds, 1)))
     monkeypatch.setattr("recurro.engines.cuda.implicit.jobs.choose_blocking", choose)
+    return request.param
 
 
 def product(depth):
@@ -87,7 +88,7 @@ def test_the_error_is_at_most_twice_that_of_multiply_adds_and_infinities_are_the
     np.testing.assert_allclose(multiply(x, w), in_order(x, w), rtol=1e-4, atol=1e-3)
 
 
-@pytest.mark.parametrize("way", [4, {}, pytest.param(8, marks=on_gpu)], indirect=True)
+@pytest.mark.parametrize("way", [4, *(pytest.param(x, marks=on_gpu) for x in (8, {}))], indirect=True)
 def test_the_projection_and_the_steps_of_a_layer_are_split(way, gpu, monkeypatch):
     rng, choose = np.random.default_rng(0), recurro.engines.cuda.recurrence.jobs.choose_schedule
     monkeypatch.setattr(
@@ -104,3 +105,23 @@ def test_the_projection_and_the_steps_of_a_layer_are_split(way, gpu, monkeypatch
     feeds = {"x": rng.standard_normal((2, 9, 64), np.float32)}
     np.testing.assert_allclose(model.run(feeds)["y"], reference.run(feeds)["y"], atol=3e-6)
     assert model.explain().text(full=True).count("in parts") == 2
+
+
+@pytest.mark.parametrize("way", [{}, pytest.param({"parts": 2}, marks=on_gpu)], indirect=True)
+def test_a_step_that_splits_its_state_without_a_scale_takes_states_of_any_size(way, gpu, monkeypatch):
+    """Each kind of state has a call of its own, or one would send the others to multiply-adds too."""
+    force(monkeypatch, exchange="launch")
+    rng, hidden = np.random.default_rng(0), 140 if way else 70
+    r = rng.standard_normal((1, hidden, hidden), np.float32) / 64
+    graph = f"""g (float[1, 5, 1] x, float[1, 5, {hidden}] h) => (float[1, 1, 5, {hidden}] y) {{
+        y = RNN<hidden_size = {hidden}>(x, w, r, "", "", h)
+    }}"""
+    weights = {"w": np.zeros((1, hidden, 1), np.float32), "r": r}
+    model = recurro.compile(parse_model(graph, weights), device="cuda")
+    for scale in (1, 1e-3, 1e-9, 1e-30, 10, np.inf):
+        h = rng.uniform(-1, 1, (1, 5, hidden)).astype(np.float32)
+        h[0, 0], h[0, 1, : 1 if np.isinf(scale) else None] = 0, h[0, 1, 0] * scale
+        want = np.tanh(h.astype(np.float64) @ r[0].T)
+        y = model.run({"x": np.zeros((1, 5, 1), np.float32), "h": h})["y"][0]
+        assert (abs(y - want) <= 1e-6 * abs(want).max(-1, keepdims=True)).all(), scale
+    assert "each step (bulk tiles" in " ".join(model.explain().text(full=True).split())

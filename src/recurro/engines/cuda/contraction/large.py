@@ -7,7 +7,7 @@ from recurro.engines.cuda.contraction.bulk.costs import least_cycles
 from recurro.engines.cuda.contraction.bulk.jobs import bulk_jobs, fits_bulk, shape_of
 from recurro.engines.cuda.contraction.bulk.packing import within
 from recurro.engines.cuda.contraction.bulk.schedule import BulkShape
-from recurro.engines.cuda.contraction.bulk.tile_order import SPLIT_DEPTH
+from recurro.engines.cuda.contraction.bulk.tile_order import stage_depth
 from recurro.engines.cuda.contraction.library import factors_of, stored_directly
 from recurro.engines.cuda.contraction.split import as_one_matrix, has_free_weights, split_cycles, suits_split
 from recurro.engines.cuda.gpus import GpuCosts, costs_of
@@ -47,6 +47,8 @@ def suits_bulk(kernel: Contraction, context: CudaContext, is_repeated: bool) -> 
 
     own = least_cycles(shape_of(_in_pieces(kernel, context) or kernel, cores), context.target)
     is_free = is_repeated or has_free_weights(kernel)
+    if not is_free and shape.work < 2 * gpu.bulk_product:
+        return False
     for product, (numbers, stages) in zip(kernel.products, shape.terms, strict=True):
         lines = (shape.rows, shape.units * len(numbers))[: 1 if is_free else 2]
         for factor, count in zip(factors_of(kernel, product, dtype), lines, strict=False):
@@ -95,10 +97,8 @@ def _in_pieces(kernel: Contraction, context: CudaContext) -> Contraction | None:
     count = min(2 * context.target.processors // tiles, typical(depth) // _SHORTEST_PIECE)
     if others or count < 2 or not factors_of(kernel, product, DType.F32)[0].lies_transposed:
         return None
-    piece, along = (
-        new_axis("piece", count),
-        new_axis("along", ceil_divide(depth, count * SPLIT_DEPTH) * SPLIT_DEPTH),
-    )
+    stage = stage_depth(None)
+    piece, along = new_axis("piece", count), new_axis("along", ceil_divide(depth, count * stage) * stage)
     k = flat((piece, along))
     part = product.rewritten(Rewriter(locate(minimum(k, depth - 1), product.axes)))
     weights = {number: within(k, depth, x) for number, x in part.weights.items()}

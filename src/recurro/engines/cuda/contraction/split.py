@@ -52,7 +52,7 @@ def has_free_weights(kernel: Contraction) -> bool:
 def split_cycles(shape: BulkShape, gpu: GpuCosts, processors: int) -> float:
     """About how long such a product takes."""
     work = replace(shape, rows=-(-shape.rows // GROUP_ROWS) * GROUP_ROWS).work / gpu.split_rate
-    moved = shape.matrices * shape.rows * shape.units * shape.moved / gpu.memory_rate
+    moved = shape.matrices * shape.rows * shape.units * shape.moved / gpu.split_memory_rate
     return gpu.launch * (1 + gpu.split_launches) + (work + moved) / processors
 
 

@@ -8,9 +8,10 @@ from dataclasses import replace
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.contraction.bulk.jobs import bulk_jobs
 from recurro.engines.cuda.contraction.jobs import contraction_jobs
+from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Job, parted
 from recurro.engines.cuda.maps.emit import generate_map
-from recurro.engines.cuda.recurrence.schedule.launched import is_bulk, is_rotated, shapes_of
+from recurro.engines.cuda.recurrence.schedule.launched import LaunchedSteps, is_rotated
 from recurro.engines.cuda.recurrence.step_places import StepPlaces
 from recurro.engines.cuda.scalars import guarded
 from recurro.ir.dims import Dim, minimum
@@ -54,8 +55,9 @@ class _Steps:
     def __init__(self, kernel: Recurrence, cores: DType | None, context: CudaContext) -> None:
         self._kernel, self._cores = kernel, cores
         self._context = replace(context, namespaces=context.recurrence_namespaces(cores))
-        shapes = shapes_of(kernel, cores, typical(extent(kernel.row)))
-        self._bulk = {stage for stage, x in shapes.items() if is_bulk(stage, x, context.target)}
+        model = LaunchedSteps(kernel, cores, context.target, context.splits, costs_of(context.target))
+        shapes = model.shapes(typical(extent(kernel.row)))
+        self._bulk = {stage for stage, shape in shapes.items() if model.is_bulk(stage, shape)}
         self._is_rotated = is_rotated(kernel)
         self.places = StepPlaces(kernel, cores, self._bulk, self._is_rotated)
 
@@ -88,7 +90,7 @@ class _Steps:
             return []
         reads = [x.operand for x in stage.products if isinstance(x.operand, Read)]
         products = tuple(
-            replace(x, operand=places.operand(read, step, stage in self._bulk))
+            replace(x, operand=places.operand(read, step))
             for x, read in zip(stage.products, reads, strict=True)
         )
         contraction = Contraction((kernel.group,), (kernel.row,), stage.unit, products, stores)

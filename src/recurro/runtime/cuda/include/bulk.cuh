@@ -131,17 +131,20 @@ struct Ring {
 };
 
 // The scales of a warp's lines of two split factors, as `row_scale` of splitting.py makes them. Lines past the end get 0.
-template <int ACROSS>
+// A BOUNDED operand has none, since it is a state that is expected to be about 1. Its rows all count as having -1.
+template <int ACROSS, bool BOUNDED>
 struct Scales {
   static constexpr int EACH = (ACROSS + 3) / 4;
   f32 rows[2], columns[EACH];
+  int lines;
 
   INLINE Scales(const f32* of_rows, i64 rows_left, const f32* of_columns, i64 columns_left) {
     const int lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane / 4;
 #pragma unroll
-    for (int m = 0; m < 2; m++) rows[m] = row + 8 * m < rows_left ? of_rows[row + 8 * m] : 0;
+    for (int m = 0; m < 2; m++) rows[m] = row + 8 * m >= rows_left ? 0 : BOUNDED ? -1 : of_rows[row + 8 * m];
+    lines = least<i64>(columns_left, 8 * ACROSS);
 #pragma unroll
-    for (int n = 0; n < EACH; n++) columns[n] = lane + 32 * n < least<i64>(columns_left, 8 * ACROSS) ? of_columns[lane + 32 * n] : 0;
+    for (int n = 0; n < EACH; n++) columns[n] = lane + 32 * n < lines ? of_columns[lane + 32 * n] : 0;
   }
   template <class Visit>
   INLINE void each(Visit visit) const {
@@ -163,11 +166,18 @@ struct Scales {
     for (f32& row : rows) prepare(row);
 #pragma unroll
     for (f32& column : columns) prepare(column);
-    if (!__all_sync(ALL_LANES, !loses_bits))
+    if (!__all_sync(ALL_LANES, !loses_bits)) {
+      bool is_small[2] = {}, has_terms[2] = {}, has_whole_column = false;
       each([&, enough = 16 * sqrt(depth)](int n, int i, f32 row, f32 column) {
-        const bool is_large = fabs(sums.at[0][n][i]) + fabs(corrections.at[0][n][i]) >= enough;
-        is_doubtful |= !is_large & (least(row, column) < 0) & (row != 0) & (column != 0);
+        const f32 size = fabs(sums.at[0][n][i]) + fabs(corrections.at[0][n][i]);
+        is_small[i / 2] |= (size < enough) & (least(row, column) < 0) & (row != 0) & (column != 0);
+        has_terms[i / 2] |= (size != 0) & (column != 0), has_whole_column |= column > 0;
+        is_doubtful |= BOUNDED & !(size < 0x1p127f) & (row != 0) & (8 * n < lines);
       });
+      // A bounded row of zeros shows only in its sums.
+#pragma unroll
+      for (int m = 0; m < 2; m++) is_doubtful |= is_small[m] & (!BOUNDED | has_terms[m] | !has_whole_column);
+    }
     // In this order nothing underflows unless the result does.
     each([&](int n, int i, f32 row, f32 column) {
       const f32 sum = fmaf(corrections.at[0][n][i], 1.0f / 2048, sums.at[0][n][i]);

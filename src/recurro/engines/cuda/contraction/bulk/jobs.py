@@ -9,10 +9,9 @@ from recurro.engines.cuda.contraction.bulk.costs import choose_blocking, expecte
 from recurro.engines.cuda.contraction.bulk.emit import generate_bulk
 from recurro.engines.cuda.contraction.bulk.packing import packed
 from recurro.engines.cuda.contraction.bulk.schedule import BulkBlocking, BulkShape
-from recurro.engines.cuda.contraction.bulk.tile_order import SPLIT_DEPTH, Tiled
+from recurro.engines.cuda.contraction.bulk.tile_order import Tiled, stage_depth
 from recurro.engines.cuda.contraction.bulk.writer import BulkProduct, BulkTerm
 from recurro.engines.cuda.contraction.library import factors_of
-from recurro.engines.cuda.implicit.factors import LINE
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.maps.runs import accesses
 from recurro.ir.dims import MAX_SIZE, Dim, bounds, provably_nonnegative
@@ -43,7 +42,7 @@ def fits_bulk(kernel: Contraction | Stage, target: GpuTarget, split: bool) -> bo
 
 def shape_of(kernel: Contraction, cores: DType | None) -> BulkShape:
     """Tensor cores take the factors as `cores`, or without that as split float32."""
-    depth = LINE // cores.itemsize if cores else SPLIT_DEPTH
+    depth = stage_depth(cores)
     return BulkShape(
         matrices=typical(points(kernel.batch)),
         rows=typical(points(kernel.rows)),

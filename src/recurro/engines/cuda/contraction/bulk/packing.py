@@ -10,14 +10,13 @@ from dataclasses import replace
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.contraction.bulk.tile_order import (
     EIGHT,
-    SPLIT_DEPTH,
     WIDTH,
     Tiled,
     TileOrder,
     held_as,
+    stage_depth,
 )
 from recurro.engines.cuda.contraction.matrices import Factor
-from recurro.engines.cuda.implicit.factors import LINE
 from recurro.engines.cuda.jobs import Generated, Job
 from recurro.engines.cuda.maps.runs import WIDEST, RunArrays, RunPlace, Runs, loads_along
 from recurro.engines.cuda.packing import zero
@@ -77,7 +76,7 @@ def packed(
         parts = [parts_of(x, y, SHRINKAGE * are_weights) for x, y in zip(packer.values, own, strict=True)]
         result = Tiled(filled(packer.placing(parts)), matrix * order.size, order, scales)
     else:
-        elements = [(held_as(x, factor.dtype),) for x in packer.values]
+        elements = [held_as(x, factor.dtype) for x in packer.values]
         result = Tiled(filled(packer.placing(elements)), matrix * order.size, order)
     if not maps:
         return result, []
@@ -92,8 +91,8 @@ class _Packer:
     """
 
     def __init__(self, factor: Factor, split: bool, width: int) -> None:
-        rows, size, dtype = points(factor.rows), points(factor.depth), DType.F16 if split else factor.dtype
-        run, depth = WIDEST // dtype.itemsize, SPLIT_DEPTH if split else LINE // dtype.itemsize
+        rows, size, cores = points(factor.rows), points(factor.depth), None if split else factor.dtype
+        run, depth = WIDEST // (cores or DType.F16).itemsize, stage_depth(cores)
         self.batch = tuple(factor.batch) if any(x.symbols & set(factor.batch) for x in factor.values) else ()
         group, pair = new_axis("group", ceil_divide(rows, 4 * width)), new_axis("pair", width // 2)
         thread, side = new_axis("thread", 4), new_axis("side", 2)
@@ -104,7 +103,7 @@ class _Packer:
         self._element, count = new_axis("element", run), len(factor.values)
         #: The axes that differ from block to block of the packing kernel, and those of a block's lines.
         self._blocks, self._eight = (*self.batch, group, pair), (thread, side)
-        self.order = TileOrder(extent(group) * 4 * width * count, extent(stage), dtype)
+        self.order = TileOrder(extent(group) * 4 * width * count, size, cores)
 
         k = flat((stage, chunk, self._element))
         inside = minimum(k, size - 1)
@@ -112,7 +111,9 @@ class _Packer:
             inside = minimum(flat(self._chunks), size // run - 1) * run + self._element.dim
         row = minimum(flat((group, thread, pair, side)), rows - 1)
         rewrite = Rewriter(locate(row, factor.rows) | locate(inside, factor.depth))
-        self.values = [within(k, size, converted(rewrite(x), dtype.computed_as)) for x in factor.values]
+        self.values = [
+            within(k, size, converted(rewrite(x), factor.dtype.computed_as)) for x in factor.values
+        ]
         self.lines = [
             (position(group) * count + n) * 4 * width + flat((pair, thread, side)) for n in range(count)
         ]
@@ -127,14 +128,13 @@ class _Packer:
         return Map((*self._blocks, *self._eight), tuple(stores))
 
     def placing(self, elements: Sequence[Sequence[Scalar]]) -> Map:
-        """In a stage, a value's line has all of its first `elements`, and then all of its next."""
+        """The map that stores the parts of each value's `elements`."""
         order, (stage, chunk) = self.order, self._chunks
         buffer, first = Buffer(order.dtype, points(self.batch) * order.size), flat(self.batch) * order.size
-        k = position(stage) * (LINE // order.dtype.itemsize) + flat((chunk, self._element))
         stores = tuple(
-            Store(buffer, first + order.offset(line, k + n * points((chunk, self._element))), x)
+            Store(buffer, first + offset, x)
             for line, parts in zip(self.lines, elements, strict=True)
-            for n, x in enumerate(parts)
+            for offset, x in zip(order.offsets(line, flat((stage, chunk, self._element))), parts, strict=True)
         )
         return Map((*self._blocks, stage, chunk, *self._eight, self._element), stores)
 

@@ -16,7 +16,7 @@ GROUP_ROWS, GROUP_THREADS = 64, 128
 REGISTERS, _SUM_REGISTERS = 232, 192
 #: As in bulk.cuh: the bytes of a line of a `PlainTile`, and the room for the barriers.
 PLAIN_LINE, _BARRIER_BYTES = 80, 384
-_MOST_SLOTS, _MOST_COLUMNS = 20, 256
+_FEWEST_SLOTS, _MOST_SLOTS, _MOST_COLUMNS = 3, 20, 256
 _UNITS, _PARTS = (16, 32, 48, 64, 96, 128, 192, 256), (2, 3, 4, 6, 8)
 
 
@@ -141,5 +141,5 @@ def candidates(shape: BulkShape, target: GpuTarget) -> Iterator[BulkBlocking]:
         pairs = [replace(plain, common="weights")] * (shape.rows > rows)
         pairs += [replace(plain, common="operand")] * (shape.units > units)
         for x in (plain, *(x for x in cut if (x.parts - 1) * x.own_units < units), *pairs):
-            if x.resident(target) and x.shared_bytes(shape) <= target.shared_bytes:
+            if slots >= _FEWEST_SLOTS and x.resident(target) and x.shared_bytes(shape) <= target.shared_bytes:
                 yield x

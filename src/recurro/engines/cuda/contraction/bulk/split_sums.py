@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from recurro.engines.cuda.contraction.bulk.schedule import GROUP_ROWS, GROUP_THREADS, PLAIN_LINE
-from recurro.engines.cuda.contraction.bulk.tile_order import SPLIT_DEPTH, UNIT_GROUP, WIDTH
+from recurro.engines.cuda.contraction.bulk.tile_order import UNIT_GROUP, WIDTH, stage_depth
 from recurro.engines.cuda.contraction.bulk.writer import SIDES, BulkTerm, BulkWriter
 from recurro.engines.cuda.contraction.matrices import Factor
 from recurro.ir.dtype import DType
@@ -18,26 +18,31 @@ _BARRIER = f"1 + {_GROUP}, {GROUP_THREADS}"
 
 def multiply_split(writer: BulkWriter, term: BulkTerm) -> str:
     """Gives the name of the term's sums."""
-    code, (first, count), columns = (
-        writer.code,
+    code, columns, stage = writer.code, len(term.numbers) * writer.blocking.units, stage_depth(None)
+    sums, depth, (first, count) = (
+        writer.new_sums(columns),
+        code.index(term.operand.order.depth),
         writer.stages(term),
-        len(term.numbers) * writer.blocking.units,
     )
-    sums, depth, places = writer.new_sums(columns), code.index(points(term.factors[0].depth)), []
+    places = []
     for factor, line, _ in (writer.lines(term, side) for side in SIDES):
-        assert factor.scales is not None
+        if factor.scales is None:
+            places.append(f"nullptr, {code.index(writer.rows)} - {line}")
+            continue
         start = f"{code.pointer(factor.scales.buffer)} + {code.index(factor.scales.offset)}"
         places.append(f"{start} + {line}, {code.index(factor.order.lines)} - {line}")
     with code.block():
-        code.line(f"Scales<{columns // 8}> scales({', '.join(places)});")
+        is_bounded = str(term.operand.scales is None).lower()
+        code.line(f"Scales<{columns // 8}, {is_bounded}> scales({', '.join(places)});")
         corrections = writer.new_sums(columns)
         code.line(f"ring.multiply_split({sums}, {corrections}, {count});")
         with code.when(f"meet_and_vote({_BARRIER}, scales.finish({sums}, {corrections}, {depth}))"):
             code.line(f"{sums} = {{}};")
-            end = code.let("i64", f"least<i64>(i64({first} + {count}) * {SPLIT_DEPTH}, {depth})")
-            loop = f"for (i64 start = i64({first}) * {SPLIT_DEPTH}; start < {end}; start += {_PLAIN_DEPTH})"
+            end = code.let("i64", f"least<i64>(i64({first} + {count}) * {stage}, {depth})")
             code.line("#pragma unroll 1")
-            with code.block(loop):
+            with code.block(
+                f"for (i64 start = i64({first}) * {stage}; start < {end}; start += {_PLAIN_DEPTH})"
+            ):
                 _add_plainly(writer, term, sums)
     return sums
 

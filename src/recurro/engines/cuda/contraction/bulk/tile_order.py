@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from recurro.engines.cuda.implicit.factors import LINE, TF32_NUDGE
 from recurro.engines.cuda.maps.runs import WIDEST
+from recurro.engines.cuda.splitting import parts_of
 from recurro.ir.dims import Dim, ceil_divide
 from recurro.ir.dtype import DType
 from recurro.lower.scalar import Apply, Buffer, Load, Number, Scalar
@@ -13,41 +14,50 @@ from recurro.lower.views import converted
 EIGHT = 8
 #: Weights are ordered so that a thread has this many neighbouring units, and four threads a group of them.
 WIDTH, UNIT_GROUP = 4, 16
-#: The elements in a stage of a split factor, whose line has their high parts and then their low parts.
-SPLIT_DEPTH = 32
+#: The last bit of a low part at the scale 1.
+_LEAST_KEPT = 2.0**-49
 
 
 @dataclass(frozen=True)
 class TileOrder:
-    """A matrix that goes by stages, then by eight lines, then by chunks of 16 bytes, and then by lines."""
+    """A matrix that goes by stages, then by eight lines, then by chunks of 16 bytes, and then by lines.
+
+    Tensor cores take it as `cores`, or without that as the parts of split float32. Zeros follow its `depth`.
+    """
 
     lines: Dim
-    stages: Dim
-    dtype: DType
-
-    @staticmethod
-    def of(rows: Dim, depth: Dim, dtype: DType) -> "TileOrder":
-        return TileOrder(ceil_divide(rows, EIGHT) * EIGHT, ceil_divide(depth, LINE // dtype.itemsize), dtype)
+    depth: Dim
+    cores: DType | None
 
     @property
-    def depth(self) -> Dim:
-        return self.stages * (LINE // self.dtype.itemsize)
+    def dtype(self) -> DType:
+        return self.cores or DType.F16
+
+    @property
+    def stages(self) -> Dim:
+        return ceil_divide(self.depth, stage_depth(self.cores))
 
     @property
     def size(self) -> Dim:
-        return self.lines * self.depth
+        return self.lines * self.stages * (LINE // self.dtype.itemsize)
 
-    def offset(self, line: Dim, k: Dim) -> Dim:
-        depth, chunk = LINE // self.dtype.itemsize, WIDEST // self.dtype.itemsize
+    def offsets(self, line: Dim, k: Dim) -> list[Dim]:
+        """Those of an element's parts. In a stage, a split line has its high parts and then its low parts."""
+        depth, chunk, whole = (
+            stage_depth(self.cores),
+            WIDEST // self.dtype.itemsize,
+            LINE // self.dtype.itemsize,
+        )
         eights = k // depth * self.lines + line // EIGHT * EIGHT
-        return eights * depth + (k % depth // chunk * EIGHT + line % EIGHT) * chunk + k % chunk
+        first = eights * whole + (k % depth // chunk * EIGHT + line % EIGHT) * chunk + k % chunk
+        return [first + n * EIGHT for n in range(0, whole, depth)]
 
 
 @dataclass(frozen=True)
 class Tiled:
-    """A factor in tile order, with zeros past its depth, from `start` on in a buffer.
+    """A factor in tile order, from `start` on in a buffer.
 
-    A split one also has `scales`, which is the load of that of its first line.
+    A split one has `scales`, which is the load of that of its first line, unless `held_as` has split it.
     """
 
     buffer: Buffer
@@ -56,7 +66,19 @@ class Tiled:
     scales: Load | None = None
 
 
-def held_as(value: Scalar, dtype: DType) -> Scalar:
-    """What to store so that tensor cores multiply `value`, rounded. They take float32 as tf32."""
-    value = converted(value, dtype.computed_as)
-    return Apply("mul", (value, Number(TF32_NUDGE, dtype))) if dtype is DType.F32 else value
+def stage_depth(cores: DType | None) -> int:
+    return LINE // (cores or DType.F32).itemsize
+
+
+def held_as(value: Scalar, cores: DType | None) -> tuple[Scalar, ...]:
+    """What to store so that tensor cores multiply `value`, rounded. They take float32 as tf32.
+
+    If it is split, its scale is 1. Only a zero then has parts that are zero, as `Scales` expects.
+    """
+    value = converted(value, (cores or DType.F32).computed_as)
+    if cores:
+        return (Apply("mul", (value, Number(TF32_NUDGE, cores))) if cores is DType.F32 else value,)
+    nothing, least, one = (Number(x, DType.F32) for x in (0.0, _LEAST_KEPT, 1.0))
+    size = Apply("abs", (value,))
+    is_lost = Apply("and", (Apply("lt", (nothing, size)), Apply("lt", (size, least))))
+    return parts_of(Apply("select", (is_lost, least, value)), one, 0)

@@ -6,13 +6,9 @@ from typing import NamedTuple
 
 from recurro.engines.cuda.context import HALVES
 from recurro.engines.cuda.contraction.bulk.costs import least_cycles
-from recurro.engines.cuda.contraction.bulk.jobs import fits_bulk
-from recurro.engines.cuda.contraction.bulk.schedule import BulkShape
-from recurro.engines.cuda.contraction.large import packing_cycles
-from recurro.engines.cuda.contraction.split import split_cycles
 from recurro.engines.cuda.gpus import GpuCosts, costs_of
 from recurro.engines.cuda.implicit.factors import LINE
-from recurro.engines.cuda.recurrence.schedule.launched import is_bulk, shapes_of
+from recurro.engines.cuda.recurrence.schedule.launched import LaunchedSteps
 from recurro.engines.cuda.recurrence.schedule.layout import SharedLayout, batches
 from recurro.engines.cuda.recurrence.schedule.phases import phases_of
 from recurro.engines.cuda.recurrence.schedule.prefetch import StageAccesses
@@ -36,7 +32,7 @@ from recurro.engines.cuda.recurrence.schedule.split import (
 from recurro.engines.cuda.recurrence.schedule.wide import group_cycles
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
-from recurro.lower.kernels import Product, Stage, sums_of
+from recurro.lower.kernels import Product, Stage
 from recurro.lower.scalar import Apply, walk
 from recurro.runtime.cuda.commands import GpuTarget
 
@@ -199,36 +195,22 @@ class StepCostModel:
         """The estimate when each step has kernels of its own, which take the whole GPU."""
         kernel, cores, gpu = self._slots.kernel, self._slots.cores, self.gpu
         groups, processors, step = width_of(kernel.group), self._target.processors, 0.0
-        for stage, shape in shapes_of(kernel, cores, rows).items():
+        launched = LaunchedSteps(kernel, cores, self._target, self._splits, gpu)
+        for stage, shape in launched.shapes(rows).items():
             size = shape.weight_lines * LINE
             streaming = size / (gpu.l2_rate if size <= gpu.l2_bytes else gpu.memory_rate) / processors
-            if is_bulk(stage, shape, self._target):
+            if launched.is_bulk(stage, shape):
                 step += least_cycles(shape, self._target)
-            elif self._is_split(stage, shape):
-                step += max(self._split_step(stage, shape), streaming)
+            elif launched.is_split(stage, shape):
+                step += max(launched.split_cycles(stage, shape), streaming)
             else:
                 product = product_cycles(groups * rows, stage.unit, stage.products, cores, gpu) / processors
                 product *= gpu.small_product_on_cores_factor if cores else gpu.small_product_factor
-                step += gpu.launch * (1 + gpu.product_launches * len(stage.products)) + max(
-                    product, streaming
-                )
+                step += gpu.launch * (1 + gpu.product_launches * len(stage.products))
+                step += max(product, streaming)
                 step += groups * rows * width_of(stage.unit) * gpu.cell_bytes / gpu.l2_rate / processors
         step += groups * rows * matrix_bytes(self._by_row.values(), 1) / gpu.l2_rate / processors
         return Estimate(2 * gpu.launch * len(kernel.carries), step, processors, is_persistent=False)
-
-    def _is_split(self, stage: Stage, shape: BulkShape) -> bool:
-        is_single = self._slots.cores is None and all(x.dtype is DType.F32 for x in sums_of(stage.scalars))
-        is_large = shape.rows >= self.gpu.split_rows and shape.work >= self.gpu.split_product
-        return self._splits and is_single and is_large
-
-    def _split_step(self, stage: Stage, shape: BulkShape) -> float:
-        """The operand is split by the product's own kernel, or ahead of a bulk product if that is quicker."""
-        target, cycles = self._target, split_cycles(shape, self.gpu, self._target.processors)
-        if not fits_bulk(stage, target, split=True):
-            return cycles
-        lines = (shape.matrices * shape.rows * stages for _, stages in shape.terms)
-        packing = sum(packing_cycles(x, False, self.gpu, target.processors) for x in lines)
-        return min(cycles, packing + least_cycles(shape, target))
 
     def _phase(self, stages: list[Stage], schedule: GpuSchedule) -> float:
         """The cycles of a phase. While one tile waits for the exchange that ends it, the others work."""
