@@ -236,7 +236,7 @@ class GpuCosts:
     #: The rows that it needs, and those that it needs if its weights have to be packed for it alone.
     split_rows: int = 16
     packed_split_rows: int = 256
-    #: Below this many multiply-adds it never pays to pack the factors for a bulk product.
+    #: Below this many multiply-adds it never pays to pack one factor for a bulk product. Two need twice that.
     bulk_product: int = 1 << 28
     #: From this many columns on, copying an operand costs less than cuBLASLt saves.
     wide_product: int = 256

@@ -44,11 +44,11 @@ def suits_bulk(kernel: Contraction, context: CudaContext, is_repeated: bool) -> 
     shape = shape_of(kernel, cores)
     if shape.work < gpu.bulk_product or not fits_bulk(kernel, context.target, shape.split):
         return False
-
-    own = least_cycles(shape_of(_in_pieces(kernel, context) or kernel, cores), context.target)
     is_free = is_repeated or has_free_weights(kernel)
     if not is_free and shape.work < 2 * gpu.bulk_product:
         return False
+
+    own = least_cycles(shape_of(_in_pieces(kernel, context) or kernel, cores), context.target)
     for product, (numbers, stages) in zip(kernel.products, shape.terms, strict=True):
         lines = (shape.rows, shape.units * len(numbers))[: 1 if is_free else 2]
         for factor, count in zip(factors_of(kernel, product, dtype), lines, strict=False):
@@ -90,10 +90,8 @@ def library_cycles(shape: BulkShape, has_map: bool, gpu: GpuCosts, processors: i
 def _in_pieces(kernel: Contraction, context: CudaContext) -> Contraction | None:
     """For a weight's gradient of few tiles, the kernel with a first batch axis for pieces of its depth."""
     shape, (product, *others) = shape_of(kernel, None), kernel.products
-    tiles, depth = (
-        shape.matrices * -(-shape.rows // _TILE) * -(-shape.units * shape.sums // _TILE),
-        points(product.axes),
-    )
+    tiles = shape.matrices * -(-shape.rows // _TILE) * -(-shape.units * shape.sums // _TILE)
+    depth = points(product.axes)
     count = min(2 * context.target.processors // tiles, typical(depth) // _SHORTEST_PIECE)
     if others or count < 2 or not factors_of(kernel, product, DType.F32)[0].lies_transposed:
         return None

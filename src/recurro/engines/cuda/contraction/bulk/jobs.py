@@ -21,8 +21,9 @@ from recurro.lower.offsets import is_multiple, points
 from recurro.lower.scalar import Apply, Fold, extent, walk
 from recurro.runtime.cuda.commands import BySize, GpuTarget
 
-#: Another blocking takes time to compile, so a size gets its own only if that is this much quicker.
-_WORTHWHILE = 1.25
+#: Another blocking takes time to compile, so a size gets its own only if that is this many times quicker.
+#: Unless it is a step, it must save this many cycles too.
+_WORTHWHILE, _WORTHWHILE_CYCLES = 1.25, 8000
 _SECTOR = 32
 #: A thread has the registers for the smallest tile of this many sums of each unit.
 _MOST_SUMS, _MOST_SPLIT_SUMS = 12, 6
@@ -79,14 +80,13 @@ def bulk_jobs(
         terms.append(BulkTerm(tuple(product.weights), operand, weights, factors))
         jobs += (*ahead, *each)
     whole, rows = BulkProduct(kernel, tuple(terms), shape, 0 if step is None else step), points(kernel.rows)
-    choices = tuple(
-        (most, [generate_bulk(whole, blocking, context)])
-        for most, blocking in _blockings(shape, rows, context.target)
-    )
+    margin = _WORTHWHILE_CYCLES * (step is None)
+    blockings = _blockings(shape, rows, margin, context.target)
+    choices = tuple((most, [generate_bulk(whole, x, context)]) for most, x in blockings)
     return [*jobs, *(choices[0][1] if len(choices) == 1 else [BySize(rows, choices)])]
 
 
-def _blockings(shape: BulkShape, rows: Dim, target: GpuTarget) -> list[tuple[int, BulkBlocking]]:
+def _blockings(shape: BulkShape, rows: Dim, margin: int, target: GpuTarget) -> list[tuple[int, BulkBlocking]]:
     """Blockings for ranges of the number of rows, from the fewest on, each with the most that it takes.
 
     Each is right for any number. The typical one has the best, and others keep a neighbour's if they can.
@@ -99,7 +99,7 @@ def _blockings(shape: BulkShape, rows: Dim, target: GpuTarget) -> list[tuple[int
             likely = replace(shape, rows=count)
             best = choose_blocking(likely, target)
             new, old = (expected_cycles(likely, x, target) for x in (best, last))
-            last = chosen.setdefault(count, best if new * _WORTHWHILE < old else last)
+            last = chosen.setdefault(count, best if new * _WORTHWHILE + margin < old else last)
     counts = sorted(chosen)
     ends = [(min(2 * a, b - 1), chosen[a]) for a, b in pairwise(counts) if chosen[a] != chosen[b]]
     return [*ends, (MAX_SIZE, chosen[counts[-1]])]

@@ -28,11 +28,9 @@ class Pointwise:
         self._writer, self._code, shape, blocking = writer, writer.code, writer.shape, writer.blocking
         self._width = width = next(n for n in (WIDTH, 2, 1) if is_multiple(writer.units, n))
         self._run, element = new_axis("run", writer.units // width), new_axis("of_run", width)
-        self._axis, rewrite = (
-            element if width > 1 else self._run,
-            {writer.kernel.unit: flat((self._run, element))},
-        )
-        self._stores = [store.rewritten(Rewriter(rewrite)) for store in writer.kernel.stores]
+        self._axis = element if width > 1 else self._run
+        rewrite = Rewriter({writer.kernel.unit: flat((self._run, element))})
+        self._stores = [store.rewritten(rewrite) for store in writer.kernel.stores]
 
         loads = loads_along((x.value for x in self._stores), self._axis)
         each = sum(-(-width * x.buffer.dtype.itemsize // 4) for x in loads)
@@ -48,12 +46,8 @@ class Pointwise:
 
     def store(self, arrays: Arrays) -> None:
         """One batch's code serves all, since the sums move up in their registers after each."""
-        code, count, batches, totals = (
-            self._code,
-            self._count,
-            self._runs // self._count,
-            self._totals(arrays),
-        )
+        code, count, batches = self._code, self._count, self._runs // self._count
+        totals = self._totals(arrays)
         if not self._is_early:
             self._batch.load(self._locate)
         with code.loop("b", batches) as b:
