@@ -28,8 +28,8 @@ def on_gpu(*values):
 @pytest.mark.parametrize(
     ("layer", "batch", "wanted"),
     [
-        (LSTM, 70, {"rows": 64, "units": 16, "common": "weights"}),
         (BACKWARD, 11, {"rows": 64, "units": 48, "parts": 2}),
+        on_gpu(LSTM, 70, {"rows": 64, "units": 16, "common": "weights"}),
         on_gpu(LSTM, 300, {"rows": 128, "units": 32, "common": "operand"}),
         on_gpu(LSTM, 4500, {"rows": 64, "units": 16, "common": "weights"}),
         on_gpu(Layer("LSTM", 8, 333, dtype="float16", fed=("W", "R")), 200, {"rows": 128, "units": 64}),

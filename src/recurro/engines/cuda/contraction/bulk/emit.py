@@ -33,9 +33,8 @@ def generate_bulk(product: BulkProduct, blocking: BulkBlocking, context: CudaCon
     note = f"bulk tiles of {blocking.rows} rows by {blocking.units} units, {kind} on tensor cores{parts}"
     geometry = Geometry(threads, blocking.shared_bytes(shape), blocking.cluster, early=True)
     # The parts of a tile meet in the memory of the ring, which then takes no other tile.
-    clusters = (
-        emitter.tiles if blocking.parts > 1 else minimum(emitter.tiles, blocking.resident(context.target))
-    )
+    tiles = emitter.tiles
+    clusters = tiles if blocking.parts > 1 else minimum(tiles, blocking.resident(context.target))
     return emitter.code.finish("contraction", ["bulk"], geometry, clusters * blocking.cluster, note)
 
 

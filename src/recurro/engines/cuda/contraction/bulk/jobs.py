@@ -74,11 +74,13 @@ def bulk_jobs(
     for n, product in enumerate(kernel.products):
         left, right = factors = factors_of(kernel, product, shape.dtype)
         weights, ahead = packed(right, shape.split, True, context)
-        operand, each = (
-            (operands[n], []) if operands else packed(left, shape.split, False, context, step is not None)
-        )
+        jobs += ahead
+        if operands:
+            operand = operands[n]
+        else:
+            operand, each = packed(left, shape.split, False, context, early=step is not None)
+            jobs += each
         terms.append(BulkTerm(tuple(product.weights), operand, weights, factors))
-        jobs += (*ahead, *each)
     whole, rows = BulkProduct(kernel, tuple(terms), shape, 0 if step is None else step), points(kernel.rows)
     margin = _WORTHWHILE_CYCLES * (step is None)
     blockings = _blockings(shape, rows, margin, context.target)

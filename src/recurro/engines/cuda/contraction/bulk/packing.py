@@ -96,10 +96,8 @@ class _Packer:
         self.batch = tuple(factor.batch) if any(x.symbols & set(factor.batch) for x in factor.values) else ()
         group, pair = new_axis("group", ceil_divide(rows, 4 * width)), new_axis("pair", width // 2)
         thread, side = new_axis("thread", 4), new_axis("side", 2)
-        self._chunks = stage, chunk = (
-            new_axis("stage", ceil_divide(size, depth)),
-            new_axis("chunk", depth // run),
-        )
+        stage, chunk = new_axis("stage", ceil_divide(size, depth)), new_axis("chunk", depth // run)
+        self._chunks = stage, chunk
         self._element, count = new_axis("element", run), len(factor.values)
         #: The axes that differ from block to block of the packing kernel, and those of a block's lines.
         self._blocks, self._eight = (*self.batch, group, pair), (thread, side)
@@ -119,10 +117,8 @@ class _Packer:
         ]
 
     def scaling(self) -> Map:
-        buffer, first = (
-            Buffer(DType.F32, points(self.batch) * self.order.lines),
-            flat(self.batch) * self.order.lines,
-        )
+        lines = self.order.lines
+        buffer, first = Buffer(DType.F32, points(self.batch) * lines), flat(self.batch) * lines
         scales = (row_scale(x, (*self._chunks, self._element)) for x in self.values)
         stores = (Store(buffer, first + line, x) for line, x in zip(self.lines, scales, strict=True))
         return Map((*self._blocks, *self._eight), tuple(stores))

@@ -19,12 +19,8 @@ _BARRIER = f"1 + {_GROUP}, {GROUP_THREADS}"
 def multiply_split(writer: BulkWriter, term: BulkTerm) -> str:
     """Gives the name of the term's sums."""
     code, columns, stage = writer.code, len(term.numbers) * writer.blocking.units, stage_depth(None)
-    sums, depth, (first, count) = (
-        writer.new_sums(columns),
-        code.index(term.operand.order.depth),
-        writer.stages(term),
-    )
-    places = []
+    sums, depth = writer.new_sums(columns), code.index(term.operand.order.depth)
+    (first, count), places = writer.stages(term), []
     for factor, line, _ in (writer.lines(term, side) for side in SIDES):
         if factor.scales is None:
             places.append(f"nullptr, {code.index(writer.rows)} - {line}")

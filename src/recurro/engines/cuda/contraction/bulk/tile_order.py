@@ -43,11 +43,8 @@ class TileOrder:
 
     def offsets(self, line: Dim, k: Dim) -> list[Dim]:
         """Those of an element's parts. In a stage, a split line has its high parts and then its low parts."""
-        depth, chunk, whole = (
-            stage_depth(self.cores),
-            WIDEST // self.dtype.itemsize,
-            LINE // self.dtype.itemsize,
-        )
+        depth, itemsize = stage_depth(self.cores), self.dtype.itemsize
+        chunk, whole = WIDEST // itemsize, LINE // itemsize
         eights = k // depth * self.lines + line // EIGHT * EIGHT
         first = eights * whole + (k % depth // chunk * EIGHT + line % EIGHT) * chunk + k % chunk
         return [first + n * EIGHT for n in range(0, whole, depth)]

@@ -41,13 +41,8 @@ class BulkWriter:
     """The text of one kernel. Within the loop over tiles, it has their `first_row` and `first_unit`."""
 
     def __init__(self, product: BulkProduct, blocking: BulkBlocking, context: CudaContext) -> None:
-        self.product, self.kernel, self.shape, self.blocking = (
-            product,
-            product.kernel,
-            product.shape,
-            blocking,
-        )
-        self.code = CudaWriter()
+        self.product, self.kernel, self.shape = product, product.kernel, product.shape
+        self.blocking, self.code = blocking, CudaWriter()
         self.scalars = Scalars(self.code, context.checks, namespaces=context.namespaces)
         self.rows, self.units = points(self.kernel.rows), extent(self.kernel.unit)
 
