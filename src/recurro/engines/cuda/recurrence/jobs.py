@@ -36,11 +36,7 @@ def wave_jobs(wave: Wave, context: CudaContext) -> list[Job]:
     total, step_bytes = extent(wave.kernels[0].time), sum(map(_step_bytes, whole, schedules))
     room = total if step_bytes == 0 else minimum(total, maximum(SCRATCH_BYTES // step_bytes, 1))
     if wave.kernels[0].packing or (room == total and wave.length is None and len(whole) == 1):
-        return [
-            job
-            for lane in _lanes(whole[0], schedules[0], wave.target, context, is_whole=True)
-            for job in lane
-        ]
+        return [job for lane in _lanes(whole[0], schedules[0], wave.target, context) for job in lane]
 
     chunk, jobs, lanes = new_chunk(total, room), [], []
     for n, kernel in enumerate(wave.kernels):
@@ -70,9 +66,7 @@ def _step_bytes(layer: Prepared, schedules: _Schedules) -> Dim:
     return size * extent(kernel.group) * extent(kernel.row)
 
 
-def _lanes(
-    layer: Prepared, schedules: _Schedules, part: GpuTarget, context: CudaContext, is_whole: bool = False
-) -> list[list[Job]]:
+def _lanes(layer: Prepared, schedules: _Schedules, part: GpuTarget, context: CudaContext) -> list[list[Job]]:
     """The jobs ahead of a recurrence, and its own. It has `part` of the GPU."""
     rows, own = extent(layer.kernel.row), replace(context, target=part)
     parts = [layer.kernel, *layer.projected.ahead]
@@ -83,7 +77,7 @@ def _lanes(
         feeds: _jobs_ahead(layer.form(feeds), context) for feeds in dict.fromkeys(x.feeds for x in schedules)
     }
     before = [(limit, ahead[x.feeds]) for x, limit in schedules.items()]
-    recurrences = [(limit, scheduled_jobs(layer, x, own, is_whole)) for x, limit in schedules.items()]
+    recurrences = [(limit, scheduled_jobs(layer, x, own)) for x, limit in schedules.items()]
     return [
         before[0][1] if len(ahead) == 1 else [BySize(rows, tuple(before))],
         recurrences[0][1] if len(schedules) == 1 else [BySize(rows, tuple(recurrences))],
@@ -111,13 +105,11 @@ def _typical_rows(rows: Dim) -> list[int]:
     return sorted({min(max(n, least), most) for n in counts})
 
 
-def scheduled_jobs(
-    layer: Prepared, schedule: GpuSchedule, context: CudaContext, is_whole: bool = False
-) -> list[Job]:
+def scheduled_jobs(layer: Prepared, schedule: GpuSchedule, context: CudaContext) -> list[Job]:
     """The jobs that run the recurrence by that schedule, once its projections are done."""
     if schedule.exchange == "launch":
         return stepwise_jobs(layer.stepwise, schedule.cores, context)
-    jobs = generate_recurrence(layer.form(schedule.feeds).kernel, schedule, context, is_whole)
+    jobs = generate_recurrence(layer.form(schedule.feeds).kernel, schedule, context)
     excess = sum(maximum(size.dim - room, 0) for size, room in rooms_of(layer.kernel).items())
     if excess == 0:
         return jobs

@@ -44,14 +44,9 @@ from recurro.runtime.cuda.commands import Geometry
 _TEAMS = {"block": BlockTeam, "cluster": ClusterTeam, "grid": GridTeam}
 
 
-def generate_recurrence(
-    kernel: Recurrence, schedule: GpuSchedule, context: CudaContext, is_whole: bool
-) -> list[Job]:
-    """The jobs that pack a recurrence's weights and empty its mailboxes, and then its persistent kernel.
-
-    Unless it `is_whole` it is a chunk, which must not take its processors before it can use them.
-    """
-    return _Emitter(kernel, schedule, context).generate(is_whole)
+def generate_recurrence(kernel: Recurrence, schedule: GpuSchedule, context: CudaContext) -> list[Job]:
+    """The jobs that pack a recurrence's weights and empty its mailboxes, and then its persistent kernel."""
+    return _Emitter(kernel, schedule, context).generate()
 
 
 class _Emitter:
@@ -75,7 +70,7 @@ class _Emitter:
         self.traffic = Traffic(self.cells, self.scalars)
         self.rows = RowWriter(self.cells, self.replicas, self.team, self.scalars)
 
-    def generate(self, is_whole: bool) -> list[Job]:
+    def generate(self) -> list[Job]:
         code, schedule = self.code, self.schedule
         jobs = self.team.jobs_before()
         code.line(f"const u32 rank = blockIdx.x % {schedule.blocks};")
@@ -86,8 +81,6 @@ class _Emitter:
         self._declare_thread()
         with self._each_item():
             jobs += self.multiplier.load_weights(self.context)
-            if is_early := is_whole and self._can_start_early():
-                code.line("wait_for_earlier_kernels();")
             stops_early = self._find_last_step()
             self._start_registers()
             for stage in self.slots.spread:
@@ -108,15 +101,10 @@ class _Emitter:
         teams = minimum(self.team.items, resident) if is_grid else self.team.items
         cluster = schedule.blocks if schedule.exchange == "cluster" else 1
         threads = schedule.threads + GROUP_THREADS * schedule.has_couriers
-        geometry = Geometry(threads, self.layout.shared_bytes, cluster, is_grid, urgent=True, early=is_early)
+        geometry = Geometry(threads, self.layout.shared_bytes, cluster, is_grid, urgent=True)
         headers = ["split_products" if schedule.is_split else "products", "exchange"]
         headers += ["group_products"] * schedule.is_grouped + ["feeds"] * schedule.feeds
         return [*jobs, code.finish("recurrence", headers, geometry, teams * schedule.blocks, str(schedule))]
-
-    def _can_start_early(self) -> bool:
-        """Whether it loads its weights while the kernel before it runs. That would slow row stages."""
-        is_plain = self.schedule.exchange != "grid" and not self.slots.by_row
-        return is_plain and self.multiplier.has_constant_weights and self.context.target.capability >= 90
 
     def _run_couriers(self, team: CourierTeam) -> None:
         """Writes all that the couriers do. They pass the same barriers of the block as its other threads."""

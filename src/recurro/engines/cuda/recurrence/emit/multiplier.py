@@ -26,7 +26,6 @@ class ProductWriter:
     def __init__(self, code: CudaWriter, replicas: Replicas) -> None:
         self._code, self._replicas = code, replicas
         self._slots, self._schedule, self._layout = replicas.slots, replicas.schedule, replicas.layout
-        self.has_constant_weights = True
         self._weights: dict[Product, str] = {}
         self._places: dict[Product, str] = {}
         self._states: dict[Product, str] = {}
@@ -65,7 +64,6 @@ class ProductWriter:
             if schedule.is_split:
                 *split, splitting = split_weights(packed, gates, counts[-1], schedule, context)
                 kind, buffers, jobs = "SplitWeights", [packed, *split], jobs + splitting
-            self.has_constant_weights &= all(x.data is not None for x in buffers)
             blocks = width_of(group) * schedule.blocks
             starts = ", ".join(f"{code.pointer(x)} + {block} * {x.size // blocks}" for x in buffers)
             self._weights[product] = name = code.name("weights")
