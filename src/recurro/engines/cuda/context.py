@@ -15,7 +15,7 @@ HALVES = (DType.F16, DType.BF16)
 _TYPICAL_SIZE = 64
 #: Tensor cores and cuBLASLt multiply signed bytes.
 LOWERING_OPTIONS = LoweringOptions(
-    gathers=True, directions_inside_rows=True, integers=Integers(bytes=DType.I8)
+    gathers=True, directions_inside_rows=True, integers=Integers(bytes=DType.I8, halves=True)
 )
 
 

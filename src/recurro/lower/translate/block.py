@@ -28,6 +28,8 @@ class Integers:
     byte_convolutions: bool = False
     #: Whether it multiplies 16-bit integers.
     words: bool = False
+    #: Whether its convolutions of bytes are quicker in float16, where that is exact.
+    halves: bool = False
 
 
 @dataclass(frozen=True)

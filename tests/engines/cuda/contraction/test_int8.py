@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import recurro
 from recurro.compiler.pipeline import generate
@@ -16,6 +17,23 @@ from support.schedules import force
 def test_integer_products_equal_numpys(gpu):
     model, feeds, want = integer_products()
     assert_outputs_match(recurro.compile(model, device="cuda", fallback=False).run(feeds), want)
+
+
+@pytest.mark.parametrize(("channels", "on_cores"), [(85, True), (200, False)])
+def test_a_convolution_of_bytes_is_exact_on_tensor_cores_until_its_sums_are_too_large(
+    gpu, channels, on_cores
+):
+    rng = np.random.default_rng(0)
+    x, w = (
+        rng.integers(250, 256, (1, channels, 150), np.uint8),
+        rng.integers(120, 128, (16, channels, 3), np.int8),
+    )
+    body = "y = ConvInteger<pads = [1, 1]>(x, w, z)"
+    text = f"g (uint8[1, {channels}, 150] x) => (int32[1, 16, 150] y) {{ {body} }}"
+    model = recurro.compile(parse_model(text, {"w": w, "z": np.array(1, np.uint8)}), device="cuda")
+    windows = sliding_window_view(np.pad(x[0].astype(np.int32) - 1, ((0, 0), (1, 1))), 3, axis=1)
+    np.testing.assert_array_equal(model.run({"x": x})["y"][0], np.einsum("cpk,ock->op", windows, w))
+    assert ("tensor cores" in str(model.explain())) == on_cores
 
 
 @pytest.mark.parametrize("name", ["lstm", "classic-gru"])

@@ -11,6 +11,7 @@ from recurro.ir.dims import (
     provably_nonnegative,
     total,
 )
+from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
 from recurro.lower.kernels import Store
 from recurro.lower.offsets import Index, nominal, ravel
@@ -20,7 +21,7 @@ from recurro.lower.scalar import (
     choose,
 )
 from recurro.lower.translate.block import Block, axes_of, bound_index
-from recurro.lower.translate.products.integers import as_bytes
+from recurro.lower.translate.products.integers import as_bytes, is_exact_in_halves
 from recurro.lower.translate.products.matmul import (
     NARROW,
     converted_view,
@@ -66,6 +67,9 @@ def conv(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> View
     depthwise = channels == 1 and op.groups > 1
     is_scattered = block.options.gathers and op.groups > 1 and nominal(channels * per_group) < _SMALL_GROUP
     spread = per_group != 1 and not depthwise and not is_scattered
+    if spread and result.dtype is DType.I32 and is_exact_in_halves(block, x, w):
+        x, w = (converted_view(factor, DType.F16) for factor in (x, w))
+        return converted_view(conv(block, op, x, w, TensorType(DType.F32, result.shape)), DType.I32)
     firsts, counts = _live_taps(op, x.shape[2:], w.shape[2:], space)
     taps = bound_index("k", (*counts, channels))
     n, group, output, *position = block.index((batch, op.groups, per_group, *space))

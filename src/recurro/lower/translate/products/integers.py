@@ -18,6 +18,8 @@ from recurro.lower.views import View, constant, derived, number
 _BYTES = (DType.U8, DType.I8)
 #: A product of bytes takes this many at a time.
 LEAST_DEPTH = 4
+#: Tensor cores lose no bit of a sum of integers that stays below this.
+_EXACT_SUM = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,15 @@ def is_difference_of_bytes(block: Block, x: View) -> bool:
             return bool(limits.min <= zero <= limits.max)
         case Convert(codes, DType.I16) | codes:
             return codes.dtype in _BYTES
+
+
+def is_exact_in_halves(block: Block, x: View, filters: View) -> bool:
+    """Whether float16 holds both factors of an integer convolution, and float32 each of its partial sums."""
+    if not (block.options.integers.halves and filters.dtype in _BYTES and is_difference_of_bytes(block, x)):
+        return False
+    if (known := block.contents(filters)) is None:
+        return False
+    return bool(255 * np.abs(known.astype(np.int32)).reshape(len(known), -1).sum(1).max() < _EXACT_SUM)
 
 
 def _without_repeats(block: Block, x: View, kept: tuple[int, ...]) -> View:
