@@ -45,18 +45,19 @@ class GpuCosts:
 
     # The float32 products of a step that are split for tensor cores.
     #: As `mma` and `state_load`.
-    split_mma: float = 10.5
-    split_load: float = 3.7
+    split_mma: float = 11.0
+    split_load: float = 4.2
     #: The wait to scale a pass's sums back and check them, and a warp's work for each.
-    split_latency: float = 81.0
-    split_sum: float = 12.0
+    split_latency: float = 46.0
+    split_sum: float = 11.5
     #: The wait to split a tile of the state, and a warp's work for each word of a thread.
-    splitting_latency: float = 280.0
-    splitting_word: float = 50.0
-    #: The fraction of that which the first part's pointwise work hides, where the other parts split.
-    helped_fraction: float = 0.22
+    splitting_latency: float = 300.0
+    splitting_word: float = 32.0
+    #: As `courier_turn` and `courier_line`, where couriers split the state too.
+    split_courier_turn: float = 220.0
+    split_courier_line: float = 15.0
     #: The fraction of the time to collect a mailbox that is saved where it is split at once.
-    collected_fraction: float = 0.26
+    collected_fraction: float = 0.21
 
     # Wide tiles, and the products of groups of warps.
     #: As `mma`, in a wide tile.
@@ -207,7 +208,8 @@ class GpuCosts:
     base_registers: int = 40
     mailbox_registers: int = 8
     row_registers: int = 48
-    #: Those that a step of one stage does without, if it has multiply-adds for no more than two rows.
+    #: Those that a step of one stage does without, with multiply-adds for one or two rows, or if couriers
+    #: split its state.
     lean_registers: int = 12
     #: The instructions of a step that stay in a processor's cache.
     cached_instructions: int = 1600

@@ -55,10 +55,7 @@ CASES = [
     (ScanLayer("gate_norm_lstm", 6, 21), {"exchange": "block"}),
     (ScanLayer("ind_rnn", 6, 300), {}),
     (HALF_GRU, {"exchange": "cluster", "rows": 8}),
-    (
-        Layer("GRU", 8, 70, **MASKED),
-        {"is_split": True, "exchange": "grid", "rows": 4, "tiles": 2, "parts": 2},
-    ),
+    (Layer("LSTM", 8, 70, **MASKED), {"is_split": True, "has_couriers": True, "rows": 4, "tiles": 2}),
     (ScanLayer("lstm_backward", 6, 29), {"is_split": True, "sections": 4, "exchange": "cluster", "rows": 8}),
     (HALF_LSTM, {"exchange": "launch"}),
     (Layer("GRU", 8, 37, fed=("W", "R"), **MASKED), {"exchange": "launch"}),

@@ -91,6 +91,7 @@ def error(got, h, w):
         pytest.param(333, {"exchange": "cluster", "rows": 4, "parts": 2, "gathers": True}, marks=on_gpu),
         pytest.param(512, {"exchange": "cluster", "rows": 4, "tiles": 2}, marks=on_gpu),
         pytest.param(1024, {"exchange": "grid", "rows": 8}, marks=on_gpu),
+        pytest.param(700, {"has_couriers": True}, marks=on_gpu),
     ],
     ids=str,
 )

@@ -60,16 +60,16 @@ struct SplitTile {
   static INLINE int line_of(int row) { return ROWS == 8 ? row % 4 * 2 + row / 4 : row; }
   INLINE Scale& scale(int line) const { return *(Scale*)(lines + line * LINE + WORDS); }
 
-  // The whole block comes. Its threads from FIRST on do the work, and a warp takes each row.
-  template <int FIRST, int THREADS>
+  // THREADS threads come, and a warp takes each row.
+  template <int THREADS>
   INLINE void fill(const char* replica, u32 thread) const {
-    fill_with<FIRST, THREADS>(thread, [&](auto& words, auto place) { load(words, replica, place); });
+    fill_with<THREADS>(thread, [&](auto& words, auto place) { load(words, replica, place); });
   }
 
   // The same, for a replica that is still in a mailbox if it `is_mailed`. That spares the state a trip through it.
-  template <int FIRST, int THREADS>
+  template <int THREADS>
   INLINE void fill(char* replica, u32 thread, Patience& patience, const char* mailbox, bool is_mailed) const {
-    fill_with<FIRST, THREADS>(thread, [&](auto& words, auto place) {
+    fill_with<THREADS>(thread, [&](auto& words, auto place) {
       if (is_mailed) collect_words(patience, words, replica, mailbox, place, [](int) { return true; });
       else load(words, replica, place);
     });
@@ -81,12 +81,12 @@ struct SplitTile {
     for (int i = 0; i < COUNT; i++) words[i] = ((const Word*)replica)[place(i)];
   }
 
-  template <int FIRST, int THREADS, class Source>
+  template <int THREADS, class Source>
   INLINE void fill_with(u32 thread, Source source) const {
-    constexpr int WARPS = (THREADS - FIRST) / 32, TURNS = (ROWS + WARPS - 1) / WARPS, EACH = (WORDS + 31) / 32;
-    constexpr int BATCH = TURNS * EACH <= 12 ? TURNS : 1;
-    const u32 warp = (thread - FIRST) / 32, lane = thread % 32;
-    if ((FIRST == 0 && WARPS <= ROWS) || warp < least(WARPS, ROWS))
+    constexpr int WARPS = THREADS / 32, TURNS = (ROWS + WARPS - 1) / WARPS, EACH = (WORDS + 31) / 32;
+    constexpr int BATCH = TURNS * EACH <= 8 ? TURNS : 1;
+    const u32 warp = thread / 32, lane = thread % 32;
+    if (WARPS <= ROWS || warp < ROWS)
 #pragma unroll 1
       for (int first = 0; first < TURNS; first += BATCH) {
         const auto row_of = [&](int turn) { return least<u32>(warp + (first + turn) * WARPS, ROWS - 1); };
@@ -110,7 +110,6 @@ struct SplitTile {
           for (int i = 0; i < EACH; i++) lines[line * LINE + index(i)] = scales[turn].split(held(turn, i));
         }
       }
-    __syncthreads();
   }
 };
 
@@ -142,8 +141,8 @@ struct SplitProduct {
     const u32 column = threadIdx.x % 32 / 4, line = ROWS == 8 ? column : column / 2;
     return (line * Tile::LINE + 4 * round + threadIdx.x % 4) * 16 + (ROWS == 8 ? 0 : column % 2 * 8);
   }
-  static INLINE State locate(char* tile, u32 place, const char* replica, int round) {
-    return {{(Word*)tile}, (const Column*)(tile + place), (const Floats*)replica + 4 * round};
+  static INLINE State locate(Tile tile, u32 place, const char* replica, int round) {
+    return {tile, (const Column*)((char*)tile.lines + place), (const Floats*)replica + 4 * round};
   }
 
   INLINE void start() {

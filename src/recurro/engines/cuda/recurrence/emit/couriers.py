@@ -12,7 +12,7 @@ from recurro.engines.cuda.recurrence.schedule.schedule import (
     WARP,
     WORKER_REGISTERS,
 )
-from recurro.lower.kernels import Stage
+from recurro.lower.kernels import Product, Stage
 
 
 class CourierTeam(GridTeam):
@@ -27,6 +27,11 @@ class CourierTeam(GridTeam):
         with self._each_pair() as pair:
             self._code.line(f"start_pair({pair}, {self._schedule.threads // WARP}, {GROUP_THREADS // WARP});")
         super().start()
+        if self._schedule.is_split:
+            self._code.line("__syncthreads();")
+
+    def mail(self, stage: Stage, tile: str, step: str) -> None:
+        return None
 
     def after(self, stage: Stage, tile: str, step: str) -> None:
         if stage in self._posting:
@@ -58,6 +63,11 @@ class CourierTeam(GridTeam):
         """Writes the couriers' work for one item."""
         code = self._code
         code.line("__syncthreads(), __syncthreads();")
+        if self._schedule.is_split:
+            for product in self._kernel.stages[0].products:
+                with self._cells.tiles() as tile:
+                    self._split(product, tile, "0")
+            code.line("__syncthreads();")
         with code.loop("step", self._cells.last.dim + 1) as step:
             for stage in self._posting:
                 with self._cells.tiles() as tile:
@@ -68,12 +78,20 @@ class CourierTeam(GridTeam):
         code, barriers = self._code, self._barriers(stage, tile)
         pause = costs_of(self._context.target).courier_pause
         code.line(f"if (wait_for_signal(patience, {barriers}, 0, {step})) pause({pause});")
-        for sizes, arguments in self._deliveries(stage, tile, step):
-            code.line(f"collect<{sizes}, false, 8>(patience, {arguments});")
+        if mail := super().mail(stage, tile, step):
+            self._split(self._slots.after(stage).products[0], tile, f"{step} + 1", "patience", mail, "true")
+        else:
+            for sizes, arguments in self._deliveries(stage, tile, step):
+                code.line(f"collect<{sizes}, false, 8>(patience, {arguments});")
         code.line(f"signal({barriers}, 1);")
 
-    def _collectors(self, stage: Stage) -> tuple[int, str]:
-        return GROUP_THREADS, "thread"
+    def _split(self, product: Product, tile: str, version: str, *mail: str) -> None:
+        replica = f"shared + {self._replicas.start(self._slots.operands[product], tile, version)}"
+        fill = f"{self._replicas.split_tile(product, tile, version)}.fill<{GROUP_THREADS}>"
+        self._code.line(f"{fill}({', '.join([replica, 'thread', *mail])});")
+
+    def _collectors(self) -> int:
+        return GROUP_THREADS
 
     @contextlib.contextmanager
     def _each_pair(self) -> Iterator[str]:

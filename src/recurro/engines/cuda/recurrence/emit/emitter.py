@@ -358,8 +358,6 @@ class _Emitter:
         steps = self.code.index(self.last.dim + 1)
         with self.cells.tiles() as tile:
             self._receive(self.kernel.stages[-1], tile, f"({steps} - 1)")
-        if self.schedule.is_split:  # A stage's products would have the block meet here.
-            self.code.line("__syncthreads();")
         for stage in self.slots.finals:
             self._store(stage, steps)
 

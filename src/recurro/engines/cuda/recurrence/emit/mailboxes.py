@@ -6,10 +6,10 @@ from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.maps.emit import generate_map
 from recurro.engines.cuda.recurrence.emit.cells import Cells
 from recurro.engines.cuda.recurrence.emit.replicas import Replicas
-from recurro.engines.cuda.recurrence.emit.teams import HELPERS_BARRIER, BlockTeam, Message
+from recurro.engines.cuda.recurrence.emit.teams import BlockTeam, Message
 from recurro.engines.cuda.recurrence.schedule.schedule import WARP, WORD_BYTES
 from recurro.engines.cuda.recurrence.schedule.slots import Replica
-from recurro.engines.cuda.recurrence.schedule.split import collected_operand, first_splitter
+from recurro.engines.cuda.recurrence.schedule.split import collected_operand
 from recurro.ir.dims import Dim, bounds
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map, Stage, Store
@@ -78,10 +78,7 @@ class GridTeam(BlockTeam):
     def after(self, stage: Stage, tile: str, step: str) -> None:
         if stage is self._posting[0]:
             half = self._ring // 2
-            # Threads that only collect would keep the next tile waiting.
-            posts = ["part == 0"] * bool(self._first_collector(stage) and len(self._posting) == 1)
-            with self._code.when(*posts, f"{tile} == 0 && {step} % {half} == {half - 1}"):
-                self._code.line("fence();")
+            self._code.line(f"if ({tile} == 0 && {step} % {half} == {half - 1}) fence();")
 
     def mail(self, stage: Stage, tile: str, step: str) -> str | None:
         replica = collected_operand(self._slots, self._schedule, stage)
@@ -98,14 +95,9 @@ class GridTeam(BlockTeam):
         if self._is_collected_in_parts(stage):
             self._receive_in_parts(stage, step)
             return
-        first = self._first_collector(stage)
-        with code.when(*["part > 0"] * bool(first)):
-            for sizes, arguments in self._deliveries(stage, tile, step):
-                code.line(f"collect<{sizes}, {int(schedule.looks_ahead)}>(patience, {arguments});")
-            # The first part meets the others once they have split the state.
-            code.line(
-                f"meet({HELPERS_BARRIER}, {schedule.threads - first});" if first else "__syncthreads();"
-            )
+        for sizes, arguments in self._deliveries(stage, tile, step):
+            code.line(f"collect<{sizes}, {int(schedule.looks_ahead)}>(patience, {arguments});")
+        code.line("__syncthreads();")
         if schedule.looks_ahead:
             with code.when(f"{tile} < {schedule.tiles - 1}"):
                 self._look(stage, f"({tile} + 1)", step)
@@ -143,27 +135,21 @@ class GridTeam(BlockTeam):
         meeting = f"meet({1 + schedule.workers // WARP} + part, {schedule.workers});"
         code.line(meeting if schedule.workers > WARP else "__syncwarp();")
 
-    def _first_collector(self, stage: Stage) -> int:
-        return first_splitter(self._slots, self._schedule, self._slots.after(stage))
-
-    def _collectors(self, stage: Stage) -> tuple[int, str]:
-        """How many threads collect what the stage posts, and this one's number among them."""
-        first = self._first_collector(stage)
-        return self._schedule.threads - first, f"thread - {first}"
+    def _collectors(self) -> int:
+        """How many threads collect the mail."""
+        return self._schedule.threads
 
     def _look(self, stage: Stage, tile: str, step: str) -> None:
-        with self._code.when(*["part > 0"] * bool(self._first_collector(stage))):
-            for sizes, arguments in self._deliveries(stage, tile, step):
-                self._code.line(f"look_ahead<{sizes}>({arguments});")
+        for sizes, arguments in self._deliveries(stage, tile, step):
+            self._code.line(f"look_ahead<{sizes}>({arguments});")
 
     def _deliveries(self, stage: Stage, tile: str, step: str) -> list[tuple[str, str]]:
         """For each replica, the sizes and the arguments that the functions of exchange.cuh take."""
-        count, thread = self._collectors(stage)
         return [
             (
-                f"{count}, {self._schedule.replica_bytes(replica)}",
+                f"{self._collectors()}, {self._schedule.replica_bytes(replica)}",
                 f"shared + {self._replicas.start(replica, tile, f'{step} + 1')}, "
-                f"{self._mailbox(replica, 'rank', tile, step, '0')}, {thread}",
+                f"{self._mailbox(replica, 'rank', tile, step, '0')}, thread",
             )
             for replica in self._remote(stage)
         ]

@@ -10,7 +10,6 @@ from recurro.engines.cuda.recurrence.emit.weights import pack_weights, split_wei
 from recurro.engines.cuda.recurrence.schedule.layout import batches, summed
 from recurro.engines.cuda.recurrence.schedule.schedule import GROUP_THREADS
 from recurro.engines.cuda.recurrence.schedule.slots import width_of
-from recurro.engines.cuda.recurrence.schedule.split import first_splitter
 from recurro.engines.cuda.writer import CudaWriter, type_name
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Product, Stage, sums_of
@@ -77,7 +76,7 @@ class ProductWriter:
             operand = self._slots.operands[product]
             version = self._replicas.version_read(product.operand.slot, step)
             start = self._replicas.start(operand, tile, version)
-            self._locate(product, start, f"u32(({step}) * {self._schedule.tiles} + {tile})")
+            self._locate(product, start, tile, step)
             if self._schedule.is_early(self._slots, stage, product):
                 self._split_state(product)
                 dtype = self._schedule.cores.accumulated_as if self._schedule.cores else operand.dtype
@@ -145,25 +144,23 @@ class ProductWriter:
         operand = self._slots.operands[product]
         return f"part * {0 if operand.kind == 'section' else self._schedule.rounds(operand)}"
 
-    def _locate(self, product: Product, start: str, turn: str) -> None:
-        """Writes where a thread finds a product's state, whose tile begins at `start`, in a numbered turn."""
-        schedule, operand, place = self._schedule, self._slots.operands[product], self._places[product]
+    def _locate(self, product: Product, start: str, tile: str, step: str) -> None:
+        """Writes where a thread finds a product's state, whose tile begins at `start`."""
+        schedule, place = self._schedule, self._places[product]
         arguments = f"shared, {start} + {place}"
         if schedule.is_split:
-            # A lone tile needs one copy, since an exchange lies between its product and its next filling.
-            copy = f"{turn} % {min(schedule.tiles, 2)} * {schedule.split_bytes(operand)}"
-            tile = f"shared + {self._layout.split_tiles[product]} + {copy}"
-            arguments = f"{tile}, {place}, shared + {start}, {self._first_round(product)}"
+            split = self._replicas.split_tile(product, tile, step)
+            arguments = f"{split}, {place}, shared + {start}, {self._first_round(product)}"
         located = f"{self._template(product)}::locate({arguments})"
         self._states[product] = state = self._code.let("auto", located, "state")
-        if schedule.is_split:
-            first = first_splitter(self._slots, schedule, self._slots.stage_of[product])
-            self._splitting[product] = f"{state}.tile.fill<{first}, {schedule.threads}>", f"shared + {start}"
+        if schedule.is_split and not schedule.has_couriers:
+            self._splitting[product] = f"{state}.tile.fill<{schedule.threads}>", f"shared + {start}"
 
     def _split_state(self, product: Product, mail: Sequence[str] = ()) -> None:
         if product in self._splitting:
             fill, replica = self._splitting.pop(product)
             self._code.line(f"{fill}({', '.join([replica, 'thread', *mail])});")
+            self._code.line("__syncthreads();")
 
     def _product(self, product: Product, pass_: str) -> list[list[str]]:
         """Writes one pass of a product, and returns the text of each gate's sum in each cell."""

@@ -7,6 +7,7 @@ from recurro.engines.cuda.recurrence.schedule.schedule import WORD_BYTES, GpuSch
 from recurro.engines.cuda.recurrence.schedule.slots import Feed, Replica, StepSlots, width_of
 from recurro.engines.cuda.writer import type_name
 from recurro.ir.dtype import DType
+from recurro.lower.kernels import Product
 from recurro.lower.scalar import Read, Slot
 
 
@@ -29,6 +30,14 @@ class Replicas:
         copy = f"u32({version}) % {self.layout.copies[replica]}"
         stride = self.layout.replica_strides[replica]
         return f"({self.layout.replicas[replica]} + ({copy} * {self.schedule.tiles} + {tile}) * {stride})"
+
+    def split_tile(self, product: Product, tile: str, step: str) -> str:
+        """The `SplitTile` that has a product's operand."""
+        schedule, operand = self.schedule, self.slots.operands[product]
+        copy = tile if schedule.has_couriers else f"u32(({step}) * {schedule.tiles} + {tile})"
+        first, size = self.layout.split_tiles[product], schedule.split_bytes(operand)
+        start = f"{first} + {copy} % {schedule.split_copies} * {size}"
+        return f"SplitTile<{schedule.rows}, {schedule.pitch(operand) // 4}>{{(Word*)(shared + {start})}}"
 
     def offset(self, replica: Replica, row: str, unit: str) -> str:
         """The offset of an element within its tile."""

@@ -19,8 +19,8 @@ from recurro.lower.kernels import Stage, Write
 from recurro.lower.scalar import extent, position
 from recurro.ops.primitives.reductions import identity
 
-#: Barriers that `add_parts` leaves free: for the threads of a block's first part, and for the others.
-WORKERS_BARRIER, HELPERS_BARRIER = 14, 15
+#: A barrier that `add_parts` leaves free, for the threads of a block's first part.
+_WORKERS_BARRIER = 15
 
 
 class Message(NamedTuple):
@@ -225,7 +225,7 @@ class ClusterTeam(BlockTeam):
         for n in range(schedule.cells):
             own = Message(replica, f"{routes}[{n}]", f"f32({values}[{n}])", 1, "0")
             super().deliver(stage, at.tile, step, own)
-        code.line(f"meet({WORKERS_BARRIER}, {schedule.workers});")
+        code.line(f"meet({_WORKERS_BARRIER}, {schedule.workers});")
         words = schedule.rows * schedule.units // 4
         word = Message(
             replica, f"{self._words[stage]}[{at.number}]", "", schedule.workers // words, f"worker / {words}"

@@ -24,7 +24,6 @@ from recurro.engines.cuda.recurrence.schedule.schedule import (
 from recurro.engines.cuda.recurrence.schedule.slots import CHUNK, Replica, StepSlots, width_of
 from recurro.engines.cuda.recurrence.schedule.split import (
     collected_operand,
-    first_splitter,
     split_instructions,
     split_registers,
     splitting_cycles,
@@ -121,8 +120,10 @@ class StepCostModel:
             sums = max(sums, 4 * in_flight if schedule.cores else in_flight + 2 * gates)
         collects = schedule.exchange == "grid" and not schedule.has_couriers
         fixed = self.gpu.base_registers + self.gpu.mailbox_registers * collects
-        is_lean = schedule.cores is None and schedule.rows <= 2 and len(self._slots.kernel.stages) == 1
-        fixed -= self.gpu.lean_registers * is_lean
+        is_lean = (
+            schedule.yields_registers if schedule.is_split else not schedule.cores and schedule.rows <= 2
+        )
+        fixed -= self.gpu.lean_registers * (is_lean and len(self._slots.kernel.stages) == 1)
         return fixed + held + passing + sums + fed
 
     def estimate(self, schedule: GpuSchedule, rows: int) -> Estimate:
@@ -219,7 +220,8 @@ class StepCostModel:
             return schedule.tiles * tile
         latency = self._latency(schedule)
         if schedule.has_couriers:
-            turn, collecting = tile + gpu.courier_turn, self._collecting(last, schedule)
+            collecting = self._collecting(last, schedule)
+            turn = tile + (gpu.split_courier_turn if schedule.is_split else gpu.courier_turn)
             return max(schedule.tiles * max(turn, collecting), turn + latency + collecting)
         if schedule.tiles == 1:
             return tile + latency
@@ -235,8 +237,10 @@ class StepCostModel:
 
     def _collecting(self, stage: Stage, schedule: GpuSchedule) -> float:
         """The time that couriers take for what a stage posts for one tile."""
-        lines = (schedule.replica_bytes(x) / 128 for x in self._slots.filled[stage])
-        return sum(self.gpu.courier_collect + self.gpu.courier_line * n for n in lines)
+        gpu, lines = self.gpu, (schedule.replica_bytes(x) / 128 for x in self._slots.filled[stage])
+        if collected_operand(self._slots, schedule, stage):
+            return gpu.split_courier_line * sum(lines)
+        return sum(gpu.courier_collect + gpu.courier_line * n for n in lines)
 
     def _feed(self, operand: Replica, product: float, is_hidden: bool, schedule: GpuSchedule) -> float:
         """What a tile's input adds to its turn, where its product takes so many cycles."""
@@ -263,8 +267,8 @@ class StepCostModel:
                     slots.operands[product], passes * each, is_hidden and passes == 1, schedule
                 )
                 continue
-            first = first_splitter(slots, schedule, stage)
-            splitting = splitting_cycles(schedule, slots.operands[product], first, gpu) * schedule.is_split
+            splitting = splitting_cycles(schedule, slots.operands[product], gpu)
+            splitting *= schedule.is_split and not schedule.has_couriers
             products += (splitting + passes * each) * (1 - gpu.early_fraction * is_hidden)
         exchange = self._exchange(stage, schedule)
         if stage in slots.shares:

@@ -21,9 +21,13 @@ class SharedLayout:
         if schedule.sends_in_bulk:
             self.sink_bytes = schedule.rows * WORD_BYTES
         self.replica_strides = {x: schedule.replica_bytes(x) + self.sink_bytes for x in slots.replicas}
-        #: How many steps' worth of each replica there is room for. A block that splits one tile at a time
-        #: from its own mail is done with the last by then.
-        is_alone = schedule.is_split and schedule.exchange == "grid" and schedule.tiles == 1
+        #: How many steps' worth of each replica there is room for. Split tiles are large, so they make do
+        #: with one less where a block collects a tile's mail only once all its warps are done with that tile.
+        is_alone = (
+            schedule.is_split
+            and schedule.exchange == "grid"
+            and (schedule.tiles == 1 or schedule.has_couriers)
+        )
         mailed = {
             x for stage in slots.spread for x in slots.filled[stage] if is_alone and not schedule.is_local(x)
         }
@@ -61,9 +65,9 @@ class SharedLayout:
             stage: self._take(schedule.tiles * schedule.passes(width_of(stage.unit)) * size)
             for stage, size in self.partial_bytes.items()
         }
-        #: The operands of split products, of which tiles take turns at two.
+        #: The operands of split products.
         self.split_tiles = {
-            product: self._take(min(schedule.tiles, 2) * schedule.split_bytes(x))
+            product: self._take(schedule.split_copies * schedule.split_bytes(x))
             for product, x in slots.operands.items()
             if schedule.is_split
         }

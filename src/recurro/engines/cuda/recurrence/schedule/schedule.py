@@ -228,6 +228,14 @@ class GpuSchedule:
             return -(-self.width(replica) // 4) * 4
         return self.rounds(replica) * self._depth_parts(replica) * self.depth(replica)
 
+    @cached_property
+    def split_copies(self) -> int:
+        """The split operands that a product has room for. Unless couriers fill them, tiles take turns at two.
+
+        A lone tile needs one, since an exchange lies between its product and its next filling.
+        """
+        return self.tiles if self.has_couriers else min(self.tiles, 2)
+
     def split_bytes(self, operand: Replica) -> int:
         """The size of a `SplitTile` of split_products.cuh."""
         return self.rows * ((self.pitch(operand) // 4 + 4) // 8 * 8 + 4) * WORD_BYTES

@@ -55,9 +55,10 @@ def ranked_schedules(
         slots = StepSlots(kernel, cores, scattered, divided, mailed)
         costs, shapes = StepCostModel(slots, target, splits), _shapes(slots, rows, target, False)
         if splits and rows > 2 and can_split(slots):
-            shapes = itertools.chain(shapes, _shapes(slots, rows, target, True))
+            split = (x for x in _shapes(slots, rows, target, True) if _may_hold_weights(x, slots, target))
+            shapes = itertools.chain(shapes, split)
         if cores is None and any(map(slots.can_gather, slots.kernel.stages)):
-            shapes = (x for shape in shapes for x in _gathering_or_not(shape))
+            shapes = (x for shape in shapes for x in _gathering_or_not(shape, slots, target))
         if slots.feeds:
             shapes = (replace(x, feeds=True) for x in shapes if _may_hold_weights(x, slots, target))
         shapes = iter(dict.fromkeys(x for s in shapes for x in (s, *widened(s, slots, rows, target))))
@@ -111,9 +112,11 @@ def _shapes(slots: StepSlots, batch: int, target: GpuTarget, is_split: bool) -> 
                     yield replace(shape, is_quick=not slots.replicas, is_split=is_split)
 
 
-def _gathering_or_not(shape: GpuSchedule) -> Iterator[GpuSchedule]:
+def _gathering_or_not(shape: GpuSchedule, slots: StepSlots, target: GpuTarget) -> Iterator[GpuSchedule]:
+    """Gathering is worth trying where a step waits for packets, and not for weights or other tiles."""
     yield shape
-    if shape.exchange == "cluster" and shape.workers > WARP and shape.units % 4 == 0:
+    has_packets = shape.exchange == "cluster" and shape.workers > WARP and shape.units % 4 == 0
+    if has_packets and shape.tiles == 1 and _may_hold_weights(shape, slots, target):
         yield replace(shape, gathers=True)
 
 

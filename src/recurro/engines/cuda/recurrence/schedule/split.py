@@ -9,13 +9,14 @@ from recurro.engines.cuda.recurrence.schedule.slots import Replica, StepSlots, w
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Stage
 from recurro.lower.precompute import is_constant
+from recurro.lower.scalar import Read
 
 #: A shallower sum of multiply-adds is more accurate than the parts are.
 _LEAST_DEPTH = 48
 #: The code of a split product has no loops, so a thread may have only so many words of weights.
 _MOST_WORDS = 128
 #: A warp holds a row of the operand in its registers while it splits it.
-_MOST_DEPTH = 1536
+_MOST_DEPTH, _MOST_COURIER_DEPTH = 1536, 1024
 
 
 def can_split(slots: StepSlots) -> bool:
@@ -37,25 +38,30 @@ def suits_split(slots: StepSlots, schedule: GpuSchedule) -> bool:
     return words <= _MOST_WORDS
 
 
-def first_splitter(slots: StepSlots, schedule: GpuSchedule, stage: Stage) -> int:
-    """The first of a block's threads that collect what a stage waits for, and split its operands.
-
-    Where tiles take turns, the first part is left out. It has the last tile's pointwise work to do meanwhile.
-    """
-    if not (schedule.is_split and schedule.tiles > 1 and schedule.parts > 1 and stage.products):
-        return 0
-    is_busy = stage in slots.shares or any(slots.is_early(stage, x) for x in stage.products)
-    is_local = any(schedule.is_local(slots.operands[x]) for x in stage.products)
-    return 0 if is_busy or is_local else schedule.workers
-
-
 def collected_operand(slots: StepSlots, schedule: GpuSchedule, sender: Stage) -> Replica | None:
     """The replica that a stage sends through L2, if it is all its mail, and is split as it is collected."""
-    operands = [slots.operands[product] for product in slots.after(sender).products]
+    stage = slots.after(sender)
+    # After the first stage, the present value of a carry is not the one that has just been sent.
+    reads = (x.operand for x in stage.products if stage is not slots.kernel.stages[0])
+    if any(isinstance(read, Read) and slots.is_current(read.slot) for read in reads):
+        return None
+    operands = [slots.operands[product] for product in stage.products]
     is_mailed = schedule.exchange == "grid" and not schedule.looks_ahead and sender not in slots.replicated
     if not (schedule.is_split and is_mailed and len(operands) == 1 and operands == slots.filled[sender]):
         return None
     return None if schedule.is_local(operands[0]) else operands[0]
+
+
+def couriers_can_split(slots: StepSlots, schedule: GpuSchedule) -> bool:
+    """Whether every operand is split as it is collected, and a courier has the registers for a row of it.
+
+    With scattered products, couriers lose as often as they gain.
+    """
+    senders = (x for x in slots.kernel.stages if slots.after(x).products)
+    operands = [collected_operand(slots, schedule, x) for x in senders]
+    return not slots.shares and all(
+        x is not None and schedule.width(x) <= _MOST_COURIER_DEPTH for x in operands
+    )
 
 
 def split_registers(schedule: GpuSchedule, passes: int, gates: int) -> int:
@@ -79,9 +85,8 @@ def packing_cycles(slots: StepSlots, gpu: GpuCosts, processors: int) -> float:
     return cycles
 
 
-def splitting_cycles(schedule: GpuSchedule, operand: Replica, first: int, gpu: GpuCosts) -> float:
-    """The cycles in which a block splits a tile of an operand, with its threads from `first` on."""
-    warps = min((schedule.threads - first) // WARP, schedule.rows)
+def splitting_cycles(schedule: GpuSchedule, operand: Replica, gpu: GpuCosts) -> float:
+    """The cycles in which a block splits a tile of an operand."""
+    warps = min(schedule.threads // WARP, schedule.rows)
     words = -(-schedule.rows // warps) * -(-schedule.pitch(operand) // (4 * WARP))
-    cycles = gpu.splitting_latency + gpu.splitting_word * words * -(-warps // 4)
-    return cycles * (1 - gpu.helped_fraction * bool(first))
+    return gpu.splitting_latency + gpu.splitting_word * words * -(-warps // 4)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from recurro.engines.cuda.gpus import GpuCosts
 from recurro.engines.cuda.recurrence.schedule.schedule import GROUP_THREADS, MMA_ROWS, GpuSchedule, Residence
 from recurro.engines.cuda.recurrence.schedule.slots import StepSlots, width_of
+from recurro.engines.cuda.recurrence.schedule.split import couriers_can_split
 from recurro.ir.dtype import DType
 from recurro.runtime.cuda.commands import GpuTarget
 
@@ -39,14 +40,16 @@ def widened(shape: GpuSchedule, slots: StepSlots, batch: int, target: GpuTarget)
 
 def with_couriers(shape: GpuSchedule, slots: StepSlots, target: GpuTarget) -> Iterator[GpuSchedule]:
     """The shape with couriers, if it has work to do while they collect, and no barrier in its step."""
-    if shape.exchange != "grid" or not shape.is_narrow or shape.tiles == 1 or shape.feeds:
+    if shape.exchange != "grid" or not (shape.is_narrow or shape.is_split) or shape.tiles == 1 or shape.feeds:
         return
     if target.capability != 90 or shape.threads not in (GROUP_THREADS, 2 * GROUP_THREADS):
         return
     filled = (x for replicas in slots.filled.values() for x in replicas)
     is_plain = not (slots.by_row or slots.replicated or any(map(shape.is_local, filled)))
     if is_plain and all(shape.passes(width_of(stage.unit)) == 1 for stage in slots.spread):
-        yield replace(shape, has_couriers=True)
+        shape = replace(shape, has_couriers=True)
+        if not shape.is_split or couriers_can_split(slots, shape):
+            yield shape
 
 
 def group_cycles(schedule: GpuSchedule, gates: int, place: Residence, gpu: GpuCosts) -> float:
