@@ -146,7 +146,7 @@ class GpuCosts:
     mail_rate: float = 23.0
     #: A processor's time for each load or store of a cell.
     cell_access: float = 0.32
-    #: As `weight_load`, the fraction of a block's barrier that is felt, and what collecting mail adds
+    #: As `weight_load`, the fraction of a step's only barrier that is felt, and what collecting mail adds
     #: where tiles take turns.
     narrow_weight_load: float = 5.1
     narrow_block_fraction: float = 0.28

@@ -167,7 +167,8 @@ class StepCostModel:
         gpu, slots, share = self.gpu, self._slots, blocks / self._target.processors
         mailed = (x for xs in slots.filled.values() for x in xs if not schedule.is_local(x))
         mail = schedule.tiles * sum(map(schedule.replica_bytes, mailed)) * (schedule.exchange == "grid")
-        accesses = sum(self._accesses[x] * schedule.passes(width_of(x.unit)) for x in slots.spread)
+        # A stage's own cost has those after its third.
+        accesses = sum(min(self._accesses[x], 3) * schedule.passes(width_of(x.unit)) for x in slots.spread)
         traffic = accesses * schedule.units * schedule.team_rows * gpu.cell_access
         return math.cbrt(sum(x**3 for x in (step, mail * share / gpu.mail_rate, traffic)))
 
@@ -274,6 +275,7 @@ class StepCostModel:
         if stage in slots.shares:
             sends = gpu.share * schedule.sections * -(-schedule.workers // (4 * WARP))
             hidden = gpu.shares_hidden_fraction * min(products, exchange) * (schedule.exchange == "cluster")
+            hidden *= schedule.bands == 1  # A wide tile has too few products between its sends.
             sends += gpu.idle_part * (schedule.parts - 1)
             return gpu.stage_latency + products + sends + exchange - hidden
         latency = gpu.stage_latency + gpu.byte_latency * (schedule.cores is DType.I8 and schedule.tiles == 1)
@@ -300,7 +302,8 @@ class StepCostModel:
         remote = [replica for replica in replicas if not schedule.is_local(replica)]
         if remote != replicas:
             meeting = gpu.block_latency + gpu.warp_latency * schedule.threads / WARP
-            cycles += meeting * (gpu.narrow_block_fraction if schedule.is_narrow else 1)
+            is_only = schedule.exchange == "block" and sum(map(bool, self._slots.filled.values())) == 1
+            cycles += meeting * (gpu.narrow_block_fraction if schedule.is_narrow and is_only else 1)
         for replica in (replica for replica in replicas if replica.kind == "totals"):
             reads = schedule.cells * schedule.width(replica) * schedule.lanes / WARP
             cycles += 2 * gpu.total_latency * math.log2(WARP // schedule.lanes) + gpu.total * reads
