@@ -117,7 +117,8 @@ def run_passes(
         graph = narrow_weights(unit.graph, unit.guards, dtype, start.source.graph, fed=fed)
         unit = watch.graph("narrow", unit._replace(graph=graph))
     if lowering.keeps_narrow(DType.BF16) and has_bfloat16_factors(unit.graph):
-        unit = watch.graph("round", unit._replace(graph=round_factors(unit.graph, unit.guards)))
+        graph = round_factors(unit.graph, unit.guards, lowering.bfloat16_rows)
+        unit = watch.graph("round", unit._replace(graph=graph))
     if lift:
         unit = watch.graph(lift[0], lift[1](unit))
     if lay_out:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
+from recurro.engines.cpu.contraction.matrix.schedule import LEAST_ROWS
 from recurro.engines.cpu.contraction.rewrite.crowding import without_crowded_stores
 from recurro.engines.cpu.contraction.rewrite.panel_order import in_panel_order
 from recurro.engines.cpu.contraction.rewrite.split_k import split_deep_products
@@ -104,12 +105,13 @@ def _name_large_weights(program: Program) -> None:
 
 
 def lowering_for(target: Target, threads: int = 1) -> LoweringOptions:
-    speedup = _MATRIX_SPEEDUP if DType.BF16 in target.matrix_products else 1 + target.dots_bfloat16
+    has_unit = DType.BF16 in target.matrix_products
     return LoweringOptions(
         target.choices.winograd,
         cached_bytes=target.l2_bytes * threads,
         widened_operands=True,
-        bfloat16_speedup=speedup,
+        bfloat16_speedup=_MATRIX_SPEEDUP if has_unit else 1 + target.dots_bfloat16,
+        bfloat16_rows=LEAST_ROWS[False, DType.F32] if has_unit else 1,
         weights_in_place=True,
         measures_freely=True,
         integers=target.integers,

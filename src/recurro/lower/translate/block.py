@@ -42,8 +42,9 @@ class LoweringOptions:
     cached_bytes: int = 1 << 20
     #: An operand of a narrow dtype is widened once, and not by each tile that reads it.
     widened_operands: bool = False
-    #: How many times as fast as float32 the engine multiplies two bfloat16 factors.
+    #: How many times as fast as float32 the engine multiplies two bfloat16 factors, from so many rows on.
     bfloat16_speedup: float = 1
+    bfloat16_rows: int = 1
     #: A product with fed weights that serve too few rows for a tile is a plain sum, which packs nothing.
     weights_in_place: bool = False
     #: Products test each element against an image's border as they gather it, so padding is never stored.

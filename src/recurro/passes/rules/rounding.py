@@ -18,16 +18,28 @@ from recurro.passes.rules.driver import Rules, emit, made_by
 _LEAST_DEPTH, _LEAST_RESULTS = 32, 9
 #: The rounded copy of an input with more elements than this goes through memory, and must serve more.
 _CACHED, _LEAST_FAR_RESULTS = 1 << 19, 64
+#: Beside a product with so few weights, a rounded copy that speeds nothing up takes noticeable time.
+_FEW_WEIGHTS = 1 << 15
 _PRODUCTS = frozenset({p.Matmul.name, p.Conv.name, p.ConvGradient.name})
-_ROUNDING = Rules()
 
 
 def has_bfloat16_factors(graph: IRGraph) -> bool:
     return any(map(_bfloat16_factors, graph.walk()))
 
 
-def round_factors(graph: IRGraph, guards: Guards) -> IRGraph:
-    graph = with_casts_ahead(_ROUNDING.apply(graph, guards), guards, _bfloat16_factors)
+def round_factors(graph: IRGraph, guards: Guards, least_rows: int) -> IRGraph:
+    """The machine gains only in products of at least `least_rows`."""
+    rules = Rules()
+
+    @rules.on(p.Matmul, p.Conv, p.ConvGradient)
+    def round_the_other_factor(op: p.Primitive, a: Tensor, b: Tensor) -> Tensor | None:
+        if {a.dtype, b.dtype} != {DType.F32, DType.BF16} or not gains_by_rounding(op, a, b):
+            return None
+        rows, weights = (bounds(product(shape))[1] for shape in (a.shape[:-1], b.shape[-2:]))
+        is_small = isinstance(op, p.Matmul) and rows < least_rows and weights <= _FEW_WEIGHTS
+        return None if is_small else emit(op, _rounded(a), _rounded(b))
+
+    graph = with_casts_ahead(rules.apply(graph, guards), guards, _bfloat16_factors)
     return remove_dead_code(graph, guards)
 
 
@@ -51,12 +63,6 @@ def gains_by_rounding(op: p.Primitive, a: Tensor, b: Tensor) -> bool:
 
 def likely_size(size: Dim) -> int:
     return evaluate(size, {x: x.likely or bounds(x.dim)[1] for x in symbols_of(size)})
-
-
-@_ROUNDING.on(p.Matmul, p.Conv, p.ConvGradient)
-def round_the_other_factor(op: p.Primitive, a: Tensor, b: Tensor) -> Tensor | None:
-    is_mixed = {a.dtype, b.dtype} == {DType.F32, DType.BF16}
-    return emit(op, _rounded(a), _rounded(b)) if is_mixed and gains_by_rounding(op, a, b) else None
 
 
 def _rounded(x: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ _DEEPEST = 1 << 14
 _DEEPEST_SPLIT = 2048
 #: The unit takes as long for one row as for 16. Vector registers are quicker below so many rows, by whether
 #: the product is split and the dtype of its sums.
-_LEAST_ROWS = {(True, DType.F32): 12, (False, DType.F32): 4, (False, DType.I32): 6}
+LEAST_ROWS = {(True, DType.F32): 12, (False, DType.F32): 4, (False, DType.I32): 6}
 #: What stands for a number of rows that may be any.
 _SOME_ROWS = 16
 #: From this many tiles, a block gains by asking for the next panel as it goes.
@@ -122,7 +122,7 @@ def matrix_tiling(
     used_once = not reused and any(x.buffer.role != "constant" for x in loads)
     if not (products := _products(kernel, target, used_once)):
         return None
-    size, least = points(kernel.rows), _LEAST_ROWS[products[0].is_split, products[0].instruction.sums]
+    size, least = points(kernel.rows), LEAST_ROWS[products[0].is_split, products[0].instruction.sums]
     count = rows_at_once(kernel, rows or expected(size))
     ways = [_in_vectors(term, x, target) for term, x in zip(kernel.products, products, strict=True)]
     if all(ways) and not products[0].is_split and not isinstance(size, int):
@@ -139,7 +139,7 @@ def matrix_tiling(
 
 def cycles_per_weight(operand: DType, rows: int, target: Target) -> float:
     """Roughly, the time in which the matrix unit multiplies so many rows by one weight, or infinity."""
-    is_split = operand is DType.F32 and target.choices.split_floats and rows >= _LEAST_ROWS[True, operand]
+    is_split = operand is DType.F32 and target.choices.split_floats and rows >= LEAST_ROWS[True, operand]
     way, unit = target.matrix_products.get(DType.BF16 if is_split else operand), target.isa.matrix_unit
     if not (way and unit and target.choices.matrix_unit):
         return math.inf
