@@ -81,7 +81,7 @@ def basecaller_rate(scores: Scores) -> str:
     """A sentence on the basecaller's time at its best batch, if that was run."""
     best = matching(scores, f"large-basecaller-*x{BASECALLER_BATCH}x*").values()
     rates = (score.seconds(OWN) * 1e9 / BASECALLER_BATCH for score in best)
-    return "".join(f"That is {rate:.1f} ns for each row and step." for rate in rates)
+    return "".join(f"At its best batch it takes {rate:.1f} ns for each row and step." for rate in rates)
 
 
 def page(machine: Machine, scores: Scores) -> Page:
