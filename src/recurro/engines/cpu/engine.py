@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from recurro.engines.cpu.contraction.matrix.schedule import LEAST_ROWS
+from recurro.engines.cpu.contraction.matrix.products import LEAST_ROWS
 from recurro.engines.cpu.contraction.rewrite.crowding import without_crowded_stores
 from recurro.engines.cpu.contraction.rewrite.panel_order import in_panel_order
 from recurro.engines.cpu.contraction.rewrite.split_k import split_deep_products

@@ -1,7 +1,8 @@
 """Schedules and writes a contraction that is a kernel of its own."""
 
 from recurro.engines.cpu.contraction.loops import ContractionWriter
-from recurro.engines.cpu.contraction.matrix.schedule import MatrixTiling, matrix_tiling
+from recurro.engines.cpu.contraction.matrix.schedule import matrix_tiling
+from recurro.engines.cpu.contraction.matrix.tiling import MatrixTiling
 from recurro.engines.cpu.contraction.matrix.writer import MatrixWriter
 from recurro.engines.cpu.contraction.schedule import Tiling, choose_split, choose_tiling, rows_at_once
 from recurro.engines.cpu.contraction.vector_writer import VectorWriter

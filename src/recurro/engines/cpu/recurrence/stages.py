@@ -7,7 +7,8 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from recurro.engines.cpu.contraction.matrix.schedule import MatrixTiling, matrix_tiling
+from recurro.engines.cpu.contraction.matrix.schedule import matrix_tiling
+from recurro.engines.cpu.contraction.matrix.tiling import MatrixTiling
 from recurro.engines.cpu.contraction.multipliers import is_shared
 from recurro.engines.cpu.contraction.rewrite.widening import with_wide_operands
 from recurro.engines.cpu.contraction.schedule import choose_tiling

@@ -7,7 +7,7 @@ they must meet after every stage.
 
 from dataclasses import dataclass
 
-from recurro.engines.cpu.contraction.matrix.schedule import cycles_per_weight
+from recurro.engines.cpu.contraction.matrix.products import cycles_per_weight
 from recurro.engines.cpu.contraction.multipliers import stored_dtype
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dtype import DType

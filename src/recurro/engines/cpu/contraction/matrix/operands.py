@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from recurro.engines.cpu.contraction.matrix.schedule import MatrixProduct, MatrixTiling
+from recurro.engines.cpu.contraction.matrix.products import MatrixProduct
 from recurro.engines.cpu.contraction.matrix.splitting import terms_of
 from recurro.engines.cpu.contraction.matrix.squares import Squares
+from recurro.engines.cpu.contraction.matrix.tiling import MatrixTiling
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.map_schedule import schedule_map
 from recurro.engines.cpu.kernel.maps import write_map
 from recurro.engines.cpu.kernel.points import Point
 from recurro.engines.cpu.llvm.writer import Index
 from recurro.engines.cpu.machine.instruction_sets import ROW_BYTES
-from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide
+from recurro.ir.dims import Dim, Symbol, bounds
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Product, Store
 from recurro.lower.offsets import flat, is_multiple, locate, points
@@ -27,11 +28,9 @@ class Depth:
 
     def __init__(self, term: Product, product: MatrixProduct, side: int) -> None:
         *self.taps, self.last = term.axes
-        #: The elements that each tap takes up, with the last step's that are met twice.
-        self.run = ceil_divide(extent(self.last), product.layout.depth) * product.layout.depth
+        self.run, self.squares = product.run(term), product.squares(term)
         self.elements = points(self.taps) * self.run
         self.square = side * product.instruction.depth
-        self.squares = ceil_divide(self.elements, self.square)
         self.is_even = is_multiple(self.elements, self.square)
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from recurro.engines.cpu.contraction.matrix.schedule import MatrixTiling
 from recurro.engines.cpu.contraction.matrix.squares import Squares
+from recurro.engines.cpu.contraction.matrix.tiling import MatrixTiling
 from recurro.engines.cpu.kernel.accesses import Accesses
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point

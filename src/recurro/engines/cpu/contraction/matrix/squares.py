@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from recurro.engines.cpu.contraction.matrix.schedule import MatrixProduct
+from recurro.engines.cpu.contraction.matrix.products import MatrixProduct
 from recurro.engines.cpu.llvm.matrix_registers import MatrixRegisters
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Writer
 

@@ -11,9 +11,9 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from recurro.engines.cpu.contraction.matrix.operands import Depth
-from recurro.engines.cpu.contraction.matrix.schedule import MatrixTiling
 from recurro.engines.cpu.contraction.matrix.splitting import paired_terms, terms_of
 from recurro.engines.cpu.contraction.matrix.squares import Squares
+from recurro.engines.cpu.contraction.matrix.tiling import MatrixTiling
 from recurro.engines.cpu.contraction.weights.tile_weights import TileWeights
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point
@@ -36,7 +36,7 @@ class WeightSquares:
         self._frame, self._code, self._side = frame, frame.code, tiling.lanes
         self._product, term = tiling.products[n], kernel.products[n]
         self._depth, terms = Depth(term, self._product, tiling.lanes), self._product.weight_terms
-        self._is_split_here = self._product.is_split and self._product.layout.depth == 1
+        self._is_split_here = self._product.is_split_in_use
         if self._product.is_split and not self._is_split_here:
             parts = (part for weight in term.weights.values() for part in terms_of(weight, terms))
             split = replace(term, weights=dict(enumerate(parts)))

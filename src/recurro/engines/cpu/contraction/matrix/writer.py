@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from recurro.engines.cpu.contraction.loops import Block, Companion, ContractionWriter, PanelRange
 from recurro.engines.cpu.contraction.matrix.operands import StagedOperand
 from recurro.engines.cpu.contraction.matrix.results import Results
-from recurro.engines.cpu.contraction.matrix.schedule import MatrixTiling
 from recurro.engines.cpu.contraction.matrix.splitting import SCALE
 from recurro.engines.cpu.contraction.matrix.squares import Squares, SquareSums
+from recurro.engines.cpu.contraction.matrix.tiling import MatrixTiling
 from recurro.engines.cpu.contraction.matrix.weights import WeightSquares
 from recurro.engines.cpu.contraction.tiles import TileProduct, WeightReader, zeros_for
 from recurro.engines.cpu.contraction.weights.unpacked import Uses, choose_unpacked
