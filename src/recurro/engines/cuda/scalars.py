@@ -9,6 +9,7 @@ from recurro.ir.dims import Dim
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Store
 from recurro.lower.offsets import points
+from recurro.lower.quantizing import quantizing
 from recurro.lower.scalar import (
     Apply,
     Check,
@@ -26,9 +27,6 @@ from recurro.lower.scalar import (
     extent,
 )
 from recurro.ops.primitives.reductions import identity
-
-#: Between this and its inverse, a divisor's reciprocal and the remainders that matter are normal numbers.
-_PLAIN_DIVISOR = 2.0**60
 
 
 @dataclass(frozen=True)
@@ -62,24 +60,6 @@ def unconditional(roots: Iterable[Scalar], stop: Callable[[Scalar], bool]) -> li
         elif not isinstance(scalar, Choose | Fold):
             pending += [scalar.index] if isinstance(scalar, Let) else reversed(scalar.children)
     return found
-
-
-def _quantizing(value: Scalar) -> tuple[Scalar, float, float, float, float] | None:
-    """The operand, scale, zero point and limits, if the value is a float32 quantized by plain constants."""
-    match value:
-        case Apply("min", (Apply("max", (shifted, Number(low))), Number(high, DType.F32))):
-            point: float = 0
-        case _:
-            return None
-    match shifted:
-        case Apply("add", (rounded, Number(point))):
-            shifted = rounded
-    match shifted:
-        case Apply("round", (Apply("div", (operand, Number(scale))),)):
-            are_bytes = all(x in range(-128, 256) for x in (point, low, high)) and 0 <= high - low < 256
-            if are_bytes and 1 / _PLAIN_DIVISOR < scale < _PLAIN_DIVISOR:
-                return operand, scale, point, low, high
-    return None
 
 
 def combiner(function: str, dtype: DType) -> str:
@@ -141,7 +121,7 @@ class Scalars:
                 return self.read(scalar)
             case Apply(function, operands):
                 return f"{self.namespaces.get(function, 'op')}::{function}_({', '.join(map(self, operands))})"
-            case Convert(operand, dtype) if dtype in (DType.I8, DType.U8) and (found := _quantizing(operand)):
+            case Convert(_, dtype) if found := quantizing(scalar):
                 constants = ", ".join(literal(x, DType.F32) for x in found[1:])
                 return f"quantized<{type_name(dtype)}>({self(found[0])}, {constants})"
             case Convert(operand, dtype):

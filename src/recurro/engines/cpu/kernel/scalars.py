@@ -19,11 +19,12 @@ from recurro.engines.cpu.kernel.accesses import Accesses, any_chosen, both, inte
 from recurro.engines.cpu.kernel.folds import FoldWriter, combine
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point, lanes_from
-from recurro.engines.cpu.llvm.conversions import convert
+from recurro.engines.cpu.llvm.conversions import convert, quantized
 from recurro.engines.cpu.llvm.functions import across_lanes, apply
 from recurro.engines.cpu.llvm.writer import LlvmValue
 from recurro.ir.dims import Symbol, provably_nonnegative
 from recurro.lower.kernels import Store
+from recurro.lower.quantizing import quantizing
 from recurro.lower.scalar import Apply, Check, Choose, Convert, Fold, Let, Load, Number, Position, Scalar
 
 
@@ -95,6 +96,8 @@ class ScalarEmitter:
                 return [code.constant(number, scalar.dtype)] * len(points)
             case Position(index):
                 return [code.value(accesses.indexes(index, point)) for point in points]
+            case Convert(_, dtype) if code.target.fuses_multiply_adds and (found := quantizing(scalar)):
+                return [quantized(value, dtype, *found[1:]) for value in self.values(found.operand, points)]
             case Convert(operand, dtype):
                 return [convert(value, dtype) for value in self.values(operand, points)]
             case Choose():

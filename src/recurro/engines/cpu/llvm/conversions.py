@@ -7,6 +7,8 @@ _STORED_AS = {DType.BOOL: DType.U8, DType.F16: DType.U16, DType.BF16: DType.U16}
 #: The difference between the exponent biases of float32 and float16, in float32's exponent field.
 _REBIAS = (127 - 15) << 23
 _SMALLEST_NORMAL_HALF = 2.0**-14
+#: Adding this to a small float32 leaves the nearest integer in the last bits.
+_ROUNDER = 1.5 * 2**23
 #: Machines that multiply bfloat16 also round vectors of so many lanes to it, but flush denormals.
 _LEAST_ROUNDED_LANES = 4
 
@@ -76,6 +78,16 @@ def convert(x: LlvmValue, dtype: DType) -> LlvmValue:
     if x.dtype is DType.F64 and dtype is DType.F16:
         held = _to_odd(held, x)
     return held if dtype is dtype.computed_as else widen(narrow(held, dtype), dtype)
+
+
+def quantized(x: LlvmValue, dtype: DType, scale: float, point: float, low: float, high: float) -> LlvmValue:
+    """round(x / scale) + point as a byte from `low` to `high`, or 0 for NaN. Multiply-adds must be fused."""
+    code = x.code
+    within = code.minimum(code.maximum(x, (low - point) * scale), (high - point) * scale)
+    near = within * (1 / scale)
+    exact = code.fma(code.fma(near, -scale, within), 1 / scale, near)
+    byte = code.reinterpret(exact + _ROUNDER, DType.I32) + int(point)
+    return code.cast(code.select(x.differs(x), 0, byte) if low else byte, dtype)
 
 
 def _to_odd(rounded: LlvmValue, exact: LlvmValue) -> LlvmValue:

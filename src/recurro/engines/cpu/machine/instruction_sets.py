@@ -71,6 +71,8 @@ class InstructionSet:
     #: The optional features without which the engine cannot run, and those that converting float16 takes.
     required: frozenset[str]
     float16_features: frozenset[str]
+    #: Those that give a multiply-add with a single rounding.
+    fma_features: frozenset[str]
     #: The number of vector registers, unless vectors have 64 bytes, and inline assembly's letter for one.
     registers: int
     register_constraint: str
@@ -130,6 +132,7 @@ X86_64 = InstructionSet(
     default_cpu="x86-64-v3",
     required=frozenset({"sse4.2"}),
     float16_features=frozenset({"f16c"}),
+    fma_features=frozenset({"fma"}),
     registers=16,
     register_constraint="v",
     codegen_level=1,
@@ -150,6 +153,7 @@ AARCH64 = InstructionSet(
     default_cpu="generic",
     required=frozenset(),
     float16_features=frozenset(),
+    fma_features=frozenset(),
     registers=32,
     register_constraint="w",
     codegen_level=2,

@@ -60,6 +60,10 @@ class Target:
         return 32 if self.vector_bytes == 64 else self.isa.registers
 
     @property
+    def fuses_multiply_adds(self) -> bool:
+        return self.isa.fma_features <= self.features
+
+    @property
     def converts_float16(self) -> bool:
         return self.isa.float16_features <= self.features
 
