@@ -8,6 +8,7 @@ from onnx import helper
 import recurro
 from recurro.compiler.pipeline import Request, run_passes
 from recurro.engines.cpu import CpuEngine
+from recurro.engines.cpu.contraction.rewrite import split_k
 from recurro.engines.cpu.machine.target import TARGETS
 from recurro.frontends.onnx import import_model
 from recurro.ir.dtype import DType
@@ -82,6 +83,18 @@ def test_a_transposed_operand_is_right_for_any_depth(matrix_unit, precision, not
         model.run({"a": a * np.nan, "b": b * np.nan})  # Whatever it leaves behind must not count.
         np.testing.assert_array_equal(model.run({"a": a[1:], "b": b[1:]})["y"], a[1:].T @ b[1:])
     assert note in str(model.explain()) and "split_k" in kernel_kinds(model)
+
+
+def test_the_gradient_of_a_convolution_s_weights_transposes_its_windows(matrix_unit, monkeypatch):
+    pytest.importorskip("torch")
+    from problems.conv_cells import ConvProblem
+
+    rewrites, rewrite = [], split_k._on_matrix_unit
+    monkeypatch.setattr(split_k, "_on_matrix_unit", lambda *x: rewrites.append(rewrite(*x)) or rewrites[-1])
+    problem = ConvProblem("lstm", True, "autocast", 1, 32, 8, (5, 7), steps=2, device="cpu")
+    got, want = problem.own()(), problem.peer("float64")()
+    assert all((got[name] - x).norm() < 1e-2 * x.norm() for name, x in want.items())
+    assert rewrites and all(rewrites)
 
 
 def test_fed_weights_are_packed_a_panel_at_a_time(matrix_unit, small_l2):

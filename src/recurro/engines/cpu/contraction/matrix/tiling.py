@@ -17,7 +17,7 @@ from recurro.lower.offsets import nominal, points
 from recurro.lower.scalar import extent
 
 #: Cycles for a row of an operand's square: to copy it, to transpose it, and to split it.
-_COPYING, _TRANSPOSING, _SPLITTING_OPERAND = 3, 24, 20
+_COPYING, _TRANSPOSING, _SPLITTING_OPERAND = 3, 14, 20
 #: Cycles for a row of a square of weights: to pack it, and to split it.
 _PACKING, _SPLITTING_WEIGHTS = 6, 16
 #: Cycles for each pass over a vector of sums in memory.
@@ -90,4 +90,4 @@ def _staging_cycles(term: Product, product: MatrixProduct) -> int:
     is_run = stride_of(operand_load(term).offset, term.axes[-1]) == 1
     taps = nominal(points(term.axes[:-1])) * (1 + (extent(term.axes[-1]) % product.layout.depth != 0))
     each = _COPYING + (not is_run) * _TRANSPOSING + product.is_split * _SPLITTING_OPERAND
-    return (nominal(product.squares(term)) + taps // 2) * each
+    return nominal(product.squares(term)) * each + taps // 2 * _COPYING

@@ -32,11 +32,12 @@ class TermRange:
         self.axes = (self.k, *moving(self.half))
 
     def product(self, term: Product) -> Product | None:
-        """The part of a product over this range, or None if its operand would not be linear in `k`."""
-        operand = self.of(term.operand, 0)
-        is_linear = isinstance(operand, Load) and stride_of(operand.offset, self.k) is not None
+        """The part of a product over this range, and the whole of its later axes. It is None if the operand
+        would not be linear in the last axis."""
+        operand, axes = self.of(term.operand, 0), (self.k, *term.axes[len(self._summed) :])
+        is_linear = isinstance(operand, Load) and stride_of(operand.offset, axes[-1]) is not None
         weights = {number: self.of(x, 0) for number, x in term.weights.items()}
-        return Product((self.k,), operand, weights) if is_linear else None
+        return Product(axes, operand, weights) if is_linear else None
 
     def of(self, factor: Scalar, half: Dim) -> Scalar:
         k = self.k.dim * extent(self.half) + half

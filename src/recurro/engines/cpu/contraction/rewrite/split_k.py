@@ -142,13 +142,14 @@ def _adding_to(sums: Load, counter: Symbol) -> Store:
 
 def _on_matrix_unit(kernel: Contraction, target: Target) -> list[Step]:
     """The steps for a matrix unit, or none if it is no quicker. Its tiles copy their operands themselves."""
-    (term,), (total,), axes = (
-        kernel.products,
-        sums_of(kernel.scalars),
-        (*kernel.batch, *kernel.rows, kernel.unit),
-    )
-    counter, chunk = _slices(term.axes, _MATRIX_SLICE)
-    terms = TermRange(term.axes, chunk.first.dim, chunk.rows.dim, paired=False)
+    (term,), (total,) = kernel.products, sums_of(kernel.scalars)
+    axes, run = (*kernel.batch, *kernel.rows, kernel.unit), extent(term.axes[-1])
+    # An operand must be linear in its last axis, so that stays whole unless the axes lie end to end.
+    is_dense = TermRange(term.axes, 0, points(term.axes), paired=False).product(term) is not None
+    keeps_run = not is_dense and isinstance(run, int) and run <= _MATRIX_SLICE
+    cut, most = (term.axes[:-1], _MATRIX_SLICE // nominal(run)) if keeps_run else (term.axes, _MATRIX_SLICE)
+    counter, chunk = _slices(cut, most)
+    terms = TermRange(cut, chunk.first.dim, chunk.rows.dim, paired=False)
     if (part := terms.product(replace(term, weights={0: term.weights[total.number]}))) is None:
         return []
     sums = Load(Buffer(total.dtype, points(axes)), flat(axes))
@@ -156,7 +157,7 @@ def _on_matrix_unit(kernel: Contraction, target: Target) -> list[Step]:
     if (tiling := matrix_tiling(adding, target)) is None:
         return []
     inner = (PartialProduct(**vars(adding), tiling=tiling),)
-    reason, stores = f"it sums {_MATRIX_SLICE} terms at a time", _finished(kernel, counter, sums)
+    reason, stores = f"it sums {nominal(points(part.axes))} terms at a time", _finished(kernel, counter, sums)
     ordered = sorted(moving(*axes), key=lambda axis: -step_along(stores[0].offset, axis))
     return [
         Loop(counter, None, inner, "split_k", reason, kernel.sources, chunk),
