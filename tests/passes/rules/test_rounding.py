@@ -61,6 +61,13 @@ def test_two_inputs_are_rounded_if_enough_rows_pay_for_that(rows):
     np.testing.assert_allclose(y, rounded(x) @ rounded(w) if rows > 2 else x @ w, atol=1e-5)
 
 
+def test_a_self_attention_is_rounded_however_short_its_first_call():
+    text = "g (float[T, 40] q, float[T, 40] k) => (float[T, T] y) { y = Gemm <transB = 1> (q, k) }"
+    model, q, k = recurro.compile(parse_model(text), precision="bf16"), normal(50, 40), normal(51, 40)[1:]
+    model.run({"q": q[:4], "k": k[:4]})
+    np.testing.assert_allclose(model.run({"q": q, "k": k})["y"], rounded(q) @ rounded(k).T, atol=1e-5)
+
+
 def test_a_float32_model_that_widens_its_weights_rounds_nothing():
     text = """g (float[9, 40] x, bfloat16[40, 24] w) => (float[9, 24] y) {
         wide = Cast <to = 1> (w) y = MatMul(x, wide) }"""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from recurro.errors import ModelError
-from recurro.ir.dims import product
+from recurro.ir.dims import product, symbols_of
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import IRGraph, Value
 from recurro.ir.guards import Guards
@@ -61,7 +61,9 @@ def narrow_weights(graph: IRGraph, guards: Guards, dtype: DType, source: IRGraph
         rows = x.shape[-2] if isinstance(op, p.Matmul) else product((x.shape[0], *x.shape[2:]))
         if weights.scope is not x.scope:
             rows *= max((likely_size(steps.get(n, 1)) for n in x.builder.sources), default=1)
-        is_worth = likely_size(rows) >= _LEAST_ROWS and gains_by_rounding(op, x, weights)
+        # Weights that grow with the rows, as a self-attention's do, cost little while those are few.
+        are_many = likely_size(rows) >= _LEAST_ROWS or symbols_of(rows) & symbols_of(weights.type.size)
+        is_worth = are_many and gains_by_rounding(op, x, weights)
         return emit(op, x, cast(weights, dtype)) if is_worth else None
 
     return rules.apply(graph, guards)
