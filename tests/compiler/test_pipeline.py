@@ -11,7 +11,15 @@ from recurro.compiler import pipeline
 from support.graphs import parse_model
 
 GRAPH_PASSES = ["simplify", "dead-code", "combine", "convolved"]
-CPU_REWRITES = ["unstack", "interleave", "split-k", "panel-order", "uncrowd", "wide-weights"]
+CPU_REWRITES = [
+    "unstack",
+    "convert-in-steps",
+    "interleave",
+    "split-k",
+    "panel-order",
+    "uncrowd",
+    "wide-weights",
+]
 CPU_PASSES = ["lower", "fuse", *CPU_REWRITES, "cpu"]
 STEP = "g (float[4] x, float[4] h) => (float[4] y, float[4] next) { next = Add(x, h) y = Softmax(next) }"
 ONES = np.ones(4, np.float32)

@@ -43,7 +43,7 @@ class PanelRange(NamedTuple):
         return turn.code.select(self.backwards, self.first + self.end - 1 - turn, turn)
 
 
-class Block(NamedTuple):
+class TileBlock(NamedTuple):
     """The tiles of rows from `first` to `stop`, or just the first, in the member of the batch at `place`."""
 
     place: Point
@@ -116,14 +116,14 @@ class ContractionWriter(ABC):
             code.loop(first_tile, end_tile, tiling.block, nonempty=some_tiles) as start,
         ):
             stop = None if tiling.block == 1 else lesser(code, start.index + tiling.block, end_tile)
-            block = Block(places.at(Point(), self._batch, member), start.index, stop)
+            block = TileBlock(places.at(Point(), self._batch, member), start.index, stop)
             self._block(block, PanelRange(first_panel, end_panel, some_panels, backwards, polls), companion)
 
     @abstractmethod
-    def _block(self, block: Block, panels: PanelRange, companion: Companion) -> None:
+    def _block(self, block: TileBlock, panels: PanelRange, companion: Companion) -> None:
         """Multiplies a block by this thread's panels, and finishes its sums."""
 
-    def _prepare(self, block: Block, panel: Index) -> None:
+    def _prepare(self, block: TileBlock, panel: Index) -> None:
         for weights in self._weights.values():
             weights.prepare(block.place, panel)
 

@@ -26,7 +26,7 @@ _LEAST_DOT_LANES = 4
 _MANY_ROWS = 16
 #: Even in a large model, weights that fit L1 are packed as suits each variant.
 _MAX_UNSHARED_BYTES = 32 << 10
-#: A product needs this many steps of `Runs` to pay for adding up their lanes.
+#: A product needs this many steps of `DepthRuns` to pay for adding up their lanes.
 _LEAST_RUNS = 6
 
 
@@ -181,7 +181,7 @@ class Dotted(Multiplier):
         return super().__str__() if self.sums.is_integer else f"pairs of {self.operand}"
 
 
-class Runs(Multiplier):
+class DepthRuns(Multiplier):
     """Fills a vector that has room for more units than there are with a run of the depth for each unit.
 
     Each unit then has as many partial sums, which are added at the end.
@@ -317,7 +317,7 @@ def multiplier_of(term: Product, sums: DType, target: Target, rows: int, units: 
     if sums.is_float and dtype.is_float and weights.is_float:
         depth = min(target.lanes(sums) // lanes, 1 << max(0, (run // _LEAST_RUNS).bit_length() - 1))
         if depth > 1 + is_dotted:
-            return Runs(dtype, weights, sums, depth, origin)
+            return DepthRuns(dtype, weights, sums, depth, origin)
     if is_dotted:
         return Dotted.of(target.dots[dtype], weights)
     if weights is DType.BF16 and sums is DType.F32 and run >= 2:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from recurro.engines.cpu.contraction.loops import Block, Companion, ContractionWriter, PanelRange
+from recurro.engines.cpu.contraction.loops import Companion, ContractionWriter, PanelRange, TileBlock
 from recurro.engines.cpu.contraction.multipliers import Magnitudes
 from recurro.engines.cpu.contraction.schedule import MOST_TILES, Tiling
 from recurro.engines.cpu.contraction.sweeps import Sweep
@@ -51,7 +51,7 @@ class VectorWriter(ContractionWriter):
             if isinstance(x, Magnitudes)
         }
 
-    def _block(self, block: Block, panels: PanelRange, companion: Companion) -> None:
+    def _block(self, block: TileBlock, panels: PanelRange, companion: Companion) -> None:
         for tile, first_row, height in self._places.tiles(block.first, block.stop) if self._expanded else ():
             for n, (multiplier, _) in self._expanded.items():
                 rows, into = (

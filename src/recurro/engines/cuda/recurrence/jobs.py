@@ -8,7 +8,7 @@ from recurro.engines.cuda.jobs import Chunked, Job, parted
 from recurro.engines.cuda.maps.long_folds import map_jobs
 from recurro.engines.cuda.recurrence.choice import choose_schedule
 from recurro.engines.cuda.recurrence.emit.emitter import generate_recurrence
-from recurro.engines.cuda.recurrence.rewrite.prepare import Form, Prepared, prepared
+from recurro.engines.cuda.recurrence.rewrite.prepare import PersistentForm, Prepared, prepared
 from recurro.engines.cuda.recurrence.rewrite.windows import new_chunk, window
 from recurro.engines.cuda.recurrence.schedule.schedule import GpuSchedule
 from recurro.engines.cuda.recurrence.schedule.slots import rooms_of, width_of
@@ -84,7 +84,7 @@ def _lanes(layer: Prepared, schedules: _Schedules, part: GpuTarget, context: Cud
     ]
 
 
-def _jobs_ahead(form: Form, context: CudaContext) -> list[Job]:
+def _jobs_ahead(form: PersistentForm, context: CudaContext) -> list[Job]:
     return [
         job
         for x in form.ahead

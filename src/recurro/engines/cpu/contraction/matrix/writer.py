@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from recurro.engines.cpu.contraction.loops import Block, Companion, ContractionWriter, PanelRange
+from recurro.engines.cpu.contraction.loops import Companion, ContractionWriter, PanelRange, TileBlock
 from recurro.engines.cpu.contraction.matrix.operands import StagedOperand
 from recurro.engines.cpu.contraction.matrix.results import Results
 from recurro.engines.cpu.contraction.matrix.splitting import SCALE
@@ -50,7 +50,7 @@ class MatrixWriter(ContractionWriter):
         self._results = Results(frame, kernel, tiling)
         self._room = Squares(frame.own(self._run * rows * pitch), pitch, self._side * pitch)
 
-    def _block(self, block: Block, panels: PanelRange, companion: Companion) -> None:
+    def _block(self, block: TileBlock, panels: PanelRange, companion: Companion) -> None:
         code, run, least = self._code, self._run, self._tiling.least_rows
         is_sure = bounds(points(self._kernel.rows))[0] >= least
         enough = code.flag(True) if is_sure else code.value(self._places.row_count) >= least
@@ -81,7 +81,7 @@ class MatrixWriter(ContractionWriter):
             if panels.polls:
                 self._frame.poll()
 
-    def _rows_of(self, block: Block) -> tuple[Index, Index]:
+    def _rows_of(self, block: TileBlock) -> tuple[Index, Index]:
         """The first row of a block, and how many it has."""
         height, stop = self._tiling.height, block.first + 1 if block.stop is None else block.stop
         first = block.first * height
@@ -96,7 +96,7 @@ class MatrixWriter(ContractionWriter):
         first = apart * n * self._columns
         return [first + v * len(numbers) + numbers.index(x) for v in range(self._tiling.width) for x in own]
 
-    def _products(self, block: Block, panel: Index, following: Index, sums: Squares) -> None:
+    def _products(self, block: TileBlock, panel: Index, following: Index, sums: Squares) -> None:
         """All the block's tiles take a group of columns before any takes the next."""
         code, tiling, begun = self._code, self._tiling, set[int]()
         for n, (operand, weights) in enumerate(zip(self._operands, self._squares, strict=True)):
@@ -124,7 +124,7 @@ class MatrixWriter(ContractionWriter):
                     tile.store(*self._results.homes(cells, self._places.vectors(corner, panel), height))
             begun.update(places)
 
-    def _tiles(self, block: Block) -> Iterator[tuple[Index, int]]:
+    def _tiles(self, block: TileBlock) -> Iterator[tuple[Index, int]]:
         """Yields a tile's first row within the block and its number of strips, inside loops that take all."""
         code, side, height, count = self._code, self._side, self._tiling.height, self._rows_of(block)[1]
         if height == side:
@@ -138,7 +138,7 @@ class MatrixWriter(ContractionWriter):
                 yield tall, 1
 
     def _prefetching(
-        self, n: int, block: Block, panel: Index, group: range, row: Index
+        self, n: int, block: TileBlock, panel: Index, group: range, row: Index
     ) -> Callable[[Index], None] | None:
         """What a tile does beside each square of a group: it asks for its share of the next panel."""
         code, depth, product = self._code, self._operands[n].depth, self._tiling.products[n]
@@ -153,7 +153,7 @@ class MatrixWriter(ContractionWriter):
 
         return prefetch
 
-    def _few_rows(self, block: Block, panel: Index, sums: Squares) -> None:
+    def _few_rows(self, block: TileBlock, panel: Index, sums: Squares) -> None:
         code, count = self._code, self._rows_of(block)[1]
         done = code.value(count) & -_FEW_ROWS if self._tiling.least_rows > _FEW_ROWS else 0
         if isinstance(done, LlvmValue):
@@ -162,7 +162,7 @@ class MatrixWriter(ContractionWriter):
         with code.loop(done, count) as each:
             self._in_vectors(block, panel, sums, each.index, 1)
 
-    def _settle(self, block: Block, panel: Index, sums: Squares) -> None:
+    def _settle(self, block: TileBlock, panel: Index, sums: Squares) -> None:
         """Joins the sums of split products, and unscales them. A row that is not finite is done again."""
         code, parts = self._code, defaultdict[int, list[LlvmValue]](list)
         with code.loop(0, self._rows_of(block)[1], nonempty=True) as each:
@@ -176,7 +176,7 @@ class MatrixWriter(ContractionWriter):
             with code.when(code.any((total - total).differs(0))):
                 self._in_vectors(block, panel, sums, each.index, 1)
 
-    def _in_vectors(self, block: Block, panel: Index, sums: Squares, row: Index, height: int) -> None:
+    def _in_vectors(self, block: TileBlock, panel: Index, sums: Squares, row: Index, height: int) -> None:
         code, frame, tiling, first = self._code, self._frame, self._tiling, self._rows_of(block)[0] + row
         rows = [self._places.at(block.place, self._kernel.rows, first + x) for x in range(height)]
         zero, totals = code.constant(0, self._dtype, self._side), dict[tuple[int, int], LlvmValue]()
@@ -192,7 +192,7 @@ class MatrixWriter(ContractionWriter):
         for (x, place), total in totals.items():
             code.store(total, _cell(sums, row + x, place))
 
-    def _finish_rows(self, block: Block, panel: Index, later: Index, sums: Squares) -> None:
+    def _finish_rows(self, block: TileBlock, panel: Index, later: Index, sums: Squares) -> None:
         """A few rows go together, to hide the epilogue's latency. Past the last row they repeat it."""
         code, tiling, (first, count) = self._code, self._tiling, self._rows_of(block)
         together, rows = tiling.interleaved // tiling.width, self._places.row_count

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from recurro.engines.cpu.contraction.multipliers import Multiplier, Runs
+from recurro.engines.cpu.contraction.multipliers import DepthRuns, Multiplier
 from recurro.engines.cpu.contraction.schedule import Tiling
 from recurro.engines.cpu.contraction.weights.matrices import FedMatrix, matrix_of
 from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, stride_of, substitute, symbols_of
@@ -56,7 +56,7 @@ def repacked_matrix(
 ) -> FedMatrix | None:
     """The weights' matrix, if they are packed by a `Repacking`."""
     matrix = matrix_of(kernel, term, tiling.lanes)
-    if matrix is None or isinstance(multiplier, Runs):
+    if matrix is None or isinstance(multiplier, DepthRuns):
         return None
     is_short = matrix.along_depth and nominal(extent(term.axes[-1])) < tiling.lanes * multiplier.depth
     return None if is_short else matrix
@@ -123,7 +123,7 @@ def packed_panels(
     """Panels that are read side by side are `staggered`, so that they do not fall in the same cache sets."""
     units, dtype, depth = extent(kernel.unit), multiplier.weights.computed_as, multiplier.depth
     # A long run is copied as a vector, and the weights of a short step are interleaved.
-    run = [new_axis("run", depth)] if isinstance(multiplier, Runs) else []
+    run = [new_axis("run", depth)] if isinstance(multiplier, DepthRuns) else []
     places: Sequence[Dim] = [run[0].dim] if run else range(depth)
     axes, weights = _in_steps(term, depth, places)
     batch = weight_batch(kernel, term)

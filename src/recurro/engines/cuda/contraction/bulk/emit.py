@@ -11,7 +11,7 @@ import contextlib
 from collections.abc import Iterator
 
 from recurro.engines.cuda.context import CudaContext
-from recurro.engines.cuda.contraction.bulk.pointwise import Arrays, Pointwise
+from recurro.engines.cuda.contraction.bulk.pointwise import Arrays, BulkEpilogue
 from recurro.engines.cuda.contraction.bulk.schedule import GROUP_THREADS, REGISTERS, BulkBlocking
 from recurro.engines.cuda.contraction.bulk.split_sums import multiply_split
 from recurro.engines.cuda.contraction.bulk.writer import SIDES, BulkProduct, BulkWriter, Side
@@ -67,7 +67,7 @@ class _Emitter(BulkWriter):
             code.line(f"take_registers<{REGISTERS}>();" * lends)
             code.line("wait_for_earlier_kernels();")
             with self._each_tile():
-                pointwise, arrays = Pointwise(self), self._multiply()
+                pointwise, arrays = BulkEpilogue(self), self._multiply()
                 pointwise.store(self._add_parts(arrays) if blocking.parts > 1 else arrays)
         return blocking.threads + (GROUP_THREADS if lends else 32 * len(SIDES))
 

@@ -18,7 +18,7 @@ _OTHER_REGISTERS = 56
 Arrays = dict[tuple[int, ...], str]
 
 
-class Pointwise:
+class BulkEpilogue:
     """A thread's runs of units, in batches. Making one starts their loads, which the products then hide.
 
     The runs go by groups of units, then by their place among a thread's neighbours, and then by two rows.

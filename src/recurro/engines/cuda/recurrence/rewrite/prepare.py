@@ -35,7 +35,7 @@ from recurro.lower.scalar import (
 from recurro.runtime.cuda.commands import GpuTarget, StepChunk
 
 
-class Form(NamedTuple):
+class PersistentForm(NamedTuple):
     """A recurrence that suits a persistent kernel, and the kernels that must run ahead of it."""
 
     kernel: Recurrence
@@ -50,8 +50,8 @@ class Prepared(NamedTuple):
     if they go to tensor cores.
     """
 
-    projected: Form
-    fed: Form | None
+    projected: PersistentForm
+    fed: PersistentForm | None
     stepwise: Recurrence
     cores: DType | None
     #: The schedules ranked so far: for a form's kernel, a number of rows and a part of the GPU.
@@ -62,10 +62,10 @@ class Prepared(NamedTuple):
         return self.projected.kernel
 
     @property
-    def forms(self) -> list[Form]:
+    def forms(self) -> list[PersistentForm]:
         return [self.projected, *filter(None, [self.fed])]
 
-    def form(self, feeds: bool) -> Form:
+    def form(self, feeds: bool) -> PersistentForm:
         return self.forms[feeds]
 
 
@@ -89,9 +89,9 @@ def prepared(kernel: Recurrence, context: CudaContext, chunk: StepChunk | None =
     fed = None
     if cores and can_feed(whole, cores, context):
         whole, copies = with_feeds(whole, cores, chunk)
-        fed = Form(persistent(whole), copies)
+        fed = PersistentForm(persistent(whole), copies)
     stepwise = with_plain_operands(kernel, half, in_chunks=False)
-    return Prepared(Form(persistent(kernel), projections), fed, stepwise, cores, {})
+    return Prepared(PersistentForm(persistent(kernel), projections), fed, stepwise, cores, {})
 
 
 def _with_own_sums(kernel: Recurrence) -> Recurrence:
