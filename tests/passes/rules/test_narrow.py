@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import recurro
+from recurro.engines.cpu import engine
 from support.compare import assert_outputs_match
 from support.graphs import parse_model
 from support.layer_oracle import evaluate_layer
@@ -18,6 +19,12 @@ LAYER = Layer("LSTM", 40, 67, {"direction": "bidirectional"})
 PRODUCTS = (
     """g (float[N, 9, 6] x) => (float[N, 20, 5] y) { c = Conv <pads = [1, 1]> (x, w) y = MatMul(c, v) }"""
 )
+
+
+@pytest.fixture(autouse=True)
+def _without_a_matrix_unit(monkeypatch):
+    target = engine.host_target().without_matrix_unit()
+    monkeypatch.setattr(engine, "host_target", lambda: target)
 
 
 def normal(*shape):
