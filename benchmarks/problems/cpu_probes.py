@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from recurro.bench import ceilings
-from recurro.engines.cpu.contraction.matrix.schedule import matrix_tiling
+from recurro.engines.cpu.contraction.matrix.schedule import best_tiling, matrix_tiling
 from recurro.engines.cpu.contraction.rewrite.split_k import PartialProduct
 from recurro.engines.cpu.contraction.schedule import Tiling, choose_tiling
 from recurro.engines.cpu.engine import CpuEngine
@@ -99,8 +99,7 @@ def matrix_tiles(target: Target) -> Iterator[Probe]:
     """Products of bfloat16 on the matrix unit, if there is one: shallow and deep, with few sums and many."""
 
     def cycles(kernel: Contraction, costs: Microarchitecture) -> float:
-        machine = replace(target, costs=costs)
-        return (matrix_tiling(kernel, machine) or choose_tiling(kernel, machine)).product_cycles
+        return best_tiling(kernel, replace(target, costs=costs)).product_cycles
 
     for rows, units, depth in itertools.product((16, 96), (64, 512), (32, 128, 512)):
         if matrix_tiling(kernel := _product(rows, units, [depth], DType.BF16, DType.BF16), target):

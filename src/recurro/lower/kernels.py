@@ -73,6 +73,15 @@ class Product:
     def scalars(self) -> tuple[Scalar, ...]:
         return (self.operand, *self.weights.values())
 
+    @property
+    def weight_buffers(self) -> list[Buffer]:
+        return [x.buffer for x in walk(self.weights.values()) if isinstance(x, Load)]
+
+    @property
+    def has_stored_weights(self) -> bool:
+        """Whether its weights load nothing but constants."""
+        return all(x.role == "constant" for x in self.weight_buffers)
+
     def rewritten(self, rewrite: Rewriter) -> Product:
         weights = {number: rewrite(weight) for number, weight in self.weights.items()}
         valid = tuple(map(rewrite.index, self.valid))
@@ -309,6 +318,20 @@ def all_steps(steps: Iterable[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
         yield from all_steps(inner_steps(step))
+
+
+def with_kernels(steps: Iterable[Step], change: Callable[[Kernel], Kernel]) -> tuple[Step, ...]:
+    """The steps with each kernel changed, also inside loops and branches."""
+
+    def changed(step: Step) -> Step:
+        if isinstance(step, Branch):
+            then, otherwise = (with_kernels(arm, change) for arm in (step.then, step.otherwise))
+            return replace(step, then=then, otherwise=otherwise)
+        return (
+            replace(step, steps=with_kernels(step.steps, change)) if isinstance(step, Loop) else change(step)
+        )
+
+    return tuple(map(changed, steps))
 
 
 def sums_of(scalars: Iterable[Scalar]) -> list[Sum]:

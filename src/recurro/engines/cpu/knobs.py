@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from recurro.engines.cpu.contraction.matrix.schedule import matrix_tiling
+from recurro.engines.cpu.contraction.matrix.schedule import best_tiling
 from recurro.engines.cpu.contraction.schedule import choose_tiling
 from recurro.engines.cpu.engine import CpuEngine, lowering_for, rewrites_for
 from recurro.engines.cpu.machine.choices import Choices
@@ -63,7 +63,7 @@ class CpuScheduler:
     def _decisions(self, program: Program, target: Target) -> Iterator[object]:
         for step in all_steps(program.steps):
             if isinstance(step, Contraction):
-                yield matrix_tiling(step, target) or choose_tiling(step, target)
+                yield best_tiling(step, target)
             elif isinstance(step, Recurrence):
                 yield (schedule := schedule_recurrence(step, target, self._threads))
                 phases = phases_of(step, schedule, target)

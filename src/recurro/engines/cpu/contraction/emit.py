@@ -1,10 +1,10 @@
 """Schedules and writes a contraction that is a kernel of its own."""
 
 from recurro.engines.cpu.contraction.loops import ContractionWriter
-from recurro.engines.cpu.contraction.matrix.schedule import matrix_tiling
+from recurro.engines.cpu.contraction.matrix.schedule import best_tiling
 from recurro.engines.cpu.contraction.matrix.tiling import MatrixTiling
 from recurro.engines.cpu.contraction.matrix.writer import MatrixWriter
-from recurro.engines.cpu.contraction.schedule import Tiling, choose_split, choose_tiling, rows_at_once
+from recurro.engines.cpu.contraction.schedule import Tiling, choose_split, rows_at_once
 from recurro.engines.cpu.contraction.vector_writer import VectorWriter
 from recurro.engines.cpu.contraction.weights.unpacked import Uses
 from recurro.engines.cpu.kernel.frame import Frame
@@ -18,7 +18,7 @@ _POLLED_CYCLES = 50_000_000
 
 
 def emit_contraction(frame: Frame, kernel: Contraction) -> str:
-    tiling = matrix_tiling(kernel, frame.target) or choose_tiling(kernel, frame.target)
+    tiling = best_tiling(kernel, frame.target)
     return emit_tiled(frame, kernel, tiling, Uses(points(kernel.rows), rows_at_once(kernel, None)))
 
 

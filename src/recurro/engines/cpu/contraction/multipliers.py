@@ -295,7 +295,7 @@ class Magnitudes(Multiplier):
 
 def is_shared(term: Product) -> bool:
     """Whether a product's weights are packed in strips, which must not depend on the number of rows."""
-    buffers = [x.buffer for x in walk(term.weights.values()) if isinstance(x, Load)]
+    buffers = term.weight_buffers
     return all(x.digest for x in buffers) and any(
         nominal(x.size) * x.dtype.itemsize > _MAX_UNSHARED_BYTES for x in buffers
     )
@@ -306,11 +306,15 @@ def stored_dtype(operand: Scalar) -> DType:
     return _access(operand)[0]
 
 
+def packed_dtype(term: Product, sums: DType, target: Target) -> DType:
+    """The dtype of a product's weights, or that of its sums if the machine is slow to widen them."""
+    weights = storage_of(term.weights.values(), sums)
+    return sums if weights is DType.F16 and not target.converts_float16 else weights
+
+
 def multiplier_of(term: Product, sums: DType, target: Target, rows: int, units: Dim) -> Multiplier:
     """The quickest way for a product that has about so many `rows`."""
-    dtype, run, weights = stored_dtype(term.operand), _run(term), storage_of(term.weights.values(), sums)
-    if weights is DType.F16 and not target.converts_float16:
-        weights = sums
+    dtype, run, weights = stored_dtype(term.operand), _run(term), packed_dtype(term, sums, target)
     widened = [x.operand for x in walk(term.weights.values()) if isinstance(x, Widened)]
     lanes, origin = lanes_for(units, target.lanes(sums)), storage_of(widened, sums) if widened else None
     is_dotted = target.dots_bfloat16 and sums is DType.F32 and dtype is weights is DType.BF16 and run >= 2

@@ -26,7 +26,7 @@ MOST_TILES = 64
 #: A product of one row waits for its weights, which come fastest in a few long streams.
 _MAX_STRIPS = 4
 #: At most this many tiles share the prefetching of a panel.
-MOST_SHARERS = 16
+_MOST_SHARERS = 16
 _PIECE = 256
 _SHALLOW_BYTES = 128
 #: The heights of the last tile, where there are often fewer rows than a whole tile has.
@@ -307,9 +307,13 @@ def _prefetched(size: int, target: Target, tiles: int, fewest_tiles: int) -> int
     Weights that fill most of L2 lose lines to the operands, which matters where L3 is slow. A share is
     lost if a call has too few rows for its tile.
     """
-    sharers = min(tiles, max(4, fewest_tiles), MOST_SHARERS)
     cached = size <= target.l2_bytes // (1 if target.costs.has_quick_l3 else 2)
-    return 0 if cached or tiles == 1 else 1 << sharers.bit_length() - 1
+    return 0 if cached or tiles == 1 else sharers_among(min(tiles, max(4, fewest_tiles)))
+
+
+def sharers_among(tiles: int) -> int:
+    """How many of so many tiles can share the prefetching of a panel. It is a power of two."""
+    return 1 << min(tiles, _MOST_SHARERS).bit_length() - 1
 
 
 def _piece(kernel: Contraction, multipliers: Sequence[Multiplier], target: Target, units: int) -> int:

@@ -4,13 +4,21 @@ Arithmetic on a denormal can take a hundred times as long, and a state that deca
 """
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 from recurro.ir.dtype import DType
 from recurro.ir.signature import Signature
 from recurro.lower.denormals import Computed, Denormals, smallest_normal
-from recurro.lower.kernels import Branch, Kernel, Loop, Program, Recurrence, Step, Store, rebuilt
+from recurro.lower.kernels import (
+    Kernel,
+    Program,
+    Recurrence,
+    Step,
+    Store,
+    rebuilt,
+    with_kernels,
+)
 from recurro.lower.scalar import Apply, Convert, Fold, Load, Read, Rewriter, Scalar, Sum, walk
 from recurro.lower.views import number
 
@@ -26,24 +34,14 @@ def with_denormals(program: Program, signature: Signature) -> tuple[Program, Col
         x.kernel for x in computed if isinstance(x.scalar, Apply | Convert | Fold | Sum) or _rounds(x.kernel)
     }
     in_order = (kernel for kernel in denormals.kernels if kernel in chosen)
-    changed: dict[Step, Kernel] = {kernel: _rewritten(kernel, denormals) for kernel in in_order}
-    return replace(program, steps=tuple(_replaced(program.steps, changed))), set(changed.values())
+    changed = {kernel: _rewritten(kernel, denormals) for kernel in in_order}
+    steps = with_kernels(program.steps, lambda kernel: changed.get(kernel, kernel))
+    return replace(program, steps=steps), set(changed.values())
 
 
 def _rounds(kernel: Kernel) -> bool:
     """Whether it stores bfloat16. The instruction that rounds to that would flush even a plain copy."""
     return any(store.buffer.dtype is DType.BF16 for store in kernel.stores)
-
-
-def _replaced(steps: Sequence[Step], changed: dict[Step, Kernel]) -> Iterator[Step]:
-    for step in steps:
-        if isinstance(step, Loop):
-            yield replace(step, steps=tuple(_replaced(step.steps, changed)))
-        elif isinstance(step, Branch):
-            then, otherwise = (tuple(_replaced(side, changed)) for side in (step.then, step.otherwise))
-            yield replace(step, then=then, otherwise=otherwise)
-        else:
-            yield changed.get(step, step)
 
 
 def _rewritten(kernel: Kernel, denormals: Denormals) -> Kernel:

@@ -35,7 +35,6 @@ from recurro.lower.scalar import (
     moving,
     new_axis,
     position,
-    walk,
 )
 from recurro.lower.views import number
 
@@ -102,7 +101,6 @@ class _Rewrite:
         self._once = extent(kernel.time) == 1 and kernel.packing is None
         self._kernel, self._schedule, self._target = kernel, schedule, target
         self._block = RowBlock(replace(kernel, lengths=None) if self._once else kernel, schedule)
-        self._first_time = _FIRST_TIME
         self._times = Symbol("chunk_steps", 1, schedule.most_chunk_rows)
         steps, chunk = None if kernel.packing else extent(kernel.time), schedule.chunk
         even = isinstance(chunk, int) and (chunk == 1 or (isinstance(steps, int) and steps % chunk == 0))
@@ -134,7 +132,7 @@ class _Rewrite:
         if self._schedule.overlap is None:
             ahead = self._with_wide_operands(ahead, self._schedule.most_chunk_rows)
             step = self._with_wide_operands(step, self._schedule.most_rows)
-        return BlockKernels(block, opening, ahead, step, closing, state, self._first_time, self._times)
+        return BlockKernels(block, opening, ahead, step, closing, state, _FIRST_TIME, self._times)
 
     def _add_stage(self, stage: Stage, ahead: list[Part], step: list[Part]) -> None:
         block = self._block
@@ -219,7 +217,7 @@ class _Rewrite:
                 bundles.setdefault((feeding, x.dtype), []).append(x.number)
         time, unit, schedule = self._kernel.time, whole.unit, self._schedule
         rows = moving(self._step, self._block.row) if timed else whole.rows
-        at_step = Rewriter({time: self._first_time.dim + position(self._step)} if timed else {})
+        at_step = Rewriter({time: _FIRST_TIME.dim + position(self._step)} if timed else {})
         most_rows = schedule.most_chunk_rows if timed else schedule.most_rows
         for (feeding, dtype), numbers in bundles.items():
             gate = new_axis("gate", len(numbers))
@@ -250,12 +248,11 @@ class _Rewrite:
 
     def _joins_gates(self, part: Contraction) -> bool:
         """Whether vectors had better run across the ends of the gates, than leave lanes idle at each."""
-        loads = (x for term in part.products for x in walk(term.weights.values()) if isinstance(x, Load))
         return (
             extent(part.unit) % self._target.lanes(DType.F32) != 0
             and self._schedule.threads.members == 1
             and self._schedule.overlap is None
-            and all(x.buffer.role == "constant" for x in loads)
+            and all(term.has_stored_weights for term in part.products)
             and not any(map(is_shared, part.products))
         )
 
@@ -266,9 +263,7 @@ class _Rewrite:
 
     def _kept_at(self, time: Dim) -> Dim:
         """The place of the sums that were done ahead for a time. With an overlap they go round a ring."""
-        return (
-            time % self._schedule.most_chunk_rows if self._schedule.overlap else time - self._first_time.dim
-        )
+        return time % self._schedule.most_chunk_rows if self._schedule.overlap else time - _FIRST_TIME.dim
 
     def _sum_offset(self, pitch: Dim, unit: Symbol, step: Dim, which: Dim) -> Dim:
         return (

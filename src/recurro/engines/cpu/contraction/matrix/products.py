@@ -4,7 +4,13 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from recurro.engines.cpu.contraction.multipliers import Multiplier, is_shared, multiplier_of, stored_dtype
+from recurro.engines.cpu.contraction.multipliers import (
+    Multiplier,
+    is_shared,
+    multiplier_of,
+    packed_dtype,
+    stored_dtype,
+)
 from recurro.engines.cpu.machine.instruction_sets import ROW_BYTES, DotInstruction
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, bounds, ceil_divide
@@ -124,9 +130,7 @@ def _split(term: Product, halves: DotInstruction, target: Target, *, ahead: bool
 
 
 def _in_floats(term: Product, target: Target) -> Multiplier:
-    weights = storage_of(term.weights.values(), DType.F32)
-    is_slow = weights is DType.F16 and not target.converts_float16
-    return Multiplier(stored_dtype(term.operand), DType.F32 if is_slow else weights, DType.F32)
+    return Multiplier(stored_dtype(term.operand), packed_dtype(term, DType.F32, target), DType.F32)
 
 
 def cycles_per_weight(operand: DType, rows: int, target: Target) -> float:

@@ -25,10 +25,10 @@ class Results:
 
     def need_epilogue(self, rows: Index) -> LlvmValue:
         """Whether the sums of a block of so many rows wait for the epilogue."""
-        if self._pitch is None or isinstance(rows, int):
-            return self._code.flag(
-                self._pitch is None or (isinstance(rows, int) and rows % self._tiling.lanes != 0)
-            )
+        if self._pitch is None:
+            return self._code.flag(True)
+        if isinstance(rows, int):
+            return self._code.flag(rows % self._tiling.lanes != 0)
         return (rows & self._tiling.lanes - 1).differs(0)
 
     def homes(

@@ -11,17 +11,18 @@ from recurro.engines.cpu.contraction.matrix.products import (
 )
 from recurro.engines.cpu.contraction.matrix.tiling import MatrixTiling, cycles_of, packed_bytes
 from recurro.engines.cpu.contraction.schedule import (
-    MOST_SHARERS,
+    Tiling,
     choose_tiling,
     epilogue_size,
     rows_at_once,
+    sharers_among,
 )
 from recurro.engines.cpu.machine.instruction_sets import ROW_BYTES
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import bounds
 from recurro.lower.kernels import Contraction, sums_of
 from recurro.lower.offsets import expected, nominal, points
-from recurro.lower.scalar import Load, extent, walk
+from recurro.lower.scalar import extent
 
 #: The matrix unit must be this much quicker by estimate, since it also slows the core's clock.
 _MARGIN = 1.15
@@ -31,6 +32,11 @@ _MOST_BLOCK_ROWS = 256
 _SOME_ROWS = 16
 #: So many vectors go through the epilogue side by side.
 _INTERLEAVED = 4
+
+
+def best_tiling(kernel: Contraction, target: Target) -> Tiling:
+    """For a kernel of its own: on the matrix unit, or else in vector registers."""
+    return matrix_tiling(kernel, target) or choose_tiling(kernel, target)
 
 
 def matrix_tiling(
@@ -43,8 +49,7 @@ def matrix_tiling(
     """
     if not (target.matrix_products and target.choices.matrix_unit):
         return None
-    loads = (x for term in kernel.products for x in walk(term.weights.values()) if isinstance(x, Load))
-    used_once = not reused and any(x.buffer.role != "constant" for x in loads)
+    used_once = not (reused or all(term.has_stored_weights for term in kernel.products))
     if not (products := matrix_products(kernel, target, used_once)):
         return None
     size, least = points(kernel.rows), LEAST_ROWS[products[0].is_split, products[0].instruction.sums]
@@ -98,7 +103,7 @@ def _tiling(
         width=width,
         shorter=(),
         block=tiles if isinstance(size, int) else most,
-        prefetched=(is_far and tiles > 1) * min(1 << tiles.bit_length() - 1, MOST_SHARERS),
+        prefetched=(is_far and tiles > 1) * sharers_among(tiles),
         piece=0,
         direct=False,
         interleaved=max(width, _INTERLEAVED),

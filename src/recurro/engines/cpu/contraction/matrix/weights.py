@@ -36,16 +36,15 @@ class WeightSquares:
         self._frame, self._code, self._side = frame, frame.code, tiling.lanes
         self._product, term = tiling.products[n], kernel.products[n]
         self._depth, terms = Depth(term, self._product, tiling.lanes), self._product.weight_terms
-        self._is_split_here = self._product.is_split_in_use
-        if self._product.is_split and not self._is_split_here:
+        if self._product.is_split and not self._product.is_split_in_use:
             parts = (part for weight in term.weights.values() for part in terms_of(weight, terms))
             split = replace(term, weights=dict(enumerate(parts)))
             packed = TileWeights(frame, kernel, split, tiling, self._product.layout, None)
         self.packed = packed
-        if self._is_split_here or not self._depth.is_even:
+        if self._product.is_split_in_use or not self._depth.is_even:
             square, count = (
                 self._side * ROW_BYTES,
-                bounds(self._depth.squares)[1] if self._is_split_here else 1,
+                bounds(self._depth.squares)[1] if self._product.is_split_in_use else 1,
             )
             room = Squares(
                 frame.own(tiling.group * count * terms * square), ROW_BYTES, terms * square, square
@@ -56,7 +55,7 @@ class WeightSquares:
         """The whole depth of a group of a panel's columns. Past its end are zeros, since even a product with
         zero would spread a NaN."""
         depth, starts, index = self._depth, self.packed.columns(place, panel), self._frame.index
-        if self._is_split_here:
+        if self._product.is_split_in_use:
             return [(index(depth.squares), self._split([starts[x] for x in group]))]
         terms, lines = self._product.weight_terms, index(depth.elements // self._product.layout.depth)
         columns = [

@@ -11,7 +11,7 @@ from recurro.engines.cpu.contraction.matrix.schedule import matrix_tiling
 from recurro.engines.cpu.contraction.rewrite.pairs import TermRange, is_paired
 from recurro.engines.cpu.contraction.rewrite.turning import SHALLOW, turned
 from recurro.engines.cpu.contraction.rewrite.widening import with_wide_operands
-from recurro.engines.cpu.contraction.schedule import MOST_SHARERS, Tiling, choose_tiling
+from recurro.engines.cpu.contraction.schedule import Tiling, choose_tiling, sharers_among
 from recurro.engines.cpu.contraction.weights.unpacked import LEAST_FOR_TWO_WAYS, once_if
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.machine.target import Target
@@ -31,7 +31,6 @@ from recurro.lower.scalar import (
     moving,
     new_axis,
     position,
-    walk,
 )
 from recurro.lower.views import number
 from recurro.runtime.abi import LINE
@@ -110,7 +109,7 @@ def _gains(kernel: Contraction, shallow: int) -> bool:
         and sums[0].dtype.is_float
         and isinstance(term.operand, Load)
         and step_along(term.operand.offset, term.axes[-1]) > 1
-        and any(isinstance(x, Load) and x.buffer.role != "constant" for x in walk(term.weights.values()))
+        and not term.has_stored_weights
         and bounds(points(term.axes))[1] > shallow
         and isinstance(rows, int)
         and isinstance(units, int)
@@ -261,7 +260,7 @@ class _SplitK:
         weight = self._terms.of(Rewriter(self._in_panel)(self._term.weights[self._total.number]), half)
         sums = Load(self._sums, self._sum_at(position(self._block), flat(rows)))
         tiles = nominal(extent(self._tile))
-        sharers = min(1 << tiles.bit_length() - 1, MOST_SHARERS)
+        sharers = sharers_among(tiles)
         return PartialProduct(
             moving(*self._batch),
             moving(*rows),

@@ -11,18 +11,18 @@ from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, Symbol, bounds
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import (
-    Branch,
     Contraction,
-    Loop,
+    Kernel,
     Product,
     Recurrence,
     Stage,
     Step,
     all_steps,
+    with_kernels,
 )
 from recurro.lower.offsets import expected, nominal, points
 from recurro.lower.recurrences.projections import needs_state
-from recurro.lower.scalar import Load, Widened, extent, walk
+from recurro.lower.scalar import Widened, extent
 from recurro.lower.storage import storage_of
 
 #: What stands for a number of rows that may well be small, and of which nothing else is known.
@@ -43,7 +43,7 @@ _LONG = 24
 
 def with_wide_weights(steps: Sequence[Step], target: Target, *, is_large: bool) -> list[Step]:
     """A large program's constants stay narrow, so that all its variants share one copy of them."""
-    return _WideWeights(steps, target, is_large).steps(steps)
+    return list(with_kernels(steps, _WideWeights(steps, target, is_large).kernel))
 
 
 class _WideWeights:
@@ -51,16 +51,7 @@ class _WideWeights:
         self._target, self._is_large = target, is_large
         self._size = sum(_wide_bytes(_products(step)) for step in all_steps(steps))
 
-    def steps(self, steps: Iterable[Step]) -> list[Step]:
-        return [self._step(step) for step in steps]
-
-    def _step(self, step: Step) -> Step:
-        if isinstance(step, Loop):
-            return replace(step, steps=tuple(self.steps(step.steps)))
-        if isinstance(step, Branch):
-            return replace(
-                step, then=tuple(self.steps(step.then)), otherwise=tuple(self.steps(step.otherwise))
-            )
+    def kernel(self, step: Kernel) -> Kernel:
         if isinstance(step, Recurrence):
             return replace(step, stages=tuple(self._stage(step, stage) for stage in step.stages))
         if type(step) is not Contraction:  # Others have their tiles already.
@@ -91,10 +82,7 @@ class _WideWeights:
         is_dotted = target.dots_bfloat16 and stored_dtype(term.operand) is weights is DType.BF16
         if weights is DType.F32 or term.operand.dtype is not DType.F32 or is_dotted:
             return term
-        loads = (x for x in walk(term.weights.values()) if isinstance(x, Load))
-        may_grow = (
-            not self._is_large if all(x.buffer.role == "constant" for x in loads) else total >= _FED_ROWS
-        )
+        may_grow = not self._is_large if term.has_stored_weights else total >= _FED_ROWS
         waiting = target.vector_bytes / target.read_rate(size) if size > _NEAR * target.l1_bytes else 0
         working = rows / (_BUSY * target.costs.fmas_per_cycle) + _WIDENING[weights.is_integer]
         if not may_grow or waiting > working:

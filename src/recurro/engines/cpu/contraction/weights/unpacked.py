@@ -18,7 +18,7 @@ from recurro.ir.dims import Dim, Symbol, bounds, maximum, minimum, stride_of
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Map, Product
 from recurro.lower.offsets import nominal, points
-from recurro.lower.scalar import Buffer, Load, extent, new_axis, walk
+from recurro.lower.scalar import Buffer, extent, new_axis
 
 #: A matrix with fewer elements is handled so quickly that a second way is not worth the time to compile it.
 LEAST_FOR_TWO_WAYS = 1 << 14
@@ -98,8 +98,7 @@ def choose_unpacked(
 
     Tiles that cannot read them `in_place` can still have them packed a panel at a time.
     """
-    loads = (x for x in walk(term.weights.values()) if isinstance(x, Load))
-    if uses is None or term.valid or any(is_steady(x.buffer) for x in loads):
+    if uses is None or term.valid or any(map(is_steady, term.weight_buffers)):
         return None
     if (matrix := matrix_of(kernel, term, tiling.lanes)) is None:
         return None
