@@ -106,13 +106,16 @@ def is_difference_of_bytes(block: Block, x: View) -> bool:
             return codes.dtype in _BYTES
 
 
+def largest_sum(filters: Array) -> int:
+    """The most that a convolution with these filters can make of differences of bytes, in size."""
+    return 255 * int(np.abs(filters.astype(np.int64)).reshape(len(filters), -1).sum(1).max())
+
+
 def is_exact_in_halves(block: Block, x: View, filters: View) -> bool:
     """Whether float16 holds both factors of an integer convolution, and float32 each of its partial sums."""
     if not (block.options.integers.halves and filters.dtype in _BYTES and is_difference_of_bytes(block, x)):
         return False
-    if (known := block.contents(filters)) is None:
-        return False
-    return bool(255 * np.abs(known.astype(np.int32)).reshape(len(known), -1).sum(1).max() < _EXACT_SUM)
+    return (known := block.contents(filters)) is not None and largest_sum(known) < _EXACT_SUM
 
 
 def _without_repeats(block: Block, x: View, kept: tuple[int, ...]) -> View:

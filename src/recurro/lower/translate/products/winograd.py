@@ -10,10 +10,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
-
 from recurro.ir.dims import Dim, Shape, Symbol, bounds, ceil_divide, product
-from recurro.ir.dtype import Array, DType
+from recurro.ir.dtype import DType
 from recurro.ir.graph import IRGraph, TensorType
 from recurro.lower import views
 from recurro.lower.kernels import LARGE_WEIGHT_BYTES, Chunk, Loop, Map, Store
@@ -22,11 +20,10 @@ from recurro.lower.rewrite.finish import finished
 from recurro.lower.scalar import Scalar
 from recurro.lower.translate.block import Block, axes_of
 from recurro.lower.translate.products.convolutions import with_padding
-from recurro.lower.translate.products.integers import is_difference_of_bytes
+from recurro.lower.translate.products.integers import is_difference_of_bytes, largest_sum
 from recurro.lower.translate.products.matmul import converted_view, matmul
 from recurro.lower.translate.products.winograd_check import TileCheck, can_check
 from recurro.lower.translate.products.winograd_transforms import (
-    LARGEST_INPUT,
     LENGTHS,
     RESULT_LIMIT,
     Transform,
@@ -75,7 +72,7 @@ def winograd(block: Block, op: p.Conv, x: View, w: View, result: TensorType) -> 
     lengths = _tile_lengths(op, x, result, speedup) if fits else None
     if lengths is None or (filters := block.contents(w)) is None:
         return None
-    if not (_fits_words(filters) if is_exact else can_check(filters)):
+    if not (largest_sum(filters) < RESULT_LIMIT if is_exact else can_check(filters)):
         return None
     down, across = (Transform(m, is_exact) for m in lengths)
     x = converted_view(x, DType.I16) if is_exact else x
@@ -140,10 +137,6 @@ def _has_words(block: Block, x: View, w: View) -> bool:
     integers = block.options.integers
     is_slow = integers.words and not integers.byte_convolutions
     return is_slow and w.dtype is DType.I8 and is_difference_of_bytes(block, x)
-
-
-def _fits_words(filters: Array) -> bool:
-    return bool(np.abs(filters.astype(np.int64)).sum((1, 2, 3)).max() * LARGEST_INPUT < RESULT_LIMIT)
 
 
 def _chunk_tiles(block: Block, spectra: Sequence[int]) -> int:

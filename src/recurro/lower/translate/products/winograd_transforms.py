@@ -19,9 +19,9 @@ from recurro.lower.views import number
 from recurro.ops.primitives.pointwise import widened
 
 LENGTHS = (2, 4)
-#: Exact transforms take inputs of up to this size, and results of less than this. The longest tile makes
-#: the first 100 times larger, which 16 bits hold, and the second 64 times.
-LARGEST_INPUT, RESULT_LIMIT = 255, 1 << 25
+#: Exact transforms take differences of bytes, and results of less than this. The longest tile makes the
+#: first 100 times larger, which 16 bits hold, and the second 64 times.
+RESULT_LIMIT = 1 << 25
 
 Tile: TypeAlias = Sequence[Sequence[Scalar]]
 
