@@ -73,6 +73,10 @@ class CudaWriter:
         self.line(f"const {ctype} {name} = {text};")
         return name
 
+    def within(self, number: str, size: Dim, run: int = 1) -> str:
+        """The number, or if it is past `size`, the start of the last run that is not."""
+        return self.let("auto", f"least<{index_type(size)}>({number}, {self.index((size - 1) // run * run)})")
+
     def array(self, ctype: str, stem: str, *shape: int, zeroed: bool = False) -> str:
         name = self.name(stem)
         self.line(f"{ctype} {name}{''.join(f'[{size}]' for size in shape)}{' = {}' * zeroed};")

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.contraction.bulk.schedule import GROUP_ROWS, BulkShape
+from recurro.engines.cuda.contraction.bulk.tile_order import stage_depth
 from recurro.engines.cuda.contraction.library import factors_of, stored_directly, suits_library
 from recurro.engines.cuda.gpus import GpuCosts, costs_of
-from recurro.engines.cuda.implicit.factors import LINE
 from recurro.engines.cuda.implicit.jobs import LEAST_SPLIT_DEPTH, MOST_SPLIT_SUMS, implicit_jobs
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.packing import zero
@@ -18,7 +18,7 @@ from recurro.lower.precompute import is_constant
 from recurro.lower.scalar import Load, Sum, extent, new_axis
 
 #: The depth of a stage. Weights load quickest if their rows start at a multiple of it.
-_STAGE = LINE // DType.F32.itemsize
+_STAGE = stage_depth(None)
 
 
 def suits_split(kernel: Contraction, context: CudaContext, is_repeated: bool) -> bool:

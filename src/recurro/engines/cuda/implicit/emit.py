@@ -213,7 +213,7 @@ class _Emitter:
         blocking, code, gates = self.blocking, self.code, len(term.gates)
 
         def bind_row(row: str, run: int) -> None:
-            code.bind_flat(self.product.rows, self._within(f"first_row + {row}", self.rows, run))
+            code.bind_flat(self.product.rows, code.within(f"first_row + {row}", self.rows, run))
 
         def bind_column(column: str, run: int) -> None:
             """Each warp's units lie together, gate after gate."""
@@ -221,7 +221,7 @@ class _Emitter:
             units, number = blocking.units, f"u32({column})"
             code.bind(gate, f"{number} / {units} % {gates}")
             own = f"first_unit + int({number} / {gates * units} * {units} + {number} % {units})"
-            code.bind(unit, self._within(own, self.units, run))
+            code.bind(unit, code.within(own, self.units, run))
 
         rows, columns = (
             TileRows(blocking.tile_rows, bind_row),
@@ -230,12 +230,6 @@ class _Emitter:
         return (
             Loader(self.scalars, self.product, term.operand, rows, blocking.threads, _HELD[0]),
             Loader(self.scalars, self.product, term.weights, columns, blocking.threads, _HELD[1]),
-        )
-
-    def _within(self, number: str, size: Dim, run: int) -> str:
-        """The number, or if it is past `size`, the start of the last run that is not."""
-        return self.code.let(
-            "auto", f"least<{index_type(size)}>({number}, {self.code.index((size - 1) // run * run)})"
         )
 
     def _store(self) -> None:
@@ -260,7 +254,7 @@ class _Emitter:
             unit = code.let(
                 "int", f"({number} / {lanes * tile_rows} * {lanes} + {number} % {lanes}) * {width}"
             )
-            code.bind_flat(self.product.rows, self._within(f"first_row + {row}", self.rows, 1))
+            code.bind_flat(self.product.rows, code.within(f"first_row + {row}", self.rows, 1))
             lengthened = [(a, b) for a, b in zip(kernel.rows, self.product.rows, strict=True) if a != b]
             for axis, longer in lengthened:
                 code.bind(axis, code.index(minimum(longer.dim, axis.high)))
@@ -274,7 +268,7 @@ class _Emitter:
                 f"first_unit + {unit} < {code.index(self.units)}",
             ]
             inside += (f"{code.index(longer.dim)} <= {axis.high}" for axis, longer in lengthened)
-            return RunPlace(self._within(f"first_unit + {unit}", self.units, width), inside, sums)
+            return RunPlace(code.within(f"first_unit + {unit}", self.units, width), inside, sums)
 
         with code.loop("b", each // count) as batch:
             Runs(self.scalars, kernel.stores, kernel.unit, width, count).write(locate)

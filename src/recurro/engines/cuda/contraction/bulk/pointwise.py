@@ -103,10 +103,10 @@ class BulkEpilogue:
         inside = [f"{unit} < {blocking.units}"] * (not is_even)
         if not is_multiple(writer.rows, blocking.span[0]):
             inside.append(f"{row} < {code.index(writer.rows)}")
-            row = writer.within(row, writer.rows)
+            row = code.within(row, writer.rows)
         if not (is_even and is_multiple(writer.units, blocking.span[1])):
             inside.append(f"{run} < {code.index(extent(self._run))}")
-            run = writer.within(run, extent(self._run))
+            run = code.within(run, extent(self._run))
         code.bind_flat(writer.kernel.rows, row)
         if width > 1:
             code.bind(self._run, run)

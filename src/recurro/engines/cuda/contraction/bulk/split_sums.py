@@ -68,8 +68,8 @@ def _fill(writer: BulkWriter, factor: Factor, rows: int, first: str, line: Calla
         number = code.let("u32", f"{n} * {GROUP_THREADS} + {_THREAD}")
         signs, by = ("%/", rows) if factor.lies_transposed else ("/%", _PLAIN_DEPTH)
         row, k = (code.let("int", f"{number} {sign} {by}") for sign in signs)
-        code.bind_flat(factor.rows, writer.within(f"{first} + {row}", points(factor.rows)))
-        code.bind_flat(factor.depth, writer.within(f"start + {k}", depth))
+        code.bind_flat(factor.rows, code.within(f"{first} + {row}", points(factor.rows)))
+        code.bind_flat(factor.depth, code.within(f"start + {k}", depth))
         for gate, value in enumerate(factor.values):
             element = f"start + {k} < {code.index(depth)} ? {writer.scalars(converted(value, DType.F32))} : 0"
             code.line(f"tile.at({line(row, gate)}, {k}) = {element};")

@@ -8,7 +8,7 @@ from recurro.engines.cuda.contraction.bulk.schedule import BulkBlocking, BulkSha
 from recurro.engines.cuda.contraction.bulk.tile_order import Tiled
 from recurro.engines.cuda.contraction.matrices import Factor
 from recurro.engines.cuda.scalars import Scalars
-from recurro.engines.cuda.writer import CudaWriter, index_type, type_name
+from recurro.engines.cuda.writer import CudaWriter, type_name
 from recurro.ir.dims import Dim
 from recurro.lower.kernels import Contraction
 from recurro.lower.offsets import points
@@ -63,7 +63,3 @@ class BulkWriter:
 
     def new_sums(self, columns: int) -> str:
         return self.code.array(f"Sums<{type_name(self.shape.dtype)}, 1, {columns // 8}>", "sums")
-
-    def within(self, number: str, size: Dim) -> str:
-        """The number, or if it is past `size`, the last that is not."""
-        return self.code.let("auto", f"least<{index_type(size)}>({number}, {self.code.index(size - 1)})")
