@@ -276,6 +276,12 @@ def least_squares(
     return replace(start, **rounded)
 
 
+def accuracy(errors: Array, regrets: Array) -> str:
+    """Three columns of a report: the root mean square error, the mean regret, and the worst."""
+    logs = np.log(regrets)
+    return "".join(f"{x:8.1%}" for x in np.expm1([np.sqrt(np.mean(errors**2)), logs.mean(), logs.max()]))
+
+
 def report(layers: Sequence[TimedLayer], before: GpuCosts) -> Iterator[str]:
     """In the row "held out", each layer has constants that were fitted to the other half of the layers."""
     after, halves = fit(layers, before), [fit(layers[n::2], before) for n in (1, 0)]
@@ -285,10 +291,9 @@ def report(layers: Sequence[TimedLayer], before: GpuCosts) -> Iterator[str]:
     old = np.array([x.regret(before) for x in layers])
     for name, records in rows.items():
         pairs = [(layer, records[n % 2]) for n, layer in enumerate(layers)]
-        error = math.expm1(np.sqrt(np.mean(np.concatenate([x.errors(gpu) for x, gpu in pairs]) ** 2)))
         regrets = np.array([x.regret(gpu) for x, gpu in pairs])
         untimed = sum(x.choice(gpu, x.schedules) not in x.cycles for x, gpu in pairs)
-        shares = f"{error:8.1%}{math.expm1(np.log(regrets).mean()):8.1%}{regrets.max() - 1:8.1%}"
+        shares = accuracy(np.concatenate([x.errors(gpu) for x, gpu in pairs]), regrets)
         yield f"{name:10}{shares}{sum(regrets < old / 1.02):9}{sum(regrets > old * 1.02):8}{untimed:11}"
     yield "\nerror: root mean square. regret: geometric mean. quicker, slower: layers, by over 2%."
     yield "not timed: layers whose true choice has no timing, so that their regret is that of a later one.\n"

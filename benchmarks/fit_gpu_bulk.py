@@ -16,7 +16,7 @@ from unittest import mock
 
 import numpy as np
 
-from fit_gpu import Trial, least_squares, read_times, run_command, time_trials
+from fit_gpu import Trial, accuracy, least_squares, read_times, run_command, time_trials
 from problems.gpu_recurrences import FittedLayer
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.contraction import jobs as contractions
@@ -137,9 +137,8 @@ def report(problems: Sequence[TimedProblem]) -> Iterator[str]:
     yield f"{'':10}{'error':>8}{'regret':>8}{'worst':>8}"
     for name, records in {"before": [FITTED] * 2, "after": [after] * 2, "held out": halves}.items():
         errors = np.concatenate([x.errors(records[n % 2]) for n, x in enumerate(problems)])
-        regrets = np.log([x.regret(records[n % 2]) for n, x in enumerate(problems)])
-        shares = np.expm1([np.sqrt(np.mean(errors**2)), regrets.mean(), regrets.max()])
-        yield f"{name:10}" + "".join(f"{x:8.1%}" for x in shares)
+        regrets = np.array([x.regret(records[n % 2]) for n, x in enumerate(problems)])
+        yield f"{name:10}{accuracy(errors, regrets)}"
     yield "\nBulkCosts("
     yield from (f"    {name}={x}," for name, x in asdict(after).items())
     yield ")"
