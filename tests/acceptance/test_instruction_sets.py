@@ -1,6 +1,5 @@
 """The code for each instruction set is right. Objects for aarch64 run under qemu."""
 
-import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -21,7 +20,6 @@ from recurro.runtime.weights import WeightStore
 from support.c_programs import stepped
 from support.compare import assert_outputs_match
 from support.graphs import parse_model
-from support.layer_oracle import evaluate_layer
 from support.layers import Layer
 from support.quantized import LAYERS, integer_products
 from support.random_layers import random_layer
@@ -104,16 +102,11 @@ def test_a_quantized_layer_rounds_as_it_says(run_object, tmp_path):
     np.testing.assert_allclose(y, layer.expected(feeds, y), atol=1e-5)
 
 
-def rounded(x):
-    return x.astype(ml_dtypes.bfloat16).astype(np.float64)
-
-
 @pytest.mark.parametrize("run_object", [x86("avx512-bf16"), NEON_BF16], indirect=True)
 def test_a_layer_in_bf16_rounds_both_factors(run_object, tmp_path):
     layer = Layer("GRU", 33, 37)
-    feeds, weights = layer.feeds(3, 5), layer.stored_weights()
-    weights |= {name: rounded(weights[name]) for name in "WR"}
-    want = evaluate_layer(layer.op, layer.attributes, weights | feeds, rounds_vectors=True)
+    feeds = layer.feeds(3, 5)
+    want = layer.expected_in_bf16(feeds)
     onnx.save(layer.model(), tmp_path / "layer.onnx")
     like = {name: y.astype(np.float32) for name, y in want.items()}
     errors = np.abs(run_object(tmp_path / "layer.onnx", feeds, like, "--precision", "bf16")["Y"] - want["Y"])

@@ -7,6 +7,7 @@ assert_outputs_match(recurro.compile(layer.model()).run(feeds), layer.expected(f
 
 from dataclasses import dataclass, field
 
+import ml_dtypes
 import numpy as np
 from onnx import AttributeProto, helper, numpy_helper
 
@@ -115,6 +116,12 @@ class Layer:
     def expected(self, feeds):
         outputs = evaluate_layer(self.op, self.attributes, self.stored_weights() | feeds)
         return {name: outputs[name].astype(self.dtype) for name in self.output_names}
+
+    def expected_in_bf16(self, feeds):
+        """The outputs in float64, where both factors of each product are rounded to bfloat16."""
+        weights = self.stored_weights()
+        weights |= {name: weights[name].astype(ml_dtypes.bfloat16) for name in "WR"}
+        return evaluate_layer(self.op, self.attributes, weights | feeds, rounds_vectors=True)
 
     def _operands(self):
         return [name for name in OPERANDS if name in ("X", "W", "R", *self.optional)]

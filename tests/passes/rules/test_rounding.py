@@ -25,11 +25,10 @@ def rounded(x):
 @pytest.mark.parametrize(("op", "steps", "batch"), [("LSTM", 6, 3), ("GRU", 1, 1)])
 def test_a_layer_rounds_its_input_and_a_copy_of_its_state(op, steps, batch):
     layer = Layer(op, 40, 35, {"direction": "bidirectional"})
-    feeds, weights = layer.feeds(steps, batch), layer.stored_weights()
-    weights |= {name: rounded(weights[name]) for name in "WR"}
+    feeds = layer.feeds(steps, batch)
     model = recurro.compile(layer.model(), precision="bf16")
     got = model.run(feeds)
-    for name, want in evaluate_layer(op, layer.attributes, weights | feeds, rounds_vectors=True).items():
+    for name, want in layer.expected_in_bf16(feeds).items():
         # A state that lies at a tie may round the other way than in float64, which shows in its row alone.
         errors = np.abs(got[name] - want)
         assert np.median(errors) < 1e-6 and errors.max() < 2e-3

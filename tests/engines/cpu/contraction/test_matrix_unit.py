@@ -1,6 +1,5 @@
 """Products on the matrix unit are exact in integers, and as accurate as multiply-adds in floats."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 from onnx import helper
@@ -15,7 +14,6 @@ from recurro.ir.dtype import DType
 from recurro.ir.signature import Port
 from support.compare import assert_outputs_match, kernel_kinds
 from support.graphs import parse_model
-from support.layer_oracle import evaluate_layer
 from support.layers import Layer
 from support.quantized import LAYERS, extreme_bytes, integer_convolution, integer_products, model_of
 
@@ -147,9 +145,8 @@ def test_a_layer_in_float32_is_right_for_any_batch(matrix_unit, optional, fed):
 @pytest.mark.parametrize("batch", [5, 40])
 def test_a_layer_in_bf16_rounds_both_factors(matrix_unit, batch, every_model_is_large):
     layer = Layer("GRU", 33, 150, {"linear_before_reset": 1})
-    feeds, weights = layer.feeds(3, batch), layer.stored_weights()
-    weights |= {name: weights[name].astype(ml_dtypes.bfloat16).astype(np.float64) for name in "WR"}
-    want = evaluate_layer(layer.op, layer.attributes, weights | feeds, rounds_vectors=True)
+    feeds = layer.feeds(3, batch)
+    want = layer.expected_in_bf16(feeds)
     model = recurro.compile(layer.model(), precision="bf16")
     errors = np.abs(model.run(feeds)["Y"] - want["Y"])
     assert np.median(errors) < 1e-6 and errors.max() < 2e-3  # A state at a tie may round the other way.
@@ -158,9 +155,8 @@ def test_a_layer_in_bf16_rounds_both_factors(matrix_unit, batch, every_model_is_
 
 def test_a_long_input_is_rounded_in_the_steps_that_multiply_it(matrix_unit, small_l2):
     layer = Layer("RNN", 70, 40, {"direction": "reverse"})
-    feeds, weights = layer.feeds(5, 18), layer.stored_weights()
-    weights |= {name: weights[name].astype(ml_dtypes.bfloat16).astype(np.float64) for name in "WR"}
-    want = evaluate_layer(layer.op, layer.attributes, weights | feeds, rounds_vectors=True)
+    feeds = layer.feeds(5, 18)
+    want = layer.expected_in_bf16(feeds)
     model = recurro.compile(layer.model(), precision="bf16", threads=1, shapes={"X": feeds["X"].shape})
     errors = np.abs(model.run(feeds)["Y"] - want["Y"])
     assert np.median(errors) < 1e-6 and errors.max() < 5e-3
