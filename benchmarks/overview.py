@@ -9,8 +9,8 @@ from harness.page import NO_LOSSES, PAGES, Comparison, Summary, markdown_table, 
 
 #: The order of the table. A page's name begins with the name of its suite.
 SUITES = (
-    *("cpu-models", "varied-lengths", "streams", "cpu-layers", "cpu-training", "low-precision"),
-    *("matrix-units", "cpu-self", "pool-threads"),
+    *("cpu-models", "varied-lengths", "streams", "cpu-layers", "cpu-training", "cpu-linear"),
+    *("low-precision", "matrix-units", "cpu-self", "pool-threads"),
     *(
         "ragged",
         "packed",
