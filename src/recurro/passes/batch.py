@@ -52,7 +52,7 @@ class Batcher:
             case p.Scan(is_single_step=True):
                 return op.single_step(partial(self.graph, node.regions[0]), operands, self._reshaped)
             case p.Scan() if is_shared or not op.is_packed:
-                return self._scan(op, node.regions[0], operands)
+                return self.scan(op, node.regions[0], operands)
             case p.If() if operands[0].axis is None:
                 return self._branch(node, operands[0].tensor, operands[1:])
             case p.While(count) if is_shared:
@@ -93,7 +93,7 @@ class Batcher:
         result = None if x.axis is None else RULES[p.Reshape](op, self._size, x)
         return result or Members(self._builder.emit(op, x.tensor))
 
-    def _scan(self, op: p.Scan, body: IRGraph, operands: Sequence[Members]) -> list[Members]:
+    def scan(self, op: p.Scan, body: IRGraph, operands: Sequence[Members]) -> list[Members]:
         """The members become rows, which come after the group."""
         size, axis = self._size, int(len(op.reverse) > 1)
         carries, sequences, invariants, lengths = op.split(operands)

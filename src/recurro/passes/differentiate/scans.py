@@ -18,6 +18,7 @@ from recurro.passes.batch_rules import Members
 from recurro.passes.differentiate.bundles import bundles_of
 from recurro.passes.differentiate.fission import VIEWS, fission, varying_values
 from recurro.passes.differentiate.gradient import wide, zeros_for
+from recurro.passes.differentiate.intervals import in_intervals, interval_of
 from recurro.passes.differentiate.lengths import Rows, previous_states, unmasked
 from recurro.passes.differentiate.saving import lost_values, saved_values
 from recurro.passes.differentiate.tape import Joint, Pullback, joint
@@ -42,6 +43,8 @@ def scan_rule(
         results = builder.emit_many(op, operands, node.regions)
         return results, lambda seeds: [*seeds[: op.carries], *[None] * (len(operands) - op.carries)]
     inner = partial(scan_rule, recompute=recompute, for_gpu=for_gpu)
+    if size := interval_of(op, node.regions[0], operands[: op.carries], for_gpu=for_gpu):
+        return in_intervals(node, operands, active, size, inner)
     body = joint(node.regions[0], builder.guards, {*range(op.carries), *active}, inner, op.carries)
     derivative = _Derivative(op, body, operands, recompute, for_gpu)
     if derivative.keeps_rows_apart():
