@@ -1,7 +1,5 @@
 """Races forward and backward passes on an NVIDIA GPU against torch's cuDNN call, and against looped cells."""
 
-import gc
-import math
 import statistics
 from dataclasses import replace
 from typing import Any
@@ -9,11 +7,10 @@ from typing import Any
 import torch
 
 from harness.command import argument_parser, publish, select
-from harness.gpu import CUDNN, Capture, event_time, gpu_machine, race_on_gpu
+from harness.gpu import CUDNN, Capture, event_time, gpu_machine, peak_memory, race_on_gpu, relative_errors
 from harness.page import Comparison, Machine, Page, markdown_table, mean_speedup, relative_cost
 from harness.scoreboard import Score, Scores, matching, speedups
 from problems.attention import DecoderProblem, decoder_problems
-from problems.layers import Tensors
 from problems.training import EXAMPLES, LAYERS, Step, TrainingProblem
 from recurro.bench.contest import OWN, Outcome, WrongAnswerError
 from recurro.runtime.race import race
@@ -49,7 +46,7 @@ def score(problem: TrainingProblem | DecoderProblem, peer: str, rounds: int) -> 
         steps = {OWN: problem.own(), peer: replace(problem, cell="lstm").own()}
     else:
         steps = {OWN: problem.own(), peer: problem.peer()}
-    extras = {"memory": f"{_peak(steps[OWN]) / _peak(steps[peer]):.2f}"} if peer == CUDNN else {}
+    extras = {"memory": f"{peak_memory(steps[OWN]) / peak_memory(steps[peer]):.2f}"} if peer == CUDNN else {}
     captures = {name: Capture(step) for name, step in steps.items()}
     first = [_bits(x).clone() for x in captures[OWN].answer().values()]
     for _ in range(RUNS):
@@ -62,27 +59,14 @@ def score(problem: TrainingProblem | DecoderProblem, peer: str, rounds: int) -> 
 
 def checked_errors(ours: Step, torchs: Step, exact: Step, precision: str) -> dict[str, float]:
     want = exact()
-    own, peer = (_error(step(), want) for step in (ours, torchs))
+    own, peer = (max(relative_errors(step(), want).values()) for step in (ours, torchs))
     if not own <= max(TOLERANCES[precision], 2 * peer):
         raise WrongAnswerError(f"its error is {own:.1e}, where torch's is {peer:.1e}")
     return {OWN: own, "torch": peer}
 
 
-def _error(got: Tensors, want: Tensors) -> float:
-    errors = (((got[name] - x).norm() / x.norm().clamp(1e-30)).item() for name, x in want.items())
-    return float(max(math.inf if math.isnan(error) else error for error in errors))
-
-
 def _bits(tensor: Any) -> Any:
     return tensor.view(torch.int16)
-
-
-def _peak(step: Step) -> int:
-    gc.collect()  # or an earlier row's tensors may be freed during the step
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    step()
-    return int(torch.cuda.max_memory_allocated() - before)
 
 
 def page(machine: Machine, scores: Scores) -> Page:

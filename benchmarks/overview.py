@@ -16,6 +16,7 @@ SUITES = (
         "packed",
         "gpu-layers",
         "gpu-training",
+        "gpu-linear",
         "gpu-eager",
         "gpu-convolutions",
         "gpu-int8",

@@ -1,6 +1,7 @@
 """Enters recurro, cuDNN and torch in a race on an NVIDIA GPU, where each is replayed in a CUDA graph."""
 
 import contextlib
+import gc
 import math
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -66,6 +67,21 @@ def host_time(call: Call, count: int) -> float:
     """The seconds by the host's clock until the GPU has done the calls, as an eager user waits for them."""
     torch.cuda.synchronize()
     return wall_time(call, count) + wall_time(torch.cuda.synchronize, 1)
+
+
+def peak_memory(step: Callable[[], Tensors]) -> int:
+    """The most bytes that torch's allocator holds during a call, beyond those that it held before."""
+    gc.collect()  # or an earlier row's tensors may be freed during the step
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return int(torch.cuda.max_memory_allocated() - before)
+
+
+def relative_errors(got: Tensors, want: Tensors) -> dict[str, float]:
+    """The norm of each tensor's error, as a share of the right one's norm. A NaN makes it infinite."""
+    errors = {name: ((got[name] - x).norm() / x.norm().clamp(1e-30)).item() for name, x in want.items()}
+    return {name: math.inf if math.isnan(error) else error for name, error in errors.items()}
 
 
 class Capture:

@@ -89,6 +89,18 @@ def test_the_gpu_training_page_has_times_and_memory(tmp_path):
     assert "| cell-slstm-256x16x128 | 1.00 | 4.0x |" in text
 
 
+def test_the_gpu_linear_page_leaves_a_row_with_no_peer_out_of_its_means(tmp_path):
+    linear = suite("gpu_linear")
+    scores = {
+        row: score(4, peer, memory="0.50", **{"peer's error": "1"}) for row, (_, peer) in linear.ROWS.items()
+    }
+    scores["mamba2-8x2048x8x64-training"] = score(1)
+    text, found = written(linear.page(MACHINE, scores), tmp_path)
+    assert found["linear recurrences, bf16", linear.LIBRARY][2:4] == (19, "4.00x")
+    assert found["peak memory in training", linear.LIBRARY][2:4] == (9, "0.50 times the memory")
+    assert "| mamba2-8x2048x8x64-training | 1.00 | - | - | - |" in text
+
+
 def test_the_gpu_eager_page_has_both_times_of_each_row(tmp_path):
     eager = suite("gpu_eager")
     text, found = written(eager.page(MACHINE, {row: score(4, "cuDNN") for row in eager.ROWS}), tmp_path)
