@@ -4,14 +4,19 @@ A function may use any tensor of the graphs around it.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
-from recurro.ir.dims import Dim
+from recurro.ir.dims import Dim, Shape
 from recurro.ir.graph import IRGraph, TensorType, Value
 from recurro.ops import primitives as p
 from recurro.ops.builder import Builder, Tensor
 
 Step: TypeAlias = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
+ChunkBody: TypeAlias = Callable[
+    [Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]],
+    tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]],
+]
 
 
 def scan(
@@ -57,6 +62,33 @@ def close_scan(
     operands = [*carries, *sequences, *captures, *([] if lengths is None else [lengths])]
     results = builder.emit_many(op, operands, [body])
     return results[: len(carries)], results[len(carries) :]
+
+
+def chunk_scan(
+    builder: Builder,
+    body: ChunkBody,
+    carries: Sequence[Tensor],
+    sequences: Sequence[Tensor],
+    summaries: Sequence[Tensor],
+    *,
+    items: Shape,
+    steps: Dim,
+    size: int,
+    reverse: bool = False,
+) -> tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]:
+    """The last carries, yields and summaries of a `ChunkScan`. Its body takes and gives three such lists.
+
+    That body may use no tensor from around it but constants.
+    """
+    op = p.ChunkScan(items, steps, size, len(carries), len(sequences), 0, reverse)
+    operands = [*carries, *sequences, *summaries]
+    with builder.region(hoists=False) as scope:
+        inputs = [builder.input(type) for type in op.body_inputs([x.type for x in operands])]
+        following, yields, entries = body(*op.split(inputs))
+        graph = builder.finish([*following, *yields, *entries])
+    assert not scope.captures
+    op = replace(op, yields=len(yields))
+    return op.split_results(builder.emit_many(op, operands, [graph]))
 
 
 def while_loop(body: Callable[[list[Tensor]], Sequence[Tensor]], carries: Sequence[Tensor]) -> list[Tensor]:

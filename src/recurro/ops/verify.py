@@ -26,7 +26,7 @@ def verify(graph: IRGraph, guards: Guards) -> None:
 
 
 def _region_inputs(op: p.Primitive, region: IRGraph, operands: Sequence[TensorType]) -> Sequence[TensorType]:
-    if isinstance(op, p.Scan):
+    if isinstance(op, p.Scan | p.ChunkScan):
         return op.body_inputs(operands)
     if isinstance(op, p.Chunks):
         carries, sequences, tables, invariants = op.split(operands)

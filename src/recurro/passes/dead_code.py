@@ -27,7 +27,7 @@ def _trimmed(graph: IRGraph, outputs: Sequence[Value]) -> IRGraph:
 
 def _trimmed_node(node: Node, results: list[int]) -> Node:
     op = p.primitive_of(node)
-    if isinstance(op, p.Scan | p.While):
+    if isinstance(op, p.Scan | p.ChunkScan | p.While):
         results = _with_live_carries(
             node.regions[0], op.carries, [0, *results] if isinstance(op, p.While) else results
         )
@@ -37,11 +37,18 @@ def _trimmed_node(node: Node, results: list[int]) -> Node:
         inputs = sorted(used)
         operands = [0, *(n + 1 for n in inputs)]
     else:
-        assert isinstance(op, p.Scan | p.While)
+        assert isinstance(op, p.Scan | p.ChunkScan | p.While)
         carries = [n for n in results if n < op.carries]
         operands = inputs = sorted(used.union(carries))
         if isinstance(op, p.While):
             op = p.While(len(carries))
+        elif isinstance(op, p.ChunkScan):
+            op = replace(
+                op,
+                carries=len(carries),
+                sequences=sum(op.carries <= n < op.carries + op.sequences for n in inputs),
+                yields=sum(op.carries <= n < op.carries + op.yields for n in results),
+            )
         else:
             yields = [n - op.carries for n in results[len(carries) :]]
             operands = [*inputs, *[len(node.inputs) - 1] * op.masked]

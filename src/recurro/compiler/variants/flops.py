@@ -20,4 +20,6 @@ def _flops(node: Node) -> Dim:
             return 2 * product(node.operands[1].shape) * product(node.outputs[0].shape[1:])
         case p.Scan(steps=steps):
             return steps * product_flops(node.regions[0])
+        case p.ChunkScan() as op:
+            return op.chunks * product(op.items) * product_flops(node.regions[0])
     return 0

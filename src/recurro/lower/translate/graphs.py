@@ -13,6 +13,8 @@ from recurro.lower.kernels import Map, Store
 from recurro.lower.offsets import Index, nominal, step_along
 from recurro.lower.scalar import Apply, Check, Convert, Fold, Let, Load, Number, Position, Scalar, walk
 from recurro.lower.translate.block import Block, axes_of, bound_index
+from recurro.lower.translate.inverse import inverse
+from recurro.lower.translate.loops.chunk_scans import chunk_scan
 from recurro.lower.translate.loops.chunks import chunks
 from recurro.lower.translate.loops.in_place import replaced_operand, with_updates_last
 from recurro.lower.translate.loops.regions import branch, while_loop
@@ -115,6 +117,8 @@ def _results(
             places = [homes.get(n) or Region.scratch(y.dtype, y.shape) for n, y in enumerate(types)]
             assert all(n in homes for n in op.split_results(range(len(types)))[2])
             return chunks(block, op, bodies, rows, operands, places[op.carries :])
+        case p.ChunkScan():
+            return chunk_scan(block, op, bodies[0], operands, types)
         case p.While():
             return while_loop(block, op, bodies[0], operands, node.regions[0], homes)
         case p.If() | p.Sized():
@@ -168,6 +172,8 @@ def _result(block: Block, op: p.Primitive, operands: Sequence[View], result: Ten
             return derived(dtype, shape, lambda i: Convert(x.at(i), dtype), [x])
         case p.Bounded(low, high, what):
             return block.stored(derived(dtype, shape, lambda i: Check(x.at(i), low, high, what), [x]))
+        case p.Inverse():
+            return inverse(block, x)
         case p.Reshape():
             return views.reshaped(x, shape)
         case p.Transpose(order):

@@ -1,5 +1,6 @@
 """The ops that engines implement. Importing this package registers them all."""
 
+from recurro.ops.primitives.chunked import ChunkScan, Inverse
 from recurro.ops.primitives.contractions import Conv, ConvGradient, Matmul
 from recurro.ops.primitives.control import Chunks, If, Scan, Sized, While
 from recurro.ops.primitives.indexing import Gather, Scatter, Sort
@@ -16,6 +17,7 @@ __all__ = [
     "Bounded",
     "Broadcast",
     "Cast",
+    "ChunkScan",
     "Chunks",
     "Concat",
     "Constant",
@@ -24,6 +26,7 @@ __all__ = [
     "Dims",
     "Gather",
     "If",
+    "Inverse",
     "Iota",
     "Matmul",
     "Pad",

@@ -25,7 +25,7 @@ T = TypeVar("T")
 S = TypeVar("S", bound=_Shaped)
 
 
-def _check_alike(guards: Guards, what: str, a: Sequence[TensorType], b: Sequence[Value]) -> None:
+def check_alike(guards: Guards, what: str, a: Sequence[TensorType], b: Sequence[Value]) -> None:
     for n, (first, second) in enumerate(zip(a, b, strict=True)):
         if first.dtype is not second.dtype:
             raise ModelError(f"{what} {n} has dtype {first.dtype}, and then {second.dtype}")
@@ -93,7 +93,7 @@ class Scan(Primitive, name="scan"):
     def infer(self, guards: Guards, body: IRGraph, *operands: TensorType) -> list[TensorType]:
         carries, sequences, _, _ = self.split(operands)
         state = self.body_inputs(operands)[: self.carries]
-        _check_alike(guards, "carry", state, body.outputs[: self.carries])
+        check_alike(guards, "carry", state, body.outputs[: self.carries])
         for sequence in sequences:
             if not guards.equal(sequence.shape[0], self.steps):
                 shapes = f"{guards.show([self.steps])}, got shape {guards.show(sequence.shape)}"
@@ -171,9 +171,9 @@ class Chunks(Primitive, name="chunks"):
     def infer(self, guards: Guards, body: IRGraph, *rest: Any) -> list[TensorType]:
         carries, sequences, tables, _ = self.split(rest[self.least > 1 :])
         following, yields, rows = self.split_results(body.outputs)
-        _check_alike(guards, "carry", carries, following)
+        check_alike(guards, "carry", carries, following)
         count = body.inputs[self.carries].shape[0]
-        _check_alike(guards, "table", [TensorType(x.dtype, (count, *x.shape[1:])) for x in tables], rows)
+        check_alike(guards, "table", [TensorType(x.dtype, (count, *x.shape[1:])) for x in tables], rows)
         total = sequences[0].shape[0]
         assert all(x.shape[0] == total for x in sequences) and all(y.shape[0] == count for y in yields)
         return [*carries, *(TensorType(y.dtype, (total, *y.shape[1:])) for y in yields), *tables]
@@ -204,7 +204,7 @@ class While(Primitive, name="while"):
 
     def infer(self, guards: Guards, body: IRGraph, *operands: TensorType) -> list[TensorType]:
         assert operands[0] == TensorType(DType.BOOL, ())
-        _check_alike(guards, "carry", operands[: self.carries], body.outputs)
+        check_alike(guards, "carry", operands[: self.carries], body.outputs)
         return list(operands[: self.carries])
 
     def evaluate(self, body: Region, *operands: Array) -> list[Array]:
@@ -223,7 +223,7 @@ class If(Primitive, name="if"):
     ) -> list[TensorType]:
         assert condition == TensorType(DType.BOOL, ())
         results = [TensorType(value.dtype, value.shape) for value in then.outputs]
-        _check_alike(guards, "branch result", results, otherwise.outputs)
+        check_alike(guards, "branch result", results, otherwise.outputs)
         return results
 
     def evaluate(self, then: Region, otherwise: Region, condition: Array, *operands: Array) -> list[Array]:

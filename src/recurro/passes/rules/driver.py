@@ -151,6 +151,8 @@ class _Rewriter(Builder):
                 return op.single_step(partial(self.rebuild, node.regions[0]), operands, reshape)
             case p.Scan():
                 return self._rebuild_scan(op, node.regions[0], operands)
+            case p.ChunkScan():
+                return self.emit_many(op, operands, [self._rules.apply(node.regions[0], self.guards)])
             case p.While(count):
                 body, invariants = node.regions[0], operands[count:]
                 return control.while_loop(
