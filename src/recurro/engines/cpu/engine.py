@@ -8,6 +8,7 @@ from recurro.engines.cpu.contraction.rewrite.crowding import without_crowded_sto
 from recurro.engines.cpu.contraction.rewrite.panel_order import in_panel_order
 from recurro.engines.cpu.contraction.rewrite.split_k import split_deep_products
 from recurro.engines.cpu.contraction.rewrite.unstacking import unstacked
+from recurro.engines.cpu.contraction.rewrite.updating import with_updates_in_place
 from recurro.engines.cpu.contraction.rewrite.wide_weights import with_wide_weights
 from recurro.engines.cpu.llvm.assembler import Assembler, assemble
 from recurro.engines.cpu.machine.target import Target, host_target
@@ -127,6 +128,7 @@ def rewrites_for(target: Target, threads: int = 1) -> Rewrites:
         "panel-order": in_panel_order,
         "uncrowd": without_crowded_stores,
         "wide-weights": lambda steps: with_wide_weights(steps, target, is_large=_is_large(steps)),
+        "update-in-place": lambda steps: with_updates_in_place(steps, target),
     }
 
 

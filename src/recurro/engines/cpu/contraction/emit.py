@@ -9,7 +9,7 @@ from recurro.engines.cpu.contraction.vector_writer import VectorWriter
 from recurro.engines.cpu.contraction.weights.unpacked import Uses
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.ir.dims import ceil_divide
-from recurro.lower.kernels import Contraction
+from recurro.lower.kernels import Contraction, stored
 from recurro.lower.offsets import points
 from recurro.lower.scalar import extent
 
@@ -23,6 +23,7 @@ def emit_contraction(frame: Frame, kernel: Contraction) -> str:
 
 
 def emit_tiled(frame: Frame, kernel: Contraction, tiling: Tiling, uses: Uses | None = None) -> str:
+    frame.changing.update(stored(kernel))
     size = points((*kernel.batch, *kernel.rows, kernel.unit))
     split = choose_split(kernel, tiling, frame.target, frame.max_threads)
     parts = {

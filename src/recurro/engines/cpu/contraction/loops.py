@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple, TypeAlias
 
-from recurro.engines.cpu.contraction.schedule import Split, Tiling
+from recurro.engines.cpu.contraction.schedule import Split, Tiling, updates_in_place
 from recurro.engines.cpu.contraction.tile_places import TilePlaces
 from recurro.engines.cpu.contraction.tiles import TileProduct
 from recurro.engines.cpu.contraction.weights.tile_weights import TileWeights
@@ -18,7 +18,7 @@ from recurro.engines.cpu.kernel.scalars import ScalarEmitter, Skip
 from recurro.engines.cpu.llvm.indexes import greater, lesser, quotient
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue
 from recurro.ir.dims import bounds, ceil_divide, provably_nonnegative
-from recurro.lower.kernels import Contraction, loaded, stored, sums_of
+from recurro.lower.kernels import Contraction, sums_of
 from recurro.lower.offsets import points
 from recurro.lower.scalar import Sum, extent
 
@@ -53,13 +53,18 @@ class TileBlock(NamedTuple):
 
 class ContractionWriter(ABC):
     """Writes one contraction into a frame, with a given tiling. Making it packs the weights, but for those
-    that stay `unpacked`. A subclass does the products of a block with a panel.
+    that stay `unpacked` and for the `near` products. A subclass does the products of a block with a panel.
 
     It loops over those batch axes that the frame does not bind.
     """
 
     def __init__(
-        self, frame: Frame, kernel: Contraction, tiling: Tiling, unpacked: Sequence[Unpacked | None]
+        self,
+        frame: Frame,
+        kernel: Contraction,
+        tiling: Tiling,
+        unpacked: Sequence[Unpacked | None],
+        near: Container[int] = (),
     ) -> None:
         self._frame, self._code, self._kernel, self._tiling = frame, frame.code, kernel, tiling
         self._scalars, self._places = ScalarEmitter(frame, fused=True), TilePlaces(frame, kernel, tiling)
@@ -71,7 +76,7 @@ class ContractionWriter(ABC):
         self._weights = {
             n: TileWeights(frame, kernel, term, tiling, multiplier, way)
             for n, (term, multiplier, way) in ways
-            if not way or way.by_panels or not way.is_certain
+            if n not in near and (not way or way.by_panels or not way.is_certain)
         }
         self._block_tiles = min(tiling.block, -(-bounds(points(kernel.rows))[1] // tiling.height))
 
@@ -101,7 +106,7 @@ class ContractionWriter(ABC):
         code, tiling, places = self._code, self._tiling, self._places
         shared = split if isinstance(self._frame.threads, LlvmValue) else None
         # Another thread may have the panel before the last, and sums that are added in place count only once.
-        may_repeat = shared in (None, "rows") and set(loaded(self._kernel)).isdisjoint(stored(self._kernel))
+        may_repeat = shared in (None, "rows") and not updates_in_place(self._kernel)
         self._repeated_lanes = 0 if may_repeat else places.repeated_lanes
         tiles = ceil_divide(points(self._kernel.rows), tiling.height)
         first_tile, end_tile = (

@@ -15,7 +15,7 @@ from recurro.engines.cpu.kernel.costs import VectorCosts
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, bounds, ceil_divide, symbols_of
 from recurro.ir.dtype import DType
-from recurro.lower.kernels import Contraction, Product, sums_of
+from recurro.lower.kernels import Contraction, Product, loaded, stored, sums_of
 from recurro.lower.offsets import expected, nominal, points
 from recurro.lower.scalar import Apply, Load, extent, walk
 
@@ -49,7 +49,8 @@ class Tiling:
     A tile holds every sum for `height` rows and `width` vectors of units. Those units make a panel.
 
     Where the units or the rows do not divide evenly, the last vector or tile overlaps the one before it. That
-    is harmless, since a kernel loads nothing that it stores, and it needs neither masks nor a second body.
+    is harmless, and it needs neither masks nor a second body. But if a kernel loads what it stores, its tiles
+    do not overlap, and a row's vectors all go through the epilogue together.
     """
 
     lanes: int
@@ -122,11 +123,11 @@ def choose_tiling(
     epilogue, batch = epilogue_size(kernel), nominal(points(kernel.batch))
     size = weight_bytes(kernel, target, likely_rows)
     waits_for_strips = count == 1 and any(map(is_shared, kernel.products))
-    held = size // -(-threads // batch)
+    held, updates = size // -(-threads // batch), updates_in_place(kernel)
 
     def cycles(height: int, width: int) -> float:
         tiles = -(-count // height)
-        tall = count - tiles * (height - 1) if _evens_out(rows, height) else tiles
+        tall = count - tiles * (height - 1) if _evens_out(rows, height, updates) else tiles
         runs = ((tall, height), (tiles - tall, height - 1))
         panels = math.ceil(batch * math.ceil(vectors / width) / threads)
         return panels * sum(
@@ -146,7 +147,10 @@ def choose_tiling(
     ]
     height, width = min(shapes or [(1, 1)], key=lambda shape: cycles(*shape))
 
-    shorter = _shorter(rows, height, likely_rows is not None, size > target.l1_bytes // 4)
+    if isinstance(rows, int):
+        shorter: tuple[int, ...] = (height - 1,) * _evens_out(rows, height, updates)
+    else:
+        shorter = _shorter(rows, height, likely_rows is not None, size > target.l1_bytes // 4)
     tiles, fewest_tiles = -(-count // height), -(-bounds(rows)[0] // height)
     block = _block(kernel, size, target, height) if vectors > width else MOST_TILES
     per_vector = cycles(height, width) * threads / (batch * count * vectors)
@@ -160,7 +164,7 @@ def choose_tiling(
         piece=_piece(kernel, multipliers, target, width * lanes) if min(tiles, block, height) > 1 else 0,
         direct=height == 1
         or height * width * (epilogue + _scattered(kernel, target, lanes)) <= _MAX_EPILOGUE,
-        interleaved=max(1, target.registers // 4 // sums),
+        interleaved=width if updates else max(1, target.registers // 4 // sums),
         multipliers=multipliers,
         product_cycles=cycles(height, width),
         cycles_per_point=(per_vector + epilogue / costs.instructions_per_cycle) / lanes,
@@ -193,6 +197,10 @@ def weight_bytes(kernel: Contraction, target: Target, likely_rows: int | None = 
     return nominal(extent(kernel.unit)) * _bytes_per_unit(kernel, multipliers)
 
 
+def updates_in_place(kernel: Contraction) -> bool:
+    return not set(loaded(kernel)).isdisjoint(stored(kernel))
+
+
 def rows_at_once(kernel: Contraction, likely_rows: int | None) -> int:
     rows = points(kernel.rows)
     return rows if isinstance(rows, int) else min(likely_rows or 240, bounds(rows)[1])
@@ -222,17 +230,15 @@ def _depth(term: Product) -> int:
     return nominal(points(term.axes))
 
 
-def _evens_out(rows: Dim, height: int) -> bool:
-    """Whether overlapping tiles would waste enough to pay for a second height."""
-    return isinstance(rows, int) and -rows % height > 0.03 * rows
+def _evens_out(rows: Dim, height: int, must: bool) -> bool:
+    """Whether tiles of a second height avoid an overlap, as they do if it would waste enough to pay."""
+    return isinstance(rows, int) and -rows % height > (0 if must else 0.03 * rows)
 
 
 def _shorter(rows: Dim, height: int, may_be_few: bool, has_large_weights: bool) -> tuple[int, ...]:
-    """The lesser heights for the last rows. Each costs another copy of the tile's code."""
+    """The lesser heights for the last rows of a symbolic number. Each costs another copy of the tile."""
     likely = expected(rows)
-    if isinstance(rows, int):
-        heights = {height - 1} if _evens_out(rows, height) else set()
-    elif likely == 1:
+    if likely == 1:
         heights = {height // 2 * may_be_few, 1}
     elif may_be_few or (likely and likely <= 2 * _MAX_HEIGHT and not _are_often_few(rows)):
         heights = {math.ceil(height * n / 3) for n in (1, 2)}

@@ -55,6 +55,8 @@ class WeightReader:
     share: int = 1
     #: Where `expand_rows` has put the tile's operands, if the multiplier needs that.
     expanded: LlvmValue | None = None
+    #: The bytes from one step's weights to the next's, if they do not lie end to end.
+    pitch: int | None = None
 
 
 def zeros_for(frame: Frame, term: Product) -> Buffer | None:
@@ -304,7 +306,8 @@ class TileProduct:
         """Adds a column of operands times line `k` of the panel. The shorter one stays in registers."""
         code, multiplier, axis = self._code, self._multiplier, self._term.axes[-1]
         at = Point().bind({axis: k})
-        lines = [self._accesses.address(panel, DType.U8, axis.dim * self._line, at) for panel in panels]
+        down = axis.dim * (self._stream.pitch or self._line)
+        lines = [self._accesses.address(panel, DType.U8, down, at) for panel in panels]
         columns = self._count // len(operands)
         left: dict[int, tuple[LlvmValue, ...]] = {}
         right: dict[int, LlvmValue] = {}

@@ -14,6 +14,7 @@ from recurro.engines.cpu.contraction.sweeps import Sweep
 from recurro.engines.cpu.contraction.tiles import TileProduct, WeightReader, expand_rows, zeros_for
 from recurro.engines.cpu.contraction.unpacked_tiles import UnpackedProduct
 from recurro.engines.cpu.contraction.waiting import WaitingSums, WaitingTiles
+from recurro.engines.cpu.contraction.weights.near import near_pitch, near_reader
 from recurro.engines.cpu.contraction.weights.unpacked import Unpacked, Uses, choose_unpacked
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point
@@ -28,16 +29,22 @@ class VectorWriter(ContractionWriter):
     """It leaves the weights unpacked if their `uses` are known to be too few."""
 
     def __init__(self, frame: Frame, kernel: Contraction, tiling: Tiling, uses: Uses | None) -> None:
+        facts = (tiling, frame.target, uses, frame.is_steady)
+        #: The pitch of each product whose weights are near.
+        self._near = {
+            n: x for n, term in enumerate(kernel.products) if (x := near_pitch(kernel, term, *facts))
+        }
         unpacked = [
-            choose_unpacked(kernel, term, tiling, frame.target, uses, frame.is_steady)
-            for term in kernel.products
+            None if n in self._near else choose_unpacked(kernel, term, *facts)
+            for n, term in enumerate(kernel.products)
         ]
+        tiling = replace(tiling, piece=0) if self._near else tiling
         for way in filter(None, unpacked):
             if way.by_panels:
                 tiling = replace(tiling, block=MOST_TILES)
             elif way.is_certain:
                 tiling = replace(tiling, piece=0)
-        super().__init__(frame, kernel, tiling, unpacked)
+        super().__init__(frame, kernel, tiling, unpacked, self._near)
         self._zeros = [zeros_for(frame, term) for term in kernel.products]
         self._swept = {
             n: Sweep(frame, kernel, n, tiling, way, self._block_tiles)
@@ -82,7 +89,9 @@ class VectorWriter(ContractionWriter):
         place, (total,) = self._places.at(Point(), self._batch, member), self._sums
         rows = self._places.rows(place, first_row, height)
         vectors = self._vectors(rows, panel)
-        stream = WeightReader(self._weights[0].starts(place, panel), self._tiling.multipliers[0])
+        stream = self._near_reader(0, rows[0], panel) or WeightReader(
+            self._weights[0].starts(place, panel), self._tiling.multipliers[0]
+        )
         product = TileProduct(
             self._frame, self._kernel.products[0], rows, stream, self._starts(total, vectors), chains, None
         )
@@ -154,10 +163,16 @@ class VectorWriter(ContractionWriter):
         term, tiling = self._kernel.products[n], self._tiling
         held, depth = len(rows) * tiling.width * len(self._sums), nominal(points(term.axes))
         chains = 1 if companion else tiling.chains(n, len(sums), held, depth, self._frame.target)
-        stream = self._weights[n].reader(place, panel, tile)
+        stream = self._near_reader(n, rows[0], panel) or self._weights[n].reader(place, panel, tile)
         if n in self._expanded:
             stream = replace(stream, expanded=self._room(n, tile - first_tile))
         return TileProduct(self._frame, term, rows, stream, sums, chains, self._zeros[n]).finish(companion)
+
+    def _near_reader(self, n: int, row: Point, panel: Index) -> WeightReader | None:
+        if n not in self._near:
+            return None
+        term, multiplier = self._kernel.products[n], self._tiling.multipliers[n]
+        return near_reader(self._frame, term, multiplier, self._near[n], self._places.vectors(row, panel))
 
     def _unpacked_product(
         self, n: int, way: Unpacked, rows: Sequence[Point], panel: Index, tile: Index

@@ -17,7 +17,7 @@ from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide, minimum, stride_of
 from recurro.ir.dtype import DType
-from recurro.lower.kernels import Chunk, Contraction, Loop, Map, Product, Step, Store, stored, sums_of
+from recurro.lower.kernels import Chunk, Contraction, Loop, Map, Product, Step, Store, sums_of
 from recurro.lower.offsets import flat, locate, nominal, points, ravel, step_along
 from recurro.lower.scalar import (
     Buffer,
@@ -58,7 +58,6 @@ class PartialProduct(Contraction):
 
 
 def emit_partial_product(frame: Frame, kernel: PartialProduct) -> str:
-    frame.changing.update(stored(kernel))
     return emit_tiled(frame, kernel, kernel.tiling)
 
 

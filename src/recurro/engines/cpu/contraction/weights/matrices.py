@@ -9,7 +9,8 @@ from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point
 from recurro.engines.cpu.kernel.scalars import ScalarEmitter
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue
-from recurro.ir.dims import Symbol, stride_of, symbols_of, total
+from recurro.engines.cpu.machine.target import Target
+from recurro.ir.dims import Symbol, bounds, stride_of, symbols_of, total
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Product, sums_of
 from recurro.lower.offsets import points, strides
@@ -66,6 +67,14 @@ def matrix_of(kernel: Contraction, term: Product, lanes: int) -> FedMatrix | Non
     matrix = FedMatrix(form, load, term.axes, kernel.unit)
     has_runs = len(term.axes) == 1 == stride_of(load.offset, term.axes[-1]) and depth >= lanes
     return matrix if has_runs or not matrix.along_depth else None
+
+
+def is_cached(term: Product, target: Target) -> bool:
+    """Whether its weights come from small buffers that earlier kernels have filled."""
+    return all(
+        x.role in ("scratch", "output") and bounds(x.size)[1] * x.dtype.itemsize <= target.l2_bytes // 2
+        for x in term.weight_buffers
+    )
 
 
 def address_of_weight(frame: Frame, weight: Scalar, point: Point) -> LlvmValue:

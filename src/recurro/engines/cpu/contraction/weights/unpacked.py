@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from recurro.engines.cpu.contraction.multipliers import Dotted, Multiplier
 from recurro.engines.cpu.contraction.schedule import MOST_TILES, Tiling
 from recurro.engines.cpu.contraction.tiles import PART, operand_load
-from recurro.engines.cpu.contraction.weights.matrices import FedMatrix, matrix_of
+from recurro.engines.cpu.contraction.weights.matrices import FedMatrix, is_cached, matrix_of
 from recurro.engines.cpu.contraction.weights.panels import repacked_matrix
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.llvm.writer import LlvmValue
@@ -108,7 +108,8 @@ def choose_unpacked(
     is_far = size * stored.itemsize > _NEAR * target.l2_bytes
 
     # In cycles for one vector of weights: to pack it beforehand, and what each row loses in the other ways.
-    reading, writing = (tiling.lanes * x.itemsize / costs.l3_rate for x in (stored, multiplier.weights))
+    rate = costs.loads_per_cycle * target.vector_bytes if is_cached(term, target) else costs.l3_rate
+    reading, writing = (tiling.lanes * x.itemsize / rate for x in (stored, multiplier.weights))
     arranging = (
         matrix.along_depth * costs.transposed_vector / multiplier.depth + matrix.is_rounded * _ROUNDING
     )
