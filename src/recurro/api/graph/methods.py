@@ -204,6 +204,27 @@ class OpMethods(NodeRecorder):
         attributes = {"saturate": saturate, "round_mode": round_mode}
         return self._apply("cast_like", [x, like], attributes, name, compute_dtype)[0]
 
+    def causal_conv(
+        self,
+        x: Operand,
+        weight: Operand,
+        bias: Operand | None = None,
+        past_state: Operand | None = None,
+        *,
+        activation: Literal["none", "silu", "swish"] = "none",
+        dilation: int = 1,
+        name: str | None = None,
+        compute_dtype: DTypeLike | None = None,
+    ) -> tuple[Descriptor, Descriptor]:
+        """As ONNX's CausalConvWithState. Convolves each channel of x [B, C, T] with its own taps [C, 1, K],
+        over the present and the past. The state [B, C, (K - 1) * dilation] holds the inputs that came
+        before, and is zeros by default. Gives (output, present_state)."""
+        attributes = {"activation": activation, "dilation": dilation}
+        results = self._apply(
+            "causal_conv", [x, weight, bias, past_state], attributes, name, compute_dtype, 2
+        )
+        return results[0], results[1]
+
     def ceil(
         self, x: Operand, *, name: str | None = None, compute_dtype: DTypeLike | None = None
     ) -> Descriptor:
@@ -841,6 +862,45 @@ class OpMethods(NodeRecorder):
     ) -> Descriptor:
         """As ONNX's LessOrEqual."""
         return self._apply("less_or_equal", [a, b], {}, name, compute_dtype)[0]
+
+    def linear_attention(
+        self,
+        query: Operand,
+        key: Operand,
+        value: Operand,
+        past_state: Operand | None = None,
+        decay: Operand | None = None,
+        beta: Operand | None = None,
+        *,
+        q_num_heads: int,
+        kv_num_heads: int,
+        v_num_heads: int = 0,
+        update_rule: Literal["linear", "gated", "delta", "gated_delta"] = "gated_delta",
+        scale: float = 0.0,
+        chunk_size: int = 64,
+        name: str | None = None,
+        compute_dtype: DTypeLike | None = None,
+    ) -> tuple[Descriptor, Descriptor]:
+        """As ONNX's LinearAttention. Linear attention on [B, T, heads * size], with a state [B, heads, key
+        size, value size]. `chunk_size` is a hint that changes no result, and the engine chooses its own.
+        Gives (output, present_state)."""
+        attributes = {
+            "q_num_heads": q_num_heads,
+            "kv_num_heads": kv_num_heads,
+            "v_num_heads": v_num_heads,
+            "update_rule": update_rule,
+            "scale": scale,
+            "chunk_size": chunk_size,
+        }
+        results = self._apply(
+            "linear_attention",
+            [query, key, value, past_state, decay, beta],
+            attributes,
+            name,
+            compute_dtype,
+            2,
+        )
+        return results[0], results[1]
 
     def local_response_norm(
         self,

@@ -26,6 +26,7 @@ from recurro.ops.array import (
 from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
 from recurro.ops.composite import composite
 from recurro.ops.composites.elementwise.arithmetic import clamp
+from recurro.ops.composites.operands import check_shape
 from recurro.ops.control import Step, scan
 from recurro.ops.scaled import CompositeBuilder
 
@@ -56,7 +57,7 @@ def ragged_unpack(
         return [full(packed.builder, (*room.shape, longest, *packed.shape[1:]), 0, packed.dtype), lengths]
     time = iota(packed.builder, longest)
     places = where(time < unsqueeze(lengths, 1), unsqueeze(starts, 1) + time, 0)
-    return [_taken(packed, places), lengths]
+    return [taken(packed, places), lengths]
 
 
 @composite("ragged_pack", method=None)
@@ -73,11 +74,11 @@ def ragged_pack(
     if 0 in (batch, longest):
         return before if keep else full(rows.builder, (count, *features), 0, rows.dtype)
     steps = iota(rows.builder, count)
-    row = _last_at_most(starts, steps)
-    time = steps - _taken(starts, row)
-    inside = pointwise("and", time >= 0, time < _taken(lengths, row))
+    row = last_at_most(starts, steps)
+    time = steps - taken(starts, row)
+    inside = pointwise("and", time >= 0, time < taken(lengths, row))
     return where(
-        reshape(inside, (count, *[1] * len(features))), _taken(rows, row, time), before if keep else 0
+        reshape(inside, (count, *[1] * len(features))), taken(rows, row, time), before if keep else 0
     )
 
 
@@ -105,8 +106,8 @@ def scan_real_steps(
     """
     (starts, count), (longest, batch, width), groups = rows, x.shape, len(reverse)
     entries, is_real = iota(x.builder, count + longest), lengths > 0
-    row = _last_at_most(starts, entries)
-    packed = reshape(_taken(x, entries - _taken(starts, row), row), (count + longest, 1, 1, width))
+    row = last_at_most(starts, entries)
+    packed = reshape(taken(x, entries - taken(starts, row), row), (count + longest, 1, 1, width))
     spans = [where(is_real, clamp(starts, 0, count), count), clamp(lengths, 1, longest)]
     finals, (y,) = scan(
         x.builder,
@@ -119,9 +120,23 @@ def scan_real_steps(
         longest=longest,
     )
     time = unsqueeze(iota(x.builder, longest), 1)
-    y = where(reshape(time < lengths, (longest, batch, 1, 1)), _taken(squeeze(y, 2), starts + time), 0)
+    y = where(reshape(time < lengths, (longest, batch, 1, 1)), taken(squeeze(y, 2), starts + time), 0)
     finals = [where(unsqueeze(is_real, 1), move_axis(squeeze(state, 2), 0, 1), 0) for state in finals]
     return finals, move_axis(y, 2, 1)
+
+
+def rows_between(offsets: Tensor, count: Dim, what: str) -> tuple[Tensor, Tensor]:
+    """The starts and lengths of rows that fill `count` steps. A call fails if their `offsets` leave a gap."""
+    check_shape(what, offsets, ("rows + 1",))
+    rows = offsets.shape[0] - 1
+    if not offsets.dtype.is_integer or not offsets.guards.at_least(rows, 1):
+        got = f"{offsets.dtype}{offsets.guards.show(offsets.shape)}"
+        raise ShapeError(f"{what}: expected at least two integers, got {got}")
+    first = bounded(narrow(offsets, 0, 0, 1), 0, 0, f"{what}: its first entry")
+    last = bounded(narrow(offsets, 0, rows, 1), count, count, f"{what}: its last entry")
+    offsets = concat([first, bounded(narrow(offsets, 0, 1, rows - 1), 0, count, what), last], 0)
+    starts = narrow(offsets, 0, 0, rows)
+    return starts, bounded(narrow(offsets, 0, 1, rows) - starts, 0, count, f"{what}: the length of a row")
 
 
 def _rows(offsets: Tensor, packed: Tensor, pitch: int, what: str) -> tuple[Tensor, Tensor]:
@@ -146,7 +161,7 @@ def _within(lengths: Tensor, room: Tensor, what: str) -> Tensor:
     return room - bounded(spare, 0, 1 << 40, f"{what}: the steps between its offsets, less each row's length")
 
 
-def _last_at_most(rising: Tensor, values: Tensor) -> Tensor:
+def last_at_most(rising: Tensor, values: Tensor) -> Tensor:
     """For each value, the last place in `rising` that holds no more than it, or else 0."""
     builder, size = rising.builder, rising.shape[0]
     if not rising.guards.at_least(MAX_ROWS, size):
@@ -155,12 +170,12 @@ def _last_at_most(rising: Tensor, values: Tensor) -> Tensor:
     found = full(builder, values.shape, 0, DType.I64)
     for level in reversed(range(levels)):
         tried = found + unsqueeze((iota(builder, _RADIX - 1) + 1) * _RADIX**level, 1)
-        holds = pointwise("and", tried < size, _taken(rising, tried) <= values)
+        holds = pointwise("and", tried < size, taken(rising, tried) <= values)
         found = found + reduce("add", cast(holds, DType.I64), [0], keep=False) * _RADIX**level
     return found
 
 
-def _taken(x: Tensor, *indices: Tensor) -> Tensor:
+def taken(x: Tensor, *indices: Tensor) -> Tensor:
     """Gathers with clamped indices, since a GPU goes on after a check has failed."""
     clamped = (
         broadcast_to(clamp(index, 0, size - 1), indices[0].shape)
