@@ -20,6 +20,7 @@ CPU_REWRITES = [
     "uncrowd",
     "wide-weights",
     "update-in-place",
+    "prefetch",
 ]
 CPU_PASSES = ["lower", "fuse", *CPU_REWRITES, "cpu"]
 STEP = "g (float[4] x, float[4] h) => (float[4] y, float[4] next) { next = Add(x, h) y = Softmax(next) }"

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from recurro.engines.cpu.contraction.matrix.products import LEAST_ROWS
+from recurro.engines.cpu.contraction.prefetching import with_prefetching
 from recurro.engines.cpu.contraction.rewrite.crowding import without_crowded_stores
 from recurro.engines.cpu.contraction.rewrite.panel_order import in_panel_order
 from recurro.engines.cpu.contraction.rewrite.split_k import split_deep_products
@@ -129,6 +130,7 @@ def rewrites_for(target: Target, threads: int = 1) -> Rewrites:
         "uncrowd": without_crowded_stores,
         "wide-weights": lambda steps: with_wide_weights(steps, target, is_large=_is_large(steps)),
         "update-in-place": lambda steps: with_updates_in_place(steps, target),
+        "prefetch": lambda steps: with_prefetching(steps, target),
     }
 
 

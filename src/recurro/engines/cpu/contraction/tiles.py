@@ -57,6 +57,8 @@ class WeightReader:
     expanded: LlvmValue | None = None
     #: The bytes from one step's weights to the next's, if they do not lie end to end.
     pitch: int | None = None
+    #: Writes more work into each pass of the innermost loop, given its first step and how many it has.
+    beside: Callable[[Index, int], None] = lambda first, count: None
 
 
 def zeros_for(frame: Frame, term: Product) -> Buffer | None:
@@ -266,6 +268,7 @@ class TileProduct:
                 for ahead in self._advanced(stream, each.index).ahead:
                     for offset in range(0, self._prefetched(unroll), LINE):
                         code.prefetch(code.at(ahead, offset))
+                stream.beside(each.index * self._multiplier.depth, unroll * self._multiplier.depth)
                 if self._lies_in_panels:
                     self._prefetch_rows(operands, each.index, unroll)
                 for n in range(unroll):

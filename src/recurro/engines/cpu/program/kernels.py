@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 from recurro.engines.cpu.contraction.emit import emit_contraction
+from recurro.engines.cpu.contraction.prefetching import PrefetchingContraction
 from recurro.engines.cpu.contraction.rewrite.split_k import PartialProduct, emit_partial_product
 from recurro.engines.cpu.contraction.weights.panels import Repacking
 from recurro.engines.cpu.contraction.weights.repacking import emit_repacking
@@ -50,6 +51,7 @@ Emitter: TypeAlias = Callable[[Frame, Any], str]
 EMITTERS: Mapping[type[Kernel], Emitter] = {
     Map: emit_map,
     Contraction: emit_contraction,
+    PrefetchingContraction: emit_contraction,
     Recurrence: emit_recurrence,
     PartialProduct: emit_partial_product,
     Repacking: emit_repacking,

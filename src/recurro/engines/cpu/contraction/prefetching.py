@@ -1,0 +1,122 @@
+"""Has the products of one chunk of steps prefetch the memory that the next chunk will copy in and out.
+
+A chunk's rows lie far apart, in short runs, which the processor's own prefetcher does not foresee. The copies
+would wait for memory, which then idles while the products run.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from recurro.engines.cpu.kernel.accesses import Accesses
+from recurro.engines.cpu.kernel.frame import Frame
+from recurro.engines.cpu.kernel.points import Point
+from recurro.engines.cpu.llvm.indexes import quotient
+from recurro.engines.cpu.llvm.writer import Index
+from recurro.engines.cpu.machine.target import Target
+from recurro.ir.dims import Dim, Symbol, bounds, maximum, product, substitute, symbols_of, total
+from recurro.lower.kernels import Contraction, Loop, Map, Step, Store
+from recurro.lower.offsets import points, strides, unravel
+from recurro.lower.scalar import Fold, Let, Load, extent, new_axis, walk
+
+#: The bytes that one prefetch brings.
+_LINE = 64
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Some lines of the cache. `load` has an element of each, by its `number`."""
+
+    number: Symbol
+    load: Load
+
+    @property
+    def count(self) -> int:
+        return bounds(extent(self.number))[1]
+
+    def prefetch(self, frame: Frame, done: Index, steps: int, whole: int) -> None:
+        """Asks for the share of so many `steps`, which follow those that are `done` of the `whole`."""
+        code, buffer = frame.code, self.load.buffer
+        first = quotient(code, done * -(-(self.count << 16) // whole), 1 << 16)
+        for n in range(-(-steps * self.count // whole)):
+            point = Point({self.number: first + n})
+            code.prefetch(
+                Accesses(frame).address(frame.pointer(buffer), buffer.dtype, self.load.offset, point)
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class PrefetchingContraction(Contraction):
+    """A contraction of fixed sizes, whose tiles prefetch the lines `ahead` at an even pace."""
+
+    ahead: tuple[Lines, ...] = field(kw_only=True)
+
+
+def with_prefetching(steps: Sequence[Step], target: Target) -> Iterator[Step]:
+    for step in steps:
+        if isinstance(step, Loop) and step.kind == "items" and step.chunk:
+            item = step.chunk.first
+            inner = [_with_next_chunk(x, item, target) for x in step.steps]
+            yield replace(step, steps=_prefetching(inner, {item: item.dim + 1}, target))
+        else:
+            yield step
+
+
+def _with_next_chunk(step: Step, item: Symbol, target: Target) -> Step:
+    """After an item's last chunk comes the first of the next item."""
+    if not isinstance(step, Loop) or step.kind != "chunks":
+        return step
+    following = step.counter.dim + 1
+    is_last = maximum(following - step.counter.high, 0)
+    after = {step.counter: following * (1 - is_last), item: item.dim + is_last}
+    return replace(step, steps=_prefetching(step.steps, after, target))
+
+
+def _prefetching(steps: Sequence[Step], after: Mapping[Symbol, Dim], target: Target) -> tuple[Step, ...]:
+    """The steps of a pass. `after` gives the counters of the next one."""
+    work = {x: size for x in steps if type(x) is Contraction and isinstance(size := _work(x), int)}
+    shares: dict[Step, list[Lines]] = {}
+    wanted = dict.fromkeys(
+        x for step in steps if isinstance(step, Map) for x in _lines_of(step, after, target)
+    )
+    for lines in sorted(wanted, key=lambda x: -x.count) if work else ():
+        host = min(work, key=lambda x: sum(y.count for y in (lines, *shares.get(x, ()))) / work[x])
+        shares.setdefault(host, []).append(lines)
+    return tuple(
+        PrefetchingContraction(**vars(x), ahead=tuple(shares[x])) if x in shares else x for x in steps
+    )
+
+
+def _work(kernel: Contraction) -> Dim:
+    depth = total(points(term.axes) * len(term.weights) for term in kernel.products)
+    return points((*kernel.batch, *kernel.rows, kernel.unit)) * depth
+
+
+def _lines_of(kernel: Map, after: Mapping[Symbol, Dim], target: Target) -> Iterator[Lines]:
+    """Those that it will touch in the next pass, of each buffer that is too large to be cached anyway."""
+    scalars = walk(kernel.scalars)
+    accesses: list[Load | Store] = [*(x for x in scalars if isinstance(x, Load)), *kernel.stores]
+    inner = {symbol for store in kernel.stores for symbol, _ in store.indices}
+    inner.update(x.symbol for x in scalars if isinstance(x, Let))
+    inner.update(axis for x in scalars if isinstance(x, Fold) for axis in x.axes)
+    for x in accesses:
+        axes, size = [a for a in kernel.axes if a in symbols_of(x.offset)], x.buffer.dtype.itemsize
+        if symbols_of(x.offset).isdisjoint(after) or bounds(x.buffer.size)[1] * size <= target.l2_bytes // 8:
+            continue
+        if (steps := strides(x.offset, axes)) is None or not symbols_of(x.offset).isdisjoint(inner):
+            continue
+        spans = [_span(bounds(extent(axis))[1], step, size) for axis, step in zip(axes, steps, strict=True)]
+        number = new_axis("line", product(count for count, _ in spans))
+        index = unravel(number.dim, [count for count, _ in spans])
+        first = substitute(substitute(x.offset, dict.fromkeys(axes, 0)), after)
+        offset = first + total(n * gap for n, (_, gap) in zip(index, spans, strict=True))
+        yield Lines(number, Load(x.buffer, offset))
+
+
+def _span(count: int, step: Dim, size: int) -> tuple[int, Dim]:
+    """How many lines hold so many elements of `size` bytes, a `step` apart, and how far apart those lie.
+
+    A run may start anywhere in a line, and so reach into one more.
+    """
+    if isinstance(step, int) and 0 < step * size < _LINE:
+        return -(-(count - 1) * step * size // _LINE) + 1, _LINE // size
+    return count, step
