@@ -27,7 +27,8 @@ class ChunkScan(Primitive, name="chunk_scan"):
     are, and have nothing past the last step.
 
     The chunks are taken from the last to the first if `reverse`. Without carries, their order is free. There
-    is at least one step and one item.
+    is at least one step and one item. A body that has no summaries leaves its carries as they are in a chunk
+    of nothing but zeros, so a pass may add such chunks.
     """
 
     items: Shape

@@ -12,7 +12,7 @@ def follow_axis(nodes: Iterable[Node], start: Mapping[Value, int]) -> dict[Value
     axes: dict[Value, int | None] = dict(start)
     for node in nodes:
         known = [(n, axes[x]) for n, x in enumerate(node.operands) if x in axes]
-        found = {None if axis is None else _axis_of_result(node, n, axis) for n, axis in known}
+        found = {None if axis is None else axis_of_result(node, n, axis) for n, axis in known}
         if found:
             axes.update(dict.fromkeys(node.outputs, found.pop() if len(found) == 1 else None))
     return axes
@@ -40,14 +40,14 @@ def keeps_apart(graph: IRGraph, rows: Symbol) -> bool:
         dims = (dim for x in numbers for dim in (x if isinstance(x, tuple) else (x,)))
         if node.regions or any(isinstance(x, Expr) and rows in symbols_of(x) for x in dims):
             return False
-        found = {_axis_of_result(node, n, axis) for n, axis in enumerate(given) if axis is not None}
+        found = {axis_of_result(node, n, axis) for n, axis in enumerate(given) if axis is not None}
         axis = axis_of(node.outputs[0])
         return found == {axis} - {None} or (not found and isinstance(op, p.Broadcast))
 
     return all(axis_of(x) != -1 for x in graph.values()) and all(map(keeps, graph.nodes))
 
 
-def _axis_of_result(node: Node, operand: int, axis: int) -> int | None:
+def axis_of_result(node: Node, operand: int, axis: int) -> int | None:
     shape, result = node.operands[operand].shape, node.outputs[0].shape
     match op := p.primitive_of(node):
         case p.Transpose(order):
@@ -69,6 +69,8 @@ def _axis_of_result(node: Node, operand: int, axis: int) -> int | None:
             kept = op.steps[axis] == 1
         case p.Window():
             kept = axis < len(shape) - len(op.sizes)
+        case p.Inverse():
+            kept = axis < len(shape) - 2
         case p.Sort():
             kept = axis < len(shape) - 1
         case _:

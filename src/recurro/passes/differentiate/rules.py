@@ -14,6 +14,7 @@ from recurro.ops.composites.network.convolution import by_phases
 from recurro.ops.composites.network.sliding import Sliding
 from recurro.passes.differentiate.gradient import Share, SliceGradient, wide, zeros_for
 from recurro.passes.differentiate.pointwise import PARTIALS
+from recurro.passes.rules.driver import made_by
 
 #: Takes the op, the position of an operand, the result's gradient, the result and the operands. Gives that
 #: operand's share, or None for zero. No tensor is empty.
@@ -100,8 +101,21 @@ def _reduce(op: p.Reduce, n: int, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
 def _matmul(op: p.Matmul, n: int, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """With a factor of 16 bits, so are both of each backward product."""
     dtype = _narrower(a, b)
-    g, other = cast(g, dtype), move_axis(cast(a if n else b, dtype), -1, -2)
+    g, other = cast(g, dtype), _turned(cast(a if n else b, dtype))
     return other @ g if n else g @ other
+
+
+@rule(p.Inverse)
+def _inverse(op: p.Inverse, n: int, g: Tensor, y: Tensor, a: Tensor) -> Tensor:
+    """Y^T G Y^T. After a product U = Y R, G is dU R^T, and this is dR U^T, whose factors are at hand."""
+    reshaped = made_by(g, p.Reshape)
+    matrices = reshaped[1][0] if reshaped else g
+    if not (found := made_by(matrices, p.Matmul)) or matrices.shape[-2:] != y.shape[-2:]:
+        return _turned(y) @ g @ _turned(y)
+    left, right = found[1]
+    inverse = cast(reshape(y, matrices.shape), left.dtype)
+    first, second = (cast(x, left.dtype) for x in (_turned(inverse) @ left, inverse @ _turned(right)))
+    return reshape(first @ _turned(second), y.shape)
 
 
 @rule(p.Conv)
@@ -128,6 +142,10 @@ def _scatter(
     if n:
         return g.builder.emit(p.Gather(op.axis), g, *indices)
     return g if op.combine == "add" else g.builder.emit(op, g, zeros_for(updates), *indices)
+
+
+def _turned(x: Tensor) -> Tensor:
+    return move_axis(x, -1, -2)
 
 
 def _narrower(a: Tensor, b: Tensor) -> DType:

@@ -3,9 +3,9 @@
 A seed of zeros would not do: zero times an infinite derivative is NaN, and reaches the other gradients.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
-from recurro.ir.graph import Node, Value
+from recurro.ir.graph import Node, TensorType, Value
 from recurro.ops import primitives as p
 from recurro.ops.array import full
 from recurro.ops.builder import Builder
@@ -36,6 +36,14 @@ class Zeroing(Batcher):
             for x in filter(self._zeros.__contains__, node.outputs):
                 known[x] = Members(full(self._builder, x.shape, 0, x.dtype))
 
+    def _node(self, node: Node, operands: Sequence[Members]) -> list[Members]:
+        if not isinstance(op := p.primitive_of(node), p.ChunkScan):
+            return super()._node(node, operands)
+        builder, (body,) = Builder(self._builder.guards), node.regions
+        inputs = [Members(builder.input(TensorType(x.dtype, x.shape))) for x in body.inputs]
+        zeroed = builder.finish([x.tensor for x in Zeroing(builder, self._zeros).graph(body, inputs)])
+        return list(map(Members, self._builder.emit_many(op, [x.tensor for x in operands], [zeroed])))
+
 
 def _spread(nodes: Iterable[Node], reached: set[Value]) -> None:
     def link(sources: Iterable[Value], targets: Iterable[Value]) -> bool:
@@ -47,7 +55,7 @@ def _spread(nodes: Iterable[Node], reached: set[Value]) -> None:
         if reached.isdisjoint(node.operands):
             continue
         match p.primitive_of(node):
-            case p.Scan(carries=count):
+            case p.Scan(carries=count) | p.ChunkScan(carries=count):
                 (body,) = node.regions
                 link(node.operands, body.inputs)
                 _spread(body.nodes, reached)

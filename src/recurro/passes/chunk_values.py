@@ -1,0 +1,86 @@
+"""Computes values of a chunk's graph from others that are stored, with one `ChunkScan` for each request."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from recurro.ir.dims import product
+from recurro.ir.dtype import DType
+from recurro.ir.graph import IRGraph, Node, Value
+from recurro.ir.guards import Guards
+from recurro.ops import primitives as p
+from recurro.ops.array import cast
+from recurro.ops.builder import Builder, Tensor
+from recurro.passes.batch import inline
+from recurro.passes.rules.simplify import SIMPLIFY
+
+
+class ChunkCarry(NamedTuple):
+    """A value of the graph that starts as `first`, and then is the `following` value of the chunk before."""
+
+    value: Value
+    following: Value
+    first: Tensor
+
+
+class ChunkValues:
+    """The stored values of `graph`, which works on one chunk of one item of `op`.
+
+    A stored value may have another dtype than it has in the graph.
+    """
+
+    def __init__(self, builder: Builder, op: p.ChunkScan, graph: IRGraph, operands: Sequence[Tensor]) -> None:
+        self._builder, self._op, self._graph = builder, op, graph
+        self.sequences, self.summaries = (
+            dict(zip(values, tensors, strict=False))
+            for values, tensors in zip(op.split(graph.inputs)[1:], op.split(operands)[1:], strict=True)
+        )
+
+    def compute(
+        self,
+        carries: Sequence[ChunkCarry] = (),
+        yields: Sequence[tuple[Value, DType]] = (),
+        entries: Sequence[tuple[Value, DType]] = (),
+        *,
+        reverse: bool = False,
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]:
+        """The last carries, and the sequence or the summary of each value asked for, in that dtype."""
+        wanted = [*((x.following, x.first.dtype) for x in carries), *yields, *entries]
+        values, carried = tuple(x for x, _ in wanted), {x.value: x.first for x in carries}
+        nodes = self._graph.nodes_for(values, {*carried, *self.sequences, *self.summaries})
+        used = IRGraph((), tuple(nodes), values).used()
+        sequences = {x: y for x, y in self.sequences.items() if x in used}
+        summaries = {x: y for x, y in self.summaries.items() if x in used and x not in carried}
+        operands = {**carried, **sequences, **summaries}
+        op = replace(
+            self._op, carries=len(carries), sequences=len(sequences), yields=len(yields), reverse=reverse
+        )
+        builder = SIMPLIFY.builder(self._builder.guards)
+        builder.sources = self._builder.sources
+        inputs = list(map(builder.input, op.body_inputs([x.type for x in operands.values()])))
+        given = [cast(x, value.dtype) for x, value in zip(inputs, operands, strict=True)]
+        results = inline(builder, IRGraph(tuple(operands), tuple(nodes), values), given)
+        body = builder.finish([cast(y, dtype) for y, (_, dtype) in zip(results, wanted, strict=True)])
+        return op.split_results(self._builder.emit_many(op, list(operands.values()), [body]))
+
+
+class Storage:
+    """How a graph's values are stored: in 16 bits, if the graph rounds them so for a product anyway."""
+
+    def __init__(self, nodes: Sequence[Node], guards: Guards) -> None:
+        self._guards = guards
+        self._dtypes = {x: x.dtype for node in nodes if node.op == p.Matmul.name for x in node.operands}
+        for node in reversed(nodes):
+            if node.op in (p.Cast.name, p.Reshape.name, p.Transpose.name) and node.outputs[0] in self._dtypes:
+                (source,), dtype = node.operands, self._dtypes[node.outputs[0]]
+                if source.dtype.is_float and dtype.itemsize <= self.dtype(source).itemsize:
+                    self._dtypes[source] = dtype
+
+    def dtype(self, value: Value) -> DType:
+        return self._dtypes.get(value, value.dtype)
+
+    def bytes(self, value: Value) -> int:
+        return self._guards.hint(product(value.shape)) * self.dtype(value).itemsize
+
+    def typed(self, values: Iterable[Value]) -> list[tuple[Value, DType]]:
+        return [(x, self.dtype(x)) for x in values]
