@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 import recurro.torch
 from cells import CELLS, State, looped
+from matrix_cells import MATRIX_CELLS
 
 LAYERS = {"LSTM": nn.LSTM, "GRU": nn.GRU}
+OWN_CELLS = CELLS | MATRIX_CELLS
 LENGTH, BATCH, EMBEDDING = 100, 32, 64
 
 
@@ -34,7 +36,9 @@ class Writer(nn.Module):
         super().__init__()
         self.embed, self.score = nn.Embedding(characters, EMBEDDING), nn.Linear(hidden, characters)
         is_torchs = cell in LAYERS
-        self.layer = LAYERS[cell](EMBEDDING, hidden) if is_torchs else Looped(CELLS[cell](EMBEDDING, hidden))
+        self.layer = (
+            LAYERS[cell](EMBEDDING, hidden) if is_torchs else Looped(OWN_CELLS[cell](EMBEDDING, hidden))
+        )
 
     def forward(self, codes: Tensor, state: State | None = None) -> tuple[Tensor, State]:
         y, last = self.layer(self.embed(codes), state)
@@ -100,7 +104,7 @@ def plot(runs: dict[str, Run], title: str, path: Path) -> None:
 def main(arguments: list[str] | None = None) -> dict[str, Run]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, nargs="?", help="a UTF-8 file; by default Python's own help")
-    parser.add_argument("--cell", choices=[*LAYERS, *CELLS], default="LSTM")
+    parser.add_argument("--cell", choices=[*LAYERS, *OWN_CELLS], default="LSTM")
     parser.add_argument("--hidden", type=int, default=128)
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
@@ -119,7 +123,10 @@ def main(arguments: list[str] | None = None) -> dict[str, Run]:
     alphabet = {character: code for code, character in enumerate(sorted(set(text)))}
     codes = torch.tensor([alphabet[character] for character in text], device=options.device)
     torch.manual_seed(options.seed)
-    model = Writer(options.cell, len(alphabet), options.hidden).to(options.device)
+    try:
+        model = Writer(options.cell, len(alphabet), options.hidden).to(options.device)
+    except ValueError as error:
+        parser.error(f"--hidden: {error}")
     runs = {"recurro": Run(with_recurro(model)), "torch": Run(model)}
     train(runs, codes, options.steps)
     plot(runs, f"A character model: {options.cell}, {options.hidden} units", options.plot)
