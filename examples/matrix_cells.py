@@ -22,7 +22,7 @@ class InHeads(nn.Module):
         self.heads, self.size = heads, hidden // heads
         self.parts = [hidden] * vectors + [heads] * scalars
         self.from_x = nn.Linear(inputs, sum(self.parts))
-        self.shapes = [(heads, self.size, self.size)]
+        self.shapes: list[tuple[int, ...]] = [(heads, self.size, self.size)]
 
     def projected(self, x: Tensor) -> list[Tensor]:
         """The vectors [b, h, size], and then the scalars [b, h, 1]."""

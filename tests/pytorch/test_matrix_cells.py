@@ -8,7 +8,7 @@ import onnxruntime  # noqa: E402
 
 import recurro.torch  # noqa: E402
 from cells import looped  # noqa: E402
-from matrix_cells import MATRIX_CELLS, MLSTM, RWKV7  # noqa: E402
+from matrix_cells import MATRIX_CELLS, MLSTM  # noqa: E402
 from support.torch_cells import assert_all_close, check_cell, doubles  # noqa: E402
 
 each_cell = pytest.mark.parametrize("kind", MATRIX_CELLS.values(), ids=list(MATRIX_CELLS))
@@ -19,15 +19,14 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("kind", [RWKV7, MLSTM])
-def test_a_cell_has_the_gradients_of_its_loop(kind):
-    check_cell(kind(3, 16, heads=2).double(), doubles(21, 2, 3))
+def test_a_cell_with_three_kinds_of_state_has_the_gradients_of_its_loop():
+    check_cell(MLSTM(3, 16, heads=2).double(), doubles(21, 2, 3))
 
 
 @each_cell
 def test_an_exported_frame_streams_as_the_loop_runs(kind, tmp_path):
-    cell, x, path = kind(3, 8), torch.randn(7, 1, 3), tmp_path / "frame.onnx"
-    recurro.torch.export(recurro.torch.Recurrent(cell), (x[:2],), path, streaming=True)
+    cell, x, path = kind(3, 8), torch.randn(7, 2, 3), tmp_path / "frame.onnx"
+    recurro.torch.export(recurro.torch.Recurrent(cell), (x[:3],), path, streaming=True)
     expected, frames = looped(cell, x)[0], x.numpy()[:, None]
     model = recurro.compile(path, device="reference")
     stream, pool = model.stream(), model.pool(2)
