@@ -1,17 +1,18 @@
 """Computes values of a chunk's graph from others that are stored, with one `ChunkScan` for each request."""
 
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from recurro.ir.dims import product
 from recurro.ir.dtype import DType
 from recurro.ir.graph import IRGraph, Node, Value
-from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
 from recurro.ops.array import cast
 from recurro.ops.builder import Builder, Tensor
 from recurro.passes.batch import inline
+from recurro.passes.rules.rounding import likely_size
 from recurro.passes.rules.simplify import SIMPLIFY
 
 
@@ -35,6 +36,11 @@ class ChunkValues:
             dict(zip(values, tensors, strict=False))
             for values, tensors in zip(op.split(graph.inputs)[1:], op.split(operands)[1:], strict=True)
         )
+
+    def with_summaries(self, summaries: Mapping[Value, Tensor]) -> "ChunkValues":
+        other = copy.copy(self)
+        other.summaries = {**self.summaries, **summaries}
+        return other
 
     def compute(
         self,
@@ -64,11 +70,14 @@ class ChunkValues:
         return op.split_results(self._builder.emit_many(op, list(operands.values()), [body]))
 
 
+def elements_of(value: Value) -> int:
+    return likely_size(product(value.shape))
+
+
 class Storage:
     """How a graph's values are stored: in 16 bits, if the graph rounds them so for a product anyway."""
 
-    def __init__(self, nodes: Sequence[Node], guards: Guards) -> None:
-        self._guards = guards
+    def __init__(self, nodes: Sequence[Node]) -> None:
         self._dtypes = {x: x.dtype for node in nodes if node.op == p.Matmul.name for x in node.operands}
         for node in reversed(nodes):
             if node.op in (p.Cast.name, p.Reshape.name, p.Transpose.name) and node.outputs[0] in self._dtypes:
@@ -80,7 +89,7 @@ class Storage:
         return self._dtypes.get(value, value.dtype)
 
     def bytes(self, value: Value) -> int:
-        return self._guards.hint(product(value.shape)) * self.dtype(value).itemsize
+        return elements_of(value) * self.dtype(value).itemsize
 
     def typed(self, values: Iterable[Value]) -> list[tuple[Value, DType]]:
         return [(x, self.dtype(x)) for x in values]

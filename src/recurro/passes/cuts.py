@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from recurro.ir.graph import Value
 
@@ -10,11 +10,15 @@ _SOURCE, _SINK = "source", "sink"
 
 
 def smallest_cut(
-    candidates: Sequence[Value], lost: Iterable[Value], needed: Iterable[Value], cost: Callable[[Value], int]
+    candidates: Sequence[Value],
+    needed: Iterable[Value],
+    cost: Callable[[Value], int],
+    repeating: Mapping[Value, float],
 ) -> list[Value]:
-    """The `candidates` of the least total cost from which `needed` follows without computing any of `lost`.
+    """The `candidates` from which `needed` follows most cheaply. Any other value is at hand.
 
-    Any other value is at hand. Of equal cuts it is the last, which leaves the least to repeat.
+    Each costs something to hand over, and some cost `repeating` to compute again, which may be infinite. Of
+    equal cuts it is the last, which leaves the least to repeat.
     """
     room: defaultdict[Hashable, dict[Hashable, float]] = defaultdict(dict)
 
@@ -26,8 +30,8 @@ def smallest_cut(
         connect((value, "made"), (value, "had"), cost(value))
         for operand in value.producer.operands if value.producer else ():
             connect((operand, "had"), (value, "made"))
-    for value in lost:
-        connect(_SOURCE, (value, "made"))
+    for value, price in repeating.items():
+        connect(_SOURCE, (value, "made"), price)
     for value in needed:
         connect((value, "had"), _SINK)
 

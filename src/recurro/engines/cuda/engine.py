@@ -30,7 +30,7 @@ class CudaEngine:
     `choices` gives the values that some fields of each recurrence's `Schedule` must have.
     """
 
-    name, lowering = "cuda", LOWERING_OPTIONS
+    name = "cuda"
     rewrites: Rewrites = MappingProxyType({})
 
     def __init__(
@@ -43,6 +43,7 @@ class CudaEngine:
         if precision not in _PRECISIONS:
             raise UnsupportedError(f"the cuda engine has no precision {precision!r}")
         self._device, self._precision = open_device(index), precision
+        self.lowering = replace(LOWERING_OPTIONS, blocks=self._device.target.processors)
         self._choices, self._weights = dict(choices or {}), weights or WeightStore()
         self._uploaded: weakref.WeakValueDictionary[str, Owned] = weakref.WeakValueDictionary()
 

@@ -54,6 +54,8 @@ class LoweringOptions:
     directions_inside_rows: bool = False
     #: Reading a size from the data between two kernels costs next to nothing.
     measures_freely: bool = False
+    #: How many items of a `ChunkScan` a GPU takes at once. It is 0 for an engine that is no GPU.
+    blocks: int = 0
     #: These are the machine's, so they hold in inner blocks too.
     integers: Integers = field(default_factory=Integers)
     #: The bytes of the largest filter that `winograd` applies to. The lowering sets it from the graph.

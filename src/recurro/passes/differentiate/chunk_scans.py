@@ -54,7 +54,7 @@ def _derivative(
     builder = operands[0].builder
     body = joint(graph, builder.guards, {*range(op.carries), *active}, inner, op.carries)
     following, yields, entries = op.split_results(body.outputs)
-    storage = Storage(body.nodes_for(body.outputs), builder.guards)
+    storage = Storage(body.nodes_for(body.outputs))
     saved = saved_values(body, _lost(op, body, cached), body.inputs[op.carries :], storage.bytes)
     last, stacks, stored = ChunkValues(builder, op, body, operands).compute(
         list(map(ChunkCarry, body.inputs, following, operands)),

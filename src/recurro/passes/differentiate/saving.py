@@ -3,6 +3,7 @@
 It is the cut of the fewest bytes between what is costly to repeat and what the backward pass reads.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from recurro.ir.graph import Node, Value
@@ -44,4 +45,4 @@ def saved_values(
     candidates = [x for x in joint.values() if x in joint.forward and x not in free]
     gradients = list(joint.gradients.values())
     read = (x for node in joint.nodes_for(gradients, joint.forward) for x in node.operands)
-    return smallest_cut(candidates, lost, (*gradients, *read), cost)
+    return smallest_cut(candidates, (*gradients, *read), cost, dict.fromkeys(lost, math.inf))

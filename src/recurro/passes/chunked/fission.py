@@ -1,0 +1,77 @@
+"""Parts a `ChunkScan` into one that takes its chunks in turn, and parallel ones before and after it.
+
+Each hands the next a smallest cut, which weighs the bytes that pass through memory against repeated work.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from recurro.ir.graph import IRGraph, Node, Value
+from recurro.ops import primitives as p
+from recurro.ops.builder import Tensor
+from recurro.passes.chunk_values import ChunkCarry, ChunkValues, Storage, elements_of
+from recurro.passes.cuts import smallest_cut
+from recurro.passes.differentiate.fission import VIEWS
+from recurro.passes.rules.rounding import likely_size
+
+#: In the time that a block takes to move one byte of memory, it computes so many elements, or so many terms
+#: of products.
+_ELEMENTS_PER_BYTE, _TERMS_PER_BYTE = 4, 128
+
+
+def parted(
+    op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor], *, penalty: int, keeps_yields: bool
+) -> list[Tensor]:
+    """Its results, from up to three scans. Work costs `penalty` times as much in the sequential one, which
+    leaves the yields to the last unless it `keeps_yields`."""
+    carries, (following, yields, entries) = body.inputs[: op.carries], op.split_results(body.outputs)
+    early, late = (yields, ()) if keeps_yields else ((), yields)
+    carried, storage = body.following(carries), Storage(body.nodes)
+    in_turn = [*following, *early, *(x for x in entries if x in carried)]
+    stored = {x: x.dtype for x in entries}
+
+    def cut(wanted: Sequence[Value], among: Iterable[Value], repeating: Mapping[Value, float]) -> list[Value]:
+        def cost(x: Value) -> int:
+            """It is read, and also written unless it is stored anyway. A view's source is preferred."""
+            is_view = x.producer is not None and x.producer.op in VIEWS
+            return storage.bytes(x) * (1 if x in stored else 2) + is_view
+
+        candidates = dict.fromkeys(among)
+        read = [*wanted, *(x for node in body.nodes_for(wanted, candidates) for x in node.operands)]
+        found = smallest_cut(list(candidates), read, cost, repeating)
+        stored.update(storage.typed(x for x in found if x not in stored))
+        return found
+
+    made = [y for node in body.nodes_for(in_turn) for y in node.outputs]
+    work = {y: _work(node) for node in body.nodes for y in node.outputs}
+    # A loop leaves most of a block idle.
+    loops = {y: math.inf for node in body.nodes if node.regions for y in node.outputs}
+    ahead = cut(in_turn, (x for x in made if x not in carried), {x: penalty * work[x] for x in made} | loops)
+    behind = cut(late, [*carries, *made], work | dict.fromkeys(carries, math.inf))
+
+    known, summaries = ChunkValues(operands[0].builder, op, body, operands), dict[Value, Tensor]()
+    if first := {x: dtype for x, dtype in stored.items() if x not in carried}:
+        summaries |= zip(first, known.compute(entries=list(first.items()))[2], strict=True)
+    second = {x: dtype for x, dtype in stored.items() if x in carried}
+    last, stacks, found = known.with_summaries({x: summaries[x] for x in ahead}).compute(
+        list(map(ChunkCarry, carries, following, operands)),
+        [(y, y.dtype) for y in early],
+        list(second.items()),
+        reverse=op.reverse,
+    )
+    summaries |= zip(second, found, strict=True)
+    if late:
+        after = known.with_summaries({x: summaries[x] for x in behind})
+        stacks = after.compute(yields=[(y, y.dtype) for y in late])[1]
+    return [*last, *stacks, *(summaries[x] for x in entries)]
+
+
+def _work(node: Node) -> float:
+    """The time that a node takes, as the bytes that could be moved meanwhile."""
+    if node.op == p.Inverse.name:
+        return math.inf
+    if node.op in VIEWS or not node.operands:
+        return 0
+    if node.op == p.Matmul.name:
+        return elements_of(node.outputs[0]) * likely_size(node.operands[0].shape[-1]) / _TERMS_PER_BYTE
+    return max(map(elements_of, (*node.outputs, *node.operands))) / _ELEMENTS_PER_BYTE

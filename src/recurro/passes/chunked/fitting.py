@@ -1,0 +1,46 @@
+"""Chooses how each `ChunkScan` is parted and split, so that its kernels fill a GPU."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from recurro.ir.dims import product
+from recurro.ir.graph import IRGraph
+from recurro.ir.guards import Guards
+from recurro.ops import primitives as p
+from recurro.ops.builder import Tensor
+from recurro.passes.chunked.axes import Cuts
+from recurro.passes.chunked.fission import parted
+from recurro.passes.chunked.rebuilding import with_chunk_scans
+from recurro.passes.chunked.splitting import cuts_of, pieces_of, split
+from recurro.passes.dead_code import remove_dead_code
+from recurro.passes.rules.rounding import likely_size
+
+#: The most that work is taken to cost in a sequential kernel, as a multiple of its cost in a parallel one.
+_MOST_PENALTY = 8
+
+
+def fit_to_gpu(graph: IRGraph, guards: Guards, blocks: int) -> IRGraph:
+    """The GPU runs so many `blocks` at once."""
+    for step in (_parted, _split):
+        graph = remove_dead_code(with_chunk_scans(graph, guards, partial(step, blocks=blocks)), guards)
+    return graph
+
+
+def _parted(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor], *, blocks: int) -> Sequence[Tensor]:
+    """The yields stay with the carries, which then need not be stored, if their pieces can fill the GPU."""
+    if not op.carries or op.chunks == 1:
+        return operands[0].builder.emit_many(op, operands, [body])
+    items = likely_size(product(op.items))
+    can_split = bool(cuts_of(op, body, lambda count, _: count == 1))
+    keeps_yields = can_split and 2 * items * pieces_of(_filling(op, body, blocks)) > blocks
+    penalty = min(max(blocks // items, 1), _MOST_PENALTY)
+    return parted(op, body, operands, penalty=penalty, keeps_yields=keeps_yields)
+
+
+def _split(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor], *, blocks: int) -> Sequence[Tensor]:
+    return split(op, body, operands, _filling(op, body, blocks) if op.carries else [])
+
+
+def _filling(op: p.ChunkScan, body: IRGraph, blocks: int) -> Cuts:
+    """As many pieces as all run at once."""
+    return cuts_of(op, body, lambda count, _: 2 * count * likely_size(product(op.items)) <= blocks)

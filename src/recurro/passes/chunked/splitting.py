@@ -1,0 +1,89 @@
+"""Splits a `ChunkScan` into more items, along axes that its body keeps apart."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from recurro.ir.dims import Dim, product
+from recurro.ir.graph import IRGraph, Value
+from recurro.ops import primitives as p
+from recurro.ops.array import transpose
+from recurro.ops.builder import Tensor, broadcast_to, reshape
+from recurro.passes.chunked.axes import Axis, Cuts, independent_axes, one_piece, piece_shape
+from recurro.passes.rules.rounding import likely_size
+
+#: Matrix units are filled by so many rows, and by multiples of so many columns.
+_ROWS, _COLUMNS = 64, 16
+
+
+def cuts_of(op: p.ChunkScan, body: IRGraph, wants_more: Callable[[int, IRGraph], bool]) -> Cuts:
+    """Axes, each with a number of pieces. They are halved while `wants_more` of the pieces' number and graph.
+
+    The axis to halve is the one that leaves the least to compute, since each piece repeats the rest.
+    """
+    steps = [*op.split(body.inputs)[1], *op.split_results(body.outputs)[1]]
+    axes = [x for x in independent_axes(body, op.carries) if all(x.get(y) != 0 for y in steps)]
+    cuts = [(axis, 1) for axis in axes]
+
+    def can_halve(axis: Axis, count: int) -> bool:
+        value, place = next(iter(axis.items()))
+        is_row = any(axis.get(x, len(x.shape)) < len(x.shape) - 1 for x in body.inputs[: op.carries])
+        return value.shape[place] % (2 * count * (_ROWS if is_row else _COLUMNS)) == 0
+
+    def work(cuts: Cuts) -> int:
+        return sum(likely_size(product(piece_shape(x, cuts))) for x in body.values())
+
+    while wants_more(pieces_of(cuts), one_piece(body, cuts)):
+        halved = [[(x, n * (1 + (x is axis))) for x, n in cuts] for axis, n in cuts if can_halve(axis, n)]
+        if not halved:
+            break
+        cuts = min(halved, key=work)
+    return [(axis, count) for axis, count in cuts if count > 1]
+
+
+def pieces_of(cuts: Cuts) -> int:
+    return math.prod(count for _, count in cuts)
+
+
+def split(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor], cuts: Cuts) -> list[Tensor]:
+    """Its results, from one whose last axes of items are the pieces of `cuts`."""
+    counts = [count for _, count in cuts]
+    sequences, yields = (range(op.carries, op.carries + n) for n in (op.sequences, op.yields))
+    given = [
+        _Pieces(op, value, cuts, is_carry=n < op.carries, has_steps=n in sequences).of(x)
+        for n, (value, x) in enumerate(zip(body.inputs, operands, strict=True))
+    ]
+    results = operands[0].builder.emit_many(
+        replace(op, items=(*op.items, *counts)), given, [one_piece(body, cuts)]
+    )
+    return [
+        _Pieces(op, value, cuts, is_carry=n < op.carries, has_steps=n in yields).joined(y)
+        for n, (value, y) in enumerate(zip(body.outputs, results, strict=True))
+    ]
+
+
+class _Pieces:
+    """Converts an operand or a result between [*lead, *whole] and [*lead, *pieces, *piece].
+
+    Along an axis that its value in the body lacks, all pieces are alike.
+    """
+
+    def __init__(self, op: p.ChunkScan, value: Value, cuts: Cuts, *, is_carry: bool, has_steps: bool) -> None:
+        lead = (*(() if is_carry else (op.steps if has_steps else op.chunks,)), *op.items)
+        piece = piece_shape(value, cuts)[has_steps:]
+        self._whole = (*lead, *value.shape[has_steps:])
+        self._all = (*lead, *(count for _, count in cuts), *piece)
+        self._distinct: list[Dim] = [*lead, *(count if value in axis else 1 for axis, count in cuts), *piece]
+        cut = (axis.get(value, has_steps) - has_steps for axis, _ in cuts)
+        places = [*(-1 for _ in lead), *cut, *range(len(piece))]
+        #: The order of axes that puts the pieces of each axis just before it.
+        self._order = sorted(range(len(places)), key=places.__getitem__)
+
+    def of(self, x: Tensor) -> Tensor:
+        x = reshape(x, [self._distinct[n] for n in self._order])
+        return broadcast_to(transpose(x, map(self._order.index, range(x.rank))), self._all)
+
+    def joined(self, y: Tensor) -> Tensor:
+        if (shape := tuple(self._distinct)) != y.shape:
+            y = y.builder.emit(p.Slice((0,) * y.rank, shape, (1,) * y.rank), y)
+        return reshape(transpose(y, self._order), self._whole)

@@ -1,0 +1,64 @@
+"""A `ChunkScan` that is fitted to a GPU gives what it gave, from kernels that fill the GPU."""
+
+import pytest
+
+from recurro.engines.reference import ReferenceEngine
+from recurro.ir.dtype import DType
+from recurro.ops import primitives as p
+from recurro.passes.chunked import splitting
+from recurro.passes.chunked.fitting import fit_to_gpu
+from support.chunked import Training, widths
+from support.random_graphs import engine_for
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(splitting, "_ROWS", 4)
+    monkeypatch.setattr(splitting, "_COLUMNS", 3)
+
+
+def fitted(blocks, dtype=DType.F32, **form):
+    training = Training(11, (2,), widths(8, 6, **form), 4, dtype, for_gpu=True)
+    training.rewrite(lambda graph, guards: fit_to_gpu(graph, guards, blocks))
+    return training
+
+
+def kernels(graph):
+    """The items of each scan, with whether it is sequential."""
+    scans = (op for node in graph.nodes if isinstance(op := p.primitive_of(node), p.ChunkScan))
+    return [(op.items, op.carries > 0) for op in scans]
+
+
+@pytest.mark.parametrize("blocks", [4, 64])
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"gate": "head", "value_gate": True},
+        {"gate": "channel"},
+        {"gate": "head", "delta": "head"},
+        {"value_gate": True, "delta": "channel"},
+    ],
+    ids=str,
+)
+def test_both_passes_still_match_the_loop(form, blocks):
+    fitted(blocks, **form).check(ReferenceEngine())
+
+
+def test_yields_stay_with_carries_whose_pieces_fill_the_gpu():
+    forward, backward = map(kernels, fitted(4, gate="head", delta="head").graphs)
+    assert forward == [((2,), False), ((2, 2), True)]
+    assert backward == [((2,), False), ((2, 2), True), ((2,), False)]
+
+
+def test_few_items_leave_only_the_cycle_in_the_sequential_kernel():
+    training = fitted(64, DType.BF16, gate="head")
+    for graph in training.graphs:
+        assert kernels(graph) == [((2,), False), ((2, 2, 2), True), ((2,), False)]
+        (cycle,) = (node for node in graph.nodes if node.attributes.get("carries"))
+        assert sum(node.op == p.Matmul.name for node in cycle.regions[0].nodes) == 1
+        assert [y.dtype for y in cycle.outputs] == [DType.F32, DType.BF16]
+    training.check(ReferenceEngine(), 1e-2)
+
+
+def test_the_engines_run_the_pieces(native_device):
+    fitted(64, gate="head").check(engine_for(native_device))
