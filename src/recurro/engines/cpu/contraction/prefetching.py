@@ -78,7 +78,8 @@ def _prefetching(steps: Sequence[Step], after: Mapping[Symbol, Dim], target: Tar
     wanted = dict.fromkeys(
         x for step in steps if isinstance(step, Map) for x in _lines_of(step, after, target)
     )
-    for lines in sorted(wanted, key=lambda x: -x.count) if work else ():
+    fitting = [x for x in wanted if x.count * _LINE <= target.l2_bytes // 4]
+    for lines in sorted(fitting, key=lambda x: -x.count) if work else ():
         host = min(work, key=lambda x: sum(y.count for y in (lines, *shares.get(x, ()))) / work[x])
         shares.setdefault(host, []).append(lines)
     return tuple(

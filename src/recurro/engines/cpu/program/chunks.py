@@ -4,14 +4,15 @@ Then they never wait for one another, and a chunk's values stay in the cache of 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from recurro.engines.cpu.kernel.frame import KernelCall
 from recurro.engines.cpu.machine.target import Target
-from recurro.ir.dims import Dim, bounds, ceil_divide, maximum, minimum
-from recurro.lower.kernels import Chunk
+from recurro.ir.dims import Dim, bounds, ceil_divide, maximum, minimum, total
+from recurro.lower.kernels import Loop, Step, all_steps
 from recurro.lower.offsets import nominal
+from recurro.lower.scalar import extent
 
 #: With several chunks for each thread, one that starts late holds up no other.
 _CHUNKS_PER_THREAD = 2
@@ -34,13 +35,14 @@ class Sharing:
 
 
 def choose_sharing(
-    chunk: Chunk | None, calls: Iterable[KernelCall], target: Target, max_threads: int
+    loop: Loop, calls: Mapping[Step, Sequence[KernelCall]], target: Target, max_threads: int
 ) -> Sharing | None:
-    if chunk is None or not chunk.independent or max_threads == 1:
+    if (chunk := loop.chunk) is None or not chunk.independent or max_threads == 1:
         return None
-    costs = [(nominal(call.cycles), max(nominal(call.threads), 1)) for call in calls]
+    runs = [(call, n) for step, n in _passes(loop) for call in calls.get(step, ())]
+    costs = [(nominal(call.cycles * n), max(nominal(call.threads), 1)) for call, n in runs]
     whole = sum(cycles for cycles, _ in costs)
-    cycles = chunk.total * math.ceil(whole / chunk.most)
+    cycles = chunk.total * ceil_divide(total(nominal(call.cycles) * n for call, n in runs), chunk.most)
     even = ceil_divide(chunk.total, _CHUNKS_PER_THREAD * max_threads)
     rows = minimum(maximum(even, math.ceil(chunk.most / _MOST_PARTS)), chunk.most)
     worth = cycles // target.costs.cycles_per_thread
@@ -49,3 +51,12 @@ def choose_sharing(
     by_kernels = whole / (sum(cycles / threads for cycles, threads in costs) or 1) / 2
     least_threads = max(2, math.ceil(by_kernels))
     return Sharing(rows, threads, least_threads, cycles) if bounds(threads)[1] >= least_threads else None
+
+
+def _passes(loop: Loop) -> Iterator[tuple[Step, Dim]]:
+    """Each step inside a loop, with how often one pass runs it. Only an item's chunks of time count."""
+    for step in loop.steps:
+        count: Dim = 1
+        if loop.kind == "items" and isinstance(step, Loop) and step.kind == "chunks":
+            count = extent(step.counter)
+        yield from ((inner, count) for inner in all_steps([step]))

@@ -176,16 +176,18 @@ class WrittenKernels:
 
     def arguments(self, step: Step) -> Iterator[Argument]:
         """The arguments of the kernels of a step, and of the steps inside it."""
-        for inner in all_steps([step]):
-            yield from (argument for call in self.calls.get(inner, ()) for argument in call.arguments)
-            if isinstance(inner, Loop | Branch) and inner.condition is not None:
-                yield inner.condition
+        return (argument for inner in all_steps([step]) for argument in self._own_arguments(inner))
+
+    def _own_arguments(self, step: Step) -> Iterator[Argument]:
+        yield from (argument for call in self.calls.get(step, ()) for argument in call.arguments)
+        if isinstance(step, Loop | Branch) and step.condition is not None:
+            yield step.condition
 
     def _shared_loops(self, steps: Sequence[Step]) -> Iterator[tuple[Loop, SharedLoop]]:
-        for loop in (step for step in steps if isinstance(step, Loop)):
-            calls = (call for step in all_steps(loop.steps) for call in self.calls.get(step, ()))
-            if sharing := choose_sharing(loop.chunk, calls, self._module.target, self._max_threads):
-                outside = {x for step in steps if step is not loop for x in self.arguments(step)}
+        for loop in (x for x in self.steps if isinstance(x, Loop) and (x in steps or x.kind == "items")):
+            if sharing := choose_sharing(loop, self.calls, self._module.target, self._max_threads):
+                others = set(self.steps).difference(all_steps([loop]))
+                outside = {x for step in others for x in self._own_arguments(step)}
                 own = self.arena.bin_of.keys() & set(self.arguments(loop)) - outside
                 yield loop, SharedLoop(sharing, own, sorted({self.arena.bin_of[x] for x in own}))
 

@@ -10,7 +10,7 @@ from recurro.engines.cpu.llvm.writer import Module, Writer
 from recurro.engines.cpu.program.kernels import WrittenKernels
 from recurro.engines.cpu.program.matching import write_match
 from recurro.engines.cpu.program.steps import StepsEmitter, offsets
-from recurro.ir.dims import maximum, total
+from recurro.ir.dims import bounds, maximum, symbols_of, total
 from recurro.ir.dtype import DType
 from recurro.runtime.abi import Context
 
@@ -35,9 +35,13 @@ class ProgramEmitter(WrittenKernels):
     def _write_arena_bytes(self, module: Module) -> Writer:
         """Writes `arena_bytes`. After the bins, each thread but the first has a copy of a shared loop's."""
         code, bins = Writer(module, INDEX), self.arena.bins
-        copies = (
-            total(bins[n] for n in x.bins) * (x.sharing.threads - 1) for x in self.shared_loops.values()
-        )
+        copies = []
+        for shared in self.shared_loops.values():
+            threads = shared.sharing.threads
+            is_known = symbols_of(threads) <= set(self.signature.symbols)
+            copies.append(
+                total(bins[n] for n in shared.bins) * ((threads if is_known else bounds(threads)[1]) - 1)
+            )
         sizes = self.sizes(code.parameter(POINTER))
         code.leave(code.value(offsets(code, [*bins, functools.reduce(maximum, [0, *copies])], sizes)[-1]))
         return code

@@ -24,6 +24,9 @@ _PARAMETERS = 5
 _MOST_STEPS = 64
 #: A timed program first reads the clock this many times with nothing between, to learn what that costs.
 _IDLE_LAPS = 8
+#: A shared loop's job starts with `run`'s parameters. At these bytes it holds the first row that no thread
+#: has taken, and the counters of the loops around.
+_UNTAKEN, _COUNTERS = LINE, 2 * LINE
 #: Stands for the number of a thread that takes chunks.
 _THREAD = Symbol("thread", 0)
 
@@ -191,13 +194,18 @@ class StepsEmitter(_Caller):
             return super()._loop(loop)
         code, sharing, in_turn = self.code, shared.sharing, super()._loop
         threads, name = code.value(self._index(sharing.threads)), f"chunks{self._source.steps.index(loop)}"
-        task = code.module.define(name, _write_task(self._source, code.module, loop, timed=bool(self._rows)))
+        around = dict(self._counters)
+        task = code.module.define(
+            name, _write_task(self._source, code.module, loop, [*around], timed=bool(self._rows))
+        )
 
         def together() -> None:
-            job = code.stack(DType.U8, 2 * LINE, LINE)
+            job = code.stack(DType.U8, _COUNTERS + 8 * len(around), LINE)
+            for n, counter in enumerate(around.values()):
+                code.store(code.value(counter), code.at(job, _COUNTERS + 8 * n))
             for n, parameter in enumerate(self._parameters):
                 code.store(parameter, code.at(job, 8 * n))
-            code.store(code.constant(0), code.at(job, LINE))
+            code.store(code.constant(0), code.at(job, _UNTAKEN))
             self._spread(code.address_of(task), job, threads, sharing.cycles, meets=False)
             self._leave_if_failed()
 
@@ -224,17 +232,20 @@ class StepsEmitter(_Caller):
 class _ChunksEmitter(_Caller):
     """Writes a thread's part of a shared loop.
 
-    After `run`'s parameters come the thread's number, the place that holds the first row which no thread has
-    taken, and the call's own status.
+    After `run`'s parameters come the thread's number, the job, and the call's own status. `around` has the
+    symbols of the job's counters.
     """
 
     _name = "take"
 
-    def __init__(self, source: WrittenKernels, module: Module, loop: Loop, timed: bool) -> None:
+    def __init__(
+        self, source: WrittenKernels, module: Module, loop: Loop, around: Sequence[Symbol], timed: bool
+    ) -> None:
         super().__init__(source, module, timed)
         code, chunk, shared = self.code, loop.chunk, source.shared_loops[loop]
         assert chunk is not None
-        thread, untaken, status = (code.parameter(type) for type in (INDEX, POINTER, POINTER))
+        thread, job, status = (code.parameter(type) for type in (INDEX, POINTER, POINTER))
+        self._counters = {symbol: code.field(job, _COUNTERS + 8 * n) for n, symbol in enumerate(around)}
         if timed:
             self._counters[_THREAD] = thread
         *starts, size = offsets(code, [source.arena.bins[n] for n in shared.bins], self._sizes)
@@ -245,7 +256,7 @@ class _ChunksEmitter(_Caller):
 
         total, rows = self._index(chunk.total), self._index(shared.sharing.rows)
         with code.repeat() as each:
-            first = code.update_atomic("add", untaken, rows)
+            first = code.update_atomic("add", code.at(job, _UNTAKEN), rows)
             each.again = (first < total) & code.load_atomic(status).equals(0)
             with code.when(each.again):
                 self._counters |= {chunk.first: first, chunk.rows: code.minimum(rows, total - first)}
@@ -253,7 +264,9 @@ class _ChunksEmitter(_Caller):
                 self._context.call("poll")
 
 
-def _write_task(source: WrittenKernels, module: Module, loop: Loop, timed: bool) -> Writer:
+def _write_task(
+    source: WrittenKernels, module: Module, loop: Loop, around: Sequence[Symbol], timed: bool
+) -> Writer:
     """Writes the task that the threads of a shared loop run.
 
     Only the calling thread may poll, so each other has a context of its own, and hands over its fault.
@@ -263,11 +276,13 @@ def _write_task(source: WrittenKernels, module: Module, loop: Loop, timed: bool)
     pointer, *others = (code.field(job, 8 * n, None) for n in range(_PARAMETERS))
     context = Record(Context, pointer)
     number, status = source.steps.index(loop), context.address("status")
-    take = code.address_of(module.define(f"take{number}", _ChunksEmitter(source, module, loop, timed).code))
+    take = code.address_of(
+        module.define(f"take{number}", _ChunksEmitter(source, module, loop, around, timed).code)
+    )
 
     own = unpolled_context(code, "idle")
     chosen = code.select(thread.equals(0), context.pointer, own.pointer)
-    code.call_void(take, chosen, *others, thread, code.at(job, LINE), status)
+    code.call_void(take, chosen, *others, thread, job, status)
     fault = own.load("status")
     with code.when(fault.differs(0)), code.when(code.swap_if(status, 0, fault)):
         for name in ("value", "low", "high"):
