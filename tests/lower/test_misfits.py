@@ -8,10 +8,10 @@ from support.graphs import parse_model
 
 STORED = {
     "w": np.ones((8, 8), np.float32),
-    "by_head": np.arange(32, dtype=np.float32).reshape(2, 4, 4),
+    "by_head": np.arange(2 * 600 * 600, dtype=np.float32).reshape(2, 600, 600),
     "taps": np.ones((8, 8, 3), np.float32),
-    "in_heads": np.array([0, 2, 1, 4]),
-    "flat": np.array([0, 8]),
+    "in_heads": np.array([0, 2, 1, 600]),
+    "flat": np.array([0, 1200]),
     "zero": np.array([0]),
     "last": np.array([-1]),
     "far": np.array([-(2**62)]),
@@ -36,8 +36,8 @@ def recurrences(body, state=(8,), batches=(4,)):
 @pytest.mark.parametrize(
     ("state", "body", "reason"),
     [
-        ((8, 8), "at = MatMul(x, h) next = Tanh(at)", "right-hand matrix of a product depends on the state"),
-        ((8, 8), "at = MatMul(h, x) next = Tanh(at)", "right-hand matrix of a product changes from step"),
+        ((96, 96), "at = MatMul(x, h) next = Tanh(at)", "two large matrices that both change"),
+        ((96, 96), "at = MatMul(h, x) next = Tanh(at)", "two large matrices that both change"),
         ((8, 5), "at = Conv <pads = [1, 1]> (h, taps) next = Add(at, x)", "it has a convolution"),
         ((8,), "p = MatMul(h, w) at = ReduceSum(p, zero) next = Sub(p, at)", "across rows"),
         ((8,), "at = Slice(h, last, far, zero, last) next = MatMul(at, w)", "moves values between rows"),
@@ -46,9 +46,9 @@ def recurrences(body, state=(8,), batches=(4,)):
         ((8,), "i = Cast <to = 7> (x) at = GatherElements <axis = 1> (h, i) next = Add(at, x)", "a gather"),
         ((8,), "i = Cast <to = 7> (x) at = ScatterElements <axis = 1> (h, i, x) next = Neg(at)", "a scatter"),
         (
-            (8,),
-            "s = Reshape(h, in_heads) at = MatMul(s, by_head) j = Reshape(at, flat) next = MatMul(j, w)",
-            "such as heads",
+            (1200,),
+            "s = Reshape(h, in_heads) at = MatMul(s, by_head) j = Reshape(at, flat) next = Softmax(j)",
+            "several vectors of each row",
         ),
     ],
 )
@@ -57,7 +57,11 @@ def test_the_reason_names_the_obstacle_and_its_node(state, body, reason, batches
     assert not entry.fused and reason in entry.reason and "at" in entry.culprits
 
 
-def test_a_matrix_that_several_rows_share_stands_in_the_way_only_when_the_batch_is_symbolic():
+def test_the_rows_may_be_the_last_axis_of_a_state():
+    assert recurrences("at = MatMul(w, h) next = Add(at, x)", (8, 5))[0].fused
+
+
+def test_a_large_matrix_that_several_rows_share_stands_in_the_way_only_when_the_batch_is_symbolic():
     body = "both = Add(h, x) at = MatMul(both, first) next = Tanh(at)"
-    assert recurrences(body, (8, 8))[0].fused
-    assert "the number of rows is not fixed" in recurrences(body, (8, 8), (4, 5))[0].reason
+    assert recurrences(body, (96, 96))[0].fused and recurrences(body, (8, 8), (4, 5))[0].fused
+    assert "the number of rows is not fixed" in recurrences(body, (96, 96), (4, 5))[0].reason

@@ -23,7 +23,7 @@ from recurro.engines.engine import Compiled, KernelReport
 from recurro.ir.dtype import DType
 from recurro.ir.signature import Signature
 from recurro.lower.kernels import LARGE_WEIGHT_BYTES, Program, Rewrites, Step, constants_of
-from recurro.lower.translate.block import LoweringOptions
+from recurro.lower.translate.block import LoweringOptions, RowSizes
 from recurro.runtime.native import NativeImage, NativeLoader, NativeProgram
 from recurro.runtime.weights import array_digest
 
@@ -117,6 +117,7 @@ def lowering_for(target: Target, threads: int = 1) -> LoweringOptions:
         weights_in_place=True,
         measures_freely=True,
         integers=target.integers,
+        row_sizes=RowSizes(target.l1_bytes // 2, tiles=True),
     )
 
 

@@ -33,6 +33,17 @@ class Integers:
 
 
 @dataclass(frozen=True)
+class RowSizes:
+    """How an engine wants a matrix state cut into the rows of a recurrence."""
+
+    #: The bytes of a row's carries, where an axis is cut in tiles.
+    most_bytes: int = 4 << 10
+    #: Whether all independent axes are cut only that far, so that the rest of them can fill vectors.
+    #: Otherwise only one is that the yields are summed along, and rows are as small as they can be.
+    tiles: bool = False
+
+
+@dataclass(frozen=True)
 class LoweringOptions:
     """An engine's choices of how to lower products and convolutions. Those that are on suit a CPU."""
 
@@ -58,6 +69,7 @@ class LoweringOptions:
     blocks: int = 0
     #: These are the machine's, so they hold in inner blocks too.
     integers: Integers = field(default_factory=Integers)
+    row_sizes: RowSizes = field(default_factory=RowSizes)
     #: The bytes of the largest filter that `winograd` applies to. The lowering sets it from the graph.
     largest_filter: float = math.inf
 
@@ -84,7 +96,9 @@ class Block:
 
     def inner(self, *, row_major: bool = False, options: LoweringOptions | None = None) -> "Block":
         """Makes an empty block for the body of a loop or a branch. Its axes get names of their own."""
-        options = replace(options or self.options, integers=self.options.integers)
+        options = replace(
+            options or self.options, integers=self.options.integers, row_sizes=self.options.row_sizes
+        )
         return Block(row_major, options, [], self.sources, self._numbers)
 
     def axis(self, extent: Dim, letter: str = "i") -> Symbol:

@@ -20,8 +20,10 @@ from recurro.lower.translate.loops.bodies import (
 )
 from recurro.lower.translate.loops.images import as_images, in_turns
 from recurro.lower.translate.loops.in_place import homes_in
+from recurro.lower.translate.loops.misfit import CONVOLUTION, Misfit
 from recurro.lower.translate.loops.scan_rows import PackedRows, PaddedRows, Time
-from recurro.lower.translate.loops.step_form import CONVOLUTION, Misfit, step_form
+from recurro.lower.translate.loops.step_form import Course, step_form
+from recurro.lower.translate.loops.step_products import with_plain_products
 from recurro.lower.views import Region, View
 from recurro.ops import primitives as p
 from recurro.ops.images import images_of
@@ -94,8 +96,10 @@ class _Scan:
         inner = block.inner(row_major=True, options=options)
         self._step(inner, lambda _: 0 if op.steps == 1 else counter.dim, {})
         kept = [region.buffer for region in (*(state.following for state in states), *stacks)]
-        kernels = fused(inner.steps, kept, eagerly=True)
-        found = step_form(block, kernels, states, stacks, counter, op.reverse, self._rows.lengths)
+        carried = (state.current.buffer for state in states)
+        steps = with_plain_products(inner.steps, carried, counter, finds_weights=op.steps != 1)
+        course = Course(counter, op.reverse, self._rows.lengths, op.is_packed)
+        found = step_form(block, fused(steps, kept, eagerly=True), states, stacks, course)
         block.steps += self._rows.spread(found)
 
     def as_loop(self, misfit: Misfit) -> None:

@@ -1,59 +1,43 @@
 """Recognises the fused kernels of a scan's body as the stages of one recurrence.
 
-The body's buffers are row-major. It fits if they can all be read as [group, row, unit] in such a way that
-each kernel stays within the group and row that it computes.
-
-A product's matrix is as a rule the same for all the rows of a group, which share it as weights. A matrix that
-serves only one vector, as an attention's memory does, may also change with the row, and its sizes with the
-call. Such a product becomes a `Fold`.
+The independent axes of the state become groups and rows, wherever they stand. A product's matrix is as a rule
+the same for all the rows of a group, which share it as weights. Any other product becomes a `Fold`: one with
+an attention's memory, with a matrix state, or with a small matrix that changes from step to step.
 """
 
-import contextlib
-from collections.abc import Container, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
-from recurro.ir.dims import Dim, Shape, Symbol, product, provably_nonnegative, symbols_of, total
-from recurro.lower.kernels import Carry, Map, Recurrence, Stage, Step, Store, Write, loaded, relocated, stored
-from recurro.lower.offsets import flat, locate, nominal, points, step_along, unravel
+from recurro.ir.dims import Dim, Symbol, product, provably_nonnegative, symbols_of, total
+from recurro.lower.kernels import Carry, Map, Recurrence, Stage, Step, Store, Write, stored
+from recurro.lower.offsets import Index, locate, nominal, points, unravel
 from recurro.lower.rewrite.sums import as_fold, dots_of, summed
 from recurro.lower.scalar import (
     Buffer,
     Dot,
-    Fold,
     Let,
     Load,
+    Position,
     Read,
     Rewriter,
     Scalar,
     Slot,
     extent,
-    moving,
     position,
     walk,
 )
-from recurro.lower.translate.block import Block
-from recurro.lower.translate.loops.row_order import with_rows_first
+from recurro.lower.translate.block import Block, axes_of
+from recurro.lower.translate.loops.independence import Body, Digit, Trace
+from recurro.lower.translate.loops.misfit import CONVOLUTION, PRODUCTS, Misfit
+from recurro.lower.translate.loops.off_cycle import hoisted
+from recurro.lower.translate.loops.row_choice import in_rows
+from recurro.lower.translate.loops.step_products import changes
 from recurro.lower.views import Region, View
 from recurro.ops import primitives as p
 
-CONVOLUTION = "it has a convolution"
-_PRODUCTS = (p.Matmul, p.Conv)
-
-
-class Misfit(Exception):
-    """The exception that says why a scan does not fit the step form, in words for the author of the cell.
-
-    `sources` numbers the source nodes of the kernel at fault. If only some kinds of primitive can be to blame
-    among those, `ops` has them.
-    """
-
-    def __init__(self, reason: str, sources: frozenset[int] = frozenset(), *ops: type[p.Primitive]) -> None:
-        super().__init__(reason)
-        self.sources, self.ops = sources, ops
-
-
-class _RowsTooWide(Misfit):
-    """A misfit that might go away if one more axis of the state were counted as rows."""
+#: A product of two matrices becomes a fold up to this many multiply-adds. A larger one needs real tiles.
+_LARGEST_FOLD = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -67,278 +51,241 @@ class State:
     following: Region
 
 
+@dataclass(frozen=True)
+class Course:
+    """How a scan goes through its steps. The rows of a packed one are added later, so it has only groups."""
+
+    time: Symbol
+    reverse: tuple[bool, ...]
+    lengths: View | None
+    is_packed: bool
+
+
 def step_form(
-    block: Block,
-    body: Sequence[Step],
-    states: Sequence[State],
-    stacks: Sequence[Region],
-    time: Symbol,
-    reverse: tuple[bool, ...],
-    lengths: View | None,
+    block: Block, steps: Sequence[Step], states: Sequence[State], stacks: Sequence[Region], course: Course
 ) -> list[Step]:
-    """Gives the steps that run `body` at every `time`: the work that needs no state, then the recurrence.
+    """Gives the steps that run a body at every time: the recurrence, and the work before and after it.
 
     It raises a `Misfit` if the body does not fit.
     """
+    maps = [step for step in steps if isinstance(step, Map) and not step.ordered]
+    for other in (step for step in steps if step not in maps):
+        raise Misfit("it writes elements by index (a scatter)", other.sources, p.Scatter)
     states = [state for state in states if state.initial.size != 0]
-    ahead, kernels = _hoisted(body, states, stacks, time)
+    pairs, outer = [(x.current.buffer, x.following.buffer) for x in states], {x.buffer for x in stacks}
+    carried = [buffer for pair in pairs for buffer in pair]
+    ahead, kernels = hoisted(maps, carried, outer, course.time)
     if not states:
-        return ahead
-    inner = {x.buffer: frozenset[int]() for state in states for x in (state.current, state.following)}
-    outer = {*inner, *(stack.buffer for stack in stacks)}
-    inner |= {buffer: k.sources for k in kernels for buffer in stored(k) if buffer not in outer}
+        return [*ahead]
+    if not all(provably_nonnegative(state.initial.size - 1) for state in states):
+        raise Misfit("its state may be empty")
+    inner = (*carried, *(x for kernel in kernels for x in stored(kernel) if x not in outer))
     for kernel in kernels:
-        _check_any_rows(kernel, inner, time)
-    try:
-        return [*ahead, _recurrence(block, kernels, states, inner, time, reverse, lengths)]
-    except Misfit as misfit:
-        rows = next((size for size in states[0].initial.shape if size != 1), 1)
-        turned = with_rows_first(kernels, rows, outer.intersection(inner), outer)
-        with contextlib.suppress(Misfit):
-            return [*ahead, _recurrence(block, turned, states, inner, time, reverse, lengths)]
-        raise misfit from None
+        _check_any_rows(kernel, inner)
+    main = max(states, key=lambda state: (len(state.initial.shape), nominal(state.initial.size)))
+    ends = (_ends(block, state) for state in (main, *(x for x in states if x is not main)))
+    whole = Body((*ends, *kernels), {buffer: buffer.size for buffer in inner})
+    leading = max(1, len(course.lengths.shape) if course.lengths else 0)
+    body, after = in_rows(
+        whole, pairs, sum(n != 1 for n in main.initial.shape[:leading]), course.time, block.options.row_sizes
+    )
+    form = _Form(block, body, states, course, _Batch(whole, main, len(course.reverse) > 1))
+    return [*ahead, form.recurrence(block.sources.union(*(x.sources for x in whole.kernels))), *after]
 
 
-def _recurrence(
-    block: Block,
-    kernels: Sequence[Map],
-    states: Sequence[State],
-    inner: Mapping[Buffer, frozenset[int]],
-    time: Symbol,
-    reverse: tuple[bool, ...],
-    lengths: View | None,
-) -> Recurrence:
-    """Tries the ways to read the state as groups and rows, and gives the recurrence of the best that fits."""
-    shape = max((state.initial.shape for state in states), key=len)
-    batch = frozenset.intersection(*(symbols_of(state.initial.size) for state in states))
-    sources = block.sources.union(*(k.sources for k in kernels), *(s.initial.sources for s in states))
-    misfits: dict[int, Misfit] = {}
-    fits: list[tuple[int, Recurrence]] = []
-    for axes, groups, rows in _splits(shape, len(reverse)):
-        try:
-            frame = _Frame(block, time, block.axis(groups, "g"), block.axis(rows, "r"), inner, batch)
-            stages = tuple(stage for kernel in kernels for stage in frame.stages(kernel))
-            carries = tuple(map(frame.carry, states))
-        except Misfit as misfit:
-            misfits[axes] = misfit.with_traceback(None)
-            continue
-        directions = reverse * (groups // len(reverse))
-        ends = None if lengths is None else frame.per_row(lengths)
-        found = Recurrence(time, frame.group, frame.row, directions, carries, stages, sources, ends)
-        fits.append((nominal(frame.folded + _weights_read(found)), found))
-        if frame.folded == 0:
-            break
-    if not fits:
-        raise _most_telling(misfits, shape)
-    # With fewer rows and more groups, a row's matrix becomes a group's weights. That is better, unless the
-    # groups would then read the same other weights, each for itself.
-    return min(reversed(fits), key=lambda fit: fit[0])[1]
+def _ends(block: Block, state: State) -> Map:
+    """A kernel that stands for the two ends of a carry, so that axes are followed through them too.
+
+    It stores each element's first value, and its place in the whole state.
+    """
+    index = block.index(state.initial.shape)
+    offset = state.current.offset(index)
+    first = Store(state.current.buffer, offset, state.initial.at(index))
+    return Map(axes_of(index), (first, Store(state.following.buffer, offset, Position(offset))))
 
 
-def _weights_read(kernel: Recurrence) -> Dim:
-    """Gives the number of weights that all the groups read in one step."""
-    products = ((stage, term) for stage in kernel.stages for term in stage.products)
-    return total(points((kernel.group, stage.unit, *x.axes)) * len(x.weights) for stage, x in products)
-
-
-def _check_any_rows(kernel: Map, inner: Container[Buffer], time: Symbol) -> None:
+def _check_any_rows(kernel: Map, inner: Container[Buffer]) -> None:
     """Raises a Misfit for the gathers and products that fit no choice of rows."""
     scalars = walk(kernel.scalars)
     gathered = {x.symbol for x in scalars if isinstance(x, Let)}
     if any(isinstance(x, Load) and x.buffer in inner and gathered & x.symbols for x in scalars):
         reason = "it reads elements by index (a gather) from a value that depends on the state"
         raise Misfit(reason, kernel.sources, p.Gather)
-    for dot in dots_of(kernel):
-        if len(dot.axes) > 1 or dot.valid:
-            raise Misfit(CONVOLUTION, kernel.sources, p.Conv)
-        if any(isinstance(x, Load) and x.buffer in inner for x in walk([dot.weight])):
-            fault = "depends on the state"
-        elif time in dot.weight.symbols:
-            fault = "changes from step to step"
-        elif not isinstance(extent(dot.axes[0]), int) and not _serves_one_vector(dot, kernel):
-            fault = "has a depth that changes from call to call"
-        else:
-            continue
-        raise Misfit(f"the right-hand matrix of a product {fault}", kernel.sources, *_PRODUCTS)
+    if any(len(dot.axes) > 1 or dot.valid for dot in dots_of(kernel)):
+        raise Misfit(CONVOLUTION, kernel.sources, p.Conv)
 
 
-def _serves_one_vector(dot: Dot, kernel: Map) -> bool:
-    """Whether a step uses each element of the product's matrix once, so that nothing is lost in a `Fold`."""
-    return dot.weight.symbols.issuperset(kernel.axes)
+@dataclass(frozen=True)
+class _Batch:
+    """The first axes of a state, which its author takes for rows: any directions, and the one after them."""
+
+    body: Body
+    state: State
+    has_directions: bool
+
+    def misfit(self) -> Misfit | None:
+        """Why one of them is not independent, if so."""
+        shape, buffer = self.state.initial.shape, self.state.current.buffer
+        for n, size in enumerate(shape[: 1 + self.has_directions]):
+            if size != 1 and (found := Trace(self.body, Digit(buffer, product(shape[n + 1 :]), size)).misfit):
+                return found
+        return None
 
 
-def _most_telling(misfits: Mapping[int, Misfit], shape: Shape) -> Misfit:
-    """Picks one of the misfits, which are keyed by how many leading axes of the state were taken as rows.
-
-    It takes the widest rows that are not too wide. Narrower ones would cut apart what the cell treats as one
-    vector, and any product would then seem to mix rows.
-    """
-    found, too_wide, remark = Misfit("its state may be empty"), 0, ""
-    for axes, misfit in sorted(misfits.items()):
-        if too_wide and axes == len(shape):
-            break
-        found = misfit
-        if not isinstance(misfit, _RowsTooWide):
-            if len(shape) > 2 and axes:
-                which = "the first axis" if axes == 1 else f"the first {axes} axes"
-                remark = f" (its rows run along {which} of its state {list(shape)})"
-            break
-        too_wide = axes
-    return Misfit(f"{found}{remark}", found.sources, *found.ops)
-
-
-def _hoisted(
-    body: Sequence[Step], states: Sequence[State], stacks: Sequence[Region], time: Symbol
-) -> tuple[list[Step], list[Map]]:
-    """Separates the kernels that can run for all times at once from those that need the state."""
-    recurrent = {region.buffer for state in states for region in (state.current, state.following)}
-    kernels = [kernel for kernel in body if isinstance(kernel, Map) and not kernel.ordered]
-    for other in (step for step in body if step not in kernels):
-        raise Misfit("it writes elements by index (a scatter)", other.sources, p.Scatter)
-    staying: set[Map] = set()
-    while joining := [
-        k for k in kernels if k not in staying and not recurrent.isdisjoint(loaded(k) + stored(k))
-    ]:
-        staying.update(joining)
-        recurrent.update(buffer for kernel in joining for buffer in stored(kernel))
-    early = {buffer for k in kernels if k not in staying for buffer in stored(k)} - {s.buffer for s in stacks}
-    timed = {buffer: Buffer(buffer.dtype, buffer.size * extent(time)) for buffer in early}
-    now = position(time)
-
-    def place(buffer: Buffer, offset: Dim) -> tuple[Buffer, Dim]:
-        return (timed[buffer], now * buffer.size + offset) if buffer in timed else (buffer, offset)
-
-    ahead: list[Step] = [
-        Map((*moving(time), *k.axes), relocated(k, place).stores, k.sources)
-        for k in kernels
-        if k not in staying
-    ]
-    return ahead, [relocated(kernel, place) for kernel in kernels if kernel in staying]
-
-
-def _splits(shape: Shape, directions: int) -> Iterator[tuple[int, int, Dim]]:
-    """Yields the ways to read the leading axes of a state as groups and rows, with the most rows first.
-
-    Each is three numbers: of those axes, of groups and of rows.
-    """
-    ends = [*reversed(range(len(shape))), len(shape)]
-    for end in ends:
-        for start in range(end + 1) if directions == 1 else range(1, min(end, 1) + 1):
-            groups, rows = product(shape[:start]), product(shape[start:end])
-            if isinstance(groups, int) and provably_nonnegative(rows - 1):
-                yield end, groups, rows
-
-
-class _Frame:
-    """Rewrites a body in terms of one choice of groups and rows.
-
-    `inner` has the buffers that become slots. With each come the source nodes that compute it, or none for a
-    state. `batch` has the symbols in the sizes of all the states, which must be left to the rows.
-    """
+class _Form:
+    """Makes a recurrence of the body of one row. The body's first kernels are the `_ends` of the `states`."""
 
     def __init__(
-        self,
-        block: Block,
-        time: Symbol,
-        group: Symbol,
-        row: Symbol,
-        inner: Mapping[Buffer, frozenset[int]],
-        batch: frozenset[Symbol],
+        self, block: Block, body: Body, states: Sequence[State], course: Course, batch: _Batch
     ) -> None:
-        self.group, self.row = group, row
-        #: The elements of all the matrices whose products have become folds.
-        self.folded: Dim = 0
-        self._block, self._time, self._batch = block, time, batch
-        self._line = flat((group, row))
-        self._slots = {b: Slot(b.dtype, self._width(b.size, sources)) for b, sources in inner.items()}
+        self._block, self._body, self._course, self._batch = block, body, course, batch
+        ends = {kernel.stores[0].buffer: kernel for kernel in body.kernels[: len(states)]}
+        self._ends, self._kernels = [(x, ends[x.current.buffer]) for x in states], body.kernels[len(states) :]
+        self._slots = {buffer: Slot(buffer.dtype, width) for buffer, width in body.widths.items()}
 
-    def stages(self, kernel: Map) -> Iterator[Stage]:
-        """Yields the kernel's stage. If it has both weights and folded products, those come before it."""
-        unit, offset = self._unit(points(kernel.axes), kernel.sources)
-
-        def read(scalar: Scalar) -> Scalar:
-            if isinstance(scalar, Load) and scalar.buffer in self._slots:
-                return Read(self._slots[scalar.buffer], self._within(scalar, kernel))
-            return scalar
-
-        rewrite = Rewriter(locate(offset, kernel.axes), read)
-        stores = tuple(store.rewritten(rewrite) for store in kernel.stores)
-        dots = dots_of(kernel)
-        lone = (rewrite(dot) for dot in dots if _serves_one_vector(dot, kernel))
-        folds = {x: as_fold(x) for x in lone if isinstance(x, Dot) and not self._has_weights(x, unit)}
-        if folds:
-            self.folded += total(points((*kernel.axes, *dot.axes)) for dot in folds)
-            given = dict[Scalar, Scalar](folds.items())
-            for dot, fold in folds.items() if len(folds) < len(dots) else ():
-                slot = Slot(fold.dtype, extent(unit))
-                given[dot] = Read(slot, position(unit))
-                yield Stage(unit, (), (Write(slot, position(unit), fold),), ())
-            stores = tuple(store.rewritten(Rewriter(given=given)) for store in stores)
-        products, stores = summed(stores, [self._time, self.row])
-        if products and not isinstance(extent(unit), int):
-            reason = "the right-hand matrix of a product has a width that changes from call to call"
-            raise Misfit(reason, kernel.sources, *_PRODUCTS)
-        for term in products:
-            if unit in term.operand.symbols:
-                reason = "a product treats several parts of each row, such as heads, as separate vectors"
-                raise _RowsTooWide(reason, kernel.sources, *_PRODUCTS)
-            if any(self.row in weight.symbols for weight in term.weights.values()):
-                reason = (
-                    "a product's matrix serves only some of the rows, and the number of rows is not fixed"
-                )
-                raise Misfit(reason, kernel.sources, *_PRODUCTS)
-        writes = (
-            Write(self._slots[s.buffer], self._within(s, kernel), s.value)
-            for s in stores
-            if s.buffer in self._slots
+    def recurrence(self, sources: frozenset[int]) -> Recurrence:
+        block, course = self._block, self._course
+        self._check_widths()
+        grouped = self._grouped()
+        others = [axis for axis in self._body.axes if axis not in grouped]
+        group, row = block.axis(points(grouped), "g"), block.axis(points(others), "r")
+        places = locate(position(group), grouped) | locate(position(row), others)
+        stages = tuple(stage for x in self._kernels for stage in self._stages(x, grouped, places, row))
+        carries = tuple(self._carry(ends, places) for _, ends in self._ends)
+        repeats = nominal(extent(group)) // len(course.reverse)
+        reverse = tuple(direction for direction in course.reverse for _ in range(repeats))
+        lengths = self._lengths()
+        sources = sources.union(*(state.initial.sources for state, _ in self._ends))
+        return Recurrence(
+            course.time, group, row, reverse, carries, stages, sources, lengths and Rewriter(places)(lengths)
         )
+
+    def _check_widths(self) -> None:
+        """The symbols in the sizes of all the states must be left to the rows."""
+        batch = frozenset.intersection(*(symbols_of(state.initial.size) for state, _ in self._ends))
+        for kernel in self._body.kernels:
+            for width in (points(kernel.axes), *(self._body.widths.get(x, 1) for x in stored(kernel))):
+                if not batch.isdisjoint(symbols_of(width)) or not provably_nonnegative(width - 1):
+                    what = "a value" if kernel in self._kernels else "a state"
+                    reason = f"it has {what} whose size in each row changes from call to call"
+                    raise self._batch.misfit() or Misfit(reason, kernel.sources)
+
+    def _grouped(self) -> list[Symbol]:
+        """Chooses the axes that become groups, with that of the directions first.
+
+        With more groups, a row's matrix becomes a group's weights. That is better, unless the groups would
+        then read the same other weights, each for itself.
+        """
+        axes, dots = self._body.axes, [(x, dot) for x in self._kernels for dot in dots_of(x)]
+        needed = axes if self._course.is_packed else axes[: len(self._course.reverse) > 1]
+        firsts = {self._index(state, ends)[:1] for state, ends in self._ends}
+        if len(self._course.reverse) > 1 and not (axes and firsts == {(axes[0].dim,)}):
+            raise self._batch.misfit() or Misfit("it moves values between rows")
+        if not isinstance(points(needed), int):
+            raise Misfit("it has a state whose size in each row changes from call to call")
+        weighted = (x for x in axes if any(x in dot.weight.symbols for _, dot in dots))
+        free = [x for x in weighted if x not in needed and isinstance(extent(x), int)]
+        options = [[*needed, *more] for n in range(len(free) + 1) for more in itertools.combinations(free, n)]
+
+        def cost(grouped: Sequence[Symbol]) -> tuple[int, int, int]:
+            """The products that do not fit, the elements of matrices that a step reads, and the folds."""
+            folded = [(x, dot) for x, dot in dots if not self._has_weights(dot, x, grouped)]
+            read = (
+                points((*(axes if (x, dot) in folded else grouped), *x.axes, *dot.axes)) for x, dot in dots
+            )
+            return sum(bool(self._unfoldable(dot, x)) for x, dot in folded), nominal(total(read)), len(folded)
+
+        return min(options, key=cost) if free else options[0]
+
+    def _has_weights(self, dot: Dot, kernel: Map, grouped: Sequence[Symbol]) -> bool:
+        """Whether all the rows of a group multiply one vector each by the same matrix of fixed sizes."""
+        return (
+            isinstance(points((*kernel.axes, *dot.axes)), int)
+            and not changes(dot.weight, self._slots, self._course.time)
+            and all(axis in grouped for axis in self._body.axes if axis in dot.weight.symbols)
+            and dot.operand.symbols.isdisjoint(kernel.axes)
+        )
+
+    def _unfoldable(self, dot: Dot, kernel: Map) -> Misfit | None:
+        """Why a product without weights cannot be a fold, if it would lose too much by that."""
+        axes, own = (*self._body.axes, *kernel.axes), dot.weight.symbols.intersection(self._body.axes)
+        if dot.weight.symbols.issuperset(axes):
+            return None
+        if dot.convolves:
+            return Misfit(CONVOLUTION, kernel.sources, p.Conv)
+        spread = [axis for axis in self._body.axes if axis not in dot.weight.symbols & dot.operand.symbols]
+        if changes(dot.weight, self._slots, self._course.time):
+            reason = "it multiplies two large matrices that both change from step to step"
+        elif misfit := self._batch.misfit():
+            return misfit
+        elif not isinstance(points((*kernel.axes, *dot.axes)), int):
+            reason = "several rows or queries share a matrix whose sizes change from call to call"
+            return Misfit(reason, kernel.sources, *PRODUCTS)
+        elif not dot.operand.symbols.isdisjoint(kernel.axes):
+            reason = "a large product takes several vectors of each row, which the cell then mixes"
+            spread = []
+        else:
+            reason = "a large matrix serves only some of the rows, and the number of rows is not fixed"
+            spread = [axis for axis in spread if axis not in own]
+        work = points((*spread, *kernel.axes, *dot.axes))
+        is_small = isinstance(work, int) and work <= _LARGEST_FOLD
+        return None if is_small else Misfit(reason, kernel.sources, *PRODUCTS)
+
+    def _stages(
+        self, kernel: Map, grouped: Sequence[Symbol], places: dict[Symbol, Dim], row: Symbol
+    ) -> Iterator[Stage]:
+        """Yields the kernel's stage. If it has both weights and folded products, those come before it."""
+        unit = self._block.axis(points(kernel.axes), "u")
+
+        def read(x: Scalar) -> Scalar:
+            return (
+                Read(self._slots[x.buffer], x.offset)
+                if isinstance(x, Load) and x.buffer in self._slots
+                else x
+            )
+
+        rewrite = Rewriter(places | locate(position(unit), kernel.axes), read)
+        stores = tuple(store.rewritten(rewrite) for store in kernel.stores)
+        dots, given = dots_of(kernel), dict[Scalar, Scalar]()
+        folded = [dot for dot in dots if not self._has_weights(dot, kernel, grouped)]
+        for dot in folded:
+            if misfit := self._unfoldable(dot, kernel):
+                raise misfit
+            given[rewrite(dot)] = fold = rewrite(as_fold(dot))
+            if len(folded) < len(dots):
+                slot = Slot(fold.dtype, extent(unit))
+                given[rewrite(dot)] = Read(slot, position(unit))
+                yield Stage(unit, (), (Write(slot, position(unit), fold),), ())
+        if given:
+            stores = tuple(store.rewritten(Rewriter(given=given)) for store in stores)
+        products, stores = summed(stores, [self._course.time, row])
+        writes = (Write(self._slots[s.buffer], s.offset, s.value) for s in stores if s.buffer in self._slots)
         yield Stage(unit, products, tuple(writes), tuple(s for s in stores if s.buffer not in self._slots))
 
-    def carry(self, state: State) -> Carry:
-        current, following = self._slots[state.current.buffer], self._slots[state.following.buffer]
-        unit, offset = self._unit(state.initial.size, frozenset())
-        final = Store(state.current.buffer, offset, Read(current, position(unit)))
-        return Carry(
-            current, following, unit, state.initial.at(unravel(offset, state.initial.shape)), (final,)
-        )
+    def _carry(self, ends: Map, places: dict[Symbol, Dim]) -> Carry:
+        unit, (first, last) = self._block.axis(points(ends.axes), "u"), ends.stores
+        current, rewrite = self._slots[first.buffer], Rewriter(places | locate(position(unit), ends.axes))
+        final = Store(first.buffer, rewrite.index(_place(ends)), Read(current, position(unit)))
+        return Carry(current, self._slots[last.buffer], unit, rewrite(first.value), (final,))
 
-    def per_row(self, view: View) -> Scalar | None:
-        """Gives the element of `view` that applies to the whole row being computed, if there is one."""
-        share = points((self.group, self.row)) // view.size
-        if share * view.size != points((self.group, self.row)):
+    def _lengths(self) -> Scalar | None:
+        """The length that applies to the whole row being computed, if there is one."""
+        if (view := self._course.lengths) is None:
             return None
-        return view.at(unravel(self._line // share, view.shape))
+        length, *others = {view.at(self._index(state, ends)[: len(view.shape)]) for state, ends in self._ends}
+        if others or any(not length.symbols.isdisjoint(ends.axes) for _, ends in self._ends):
+            return None
+        own = [x for x in walk([length]) if isinstance(x, Load)]
+        loads = (x for kernel in self._kernels for x in walk(kernel.scalars) if isinstance(x, Load))
+        return None if any(x.buffer is y.buffer and x not in own for x in loads for y in own) else length
 
-    def _has_weights(self, dot: Dot, unit: Symbol) -> bool:
-        """Whether all rows multiply one vector each by the same matrix, whose sizes are fixed."""
-        is_fixed = isinstance(points((unit, *dot.axes)), int)
-        return is_fixed and self.row not in dot.weight.symbols and unit not in dot.operand.symbols
+    @staticmethod
+    def _index(state: State, ends: Map) -> Index:
+        return unravel(_place(ends), state.initial.shape)
 
-    def _unit(self, size: Dim, sources: frozenset[int]) -> tuple[Symbol, Dim]:
-        unit = self._block.axis(self._width(size, sources), "u")
-        return unit, self._line * extent(unit) + position(unit)
 
-    def _width(self, size: Dim, sources: frozenset[int]) -> Dim:
-        """Gives the number of elements in each row of a value that `sources` compute, or without any, of a
-        state.
-        """
-        lines = points((self.group, self.row))
-        width, what = size // lines, "a value" if sources else "a state"
-        if width * lines != size:
-            example = "a sum across rows" if sources else "a counter"
-            raise Misfit(f"it has {what} that does not belong to one row, such as {example}", sources)
-        if not self._batch.isdisjoint(symbols_of(width)) or not provably_nonnegative(width - 1):
-            reason = f"it has {what} whose size in each row changes from call to call"
-            raise (Misfit if sources else _RowsTooWide)(reason, sources)
-        return width
-
-    def _within(self, access: Load | Store, kernel: Map) -> Dim:
-        """Gives the offset of an access within the row that is being computed."""
-        width = self._slots[access.buffer].width
-        unit = access.offset - self._line * width
-        if symbols_of(unit).isdisjoint((self.group, self.row)):
-            return unit
-        folds = (x for x in walk(kernel.scalars) if isinstance(x, Fold | Dot))
-        if any(abs(step_along(unit, axis)) >= nominal(width) for fold in folds for axis in fold.axes):
-            raise Misfit("it sums or reduces across rows", kernel.sources, p.Reduce, p.ArgReduce, *_PRODUCTS)
-        raise Misfit("it moves values between rows, or puts another axis before the rows", kernel.sources)
+def _place(ends: Map) -> Dim:
+    """Where an element of a row's carry lies in the whole state."""
+    place = ends.stores[1].value
+    assert isinstance(place, Position)
+    return place.index

@@ -1,0 +1,86 @@
+"""Heads and matrix states fuse in both passes, however they are spelled."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from recurro.engines.cpu import CpuEngine
+from recurro.engines.reference import ReferenceEngine
+from recurro.ir.signature import Port, Signature
+from recurro.lower.kernels import Loop, Recurrence
+from recurro.lower.program import lower
+from recurro.lower.scalar import extent
+from recurro.lower.translate.block import LoweringOptions, RowSizes
+from support.random_graphs import engine_for
+from support.wide_cells import BATCH, delta_rule, heads, mamba, matrix_rnn, problem
+
+
+def recurrences(given, **sizes):
+    """The one recurrence of each pass."""
+    halves, options = given.halves, LoweringOptions(row_sizes=RowSizes(**sizes))
+    for graph in (halves.forward(given.guards), halves.backward(given.guards, list(given.seeds))):
+        ports = (tuple(Port("x", x.dtype, x.shape) for x in xs) for xs in (graph.inputs, graph.outputs))
+        steps = lower(graph, Signature(*ports), options).steps
+        (kernel,) = (step for step in steps if isinstance(step, Recurrence | Loop))
+        assert isinstance(kernel, Recurrence), kernel.reason
+        yield kernel
+
+
+def check(given, engine):
+    for actual, expected in zip(given.gradients(engine), given.gradients(ReferenceEngine()), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("layout", "spelling", "batch"),
+    [
+        ("second", "bmm", 5),
+        ("second", "row", BATCH.dim),
+        ("first", "column", BATCH.dim),
+        ("flat", "sum", BATCH.dim),
+    ],
+    ids=str,
+)
+def test_heads_are_groups_whose_rows_share_weights(layout, spelling, batch):
+    for kernel in recurrences(problem(heads, layout, spelling, batch=batch)):
+        assert (extent(kernel.group), extent(kernel.row)) == (3, batch)
+        assert sum(len(stage.products) for stage in kernel.stages) == 1
+
+
+@pytest.mark.parametrize(("spelling", "transposed"), [("row", False), ("column", False), ("sum", True)])
+def test_the_columns_of_a_matrix_state_are_rows_and_in_the_backward_pass_tiles(spelling, transposed):
+    forward, backward = recurrences(problem(delta_rule, spelling, transposed), most_bytes=1024)
+    assert (extent(forward.row), forward.carries[0].current.width) == (3 * 2 * 32, 12)
+    assert (extent(backward.row), backward.carries[0].current.width) == (3 * 2 * 2, 12 * 16)
+
+
+def test_sums_over_the_channels_do_not_keep_them_in_one_row():
+    for kernel in recurrences(problem(mamba, batch=BATCH.dim), most_bytes=1024, tiles=True):
+        assert (extent(kernel.row), kernel.carries[0].current.width) == (3 * BATCH.dim, 16 * 16)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda: problem(heads, "flat", "bmm", batch=BATCH.dim, lengths=[5, 0, 3]),
+        lambda: problem(mamba, lengths=[2, 5, 4], reverse=True),
+        lambda: problem(delta_rule, "row", batch=BATCH.dim),
+        lambda: problem(matrix_rnn),
+    ],
+    ids=["heads", "mamba", "delta", "matrix"],
+)
+def test_tiles_give_the_gradients_of_the_whole(given):
+    engine = CpuEngine()
+    engine.lowering = replace(engine.lowering, row_sizes=RowSizes(1024, tiles=True))
+    check(given(), engine)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [(heads, "second", "bmm"), (mamba,), (delta_rule, "row"), (matrix_rnn,)],
+    ids=lambda x: x[0].__name__,
+)
+def test_the_gpu_gives_the_same_gradients(case):
+    check(problem(*case, lengths=[2, 5, 4]), engine_for("cuda"))
