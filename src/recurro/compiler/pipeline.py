@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from recurro.compiler.debug import CODE, GRAPHS, PASSES, trace
@@ -24,7 +25,7 @@ from recurro.lower.translate.block import LoweringOptions
 from recurro.lower.verify import verify_program
 from recurro.ops.primitives import ChunkScan
 from recurro.ops.verify import verify
-from recurro.passes.chunked.fitting import fit_to_gpu
+from recurro.passes.chunked.fitting import fit_to_cpu, fit_to_gpu
 from recurro.passes.convolved import in_place_operands
 from recurro.passes.dead_code import remove_dead_code
 from recurro.passes.ranges import narrow_ranges
@@ -123,8 +124,9 @@ def run_passes(
         unit = watch.graph("round", unit._replace(graph=graph))
     if lift:
         unit = watch.graph(lift[0], lift[1](unit))
-    if lowering.blocks and any(node.op == ChunkScan.name for node in unit.graph.walk()):
-        unit = watch.graph("fit", unit._replace(graph=fit_to_gpu(unit.graph, unit.guards, lowering.blocks)))
+    if target and any(node.op == ChunkScan.name for node in unit.graph.walk()):
+        fit = partial(fit_to_gpu, blocks=lowering.blocks) if lowering.blocks else fit_to_cpu
+        unit = watch.graph("fit", unit._replace(graph=fit(unit.graph, unit.guards)))
     if lay_out:
         unit = unit._replace(signature=lay_out(unit.signature))
     if target is None:

@@ -93,6 +93,8 @@ class Block:
     #: The source nodes being translated.
     sources: frozenset[int] = frozenset()
     _numbers: Iterator[int] = field(default_factory=itertools.count)
+    #: In the body of a `ChunkScan`, how many of the chunk's steps are not past the end.
+    live_steps: Dim | None = None
 
     def inner(self, *, row_major: bool = False, options: LoweringOptions | None = None) -> "Block":
         """Makes an empty block for the body of a loop or a branch. Its axes get names of their own."""

@@ -54,7 +54,7 @@ def translate(
         block.sources = node.sources or around
         places = {n: homes[y] for n, y in enumerate(node.outputs) if y in homes} if homes else {}
         operands = [known[value] for value in node.operands]
-        if places and node.op != p.Chunks.name:
+        if places and node.op not in (p.Chunks.name, p.ChunkScan.name):
             later = IRGraph((), tuple(nodes[number + 1 :]), graph.outputs).used()
             later.update([part for value in later for part in _parts(value)])
             operands = _before_update(block, node, places, known, later)
@@ -118,7 +118,7 @@ def _results(
             assert all(n in homes for n in op.split_results(range(len(types)))[2])
             return chunks(block, op, bodies, rows, operands, places[op.carries :])
         case p.ChunkScan():
-            return chunk_scan(block, op, bodies[0], operands, types)
+            return chunk_scan(block, node, bodies[0], operands, homes)
         case p.While():
             return while_loop(block, op, bodies[0], operands, node.regions[0], homes)
         case p.If() | p.Sized():

@@ -29,6 +29,9 @@ class ChunkScan(Primitive, name="chunk_scan"):
     The chunks are taken from the last to the first if `reverse`. Without carries, their order is free. There
     is at least one step and one item. A body that has no summaries leaves its carries as they are in a chunk
     of nothing but zeros, so a pass may add such chunks.
+
+    A chunk scan in the body of another takes the steps of that one's chunk, and has no items. It may leave
+    out the chunks that lie past the last step, so its body must leave the carries alone in those.
     """
 
     items: Shape

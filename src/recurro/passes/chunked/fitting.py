@@ -1,4 +1,4 @@
-"""Chooses how each `ChunkScan` is parted and split, so that its kernels fill a GPU."""
+"""Reshapes each `ChunkScan` for an engine. On a GPU it is parted and split, so that its kernels fill that."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,6 +12,7 @@ from recurro.passes.chunked.axes import Cuts
 from recurro.passes.chunked.fission import parted
 from recurro.passes.chunked.rebuilding import with_chunk_scans
 from recurro.passes.chunked.splitting import cuts_of, pieces_of, split
+from recurro.passes.chunked.turning import TURNING
 from recurro.passes.dead_code import remove_dead_code
 from recurro.passes.rules.rounding import likely_size
 
@@ -24,6 +25,13 @@ def fit_to_gpu(graph: IRGraph, guards: Guards, blocks: int) -> IRGraph:
     for step in (_parted, _split):
         graph = remove_dead_code(with_chunk_scans(graph, guards, partial(step, blocks=blocks)), guards)
     return graph
+
+
+def fit_to_cpu(graph: IRGraph, guards: Guards) -> IRGraph:
+    def turned(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        return operands[0].builder.emit_many(op, operands, [TURNING.apply(body, guards)])
+
+    return remove_dead_code(with_chunk_scans(graph, guards, turned), guards)
 
 
 def _parted(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor], *, blocks: int) -> Sequence[Tensor]:

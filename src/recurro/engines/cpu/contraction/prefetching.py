@@ -55,24 +55,24 @@ def with_prefetching(steps: Sequence[Step], target: Target) -> Iterator[Step]:
     for step in steps:
         if isinstance(step, Loop) and step.kind == "items" and step.chunk:
             item = step.chunk.first
-            inner = [_with_next_chunk(x, item, target) for x in step.steps]
-            yield replace(step, steps=_prefetching(inner, {item: item.dim + 1}, target))
+            yield _with_next(step, {item: item.dim + 1}, target)
         else:
             yield step
 
 
-def _with_next_chunk(step: Step, item: Symbol, target: Target) -> Step:
-    """After an item's last chunk comes the first of the next item."""
-    if not isinstance(step, Loop) or step.kind != "chunks":
-        return step
-    following = step.counter.dim + 1
-    is_last = maximum(following - step.counter.high, 0)
-    after = {step.counter: following * (1 - is_last), item: item.dim + is_last}
-    return replace(step, steps=_prefetching(step.steps, after, target))
+def _with_next(loop: Loop, after: Mapping[Symbol, Dim], target: Target) -> Loop:
+    """`after` gives the counters of the loop's next pass. An inner loop starts again in that one."""
+    steps = list(loop.steps)
+    for n, inner in enumerate(steps):
+        if isinstance(inner, Loop) and inner.kind == "chunks":
+            following = inner.counter.dim + 1
+            is_last = maximum(following - inner.counter.high, 0)
+            outer = {x: x.dim + is_last * (value - x.dim) for x, value in after.items()}
+            steps[n] = _with_next(inner, {**outer, inner.counter: following * (1 - is_last)}, target)
+    return replace(loop, steps=_prefetching(steps, after, target))
 
 
 def _prefetching(steps: Sequence[Step], after: Mapping[Symbol, Dim], target: Target) -> tuple[Step, ...]:
-    """The steps of a pass. `after` gives the counters of the next one."""
     work = {x: size for x in steps if type(x) is Contraction and isinstance(size := _work(x), int)}
     shares: dict[Step, list[Lines]] = {}
     wanted = dict.fromkeys(
