@@ -5,7 +5,9 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
+from recurro.ir.dims import product
 from recurro.ir.graph import IRGraph, Node, Value
+from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
 from recurro.ops.array import cast
 from recurro.ops.builder import Builder, Tensor
@@ -18,6 +20,8 @@ from recurro.passes.differentiate.tape import Joint, Pullback, ScanRule, joint
 _INTERVAL = 128
 #: The last interval is padded, so a sequence of only a few would waste too much.
 _LEAST_INTERVALS = 4
+#: Up to this many bytes, saving every carry is quicker than computing it again.
+_MOST_BYTES = 1 << 25
 
 
 def chunk_scan_rule(
@@ -25,14 +29,22 @@ def chunk_scan_rule(
 ) -> tuple[list[Tensor], Pullback]:
     """A `ScanRule`, once its options are bound. `inner` differentiates the scans in the body."""
     op, (body,), guards = p.ChunkScan(**node.attributes), node.regions, operands[0].guards
-    has_summaries = op.split(body.inputs)[2] or op.split_results(body.outputs)[2]
-    nests = op.carries and not (for_gpu or has_summaries) and _INTERVAL % op.size == 0 and op.size < _INTERVAL
-    if not nests or guards.at_least(_LEAST_INTERVALS * _INTERVAL, op.steps):
+    if for_gpu or not _needs_intervals(op, body, guards):
         return _derivative(op, body, operands, active, inner, cached=False)
     interval, outer = Builder(guards), replace(op, size=_INTERVAL)
     inputs = list(map(interval.input, outer.body_inputs([x.type for x in operands])))
     graph = interval.finish(interval.emit_many(replace(op, items=(), steps=_INTERVAL), inputs, [body]))
     return _derivative(outer, graph, operands, active, partial(_within_interval, inner=inner), cached=False)
+
+
+def _needs_intervals(op: p.ChunkScan, body: IRGraph, guards: Guards) -> bool:
+    """Whether the carries of all the chunks would be too large. A guard tells short calls apart."""
+    has_summaries = op.split(body.inputs)[2] or op.split_results(body.outputs)[2]
+    if has_summaries or not op.carries or _INTERVAL % op.size or op.size == _INTERVAL:
+        return False
+    item_bytes = sum(product(x.shape) * x.dtype.itemsize for x in body.inputs[: op.carries])
+    chunks = _MOST_BYTES // guards.hint(product(op.items) * item_bytes)
+    return not guards.at_least(max(_LEAST_INTERVALS * _INTERVAL, chunks * op.size), op.steps)
 
 
 def _within_interval(
