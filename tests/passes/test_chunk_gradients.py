@@ -1,12 +1,14 @@
 """The gradients of a `ChunkScan` are those of the loop that it stands for, and it saves few states."""
 
+import numpy as np
 import pytest
 
 from recurro.engines.reference import ReferenceEngine
 from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
 from recurro.passes.differentiate import chunk_scans
-from support.chunked import Training, widths
+from support import chunked
+from support.chunked import Training, drawn, widths
 from support.random_graphs import engine_for
 
 GATED_DELTA = widths(6, 5, gate="head", delta="head")
@@ -20,6 +22,7 @@ def products(graph):
 def short_intervals(monkeypatch):
     monkeypatch.setattr(chunk_scans, "_INTERVAL", 8)
     monkeypatch.setattr(chunk_scans, "_LEAST_INTERVALS", 1)
+    monkeypatch.setattr(chunk_scans, "_MOST_BYTES", 0)
 
 
 @pytest.mark.parametrize(
@@ -28,6 +31,7 @@ def short_intervals(monkeypatch):
         {"gate": "head"},
         {"gate": "channel", "value_gate": True},
         {"gate": "channel", "delta": "head"},
+        {"gate": "channel", "delta": "head", "logs": True},
         {"gate": "head", "delta": "channel"},
     ],
     ids=str,
@@ -56,3 +60,16 @@ def test_gradients_that_nothing_asks_for_cost_no_products(options, count):
     training = Training(11, (2,), widths(6, 5), 4, **options)
     assert products(training.graphs[1]) == count
     training.check(ReferenceEngine())
+
+
+def test_the_gradients_of_tiny_gates_stay_tiny(monkeypatch):
+    """Those of their logarithms come from a running sum, in which large shares must not cancel."""
+
+    def with_tiny_gates(*arguments):
+        first, x = drawn(*arguments)
+        return first, x | {"g": np.full_like(x["g"], -80)}
+
+    monkeypatch.setattr(chunked, "drawn", with_tiny_gates)
+    training = Training(11, (2,), widths(6, 5, gate="channel", logs=True), 4, wrt=[4])
+    (gradient,) = training.check(ReferenceEngine())
+    assert 1e-37 < np.abs(gradient).max() < 1e-32

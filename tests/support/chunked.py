@@ -10,7 +10,7 @@ from recurro.ir.guards import Guards
 from recurro.ir.signature import Port, Signature
 from recurro.ops import control
 from recurro.ops.array import cast, full, where
-from recurro.ops.builder import Builder
+from recurro.ops.builder import Builder, pointwise
 from recurro.ops.verify import verify
 from recurro.passes.dead_code import remove_dead_code
 from recurro.passes.differentiate import differentiate
@@ -20,10 +20,10 @@ from recurro.passes.rules.simplify import SIMPLIFY
 STEPS = Symbol("steps", 1, likely=64)
 
 
-def widths(keys, values, *, gate=None, value_gate=False, delta=None):
-    """The width of each sequence. `gate` and `delta` are "head" or "channel"."""
+def widths(keys, values, *, gate=None, value_gate=False, delta=None, logs=False):
+    """The width of each sequence. `gate` and `delta` are "head" or "channel". The gate may be exp(`logs`)."""
     found = {"q": keys, "k": keys, "v": values}
-    found |= {"a": 1 if gate == "head" else keys} if gate else {}
+    found |= {"g" if logs else "a": 1 if gate == "head" else keys} if gate else {}
     found |= {"b": values} if value_gate else {}
     return found | ({"c": 1 if delta == "head" else values} if delta else {})
 
@@ -36,6 +36,7 @@ def chunked_graph(guards, steps, items, widths, size, dtype=DType.F32):
 
     def body(carries, inputs, _):
         x, live = dict(zip(widths, inputs, strict=False)), inputs[-1]
+        x |= {"a": pointwise("exp", cast(x["g"], wide))} if "g" in x else {}
         a, b = (where(live, cast(x[name], wide), 1) if name in x else None for name in "ab")
         update = Update(x["k"], x["v"])
         if "c" in x:
@@ -61,9 +62,11 @@ def drawn(steps, items, widths, seed=0):
     rng = np.random.default_rng(seed)
     x = {name: rng.normal(size=(steps, *items, n)) for name, n in widths.items()}
     x["k"] /= np.linalg.norm(x["k"], axis=-1, keepdims=True)
-    for name in x.keys() & set("abc"):
+    for name in x.keys() & set("abcg"):
         usual, odd = rng.uniform(0.7, 1, x[name].shape), rng.choice([0, 1, -0.9, np.exp(-80)], x[name].shape)
         x[name] = np.where(rng.random(usual.shape) < 0.08, odd, usual)
+    with np.errstate(divide="ignore"):
+        x |= {"g": np.log(np.abs(x["g"]))} if "g" in x else {}
     first = rng.normal(size=(*items, widths["k"], widths["v"]))
     return first.astype(np.float32), {name: array.astype(np.float32) for name, array in x.items()}
 
@@ -72,6 +75,7 @@ def looped(first, x):
     state, outputs = first.astype(np.float64), []
     for t in range(len(x["q"])):
         now = {name: array[t].astype(np.float64) for name, array in x.items()}
+        now |= {"a": np.exp(now["g"])} if "g" in now else {}
         u, one = now["v"], np.ones(1)
         if "c" in now:
             u = now["c"] * (u - np.einsum("...k,...kv->...v", now["k"], state))
@@ -130,6 +134,7 @@ class Training:
             wide = gradient.astype(np.float64)
             error = (wide * changes[n]).sum() - looped_slope(first, x, seeds, changes)
             assert abs(error) <= 3 * tolerance * np.linalg.norm(wide) + 1e-6
+        return gradients
 
     def _run(self, n, engine, feeds):
         graph = self.graphs[n]

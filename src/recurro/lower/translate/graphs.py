@@ -151,7 +151,7 @@ def _result(block: Block, op: p.Primitive, operands: Sequence[View], result: Ten
             return _dims(block, op)
         case p.Iota():
             return View(dtype, shape, lambda i: Position(i[0]))
-        case p.Pointwise("detach"):
+        case p.Pointwise("detach" | "rescale"):
             return operands[0]
         case p.Pointwise(function):
             return derived(dtype, shape, functools.partial(_apply, function, operands), operands)

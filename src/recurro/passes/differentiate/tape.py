@@ -116,7 +116,9 @@ class Tape:
             outputs, pullback = scan(node, operands, active)
         else:
             own = dict(zip(node.operands, operands, strict=True))
-            outputs = inline(self._builder, IRGraph(tuple(own), (node,), node.outputs), own.values())
+            # What only carries a gradient must not seem to be needed, or it might be saved.
+            given = node.operands[:1] if op == p.Pointwise("rescale") else node.outputs
+            outputs = inline(self._builder, IRGraph(tuple(own), (node,), given), own.values())
 
             def pullback(gradients: Sequence[Tensor | None]) -> Sequence[Share | None]:
                 if isinstance(op, p.If):

@@ -8,16 +8,19 @@ which holds the updates j < i, or `after` it.
 import functools
 import operator
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from recurro.ir.dtype import DType
 from recurro.ops import control
-from recurro.ops.array import cast, concat, full, move_axis, narrow, pad, reduce, where
-from recurro.ops.builder import Builder, Tensor, broadcast_to, reshape
+from recurro.ops.array import cast, full, move_axis, narrow, reduce, unsqueeze, where
+from recurro.ops.builder import Builder, Tensor, broadcast_to, pointwise, reshape
+from recurro.passes.linear.logarithms import logarithm_of
 
-#: Runs of steps that fit in a block of this size share one masked product, which matrix units can fill.
+#: Runs of steps that fit in a block of this size share one masked product. Products of bfloat16 cost so
+#: little that the whole chunk is one block.
 _BLOCK = 16
 
 
@@ -142,13 +145,21 @@ class ChannelDecay(Decay):
             self._totals[2 * half] = reshape(first * second, (size // (2 * half), gates.shape[1]))
 
     def from_start(self, after: bool) -> Tensor:
-        return self.entered(self._ones, after)[self._size]
+        return self.since_start(self._ones, after)
 
     def to_end(self) -> Tensor:
-        return self.left(self._ones)[self._size]
+        return self.until_end(self._ones)
 
     def total(self) -> Tensor:
         return self._totals[self._size]
+
+    def since_start(self, x: Tensor, after: bool) -> Tensor:
+        """Each row of `x` times the gates from the start of the chunk to its step."""
+        return self.entered(x, after)[self._size]
+
+    def until_end(self, y: Tensor) -> Tensor:
+        """Each row of `y` times the gates after its step."""
+        return self.left(y)[self._size]
 
     def entered(self, x: Tensor, after: bool) -> dict[int, Tensor]:
         """For each length of run, each row of `x` times the gates from the start of its run to its step."""
@@ -159,21 +170,18 @@ class ChannelDecay(Decay):
         return self._grown(self._wide(y), 0)
 
     def pairs(self, x: Tensor, y: Tensor, after: bool) -> Tensor:
-        rows, columns, block = self.entered(x, after), self.left(y), min(self._size, _BLOCK)
+        block = self._size if self._products.dtype is DType.BF16 else min(self._size, _BLOCK)
         own = reduce("add", self._wide(x) * self._wide(y), [-1])
         eye = self._builder.constant(np.eye(block, dtype=bool))
-        found = where(eye, _runs(own, block) if after else self._builder.constant(0, own.dtype), 0)
-        for half in self._halves:
-            if half < block:
-                dots = self._products.dots(_runs(rows[half], block), _runs(columns[half], block))
-                found = where(self._parted(half, block), dots, found)
-            else:
-                dots = self._products.dots(_half_of(rows[half], half, 1), _half_of(columns[half], half, 0))
-                diagonal = reshape(found, (*found.shape[:-3], self._size, half))
-                first, second = (_half_of(diagonal, half, n) for n in range(2))
-                none = (0,) * (first.rank - 1)
-                found = concat([pad(first, (*none, 0), (*none, half)), concat([dots, second], -1)], -2)
-        return reshape(found, (*found.shape[:-3], self._size, self._size))
+        near, far = [where(eye, _runs(own, block), 0)] * after, list[Tensor]()
+        for half, factors in self._factors(x, y, after).items():
+            length = block if half < block else self._size
+            dots = self._products.dots(*[_runs(factors, length)] * 2)
+            (near if half < block else far).append(where(self._parted(half, length), dots, 0))
+        blocks, count = sum_of(near), self._size // block
+        is_diagonal = self._builder.constant(np.eye(count, dtype=bool).reshape(count, 1, count, 1))
+        terms = [where(is_diagonal, unsqueeze(blocks, -2), 0) if count > 1 else blocks, *far]
+        return sum_of(reshape(term, (*blocks.shape[:-3], self._size, self._size)) for term in terms)
 
     def mixed(self, weights: Tensor, y: Tensor, after: bool) -> Tensor:
         rows, columns = self.entered(self._ones, after), self.left(y)
@@ -184,7 +192,18 @@ class ChannelDecay(Decay):
         if after:
             eye = self._builder.constant(np.eye(self._size, dtype=bool))
             terms.append(reduce("add", where(eye, weights, 0), [-1]) * self._wide(y))
-        return functools.reduce(operator.add, terms)
+        return sum_of(terms)
+
+    def _factors(self, x: Tensor, y: Tensor, after: bool) -> dict[int, Tensor]:
+        """For each half, one matrix with both factors: those of `y` in first halves, and of `x` in second."""
+        rows, columns, dtype = self.entered(x, after), self.left(y), self._products.dtype
+        return {
+            half: cast(where(self._is_second(half), rows[half], columns[half]), dtype)
+            for half in self._halves
+        }
+
+    def _is_second(self, half: int) -> Tensor:
+        return self._builder.constant(np.arange(self._size)[:, None] // half % 2 == 1)
 
     @property
     def _ones(self) -> Tensor:
@@ -210,6 +229,49 @@ class ChannelDecay(Decay):
         return self._builder.constant((runs[:, None] == runs + 1) & (runs % 2 == 0))
 
 
+class LogChannelDecay(ChannelDecay):
+    """The same values, with a shorter way back for gates that have a logarithm, as exp(g) does.
+
+    A product of gates has the gradients of the exponential of a difference of running sums of `logs`. So the
+    gates get theirs from one running sum, and the backward pass needs no level of the products for that.
+    """
+
+    def __init__(self, gates: Tensor, logs: Tensor, size: int, products: Products) -> None:
+        super().__init__(gates, size, products)
+        self._fixed = ChannelDecay(pointwise("detach", gates), size, products)
+        start = full(gates.builder, logs.shape[1:], 0, logs.dtype)
+        (last,), self._sums = control.scan(
+            gates.builder, lambda a, b: ([a[0] + b[0]], [a[0], a[0] + b[0]]), [start], [logs], size
+        )
+        self._last = reshape(last, (1, *last.shape))
+
+    def total(self) -> Tensor:
+        return _rescaled(self._fixed.total(), self._last)
+
+    def since_start(self, x: Tensor, after: bool) -> Tensor:
+        return _rescaled(self._fixed.since_start(x, after), self._sums[after])
+
+    def until_end(self, y: Tensor) -> Tensor:
+        """The last row meets no gate. Its two shares would cancel, and drown those of tiny gates."""
+        is_gated = self._builder.constant(np.arange(self._size)[:, None] < self._size - 1)
+        return _rescaled(self._fixed.until_end(y), where(is_gated, self._last - self._sums[True], 0))
+
+    def _factors(self, x: Tensor, y: Tensor, after: bool) -> dict[int, Tensor]:
+        """Shares cancel between the two sides of a product, and do so exactly only if both are as rounded."""
+        return {
+            half: _rescaled(factors, where(self._is_second(half), self._sums[after], -self._sums[True]))
+            for half, factors in self._fixed._factors(x, y, after).items()
+        }
+
+
+def _rescaled(x: Tensor, logs: Tensor) -> Tensor:
+    return pointwise("rescale", x, cast(logs, x.dtype))
+
+
+def sum_of(terms: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(operator.add, terms)
+
+
 def _runs(x: Tensor, length: int) -> Tensor:
     """[..., runs, length, n] from [..., steps, n]."""
     return reshape(x, (*x.shape[:-2], x.shape[-2] // length, length, x.shape[-1]))
@@ -223,4 +285,9 @@ def _half_of(x: Tensor, half: int, number: int) -> Tensor:
 def decay_of(builder: Builder, gates: Tensor | None, size: int, products: Products) -> Decay:
     if gates is None:
         return NoDecay(builder, size, products)
-    return (HeadDecay if gates.shape[-1] == 1 else ChannelDecay)(gates, size, products)
+    if gates.shape[-1] == 1:
+        return HeadDecay(gates, size, products)
+    logs = logarithm_of(gates, gates.dtype)
+    return (
+        ChannelDecay(gates, size, products) if logs is None else LogChannelDecay(gates, logs, size, products)
+    )

@@ -9,8 +9,6 @@ with plus the updates so far, each decayed. So a read is one product with that s
 updates. The u of a step reads those of earlier steps, which makes a triangular system.
 """
 
-import functools
-import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -18,7 +16,7 @@ from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, move_axis, narrow, reduce, stack, transpose, unsqueeze
 from recurro.ops.builder import Tensor, broadcast_to, reshape
-from recurro.passes.linear.decays import ChannelDecay, Decay, Products, decay_of, spans
+from recurro.passes.linear.decays import ChannelDecay, Decay, Products, decay_of, spans, sum_of
 
 
 class Feedback(NamedTuple):
@@ -78,12 +76,12 @@ class ChunkOfSteps:
         terms = [kept]
         for k, u in self._written:
             if isinstance(keys, ChannelDecay):
-                k = keys.left(k)[self._size]
+                k = keys.until_end(k)
             else:
                 u = _times(u, keys.to_end())
-            u = values.left(u)[self._size] if isinstance(values, ChannelDecay) else u
+            u = values.until_end(u) if isinstance(values, ChannelDecay) else u
             terms.append(self._products(transpose(cast(k, self._products.dtype), (1, 0)), u))
-        return _summed(terms)
+        return sum_of(terms)
 
     def _read(
         self,
@@ -96,11 +94,11 @@ class ChunkOfSteps:
     ) -> Tensor:
         """`summed` is the decay along the state's rows, and `kept` that along its columns."""
         if isinstance(summed, ChannelDecay):
-            first = self._products(summed.entered(x, after)[self._size], state)
+            first = self._products(summed.since_start(x, after), state)
         else:
             first = _times(self._products(x, state), summed.from_start(after))
         later = (kept.mixed(summed.pairs(x, k, after), u, after) for k, u in written)
-        return _summed([_times(first, kept.from_start(after)), *later])
+        return sum_of([_times(first, kept.from_start(after)), *later])
 
     def _solved(self, looped: Sequence[Update]) -> list[Tensor]:
         """The u of the updates with feedback. Those of one step are neighbours in the system."""
@@ -108,7 +106,7 @@ class ChunkOfSteps:
         known = []
         for update in looped:
             reads = (_times(self.read(x.vector, after=False), x.scale) for x in update.feedback)
-            known.append(_summed([*reads, *([] if update.value is None else [self._wide(update.value)])]))
+            known.append(sum_of([*reads, *([] if update.value is None else [self._wide(update.value)])]))
         blocks = [[self._coupling(update, other.key) for other in looped] for update in looped]
         lead = max((x.shape[0] for row in blocks for x in row), key=lambda n: n != 1)
         rows = [stack([broadcast_to(x, (lead, size, size)) for x in row], -1) for row in blocks]
@@ -133,8 +131,8 @@ class ChunkOfSteps:
             by_column = None if scale is None else unsqueeze(transpose(scale, (1, 0)), 2)
             terms.append(_times(unsqueeze(self._keys_decay.pairs(vector, key, False), 0), by_column))
         if isinstance(values := self._values_decay, ChannelDecay):
-            return _summed(terms) * move_axis(spans(values.gates, self._size)[1][False], 1, 0)
-        return _summed(terms)
+            return sum_of(terms) * move_axis(spans(values.gates, self._size)[1][False], 1, 0)
+        return sum_of(terms)
 
     def _wide(self, x: Tensor) -> Tensor:
         return cast(x, self._state.dtype)
@@ -146,7 +144,3 @@ def _times(x: Tensor, *factors: Tensor | None) -> Tensor:
         if factor is not None:
             x = cast(x, x.dtype.computed_as) * cast(factor, x.dtype.computed_as)
     return x
-
-
-def _summed(terms: Iterable[Tensor]) -> Tensor:
-    return functools.reduce(operator.add, terms)

@@ -109,7 +109,7 @@ def one_division_for_each_row(op: p.Pointwise, *operands: Tensor) -> Tensor | No
 @rule(p.Pointwise)
 def no_more_gradients(op: p.Pointwise, x: Tensor, *others: Tensor) -> Tensor | None:
     """Differentiating comes before combining."""
-    return x if op.function == "detach" else None
+    return x if op.function in ("detach", "rescale") else None
 
 
 @rule(p.Reduce)

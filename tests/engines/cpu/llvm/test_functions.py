@@ -27,8 +27,9 @@ ULPS |= {"atan": 3, "pow": 4, "erfc": 8}
 
 
 def functions_of(dtype):
-    """The lowering drops `detach`."""
-    return [name for name, spec in SCALAR_FUNCTIONS.items() if dtype in spec.dtypes and name != "detach"]
+    """The lowering drops `detach` and `rescale`."""
+    dropped = ("detach", "rescale")
+    return [name for name, spec in SCALAR_FUNCTIONS.items() if dtype in spec.dtypes and name not in dropped]
 
 
 def all_functions(dtype, count):
