@@ -248,7 +248,7 @@ class Loop:
     counter: Symbol
     condition: Buffer | None
     steps: tuple[Step, ...]
-    kind: Literal["loop", "chunks", "split_k", "by_depth", "each", "sized", "items", "substitution"]
+    kind: Literal["loop", "chunks", "split_k", "by_depth", "each", "sized", "items"]
     reason: str
     sources: frozenset[int] = frozenset()
     chunk: Chunk | None = None

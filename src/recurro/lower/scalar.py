@@ -52,6 +52,8 @@ class Buffer:
     data: Array | None = field(default=None, repr=False)
     #: Names the `data`, in a model so large that its weights are packed once for all its variants.
     digest: str = ""
+    #: The length of its rows, if it was made for a tensor. It affects only speed.
+    width: Dim = 1
 
 
 @dataclass(eq=False)

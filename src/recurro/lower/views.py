@@ -66,8 +66,9 @@ class Region:
 
     @staticmethod
     def scratch(dtype: DType, shape: Shape, order: Sequence[int] | None = None) -> Region:
-        size = product(shape if order is None else (shape[n] for n in order))
-        return Region.dense(Buffer(dtype, size), shape, order)
+        sizes = [1, *(shape if order is None else (shape[n] for n in order))]
+        width = next((size for size in reversed(sizes) if size != 1), 1)
+        return Region.dense(Buffer(dtype, product(sizes), width=width), shape, order)
 
     @property
     def view(self) -> View:

@@ -2,12 +2,14 @@
 #pragma once
 #include <ptx.cuh>
 
-template <class T, int COLUMNS, class Sum, class First> void shared_group_mma(Sum (*sums)[4], First a, u64 b, bool adds = true) {
+template <class T, int COLUMNS, int B_TURNED = 0, int A_TURNED = 0, class Sum, class First>
+void shared_group_mma(Sum (*sums)[4], First a, u64 b, bool adds = true) {
   constexpr int CHUNK = 16 / sizeof(T);
-  const auto load = [](Sum* to, u64 factor, int line) {
-    const T* const from = (const T*)(shared_memory() + 16 * (u16(factor) + line / 8 * (factor >> 32) + line % 8));
+  const auto load = [](Sum* to, u64 factor, int line, bool is_turned) {
+    const T* const from = (const T*)(shared_memory() + 16 * (u16(factor) + line / 8 * (factor >> 32)));
     for (int k = 0; k < 2 * CHUNK; k++) {
-      to[k] = widen(from[k / CHUNK * u16(factor >> 16) * CHUNK + k % CHUNK]);
+      const int within = is_turned ? k % CHUNK * CHUNK + line % 8 : line % 8 * CHUNK + k % CHUNK;
+      to[k] = widen(from[k / CHUNK * u16(factor >> 16) * CHUNK + within]);
       if constexpr (same<T, f32>) to[k] = bit_cast<f32>(bit_cast<u32>(to[k]) & ~0x1FFF);
     }
   };
@@ -19,9 +21,9 @@ template <class T, int COLUMNS, class Sum, class First> void shared_group_mma(Su
     for (int m = 0; m < 2; m++)
       for (int k = 0; k < 2 * CHUNK; k++) rows[m][k] = widen(of(lane / 4 * 4 + k / N % 4).at[(k / CHUNK * 2 + m) * N + k % N]);
   } else
-    for (int m = 0; m < 2; m++) load(rows[m], a, threadIdx.x % 128 / 32 * 16 + 8 * m + lane / 4);
+    for (int m = 0; m < 2; m++) load(rows[m], a, threadIdx.x % 128 / 32 * 16 + 8 * m + lane / 4, A_TURNED);
   for (int n = 0; n < COLUMNS / 4; n++) {
-    load(column, b, n / 2 * 8 + lane % 4 * 2 + n % 2);
+    load(column, b, n / 2 * 8 + lane % 4 * 2 + n % 2, B_TURNED);
     for (int m = 0; m < 2; m++) {
       Sum& sum = sums[n / 2][2 * m + n % 2];
       f64 exact = adds ? sum : 0;

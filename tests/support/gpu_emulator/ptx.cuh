@@ -40,6 +40,7 @@ inline bf16 to_bf16(f32 x) {
   const u32 bits = bit_cast<u32>(x);
   return {u16(x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
 }
+inline u32 to_bf16_pair(f32 first, f32 second) { return to_bf16(first).bits | u32(to_bf16(second).bits) << 16; }
 template <class T> T pinned(T x) { return x; }
 inline u32 to_tf32(u32 bits) { return bits << 1 >= 0xFF000000 ? bits : (bits + 0x1000) & ~0x1FFF; }
 inline f32 approximate_exp2(f32 x) { return __builtin_exp2f(x); }

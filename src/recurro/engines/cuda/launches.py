@@ -1,9 +1,10 @@
 """Turns a program into a launch list: a job or several for each kernel, and a place for each buffer."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from recurro.engines.cuda.block.jobs import block_jobs, in_blocks
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.contraction.jobs import contraction_jobs
 from recurro.engines.cuda.horizontal_fusion import with_shared_launches
@@ -18,7 +19,7 @@ from recurro.ir.dtype import DType
 from recurro.ir.extremes import greatest
 from recurro.lower.arena import measured_in, plan_arena
 from recurro.lower.invariance import Changes
-from recurro.lower.kernels import Branch, Contraction, Kernel, Loop, Map, Program, Step
+from recurro.lower.kernels import Branch, Contraction, Loop, Map, Program, Step
 from recurro.lower.rewrite.setup import Setup
 from recurro.lower.scalar import Buffer
 from recurro.runtime.cuda.commands import (
@@ -45,7 +46,7 @@ def list_launches(
 
     If the program is that of a `setup`, the packing of steady weights is moved there.
     """
-    lister = LaunchLister(context, setup)
+    lister = LaunchLister(context, setup, in_blocks(program.steps))
     commands: list[Command] = []
     uses: list[list[Buffer]] = []
     for step, jobs in lister.with_jobs(program.steps):
@@ -76,8 +77,10 @@ def list_launches(
 class LaunchLister:
     """Turns steps into commands, and numbers the buffers and the kernels that it meets."""
 
-    def __init__(self, context: CudaContext, setup: Setup | None) -> None:
-        self._context, self._setup = context, setup
+    def __init__(
+        self, context: CudaContext, setup: Setup | None, blocks: Mapping[Loop, set[Buffer]] | None = None
+    ) -> None:
+        self._context, self._setup, self._blocks = context, setup, blocks or {}
         self._workspace = Buffer(DType.U8, WORKSPACE_BYTES)
         self.sources: dict[str, str] = {}
         self.places: dict[Buffer, int] = {}
@@ -94,14 +97,14 @@ class LaunchLister:
     def with_jobs(self, steps: Sequence[Step]) -> Iterator[tuple[Step | Wave, tuple[list[Job], list[Job]]]]:
         """Each step or wave, with its own jobs, and those that it launches once maps share launches."""
         waves = in_waves(steps, self._context)
-        for _, run in itertools.groupby(waves, lambda x: isinstance(x, Loop | Branch)):
+        for is_hosts, run in itertools.groupby(waves, self._is_hosts):
             found = list(run)
-            own = [[] if isinstance(x, Loop | Branch) else self._jobs(x) for x in found]
+            own = [[] if is_hosts else self._jobs(x) for x in found]
             left = [self._left_in_loop([job for job in jobs if not self._is_set_up(job)]) for jobs in own]
             yield from zip(found, zip(own, with_shared_launches(left), strict=True), strict=True)
 
     def commands_of(self, step: Step | Wave, jobs: list[Job], launched: list[Job]) -> list[Command]:
-        if isinstance(step, Loop):
+        if isinstance(step, Loop) and step not in self._blocks:
             self._report(step, step.reason)
             condition = None if step.condition is None else self._place(step.condition)
             first = self.longest | {step.counter: 0}
@@ -121,6 +124,10 @@ class LaunchLister:
             self._report(kernel, _note(jobs, n))
         return commands
 
+    def _is_hosts(self, step: Step | Wave) -> bool:
+        """Whether the host steers it."""
+        return isinstance(step, Loop | Branch) and step not in self._blocks
+
     def _left_in_loop(self, jobs: list[Job]) -> list[Job]:
         """Weights that the loop around them does not change are packed ahead of it."""
         if not self._loops:
@@ -138,7 +145,9 @@ class LaunchLister:
         obstacle = _STEPWISE_REASON if _STEPWISE in note else ""
         self.reports.append(report_of(step, f"{step.kind}_{len(self.reports)}", note, obstacle))
 
-    def _jobs(self, kernel: Kernel | Wave) -> list[Job]:
+    def _jobs(self, kernel: Step | Wave) -> list[Job]:
+        if isinstance(kernel, Loop):
+            return block_jobs(kernel, self._blocks[kernel], self._context)
         if isinstance(kernel, Map):
             return map_jobs(kernel, self._context)
         if isinstance(kernel, Contraction):

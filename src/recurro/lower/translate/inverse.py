@@ -1,29 +1,61 @@
-"""Translates `inverse` by forward substitution: each row of the result is made from the rows above it."""
+"""Translates `inverse`: small blocks on the diagonal by substitution, and then ever larger ones by products.
 
-from recurro.lower.kernels import Loop, Map, Store
+If two neighbouring blocks have the inverses X and Y, and A has the block B below X, the block of the inverse
+that lies there is Y B X.
+"""
+
+from recurro.ir.graph import TensorType
+from recurro.lower.kernels import Map, Store
 from recurro.lower.offsets import Index
-from recurro.lower.scalar import Apply, Fold, Scalar, choose, new_axis
+from recurro.lower.scalar import Apply, Scalar, added, choose
 from recurro.lower.translate.block import Block, axes_of
-from recurro.lower.views import Region, View, number
+from recurro.lower.translate.products.matmul import matmul
+from recurro.lower.views import Region, View, derived, filled, number
+
+#: Substitution is written out for blocks of up to this many rows.
+_SMALL = 16
 
 
 def inverse(block: Block, a: View) -> View:
     *batch, size, _ = a.shape
-    a, result = block.stored(a, range(len(a.shape))), Region.scratch(a.dtype, a.shape)
-    one, zero = number(1, a.dtype), number(0, a.dtype)
+    assert isinstance(size, int)
+    count = 1 << ((size - 1) // _SMALL).bit_length()
+    whole, given, zero = -(-size // count) * count, block.settled(a), number(0, a.dtype)
 
-    def identity(i: Index) -> Scalar:
-        return choose([i[-1] - i[-2], i[-2] - i[-1]], one, zero)
+    def padded(i: Index) -> Scalar:
+        return choose([size - 1 - i[-2], size - 1 - i[-1]], given.at(i), zero)
 
-    block.fill(result.part([0] * len(a.shape), (*batch, 1, size)), View(a.dtype, (*batch, 1, size), identity))
-    counter = block.axis(size - 1, "row")
-    row, (*lead, column) = counter.dim + 1, block.index((*batch, size))
-    above = new_axis("f0", row)
-    term = Apply("mul", (a.at((*lead, row, above.dim)), result.view.at((*lead, above.dim, column))))
-    value = Apply("add", (identity((row, column)), Fold("add", (above,), term)))
-    kernel = Map(
-        axes_of((*lead, column)), (Store(result.buffer, result.offset((*lead, row, column)), value),)
-    )
-    reason = "it makes each row of an inverse from the rows above it"
-    block.steps.append(Loop(counter, None, (kernel,), "substitution", reason, block.sources))
+    a = block.strided(derived(a.dtype, (*batch, whole, whole), padded, [given], computes=False))
+    blocks = _substituted(block, a, count, whole // count)
+    while blocks.shape[-3] != 1:
+        blocks = _merged(block, a, blocks)
+    return blocks.moved((*batch, size, size), lambda i: (*i[:-2], 0, *i[-2:]))
+
+
+def _substituted(block: Block, a: View, count: int, side: int) -> View:
+    """[..., count, side, side]: each point of the map makes one column of a block, from the top down."""
+    *batch, _, _ = a.shape
+    result = Region.scratch(a.dtype, (*batch, count, side, side))
+    *lead, which, column = index = block.index((*batch, count, side))
+    first, rows = which * side, list[Scalar]()
+    for row in range(side):
+        own = choose([column - row, row - column], number(1, a.dtype), number(0, a.dtype))
+        terms = (Apply("mul", (a.at((*lead, first + row, first + n)), x)) for n, x in enumerate(rows))
+        rows.append(added([own, *terms]))
+    stores = (Store(result.buffer, result.offset((*lead, which, n, column)), x) for n, x in enumerate(rows))
+    block.steps.append(Map(axes_of(index), tuple(stores), block.sources))
+    return result.view
+
+
+def _merged(block: Block, a: View, blocks: View) -> View:
+    """Half as many blocks, of twice the side."""
+    *batch, count, side, _ = blocks.shape
+    part = TensorType(a.dtype, (*batch, count // 2, side, side))
+    upper = blocks.moved(part.shape, lambda i: (*i[:-3], 2 * i[-3], *i[-2:]))
+    lower = blocks.moved(part.shape, lambda i: (*i[:-3], 2 * i[-3] + 1, *i[-2:]))
+    below = a.moved(part.shape, lambda i: (*i[:-3], (2 * i[-3] + 1) * side + i[-2], 2 * i[-3] * side + i[-1]))
+    corner = matmul(block, [lower], matmul(block, [below], upper, part), part)
+    result = Region.scratch(a.dtype, (*batch, count // 2, 2 * side, 2 * side))
+    for n, view in enumerate((upper, filled(part.shape, 0, a.dtype), corner, lower)):
+        block.fill(result.part((*(0 for _ in batch), 0, n // 2 * side, n % 2 * side), part.shape), view)
     return result.view

@@ -49,7 +49,7 @@ def contraction_jobs(kernel: Contraction, context: CudaContext, step: Dim | None
     products = tuple(_packed(kernel, product, is_small, context) for product in kernel.products)
     kernel = replace(kernel, products=products)
     if is_small:
-        return map_jobs(_as_folds(kernel), context)
+        return map_jobs(as_folds(kernel), context)
     return [generate_tiles(kernel, choose_tiling(kernel, context.target), context)]
 
 
@@ -67,7 +67,7 @@ def _packed(kernel: Contraction, product: Product, depth_last: bool, context: Cu
     return replace(product, weights={number: packed(weight) for number, weight in product.weights.items()})
 
 
-def _as_folds(kernel: Contraction) -> Map:
+def as_folds(kernel: Contraction) -> Map:
     dtypes = {total.number: total.dtype for total in sums_of(kernel.scalars)}
     terms: dict[int, list[Scalar]] = {number: [] for number in dtypes}
     for product in kernel.products:

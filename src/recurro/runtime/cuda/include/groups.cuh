@@ -23,45 +23,49 @@
 #define SUMS_192(kind, n) SUMS_128(kind, n), SUMS_64(kind, n + 16)
 #define SUMS_256(kind, n) SUMS_128(kind, n), SUMS_128(kind, n + 16)
 
+// Two constants follow the sums, which say whether each factor is turned.
 #define MMA(N, kind, types, rest)                                                                           \
   asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" #N types " {" PLACES_##N \
-               "}, %0, %1, p" rest ";}" : "+l"(a), "+l"(b), "+r"(keeps), SUMS_##N(kind, 0))
-#define WIDEST(N)                                                                     \
-  if constexpr (COLUMNS >= N) {                                                       \
-    if constexpr (same<T, f16>) MMA(N, "+f", "k16.f32.f16.f16", ", 1, 1, 0, 0");      \
-    if constexpr (same<T, bf16>) MMA(N, "+f", "k16.f32.bf16.bf16", ", 1, 1, 0, 0");   \
-    if constexpr (same<T, f32>) MMA(N, "+f", "k8.f32.tf32.tf32", ", 1, 1");           \
-    if constexpr (same<T, i8>) MMA(N, "+r", "k32.s32.s8.s8", "");                     \
-    shared_group_mma<T, COLUMNS - N>(sums + N / 8, a, b + N / 8 * (b >> 32), adds);   \
+               "}, %0, %1, p" rest ";}" : "+l"(a), "+l"(b), "+r"(keeps), SUMS_##N(kind, 0) : "n"(A_TURNED), "n"(B_TURNED))
+#define WIDEST(N, turns)                                                                                \
+  if constexpr (COLUMNS >= N) {                                                                         \
+    if constexpr (same<T, f16>) MMA(N, "+f", "k16.f32.f16.f16", ", 1, 1, " turns);                      \
+    if constexpr (same<T, bf16>) MMA(N, "+f", "k16.f32.bf16.bf16", ", 1, 1, " turns);                   \
+    if constexpr (same<T, f32>) MMA(N, "+f", "k8.f32.tf32.tf32", ", 1, 1");                             \
+    if constexpr (same<T, i8>) MMA(N, "+r", "k32.s32.s8.s8", "");                                       \
+    shared_group_mma<T, COLUMNS - N, B_TURNED, A_TURNED>(sums + N / 8, a, b + N / 8 * (b >> 32), adds); \
   } else
 
 // Adds the product of 64 rows by a multiple of 16 COLUMNS, 32 bytes deep, to sums that lie as those of `mma` do. Unless it
-// `adds`, it sets them. `a` and `b` are `described`.
-template <class T, int COLUMNS, class Sum>
+// `adds`, it sets them. `a` and `b` are `described`. A 16-bit factor may be turned: its 16 bytes are then eight of its rows.
+template <class T, int COLUMNS, int B_TURNED = 0, int A_TURNED = 0, class Sum>
 INLINE void shared_group_mma(Sum (*sums)[4], u64 a, u64 b, bool adds = true) {
   u32 keeps = adds;
-  WIDEST(256) WIDEST(192) WIDEST(128) WIDEST(96) WIDEST(64) WIDEST(48) WIDEST(32) WIDEST(16) static_assert(COLUMNS == 0);
+  WIDEST(256, "%131, %132") WIDEST(192, "%99, %100") WIDEST(128, "%67, %68") WIDEST(96, "%51, %52") WIDEST(64, "%35, %36")
+  WIDEST(48, "%27, %28") WIDEST(32, "%19, %20") WIDEST(16, "%11, %12") static_assert(COLUMNS == 0);
 }
 #undef WIDEST
 #undef MMA
 
-// The first operand is spare, and `a` follows the sums.
+// The first operand is spare. After the sums come `a`, and whether `b` is turned.
 #define MMA(N, a_places, kind, types, rest)                                                                          \
   asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" #N types " {" PLACES_##N     \
                "}, {" a_places "}, %1, p" rest ";}" : "=r"(spare), "+l"(b), "+r"(keeps), SUMS_##N(kind, 0)           \
-               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]))
-#define EXACTLY(N, a_places)                                                                \
-  if constexpr (COLUMNS == N) {                                                             \
-    if constexpr (same<T, f16>) MMA(N, a_places, "+f", "k16.f32.f16.f16", ", 1, 1, 0");     \
-    if constexpr (same<T, bf16>) MMA(N, a_places, "+f", "k16.f32.bf16.bf16", ", 1, 1, 0");  \
-    if constexpr (same<T, i8>) MMA(N, a_places, "+r", "k32.s32.s8.s8", "");                 \
+               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "n"(B_TURNED))
+#define WIDEST(N, a_places, turn)                                                                \
+  if constexpr (COLUMNS >= N) {                                                                  \
+    if constexpr (same<T, f16>) MMA(N, a_places, "+f", "k16.f32.f16.f16", ", 1, 1, " turn);      \
+    if constexpr (same<T, bf16>) MMA(N, a_places, "+f", "k16.f32.bf16.bf16", ", 1, 1, " turn);   \
+    if constexpr (same<T, i8>) MMA(N, a_places, "+r", "k32.s32.s8.s8", "");                      \
+    shared_group_mma<T, COLUMNS - N, B_TURNED>(sums + N / 8, a, b + N / 8 * (b >> 32), adds);    \
   } else
 
-// The same for 16 or 32 columns, where `a` is in registers as for `mma`.
-template <class T, int COLUMNS, class Sum>
+// The same where `a` is in registers, as for `mma`.
+template <class T, int COLUMNS, int B_TURNED = 0, class Sum>
 INLINE void shared_group_mma(Sum (*sums)[4], Word a, u64 b, bool adds = true) {
   u32 spare, keeps = adds;
-  EXACTLY(16, "%11, %12, %13, %14") EXACTLY(32, "%19, %20, %21, %22") static_assert(COLUMNS == 0);
+  WIDEST(128, "%67, %68, %69, %70", "%71") WIDEST(64, "%35, %36, %37, %38", "%39") WIDEST(32, "%19, %20, %21, %22", "%23")
+  WIDEST(16, "%11, %12, %13, %14", "%15") static_assert(COLUMNS == 0);
 }
-#undef EXACTLY
+#undef WIDEST
 #undef MMA

@@ -19,11 +19,12 @@ INLINE f16 to_f16(f64 x) {
   asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y.bits) : "d"(x));
   return y;
 }
-INLINE bf16 to_bf16(f32 x) {
+INLINE u32 to_bf16_pair(f32 first, f32 second) {
   u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(x));
-  return {u16(pair)};
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
 }
+INLINE bf16 to_bf16(f32 x) { return {u16(to_bf16_pair(x, x))}; }
 
 // Makes the compiler compute a value here and keep it. Left alone, it computes addresses just before their use.
 INLINE u32 pinned(u32 x) {

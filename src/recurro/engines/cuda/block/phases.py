@@ -1,0 +1,77 @@
+"""Orders a block's tasks, and puts barriers where a thread needs what others have stored or loaded."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from recurro.engines.cuda.block.steps import Copy
+from recurro.engines.cuda.block.tasks import Barrier, Part, Passes, Task
+from recurro.engines.cuda.block.transfers import is_chunk_loop
+from recurro.lower.scalar import Buffer
+
+#: A task that stores no more bytes than this is always done as early as it can be.
+_SMALL = 1024
+
+
+def with_early_copies(parts: Sequence[Part], own: Collection[Buffer]) -> list[Part]:
+    """Starts the copies into the block at its start, or in a loop over chunks, some passes ahead."""
+
+    def is_early(part: Part) -> bool:
+        return isinstance(part, Task) and isinstance(part.kernel, Copy) and not part.stores.isdisjoint(own)
+
+    def changed(part: Part) -> Part:
+        if not (isinstance(part, Passes) and is_chunk_loop(part.loop)):
+            return part
+        ahead = tuple(x for x in part.parts if isinstance(x, Task) and is_early(x))
+        return Passes(part.loop, tuple(x for x in part.parts if x not in ahead), ahead)
+
+    return sorted(map(changed, parts), key=lambda part: not is_early(part))
+
+
+def in_phases(
+    parts: Sequence[Part], private: Collection[Buffer], sizes: Mapping[Buffer, int], hurry: int
+) -> tuple[Part, ...]:
+    """Before each barrier come also the later tasks that need none, if they add at most `hurry` bytes to
+    those that are live. The `private` buffers need no barriers. A loop begins each pass with one.
+    """
+    left = [x for x in parts if not isinstance(x, Barrier)]
+    readers = Counter(buffer for part in left for buffer in part.loads)
+    result: list[Part] = []
+    while left:
+        if isinstance(first := left[0], Passes):
+            result += [replace(first, parts=in_phases(first.parts, private, sizes, hurry)), Barrier()]
+            readers.subtract(left.pop(0).loads)
+            continue
+        done, passed = _Accesses(), _Accesses()
+        for part in list(left):
+            growth = sum(sizes.get(x, 0) for x in part.stores)
+            growth -= sum(sizes.get(x, 0) for x in part.loads if readers[x] == 1)
+            is_due = part is left[0] or growth <= max(hurry, _SMALL)
+            is_free = isinstance(part, Task) and not passed.precede(part) and not done.race(part, private)
+            if is_due and is_free:
+                left.remove(part)
+                result.append(part)
+                readers.subtract(part.loads)
+            (done if is_due and is_free else passed).add(part)
+        result.append(Barrier())
+    return tuple(result[:-1])
+
+
+class _Accesses:
+    """The buffers that some parts load and store."""
+
+    def __init__(self) -> None:
+        self._loads, self._stores = set[Buffer](), set[Buffer]()
+
+    def add(self, part: Part) -> None:
+        self._loads |= part.loads
+        self._stores |= part.stores
+
+    def precede(self, part: Part) -> bool:
+        """Whether they must be done before that part."""
+        return bool(self._stores & (part.loads | part.stores) or self._loads & part.stores)
+
+    def race(self, task: Task, private: Collection[Buffer]) -> bool:
+        """Whether a barrier must part them from that task. Only a scatter stores where another task did."""
+        shared = self._stores & (task.loads | task.stores if task.is_in_order else task.loads)
+        return any(x not in private for x in shared | self._loads & task.stores)

@@ -1,0 +1,195 @@
+"""Writes the products of a task, whose sums then lie in the order of its turns."""
+
+from collections.abc import Mapping
+
+from recurro.engines.cuda.block.layouts import CORE
+from recurro.engines.cuda.block.schedule import BlockSchedule
+from recurro.engines.cuda.block.spread import (
+    BITS,
+    HALF,
+    IN_COLUMNS,
+    IN_ROWS,
+    LANE_BITS,
+    PAIR,
+    SIDE,
+    SQUARE,
+    Side,
+    field,
+)
+from recurro.engines.cuda.block.steps import most, most_points, padded_flat
+from recurro.engines.cuda.block.tasks import Task, Term, factor_turns
+from recurro.engines.cuda.block.writer import BlockWriter
+from recurro.engines.cuda.context import HALVES, CudaContext
+from recurro.engines.cuda.maps.runs import is_run
+from recurro.engines.cuda.scalars import Scalars
+from recurro.engines.cuda.writer import type_name
+from recurro.ir.dims import Dim, Symbol, minimum, provably_nonnegative, stride_of, substitute
+from recurro.lower.offsets import is_multiple
+from recurro.lower.scalar import Load, extent, new_axis, position
+from recurro.lower.views import converted
+
+
+class ProductWriter:
+    def __init__(self, code: BlockWriter, task: Task, schedule: BlockSchedule, context: CudaContext) -> None:
+        assert task.spread.sides is not None
+        self._code, self._task, self._schedule, self._context = code, task, schedule, context
+        self._rows, self._columns = task.spread.sides
+        self._scalars = Scalars(code, context.checks)
+
+    def write(self) -> Mapping[int, str]:
+        """Gives the array of each sum."""
+        code, task, turns = self._code, self._task, self._task.spread.turns
+        shape = most_points(turns) // 4, 4
+        ctypes = {x.number: type_name(x.dtype.accumulated_as) for x in task.terms}
+        arrays = {n: code.array(ctype, "sums", *shape, zeroed=True) for n, ctype in ctypes.items()}
+        grouped = [x for x in task.terms if x.by == "groups" and self._is_on_chip(x)]
+        for term in (x for x in task.terms if x not in grouped):
+            (self._by_threads if term.by == "threads" else self._by_warps)(term, arrays[term.number])
+        if grouped:
+            self._by_groups(grouped, arrays)
+        return arrays
+
+    def _is_on_chip(self, term: Term) -> bool:
+        return not {term.left.buffer, term.right.buffer}.intersection(self._schedule.spilled)
+
+    def _by_threads(self, term: Term, sums: str) -> None:
+        code, spread = self._code, self._task.spread
+        factors = [
+            converted(Load(x.buffer, substitute(x.offset, spread.places)), term.dtype)
+            for x in (term.left, term.right)
+        ]
+        with code.over([term.depth], unrolled=False), code.points(spread.turns, spread.guards, factors):
+            left, right = map(self._scalars, factors)
+            code.line(f"{sum_at(code, sums, spread.turns)} += quick::mul_({left}, {right});")
+
+    def _by_warps(self, term: Term, sums: str) -> None:
+        code, (down, across) = self._code, self._task.spread.turns[:2]
+        is_short = most(extent(term.squares)) * most_points((down, across)) <= 64 and term.dtype in HALVES
+        is_unrolled = is_short or term.left.buffer in self._schedule.registers
+        with code.over([term.squares], unrolled=is_unrolled):
+            left, left_turns = self._squares(term, term.left, self._rows)
+            right, right_turns = self._squares(term, term.right, self._columns)
+            with code.over((down, across)):
+                factors = code.element(left, left_turns), code.element(right, right_turns)
+                first = code.index(2 * padded_flat((down, across)))
+                code.line(f"multiply({sums} + {first}, {', '.join(factors)});")
+
+    def _squares(self, term: Term, factor: Load, side: Side) -> tuple[str, list[Symbol]]:
+        """Loads a warp's squares of a factor at this depth. Gives their array, and its turns."""
+        code, is_left = self._code, side is self._rows
+        is_batched = not is_left and not factor.symbols.isdisjoint(self._rows.batch)
+        turns = [*[self._rows.turn] * is_batched, side.turn]
+        is_split = self._context.precision != "tf32" and factor.buffer.dtype not in HALVES
+        kind = f"Square<{type_name(term.dtype)}, {str(is_split).lower()}>"
+        squares = code.array(kind, "squares", most_points(turns))
+        with code.over(turns), code.block():
+            square = code.element(squares, turns)
+            if factor.buffer in self._schedule.registers:
+                first = substitute(padded_flat(factor_turns(self._task, term)), {SIDE: 0, HALF: 0, PAIR: 0})
+                code.line(f"{square}.take({code.pointer(factor.buffer)} + {code.index(first)});")
+            elif not self._load_matrices(term, factor, side, square):
+                self._load_elements(term, factor, side, square)
+        return squares, turns
+
+    def _load_matrices(self, term: Term, factor: Load, side: Side, square: str) -> bool:
+        """Uses `ldmatrix` if it can. A right factor's quarters come as `mma` pairs them."""
+        if term.dtype not in HALVES or factor.buffer not in self._schedule.addresses:
+            return False
+        code, is_left = self._code, side is self._rows
+        lower, deeper = (CORE * field(n, 1) for n in ((3, 4) if is_left else (4, 3)))
+        start, size = SQUARE * position(term.squares), most(extent(term.depth))
+        if _has_runs(factor.offset, term.depth):
+            verb, line, limit = "load", lower + field(0, 3), side.size - 1
+            depth = minimum(start + deeper, (size - 1) // CORE * CORE)
+        elif _has_runs(factor.offset, side.axes[-1]) and (
+            len(side.axes) == 1 or is_multiple(extent(side.axes[-1]), CORE)
+        ):
+            verb, line, limit = "load_transposed", lower, (side.size - 1) // CORE * CORE
+            depth = minimum(start + deeper + field(0, 3), size - 1)
+        else:
+            return False
+        places = self._rows.at(0, 0)[0] if not is_left else {}
+        places |= side.at(line, limit)[0] | {term.depth: depth}
+        offset = code.index(substitute(factor.offset, places))
+        code.line(f"{square}.{verb}({code.pointer(factor.buffer)} + {offset});")
+        if not provably_nonnegative(extent(term.depth) - start - SQUARE):
+            code.line(f"{square}.keep({code.index(extent(term.depth) - start)}, {str(is_left).lower()});")
+        return True
+
+    def _load_elements(self, term: Term, factor: Load, side: Side, square: str) -> None:
+        code, is_left = self._code, side is self._rows
+        depth = SQUARE * position(term.squares) + IN_COLUMNS
+        places, guards = side.at(IN_ROWS)
+        places = (self._rows.at(0, 0)[0] if not is_left else {}) | places | {term.depth: depth}
+        guards += [
+            term.depth.high - depth,
+            *(x.high - places[x] for x in side.axes if most(x.high) != x.high),
+        ]
+        load = Load(factor.buffer, substitute(factor.offset, places))
+        turns = (SIDE, HALF, PAIR) if is_left or term.dtype not in HALVES else (HALF, SIDE, PAIR)
+        values = code.array("f32", "values", most_points(turns), zeroed=True)
+        with code.points(turns, [x for x in guards if not provably_nonnegative(x)], [load]):
+            code.line(f"{code.element(values, turns)} = {self._scalars(load)};")
+        code.line(f"{square}.take({values});")
+
+    def _by_groups(self, terms: list[Term], arrays: Mapping[int, str]) -> None:
+        code, (down, across) = self._code, self._task.spread.turns[:2]
+        begun = {x.number for x in self._task.terms if x not in terms}
+        used = [arrays[n] for n in dict.fromkeys(x.number for x in terms)]
+        for number in begun.intersection(x.number for x in terms):
+            code.line(f"settle({arrays[number]});")
+        code.line("begin_group_products();")
+        for term in terms:
+            with code.over((term.squares, down)), code.block():
+                right, is_turned = self._described(term, term.right, self._columns)
+                if term.left.buffer in self._schedule.registers:
+                    first = substitute(
+                        padded_flat(factor_turns(self._task, term)), {SIDE: 0, HALF: 0, PAIR: 0}
+                    )
+                    left, turned = (
+                        f"*(Word*)({code.pointer(term.left.buffer)} + {code.index(first)})",
+                        [is_turned],
+                    )
+                else:
+                    left, is_left_turned = self._described(term, term.left, self._rows)
+                    turned = [is_turned, is_left_turned]
+                form = ", ".join(
+                    [type_name(term.dtype), str(SQUARE * extent(across)), *map(str, map(int, turned))]
+                )
+                sums = f"{arrays[term.number]} + {code.index(2 * extent(across) * position(down))}"
+                adds = "true" if term.number in begun else f"{code.index(position(term.squares))} > 0"
+                code.line(f"shared_group_mma<{form}>({sums}, {left}, {right}, {adds});")
+            begun.add(term.number)
+        code.line("commit_group_products();")
+        code.line("wait_for_group_products();")
+        for array in used:
+            code.line(f"settle({array});")
+
+    def _described(self, term: Term, factor: Load, side: Side) -> tuple[str, bool]:
+        """The descriptor of a group's part of a factor at this depth, and whether it is turned."""
+        code = self._code
+
+        def offset(line: int, depth: Dim) -> Dim:
+            places = side.at(line)[0] | {term.depth: depth}
+            zeros = dict.fromkeys([*BITS[LANE_BITS : LANE_BITS + 2], self._columns.turn], 0)
+            return substitute(substitute(factor.offset, places), zeros) * factor.buffer.dtype.itemsize
+
+        start = SQUARE * position(term.squares)
+        here = offset(0, start)
+        deeper, lower = offset(0, start + CORE) - here, offset(CORE, start) - here
+        origin = substitute(here, {term.squares: 0, self._rows.turn: 0})
+        address = f"shared_address({code.pointer(factor.buffer)}) + {code.index(origin)}"
+        text = f"described({address}, {deeper}, {lower}) + {code.index((here - origin) // 16)}"
+        return text, offset(1, start) - here == factor.buffer.dtype.itemsize
+
+
+def sum_at(code: BlockWriter, sums: str, turns: tuple[Symbol, ...]) -> str:
+    return f"{sums}[{code.index(padded_flat(turns[:-2]))}][{code.index(padded_flat(turns[-2:]))}]"
+
+
+def _has_runs(offset: Dim, axis: Symbol) -> bool:
+    """Whether each eight points of an axis are the 16 bytes of an aligned word."""
+    if stride_of(offset, axis) == 1:
+        return is_multiple(offset - axis.dim, CORE)
+    word, within = new_axis("word", -(-most(extent(axis)) // CORE)), new_axis("within", CORE)
+    return is_run(substitute(offset, {axis: position(word) * CORE + within.dim}), within, CORE)

@@ -1,0 +1,250 @@
+"""Pairs each kernel with its spread, and finds who multiplies and what can stay in registers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeAlias
+
+from recurro.engines.cuda.block.layouts import CORE, MatrixLayout
+from recurro.engines.cuda.block.spread import (
+    BITS,
+    GROUP,
+    HALF,
+    IN_COLUMNS,
+    LANE_BITS,
+    PAIR,
+    SIDE,
+    SQUARE,
+    Side,
+    Spread,
+    field,
+    spread_of,
+)
+from recurro.engines.cuda.block.steps import Copy, PartialFold, kernels_in, loads_in, most, padded_flat
+from recurro.engines.cuda.context import HALVES, CudaContext
+from recurro.ir.dims import Dim, Symbol, substitute, symbols_of
+from recurro.ir.dtype import DType
+from recurro.lower.kernels import (
+    Contraction,
+    Kernel,
+    Loop,
+    Recurrence,
+    Step,
+    loaded,
+    relocated,
+    stored,
+    sums_of,
+)
+from recurro.lower.offsets import is_multiple
+from recurro.lower.scalar import Buffer, Load, extent, new_axis, position
+
+#: Who multiplies: the tensor cores of four warps together, those of each warp, or each thread by itself.
+Multiplier: TypeAlias = Literal["groups", "warps", "threads"]
+
+
+class Term(NamedTuple):
+    """A product that adds to the sum `number`. The left factor has the rows, and the right the columns."""
+
+    number: int
+    depth: Symbol
+    left: Load
+    right: Load
+    dtype: DType
+    by: Multiplier
+
+    @property
+    def squares(self) -> Symbol:
+        """The turn that counts the squares along its depth."""
+        return new_axis("deep", -(-most(extent(self.depth)) // SQUARE))
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A kernel, whose offsets are those of the block's layouts. A contraction's products are in `terms`."""
+
+    kernel: Kernel
+    spread: Spread
+    terms: tuple[Term, ...] = ()
+
+    @cached_property
+    def loads(self) -> frozenset[Buffer]:
+        return frozenset([*loaded(self.kernel), *(x.buffer for t in self.terms for x in (t.left, t.right))])
+
+    @cached_property
+    def stores(self) -> frozenset[Buffer]:
+        return frozenset(stored(self.kernel))
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether each thread takes some of its points one after another."""
+        kernel = self.kernel
+        is_ordered = isinstance(kernel, Recurrence) or getattr(kernel, "ordered", False)
+        return is_ordered or any(store.indices for store in kernel.stores)
+
+
+@dataclass(frozen=True, eq=False)
+class Passes:
+    """An inner loop. The copies that it starts some passes `ahead` are not among its parts."""
+
+    loop: Loop
+    parts: tuple[Part, ...]
+    ahead: tuple[Task, ...] = ()
+
+    @cached_property
+    def loads(self) -> frozenset[Buffer]:
+        return frozenset().union(*(x.loads for x in (*self.ahead, *self.parts)))
+
+    @cached_property
+    def stores(self) -> frozenset[Buffer]:
+        return frozenset().union(*(x.stores for x in (*self.ahead, *self.parts)))
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """All the threads meet, once their copies have arrived."""
+
+    loads: frozenset[Buffer] = frozenset()
+    stores: frozenset[Buffer] = frozenset()
+
+
+Part: TypeAlias = Task | Passes | Barrier
+
+
+def tasks_in(parts: Iterable[Part]) -> Iterator[Task]:
+    for part in parts:
+        if isinstance(part, Passes):
+            yield from tasks_in((*part.ahead, *part.parts))
+        elif isinstance(part, Task):
+            yield part
+
+
+def as_tasks(
+    steps: Sequence[Step], outer: Collection[Buffer], threads: int, context: CudaContext
+) -> tuple[list[Part], dict[Buffer, MatrixLayout]]:
+    """Also gives the layout of each buffer but the `outer` ones, which are in global memory."""
+    tasks = {kernel: _task(kernel, outer, threads, context) for kernel in kernels_in(steps)}
+    grouped = [term for task in tasks.values() for term in task.terms if term.by == "groups"]
+    in_cores = {x.buffer for term in grouped for x in (term.left, term.right)}
+    own = (buffer for kernel in tasks for buffer in stored(kernel) if buffer not in outer)
+    layouts = {buffer: MatrixLayout.of(buffer, buffer in in_cores) for buffer in own}
+
+    def place(buffer: Buffer, offset: Dim) -> tuple[Buffer, Dim]:
+        return buffer, layouts[buffer].place(offset) if buffer in layouts else offset
+
+    def part(step: Step) -> Part:
+        if isinstance(step, Loop):
+            return Passes(step, tuple(map(part, step.steps)))
+        assert isinstance(step, Kernel)
+        task = tasks[step]
+        terms = (
+            x._replace(left=Load(*place(*x.left.parts)), right=Load(*place(*x.right.parts)))
+            for x in task.terms
+        )
+        return Task(relocated(task.kernel, place), task.spread, tuple(terms))
+
+    return list(map(part, steps)), layouts
+
+
+def _task(kernel: Kernel, outer: Collection[Buffer], threads: int, context: CudaContext) -> Task:
+    spread = spread_of(kernel, threads)
+    if not isinstance(kernel, Contraction):
+        return Task(kernel, spread)
+    assert spread.sides is not None
+    rows, columns = spread.sides
+    terms, summed_as = [], sums_of(kernel.scalars)[0].dtype
+    for product in kernel.products:
+        for number, weight in product.weights.items():
+            left, right = product.operand, weight
+            assert isinstance(left, Load) and isinstance(right, Load)
+            if not (right.symbols.isdisjoint(rows.axes) and left.symbols.isdisjoint(columns.axes)):
+                left, right = right, left
+            dtypes = {left.buffer.dtype, right.buffer.dtype}
+            dtype = dtypes.pop() if len(dtypes) == 1 and dtypes <= set(HALVES) else summed_as
+            is_exact = dtype not in (*HALVES, DType.F32) or (
+                dtype is DType.F32 and context.precision == "fp32"
+            )
+            term = Term(number, product.axes[0], left, right, dtype, "threads" if is_exact else "warps")
+            is_own = left.buffer not in outer and right.buffer not in outer
+            if context.target.capability == 90 and is_own and _suits_groups(term, spread):
+                term = term._replace(by="groups")
+            terms.append(term)
+    return Task(replace(kernel, products=()), spread, tuple(terms))
+
+
+def _suits_groups(term: Term, spread: Spread) -> bool:
+    assert spread.sides is not None
+    rows, columns = spread.sides
+    warps = field(LANE_BITS, GROUP.bit_length() - 1)
+    return (
+        term.dtype in HALVES
+        and not spread.guards
+        and not rows.batch
+        and is_multiple(rows.first - warps, GROUP)
+        and symbols_of(rows.first - warps).isdisjoint(BITS)
+        and isinstance(extent(term.depth), int)
+        and is_multiple(extent(term.depth), SQUARE)
+        and _lies_in_cores(term.left, rows, term.depth)
+        and _lies_in_cores(term.right, columns, term.depth)
+    )
+
+
+def _lies_in_cores(factor: Load, side: Side, depth: Symbol) -> bool:
+    """Whether a factor is a plain part of its buffer, or of that transposed, made of whole core matrices."""
+    width, line = factor.buffer.width, padded_flat(side.axes)
+    if not isinstance(width, int) or width % CORE:
+        return False
+    for row, column in ((line, depth.dim), (depth.dim, line)):
+        start = factor.offset - row * width - column
+        if isinstance(start, int) and start % CORE == start // width % CORE == 0:
+            return start % width + most(column) < width
+    return False
+
+
+def factor_turns(task: Task, term: Term) -> tuple[Symbol, ...]:
+    """The turns of a thread's part of a left factor. They are those of a warp that has whole rows."""
+    return task.spread.turns[0], term.squares, SIDE, HALF, PAIR
+
+
+def private_buffers(parts: Iterable[Part], own: Collection[Buffer]) -> dict[Buffer, int]:
+    """The buffers of which each element is touched by one thread only, with how many elements each has."""
+    accesses: defaultdict[Buffer, set[tuple[Dim, tuple[Dim, ...]] | None]] = defaultdict(set)
+
+    def note(buffer: Buffer, offset: Dim, turns: Sequence[Symbol], is_plain: bool) -> None:
+        named = [new_axis(f"turn{n}", extent(x)) for n, x in enumerate(turns)]
+        offset = substitute(offset, {old: position(new) for old, new in zip(turns, named, strict=True)})
+        is_plain = is_plain and symbols_of(offset) <= {*BITS, *named}
+        accesses[buffer].add((offset, tuple(map(extent, turns))) if is_plain else None)
+
+    for task in tasks_in(parts):
+        kernel, spread = task.kernel, task.spread
+        is_plain = not task.is_in_order and not isinstance(kernel, Copy)
+        for load in loads_in(kernel.scalars):
+            note(load.buffer, substitute(load.offset, spread.places), spread.turns, is_plain)
+        for store in kernel.stores:
+            is_stored = is_plain and not isinstance(kernel, PartialFold)
+            note(store.buffer, substitute(store.offset, spread.places), spread.turns, is_stored)
+        for term in task.terms:
+            places = {**spread.places, term.depth: SQUARE * position(term.squares) + IN_COLUMNS}
+            is_whole = extent(term.depth) == SQUARE * extent(term.squares) and term.by != "threads"
+            is_whole = is_whole and _warp_bits(spread) == _warp_bits_of_rows(spread)
+            note(term.left.buffer, substitute(term.left.offset, places), factor_turns(task, term), is_whole)
+            accesses[term.right.buffer].add(None)
+    found = {}
+    for buffer, (access, *others) in accesses.items():
+        if buffer in own and access is not None and not others:
+            found[buffer] = 1
+            for size in access[1]:
+                found[buffer] *= most(size)
+    return found
+
+
+def _warp_bits(spread: Spread) -> int:
+    return spread.threads.bit_length() - 1 - LANE_BITS
+
+
+def _warp_bits_of_rows(spread: Spread) -> int:
+    assert spread.sides is not None
+    return len(symbols_of(spread.sides[0].first).intersection(BITS))

@@ -1,0 +1,99 @@
+"""Spells what a block's tasks have in common: their buffers, the bits of a thread's number, and its turns."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+from recurro.engines.cuda.block.spread import BITS, LANE_BITS
+from recurro.engines.cuda.block.steps import most, most_points, padded_flat
+from recurro.engines.cuda.maps.runs import RunArrays, is_run, loads_along
+from recurro.engines.cuda.writer import CudaWriter, type_name
+from recurro.ir.dims import Atom, Dim, Symbol, symbols_of, terms_of, total
+from recurro.lower.kernels import Store
+from recurro.lower.scalar import Buffer, Scalar, extent, moving, new_axis
+
+
+class BlockWriter(CudaWriter):
+    """A buffer that has a name in `own` is no parameter."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.own: dict[Buffer, str] = {}
+        self._fields: dict[Symbol, str] = {}
+
+    def pointer(self, buffer: Buffer, stored: bool = False) -> str:
+        return self.own.get(buffer) or super().pointer(buffer, stored)
+
+    def index(self, dim: Dim) -> str:
+        """Neighbouring bits that count as one number are taken together."""
+        weights = {x[0]: weight for x, weight in terms_of(dim) if len(x) == 1 and x[0] in BITS}
+        fields: list[Dim] = []
+        for first, bit in enumerate(BITS):
+            if (weight := weights.pop(bit, None)) is not None:
+                count = 1
+                while first + count < len(BITS) and weights.get(BITS[first + count]) == weight << count:
+                    del weights[BITS[first + count]]
+                    count += 1
+                taken = total(x.dim * (weight << n) for n, x in enumerate(BITS[first : first + count]))
+                name = new_axis(f"thread_bits<{first}, {count}>()", 1 << count)
+                self._fields[name] = name.name
+                fields += [name.dim * weight, -taken]
+        return super().index(total([dim, *fields]))
+
+    def _atom(self, atom: Atom) -> str:
+        if atom in BITS:
+            return self.index(atom.dim)
+        return (isinstance(atom, Symbol) and self._fields.get(atom)) or super()._atom(atom)
+
+    def guarded(self, guards: Iterable[Dim], *conditions: str) -> contextlib.AbstractContextManager[None]:
+        return self.when(*conditions, *(f"{self.index(guard)} >= 0" for guard in guards))
+
+    @contextlib.contextmanager
+    def over(self, axes: Iterable[Symbol], *, unrolled: bool = True, down: bool = False) -> Iterator[None]:
+        with contextlib.ExitStack() as loops:
+            for axis in moving(*axes):
+                count = loops.enter_context(self.loop("n", extent(axis), unroll="all" if unrolled else 1))
+                self.bind(axis, f"{self.index(axis.high)} - {count}" if down else count)
+            yield
+
+    @contextlib.contextmanager
+    def points(
+        self, turns: Sequence[Symbol], guards: Sequence[Dim], values: Iterable[Scalar], down: bool = False
+    ) -> Iterator[None]:
+        """Runs over the turns where the guards hold. Neighbours that `values` load come together."""
+        *outer, last = turns
+        own = [guard for guard in guards if last in symbols_of(guard)]
+        width = most(extent(last))
+        loads = [x for x in loads_along(values, last) if not own and is_run(x.offset, last, width)]
+        with self.over(outer, down=down), self.guarded(guard for guard in guards if guard not in own):
+            runs = RunArrays(self, loads, last, width)
+            runs.move("0", "0")
+            with self.over([last], down=down), self.guarded(own):
+                if loads:
+                    runs.remember("0", self.index(last.dim))
+                yield
+
+    def results(self, stores: Iterable[Store], turns: Sequence[Symbol]) -> list[str]:
+        """An array for each store, with an element for each turn."""
+        return [self.array(type_name(x.value.dtype), "result", most_points(turns)) for x in stores]
+
+    def element(self, array: str, turns: Sequence[Symbol]) -> str:
+        return f"{array}[{self.index(padded_flat(turns))}]"
+
+    def put(self, store: Store, array: str, turns: Sequence[Symbol], guards: Sequence[Dim]) -> None:
+        """Stores the results of all the turns."""
+        *outer, last = turns or [new_axis("once", 1)]
+        width = most(extent(last))
+        is_whole = is_run(store.offset, last, width) and not any(last in symbols_of(x) for x in guards)
+        with self.over(outer), self.block() if is_whole else self.over([last]):
+            if is_whole:
+                self.bind(last, "0")
+            count = width if is_whole else 1
+            place = f"{self.pointer(store.buffer, stored=True)} + {self.index(store.offset)}"
+            aligned = self.is_aligned(store.buffer, count)
+            with self.guarded(guards):
+                self.line(f"put<{count}>({place}, &{self.element(array, turns)}, {aligned});")
+
+
+def is_uniform(guard: Dim, turns: Sequence[Symbol]) -> bool:
+    """Whether a guard holds for all the turns of a whole warp, or for none."""
+    return symbols_of(guard).isdisjoint([*turns, *BITS[:LANE_BITS]])
