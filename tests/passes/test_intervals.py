@@ -18,7 +18,8 @@ ROWS, KEYS, VALUES = 2, 12, 16
 
 @pytest.fixture(autouse=True)
 def short_intervals(monkeypatch):
-    for name, value in (("_INTERVAL_BYTES", 0), ("_LEAST_STEPS", 4), ("_LEAST_INTERVALS", 1)):
+    limits = {"_INTERVAL_BYTES": 0, "_MOST_BYTES": 0, "_LEAST_STEPS": 4, "_LEAST_INTERVALS": 1}
+    for name, value in limits.items():
         monkeypatch.setattr(intervals, name, value)
 
 

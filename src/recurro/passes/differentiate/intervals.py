@@ -29,6 +29,8 @@ _INTERVAL_BYTES, _GPU_INTERVAL_BYTES = 1 << 22, 1 << 26
 _LEAST_STEPS = 32
 #: The last interval is padded, so a scan of only a few would waste too much.
 _LEAST_INTERVALS = 4
+#: A stack of up to this many bytes is not worth a second pass.
+_MOST_BYTES = 1 << 26
 
 
 def interval_of(op: p.Scan, body: IRGraph, carries: Sequence[Tensor], *, for_gpu: bool) -> int | None:
@@ -45,7 +47,7 @@ def interval_of(op: p.Scan, body: IRGraph, carries: Sequence[Tensor], *, for_gpu
     step_bytes = guards.hint(total(x.type.size * x.dtype.itemsize for x in carries))
     fitting = (_GPU_INTERVAL_BYTES if for_gpu else _INTERVAL_BYTES) // step_bytes
     size, steps = power_of_two(max(_LEAST_STEPS, fitting)), op.longest if op.is_packed else op.steps
-    return None if guards.at_least(_LEAST_INTERVALS * size, steps) else size
+    return None if guards.at_least(max(_LEAST_INTERVALS * size, _MOST_BYTES // step_bytes), steps) else size
 
 
 def in_intervals(
