@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 from recurro.compiler.debug import CODE, GRAPHS, PASSES, trace
 from recurro.compiler.devices import Engine
-from recurro.engines.engine import Compiled
+from recurro.engines.engine import Compiled, KernelReport
 from recurro.engines.reference import ReferenceEngine
 from recurro.ir.dims import Symbol, forget_answers
 from recurro.ir.dtype import Array, DType
@@ -28,6 +29,7 @@ from recurro.ops.verify import verify
 from recurro.passes.chunked.fitting import fit_to_cpu, fit_to_gpu
 from recurro.passes.convolved import in_place_operands
 from recurro.passes.dead_code import remove_dead_code
+from recurro.passes.hoist.linear import Verdict, chunk_linear_scans
 from recurro.passes.ranges import narrow_ranges
 from recurro.passes.rules.combine import COMBINE
 from recurro.passes.rules.narrow import WEIGHT_DTYPES, narrow_weights
@@ -45,6 +47,9 @@ GRAPH_PASSES: Mapping[str, Callable[[IRGraph, Guards], IRGraph]] = {
 #: Combining comes after the passes that settle how often each value is used.
 DEFAULT_PASSES = ("simplify", "dead-code", "combine", "convolved")
 ELEMENTS_SHOWN = 8
+#: Whether each scan was chunked, by the scan's sources.
+Verdicts: TypeAlias = Mapping[frozenset[int], Verdict]
+_NONE: Verdicts = MappingProxyType({})
 
 
 class Request(NamedTuple):
@@ -70,6 +75,7 @@ class Unit(NamedTuple):
     guards: Guards
     program: Program | None = None
     compiled: Compiled | None = None
+    verdicts: Verdicts = _NONE
 
     @property
     def code(self) -> Compiled:
@@ -86,6 +92,7 @@ def run_passes(
     ranges: bool = False,
     differentiate: Pass | None = None,
     simplifying: Sequence[str] | None = None,
+    chunks_for: str | None = None,
     precision: str | None = None,
     lift: tuple[str, Pass] | None = None,
     lay_out: Callable[[Signature], Signature] | None = None,
@@ -95,8 +102,9 @@ def run_passes(
     """Takes a request through the passes that the arguments ask for. A `Unit` goes on from an earlier run.
 
     With `ranges`, the signature has new symbols, whose ranges are as narrow as the guards allow.
-    `simplifying` names graph passes in place of the usual ones. A `precision` of 16 bits rounds the weights,
-    and an engine that multiplies bfloat16 faster has the other factor of such weights rounded too.
+    `simplifying` names graph passes in place of the usual ones. Linear recurrences are chunked for the
+    `engine`, or without one for the device that `chunks_for` names. A `precision` of 16 bits rounds the
+    weights, and an engine that multiplies bfloat16 faster has the other factor of such weights rounded too.
     `lift` is `hoist` or `batch`, with its name. `lay_out` says how the caller holds the inputs and outputs.
     Without an `engine` the run ends with the graph, and unless it `emits` code, with the lowered program.
     """
@@ -111,9 +119,13 @@ def run_passes(
         unit = watch.graph("ranges", Unit(*narrow_ranges(*unit[:3])))
     if differentiate:
         unit = watch.graph("differentiate", differentiate(unit))
-    for name in DEFAULT_PASSES if simplifying is None else simplifying:
-        unit = watch.graph(name, unit._replace(graph=GRAPH_PASSES[name](unit.graph, unit.guards)))
+    names = DEFAULT_PASSES if simplifying is None else simplifying
+    unit = _simplified(unit, names, watch)
     target = engine() if engine else None
+    if isinstance(start, Request) and (device := target.name if target else chunks_for) in ("cpu", "cuda"):
+        graph, verdicts = chunk_linear_scans(unit.graph, unit.guards, device)
+        is_changed, unit = graph is not unit.graph, unit._replace(graph=graph, verdicts=verdicts)
+        unit = _simplified(watch.graph("chunk", unit), names, watch) if is_changed else unit
     lowering = LoweringOptions() if target is None or isinstance(target, ReferenceEngine) else target.lowering
     if (dtype := WEIGHT_DTYPES.get(precision)) and isinstance(start, Request):
         fed = lowering.keeps_narrow(dtype)
@@ -148,9 +160,21 @@ def run_passes(
     return watch.code(target, unit, compiled)
 
 
-def generate(graph: IRGraph, signature: Signature, engine: Engine) -> Compiled:
+def _simplified(unit: Unit, names: Sequence[str], watch: "_Watch") -> Unit:
+    for name in names:
+        unit = watch.graph(name, unit._replace(graph=GRAPH_PASSES[name](unit.graph, unit.guards)))
+    return unit
+
+
+def _with_verdict(kernel: KernelReport, verdicts: Verdicts) -> KernelReport:
+    found = max((x for sources, x in verdicts.items() if sources & kernel.sources), default=None)
+    return kernel if found is None else replace(kernel, chunk=found.size, unchunked=found.reason)
+
+
+def generate(graph: IRGraph, signature: Signature, engine: Engine, verdicts: Verdicts = _NONE) -> Compiled:
     """Gives an engine's code for a graph of primitives that needs no more passes."""
-    return run_passes(Unit(graph, signature, Guards()), simplifying=(), engine=lambda: engine).code
+    unit = Unit(graph, signature, Guards(), verdicts=verdicts)
+    return run_passes(unit, simplifying=(), engine=lambda: engine).code
 
 
 def graph_text(graph: IRGraph) -> str:
@@ -170,7 +194,7 @@ class _Watch:
         if self._verifies:
             verify(graph, Guards(guards.hints, guards.recorded))
         outputs = (replace(x, shape=y.shape) for x, y in zip(signature.outputs, graph.outputs, strict=True))
-        return Unit(graph, Signature(signature.inputs, tuple(outputs), guards.recorded), guards)
+        return unit._replace(signature=Signature(signature.inputs, tuple(outputs), guards.recorded))
 
     def program(self, name: str, program: Program) -> Program:
         self._say(
@@ -184,7 +208,8 @@ class _Watch:
         guards = ", ".join(map(str, unit.signature.guards)) or "none"
         self._say(engine.name, lambda: f"{len(compiled.kernels)} kernels", lambda: f"guards: {guards}")
         trace(CODE, lambda: compiled.code)
-        return unit._replace(compiled=compiled)
+        kernels = tuple(_with_verdict(x, unit.verdicts) for x in compiled.kernels)
+        return unit._replace(compiled=compiled._replace(kernels=kernels))
 
     def _say(self, name: str, size: Callable[[], str], text: Callable[[], str]) -> None:
         milliseconds = (time.perf_counter() - self._start) * 1e3

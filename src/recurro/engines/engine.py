@@ -28,6 +28,9 @@ class KernelReport:
     #: If it is a recurrence that does not run as one kernel, why not, and the source nodes at fault.
     obstacle: str = ""
     culprits: frozenset[int] = frozenset()
+    #: If it works for a recurrence, the steps in each of that one's chunks, or else why it has none.
+    chunk: int = 0
+    unchunked: str = ""
 
 
 class Work(NamedTuple):

@@ -13,10 +13,8 @@ from recurro.ops import primitives as p
 from recurro.ops.builder import Builder, Tensor
 
 Step: TypeAlias = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
-ChunkBody: TypeAlias = Callable[
-    [Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]],
-    tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]],
-]
+ChunkResults: TypeAlias = tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]
+ChunkBody: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]], ChunkResults]
 
 
 def scan(
@@ -54,14 +52,24 @@ def close_scan(
     longest: Dim = 0,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Emits the scan of a finished body."""
-    yields = body.outputs[len(carries) :]
-    shapes, dtypes = tuple(y.shape for y in yields), tuple(y.dtype for y in yields)
-    op = p.Scan(
-        steps, len(carries), len(sequences), tuple(reverse), lengths is not None, shapes, dtypes, longest
-    )
+    op = scan_of(body, len(carries), len(sequences), steps, reverse, lengths is not None, longest)
     operands = [*carries, *sequences, *captures, *([] if lengths is None else [lengths])]
     results = builder.emit_many(op, operands, [body])
     return results[: len(carries)], results[len(carries) :]
+
+
+def scan_of(
+    body: IRGraph,
+    carries: int,
+    sequences: int,
+    steps: Dim,
+    reverse: Sequence[bool] = (False,),
+    masked: bool = False,
+    longest: Dim = 0,
+) -> p.Scan:
+    yields = body.outputs[carries:]
+    shapes, dtypes = tuple(y.shape for y in yields), tuple(y.dtype for y in yields)
+    return p.Scan(steps, carries, sequences, tuple(reverse), masked, shapes, dtypes, longest)
 
 
 def chunk_scan(
@@ -75,7 +83,7 @@ def chunk_scan(
     steps: Dim,
     size: int,
     reverse: bool = False,
-) -> tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]:
+) -> ChunkResults:
     """The last carries, yields and summaries of a `ChunkScan`. Its body takes and gives three such lists.
 
     That body may use no tensor from around it but constants.

@@ -31,9 +31,14 @@ class Chunking:
     #: Whether rows run side by side anyway, as on a GPU, so that two always gain from going together.
     is_parallel: bool = False
 
-    def rows(self, graph: IRGraph) -> int:
-        """For a graph that computes one row. Many weights take more rows to pay for reading them."""
-        largest = max((_bytes(x) for n in graph.nodes if n.op not in _VIEWS for x in n.outputs), default=1)
+    def rows(self, graph: IRGraph, unstacked: Value | None = None) -> int:
+        """For a graph that computes one row. Many weights take more rows to pay for reading them.
+
+        Values of the size of the state `unstacked` do not count, since the rows will share one of each.
+        """
+        size = unstacked and product(unstacked.shape)
+        stored = (x for n in graph.nodes if n.op not in _VIEWS for x in n.outputs if product(x.shape) != size)
+        largest = max(map(_bytes, stored), default=1)
         waited_for = int(_cycles(graph)[0] * _BYTES_PER_CYCLE)
         rows = max(self.value_bytes, waited_for // _WEIGHTS_PER_VALUE) // max(largest, 1)
         return max(1, min(rows, self.most_rows))

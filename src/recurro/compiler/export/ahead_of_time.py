@@ -53,7 +53,8 @@ def compile_object(
     names = [info.name for info in source.inputs]
     baked = {n: feeds[name] for n, name in enumerate(names) if name in fixed}
     target = target.without_matrix_unit()  # An object cannot ask the operating system for it.
-    _, signature, _, program, _ = _lowered(source, feeds, baked, made_up, precision, target)
+    unit = _lowered(source, feeds, baked, made_up, precision, target)
+    signature, program = unit.signature, unit.program
     assert program is not None
     constants = [n for n, port in enumerate(signature.inputs) if n in baked or port.values is not None]
     outputs = {port.name: n for n, port in enumerate(signature.outputs)}

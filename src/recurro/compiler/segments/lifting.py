@@ -49,7 +49,7 @@ class LiftBuilder(VariantBuilder):
     ) -> None:
         super().__init__(graph, own.declared, own.output_names, options, engine, checked=checked)
         self._lift, self._names, self._chunking = lift, lifted.output_names, CHUNKINGS[engine]
-        self._count = len(own.input_names)
+        self._count, self._device = len(own.input_names), None if engine == "reference" else engine
         self._states = lift.states(self._count, len(own.output_names))
         self._fixed = [n for n in range(self._count) if n not in {*lift.frames, *(x for _, x in lift.pairs)}]
 
@@ -117,7 +117,7 @@ class LiftBuilder(VariantBuilder):
             for part in ([x for _, x in self._states], self._lift.frames, self._fixed)
         )
         if self._lift.across == "time":
-            states, stacks = hoist(builder, step, states, frames, fixed, self._chunking)
+            states, stacks = hoist(builder, step, states, frames, fixed, self._chunking, self._device)
         else:
             states, stacks = _across_streams(
                 builder, step, states, [*frames, *inputs[-2:]], fixed, self._chunking

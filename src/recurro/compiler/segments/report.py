@@ -16,8 +16,9 @@ FOLDED = "folded"
 #: Unless the full report is asked for, a table has at most this many rows, and the summary so many causes.
 MOST_ROWS, MOST_CAUSES = 30, 5
 #: The source ops that expand into a scan or a while.
-_RECURRENT_OPS = {"rnn", "lstm", "gru", "dynamic_quantized_lstm", "layer", "cumsum", "cumprod"}
-_RECURRENT_OPS |= {"scan", "batched_scan", "masked_scan", "packed_scan", "loop"}
+_STANDARD_OPS = {"rnn", "lstm", "gru", "dynamic_quantized_lstm", "layer", "cumsum", "cumprod"}
+_RECURRENT_OPS = _STANDARD_OPS | {"scan", "batched_scan", "masked_scan", "packed_scan", "loop"}
+_RECURRENT_OPS |= {"linear_attention", "windowed_linear_attention", "gated_delta_net"}
 #: The kinds that only a recurrence has. The last two are the reference engine's.
 _RECURRENT_KINDS = ("recurrence", "loop", "scan", "while")
 
@@ -48,13 +49,18 @@ class NodeEntry:
 
 @dataclass(frozen=True)
 class RecurrenceEntry:
-    """One recurrence. If it is not `fused`, `reason` says why, and `culprits` names any nodes at fault."""
+    """One recurrence. If it is not `fused`, `reason` says why, and `culprits` names any nodes at fault.
+
+    A linear one takes `chunk` steps at a time. If a cell of your own does not, `not_chunked` says why.
+    """
 
     name: str
     kernel: str
     fused: bool
     reason: str
     culprits: list[str]
+    chunk: int = 0
+    not_chunked: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,7 +102,14 @@ class Explanation:
         refused = (
             (x.name, f"({x.op}) to {x.engine}: {'; '.join(x.reasons)}") for x in self.nodes if x.reasons
         )
-        lines += _by_cause("not fused", unfused, full)
+        chunked = dict.fromkeys(
+            (x.name, f"in chunks of {x.chunk} steps") for x in self.recurrences if x.chunk
+        )
+        stepwise = dict.fromkeys(
+            (x.name, f"because {x.not_chunked}") for x in self.recurrences if x.not_chunked
+        )
+        lines += [*_by_cause("not fused", unfused, full), *_by_cause("chunked", chunked, full)]
+        lines += _by_cause("not chunked", stepwise, full)
         return lines + (list(_by_cause("turned away", refused, full)) or ["turned away: nothing"])
 
     def text(self, full: bool = False) -> str:
@@ -176,6 +189,7 @@ def explain(
     )
     work: dict[int, list[KernelEntry]] = {number: [] for number in listed}
     entries, recurrences, uses, named = [], [], Counter[str](), set[Node]()
+    chunked: set[tuple[str, Node]] = set()
     for engine, report in kernels:
         numbers = sorted(
             report.sources & listed.keys(), key=lambda n: (listed[n].op not in _RECURRENT_OPS, n)
@@ -187,7 +201,15 @@ def explain(
         for number in numbers:
             work[number].append(entries[-1])
         cells = [listed[n] for n in numbers if listed[n].op in _RECURRENT_OPS]
-        if report.kind in _RECURRENT_KINDS or (cells and report.kind in ("host", "fallback")):
+        if report.chunk and not report.obstacle:
+            # One entry stands for all the kernels of a pass that its chunks have become.
+            own_pass = name.rpartition(":")[0]
+            if report.kind == "items" and (own := [x for x in cells if (own_pass, x) not in chunked]):
+                chunked.update((own_pass, x) for x in own)
+                recurrences.append(
+                    RecurrenceEntry(" + ".join(map(label, own)), name, True, "", [], report.chunk)
+                )
+        elif report.kind in _RECURRENT_KINDS or (cells and report.kind in ("host", "fallback")):
             reason = report.obstacle
             if not reason and report.kind != "recurrence":
                 refusals = (x for cell in cells for x in why.get(cell.sources, ()))
@@ -198,7 +220,8 @@ def explain(
             title = " + ".join(map(label, own)) or shortened(labels) or name
             blamed = (listed[n] for n in sorted(report.culprits & listed.keys()))
             culprits = dict.fromkeys(label(node) for node in blamed if node not in cells)
-            recurrences.append(RecurrenceEntry(title, name, not reason, reason, list(culprits)))
+            stepwise = "" if all(cell.op in _STANDARD_OPS for cell in own) else report.unchunked
+            recurrences.append(RecurrenceEntry(title, name, not reason, reason, list(culprits), 0, stepwise))
     nodes = [
         NodeEntry(
             label(node),

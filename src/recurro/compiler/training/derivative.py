@@ -33,7 +33,11 @@ class PassGraphs:
 
     def __init__(self, source: Source, key: VariantKey, how: Differentiation, *, for_gpu: bool) -> None:
         with needing_no_data():
-            self._unit = run_passes(Request(source, key.ports, key.hints), simplifying=_PASSES_BEFORE)
+            self._unit = run_passes(
+                Request(source, key.ports, key.hints),
+                simplifying=_PASSES_BEFORE,
+                chunks_for="cuda" if for_gpu else "cpu",
+            )
         if for_gpu and not how.wrt and not how.steady:
             self._unit = self._unit._replace(graph=_with_single_steps_inlined(self._unit))
         graph, signature, guards = self._unit[:3]
@@ -79,7 +83,7 @@ class PassGraphs:
 
     def code(self, name: PassName, interface: PassInterface, laid: Signature, engine: Engine) -> Compiled:
         """Compiles the pass that `interface` describes, for arrays with the strides of `laid`."""
-        return generate(self._pass(name, interface.key.hints).graph, laid, engine)
+        return generate(self._pass(name, interface.key.hints).graph, laid, engine, self._unit.verdicts)
 
     def _pass(self, name: PassName, sizes: Mapping[Symbol, int]) -> Unit:
         """One pass, ready for an engine. It may add guards of its own, but what is saved stays the same."""

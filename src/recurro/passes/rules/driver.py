@@ -22,6 +22,8 @@ P = TypeVar("P", bound=p.Primitive)
 #: Takes the op and its operands. Gives an equal tensor, or None if it does not apply.
 Rule: TypeAlias = Callable[..., Tensor | None]
 R = TypeVar("R", bound=Rule)
+#: The same for a scan, whose body comes before its operands.
+ScanRule: TypeAlias = Callable[[p.Scan, IRGraph, Sequence[Tensor]], list[Tensor] | None]
 
 #: Rules that rules set off go this deep, and no deeper.
 MAX_DEPTH = 24
@@ -30,9 +32,10 @@ MAX_COMPARED = 256
 
 
 class Rules:
-    """Rules by op, tried in the order in which they were added."""
+    """Rules by op, tried in the order in which they were added, and perhaps one `for_scans`."""
 
-    def __init__(self) -> None:
+    def __init__(self, for_scans: ScanRule | None = None) -> None:
+        self.for_scans = for_scans
         self.by_op: dict[type[p.Primitive], list[Rule]] = {}
 
     def on(self, *ops: type[p.Primitive]) -> Callable[[R], R]:
@@ -112,7 +115,9 @@ class _Rewriter(Builder):
         self, op: p.Primitive, operands: Sequence[Tensor], regions: Sequence[IRGraph] = ()
     ) -> list[Tensor]:
         if regions:
-            return super().emit_many(op, operands, regions)
+            rule = self._rules.for_scans
+            found_results = rule(op, regions[0], operands) if rule and isinstance(op, p.Scan) else None
+            return found_results or super().emit_many(op, operands, regions)
         key = (repr(op), *operands)  # The text tells 0.0 from -0.0.
         if (found := self._shared.get(key)) is not None and self._is_open(found.scope):
             assert found.value.producer is not None

@@ -1,0 +1,230 @@
+"""Takes the linear matrix states out of scans, and runs each a chunk of steps at a time.
+
+A scan becomes three parts: what the state's gates and vectors need, the state's `ChunkScan`, and the rest.
+The first and the last are scans again, which may have such states of their own.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from recurro.ir.dims import product, provably_nonnegative
+from recurro.ir.graph import IRGraph, TensorType, Value
+from recurro.ir.guards import Guards
+from recurro.ops import control
+from recurro.ops import primitives as p
+from recurro.ops.array import flip
+from recurro.ops.builder import Builder, Tensor
+from recurro.ops.folding import known_value
+from recurro.passes.batch import inline
+from recurro.passes.hoist.fission import fission
+from recurro.passes.linear.chunked import chunked
+from recurro.passes.linear.expressions import Obstacle
+from recurro.passes.linear.form import LinearCarry, linear_carry
+from recurro.passes.linear.labels import Label
+from recurro.passes.linear.reading import Surroundings
+from recurro.passes.linear.rows import RowPlaces
+from recurro.passes.linear.sizes import chunk_size, likely_size
+from recurro.passes.rules.driver import Rules
+
+_VIEWS = frozenset(op.name for op in (p.Reshape, p.Transpose, p.Broadcast, p.Slice))
+#: A remaining state this many times as large as any other value of a step is not stacked for all steps.
+_LARGE_STATE = 4
+
+
+class Verdict(NamedTuple):
+    """The steps in a chunk of a scan, or with 0, the reason why it has no chunks."""
+
+    size: int
+    reason: str = ""
+
+
+class _Choice(NamedTuple):
+    position: int
+    carry: LinearCarry
+    size: int
+    rows: RowPlaces | None
+
+
+def chunk_linear_scans(
+    graph: IRGraph, guards: Guards, device: str
+) -> tuple[IRGraph, dict[frozenset[int], Verdict]]:
+    """The graph, which is the given one if nothing is chunked, and each scan's verdict by its sources."""
+    verdicts: dict[frozenset[int], Verdict] = {}
+    for node in graph.walk():
+        if isinstance(op := p.primitive_of(node), p.Scan):
+            try:
+                found = Verdict(_choice(op, node.regions[0], node.operands, device, guards).size)
+            except Obstacle as obstacle:
+                found = Verdict(0, str(obstacle))
+            verdicts[node.sources] = max(found, verdicts.get(node.sources, found))
+    if not any(x.size for x in verdicts.values()):
+        return graph, verdicts
+    return Rules(partial(in_chunks_of_steps, device=device)).apply(graph, guards), verdicts
+
+
+def in_chunks_of_steps(
+    op: p.Scan, body: IRGraph, operands: Sequence[Tensor], device: str
+) -> list[Tensor] | None:
+    """The results of a scan, or None if it has no state to chunk."""
+    builder = operands[0].builder
+    try:
+        choice = _choice(op, body, [x.value for x in operands], device, builder.guards)
+    except Obstacle:
+        return None
+    return _Parts(builder, op, body, operands, device).around(choice)
+
+
+def first_linear_state(op: p.Scan, body: IRGraph, device: str, guards: Guards) -> Value | None:
+    """The first carry that `in_chunks_of_steps` would chunk, in a scan without lengths."""
+    stacked = range(op.carries, op.carries + op.sequences)
+    types = (TensorType(x.dtype, (*[op.steps] * (n in stacked), *x.shape)) for n, x in enumerate(body.inputs))
+    try:
+        return body.inputs[_choice(op, body, list(map(Value, types)), device, guards).position]
+    except Obstacle:
+        return None
+
+
+def _choice(op: p.Scan, body: IRGraph, operands: Sequence[Value], device: str, guards: Guards) -> _Choice:
+    """The first carry that can be chunked. Otherwise it raises the obstacle of the largest."""
+    _, sequences, invariants, lengths = op.split(operands)
+    _, own_sequences, own_invariants, _ = replace(op, masked=False).split(body.inputs)
+    rows = () if lengths is None or op.is_packed else lengths.shape
+    obstacles: dict[int, str] = {}
+    for position, value in enumerate(body.inputs[: op.carries]):
+        around = Surroundings(
+            Label(op.steps),
+            dict(zip(own_sequences, sequences, strict=True)),
+            dict(zip(own_invariants, invariants, strict=True)),
+        )
+        try:
+            carry = linear_carry(op, body, position, around, len(rows))
+            if len(op.reverse) > 1:
+                raise Obstacle("it runs in several directions at once")
+            places = RowPlaces(op, body, rows) if op.masked and not op.is_packed else None
+            if places and not all(places.has(x) for x in _inner_leaves(carry, body)):
+                raise Obstacle("its rows have lengths, and its step computes a vector that they all share")
+            size = chunk_size(carry, op.longest or op.steps, device, guards)
+            if not all(
+                guards.at_least(n, 1) if guards.has_hint(n) else provably_nonnegative(n - 1)
+                for n in (op.steps, *value.shape)
+            ):
+                raise Obstacle("it may have no steps, or no rows")
+            return _Choice(position, carry, size, places)
+        except Obstacle as obstacle:
+            obstacles.setdefault(likely_size(product(value.shape), guards), str(obstacle))
+    raise Obstacle(obstacles[max(obstacles)] if obstacles else "it has no state")
+
+
+def _inner_leaves(carry: LinearCarry, body: IRGraph) -> list[Value]:
+    own = set(body.values())
+    return list(
+        dict.fromkeys(x.value for x in carry.leaves if x.value in own and known_value(x.value) is None)
+    )
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """Builds the parts of one scan."""
+
+    builder: Builder
+    op: p.Scan
+    body: IRGraph
+    operands: Sequence[Tensor]
+    device: str
+
+    def around(self, choice: _Choice) -> list[Tensor]:
+        op, body, (position, carry, size, rows) = self.op, self.body, choice
+        initial, sequences, _, lengths = op.split(self.operands)
+        stacks = dict(zip(body.inputs[op.carries :], sequences, strict=False))
+        leaves, results = _inner_leaves(carry, body), [x.value for x in carry.results]
+        early, ahead = self._needed_by(leaves)
+        late = [n for n in range(op.carries) if n != position and n not in early]
+        wanted = [*(body.outputs[n] for n in late), *body.outputs[op.carries :]]
+        shared = {
+            x for x in ahead if not (x.producer and x.producer.op in _VIEWS) and (not rows or rows.has(x))
+        }
+        read = (x for node in body.nodes_for(wanted, {*shared, *results}) for x in node.operands)
+        handed = [x for x in dict.fromkeys((*leaves, *wanted, *read)) if x in shared or x in leaves]
+
+        last, found = self._part(early, handed, stacks, rows)
+        stacks |= found
+        around = {x.value: self._tensor(x.value) for x in carry.leaves if x.value not in leaves}
+        inner = {x: stacks[x] for x in leaves}
+        last[position], yields = chunked(op, carry, size, initial[position], lengths, inner, around)
+        stacks |= zip(results, yields, strict=True)
+        masked = {*handed, *results}
+        others = [x for x in dict.fromkeys(body.outputs[op.carries :]) if x not in masked]
+        finals, found = self._part(late, others, stacks, None)
+        last, stacks = last | finals, stacks | found
+        return [*(last[n] for n in range(op.carries)), *(stacks[x] for x in body.outputs[op.carries :])]
+
+    def _needed_by(self, values: Sequence[Value]) -> tuple[list[int], set[Value]]:
+        """The carries that these values need at any distance, and all that is computed for both."""
+        body, carries, moving = self.body, list[int](), self.op.carries + self.op.sequences
+        while True:
+            roots = [*values, *(body.outputs[n] for n in carries)]
+            nodes = body.nodes_for(roots)
+            used = {*roots, *(x for node in nodes for x in node.operands)}
+            if (found := [n for n in range(self.op.carries) if body.inputs[n] in used]) == carries:
+                varying = body.following(body.inputs[:moving]) - set(body.inputs[self.op.carries :])
+                return carries, used & varying
+            carries = found
+
+    def _part(
+        self,
+        carries: Sequence[int],
+        wanted: Sequence[Value],
+        stacks: Mapping[Value, Tensor],
+        rows: RowPlaces | None,
+    ) -> tuple[dict[int, Tensor], dict[Value, Tensor]]:
+        """Scans some carries, and gives their last values and the stacks of those `wanted`."""
+        op, body, builder = self.op, self.body, self.builder
+        if not (carries or wanted):
+            return {}, {}
+        initial, _, invariants, lengths = op.split(self.operands)
+        inputs = (*(body.inputs[n] for n in carries), *stacks, *body.inputs[op.carries + op.sequences :])
+        outputs = (*(body.outputs[n] for n in carries), *wanted)
+        own = Builder(builder.guards)
+        own.sources = builder.sources
+        part = IRGraph(inputs, tuple(body.nodes_for(outputs, set(inputs))), outputs)
+        results = inline(own, part, [own.input(TensorType(x.dtype, x.shape)) for x in inputs])
+        if rows:
+            results[len(carries) :] = map(rows.rows_first, wanted, results[len(carries) :])
+        graph, first, sequences = own.finish(results), [initial[n] for n in carries], list(stacks.values())
+        smaller = control.scan_of(
+            graph, len(first), len(sequences), op.steps, op.reverse, op.masked, op.longest
+        )
+        operands = [*first, *sequences, *invariants, *([] if lengths is None else [lengths])]
+        found = in_chunks_of_steps(smaller, graph, operands, self.device) or _unchunked(
+            smaller, graph, operands
+        )
+        stacked = found[len(carries) :]
+        stacked = list(map(rows.restored, wanted, stacked)) if rows else stacked
+        return dict(zip(carries, found, strict=False)), dict(zip(wanted, stacked, strict=True))
+
+    def _tensor(self, value: Value) -> Tensor:
+        """The tensor of a constant, or of a value from one of the graphs around the scan."""
+        if (known := known_value(value)) is not None:
+            return self.builder.constant(known, value.dtype)
+        node = value.producer
+        scopes = (
+            x for x in self.builder.scopes if node in x.nodes or value in (*x.inputs, *x.captures.values())
+        )
+        return Tensor(self.builder.proxy, value, next(scopes))
+
+
+def _unchunked(op: p.Scan, body: IRGraph, operands: Sequence[Tensor]) -> list[Tensor]:
+    """What is off the cycles is done for all steps at once. But lengths are left to a scan, which masks."""
+    builder, (carries, sequences, invariants, _) = operands[0].builder, op.split(operands)
+    sizes = [
+        likely_size(product(x.shape), builder.guards) for x in (*body.inputs, *body.outputs[op.carries :])
+    ]
+    is_large = max(sizes[: op.carries], default=0) > _LARGE_STATE * max(sizes[op.carries :])
+    if is_large or (op.masked and (op.carries or not op.is_packed)):
+        return builder.emit_many(op, operands, [body])
+    if not (op.reverse[0] and op.carries):
+        return fission(builder, body, carries, sequences, invariants)
+    results = fission(builder, body, carries, [flip(x, 0) for x in sequences], invariants)
+    return [*results[: op.carries], *(flip(y, 0) for y in results[op.carries :])]

@@ -1,0 +1,58 @@
+"""Finds where the values of a scan's body have the rows that its lengths apply to."""
+
+from recurro.ir.dims import Dim, Shape, product
+from recurro.ir.graph import IRGraph, Node, Value
+from recurro.ops import primitives as p
+from recurro.ops.array import transpose
+from recurro.ops.builder import Tensor, reshape
+from recurro.passes.differentiate.rows import axis_of_result
+from recurro.passes.linear.expressions import Obstacle
+
+
+class RowPlaces:
+    """A reshape may join the rows with other axes. So their place is the number of runs of rows in a value.
+
+    It raises an `Obstacle` if the rows meet, since a row that has ended would then still count.
+    """
+
+    def __init__(self, op: p.Scan, body: IRGraph, rows: Shape) -> None:
+        self._rows, self._count = rows, product(rows)
+        moving = body.inputs[: op.carries + op.sequences]
+        self._runs: dict[Value, Dim] = {x: 1 for x in moving if x.shape[: len(rows)] == rows}
+        for node in body.nodes if self._count != 1 else ():
+            found = {self._after(node, n) for n, x in enumerate(node.operands) if x in self._runs}
+            if None in found or len(found) > 1:
+                raise Obstacle("its rows have lengths, and its step does not keep them apart")
+            self._runs.update((y, runs) for y in node.outputs for runs in found if runs is not None)
+
+    def rows_first(self, value: Value, x: Tensor) -> Tensor:
+        """Lays out a value of the body as a scan with lengths must yield it."""
+        runs, rest = self._around(value)
+        return reshape(transpose(reshape(x, (runs, self._count, rest)), (1, 0, 2)), (*self._rows, runs, rest))
+
+    def restored(self, value: Value, stack: Tensor) -> Tensor:
+        """Undoes that in the stack of those yields."""
+        (runs, rest), steps = self._around(value), stack.shape[0]
+        turned = transpose(reshape(stack, (steps, self._count, runs, rest)), (0, 2, 1, 3))
+        return reshape(turned, (steps, *value.shape))
+
+    def has(self, value: Value) -> bool:
+        return self._count == 1 or value in self._runs
+
+    def _around(self, value: Value) -> tuple[Dim, Dim]:
+        runs = self._runs.get(value, 1)
+        return runs, product(value.shape) // (runs * self._count)
+
+    def _after(self, node: Node, operand: int) -> Dim | None:
+        shape, runs = node.operands[operand].shape, self._runs[node.operands[operand]]
+        if node.op == p.Reshape.name:
+            return runs
+        for axis, size in enumerate(shape):
+            within = runs // product(shape[:axis])
+            if (
+                within * product(shape[:axis]) == runs
+                and size // (within * self._count) * within * self._count == size
+            ):
+                moved = axis_of_result(node, operand, axis)
+                return None if moved is None else product(node.outputs[0].shape[:moved]) * within
+        return None

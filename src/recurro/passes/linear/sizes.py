@@ -1,0 +1,32 @@
+"""Chooses whether a linear matrix state is worth chunking on a device, and how many steps a chunk has."""
+
+from recurro.ir.dims import Dim, bounds, evaluate, symbols_of
+from recurro.ir.guards import Guards
+from recurro.passes.linear.expressions import Obstacle
+from recurro.passes.linear.form import LinearCarry
+from recurro.passes.linear.labels import size_of
+
+#: With fewer steps, or fewer channels on a side, it is quicker to read and write the state at each step.
+LEAST_STEPS, LEAST_CHANNELS = 16, 4
+#: What a size that only the data sets is taken for.
+_LIKELY_SIZE = 64
+
+
+def chunk_size(carry: LinearCarry, steps: Dim, device: str, guards: Guards) -> int:
+    """A power of two, or it raises an `Obstacle`. Calls with few `steps` get code of their own."""
+    keys, values = (guards.fix(size_of(x)) for x in (carry.keys, carry.values))
+    if min(keys, values) < LEAST_CHANNELS:
+        raise Obstacle(f"its matrix of {keys} by {values} is too small to gain")
+    if not (
+        guards.at_least(steps, LEAST_STEPS) if guards.has_hint(steps) else bounds(steps)[1] >= LEAST_STEPS
+    ):
+        raise Obstacle(f"it has fewer than {LEAST_STEPS} steps")
+    looped = [x for x in carry.updates if x.feedback]
+    if carry.has_column_systems:
+        return 8 if len(looped) == 1 else 4
+    size = 64 if device == "cuda" else 16
+    return max(size >> max(len(looped) - 1, 0).bit_length(), 8)
+
+
+def likely_size(size: Dim, guards: Guards) -> int:
+    return evaluate(size, {x: guards.hints.get(x, _LIKELY_SIZE) for x in symbols_of(size)})
