@@ -13,12 +13,12 @@ from recurro.lower.rewrite.sums import contraction, dots_of
 from recurro.lower.scalar import Buffer, Convert
 
 
-def finished(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
-    """Gives the steps that fill the buffers `kept`, in as few kernels as pays."""
+def finished(steps: Sequence[Step], kept: Collection[Buffer], *, one_sum: bool = False) -> list[Step]:
+    """Gives the steps that fill the buffers `kept`, in as few kernels as pays, or as `fused` says."""
     result: list[Step] = []
     for stretch in reversed(_stretches(steps)):
         needed = {*kept, *(buffer for step in result for buffer in loaded(step))}
-        result[:0] = pruned(forwarded(fused(stretch, needed), needed), needed)
+        result[:0] = pruned(forwarded(fused(stretch, needed, one_sum=one_sum), needed), needed)
     return [_kernel(step) if isinstance(step, Map) else step for step in result]
 
 

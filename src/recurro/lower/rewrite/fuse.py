@@ -10,10 +10,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from recurro.ir.dims import Dim, Symbol, provably_nonnegative, substitute, total
-from recurro.lower.kernels import Map, Step, Store, loaded, stored, with_stores
+from recurro.lower.kernels import Map, Step, Store, loaded, stored, sums_of, with_stores
 from recurro.lower.offsets import calls_on, covers_once, dense_order, locate, nominal, points, step_along
 from recurro.lower.rewrite.axes import indices_of, without_divisions
-from recurro.lower.rewrite.sums import roles_of
+from recurro.lower.rewrite.sums import contraction, roles_of
 from recurro.lower.scalar import (
     Apply,
     Buffer,
@@ -37,11 +37,13 @@ _MAX_DIVISIONS = 24
 _LANES = 8
 
 
-def fused(steps: Sequence[Step], kept: Collection[Buffer], *, eagerly: bool = False) -> list[Step]:
+def fused(
+    steps: Sequence[Step], kept: Collection[Buffer], *, eagerly: bool = False, one_sum: bool = False
+) -> list[Step]:
     """Fuses the steps that are needed to fill `kept`. With `eagerly`, it also does where that leaves vector
-    lanes idle.
+    lanes idle. With `one_sum`, products share a kernel only if they are added up, and so keep large tiles.
     """
-    fusion = _Fusion(pruned(steps, kept), kept, eagerly)
+    fusion = _Fusion(pruned(steps, kept), kept, eagerly, one_sum)
     # Pointwise work first: a product can only be split into gates once their consumer is one kernel.
     for with_dots in (False, True):
         waiting = [step for step in fusion.steps if isinstance(step, Map)]
@@ -97,11 +99,11 @@ class _Fusion:
     by their ranks, so that to move or replace one costs nothing for the others.
     """
 
-    def __init__(self, steps: list[Step], kept: Collection[Buffer], eagerly: bool) -> None:
+    def __init__(self, steps: list[Step], kept: Collection[Buffer], eagerly: bool, one_sum: bool) -> None:
         self._ranks: dict[Step, tuple[int, ...]] = {}
         self._moves = itertools.count()
         self.facts: dict[Step, _Facts] = {}
-        self._kept, self._eagerly = frozenset(kept), eagerly
+        self._kept, self._eagerly, self._one_sum = frozenset(kept), eagerly, one_sum
         self._readers: defaultdict[Buffer, dict[Step, None]] = defaultdict(dict)
         self._writers: defaultdict[Buffer, dict[Step, None]] = defaultdict(dict)
         for n, step in enumerate(steps):
@@ -247,6 +249,8 @@ class _Fusion:
         if not dots:
             return True
         if calls_on((x.operand.offset for x in dots if isinstance(x.operand, Load)), kernel.axes):
+            return False
+        if self._one_sum and sums_of(contraction(kernel).scalars)[1:]:
             return False
         busy, rows = _tile_of(kernel)
         parts = [_tile_of(part) for part in (producer, consumer) if self.facts[part].dots]

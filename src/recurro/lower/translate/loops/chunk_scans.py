@@ -95,7 +95,8 @@ class _Item:
                 kept.append(held.buffer)
                 y = held.view
             (passing if n < op.carries else leaving).fill(place, y.moved(place.shape, lambda i: i))
-        return [*_finished(entering), *finished(inner.steps, kept), *_finished(leaving), *_finished(passing)]
+        steps = finished(inner.steps, kept, one_sum=not inner.options.blocks)
+        return [*_finished(entering), *steps, *_finished(leaving), *_finished(passing)]
 
     def _is_at_hand(self, x: View, value: Value) -> bool:
         """Whether an input needs no copy: it lies in the item's scratch, or inner chunk scans copy it."""
