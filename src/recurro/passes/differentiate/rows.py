@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from recurro.ir.dims import Expr, Symbol, product, symbols_of
+from recurro.ir.dims import Dim, Expr, Symbol, product, symbols_of
 from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ops import primitives as p
 
@@ -21,30 +21,50 @@ def follow_axis(nodes: Iterable[Node], start: Mapping[Value, int]) -> dict[Value
 def keeps_apart(graph: IRGraph, rows: Symbol) -> bool:
     """Whether each of so many rows would get the same results if it were the only one.
 
-    That is so if no op sees their number or their positions, and each keeps them along one axis. The carries
+    That is so if no op sees their number or their positions, and each keeps them in one place. The carries
     and yields of a scan must have them first.
     """
+    runs: dict[Value, Dim] = {}
 
-    def axis_of(value: Value) -> int | None:
-        """It is -1 if the rows size anything but one whole axis."""
+    def place(value: Value, found: set[Dim | None]) -> bool:
+        """Notes where the value has its rows: where they were `found` to go, or else along a whole axis."""
         axes = [n for n, dim in enumerate(value.shape) if rows in symbols_of(dim)]
-        return None if not axes else axes[0] if [value.shape[n] for n in axes] == [rows.dim] else -1
+        if not found and [value.shape[n] for n in axes] == [rows.dim]:
+            found = {product(value.shape[: axes[0]])}
+        runs.update((value, x) for x in found if x is not None)
+        return None not in found and len(found) == len(axes) <= 1
 
     def keeps(node: Node) -> bool:
-        op, given = p.primitive_of(node), list(map(axis_of, node.operands))
+        op = p.primitive_of(node)
         if isinstance(op, p.Scan):
             (body,) = node.regions
             moving = (*body.inputs[: op.carries + op.sequences], *body.outputs)
-            return all(axis_of(x) == 0 for x in moving) and keeps_apart(body, rows)
+            is_led = all(x.shape[:1] == (rows.dim,) for x in moving) and keeps_apart(body, rows)
+            return is_led and all(place(y, set()) for y in node.outputs)
         numbers = (x for name, x in node.attributes.items() if name != "shape")
         dims = (dim for x in numbers for dim in (x if isinstance(x, tuple) else (x,)))
         if node.regions or any(isinstance(x, Expr) and rows in symbols_of(x) for x in dims):
             return False
-        found = {axis_of_result(node, n, axis) for n, axis in enumerate(given) if axis is not None}
-        axis = axis_of(node.outputs[0])
-        return found == {axis} - {None} or (not found and isinstance(op, p.Broadcast))
+        found = {runs_in_result(node, n, runs[x], rows.dim) for n, x in enumerate(node.operands) if x in runs}
+        return place(node.outputs[0], found)
 
-    return all(axis_of(x) != -1 for x in graph.values()) and all(map(keeps, graph.nodes))
+    return all(place(x, set()) for x in graph.inputs) and all(map(keeps, graph.nodes))
+
+
+def runs_in_result(node: Node, operand: int, runs: Dim, rows: Dim) -> Dim | None:
+    """Follows rows that a reshape may have joined with other axes. It is None if they may have met.
+
+    Their place in a value is the number of `runs` through all of them that its elements make.
+    """
+    shape = node.operands[operand].shape
+    if node.op == p.Reshape.name:
+        return runs
+    for axis, size in enumerate(shape):
+        within = runs // product(shape[:axis])
+        if within * product(shape[:axis]) == runs and size // (within * rows) * within * rows == size:
+            moved = axis_of_result(node, operand, axis)
+            return None if moved is None else product(node.outputs[0].shape[:moved]) * within
+    return None
 
 
 def axis_of_result(node: Node, operand: int, axis: int) -> int | None:

@@ -105,7 +105,7 @@ def _choice(op: p.Scan, body: IRGraph, operands: Sequence[Value], device: str, g
             places = RowPlaces(op, body, rows) if op.masked and not op.is_packed else None
             if places and not all(places.has(x) for x in _inner_leaves(carry, body)):
                 raise Obstacle("its rows have lengths, and its step computes a vector that they all share")
-            size = chunk_size(carry, op.longest or op.steps, device, guards)
+            size = chunk_size(carry, op.longest if op.is_packed else op.steps, device, guards)
             if not all(
                 guards.at_least(n, 1) if guards.has_hint(n) else provably_nonnegative(n - 1)
                 for n in (op.steps, *value.shape)

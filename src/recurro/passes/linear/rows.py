@@ -1,11 +1,11 @@
 """Finds where the values of a scan's body have the rows that its lengths apply to."""
 
 from recurro.ir.dims import Dim, Shape, product
-from recurro.ir.graph import IRGraph, Node, Value
+from recurro.ir.graph import IRGraph, Value
 from recurro.ops import primitives as p
 from recurro.ops.array import transpose
 from recurro.ops.builder import Tensor, reshape
-from recurro.passes.differentiate.rows import axis_of_result
+from recurro.passes.differentiate.rows import runs_in_result
 from recurro.passes.linear.expressions import Obstacle
 
 
@@ -20,7 +20,8 @@ class RowPlaces:
         moving = body.inputs[: op.carries + op.sequences]
         self._runs: dict[Value, Dim] = {x: 1 for x in moving if x.shape[: len(rows)] == rows}
         for node in body.nodes if self._count != 1 else ():
-            found = {self._after(node, n) for n, x in enumerate(node.operands) if x in self._runs}
+            own = ((n, self._runs[x]) for n, x in enumerate(node.operands) if x in self._runs)
+            found = {runs_in_result(node, n, runs, self._count) for n, runs in own}
             if None in found or len(found) > 1:
                 raise Obstacle("its rows have lengths, and its step does not keep them apart")
             self._runs.update((y, runs) for y in node.outputs for runs in found if runs is not None)
@@ -42,17 +43,3 @@ class RowPlaces:
     def _around(self, value: Value) -> tuple[Dim, Dim]:
         runs = self._runs.get(value, 1)
         return runs, product(value.shape) // (runs * self._count)
-
-    def _after(self, node: Node, operand: int) -> Dim | None:
-        shape, runs = node.operands[operand].shape, self._runs[node.operands[operand]]
-        if node.op == p.Reshape.name:
-            return runs
-        for axis, size in enumerate(shape):
-            within = runs // product(shape[:axis])
-            if (
-                within * product(shape[:axis]) == runs
-                and size // (within * self._count) * within * self._count == size
-            ):
-                moved = axis_of_result(node, operand, axis)
-                return None if moved is None else product(node.outputs[0].shape[:moved]) * within
-        return None
