@@ -27,6 +27,8 @@ def _trimmed(graph: IRGraph, outputs: Sequence[Value]) -> IRGraph:
 
 def _trimmed_node(node: Node, results: list[int]) -> Node:
     op = p.primitive_of(node)
+    if isinstance(op, p.Chunks):
+        return replace(node, regions=tuple(_trimmed(region, region.outputs) for region in node.regions))
     if isinstance(op, p.Scan | p.ChunkScan | p.While):
         results = _with_live_carries(
             node.regions[0], op.carries, [0, *results] if isinstance(op, p.While) else results
