@@ -12,6 +12,7 @@ from support.graphs import parse_model
 
 GRAPH_PASSES = ["simplify", "dead-code", "combine", "convolved"]
 CPU_REWRITES = [
+    "state-blocks",
     "unstack",
     "convert-in-steps",
     "interleave",

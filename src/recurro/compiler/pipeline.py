@@ -35,6 +35,7 @@ from recurro.passes.rules.combine import COMBINE
 from recurro.passes.rules.narrow import WEIGHT_DTYPES, narrow_weights
 from recurro.passes.rules.rounding import has_bfloat16_factors, round_factors
 from recurro.passes.rules.simplify import SIMPLIFY
+from recurro.passes.single_steps import with_single_steps_inlined
 from recurro.passes.specialise import specialise
 
 #: The passes that take a graph of primitives to a simpler one, by the names that `--passes` takes.
@@ -127,6 +128,9 @@ def run_passes(
         is_changed, unit = graph is not unit.graph, unit._replace(graph=graph, verdicts=verdicts)
         unit = _simplified(watch.graph("chunk", unit), names, watch) if is_changed else unit
     lowering = LoweringOptions() if target is None or isinstance(target, ReferenceEngine) else target.lowering
+    if lowering.weights_in_place and isinstance(start, Request) and not (lift or differentiate):
+        graph = with_single_steps_inlined(unit.graph, unit.guards)
+        unit = unit if graph is unit.graph else watch.graph("single-steps", unit._replace(graph=graph))
     if (dtype := WEIGHT_DTYPES.get(precision)) and isinstance(start, Request):
         fed = lowering.keeps_narrow(dtype)
         graph = narrow_weights(unit.graph, unit.guards, dtype, start.source.graph, fed=fed)

@@ -9,6 +9,9 @@ from recurro.ir.dims import Dim, Shape, Symbol, as_symbol, evaluate, substitute
 from recurro.ir.dtype import DType
 from recurro.ir.guards import Guard
 
+#: A state of this many bytes is worth updating in place.
+LARGE_STATE_BYTES = 1 << 14
+
 #: Gives the elements of the input at a position, in row-major order.
 Read: TypeAlias = Callable[[int], Sequence[int]]
 #: The same, where symbols may stand for some of them.

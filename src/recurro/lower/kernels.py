@@ -320,6 +320,10 @@ def all_steps(steps: Iterable[Step]) -> Iterator[Step]:
         yield from all_steps(inner_steps(step))
 
 
+def all_kernels(steps: Iterable[Step]) -> Iterator[Kernel]:
+    return (step for step in all_steps(steps) if not isinstance(step, Loop | Branch))
+
+
 def with_kernels(steps: Iterable[Step], change: Callable[[Kernel], Kernel]) -> tuple[Step, ...]:
     """The steps with each kernel changed, also inside loops and branches."""
 
@@ -351,8 +355,7 @@ def loaded(step: Step) -> list[Buffer]:
 
 def stored(step: Step) -> list[Buffer]:
     """The buffers that it or a step inside it stores to, each once."""
-    kernels = (inner for inner in all_steps([step]) if not isinstance(inner, Loop | Branch))
-    return list(dict.fromkeys(store.buffer for kernel in kernels for store in kernel.stores))
+    return list(dict.fromkeys(store.buffer for kernel in all_kernels([step]) for store in kernel.stores))
 
 
 def with_stores(step: S, keep: Callable[[Store], bool]) -> S:

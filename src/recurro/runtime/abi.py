@@ -1,14 +1,17 @@
 """The calling convention of generated CPU code, and the records that it shares with Python.
 
-A program exports three functions. It has no mutable globals and no undefined symbols.
+A program exports four functions. It has no mutable globals and no undefined symbols.
 
     int32 run(Context *, void **weights, char *arena, void **io, int64 *dims)
     int64 arena_bytes(int64 *dims)
     int32 match(int64 **shapes, void **io, int64 *dims, int64 *extents)
+    int32 in_place(int64 *dims, int64 output, int64 input)
 
 `io` has the inputs and then the outputs, and `dims` the values of the signature's symbols. `run` returns 0,
 `CANCELLED`, or a number from 1 up that picks an entry of the program's faults. `match` says whether the
-signature accepts inputs of the right ranks, and if so sets `dims` and all the outputs' extents.
+signature accepts inputs of the right ranks, and if so sets `dims` and all the outputs' extents. `in_place`
+says whether `run` may be given that input's memory for that output. Such a call is brief, and can fail only
+before it has stored there, so its caller should not let it be cancelled.
 
 Inside a program each kernel is `void task(void **arguments, int64 thread, int64 threads)`.
 """
@@ -123,11 +126,12 @@ class TeamRecord(ctypes.Structure):
 
 
 class PortRecord(ctypes.Structure):
-    """`updates` is the position of the input that an output changes in place, or else -1."""
+    """`updates` is the position of the input that an output changes in place, and `feeds` that of the input
+    which it is the next state of. Each is -1 if there is none."""
 
     _fields_ = (
         *((name, py_object) for name in ("name", "dtype")),
-        *((name, c_int64) for name in ("rank", "itemsize", "updates")),
+        *((name, c_int64) for name in ("rank", "itemsize", "updates", "feeds")),
     )
 
 
@@ -138,6 +142,7 @@ class EntryRecord(ctypes.Structure):
         ("run", c_void_p),
         ("arena_bytes", c_void_p),
         ("match", c_void_p),
+        ("in_place", c_void_p),
         ("weights", c_void_p),
         ("ports", c_void_p),
         ("inputs", c_int64),

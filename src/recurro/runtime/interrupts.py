@@ -3,14 +3,15 @@
 CPython runs a signal's handler, and so raises KeyboardInterrupt, at three kinds of place: where a Python
 function starts, where a loop jumps back, and where a call of a C function returns. So an `__exit__` in Python
 may never get to its first line, and since 3.14 an `__enter__` in C may take a lock that nothing releases.
-Assignments, unpacking and the return from one Python function to another are never interrupted. The last does
-not hold under a frame-evaluation hook, such as Dynamo's, where every call goes through C.
+Assignments, unpacking, subscripts and the return from one Python function to another are never interrupted.
+The last does not hold under a frame-evaluation hook, such as Dynamo's, where every call goes through C.
 """
 
 import _thread
 import functools
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 
 class Lock(_thread.RLock):  # type: ignore[misc]
@@ -23,6 +24,15 @@ class Lock(_thread.RLock):  # type: ignore[misc]
             if self._is_owned():  # type: ignore[attr-defined]
                 self.release()
             raise
+
+
+class Unchecked:
+    """Calls a C function as `unchecked[argument]`, after which no signal's handler runs."""
+
+    __slots__ = ("__getitem__",)
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.__getitem__ = function
 
 
 def sure_exit(leave: Callable[[], None]) -> Callable[..., None]:

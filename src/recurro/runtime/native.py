@@ -14,6 +14,7 @@ from recurro.ir.dtype import Array
 from recurro.ir.signature import Signature
 from recurro.runtime import abi
 from recurro.runtime.huge_pages import HugePages
+from recurro.runtime.interrupts import Unchecked
 from recurro.runtime.loader import Library
 from recurro.runtime.locks import CompileLock
 from recurro.runtime.os import available_threads
@@ -23,7 +24,7 @@ from recurro.runtime.weights import WeightStore
 _METH_FASTCALL = 0x80
 #: A profile repeats a call for about this long, but at most so many times.
 _PROFILED_SECONDS, _MOST_PROFILED_CALLS = 2e-3, 32
-_METHODS = ("try_run", "try_fill", "run", "run_in", "run_at")
+_METHODS = ("try_run", "try_fill", "run", "run_in", "run_at", "try_advance")
 #: Places in NumPy's table of C functions, which is part of its ABI.
 _NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182}
 
@@ -113,10 +114,10 @@ class NativeLoader:
     def _link(
         self, signature: Signature, program: NativeProgram, imports: Mapping[str, int] | None = None
     ) -> tuple[Callable[..., Any], ...]:
-        """Gives the entry's methods bound to the program, and then its `arena_bytes`."""
+        """Gives the entry's methods bound to the program, its `arena_bytes`, and a maker of `try_advance`."""
         entry, team, arenas = self._entry, self._team, self._arenas
         assert entry is not None
-        library = Library(program.objects, ("run", "arena_bytes", "match"), imports)
+        library = Library(program.objects, ("run", "arena_bytes", "match", "in_place"), imports)
         placed = self._pages.placed(program.weights)
         weights = np.array([array.ctypes.data for array in placed], np.uintp)
         records = [
@@ -126,6 +127,7 @@ class NativeLoader:
                 len(p.shape),
                 p.dtype.itemsize,
                 -1 if p.updates is None else p.updates,
+                -1,
             )
             for p in (*signature.inputs, *signature.outputs)
         ]
@@ -134,6 +136,7 @@ class NativeLoader:
             run=library["run"],
             arena_bytes=library["arena_bytes"],
             match=library["match"],
+            in_place=library["in_place"],
             weights=weights.ctypes.data,
             ports=ctypes.addressof(ports),
             inputs=len(signature.inputs),
@@ -154,7 +157,8 @@ class NativeLoader:
             variant.spread, variant.barrier, variant.team = team.spread, team.barrier, team.address
         needed = (library, program.weights, placed, weights, ports, self._huge_needed_at)
         arena_bytes = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(library["arena_bytes"])
-        return *(entry.bind(name, variant, needed) for name in _METHODS), arena_bytes
+        methods = (entry.bind(name, variant, needed) for name in _METHODS[:-1])
+        return *methods, arena_bytes, functools.partial(_advancing, entry, variant, ports, needed)
 
 
 class NativeExecutable:
@@ -175,7 +179,8 @@ class NativeExecutable:
         steps: int,
     ) -> None:
         self.signature, self._load = signature, load
-        self.try_run, self.try_fill, self._run, self._run_in, self._run_at, self._arena_bytes = load(program)
+        self.try_run, self.try_fill, self._run, self._run_in, self._run_at, *rest = load(program)
+        self._arena_bytes, self._advancing = rest
         self._symbols = signature.symbols
         self._timed, self._steps = timed, steps
 
@@ -185,6 +190,17 @@ class NativeExecutable:
         outputs = self._outputs(sizes, out)
         self._run(self._dims(sizes), *inputs, *outputs)
         return outputs
+
+    def in_place(self, pairs: Mapping[str, str]) -> Unchecked:
+        """Gives a way in for which the outputs in `pairs` are the next states of those inputs.
+
+        `way[feeds, states]` is as `try_run(feeds)`, but it puts the next states in the dict `states`, by
+        their inputs' names. Where the code allows, such a state is the input's own array, changed in place.
+        For a pool, it gives None unless each stream may write the rows that it reads.
+        """
+        inputs = [port.name for port in self.signature.inputs]
+        fed = [inputs.index(pairs[y.name]) if y.name in pairs else -1 for y in self.signature.outputs]
+        return Unchecked(self._advancing(fed))
 
     def workspace_size(self, sizes: Mapping[Symbol, int]) -> int:
         dims = self._dims(sizes)
@@ -244,6 +260,17 @@ class NativeExecutable:
             else given
             for port, given in zip(self.signature.outputs, out, strict=True)
         ]
+
+
+def _advancing(
+    entry: Entry, variant: abi.EntryRecord, ports: Any, needed: object, fed: Sequence[int]
+) -> Callable[..., Any]:
+    """Binds `try_advance` to a copy of the variant, in which each output feeds the input at `fed`."""
+    own, own_ports = abi.EntryRecord.from_buffer_copy(variant), type(ports).from_buffer_copy(ports)
+    for n, position in enumerate(fed, variant.inputs):
+        own_ports[n].feeds = position
+    own.ports = ctypes.addressof(own_ports)
+    return entry.bind("try_advance", own, own_ports, variant, needed)
 
 
 def _fail(faults: Sequence[str], context: bytes) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -81,6 +82,11 @@ def aligned_bytes(size: int, new: Allocator = np.empty) -> Array:
     """New memory that starts at a multiple of 64 bytes."""
     room = new(size + _ALIGNMENT, np.dtype(np.uint8))
     return room[-room.ctypes.data % _ALIGNMENT :][:size]
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """A new array that starts at a multiple of 64 bytes."""
+    return aligned_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
 
 def aligned_copy(array: Array) -> Array:

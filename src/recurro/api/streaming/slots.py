@@ -11,6 +11,7 @@ import numpy as np
 from recurro.compiler.transfers import DTYPE_NAMES, is_on_gpu
 from recurro.errors import InputError
 from recurro.ir.dtype import Array, DType
+from recurro.runtime.weights import aligned_empty
 
 #: The row of every table that holds the initial state. It is never written, so a new stream needs no copy.
 INITIAL_ROW = 0
@@ -25,7 +26,8 @@ class Slots:
     """A pool's books: which stream has which slot, and which row of the tables holds its state.
 
     Slot s owns rows 2s + 1 and 2s + 2. A push reads one and writes the other, so one that fails has changed
-    nothing. The low bits of an id are its slot, and the others count the slot's earlier streams.
+    nothing. One that cannot fail midway may write the row that it reads. The low bits of an id are its slot,
+    and the others count the slot's earlier streams.
 
     Opening and closing take effect in their last statement, an assignment, so Ctrl-C never tears the books.
     """
@@ -115,12 +117,13 @@ class Slots:
             found = self._found = ids.tobytes(), self.find(ids)
         return found[1]
 
-    def locate(self, ids: Ids) -> tuple[Array, Array, Array]:
+    def locate(self, ids: Ids, in_place: bool = False) -> tuple[Array, Array, Array]:
         """The slots of the streams of a push, the rows that it reads, and the rows that it writes."""
         read = self.rows.take(slots := self.slots_of(ids))
-        return slots, read, self.spare_rows(slots, read)
+        spare = self.spare_rows(slots, read)
+        return slots, read, np.where(read == INITIAL_ROW, spare, read) if in_place else spare
 
-    def locate_few(self, ids: tuple[int, ...], into: tuple[memoryview, ...]) -> None:
+    def locate_few(self, ids: tuple[int, ...], into: tuple[memoryview, ...], in_place: bool) -> None:
         """As `locate`, into the caller's memory."""
         (slots, read, written), (open_ids, rows), mask, n = into, self._views, self._period - 1, 0
         for id in ids:
@@ -128,7 +131,7 @@ class Slots:
             if open_ids[slot] != id:
                 break
             read[n] = row = rows[slot]
-            written[n] = (row & 1) + 1 + slot + slot
+            written[n] = row if in_place and row != INITIAL_ROW else (row & 1) + 1 + slot + slot
             n += 1
         if n < len(ids) or (n > 1 and len(set(ids)) < n):
             self.find(np.array(ids))  # It raises the error.
@@ -147,7 +150,7 @@ class Slots:
             table: Any = empty_on_gpu(DType.of(initial.dtype), shape, gpu)
         else:
             try:
-                table = np.empty(shape, initial.dtype)
+                table = (np.empty if initial.dtype.hasobject else aligned_empty)(shape, initial.dtype)
             except MemoryError:
                 size = f"{self.row_count * initial.nbytes:,} bytes, which is too much"
                 raise InputError(f"capacity: the state {name!r} would take {size}") from None

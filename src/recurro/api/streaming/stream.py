@@ -1,7 +1,8 @@
 """A stream of frames through one model, with the state kept between them.
 
 A push works on the side, and its last act is one assignment. So whatever it raises, KeyboardInterrupt too,
-it has changed nothing.
+it has changed nothing. Only a large state is changed in place, by a native call that cannot fail once it has
+begun to, and after which nothing runs a signal's handler until the push has returned.
 """
 
 from __future__ import annotations
@@ -17,9 +18,12 @@ from recurro.api.core import ModelCore
 from recurro.api.streaming.frames import FrameForm, Frames, in_pieces, piece_length
 from recurro.api.streaming.states import NOT_LIFTED, Shapes, States
 from recurro.compiler.transfers import is_on_gpu, on_host
-from recurro.errors import InputError, taking_memory
+from recurro.errors import InputError, out_of_memory, taking_memory
 from recurro.ir.dtype import Array
+from recurro.ir.signature import LARGE_STATE_BYTES
 from recurro.runtime.executable import CHECKED_STREAM
+from recurro.runtime.interrupts import Unchecked
+from recurro.runtime.weights import aligned_empty
 
 
 class _Window(NamedTuple):
@@ -61,6 +65,9 @@ class Stream:
             self._run = taking_memory(lambda x: core.short_way(x) or core.run_checked(x, {}, CHECKED_STREAM))
         self._position = self._position_of(held)
         self._form: FrameForm | None = None
+        #: The way to update large states in place, and the `short_way` of the same code.
+        self._in_place: Unchecked | None = None
+        self._in_place_for: object = None
 
     def push(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Runs one frame, and gives the outputs that are not states. A failure leaves the state as it was."""
@@ -77,9 +84,20 @@ class Stream:
             body[...] = frame
             next_head[...] = tail
             whole[name] = window
-        outputs, following = self._run(whole), {}
-        for output, name in self._pairs:
-            following[name] = outputs.pop(output)
+        following: dict[str, Any] = {}
+        outputs: dict[str, Any] | None = None
+        if (in_place := self._in_place) is not None:
+            try:
+                if (outputs := in_place[whole, following]) is None:
+                    outputs = in_place[_contiguous(whole), following]
+            except MemoryError as error:
+                raise out_of_memory(error) from None
+        if outputs is None:
+            outputs = self._run(whole)
+            for output, name in self._pairs:
+                following[name] = outputs.pop(output)
+            if in_place is not None:
+                self._follow_code()
         self._position = following, spare, contexts
         return outputs
 
@@ -152,8 +170,22 @@ class Stream:
         contexts, spare = self._contexts_in(fresh, used), self._contexts_in(used, fresh)
         for window in spare.windows:
             window.next_head[...] = window.tail
+        large = {
+            n: x for n, x in following.items() if type(x) is np.ndarray and x.nbytes >= LARGE_STATE_BYTES
+        }
+        if large and self._follow_code():
+            # A vector that straddles two cache lines is slower, and these arrays may be kept for good.
+            for name, x in large.items():
+                following[name] = aligned_empty(x.shape, x.dtype)
+                following[name][...] = x
         self._position = following, contexts, spare
         return outputs
+
+    def _follow_code(self) -> bool:
+        """Lets pushes update the states in place with the code that ran last. It says whether they can."""
+        if (short_way := self._core.short_way) is not self._in_place_for:
+            self._in_place, self._in_place_for = self._core.runner.in_place(dict(self._pairs)), short_way
+        return self._in_place is not None
 
     def _contexts_in(self, arrays: Mapping[str, Array], others: Mapping[str, Array]) -> _Contexts:
         heads, windows = {}, []
@@ -198,3 +230,10 @@ class Stream:
 
 def _shapes_of(arrays: Mapping[str, Any]) -> Shapes:
     return {name: tuple(getattr(x, "shape", ())) for name, x in arrays.items()}
+
+
+def _contiguous(feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """A frame is often a slice of a recording, which costs less to copy than a large state does."""
+    return {
+        n: x.copy() if type(x) is np.ndarray and not x.flags.c_contiguous else x for n, x in feeds.items()
+    }

@@ -10,11 +10,13 @@ from recurro.compiler.segments.segment import Outline
 from recurro.compiler.variants.building import VariantBuilder
 from recurro.compiler.variants.key import VariantKey
 from recurro.errors import UnsupportedError
-from recurro.ir.dims import Symbol
+from recurro.ir.dims import Symbol, product
 from recurro.ir.dtype import Array
 from recurro.ir.graph import IRGraph, TensorType
 from recurro.ir.guards import Guards
-from recurro.ir.signature import Port, ReadDims, Signature
+from recurro.ir.signature import LARGE_STATE_BYTES, Port, ReadDims, Signature
+from recurro.lower.offsets import nominal
+from recurro.ops import primitives as p
 from recurro.ops.array import concat, narrow, squeeze, unsqueeze
 from recurro.ops.builder import Builder, Tensor, reshape
 from recurro.passes.batch import batch, inline
@@ -30,6 +32,7 @@ CHUNKINGS = {
     "reference": Chunking(value_bytes=1 << 22, most_rows=1024),
 }
 _COUNT, _CAPACITY = Symbol("count", 1), Symbol("capacity", 1)
+_PRODUCTS = (p.Matmul.name, p.Conv.name)
 
 
 class LiftBuilder(VariantBuilder):
@@ -138,6 +141,9 @@ def _across_streams(
 
     The last two `sequences` name each stream's row to read and its row to write.
     """
+    if any(nominal(product(x.shape[1:])) * x.dtype.itemsize >= LARGE_STATE_BYTES for x in tables):
+        step, checked = _checked_ahead(builder, step, len(tables), sequences[:-2])
+        sequences = [*checked, *sequences]
     moving, count = len(sequences), len(tables)
 
     def chunk(inner: Builder, inputs: list[Tensor]) -> list[Tensor]:
@@ -154,6 +160,25 @@ def _across_streams(
     most, least = chunking.streams(step)
     results = in_chunks(builder, chunk, most, (), sequences, tables, fixed, least)
     return results[len(results) - count :], results[: len(results) - count]
+
+
+def _checked_ahead(
+    builder: Builder, step: IRGraph, states: int, frames: Sequence[Tensor]
+) -> tuple[IRGraph, list[Tensor]]:
+    """Checks the indices in all the streams' frames first, such as their tokens.
+
+    A stream can update its state in place only if no later one may fail. This gives the step without those
+    checks, and their results, which it takes after its states.
+    """
+    own = step.inputs[states : states + len(frames)]
+    products = (y for node in step.nodes if node.regions or node.op in _PRODUCTS for y in node.outputs)
+    early = step.following(own) - step.following([*(x for x in step.inputs if x not in own), *products])
+    checks = [node for node in step.nodes if node.op == p.Bounded.name and node.outputs[0] in early]
+    values = tuple(node.outputs[0] for node in checks)
+    checking = IRGraph(own, step.nodes, values).pruned()
+    checked = batch(builder, checking, [Members(x, 0) for x in frames], _COUNT.dim)
+    inputs = (*step.inputs[:states], *values, *step.inputs[states:])
+    return IRGraph(inputs, tuple(x for x in step.nodes if x not in checks), step.outputs).pruned(), checked
 
 
 def _widened(port: Port, count: int) -> Port:

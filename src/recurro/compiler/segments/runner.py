@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -29,7 +29,9 @@ from recurro.ir.graph import IRGraph
 from recurro.ir.signature import Port
 from recurro.ir.source import Source, TensorInfo
 from recurro.runtime.executable import Executable
+from recurro.runtime.interrupts import Unchecked
 from recurro.runtime.locks import CompileLock
+from recurro.runtime.native import NativeExecutable
 from recurro.runtime.uninterrupted import import_whole
 
 if TYPE_CHECKING:
@@ -134,6 +136,14 @@ class Runner:
         whole = self._whole
         latest = whole.cache.latest if whole else None
         return latest.try_run if latest and latest.companion is None else no_short_way
+
+    def in_place(self, pairs: Mapping[str, str]) -> Unchecked | None:
+        """The `in_place` of the variant that has the `short_way`, if it runs on the CPU."""
+        latest = self._whole.cache.latest if self._whole else None
+        if latest is None or self.short_way is no_short_way or self.is_random:
+            return None
+        executable = latest.compiled.executable
+        return executable.in_place(pairs) if isinstance(executable, NativeExecutable) else None
 
     def try_run(self, feeds: Any) -> dict[str, Any] | None:
         whole = self._whole

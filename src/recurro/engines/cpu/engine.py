@@ -15,6 +15,7 @@ from recurro.engines.cpu.llvm.assembler import Assembler, assemble
 from recurro.engines.cpu.machine.target import Target, host_target
 from recurro.engines.cpu.program.entry import write_entry
 from recurro.engines.cpu.program.program import ProgramEmitter
+from recurro.engines.cpu.program.state_steps import in_blocks_of_states
 from recurro.engines.cpu.program.team import write_team
 from recurro.engines.cpu.program.work import work_of
 from recurro.engines.cpu.recurrence.conversions import with_conversions_in_steps
@@ -123,6 +124,7 @@ def lowering_for(target: Target, threads: int = 1) -> LoweringOptions:
 
 def rewrites_for(target: Target, threads: int = 1) -> Rewrites:
     return {
+        "state-blocks": in_blocks_of_states,
         "unstack": unstacked,
         "convert-in-steps": lambda steps: with_conversions_in_steps(steps, target, threads),
         "interleave": lambda steps: interleaved(steps, target),

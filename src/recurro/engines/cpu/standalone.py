@@ -1,7 +1,8 @@
 """Writes an object that steps a model without Python: the kernels, the weights, and an entry for C.
 
 A step computes every output in its scratch, and copies them out once it has succeeded. So an output may be
-the same buffer as an input, and a failure changes nothing.
+the same buffer as an input, and a failure changes nothing. A large state is updated where it lies, if the
+kernels allow that and nothing can fail from then on.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +12,7 @@ from recurro.engines.cpu.llvm.assembler import assemble
 from recurro.engines.cpu.llvm.types import POINTER, WORD
 from recurro.engines.cpu.llvm.writer import LlvmValue, Module, Writer
 from recurro.engines.cpu.machine.target import Target
+from recurro.engines.cpu.program.in_place import in_place_pairs
 from recurro.engines.cpu.program.program import ProgramEmitter
 from recurro.engines.cpu.program.steps import unpolled_context
 from recurro.errors import UnsupportedError
@@ -74,14 +76,18 @@ def write_standalone(
     *state_starts, state_bytes = _laid_out(sizes[output] for output in states)
     offsets = dict(zip(states.values(), state_starts, strict=True))
     tables = (8 * len(emitter.constants), 8 * (len(signature.inputs) + len(sizes)))
-    _, weights_start, io_start, *starts, scratch_bytes = _laid_out([sum(emitter.arena.bins), *tables, *sizes])
+    pairs = in_place_pairs(emitter.program, signature, target).pairs
+    copied = {n: size for n, size in enumerate(sizes) if (n, states.get(n)) not in pairs}
+    parts = [sum(emitter.arena.bins), *tables, *copied.values()]
+    _, weights_start, io_start, *starts, scratch_bytes = _laid_out(parts)
 
     code = Writer(module, WORD)
     state, scratch = code.parameter(POINTER), code.parameter(POINTER)
     inputs = {position: code.parameter(POINTER) for position in parameters}
     inputs |= {position: code.at(state, offset) for position, offset in offsets.items()}
     homes = [inputs[states[n]] if n in states else code.parameter(POINTER) for n in range(len(sizes))]
-    results = [code.at(scratch, start) for start in starts]
+    staged = {n: code.at(scratch, start) for n, start in zip(copied, starts, strict=True)}
+    results = [staged.get(n, home) for n, home in enumerate(homes)]
     # Tables made at run time spare the object any data that the dynamic linker would have to write.
     table, io, null = code.at(scratch, weights_start), code.at(scratch, io_start), code.constant(0, None)
     _store_all((code.address_of(weights[id(x)]) for x in emitter.constants.values()), table)
@@ -89,8 +95,8 @@ def write_standalone(
     context = unpolled_context(code, "poll")
     status = code.call(code.address_of("run"), WORD, context.pointer, table, scratch, io, null)
     with code.when(status.equals(0)):
-        for result, home, size in zip(results, homes, sizes, strict=True):
-            _copy(result, home, size)
+        for n, size in copied.items():
+            _copy(staged[n], homes[n], size)
     code.leave(status)
     module.define(f"{name}_step", code, exported=True)
     module.define(f"{name}_reset", _reset(module, state_bytes), exported=True)

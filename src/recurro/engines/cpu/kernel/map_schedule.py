@@ -44,6 +44,25 @@ class MapSchedule:
     shared: Symbol | None = None
     #: In instructions, for each point.
     cost: float = 0
+    #: Whether the last tile along `vector` also takes what is left over, in place of a tile that steps back.
+    widens_last: bool = False
+
+    @property
+    def repeats_points(self) -> bool:
+        """Whether a tile may do points again that an earlier one has stored."""
+        if self.row is not None and extent(self.row) % self.height != 0:
+            return True
+        return self.vector is not None and not self.widens_last and self._left_over != 0
+
+    def without_repeats(self) -> MapSchedule:
+        """The schedule with a wider last tile, if the sizes allow that."""
+        can_widen = self.vector is not None and isinstance(extent(self.vector), int) and not self.transposed
+        return replace(self, widens_last=can_widen and self._left_over != 0)
+
+    @property
+    def _left_over(self) -> Dim:
+        assert self.vector is not None
+        return extent(self.vector) % (self.lanes * self.width)
 
     def cycles(self, target: Target) -> Dim:
         """An estimate of one thread's time, or 0 where an axis's extent depends on another axis."""

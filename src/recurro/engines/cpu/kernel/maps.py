@@ -17,7 +17,15 @@ from recurro.lower.scalar import Load, extent
 
 def emit_map(frame: Frame, kernel: Map) -> str:
     """Schedules and writes a map that is a kernel of its own, and describes its schedule."""
-    schedule = schedule_map(kernel, frame.target)
+    return _emit(frame, schedule_map(kernel, frame.target))
+
+
+def emit_update(frame: Frame, kernel: Map) -> str:
+    """As `emit_map`, for a map that may be given one array both to load from and to store to."""
+    return _emit(frame, schedule_map(kernel, frame.target).without_repeats())
+
+
+def _emit(frame: Frame, schedule: MapSchedule) -> str:
     if schedule.shared is not None:
         frame.spread(schedule.passes(schedule.shared), schedule.cycles(frame.target))
     write_map(frame, schedule)
@@ -51,7 +59,10 @@ class _MapEmitter:
             hoist_folds(self._scalars.values, self._kernel.scalars, tile, [*axes, *from_data])
         size = self._scalars.accesses.index(extent(axis), tile[0])
         height = self._schedule.height if axis == self._schedule.row else 1
-        if axis == self._schedule.vector:
+        if axis == self._schedule.vector and self._schedule.widens_last:
+            assert isinstance(size, int)
+            self._vectors_once(axis, size, inner, tile)
+        elif axis == self._schedule.vector:
             self._by_size(
                 axis,
                 size,
@@ -99,6 +110,22 @@ class _MapEmitter:
                 fits = extent(axis) % step == 0 or (isinstance(size, int) and n + lanes <= size % step)
                 firsts.append(each.index + n if fits else lesser(code, each.index + n, size - lanes))
             self.nest(inner, [point.along(axis, first, lanes) for point in tile for first in firsts])
+
+    def _vectors_once(self, axis: Symbol, size: int, inner: Sequence[Symbol], tile: list[Point]) -> None:
+        """Vectors overlap only within the last tile, which loads all its points before it stores any."""
+        code, lanes = self._code, self._schedule.lanes
+        step = lanes * self._schedule.width
+        last = max(size // step - 1, 0)
+        start, stop = self._range(axis, last + 1, 1, 1)
+
+        def vectors(firsts: Sequence[Index]) -> None:
+            self.nest(inner, [point.along(axis, first, lanes) for point in tile for first in firsts])
+
+        if last:
+            with code.loop(start * step, lesser(code, stop, last) * step, step) as each:
+                vectors([each.index + n for n in range(0, step, lanes)])
+        with code.when((code.value(start) <= last) & (code.value(stop) > last)):
+            vectors([min(n, size - lanes) for n in range(last * step, size, lanes)])
 
     def _part_vector(self, axis: Symbol, size: Index, inner: Sequence[Symbol], tile: list[Point]) -> None:
         code, lanes = self._code, self._schedule.lanes

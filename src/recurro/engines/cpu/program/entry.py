@@ -12,6 +12,7 @@ from recurro.engines.cpu.llvm.system import float_mode, set_float_mode
 from recurro.engines.cpu.llvm.types import FLAG, INDEX, POINTER, WORD, type_of
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Module, Operand, Writer
 from recurro.engines.cpu.machine.target import Target
+from recurro.engines.cpu.program.steps import idle_poll
 from recurro.ir.dtype import DType
 from recurro.runtime.abi import (
     ARENA_ALIGNMENT,
@@ -33,13 +34,17 @@ _CONTIGUOUS_AND_ALIGNED, _WRITABLE = 0x101, 0x400
 def write_entry(target: Target) -> str:
     """`try_run(feeds)` and `try_fill(buffers, keys, workspace)` are the executable's. `run(dims, *arrays)`
     trusts its arguments, and returns None. So does `run_in(workspace, dims, *arrays)`, whose first array
-    holds the arena, and `run_at(openmp, *dims, *addresses)`, which takes only integers."""
+    holds the arena, and `run_at(openmp, *dims, *addresses)`, which takes only integers.
+    `try_advance((feeds, states))` is what `NativeExecutable.in_place` calls."""
     module = Module(target)
     module.define("poll", _poll(Writer(module)))
     module.define("invoke", _invoke(Writer(module, FLAG)))
     module.define("answer", _answer(Writer(module, POINTER)))
+    module.define("advance", _answer(Writer(module, POINTER), in_place=True))
+    module.define("idle", idle_poll(module))
     module.define("fill", _fill(Writer(module, POINTER)))
     module.define("try_run", _holding(Writer(module, POINTER), "answer", 1), exported=True)
+    module.define("try_advance", _holding(Writer(module, POINTER), "advance", 1), exported=True)
     module.define("try_fill", _holding(Writer(module, POINTER), "fill", 3), exported=True)
     module.define("run", _run(Writer(module, POINTER)), exported=True)
     module.define("run_in", _run(Writer(module, POINTER), has_workspace=True), exported=True)
@@ -80,9 +85,9 @@ class _Call:
     def argument(self, n: int) -> LlvmValue:
         return self.variant.code.load(_slot(self.arguments, n), None)
 
-    def take(self, count: LlvmValue, keys: LlvmValue | None = None) -> None:
+    def take(self, given: LlvmValue, count: LlvmValue, keys: LlvmValue | None = None) -> None:
         """Takes the arrays of the first ports, by their names or a tuple of `keys`, and matches them."""
-        variant, code, given = self.variant, self.variant.code, self.argument(0)
+        variant, code = self.variant, self.variant.code
         _decline_unless(code.member(given, _TYPE).equals(variant.fixed("dict_type")))
         _decline_unless(code.call("PyDict_Size", INDEX, given).equals(count))
         with _ports(variant, 0, count) as (n, name, dtype, rank):
@@ -114,7 +119,7 @@ def _fill(code: Writer) -> Writer:
     """The work of `try_fill`."""
     call = _Call(code)
     variant, ends = call.variant, code.stack(DType.I64, call.ports, 8)
-    call.take(call.ports, keys=call.argument(1))
+    call.take(call.argument(0), call.ports, keys=call.argument(1))
 
     def decline_if_overlapped(start: LlvmValue, end: LlvmValue, ports: Index) -> None:
         with code.loop(0, ports) as other:
@@ -145,17 +150,26 @@ def _fill(code: Writer) -> Writer:
     return code
 
 
-def _answer(code: Writer) -> Writer:
-    """The work of `try_run`. Its result leaves out the outputs that update an input."""
+def _answer(code: Writer, *, in_place: bool = False) -> Writer:
+    """The work of `try_run`, or of `try_advance`. Its result leaves out the outputs that update an input.
+
+    All that can fail comes before the program runs, since that may change a state.
+    """
     call = _Call(code)
     variant, held, io, array_type = call.variant, call.held, call.io, call.variant.fixed("array_type")
-    call.take(call.inputs)
+    feeds = states = call.argument(0)
+    if in_place:
+        feeds, states = (code.call("PyTuple_GetItem", POINTER, call.argument(0), n) for n in range(2))
+    call.take(feeds, call.inputs)
 
-    next_extents = code.stack(DType.I64, 1, 8)
+    next_extents, poll = code.stack(DType.I64, 1, 8), code.stack(DType.I64, 1, 8)
     code.store(call.extents, next_extents)
+    code.store(code.address_of("poll"), poll)
     with _ports(variant, call.inputs, call.ports) as (n, _, dtype, rank):
         shape, null, no_flags = code.load(next_extents, None), _null(code), code.constant(0, DType.I32)
         updates = _port(variant, n).load("updates")
+        if in_place:
+            updates = _taking_place(call, n, updates, poll)
 
         def given() -> list[LlvmValue]:
             code.call_void("Py_IncRef", array := code.load(_slot(held, updates), None))
@@ -171,19 +185,40 @@ def _answer(code: Writer) -> Writer:
         code.store(array, _slot(held, n))
         code.store(code.member(array, _DATA), _slot(io, n))
         code.store(_slot(shape, code.cast(rank, DType.I64)), next_extents)
-    _invoke_or_raise(variant, io, call.dims, _null(code), _null(code))
     result = code.call("PyDict_New", POINTER)
     _raise_if(_is_null(result))
+
+    def raise_if(failed: LlvmValue) -> None:
+        with code.when(failed):
+            code.call_void("Py_DecRef", result)
+            code.leave(_null(code))
+
     with (
         _ports(variant, call.inputs, call.ports) as (n, name, _, _),
         code.when(_port(variant, n).load("updates") < 0),
     ):
-        status = code.call("PyDict_SetItem", WORD, result, name, code.load(_slot(held, n), None))
-        with code.when(status < 0):
-            code.call_void("Py_DecRef", result)
-            code.leave(_null(code))
+        place = [result, name]
+        if in_place:
+            with code.when((fed := _port(variant, n).load("feeds")) >= 0, place) as place:
+                place[:] = [states, _port(variant, fed).load("name")]
+        raise_if(code.call("PyDict_SetItem", WORD, *place, code.load(_slot(held, n), None)) < 0)
+    raise_if(~_invoked(variant, io, call.dims, _null(code), _null(code), code.load(poll, None)))
     code.leave(result)
     return code
+
+
+def _taking_place(call: _Call, n: Index, table: LlvmValue, poll: LlvmValue) -> LlvmValue:
+    """The input whose array the output at port `n` takes, or -1. If there is one, the call will not `poll`.
+
+    The caller has chosen the same rows of a `table` to read and to write, so it declines unless they may be.
+    """
+    variant, code = call.variant, call.variant.code
+    fed = code.select(table >= 0, table, _port(variant, n).load("feeds"))
+    is_shared = code.call(variant.fixed("in_place"), WORD, call.dims, n - call.inputs, fed).differs(0)
+    _decline_unless(is_shared | (table < 0))
+    with code.when(is_shared):
+        code.store(code.address_of("idle"), poll)
+    return code.select(is_shared, fed, -1)
 
 
 def _run(code: Writer, *, has_workspace: bool = False) -> Writer:
@@ -212,13 +247,17 @@ def _run_at(code: Writer) -> Writer:
 
 
 def _invoke_or_raise(variant: Record, *arguments: LlvmValue) -> None:
-    _raise_if(~variant.code.call(variant.code.address_of("invoke"), FLAG, variant.pointer, *arguments))
+    _raise_if(~_invoked(variant, *arguments, variant.code.address_of("poll")))
+
+
+def _invoked(variant: Record, *arguments: LlvmValue) -> LlvmValue:
+    return variant.code.call(variant.code.address_of("invoke"), FLAG, variant.pointer, *arguments)
 
 
 def _invoke(code: Writer) -> Writer:
     """Calls `run` without the GIL, in a workspace or else an arena of its own. False means an exception."""
     variant = Record(EntryRecord, code.parameter(POINTER))
-    io, dims, workspace, openmp = (code.parameter(POINTER) for _ in range(4))
+    io, dims, workspace, openmp, poll = (code.parameter(POINTER) for _ in range(5))
     run, measure, weights, arenas, fail = map(
         variant.fixed, ("run", "arena_bytes", "weights", "arenas", "fail")
     )
@@ -238,25 +277,26 @@ def _invoke(code: Writer) -> Writer:
     context = Record(Context, code.stack(DType.U8, ctypes.sizeof(Context), 16))
     for name in ("spread", "barrier", "team", "thread_limit", "frugal"):
         code.store(variant.fixed(name), context.address(name))
-    context.store(status=0, polled_at=0, openmp=openmp, poll=code.address_of("poll"))
+    context.store(status=0, polled_at=0, openmp=openmp, poll=poll)
     thread = code.call("PyEval_SaveThread", POINTER)
     context.store(python_thread=thread)
     status = code.call(run, WORD, context.pointer, weights, arena, io, dims)
     code.call_void("PyEval_RestoreThread", thread)
 
-    with code.when(~_is_null(owner), [code.flag(True)]) as returned:
+    with code.when(~_is_null(owner)):
         _is_in_demand(variant, owner, dims)  # A long call needs its arena until it ends.
-        with code.when(in_demand, returned) as listed:
-            listed[0] = code.call("PyList_Append", WORD, arenas, owner).equals(0)
-        returned[:] = listed
+        # A call that has changed a state must not fail, and can do without keeping its arena.
+        with code.when(in_demand):
+            is_lost = code.call("PyList_Append", WORD, arenas, owner).differs(0)
+            with code.when(is_lost & status.differs(CANCELLED)):
+                code.call_void("PyErr_Clear")
         code.call_void("Py_DecRef", owner)
-    (kept,) = returned
-    with code.when(kept & (status > 0)):
+    with code.when(status > 0):
         fault = code.call("PyBytes_FromStringAndSize", POINTER, context.pointer, ctypes.sizeof(Context))
         with code.when(~_is_null(fault)):
             code.call("PyObject_CallOneArg", POINTER, fail, fault)
             code.call_void("Py_DecRef", fault)
-    code.leave(kept & status.equals(0))
+    code.leave(status.equals(0))
     return code
 
 

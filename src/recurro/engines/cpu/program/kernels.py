@@ -11,7 +11,7 @@ from recurro.engines.cpu.contraction.rewrite.split_k import PartialProduct, emit
 from recurro.engines.cpu.contraction.weights.panels import Repacking
 from recurro.engines.cpu.contraction.weights.repacking import emit_repacking
 from recurro.engines.cpu.kernel.frame import Argument, Fault, Frame, KernelCall
-from recurro.engines.cpu.kernel.maps import emit_map
+from recurro.engines.cpu.kernel.maps import emit_map, emit_update
 from recurro.engines.cpu.llvm.matrix_registers import MatrixRegisters
 from recurro.engines.cpu.llvm.system import flush_denormals, set_float_mode
 from recurro.engines.cpu.llvm.types import INDEX, POINTER
@@ -19,6 +19,7 @@ from recurro.engines.cpu.llvm.writer import Index, LlvmValue, Module, Writer
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.program.chunks import Sharing, choose_sharing
 from recurro.engines.cpu.program.denormals import with_denormals
+from recurro.engines.cpu.program.in_place import may_update_state
 from recurro.engines.cpu.program.twins import WrittenKernel
 from recurro.engines.cpu.recurrence.emit import emit_recurrence, emit_wavefront
 from recurro.engines.cpu.recurrence.wavefronts import Wavefront, wavefronts
@@ -130,7 +131,8 @@ class WrittenKernels:
             note = step.reason if isinstance(step, Loop) else ""
         elif (wavefront := self._wavefronts.get(step)) is None:
             has_denormals = step in self._with_denormals
-            self.calls[step], note = self._write_kernel(step, has_denormals=has_denormals)
+            emit = emit_update if may_update_state(step) else None
+            self.calls[step], note = self._write_kernel(step, emit, has_denormals=has_denormals)
             note += "; keeps denormals" * has_denormals
         elif step is wavefront.layers[-1]:
             self.calls[step], note = self._write_kernel(

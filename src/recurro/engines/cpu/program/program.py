@@ -2,11 +2,13 @@
 
 import copy
 import functools
+import operator
 
 from recurro.engines.cpu.llvm.records import Record
 from recurro.engines.cpu.llvm.system import float_mode, flush_denormals, set_float_mode
 from recurro.engines.cpu.llvm.types import INDEX, POINTER, WORD
 from recurro.engines.cpu.llvm.writer import Module, Writer
+from recurro.engines.cpu.program.in_place import in_place_pairs
 from recurro.engines.cpu.program.kernels import WrittenKernels
 from recurro.engines.cpu.program.matching import write_match
 from recurro.engines.cpu.program.steps import StepsEmitter, offsets
@@ -22,6 +24,7 @@ class ProgramEmitter(WrittenKernels):
         """The program's module. If `timed`, `run` times its steps, in a table that follows the outputs."""
         module = self.module(timed, exported=True)
         module.define("arena_bytes", self._write_arena_bytes(module), exported=True)
+        module.define("in_place", self._write_in_place(module), exported=True)
         module.define("match", write_match(module, self.signature), exported=True)
         return module
 
@@ -31,6 +34,17 @@ class ProgramEmitter(WrittenKernels):
         module.define("steps", StepsEmitter(self, module, timed).code)
         module.define("run", _write_run(module), exported)
         return module
+
+    def _write_in_place(self, module: Module) -> Writer:
+        code, found = Writer(module, WORD), in_place_pairs(self.program, self.signature, module.target)
+        sizes, output, fed = self.sizes(code.parameter(POINTER)), code.parameter(INDEX), code.parameter(INDEX)
+        pairs = [output.equals(y) & fed.equals(x) for y, x in found.pairs if found.is_brief]
+        ones = [code.value(sizes(symbol)).equals(1) for symbol in found.single]
+        allowed = functools.reduce(
+            operator.and_, ones, functools.reduce(operator.or_, pairs, code.flag(False))
+        )
+        code.leave(code.select(allowed, code.constant(1, DType.I32), 0))
+        return code
 
     def _write_arena_bytes(self, module: Module) -> Writer:
         """Writes `arena_bytes`. After the bins, each thread but the first has a copy of a shared loop's."""

@@ -292,10 +292,16 @@ def _write_task(
 
 def unpolled_context(code: Writer, poll: str) -> Record:
     """A new `Context` for one thread that nothing interrupts. `poll` names a function that does nothing."""
-    context, idle = Record(Context, code.stack(DType.U8, ctypes.sizeof(Context), 16)), Writer(code.module)
-    idle.parameter(POINTER)
-    context.store(status=0, poll=code.address_of(code.module.define(poll, idle)))
+    context = Record(Context, code.stack(DType.U8, ctypes.sizeof(Context), 16))
+    context.store(status=0, poll=code.address_of(code.module.define(poll, idle_poll(code.module))))
     return context
+
+
+def idle_poll(module: Module) -> Writer:
+    """A `poll` that never cancels."""
+    code = Writer(module)
+    code.parameter(POINTER)
+    return code
 
 
 def offsets(code: Writer, bins: Sequence[Dim], sizes: Callable[[Symbol], Index]) -> list[Index]:

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from recurro.ir.dims import Dim, Symbol, as_symbol, ceil_divide, minimum
+from recurro.ir.dims import Dim, Symbol, as_symbol, ceil_divide, minimum, product
 from recurro.ir.graph import Value
-from recurro.lower.kernels import Chunk, Loop, Step, Store
-from recurro.lower.offsets import Index
+from recurro.ir.signature import LARGE_STATE_BYTES
+from recurro.lower.kernels import Chunk, Loop, Step, Store, stored
+from recurro.lower.offsets import Index, nominal
 from recurro.lower.rewrite.finish import finished
 from recurro.lower.scalar import Let, Scalar
 from recurro.lower.translate.block import Block
@@ -52,11 +53,12 @@ def chunks(
     def add_loop(body: BodyTranslator, chunk: Chunk, rows: Dim, reason: str) -> None:
         counter = block.axis(ceil_divide(chunk.total, chunk.most), "c")
         cut = [x.moved((rows, *x.shape[1:]), lambda i: (first + i[0], *i[1:])) for x in sequences]
-        inner, copies = block.inner(), block.inner()
+        entering, inner, copies = block.inner(), block.inner(), block.inner()
         table_rows = (_OneRow if rows == 1 and block.options.measures_freely else _TableRows)(
             inner, cut[-2:], tables
         )
-        results = body(inner, [*(x.view for x in current), *cut, *map(table_rows.read, tables), *invariants])
+        states = _with_small_ones_copied(entering, list(map(table_rows.read, tables)))
+        results = body(inner, [*(x.view for x in current), *cut, *states, *invariants])
         carries, yields, new_rows = op.split_results(results)
         for old, new, view in zip(current, following, carries, strict=True):
             inner.fill(new, view)
@@ -65,8 +67,12 @@ def chunks(
             inner.fill(stack.part((first, *(0 for _ in view.shape[1:])), view.shape), view)
         for table, view in zip(places[len(yields) :], new_rows, strict=True):
             table_rows.write(table, view)
+        work = [
+            *finished(entering.steps, [x for step in entering.steps for x in stored(step)]),
+            *finished(inner.steps, [x.buffer for x in (*following, *places)]),
+        ]
         steps = (
-            *table_rows.around(finished(inner.steps, [x.buffer for x in (*following, *places)])),
+            *table_rows.around(work),
             *finished(copies.steps, [x.buffer for x in current]),
         )
         block.steps.append(Loop(counter, None, steps, "chunks", reason, block.sources, chunk))
@@ -77,6 +83,17 @@ def chunks(
         reason = f"it takes fewer than {op.least} rows one at a time"
         add_loop(bodies[1], replace(chunk, total=total - together, most=1, rows=_ONE_ROW), 1, reason)
     return [x.view for x in (*current, *places)]
+
+
+def _with_small_ones_copied(block: Block, states: Sequence[View]) -> Sequence[View]:
+    """Beside a large state, the small ones are read first.
+
+    A stream has one row number for all its states, so it can write where it reads only if each allows that.
+    """
+    is_large = [nominal(product(x.shape[1:])) * x.dtype.itemsize >= LARGE_STATE_BYTES for x in states]
+    if not (any(is_large) and block.options.measures_freely):
+        return states
+    return [x if large else block.stored(x) for x, large in zip(states, is_large, strict=True)]
 
 
 class _TableRows:

@@ -1,0 +1,62 @@
+"""Runs one step of a scan with a large state as plain ops, which read and write that state where it lies.
+
+A recurrence would copy the state in and out, and that takes longer than the step itself.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+from recurro.ir.dims import bounds, product
+from recurro.ir.graph import IRGraph, Node, TensorType
+from recurro.ir.guards import Guards
+from recurro.ops import primitives as p
+from recurro.ops.array import iota, narrow
+from recurro.ops.builder import Builder, Tensor, broadcast_to, reshape
+from recurro.ops.control import branch
+from recurro.passes.batch import inline
+
+#: A state is large if it has this many times the elements of something that a step yields.
+_STATE_PER_YIELD = 8
+
+
+def with_single_steps_inlined(graph: IRGraph, guards: Guards) -> IRGraph:
+    """A scan whose number of steps is a symbol gets a branch for the calls in which that is 1."""
+    if not any(map(_may_be_one_large_step, graph.nodes)):
+        return graph
+    builder = Builder(guards)
+    known = {x: builder.input(TensorType(x.dtype, x.shape)) for x in graph.inputs}
+    for node in graph.nodes:
+        builder.sources, operands = node.sources, [known[x] for x in node.operands]
+        if _may_be_one_large_step(node):
+            results = _stepped(builder, node, operands)
+        elif node.operands or node.regions:
+            results = builder.emit_many(p.primitive_of(node), operands, node.regions)
+        else:
+            results = inline(builder, IRGraph((), (node,), node.outputs), [])
+        known.update(zip(node.outputs, results, strict=True))
+    return builder.finish([known[y] for y in graph.outputs])
+
+
+def _may_be_one_large_step(node: Node) -> bool:
+    if not isinstance(op := p.primitive_of(node), p.Scan) or op.masked or bounds(op.steps)[0] != 1:
+        return False
+    states = (bounds(product(x.shape))[0] for x in node.operands[: op.carries])
+    yields = [bounds(product(shape))[0] for shape in op.yields]
+    return bool(yields) and max(states, default=0) >= _STATE_PER_YIELD * max(min(yields), _STATE_PER_YIELD)
+
+
+def _stepped(builder: Builder, node: Node, operands: Sequence[Tensor]) -> list[Tensor]:
+    op = p.primitive_of(node)
+    assert isinstance(op, p.Scan)
+
+    def one_step() -> list[Tensor]:
+        carries, sequences, invariants, _ = op.split(operands)
+        first = [*carries, *(narrow(x, 0, 0, 1) for x in sequences), *invariants]
+        results = op.single_step(partial(inline, builder, node.regions[0]), first, reshape)
+        return [broadcast_to(y, value.shape) for y, value in zip(results, node.outputs, strict=True)]
+
+    if op.steps == 1:
+        return one_step()
+    # A comparison of dims would be settled now, by a guard, and the other calls would then compile again.
+    is_single = reshape(narrow(iota(builder, op.steps), 0, op.steps - 1, 1), ()) < 1
+    return branch(is_single, one_step, lambda: builder.emit_many(op, operands, node.regions))
