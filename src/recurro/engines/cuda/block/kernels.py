@@ -23,19 +23,21 @@ from recurro.ops.primitives.reductions import identity
 #: A recurrence computes this many steps before it stores them, and loads this many steps at once.
 _STEPS, _RUN = 16, 4
 _UNROLLED_STEPS = 64
+#: The bytes that one prefetch brings.
+_LINE = 64
 
 
 class TaskWriter:
-    """A task with fewer threads than the block takes those of the `slot` of that many."""
+    """A task with fewer threads than the block takes those of the `slot` of that many, if one is given."""
 
     def __init__(
-        self, code: BlockWriter, task: Task, schedule: BlockSchedule, context: CudaContext, slot: int = 0
+        self, code: BlockWriter, task: Task, schedule: BlockSchedule, context: CudaContext, slot: int | None
     ) -> None:
         self._code, self._task, self._schedule, self._context = code, task, schedule, context
         self._spread, self._turns = task.spread, task.spread.turns
         self._scalars = Scalars(code, context.checks, namespaces={"mul": "quick"})
         threads = task.spread.threads
-        self._takes_part = [f"threadIdx.x / {threads} == {slot}"] * (threads < schedule.threads)
+        self._takes_part = [f"threadIdx.x / {threads} == {slot}"] * (slot is not None)
         self._outer_guards = [x for x in self._spread.guards if is_uniform(x, self._turns)]
         self._guards = [x for x in self._spread.guards if x not in self._outer_guards]
 
@@ -148,6 +150,16 @@ class TaskWriter:
             aligned = code.is_aligned(source.buffer, most(extent(last)))
             ends = [f"{code.pointer(x.buffer)} + {code.index(x.offset)}" for x in (store, source)]
             code.line(f"fetch_word({', '.join(ends)}, {tests}, {aligned});")
+
+    def prefetch(self) -> None:
+        """Brings what a copy would load as far as L2. One thread asks for each line."""
+        code, kernel, (*outer, last) = self._code, self._kernel, self._turns
+        assert isinstance(kernel, Copy)
+        source, is_first = kernel.source, f"threadIdx.x % {_LINE // WIDEST if self.is_direct else 1} == 0"
+        with code.when(*self._takes_part), code.over((*self._spread.rounds, *outer)):
+            tests = (f"{code.index(x)} >= 0" for x in (*self._spread.guards, *kernel.conditions))
+            address = f"{code.pointer(source.buffer)} + {code.index(substitute(source.offset, {last: 0}))}"
+            code.line(f"prefetch({address}, {' && '.join([is_first, *tests])});")
 
     def room(self, rounds: Sequence[Symbol] = ()) -> str:
         """Declares the registers that a copy passes through."""

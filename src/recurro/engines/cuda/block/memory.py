@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
-from recurro.engines.cuda.block.steps import most_points
+from recurro.engines.cuda.block.steps import Copy, most_points
 from recurro.engines.cuda.block.tasks import Barrier, Part, Passes, Task, tasks_in
 from recurro.lower.scalar import Buffer
 
@@ -21,9 +21,7 @@ def moments_of(
     for part in parts:
         touched = set(part.loads | part.stores)
         if isinstance(part, Passes):
-            lasting = {x for x in touched if users[x] > 1 or x in around}.union(
-                *(x.stores for x in part.ahead)
-            )
+            lasting = {x for x in touched if users[x] > 1 or x in around}
             moments += [(part, lasting), *moments_of(part.parts, frozenset(lasting)), (part, lasting)]
         else:
             moments.append((part, touched))
@@ -66,7 +64,7 @@ def in_registers(
 
     def working(part: Part) -> int:
         """The sums of a task, but for those that become a private buffer."""
-        if not isinstance(part, Task):
+        if not isinstance(part, Task) or isinstance(part.kernel, Copy):
             return 0
         sums = max(len({term.number for term in part.terms}), 1) * most_points(part.spread.turns)
         return max(sums - sum(sizes.get(x, 0) for x in part.stores), 0)
@@ -76,11 +74,16 @@ def in_registers(
 
 
 def in_shared_memory(parts: Sequence[Part], sizes: Mapping[Buffer, int], limit: int) -> dict[Buffer, int]:
-    """The addresses of those buffers that fit. Two overlap only if a barrier lies between their uses."""
+    """The addresses of those buffers that fit. Two overlap only if a barrier lies between their uses.
+
+    Couriers meet only some of the barriers, so their tiles overlap nothing.
+    """
     phases: list[set[Buffer]] = [set()]
     for part, buffers in moments_of(parts):
         phases += [set()] if isinstance(part, Barrier) else []
         phases[-1] |= buffers
+    for phase in (phases[0], phases[-1]):
+        phase.update(x for part in parts if isinstance(part, Passes) for x in part.rings)
     lives, uses, room = _lives(phases, sizes), _uses(parts), limit
     while True:
         needed = _evict(lives, sizes, [0] * len(phases), room, uses)

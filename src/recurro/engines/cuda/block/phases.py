@@ -14,18 +14,23 @@ _SMALL = 1024
 
 
 def with_early_copies(parts: Sequence[Part], own: Collection[Buffer]) -> list[Part]:
-    """Starts the copies into the block at its start, or in a loop over chunks, some passes ahead."""
+    """Starts the copies into the block at its start. Those of a loop over chunks go to couriers."""
+    loaded = frozenset().union(*(part.loads for part in parts))
 
-    def is_early(part: Part) -> bool:
-        return isinstance(part, Task) and isinstance(part.kernel, Copy) and not part.stores.isdisjoint(own)
+    def copies(parts: Sequence[Part], inward: bool) -> tuple[Task, ...]:
+        found = (x for x in parts if isinstance(x, Task) and isinstance(x.kernel, Copy))
+        return tuple(x for x in found if x.stores.isdisjoint(own) != inward)
 
     def changed(part: Part) -> Part:
         if not (isinstance(part, Passes) and is_chunk_loop(part.loop)):
             return part
-        ahead = tuple(x for x in part.parts if isinstance(x, Task) and is_early(x))
-        return Passes(part.loop, tuple(x for x in part.parts if x not in ahead), ahead)
+        ahead, others = copies(part.parts, True), [x for x in parts if x is not part]
+        taken = frozenset().union(*(x.stores for x in ahead), *(x.loads | x.stores for x in others))
+        behind = tuple(x for x in copies(part.parts, False) if not (x.loads & taken or x.stores & loaded))
+        return Passes(part.loop, tuple(x for x in part.parts if x not in ahead + behind), ahead, behind)
 
-    return sorted(map(changed, parts), key=lambda part: not is_early(part))
+    early = copies(parts, True)
+    return [*early, *(changed(part) for part in parts if part not in early)]
 
 
 def in_phases(

@@ -9,6 +9,7 @@ from recurro.engines.cuda.block.layouts import MatrixLayout
 from recurro.engines.cuda.block.masks import with_masks_in_bits
 from recurro.engines.cuda.block.memory import in_registers, in_shared_memory
 from recurro.engines.cuda.block.phases import in_phases, with_early_copies
+from recurro.engines.cuda.block.spread import COPYING_THREADS
 from recurro.engines.cuda.block.steps import expanded, in_one_stage, in_rows, kernels_in, most
 from recurro.engines.cuda.block.tasks import Part, Passes, as_tasks, private_buffers
 from recurro.engines.cuda.block.transfers import is_chunk_loop, with_copies
@@ -30,11 +31,12 @@ _ANY_GROWTH = 1 << 30
 class BlockSchedule:
     """A buffer of the block that is neither in `registers` nor in `addresses` lies in global memory.
 
-    A loop over chunks has `stages` copies of each tile that it fetches ahead. `sizes` are in bytes.
+    If there are `rings`, couriers follow its `threads`, and each of their tiles is there so many times.
+    `sizes` are in bytes.
     """
 
     threads: int
-    stages: int
+    rings: Mapping[Buffer, int]
     parts: tuple[Part, ...]
     layouts: Mapping[Buffer, MatrixLayout]
     sizes: Mapping[Buffer, int]
@@ -87,20 +89,22 @@ def _candidates(
         x: -(-layout.elements * x.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for x, layout in layouts.items()
     }
     tasks = with_masks_in_bits(tasks)
-    limit = min(_REGISTERS // threads, _THREAD_REGISTERS) - _SPARE_REGISTERS
     for stages, hurry in choices(any(map(is_chunk_loop, steps))):
-        ordered = in_phases(with_early_copies(tasks, layouts) if stages else tasks, private, sizes, hurry)
-        registers, needed = in_registers(ordered, private, limit)
-        parts = in_phases(ordered, registers, sizes, 0) if len(registers) < len(private) else ordered
-        rings = {x for part in parts if isinstance(part, Passes) for task in part.ahead for x in task.stores}
-        whole = {x: size * (stages if x in rings else 1) for x, size in sizes.items() if x not in registers}
+        parts = in_phases(with_early_copies(tasks, layouts) if stages else tasks, private, sizes, hurry)
+        loops = (part for part in parts if isinstance(part, Passes))
+        rings = {x: stages if is_filled else 2 for loop in loops for x, is_filled in loop.rings.items()}
+        everyone = threads + COPYING_THREADS * bool(rings)
+        limit = min(_REGISTERS // everyone, _THREAD_REGISTERS) - _SPARE_REGISTERS
+        registers, needed = in_registers(parts, private, limit)
+        parts = in_phases(parts, registers, sizes, 0) if len(registers) < len(private) else parts
+        whole = {x: size * rings.get(x, 1) for x, size in sizes.items() if x not in registers}
         addresses = in_shared_memory(parts, whole, room)
-        if rings <= addresses.keys():
+        if rings.keys() <= addresses.keys():
             used = max((address + whole[x] for x, address in addresses.items()), default=0)
             by_memory = (room + _RESERVED_BYTES) // (used + _RESERVED_BYTES)
-            by_registers = max(_REGISTERS // (threads * (needed + _SPARE_REGISTERS)), 1)
+            by_registers = max(_REGISTERS // (everyone * (needed + _SPARE_REGISTERS)), 1)
             resident = min(wanted, by_memory, by_registers)
-            yield BlockSchedule(threads, stages, parts, layouts, sizes, registers, addresses, used, resident)
+            yield BlockSchedule(threads, rings, parts, layouts, sizes, registers, addresses, used, resident)
 
 
 def choices(has_loop: bool) -> list[tuple[int, int]]:

@@ -35,6 +35,8 @@ SIDE, HALF, PAIR = (new_axis(name, 2) for name in ("side", "half", "pair"))
 _HELD = 64
 #: So many warps take rows, if they can. They then form a group, as its tensor cores need.
 GROUP = 4
+#: So many threads take a copy. Each then has several words, which share the arithmetic of their addresses.
+COPYING_THREADS = 128
 
 
 def field(first: int, count: int) -> Dim:
@@ -95,7 +97,9 @@ def spread_of(kernel: Kernel, threads: int) -> Spread:
     if kernel.ordered or any(store.indices for store in kernel.stores):
         return _in_runs(independent_axes(kernel), 1, threads, held=1)
     rows, columns = _rows_and_columns(kernel)
-    if not isinstance(kernel, Copy) and is_matrix(rows, columns):
+    if isinstance(kernel, Copy):
+        threads = COPYING_THREADS
+    elif is_matrix(rows, columns):
         return _in_squares((), rows, columns, threads, _HELD)
     return _in_runs(kernel.axes, _run_of(kernel, threads), threads, _HELD // len(kernel.stores))
 

@@ -87,19 +87,27 @@ class Task:
 
 @dataclass(frozen=True, eq=False)
 class Passes:
-    """An inner loop. The copies that it starts some passes `ahead` are not among its parts."""
+    """An inner loop. Couriers make the copies into the block `ahead` of a pass, and those out `behind` it."""
 
     loop: Loop
     parts: tuple[Part, ...]
     ahead: tuple[Task, ...] = ()
+    behind: tuple[Task, ...] = ()
+
+    @property
+    def rings(self) -> dict[Buffer, bool]:
+        """The tiles that couriers fill or empty, with whether they fill them. Each is a ring."""
+        return {x: False for task in self.behind for x in task.loads} | {
+            x: True for task in self.ahead for x in task.stores
+        }
 
     @cached_property
     def loads(self) -> frozenset[Buffer]:
-        return frozenset().union(*(x.loads for x in (*self.ahead, *self.parts)))
+        return frozenset().union(*(x.loads for x in (*self.ahead, *self.parts, *self.behind)))
 
     @cached_property
     def stores(self) -> frozenset[Buffer]:
-        return frozenset().union(*(x.stores for x in (*self.ahead, *self.parts)))
+        return frozenset().union(*(x.stores for x in (*self.ahead, *self.parts, *self.behind)))
 
 
 @dataclass(frozen=True)
@@ -116,7 +124,7 @@ Part: TypeAlias = Task | Passes | Barrier
 def tasks_in(parts: Iterable[Part]) -> Iterator[Task]:
     for part in parts:
         if isinstance(part, Passes):
-            yield from tasks_in((*part.ahead, *part.parts))
+            yield from tasks_in((*part.ahead, *part.parts, *part.behind))
         elif isinstance(part, Task):
             yield part
 

@@ -3,22 +3,26 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
-from recurro.engines.cuda.block.spread import BITS, LANE_BITS
+from recurro.engines.cuda.block.spread import BITS, GROUP, LANE_BITS
 from recurro.engines.cuda.block.steps import most, most_points, padded_flat
 from recurro.engines.cuda.maps.runs import RunArrays, is_run, loads_along
-from recurro.engines.cuda.writer import CudaWriter, type_name
+from recurro.engines.cuda.writer import CudaWriter, index_type, type_name
 from recurro.ir.dims import Atom, Dim, Symbol, symbols_of, terms_of, total
-from recurro.lower.kernels import Store
+from recurro.lower.kernels import Loop, Store
 from recurro.lower.scalar import Buffer, Scalar, extent, moving, new_axis
+
+_GROUP_BITS = LANE_BITS + GROUP.bit_length() - 1
 
 
 class BlockWriter(CudaWriter):
     """A buffer that has a name in `own` is no parameter."""
 
-    def __init__(self) -> None:
+    def __init__(self, own: dict[Buffer, str]) -> None:
         super().__init__()
-        self.own: dict[Buffer, str] = {}
+        self.own = own
         self._fields: dict[Symbol, str] = {}
+        # All lanes get the same from a shuffle, so the compiler keeps it in a uniform register.
+        self.line(f"const u32 group = __shfl_sync(ALL_LANES, threadIdx.x >> {_GROUP_BITS}, 0);")
 
     def pointer(self, buffer: Buffer, stored: bool = False) -> str:
         return self.own.get(buffer) or super().pointer(buffer, stored)
@@ -34,7 +38,8 @@ class BlockWriter(CudaWriter):
                     del weights[BITS[first + count]]
                     count += 1
                 taken = total(x.dim * (weight << n) for n, x in enumerate(BITS[first : first + count]))
-                name = new_axis(f"thread_bits<{first}, {count}>()", 1 << count)
+                source = f"group >> {first - _GROUP_BITS}" if first >= _GROUP_BITS else f"threadIdx.x >> {first}"
+                name = new_axis(f"i32({source} & {(1 << count) - 1})", 1 << count)
                 self._fields[name] = name.name
                 fields += [name.dim * weight, -taken]
         return super().index(total([dim, *fields]))
@@ -43,6 +48,20 @@ class BlockWriter(CudaWriter):
         if atom in BITS:
             return self.index(atom.dim)
         return (isinstance(atom, Symbol) and self._fields.get(atom)) or super()._atom(atom)
+
+    def point(self, buffer: Buffer, address: str) -> None:
+        """Makes a buffer's name stand for the memory there, until this block ends."""
+        ctype = type_name(buffer.dtype)
+        self.line(f"{ctype}* const {self.own[buffer]} = ({ctype}*)({address});")
+
+    @contextlib.contextmanager
+    def in_pass(self, loop: Loop, number: str, *, if_any: bool = False) -> Iterator[None]:
+        count = extent(loop.counter)
+        with self.when(*[f"{index_type(count)}({number}) < {self.index(count)}"] * if_any):
+            self.bind(loop.counter, number)
+            for symbol, size in loop.sizes:
+                self.bind(symbol, self.index(size))
+            yield
 
     def guarded(self, guards: Iterable[Dim], *conditions: str) -> contextlib.AbstractContextManager[None]:
         return self.when(*conditions, *(f"{self.index(guard)} >= 0" for guard in guards))

@@ -2,8 +2,6 @@
 #pragma once
 #include <runs.cuh>
 
-template <int FIRST, int COUNT> INLINE i32 thread_bits() { return threadIdx.x >> FIRST & (1 << COUNT) - 1; }
-
 template <class T> INLINE u32 to_pair(f32 first, f32 second) {
   if constexpr (same<T, f16>) return to_f16_pair(first, second);
   else return to_bf16_pair(first, second);
@@ -95,7 +93,7 @@ struct Square {
   INLINE void keep(i32 depth, bool is_left) {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      const i32 left = depth - 8 * (is_left ? i / 2 : i % 2) - 2 * thread_bits<0, 2>();
+      const i32 left = depth - 8 * (is_left ? i / 2 : i % 2) - 2 * i32(threadIdx.x % 4);
       pairs.at[i] &= left > 1 ? ~0u : left == 1 ? 0xFFFF : 0;
     }
   }
