@@ -10,6 +10,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,8 @@ from recurro.passes.linear.logarithms import logarithm_of
 #: Runs of steps that fit in a block of this size share one masked product. Products of bfloat16 cost so
 #: little that the whole chunk is one block.
 _BLOCK = 16
+#: The exponential of this is zero in float32.
+_LEAST_LOG = -110
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,18 @@ class NoDecay(Decay):
 class HeadDecay(Decay):
     """One gate [size, 1] serves all the channels, so it scales the results of products."""
 
+    @abstractmethod
+    def _between(self, after: bool) -> Tensor:
+        """[size, size]: what is left at step i of the update of step j, or zero if that is still to come."""
+
+    def pairs(self, x: Tensor, y: Tensor, after: bool) -> Tensor:
+        return where(self._below(after), self._products.dots(x, y) * self._between(after), 0)
+
+    def mixed(self, weights: Tensor, y: Tensor, after: bool) -> Tensor:
+        return self._products(weights * self._between(after), y)
+
+
+class MultipliedHeadDecay(HeadDecay):
     def __init__(self, gates: Tensor, size: int, products: Products) -> None:
         super().__init__(gates.builder, size, products)
         self._first = narrow(gates, 0, 0, 1)
@@ -103,11 +118,71 @@ class HeadDecay(Decay):
     def total(self) -> Tensor:
         return narrow(self.to_end(), 0, 0, 1) * self._first
 
-    def pairs(self, x: Tensor, y: Tensor, after: bool) -> Tensor:
-        return where(self._below(after), self._products.dots(x, y) * self._spans[after], 0)
+    def _between(self, after: bool) -> Tensor:
+        return self._spans[after]
 
-    def mixed(self, weights: Tensor, y: Tensor, after: bool) -> Tensor:
-        return self._products(weights * self._spans[after], y)
+
+class LogHeadDecay(HeadDecay):
+    """A product of gates is the exponential of a difference of running sums of their logarithms.
+
+    That needs no loop over the steps. The sums lose a few bits, but fewer than factors of bfloat16 do. The
+    gradients go to `logs`, so nothing is divided by a gate.
+    """
+
+    def __init__(self, gates: Tensor, logs: Tensor, size: int, products: Products) -> None:
+        super().__init__(gates.builder, size, products)
+        gates = pointwise("detach", gates)
+        sizes = pointwise("max", pointwise("log", pointwise("abs", gates)), _LEAST_LOG)
+        turns = cast(pointwise("lt", gates, 0), gates.dtype)
+        self._own = _Run(sizes, 1 - 2 * turns, logs)
+        flips = self._running(turns)
+        signs = 1 - 2 * flips + 4 * pointwise("floor", flips * 0.5)
+        self._so_far = _Run(self._running(sizes), signs, self._running(logs))
+
+    def from_start(self, after: bool) -> Tensor:
+        return self._until(after).product
+
+    def to_end(self) -> Tensor:
+        """The last step meets no gate. Its two shares of a gradient would cancel, and drown tiny ones."""
+        is_gated = self._builder.constant(np.arange(self._size)[:, None] < self._size - 1)
+        return where(is_gated, self._whole.without(self._so_far).product, 1)
+
+    def total(self) -> Tensor:
+        return self._whole.product
+
+    def _between(self, after: bool) -> Tensor:
+        earlier = _Run(*(reshape(x, (1, self._size)) for x in self._so_far))
+        span = self._until(after).without(earlier)
+        is_gated = self._builder.constant(np.tri(self._size, k=after - 2, dtype=bool))
+        gated = span._replace(
+            logs=where(is_gated, span.logs, 0), size=where(self._below(after), span.size, _LEAST_LOG)
+        )
+        return gated.product
+
+    @property
+    def _whole(self) -> "_Run":
+        return _Run(*(narrow(x, 0, self._size - 1, 1) for x in self._so_far))
+
+    def _until(self, after: bool) -> "_Run":
+        return self._so_far if after else self._so_far.without(self._own)
+
+    def _running(self, x: Tensor) -> Tensor:
+        return reduce("add", where(self._below(True), reshape(x, (1, self._size)), 0), [1])
+
+
+class _Run(NamedTuple):
+    """A product of neighbouring gates: the logarithm of its size, its sign, and what takes its gradient."""
+
+    size: Tensor
+    sign: Tensor
+    logs: Tensor
+
+    def without(self, part: "_Run") -> "_Run":
+        return _Run(self.size - part.size, self.sign * part.sign, self.logs - part.logs)
+
+    @property
+    def product(self) -> Tensor:
+        return _rescaled(pointwise("exp", self.size) * self.sign, self.logs)
 
 
 def spans(gates: Tensor, size: int) -> tuple[Tensor, list[Tensor]]:
@@ -285,9 +360,11 @@ def _half_of(x: Tensor, half: int, number: int) -> Tensor:
 def decay_of(builder: Builder, gates: Tensor | None, size: int, products: Products) -> Decay:
     if gates is None:
         return NoDecay(builder, size, products)
-    if gates.shape[-1] == 1:
-        return HeadDecay(gates, size, products)
     logs = logarithm_of(gates, gates.dtype)
+    if gates.shape[-1] == 1:
+        if logs is None or products.dtype is not DType.BF16:
+            return MultipliedHeadDecay(gates, size, products)
+        return LogHeadDecay(gates, logs, size, products)
     return (
         ChannelDecay(gates, size, products) if logs is None else LogChannelDecay(gates, logs, size, products)
     )

@@ -1,12 +1,15 @@
 """Finds the loops that become one kernel, and makes its job."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from recurro.engines.cuda.block.emit import generate_blocks
 from recurro.engines.cuda.block.schedule import choose_schedule
 from recurro.engines.cuda.block.steps import is_elementwise, most
+from recurro.engines.cuda.block.tasks import tasks_in
 from recurro.engines.cuda.context import CudaContext, typical
 from recurro.engines.cuda.jobs import Job
+from recurro.ir.dtype import DType
 from recurro.lower.kernels import Branch, Loop, Recurrence, Step, all_steps, loaded, stored
 from recurro.lower.scalar import Buffer, extent
 
@@ -36,4 +39,6 @@ def _suits_block(step: Step) -> bool:
 
 def block_jobs(loop: Loop, outer: Collection[Buffer], context: CudaContext) -> list[Job]:
     schedule = choose_schedule(loop.steps, outer, typical(extent(loop.counter)), context)
-    return [generate_blocks(loop, schedule, context)]
+    is_rough = any(term.dtype is DType.BF16 for task in tasks_in(schedule.parts) for term in task.terms)
+    namespaces = {"mul": "quick", "exp": "rough" if is_rough else "op"}
+    return [generate_blocks(loop, schedule, replace(context, namespaces=namespaces))]

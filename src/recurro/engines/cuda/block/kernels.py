@@ -35,7 +35,7 @@ class TaskWriter:
     ) -> None:
         self._code, self._task, self._schedule, self._context = code, task, schedule, context
         self._spread, self._turns = task.spread, task.spread.turns
-        self._scalars = Scalars(code, context.checks, namespaces={"mul": "quick"})
+        self._scalars = Scalars(code, context.checks, namespaces=context.namespaces)
         threads = task.spread.threads
         self._takes_part = [f"threadIdx.x / {threads} == {slot}"] * (slot is not None)
         self._outer_guards = [x for x in self._spread.guards if is_uniform(x, self._turns)]
@@ -146,7 +146,7 @@ class TaskWriter:
         with code.over(outer), code.guarded(self._guards):
             code.bind(last, "0")
             store, source = kernel.stores[0], kernel.source
-            tests = " && ".join(f"{code.index(x)} >= 0" for x in kernel.conditions) or "true"
+            tests = " && ".join(map(code.holds, kernel.conditions)) or "true"
             aligned = code.is_aligned(source.buffer, most(extent(last)))
             ends = [f"{code.pointer(x.buffer)} + {code.index(x.offset)}" for x in (store, source)]
             code.line(f"fetch_word({', '.join(ends)}, {tests}, {aligned});")
@@ -157,7 +157,7 @@ class TaskWriter:
         assert isinstance(kernel, Copy)
         source, is_first = kernel.source, f"threadIdx.x % {_LINE // WIDEST if self.is_direct else 1} == 0"
         with code.when(*self._takes_part), code.over((*self._spread.rounds, *outer)):
-            tests = (f"{code.index(x)} >= 0" for x in (*self._spread.guards, *kernel.conditions))
+            tests = map(code.holds, (*self._spread.guards, *kernel.conditions))
             address = f"{code.pointer(source.buffer)} + {code.index(substitute(source.offset, {last: 0}))}"
             code.line(f"prefetch({address}, {' && '.join([is_first, *tests])});")
 

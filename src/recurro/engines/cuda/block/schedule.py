@@ -1,7 +1,8 @@
 """Chooses a block's threads, how early it copies and computes, and where its buffers lie."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from recurro.engines.cuda.block.factors import with_stored_factors
 from recurro.engines.cuda.block.folds import with_shared_folds
@@ -19,12 +20,33 @@ from recurro.lower.scalar import Buffer
 
 _REGISTERS, _THREAD_REGISTERS = 1 << 16, 255
 #: A thread's registers for addresses and for the values in passing.
-_SPARE_REGISTERS = 48
+_SPARE_REGISTERS = 40
 #: The shared memory that the system takes for each block.
 _RESERVED_BYTES = 1024
 _ALIGNMENT = 128
 _MOST_RESIDENT = 4
 _ANY_GROWTH = 1 << 30
+
+
+class _Order(NamedTuple):
+    """The tiles in a ring, or 0 if nothing is copied early, and the bytes that a task may add to come early.
+
+    `worth` is the speed of a block that is thought to follow.
+    """
+
+    stages: int
+    hurry: int
+    worth: float
+
+
+_LATE = _Order(0, 0, 0.6)
+_IN_LOOPS = (
+    _Order(3, _ANY_GROWTH, 1),
+    _Order(2, _ANY_GROWTH, 0.9),
+    _Order(2, 0, 0.8),
+    _LATE._replace(worth=0.3),
+)
+_IN_ONE_PASS = _Order(1, _ANY_GROWTH, 1), _Order(1, 0, 0.9), _LATE
 
 
 @dataclass(frozen=True)
@@ -57,19 +79,21 @@ def choose_schedule(
 ) -> BlockSchedule:
     """The schedule for about so many blocks. The `outer` buffers are those that are not a block's own."""
     steps = with_stored_factors(list(expanded(steps, _plain)), context)
-    wanted = min(-(-blocks // context.target.processors), _MOST_RESIDENT)
-    wanted = wanted if any(map(is_chunk_loop, steps)) else _MOST_RESIDENT
-    found = []
-    for schedule in _candidates(steps, outer, threads_for(steps, outer, wanted), wanted, context):
-        found.append(schedule)
-        if schedule.resident == wanted and not schedule.spilled:
-            break
-    return min(found, key=lambda x: (sum(x.sizes[buffer] for buffer in x.spilled), -x.resident))
+    has_loop = any(map(is_chunk_loop, steps))
+    wanted = min(-(-blocks // context.target.processors), _MOST_RESIDENT) if has_loop else _MOST_RESIDENT
+    planner = _Planner(steps, outer, threads_for(steps, outer, wanted), context)
+    options = [(x, n) for x in (_IN_LOOPS if has_loop else _IN_ONE_PASS) for n in range(1, wanted + 1)]
+    for order, resident in sorted(options, key=lambda x: -x[0].worth * x[1]):
+        if (schedule := planner.plan(order, resident)) and not schedule.spilled:
+            return schedule
+    schedule = planner.plan(_LATE, 1)
+    assert schedule is not None
+    return schedule
 
 
 def threads_for(steps: Sequence[Step], outer: Collection[Buffer], wanted: int) -> int:
-    largest = max(most(x.size) for kernel in kernels_in(steps) for x in stored(kernel) if x not in outer)
-    return 128 if largest <= 1024 else 256
+    sizes = (most(x.size) for kernel in kernels_in(steps) for x in stored(kernel) if x not in outer)
+    return 128 if max(sizes, default=0) <= 1024 else 256
 
 
 def _plain(kernel: Kernel) -> list[Step]:
@@ -78,36 +102,41 @@ def _plain(kernel: Kernel) -> list[Step]:
     return [in_rows(kernel) if isinstance(kernel, Map) else kernel]
 
 
-def _candidates(
-    steps: Sequence[Step], outer: Collection[Buffer], threads: int, wanted: int, context: CudaContext
-) -> Iterator[BlockSchedule]:
-    """From the one that waits least to the one that needs the least memory."""
-    steps = with_shared_folds(with_copies(steps, outer, threads), threads)
-    tasks, layouts = as_tasks(steps, outer, threads, context)
-    private, room = private_buffers(tasks, layouts), context.target.shared_bytes
-    sizes = {
-        x: -(-layout.elements * x.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for x, layout in layouts.items()
-    }
-    tasks = with_masks_in_bits(tasks)
-    for stages, hurry in choices(any(map(is_chunk_loop, steps))):
-        parts = in_phases(with_early_copies(tasks, layouts) if stages else tasks, private, sizes, hurry)
+class _Planner:
+    def __init__(
+        self, steps: Sequence[Step], outer: Collection[Buffer], threads: int, context: CudaContext
+    ) -> None:
+        self._threads, self._room = threads, context.target.shared_bytes
+        steps = with_shared_folds(with_copies(steps, outer, threads), threads)
+        tasks, self._layouts = as_tasks(steps, outer, threads, context)
+        self._private, self._tasks = private_buffers(tasks, self._layouts), with_masks_in_bits(tasks)
+        self._sizes = {
+            buffer: -(-layout.elements * buffer.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+            for buffer, layout in self._layouts.items()
+        }
+        self._orders: dict[_Order, tuple[Part, ...]] = {}
+
+    def plan(self, order: _Order, resident: int) -> BlockSchedule | None:
+        """None if so many blocks have too few registers for a task, or too little room for the couriers."""
+        sizes, private = self._sizes, self._private
+        if order not in self._orders:
+            tasks = with_early_copies(self._tasks, self._layouts) if order.stages else self._tasks
+            self._orders[order] = in_phases(tasks, private, sizes, order.hurry)
+        parts = self._orders[order]
         loops = (part for part in parts if isinstance(part, Passes))
-        rings = {x: stages if is_filled else 2 for loop in loops for x, is_filled in loop.rings.items()}
-        everyone = threads + COPYING_THREADS * bool(rings)
-        limit = min(_REGISTERS // everyone, _THREAD_REGISTERS) - _SPARE_REGISTERS
+        rings = {x: order.stages if is_filled else 2 for loop in loops for x, is_filled in loop.rings.items()}
+        everyone = self._threads + COPYING_THREADS * bool(rings)
+        limit = min(_REGISTERS // (everyone * resident) // 8 * 8, _THREAD_REGISTERS) - _SPARE_REGISTERS
         registers, needed = in_registers(parts, private, limit)
+        if needed > limit and resident > 1:
+            return None
         parts = in_phases(parts, registers, sizes, 0) if len(registers) < len(private) else parts
         whole = {x: size * rings.get(x, 1) for x, size in sizes.items() if x not in registers}
+        room = (self._room + _RESERVED_BYTES) // resident - _RESERVED_BYTES
         addresses = in_shared_memory(parts, whole, room)
-        if rings.keys() <= addresses.keys():
-            used = max((address + whole[x] for x, address in addresses.items()), default=0)
-            by_memory = (room + _RESERVED_BYTES) // (used + _RESERVED_BYTES)
-            by_registers = max(_REGISTERS // (everyone * (needed + _SPARE_REGISTERS)), 1)
-            resident = min(wanted, by_memory, by_registers)
-            yield BlockSchedule(threads, rings, parts, layouts, sizes, registers, addresses, used, resident)
-
-
-def choices(has_loop: bool) -> list[tuple[int, int]]:
-    """The stages, or 0 if nothing is copied early, and the bytes that a task may add to be done early."""
-    early = [(3, _ANY_GROWTH), (2, _ANY_GROWTH), (2, 0)] if has_loop else [(1, _ANY_GROWTH), (1, 0)]
-    return [*early, (0, 0)]
+        if not rings.keys() <= addresses.keys():
+            return None
+        used = max((address + whole[x] for x, address in addresses.items()), default=0)
+        return BlockSchedule(
+            self._threads, rings, parts, self._layouts, sizes, registers, addresses, used, resident
+        )

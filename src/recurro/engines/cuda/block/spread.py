@@ -15,12 +15,14 @@ from recurro.engines.cuda.maps.emit import independent_axes
 from recurro.engines.cuda.maps.runs import WIDEST
 from recurro.ir.dims import (
     Dim,
+    DimFunction,
     Symbol,
     minimum,
     provably_nonnegative,
     stride_of,
     substitute,
     symbols_of,
+    terms_of,
     total,
 )
 from recurro.lower.kernels import Contraction, Kernel, Map, Recurrence, sums_of
@@ -202,11 +204,24 @@ def _unravelled(number: Dim, axes: Sequence[Symbol]) -> dict[Symbol, Dim]:
     return dict(zip(axes, unravel(number, [most(extent(axis)) for axis in axes]), strict=True))
 
 
+def _limits(high: Dim) -> list[Dim]:
+    """What an axis must not pass, but for numbers."""
+    for monomial, weight in terms_of(high):
+        if (
+            weight == 1
+            and len(monomial) == 1
+            and isinstance(x := monomial[0], DimFunction)
+            and x.function == "min"
+        ):
+            return [limit for side in (x.left, x.right) for limit in _limits(high - x.dim + side)]
+    return [] if isinstance(high, int) else [high]
+
+
 def _guards(
     given: Iterable[Dim], axes: Iterable[Symbol], places: Mapping[Symbol, Dim], run: Symbol
 ) -> tuple[Dim, ...]:
     """Adds those of the axes whose extents vary. A guard that is alike for a whole run does not name it."""
-    found = [*given, *(x.high - places[x] for x in axes if not isinstance(x.high, int))]
+    found = [*given, *(x - places[axis] for axis in axes for x in _limits(axis.high))]
     size = most(extent(run))
 
     def shared(guard: Dim) -> Dim:

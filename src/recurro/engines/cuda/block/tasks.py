@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +24,7 @@ from recurro.engines.cuda.block.spread import (
     field,
     spread_of,
 )
-from recurro.engines.cuda.block.steps import Copy, PartialFold, kernels_in, loads_in, most, padded_flat
+from recurro.engines.cuda.block.steps import Copy, PartialFold, accesses_of, kernels_in, most, padded_flat
 from recurro.engines.cuda.context import HALVES, CudaContext
 from recurro.ir.dims import Dim, Symbol, substitute, symbols_of
 from recurro.ir.dtype import DType
@@ -33,6 +34,7 @@ from recurro.lower.kernels import (
     Loop,
     Recurrence,
     Step,
+    Store,
     loaded,
     relocated,
     stored,
@@ -218,41 +220,37 @@ def factor_turns(task: Task, term: Term) -> tuple[Symbol, ...]:
 
 def private_buffers(parts: Iterable[Part], own: Collection[Buffer]) -> dict[Buffer, int]:
     """The buffers of which each element is touched by one thread only, with how many elements each has."""
-    accesses: defaultdict[Buffer, set[tuple[Dim, tuple[Dim, ...]] | None]] = defaultdict(set)
-
-    def note(buffer: Buffer, offset: Dim, turns: Sequence[Symbol], is_plain: bool) -> None:
-        named = [new_axis(f"turn{n}", extent(x)) for n, x in enumerate(turns)]
-        offset = substitute(offset, {old: position(new) for old, new in zip(turns, named, strict=True)})
-        is_plain = is_plain and symbols_of(offset) <= {*BITS, *named}
-        accesses[buffer].add((offset, tuple(map(extent, turns))) if is_plain else None)
-
+    accesses: defaultdict[Buffer, set[_Access | None]] = defaultdict(set)
     for task in tasks_in(parts):
         kernel, spread = task.kernel, task.spread
         is_plain = not task.is_in_order and not isinstance(kernel, Copy)
-        for load in loads_in(kernel.scalars):
-            note(load.buffer, substitute(load.offset, spread.places), spread.turns, is_plain)
-        for store in kernel.stores:
-            is_stored = is_plain and not isinstance(kernel, PartialFold)
-            note(store.buffer, substitute(store.offset, spread.places), spread.turns, is_stored)
+        for x in accesses_of(kernel):
+            is_own = is_plain and not (isinstance(kernel, PartialFold) and isinstance(x, Store))
+            accesses[x.buffer].add(_access(x.offset, spread, spread.turns) if is_own else None)
         for term in task.terms:
-            places = {**spread.places, term.depth: SQUARE * position(term.squares) + IN_COLUMNS}
-            is_whole = extent(term.depth) == SQUARE * extent(term.squares) and term.by != "threads"
-            is_whole = is_whole and _warp_bits(spread) == _warp_bits_of_rows(spread)
-            note(term.left.buffer, substitute(term.left.offset, places), factor_turns(task, term), is_whole)
+            offset = substitute(term.left.offset, {term.depth: SQUARE * position(term.squares) + IN_COLUMNS})
+            is_own = extent(term.depth) == SQUARE * extent(term.squares) and term.by != "threads"
+            accesses[term.left.buffer].add(
+                _access(offset, spread, factor_turns(task, term)) if is_own else None
+            )
             accesses[term.right.buffer].add(None)
-    found = {}
-    for buffer, (access, *others) in accesses.items():
-        if buffer in own and access is not None and not others:
-            found[buffer] = 1
-            for size in access[1]:
-                found[buffer] *= most(size)
-    return found
+    return {
+        buffer: math.prod(access.turns)
+        for buffer, (access, *others) in accesses.items()
+        if buffer in own and access is not None and not others
+    }
 
 
-def _warp_bits(spread: Spread) -> int:
-    return spread.threads.bit_length() - 1 - LANE_BITS
+class _Access(NamedTuple):
+    """The offset of an access, in the bits of so many threads' numbers, and in turns of these extents."""
+
+    offset: Dim
+    threads: int
+    turns: tuple[int, ...]
 
 
-def _warp_bits_of_rows(spread: Spread) -> int:
-    assert spread.sides is not None
-    return len(symbols_of(spread.sides[0].first).intersection(BITS))
+def _access(offset: Dim, spread: Spread, turns: Sequence[Symbol]) -> _Access | None:
+    named = {x: new_axis(f"turn{n}", extent(x)) for n, x in enumerate(turns)}
+    offset = substitute(substitute(offset, spread.places), {old: position(new) for old, new in named.items()})
+    is_fixed = symbols_of(offset) <= {*BITS, *named.values()}
+    return _Access(offset, spread.threads, tuple(most(extent(x)) for x in turns)) if is_fixed else None

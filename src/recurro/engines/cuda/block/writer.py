@@ -7,7 +7,7 @@ from recurro.engines.cuda.block.spread import BITS, GROUP, LANE_BITS
 from recurro.engines.cuda.block.steps import most, most_points, padded_flat
 from recurro.engines.cuda.maps.runs import RunArrays, is_run, loads_along
 from recurro.engines.cuda.writer import CudaWriter, index_type, type_name
-from recurro.ir.dims import Atom, Dim, Symbol, symbols_of, terms_of, total
+from recurro.ir.dims import Atom, Dim, Expr, Monomial, Symbol, bounds, symbols_of, terms_of, total
 from recurro.lower.kernels import Loop, Store
 from recurro.lower.scalar import Buffer, Scalar, extent, moving, new_axis
 
@@ -38,7 +38,9 @@ class BlockWriter(CudaWriter):
                     del weights[BITS[first + count]]
                     count += 1
                 taken = total(x.dim * (weight << n) for n, x in enumerate(BITS[first : first + count]))
-                source = f"group >> {first - _GROUP_BITS}" if first >= _GROUP_BITS else f"threadIdx.x >> {first}"
+                source = (
+                    f"group >> {first - _GROUP_BITS}" if first >= _GROUP_BITS else f"threadIdx.x >> {first}"
+                )
                 name = new_axis(f"i32({source} & {(1 << count) - 1})", 1 << count)
                 self._fields[name] = name.name
                 fields += [name.dim * weight, -taken]
@@ -64,7 +66,14 @@ class BlockWriter(CudaWriter):
             yield
 
     def guarded(self, guards: Iterable[Dim], *conditions: str) -> contextlib.AbstractContextManager[None]:
-        return self.when(*conditions, *(f"{self.index(guard)} >= 0" for guard in guards))
+        return self.when(*conditions, *map(self.holds, guards))
+
+    def holds(self, guard: Dim) -> str:
+        """What is wide in a guard is the same for a whole task, and is cut down to 32 bits once."""
+        narrow = total(Expr((term,)) if term[0] else term[1] for term in terms_of(guard) if _is_narrow(term))
+        if narrow == guard:
+            return f"{self.index(guard)} >= 0"
+        return f"narrowed({self.index(guard - narrow)}) + {self.index(narrow)} >= 0"
 
     @contextlib.contextmanager
     def over(self, axes: Iterable[Symbol], *, unrolled: bool = True, down: bool = False) -> Iterator[None]:
@@ -116,3 +125,7 @@ class BlockWriter(CudaWriter):
 def is_uniform(guard: Dim, turns: Sequence[Symbol]) -> bool:
     """Whether a guard holds for all the turns of a whole warp, or for none."""
     return symbols_of(guard).isdisjoint([*turns, *BITS[:LANE_BITS]])
+
+
+def _is_narrow(term: tuple[Monomial, int]) -> bool:
+    return max(map(abs, bounds(Expr((term,))))) < 1 << 20

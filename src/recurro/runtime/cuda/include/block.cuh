@@ -2,6 +2,8 @@
 #pragma once
 #include <runs.cuh>
 
+INLINE i32 narrowed(i64 x) { return least<i64>(greatest<i64>(x, -(1 << 28)), 1 << 28); }
+
 template <class T> INLINE u32 to_pair(f32 first, f32 second) {
   if constexpr (same<T, f16>) return to_f16_pair(first, second);
   else return to_bf16_pair(first, second);

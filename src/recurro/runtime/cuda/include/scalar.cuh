@@ -111,6 +111,8 @@ INLINE f64 tanh_(f64 x) { return op::tanh_(x); }
 
 // As exact as the 16-bit state that they feed.
 namespace rough {
+INLINE f32 exp_(f32 x) { return approximate_exp2(x * 1.44269504f); }
+INLINE f64 exp_(f64 x) { return op::exp_(x); }
 INLINE f32 tanh_(f32 x) { return approximate_tanh(x); }
 INLINE f32 sigmoid_(f32 x) { return fmaf(approximate_tanh(0.5f * x), 0.5f, 0.5f); }
 INLINE f64 tanh_(f64 x) { return op::tanh_(x); }
