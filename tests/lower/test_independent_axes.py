@@ -2,18 +2,16 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from recurro.engines.cpu import CpuEngine
-from recurro.engines.reference import ReferenceEngine
 from recurro.ir.signature import Port, Signature
 from recurro.lower.kernels import Loop, Recurrence
 from recurro.lower.program import lower
 from recurro.lower.scalar import extent
 from recurro.lower.translate.block import LoweringOptions, RowSizes
 from support.random_graphs import engine_for
-from support.wide_cells import BATCH, delta_rule, heads, mamba, matrix_rnn, problem
+from support.wide_cells import BATCH, check_gradients, delta_rule, heads, mamba, matrix_rnn, problem
 
 
 def recurrences(given, **sizes):
@@ -25,11 +23,6 @@ def recurrences(given, **sizes):
         (kernel,) = (step for step in steps if isinstance(step, Recurrence | Loop))
         assert isinstance(kernel, Recurrence), kernel.reason
         yield kernel
-
-
-def check(given, engine):
-    for actual, expected in zip(given.gradients(engine), given.gradients(ReferenceEngine()), strict=True):
-        np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(
@@ -73,7 +66,7 @@ def test_sums_over_the_channels_do_not_keep_them_in_one_row():
 def test_tiles_give_the_gradients_of_the_whole(given):
     engine = CpuEngine()
     engine.lowering = replace(engine.lowering, row_sizes=RowSizes(1024, tiles=True))
-    check(given(), engine)
+    check_gradients(given(), engine)
 
 
 @pytest.mark.gpu
@@ -83,4 +76,4 @@ def test_tiles_give_the_gradients_of_the_whole(given):
     ids=lambda x: x[0].__name__,
 )
 def test_the_gpu_gives_the_same_gradients(case):
-    check(problem(*case, lengths=[2, 5, 4]), engine_for("cuda"))
+    check_gradients(problem(*case, lengths=[2, 5, 4]), engine_for("cuda"))

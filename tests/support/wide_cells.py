@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from recurro.engines.reference import ReferenceEngine
 from recurro.ir.dims import Symbol
 from recurro.ops import array as a
 from recurro.ops.builder import broadcast_to, pointwise, reshape
@@ -113,3 +114,8 @@ def problem(cell, *arguments, batch=3, steps=STEPS.dim, lengths=None, reverse=Fa
         lengths = a.bounded(draft.input(batch, values=np.array(lengths)), 0, steps, "lengths")
     last, stacks = scan(draft.builder, step, first, sequences, steps, reverse=[reverse], lengths=lengths)
     return Problem(draft, [*last, *stacks])
+
+
+def check_gradients(given, engine):
+    for actual, expected in zip(given.gradients(engine), given.gradients(ReferenceEngine()), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5 * np.abs(expected).max())

@@ -118,7 +118,7 @@ def lowering_for(target: Target, threads: int = 1) -> LoweringOptions:
         weights_in_place=True,
         measures_freely=True,
         integers=target.integers,
-        row_sizes=RowSizes(target.l1_bytes // 2, tiles=True),
+        row_sizes=RowSizes(target.l1_bytes // 4, tiles=True, run=4 * target.lanes(DType.F32)),
     )
 
 

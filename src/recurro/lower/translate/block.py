@@ -41,6 +41,8 @@ class RowSizes:
     #: Whether all independent axes are cut only that far, so that the rest of them can fill vectors.
     #: Otherwise only one is that the yields are summed along, and rows are as small as they can be.
     tiles: bool = False
+    #: A tile of the state's last axis has a multiple of so many elements, even if it then takes more bytes.
+    run: int = 16
 
 
 @dataclass(frozen=True)

@@ -261,6 +261,8 @@ class _Derivative:
         size = self._builder.guards.hint(value.type.size) * self._dtype(value).itemsize
         # Of equal cuts, a whole image is better than its slices, each of which would be copied.
         size += value in self._images
+        # And a value is better than its transpose, which would be stored with strides.
+        size += value.producer is not None and value.producer.op == p.Transpose.name
         return size if self._rows.lead(value) else size * _MISPLACED_COST
 
 

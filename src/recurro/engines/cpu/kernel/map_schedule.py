@@ -212,7 +212,7 @@ def _tiled(schedule: MapSchedule, vector: Symbol, target: Target) -> MapSchedule
     folds = [x for x in outside_folds(kernel.scalars) if isinstance(x, Fold) and vector in x.symbols]
     size, copies = extent(vector), _TILE_WEIGHT // (1 + weight(kernel.scalars))
     if not folds:
-        return replace(schedule, width=_even_share(size, schedule.lanes, 2 if copies >= 32 else 1))
+        return replace(schedule, width=even_share(size, schedule.lanes, 2 if copies >= 32 else 1))
     sums = max(1, min(target.registers // 2 // len(folds), copies, 8))
     loads = [x for x in walk(folds) if isinstance(x, Load)]
     if not isinstance(size, int) and any(stride_of(x.offset, vector) is None for x in loads):
@@ -221,10 +221,10 @@ def _tiled(schedule: MapSchedule, vector: Symbol, target: Target) -> MapSchedule
         reuses = any(row not in x.symbols for x in loads) or nominal(size) <= 2 * schedule.lanes
         if row != vector and reuses and all(row in x.symbols for x in folds) and _can_tile(kernel, row):
             # Two vectors of eight fill a cache line.
-            width = _even_share(size, schedule.lanes, min(sums, math.ceil(16 / schedule.lanes)))
-            return replace(schedule, width=width, row=row, height=_even_share(extent(row), 1, sums // width))
+            width = even_share(size, schedule.lanes, min(sums, math.ceil(16 / schedule.lanes)))
+            return replace(schedule, width=width, row=row, height=even_share(extent(row), 1, sums // width))
     return replace(
-        schedule, width=_even_share(size, schedule.lanes, sums if isinstance(size, int) else min(sums, 4))
+        schedule, width=even_share(size, schedule.lanes, sums if isinstance(size, int) else min(sums, 4))
     )
 
 
@@ -234,7 +234,7 @@ def _can_tile(kernel: Map, row: Symbol) -> bool:
     return nominal(extent(row)) > 1 and all(symbols_of(axis.high).isdisjoint([row]) for axis in inner)
 
 
-def _even_share(size: Dim, unit: int, most: int) -> int:
+def even_share(size: Dim, unit: int, most: int) -> int:
     """The fewest units in a pass that need no more passes over `size` than `most` would."""
     if not isinstance(size, int):
         return most

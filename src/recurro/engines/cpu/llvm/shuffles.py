@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from recurro.engines.cpu.llvm.functions import apply
 from recurro.engines.cpu.llvm.writer import LlvmValue
 
 
@@ -19,17 +20,15 @@ def transpose(rows: Sequence[LlvmValue]) -> list[LlvmValue]:
     return result
 
 
-def lane_totals(vectors: Sequence[LlvmValue]) -> list[LlvmValue]:
-    """The sum of each vector's lanes, in order, in the lanes of as few vectors as hold them.
+def lane_totals(vectors: Sequence[LlvmValue], function: str = "add") -> list[LlvmValue]:
+    """The sum or other total of each vector's lanes, in order, in the lanes of as few vectors as hold them.
 
     Each round adds neighbouring lanes, and so puts two vectors into one.
     """
     code, lanes, result = vectors[0].code, vectors[0].lanes, list(vectors)
     for _ in range(lanes.bit_length() - 1):
         pairs = zip(result[::2], [*result[1::2], result[-1]], strict=False)
-        result = [
-            code.shuffle(*x, range(0, 2 * lanes, 2)) + code.shuffle(*x, range(1, 2 * lanes, 2)) for x in pairs
-        ]
+        result = [apply(function, *(code.shuffle(*x, range(n, 2 * lanes, 2)) for n in (0, 1))) for x in pairs]
     return result
 
 

@@ -18,6 +18,8 @@ from recurro.engines.cpu.kernel.points import Point
 from recurro.engines.cpu.kernel.scalars import ScalarEmitter
 from recurro.engines.cpu.llvm.indexes import greater, lesser, quotient
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue
+from recurro.engines.cpu.recurrence.matrices.emit import emit_matrix_rows
+from recurro.engines.cpu.recurrence.matrices.schedule import has_matrix_state
 from recurro.engines.cpu.recurrence.schedule import Overlap, RecurrenceSchedule, schedule_recurrence
 from recurro.engines.cpu.recurrence.stages import Part, matrix_tiling_of, phases_of
 from recurro.engines.cpu.recurrence.wavefronts import Wavefront
@@ -30,6 +32,8 @@ _POLLED_STEPS = 128
 
 def emit_recurrence(frame: Frame, kernel: Recurrence) -> str:
     """Schedules and writes a recurrence, and describes its schedule."""
+    if has_matrix_state(kernel):
+        return emit_matrix_rows(frame, kernel)
     schedule = schedule_recurrence(kernel, frame.target, frame.max_threads)
     groups = minimum(schedule.threads.groups, schedule.blocks * len(kernel.reverse))
     frame.spread(groups * schedule.threads.members, schedule.cycles)

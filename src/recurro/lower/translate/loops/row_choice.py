@@ -17,8 +17,9 @@ from recurro.lower.translate.loops.off_cycle import with_partial_sums
 from recurro.lower.translate.loops.step_products import changes
 from recurro.lower.translate.products.matmul import NARROW
 
-#: A tile has at least so many values of its axis. They fill a vector, and make its partial sums few.
-_LEAST_TILE = 16
+#: If one value of an axis takes under a quarter of a row's bytes, a tile has at least 16. They fill a vector,
+#: and make its partial sums few.
+_LEAST_SHARE, _LEAST_TILE = 4, 16
 
 
 def in_rows(
@@ -32,11 +33,14 @@ def in_rows(
     has_weights = any(_weighted(body, kernel, time) for kernel in body.kernels)
     while found := next(filter(None, (_row_of(x, time) for x in traces(body))), None):
         trace, row = found
-        if sizes.tiles and folds and not has_weights and len(body.axes) >= leading and _is_fixed(trace):
-            is_small = _LEAST_TILE * _held(row, states) <= sizes.most_bytes
-            if is_small or trace.start.stride == 1:
-                tiles = _tiles(trace, states, sizes)
-                return (tiles.taken_out() if tiles else body), []
+        may_tile = sizes.tiles and folds and not has_weights and len(body.axes) >= leading
+        if (
+            may_tile
+            and _is_fixed(trace)
+            and (trace.start.stride == 1 or _has_small_parts(trace, states, sizes))
+        ):
+            tiles = _tiles(trace, states, sizes)
+            return (tiles.taken_out() if tiles else body), []
         body = row
     if _is_one_vector(body, time) or _held(body, states) <= sizes.most_bytes:
         return body, []
@@ -74,10 +78,16 @@ def _summed_later(
 def _tiles(trace: Trace, states: Sequence[tuple[Buffer, Buffer]], sizes: RowSizes) -> Trace | None:
     """The axis of the largest tiles that fit in a row, or else of the smallest. None stands for one tile."""
     count, held = nominal(trace.start.parts), _held(trace.body, states)
-    step = _LEAST_TILE if trace.start.stride == 1 else 1
-    options = [*(n for n in range(_LEAST_TILE, count, step) if count % n == 0), count]
+    step = sizes.run if trace.start.stride == 1 else 1
+    least = _LEAST_TILE if _has_small_parts(trace, states, sizes) else 1
+    options = [*(n for n in range(step, count, step) if n >= least and count % n == 0), count]
     size = max((n for n in options if held * n <= sizes.most_bytes * count), default=options[0])
     return trace.in_tiles(size) if size < count else None
+
+
+def _has_small_parts(trace: Trace, states: Sequence[tuple[Buffer, Buffer]], sizes: RowSizes) -> bool:
+    """Whether one value of the axis is too little for a tile."""
+    return _LEAST_SHARE * _held(trace.body, states) <= sizes.most_bytes * nominal(trace.start.parts)
 
 
 def _held(body: Body, states: Sequence[tuple[Buffer, Buffer]]) -> int:
