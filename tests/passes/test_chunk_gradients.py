@@ -29,6 +29,7 @@ def short_intervals(monkeypatch):
     "form",
     [
         {"gate": "head"},
+        {"gate": "head", "delta": "head", "logs": True},
         {"gate": "channel", "value_gate": True},
         {"gate": "channel", "delta": "head"},
         {"gate": "channel", "delta": "head", "logs": True},
@@ -62,7 +63,8 @@ def test_gradients_that_nothing_asks_for_cost_no_products(options, count):
     training.check(ReferenceEngine())
 
 
-def test_the_gradients_of_tiny_gates_stay_tiny(monkeypatch):
+@pytest.mark.parametrize("gate", ["head", "channel"])
+def test_the_gradients_of_tiny_gates_stay_tiny(monkeypatch, gate):
     """Those of their logarithms come from a running sum, in which large shares must not cancel."""
 
     def with_tiny_gates(*arguments):
@@ -70,6 +72,6 @@ def test_the_gradients_of_tiny_gates_stay_tiny(monkeypatch):
         return first, x | {"g": np.full_like(x["g"], -80)}
 
     monkeypatch.setattr(chunked, "drawn", with_tiny_gates)
-    training = Training(11, (2,), widths(6, 5, gate="channel", logs=True), 4, wrt=[4])
+    training = Training(11, (2,), widths(6, 5, gate=gate, logs=True), 4, wrt=[4])
     (gradient,) = training.check(ReferenceEngine())
     assert 1e-37 < np.abs(gradient).max() < 1e-32

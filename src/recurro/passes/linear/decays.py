@@ -220,21 +220,21 @@ class ChannelDecay(Decay):
             self._totals[2 * half] = reshape(first * second, (size // (2 * half), gates.shape[1]))
 
     def from_start(self, after: bool) -> Tensor:
-        return self.since_start(self._ones, after)
+        return self.entered(self._ones, after)[self._size]
 
     def to_end(self) -> Tensor:
-        return self.until_end(self._ones)
+        return self.left(self._ones)[self._size]
 
     def total(self) -> Tensor:
         return self._totals[self._size]
 
     def since_start(self, x: Tensor, after: bool) -> Tensor:
-        """Each row of `x` times the gates from the start of the chunk to its step."""
-        return self.entered(x, after)[self._size]
+        """The factor whose rows are those of `x` times the gates from the chunk's start to their step."""
+        return cast(self.entered(x, after)[self._size], self._products.dtype)
 
     def until_end(self, y: Tensor) -> Tensor:
-        """Each row of `y` times the gates after its step."""
-        return self.left(y)[self._size]
+        """The factor whose rows are those of `y` times the gates after their step."""
+        return cast(self.left(y)[self._size], self._products.dtype)
 
     def entered(self, x: Tensor, after: bool) -> dict[int, Tensor]:
         """For each length of run, each row of `x` times the gates from the start of its run to its step."""
