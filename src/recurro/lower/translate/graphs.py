@@ -18,6 +18,7 @@ from recurro.lower.translate.loops.chunk_scans import chunk_scan
 from recurro.lower.translate.loops.chunks import chunks
 from recurro.lower.translate.loops.in_place import replaced_operand, with_updates_last
 from recurro.lower.translate.loops.regions import branch, while_loop
+from recurro.lower.translate.loops.result_order import place_for
 from recurro.lower.translate.loops.scans import scan
 from recurro.lower.translate.products.convolutions import conv, conv_gradient
 from recurro.lower.translate.products.integers import stored_as_bytes
@@ -54,7 +55,10 @@ def translate(
         block.sources = node.sources or around
         places = {n: homes[y] for n, y in enumerate(node.outputs) if y in homes} if homes else {}
         operands = [known[value] for value in node.operands]
-        if places and node.op not in (p.Chunks.name, p.ChunkScan.name):
+        if node.op == p.ChunkScan.name:
+            users = graph.users()
+            places = {n: place_for(block, y, users) for n, y in enumerate(node.outputs)} | places
+        elif places and node.op != p.Chunks.name:
             later = IRGraph((), tuple(nodes[number + 1 :]), graph.outputs).used()
             later.update([part for value in later for part in _parts(value)])
             operands = _before_update(block, node, places, known, later)
@@ -73,11 +77,23 @@ def translate(
 def _is_cheaper_again(block: Block, view: View, uses: int) -> bool:
     """Tells whether a large value is made from far smaller ones, with so little work that each of its users
     had better compute it than load it."""
+    if _is_light(block, view):
+        return True
     if (size := nominal(view.size)) < _LARGE:
         return False
     scalars = walk([view.at(block.index(view.shape))])
     loaded = sum(nominal(x.buffer.size) for x in scalars if isinstance(x, Load))
     return loaded * _SPREAD <= size and len(scalars) * uses <= _MAX_REPEATED
+
+
+def _is_light(block: Block, view: View) -> bool:
+    """Tells whether a value of a GPU's block only widens or masks one load, and so is not worth its room."""
+    if block.live_steps is None or not block.options.blocks:
+        return False
+    scalars = walk([view.at(block.index(view.shape))])
+    loads = [x.buffer.dtype for x in scalars if isinstance(x, Load) and x.buffer.dtype is not DType.BOOL]
+    is_plain = all(x.function == "select" for x in scalars if isinstance(x, Apply))
+    return is_plain and len(loads) == 1 and loads[0].itemsize <= view.dtype.itemsize
 
 
 def _before_update(
@@ -181,7 +197,7 @@ def _result(block: Block, op: p.Primitive, operands: Sequence[View], result: Ten
         case p.Slice():
             return views.sliced(x, op)
         case p.Broadcast():
-            return views.broadcast(block.settled(x), shape)
+            return views.broadcast(x if _is_light(block, x) else block.settled(x), shape)
         case p.Window():
             return views.windows(block.settled(x), op, shape)
         case p.Pad():

@@ -17,9 +17,9 @@ from recurro.ops import primitives as p
 def chunk_scan(
     block: Block, node: Node, body: BodyTranslator, operands: Sequence[View], homes: Mapping[int, Region]
 ) -> list[View]:
-    """Adds its loops to `block`, and gives the views of its results, some of which lie at `homes`."""
+    """Adds its loops to `block`, and gives the views of its results, which lie at `homes`."""
     op = p.ChunkScan(**node.attributes)
-    places = [homes.get(n) or Region.scratch(y.dtype, y.shape) for n, y in enumerate(node.outputs)]
+    places = [homes[n] for n in range(len(node.outputs))]
     if op.carries and block.live_steps is not None:
         assert not op.items
         block.steps += _Item(block, node, (), operands, places).all_chunks(body)
