@@ -14,12 +14,12 @@ from support.random_graphs import engine_for
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     monkeypatch.setattr(splitting, "_ROWS", 4)
-    monkeypatch.setattr(splitting, "_COLUMNS", 3)
+    monkeypatch.setattr(splitting, "_COLUMNS", 2)
 
 
-def fitted(blocks, dtype=DType.F32, **form):
-    training = Training(11, (2,), widths(8, 6, **form), 4, dtype, for_gpu=True)
-    training.rewrite(lambda graph, guards: fit_to_gpu(graph, guards, blocks))
+def fitted(blocks, dtype=DType.F32, room=1 << 20, keys=8, **form):
+    training = Training(11, (2,), widths(keys, 4, **form), 4, dtype, for_gpu=True)
+    training.rewrite(lambda graph, guards: fit_to_gpu(graph, guards, blocks, room))
     return training
 
 
@@ -58,6 +58,14 @@ def test_few_items_leave_only_the_cycle_in_the_sequential_kernel():
         assert sum(node.op == p.Matmul.name for node in cycle.regions[0].nodes) == 1
         assert [y.dtype for y in cycle.outputs] == [DType.F32, DType.BF16]
     training.check(ReferenceEngine(), 1e-2)
+
+
+@pytest.mark.parametrize("delta", [None, "head"])
+def test_a_body_that_is_too_large_computes_its_keys_gradients_in_pieces(delta):
+    training = fitted(4, room=3000, keys=32, gate="channel", delta=delta, logs=True)
+    (whole, _), (pieces, _) = kernels(training.graphs[1])[-2:]
+    assert whole == (2,) and len(pieces) == 2
+    training.check(ReferenceEngine())
 
 
 def test_the_engines_run_the_pieces(native_device):

@@ -141,7 +141,8 @@ def run_passes(
     if lift:
         unit = watch.graph(lift[0], lift[1](unit))
     if target and any(node.op == ChunkScan.name for node in unit.graph.walk()):
-        fit = partial(fit_to_gpu, blocks=lowering.blocks) if lowering.blocks else fit_to_cpu
+        on_gpu = partial(fit_to_gpu, blocks=lowering.blocks, room=lowering.block_bytes)
+        fit = on_gpu if lowering.blocks else fit_to_cpu
         unit = watch.graph("fit", unit._replace(graph=fit(unit.graph, unit.guards)))
     if lay_out:
         unit = unit._replace(signature=lay_out(unit.signature))

@@ -11,9 +11,14 @@ from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ops import primitives as p
 from recurro.ops.array import cast
 from recurro.ops.builder import Builder, Tensor
+from recurro.ops.primitives.views import VIEWS
 from recurro.passes.batch import inline
 from recurro.passes.rules.rounding import likely_size
 from recurro.passes.rules.simplify import SIMPLIFY
+
+#: In the time that a block takes to move one byte of memory, it computes so many elements, or so many terms
+#: of products.
+_ELEMENTS_PER_BYTE, _TERMS_PER_BYTE = 4, 128
 
 
 class ChunkCarry(NamedTuple):
@@ -74,22 +79,35 @@ def elements_of(value: Value) -> int:
     return likely_size(product(value.shape))
 
 
+def work_of(node: Node) -> float:
+    """The time that a node takes, as the bytes that could be moved meanwhile."""
+    if node.op == p.Inverse.name:
+        return elements_of(node.outputs[0]) * likely_size(node.outputs[0].shape[-1])
+    if node.op in VIEWS or not node.operands:
+        return 0
+    if node.op == p.Matmul.name:
+        return elements_of(node.outputs[0]) * likely_size(node.operands[0].shape[-1]) / _TERMS_PER_BYTE
+    return max(map(elements_of, (*node.outputs, *node.operands))) / _ELEMENTS_PER_BYTE
+
+
 class Storage:
     """How a graph's values are stored: in 16 bits, if the graph rounds them so for a product anyway."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._dtypes = {x: x.dtype for node in nodes if node.op == p.Matmul.name for x in node.operands}
         for node in reversed(nodes):
-            if node.op in (p.Cast.name, p.Reshape.name, p.Transpose.name) and node.outputs[0] in self._dtypes:
-                (source,), dtype = node.operands, self._dtypes[node.outputs[0]]
-                if source.dtype.is_float and dtype.itemsize <= self.dtype(source).itemsize:
-                    self._dtypes[source] = dtype
+            op, dtype = p.primitive_of(node), self._dtypes.get(node.outputs[0])
+            if dtype and (isinstance(op, p.Cast | p.Reshape | p.Transpose) or op == p.Pointwise("select")):
+                sources = (x for x in node.operands if x.dtype.is_float)
+                self._dtypes |= {x: dtype for x in sources if dtype.itemsize <= self.dtype(x).itemsize}
 
     def dtype(self, value: Value) -> DType:
         return self._dtypes.get(value, value.dtype)
 
-    def bytes(self, value: Value) -> int:
-        return elements_of(value) * self.dtype(value).itemsize
+    def cost(self, value: Value) -> int:
+        """The bytes of writing it or reading it. One more for a view makes its source the better choice."""
+        is_view = value.producer is not None and value.producer.op in VIEWS
+        return elements_of(value) * self.dtype(value).itemsize + is_view
 
     def typed(self, values: Iterable[Value]) -> list[tuple[Value, DType]]:
         return [(x, self.dtype(x)) for x in values]

@@ -43,7 +43,8 @@ class CudaEngine:
         if precision not in _PRECISIONS:
             raise UnsupportedError(f"the cuda engine has no precision {precision!r}")
         self._device, self._precision = open_device(index), precision
-        self.lowering = replace(LOWERING_OPTIONS, blocks=self._device.target.processors)
+        target = self._device.target
+        self.lowering = replace(LOWERING_OPTIONS, blocks=target.processors, block_bytes=target.shared_bytes)
         self._choices, self._weights = dict(choices or {}), weights or WeightStore()
         self._uploaded: weakref.WeakValueDictionary[str, Owned] = weakref.WeakValueDictionary()
 

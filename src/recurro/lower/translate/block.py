@@ -69,6 +69,8 @@ class LoweringOptions:
     measures_freely: bool = False
     #: How many items of a `ChunkScan` a GPU takes at once. It is 0 for an engine that is no GPU.
     blocks: int = 0
+    #: The shared memory that each of those has.
+    block_bytes: int = 0
     #: These are the machine's, so they hold in inner blocks too.
     integers: Integers = field(default_factory=Integers)
     row_sizes: RowSizes = field(default_factory=RowSizes)

@@ -157,3 +157,7 @@ class Window(Primitive, name="window"):
 
 def replaced(shape: Shape, axis: int, dim: Dim) -> Shape:
     return (*shape[:axis], dim, *shape[axis + 1 :])
+
+
+#: The names of the ops that only pick or repeat the elements of one operand.
+VIEWS = frozenset(op.name for op in (Reshape, Transpose, Slice, Broadcast))

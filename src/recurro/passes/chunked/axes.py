@@ -15,30 +15,35 @@ from recurro.passes.differentiate.rows import axis_of_result
 Axis: TypeAlias = Mapping[Value, int]
 #: Some axes, each with the number of pieces that it is cut in.
 Cuts: TypeAlias = Sequence[tuple[Axis, int]]
-#: An axis of one value. What is linked to None cannot be cut.
-_Place: TypeAlias = tuple[Value, int] | None
+#: An axis of one value.
+_Place: TypeAlias = tuple[Value, int]
+#: Two places that are one axis, or a place and a value that mixes its elements or sees their positions.
+_Link: TypeAlias = tuple[_Place, _Place | Value]
 
 
-def independent_axes(graph: IRGraph, carries: int = 0) -> list[Axis]:
-    """The axes of its outputs along which no op mixes the elements, or sees their positions.
+def axes_through(graph: IRGraph, carries: int = 0) -> list[tuple[Axis, set[Value]]]:
+    """The axes of its outputs that no value has twice, each with the values that mix its elements.
 
     The first outputs are the next values of so many `carries` among its inputs.
     """
-    links: defaultdict[_Place, set[_Place]] = defaultdict(set)
+    same, mixed = defaultdict[_Place, set[_Place]](set), defaultdict[_Place, set[Value]](set)
     carried = zip(graph.inputs[:carries], graph.outputs, strict=False)
-    for one, other in (*(x for node in graph.walk() for x in _links(node)), *_same(carried)):
-        links[one].add(other)
-        links[other].add(one)
-    found: list[Axis] = []
+    for place, other in (*(x for node in graph.walk() for x in _links(node)), *_same(carried)):
+        if isinstance(other, Value):
+            mixed[place].add(other)
+        else:
+            same[place].add(other)
+            same[other].add(place)
+    found: list[tuple[Axis, set[Value]]] = []
     seen: set[_Place] = set()
     for start in (place for y in graph.outputs for place in _places(y) if place not in seen):
-        joined, pending = set[_Place]([start]), [start]
+        joined, pending = {start}, [start]
         while pending:
-            pending += filter(None, fresh := links[pending.pop()] - joined)
+            pending += (fresh := same[pending.pop()] - joined)
             joined |= fresh
         seen |= joined
-        if len(axis := dict(filter(None, joined))) == len(joined):
-            found.append(axis)
+        if len(axis := dict(joined)) == len(joined):
+            found.append((axis, {x for place in joined for x in mixed[place]}))
     return found
 
 
@@ -66,19 +71,18 @@ def one_piece(graph: IRGraph, cuts: Cuts) -> IRGraph:
     return IRGraph(tuple(values[x] for x in graph.inputs), nodes, tuple(values[x] for x in graph.outputs))
 
 
-def _places(value: Value) -> list[tuple[Value, int]]:
+def _places(value: Value) -> list[_Place]:
     return [(value, n) for n, size in enumerate(value.shape) if size != 1]
 
 
-def _same(pairs: Iterable[tuple[Value, Value]]) -> Iterator[tuple[_Place, _Place]]:
+def _same(pairs: Iterable[tuple[Value, Value]]) -> Iterator[_Link]:
     """Links the last axes of the values in each pair. The first of a pair may have an axis of steps too."""
     for outer, inner in pairs:
         extra = len(outer.shape) - len(inner.shape)
-        yield from (((x, n), (inner, n - extra) if n >= extra else None) for x, n in _places(outer))
+        yield from (((x, n), (inner, n - extra) if n >= extra else outer) for x, n in _places(outer))
 
 
-def _links(node: Node) -> Iterator[tuple[_Place, _Place]]:
-    """The pairs of places that a node makes one axis."""
+def _links(node: Node) -> Iterator[_Link]:
     op = p.primitive_of(node)
     if isinstance(op, p.Scan) and not op.masked and len(op.reverse) == 1:
         (body,) = node.regions
@@ -86,12 +90,15 @@ def _links(node: Node) -> Iterator[tuple[_Place, _Place]]:
         inside = (*body.inputs, *body.outputs, *body.inputs[: op.carries])
         yield from _same(zip(outside, inside, strict=True))
         return
+    if isinstance(op, p.Matmul) and node.operands[0].shape[-1] != 1:
+        left, right = node.operands
+        yield (left, len(left.shape) - 1), (right, len(right.shape) - 2)
     reached = set()
     for position, operand in enumerate(node.operands):
         for place in _places(operand):
             reached.add(axis := axis_of_result(node, position, place[1]))
-            yield place, None if axis is None else (node.outputs[0], axis)
+            yield place, node.outputs[0] if axis is None else (node.outputs[0], axis)
     for value, axis in (place for y in node.outputs for place in _places(y) if place[1] not in reached):
         is_repeated = isinstance(op, p.Constant) and without_repeats(op.value).shape[axis] == 1
         if not (is_repeated or isinstance(op, p.Broadcast)):
-            yield (value, axis), None
+            yield (value, axis), value

@@ -6,17 +6,11 @@ Each hands the next a smallest cut, which weighs the bytes that pass through mem
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from recurro.ir.graph import IRGraph, Node, Value
+from recurro.ir.graph import IRGraph, Value
 from recurro.ops import primitives as p
 from recurro.ops.builder import Tensor
-from recurro.passes.chunk_values import ChunkCarry, ChunkValues, Storage, elements_of
+from recurro.passes.chunk_values import ChunkCarry, ChunkValues, Storage, work_of
 from recurro.passes.cuts import smallest_cut
-from recurro.passes.differentiate.fission import VIEWS
-from recurro.passes.rules.rounding import likely_size
-
-#: In the time that a block takes to move one byte of memory, it computes so many elements, or so many terms
-#: of products.
-_ELEMENTS_PER_BYTE, _TERMS_PER_BYTE = 4, 128
 
 
 def parted(
@@ -32,9 +26,7 @@ def parted(
 
     def cut(wanted: Sequence[Value], among: Iterable[Value], repeating: Mapping[Value, float]) -> list[Value]:
         def cost(x: Value) -> int:
-            """It is read, and also written unless it is stored anyway. A view's source is preferred."""
-            is_view = x.producer is not None and x.producer.op in VIEWS
-            return storage.bytes(x) * (1 if x in stored else 2) + is_view
+            return storage.cost(x) * (1 if x in stored else 2)
 
         candidates = dict.fromkeys(among)
         read = [*wanted, *(x for node in body.nodes_for(wanted, candidates) for x in node.operands)]
@@ -43,7 +35,7 @@ def parted(
         return found
 
     made = [y for node in body.nodes_for(in_turn) for y in node.outputs]
-    work = {y: _work(node) for node in body.nodes for y in node.outputs}
+    work = {y: work_of(node) for node in body.nodes for y in node.outputs}
     # A loop leaves most of a block idle.
     loops = {y: math.inf for node in body.nodes if node.regions for y in node.outputs}
     ahead = cut(in_turn, (x for x in made if x not in carried), {x: penalty * work[x] for x in made} | loops)
@@ -64,14 +56,3 @@ def parted(
         after = known.with_summaries({x: summaries[x] for x in behind})
         stacks = after.compute(yields=[(y, y.dtype) for y in late])[1]
     return [*last, *stacks, *(summaries[x] for x in entries)]
-
-
-def _work(node: Node) -> float:
-    """The time that a node takes, as the bytes that could be moved meanwhile."""
-    if node.op == p.Inverse.name:
-        return math.inf
-    if node.op in VIEWS or not node.operands:
-        return 0
-    if node.op == p.Matmul.name:
-        return elements_of(node.outputs[0]) * likely_size(node.operands[0].shape[-1]) / _TERMS_PER_BYTE
-    return max(map(elements_of, (*node.outputs, *node.operands))) / _ELEMENTS_PER_BYTE

@@ -10,8 +10,9 @@ from recurro.ops import primitives as p
 from recurro.ops.builder import Tensor
 from recurro.passes.chunked.axes import Cuts
 from recurro.passes.chunked.fission import parted
-from recurro.passes.chunked.rebuilding import with_chunk_scans
-from recurro.passes.chunked.splitting import cuts_of, pieces_of, split
+from recurro.passes.chunked.rebuilding import Replacement, with_chunk_scans
+from recurro.passes.chunked.room import in_pieces, in_stages
+from recurro.passes.chunked.splitting import halvings, pieces_of, split
 from recurro.passes.chunked.turning import TURNING
 from recurro.passes.dead_code import remove_dead_code
 from recurro.passes.rules.rounding import likely_size
@@ -20,18 +21,22 @@ from recurro.passes.rules.rounding import likely_size
 _MOST_PENALTY = 8
 
 
-def fit_to_gpu(graph: IRGraph, guards: Guards, blocks: int) -> IRGraph:
-    """The GPU runs so many `blocks` at once."""
-    for step in (_parted, _split):
-        graph = remove_dead_code(with_chunk_scans(graph, guards, partial(step, blocks=blocks)), guards)
+def fit_to_gpu(graph: IRGraph, guards: Guards, blocks: int, room: int) -> IRGraph:
+    """The GPU runs so many `blocks` at once, each with `room` for so many bytes."""
+    filling = [partial(step, blocks=blocks) for step in (_parted, _split)]
+    shrinking = [partial(step, room=room) for step in (in_stages, in_pieces)]
+    steps: list[Replacement] = [_turned, *filling, *shrinking]
+    for step in steps:
+        graph = remove_dead_code(with_chunk_scans(graph, guards, step), guards)
     return graph
 
 
 def fit_to_cpu(graph: IRGraph, guards: Guards) -> IRGraph:
-    def turned(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor]) -> Sequence[Tensor]:
-        return operands[0].builder.emit_many(op, operands, [TURNING.apply(body, guards)])
+    return remove_dead_code(with_chunk_scans(graph, guards, _turned), guards)
 
-    return remove_dead_code(with_chunk_scans(graph, guards, turned), guards)
+
+def _turned(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    return operands[0].builder.emit_many(op, operands, [TURNING.apply(body, operands[0].guards)])
 
 
 def _parted(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor], *, blocks: int) -> Sequence[Tensor]:
@@ -39,7 +44,7 @@ def _parted(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor], *, block
     if not op.carries or op.chunks == 1:
         return operands[0].builder.emit_many(op, operands, [body])
     items = likely_size(product(op.items))
-    can_split = bool(cuts_of(op, body, lambda count, _: count == 1))
+    can_split = any(halvings(op, body))
     keeps_yields = can_split and 2 * items * pieces_of(_filling(op, body, blocks)) > blocks
     penalty = min(max(blocks // items, 1), _MOST_PENALTY)
     return parted(op, body, operands, penalty=penalty, keeps_yields=keeps_yields)
@@ -51,4 +56,5 @@ def _split(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor], *, blocks
 
 def _filling(op: p.ChunkScan, body: IRGraph, blocks: int) -> Cuts:
     """As many pieces as all run at once."""
-    return cuts_of(op, body, lambda count, _: 2 * count * likely_size(product(op.items)) <= blocks)
+    most = max(blocks // likely_size(product(op.items)), 1)
+    return [cuts for cuts in halvings(op, body) if pieces_of(cuts) <= most][-1]

@@ -1,7 +1,7 @@
 """Splits a `ChunkScan` into more items, along axes that its body keeps apart."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from recurro.ir.dims import Dim, product
@@ -9,21 +9,22 @@ from recurro.ir.graph import IRGraph, Value
 from recurro.ops import primitives as p
 from recurro.ops.array import transpose
 from recurro.ops.builder import Tensor, broadcast_to, reshape
-from recurro.passes.chunked.axes import Axis, Cuts, independent_axes, one_piece, piece_shape
+from recurro.passes.chunked.axes import Axis, Cuts, axes_through, one_piece, piece_shape
 from recurro.passes.rules.rounding import likely_size
 
 #: Matrix units are filled by so many rows, and by multiples of so many columns.
 _ROWS, _COLUMNS = 64, 16
 
 
-def cuts_of(op: p.ChunkScan, body: IRGraph, wants_more: Callable[[int, IRGraph], bool]) -> Cuts:
-    """Axes, each with a number of pieces. They are halved while `wants_more` of the pieces' number and graph.
+def halvings(op: p.ChunkScan, body: IRGraph) -> Iterator[Cuts]:
+    """Ways to split it in 1, 2, 4... pieces.
 
     The axis to halve is the one that leaves the least to compute, since each piece repeats the rest.
     """
+    yield []
     steps = [*op.split(body.inputs)[1], *op.split_results(body.outputs)[1]]
-    axes = [x for x in independent_axes(body, op.carries) if all(x.get(y) != 0 for y in steps)]
-    cuts = [(axis, 1) for axis in axes]
+    apart = (axis for axis, mixed in axes_through(body, op.carries) if not mixed)
+    cuts = [(axis, 1) for axis in apart if all(axis.get(x) != 0 for x in steps)]
 
     def can_halve(axis: Axis, count: int) -> bool:
         value, place = next(iter(axis.items()))
@@ -33,12 +34,9 @@ def cuts_of(op: p.ChunkScan, body: IRGraph, wants_more: Callable[[int, IRGraph],
     def work(cuts: Cuts) -> int:
         return sum(likely_size(product(piece_shape(x, cuts))) for x in body.values())
 
-    while wants_more(pieces_of(cuts), one_piece(body, cuts)):
-        halved = [[(x, n * (1 + (x is axis))) for x, n in cuts] for axis, n in cuts if can_halve(axis, n)]
-        if not halved:
-            break
+    while halved := [[(x, n * (1 + (x is axis))) for x, n in cuts] for axis, n in cuts if can_halve(axis, n)]:
         cuts = min(halved, key=work)
-    return [(axis, count) for axis, count in cuts if count > 1]
+        yield [(axis, count) for axis, count in cuts if count > 1]
 
 
 def pieces_of(cuts: Cuts) -> int:

@@ -11,7 +11,7 @@ from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
 from recurro.ops.array import cast
 from recurro.ops.builder import Builder, Tensor
-from recurro.passes.chunk_values import ChunkCarry, ChunkValues, Storage
+from recurro.passes.chunk_values import ChunkCarry, ChunkValues, Storage, work_of
 from recurro.passes.differentiate.gradient import wide, zeros_for
 from recurro.passes.differentiate.saving import lost_values, saved_values
 from recurro.passes.differentiate.tape import Joint, Pullback, ScanRule, joint
@@ -67,7 +67,8 @@ def _derivative(
     body = joint(graph, builder.guards, {*range(op.carries), *active}, inner, op.carries)
     following, yields, entries = op.split_results(body.outputs)
     storage = Storage(body.nodes_for(body.outputs))
-    saved = saved_values(body, _lost(op, body, cached), body.inputs[op.carries :], storage.bytes)
+    lost, free = _lost(op, body, cached), body.inputs[op.carries :]
+    saved = saved_values(body, lost, free, lambda x: 2 * storage.cost(x), work_of)
     last, stacks, stored = ChunkValues(builder, op, body, operands).compute(
         list(map(ChunkCarry, body.inputs, following, operands)),
         [(y, y.dtype) for y in yields],
@@ -98,7 +99,6 @@ def _derivative(
 
 
 def _lost(op: p.ChunkScan, body: Joint, cached: bool) -> list[Value]:
-    """What the backward pass does not compute again. An inverse costs more to repeat than to save."""
-    lost = [*body.inputs[: op.carries], *(x.outputs[0] for x in body.nodes if x.op == p.Inverse.name)]
+    """What the backward pass does not compute again."""
     cycle = {y for node in body.nodes_for(body.outputs[: op.carries]) for y in node.outputs}
-    return [*lost, *(x for x in lost_values(body) if cached and x in cycle)]
+    return [*body.inputs[: op.carries], *(x for x in lost_values(body) if cached and x in cycle)]

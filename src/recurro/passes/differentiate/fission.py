@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from recurro.ir.graph import Node, Value
 from recurro.ops import primitives as p
+from recurro.ops.primitives.views import VIEWS
 from recurro.passes.differentiate.tape import Joint
 
-VIEWS = frozenset(op.name for op in (p.Reshape, p.Transpose, p.Slice, p.Broadcast))
 _ELEMENTWISE = frozenset(op.name for op in (p.Reshape, p.Transpose, p.Pointwise, p.Cast))
 _WAITING = frozenset(op.name for op in (p.Matmul, p.Conv, p.ConvGradient, p.Scatter))
 

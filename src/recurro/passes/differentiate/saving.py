@@ -38,11 +38,16 @@ def _ties(joint: Joint) -> Iterator[Node]:
 
 
 def saved_values(
-    joint: Joint, lost: Iterable[Value], free: Collection[Value], cost: Callable[[Value], int]
+    joint: Joint,
+    lost: Iterable[Value],
+    free: Collection[Value],
+    cost: Callable[[Value], int],
+    work: Callable[[Node], float] = lambda _: 0,
 ) -> list[Value]:
     """`lost` are the values that cannot be computed again, and `free` those that the backward pass has
-    anyway."""
+    anyway. Repeating any other node costs its `work`."""
     candidates = [x for x in joint.values() if x in joint.forward and x not in free]
     gradients = list(joint.gradients.values())
     read = (x for node in joint.nodes_for(gradients, joint.forward) for x in node.operands)
-    return smallest_cut(candidates, (*gradients, *read), cost, dict.fromkeys(lost, math.inf))
+    repeating = {x: work(x.producer) for x in candidates if x.producer}
+    return smallest_cut(candidates, (*gradients, *read), cost, repeating | dict.fromkeys(lost, math.inf))

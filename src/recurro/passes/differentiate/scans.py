@@ -13,11 +13,12 @@ from recurro.ops import primitives as p
 from recurro.ops.array import cast, full, narrow, reduce
 from recurro.ops.builder import Tensor, reshape
 from recurro.ops.images import images_of
+from recurro.ops.primitives.views import VIEWS
 from recurro.passes.batch import Batcher
 from recurro.passes.batch_rules import Members
 from recurro.passes.differentiate.bundles import bundles_of
 from recurro.passes.differentiate.chunk_scans import chunk_scan_rule
-from recurro.passes.differentiate.fission import VIEWS, fission, varying_values
+from recurro.passes.differentiate.fission import fission, varying_values
 from recurro.passes.differentiate.gradient import wide, zeros_for
 from recurro.passes.differentiate.intervals import in_intervals, interval_of
 from recurro.passes.differentiate.lengths import Rows, previous_states, unmasked
