@@ -125,8 +125,11 @@ def run_passes(
     target = engine() if engine else None
     if isinstance(start, Request) and (device := target.name if target else chunks_for) in ("cpu", "cuda"):
         graph, verdicts = chunk_linear_scans(unit.graph, unit.guards, device)
-        is_changed, unit = graph is not unit.graph, unit._replace(graph=graph, verdicts=verdicts)
-        unit = _simplified(watch.graph("chunk", unit), names, watch) if is_changed else unit
+        unit = unit._replace(
+            signature=replace(unit.signature, guards=unit.guards.recorded), verdicts=verdicts
+        )
+        if graph is not unit.graph:
+            unit = _simplified(watch.graph("chunk", unit._replace(graph=graph)), names, watch)
     lowering = LoweringOptions() if target is None or isinstance(target, ReferenceEngine) else target.lowering
     if lowering.weights_in_place and isinstance(start, Request) and not (lift or differentiate):
         graph = with_single_steps_inlined(unit.graph, unit.guards)
@@ -173,7 +176,9 @@ def _simplified(unit: Unit, names: Sequence[str], watch: "_Watch") -> Unit:
 
 def _with_verdict(kernel: KernelReport, verdicts: Verdicts) -> KernelReport:
     found = max((x for sources, x in verdicts.items() if sources & kernel.sources), default=None)
-    return kernel if found is None else replace(kernel, chunk=found.size, unchunked=found.reason)
+    return (
+        kernel if found is None or kernel.chunk else replace(kernel, chunk=found.size, unchunked=found.reason)
+    )
 
 
 def generate(graph: IRGraph, signature: Signature, engine: Engine, verdicts: Verdicts = _NONE) -> Compiled:

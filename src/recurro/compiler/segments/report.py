@@ -190,6 +190,7 @@ def explain(
     work: dict[int, list[KernelEntry]] = {number: [] for number in listed}
     entries, recurrences, uses, named = [], [], Counter[str](), set[Node]()
     chunked: set[tuple[str, Node]] = set()
+    in_items = {n for _, x in kernels if x.kind == "items" and x.chunk for n in x.sources}
     for engine, report in kernels:
         numbers = sorted(
             report.sources & listed.keys(), key=lambda n: (listed[n].op not in _RECURRENT_OPS, n)
@@ -204,7 +205,8 @@ def explain(
         if report.chunk and not report.obstacle:
             # One entry stands for all the kernels of a pass that its chunks have become.
             own_pass = name.rpartition(":")[0]
-            if report.kind == "items" and (own := [x for x in cells if (own_pass, x) not in chunked]):
+            is_main = report.kind == "items" or (report.kind == "recurrence" and in_items.isdisjoint(numbers))
+            if is_main and (own := [x for x in cells if (own_pass, x) not in chunked]):
                 chunked.update((own_pass, x) for x in own)
                 recurrences.append(
                     RecurrenceEntry(" + ".join(map(label, own)), name, True, "", [], report.chunk)

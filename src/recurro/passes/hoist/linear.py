@@ -21,7 +21,8 @@ from recurro.passes.batch import inline
 from recurro.passes.hoist.fission import fission
 from recurro.passes.linear.chunked import chunked
 from recurro.passes.linear.expressions import Obstacle
-from recurro.passes.linear.form import LinearCarry, linear_carry
+from recurro.passes.linear.finding import linear_carry
+from recurro.passes.linear.form import LinearCarry
 from recurro.passes.linear.labels import Label
 from recurro.passes.linear.reading import Surroundings
 from recurro.passes.linear.rows import RowPlaces

@@ -50,7 +50,7 @@ class ChunkBody:
         self._time = time = Label(live.shape[0])
         self._live = labelled(live, (time,))
         self._known: dict[Formula, Labelled] = {
-            leaf: labelled(x, (time, *own_labels(leaf, carry))) for leaf, x in inputs.items()
+            leaf: labelled(x, (time, *carry.own_labels(leaf))) for leaf, x in inputs.items()
         }
         if masked:
             self._known = {leaf: self._cleared(x) for leaf, x in self._known.items()}
@@ -88,7 +88,7 @@ class ChunkBody:
         """[size, channels], or [size, 1] if all the channels share it."""
         if x is None:
             return None
-        side = side if set(side) & set(x.varies) else ()
+        side = side if x.meets(side) else ()
         found = self._cleared(self._value(x), otherwise)
         return reshape(found.over((self._time, *side)), (self._time.size, size_of(side)))
 
@@ -124,15 +124,10 @@ class ChunkBody:
 
     def _read(self, x: Read) -> Labelled:
         (vector,), carry = x.operands, self._carry
-        lead = tuple(label for label in own_labels(vector, carry) if label not in x.summed)
+        lead = tuple(label for label in carry.own_labels(vector) if label not in x.summed)
         read = self._chunk.read if x.summed == carry.keys else self._chunk.read_rows
         found = read(self._vector(vector, x.summed, lead), after=x.after)
         return labelled(move_axis(found, -2, 0), (self._time, *lead, *x.labels))
-
-
-def own_labels(x: Formula, carry: LinearCarry) -> Labels:
-    """The labels along which it varies within one step of one item."""
-    return tuple(label for label in x.varies if label not in (*carry.time, *carry.items))
 
 
 def product_dtype(carry: LinearCarry, dtype: DType) -> DType:

@@ -7,7 +7,7 @@ from recurro.ops import primitives as p
 from recurro.ops.array import cast, narrow
 from recurro.ops.builder import Tensor, reshape
 from recurro.ops.primitives.sources import without_repeats
-from recurro.passes.linear.chunk_body import ChunkBody, Labelled, labelled, own_labels
+from recurro.passes.linear.chunk_body import ChunkBody, Labelled, labelled
 from recurro.passes.linear.expressions import Leaf
 from recurro.passes.linear.form import LinearCarry
 from recurro.passes.linear.labels import Label, Labels, size_of
@@ -32,7 +32,7 @@ def chunked(
     sequences: dict[object, Tensor] = {}
     keys: dict[Leaf, object] = {}
     for leaf in carry.leaves:
-        own = own_labels(leaf, carry)
+        own = carry.own_labels(leaf)
         # One tensor may be read with several labels, as a key is when it also gives feedback.
         keys[leaf] = key = (leaf.value, *(x.size if x in own else x for x in leaf.labels))
         if key not in sequences:

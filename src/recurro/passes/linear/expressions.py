@@ -52,6 +52,10 @@ class Formula:
         own = (label for label in atoms(self.labels) if label.fixed is None)
         return tuple(inner | dict.fromkeys(own))
 
+    def meets(self, labels: Iterable[Label]) -> bool:
+        """Whether it varies along any of these."""
+        return not set(self.varies).isdisjoint(labels)
+
     def nodes(self) -> Iterator["Formula"]:
         yield self
         for operand in self.operands:

@@ -33,6 +33,7 @@ MAX_RANK = 8
 _MAX_COUNT, _MAX_DEPTH, _MAX_REPEATED = 4096, 100, 32
 #: So many square matrices may be multiplied together before they meet the state.
 _MAX_NESTED = 4
+_REARRANGING = (p.Reshape.name, p.Transpose.name, p.Cast.name)
 _VERBS = {
     p.Slice.name: "sliced",
     p.Concat.name: "joined from parts",
@@ -55,7 +56,8 @@ class Surroundings:
 
 class Reader:
     """`dependent` are the values that the step computes from the `carry`, and `later` those that it computes
-    from other carries that need this one. Reading stops at the value `following`, if one is given."""
+    from other carries that need this one. Reading stops at the next state, if that is given as `following`.
+    """
 
     def __init__(
         self,
@@ -65,7 +67,11 @@ class Reader:
         around: Surroundings,
         following: Value | None = None,
     ) -> None:
-        self._carry, self._following, self._dependent, self._later = carry, following, dependent, later
+        self._carry, self._dependent, self._later = carry, dependent, later
+        #: The next state, and then the values that it only rearranges or rounds, the nearest first.
+        self._rearranged = [following] if following else []
+        while self._rearranged and (node := self._rearranged[-1].producer) and node.op in _REARRANGING:
+            self._rearranged += node.operands
         self._around, self._depth, self._products = around, 0, 0
         self._known: dict[tuple[Value, Labels], Formula] = {}
 
@@ -78,8 +84,10 @@ class Reader:
 
     def _read(self, value: Value, labels: Labels) -> Formula:
         node, around, leaf = value.producer, self._around, Leaf(value.dtype, labels, value=value)
-        if value is self._carry or value is self._following:
-            return State(value.dtype, labels, after=value is not self._carry)
+        if value is self._carry:
+            return State(value.dtype, labels, after=False)
+        if value in self._rearranged and (own := self._labels_of_following(value, labels)) is not None:
+            return State(value.dtype, own, after=True)
         if value in self._dependent:
             assert node is not None
             found = self._made_by(node, labels) if self._depth < _MAX_DEPTH else None
@@ -89,7 +97,7 @@ class Reader:
                 raise Obstacle(f"the state is {_VERBS.get(node.op, f'changed by a {node.op}')}")
             return found
         if value in self._later:
-            raise Obstacle("the step feeds the state back through another state")
+            raise Obstacle("it is not linear: the state comes back through another state")
         if value in around.sequences:
             return self.formula(around.sequences[value], (*atoms([around.time]), *labels))
         if value in around.invariants:
@@ -98,6 +106,15 @@ class Reader:
             return _constant(known, leaf)
         found = self._made_by(node, labels) if node and self._depth < _MAX_DEPTH else None
         return found if found and _is_worth_repeating(found) else leaf
+
+    def _labels_of_following(self, value: Value, labels: Labels) -> Labels | None:
+        for view in reversed(self._rearranged[: self._rearranged.index(value)]):
+            assert view.producer is not None
+            if isinstance(op := p.primitive_of(view.producer), p.Transpose):
+                if (axes := by_axis(labels, view.producer.operands[0].shape)) is None:
+                    return None
+                labels = joined([axes[n] for n in op.order])
+        return labels
 
     def _made_by(self, node: Node, labels: Labels) -> Formula | None:
         result, op = node.outputs[0], p.primitive_of(node)

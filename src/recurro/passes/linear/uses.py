@@ -3,7 +3,6 @@
 from recurro.ir.dims import product
 from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ops import primitives as p
-from recurro.passes.linear.expressions import Obstacle
 
 _ELEMENTWISE = frozenset(op.name for op in (p.Reshape, p.Transpose, p.Cast, p.Pointwise))
 
@@ -19,8 +18,8 @@ def dependents(body: IRGraph, carries: int, position: int) -> tuple[set[Value], 
     return dependent, later
 
 
-def results_of(body: IRGraph, position: int, dependent: set[Value], later: set[Value]) -> list[Value]:
-    """The small values through which the step's other results need the carry.
+def results_of(body: IRGraph, position: int, dependent: set[Value], later: set[Value]) -> list[Value] | None:
+    """The small values through which the step's other results need the carry, or None if one is not small.
 
     Each is a product with the state, and any pointwise work that alone follows it.
     """
@@ -36,9 +35,7 @@ def results_of(body: IRGraph, position: int, dependent: set[Value], later: set[V
     wanted = [x for n, x in enumerate(body.outputs) if n != position]
     read = (x for node in body.nodes_for(wanted, inside) for x in node.operands)
     results = [x for x in dict.fromkeys((*wanted, *read)) if x in inside]
-    if not large.isdisjoint(results):
-        raise Obstacle("the whole state of each step is yielded, or goes into another state")
-    return results
+    return results if large.isdisjoint(results) else None
 
 
 def _extends(

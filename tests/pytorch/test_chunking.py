@@ -1,0 +1,119 @@
+"""The chunk pass finds a linear state however a cell spells it, and the result is that of torch's loop."""
+
+# ruff: noqa: E402
+import pytest
+
+torch = pytest.importorskip("torch")
+from torch.utils._pytree import tree_leaves
+
+from recurro.compiler.pipeline import Request, run_passes
+from recurro.engines.reference import Interpreter
+from recurro.frontends.torch.nests import flatten
+from recurro.frontends.torch.sketch import dtype_of
+from recurro.ir.dims import Symbol
+from recurro.ir.dtype import DType
+from recurro.ir.signature import Port
+from recurro.ops import primitives as p
+from recurro.passes.differentiate import differentiate
+from recurro.torch import Recurrent
+from recurro.torch.cells.serving import serve
+from support import linear_cells as cells
+from support.linear_cells import CHUNKED, NOT_CHUNKED, drawn
+from support.torch_cells import assert_all_close, loop
+
+
+def name_of(cell):
+    return getattr(cell, "__name__", None)
+
+
+def as_tensor(array):
+    return torch.from_numpy(array.copy())
+
+
+def passed(cell, x, state, lengths=None, reverse=False, device="cpu"):
+    """The cell's graph after the pass, with its length as a symbol, and the inputs of that graph."""
+    given, tensors = (x, state, (), lengths), []
+    service = serve(Recurrent(cell, reverse=reverse), given, flatten(given, tensors), tensors)
+    steps, count = Symbol("steps", 2), len(x)
+    ports = [
+        Port(f"x{n}", dtype_of(y.dtype), (steps.dim, *y.shape[1:]) if n < count else tuple(y.shape))
+        for n, y in enumerate(service.inputs)
+    ]
+    request = Request(service.entry.trace.source, ports, {steps: len(x["q"])})
+    return run_passes(request, simplifying=("simplify", "dead-code"), chunks_for=device), service.inputs
+
+
+def check(cell, x, state, lengths=None, reverse=False, device="cpu", gradients=False):
+    (graph, _, guards, *_), inputs = passed(cell, x, state, lengths, reverse, device)
+    assert any(node.op == p.ChunkScan.name for node in graph.nodes)
+    feeds, expected = (
+        [y.detach().numpy() for y in inputs],
+        tree_leaves(loop(cell, x, state, lengths, (), reverse)),
+    )
+    if not gradients:
+        assert_all_close(list(map(as_tensor, Interpreter(graph, guards.hints)(feeds))), expected)
+        return
+    wrt, seeds = [n for n, y in enumerate(inputs) if y.requires_grad], list(map(torch.randn_like, expected))
+    halves = differentiate(graph, guards, wrt)
+    results = Interpreter(halves.forward(guards), guards.hints)(feeds)
+    backward = Interpreter(halves.backward(guards, range(len(seeds))), guards.hints)
+    got = [*results[: len(seeds)], *backward([*feeds, *results, *(y.numpy() for y in seeds)])]
+    expected += torch.autograd.grad(expected, [inputs[n] for n in wrt], seeds, materialize_grads=True)
+    assert_all_close(list(map(as_tensor, got)), expected)
+
+
+@pytest.mark.parametrize("cell", CHUNKED, ids=name_of)
+def test_a_linear_cell_is_chunked_and_gives_what_its_loop_gives(cell):
+    check(cell, *drawn(cell))
+
+
+@pytest.mark.parametrize("cell", [cells.gates_on_both_sides, cells.delta_with_key_gates], ids=name_of)
+def test_the_long_chunks_of_a_gpu_have_the_loops_gradients(cell):
+    check(cell, *drawn(cell, steps=70, batch=1, heads=2), device="cuda", gradients=True)
+
+
+@pytest.mark.parametrize(
+    ("cell", "reverse"), [(cells.mlstm, True), (cells.norms_that_are_nan_at_zero, False)], ids=name_of
+)
+def test_the_padding_after_a_row_reaches_no_result_and_no_gradient(cell, reverse):
+    x, state = drawn(cell, batch=3, heads=2)
+    lengths = torch.tensor([21, 0, 17])
+    check(cell, x, state, lengths, reverse, gradients=True)
+
+
+@pytest.mark.parametrize(("cell", "words"), NOT_CHUNKED.items(), ids=name_of)
+def test_the_verdict_says_what_stopped_a_cell(cell, words):
+    (verdict,) = passed(cell, *drawn(cell))[0].verdicts.values()
+    assert verdict.size == 0 and words in verdict.reason
+
+
+def test_rows_that_meet_are_not_chunked_if_they_have_lengths():
+    def cell(x, s):
+        y, s = cells.gla(x, s)
+        return y - y.mean(0), s
+
+    (verdict,) = passed(cell, *drawn(cell), torch.tensor([21, 5]))[0].verdicts.values()
+    assert "does not keep them apart" in verdict.reason
+
+
+def test_a_few_steps_stay_steps_in_a_variant_of_their_own():
+    short, long = (passed(cells.gla, *drawn(cells.gla, steps))[0] for steps in (3, 40))
+    assert [x.size > 0 for unit in (short, long) for x in unit.verdicts.values()] == [False, True]
+    assert not short.signature.holds(dict.fromkeys(short.guards.hints, 40))
+
+
+def test_a_step_that_a_mask_skips_may_hold_nan():
+    x, state = drawn(cells.skips_steps)
+    skipped = (x["beta"] > 0.7)[..., None]
+    x |= {name: torch.where(skipped, torch.nan, x[name]) for name in "kv"}
+    (graph, _, guards, *_), inputs = passed(cells.skips_steps, x, state)
+    got = map(as_tensor, Interpreter(graph, guards.hints)([y.detach().numpy() for y in inputs]))
+    for actual, expected in zip(got, loop(cells.skips_steps, x, state), strict=True):
+        torch.testing.assert_close(actual, expected, equal_nan=True)
+
+
+def test_what_only_rounds_or_scales_a_sequence_is_done_in_the_chunks():
+    x, state = drawn(cells.gated_delta, dtype=torch.bfloat16)
+    graph = passed(cells.gated_delta, x, state, device="cuda")[0].graph
+    (node,) = (node for node in graph.nodes if node.op == p.ChunkScan.name)
+    assert {y.dtype for y in (*node.operands[1:], *node.outputs[1:])} == {DType.BF16, DType.BOOL}
