@@ -64,6 +64,8 @@ class Denormals:
         self.kept: set[Place] = set()
         self.readers: set[Computed] = set()
         self.kernels = [x for x in all_steps(program.steps) if not isinstance(x, Loop | Branch)]
+        items = (x for x in all_steps(program.steps) if isinstance(x, Loop) and x.kind == "items")
+        self._chunked = set(all_steps(items))
         #: The answers of `can_arise` so far, without which a long chain of poles would take quadratic time.
         self._sometimes, self._never = set[Place](), set[Place]()
         self._sizes = functools.cache(_sizes)
@@ -73,9 +75,9 @@ class Denormals:
                 if isinstance(x, Apply) and x.function in _POLES:
                     self._watch(kernel, x, [x.operands[n] for n in _POLES[x.function]], lambda _: True)
         self._keep_carries()
-        for kernel in filter(_runs_once, scalars):
+        for kernel in filter(self._runs_once, scalars):
             for x, operands in self._lesser_cases(kernel, scalars[kernel]):
-                self._watch(kernel, x, operands, _runs_once)
+                self._watch(kernel, x, operands, self._runs_once)
         self._keep_outputs(program, signature)
 
     def can_arise(self, place: Place) -> bool:
@@ -93,6 +95,10 @@ class Denormals:
         """Whether a result of this function is kept in some kernel of that kind."""
         computed = (x for x in self.kept if isinstance(x, Computed) and isinstance(x.kernel, kind))
         return any(isinstance(x.scalar, Apply) and x.scalar.function == function for x in computed)
+
+    def _runs_once(self, kernel: Kernel) -> bool:
+        """Whether it is no part of a recurrence, in steps or in chunks."""
+        return extent(kernel.time) == 1 if isinstance(kernel, Recurrence) else kernel not in self._chunked
 
     def _watch(
         self, kernel: Kernel, x: Scalar, operands: Iterable[Scalar], enters: Callable[[Kernel], bool]
@@ -154,7 +160,7 @@ class Denormals:
             wanted = {x for x, port in outputs if port.passed_on or (port.dtype, port.shape) in states}
             if not (wanted := {x for x in wanted - self.kept if self.can_arise(x)}):
                 return
-            self._keep(wanted, _runs_once)
+            self._keep(wanted, self._runs_once)
 
     def _behind(
         self, places: Iterable[Place], enters: Callable[[Kernel], bool], known: Container[Place] = ()
@@ -281,7 +287,3 @@ def _is_inverse(x: Scalar) -> bool:
 
 def _may_vanish(x: Scalar) -> bool:
     return not isinstance(x, Number) or x.value == 0
-
-
-def _runs_once(kernel: Kernel) -> bool:
-    return not isinstance(kernel, Recurrence) or extent(kernel.time) == 1
