@@ -21,7 +21,6 @@ def products(graph):
 @pytest.fixture
 def short_intervals(monkeypatch):
     monkeypatch.setattr(chunk_scans, "_INTERVAL", 8)
-    monkeypatch.setattr(chunk_scans, "_LEAST_INTERVALS", 1)
     monkeypatch.setattr(chunk_scans, "_MOST_BYTES", 0)
 
 

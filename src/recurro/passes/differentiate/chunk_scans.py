@@ -18,10 +18,9 @@ from recurro.passes.differentiate.tape import Joint, Pullback, ScanRule, joint
 
 #: A processor takes short chunks, and saves the carries of a long sequence only once in so many steps.
 _INTERVAL = 128
-#: The last interval is padded, so a sequence of only a few would waste too much.
-_LEAST_INTERVALS = 4
-#: Up to this many bytes, saving every carry is quicker than computing it again.
-_MOST_BYTES = 1 << 25
+#: Up to this many bytes, saving every carry is quicker than computing it again. Far larger blocks of
+#: memory come fresh from the system in every call.
+_MOST_BYTES = 1 << 23
 
 
 def chunk_scan_rule(
@@ -44,7 +43,7 @@ def _needs_intervals(op: p.ChunkScan, body: IRGraph, guards: Guards) -> bool:
         return False
     item_bytes = sum(product(x.shape) * x.dtype.itemsize for x in body.inputs[: op.carries])
     chunks = _MOST_BYTES // guards.hint(product(op.items) * item_bytes)
-    return not guards.at_least(max(_LEAST_INTERVALS * _INTERVAL, chunks * op.size), op.steps)
+    return not guards.at_least(max(_INTERVAL, chunks * op.size), op.steps)
 
 
 def _within_interval(

@@ -95,6 +95,9 @@ class ChunkOfSteps:
         """`summed` is the decay along the state's rows, and `kept` that along its columns."""
         if isinstance(summed, ChannelDecay):
             first = self._products(summed.since_start(x, after), state)
+        elif self._products.dtype is state.dtype:
+            # The gates' gradient then needs no product with the state.
+            first = self._products(_times(x, summed.from_start(after)), state)
         else:
             first = _times(self._products(x, state), summed.from_start(after))
         later = (kept.mixed(summed.pairs(x, k, after), u, after) for k, u in written)
