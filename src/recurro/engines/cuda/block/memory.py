@@ -54,22 +54,27 @@ def _uses(parts: Sequence[Part]) -> Counter[Buffer]:
     return Counter(buffer for task in tasks_in(parts) for buffer in (*task.loads, *task.stores))
 
 
+def words_of(private: Mapping[Buffer, int]) -> dict[Buffer, int]:
+    """The registers that each buffer takes of a thread."""
+    return {x: -(-count * x.dtype.itemsize // 4) for x, count in private.items()}
+
+
+def working_words(part: Part, words: Mapping[Buffer, int]) -> int:
+    """The sums of a task, but for those that become a private buffer."""
+    if not isinstance(part, Task) or isinstance(part.kernel, Copy):
+        return 0
+    sums = max(len({term.number for term in part.terms}), 1) * most_points(part.spread.turns)
+    return max(sums - sum(words.get(x, 0) for x in part.stores), 0)
+
+
 def in_registers(
     parts: Sequence[Part], private: Mapping[Buffer, int], limit: int
 ) -> tuple[dict[Buffer, int], int]:
     """Those of the `private` buffers that fit in so many registers of a thread, and how many are needed."""
     moments = moments_of(parts)
-    sizes = {x: -(-count * x.dtype.itemsize // 4) for x, count in private.items()}
+    sizes = words_of(private)
     lives = _lives([buffers for _, buffers in moments], private)
-
-    def working(part: Part) -> int:
-        """The sums of a task, but for those that become a private buffer."""
-        if not isinstance(part, Task) or isinstance(part.kernel, Copy):
-            return 0
-        sums = max(len({term.number for term in part.terms}), 1) * most_points(part.spread.turns)
-        return max(sums - sum(sizes.get(x, 0) for x in part.stores), 0)
-
-    needed = _evict(lives, sizes, [working(part) for part, _ in moments], limit, _uses(parts))
+    needed = _evict(lives, sizes, [working_words(part, sizes) for part, _ in moments], limit, _uses(parts))
     return {buffer: private[buffer] for buffer in lives}, needed
 
 

@@ -47,7 +47,7 @@ def in_phases(
             result += [replace(first, parts=in_phases(first.parts, private, sizes, hurry)), Barrier()]
             readers.subtract(left.pop(0).loads)
             continue
-        done, passed = _Accesses(), _Accesses()
+        done, passed = Accesses(), Accesses()
         for part in list(left):
             growth = sum(sizes.get(x, 0) for x in part.stores)
             growth -= sum(sizes.get(x, 0) for x in part.loads if readers[x] == 1)
@@ -62,7 +62,7 @@ def in_phases(
     return tuple(result[:-1])
 
 
-class _Accesses:
+class Accesses:
     """The buffers that some parts load and store."""
 
     def __init__(self) -> None:

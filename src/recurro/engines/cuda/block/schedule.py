@@ -7,12 +7,13 @@ from typing import NamedTuple
 from recurro.engines.cuda.block.factors import with_stored_factors
 from recurro.engines.cuda.block.folds import with_shared_folds
 from recurro.engines.cuda.block.layouts import MatrixLayout
+from recurro.engines.cuda.block.lean import Room, in_lean_phases
 from recurro.engines.cuda.block.masks import with_masks_in_bits
 from recurro.engines.cuda.block.memory import in_registers, in_shared_memory
 from recurro.engines.cuda.block.phases import in_phases, with_early_copies
 from recurro.engines.cuda.block.spread import COPYING_THREADS
 from recurro.engines.cuda.block.steps import expanded, in_one_stage, in_rows, kernels_in, most
-from recurro.engines.cuda.block.tasks import Part, Passes, as_tasks, private_buffers
+from recurro.engines.cuda.block.tasks import Part, Passes, Task, as_tasks, private_buffers
 from recurro.engines.cuda.block.transfers import is_chunk_loop, with_copies
 from recurro.engines.cuda.context import CudaContext
 from recurro.lower.kernels import Kernel, Map, Recurrence, Step, stored
@@ -122,17 +123,19 @@ class _Planner:
         if order not in self._orders:
             tasks = with_early_copies(self._tasks, self._layouts) if order.stages else self._tasks
             self._orders[order] = in_phases(tasks, private, sizes, order.hurry)
-        parts = self._orders[order]
+        parts, room = self._orders[order], (self._room + _RESERVED_BYTES) // resident - _RESERVED_BYTES
         loops = (part for part in parts if isinstance(part, Passes))
         rings = {x: order.stages if is_filled else 2 for loop in loops for x, is_filled in loop.rings.items()}
         everyone = self._threads + COPYING_THREADS * bool(rings)
         limit = min(_REGISTERS // (everyone * resident) // 8 * 8, _THREAD_REGISTERS) - _SPARE_REGISTERS
+        plain = [x for x in self._tasks if isinstance(x, Task)]
+        if order is _LATE and len(plain) == len(self._tasks):
+            parts = in_lean_phases(plain, private, sizes, Room(room, limit, self._threads))
         registers, needed = in_registers(parts, private, limit)
         if needed > limit and resident > 1:
             return None
         parts = in_phases(parts, registers, sizes, 0) if len(registers) < len(private) else parts
         whole = {x: size * rings.get(x, 1) for x, size in sizes.items() if x not in registers}
-        room = (self._room + _RESERVED_BYTES) // resident - _RESERVED_BYTES
         addresses = in_shared_memory(parts, whole, room)
         if not rings.keys() <= addresses.keys():
             return None
