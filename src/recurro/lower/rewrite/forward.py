@@ -4,9 +4,20 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from recurro.ir.dims import Dim, Symbol, stride_of, substitute, symbols_of
-from recurro.lower.kernels import Branch, Loop, Map, Step, Store, all_steps, loaded, relocated, stored
+from recurro.lower.kernels import (
+    Branch,
+    Loop,
+    Map,
+    Recurrence,
+    Step,
+    Store,
+    all_steps,
+    loaded,
+    relocated,
+    stored,
+)
 from recurro.lower.offsets import calls_on, dense_order, locate, points
-from recurro.lower.scalar import Buffer, Convert, Load
+from recurro.lower.scalar import Buffer, Convert, Load, Scalar
 
 
 def forwarded(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
@@ -19,22 +30,18 @@ def forwarded(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
     local = {buffer for step in steps for buffer in stored(step)}.difference(kept)
     for n in reversed(range(len(steps))):
         match result[n]:
-            case Map(
-                axes,
-                (Store(buffer, offset, (Load() as source) | Convert(Load() as source) as value, ()),),
-                ordered=False,
+            case Map(axes, (Store(buffer, offset, value, ()),), ordered=False) if source := _copied(
+                value, buffer
             ):
                 target = Load(buffer, offset)
             case _:
                 continue
         users = {x: {m: result[m] for m in touching[x.buffer] - {n} if m in result} for x in (source, target)}
         writers = [step for step in users[target].values() if buffer in stored(step)]
-        is_copy = source.buffer.dtype is buffer.dtype and value is source
+        is_copy = source.buffer.dtype is buffer.dtype
         # Storing rounds, so a value that is wanted only in 16 bits can be stored there at once.
-        is_rounding = (
-            source.buffer.dtype is buffer.dtype.computed_as
-            and (value is source or value is Convert(source, buffer.dtype))
-            and not any(source.buffer in loaded(step) for step in users[source].values())
+        is_rounding = source.buffer.dtype is buffer.dtype.computed_as and not any(
+            source.buffer in loaded(step) for step in users[source].values()
         )
         if not (is_copy or is_rounding) or any(map(updates, writers)):
             continue
@@ -45,6 +52,13 @@ def forwarded(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
                 touching[host.buffer].update(moved)
                 break
     return list(result.values())
+
+
+def _copied(value: Scalar, buffer: Buffer) -> Load | None:
+    """The load that `value` is, but for conversions that storing it in the buffer would do anyway."""
+    while isinstance(value, Convert) and value.type in (buffer.dtype, buffer.dtype.computed_as):
+        value = value.operand
+    return value if isinstance(value, Load) else None
 
 
 def updates(step: Step) -> bool:
@@ -72,13 +86,16 @@ def _moved_into(
         ):
             return {}
     shift, slower = host.offset - guest.offset, False
+    # Without products, a recurrence takes each row by itself, and finds where it lies only once.
+    plain = (x for x in users.values() if isinstance(x, Recurrence) and not any(s.products for s in x.stages))
+    rows = {axis for x in plain for axis in (x.group, x.row)}
 
     def place(buffer: Buffer, offset: Dim) -> tuple[Buffer, Dim]:
         nonlocal slower
         if buffer is not guest.buffer:
             return buffer, offset
         new = offset if shift == 0 else offset + substitute(shift, locate(offset, order))
-        moving = symbols_of(offset) - symbols_of(buffer.size)
+        moving = symbols_of(offset) - symbols_of(buffer.size) - rows
         slower |= len(calls_on([new], moving)) > len(calls_on([offset], moving))
         slower |= any(stride_of(offset, axis) == 1 != stride_of(new, axis) for axis in moving)
         return host.buffer, new
