@@ -8,6 +8,7 @@ from recurro.engines.cuda.contraction.bulk.schedule import candidates
 from recurro.engines.cuda.recurrence import jobs
 from recurro.engines.cuda.recurrence.choice import choose_schedule
 from recurro.engines.cuda.recurrence.emit import mailboxes
+from recurro.engines.cuda.recurrence.registers.schedule import Choice, ranked_choices
 from recurro.engines.cuda.recurrence.schedule import wide
 from recurro.engines.cuda.recurrence.schedule.schedule import Residence
 
@@ -40,3 +41,15 @@ def force_bulk(monkeypatch, **wanted):
     monkeypatch.setattr("recurro.engines.cuda.contraction.bulk.jobs.choose_blocking", choose)
     monkeypatch.setattr("recurro.engines.cuda.recurrence.schedule.launched.least_cycles", lambda *_: 0)
     monkeypatch.setattr("recurro.engines.cuda.contraction.bulk.jobs._WORTHWHILE", math.inf)
+
+
+def force_scan(monkeypatch, chunks=1, **wanted):
+    """Makes register scans take the best schedule whose fields are as wanted, and `chunks` at any length."""
+
+    def ranked(scan, summary, target):
+        found = (x for x in ranked_choices(scan, summary, target) if x.chunks == 1)
+        fields = {name: value for name, value in wanted.items() if name != "batch"}
+        best = next(x.schedule for x in found if all(getattr(x.schedule, k) == v for k, v in fields.items()))
+        return [Choice(replace(best, **wanted), n, 1e9 * (n == 1)) for n in (chunks, 1)]
+
+    monkeypatch.setattr("recurro.engines.cuda.recurrence.registers.jobs.ranked_choices", ranked)

@@ -166,6 +166,14 @@ class GpuCosts:
     #: The fraction of the time to send the shares that the product hides, in a cluster.
     shares_hidden_fraction: float = 0.94
 
+    # Register scans.
+    #: The wait for a batch of loads from memory, and each instruction of a warp that runs alone.
+    memory_latency: float = 1200.0
+    lone_warp_factor: float = 1.5
+    #: How many times the work a scan is when blocks take chunks of its steps, and what each chunk adds.
+    chunked_factor: float = 1.7
+    chunk_summary: float = 10.0
+
     # Whole kernels.
     #: From the end of one kernel in a graph to the work of the next.
     launch: float = 3500.0

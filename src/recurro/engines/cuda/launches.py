@@ -10,7 +10,7 @@ from recurro.engines.cuda.contraction.jobs import contraction_jobs
 from recurro.engines.cuda.horizontal_fusion import with_shared_launches
 from recurro.engines.cuda.jobs import Chunked, Generated, Job
 from recurro.engines.cuda.maps.long_folds import map_jobs
-from recurro.engines.cuda.recurrence.jobs import wave_jobs
+from recurro.engines.cuda.recurrence.jobs import register_jobs, wave_jobs
 from recurro.engines.cuda.recurrence.waves import Wave, in_waves
 from recurro.engines.engine import KernelReport
 from recurro.engines.reporting import report_of
@@ -19,7 +19,7 @@ from recurro.ir.dtype import DType
 from recurro.ir.extremes import greatest
 from recurro.lower.arena import measured_in, plan_arena
 from recurro.lower.invariance import Changes
-from recurro.lower.kernels import Branch, Contraction, Loop, Map, Program, Step
+from recurro.lower.kernels import Branch, Contraction, Loop, Map, Program, Recurrence, Step
 from recurro.lower.rewrite.setup import Setup
 from recurro.lower.scalar import Buffer
 from recurro.runtime.cuda.commands import (
@@ -96,10 +96,13 @@ class LaunchLister:
 
     def with_jobs(self, steps: Sequence[Step]) -> Iterator[tuple[Step | Wave, tuple[list[Job], list[Job]]]]:
         """Each step or wave, with its own jobs, and those that it launches once maps share launches."""
-        waves = in_waves(steps, self._context)
+        scans = {
+            x: jobs for x in steps if isinstance(x, Recurrence) and (jobs := register_jobs(x, self._context))
+        }
+        waves = in_waves(steps, self._context, scans)
         for is_hosts, run in itertools.groupby(waves, self._is_hosts):
             found = list(run)
-            own = [[] if is_hosts else self._jobs(x) for x in found]
+            own = [[] if is_hosts else self._jobs(x, scans) for x in found]
             left = [self._left_in_loop([job for job in jobs if not self._is_set_up(job)]) for jobs in own]
             yield from zip(found, zip(own, with_shared_launches(left), strict=True), strict=True)
 
@@ -145,7 +148,9 @@ class LaunchLister:
         obstacle = _STEPWISE_REASON if _STEPWISE in note else ""
         self.reports.append(report_of(step, f"{step.kind}_{len(self.reports)}", note, obstacle))
 
-    def _jobs(self, kernel: Step | Wave) -> list[Job]:
+    def _jobs(self, kernel: Step | Wave, scans: Mapping[Recurrence, list[Job]]) -> list[Job]:
+        if isinstance(kernel, Recurrence):
+            return scans[kernel]
         if isinstance(kernel, Loop):
             return block_jobs(kernel, self._blocks[kernel], self._context)
         if isinstance(kernel, Map):

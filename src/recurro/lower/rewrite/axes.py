@@ -39,7 +39,7 @@ def without_divisions(kernel: Map) -> Map:
         indices = indices_of(kernel)
         calls = calls_on(indices, kernel.axes)
         for axis, factor in (
-            (axis, factor) for call in calls for axis, factor in _factors(call, kernel.axes)
+            (axis, factor) for call in calls for axis, factor in factors_of(call, kernel.axes)
         ):
             parts = new_axis(f"{axis.name}a", extent(axis) // factor), new_axis(f"{axis.name}b", factor)
             place = {axis: parts[0].dim * factor + parts[1].dim}
@@ -51,7 +51,8 @@ def without_divisions(kernel: Map) -> Map:
             return kernel
 
 
-def _factors(call: DimFunction, axes: Sequence[Symbol]) -> Iterable[tuple[Symbol, Dim]]:
+def factors_of(call: DimFunction, axes: Sequence[Symbol]) -> Iterable[tuple[Symbol, Dim]]:
+    """Yields the axes that a division cuts in two, each with the extent of its finer part."""
     if call.function != "div" or not symbols_of(call.right).isdisjoint(axes):
         return
     for axis in axes:

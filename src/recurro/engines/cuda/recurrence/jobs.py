@@ -1,5 +1,6 @@
 """Turns each recurrence into one persistent kernel, and the large products that can be done ahead of it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from recurro.engines.cuda.context import CudaContext, typical
@@ -8,14 +9,16 @@ from recurro.engines.cuda.jobs import Chunked, Job, parted
 from recurro.engines.cuda.maps.long_folds import map_jobs
 from recurro.engines.cuda.recurrence.choice import choose_schedule
 from recurro.engines.cuda.recurrence.emit.emitter import generate_recurrence
-from recurro.engines.cuda.recurrence.rewrite.prepare import PersistentForm, Prepared, prepared
+from recurro.engines.cuda.recurrence.registers.jobs import scan_jobs
+from recurro.engines.cuda.recurrence.rewrite.prepare import PersistentForm, Prepared, prepared, projected
 from recurro.engines.cuda.recurrence.rewrite.windows import new_chunk, window
 from recurro.engines.cuda.recurrence.schedule.schedule import GpuSchedule
 from recurro.engines.cuda.recurrence.schedule.slots import rooms_of, width_of
 from recurro.engines.cuda.recurrence.stepwise import stepwise_jobs
 from recurro.engines.cuda.recurrence.waves import Wave
 from recurro.ir.dims import MAX_SIZE, Dim, bounds, maximum, minimum, symbols_of
-from recurro.lower.kernels import Contraction, sums_of
+from recurro.lower.kernels import Contraction, Map, Recurrence, sums_of
+from recurro.lower.recurrences.projections import needs_state
 from recurro.lower.scalar import extent
 from recurro.runtime.cuda.commands import BySize, GpuTarget
 
@@ -29,12 +32,30 @@ SCRATCH_BYTES = 1 << 30
 _Schedules = dict[GpuSchedule, int]
 
 
+def register_jobs(kernel: Recurrence, context: CudaContext) -> list[Job] | None:
+    """The jobs of a recurrence as a register scan, after its projections, or None if it cannot be one."""
+    if context.choices or any(needs_state(x) for stage in kernel.stages for x in stage.products):
+        return None
+    form, total = projected(kernel, context), extent(kernel.time)
+    room = total if kernel.packing else _room(total, _step_bytes(*form))
+    if chunk := None if room == total else new_chunk(total, room):
+        form = projected(window(kernel, chunk), context, chunk)
+    own = _rounding_alike(form, context)
+    if (jobs := scan_jobs(form.kernel, replace(own, namespaces=own.recurrence_namespaces(None)))) is None:
+        return None
+    packing, ahead = parted(_jobs_ahead(form, context))
+    return [*packing, Chunked(chunk, room, ((0, ahead + jobs),), "")] if chunk else packing + ahead + jobs
+
+
 def wave_jobs(wave: Wave, context: CudaContext) -> list[Job]:
     """The jobs of a wave's layers: their projections and recurrences, whole or in chunks of steps."""
     whole = wave.layers
     schedules = [_schedules(layer, wave.target, context) for layer in whole]
-    total, step_bytes = extent(wave.kernels[0].time), sum(map(_step_bytes, whole, schedules))
-    room = total if step_bytes == 0 else minimum(total, maximum(SCRATCH_BYTES // step_bytes, 1))
+    total = extent(wave.kernels[0].time)
+    forms = (
+        layer.form(x) for layer, own in zip(whole, schedules, strict=True) for x in {x.feeds for x in own}
+    )
+    room = _room(total, sum(_step_bytes(*form) for form in forms))
     if wave.kernels[0].packing or (room == total and wave.length is None and len(whole) == 1):
         return [job for lane in _lanes(whole[0], schedules[0], wave.target, context) for job in lane]
 
@@ -57,10 +78,15 @@ def _schedules(layer: Prepared, part: GpuTarget, context: CudaContext) -> _Sched
     return {**dict(others), last: MAX_SIZE}
 
 
-def _step_bytes(layer: Prepared, schedules: _Schedules) -> Dim:
+def _room(total: Dim, step_bytes: Dim) -> Dim:
+    """For how many of the steps there is scratch memory."""
+    return total if step_bytes == 0 else minimum(total, maximum(SCRATCH_BYTES // step_bytes, 1))
+
+
+def _step_bytes(kernel: Recurrence, kernels_ahead: Sequence[Contraction | Map]) -> Dim:
     """The bytes of scratch memory that the kernels ahead take for each step."""
-    kernel, size = layer.kernel, 0
-    for ahead in (x for feeds in {x.feeds for x in schedules} for x in layer.form(feeds).ahead):
+    size = 0
+    for ahead in kernels_ahead:
         unit = ahead.unit if isinstance(ahead, Contraction) else ahead.axes[-1]
         size += sum(store.buffer.dtype.itemsize for store in ahead.stores) * width_of(unit)
     return size * extent(kernel.group) * extent(kernel.row)
@@ -68,11 +94,7 @@ def _step_bytes(layer: Prepared, schedules: _Schedules) -> Dim:
 
 def _lanes(layer: Prepared, schedules: _Schedules, part: GpuTarget, context: CudaContext) -> list[list[Job]]:
     """The jobs ahead of a recurrence, and its own. It has `part` of the GPU."""
-    rows, own = extent(layer.kernel.row), replace(context, target=part)
-    parts = [layer.kernel, *layer.projected.ahead]
-    if any(total.dtype.is_integer for x in parts for total in sums_of(x.scalars)):
-        # Such sums are exact, so a row has the same bits in every schedule if all round alike between them.
-        own = replace(own, namespaces=dict.fromkeys(("sigmoid", "tanh"), "quick"), fuses=False)
+    rows, own = extent(layer.kernel.row), replace(_rounding_alike(layer.projected, context), target=part)
     ahead = {
         feeds: _jobs_ahead(layer.form(feeds), context) for feeds in dict.fromkeys(x.feeds for x in schedules)
     }
@@ -82,6 +104,13 @@ def _lanes(layer: Prepared, schedules: _Schedules, part: GpuTarget, context: Cud
         before[0][1] if len(ahead) == 1 else [BySize(rows, tuple(before))],
         recurrences[0][1] if len(schedules) == 1 else [BySize(rows, tuple(recurrences))],
     ]
+
+
+def _rounding_alike(form: PersistentForm, context: CudaContext) -> CudaContext:
+    """Sums of integers are exact, so a row has the same bits in all schedules that round alike."""
+    if any(total.dtype.is_integer for x in (form.kernel, *form.ahead) for total in sums_of(x.scalars)):
+        return replace(context, namespaces=dict.fromkeys(("sigmoid", "tanh"), "quick"), fuses=False)
+    return context
 
 
 def _jobs_ahead(form: PersistentForm, context: CudaContext) -> list[Job]:

@@ -4,7 +4,7 @@ A wave is some consecutive layers. They take the sequence in chunks, so that eac
 projection of its input, can work on another chunk.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from recurro.engines.cuda.context import CudaContext, typical
@@ -37,9 +37,15 @@ class Wave:
     length: int | None = None
 
 
-def in_waves(steps: Sequence[Step], context: CudaContext) -> Iterator[Step | Wave]:
-    """The steps in order, with the recurrences among them grouped into waves."""
-    for item in brought_together(steps, can_follow, _REACH):
+def in_waves(
+    steps: Sequence[Step], context: CudaContext, apart: Container[Recurrence]
+) -> Iterator[Step | Wave]:
+    """The steps in order, with the recurrences grouped into waves, but for those that stay `apart`."""
+
+    def joins(kernel: Recurrence, members: Sequence[Recurrence]) -> bool:
+        return kernel not in apart and can_follow(kernel, members)
+
+    for item in brought_together(steps, joins, _REACH):
         yield from _waves(item, context) if isinstance(item, list) else [item]
 
 

@@ -1,36 +1,6 @@
-// How the blocks of a recurrence fetch their inputs and pass each other the state.
+// How the blocks of a recurrence pass each other the state.
 #pragma once
 #include <runs.cuh>
-
-// COUNT neighbouring elements of a sequence, loaded RUN at a time. They stay as they came until they are used,
-// since to unpack them sooner would be to wait for them.
-template <class T, int COUNT, int RUN>
-struct Fetched {
-  static constexpr int BYTES = sizeof(T) * RUN;
-  using Run = Vector<u32, (BYTES + 3) / 4>;
-  using Elements = Vector<T, sizeof(Run) / sizeof(T)>;
-  Run runs[COUNT / RUN];
-
-  INLINE void load(const T* from, bool is_aligned) {
-#pragma unroll
-    for (int i = 0; i < COUNT / RUN; i++) {
-      if (!is_aligned) runs[i] = misaligned(from + i * RUN);
-      else if constexpr (BYTES < 4) fetch_narrow<BYTES>(runs[i], from + i * RUN);
-      else fetch(runs[i], from + i * RUN);
-    }
-  }
-  INLINE auto operator[](int i) const { return widen(bit_cast<Elements>(runs[i / RUN]).at[i % RUN]); }
-
-  // Gives `nothing`, which is zero, once the elements have come.
-  INLINE u32 arrival(u32 nothing) const { return runs[0].at[0] & nothing; }
-
-  static INLINE Run misaligned(const T* from) {
-    Elements run = {};
-#pragma unroll
-    for (int i = 0; i < RUN; i++) run.at[i] = from[i];
-    return bit_cast<Run>(run);
-  }
-};
 
 // The assembler would sooner compute a value again than keep it, even in the middle of a step's critical path.
 // It cannot do so with the result of a shuffle.

@@ -141,6 +141,16 @@ INLINE T combine_across(T x, Combine combine) {
   return x;
 }
 
+// Goes on where `combine_across` leaves a warp: `cells` has each thread's value, and those that are APART are combined.
+template <int THREADS, int APART, class T, class Combine>
+INLINE T combine_warps(const T* cells, Combine combine) {
+  cells += threadIdx.x / THREADS * THREADS + threadIdx.x % APART;
+  T x = cells[0];
+#pragma unroll
+  for (int other = APART; other < THREADS; other += APART) x = combine(x, cells[other]);
+  return x;
+}
+
 // The least or greatest of a block's values that are a multiple of 8 threads apart. Each `use` has THREADS bytes of room.
 template <int THREADS, class Combine>
 INLINE f32 combine_lines(f32 x, int use, Combine combine) {

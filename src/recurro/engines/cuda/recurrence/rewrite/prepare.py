@@ -94,6 +94,14 @@ def prepared(kernel: Recurrence, context: CudaContext, chunk: StepChunk | None =
     return Prepared(PersistentForm(persistent(kernel), projections), fed, stepwise, cores, {})
 
 
+def projected(kernel: Recurrence, context: CudaContext, chunk: StepChunk | None = None) -> PersistentForm:
+    """The recurrence with no other change than that its input is multiplied ahead."""
+    cores = _cores(kernel, context)
+    return PersistentForm(
+        *_with_projections(_with_own_sums(kernel), cores if cores in HALVES else None, chunk)
+    )
+
+
 def _with_own_sums(kernel: Recurrence) -> Recurrence:
     """The kernel without empty stages and needless products, and with no number of a sum in two stages."""
     stages = (renumbered(x, len(kernel.stages), n) for n, x in enumerate(kernel.stages) if width_of(x.unit))
