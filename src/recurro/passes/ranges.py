@@ -9,10 +9,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from recurro.ir.dims import Dim, Symbol, bounds, evaluate, substitute, symbols_of
-from recurro.ir.graph import IRGraph
+from recurro.ir.graph import IRGraph, Node
 from recurro.ir.guards import Guard, Guards, UndecidedError
 from recurro.ir.signature import Signature
 from recurro.ops import primitives as p
+from recurro.passes.single_steps import large_states
 from recurro.passes.substitution import with_dims
 
 #: A size that numbers a scan's steps is tuned for at least this many, however short the first call is.
@@ -25,6 +26,9 @@ def narrow_ranges(graph: IRGraph, signature: Signature, guards: Guards) -> tuple
     for steps in lengths:
         with suppress(UndecidedError):
             guards.at_least(steps, 1)  # Only such a scan is fused.
+    for node in graph.walk():
+        with suppress(UndecidedError):
+            _fix_matrix_states(node, guards)
     # A `!=` narrows a range only at an end, so it comes after the guards that move the ends.
     ordered = sorted(guards.recorded, key=lambda guard: guard.relation == "!=")
     new: dict[Symbol, Symbol] = {}
@@ -50,6 +54,14 @@ def free_steps(graph: IRGraph) -> Iterator[Dim]:
     """The number of steps of each scan for which that is not a number."""
     steps = (node.attributes["steps"] for node in graph.walk() if node.op == p.Scan.name)
     return (x for x in steps if not isinstance(x, int))
+
+
+def _fix_matrix_states(node: Node, guards: Guards) -> None:
+    """A file may leave the sizes of heads open. They seldom change, and only fixed ones are chunked."""
+    for state in large_states(node, guards.hint):
+        if len(state.shape) > 2 and not any(isinstance(size, int) for size in state.shape[-2:]):
+            for size in state.shape[-2:]:
+                guards.fix(size)
 
 
 def _with(guard: Guard, old: Symbol, new: Symbol) -> Guard:

@@ -3,11 +3,11 @@
 A recurrence would copy the state in and out, and that takes longer than the step itself.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from recurro.ir.dims import bounds, product
-from recurro.ir.graph import IRGraph, Node, TensorType
+from recurro.ir.dims import Dim, bounds, product
+from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
 from recurro.ops.array import iota, narrow
@@ -38,11 +38,17 @@ def with_single_steps_inlined(graph: IRGraph, guards: Guards) -> IRGraph:
 
 
 def _may_be_one_large_step(node: Node) -> bool:
-    if not isinstance(op := p.primitive_of(node), p.Scan) or op.masked or bounds(op.steps)[0] != 1:
-        return False
-    states = (bounds(product(x.shape))[0] for x in node.operands[: op.carries])
-    yields = [bounds(product(shape))[0] for shape in op.yields]
-    return bool(yields) and max(states, default=0) >= _STATE_PER_YIELD * max(min(yields), _STATE_PER_YIELD)
+    op = p.primitive_of(node)
+    is_plain = isinstance(op, p.Scan) and not op.masked and bounds(op.steps)[0] == 1
+    return is_plain and bool(large_states(node, lambda size: bounds(size)[0]))
+
+
+def large_states(node: Node, count: Callable[[Dim], int]) -> list[Value]:
+    """The carries of a scan that are far larger than one of its yields, by the `count` of elements."""
+    if not isinstance(op := p.primitive_of(node), p.Scan) or not op.yields:
+        return []
+    least = _STATE_PER_YIELD * max(min(count(product(shape)) for shape in op.yields), _STATE_PER_YIELD)
+    return [x for x in node.operands[: op.carries] if count(product(x.shape)) >= least]
 
 
 def _stepped(builder: Builder, node: Node, operands: Sequence[Tensor]) -> list[Tensor]:
