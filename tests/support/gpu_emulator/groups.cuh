@@ -6,10 +6,13 @@ template <class T, int COLUMNS, int B_TURNED = 0, int A_TURNED = 0, class Sum, c
 void shared_group_mma(Sum (*sums)[4], First a, u64 b, bool adds = true) {
   constexpr int CHUNK = 16 / sizeof(T);
   const auto load = [](Sum* to, u64 factor, int line, bool is_turned) {
-    const T* const from = (const T*)(shared_memory() + 16 * (u16(factor) + line / 8 * (factor >> 32)));
+    const u32 mode = factor >> 62, leading = u16(factor >> 16), stride = u16(factor >> 32);
+    const u32 words = mode ? 16 >> mode : 1;  // Those of a row of a swizzled panel.
     for (int k = 0; k < 2 * CHUNK; k++) {
-      const int within = is_turned ? k % CHUNK * CHUNK + line % 8 : line % 8 * CHUNK + k % CHUNK;
-      to[k] = widen(from[k / CHUNK * u16(factor >> 16) * CHUNK + within]);
+      const u32 word = is_turned ? line / 8 / words * leading + line / 8 % words + k / 8 * stride + k % 8 * words
+                                 : line / 8 * stride + line % 8 * words + k / CHUNK * (mode ? 1 : leading);
+      const u32 plain = u16(factor) + word, swizzled = plain ^ (plain / 8 & words - 1);
+      to[k] = widen(((const T*)(shared_memory() + 16 * swizzled))[is_turned ? line % 8 : k % CHUNK]);
       if constexpr (same<T, f32>) to[k] = bit_cast<f32>(bit_cast<u32>(to[k]) & ~0x1FFF);
     }
   };

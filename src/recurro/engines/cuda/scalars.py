@@ -99,7 +99,7 @@ class Scalars:
                     blocks.enter_context(self.code.block())
                     self.code.bind(symbol, position)
                 value = f"convert<{type_name(store.buffer.dtype)}>({self(store.value)})"
-                place = f"{self.code.pointer(store.buffer, stored=True)}[{self.code.index(store.offset)}]"
+                place = f"{self.code.pointer(store.buffer, stored=True)}[{self.code.offset(store.buffer, store.offset)}]"
                 tests = "".join(f"if ({self.code.index(x)} >= 0) " for x in guards_of(store))
                 statements.append(f"{tests}{place} = {value};")
             with self.code.when(*conditions):
@@ -116,7 +116,7 @@ class Scalars:
             case Position(index):
                 return code.index(index)
             case Load(buffer, offset):
-                return f"widen({code.pointer(buffer)}[{code.index(offset)}])"
+                return f"widen({code.pointer(buffer)}[{code.offset(buffer, offset)}])"
             case Read() if self.read is not None:
                 return self.read(scalar)
             case Apply(function, operands):

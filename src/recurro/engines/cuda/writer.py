@@ -113,6 +113,10 @@ class CudaWriter:
             self._stored.add(buffer)
         return self._buffers.setdefault(buffer, f"buffer{len(self._buffers)}")
 
+    def offset(self, buffer: Buffer, dim: Dim) -> str:
+        """The text of an offset into that buffer."""
+        return self.index(dim)
+
     def is_aligned(self, buffer: Buffer, run: int) -> str:
         """The condition that a buffer suits wide accesses. The engine's own buffers always do."""
         if run == 1 or buffer.role not in ("input", "output"):

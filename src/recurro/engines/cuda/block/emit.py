@@ -32,7 +32,13 @@ def generate_blocks(items: Loop, schedule: BlockSchedule, context: CudaContext) 
 class _KernelWriter:
     def __init__(self, items: Loop, schedule: BlockSchedule, context: CudaContext) -> None:
         self._items, self._schedule, self._context = items, schedule, context
-        self._code = BlockWriter({buffer: f"tile{n}" for n, buffer in enumerate(schedule.layouts)})
+        panels = {x: y.panel for x, y in schedule.layouts.items() if y.panel and x not in schedule.registers}
+        self._code = BlockWriter(schedule.layouts, panels)
+        grouped = (x for task in tasks_in(schedule.parts) for x in task.terms if x.by == "groups")
+        #: What the tensor cores of groups read.
+        self._grouped = {
+            x.buffer for term in grouped for x in (term.left, term.right)
+        } & schedule.addresses.keys()
         self._workers = BlockTeam(self._code, schedule, context, range(schedule.threads))
         self._threads = schedule.threads + COPYING_THREADS * bool(schedule.rings)
         self._at_once = context.target.processors * schedule.resident
@@ -57,7 +63,7 @@ class _KernelWriter:
         else:
             self._item("blockIdx.x")
         geometry = Geometry(self._threads, schedule.shared_bytes)
-        headers = ["block", *["groups"] * any(x.in_cores for x in schedule.layouts.values())]
+        headers = ["block", *["groups"] * bool(self._grouped)]
         return code.finish("block", headers, geometry, blocks, self._note(), schedule.resident)
 
     def _note(self) -> str:
@@ -138,8 +144,7 @@ class _KernelWriter:
 
     def _publish(self) -> None:
         """Shows the tensor cores of groups what has been stored, or what the couriers have handed over."""
-        schedule = self._schedule
-        if any(x in schedule.addresses and schedule.layouts[x].in_cores for x in self._unpublished):
+        if self._grouped & self._unpublished:
             self._code.line("publish_to_groups();")
         self._unpublished.clear()
 

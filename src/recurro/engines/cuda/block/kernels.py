@@ -148,7 +148,7 @@ class TaskWriter:
             store, source = kernel.stores[0], kernel.source
             tests = " && ".join(map(code.holds, kernel.conditions)) or "true"
             aligned = code.is_aligned(source.buffer, most(extent(last)))
-            ends = [f"{code.pointer(x.buffer)} + {code.index(x.offset)}" for x in (store, source)]
+            ends = [code.address(x.buffer, x.offset) for x in (store, source)]
             code.line(f"fetch_word({', '.join(ends)}, {tests}, {aligned});")
 
     def prefetch(self) -> None:
@@ -158,7 +158,7 @@ class TaskWriter:
         source, is_first = kernel.source, f"threadIdx.x % {_LINE // WIDEST if self.is_direct else 1} == 0"
         with code.when(*self._takes_part), code.over((*self._spread.rounds, *outer)):
             tests = map(code.holds, (*self._spread.guards, *kernel.conditions))
-            address = f"{code.pointer(source.buffer)} + {code.index(substitute(source.offset, {last: 0}))}"
+            address = code.address(source.buffer, substitute(source.offset, {last: 0}))
             code.line(f"prefetch({address}, {' && '.join([is_first, *tests])});")
 
     def room(self, rounds: Sequence[Symbol] = ()) -> str:
@@ -196,11 +196,13 @@ class TaskWriter:
 
     def _move(self, verb: str, piece: str, buffer: Buffer, offset: Dim, guards: Sequence[Dim]) -> None:
         code, last = self._code, self._turns[-1]
-        run, pointer = most(extent(last)), code.pointer(buffer, stored=verb == "store")
+        run, is_store = most(extent(last)), verb == "store"
         with code.guarded(guards):
             if run == 1 or is_run(offset, last, run):
-                first = code.index(substitute(offset, {last: 0}))
-                code.line(f"{piece}.{verb}({pointer} + {first}, {code.is_aligned(buffer, run)});")
+                first = code.address(buffer, substitute(offset, {last: 0}), is_store)
+                code.line(f"{piece}.{verb}({first}, {code.is_aligned(buffer, run)});")
                 return
             with code.over([last]):
-                code.line(f"{piece}.{verb}_one({code.index(last.dim)}, {pointer} + {code.index(offset)});")
+                code.line(
+                    f"{piece}.{verb}_one({code.index(last.dim)}, {code.address(buffer, offset, is_store)});"
+                )

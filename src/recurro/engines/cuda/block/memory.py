@@ -1,9 +1,11 @@
 """Gives each of a block's buffers a home: registers, shared memory, or if neither has room, global memory."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
+from recurro.engines.cuda.block.layouts import SWIZZLE_BYTES
 from recurro.engines.cuda.block.steps import Copy, most_points
 from recurro.engines.cuda.block.tasks import Barrier, Part, Passes, Task, tasks_in
 from recurro.lower.scalar import Buffer
@@ -103,10 +105,10 @@ def _packed(lives: Lives, sizes: Mapping[Buffer, int]) -> dict[Buffer, int]:
     addresses: dict[Buffer, int] = {}
     for buffer in sorted(lives, key=lambda x: (-sizes[x], lives[x][0] - lives[x][1])):
         first, last = lives[buffer]
-        address = 0
+        address, unit = 0, math.gcd(sizes[buffer], SWIZZLE_BYTES)
         for other in sorted(addresses, key=addresses.__getitem__):
             is_met = lives[other][0] <= last and first <= lives[other][1]
             if is_met and addresses[other] < address + sizes[buffer]:
-                address = max(address, addresses[other] + sizes[other])
+                address = max(address, -(-(addresses[other] + sizes[other]) // unit) * unit)
         addresses[buffer] = address
     return addresses

@@ -110,8 +110,7 @@ class ProductWriter:
             return False
         places = self._rows.at(0, 0)[0] if not is_left else {}
         places |= side.at(line, limit)[0] | {term.depth: depth}
-        offset = code.index(substitute(factor.offset, places))
-        code.line(f"{square}.{verb}({code.pointer(factor.buffer)} + {offset});")
+        code.line(f"{square}.{verb}({code.address(factor.buffer, substitute(factor.offset, places))});")
         if not provably_nonnegative(extent(term.depth) - start - SQUARE):
             code.line(f"{square}.keep({code.index(extent(term.depth) - start)}, {str(is_left).lower()});")
         return True
@@ -167,20 +166,15 @@ class ProductWriter:
 
     def _described(self, term: Term, factor: Load, side: Side) -> tuple[str, bool]:
         """The descriptor of a group's part of a factor at this depth, and whether it is turned."""
-        code = self._code
+        code, layout = self._code, self._schedule.layouts[factor.buffer]
 
-        def offset(line: int, depth: Dim) -> Dim:
-            places = side.at(line)[0] | {term.depth: depth}
+        def offset(line: int) -> Dim:
+            places = side.at(line)[0] | {term.depth: SQUARE * position(term.squares)}
             zeros = dict.fromkeys([*BITS[LANE_BITS : LANE_BITS + 2], self._columns.turn], 0)
-            return substitute(substitute(factor.offset, places), zeros) * factor.buffer.dtype.itemsize
+            return substitute(substitute(factor.offset, places), zeros)
 
-        start = SQUARE * position(term.squares)
-        here = offset(0, start)
-        deeper, lower = offset(0, start + CORE) - here, offset(CORE, start) - here
-        origin = substitute(here, {term.squares: 0, self._rows.turn: 0})
-        address = f"shared_address({code.pointer(factor.buffer)}) + {code.index(origin)}"
-        text = f"described({address}, {deeper}, {lower}) + {code.index((here - origin) // 16)}"
-        return text, offset(1, start) - here == factor.buffer.dtype.itemsize
+        panels = f"described_panels<{layout.panel}, {layout.rows}>({code.pointer(factor.buffer)})"
+        return f"{panels} + u32({code.index(offset(0) // CORE)})", offset(1) - offset(0) == 1
 
 
 def sum_at(code: BlockWriter, sums: str, turns: tuple[Symbol, ...]) -> str:

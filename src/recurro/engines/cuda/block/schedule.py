@@ -24,7 +24,6 @@ _REGISTERS, _THREAD_REGISTERS = 1 << 16, 255
 _SPARE_REGISTERS = 40
 #: The shared memory that the system takes for each block.
 _RESERVED_BYTES = 1024
-_ALIGNMENT = 128
 _MOST_RESIDENT = 4
 _ANY_GROWTH = 1 << 30
 
@@ -111,10 +110,7 @@ class _Planner:
         steps = with_shared_folds(with_copies(steps, outer, threads), threads)
         tasks, self._layouts = as_tasks(steps, outer, threads, context)
         self._private, self._tasks = private_buffers(tasks, self._layouts), with_masks_in_bits(tasks)
-        self._sizes = {
-            buffer: -(-layout.elements * buffer.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-            for buffer, layout in self._layouts.items()
-        }
+        self._sizes = {buffer: layout.bytes for buffer, layout in self._layouts.items()}
         self._orders: dict[_Order, tuple[Part, ...]] = {}
 
     def plan(self, order: _Order, resident: int) -> BlockSchedule | None:

@@ -136,10 +136,8 @@ def as_tasks(
 ) -> tuple[list[Part], dict[Buffer, MatrixLayout]]:
     """Also gives the layout of each buffer but the `outer` ones, which are in global memory."""
     tasks = {kernel: _task(kernel, outer, threads, context) for kernel in kernels_in(steps)}
-    grouped = [term for task in tasks.values() for term in task.terms if term.by == "groups"]
-    in_cores = {x.buffer for term in grouped for x in (term.left, term.right)}
     own = (buffer for kernel in tasks for buffer in stored(kernel) if buffer not in outer)
-    layouts = {buffer: MatrixLayout.of(buffer, buffer in in_cores) for buffer in own}
+    layouts = {buffer: MatrixLayout.of(buffer) for buffer in own}
 
     def place(buffer: Buffer, offset: Dim) -> tuple[Buffer, Dim]:
         return buffer, layouts[buffer].place(offset) if buffer in layouts else offset
@@ -192,24 +190,27 @@ def _suits_groups(term: Term, spread: Spread) -> bool:
         term.dtype in HALVES
         and not spread.guards
         and not rows.batch
+        and extent(columns.turn) in (1, 2, 4, 8)
         and is_multiple(rows.first - warps, GROUP)
         and symbols_of(rows.first - warps).isdisjoint(BITS)
         and isinstance(extent(term.depth), int)
         and is_multiple(extent(term.depth), SQUARE)
-        and _lies_in_cores(term.left, rows, term.depth)
-        and _lies_in_cores(term.right, columns, term.depth)
+        and _lies_in_panels(term.left, rows, term.depth)
+        and _lies_in_panels(term.right, columns, term.depth)
     )
 
 
-def _lies_in_cores(factor: Load, side: Side, depth: Symbol) -> bool:
-    """Whether a factor is a plain part of its buffer, or of that transposed, made of whole core matrices."""
-    width, line = factor.buffer.width, padded_flat(side.axes)
-    if not isinstance(width, int) or width % CORE:
-        return False
+def _lies_in_panels(factor: Load, side: Side, depth: Symbol) -> bool:
+    """Whether a factor is a plain part of its buffer, or of that transposed, that begins with a panel."""
+    layout, line = MatrixLayout.of(factor.buffer), padded_flat(side.axes)
     for row, column in ((line, depth.dim), (depth.dim, line)):
-        start = factor.offset - row * width - column
-        if isinstance(start, int) and start % CORE == start // width % CORE == 0:
-            return start % width + most(column) < width
+        start = factor.offset - row * layout.width - column
+        if (
+            layout.panel
+            and isinstance(start, int)
+            and start % layout.panel == start // layout.width % CORE == 0
+        ):
+            return start % layout.width + most(column) < layout.width
     return False
 
 

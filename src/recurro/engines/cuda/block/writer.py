@@ -1,8 +1,9 @@
 """Spells what a block's tasks have in common: their buffers, the bits of a thread's number, and its turns."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from recurro.engines.cuda.block.layouts import CORE
 from recurro.engines.cuda.block.spread import BITS, GROUP, LANE_BITS
 from recurro.engines.cuda.block.steps import most, most_points, padded_flat
 from recurro.engines.cuda.maps.runs import RunArrays, is_run, loads_along
@@ -15,17 +16,27 @@ _GROUP_BITS = LANE_BITS + GROUP.bit_length() - 1
 
 
 class BlockWriter(CudaWriter):
-    """A buffer that has a name in `own` is no parameter."""
+    """The block's `own` buffers are no parameters. Those that have `panels` of some width are swizzled."""
 
-    def __init__(self, own: dict[Buffer, str]) -> None:
+    def __init__(self, own: Iterable[Buffer], panels: Mapping[Buffer, int]) -> None:
         super().__init__()
-        self.own = own
+        self.own, self._panels = {buffer: f"tile{n}" for n, buffer in enumerate(own)}, panels
         self._fields: dict[Symbol, str] = {}
         # All lanes get the same from a shuffle, so the compiler keeps it in a uniform register.
         self.line(f"const u32 group = __shfl_sync(ALL_LANES, threadIdx.x >> {_GROUP_BITS}, 0);")
 
     def pointer(self, buffer: Buffer, stored: bool = False) -> str:
         return self.own.get(buffer) or super().pointer(buffer, stored)
+
+    def offset(self, buffer: Buffer, dim: Dim) -> str:
+        """Multiples of the swizzle's period stay outside it, so that they can be part of an instruction."""
+        if (panel := self._panels.get(buffer)) is None:
+            return self.index(dim)
+        coarse = _sum_of(term for term in terms_of(dim) if term[1] % (CORE * panel) == 0)
+        return f"{self.index(coarse)} + swizzled<{panel}>({self.index(dim - coarse)})"
+
+    def address(self, buffer: Buffer, offset: Dim, stored: bool = False) -> str:
+        return f"{self.pointer(buffer, stored)} + {self.offset(buffer, offset)}"
 
     def index(self, dim: Dim) -> str:
         """Neighbouring bits that count as one number are taken together."""
@@ -70,7 +81,7 @@ class BlockWriter(CudaWriter):
 
     def holds(self, guard: Dim) -> str:
         """What is wide in a guard is the same for a whole task, and is cut down to 32 bits once."""
-        narrow = total(Expr((term,)) if term[0] else term[1] for term in terms_of(guard) if _is_narrow(term))
+        narrow = _sum_of(term for term in terms_of(guard) if _is_narrow(term))
         if narrow == guard:
             return f"{self.index(guard)} >= 0"
         return f"narrowed({self.index(guard - narrow)}) + {self.index(narrow)} >= 0"
@@ -116,7 +127,7 @@ class BlockWriter(CudaWriter):
             if is_whole:
                 self.bind(last, "0")
             count = width if is_whole else 1
-            place = f"{self.pointer(store.buffer, stored=True)} + {self.index(store.offset)}"
+            place = self.address(store.buffer, store.offset, stored=True)
             aligned = self.is_aligned(store.buffer, count)
             with self.guarded(guards):
                 self.line(f"put<{count}>({place}, &{self.element(array, turns)}, {aligned});")
@@ -129,3 +140,7 @@ def is_uniform(guard: Dim, turns: Sequence[Symbol]) -> bool:
 
 def _is_narrow(term: tuple[Monomial, int]) -> bool:
     return max(map(abs, bounds(Expr((term,))))) < 1 << 20
+
+
+def _sum_of(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    return total(Expr((term,)) if term[0] else term[1] for term in terms)

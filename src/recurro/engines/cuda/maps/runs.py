@@ -95,11 +95,13 @@ class RunArrays:
                 if is_whole:
                     code.bind(axis, first)
                     aligned = code.is_aligned(buffer, piece) if is_aligned else "false"
-                    code.line(f"{array}[{n}].{verb}({pointer} + {code.index(access.offset)}, {aligned});")
+                    code.line(
+                        f"{array}[{n}].{verb}({pointer} + {code.offset(buffer, access.offset)}, {aligned});"
+                    )
                     continue
                 with code.loop("e", width, unroll="all") as e:
                     code.bind(axis, f"{first} + {e}")
-                    sides = [f"{array}[{n}][{e}]", f"{pointer}[{code.index(access.offset)}]"]
+                    sides = [f"{array}[{n}][{e}]", f"{pointer}[{code.offset(buffer, access.offset)}]"]
                     code.line("{} = {};".format(*reversed(sides) if is_store else sides))
 
 

@@ -4,6 +4,16 @@
 
 INLINE i32 narrowed(i64 x) { return least<i64>(greatest<i64>(x, -(1 << 28)), 1 << 28); }
 
+// Where an element lies in a panel of so many 16-bit columns: each line of 128 bytes has its words in another order.
+template <int PANEL> INLINE i32 swizzled(i32 offset) { return offset ^ (offset >> 3 & PANEL - 8); }
+
+// As `described`, for a matrix of so many ROWS that is cut into such panels. Adding 1 moves it by 8 elements.
+template <int PANEL, int ROWS>
+INLINE u64 described_panels(const void* matrix) {
+  constexpr u64 SWIZZLE = PANEL == 64 ? 1 : PANEL == 32 ? 2 : 3;
+  return SWIZZLE << 62 | described(shared_address(matrix), 2 * PANEL * ROWS, 16 * PANEL);
+}
+
 template <class T> INLINE u32 to_pair(f32 first, f32 second) {
   if constexpr (same<T, f16>) return to_f16_pair(first, second);
   else return to_bf16_pair(first, second);

@@ -37,7 +37,8 @@
   } else
 
 // Adds the product of 64 rows by a multiple of 16 COLUMNS, 32 bytes deep, to sums that lie as those of `mma` do. Unless it
-// `adds`, it sets them. `a` and `b` are `described`. A 16-bit factor may be turned: its 16 bytes are then eight of its rows.
+// `adds`, it sets them. `a` and `b` are `described`. A swizzled 16-bit factor may be turned, if one instruction takes it:
+// its 16 bytes are then of eight rows at one depth.
 template <class T, int COLUMNS, int B_TURNED = 0, int A_TURNED = 0, class Sum>
 INLINE void shared_group_mma(Sum (*sums)[4], u64 a, u64 b, bool adds = true) {
   u32 keeps = adds;
