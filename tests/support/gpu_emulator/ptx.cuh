@@ -42,6 +42,7 @@ inline bf16 to_bf16(f32 x) {
 }
 inline u32 to_bf16_pair(f32 first, f32 second) { return to_bf16(first).bits | u32(to_bf16(second).bits) << 16; }
 template <class T> T pinned(T x) { return x; }
+inline bool has_bit(u32 word, int number) { return word >> number & 1; }
 inline u32 to_tf32(u32 bits) { return bits << 1 >= 0xFF000000 ? bits : (bits + 0x1000) & ~0x1FFF; }
 inline f32 approximate_exp2(f32 x) { return __builtin_exp2f(x); }
 inline f32 approximate_reciprocal(f32 x) { return 1 / x; }
@@ -79,6 +80,7 @@ inline void copy_async(u32 to, const void* from, u32 bytes) {
   if (bytes && u64(from) % 16) __builtin_trap();
   memcpy(&(at_address<Word>(to) = {}), from, bytes);
 }
+inline void copy_async_or_zero(u32 to, const void* from, bool exists) { copy_async(to, from, 16 * exists); }
 template <int LEFT = 0> void wait_for_copies() {}
 inline void prefetch(const void*, bool) {}
 inline void bring_near(const void* from, char* spare) { *spare = *(const char*)from; }

@@ -99,7 +99,8 @@ class Scalars:
                     blocks.enter_context(self.code.block())
                     self.code.bind(symbol, position)
                 value = f"convert<{type_name(store.buffer.dtype)}>({self(store.value)})"
-                place = f"{self.code.pointer(store.buffer, stored=True)}[{self.code.offset(store.buffer, store.offset)}]"
+                offset = self.code.offset(store.buffer, store.offset)
+                place = f"{self.code.pointer(store.buffer, stored=True)}[{offset}]"
                 tests = "".join(f"if ({self.code.index(x)} >= 0) " for x in guards_of(store))
                 statements.append(f"{tests}{place} = {value};")
             with self.code.when(*conditions):

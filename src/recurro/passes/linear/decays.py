@@ -18,7 +18,7 @@ from recurro.ir.dtype import DType
 from recurro.ops import control
 from recurro.ops.array import cast, full, move_axis, narrow, reduce, unsqueeze, where
 from recurro.ops.builder import Builder, Tensor, broadcast_to, pointwise, reshape
-from recurro.passes.linear.logarithms import logarithm_of
+from recurro.passes.linear.logarithms import logarithm_of, may_be_negative
 
 #: Runs of steps that fit in a block of this size share one masked product. Products of bfloat16 cost so
 #: little that the whole chunk is one block.
@@ -123,66 +123,56 @@ class MultipliedHeadDecay(HeadDecay):
 
 
 class LogHeadDecay(HeadDecay):
-    """A product of gates is the exponential of a difference of running sums of their logarithms.
+    """A product of gates that are not negative is the exponential of a difference of sums of logarithms.
 
-    That needs no loop over the steps. The sums lose a few bits, but fewer than factors of bfloat16 do. The
+    That needs no matrix from a scan. The sums lose a few bits, but fewer than factors of bfloat16 do. The
     gradients go to `logs`, so nothing is divided by a gate.
     """
 
     def __init__(self, gates: Tensor, logs: Tensor, size: int, products: Products) -> None:
         super().__init__(gates.builder, size, products)
-        gates = pointwise("detach", gates)
-        sizes = pointwise("max", pointwise("log", pointwise("abs", gates)), _LEAST_LOG)
-        turns = cast(pointwise("lt", gates, 0), gates.dtype)
-        self._own = _Run(sizes, 1 - 2 * turns, logs)
-        flips = self._running(turns)
-        signs = 1 - 2 * flips + 4 * pointwise("floor", flips * 0.5)
-        self._so_far = _Run(self._running(sizes), signs, self._running(logs))
+        values = pointwise("max", pointwise("log", pointwise("detach", gates)), _LEAST_LOG)
+        (last, sums), (last_logs, log_sums) = _running_sums(values, size), _running_sums(logs, size)
+        self._whole, self._sums = _Logs(last, last_logs), list(map(_Logs, sums, log_sums))
 
     def from_start(self, after: bool) -> Tensor:
-        return self._until(after).product
+        return self._sums[after].product
 
     def to_end(self) -> Tensor:
         """The last step meets no gate. Its two shares of a gradient would cancel, and drown tiny ones."""
         is_gated = self._builder.constant(np.arange(self._size)[:, None] < self._size - 1)
-        return where(is_gated, self._whole.without(self._so_far).product, 1)
+        return where(is_gated, self._whole.without(self._sums[True]).product, 1)
 
     def total(self) -> Tensor:
         return self._whole.product
 
     def _between(self, after: bool) -> Tensor:
-        earlier = _Run(*(reshape(x, (1, self._size)) for x in self._so_far))
-        span = self._until(after).without(earlier)
+        span = self._sums[after].without(_Logs(*(reshape(x, (1, self._size)) for x in self._sums[True])))
         is_gated = self._builder.constant(np.tri(self._size, k=after - 2, dtype=bool))
-        gated = span._replace(
-            logs=where(is_gated, span.logs, 0), size=where(self._below(after), span.size, _LEAST_LOG)
-        )
-        return gated.product
-
-    @property
-    def _whole(self) -> "_Run":
-        return _Run(*(narrow(x, 0, self._size - 1, 1) for x in self._so_far))
-
-    def _until(self, after: bool) -> "_Run":
-        return self._so_far if after else self._so_far.without(self._own)
-
-    def _running(self, x: Tensor) -> Tensor:
-        return reduce("add", where(self._below(True), reshape(x, (1, self._size)), 0), [1])
+        return _Logs(where(self._below(after), span.value, _LEAST_LOG), where(is_gated, span.logs, 0)).product
 
 
-class _Run(NamedTuple):
-    """A product of neighbouring gates: the logarithm of its size, its sign, and what takes its gradient."""
+class _Logs(NamedTuple):
+    """The logarithm of a product of gates, and what takes its gradient."""
 
-    size: Tensor
-    sign: Tensor
+    value: Tensor
     logs: Tensor
 
-    def without(self, part: "_Run") -> "_Run":
-        return _Run(self.size - part.size, self.sign * part.sign, self.logs - part.logs)
+    def without(self, part: "_Logs") -> "_Logs":
+        return _Logs(self.value - part.value, self.logs - part.logs)
 
     @property
     def product(self) -> Tensor:
-        return _rescaled(pointwise("exp", self.size) * self.sign, self.logs)
+        return _rescaled(pointwise("exp", self.value), self.logs)
+
+
+def _running_sums(x: Tensor, size: int) -> tuple[Tensor, list[Tensor]]:
+    """From [size, n], the sum [1, n] of all the rows, and those before each row and up to it."""
+    start = full(x.builder, x.shape[1:], 0, x.dtype)
+    (last,), sums = control.scan(
+        x.builder, lambda a, b: ([a[0] + b[0]], [a[0], a[0] + b[0]]), [start], [x], size
+    )
+    return reshape(last, (1, *last.shape)), sums
 
 
 def spans(gates: Tensor, size: int) -> tuple[Tensor, list[Tensor]]:
@@ -314,11 +304,7 @@ class LogChannelDecay(ChannelDecay):
     def __init__(self, gates: Tensor, logs: Tensor, size: int, products: Products) -> None:
         super().__init__(gates, size, products)
         self._fixed = ChannelDecay(pointwise("detach", gates), size, products)
-        start = full(gates.builder, logs.shape[1:], 0, logs.dtype)
-        (last,), self._sums = control.scan(
-            gates.builder, lambda a, b: ([a[0] + b[0]], [a[0], a[0] + b[0]]), [start], [logs], size
-        )
-        self._last = reshape(last, (1, *last.shape))
+        self._last, self._sums = _running_sums(logs, size)
 
     def total(self) -> Tensor:
         return _rescaled(self._fixed.total(), self._last)
@@ -362,7 +348,7 @@ def decay_of(builder: Builder, gates: Tensor | None, size: int, products: Produc
         return NoDecay(builder, size, products)
     logs = logarithm_of(gates, gates.dtype)
     if gates.shape[-1] == 1:
-        if logs is None or products.dtype is not DType.BF16:
+        if logs is None or products.dtype is not DType.BF16 or may_be_negative(gates.value):
             return MultipliedHeadDecay(gates, size, products)
         return LogHeadDecay(gates, logs, size, products)
     return (

@@ -1,6 +1,7 @@
 """Finds the logarithm of a gate in how the gate was made, without taking it."""
 
 from recurro.ir.dtype import DType
+from recurro.ir.graph import Value
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, full, where
 from recurro.ops.builder import Tensor, pointwise
@@ -28,3 +29,16 @@ def logarithm_of(x: Tensor, dtype: DType) -> Tensor | None:
         case p.Reshape() | p.Transpose() | p.Broadcast(), [Tensor() as a]:
             return x.builder.emit(op, a)
     return None
+
+
+def may_be_negative(gate: Value) -> bool:
+    """For a gate that has a `logarithm_of`."""
+    if (node := gate.producer) is None or gate.dtype is DType.BOOL:
+        return gate.dtype is not DType.BOOL
+    op = p.primitive_of(node)
+    if isinstance(op, p.Constant):
+        return bool((op.value < 0).any())
+    if not gate.dtype.is_float:
+        return True
+    is_positive = op in (p.Pointwise("exp"), p.Pointwise("sigmoid"))
+    return not is_positive and (op == p.Pointwise("neg") or any(map(may_be_negative, node.operands)))

@@ -1,24 +1,25 @@
 """Writes the kernel of a loop over items: its buffers, its barriers and its inner loops, around its tasks."""
 
+import contextlib
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from recurro.engines.cuda.block.couriers import meet_couriers, write_couriers
-from recurro.engines.cuda.block.masks import MaskWord
+from recurro.engines.cuda.block.masks import MaskBit
 from recurro.engines.cuda.block.schedule import BlockSchedule
 from recurro.engines.cuda.block.spread import COPYING_THREADS
-from recurro.engines.cuda.block.steps import Copy, loads_in
+from recurro.engines.cuda.block.steps import Copy, accesses_of, most
 from recurro.engines.cuda.block.tasks import Barrier, Part, Passes, Task, tasks_in
 from recurro.engines.cuda.block.teams import BlockTeam
 from recurro.engines.cuda.block.writer import BlockWriter
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.jobs import Generated
-from recurro.engines.cuda.scalars import Scalars
 from recurro.engines.cuda.writer import type_name
-from recurro.ir.dims import Dim, minimum
+from recurro.ir.dims import Dim, Symbol, minimum
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Loop
-from recurro.lower.scalar import Buffer, extent
+from recurro.lower.offsets import calls_on
+from recurro.lower.scalar import Buffer, extent, walk
 from recurro.runtime.cuda.commands import Geometry
 
 #: With more blocks than this on a processor, some compute while the others wait for their copies.
@@ -51,9 +52,9 @@ class _KernelWriter:
         code, schedule, blocks = self._code, self._schedule, extent(self._items.counter)
         for buffer, address in schedule.addresses.items():
             code.point(buffer, f"shared_memory() + {address}")
-        for load in loads_in(x for task in tasks_in(schedule.parts) for x in task.kernel.scalars):
-            if isinstance(load, MaskWord):
-                Scalars(code, self._context.checks)(load)
+        scalars = walk(x for task in tasks_in(schedule.parts) for x in task.kernel.scalars)
+        for word in dict.fromkeys(word for x in scalars if isinstance(x, MaskBit) for word in x.words):
+            code.remember(word, code.let("u32", f"pinned(*({code.address(word.buffer, word.offset)}))"))
         if schedule.spilled:
             self._spill(fewer := minimum(blocks, self._at_once))
             with code.loop("item", blocks, "blockIdx.x", "gridDim.x") as item:
@@ -85,11 +86,11 @@ class _KernelWriter:
     def _item(self, number: str) -> None:
         code, schedule, parts = self._code, self._schedule, self._schedule.parts
         if not schedule.rings:
-            with code.in_pass(self._items, number):
+            with self._in_item(number):
                 self._parts(parts, (), number)
             return
         couriers = BlockTeam(code, schedule, self._context, range(schedule.threads, self._threads))
-        with code.in_pass(self._items, number):
+        with self._in_item(number):
             with code.when(f"threadIdx.x >= {schedule.threads}"):
                 for part in parts:
                     if isinstance(part, Passes) and part.rings:
@@ -97,10 +98,18 @@ class _KernelWriter:
             with code.block("else"):
                 self._parts(parts, ())
 
+    @contextlib.contextmanager
+    def _in_item(self, number: str, *, if_any: bool = False) -> Iterator[None]:
+        with self._code.in_pass(self._items, number, if_any=if_any):
+            assert self._items.chunk is not None
+            first = self._items.chunk.first
+            self._code.bind_digits(first, _divisors(first, self._schedule.parts), number)
+            yield
+
     def _prefetch(self, copies: Sequence[Task], number: str) -> None:
         """Asks for what the block that will take this one's place copies first."""
         if self._schedule.resident <= _FEW_RESIDENT:
-            with self._code.in_pass(self._items, f"{number} + {self._at_once}", if_any=True):
+            with self._in_item(f"{number} + {self._at_once}", if_any=True):
                 for task in copies:
                     self._workers.writer(task).prefetch()
 
@@ -167,3 +176,14 @@ class _KernelWriter:
 def _begins_with_groups(parts: Sequence[Part]) -> bool:
     first = itertools.takewhile(lambda part: not isinstance(part, Barrier), parts)
     return any(term.by == "groups" for task in tasks_in(first) for term in task.terms)
+
+
+def _divisors(item: Symbol, parts: Sequence[Part]) -> list[Dim]:
+    """What the offsets divide the number of an item by, as far as each divides the next."""
+    offsets = (x.offset for task in tasks_in(parts) for x in accesses_of(task.kernel))
+    found = {x.right: None for x in calls_on(offsets, [item]) if x.function == "div" and x.left == item.dim}
+    divisors: list[Dim] = []
+    for divisor in sorted(found, key=most):
+        if not divisors or divisor % divisors[-1] == 0:
+            divisors.append(divisor)
+    return divisors

@@ -5,6 +5,7 @@ compiler moves no load from shared memory ahead of a store.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from recurro.engines.cuda.block.masks import MaskedScalars
 from recurro.engines.cuda.block.products import ProductWriter, sum_at
 from recurro.engines.cuda.block.schedule import BlockSchedule
 from recurro.engines.cuda.block.spread import BITS, LANE_BITS
@@ -13,7 +14,7 @@ from recurro.engines.cuda.block.tasks import Task
 from recurro.engines.cuda.block.writer import BlockWriter, is_uniform
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.maps.runs import WIDEST, is_run
-from recurro.engines.cuda.scalars import Scalars, combiner
+from recurro.engines.cuda.scalars import combiner
 from recurro.engines.cuda.writer import literal, type_name
 from recurro.ir.dims import Dim, Symbol, substitute, symbols_of
 from recurro.lower.kernels import Map, Recurrence, Store, relocated
@@ -35,7 +36,7 @@ class TaskWriter:
     ) -> None:
         self._code, self._task, self._schedule, self._context = code, task, schedule, context
         self._spread, self._turns = task.spread, task.spread.turns
-        self._scalars = Scalars(code, context.checks, namespaces=context.namespaces)
+        self._scalars = MaskedScalars(code, context.checks, namespaces=context.namespaces)
         threads = task.spread.threads
         self._takes_part = [f"threadIdx.x / {threads} == {slot}"] * (slot is not None)
         self._outer_guards = [x for x in self._spread.guards if is_uniform(x, self._turns)]

@@ -1,25 +1,44 @@
 """Turns the constant masks that a task loads into a word for each thread, with a bit for each turn."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from recurro.engines.cuda.block.spread import BITS, field
 from recurro.engines.cuda.block.steps import loads_in, most_points, padded_flat, rewritten
 from recurro.engines.cuda.block.tasks import Part, Passes, Task
-from recurro.ir.dims import substitute
+from recurro.engines.cuda.scalars import Scalars
+from recurro.ir.dims import Dim, substitute
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Map, Recurrence, Store
 from recurro.lower.precompute import precompute
-from recurro.lower.scalar import Apply, Buffer, Convert, Load, Number, Position, Rewriter, Scalar, moving
+from recurro.lower.scalar import Buffer, Load, Rewriter, Scalar, moving
 
 _WORD = 32
-_MOST_WORDS = 2
+_MOST_WORDS = 4
 
 
-class MaskWord(Load):
-    """The load of a thread's word of a mask. A kernel makes it once, at its start."""
+@dataclass(frozen=True, eq=False)
+class MaskBit(Scalar):
+    """The bit of this number in a thread's words, which a kernel loads once at its start."""
+
+    words: tuple[Load, ...]
+    number: Dim
+
+    @cached_property
+    def dtype(self) -> DType:
+        return DType.BOOL
+
+
+class MaskedScalars(Scalars):
+    def _compute(self, scalar: Scalar) -> str:
+        if not isinstance(scalar, MaskBit):
+            return super()._compute(scalar)
+        number, words = self.code.index(scalar.number), list(map(self, scalar.words))
+        choice = "".join(f"{number} < {_WORD * n} ? {word} : " for n, word in enumerate(words[:-1], 1))
+        return f"has_bit({choice}{words[-1]}, {number} % {_WORD})"
 
 
 def with_masks_in_bits(parts: Sequence[Part]) -> list[Part]:
@@ -53,12 +72,9 @@ def _bit(task: Task, mask: Load, tables: dict[bytes, Buffer]) -> Scalar | None:
     store = Store(Buffer(DType.BOOL, most_points(axes)), padded_flat(axes), load)
     if (data := precompute(Map(axes, (store,)))) is None:
         return None
-    dtype = DType.U32 if count <= _WORD else DType.U64
-    places = np.arange(count, dtype=dtype.numpy)
-    words = (data.reshape(-1, count).astype(dtype.numpy) << places).sum(axis=1, dtype=dtype.numpy)
-    table = tables.setdefault(
-        words.tobytes() + dtype.name.encode(), Buffer(dtype, words.size, "constant", data=words)
-    )
-    shift = Convert(Position(padded_flat(turns)), dtype)
-    bit = Apply("and", (MaskWord(table, field(0, bits)), Apply("shl", (Number(1, dtype), shift))))
-    return Apply("lt", (Number(0, dtype), bit))
+    rows = np.pad(data.reshape(-1, count), ((0, 0), (0, -count % _WORD)))
+    words = []
+    for column in np.packbits(rows, axis=1, bitorder="little").view(np.uint32).T:
+        table = Buffer(DType.U32, column.size, "constant", data=column.copy())
+        words.append(Load(tables.setdefault(column.tobytes(), table), field(0, bits)))
+    return MaskBit(tuple(words), padded_flat(turns))

@@ -173,8 +173,8 @@ class ProductWriter:
             zeros = dict.fromkeys([*BITS[LANE_BITS : LANE_BITS + 2], self._columns.turn], 0)
             return substitute(substitute(factor.offset, places), zeros)
 
-        panels = f"described_panels<{layout.panel}, {layout.rows}>({code.pointer(factor.buffer)})"
-        return f"{panels} + u32({code.index(offset(0) // CORE)})", offset(1) - offset(0) == 1
+        arguments = f"{code.pointer(factor.buffer)}, {code.index(offset(0) // CORE)}"
+        return f"described_panels<{layout.panel}, {layout.rows}>({arguments})", offset(1) - offset(0) == 1
 
 
 def sum_at(code: BlockWriter, sums: str, turns: tuple[Symbol, ...]) -> str:

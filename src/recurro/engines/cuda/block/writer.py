@@ -8,7 +8,7 @@ from recurro.engines.cuda.block.spread import BITS, GROUP, LANE_BITS
 from recurro.engines.cuda.block.steps import most, most_points, padded_flat
 from recurro.engines.cuda.maps.runs import RunArrays, is_run, loads_along
 from recurro.engines.cuda.writer import CudaWriter, index_type, type_name
-from recurro.ir.dims import Atom, Dim, Expr, Monomial, Symbol, bounds, symbols_of, terms_of, total
+from recurro.ir.dims import Atom, Dim, Expr, Monomial, Symbol, bounds, substitute, symbols_of, terms_of, total
 from recurro.lower.kernels import Loop, Store
 from recurro.lower.scalar import Buffer, Scalar, extent, moving, new_axis
 
@@ -22,6 +22,8 @@ class BlockWriter(CudaWriter):
         super().__init__()
         self.own, self._panels = {buffer: f"tile{n}" for n, buffer in enumerate(own)}, panels
         self._fields: dict[Symbol, str] = {}
+        #: What stands for the number of the item, once that has been taken apart.
+        self._item: dict[Symbol, Dim] = {}
         # All lanes get the same from a shuffle, so the compiler keeps it in a uniform register.
         self.line(f"const u32 group = __shfl_sync(ALL_LANES, threadIdx.x >> {_GROUP_BITS}, 0);")
 
@@ -40,6 +42,7 @@ class BlockWriter(CudaWriter):
 
     def index(self, dim: Dim) -> str:
         """Neighbouring bits that count as one number are taken together."""
+        dim = substitute(dim, self._item)
         weights = {x[0]: weight for x, weight in terms_of(dim) if len(x) == 1 and x[0] in BITS}
         fields: list[Dim] = []
         for first, bit in enumerate(BITS):
@@ -67,6 +70,17 @@ class BlockWriter(CudaWriter):
         ctype = type_name(buffer.dtype)
         self.line(f"{ctype}* const {self.own[buffer]} = ({ctype}*)({address});")
 
+    def bind_digits(self, item: Symbol, divisors: Sequence[Dim], number: str) -> None:
+        """Divides the number of an item once and for all, by `divisors` of which each divides the next."""
+        rest, strides, value = self.let("u32", number), [1, *divisors], total(())
+        for n, stride in enumerate(strides):
+            size = strides[n + 1] // stride if n < len(divisors) else 1 << 31
+            digit = new_axis(f"digit{n}", size)
+            outer = self.let("u32", f"pinned({rest} / u32({self.index(size)}))") if n < len(divisors) else "0"
+            self.bind(digit, f"{rest} - {outer} * u32({self.index(size)})")
+            rest, value = outer, value + digit.dim * stride
+        self._item = {item: value}
+
     @contextlib.contextmanager
     def in_pass(self, loop: Loop, number: str, *, if_any: bool = False) -> Iterator[None]:
         count = extent(loop.counter)
@@ -81,6 +95,7 @@ class BlockWriter(CudaWriter):
 
     def holds(self, guard: Dim) -> str:
         """What is wide in a guard is the same for a whole task, and is cut down to 32 bits once."""
+        guard = substitute(guard, self._item)
         narrow = _sum_of(term for term in terms_of(guard) if _is_narrow(term))
         if narrow == guard:
             return f"{self.index(guard)} >= 0"

@@ -7,11 +7,12 @@ INLINE i32 narrowed(i64 x) { return least<i64>(greatest<i64>(x, -(1 << 28)), 1 <
 // Where an element lies in a panel of so many 16-bit columns: each line of 128 bytes has its words in another order.
 template <int PANEL> INLINE i32 swizzled(i32 offset) { return offset ^ (offset >> 3 & PANEL - 8); }
 
-// As `described`, for a matrix of so many ROWS that is cut into such panels. Adding 1 moves it by 8 elements.
+// As `described`, for a matrix of so many ROWS that is cut into such panels, from so many words of 16 bytes on.
 template <int PANEL, int ROWS>
-INLINE u64 described_panels(const void* matrix) {
-  constexpr u64 SWIZZLE = PANEL == 64 ? 1 : PANEL == 32 ? 2 : 3;
-  return SWIZZLE << 62 | described(shared_address(matrix), 2 * PANEL * ROWS, 16 * PANEL);
+INLINE u64 described_panels(const void* matrix, u32 words) {
+  constexpr u32 SWIZZLE = PANEL == 64 ? 1 : PANEL == 32 ? 2 : 3;
+  const u32 start = shared_address(shared_memory()) % (1 << 18) / 16 + u32((const char*)matrix - shared_memory()) / 16;
+  return bit_cast<u64>(Vector<u32, 2>{start + words + (PANEL * ROWS / 8 % (1 << 14) << 16), SWIZZLE << 30 | PANEL});
 }
 
 template <class T> INLINE u32 to_pair(f32 first, f32 second) {
@@ -69,7 +70,7 @@ struct Piece {
 // Starts to copy 16 bytes to shared memory. Those that do not exist are zeros.
 template <class T>
 INLINE void fetch_word(T* to, const T* from, bool exists, bool is_aligned) {
-  if (is_aligned) return copy_async(shared_address(to), from, exists ? 16 : 0);
+  if (is_aligned) return copy_async_or_zero(shared_address(to), from, exists);
   Piece<T, 16 / sizeof(T)> piece = {};
   if (exists) piece.load(from, false);
   piece.store(to, true);

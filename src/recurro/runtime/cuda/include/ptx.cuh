@@ -46,6 +46,12 @@ INLINE f64 pinned(f64 x) {
   return x;
 }
 
+// The compiler would shift the word first, and so take three instructions for one.
+INLINE bool has_bit(u32 word, int number) {
+  asm("and.b32 %0, %0, %1;" : "+r"(word) : "r"(1u << number));
+  return word;
+}
+
 // Tensor cores would cut off the last 13 bits of a float, where this rounds them. Rounding ties to even needs sm_90,
 // where it is one instruction.
 INLINE u32 to_tf32(u32 bits) {
@@ -156,6 +162,11 @@ INLINE void copy_async_if(bool condition, u32 to, const void* from) {
 // Reads only the first `bytes`, and fills the rest with zeros.
 INLINE void copy_async(u32 to, const void* from, u32 bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+// Fills the 16 bytes with zeros unless they exist.
+INLINE void copy_async_or_zero(u32 to, const void* from, bool exists) {
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}"
+               ::"r"(to), "l"(from), "r"(u32(exists)) : "memory");
 }
 // The wait is also for the loads that the thread started before it committed the copies.
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
