@@ -7,22 +7,33 @@ import pytest
 from recurro.engines.cpu import CpuEngine
 from recurro.ir.signature import Port, Signature
 from recurro.lower.kernels import Loop, Recurrence
+from recurro.lower.offsets import nominal
 from recurro.lower.program import lower
 from recurro.lower.scalar import extent
 from recurro.lower.translate.block import LoweringOptions, RowSizes
 from support.random_graphs import engine_for
-from support.wide_cells import BATCH, check_gradients, delta_rule, heads, mamba, matrix_rnn, problem
+from support.wide_cells import (
+    BATCH,
+    check_gradients,
+    delta_rule,
+    heads,
+    mamba,
+    mamba_block,
+    matrix_rnn,
+    problem,
+    projected_heads,
+)
 
 
 def recurrences(given, **sizes):
-    """The one recurrence of each pass."""
+    """The recurrence with the largest state in each pass."""
     halves, options = given.halves, LoweringOptions(row_sizes=RowSizes(**sizes))
     for graph in (halves.forward(given.guards), halves.backward(given.guards, list(given.seeds))):
         ports = (tuple(Port("x", x.dtype, x.shape) for x in xs) for xs in (graph.inputs, graph.outputs))
         steps = lower(graph, Signature(*ports), options).steps
-        (kernel,) = (step for step in steps if isinstance(step, Recurrence | Loop))
-        assert isinstance(kernel, Recurrence), kernel.reason
-        yield kernel
+        assert not [step.reason for step in steps if isinstance(step, Loop)]
+        found = (step for step in steps if isinstance(step, Recurrence))
+        yield max(found, key=lambda x: nominal(extent(x.row) * x.carries[0].current.width))
 
 
 @pytest.mark.parametrize(
@@ -53,11 +64,20 @@ def test_sums_over_the_channels_do_not_keep_them_in_one_row():
         assert (extent(kernel.row), kernel.carries[0].current.width) == (3 * BATCH.dim, 16 * 16)
 
 
+def test_projections_around_a_matrix_state_do_not_keep_its_channels_in_one_row():
+    for kernel in recurrences(problem(mamba_block), most_bytes=1024, tiles=True):
+        assert extent(kernel.row) == 3 * 2 and not any(stage.products for stage in kernel.stages)
+
+
+def test_a_projection_after_the_heads_leaves_them_groups():
+    assert [extent(kernel.group) for kernel in recurrences(problem(projected_heads))] == [3, 3]
+
+
 @pytest.mark.parametrize(
     "given",
     [
-        lambda: problem(heads, "flat", "bmm", batch=BATCH.dim, lengths=[5, 0, 3]),
-        lambda: problem(mamba, lengths=[2, 5, 4], reverse=True),
+        lambda: problem(projected_heads, batch=BATCH.dim, lengths=[5, 0, 3]),
+        lambda: problem(mamba_block, lengths=[2, 5, 4], reverse=True),
         lambda: problem(delta_rule, "row", batch=BATCH.dim),
         lambda: problem(matrix_rnn),
     ],
@@ -72,7 +92,7 @@ def test_tiles_give_the_gradients_of_the_whole(given):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "case",
-    [(heads, "second", "bmm"), (mamba,), (delta_rule, "row"), (matrix_rnn,)],
+    [(heads, "second", "bmm"), (mamba_block,), (delta_rule, "row"), (matrix_rnn,)],
     ids=lambda x: x[0].__name__,
 )
 def test_the_gpu_gives_the_same_gradients(case):

@@ -82,6 +82,29 @@ def mamba(draft, batch, channels=48, size=16):
     return step, [(batch, channels, size)], [(batch, n) for n in (channels, channels, size, size)]
 
 
+def mamba_block(draft, batch, channels=32):
+    """Mamba between two projections. The first also takes the input before, which is one more state."""
+    inner, states, _ = mamba(draft, batch, channels)
+    before, after = (draft.input(channels, n) * 0.2 for n in (2 * channels + 32, 8))
+
+    def step(state, current):
+        (h,), (y,) = inner(state, a.split((current[0] + state[1]) @ before, [channels, channels, 16, 16]))
+        return [h, current[0]], [y @ after]
+
+    return step, [*states, (batch, channels)], [(batch, channels)]
+
+
+def projected_heads(draft, batch):
+    inner, states, sequences = heads(draft, batch, "flat", "bmm")
+    weights = draft.input(states[0][1], 8)
+
+    def step(state, current):
+        following, (h,) = inner(state, current)
+        return following, [h @ weights]
+
+    return step, states, sequences
+
+
 def delta_rule(draft, batch, spelling, transposed=False, count=2, keys=12, values=32):
     def step(state, current):
         (q, k, v, g), product = current, SPELLINGS[spelling]

@@ -6,9 +6,9 @@ from functools import partial
 from recurro.errors import UnsupportedError
 from recurro.ir.dims import Dim, Symbol, provably_nonnegative
 from recurro.ir.graph import IRGraph
-from recurro.lower.kernels import Loop, is_reversed
+from recurro.lower.kernels import Loop, Map, Step, is_reversed
 from recurro.lower.offsets import Index, strides
-from recurro.lower.rewrite.fuse import fused
+from recurro.lower.rewrite.fuse import fused, pruned
 from recurro.lower.scalar import Convert, Load
 from recurro.lower.translate.block import Block, LoweringOptions, axes_of
 from recurro.lower.translate.loops.bodies import (
@@ -18,6 +18,7 @@ from recurro.lower.translate.loops.bodies import (
     states_of,
     updated_states,
 )
+from recurro.lower.translate.loops.distribution import Part, distributed
 from recurro.lower.translate.loops.images import as_images, in_turns
 from recurro.lower.translate.loops.in_place import homes_in
 from recurro.lower.translate.loops.misfit import CONVOLUTION, Misfit
@@ -95,12 +96,30 @@ class _Scan:
         options = LoweringOptions(weights_in_place=block.options.weights_in_place and op.steps == 1)
         inner = block.inner(row_major=True, options=options)
         self._step(inner, lambda _: 0 if op.steps == 1 else counter.dim, {})
-        kept = [region.buffer for region in (*(state.following for state in states), *stacks)]
-        carried = (state.current.buffer for state in states)
-        steps = with_plain_products(inner.steps, carried, counter, finds_weights=op.steps != 1)
-        course = Course(counter, op.reverse, self._rows.lengths, op.is_packed)
-        found = step_form(block, fused(steps, kept, eagerly=True), states, stacks, course)
+        carried, stacked = [x.following.buffer for x in states], [stack.buffer for stack in stacks]
+        kernels = []
+        for step in pruned(inner.steps, [*carried, *stacked]):
+            if not isinstance(step, Map) or step.ordered:
+                raise Misfit("it writes elements by index (a scatter)", step.sources, p.Scatter)
+            kernels.append(step)
+        current = (state.current.buffer for state in states)
+        whole = Part(
+            with_plain_products(kernels, current, counter, finds_weights=op.steps != 1), states, stacked
+        )
+        parts = distributed(whole, counter) if len(op.reverse) == 1 else [whole]
+        try:
+            found = [step for part in parts for step in self._step_form(part)]
+        except Misfit:
+            if len(parts) == 1:
+                raise
+            found = self._step_form(whole)
         block.steps += self._rows.spread(found)
+
+    def _step_form(self, part: Part) -> list[Step]:
+        kept = [*(state.following.buffer for state in part.states), *part.stacks]
+        kernels = [x for x in fused(part.kernels, kept, eagerly=True) if isinstance(x, Map)]
+        course = Course(self._counter, self._op.reverse, self._rows.lengths, self._op.is_packed)
+        return step_form(self._block, kernels, part.states, part.stacks, course)
 
     def as_loop(self, misfit: Misfit) -> None:
         """Adds a loop around ordinary kernels to the block."""

@@ -6,7 +6,7 @@ an attention's memory, with a matrix state, or with a small matrix that changes 
 """
 
 import itertools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from recurro.ir.dims import Dim, Symbol, product, provably_nonnegative, symbols_of, total
@@ -62,24 +62,21 @@ class Course:
 
 
 def step_form(
-    block: Block, steps: Sequence[Step], states: Sequence[State], stacks: Sequence[Region], course: Course
+    block: Block, maps: Sequence[Map], states: Sequence[State], stacks: Collection[Buffer], course: Course
 ) -> list[Step]:
     """Gives the steps that run a body at every time: the recurrence, and the work before and after it.
 
     It raises a `Misfit` if the body does not fit.
     """
-    maps = [step for step in steps if isinstance(step, Map) and not step.ordered]
-    for other in (step for step in steps if step not in maps):
-        raise Misfit("it writes elements by index (a scatter)", other.sources, p.Scatter)
     states = [state for state in states if state.initial.size != 0]
-    pairs, outer = [(x.current.buffer, x.following.buffer) for x in states], {x.buffer for x in stacks}
+    pairs = [(x.current.buffer, x.following.buffer) for x in states]
     carried = [buffer for pair in pairs for buffer in pair]
-    ahead, kernels = hoisted(maps, carried, outer, course.time)
+    ahead, kernels = hoisted(maps, carried, stacks, course.time)
     if not states:
         return [*ahead]
     if not all(provably_nonnegative(state.initial.size - 1) for state in states):
         raise Misfit("its state may be empty")
-    inner = (*carried, *(x for kernel in kernels for x in stored(kernel) if x not in outer))
+    inner = (*carried, *(x for kernel in kernels for x in stored(kernel) if x not in stacks))
     for kernel in kernels:
         _check_any_rows(kernel, inner)
     main = max(states, key=lambda state: (len(state.initial.shape), nominal(state.initial.size)))

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from recurro.ir.dims import Symbol
-from recurro.lower.kernels import Map, Step, loaded, stored
+from recurro.lower.kernels import Map, loaded, stored
 from recurro.lower.offsets import points, strides
 from recurro.lower.rewrite.sums import as_fold
 from recurro.lower.scalar import Apply, Buffer, Convert, Dot, Fold, Load, Number, Rewriter, Scalar, walk
@@ -15,20 +15,20 @@ from recurro.lower.translate.products.matmul import NARROW
 
 
 def with_plain_products(
-    steps: Sequence[Step], states: Iterable[Buffer], time: Symbol, *, finds_weights: bool
-) -> list[Step]:
-    """Rewrites the products that depend on the `states`, in steps that are not yet fused.
+    kernels: Sequence[Map], states: Iterable[Buffer], time: Symbol, *, finds_weights: bool
+) -> list[Map]:
+    """Rewrites the products that depend on the `states`, in kernels that are not yet fused.
 
     Unless it `finds_weights`, a `Fold` stays one.
     """
     recurrent, changing = set(states), set(states)
     result = []
-    for step in steps:
-        if isinstance(step, Map) and not recurrent.isdisjoint(loaded(step)):
-            recurrent.update(stored(step))
-            step = _Products(step, changing, time, finds_weights).plain()
-        changing.update(stored(step))
-        result.append(step)
+    for kernel in kernels:
+        if not recurrent.isdisjoint(loaded(kernel)):
+            recurrent.update(stored(kernel))
+            kernel = _Products(kernel, changing, time, finds_weights).plain()
+        changing.update(stored(kernel))
+        result.append(kernel)
     return result
 
 

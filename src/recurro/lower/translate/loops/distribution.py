@@ -1,0 +1,146 @@
+"""Loop distribution: parts a scan's body into bodies that each take all their steps before the next begins.
+
+A cell may mix its heads or channels before a state's cycle or after it, as a projection does, or in a small
+cycle of its own, as a convolution's cache does. Without that work, those axes are independent.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from recurro.ir.dims import Dim, Symbol
+from recurro.lower.kernels import Map, Store, loaded, relocated, stored
+from recurro.lower.offsets import nominal
+from recurro.lower.rewrite.sums import dots_of
+from recurro.lower.scalar import Buffer, Dot, Fold, Load, extent, moving, new_axis, position, walk
+from recurro.lower.translate.loops.step_form import State
+from recurro.lower.translate.loops.step_products import changes
+
+#: A matrix state is at least so many times as large as the values that it takes and gives.
+_SPREAD = 4
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some kernels of a body, not yet fused, with the states that they carry and the stacks they fill."""
+
+    kernels: Sequence[Map]
+    states: Sequence[State]
+    stacks: Collection[Buffer]
+
+
+def distributed(whole: Part, time: Symbol) -> list[Part]:
+    """The parts in their order. As a rule there is only the whole."""
+    flow = _Flow(whole)
+    if (thirds := flow.around_matrix() or flow.before_mixing(time)) is None:
+        return [whole]
+    early, cycle, late = _with_stacks(whole, thirds, time)
+    parts = [*distributed(early, time), cycle, *distributed(late, time)]
+    return [part for part in parts if part.kernels]
+
+
+class _Flow:
+    """Says which kernels need which others, in the same step or in a later one."""
+
+    def __init__(self, part: Part) -> None:
+        self._part, carried = part, {x.following.buffer: x.current.buffer for x in part.states}
+        self._loads = {kernel: {*loaded(kernel)} for kernel in part.kernels}
+        self._stores = {
+            kernel: {y for x in stored(kernel) for y in (x, carried.get(x, x))} for kernel in part.kernels
+        }
+        self._carrying = {x for x in part.kernels if not carried.keys().isdisjoint(self._stores[x])}
+
+    def around_matrix(self) -> tuple[set[Map], set[Map], set[Map]] | None:
+        """What the largest state needs, the work on values of its size, and the rest, if it is a matrix."""
+        main = max(self._part.states, key=lambda state: nominal(state.initial.size), default=None)
+        if main is None or len(main.initial.shape) < 3:
+            return None
+        size, kernels = nominal(main.initial.size), self._part.kernels
+        own = {buffer for stores in self._stores.values() for buffer in stores}
+        large = {x: {y for y in self._touched(x) if y in own and nominal(y.size) >= size} for x in kernels}
+        cycle, known = {x for x in kernels if main.following.buffer in self._stores[x]}, set[Map]()
+        while cycle != known:
+            known = cycle
+            cycle = self._closure(known, large.__getitem__, large.__getitem__)
+            cycle = self._before(cycle) & self._after(cycle)
+        early = self._before(cycle) - cycle
+        late = set(kernels) - cycle - early
+        passed = (x for a, b in ((early, cycle), (cycle, late)) for x in self._passed(a, b))
+        if not any(map(_sums, cycle)) or any(_SPREAD * nominal(x.size) > size for x in passed):
+            return None
+        if early.isdisjoint(self._carrying) and not any(map(dots_of, early)):
+            early, cycle = set(), cycle | early
+        if late.isdisjoint(self._carrying) and not any(map(_sums, late)):
+            late, cycle = set(), cycle | late
+        return (early, cycle, late) if early or late else None
+
+    def before_mixing(self, time: Symbol) -> tuple[set[Map], set[Map], set[Map]] | None:
+        """Nothing, the cycles, and the sums that follow them, if their heads have weights that rows share."""
+        own = {buffer for stores in self._stores.values() for buffer in stores}
+        needed = self._before(self._carrying)
+
+        def has_heads(dot: Dot, kernel: Map) -> bool:
+            outer = dot.operand.symbols.intersection(kernel.axes)
+            is_shared = bool(outer & dot.weight.symbols) and not outer <= dot.weight.symbols
+            return is_shared and not changes(dot.weight, own, time)
+
+        late = self._after(filter(_sums, self._after(self._carrying) - needed))
+        if not (late and any(has_heads(dot, x) for x in needed for dot in dots_of(x))):
+            return None
+        return set(), set(self._part.kernels) - late, late
+
+    def _before(self, kernels: Iterable[Map]) -> set[Map]:
+        return self._closure(kernels, self._touched, self._stores.__getitem__)
+
+    def _after(self, kernels: Iterable[Map]) -> set[Map]:
+        return self._closure(kernels, self._stores.__getitem__, self._touched)
+
+    def _touched(self, kernel: Map) -> set[Buffer]:
+        return self._loads[kernel] | self._stores[kernel]
+
+    def _passed(self, producers: Iterable[Map], consumers: Iterable[Map]) -> set[Buffer]:
+        return {x for k in producers for x in self._stores[k]} & {
+            x for k in consumers for x in self._loads[k]
+        }
+
+    def _closure(
+        self, first: Iterable[Map], gives: Callable[[Map], set[Buffer]], takes: Callable[[Map], set[Buffer]]
+    ) -> set[Map]:
+        """The `first` kernels, and each that `takes` a buffer which one of these `gives`."""
+        found, buffers = set[Map](), set[Buffer]()
+        joining = list(first)
+        while joining:
+            found.update(joining)
+            buffers.update(*map(gives, joining))
+            joining = [x for x in self._part.kernels if x not in found and not buffers.isdisjoint(takes(x))]
+        return found
+
+
+def _sums(kernel: Map) -> bool:
+    return any(isinstance(x, Fold | Dot) for x in walk(kernel.scalars))
+
+
+def _with_stacks(whole: Part, groups: Sequence[Collection[Map]], time: Symbol) -> list[Part]:
+    """Makes a part of each group of kernels. It stacks the values that later ones load."""
+    parts, stacks = [], dict[Buffer, Buffer]()
+
+    def place(buffer: Buffer, offset: Dim) -> tuple[Buffer, Dim]:
+        return (
+            (stacks[buffer], position(time) * buffer.size + offset) if buffer in stacks else (buffer, offset)
+        )
+
+    for n, group in enumerate(groups):
+        kernels = [relocated(x, place) for x in whole.kernels if x in group]
+        written = {buffer for kernel in kernels for buffer in stored(kernel)}
+        states = [state for state in whole.states if state.following.buffer in written]
+        written.update(state.current.buffer for state in states)
+        later = (x for x in whole.kernels if any(x in other for other in groups[n + 1 :]))
+        for buffer in dict.fromkeys(y for x in later for y in loaded(x) if y in written):
+            stacks[buffer], axis = (
+                Buffer(buffer.dtype, buffer.size * extent(time)),
+                new_axis("copied", buffer.size),
+            )
+            kernels.append(
+                Map(moving(axis), (Store(*place(buffer, position(axis)), Load(buffer, position(axis))),))
+            )
+        parts.append(Part(kernels, states, {*whole.stacks, *stacks.values()}))
+    return parts
