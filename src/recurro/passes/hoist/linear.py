@@ -201,6 +201,7 @@ class _Parts:
         found = in_chunks_of_steps(smaller, graph, operands, self.device) or _unchunked(
             smaller, graph, operands
         )
+        builder.sources = own.sources  # Fission leaves those of its last part.
         stacked = found[len(carries) :]
         stacked = list(map(rows.restored, wanted, stacked)) if rows else stacked
         return dict(zip(carries, found, strict=False)), dict(zip(wanted, stacked, strict=True))
