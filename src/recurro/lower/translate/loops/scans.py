@@ -53,7 +53,7 @@ def scan(
     except Misfit as misfit:
         if op.is_packed:
             raise UnsupportedError(f"a packed scan must be fused, but {misfit}") from None
-        translation.as_loop(misfit)
+        translation.as_loop(misfit.with_traceback(None))
     return translation.results()
 
 
