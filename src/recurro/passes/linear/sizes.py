@@ -24,8 +24,14 @@ def chunk_size(carry: LinearCarry, steps: Dim, device: str, guards: Guards) -> i
     looped = [x for x in carry.updates if x.feedback]
     if carry.has_column_systems:
         return 8 if len(looped) == 1 else 4
-    size = 64 if device == "cuda" else 16
+    size = _gpu_size(carry) if device == "cuda" else 16
     return max(size >> max(len(looped) - 1, 0).bit_length(), 8)
+
+
+def _gpu_size(carry: LinearCarry) -> int:
+    """A gate for each channel needs a scaled copy of the keys for each doubling of the chunk."""
+    has_channel_gates = any(x and carry.own_labels(x) for x in (carry.key_gate, carry.value_gate))
+    return 32 if has_channel_gates else 64
 
 
 def likely_size(size: Dim, guards: Guards) -> int:

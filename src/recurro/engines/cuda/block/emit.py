@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 from recurro.engines.cuda.block.couriers import meet_couriers, write_couriers
 from recurro.engines.cuda.block.masks import MaskBit
+from recurro.engines.cuda.block.phases import copies_among
 from recurro.engines.cuda.block.schedule import BlockSchedule
 from recurro.engines.cuda.block.spread import COPYING_THREADS
-from recurro.engines.cuda.block.steps import Copy, accesses_of, most
+from recurro.engines.cuda.block.steps import accesses_of, most
 from recurro.engines.cuda.block.tasks import Barrier, Part, Passes, Task, tasks_in
 from recurro.engines.cuda.block.teams import BlockTeam
 from recurro.engines.cuda.block.writer import BlockWriter
@@ -43,9 +44,8 @@ class _KernelWriter:
         self._workers = BlockTeam(self._code, schedule, context, range(schedule.threads))
         self._threads = schedule.threads + COPYING_THREADS * bool(schedule.rings)
         self._at_once = context.target.processors * schedule.resident
-        #: Whether there are copies that the next barrier must wait for.
-        self._is_copying = False
-        self._unpublished = set[Buffer]()
+        #: What copies that are under way store, and what else has been stored since the last fence.
+        self._arriving, self._unpublished = set[Buffer](), set[Buffer]()
 
     def write(self) -> Generated:
         """With buffers in global memory there are only as many blocks as run at once, which take turns."""
@@ -54,7 +54,7 @@ class _KernelWriter:
             code.point(buffer, f"shared_memory() + {address}")
         scalars = walk(x for task in tasks_in(schedule.parts) for x in task.kernel.scalars)
         for word in dict.fromkeys(word for x in scalars if isinstance(x, MaskBit) for word in x.words):
-            code.remember(word, code.let("u32", f"pinned(*({code.address(word.buffer, word.offset)}))"))
+            code.remember(word, code.let("u32", f"fetched({code.address(word.buffer, word.offset)})"))
         if schedule.spilled:
             self._spill(fewer := minimum(blocks, self._at_once))
             with code.loop("item", blocks, "blockIdx.x", "gridDim.x") as item:
@@ -106,33 +106,26 @@ class _KernelWriter:
             self._code.bind_digits(first, _divisors(first, self._schedule.parts), number)
             yield
 
-    def _prefetch(self, copies: Sequence[Task], number: str) -> None:
+    def _prefetch(self, number: str) -> None:
         """Asks for what the block that will take this one's place copies first."""
         if self._schedule.resident <= _FEW_RESIDENT:
             with self._in_item(f"{number} + {self._at_once}", if_any=True):
-                for task in copies:
+                for task in copies_among(self._schedule.parts, self._schedule.layouts, inward=True):
                     self._workers.writer(task).prefetch()
 
-    def _parts(self, parts: Sequence[Part], declared: Collection[Buffer], number: str | None = None) -> None:
-        """A buffer in registers is declared inside a loop if it can be, so that no pass hands it on."""
+    def _parts(self, parts: Sequence[Part], declared: Collection[Buffer], item: str | None = None) -> None:
+        """A buffer in registers is declared inside a loop if it can be, so that no pass hands it on.
+
+        Given the number of the `item`, it prefetches for a later one before its first barrier.
+        """
         code, known = self._code, set(declared)
-        for part in parts:
+        for n, part in enumerate(parts):
             if isinstance(part, Barrier):
-                if number is not None and self._is_copying:
-                    self._prefetch(
-                        [
-                            x
-                            for x in parts
-                            if isinstance(x, Task)
-                            and isinstance(x.kernel, Copy)
-                            and x.stores <= code.own.keys()
-                        ],
-                        number,
-                    )
-                    number = None
-                self._meet()
+                if item is not None:
+                    self._prefetch(item)
+                item = None
+                self._meet(_first_phase(parts[n + 1 :]))
                 continue
-            self._unpublished |= part.stores
             others = frozenset().union(*(x.loads | x.stores for x in parts if x is not part))
             for buffer, count in self._schedule.registers.items():
                 if buffer in part.stores - known and (isinstance(part, Task) or buffer in others):
@@ -142,12 +135,13 @@ class _KernelWriter:
                 self._passes(part, known)
             else:
                 (writer := self._workers.writer(part)).write()
-                self._is_copying |= writer.is_direct
+                (self._arriving if writer.is_direct else self._unpublished).update(part.stores)
 
-    def _meet(self) -> None:
-        if self._is_copying:
+    def _meet(self, following: Sequence[Part]) -> None:
+        """It waits for the copies that are under way only if the `following` parts need one."""
+        if any(part.loads & self._arriving for part in following):
             self._code.line("commit_copies(), wait_for_copies();")
-        self._is_copying = False
+            self._unpublished, self._arriving = self._unpublished | self._arriving, set()
         self._publish()
         self._workers.meet(1, self._schedule.threads)
 
@@ -163,19 +157,19 @@ class _KernelWriter:
             self._unpublished |= passes.stores
             if rings:
                 meet_couriers(self._workers)
-                if _begins_with_groups(passes.parts):
+                if any(x.by == "groups" for task in tasks_in(_first_phase(passes.parts)) for x in task.terms):
                     self._publish()
             else:
-                self._meet()
+                self._meet(())
             with code.in_pass(passes.loop, number), self._workers.in_rings(rings, number):
                 self._parts(passes.parts, declared)
+        self._unpublished |= passes.stores
         if rings:
             meet_couriers(self._workers)
 
 
-def _begins_with_groups(parts: Sequence[Part]) -> bool:
-    first = itertools.takewhile(lambda part: not isinstance(part, Barrier), parts)
-    return any(term.by == "groups" for task in tasks_in(first) for term in task.terms)
+def _first_phase(parts: Sequence[Part]) -> list[Part]:
+    return list(itertools.takewhile(lambda part: not isinstance(part, Barrier), parts))
 
 
 def _divisors(item: Symbol, parts: Sequence[Part]) -> list[Dim]:

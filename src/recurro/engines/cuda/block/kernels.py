@@ -1,5 +1,5 @@
-"""Writes one task of a block. It computes all the results of a thread's turns before it stores any, since the
-compiler moves no load from shared memory ahead of a store.
+"""Writes one task of a block. A thread computes many results before it stores any, since the compiler
+moves no load from shared memory ahead of a store.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,6 +24,8 @@ from recurro.ops.primitives.reductions import identity
 #: A recurrence computes this many steps before it stores them, and loads this many steps at once.
 _STEPS, _RUN = 16, 4
 _UNROLLED_STEPS = 64
+#: A thread of a map holds no more results than this.
+_RESULTS = 32
 #: The bytes that one prefetch brings.
 _LINE = 64
 
@@ -70,16 +72,20 @@ class TaskWriter:
                 self._fold(kernel)
 
     def _map(self, sums: Mapping[int, str]) -> None:
-        code, stores, turns = self._code, self._kernel.stores, self._turns
-        arrays = code.results(stores, turns)
-        with code.points(turns, self._guards, [store.value for store in stores]):
-            scalars = replace(
-                self._scalars, sums={n: sum_at(code, array, turns) for n, array in sums.items()}
-            )
+        code, stores = self._code, self._kernel.stores
+        held, turns = sum(x.buffer not in self._schedule.registers for x in stores), self._turns
+        while len(turns) > 2 and held * most_points(turns) > _RESULTS:
+            turns = turns[1:]
+        with code.over(self._turns[: -len(turns)]), code.block():
+            arrays = code.results(stores, turns)
+            with code.points(turns, self._guards, [store.value for store in stores]):
+                scalars = replace(
+                    self._scalars, sums={n: sum_at(code, x, self._turns) for n, x in sums.items()}
+                )
+                for store, array in zip(stores, arrays, strict=True):
+                    code.line(f"{code.element(array, turns)} = {scalars(store.value)};")
             for store, array in zip(stores, arrays, strict=True):
-                code.line(f"{code.element(array, turns)} = {scalars(store.value)};")
-        for store, array in zip(stores, arrays, strict=True):
-            code.put(store, array, turns, self._guards)
+                code.put(store, array, turns, self._guards)
 
     def _fold(self, kernel: PartialFold) -> None:
         code, (store,), spread = self._code, kernel.stores, self._spread

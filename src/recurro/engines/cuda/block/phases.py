@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from recurro.engines.cuda.block.steps import Copy
+from recurro.engines.cuda.block.steps import Copy, most_points
 from recurro.engines.cuda.block.tasks import Barrier, Part, Passes, Task
 from recurro.engines.cuda.block.transfers import is_chunk_loop
 from recurro.lower.scalar import Buffer
@@ -13,23 +13,30 @@ from recurro.lower.scalar import Buffer
 _SMALL = 1024
 
 
+def copies_among(parts: Sequence[Part], own: Collection[Buffer], *, inward: bool) -> tuple[Task, ...]:
+    """The widest come first, since a thread waits for a narrow one before it starts the next."""
+    copies = (x for x in parts if isinstance(x, Task) and isinstance(x.kernel, Copy))
+    found = [x for x in copies if x.stores.isdisjoint(own) != inward]
+    return tuple(sorted(found, key=lambda x: -most_points(x.spread.turns[-1:])))
+
+
 def with_early_copies(parts: Sequence[Part], own: Collection[Buffer]) -> list[Part]:
     """Starts the copies into the block at its start. Those of a loop over chunks go to couriers."""
     loaded = frozenset().union(*(part.loads for part in parts))
 
-    def copies(parts: Sequence[Part], inward: bool) -> tuple[Task, ...]:
-        found = (x for x in parts if isinstance(x, Task) and isinstance(x.kernel, Copy))
-        return tuple(x for x in found if x.stores.isdisjoint(own) != inward)
-
     def changed(part: Part) -> Part:
         if not (isinstance(part, Passes) and is_chunk_loop(part.loop)):
             return part
-        ahead, others = copies(part.parts, True), [x for x in parts if x is not part]
+        ahead, others = copies_among(part.parts, own, inward=True), [x for x in parts if x is not part]
         taken = frozenset().union(*(x.stores for x in ahead), *(x.loads | x.stores for x in others))
-        behind = tuple(x for x in copies(part.parts, False) if not (x.loads & taken or x.stores & loaded))
+        behind = tuple(
+            x
+            for x in copies_among(part.parts, own, inward=False)
+            if not (x.loads & taken or x.stores & loaded)
+        )
         return Passes(part.loop, tuple(x for x in part.parts if x not in ahead + behind), ahead, behind)
 
-    early = copies(parts, True)
+    early = copies_among(parts, own, inward=True)
     return [*early, *(changed(part) for part in parts if part not in early)]
 
 

@@ -1,5 +1,6 @@
 """Chooses a block's threads, how early it copies and computes, and where its buffers lie."""
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,11 +13,11 @@ from recurro.engines.cuda.block.masks import with_masks_in_bits
 from recurro.engines.cuda.block.memory import in_registers, in_shared_memory
 from recurro.engines.cuda.block.phases import in_phases, with_early_copies
 from recurro.engines.cuda.block.spread import COPYING_THREADS
-from recurro.engines.cuda.block.steps import expanded, in_one_stage, in_rows, kernels_in, most
+from recurro.engines.cuda.block.steps import expanded, in_one_stage, in_rows, kernels_in, most_points
 from recurro.engines.cuda.block.tasks import Part, Passes, Task, as_tasks, private_buffers
 from recurro.engines.cuda.block.transfers import is_chunk_loop, with_copies
 from recurro.engines.cuda.context import CudaContext
-from recurro.lower.kernels import Kernel, Map, Recurrence, Step, stored
+from recurro.lower.kernels import Contraction, Kernel, Map, Recurrence, Step
 from recurro.lower.scalar import Buffer
 
 _REGISTERS, _THREAD_REGISTERS = 1 << 16, 255
@@ -25,6 +26,7 @@ _SPARE_REGISTERS = 40
 #: The shared memory that the system takes for each block.
 _RESERVED_BYTES = 1024
 _MOST_RESIDENT = 4
+_FEW_THREADS = 128
 _ANY_GROWTH = 1 << 30
 
 
@@ -81,19 +83,26 @@ def choose_schedule(
     steps = with_stored_factors(list(expanded(steps, _plain)), context)
     has_loop = any(map(is_chunk_loop, steps))
     wanted = min(-(-blocks // context.target.processors), _MOST_RESIDENT) if has_loop else _MOST_RESIDENT
-    planner = _Planner(steps, outer, threads_for(steps, outer, wanted), context)
-    options = [(x, n) for x in (_IN_LOOPS if has_loop else _IN_ONE_PASS) for n in range(1, wanted + 1)]
-    for order, resident in sorted(options, key=lambda x: -x[0].worth * x[1]):
-        if (schedule := planner.plan(order, resident)) and not schedule.spilled:
-            return schedule
+    orders = _IN_LOOPS if has_loop else _IN_ONE_PASS
+    options = sorted(itertools.product(orders, range(1, wanted + 1)), key=lambda x: -x[0].worth * x[1])
+    for threads, least in threads_for(steps, has_loop):
+        planner = _Planner(steps, outer, threads, context)
+        for order, resident in options:
+            if resident >= least and (schedule := planner.plan(order, resident)) and not schedule.spilled:
+                return schedule
     schedule = planner.plan(_LATE, 1)
     assert schedule is not None
     return schedule
 
 
-def threads_for(steps: Sequence[Step], outer: Collection[Buffer], wanted: int) -> int:
-    sizes = (most(x.size) for kernel in kernels_in(steps) for x in stored(kernel) if x not in outer)
-    return 128 if max(sizes, default=0) <= 1024 else 256
+def threads_for(steps: Sequence[Step], has_loop: bool) -> list[tuple[int, int]]:
+    """The numbers of threads to try, each with the fewest resident blocks at which it is good.
+
+    One group of warps has the least overhead, and may keep left factors in registers.
+    """
+    products = (x for x in kernels_in(steps) if isinstance(x, Contraction))
+    largest = max((most_points((*x.batch, *x.rows, x.unit)) for x in products), default=0)
+    return [*[(_FEW_THREADS, 1 if has_loop else 3)] * (largest <= 32 * _FEW_THREADS), (2 * _FEW_THREADS, 1)]
 
 
 def _plain(kernel: Kernel) -> list[Step]:

@@ -76,6 +76,12 @@ INLINE void fetch_word(T* to, const T* from, bool exists, bool is_aligned) {
   piece.store(to, true);
 }
 
+INLINE u32 fetched(const u32* from) {
+  Vector<u32, 1> word;
+  fetch(word, from);
+  return word.at[0];
+}
+
 // Combines each value with those of the lanes whose numbers differ only in the bits LANES.
 template <int LANES, class T, int COUNT, class Combine>
 INLINE void fold_lanes(T (&values)[COUNT], Combine combine) {
