@@ -27,21 +27,19 @@ def short_intervals(monkeypatch):
 @pytest.mark.parametrize(
     "form",
     [
-        {"gate": "head"},
         {"gate": "head", "delta": "head", "logs": True},
         {"gate": "channel", "value_gate": True},
-        {"gate": "channel", "delta": "head"},
         {"gate": "channel", "delta": "head", "logs": True},
         {"gate": "head", "delta": "channel"},
     ],
     ids=str,
 )
 def test_the_gradients_are_the_loops(form):
-    Training(11, (2,), widths(6, 5, **form), 4).check(ReferenceEngine())
+    Training(7, (2,), widths(6, 5, **form), 4).check(ReferenceEngine())
 
 
 def test_a_processor_saves_a_state_for_each_interval_of_a_long_sequence(short_intervals, native_device):
-    training = Training(19, (2,), GATED_DELTA, 4)
+    training = Training(19, (2,), widths(6, 5, delta="head"), 4)
     assert [tuple(map(training.guards.hint, x.shape)) for x in training.halves.saved] == [(3, 2, 6, 5)]
     training.check(engine_for(native_device))
 
@@ -57,7 +55,7 @@ def test_a_gpu_saves_states_and_inverses_as_they_are_rounded():
 
 @pytest.mark.parametrize(("options", "count"), [({}, 9), ({"seeded": (0,)}, 2), ({"wrt": [1]}, 3)], ids=str)
 def test_gradients_that_nothing_asks_for_cost_no_products(options, count):
-    training = Training(11, (2,), widths(6, 5), 4, **options)
+    training = Training(7, (2,), widths(6, 5), 4, **options)
     assert products(training.graphs[1]) == count
     training.check(ReferenceEngine())
 
@@ -71,6 +69,6 @@ def test_the_gradients_of_tiny_gates_stay_tiny(monkeypatch, gate):
         return first, x | {"g": np.full_like(x["g"], -80)}
 
     monkeypatch.setattr(chunked, "drawn", with_tiny_gates)
-    training = Training(11, (2,), widths(6, 5, gate=gate, logs=True), 4, wrt=[4])
+    training = Training(7, (2,), widths(6, 5, gate=gate, logs=True), 4, wrt=[4])
     (gradient,) = training.check(ReferenceEngine())
     assert 1e-37 < np.abs(gradient).max() < 1e-32

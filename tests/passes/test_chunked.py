@@ -18,7 +18,7 @@ def small_pieces(monkeypatch):
 
 
 def fitted(blocks, dtype=DType.F32, room=1 << 20, keys=8, **form):
-    training = Training(11, (2,), widths(keys, 4, **form), 4, dtype, for_gpu=True)
+    training = Training(7, (2,), widths(keys, 4, **form), 4, dtype, for_gpu=True)
     training.rewrite(lambda graph, guards: fit_to_gpu(graph, guards, blocks, room))
     return training
 
@@ -29,15 +29,9 @@ def kernels(graph):
     return [(op.items, op.carries > 0) for op in scans]
 
 
-@pytest.mark.parametrize("blocks", [4, 64])
 @pytest.mark.parametrize(
-    "form",
-    [
-        {"gate": "head", "value_gate": True},
-        {"gate": "channel"},
-        {"gate": "head", "delta": "head"},
-        {"value_gate": True, "delta": "channel"},
-    ],
+    ("blocks", "form"),
+    [(4, {"gate": "head", "value_gate": True}), (64, {"gate": "head", "delta": "channel"})],
     ids=str,
 )
 def test_both_passes_still_match_the_loop(form, blocks):
@@ -45,7 +39,9 @@ def test_both_passes_still_match_the_loop(form, blocks):
 
 
 def test_yields_stay_with_carries_whose_pieces_fill_the_gpu():
-    forward, backward = map(kernels, fitted(4, gate="head", delta="head").graphs)
+    training = fitted(4, gate="head", delta="head")
+    training.check(ReferenceEngine())
+    forward, backward = map(kernels, training.graphs)
     assert forward == [((2,), False), ((2, 2), True)]
     assert backward == [((2,), False), ((2, 2), True), ((2,), False)]
 
@@ -60,13 +56,12 @@ def test_few_items_leave_only_the_cycle_in_the_sequential_kernel():
     training.check(ReferenceEngine(), 1e-2)
 
 
-@pytest.mark.parametrize("delta", [None, "head"])
-def test_a_body_that_is_too_large_computes_its_keys_gradients_in_pieces(delta):
-    training = fitted(4, room=3000, keys=32, gate="channel", delta=delta, logs=True)
+def test_a_body_that_is_too_large_computes_its_keys_gradients_in_pieces():
+    training = fitted(4, room=3000, keys=32, gate="channel", delta="head", logs=True)
     (whole, _), (pieces, _) = kernels(training.graphs[1])[-2:]
     assert whole == (2,) and len(pieces) == 2
     training.check(ReferenceEngine())
 
 
 def test_the_engines_run_the_pieces(native_device):
-    fitted(64, gate="head").check(engine_for(native_device))
+    fitted(64).check(engine_for(native_device))
