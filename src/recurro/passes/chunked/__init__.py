@@ -1,1 +1,1 @@
-"""Passes that fit each `ChunkScan` to a GPU, which runs one as a kernel with a block for each item."""
+"""Passes that fit each `ChunkScan` to an engine. A GPU runs one as a kernel with a block for each item."""
