@@ -32,7 +32,7 @@ def test_the_engines_compile_both_passes_of_a_random_graph(seed, native_device):
         np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * np.abs(want).max(initial=1))
 
 
-@pytest.mark.parametrize("function", sorted(PARTIALS.keys() - {"select", "detach", "rescale"}))
+@pytest.mark.parametrize("function", sorted(PARTIALS.keys() - {"select", "detach", "rescale", "instead"}))
 def test_each_scalar_function_has_its_slope(function):
     draft = WideDraft()
     operands = [draft.input(9, values=np.abs(draft.numbers([9])) + 0.2) for _ in PARTIALS[function]]

@@ -27,6 +27,7 @@ from recurro.lower.translate.products.winograd import winograd
 from recurro.lower.translate.sorting import sort_graph
 from recurro.lower.views import Region, View, derived, filled
 from recurro.ops import primitives as p
+from recurro.ops.primitives.pointwise import GRADIENT_MARKS
 from recurro.ops.primitives.reductions import identity
 from recurro.ops.primitives.views import replaced
 
@@ -138,7 +139,7 @@ def _results(
         case p.While():
             return while_loop(block, op, bodies[0], operands, node.regions[0], homes)
         case p.If() | p.Sized():
-            return branch(block, node, bodies, operands, homes)
+            return branch(block, node, bodies, operands, homes, uses)
     if types[0].size == 0:
         return [filled(types[0].shape, 0, types[0].dtype)]
     if isinstance(op, p.Scatter):
@@ -167,7 +168,7 @@ def _result(block: Block, op: p.Primitive, operands: Sequence[View], result: Ten
             return _dims(block, op)
         case p.Iota():
             return View(dtype, shape, lambda i: Position(i[0]))
-        case p.Pointwise("detach" | "rescale"):
+        case p.Pointwise(function) if function in GRADIENT_MARKS:
             return operands[0]
         case p.Pointwise(function):
             return derived(dtype, shape, functools.partial(_apply, function, operands), operands)

@@ -40,10 +40,13 @@ def _sigmoid(x: Array) -> Any:
     return np.where(x < 0, small, 1) / (1 + small)
 
 
+#: The functions that give their first operand, and only steer gradients.
+GRADIENT_MARKS = ("detach", "rescale", "instead")
+
 #: Integer arithmetic wraps. Integer `div` rounds toward zero, `rem` takes the dividend's sign, and both give
 #: 0 for a divisor of 0. `min` and `max` keep NaN. `round` goes to even. A shift by the width or more, or by a
 #: negative count, shifts every bit out. `detach` changes nothing, and passes no gradient. `rescale(x, z)`
-#: is x, and has the gradients of x * exp(z - detach(z)).
+#: is x, and has the gradients of x * exp(z - detach(z)). `instead(x, z)` is x, and has the gradient of z.
 SCALAR_FUNCTIONS: Mapping[str, ScalarFunction] = {
     "add": ScalarFunction(2, NUMBERS, np.add),
     "sub": ScalarFunction(2, NUMBERS, np.subtract),
@@ -60,6 +63,7 @@ SCALAR_FUNCTIONS: Mapping[str, ScalarFunction] = {
     "round": ScalarFunction(1, FLOATS, np.rint),
     "detach": ScalarFunction(1, FLOATS, np.asarray),
     "rescale": ScalarFunction(2, FLOATS, lambda x, z: np.asarray(x)),
+    "instead": ScalarFunction(2, FLOATS, lambda x, z: np.asarray(x)),
     "sqrt": ScalarFunction(1, FLOATS, np.sqrt),
     "exp": ScalarFunction(1, FLOATS, np.exp),
     "expm1": ScalarFunction(1, FLOATS, np.expm1),

@@ -40,6 +40,7 @@ PARTIALS: Mapping[str, Partials] = {
     "ceil": (None,),
     "round": (None,),
     "detach": (None,),
+    "instead": (None, lambda g, y, x, z: g),
     "rescale": (lambda g, y, x, z: g, lambda g, y, x, z: g * x),
     "sqrt": (lambda g, y, x: g / (y + y),),
     "exp": (lambda g, y, x: g * y,),

@@ -117,7 +117,9 @@ class Tape:
         else:
             own = dict(zip(node.operands, operands, strict=True))
             # What only carries a gradient must not seem to be needed, or it might be saved.
-            given = node.operands[:1] if op == p.Pointwise("rescale") else node.outputs
+            given = (
+                node.operands[:1] if op in (p.Pointwise("rescale"), p.Pointwise("instead")) else node.outputs
+            )
             outputs = inline(self._builder, IRGraph(tuple(own), (node,), given), own.values())
 
             def pullback(gradients: Sequence[Tensor | None]) -> Sequence[Share | None]:

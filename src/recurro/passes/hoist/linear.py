@@ -4,7 +4,7 @@ A scan becomes three parts: what the state's gates and vectors need, the state's
 The first and the last are scans again, which may have such states of their own.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -14,8 +14,8 @@ from recurro.ir.graph import IRGraph, TensorType, Value
 from recurro.ir.guards import Guards
 from recurro.ops import control
 from recurro.ops import primitives as p
-from recurro.ops.array import flip
-from recurro.ops.builder import Builder, Tensor
+from recurro.ops.array import cast, flip, reduce
+from recurro.ops.builder import Builder, Tensor, pointwise
 from recurro.ops.folding import known_value
 from recurro.passes.batch import inline
 from recurro.passes.hoist.fission import fission
@@ -153,8 +153,11 @@ class _Parts:
         stacks |= found
         around = {x.value: self._tensor(x.value) for x in carry.leaves if x.value not in leaves}
         inner = {x: stacks[x] for x in leaves}
-        last[position], yields = chunked(op, carry, size, initial[position], lengths, inner, around)
-        stacks |= zip(results, yields, strict=True)
+        final, yields = chunked(op, carry, size, initial[position], lengths, inner, around)
+        if self.device == "cpu" and not op.is_packed:
+            stepwise = partial(self._scanned, [position], results, stacks, rows, _as_it_is)
+            final, *yields = _unless_spoiled([final, *yields], stepwise)
+        last[position], stacks = final, stacks | dict(zip(results, yields, strict=True))
         masked = {*handed, *results}
         others = [x for x in dict.fromkeys(body.outputs[op.carries :]) if x not in masked]
         finals, found = self._part(late, others, stacks, None)
@@ -180,31 +183,37 @@ class _Parts:
         stacks: Mapping[Value, Tensor],
         rows: RowPlaces | None,
     ) -> tuple[dict[int, Tensor], dict[Value, Tensor]]:
-        """Scans some carries, and gives their last values and the stacks of those `wanted`."""
-        op, body, builder = self.op, self.body, self.builder
-        if not (carries or wanted):
-            return {}, {}
+        """The last values of some carries, and the stacks of the values `wanted`."""
+
+        def build(op: p.Scan, body: IRGraph, operands: Sequence[Tensor]) -> list[Tensor]:
+            return in_chunks_of_steps(op, body, operands, self.device) or _unchunked(op, body, operands)
+
+        found = self._scanned(carries, wanted, stacks, rows, build) if carries or wanted else []
+        return dict(zip(carries, found, strict=False)), dict(zip(wanted, found[len(carries) :], strict=True))
+
+    def _scanned(
+        self,
+        carries: Sequence[int],
+        wanted: Sequence[Value],
+        stacks: Mapping[Value, Tensor],
+        rows: RowPlaces | None,
+        build: Callable[[p.Scan, IRGraph, Sequence[Tensor]], list[Tensor]],
+    ) -> list[Tensor]:
+        """Makes a smaller scan, whose sequences are the `stacks`, and has `build` give its results."""
+        op, body, own, count = self.op, self.body, Builder(self.builder.guards), len(carries)
         initial, _, invariants, lengths = op.split(self.operands)
         inputs = (*(body.inputs[n] for n in carries), *stacks, *body.inputs[op.carries + op.sequences :])
-        outputs = (*(body.outputs[n] for n in carries), *wanted)
-        own = Builder(builder.guards)
-        own.sources = builder.sources
+        outputs, own.sources = (*(body.outputs[n] for n in carries), *wanted), self.builder.sources
         part = IRGraph(inputs, tuple(body.nodes_for(outputs, set(inputs))), outputs)
         results = inline(own, part, [own.input(TensorType(x.dtype, x.shape)) for x in inputs])
-        if rows:
-            results[len(carries) :] = map(rows.rows_first, wanted, results[len(carries) :])
-        graph, first, sequences = own.finish(results), [initial[n] for n in carries], list(stacks.values())
-        smaller = control.scan_of(
-            graph, len(first), len(sequences), op.steps, op.reverse, op.masked, op.longest
+        graph = own.finish(
+            [*results[:count], *map(rows.rows_first, wanted, results[count:])] if rows else results
         )
-        operands = [*first, *sequences, *invariants, *([] if lengths is None else [lengths])]
-        found = in_chunks_of_steps(smaller, graph, operands, self.device) or _unchunked(
-            smaller, graph, operands
-        )
-        builder.sources = own.sources  # Fission leaves those of its last part.
-        stacked = found[len(carries) :]
-        stacked = list(map(rows.restored, wanted, stacked)) if rows else stacked
-        return dict(zip(carries, found, strict=False)), dict(zip(wanted, stacked, strict=True))
+        smaller = control.scan_of(graph, count, len(stacks), op.steps, op.reverse, op.masked, op.longest)
+        ends = [] if lengths is None else [lengths]
+        found = build(smaller, graph, [*(initial[n] for n in carries), *stacks.values(), *invariants, *ends])
+        self.builder.sources = own.sources  # Fission leaves those of its last part.
+        return [*found[:count], *map(rows.restored, wanted, found[count:])] if rows else found
 
     def _tensor(self, value: Value) -> Tensor:
         """The tensor of a constant, or of a value from one of the graphs around the scan."""
@@ -217,6 +226,26 @@ class _Parts:
         return Tensor(self.builder.proxy, value, next(scopes))
 
 
+def _unless_spoiled(results: Sequence[Tensor], stepwise: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
+    """A chunked scan's last state and yields, or those of its steps if that state is not finite.
+
+    The zeros of a chunk's matrices carry a NaN to earlier steps, and past a reset, and so always to the end.
+    Adding one keeps the test from seeming to depend on denormals.
+    """
+    spoiled = (
+        reduce("add", cast(results[0], results[0].dtype.computed_as) * 0, range(results[0].rank), keep=False)
+        + 1
+    )
+    chosen = control.branch(pointwise("eq", spoiled, spoiled), lambda: results, stepwise)
+    return [
+        pointwise("instead", x, y) if x.dtype.is_float else x for x, y in zip(chosen, results, strict=True)
+    ]
+
+
+def _as_it_is(op: p.Scan, body: IRGraph, operands: Sequence[Tensor]) -> list[Tensor]:
+    return operands[0].builder.emit_many(op, operands, [body])
+
+
 def _unchunked(op: p.Scan, body: IRGraph, operands: Sequence[Tensor]) -> list[Tensor]:
     """What is off the cycles is done for all steps at once. But lengths are left to a scan, which masks."""
     builder, (carries, sequences, invariants, _) = operands[0].builder, op.split(operands)
@@ -225,7 +254,7 @@ def _unchunked(op: p.Scan, body: IRGraph, operands: Sequence[Tensor]) -> list[Te
     ]
     is_large = max(sizes[: op.carries], default=0) > _LARGE_STATE * max(sizes[op.carries :])
     if is_large or (op.masked and (op.carries or not op.is_packed)):
-        return builder.emit_many(op, operands, [body])
+        return _as_it_is(op, body, operands)
     if not (op.reverse[0] and op.carries):
         return fission(builder, body, carries, sequences, invariants)
     results = fission(builder, body, carries, [flip(x, 0) for x in sequences], invariants)

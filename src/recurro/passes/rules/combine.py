@@ -13,6 +13,7 @@ from recurro.ops import primitives as p
 from recurro.ops.array import reduce, squeeze, transpose
 from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
 from recurro.ops.measuring import measured_symbols
+from recurro.ops.primitives.pointwise import GRADIENT_MARKS
 from recurro.passes.rules.driver import Rules, emit, made_by
 from recurro.passes.rules.mirrored import folded_filters
 from recurro.passes.rules.parted import repeated_part_once
@@ -109,7 +110,7 @@ def one_division_for_each_row(op: p.Pointwise, *operands: Tensor) -> Tensor | No
 @rule(p.Pointwise)
 def no_more_gradients(op: p.Pointwise, x: Tensor, *others: Tensor) -> Tensor | None:
     """Differentiating comes before combining."""
-    return x if op.function in ("detach", "rescale") else None
+    return x if op.function in GRADIENT_MARKS else None
 
 
 @rule(p.Reduce)

@@ -81,7 +81,7 @@ class _Rewriter(Builder):
         self.origins: dict[Tensor, tuple[p.Primitive, Sequence[Tensor]]] = {}
         #: How often the old graph used the values that a tensor stands for.
         self.uses: Counter[Tensor] = Counter()
-        self._rules = rules
+        self._rules, self._for_scans = rules, rules.for_scans
         self._shared: dict[Hashable, Tensor] = {}
         self._depth = 0
 
@@ -115,9 +115,8 @@ class _Rewriter(Builder):
         self, op: p.Primitive, operands: Sequence[Tensor], regions: Sequence[IRGraph] = ()
     ) -> list[Tensor]:
         if regions:
-            rule = self._rules.for_scans
-            found_results = rule(op, regions[0], operands) if rule and isinstance(op, p.Scan) else None
-            return found_results or super().emit_many(op, operands, regions)
+            results = self._try_scan_rule(op, regions[0], operands) if isinstance(op, p.Scan) else None
+            return results or super().emit_many(op, operands, regions)
         key = (repr(op), *operands)  # The text tells 0.0 from -0.0.
         if (found := self._shared.get(key)) is not None and self._is_open(found.scope):
             assert found.value.producer is not None
@@ -140,6 +139,13 @@ class _Rewriter(Builder):
                 break
         self._depth -= 1
         return result
+
+    def _try_scan_rule(self, op: p.Scan, body: IRGraph, operands: Sequence[Tensor]) -> list[Tensor] | None:
+        """The scans that the rule emits are not offered to it."""
+        rule, self._for_scans = self._for_scans, None
+        results = rule(op, body, operands) if rule else None
+        self._for_scans = rule
+        return results
 
     def _is_open(self, scope: Scope | None) -> bool:
         current: Scope | None = self._scope

@@ -28,7 +28,7 @@ ULPS |= {"atan": 3, "pow": 4, "erfc": 8}
 
 def functions_of(dtype):
     """The lowering drops `detach` and `rescale`."""
-    dropped = ("detach", "rescale")
+    dropped = ("detach", "rescale", "instead")
     return [name for name, spec in SCALAR_FUNCTIONS.items() if dtype in spec.dtypes and name not in dropped]
 
 

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from recurro.ir.dims import MAX_SIZE
-from recurro.ir.graph import IRGraph, Node
+from recurro.ir.graph import IRGraph, Node, Value
 from recurro.lower.kernels import Branch, Loop
+from recurro.lower.offsets import Index
 from recurro.lower.rewrite.finish import finished
+from recurro.lower.scalar import Load
 from recurro.lower.translate.block import Block
 from recurro.lower.translate.loops.bodies import (
     BodyTranslator,
@@ -49,16 +51,23 @@ def branch(
     arms: Sequence[BodyTranslator],
     operands: Sequence[View],
     homes: Mapping[int, Region],
+    uses: Mapping[Value, int],
 ) -> list[View]:
-    """Translates an `if` or a `sized`. Each runs one region once, after it has read its first operand."""
+    """Translates an `if` or a `sized`. Each runs one region once, after it has read its first operand.
+
+    `uses` counts the users of each value around it.
+    """
     scalar = Region.scratch(operands[0].dtype, ())
     block.fill(scalar, operands[0])
-    places = [homes.get(n) or Region.scratch(y.dtype, y.shape) for n, y in enumerate(node.outputs)]
+    kept = {n: _memory_of(block, operands[m]) for n, m in _passed_on(node, uses).items()}
+    places = [
+        homes.get(n) or kept.get(n) or Region.scratch(y.dtype, y.shape) for n, y in enumerate(node.outputs)
+    ]
     steps = []
     for arm, graph in zip(arms, node.regions, strict=True):
         inner = block.inner()
         for n, result in enumerate(arm(inner, operands[1:], homes_in(graph, homes))):
-            if n not in homes:
+            if n not in homes and not (n in kept and graph is node.regions[0]):
                 inner.fill(places[n], result)
         steps.append(tuple(finished(inner.steps, [place.buffer for place in places])))
     if node.op == p.Sized.name:
@@ -66,3 +75,36 @@ def branch(
     else:
         block.steps.append(Branch(scalar.buffer, steps[0], steps[1], block.sources))
     return [place.view for place in places]
+
+
+def _passed_on(node: Node, uses: Mapping[Value, int]) -> dict[int, int]:
+    """The results that an `if` takes as they are from a chunked scan, unless its second arm makes them anew.
+
+    Each comes with the position of that operand, whose memory nothing else reads.
+    """
+    if node.op != p.If.name:
+        return {}
+    (then, otherwise), found = node.regions, {}
+    for n, result in enumerate(then.outputs):
+        if result in then.inputs and then.outputs.count(result) == 1:
+            value = node.operands[1 + (m := then.inputs.index(result))]
+            while uses[value] == 1 and value.producer and _only_moves(value.producer):
+                value = value.producer.operands[0]
+            is_own = uses[value] == 1 and value.producer and value.producer.op == p.ChunkScan.name
+            if is_own and otherwise.inputs[m] not in otherwise.used():
+                found[n] = 1 + m
+    return found
+
+
+def _only_moves(node: Node) -> bool:
+    is_flip = node.op == p.Slice.name and node.outputs[0].shape == node.operands[0].shape
+    return is_flip or node.op in (p.Reshape.name, p.Transpose.name)
+
+
+def _memory_of(block: Block, view: View) -> Region:
+    def load(index: Index) -> Load:
+        found = view.at(index)
+        assert isinstance(found, Load)
+        return found
+
+    return Region(load(block.index(view.shape)).buffer, view.shape, lambda index: load(index).offset)
