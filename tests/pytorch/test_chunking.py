@@ -4,7 +4,8 @@
 import pytest
 
 torch = pytest.importorskip("torch")
-from torch.utils._pytree import tree_leaves
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils._pytree import tree_leaves, tree_map
 
 from recurro.compiler.pipeline import Request, run_passes
 from recurro.engines.reference import Interpreter
@@ -15,11 +16,12 @@ from recurro.ir.dtype import DType
 from recurro.ir.signature import Port
 from recurro.ops import primitives as p
 from recurro.passes.differentiate import differentiate
+from recurro.passes.hoist.linear import ChunkTarget
 from recurro.torch import Recurrent
 from recurro.torch.cells.serving import serve
 from support import linear_cells as cells
 from support.linear_cells import CHUNKED, NOT_CHUNKED, drawn
-from support.torch_cells import assert_all_close, loop
+from support.torch_cells import assert_all_close, doubles, loop, with_gradients
 
 
 def name_of(cell):
@@ -40,7 +42,9 @@ def passed(cell, x, state, lengths=None, reverse=False, device="cpu"):
         for n, y in enumerate(service.inputs)
     ]
     request = Request(service.entry.trace.source, ports, {steps: len(x["q"])})
-    return run_passes(request, simplifying=("simplify", "dead-code"), chunks_for=device), service.inputs
+    return run_passes(
+        request, simplifying=("simplify", "dead-code"), chunks_for=ChunkTarget(device, True)
+    ), service.inputs
 
 
 def check(cell, x, state, lengths=None, reverse=False, device="cpu", gradients=False):
@@ -96,12 +100,6 @@ def test_rows_that_meet_are_not_chunked_if_they_have_lengths():
     assert "does not keep them apart" in verdict.reason
 
 
-def test_a_few_steps_stay_steps_in_a_variant_of_their_own():
-    short, long = (passed(cells.gla, *drawn(cells.gla, steps))[0] for steps in (3, 40))
-    assert [x.size > 0 for unit in (short, long) for x in unit.verdicts.values()] == [False, True]
-    assert not short.signature.holds(dict.fromkeys(short.guards.hints, 40))
-
-
 def test_a_step_that_a_mask_skips_may_hold_nan():
     x, state = drawn(cells.skips_steps)
     skipped = (x["beta"] > 0.7)[..., None]
@@ -117,3 +115,36 @@ def test_what_only_rounds_or_scales_a_sequence_is_done_in_the_chunks():
     graph = passed(cells.gated_delta, x, state, device="cuda")[0].graph
     (node,) = (node for node in graph.nodes if node.op == p.ChunkScan.name)
     assert {y.dtype for y in (*node.operands[1:], *node.outputs[1:])} == {DType.BF16, DType.BOOL}
+
+
+def test_a_nan_reaches_no_earlier_step_and_does_not_outlive_a_reset():
+    x, state = drawn(cells.resets, steps=40, dtype=torch.float32)
+    x["v"].data[20, 0, 1] = torch.nan
+    layer, expected = Recurrent(cells.resets), loop(cells.resets, x, state)
+    assert expected[0][20].isnan().any() and not expected[1].isnan().any()
+    torch.testing.assert_close(layer(x, state), expected, equal_nan=True, atol=1e-4, rtol=1e-4)
+    assert "chunked: Recurrent in chunks of 16 steps" in layer.explain().summary()
+
+
+def test_packed_rows_are_chunked_without_padding():
+    def cell(x, state):
+        q, k, v, a = x.unflatten(1, (4, 2, 4)).unbind(1)
+        return cells.gla({"q": q, "k": k, "v": v, "a": a.sigmoid()}, state)
+
+    x, state, lengths = doubles(35, 3, 32), doubles(3, 2, 4, 4), torch.tensor([17, 35, 1])
+    layer = Recurrent(cell, reverse=True)
+    y, last = layer(pack_padded_sequence(x, lengths, enforce_sorted=False), state)
+    assert layer._traces.program.key.startswith("packed") and layer.explain().recurrences[0].chunk
+    expected = with_gradients(loop(cell, x, state, lengths, reverse=True), [x, state])
+    assert_all_close(with_gradients((pad_packed_sequence(y)[0], last), [x, state]), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cell", [*CHUNKED, *NOT_CHUNKED], ids=name_of)
+def test_a_gpu_gives_the_outputs_and_the_gradients_of_the_loop(cell):
+    number = [*CHUNKED, *NOT_CHUNKED].index(cell)
+    x, state = drawn(cell, steps=150 if cell in CHUNKED else 9, keys=33, values=20)
+    lengths, reverse = torch.tensor([len(x["q"]), 7]) if number % 3 == 0 else None, number % 2 == 1
+    own = tree_map(lambda y: y.detach().float().cuda().requires_grad_(), (x, state))
+    got = with_gradients(Recurrent(cell, reverse=reverse)(*own, lengths), own)
+    assert_all_close(got, with_gradients(loop(cell, x, state, lengths, (), reverse), (x, state)), 1e-4)

@@ -29,7 +29,7 @@ from recurro.ops.verify import verify
 from recurro.passes.chunked.fitting import fit_to_cpu, fit_to_gpu
 from recurro.passes.convolved import in_place_operands
 from recurro.passes.dead_code import remove_dead_code
-from recurro.passes.hoist.linear import Verdict, chunk_linear_scans
+from recurro.passes.hoist.linear import ChunkTarget, Verdict, chunk_linear_scans
 from recurro.passes.ranges import narrow_ranges
 from recurro.passes.rules.combine import COMBINE
 from recurro.passes.rules.narrow import WEIGHT_DTYPES, narrow_weights
@@ -93,7 +93,7 @@ def run_passes(
     ranges: bool = False,
     differentiate: Pass | None = None,
     simplifying: Sequence[str] | None = None,
-    chunks_for: str | None = None,
+    chunks_for: ChunkTarget | None = None,
     precision: str | None = None,
     lift: tuple[str, Pass] | None = None,
     lay_out: Callable[[Signature], Signature] | None = None,
@@ -104,7 +104,7 @@ def run_passes(
 
     With `ranges`, the signature has new symbols, whose ranges are as narrow as the guards allow.
     `simplifying` names graph passes in place of the usual ones. Linear recurrences are chunked for the
-    `engine`, or without one for the device that `chunks_for` names. A `precision` of 16 bits rounds the
+    `engine`, or without one as `chunks_for` says. A `precision` of 16 bits rounds the
     weights, and an engine that multiplies bfloat16 faster has the other factor of such weights rounded too.
     `lift` is `hoist` or `batch`, with its name. `lay_out` says how the caller holds the inputs and outputs.
     Without an `engine` the run ends with the graph, and unless it `emits` code, with the lowered program.
@@ -123,17 +123,17 @@ def run_passes(
     names = DEFAULT_PASSES if simplifying is None else simplifying
     unit = _simplified(unit, names, watch)
     target = engine() if engine else None
-    if isinstance(start, Request) and (device := target.name if target else chunks_for) in ("cpu", "cuda"):
-        graph, verdicts = chunk_linear_scans(unit.graph, unit.guards, device)
-        unit = unit._replace(
-            signature=replace(unit.signature, guards=unit.guards.recorded), verdicts=verdicts
-        )
-        if graph is not unit.graph:
-            unit = _simplified(watch.graph("chunk", unit._replace(graph=graph)), names, watch)
     lowering = LoweringOptions() if target is None or isinstance(target, ReferenceEngine) else target.lowering
     if lowering.weights_in_place and isinstance(start, Request) and not (lift or differentiate):
         graph = with_single_steps_inlined(unit.graph, unit.guards)
         unit = unit if graph is unit.graph else watch.graph("single-steps", unit._replace(graph=graph))
+    if target and not isinstance(target, ReferenceEngine):
+        chunks_for = ChunkTarget(target.name)
+    if chunks_for and isinstance(start, Request):
+        graph, verdicts = chunk_linear_scans(unit.graph, unit.guards, chunks_for)
+        unit = unit._replace(verdicts=verdicts)
+        if graph is not unit.graph:
+            unit = _simplified(watch.graph("chunk", unit._replace(graph=graph)), names, watch)
     if (dtype := WEIGHT_DTYPES.get(precision)) and isinstance(start, Request):
         fed = lowering.keeps_narrow(dtype)
         graph = narrow_weights(unit.graph, unit.guards, dtype, start.source.graph, fed=fed)

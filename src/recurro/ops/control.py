@@ -10,7 +10,8 @@ from typing import TypeAlias
 from recurro.ir.dims import Dim, Shape
 from recurro.ir.graph import IRGraph, TensorType, Value
 from recurro.ops import primitives as p
-from recurro.ops.builder import Builder, Tensor
+from recurro.ops.array import iota, narrow
+from recurro.ops.builder import Builder, Tensor, reshape
 
 Step: TypeAlias = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 ChunkResults: TypeAlias = tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]
@@ -121,3 +122,11 @@ def branch(
         for graph, captures in arms
     ]
     return builder.emit_many(p.If(), [condition, *operands], regions)
+
+
+def is_below(builder: Builder, size: Dim, limit: int) -> Tensor:
+    """Tests at run time a size that is at least 1.
+
+    A comparison of dims would be settled now, by a guard, and the other calls would then compile again.
+    """
+    return reshape(narrow(iota(builder, size), 0, size - 1, 1), ()) < limit - 1

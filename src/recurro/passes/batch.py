@@ -54,8 +54,8 @@ class Batcher:
                 return op.single_step(partial(self.graph, node.regions[0]), operands, self._reshaped)
             case p.Scan() if is_shared or not op.is_packed:
                 return self.scan(op, node.regions[0], operands)
-            case p.ChunkScan() if not is_shared:
-                return self._chunk_scan(op, node.regions, operands)
+            case p.ChunkScan():
+                return self._chunk_scan(op, node.regions[0].copied(), operands)
             case p.If() if operands[0].axis is None:
                 return self._branch(node, operands[0].tensor, operands[1:])
             case p.While(count) if is_shared:
@@ -91,12 +91,12 @@ class Batcher:
         results = control.branch(condition, lambda: arm(node.regions[0]), lambda: arm(node.regions[1]))
         return [Members(x, 0 if n in varying else None) for n, x in enumerate(results)]
 
-    def _chunk_scan(
-        self, op: p.ChunkScan, regions: Sequence[IRGraph], operands: Sequence[Members]
-    ) -> list[Members]:
+    def _chunk_scan(self, op: p.ChunkScan, body: IRGraph, operands: Sequence[Members]) -> list[Members]:
         """The members become items."""
+        if all(x.axis is None for x in operands):
+            return list(map(Members, self._builder.emit_many(op, [x.tensor for x in operands], [body])))
         tensors = [x.along(int(n >= op.carries), self._size) for n, x in enumerate(operands)]
-        results = self._builder.emit_many(replace(op, items=(self._size, *op.items)), tensors, regions)
+        results = self._builder.emit_many(replace(op, items=(self._size, *op.items)), tensors, [body])
         return [Members(x, int(n >= op.carries)) for n, x in enumerate(results)]
 
     def _reshaped(self, x: Members, shape: tuple[Dim, ...]) -> Members:

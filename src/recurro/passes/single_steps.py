@@ -10,9 +10,9 @@ from recurro.ir.dims import Dim, bounds, product
 from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
-from recurro.ops.array import iota, narrow
+from recurro.ops.array import narrow
 from recurro.ops.builder import Builder, Tensor, broadcast_to, reshape
-from recurro.ops.control import branch
+from recurro.ops.control import branch, is_below
 from recurro.passes.batch import inline
 
 #: A state is large if it has this many times the elements of something that a step yields.
@@ -63,6 +63,6 @@ def _stepped(builder: Builder, node: Node, operands: Sequence[Tensor]) -> list[T
 
     if op.steps == 1:
         return one_step()
-    # A comparison of dims would be settled now, by a guard, and the other calls would then compile again.
-    is_single = reshape(narrow(iota(builder, op.steps), 0, op.steps - 1, 1), ()) < 1
-    return branch(is_single, one_step, lambda: builder.emit_many(op, operands, node.regions))
+    return branch(
+        is_below(builder, op.steps, 2), one_step, lambda: builder.emit_many(op, operands, node.regions)
+    )

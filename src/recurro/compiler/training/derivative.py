@@ -21,6 +21,7 @@ from recurro.ops.builder import Builder
 from recurro.ops.primitives import Scan, primitive_of
 from recurro.passes.batch import inline
 from recurro.passes.differentiate import differentiate
+from recurro.passes.hoist.linear import ChunkTarget
 from recurro.passes.substitution import with_dims
 from recurro.plan.cache import digest_of
 
@@ -36,7 +37,7 @@ class PassGraphs:
             self._unit = run_passes(
                 Request(source, key.ports, key.hints),
                 simplifying=_PASSES_BEFORE,
-                chunks_for="cuda" if for_gpu else "cpu",
+                chunks_for=ChunkTarget("cuda" if for_gpu else "cpu", bool(how.wrt)),
             )
         if for_gpu and not how.wrt and not how.steady:
             self._unit = self._unit._replace(graph=_with_single_steps_inlined(self._unit))

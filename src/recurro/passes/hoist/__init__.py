@@ -9,7 +9,8 @@ from recurro.ops.builder import Builder, Tensor
 from recurro.passes.chunking import Chunking, in_chunks
 from recurro.passes.hoist.carries import split_carries
 from recurro.passes.hoist.fission import fission
-from recurro.passes.hoist.linear import first_linear_state, in_chunks_of_steps
+from recurro.passes.hoist.linear import ChunkTarget, in_chunks_of_steps
+from recurro.passes.linear.choice import first_linear_state
 
 #: A multiple of the steps in any chunk of a linear state.
 _STEPS_TOGETHER = 64
@@ -36,7 +37,7 @@ def hoist(
 
     def chunk(inner: Builder, inputs: list[Tensor]) -> list[Tensor]:
         own = replace(op, steps=inputs[count].shape[0])
-        found = in_chunks_of_steps(own, body, inputs, device) if device and linear else None
+        found = in_chunks_of_steps(own, body, inputs, ChunkTarget(device)) if device and linear else None
         return found or fission(inner, body, inputs[:count], inputs[count:moving], inputs[moving:])
 
     rows = max(chunking.rows(body, linear), 2)

@@ -5,33 +5,38 @@ The first and the last are scans again, which may have such states of their own.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from recurro.ir.dims import product, provably_nonnegative
+from recurro.ir.dims import product
 from recurro.ir.graph import IRGraph, TensorType, Value
 from recurro.ir.guards import Guards
 from recurro.ops import control
 from recurro.ops import primitives as p
-from recurro.ops.array import cast, flip, reduce
-from recurro.ops.builder import Builder, Tensor, pointwise
+from recurro.ops.array import flip
+from recurro.ops.builder import Builder, Tensor
 from recurro.ops.folding import known_value
 from recurro.passes.batch import inline
 from recurro.passes.hoist.fission import fission
+from recurro.passes.linear.choice import Choice, chosen_carry, inner_leaves
 from recurro.passes.linear.chunked import chunked
 from recurro.passes.linear.expressions import Obstacle
-from recurro.passes.linear.finding import linear_carry
-from recurro.passes.linear.form import LinearCarry
-from recurro.passes.linear.labels import Label
-from recurro.passes.linear.reading import Surroundings
 from recurro.passes.linear.rows import RowPlaces
-from recurro.passes.linear.sizes import chunk_size, likely_size
+from recurro.passes.linear.sizes import likely_size
+from recurro.passes.linear.stepwise import unless_short, unless_spoiled
 from recurro.passes.rules.driver import Rules
 
 _VIEWS = frozenset(op.name for op in (p.Reshape, p.Transpose, p.Broadcast, p.Slice))
 #: A remaining state this many times as large as any other value of a step is not stacked for all steps.
 _LARGE_STATE = 4
+
+
+class ChunkTarget(NamedTuple):
+    """The device that chunks are made for, and whether the graph will be differentiated."""
+
+    device: str
+    has_gradients: bool = False
 
 
 class Verdict(NamedTuple):
@@ -41,88 +46,36 @@ class Verdict(NamedTuple):
     reason: str = ""
 
 
-class _Choice(NamedTuple):
-    position: int
-    carry: LinearCarry
-    size: int
-    rows: RowPlaces | None
-
-
 def chunk_linear_scans(
-    graph: IRGraph, guards: Guards, device: str
+    graph: IRGraph, guards: Guards, target: ChunkTarget
 ) -> tuple[IRGraph, dict[frozenset[int], Verdict]]:
     """The graph, which is the given one if nothing is chunked, and each scan's verdict by its sources."""
     verdicts: dict[frozenset[int], Verdict] = {}
     for node in graph.walk():
         if isinstance(op := p.primitive_of(node), p.Scan):
             try:
-                found = Verdict(_choice(op, node.regions[0], node.operands, device, guards).size)
+                found = Verdict(chosen_carry(op, node.regions[0], node.operands, target.device, guards).size)
             except Obstacle as obstacle:
                 found = Verdict(0, str(obstacle))
             verdicts[node.sources] = max(found, verdicts.get(node.sources, found))
     if not any(x.size for x in verdicts.values()):
         return graph, verdicts
-    return Rules(partial(in_chunks_of_steps, device=device)).apply(graph, guards), verdicts
+    return Rules(partial(in_chunks_of_steps, target=target)).apply(graph, guards), verdicts
 
 
 def in_chunks_of_steps(
-    op: p.Scan, body: IRGraph, operands: Sequence[Tensor], device: str
+    op: p.Scan, body: IRGraph, operands: Sequence[Tensor], target: ChunkTarget, *, is_long: bool = False
 ) -> list[Tensor] | None:
-    """The results of a scan, or None if it has no state to chunk."""
+    """The results of a scan, or None if it has no state to chunk. If `is_long`, short calls never come."""
     builder = operands[0].builder
     try:
-        choice = _choice(op, body, [x.value for x in operands], device, builder.guards)
+        choice = chosen_carry(op, body, [x.value for x in operands], target.device, builder.guards)
     except Obstacle:
         return None
-    return _Parts(builder, op, body, operands, device).around(choice)
-
-
-def first_linear_state(op: p.Scan, body: IRGraph, device: str, guards: Guards) -> Value | None:
-    """The first carry that `in_chunks_of_steps` would chunk, in a scan without lengths."""
-    stacked = range(op.carries, op.carries + op.sequences)
-    types = (TensorType(x.dtype, (*[op.steps] * (n in stacked), *x.shape)) for n, x in enumerate(body.inputs))
-    try:
-        return body.inputs[_choice(op, body, list(map(Value, types)), device, guards).position]
-    except Obstacle:
-        return None
-
-
-def _choice(op: p.Scan, body: IRGraph, operands: Sequence[Value], device: str, guards: Guards) -> _Choice:
-    """The first carry that can be chunked. Otherwise it raises the obstacle of the largest."""
-    _, sequences, invariants, lengths = op.split(operands)
-    _, own_sequences, own_invariants, _ = replace(op, masked=False).split(body.inputs)
-    rows = () if lengths is None or op.is_packed else lengths.shape
-    obstacles: dict[int, str] = {}
-    for position, value in enumerate(body.inputs[: op.carries]):
-        around = Surroundings(
-            Label(op.steps),
-            dict(zip(own_sequences, sequences, strict=True)),
-            dict(zip(own_invariants, invariants, strict=True)),
-        )
-        try:
-            carry = linear_carry(op, body, position, around, len(rows))
-            if len(op.reverse) > 1:
-                raise Obstacle("it runs in several directions at once")
-            places = RowPlaces(op, body, rows) if op.masked and not op.is_packed else None
-            if places and not all(places.has(x) for x in _inner_leaves(carry, body)):
-                raise Obstacle("its rows have lengths, and its step computes a vector that they all share")
-            size = chunk_size(carry, op.longest if op.is_packed else op.steps, device, guards)
-            if not all(
-                guards.at_least(n, 1) if guards.has_hint(n) else provably_nonnegative(n - 1)
-                for n in (op.steps, *value.shape)
-            ):
-                raise Obstacle("it may have no steps, or no rows")
-            return _Choice(position, carry, size, places)
-        except Obstacle as obstacle:
-            obstacles.setdefault(likely_size(product(value.shape), guards), str(obstacle))
-    raise Obstacle(obstacles[max(obstacles)] if obstacles else "it has no state")
-
-
-def _inner_leaves(carry: LinearCarry, body: IRGraph) -> list[Value]:
-    own = set(body.values())
-    return list(
-        dict.fromkeys(x.value for x in carry.leaves if x.value in own and known_value(x.value) is None)
-    )
+    in_chunks = partial(_Parts(builder, op, body, operands, target).around, choice)
+    if is_long or op.is_packed or target != ChunkTarget("cpu"):
+        return in_chunks()
+    return unless_short(builder, op.steps, in_chunks, partial(_as_it_is, op, body, operands))
 
 
 @dataclass(frozen=True)
@@ -133,13 +86,13 @@ class _Parts:
     op: p.Scan
     body: IRGraph
     operands: Sequence[Tensor]
-    device: str
+    target: ChunkTarget
 
-    def around(self, choice: _Choice) -> list[Tensor]:
+    def around(self, choice: Choice) -> list[Tensor]:
         op, body, (position, carry, size, rows) = self.op, self.body, choice
         initial, sequences, _, lengths = op.split(self.operands)
         stacks = dict(zip(body.inputs[op.carries :], sequences, strict=False))
-        leaves, results = _inner_leaves(carry, body), [x.value for x in carry.results]
+        leaves, results = inner_leaves(carry, body), [x.value for x in carry.results]
         early, ahead = self._needed_by(leaves)
         late = [n for n in range(op.carries) if n != position and n not in early]
         wanted = [*(body.outputs[n] for n in late), *body.outputs[op.carries :]]
@@ -154,9 +107,11 @@ class _Parts:
         around = {x.value: self._tensor(x.value) for x in carry.leaves if x.value not in leaves}
         inner = {x: stacks[x] for x in leaves}
         final, yields = chunked(op, carry, size, initial[position], lengths, inner, around)
-        if self.device == "cpu" and not op.is_packed:
+        if self.target.device == "cpu" and not op.is_packed:
             stepwise = partial(self._scanned, [position], results, stacks, rows, _as_it_is)
-            final, *yields = _unless_spoiled([final, *yields], stepwise)
+            final, *yields = unless_spoiled(
+                [final, *yields], stepwise, has_gradients=self.target.has_gradients
+            )
         last[position], stacks = final, stacks | dict(zip(results, yields, strict=True))
         masked = {*handed, *results}
         others = [x for x in dict.fromkeys(body.outputs[op.carries :]) if x not in masked]
@@ -186,7 +141,9 @@ class _Parts:
         """The last values of some carries, and the stacks of the values `wanted`."""
 
         def build(op: p.Scan, body: IRGraph, operands: Sequence[Tensor]) -> list[Tensor]:
-            return in_chunks_of_steps(op, body, operands, self.device) or _unchunked(op, body, operands)
+            return in_chunks_of_steps(op, body, operands, self.target, is_long=True) or _unchunked(
+                op, body, operands
+            )
 
         found = self._scanned(carries, wanted, stacks, rows, build) if carries or wanted else []
         return dict(zip(carries, found, strict=False)), dict(zip(wanted, found[len(carries) :], strict=True))
@@ -226,24 +183,8 @@ class _Parts:
         return Tensor(self.builder.proxy, value, next(scopes))
 
 
-def _unless_spoiled(results: Sequence[Tensor], stepwise: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
-    """A chunked scan's last state and yields, or those of its steps if that state is not finite.
-
-    The zeros of a chunk's matrices carry a NaN to earlier steps, and past a reset, and so always to the end.
-    Adding one keeps the test from seeming to depend on denormals.
-    """
-    spoiled = (
-        reduce("add", cast(results[0], results[0].dtype.computed_as) * 0, range(results[0].rank), keep=False)
-        + 1
-    )
-    chosen = control.branch(pointwise("eq", spoiled, spoiled), lambda: results, stepwise)
-    return [
-        pointwise("instead", x, y) if x.dtype.is_float else x for x, y in zip(chosen, results, strict=True)
-    ]
-
-
 def _as_it_is(op: p.Scan, body: IRGraph, operands: Sequence[Tensor]) -> list[Tensor]:
-    return operands[0].builder.emit_many(op, operands, [body])
+    return operands[0].builder.emit_many(op, operands, [body.copied()])
 
 
 def _unchunked(op: p.Scan, body: IRGraph, operands: Sequence[Tensor]) -> list[Tensor]:

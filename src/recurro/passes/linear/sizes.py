@@ -13,13 +13,11 @@ _LIKELY_SIZE = 64
 
 
 def chunk_size(carry: LinearCarry, steps: Dim, device: str, guards: Guards) -> int:
-    """A power of two, or it raises an `Obstacle`. Calls with few `steps` get code of their own."""
+    """A power of two, or it raises an `Obstacle`."""
     keys, values = (guards.fix(size_of(x)) for x in (carry.keys, carry.values))
     if min(keys, values) < LEAST_CHANNELS:
         raise Obstacle(f"its matrix of {keys} by {values} is too small to gain")
-    if not (
-        guards.at_least(steps, LEAST_STEPS) if guards.has_hint(steps) else bounds(steps)[1] >= LEAST_STEPS
-    ):
+    if bounds(steps)[1] < LEAST_STEPS:
         raise Obstacle(f"it has fewer than {LEAST_STEPS} steps")
     looped = [x for x in carry.updates if x.feedback]
     if carry.has_column_systems:
