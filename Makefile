@@ -21,13 +21,14 @@ SPEECH := <speak><break time="1s"/>Hello. This voice was made by a speech synthe
 	The detector that hears it runs on code that was generated a moment ago.<break time="1s"/>\
 	Goodbye for now.<break time="1s"/></speak>
 
-.PHONY: help demo test lint generate current peers packages cross bench installs stress
+.PHONY: help demo test slow lint generate current peers packages cross bench installs stress
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
 help:
 	@echo "make demo    find the speech in a sample, or in AUDIO=file.wav, beside ONNX Runtime"
 	@echo "make test    run the linters and the tests; PYTEST_ARGS= goes to pytest"
+	@echo "make slow    run the tests that 'make test' leaves out for their time"
 	@echo "make lint    run the linters alone"
 	@echo "make generate  write what follows from the op specs and the schemas; needs micromamba"
 	@echo "make peers   install torch and OpenVINO, which the benchmarks race and a few tests need"
@@ -44,7 +45,10 @@ demo: $(VENV)/.demo $(filter build/sample.wav,$(AUDIO))
 # Many tests start a Python of their own, which would else compile the package again.
 test: lint
 	$(BIN)/python -m compileall -q -j 0 src tests/support
-	$(BIN)/python -m pytest -n auto $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -n auto -m "not slow" $(PYTEST_ARGS)
+
+slow: $(VENV)/.test peers
+	$(BIN)/python -m pytest -n auto -m slow $(PYTEST_ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

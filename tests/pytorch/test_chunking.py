@@ -23,6 +23,20 @@ from support import linear_cells as cells
 from support.linear_cells import CHUNKED, NOT_CHUNKED, drawn
 from support.torch_cells import assert_all_close, doubles, loop, with_gradients
 
+#: Each of these takes a way through the pass that no other quick test does.
+QUICK = (
+    cells.keys_that_heads_share,
+    cells.heads_in_the_batch,
+    cells.one_exp_for_both_sides,
+    cells.householder,
+    cells.rwkv6,
+    cells.rwkv7,
+    cells.two_deltas_at_once,
+    cells.reads_both_sides,
+    cells.grouped_queries,
+    cells.two_states_with_a_softmax_between,
+)
+
 
 def name_of(cell):
     return getattr(cell, "__name__", None)
@@ -66,11 +80,14 @@ def check(cell, x, state, lengths=None, reverse=False, device="cpu", gradients=F
     assert_all_close(list(map(as_tensor, got)), expected)
 
 
-@pytest.mark.parametrize("cell", CHUNKED, ids=name_of)
+@pytest.mark.parametrize(
+    "cell", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in CHUNKED], ids=name_of
+)
 def test_a_linear_cell_is_chunked_and_gives_what_its_loop_gives(cell):
     check(cell, *drawn(cell))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", [cells.gates_on_both_sides, cells.delta_with_key_gates], ids=name_of)
 def test_the_long_chunks_of_a_gpu_have_the_loops_gradients(cell):
     check(cell, *drawn(cell, steps=70, batch=1, heads=2), device="cuda", gradients=True)
