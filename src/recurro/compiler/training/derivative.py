@@ -22,6 +22,7 @@ from recurro.ops.primitives import Scan, primitive_of
 from recurro.passes.batch import inline
 from recurro.passes.differentiate import differentiate
 from recurro.passes.hoist.linear import ChunkTarget
+from recurro.passes.single_steps import large_states
 from recurro.passes.substitution import with_dims
 from recurro.plan.cache import digest_of
 
@@ -134,8 +135,10 @@ class PassGraphs:
 
 
 def _with_single_steps_inlined(unit: Unit) -> IRGraph:
-    """A GPU's recurrence would reorder its weights and load them on the chip, all for one step."""
-    if not any(isinstance(op := primitive_of(node), Scan) and op.is_single_step for node in unit.graph.nodes):
+    """A GPU's recurrence would reorder its weights and load them on the chip, all for one step. A large state
+    is better off in a recurrence, which reads and writes it once."""
+    single = [x for x in unit.graph.nodes if isinstance(op := primitive_of(x), Scan) and op.is_single_step]
+    if all(large_states(node, unit.guards.hint) for node in single):
         return unit.graph
     builder = Builder(unit.guards)
     inputs = [builder.input(TensorType(x.dtype, x.shape)) for x in unit.graph.inputs]
