@@ -11,6 +11,7 @@ from recurro.engines.cuda.horizontal_fusion import with_shared_launches
 from recurro.engines.cuda.jobs import Chunked, Generated, Job
 from recurro.engines.cuda.maps.long_folds import map_jobs
 from recurro.engines.cuda.recurrence.jobs import register_jobs, wave_jobs
+from recurro.engines.cuda.recurrence.registers.jobs import ScanJobs
 from recurro.engines.cuda.recurrence.waves import Wave, in_waves
 from recurro.engines.engine import KernelReport
 from recurro.engines.reporting import report_of
@@ -82,6 +83,7 @@ class LaunchLister:
     ) -> None:
         self._context, self._setup, self._blocks = context, setup, blocks or {}
         self._workspace = Buffer(DType.U8, WORKSPACE_BYTES)
+        self._scans: dict[Step, ScanJobs] = {}
         self.sources: dict[str, str] = {}
         self.places: dict[Buffer, int] = {}
         #: The most steps or rows that each kind of chunk can have.
@@ -96,13 +98,13 @@ class LaunchLister:
 
     def with_jobs(self, steps: Sequence[Step]) -> Iterator[tuple[Step | Wave, tuple[list[Job], list[Job]]]]:
         """Each step or wave, with its own jobs, and those that it launches once maps share launches."""
-        scans = {
-            x: jobs for x in steps if isinstance(x, Recurrence) and (jobs := register_jobs(x, self._context))
-        }
-        waves = in_waves(steps, self._context, scans)
+        for step in steps:
+            if isinstance(step, Recurrence) and (scan := register_jobs(step, self._context)):
+                self._scans[step] = scan
+        waves = in_waves(steps, self._context, self._scans)
         for is_hosts, run in itertools.groupby(waves, self._is_hosts):
             found = list(run)
-            own = [[] if is_hosts else self._jobs(x, scans) for x in found]
+            own = [[] if is_hosts else self._jobs(x) for x in found]
             left = [self._left_in_loop([job for job in jobs if not self._is_set_up(job)]) for jobs in own]
             yield from zip(found, zip(own, with_shared_launches(left), strict=True), strict=True)
 
@@ -146,11 +148,12 @@ class LaunchLister:
 
     def _report(self, step: Step, note: str) -> None:
         obstacle = _STEPWISE_REASON if _STEPWISE in note else ""
-        self.reports.append(report_of(step, f"{step.kind}_{len(self.reports)}", note, obstacle))
+        report = report_of(step, f"{step.kind}_{len(self.reports)}", note, obstacle)
+        self.reports.append(replace(report, chunk=self._scans[step].chunk) if step in self._scans else report)
 
-    def _jobs(self, kernel: Step | Wave, scans: Mapping[Recurrence, list[Job]]) -> list[Job]:
+    def _jobs(self, kernel: Step | Wave) -> list[Job]:
         if isinstance(kernel, Recurrence):
-            return scans[kernel]
+            return self._scans[kernel].jobs
         if isinstance(kernel, Loop):
             return block_jobs(kernel, self._blocks[kernel], self._context)
         if isinstance(kernel, Map):

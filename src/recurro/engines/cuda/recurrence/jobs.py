@@ -9,7 +9,7 @@ from recurro.engines.cuda.jobs import Chunked, Job, parted
 from recurro.engines.cuda.maps.long_folds import map_jobs
 from recurro.engines.cuda.recurrence.choice import choose_schedule
 from recurro.engines.cuda.recurrence.emit.emitter import generate_recurrence
-from recurro.engines.cuda.recurrence.registers.jobs import scan_jobs
+from recurro.engines.cuda.recurrence.registers.jobs import ScanJobs, scan_jobs
 from recurro.engines.cuda.recurrence.rewrite.prepare import PersistentForm, Prepared, prepared, projected
 from recurro.engines.cuda.recurrence.rewrite.windows import new_chunk, window
 from recurro.engines.cuda.recurrence.schedule.schedule import GpuSchedule
@@ -32,7 +32,7 @@ SCRATCH_BYTES = 1 << 30
 _Schedules = dict[GpuSchedule, int]
 
 
-def register_jobs(kernel: Recurrence, context: CudaContext) -> list[Job] | None:
+def register_jobs(kernel: Recurrence, context: CudaContext) -> ScanJobs | None:
     """The jobs of a recurrence as a register scan, after its projections, or None if it cannot be one."""
     if context.choices or any(needs_state(x) for stage in kernel.stages for x in stage.products):
         return None
@@ -41,10 +41,11 @@ def register_jobs(kernel: Recurrence, context: CudaContext) -> list[Job] | None:
     if chunk := None if room == total else new_chunk(total, room):
         form = projected(window(kernel, chunk), context, chunk)
     own = _rounding_alike(form, context)
-    if (jobs := scan_jobs(form.kernel, replace(own, namespaces=own.recurrence_namespaces(None)))) is None:
+    if (scan := scan_jobs(form.kernel, replace(own, namespaces=own.recurrence_namespaces(None)))) is None:
         return None
     packing, ahead = parted(_jobs_ahead(form, context))
-    return [*packing, Chunked(chunk, room, ((0, ahead + jobs),), "")] if chunk else packing + ahead + jobs
+    each = [*ahead, *scan.jobs]
+    return scan._replace(jobs=[*packing, *([Chunked(chunk, room, ((0, each),), "")] if chunk else each)])
 
 
 def wave_jobs(wave: Wave, context: CudaContext) -> list[Job]:

@@ -37,9 +37,7 @@ class Wave:
     length: int | None = None
 
 
-def in_waves(
-    steps: Sequence[Step], context: CudaContext, apart: Container[Recurrence]
-) -> Iterator[Step | Wave]:
+def in_waves(steps: Sequence[Step], context: CudaContext, apart: Container[Step]) -> Iterator[Step | Wave]:
     """The steps in order, with the recurrences grouped into waves, but for those that stay `apart`."""
 
     def joins(kernel: Recurrence, members: Sequence[Recurrence]) -> bool:

@@ -1,6 +1,6 @@
 """Turns a recurrence into the kernels of a register scan, if it can be one."""
 
-from dataclasses import replace
+from typing import NamedTuple
 
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.gpus import costs_of
@@ -20,7 +20,14 @@ _CHUNKS_GAIN = 1.5
 _CHUNKS_LAUNCHES = 4
 
 
-def scan_jobs(kernel: Recurrence, context: CudaContext) -> list[Job] | None:
+class ScanJobs(NamedTuple):
+    """The jobs of a register scan, and the steps in a warp's chunk of time, or 0 if warps take no chunks."""
+
+    jobs: list[Job]
+    chunk: int
+
+
+def scan_jobs(kernel: Recurrence, context: CudaContext) -> ScanJobs | None:
     """The jobs of a recurrence that has no products, or None if threads cannot hold its state."""
     if (scan := register_scan(kernel)) is None:
         return None
@@ -29,27 +36,26 @@ def scan_jobs(kernel: Recurrence, context: CudaContext) -> list[Job] | None:
     if (whole := _unchunked(choices)) is None:
         return None
     best, steps = choices[0], extent(scan.step)
-    short: list[Job] = [_kernel(scan, summary, whole.schedule, context)]
-    if summary is None or best.cycles * _CHUNKS_GAIN > whole.cycles:
-        return short
-    multiple = best.schedule.parts * best.schedule.batch
-    limit = max(
-        int(_CHUNKS_LAUNCHES * costs_of(context.target).launch / (whole.cycles - best.cycles)), multiple
-    )
-    if bounds(steps)[1] <= limit:
-        return short
-    long: list[Job] = []
-    for part in in_chunks(scan, summary, best.chunks, multiple):
+    jobs: list[Job] = [_kernel(scan, summary, whole.schedule, context)]
+    if summary and best.cycles * _CHUNKS_GAIN < whole.cycles:
+        even = _CHUNKS_LAUNCHES * costs_of(context.target).launch / (whole.cycles - best.cycles)
+        limit, (least, most) = max(int(even), best.schedule.stride), bounds(steps)
+        if most > limit and (long := _in_chunks(scan, summary, best, context)):
+            jobs = long if least > limit else [BySize(steps, ((limit, jobs), (MAX_SIZE, long)))]
+    return ScanJobs(jobs, whole.schedule.batch * (whole.schedule.parts > 1))
+
+
+def _in_chunks(
+    scan: RegisterScan, summary: Summary, choice: Choice, context: CudaContext
+) -> list[Job] | None:
+    jobs: list[Job] = []
+    for part in in_chunks(scan, summary, choice.chunks, choice.schedule.stride):
         own = summary_of(part)
-        if (choice := _unchunked(ranked_choices(part, own, context.target))) is None:
-            return short
-        long.append(
-            replace(
-                _kernel(part, own, choice.schedule, context),
-                note=f"{best.chunks} chunks of time in blocks of their own",
-            )
-        )
-    return long if bounds(steps)[0] > limit else [BySize(steps, ((limit, short), (MAX_SIZE, long)))]
+        if (found := _unchunked(ranked_choices(part, own, context.target))) is None:
+            return None
+        note = f"state in registers, {choice.chunks} chunks of time in blocks of their own"
+        jobs.append(generate_scan(part, own, found.schedule, context, note))
+    return jobs
 
 
 def _unchunked(choices: list[Choice]) -> Choice | None:

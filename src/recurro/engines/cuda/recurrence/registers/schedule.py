@@ -59,6 +59,11 @@ class ScanSchedule:
     #: How many blocks a processor must have registers for.
     resident: int
 
+    @property
+    def stride(self) -> int:
+        """The steps that a block takes at a time."""
+        return self.parts * self.batch
+
 
 class Choice(NamedTuple):
     """A schedule, the number of chunks that time is cut into for other blocks, and the cycles of a step."""
