@@ -70,6 +70,14 @@ def test_the_gpu_training_suite_races_cudnn_and_a_loop():
 
 
 @pytest.mark.gpu
+def test_the_gpu_linear_suite_races_a_loop():
+    pytest.importorskip("torch")
+    status, output, rows = run_suite("gpu_linear.py", "mamba-*", "--rounds", "1")
+    assert status == 0, output
+    assert float(rows["mamba-8x256x512x16-training"]["error"]) < 1e-5
+
+
+@pytest.mark.gpu
 def test_the_eager_suite_races_cudnn():
     pytest.importorskip("torch")
     status, output, rows = run_suite("gpu_eager.py", "1x*")
