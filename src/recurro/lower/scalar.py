@@ -255,6 +255,13 @@ def choose(conditions: Iterable[Dim], inside: Scalar, outside: Scalar) -> Scalar
     return Choose(undecided, inside, outside) if undecided and inside is not outside else inside
 
 
+def chooses_a_load(x: Scalar) -> bool:
+    """Whether it is a `Choose` of one condition, each side of which only converts a load or a number."""
+    if not isinstance(x, Choose) or len(x.conditions) > 1:
+        return False
+    return all(isinstance(part, Convert | Load | Number) for part in walk(x.children))
+
+
 def choose_among(index: Dim, values: Sequence[Scalar]) -> Scalar:
     """The value at that index."""
     *others, result = values

@@ -34,6 +34,8 @@ class View:
     computes: bool = False
     depth: int = 0
     sources: frozenset[int] = frozenset()
+    #: If it is a stored concatenation of one entry and the others, a view that reads those where they lie.
+    unjoined: View | None = None
 
     @property
     def size(self) -> Dim:

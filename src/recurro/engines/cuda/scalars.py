@@ -39,8 +39,15 @@ class GuardedStore(Store):
         return guarded(super().rewritten(rewrite), *map(rewrite.index, self.guards))
 
 
+@dataclass(frozen=True, eq=False)
+class GuardedLoad(Load):
+    """A load that is made ahead, where none of its `guards` is negative. Elsewhere it has any value."""
+
+    guards: tuple[Dim, ...]
+
+
 def guards_of(access: Load | Store) -> tuple[Dim, ...]:
-    return access.guards if isinstance(access, GuardedStore) else ()
+    return access.guards if isinstance(access, GuardedStore | GuardedLoad) else ()
 
 
 def guarded(store: Store, *guards: Dim) -> Store:

@@ -62,8 +62,8 @@ class LoweringOptions:
     weights_in_place: bool = False
     #: Products test each element against an image's border as they gather it, so padding is never stored.
     gathers: bool = False
-    #: A scan stacks the directions of each row side by side, so that one direction's rows of all the steps
-    #: are evenly spaced, and make a plain matrix.
+    #: A scan stacks the directions or heads of each row side by side, so that one direction's rows of all the
+    #: steps are evenly spaced, and make a plain matrix.
     directions_inside_rows: bool = False
     #: Reading a size from the data between two kernels costs next to nothing.
     measures_freely: bool = False

@@ -11,7 +11,19 @@ from recurro.ir.graph import IRGraph, Node, TensorType, Value
 from recurro.lower import views
 from recurro.lower.kernels import Map, Store
 from recurro.lower.offsets import Index, nominal, step_along
-from recurro.lower.scalar import Apply, Check, Convert, Fold, Let, Load, Number, Position, Scalar, walk
+from recurro.lower.scalar import (
+    Apply,
+    Check,
+    Convert,
+    Fold,
+    Let,
+    Load,
+    Number,
+    Position,
+    Scalar,
+    choose,
+    walk,
+)
 from recurro.lower.translate.block import Block, axes_of, bound_index
 from recurro.lower.translate.inverse import inverse
 from recurro.lower.translate.loops.chunk_scans import chunk_scan
@@ -241,7 +253,19 @@ def _concat(block: Block, parts: Sequence[View], axis: int, result: TensorType) 
     for part in parts:
         block.fill(region.part(replaced((0,) * len(part.shape), axis, start), part.shape), part)
         start += part.shape[axis]
-    return region.view
+    is_shift = axis == 0 and len(parts) == 2 and any(part.shape[0] == 1 for part in parts)
+    return replace(region.view, unjoined=_unjoined(parts[0], parts[1], result)) if is_shift else region.view
+
+
+def _unjoined(first: View, second: View, result: TensorType) -> View:
+    def at(i: Index) -> Scalar:
+        inside, outside = (
+            part.at((0 if part.shape[0] == 1 else i[0] - start, *i[1:]))
+            for part, start in ((first, 0), (second, first.shape[0]))
+        )
+        return choose([first.shape[0] - 1 - i[0]], inside, outside)
+
+    return derived(result.dtype, result.shape, at, [first, second])
 
 
 def _chosen(

@@ -65,7 +65,7 @@ class _Derivative:
     ) -> None:
         self._op, self._body, self._builder = op, body, operands[0].builder
         self._initial, self._sequences, self._invariants, self._lengths = op.split(operands)
-        self._rows = Rows(op, body, self._lengths)
+        self._rows, self._for_gpu = Rows(op, body, self._lengths), for_gpu
         self._parts = fission(body, op, self._is_off_chip if for_gpu else lambda _: False)
         self._narrowed, self._images = _narrowed(body, varying_values(body, op)), images_of(body)
         #: The values that a yield holds, and the carries that it holds a step later, with its position.
@@ -80,7 +80,6 @@ class _Derivative:
         widths = [n for x in self._initial for n in x.shape[-1:] if isinstance(n, int) and for_gpu]
         self._bundles = bundles_of(self._saved, self._dtype, widths, self._images)
         self._stacks: list[Tensor] = []
-        self._for_gpu = for_gpu
 
     def _is_off_chip(self, value: Value) -> bool:
         guards, size = self._builder.guards, product(value.shape)
@@ -248,9 +247,9 @@ class _Derivative:
         if node.op == p.Cast.name and stacked.dtype.is_float:
             (source,) = node.operands
             is_exact = stacked.dtype.itemsize > source.dtype.itemsize and source.dtype.is_float
-            if source.producer and (
-                is_exact or (source.dtype.is_float and stacked.dtype in self._narrowed.values())
-            ):
+            # A GPU's elementwise scan takes as long as its bytes do, so there 16-bit inputs count too.
+            rounded = {*self._narrowed.values(), *(x.dtype for x in self._sequences if self._for_gpu)}
+            if source.producer and (is_exact or (source.dtype.is_float and stacked.dtype in rounded)):
                 return [stacked, source]
         return [stacked]
 

@@ -11,9 +11,11 @@ from recurro.engines.cuda.recurrence.registers.form import register_scan
 from recurro.engines.reference import ReferenceEngine
 from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
+from recurro.ir.signature import Port, Signature
 from recurro.lower.program import lower
 from recurro.ops import array as a
 from recurro.ops.control import scan
+from recurro.passes.dead_code import remove_dead_code
 from support import wide_cells
 from support.random_graphs import Draft
 from support.schedules import force_scan
@@ -147,22 +149,52 @@ def test_a_nonlinear_matrix_state_is_folded_by_the_threads_that_hold_it(gpu, cel
     assert IN_REGISTERS in note and "chunks" not in note
 
 
-@pytest.mark.parametrize(
-    ("gpu", "cell", "steps"),
-    [
-        on("emulated", gated, 5),
-        *(
-            on("real", cell, 300)
-            for cell in (gated, rotating, projected, wide_cells.mamba, squashed, balanced)
-        ),
-    ],
-    indirect=["gpu"],
-)
-def test_the_backward_pass_gives_the_gradients_of_the_reference(gpu, cell, steps):
-    lengths = [steps, 2, steps - 1]
-    problem = wide_cells.problem(cell, steps=steps, lengths=lengths)
+def assert_gradients_match(problem):
     for got, want in zip(*map(problem.gradients, (CudaEngine(), ReferenceEngine())), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-4 * np.abs(want).max())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cell", [gated, rotating, projected, wide_cells.mamba, squashed, balanced])
+def test_the_backward_pass_gives_the_gradients_of_the_reference(cell):
+    assert_gradients_match(wide_cells.problem(cell, steps=300, lengths=[300, 2, 299]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("wanted", CHUNKS, ids=str)
+def test_packed_rows_each_take_their_own_steps(wanted, reverse, monkeypatch):
+    force_scan(monkeypatch, **wanted)
+    draft, spans = Draft(), np.array([[0, 3, 4], [3, 1, 19]])
+    step, (state,), sequences = projected(draft, 1)
+    first, sequences = draft.input(3, *state), [draft.input(23, *x) for x in sequences]
+    spans = draft.input(2, 3, values=spans)
+    last, stacks = scan(
+        draft.builder, step, [first], sequences, 23, reverse=[reverse], lengths=spans, longest=19
+    )
+    assert IN_REGISTERS in str(draft.check([*last, *stacks], CudaEngine()).kernels)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("wanted", CHUNKS, ids=str)
+def test_two_directions_share_a_kernel(wanted, monkeypatch):
+    force_scan(monkeypatch, **wanted)
+    draft = Draft()
+    step, _, _ = gated(draft, 3)
+    first, sequences = draft.input(2, 3, 10), [draft.input(21, 2, 3, 10) for _ in range(2)]
+    last, stacks = scan(draft.builder, step, [first], sequences, 21, reverse=[False, True])
+    assert IN_REGISTERS in str(draft.check([*last, *stacks], CudaEngine()).kernels)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "reverse"), [on("emulated", False), on("real", False), on("real", True)], indirect=["gpu"]
+)
+def test_a_backward_pass_reads_the_previous_states_where_they_lie(gpu, reverse):
+    problem = wide_cells.problem(gated, steps=5, reverse=reverse)
+    assert_gradients_match(problem)
+    graph = remove_dead_code(problem.halves.backward(problem.guards, [1]), problem.guards)
+    ports = (tuple(Port("", x.dtype, x.shape) for x in values) for values in (graph.inputs, graph.outputs))
+    assert lower(graph, Signature(*ports), LOWERING_OPTIONS).steps[0].kind == "recurrence"
 
 
 @pytest.mark.gpu

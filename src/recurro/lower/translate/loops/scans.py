@@ -5,11 +5,11 @@ from functools import partial
 
 from recurro.errors import UnsupportedError
 from recurro.ir.dims import Dim, Symbol, provably_nonnegative
-from recurro.ir.graph import IRGraph
+from recurro.ir.graph import IRGraph, Value
 from recurro.lower.kernels import Loop, Map, Step, is_reversed
 from recurro.lower.offsets import Index, strides
 from recurro.lower.rewrite.fuse import fused, pruned
-from recurro.lower.scalar import Convert, Load
+from recurro.lower.scalar import Convert, Load, chooses_a_load
 from recurro.lower.translate.block import Block, LoweringOptions, axes_of
 from recurro.lower.translate.loops.bodies import (
     BodyTranslator,
@@ -46,7 +46,7 @@ def scan(
 ) -> list[View]:
     """Translates a scan whose body is `graph`. The carries at `homes` already lie there, and stay there."""
     if op.steps == 0:
-        return [*op.split(operands)[0], *(stack.view for stack in _stacks_of(block, op))]
+        return [*op.split(operands)[0], *(stack.view for stack in _stacks_of(block, op, graph))]
     translation = _Scan(block, op, body, operands, graph, homes)
     try:
         translation.as_recurrence()
@@ -71,7 +71,7 @@ class _Scan:
     ) -> None:
         self._block, self._op, self._body, self._graph, self._homes = block, op, body, graph, homes
         initial, sequences, invariants, lengths = op.split(operands)
-        self._stacks = _stacks_of(block, op)
+        self._stacks = _stacks_of(block, op, graph)
         self._sequences = [_in_memory(block, x, graph) for x in sequences]
         self._invariants = [block.settled(x) for x in invariants]
         lengths = lengths and block.settled(lengths)
@@ -156,12 +156,26 @@ class _Scan:
             inner.fill(_at_time(stack, time), rows.yielded(result, stack, time))
 
 
-def _stacks_of(block: Block, op: p.Scan) -> list[Region]:
-    is_swapped = block.options.directions_inside_rows and len(op.reverse) > 1
-    return [
-        Region.scratch(d, (op.steps, *s), (0, 2, 1, *range(3, 1 + len(s))) if is_swapped and s[2:] else None)
-        for d, s in zip(op.yield_dtypes, op.yields, strict=True)
-    ]
+def _stacks_of(block: Block, op: p.Scan, body: IRGraph) -> list[Region]:
+    stacks = []
+    for dtype, shape, value in zip(op.yield_dtypes, op.yields, body.outputs[op.carries :], strict=True):
+        has_groups = len(shape) > 2 and (len(op.reverse) > 1 or _has_heads_first(value))
+        order = (0, 2, 1, *range(3, 1 + len(shape)))
+        stacks.append(
+            Region.scratch(
+                dtype,
+                (op.steps, *shape),
+                order if has_groups and block.options.directions_inside_rows else None,
+            )
+        )
+    return stacks
+
+
+def _has_heads_first(value: Value) -> bool:
+    """Whether the body has swapped its first two axes, as it does to multiply heads by their weights."""
+    while (node := value.producer) and node.op in (p.Cast.name, p.Reshape.name):
+        value = node.operands[0]
+    return node is not None and node.op == p.Transpose.name and node.attributes["order"][:2] == (1, 0)
 
 
 def _blame(misfit: Misfit, body: IRGraph) -> tuple[str, frozenset[int]]:
@@ -182,6 +196,10 @@ def _blame(misfit: Misfit, body: IRGraph) -> tuple[str, frozenset[int]]:
 
 def _in_memory(block: Block, sequence: View, body: IRGraph) -> View:
     """Gives a sequence in a form that a step can read. Products of bfloat16 want each vector in one piece."""
+    # Without products, a GPU's steps take as long as their bytes do, and a copy would add half as many.
+    is_lean = block.options.gathers and not any(x.op in (p.Matmul.name, p.Conv.name) for x in body.nodes)
+    if is_lean and (shifted := sequence.unjoined) and chooses_a_load(shifted.at(block.index(shifted.shape))):
+        return shifted
     if not block.options.keeps_narrow(sequence.dtype):
         return sequence if _is_cast_load(block, sequence) else block.strided(sequence)
     rank = len(sequence.shape)

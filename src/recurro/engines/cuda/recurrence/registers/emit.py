@@ -73,7 +73,7 @@ class _Emitter:
             code.bind(symbol, self._scalars(self._points.at(value, {})))
         begin, end = (code.let("i64", code.index(self._points.index(x, {}))) for x in (scan.begin, scan.end))
         part = code.let("i32", f"threadIdx.x / {schedule.team}", "part") if summary else "0"
-        batch, stride = schedule.batch, schedule.batch * schedule.parts
+        batch, stride = schedule.batch, schedule.stride
 
         ahead = [code.array(self._type_of(run), "ahead", batch) for run in self._fetched]
         self._fetch(ahead, f"{begin} + {part} * {batch}", end)
@@ -221,7 +221,8 @@ class _Emitter:
     def _load(self, run: Sequence[Load], array: str) -> None:
         code, buffer = self._code, run[0].buffer
         place = f"{code.pointer(buffer)} + {code.index(run[0].offset)}"
-        code.line(f"{array}.load({place}, {code.is_aligned(buffer, len(run))});")
+        with self._scalars.where(guards_of(run[0])):
+            code.line(f"{array}.load({place}, {code.is_aligned(buffer, len(run))});")
 
     def _remember(self, run: Sequence[Load], array: str) -> None:
         for n, load in enumerate(run):

@@ -5,11 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from recurro.engines.cuda.context import typical
 from recurro.engines.cuda.recurrence.registers.axes import Access, Digits, find_digits
-from recurro.ir.dims import Dim, Symbol, substitute
+from recurro.engines.cuda.scalars import GuardedLoad, unconditional
+from recurro.ir.dims import Dim, Symbol, provably_nonnegative, substitute
+from recurro.ir.dtype import DType
 from recurro.lower.kernels import Carry, Recurrence, Stage, Store, is_reversed
 from recurro.lower.offsets import flat, points
 from recurro.lower.rewrite.axes import indices_in
@@ -19,16 +22,19 @@ from recurro.lower.scalar import (
     Choose,
     Fold,
     Let,
+    Load,
+    Position,
     Read,
     Rewriter,
     Scalar,
     Slot,
+    chooses_a_load,
     extent,
     new_axis,
     position,
     walk,
 )
-from recurro.lower.views import converted
+from recurro.lower.views import converted, number
 
 #: The most copies of a stage or of a fold's body, and the deepest expression that can still be walked.
 _MOST_COPIES, _DEEPEST = 16, 120
@@ -229,9 +235,31 @@ class _Translator:
                 raise _Misfit
             return self._values[x.slot, x.unit] if isinstance(x, Read) else x
 
-        if (result := Rewriter(replace=value)(scalar)).depth > _DEEPEST:
+        choices = unconditional([scalar], chooses_a_load)
+        given: dict[Scalar, Scalar] = {x: _without_branch(x) for x in choices if isinstance(x, Choose)}
+        if (result := Rewriter(replace=value, given=given)(scalar)).depth > _DEEPEST:
             raise _Misfit
         return result
+
+
+def where(condition: Dim, inside: Scalar, outside: Scalar) -> Scalar:
+    """As `choose`, but it computes both sides and has no branch."""
+    return Apply("select", (Apply("le", (number(0, DType.I64), Position(condition))), inside, outside))
+
+
+def _without_branch(choice: Choose) -> Scalar:
+    """A choice between loads, in a form in which they can be made steps ahead."""
+
+    def guarded(guard: Dim, x: Scalar) -> Scalar:
+        if not isinstance(x, Load) or all(
+            map(provably_nonnegative, (x.offset, x.buffer.size - 1 - x.offset))
+        ):
+            return x
+        return GuardedLoad(x.buffer, x.offset, (guard,))
+
+    (condition,) = choice.conditions
+    sides = zip((condition, -1 - condition), (choice.inside, choice.outside), strict=True)
+    return where(condition, *(Rewriter(replace=partial(guarded, guard))(side) for guard, side in sides))
 
 
 def _points_of(digits: Sequence[Symbol]) -> list[dict[Symbol, Dim]]:

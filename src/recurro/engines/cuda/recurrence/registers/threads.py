@@ -4,16 +4,13 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from recurro.engines.cuda.recurrence.registers.form import RegisterScan, Variable, combined
+from recurro.engines.cuda.recurrence.registers.form import RegisterScan, Variable, combined, where
 from recurro.engines.cuda.recurrence.registers.schedule import ScanSchedule, Spread
 from recurro.engines.cuda.scalars import guarded
 from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, provably_nonnegative, symbols_of
-from recurro.ir.dtype import DType
 from recurro.lower.kernels import Store
 from recurro.lower.scalar import (
-    Apply,
     Fold,
-    Position,
     Read,
     Rewriter,
     Scalar,
@@ -103,7 +100,7 @@ class ThreadPoints:
         for axis in fold.axes:
             left = extent(axis) // self._spreads[axis].run - 1 - self._run(axis, point[axis])
             if not provably_nonnegative(left):
-                term = Apply("select", (Apply("le", (number(0, DType.I64), Position(left))), term, nothing))
+                term = where(left, term, nothing)
         return term
 
     def _points(self, symbols: Collection[Symbol]) -> Iterator[Point]:
