@@ -57,6 +57,17 @@ def test_the_reason_names_the_obstacle_and_its_node(state, body, reason, batches
     assert not entry.fused and reason in entry.reason and "at" in entry.culprits
 
 
+@pytest.mark.parametrize(("batch", "units"), [(1, 1), (3, 2)])
+def test_directions_of_very_few_units_are_still_groups(batch, units):
+    shapes = {"x": [3, batch, 8], "w": [2, units, 8], "r": [2, units, units]}
+    text = f"""g ({", ".join(f"float{shape} {name}" for name, shape in shapes.items())}) => (float[] y) {{
+        y = RNN <hidden_size = {units}, direction = "bidirectional"> (x, w, r)
+    }}"""
+    model = recurro.compile(parse_model(text, {}), fallback=False)
+    model.prepare({name: np.ones(shape, np.float32) for name, shape in shapes.items()})
+    assert model.explain().recurrences[0].fused
+
+
 def test_the_rows_may_be_the_last_axis_of_a_state():
     assert recurrences("at = MatMul(w, h) next = Add(at, x)", (8, 5))[0].fused
 

@@ -301,9 +301,8 @@ def constants_of(steps: Iterable[Step]) -> dict[Buffer, Array]:
 
 def is_reversed(reverse: Sequence[bool], group: Dim) -> Dim:
     """1 in a group that runs backwards, and else 0."""
-    turns = (
-        (reverse[g] - reverse[g - 1]) * minimum(1, maximum(0, group - g + 1)) for g in range(1, len(reverse))
-    )
+    changes = (g for g in range(1, len(reverse)) if reverse[g] != reverse[g - 1])
+    turns = ((reverse[g] - reverse[g - 1]) * minimum(1, maximum(0, group - g + 1)) for g in changes)
     return total((int(reverse[0]), *turns))
 
 
@@ -351,6 +350,11 @@ def loaded(step: Step) -> list[Buffer]:
         elif inner.condition is not None:
             found.append(inner.condition)
     return list(dict.fromkeys(found))
+
+
+def accesses_of(kernel: Kernel) -> list[Load | Store]:
+    """Its distinct loads, and then its stores."""
+    return [*(x for x in walk(kernel.scalars) if isinstance(x, Load)), *kernel.stores]
 
 
 def stored(step: Step) -> list[Buffer]:

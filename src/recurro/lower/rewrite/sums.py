@@ -26,6 +26,10 @@ def dots_of(kernel: Map) -> list[Dot]:
     return [x for x in walk(kernel.scalars) if isinstance(x, Dot)]
 
 
+def has_sums(kernel: Map) -> bool:
+    return any(isinstance(x, Fold | Dot) for x in walk(kernel.scalars))
+
+
 def as_fold(dot: Dot) -> Fold:
     """The same sum of products, for where no tile would share its weights. It must have no `valid`."""
     factors = (converted(x, dot.dtype) for x in (dot.operand, dot.weight))

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from recurro.ir.dims import Dim, Symbol
 from recurro.lower.kernels import Map, Store, loaded, relocated, stored
 from recurro.lower.offsets import nominal
-from recurro.lower.rewrite.sums import dots_of
-from recurro.lower.scalar import Buffer, Dot, Fold, Load, extent, moving, new_axis, position, walk
+from recurro.lower.rewrite.sums import dots_of, has_sums
+from recurro.lower.scalar import Buffer, Dot, Load, extent, moving, new_axis, position
 from recurro.lower.translate.loops.step_form import State
 from recurro.lower.translate.loops.step_products import changes
 
@@ -65,11 +65,11 @@ class _Flow:
         early = self._before(cycle) - cycle
         late = set(kernels) - cycle - early
         passed = (x for a, b in ((early, cycle), (cycle, late)) for x in self._passed(a, b))
-        if not any(map(_sums, cycle)) or any(_SPREAD * nominal(x.size) > size for x in passed):
+        if not any(map(has_sums, cycle)) or any(_SPREAD * nominal(x.size) > size for x in passed):
             return None
         if early.isdisjoint(self._carrying) and not any(map(dots_of, early)):
             early, cycle = set(), cycle | early
-        if late.isdisjoint(self._carrying) and not any(map(_sums, late)):
+        if late.isdisjoint(self._carrying) and not any(map(has_sums, late)):
             late, cycle = set(), cycle | late
         return (early, cycle, late) if early or late else None
 
@@ -83,7 +83,7 @@ class _Flow:
             is_shared = bool(outer & dot.weight.symbols) and not outer <= dot.weight.symbols
             return is_shared and not changes(dot.weight, own, time)
 
-        late = self._after(filter(_sums, self._after(self._carrying) - needed))
+        late = self._after(filter(has_sums, self._after(self._carrying) - needed))
         if not (late and any(has_heads(dot, x) for x in needed for dot in dots_of(x))):
             return None
         return set(), set(self._part.kernels) - late, late
@@ -113,10 +113,6 @@ class _Flow:
             buffers.update(*map(gives, joining))
             joining = [x for x in self._part.kernels if x not in found and not buffers.isdisjoint(takes(x))]
         return found
-
-
-def _sums(kernel: Map) -> bool:
-    return any(isinstance(x, Fold | Dot) for x in walk(kernel.scalars))
 
 
 def _with_stacks(whole: Part, groups: Sequence[Collection[Map]], time: Symbol) -> list[Part]:

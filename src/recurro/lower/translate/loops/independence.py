@@ -6,15 +6,27 @@ it may stand anywhere in a buffer, or be a factor of a longer axis, as the heads
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from recurro.ir.dims import Dim, Symbol, provably_nonnegative, stride_of, substitute, symbols_of
-from recurro.lower.kernels import Map, Store, relocated
+from recurro.lower.kernels import Map, Store, accesses_of
 from recurro.lower.offsets import flat
-from recurro.lower.rewrite.axes import moved
-from recurro.lower.scalar import Buffer, Choose, Dot, Fold, Load, extent, moving, new_axis, walk
-from recurro.lower.translate.loops.misfit import PRODUCTS, Misfit
+from recurro.lower.scalar import (
+    Buffer,
+    Choose,
+    Dot,
+    Fold,
+    Load,
+    Rewriter,
+    Scalar,
+    extent,
+    moving,
+    new_axis,
+    walk,
+)
+from recurro.lower.translate.loops.misfit import MOVES, PRODUCTS, Misfit
 from recurro.ops import primitives as p
 
 
@@ -38,130 +50,138 @@ class Body:
     widths: Mapping[Buffer, Dim]
     axes: tuple[Symbol, ...] = ()
 
-    def accesses(self, kernel: Map) -> list[Load | Store]:
-        """The kernel's loads and stores of the buffers that depend on the state."""
-        found: list[Load | Store] = [x for x in walk(kernel.scalars) if isinstance(x, Load)]
-        found += kernel.stores
-        return [x for x in found if x.buffer in self.widths]
+    @cached_property
+    def accesses(self) -> dict[Map, list[Load | Store]]:
+        """Each kernel's loads and stores of the buffers that depend on the state."""
+        return {k: [x for x in accesses_of(k) if x.buffer in self.widths] for k in self.kernels}
 
     def digits(self) -> Iterator[Digit]:
         """The axes that may be independent: those of its kernels, in order."""
-        for kernel in self.kernels:
-            first = self.accesses(kernel)[-1]
+        for kernel, (*_, last) in self.accesses.items():
             for axis in kernel.axes:
-                if (stride := _rising(first.offset, axis)) is not None:
-                    yield Digit(first.buffer, stride, extent(axis))
+                if (stride := _rising(last.offset, axis)) is not None:
+                    yield Digit(last.buffer, stride, extent(axis))
 
 
-@dataclass
+class Holder(NamedTuple):
+    """The axis of a kernel or a fold that holds a traced axis. A `run` of its values makes one of that."""
+
+    axis: Symbol
+    run: Dim
+
+
 class Trace:
-    """An axis, followed from one buffer through a body: its stride in each buffer, and the kernel axis that
-    holds it in each kernel.
+    """An axis, followed from one buffer through a body: its stride in each buffer, and each kernel's holder.
 
     If it is not independent, `misfit` says why. With `past_sums` it goes around the kernels that fold along
     it, and lists those in `summing`.
     """
 
-    body: Body
-    start: Digit
-    past_sums: bool = False
-    axis: Symbol = field(init=False)
-    strides: dict[Buffer, Dim] = field(default_factory=dict)
-    summing: list[Map] = field(default_factory=list)
-    misfit: Misfit | None = None
-    _holders: dict[Map, tuple[Symbol, Dim]] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.axis = new_axis(f"line{len(self.body.axes)}", self.start.parts)
-        self.strides[self.start.buffer] = self.start.stride
-        try:
-            self._follow()
-        except Misfit as misfit:
-            self.misfit = misfit.with_traceback(None)
+    def __init__(self, body: Body, start: Digit, *, past_sums: bool = False) -> None:
+        self.body, self.start, self._past_sums = body, start, past_sums
+        self._axis = new_axis(f"line{len(body.axes)}", start.parts)
+        self.strides = {start.buffer: start.stride}
+        self.holders: dict[Map, Holder] = {}
+        self.summing: list[Map] = []
+        self.misfit = self._follow()
 
     def taken_out(self) -> Body:
         """The body at one value of the axis, which must be independent."""
-        body, count = self.body, self.start.parts
-
-        def place(buffer: Buffer, offset: Dim) -> tuple[Buffer, Dim]:
-            within = self._within(buffer, offset) if buffer in body.widths else offset
-            return buffer, within
-
-        kernels = (relocated(moved(x, *self._split(x)), place) for x in body.kernels)
-        widths = {buffer: width // count for buffer, width in body.widths.items()}
-        return Body(tuple(kernels), widths, (*body.axes, self.axis))
-
-    def holder(self, accesses: Sequence[Load | Store], axes: tuple[Symbol, ...]) -> tuple[Symbol, Dim] | None:
-        """The one of `axes` that holds the traced axis, and how many of its values make one of that."""
-        for access in (x for x in accesses if x.buffer in self.strides):
-            for axis in axes:
-                if (own := _rising(access.offset, axis)) is not None:
-                    run = self.strides[access.buffer] // own
-                    if run * own == self.strides[access.buffer] and _divides(
-                        run * self.start.parts, extent(axis)
-                    ):
-                        return axis, run
-        return None
-
-    def _follow(self) -> None:
-        waiting = {kernel: self.body.accesses(kernel) for kernel in self.body.kernels}
-        while waiting:
-            reached = (k for k, found in waiting.items() if any(x.buffer in self.strides for x in found))
-            if (kernel := next(reached, None)) is not None:
-                self._enter(kernel, waiting.pop(kernel))
-            elif self.past_sums:
-                return
-            else:  # A state that meets no other has the axis first.
-                buffer = next(iter(waiting.values()))[-1].buffer
-                if not _divides(self.start.parts, self.body.widths[buffer]):
-                    raise _outside_rows(frozenset())
-                self.strides[buffer] = self.body.widths[buffer] // self.start.parts
-
-    def _enter(self, kernel: Map, accesses: list[Load | Store]) -> None:
-        scalars = walk(kernel.scalars)
-        bound = tuple(axis for x in scalars if isinstance(x, Fold | Dot) for axis in x.axes)
-        sums = Misfit("it sums or reduces across rows", kernel.sources, p.Reduce, p.ArgReduce, *PRODUCTS)
-        moves = Misfit("it moves values between rows", kernel.sources)
-        if (part := self.holder(accesses, kernel.axes)) is None:
-            if self.past_sums and self.holder(accesses, bound):
-                self.summing.append(kernel)
-                return
-            raise sums if self.holder(accesses, bound) else moves
-        self._holders[kernel] = part
-        (whole, _), places = part, self._split(kernel)[1]
-        conditions = (c for x in scalars if isinstance(x, Choose) for c in x.conditions)
-        is_guarded = any(whole in symbols_of(condition) for condition in conditions)
-        for access in accesses:
-            buffer, offset = access.buffer, substitute(access.offset, places)
-            stride, width = _rising(offset, self.axis), self.body.widths[buffer]
-            if self.axis not in symbols_of(offset) and not self.holder([access], bound):
-                raise moves if buffer in self.strides else _outside_rows(kernel.sources)
-            if stride is None or self.strides.setdefault(buffer, stride) != stride:
-                raise sums if self.holder([access], bound) else moves
-            rest, span = offset - self.axis.dim * stride, stride * self.start.parts
-            if span == width and not is_guarded:
-                continue  # It lies within the buffer at both ends of the axis, and so within its own part.
-            low = rest % span
-            if not (_divides(span, width) and provably_nonnegative(stride - 1 - low)):
-                raise moves
-
-    def _split(self, kernel: Map) -> tuple[list[Symbol], dict[Symbol, Dim]]:
-        """The kernel's other axes, and the axis that holds the traced one in terms of its parts."""
-        whole, run = self._holders[kernel]
-        coarse = new_axis(f"{whole.name}c", extent(whole) // (run * self.start.parts))
-        fine = new_axis(f"{whole.name}f", run)
-        axes = [x for axis in kernel.axes for x in (moving(coarse, fine) if axis == whole else [axis])]
-        return axes, {whole: flat((coarse, self.axis, fine))}
-
-    def _within(self, buffer: Buffer, offset: Dim) -> Dim:
-        stride = self.strides[buffer]
-        rest, span = offset - self.axis.dim * stride, stride * self.start.parts
-        return rest if span == self.body.widths[buffer] else rest - rest // span * (span - stride)
+        widths = {buffer: width // self.start.parts for buffer, width in self.body.widths.items()}
+        return Body(tuple(map(self._without, self.body.kernels)), widths, (*self.body.axes, self._axis))
 
     def in_tiles(self, size: int) -> "Trace":
         """The trace of the axis that numbers runs of `size` values of this one."""
         start = Digit(self.start.buffer, self.start.stride * size, self.start.parts // size)
-        return replace(self, start=start, strides={}, summing=[], _holders={})
+        return Trace(self.body, start, past_sums=self._past_sums)
+
+    def holder(self, accesses: Sequence[Load | Store], axes: Sequence[Symbol]) -> Holder | None:
+        """The holder among `axes`, by those of the `accesses` whose buffers it has reached."""
+        for access in (x for x in accesses if x.buffer in self.strides):
+            stride = self.strides[access.buffer]
+            for axis in axes:
+                own = _rising(access.offset, axis)
+                if (
+                    own is not None
+                    and _divides(own, stride)
+                    and _divides(stride // own * self.start.parts, extent(axis))
+                ):
+                    return Holder(axis, stride // own)
+        return None
+
+    def _follow(self) -> Misfit | None:
+        waiting = dict(self.body.accesses)
+        while waiting:
+            reached = (k for k, found in waiting.items() if any(x.buffer in self.strides for x in found))
+            if (kernel := next(reached, None)) is not None:
+                if misfit := self._enter(kernel, waiting.pop(kernel)):
+                    return misfit
+            elif self._past_sums:
+                break
+            else:  # A state that meets no other has the axis first.
+                buffer = next(iter(waiting.values()))[-1].buffer
+                if not _divides(self.start.parts, self.body.widths[buffer]):
+                    return _outside_rows(frozenset())
+                self.strides[buffer] = self.body.widths[buffer] // self.start.parts
+        return None
+
+    def _enter(self, kernel: Map, accesses: Sequence[Load | Store]) -> Misfit | None:
+        if (holder := self.holder(accesses, kernel.axes)) is None:
+            if not (self._past_sums and self._is_summed(kernel, accesses)):
+                return self._crossing(kernel, accesses)
+            self.summing.append(kernel)
+            return None
+        self.holders[kernel] = holder
+        places = self._split(kernel)[1]
+        conditions = (c for x in walk(kernel.scalars) if isinstance(x, Choose) for c in x.conditions)
+        is_guarded = any(holder.axis in symbols_of(condition) for condition in conditions)
+        for access in accesses:
+            buffer, offset = access.buffer, substitute(access.offset, places)
+            stride, width = _rising(offset, self._axis), self.body.widths[buffer]
+            if buffer not in self.strides and self._axis not in symbols_of(offset):
+                return _outside_rows(kernel.sources)
+            if stride is None or self.strides.setdefault(buffer, stride) != stride:
+                return self._crossing(kernel, [access])
+            rest, span = offset - self._axis.dim * stride, stride * self.start.parts
+            if span == width and not is_guarded:
+                continue  # It lies within the buffer at both ends of the axis, and so within its own part.
+            if not (_divides(span, width) and provably_nonnegative(stride - 1 - rest % span)):
+                return Misfit(MOVES, kernel.sources)
+        return None
+
+    def _is_summed(self, kernel: Map, accesses: Sequence[Load | Store]) -> bool:
+        bound = [axis for x in walk(kernel.scalars) if isinstance(x, Fold | Dot) for axis in x.axes]
+        return self.holder(accesses, bound) is not None
+
+    def _crossing(self, kernel: Map, accesses: Sequence[Load | Store]) -> Misfit:
+        if self._is_summed(kernel, accesses):
+            return Misfit("it sums or reduces across rows", kernel.sources, p.Reduce, p.ArgReduce, *PRODUCTS)
+        return Misfit(MOVES, kernel.sources)
+
+    def _split(self, kernel: Map) -> tuple[tuple[Symbol, ...], dict[Symbol, Dim]]:
+        """The kernel's other axes, and its holder in terms of its parts."""
+        whole, run = self.holders[kernel]
+        coarse = new_axis(f"{whole.name}c", extent(whole) // (run * self.start.parts))
+        fine = new_axis(f"{whole.name}f", run)
+        axes = tuple(x for axis in kernel.axes for x in (moving(coarse, fine) if axis == whole else [axis]))
+        return axes, {whole: flat((coarse, self._axis, fine))}
+
+    def _without(self, kernel: Map) -> Map:
+        axes, places = self._split(kernel)
+
+        def placed(x: Scalar) -> Scalar:
+            return Load(x.buffer, self._within(x)) if isinstance(x, Load) else x
+
+        rewrite = Rewriter(places, placed)
+        stores = (store.rewritten(rewrite) for store in kernel.stores)
+        return Map(axes, tuple(replace(x, offset=self._within(x)) for x in stores), kernel.sources)
+
+    def _within(self, access: Load | Store) -> Dim:
+        """The offset of an access within one value's part, if its buffer is one of the body's own."""
+        if (stride := self.strides.get(access.buffer)) is None:
+            return access.offset
+        rest, span = access.offset - self._axis.dim * stride, stride * self.start.parts
+        return rest if span == self.body.widths[access.buffer] else rest - rest // span * (span - stride)
 
 
 def traces(body: Body, *, past_sums: bool = False) -> Iterator[Trace]:
@@ -169,7 +189,7 @@ def traces(body: Body, *, past_sums: bool = False) -> Iterator[Trace]:
     seen: set[Digit] = set()
     for digit in body.digits():
         if digit not in seen and provably_nonnegative(digit.parts - 1):
-            trace = Trace(body, digit, past_sums)
+            trace = Trace(body, digit, past_sums=past_sums)
             seen.update(Digit(buffer, stride, digit.parts) for buffer, stride in trace.strides.items())
             if trace.misfit is None:
                 yield trace

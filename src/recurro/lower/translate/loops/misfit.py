@@ -3,6 +3,7 @@
 from recurro.ops import primitives as p
 
 CONVOLUTION = "it has a convolution"
+MOVES = "it moves values between rows"
 PRODUCTS = (p.Matmul, p.Conv)
 
 

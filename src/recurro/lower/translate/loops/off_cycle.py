@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from recurro.ir.dims import Dim, Symbol
-from recurro.lower.kernels import Map, Store, loaded, relocated, stored
+from recurro.lower.kernels import Map, Store, accesses_of, loaded, relocated, stored
 from recurro.lower.offsets import flat, nominal, points
 from recurro.lower.scalar import Buffer, Dot, Fold, Load, Rewriter, Scalar, extent, moving, new_axis, walk
 from recurro.lower.translate.loops.independence import Body, Trace
@@ -76,11 +76,13 @@ def with_partial_sums(
                 kernel := replace(kernel, stores=tuple(x.rewritten(rewrite) for x in kernel.stores))
             )
         kernels.append(kernel)
-    late = [kernel for kernel in kernels if kernel in _touching(kernels, (), finishing)]
+    late = list(filter(_touching(kernels, (), finishing).__contains__, kernels))
     staying = [kernel for kernel in kernels if kernel not in late]
     sizes = {x: body.widths[x] for kernel in late for x in stored(kernel) if x in body.widths}
-    needed = {x.buffer for kernel in late for x in body.accesses(kernel)}
-    kept = {x.buffer for kernel in staying for x in body.accesses(kernel)}
+    needed, kept = (
+        {x.buffer for kernel in part for x in accesses_of(kernel) if x.buffer in body.widths}
+        for part in (late, staying)
+    )
     if not needed.isdisjoint((*kept, *states)):
         return None
     widths = {buffer: width for buffer, width in body.widths.items() if buffer in kept}

@@ -29,9 +29,9 @@ from recurro.lower.scalar import (
 )
 from recurro.lower.translate.block import Block, axes_of
 from recurro.lower.translate.loops.independence import Body, Digit, Trace
-from recurro.lower.translate.loops.misfit import CONVOLUTION, PRODUCTS, Misfit
+from recurro.lower.translate.loops.misfit import CONVOLUTION, MOVES, PRODUCTS, Misfit
 from recurro.lower.translate.loops.off_cycle import hoisted
-from recurro.lower.translate.loops.row_choice import in_rows
+from recurro.lower.translate.loops.row_choice import RowChoice
 from recurro.lower.translate.loops.step_products import changes
 from recurro.lower.views import Region, View
 from recurro.ops import primitives as p
@@ -82,11 +82,13 @@ def step_form(
     main = max(states, key=lambda state: (len(state.initial.shape), nominal(state.initial.size)))
     ends = (_ends(block, state) for state in (main, *(x for x in states if x is not main)))
     whole = Body((*ends, *kernels), {buffer: buffer.size for buffer in inner})
-    leading = max(1, len(course.lengths.shape) if course.lengths else 0)
-    body, after = in_rows(
-        whole, pairs, sum(n != 1 for n in main.initial.shape[:leading]), course.time, block.options.row_sizes
-    )
-    form = _Form(block, body, states, course, _Batch(whole, main, len(course.reverse) > 1))
+    has_directions = len(course.reverse) > 1
+    leading = main.initial.shape[:-1][
+        : max(1 + has_directions, len(course.lengths.shape) if course.lengths else 0)
+    ]
+    choice = RowChoice(pairs, course.time, block.options.row_sizes)
+    body, after = choice.in_rows(whole, max(sum(size != 1 for size in leading), has_directions))
+    form = _Form(block, body, states, course, _Batch(whole, main, has_directions))
     return [*ahead, form.recurrence(block.sources.union(*(x.sources for x in whole.kernels))), *after]
 
 
@@ -120,13 +122,12 @@ class _Batch:
     state: State
     has_directions: bool
 
-    def misfit(self) -> Misfit | None:
-        """Why one of them is not independent, if so."""
+    def check(self) -> None:
+        """Raises the Misfit that says why one of them is not independent, if so."""
         shape, buffer = self.state.initial.shape, self.state.current.buffer
         for n, size in enumerate(shape[: 1 + self.has_directions]):
             if size != 1 and (found := Trace(self.body, Digit(buffer, product(shape[n + 1 :]), size)).misfit):
-                return found
-        return None
+                raise Misfit(str(found), found.sources, *found.ops)
 
 
 class _Form:
@@ -163,9 +164,10 @@ class _Form:
         for kernel in self._body.kernels:
             for width in (points(kernel.axes), *(self._body.widths.get(x, 1) for x in stored(kernel))):
                 if not batch.isdisjoint(symbols_of(width)) or not provably_nonnegative(width - 1):
+                    self._batch.check()
                     what = "a value" if kernel in self._kernels else "a state"
                     reason = f"it has {what} whose size in each row changes from call to call"
-                    raise self._batch.misfit() or Misfit(reason, kernel.sources)
+                    raise Misfit(reason, kernel.sources)
 
     def _grouped(self) -> list[Symbol]:
         """Chooses the axes that become groups, with that of the directions first.
@@ -177,20 +179,20 @@ class _Form:
         needed = axes if self._course.is_packed else axes[: len(self._course.reverse) > 1]
         firsts = {self._index(state, ends)[:1] for state, ends in self._ends}
         if len(self._course.reverse) > 1 and not (axes and firsts == {(axes[0].dim,)}):
-            raise self._batch.misfit() or Misfit("it moves values between rows")
+            self._batch.check()
+            raise Misfit(MOVES)
         if not isinstance(points(needed), int):
             raise Misfit("it has a state whose size in each row changes from call to call")
         weighted = (x for x in axes if any(x in dot.weight.symbols for _, dot in dots))
         free = [x for x in weighted if x not in needed and isinstance(extent(x), int)]
         options = [[*needed, *more] for n in range(len(free) + 1) for more in itertools.combinations(free, n)]
 
-        def cost(grouped: Sequence[Symbol]) -> tuple[int, int, int]:
-            """The products that do not fit, the elements of matrices that a step reads, and the folds."""
-            folded = [(x, dot) for x, dot in dots if not self._has_weights(dot, x, grouped)]
-            read = (
-                points((*(axes if (x, dot) in folded else grouped), *x.axes, *dot.axes)) for x, dot in dots
-            )
-            return sum(bool(self._unfoldable(dot, x)) for x, dot in folded), nominal(total(read)), len(folded)
+        def cost(grouped: Sequence[Symbol]) -> tuple[int, int]:
+            """The elements of matrices that a step reads, and the number of folds."""
+            folded = [not self._has_weights(dot, kernel, grouped) for kernel, dot in dots]
+            lines = (axes if is_folded else grouped for is_folded in folded)
+            read = (points((*own, *x.axes, *dot.axes)) for own, (x, dot) in zip(lines, dots, strict=True))
+            return nominal(total(read)), sum(folded)
 
         return min(options, key=cost) if free else options[0]
 
@@ -203,30 +205,34 @@ class _Form:
             and dot.operand.symbols.isdisjoint(kernel.axes)
         )
 
-    def _unfoldable(self, dot: Dot, kernel: Map) -> Misfit | None:
-        """Why a product without weights cannot be a fold, if it would lose too much by that."""
-        axes, own = (*self._body.axes, *kernel.axes), dot.weight.symbols.intersection(self._body.axes)
-        if dot.weight.symbols.issuperset(axes):
-            return None
+    def _check_fold(self, dot: Dot, kernel: Map) -> None:
+        """Raises a Misfit if a product without weights would lose too much as a fold."""
+        axes, (operand, weight) = self._body.axes, map(self._symbols, (dot.operand, dot.weight))
+        if weight.issuperset((*axes, *kernel.axes)):
+            return
         if dot.convolves:
-            return Misfit(CONVOLUTION, kernel.sources, p.Conv)
-        spread = [axis for axis in self._body.axes if axis not in dot.weight.symbols & dot.operand.symbols]
+            raise Misfit(CONVOLUTION, kernel.sources, p.Conv)
+        work = points((*(axis for axis in axes if axis not in operand & weight), *kernel.axes, *dot.axes))
         if changes(dot.weight, self._slots, self._course.time):
             reason = "it multiplies two large matrices that both change from step to step"
-        elif misfit := self._batch.misfit():
-            return misfit
-        elif not isinstance(points((*kernel.axes, *dot.axes)), int):
-            reason = "several rows or queries share a matrix whose sizes change from call to call"
-            return Misfit(reason, kernel.sources, *PRODUCTS)
-        elif not dot.operand.symbols.isdisjoint(kernel.axes):
-            reason = "a large product takes several vectors of each row, which the cell then mixes"
-            spread = []
         else:
-            reason = "a large matrix serves only some of the rows, and the number of rows is not fixed"
-            spread = [axis for axis in spread if axis not in own]
-        work = points((*spread, *kernel.axes, *dot.axes))
-        is_small = isinstance(work, int) and work <= _LARGEST_FOLD
-        return None if is_small else Misfit(reason, kernel.sources, *PRODUCTS)
+            self._batch.check()
+            if not isinstance(own := points((*kernel.axes, *dot.axes)), int):
+                reason = "several rows or queries share a matrix whose sizes change from call to call"
+            elif not dot.operand.symbols.isdisjoint(kernel.axes):
+                reason, work = (
+                    "a large product takes several vectors of each row, which the cell then mixes",
+                    own,
+                )
+            else:
+                reason = "a large matrix serves only some of the rows, and the number of rows is not fixed"
+        if not isinstance(work, int) or work > _LARGEST_FOLD:
+            raise Misfit(reason, kernel.sources, *PRODUCTS)
+
+    def _symbols(self, factor: Scalar) -> frozenset[Symbol]:
+        """A slot differs from row to row, though its offsets do not say so."""
+        is_own = any(isinstance(x, Load) and x.buffer in self._slots for x in walk([factor]))
+        return factor.symbols.union(self._body.axes if is_own else ())
 
     def _stages(
         self, kernel: Map, grouped: Sequence[Symbol], places: dict[Symbol, Dim], row: Symbol
@@ -235,19 +241,16 @@ class _Form:
         unit = self._block.axis(points(kernel.axes), "u")
 
         def read(x: Scalar) -> Scalar:
-            return (
-                Read(self._slots[x.buffer], x.offset)
-                if isinstance(x, Load) and x.buffer in self._slots
-                else x
-            )
+            if isinstance(x, Load) and x.buffer in self._slots:
+                return Read(self._slots[x.buffer], x.offset)
+            return x
 
         rewrite = Rewriter(places | locate(position(unit), kernel.axes), read)
         stores = tuple(store.rewritten(rewrite) for store in kernel.stores)
         dots, given = dots_of(kernel), dict[Scalar, Scalar]()
         folded = [dot for dot in dots if not self._has_weights(dot, kernel, grouped)]
         for dot in folded:
-            if misfit := self._unfoldable(dot, kernel):
-                raise misfit
+            self._check_fold(dot, kernel)
             given[rewrite(dot)] = fold = rewrite(as_fold(dot))
             if len(folded) < len(dots):
                 slot = Slot(fold.dtype, extent(unit))
