@@ -89,6 +89,8 @@ def _moved_into(
     # Without products, a recurrence takes each row by itself, and finds where it lies only once.
     plain = (x for x in users.values() if isinstance(x, Recurrence) and not any(s.products for s in x.stages))
     rows = {axis for x in plain for axis in (x.group, x.row)}
+    # So does a loop over items.
+    rows |= {x.chunk.first for x in users.values() if isinstance(x, Loop) and x.kind == "items" and x.chunk}
 
     def place(buffer: Buffer, offset: Dim) -> tuple[Buffer, Dim]:
         nonlocal slower

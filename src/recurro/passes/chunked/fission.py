@@ -6,7 +6,7 @@ Each hands the next a smallest cut, which weighs the bytes that pass through mem
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from recurro.ir.graph import IRGraph, Value
+from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ops import primitives as p
 from recurro.ops.builder import Tensor
 from recurro.passes.chunk_values import ChunkCarry, ChunkValues, Storage, work_of
@@ -36,8 +36,7 @@ def parted(
 
     made = [y for node in body.nodes_for(in_turn) for y in node.outputs]
     work = {y: work_of(node) for node in body.nodes for y in node.outputs}
-    # A loop leaves most of a block idle.
-    loops = {y: math.inf for node in body.nodes if node.regions for y in node.outputs}
+    loops = {y: math.inf for node in body.nodes if _is_thin(node) for y in node.outputs}
     ahead = cut(in_turn, (x for x in made if x not in carried), {x: penalty * work[x] for x in made} | loops)
     behind = cut(late, [*carries, *made], work | dict.fromkeys(carries, math.inf))
 
@@ -56,3 +55,9 @@ def parted(
         after = known.with_summaries({x: summaries[x] for x in behind})
         stacks = after.compute(yields=[(y, y.dtype) for y in late])[1]
     return [*last, *stacks, *(summaries[x] for x in entries)]
+
+
+def _is_thin(node: Node) -> bool:
+    """Whether it leaves most of a block idle, as a loop does, or a tree of ever smaller slices."""
+    shape = node.operands[0].shape if node.op == p.Slice.name else ()
+    return bool(node.regions) or sum(size != 1 for size in shape) > 1

@@ -43,10 +43,9 @@ def _parted(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor], *, block
     """The yields stay with the carries, which then need not be stored, if their pieces can fill the GPU."""
     if not op.carries or op.chunks == 1:
         return operands[0].builder.emit_many(op, operands, [body])
-    items = likely_size(product(op.items))
-    can_split = any(halvings(op, body))
-    keeps_yields = can_split and 2 * items * pieces_of(_filling(op, body, blocks)) > blocks
-    penalty = min(max(blocks // items, 1), _MOST_PENALTY)
+    busy = likely_size(product(op.items)) * pieces_of(_filling(op, body, blocks))
+    keeps_yields = any(halvings(op, body)) and 2 * busy > blocks
+    penalty = min(max(blocks // busy, 1), _MOST_PENALTY)
     return parted(op, body, operands, penalty=penalty, keeps_yields=keeps_yields)
 
 

@@ -19,7 +19,7 @@ def with_chunk_scans(graph: IRGraph, guards: Guards, replacement: Replacement) -
             builder = Builder(guards)
             builder.sources = node.sources
             operands = [builder.input(TensorType(x.dtype, x.shape)) for x in node.operands]
-            part = builder.finish(replacement(op, node.regions[0], operands))
+            part = builder.finish(replacement(op, _unshared(node.regions[0]), operands))
             values |= zip(part.inputs, [values[x] for x in node.operands], strict=True)
             nodes += [x.copied(values) for x in part.nodes]
             values |= zip(node.outputs, [values[y] for y in part.outputs], strict=True)
@@ -29,3 +29,16 @@ def with_chunk_scans(graph: IRGraph, guards: Guards, replacement: Replacement) -
     return IRGraph(
         tuple(values[x] for x in graph.inputs), tuple(nodes), tuple(values[x] for x in graph.outputs)
     )
+
+
+def _unshared(body: IRGraph) -> IRGraph:
+    """Gives each user its own broadcasts and constants. A shared one would tie axes that have one size."""
+    nodes: list[Node] = []
+    values = {x: Value(x.type, x.name) for x in body.inputs}
+    for node in body.nodes:
+        for producer in dict.fromkeys(x.producer for x in node.operands):
+            if producer is not None and producer.op in (p.Broadcast.name, p.Constant.name):
+                nodes.append(producer.copied(values))
+        nodes.append(node.copied(values))
+    inputs, outputs = (tuple(values[x] for x in xs) for xs in (body.inputs, body.outputs))
+    return IRGraph(inputs, tuple(IRGraph(inputs, tuple(nodes), outputs).nodes_for(outputs, ())), outputs)
