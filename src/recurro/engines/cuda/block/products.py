@@ -64,8 +64,8 @@ class ProductWriter:
 
     def _by_warps(self, term: Term, sums: str) -> None:
         code, (down, across) = self._code, self._task.spread.turns[:2]
-        is_short = most(extent(term.squares)) * most_points((down, across)) <= 64 and term.dtype in HALVES
-        is_unrolled = is_short or term.left.buffer in self._schedule.registers
+        is_small = most_points((term.squares, down, across)) <= (64 if term.dtype in HALVES else 8)
+        is_unrolled = term.left.buffer in self._schedule.registers or (is_small and self._is_on_chip(term))
         with code.over([term.squares], unrolled=is_unrolled):
             left, left_turns = self._squares(term, term.left, self._rows)
             right, right_turns = self._squares(term, term.right, self._columns)

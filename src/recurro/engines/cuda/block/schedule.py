@@ -13,10 +13,17 @@ from recurro.engines.cuda.block.masks import with_masks_in_bits
 from recurro.engines.cuda.block.memory import in_registers, in_shared_memory
 from recurro.engines.cuda.block.phases import in_phases, with_early_copies
 from recurro.engines.cuda.block.spread import COPYING_THREADS
-from recurro.engines.cuda.block.steps import expanded, in_one_stage, in_rows, kernels_in, most_points
+from recurro.engines.cuda.block.steps import (
+    expanded,
+    in_one_stage,
+    in_rows,
+    kernels_in,
+    loads_in,
+    most_points,
+)
 from recurro.engines.cuda.block.tasks import Part, Passes, Task, as_tasks, private_buffers
 from recurro.engines.cuda.block.transfers import is_chunk_loop, with_copies
-from recurro.engines.cuda.context import CudaContext
+from recurro.engines.cuda.context import HALVES, CudaContext
 from recurro.lower.kernels import Contraction, Kernel, Map, Recurrence, Step
 from recurro.lower.scalar import Buffer
 
@@ -100,9 +107,11 @@ def threads_for(steps: Sequence[Step], has_loop: bool) -> list[tuple[int, int]]:
 
     One group of warps has the least overhead, and may keep left factors in registers.
     """
-    products = (x for x in kernels_in(steps) if isinstance(x, Contraction))
-    largest = max((most_points((*x.batch, *x.rows, x.unit)) for x in products), default=0)
-    return [*[(_FEW_THREADS, 1 if has_loop else 3)] * (largest <= 32 * _FEW_THREADS), (2 * _FEW_THREADS, 1)]
+    products = [x for x in kernels_in(steps) if isinstance(x, Contraction)]
+    factors = (x for kernel in products for product in kernel.products for x in loads_in(product.scalars))
+    is_light = all(x.buffer.dtype in HALVES for x in factors) or not has_loop
+    is_small = all(most_points((*x.batch, *x.rows, x.unit)) <= 32 * _FEW_THREADS for x in products)
+    return [*[(_FEW_THREADS, 1 if has_loop else 3)] * (is_light and is_small), (2 * _FEW_THREADS, 1)]
 
 
 def _plain(kernel: Kernel) -> list[Step]:

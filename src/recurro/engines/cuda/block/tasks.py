@@ -243,15 +243,18 @@ def private_buffers(parts: Iterable[Part], own: Collection[Buffer]) -> dict[Buff
 
 
 class _Access(NamedTuple):
-    """The offset of an access, in the bits of so many threads' numbers, and in turns of these extents."""
+    """The offset of an access and its fixed guards, in the bits of so many threads, and in so many turns."""
 
     offset: Dim
+    guards: frozenset[Dim]
     threads: int
     turns: tuple[int, ...]
 
 
 def _access(offset: Dim, spread: Spread, turns: Sequence[Symbol]) -> _Access | None:
-    named = {x: new_axis(f"turn{n}", extent(x)) for n, x in enumerate(turns)}
-    offset = substitute(substitute(offset, spread.places), {old: position(new) for old, new in named.items()})
-    is_fixed = symbols_of(offset) <= {*BITS, *named.values()}
-    return _Access(offset, spread.threads, tuple(most(extent(x)) for x in turns)) if is_fixed else None
+    digits = {*BITS, *turns}
+    if not symbols_of(offset := substitute(offset, spread.places)) <= digits:
+        return None
+    named = {x: position(new_axis(f"turn{n}", extent(x))) for n, x in enumerate(turns)}
+    guards = frozenset(substitute(x, named) for x in spread.guards if symbols_of(x) <= digits)
+    return _Access(substitute(offset, named), guards, spread.threads, tuple(most(extent(x)) for x in turns))
