@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from recurro.ir.dims import product
+from recurro.ir.dtype import DType
 from recurro.ir.graph import IRGraph
 from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
@@ -15,7 +16,8 @@ from recurro.passes.chunked.room import in_pieces, in_stages
 from recurro.passes.chunked.splitting import halvings, pieces_of, split
 from recurro.passes.chunked.turning import TURNING
 from recurro.passes.dead_code import remove_dead_code
-from recurro.passes.rules.rounding import likely_size
+from recurro.passes.rules.driver import Rules, emit
+from recurro.passes.rules.rounding import cast_beneath, likely_size
 
 #: The most that work is taken to cost in a sequential kernel, as a multiple of its cost in a parallel one.
 _MOST_PENALTY = 8
@@ -31,8 +33,22 @@ def fit_to_gpu(graph: IRGraph, guards: Guards, blocks: int, room: int) -> IRGrap
     return graph
 
 
-def fit_to_cpu(graph: IRGraph, guards: Guards) -> IRGraph:
-    return remove_dead_code(with_chunk_scans(graph, guards, _turned), guards)
+def fit_to_cpu(graph: IRGraph, guards: Guards, *, narrow: bool) -> IRGraph:
+    """Factors are rounded to bfloat16 only if the processor multiplies such `narrow` ones faster."""
+    for step in [_turned] if narrow else [_widened, _turned]:
+        graph = remove_dead_code(with_chunk_scans(graph, guards, step), guards)
+    return graph
+
+
+def _widened(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    rules = Rules()
+
+    @rules.on(p.Matmul)
+    def widen_the_factors(product: p.Matmul, a: Tensor, b: Tensor) -> Tensor | None:
+        is_narrow = DType.BF16 in (a.dtype, b.dtype)
+        return emit(product, *(cast_beneath(x, DType.F32) for x in (a, b))) if is_narrow else None
+
+    return operands[0].builder.emit_many(op, operands, [rules.apply(body, operands[0].guards)])
 
 
 def _turned(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor]) -> Sequence[Tensor]:

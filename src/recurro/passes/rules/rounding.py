@@ -37,7 +37,7 @@ def round_factors(graph: IRGraph, guards: Guards, least_rows: int) -> IRGraph:
             return None
         rows, weights = (bounds(product(shape))[1] for shape in (a.shape[:-1], b.shape[-2:]))
         is_small = isinstance(op, p.Matmul) and rows < least_rows and weights <= _FEW_WEIGHTS
-        return None if is_small else emit(op, _rounded(a), _rounded(b))
+        return None if is_small else emit(op, *(cast_beneath(x, DType.BF16) for x in (a, b)))
 
     graph = with_casts_ahead(rules.apply(graph, guards), guards, _bfloat16_factors)
     return remove_dead_code(graph, guards)
@@ -65,13 +65,16 @@ def likely_size(size: Dim) -> int:
     return evaluate(size, {x: x.likely or bounds(x.dim)[1] for x in symbols_of(size)})
 
 
-def _rounded(x: Tensor) -> Tensor:
-    """Rounds beneath the views that made `x`, so that all views of a value share one copy of it."""
-    if x.dtype is DType.BF16:
+def cast_beneath(x: Tensor, dtype: DType) -> Tensor:
+    """Casts beneath the views that made `x`, so that all views of a value share one copy of it.
+
+    If `x` was cast from that dtype, this gives the value from before.
+    """
+    if x.dtype is dtype:
         return x
-    if (widened := made_by(x, p.Cast)) and widened[1][0].dtype is DType.BF16:
-        return widened[1][0]
+    if (earlier := made_by(x, p.Cast)) and earlier[1][0].dtype is dtype:
+        return earlier[1][0]
     for kind in (p.Reshape, p.Transpose, p.Concat):
         if view := made_by(x, kind, sole=kind is p.Concat):
-            return emit(view[0], *map(_rounded, view[1]))
-    return cast(x, DType.BF16)
+            return emit(view[0], *(cast_beneath(y, dtype) for y in view[1]))
+    return cast(x, dtype)

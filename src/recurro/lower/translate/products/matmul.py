@@ -198,10 +198,11 @@ def is_deep(depth: Dim) -> bool:
 def _is_grouped(block: Block, x: View, weights: View) -> bool:
     """Whether the machine takes several neighbouring elements of this operand at a time.
 
-    With other weights than constants, the engine has its own ways to bring bfloat16 side by side.
+    With other weights than constants, the engine has its own ways to bring bfloat16 side by side, but a
+    processor has none for the small products of a chunk.
     """
     if block.options.keeps_narrow(x.dtype, weights.dtype):
-        return _is_constant(block, weights)
+        return _is_constant(block, weights) or (block.live_steps is not None and not block.options.blocks)
     integers = block.options.integers
     return x.dtype is integers.bytes or (integers.words and x.dtype is DType.I16)
 
