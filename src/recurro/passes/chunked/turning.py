@@ -9,10 +9,11 @@ from recurro.ops import primitives as p
 from recurro.ops.array import move_axis
 from recurro.ops.builder import Tensor
 from recurro.passes.rules.driver import Rules, emit, made_by
-from recurro.passes.rules.simplify import transpose_of_transpose
+from recurro.passes.rules.simplify import transpose_of_transpose, transpose_that_moves_nothing
 
 TURNING = Rules()
 TURNING.on(p.Transpose)(transpose_of_transpose)
+TURNING.on(p.Transpose)(transpose_that_moves_nothing)
 
 
 @TURNING.on(p.Transpose)
@@ -35,3 +36,13 @@ def _pointwise(x: Tensor) -> tuple[p.Primitive, Sequence[Tensor]] | None:
     if cast := made_by(x, p.Cast, sole=True):
         return cast
     return made_by(x, p.Pointwise, sole=True)
+
+
+@TURNING.on(p.Pointwise)
+def sum_of_products_with_one_factor(op: p.Pointwise, *terms: Tensor) -> Tensor | None:
+    """The gradient of Z Z^T is G Z + G^T Z. Narrow factors would be rounded again."""
+    found = [made_by(x, p.Matmul, sole=True) for x in terms] if op.function == "add" else []
+    match found:
+        case [(product, [a, z]), (_, [b, other])] if z is other and a.dtype is b.dtype is terms[0].dtype:
+            return emit(product, a + b, z)
+    return None
