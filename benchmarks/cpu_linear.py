@@ -72,12 +72,12 @@ def training_outcome(problem: MatrixProblem, threads: int, rounds: int, timer: T
     return contest(entered(problem.own()), peers, judge, rounds=rounds, threads=threads, timer=timer)
 
 
-def score(problem: Problem, threads: int, rounds: int, timer: Timer) -> Score:
+def score(problem: Problem, threads: int, rounds: int, timer: Timer, peak: float) -> Score:
     if isinstance(problem, AttentionProblem):
         result = attention_outcome(problem, threads, rounds, timer)
     else:
         result = training_outcome(problem, threads, rounds, timer)
-    floor = problem.flops / (ceilings.fma_rate() * threads)
+    floor = problem.flops / (peak * threads)
     return Score(result, {"floor": f"{floor * 1e6:.0f}", "reached": f"{floor / result.race.median(OWN):.0%}"})
 
 
@@ -130,6 +130,7 @@ def main() -> None:
     problems, timer = problems_of(arguments.odd), cpu_time if arguments.cpu_time else wall_time
     if arguments.cpu_time and thread_counts(arguments) != [1]:
         parser.error("--cpu-time counts only one thread")
+    peak = ceilings.fma_rate()
     chosen = {row: problems[row] for row in select(problems, arguments.rows)}
     long = {row: x for row, x in chosen.items() if isinstance(x, MatrixProblem) and row != x.name}
 
@@ -137,7 +138,7 @@ def main() -> None:
         return board.run(
             f"batch x steps x heads x head size, {threads} thread(s): microseconds {what}",
             [row for row, x in chosen.items() if isinstance(x, kind) and row not in long],
-            lambda row: score(chosen[row], threads, arguments.rounds, timer),
+            lambda row: score(chosen[row], threads, arguments.rounds, timer, peak),
             peers,
             EXTRAS,
         )
@@ -148,7 +149,7 @@ def main() -> None:
         print(memory_table(memory))
     board.exit_if_failed()
     if arguments.page:
-        machine = host_machine(["onnxruntime", "torch"], ceilings.fma_rate())
+        machine = host_machine(["onnxruntime", "torch"], peak)
         publish(page(machine, attention, training, memory), arguments.page)
 
 

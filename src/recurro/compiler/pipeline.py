@@ -145,7 +145,8 @@ def run_passes(
         unit = watch.graph(lift[0], lift[1](unit))
     if target and any(node.op == ChunkScan.name for node in unit.graph.walk()):
         on_gpu = partial(fit_to_gpu, blocks=lowering.blocks, room=lowering.block_bytes)
-        fit = on_gpu if lowering.blocks else partial(fit_to_cpu, narrow=lowering.keeps_narrow(DType.BF16))
+        on_cpu = partial(fit_to_cpu, threads=lowering.threads, narrow=lowering.keeps_narrow(DType.BF16))
+        fit = on_gpu if lowering.blocks else on_cpu
         unit = watch.graph("fit", unit._replace(graph=fit(unit.graph, unit.guards)))
     if lay_out:
         unit = unit._replace(signature=lay_out(unit.signature))

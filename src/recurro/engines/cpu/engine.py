@@ -112,6 +112,7 @@ def lowering_for(target: Target, threads: int = 1) -> LoweringOptions:
     return LoweringOptions(
         target.choices.winograd,
         cached_bytes=target.l2_bytes * threads,
+        threads=threads,
         widened_operands=True,
         bfloat16_speedup=_MATRIX_SPEEDUP if has_unit else 1 + target.dots_bfloat16,
         bfloat16_rows=LEAST_ROWS[False, DType.F32] if has_unit else 1,

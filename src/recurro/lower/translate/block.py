@@ -67,6 +67,8 @@ class LoweringOptions:
     directions_inside_rows: bool = False
     #: Reading a size from the data between two kernels costs next to nothing.
     measures_freely: bool = False
+    #: The most threads that a processor's code may use.
+    threads: int = 1
     #: How many items of a `ChunkScan` a GPU takes at once. It is 0 for an engine that is no GPU.
     blocks: int = 0
     #: The shared memory that each of those has.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from recurro.ir.dims import product
+from recurro.ir.dims import bounds, product
 from recurro.ir.dtype import DType
 from recurro.ir.graph import IRGraph
 from recurro.ir.guards import Guards
@@ -21,23 +21,39 @@ from recurro.passes.rules.rounding import cast_beneath, likely_size
 
 #: The most that work is taken to cost in a sequential kernel, as a multiple of its cost in a parallel one.
 _MOST_PENALTY = 8
+#: A thread's piece of a state has at least this many elements, since each repeats the products of the keys.
+_LEAST_PIECE = 4096
 
 
 def fit_to_gpu(graph: IRGraph, guards: Guards, blocks: int, room: int) -> IRGraph:
     """The GPU runs so many `blocks` at once, each with `room` for so many bytes."""
     filling = [partial(step, blocks=blocks) for step in (_parted, _split)]
     shrinking = [partial(step, room=room) for step in (in_stages, in_pieces)]
-    steps: list[Replacement] = [_turned, *filling, *shrinking]
+    return _fitted(graph, guards, [_turned, *filling, *shrinking])
+
+
+def fit_to_cpu(graph: IRGraph, guards: Guards, threads: int, *, narrow: bool) -> IRGraph:
+    """Factors are rounded to bfloat16 only if the processor multiplies such `narrow` ones faster."""
+    steps: list[Replacement] = [_widened] * (not narrow)
+    return _fitted(graph, guards, [*steps, _turned, partial(_shared, threads=threads)])
+
+
+def _fitted(graph: IRGraph, guards: Guards, steps: Sequence[Replacement]) -> IRGraph:
     for step in steps:
         graph = remove_dead_code(with_chunk_scans(graph, guards, step), guards)
     return graph
 
 
-def fit_to_cpu(graph: IRGraph, guards: Guards, *, narrow: bool) -> IRGraph:
-    """Factors are rounded to bfloat16 only if the processor multiplies such `narrow` ones faster."""
-    for step in [_turned] if narrow else [_widened, _turned]:
-        graph = remove_dead_code(with_chunk_scans(graph, guards, step), guards)
-    return graph
+def _shared(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor], *, threads: int) -> Sequence[Tensor]:
+    """Splits large states, if there can never be as many items as threads."""
+    items, state = (
+        bounds(product(op.items))[1],
+        sum(likely_size(product(x.shape)) for x in body.inputs[: op.carries]),
+    )
+    most = min(threads // items, state // _LEAST_PIECE)
+    if most < 2:
+        return operands[0].builder.emit_many(op, operands, [body])
+    return split(op, body, operands, _filling(op, body, most * items))
 
 
 def _widened(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor]) -> Sequence[Tensor]:
