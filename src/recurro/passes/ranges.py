@@ -58,7 +58,8 @@ def free_steps(graph: IRGraph) -> Iterator[Dim]:
 
 def _fix_matrix_states(node: Node, guards: Guards) -> None:
     """A file may leave the sizes of heads open. They seldom change, and only fixed ones are chunked."""
-    for state in large_states(node, guards.hint):
+    op = p.primitive_of(node)
+    for state in large_states(op, node.operands, guards.hint) if isinstance(op, p.Scan) else ():
         if len(state.shape) > 2 and not any(isinstance(size, int) for size in state.shape[-2:]):
             for size in state.shape[-2:]:
                 guards.fix(size)

@@ -18,7 +18,7 @@ from recurro.ops.composites.operands import check_floats, check_shape
 from recurro.ops.composites.precision import widen
 from recurro.ops.composites.recurrent.linear_attention import Tokens, UpdateRule, attend, check_gates
 from recurro.ops.composites.recurrent.ragged import rows_between, taken
-from recurro.ops.control import scan
+from recurro.ops.control import branch, scan
 from recurro.ops.measuring import measure
 
 
@@ -191,18 +191,30 @@ def _attend_in_turn(
     tokens: Tokens, state: Tensor, scale: float, starts: Tensor, lengths: Tensor
 ) -> list[Tensor]:
     """Attends to one row after another. Padding would be dear where a prompt lies among single tokens."""
-    builder, values = state.builder, tokens.value
+    builder, (count, *each) = state.builder, tokens.value.shape
 
     def one_row(carries: list[Tensor], row: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         first, start, length = row
-        count = values.shape[0]
-        places = start + a.iota(builder, measure(clamp(length, 0, count), 0, count))
-        last, y = attend(tokens.changed(lambda x: taken(x, places)), a.unsqueeze(first, 0), scale)
-        return [a.scatter(carries[0], y, [places], 0, "cu_seqlens")], [a.squeeze(last, 0)]
 
-    zeros = a.full(builder, values.shape, 0, values.dtype)
-    (y,), (last,) = scan(builder, one_row, [zeros], [state, starts, lengths], state.shape[0])
-    return [last, y]
+        def attended() -> list[Tensor]:
+            places = start + a.iota(builder, measure(clamp(length, 1, count), 1, count))
+            last, y = attend(
+                tokens.changed(lambda x: taken(x, places)), a.unsqueeze(a.move_axis(first, 1, 2), 0), scale
+            )
+            return [
+                a.scatter(carries[0], y, [places], 0, "cu_seqlens"),
+                a.move_axis(a.squeeze(last, 0), 1, 2),
+            ]
+
+        y, last = branch(length > 0, attended, lambda: [*carries, first])
+        return [y], [last]
+
+    # The states go through the loop as they lie in memory, values first.
+    zeros = a.full(builder, (count, *each), 0, tokens.value.dtype)
+    (y,), (last,) = scan(
+        builder, one_row, [zeros], [a.move_axis(state, 2, 3), starts, lengths], state.shape[0]
+    )
+    return [a.move_axis(last, 2, 3), y]
 
 
 def _factors(tokens: Tokens, writes: Tensor) -> list[Tensor]:
