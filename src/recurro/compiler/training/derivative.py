@@ -137,8 +137,8 @@ class PassGraphs:
 def _with_single_steps_inlined(unit: Unit) -> IRGraph:
     """A GPU's recurrence would reorder its weights and load them on the chip, all for one step. A large state
     is better off in a recurrence, which reads and writes it once."""
-    single = [x for x in unit.graph.nodes if isinstance(op := primitive_of(x), Scan) and op.is_single_step]
-    if all(large_states(node, unit.guards.hint) for node in single):
+    scans = ((op, x) for x in unit.graph.nodes if isinstance(op := primitive_of(x), Scan))
+    if all(large_states(op, x.operands, unit.guards.hint) for op, x in scans if op.is_single_step):
         return unit.graph
     builder = Builder(unit.guards)
     inputs = [builder.input(TensorType(x.dtype, x.shape)) for x in unit.graph.inputs]

@@ -39,6 +39,8 @@ def first_linear_state(op: p.Scan, body: IRGraph, device: str, guards: Guards) -
 
 def chosen_carry(op: p.Scan, body: IRGraph, operands: Sequence[Value], device: str, guards: Guards) -> Choice:
     """The first carry that can be chunked. Otherwise it raises the obstacle of the largest."""
+    if op.steps == 0 or any(0 in x.shape for x in body.values()):
+        raise Obstacle("it has no steps, or an empty value")
     _, sequences, invariants, lengths = op.split(operands)
     _, own_sequences, own_invariants, _ = replace(op, masked=False).split(body.inputs)
     rows = () if lengths is None or op.is_packed else lengths.shape

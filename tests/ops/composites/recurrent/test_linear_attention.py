@@ -131,7 +131,7 @@ def test_the_forms_of_onnx_runtime_give_what_it_gives(case):
     case.check("reference")
 
 
-@cases(ONNX[4], delta_net(19, offsets=[0, 18, 18, 19], packed=True))
+@cases(ONNX[4], attention("delta", steps=0), delta_net(19, offsets=[0, 18, 18, 19], packed=True))
 def test_linear_attention_runs_on_every_engine(case, device):
     case.check(device)
 
