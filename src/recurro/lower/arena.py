@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from recurro.ir.dims import Dim, Symbol, ceil_divide, provably_nonnegative, substitute
 from recurro.ir.extremes import greatest
@@ -12,6 +12,8 @@ from recurro.lower.scalar import Buffer
 
 #: Suits a cache line, the widest vector, and cuBLAS.
 ALIGNMENT = 256
+#: Addresses that lie a multiple of this apart fall in at most four sets of a processor's L1.
+CROWDING = 1024
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,14 @@ class Arena:
 
     bins: tuple[Dim, ...]
     bin_of: Mapping[Buffer, int]
+
+    def staggered(self, buffers: Iterable[Buffer]) -> "Arena":
+        """Pads the bins of these buffers, so that their like elements fall in different sets of a cache."""
+        chosen = {self.bin_of.get(x) for x in buffers}
+        is_even = (n in chosen and size % CROWDING == 0 for n, size in enumerate(self.bins))
+        return replace(
+            self, bins=tuple(x + ALIGNMENT * even for x, even in zip(self.bins, is_even, strict=True))
+        )
 
 
 def plan_steps(

@@ -116,7 +116,7 @@ class WrittenKernels:
             program.steps,
             lambda step: (x for x in self.arguments(step) if isinstance(x, Buffer)),
             self._packed_ahead,
-        )
+        ).staggered(x for step in self.steps if step.kind == "items" for x in stored(step))
         self.shared_loops = dict(self._shared_loops(program.steps))
         self.threaded = bool(self.shared_loops) or any(
             call.threads != 1 for calls in self.calls.values() for call in calls

@@ -8,13 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from recurro.ir.dims import stride_of
+from recurro.lower.arena import CROWDING
 from recurro.lower.kernels import Contraction, Map, Step, Store
 from recurro.lower.offsets import flat, nominal, points
 from recurro.lower.rewrite.axes import coalesced
 from recurro.lower.scalar import Buffer, Load, extent
 
-#: Lines that lie a multiple of this many bytes apart fall in at most four sets of L1, which hold this many.
-_CROWDING, _HELD = 1024, 12
+#: The lines that the sets of L1 hold, of those that lie a multiple of `CROWDING` bytes apart.
+_HELD = 12
 
 
 def without_crowded_stores(steps: Sequence[Step]) -> Iterator[Step]:
@@ -37,7 +38,7 @@ def _is_crowded(kernel: Contraction, store: Store) -> bool:
     stride = stride_of(store.offset, kernel.unit)
     return (
         stride not in (None, 0)
-        and stride * store.buffer.dtype.itemsize % _CROWDING == 0
+        and stride * store.buffer.dtype.itemsize % CROWDING == 0
         and nominal(extent(kernel.unit)) > _HELD
         and not store.indices
         and any(stride_of(store.offset, axis) == 1 for axis in kernel.rows)
