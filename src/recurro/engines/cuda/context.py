@@ -36,6 +36,8 @@ class CudaContext:
     fuses: bool = True
     #: Whether a recurrence's sigmoid reaches a logarithm or a divisor, which a quick one's zeros would spoil.
     exact_sigmoids: bool = False
+    #: The same for its exponentials, which a register scan takes quickly.
+    exact_exponentials: bool = False
     #: The same for the sigmoids after a loop's products.
     exact_loop_sigmoids: bool = False
     #: The number of each thing whose range is checked.

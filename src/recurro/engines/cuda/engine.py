@@ -55,6 +55,7 @@ class CudaEngine:
             self._precision,
             self._choices,
             exact_sigmoids=denormals.keeps("sigmoid", Recurrence),
+            exact_exponentials=denormals.keeps("exp", Recurrence),
             exact_loop_sigmoids=denormals.keeps("sigmoid", Contraction),
         )
         setup = Setup(program, signature)

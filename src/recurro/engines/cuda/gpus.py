@@ -168,10 +168,10 @@ class GpuCosts:
 
     # Register scans.
     #: The wait for a batch of loads from memory, and each instruction of a warp that runs alone.
-    memory_latency: float = 1200.0
+    memory_latency: float = 900.0
     lone_warp_factor: float = 1.5
     #: How many times the work a scan is when blocks take chunks of its steps, and what each chunk adds.
-    chunked_factor: float = 1.7
+    chunked_factor: float = 1.6
     chunk_summary: float = 10.0
 
     # Whole kernels.

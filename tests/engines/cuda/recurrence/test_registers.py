@@ -212,6 +212,18 @@ def test_sixteen_bits_at_an_odd_width_are_right_at_any_length(steps):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("batch", [3, 300])
+def test_a_call_with_far_more_rows_than_were_expected_takes_no_chunks_of_its_own(batch, monkeypatch):
+    force_scan(monkeypatch, **CHUNKS[2])
+    draft = Draft(sizes={wide_cells.BATCH: batch})
+    step, (state,), sequences = gated(draft, wide_cells.BATCH.dim, 4)
+    last, stacks = scan(
+        draft.builder, step, [draft.input(*state)], [draft.input(9, *x) for x in sequences], 9
+    )
+    draft.check([*last, *stacks], CudaEngine())
+
+
+@pytest.mark.gpu
 def test_a_projection_that_has_no_room_goes_in_windows(monkeypatch):
     monkeypatch.setattr(jobs, "SCRATCH_BYTES", 4000)
     assert IN_REGISTERS in check(projected, lengths=[21, 3, 10], reverse=True)

@@ -41,7 +41,8 @@ def register_jobs(kernel: Recurrence, context: CudaContext) -> ScanJobs | None:
     if chunk := None if room == total else new_chunk(total, room):
         form = projected(window(kernel, chunk), context, chunk)
     own = _rounding_alike(form, context)
-    if (scan := scan_jobs(form.kernel, replace(own, namespaces=own.recurrence_namespaces(None)))) is None:
+    namespaces = {"exp": "op" if own.exact_exponentials else "quick", **own.recurrence_namespaces(None)}
+    if (scan := scan_jobs(form.kernel, replace(own, namespaces=namespaces))) is None:
         return None
     packing, ahead = parted(_jobs_ahead(form, context))
     each = [*ahead, *scan.jobs]

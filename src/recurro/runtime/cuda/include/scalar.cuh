@@ -96,7 +96,9 @@ INLINE T quantized(f32 x, f32 scale, f32 point, f32 low, f32 high) {
 // In a recurrence each step waits for its gates, so these trade the last bit or two for a shorter path.
 namespace quick {
 template <class T> INLINE T mul_(T a, T b) { return wrapping(a) * wrapping(b); }
-INLINE f32 sigmoid_(f32 x) { return approximate_reciprocal(1 + approximate_exp2(x * -1.44269504f)); }
+INLINE f32 exp_(f32 x) { return approximate_exp2(x * 1.44269504f); }
+INLINE f64 exp_(f64 x) { return op::exp_(x); }
+INLINE f32 sigmoid_(f32 x) { return approximate_reciprocal(1 + exp_(-x)); }
 INLINE f64 sigmoid_(f64 x) { return op::sigmoid_(x); }
 // As exact as the library's, which clamps its result and copies the sign after the reciprocal.
 INLINE f32 tanh_(f32 x) {

@@ -140,11 +140,14 @@ def _scaled(gates: Scalar, state: Scalar) -> Scalar:
     return Apply("select", (counts, Apply("mul", (gates, state)), zero))
 
 
-def in_chunks(scan: RegisterScan, summary: Summary, count: int, multiple: int) -> list[RegisterScan]:
+def in_chunks(
+    scan: RegisterScan, summary: Summary, count: int, multiple: int, widest: int
+) -> list[RegisterScan]:
     """Three scans that do the work of one, in `count` chunks whose length is a `multiple`. Some may be empty.
 
     The first sums up each chunk but the last. The second goes through the summaries, and stores the state
-    that each later chunk starts with. The third takes the steps of all chunks.
+    that each later chunk starts with. The third takes the steps of all chunks. They have room for a scan of
+    up to `widest` points.
     """
     steps = scan.step.high + 1
     length = ceil_divide(steps, count * multiple) * multiple
@@ -152,7 +155,7 @@ def in_chunks(scan: RegisterScan, summary: Summary, count: int, multiple: int) -
 
     def table(value: Read) -> Load:
         axes = [earlier, *(axis for axis in scan.axes if axis in value.symbols)]
-        return Load(Buffer(value.dtype, points(axes)), flat(axes))
+        return Load(Buffer(value.dtype, (count - 1) * minimum(points(axes[1:]), widest)), flat(axes))
 
     def chunked(whole: RegisterScan, axis: Symbol) -> RegisterScan:
         first: Dim = position(axis) * length

@@ -20,16 +20,18 @@ from recurro.runtime.cuda.commands import GpuTarget
 
 WARP = 32
 _LARGEST_TEAM, _MOST_POINTS, _MOST_AXES, _MOST_BLOCKS = 256, 64, 3, 16
-_PARTS, _BATCHES = (1, 4, 8, 16), (16, 8, 4, 2, 1)
+_PARTS, _BATCHES = (1, 4, 8), (16, 8, 4, 2, 1)
 #: The most instructions in a batch of steps, which is unrolled.
 _MOST_CODE = 1200
 #: The instructions of the scalar functions that take more than one.
-_INSTRUCTIONS = {"exp": 8, "sigmoid": 6, "div": 9, "sqrt": 9} | dict.fromkeys(
+_INSTRUCTIONS = {"exp": 3, "sigmoid": 6, "div": 9, "sqrt": 9} | dict.fromkeys(
     ("tanh", "log", "log1p", "expm1", "pow", "erf", "erfc", "sin", "cos", "atan", "rem"), 18
 )
 _SECTOR, _LINE, _QUARTERS, _REGISTERS = 32, 128, 4, 1 << 16
 #: A length that is not known is taken to be long, since short sequences take little time in any schedule.
-_TYPICAL_STEPS = 16384
+_TYPICAL_STEPS = 1 << 16
+#: What the kernels for chunks of time cost however short the sequence is, counted in launches.
+CHUNKS_LAUNCHES = 4
 
 
 class Spread(NamedTuple):
@@ -152,6 +154,8 @@ class _CostModel:
         tiles = math.prod(-(-self._sizes[axis] // (x.held * x.lanes)) for axis, x in spreads.items())
         issued, lines, moved, fetched = self._traffic(spreads, team // WARP)
         work, waits = count(self._work) + issued, 0.0
+        if team > WARP and self._overflows(count(Counter(map(self._axes, self._folds))), team):
+            return
         for fold in self._folds:
             rounds = math.log2(math.prod(spreads[x].lanes for x in fold.axes))
             shuffles = rounds * count({self._axes(fold): 1})
@@ -163,13 +167,13 @@ class _CostModel:
         for parts in _PARTS if self._summary and team == WARP else (1,):
             spare = min(_REGISTERS // (team * parts), 255) - registers - (held + sums) * (parts > 1)
             fitting = (n for n in _BATCHES if 2 * n * fetched <= spare and (n == 1 or n * work <= _MOST_CODE))
-            if (batch := next(fitting, 0)) == 0 or 4 * sums * team * parts > self._target.shared_bytes // 4:
+            if (batch := next(fitting, 0)) == 0 or self._overflows(sums * (parts > 1), team * parts):
                 continue
             exchange = (parts * (sums + 6 * held) + gpu.block_latency) / batch
             own = work + (summing + exchange) * (parts > 1)
             used = min((registers + 2 * batch * fetched + sums * (parts > 1)) * 5 // 4, 255)
             resident = min(_REGISTERS // (team * parts * used) or 1, _MOST_BLOCKS)
-            alone = max(gpu.lone_warp_factor * own + waits, gpu.memory_latency / batch) / parts
+            alone = (gpu.lone_warp_factor * own + waits + gpu.memory_latency / batch) / parts
             more = (processors * n // tiles for n in (1, 2, 4, 8) if self._summary and n <= resident)
             for chunks in dict.fromkeys([1, *(n for n in more if n > 2)]):
                 blocks = -(-tiles * chunks // processors)
@@ -181,12 +185,18 @@ class _CostModel:
                     moved * blocks / gpu.l2_rate,
                     moved * tiles * chunks / processors / gpu.memory_rate,
                 )
-                # The first batch waits for its loads and its instructions, and the last is seldom full.
-                cycles = math.hypot(*bounds) * (1 / chunks + parts * batch / self._steps)
+                # Limits that are close to each other add up in part. The first batch waits for its loads and
+                # its instructions, and the last is seldom full.
+                cycles = math.cbrt(sum(x**3 for x in bounds)) * (1 / chunks + parts * batch / self._steps)
                 if chunks > 1:
-                    cycles = cycles * gpu.chunked_factor + chunks * gpu.chunk_summary / self._steps
+                    fixed = CHUNKS_LAUNCHES * gpu.launch + chunks * gpu.chunk_summary
+                    cycles = cycles * gpu.chunked_factor + fixed / self._steps
                 schedule = ScanSchedule(tuple(spreads.items()), team, parts, batch, min(blocks, resident))
                 yield Choice(schedule, chunks, cycles)
+
+    def _overflows(self, values: int, threads: int) -> bool:
+        """Whether threads that each pass on so many values might take too much of the shared memory."""
+        return 8 * values * threads > self._target.shared_bytes // 2
 
     def _traffic(self, spreads: Mapping[Symbol, Spread], warps: int) -> tuple[float, float, float, int]:
         """For one step: a warp's loads and stores and the lines that they touch, the bytes that a team moves,
