@@ -18,8 +18,8 @@ from recurro.passes.chunked.axes import Cuts, axes_through, one_piece
 from recurro.passes.chunked.splitting import halvings, pieces_of, split
 from recurro.passes.cuts import smallest_cut
 
-#: Rows are padded, so only this share of the memory holds elements.
-_USABLE = 0.85
+#: The share of the memory that a body's values may take by estimate.
+_USABLE = 0.95
 #: A byte that finds no room costs as much as moving this many.
 _SPILL_COST = 4
 
@@ -84,7 +84,8 @@ def _best_cuts(op: p.ChunkScan, body: IRGraph, room: int) -> tuple[float, Cuts]:
 
 def _overflow(graph: IRGraph, room: int) -> float:
     """Shared memory holds what a body reads and writes, and the values that pass between its threads."""
-    read = (x for node in graph.nodes if node.op in (p.Matmul.name, p.Slice.name) for x in node.operands)
+    read = [x for node in graph.nodes if node.op in (p.Matmul.name, p.Slice.name) for x in node.operands]
+    read += (x for node in graph.nodes if node.regions for x in (*node.operands, *node.outputs))
     return max(_bytes({*_ends(graph), *map(_behind_views, read)}) - _USABLE * room, 0)
 
 
