@@ -127,10 +127,13 @@ class TeamRecord(ctypes.Structure):
 
 class PortRecord(ctypes.Structure):
     """`updates` is the position of the input that an output changes in place, and `feeds` that of the input
-    which it is the next state of. Each is -1 if there is none."""
+    which it is the next state of. Each is -1 if there is none.
+
+    `memory` is None, or a function that gives an array of so many bytes for the output to lie in.
+    """
 
     _fields_ = (
-        *((name, py_object) for name in ("name", "dtype")),
+        *((name, py_object) for name in ("name", "dtype", "memory")),
         *((name, c_int64) for name in ("rank", "itemsize", "updates", "feeds")),
     )
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from recurro.errors import out_of_range
-from recurro.ir.dims import Symbol, evaluate
+from recurro.ir.dims import Symbol, bounds, evaluate, product
 from recurro.ir.dtype import Array
 from recurro.ir.signature import Signature
 from recurro.runtime import abi
@@ -19,14 +19,17 @@ from recurro.runtime.loader import Library
 from recurro.runtime.locks import CompileLock
 from recurro.runtime.os import available_threads
 from recurro.runtime.threads import Team
+from recurro.runtime.uninterrupted import import_whole
 from recurro.runtime.weights import WeightStore
 
 _METH_FASTCALL = 0x80
 #: A profile repeats a call for about this long, but at most so many times.
 _PROFILED_SECONDS, _MOST_PROFILED_CALLS = 2e-3, 32
+#: From this size on, a state's memory is kept for later calls.
+_RECYCLED_BYTES = 1 << 17
 _METHODS = ("try_run", "try_fill", "run", "run_in", "run_at", "try_advance")
 #: Places in NumPy's table of C functions, which is part of its ABI.
-_NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182}
+_NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182, "PyArray_SetBaseObject": 282}
 
 
 class NativeProgram(NamedTuple):
@@ -100,6 +103,7 @@ class NativeLoader:
         self._arenas: list[bytearray] = []
         self._huge_needed_at = ctypes.c_int64()
         self._pages = HugePages()
+        self._output_memory: dict[str, Callable[[int], Array]] = {}
 
     def load(
         self, signature: Signature, image: NativeImage, steps: int, timed: Callable[[], NativeProgram] | None
@@ -111,6 +115,18 @@ class NativeLoader:
         link = functools.partial(self._link, signature)
         return NativeExecutable(signature, image.program, link, timed, steps)
 
+    def _recycled(self, signature: Signature) -> dict[str, Callable[[int], Array]]:
+        """The source of memory for each large state, if there are several. The C library recycles one."""
+        fed = {(x.dtype, x.shape) for x in signature.inputs}
+        states = (y for y in signature.outputs if (y.dtype, y.shape) in fed and not y.passed_on)
+        names = [y.name for y in states if bounds(product(y.shape))[0] * y.dtype.itemsize >= _RECYCLED_BYTES]
+        if len(names) < 2:
+            return {}
+        import_whole("recurro.runtime.recycled_outputs")
+        from recurro.runtime.recycled_outputs import OutputMemory
+
+        return {name: self._output_memory.setdefault(name, OutputMemory().take) for name in names}
+
     def _link(
         self, signature: Signature, program: NativeProgram, imports: Mapping[str, int] | None = None
     ) -> tuple[Callable[..., Any], ...]:
@@ -120,10 +136,12 @@ class NativeLoader:
         library = Library(program.objects, ("run", "arena_bytes", "match", "in_place"), imports)
         placed = self._pages.placed(program.weights)
         weights = np.array([array.ctypes.data for array in placed], np.uintp)
+        recycled = self._recycled(signature)
         records = [
             abi.PortRecord(
                 sys.intern(p.name),
                 p.dtype.numpy,
+                recycled.get(p.name),
                 len(p.shape),
                 p.dtype.itemsize,
                 -1 if p.updates is None else p.updates,
@@ -155,7 +173,7 @@ class NativeLoader:
         )
         if team is not None:
             variant.spread, variant.barrier, variant.team = team.spread, team.barrier, team.address
-        needed = (library, program.weights, placed, weights, ports, self._huge_needed_at)
+        needed = (library, program.weights, placed, weights, ports, records, self._huge_needed_at)
         arena_bytes = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(library["arena_bytes"])
         methods = (entry.bind(name, variant, needed) for name in _METHODS[:-1])
         return *methods, arena_bytes, functools.partial(_advancing, entry, variant, ports, needed)

@@ -175,3 +175,17 @@ def test_an_object_for_c_has_no_second_copy_of_a_large_state(tmp_path):
     statuses, outputs = stepped(tmp_path, [{"token": np.int64(x)} for x in (1, 2, 9, 3)], {"y": y[0]})
     assert [status > 0 for status in statuses] == [False, False, True, False]
     assert_close(outputs["y"][[0, 1, 3]], y)
+
+
+def test_a_call_takes_the_memory_of_states_that_were_dropped_and_of_no_other():
+    graph = "g (float[200, 200] a, float[200, 200] b) => (float[] x, float[] y) { x = Add(a, b) y = Neg(a) }"
+    model, ones = recurro.compile(parse_model(graph)), np.ones((200, 200), "f")
+
+    def run(number):
+        return model.run({"a": ones * number, "b": ones})["x"]
+
+    run(0)
+    view, whole = run(1)[3:].T[::2], run(2)
+    address = run(3).ctypes.data
+    assert [run(n).ctypes.data for n in (4, 5)] == [address] * 2
+    assert (view == 2).all() and (whole == 3).all() and whole.flags.carray

@@ -156,7 +156,7 @@ def _answer(code: Writer, *, in_place: bool = False) -> Writer:
     All that can fail comes before the program runs, since that may change a state.
     """
     call = _Call(code)
-    variant, held, io, array_type = call.variant, call.held, call.io, call.variant.fixed("array_type")
+    variant, held, io = call.variant, call.held, call.io
     feeds = states = call.argument(0)
     if in_place:
         feeds, states = (code.call("PyTuple_GetItem", POINTER, call.argument(0), n) for n in range(2))
@@ -165,9 +165,8 @@ def _answer(code: Writer, *, in_place: bool = False) -> Writer:
     next_extents, poll = code.stack(DType.I64, 1, 8), code.stack(DType.I64, 1, 8)
     code.store(call.extents, next_extents)
     code.store(code.address_of("poll"), poll)
-    with _ports(variant, call.inputs, call.ports) as (n, _, dtype, rank):
-        shape, null, no_flags = code.load(next_extents, None), _null(code), code.constant(0, DType.I32)
-        updates = _port(variant, n).load("updates")
+    with _ports(variant, call.inputs, call.ports) as (n, _, _, rank):
+        shape, updates = code.load(next_extents, None), _port(variant, n).load("updates")
         if in_place:
             updates = _taking_place(call, n, updates, poll)
 
@@ -175,12 +174,7 @@ def _answer(code: Writer, *, in_place: bool = False) -> Writer:
             code.call_void("Py_IncRef", array := code.load(_slot(held, updates), None))
             return [array]
 
-        def new() -> list[LlvmValue]:
-            code.call_void("Py_IncRef", dtype)
-            arguments = (array_type, dtype, rank, shape, null, null, no_flags, null)
-            return [code.call("PyArray_NewFromDescr", POINTER, *arguments)]
-
-        (array,) = code.either(updates >= 0, given, new)
+        (array,) = code.either(updates >= 0, given, lambda: [_new_array(variant, _port(variant, n), shape)])
         _raise_if(_is_null(array))
         code.store(array, _slot(held, n))
         code.store(code.member(array, _DATA), _slot(io, n))
@@ -205,6 +199,29 @@ def _answer(code: Writer, *, in_place: bool = False) -> Writer:
     raise_if(~_invoked(variant, io, call.dims, _null(code), _null(code), code.load(poll, None)))
     code.leave(result)
     return code
+
+
+def _new_array(variant: Record, port: Record, shape: LlvmValue) -> LlvmValue:
+    """A new reference to an output, or null. The function returns if its port's `memory` raises."""
+    code, rank, memory, null = variant.code, port.load("rank"), port.load("memory"), _null(variant.code)
+    has_memory = memory.differs(code.address_of("_Py_NoneStruct", outside=True))
+    with code.when(has_memory, [null, null, code.constant(0, DType.I32)]) as taken:
+        with code.loop(0, rank, 1, [port.load("itemsize")]) as axis:
+            axis.values = [axis.values[0] * code.load(_slot(shape, axis.index), DType.I64)]
+        _raise_if(_is_null(size := code.call("PyLong_FromSsize_t", POINTER, axis.values[0])))
+        block = code.call("PyObject_CallOneArg", POINTER, memory, size)
+        code.call_void("Py_DecRef", size)
+        _raise_if(_is_null(block))
+        taken[:] = [block, code.member(block, _DATA), code.constant(_WRITABLE, DType.I32)]
+    base, data, flags = taken
+    code.call_void("Py_IncRef", dtype := port.load("dtype"))
+    layout = (code.cast(rank, DType.I32), shape, null, data, flags)
+    array = code.call("PyArray_NewFromDescr", POINTER, variant.fixed("array_type"), dtype, *layout, null)
+    with code.when(_is_null(array)):
+        code.call_void("Py_DecRef", base)
+    with code.when(has_memory & ~_is_null(array)):
+        code.call("PyArray_SetBaseObject", WORD, array, base)
+    return array
 
 
 def _taking_place(call: _Call, n: Index, table: LlvmValue, poll: LlvmValue) -> LlvmValue:
