@@ -4,7 +4,7 @@ A scan becomes three parts: what the state's gates and vectors need, the state's
 The first and the last are scans again, which may have such states of their own.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -108,7 +108,7 @@ class _Parts:
         inner = {x: stacks[x] for x in leaves}
         final, yields = chunked(op, carry, size, initial[position], lengths, inner, around)
         if self.target.device == "cpu" and not op.is_packed:
-            stepwise = partial(self._scanned, [position], results, stacks, rows, _as_it_is)
+            stepwise = partial(self._stepwise, position, results, stacks, rows)
             final, *yields = unless_spoiled(
                 [final, *yields], stepwise, has_gradients=self.target.has_gradients
             )
@@ -119,13 +119,23 @@ class _Parts:
         last, stacks = last | finals, stacks | found
         return [*(last[n] for n in range(op.carries)), *(stacks[x] for x in body.outputs[op.carries :])]
 
-    def _needed_by(self, values: Sequence[Value]) -> tuple[list[int], set[Value]]:
+    def _stepwise(
+        self, position: int, results: Sequence[Value], stacks: Mapping[Value, Tensor], rows: RowPlaces | None
+    ) -> list[Tensor]:
+        """The last value of one carry and the stacks of its results, from a scan of its steps."""
+        carries, _ = self._needed_by([self.body.inputs[position], *results], stacks)
+        found = self._scanned(carries, results, stacks, rows, _as_it_is)
+        return [found[carries.index(position)], *found[len(carries) :]]
+
+    def _needed_by(
+        self, values: Sequence[Value], given: Container[Value] = ()
+    ) -> tuple[list[int], set[Value]]:
         """The carries that these values need at any distance, and all that is computed for both."""
         body, carries, moving = self.body, list[int](), self.op.carries + self.op.sequences
         while True:
             roots = [*values, *(body.outputs[n] for n in carries)]
-            nodes = body.nodes_for(roots)
-            used = {*roots, *(x for node in nodes for x in node.operands)}
+            nodes = body.nodes_for(roots, given)
+            used = {x for x in (*roots, *(x for node in nodes for x in node.operands)) if x not in given}
             if (found := [n for n in range(self.op.carries) if body.inputs[n] in used]) == carries:
                 varying = body.following(body.inputs[:moving]) - set(body.inputs[self.op.carries :])
                 return carries, used & varying

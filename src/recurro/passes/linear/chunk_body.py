@@ -3,13 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
 from recurro.ops.array import move_axis, reduce, transpose, where
 from recurro.ops.builder import Tensor, reshape
-from recurro.passes.linear.expressions import Applied, Formula, Leaf, Number, Read, Same, Summed
+from recurro.passes.linear.expressions import Applied, Formula, Leaf, Number, Read, Summed
 from recurro.passes.linear.form import LinearCarry
 from recurro.passes.linear.formulas import ChunkOfSteps, Feedback, Update
 from recurro.passes.linear.labels import Label, Labels, size_of
@@ -104,8 +102,6 @@ class ChunkBody:
     def _computed(self, x: Formula) -> Labelled:
         if isinstance(x, Number):
             return Labelled(self._builder.constant(x.value, x.dtype), ())
-        if isinstance(x, Same):
-            return self._identity(x)
         if isinstance(x, Read):
             return self._read(x)
         operands = list(map(self._value, x.operands))
@@ -117,10 +113,6 @@ class ChunkBody:
             return Labelled(reduce("add", whole, range(len(kept), whole.rank), keep=False), kept)
         assert isinstance(x, Applied)
         return Labelled(self._builder.emit(x.op, *(y.over(order) for y in operands)), order)
-
-    def _identity(self, x: Same) -> Labelled:
-        eye = np.eye(self._builder.guards.fix(size_of(x.labels[: len(x.labels) // 2])), dtype=bool)
-        return labelled(self._builder.constant(eye), x.labels)
 
     def _read(self, x: Read) -> Labelled:
         (vector,), carry = x.operands, self._carry

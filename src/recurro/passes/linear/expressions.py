@@ -82,9 +82,9 @@ class Number(Formula):
     value: float
 
 
-@dataclass(frozen=True, eq=False)
-class Same(Formula):
-    """An identity matrix: it is true where its two labels are equal."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Same(Leaf):
+    """An identity matrix. It is one, or true, where its two labels are equal."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -152,8 +152,13 @@ def rewritten(x: Formula, change: Callable[[Formula], Formula | None]) -> Formul
 
 def is_spread(x: Formula) -> bool:
     """Whether it is made of smaller tensors alone, as an outer product is."""
-    varies = set(x.varies)
-    return bool(varies) and not any(isinstance(y, Leaf) and varies <= set(y.varies) for y in x.nodes())
+    return bool(x.varies) and not leaves_over(x, x.varies)
+
+
+def leaves_over(x: Formula, labels: Labels) -> set[Formula]:
+    """Its leaves that vary along all of these labels, but for identity matrices."""
+    own = set(atoms(labels))
+    return {y for y in x.nodes() if type(y) is Leaf and own <= set(y.varies)}
 
 
 def _folded(function: str, operands: list[Formula]) -> Formula:

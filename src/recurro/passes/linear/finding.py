@@ -108,6 +108,8 @@ def _with_labels(result: Result, labels: Labels) -> Result:
     for site in _sites(formula):
         for state in filter(None, (term.state for term in terms_of(site))):
             pairs.update(x for x in zip(state.labels, labels, strict=True) if x[0] in site.varies)
+    if not pairs:
+        raise Obstacle("a product reads the state with a vector of zeros")
     if len(pairs) != len(own := dict(pairs)) or len(pairs) != len(set(own.values())):
         raise Obstacle("one value reads the state along different axes")
     return Result(result.value, tuple(own.get(x, x) for x in atoms(result.labels)), formula.relabelled(own))
@@ -132,6 +134,8 @@ def _check_leaves(carry: LinearCarry, body: IRGraph) -> None:
     inner, whole = set(body.values()), size_of((*carry.keys, *carry.values))
     for leaf in carry.leaves:
         size = size_of(carry.own_labels(leaf))
+        if len(leaf.varies) < sum(x.fixed is None for x in leaf.labels):
+            raise Obstacle("a gate or a vector is the diagonal of a full matrix")
         if not isinstance(size, int):
             raise Obstacle("the number of vectors that read the state is not fixed")
         if (

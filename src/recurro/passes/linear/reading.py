@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from recurro.ir.dims import Dim, product
-from recurro.ir.dtype import Array, DType
+from recurro.ir.dtype import Array
 from recurro.ir.graph import Node, Value
 from recurro.ops import primitives as p
 from recurro.ops.folding import known_value
@@ -24,6 +24,7 @@ from recurro.passes.linear.expressions import (
     applied,
     converted,
     is_spread,
+    leaves_over,
 )
 from recurro.passes.linear.labels import Label, Labels, atoms, by_axis, fresh, joined
 
@@ -156,27 +157,18 @@ class Reader:
         found = Summed(result.dtype, depth, (body,)) if depth else body
         if is_dependent or is_outer:
             return found if is_dependent or not depth or is_spread(found) else None
-        return (
-            found if _has_no_matrix(left, rows + depth) and _has_no_matrix(right, depth + columns) else None
-        )
+        return None if leaves_over(left, rows + depth) or leaves_over(right, depth + columns) else found
 
 
 def _is_shallow(depth: Dim) -> bool:
     return isinstance(depth, int) and depth <= MAX_RANK
 
 
-def _has_no_matrix(x: Formula, labels: Labels) -> bool:
-    """Whether it is a matrix over these labels that is made of vectors and identities."""
-    own = set(atoms(labels))
-    return not any(isinstance(y, Leaf) and own <= set(y.varies) for y in x.nodes())
-
-
 def _is_worth_repeating(x: Formula) -> bool:
     """Whether each chunk should compute it. Then it needs no memory, nor does its gradient."""
     if x.count > _MAX_COUNT:
         return False
-    varies = set(x.varies)
-    whole = {y for y in x.nodes() if isinstance(y, Leaf) and varies <= set(y.varies)}
+    whole = leaves_over(x, x.varies)
     return not whole or (len(whole) == 1 and x.count <= _MAX_REPEATED)
 
 
@@ -191,5 +183,5 @@ def _constant(array: Array, leaf: Leaf) -> Formula:
         return leaf
     labels = joined([own for own, size in zip(axes, stored.shape, strict=True) if size != 1])
     if len(labels) == square.ndim == 2 and np.array_equal(square, np.eye(len(square))):
-        return converted(Same(DType.BOOL, labels), leaf.dtype)
+        return Same(leaf.dtype, labels, value=leaf.value)
     return Leaf(leaf.dtype, labels, value=leaf.value)

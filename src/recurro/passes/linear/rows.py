@@ -8,6 +8,8 @@ from recurro.ops.builder import Tensor, reshape
 from recurro.passes.differentiate.rows import runs_in_result
 from recurro.passes.linear.expressions import Obstacle
 
+_MIXED = "its rows have lengths, and its step does not keep them apart"
+
 
 class RowPlaces:
     """A reshape may join the rows with other axes. So their place is the number of runs of rows in a value.
@@ -23,8 +25,10 @@ class RowPlaces:
             own = ((n, self._runs[x]) for n, x in enumerate(node.operands) if x in self._runs)
             found = {runs_in_result(node, n, runs, self._count) for n, runs in own}
             if None in found or len(found) > 1:
-                raise Obstacle("its rows have lengths, and its step does not keep them apart")
+                raise Obstacle(_MIXED)
             self._runs.update((y, runs) for y in node.outputs for runs in found if runs is not None)
+        if any(self._runs.get(y, 1) != 1 for y in body.outputs):
+            raise Obstacle(_MIXED)
 
     def rows_first(self, value: Value, x: Tensor) -> Tensor:
         """Lays out a value of the body as a scan with lengths must yield it."""
