@@ -325,3 +325,10 @@ def _flat(parts: tuple[Any, ...]) -> list[Any]:
 def added(terms: Iterable[Scalar]) -> Scalar:
     """From left to right."""
     return reduce(lambda a, b: Apply("add", (a, b)), terms)
+
+
+def combined(function: str, terms: Sequence[Scalar]) -> Scalar:
+    """In a tree, so that few wait for each other."""
+    while len(terms) > 1:
+        terms = [*terms[2:], Apply(function, (terms[0], terms[1]))]
+    return terms[0]

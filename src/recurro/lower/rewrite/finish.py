@@ -36,11 +36,11 @@ def _stretches(steps: Sequence[Step]) -> list[list[Step]]:
 
 
 def _kernel(kernel: Map) -> Step:
-    kernel = coalesced(replace(kernel, stores=tuple(map(rounded_once, kernel.stores))))
+    kernel = coalesced(replace(kernel, stores=tuple(map(_rounded_once, kernel.stores))))
     return contraction(kernel) if dots_of(kernel) else kernel
 
 
-def rounded_once(store: Store) -> Store:
+def _rounded_once(store: Store) -> Store:
     """Drops a conversion that the store would do anyway."""
     value = store.value
     if isinstance(value, Convert) and value.type is store.buffer.dtype and value.operand.dtype is value.dtype:

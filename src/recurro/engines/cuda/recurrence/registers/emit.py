@@ -3,24 +3,22 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
 
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.jobs import Generated
 from recurro.engines.cuda.maps.runs import WIDEST, loads_along
-from recurro.engines.cuda.recurrence.registers.form import RegisterScan, Variable, following_from
+from recurro.engines.cuda.recurrence.registers.form import RegisterScan, Variable
 from recurro.engines.cuda.recurrence.registers.linear import Summary
 from recurro.engines.cuda.recurrence.registers.schedule import WARP, ScanSchedule
 from recurro.engines.cuda.recurrence.registers.threads import Across, ThreadPoints
-from recurro.engines.cuda.scalars import Scalars, combiner, guards_of, unconditional
+from recurro.engines.cuda.recurrence.schedule.prefetch import Access, stateless_parts, track_of
+from recurro.engines.cuda.scalars import Scalars, combiner, guards_of
 from recurro.engines.cuda.writer import CudaWriter, type_name
-from recurro.ir.dims import Dim, terms_of
+from recurro.ir.dims import evaluate
 from recurro.lower.kernels import Store
 from recurro.lower.offsets import is_multiple, points
 from recurro.lower.scalar import Load, Read, Scalar, moving, walk
 from recurro.runtime.cuda.commands import Geometry
-
-Access = TypeVar("Access", Load, Store)
 
 
 def generate_scan(
@@ -33,8 +31,8 @@ def _runs(accesses: Iterable[Access]) -> Iterator[Sequence[Access]]:
     """Groups accesses into aligned runs of neighbours, which one instruction can make."""
     alike: defaultdict[object, dict[int, Access]] = defaultdict(dict)
     for x in accesses:
-        shift = _constant_of(x.offset)
-        alike[x.buffer, x.offset - shift, guards_of(x)][shift] = x
+        track = track_of(x)
+        alike[track, guards_of(x)][evaluate(x.offset - track.offset, {})] = x
     for left in alike.values():
         while left:
             first = min(left)
@@ -44,10 +42,6 @@ def _runs(accesses: Iterable[Access]) -> Iterator[Sequence[Access]]:
             )
             width = next(n for n in widths if all(first + k in left for k in range(n)))
             yield [left.pop(first + k) for k in range(width)]
-
-
-def _constant_of(offset: Dim) -> int:
-    return sum(coefficient for monomial, coefficient in terms_of(offset) if not monomial)
 
 
 class _Emitter:
@@ -103,8 +97,7 @@ class _Emitter:
     def _start(self) -> None:
         """Sets the variables, and computes what is the same in every step."""
         step = self._scan.step
-        varying = following_from(self._work, lambda x: isinstance(x, Read | Across) or step in x.symbols)
-        steady = unconditional(self._work, lambda x: x not in varying)
+        steady = stateless_parts(self._work, lambda x: isinstance(x, Across) or step in x.symbols)
         for run in _runs(loads_along([*steady, *(x.initial for x in self._state)])):
             self._load(run, name := self._code.array(self._type_of(run), "start"))
             self._remember(run, name)

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from recurro.engines.cuda.context import typical
 from recurro.engines.cuda.recurrence.registers.axes import Access, Digits, find_digits
+from recurro.engines.cuda.recurrence.schedule.prefetch import unrounded
 from recurro.engines.cuda.scalars import GuardedLoad, unconditional
 from recurro.ir.dims import Dim, Symbol, provably_nonnegative, substitute
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Carry, Recurrence, Stage, Store, is_reversed
 from recurro.lower.offsets import flat, points
 from recurro.lower.rewrite.axes import indices_in
-from recurro.lower.rewrite.finish import rounded_once
 from recurro.lower.scalar import (
     Apply,
     Choose,
@@ -29,6 +29,7 @@ from recurro.lower.scalar import (
     Scalar,
     Slot,
     chooses_a_load,
+    combined,
     extent,
     new_axis,
     position,
@@ -89,13 +90,6 @@ def register_scan(kernel: Recurrence) -> RegisterScan | None:
         return _Translator(kernel, _digits(kernel)).scan()
     except _Misfit:
         return None
-
-
-def combined(function: str, terms: Sequence[Scalar]) -> Scalar:
-    """The terms combined in a tree, so that few wait for each other."""
-    while len(terms) > 1:
-        terms = [*terms[2:], Apply(function, (terms[0], terms[1]))]
-    return terms[0]
 
 
 def following_from(roots: Iterable[Scalar], is_source: Callable[[Scalar], bool]) -> set[Scalar]:
@@ -225,9 +219,8 @@ class _Translator:
     def _store(self, store: Store, rewrite: Rewriter) -> Store:
         if store.indices:
             raise _Misfit
-        return rounded_once(
-            Store(store.buffer, rewrite.index(store.offset), self._inlined(rewrite(store.value)))
-        )
+        value = unrounded(self._inlined(rewrite(store.value)), store.buffer.dtype)
+        return Store(store.buffer, rewrite.index(store.offset), value)
 
     def _inlined(self, scalar: Scalar) -> Scalar:
         def value(x: Scalar) -> Scalar:

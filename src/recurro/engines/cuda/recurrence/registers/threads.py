@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from recurro.engines.cuda.recurrence.registers.form import RegisterScan, Variable, combined, where
+from recurro.engines.cuda.recurrence.registers.form import RegisterScan, Variable, where
 from recurro.engines.cuda.recurrence.registers.schedule import ScanSchedule, Spread
 from recurro.engines.cuda.scalars import guarded
 from recurro.ir.dims import Dim, Symbol, ceil_divide, minimum, provably_nonnegative, symbols_of
@@ -14,6 +14,7 @@ from recurro.lower.scalar import (
     Read,
     Rewriter,
     Scalar,
+    combined,
     extent,
     new_axis,
     position,

@@ -10,7 +10,7 @@ from recurro.engines.cuda.recurrence.schedule.row_stage import RowStage
 from recurro.engines.cuda.recurrence.schedule.slots import width_of
 from recurro.ir.dims import Dim, Symbol, stride_of, substitute
 from recurro.lower.kernels import Recurrence, Stage, Write
-from recurro.lower.scalar import Apply, Fold, Read, Rewriter, Scalar, Slot, extent, new_axis, walk
+from recurro.lower.scalar import Fold, Read, Rewriter, Scalar, Slot, combined, extent, new_axis, walk
 
 _MOST_GATES = 16
 
@@ -67,9 +67,7 @@ class _Splitter:
         axis = new_axis("gate_term", self._width)
         places = self._places(fold.axes[0], _reads([fold]), axis)
         terms = [Rewriter({fold.axes[0]: place})(fold.body) for place in places]
-        while len(terms) > 1:
-            terms = [*terms[2:], Apply(fold.function, (terms[0], terms[1]))]
-        return Fold(fold.function, (axis,), terms[0]) if terms else fold
+        return Fold(fold.function, (axis,), combined(fold.function, terms)) if terms else fold
 
     def _places(self, wide: Symbol, accesses: list[Read | Write], unit: Symbol) -> list[Dim]:
         """Where along `wide` the `unit` of each gate is: gates lie one after another, or take turns."""

@@ -61,13 +61,13 @@ class StageAccesses:
             along = strides(access.offset, (kernel.time, kernel.row))
             return along is not None and not any(stage.unit in symbols_of(stride) for stride in along)
 
-        early = [x for x in _largest(values, lambda _: False) if kernel.time in x.symbols]
+        early = [x for x in stateless_parts(values, lambda _: False) if kernel.time in x.symbols]
         loads = (x for x in unconditional(early, lambda x: isinstance(x, Load)) if isinstance(x, Load))
         near = _neighbours(x for x in loads if kernel.time in x.symbols and is_regular(x))
         stores = _neighbours(x for x in stage.stores if not x.indices and is_regular(x))
         spans = [kernel.packing.start, kernel.lengths] if kernel.packing and kernel.lengths else []
         return StageAccesses(
-            _largest([*values, *spans], lambda x: kernel.time in x.symbols),
+            stateless_parts([*values, *spans], lambda x: kernel.time in x.symbols),
             early,
             [Fetch(x, _run(x)) for x in near],
             [x[n : n + _run(x)] for x in stores for n in range(0, len(x), _run(x))],
@@ -90,7 +90,7 @@ def unrounded(value: Scalar, dtype: DType) -> Scalar:
     return value
 
 
-def _largest(values: list[Scalar], is_barred: Callable[[Scalar], bool]) -> list[Scalar]:
+def stateless_parts(values: list[Scalar], is_barred: Callable[[Scalar], bool]) -> list[Scalar]:
     """The largest expressions in `values` that hold no state, and nothing that is barred."""
     others: set[Scalar] = set()
     for x in walk(values):
