@@ -53,3 +53,4 @@ def force_scan(monkeypatch, chunks=1, **wanted):
         return [Choice(replace(best, **wanted), n, 1e9 * (n == 1)) for n in (chunks, 1)]
 
     monkeypatch.setattr("recurro.engines.cuda.recurrence.registers.jobs.ranked_choices", ranked)
+    monkeypatch.setattr("recurro.engines.cuda.recurrence.registers.jobs._SHORTEST", 2)

@@ -24,6 +24,8 @@ from recurro.runtime.cuda.commands import BySize
 _CHUNKS_GAIN = 1.3
 #: A call with over this many times the rows that chunks were chosen for fills the GPU without them.
 _MOST_GROWTH = 4
+#: The summary of a chunk of fewer steps would cost nearly as much as they do.
+_SHORTEST = 32
 
 
 class ScanJobs(NamedTuple):
@@ -57,17 +59,17 @@ def _with_chunks(
 ) -> list[Job]:
     """Adds kernels for calls that are long and narrow enough to gain on the `whole` scan's `cycles`."""
     even = CHUNKS_LAUNCHES * costs_of(context.target).launch / (cycles - choice.cycles)
-    limit, width = max(int(even), choice.schedule.stride), points(scan.axes)
+    limit, width = max(int(even), _SHORTEST), points(scan.axes)
     widest = _MOST_GROWTH * typical(width)
     steps = extent(scan.step) * minimum(1, maximum(widest + 1 - width, 0))
     if bounds(steps)[1] <= limit:
         return whole
     chunked: list[Job] = []
-    for part in in_chunks(scan, summary, choice.chunks, choice.schedule.stride, widest):
+    for part in in_chunks(scan, summary, choice.chunks, _SHORTEST, widest):
         own = summary_of(part)
         if (found := _unchunked(ranked_choices(part, own, context.target))) is None:
             return whole
-        note = f"state in registers, {choice.chunks} chunks of time in blocks of their own"
+        note = f"state in registers, up to {choice.chunks} chunks of time in blocks of their own"
         chunked.append(generate_scan(part, own, found.schedule, context, note))
     return chunked if bounds(steps)[0] > limit else [BySize(steps, ((limit, whole), (MAX_SIZE, chunked)))]
 

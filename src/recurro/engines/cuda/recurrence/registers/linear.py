@@ -26,6 +26,7 @@ from recurro.lower.scalar import (
     Slot,
     added,
     choose,
+    extent,
     new_axis,
     position,
     walk,
@@ -141,21 +142,22 @@ def _scaled(gates: Scalar, state: Scalar) -> Scalar:
 
 
 def in_chunks(
-    scan: RegisterScan, summary: Summary, count: int, multiple: int, widest: int
+    scan: RegisterScan, summary: Summary, most: int, multiple: int, widest: int
 ) -> list[RegisterScan]:
-    """Three scans that do the work of one, in `count` chunks whose length is a `multiple`. Some may be empty.
+    """Three scans that do the work of one, in up to `most` chunks whose length is a `multiple`.
 
     The first sums up each chunk but the last. The second goes through the summaries, and stores the state
-    that each later chunk starts with. The third takes the steps of all chunks. They have room for a scan of
-    up to `widest` points.
+    that each later chunk starts with. The third takes the steps of all chunks. They serve a scan of more
+    than `multiple` steps, and of up to `widest` points.
     """
-    steps = scan.step.high + 1
-    length = ceil_divide(steps, count * multiple) * multiple
+    steps = extent(scan.step)
+    length = ceil_divide(steps, most * multiple) * multiple
+    count = ceil_divide(steps, length)
     chunk, earlier = new_axis("chunk", count), new_axis("earlier", count - 1)
 
     def table(value: Read) -> Load:
         axes = [earlier, *(axis for axis in scan.axes if axis in value.symbols)]
-        return Load(Buffer(value.dtype, (count - 1) * minimum(points(axes[1:]), widest)), flat(axes))
+        return Load(Buffer(value.dtype, (most - 1) * minimum(points(axes[1:]), widest)), flat(axes))
 
     def chunked(whole: RegisterScan, axis: Symbol) -> RegisterScan:
         first: Dim = position(axis) * length
@@ -179,8 +181,7 @@ def in_chunks(
         x._replace(initial=choose([position(chunk) - 1], before(load), x.initial))
         for x, load in zip(scan.variables, starts, strict=True)
     )
-    beyond = position(chunk) - (steps - 1) // length
-    finals = tuple(guarded(store, beyond, -beyond) for store in scan.finals)
+    finals = tuple(guarded(store, position(chunk) + 1 - count) for store in scan.finals)
     return [
         chunked(summing, earlier),
         passing,

@@ -12,7 +12,7 @@ from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.maps.runs import WIDEST, loads_along
 from recurro.engines.cuda.recurrence.registers.form import RegisterScan, following_from
 from recurro.engines.cuda.recurrence.registers.linear import Summary
-from recurro.ir.dims import Symbol, substitute, symbols_of
+from recurro.ir.dims import Dim, Symbol, substitute, symbols_of
 from recurro.lower.kernels import Store
 from recurro.lower.offsets import is_multiple, step_along
 from recurro.lower.scalar import Apply, Fold, Load, Read, Scalar, extent, walk
@@ -93,7 +93,8 @@ def ranked_choices(scan: RegisterScan, summary: Summary | None, target: GpuTarge
 class _CostModel:
     def __init__(self, scan: RegisterScan, summary: Summary | None, target: GpuTarget) -> None:
         self._scan, self._target, self._gpu = scan, target, costs_of(target)
-        self._sizes = {axis: typical(extent(axis)) for axis in scan.axes}
+        long: dict[Symbol, Dim] = {x: typical(x.dim, _TYPICAL_STEPS) for x in symbols_of(extent(scan.step))}
+        self._sizes = {axis: typical(substitute(extent(axis), long)) for axis in scan.axes}
         self._folds = [x for x in walk(scan.scalars) if isinstance(x, Fold) and scan.is_fold(x)]
         self._folded = {axis for fold in self._folds for axis in fold.axes}
         self._work = self._instructions(scan.scalars)
@@ -189,7 +190,8 @@ class _CostModel:
                 # its instructions, and the last is seldom full.
                 cycles = math.cbrt(sum(x**3 for x in bounds)) * (1 / chunks + parts * batch / self._steps)
                 if chunks > 1:
-                    fixed = CHUNKS_LAUNCHES * gpu.launch + chunks * gpu.chunk_summary
+                    passed = 8 * (sums + held) * team * tiles / processors / gpu.memory_rate
+                    fixed = CHUNKS_LAUNCHES * gpu.launch + chunks * (gpu.chunk_summary + passed)
                     cycles = cycles * gpu.chunked_factor + fixed / self._steps
                 schedule = ScanSchedule(tuple(spreads.items()), team, parts, batch, min(blocks, resident))
                 yield Choice(schedule, chunks, cycles)
