@@ -4,10 +4,14 @@ A worker could not start copies far ahead: the fence that shows its stores to a 
 wait for them. Couriers meet the workers before each pass, and once after the last.
 """
 
+from recurro.engines.cuda.block.copies import CopyWriter
 from recurro.engines.cuda.block.spread import COPYING_THREADS
+from recurro.engines.cuda.block.steps import most_points
 from recurro.engines.cuda.block.tasks import Passes
 from recurro.engines.cuda.block.teams import BlockTeam
 from recurro.lower.scalar import extent
+
+_MOST_HELD = 16
 
 
 def meet_couriers(team: BlockTeam) -> None:
@@ -15,16 +19,15 @@ def meet_couriers(team: BlockTeam) -> None:
 
 
 def write_couriers(team: BlockTeam, passes: Passes) -> None:
-    """Direct copies start as many passes ahead as their rings allow. The others wait in registers for one."""
+    """Copies start as many passes ahead as their rings allow. Small narrow ones wait one in registers."""
     code, loop, rings = team.code, passes.loop, passes.rings
-    writers = {task: team.writer(task) for task in passes.ahead}
-    direct = [x for x in writers.values() if x.is_direct]
-    held = {x: x.room(task.spread.rounds) for task, x in writers.items() if not x.is_direct}
+    writers = [team.made(CopyWriter, task) for task in passes.ahead]
+    held = {x: x.room(x.pieces) for x in writers if not x.is_direct and most_points(x.pieces) <= _MOST_HELD}
     lead = max((team.schedule.rings[tile] for tile in rings), default=2) - 1
 
     def fetch(number: str) -> None:
         with code.in_pass(loop, number, if_any=True), team.in_rings(rings, number):
-            for writer in direct:
+            for writer in (x for x in writers if x not in held):
                 writer.write()
         code.line("commit_copies();")
 

@@ -1,16 +1,17 @@
 """Writes the kernel of a loop over items: its buffers, its barriers and its inner loops, around its tasks."""
 
 import contextlib
-import itertools
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
+from recurro.engines.cuda.block.copies import CopyWriter
 from recurro.engines.cuda.block.couriers import meet_couriers, write_couriers
 from recurro.engines.cuda.block.masks import MaskBit
-from recurro.engines.cuda.block.phases import copies_among
+from recurro.engines.cuda.block.phases import copies_among, phases_of
 from recurro.engines.cuda.block.schedule import BlockSchedule
 from recurro.engines.cuda.block.spread import COPYING_THREADS
 from recurro.engines.cuda.block.steps import accesses_of, most
-from recurro.engines.cuda.block.tasks import Barrier, Part, Passes, Task, tasks_in
+from recurro.engines.cuda.block.tasks import Part, Passes, Task, tasks_in
 from recurro.engines.cuda.block.teams import BlockTeam
 from recurro.engines.cuda.block.writer import BlockWriter
 from recurro.engines.cuda.context import CudaContext
@@ -111,31 +112,32 @@ class _KernelWriter:
         if self._schedule.resident <= _FEW_RESIDENT:
             with self._in_item(f"{number} + {self._at_once}", if_any=True):
                 for task in copies_among(self._schedule.parts, self._schedule.layouts, inward=True):
-                    self._workers.writer(task).prefetch()
+                    self._workers.made(CopyWriter, task).prefetch()
 
     def _parts(self, parts: Sequence[Part], declared: Collection[Buffer], item: str | None = None) -> None:
-        """A buffer in registers is declared inside a loop if it can be, so that no pass hands it on.
-
-        Given the number of the `item`, it prefetches for a later one before its first barrier.
-        """
-        code, known = self._code, set(declared)
-        for n, part in enumerate(parts):
-            if isinstance(part, Barrier):
-                if item is not None:
-                    self._prefetch(item)
-                item = None
-                self._meet(_first_phase(parts[n + 1 :]))
-                continue
-            others = frozenset().union(*(x.loads | x.stores for x in parts if x is not part))
-            for buffer, count in self._schedule.registers.items():
-                if buffer in part.stores - known and (isinstance(part, Task) or buffer in others):
-                    known.add(buffer)
-                    code.line(f"alignas(16) {type_name(buffer.dtype)} {code.own[buffer]}[{count}];")
-            if isinstance(part, Passes):
-                self._passes(part, known)
+        """Given the number of the `item`, it prefetches for a later one before its first barrier."""
+        known = self._declare(parts, declared)
+        for n, phase in enumerate(phases_of(parts)):
+            if n == 1 and item is not None:
+                self._prefetch(item)
+            if n:
+                self._meet(phase)
+            if phase and isinstance(phase[0], Passes):
+                self._passes(phase[0], known)
             else:
-                (writer := self._workers.writer(part)).write()
-                (self._arriving if writer.is_direct else self._unpublished).update(part.stores)
+                for task in tasks_in(phase):
+                    (writer := self._workers.writer(task)).write()
+                    is_direct = isinstance(writer, CopyWriter) and writer.is_direct
+                    (self._arriving if is_direct else self._unpublished).update(task.stores)
+
+    def _declare(self, parts: Sequence[Part], declared: Collection[Buffer]) -> set[Buffer]:
+        """A buffer in registers is declared inside a loop if it can be, so that no pass hands it on."""
+        users = Counter(x for part in parts for x in part.loads | part.stores)
+        touched = {x for part in parts for x in part.stores if isinstance(part, Task) or users[x] > 1}
+        new = {x: n for x, n in self._schedule.registers.items() if x in touched and x not in declared}
+        for buffer, count in new.items():
+            self._code.line(f"alignas(16) {type_name(buffer.dtype)} {self._code.own[buffer]}[{count}];")
+        return {*declared, *new}
 
     def _meet(self, following: Sequence[Part]) -> None:
         """It waits for the copies that are under way only if the `following` parts need one."""
@@ -157,7 +159,7 @@ class _KernelWriter:
             self._unpublished |= passes.stores
             if rings:
                 meet_couriers(self._workers)
-                if any(x.by == "groups" for task in tasks_in(_first_phase(passes.parts)) for x in task.terms):
+                if any(x.by == "groups" for task in tasks_in(phases_of(passes.parts)[0]) for x in task.terms):
                     self._publish()
             else:
                 self._meet(())
@@ -166,10 +168,6 @@ class _KernelWriter:
         self._unpublished |= passes.stores
         if rings:
             meet_couriers(self._workers)
-
-
-def _first_phase(parts: Sequence[Part]) -> list[Part]:
-    return list(itertools.takewhile(lambda part: not isinstance(part, Barrier), parts))
 
 
 def _divisors(item: Symbol, parts: Sequence[Part]) -> list[Dim]:

@@ -2,22 +2,22 @@
 moves no load from shared memory ahead of a store.
 """
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import replace
 
 from recurro.engines.cuda.block.masks import MaskedScalars
 from recurro.engines.cuda.block.products import ProductWriter, sum_at
 from recurro.engines.cuda.block.schedule import BlockSchedule
 from recurro.engines.cuda.block.spread import BITS, LANE_BITS
-from recurro.engines.cuda.block.steps import Copy, PartialFold, most, most_points, padded_flat, rewritten
+from recurro.engines.cuda.block.steps import PartialFold, most, most_points, padded_flat, rewritten
 from recurro.engines.cuda.block.tasks import Task
 from recurro.engines.cuda.block.writer import BlockWriter, is_uniform
 from recurro.engines.cuda.context import CudaContext
-from recurro.engines.cuda.maps.runs import WIDEST, is_run
 from recurro.engines.cuda.scalars import combiner
 from recurro.engines.cuda.writer import literal, type_name
-from recurro.ir.dims import Dim, Symbol, substitute, symbols_of
-from recurro.lower.kernels import Map, Recurrence, Store, relocated
+from recurro.ir.dims import Dim, symbols_of
+from recurro.lower.kernels import Map, Recurrence, relocated
 from recurro.lower.scalar import Buffer, Read, Rewriter, extent, new_axis, position
 from recurro.ops.primitives.reductions import identity
 
@@ -26,11 +26,9 @@ _STEPS, _RUN = 16, 4
 _UNROLLED_STEPS = 64
 #: A thread of a map holds no more results than this.
 _RESULTS = 32
-#: The bytes that one prefetch brings.
-_LINE = 64
 
 
-class TaskWriter:
+class TaskWriter(ABC):
     """A task with fewer threads than the block takes those of the `slot` of that many, if one is given."""
 
     def __init__(
@@ -50,26 +48,22 @@ class TaskWriter:
         self._kernel = relocated(rewritten(task.kernel, Rewriter(self._spread.places)), place)
 
     def write(self) -> None:
-        code, kernel = self._code, self._kernel
+        code = self._code
         with code.when(*self._takes_part), code.over(self._spread.rounds, unrolled=False):
-            with code.guarded(self._outer_guards):
-                if isinstance(kernel, Recurrence):
-                    self._recur(kernel)
-                elif isinstance(kernel, Map) and self._task.is_in_order:
-                    serial = [axis for axis in kernel.axes if axis not in self._spread.places]
-                    with code.guarded(self._guards), code.over(serial, unrolled=False), code.block():
-                        self._scalars.store(kernel.stores)
-                elif isinstance(kernel, Copy):
-                    self._copy()
-                elif not isinstance(kernel, PartialFold):
-                    writer = (
-                        ProductWriter(code, self._task, self._schedule, self._context)
-                        if self._task.terms
-                        else None
-                    )
-                    self._map(writer.write() if writer else {})
-            if isinstance(kernel, PartialFold):
-                self._fold(kernel)
+            self._round()
+
+    @abstractmethod
+    def _round(self) -> None:
+        """Writes what a thread does in one round."""
+
+
+class MapWriter(TaskWriter):
+    """Writes a map or a contraction."""
+
+    def _round(self) -> None:
+        code, task = self._code, self._task
+        with code.guarded(self._outer_guards):
+            self._map(ProductWriter(code, task, self._schedule, self._context).write() if task.terms else {})
 
     def _map(self, sums: Mapping[int, str]) -> None:
         code, stores = self._code, self._kernel.stores
@@ -87,7 +81,11 @@ class TaskWriter:
             for store, array in zip(stores, arrays, strict=True):
                 code.put(store, array, turns, self._guards)
 
-    def _fold(self, kernel: PartialFold) -> None:
+
+class FoldWriter(TaskWriter):
+    def _round(self) -> None:
+        kernel = self._kernel
+        assert isinstance(kernel, PartialFold)
         code, (store,), spread = self._code, kernel.stores, self._spread
         along = frozenset().union(*(symbols_of(spread.places[axis]) for axis in kernel.folded))
         kept, dtype = [turn for turn in self._turns if turn not in along], store.value.dtype
@@ -102,6 +100,23 @@ class TaskWriter:
         with code.when(f"(threadIdx.x & {lanes}) == 0"):
             code.put(store, totals, kept, [x for x in spread.guards if along.isdisjoint(symbols_of(x))])
 
+
+class OrderedWriter(TaskWriter):
+    """Writes a recurrence or a scatter, whose points a thread takes in order."""
+
+    def _round(self) -> None:
+        code, kernel = self._code, self._kernel
+        with code.guarded(self._spread.guards):
+            if isinstance(kernel, Recurrence):
+                self._recur(kernel)
+                return
+            assert isinstance(kernel, Map)
+            with (
+                code.over((x for x in kernel.axes if x not in self._spread.places), unrolled=False),
+                code.block(),
+            ):
+                self._scalars.store(kernel.stores)
+
     def _recur(self, kernel: Recurrence) -> None:
         code, steps, is_down = self._code, extent(kernel.time), kernel.reverse[0]
         count = max(n for n in range(1, _STEPS + 1) if (isinstance(steps, int) and steps % n == 0) or n == 1)
@@ -109,107 +124,24 @@ class TaskWriter:
         batch, *turns = map(new_axis, ("batch", "quad", "step"), (steps // count, count // run, run))
         time = Rewriter({kernel.time: position(batch) * count + padded_flat(turns)})
         stage = kernel.stages[0].rewritten(time)
-        with code.guarded(self._guards):
-            held = {
-                x.current: code.array(type_name(x.current.dtype.computed_as), "carry") for x in kernel.carries
-            }
-            for carry in kernel.carries:
-                code.line(f"{held[carry.current]} = {self._scalars(carry.initial)};")
+        held = {
+            x.current: code.array(type_name(x.current.dtype.computed_as), "carry") for x in kernel.carries
+        }
+        for carry in kernel.carries:
+            code.line(f"{held[carry.current]} = {self._scalars(carry.initial)};")
 
-            def read(x: Read) -> str:
-                return held[x.slot]
+        def read(x: Read) -> str:
+            return held[x.slot]
 
-            scalars = replace(self._scalars, read=read)
-            with code.over([batch], unrolled=most(steps) <= _UNROLLED_STEPS, down=is_down), code.block():
-                arrays = code.results(stage.stores, turns)
-                with code.points(turns, (), stage.scalars, down=is_down):
-                    following = [scalars(write.value) for write in stage.writes]
-                    for store, array in zip(stage.stores, arrays, strict=True):
-                        code.line(f"{code.element(array, turns)} = {scalars(store.value)};")
-                    for name, value in zip(held.values(), following, strict=True):
-                        code.line(f"{name} = {value};")
+        scalars = replace(self._scalars, read=read)
+        with code.over([batch], unrolled=most(steps) <= _UNROLLED_STEPS, down=is_down), code.block():
+            arrays = code.results(stage.stores, turns)
+            with code.points(turns, (), stage.scalars, down=is_down):
+                following = [scalars(write.value) for write in stage.writes]
                 for store, array in zip(stage.stores, arrays, strict=True):
-                    code.put(store, array, turns, ())
-            scalars.store([store for carry in kernel.carries for store in carry.finals])
-
-    @property
-    def is_direct(self) -> bool:
-        """Whether it is a copy that goes to shared memory by itself, with no registers on the way."""
-        if not isinstance(kernel := self._kernel, Copy):
-            return False
-        (store,), last = kernel.stores, self._turns[-1]
-        run = WIDEST // store.buffer.dtype.itemsize
-        is_wide = extent(last) == run and all(is_run(x.offset, last, run) for x in (store, kernel.source))
-        return is_wide and store.buffer in self._schedule.addresses
-
-    def _copy(self) -> None:
-        code, kernel = self._code, self._kernel
-        assert isinstance(kernel, Copy)
-        if not self.is_direct:
-            self._load(held := self.room(), self._turns[:-1], self._guards)
-            self._store(held, self._turns[:-1], self._guards)
-            return
-        *outer, last = self._turns
-        with code.over(outer), code.guarded(self._guards):
-            code.bind(last, "0")
-            store, source = kernel.stores[0], kernel.source
-            tests = " && ".join(map(code.holds, kernel.conditions)) or "true"
-            aligned = code.is_aligned(source.buffer, most(extent(last)))
-            ends = [code.address(x.buffer, x.offset) for x in (store, source)]
-            code.line(f"fetch_word({', '.join(ends)}, {tests}, {aligned});")
-
-    def prefetch(self) -> None:
-        """Brings what a copy would load as far as L2. One thread asks for each line."""
-        code, kernel, (*outer, last) = self._code, self._kernel, self._turns
-        assert isinstance(kernel, Copy)
-        source, is_first = kernel.source, f"threadIdx.x % {_LINE // WIDEST if self.is_direct else 1} == 0"
-        with code.when(*self._takes_part), code.over((*self._spread.rounds, *outer)):
-            tests = map(code.holds, (*self._spread.guards, *kernel.conditions))
-            address = code.address(source.buffer, substitute(source.offset, {last: 0}))
-            code.line(f"prefetch({address}, {' && '.join([is_first, *tests])});")
-
-    def room(self, rounds: Sequence[Symbol] = ()) -> str:
-        """Declares the registers that a copy passes through."""
-        *outer, last = self._turns
-        kind = f"Piece<{type_name(self._kernel.stores[0].buffer.dtype)}, {extent(last)}>"
-        return self._code.array(kind, "piece", most_points([*rounds, *outer]))
-
-    def start(self, held: str) -> None:
-        """Does the first half of a copy that is not direct, into its `room` for all its rounds."""
-        with self._code.when(*self._takes_part):
-            self._load(held, (*self._spread.rounds, *self._turns[:-1]), self._spread.guards)
-
-    def finish(self, held: str) -> None:
-        with self._code.when(*self._takes_part):
-            self._store(held, (*self._spread.rounds, *self._turns[:-1]), self._spread.guards)
-
-    def _load(self, held: str, turns: Sequence[Symbol], guards: Sequence[Dim]) -> None:
-        code, kernel = self._code, self._kernel
-        assert isinstance(kernel, Copy)
-        with code.over(turns), code.block():
-            code.line(f"{code.element(held, turns)} = {{}};")
-            self._move(
-                "load",
-                code.element(held, turns),
-                kernel.source.buffer,
-                kernel.source.offset,
-                [*guards, *kernel.conditions],
-            )
-
-    def _store(self, held: str, turns: Sequence[Symbol], guards: Sequence[Dim]) -> None:
-        store: Store = self._kernel.stores[0]
-        with self._code.over(turns):
-            self._move("store", self._code.element(held, turns), store.buffer, store.offset, guards)
-
-    def _move(self, verb: str, piece: str, buffer: Buffer, offset: Dim, guards: Sequence[Dim]) -> None:
-        code, last = self._code, self._turns[-1]
-        run, is_store = most(extent(last)), verb == "store"
-        with code.guarded(guards):
-            if run == 1 or is_run(offset, last, run):
-                first = code.address(buffer, substitute(offset, {last: 0}), is_store)
-                code.line(f"{piece}.{verb}({first}, {code.is_aligned(buffer, run)});")
-                return
-            with code.over([last]):
-                code.line(
-                    f"{piece}.{verb}_one({code.index(last.dim)}, {code.address(buffer, offset, is_store)});"
-                )
+                    code.line(f"{code.element(array, turns)} = {scalars(store.value)};")
+                for name, value in zip(held.values(), following, strict=True):
+                    code.line(f"{name} = {value};")
+            for store, array in zip(stage.stores, arrays, strict=True):
+                code.put(store, array, turns, ())
+        scalars.store([store for carry in kernel.carries for store in carry.finals])

@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from recurro.engines.cuda.block.steps import Copy, most_points
+from recurro.engines.cuda.block.steps import Copy, is_chunk_loop, most_points
 from recurro.engines.cuda.block.tasks import Barrier, Part, Passes, Task
-from recurro.engines.cuda.block.transfers import is_chunk_loop
 from recurro.lower.scalar import Buffer
 
 #: A task that stores no more bytes than this is always done as early as it can be.
@@ -67,6 +66,17 @@ def in_phases(
             (done if is_due and is_free else passed).add(part)
         result.append(Barrier())
     return tuple(result[:-1])
+
+
+def phases_of(parts: Sequence[Part]) -> list[list[Part]]:
+    """What lies before each barrier, and after the last. A loop has a phase to itself."""
+    phases: list[list[Part]] = [[]]
+    for part in parts:
+        if isinstance(part, Barrier):
+            phases.append([])
+        else:
+            phases[-1].append(part)
+    return phases
 
 
 class Accesses:

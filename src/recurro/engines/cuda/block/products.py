@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 
+from recurro.engines.cuda.block.group_products import GroupProducts
 from recurro.engines.cuda.block.layouts import CORE
 from recurro.engines.cuda.block.schedule import BlockSchedule
 from recurro.engines.cuda.block.spread import (
-    BITS,
     HALF,
     IN_COLUMNS,
     IN_ROWS,
-    LANE_BITS,
     PAIR,
     SIDE,
     SQUARE,
@@ -17,7 +16,7 @@ from recurro.engines.cuda.block.spread import (
     field,
 )
 from recurro.engines.cuda.block.steps import most, most_points, padded_flat
-from recurro.engines.cuda.block.tasks import Task, Term, factor_turns
+from recurro.engines.cuda.block.tasks import Task, Term, first_of_square
 from recurro.engines.cuda.block.writer import BlockWriter
 from recurro.engines.cuda.context import HALVES, CudaContext
 from recurro.engines.cuda.maps.runs import is_run
@@ -38,15 +37,15 @@ class ProductWriter:
 
     def write(self) -> Mapping[int, str]:
         """Gives the array of each sum."""
-        code, task, turns = self._code, self._task, self._task.spread.turns
-        shape = most_points(turns) // 4, 4
+        code, task = self._code, self._task
         ctypes = {x.number: type_name(x.dtype.accumulated_as) for x in task.terms}
+        shape = most_points(task.spread.turns) // 4, 4
         arrays = {n: code.array(ctype, "sums", *shape, zeroed=True) for n, ctype in ctypes.items()}
         grouped = [x for x in task.terms if x.by == "groups" and self._is_on_chip(x)]
         for term in (x for x in task.terms if x not in grouped):
             (self._by_threads if term.by == "threads" else self._by_warps)(term, arrays[term.number])
         if grouped:
-            self._by_groups(grouped, arrays)
+            GroupProducts(code, task, self._schedule).write(grouped, arrays)
         return arrays
 
     def _is_on_chip(self, term: Term) -> bool:
@@ -85,8 +84,7 @@ class ProductWriter:
         with code.over(turns), code.block():
             square = code.element(squares, turns)
             if factor.buffer in self._schedule.registers:
-                first = substitute(padded_flat(factor_turns(self._task, term)), {SIDE: 0, HALF: 0, PAIR: 0})
-                code.line(f"{square}.take({code.pointer(factor.buffer)} + {code.index(first)});")
+                code.line(f"{square}.take({code.address(factor.buffer, first_of_square(self._task, term))});")
             elif not self._load_matrices(term, factor, side, square):
                 self._load_elements(term, factor, side, square)
         return squares, turns
@@ -130,51 +128,6 @@ class ProductWriter:
         with code.points(turns, [x for x in guards if not provably_nonnegative(x)], [load]):
             code.line(f"{code.element(values, turns)} = {self._scalars(load)};")
         code.line(f"{square}.take({values});")
-
-    def _by_groups(self, terms: list[Term], arrays: Mapping[int, str]) -> None:
-        code, (down, across) = self._code, self._task.spread.turns[:2]
-        begun = {x.number for x in self._task.terms if x not in terms}
-        used = [arrays[n] for n in dict.fromkeys(x.number for x in terms)]
-        for number in begun.intersection(x.number for x in terms):
-            code.line(f"settle({arrays[number]});")
-        code.line("begin_group_products();")
-        for term in terms:
-            with code.over((term.squares, down)), code.block():
-                right, is_turned = self._described(term, term.right, self._columns)
-                if term.left.buffer in self._schedule.registers:
-                    first = substitute(
-                        padded_flat(factor_turns(self._task, term)), {SIDE: 0, HALF: 0, PAIR: 0}
-                    )
-                    left, turned = (
-                        f"*(Word*)({code.pointer(term.left.buffer)} + {code.index(first)})",
-                        [is_turned],
-                    )
-                else:
-                    left, is_left_turned = self._described(term, term.left, self._rows)
-                    turned = [is_turned, is_left_turned]
-                form = ", ".join(
-                    [type_name(term.dtype), str(SQUARE * extent(across)), *map(str, map(int, turned))]
-                )
-                sums = f"{arrays[term.number]} + {code.index(2 * extent(across) * position(down))}"
-                adds = "true" if term.number in begun else f"{code.index(position(term.squares))} > 0"
-                code.line(f"shared_group_mma<{form}>({sums}, {left}, {right}, {adds});")
-            begun.add(term.number)
-        code.line("commit_group_products();")
-        code.line("wait_for_group_products();")
-        for array in used:
-            code.line(f"settle({array});")
-
-    def _described(self, term: Term, factor: Load, side: Side) -> tuple[str, bool]:
-        """The descriptor of a group's part of a factor at this depth, and whether it is turned."""
-        code, layout = self._code, self._schedule.layouts[factor.buffer]
-
-        def offset(line: int) -> Dim:
-            places = side.at(line)[0] | {term.depth: SQUARE * position(term.squares)}
-            zeros = dict.fromkeys([*BITS[LANE_BITS : LANE_BITS + 2], self._columns.turn], 0)
-            return substitute(substitute(factor.offset, places), zeros)
-
-        arguments = f"{code.pointer(factor.buffer)}, {code.index(offset(0) // CORE)}"
-        return f"described_panels<{layout.panel}, {layout.rows}>({arguments})", offset(1) - offset(0) == 1
 
 
 def sum_at(code: BlockWriter, sums: str, turns: tuple[Symbol, ...]) -> str:

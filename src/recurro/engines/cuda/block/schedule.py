@@ -17,12 +17,14 @@ from recurro.engines.cuda.block.steps import (
     expanded,
     in_one_stage,
     in_rows,
+    is_chunk_loop,
     kernels_in,
     loads_in,
     most_points,
 )
 from recurro.engines.cuda.block.tasks import Part, Passes, Task, as_tasks, private_buffers
-from recurro.engines.cuda.block.transfers import is_chunk_loop, with_copies
+from recurro.engines.cuda.block.transfers import with_copies
+from recurro.engines.cuda.block.vectors import with_inlined_vectors
 from recurro.engines.cuda.context import HALVES, CudaContext
 from recurro.lower.kernels import Contraction, Kernel, Map, Recurrence, Step
 from recurro.lower.scalar import Buffer
@@ -125,7 +127,8 @@ class _Planner:
         self, steps: Sequence[Step], outer: Collection[Buffer], threads: int, context: CudaContext
     ) -> None:
         self._threads, self._room = threads, context.target.shared_bytes
-        steps = with_shared_folds(with_copies(steps, outer, threads), threads)
+        steps = list(with_inlined_vectors(with_copies(steps, outer, threads), outer, threads))
+        steps = with_shared_folds(steps, threads)
         tasks, self._layouts = as_tasks(steps, outer, threads, context)
         self._private, self._tasks = private_buffers(tasks, self._layouts), with_masks_in_bits(tasks)
         self._sizes = {buffer: layout.bytes for buffer, layout in self._layouts.items()}
@@ -155,5 +158,13 @@ class _Planner:
             return None
         used = max((address + whole[x] for x, address in addresses.items()), default=0)
         return BlockSchedule(
-            self._threads, rings, parts, self._layouts, sizes, registers, addresses, used, resident
+            self._threads,
+            rings,
+            parts,
+            self._layouts,
+            sizes,
+            registers,
+            addresses,
+            used,
+            resident,
         )

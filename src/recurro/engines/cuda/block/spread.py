@@ -36,7 +36,7 @@ SIDE, HALF, PAIR = (new_axis(name, 2) for name in ("side", "half", "pair"))
 #: The most results that a thread has at one time.
 _HELD = 64
 #: So many warps take rows, if they can. They then form a group, as its tensor cores need.
-GROUP = 4
+GROUP, GROUP_BITS = 4, 7
 #: So many threads take a copy. Each then has several words, which share the arithmetic of their addresses.
 COPYING_THREADS = 128
 

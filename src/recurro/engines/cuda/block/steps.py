@@ -99,6 +99,10 @@ def accesses_of(kernel: Kernel) -> list[Load | Store]:
     return [*kernel.stores, *loads_in(kernel.scalars)]
 
 
+def is_chunk_loop(step: Step) -> bool:
+    return isinstance(step, Loop) and step.kind == "chunks"
+
+
 def kernels_in(steps: Iterable[Step]) -> list[Kernel]:
     return [step for step in all_steps(steps) if not isinstance(step, Loop | Branch)]
 

@@ -13,6 +13,7 @@ from recurro.engines.cuda.block.layouts import CORE, MatrixLayout
 from recurro.engines.cuda.block.spread import (
     BITS,
     GROUP,
+    GROUP_BITS,
     HALF,
     IN_COLUMNS,
     LANE_BITS,
@@ -24,7 +25,14 @@ from recurro.engines.cuda.block.spread import (
     field,
     spread_of,
 )
-from recurro.engines.cuda.block.steps import Copy, PartialFold, accesses_of, kernels_in, most, padded_flat
+from recurro.engines.cuda.block.steps import (
+    Copy,
+    PartialFold,
+    accesses_of,
+    kernels_in,
+    most,
+    padded_flat,
+)
 from recurro.engines.cuda.context import HALVES, CudaContext
 from recurro.ir.dims import Dim, Symbol, substitute, symbols_of
 from recurro.ir.dtype import DType
@@ -185,7 +193,7 @@ def _task(kernel: Kernel, outer: Collection[Buffer], threads: int, context: Cuda
 def _suits_groups(term: Term, spread: Spread) -> bool:
     assert spread.sides is not None
     rows, columns = spread.sides
-    warps = field(LANE_BITS, GROUP.bit_length() - 1)
+    warps = field(LANE_BITS, GROUP_BITS - LANE_BITS)
     return (
         term.dtype in HALVES
         and not spread.guards
@@ -214,9 +222,14 @@ def _lies_in_panels(factor: Load, side: Side, depth: Symbol) -> bool:
     return False
 
 
-def factor_turns(task: Task, term: Term) -> tuple[Symbol, ...]:
+def _factor_turns(task: Task, term: Term) -> tuple[Symbol, ...]:
     """The turns of a thread's part of a left factor. They are those of a warp that has whole rows."""
     return task.spread.turns[0], term.squares, SIDE, HALF, PAIR
+
+
+def first_of_square(task: Task, term: Term) -> Dim:
+    """Where the present square of a left factor begins, if that lies in registers."""
+    return substitute(padded_flat(_factor_turns(task, term)), {SIDE: 0, HALF: 0, PAIR: 0})
 
 
 def private_buffers(parts: Iterable[Part], own: Collection[Buffer]) -> dict[Buffer, int]:
@@ -232,7 +245,7 @@ def private_buffers(parts: Iterable[Part], own: Collection[Buffer]) -> dict[Buff
             offset = substitute(term.left.offset, {term.depth: SQUARE * position(term.squares) + IN_COLUMNS})
             is_own = extent(term.depth) == SQUARE * extent(term.squares) and term.by != "threads"
             accesses[term.left.buffer].add(
-                _access(offset, spread, factor_turns(task, term)) if is_own else None
+                _access(offset, spread, _factor_turns(task, term)) if is_own else None
             )
             accesses[term.right.buffer].add(None)
     return {

@@ -2,13 +2,18 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
-from recurro.engines.cuda.block.kernels import TaskWriter
+from recurro.engines.cuda.block.copies import CopyWriter
+from recurro.engines.cuda.block.kernels import FoldWriter, MapWriter, OrderedWriter, TaskWriter
 from recurro.engines.cuda.block.schedule import BlockSchedule
+from recurro.engines.cuda.block.steps import Copy, PartialFold
 from recurro.engines.cuda.block.tasks import Task
 from recurro.engines.cuda.block.writer import BlockWriter
 from recurro.engines.cuda.context import CudaContext
 from recurro.lower.scalar import Buffer
+
+_Writer = TypeVar("_Writer", bound=TaskWriter)
 
 
 class BlockTeam:
@@ -22,13 +27,18 @@ class BlockTeam:
         self._busy = 0
 
     def writer(self, task: Task) -> TaskWriter:
+        if isinstance(task.kernel, Copy | PartialFold):
+            return self.made(CopyWriter if isinstance(task.kernel, Copy) else FoldWriter, task)
+        return self.made(OrderedWriter if task.is_in_order else MapWriter, task)
+
+    def made(self, kind: type[_Writer], task: Task) -> _Writer:
         threads, slot = task.spread.threads, None
         if threads < len(self._threads):
             is_bound = not (task.loads | task.stores).isdisjoint(self.schedule.registers)
             slot = 0 if is_bound else -(-self._busy // threads) % (len(self._threads) // threads)
             self._busy = (slot + 1) * threads
             slot += self._threads.start // threads
-        return TaskWriter(self.code, task, self.schedule, self._context, slot)
+        return kind(self.code, task, self.schedule, self._context, slot)
 
     def meet(self, barrier: int, threads: int) -> None:
         self.code.line(f"meet({barrier}, {threads});")

@@ -8,6 +8,7 @@ from recurro.engines.cuda.block.steps import (
     Copy,
     coarsest_first,
     in_rows,
+    is_chunk_loop,
     kernels_in,
     most_points,
     rewritten,
@@ -49,10 +50,6 @@ def with_copies(steps: Sequence[Step], outer: Collection[Buffer], threads: int) 
     kernel that needs it. What runs only once beside a loop is left as it is, but for factors.
     """
     return _Transfers(steps, outer, threads).changed(steps, copies=not any(map(is_chunk_loop, steps)))
-
-
-def is_chunk_loop(step: Step) -> bool:
-    return isinstance(step, Loop) and step.kind == "chunks"
 
 
 class _Transfers:

@@ -4,15 +4,13 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from recurro.engines.cuda.block.layouts import CORE
-from recurro.engines.cuda.block.spread import BITS, GROUP, LANE_BITS
+from recurro.engines.cuda.block.spread import BITS, GROUP_BITS, LANE_BITS
 from recurro.engines.cuda.block.steps import most, most_points, padded_flat
 from recurro.engines.cuda.maps.runs import RunArrays, is_run, loads_along
 from recurro.engines.cuda.writer import CudaWriter, index_type, type_name
 from recurro.ir.dims import Atom, Dim, Expr, Monomial, Symbol, bounds, substitute, symbols_of, terms_of, total
 from recurro.lower.kernels import Loop, Store
 from recurro.lower.scalar import Buffer, Scalar, extent, moving, new_axis
-
-_GROUP_BITS = LANE_BITS + GROUP.bit_length() - 1
 
 
 class BlockWriter(CudaWriter):
@@ -25,7 +23,7 @@ class BlockWriter(CudaWriter):
         #: What stands for the number of the item, once that has been taken apart.
         self._item: dict[Symbol, Dim] = {}
         # All lanes get the same from a shuffle, so the compiler keeps it in a uniform register.
-        self.line(f"const u32 group = __shfl_sync(ALL_LANES, threadIdx.x >> {_GROUP_BITS}, 0);")
+        self.line(f"const u32 group = __shfl_sync(ALL_LANES, threadIdx.x >> {GROUP_BITS}, 0);")
 
     def pointer(self, buffer: Buffer, stored: bool = False) -> str:
         return self.own.get(buffer) or super().pointer(buffer, stored)
@@ -53,7 +51,7 @@ class BlockWriter(CudaWriter):
                     count += 1
                 taken = total(x.dim * (weight << n) for n, x in enumerate(BITS[first : first + count]))
                 source = (
-                    f"group >> {first - _GROUP_BITS}" if first >= _GROUP_BITS else f"threadIdx.x >> {first}"
+                    f"group >> {first - GROUP_BITS}" if first >= GROUP_BITS else f"threadIdx.x >> {first}"
                 )
                 name = new_axis(f"i32({source} & {(1 << count) - 1})", 1 << count)
                 self._fields[name] = name.name
