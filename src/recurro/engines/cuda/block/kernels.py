@@ -3,7 +3,7 @@ moves no load from shared memory ahead of a store.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from recurro.engines.cuda.block.masks import MaskedScalars
@@ -18,7 +18,19 @@ from recurro.engines.cuda.scalars import combiner
 from recurro.engines.cuda.writer import literal, type_name
 from recurro.ir.dims import Dim, symbols_of
 from recurro.lower.kernels import Map, Recurrence, relocated
-from recurro.lower.scalar import Buffer, Read, Rewriter, extent, new_axis, position
+from recurro.lower.scalar import (
+    Buffer,
+    Check,
+    Let,
+    Load,
+    Read,
+    Rewriter,
+    Scalar,
+    extent,
+    new_axis,
+    position,
+    walk,
+)
 from recurro.ops.primitives.reductions import identity
 
 #: A recurrence computes this many steps before it stores them, and loads this many steps at once.
@@ -68,18 +80,28 @@ class MapWriter(TaskWriter):
     def _map(self, sums: Mapping[int, str]) -> None:
         code, stores = self._code, self._kernel.stores
         held, turns = sum(x.buffer not in self._schedule.registers for x in stores), self._turns
+        values = [store.value for store in stores]
+        guards = self._guards_for(values)
         while len(turns) > 2 and held * most_points(turns) > _RESULTS:
             turns = turns[1:]
         with code.over(self._turns[: -len(turns)]), code.block():
             arrays = code.results(stores, turns)
-            with code.points(turns, self._guards, [store.value for store in stores]):
+            with code.points(turns, guards, values):
                 scalars = replace(
                     self._scalars, sums={n: sum_at(code, x, self._turns) for n, x in sums.items()}
                 )
                 for store, array in zip(stores, arrays, strict=True):
                     code.line(f"{code.element(array, turns)} = {scalars(store.value)};")
             for store, array in zip(stores, arrays, strict=True):
-                code.put(store, array, turns, self._guards)
+                code.put(
+                    store, array, turns, () if store.buffer in self._schedule.registers else self._guards
+                )
+
+    def _guards_for(self, values: Sequence[Scalar]) -> Sequence[Dim]:
+        """It is quicker to compute what is not wanted than to skip it, unless that could do harm."""
+        scalars = walk(values)
+        is_harmless = all(self._schedule.is_harmless(x) for x in scalars if isinstance(x, Load))
+        return () if is_harmless and not any(isinstance(x, Check | Let) for x in scalars) else self._guards
 
 
 class FoldWriter(TaskWriter):

@@ -96,33 +96,36 @@ class ProductWriter:
         code, is_left = self._code, side is self._rows
         lower, deeper = (CORE * field(n, 1) for n in ((3, 4) if is_left else (4, 3)))
         start, size = SQUARE * position(term.squares), most(extent(term.depth))
+        last_line, last_depth = side.size - 1, size - 1
         if _has_runs(factor.offset, term.depth):
-            verb, line, limit = "load", lower + field(0, 3), side.size - 1
-            depth = minimum(start + deeper, (size - 1) // CORE * CORE)
+            verb, line, depth = "load", lower + field(0, 3), start + deeper
+            last_depth -= last_depth % CORE
         elif _has_runs(factor.offset, side.axes[-1]) and (
             len(side.axes) == 1 or is_multiple(extent(side.axes[-1]), CORE)
         ):
-            verb, line, limit = "load_transposed", lower, (side.size - 1) // CORE * CORE
-            depth = minimum(start + deeper + field(0, 3), size - 1)
+            verb, line, depth = "load_transposed", lower, start + deeper + field(0, 3)
+            last_line -= last_line % CORE
         else:
             return False
-        places = self._rows.at(0, 0)[0] if not is_left else {}
-        places |= side.at(line, limit)[0] | {term.depth: depth}
-        code.line(f"{square}.{verb}({code.address(factor.buffer, substitute(factor.offset, places))});")
+        load = self._at(factor, side.at(line)[0] | {term.depth: depth})
+        if not self._schedule.is_harmless(load):
+            load = self._at(factor, side.at(line, last_line)[0] | {term.depth: minimum(depth, last_depth)})
+        code.line(f"{square}.{verb}({code.address(load.buffer, load.offset)});")
         if not provably_nonnegative(extent(term.depth) - start - SQUARE):
             code.line(f"{square}.keep({code.index(extent(term.depth) - start)}, {str(is_left).lower()});")
         return True
+
+    def _at(self, factor: Load, places: Mapping[Symbol, Dim]) -> Load:
+        """A right factor has its place in the batch from the rows."""
+        return Load(factor.buffer, substitute(factor.offset, {**self._rows.at(0, 0)[0], **places}))
 
     def _load_elements(self, term: Term, factor: Load, side: Side, square: str) -> None:
         code, is_left = self._code, side is self._rows
         depth = SQUARE * position(term.squares) + IN_COLUMNS
         places, guards = side.at(IN_ROWS)
-        places = (self._rows.at(0, 0)[0] if not is_left else {}) | places | {term.depth: depth}
-        guards += [
-            term.depth.high - depth,
-            *(x.high - places[x] for x in side.axes if most(x.high) != x.high),
-        ]
-        load = Load(factor.buffer, substitute(factor.offset, places))
+        load = self._at(factor, places | {term.depth: depth})
+        guards += (x.high - places[x] for x in side.axes if most(x.high) != x.high)
+        guards = [term.depth.high - depth, *([] if self._schedule.is_harmless(load) else guards)]
         turns = (SIDE, HALF, PAIR) if is_left or term.dtype not in HALVES else (HALF, SIDE, PAIR)
         values = code.array("f32", "values", most_points(turns), zeroed=True)
         with code.points(turns, [x for x in guards if not provably_nonnegative(x)], [load]):

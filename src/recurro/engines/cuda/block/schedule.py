@@ -26,8 +26,9 @@ from recurro.engines.cuda.block.tasks import Part, Passes, Task, as_tasks, priva
 from recurro.engines.cuda.block.transfers import with_copies
 from recurro.engines.cuda.block.vectors import with_inlined_vectors
 from recurro.engines.cuda.context import HALVES, CudaContext
+from recurro.ir.dims import bounds
 from recurro.lower.kernels import Contraction, Kernel, Map, Recurrence, Step
-from recurro.lower.scalar import Buffer
+from recurro.lower.scalar import Buffer, Load
 
 _REGISTERS, _THREAD_REGISTERS = 1 << 16, 255
 #: A thread's registers for addresses and for the values in passing.
@@ -79,6 +80,14 @@ class BlockSchedule:
     shared_bytes: int
     #: How many blocks fit on a processor.
     resident: int
+
+    def is_harmless(self, load: Load) -> bool:
+        """Whether it stays within the block's memory in all threads and turns, even past its buffer's end."""
+        buffer, (low, high) = load.buffer, bounds(load.offset)
+        if buffer not in self.addresses:
+            return buffer in self.registers or (low >= 0 and high < bounds(buffer.size)[0])
+        start = self.addresses[buffer] + (self.rings.get(buffer, 1) - 1) * self.sizes[buffer]
+        return low >= 0 and start + high * buffer.dtype.itemsize < self.shared_bytes
 
     @property
     def spilled(self) -> list[Buffer]:
