@@ -1,7 +1,9 @@
 """Chooses whether a linear matrix state is worth chunking on a device, and how many steps a chunk has."""
 
 from recurro.ir.dims import Dim, bounds, evaluate, symbols_of
+from recurro.ir.dtype import DType
 from recurro.ir.guards import Guards
+from recurro.passes.linear.chunk_body import product_dtype
 from recurro.passes.linear.expressions import Obstacle
 from recurro.passes.linear.form import LinearCarry
 from recurro.passes.linear.labels import size_of
@@ -27,9 +29,12 @@ def chunk_size(carry: LinearCarry, steps: Dim, device: str, guards: Guards) -> i
 
 
 def _gpu_size(carry: LinearCarry) -> int:
-    """A gate for each channel needs a scaled copy of the keys for each doubling of the chunk."""
+    """A gate for each channel needs a scaled copy of the keys for each doubling of the chunk.
+
+    Those, and matrices wider than bfloat16, would leave too few blocks on a processor.
+    """
     has_channel_gates = any(x and carry.own_labels(x) for x in (carry.key_gate, carry.value_gate))
-    return 32 if has_channel_gates else 64
+    return 32 if has_channel_gates or product_dtype(carry, DType.F32) is not DType.BF16 else 64
 
 
 def likely_size(size: Dim, guards: Guards) -> int:
