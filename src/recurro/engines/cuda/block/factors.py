@@ -4,13 +4,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from recurro.engines.cuda.block.spread import is_matrix, roles_of
-from recurro.engines.cuda.block.steps import LEAST_SIDE, loads_in, most_points, tile_for
+from recurro.engines.cuda.block.steps import (
+    LEAST_SIDE,
+    in_order_of_loads,
+    is_in_order,
+    loads_in,
+    most_points,
+    tile_for,
+)
 from recurro.engines.cuda.context import HALVES, CudaContext
 from recurro.engines.cuda.contraction.jobs import as_folds, needed
-from recurro.ir.dims import Dim, Symbol
+from recurro.ir.dims import Symbol
 from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Loop, Map, Product, Step, Store, stored, sums_of
-from recurro.lower.offsets import step_along
 from recurro.lower.rewrite.axes import coalesced
 from recurro.lower.scalar import Convert, Load, Rewriter, Scalar, extent, moving, new_axis
 
@@ -59,10 +65,7 @@ class _Factors:
             return value
         if isinstance(value, Convert) and value.type is dtype and value.operand.dtype is value.dtype:
             value = value.operand
-        own = [axis for axis in axes if axis in value.symbols]
-        offsets = [x.offset for x in loads_in([value])]
-        main: Dim = max(offsets, key=lambda x: sum(step_along(x, axis) != 0 for axis in own), default=0)
-        own.sort(key=lambda axis: -abs(step_along(main, axis)))
+        own = in_order_of_loads([axis for axis in axes if axis in value.symbols], value)
         named = [new_axis(f"factor{n}", extent(axis)) for n, axis in enumerate(own)]
         plain = Rewriter({old: new.dim for old, new in zip(own, named, strict=True)})(value)
         if (key := Convert(plain, dtype)) not in self._known:
@@ -78,7 +81,7 @@ def _fills_squares(kernel: Contraction) -> bool:
     return (
         bool(kernel.products)
         and is_matrix(rows, columns)
-        and not any(store.indices for store in kernel.stores)
+        and not is_in_order(kernel)
         and len({x.dtype for x in sums_of(kernel.scalars)}) == 1
         and all(
             len(x.axes) == 1 and not x.valid and most_points(x.axes) >= LEAST_SIDE for x in kernel.products

@@ -6,15 +6,15 @@ from recurro.engines.cuda.block.spread import BITS, LANE_BITS, spread_of
 from recurro.engines.cuda.block.steps import (
     PartialFold,
     expanded,
-    loads_in,
+    in_order_of_loads,
+    is_in_order,
     most_points,
     padded_flat,
     rewritten,
 )
 from recurro.engines.cuda.scalars import unconditional
-from recurro.ir.dims import Dim, symbols_of, total
+from recurro.ir.dims import symbols_of, total
 from recurro.lower.kernels import Kernel, Map, Step, Store
-from recurro.lower.offsets import step_along
 from recurro.lower.scalar import Apply, Buffer, Fold, Load, Rewriter, Scalar
 
 #: A thread does a fold of up to so many terms by itself.
@@ -23,7 +23,7 @@ _SHORT = 8
 
 def with_shared_folds(steps: Sequence[Step], threads: int) -> list[Step]:
     def change(kernel: Kernel) -> Iterator[Step]:
-        if not isinstance(kernel, Map) or kernel.ordered or any(store.indices for store in kernel.stores):
+        if not isinstance(kernel, Map) or is_in_order(kernel):
             yield kernel
             return
         given: dict[Scalar, Scalar] = {}
@@ -43,13 +43,9 @@ def _shared(kernel: Map, fold: Fold, threads: int) -> tuple[PartialFold, Scalar]
     There is none if one turn or one bit of a thread's number would move both along the fold and across it.
     """
     kept = [axis for axis in kernel.axes if axis in fold.symbols]
-    axes = [*kept, *fold.axes]
-    loads = loads_in([fold.body])
-    main = max(loads, key=lambda x: most_points(a for a in axes if a in x.symbols), default=None)
-    if main is None:
-        return None
-    axes.sort(key=lambda axis: -abs(step_along(main.offset, axis)))
-    probe = PartialFold(tuple(axes), (Store(Buffer(fold.dtype, 1), 0, fold.body),))
+    probe = PartialFold(
+        in_order_of_loads([*kept, *fold.axes], fold.body), (Store(Buffer(fold.dtype, 1), 0, fold.body),)
+    )
     spread = spread_of(probe, threads)
     across, along = (
         {x for axis in side for x in symbols_of(spread.places[axis])} for side in (kept, fold.axes)
@@ -59,7 +55,7 @@ def _shared(kernel: Map, fold: Fold, threads: int) -> tuple[PartialFold, Scalar]
     warps = [bit for bit in BITS[LANE_BITS:] if bit in along]
     size, parts = most_points(kept), 1 << len(warps)
     buffer = Buffer(fold.dtype, size * parts, width=most_points(kept[-1:]))
-    offset: Dim = padded_flat(kept)
+    offset = padded_flat(kept)
     part = total(bit.dim * (1 << n) for n, bit in enumerate(warps))
     stores = (Store(buffer, offset + size * part, fold.body),)
     value: Scalar = Load(buffer, offset)

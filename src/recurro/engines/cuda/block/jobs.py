@@ -38,6 +38,7 @@ def _suits_block(step: Step) -> bool:
 
 
 def block_jobs(loop: Loop, outer: Collection[Buffer], context: CudaContext) -> list[Job]:
+    """Beside products of bfloat16, an exponential need not be exact in its last bits."""
     schedule = choose_schedule(loop.steps, outer, typical(extent(loop.counter)), context)
     is_rough = any(term.dtype is DType.BF16 for task in tasks_in(schedule.parts) for term in task.terms)
     namespaces = {"mul": "quick", "exp": "rough" if is_rough else "op"}

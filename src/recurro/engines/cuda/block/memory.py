@@ -14,7 +14,7 @@ from recurro.lower.scalar import Buffer
 Lives: TypeAlias = dict[Buffer, tuple[int, int]]
 
 
-def moments_of(
+def _moments(
     parts: Sequence[Part], around: frozenset[Buffer] = frozenset()
 ) -> list[tuple[Part, set[Buffer]]]:
     """Each task and barrier in order, with its buffers. A loop's two ends have those that outlive a pass."""
@@ -24,7 +24,7 @@ def moments_of(
         touched = set(part.loads | part.stores)
         if isinstance(part, Passes):
             lasting = {x for x in touched if users[x] > 1 or x in around}
-            moments += [(part, lasting), *moments_of(part.parts, frozenset(lasting)), (part, lasting)]
+            moments += [(part, lasting), *_moments(part.parts, frozenset(lasting)), (part, lasting)]
         else:
             moments.append((part, touched))
     return moments
@@ -73,7 +73,7 @@ def in_registers(
     parts: Sequence[Part], private: Mapping[Buffer, int], limit: int
 ) -> tuple[dict[Buffer, int], int]:
     """Those of the `private` buffers that fit in so many registers of a thread, and how many are needed."""
-    moments = moments_of(parts)
+    moments = _moments(parts)
     sizes = words_of(private)
     lives = _lives([buffers for _, buffers in moments], private)
     needed = _evict(lives, sizes, [working_words(part, sizes) for part, _ in moments], limit, _uses(parts))
@@ -86,8 +86,9 @@ def in_shared_memory(parts: Sequence[Part], sizes: Mapping[Buffer, int], limit: 
     Couriers meet only some of the barriers, so their tiles overlap nothing.
     """
     phases: list[set[Buffer]] = [set()]
-    for part, buffers in moments_of(parts):
-        phases += [set()] if isinstance(part, Barrier) else []
+    for part, buffers in _moments(parts):
+        if isinstance(part, Barrier):
+            phases.append(set())
         phases[-1] |= buffers
     for phase in (phases[0], phases[-1]):
         phase.update(x for part in parts if isinstance(part, Passes) for x in part.rings)

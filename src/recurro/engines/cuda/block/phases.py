@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from recurro.engines.cuda.block.steps import Copy, is_chunk_loop, most_points
+from recurro.engines.cuda.block.steps import Copy, is_chunk_loop, is_in_order, most_points
 from recurro.engines.cuda.block.tasks import Barrier, Part, Passes, Task
 from recurro.lower.scalar import Buffer
 
@@ -95,5 +95,5 @@ class Accesses:
 
     def race(self, task: Task, private: Collection[Buffer]) -> bool:
         """Whether a barrier must part them from that task. Only a scatter stores where another task did."""
-        shared = self._stores & (task.loads | task.stores if task.is_in_order else task.loads)
+        shared = self._stores & (task.loads | task.stores if is_in_order(task.kernel) else task.loads)
         return any(x not in private for x in shared | self._loads & task.stores)

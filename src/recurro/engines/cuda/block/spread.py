@@ -10,7 +10,15 @@ neighbours in each quarter of a square.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from recurro.engines.cuda.block.steps import LEAST_SIDE, Copy, accesses_of, coarsest_first, most, most_points
+from recurro.engines.cuda.block.steps import (
+    LEAST_SIDE,
+    Copy,
+    accesses_of,
+    coarsest_first,
+    is_in_order,
+    most,
+    most_points,
+)
 from recurro.engines.cuda.maps.emit import independent_axes
 from recurro.engines.cuda.maps.runs import WIDEST
 from recurro.ir.dims import (
@@ -52,7 +60,7 @@ IN_ROWS, IN_COLUMNS = 8 * HALF.dim + field(2, 3), 8 * SIDE.dim + 2 * field(0, 2)
 
 @dataclass(frozen=True)
 class Side:
-    """The rows or the columns of a matrix, or their batch too. A warp takes the squares from `first` on."""
+    """The rows of a `batch` of matrices, or the columns. A warp takes the square `first` in each `turn`."""
 
     axes: tuple[Symbol, ...]
     batch: tuple[Symbol, ...]
@@ -64,7 +72,10 @@ class Side:
         return most_points(self.axes)
 
     def at(self, within: Dim, limit: int | None = None) -> tuple[dict[Symbol, Dim], list[Dim]]:
-        """The places of its axes at a line of the square, and the guards that hold where that line exists."""
+        """The places of its axes at a line of the square, and the guards that hold where that line exists.
+
+        With a `limit`, lines past it are that one.
+        """
         squares = -(-self.size // SQUARE)
         member = self.first // squares if self.batch else 0
         line, last = (self.first - member * squares) * SQUARE + within, most_points(self.batch) - 1
@@ -96,7 +107,7 @@ def spread_of(kernel: Kernel, threads: int) -> Spread:
         return _in_runs(coarsest_first(axes, kernel.stores[0].offset), 1, threads, held=1)
     if isinstance(kernel, Contraction):
         return _in_squares(*roles_of(kernel), threads, _HELD // len(sums_of(kernel.scalars)))
-    if kernel.ordered or any(store.indices for store in kernel.stores):
+    if is_in_order(kernel):
         return _in_runs(independent_axes(kernel), 1, threads, held=1)
     rows, columns = _rows_and_columns(kernel)
     if isinstance(kernel, Copy):
@@ -207,13 +218,9 @@ def _unravelled(number: Dim, axes: Sequence[Symbol]) -> dict[Symbol, Dim]:
 def _limits(high: Dim) -> list[Dim]:
     """What an axis must not pass, but for numbers."""
     for monomial, weight in terms_of(high):
-        if (
-            weight == 1
-            and len(monomial) == 1
-            and isinstance(x := monomial[0], DimFunction)
-            and x.function == "min"
-        ):
-            return [limit for side in (x.left, x.right) for limit in _limits(high - x.dim + side)]
+        match monomial:
+            case (DimFunction("min", left, right) as least,) if weight == 1:
+                return [limit for side in (left, right) for limit in _limits(high - least.dim + side)]
     return [] if isinstance(high, int) else [high]
 
 

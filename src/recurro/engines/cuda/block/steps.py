@@ -1,5 +1,6 @@
 """The steps that a block runs: those of `lower`, in a plain form, and two special kinds of map."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,7 +19,7 @@ from recurro.lower.kernels import (
     all_steps,
     rebuilt,
 )
-from recurro.lower.offsets import is_multiple, step_along
+from recurro.lower.offsets import is_multiple, ravel, step_along
 from recurro.lower.rewrite.axes import moved
 from recurro.lower.scalar import (
     Buffer,
@@ -68,18 +69,12 @@ def most(dim: Dim) -> int:
 
 
 def most_points(axes: Iterable[Symbol]) -> int:
-    count = 1
-    for axis in axes:
-        count *= most(extent(axis))
-    return count
+    return math.prod(most(extent(axis)) for axis in axes)
 
 
 def padded_flat(axes: Sequence[Symbol]) -> Dim:
     """The number of a point in row-major order, if each axis had the most points that it can have."""
-    offset: Dim = 0
-    for axis in axes:
-        offset = offset * most(extent(axis)) + position(axis)
-    return offset
+    return ravel([position(axis) for axis in axes], [most(extent(axis)) for axis in axes])
 
 
 def tile_for(axes: Sequence[Symbol], dtype: DType) -> Load:
@@ -87,8 +82,21 @@ def tile_for(axes: Sequence[Symbol], dtype: DType) -> Load:
     return Load(Buffer(dtype, most_points(axes), width=most_points(axes[-1:])), padded_flat(axes))
 
 
+def is_in_order(kernel: Kernel) -> bool:
+    """Whether each thread takes some of its points one after another."""
+    is_ordered = isinstance(kernel, Recurrence) or (isinstance(kernel, Map) and kernel.ordered)
+    return is_ordered or any(store.indices for store in kernel.stores)
+
+
 def coarsest_first(axes: Iterable[Symbol], offset: Dim) -> tuple[Symbol, ...]:
     return tuple(sorted(axes, key=lambda axis: -abs(step_along(offset, axis))))
+
+
+def in_order_of_loads(axes: Sequence[Symbol], value: Scalar) -> tuple[Symbol, ...]:
+    """Orders the axes as the load does that has the most of their points."""
+    loads = loads_in([value])
+    main = max(loads, key=lambda x: most_points(axis for axis in axes if axis in x.symbols), default=None)
+    return coarsest_first(axes, main.offset if main else 0)
 
 
 def loads_in(scalars: Iterable[Scalar]) -> list[Load]:

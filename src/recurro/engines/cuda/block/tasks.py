@@ -29,6 +29,7 @@ from recurro.engines.cuda.block.steps import (
     Copy,
     PartialFold,
     accesses_of,
+    is_in_order,
     kernels_in,
     most,
     padded_flat,
@@ -40,7 +41,6 @@ from recurro.lower.kernels import (
     Contraction,
     Kernel,
     Loop,
-    Recurrence,
     Step,
     Store,
     loaded,
@@ -86,13 +86,6 @@ class Task:
     @cached_property
     def stores(self) -> frozenset[Buffer]:
         return frozenset(stored(self.kernel))
-
-    @property
-    def is_in_order(self) -> bool:
-        """Whether each thread takes some of its points one after another."""
-        kernel = self.kernel
-        is_ordered = isinstance(kernel, Recurrence) or getattr(kernel, "ordered", False)
-        return is_ordered or any(store.indices for store in kernel.stores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,7 +230,7 @@ def private_buffers(parts: Iterable[Part], own: Collection[Buffer]) -> dict[Buff
     accesses: defaultdict[Buffer, set[_Access | None]] = defaultdict(set)
     for task in tasks_in(parts):
         kernel, spread = task.kernel, task.spread
-        is_plain = not task.is_in_order and not isinstance(kernel, Copy)
+        is_plain = not is_in_order(kernel) and not isinstance(kernel, Copy)
         for x in accesses_of(kernel):
             is_own = is_plain and not (isinstance(kernel, PartialFold) and isinstance(x, Store))
             accesses[x.buffer].add(_access(x.offset, spread, spread.turns) if is_own else None)

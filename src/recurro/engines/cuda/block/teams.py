@@ -7,7 +7,7 @@ from typing import TypeVar
 from recurro.engines.cuda.block.copies import CopyWriter
 from recurro.engines.cuda.block.kernels import FoldWriter, MapWriter, OrderedWriter, TaskWriter
 from recurro.engines.cuda.block.schedule import BlockSchedule
-from recurro.engines.cuda.block.steps import Copy, PartialFold
+from recurro.engines.cuda.block.steps import Copy, PartialFold, is_in_order
 from recurro.engines.cuda.block.tasks import Task
 from recurro.engines.cuda.block.writer import BlockWriter
 from recurro.engines.cuda.context import CudaContext
@@ -29,7 +29,7 @@ class BlockTeam:
     def writer(self, task: Task) -> TaskWriter:
         if isinstance(task.kernel, Copy | PartialFold):
             return self.made(CopyWriter if isinstance(task.kernel, Copy) else FoldWriter, task)
-        return self.made(OrderedWriter if task.is_in_order else MapWriter, task)
+        return self.made(OrderedWriter if is_in_order(task.kernel) else MapWriter, task)
 
     def made(self, kind: type[_Writer], task: Task) -> _Writer:
         threads, slot = task.spread.threads, None

@@ -46,8 +46,8 @@ from recurro.lower.scalar import (
 
 
 def with_copies(steps: Sequence[Step], outer: Collection[Buffer], threads: int) -> list[Step]:
-    """The `outer` buffers are those in global memory. A copy in comes just before the first
-    kernel that needs it. What runs only once beside a loop is left as it is, but for factors.
+    """The `outer` buffers are those in global memory. A copy in comes just before the first kernel that needs
+    it. Maps that run once beside a loop over chunks are left as they are.
     """
     return _Transfers(steps, outer, threads).changed(steps, copies=not any(map(is_chunk_loop, steps)))
 
@@ -82,7 +82,7 @@ class _Transfers:
         return result
 
     def _fetching(self, kernel: Kernel) -> Kernel:
-        axes = _axes_of(kernel)
+        """The kernel with tiles in place of its loads of global memory."""
         done: dict[tuple[object, ...], Scalar] = {}
 
         def fetched(x: Scalar, axes: tuple[Symbol, ...], conditions: tuple[Dim, ...]) -> Scalar:
@@ -93,10 +93,9 @@ class _Transfers:
                     new = self._tile(x, axes, conditions)
                 case Choose(tests, inside, outside):
                     within = fetched(inside, axes, (*conditions, *tests))
-                    is_filled = (
-                        isinstance(inside, Load) and outside is zero(inside.dtype) and within is not inside
-                    )
-                    is_filled = is_filled and not conditions and _needed(inside, tests) == tests
+                    # A tile that is copied under these conditions has the zeros already.
+                    is_filled = within is not inside and outside is zero(inside.dtype) and not conditions
+                    is_filled = is_filled and isinstance(inside, Load) and _needed(inside, tests) == tests
                     new = within if is_filled else Choose(tests, within, outside)
                 case Let():
                     new = x
@@ -106,7 +105,9 @@ class _Transfers:
             done[key] = new
             return new
 
-        return rewritten(kernel, Rewriter(given={x: fetched(x, axes, ()) for x in kernel.scalars}))
+        return rewritten(
+            kernel, Rewriter(given={x: fetched(x, _axes_of(kernel), ()) for x in kernel.scalars})
+        )
 
     def _tile(self, load: Load, axes: Sequence[Symbol], conditions: tuple[Dim, ...]) -> Scalar:
         """The load from a tile that stands for this one, if it can be copied ahead."""
@@ -155,9 +156,7 @@ class _Transfers:
                 return store
             axes = coarsest_first(spread.places, store.offset)
             tile = store.value
-            if not (
-                isinstance(tile, Load) and _lies_alike(tile, store, axes) and tile.buffer not in self._outer
-            ):
+            if not (isinstance(tile, Load) and self._can_leave(tile, store, axes[-1])):
                 tile = tile_for(axes, store.buffer.dtype)
             copies.append(Copy(axes, (Store(store.buffer, store.offset, tile),)))
             return Store(tile.buffer, tile.offset, store.value)
@@ -167,9 +166,10 @@ class _Transfers:
             yield replace(kernel, stores=tuple(stores))
         yield from copies
 
-
-def _lies_alike(load: Load, store: Store, axes: Sequence[Symbol]) -> bool:
-    return load.buffer.dtype is store.buffer.dtype and stride_of(load.offset, axes[-1]) == 1
+    def _can_leave(self, load: Load, store: Store, last: Symbol) -> bool:
+        """Whether what a store takes from the block's own buffer can be copied from there as it is."""
+        is_alike = load.buffer.dtype is store.buffer.dtype and stride_of(load.offset, last) == 1
+        return is_alike and load.buffer not in self._outer
 
 
 def _axes_of(kernel: Kernel) -> tuple[Symbol, ...]:
@@ -181,9 +181,8 @@ def _axes_of(kernel: Kernel) -> tuple[Symbol, ...]:
     return moving(*kernel.batch, *kernel.rows, kernel.unit, *depths)
 
 
-def _needed(load: Scalar, conditions: tuple[Dim, ...]) -> tuple[Dim, ...]:
+def _needed(load: Load, conditions: tuple[Dim, ...]) -> tuple[Dim, ...]:
     """The conditions of a load, unless it is within its buffer without them."""
-    assert isinstance(load, Load)
     is_safe = provably_nonnegative(load.offset) and provably_nonnegative(load.buffer.size - 1 - load.offset)
     return () if is_safe else conditions
 

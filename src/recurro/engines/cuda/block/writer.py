@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from recurro.engines.cuda.block.layouts import CORE
 from recurro.engines.cuda.block.spread import BITS, GROUP_BITS, LANE_BITS
 from recurro.engines.cuda.block.steps import most, most_points, padded_flat
-from recurro.engines.cuda.maps.runs import RunArrays, is_run, loads_along
+from recurro.engines.cuda.maps.runs import WIDEST, RunArrays, is_run, loads_along
 from recurro.engines.cuda.writer import CudaWriter, index_type, type_name
 from recurro.ir.dims import Atom, Dim, Expr, Monomial, Symbol, bounds, substitute, symbols_of, terms_of, total
 from recurro.lower.kernels import Loop, Store
@@ -135,7 +135,8 @@ class BlockWriter(CudaWriter):
         """Stores the results of all the turns."""
         *outer, last = turns or [new_axis("once", 1)]
         width = most(extent(last))
-        is_whole = is_run(store.offset, last, width) and not any(last in symbols_of(x) for x in guards)
+        is_whole = width * store.buffer.dtype.itemsize <= WIDEST and is_run(store.offset, last, width)
+        is_whole = is_whole and not any(last in symbols_of(x) for x in guards)
         with self.over(outer), self.block() if is_whole else self.over([last]):
             if is_whole:
                 self.bind(last, "0")

@@ -128,7 +128,7 @@ struct Square<f32, SPLIT> {
 #pragma unroll
     for (int i = 0; i < 8; i++) {
       const f32 x = widen(values[i]);
-      high[i] = SPLIT ? bit_cast<u32>(x) & ~0x1FFF : to_tf32(bit_cast<u32>(x));
+      high[i] = to_tf32(bit_cast<u32>(x));
       if constexpr (SPLIT) low[i] = bit_cast<u32>(x - bit_cast<f32>(high[i]));
     }
   }
