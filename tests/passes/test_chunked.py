@@ -15,6 +15,7 @@ from support.random_graphs import engine_for
 def small_pieces(monkeypatch):
     monkeypatch.setattr(splitting, "_ROWS", 4)
     monkeypatch.setattr(splitting, "_COLUMNS", 2)
+    monkeypatch.setattr(splitting, "_ALIGNMENT", 1)
 
 
 def fitted(blocks, dtype=DType.F32, room=1 << 20, keys=8, **form):
@@ -60,6 +61,13 @@ def test_a_body_that_is_too_large_computes_its_keys_gradients_in_pieces():
     training = fitted(4, room=3000, keys=32, gate="channel", delta="head", logs=True)
     (whole, _), (pieces, _) = kernels(training.graphs[1])[-2:]
     assert whole == (2,) and len(pieces) == 2
+    training.check(ReferenceEngine())
+
+
+def test_columns_that_are_no_power_of_two_are_split_too():
+    training = Training(7, (2,), widths(4, 9, delta="head"), 4, for_gpu=True)
+    training.rewrite(lambda graph, guards: fit_to_gpu(graph, guards, 8, 1 << 20))
+    assert all(((2, 3), True) in kernels(graph) for graph in training.graphs)
     training.check(ReferenceEngine())
 
 

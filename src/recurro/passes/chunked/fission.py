@@ -12,6 +12,10 @@ from recurro.ops.builder import Tensor
 from recurro.passes.chunk_values import ChunkCarry, ChunkValues, Storage, work_of
 from recurro.passes.cuts import smallest_cut
 
+#: With this much work besides its products, a block holds so many values that it has a processor to itself.
+#: Nothing then hides its waits, and repeating the cycle's chain of products costs this many times as much.
+_CROWDED, _CROWDED_PENALTY = 64 << 10, 5
+
 
 def parted(
     op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor], *, penalty: int, keeps_yields: bool
@@ -38,7 +42,9 @@ def parted(
     work = {y: work_of(node) for node in body.nodes for y in node.outputs}
     loops = {y: math.inf for node in body.nodes if _is_thin(node) for y in node.outputs}
     ahead = cut(in_turn, (x for x in made if x not in carried), {x: penalty * work[x] for x in made} | loops)
-    behind = cut(late, [*carries, *made], work | dict.fromkeys(carries, math.inf))
+    crowd = sum(work_of(node) for node in body.nodes_for(late) if node.op != p.Matmul.name)
+    again = {x: work[x] * (_CROWDED_PENALTY if crowd > _CROWDED and x in carried else 1) for x in made}
+    behind = cut(late, [*carries, *made], again | dict.fromkeys(carries, math.inf))
 
     known, summaries = ChunkValues(operands[0].builder, op, body, operands), dict[Value, Tensor]()
     if first := {x: dtype for x, dtype in stored.items() if x not in carried}:

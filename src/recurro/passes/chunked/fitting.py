@@ -13,7 +13,7 @@ from recurro.passes.chunked.axes import Cuts
 from recurro.passes.chunked.fission import parted
 from recurro.passes.chunked.rebuilding import Replacement, with_chunk_scans
 from recurro.passes.chunked.room import in_pieces, in_stages
-from recurro.passes.chunked.splitting import halvings, pieces_of, split
+from recurro.passes.chunked.splitting import pieces_of, split, ways_to_split
 from recurro.passes.chunked.turning import TURNING
 from recurro.passes.dead_code import remove_dead_code
 from recurro.passes.rules.driver import Rules, emit
@@ -76,7 +76,7 @@ def _parted(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor], *, block
     if not op.carries or op.chunks == 1:
         return operands[0].builder.emit_many(op, operands, [body])
     busy = likely_size(product(op.items)) * pieces_of(_filling(op, body, blocks))
-    keeps_yields = any(halvings(op, body)) and 2 * busy > blocks
+    keeps_yields = any(ways_to_split(op, body)) and 2 * busy > blocks
     penalty = min(max(blocks // busy, 1), _MOST_PENALTY)
     return parted(op, body, operands, penalty=penalty, keeps_yields=keeps_yields)
 
@@ -88,4 +88,4 @@ def _split(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor], *, blocks
 def _filling(op: p.ChunkScan, body: IRGraph, blocks: int) -> Cuts:
     """As many pieces as all run at once."""
     most = max(blocks // likely_size(product(op.items)), 1)
-    return [cuts for cuts in halvings(op, body) if pieces_of(cuts) <= most][-1]
+    return [cuts for cuts in ways_to_split(op, body) if pieces_of(cuts) <= most][-1]

@@ -15,13 +15,15 @@ from recurro.ops.builder import Tensor
 from recurro.ops.primitives.views import VIEWS
 from recurro.passes.chunk_values import ChunkValues, Storage, elements_of, work_of
 from recurro.passes.chunked.axes import Cuts, axes_through, one_piece
-from recurro.passes.chunked.splitting import halvings, pieces_of, split
+from recurro.passes.chunked.splitting import pieces_of, split, ways_to_split
 from recurro.passes.cuts import smallest_cut
 
 #: The share of the memory that a body's values may take by estimate.
 _USABLE = 0.95
 #: A byte that finds no room costs as much as moving this many.
 _SPILL_COST = 4
+#: Two stages must be this much better by estimate.
+_STAGES_COST = 1.1
 
 
 class _Plan(NamedTuple):
@@ -45,7 +47,12 @@ def in_stages(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor], *, roo
         return [y for part in known.compute((), typed[0], typed[1] + storage.typed(passed)) for y in part]
 
     plans = [_Plan(body.outputs), *_plans(body, storage)] if not op.carries and _overflow(body, room) else []
-    plan = min(plans, key=lambda x: cost([*x.early, *x.passed]) + cost(x.late, x.passed), default=None)
+
+    def total(plan: _Plan) -> float:
+        both = cost([*plan.early, *plan.passed]) + cost(plan.late, plan.passed)
+        return _STAGES_COST * both if plan.late else both
+
+    plan = min(plans, key=total, default=None)
     if plan is None or not plan.late:
         return builder.emit_many(op, operands, [body])
     known = ChunkValues(builder, op, body, operands)
@@ -72,7 +79,7 @@ def in_pieces(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor], *, roo
 def _best_cuts(op: p.ChunkScan, body: IRGraph, room: int) -> tuple[float, Cuts]:
     """The least cost of one chunk of an item, and the cuts that give it."""
     found = []
-    for cuts in halvings(op, body):
+    for cuts in ways_to_split(op, body):
         piece = one_piece(body, cuts)
         overflow = _overflow(piece, room)
         cost = _bytes(_ends(piece)) + _SPILL_COST * overflow + sum(map(work_of, piece.nodes))

@@ -1,10 +1,11 @@
 """Splits a `ChunkScan` into more items, along axes that its body keeps apart."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from recurro.ir.dims import Dim, product
+from recurro.ir.dims import Dim, ceil_divide, product
 from recurro.ir.graph import IRGraph, Value
 from recurro.ops import primitives as p
 from recurro.ops.array import transpose
@@ -12,31 +13,41 @@ from recurro.ops.builder import Tensor, broadcast_to, reshape
 from recurro.passes.chunked.axes import Axis, Cuts, axes_through, one_piece, piece_shape
 from recurro.passes.rules.rounding import likely_size
 
-#: Matrix units are filled by so many rows, and by multiples of so many columns.
+#: Matrix units are filled by multiples of so many rows, and of so many columns.
 _ROWS, _COLUMNS = 64, 16
+#: The widest copies move so many columns. Those of a piece are to be as wide as those of the whole.
+_ALIGNMENT = 8
 
 
-def halvings(op: p.ChunkScan, body: IRGraph) -> Iterator[Cuts]:
-    """Ways to split it in 1, 2, 4... pieces.
-
-    The axis to halve is the one that leaves the least to compute, since each piece repeats the rest.
-    """
+def ways_to_split(op: p.ChunkScan, body: IRGraph) -> Iterator[Cuts]:
+    """First none, and then ever more pieces, each time with less for a piece to compute."""
     yield []
     steps = [*op.split(body.inputs)[1], *op.split_results(body.outputs)[1]]
     apart = (axis for axis, mixed in axes_through(body, op.carries) if not mixed)
-    cuts = [(axis, 1) for axis in apart if all(axis.get(x) != 0 for x in steps)]
+    axes = [axis for axis in apart if all(axis.get(x) != 0 for x in steps)]
 
-    def can_halve(axis: Axis, count: int) -> bool:
+    def counts(axis: Axis) -> list[int]:
+        """For each number of squares that a piece could fill, the fewest pieces."""
         value, place = next(iter(axis.items()))
         is_row = any(axis.get(x, len(x.shape)) < len(x.shape) - 1 for x in body.inputs[: op.carries])
-        return value.shape[place] % (2 * count * (_ROWS if is_row else _COLUMNS)) == 0
+        if not isinstance(size := value.shape[place], int):
+            return [1]
+        least, step = (_ROWS, _ROWS) if is_row else (_COLUMNS, math.gcd(size, _ALIGNMENT))
+        pieces = [size, *(n for n in range(step, size, step) if n >= least and size % n == 0)]
+        return [size // n for n in {ceil_divide(n, least): n for n in sorted(pieces)}.values()]
 
-    def work(cuts: Cuts) -> int:
-        return sum(likely_size(product(piece_shape(x, cuts))) for x in body.values())
+    ways = (list(zip(axes, each, strict=True)) for each in itertools.product(*map(counts, axes)))
+    works = [(pieces_of(cuts), _elements(body, cuts), cuts) for cuts in ways]
+    (_, least_work, _), *others = sorted(works, key=lambda x: x[:2])
+    for _, alike in itertools.groupby(others, key=lambda x: x[0]):
+        _, work, cuts = next(alike)
+        if work < least_work:
+            least_work = work
+            yield [(axis, count) for axis, count in cuts if count > 1]
 
-    while halved := [[(x, n * (1 + (x is axis))) for x, n in cuts] for axis, n in cuts if can_halve(axis, n)]:
-        cuts = min(halved, key=work)
-        yield [(axis, count) for axis, count in cuts if count > 1]
+
+def _elements(body: IRGraph, cuts: Cuts) -> int:
+    return sum(likely_size(product(piece_shape(x, cuts))) for x in body.values())
 
 
 def pieces_of(cuts: Cuts) -> int:
