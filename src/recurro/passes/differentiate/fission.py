@@ -1,14 +1,16 @@
 """Parts the backward pass of a scan's body into what must be done step by step, and what can wait.
 
 Only the way from one step's state gradient to the next is a cycle. The products off it are done afterwards,
-for all steps at once. An invariant's gradient is a sum over the steps, which is taken as early as linear
-ops allow: in the depth of a product, or in a carry of the reverse scan. A term that is spread out from
-smaller gradients, as that of an attention's memory is, would make a large carry. It is computed again later.
+for all steps at once, unless they read a matrix state. An invariant's gradient is a sum over the steps, which
+is taken as early as linear ops allow: in the depth of a product, or in a carry of the reverse scan. A term
+that is spread out from smaller gradients, as that of an attention's memory is, would make a large carry. It
+is computed again later.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from recurro.ir.dims import product
 from recurro.ir.graph import Node, Value
 from recurro.ops import primitives as p
 from recurro.ops.primitives.views import VIEWS
@@ -16,6 +18,7 @@ from recurro.passes.differentiate.tape import Joint
 
 _ELEMENTWISE = frozenset(op.name for op in (p.Reshape, p.Transpose, p.Pointwise, p.Cast))
 _WAITING = frozenset(op.name for op in (p.Matmul, p.Conv, p.ConvGradient, p.Scatter))
+_FEW_VECTORS = range(1, 5)
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ def fission(joint: Joint, op: p.Scan, is_large: Callable[[Value], bool]) -> Fiss
     late = joint.following(
         value
         for node in joint.nodes
-        if node.op in _WAITING
+        if node.op in _WAITING and not _reads_a_matrix(node, joint.inputs[: op.carries], varying)
         for value in node.outputs
         if value in adjoint and value not in cycle
     )
@@ -85,6 +88,18 @@ def fission(joint: Joint, op: p.Scan, is_large: Callable[[Value], bool]) -> Fiss
 def varying_values(joint: Joint, op: p.Scan) -> set[Value]:
     """Those that may differ from step to step."""
     return joint.following([*joint.inputs[: op.carries + op.sequences], *joint.seeds.values()])
+
+
+def _reads_a_matrix(node: Node, carries: Sequence[Value], varying: set[Value]) -> bool:
+    """Whether it multiplies a few vectors by a matrix state or its gradient, which a step has at hand."""
+    if node.op != p.Matmul.name:
+        return False
+    a, b = node.operands
+    states = {(product(x.shape[:-2]), product(x.shape[-2:])) for x in carries if len(x.shape) > 2}
+    return any(
+        x in varying and (product(x.shape[:-2]), product(x.shape[-2:])) in states and vectors in _FEW_VECTORS
+        for x, vectors in ((a, b.shape[-1]), (b, a.shape[-2]))
+    )
 
 
 def _is_carry_seed(joint: Joint, op: p.Scan, value: Value) -> bool:

@@ -7,8 +7,8 @@ cycle of its own, as a convolution's cache does. Without that work, those axes a
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from recurro.ir.dims import Dim, Symbol
-from recurro.lower.kernels import Map, Store, loaded, relocated, stored
+from recurro.ir.dims import Dim, Symbol, symbols_of
+from recurro.lower.kernels import Map, Store, accesses_of, loaded, relocated, stored
 from recurro.lower.offsets import nominal
 from recurro.lower.rewrite.sums import dots_of, has_sums
 from recurro.lower.scalar import Buffer, Dot, Load, extent, moving, new_axis, position
@@ -52,12 +52,14 @@ class _Flow:
     def around_matrix(self) -> tuple[set[Map], set[Map], set[Map]] | None:
         """What the largest state needs, the work on values of its size, and the rest, if it is a matrix."""
         main = max(self._part.states, key=lambda state: nominal(state.initial.size), default=None)
-        if main is None or len(main.initial.shape) < 3:
+        if main is None or not main.is_matrix:
             return None
         size, kernels = nominal(main.initial.size), self._part.kernels
         own = {buffer for stores in self._stores.values() for buffer in stores}
         large = {x: {y for y in self._touched(x) if y in own and nominal(y.size) >= size} for x in kernels}
         cycle, known = {x for x in kernels if main.following.buffer in self._stores[x]}, set[Map]()
+        stateless = set(kernels) - self._after(self._carrying)
+        cycle.update(x for x in stateless if large[x] and not dots_of(x))
         while cycle != known:
             known = cycle
             cycle = self._closure(known, large.__getitem__, large.__getitem__)
@@ -86,7 +88,10 @@ class _Flow:
         late = self._after(filter(has_sums, self._after(self._carrying) - needed))
         if not (late and any(has_heads(dot, x) for x in needed for dot in dots_of(x))):
             return None
-        return set(), set(self._part.kernels) - late, late
+        cycles = set(self._part.kernels) - late
+        traffic = max(_largest_step(x, time, stores=x in late) for x in self._part.kernels)
+        is_small = all(nominal(x.size) <= _SPREAD * traffic for x in self._passed(cycles, late))
+        return (set(), cycles, late) if is_small else None
 
     def _before(self, kernels: Iterable[Map]) -> set[Map]:
         return self._closure(kernels, self._touched, self._stores.__getitem__)
@@ -113,6 +118,14 @@ class _Flow:
             buffers.update(*map(gives, joining))
             joining = [x for x in self._part.kernels if x not in found and not buffers.isdisjoint(takes(x))]
         return found
+
+
+def _largest_step(kernel: Map, time: Symbol, *, stores: bool) -> int:
+    """The elements in a step of the largest sequence that it loads, or with `stores`, loads or stores."""
+    timed = (
+        x for x in accesses_of(kernel) if time in symbols_of(x.offset) and (stores or isinstance(x, Load))
+    )
+    return max((nominal(x.buffer.size) // nominal(extent(time)) for x in timed), default=0)
 
 
 def _with_stacks(whole: Part, groups: Sequence[Collection[Map]], time: Symbol) -> list[Part]:

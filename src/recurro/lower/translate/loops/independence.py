@@ -129,7 +129,7 @@ class Trace:
         if (holder := self.holder(accesses, kernel.axes)) is None:
             if not (self._past_sums and self._is_summed(kernel, accesses)):
                 return self._crossing(kernel, accesses)
-            self.summing.append(kernel)
+            self._go_around(kernel)
             return None
         self.holders[kernel] = holder
         places = self._split(kernel)[1]
@@ -148,6 +148,16 @@ class Trace:
             if not (_divides(span, width) and provably_nonnegative(stride - 1 - rest % span)):
                 return Misfit(MOVES, kernel.sources)
         return None
+
+    def _go_around(self, kernel: Map) -> None:
+        """Follows the axis from one factor of a sum along it to the others, but not to the result."""
+        self.summing.append(kernel)
+        for fold in (x for x in walk(kernel.scalars) if isinstance(x, Fold)):
+            loads = [x for x in walk([fold]) if isinstance(x, Load) and x.buffer in self.body.widths]
+            if holder := self.holder(loads, fold.axes):
+                for load in loads:
+                    if (stride := _rising(load.offset, holder.axis)) is not None:
+                        self.strides.setdefault(load.buffer, stride * holder.run)
 
     def _is_summed(self, kernel: Map, accesses: Sequence[Load | Store]) -> bool:
         bound = [axis for x in walk(kernel.scalars) if isinstance(x, Fold | Dot) for axis in x.axes]

@@ -10,6 +10,7 @@ from dataclasses import replace
 from recurro.ir.dims import Dim, Symbol
 from recurro.lower.kernels import Map, Store, accesses_of, loaded, relocated, stored
 from recurro.lower.offsets import flat, nominal, points
+from recurro.lower.rewrite.sums import dots_of
 from recurro.lower.scalar import Buffer, Dot, Fold, Load, Rewriter, Scalar, extent, moving, new_axis, walk
 from recurro.lower.translate.loops.independence import Body, Trace
 
@@ -18,11 +19,23 @@ _SPREAD = 8
 
 
 def hoisted(
-    kernels: Sequence[Map], states: Collection[Buffer], stacks: Collection[Buffer], time: Symbol
+    kernels: Sequence[Map],
+    states: Collection[Buffer],
+    stacks: Collection[Buffer],
+    time: Symbol,
+    *,
+    has_matrix: bool,
 ) -> tuple[list[Map], list[Map]]:
-    """Separates the kernels that can run for all times at once from those that need the `states`."""
+    """Separates the kernels that can run for all times at once from those that need the `states`.
+
+    If a state is a matrix that meets no weights, values of its size are not worth storing for all times.
+    """
     kernels = list(_with_factors_apart(kernels, states, stacks))
     staying = _touching(kernels, states)
+    if has_matrix and not any(map(dots_of, staying)):
+        size = max(nominal(state.size) for state in states)
+        own = {x for kernel in kernels if not dots_of(kernel) for x in stored(kernel) if x not in stacks}
+        staying = _touching(kernels, [*states, *(x for x in own if nominal(x.size) >= size)])
     early = [kernel for kernel in kernels if kernel not in staying]
     sizes = {buffer: buffer.size for kernel in early for buffer in stored(kernel) if buffer not in stacks}
     placed = dict(zip(kernels, _with_room(kernels, sizes, (time,)), strict=True))

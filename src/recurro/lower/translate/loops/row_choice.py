@@ -42,10 +42,10 @@ class RowChoice:
             body = trace.taken_out()
         while trace := next(filter(self._leaves_a_unit, traces(body)), None):
             if may_tile and _is_fixed(trace):
-                if sums and (trace.start.stride == 1 or self._has_small_parts(trace)):
-                    return (tiles.taken_out() if (tiles := self._tiles(trace)) else body), []
-                if trace.start.stride == 1:
+                if trace.start.stride == 1 and not sums:
                     break
+                if trace.start.stride == 1 or self._has_small_parts(trace):
+                    return (tiles.taken_out() if (tiles := self._tiles(trace)) else body), []
             body = trace.taken_out()
         if not sums or self._is_one_vector(body) or self._held(body) <= self.sizes.most_bytes:
             return body, []

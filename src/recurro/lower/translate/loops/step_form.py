@@ -50,6 +50,11 @@ class State:
     current: Region
     following: Region
 
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it has more than a vector for each entry of its first axis."""
+        return len(self.initial.shape) > 2
+
 
 @dataclass(frozen=True)
 class Course:
@@ -71,7 +76,7 @@ def step_form(
     states = [state for state in states if state.initial.size != 0]
     pairs = [(x.current.buffer, x.following.buffer) for x in states]
     carried = [buffer for pair in pairs for buffer in pair]
-    ahead, kernels = hoisted(maps, carried, stacks, course.time)
+    ahead, kernels = hoisted(maps, carried, stacks, course.time, has_matrix=any(x.is_matrix for x in states))
     if not states:
         return [*ahead]
     if not all(provably_nonnegative(state.initial.size - 1) for state in states):

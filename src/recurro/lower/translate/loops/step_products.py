@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from recurro.ir.dims import Symbol
-from recurro.lower.kernels import Map, loaded, stored
+from recurro.lower.kernels import Map, stored
 from recurro.lower.offsets import points, strides
 from recurro.lower.rewrite.sums import as_fold
 from recurro.lower.scalar import Apply, Buffer, Convert, Dot, Fold, Load, Number, Rewriter, Scalar, walk
@@ -17,19 +17,9 @@ from recurro.lower.translate.products.matmul import NARROW
 def with_plain_products(
     kernels: Sequence[Map], states: Iterable[Buffer], time: Symbol, *, finds_weights: bool
 ) -> list[Map]:
-    """Rewrites the products that depend on the `states`, in kernels that are not yet fused.
-
-    Unless it `finds_weights`, a `Fold` stays one.
-    """
-    recurrent, changing = set(states), set(states)
-    result = []
-    for kernel in kernels:
-        if not recurrent.isdisjoint(loaded(kernel)):
-            recurrent.update(stored(kernel))
-            kernel = _Products(kernel, changing, time, finds_weights).plain()
-        changing.update(stored(kernel))
-        result.append(kernel)
-    return result
+    """Rewrites the products of kernels that are not yet fused. Folds stay unless it `finds_weights`."""
+    changing = {*states, *(buffer for kernel in kernels for buffer in stored(kernel))}
+    return [_Products(kernel, changing, time, finds_weights).plain() for kernel in kernels]
 
 
 def changes(factor: Scalar, buffers: Collection[Buffer], time: Symbol) -> bool:

@@ -11,12 +11,12 @@ from recurro.engines.cpu.llvm.indexes import quotient
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue
 from recurro.engines.cpu.recurrence.matrices.nest_writer import NestWriter
 from recurro.engines.cpu.recurrence.matrices.schedule import RowSchedule, schedule_rows
+from recurro.engines.cpu.recurrence.matrices.streams import LEAD
 from recurro.ir.dims import bounds, minimum
 from recurro.lower.kernels import Map, Recurrence, is_reversed
 from recurro.lower.offsets import points
 from recurro.lower.rewrite.axes import coalesced
 from recurro.lower.scalar import Scalar, extent
-from recurro.runtime.abi import LINE
 
 _POLLED_STEPS = 128
 _STEPS_AHEAD = 2
@@ -62,33 +62,21 @@ class _RowWriter:
         frame, code, kernel, schedule = self._frame, self._code, self._kernel, self._schedule
         backwards = code.value(frame.index(is_reversed(kernel.reverse, kernel.group.dim)))
         start = self._value(kernel.packing.start) if kernel.packing else 0
+        frame.bind(LEAD, (1 - 2 * backwards) * _STEPS_AHEAD)
         state = [frame.pointer(buffer) for buffer in schedule.swapped]
         with code.loop(0, length, 1, state, nonempty=kernel.lengths is None) as each:
             time = each.index + backwards * (length - 1 - 2 * each.index)
-            self._bind_time(time + (1 - 2 * backwards) * _STEPS_AHEAD, start)
-            self._prefetch()
-            self._bind_time(time, start)
+            frame.bind(kernel.time, time)
+            if kernel.packing:
+                frame.bind(kernel.packing.entry, start + time)
             self._bind_state(each.values)
-            for nest in schedule.step:
-                NestWriter(frame, nest).write()
+            for nest, streams in zip(schedule.step, schedule.streams, strict=True):
+                NestWriter(frame, nest, streams).write()
             each.values = [each.values[n ^ 1] for n in range(len(state))]
             if isinstance(each.index, LlvmValue):
                 with code.when((each.index & _POLLED_STEPS - 1).equals(0)):
                     frame.poll()
         self._bind_state(each.values)
-
-    def _bind_time(self, time: Index, start: Index) -> None:
-        self._frame.bind(self._kernel.time, time)
-        if packing := self._kernel.packing:
-            self._frame.bind(packing.entry, start + time)
-
-    def _prefetch(self) -> None:
-        """A row's part of a step is short, and far from that of the next, so no processor foresees it."""
-        frame, code = self._frame, self._code
-        for buffer, first, size in self._schedule.streams:
-            pointer = code.at(frame.pointer(buffer), frame.index(first), buffer.dtype)
-            with code.loop(0, size * buffer.dtype.itemsize, LINE) as line:
-                code.prefetch(code.at(pointer, line.index))
 
     def _maps(self, kernels: Iterable[Map]) -> None:
         for kernel in kernels:

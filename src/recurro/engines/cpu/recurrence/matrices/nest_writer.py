@@ -11,13 +11,15 @@ from recurro.engines.cpu.kernel.scalars import ScalarEmitter
 from recurro.engines.cpu.llvm.functions import apply
 from recurro.engines.cpu.llvm.shuffles import lane_totals
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue
-from recurro.engines.cpu.recurrence.matrices.nests import is_total, open_scalars
+from recurro.engines.cpu.recurrence.matrices.nests import is_total, open_loads
+from recurro.engines.cpu.recurrence.matrices.streams import Stream
 from recurro.engines.cpu.recurrence.matrices.tiling import NestSchedule
 from recurro.ir.dims import Dim, Symbol, symbols_of
 from recurro.lower.kernels import Store
 from recurro.lower.offsets import nominal
-from recurro.lower.scalar import Apply, Buffer, Fold, Load, extent, new_axis
+from recurro.lower.scalar import Apply, Buffer, Fold, extent, new_axis
 from recurro.ops.primitives.reductions import identity
+from recurro.runtime.abi import LINE
 
 #: The additions in flight that keep the multipliers busy.
 _CHAINS = 8
@@ -43,13 +45,14 @@ class NestWriter:
     A total that runs along the vectors first keeps their lanes apart, and adds them up many at a time.
     """
 
-    def __init__(self, frame: Frame, schedule: NestSchedule) -> None:
+    def __init__(self, frame: Frame, schedule: NestSchedule, streams: Sequence[Stream]) -> None:
+        self._streams = streams
         self._frame, self._code, self._schedule = frame, frame.code, schedule
         self._scalars, self._axes = ScalarEmitter(frame, fused=True), schedule.kernel.axes
         stores, lanes = schedule.kernel.stores, schedule.lanes
         self._stores = [store for store in stores if not is_total(store)]
         self._totals = {store: store.value for store in stores if isinstance(store.value, Fold)}
-        self._loads = [x for x in open_scalars(schedule.kernel.scalars) if isinstance(x, Load)]
+        self._loads = open_loads(schedule.kernel)
         self._lane = new_axis("lane", lanes)
         self._by_lane = {
             x: Buffer(x.buffer.dtype, x.buffer.size * lanes) for x in self._totals if schedule.adds_lanes(x)
@@ -60,6 +63,10 @@ class NestWriter:
         for buffer in self._by_lane.values():
             frame.changing.add(buffer)
             frame.bind(buffer, frame.private(buffer.dtype, buffer.size))
+        for buffer, first, burst in (stream for stream in self._streams if stream.burst):
+            pointer = self._scalars.accesses.address(frame.pointer(buffer), buffer.dtype, first, Point())
+            with self._code.loop(0, burst * buffer.dtype.itemsize, LINE) as line:
+                self._code.prefetch(self._code.at(pointer, line.index))
         self._level(0, [_Copy(Point(), {})], {}, {})
         for total in self._by_lane:
             self._add_lanes(total)
@@ -107,6 +114,11 @@ class NestWriter:
 
     def _body(self, tile: Sequence[_Copy], sums: _Sums) -> _Sums:
         scalars, points, sums = self._scalars, [copy.point for copy in tile], dict(sums)
+        for buffer, offset, _ in (stream for stream in self._streams if not stream.burst):
+            for point in points[:: max(1, LINE // (self._schedule.lanes * buffer.dtype.itemsize))]:
+                self._code.prefetch(
+                    scalars.accesses.address(self._frame.pointer(buffer), buffer.dtype, offset, point)
+                )
         for total, fold in self._totals.items():
             for factor in fold.body.operands if isinstance(fold.body, Apply) else ():
                 scalars.values(factor, points)

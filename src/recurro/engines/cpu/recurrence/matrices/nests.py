@@ -19,13 +19,13 @@ def is_total(store: Store) -> bool:
     return isinstance(store.value, Fold)
 
 
-def open_scalars(roots: Iterable[Scalar]) -> list[Scalar]:
-    """The expressions that are computed at every point, whatever the indexes and the data."""
-    found = list(dict.fromkeys(roots))
+def open_loads(nest: Map) -> list[Load]:
+    """The loads that are made at every point, whatever the indexes and the data."""
+    found = list(dict.fromkeys(nest.scalars))
     for x in found:
         if isinstance(x, Apply | Convert | Fold):
             found += (child for child in dict.fromkeys(x.children) if child not in found)
-    return found
+    return [x for x in found if isinstance(x, Load)]
 
 
 def can_nest(scalars: Sequence[Scalar]) -> bool:
@@ -98,9 +98,9 @@ def _parts(kernel: Map) -> Iterator[Map]:
 def _repeating(nest: Map, part: Map, kept: Collection[Buffer]) -> Map:
     """`part`, computing for itself the values of `nest` that take one instruction, as a store does."""
     for store in (x for x in _whole_stores(nest) if x.buffer not in kept and _is_one_instruction(x.value)):
-        order, loads = dense_order(store.offset, nest.axes) or (), open_scalars(part.scalars)
+        order, loads = dense_order(store.offset, nest.axes) or (), open_loads(part)
         if any(_is_large(x, nest) for x in store.value.children) and points(part.axes) == points(order):
-            own = (x for x in loads if isinstance(x, Load) and x.buffer is store.buffer)
+            own = (x for x in loads if x.buffer is store.buffer)
             given: dict[Scalar, Scalar] = {
                 x: Rewriter(locate(x.offset, order))(_as_stored(store)) for x in own
             }
@@ -124,7 +124,7 @@ def _is_large(x: Scalar, nest: Map) -> bool:
 
 def _laid_as_read(nests: list[Map], nest: Map, store: Store) -> list[Map]:
     """Lays out what a nest stores in the order of the matrix that it reads, if the cell transposed it."""
-    model = next((x for x in open_scalars(nest.scalars) if isinstance(x, Load) and _is_large(x, nest)), None)
+    model = next((x for x in open_loads(nest) if _is_large(x, nest)), None)
     if model is None or model.offset == store.offset:
         return nests
     order = dense_order(store.offset, nest.axes) or ()
@@ -147,9 +147,9 @@ def _joined(nest: Map, part: Map) -> Map | None:
     """The two as one nest, if they touch a buffer point for point, and `part` needs no other point."""
     if points(nest.axes) != points(part.axes):
         return None
-    ours: list[Load | Store] = [x for x in open_scalars(nest.scalars) if isinstance(x, Load)]
-    ours = [x for x in [*_whole_stores(nest), *ours] if dense_order(x.offset, nest.axes) is not None]
-    for load in (x for x in open_scalars(part.scalars) if isinstance(x, Load)):
+    ours: list[Load | Store] = [*_whole_stores(nest), *open_loads(nest)]
+    ours = [x for x in ours if dense_order(x.offset, nest.axes) is not None]
+    for load in open_loads(part):
         same = next((x for x in ours if x.buffer is load.buffer), None)
         if same is not None and (order := dense_order(load.offset, part.axes)) is not None:
             return _forwarded(nest, moved(part, nest.axes, locate(same.offset, order)))

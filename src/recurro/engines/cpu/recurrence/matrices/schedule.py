@@ -1,17 +1,17 @@
 """Rewrites a recurrence with a matrix state as the nests that take one row through a step."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from recurro.engines.cpu.machine.target import Target
-from recurro.engines.cpu.recurrence.matrices.nests import can_nest, in_place, nests_of, open_scalars, rehomed
+from recurro.engines.cpu.recurrence.matrices.nests import can_nest, in_place, nests_of, rehomed
+from recurro.engines.cpu.recurrence.matrices.streams import Stream, streams_of
 from recurro.engines.cpu.recurrence.matrices.tiling import NestSchedule, schedule_nest
-from recurro.ir.dims import Dim, Symbol, substitute, symbols_of
+from recurro.ir.dims import Dim, Symbol
 from recurro.lower.kernels import Map, Recurrence, Store, Write, stored
-from recurro.lower.offsets import dense_order, nominal, points
-from recurro.lower.rewrite.axes import without_divisions
+from recurro.lower.offsets import calls_on, nominal, points
+from recurro.lower.rewrite.axes import indices_in, without_divisions
 from recurro.lower.scalar import (
     Apply,
     Buffer,
@@ -31,16 +31,6 @@ from recurro.lower.views import number
 
 #: A row of so many elements has work enough to hide its own latency. Smaller ones go in blocks.
 _LEAST_ELEMENTS = 256
-#: The processor finds a longer run by itself.
-_LONGEST_RUN = 1024
-
-
-class Stream(NamedTuple):
-    """A run of `size` elements from `first` on, which moves with the time."""
-
-    buffer: Buffer
-    first: Dim
-    size: int
 
 
 @dataclass(frozen=True)
@@ -49,27 +39,27 @@ class RowSchedule:
 
     opening: Sequence[Map]
     step: Sequence[NestSchedule]
+    #: What each nest of the step prefetches.
+    streams: Sequence[Sequence[Stream]]
     idle: Sequence[Map]
     closing: Sequence[Map]
     #: The buffers that each thread has for itself.
     own: Sequence[Buffer]
     #: Two buffers for each carry that is not updated in place, which change places after each step.
     swapped: Sequence[Buffer]
-    #: The runs of the sequences that a step touches. It asks for those of a later step.
-    streams: Sequence[Stream]
     #: An estimate of one core's time for all the rows.
     cycles: Dim
 
 
 def has_matrix_state(kernel: Recurrence) -> bool:
-    """Whether its rows are large, and it has sums but no weights that they could share."""
+    """Whether its rows are large matrices, which it sums or spreads vectors over, and share no weights."""
     units = [*(stage.unit for stage in kernel.stages), *(carry.unit for carry in kernel.carries)]
     scalars = [x for stage in kernel.stages for x in stage.scalars]
     return (
         not any(stage.products for stage in kernel.stages)
         and isinstance(points(units), int)
         and max(nominal(extent(carry.unit)) for carry in kernel.carries) >= _LEAST_ELEMENTS
-        and any(isinstance(x, Fold) for x in walk(scalars))
+        and (any(isinstance(x, Fold) for x in walk(scalars)) or bool(calls_on(indices_in(scalars), units)))
         and can_nest(scalars)
         and not any(store.indices for store in kernel.stores)
     )
@@ -105,6 +95,7 @@ def schedule_rows(kernel: Recurrence, target: Target) -> RowSchedule:
     return RowSchedule(
         [*opening, *packings],
         schedules,
+        streams_of(schedules, timed),
         idle,
         closing,
         [
@@ -113,19 +104,8 @@ def schedule_rows(kernel: Recurrence, target: Target) -> RowSchedule:
             if x not in homes
         ],
         [x for new, old in carries.items() if new not in homes for x in (old, new)],
-        list(dict.fromkeys(x for nest in nests for x in _streams(nest, timed))),
         cycles * points((kernel.time, kernel.group, kernel.row)),
     )
-
-
-def _streams(nest: Map, timed: Collection[Symbol]) -> Iterator[Stream]:
-    accesses: list[Load | Store] = [x for x in open_scalars(nest.scalars) if isinstance(x, Load)]
-    accesses += nest.stores
-    for x in (x for x in accesses if not symbols_of(x.offset).isdisjoint(timed)):
-        axes = [axis for axis in nest.axes if axis in symbols_of(x.offset)]
-        first = substitute(x.offset, dict.fromkeys(axes, 0))
-        if dense_order(x.offset - first, axes) is not None and nominal(points(axes)) <= _LONGEST_RUN:
-            yield Stream(x.buffer, first, nominal(points(axes)))
 
 
 class _Row:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from recurro.engines.cpu.kernel.costs import VectorCosts, weight
 from recurro.engines.cpu.kernel.map_schedule import even_share
 from recurro.engines.cpu.machine.target import Target
-from recurro.engines.cpu.recurrence.matrices.nests import is_total, open_scalars, with_values
+from recurro.engines.cpu.recurrence.matrices.nests import is_total, open_loads, with_values
 from recurro.ir.dims import Symbol, power_of_two, stride_of, symbols_of
 from recurro.lower.kernels import Map, Store
 from recurro.lower.offsets import flat, nominal, points, step_along
@@ -63,7 +63,7 @@ def schedule_nest(nest: Map, target: Target, is_fixed: Callable[[Load], bool]) -
 def _along(nest: Map, vector: Symbol, target: Target, is_fixed: Callable[[Load], bool]) -> NestSchedule:
     packed: dict[Scalar, Scalar] = {}
     packings = []
-    for load in (x for x in open_scalars(nest.scalars) if isinstance(x, Load) and is_fixed(x)):
+    for load in (x for x in open_loads(nest) if is_fixed(x)):
         if stride_of(load.offset, vector) not in (0, 1):
             axes = (*(axis for axis in nest.axes if axis in load.symbols and axis != vector), vector)
             store = Store(Buffer(load.dtype, points(axes)), flat(axes), load)
@@ -92,7 +92,7 @@ def _tile(schedule: NestSchedule, target: Target) -> dict[Symbol, int]:
     assert vector is not None
     others = [axis for axis in _in_order(schedule) if axis != vector]
     totals = list(filter(is_total, nest.stores))
-    loads = [x for x in open_scalars(nest.scalars) if isinstance(x, Load) and vector in x.symbols]
+    loads = [x for x in open_loads(nest) if vector in x.symbols]
     if len(nest.stores) == len(totals) == 1 and not schedule.adds_lanes(totals[0]):
         for row in (axis for axis in reversed(others) if axis in symbols_of(totals[0].offset)):
             if not any(row in x.symbols for x in loads):
@@ -114,7 +114,7 @@ def _tile(schedule: NestSchedule, target: Target) -> dict[Symbol, int]:
 def _in_order(schedule: NestSchedule) -> tuple[Symbol, ...]:
     """The axes that most totals run along come last, so that those stay in registers. Else memory decides."""
     nest = schedule.kernel
-    loads = (x.offset for x in open_scalars(nest.scalars) if isinstance(x, Load))
+    loads = (x.offset for x in open_loads(nest))
     offsets = [*loads, *(store.offset for store in nest.stores)]
     widest = max(offsets, key=lambda offset: len(symbols_of(offset).intersection(nest.axes)))
 
