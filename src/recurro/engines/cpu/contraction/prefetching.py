@@ -4,7 +4,7 @@ A chunk's rows lie far apart, in short runs, which the processor's own prefetche
 would wait for memory, which then idles while the products run.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from recurro.engines.cpu.kernel.accesses import Accesses
@@ -69,15 +69,16 @@ def _with_next(loop: Loop, after: Mapping[Symbol, Dim], target: Target) -> Loop:
             is_last = maximum(following - inner.counter.high, 0)
             outer = {x: x.dim + is_last * (value - x.dim) for x, value in after.items()}
             steps[n] = _with_next(inner, {**outer, inner.counter: following * (1 - is_last)}, target)
-    return replace(loop, steps=_prefetching(steps, after, target))
+    return replace(loop, steps=prefetching(steps, [x for x in steps if isinstance(x, Map)], after, target))
 
 
-def _prefetching(steps: Sequence[Step], after: Mapping[Symbol, Dim], target: Target) -> tuple[Step, ...]:
+def prefetching(
+    steps: Sequence[Step], maps: Iterable[Map], after: Mapping[Symbol, Dim], target: Target
+) -> tuple[Step, ...]:
+    """The steps, whose products prefetch what the `maps` touch once their symbols have the values `after`."""
     work = {x: size for x in steps if type(x) is Contraction and isinstance(size := _work(x), int)}
     shares: dict[Step, list[Lines]] = {}
-    wanted = dict.fromkeys(
-        x for step in steps if isinstance(step, Map) for x in _lines_of(step, after, target)
-    )
+    wanted = dict.fromkeys(x for kernel in maps for x in _lines_of(kernel, after, target))
     fitting = [x for x in wanted if x.count * _LINE <= target.l2_bytes // 4]
     for lines in sorted(fitting, key=lambda x: -x.count) if work else ():
         host = min(work, key=lambda x: sum(y.count for y in (lines, *shares.get(x, ()))) / work[x])

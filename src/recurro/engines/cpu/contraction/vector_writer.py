@@ -186,10 +186,10 @@ class VectorWriter(ContractionWriter):
         """Asks for the lines that fall to some steps of a tile's product."""
         depths = [nominal(points(term.axes)) for term in kernel.products]
         tiles, panels = -(-nominal(points(kernel.rows)) // self._tiling.height), self.panels
-        member = self._scalars.accesses.index(flat(kernel.batch), place)
+        member = self._scalars.accesses.index(flat(self._batch), place)
         turn = tile * panels + panel if self._tiling.block == 1 else panel * tiles + tile
         done = (member * panels * tiles + turn) * sum(depths) + sum(depths[:n]) + first
-        whole = nominal(points(kernel.batch) * self._tiling.panels(extent(kernel.unit))) * tiles * sum(depths)
+        whole = nominal(points(self._batch) * self._tiling.panels(extent(kernel.unit))) * tiles * sum(depths)
         for lines in kernel.ahead:
             lines.prefetch(self._frame, done, count, whole)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from recurro.engines.cpu.contraction.matrix.schedule import matrix_tiling
 from recurro.engines.cpu.contraction.matrix.tiling import MatrixTiling
 from recurro.engines.cpu.contraction.multipliers import is_shared
+from recurro.engines.cpu.contraction.prefetching import prefetching
 from recurro.engines.cpu.contraction.rewrite.widening import with_wide_operands
 from recurro.engines.cpu.contraction.schedule import choose_tiling
 from recurro.engines.cpu.machine.instruction_sets import ROW_BYTES
@@ -18,7 +19,17 @@ from recurro.engines.cpu.recurrence.row_blocks import RowBlock
 from recurro.engines.cpu.recurrence.schedule import RecurrenceSchedule
 from recurro.ir.dims import Dim, Symbol, bounds, ceil_divide
 from recurro.ir.dtype import DType
-from recurro.lower.kernels import Contraction, Map, Product, Recurrence, Stage, Store, Write, sums_of
+from recurro.lower.kernels import (
+    Contraction,
+    Map,
+    Product,
+    Recurrence,
+    Stage,
+    Store,
+    Write,
+    is_reversed,
+    sums_of,
+)
 from recurro.lower.offsets import expected, nominal
 from recurro.lower.recurrences.projections import needs_state, resuming
 from recurro.lower.rewrite.axes import coalesced, indices_in, joined, without_divisions
@@ -43,6 +54,8 @@ _MANY_UNITS = 64
 _FEW_VECTORS = 2
 #: With this many rows, the matrix unit has nearly whole tiles in each step.
 _MANY_ROWS = 12
+#: More groups than this are heads.
+_DIRECTIONS = 2
 _FIRST_TIME = Symbol("first_time", 0)
 
 
@@ -132,6 +145,8 @@ class _Rewrite:
         if self._schedule.overlap is None:
             ahead = self._with_wide_operands(ahead, self._schedule.most_chunk_rows)
             step = self._with_wide_operands(step, self._schedule.most_rows)
+        if len(kernel.reverse) > _DIRECTIONS and not self._once:
+            step = self._prefetching(step)
         return BlockKernels(block, opening, ahead, step, closing, state, _FIRST_TIME, self._times)
 
     def _add_stage(self, stage: Stage, ahead: list[Part], step: list[Part]) -> None:
@@ -145,6 +160,13 @@ class _Rewrite:
         if whole.products and self._gains_apart(whole):
             whole = self._without(whole, whole.products, step, timed=False)
         step.append(whole if whole.products else self._map(stage.unit, whole.stores))
+
+    def _prefetching(self, step: Sequence[Part]) -> list[Part]:
+        """A head's part of a step lies in short runs, which no processor foresees."""
+        time, group = self._kernel.time, self._kernel.group
+        after = {time: time.dim + 1 - 2 * is_reversed(self._kernel.reverse, group.dim)}
+        maps = (x if isinstance(x, Map) else Map((*x.rows, x.unit), x.stores) for x in step)
+        return [x for x in prefetching(step, maps, after, self._target) if isinstance(x, Part)]
 
     def _map(self, unit: Symbol, stores: Sequence[Store]) -> Map:
         return coalesced(without_divisions(Map(moving(self._block.row, unit), tuple(stores))))
