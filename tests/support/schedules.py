@@ -26,6 +26,7 @@ def force(monkeypatch, in_l2=False, in_shared=False, **wanted):
         return schedule
 
     monkeypatch.setattr(jobs, "choose_schedule", choose)
+    monkeypatch.setattr(jobs, "scan_jobs", lambda *_: None)
     monkeypatch.setattr(wide, "_BUSY", 0)  # so that a few rows can have wide tiles
     monkeypatch.setattr(mailboxes, "_RINGS", (8,))  # so that a few steps go round one
 

@@ -41,7 +41,7 @@ class GuardedStore(Store):
 
 @dataclass(frozen=True, eq=False)
 class GuardedLoad(Load):
-    """A load that is made ahead, where none of its `guards` is negative. Elsewhere it has any value."""
+    """A load that is made only where none of its `guards` is negative. Elsewhere it has any value."""
 
     guards: tuple[Dim, ...]
 
@@ -123,6 +123,8 @@ class Scalars:
         match scalar:
             case Position(index):
                 return code.index(index)
+            case GuardedLoad(buffer, offset, guards):
+                return self(Choose(guards, Load(buffer, offset), Number(0, scalar.dtype)))
             case Load(buffer, offset):
                 return f"widen({code.pointer(buffer)}[{code.offset(buffer, offset)}])"
             case Read() if self.read is not None:

@@ -80,7 +80,7 @@ class RegisterScan:
 
 
 class _Misfit(Exception):
-    """Raised where an element of a slot is needed at another point than the one that computes it."""
+    """Says that a recurrence has no such form, as when one point needs an element that another computes."""
 
 
 def register_scan(kernel: Recurrence) -> RegisterScan | None:
@@ -163,10 +163,8 @@ class _Translator:
             length = Symbol("length", 0, self._steps)
             rewrite, self._steps = Rewriter(self._places), length.dim
             self._given = {length: rewrite(kernel.lengths), packing.first: rewrite(packing.start)}
-        step, group = position(self._step), self._places[kernel.group]
-        self._places[kernel.time] = time = step + is_reversed(kernel.reverse, group) * (
-            self._steps - 1 - 2 * step
-        )
+        step, backwards = position(self._step), is_reversed(kernel.reverse, self._places[kernel.group])
+        self._places[kernel.time] = time = step + backwards * (self._steps - 1 - 2 * step)
         if packing:
             self._places[packing.entry] = packing.first.dim + time
         self._values: dict[tuple[Slot, Dim], Scalar] = {}
@@ -177,19 +175,15 @@ class _Translator:
         for carry in kernel.carries:
             own = [*self._rows, *digits.axes(carry.unit)]
             for rewrite in self._copies(carry.unit):
-                unit, value = (
-                    rewrite.index(position(carry.unit)),
-                    Read(Slot(carry.current.dtype, 1), flat(own)),
-                )
+                unit = rewrite.index(position(carry.unit))
+                value = Read(Slot(carry.current.dtype, 1), flat(own))
                 self._values[carry.current, unit] = value
                 starts.append((value, converted(rewrite(carry.initial), value.dtype), carry.following, unit))
                 finals += (self._store(store, rewrite) for store in carry.finals)
         for stage in kernel.stages:
             for rewrite in self._copies(stage.unit):
-                for write in (write.rewritten(rewrite) for write in stage.writes):
-                    self._values[write.slot, write.unit] = converted(
-                        self._inlined(write.value), write.slot.dtype
-                    )
+                for x in (write.rewritten(rewrite) for write in stage.writes):
+                    self._values[x.slot, x.unit] = converted(self._inlined(x.value), x.slot.dtype)
                 stores += (self._store(store, rewrite) for store in stage.stores)
         variables = tuple(Variable(x, first, self._inlined(Read(slot, at))) for x, first, slot, at in starts)
         axes = tuple(dict.fromkeys(digits.axis_of.values()))
@@ -244,15 +238,17 @@ def _without_branch(choice: Choose) -> Scalar:
     """A choice between loads, in a form in which they can be made steps ahead."""
 
     def guarded(guard: Dim, x: Scalar) -> Scalar:
-        if not isinstance(x, Load) or all(
-            map(provably_nonnegative, (x.offset, x.buffer.size - 1 - x.offset))
-        ):
-            return x
-        return GuardedLoad(x.buffer, x.offset, (guard,))
+        if isinstance(x, Load) and not _always_fits(x):
+            return GuardedLoad(x.buffer, x.offset, (guard,))
+        return x
 
     (condition,) = choice.conditions
     sides = zip((condition, -1 - condition), (choice.inside, choice.outside), strict=True)
     return where(condition, *(Rewriter(replace=partial(guarded, guard))(side) for guard, side in sides))
+
+
+def _always_fits(load: Load) -> bool:
+    return provably_nonnegative(load.offset) and provably_nonnegative(load.buffer.size - 1 - load.offset)
 
 
 def _points_of(digits: Sequence[Symbol]) -> list[dict[Symbol, Dim]]:

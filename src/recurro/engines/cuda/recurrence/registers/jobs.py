@@ -21,7 +21,7 @@ from recurro.lower.scalar import extent
 from recurro.runtime.cuda.commands import BySize
 
 #: Chunks of time take three more kernels to compile, so they must promise to be this many times as fast.
-_CHUNKS_GAIN = 1.3
+_CHUNKS_GAIN = 1.15
 #: A call with over this many times the rows that chunks were chosen for fills the GPU without them.
 _MOST_GROWTH = 4
 #: The summary of a chunk of fewer steps would cost nearly as much as they do.

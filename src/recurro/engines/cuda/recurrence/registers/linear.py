@@ -45,7 +45,7 @@ class Summary(NamedTuple):
 
 
 class _NotLinear(Exception):
-    pass
+    """Says that a step does more to the state than to scale it and add to it."""
 
 
 def summary_of(scan: RegisterScan) -> Summary | None:
@@ -68,13 +68,13 @@ def _summary(scan: RegisterScan) -> Summary:
     ]
     terms: dict[Read, list[Scalar]] = {x: [ends[x]] for x in state}
     for start in state:
-        column: dict[Read, Scalar] = {start: _like(start)}
+        column = {start: _like(start)}
         while reached := [x for x in state if x not in column and not sources[x].isdisjoint(column)]:
             column |= {x: _like(x) for x in reached}
         linear_part = _LinearParts(scan, column)
         for own in scan.variables:
             following = linear_part(own.following)
-            if not isinstance(entry := column.get(own.value), Read):
+            if (entry := column.get(own.value)) is None:
                 continue
             if following is entry and own.value is start and len(column) == 1:  # A plain sum keeps its start.
                 terms[start].append(start)
@@ -135,10 +135,9 @@ def _scaled(gates: Scalar, state: Scalar) -> Scalar:
     """Their product, but zero where the gates' own product has overflowed and the steps would not: on a state
     of zero, or before a gate of zero, which leaves NaN. A gate that is NaN itself spoils the run's B too."""
     zero = number(0, state.dtype)
-    counts = Apply(
-        "and", (Apply("lt", (zero, Apply("abs", (gates,)))), Apply("not", (Apply("eq", (state, zero)),)))
-    )
-    return Apply("select", (counts, Apply("mul", (gates, state)), zero))
+    has_gates = Apply("lt", (zero, Apply("abs", (gates,))))
+    has_state = Apply("not", (Apply("eq", (state, zero)),))
+    return Apply("select", (Apply("and", (has_gates, has_state)), Apply("mul", (gates, state)), zero))
 
 
 def in_chunks(
@@ -164,10 +163,8 @@ def in_chunks(
         end = minimum(scan.end, first + length)
         return replace(whole, axes=(axis, *scan.axes), outer=scan.outer | {axis}, begin=first, end=end)
 
-    sums, starts = (
-        {x.value: table(x.value) for x in summary.variables},
-        [table(x.value) for x in scan.variables],
-    )
+    sums = {x.value: table(x.value) for x in summary.variables}
+    starts = [table(x.value) for x in scan.variables]
     saved = tuple(Store(load.buffer, load.offset, value) for value, load in sums.items())
     summing = replace(scan, variables=summary.variables, stores=(), finals=saved)
 
@@ -182,8 +179,5 @@ def in_chunks(
         for x, load in zip(scan.variables, starts, strict=True)
     )
     finals = tuple(guarded(store, position(chunk) + 1 - count) for store in scan.finals)
-    return [
-        chunked(summing, earlier),
-        passing,
-        chunked(replace(scan, variables=resumed, finals=finals), chunk),
-    ]
+    taking = replace(scan, variables=resumed, finals=finals)
+    return [chunked(summing, earlier), passing, chunked(taking, chunk)]
