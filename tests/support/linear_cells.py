@@ -252,7 +252,7 @@ def squashed(x, s):
 
 @stopped_by("not linear: the state is multiplied by itself")
 def gated_by_its_own_read(x, s):
-    return no_gate(x, s * read(x["k"], s)[..., None, :])
+    return no_gate(x, s * read(x["k"] / 20, s)[..., None, :])
 
 
 @stopped_by("not linear: the state passes through detach")
