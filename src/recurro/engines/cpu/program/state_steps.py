@@ -28,7 +28,7 @@ from recurro.lower.kernels import (
     stored,
     with_stores,
 )
-from recurro.lower.offsets import calls_on, dense_order, locate, nominal, points
+from recurro.lower.offsets import calls_on, dense_order, locate, nominal, points, step_along
 from recurro.lower.rewrite.axes import indices_in, without_divisions
 from recurro.lower.scalar import Apply, Buffer, Fold, Load, Rewriter, Scalar, extent, new_axis, walk
 
@@ -39,6 +39,8 @@ _K = TypeVar("_K", bound=_Kernel)
 _BLOCK_BYTES = 1 << 14
 #: A value of a state's size that takes no more than these is computed again, and not stored.
 _FEW_OPERATIONS = 4
+#: A block may be this many times as large as it has to be, so as to divide its axis.
+_MOST_GROWTH = 8
 
 
 def in_blocks_of_states(steps: Sequence[Step]) -> list[Step]:
@@ -87,7 +89,7 @@ class _Blocking:
             kernels = _without_twin(kernels, buffer, state) or _computing_again(kernels, buffer) or kernels
         kernels = _with_update_after_reads(kernels, state)
         update = next(x for x in kernels if isinstance(x, Map) and state in stored(x))
-        for count in _block_counts(update, state):
+        for count in _block_counts(update, state, _summed_span(kernels, large)):
             if loop := _in_blocks(kernels, count, own, self._measured, f"block{next(self._numbers)}"):
                 return [*before, loop, *after]
         return [*before, *kernels, *after]
@@ -203,16 +205,32 @@ def _with_update_after_reads(kernels: list[_Kernel], state: Buffer) -> list[_Ker
     return [*early, *late]
 
 
-def _block_counts(update: Map, state: Buffer) -> Iterator[Dim]:
-    """The numbers of equal blocks into which its leading axes cut a map, from the smallest blocks on."""
+def _summed_span(kernels: Sequence[_Kernel], large: Collection[Buffer]) -> int:
+    """How far apart the elements of the `large` buffers lie that one sum takes."""
+    folds = (x for kernel in kernels for x in walk(kernel.scalars) if isinstance(x, Fold))
+    return max(
+        (
+            nominal(extent(axis)) * step_along(x.offset, axis)
+            for fold in folds
+            for x in walk([fold.body])
+            if isinstance(x, Load) and x.buffer in large
+            for axis in fold.axes
+        ),
+        default=0,
+    )
+
+
+def _block_counts(update: Map, state: Buffer, least: int) -> Iterator[Dim]:
+    """The numbers of equal blocks of at `least` so many points into which its leading axes cut a map, from
+    the smallest blocks on."""
     for n in reversed(range(len(update.axes))):
         size, inner = extent(update.axes[n]), points(update.axes[n + 1 :])
         if not isinstance(inner, int):
             return
-        for rows in (x for x in range(1, size) if size % x == 0) if isinstance(size, int) else (1,):
-            count = points(update.axes[:n]) * (size // rows)
-            if _bytes(state, rows * inner) >= _BLOCK_BYTES and nominal(count) > 1:
-                yield count
+        fewest = -(-max(least, _BLOCK_BYTES // state.dtype.itemsize) // inner)
+        for rows in range(fewest, min(_MOST_GROWTH * fewest, size if isinstance(size, int) else 2)):
+            if size % rows == 0:
+                yield points(update.axes[:n]) * (size // rows)
 
 
 def _in_blocks(
@@ -246,6 +264,9 @@ def _in_blocks(
 def _one_block(kernel: _Kernel, block: Symbol, count: Dim) -> _Kernel | None:
     """The part of a kernel that is one of `count` along its leading axes."""
     axes = kernel.axes if isinstance(kernel, Map) else kernel.batch
+    summed = (axis for x in walk(kernel.scalars) if isinstance(x, Fold) for axis in x.axes)
+    if not symbols_of(points((*axes, *summed))).isdisjoint(axes):
+        return None
     for n, axis in enumerate(axes):
         rows = points(axes[: n + 1]) // count
         if isinstance(rows, int) and rows * count == points(axes[: n + 1]) and extent(axis) % rows == 0:
