@@ -1,4 +1,4 @@
-"""A lock and an end of a `with` statement that Ctrl-C cannot leave half done.
+"""A lock, a call and an end of a `with` statement that Ctrl-C cannot leave half done.
 
 CPython runs a signal's handler, and so raises KeyboardInterrupt, at three kinds of place: where a Python
 function starts, where a loop jumps back, and where a call of a C function returns. So an `__exit__` in Python
