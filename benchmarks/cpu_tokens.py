@@ -25,14 +25,14 @@ PAIRS = {"present_state": "past_state"}
 
 
 def enter_stream(model: recurro.Model, problem: AttentionProblem) -> Contestant:
-    frame = problem.feeds()
+    frame = dict(problem.feeds())
     stream = model.stream(PAIRS, initial={"past_state": frame.pop("past_state")})
     first = stream.push(frame) | {"present_state": stream.state["past_state"]}
     return Contestant(partial(stream.push, frame), lambda: first)
 
 
 def enter_pool(model: recurro.Model, problem: AttentionProblem) -> Contestant:
-    feeds, pool = problem.feeds(), model.pool(1, PAIRS)
+    feeds, pool = dict(problem.feeds()), model.pool(1, PAIRS)
     ids = [pool.open({"past_state": feeds.pop("past_state")})]
     push = partial(pool.push, ids, {name: x[None] for name, x in feeds.items()})
     first = {"output": push()["output"][0], "present_state": pool.state(ids[0])["past_state"]}
