@@ -29,7 +29,7 @@ from recurro.ops.verify import verify
 from recurro.passes.chunked.fitting import fit_to_cpu, fit_to_gpu
 from recurro.passes.convolved import in_place_operands
 from recurro.passes.dead_code import remove_dead_code
-from recurro.passes.hoist.linear import ChunkTarget, Verdict, chunk_linear_scans
+from recurro.passes.hoist.linear import ChunkTarget, ChunkVerdict, chunk_linear_scans
 from recurro.passes.ranges import narrow_ranges
 from recurro.passes.rules.combine import COMBINE
 from recurro.passes.rules.narrow import WEIGHT_DTYPES, narrow_weights
@@ -49,7 +49,7 @@ GRAPH_PASSES: Mapping[str, Callable[[IRGraph, Guards], IRGraph]] = {
 DEFAULT_PASSES = ("simplify", "dead-code", "combine", "convolved")
 ELEMENTS_SHOWN = 8
 #: Whether each scan was chunked, by the scan's sources.
-Verdicts: TypeAlias = Mapping[frozenset[int], Verdict]
+Verdicts: TypeAlias = Mapping[frozenset[int], ChunkVerdict]
 _NONE: Verdicts = MappingProxyType({})
 
 

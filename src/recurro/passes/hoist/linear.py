@@ -19,7 +19,7 @@ from recurro.ops.builder import Builder, Tensor
 from recurro.ops.folding import known_value
 from recurro.passes.batch import inline
 from recurro.passes.hoist.fission import fission
-from recurro.passes.linear.choice import Choice, chosen_carry, inner_leaves
+from recurro.passes.linear.choice import ChosenCarry, chosen_carry, inner_leaves
 from recurro.passes.linear.chunked import chunked
 from recurro.passes.linear.expressions import Obstacle
 from recurro.passes.linear.rows import RowPlaces
@@ -39,7 +39,7 @@ class ChunkTarget(NamedTuple):
     has_gradients: bool = False
 
 
-class Verdict(NamedTuple):
+class ChunkVerdict(NamedTuple):
     """The steps in a chunk of a scan, or with 0, the reason why it has no chunks."""
 
     size: int
@@ -48,15 +48,17 @@ class Verdict(NamedTuple):
 
 def chunk_linear_scans(
     graph: IRGraph, guards: Guards, target: ChunkTarget
-) -> tuple[IRGraph, dict[frozenset[int], Verdict]]:
+) -> tuple[IRGraph, dict[frozenset[int], ChunkVerdict]]:
     """The graph, which is the given one if nothing is chunked, and each scan's verdict by its sources."""
-    verdicts: dict[frozenset[int], Verdict] = {}
+    verdicts: dict[frozenset[int], ChunkVerdict] = {}
     for node in graph.walk():
         if isinstance(op := p.primitive_of(node), p.Scan):
             try:
-                found = Verdict(chosen_carry(op, node.regions[0], node.operands, target.device, guards).size)
+                found = ChunkVerdict(
+                    chosen_carry(op, node.regions[0], node.operands, target.device, guards).size
+                )
             except Obstacle as obstacle:
-                found = Verdict(0, str(obstacle))
+                found = ChunkVerdict(0, str(obstacle))
             verdicts[node.sources] = max(found, verdicts.get(node.sources, found))
     if not any(x.size for x in verdicts.values()):
         return graph, verdicts
@@ -88,7 +90,7 @@ class _Parts:
     operands: Sequence[Tensor]
     target: ChunkTarget
 
-    def around(self, choice: Choice) -> list[Tensor]:
+    def around(self, choice: ChosenCarry) -> list[Tensor]:
         op, body, (position, carry, size, rows) = self.op, self.body, choice
         initial, sequences, _, lengths = op.split(self.operands)
         stacks = dict(zip(body.inputs[op.carries :], sequences, strict=False))

@@ -18,7 +18,7 @@ from recurro.passes.linear.rows import RowPlaces
 from recurro.passes.linear.sizes import chunk_size, likely_size
 
 
-class Choice(NamedTuple):
+class ChosenCarry(NamedTuple):
     """A carry, the steps in each of its chunks, and the places of the rows if those have lengths."""
 
     position: int
@@ -37,7 +37,9 @@ def first_linear_state(op: p.Scan, body: IRGraph, device: str, guards: Guards) -
         return None
 
 
-def chosen_carry(op: p.Scan, body: IRGraph, operands: Sequence[Value], device: str, guards: Guards) -> Choice:
+def chosen_carry(
+    op: p.Scan, body: IRGraph, operands: Sequence[Value], device: str, guards: Guards
+) -> ChosenCarry:
     """The first carry that can be chunked. Otherwise it raises the obstacle of the largest."""
     if op.steps == 0 or any(0 in x.shape for x in body.values()):
         raise Obstacle("it has no steps, or an empty value")
@@ -64,7 +66,7 @@ def chosen_carry(op: p.Scan, body: IRGraph, operands: Sequence[Value], device: s
                 for n in (op.steps, *value.shape)
             ):
                 raise Obstacle("it may have no steps, or no rows")
-            return Choice(position, carry, size, places)
+            return ChosenCarry(position, carry, size, places)
         except Obstacle as obstacle:
             obstacles.setdefault(likely_size(product(value.shape), guards), str(obstacle))
     raise Obstacle(obstacles[max(obstacles)] if obstacles else "it has no state")

@@ -7,13 +7,13 @@ from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
 from recurro.ops.array import move_axis, reduce, transpose, where
 from recurro.ops.builder import Tensor, reshape
-from recurro.passes.linear.expressions import Applied, Formula, Leaf, Number, Read, Summed
+from recurro.passes.linear.expressions import Applied, FixedNumber, Formula, Leaf, StateRead, Summed
 from recurro.passes.linear.form import LinearCarry
 from recurro.passes.linear.formulas import ChunkOfSteps, Feedback, Update
 from recurro.passes.linear.labels import Label, Labels, size_of
 
 
-class Labelled(NamedTuple):
+class LabelledTensor(NamedTuple):
     """A tensor with one axis for each label."""
 
     tensor: Tensor
@@ -31,8 +31,8 @@ class Labelled(NamedTuple):
         return x if x.shape == shape else x.builder.emit(p.Broadcast(shape), x)
 
 
-def labelled(x: Tensor, labels: Labels) -> Labelled:
-    return Labelled(reshape(x, [label.size for label in labels]), labels)
+def labelled(x: Tensor, labels: Labels) -> LabelledTensor:
+    return LabelledTensor(reshape(x, [label.size for label in labels]), labels)
 
 
 class ChunkBody:
@@ -47,7 +47,7 @@ class ChunkBody:
         self._carry, self._builder, self._masked = carry, state.builder, masked
         self._time = time = Label(live.shape[0])
         self._live = labelled(live, (time,))
-        self._known: dict[Formula, Labelled] = {
+        self._known: dict[Formula, LabelledTensor] = {
             leaf: labelled(x, (time, *carry.own_labels(leaf))) for leaf, x in inputs.items()
         }
         if masked:
@@ -69,9 +69,9 @@ class ChunkBody:
 
     def result(self, formula: Formula, labels: Labels) -> Tensor:
         """[size, *labels]. With lengths, it is zero in the steps that are not live."""
-        reads = dict.fromkeys(x for x in formula.nodes() if isinstance(x, Read))
+        reads = dict.fromkeys(x for x in formula.nodes() if isinstance(x, StateRead))
         # The gradient of any other work might be NaN in those steps, and must not reach the state.
-        if not isinstance(_uncast(formula), Read):
+        if not isinstance(_uncast(formula), StateRead):
             self._known.update({x: self._cleared(self._value(x)) for x in reads})
         found = self._value(formula)
         return (self._cleared(found) if self._masked else found).over((self._time, *labels))
@@ -90,19 +90,19 @@ class ChunkBody:
         found = self._cleared(self._value(x), otherwise)
         return reshape(found.over((self._time, *side)), (self._time.size, size_of(side)))
 
-    def _cleared(self, x: Labelled, otherwise: float = 0) -> Labelled:
+    def _cleared(self, x: LabelledTensor, otherwise: float = 0) -> LabelledTensor:
         order = tuple(dict.fromkeys((self._time, *x.labels)))
-        return Labelled(where(self._live.along(order), x.along(order), otherwise), order)
+        return LabelledTensor(where(self._live.along(order), x.along(order), otherwise), order)
 
-    def _value(self, x: Formula) -> Labelled:
+    def _value(self, x: Formula) -> LabelledTensor:
         if x not in self._known:
             self._known[x] = self._computed(x)
         return self._known[x]
 
-    def _computed(self, x: Formula) -> Labelled:
-        if isinstance(x, Number):
-            return Labelled(self._builder.constant(x.value, x.dtype), ())
-        if isinstance(x, Read):
+    def _computed(self, x: Formula) -> LabelledTensor:
+        if isinstance(x, FixedNumber):
+            return LabelledTensor(self._builder.constant(x.value, x.dtype), ())
+        if isinstance(x, StateRead):
             return self._read(x)
         operands = list(map(self._value, x.operands))
         order = tuple(dict.fromkeys(label for y in operands for label in y.labels))
@@ -110,11 +110,11 @@ class ChunkBody:
         if isinstance(x, Summed):
             kept = tuple(label for label in order if label not in x.labels)
             whole = operands[0].over((*kept, *x.labels))
-            return Labelled(reduce("add", whole, range(len(kept), whole.rank), keep=False), kept)
+            return LabelledTensor(reduce("add", whole, range(len(kept), whole.rank), keep=False), kept)
         assert isinstance(x, Applied)
-        return Labelled(self._builder.emit(x.op, *(y.over(order) for y in operands)), order)
+        return LabelledTensor(self._builder.emit(x.op, *(y.over(order) for y in operands)), order)
 
-    def _read(self, x: Read) -> Labelled:
+    def _read(self, x: StateRead) -> LabelledTensor:
         (vector,), carry = x.operands, self._carry
         lead = tuple(label for label in carry.own_labels(vector) if label not in x.summed)
         read = self._chunk.read if x.summed == carry.keys else self._chunk.read_rows

@@ -7,7 +7,7 @@ from recurro.ops import primitives as p
 from recurro.ops.array import cast, narrow
 from recurro.ops.builder import Tensor, reshape
 from recurro.ops.primitives.sources import without_repeats
-from recurro.passes.linear.chunk_body import ChunkBody, Labelled, labelled
+from recurro.passes.linear.chunk_body import ChunkBody, LabelledTensor, labelled
 from recurro.passes.linear.expressions import Leaf
 from recurro.passes.linear.form import LinearCarry
 from recurro.passes.linear.labels import Label, Labels, size_of
@@ -57,12 +57,14 @@ def chunked(
     last = reshape(labelled(last, order).along((*rows, *carry.labels)), first.shape)
     whole = Label(op.steps)
     return cast(last, first.dtype), [
-        reshape(Labelled(y, (whole, *items, *own)).along((whole, *x.labels)), (op.steps, *x.value.shape))
+        reshape(
+            LabelledTensor(y, (whole, *items, *own)).along((whole, *x.labels)), (op.steps, *x.value.shape)
+        )
         for y, (x, own) in zip(yields, results, strict=True)
     ]
 
 
-def _picked(x: Tensor, labels: Labels) -> Labelled:
+def _picked(x: Tensor, labels: Labels) -> LabelledTensor:
     """The elements at the fixed labels."""
     if x.known is not None and x.type.size != size_of(labels):
         x = x.builder.constant(without_repeats(x.known))
@@ -72,10 +74,10 @@ def _picked(x: Tensor, labels: Labels) -> Labelled:
     return labelled(x, tuple(label for label in labels if label.fixed is None))
 
 
-def _in_order(x: Labelled, times: Labels, steps: Steps, time: Label) -> Labelled:
+def _in_order(x: LabelledTensor, times: Labels, steps: Steps, time: Label) -> LabelledTensor:
     """With the label `time` of the chunks' steps in place of the scan's `times`, if it has any of those."""
     rest = tuple(label for label in x.labels if label not in times)
     if rest == x.labels:
         return x
     sequence = reshape(x.over((*times, *rest)), (size_of(times), *(label.size for label in rest)))
-    return Labelled(steps.ordered(sequence), (time, *rest))
+    return LabelledTensor(steps.ordered(sequence), (time, *rest))

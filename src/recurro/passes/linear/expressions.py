@@ -38,7 +38,7 @@ class Formula:
 
     @functools.cached_property
     def has_state(self) -> bool:
-        return isinstance(self, State) or any(x.has_state for x in self.operands)
+        return isinstance(self, StateItself) or any(x.has_state for x in self.operands)
 
     @functools.cached_property
     def count(self) -> int:
@@ -78,7 +78,7 @@ class Leaf(Formula):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Number(Formula):
+class FixedNumber(Formula):
     value: float
 
 
@@ -88,7 +88,7 @@ class Same(Leaf):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class State(Formula):
+class StateItself(Formula):
     """The carry as it enters the step, or `after` it."""
 
     after: bool
@@ -110,7 +110,7 @@ class Summed(Formula):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Read(Formula):
+class StateRead(Formula):
     """The product of the state with its operand, a vector. That is summed over one side of the state, and
     the result has the `labels` of the other."""
 
@@ -135,14 +135,14 @@ def product_of(factors: Iterable[Formula], dtype: DType) -> Formula:
     """A factor of bools is a mask. Where it is false the product is zero, whatever the others hold."""
     ordered = sorted(factors, key=lambda x: len(x.varies))
     numbers = [converted(x, dtype) for x in ordered if x.dtype is not DType.BOOL]
-    result = _folded("mul", numbers or [Number(dtype, value=1)])
+    result = _folded("mul", numbers or [FixedNumber(dtype, value=1)])
     for mask in dict.fromkeys(x for x in ordered if x.dtype is DType.BOOL):
-        result = applied("select", mask, result, Number(dtype, value=0))
+        result = applied("select", mask, result, FixedNumber(dtype, value=0))
     return result
 
 
 def sum_of(terms: Iterable[Formula], dtype: DType) -> Formula:
-    return _folded("add", list(terms) or [Number(dtype, value=0)])
+    return _folded("add", list(terms) or [FixedNumber(dtype, value=0)])
 
 
 def rewritten(x: Formula, change: Callable[[Formula], Formula | None]) -> Formula:

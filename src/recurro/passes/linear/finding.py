@@ -13,18 +13,18 @@ from recurro.ops import primitives as p
 from recurro.passes.linear.expressions import (
     Formula,
     Obstacle,
-    State,
+    StateItself,
     Summed,
     is_spread,
     product_of,
     rewritten,
 )
-from recurro.passes.linear.form import LinearCarry, Result
+from recurro.passes.linear.form import LinearCarry, StepResult
 from recurro.passes.linear.labels import Label, Labels, align, atoms, fresh, size_of
 from recurro.passes.linear.reading import MAX_RANK, Reader, Surroundings
 from recurro.passes.linear.sides import EACH_ELEMENT, sides_of, summed_side
 from recurro.passes.linear.sorting import MOVED, Sorter
-from recurro.passes.linear.terms import Term, terms_of
+from recurro.passes.linear.terms import Monomial, terms_of
 from recurro.passes.linear.uses import dependents, results_of
 
 
@@ -48,7 +48,7 @@ def linear_carry(op: p.Scan, body: IRGraph, position: int, around: Surroundings,
             else EACH_ELEMENT
         )
     reader, wanted = Reader(carry, dependent, later, around, following), [(x, fresh(x.shape)) for x in small]
-    results = [Result(x, own, reader.formula(x, own)) for x, own in wanted]
+    results = [StepResult(x, own, reader.formula(x, own)) for x, own in wanted]
     _align_states([step, *(x.formula for x in results)], labels)
 
     labels, by_row, terms = atoms(labels), atoms(by_row), terms_of(step)
@@ -82,13 +82,13 @@ def linear_carry(op: p.Scan, body: IRGraph, position: int, around: Surroundings,
 
 
 def _align_states(formulas: Sequence[Formula], labels: Labels) -> None:
-    states = [x for root in formulas for x in root.nodes() if isinstance(x, State)]
+    states = [x for root in formulas for x in root.nodes() if isinstance(x, StateItself)]
     while any([x.size for x in atoms(y.labels)] != [x.size for x in atoms(labels)] for y in states):
         if not all(align(x.labels, labels) for x in states):
             raise Obstacle("the state is cut into heads in two ways that do not match")
 
 
-def _of_rank_one(term: Term, labels: Labels) -> Iterator[Term]:
+def _of_rank_one(term: Monomial, labels: Labels) -> Iterator[Monomial]:
     """Takes apart a short sum of outer products. Dot products, and the sum over the state, stay whole."""
     own = term.state.labels if term.state else ()
     for group in term.groups():
@@ -102,7 +102,7 @@ def _of_rank_one(term: Term, labels: Labels) -> Iterator[Term]:
     yield term
 
 
-def _with_labels(result: Result, labels: Labels) -> Result:
+def _with_labels(result: StepResult, labels: Labels) -> StepResult:
     """Gives a result the state's `labels` in place of those that run along the state."""
     formula, pairs = result.formula.relabelled({}), set[tuple[Label, Label]]()
     for site in _sites(formula):
@@ -112,11 +112,13 @@ def _with_labels(result: Result, labels: Labels) -> Result:
         raise Obstacle("a product reads the state with a vector of zeros")
     if len(pairs) != len(own := dict(pairs)) or len(pairs) != len(set(own.values())):
         raise Obstacle("one value reads the state along different axes")
-    return Result(result.value, tuple(own.get(x, x) for x in atoms(result.labels)), formula.relabelled(own))
+    return StepResult(
+        result.value, tuple(own.get(x, x) for x in atoms(result.labels)), formula.relabelled(own)
+    )
 
 
 def _is_site(x: Formula) -> bool:
-    return x.has_state and isinstance(x, Summed | State)
+    return x.has_state and isinstance(x, Summed | StateItself)
 
 
 def _sites(x: Formula) -> Iterator[Formula]:

@@ -17,7 +17,7 @@ class LinearUpdate(NamedTuple):
     feedback: tuple[tuple[Formula, Formula | None], ...]
 
 
-class Result(NamedTuple):
+class StepResult(NamedTuple):
     """A value of the body that needs the state, with its labels and its formula."""
 
     value: Value
@@ -29,7 +29,7 @@ class Result(NamedTuple):
 class LinearCarry:
     """A carry in the form that `ChunkOfSteps` takes. Its `labels` are `items`, `keys` and `values`.
 
-    Its formulas hold the state only as `Read`s.
+    Its formulas hold the state only as `StateRead`s.
     """
 
     labels: Labels
@@ -38,7 +38,7 @@ class LinearCarry:
     key_gate: Formula | None
     value_gate: Formula | None
     updates: tuple[LinearUpdate, ...]
-    results: tuple[Result, ...]
+    results: tuple[StepResult, ...]
     #: The labels of the steps, which the leaves from around the scan have.
     time: Labels
     #: The items that have lengths of their own.

@@ -14,12 +14,12 @@ from recurro.ops.primitives.pointwise import widened
 from recurro.ops.primitives.sources import without_repeats
 from recurro.passes.linear.expressions import (
     Applied,
+    FixedNumber,
     Formula,
     Leaf,
-    Number,
     Obstacle,
     Same,
-    State,
+    StateItself,
     Summed,
     applied,
     converted,
@@ -86,9 +86,9 @@ class Reader:
     def _read(self, value: Value, labels: Labels) -> Formula:
         node, around, leaf = value.producer, self._around, Leaf(value.dtype, labels, value=value)
         if value is self._carry:
-            return State(value.dtype, labels, after=False)
+            return StateItself(value.dtype, labels, after=False)
         if value in self._rearranged and (own := self._labels_of_following(value, labels)) is not None:
-            return State(value.dtype, own, after=True)
+            return StateItself(value.dtype, own, after=True)
         if value in self._dependent:
             assert node is not None
             found = self._made_by(node, labels) if self._depth < _MAX_DEPTH else None
@@ -177,7 +177,7 @@ def _constant(array: Array, leaf: Leaf) -> Formula:
         return leaf
     stored = without_repeats(array)
     if np.all(stored == stored.flat[0]):
-        return Number(leaf.dtype, value=widened(stored).item(0))
+        return FixedNumber(leaf.dtype, value=widened(stored).item(0))
     square, axes = stored.squeeze(), by_axis(leaf.labels, array.shape)
     if axes is None:
         return leaf

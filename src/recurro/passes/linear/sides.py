@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from recurro.passes.linear.expressions import Formula, Obstacle, State
+from recurro.passes.linear.expressions import Formula, Obstacle, StateItself
 from recurro.passes.linear.labels import Labels, size_of
-from recurro.passes.linear.terms import Term
+from recurro.passes.linear.terms import Monomial
 
 #: The most channels on one side of a state. Further value channels become items.
 MAX_CHANNELS = 1024
@@ -13,14 +13,18 @@ FULL_MATRIX = "the state is multiplied by a full matrix"
 NO_OUTER_PRODUCT = "what a step adds to the state is no outer product of two vectors"
 
 
-def summed_side(term: Term, labels: Labels) -> Labels:
+def summed_side(term: Monomial, labels: Labels) -> Labels:
     """Those of the state's `labels` over which a term sums it."""
     pairs = zip(term.state.labels, labels, strict=True) if term.state else ()
     return tuple(own for found, own in pairs if found in term.summed)
 
 
 def sides_of(
-    labels: Labels, rows: Labels, gates: Sequence[Term], added: Sequence[Term], reads: Sequence[Term]
+    labels: Labels,
+    rows: Labels,
+    gates: Sequence[Monomial],
+    added: Sequence[Monomial],
+    reads: Sequence[Monomial],
 ) -> tuple[Labels, Labels]:
     """The keys are what the feedback sums over, or else the first read. No key varies along the values.
 
@@ -52,7 +56,7 @@ def sides_of(
     return keys, values
 
 
-def _why_no_matrix(labels: Labels, keys: Labels, gates: Sequence[Term], added: Sequence[Term]) -> str:
+def _why_no_matrix(labels: Labels, keys: Labels, gates: Sequence[Monomial], added: Sequence[Monomial]) -> str:
     fed = [group for term in added for group in term.groups() if group.state]
     if any(x.meets(keys) for x in _factors(fed)):
         return FULL_MATRIX
@@ -62,8 +66,8 @@ def _why_no_matrix(labels: Labels, keys: Labels, gates: Sequence[Term], added: S
     )
 
 
-def _factors(terms: Sequence[Term]) -> list[Formula]:
-    return [x for term in terms for x in term.factors if not isinstance(x, State)]
+def _factors(terms: Sequence[Monomial]) -> list[Formula]:
+    return [x for term in terms for x in term.factors if not isinstance(x, StateItself)]
 
 
 def _fits(side: Labels) -> bool:

@@ -6,12 +6,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from recurro.ir.dtype import DType
-from recurro.passes.linear.expressions import Formula, Obstacle, Read, Summed, converted, product_of, sum_of
+from recurro.passes.linear.expressions import (
+    Formula,
+    Obstacle,
+    StateRead,
+    Summed,
+    converted,
+    product_of,
+    sum_of,
+)
 from recurro.passes.linear.form import LinearUpdate
 from recurro.passes.linear.labels import Labels
 from recurro.passes.linear.reading import MAX_RANK
 from recurro.passes.linear.sides import EACH_ELEMENT, FULL_MATRIX, NO_OUTER_PRODUCT, summed_side
-from recurro.passes.linear.terms import Term, terms_of
+from recurro.passes.linear.terms import Monomial, terms_of
 
 MOVED = "the step moves the state's elements to other places"
 
@@ -37,7 +45,7 @@ class Sorter:
     values: Labels
     dtype: DType
 
-    def gates(self, terms: Sequence[Term]) -> tuple[Formula | None, Formula | None]:
+    def gates(self, terms: Sequence[Monomial]) -> tuple[Formula | None, Formula | None]:
         """That of the keys and that of the values. In a sum, only one of the two may differ between terms."""
         parts = [self._sorted(x, EACH_ELEMENT) for x in terms]
         by_key, by_value = {_bag(x.by_key) for x in parts}, {_bag(x.by_value) for x in parts}
@@ -50,9 +58,9 @@ class Sorter:
             parts[0].by_value if parts else ()
         )
 
-    def updates(self, terms: Sequence[Term]) -> tuple[LinearUpdate, ...]:
+    def updates(self, terms: Sequence[Monomial]) -> tuple[LinearUpdate, ...]:
         """Terms with the same key make one update. A mask clears the key too, which may be NaN behind it."""
-        by_key: dict[Hashable, list[tuple[Term, _Factors]]] = {}
+        by_key: dict[Hashable, list[tuple[Monomial, _Factors]]] = {}
         for term in terms:
             parts = self._sorted(term, NO_OUTER_PRODUCT)
             by_key.setdefault(_bag([*parts.by_key, *parts.masks]), []).append((term, parts))
@@ -61,13 +69,13 @@ class Sorter:
         return tuple(map(self._update, by_key.values()))
 
     def in_reads(self, site: Formula) -> Formula:
-        """A sum over the state, in terms of `Read`s."""
+        """A sum over the state, in terms of `StateRead`s."""
         terms = terms_of(site)
         plain = [[self._whole(group) for group in x.groups()] for x in terms if x.state is None]
         reads = self._joined((x, self._sorted(x, FULL_MATRIX)) for x in terms if x.state)
         return converted(self._sum([*plain, *([read, *scale] for read, scale in reads)]), site.dtype)
 
-    def _update(self, terms: Sequence[tuple[Term, _Factors]]) -> LinearUpdate:
+    def _update(self, terms: Sequence[tuple[Monomial, _Factors]]) -> LinearUpdate:
         values = [[*x.by_value, *x.rest] for term, x in terms if term.state is None]
         reads = self._joined((term, x._replace(by_key=[])) for term, x in terms if term.state)
         if any(read.summed != self.keys for read, _ in reads):
@@ -78,9 +86,9 @@ class Sorter:
             tuple((read.operands[0], self._product_if_any(scale)) for read, scale in reads),
         )
 
-    def _joined(self, terms: Iterable[tuple[Term, _Factors]]) -> list[tuple[Read, list[Formula]]]:
+    def _joined(self, terms: Iterable[tuple[Monomial, _Factors]]) -> list[tuple[StateRead, list[Formula]]]:
         """Each read, with its other factors. Terms that differ only in vectors and numbers make one."""
-        alike: dict[Hashable, list[tuple[Read, _Factors]]] = {}
+        alike: dict[Hashable, list[tuple[StateRead, _Factors]]] = {}
         for term, x in terms:
             read = self._read(term, x.masks)
             alike.setdefault((read.summed, read.after, _bag([*x.by_key, *x.by_value])), []).append((read, x))
@@ -88,11 +96,11 @@ class Sorter:
         for (read, x), *others in alike.values():
             if others:
                 vector = self._sum([*y.operands, *own.rest] for y, own in [(read, x), *others])
-                read = Read(self.dtype, read.labels, (vector,), summed=read.summed, after=read.after)
+                read = StateRead(self.dtype, read.labels, (vector,), summed=read.summed, after=read.after)
             found.append((read, [*x.by_key, *x.by_value, *([] if others else x.rest)]))
         return found
 
-    def _read(self, term: Term, masks: Sequence[Formula]) -> Read:
+    def _read(self, term: Monomial, masks: Sequence[Formula]) -> StateRead:
         """The part of a term that sums over the state."""
         (group,), summed = (x for x in term.groups() if x.state), summed_side(term, self.labels)
         state, kept = group.state, self.values if summed == self.keys else self.keys
@@ -104,9 +112,9 @@ class Sorter:
             raise Obstacle(FULL_MATRIX)
         vector = group.relabelled({found: own for found, own in pairs if own in summed})
         factors = [*(self._whole(x) for x in vector.groups() if not x.state), *masks]
-        return Read(self.dtype, kept, (self._product(factors),), summed=summed, after=state.after)
+        return StateRead(self.dtype, kept, (self._product(factors),), summed=summed, after=state.after)
 
-    def _sorted(self, term: Term, fault: str) -> _Factors:
+    def _sorted(self, term: Monomial, fault: str) -> _Factors:
         found = _Factors([], [], [])
         for x in (self._whole(group) for group in term.groups() if not group.state):
             if x.meets(self.keys) and x.meets(self.values):
@@ -114,7 +122,7 @@ class Sorter:
             found[0 if x.meets(self.keys) else 1 if x.meets(self.values) else 2].append(x)
         return found
 
-    def _whole(self, group: Term) -> Formula:
+    def _whole(self, group: Monomial) -> Formula:
         return (
             Summed(self.dtype, group.summed, (self._product(group.factors),))
             if group.summed

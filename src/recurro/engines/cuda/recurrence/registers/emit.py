@@ -8,7 +8,7 @@ from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.jobs import Generated
 from recurro.engines.cuda.maps.runs import WIDEST, loads_along
 from recurro.engines.cuda.recurrence.registers.form import RegisterScan, Variable
-from recurro.engines.cuda.recurrence.registers.linear import Summary
+from recurro.engines.cuda.recurrence.registers.linear import ChunkSummary
 from recurro.engines.cuda.recurrence.registers.schedule import WARP, ScanSchedule
 from recurro.engines.cuda.recurrence.registers.threads import Across, ThreadPoints
 from recurro.engines.cuda.recurrence.schedule.prefetch import Access, stateless_parts, track_of
@@ -22,7 +22,7 @@ from recurro.runtime.cuda.commands import Geometry
 
 
 def generate_scan(
-    scan: RegisterScan, summary: Summary | None, schedule: ScanSchedule, context: CudaContext, note: str
+    scan: RegisterScan, summary: ChunkSummary | None, schedule: ScanSchedule, context: CudaContext, note: str
 ) -> Generated:
     return _Emitter(scan, schedule, context).kernel(summary if schedule.parts > 1 else None, note)
 
@@ -57,7 +57,7 @@ class _Emitter:
         self._work = [*(x.following for x in self._state), *(store.value for store in self._stores)]
         self._fetched = list(_runs(loads_along(self._work, scan.step)))
 
-    def kernel(self, summary: Summary | None, note: str) -> Generated:
+    def kernel(self, summary: ChunkSummary | None, note: str) -> Generated:
         code, scan, schedule = self._code, self._scan, self._schedule
         tiles = moving(*reversed(self._points.tiles.values()))
         code.bind_flat(tiles, "blockIdx.x")
@@ -106,7 +106,11 @@ class _Emitter:
         self._names.update({x.value: self._declare(x.value, self._scalars(x.initial)) for x in self._state})
 
     def _resume(
-        self, summary: Summary, passed: Sequence[str], part: str, steps: Callable[[Sequence[Variable]], None]
+        self,
+        summary: ChunkSummary,
+        passed: Sequence[str],
+        part: str,
+        steps: Callable[[Sequence[Variable]], None],
     ) -> None:
         """Each team sums up its batch. Each then takes the state that is `passed` through all the summaries,
         and keeps the value that it has before its own."""

@@ -7,7 +7,7 @@ from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.jobs import Job
 from recurro.engines.cuda.recurrence.registers.emit import generate_scan
 from recurro.engines.cuda.recurrence.registers.form import RegisterScan, register_scan
-from recurro.engines.cuda.recurrence.registers.linear import Summary, in_chunks, summary_of
+from recurro.engines.cuda.recurrence.registers.linear import ChunkSummary, in_chunks, summary_of
 from recurro.engines.cuda.recurrence.registers.schedule import (
     CHUNKS_LAUNCHES,
     Choice,
@@ -52,7 +52,7 @@ def scan_jobs(kernel: Recurrence, context: CudaContext) -> ScanJobs | None:
 def _with_chunks(
     whole: list[Job],
     scan: RegisterScan,
-    summary: Summary,
+    summary: ChunkSummary,
     choice: Choice,
     cycles: float,
     context: CudaContext,

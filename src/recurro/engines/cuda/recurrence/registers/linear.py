@@ -37,7 +37,7 @@ from recurro.lower.views import number
 _MOST_ENTRIES = 2
 
 
-class Summary(NamedTuple):
+class ChunkSummary(NamedTuple):
     """The variables that sum up a run, and for each of the scan's own, its value after such a run."""
 
     variables: tuple[Variable, ...]
@@ -48,7 +48,7 @@ class _NotLinear(Exception):
     """Says that a step does more to the state than to scale it and add to it."""
 
 
-def summary_of(scan: RegisterScan) -> Summary | None:
+def summary_of(scan: RegisterScan) -> ChunkSummary | None:
     """The summary of the scan's runs, if it is linear."""
     try:
         return _summary(scan)
@@ -56,7 +56,7 @@ def summary_of(scan: RegisterScan) -> Summary | None:
         return None
 
 
-def _summary(scan: RegisterScan) -> Summary:
+def _summary(scan: RegisterScan) -> ChunkSummary:
     state = [x.value for x in scan.variables]
     if not all(x.dtype.is_float for x in state):
         raise _NotLinear
@@ -84,7 +84,7 @@ def _summary(scan: RegisterScan) -> Summary:
             terms[own.value].append(_scaled(entry, start))
     if len(variables) > (1 + _MOST_ENTRIES) * len(state):
         raise _NotLinear
-    return Summary(tuple(variables), tuple(added(terms[x]) for x in state))
+    return ChunkSummary(tuple(variables), tuple(added(terms[x]) for x in state))
 
 
 def _like(value: Read) -> Read:
@@ -141,7 +141,7 @@ def _scaled(gates: Scalar, state: Scalar) -> Scalar:
 
 
 def in_chunks(
-    scan: RegisterScan, summary: Summary, most: int, multiple: int, widest: int
+    scan: RegisterScan, summary: ChunkSummary, most: int, multiple: int, widest: int
 ) -> list[RegisterScan]:
     """Three scans that do the work of one, in up to `most` chunks whose length is a `multiple`.
 

@@ -11,7 +11,7 @@ from recurro.engines.cuda.context import typical
 from recurro.engines.cuda.gpus import costs_of
 from recurro.engines.cuda.maps.runs import WIDEST, loads_along
 from recurro.engines.cuda.recurrence.registers.form import RegisterScan, following_from
-from recurro.engines.cuda.recurrence.registers.linear import Summary
+from recurro.engines.cuda.recurrence.registers.linear import ChunkSummary
 from recurro.ir.dims import Dim, Symbol, substitute, symbols_of
 from recurro.lower.kernels import Store
 from recurro.lower.offsets import is_multiple, step_along
@@ -84,14 +84,14 @@ class _Access(NamedTuple):
     is_fetched: bool
 
 
-def ranked_choices(scan: RegisterScan, summary: Summary | None, target: GpuTarget) -> list[Choice]:
+def ranked_choices(scan: RegisterScan, summary: ChunkSummary | None, target: GpuTarget) -> list[Choice]:
     """All that fit, from the quickest. Only with a summary can they take several steps at the same time."""
     model = _CostModel(scan, summary, target)
     return sorted((x for spreads in model.layouts() for x in model.choices(spreads)), key=lambda x: x.cycles)
 
 
 class _CostModel:
-    def __init__(self, scan: RegisterScan, summary: Summary | None, target: GpuTarget) -> None:
+    def __init__(self, scan: RegisterScan, summary: ChunkSummary | None, target: GpuTarget) -> None:
         self._scan, self._target, self._gpu = scan, target, costs_of(target)
         long: dict[Symbol, Dim] = {x: typical(x.dim, _TYPICAL_STEPS) for x in symbols_of(extent(scan.step))}
         self._sizes = {axis: typical(substitute(extent(axis), long)) for axis in scan.axes}
