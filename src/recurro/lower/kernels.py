@@ -323,18 +323,23 @@ def all_kernels(steps: Iterable[Step]) -> Iterator[Kernel]:
     return (step for step in all_steps(steps) if not isinstance(step, Loop | Branch))
 
 
+def with_inner_steps(step: Step, change: Callable[[Sequence[Step]], Iterable[Step]]) -> Step:
+    """A loop or a branch with each of its lists of steps changed. A kernel stays as it is."""
+    if isinstance(step, Branch):
+        return replace(step, then=tuple(change(step.then)), otherwise=tuple(change(step.otherwise)))
+    return replace(step, steps=tuple(change(step.steps))) if isinstance(step, Loop) else step
+
+
 def with_kernels(steps: Iterable[Step], change: Callable[[Kernel], Kernel]) -> tuple[Step, ...]:
     """The steps with each kernel changed, also inside loops and branches."""
+    inside = (with_inner_steps(step, lambda inner: with_kernels(inner, change)) for step in steps)
+    return tuple(x if isinstance(x, Loop | Branch) else change(x) for x in inside)
 
-    def changed(step: Step) -> Step:
-        if isinstance(step, Branch):
-            then, otherwise = (with_kernels(arm, change) for arm in (step.then, step.otherwise))
-            return replace(step, then=then, otherwise=otherwise)
-        return (
-            replace(step, steps=with_kernels(step.steps, change)) if isinstance(step, Loop) else change(step)
-        )
 
-    return tuple(map(changed, steps))
+def with_loops(steps: Iterable[Step], change: Callable[[Loop], Loop]) -> tuple[Step, ...]:
+    """The steps with each loop changed, after those inside it."""
+    inside = (with_inner_steps(step, lambda inner: with_loops(inner, change)) for step in steps)
+    return tuple(change(x) if isinstance(x, Loop) else x for x in inside)
 
 
 def sums_of(scalars: Iterable[Scalar]) -> list[Sum]:

@@ -33,6 +33,18 @@ def test_threads_take_the_columns_of_a_single_head_inside_another_loop(set_costs
     assert [x.shape for x in model.explain().kernels if x.kind == "items"] == ["passes=2"]
 
 
+def test_chunks_behind_a_test_of_the_length_prefetch_and_update_in_place():
+    rows, state = "float[1, T, 16]", "float[1, 1, 16, 16]"
+    text = f"""g ({rows} q, {rows} k, {rows} v) => ({rows} y, {state} last) {{
+        y, last = LinearAttention<q_num_heads=1, kv_num_heads=1, update_rule="linear">(q, k, v)
+    }}"""
+    model = recurro.compile(parse_model(text, opset=27), threads=1)
+    for steps in (40, 41):
+        model.run(dict.fromkeys("qkv", np.ones((1, steps, 16), np.float32)))
+    notes = [x.note for x in model.explain().kernels if x.kind == "contraction"]
+    assert any("prefetching" in x for x in notes) and any("in place" in x for x in notes)
+
+
 @pytest.mark.parametrize("has_quick_bfloat16", [False, True])
 def test_bfloat16_trains_whether_or_not_it_is_multiplied_in_pairs(has_quick_bfloat16, set_costs):
     set_costs(has_quick_bfloat16=has_quick_bfloat16)

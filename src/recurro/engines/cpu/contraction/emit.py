@@ -4,7 +4,8 @@ from recurro.engines.cpu.contraction.loops import ContractionWriter
 from recurro.engines.cpu.contraction.matrix.schedule import best_tiling
 from recurro.engines.cpu.contraction.matrix.tiling import MatrixTiling
 from recurro.engines.cpu.contraction.matrix.writer import MatrixWriter
-from recurro.engines.cpu.contraction.schedule import Tiling, choose_split, rows_at_once
+from recurro.engines.cpu.contraction.prefetching import PrefetchingContraction
+from recurro.engines.cpu.contraction.schedule import Tiling, choose_split, rows_at_once, updates_in_place
 from recurro.engines.cpu.contraction.vector_writer import VectorWriter
 from recurro.engines.cpu.contraction.weights.unpacked import Uses
 from recurro.engines.cpu.kernel.frame import Frame
@@ -19,7 +20,12 @@ _POLLED_CYCLES = 50_000_000
 
 def emit_contraction(frame: Frame, kernel: Contraction) -> str:
     tiling = best_tiling(kernel, frame.target)
-    return emit_tiled(frame, kernel, tiling, Uses(points(kernel.rows), rows_at_once(kernel, None)))
+    note = emit_tiled(frame, kernel, tiling, Uses(points(kernel.rows), rows_at_once(kernel, None)))
+    return (
+        note
+        + ", in place" * updates_in_place(kernel)
+        + ", prefetching" * isinstance(kernel, PrefetchingContraction)
+    )
 
 
 def emit_tiled(frame: Frame, kernel: Contraction, tiling: Tiling, uses: Uses | None = None) -> str:

@@ -4,9 +4,10 @@ A chunk's rows lie far apart, in short runs, which the processor's own prefetche
 would wait for memory, which then idles while the products run.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from recurro.engines.cpu.contraction.schedule import Tiling
 from recurro.engines.cpu.kernel.accesses import Accesses
 from recurro.engines.cpu.kernel.frame import Frame
 from recurro.engines.cpu.kernel.points import Point
@@ -14,12 +15,14 @@ from recurro.engines.cpu.llvm.indexes import quotient
 from recurro.engines.cpu.llvm.writer import Index
 from recurro.engines.cpu.machine.target import Target
 from recurro.ir.dims import Dim, Symbol, bounds, maximum, product, substitute, symbols_of, total
-from recurro.lower.kernels import Contraction, Loop, Map, Step, Store
-from recurro.lower.offsets import points, strides, unravel
-from recurro.lower.scalar import Fold, Let, Load, extent, new_axis, walk
+from recurro.lower.kernels import Contraction, Loop, Map, Step, accesses_of, loaded, stored, with_loops
+from recurro.lower.offsets import flat, nominal, points, strides, unravel
+from recurro.lower.scalar import Buffer, Fold, Let, Load, extent, new_axis, walk
 
 #: The bytes that one prefetch brings.
 _LINE = 64
+#: Up to so many lines are asked for at once. Spread over a loop, each would be asked for again and again.
+_BURST = 8
 
 
 @dataclass(frozen=True)
@@ -50,17 +53,45 @@ class PrefetchingContraction(Contraction):
 
     ahead: tuple[Lines, ...] = field(kw_only=True)
 
+    def prefetch(
+        self, frame: Frame, tiling: Tiling, place: Point, panel: Index, tile: Index, n: int
+    ) -> Callable[[Index, int], None]:
+        """Asks for the small shares of a tile's product number `n`. What it gives asks for the large ones a
+        few steps at a time, and is the `beside` of the product's reader."""
+        batch = [axis for axis in self.batch if not frame.binds(axis)]
+        depths = [nominal(points(term.axes)) for term in self.products]
+        tiles, panels = (
+            -(-nominal(points(self.rows)) // tiling.height),
+            nominal(tiling.panels(extent(self.unit))),
+        )
+        turn = tile * panels + panel if tiling.block == 1 else panel * tiles + tile
+        turn += Accesses(frame).index(flat(batch), place) * panels * tiles
+        done, whole = (
+            turn * sum(depths) + sum(depths[:n]),
+            nominal(points(batch)) * panels * tiles * sum(depths),
+        )
+        large = [x for x in self.ahead if x.count * depths[n] > _BURST * whole]
+        for lines in (x for x in self.ahead if x not in large):
+            lines.prefetch(frame, done, depths[n], whole)
 
-def with_prefetching(steps: Sequence[Step], target: Target) -> Iterator[Step]:
-    for step in steps:
-        if isinstance(step, Loop) and step.kind == "items" and step.chunk:
-            item = step.chunk.first
-            yield _with_next(step, {item: item.dim + 1}, target)
-        else:
-            yield step
+        def beside(first: Index, count: int) -> None:
+            for lines in large:
+                lines.prefetch(frame, done + first, count, whole)
+
+        return beside
 
 
-def _with_next(loop: Loop, after: Mapping[Symbol, Dim], target: Target) -> Loop:
+def with_prefetching(steps: Sequence[Step], target: Target) -> Sequence[Step]:
+    def changed(loop: Loop) -> Loop:
+        if loop.kind != "items" or loop.chunk is None:
+            return loop
+        item, own = loop.chunk.first, set(loaded(loop)).intersection(stored(loop))
+        return _with_next(loop, {item: item.dim + 1}, own, target)
+
+    return with_loops(steps, changed)
+
+
+def _with_next(loop: Loop, after: Mapping[Symbol, Dim], own: Container[Buffer], target: Target) -> Loop:
     """`after` gives the counters of the loop's next pass. An inner loop starts again in that one."""
     steps = list(loop.steps)
     for n, inner in enumerate(steps):
@@ -68,18 +99,23 @@ def _with_next(loop: Loop, after: Mapping[Symbol, Dim], target: Target) -> Loop:
             following = inner.counter.dim + 1
             is_last = maximum(following - inner.counter.high, 0)
             outer = {x: x.dim + is_last * (value - x.dim) for x, value in after.items()}
-            steps[n] = _with_next(inner, {**outer, inner.counter: following * (1 - is_last)}, target)
-    return replace(loop, steps=prefetching(steps, [x for x in steps if isinstance(x, Map)], after, target))
+            steps[n] = _with_next(inner, {**outer, inner.counter: following * (1 - is_last)}, own, target)
+    maps = [x for x in steps if isinstance(x, Map)]
+    return replace(loop, steps=prefetching(steps, maps, after, target, own))
 
 
 def prefetching(
-    steps: Sequence[Step], maps: Iterable[Map], after: Mapping[Symbol, Dim], target: Target
+    steps: Sequence[Step],
+    maps: Iterable[Map],
+    after: Mapping[Symbol, Dim],
+    target: Target,
+    cached: Container[Buffer] = (),
 ) -> tuple[Step, ...]:
     """The steps, whose products prefetch what the `maps` touch once their symbols have the values `after`."""
     work = {x: size for x in steps if type(x) is Contraction and isinstance(size := _work(x), int)}
     shares: dict[Step, list[Lines]] = {}
     wanted = dict.fromkeys(x for kernel in maps for x in _lines_of(kernel, after, target))
-    fitting = [x for x in wanted if x.count * _LINE <= target.l2_bytes // 4]
+    fitting = [x for x in wanted if x.load.buffer not in cached and x.count * _LINE <= target.l2_bytes // 4]
     for lines in sorted(fitting, key=lambda x: -x.count) if work else ():
         host = min(work, key=lambda x: sum(y.count for y in (lines, *shares.get(x, ()))) / work[x])
         shares.setdefault(host, []).append(lines)
@@ -96,15 +132,14 @@ def _work(kernel: Contraction) -> Dim:
 def _lines_of(kernel: Map, after: Mapping[Symbol, Dim], target: Target) -> Iterator[Lines]:
     """Those that it will touch in the next pass, of each buffer that is too large to be cached anyway."""
     scalars = walk(kernel.scalars)
-    accesses: list[Load | Store] = [*(x for x in scalars if isinstance(x, Load)), *kernel.stores]
     inner = {symbol for store in kernel.stores for symbol, _ in store.indices}
     inner.update(x.symbol for x in scalars if isinstance(x, Let))
     inner.update(axis for x in scalars if isinstance(x, Fold) for axis in x.axes)
-    for x in accesses:
+    for x in accesses_of(kernel):
         axes, size = [a for a in kernel.axes if a in symbols_of(x.offset)], x.buffer.dtype.itemsize
-        if symbols_of(x.offset).isdisjoint(after) or bounds(x.buffer.size)[1] * size <= target.l2_bytes // 8:
-            continue
-        if (steps := strides(x.offset, axes)) is None or not symbols_of(x.offset).isdisjoint(inner):
+        used, steps = symbols_of(x.offset), strides(x.offset, axes)
+        is_small = bounds(x.buffer.size)[1] * size <= target.l2_bytes // 8
+        if is_small or steps is None or used.isdisjoint(after) or not used.isdisjoint(inner):
             continue
         spans = [_span(bounds(extent(axis))[1], step, size) for axis, step in zip(axes, steps, strict=True)]
         number = new_axis("line", product(count for count, _ in spans))

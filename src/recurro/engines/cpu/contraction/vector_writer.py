@@ -22,7 +22,7 @@ from recurro.engines.cpu.kernel.points import Point
 from recurro.engines.cpu.llvm.indexes import lesser
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue
 from recurro.lower.kernels import Contraction
-from recurro.lower.offsets import flat, nominal, points
+from recurro.lower.offsets import nominal, points
 from recurro.lower.scalar import Sum, extent
 
 
@@ -166,32 +166,10 @@ class VectorWriter(ContractionWriter):
         chains = 1 if companion else tiling.chains(n, len(sums), held, depth, self._frame.target)
         stream = self._near_reader(n, rows[0], panel) or self._weights[n].reader(place, panel, tile)
         if isinstance(self._kernel, PrefetchingContraction):
-            stream = replace(
-                stream, beside=functools.partial(self._prefetch, self._kernel, n, place, panel, tile)
-            )
+            stream = replace(stream, beside=self._kernel.prefetch(self._frame, tiling, place, panel, tile, n))
         if n in self._expanded:
             stream = replace(stream, expanded=self._room(n, tile - first_tile))
         return TileProduct(self._frame, term, rows, stream, sums, chains, self._zeros[n]).finish(companion)
-
-    def _prefetch(
-        self,
-        kernel: PrefetchingContraction,
-        n: int,
-        place: Point,
-        panel: Index,
-        tile: Index,
-        first: Index,
-        count: int,
-    ) -> None:
-        """Asks for the lines that fall to some steps of a tile's product."""
-        depths = [nominal(points(term.axes)) for term in kernel.products]
-        tiles, panels = -(-nominal(points(kernel.rows)) // self._tiling.height), self.panels
-        member = self._scalars.accesses.index(flat(self._batch), place)
-        turn = tile * panels + panel if self._tiling.block == 1 else panel * tiles + tile
-        done = (member * panels * tiles + turn) * sum(depths) + sum(depths[:n]) + first
-        whole = nominal(points(self._batch) * self._tiling.panels(extent(kernel.unit))) * tiles * sum(depths)
-        for lines in kernel.ahead:
-            lines.prefetch(self._frame, done, count, whole)
 
     def _near_reader(self, n: int, row: Point, panel: Index) -> WeightReader | None:
         if n not in self._near:

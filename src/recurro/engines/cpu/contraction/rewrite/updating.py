@@ -1,30 +1,50 @@
 """Lets a product in a loop update a state where it lies, in place of a second buffer and a copy back."""
 
-from collections.abc import Sequence
+import functools
+from collections import Counter
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from recurro.engines.cpu.contraction.matrix.schedule import matrix_tiling
 from recurro.engines.cpu.machine.target import Target
 from recurro.lower.footprint import Footprint
-from recurro.lower.kernels import Branch, Contraction, Loop, Map, Step, Store, loaded, relocated, stored
+from recurro.lower.kernels import (
+    Branch,
+    Contraction,
+    Loop,
+    Map,
+    Step,
+    Store,
+    all_kernels,
+    loaded,
+    relocated,
+    stored,
+    with_loops,
+)
 from recurro.lower.offsets import points
 from recurro.lower.scalar import Buffer, Load, walk
 
 
-def with_updates_in_place(steps: Sequence[Step], target: Target) -> list[Step]:
-    result = []
-    for step in steps:
-        if isinstance(step, Loop):
-            inner = with_updates_in_place(step.steps, target)
-            for n in reversed(range(len(inner))):
-                inner = _without_copy(inner, n, steps, target) or inner
-            step = replace(step, steps=tuple(inner))
-        result.append(step)
-    return result
+def with_updates_in_place(steps: Sequence[Step], target: Target) -> Sequence[Step]:
+    def readers(within: Sequence[Step]) -> Counter[Buffer]:
+        return Counter(x for kernel in all_kernels(within) for x in loaded(kernel))
+
+    everywhere = functools.cache(lambda: readers(steps))
+
+    def changed(loop: Loop) -> Loop:
+        inner, outside = list(loop.steps), everywhere() - readers(loop.steps)
+        for n in reversed(range(len(inner))):
+            inner = _without_copy(inner, n, outside, target) or inner
+        return replace(loop, steps=tuple(inner))
+
+    return with_loops(steps, changed)
 
 
-def _without_copy(steps: Sequence[Step], n: int, outer: Sequence[Step], target: Target) -> list[Step]:
-    """The steps of a pass without number `n`. None are given unless that is a copy which can go."""
+def _without_copy(steps: Sequence[Step], n: int, outside: Container[Buffer], target: Target) -> list[Step]:
+    """The steps of a pass without number `n`. None are given unless that is a copy which can go.
+
+    Steps `outside` the loop load these buffers.
+    """
     match steps[n]:
         case Map(axes, (Store(state, at, Load(following, source), ()),), ordered=False) if (
             at == source
@@ -38,9 +58,7 @@ def _without_copy(steps: Sequence[Step], n: int, outer: Sequence[Step], target: 
     update = writers[0]
     if type(update) is not Contraction or writers[1:] != [steps[n]]:
         return []
-    if sum(following in loaded(step) for step in outer) > 1 or not _can_update(
-        update, state, following, target
-    ):
+    if following in outside or not _can_update(update, state, following, target):
         return []
     first = steps.index(update)
     before, after, waiting = list(steps[:first]), list[Step]([update]), Footprint.of(update)
