@@ -24,6 +24,8 @@ rule = COMBINE.on
 
 #: The most elements in a table of products that takes the place of a table and its weights.
 _LARGEST_TABLE = 1 << 22
+#: A matrix product with a shorter side gains nothing from tiles.
+_LEAST_SIDE = 16
 
 
 @rule(p.Pointwise)
@@ -133,6 +135,29 @@ def sum_of_sums(op: p.Reduce, x: Tensor) -> Tensor | None:
     if not found or found[0] != p.Reduce("add", (0,)) or found[1][0].shape[1:] != x.shape:
         return None
     return squeeze(reduce("add", found[1][0], [0, *(axis + 1 for axis in op.axes)]), 0)
+
+
+@rule(p.Reduce)
+def sum_of_outer_products(op: p.Reduce, x: Tensor) -> Tensor | None:
+    """It is a matrix product, as the gradient of weights is that a cell multiplies and sums by itself."""
+    found = made_by(x, p.Pointwise, sole=True) if op.function == "add" else None
+    if not found or found[0].function != "mul" or x.dtype not in (DType.F32, DType.F64):
+        return None
+    a, b = map(unrepeated, found[1])
+    if not a.rank == b.rank == x.rank or any(y.shape[n] != x.shape[n] for y in (a, b) for n in op.axes):
+        return None
+    kept = [n for n in range(x.rank) if n not in op.axes]
+    batch = [n for n in kept if a.shape[n] == b.shape[n] == x.shape[n]]
+    rows, columns = ([n for n in kept if n not in batch and y.shape[n] != 1] for y in (a, b))
+    sizes = [product(x.shape[n] for n in axes) for axes in (rows, columns, op.axes)]
+    is_large = all(x.guards.has_hint(size) and x.guards.hint(size) >= _LEAST_SIDE for size in sizes)
+    if not is_large or len(order := [*batch, *rows, *columns]) != len(kept):
+        return None
+    leading, (height, width, depth) = [x.shape[n] for n in batch], sizes
+    left = reshape(transpose(a, (*order, *op.axes)), (*leading, height, depth))
+    right = reshape(transpose(b, (*batch, *op.axes, *rows, *columns)), (*leading, depth, width))
+    result = reshape(left @ right, [*(x.shape[n] for n in order), *(1 for _ in op.axes)])
+    return transpose(result, map([*order, *op.axes].index, range(x.rank)))
 
 
 @rule(p.Matmul)
