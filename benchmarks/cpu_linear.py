@@ -1,7 +1,7 @@
 """Races linear recurrences with matrix states on the CPU.
 
 ONNX's LinearAttention races ONNX Runtime's kernel. Cells that are written as one step train against their
-chunked forms in plain torch.
+chunked forms in plain torch, and those that have no chunked form race their loops.
 """
 
 import multiprocessing
@@ -23,6 +23,7 @@ from harness.scoreboard import Runs, Score, Scoreboard, Scores, cpu_table, speed
 from problems.linear_attention import AttentionProblem
 from problems.matrix_cells import CELLS, MatrixProblem
 from problems.training import Step
+from problems.wide_cells import WideProblem
 from recurro.bench import ceilings
 from recurro.bench.agreement import Tolerance, compare
 from recurro.bench.contest import OWN, Contestant, Outcome, contest
@@ -35,13 +36,17 @@ TRAINING_SHAPES = [(4, 512, 4, 128), (4, 1024, 4, 64)]
 ODD_ATTENTION_SHAPES = [(2, 9, 4, 64), (1, 77, 3, 100), (5, 333, 2, 20), (1, 1001, 1, 250)]
 ODD_TRAINING_SHAPES = [(3, 333, 5, 40), (1, 1001, 2, 100), (8, 50, 8, 24)]
 LONG_SHAPE = (4, 8192, 4, 64)
+#: Cells that are taken step by step. Mamba's heads are its channels.
+STEP_ROWS = [("scan", 8, 1024, 4, 64), ("lstm", 16, 256, 24, 32), ("mamba", 8, 256, 512, 16)]
+ODD_STEP_ROWS = [("scan", 3, 333, 5, 20), ("lstm", 5, 77, 3, 40), ("mamba", 3, 333, 100, 12)]
 RULES = [
     ("delta", ""),
     *((rule, decay) for rule in ("gated", "gated_delta") for decay in ("head", "channel")),
 ]
 CHUNKS = {f"chunks of {size}": size for size in (32, 64)}
+LOOP = "loop in torch"
 
-Problem = AttentionProblem | MatrixProblem
+Problem = AttentionProblem | MatrixProblem | WideProblem
 #: The bytes that recurro and its peer need, for each row.
 Memory = dict[str, tuple[int, int]]
 
@@ -52,6 +57,8 @@ def problems_of(odd: bool) -> dict[str, Problem]:
     )
     found: list[Problem] = [AttentionProblem(*rule, *shape) for shape in attention for rule in RULES]
     found += [MatrixProblem(cell, *shape) for shape in training for cell in CELLS]
+    rows = ODD_STEP_ROWS if odd else STEP_ROWS
+    found += [WideProblem(*row, trains, "cpu") for row in rows for trains in (False, True)]
     return {x.name: x for x in found} | {f"memory-{x}": MatrixProblem(x, *LONG_SHAPE) for x in CELLS}
 
 
@@ -62,10 +69,18 @@ def attention_outcome(problem: AttentionProblem, threads: int, rounds: int, time
     return contest(own, peers, judge, rounds=rounds, threads=threads, timer=timer)
 
 
-def training_outcome(problem: MatrixProblem, threads: int, rounds: int, timer: Timer) -> Outcome:
-    def entered(step: Step) -> Contestant:
-        return Contestant(step, lambda: {name: x.float().numpy() for name, x in step().items()})
+def entered(step: Step) -> Contestant:
+    return Contestant(step, lambda: {name: x.float().numpy() for name, x in step().items()})
 
+
+def steps_outcome(problem: WideProblem, threads: int, rounds: int, timer: Timer) -> Outcome:
+    torch.set_num_threads(threads)
+    judge = partial(compare, want=entered(problem.loop("float64")).answer(), tolerance=Tolerance())
+    peers = {LOOP: partial(entered, problem.loop())}
+    return contest(entered(problem.own()), peers, judge, rounds=rounds, threads=threads, timer=timer)
+
+
+def training_outcome(problem: MatrixProblem, threads: int, rounds: int, timer: Timer) -> Outcome:
     torch.set_num_threads(threads)
     judge = partial(compare, want=entered(problem.peer(64, torch.float64)).answer(), tolerance=Tolerance())
     peers = {name: partial(entered, problem.peer(size)) for name, size in CHUNKS.items()}
@@ -73,6 +88,8 @@ def training_outcome(problem: MatrixProblem, threads: int, rounds: int, timer: T
 
 
 def score(problem: Problem, threads: int, rounds: int, timer: Timer, peak: float) -> Score:
+    if isinstance(problem, WideProblem):
+        return Score(steps_outcome(problem, threads, rounds, timer), {})
     if isinstance(problem, AttentionProblem):
         result = attention_outcome(problem, threads, rounds, timer)
     else:
@@ -109,7 +126,7 @@ def memory_table(memory: Memory) -> str:
     return markdown_table(["row", f"{OWN}, MiB", "chunks of 64, MiB", "ratio"], rows)
 
 
-def page(machine: Machine, attention: Runs, training: Runs, memory: Memory) -> Page:
+def page(machine: Machine, attention: Runs, training: Runs, steps: Runs, memory: Memory) -> Page:
     suites = [("`LinearAttention`", "ONNX Runtime", attention), ("training", "chunks in torch", training)]
     lines = [
         mean_speedup(measure + f", {n} threads" * (n > 1), peer, speedups(scores), is_headline=n == 1)
@@ -119,7 +136,12 @@ def page(machine: Machine, attention: Runs, training: Runs, memory: Memory) -> P
     ratios = {row: own / peer for row, (own, peer) in memory.items()}
     lines.append(relative_cost("training on 8,192 steps", "chunks in torch", "the memory", ratios))
     tables = {"attention": cpu_table(attention, EXTRAS), "training": cpu_table(training, EXTRAS)}
-    return Page("cpu-linear", machine, lines, {**tables, "memory": memory_table(memory)})
+    return Page(
+        "cpu-linear",
+        machine,
+        lines,
+        {**tables, "steps": cpu_table(steps, ()), "memory": memory_table(memory)},
+    )
 
 
 def main() -> None:
@@ -140,17 +162,18 @@ def main() -> None:
             [row for row, x in chosen.items() if isinstance(x, kind) and row not in long],
             lambda row: score(chosen[row], threads, arguments.rounds, timer, peak),
             peers,
-            EXTRAS,
+            () if kind is WideProblem else EXTRAS,
         )
 
     attention = {n: run(AttentionProblem, "a call", ["onnxruntime"], n) for n in thread_counts(arguments)}
     training = {n: run(MatrixProblem, "for both passes", [*CHUNKS], n) for n in thread_counts(arguments)}
+    steps = {n: run(WideProblem, "a call", [LOOP], n) for n in thread_counts(arguments)}
     if memory := {row: memory_of(long[row]) for row in announced(long)}:
         print(memory_table(memory))
     board.exit_if_failed()
     if arguments.page:
         machine = host_machine(["onnxruntime", "torch"], peak)
-        publish(page(machine, attention, training, memory), arguments.page)
+        publish(page(machine, attention, training, steps, memory), arguments.page)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Cells with heads and matrix states on a GPU: each one's step, its inputs, and a pass or both of it.
+"""Cells with heads and matrix states: each one's step, its inputs, and a pass or both of it.
 
 Sequences have the batch first, as flash-linear-attention wants them.
 """
@@ -97,7 +97,7 @@ class WideProblem:
 
     @property
     def dtype(self) -> str:
-        return CELLS[self.cell].dtype
+        return CELLS[self.cell].dtype if self.device == "cuda" else "float32"
 
     def own(self) -> Step:
         layer = recurro.torch.Recurrent(CELLS[self.cell].step, batch_first=True)

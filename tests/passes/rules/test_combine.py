@@ -6,9 +6,10 @@ import pytest
 import recurro
 from recurro.api.inspection import graphs_after
 from recurro.compiler.pipeline import DEFAULT_PASSES
+from recurro.engines.reference import ReferenceEngine
 from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
-from recurro.ops.array import cast
+from recurro.ops.array import cast, reduce
 from recurro.passes.rules.combine import COMBINE
 from support.compare import assert_outputs_match
 from support.graphs import parse_model
@@ -104,3 +105,15 @@ def test_a_widened_operand_meets_weights_of_its_own_type_as_it_was():
     (node,) = COMBINE.apply(graph, draft.builder.guards).pruned().nodes
     assert (node.op, node.outputs[0].dtype) == ("matmul", DType.F32)
     assert [x.dtype for x in node.operands] == [DType.F16] * 2
+
+
+def test_a_sum_of_outer_products_is_a_matrix_product():
+    draft = Draft()
+    x = reduce("add", draft.input(4, 1, 3, 5, 17) * draft.input(4, 18, 3, 5, 1), [0, 3])
+
+    def combined(graph, guards):
+        graph = COMBINE.apply(graph, guards).pruned()
+        assert "reduce" not in {node.op for node in graph.nodes}
+        return graph
+
+    draft.check([x], ReferenceEngine(), rewrite=combined)
