@@ -6,7 +6,7 @@ import pytest
 
 from recurro.engines.cpu import CpuEngine
 from recurro.ir.signature import Port, Signature
-from recurro.lower.kernels import Loop, Recurrence
+from recurro.lower.kernels import Loop, Recurrence, stored
 from recurro.lower.offsets import nominal
 from recurro.lower.program import lower
 from recurro.lower.scalar import extent
@@ -25,12 +25,17 @@ from support.wide_cells import (
 )
 
 
-def recurrences(given, **sizes):
-    """The recurrence with the largest state in each pass."""
+def programs(given, **sizes):
+    """Those of the two passes."""
     halves, options = given.halves, LoweringOptions(row_sizes=RowSizes(**sizes))
     for graph in (halves.forward(given.guards), halves.backward(given.guards, list(given.seeds))):
         ports = (tuple(Port("x", x.dtype, x.shape) for x in xs) for xs in (graph.inputs, graph.outputs))
-        steps = lower(graph, Signature(*ports), options).steps
+        yield lower(graph, Signature(*ports), options)
+
+
+def recurrences(given, **sizes):
+    """The recurrence with the largest state in each pass."""
+    for steps in (program.steps for program in programs(given, **sizes)):
         assert not [step.reason for step in steps if isinstance(step, Loop)]
         found = (step for step in steps if isinstance(step, Recurrence))
         yield max(found, key=lambda x: nominal(extent(x.row) * x.carries[0].current.width))
@@ -69,6 +74,13 @@ def test_projections_around_a_matrix_state_do_not_keep_its_channels_in_one_row()
         assert extent(kernel.row) == 3 * 2 and not any(stage.products for stage in kernel.stages)
 
 
+def test_no_stack_of_matrices_is_made_but_the_saved_states():
+    given = problem(delta_rule, "row", steps=7)
+    for program in programs(given):
+        scratch = (x for step in program.steps for x in stored(step) if x.role == "scratch")
+        assert max(x.size for x in scratch) < 7 * given.graph.outputs[0].type.size / 4
+
+
 def test_a_projection_after_the_heads_leaves_them_groups():
     assert [extent(kernel.group) for kernel in recurrences(problem(projected_heads))] == [3, 3]
 
@@ -78,8 +90,8 @@ def test_a_projection_after_the_heads_leaves_them_groups():
     [
         lambda: problem(projected_heads, batch=BATCH.dim, lengths=[5, 0, 3]),
         lambda: problem(mamba_block, lengths=[2, 5, 4], reverse=True),
-        lambda: problem(delta_rule, "row", batch=BATCH.dim),
-        lambda: problem(matrix_rnn),
+        pytest.param(lambda: problem(delta_rule, "row", batch=BATCH.dim), marks=pytest.mark.slow),
+        pytest.param(lambda: problem(matrix_rnn), marks=pytest.mark.slow),
     ],
     ids=["heads", "mamba", "delta", "matrix"],
 )

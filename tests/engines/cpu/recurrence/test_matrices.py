@@ -24,9 +24,11 @@ from support.wide_cells import (
     "given",
     [
         lambda: problem(delta_rule, "row", keys=19, values=150, lengths=[5, 0, 3], reverse=True),
-        lambda: problem(delta_rule, "sum", True, keys=150, values=19, steps=1),
+        pytest.param(
+            lambda: problem(delta_rule, "sum", True, keys=150, values=19, steps=1), marks=pytest.mark.slow
+        ),
         lambda: problem(mamba, channels=70, size=5, batch=BATCH.dim),
-        lambda: problem(matrix_rnn, keys=13, values=70),
+        pytest.param(lambda: problem(matrix_rnn, keys=13, values=70), marks=pytest.mark.slow),
     ],
     ids=["lengths", "one step", "narrow", "weights"],
 )

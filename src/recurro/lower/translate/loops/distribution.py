@@ -6,6 +6,7 @@ cycle of its own, as a convolution's cache does. Without that work, those axes a
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from recurro.ir.dims import Dim, Symbol, symbols_of
 from recurro.lower.kernels import Map, Store, accesses_of, loaded, relocated, stored
@@ -17,6 +18,8 @@ from recurro.lower.translate.loops.step_products import changes
 
 #: A matrix state is at least so many times as large as the values that it takes and gives.
 _SPREAD = 4
+#: The kernels of three parts, in their order.
+_Thirds: TypeAlias = tuple[set[Map], set[Map], set[Map]]
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,19 @@ class Part:
     stacks: Collection[Buffer]
 
 
-def distributed(whole: Part, time: Symbol) -> list[Part]:
-    """The parts in their order. As a rule there is only the whole."""
+def distributed(whole: Part, time: Symbol, *, is_beside: bool = False) -> list[Part]:
+    """The parts in their order. As a rule there is only the whole.
+
+    What `is_beside` a larger cycle also loses the products that lie on none of its own.
+    """
     flow = _Flow(whole)
-    if (thirds := flow.around_matrix() or flow.before_mixing(time)) is None:
+    thirds = (
+        flow.around_matrix() or flow.before_mixing(time) or (flow.around_product() if is_beside else None)
+    )
+    if thirds is None:
         return [whole]
-    early, cycle, late = _with_stacks(whole, thirds, time)
-    parts = [*distributed(early, time), cycle, *distributed(late, time)]
+    early, middle, late = _with_stacks(whole, thirds, time)
+    parts = [*distributed(early, time, is_beside=True), middle, *distributed(late, time, is_beside=True)]
     return [part for part in parts if part.kernels]
 
 
@@ -49,7 +58,7 @@ class _Flow:
         }
         self._carrying = {x for x in part.kernels if not carried.keys().isdisjoint(self._stores[x])}
 
-    def around_matrix(self) -> tuple[set[Map], set[Map], set[Map]] | None:
+    def around_matrix(self) -> _Thirds | None:
         """What the largest state needs, the work on values of its size, and the rest, if it is a matrix."""
         main = max(self._part.states, key=lambda state: nominal(state.initial.size), default=None)
         if main is None or not main.is_matrix:
@@ -75,7 +84,7 @@ class _Flow:
             late, cycle = set(), cycle | late
         return (early, cycle, late) if early or late else None
 
-    def before_mixing(self, time: Symbol) -> tuple[set[Map], set[Map], set[Map]] | None:
+    def before_mixing(self, time: Symbol) -> _Thirds | None:
         """Nothing, the cycles, and the sums that follow them, if their heads have weights that rows share."""
         own = {buffer for stores in self._stores.values() for buffer in stores}
         needed = self._before(self._carrying)
@@ -92,6 +101,14 @@ class _Flow:
         traffic = max(_largest_step(x, time, stores=x in late) for x in self._part.kernels)
         is_small = all(nominal(x.size) <= _SPREAD * traffic for x in self._passed(cycles, late))
         return (set(), cycles, late) if is_small else None
+
+    def around_product(self) -> _Thirds | None:
+        """What the first product off the cycles needs, that product, and the rest, if there are states."""
+        for kernel in filter(dots_of, self._part.kernels) if self._carrying else ():
+            early = self._before([kernel]) - {kernel}
+            if early.isdisjoint(self._after([kernel])) and kernel not in self._carrying:
+                return early, {kernel}, set(self._part.kernels) - early - {kernel}
+        return None
 
     def _before(self, kernels: Iterable[Map]) -> set[Map]:
         return self._closure(kernels, self._touched, self._stores.__getitem__)
