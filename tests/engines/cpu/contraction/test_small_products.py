@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import recurro
+from recurro.lower.translate.loops import step_form
 from support.graphs import parse_model
 
 #: The update comes first, so it has to move behind the product that reads the old state.
@@ -22,7 +23,8 @@ LOOP = """g ({keys} k, {values} v, {state} first) => ({state} last, {values} y) 
     ("rows", "depth", "units", "read", "threads"),
     [(16, 64, 128, "s", 1), (17, 101, 70, "s", 2), (5, 37, 91, "next", 1), (16, 19, 9, "s", 1)],
 )
-def test_a_state_is_updated_where_it_lies(rows, depth, units, read, threads, set_costs):
+def test_a_state_is_updated_where_it_lies(rows, depth, units, read, threads, set_costs, monkeypatch):
+    monkeypatch.setattr(step_form, "_LARGEST_FOLD", 0)
     set_costs(cycles_per_thread=1)
     shapes = {"k": [3, rows, depth], "v": [3, rows, units], "first": [depth, units]}
     keys, values, state = (f"float{shape}" for shape in shapes.values())
@@ -36,4 +38,4 @@ def test_a_state_is_updated_where_it_lies(rows, depth, units, read, threads, set
         np.testing.assert_array_equal(y, -k @ (old if read == "s" else new) - k @ k.T @ v)
         old = new
     np.testing.assert_array_equal(got["last"], old)
-    assert model.explain().kernels[-1].kind == "contraction"
+    assert any(kernel.note.endswith("in place") for kernel in model.explain().kernels)
