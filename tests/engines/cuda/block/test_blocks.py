@@ -8,6 +8,8 @@ import pytest
 from recurro.compiler.pipeline import Unit, run_passes
 from recurro.engines.cuda import CudaEngine
 from recurro.engines.cuda.block import jobs
+from recurro.engines.cuda.block.steps import PartialFold
+from recurro.engines.cuda.block.streaming import LARGEST_TILE
 from recurro.engines.cuda.block.tasks import tasks_in
 from recurro.ir.dtype import DType
 from recurro.ir.guards import Guards
@@ -78,6 +80,16 @@ def test_groups_multiply_a_state_that_stays_in_registers(schedules, gpu):
 def test_both_passes_are_right_at_any_size(keys, values, size, dtype, form, gpu):
     training = Training(2 * size + 5, (2,), widths(keys, values, **form), size, dtype, for_gpu=True)
     training.check(CudaEngine(), TOLERANCES[dtype])
+
+
+@pytest.mark.slow
+def test_a_state_that_fills_shared_memory_passes_through_it_in_slices(schedules, gpu):
+    Training(70, (1,), widths(256, 200, **MAMBA), 64, DType.BF16, for_gpu=True).check(CudaEngine(), 1e-2)
+    assert all(
+        size <= LARGEST_TILE for x in schedules for tile, size in x.sizes.items() if tile.dtype is DType.BF16
+    )
+    folds = (task for x in schedules for task in tasks_in(x.parts) if isinstance(task.kernel, PartialFold))
+    assert any(task.spread.rounds for task in folds)
 
 
 @pytest.mark.slow

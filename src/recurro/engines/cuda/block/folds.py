@@ -50,7 +50,7 @@ def _shared(kernel: Map, fold: Fold, threads: int) -> tuple[PartialFold, Scalar]
     across, along = (
         {x for axis in side for x in symbols_of(spread.places[axis])} for side in (kept, fold.axes)
     )
-    if across & along or along.intersection(spread.rounds):
+    if across & along:
         return None
     warps = [bit for bit in BITS[LANE_BITS:] if bit in along]
     size, parts = most_points(kept), 1 << len(warps)

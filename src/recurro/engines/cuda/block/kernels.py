@@ -5,6 +5,7 @@ moves no load from shared memory ahead of a store.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from recurro.engines.cuda.block.masks import MaskedScalars
 from recurro.engines.cuda.block.products import ProductWriter, sum_at
@@ -16,7 +17,7 @@ from recurro.engines.cuda.block.writer import BlockWriter, is_uniform
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.scalars import combiner
 from recurro.engines.cuda.writer import literal, type_name
-from recurro.ir.dims import Dim, symbols_of
+from recurro.ir.dims import Dim, Symbol, symbols_of
 from recurro.lower.kernels import Map, Recurrence, relocated
 from recurro.lower.scalar import (
     Buffer,
@@ -61,8 +62,12 @@ class TaskWriter(ABC):
 
     def write(self) -> None:
         code = self._code
-        with code.when(*self._takes_part), code.over(self._spread.rounds, unrolled=False):
+        with code.when(*self._takes_part), code.over(self._rounds, unrolled=False):
             self._round()
+
+    @property
+    def _rounds(self) -> Sequence[Symbol]:
+        return self._spread.rounds
 
     @abstractmethod
     def _round(self) -> None:
@@ -105,16 +110,25 @@ class MapWriter(TaskWriter):
 
 
 class FoldWriter(TaskWriter):
+    @cached_property
+    def _along(self) -> frozenset[Symbol]:
+        """The bits, the turns and the rounds that move along the fold."""
+        assert isinstance(self._kernel, PartialFold)
+        return frozenset().union(*(symbols_of(self._spread.places[axis]) for axis in self._kernel.folded))
+
+    @property
+    def _rounds(self) -> Sequence[Symbol]:
+        return [x for x in self._spread.rounds if x not in self._along]
+
     def _round(self) -> None:
-        kernel = self._kernel
+        code, kernel, spread, along = self._code, self._kernel, self._spread, self._along
         assert isinstance(kernel, PartialFold)
-        code, (store,), spread = self._code, kernel.stores, self._spread
-        along = frozenset().union(*(symbols_of(spread.places[axis]) for axis in kernel.folded))
+        (store,), rounds = kernel.stores, (x for x in spread.rounds if x in along)
         kept, dtype = [turn for turn in self._turns if turn not in along], store.value.dtype
         totals = code.values(
             type_name(dtype), "totals", [literal(identity(kernel.function, dtype), dtype)] * most_points(kept)
         )
-        with code.points(self._turns, spread.guards, [store.value]):
+        with code.over(rounds, unrolled=False), code.points(self._turns, spread.guards, [store.value]):
             total = code.element(totals, kept)
             code.line(f"{total} = op::{kernel.function}_({total}, {self._scalars(store.value)});")
         lanes = sum(1 << n for n, bit in enumerate(BITS[:LANE_BITS]) if bit in along)

@@ -22,6 +22,7 @@ from recurro.engines.cuda.block.steps import (
     loads_in,
     most_points,
 )
+from recurro.engines.cuda.block.streaming import with_streamed_inputs
 from recurro.engines.cuda.block.tasks import Part, Passes, Task, as_tasks, private_buffers
 from recurro.engines.cuda.block.transfers import with_copies
 from recurro.engines.cuda.block.vectors import with_inlined_vectors
@@ -99,7 +100,7 @@ def choose_schedule(
 ) -> BlockSchedule:
     """The schedule for about so many blocks. The `outer` buffers are those that are not a block's own."""
     steps = with_stored_factors(list(expanded(steps, _plain)), context)
-    has_loop = any(map(is_chunk_loop, steps))
+    steps, has_loop = with_streamed_inputs(steps, outer), any(map(is_chunk_loop, steps))
     wanted = min(-(-blocks // context.target.processors), _MOST_RESIDENT) if has_loop else _MOST_RESIDENT
     orders = _IN_LOOPS if has_loop else _IN_ONE_PASS
     options = sorted(itertools.product(orders, range(1, wanted + 1)), key=lambda x: -x[0].worth * x[1])

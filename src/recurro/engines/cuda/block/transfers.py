@@ -14,6 +14,7 @@ from recurro.engines.cuda.block.steps import (
     rewritten,
     tile_for,
 )
+from recurro.engines.cuda.block.streaming import LARGEST_TILE
 from recurro.engines.cuda.packing import zero
 from recurro.ir.dims import Dim, Symbol, provably_nonnegative, stride_of, substitute, symbols_of
 from recurro.ir.dtype import DType
@@ -118,6 +119,8 @@ class _Transfers:
         own = coarsest_first((axis for axis in axes if axis in load.symbols), load.offset)
         others = set(axes).difference(own) | self._counters
         if is_mask or any(not others.isdisjoint(symbols_of(x)) for x in (load.offset, *conditions)):
+            return load
+        if most_points(own) * buffer.dtype.itemsize > LARGEST_TILE and not conditions:
             return load
         tile = tile_for(own, buffer.dtype)
         value = choose(conditions, load, zero(load.dtype))
