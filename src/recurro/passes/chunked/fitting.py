@@ -9,6 +9,7 @@ from recurro.ir.graph import IRGraph
 from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
 from recurro.ops.builder import Tensor
+from recurro.passes.chunk_values import elements_of
 from recurro.passes.chunked.axes import Cuts
 from recurro.passes.chunked.fission import parted
 from recurro.passes.chunked.rebuilding import Replacement, with_chunk_scans
@@ -21,6 +22,8 @@ from recurro.passes.rules.rounding import cast_beneath, likely_size
 
 #: The most that work is taken to cost in a sequential kernel, as a multiple of its cost in a parallel one.
 _MOST_PENALTY = 8
+#: A block with more elements of carries than this has no room to fetch its chunks ahead.
+_MOST_HELD = 128 * 64
 #: A thread's piece of a state has at least this many elements, since each repeats the products of the keys.
 _LEAST_PIECE = 4096
 
@@ -75,14 +78,20 @@ def _parted(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor], *, block
     """The yields stay with the carries, which then need not be stored, if their pieces can fill the GPU."""
     if not op.carries or op.chunks == 1:
         return operands[0].builder.emit_many(op, operands, [body])
-    busy = likely_size(product(op.items)) * pieces_of(_filling(op, body, blocks))
+    busy = likely_size(product(op.items)) * pieces_of(_for_blocks(op, body, blocks))
     keeps_yields = any(ways_to_split(op, body)) and 2 * busy > blocks
     penalty = min(max(blocks // busy, 1), _MOST_PENALTY)
     return parted(op, body, operands, penalty=penalty, keeps_yields=keeps_yields)
 
 
 def _split(op: p.ChunkScan, body: IRGraph, operands: Sequence[Tensor], *, blocks: int) -> Sequence[Tensor]:
-    return split(op, body, operands, _filling(op, body, blocks) if op.carries else [])
+    return split(op, body, operands, _for_blocks(op, body, blocks) if op.carries else [])
+
+
+def _for_blocks(op: p.ChunkScan, body: IRGraph, blocks: int) -> Cuts:
+    """The pieces that fill the GPU, or more if their carries would be large."""
+    least = -(-sum(map(elements_of, body.inputs[: op.carries])) // _MOST_HELD)
+    return _filling(op, body, max(blocks, least * likely_size(product(op.items))))
 
 
 def _filling(op: p.ChunkScan, body: IRGraph, blocks: int) -> Cuts:

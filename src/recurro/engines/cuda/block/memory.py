@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
 from recurro.engines.cuda.block.layouts import SWIZZLE_BYTES
+from recurro.engines.cuda.block.spread import GROUP
 from recurro.engines.cuda.block.steps import Copy, most_points
 from recurro.engines.cuda.block.tasks import Barrier, Part, Passes, Task, tasks_in
 from recurro.lower.scalar import Buffer
@@ -53,7 +54,10 @@ def _evict(
 
 
 def _uses(parts: Sequence[Part]) -> Counter[Buffer]:
-    return Counter(buffer for task in tasks_in(parts) for buffer in (*task.loads, *task.stores))
+    """Several warps read each element of a factor, so that counts several times."""
+    tasks = list(tasks_in(parts))
+    factors = [x.buffer for task in tasks for term in task.terms for x in (term.left, term.right)]
+    return Counter([*(x for task in tasks for x in (*task.loads, *task.stores)), *factors * GROUP])
 
 
 def words_of(private: Mapping[Buffer, int]) -> dict[Buffer, int]:
