@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from recurro.engines.cpu import CpuEngine
@@ -11,7 +12,10 @@ from recurro.lower.offsets import nominal
 from recurro.lower.program import lower
 from recurro.lower.scalar import extent
 from recurro.lower.translate.block import LoweringOptions, RowSizes
-from support.random_graphs import engine_for
+from recurro.ops import array as a
+from recurro.ops.builder import broadcast_to
+from recurro.ops.control import scan
+from support.random_graphs import Draft, engine_for
 from support.wide_cells import (
     BATCH,
     check_gradients,
@@ -22,6 +26,7 @@ from support.wide_cells import (
     matrix_rnn,
     problem,
     projected_heads,
+    tanh,
 )
 
 
@@ -70,7 +75,7 @@ def test_sums_over_the_channels_do_not_keep_them_in_one_row():
 
 
 def test_projections_around_a_matrix_state_do_not_keep_its_channels_in_one_row():
-    for kernel in recurrences(problem(mamba_block), most_bytes=1024, tiles=True):
+    for kernel in recurrences(problem(mamba_block, lengths=[1, 5, 2]), most_bytes=1024, tiles=True):
         assert extent(kernel.row) == 3 * 2 and not any(stage.products for stage in kernel.stages)
 
 
@@ -109,3 +114,19 @@ def test_tiles_give_the_gradients_of_the_whole(given):
 )
 def test_the_gpu_gives_the_same_gradients(case):
     check_gradients(problem(*case, lengths=[2, 5, 4]), engine_for("cuda"))
+
+
+@pytest.mark.parametrize("in_tiles", [False, True], ids=["after the steps", "in tiles"])
+def test_a_sum_across_rows_still_counts_those_that_have_ended(in_tiles):
+    draft = Draft()
+
+    def step(state, current):
+        new = tanh(a.flip(a.flip(state[0], 1), 2) + current[0])
+        total = a.reduce("add", new if in_tiles else tanh(a.reduce("add", new, [2])), [0])
+        return [new], [broadcast_to(total, (3, *total.shape[1:]))]
+
+    lengths = a.bounded(draft.input(3, values=np.array([1, 4, 2])), 0, 4, "lengths")
+    last, stacks = scan(
+        draft.builder, step, [draft.input(3, 64, 64)], [draft.input(4, 3, 1, 64)], 4, lengths=lengths
+    )
+    draft.check([*last, *stacks], CpuEngine())

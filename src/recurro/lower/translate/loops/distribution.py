@@ -13,6 +13,7 @@ from recurro.lower.kernels import Map, Store, accesses_of, loaded, relocated, st
 from recurro.lower.offsets import nominal
 from recurro.lower.rewrite.sums import dots_of, has_sums
 from recurro.lower.scalar import Buffer, Dot, Load, extent, moving, new_axis, position
+from recurro.lower.translate.loops.independence import Body, crossing
 from recurro.lower.translate.loops.step_form import State
 from recurro.lower.translate.loops.step_products import changes
 
@@ -29,6 +30,15 @@ class Part:
     kernels: Sequence[Map]
     states: Sequence[State]
     stacks: Collection[Buffer]
+
+
+def mixes_rows(whole: Part, rank: int) -> bool:
+    """Whether what follows from the states crosses their first `rank` axes."""
+    flow, currents = _Flow(whole), [state.current for state in whole.states]
+    kernels = tuple(filter(flow.recurrent.__contains__, whole.kernels))
+    inner = {*(x.buffer for x in currents), *(x for kernel in kernels for x in stored(kernel))}
+    body = Body(kernels, {x: x.size for x in inner.difference(whole.stacks)})
+    return any(crossing(body, current, rank) for current in currents[:1])
 
 
 def distributed(whole: Part, time: Symbol, *, is_beside: bool = False) -> list[Part]:
@@ -57,6 +67,8 @@ class _Flow:
             kernel: {y for x in stored(kernel) for y in (x, carried.get(x, x))} for kernel in part.kernels
         }
         self._carrying = {x for x in part.kernels if not carried.keys().isdisjoint(self._stores[x])}
+        #: The kernels that depend on a state, or set one.
+        self.recurrent = self._after(self._carrying)
 
     def around_matrix(self) -> _Thirds | None:
         """What the largest state needs, the work on values of its size, and the rest, if it is a matrix."""
@@ -67,7 +79,7 @@ class _Flow:
         own = {buffer for stores in self._stores.values() for buffer in stores}
         large = {x: {y for y in self._touched(x) if y in own and nominal(y.size) >= size} for x in kernels}
         cycle, known = {x for x in kernels if main.following.buffer in self._stores[x]}, set[Map]()
-        stateless = set(kernels) - self._after(self._carrying)
+        stateless = set(kernels) - self.recurrent
         cycle.update(x for x in stateless if large[x] and not dots_of(x))
         while cycle != known:
             known = cycle
@@ -94,7 +106,7 @@ class _Flow:
             is_shared = bool(outer & dot.weight.symbols) and not outer <= dot.weight.symbols
             return is_shared and not changes(dot.weight, own, time)
 
-        late = self._after(filter(has_sums, self._after(self._carrying) - needed))
+        late = self._after(filter(has_sums, self.recurrent - needed))
         if not (late and any(has_heads(dot, x) for x in needed for dot in dots_of(x))):
             return None
         cycles = set(self._part.kernels) - late
@@ -161,12 +173,8 @@ def _with_stacks(whole: Part, groups: Sequence[Collection[Map]], time: Symbol) -
         written.update(state.current.buffer for state in states)
         later = (x for x in whole.kernels if any(x in other for other in groups[n + 1 :]))
         for buffer in dict.fromkeys(y for x in later for y in loaded(x) if y in written):
-            stacks[buffer], axis = (
-                Buffer(buffer.dtype, buffer.size * extent(time)),
-                new_axis("copied", buffer.size),
-            )
-            kernels.append(
-                Map(moving(axis), (Store(*place(buffer, position(axis)), Load(buffer, position(axis))),))
-            )
+            stacks[buffer] = Buffer(buffer.dtype, buffer.size * extent(time))
+            element = position(axis := new_axis("copied", buffer.size))
+            kernels.append(Map(moving(axis), (Store(*place(buffer, element), Load(buffer, element)),)))
         parts.append(Part(kernels, states, {*whole.stacks, *stacks.values()}))
     return parts

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from recurro.ir.dims import Dim, Symbol, provably_nonnegative, stride_of, substitute, symbols_of
+from recurro.ir.dims import Dim, Symbol, product, provably_nonnegative, stride_of, substitute, symbols_of
 from recurro.lower.kernels import Map, Store, accesses_of
 from recurro.lower.offsets import flat
 from recurro.lower.scalar import (
@@ -27,6 +27,7 @@ from recurro.lower.scalar import (
     walk,
 )
 from recurro.lower.translate.loops.misfit import MOVES, PRODUCTS, Misfit
+from recurro.lower.views import Region
 from recurro.ops import primitives as p
 
 
@@ -203,6 +204,13 @@ def traces(body: Body, *, past_sums: bool = False) -> Iterator[Trace]:
             seen.update(Digit(buffer, stride, digit.parts) for buffer, stride in trace.strides.items())
             if trace.misfit is None:
                 yield trace
+
+
+def crossing(body: Body, state: Region, rank: int) -> Misfit | None:
+    """Why one of the first `rank` axes of a state is not independent, if so."""
+    sizes = ((n, size) for n, size in enumerate(state.shape[:rank]) if size != 1)
+    digits = (Digit(state.buffer, product(state.shape[n + 1 :]), size) for n, size in sizes)
+    return next(filter(None, (Trace(body, digit).misfit for digit in digits)), None)
 
 
 def _rising(offset: Dim, axis: Symbol) -> Dim | None:

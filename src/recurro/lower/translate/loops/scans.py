@@ -18,7 +18,7 @@ from recurro.lower.translate.loops.bodies import (
     states_of,
     updated_states,
 )
-from recurro.lower.translate.loops.distribution import Part, distributed
+from recurro.lower.translate.loops.distribution import Part, distributed, mixes_rows
 from recurro.lower.translate.loops.images import as_images, in_turns
 from recurro.lower.translate.loops.in_place import homes_in
 from recurro.lower.translate.loops.misfit import CONVOLUTION, Misfit
@@ -107,6 +107,8 @@ class _Scan:
             with_plain_products(kernels, current, counter, finds_weights=op.steps != 1), states, stacked
         )
         parts = distributed(whole, counter) if len(op.reverse) == 1 else [whole]
+        if parts[1:] and (lengths := self._rows.lengths) and mixes_rows(whole, len(lengths.shape)):
+            parts = [whole]  # A row that has ended would pass nothing on, but the others still read it.
         try:
             found = [step for part in parts for step in self._step_form(part)]
         except Misfit:

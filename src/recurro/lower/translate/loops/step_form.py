@@ -7,9 +7,9 @@ an attention's memory, with a matrix state, or with a small matrix that changes 
 
 import itertools
 from collections.abc import Collection, Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from recurro.ir.dims import Dim, Symbol, product, provably_nonnegative, symbols_of, total
+from recurro.ir.dims import Dim, Symbol, provably_nonnegative, symbols_of, total
 from recurro.lower.kernels import Carry, Map, Recurrence, Stage, Step, Store, Write, stored
 from recurro.lower.offsets import Index, locate, nominal, points, unravel
 from recurro.lower.rewrite.sums import as_fold, dots_of, summed
@@ -28,7 +28,7 @@ from recurro.lower.scalar import (
     walk,
 )
 from recurro.lower.translate.block import Block, axes_of
-from recurro.lower.translate.loops.independence import Body, Digit, Trace
+from recurro.lower.translate.loops.independence import Body, crossing
 from recurro.lower.translate.loops.misfit import CONVOLUTION, MOVES, PRODUCTS, Misfit
 from recurro.lower.translate.loops.off_cycle import hoisted
 from recurro.lower.translate.loops.row_choice import RowChoice
@@ -93,6 +93,8 @@ def step_form(
     ]
     choice = RowChoice(pairs, course.time, block.options.row_sizes)
     body, after = choice.in_rows(whole, max(sum(size != 1 for size in leading), has_directions))
+    if after and course.lengths and crossing(whole, main.current, len(course.lengths.shape)):
+        course = replace(course, lengths=None)  # A row that has ended still has its partial sums.
     form = _Form(block, body, states, course, _Batch(whole, main, has_directions))
     return [*ahead, form.recurrence(block.sources.union(*(x.sources for x in whole.kernels))), *after]
 
@@ -129,10 +131,8 @@ class _Batch:
 
     def check(self) -> None:
         """Raises the Misfit that says why one of them is not independent, if so."""
-        shape, buffer = self.state.initial.shape, self.state.current.buffer
-        for n, size in enumerate(shape[: 1 + self.has_directions]):
-            if size != 1 and (found := Trace(self.body, Digit(buffer, product(shape[n + 1 :]), size)).misfit):
-                raise Misfit(str(found), found.sources, *found.ops)
+        if found := crossing(self.body, self.state.current, 1 + self.has_directions):
+            raise Misfit(str(found), found.sources, *found.ops)
 
 
 class _Form:

@@ -85,6 +85,7 @@ def schedule_rows(kernel: Recurrence, target: Target) -> RowSchedule:
 
     schedules = [schedule_nest(nest, target, is_fixed) for nest in rehomed(nests, homes)]
     packings = [packing for schedule in schedules for packing in schedule.packings]
+    own += (buffer for packing in packings for buffer in stored(packing))
     idle = [
         row.map(stage.unit, [Store(x.buffer, x.offset, number(0, x.buffer.dtype))])
         for stage in kernel.stages
@@ -98,11 +99,7 @@ def schedule_rows(kernel: Recurrence, target: Target) -> RowSchedule:
         streams_of(schedules, timed),
         idle,
         closing,
-        [
-            x
-            for x in dict.fromkeys([*own, *(x for packing in packings for x in stored(packing))])
-            if x not in homes
-        ],
+        [x for x in dict.fromkeys(own) if x not in homes],
         [x for new, old in carries.items() if new not in homes for x in (old, new)],
         cycles * points((kernel.time, kernel.group, kernel.row)),
     )
