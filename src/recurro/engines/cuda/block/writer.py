@@ -29,11 +29,17 @@ class BlockWriter(CudaWriter):
         return self.own.get(buffer) or super().pointer(buffer, stored)
 
     def offset(self, buffer: Buffer, dim: Dim) -> str:
-        """Multiples of the swizzle's period stay outside it, so that they can be part of an instruction."""
+        """Multiples of a swizzle's period stay outside it, so that they can be part of an instruction.
+
+        If it can, it swizzles the thread's part alone, once, and each turn's part at compile time.
+        """
         if (panel := self._panels.get(buffer)) is None:
             return self.index(dim)
-        coarse = _sum_of(term for term in terms_of(dim) if term[1] % (CORE * panel) == 0)
-        return f"{self.index(coarse)} + swizzled<{panel}>({self.index(dim - coarse)})"
+        fine = _sum_of(term for term in terms_of(dim) if term[1] % (CORE * panel))
+        own = _sum_of(term for term in terms_of(fine) if term[0] and term[0][0] in BITS)
+        parts = (own, fine - own) if _share_no_bit(fine) else (fine,)
+        swizzled = " ^ ".join(f"swizzled<{panel}>({self.index(part)})" for part in parts)
+        return f"{self.index(dim - fine)} + ({swizzled})"
 
     def address(self, buffer: Buffer, offset: Dim, stored: bool = False) -> str:
         return f"{self.pointer(buffer, stored)} + {self.offset(buffer, offset)}"
@@ -158,3 +164,15 @@ def _is_narrow(term: tuple[Monomial, int]) -> bool:
 
 def _sum_of(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     return total(Expr((term,)) if term[0] else term[1] for term in terms)
+
+
+def _share_no_bit(dim: Dim) -> bool:
+    """Whether no two of its terms can have the same bit set."""
+    taken = 0
+    for monomial, weight in terms_of(dim):
+        low, high = bounds(Expr(((monomial, 1),)))
+        bits = ((1 << high.bit_length()) - 1) * weight
+        if low < 0 or weight < 0 or (monomial and weight.bit_count() != 1) or taken & bits:
+            return False
+        taken |= bits
+    return True
