@@ -218,19 +218,17 @@ class _Form:
         if dot.convolves:
             raise Misfit(CONVOLUTION, kernel.sources, p.Conv)
         work = points((*(axis for axis in axes if axis not in operand & weight), *kernel.axes, *dot.axes))
-        if changes(dot.weight, self._slots, self._course.time):
-            reason = "it multiplies two large matrices that both change from step to step"
-        else:
+        changing = [changes(x, self._slots, self._course.time) for x in (dot.operand, dot.weight)]
+        if not changing[1]:
             self._batch.check()
-            if not isinstance(own := points((*kernel.axes, *dot.axes)), int):
-                reason = "several rows or queries share a matrix whose sizes change from call to call"
-            elif not dot.operand.symbols.isdisjoint(kernel.axes):
-                reason, work = (
-                    "a large product takes several vectors of each row, which the cell then mixes",
-                    own,
-                )
-            else:
-                reason = "a large matrix serves only some of the rows, and the number of rows is not fixed"
+        if not isinstance(own := points((*kernel.axes, *dot.axes)), int):
+            reason = "several rows or queries share a matrix whose sizes change from call to call"
+        elif all(changing):
+            reason = "it multiplies two large matrices that both change from step to step"
+        elif changing[1] or not dot.operand.symbols.isdisjoint(kernel.axes):
+            reason, work = "a large product takes several vectors of each row, which the cell then mixes", own
+        else:
+            reason = "a large matrix serves only some of the rows, and the number of rows is not fixed"
         if not isinstance(work, int) or work > _LARGEST_FOLD:
             raise Misfit(reason, kernel.sources, *PRODUCTS)
 
