@@ -14,7 +14,7 @@ from recurro.ops.builder import Builder, pointwise
 from recurro.ops.verify import verify
 from recurro.passes.dead_code import remove_dead_code
 from recurro.passes.differentiate import differentiate
-from recurro.passes.linear.formulas import ChunkOfSteps, Feedback, Update
+from recurro.passes.linear.chunk.formulas import ChunkOfSteps, Feedback, Update
 from recurro.passes.rules.simplify import SIMPLIFY
 
 STEPS = Symbol("steps", 1, likely=64)

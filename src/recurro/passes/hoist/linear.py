@@ -19,9 +19,9 @@ from recurro.ops.builder import Builder, Tensor
 from recurro.ops.folding import known_value
 from recurro.passes.batch import inline
 from recurro.passes.hoist.fission import fission
+from recurro.passes.linear.analysis.expressions import Obstacle
 from recurro.passes.linear.choice import ChosenCarry, chosen_carry, inner_leaves
-from recurro.passes.linear.chunked import chunked
-from recurro.passes.linear.expressions import Obstacle
+from recurro.passes.linear.chunk.scan import chunked
 from recurro.passes.linear.rows import RowPlaces
 from recurro.passes.linear.sizes import likely_size
 from recurro.passes.linear.stepwise import unless_short, unless_spoiled

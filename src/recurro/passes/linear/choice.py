@@ -9,11 +9,11 @@ from recurro.ir.graph import IRGraph, TensorType, Value
 from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
 from recurro.ops.folding import known_value
-from recurro.passes.linear.expressions import Obstacle
-from recurro.passes.linear.finding import linear_carry
-from recurro.passes.linear.form import LinearCarry
-from recurro.passes.linear.labels import Label
-from recurro.passes.linear.reading import Surroundings
+from recurro.passes.linear.analysis.expressions import Obstacle
+from recurro.passes.linear.analysis.finding import linear_carry
+from recurro.passes.linear.analysis.form import LinearCarry
+from recurro.passes.linear.analysis.labels import Label
+from recurro.passes.linear.analysis.reading import Surroundings
 from recurro.passes.linear.rows import RowPlaces
 from recurro.passes.linear.sizes import chunk_size, likely_size
 

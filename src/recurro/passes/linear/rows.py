@@ -6,7 +6,7 @@ from recurro.ops import primitives as p
 from recurro.ops.array import transpose
 from recurro.ops.builder import Tensor, reshape
 from recurro.passes.differentiate.rows import runs_in_result
-from recurro.passes.linear.expressions import Obstacle
+from recurro.passes.linear.analysis.expressions import Obstacle
 
 _MIXED = "its rows have lengths, and its step does not keep them apart"
 

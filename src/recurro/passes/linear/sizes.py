@@ -3,10 +3,10 @@
 from recurro.ir.dims import Dim, bounds, evaluate, symbols_of
 from recurro.ir.dtype import DType
 from recurro.ir.guards import Guards
-from recurro.passes.linear.chunk_body import product_dtype
-from recurro.passes.linear.expressions import Obstacle
-from recurro.passes.linear.form import LinearCarry
-from recurro.passes.linear.labels import size_of
+from recurro.passes.linear.analysis.expressions import Obstacle
+from recurro.passes.linear.analysis.form import LinearCarry
+from recurro.passes.linear.analysis.labels import size_of
+from recurro.passes.linear.chunk.body import product_dtype
 
 #: With fewer steps, or fewer channels on a side, it is quicker to read and write the state at each step.
 LEAST_STEPS, LEAST_CHANNELS = 16, 4

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from recurro.ir.graph import Value
-from recurro.passes.linear.expressions import Formula, Leaf
-from recurro.passes.linear.labels import Labels
+from recurro.passes.linear.analysis.expressions import Formula, Leaf
+from recurro.passes.linear.analysis.labels import Labels
 
 
 class LinearUpdate(NamedTuple):

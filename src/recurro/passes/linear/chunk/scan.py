@@ -7,11 +7,11 @@ from recurro.ops import primitives as p
 from recurro.ops.array import cast, narrow
 from recurro.ops.builder import Tensor, reshape
 from recurro.ops.primitives.sources import without_repeats
-from recurro.passes.linear.chunk_body import ChunkBody, LabelledTensor, labelled
-from recurro.passes.linear.expressions import Leaf
-from recurro.passes.linear.form import LinearCarry
-from recurro.passes.linear.labels import Label, Labels, size_of
-from recurro.passes.linear.steps import Steps, steps_of
+from recurro.passes.linear.analysis.expressions import Leaf
+from recurro.passes.linear.analysis.form import LinearCarry
+from recurro.passes.linear.analysis.labels import Label, Labels, size_of
+from recurro.passes.linear.chunk.body import ChunkBody, LabelledTensor, labelled
+from recurro.passes.linear.chunk.steps import Steps, steps_of
 
 
 def chunked(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from recurro.ir.dims import Dim
 from recurro.ops import primitives as p
-from recurro.passes.linear.expressions import (
+from recurro.passes.linear.analysis.expressions import (
     Applied,
     FixedNumber,
     Formula,
@@ -18,7 +18,7 @@ from recurro.passes.linear.expressions import (
     applied,
     is_spread,
 )
-from recurro.passes.linear.labels import Label, Labels, atoms
+from recurro.passes.linear.analysis.labels import Label, Labels, atoms
 
 MAX_TERMS = 256
 _SUMS = (p.Pointwise("add"), p.Pointwise("sub"))

@@ -7,10 +7,10 @@ from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
 from recurro.ops.array import move_axis, reduce, transpose, where
 from recurro.ops.builder import Tensor, reshape
-from recurro.passes.linear.expressions import Applied, FixedNumber, Formula, Leaf, StateRead, Summed
-from recurro.passes.linear.form import LinearCarry
-from recurro.passes.linear.formulas import ChunkOfSteps, Feedback, Update
-from recurro.passes.linear.labels import Label, Labels, size_of
+from recurro.passes.linear.analysis.expressions import Applied, FixedNumber, Formula, Leaf, StateRead, Summed
+from recurro.passes.linear.analysis.form import LinearCarry
+from recurro.passes.linear.analysis.labels import Label, Labels, size_of
+from recurro.passes.linear.chunk.formulas import ChunkOfSteps, Feedback, Update
 
 
 class LabelledTensor(NamedTuple):

@@ -12,7 +12,7 @@ from recurro.ops import primitives as p
 from recurro.ops.folding import known_value
 from recurro.ops.primitives.pointwise import widened
 from recurro.ops.primitives.sources import without_repeats
-from recurro.passes.linear.expressions import (
+from recurro.passes.linear.analysis.expressions import (
     Applied,
     FixedNumber,
     Formula,
@@ -26,7 +26,7 @@ from recurro.passes.linear.expressions import (
     is_spread,
     leaves_over,
 )
-from recurro.passes.linear.labels import Label, Labels, atoms, by_axis, fresh, joined
+from recurro.passes.linear.analysis.labels import Label, Labels, atoms, by_axis, fresh, joined
 
 #: A sum of up to this many outer products is taken apart.
 MAX_RANK = 8

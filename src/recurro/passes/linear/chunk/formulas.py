@@ -15,8 +15,11 @@ from typing import NamedTuple
 from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, move_axis, narrow, reduce, stack, transpose, unsqueeze
-from recurro.ops.builder import Tensor, broadcast_to, reshape
-from recurro.passes.linear.decays import ChannelDecay, Decay, Products, decay_of, spans, sum_of
+from recurro.ops.builder import Builder, Tensor, broadcast_to, reshape
+from recurro.passes.linear.chunk.channel_decays import ChannelDecay, LogChannelDecay
+from recurro.passes.linear.chunk.decays import Decay, NoDecay, Products, spans, sum_of
+from recurro.passes.linear.chunk.head_decays import LogHeadDecay, MultipliedHeadDecay
+from recurro.passes.linear.chunk.logarithms import logarithm_of, may_be_negative
 
 
 class Feedback(NamedTuple):
@@ -52,7 +55,7 @@ class ChunkOfSteps:
         self._state, self._products = state, Products(dtype)
         self._size = size = state.guards.fix(updates[0].key.shape[0])
         self._keys_decay, self._values_decay = (
-            decay_of(state.builder, gates, size, self._products) for gates in (key_gates, value_gates)
+            _decay_of(state.builder, gates, size, self._products) for gates in (key_gates, value_gates)
         )
         #: The k and u of each update.
         self._written = [(x.key, x.value) for x in updates if not x.feedback and x.value is not None]
@@ -139,6 +142,19 @@ class ChunkOfSteps:
 
     def _wide(self, x: Tensor) -> Tensor:
         return cast(x, self._state.dtype)
+
+
+def _decay_of(builder: Builder, gates: Tensor | None, size: int, products: Products) -> Decay:
+    if gates is None:
+        return NoDecay(builder, size, products)
+    logs = logarithm_of(gates, gates.dtype)
+    if gates.shape[-1] == 1:
+        if logs is None or products.dtype is not DType.BF16 or may_be_negative(gates.value):
+            return MultipliedHeadDecay(gates, size, products)
+        return LogHeadDecay(gates, logs, size, products)
+    return (
+        ChannelDecay(gates, size, products) if logs is None else LogChannelDecay(gates, logs, size, products)
+    )
 
 
 def _times(x: Tensor, *factors: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ from recurro.ir.dims import product
 from recurro.ir.dtype import DType
 from recurro.ir.graph import IRGraph, Value
 from recurro.ops import primitives as p
-from recurro.passes.linear.expressions import (
+from recurro.passes.linear.analysis.expressions import (
     Formula,
     Obstacle,
     StateItself,
@@ -19,13 +19,13 @@ from recurro.passes.linear.expressions import (
     product_of,
     rewritten,
 )
-from recurro.passes.linear.form import LinearCarry, StepResult
-from recurro.passes.linear.labels import Label, Labels, align, atoms, fresh, size_of
-from recurro.passes.linear.reading import MAX_RANK, Reader, Surroundings
-from recurro.passes.linear.sides import EACH_ELEMENT, sides_of, summed_side
-from recurro.passes.linear.sorting import MOVED, Sorter
-from recurro.passes.linear.terms import Monomial, terms_of
-from recurro.passes.linear.uses import dependents, results_of
+from recurro.passes.linear.analysis.form import LinearCarry, StepResult
+from recurro.passes.linear.analysis.labels import Label, Labels, align, atoms, fresh, size_of
+from recurro.passes.linear.analysis.reading import MAX_RANK, Reader, Surroundings
+from recurro.passes.linear.analysis.sides import EACH_ELEMENT, sides_of, summed_side
+from recurro.passes.linear.analysis.sorting import MOVED, Sorter
+from recurro.passes.linear.analysis.terms import Monomial, terms_of
+from recurro.passes.linear.analysis.uses import dependents, results_of
 
 
 def linear_carry(op: p.Scan, body: IRGraph, position: int, around: Surroundings, rows: int) -> LinearCarry:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from recurro.passes.linear.expressions import Formula, Obstacle, StateItself
-from recurro.passes.linear.labels import Labels, size_of
-from recurro.passes.linear.terms import Monomial
+from recurro.passes.linear.analysis.expressions import Formula, Obstacle, StateItself
+from recurro.passes.linear.analysis.labels import Labels, size_of
+from recurro.passes.linear.analysis.terms import Monomial
 
 #: The most channels on one side of a state. Further value channels become items.
 MAX_CHANNELS = 1024

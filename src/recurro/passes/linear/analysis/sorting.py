@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from recurro.ir.dtype import DType
-from recurro.passes.linear.expressions import (
+from recurro.passes.linear.analysis.expressions import (
     Formula,
     Obstacle,
     StateRead,
@@ -15,11 +15,11 @@ from recurro.passes.linear.expressions import (
     product_of,
     sum_of,
 )
-from recurro.passes.linear.form import LinearUpdate
-from recurro.passes.linear.labels import Labels
-from recurro.passes.linear.reading import MAX_RANK
-from recurro.passes.linear.sides import EACH_ELEMENT, FULL_MATRIX, NO_OUTER_PRODUCT, summed_side
-from recurro.passes.linear.terms import Monomial, terms_of
+from recurro.passes.linear.analysis.form import LinearUpdate
+from recurro.passes.linear.analysis.labels import Labels
+from recurro.passes.linear.analysis.reading import MAX_RANK
+from recurro.passes.linear.analysis.sides import EACH_ELEMENT, FULL_MATRIX, NO_OUTER_PRODUCT, summed_side
+from recurro.passes.linear.analysis.terms import Monomial, terms_of
 
 MOVED = "the step moves the state's elements to other places"
 

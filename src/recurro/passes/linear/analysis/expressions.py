@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from recurro.ir.dtype import DType
 from recurro.ir.graph import Value
 from recurro.ops import primitives as p
-from recurro.passes.linear.labels import Label, Labels, atoms
+from recurro.passes.linear.analysis.labels import Label, Labels, atoms
 
 
 class Obstacle(Exception):

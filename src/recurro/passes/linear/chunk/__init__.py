@@ -1,0 +1,1 @@
+"""Builds the `ChunkScan` of a linear matrix state whose form is known."""
