@@ -71,7 +71,7 @@ class Holder(NamedTuple):
     run: Dim
 
 
-class Trace:
+class AxisTrace:
     """An axis, followed from one buffer through a body: its stride in each buffer, and each kernel's holder.
 
     If it is not independent, `misfit` says why. With `past_sums` it goes around the kernels that fold along
@@ -91,10 +91,10 @@ class Trace:
         widths = {buffer: width // self.start.parts for buffer, width in self.body.widths.items()}
         return Body(tuple(map(self._without, self.body.kernels)), widths, (*self.body.axes, self._axis))
 
-    def in_tiles(self, size: int) -> "Trace":
+    def in_tiles(self, size: int) -> "AxisTrace":
         """The trace of the axis that numbers runs of `size` values of this one."""
         start = Digit(self.start.buffer, self.start.stride * size, self.start.parts // size)
-        return Trace(self.body, start, past_sums=self._past_sums)
+        return AxisTrace(self.body, start, past_sums=self._past_sums)
 
     def holder(self, accesses: Sequence[Load | Store], axes: Sequence[Symbol]) -> Holder | None:
         """The holder among `axes`, by those of the `accesses` whose buffers it has reached."""
@@ -195,12 +195,12 @@ class Trace:
         return rest if span == self.body.widths[access.buffer] else rest - rest // span * (span - stride)
 
 
-def traces(body: Body, *, past_sums: bool = False) -> Iterator[Trace]:
+def traces(body: Body, *, past_sums: bool = False) -> Iterator[AxisTrace]:
     """Follows each axis of the body once, and yields those that nothing stops."""
     seen: set[Digit] = set()
     for digit in body.digits():
         if digit not in seen and provably_nonnegative(digit.parts - 1):
-            trace = Trace(body, digit, past_sums=past_sums)
+            trace = AxisTrace(body, digit, past_sums=past_sums)
             seen.update(Digit(buffer, stride, digit.parts) for buffer, stride in trace.strides.items())
             if trace.misfit is None:
                 yield trace
@@ -210,7 +210,7 @@ def crossing(body: Body, state: Region, rank: int) -> Misfit | None:
     """Why one of the first `rank` axes of a state is not independent, if so."""
     sizes = ((n, size) for n, size in enumerate(state.shape[:rank]) if size != 1)
     digits = (Digit(state.buffer, product(state.shape[n + 1 :]), size) for n, size in sizes)
-    return next(filter(None, (Trace(body, digit).misfit for digit in digits)), None)
+    return next(filter(None, (AxisTrace(body, digit).misfit for digit in digits)), None)
 
 
 def _rising(offset: Dim, axis: Symbol) -> Dim | None:

@@ -12,7 +12,7 @@ from recurro.lower.kernels import Map, Store, accesses_of, loaded, relocated, st
 from recurro.lower.offsets import flat, nominal, points
 from recurro.lower.rewrite.sums import dots_of
 from recurro.lower.scalar import Buffer, Dot, Fold, Load, Rewriter, Scalar, extent, moving, new_axis, walk
-from recurro.lower.translate.loops.independence import Body, Trace
+from recurro.lower.translate.loops.independence import AxisTrace, Body
 
 #: A value is a factor of a state if that is so many times as large.
 _SPREAD = 8
@@ -68,7 +68,7 @@ def _with_factors_apart(
 
 
 def with_partial_sums(
-    tiles: Trace, states: Collection[Buffer], time: Symbol
+    tiles: AxisTrace, states: Collection[Buffer], time: Symbol
 ) -> tuple[Body, list[Map]] | None:
     """Gives the body in which no fold crosses the `tiles`, and the kernels that must follow its last step.
 
@@ -102,7 +102,7 @@ def with_partial_sums(
     return Body(tuple(staying), widths, body.axes), [_over(x, outer) for x in _with_room(late, sizes, outer)]
 
 
-def _partial(tiles: Trace, fold: Fold, kernel: Map, outer: Sequence[Symbol]) -> tuple[Map, Fold] | None:
+def _partial(tiles: AxisTrace, fold: Fold, kernel: Map, outer: Sequence[Symbol]) -> tuple[Map, Fold] | None:
     """If a fold crosses the tiles: the kernel that stores each tile's result, and the fold of those."""
     loads = [x for x in walk([fold]) if isinstance(x, Load)]
     if (found := tiles.holder(loads, fold.axes)) is None:

@@ -13,7 +13,7 @@ from recurro.lower.offsets import nominal, points
 from recurro.lower.rewrite.sums import dots_of, has_sums
 from recurro.lower.scalar import Buffer, Dot
 from recurro.lower.translate.block import RowSizes
-from recurro.lower.translate.loops.independence import Body, Trace, traces
+from recurro.lower.translate.loops.independence import AxisTrace, Body, traces
 from recurro.lower.translate.loops.off_cycle import with_partial_sums
 from recurro.lower.translate.loops.step_products import changes
 from recurro.lower.translate.products.matmul import NARROW
@@ -52,11 +52,11 @@ class RowChoice:
         return self._summed_later(body) or (body, [])
 
     @staticmethod
-    def _leads(trace: Trace) -> bool:
+    def _leads(trace: AxisTrace) -> bool:
         buffer, stride, parts = trace.start
         return stride * parts == trace.body.widths[buffer]
 
-    def _leaves_a_unit(self, trace: Trace) -> bool:
+    def _leaves_a_unit(self, trace: AxisTrace) -> bool:
         """Whether the carries, and the products with weights, keep an axis for vectors to run along."""
         body, parts = trace.body, trace.start.parts
         if not isinstance(parts, int):
@@ -75,11 +75,11 @@ class RowChoice:
         for trace in sorted(summed, key=lambda x: -nominal(x.start.parts)):
             tiles = self._tiles(trace)
             found = with_partial_sums(tiles, carried, self.time) if tiles and not tiles.misfit else None
-            if tiles and found and (own := Trace(found[0], tiles.start)).misfit is None:
+            if tiles and found and (own := AxisTrace(found[0], tiles.start)).misfit is None:
                 return own.taken_out(), found[1]
         return None
 
-    def _tiles(self, trace: Trace) -> Trace | None:
+    def _tiles(self, trace: AxisTrace) -> AxisTrace | None:
         """The axis of the largest tiles that fit in a row, or else of the smallest. One tile has none."""
         count, held = nominal(trace.start.parts), self._held(trace.body)
         step = self.sizes.run if trace.start.stride == 1 else 1
@@ -88,7 +88,7 @@ class RowChoice:
         size = max((n for n in options if held * n <= self.sizes.most_bytes * count), default=options[0])
         return trace.in_tiles(size) if size < count else None
 
-    def _has_small_parts(self, trace: Trace) -> bool:
+    def _has_small_parts(self, trace: AxisTrace) -> bool:
         """Whether one value of the axis is too little for a tile."""
         return _LEAST_SHARE * self._held(trace.body) <= self.sizes.most_bytes * nominal(trace.start.parts)
 
@@ -105,5 +105,5 @@ class RowChoice:
         return [dot for dot in dots_of(kernel) if not changes(dot.weight, body.widths, self.time)]
 
 
-def _is_fixed(trace: Trace) -> bool:
+def _is_fixed(trace: AxisTrace) -> bool:
     return isinstance(trace.start.parts, int)

@@ -12,7 +12,7 @@ from recurro.engines.cpu.llvm.functions import apply
 from recurro.engines.cpu.llvm.shuffles import lane_totals
 from recurro.engines.cpu.llvm.writer import Index, LlvmValue
 from recurro.engines.cpu.recurrence.matrices.nests import is_total, open_loads
-from recurro.engines.cpu.recurrence.matrices.streams import Stream
+from recurro.engines.cpu.recurrence.matrices.streams import StepStream
 from recurro.engines.cpu.recurrence.matrices.tiling import NestSchedule
 from recurro.ir.dims import Dim, Symbol, symbols_of
 from recurro.lower.kernels import Store
@@ -45,7 +45,7 @@ class NestWriter:
     A total that runs along the vectors first keeps their lanes apart, and adds them up many at a time.
     """
 
-    def __init__(self, frame: Frame, schedule: NestSchedule, streams: Sequence[Stream]) -> None:
+    def __init__(self, frame: Frame, schedule: NestSchedule, streams: Sequence[StepStream]) -> None:
         self._streams = streams
         self._frame, self._code, self._schedule = frame, frame.code, schedule
         self._scalars, self._axes = ScalarEmitter(frame, fused=True), schedule.kernel.axes

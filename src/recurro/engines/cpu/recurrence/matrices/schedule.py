@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from recurro.engines.cpu.machine.target import Target
 from recurro.engines.cpu.recurrence.matrices.nests import can_nest, in_place, nests_of, rehomed
-from recurro.engines.cpu.recurrence.matrices.streams import Stream, streams_of
+from recurro.engines.cpu.recurrence.matrices.streams import StepStream, streams_of
 from recurro.engines.cpu.recurrence.matrices.tiling import NestSchedule, schedule_nest
 from recurro.ir.dims import Dim, Symbol
 from recurro.lower.kernels import Map, Recurrence, Store, Write, stored
@@ -40,7 +40,7 @@ class RowSchedule:
     opening: Sequence[Map]
     step: Sequence[NestSchedule]
     #: What each nest of the step prefetches.
-    streams: Sequence[Sequence[Stream]]
+    streams: Sequence[Sequence[StepStream]]
     idle: Sequence[Map]
     closing: Sequence[Map]
     #: The buffers that each thread has for itself.

@@ -19,7 +19,7 @@ LEAD = Symbol("lead", -8, 8)
 _LONGEST_BURST = 512
 
 
-class Stream(NamedTuple):
+class StepStream(NamedTuple):
     """What to prefetch: a `burst` of so many elements from `offset` on, or with 0, one for each vector."""
 
     buffer: Buffer
@@ -27,9 +27,9 @@ class Stream(NamedTuple):
     burst: int
 
 
-def streams_of(schedules: Sequence[NestSchedule], times: Collection[Symbol]) -> list[list[Stream]]:
+def streams_of(schedules: Sequence[NestSchedule], times: Collection[Symbol]) -> list[list[StepStream]]:
     """Gives each run to the first nest that touches it."""
-    found: dict[tuple[Buffer, Dim], tuple[NestSchedule, Stream]] = {}
+    found: dict[tuple[Buffer, Dim], tuple[NestSchedule, StepStream]] = {}
     for schedule in schedules:
         nest, vector = schedule.kernel, schedule.vector
         accesses: list[Load | Store] = [*open_loads(nest), *nest.stores]
@@ -38,7 +38,7 @@ def streams_of(schedules: Sequence[NestSchedule], times: Collection[Symbol]) -> 
             later = substitute(x.offset, {time: time.dim + LEAD.dim for time in times})
             first, size = substitute(later, dict.fromkeys(axes, 0)), nominal(points(axes))
             if size <= _LONGEST_BURST and dense_order(later - first, axes) is not None:
-                found.setdefault((x.buffer, first), (schedule, Stream(x.buffer, first, size)))
+                found.setdefault((x.buffer, first), (schedule, StepStream(x.buffer, first, size)))
             elif vector and len(axes) == len(nest.axes) and stride_of(later, vector) == 1:
-                found.setdefault((x.buffer, first), (schedule, Stream(x.buffer, later, 0)))
+                found.setdefault((x.buffer, first), (schedule, StepStream(x.buffer, later, 0)))
     return [[stream for owner, stream in found.values() if owner is schedule] for schedule in schedules]
