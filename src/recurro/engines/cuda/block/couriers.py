@@ -8,17 +8,17 @@ from recurro.engines.cuda.block.copies import CopyWriter
 from recurro.engines.cuda.block.spread import COPYING_THREADS
 from recurro.engines.cuda.block.steps import most_points
 from recurro.engines.cuda.block.tasks import Passes
-from recurro.engines.cuda.block.teams import BlockTeam
+from recurro.engines.cuda.block.teams import TaskTeam
 from recurro.lower.scalar import extent
 
 _MOST_HELD = 16
 
 
-def meet_couriers(team: BlockTeam) -> None:
+def meet_couriers(team: TaskTeam) -> None:
     team.meet(0, team.schedule.threads + COPYING_THREADS)
 
 
-def write_couriers(team: BlockTeam, passes: Passes) -> None:
+def write_couriers(team: TaskTeam, passes: Passes) -> None:
     """Copies start as many passes ahead as their rings allow. Small narrow ones wait one in registers."""
     code, loop, rings = team.code, passes.loop, passes.rings
     writers = [team.made(CopyWriter, task) for task in passes.ahead]

@@ -12,7 +12,7 @@ from recurro.engines.cuda.block.schedule import BlockSchedule
 from recurro.engines.cuda.block.spread import COPYING_THREADS
 from recurro.engines.cuda.block.steps import accesses_of, most
 from recurro.engines.cuda.block.tasks import Part, Passes, Task, tasks_in
-from recurro.engines.cuda.block.teams import BlockTeam
+from recurro.engines.cuda.block.teams import TaskTeam
 from recurro.engines.cuda.block.writer import BlockWriter
 from recurro.engines.cuda.context import CudaContext
 from recurro.engines.cuda.jobs import Generated
@@ -42,7 +42,7 @@ class _KernelWriter:
         self._grouped = {
             x.buffer for term in grouped for x in (term.left, term.right)
         } & schedule.addresses.keys()
-        self._workers = BlockTeam(self._code, schedule, context, range(schedule.threads))
+        self._workers = TaskTeam(self._code, schedule, context, range(schedule.threads))
         self._threads = schedule.threads + COPYING_THREADS * bool(schedule.rings)
         self._at_once = context.target.processors * schedule.resident
         #: What copies that are under way store, and what else has been stored since the last fence.
@@ -90,7 +90,7 @@ class _KernelWriter:
             with self._in_item(number):
                 self._parts(parts, (), number)
             return
-        couriers = BlockTeam(code, schedule, self._context, range(schedule.threads, self._threads))
+        couriers = TaskTeam(code, schedule, self._context, range(schedule.threads, self._threads))
         with self._in_item(number):
             with code.when(f"threadIdx.x >= {schedule.threads}"):
                 for part in parts:

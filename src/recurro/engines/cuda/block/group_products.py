@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from recurro.engines.cuda.block.layouts import CORE
 from recurro.engines.cuda.block.schedule import BlockSchedule
 from recurro.engines.cuda.block.spread import BITS, GROUP_BITS, LANE_BITS, SQUARE, Side
-from recurro.engines.cuda.block.tasks import Task, Term, first_of_square
+from recurro.engines.cuda.block.tasks import ProductTerm, Task, first_of_square
 from recurro.engines.cuda.block.writer import BlockWriter
 from recurro.engines.cuda.writer import type_name
 from recurro.ir.dims import Dim, substitute
@@ -18,7 +18,7 @@ class GroupProducts:
         self._code, self._task, self._schedule = code, task, schedule
         self._rows, self._columns = task.spread.sides
 
-    def write(self, terms: Sequence[Term], arrays: Mapping[int, str]) -> None:
+    def write(self, terms: Sequence[ProductTerm], arrays: Mapping[int, str]) -> None:
         """The task's other terms have been added to the `arrays` of the sums already."""
         code = self._code
         begun = {x.number for x in self._task.terms if x not in terms}
@@ -34,7 +34,7 @@ class GroupProducts:
         for array in arrays.values():
             code.line(f"settle({array});")
 
-    def _multiply(self, term: Term, sums: str, adds: str) -> None:
+    def _multiply(self, term: ProductTerm, sums: str, adds: str) -> None:
         code, squares = self._code, extent(self._columns.turn)
         right, is_turned = self._described(term, term.right, self._columns)
         form = [type_name(term.dtype), SQUARE * squares, int(is_turned)]
@@ -46,7 +46,7 @@ class GroupProducts:
         arguments = f"{sums} + {code.index(2 * squares * position(self._rows.turn))}, {left}, {right}, {adds}"
         code.line(f"shared_group_mma<{', '.join(map(str, form))}>({arguments});")
 
-    def _described(self, term: Term, factor: Load, side: Side) -> tuple[str, bool]:
+    def _described(self, term: ProductTerm, factor: Load, side: Side) -> tuple[str, bool]:
         """The descriptor of a group's part of a factor at this depth, and whether it is turned."""
         code, layout = self._code, self._schedule.layouts[factor.buffer]
 

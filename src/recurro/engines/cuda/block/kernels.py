@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from recurro.engines.cuda.block.masks import MaskedScalars
-from recurro.engines.cuda.block.products import ProductWriter, sum_at
+from recurro.engines.cuda.block.products import SquareProducts, sum_at
 from recurro.engines.cuda.block.schedule import BlockSchedule
 from recurro.engines.cuda.block.spread import BITS, LANE_BITS
 from recurro.engines.cuda.block.steps import PartialFold, most, most_points, padded_flat, rewritten
@@ -80,7 +80,7 @@ class MapWriter(TaskWriter):
     def _round(self) -> None:
         code, task = self._code, self._task
         with code.guarded(self._outer_guards):
-            self._map(ProductWriter(code, task, self._schedule, self._context).write() if task.terms else {})
+            self._map(SquareProducts(code, task, self._schedule, self._context).write() if task.terms else {})
 
     def _map(self, sums: Mapping[int, str]) -> None:
         code, stores = self._code, self._kernel.stores
@@ -109,7 +109,7 @@ class MapWriter(TaskWriter):
         return () if is_harmless and not any(isinstance(x, Check | Let) for x in scalars) else self._guards
 
 
-class FoldWriter(TaskWriter):
+class PartialFoldWriter(TaskWriter):
     @cached_property
     def _along(self) -> frozenset[Symbol]:
         """The bits, the turns and the rounds that move along the fold."""

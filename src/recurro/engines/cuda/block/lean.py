@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from recurro.engines.cuda.block.memory import words_of, working_words
-from recurro.engines.cuda.block.phases import Accesses
+from recurro.engines.cuda.block.phases import TouchedBuffers
 from recurro.engines.cuda.block.tasks import Barrier, Part, Task
 from recurro.lower.scalar import Buffer
 
@@ -40,7 +40,7 @@ def in_lean_phases(
     limit, progress, parts = max(lives.peak(_Progress(), left), room.shared), _Progress(), list[Part]()
     while left:
         # What a phase frees can be used again only after its barrier.
-        phase, freed, first = Accesses(), 0, left[0]
+        phase, freed, first = TouchedBuffers(), 0, left[0]
         for n in list(left):
             if not lives.is_ready(progress, n) or phase.race(tasks[n], private):
                 continue
@@ -61,12 +61,12 @@ class _Lives:
     def __init__(
         self, tasks: Sequence[Task], private: Mapping[Buffer, int], sizes: Mapping[Buffer, int], room: Room
     ) -> None:
-        words, users, earlier = words_of(private), dict.fromkeys(sizes, 0), list[Accesses]()
+        words, users, earlier = words_of(private), dict.fromkeys(sizes, 0), list[TouchedBuffers]()
         self._room, self._before = room, list[int]()
         for n, task in enumerate(tasks):
             users |= {x: users[x] | 1 << n for x in task.loads | task.stores if x in users}
             self._before.append(sum(1 << m for m, other in enumerate(earlier) if other.precede(task)))
-            earlier.append(Accesses())
+            earlier.append(TouchedBuffers())
             earlier[-1].add(task)
         buffers = {x: _Progress(users[x], 0 if x in words else sizes[x], words.get(x, 0)) for x in users}
         self._buffers = [[buffers[x] for x in task.loads | task.stores if x in users] for task in tasks]

@@ -53,7 +53,7 @@ def in_phases(
             result += [replace(first, parts=in_phases(first.parts, private, sizes, hurry)), Barrier()]
             readers.subtract(left.pop(0).loads)
             continue
-        done, passed = Accesses(), Accesses()
+        done, passed = TouchedBuffers(), TouchedBuffers()
         for part in list(left):
             growth = sum(sizes.get(x, 0) for x in part.stores)
             growth -= sum(sizes.get(x, 0) for x in part.loads if readers[x] == 1)
@@ -79,7 +79,7 @@ def phases_of(parts: Sequence[Part]) -> list[list[Part]]:
     return phases
 
 
-class Accesses:
+class TouchedBuffers:
     """The buffers that some parts load and store."""
 
     def __init__(self) -> None:

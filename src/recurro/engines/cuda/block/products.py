@@ -16,7 +16,7 @@ from recurro.engines.cuda.block.spread import (
     field,
 )
 from recurro.engines.cuda.block.steps import most, most_points, padded_flat
-from recurro.engines.cuda.block.tasks import Task, Term, first_of_square
+from recurro.engines.cuda.block.tasks import ProductTerm, Task, first_of_square
 from recurro.engines.cuda.block.writer import BlockWriter
 from recurro.engines.cuda.context import HALVES, CudaContext
 from recurro.engines.cuda.maps.runs import is_run
@@ -28,7 +28,7 @@ from recurro.lower.scalar import Load, extent, new_axis, position
 from recurro.lower.views import converted
 
 
-class ProductWriter:
+class SquareProducts:
     def __init__(self, code: BlockWriter, task: Task, schedule: BlockSchedule, context: CudaContext) -> None:
         assert task.spread.sides is not None
         self._code, self._task, self._schedule, self._context = code, task, schedule, context
@@ -48,10 +48,10 @@ class ProductWriter:
             GroupProducts(code, task, self._schedule).write(grouped, arrays)
         return arrays
 
-    def _is_on_chip(self, term: Term) -> bool:
+    def _is_on_chip(self, term: ProductTerm) -> bool:
         return not {term.left.buffer, term.right.buffer}.intersection(self._schedule.spilled)
 
-    def _by_threads(self, term: Term, sums: str) -> None:
+    def _by_threads(self, term: ProductTerm, sums: str) -> None:
         code, spread = self._code, self._task.spread
         factors = [
             converted(Load(x.buffer, substitute(x.offset, spread.places)), term.dtype)
@@ -61,7 +61,7 @@ class ProductWriter:
             left, right = map(self._scalars, factors)
             code.line(f"{sum_at(code, sums, spread.turns)} += quick::mul_({left}, {right});")
 
-    def _by_warps(self, term: Term, sums: str) -> None:
+    def _by_warps(self, term: ProductTerm, sums: str) -> None:
         code, (down, across) = self._code, self._task.spread.turns[:2]
         is_small = most_points((term.squares, down, across)) <= (64 if term.dtype in HALVES else 8)
         is_unrolled = term.left.buffer in self._schedule.registers or (is_small and self._is_on_chip(term))
@@ -73,7 +73,7 @@ class ProductWriter:
                 first = code.index(2 * padded_flat((down, across)))
                 code.line(f"multiply({sums} + {first}, {', '.join(factors)});")
 
-    def _squares(self, term: Term, factor: Load, side: Side) -> tuple[str, list[Symbol]]:
+    def _squares(self, term: ProductTerm, factor: Load, side: Side) -> tuple[str, list[Symbol]]:
         """Loads a warp's squares of a factor at this depth. Gives their array, and its turns."""
         code, is_left = self._code, side is self._rows
         is_batched = not is_left and not factor.symbols.isdisjoint(self._rows.batch)
@@ -89,7 +89,7 @@ class ProductWriter:
                 self._load_elements(term, factor, side, square)
         return squares, turns
 
-    def _load_matrices(self, term: Term, factor: Load, side: Side, square: str) -> bool:
+    def _load_matrices(self, term: ProductTerm, factor: Load, side: Side, square: str) -> bool:
         """Uses `ldmatrix` if it can. A right factor's quarters come as `mma` pairs them."""
         if term.dtype not in HALVES or factor.buffer not in self._schedule.addresses:
             return False
@@ -119,7 +119,7 @@ class ProductWriter:
         """A right factor has its place in the batch from the rows."""
         return Load(factor.buffer, substitute(factor.offset, {**self._rows.at(0, 0)[0], **places}))
 
-    def _load_elements(self, term: Term, factor: Load, side: Side, square: str) -> None:
+    def _load_elements(self, term: ProductTerm, factor: Load, side: Side, square: str) -> None:
         code, is_left = self._code, side is self._rows
         depth = SQUARE * position(term.squares) + IN_COLUMNS
         places, guards = side.at(IN_ROWS)

@@ -86,7 +86,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Spread:
+class TaskSpread:
     """A thread takes the points at which no guard is negative. Only the first `threads` take any.
 
     The `turns` are unrolled, within loops over the `rounds`. The last turn runs along neighbours.
@@ -101,7 +101,7 @@ class Spread:
     sides: tuple[Side, Side] | None = None
 
 
-def spread_of(kernel: Kernel, threads: int) -> Spread:
+def spread_of(kernel: Kernel, threads: int) -> TaskSpread:
     if isinstance(kernel, Recurrence):
         axes = moving(kernel.group, kernel.row, kernel.stages[0].unit)
         return _in_runs(coarsest_first(axes, kernel.stores[0].offset), 1, threads, held=1)
@@ -163,7 +163,7 @@ def _run_of(kernel: Map, threads: int) -> int:
     return run
 
 
-def _in_runs(axes: Sequence[Symbol], run: int, threads: int, held: int) -> Spread:
+def _in_runs(axes: Sequence[Symbol], run: int, threads: int, held: int) -> TaskSpread:
     count = most_points(axes) // run
     bits = min(max((count - 1).bit_length(), LANE_BITS), threads.bit_length() - 1)
     each, within = -(-count >> bits), new_axis("within", run)
@@ -171,12 +171,12 @@ def _in_runs(axes: Sequence[Symbol], run: int, threads: int, held: int) -> Sprea
     number = (_joined(outer, inner) * (1 << bits) + field(0, bits)) * run
     places = _unravelled(number + position(within), axes)
     guards = _guards([count * run - 1 - number], axes, places, within)
-    return Spread(places, guards, 1 << bits, moving(outer), (inner, within))
+    return TaskSpread(places, guards, 1 << bits, moving(outer), (inner, within))
 
 
 def _in_squares(
     batch: Sequence[Symbol], rows: Sequence[Symbol], columns: Sequence[Symbol], threads: int, held: int
-) -> Spread:
+) -> TaskSpread:
     down, across = most_points(batch) * -(-most_points(rows) // SQUARE), -(-most_points(columns) // SQUARE)
     warp_bits = threads.bit_length() - 1 - LANE_BITS
 
@@ -191,7 +191,7 @@ def _in_squares(
     sides = Side(tuple(rows), tuple(batch), top, below), Side(tuple(columns), (), left, beside)
     (places, guards), (more_places, more_guards) = sides[0].at(IN_ROWS), sides[1].at(IN_COLUMNS)
     places |= more_places
-    return Spread(
+    return TaskSpread(
         places,
         _guards(guards + more_guards, (*batch, *rows, *columns), places, PAIR),
         1 << LANE_BITS + tall + wide,

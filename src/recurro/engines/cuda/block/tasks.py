@@ -21,7 +21,7 @@ from recurro.engines.cuda.block.spread import (
     SIDE,
     SQUARE,
     Side,
-    Spread,
+    TaskSpread,
     field,
     spread_of,
 )
@@ -55,7 +55,7 @@ from recurro.lower.scalar import Buffer, Load, extent, new_axis, position
 Multiplier: TypeAlias = Literal["groups", "warps", "threads"]
 
 
-class Term(NamedTuple):
+class ProductTerm(NamedTuple):
     """A product that adds to the sum `number`. The left factor has the rows, and the right the columns."""
 
     number: int
@@ -76,8 +76,8 @@ class Task:
     """A kernel, whose offsets are those of the block's layouts. A contraction's products are in `terms`."""
 
     kernel: Kernel
-    spread: Spread
-    terms: tuple[Term, ...] = ()
+    spread: TaskSpread
+    terms: tuple[ProductTerm, ...] = ()
 
     @cached_property
     def loads(self) -> frozenset[Buffer]:
@@ -175,7 +175,9 @@ def _task(kernel: Kernel, outer: Collection[Buffer], threads: int, context: Cuda
             is_exact = dtype not in (*HALVES, DType.F32) or (
                 dtype is DType.F32 and context.precision == "fp32"
             )
-            term = Term(number, product.axes[0], left, right, dtype, "threads" if is_exact else "warps")
+            term = ProductTerm(
+                number, product.axes[0], left, right, dtype, "threads" if is_exact else "warps"
+            )
             is_own = left.buffer not in outer and right.buffer not in outer
             if context.target.capability == 90 and is_own and _suits_groups(term, spread):
                 term = term._replace(by="groups")
@@ -183,7 +185,7 @@ def _task(kernel: Kernel, outer: Collection[Buffer], threads: int, context: Cuda
     return Task(replace(kernel, products=()), spread, tuple(terms))
 
 
-def _suits_groups(term: Term, spread: Spread) -> bool:
+def _suits_groups(term: ProductTerm, spread: TaskSpread) -> bool:
     assert spread.sides is not None
     rows, columns = spread.sides
     warps = field(LANE_BITS, GROUP_BITS - LANE_BITS)
@@ -215,12 +217,12 @@ def _lies_in_panels(factor: Load, side: Side, depth: Symbol) -> bool:
     return False
 
 
-def _factor_turns(task: Task, term: Term) -> tuple[Symbol, ...]:
+def _factor_turns(task: Task, term: ProductTerm) -> tuple[Symbol, ...]:
     """The turns of a thread's part of a left factor. They are those of a warp that has whole rows."""
     return task.spread.turns[0], term.squares, SIDE, HALF, PAIR
 
 
-def first_of_square(task: Task, term: Term) -> Dim:
+def first_of_square(task: Task, term: ProductTerm) -> Dim:
     """Where the present square of a left factor begins, if that lies in registers."""
     return substitute(padded_flat(_factor_turns(task, term)), {SIDE: 0, HALF: 0, PAIR: 0})
 
@@ -257,7 +259,7 @@ class _Access(NamedTuple):
     turns: tuple[int, ...]
 
 
-def _access(offset: Dim, spread: Spread, turns: Sequence[Symbol]) -> _Access | None:
+def _access(offset: Dim, spread: TaskSpread, turns: Sequence[Symbol]) -> _Access | None:
     digits = {*BITS, *turns}
     if not symbols_of(offset := substitute(offset, spread.places)) <= digits:
         return None

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from recurro.engines.cuda.block.copies import CopyWriter
-from recurro.engines.cuda.block.kernels import FoldWriter, MapWriter, OrderedWriter, TaskWriter
+from recurro.engines.cuda.block.kernels import MapWriter, OrderedWriter, PartialFoldWriter, TaskWriter
 from recurro.engines.cuda.block.schedule import BlockSchedule
 from recurro.engines.cuda.block.steps import Copy, PartialFold, is_in_order
 from recurro.engines.cuda.block.tasks import Task
@@ -16,7 +16,7 @@ from recurro.lower.scalar import Buffer
 _Writer = TypeVar("_Writer", bound=TaskWriter)
 
 
-class BlockTeam:
+class TaskTeam:
     """Some neighbouring `threads`. Small tasks take them in turn, and so run side by side."""
 
     def __init__(
@@ -28,7 +28,7 @@ class BlockTeam:
 
     def writer(self, task: Task) -> TaskWriter:
         if isinstance(task.kernel, Copy | PartialFold):
-            return self.made(CopyWriter if isinstance(task.kernel, Copy) else FoldWriter, task)
+            return self.made(CopyWriter if isinstance(task.kernel, Copy) else PartialFoldWriter, task)
         return self.made(OrderedWriter if is_in_order(task.kernel) else MapWriter, task)
 
     def made(self, kind: type[_Writer], task: Task) -> _Writer:
