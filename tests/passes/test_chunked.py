@@ -5,8 +5,8 @@ import pytest
 from recurro.engines.reference import ReferenceEngine
 from recurro.ir.dtype import DType
 from recurro.ops import primitives as p
-from recurro.passes.chunked import splitting
-from recurro.passes.chunked.fitting import fit_to_gpu
+from recurro.passes.fit import splitting
+from recurro.passes.fit.fitting import fit_to_gpu
 from support.chunked import Training, widths
 from support.random_graphs import engine_for
 

@@ -26,9 +26,9 @@ from recurro.lower.translate.block import LoweringOptions
 from recurro.lower.verify import verify_program
 from recurro.ops.primitives import ChunkScan
 from recurro.ops.verify import verify
-from recurro.passes.chunked.fitting import fit_to_cpu, fit_to_gpu
 from recurro.passes.convolved import in_place_operands
 from recurro.passes.dead_code import remove_dead_code
+from recurro.passes.fit.fitting import fit_to_cpu, fit_to_gpu
 from recurro.passes.hoist.linear import ChunkTarget, ChunkVerdict, chunk_linear_scans
 from recurro.passes.ranges import narrow_ranges
 from recurro.passes.rules.combine import COMBINE

@@ -10,7 +10,7 @@ from recurro.ir.graph import IRGraph, Value
 from recurro.ops import primitives as p
 from recurro.ops.array import transpose
 from recurro.ops.builder import Tensor, broadcast_to, reshape
-from recurro.passes.chunked.axes import Axis, Cuts, axes_through, one_piece, piece_shape
+from recurro.passes.fit.axes import Axis, Cuts, axes_through, one_piece, piece_shape
 from recurro.passes.rules.rounding import likely_size
 
 #: Matrix units are filled by multiples of so many rows, and of so many columns.

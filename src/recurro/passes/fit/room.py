@@ -14,9 +14,9 @@ from recurro.ops import primitives as p
 from recurro.ops.builder import Tensor
 from recurro.ops.primitives.views import VIEWS
 from recurro.passes.chunk_values import ChunkValues, Storage, elements_of, work_of
-from recurro.passes.chunked.axes import Cuts, axes_through, one_piece
-from recurro.passes.chunked.splitting import pieces_of, split, ways_to_split
 from recurro.passes.cuts import smallest_cut
+from recurro.passes.fit.axes import Cuts, axes_through, one_piece
+from recurro.passes.fit.splitting import pieces_of, split, ways_to_split
 
 #: The share of the memory that a body's values may take by estimate.
 _USABLE = 0.95

@@ -10,13 +10,13 @@ from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
 from recurro.ops.builder import Tensor
 from recurro.passes.chunk_values import elements_of
-from recurro.passes.chunked.axes import Cuts
-from recurro.passes.chunked.fission import parted
-from recurro.passes.chunked.rebuilding import Replacement, with_chunk_scans
-from recurro.passes.chunked.room import in_pieces, in_stages
-from recurro.passes.chunked.splitting import pieces_of, split, ways_to_split
-from recurro.passes.chunked.turning import TURNING
 from recurro.passes.dead_code import remove_dead_code
+from recurro.passes.fit.axes import Cuts
+from recurro.passes.fit.fission import parted
+from recurro.passes.fit.rebuilding import Replacement, with_chunk_scans
+from recurro.passes.fit.room import in_pieces, in_stages
+from recurro.passes.fit.splitting import pieces_of, split, ways_to_split
+from recurro.passes.fit.turning import TURNING
 from recurro.passes.rules.driver import Rules, emit
 from recurro.passes.rules.rounding import cast_beneath, likely_size
 
