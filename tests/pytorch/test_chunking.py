@@ -154,6 +154,9 @@ def test_packed_rows_are_chunked_without_padding():
     assert layer._traces.program.key.startswith("packed") and layer.explain().recurrences[0].chunk
     expected = with_gradients(loop(cell, x, state, lengths, reverse=True), [x, state])
     assert_all_close(with_gradients((pad_packed_sequence(y)[0], last), [x, state]), expected)
+    x.data[3, 0] = torch.nan
+    y, _ = pad_packed_sequence(layer(pack_padded_sequence(x, lengths, enforce_sorted=False), state)[0])
+    torch.testing.assert_close(y, loop(cell, x, state, lengths, reverse=True)[0], equal_nan=True)
 
 
 @pytest.mark.gpu
@@ -165,3 +168,20 @@ def test_a_gpu_gives_the_outputs_and_the_gradients_of_the_loop(cell):
     own = tree_map(lambda y: y.detach().float().cuda().requires_grad_(), (x, state))
     got = with_gradients(Recurrent(cell, reverse=reverse)(*own, lengths), own)
     assert_all_close(got, with_gradients(loop(cell, x, state, lengths, (), reverse), (x, state)), 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("takes_logs", [False, True])
+@pytest.mark.parametrize("cell", [cells.gated_delta, cells.head_gate, cells.gla], ids=name_of)
+def test_a_gpu_takes_gates_of_zero_and_one_and_tiny_or_negative_ones(cell, takes_logs, dtype):
+    def step(x, state):
+        return cell(x | {name: x[name].exp() for name in "ag"} if takes_logs else x, state)
+
+    x, state = drawn(cell, steps=203, keys=40, values=24)
+    x |= {name: x[name].abs().log() for name in "ag"} if takes_logs else {}
+    own = tree_map(lambda y: y.detach().to("cuda", dtype).requires_grad_(), (x, state))
+    exact = tree_map(lambda y: y.detach().cpu().double().requires_grad_(), own)
+    got, expected = with_gradients(Recurrent(step)(*own), own), with_gradients(loop(step, *exact), exact)
+    errors = [float((a.to(b) - b).norm() / b.norm()) for a, b in zip(got, expected, strict=True) if b.any()]
+    assert all(error <= (1e-5 if dtype is torch.float32 else 7e-3) for error in errors), errors

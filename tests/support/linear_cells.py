@@ -283,6 +283,12 @@ def full_update(x, s):
     return read(x["q"], s), s
 
 
+@stopped_by("over several axes, such as its heads")
+def read_across_heads(x, s):
+    s = no_gate(x, s)[1]
+    return einsum("bhk,bhkv->bv", x["q"], s), s
+
+
 @stopped_by("moves the state's elements")
 @with_state("BHVV")
 def turned_at_each_step(x, s):

@@ -109,7 +109,7 @@ class _Parts:
         around = {x.value: self._tensor(x.value) for x in carry.leaves if x.value not in leaves}
         inner = {x: stacks[x] for x in leaves}
         final, yields = chunked(op, carry, size, initial[position], lengths, inner, around)
-        if self.target.device == "cpu" and not op.is_packed:
+        if self.target.device == "cpu":
             stepwise = partial(self._stepwise, position, results, stacks, rows)
             final, *yields = unless_spoiled(
                 [final, *yields], stepwise, has_gradients=self.target.has_gradients

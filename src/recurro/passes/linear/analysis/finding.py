@@ -27,6 +27,8 @@ from recurro.passes.linear.analysis.sorting import MOVED, Sorter
 from recurro.passes.linear.analysis.terms import Monomial, terms_of
 from recurro.passes.linear.analysis.uses import dependents, results_of
 
+_LINEAR = ("add", "sub", "neg", "mul", "div", "select")
+
 
 def linear_carry(op: p.Scan, body: IRGraph, position: int, around: Surroundings, rows: int) -> LinearCarry:
     """Describes one carry, or raises an `Obstacle`. Its first `rows` axes have lengths of their own."""
@@ -34,10 +36,11 @@ def linear_carry(op: p.Scan, body: IRGraph, position: int, around: Surroundings,
     dependent, later = dependents(body, op.carries, position)
     if not carry.dtype.is_float or not (following in dependent or following in later):
         raise Obstacle("no state of floats depends on its own past")
+    _require_linear_ops(body, following, dependent)
     by_row = fresh(carry.shape[:rows])
     labels = by_row + fresh(carry.shape[rows:])
     step = Reader(carry, dependent, later, around).formula(following, labels)
-    # Most cells end here. Without an outer product or feedback, no two elements of the state are related.
+    # Without an outer product or feedback, no two elements of the state are related.
     is_related = any(
         x.summed or (not x.state and is_spread(product_of(x.factors, carry.dtype))) for x in terms_of(step)
     )
@@ -79,6 +82,17 @@ def linear_carry(op: p.Scan, body: IRGraph, position: int, around: Surroundings,
     )
     _check_leaves(found, body)
     return found
+
+
+def _require_linear_ops(body: IRGraph, following: Value, dependent: Collection[Value]) -> None:
+    """Most cells end here, before any formula is made."""
+    for node in body.nodes_for([following]):
+        if (
+            node.op == p.Pointwise.name
+            and node.outputs[0] in dependent
+            and (name := node.attributes["function"]) not in _LINEAR
+        ):
+            raise Obstacle(f"it is not linear: the state passes through {name}")
 
 
 def _align_states(formulas: Sequence[Formula], labels: Labels) -> None:

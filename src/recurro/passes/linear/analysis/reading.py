@@ -98,7 +98,7 @@ class Reader:
                 raise Obstacle(f"the state is {_VERBS.get(node.op, f'changed by a {node.op}')}")
             return found
         if value in self._later:
-            raise Obstacle("it is not linear: the state comes back through another state")
+            raise Obstacle("the state comes back through another state")
         if value in around.sequences:
             return self.formula(around.sequences[value], (*atoms([around.time]), *labels))
         if value in around.invariants:

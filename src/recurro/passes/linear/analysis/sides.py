@@ -49,10 +49,10 @@ def sides_of(
     while values[1:] and not _fits(values):
         values = values[1:]
     values = summed[1] if summed[1:] else values
-    if not values or not set(values) <= set(free) or summed[2:] or not set(keys).isdisjoint(rows):
-        raise Obstacle(_why_no_matrix(labels, keys, gates, added))
     if not (_fits(keys) and _fits(values)):
         raise Obstacle(f"a side of the state is not a fixed size of at most {MAX_CHANNELS:,}")
+    if not values or not set(values) <= set(free) or summed[2:] or not set(keys).isdisjoint(rows):
+        raise Obstacle(_why_no_matrix(labels, keys, gates, added))
     return keys, values
 
 
@@ -61,9 +61,9 @@ def _why_no_matrix(labels: Labels, keys: Labels, gates: Sequence[Monomial], adde
     if any(x.meets(keys) for x in _factors(fed)):
         return FULL_MATRIX
     others = tuple(x for x in labels if x not in keys)[-1:]
-    return (
-        EACH_ELEMENT if any(x.meets(keys) and x.meets(others) for x in _factors(gates)) else NO_OUTER_PRODUCT
-    )
+    if any(x.meets(keys) and x.meets(others) for x in _factors(gates)):
+        return EACH_ELEMENT
+    return "a product sums the state over several axes, such as its heads" if keys[1:] else NO_OUTER_PRODUCT
 
 
 def _factors(terms: Sequence[Monomial]) -> list[Formula]:

@@ -20,7 +20,8 @@ from recurro.passes.linear.analysis.expressions import (
 )
 from recurro.passes.linear.analysis.labels import Label, Labels, atoms
 
-MAX_TERMS = 256
+#: Each delta rule that follows another doubles the terms. With more, chunks compile slowly and gain nothing.
+MAX_TERMS = 48
 _SUMS = (p.Pointwise("add"), p.Pointwise("sub"))
 
 
