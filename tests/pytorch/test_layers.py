@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -204,6 +205,24 @@ def test_weights_that_are_swapped_or_freed_are_refused():
 
 
 @pytest.mark.skipif(not THREADS.is_dir(), reason="it counts threads as Linux lists them")
+def test_the_threads_that_a_layer_is_the_first_to_start_keep_their_denormals():
+    (layer, _), x = pair("GRU", 64, 128), torch.randn(30, 16, 64)
+    before, tiny = torch.get_num_threads(), torch.full([1 << 18], 1e-40)
+
+    def doubled():
+        """OpenMP starts new workers for each thread that calls it."""
+        torch.set_num_threads(2)
+        with torch.no_grad():
+            layer(x)
+        return tiny * 2
+
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(doubled).result().view(torch.int32).all()
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_a_large_layer_runs_on_torchs_threads_and_leaves_them_their_denormals():
     (ours, theirs), x = pair("GRU", 64, 128), torch.randn(30, 16, 64)
     before, tiny = torch.get_num_threads(), torch.full([1 << 18], 1e-40)

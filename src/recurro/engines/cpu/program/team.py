@@ -75,7 +75,7 @@ def _spread(code: Writer) -> Writer:
     threads, posted, excused = code.either(
         openmp.equals(code.constant(0, None)),
         lambda: _on_workers(context, task, wanted, cycles, meets, start),
-        lambda: _on_openmp(openmp, task, wanted, cycles),
+        lambda: _on_openmp(openmp, task, wanted, cycles, context.load("mode")),
     )
     end = clock(code)
     team.store(last_used=end)
@@ -119,10 +119,13 @@ def _on_workers(
     return [threads, posted, code.select(threads > running + 1, _WAKING, 0)]
 
 
-def _on_openmp(openmp: LlvmValue, task: _Task, wanted: LlvmValue, cycles: LlvmValue) -> list[LlvmValue]:
+def _on_openmp(
+    openmp: LlvmValue, task: _Task, wanted: LlvmValue, cycles: LlvmValue, callers_mode: LlvmValue
+) -> list[LlvmValue]:
     """Runs a task on OpenMP's threads, and gives what `_on_workers` does.
 
-    The region has its usual size, since libgomp ends the threads that one leaves out.
+    The region has its usual size, since libgomp ends the threads that one leaves out. It starts in the
+    caller's floating-point mode, which any new threads inherit and keep.
     """
     code = openmp.code
     wanted = code.select(cycles < code.target.costs.cycles_per_region, 1, wanted)
@@ -137,7 +140,10 @@ def _on_openmp(openmp: LlvmValue, task: _Task, wanted: LlvmValue, cycles: LlvmVa
 
     def together() -> list[LlvmValue]:
         parallel, usual = Record(OpenMP, openmp).fixed("parallel"), code.constant(0, DType.I32)
+        mode = float_mode(code)
+        set_float_mode(code, callers_mode)
         code.call_void(parallel, code.address_of("take_part"), region.pointer, usual, usual)
+        set_float_mode(code, mode)
         return [region.load("threads")]
 
     return [*code.either(wanted > 1, together, alone), posted, code.constant(_WAKING)]
