@@ -73,6 +73,7 @@ def test_ddddocr_reads_the_same_text(before_and_after):
     assert after == before == "k7w3"
 
 
+@pytest.mark.slow
 def test_rapidocr_finds_and_reads_the_same_text(before_and_after):
     rapidocr = pytest.importorskip("rapidocr_onnxruntime")
     picture = picture_of("Recurrent", (224, 64))

@@ -37,6 +37,7 @@ def test_silero_decides_alike_on_clean_speech_after_hearing_only_noisy_speech(sh
     assert np.mean(tasks.speech(model, samples) == tasks.speech(path, samples)) >= 0.99
 
 
+@pytest.mark.slow
 def test_dtln_denoises_as_well(shared):
     folder = shared / "models"
     paths = [folder / f"dtln-{n}/model.onnx" for n in (1, 2)]

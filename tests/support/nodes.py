@@ -1,5 +1,6 @@
 """Models of one node, as rows of a table, checked against ONNX Runtime or a function on arrays."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -101,6 +102,12 @@ class Case:
                 results = self.oracle(*(feeds.get(f"x{n}", x) for n, x in enumerate(self.operands)))
             results = results if isinstance(results, tuple) else [results]
         return {f"y{n}": np.asarray(y) for n, y in enumerate(results)}
+
+    def against_the_reference_engine(self):
+        """For an op that older releases of ONNX Runtime lack. Another test checks that engine against it."""
+        case = copy.copy(self)
+        case.expected = lambda feeds: recurro.compile(self.model(), device="reference").run(feeds)
+        return case
 
     def run(self, device):
         return recurro.compile(self.model(), device=device, fallback=False).run(self.feeds(SIZES[0]))

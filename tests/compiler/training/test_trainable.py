@@ -161,6 +161,7 @@ def test_a_layers_weights_stay_out_of_the_cache(restart, cache):
     assert not any(np.float32(0.1234).tobytes() in data for data in files)
 
 
+@pytest.mark.slow
 def test_a_second_process_of_torch_compiles_nothing_until_its_cell_changes(cache):
     def train(scale, seed):
         settings = os.environ | {"RECURRO_DEBUG": "1", "PYTHONHASHSEED": seed}
@@ -173,6 +174,7 @@ def test_a_second_process_of_torch_compiles_nothing_until_its_cell_changes(cache
     assert (changed != first, compiled) == (True, 2)
 
 
+@pytest.mark.slow
 def test_a_child_that_is_forked_while_a_torch_layer_builds_its_backward_pass_can_train():
     subprocess.run([sys.executable, "-c", FORKING], check=True)
 

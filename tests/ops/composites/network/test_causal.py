@@ -115,8 +115,8 @@ def test_a_causal_convolution_gives_what_its_makers_give(case):
 
 
 @cases(onnx_conv(4, activation="silu"), ragged(3, activation="silu"))
-def test_a_causal_convolution_runs_on_every_engine(case, device):
-    case.check(device)
+def test_a_causal_convolution_runs_on_every_engine(case, native_device):
+    case.against_the_reference_engine().check(native_device)
 
 
 def conv(*operands, op="CausalConvWithState", **attributes):

@@ -132,8 +132,8 @@ def test_the_forms_of_onnx_runtime_give_what_it_gives(case):
 
 
 @cases(ONNX[4], attention("delta", steps=0), delta_net(19, offsets=[0, 18, 18, 19], packed=True))
-def test_linear_attention_runs_on_every_engine(case, device):
-    case.check(device)
+def test_linear_attention_runs_on_every_engine(case, native_device):
+    case.against_the_reference_engine().check(native_device)
 
 
 def changed(case, position=0, operand=..., **attributes):
