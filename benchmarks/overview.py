@@ -38,6 +38,7 @@ BARS = {
     "GPU: LSTM and GRU layers, fp16": ("gpu-layers", "fp16 layers"),
     "GPU: training them, 16 bits": ("gpu-training", "LSTM and GRU, fp16 and bf16"),
     "GPU: training a cell of your own": ("gpu-training", "custom cells, bf16"),
+    "GPU: linear recurrences, from one step": ("gpu-linear", "linear recurrences, bf16"),
 }
 
 
