@@ -87,12 +87,12 @@ def _cycles(graph: IRGraph) -> tuple[float, float]:
     waiting = working = 0.0
     for node in graph.nodes:
         for region in node.regions:
-            steps, (waits, works) = _likely(node.attributes.get("steps", 1)), _cycles(region)
+            steps, (waits, works) = rough_size(node.attributes.get("steps", 1)), _cycles(region)
             waiting, working = waiting + steps * waits, working + steps * works
         if node.op in (p.Matmul.name, p.Conv.name):
             result, weights = node.outputs[0], node.operands[1]
             depth = weights.shape[-2] if node.op == p.Matmul.name else product(weights.shape[1:])
-            own = _likely(product(result.shape) * depth) / _PRODUCTS_PER_CYCLE
+            own = rough_size(product(result.shape) * depth) / _PRODUCTS_PER_CYCLE
             size = max(map(_weight_bytes, node.operands))
             waiting, working = waiting + max(size / _BYTES_PER_CYCLE - own, 0), working + own
         elif node.op not in _VIEWS and not node.regions:
@@ -108,8 +108,9 @@ def _weight_bytes(value: Value) -> int:
 
 
 def _bytes(value: Value) -> int:
-    return value.dtype.itemsize * _likely(product(value.shape))
+    return value.dtype.itemsize * rough_size(product(value.shape))
 
 
-def _likely(size: Dim) -> int:
+def rough_size(size: Dim) -> int:
+    """A number for comparing sizes, whatever their symbols turn out to be."""
     return evaluate(size, dict.fromkeys(symbols_of(size), _LIKELY_SIZE))

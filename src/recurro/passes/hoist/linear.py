@@ -18,12 +18,12 @@ from recurro.ops.array import flip
 from recurro.ops.builder import Builder, Tensor
 from recurro.ops.folding import known_value
 from recurro.passes.batch import inline
+from recurro.passes.chunking import rough_size
 from recurro.passes.hoist.fission import fission
 from recurro.passes.linear.analysis.expressions import Obstacle
 from recurro.passes.linear.choice import ChosenCarry, chosen_carry, inner_leaves
 from recurro.passes.linear.chunk.scan import chunked
 from recurro.passes.linear.rows import RowPlaces
-from recurro.passes.linear.sizes import likely_size
 from recurro.passes.linear.stepwise import unless_short, unless_spoiled
 from recurro.passes.rules.driver import Rules
 
@@ -202,9 +202,7 @@ def _as_it_is(op: p.Scan, body: IRGraph, operands: Sequence[Tensor]) -> list[Ten
 def _unchunked(op: p.Scan, body: IRGraph, operands: Sequence[Tensor]) -> list[Tensor]:
     """What is off the cycles is done for all steps at once. But lengths are left to a scan, which masks."""
     builder, (carries, sequences, invariants, _) = operands[0].builder, op.split(operands)
-    sizes = [
-        likely_size(product(x.shape), builder.guards) for x in (*body.inputs, *body.outputs[op.carries :])
-    ]
+    sizes = [rough_size(product(x.shape)) for x in (*body.inputs, *body.outputs[op.carries :])]
     is_large = max(sizes[: op.carries], default=0) > _LARGE_STATE * max(sizes[op.carries :])
     if is_large or (op.masked and (op.carries or not op.is_packed)):
         return _as_it_is(op, body, operands)

@@ -9,13 +9,14 @@ from recurro.ir.graph import IRGraph, TensorType, Value
 from recurro.ir.guards import Guards
 from recurro.ops import primitives as p
 from recurro.ops.folding import known_value
+from recurro.passes.chunking import rough_size
 from recurro.passes.linear.analysis.expressions import Obstacle
 from recurro.passes.linear.analysis.finding import linear_carry
 from recurro.passes.linear.analysis.form import LinearCarry
 from recurro.passes.linear.analysis.labels import Label
 from recurro.passes.linear.analysis.reading import Surroundings
 from recurro.passes.linear.rows import RowPlaces
-from recurro.passes.linear.sizes import chunk_size, likely_size
+from recurro.passes.linear.sizes import chunk_size
 
 
 class ChosenCarry(NamedTuple):
@@ -68,7 +69,7 @@ def chosen_carry(
                 raise Obstacle("it may have no steps, or no rows")
             return ChosenCarry(position, carry, size, places)
         except Obstacle as obstacle:
-            obstacles.setdefault(likely_size(product(value.shape), guards), str(obstacle))
+            obstacles.setdefault(rough_size(product(value.shape)), str(obstacle))
     raise Obstacle(obstacles[max(obstacles)] if obstacles else "it has no state")
 
 

@@ -1,6 +1,6 @@
 """Chooses whether a linear matrix state is worth chunking on a device, and how many steps a chunk has."""
 
-from recurro.ir.dims import Dim, bounds, evaluate, symbols_of
+from recurro.ir.dims import Dim, bounds
 from recurro.ir.dtype import DType
 from recurro.ir.guards import Guards
 from recurro.passes.linear.analysis.expressions import Obstacle
@@ -10,8 +10,6 @@ from recurro.passes.linear.chunk.body import product_dtype
 
 #: With fewer steps, or fewer channels on a side, it is quicker to read and write the state at each step.
 LEAST_STEPS, LEAST_CHANNELS = 16, 4
-#: What a size that only the data sets is taken for.
-_LIKELY_SIZE = 64
 
 
 def chunk_size(carry: LinearCarry, steps: Dim, device: str, guards: Guards) -> int:
@@ -35,7 +33,3 @@ def _gpu_size(carry: LinearCarry) -> int:
     """
     has_channel_gates = any(x and carry.own_labels(x) for x in (carry.key_gate, carry.value_gate))
     return 32 if has_channel_gates or product_dtype(carry, DType.F32) is not DType.BF16 else 64
-
-
-def likely_size(size: Dim, guards: Guards) -> int:
-    return evaluate(size, {x: guards.hints.get(x, _LIKELY_SIZE) for x in symbols_of(size)})

@@ -10,7 +10,7 @@ from recurro.engines.cuda.block.masks import MaskBit
 from recurro.engines.cuda.block.phases import copies_among, phases_of
 from recurro.engines.cuda.block.schedule import BlockSchedule
 from recurro.engines.cuda.block.spread import COPYING_THREADS
-from recurro.engines.cuda.block.steps import accesses_of, most
+from recurro.engines.cuda.block.steps import most
 from recurro.engines.cuda.block.tasks import Part, Passes, Task, tasks_in
 from recurro.engines.cuda.block.teams import TaskTeam
 from recurro.engines.cuda.block.writer import BlockWriter
@@ -19,7 +19,7 @@ from recurro.engines.cuda.jobs import Generated
 from recurro.engines.cuda.writer import type_name
 from recurro.ir.dims import Dim, Symbol, minimum
 from recurro.ir.dtype import DType
-from recurro.lower.kernels import Loop
+from recurro.lower.kernels import Loop, accesses_of
 from recurro.lower.offsets import calls_on
 from recurro.lower.scalar import Buffer, extent, walk
 from recurro.runtime.cuda.commands import Geometry

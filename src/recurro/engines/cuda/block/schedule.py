@@ -18,7 +18,6 @@ from recurro.engines.cuda.block.steps import (
     in_one_stage,
     in_rows,
     is_chunk_loop,
-    kernels_in,
     loads_in,
     most_points,
 )
@@ -28,7 +27,7 @@ from recurro.engines.cuda.block.transfers import with_copies
 from recurro.engines.cuda.block.vectors import with_inlined_vectors
 from recurro.engines.cuda.context import HALVES, CudaContext
 from recurro.ir.dims import bounds
-from recurro.lower.kernels import Contraction, Kernel, Map, Recurrence, Step
+from recurro.lower.kernels import Contraction, Kernel, Map, Recurrence, Step, all_kernels
 from recurro.lower.scalar import Buffer, Load
 
 _REGISTERS, _THREAD_REGISTERS = 1 << 16, 255
@@ -119,7 +118,7 @@ def threads_for(steps: Sequence[Step], has_loop: bool) -> list[tuple[int, int]]:
 
     One group of warps has the least overhead, and may keep left factors in registers.
     """
-    products = [x for x in kernels_in(steps) if isinstance(x, Contraction)]
+    products = [x for x in all_kernels(steps) if isinstance(x, Contraction)]
     factors = (x for kernel in products for product in kernel.products for x in loads_in(product.scalars))
     is_light = all(x.buffer.dtype in HALVES for x in factors) or not has_loop
     is_small = all(most_points((*x.batch, *x.rows, x.unit)) <= 32 * _FEW_THREADS for x in products)

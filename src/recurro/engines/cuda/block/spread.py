@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from recurro.engines.cuda.block.steps import (
     LEAST_SIDE,
     Copy,
-    accesses_of,
     coarsest_first,
     is_in_order,
     most,
@@ -33,7 +32,7 @@ from recurro.ir.dims import (
     terms_of,
     total,
 )
-from recurro.lower.kernels import Contraction, Kernel, Map, Recurrence, sums_of
+from recurro.lower.kernels import Contraction, Kernel, Map, Recurrence, accesses_of, sums_of
 from recurro.lower.offsets import is_multiple, points, unravel
 from recurro.lower.scalar import extent, moving, new_axis, position
 

@@ -16,7 +16,6 @@ from recurro.lower.kernels import (
     Step,
     Store,
     Write,
-    all_steps,
     rebuilt,
 )
 from recurro.lower.offsets import is_multiple, ravel, step_along
@@ -103,16 +102,8 @@ def loads_in(scalars: Iterable[Scalar]) -> list[Load]:
     return [x for x in walk(scalars) if isinstance(x, Load)]
 
 
-def accesses_of(kernel: Kernel) -> list[Load | Store]:
-    return [*kernel.stores, *loads_in(kernel.scalars)]
-
-
 def is_chunk_loop(step: Step) -> bool:
     return isinstance(step, Loop) and step.kind == "chunks"
-
-
-def kernels_in(steps: Iterable[Step]) -> list[Kernel]:
-    return [step for step in all_steps(steps) if not isinstance(step, Loop | Branch)]
 
 
 def expanded(steps: Iterable[Step], change: Callable[[Kernel], Iterable[Step]]) -> Iterator[Step]:
@@ -134,7 +125,8 @@ def in_rows(kernel: Map) -> Map:
     if not kernel.axes or kernel.ordered:
         return kernel
     *others, last = kernel.axes
-    for width in (most(x.buffer.width) for x in accesses_of(kernel) if stride_of(x.offset, last) == 1):
+    stores_first: list[Load | Store] = [*kernel.stores, *loads_in(kernel.scalars)]
+    for width in (most(x.buffer.width) for x in stores_first if stride_of(x.offset, last) == 1):
         if LEAST_SIDE <= width < most(extent(last)) and is_multiple(extent(last), width):
             row, column = new_axis(f"{last.name}r", extent(last) // width), new_axis(f"{last.name}c", width)
             return moved(kernel, (*others, row, column), {last: position(row) * width + column.dim})

@@ -7,7 +7,6 @@ from dataclasses import replace
 from recurro.engines.cuda.block.steps import (
     coarsest_first,
     expanded,
-    kernels_in,
     most,
     most_points,
     rewritten,
@@ -15,7 +14,7 @@ from recurro.engines.cuda.block.steps import (
 )
 from recurro.engines.cuda.packing import zero
 from recurro.ir.dims import Symbol, power_of_two, substitute
-from recurro.lower.kernels import Contraction, Kernel, Map, Product, Step, Store, stored, sums_of
+from recurro.lower.kernels import Contraction, Kernel, Map, Product, Step, Store, all_kernels, stored, sums_of
 from recurro.lower.offsets import dense_order, locate
 from recurro.lower.scalar import Apply, Buffer, Load, Rewriter, Scalar, Sum, extent, moving, new_axis
 
@@ -25,7 +24,7 @@ _LEAST_DEPTH = 16
 
 
 def with_streamed_inputs(steps: Sequence[Step], outer: Collection[Buffer]) -> list[Step]:
-    writers = Counter(buffer for kernel in kernels_in(steps) for buffer in stored(kernel))
+    writers = Counter(buffer for kernel in all_kernels(steps) for buffer in stored(kernel))
     copies: dict[Buffer, tuple[Load, Sequence[Symbol]]] = {}
 
     def source(x: Scalar) -> Scalar:

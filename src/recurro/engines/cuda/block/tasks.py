@@ -28,9 +28,7 @@ from recurro.engines.cuda.block.spread import (
 from recurro.engines.cuda.block.steps import (
     Copy,
     PartialFold,
-    accesses_of,
     is_in_order,
-    kernels_in,
     most,
     padded_flat,
 )
@@ -43,6 +41,8 @@ from recurro.lower.kernels import (
     Loop,
     Step,
     Store,
+    accesses_of,
+    all_kernels,
     loaded,
     relocated,
     stored,
@@ -136,7 +136,7 @@ def as_tasks(
     steps: Sequence[Step], outer: Collection[Buffer], threads: int, context: CudaContext
 ) -> tuple[list[Part], dict[Buffer, MatrixLayout]]:
     """Also gives the layout of each buffer but the `outer` ones, which are in global memory."""
-    tasks = {kernel: _task(kernel, outer, threads, context) for kernel in kernels_in(steps)}
+    tasks = {kernel: _task(kernel, outer, threads, context) for kernel in all_kernels(steps)}
     own = (buffer for kernel in tasks for buffer in stored(kernel) if buffer not in outer)
     layouts = {buffer: MatrixLayout.of(buffer) for buffer in own}
 

@@ -9,7 +9,6 @@ from recurro.engines.cuda.block.steps import (
     coarsest_first,
     in_rows,
     is_chunk_loop,
-    kernels_in,
     most_points,
     rewritten,
     tile_for,
@@ -26,6 +25,7 @@ from recurro.lower.kernels import (
     Recurrence,
     Step,
     Store,
+    all_kernels,
     all_steps,
     relocated,
     stored,
@@ -56,7 +56,7 @@ def with_copies(steps: Sequence[Step], outer: Collection[Buffer], threads: int) 
 class _Transfers:
     def __init__(self, steps: Sequence[Step], outer: Collection[Buffer], threads: int) -> None:
         self._outer, self._threads = outer, threads
-        self._writes = [buffer for kernel in kernels_in(steps) for buffer in stored(kernel)]
+        self._writes = [buffer for kernel in all_kernels(steps) for buffer in stored(kernel)]
         self._counters = {x.counter for x in all_steps(steps) if isinstance(x, Loop) and not is_chunk_loop(x)}
         #: The tile that each copy so far fills, by its plain form.
         self._tiles: dict[tuple[object, ...], Buffer] = {}
