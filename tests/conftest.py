@@ -5,6 +5,7 @@ import gc
 import os
 import shutil
 import sys
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,6 +27,18 @@ def gpu_is_present():
 
 def pytest_collection():
     gc.disable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Counts the cases of each device apart, so that every device keeps some."""
+    seen = Counter()
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            devices = [x for name, x in item.callspec.params.items() if name.endswith(("device", "gpu"))]
+            seen[key := (item.path, item.originalname, *devices)] += 1
+            if seen[key] % 3 != 1:
+                item.add_marker("slow")
 
 
 def pytest_collection_finish():

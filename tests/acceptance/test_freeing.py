@@ -120,6 +120,7 @@ def train_a_layer(device):
         train_a_layer,
     ],
 )
+@pytest.mark.sampled
 def test_nothing_is_left_for_the_collector(use, any_device):
     assert not cyclic_garbage(lambda: use(any_device))
 
@@ -146,6 +147,7 @@ def test_the_disk_cache_and_plans_leave_nothing_for_the_collector(cache, tmp_pat
 
 
 @pytest.mark.parametrize("name", ["silero-vad", "dtln-1", "fastenhancer-t"])
+@pytest.mark.sampled
 def test_a_real_model_leaves_nothing_for_the_collector(name, shared, any_device):
     folder = shared / "models" / name
     feeds = dict(np.load(folder / "inputs.npz"))

@@ -71,6 +71,7 @@ def run_object(request, tmp_path, capfd):
 
 
 @pytest.mark.parametrize("seed", range(100, 108))
+@pytest.mark.sampled
 def test_a_random_layer_agrees_with_the_oracle(run_object, seed, tmp_path):
     layer = random_layer(seed)
     feeds = layer.feeds(steps=(3, 30)[seed % 2], batch=(1, 2, 5, 13)[seed // 2 % 4])
@@ -80,6 +81,7 @@ def test_a_random_layer_agrees_with_the_oracle(run_object, seed, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["deepfilternet3-erb-dec", "fastenhancer-b"])
+@pytest.mark.sampled
 def test_a_real_model_gives_what_it_gives_on_this_machine(run_object, shared, name, warm_cache):
     path, feeds = (find(shared / "models", {"name": name}) for find in (model_path, model_feeds))
     want = recurro.compile(path).run(feeds)

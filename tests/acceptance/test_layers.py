@@ -35,6 +35,7 @@ def test_the_random_layers_cover_every_attribute_and_activation():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sampled
 def test_a_random_layer_agrees_with_the_oracle(seed, device):
     assert_layer_is_right(random_layer(seed), device, random_sizes(seed))
 

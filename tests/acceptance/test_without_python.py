@@ -33,6 +33,7 @@ def emit(*arguments):
 
 
 @pytest.mark.parametrize(("name", "target"), [*((x, None) for x in STREAM_MODELS), ("silero-vad", "aarch64")])
+@pytest.mark.sampled
 def test_a_stream_model_matches_python_over_a_hundred_frames(shared, tmp_path, name, target):
     manifest = json.loads((shared / "models/manifest.json").read_text())
     (entry,) = (entry for entry in manifest if entry["name"] == name)

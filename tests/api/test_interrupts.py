@@ -46,6 +46,7 @@ STREAM_CALLS = {
 @pytest.mark.parametrize(
     ("kind", "call"), [*(("whole", call) for call in STREAM_CALLS), ("split", "push_many")]
 )
+@pytest.mark.sampled
 def test_an_interrupted_stream_is_as_it_was(models, kind, call, before, monkeypatch):
     monkeypatch.setattr("recurro.api.streaming.frames._PIECE_BYTES", 4)
     held, frames = SimpleNamespace(), frames_after(before, 2)
@@ -74,6 +75,7 @@ POOL_CALLS = {
 
 @pytest.mark.parametrize("before", [0, 1], ids=["new", "running"])
 @pytest.mark.parametrize(("kind", "call"), [*(("whole", call) for call in POOL_CALLS), ("split", "push")])
+@pytest.mark.sampled
 def test_an_interrupted_pool_is_as_it_was_and_serves_other_threads(models, kind, call, before):
     held, frames = SimpleNamespace(), frames_after(before, 1).repeat(2, 0)
 

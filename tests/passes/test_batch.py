@@ -71,6 +71,7 @@ def test_each_member_of_a_random_graph_gets_its_own_result(seeds):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.sampled
 def test_the_engines_compile_a_batched_random_graph(seed, native_device):
     draft = RandomGraph(seed)
     check_batched(draft, draft.outputs, engine_for(native_device), count=(1, 3, 10)[seed // 3 % 3])

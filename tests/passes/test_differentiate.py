@@ -24,6 +24,7 @@ def test_a_random_graphs_gradients_are_its_slopes(seeds):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.sampled
 def test_the_engines_compile_both_passes_of_a_random_graph(seed, native_device):
     draft = RandomGraph(seed)
     problem = Problem(draft, draft.outputs)

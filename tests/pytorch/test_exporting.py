@@ -52,6 +52,7 @@ class Tagger(nn.Module):
 
 
 @pytest.mark.parametrize("name", CELLS)
+@pytest.mark.sampled
 def test_a_trained_example_cell_agrees_in_onnx_runtime_in_a_stream_and_in_c(name, path):
     layer, x = Recurrent(CELLS[name](3, 8)), torch.randn(12, 2, 3)
     optimiser, losses = torch.optim.Adam(layer.parameters(), 0.03), []

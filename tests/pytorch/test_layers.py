@@ -33,6 +33,7 @@ def results(layer, call, inputs):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled
 def test_results_and_gradients_are_torchs_over_a_sweep_of_the_options(seed, native_device):
     rng, kind, form = random.Random(seed), KINDS[seed % 3], ["batch", "packed", "single", "packed"][seed // 3]
     torch.manual_seed(seed)

@@ -18,6 +18,7 @@ from support.stress import campaign, mutants
         (mutants.text_trial, 100),
     ],
 )
+@pytest.mark.sampled
 def test_a_mutant_runs_or_is_refused(trial, count):
     found = dict(campaign.outcomes(trial, range(count)))
     assert not {seed: outcome for seed, outcome in found.items() if outcome.startswith("FAULT")}

@@ -39,11 +39,13 @@ def check(device, seed):
 
 
 @pytest.mark.parametrize("seed", range(48))
+@pytest.mark.sampled
 def test_every_gradient_is_autograds_on_the_reference_engine(seed):
     check("reference", seed)
 
 
 @pytest.mark.parametrize("seed", range(100, 116))
+@pytest.mark.sampled
 def test_every_gradient_is_autograds_in_generated_code(native_device, seed):
     check(native_device, seed)
 

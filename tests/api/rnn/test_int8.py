@@ -96,6 +96,7 @@ def test_each_configuration_follows_the_equations(device, cell, form):
     ],
     ids=["stacked", "projected", "classic"],
 )
+@pytest.mark.sampled
 def test_other_options_follow_them_too(any_device, options):
     check(layer(**options, device=any_device))
 

@@ -412,6 +412,7 @@ def test_the_first_of_equal_elements_gets_the_gradient_of_a_pool():
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled
 def test_onnx_runtime_computes_the_same_from_the_export(name, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     from recurro.torch import export

@@ -40,6 +40,7 @@ MODELS = {
 
 @pytest.mark.parametrize(("size", "threads"), [(128, 1), (150, 2)])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled
 def test_seven_shapes_get_right_answers_from_one_copy(name, size, threads):
     proto = MODELS[name](size)
     model, oracle = recurro.compile(proto, threads=threads), recurro.compile(proto, device="reference")

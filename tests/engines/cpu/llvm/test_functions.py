@@ -168,6 +168,7 @@ def test_conversions_agree_with_numpy_where_the_value_fits(dtype):
 
 
 @pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.sampled
 def test_no_target_needs_a_library(name):
     cases = [(all_functions, DType.F32, 37), (all_functions, DType.F64, 3), (all_functions, DType.U64, 5)]
     cases += [

@@ -70,6 +70,7 @@ def case_name(value):
 
 
 @pytest.mark.parametrize(("layer", "wanted"), CASES, ids=case_name)
+@pytest.mark.sampled
 def test_a_forced_schedule_is_right(layer, wanted, gpu, monkeypatch):
     force(monkeypatch, **wanted)
     check(layer, steps=11 if wanted.get("exchange") == "grid" else 5)
