@@ -21,7 +21,7 @@ SPEECH := <speak><break time="1s"/>Hello. This voice was made by a speech synthe
 	The detector that hears it runs on code that was generated a moment ago.<break time="1s"/>\
 	Goodbye for now.<break time="1s"/></speak>
 
-.PHONY: help demo test slow lint generate current peers packages cross bench installs stress
+.PHONY: help demo test slow lint generate current peers packages loops cross bench installs stress
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -33,6 +33,7 @@ help:
 	@echo "make generate  write what follows from the op specs and the schemas; needs micromamba"
 	@echo "make peers   install torch and OpenVINO, which the benchmarks race and a few tests need"
 	@echo "make packages  install four packages that use onnxruntime, which test patch_onnxruntime"
+	@echo "make loops   install seven packages with recurrent loops, which test the back end for torch.compile"
 	@echo "make cross   install gcc and qemu for aarch64, which test the objects for that machine; needs apt"
 	@echo "make bench   race the CPU layer suite; BENCH_ARGS= goes to the suite"
 	@echo "make installs  try a wheel, an install from git, each extra alone, the oldest dependencies,"
@@ -47,7 +48,7 @@ test: lint
 	$(BIN)/python -m compileall -q -j 0 src tests/support
 	$(BIN)/python -m pytest -n auto -m "not slow" $(PYTEST_ARGS)
 
-slow: $(VENV)/.test peers
+slow: $(VENV)/.test peers loops
 	$(BIN)/python -m pytest -n auto -m slow $(PYTEST_ARGS)
 
 lint: $(VENV)/.test
@@ -85,6 +86,8 @@ peers: $(VENV)/.peers
 
 packages: $(VENV)/.packages
 
+loops: $(VENV)/.loops
+
 cross:
 	@command -v qemu-aarch64 >/dev/null && command -v aarch64-linux-gnu-gcc >/dev/null || { \
 		$(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --no-install-recommends \
@@ -113,6 +116,16 @@ $(VENV)/.peers: pyproject.toml | $(BIN)/python
 $(VENV)/.packages: pyproject.toml | $(BIN)/python
 	$(INSTALL) faster-whisper==1.2.1 ddddocr==1.6.1 pyclipper shapely six
 	$(INSTALL) --no-deps silero-vad==6.3 rapidocr-onnxruntime==1.4.4
+	@touch $@
+
+# These take the peers' torch, and come with only what their recurrent models import. torchaudio's libraries
+# load only beside a CUDA build of torch, and it runs without them.
+$(VENV)/.loops: $(VENV)/.peers
+	$(INSTALL) gymnasium==1.4.0 loguru==0.8.0 nir==1.0.8 regex safetensors tqdm "tokenizers~=0.23.1" \
+		"huggingface-hub~=2.4"
+	$(INSTALL) --no-deps snntorch==1.0.0 spikingjelly==2.0.0 norse==1.1.0 nirtorch==2.6 ncps==1.0.1 \
+		torchaudio==2.11.1 stable-baselines3==2.9.2 sb3-contrib==2.9.2 transformers==5.27.1
+	$(BIN)/python -c "import torchaudio" 2>/dev/null || rm $(VENV)/lib/python*/site-packages/torchaudio/lib/*.so
 	@touch $@
 
 build/sample.wav:
