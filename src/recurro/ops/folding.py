@@ -14,6 +14,7 @@ from recurro.ir.graph import TensorType, Value
 from recurro.ir.guards import Guards, UndecidedError
 from recurro.ops import primitives as p
 from recurro.ops.primitives.sources import without_repeats
+from recurro.ops.primitives.views import VIEWS
 
 #: Folding makes no tensor that has more elements than this and than all its operands together.
 MAX_FOLDED = 1 << 20
@@ -37,6 +38,14 @@ def known_value(value: Value) -> Array | None:
     if node is not None and node.op == p.Dims.name:
         return np.array(node.attributes["values"], object).reshape(node.attributes["shape"])
     return None
+
+
+def is_zero(value: Value) -> bool:
+    """Whether it is a view of a constant that holds only zeros."""
+    while value.producer is not None and value.producer.op in VIEWS:
+        value = value.producer.operands[0]
+    known = known_value(value)
+    return known is not None and known.dtype != object and not without_repeats(known).any()
 
 
 class Folder:

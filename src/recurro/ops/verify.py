@@ -28,6 +28,8 @@ def verify(graph: IRGraph, guards: Guards) -> None:
 def _region_inputs(op: p.Primitive, region: IRGraph, operands: Sequence[TensorType]) -> Sequence[TensorType]:
     if isinstance(op, p.Scan | p.ChunkScan):
         return op.body_inputs(operands)
+    if isinstance(op, p.CustomGradient):
+        return [*operands[: op.results], *operands]
     if isinstance(op, p.Chunks):
         carries, sequences, tables, invariants = op.split(operands)
         rows = region.inputs[op.carries].shape[0]

@@ -56,6 +56,8 @@ class Batcher:
                 return self.scan(op, node.regions[0], operands)
             case p.ChunkScan():
                 return self._chunk_scan(op, node.regions[0].copied(), operands)
+            case p.CustomGradient():
+                return self._custom_gradient(op, node.regions[0], operands)
             case p.If() if operands[0].axis is None:
                 return self._branch(node, operands[0].tensor, operands[1:])
             case p.While(count) if is_shared:
@@ -98,6 +100,21 @@ class Batcher:
         tensors = [x.along(int(n >= op.carries), self._size) for n, x in enumerate(operands)]
         results = self._builder.emit_many(replace(op, items=(self._size, *op.items)), tensors, [body])
         return [Members(x, int(n >= op.carries)) for n, x in enumerate(results)]
+
+    def _custom_gradient(
+        self, op: p.CustomGradient, region: IRGraph, operands: Sequence[Members]
+    ) -> list[Members]:
+        """The region runs for each member, also on an argument that they share."""
+        if all(x.axis is None for x in operands):
+            return list(
+                map(Members, self._builder.emit_many(op, [x.tensor for x in operands], [region.copied()]))
+            )
+        results, arguments, rest = op.split(operands)
+        given = [*(Members(x.along(0, self._size), 0) for x in (*results, *arguments)), *rest]
+        own = Builder(self._builder.guards)
+        inputs = [Members(own.input(x.tensor.type), x.axis) for x in (*given[: op.results], *given)]
+        batched = own.finish(batch(own, region, inputs, self._size))
+        return [Members(x, 0) for x in self._builder.emit_many(op, [x.tensor for x in given], [batched])]
 
     def _reshaped(self, x: Members, shape: tuple[Dim, ...]) -> Members:
         op = p.Reshape(shape)

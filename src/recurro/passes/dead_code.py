@@ -27,7 +27,7 @@ def _trimmed(graph: IRGraph, outputs: Sequence[Value]) -> IRGraph:
 
 def _trimmed_node(node: Node, results: list[int]) -> Node:
     op = p.primitive_of(node)
-    if isinstance(op, p.Chunks):
+    if isinstance(op, p.Chunks | p.CustomGradient):
         return replace(node, regions=tuple(_trimmed(region, region.outputs) for region in node.regions))
     if isinstance(op, p.Scan | p.ChunkScan | p.While):
         results = _with_live_carries(

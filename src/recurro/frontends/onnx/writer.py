@@ -62,6 +62,8 @@ class _Writer:
                 return self._scan(node, operands)
             case "stop_gradient":
                 return operands
+            case "custom_gradient":
+                return operands[: node.attributes["results"]]
             case "range":  # Its first operand is its size, which ONNX works out.
                 return [add("Range", *operands[1:])]
             case "wide_matmul":

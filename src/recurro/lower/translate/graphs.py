@@ -152,6 +152,8 @@ def _results(
             return while_loop(block, op, bodies[0], operands, node.regions[0], homes)
         case p.If() | p.Sized():
             return branch(block, node, bodies, operands, homes, uses)
+        case p.CustomGradient(count):
+            return list(operands[:count])
     if types[0].size == 0:
         return [filled(types[0].shape, 0, types[0].dtype)]
     if isinstance(op, p.Scatter):

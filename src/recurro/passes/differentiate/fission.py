@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from recurro.ir.dims import product
 from recurro.ir.graph import Node, Value
 from recurro.ops import primitives as p
+from recurro.ops.folding import is_zero
 from recurro.ops.primitives.views import VIEWS
 from recurro.passes.differentiate.tape import Joint
 
@@ -58,14 +59,13 @@ def fission(joint: Joint, op: p.Scan, is_large: Callable[[Value], bool]) -> Fiss
     images = {_unrounded(x): x for x in _behind_views(factors) if x in adjoint and x not in late}
     images = {x: y for x, y in images.items() if x.producer is not None}
 
-    terms: dict[Value, None] = {}
     pending = dict.fromkeys(g for n, g in joint.gradients.items() if n >= moving)
     for node in reversed(joint.nodes):
         is_term = node.outputs[0] in pending and node.outputs[0] not in images
-        if is_term and _is_linear(node, varying, in_loop=node.outputs[0] in in_loop):
+        if is_term and _is_linear(node, adjoint, varying, in_loop=node.outputs[0] in in_loop):
             del pending[node.outputs[0]]
-            pending.update(dict.fromkeys(node.operands))
-    terms.update((value, None) for value in pending if value in adjoint)
+            pending.update((x, None) for x in node.operands if x in adjoint)
+    terms = [value for value in pending if not is_zero(value)]
 
     of_sequences = [g for n, g in joint.gradients.items() if op.carries <= n < moving]
     waiting = joint.nodes_for([x for x in (*terms, *of_sequences) if x in late], adjoint - late)
@@ -106,17 +106,20 @@ def _is_carry_seed(joint: Joint, op: p.Scan, value: Value) -> bool:
     return any(seed is value for n, seed in joint.seeds.items() if n < op.carries)
 
 
-def _is_linear(node: Node, varying: set[Value], *, in_loop: bool) -> bool:
-    """Whether its sum over the steps is the same op on its operands' sums. What a gradient adds or joins
-    without varying is zero."""
+def _is_linear(node: Node, adjoint: set[Value], varying: set[Value], *, in_loop: bool) -> bool:
+    """Whether its sum over the steps is the same op on the sums of its `adjoint` operands.
+
+    A custom gradient may add a term that no seed reaches, and that term counts in every step.
+    """
+    adds_gradients = all(x in adjoint or is_zero(x) for x in node.operands)
     match p.primitive_of(node):
         case p.Concat():
-            return True
+            return adds_gradients
         case p.Pad(value=0) | p.Reduce("add") | p.Pointwise("add" | "sub" | "neg"):
-            return not in_loop
+            return adds_gradients and not in_loop
         case p.Pointwise("mul"):
-            return not in_loop and not varying.issuperset(node.operands)
-    return node.op in VIEWS
+            return not in_loop and node.outputs[0] in adjoint and not varying.issuperset(node.operands)
+    return adds_gradients and node.op in VIEWS
 
 
 def _unrounded(value: Value) -> Value:

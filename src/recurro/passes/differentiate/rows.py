@@ -11,6 +11,9 @@ def follow_axis(nodes: Iterable[Node], start: Mapping[Value, int]) -> dict[Value
     """The axis of each value that is computed from those in `start`. It is None where rows may have met."""
     axes: dict[Value, int | None] = dict(start)
     for node in nodes:
+        if node.op == p.CustomGradient.name:
+            axes.update((y, axes[x]) for x, y in zip(node.operands, node.outputs, strict=False) if x in axes)
+            continue
         known = [(n, axes[x]) for n, x in enumerate(node.operands) if x in axes]
         found = {None if axis is None else axis_of_result(node, n, axis) for n, axis in known}
         if found:
@@ -41,6 +44,12 @@ def keeps_apart(graph: IRGraph, rows: Symbol) -> bool:
             moving = (*body.inputs[: op.carries + op.sequences], *body.outputs)
             is_led = all(x.shape[:1] == (rows.dim,) for x in moving) and keeps_apart(body, rows)
             return is_led and all(place(y, set()) for y in node.outputs)
+        if isinstance(op, p.CustomGradient):
+            # A region that is not linear must not see a gradient that has been summed over the rows.
+            results = list(zip(node.operands, node.outputs, strict=False))
+            is_own = op.linear or all(x in runs for x, _ in results)
+            placed = (place(y, {runs[x]} if x in runs else set()) for x, y in results)
+            return is_own and keeps_apart(node.regions[0], rows) and all(placed)
         numbers = (x for name, x in node.attributes.items() if name != "shape")
         dims = (dim for x in numbers for dim in (x if isinstance(x, tuple) else (x,)))
         if node.regions or any(isinstance(x, Expr) and rows in symbols_of(x) for x in dims):

@@ -18,6 +18,7 @@ from recurro.passes.batch import Batcher
 from recurro.passes.batch_rules import Members
 from recurro.passes.differentiate.bundles import bundles_of
 from recurro.passes.differentiate.chunk_scans import chunk_scan_rule
+from recurro.passes.differentiate.custom import custom_rule
 from recurro.passes.differentiate.fission import fission, varying_values
 from recurro.passes.differentiate.gradient import wide, zeros_for
 from recurro.passes.differentiate.intervals import in_intervals, interval_of
@@ -40,6 +41,8 @@ def scan_rule(
     node: Node, operands: Sequence[Tensor], active: Collection[int], *, recompute: bool, for_gpu: bool
 ) -> tuple[list[Tensor], Pullback]:
     """A `ScanRule`, once its options are bound. With `recompute`, only the states are saved."""
+    if node.op == p.CustomGradient.name:
+        return custom_rule(node, operands, active)
     if node.op == p.ChunkScan.name:
         within = partial(scan_rule, recompute=False, for_gpu=False)
         return chunk_scan_rule(node, operands, active, inner=within, for_gpu=for_gpu)

@@ -17,7 +17,8 @@ from recurro.passes.rules.simplify import SIMPLIFY
 
 #: From the gradients of a node's results to those of its operands. None is zero.
 Pullback: TypeAlias = Callable[[Sequence[Tensor | None]], Sequence[Share | None]]
-#: Builds a scan of steps or chunks on its operands, of which those at some positions need gradients.
+#: Builds a scan of steps or chunks, or a custom gradient, on its operands. Those at some positions need
+#: gradients.
 ScanRule: TypeAlias = Callable[[Node, Sequence[Tensor], Collection[int]], tuple[list[Tensor], Pullback]]
 
 
@@ -112,7 +113,7 @@ class Tape:
         op, active = p.primitive_of(node), [n for n, x in enumerate(node.operands) if x in self._active]
         results = list(filter(_may_have_gradient, node.outputs)) if active else []
         scan = self._scan  # A pullback that held the tape would form a reference cycle with it.
-        if results and isinstance(op, p.Scan | p.ChunkScan):
+        if isinstance(op, p.CustomGradient) or (results and isinstance(op, p.Scan | p.ChunkScan)):
             outputs, pullback = scan(node, operands, active)
         else:
             own = dict(zip(node.operands, operands, strict=True))

@@ -19,7 +19,7 @@ from recurro.passes.rules.mirrored import folded_filters
 from recurro.passes.rules.parted import repeated_part_once
 from recurro.passes.rules.simplify import slice_of_concat, slice_of_everything, unrepeated
 
-COMBINE = Rules()
+COMBINE = Rules(keeps_gradients=False)
 rule = COMBINE.on
 
 #: The most elements in a table of products that takes the place of a table and its weights.

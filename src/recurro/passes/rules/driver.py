@@ -32,10 +32,13 @@ MAX_COMPARED = 256
 
 
 class Rules:
-    """Rules by op, tried in the order in which they were added, and perhaps one `for_scans`."""
+    """Rules by op, tried in the order in which they were added, and perhaps one `for_scans`.
 
-    def __init__(self, for_scans: ScanRule | None = None) -> None:
-        self.for_scans = for_scans
+    Unless it `keeps_gradients`, a custom gradient gives way to its results.
+    """
+
+    def __init__(self, for_scans: ScanRule | None = None, *, keeps_gradients: bool = True) -> None:
+        self.for_scans, self.keeps_gradients = for_scans, keeps_gradients
         self.by_op: dict[type[p.Primitive], list[Rule]] = {}
 
     def on(self, *ops: type[p.Primitive]) -> Callable[[R], R]:
@@ -162,7 +165,9 @@ class _Rewriter(Builder):
                 return op.single_step(partial(self.rebuild, node.regions[0]), operands, reshape)
             case p.Scan():
                 return self._rebuild_scan(op, node.regions[0], operands)
-            case p.ChunkScan():
+            case p.CustomGradient(count) if not self._rules.keeps_gradients:
+                return list(operands[:count])
+            case p.ChunkScan() | p.CustomGradient():
                 return self.emit_many(op, operands, [self._rules.apply(node.regions[0], self.guards)])
             case p.While(count):
                 body, invariants = node.regions[0], operands[count:]

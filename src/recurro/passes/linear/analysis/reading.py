@@ -42,6 +42,7 @@ _VERBS = {
     p.Conv.name: "convolved",
     p.Gather.name: "read by index",
     p.Scatter.name: "written by index",
+    p.CustomGradient.name: "given a gradient of its own",
     p.Reduce.name: "reduced by something other than a sum",
 }
 
