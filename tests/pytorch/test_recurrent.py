@@ -8,7 +8,6 @@ import types
 import pytest
 
 torch = pytest.importorskip("torch")
-import torch.nn.functional as F  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn.utils import parametrizations  # noqa: E402
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence  # noqa: E402
@@ -286,8 +285,8 @@ class Reversal(torch.autograd.Function):
 
 
 REFUSED = {
-    "dropout": lambda cell, x, h: F.dropout(x + h, 0.5),
-    "randn_like": lambda cell, x, h: x + torch.randn_like(h),
+    "generator=": lambda cell, x, h: x + torch.randn(4, generator=torch.default_generator),
+    "poisson": lambda cell, x, h: x + torch.poisson(h.abs()),
     "item": lambda cell, x, h: x * h.sum().item(),
     "bool": lambda cell, x, h: x if h.sum() > 0 else h,
     "numpy": lambda cell, x, h: torch.tensor(h.numpy()),
@@ -295,7 +294,6 @@ REFUSED = {
     "'ones'": lambda cell, x, h: x + cell.ones.add_(1),
     "linalg_inv": lambda cell, x, h: x + torch.linalg.inv(h.T @ h)[0],
     "unique": lambda cell, x, h: x + h.unique().sum(),
-    "validate_args": lambda cell, x, h: torch.distributions.Normal(h, 1.0, validate_args=True).log_prob(x),
     ".data": lambda cell, x, h: setattr(h, "data", h.sign()),
     "grad": lambda cell, x, h: torch.autograd.grad((z := h.detach().requires_grad_()).tanh().sum(), z)[0],
     "torch.func": lambda cell, x, h: torch.vmap(torch.mul)(x, h),

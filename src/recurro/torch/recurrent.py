@@ -94,7 +94,7 @@ class Recurrent(torch.nn.Module):
                 # Compiled code is guarded only by what it has looked at itself.
                 assert self.reverse == call.reverse and self.batch_first == call.batch_first
                 if (held := call.tensors(self)) is not None:
-                    return results_of(call.key, call.results, tensors + held)
+                    return results_of(call.key, call.boundary, call.results, tensors + held)
         elif is_exporting():
             loop = self._loop(given)
             if active.is_rehearsing:
@@ -137,7 +137,7 @@ class Recurrent(torch.nn.Module):
         except Interrupted as interruption:
             obstacle = str(interruption)
         else:
-            y, last = results_of(entry.program.key, entry.trace.results, inputs, name)
+            y, last = results_of(entry.program.key, entry.boundary, entry.trace.results, inputs, name)
             return y, overwritten(given[1], last) if updates_state else last
         if not (loop := self._loop(given)).steps:
             raise InputError(f"x: expected at least one step, since {obstacle} needs a plain loop")

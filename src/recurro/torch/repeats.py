@@ -19,6 +19,7 @@ from recurro.frontends.torch.effects.footprint import (
 from recurro.frontends.torch.nests import flatten
 from recurro.frontends.torch.script import autocast_of
 from recurro.frontends.torch.survey import Survey
+from recurro.torch.running.boundary import Boundary
 from recurro.torch.running.programs import LayerProgram
 from recurro.torch.running.tensors import types_of
 
@@ -34,6 +35,7 @@ SETTLING_STEPS = 4
 class KeptTrace:
     trace: Trace
     program: LayerProgram
+    boundary: Boundary
     #: Once it has been asked for, the program for rows that lie end to end, or None if there is none.
     packed: list[LayerProgram | None] = field(default_factory=list)
     #: Whether that program compiles, by the inputs that get gradients and their device.

@@ -15,6 +15,7 @@ from recurro.frontends.torch.script import Script
 from recurro.frontends.torch.sketch import hint_of
 from recurro.frontends.torch.survey import Repertoire, Survey
 from recurro.torch.repeats import KeptTrace, Repeats
+from recurro.torch.running.boundary import Boundary, keyed_source
 from recurro.torch.running.programs import LayerProgram, program_for
 from recurro.torch.running.sources import RELEASE
 from recurro.torch.short_calls import ShortCalls
@@ -88,7 +89,8 @@ class Traces:
             if entry.trace.script_for(arguments).says_the_same_as(chosen.script):
                 return entry
         trace = trace_cell(chosen, is_pure, arguments, self._varying(arguments))
-        return KeptTrace(trace, program_for(f"{trace.identity} {RELEASE}", lambda _: trace.source))
+        program = program_for(f"{trace.identity} {RELEASE}", lambda _: keyed_source(trace.source))
+        return KeptTrace(trace, program, Boundary.of(trace.source, trace.input_dtypes, trace.output_dtypes))
 
     def _accepting(self, arguments: Arguments, tensors: Sequence[torch.Tensor]) -> list[KeptTrace]:
         alike = (x for x in self.entries if x.trace.arguments[:-1] == arguments[:-1])

@@ -62,6 +62,9 @@ class Trace:
     step_dtypes: tuple[torch.dtype, ...]
     places: tuple[int, ...]
     results: Nest
+    #: Those that the source's inputs and its outputs have in torch.
+    input_dtypes: tuple[torch.dtype, ...]
+    output_dtypes: tuple[torch.dtype, ...]
 
     def script_for(self, arguments: Arguments) -> Script:
         pairs = zip(itertools.chain(*self.symbols), itertools.chain(*arguments.shapes), strict=True)
@@ -135,7 +138,8 @@ def _trace(rehearsal: Rehearsal, runs_again: bool, arguments: Arguments, free: A
     source = Source(graph, tuple(inputs), tuple(outputs))
     places = tuple(map(list(map(id, rehearsal.held)).index, recorder.held))
     script = rehearsal.script, sizes.of_a_step, tuple(dtype for _, dtype in step.kinds)
-    return Trace(source, digest(source), arguments, sizes.accepted(), *script, places, nest)
+    dtypes = tuple(x.dtype for x in tensors), tuple(y.dtype for y in results)
+    return Trace(source, digest(source), arguments, sizes.accepted(), *script, places, nest, *dtypes)
 
 
 def _following(rehearsal: Rehearsal, device: str) -> Callable[..., Any]:

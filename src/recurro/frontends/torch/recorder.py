@@ -43,12 +43,9 @@ NO_AUTOGRAD = "autograd does not see inside a compiled loop"
 _REFUSED = {
     **dict.fromkeys(("numpy", "__array__", "tolist", "data_ptr"), _NEEDS_VALUE),
     **dict.fromkeys(("register_hook", "retain_grad", "backward", "grad"), NO_AUTOGRAD),
-    "_is_all_true": "it checks values in Python; give a distribution validate_args=False",
     "_pack_padded_sequence": PACKED,
 }
-RANDOM = "it is random; draw the mask or the noise outside the cell, and pass it in x or static"
-#: These are tagged as random, but their decompositions say whether they are.
-_MAYBE_RANDOM = ("aten._scaled_dot_product", "aten.scaled_dot_product", "aten.dropout")
+_OWN_GENERATOR = "generator= is not supported; leave it out, or draw outside the cell and pass that in x"
 
 
 class _Active(threading.local):
@@ -261,8 +258,8 @@ class Recorder:
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
         name = str(op.overloadpacket)
-        if torch.Tag.nondeterministic_seeded in op.tags and not name.startswith(_MAYBE_RANDOM):
-            raise UnsupportedError(RANDOM)
+        if any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):
+            raise UnsupportedError(_OWN_GENERATOR)
         if torch.Tag.data_dependent_output in op.tags:
             raise UnsupportedError(_NEEDS_VALUE)
         if torch.Tag.inplace_view in op.tags:
@@ -386,6 +383,7 @@ def _pure(op: Any) -> Any:
     name = op.overloadpacket.__name__
     name = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
     name = {"_index_put_impl": "index_put"}.get(name, name)
+    name = "normal_functional" if op is torch.ops.aten.normal_.default else name
     takes_out = any(x.is_out for x in op._schema.arguments)
     if (
         op.namespace != "aten"

@@ -187,6 +187,8 @@ class Sketch:
         self._regions: list[list[Node]] = [[]]
         self._constants: dict[tuple[Any, ...], Term] = {}
         self._symbols: dict[Any, tuple[Term, int]] = {}
+        #: How many random nodes it has.
+        self.draws = 0
 
     @property
     def depth(self) -> int:
@@ -235,6 +237,11 @@ class Sketch:
     ) -> list[Term]:
         depth = max((x.depth for x in operands if x is not None), default=0)
         return self._add(op, operands, dtypes, attributes, depth)
+
+    def emit_draw(self, op: str, like: Term) -> Term:
+        """A random op. It goes to the innermost region, since each step draws anew."""
+        self.draws += 1
+        return self._add(op, [like], [like.dtype], {}, self.depth)[0]
 
     @contextmanager
     def region(self) -> Iterator[OpenGraph]:

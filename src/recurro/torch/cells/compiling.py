@@ -57,6 +57,7 @@ class CompiledCall:
 
     def __init__(self, name: str, layer: Any, entry: KeptTrace, survey: Survey, chosen: Rehearsal) -> None:
         self.name, self.key, self.results = name, entry.program.key, entry.trace.results
+        self.boundary = entry.boundary
         self.reverse, self.batch_first, self._program = layer.reverse, layer.batch_first, entry.program
         self._places, self._chosen = entry.trace.places, survey.rehearsals.index(chosen)
         paths, held, loose = _paths(layer), [chosen.held[n] for n in self._places], itertools.count()

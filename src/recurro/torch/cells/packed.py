@@ -16,6 +16,7 @@ from recurro.torch.cells.packed_sources import packed_source
 from recurro.torch.cells.serving import on_one_device, results_of, serve
 from recurro.torch.packing import Arrangement, compacted, is_regular, unpadded
 from recurro.torch.repeats import SETTLING_STEPS, KeptTrace
+from recurro.torch.running.boundary import keyed_source
 from recurro.torch.running.eager import wrt_of
 from recurro.torch.running.programs import LayerProgram, program_for
 
@@ -94,10 +95,10 @@ def _run(
 
     xs = [x.unsqueeze(1 - layer.batch_first) for x in entries()]
     inputs = [*xs, *permuted(service.inputs[first:end], 0), *service.inputs[end:], *rows.tables]
-    if not _fits(entry, program, on_one_device(inputs)):
+    if not _fits(entry, program, entry.boundary.inputs(on_one_device(inputs), with_empty_key=True)):
         return None
     layer._traces.program = program
-    y, state = results_of(program.key, trace.results, inputs)
+    y, state = results_of(program.key, entry.boundary, trace.results, inputs)
     return y, replacing(state, permuted(tensors_in(state), 1))
 
 
@@ -105,7 +106,7 @@ def _program_of(entry: KeptTrace) -> LayerProgram | None:
     if not entry.packed:
         source = packed_source(entry.trace)
         key = f"packed {entry.program.key}"
-        entry.packed.append(None if source is None else program_for(key, lambda _: source))
+        entry.packed.append(None if source is None else program_for(key, lambda _: keyed_source(source)))
     return entry.packed[0]
 
 

@@ -9,6 +9,8 @@ from recurro.ir.graph import IRGraph, Node, Value
 from recurro.ir.signature import Port
 from recurro.ir.source import Source, TensorInfo
 from recurro.passes.differentiate.rows import keeps_apart
+from recurro.passes.drawing_ahead import SHAPED_DRAWS, drawn_ahead
+from recurro.passes.keying import random_nodes
 from recurro.passes.specialise import specialise
 
 #: Any size serves for the proof, since it holds for all or fails.
@@ -22,6 +24,7 @@ def packed_source(trace: Trace) -> Source | None:
     trace's inputs it takes the spans of a packed scan, and a tensor that is as long as the longest row.
     """
     source, (sequences, states, *_), time = trace.source, trace.arguments.counts, trace.arguments.batch_first
+    source = replace(source, graph=drawn_ahead(source.graph))
     batched = ["B" in shape for shape in trace.shapes]
     if batched != [n < sequences + states for n in range(len(batched))] or not _keeps_rows_apart(source):
         return None
@@ -47,6 +50,13 @@ def packed_source(trace: Trace) -> Source | None:
 
 
 def _keeps_rows_apart(source: Source) -> bool:
+    """Numbers that are drawn ahead are independent, so any other tensor of their shape may stand for them."""
+    source = replace(source, graph=source.graph.copied())
+    for node in source.graph.nodes:
+        if node.op in SHAPED_DRAWS:
+            node.op, node.attributes = "identity", {}
+    if any(random_nodes(source.graph)):
+        return False
     symbols = {dim: Symbol(dim) for x in source.inputs for dim in x.shape or () if isinstance(dim, str)}
 
     def shape_of(info: TensorInfo) -> Shape:

@@ -15,6 +15,7 @@ from recurro.frontends.torch.sketch import hint_of
 from recurro.frontends.torch.survey import Survey
 from recurro.torch.cells.keeping import fill_kept, take_back
 from recurro.torch.repeats import KeptTrace, KnownCall, form_of
+from recurro.torch.running.boundary import Boundary
 from recurro.torch.running.eager import run, run_again
 from recurro.torch.short_calls import ShortCalls
 from recurro.torch.traces import Traces, arguments_of
@@ -39,10 +40,11 @@ def repeated(layer: Any, given: tuple[Any, ...]) -> Any:
     cell = layer.cell if cell is None else cell
     for repeat in traces.repeats.known:
         if inputs := repeat.test(cell, given):
-            name = _name_of(layer, repeat)
-            if results := run_again(name, inputs) or run_again(name, _distinct(inputs)):
+            name, boundary = _name_of(layer, repeat), repeat.entry.boundary
+            inputs, draws = boundary.inputs(inputs, with_empty_key=True), boundary.draws
+            if results := run_again(name, inputs, draws) or run_again(name, _distinct(inputs), draws):
                 traces.use(repeat.entry)
-                return rebuild(repeat.entry.trace.results, iter(results))
+                return rebuild(repeat.entry.trace.results, iter(boundary.outputs(results)))
     return None
 
 
@@ -69,9 +71,12 @@ def serve(layer: Any, given: tuple[Any, ...], nest: Nest, tensors: list[torch.Te
     return Service(entry, tensors + held, None, chosen.updates_state)
 
 
-def results_of(key: str, results: Nest, inputs: list[torch.Tensor], name: Hashable = None) -> tuple[Any, Any]:
+def results_of(
+    key: str, boundary: Boundary, results: Nest, inputs: list[torch.Tensor], name: Hashable = None
+) -> tuple[Any, Any]:
     """Runs a program whose outputs are the tensors of `results`, and gives y and the last state."""
-    y, state = rebuild(results, iter(run(key, on_one_device(inputs), name)))
+    outputs = run(key, boundary.inputs(on_one_device(inputs)), name)
+    y, state = rebuild(results, iter(boundary.outputs(outputs)))
     return y, state
 
 

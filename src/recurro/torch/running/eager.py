@@ -14,6 +14,7 @@ from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedte
 
 from recurro.frontends.torch import internals
 from recurro.torch.running import ops
+from recurro.torch.running.boundary import KEYS
 from recurro.torch.running.programs import LayerProgram, remembered
 from recurro.torch.running.tensors import Guard, Tensors, dense, given_among, guard_for
 
@@ -32,10 +33,11 @@ def run(key: str, inputs: list[torch.Tensor], name: Hashable = None) -> Tensors:
     return results
 
 
-def run_again(name: Hashable, inputs: list[torch.Tensor]) -> Tensors | None:
+def run_again(name: Hashable, inputs: list[torch.Tensor], draws: bool = False) -> Tensors | None:
     """As `run`, if a plain call of this name had inputs like these. If not, it does nothing and gives None.
 
-    The name and the inputs' types must together decide the program.
+    The name and the inputs' types must together decide the program. If that `draws`, the last input is an
+    empty key. It is filled only for a call that runs, so that each takes the same from torch's generator.
     """
     # Where Dynamo has left a frame to Python, it would still compile those that the frame calls.
     if torch.compiler.is_compiling() or get_eval_frame_callback() is not None or _is_watched():
@@ -43,6 +45,8 @@ def run_again(name: Hashable, inputs: list[torch.Tensor]) -> Tensors | None:
     for guard, call in remembered.get(_in_full(name, inputs), ()):
         if guard(*inputs):
             step = call.program.latest = call.step
+            if draws:
+                inputs[-1].random_(KEYS)
             results: Tensors = _apply(call, *inputs) if step.wrt else step.run_forward(inputs, False)
             return results
     return None

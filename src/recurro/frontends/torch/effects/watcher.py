@@ -30,12 +30,12 @@ from recurro.frontends.torch.effects.purity import (
 from recurro.frontends.torch.effects.questions import names_a_subclass, question
 from recurro.frontends.torch.effects.routes import Interrupted, Watch, exits_of, followed, is_watched
 from recurro.frontends.torch.lines import STANDARD, USER, Line, calling_line, origins
-from recurro.frontends.torch.recorder import RANDOM
 
 _SETATTR, _MODULE_CALL = torch.nn.Module.__setattr__.__code__, torch.nn.Module._call_impl.__code__
 #: How far below the top of the stack each instruction finds the container that it writes to.
 _ITEM_STORES = {"STORE_SUBSCR": 1, "DELETE_SUBSCR": 1, "STORE_SLICE": 2}
 _WRITE, _CALL = "the write to a Python value", "the call of a function that may give another value"
+_RANDOM = "it is random; draw with torch, or draw outside the cell and pass the numbers in x or static"
 #: A program that has turned the collector off may have millions of young objects, and every call would list
 #: them. Past this many, one collection of that generation costs less. Other programs have far fewer.
 _MOST_YOUNG = 200_000
@@ -120,7 +120,7 @@ class Effects(Watch):
         changed = [note for note in notes if note.has_changed(alike)]
         for note in changed:
             if isinstance(note.target, GENERATORS):
-                raise UnsupportedError(f"cannot trace random at {note.line}: {RANDOM}")
+                raise UnsupportedError(f"cannot trace random at {note.line}: {_RANDOM}")
         effect = f"{_WRITE} at {changed[0].line}" if changed else self.unseen
         writes = any(not changes_unasked(note.target) for note in notes)
         was_watched = self.codes and (self._has_stepped or not self.marks)  # Not so at a debugger's prompt.

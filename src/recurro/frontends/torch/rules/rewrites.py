@@ -54,4 +54,14 @@ def _greater(a: Size, b: Size) -> Size:
     return a if guard_or_false(a >= b) else b if guard_or_false(a < b) else torch.sym_max(a, b)
 
 
-REWRITES: dict[Any, Callable[..., Any]] = {torch.bilinear: bilinear, functional.one_hot: one_hot}
+def _is_valid(verdicts: torch.Tensor) -> bool:
+    """A distribution asks this of its arguments and samples. As under `torch.compile`, they go unchecked."""
+    return True
+
+
+REWRITES: dict[Any, Callable[..., Any]] = {
+    torch.bilinear: bilinear,
+    functional.one_hot: one_hot,
+    torch._is_all_true: _is_valid,
+    torch.Tensor._is_all_true: _is_valid,
+}
