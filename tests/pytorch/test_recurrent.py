@@ -272,18 +272,6 @@ def test_a_parametrized_weight_is_computed_by_torch():
     check_cell(Update(lambda cell, x, h: (x + cell.linear(h)).tanh(), linear=linear), doubles(5, 2, 4))
 
 
-class Spike(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return x.sign()
-
-
-class Reversal(torch.autograd.Function):
-    """Its forward pass calls nothing of torch's."""
-
-    forward = staticmethod(lambda context, x: x)
-
-
 REFUSED = {
     "generator=": lambda cell, x, h: x + torch.randn(4, generator=torch.default_generator),
     "poisson": lambda cell, x, h: x + torch.poisson(h.abs()),
@@ -298,8 +286,6 @@ REFUSED = {
     "grad": lambda cell, x, h: torch.autograd.grad((z := h.detach().requires_grad_()).tanh().sum(), z)[0],
     "torch.func": lambda cell, x, h: torch.vmap(torch.mul)(x, h),
     "derivative": lambda cell, x, h: torch.func.grad(torch.sum)(h),
-    "Spike": lambda cell, x, h: Spike.apply(x + h),
-    "autograd.Function": lambda cell, x, h: Reversal.apply(x + h),
 }
 
 

@@ -21,7 +21,8 @@ NEEDED = {
         _len_torch_dispatch_stack _get_graph_executor_optimize _set_graph_executor_optimize
         TensorBase _VariableFunctions _nn _special _get_tracing_state
         _AutoDispatchBelowAutograd _DisableFuncTorch _are_functorch_transforms_active
-        _autograd._top_saved_tensors_default_hooks _get_cudnn_enabled _get_fp32_precision_getter""",
+        _autograd._top_saved_tensors_default_hooks _get_cudnn_enabled _get_fp32_precision_getter
+        _functions.DelayedError""",
     "torch._C._dynamo": """eval_frame.get_eval_frame_callback guards._empty_strided_cpu
         guards._empty_strided_cuda""",
     "torch._C._functorch": "maybe_current_level is_functorch_wrapped_tensor is_legacy_batchedtensor",
@@ -34,9 +35,11 @@ NEEDED = {
     "torch._dynamo.source": "ConstantSource",
     "torch._dynamo.variables.base": "AttributeMutationExisting ValueMutationExisting",
     "torch._dynamo.variables.builder": "VariableBuilder",
+    "torch._functorch.autograd_function": "custom_function_call",
     "torch._higher_order_ops.scan": "scan",
     "torch._subclasses.fake_tensor": "FakeTensor FakeTensorMode",
     "torch._subclasses.functional_tensor": "FunctionalTensor",
+    "torch.autograd.function": "_SingleLevelFunction",
     "torch.fx.experimental._config": "patch",
     "torch.nn.utils.parametrize": "_cache",
     "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",

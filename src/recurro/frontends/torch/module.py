@@ -14,6 +14,7 @@ import torch
 from torch.fx.experimental import _config as shape_settings
 
 from recurro.errors import ModelError, UnsupportedError
+from recurro.frontends.torch.applying import ForwardOnly, intercepted
 from recurro.frontends.torch.effects.routes import Interrupted
 from recurro.frontends.torch.exported import taken_back
 from recurro.frontends.torch.layers import recorder_for
@@ -86,7 +87,7 @@ def _run(
     named = [each for name, given in bound.items() for each in _named(name, tensors_in(given)).items()]
     given = [recorder.input(name, shape, x.dtype) for (name, x), shape in zip(named, shapes, strict=True)]
     try:
-        with parametrized(module), taken_back():
+        with parametrized(module), intercepted(ForwardOnly()), taken_back():
             results = tensors_in(recorder.run(lambda: module(*replacing(args, given))))
     except Interrupted as interruption:
         raise UnsupportedError(f"cannot export {interruption}") from None

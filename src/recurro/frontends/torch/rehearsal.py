@@ -7,22 +7,26 @@ from that, and torch does nothing.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch._C._functorch import maybe_current_level
+from torch._functorch.autograd_function import custom_function_call
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from recurro.errors import UnsupportedError
+from recurro.frontends.torch.applying import Passes, applied, intercepted
 from recurro.frontends.torch.effects.patches import callees_of, require_unpatched
 from recurro.frontends.torch.effects.routes import Interrupted, Watch
+from recurro.frontends.torch.functions import end_backward
 from recurro.frontends.torch.lines import Line, calling_line, in_autograd_function
 from recurro.frontends.torch.nests import Nest, count, flatten, matches, rebuild, tensors_in
 from recurro.frontends.torch.recorder import (
@@ -44,6 +48,7 @@ from recurro.frontends.torch.script import (
     Script,
     TorchCall,
     autocast_of,
+    autocast_to,
     called,
     decoded,
     encoded,
@@ -149,6 +154,9 @@ class Rehearsal(TorchFunctionMode):
         self._make_recorder = recorder
         self._recording: _Recording | None = None
         self._has_gradients, self._stops = torch.is_grad_enabled(), False
+        self._starts_with_gradients = self._has_gradients
+        #: Whether the forward pass of a Function is running, which no gradient passes in any mode.
+        self._is_stopped = False
         self._is_in_function, self._level = in_autograd_function(), maybe_current_level()
         self._is_busy = False
         #: The interruption and the line of the error that were raised into the cell, which may catch them.
@@ -186,7 +194,7 @@ class Rehearsal(TorchFunctionMode):
         # Entering a dispatch mode would set flags of the whole process, which threads could leave set.
         torch._C._push_on_torch_dispatch_stack(_Ops(self))
         try:
-            with self, route:
+            with self, intercepted(_RehearsedPasses(self)), route:
                 results = call_cell(step.cell, x, state, static)
         finally:
             torch._C._pop_torch_dispatch_stack(None)
@@ -237,6 +245,26 @@ class Rehearsal(TorchFunctionMode):
         """Whether the next step is given tensors just like this one's."""
         return self.following[2:] == self.step[2:]
 
+    @property
+    def has_asked_autograd(self) -> bool:
+        return self._asks
+
+    def stops_gradients(self) -> bool:
+        """Whether the cell itself has turned gradients off."""
+        return self._is_stopped or self._stops or (self._has_gradients and not torch.is_grad_enabled())
+
+    @contextlib.contextmanager
+    def without_gradients(self, *, stops: bool) -> Iterator[None]:
+        """Turns gradients off for the cell's Python, and if it `stops` them, for the script too."""
+        outer = self._has_gradients, self._is_stopped, torch.is_grad_enabled()
+        self._has_gradients, self._is_stopped = False, self._is_stopped or stops
+        _set_gradients(False)
+        try:
+            yield
+        finally:
+            self._has_gradients, self._is_stopped, is_enabled = outer
+            _set_gradients(is_enabled)
+
     def kept_tensors(self) -> dict[int, torch.Tensor]:
         """Those of the kept stand-ins that are still somewhere."""
         return {n: tensor for n, ref in self.kept.items() if (tensor := ref()) is not None}
@@ -244,7 +272,9 @@ class Rehearsal(TorchFunctionMode):
     def keeps_what_varies(self) -> bool:
         """Whether any kept tensor depends on the step's inputs, as a cached mask or a weight does not."""
         inputs, held = [True] * len(self.step.kinds), [False] * len(self.held)
-        varies, _ = self.script.numbered(inputs, held, lambda _, operands, __: any(operands))
+        varies, _ = self.script.numbered(
+            inputs, held, lambda form, operands, _: any(operands) or form.function is end_backward
+        )
         return any(varies[n] for n in self.kept_tensors())
 
     def is_stand_in(self, value: Any) -> bool:
@@ -272,13 +302,16 @@ class Rehearsal(TorchFunctionMode):
             function,
             tuple(codes),
             tuple([(name, encoded(x, self._number)) for name, x in kwargs.items()]) if kwargs else (),
-            self._stops or (self._has_gradients and not torch.is_grad_enabled()),
+            self._is_stopped or self._stops or (self._has_gradients and not torch.is_grad_enabled()),
             autocast_of(device) if torch._C._is_any_autocast_enabled() else None,
         )
         if self._count < len(self._calls) and key == (call := self._calls[self._count]).key and not key[3]:
             result = call.result
         elif function is torch._C._set_grad_enabled or _is_label(function):
             return self._passed_on(function, args, kwargs or {})
+        elif function is custom_function_call:  # Within a transform of torch.func, `apply` ends here.
+            with self:
+                return applied(_RehearsedPasses(self), args[0], args[1:], kwargs or {})
         else:
             result = self._found(Key(*key)).result
         self._count += 1
@@ -385,7 +418,7 @@ class Rehearsal(TorchFunctionMode):
             held = tuple(((tuple(map(hint_of, x.shape)), x.dtype), x.requires_grad) for x in self.held)
             calls = Script(tuple(self._calls[: self._count]), None).sized(None).calls
             inputs = tuple(zip(kinds, self.step.requires_grad, strict=True))
-            is_tracked = _tracked(calls, inputs, held, self._has_gradients, self._device)[number]
+            is_tracked = _tracked(calls, inputs, held, self._starts_with_gradients, self._device)[number]
             if name != "requires_grad" and is_tracked:
                 self._error = self._line()
                 raise UnsupportedError(f"cannot trace {name} at {self._line()}: {NO_AUTOGRAD}")
@@ -414,6 +447,36 @@ class Rehearsal(TorchFunctionMode):
             gc.collect(1)
             route.let_go()
             self.kept = {n: ref for n, ref in weak if ref() is not None}
+
+
+class _RehearsedPasses(Passes):
+    """Python sees both passes run without gradients. A script stops them only in the forward pass."""
+
+    def __init__(self, rehearsal: Rehearsal) -> None:
+        self._rehearsal = rehearsal
+
+    def wants_backward(self, arguments: Sequence[torch.Tensor]) -> bool:
+        # A forward pass that has asked may have saved nothing.
+        return not self._rehearsal.stops_gradients() and (
+            not self._rehearsal.has_asked_autograd or self._are_tracked(arguments)
+        )
+
+    def forward(self) -> contextlib.AbstractContextManager[None]:
+        return self._rehearsal.without_gradients(stops=True)
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        with self._rehearsal.without_gradients(stops=False), contextlib.ExitStack() as stack:
+            if autocast_of(device := self._rehearsal.step.device.type) is not None:
+                stack.enter_context(autocast_to(device, None))
+            yield
+
+    def lacks_backward(self, name: str, arguments: Sequence[torch.Tensor]) -> None:
+        if torch.is_grad_enabled() and self._are_tracked(arguments):
+            raise Interrupted(f"the autograd.Function {name}, which has no backward")
+
+    def _are_tracked(self, arguments: Sequence[torch.Tensor]) -> bool:
+        return any(x.requires_grad for x in arguments)
 
 
 class _Ops(DispatchMode):
@@ -465,6 +528,11 @@ class _Recording:
             return NEW, *kind
 
         return TorchCall(key, encoded(result, number), line)
+
+
+def _set_gradients(is_enabled: bool) -> None:
+    with torch._C.DisableTorchFunction():
+        torch._C._set_grad_enabled(is_enabled)
 
 
 def _references(values: list[Any]) -> set[int]:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from recurro.frontends.torch.applying import Passes, intercepted
 from recurro.frontends.torch.effects.patches import Callee, callees_of
 from recurro.frontends.torch.lines import Line
 from recurro.frontends.torch.nests import sequence_of, tensors_in
@@ -206,6 +207,7 @@ def called(key: Key, line: Line, tensor: Callable[[Code], Any], device: str) -> 
             stack.enter_context(autocast_to(device, key.autocast))
         if active.recorder is not None:
             stack.enter_context(active.recorder.at(line))
+            stack.enter_context(intercepted(Passes()))  # The Python of a custom op may apply a Function.
         return key.function(*args, **kwargs)
 
 

@@ -40,6 +40,8 @@ _PARTS: dict[type, tuple[str, ...]] = {
 }
 #: `Module.__getattr__` looks in these.
 _TABLES = ("_parameters", "_buffers", "_modules")
+#: `Function.apply` looks these up.
+_PASSES = ("forward", "setup_context", "backward", "vjp", "boxed_grads_call")
 #: Torch reads an operand that has one of these, where no run is watched.
 _CONVERSIONS = ("__getitem__", "__index__", "__float__", "__array__")
 _REFLECTION = frozenset(["__globals__", "__builtins__", "__subclasses__", "__closure__", "__getattribute__"])
@@ -262,6 +264,8 @@ class _Walk:
             return
         if not is_python(kind) or "__getattribute__" in vars(kind):
             raise UnboundedError
+        if issubclass(kind, torch.autograd.Function):
+            self.found.all.update(_PASSES)
         for base in (*kind.__bases__, type(kind)):
             if base not in _BASES:
                 self.inside(base)

@@ -41,6 +41,9 @@ _FIXED = [
     *(object.__new__, tuple.__new__, functools.reduce, functools.partial),
     *(
         torch.nn.Module.__getattr__,
+        torch.autograd.Function,
+        vars(torch.autograd.Function)["apply"].__func__,
+        torch._C._functions.DelayedError,
         collections.OrderedDict,
         collections.deque,
         types.SimpleNamespace,
