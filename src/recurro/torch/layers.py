@@ -4,21 +4,17 @@
 # mypy: disable-error-code="no-redef, empty-body, no-any-return"
 # ruff: noqa: F811
 
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
 
-from recurro.errors import InputError
 from recurro.frontends.torch import internals
 from recurro.frontends.torch.recorder import is_exporting
 from recurro.torch.standard.calls import call_layer
 from recurro.torch.standard.likeness import Alike, let_compile_read, make_leaf
 from recurro.torch.standard.scripting import Scriptable
-
-M = TypeVar("M", bound=torch.nn.Module)
 
 
 class _Layer(Scriptable, metaclass=Alike):
@@ -36,10 +32,14 @@ class _Layer(Scriptable, metaclass=Alike):
     def flatten_parameters(self) -> None:
         """Does nothing, since the parameters are read where they lie."""
 
-    def _forward(self, input: Any, hx: Any) -> Any:
-        """Torch's own `forward` takes what is not compiled, and raises the error if the call is bad."""
-        results = None if is_exporting() else call_layer(self, input, hx)
-        return super().forward(input, hx) if results is None else results
+
+def _forward(layer: _Layer, input: Any, hx: Any) -> Any:
+    """Torch's own `forward` takes what is not compiled, and raises the error if the call is bad.
+
+    This is no method, since a user's subclass may have one of any name.
+    """
+    results = None if is_exporting() else call_layer(layer, input, hx)
+    return super(_Layer, layer).forward(input, hx) if results is None else results
 
 
 class LSTM(_Layer, torch.nn.LSTM, of=torch.nn.LSTM):
@@ -59,7 +59,7 @@ class LSTM(_Layer, torch.nn.LSTM, of=torch.nn.LSTM):
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         if not torch.jit.is_scripting():
-            return self._forward(input, hx)
+            return _forward(self, input, hx)
         h, c = None if hx is None else hx[0], None if hx is None else hx[1]
         if isinstance(input, PackedSequence):
             y, h, c = self._script_packed(input, h, c)
@@ -79,7 +79,7 @@ class GRU(_Layer, torch.nn.GRU, of=torch.nn.GRU):
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
         if not torch.jit.is_scripting():
-            return self._forward(input, hx)
+            return _forward(self, input, hx)
         if isinstance(input, PackedSequence):
             return self._script_packed(input, hx, hx)[:2]
         return self._script_tensor(input, hx, hx)[:2]
@@ -96,33 +96,15 @@ class RNN(_Layer, torch.nn.RNN, of=torch.nn.RNN):
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
         if not torch.jit.is_scripting():
-            return self._forward(input, hx)
+            return _forward(self, input, hx)
         if isinstance(input, PackedSequence):
             return self._script_packed(input, hx, hx)[:2]
         return self._script_tensor(input, hx, hx)[:2]
 
 
 let_compile_read(_Layer)
-_OURS = {torch.nn.LSTM: LSTM, torch.nn.GRU: GRU, torch.nn.RNN: RNN}
+#: By torch's class, the one that stands in for it.
+OURS: dict[Any, type] = {torch.nn.LSTM: LSTM, torch.nn.GRU: GRU, torch.nn.RNN: RNN}
 # A file that `torch.load` took with torch's class allowed must still load. Equal classes are one entry in its
 # list, so ours go in by name.
-torch.serialization.add_safe_globals([(kind, f"{__name__}.{kind.__name__}") for kind in _OURS.values()])
-
-
-def replace(module: M) -> M:
-    """Makes recurro compile each of torch.nn's LSTM, GRU and RNN in `module`, and returns `module`.
-
-    Each layer stays the same object, and its class becomes recurro's subclass of torch's. Layers of other
-    subclasses are left alone.
-    """
-    if not isinstance(module, torch.nn.Module):
-        raise InputError(f"module: expected a torch.nn.Module, got {type(module).__name__}")
-    for layer in module.modules():
-        kind: type | None = _OURS.get(parametrize.type_before_parametrizations(layer))
-        if kind is None or isinstance(layer, _Layer):
-            continue
-        if parametrize.is_parametrized(layer):  # Its class holds the weights' properties. Copies share that.
-            kind = Alike(type(layer).__name__, (kind,), dict(vars(type(layer))))
-        layer.__class__ = kind
-        make_leaf(layer)
-    return module
+torch.serialization.add_safe_globals([(kind, f"{__name__}.{kind.__name__}") for kind in OURS.values()])
