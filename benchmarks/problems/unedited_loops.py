@@ -57,9 +57,9 @@ class LoopProblem:
             torch.default_generator.manual_seed(0)
             return self.build(size.width).to(device).train()
 
-    def inputs(self, size: Size, device: str = "cpu") -> Inputs:
+    def inputs(self, size: Size, device: str = "cpu", seed: int = 1) -> Inputs:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            torch.default_generator.manual_seed(1)
+            torch.default_generator.manual_seed(seed)
             return tuple(_moved(x, device) for x in self.feed(*size))
 
     def outputs(self, module: Any, inputs: Inputs) -> list[Tensor]:
