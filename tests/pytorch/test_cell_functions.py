@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable  # noqa: E402
 
 import recurro  # noqa: E402
 from recurro.torch import Recurrent  # noqa: E402
-from support.torch_cells import assert_all_close, check_cell, doubles, loop  # noqa: E402
+from support.torch_cells import assert_all_close, check_cell, doubles, is_fused, loop  # noqa: E402
 
 
 class Spike(Function):
@@ -143,11 +143,6 @@ UPDATES = {
 
 def cell_of(update):
     return lambda x, h, w: (h := update(x, h, w), h)
-
-
-def is_fused(layer):
-    recurrences = layer.explain().recurrences
-    return bool(recurrences) and all(x.fused for x in recurrences)
 
 
 @pytest.mark.parametrize(

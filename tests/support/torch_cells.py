@@ -57,3 +57,9 @@ def check_cell(cell, x, state=None, lengths=None, static=(), reverse=False, laye
 
 def doubles(*shape):
     return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+
+def is_fused(layer):
+    """Whether the latest call had recurrences, and each was one kernel."""
+    recurrences = layer.explain().recurrences
+    return bool(recurrences) and all(x.fused for x in recurrences)

@@ -13,14 +13,15 @@ from recurro.api.arrays import require_flag
 from recurro.compiler.segments.report import Explanation, NodeEntry, RecurrenceEntry
 from recurro.errors import InputError, out_of_range
 from recurro.frontends.torch import internals
-from recurro.frontends.torch.effects.routes import Interrupted
+from recurro.frontends.torch.effects.routes import FirstStepDiffers, Interrupted
 from recurro.frontends.torch.exported import record_checked, taken_back
 from recurro.frontends.torch.nests import Nest, flatten, overwritten, replacing, tensors_in
 from recurro.frontends.torch.recorder import active, is_exporting
 from recurro.frontends.torch.scans import CellLoop, require_tensors
 from recurro.frontends.torch.standard import initial_state
 from recurro.torch.cells.compiling import EAGER, UNROLLED, compiled_calls, trace_for_dynamo, traced_for_dynamo
-from recurro.torch.cells.keeping import leaving_copiable
+from recurro.torch.cells.first_step import after_first_step, holds_numbers
+from recurro.torch.cells.keeping import leaving, leaving_copiable
 from recurro.torch.cells.packed import run_compacted, run_packed
 from recurro.torch.cells.scanning import looped, scanned
 from recurro.torch.cells.serving import repeated, results_of, serve
@@ -54,8 +55,8 @@ class Recurrent(torch.nn.Module):
     def forward(self, x: Any, state: Any = None, lengths: Any = None, static: Any = ()) -> tuple[Any, Any]:
         """Runs the cell along `x`, and returns `y` and the last state. Each of the three may be a tuple.
 
-        Without a `state`, it starts from `cell.initial_state(batch)`. Past its entry in `lengths`, a row
-        keeps its state and yields zeros. `static` is the same at every step.
+        Without a `state`, it starts from `cell.initial_state(batch)`, or else from None. Past its entry in
+        `lengths`, a row keeps its state and yields zeros. `static` is the same at every step.
         """
         static = tuple(static) if isinstance(static, (tuple, list)) else (static,)
         if isinstance(x, PackedSequence):
@@ -81,7 +82,30 @@ class Recurrent(torch.nn.Module):
         given = x, state, static, lengths
         if is_plain and (results := self._quick(first, given)):
             return results[0], results[1]
-        require_tensors(state)
+        if (holds_numbers(state) or (state is None and not self._traces.is_stateless)) and not is_exporting():
+            return self._apart(given)
+        return self._checked(given, True)
+
+    def _apart(self, given: tuple[Any, ...]) -> tuple[Any, Any]:
+        """Leaves the first step to torch."""
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager:
+            self._traces.obstacle = "a single step, from a state that it has to widen"
+        y, last = after_first_step(self._loop(given), self._rest)
+        require_tensors(last)
+        if is_eager and given[1] is None:
+            self._traces.is_stateless = last is None
+        return y, last
+
+    def _rest(self, loop: CellLoop) -> tuple[Any, Any]:
+        given, first = (loop.x, loop.state, loop.static, loop.lengths), tensors_in(loop.x)[0]
+        if _is_plain(first) and (results := self._quick(first, given)):
+            return results[0], results[1]
+        return self._checked(given, False)
+
+    def _checked(self, given: tuple[Any, ...], is_first: bool) -> tuple[Any, Any]:
+        """Runs a call whose cell may have changed. Unless it `is_first`, torch has run a step of it."""
+        require_tensors(given[1])
         tensors: list[torch.Tensor] = []
         nest = flatten(given, tensors)
         if torch.compiler.is_dynamo_compiling():
@@ -94,13 +118,14 @@ class Recurrent(torch.nn.Module):
                 # Compiled code is guarded only by what it has looked at itself.
                 assert self.reverse == call.reverse and self.batch_first == call.batch_first
                 if (held := call.tensors(self)) is not None:
-                    return results_of(call.key, call.boundary, call.results, tensors + held)
+                    y, state = results_of(call.key, call.boundary, call.results, tensors + held)
+                    return y, state
         elif is_exporting():
             loop = self._loop(given)
             if active.is_rehearsing:
                 return looped(loop)
             return scanned(loop) if active.recorder is None else record_checked(active.recorder, loop)
-        y, state = self._eager(given, nest, tensors)
+        y, state = self._eager(given, nest, tensors, is_first)
         return y, state
 
     def explain(self) -> Explanation:
@@ -131,16 +156,21 @@ class Recurrent(torch.nn.Module):
         return results
 
     @torch.compiler.disable
-    def _eager(self, given: tuple[Any, ...], nest: Nest, tensors: list[torch.Tensor]) -> tuple[Any, Any]:
+    def _eager(
+        self, given: tuple[Any, ...], nest: Nest, tensors: list[torch.Tensor], is_first: bool
+    ) -> tuple[Any, Any]:
         try:
-            entry, inputs, name, updates_state = serve(self, given, nest, tensors)
+            entry, inputs, name, updates_state, leftovers = serve(self, given, nest, tensors, is_first)
         except Interrupted as interruption:
-            obstacle = str(interruption)
+            obstacle, is_uneven = str(interruption), isinstance(interruption, FirstStepDiffers)
         else:
-            y, last = results_of(entry.program.key, entry.boundary, entry.trace.results, inputs, name)
+            results = results_of(entry.program.key, entry.boundary, entry.trace.results, inputs, name)
+            y, last = leaving(leftovers, results)
             return y, overwritten(given[1], last) if updates_state else last
         if not (loop := self._loop(given)).steps:
             raise InputError(f"x: expected at least one step, since {obstacle} needs a plain loop")
+        if is_uneven and is_first and not isinstance(tensors[0], internals.TRACED):
+            return self._apart(given)
         if obstacle not in self._traces.logged:
             self._traces.logged.add(obstacle)
             LOG.warning("recurro: a Recurrent runs as a plain loop because of %s", obstacle)

@@ -16,6 +16,7 @@ from recurro.frontends.torch.effects.footprint import (
     codes_of,
     footprint_test,
 )
+from recurro.frontends.torch.leftovers import Leftovers
 from recurro.frontends.torch.nests import flatten
 from recurro.frontends.torch.script import autocast_of
 from recurro.frontends.torch.survey import Survey
@@ -51,6 +52,7 @@ class KnownCall:
     #: The code that the test covers.
     codes: Codes
     device: str
+    leftovers: Leftovers
     #: Each with the types of the tensors that the cell held.
     forms: dict[Hashable, Any] = field(default_factory=dict)
     #: It names the calls for `run_again`, whose table must not keep the cell alive.
@@ -104,17 +106,23 @@ class Repeats:
             return None
         codes = codes_of(survey.routes)
         device = survey.rehearsals[0].step.device.type
-        alike = (x for x in self.known if x.entry is entry and x.device == device)
+        alike = (
+            x
+            for x in self.known
+            if x.entry is entry and x.device == device and x.leftovers.is_like(survey.leftovers)
+        )
         repeat = next(
             (x for x in alike if x.codes.keys() >= codes.keys() and x.finds(cell, given, held)), None
         )
         if repeat is None:
             called = [call.key.function for x in survey.rehearsals for call in x.script.calls]
             try:
-                test = footprint_test(cell, flatten(given, []), held, survey.routes, called)
+                test = footprint_test(
+                    cell, flatten(given, []), held, survey.routes, called, survey.leftovers.present()
+                )
             except UnboundedError:
                 return None
-            repeat = KnownCall(entry, test, codes, device)
+            repeat = KnownCall(entry, test, codes, device, survey.leftovers)
             if not repeat.finds(cell, given, held):
                 return None
         repeat.forms = with_item(repeat.forms, form, types_of(held), _MAX_FORMS)

@@ -1,6 +1,6 @@
 """Keeps the traces of one layer's cell, and finds the one that serves a call."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ import torch
 from recurro.bounded import with_item
 from recurro.errors import InputError
 from recurro.frontends.torch.cell import Arguments, Trace, trace_cell
+from recurro.frontends.torch.effects.routes import Interrupted
+from recurro.frontends.torch.leftovers import Extra
 from recurro.frontends.torch.nests import Nest, constants, count
 from recurro.frontends.torch.rehearsal import CellCall, Rehearsal
 from recurro.frontends.torch.script import Script
@@ -40,7 +42,11 @@ class Traces:
         self.repeats = Repeats()
         #: There are such calls only while the cell needs a rehearsal in each.
         self.short_calls: ShortCalls | None = None
-        self._served: dict[tuple[Script, Arguments], KeptTrace] = {}
+        #: The forms of the calls whose first step was unlike the others, each with the reason.
+        self.uneven: dict[Hashable, str] = {}
+        #: Whether the cell has been given None for a state, and has returned that.
+        self.is_stateless = False
+        self._served: dict[tuple[Script, Arguments, tuple[Extra, ...]], KeptTrace] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Traces, ()
@@ -58,10 +64,17 @@ class Traces:
         if not self.repertoire.scripts_for(step):
             self._prepare(step, arguments, tensors)
         chosen = survey.run(step, steps)
-        entry = self._served.get((chosen.script, arguments))
+        extras = survey.leftovers.extras
+        if arguments.counts[3] and any(x.place is not None for x in extras):
+            raise Interrupted(
+                "a tensor that passes from step to step in an attribute, in a call with lengths"
+            )
+        if arguments.counts[3] and not survey.leftovers.have_rows(arguments.shapes[0][0]):
+            raise Interrupted("a tensor without a batch axis that the cell keeps, in a call with lengths")
+        entry = self._served.get(key := (chosen.script, arguments, extras))
         if entry is None:
-            entry = self._entry_for(chosen, survey.is_pure, arguments, tensors)
-            self._served = with_item(self._served, (chosen.script, arguments), entry, _MAX_SERVED)
+            entry = self._entry_for(chosen, survey.is_pure, arguments, tensors, extras)
+            self._served = with_item(self._served, key, entry, _MAX_SERVED)
         if any(type(x) is not torch.Tensor for x in tensors):
             is_accepted = _accepts(entry.trace, tensors)
             assert is_accepted
@@ -83,12 +96,19 @@ class Traces:
                 self.repertoire.add(step, entry.trace.script_for(arguments))
 
     def _entry_for(
-        self, chosen: Rehearsal, is_pure: bool, arguments: Arguments, tensors: Sequence[torch.Tensor]
+        self,
+        chosen: Rehearsal,
+        is_pure: bool,
+        arguments: Arguments,
+        tensors: Sequence[torch.Tensor],
+        extras: tuple[Extra, ...],
     ) -> KeptTrace:
         for entry in self._accepting(arguments, tensors):
-            if entry.trace.script_for(arguments).says_the_same_as(chosen.script):
+            if entry.trace.extras == extras and entry.trace.script_for(arguments).says_the_same_as(
+                chosen.script
+            ):
                 return entry
-        trace = trace_cell(chosen, is_pure, arguments, self._varying(arguments))
+        trace = trace_cell(chosen, is_pure, arguments, self._varying(arguments), extras)
         program = program_for(f"{trace.identity} {RELEASE}", lambda _: keyed_source(trace.source))
         return KeptTrace(trace, program, Boundary.of(trace.source, trace.input_dtypes, trace.output_dtypes))
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -14,6 +15,7 @@ from recurro.errors import ModelError
 from recurro.frontends.torch.effects.routes import Interrupted
 from recurro.frontends.torch.effects.watcher import Effects
 from recurro.frontends.torch.layers import recorder_for
+from recurro.frontends.torch.leftovers import Extra
 from recurro.frontends.torch.nests import Nest, flatten, tensors_in
 from recurro.frontends.torch.recorder import Recorder
 from recurro.frontends.torch.rehearsal import Rehearsal
@@ -49,7 +51,8 @@ class Trace:
     which the cell follows `script`. That has the symbolic sizes `symbols`, where `arguments` has numbers.
 
     The source's inputs are the call's tensors, then those at `places` among the ones that the script holds.
-    Its outputs are the tensors of `results`, which is (y, state).
+    Its outputs are the tensors of `results`, which is (y, state), and then has the last value of each of
+    the `extras`.
     """
 
     source: Source
@@ -65,13 +68,16 @@ class Trace:
     #: Those that the source's inputs and its outputs have in torch.
     input_dtypes: tuple[torch.dtype, ...]
     output_dtypes: tuple[torch.dtype, ...]
+    extras: tuple[Extra, ...]
 
     def script_for(self, arguments: Arguments) -> Script:
         pairs = zip(itertools.chain(*self.symbols), itertools.chain(*arguments.shapes), strict=True)
         return self.script.sized({size.node.expr: n for size, n in pairs if not is_fixed(size)})
 
 
-def trace_cell(rehearsal: Rehearsal, is_pure: bool, arguments: Arguments, varying: Axes) -> Trace:
+def trace_cell(
+    rehearsal: Rehearsal, is_pure: bool, arguments: Arguments, varying: Axes, extras: tuple[Extra, ...]
+) -> Trace:
     """The length and the batch are free, and so are the `varying` axes and those of a memory, as far as the
     cell allows.
 
@@ -81,10 +87,10 @@ def trace_cell(rehearsal: Rehearsal, is_pure: bool, arguments: Arguments, varyin
     for free, runs_again in itertools.product(choices, (True, False) if is_pure else (False,)):
         # Some of torch's ops take only fixed sizes, and with those its messages are plainer too.
         with contextlib.suppress(Exception, Interrupted):
-            trace = _trace(rehearsal, runs_again, arguments, free)
+            trace = _trace(rehearsal, runs_again, arguments, free, extras)
             if trace.script_for(arguments).says_the_same_as(rehearsal.script):
                 return trace
-    return _trace(rehearsal, False, arguments, None)
+    return _trace(rehearsal, False, arguments, None, extras)
 
 
 def _memory_axes(arguments: Arguments) -> Axes:
@@ -100,7 +106,9 @@ def _memory_axes(arguments: Arguments) -> Axes:
     )
 
 
-def _trace(rehearsal: Rehearsal, runs_again: bool, arguments: Arguments, free: Axes | None) -> Trace:
+def _trace(
+    rehearsal: Rehearsal, runs_again: bool, arguments: Arguments, free: Axes | None, extras: tuple[Extra, ...]
+) -> Trace:
     step, counts = rehearsal.step, arguments.counts
     recorder = recorder_for(step.cell)
     names = [f"{name}_{n}" for name, many in zip(_ARGUMENTS, counts, strict=True) for n in range(many)]
@@ -124,7 +132,8 @@ def _trace(rehearsal: Rehearsal, runs_again: bool, arguments: Arguments, free: A
         CellLoop(cell, x, state, static, lengths[0] if lengths else None, *options),
         list[torch.Tensor](),
     )
-    nest = flatten(recorder.run(lambda: record_loop(recorder, loop)), results)
+    record = functools.partial(_with_extras, rehearsal, extras) if extras else record_loop
+    nest = flatten(recorder.run(lambda: record(recorder, loop)), results)
     if not results:
         raise ModelError("the cell must return a tensor, as y_t or in its state")
     graph = recorder.sketch.finish([recorder.term(y).to(dtype_of(y.dtype)) for y in results])
@@ -139,7 +148,31 @@ def _trace(rehearsal: Rehearsal, runs_again: bool, arguments: Arguments, free: A
     places = tuple(map(list(map(id, rehearsal.held)).index, recorder.held))
     script = rehearsal.script, sizes.of_a_step, tuple(dtype for _, dtype in step.kinds)
     dtypes = tuple(x.dtype for x in tensors), tuple(y.dtype for y in results)
-    return Trace(source, digest(source), arguments, sizes.accepted(), *script, places, nest, *dtypes)
+    return Trace(source, digest(source), arguments, sizes.accepted(), *script, places, nest, *dtypes, extras)
+
+
+def _with_extras(
+    rehearsal: Rehearsal, extras: tuple[Extra, ...], recorder: Recorder, loop: CellLoop
+) -> tuple[Any, ...]:
+    """As `record_loop`, for the rehearsal's script with the extras as further states."""
+
+    def cell(x: Any, states: Any, *static: Any) -> Any:
+        values, held = tensors_in((x, states[0], static)), list(rehearsal.held)
+        for extra, tensor in zip(extras, states[1], strict=False):
+            if extra.place is not None:
+                held[extra.place] = tensor
+        y, state = rehearsal.script.run(values, held, "cpu")
+        return y, (state, [values[extra.number] for extra in extras])
+
+    # A step on which no output depends shows the types of the scratch.
+    frame = [recorder.placeholder(x.shape[1:], x.dtype) for x in loop.sequences]
+    tried = cell(frame, (loop.state, []), *loop.static)[1][1]
+    first = [
+        torch.zeros_like(x) if extra.place is None else recorder.twin(rehearsal.held[extra.place])
+        for extra, x in zip(extras, tried, strict=True)
+    ]
+    y, (state, last) = record_loop(recorder, replace(loop, cell=cell, state=(loop.state, first)))
+    return y, state, *last
 
 
 def _following(rehearsal: Rehearsal, device: str) -> Callable[..., Any]:

@@ -41,6 +41,7 @@ NEEDED = {
     "torch._subclasses.functional_tensor": "FunctionalTensor",
     "torch.autograd.function": "_SingleLevelFunction",
     "torch.fx.experimental._config": "patch",
+    "torch.nn.modules.module": "_global_buffer_registration_hooks",
     "torch.nn.utils.parametrize": "_cache",
     "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
     "torch.utils._pytree": "tree_map_only",

@@ -12,7 +12,7 @@ import functools
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
@@ -269,13 +269,16 @@ class Rehearsal(TorchFunctionMode):
         """Those of the kept stand-ins that are still somewhere."""
         return {n: tensor for n, ref in self.kept.items() if (tensor := ref()) is not None}
 
-    def keeps_what_varies(self) -> bool:
-        """Whether any kept tensor depends on the step's inputs, as a cached mask or a weight does not."""
-        inputs, held = [True] * len(self.step.kinds), [False] * len(self.held)
+    def varying_kept(self, replaced: Container[int]) -> set[int]:
+        """The numbers of the kept tensors that depend on the step's inputs, or on held tensors whose ids are
+        among the `replaced`. A cached mask or a weight does not, unless a Function gives it a gradient."""
+        if not self.kept:
+            return set()
+        inputs, held = [True] * len(self.step.kinds), [id(x) in replaced for x in self.held]
         varies, _ = self.script.numbered(
             inputs, held, lambda form, operands, _: any(operands) or form.function is end_backward
         )
-        return any(varies[n] for n in self.kept_tensors())
+        return {n for n in self.kept_tensors() if varies[n]}
 
     def is_stand_in(self, value: Any) -> bool:
         return id(value) in self._numbers and not any(value is x for x in self.held)

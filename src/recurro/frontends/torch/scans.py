@@ -66,17 +66,39 @@ def call_cell(cell: Callable[..., Any], x: Any, state: Any, static: Sequence[Any
         raise
 
 
-def checked_results(given: Any, returned: Any) -> tuple[Any, Any]:
-    """What a cell returned for the state `given`, as y_t and a state with the keys in the same order."""
+class WideningError(ModelError):
+    """A step has made a wider state than it was given, as only the first may."""
+
+
+def checked_pair(returned: Any) -> tuple[Any, Any]:
     if not isinstance(returned, tuple | list) or len(returned) != 2:
         raise ModelError(f"the cell must return (y_t, state), but returned {_shown(returned)}")
-    if stray := _stray_type(returned):
+    return returned[0], returned[1]
+
+
+def checked_results(given: Any, returned: Any) -> tuple[Any, Any]:
+    """What a cell returned for the state `given`, as y_t and a state with the keys in the same order."""
+    if stray := _stray_type(checked_pair(returned)):
         raise ModelError(f"the cell must return {_TENSORS}, but returned a Python {stray}")
     last = in_order_of(given, returned[1])
     if [x.shape for x in tensors_in(given)] != [x.shape for x in tensors_in(last)]:
         shapes = f"was given {_shown(given)} and returned {_shown(last)}"
-        raise ModelError(f"the state must keep its shapes, but the cell {shapes}")
+        error = WideningError if _widens(given, last) else ModelError
+        raise error(f"the state must keep its shapes, but the cell {shapes}")
     return returned[0], last
+
+
+def _widens(old: Any, new: Any) -> bool:
+    """Whether each part of the old state is None, is empty, or can be broadcast to the new one's."""
+    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
+        narrow, wide = (list(map(hint_of, reversed(x.shape))) for x in (old, new))
+        fits = all(n in (1, m) for n, m in zip(narrow, wide, strict=False))
+        return 0 in narrow or (fits and len(narrow) <= len(wide))
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old.keys() == new.keys() and all(_widens(x, new[key]) for key, x in old.items())
+    if isinstance(old, tuple | list) and isinstance(new, tuple | list):
+        return len(old) == len(new) and all(map(_widens, old, new))
+    return old is None
 
 
 @dataclass(frozen=True)

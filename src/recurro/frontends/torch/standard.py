@@ -28,11 +28,19 @@ def as_step(cell: Any) -> Any:
 
 
 def initial_state(cell: Any, batch: int) -> Any:
-    if hasattr(cell, "initial_state"):
+    """None if the cell has no `initial_state(batch)`. Its first step may then make a state for itself."""
+    if hasattr(cell, "initial_state") and not _takes_a_tensor(cell.initial_state):
         return cell.initial_state(batch)
-    if not _states(cell):
-        raise InputError("state: expected a tuple of tensors, since the cell has no initial_state(batch)")
-    return tuple([cell.weight_ih.new_zeros(batch, cell.hidden_size) for _ in range(_states(cell))])
+    return tuple([cell.weight_ih.new_zeros(batch, cell.hidden_size) for _ in range(_states(cell))]) or None
+
+
+@torch.compiler.assume_constant_result
+def _takes_a_tensor(method: Any) -> bool:
+    """Whether its first parameter is annotated so. It is then the cell's own helper, which takes an input."""
+    if not (annotations := getattr(method, "__annotations__", None)) or not hasattr(method, "__code__"):
+        return False
+    first = method.__code__.co_varnames[hasattr(method, "__self__") :][:1]
+    return any(annotations.get(name) in (torch.Tensor, "torch.Tensor", "Tensor") for name in first)
 
 
 def _states(cell: Any) -> int:

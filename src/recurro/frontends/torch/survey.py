@@ -1,8 +1,9 @@
 """Rehearses as many steps of a call as it takes to know that one script serves them all.
 
 A step that changes no Python value, and calls nothing that could give another one, is followed by steps just
-like it. Most cells are so, and are rehearsed once a call. The first step may also fill a cache. Any other
-cell is interrupted before it does what could not be taken back, and is left to a plain loop.
+like it. Most cells are so, and are rehearsed once a call. The first step may also fill a cache, and each
+step may overwrite what the one before it has left in an attribute. Any other cell is interrupted before it
+does what could not be taken back, and is left to a plain loop.
 """
 
 from __future__ import annotations
@@ -16,9 +17,10 @@ import torch
 from recurro.bounded import with_item
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch.effects.monitoring import route_through
-from recurro.frontends.torch.effects.routes import Interrupted, Tree, grown
+from recurro.frontends.torch.effects.routes import FirstStepDiffers, Interrupted, Tree, grown
 from recurro.frontends.torch.effects.watcher import Effects
 from recurro.frontends.torch.layers import recorder_for
+from recurro.frontends.torch.leftovers import Extra, Leftovers, Writes
 from recurro.frontends.torch.rehearsal import CellCall, Rehearsal
 from recurro.frontends.torch.script import Script
 
@@ -28,6 +30,7 @@ END, _DEPTH = "end", "depth"
 #: An effect that lies in torch's code has no mark of its own, and so may be gone unseen. It is looked for
 #: again after this many calls.
 _PATIENCE = 64
+_KEPT = "a tensor that the cell keeps"
 
 
 class Repertoire:
@@ -74,6 +77,9 @@ class Survey:
         self.is_pure = False
         #: Whether each rehearsal was free of effects.
         self.purities: list[bool] = []
+        #: What the call must leave in the cell's objects. They hold what they did before, until it does.
+        self.leftovers = Leftovers()
+        self._writes_only_slots = False
         self._repertoire, self._is_careful = repertoire, careful
         #: How many marks a run has passed on trust before it was interrupted.
         self._trusted = 0
@@ -88,9 +94,11 @@ class Survey:
 
     @property
     def has_seen_all(self) -> bool:
-        """Whether it has watched every rehearsal closely, and none had effects or was curious."""
+        """Whether it has watched every rehearsal closely, and none was curious or wrote but to slots."""
         is_whole = len(self.purities) == len(self.rehearsals) > 0 and all(self.purities)
-        return is_whole and not any(x.is_curious or x.updates_state for x in self.rehearsals)
+        return (is_whole or self._writes_only_slots) and not any(
+            x.is_curious or x.updates_state for x in self.rehearsals
+        )
 
     def run(self, step: CellCall, steps: int) -> Rehearsal:
         """Gives the rehearsal that stands for all, or raises `Interrupted` with the reason that none does."""
@@ -98,6 +106,8 @@ class Survey:
             return now
         try:
             return self._careful(step, steps)
+        except FirstStepDiffers:
+            raise
         except Interrupted as interruption:
             self._remember(str(interruption), steps)
             raise
@@ -144,7 +154,10 @@ class Survey:
         chosen, self.is_pure = None, False
         for t in range(max(steps, 1)):
             now = self._rehearse(step)
+            writes = Writes(now, list(self.routes[-1].journal.notes.values()))
             effect, is_pure = self._judge(now, self.routes[-1])
+            if writes.varying:
+                return self._with_slots(now, writes, effect or _KEPT, steps)
             if effect is not None and (t > 0 or steps < 2):
                 raise Interrupted(effect)
             self.purities.append(is_pure)
@@ -159,11 +172,51 @@ class Survey:
         assert chosen is not None
         return chosen
 
+    def _with_slots(self, first: Rehearsal, writes: Writes, effect: str, steps: int) -> Rehearsal:
+        """Goes on from a first step that keeps tensors which vary.
+
+        If a second follows the same script, and only puts its own tensors in their slots, so do all others.
+        """
+        if not steps or not writes.varying <= writes.numbers:
+            raise Interrupted(effect)
+        if len(self.routes) > 1:
+            raise FirstStepDiffers(effect)
+        try:
+            second = self._rehearse(first.following)
+        except Exception:  # noqa: BLE001 (the loop meets the error again, if it is one there)
+            raise Interrupted(effect) from None
+        again = Writes(second, list(self.routes[1].journal.notes.values()))
+        if second.script is not first.script or not second.is_settled:
+            raise FirstStepDiffers(effect)
+        if lasting := self._judge(second, self.routes[1])[0]:
+            raise Interrupted(lasting)
+        makers = {n: self._maker(x) for n, x in enumerate(second.held) if x is not first.held[n]}
+        carried = [Extra(x[1], n) for n, x in makers.items() if x is not None and x[1] in writes.numbers]
+        if len(carried) < len(makers) or not again.is_like(writes) or not again.varying <= again.numbers:
+            raise FirstStepDiffers(effect)
+        if carried and second.is_curious:
+            raise Interrupted(effect)
+        writes.undo()
+        others = any(note.has_changed() for note in self.routes[0].journal.notes.values())
+        if others and steps < 2:
+            raise Interrupted(effect)
+        self.leftovers, self.purities = Leftovers.of(writes.slots, first, carried), [False, False]
+        for rehearsal in (first, second):
+            rehearsal.held = first.held
+            rehearsal.kept = {n: x for n, x in rehearsal.kept.items() if n not in writes.numbers}
+        self._writes_only_slots = not others and not second.kept_tensors()
+        return first
+
     def _rehearse(self, step: CellCall) -> Rehearsal:
         now = Rehearsal(step, self._repertoire.scripts_for(step), functools.partial(recorder_for, step.cell))
         self.rehearsals.append(now)
         self.routes.append(Effects(now, tentative=True))
-        now.run(self.routes[-1])
+        try:
+            now.run(self.routes[-1])
+        except UnsupportedError:
+            if self.routes[-1].carrying is None:
+                raise
+            raise Interrupted(self.routes[-1].carrying) from None
         self._repertoire.add(step, now.script)
         self._makers |= {id(x): (now, n) for n, x in now.kept_tensors().items()}
         return now
@@ -179,13 +232,11 @@ class Survey:
             return bool(first and second and first[0].script is second[0].script and first[1] == second[1])
 
         effect, writes = route.verdict(are_alike)
-        if now.keeps_what_varies():
-            raise Interrupted(effect or "a tensor that the cell keeps")
         is_pure = not effect and not writes and not now.kept
         if is_pure and route.is_repeatable:
             self._repertoire.add_route(route, len(route.marks))[END] = True
         is_alone = overwriting.issuperset(map(id, now.kept_tensors().values()))
-        return effect or (None if is_alone else "a tensor that the cell keeps"), is_pure
+        return effect or (None if is_alone else _KEPT), is_pure
 
     def _remember(self, reason: str, steps: int) -> None:
         """Has later calls stop where this one first touched anything, and go to the loop at once."""

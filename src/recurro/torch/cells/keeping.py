@@ -15,6 +15,8 @@ import torch
 
 from recurro.frontends.torch.effects.watcher import young_objects
 from recurro.frontends.torch.internals import has_saved_tensor_hooks
+from recurro.frontends.torch.leftovers import Leftovers
+from recurro.frontends.torch.nests import tensors_in
 from recurro.frontends.torch.recorder import unrecorded_calls
 from recurro.frontends.torch.rehearsal import Rehearsal
 from recurro.frontends.torch.survey import Survey
@@ -47,6 +49,14 @@ def _fill(rehearsal: Rehearsal, values: list[torch.Tensor]) -> None:
             real = values[n] if n < len(values) else torch.zeros(x.shape, dtype=x.dtype, device=x.device)
             torch.utils.swap_tensors(x, real.clone())
             _let_copy(x)
+
+
+def leaving(leftovers: Leftovers, results: Sequence[Any]) -> tuple[Any, Any]:
+    """Gives y and the last state of a trace's results, once the cell's slots hold their parts of those."""
+    if leftovers.slots:
+        for tensor in leftovers.store(tensors_in(results[1:])):
+            _let_copy(tensor)
+    return results[0], results[1]
 
 
 @contextlib.contextmanager

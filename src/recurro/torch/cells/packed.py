@@ -12,6 +12,7 @@ from recurro.errors import UnsupportedError
 from recurro.frontends.torch.effects.routes import Interrupted
 from recurro.frontends.torch.nests import flatten, replacing, tensors_in
 from recurro.frontends.torch.scans import require_tensors
+from recurro.torch.cells.first_step import holds_numbers
 from recurro.torch.cells.packed_sources import packed_source
 from recurro.torch.cells.serving import on_one_device, results_of, serve
 from recurro.torch.packing import Arrangement, compacted, is_regular, unpadded
@@ -76,6 +77,8 @@ def _run(
 
     The two `orders` sort the rows by their lengths, and take them back.
     """
+    if sample[1] is None or holds_numbers(sample[1]):
+        return None
     require_tensors(sample[1])
     tensors: list[Tensor] = []
     try:
@@ -83,7 +86,7 @@ def _run(
     except Interrupted:
         return None
     entry, trace = service.entry, service.entry.trace
-    if service.updates_state or (program := _program_of(entry)) is None:
+    if service.updates_state or service.leftovers.slots or (program := _program_of(entry)) is None:
         return None
     first, end = trace.arguments.counts[0], sum(trace.arguments.counts[:2])
     axes = [shape.index("B") for shape in trace.shapes[first:end]]

@@ -1,5 +1,6 @@
 """Runs a cell without our kernels: as a plain loop, or as the `scan` that `torch.onnx.export` can write."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,14 @@ from torch._higher_order_ops.scan import scan
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch import standard
 from recurro.frontends.torch.nests import flatten, rebuild, replacing, tensors_in
-from recurro.frontends.torch.scans import CellLoop, batch_axis, call_cell, checked_results, cleared
+from recurro.frontends.torch.scans import (
+    CellLoop,
+    WideningError,
+    batch_axis,
+    call_cell,
+    checked_results,
+    cleared,
+)
 
 
 def scanned(loop: CellLoop) -> tuple[Any, Any]:
@@ -44,7 +52,8 @@ def looped(loop: CellLoop, *, checks: bool = True) -> tuple[Any, Any]:
 
 def _checked_step(loop: CellLoop, x: Any) -> Any:
     results = call_cell(loop.cell, x, loop.state, loop.static)
-    checked_results(loop.state, results)
+    with contextlib.suppress(WideningError):
+        checked_results(loop.state, results)
     return results
 
 

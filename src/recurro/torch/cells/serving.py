@@ -6,19 +6,24 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from recurro.bounded import with_item
 from recurro.frontends.torch import internals
-from recurro.frontends.torch.effects.routes import Interrupted
+from recurro.frontends.torch.effects.routes import FirstStepDiffers, Interrupted
+from recurro.frontends.torch.leftovers import Leftovers
 from recurro.frontends.torch.nests import Nest, rebuild, replacing, tensors_in
 from recurro.frontends.torch.parametrizations import parametrized
 from recurro.frontends.torch.rehearsal import Rehearsal
+from recurro.frontends.torch.scans import WideningError
 from recurro.frontends.torch.sketch import hint_of
 from recurro.frontends.torch.survey import Survey
-from recurro.torch.cells.keeping import fill_kept, take_back
+from recurro.torch.cells.keeping import fill_kept, leaving, take_back
 from recurro.torch.repeats import KeptTrace, KnownCall, form_of
 from recurro.torch.running.boundary import Boundary
 from recurro.torch.running.eager import run, run_again
 from recurro.torch.short_calls import ShortCalls
 from recurro.torch.traces import Traces, arguments_of
+
+_MAX_FORMS = 1024
 
 
 class Service(NamedTuple):
@@ -29,6 +34,7 @@ class Service(NamedTuple):
     name: Hashable = None
     #: Whether the cell puts the next state into the list or the dict that it was given.
     updates_state: bool = False
+    leftovers: Leftovers = Leftovers()
 
 
 def repeated(layer: Any, given: tuple[Any, ...]) -> Any:
@@ -44,16 +50,25 @@ def repeated(layer: Any, given: tuple[Any, ...]) -> Any:
             inputs, draws = boundary.inputs(inputs, with_empty_key=True), boundary.draws
             if results := run_again(name, inputs, draws) or run_again(name, _distinct(inputs), draws):
                 traces.use(repeat.entry)
-                return rebuild(repeat.entry.trace.results, iter(boundary.outputs(results)))
+                return leaving(
+                    repeat.leftovers, rebuild(repeat.entry.trace.results, iter(boundary.outputs(results)))
+                )
     return None
 
 
-def serve(layer: Any, given: tuple[Any, ...], nest: Nest, tensors: list[torch.Tensor]) -> Service:
-    """`given` has this `nest` and these `tensors`. It raises `Interrupted` if the cell needs a plain loop."""
+def serve(
+    layer: Any, given: tuple[Any, ...], nest: Nest, tensors: list[torch.Tensor], is_first: bool = True
+) -> Service:
+    """`given` has this `nest` and these `tensors`. It raises `Interrupted` if the cell needs a plain loop.
+
+    If the call `is_first`, it is a user's own, and no step of it has run.
+    """
     traces: Traces = layer._traces
     form = form_of(arguments_of(layer, nest, tensors), tensors, layer.batch_first)
     if (found := traces.repeats.find(layer.cell, given, form)) is not None:
         return _service_of(layer, *found)
+    if is_first and form in traces.uneven:
+        raise FirstStepDiffers(traces.uneven[form])
     _initialise(layer, given)
     # Under torch.export the tensors are fake, and so would be any that the cell kept.
     is_fake = isinstance(tensors[0], internals.TRACED)
@@ -62,22 +77,25 @@ def serve(layer: Any, given: tuple[Any, ...], nest: Nest, tensors: list[torch.Te
             survey, entry, chosen = _traced(layer, nest, tensors, is_fake, traces.repeats.wants_a_look(form))
     except Interrupted as interruption:
         traces.obstacle, traces.short_calls = str(interruption), None
+        if isinstance(interruption, FirstStepDiffers) and form is not None:
+            traces.uneven = with_item(traces.uneven, form, str(interruption), _MAX_FORMS)
         raise
     held = [chosen.held[n] for n in entry.trace.places]
     if repeat := traces.repeats.note(layer.cell, given, form, survey, entry, held):
         return _service_of(layer, repeat, tensors + held)
     if not is_fake and (traces.short_calls is None or traces.short_calls.key != entry.program.key):
         traces.short_calls = ShortCalls(entry.program.key, held, len(chosen.script.calls))
-    return Service(entry, tensors + held, None, chosen.updates_state)
+    return Service(
+        entry, tensors + held, None, chosen.updates_state, Leftovers() if is_fake else survey.leftovers
+    )
 
 
 def results_of(
     key: str, boundary: Boundary, results: Nest, inputs: list[torch.Tensor], name: Hashable = None
-) -> tuple[Any, Any]:
-    """Runs a program whose outputs are the tensors of `results`, and gives y and the last state."""
+) -> Any:
+    """Runs a program whose outputs are the tensors of `results`, and gives those in that form."""
     outputs = run(key, boundary.inputs(on_one_device(inputs)), name)
-    y, state = rebuild(results, iter(boundary.outputs(outputs)))
-    return y, state
+    return rebuild(results, iter(boundary.outputs(outputs)))
 
 
 def on_one_device(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -89,7 +107,7 @@ def on_one_device(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
 def _service_of(layer: Any, repeat: KnownCall, inputs: list[torch.Tensor]) -> Service:
     layer._traces.use(repeat.entry)
     layer._traces.short_calls = None
-    return Service(repeat.entry, _distinct(inputs), _name_of(layer, repeat))
+    return Service(repeat.entry, _distinct(inputs), _name_of(layer, repeat), leftovers=repeat.leftovers)
 
 
 def _name_of(layer: Any, repeat: KnownCall) -> Hashable:
@@ -114,8 +132,10 @@ def _traced(
         survey = Survey(traces.repertoire, careful=is_fake or looks)
         try:
             found = traces.find(layer, nest, tensors, survey, steps)
-        except BaseException:
+        except BaseException as error:
             take_back(survey)
+            if isinstance(error, WideningError):
+                raise FirstStepDiffers("a state that changes its shapes") from None
             raise
         if is_fake:
             take_back(survey)

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import collections
 import functools
+import importlib.util
 import operator
+import sys
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -17,11 +19,18 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from recurro.frontends.torch.effects.mentions import ATOMS, BY_ANY_NAME, is_fixed, is_python, mentions_of
+from recurro.frontends.torch.effects.mentions import (
+    ATOMS,
+    BY_ANY_NAME,
+    PROBES,
+    is_fixed,
+    is_python,
+    mentions_of,
+)
 from recurro.frontends.torch.effects.patches import callees_of
 from recurro.frontends.torch.effects.watcher import Effects
 from recurro.frontends.torch.lines import LIBRARY, USER, origins
-from recurro.frontends.torch.nests import Nest
+from recurro.frontends.torch.nests import Nest, flatten
 
 #: More tests than these would take about as long as a rehearsal.
 _MOST_TESTS = 4096
@@ -45,6 +54,8 @@ _PASSES = ("forward", "setup_context", "backward", "vjp", "boxed_grads_call")
 #: Torch reads an operand that has one of these, where no run is watched.
 _CONVERSIONS = ("__getitem__", "__index__", "__float__", "__array__")
 _REFLECTION = frozenset(["__globals__", "__builtins__", "__subclasses__", "__closure__", "__getattribute__"])
+#: recurro gives these to a tensor that a cell has kept.
+_OF_COPIES = frozenset(["__deepcopy__", "__reduce_ex__"])
 _PLAIN = frozenset([torch.Tensor, torch.nn.Parameter])
 _SOURCE = """
 def test(cell, given):
@@ -72,23 +83,31 @@ def codes_of(runs: Sequence[Effects]) -> Codes:
 
 
 def footprint_test(
-    cell: Any, nest: Nest, held: Sequence[torch.Tensor], runs: Sequence[Effects], called: Sequence[Any]
+    cell: Any,
+    nest: Nest,
+    held: Sequence[torch.Tensor],
+    runs: Sequence[Effects],
+    called: Sequence[Any],
+    replaced: Sequence[Any],
 ) -> FootprintTest:
     """Writes the test for these runs, which were given the cell and the arguments in `nest`.
 
     The `called` functions are those of their scripts. The tensors that the cell has `held` may be replaced by
-    others, so it is for the caller to check the types of those, and of the arguments.
+    others, so it is for the caller to check the types of those, and of the arguments. Each call puts
+    new containers in the places of the `replaced` values, so only their contents are tested.
     """
     codes, leaves, places = codes_of(runs), set(map(id, called)), list(map(id, held))
     names = _Names(set(), set())
     while True:  # Code that is reached brings names, by which more is reached.
-        walk = _Walk(codes, leaves, set(places), names)
+        walk = _Walk(codes, leaves, set(places), set(map(id, replaced)), names)
         try:
             walk.value("cell", cell)
             walk.inside(torch.Tensor)
             walk.callees(called)
+            if id(torch.nn.Module.__setattr__.__code__) in codes:
+                walk.inside(torch.nn.modules.module._global_buffer_registration_hooks)
             given = walk.arguments("given", nest)
-        except (RecursionError, ReferenceError):
+        except (RecursionError, ReferenceError, ImportError):
             raise UnboundedError from None
         if walk.found == names:
             break
@@ -117,7 +136,9 @@ class _Names(NamedTuple):
 class _Walk:
     """One pass over the objects that the attributes in `names` lead to. Its `tests` are expressions."""
 
-    def __init__(self, codes: Codes, called: set[int], held: set[int], names: _Names) -> None:
+    def __init__(
+        self, codes: Codes, called: set[int], held: set[int], replaced: set[int], names: _Names
+    ) -> None:
         self.tests: dict[str, None] = {}
         #: The objects that the tests compare with, and by id the variable that has each tensor.
         self.pinned: dict[str, Any] = {}
@@ -127,30 +148,39 @@ class _Walk:
         self.found = _Names(set(names.all), set(names.own))
         self._codes, self._called, self._held, (self._names, self._own_names) = codes, called, held, names
         self._is_whole = not BY_ANY_NAME.isdisjoint(names.all)
+        #: Whether the code may ask for an attribute that is missing.
+        self._probes = self._is_whole or PROBES in names.all
         self._variables: dict[int, str] = {}
         self._seen: set[int] = set()
+        self._replaced = replaced
 
     def arguments(self, at: str, nest: Nest) -> list[str]:
         """Tests the structure of containers that are new in each call. Gives the tensors' variables."""
-        variable = f"a{len(self.tests)}"
         if nest is None:
+            variable = f"a{len(self.tests)}"
             self._test(f"type({variable} := {at}) in plain")
             return [variable]
         kind, keys, children = nest
         if kind is None:
             self.value(at, keys)
             return []
-        self._test(f"type({variable} := {at}) is {self._pin(kind)}")
-        self._test(
-            f"(*{variable},) == {self._pin(keys)}" if kind is dict else f"len({variable}) == {len(children)}"
-        )
-        self.inside(kind)
+        variable = self._container(at, nest)
         places = map(self._pin, keys) if kind is dict else range(len(children))
         return [
             x
             for n, child in zip(places, children, strict=True)
             for x in self.arguments(f"{variable}[{n}]", child)
         ]
+
+    def _container(self, at: str, nest: Nest) -> str:
+        """Tests its type and its keys, and gives the variable that has it."""
+        variable, (kind, keys, children) = f"a{len(self.tests)}", nest
+        self._test(f"type({variable} := {at}) is {self._pin(kind)}")
+        self._test(
+            f"(*{variable},) == {self._pin(keys)}" if kind is dict else f"len({variable}) == {len(children)}"
+        )
+        self.inside(kind)
+        return variable
 
     def callees(self, called: Sequence[Any]) -> None:
         """Tests that nothing beneath the script's functions has been patched."""
@@ -166,6 +196,11 @@ class _Walk:
             self._test(f"((x := {at}) is {self._pin(value)} or same(x, {self._pin(value)}))")
             if self._is_whole and isinstance(value, str):
                 self.found.own.add(value)
+        elif id(value) in self._replaced and (nest := flatten(value, []))[0] is type(value):
+            variable = self._container(at, nest)
+            for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+                self._replaced.add(id(part))
+                self.value(f"{variable}[{self._pin(key)}]", part)
         else:
             self._test(f"{at} is {self._pin(value)}")
             self.inside(value)
@@ -192,19 +227,19 @@ class _Walk:
         if (variable := self.tensors.get(id(tensor))) is not None:
             self._test(f"{at} is {variable}")
             return
-        own = vars(tensor)
-        if type(tensor) not in _PLAIN or (own if self._is_whole else own.keys() & self._names):
+        own = vars(tensor).keys() - _OF_COPIES
+        if type(tensor) not in _PLAIN or (own if self._is_whole else own & self._names):
             raise UnboundedError
         variable = self.tensors[id(tensor)] = f"t{len(self.tensors)}"
         self._test(f"type({variable} := {at}) is {self._pin(type(tensor))}")
         if id(tensor) not in self._held:
             self._test(f"kind_of({variable}) == {self._pin(_kind_of(tensor))}")
-        if self._is_whole:
-            self._test(f"not {variable}.__dict__")
+        if self._probes:
+            self._test(f"{variable}.__dict__.keys() <= {self._pin(own | _OF_COPIES)}")
 
     def _function(self, function: types.FunctionType) -> None:
         at, code = self._pin(function), function.__code__
-        if self._names & vars(function).keys() or (self._is_whole and origins[code.co_filename] is USER):
+        if self._names & vars(function).keys() or (self._probes and origins[code.co_filename] is USER):
             self._attributes(f"{at}.__dict__", vars(function), self._names)
         if id(code) not in self._codes or id(function) in self._called:
             return
@@ -222,8 +257,10 @@ class _Walk:
 
     def _code(self, code: types.CodeType, function: Any) -> None:
         mentions, variables = mentions_of(code), function.__globals__
-        if mentions.imports:
+        if mentions.imports and origins[code.co_filename] is not USER:
             raise UnboundedError
+        for name in sorted(mentions.imports):
+            self._import(importlib.util.resolve_name(name, variables.get("__package__")))
         self.reached.add(id(code))
         self.found.all.update(mentions.attributes, mentions.variables & BY_ANY_NAME)
         if origins[code.co_filename] is LIBRARY:
@@ -237,6 +274,11 @@ class _Walk:
         for inner in code.co_consts:
             if id(inner) in self._codes:
                 self._code(inner, function)
+
+    def _import(self, name: str) -> None:
+        """A module that has not been imported lies on a branch that no run took."""
+        for each in dict.fromkeys([name.partition(".")[0], name]):
+            self.value(f"{self._pin(sys.modules)}.get({self._pin(each)})", sys.modules.get(each))
 
     def _library(self, space: dict[str, Any], names: frozenset[str], attributes: frozenset[str]) -> None:
         """A library's function takes from a module only the `attributes` that it names itself."""
@@ -254,6 +296,10 @@ class _Walk:
             self._attributes(self._pin(space), space, space.keys() if self._is_whole else self._names)
         else:
             self._entries(self._pin(space), space, self._own_names)
+            if self._probes:
+                self._test(
+                    f"{self._pin(space)}.keys().isdisjoint({self._pin(self._own_names - space.keys())})"
+                )
 
     def _class(self, kind: type) -> None:
         at = self._pin(kind)

@@ -2,8 +2,10 @@
 
 import builtins
 import collections
+import dis
 import functools
 import operator
+import re
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,12 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from recurro.frontends.torch.effects.operands import instructions_of
-
 #: Code that has one of these may read an attribute that it does not name, or ask for one that is missing.
 BY_ANY_NAME = frozenset(
     ["getattr", "hasattr", "vars", "__dict__", "__match_args__", "format", "format_map", "AttributeError"]
 )
+#: Among the attributes, it stands for a use of one of those with a literal name, which may be missing.
+PROBES = "(a probe)"
+#: These are `getattr(x.y, "name", default)`, `__dict__.get("name")`, `__dict__["name"]` and
+#: `"name" in x.__dict__`, with a `_letter` for each instruction.
+_PROBE = re.compile(r"gva*s(2|[vs]3)|d(ms(1|[vs]2)|s\[)|(?<=sv)di")
+_SKIPPED = ("EXTENDED_ARG", "PRECALL")
 #: Their values are all that there is to them, and never change.
 ATOMS = (bool, int, float, complex, str, bytes, range, torch.Size, torch.device)
 _SINGLE = (types.NoneType, types.EllipsisType, types.NotImplementedType, torch.dtype, torch.layout)
@@ -41,6 +47,7 @@ _FIXED = [
     *(object.__new__, tuple.__new__, functools.reduce, functools.partial),
     *(
         torch.nn.Module.__getattr__,
+        torch.nn.Module.__setattr__,
         torch.autograd.Function,
         vars(torch.autograd.Function)["apply"].__func__,
         torch._C._functions.DelayedError,
@@ -59,17 +66,23 @@ _FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[att
 
 
 class Mentions(NamedTuple):
-    """The global variables that some code loads, and all its other names and strings."""
+    """The global variables that some code loads, all its other names and strings, and the modules that it
+    imports, whose names start with a dot for each level if they are relative."""
 
     variables: frozenset[str]
     attributes: frozenset[str]
-    imports: bool
+    imports: frozenset[str]
 
 
 @functools.lru_cache(1024)
 def mentions_of(code: types.CodeType) -> Mentions:
-    instructions = instructions_of(code).values()
-    named = [(x.opname, x.argval) for x in instructions if isinstance(x.argval, str)]
+    instructions = [x for x in dis.get_instructions(code) if x.opname not in _SKIPPED]
+    probes = {x.start() for x in _PROBE.finditer("".join(map(_letter, instructions)))}
+    named = [
+        ("LOAD_ATTR", PROBES) if n in probes else (x.opname, x.argval)
+        for n, x in enumerate(instructions)
+        if isinstance(x.argval, str)
+    ]
     if any(x.opname == "MATCH_CLASS" and x.arg for x in instructions):  # a pattern with positional parts
         named.append(("LOAD_ATTR", "__match_args__"))
     return Mentions(
@@ -77,8 +90,29 @@ def mentions_of(code: types.CodeType) -> Mentions:
         frozenset(
             [*(name for op, name in named if "ATTR" in op or "METHOD" in op), *_strings(code.co_consts)]
         ),
-        any(op == "IMPORT_NAME" for op, _ in named),
+        frozenset(
+            "." * level.argval + x.argval
+            for level, x in zip(instructions, instructions[2:], strict=False)
+            if x.opname == "IMPORT_NAME"
+        ),
     )
+
+
+def _letter(instruction: dis.Instruction) -> str:
+    op, value = instruction.opname, instruction.argval
+    if instruction.is_jump_target:  # What is on the stack may come from elsewhere.
+        return "-"
+    if op == "LOAD_GLOBAL":
+        return "g" if value in ("getattr", "hasattr") else "v"
+    if op in ("LOAD_ATTR", "LOAD_METHOD"):
+        return {"__dict__": "d", "get": "m"}.get(value, "a")
+    if op in ("LOAD_CONST", "LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF"):
+        return "s" if op == "LOAD_CONST" and isinstance(value, str) else "v"
+    if op == "CONTAINS_OP":
+        return "i"
+    if op == "CALL" and value < 4:
+        return str(value)
+    return "[" if op == "BINARY_SUBSCR" or instruction.argrepr == "[]" else "-"
 
 
 def _strings(constants: Any) -> Iterator[str]:

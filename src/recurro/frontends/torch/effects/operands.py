@@ -130,6 +130,8 @@ def _attribute(owner: Any, name: str) -> Any:
     if owner is UNKNOWN or owner is FRESH:
         return UNKNOWN
     stored = inspect.getattr_static(owner, name, UNKNOWN)
+    if name == "__dict__" and isinstance(stored, types.GetSetDescriptorType):
+        return vars(owner)
     is_bound = callable(stored) or isinstance(stored, staticmethod | classmethod | types.MemberDescriptorType)
     if is_bound and hasattr(type(stored), "__get__"):
         return getattr(owner, name, UNKNOWN)

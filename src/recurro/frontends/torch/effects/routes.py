@@ -36,6 +36,10 @@ class Interrupted(BaseException):
     """
 
 
+class FirstStepDiffers(Interrupted):
+    """The first step is unlike the second, but kernels may yet stand for all after it."""
+
+
 def grown(tree: Tree, marks: Iterable[int]) -> Tree:
     """Adds a route to `tree`, and gives the place where it ends."""
     for mark in marks:

@@ -85,6 +85,8 @@ class Effects(Watch):
         self.caches: dict[Any, int] = {}
         #: The first effect of which the journal knows nothing.
         self.unseen: str | None = None
+        #: The first write to a module's attribute whose tensor the run had used.
+        self.carrying: str | None = None
         #: The place on the route where the run was interrupted before an effect.
         self._stop: int | None = None
         self._tentative, self.journal, self._rehearsal = tentative, Journal(), rehearsal
@@ -264,7 +266,7 @@ class Effects(Watch):
         for table in (own, own.get("_buffers", {}), own.get("_parameters", {})):
             if name in table:
                 if self._rehearsal is not None and self._rehearsal.replaces_what_it_used(table[name], value):
-                    raise self.interrupted(f"the write to the attribute {name!r} at {line}")
+                    self.carrying = self.carrying or f"the write to the attribute {name!r} at {line}"
                 if table is not own:
                     self._note(table, line)
 
