@@ -9,12 +9,12 @@ from dataclasses import replace
 from recurro.ir.graph import IRGraph, Node, Value, add_node
 from recurro.ops.descriptors import SCAN
 
-#: The random ops that use only the shape of their operand.
-SHAPED_DRAWS = ("random_uniform_like", "random_normal_like")
+#: The random ops that draw a number for each element of their one operand.
+SHAPED_DRAWS = ("random_uniform_like", "random_normal_like", "bernoulli")
 
 
 def drawn_ahead(graph: IRGraph) -> IRGraph:
-    """A copy. A node stays in its scan unless it takes its shape from a value that the scan captures."""
+    """A copy. A node stays in its scan unless its operand is a value that the scan captures."""
     graph, nodes = graph.copied(), list[Node]()
     for node in graph.nodes:
         nodes.append(_without_draws(node, nodes) if node.op == SCAN else node)

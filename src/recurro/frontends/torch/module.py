@@ -9,7 +9,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch.fx.experimental import _config as shape_settings
 
@@ -21,12 +20,9 @@ from recurro.frontends.torch.layers import recorder_for
 from recurro.frontends.torch.nests import replacing, tensors_in
 from recurro.frontends.torch.parametrizations import parametrized
 from recurro.frontends.torch.recorder import Recorder, StateListener
-from recurro.frontends.torch.sketch import Size, Term, dtype_of, is_fixed
+from recurro.frontends.torch.sketch import Size, dtype_of, is_fixed
 from recurro.ir.graph import Value
 from recurro.ir.source import Source, TensorInfo
-
-#: The ops whose results are zero if their first operands are.
-_KEEPS_ZEROS = ("expand", "reshape", "slice", "transpose", "squeeze", "unsqueeze", "cast", "stop_gradient")
 
 
 @dataclass(frozen=True)
@@ -104,6 +100,8 @@ def _source(
     recorder: Recorder, inputs: list[torch.Tensor], outputs: dict[str, torch.Tensor], names: dict[str, str]
 ) -> Source:
     def described(name: str, x: torch.Tensor) -> TensorInfo:
+        if x.is_complex():
+            raise UnsupportedError(f"cannot export {name!r}, which is complex; use torch.view_as_real")
         shape = tuple(int(n) if is_fixed(n) else names.get(str(n)) for n in x.shape)
         return TensorInfo(name, dtype_of(x.dtype).numpy, shape)
 
@@ -156,7 +154,7 @@ class _Frame(StateListener):
             return first
         name, state = self._input("state", first.shape, first.dtype)
         self._open.append((name, first.dtype))
-        if _is_zero(term):
+        if term.is_zero:
             return state
         if self._started is None:
             name, self._started = self._input("started", (1,), torch.float32)
@@ -168,10 +166,3 @@ class _Frame(StateListener):
         name = next(x for n in itertools.count() if (x := f"{stem}_{n}") not in taken)
         self.inputs.append(self._recorder.input(name, shape, dtype))
         return name, self.inputs[-1]
-
-
-def _is_zero(term: Term) -> bool:
-    node = term.value.producer
-    while node is not None and node.op in _KEEPS_ZEROS:
-        node = node.operands[0].producer
-    return node is not None and node.op == "constant" and not np.any(node.attributes["value"])

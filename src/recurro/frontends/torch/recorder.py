@@ -29,9 +29,10 @@ from recurro.frontends.torch.lines import Line, calling_line
 from recurro.frontends.torch.memory import FakeMemory
 from recurro.frontends.torch.nests import tensors_in
 from recurro.frontends.torch.rules import REWRITES, RULES, VIEWS, OpCall
+from recurro.frontends.torch.rules.complex_numbers import COMPLEX_RULES, meets_complex
 from recurro.frontends.torch.rules.indexing import refuse_masks
 from recurro.frontends.torch.rules.rewrites import fake_slice
-from recurro.frontends.torch.rules.views import DETACHED, unrecorded
+from recurro.frontends.torch.rules.views import DETACHED, lenses_of, unrecorded
 from recurro.frontends.torch.sketch import Size, Sketch, Term, array_of, dtype_of
 from recurro.ir.graph import Origin, Value
 
@@ -233,13 +234,18 @@ class Recorder:
             return tensor
         if function == torch.Tensor.requires_grad.__get__:  # The trace serves training too.
             return args[0].is_floating_point()
-        args, kwargs = tree_map_only(torch.Tensor, self.twin, (args, kwargs))
-        args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs))
+        # A `torch.Size` must not become a tuple, which `Tensor.new` would take for data.
+        args, kwargs = tree_map_only(
+            (torch.Tensor, torch.device), self._on_host, (args, kwargs), lambda x: type(x) is torch.Size
+        )
         outer, self._function = self._function, name
         try:
             return self.overrides.get(function, function)(*args, **kwargs)
         finally:
             self._function = outer
+
+    def _on_host(self, given: torch.Tensor | torch.device) -> torch.Tensor | torch.device:
+        return self.twin(given) if isinstance(given, torch.Tensor) else torch.device("cpu")
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op.namespace in ("prim", "profiler"):  # a question, such as a tensor's device, or a label
@@ -268,7 +274,8 @@ class Recorder:
             return self._in_place(op, args, kwargs)
         if name in VIEWS and op._overloadname != "dtype":
             return self._view(op, args, kwargs)
-        if rule := RULES.get(str(op)) or RULES.get(name):
+        rules = COMPLEX_RULES if meets_complex(args, kwargs) else RULES
+        if rule := rules.get(str(op)) or rules.get(name):
             result = self._by_rule(rule, op, args, kwargs)
             if result is not NotImplemented:
                 return result
@@ -278,7 +285,8 @@ class Recorder:
             result = decomposition_table[op](*args, **kwargs) if op in decomposition_table else NotImplemented
             result = op.decompose(*args, **kwargs) if result is NotImplemented else result
         if result is NotImplemented:
-            raise UnsupportedError(f"recurro has no rule for {op}")
+            of_what = " on complex numbers" if rules is COMPLEX_RULES else ""
+            raise UnsupportedError(f"recurro has no rule for {op}{of_what}")
         return result
 
     def _by_rule(self, rule: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> Any:
@@ -297,9 +305,8 @@ class Recorder:
     def _view(self, op: Any, args: Any, kwargs: Any) -> Any:
         result = (fake_slice if op is torch.ops.aten.slice.Tensor else op)(*args, **kwargs)
         tensors = _listed(result)
-        for tensor, lens in zip(
-            tensors, VIEWS[str(op.overloadpacket)](tensors, *args, **kwargs), strict=True
-        ):
+        lenses = lenses_of(str(op.overloadpacket), tensors, *args, **kwargs)
+        for tensor, lens in zip(tensors, lenses, strict=True):
             self.memory.bind_view(tensor, args[0], lens if torch.is_grad_enabled() else lens.then(DETACHED))
         return result
 

@@ -27,6 +27,9 @@ Size: TypeAlias = Any
 Operand: TypeAlias = Any
 
 _DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType}
+_DTYPES |= {torch.complex64: DType.F32, torch.complex128: DType.F64}
+#: The ops whose results are zero if their first operands are.
+_KEEPS_ZEROS = ("expand", "reshape", "slice", "transpose", "squeeze", "unsqueeze", "cast", "stop_gradient")
 _SIZE_OPS = {"Add": "add", "Mul": "mul", "FloorDiv": "div", "CleanDiv": "div", "Mod": "mod"} | {
     "PythonMod": "mod",
     "Max": "max",
@@ -35,6 +38,7 @@ _SIZE_OPS = {"Add": "add", "Mul": "mul", "FloorDiv": "div", "CleanDiv": "div", "
 
 
 def dtype_of(dtype: torch.dtype) -> DType:
+    """For a complex dtype, it is that of its parts."""
     if dtype not in _DTYPES:
         raise UnsupportedError(f"tensors of dtype {dtype} are not supported")
     return _DTYPES[dtype]
@@ -44,7 +48,7 @@ def array_of(tensor: torch.Tensor) -> Array:
     """A copy on the host."""
     dtype = dtype_of(tensor.dtype)
     plain = tensor.detach().to("cpu", torch.float32 if dtype is DType.BF16 else tensor.dtype)
-    return np.array(plain.numpy(), dtype.numpy, order="C")
+    return np.array(plain.numpy(force=True), None if tensor.is_complex() else dtype.numpy, order="C")
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +56,7 @@ class Term:
     """A value of the graph. Where torch has 16-bit floats, it may have float32.
 
     `depth` counts the regions around it. `like` is the fake tensor that it stands for, if there is one.
+    If it was joined from the two `parts` of complex numbers, those are its entries along the last axis.
     """
 
     sketch: Sketch
@@ -59,6 +64,7 @@ class Term:
     dtype: DType
     depth: int
     like: Any = None
+    parts: tuple[Term, Term] | None = None
 
     @property
     def shape(self) -> tuple[Size, ...]:
@@ -67,6 +73,14 @@ class Term:
     @property
     def rank(self) -> int:
         return len(self.shape)
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether it is known to hold only zeros."""
+        node = self.value.producer
+        while node is not None and node.op in _KEEPS_ZEROS:
+            node = node.operands[0].producer
+        return node is not None and node.op == "constant" and not np.any(node.attributes["value"])
 
     def apply(self, op: str, *others: Term | None, **attributes: Any) -> Term:
         """An op whose result has this term's dtype."""
@@ -81,7 +95,8 @@ class Term:
         return self.to(self.dtype.computed_as)
 
     def detached(self) -> Term:
-        return self.apply("stop_gradient") if self.dtype.is_float else self
+        parts = self.parts and (self.parts[0].detached(), self.parts[1].detached())
+        return replace(self.apply("stop_gradient"), parts=parts) if self.dtype.is_float else self
 
     def reshaped(self, shape: Sequence[Size]) -> Term:
         sizes = list(shape)
@@ -204,6 +219,8 @@ class Sketch:
         return term
 
     def constant(self, array: Array, name: str = "") -> Term:
+        if array.dtype.kind == "c":
+            array = np.stack([array.real, array.imag], -1)
         key = (array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest(), name)
         if key not in self._constants:
             value = Value(name=name)
@@ -216,8 +233,6 @@ class Sketch:
             return operand.to(dtype)
         if not is_fixed(operand):
             return self.sizes([operand]).squeezed(0).to(dtype)
-        if isinstance(operand, complex):
-            raise UnsupportedError("complex numbers are not supported")
         # A symbolic float or bool ties the trace to the sizes that it was made from.
         number = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(operand))
         with np.errstate(over="ignore"):
@@ -238,10 +253,10 @@ class Sketch:
         depth = max((x.depth for x in operands if x is not None), default=0)
         return self._add(op, operands, dtypes, attributes, depth)
 
-    def emit_draw(self, op: str, like: Term) -> Term:
+    def emit_draw(self, op: str, like: Term, dtype: DType) -> Term:
         """A random op. It goes to the innermost region, since each step draws anew."""
         self.draws += 1
-        return self._add(op, [like], [like.dtype], {}, self.depth)[0]
+        return self._add(op, [like], [dtype], {"dtype": dtype}, self.depth)[0]
 
     @contextmanager
     def region(self) -> Iterator[OpenGraph]:

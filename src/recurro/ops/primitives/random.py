@@ -41,21 +41,27 @@ class Philox(Primitive, name="philox"):
     def written_in(
         self, apply: Callable[[str, T, T], T], number: Callable[[int], T], key: T, low: T, high: T
     ) -> T:
-        """The result, built by `apply` from scalar functions on uint64. Each word is held in 64 bits."""
+        """The result, built by `apply` from scalar functions on uint64.
+
+        Each word is the low half of 64 bits. The rest is cleared only for a product, where that costs
+        nothing, since processors have an instruction that multiplies low halves.
+        """
+
+        def word(x: T) -> T:
+            return apply("and", x, number(_LOW_WORD))
 
         def words(x: T) -> tuple[T, T]:
-            return apply("and", x, number(_LOW_WORD)), apply("shr", x, number(_WORD))
+            return x, apply("shr", x, number(_WORD))
 
         keys, (a, b), (c, d) = words(key), words(low), words(high)
         for n in range(_ROUNDS):
             first, second = (
-                apply("and", apply("add", k, number(n * step)), number(_LOW_WORD))
-                for k, step in zip(keys, _KEY_STEPS, strict=True)
+                apply("add", k, number(n * step)) for k, step in zip(keys, _KEY_STEPS, strict=True)
             )
             (low_a, high_a), (low_c, high_c) = (
-                words(apply("mul", x, number(m))) for x, m in zip((a, c), _MULTIPLIERS, strict=True)
+                words(apply("mul", word(x), number(m))) for x, m in zip((a, c), _MULTIPLIERS, strict=True)
             )
             a, c = apply("xor", apply("xor", high_c, b), first), apply("xor", apply("xor", high_a, d), second)
             b, d = low_c, low_a
         lower, upper = (c, d) if self.half else (a, b)
-        return apply("or", lower, apply("shl", upper, number(_WORD)))
+        return apply("or", word(lower), apply("shl", upper, number(_WORD)))

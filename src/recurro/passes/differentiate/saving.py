@@ -12,11 +12,11 @@ from recurro.ops.primitives.pointwise import SCALAR_FUNCTIONS
 from recurro.passes.cuts import smallest_cut
 from recurro.passes.differentiate.tape import Joint
 
-_COSTLY = frozenset(op.name for op in (p.Matmul, p.Conv, p.Reduce, p.ArgReduce, p.Scatter, p.Sort))
+_COSTLY = frozenset(op.name for op in (p.Matmul, p.Conv, p.Reduce, p.ArgReduce, p.Scatter, p.Sort, p.Philox))
 
 
 def lost_values(joint: Joint) -> list[Value]:
-    """What must not be computed again: the results of sums and loops, and comparisons that may tie."""
+    """What must not be computed again: the results of sums, draws and loops, and comparisons that may tie."""
     nodes = [*(node for node in joint.nodes if node.op in _COSTLY or node.regions), *_ties(joint)]
     return [value for node in nodes for value in node.outputs if value in joint.forward]
 

@@ -54,7 +54,7 @@ def _keeps_rows_apart(source: Source) -> bool:
     source = replace(source, graph=source.graph.copied())
     for node in source.graph.nodes:
         if node.op in SHAPED_DRAWS:
-            node.op, node.attributes = "identity", {}
+            node.op, node.attributes = "cast", {"to": node.attributes["dtype"]}
     if any(random_nodes(source.graph)):
         return False
     symbols = {dim: Symbol(dim) for x in source.inputs for dim in x.shape or () if isinstance(dim, str)}

@@ -66,6 +66,8 @@ def _shift(
 ) -> Callable[[LlvmValue, LlvmValue], LlvmValue]:
     def write(x: LlvmValue, count: LlvmValue) -> LlvmValue:
         code, bits = x.code, x.type.bits
+        if count.number is not None and 0 <= count.number < bits:
+            return direction(x, count)
         within = code.reinterpret(count, DType(f"uint{bits}")) < bits
         emptied = direction(direction(x, code.constant(bits - 1, x.dtype)), code.constant(1, x.dtype))
         return code.select(within, direction(x, count & bits - 1), emptied)

@@ -16,12 +16,21 @@ _FEW_INTEGERS = 1 << 8
 
 
 def _drawn(call: OpCall, law: str, dtype: DType | None = None, shape: Sequence[Size] | None = None) -> Term:
-    """By default it is like the result. It is new at each step, whatever its shape depends on."""
-    if call.exports:
-        raise UnsupportedError("it is random; draw the mask or the noise outside the module, and pass it in")
+    """By default it is like the result."""
     dtype = dtype or (DType.F64 if call.dtype is DType.F64 else DType.F32)
     like = call.sketch.term(0, dtype).expanded(call.result.shape if shape is None else shape)
-    return call.sketch.emit_draw(f"random_{law}_like", like)
+    return _emit(call, f"random_{law}_like", like, dtype)
+
+
+def _coins(call: OpCall, p: float) -> Term:
+    """Booleans, which take the least memory on their way to a scan and to its backward pass."""
+    return _emit(call, "bernoulli", call.sketch.term(p, DType.F32).expanded(call.result.shape), DType.BOOL)
+
+
+def _emit(call: OpCall, op: str, like: Term, dtype: DType) -> Term:
+    if call.exports:
+        raise UnsupportedError("it is random; draw the mask or the noise outside the module, and pass it in")
+    return call.sketch.emit_draw(op, like, dtype)
 
 
 def _exponential(call: OpCall, dtype: DType | None = None, shape: Sequence[Size] | None = None) -> Term:
@@ -90,16 +99,17 @@ def cauchy(call: OpCall, x: Term, median: float = 0.0, sigma: float = 1.0, **_: 
 @rule("bernoulli")
 def bernoulli(call: OpCall, x: Term, p: Operand = None, **_: Any) -> Term:
     p = x if p is None else p
-    _require(isinstance(p, Term) or 0 <= p <= 1, f"bernoulli_ expects p to be in [0, 1], but got p={p}")
-    is_double = isinstance(p, Term) and p.dtype is DType.F64
-    return call.promoted(_drawn(call, "uniform", DType.F64 if is_double else DType.F32) < p)
+    if isinstance(p, Term):
+        return call.promoted(_drawn(call, "uniform", p.dtype.computed_as) < p)
+    _require(0 <= p <= 1, f"bernoulli_ expects p to be in [0, 1], but got p={p}")
+    return call.promoted(_coins(call, p))
 
 
 @rule("native_dropout")
 def dropout(call: OpCall, x: Term, p: float, train: bool | None) -> list[Term]:
     if train is False:
         return [x, call.sketch.term(True, DType.BOOL).expanded(x.shape)]
-    kept = _drawn(call, "uniform", DType.F32) < 1 - p
+    kept = _coins(call, 1 - p)
     return [x.wide() * where(kept, call.promoted(1 / (1 - p) if p < 1 else 0), 0), kept]
 
 

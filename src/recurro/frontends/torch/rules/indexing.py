@@ -1,9 +1,11 @@
 """Rules for the ops that read or write the places that a tensor of indices names."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch.rules.pointwise import scaled, select
@@ -40,7 +42,24 @@ def index_select(call: OpCall, x: Term, dim: int, index: Term) -> Term:
 
 @rule("gather")
 def gather(call: OpCall, x: Term, dim: int, index: Term, sparse_grad: bool = False) -> Term:
-    return x.apply("gather_elements", index, axis=dim)
+    if not _picks_one(call, x, dim, index):
+        return x.apply("gather_elements", index, axis=dim)
+    return where(_marks(call, x, dim, index), x.wide(), 0).reduced("sum", [dim])
+
+
+def _picks_one(call: OpCall, x: Term, dim: int, index: Term) -> bool:
+    """Whether a step names one float in each line along `dim`. A mask then serves, which fuses."""
+    if call.exports or not (x.depth and x.dtype.is_float and x.rank and x.rank == index.rank):
+        return False
+    wanted = [1 if axis == dim % x.rank else size for axis, size in enumerate(x.shape)]
+    return all(statically_known_true(a == b) for a, b in zip(index.shape, wanted, strict=True))
+
+
+def _marks(call: OpCall, x: Term, dim: int, index: Term) -> Term:
+    """True at the places that `index` names. The gather checks that."""
+    places = positions(call, x.shape[dim])
+    along = places.unsqueezed(*range(1, x.rank - dim % x.rank))
+    return places.apply("gather", index, axis=0).equals(along)
 
 
 @rule("scatter")
@@ -53,6 +72,8 @@ def scatter(call: OpCall, x: Term, dim: int, index: Term, source: Operand, reduc
             updates = updates.sliced(axis, 0, size)
     else:
         updates = updates.expanded(index.shape)
+    if reduce in (None, "add") and _picks_one(call, replace(x, depth=max(x.depth, index.depth)), dim, index):
+        return where(_marks(call, x, dim, index), updates + x.wide() if reduce else updates, x.wide())
     return x.wide().apply("scatter_elements", index, updates, axis=dim, reduction=_COMBINERS[reduce])
 
 

@@ -1,5 +1,6 @@
 """Rules for the ops that work on each element alone."""
 
+import functools
 import math
 from typing import Any
 
@@ -14,6 +15,8 @@ aten = torch.ops.aten
 _UNARY = """acos acosh asin asinh atan atanh cos cosh erf erfc exp expm1 log log1p neg reciprocal sigmoid
     sin sinh sqrt tan tanh"""
 _COMPARISONS = {"eq": "equal", "lt": "less", "le": "less_or_equal", "gt": "greater", "ge": "greater_or_equal"}
+#: The coefficients of Stirling's series, which has float64's precision from `_STIRLING_FROM` on.
+_STIRLING, _STIRLING_FROM = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360), 10
 
 
 def _unary(name: str) -> None:
@@ -271,6 +274,23 @@ def sinc(call: OpCall, x: Term) -> Term:
     zero = call.promoted(x).equals(0)
     angle = where(zero, 1, call.promoted(x)) * math.pi
     return where(zero, 1, angle.apply("sin") / angle)
+
+
+@rule("lgamma", "prims.lgamma")
+def log_gamma(call: OpCall, x: Term) -> Term:
+    """Its terms cancel, so it is computed in float64. An x below 0 is reflected, and a small one moved up."""
+    x = x.to(DType.F64)
+    is_reflected, is_pole = x < 0, x.equals(x.apply("floor")) & ~(x > 0)
+    z = where(is_reflected, -x + 1, x)
+    is_small = z < _STIRLING_FROM
+    low, z = where(is_small, z, 1), where(is_small, z + _STIRLING_FROM, z)
+    factors = functools.reduce(Term.__mul__, [low + n for n in range(_STIRLING_FROM)])
+    series = functools.reduce(lambda total, c: total / (z * z) + c, _STIRLING[::-1], z * 0) / z
+    y = (z - 0.5) * z.apply("log") - z + math.log(math.tau) / 2 + series
+    y = y - where(is_small, factors, 1).apply("log")
+    sine = (where(is_reflected, x - x.apply("floor"), 0.5) * math.pi).apply("sin")
+    y = where(is_reflected, (math.pi / sine).apply("log") - y, y)
+    return call.promoted(where(is_pole | x.equals(math.inf), math.inf, y))
 
 
 rule("exp2")(lambda call, x: (call.promoted(x) * math.log(2)).apply("exp"))

@@ -26,6 +26,19 @@ def one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     return (classes[input].unsqueeze(-1) == classes).long()
 
 
+def rrelu(
+    input: torch.Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    inplace: bool = False,
+) -> torch.Tensor:
+    """torch's own writes its slopes to an operand."""
+    slope = torch.empty_like(input).uniform_(lower, upper) if training else (lower + upper) / 2
+    y = torch.where(input > 0, input, input * slope)
+    return input.copy_(y) if inplace else y
+
+
 def fake_slice(x: torch.Tensor, dim: int = 0, start: Size = None, end: Size = None, step: int = 1) -> Any:
     """`aten.slice`. Where a bound may lie past a free size, torch 2.11 gives a size that nothing can use."""
     size, shape, strides = x.shape[dim], list(x.shape), list(x.stride())
@@ -62,6 +75,7 @@ def _is_valid(verdicts: torch.Tensor) -> bool:
 REWRITES: dict[Any, Callable[..., Any]] = {
     torch.bilinear: bilinear,
     functional.one_hot: one_hot,
+    functional.rrelu: rrelu,
     torch._is_all_true: _is_valid,
     torch.Tensor._is_all_true: _is_valid,
 }

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from recurro.errors import UnsupportedError
+from recurro.frontends.torch.parts import Complex
 from recurro.frontends.torch.rules.table import OpCall
 from recurro.frontends.torch.rules.values import positions
 from recurro.frontends.torch.sketch import Size, Term, concat, is_fixed, where
@@ -33,9 +34,28 @@ class Lens:
             lambda x: inner.get(self.get(x)), lambda x, part: self.put(x, inner.put(self.get(x), part))
         )
 
+    def on_parts(self) -> Lens:
+        """The same view of a complex tensor."""
+
+        def put(x: Term, part: Term) -> Term:
+            old, new = Complex.inside(x), Complex.inside(part)
+            return Complex(self.put(old.real, new.real), self.put(old.imag, new.imag)).joined()
+
+        return Lens(lambda x: Complex.inside(x).each(self.get).joined(), put)
+
 
 #: Each takes the fake results, then the op's arguments with fake tensors, and gives a lens for each result.
 VIEWS: dict[str, Callable[..., Sequence[Lens]]] = {}
+
+
+#: The views that know the parts of complex numbers, or serve both at once.
+_OF_WHOLES = ("aten._conj", "aten.view_as_real", "aten.detach", "aten.alias")
+
+
+def lenses_of(name: str, results: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Sequence[Lens]:
+    """Those of the view op of that name."""
+    lenses = VIEWS[name](results, x, *args, **kwargs)
+    return [lens.on_parts() for lens in lenses] if x.is_complex() and name not in _OF_WHOLES else lenses
 
 
 def _view(*names: str) -> Callable[[Callable[..., Sequence[Lens]]], None]:
@@ -81,10 +101,19 @@ def _piece(whole: torch.Tensor, axis: int, start: Size, end: Size, step: int = 1
 def _entry(whole: torch.Tensor, axis: int, index: Size) -> Lens:
     axis, is_last = axis % whole.ndim, is_fixed(index) and index == -1
     squeeze = Lens(lambda x: x.squeezed(axis), lambda x, part: part.unsqueezed(axis))
-    return _piece(whole, axis, index, _LAST if is_last else index + 1).then(squeeze)
+    lens = _piece(whole, axis, index, _LAST if is_last else index + 1).then(squeeze)
+    if axis < whole.ndim - 1 or not is_fixed(index):
+        return lens
+    return Lens(lambda x: x.parts[int(index)] if x.parts else lens.get(x), lens.put)
 
 
-_view("alias", "prims.view_of")(lambda results, x: [SAME])
+def _conjugate(x: Term) -> Term:
+    return Complex.inside(x).conjugate().joined()
+
+
+_view("alias", "prims.view_of", "view_as_real", "view_as_complex")(lambda results, x: [SAME])
+_view("_conj")(lambda results, x: [Lens(_conjugate, lambda x, part: _conjugate(part))])
+_view("_neg_view")(lambda results, x: [Lens(Term.__neg__, lambda x, part: -part)])
 _view("detach")(lambda results, x: [DETACHED])
 _view("view", "_reshape_alias", "squeeze", "prims.squeeze", "prims.split_dim", "prims.collapse_view")(
     lambda results, x, *_: [_reshape(x.shape, results[0].shape)]
