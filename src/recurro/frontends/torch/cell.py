@@ -17,6 +17,7 @@ from recurro.frontends.torch.effects.watcher import Effects
 from recurro.frontends.torch.layers import recorder_for
 from recurro.frontends.torch.leftovers import Extra
 from recurro.frontends.torch.nests import Nest, flatten, tensors_in
+from recurro.frontends.torch.parts import stored_shape
 from recurro.frontends.torch.recorder import Recorder
 from recurro.frontends.torch.rehearsal import Rehearsal
 from recurro.frontends.torch.scans import CellLoop, record_loop
@@ -138,10 +139,9 @@ def _trace(
         raise ModelError("the cell must return a tensor, as y_t or in its state")
     graph = recorder.sketch.finish([recorder.term(y).to(dtype_of(y.dtype)) for y in results])
     tensors = [*given, *(fake for _, fake in recorder.held.values())]
-    shapes = [*sizes.shapes, *(fake.shape for fake in tensors[len(given) :])]
     inputs = [
-        TensorInfo(value.name, dtype_of(tensor.dtype).numpy, sizes.declared(shape))
-        for value, tensor, shape in zip(graph.inputs, tensors, shapes, strict=True)
+        TensorInfo(value.name, dtype_of(tensor.dtype).numpy, sizes.declared(stored_shape(tensor)))
+        for value, tensor in zip(graph.inputs, tensors, strict=True)
     ]
     outputs = [TensorInfo(f"result_{n}", dtype_of(y.dtype).numpy, None) for n, y in enumerate(results)]
     source = Source(graph, tuple(inputs), tuple(outputs))

@@ -12,7 +12,7 @@ from recurro.errors import UnsupportedError
 
 #: By module, the paths of attributes in it.
 NEEDED = {
-    "torch": """_add_batch_dim _remove_batch_dim _assert_async _VF _is_functional_tensor
+    "torch": """_add_batch_dim _remove_batch_dim _assert_async _VF _is_functional_tensor _is_all_true
         Tensor._make_wrapper_subclass Tensor._is_zerotensor Tensor._version nn.Module._call_impl
         nn.RNNBase._update_flat_weights autograd._profiler_enabled autograd.forward_ad._current_level""",
     "torch._C": """_is_fwd_grad_enabled _is_any_autocast_enabled _set_grad_enabled _is_alias_of

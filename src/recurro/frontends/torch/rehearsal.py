@@ -39,6 +39,7 @@ from recurro.frontends.torch.recorder import (
 )
 from recurro.frontends.torch.scans import call_cell, checked_results
 from recurro.frontends.torch.script import (
+    DRAW,
     HELD,
     NEW,
     RESHAPED,
@@ -270,13 +271,14 @@ class Rehearsal(TorchFunctionMode):
         return {n: tensor for n, ref in self.kept.items() if (tensor := ref()) is not None}
 
     def varying_kept(self, replaced: Container[int]) -> set[int]:
-        """The numbers of the kept tensors that depend on the step's inputs, or on held tensors whose ids are
-        among the `replaced`. A cached mask or a weight does not, unless a Function gives it a gradient."""
+        """The numbers of the kept tensors that depend on the step's inputs, on a draw, or on held tensors
+        whose ids are among the `replaced`. A cached mask or a weight does not, unless a Function gives it a
+        gradient."""
         if not self.kept:
             return set()
         inputs, held = [True] * len(self.step.kinds), [id(x) in replaced for x in self.held]
         varies, _ = self.script.numbered(
-            inputs, held, lambda form, operands, _: any(operands) or form.function is end_backward
+            inputs, held, lambda form, operands, _: any(operands) or form.function in (end_backward, DRAW)
         )
         return {n for n in self.kept_tensors() if varies[n]}
 
@@ -518,6 +520,7 @@ class _Recording:
 
     def add(self, key: Key, line: Line) -> TorchCall:
         shapes = {id(x): str(x.shape) for x in self._values}
+        draws = self._recorder.sketch.draws
         result = self._recorder.run(lambda: called(key, line, self._tensor, "cpu"))
 
         def number(tensor: torch.Tensor) -> Code:
@@ -530,7 +533,7 @@ class _Recording:
             self._values.append(tensor)
             return NEW, *kind
 
-        return TorchCall(key, encoded(result, number), line)
+        return TorchCall(key, encoded(result, number), line, self._recorder.sketch.draws > draws)
 
 
 def _set_gradients(is_enabled: bool) -> None:

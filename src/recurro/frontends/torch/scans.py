@@ -9,6 +9,7 @@ import torch
 from recurro.errors import InputError, ModelError, RecurroError
 from recurro.frontends.torch import standard
 from recurro.frontends.torch.nests import constants, flatten, in_order_of, replacing, tensors_in
+from recurro.frontends.torch.parts import rejoined, split
 from recurro.frontends.torch.recorder import Recorder
 from recurro.frontends.torch.sketch import ClosedGraph, Size, Term, dtype_of, hint_of, is_fixed, where
 
@@ -138,7 +139,7 @@ def record_loop(recorder: Recorder, loop: CellLoop) -> tuple[Any, Any]:
         raise InputError(
             f"lengths: expected one for each of {int(loop.batch)} rows, got {_shown(loop.lengths)}"
         )
-    record = _once if is_fixed(loop.steps) and loop.steps == 1 and loop.lengths is None else _scan
+    record = _once if is_fixed(loop.steps) and loop.steps == 1 and loop.lengths is None else _scan_of_parts
     return recorder.recur(
         tensors_in(loop.state),
         loop.steps,
@@ -150,6 +151,42 @@ def record_loop(recorder: Recorder, loop: CellLoop) -> tuple[Any, Any]:
 def _once(recorder: Recorder, loop: CellLoop) -> tuple[Any, Any]:
     y, state = loop.step([x[0].clone() for x in loop.sequences], [x.clone() for x in tensors_in(loop.state)])
     return loop.stacked(y, [x.unsqueeze(0) for x in tensors_in(y)]), state
+
+
+class _Parts(CellLoop):
+    """A loop with two real tensors for each complex one of another, whose `step` is its cell."""
+
+    def step(self, current: list[torch.Tensor], state: list[torch.Tensor]) -> tuple[Any, Any]:
+        y, following = self.cell(current, state)
+        return y, following
+
+
+class _TurnsComplexError(Exception):
+    """Its arguments are the tensors of a next state, of which some were real before."""
+
+
+def _scan_of_parts(recorder: Recorder, loop: CellLoop) -> tuple[Any, Any]:
+    """Scans reals alone. A real state becomes complex beforehand, if the cell makes it so."""
+    xs, first, returned = tensors_in(loop.x), tensors_in(loop.state), list[Any]()
+
+    def step(current: list[torch.Tensor], state: list[torch.Tensor]) -> tuple[Any, Any]:
+        returned[:] = loop.step(rejoined(current, xs), rejoined(state, first))
+        yields, following = map(tensors_in, returned)
+        changes = [new.is_complex() - old.is_complex() for old, new in zip(first, following, strict=True)]
+        if -1 in changes:
+            raise ModelError("the state must keep its dtypes, but the cell makes a complex tensor real")
+        if any(changes):
+            raise _TurnsComplexError(*following)
+        return split(yields), split(following)
+
+    parts = _Parts(step, split(xs), split(first), (), loop.lengths, loop.reverse, loop.batch_first)
+    try:
+        stacks, last = _scan(recorder, parts)
+    except _TurnsComplexError as error:
+        first = [x.to(y.dtype) if y.is_complex() else x for x, y in zip(first, error.args, strict=True)]
+        return _scan_of_parts(recorder, replace(loop, state=replacing(loop.state, first)))
+    y, state = returned
+    return replacing(y, rejoined(stacks, tensors_in(y))), replacing(state, rejoined(last, first))
 
 
 def _scan(recorder: Recorder, loop: CellLoop) -> tuple[Any, Any]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import itertools
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ Kind: TypeAlias = tuple[tuple[Any, ...], torch.dtype]
 #: These marks come with a kind: of a real tensor that the cell holds, of a result, and of an operand whose
 #: shape the call has changed. The last comes with its number too.
 HELD, NEW, RESHAPED = "held", "new", "reshaped"
+#: In place of a function, for what `Script.numbered` gives a random call as one more operand.
+DRAW = "draw"
 _PICKLED, _SYMBOLIC = "pickled", "symbolic"
 _SYMBOLS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _ATOMS = frozenset([int, bool, str, type(None), type(...), torch.dtype, torch.device])
@@ -49,6 +52,8 @@ class TorchCall(NamedTuple):
     key: Key
     result: Code
     line: Line
+    #: Whether it draws random numbers.
+    draws: bool = False
 
 
 def encoded(value: Any, number: Callable[[torch.Tensor], Code]) -> Code:
@@ -123,7 +128,7 @@ class Script:
     def sized(self, sizes: Mapping[Any, int] | None) -> Script:
         """The script with numbers for its symbolic sizes, from those of the symbols or else their hints."""
         filled = functools.partial(_with_sizes, sizes)
-        calls = (TorchCall(Key(*filled(tuple(x.key))), filled(x.result), x.line) for x in self.calls)
+        calls = (x._replace(key=Key(*filled(tuple(x.key))), result=filled(x.result)) for x in self.calls)
         return Script(tuple(calls), filled(self.returned))
 
     @functools.cached_property
@@ -162,11 +167,14 @@ class Script:
         and a result's position. It gives those of all the tensors, and of what is returned."""
         values, before = list(inputs), None
         tensor = operand_finder(values, held)
-        for key, result, _ in self.calls:
+        draws = itertools.count()
+        for key, result, _, is_random in self.calls:
             codes = (*key.args, *(code for _, code in key.kwargs))
             operands = [tensor(x) for code in codes for x in tensors_of(code)]
             # A write may reach any tensor through a view, so each call then depends on the one before it.
             operands += [before] if self.writes and before is not None else []
+            if is_random:
+                operands.append(name(Key(DRAW, ((int, next(draws)),), (), False, None), [], 0))
             form = key._replace(
                 args=tuple(map(_blanked, key.args)), kwargs=tuple((n, _blanked(x)) for n, x in key.kwargs)
             )

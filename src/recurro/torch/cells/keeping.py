@@ -41,8 +41,11 @@ def _fill(rehearsal: Rehearsal, values: list[torch.Tensor]) -> None:
     """If torch fails, the tensors that it has not made become zeros."""
     # A checkpoint counts what is saved, and its second run finds the cache full.
     own = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
+    # Nothing that is drawn here is kept, and that second run must find the generator as the first did.
+    device, draws = rehearsal.step.device, any(call.draws for call in rehearsal.script.calls)
+    forked = torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=draws)
     try:
-        with own if has_saved_tensor_hooks() else contextlib.nullcontext():
+        with own if has_saved_tensor_hooks() else contextlib.nullcontext(), forked:
             rehearsal.script.run(values, rehearsal.held, rehearsal.step.device.type)
     finally:
         for n, x in _taken(rehearsal).items():
