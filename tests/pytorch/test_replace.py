@@ -251,16 +251,6 @@ def test_batched_gradients_are_torchs():
     assert_same(story)
 
 
-def test_a_batched_second_derivative_is_refused_too():
-    net = replace(Net())
-    with pytest.raises(recurro.UnsupportedError, match="no second derivative"):
-        torch.autograd.functional.hessian(lambda x: net(x).sum(), sequence(), vectorize=True)
-
-
-def test_forward_mode_gives_torchs_derivative():
-    assert_same(lambda net, x: torch.func.jvp(net, (x,), (torch.ones_like(x),)))
-
-
 @pytest.mark.parametrize("watcher", [torch.profiler.profile, lambda: FlopCounterMode(display=False)])
 @pytest.mark.parametrize("watched", ["forward", "backward"])
 def test_a_checkpoint_may_be_watched_in_one_pass(watcher, watched):

@@ -66,19 +66,6 @@ def test_a_graph_captured_for_inference_still_trains(layer):
     assert_all_close(results(captured, x), results(layer, x), 1e-6)
 
 
-@pytest.mark.parametrize("loss", [lambda y: y.sum(), lambda y: y.square().sum()])
-def test_a_second_derivative_raises(layer, loss):
-    x = sequence()
-    (gradient,) = torch.autograd.grad(loss(layer(x)[0]), x, create_graph=True)
-    with pytest.raises(recurro.UnsupportedError, match="no second derivative"):
-        (gradient.square().sum() + x.sum()).backward()
-
-
-def test_a_forward_derivative_raises(layer):
-    with torch.autograd.forward_ad.dual_level(), torch.no_grad(), pytest.raises(NotImplementedError):
-        layer(torch.autograd.forward_ad.make_dual(sequence(), sequence()))
-
-
 def test_torch_func_and_checkpointing_give_the_same_gradients(layer):
     x = sequence()
     expected = results(layer, x)

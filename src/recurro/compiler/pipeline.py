@@ -28,6 +28,7 @@ from recurro.ops.primitives import ChunkScan
 from recurro.ops.verify import verify
 from recurro.passes.convolved import in_place_operands
 from recurro.passes.dead_code import remove_dead_code
+from recurro.passes.differentiate import derive, has_derivatives
 from recurro.passes.fit.fitting import fit_to_cpu, fit_to_gpu
 from recurro.passes.hoist.linear import ChunkTarget, ChunkVerdict, chunk_linear_scans
 from recurro.passes.ranges import narrow_ranges
@@ -116,6 +117,8 @@ def run_passes(
         del graph  # Each graph is freed, with the weights that it folded, once the next pass has replaced it.
     else:
         unit = start
+    if has_derivatives(unit.graph):
+        unit = watch.graph("derive", unit._replace(graph=derive(unit.graph, unit.guards)))
     if ranges and unit.signature.symbols:
         unit = watch.graph("ranges", Unit(*narrow_ranges(*unit[:3])))
     if differentiate:

@@ -1,4 +1,4 @@
-"""The primitive that replaces a gradient."""
+"""The primitives that replace a gradient, or ask for one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,3 +40,23 @@ class CustomGradient(Primitive, name="custom_gradient"):
 
     def evaluate(self, backward: Region, *operands: Array) -> list[Array]:
         return list(operands[: self.results])
+
+
+@dataclass(frozen=True)
+class Derivative(Primitive, name="derivative"):
+    """The product of its region's Jacobian with some vectors. The pass `derive` replaces it.
+
+    Operands are the region's inputs, then the vectors. The Jacobian is that of the region's `outputs` for its
+    `inputs`. If `forward`, the vectors are tangents of those inputs, and the results are tangents of those
+    outputs. If not, gradients go the other way.
+    """
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    forward: bool
+
+    def infer(self, guards: Guards, function: IRGraph, *operands: TensorType) -> list[TensorType]:
+        sides = [function.inputs[n] for n in self.inputs], [function.outputs[n] for n in self.outputs]
+        taken, given = sides if self.forward else reversed(sides)
+        check_alike(guards, "vector", operands[len(function.inputs) :], taken)
+        return [TensorType(x.dtype, x.shape) for x in given]

@@ -12,10 +12,11 @@ from recurro.passes.differentiate.tape import Pullback
 
 
 def custom_rule(
-    node: Node, operands: Sequence[Tensor], active: Collection[int]
+    node: Node, operands: Sequence[Tensor], active: Collection[int], *, again: bool
 ) -> tuple[list[Tensor], Pullback]:
+    """The op stays only if what is built will be differentiated `again`."""
     op, (region,), builder = p.CustomGradient(**node.attributes), node.regions, operands[0].builder
-    outputs = list(operands[: op.results])
+    outputs = builder.emit_many(op, operands, [region.copied()]) if again else list(operands[: op.results])
 
     def pullback(seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
         given = [

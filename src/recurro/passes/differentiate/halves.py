@@ -20,8 +20,9 @@ from recurro.passes.differentiate.unseeded import Zeroing, unseeded_values
 from recurro.passes.rules.driver import Rules
 from recurro.passes.rules.parted import product_for_each_part
 
-_PREPARE = Rules()
-_PREPARE.on(p.Conv)(conv_for_each_part)
+PREPARE = Rules()
+PREPARE.on(p.Conv)(conv_for_each_part)
+PREPARE.on(p.Matmul)(product_for_each_part)
 
 
 @dataclass(frozen=True)
@@ -80,16 +81,13 @@ def differentiate(
     If `for_gpu`, what they save of one unit lies together, and large stacks of states are not copied.
     """
     rule = partial(scan_rule, recompute=recompute, for_gpu=for_gpu)
-    whole = joint(_PREPARE.apply(graph, guards), guards, wrt, rule)
+    whole = joint(PREPARE.apply(graph, guards), guards, wrt, rule)
     free = {*whole.inputs, *(value for output in whole.outputs for value in _viewed(output))}
 
     def cost(value: Value) -> int:
         return guards.hint(TensorType(value.dtype, value.shape).size) * value.dtype.itemsize
 
     return Halves(whole, tuple(wrt), tuple(saved_values(whole, lost_values(whole), free, cost)))
-
-
-_PREPARE.on(p.Matmul)(product_for_each_part)
 
 
 def _inputs(builder: Builder, values: Sequence[Value]) -> dict[Value, Tensor]:

@@ -12,14 +12,16 @@ from recurro.passes.differentiate.gradient import Share
 from recurro.passes.differentiate.rows import follow_axis
 from recurro.passes.differentiate.tape import Joint, Pullback, ScanRule
 
+_SINGULAR_AT_ZERO = tuple(map(p.Pointwise, ("div", "rem", "pow", "log", "sqrt")))
+
 
 class Rows:
     """Where a body's values have the leading axes that the scan keeps apart: its groups, and those of its
     lengths."""
 
-    def __init__(self, op: p.Scan, body: Joint, lengths: Tensor | None) -> None:
+    def __init__(self, op: p.Scan, body: Joint, lengths: Tensor | None, again: bool) -> None:
         lengths = None if op.is_packed else lengths  # It has no padding, and its body has one row.
-        self._op, self._lengths = op, lengths
+        self._op, self._lengths, self._again = op, lengths, again
         self._shape = () if lengths is None else lengths.shape
         if not self._shape and len(op.reverse) > 1:
             self._shape = (len(op.reverse),)
@@ -39,15 +41,20 @@ class Rows:
     def have_met(self, value: Value) -> bool:
         return self._lengths is not None and any(found.get(value, 0) is None for found in self._axes.values())
 
-    def cleared(self, value: Value, stack: Tensor) -> Tensor:
-        """The stack of a value, with zeros past each row's length."""
+    def needs_filling(self, node: Node) -> bool:
+        """Whether the node must not see the padding's zeros. Clearing its NaN later is enough for a first
+        derivative, but the next one would multiply that NaN."""
+        return self._again and self._lengths is not None and p.primitive_of(node) in _SINGULAR_AT_ZERO
+
+    def cleared(self, value: Value, stack: Tensor, fill: float = 0) -> Tensor:
+        """The stack of a value, with `fill` past each row's length."""
         places = [axis for found in self._axes.values() if (axis := found.get(value)) is not None]
         if self._lengths is None or len(places) < len(self._axes):
             return stack
         live = _running(self._op, reshape(self._lengths, [self._shape[axis] for axis in self._axes]))
         live = transpose(live, (0, *(1 + places.index(axis) for axis in sorted(places))))
         shape = (size if axis in places else 1 for axis, size in enumerate(value.shape))
-        return where(reshape(live, (self._op.steps, *shape)), stack, 0)
+        return where(reshape(live, (self._op.steps, *shape)), stack, fill)
 
 
 def previous_states(op: p.Scan, initial: Tensor, states: Tensor, lengths: Tensor | None) -> Tensor:

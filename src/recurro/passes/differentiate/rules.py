@@ -90,7 +90,9 @@ def _reduce(op: p.Reduce, n: int, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
         is_zero = pointwise("eq", x, 0)
         zeros, others = cast(is_zero, g.dtype), where(is_zero, 1, wide(x))
         rest = g * reduce("mul", others, op.axes) / others
-        return where(reduce("add", zeros, op.axes) > zeros, 0, rest)
+        # A lone zero among the other factors stays a factor, which the next derivative needs.
+        count, own = reduce("add", zeros, op.axes) - zeros, where(is_zero, wide(x), 0)
+        return where(count > 1, 0, where(count > 0, rest * (reduce("add", own, op.axes) - own), rest))
     # The extreme is found again, since an `x` that is saved in fewer bits might equal `y` nowhere.
     own = pointwise("detach", x)
     wins = cast(pointwise("eq", own, reduce(op.function, own, op.axes)), g.dtype)
@@ -126,6 +128,13 @@ def _conv(op: p.Conv, n: int, g: Tensor, y: Tensor, x: Tensor, w: Tensor) -> Ten
         return g.builder.emit(p.ConvGradient(taps, **op.attributes), cast(x, dtype), cast(g, dtype))
     window = Sliding(taps, op.strides, op.dilations, op.before, op.after)
     return by_phases(cast(g, dtype), cast(w, dtype), window, op.groups, x.shape[2:])
+
+
+@rule(p.ConvGradient)
+def _conv_gradient(op: p.ConvGradient, n: int, w: Tensor, _: Tensor, x: Tensor, g: Tensor) -> Tensor:
+    """The gradient `w` of its result stands where the convolution had its weights."""
+    w = cast(w, _narrower(x, g))
+    return x.builder.emit(op.conv, x, w) if n else _conv(op.conv, 0, g, g, x, w)
 
 
 @rule(p.Gather)

@@ -38,23 +38,33 @@ _WIDE_GATES, _LARGE_STEP = 3072, 1 << 20
 
 
 def scan_rule(
-    node: Node, operands: Sequence[Tensor], active: Collection[int], *, recompute: bool, for_gpu: bool
+    node: Node,
+    operands: Sequence[Tensor],
+    active: Collection[int],
+    *,
+    recompute: bool,
+    for_gpu: bool,
+    again: bool = False,
 ) -> tuple[list[Tensor], Pullback]:
-    """A `ScanRule`, once its options are bound. With `recompute`, only the states are saved."""
+    """A `ScanRule`, once its options are bound. With `recompute`, only the states are saved.
+
+    With `again`, both passes are built so that they can be differentiated. Chunks cannot.
+    """
     if node.op == p.CustomGradient.name:
-        return custom_rule(node, operands, active)
+        return custom_rule(node, operands, active, again=again)
     if node.op == p.ChunkScan.name:
+        assert not again
         within = partial(scan_rule, recompute=False, for_gpu=False)
         return chunk_scan_rule(node, operands, active, inner=within, for_gpu=for_gpu)
     op, builder = p.Scan(**node.attributes), operands[0].builder
     if op.steps == 0:
         results = builder.emit_many(op, operands, node.regions)
         return results, lambda seeds: [*seeds[: op.carries], *[None] * (len(operands) - op.carries)]
-    inner = partial(scan_rule, recompute=recompute, for_gpu=for_gpu)
+    inner = partial(scan_rule, recompute=recompute, for_gpu=for_gpu, again=again)
     if size := interval_of(op, node.regions[0], operands[: op.carries], for_gpu=for_gpu):
         return in_intervals(node, operands, active, size, inner)
     body = joint(node.regions[0], builder.guards, {*range(op.carries), *active}, inner, op.carries)
-    derivative = _Derivative(op, body, operands, recompute, for_gpu)
+    derivative = _Derivative(op, body, operands, recompute, for_gpu, again)
     if derivative.keeps_rows_apart():
         return derivative.forward(), derivative.backward
     if op.is_packed or not op.masked:
@@ -64,11 +74,11 @@ def scan_rule(
 
 class _Derivative:
     def __init__(
-        self, op: p.Scan, body: Joint, operands: Sequence[Tensor], recompute: bool, for_gpu: bool
+        self, op: p.Scan, body: Joint, operands: Sequence[Tensor], recompute: bool, for_gpu: bool, again: bool
     ) -> None:
         self._op, self._body, self._builder = op, body, operands[0].builder
         self._initial, self._sequences, self._invariants, self._lengths = op.split(operands)
-        self._rows, self._for_gpu = Rows(op, body, self._lengths), for_gpu
+        self._rows, self._for_gpu = Rows(op, body, self._lengths, again), for_gpu
         self._parts = fission(body, op, self._is_off_chip if for_gpu else lambda _: False)
         self._narrowed, self._images = _narrowed(body, varying_values(body, op)), images_of(body)
         #: The values that a yield holds, and the carries that it holds a step later, with its position.
@@ -311,7 +321,13 @@ class _AllSteps:
         return table.builder.emit(op, table, Members(updates, 0).along(op.axis, self._op.steps), *indices)
 
     def _members(self, value: Value) -> Members:
-        self._batcher.nodes(self._body.nodes_for([value], self._known), self._known)
+        for node in self._body.nodes_for([value], self._known):
+            known = {x: self._known[x] for x in node.operands}
+            if self._rows.needs_filling(node) and any(x.axis is not None for x in known.values()):
+                stacks = {x: y.along(0, self._op.steps) for x, y in known.items()}
+                known = {x: Members(self._rows.cleared(node.outputs[0], y, 1), 0) for x, y in stacks.items()}
+            self._batcher.nodes([node], known)
+            self._known.update((y, known[y]) for y in node.outputs)
         return self._known[value]
 
 

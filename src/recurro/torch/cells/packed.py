@@ -18,8 +18,8 @@ from recurro.torch.cells.serving import on_one_device, results_of, serve
 from recurro.torch.packing import Arrangement, compacted, is_regular, unpadded
 from recurro.torch.repeats import SETTLING_STEPS, KeptTrace
 from recurro.torch.running.boundary import keyed_source
-from recurro.torch.running.eager import wrt_of
 from recurro.torch.running.programs import LayerProgram, program_for
+from recurro.torch.running.tensors import wrt_of
 
 #: Rows with `lengths` are laid end to end if their real steps are at most this part of the padded ones. The
 #: padding of x and the states must also have so many elements on each type of device, to pay for the copies.

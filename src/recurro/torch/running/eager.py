@@ -16,7 +16,7 @@ from recurro.frontends.torch import internals
 from recurro.torch.running import ops
 from recurro.torch.running.boundary import KEYS
 from recurro.torch.running.programs import LayerProgram, remembered
-from recurro.torch.running.tensors import Guard, Tensors, dense, given_among, guard_for
+from recurro.torch.running.tensors import Guard, Tensors, dense, given_among, guard_for, wrt_of
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 #: So many names are remembered, each with so many calls whose tensors differ.
@@ -66,11 +66,6 @@ def _eager(key: str, inputs: list[torch.Tensor], name: Hashable) -> Any:
         remembered[full] = [(guard, call), *remembered.get(full, ())][:_MAX_CALLS]
         call.is_dense = True
     return _apply(call, *inputs) if call.step.wrt else call.step.forward(inputs)
-
-
-def wrt_of(inputs: Tensors) -> list[int]:
-    """The positions of those that get gradients."""
-    return [n for n, x in enumerate(inputs) if x.requires_grad] if torch.is_grad_enabled() else []
 
 
 def _in_full(name: Hashable, inputs: Tensors) -> Hashable:

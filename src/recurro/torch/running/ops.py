@@ -2,6 +2,7 @@
 
 `recurro::forward` gives a program's outputs, then the values that it saves for the gradients of the inputs
 at `wrt`. `recurro::backward` takes the inputs, those results, and the outputs' gradients, which may be None.
+A higher derivative, or one in forward mode, is another program for the same two ops.
 """
 
 from collections.abc import Sequence
@@ -14,10 +15,12 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import register_flop_formula
 
 from recurro.errors import UnsupportedError
+from recurro.frontends.derivatives import Derivation
 from recurro.frontends.torch import internals
+from recurro.ir.dtype import DType
 from recurro.torch.running.programs import LayerProgram, program_for
 from recurro.torch.running.sources import source_of
-from recurro.torch.running.tensors import Tensors
+from recurro.torch.running.tensors import Tensors, wrt_of
 
 _library = torch.library.Library("recurro", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
@@ -29,10 +32,6 @@ _library.define(
 FORWARD, BACKWARD = torch.ops.recurro.forward.default, torch.ops.recurro.backward.default
 #: Torch's `kVmapNumLevels`.
 _VMAP_LEVELS = 64
-
-
-class SecondDerivativeError(UnsupportedError, RuntimeError):
-    """A RuntimeError too, as torch raises for cuDNN's layers."""
 
 
 def program_of(key: str) -> LayerProgram:
@@ -77,6 +76,17 @@ class _Call:
     def below_autograd(self, op: Any, inputs: Tensors, *others: Tensors) -> tuple[Any, ...]:
         with torch._C._AutoDispatchBelowAutograd():
             return tuple(op(self.program.key, list(inputs), list(self.wrt), *map(list, others)))
+
+    def results(self, inputs: Tensors) -> list[torch.Tensor]:
+        """Those of a forward pass that only the backward pass will read."""
+        return tracked_forward(self.program.key, [x.detach() for x in inputs], self.wrt)
+
+    def gradients(self, inputs: Tensors, results: Tensors, seeds: Tensors) -> dict[int, torch.Tensor]:
+        """By position, those of the inputs that the seeds reach."""
+        backward = BACKWARD if torch.compiler.is_compiling() else tracked_backward
+        found = backward(self.program.key, inputs, self.wrt, results, seeds)
+        unreached = self.program.unreached(inputs, self.wrt, seeds)
+        return {n: x for n, x in zip(self.wrt, found, strict=True) if n not in unreached}
 
 
 class _Function(torch.autograd.Function):
@@ -123,24 +133,30 @@ class _Recurrence(_Function):
         unread = call.program.unread(inputs, call.wrt) if call.wrt else ()
         kept = [None if n in unread else y for n, y in enumerate(results, len(inputs))]
         context.save_for_backward(*inputs, *kept)
+        context.save_for_forward(*inputs)
+        context.count = len(results)
 
     @staticmethod
     def backward(context: Any, *seeds: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         call, saved = context.call, context.saved_tensors
-        key, source = call.program.key, call.program.source
+        source = call.program.source
         inputs, results = saved[: len(source.inputs)], saved[len(source.inputs) :]
-        needed = tuple([n for n, flag in enumerate(context.needs_input_grad[1:]) if flag])
-        if needed != call.wrt and not set(needed) <= set(call.wrt):  # as in a graph captured for inference
-            call, results = replace(call, wrt=needed), tracked_forward(key, inputs, needed)
-        backward = BACKWARD if torch.compiler.is_compiling() else tracked_backward
-        seeds = seeds[: len(source.outputs)]
-        found = dict(zip(call.wrt, backward(key, inputs, call.wrt, results, seeds), strict=True))
-        reached = set(needed) - call.program.unreached(inputs, call.wrt, seeds)
-        return None, *[found[n] if n in reached else None for n in range(len(inputs))]
+        needed = _positions(context.needs_input_grad[1:])
+        if not set(needed) <= set(call.wrt):  # as in a graph captured for inference
+            call = replace(call, wrt=needed)
+            results = call.results(inputs)
+        found = call.gradients(inputs, results, seeds[: len(source.outputs)])
+        return None, *[found.get(n) if n in needed else None for n in range(len(inputs))]
+
+    @staticmethod
+    def jvp(context: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        found = _tangents(context.call.program, context.saved_tensors, tangents)
+        return tuple(map(found.get, range(context.count)))
 
 
 class _Gradient(_Function):
-    """Ties the gradients to all that they depend on, so that a second derivative cannot pass for zero."""
+    """The backward pass. Its derivatives are those of a program that runs both passes from the inputs and the
+    seeds, so none goes through the forward pass's results."""
 
     @staticmethod
     def forward(call: _Call, *tensors: Any) -> tuple[torch.Tensor, ...]:
@@ -149,11 +165,52 @@ class _Gradient(_Function):
 
     @staticmethod
     def setup_context(context: Any, arguments: Sequence[Any], results: Tensors) -> None:
-        pass
+        call, *tensors = arguments
+        first, last = len(call.program.source.inputs), len(tensors) - len(call.program.source.outputs)
+        context.call, context.count, context.seeded = call, len(tensors), _nonzero(tensors[last:])
+        # Where the inputs of that program are among the tensors.
+        context.places = (*range(first), *(last + n for n in context.seeded))
+        context.set_materialize_grads(False)
+        context.save_for_backward(*[tensors[n] for n in context.places])
+        context.save_for_forward(*[tensors[n] for n in context.places])
 
     @staticmethod
-    def backward(context: Any, *seeds: Any) -> None:
-        raise SecondDerivativeError("recurro's layers have no second derivative (double backward)")
+    def backward(context: Any, *seeds: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        inputs, used, found = context.saved_tensors, _nonzero(seeds), {}
+        needed = _positions([context.needs_input_grad[1 + n] for n in context.places])
+        if context.seeded and used and needed:
+            how = Derivation(tuple(context.call.wrt[n] for n in used), context.seeded, forward=False)
+            call = _Call(context.call.program.derived(how), needed)
+            gradients = call.gradients(inputs, call.results(inputs), [seeds[n] for n in used])
+            found = {context.places[n]: gradient for n, gradient in gradients.items()}
+        return None, *map(found.get, range(context.count))
+
+    @staticmethod
+    def jvp(context: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        call, found = context.call, {}
+        if context.seeded:
+            program = call.program.derived(Derivation(call.wrt, context.seeded, forward=False))
+            found = _tangents(program, context.saved_tensors, [tangents[n] for n in context.places])
+        return tuple(map(found.get, range(len(call.wrt))))
+
+
+def _tangents(program: LayerProgram, inputs: Tensors, tangents: Tensors) -> dict[int, torch.Tensor]:
+    """By position, those of the program's float outputs."""
+    if not (given := _nonzero(tangents)):
+        return {}
+    floats = _positions([DType.of(y.dtype).is_float for y in program.source.outputs])
+    tensors = [*inputs, *[tangents[n].to(inputs[n].dtype) for n in given]]
+    key = program.derived(Derivation(given, floats, forward=True)).key
+    return dict(zip(floats, tracked_forward(key, tensors, wrt_of(tensors)), strict=False))
+
+
+def _positions(flags: Sequence[bool]) -> tuple[int, ...]:
+    return tuple([n for n, flag in enumerate(flags) if flag])
+
+
+def _nonzero(vectors: Tensors) -> tuple[int, ...]:
+    """Autograd has zeros that own no memory."""
+    return _positions([x is not None and not x._is_zerotensor() for x in vectors])
 
 
 def _unbatched(x: torch.Tensor) -> tuple[int, torch.Tensor]:
@@ -184,7 +241,7 @@ def tracked_forward(key: str, inputs: Tensors, wrt: Sequence[int]) -> list[torch
 def tracked_backward(
     key: str, inputs: Tensors, wrt: Sequence[int], results: Tensors, seeds: Tensors
 ) -> list[torch.Tensor]:
-    return _Gradient.call(key, wrt, *inputs, *results, *seeds)
+    return _Gradient.call(key, wrt, *inputs, *[y if y is None else y.detach() for y in results], *seeds)
 
 
 for _name, _kernel, _tracked, _blank in (

@@ -18,6 +18,7 @@ from recurro.compiler.training.jobs import Shapes
 from recurro.compiler.training.passes import Differentiation
 from recurro.compiler.training.trainable import Trainable
 from recurro.errors import InputError
+from recurro.frontends.derivatives import Derivation, derived_source
 from recurro.frontends.torch.sketch import hint_of
 from recurro.ir.dims import as_symbol, evaluate
 from recurro.ir.source import Source
@@ -55,6 +56,13 @@ class LayerProgram:
         self.latest: Step | None = None
         self._trainables: dict[tuple[Any, ...], Trainable] = {}
         self._steps: dict[tuple[Any, ...], Step] = {}
+        self._derived: dict[Derivation, LayerProgram] = {}
+
+    def derived(self, how: Derivation) -> LayerProgram:
+        """The program of one of its derivatives, which lives as long as this one."""
+        if how not in self._derived:
+            self._derived[how] = program_for(how.key(self.key), lambda _: derived_source(self.source, how))
+        return self._derived[how]
 
     def step(self, inputs: Tensors, wrt: tuple[int, ...]) -> Step:
         """The step for these inputs, of which those at the positions `wrt` get gradients."""

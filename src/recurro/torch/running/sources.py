@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from recurro.errors import InputError
+from recurro.frontends.derivatives import derived_source, parsed
 from recurro.frontends.layers import LayerConfig, layer_source
 from recurro.ir.dtype import DType
 from recurro.ir.graph import IRGraph, Node, Value
@@ -33,6 +34,8 @@ def layer_key(
 
 def source_of(key: str) -> Source:
     """Keys are saved in the files of `torch.export`, so each keeps its meaning from release to release."""
+    if derived := parsed(key):
+        return derived_source(source_of(derived[1]), derived[0])
     mode, *words = key.split()
     if mode not in _MODES:
         raise InputError(f"the program {key!r:.80} is a cell that was traced in another process")

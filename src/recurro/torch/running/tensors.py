@@ -32,6 +32,11 @@ def given_among(seeds: Tensors) -> tuple[int, ...]:
     return tuple([n for n, seed in enumerate(seeds) if seed is not None])
 
 
+def wrt_of(inputs: Tensors) -> list[int]:
+    """The positions of those that get gradients."""
+    return [n for n, x in enumerate(inputs) if x.requires_grad] if torch.is_grad_enabled() else []
+
+
 def bytes_of(kind: Type) -> int:
     return math.prod(kind[0]) * int(kind[1].itemsize)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from recurro.frontends.torch.internals import has_saved_tensor_hooks, is_in_forward_mode
+from recurro.frontends.torch.internals import has_saved_tensor_hooks
 from recurro.torch.packing import Arrangement, is_regular, unpadded
 from recurro.torch.running.eager import hold_their_elements, run, run_again
 from recurro.torch.running.sources import FLOATS, layer_key
@@ -50,15 +50,15 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def call_layer(layer: Any, input: Any, hx: Any) -> Any:
-    """The results of `layer.forward`, or None for a call that is left to torch: a bad one, one in forward
-    mode, or one on tensors that the kernels cannot read, such as complex ones or those of another device."""
+    """The results of `layer.forward`, or None for a call that is left to torch: a bad one, or one on
+    tensors that the kernels cannot read, such as complex ones or those of another device."""
     is_pair, is_packed = layer.mode == "LSTM", isinstance(input, PackedSequence)
     x, states = input.data if is_packed else input, [] if hx is None else list(hx) if is_pair else [hx]
     for given in (x, *states):
         if not isinstance(given, Tensor):
             name = "input" if given is x else "hx"
             raise TypeError(f"{layer.mode}: expected {name} to be a tensor, got {type(given).__name__}")
-    if is_in_forward_mode() or x.ndim not in (2, 3):
+    if x.ndim not in (2, 3):
         return None
     if (results := (_packed if is_packed else _dense)(layer, input, states)) is None:
         return None

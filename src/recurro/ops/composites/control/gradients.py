@@ -1,4 +1,4 @@
-"""The op whose gradient is a subgraph of its author's."""
+"""The op whose gradient is a subgraph, and the op that is a subgraph's derivative."""
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
@@ -42,6 +42,21 @@ def custom_gradient(*operands: Tensor, backward: Subgraph, results: int) -> list
     anchors = [Tensor(builder, x.inputs[-1], x) for x in loops]
     region = replace(region, inputs=(*region.inputs, *(Value(x.type) for x in anchors)))
     return builder.emit_many(op, [*operands, *scope.captures, *anchors], [region])
+
+
+@composite("derivative", method=None)
+def derivative(
+    *operands: Tensor, function: Subgraph, inputs: tuple[int, ...], outputs: tuple[int, ...], forward: bool
+) -> list[Tensor]:
+    """Gradients of the function's `inputs`, or if `forward`, tangents of its `outputs`.
+
+    The operands are all its inputs, and then a vector for each tensor on the other side. It captures nothing.
+    """
+    builder = operands[0].builder
+    with builder.region(hoists=False):
+        own = [builder.input(x.type) for x in operands[: function.arity]]
+        region = builder.finish(tensors(function(*own)))
+    return builder.emit_many(p.Derivative(inputs, outputs, forward), operands, [region])
 
 
 def _as_gradient_of(gradient: Tensor, x: Tensor) -> Tensor:
