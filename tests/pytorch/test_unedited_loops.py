@@ -39,12 +39,13 @@ def ops_run(step):
 def test_the_back_end_gives_the_loops_results_and_leaves_no_step_to_torch(row, native_device, caplog):
     problem, counts = installed(row), []
     own, right = LoopStep(problem, TINY, native_device, compiled), LoopStep(problem, TINY, native_device)
-    with caplog.at_level(logging.WARNING, "recurro"), torch.backends.cudnn.flags(enabled=False):
+    with caplog.at_level(logging.WARNING, "recurro"):
         for size in (TINY, TINY._replace(steps=TINY.steps + 8)):
             own.feed(size)
             right.feed(size)
             assert wrong(differences(own, right)) == []
-            assert "recurro::forward" in (ops := ops_run(own))
+            ops = ops_run(own)
+            assert "recurro::forward" in ops
             counts.append(len(ops))
     assert [record.getMessage() for record in caplog.records if record.name == "recurro"] == []
     assert counts[1] - counts[0] < 8

@@ -30,8 +30,8 @@ class _Spliced(Alike):
     which equals that, and so call the user's method again.
     """
 
-    @property
-    def __mro__(cls) -> tuple[type, ...]:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __mro__(cls) -> tuple[type, ...]:
         return _Ancestors(vars(type)["__mro__"].__get__(cls))
 
 
