@@ -28,17 +28,22 @@ def with_gradients(results, inputs):
     """The results, then the gradients of a sum of them that is weighted in the same way every time."""
     results, generator = tree_leaves(results), torch.Generator().manual_seed(0)
     inputs = [x for x in tree_leaves(inputs) if isinstance(x, torch.Tensor) and x.requires_grad]
-    weights = [torch.randn(y.shape, generator=generator).to(y.device) for y in results]
-    loss = sum((y * w).sum() for y, w in zip(results, weights, strict=True) if y.is_floating_point())
+    reals = list(map(_as_reals, results))
+    weights = [torch.randn(y.shape, generator=generator).to(y.device) for y in reals]
+    loss = sum((y * w).sum() for y, w in zip(reals, weights, strict=True) if y.is_floating_point())
     if not inputs or not getattr(loss, "requires_grad", False):
         return [*results, *map(torch.zeros_like, inputs)]
     return [*results, *torch.autograd.grad(loss, inputs, allow_unused=True, materialize_grads=True)]
 
 
+def _as_reals(x):
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
 def assert_all_close(got, expected, tolerance=1e-9):
     """Each within `tolerance` of its largest element, or of 1."""
     assert len(got) == len(expected)
-    for n, (a, b) in enumerate(zip(got, expected, strict=True)):
+    for n, (a, b) in enumerate(zip(map(_as_reals, got), map(_as_reals, expected), strict=True)):
         scale = max(b.detach().double().nan_to_num(0, 0, 0).abs().max().item(), 1) if b.numel() else 1
         torch.testing.assert_close(
             a.to(b), b, rtol=0, atol=tolerance * scale, msg=lambda text, n=n: f"tensor {n}: {text}"
